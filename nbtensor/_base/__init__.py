@@ -1,0 +1,1 @@
+"""Dtypes, shapes, indices and devices: the rules that every layer shares."""

@@ -1,0 +1,117 @@
+"""Checks and arithmetic on shapes and axes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.exceptions import AxisError
+
+Shape: TypeAlias = tuple[int, ...]
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def as_int(value: Any, what: str, op: str) -> int:
+    """`value` as an int. A bool is refused, since it is usually an option in the wrong place."""
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{op}: {what} must be an integer, not {value!r}")
+
+
+def as_ints(values: Any, what: str, op: str) -> tuple[int, ...]:
+    """One integer or a sequence of them, as a tuple."""
+    several = isinstance(values, tuple | list | range) or getattr(values, "ndim", 0) > 0
+    return tuple(as_int(value, what, op) for value in (values if several else [values]))
+
+
+def as_shape(shape: int | Sequence[int], op: str) -> Shape:
+    sizes = as_ints(shape, "a size", op)
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"{op}: sizes cannot be negative, got shape {sizes}")
+    return sizes
+
+
+def as_axis(axis: int, ndim: int, op: str) -> int:
+    """`axis` counted from the front."""
+    axis = as_int(axis, "axis", op)
+    if not -ndim <= axis < ndim:
+        raise AxisError(axis, ndim, op)
+    return axis % ndim
+
+
+def as_ordered_axes(axes: Axes, ndim: int, op: str) -> tuple[int, ...]:
+    """Distinct axes counted from the front, in the order given. None is all of them."""
+    if axes is None:
+        return tuple(range(ndim))
+    result = tuple(as_axis(axis, ndim, op) for axis in as_ints(axes, "axis", op))
+    if len(set(result)) < len(result):
+        raise ValueError(f"{op}: an axis is repeated in {axes}")
+    return result
+
+
+def as_axes(axes: Axes, ndim: int, op: str) -> tuple[int, ...]:
+    """Distinct axes counted from the front, in rising order. None is all of them."""
+    return tuple(sorted(as_ordered_axes(axes, ndim, op)))
+
+
+def collapsed(shape: Shape, axes: tuple[int, ...], keepdims: bool = True) -> Shape:
+    """The shape left by a reduction over `axes`."""
+    if keepdims:
+        return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+@functools.lru_cache(maxsize=1024)
+def broadcast(op: str, *shapes: Shape) -> Shape:
+    """The shape that all of `shapes` broadcast to."""
+    ndim = max(map(len, shapes), default=0)
+    result = [1] * ndim
+    for shape in shapes:
+        for axis, size in enumerate(shape, ndim - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (1, result[axis]):
+                raise ValueError(f"{op}: cannot broadcast shapes {' and '.join(map(str, shapes))} together")
+    return tuple(result)
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def broadcast_strides(shape: Shape, strides: Shape, ndim: int) -> Shape:
+    """The strides of an array once it is broadcast to `ndim` axes."""
+    own = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+    return (*[0] * (ndim - len(shape)), *own)
+
+
+def dense_strides(shape: Shape, itemsize: int = 1) -> Shape:
+    """The strides of C order."""
+    strides = [itemsize] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+def inverse_order(order: Sequence[int]) -> tuple[int, ...]:
+    """The permutation of axes that undoes `order`."""
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def may_overlap_itself(array: np.ndarray[Any, Any]) -> bool:
+    """Whether two elements might share memory. False is certain; True is not."""
+    if array.flags.forc:
+        return False
+    reach = array.itemsize
+    for stride, size in sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1):
+        if stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False

@@ -1,0 +1,126 @@
+"""What kernels need and Python cannot say. `lowering` holds the LLVM for each."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbtensor._runtime.jit import Pointer, Scalar, intrinsic
+
+# Numba widens `float32 * 0.5` and `int8 + int8` to 64 bits, which halves the vector lanes or worse.
+# These keep the type of their first number.
+
+
+@intrinsic
+def like(x: Scalar, value: Scalar) -> Scalar:
+    """`value` converted to the type of `x`."""
+
+
+@intrinsic
+def for_width(x: Scalar, pair: tuple[Any, Any]) -> Any:
+    """The first of `pair` if `x` has at most 32 bits, else the second."""
+
+
+@intrinsic
+def select(condition: bool, a: Scalar, b: Scalar) -> Scalar:
+    """`a if condition else b`, without a branch."""
+
+
+@intrinsic
+def fma(a: Scalar, b: Scalar, c: Scalar) -> Scalar:
+    """`a * b + c`, rounded once where the processor can."""
+
+
+@intrinsic
+def polynomial(x: Scalar, coefficients: tuple[float, ...]) -> Scalar:
+    """The polynomial with these coefficients, constant term first, by Horner's rule."""
+
+
+@intrinsic
+def add_in_any_order(a: Scalar, b: Scalar) -> Scalar:
+    """`a + b`, with leave to regroup a chain of these sums into vector lanes."""
+
+
+@intrinsic
+def multiply_in_any_order(a: Scalar, b: Scalar) -> Scalar:
+    """`a * b`, with leave to regroup a chain of these products into vector lanes."""
+
+
+@intrinsic
+def to_bits(x: Scalar) -> Scalar:
+    """The bits of a number, as the signed integer of its width."""
+
+
+@intrinsic
+def from_bits(x: Scalar, bits: Scalar) -> Scalar:
+    """The number of the type of `x` that has these bits."""
+
+
+@intrinsic
+def bit_width(x: Scalar) -> Scalar:
+    """How many bits the type of `x` has."""
+
+
+@intrinsic
+def bit_length(n: Scalar) -> Scalar:
+    """How many bits `n` needs, read as an unsigned 64-bit integer."""
+
+
+# Memory
+
+
+@intrinsic
+def pointer(address: int, scalar_type: Any) -> Pointer:
+    """A pointer to numbers of `scalar_type`, such as `np.float32`, at `address`."""
+
+
+@intrinsic
+def address_of(p: Pointer) -> Scalar:
+    """The address that `p` holds."""
+
+
+@intrinsic
+def advance(p: Pointer, count: int) -> Pointer:
+    """`p` moved on by `count` elements."""
+
+
+@intrinsic
+def prefetch(address: int) -> None:
+    """Start loading the cache line at `address`, which need not be valid."""
+
+
+@intrinsic
+def stream_line(target: int, source: int) -> None:
+    """Copy 64 bytes to an aligned address, around the cache. Follow the last one with `fence`."""
+
+
+@intrinsic
+def transpose_block(target: Pointer, target_pitch: int, source: Pointer, source_pitch: int) -> None:
+    """Transpose 4 x 4 elements in registers. A pitch is the distance between rows, in elements."""
+
+
+# Threads
+
+
+@intrinsic
+def call(address: int, *arguments: int) -> None:
+    """Call the C function at `address`, which takes 64-bit integers or pointers."""
+
+
+@intrinsic
+def atomic_load(p: Pointer, i: int) -> Scalar:
+    """Read `p[i]`. Like the other atomics, this is sequentially consistent."""
+
+
+@intrinsic
+def atomic_swap(p: Pointer, i: int, value: int) -> Scalar:
+    """Set `p[i]` and return what it held."""
+
+
+@intrinsic
+def atomic_add(p: Pointer, i: int, value: int) -> Scalar:
+    """Add to `p[i]` and return what it held."""
+
+
+@intrinsic
+def fence() -> None:
+    """Finish all earlier stores, streamed ones included."""

@@ -1,0 +1,222 @@
+"""The LLVM behind `intrinsics`, which says what each does. All of it is portable IR.
+
+Each function takes Numba types, and returns the result's type and a function that emits the code.
+"""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from nbtensor._runtime.jit import Function
+
+LOWERINGS: dict[str, Any] = {}
+I1, I32, I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
+WORD = types.int64
+
+
+def lowers(define: Function) -> None:
+    """Register `define`, which returns a signature and `emit(context, builder, *arguments)`."""
+
+    def typer(_: Any, *argument_types: Any) -> Any:
+        signature, emit = define(*argument_types)
+        return signature, lambda context, builder, _, values: emit(context, builder, *values)
+
+    declared = inspect.signature(define)
+    first = inspect.Parameter("typing_context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    typer.__signature__ = declared.replace(parameters=[first, *declared.parameters.values()])  # type: ignore[attr-defined]
+    typer.__name__ = define.__name__
+    LOWERINGS[define.__name__] = intrinsic(typer)
+
+
+def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    signature = ir.FunctionType(a.type, [a.type] * 3)
+    return builder.call(builder.module.declare_intrinsic("llvm.fmuladd", [a.type], signature), [a, b, c])
+
+
+def _vector_at(builder: Any, p: Any, element: Any, count: int) -> Any:
+    return builder.bitcast(p, ir.VectorType(element, count).as_pointer())
+
+
+@lowers
+def like(x: Any, value: Any) -> Any:
+    return x(x, value), lambda context, builder, _, v: context.cast(builder, v, value, x)
+
+
+@lowers
+def for_width(x: Any, pair: Any) -> Any:
+    which = int(x.bitwidth > 32)
+    return pair[which](x, pair), lambda _, builder, x, pair: builder.extract_value(pair, which)
+
+
+@lowers
+def select(condition: Any, a: Any, b: Any) -> Any:
+    def emit(context: Any, builder: Any, flag: Any, first: Any, second: Any) -> Any:
+        return builder.select(flag, first, context.cast(builder, second, b, a))
+
+    return a(types.boolean, a, b), emit
+
+
+@lowers
+def fma(a: Any, b: Any, c: Any) -> Any:
+    return a(a, a, a), lambda _, builder, *values: _multiply_add(builder, *values)
+
+
+@lowers
+def polynomial(x: Any, coefficients: Any) -> Any:
+    def emit(context: Any, builder: Any, value: Any, packed: Any) -> Any:
+        terms = [context.cast(builder, c, types.float64, x) for c in cgutils.unpack_tuple(builder, packed)]
+        total = terms.pop()
+        for term in reversed(terms):
+            total = _multiply_add(builder, total, value, term)
+        return total
+
+    return x(x, coefficients), emit
+
+
+@lowers
+def add_in_any_order(a: Any, b: Any) -> Any:
+    return a(a, a), lambda _, builder, a, b: builder.fadd(a, b, flags=["reassoc"])
+
+
+@lowers
+def multiply_in_any_order(a: Any, b: Any) -> Any:
+    return a(a, a), lambda _, builder, a, b: builder.fmul(a, b, flags=["reassoc"])
+
+
+@lowers
+def to_bits(x: Any) -> Any:
+    bits = types.Integer.from_bitwidth(x.bitwidth)
+    return bits(x), lambda _, builder, value: builder.bitcast(value, ir.IntType(x.bitwidth))
+
+
+@lowers
+def from_bits(x: Any, bits: Any) -> Any:
+    def emit(context: Any, builder: Any, model: Any, value: Any) -> Any:
+        narrowed = context.cast(builder, value, bits, types.Integer.from_bitwidth(x.bitwidth))
+        return builder.bitcast(narrowed, model.type)
+
+    return x(x, bits), emit
+
+
+@lowers
+def bit_width(x: Any) -> Any:
+    return WORD(x), lambda *_: I64(x.bitwidth)
+
+
+@lowers
+def bit_length(n: Any) -> Any:
+    return WORD(types.uint64), lambda _, builder, n: builder.sub(I64(64), builder.ctlz(n, I1(0)))
+
+
+@lowers
+def pointer(address: Any, scalar_type: Any) -> Any:
+    result = types.CPointer(scalar_type.instance_type)
+
+    def emit(context: Any, builder: Any, address: Any, _: Any) -> Any:
+        return builder.inttoptr(address, context.get_value_type(result))
+
+    return result(WORD, scalar_type), emit
+
+
+@lowers
+def address_of(p: Any) -> Any:
+    return WORD(p), lambda _, builder, p: builder.ptrtoint(p, I64)
+
+
+@lowers
+def advance(p: Any, count: Any) -> Any:
+    return p(p, WORD), lambda _, builder, p, count: builder.gep(p, [count])
+
+
+@lowers
+def prefetch(address: Any) -> Any:
+    def emit(_: Any, builder: Any, address: Any) -> None:
+        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        for_reading, into_every_level, as_data = I32(0), I32(3), I32(1)
+        target = builder.inttoptr(address, cgutils.voidptr_t)
+        builder.call(function, [target, for_reading, into_every_level, as_data])
+
+    return types.void(WORD), emit
+
+
+@lowers
+def stream_line(target: Any, source: Any) -> Any:
+    def emit(_: Any, builder: Any, target: Any, source: Any) -> None:
+        line = ir.VectorType(I64, 8).as_pointer()
+        value = builder.load(builder.inttoptr(source, line), align=1)
+        store = builder.store(value, builder.inttoptr(target, line), align=64)
+        store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+    return types.void(WORD, WORD), emit
+
+
+@lowers
+def transpose_block(target: Any, target_pitch: Any, source: Any, source_pitch: Any) -> Any:
+    def emit(context: Any, builder: Any, to: Any, to_pitch: Any, origin: Any, pitch: Any) -> None:
+        def row(p: Any, pitch: Any, i: int) -> Any:
+            start = builder.gep(p, [builder.mul(pitch, I64(i))])
+            return _vector_at(builder, start, context.get_data_type(source.dtype), 4)
+
+        def shuffle(a: Any, b: Any, lanes: list[int]) -> Any:
+            return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, 4), lanes))
+
+        rows = [builder.load(row(origin, pitch, i), align=1) for i in range(4)]
+        for _ in range(2):  # interleaving the halves twice is a transpose
+            halves = ([0, 4, 1, 5], [2, 6, 3, 7])
+            rows = [shuffle(rows[i], rows[i + 2], lanes) for i in range(2) for lanes in halves]
+        for i, values in enumerate(rows):
+            builder.store(values, row(to, to_pitch, i), align=1)
+
+    return types.void(target, WORD, source, WORD), emit
+
+
+@lowers
+def call(address: Any, *arguments: Any) -> Any:
+    def emit(context: Any, builder: Any, address: Any, packed: Any) -> None:
+        values = cgutils.unpack_tuple(builder, packed, len(arguments))
+        words = [context.cast(builder, v, kind, WORD) for v, kind in zip(values, arguments, strict=True)]
+        signature = ir.FunctionType(ir.VoidType(), [I64] * len(words))
+        builder.call(builder.inttoptr(address, signature.as_pointer()), words)
+
+    return types.void(WORD, types.StarArgTuple.from_types(arguments)), emit
+
+
+@lowers
+def atomic_load(p: Any, i: Any) -> Any:
+    def emit(_: Any, builder: Any, p: Any, i: Any) -> Any:
+        return builder.load_atomic(builder.gep(p, [i]), "seq_cst", 8)
+
+    return WORD(p, WORD), emit
+
+
+def _atomic_update(operation: str) -> Function:
+    return lambda _, builder, p, i, value: builder.atomic_rmw(operation, builder.gep(p, [i]), value, "seq_cst")
+
+
+@lowers
+def atomic_swap(p: Any, i: Any, value: Any) -> Any:
+    return WORD(p, WORD, WORD), _atomic_update("xchg")
+
+
+@lowers
+def atomic_add(p: Any, i: Any, value: Any) -> Any:
+    return WORD(p, WORD, WORD), _atomic_update("add")
+
+
+@lowers
+def fence() -> Any:
+    def emit(_: Any, builder: Any) -> None:
+        if binding.get_process_triple().startswith("x86"):  # where IR fences skip streamed stores
+            signature = ir.FunctionType(ir.VoidType(), [])
+            builder.call(cgutils.get_or_insert_function(builder.module, signature, "llvm.x86.sse.sfence"), [])
+        else:
+            builder.fence("seq_cst")
+
+    return types.void(), emit

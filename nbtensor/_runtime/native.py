@@ -1,0 +1,99 @@
+"""Machine code on demand: from memory, else from the disk cache, else from the compiler."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from nbtensor._runtime.jit import Function
+
+_lock = threading.RLock()
+_addresses: dict[str, int] = {}
+_held_across_fork: list[Any] = []
+
+
+def native(factory: Callable[..., Function]) -> Callable[..., int]:
+    """Turn a factory of functions into one that returns the address of their machine code.
+
+    The function that it makes takes 64-bit integers and returns nothing. The factory's name and the
+    repr of its arguments identify the code, so they must say everything that it depends on.
+    """
+
+    @functools.cache
+    def address(*variant: Hashable) -> int:
+        description = f"{factory.__module__}.{factory.__qualname__}{variant!r}"
+        return load(description, lambda: factory(*variant))
+
+    return functools.update_wrapper(address, factory)
+
+
+def load(description: str, make: Callable[[], Function]) -> int:
+    """The address of the function that `description` identifies and `make` would return."""
+    with _lock:
+        if description not in _addresses:
+            _addresses[description] = _link(description, make)
+        return _addresses[description]
+
+
+def loaded() -> list[str]:
+    """The descriptions of all the code that this process has compiled or read from disk."""
+    return list(_addresses)
+
+
+def _link(description: str, make: Callable[[], Function]) -> int:
+    from llvmlite import binding as llvm
+
+    from nbtensor._runtime import disk_cache
+
+    engine = _engine()
+    key = disk_cache.key_for(description)
+    symbol = f"nbtensor_{key}"
+    code = disk_cache.load(key)
+    if code is None:
+        from nbtensor._runtime import compiler
+
+        code = compiler.object_code(make(), symbol)
+        disk_cache.store(key, code)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return int(engine.get_function_address(symbol))
+
+
+@functools.cache
+def _engine() -> Any:
+    import ctypes
+
+    from llvmlite import binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    # Never freed: workers may still be running its code while the interpreter shuts down.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    return engine
+
+
+def _before_fork() -> None:
+    """Wait for compiles in other threads, whose locks would stay locked in the child for ever."""
+    _lock.acquire()
+    _held_across_fork.append(_lock)
+    numba_lock = getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None)
+    if numba_lock is not None:
+        numba_lock.acquire()
+        _held_across_fork.append(numba_lock)
+
+
+def _after_fork() -> None:
+    held = _held_across_fork[::-1]
+    _held_across_fork.clear()
+    for lock in held:
+        lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

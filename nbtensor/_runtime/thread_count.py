@@ -1,0 +1,84 @@
+"""How many threads kernels may use."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+import os
+
+MAX_THREADS = 1024
+CGROUP_ROOT = "/sys/fs/cgroup"
+
+_count: int | None = None
+
+
+def get_num_threads() -> int:
+    """Return the number of threads that a kernel may use, the calling one included.
+
+    It starts as ``NBTENSOR_NUM_THREADS`` if that is set, and otherwise as the number of cores that
+    CPU affinity and the container's quota allow.
+
+    Examples
+    --------
+    >>> nbt.get_num_threads() >= 1
+    True
+    """
+    global _count
+    if _count is None:
+        _count = _from_environment() or _available_cores()
+    return _count
+
+
+def set_num_threads(count: int, /) -> None:
+    """Set the number of threads that kernels use, for the whole process.
+
+    Results do not depend on it. BLAS, which runs float matrix products, has its own setting.
+
+    Examples
+    --------
+    >>> before = nbt.get_num_threads()
+    >>> nbt.set_num_threads(1)
+    >>> nbt.get_num_threads()
+    1
+    >>> nbt.set_num_threads(before)
+    """
+    global _count
+    if not 1 <= operator.index(count) <= MAX_THREADS:
+        raise ValueError(f"set_num_threads: the count must be from 1 to {MAX_THREADS}, not {count}")
+    _count = operator.index(count)
+
+
+def _from_environment() -> int | None:
+    text = os.environ.get("NBTENSOR_NUM_THREADS", "").strip()
+    if text and not (text.isdecimal() and 1 <= int(text) <= MAX_THREADS):
+        raise ValueError(f"NBTENSOR_NUM_THREADS must be a number from 1 to {MAX_THREADS}, not {text!r}")
+    return int(text) if text else None
+
+
+def _available_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, MAX_THREADS, *_quotas())
+
+
+def _quotas() -> list[int]:
+    """The CPU quotas, in cores, of this process's control groups and their ancestors."""
+    groups = {"/"}
+    for line in _words("/proc/self/cgroup"):
+        group = line.rpartition(":")[2]
+        while group.startswith("/") and group not in groups:
+            groups.add(group)
+            group = os.path.dirname(group)
+    quotas = []
+    for group in groups:
+        old = f"{CGROUP_ROOT}/cpu{group}/cpu.cfs_"
+        limit = _words(f"{CGROUP_ROOT}{group}/cpu.max") or _words(f"{old}quota_us") + _words(f"{old}period_us")
+        if len(limit) == 2 and all(word.isdecimal() for word in limit):  # "max" and -1 mean no quota
+            quotas.append(max(1, math.ceil(int(limit[0]) / int(limit[1]))))
+    return quotas
+
+
+def _words(path: str) -> list[str]:
+    with contextlib.suppress(OSError), open(path) as file:
+        return file.read().split()
+    return []

@@ -1,0 +1,125 @@
+"""The process's one pool of native threads. `scheduler` is the code that they run.
+
+Numba's own threading layers abort when two threads call them, or hang after a fork. These workers
+hold no Python state: they start on first need, sleep when idle, and a forked child gets new ones.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable
+from ctypes import c_int, c_int64, c_size_t, c_ssize_t, c_void_p
+from typing import Any
+
+from nbtensor._runtime import scheduler
+from nbtensor._runtime.thread_count import MAX_THREADS, get_num_threads
+
+Task = ctypes.CFUNCTYPE(None, c_void_p, c_int64, c_int64)
+Job = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_int64, c_int64)
+
+
+def run(function: int, arguments: bytes | None, tasks: int, threads: int) -> None:
+    """Call the C function `(arguments, task, thread)` for each task, on up to `threads` threads."""
+    pool = _pool
+    if pool.threads < threads:
+        threads = pool.grow(threads)
+    pool.run_job(pool.address if threads > 1 else pool.closed, function, arguments, tasks, threads)
+
+
+def run_python(function: Callable[[int], object], tasks: int) -> None:
+    """Call `function(task)` for each task. This pays when its work releases the GIL."""
+    threads = min(tasks, get_num_threads())
+    failures: list[BaseException] = []
+    unfinished = set(range(tasks))
+
+    def guarded(_: Any, task: int, thread: int) -> None:
+        try:
+            if not failures:
+                function(task)
+                unfinished.remove(task)
+        except BaseException as failure:
+            failures.append(failure)
+
+    if threads <= 1:
+        for task in range(tasks):
+            function(task)
+        return
+    callback = Task(guarded)
+    run(_address(callback), None, tasks, threads)
+    if unfinished:  # with no failure on record, an interrupt struck outside the `try`
+        raise failures.pop() if failures else KeyboardInterrupt
+
+
+def _python_api(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, c_void_p).value or 0
+
+
+def _yield_function() -> Any:
+    if sys.platform == "win32":
+        return ctypes.windll.kernel32.SwitchToThread
+    return ctypes.CDLL(None).sched_yield
+
+
+class _Pool:
+    """The board and its workers, made with Python's portable C API for threads and locks."""
+
+    def __init__(self) -> None:
+        self.threads = 0
+        self._growing = threading.RLock()
+
+    def grow(self, threads: int) -> int:
+        """Start workers until there are `threads` with the caller, and return how many there are."""
+        run_job = scheduler.run_job()
+        serve = scheduler.serve() if threads > 1 else 0
+        with self._growing:
+            if not self.threads:
+                self._open(run_job)
+            while self.threads < threads and self._start_worker(serve):
+                pass
+            return min(threads, self.threads)
+
+    def _open(self, run_job: int) -> None:
+        words = scheduler.BOARD_WORDS + scheduler.LINE * MAX_THREADS
+        # Never freed, since workers outlive the interpreter's shutdown.
+        self.address = _python_api("PyMem_RawCalloc", c_void_p, c_size_t, c_size_t)(words, 8)
+        if not self.address:
+            raise MemoryError("no memory for the thread pool")
+        self._board = (c_int64 * words).from_address(self.address)
+        self._board[scheduler.WAIT] = _address(ctypes.pythonapi.PyThread_acquire_lock)
+        self._board[scheduler.SIGNAL] = _address(ctypes.pythonapi.PyThread_release_lock)
+        self._board[scheduler.YIELD] = _address(_yield_function())
+        self._always_taken = c_int64(1)
+        self.closed = ctypes.addressof(self._always_taken)  # a board that makes its caller work alone
+        self.run_job = Job(run_job)
+        self.threads = 1
+
+    def _start_worker(self, serve: int) -> bool:
+        semaphore = _python_api("PyThread_allocate_lock", c_void_p)()
+        if not semaphore:
+            return False
+        _python_api("PyThread_acquire_lock", c_int, c_void_p, c_int)(semaphore, 1)
+        start = _python_api("PyThread_start_new_thread", c_ssize_t, c_void_p, c_void_p)
+        seat = scheduler.BOARD_WORDS + scheduler.LINE * self.threads
+        self._board[seat + scheduler.SEMAPHORE] = semaphore
+        self._board[seat + scheduler.BOARD] = self.address
+        self._board[seat + scheduler.NUMBER] = self.threads
+        # Counted first: after an interrupt, an empty seat is harmless and a shared one is not.
+        self.threads += 1
+        return bool(start(serve, self.address + 8 * seat) != -1)
+
+
+def _forget_workers() -> None:
+    global _pool
+    _pool = _Pool()
+
+
+_pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_workers)
