@@ -1,0 +1,232 @@
+"""Any scalar program over broadcast arrays.
+
+One driver, compiled once, walks the tiles. Each program adds only a flat loop that LLVM vectorizes.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nbtensor._base import shapes
+from nbtensor._base.dtypes import SIGNED, Array, DType, int64
+from nbtensor._base.quiet import quiet
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cpu import tiles, tuning
+from nbtensor._kernels.cpu.move import stream
+from nbtensor._kernels.cpu.tiles import (
+    ACCESS,
+    AT,
+    COLUMN_STRIDE,
+    DIRECT,
+    ITEMSIZE,
+    MOVER,
+    OPERANDS,
+    ORIGIN,
+    PITCH,
+    ROW_STRIDE,
+    SLOT,
+    STAGED,
+    STAGED_ROW,
+    Axis,
+    Tiling,
+    begin,
+    locate,
+    record_of,
+    stage,
+)
+from nbtensor._kernels.scalar.program import Program, cast, define
+from nbtensor._runtime import buffer_pool
+from nbtensor._runtime.intrinsics import address_of, advance, call, fence
+from nbtensor._runtime.jit import Function, Pointer
+from nbtensor._runtime.kernel import Kernel, Scratch, address
+from nbtensor._runtime.native import native
+
+SHORT_ROW = 64  # rows shorter than this are staged end to end, and looped over as one
+SMALL_TILE = 256  # elements below which walking to a tile costs as much as its work
+TRANSPOSED_TILE = (128, 256)  # fits the second-level cache, and reads long runs in both directions
+
+
+def evaluate(program: Program, arrays: Sequence[Array], out: Array | None = None) -> Array:
+    """Run `program` over `arrays`, into `out` or a new array that is laid out as they are.
+
+    `out` may be one of `arrays`, but must not overlap any of them otherwise.
+    """
+    if out is None:
+        out = _allocate(tuple([(a.shape, a.strides) for a in arrays]), program.dtype)
+    if not out.size:
+        return out
+    bases = [*map(address, arrays), address(out)]
+    layouts = tuple([(a.shape, a.strides, a.itemsize) for a in (*arrays, out)])
+    plan = _plan(layouts, bases.count(bases[-1]) > 1, tuning.tile_bytes, tuning.cache_bytes())
+    tasks = 1 if plan.serial else tuning.task_count(out.size, plan.tiles)
+    options = _loop(program), plan.tiles, tasks, plan.flat, plan.streamed
+    _drive.run(tasks, plan.table, np.array(bases, int64), plan.scratch, *options)
+    return out
+
+
+def assign(target: Array, source: Array) -> Array:
+    """`target[...] = source`, casting and broadcasting, where the two do not overlap."""
+    if target.size < tuning.small_size:
+        quiet().run(np.copyto, target, source, "unsafe")
+    elif source.dtype == target.dtype:
+        item = SIGNED[target.itemsize]
+        evaluate(cast(item, item), [source], target)
+    else:
+        evaluate(cast(source.dtype, target.dtype), [source], target)
+    return target
+
+
+def copy(x: Array, dtype: DType | None = None) -> Array:
+    """A copy of `x` in C order."""
+    return assign(buffer_pool.empty(x.shape, dtype or x.dtype), x)
+
+
+def contiguous(x: Array, dtype: DType | None = None) -> Array:
+    """`x` in C order, copied only if it must be."""
+    return x if x.flags.c_contiguous and (dtype is None or dtype == x.dtype) else copy(x, dtype)
+
+
+def full(shape: Shape, value: Array) -> Array:
+    return assign(buffer_pool.empty(shape, value.dtype), value)
+
+
+def concatenate(arrays: Sequence[Array], axis: int, dtype: DType) -> Array:
+    shape = list(arrays[0].shape)
+    shape[axis] = sum(a.shape[axis] for a in arrays)
+    out, start = buffer_pool.empty(tuple(shape), dtype), 0
+    if out.size < tuning.small_size * len(arrays):
+        return np.concatenate(arrays, axis, out=out)
+    for part in arrays:
+        assign(out[(slice(None),) * axis + (slice(start, start := start + part.shape[axis]),)], part)
+    return out
+
+
+def _allocate(layouts: tuple[tuple[Shape, Shape], ...], dtype: DType) -> Array:
+    shape, order = _result_layout(layouts)
+    out = buffer_pool.empty(shape, dtype)
+    return out if order is None else out.transpose(order)
+
+
+@functools.lru_cache(maxsize=512)
+def _result_layout(layouts: tuple[tuple[Shape, Shape], ...]) -> tuple[Shape, Shape | None]:
+    """The shape to allocate and how to transpose it: C order, unless the full-size inputs agree on another."""
+    shape = shapes.broadcast("elementwise", *(own for own, _ in layouts))
+    long_axes = [axis for axis, size in enumerate(shape) if size > 1]
+    orders = {
+        tuple(sorted(long_axes, key=lambda axis: -abs(strides[axis])))
+        for own, strides in layouts
+        if own == shape and all(strides[axis] for axis in long_axes)
+    }
+    if len(orders) != 1 or orders == {tuple(long_axes)}:
+        return shape, None
+    order = [axis for axis in range(len(shape)) if axis not in long_axes] + list(orders.pop())
+    return tuple(shape[axis] for axis in order), shapes.inverse_order(order)
+
+
+class _Plan(NamedTuple):
+    table: Array
+    scratch: Scratch
+    tiles: int
+    flat: bool  # every operand's rows lie end to end
+    streamed: bool
+    serial: bool  # the result repeats an element, so the order of writes matters
+
+
+@functools.lru_cache(maxsize=512)
+def _plan(layouts: tuple[tuple[Shape, Shape, int], ...], in_place: bool, tile_bytes: int, cache: int) -> _Plan:
+    shape, itemsizes = layouts[-1][0], [itemsize for *_, itemsize in layouts]
+    strides = [shapes.broadcast_strides(own, steps, len(shape)) for own, steps, _ in layouts]
+    axes = [Axis(size, steps) for size, steps in zip(shape, zip(*strides, strict=True), strict=True)]
+    axes = tiles.padded(tiles.coalesce(sorted(axes, key=lambda axis: -abs(axis.strides[-1]))), len(layouts))
+    tiling = _tiling(axes, max(1, tile_bytes // max(itemsizes)))
+    row, column = axes[tiling.row_axis], axes[-1]
+    flat = column.size < SHORT_ROW and tiling.rows > 1
+    access = []
+    for down, across, itemsize in zip(row.strides, column.strides, itemsizes, strict=True):
+        if across == itemsize and (not flat or down == tiling.columns * itemsize):
+            access.append(DIRECT)
+        else:
+            access.append(STAGED if down or flat else STAGED_ROW)
+    touched = sum(math.prod(own) * itemsize for own, _, itemsize in layouts)
+    streamed = access[-1] == DIRECT and not in_place and touched > cache
+    if streamed or in_place or access[-1] != DIRECT:  # LLVM's vector loop steps aside if pointers alias
+        access[-1] = STAGED
+    serial = any(axis.size > 1 and not axis.strides[-1] for axis in axes)
+    return _Plan(*tiles.build_table(tiling, itemsizes, access), math.prod(tiling.grid()), flat, streamed, serial)
+
+
+def _tiling(axes: list[Axis], elements: int) -> Tiling:
+    """Columns run along the result's fastest axis, and rows along the next, unless an input's differs."""
+    last, row_axis = len(axes) - 1, len(axes) - 2
+    column = axes[last]
+    for k, across in enumerate(column.strides):
+        moving = [i for i in range(last) if 0 < abs(axes[i].strides[k]) < abs(across)]
+        if moving and column.size >= SHORT_ROW:
+            row_axis = min(moving, key=lambda i: abs(axes[i].strides[k]))
+            rows = tiles.even_span(axes[row_axis].size, TRANSPOSED_TILE[0])
+            limit = max(TRANSPOSED_TILE[1], elements // rows)
+            return Tiling(axes, row_axis, last, rows, tiles.even_span(column.size, limit))
+    if axes[row_axis].size * column.size < SMALL_TILE:
+        row_axis = max(range(last), key=lambda i: axes[i].size)
+    columns = tiles.even_span(column.size, elements)
+    return Tiling(axes, row_axis, last, tiles.even_span(axes[row_axis].size, elements // columns), columns)
+
+
+@Kernel
+def _drive(
+    task: int,
+    table: Pointer,
+    bases: Pointer,
+    frame: Pointer,
+    loop: int,
+    tile_count: int,
+    tasks: int,
+    flat: int,
+    streamed: int,
+) -> None:
+    inputs = table[OPERANDS] - 1
+    record, out = record_of(table, inputs), advance(frame, SLOT * inputs)
+    size, down, across = record[ITEMSIZE], record[ROW_STRIDE], record[COLUMN_STRIDE]
+    begin(table, frame)
+    for tile in range(tile_count * task // tasks, tile_count * (task + 1) // tasks):
+        rows, columns = locate(table, bases, tile, frame)
+        stage(table, frame, inputs, rows, columns)
+        call(loop, address_of(frame), 1 if flat else rows, rows * columns if flat else columns)
+        if record[ACCESS] == DIRECT:
+            continue
+        if down == out[PITCH] and across == size:
+            rows, columns = 1, rows * columns
+        if streamed:
+            for row in range(rows):
+                stream(out[ORIGIN] + row * down, out[AT] + row * out[PITCH], columns * size)
+        else:
+            call(record[MOVER], out[ORIGIN], down, across, out[AT], out[PITCH], size, rows, columns)
+    fence()
+
+
+@native
+def _loop(program: Program) -> Function:
+    """The loop over one tile. With shortcuts, a first pass finds whether they hold for a whole row."""
+    count = len(program.inputs)
+
+    def over_row(statements: list[str]) -> list[str]:
+        loads = [f"v{k} = p{k}[i]" for k in range(count)]
+        return ["for i in range(columns):", *(f"    {line}" for line in (*loads, *statements))]
+
+    store = f"p{count}[i] = {program.result}"
+    body = [
+        f"p{k} = pointer(frame[{SLOT * k + AT}] + row * frame[{SLOT * k + PITCH}], np.{dtype.name})"
+        for k, dtype in enumerate((*program.inputs, program.dtype))
+    ]
+    if any(step.shortcut for step in program.steps):
+        quick = program.statements(shortcuts=True)
+        body += ["valid = True", *over_row(quick), "if valid:"]
+        body += [f"    {line}" for line in (*over_row([*quick, store]), "continue")]
+    body += over_row([*program.statements(), store])
+    head = "def loop(at, rows, columns):\n    frame = pointer(at, np.int64)\n    for row in range(rows):\n"
+    return define(head + "".join(f"        {line}\n" for line in body), "loop")

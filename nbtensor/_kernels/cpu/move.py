@@ -1,0 +1,63 @@
+"""Copying a strided block of memory. This depends on the item size alone, so all dtypes share it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nbtensor._base.dtypes import SIGNED
+from nbtensor._runtime.intrinsics import advance, pointer, stream_line, transpose_block
+from nbtensor._runtime.jit import Function, jitable
+from nbtensor._runtime.native import native
+
+LINE = 64  # bytes in a cache line
+SHORT_RUN = 16  # a loop over fewer elements than this costs more to start than to run
+
+
+@jitable
+def stream(target: int, source: int, size: int) -> None:
+    """Copy `size` bytes, writing the whole cache lines among them straight to memory."""
+    head = min(size, -target & (LINE - 1))
+    lines = (size - head) >> 6
+    for i in range(head):
+        pointer(target, np.uint8)[i] = pointer(source, np.uint8)[i]
+    for line in range(lines):
+        stream_line(target + head + line * LINE, source + head + line * LINE)
+    for i in range(head + lines * LINE, size):
+        pointer(target, np.uint8)[i] = pointer(source, np.uint8)[i]
+
+
+@native
+def mover(size: int) -> Function:
+    """A copy of `rows` x `columns` items of `size` bytes. Strides are in bytes."""
+    item = SIGNED[size].type
+
+    def move(
+        to: int, to_row: int, to_column: int, at: int, at_row: int, at_column: int, rows: int, columns: int
+    ) -> None:
+        if to_column == size and at_row == size and at_column != 0 and min(rows, columns) >= 4:
+            to_pitch, at_pitch = to_row // size, at_column // size
+            for group in range((columns + 3) >> 2):
+                c = min(4 * group, columns - 4)  # the last block overlaps its neighbour
+                for block in range((rows + 3) >> 2):
+                    r = min(4 * block, rows - 4)
+                    target = advance(pointer(to, item), r * to_pitch + c)
+                    transpose_block(target, to_pitch, advance(pointer(at, item), c * at_pitch + r), at_pitch)
+            return
+        if columns < min(rows, SHORT_RUN):
+            rows, columns = columns, rows
+            to_row, to_column, at_row, at_column = to_column, to_row, at_column, at_row
+        for r in range(rows):
+            target, source = pointer(to + r * to_row, item), pointer(at + r * at_row, item)
+            if to_column == size and at_column == size:
+                for c in range(columns):
+                    target[c] = source[c]
+            elif to_column == size and at_column == 0:
+                value = source[0]
+                for c in range(columns):
+                    target[c] = value
+            else:
+                for c in range(columns):
+                    value = pointer(at + r * at_row + c * at_column, item)[0]
+                    pointer(to + r * to_row + c * to_column, item)[0] = value
+
+    return move

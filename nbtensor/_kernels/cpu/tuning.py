@@ -1,0 +1,41 @@
+"""Sizes at which the CPU kernels change strategy. Tests shrink them to reach every path."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import glob
+
+from nbtensor._runtime.thread_count import get_num_threads
+
+# Below this many elements, NumPy's own loop serves where its results are ours: it needs no compile,
+# and is done before a kernel's launch would be.
+small_size = 1 << 15
+
+# The least work worth a task of its own, in elements. Less spreads small jobs over more threads,
+# and spends more on claiming tasks.
+task_size = 1 << 14
+
+# Bytes of one operand in a tile. A few tiles must fit the first-level cache together.
+tile_bytes = 1 << 13
+
+TASKS_PER_THREAD = 16  # enough that a thread which falls behind holds the others up only briefly
+
+
+def task_count(elements: int, limit: int) -> int:
+    """How many tasks to cut a job into, at most `limit`, when its result does not depend on that."""
+    return max(1, min(limit, elements // task_size, TASKS_PER_THREAD * get_num_threads()))
+
+
+@functools.cache
+def cache_bytes() -> int:
+    """How much memory a job can touch and still find its result in cache afterwards.
+
+    Larger jobs stream their results past the cache, which spares reading the lines they overwrite.
+    """
+    sizes = []
+    for path in glob.glob("/sys/devices/system/cpu/cpu0/cache/index*/size"):
+        with contextlib.suppress(OSError, ValueError), open(path) as file:
+            sizes.append(int(file.read().strip().removesuffix("K")) << 10)
+    most_that_is_ours = 32 << 20  # a larger cache is shared with many other cores
+    return min(max(sizes, default=most_that_is_ours), most_that_is_ours)

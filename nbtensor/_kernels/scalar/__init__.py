@@ -1,0 +1,1 @@
+"""Maths on single numbers, written without branches so that loops over it vectorize."""

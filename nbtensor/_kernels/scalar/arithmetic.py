@@ -1,0 +1,89 @@
+"""Arithmetic where the machine's answer is not NumPy's, or where the machine would trap."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from nbtensor._runtime.intrinsics import like, select, to_bits
+from nbtensor._runtime.jit import Scalar, by_kind, jitable
+
+
+@jitable
+def _signed_divmod(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
+    if y == 0:
+        return 0, 0
+    if y == -1:  # the least integer over -1 traps
+        return 0 - x, 0
+    return x // y, x % y
+
+
+@jitable
+def _unsigned_divmod(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
+    return (y, y) if y == like(y, 0) else (like(y, x // y), like(y, x % y))
+
+
+@jitable
+def _float_divmod(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
+    rest, zero = np.fmod(x, y), like(x, 0)
+    if y == zero:
+        return x / y, rest
+    quotient = (x - rest) / y
+    if rest == zero:
+        rest = math.copysign(zero, y)
+    elif (rest < zero) != (y < zero):
+        rest, quotient = rest + y, quotient - like(x, 1)
+    if quotient == zero:
+        return math.copysign(zero, x / y), rest
+    whole = np.floor(quotient)  # the quotient is an integer but for rounding
+    return select(quotient - whole > like(x, 0.5), whole + like(x, 1), whole), rest
+
+
+floor_divmod = by_kind(i=_signed_divmod, u=_unsigned_divmod, f=_float_divmod)
+
+
+@jitable
+def integer_power(x: Scalar, y: Scalar) -> Scalar:
+    """By repeated squaring, wrapping on overflow."""
+    base, exponent, result = np.uint64(x), np.uint64(y), np.uint64(1)
+    while exponent:
+        result = select(exponent & np.uint64(1) != 0, result * base, result)
+        base, exponent = base * base, exponent >> np.uint64(1)
+    return result
+
+
+@jitable
+def maximum(x: Scalar, y: Scalar) -> Scalar:
+    """The larger, or NaN if either is."""
+    return select((x > y) | (x != x), x, y)
+
+
+@jitable
+def minimum(x: Scalar, y: Scalar) -> Scalar:
+    """The smaller, or NaN if either is."""
+    return select((x < y) | (x != x), x, y)
+
+
+@jitable
+def sign(x: Scalar) -> Scalar:
+    zero = like(x, 0)
+    return select(x > zero, like(x, 1), select(x < zero, like(x, -1), select(x == zero, zero, x)))
+
+
+@jitable
+def shift_left(x: Scalar, y: Scalar) -> Scalar:
+    return select(np.uint64(y) < np.uint64(64), like(x, x << y), 0)
+
+
+@jitable
+def shift_right(x: Scalar, y: Scalar) -> Scalar:
+    emptied = select(x < like(x, 0), like(x, -1), 0)
+    return select(np.uint64(y) < np.uint64(64), like(x, x >> y), emptied)
+
+
+@jitable
+def compare_mixed(x: Scalar, y: Scalar) -> Scalar:
+    """The sign of `x - y` for an int64 and a uint64 in either order, which no one type holds."""
+    a, b = np.uint64(to_bits(x)), np.uint64(to_bits(y))
+    return select(x < like(x, 0), -1, select(y < like(y, 0), 1, np.int64(a > b) - np.int64(a < b)))

@@ -1,0 +1,85 @@
+"""exp and the functions built on it, each within 3 ulp.
+
+With `x = n ln 2 + r` and `|r| <= ln(2) / 2`, exp(x) is a polynomial in `r` times `2**n`. Every clamp
+is written so that NaN passes through it.
+"""
+
+from __future__ import annotations
+
+import math
+
+from nbtensor._kernels.scalar.coefficients import ERF, ERFC, EXP, TANH
+from nbtensor._kernels.scalar.floats import LN2_HIGH, LN2_LOW, LOG2_E, constant, nearest_multiple, power_of_two
+from nbtensor._runtime.intrinsics import fma, for_width, like, polynomial, select
+from nbtensor._runtime.jit import Scalar, jitable
+
+UNDERFLOW = (-104.0, -746.0)  # exp is 0 below this
+OVERFLOW = (89.0, 710.0)  # and infinite above this
+SATURATION = 40.0  # beyond this, expm1 of a negative number is -1
+HEADROOM = 64  # binary places by which `exp_nonpositive` keeps `2**n` clear of the subnormals
+
+WHOLE_EXP = tuple((1.0, 1.0, *tail) for tail in EXP)
+SHRUNK_EXP = tuple(tuple(c * 2.0**-HEADROOM for c in terms) for terms in WHOLE_EXP)
+
+
+@jitable
+def _split(x: Scalar) -> tuple[Scalar, Scalar]:
+    steps, n = nearest_multiple(x, LOG2_E)
+    return n, fma(steps, -constant(x, LN2_LOW), fma(steps, -constant(x, LN2_HIGH), x))
+
+
+@jitable
+def _at_least(x: Scalar, bound: Scalar) -> Scalar:
+    return select(x < like(x, bound), like(x, bound), x)
+
+
+@jitable
+def _at_most(x: Scalar, bound: Scalar) -> Scalar:
+    return select(x > like(x, bound), like(x, bound), x)
+
+
+@jitable
+def exp(x: Scalar) -> Scalar:
+    n, r = _split(_at_most(_at_least(x, for_width(x, UNDERFLOW)), for_width(x, OVERFLOW)))
+    half = like(n, n >> 1)  # scaling in two steps reaches the subnormals and infinity
+    return polynomial(r, for_width(x, WHOLE_EXP)) * power_of_two(x, half) * power_of_two(x, n - half)
+
+
+@jitable
+def exp_nonpositive(x: Scalar) -> Scalar:
+    """exp for `x <= 0`, which needs one clamp and one scaling fewer."""
+    n, r = _split(_at_least(x, for_width(x, UNDERFLOW)))
+    return polynomial(r, for_width(x, SHRUNK_EXP)) * power_of_two(x, n + HEADROOM)
+
+
+@jitable
+def expm1(x: Scalar) -> Scalar:
+    n, r = _split(_at_most(_at_least(x, -SATURATION), for_width(x, OVERFLOW)))
+    small = fma(r * r, polynomial(r, for_width(x, EXP)), r)
+    half_scale = power_of_two(x, n - 1)  # 2**n itself may overflow where the result does not
+    half = fma(half_scale, small, half_scale - like(x, 0.5))
+    return select(abs(x) < like(x, 2.0**-60), x, half + half)
+
+
+@jitable
+def sigmoid(x: Scalar) -> Scalar:
+    decay, one = exp_nonpositive(-abs(x)), like(x, 1)
+    return select(x < like(x, 0), decay, one) / (one + decay)
+
+
+@jitable
+def tanh(x: Scalar) -> Scalar:
+    size, square = abs(x), x * x
+    near = fma(size * square, polynomial(square, for_width(x, TANH)), size)
+    decay = exp_nonpositive(like(x, -2) * _at_most(size, SATURATION / 2))
+    far = fma(decay / (like(x, 1) + decay), -2, 1)
+    return math.copysign(select(size < like(x, 0.625), near, far), x)
+
+
+@jitable
+def erf(x: Scalar) -> Scalar:
+    size, two = _at_most(abs(x), 6), like(x, 2)
+    square = size * size
+    near = fma(size, polynomial(square, for_width(x, ERF)), size)
+    far = fma(-exp_nonpositive(-square), polynomial((size - two) / (size + two), for_width(x, ERFC)), 1)
+    return math.copysign(select(size < like(x, 1), near, far), x)

@@ -1,0 +1,69 @@
+"""Order as integers: each number maps to a signed integer of its width that sorts as it does.
+
+Integer minima and maxima vectorize where float ones do not, and radix sort needs bits. `flip` is 0
+for rising order and -1 for falling. NaN has the highest key either way, whatever its sign.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nbtensor._kernels.scalar.floats import MAGNITUDE_MASK
+from nbtensor._runtime.intrinsics import bit_width, for_width, from_bits, like, select, to_bits
+from nbtensor._runtime.jit import Scalar, by_kind, jitable
+
+
+@jitable
+def _mirror_negatives(bits: Scalar) -> Scalar:
+    """Turns sign and magnitude into two's complement order, and back."""
+    return like(bits, bits ^ (bits >> (bit_width(bits) - 1)) & for_width(bits, MAGNITUDE_MASK))
+
+
+@jitable
+def _float_key(x: Scalar, flip: int) -> Scalar:
+    bits = to_bits(x)
+    return select(x == x, like(bits, _mirror_negatives(bits) ^ flip), for_width(x, MAGNITUDE_MASK))
+
+
+@jitable
+def _float_key_of_value(x: Scalar, flip: int) -> Scalar:
+    return _float_key(x + like(x, 0), flip)  # -0.0 + 0.0 is 0.0
+
+
+@jitable
+def _signed_key(x: Scalar, flip: int) -> Scalar:
+    return like(x, x ^ flip)
+
+
+@jitable
+def _unsigned_key(x: Scalar, flip: int) -> Scalar:
+    bits = to_bits(x)
+    return like(bits, bits ^ flip ^ (1 << (bit_width(x) - 1)))
+
+
+@jitable
+def _bool_key(x: Scalar, flip: int) -> Scalar:
+    return np.int8(np.int8(x) ^ flip)
+
+
+@jitable
+def _float_from_key(model: Scalar, key: Scalar, flip: int) -> Scalar:
+    return from_bits(model, _mirror_negatives(like(key, key ^ flip)))
+
+
+@jitable
+def _signed_from_key(model: Scalar, key: Scalar, flip: int) -> Scalar:
+    return like(model, key ^ flip)
+
+
+@jitable
+def _unsigned_from_key(model: Scalar, key: Scalar, flip: int) -> Scalar:
+    return from_bits(model, key ^ flip ^ (1 << (bit_width(model) - 1)))
+
+
+# For sorting: the two zeros tie.
+sort_key = by_kind(f=_float_key_of_value, i=_signed_key, u=_unsigned_key, b=_bool_key)
+
+# For minima and maxima: the zeros differ, so that `from_key` gives back the very number.
+exact_key = by_kind(f=_float_key, i=_signed_key, u=_unsigned_key, b=_bool_key)
+from_key = by_kind(f=_float_from_key, ib=_signed_from_key, u=_unsigned_from_key)

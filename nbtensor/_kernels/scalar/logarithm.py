@@ -1,0 +1,72 @@
+"""Logarithms, each within 3 ulp.
+
+With `x = 2**n (1 + f)`, `1 + f` within a factor of sqrt(2) of 1, and `s = f / (2 + f)`, the logarithm
+is `n ln 2 + 2 atanh(s)`, and the series of atanh converges fast.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from nbtensor._kernels.scalar.coefficients import LOG
+from nbtensor._kernels.scalar.exponential import exp_nonpositive
+from nbtensor._kernels.scalar.floats import LN2_HIGH, LN2_LOW, LOG2_E, MANTISSA_BITS, SMALLEST_NORMAL, constant
+from nbtensor._runtime.intrinsics import fma, for_width, from_bits, like, polynomial, select, to_bits
+from nbtensor._runtime.jit import Scalar, jitable
+
+ROOT_HALF = math.sqrt(0.5)
+LIFT = 54  # binary places that make any subnormal normal
+
+
+@jitable
+def _split(x: Scalar) -> tuple[Scalar, Scalar]:
+    """`n` and `log(1 + f)`, for a positive finite `x`."""
+    subnormal = x < constant(x, SMALLEST_NORMAL)
+    bits, shift = to_bits(select(subnormal, x * like(x, 2.0**LIFT), x)), for_width(x, MANTISSA_BITS)
+    n = like(bits, bits - to_bits(like(x, ROOT_HALF))) >> shift
+    f = from_bits(x, bits - (n << shift)) - like(x, 1)
+    s = f / (like(x, 2) + f)
+    square = s * s
+    shortfall = fma(-square, polynomial(square, for_width(x, LOG)), f)
+    return like(x, np.int32(n)) - select(subnormal, like(x, LIFT), 0), fma(-s, shortfall, f)
+
+
+@jitable
+def _with_special_cases(x: Scalar, result: Scalar) -> Scalar:
+    zero, infinity = like(x, 0), like(x, math.inf)
+    outside = select(x == zero, -infinity, math.nan)
+    return select(x > zero, select(x < infinity, result, x), outside)
+
+
+@jitable
+def _joined(n: Scalar, fraction: Scalar) -> Scalar:
+    return fma(n, constant(n, LN2_HIGH), fma(n, constant(n, LN2_LOW), fraction))
+
+
+@jitable
+def log(x: Scalar) -> Scalar:
+    n, fraction = _split(x)
+    return _with_special_cases(x, _joined(n, fraction))
+
+
+@jitable
+def log2(x: Scalar) -> Scalar:
+    n, fraction = _split(x)
+    return _with_special_cases(x, fma(fraction, LOG2_E, n))
+
+
+@jitable
+def log1p(x: Scalar) -> Scalar:
+    one = like(x, 1)
+    total = one + x
+    n, fraction = _split(total)
+    rounded_away = (x - (total - one)) / total
+    return select(total == one, x, _with_special_cases(total, _joined(n, fraction + rounded_away)))
+
+
+@jitable
+def logaddexp(x: Scalar, y: Scalar) -> Scalar:
+    gap = select(x == y, like(x, 0), -abs(x - y))  # equal infinities have no difference
+    return select(x > y, x, y) + log1p(exp_nonpositive(gap))

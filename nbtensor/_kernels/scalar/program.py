@@ -1,0 +1,104 @@
+"""The straight-line scalar program from which each target generates its loops.
+
+An eager op is a program of one step. Registers are numbered: the inputs first, then one a step.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtensor._base.dtypes import DType
+from nbtensor._kernels.scalar import arithmetic, exponential, keys, logarithm, quantize, trigonometric
+from nbtensor._runtime import intrinsics
+from nbtensor._runtime.jit import CompiledOnly
+
+OPERAND_NAMES = "xyzw"
+
+
+class Shortcut(NamedTuple):
+    """An expression that vectorizes where the general one does not, and when it gives the same."""
+
+    expression: str
+    condition: str
+
+
+class Step(NamedTuple):
+    """`expression`, in x, y, z and w, over the `registers` converted to `operand_dtypes`."""
+
+    expression: str
+    registers: tuple[int, ...]
+    operand_dtypes: tuple[DType, ...]
+    dtype: DType
+    shortcut: Shortcut | None = None
+
+
+class Program(NamedTuple):
+    """Steps over inputs of these dtypes. The result is the last register."""
+
+    inputs: tuple[DType, ...]
+    steps: tuple[Step, ...] = ()
+
+    @property
+    def dtype(self) -> DType:
+        return self.steps[-1].dtype if self.steps else self.inputs[-1]
+
+    @property
+    def result(self) -> str:
+        """The variable in which `statements` leaves the result."""
+        return f"v{len(self.inputs) + len(self.steps) - 1}"
+
+    def then(self, expression: str, dtype: DType, working: DType | None = None) -> Program:
+        """This program followed by `expression`, in which x is its result as `working`."""
+        step = Step(expression, (len(self.inputs) + len(self.steps) - 1,), (working or self.dtype,), dtype)
+        return Program(self.inputs, (*self.steps, step))
+
+    def statements(self, shortcuts: bool = False) -> list[str]:
+        """Python source that computes the result from the variables v0, v1 and so on.
+
+        With `shortcuts`, it takes them, and clears the variable `valid` where one does not apply.
+        """
+        dtypes = [*self.inputs, *(step.dtype for step in self.steps)]
+        lines = []
+        for target, step in enumerate(self.steps, len(self.inputs)):
+            for name, register, dtype in zip(OPERAND_NAMES, step.registers, step.operand_dtypes, strict=False):
+                lines.append(f"{name} = {_converted(f'v{register}', dtypes[register], dtype)}")
+            expression = step.expression
+            if shortcuts and step.shortcut:
+                expression = step.shortcut.expression
+                lines.append(f"valid &= {step.shortcut.condition}")
+            lines.append(f"v{target} = np.{step.dtype.name}({expression})")  # undoes Numba's widening
+        return lines
+
+
+@functools.cache
+def formula(expression: str, inputs: tuple[DType, ...], dtype: DType, working: DType | None = None) -> Program:
+    """The program of one step, on inputs converted to `working` if that is given."""
+    operands = inputs if working is None else (working,) * len(inputs)
+    return Program(inputs, (Step(expression, tuple(range(len(inputs))), operands, dtype),))
+
+
+def cast(source: DType, target: DType) -> Program:
+    return formula("x", (source,), target, target)
+
+
+def define(source: str, name: str) -> Any:
+    """Run `source` with all the scalar maths in scope, and return its function `name`."""
+    scope: dict[str, Any] = {"__name__": __name__, "np": np, "math": math}
+    for module in (intrinsics, arithmetic, exponential, keys, logarithm, quantize, trigonometric):
+        scope |= {key: value for key, value in vars(module).items() if isinstance(value, CompiledOnly)}
+    exec(source, scope)
+    return scope[name]
+
+
+def _converted(variable: str, source: DType, target: DType) -> str:
+    if source == target:
+        return variable
+    if source.kind == "f" and target.kind in "iu":  # through a wider signed type, so that it wraps
+        if target == np.uint64:
+            return f"select({variable} < 0, np.uint64(np.int64({variable})), np.uint64({variable}))"
+        variable = f"np.{'int32' if np.can_cast(target, np.int32) else 'int64'}({variable})"
+    return f"np.{target.name}({variable})"

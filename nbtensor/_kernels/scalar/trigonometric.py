@@ -1,0 +1,63 @@
+"""sin and cos, each within 3 ulp.
+
+`x = n pi/2 + r` is solved in float64, with pi/2 in short parts whose products with `n` are exact.
+Beyond `REACH` they are not, and the C library takes over.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from nbtensor._kernels.scalar.coefficients import COS, SIN
+from nbtensor._kernels.scalar.floats import nearest_multiple
+from nbtensor._runtime.intrinsics import fma, for_width, like, polynomial, select, to_bits
+from nbtensor._runtime.jit import Scalar, jitable
+
+REACH = 2.0**20
+HALF_PI_PARTS = (
+    (1.5707963267341256, 6.077100506506192e-11),
+    (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32),
+)
+
+
+@jitable
+def _turned_sin(size: Scalar, quarter_turns: int) -> Scalar:
+    """`sin(size + quarter_turns * pi/2)`, for `0 <= size <= REACH`."""
+    wide = np.float64(size)
+    steps, n = nearest_multiple(wide, 2 / math.pi)
+    for part in for_width(size, HALF_PI_PARTS):
+        wide = fma(steps, -part, wide)
+    r, quadrant = like(size, wide), like(to_bits(size), n + quarter_turns)
+    square = r * r
+    sine = fma(r * square, polynomial(square, for_width(r, SIN)), r)
+    cosine = fma(square, polynomial(square, for_width(r, COS)), 1)
+    value = select(quadrant & 1 == 0, sine, cosine)
+    return select(quadrant & 2 == 0, value, -value)
+
+
+@jitable
+def within_reach(x: Scalar) -> bool:
+    return not abs(x) > like(x, REACH)
+
+
+@jitable
+def sin_within_reach(x: Scalar) -> Scalar:
+    value = _turned_sin(abs(x), 0)
+    return select(to_bits(x) < 0, -value, value)
+
+
+@jitable
+def cos_within_reach(x: Scalar) -> Scalar:
+    return _turned_sin(abs(x), 1)
+
+
+@jitable
+def sin(x: Scalar) -> Scalar:
+    return sin_within_reach(x) if within_reach(x) else math.sin(x)
+
+
+@jitable
+def cos(x: Scalar) -> Scalar:
+    return cos_within_reach(x) if within_reach(x) else math.cos(x)
