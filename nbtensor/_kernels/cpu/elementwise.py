@@ -39,7 +39,7 @@ from nbtensor._kernels.cpu.tiles import (
     record_of,
     stage,
 )
-from nbtensor._kernels.scalar.program import Program, cast, define
+from nbtensor._kernels.scalar.program import Program, cast, define, in_memory, loaded
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call, fence
 from nbtensor._runtime.jit import Function, Pointer
@@ -69,9 +69,22 @@ def evaluate(program: Program, arrays: Sequence[Array], out: Array | None = None
     return out
 
 
+def prepare(program: Program) -> None:
+    """Compile `program` now, so that a layout which needs it later causes no wait."""
+    _loop(program)
+
+
+def compute(program: Program, ufunc: Function | None, arrays: Sequence[Array], size: int, out: Array | None = None) -> Array:
+    """`evaluate`, unless the result's `size` is small and there is a `ufunc` that gives the same."""
+    if ufunc is None or size >= tuning.small_size:
+        return evaluate(program, arrays, out)
+    result = np.asarray(quiet().run(ufunc, *arrays))
+    return result if out is None else assign(out, result)
+
+
 def assign(target: Array, source: Array) -> Array:
     """`target[...] = source`, casting and broadcasting, where the two do not overlap."""
-    if target.size < tuning.small_size:
+    if tuning.is_small(target.size):
         quiet().run(np.copyto, target, source, "unsafe")
     elif source.dtype == target.dtype:
         item = SIGNED[target.itemsize]
@@ -215,12 +228,12 @@ def _loop(program: Program) -> Function:
     count = len(program.inputs)
 
     def over_row(statements: list[str]) -> list[str]:
-        loads = [f"v{k} = p{k}[i]" for k in range(count)]
+        loads = [f"v{k} = {loaded(dtype, f'p{k}[i]')}" for k, dtype in enumerate(program.inputs)]
         return ["for i in range(columns):", *(f"    {line}" for line in (*loads, *statements))]
 
     store = f"p{count}[i] = {program.result}"
     body = [
-        f"p{k} = pointer(frame[{SLOT * k + AT}] + row * frame[{SLOT * k + PITCH}], np.{dtype.name})"
+        f"p{k} = pointer(frame[{SLOT * k + AT}] + row * frame[{SLOT * k + PITCH}], np.{in_memory(dtype)})"
         for k, dtype in enumerate((*program.inputs, program.dtype))
     ]
     if any(step.shortcut for step in program.steps):
@@ -228,5 +241,5 @@ def _loop(program: Program) -> Function:
         body += ["valid = True", *over_row(quick), "if valid:"]
         body += [f"    {line}" for line in (*over_row([*quick, store]), "continue")]
     body += over_row([*program.statements(), store])
-    head = "def loop(at, rows, columns):\n    frame = pointer(at, np.int64)\n    for row in range(rows):\n"
-    return define(head + "".join(f"        {line}\n" for line in body), "loop")
+    head = ["frame = pointer(at, np.int64)", "for row in range(rows):"]
+    return define("loop(at, rows, columns)", [*head, *(f"    {line}" for line in body)])

@@ -5,12 +5,19 @@ from __future__ import annotations
 import numpy as np
 
 from nbtensor._base.dtypes import SIGNED
-from nbtensor._runtime.intrinsics import advance, pointer, stream_line, transpose_block
+from nbtensor._runtime.intrinsics import advance, pointer, prefetch, stream_line, transpose_block
 from nbtensor._runtime.jit import Function, jitable
 from nbtensor._runtime.native import native
 
 LINE = 64  # bytes in a cache line
 SHORT_RUN = 16  # a loop over fewer elements than this costs more to start than to run
+
+
+@jitable
+def fetch(start: int, size: int) -> None:
+    """Start loading `size` bytes into cache. They need not be valid memory."""
+    for line in range(start >> 6, (start + size + LINE - 1) >> 6):
+        prefetch(line << 6)
 
 
 @jitable

@@ -29,8 +29,8 @@ ITEMSIZE, ROW_STRIDE, COLUMN_STRIDE, ACCESS, BUFFER, MOVER, RECORD = range(7)
 # How the inner loop reaches an operand: where it lies, as a staged tile, or as one staged row.
 DIRECT, STAGED, STAGED_ROW = range(3)
 
-# A thread's scratch starts with a slot for each operand. Inner loops read AT and PITCH.
-AT, PITCH, ORIGIN, STAGED_FROM, STAGED_SHAPE, SLOT = range(6)
+# A thread's scratch starts with a slot for each operand. Inner loops read the first three fields.
+AT, PITCH, COLUMN_STEP, ORIGIN, STAGED_FROM, STAGED_SHAPE, SLOT = range(7)
 
 
 class Axis(NamedTuple):

@@ -19,7 +19,21 @@ task_size = 1 << 14
 # Bytes of one operand in a tile. A few tiles must fit the first-level cache together.
 tile_bytes = 1 << 13
 
+# Results in a slab: the part of an array that a reduction of several passes finishes at a time.
+slab_results = 1 << 16
+
+# Lengths of row that the fused kernels take. Shorter ones fill no vector, and longer ones no cache.
+fused_rows = (32, 1 << 16)
+
+# Rows longer than this are dealt into buckets of about `bucket_size` before they are sorted.
+long_row = 1 << 16
+bucket_size = 1 << 13
+
 TASKS_PER_THREAD = 16  # enough that a thread which falls behind holds the others up only briefly
+
+
+def is_small(elements: int) -> bool:
+    return elements < small_size or not elements
 
 
 def task_count(elements: int, limit: int) -> int:

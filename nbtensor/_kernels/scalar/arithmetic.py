@@ -87,3 +87,9 @@ def compare_mixed(x: Scalar, y: Scalar) -> Scalar:
     """The sign of `x - y` for an int64 and a uint64 in either order, which no one type holds."""
     a, b = np.uint64(to_bits(x)), np.uint64(to_bits(y))
     return select(x < like(x, 0), -1, select(y < like(y, 0), 1, np.int64(a > b) - np.int64(a < b)))
+
+
+@jitable
+def chain(gradient: Scalar, slope: Scalar) -> Scalar:
+    """`gradient * slope`, but zero wherever the gradient is, even if the slope is infinite or NaN."""
+    return select(gradient == like(gradient, 0), like(gradient, 0), gradient * slope)

@@ -70,3 +70,9 @@ def log1p(x: Scalar) -> Scalar:
 def logaddexp(x: Scalar, y: Scalar) -> Scalar:
     gap = select(x == y, like(x, 0), -abs(x - y))  # equal infinities have no difference
     return select(x > y, x, y) + log1p(exp_nonpositive(gap))
+
+
+@jitable
+def ratio_power(ratio: Scalar, exponent: Scalar) -> Scalar:
+    """`ratio**exponent` where that is at most 1. The error is a few ulp of 1, which suits a sum with 1."""
+    return exp_nonpositive(exponent * log(ratio))

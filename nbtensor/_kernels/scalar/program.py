@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtensor._base.dtypes import DType
+from nbtensor._base.dtypes import DType, uint8
 from nbtensor._kernels.scalar import arithmetic, exponential, keys, logarithm, quantize, trigonometric
 from nbtensor._runtime import intrinsics
 from nbtensor._runtime.jit import CompiledOnly
@@ -85,13 +86,23 @@ def cast(source: DType, target: DType) -> Program:
     return formula("x", (source,), target, target)
 
 
-def define(source: str, name: str) -> Any:
-    """Run `source` with all the scalar maths in scope, and return its function `name`."""
+def in_memory(dtype: DType) -> DType:
+    """What a pointer to `dtype` points to. A bool is a byte, and true if that is not zero."""
+    return uint8 if dtype.kind == "b" else dtype
+
+
+def loaded(dtype: DType, element: str) -> str:
+    """Source for the value of `element`, which is read from memory."""
+    return f"{element} != 0" if dtype.kind == "b" else element
+
+
+def define(signature: str, body: Sequence[str]) -> Any:
+    """The function with this signature and these lines, with all the scalar maths in scope."""
     scope: dict[str, Any] = {"__name__": __name__, "np": np, "math": math}
     for module in (intrinsics, arithmetic, exponential, keys, logarithm, quantize, trigonometric):
         scope |= {key: value for key, value in vars(module).items() if isinstance(value, CompiledOnly)}
-    exec(source, scope)
-    return scope[name]
+    exec("\n    ".join([f"def {signature}:", *body]), scope)
+    return scope[signature.partition("(")[0]]
 
 
 def _converted(variable: str, source: DType, target: DType) -> str:

@@ -48,3 +48,9 @@ def encode(x: Scalar, scale: Scalar, offset: Scalar) -> Scalar:
     """The nearest code, ties to even."""
     _, code = nearest_multiple((np.float32(x) - offset) / scale, 1.0)
     return np.int8(min(max(code, np.int32(-128)), np.int32(127)))
+
+
+@jitable
+def decode(code: Scalar, scale: Scalar, offset: Scalar) -> Scalar:
+    """Rounded once, and kept finite where the last step of a group passes the largest float32."""
+    return np.float32(min(max(np.float64(code) * scale + offset, -LARGEST), LARGEST))

@@ -12,14 +12,13 @@ import numpy as np
 
 from nbtensor._kernels.scalar.coefficients import COS, SIN
 from nbtensor._kernels.scalar.floats import nearest_multiple
-from nbtensor._runtime.intrinsics import fma, for_width, like, polynomial, select, to_bits
+from nbtensor._runtime.intrinsics import bit_width, fma, for_width, like, polynomial, select, to_bits
 from nbtensor._runtime.jit import Scalar, jitable
 
 REACH = 2.0**20
-HALF_PI_PARTS = (
-    (1.5707963267341256, 6.077100506506192e-11),
-    (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32),
-)
+HALF_PI_HEAD = 1.5707963267341256
+HALF_PI_NEXT = (6.077100506506192e-11, 6.077100506303966e-11)
+HALF_PI_TAIL = (2.0222662487111665e-21, 8.4784276603689e-32)  # two more parts, for float64 alone
 
 
 @jitable
@@ -27,8 +26,9 @@ def _turned_sin(size: Scalar, quarter_turns: int) -> Scalar:
     """`sin(size + quarter_turns * pi/2)`, for `0 <= size <= REACH`."""
     wide = np.float64(size)
     steps, n = nearest_multiple(wide, 2 / math.pi)
-    for part in for_width(size, HALF_PI_PARTS):
-        wide = fma(steps, -part, wide)
+    wide = fma(steps, -for_width(size, HALF_PI_NEXT), fma(steps, -HALF_PI_HEAD, wide))
+    if bit_width(size) == 64:
+        wide = fma(steps, -HALF_PI_TAIL[1], fma(steps, -HALF_PI_TAIL[0], wide))
     r, quadrant = like(size, wide), like(to_bits(size), n + quarter_turns)
     square = r * r
     sine = fma(r * square, polynomial(square, for_width(r, SIN)), r)

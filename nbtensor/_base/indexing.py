@@ -1,0 +1,112 @@
+"""NumPy's index syntax, taken apart into a view and the index arrays that pick from it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtensor._base import shapes
+from nbtensor._base.dtypes import Array
+from nbtensor._base.shapes import Shape
+
+VALID = "integers, slices, ..., None, and integer or boolean arrays"
+
+
+class Pick(NamedTuple):
+    """An integer array, or a mask with all its axes, and where in the key it stood."""
+
+    array: Array
+    item: int  # of the key
+    axis: int  # of the indexed array
+
+
+class Selection(NamedTuple):
+    """`x[key]` is `x[view].transpose(order)`, with `picks` applied to its axes from `axis` on."""
+
+    view: tuple[Any, ...]
+    order: Shape = ()
+    axis: int = 0
+    picks: tuple[Pick, ...] = ()
+
+
+def as_index(item: Any, op: str) -> Array:
+    """An integer or boolean array. An empty list counts as integers."""
+    array = np.asarray(item)
+    if not array.size and isinstance(item, list | tuple | range):
+        return array.astype(np.int64)
+    if array.dtype.kind not in "iub":
+        given = f"an array of {array.dtype}" if array.ndim or isinstance(item, np.ndarray) else repr(item)
+        raise IndexError(f"{op}: indices must be {VALID}, not {given}")
+    if not (array.dtype.isnative and array.flags.aligned):
+        return array.astype(array.dtype.newbyteorder("="))
+    return array
+
+
+def parse(key: Sequence[Any], shape: Shape, op: str) -> Selection:
+    """Check all of `key` but the values in its arrays."""
+    items = [_classified(item, op) for item in key]
+    ellipses = sum(item is ... for item in items)
+    if ellipses > 1:
+        raise IndexError(f"{op}: an index can have only one ellipsis")
+    used = sum(map(_axes_used, items))
+    if used > len(shape):
+        raise IndexError(f"{op}: too many indices: {used} for shape {shape}")
+
+    view: list[Any] = []
+    picks, picked, places, axis = [], [], [], 0  # `picked` are axes of the view; `places`, items of the key
+    ndim = 0
+    for place, item in enumerate(items):
+        span = len(shape) - used if item is ... else _axes_used(item)
+        if type(item) is int:
+            if not -shape[axis] <= item < shape[axis]:
+                raise IndexError(f"{op}: index {item} is out of bounds for axis {axis} with size {shape[axis]}")
+            view.append(item)
+            places.append(place)
+        elif type(item) is np.ndarray:
+            if item.dtype.kind == "b" and item.shape != shape[axis : axis + span]:
+                raise IndexError(f"{op}: a mask of shape {item.shape} does not match {shape} from axis {axis}")
+            view += [slice(None)] * span or [None]  # a 0-d mask picks from a new axis
+            picks.append(Pick(item if span else item.reshape(1), place, axis))
+            picked += range(ndim, ndim + max(span, 1))
+            places.append(place)
+            ndim += max(span, 1)
+        else:
+            view.append(item)
+            ndim += 1 if item is None else span
+        axis += span
+    if not ellipses:
+        view.append(...)  # which makes even a single element a view
+        ndim += len(shape) - used
+    if not picks:
+        return Selection(tuple(view))
+    if places[-1] - places[0] == len(places) - 1:  # side by side, their result stays where they are
+        return Selection(tuple(view), tuple(range(ndim)), picked[0], tuple(picks))
+    rest = [k for k in range(ndim) if k not in picked]
+    return Selection(tuple(view), (*picked, *rest), 0, tuple(picks))
+
+
+def gathered_shape(shape: Shape, axis: int, index_shapes: Sequence[Shape], op: str = "index") -> Shape:
+    """The shape of what indices for the axes from `axis` on pick."""
+    try:
+        picked = shapes.broadcast(op, *index_shapes)
+    except ValueError:
+        listed = " and ".join(map(str, index_shapes))
+        raise IndexError(f"{op}: cannot broadcast indices of shapes {listed} together") from None
+    return (*shape[:axis], *picked, *shape[axis + len(index_shapes) :])
+
+
+def _classified(item: Any, op: str) -> Any:
+    if item is None or item is ... or type(item) in (int, slice):
+        return item
+    if not isinstance(item, bool | np.bool_ | np.ndarray) and hasattr(item, "__index__"):
+        return operator.index(item)
+    return as_index(item, op)
+
+
+def _axes_used(item: Any) -> int:
+    if type(item) is np.ndarray and item.dtype.kind == "b":
+        return item.ndim
+    return item is not None and item is not ...

@@ -1,0 +1,59 @@
+"""Selecting and filling by a boolean mask of the array's own shape."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nbtensor._base.dtypes import SIGNED, Array, bool_, int64, uint8
+from nbtensor._kernels.cpu import elementwise, tuning
+from nbtensor._kernels.scalar.program import formula
+from nbtensor._runtime import buffer_pool
+from nbtensor._runtime.jit import Pointer
+from nbtensor._runtime.kernel import Kernel
+
+
+def compress(x: Array, mask: Array) -> Array:
+    """`x[mask]`. Each task counts its part, which tells all where to write, and copies without branches."""
+    if tuning.is_small(x.size):
+        return x[mask]
+    x, flags = elementwise.contiguous(x), elementwise.contiguous(mask).view(uint8)
+    tasks = tuning.task_count(x.size, x.size)
+    starts = np.zeros(tasks + 1, int64)
+    _count.run(tasks, flags, starts, x.size, tasks)
+    np.cumsum(starts, out=starts)
+    out, item = buffer_pool.empty((int(starts[-1]),), x.dtype), SIGNED[x.itemsize]
+    _compact.run(tasks, x.view(item), flags, out.view(item), starts, x.size, tasks)
+    return out
+
+
+def fill(target: Array, mask: Array, value: Array) -> None:
+    """`target[mask] = value`, for a 0-d value of the target's dtype."""
+    if tuning.is_small(target.size):
+        target[mask] = value
+    else:
+        item = SIGNED[target.itemsize]
+        elementwise.evaluate(formula("select(x, y, z)", (bool_, item, item), item), [mask, value, target], target)
+
+
+def positions(mask: Array) -> tuple[Array, ...]:
+    """Where `mask` is true, as an index for each axis. NumPy's own search is branch-free."""
+    return tuple(index.astype(int64, copy=False) for index in np.nonzero(mask))
+
+
+@Kernel
+def _count(task: int, flags: Pointer, starts: Pointer, size: int, tasks: int) -> None:
+    count = 0
+    for i in range(size * task // tasks, size * (task + 1) // tasks):
+        count += flags[i] != 0
+    starts[task + 1] = count
+
+
+@Kernel
+def _compact(task: int, x: Pointer, flags: Pointer, out: Pointer, starts: Pointer, size: int, tasks: int) -> None:
+    i, stop, k, full = size * task // tasks, size * (task + 1) // tasks, starts[task], starts[task + 1]
+    while k < full and i < stop:
+        steps = min(full - k, stop - i)  # so many cannot run into the next task's part
+        for j in range(i, i + steps):
+            out[k] = x[j]
+            k += flags[j] != 0
+        i += steps

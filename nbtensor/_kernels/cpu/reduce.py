@@ -1,0 +1,207 @@
+"""Any fold over any axes of broadcast arrays.
+
+Tiles that feed the same results form a group. When groups are too few to share among threads, each is
+cut into segments, by size alone, so the order of every sum is the same at any thread count.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nbtensor._base import shapes
+from nbtensor._base.dtypes import Array, int64
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cpu import tiles, tuning
+from nbtensor._kernels.cpu.fold import ACROSS, ALONG, FINISH, MERGE, START, Fold, phases
+from nbtensor._kernels.cpu.tiles import (
+    BUFFER,
+    COLUMN_STEP,
+    COLUMN_STRIDE,
+    DIRECT,
+    ITEMSIZE,
+    MOVER,
+    OPERANDS,
+    ORIGIN,
+    ROW_STRIDE,
+    SLOT,
+    STAGED,
+    STAGED_ROW,
+    Axis,
+    Tiling,
+    begin,
+    locate,
+    record_of,
+    stage,
+)
+from nbtensor._runtime import buffer_pool
+from nbtensor._runtime.intrinsics import address_of, atomic_add, call
+from nbtensor._runtime.jit import Pointer
+from nbtensor._runtime.kernel import Kernel, Scratch, address
+
+SHORT_AXIS = 32  # an axis shorter than this fills no vector loop, so tiles are turned to run along another
+MAX_TASKS = 128  # segments are cut until groups and segments number this many
+PARTIAL_BYTES = 1 << 20  # or until their totals take this much memory
+
+
+def reduce(fold: Fold, arrays: Sequence[Array], axes: Shape, parameter: float = 0.0) -> Array:
+    """Fold `arrays`, which broadcast to the first and are not empty, over `axes`. Those stay, as size 1."""
+    locating = fold.finish is None
+    dtype = int64 if fold.finish is None else fold.finish.dtype
+    out = buffer_pool.empty(shapes.collapsed(arrays[0].shape, axes), dtype)
+    layouts = tuple([(a.shape, a.strides, a.itemsize) for a in arrays])
+    plan = _plan(layouts, axes, dtype.itemsize, locating, tuning.tile_bytes, tuning.task_size)
+    bases = np.array([*map(address, arrays), 0, address(out)], int64)
+    pieces = plan.groups * plan.segments
+    shared = np.zeros(1 + plan.groups if plan.segments > 1 else 1, int64)  # the parameter, then counters
+    shared.view(np.float64)[0] = parameter
+    partials = buffer_pool.empty((pieces * plan.state // 8,), int64) if plan.segments > 1 else shared
+    tasks = tuning.task_count(arrays[0].size, pieces)
+    extra = plan.plane if locating else address(shared)
+    sizes = plan.groups, plan.segments, plan.depth, plan.plane, plan.state
+    options = tasks, phases(fold), plan.phase, plan.rows_kept, extra
+    _drive.run(tasks, plan.table, bases, plan.scratch, shared, partials, *sizes, *options)
+    return out
+
+
+def slabs(shape: Shape, axes: Shape) -> Iterator[tuple[slice, ...]]:
+    """Keys that cut an array into parts with all of `axes` and few results each.
+
+    Work that takes several passes goes slab by slab, so what it keeps between them stays small.
+    """
+    kept = [axis for axis, size in enumerate(shape) if axis not in axes and size > 1]
+    results = math.prod(shape[axis] for axis in kept)
+    if results <= tuning.slab_results:
+        yield (slice(None),) * len(shape)
+        return
+    axis = kept[0]
+    step = max(1, tuning.slab_results * shape[axis] // results)
+    for start in range(0, shape[axis], step):
+        for key in slabs((*shape[:axis], 1, *shape[axis + 1 :]), axes):
+            yield (*key[:axis], slice(start, start + step), *key[axis + 1 :])
+
+
+class _Plan(NamedTuple):
+    table: Array
+    scratch: Scratch
+    groups: int
+    segments: int  # in each group
+    depth: int  # tiles in each group
+    plane: int  # bytes of one tile's totals
+    state: int  # the same with their positions, if any
+    phase: int
+    rows_kept: bool
+
+
+@functools.lru_cache(maxsize=512)
+def _plan(
+    layouts: tuple[tuple[Shape, Shape, int], ...],
+    reduced: Shape,
+    itemsize: int,
+    locating: bool,
+    tile_bytes: int,
+    task_size: int,
+) -> _Plan:
+    """Two operands follow the inputs: a counter, whose address is the position in C order, and the result."""
+    shape, itemsizes = layouts[0][0], [size for *_, size in layouts]
+    kept_shape = shapes.collapsed(shape, reduced)
+    folded = tuple(size if axis in reduced and locating else 1 for axis, size in enumerate(shape))
+    operands = [(own, steps) for own, steps, _ in layouts]
+    operands += [(folded, shapes.dense_strides(folded)), (kept_shape, shapes.dense_strides(kept_shape, itemsize))]
+    strides = zip(*(shapes.broadcast_strides(own, steps, len(shape)) for own, steps in operands), strict=True)
+    axes = [Axis(shape[k], steps, k in reduced) for k, steps in enumerate(strides)]
+    axes = tiles.coalesce(sorted(axes, key=lambda axis: (axis.reduced, -abs(axis.strides[0]))))
+    unit = Axis(1, (0,) * len(operands))
+    axes = [unit, *axes, unit._replace(reduced=True)]  # so that there is always one of each kind
+
+    tiling, access = _tiling(axes, itemsizes, tile_bytes, task_size)
+    rows_kept = not axes[tiling.row_axis].reduced
+    along = axes[tiling.column_axis].reduced
+    totals = (tiling.rows if rows_kept else 1) if along else tiling.columns
+    plane = (8 * totals + 63) & -64
+    state = 2 * plane if locating else plane
+    depth = math.prod(n for n, axis in zip(tiling.grid(), axes, strict=True) if axis.reduced)
+    groups = math.prod(tiling.grid()) // depth
+    limits = depth, MAX_TASKS // groups, math.prod(shape) // (groups * task_size), PARTIAL_BYTES // (groups * state)
+    table, scratch = tiles.build_table(tiling, [*itemsizes, 1, itemsize], [*access, DIRECT, DIRECT], plane + state)
+    return _Plan(
+        table, scratch, groups, max(1, min(limits)), depth, plane, state, ALONG if along else ACROSS, rows_kept
+    )
+
+
+def _tiling(axes: list[Axis], itemsizes: list[int], tile_bytes: int, task_size: int) -> tuple[Tiling, list[int]]:
+    """Columns run along the first input's fastest long axis. A tile always spans a reduced axis."""
+
+    def fastest(candidates: list[int], long: int) -> int:
+        worthwhile = [k for k in candidates if axes[k].size >= long]
+        if not worthwhile:
+            return max(candidates, key=lambda k: axes[k].size)
+        return min(worthwhile, key=lambda k: abs(axes[k].strides[0]) or math.inf)
+
+    everything = list(range(len(axes)))
+    column_axis = fastest(everything, SHORT_AXIS)
+    column = axes[column_axis]
+    row_axis = fastest([k for k in everything if k != column_axis and (column.reduced or axes[k].reduced)], 2)
+    row = axes[row_axis]
+    access = [
+        DIRECT if across == size else STAGED if down else STAGED_ROW
+        for down, across, size in zip(row.strides, column.strides, itemsizes, strict=False)
+    ]
+    staged = 4 * tile_bytes // max(itemsizes)
+    elements = max(1, 2 * task_size if set(access) == {DIRECT} else staged)
+    turned = 0 < abs(row.strides[0]) < abs(column.strides[0])
+    least_rows = min(row.size, SHORT_AXIS if turned else 1 if column.reduced else 4)
+    widest = elements // least_rows if column.reduced else min(elements // least_rows, tile_bytes // 4)
+    columns = tiles.even_span(column.size, widest)
+    rows = min(row.size, max(least_rows, (elements // columns) & -4))
+    return Tiling(axes, row_axis, column_axis, rows, columns), access
+
+
+@Kernel
+def _drive(
+    task: int,
+    table: Pointer,
+    bases: Pointer,
+    frame: Pointer,
+    shared: Pointer,
+    partials: Pointer,
+    groups: int,
+    segments: int,
+    depth: int,
+    plane: int,
+    state_bytes: int,
+    tasks: int,
+    fold: int,
+    phase: int,
+    rows_kept: int,
+    extra: int,
+) -> None:
+    inputs, at = table[OPERANDS] - 2, address_of(frame)
+    record = record_of(table, inputs + 1)
+    results, size = at + record[BUFFER], record[ITEMSIZE]
+    begin(table, frame)
+    frame[SLOT * inputs + COLUMN_STEP] = record_of(table, inputs)[COLUMN_STRIDE]
+    for piece in range(groups * segments * task // tasks, groups * segments * (task + 1) // tasks):
+        group, segment = piece // segments, piece % segments
+        state = address_of(partials) + piece * state_bytes if segments > 1 else results + plane
+        first, count = depth * segment // segments, 0
+        for tile in range(first, depth * (segment + 1) // segments):
+            rows, columns = locate(table, bases, group * depth + tile, frame)
+            if tile == first:
+                count = columns if phase == ACROSS else rows if rows_kept else 1
+                call(fold, START, at, state, 0, 1, count, extra)
+            stage(table, frame, inputs, rows, columns)
+            call(fold, phase, at, state, rows_kept, rows, columns, extra)
+        if segments > 1:
+            if atomic_add(shared, 1 + group, 1) < segments - 1:
+                continue  # the last segment to end merges them all, in order
+            state -= segment * state_bytes
+            for other in range(1, segments):
+                call(fold, MERGE, at, state, state + other * state_bytes, 1, count, extra)
+        call(fold, FINISH, at, state, results, 1, count, extra)
+        stride = record[COLUMN_STRIDE] if phase == ACROSS else record[ROW_STRIDE]
+        call(record[MOVER], frame[SLOT * (inputs + 1) + ORIGIN], 0, stride, results, 0, size, 1, count)

@@ -1,0 +1,148 @@
+"""softmax, log_softmax and logsumexp.
+
+Rows that fit the cache take one fused kernel, and so one trip through memory. Every other layout
+takes a maximum, a sum and an elementwise pass.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from nbtensor._base import shapes
+from nbtensor._base.dtypes import Array, DType, float64
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cpu import elementwise, tuning
+from nbtensor._kernels.cpu.move import fetch, stream
+from nbtensor._kernels.cpu.reduce import reduce, slabs
+from nbtensor._kernels.cpu.rows import CHUNK, extreme_in, row_length
+from nbtensor._kernels.cpu.statistics import extreme_of, summing
+from nbtensor._kernels.scalar.arithmetic import chain
+from nbtensor._kernels.scalar.exponential import exp_nonpositive
+from nbtensor._kernels.scalar.program import Program, formula
+from nbtensor._runtime import buffer_pool
+from nbtensor._runtime.intrinsics import add_in_any_order, address_of, advance, fence, like
+from nbtensor._runtime.jit import Function, Pointer
+from nbtensor._runtime.kernel import Kernel, Scratch, kernel_family
+
+
+def softmax(x: Array, axes: Shape, logarithm: bool) -> Array:
+    """Of a float array. With `logarithm`, log_softmax."""
+    out = buffer_pool.empty(x.shape, x.dtype)
+    if not x.size:
+        return out
+    _prepare(x.dtype, logarithm)
+    if length := row_length(x, axes):
+        _run_rows(x, out, length, logarithm)
+    else:
+        for key in slabs(x.shape, axes):
+            _in_passes(x[*key, ...], axes, out[*key, ...], logarithm)
+    return out
+
+
+def softmax_gradient(grad: Array, out: Array, axes: Shape) -> Array:
+    """`out * (grad - sum(grad * out))`, in which a zero `out` silences an infinite `grad`."""
+    result = buffer_pool.empty(out.shape, out.dtype)
+    if out.size:
+        _prepare_gradient(out.dtype)
+        if (length := row_length(out, axes)) and grad.flags.c_contiguous:
+            tasks = tuning.task_count(out.size, out.size // length)
+            _gradient_rows.run(tasks, grad, out, result, out.size // length, length, tasks)
+        else:
+            _gradient_in_passes(grad, out, axes, result)
+    return result
+
+
+def logsumexp(x: Array, axes: Shape) -> Array:
+    """Of a float array."""
+    out = elementwise.full(shapes.collapsed(x.shape, axes), np.array(-np.inf, x.dtype))
+    joined = formula("select(abs(x) < math.inf, x + y, x)", (x.dtype, float64), x.dtype, float64)
+    for key in slabs(x.shape, axes) if x.size else ():
+        elementwise.evaluate(joined, _peak_and_sum(x[*key, ...], axes, "log(x)", float64), out[*key, ...])
+    return out
+
+
+def _peak_and_sum(x: Array, axes: Shape, finish: str, dtype: DType) -> tuple[Array, Array]:
+    peak = reduce(extreme_of(Program((x.dtype,)), True), [x], axes)
+    terms = formula("exp_nonpositive(x - y)", (x.dtype, x.dtype), float64)
+    return peak, reduce(summing(terms, finish, dtype), [x, peak], axes)
+
+
+def _in_passes(x: Array, axes: Shape, out: Array, logarithm: bool) -> None:
+    finish, last = ("log(x)", "x - y - z") if logarithm else ("1 / x", "exp_nonpositive(x - y) * z")
+    program = formula(last, (x.dtype,) * 3, x.dtype)
+    elementwise.evaluate(program, [x, *_peak_and_sum(x, axes, finish, x.dtype)], out)
+
+
+def _gradient_in_passes(grad: Array, out: Array, axes: Shape, result: Array) -> None:
+    dtype = out.dtype
+    mean = reduce(summing(formula("chain(x, y)", (dtype, dtype), float64), "x", dtype), [out, grad], axes)
+    elementwise.evaluate(formula("chain(x, y - z)", (dtype,) * 3, dtype), [out, grad, mean], result)
+
+
+@functools.cache
+def _prepare(dtype: DType, logarithm: bool) -> None:
+    """Compile both paths at first use, so that no later shape causes a wait."""
+    one = np.ones(1, dtype)
+    _in_passes(one, (0,), one.copy(), logarithm)
+    _run_rows(one, one.copy(), 1, logarithm)
+
+
+@functools.cache
+def _prepare_gradient(dtype: DType) -> None:
+    one = np.ones(1, dtype)
+    _gradient_in_passes(one, one, (0,), one.copy())
+    _gradient_rows.run(0, one, one, one, 0, 0, 0)
+
+
+def _run_rows(x: Array, out: Array, length: int, logarithm: bool) -> None:
+    rows, streamed = x.size // length, 2 * x.nbytes > tuning.cache_bytes()
+    tasks = tuning.task_count(x.size, rows)
+    _softmax_rows(logarithm).run(tasks, x, out, Scratch(x.dtype, length), rows, length, tasks, streamed)
+
+
+@kernel_family
+def _softmax_rows(logarithm: bool) -> Function:
+    """While one row's exponentials are computed, the next row is fetched and the last one written."""
+
+    def run(
+        task: int, x: Pointer, out: Pointer, spare: Pointer, rows: int, length: int, tasks: int, streamed: int
+    ) -> None:
+        size = address_of(advance(x, 1)) - address_of(x)
+        first, stop = rows * task // tasks, rows * (task + 1) // tasks
+        for r in range(first, stop):
+            row, target = advance(x, r * length), spare if streamed else advance(out, r * length)
+            peak, total = extreme_in(row, length, 0), 0.0
+            for chunk in range((length + CHUNK - 1) // CHUNK):
+                start, part = chunk * CHUNK, like(peak, 0)
+                count = min(CHUNK, length - start)
+                fetch(address_of(advance(row, length + start)), count * size)
+                if streamed and r > first:
+                    earlier = advance(out, (r - 1) * length + start)
+                    stream(address_of(earlier), address_of(advance(spare, start)), count * size)
+                for i in range(start, start + count):
+                    power = exp_nonpositive(row[i] - peak)
+                    target[i] = row[i] - peak if logarithm else power
+                    part = add_in_any_order(part, power)
+                total += part
+            adjustment = like(peak, math.log(total) if logarithm else 1 / total)
+            for i in range(length):
+                target[i] = target[i] - adjustment if logarithm else target[i] * adjustment
+        if streamed:
+            stream(address_of(advance(out, (stop - 1) * length)), address_of(spare), length * size)
+            fence()
+
+    return run
+
+
+@Kernel
+def _gradient_rows(task: int, grad: Pointer, out: Pointer, result: Pointer, rows: int, length: int, tasks: int) -> None:
+    for r in range(rows * task // tasks, rows * (task + 1) // tasks):
+        total = 0.0
+        for i in range(r * length, (r + 1) * length):
+            total = add_in_any_order(total, np.float64(chain(out[i], grad[i])))
+        mean = like(out[0], total)
+        for i in range(r * length, (r + 1) * length):
+            result[i] = chain(out[i], grad[i] - mean)

@@ -1,0 +1,124 @@
+"""sort and argsort along the last axis. Both work on integer keys, which settle NaN and direction.
+
+sort gives the keys to NumPy's SIMD sort, a part for each task. argsort has a radix sort of its own.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nbtensor._base.dtypes import SIGNED, Array, DType, int64
+from nbtensor._kernels.cpu import elementwise, partition, radix, tuning
+from nbtensor._kernels.scalar.keys import sort_key
+from nbtensor._kernels.scalar.program import formula
+from nbtensor._runtime import buffer_pool, thread_pool
+from nbtensor._runtime.intrinsics import address_of, advance, call, like
+from nbtensor._runtime.jit import Pointer, Scalar, jitable
+from nbtensor._runtime.kernel import Kernel
+from nbtensor._runtime.thread_count import get_num_threads
+
+
+def sort(x: Array, descending: bool) -> Array:
+    if not x.size:
+        return np.empty(x.shape, x.dtype)
+    x = elementwise.contiguous(x)
+    keys = _keys(x, descending, SIGNED[x.itemsize])
+    rows, length = keys.shape
+    kind = "stable" if x.itemsize <= 2 and length > radix.FEW else None  # there, NumPy's radix sort
+    partition.prepare(keys.dtype)
+    if length > tuning.long_row and rows < 2 * get_num_threads():
+        dealt = buffer_pool.empty(keys.shape, keys.dtype)
+        parts = []
+        for row, target in zip(keys, dealt, strict=True):
+            bounds = partition.partition(row, target, None).tolist()
+            parts += [target[start:stop] for start, stop in zip(bounds, bounds[1:], strict=False)]
+        keys = dealt
+    else:
+        tasks = tuning.task_count(x.size, rows)
+        parts = [keys[rows * task // tasks : rows * (task + 1) // tasks] for task in range(tasks)]
+    thread_pool.run_python(lambda task: parts[task].sort(kind=kind), len(parts))
+
+    out, flip = keys.view(x.dtype).reshape(x.shape), np.array(-int(descending), keys.dtype)
+    numbers = formula(f"from_key(np.{x.dtype.name}(0), x, y)", (keys.dtype, keys.dtype), x.dtype)
+    elementwise.evaluate(numbers, [keys.reshape(x.shape), flip], out)
+    if x.dtype.kind == "f":
+        tasks = tuning.task_count(x.size, rows)
+        _restore_ties.run(tasks, x, out, rows, length, -int(descending), tasks)
+    return out
+
+
+def argsort(x: Array, descending: bool) -> Array:
+    """Stable."""
+    out = buffer_pool.empty(x.shape, int64)
+    if not x.size:
+        return out
+    keys = _keys(x, descending, radix_key(x.dtype))
+    (rows, length), order = keys.shape, out.reshape(keys.shape)
+    sorter = radix.sorter(keys.dtype)
+    partition.prepare(keys.dtype)
+    if length <= tuning.long_row:
+        tasks = tuning.task_count(8 * x.size, rows)
+        _sort_parts.run(tasks, keys, order, order, radix.workspace(length), rows, length, tasks, sorter)
+        return out
+    dealt = buffer_pool.empty((length,), keys.dtype)
+    for row, positions in zip(keys, order, strict=True):
+        bounds = partition.partition(row, dealt, positions)
+        buckets, longest = len(bounds) - 1, int(np.diff(bounds).max())
+        arguments = dealt, positions, bounds, radix.workspace(longest), buckets, 0, buckets, sorter
+        _sort_parts.run(buckets, *arguments, threads=2 * length // longest)
+    return out
+
+
+def radix_key(dtype: DType) -> DType:
+    """The type of key on which `dtype` is radix-sorted."""
+    return SIGNED[max(4, dtype.itemsize)]
+
+
+def _keys(x: Array, descending: bool, dtype: DType) -> Array:
+    """The keys of `x`, as a matrix of its rows."""
+    keys = buffer_pool.empty(x.shape, dtype)
+    program = formula("sort_key(x, y)", (x.dtype, dtype), dtype)
+    return elementwise.evaluate(program, [x, np.array(-int(descending), dtype)], keys).reshape(-1, x.shape[-1])
+
+
+@Kernel
+def _sort_parts(
+    task: int, keys: Pointer, order: Pointer, bounds: Pointer, workspace: Pointer, parts: int, length: int, tasks: int, sorter: int
+) -> None:
+    """Parts are fresh rows of `length`, or if that is 0, the buckets within `bounds`."""
+    for part in range(parts * task // tasks, parts * (task + 1) // tasks):
+        start, count = (part * length, length) if length else (bounds[part], bounds[part + 1] - bounds[part])
+        for i in range(length):
+            order[start + i] = i
+        call(sorter, address_of(advance(keys, start)), address_of(advance(order, start)), count, address_of(workspace))
+
+
+@jitable
+def _first_from(row: Pointer, length: int, value: Scalar, flip: int) -> int:
+    """Where `value` first is, or would be, in a sorted row."""
+    start, key = 0, sort_key(value, flip)
+    while length > 0:
+        half = length >> 1
+        if sort_key(row[start + half], flip) < key:
+            start, length = start + half + 1, length - half - 1
+        else:
+            length = half
+    return start
+
+
+@Kernel
+def _restore_ties(task: int, x: Pointer, out: Pointer, rows: int, length: int, flip: int, tasks: int) -> None:
+    """Both zeros share a key, as do all NaNs. Put back the very numbers, in the order they came."""
+    for r in range(rows * task // tasks, rows * (task + 1) // tasks):
+        source, row = advance(x, r * length), advance(out, r * length)
+        zeros = _first_from(row, length, like(row[0], 0), flip)
+        if row[length - 1] == row[length - 1] and (zeros == length or row[zeros] != 0):
+            continue
+        nans = _first_from(row, length, like(row[0], np.nan), flip)
+        for i in range(length):
+            if source[i] == 0 and zeros < length:
+                row[zeros] = source[i]
+                zeros += 1
+            elif source[i] != source[i] and nans < length:
+                row[nans] = source[i]
+                nans += 1

@@ -1,0 +1,111 @@
+"""Sums, extremes and moments. Reduced axes stay, as size 1. Floats are accumulated in float64."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Literal
+
+import numpy as np
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._base.dtypes import SIGNED, Array, DType, bool_, float64, int8
+from nbtensor._base.quiet import quiet
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cpu import tuning
+from nbtensor._kernels.cpu.fold import Fold
+from nbtensor._kernels.cpu.reduce import reduce, slabs
+from nbtensor._kernels.scalar.program import Program, formula
+from nbtensor._runtime import buffer_pool
+
+
+@functools.cache
+def summing(terms: Program, finish: str, dtype: DType) -> Fold:
+    """The sum of `terms`, given as x to `finish`. The parameter is y."""
+    return Fold(terms, "add", formula(finish, (terms.dtype, float64), dtype))
+
+
+@functools.cache
+def extreme_of(terms: Program, largest: bool) -> Fold:
+    """The greatest or least of `terms`, or NaN if any is."""
+    dtype, flip = terms.dtype, 0 if largest else -1
+    keys = terms.then(f"exact_key(x, {flip})", SIGNED[dtype.itemsize])
+    return Fold(keys, "max", formula(f"from_key(np.{dtype.name}(0), x, {flip})", (keys.dtype, float64), dtype))
+
+
+def total(x: Array, axes: Shape, dtype: DType, combine: Literal["add", "multiply"] = "add") -> Array:
+    """The sum or product of `x` as `dtype`."""
+    if tuning.is_small(x.size):
+        ufunc = np.add if combine == "add" else np.multiply
+        return quiet().run(_small_total, ufunc, x, axes, dtype)
+    return reduce(_totalling(x.dtype, dtype, combine), [x], axes)
+
+
+def mean(x: Array, axes: Shape, dtype: DType) -> Array:
+    count = _count(x, axes)
+    if tuning.is_small(x.size):
+        return quiet().run(lambda: np.asarray(_small_total(np.add, x, axes, float64) / count, dtype))
+    return reduce(summing(formula("x", (x.dtype,), float64, float64), "x / y", dtype), [x], axes, count)
+
+
+def variance(x: Array, axes: Shape, correction: float, root: bool) -> Array:
+    """In two passes, which lose nothing to a large mean. With `root`, the standard deviation."""
+    dtype, freedom = dtypes.averaged(x.dtype), max(_count(x, axes) - correction, 0.0)
+    if tuning.is_small(x.size):
+        return quiet().run(_small_variance, x, axes, freedom, root, dtype)
+    squares = formula("(x - y) * (x - y)", (x.dtype, float64), float64, float64)
+    fold = summing(squares, "math.sqrt(x / y)" if root else "x / y", dtype)
+    out = buffer_pool.empty(shapes.collapsed(x.shape, axes), dtype)
+    for key in slabs(x.shape, axes):
+        part = x[*key, ...]
+        centre = reduce(summing(formula("x", (x.dtype,), float64, float64), "x / y", float64), [part], axes, _count(x, axes))
+        out[key] = reduce(fold, [part, centre], axes, freedom)
+    return out
+
+
+def extreme(x: Array, axes: Shape, largest: bool) -> Array:
+    if tuning.is_small(x.size):
+        return np.asarray((np.maximum if largest else np.minimum).reduce(x, axes, keepdims=True))
+    return reduce(extreme_of(Program((x.dtype,)), largest), [x], axes)
+
+
+def position_of_extreme(x: Array, axes: Shape, largest: bool) -> Array:
+    """Over one axis or all of them. The first NaN wins, and else the first extreme."""
+    if tuning.is_small(x.size):
+        axis = axes[0] if len(axes) == 1 else None
+        return np.asarray((np.argmax if largest else np.argmin)(x, axis, keepdims=True), np.int64)
+    keys = formula(f"sort_key(x, {0 if largest else -1})", (x.dtype,), SIGNED[x.itemsize])
+    return reduce(Fold(keys, "argmax"), [x], axes)
+
+
+def truth(x: Array, axes: Shape, every: bool) -> Array:
+    """Whether any element is true, or every one."""
+    if tuning.is_small(x.size):
+        return np.asarray(quiet().run(np.all if every else np.any, x, axes, keepdims=True))
+    test = "x == like(x, 0)" if every else "x != like(x, 0)"
+    return reduce(Fold(formula(test, (x.dtype,), int8), "max", formula(test, (int8, float64), bool_)), [x], axes)
+
+
+def _count(x: Array, axes: Shape) -> float:
+    return float(math.prod([x.shape[axis] for axis in axes]))
+
+
+def _accumulator(dtype: DType) -> DType:
+    return float64 if dtype.kind == "f" else dtypes.summed(dtype)
+
+
+@functools.cache
+def _totalling(source: DType, dtype: DType, combine: Literal["add", "multiply"]) -> Fold:
+    wide = _accumulator(dtype)
+    return Fold(formula("x", (source,), wide, dtype), combine, formula("x", (wide, float64), dtype))
+
+
+def _small_total(ufunc: np.ufunc, x: Array, axes: Shape, dtype: DType) -> Array:
+    terms = x if np.can_cast(x.dtype, dtype) else x.astype(dtype)
+    return np.asarray(ufunc.reduce(terms, axes, _accumulator(dtype), keepdims=True)).astype(dtype, copy=False)
+
+
+def _small_variance(x: Array, axes: Shape, freedom: float, root: bool, dtype: DType) -> Array:
+    deviations = np.asarray(x - mean(x, axes, float64))
+    result = _small_total(np.add, np.asarray(deviations * deviations), axes, float64) / freedom
+    return np.asarray(np.sqrt(result) if root else result, dtype)
