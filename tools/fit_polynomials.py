@@ -48,7 +48,13 @@ FITS = [
         (0, (mp.pi / 4) ** 2),
         (2, 5),
     ),
-    ("COS", "(cos(r) - 1) / r**2, in r**2", lambda z: (mp.cos(root(z)) - 1) / z, (0, (mp.pi / 4) ** 2), (3, 6)),
+    (
+        "COS",
+        "(cos(r) - 1) / r**2, in r**2",
+        lambda z: (mp.cos(root(z)) - 1) / z,
+        (0, (mp.pi / 4) ** 2),
+        (3, 6),
+    ),
     ("ERF", "erf(x) / x - 1, in x**2", lambda z: mp.erf(root(z)) / root(z) - 1, (0, 1), (6, 12)),
     ("ERFC", "erfc(x) * exp(x**2), in (x - 2) / (x + 2)", scaled_erfc, (-mp.mpf(1) / 3, 0.5), (6, 15)),
 ]

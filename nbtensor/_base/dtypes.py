@@ -56,3 +56,10 @@ def summed(dtype: DType) -> DType:
 def promoted(*types: DType | type) -> DType:
     """The common dtype, where the types `int` and `float` stand for Python scalars, which are weak."""
     return np.result_type(*(kind() if isinstance(kind, type) else kind for kind in types))
+
+
+def limits(dtype: DType) -> tuple[float, float]:
+    """The least and greatest values, which for floats are infinite."""
+    if dtype.kind in "iu":
+        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)

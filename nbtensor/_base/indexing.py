@@ -62,12 +62,16 @@ def parse(key: Sequence[Any], shape: Shape, op: str) -> Selection:
         span = len(shape) - used if item is ... else _axes_used(item)
         if type(item) is int:
             if not -shape[axis] <= item < shape[axis]:
-                raise IndexError(f"{op}: index {item} is out of bounds for axis {axis} with size {shape[axis]}")
+                raise IndexError(
+                    f"{op}: index {item} is out of bounds for axis {axis} with size {shape[axis]}"
+                )
             view.append(item)
             places.append(place)
         elif type(item) is np.ndarray:
             if item.dtype.kind == "b" and item.shape != shape[axis : axis + span]:
-                raise IndexError(f"{op}: a mask of shape {item.shape} does not match {shape} from axis {axis}")
+                raise IndexError(
+                    f"{op}: a mask of shape {item.shape} does not match {shape} from axis {axis}"
+                )
             view += [slice(None)] * span or [None]  # a 0-d mask picks from a new axis
             picks.append(Pick(item if span else item.reshape(1), place, axis))
             picked += range(ndim, ndim + max(span, 1))

@@ -79,7 +79,12 @@ class _Lease:
 
     def __init__(self, address: int, block: NDArray[np.uint8], shape: tuple[int, ...], dtype: np.dtype[Any]):
         self._held = address, block
-        self.__array_interface__ = {"data": (address, False), "shape": shape, "typestr": dtype.str, "version": 3}
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": shape,
+            "typestr": dtype.str,
+            "version": 3,
+        }
 
     def __reduce__(self) -> Any:
         raise TypeError("a lease on pooled memory cannot be copied")

@@ -89,7 +89,12 @@ class Kernel:
             "    words = pointer(arguments, np.int64)\n"
             f"    body(task, {', '.join(unpacked)})\n"
         )
-        scope = {"__name__": __name__, "np": np, "pointer": intrinsics.pointer, "body": jitable(self._function)}
+        scope = {
+            "__name__": __name__,
+            "np": np,
+            "pointer": intrinsics.pointer,
+            "body": jitable(self._function),
+        }
         exec(source, scope)
         return scope["entry"]  # type: ignore[return-value]
 

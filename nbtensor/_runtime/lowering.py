@@ -197,7 +197,9 @@ def atomic_load(p: Any, i: Any) -> Any:
 
 
 def _atomic_update(operation: str) -> Function:
-    return lambda _, builder, p, i, value: builder.atomic_rmw(operation, builder.gep(p, [i]), value, "seq_cst")
+    return lambda _, builder, p, i, value: builder.atomic_rmw(
+        operation, builder.gep(p, [i]), value, "seq_cst"
+    )
 
 
 @lowers

@@ -72,7 +72,9 @@ def _quotas() -> list[int]:
     quotas = []
     for group in groups:
         old = f"{CGROUP_ROOT}/cpu{group}/cpu.cfs_"
-        limit = _words(f"{CGROUP_ROOT}{group}/cpu.max") or _words(f"{old}quota_us") + _words(f"{old}period_us")
+        limit = _words(f"{CGROUP_ROOT}{group}/cpu.max") or _words(f"{old}quota_us") + _words(
+            f"{old}period_us"
+        )
         if len(limit) == 2 and all(word.isdecimal() for word in limit):  # "max" and -1 mean no quota
             quotas.append(max(1, math.ceil(int(limit[0]) / int(limit[1]))))
     return quotas

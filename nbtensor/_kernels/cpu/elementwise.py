@@ -74,7 +74,9 @@ def prepare(program: Program) -> None:
     _loop(program)
 
 
-def compute(program: Program, ufunc: Function | None, arrays: Sequence[Array], size: int, out: Array | None = None) -> Array:
+def compute(
+    program: Program, ufunc: Function | None, arrays: Sequence[Array], size: int, out: Array | None = None
+) -> Array:
     """`evaluate`, unless the result's `size` is small and there is a `ufunc` that gives the same."""
     if ufunc is None or size >= tuning.small_size:
         return evaluate(program, arrays, out)
@@ -151,7 +153,9 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=512)
-def _plan(layouts: tuple[tuple[Shape, Shape, int], ...], in_place: bool, tile_bytes: int, cache: int) -> _Plan:
+def _plan(
+    layouts: tuple[tuple[Shape, Shape, int], ...], in_place: bool, tile_bytes: int, cache: int
+) -> _Plan:
     shape, itemsizes = layouts[-1][0], [itemsize for *_, itemsize in layouts]
     strides = [shapes.broadcast_strides(own, steps, len(shape)) for own, steps, _ in layouts]
     axes = [Axis(size, steps) for size, steps in zip(shape, zip(*strides, strict=True), strict=True)]
@@ -170,7 +174,9 @@ def _plan(layouts: tuple[tuple[Shape, Shape, int], ...], in_place: bool, tile_by
     if streamed or in_place or access[-1] != DIRECT:  # LLVM's vector loop steps aside if pointers alias
         access[-1] = STAGED
     serial = any(axis.size > 1 and not axis.strides[-1] for axis in axes)
-    return _Plan(*tiles.build_table(tiling, itemsizes, access), math.prod(tiling.grid()), flat, streamed, serial)
+    return _Plan(
+        *tiles.build_table(tiling, itemsizes, access), math.prod(tiling.grid()), flat, streamed, serial
+    )
 
 
 def _tiling(axes: list[Axis], elements: int) -> Tiling:

@@ -94,7 +94,11 @@ def phases(fold: Fold) -> Function:
 def _combining(fold: Fold) -> Function:
     assert fold.finish is not None
     row_of, term = _reader(fold.terms)
-    combine, total_type, result_type = COMBINE[fold.combine], fold.terms.dtype.type, in_memory(fold.finish.dtype).type
+    combine, total_type, result_type = (
+        COMBINE[fold.combine],
+        fold.terms.dtype.type,
+        in_memory(fold.finish.dtype).type,
+    )
     start = np.iinfo(total_type).min if fold.combine == "max" else int(fold.combine == "multiply")
     finish = jitable(define("finish(v0, v1)", [*fold.finish.statements(), f"return {fold.finish.result}"]))
 

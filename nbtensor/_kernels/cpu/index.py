@@ -33,19 +33,18 @@ BATCH = 1024  # picks that a scatter sifts at a time for those in its own part o
 OFFSET = formula("x + select(y < 0, y + z, y) * w", (int64,) * 4, int64)
 
 
-def check(indices: Sequence[Array], sizes: Shape, axes: Shape, op: str) -> None:
-    """Raise IndexError unless each index fits its size. `axes` name them in the message."""
-    for index, size, axis in zip(indices, sizes, axes, strict=True):
-        if not index.size:
-            continue
-        if tuning.is_small(index.size):
-            reach = max(int(index.max()), ~int(index.min()))
-        else:
-            distance = formula("select(x < like(x, 0), ~x, x)", (index.dtype,), index.dtype)
-            reach = reduce(extreme_of(distance, True), [index], tuple(range(index.ndim))).item()
-        if reach >= size:
-            culprit = reach if int(index.max()) == reach else ~reach
-            raise IndexError(f"{op}: index {culprit} is out of bounds for axis {axis} with size {size}")
+def check(index: Array, size: int, axis: int, op: str) -> None:
+    """Raise IndexError unless all of `index` fits an axis of `size`."""
+    if not index.size:
+        return
+    if tuning.is_small(index.size):
+        reach = max(int(index.max()), ~int(index.min()))
+    else:
+        distance = formula("select(x < like(x, 0), ~x, x)", (index.dtype,), index.dtype)
+        reach = reduce(extreme_of(distance, True), [index], tuple(range(index.ndim))).item()
+    if reach >= size:
+        culprit = reach if int(index.max()) == reach else ~reach
+        raise IndexError(f"{op}: index {culprit} is out of bounds for axis {axis} with size {size}")
 
 
 def gather(x: Array, axis: int, indices: Sequence[Array]) -> Array:
@@ -130,7 +129,9 @@ def _access(x: Array, axis: int, indices: Sequence[Array]) -> _Access:
     else:
         picks, wrap, stride = np.array(0), 0, 1
         for index, along in sorted(terms, key=lambda term: term[0].size):
-            picks = elementwise.evaluate(OFFSET, [picks, index, np.array(along.size), np.array(along.strides[0])])
+            picks = elementwise.evaluate(
+                OFFSET, [picks, index, np.array(along.size), np.array(along.strides[0])]
+            )
     picks = elementwise.contiguous(picks)
     return _Access(outer.size, outer.strides[0], picks, wrap, stride, inner.size, inner.strides[0])
 
@@ -242,6 +243,8 @@ def _scatter(dtype: DType, add: bool) -> Function:
                             store(pointer(to, item), pointer(at, item), i)
                     else:
                         for i in range(inner):
-                            store(pointer(to + i * inner_stride, item), pointer(at + i * values_inner, item), 0)
+                            store(
+                                pointer(to + i * inner_stride, item), pointer(at + i * values_inner, item), 0
+                            )
 
     return run

@@ -32,7 +32,9 @@ def fill(target: Array, mask: Array, value: Array) -> None:
         target[mask] = value
     else:
         item = SIGNED[target.itemsize]
-        elementwise.evaluate(formula("select(x, y, z)", (bool_, item, item), item), [mask, value, target], target)
+        elementwise.evaluate(
+            formula("select(x, y, z)", (bool_, item, item), item), [mask, value, target], target
+        )
 
 
 def positions(mask: Array) -> tuple[Array, ...]:
@@ -49,7 +51,9 @@ def _count(task: int, flags: Pointer, starts: Pointer, size: int, tasks: int) ->
 
 
 @Kernel
-def _compact(task: int, x: Pointer, flags: Pointer, out: Pointer, starts: Pointer, size: int, tasks: int) -> None:
+def _compact(
+    task: int, x: Pointer, flags: Pointer, out: Pointer, starts: Pointer, size: int, tasks: int
+) -> None:
     i, stop, k, full = size * task // tasks, size * (task + 1) // tasks, starts[task], starts[task + 1]
     while k < full and i < stop:
         steps = min(full - k, stop - i)  # so many cannot run into the next task's part

@@ -27,6 +27,10 @@ def _for_blas(x: Array, dtype: DType) -> Array:
     """`x` with adjacent elements in its rows or columns, without which NumPy falls back to a plain loop."""
     if x.dtype == dtype:
         (rows, columns), (down, across), size = x.shape[-2:], x.strides[-2:], x.itemsize
-        if x.flags.forc or (across == size and down >= columns * size) or (down == size and across >= rows * size):
+        if (
+            x.flags.forc
+            or (across == size and down >= columns * size)
+            or (down == size and across >= rows * size)
+        ):
             return x
     return elementwise.copy(x, dtype)

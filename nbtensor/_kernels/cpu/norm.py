@@ -31,7 +31,9 @@ def vector_norm(x: Array, axes: Shape, order: float) -> Array:
         terms = formula("abs(x)" if order else "x != 0", (x.dtype,), float64, float64)
         return reduce(summing(terms, "x", dtype), [x], axes)
     if order == 2:
-        out = reduce(summing(formula("x * x", (x.dtype,), float64, float64), "math.sqrt(x)", dtype), [x], axes)
+        out = reduce(
+            summing(formula("x * x", (x.dtype,), float64, float64), "math.sqrt(x)", dtype), [x], axes
+        )
         if x.dtype != float64:  # the square of any other type fits float64
             return out
         _prepare_rescue()

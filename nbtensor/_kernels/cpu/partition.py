@@ -59,7 +59,16 @@ def _cell(key: Scalar, low: int, high: int, shift: int) -> Scalar:
 
 @Kernel
 def _count(
-    task: int, keys: Pointer, table: Pointer, counts: Pointer, size: int, tasks: int, buckets: int, low: int, high: int, shift: int
+    task: int,
+    keys: Pointer,
+    table: Pointer,
+    counts: Pointer,
+    size: int,
+    tasks: int,
+    buckets: int,
+    low: int,
+    high: int,
+    shift: int,
 ) -> None:
     mine = advance(counts, task * buckets)
     for i in range(size * task // tasks, size * (task + 1) // tasks):

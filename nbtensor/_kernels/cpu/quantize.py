@@ -63,7 +63,9 @@ def _in_passes(x: Array, axes: Shape, symmetric: bool, codes: Array) -> tuple[Ar
     ends = [reduce(extreme_of(Program((dtype,)), largest), [x], axes) for largest in (False, True)]
     scale = elementwise.evaluate(formula("asymmetric_scale(x, y)", (dtype, dtype), float32), ends)
     offset = elementwise.evaluate(formula("asymmetric_offset(x, y)", (dtype, dtype), float32), ends)
-    elementwise.evaluate(formula("encode(x, y, z)", (dtype, float32, float32), int8), [x, scale, offset], codes)
+    elementwise.evaluate(
+        formula("encode(x, y, z)", (dtype, float32, float32), int8), [x, scale, offset], codes
+    )
     return scale, offset
 
 
@@ -80,7 +82,14 @@ def _quantize_rows(symmetric: bool) -> Function:
     """The largest size in a row is found on its bits, which order as the sizes do, with NaN highest."""
 
     def run(
-        task: int, x: Pointer, codes: Pointer, scales: Pointer, offsets: Pointer, rows: int, length: int, tasks: int
+        task: int,
+        x: Pointer,
+        codes: Pointer,
+        scales: Pointer,
+        offsets: Pointer,
+        rows: int,
+        length: int,
+        tasks: int,
     ) -> None:
         size = address_of(advance(x, 1)) - address_of(x)
         for r in range(rows * task // tasks, rows * (task + 1) // tasks):

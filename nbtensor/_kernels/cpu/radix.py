@@ -49,7 +49,13 @@ def _insertion_sort(keys: Pointer, order: Pointer, count: int) -> None:
 
 @jitable
 def _distribute(
-    to: tuple[Pointer, Pointer], at: tuple[Pointer, Pointer], count: int, counts: Pointer, low: Scalar, shift: int, mask: int
+    to: tuple[Pointer, Pointer],
+    at: tuple[Pointer, Pointer],
+    count: int,
+    counts: Pointer,
+    low: Scalar,
+    shift: int,
+    mask: int,
 ) -> None:
     start = 0
     for digit in range(mask + 1):
@@ -75,7 +81,10 @@ def sorter(dtype: DType) -> Function:
         while depth:
             depth -= 1
             start, count = stack[2 * depth], stack[2 * depth + 1]
-            keys, order = advance(pointer(keys_at, key_type), start), advance(pointer(order_at, np.int64), start)
+            keys, order = (
+                advance(pointer(keys_at, key_type), start),
+                advance(pointer(order_at, np.int64), start),
+            )
             if count <= FEW:
                 _insertion_sort(keys, order, count)
                 continue

@@ -111,7 +111,10 @@ def _plan(
     kept_shape = shapes.collapsed(shape, reduced)
     folded = tuple(size if axis in reduced and locating else 1 for axis, size in enumerate(shape))
     operands = [(own, steps) for own, steps, _ in layouts]
-    operands += [(folded, shapes.dense_strides(folded)), (kept_shape, shapes.dense_strides(kept_shape, itemsize))]
+    operands += [
+        (folded, shapes.dense_strides(folded)),
+        (kept_shape, shapes.dense_strides(kept_shape, itemsize)),
+    ]
     strides = zip(*(shapes.broadcast_strides(own, steps, len(shape)) for own, steps in operands), strict=True)
     axes = [Axis(shape[k], steps, k in reduced) for k, steps in enumerate(strides)]
     axes = tiles.coalesce(sorted(axes, key=lambda axis: (axis.reduced, -abs(axis.strides[0]))))
@@ -126,14 +129,31 @@ def _plan(
     state = 2 * plane if locating else plane
     depth = math.prod(n for n, axis in zip(tiling.grid(), axes, strict=True) if axis.reduced)
     groups = math.prod(tiling.grid()) // depth
-    limits = depth, MAX_TASKS // groups, math.prod(shape) // (groups * task_size), PARTIAL_BYTES // (groups * state)
-    table, scratch = tiles.build_table(tiling, [*itemsizes, 1, itemsize], [*access, DIRECT, DIRECT], plane + state)
+    limits = (
+        depth,
+        MAX_TASKS // groups,
+        math.prod(shape) // (groups * task_size),
+        PARTIAL_BYTES // (groups * state),
+    )
+    table, scratch = tiles.build_table(
+        tiling, [*itemsizes, 1, itemsize], [*access, DIRECT, DIRECT], plane + state
+    )
     return _Plan(
-        table, scratch, groups, max(1, min(limits)), depth, plane, state, ALONG if along else ACROSS, rows_kept
+        table,
+        scratch,
+        groups,
+        max(1, min(limits)),
+        depth,
+        plane,
+        state,
+        ALONG if along else ACROSS,
+        rows_kept,
     )
 
 
-def _tiling(axes: list[Axis], itemsizes: list[int], tile_bytes: int, task_size: int) -> tuple[Tiling, list[int]]:
+def _tiling(
+    axes: list[Axis], itemsizes: list[int], tile_bytes: int, task_size: int
+) -> tuple[Tiling, list[int]]:
     """Columns run along the first input's fastest long axis. A tile always spans a reduced axis."""
 
     def fastest(candidates: list[int], long: int) -> int:

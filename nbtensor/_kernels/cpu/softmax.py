@@ -138,7 +138,9 @@ def _softmax_rows(logarithm: bool) -> Function:
 
 
 @Kernel
-def _gradient_rows(task: int, grad: Pointer, out: Pointer, result: Pointer, rows: int, length: int, tasks: int) -> None:
+def _gradient_rows(
+    task: int, grad: Pointer, out: Pointer, result: Pointer, rows: int, length: int, tasks: int
+) -> None:
     for r in range(rows * task // tasks, rows * (task + 1) // tasks):
         total = 0.0
         for i in range(r * length, (r + 1) * length):

@@ -78,19 +78,35 @@ def _keys(x: Array, descending: bool, dtype: DType) -> Array:
     """The keys of `x`, as a matrix of its rows."""
     keys = buffer_pool.empty(x.shape, dtype)
     program = formula("sort_key(x, y)", (x.dtype, dtype), dtype)
-    return elementwise.evaluate(program, [x, np.array(-int(descending), dtype)], keys).reshape(-1, x.shape[-1])
+    return elementwise.evaluate(program, [x, np.array(-int(descending), dtype)], keys).reshape(
+        -1, x.shape[-1]
+    )
 
 
 @Kernel
 def _sort_parts(
-    task: int, keys: Pointer, order: Pointer, bounds: Pointer, workspace: Pointer, parts: int, length: int, tasks: int, sorter: int
+    task: int,
+    keys: Pointer,
+    order: Pointer,
+    bounds: Pointer,
+    workspace: Pointer,
+    parts: int,
+    length: int,
+    tasks: int,
+    sorter: int,
 ) -> None:
     """Parts are fresh rows of `length`, or if that is 0, the buckets within `bounds`."""
     for part in range(parts * task // tasks, parts * (task + 1) // tasks):
         start, count = (part * length, length) if length else (bounds[part], bounds[part + 1] - bounds[part])
         for i in range(length):
             order[start + i] = i
-        call(sorter, address_of(advance(keys, start)), address_of(advance(order, start)), count, address_of(workspace))
+        call(
+            sorter,
+            address_of(advance(keys, start)),
+            address_of(advance(order, start)),
+            count,
+            address_of(workspace),
+        )
 
 
 @jitable

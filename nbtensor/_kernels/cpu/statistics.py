@@ -30,7 +30,9 @@ def extreme_of(terms: Program, largest: bool) -> Fold:
     """The greatest or least of `terms`, or NaN if any is."""
     dtype, flip = terms.dtype, 0 if largest else -1
     keys = terms.then(f"exact_key(x, {flip})", SIGNED[dtype.itemsize])
-    return Fold(keys, "max", formula(f"from_key(np.{dtype.name}(0), x, {flip})", (keys.dtype, float64), dtype))
+    return Fold(
+        keys, "max", formula(f"from_key(np.{dtype.name}(0), x, {flip})", (keys.dtype, float64), dtype)
+    )
 
 
 def total(x: Array, axes: Shape, dtype: DType, combine: Literal["add", "multiply"] = "add") -> Array:
@@ -58,7 +60,12 @@ def variance(x: Array, axes: Shape, correction: float, root: bool) -> Array:
     out = buffer_pool.empty(shapes.collapsed(x.shape, axes), dtype)
     for key in slabs(x.shape, axes):
         part = x[*key, ...]
-        centre = reduce(summing(formula("x", (x.dtype,), float64, float64), "x / y", float64), [part], axes, _count(x, axes))
+        centre = reduce(
+            summing(formula("x", (x.dtype,), float64, float64), "x / y", float64),
+            [part],
+            axes,
+            _count(x, axes),
+        )
         out[key] = reduce(fold, [part, centre], axes, freedom)
     return out
 
@@ -83,7 +90,9 @@ def truth(x: Array, axes: Shape, every: bool) -> Array:
     if tuning.is_small(x.size):
         return np.asarray(quiet().run(np.all if every else np.any, x, axes, keepdims=True))
     test = "x == like(x, 0)" if every else "x != like(x, 0)"
-    return reduce(Fold(formula(test, (x.dtype,), int8), "max", formula(test, (int8, float64), bool_)), [x], axes)
+    return reduce(
+        Fold(formula(test, (x.dtype,), int8), "max", formula(test, (int8, float64), bool_)), [x], axes
+    )
 
 
 def _count(x: Array, axes: Shape) -> float:

@@ -157,4 +157,6 @@ def stage(table: Pointer, frame: Pointer, inputs: int, rows: int, columns: int) 
             slot[STAGED_FROM], slot[STAGED_SHAPE] = origin, shape
             count = rows if record[ACCESS] == STAGED else 1
             row_stride, column_stride = record[ROW_STRIDE], record[COLUMN_STRIDE]
-            call(record[MOVER], slot[AT], slot[PITCH], size, origin, row_stride, column_stride, count, columns)
+            call(
+                record[MOVER], slot[AT], slot[PITCH], size, origin, row_stride, column_stride, count, columns
+            )

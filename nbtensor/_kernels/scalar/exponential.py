@@ -9,7 +9,14 @@ from __future__ import annotations
 import math
 
 from nbtensor._kernels.scalar.coefficients import ERF, ERFC, EXP, TANH
-from nbtensor._kernels.scalar.floats import LN2_HIGH, LN2_LOW, LOG2_E, constant, nearest_multiple, power_of_two
+from nbtensor._kernels.scalar.floats import (
+    LN2_HIGH,
+    LN2_LOW,
+    LOG2_E,
+    constant,
+    nearest_multiple,
+    power_of_two,
+)
 from nbtensor._runtime.intrinsics import fma, for_width, like, polynomial, select
 from nbtensor._runtime.jit import Scalar, jitable
 

@@ -12,7 +12,14 @@ import numpy as np
 
 from nbtensor._kernels.scalar.coefficients import LOG
 from nbtensor._kernels.scalar.exponential import exp_nonpositive
-from nbtensor._kernels.scalar.floats import LN2_HIGH, LN2_LOW, LOG2_E, MANTISSA_BITS, SMALLEST_NORMAL, constant
+from nbtensor._kernels.scalar.floats import (
+    LN2_HIGH,
+    LN2_LOW,
+    LOG2_E,
+    MANTISSA_BITS,
+    SMALLEST_NORMAL,
+    constant,
+)
 from nbtensor._runtime.intrinsics import fma, for_width, from_bits, like, polynomial, select, to_bits
 from nbtensor._runtime.jit import Scalar, jitable
 

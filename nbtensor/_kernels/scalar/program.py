@@ -65,7 +65,9 @@ class Program(NamedTuple):
         dtypes = [*self.inputs, *(step.dtype for step in self.steps)]
         lines = []
         for target, step in enumerate(self.steps, len(self.inputs)):
-            for name, register, dtype in zip(OPERAND_NAMES, step.registers, step.operand_dtypes, strict=False):
+            for name, register, dtype in zip(
+                OPERAND_NAMES, step.registers, step.operand_dtypes, strict=False
+            ):
                 lines.append(f"{name} = {_converted(f'v{register}', dtypes[register], dtype)}")
             expression = step.expression
             if shortcuts and step.shortcut:
@@ -76,7 +78,9 @@ class Program(NamedTuple):
 
 
 @functools.cache
-def formula(expression: str, inputs: tuple[DType, ...], dtype: DType, working: DType | None = None) -> Program:
+def formula(
+    expression: str, inputs: tuple[DType, ...], dtype: DType, working: DType | None = None
+) -> Program:
     """The program of one step, on inputs converted to `working` if that is given."""
     operands = inputs if working is None else (working,) * len(inputs)
     return Program(inputs, (Step(expression, tuple(range(len(inputs))), operands, dtype),))

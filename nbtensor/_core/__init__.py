@@ -1,0 +1,1 @@
+"""What every op stands on: tensor state, storage versions, graph nodes, and `apply`."""

@@ -1,0 +1,112 @@
+"""The fields of a tensor, and ways to make one that the layers below `Tensor` can use."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nbtensor._base import dtypes
+from nbtensor._base.devices import CPU
+from nbtensor._base.dtypes import Array, DType
+from nbtensor._base.quiet import quiet
+from nbtensor._core.storage import Storage
+
+if TYPE_CHECKING:
+    from nbtensor._core.node import Node
+    from nbtensor._tensor import Tensor
+
+TensorLike: TypeAlias = "Tensor | ArrayLike"
+
+_new = object.__new__
+_tensor_class: Any = None
+
+
+class TensorState:
+    """The base of `Tensor`. Fields default on the class, so a plain result sets only `_data`."""
+
+    _data: Array
+    _device: str = CPU
+    _storage: Storage | None = None  # made when the memory is first shared, saved or written
+    _node: Node | None = None  # where gradients for this tensor go
+    _base: Tensor | None = None  # of a view: the tensor that writes through it are recorded on
+    _version: int = 0  # of the storage, when `_node` was last known to describe it
+
+    def __init_subclass__(cls) -> None:
+        global _tensor_class
+        _tensor_class = _tensor_class or cls
+
+
+def wrap(data: Array, device: str = CPU) -> Tensor:
+    """A tensor over an array that nothing else refers to."""
+    tensor: Tensor = _new(_tensor_class)
+    tensor._data = data
+    if device is not CPU:
+        tensor._device = device
+    return tensor
+
+
+def alias(data: Array, storage: Storage, device: str) -> Tensor:
+    """An untracked tensor over memory that others share."""
+    tensor = wrap(data, device)
+    tensor._storage, tensor._version = storage, storage.version
+    return tensor
+
+
+def storage_of(tensor: Tensor) -> Storage:
+    # Threads that race to make it must end up with the same one.
+    return tensor._storage or tensor.__dict__.setdefault("_storage", Storage())
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether gradients flow to `tensor`. A view is tracked once a tracked value is written to its base."""
+    if tensor._node is not None:
+        return True
+    root = None if tensor._base is None else tensor._base._node
+    return root is not None and not root.is_leaf
+
+
+def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None) -> Tensor:
+    """`value` itself if it is a tensor. Else a tensor on `device` that shares its memory if it can.
+
+    `dtype` applies to Python numbers and lists, which have none of their own.
+    """
+    if isinstance(value, TensorState):
+        return value  # type: ignore[return-value]
+    if isinstance(value, list | tuple):
+        _refuse_tracked(value, op)
+    if isinstance(value, list | tuple | range | int | float) and not isinstance(value, np.generic):
+        array, borrowed = quiet().run(np.array, value, dtype), False
+    elif isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise TypeError(f"{op}: a masked array would lose its mask; pass `array.filled(value)`")
+    else:
+        array, borrowed = np.asarray(value).view(), not isinstance(value, np.generic)
+    if array.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
+        raise TypeError(f"{op}: cannot make a tensor of numbers from {value!r:.60}")
+    native = dtypes.as_dtype(array.dtype, op)
+    if native != array.dtype or not array.flags.aligned:
+        return wrap(array.astype(native), device)
+    return alias(array, Storage(exposed=True), device) if borrowed else wrap(array, device)
+
+
+def as_tensors(values: Any, op: str) -> list[Tensor]:
+    """Each of `values` as a tensor. Those that are not yet join the first that is, on its device."""
+    device = device_of(values)
+    return [as_tensor(value, op, device) for value in values]
+
+
+def device_of(values: Any) -> str:
+    for value in values:
+        if isinstance(value, TensorState):
+            return value._device
+    return CPU
+
+
+def _refuse_tracked(values: Any, op: str) -> None:
+    if not {int, float, bool}.issuperset(map(type, values)):
+        for value in values:
+            if isinstance(value, list | tuple):
+                _refuse_tracked(value, op)
+            elif isinstance(value, TensorState) and is_tracked(value):  # type: ignore[arg-type]
+                raise TypeError(f"{op}: a list of tracked tensors would lose its gradients; use nbt.stack")

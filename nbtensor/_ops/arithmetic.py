@@ -1,0 +1,247 @@
+"""Broadcasting arithmetic. Integers wrap, floats follow IEEE 754, and nothing warns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._ops.chain import chain, chain_over, flat
+from nbtensor._ops.elementwise import Elementwise, floating
+from nbtensor._ops.exponential import log
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+ADD = Elementwise("add", "x + y", np.add, lambda g: g, lambda g: g)
+
+
+def add(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``x + y``.
+
+    Examples
+    --------
+    >>> nbt.add([[1], [2]], [10, 20])
+    Tensor([[11, 21],
+            [12, 22]])
+    """
+    return ADD.binary(x, y)
+
+
+SUBTRACT = Elementwise("subtract", "x - y", np.subtract, lambda g: g, lambda g: -g)
+
+
+def subtract(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``x - y``.
+
+    Examples
+    --------
+    >>> nbt.subtract([5, 7], 2)
+    Tensor([3, 5])
+    """
+    return SUBTRACT.binary(x, y)
+
+
+MULTIPLY = Elementwise("multiply", "x * y", np.multiply, lambda g, y: chain(g, y), lambda g, x: chain(g, x))
+
+
+def multiply(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``x * y``.
+
+    Examples
+    --------
+    >>> nbt.multiply([1, 2], 1.5)
+    Tensor([1.5, 3. ])
+    """
+    return MULTIPLY.binary(x, y)
+
+
+DIVIDE = Elementwise(
+    "divide", "x / y", np.divide, lambda g, y: chain_over(g, y), lambda g, y, out: -chain(g, out / y)
+)
+
+
+def divide(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``x / y``, as floats.
+
+    Examples
+    --------
+    >>> nbt.divide([1, 3], [2, 0])
+    Tensor([0.5, inf])
+    """
+    return DIVIDE.binary(x, y)
+
+
+FLOOR_DIVIDE = Elementwise("floor_divide", "floor_divmod(x, y)[0]", np.floor_divide, flat, flat)
+
+
+def floor_divide(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``x // y``, rounded down. An integer over zero gives 0.
+
+    Examples
+    --------
+    >>> nbt.floor_divide([7, -7, 7], [2, 2, 0])
+    Tensor([ 3, -4,  0])
+    """
+    return FLOOR_DIVIDE.binary(x, y)
+
+
+REMAINDER = Elementwise(
+    "remainder", "floor_divmod(x, y)[1]", np.remainder, lambda g: g, lambda g, x, y: -chain(g, x // y)
+)
+
+
+def remainder(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``x % y``, which has the sign of `y`.
+
+    Examples
+    --------
+    >>> nbt.remainder([7, -7], 3)
+    Tensor([1, 2])
+    """
+    return REMAINDER.binary(x, y)
+
+
+POW = Elementwise(
+    "pow",
+    {"f": "x**y", "": "integer_power(x, y)"},
+    np.power,
+    lambda g, x, y: chain(g, chain(y, x ** (y.astype(g.dtype) - 1))),
+    lambda g, x, out: chain(g, chain(out, log(x.astype(g.dtype)))),
+)
+
+
+def pow(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``x ** y``. An integer to a negative integer power raises ValueError.
+
+    Examples
+    --------
+    >>> nbt.pow([2, 3], 3)
+    Tensor([ 8, 27])
+    """
+    if type(y) in (int, float) and y in _POWERS and type(x) not in (int, float):
+        x = as_tensor(x, "pow")
+        if x.dtype.kind == "f":
+            return _POWERS[y](x)
+    return POW(*checked_powers(x, y))
+
+
+def checked_powers(x: TensorLike, y: TensorLike) -> list[Tensor]:
+    """The operands of `pow`, if it is defined for them."""
+    operands, loop, _ = POW.bind((x, y))
+    if loop.program.dtype.kind == "i" and operands[1].size and operands[1].min() < 0:
+        raise ValueError("pow: integers cannot be raised to negative integer powers; convert to a float type")
+    return operands
+
+
+_NEGATIVE = Elementwise("negative", "-x", np.negative, lambda g: -g)
+
+
+def negative(x: TensorLike, /) -> Tensor:
+    """Return ``-x``.
+
+    Examples
+    --------
+    >>> nbt.negative([1, -2])
+    Tensor([-1,  2])
+    """
+    return _NEGATIVE(x)
+
+
+_POSITIVE = Elementwise("positive", "x", np.positive, lambda g: g)
+
+
+def positive(x: TensorLike, /) -> Tensor:
+    """Return ``+x``, a copy.
+
+    Examples
+    --------
+    >>> nbt.positive([1, -2])
+    Tensor([ 1, -2])
+    """
+    return _POSITIVE(x)
+
+
+_ABS = Elementwise("abs", {"b u": "x", "": "abs(x)"}, np.absolute, lambda g, x: chain(g, sign(x)))
+
+
+def abs(x: TensorLike, /) -> Tensor:
+    """Return the size of each element. The gradient at 0 is 0.
+
+    Examples
+    --------
+    >>> nbt.abs([-1.5, 2.0])
+    Tensor([1.5, 2. ])
+    """
+    return _ABS(x)
+
+
+_SIGN = Elementwise("sign", {"u": "x != 0", "": "sign(x)"}, np.sign, flat)
+
+
+def sign(x: TensorLike, /) -> Tensor:
+    """Return -1, 0 or 1 by the sign of each element, and NaN for NaN.
+
+    Examples
+    --------
+    >>> nbt.sign([-3.0, 0.0, 2.0])
+    Tensor([-1.,  0.,  1.])
+    """
+    return _SIGN(x)
+
+
+_SQUARE = Elementwise("square", "x * x", np.square, lambda g, x: chain(g, x + x))
+
+
+def square(x: TensorLike, /) -> Tensor:
+    """Return ``x * x``.
+
+    Examples
+    --------
+    >>> nbt.square([-3, 4])
+    Tensor([ 9, 16])
+    """
+    return _SQUARE(x)
+
+
+_SQRT = Elementwise("sqrt", "math.sqrt(x)", np.sqrt, lambda g, out: chain_over(g, out + out))
+
+
+def sqrt(x: TensorLike, /) -> Tensor:
+    """Return the square root, which is NaN for negative numbers.
+
+    Examples
+    --------
+    >>> nbt.sqrt([4.0, 9.0])
+    Tensor([2., 3.])
+    """
+    return _SQRT(x)
+
+
+_RECIPROCAL = Elementwise(
+    "reciprocal", "like(x, 1) / x", lambda x: 1 / x, lambda g, out: -chain(g, out * out), signature=floating
+)
+
+
+def reciprocal(x: TensorLike, /) -> Tensor:
+    """Return ``1 / x``. Unlike in NumPy, integers give floats.
+
+    Examples
+    --------
+    >>> nbt.reciprocal([2, 4])
+    Tensor([0.5 , 0.25])
+    """
+    return _RECIPROCAL(x)
+
+
+# Powers that need no logarithm.
+_POWERS: dict[object, Callable[[Tensor], Tensor]] = {
+    1: positive,
+    2: square,
+    3: lambda x: square(x) * x,
+    0.5: sqrt,
+    -1: reciprocal,
+}

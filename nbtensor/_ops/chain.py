@@ -1,0 +1,39 @@
+"""The chain rule's product, in which a zero gradient wins over an infinite or NaN slope.
+
+That keeps the branch that `where` did not take from leaking NaN. The derivatives of these ops are
+those of a plain product and quotient, so second derivatives stay right where the gradient is zero.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nbtensor._ops.elementwise import Elementwise, floating
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+chain: Elementwise = Elementwise(
+    "chain",
+    "chain(x, y)",
+    lambda x, y: np.where(x, x * y, x),
+    lambda g, y: chain(g, y),
+    lambda g, x: chain(g, x),
+    signature=floating,
+)
+
+chain_over: Elementwise = Elementwise(
+    "chain_over",
+    "select(x == like(x, 0), x, x / y)",
+    lambda x, y: np.where(x, x / y, x),
+    lambda g, y: chain_over(g, y),
+    lambda g, y, out: -chain(g, chain_over(out, y)),
+    signature=floating,
+)
+
+
+def flat(g: Tensor) -> Tensor:
+    """The rule of a step function."""
+    return chain(0.0, g)

@@ -1,0 +1,155 @@
+"""Comparisons and tests, which give bool. Integers compare exactly, whatever their types."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._ops.elementwise import Elementwise
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+def _comparison(name: str, operator: str, ufunc: np.ufunc) -> Elementwise:
+    return Elementwise(name, {"mixed": f"compare_mixed(x, y) {operator} 0", "": f"x {operator} y"}, ufunc)
+
+
+def _compare(op: Elementwise, x: Any, y: Any) -> Tensor:
+    try:
+        return op.binary(x, y)
+    except OverflowError:  # a Python integer beyond the other's range, where infinity compares the same
+        if type(x) is int and type(y) is int:
+            return op(x > y, x < y)
+        if type(y) is int:
+            return op(as_tensor(x, op.name), math.inf if y > 0 else -math.inf)
+        return op(math.inf if x > 0 else -math.inf, as_tensor(y, op.name))
+
+
+_EQUAL = _comparison("equal", "==", np.equal)
+
+
+def equal(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``x == y`` for each element.
+
+    Examples
+    --------
+    >>> nbt.equal([1, 2, 3], 2)
+    Tensor([False,  True, False])
+    """
+    return _compare(_EQUAL, x, y)
+
+
+_NOT_EQUAL = _comparison("not_equal", "!=", np.not_equal)
+
+
+def not_equal(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``x != y`` for each element.
+
+    Examples
+    --------
+    >>> nbt.not_equal([1, 2, 3], 2)
+    Tensor([ True, False,  True])
+    """
+    return _compare(_NOT_EQUAL, x, y)
+
+
+_LESS = _comparison("less", "<", np.less)
+
+
+def less(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``x < y`` for each element.
+
+    Examples
+    --------
+    >>> nbt.less([1, 2, 3], 2)
+    Tensor([ True, False, False])
+    """
+    return _compare(_LESS, x, y)
+
+
+_LESS_EQUAL = _comparison("less_equal", "<=", np.less_equal)
+
+
+def less_equal(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``x <= y`` for each element.
+
+    Examples
+    --------
+    >>> nbt.less_equal([1, 2, 3], 2)
+    Tensor([ True,  True, False])
+    """
+    return _compare(_LESS_EQUAL, x, y)
+
+
+_GREATER = _comparison("greater", ">", np.greater)
+
+
+def greater(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``x > y`` for each element.
+
+    Examples
+    --------
+    >>> nbt.greater([1, 2, 3], 2)
+    Tensor([False, False,  True])
+    """
+    return _compare(_GREATER, x, y)
+
+
+_GREATER_EQUAL = _comparison("greater_equal", ">=", np.greater_equal)
+
+
+def greater_equal(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``x >= y`` for each element.
+
+    Examples
+    --------
+    >>> nbt.greater_equal([1, 2, 3], 2)
+    Tensor([False,  True,  True])
+    """
+    return _compare(_GREATER_EQUAL, x, y)
+
+
+_ISNAN = Elementwise("isnan", "x != x", np.isnan)
+
+
+def isnan(x: TensorLike, /) -> Tensor:
+    """Return where `x` is NaN.
+
+    Examples
+    --------
+    >>> nbt.isnan([1.0, nbt.inf, nbt.nan])
+    Tensor([False, False,  True])
+    """
+    return _ISNAN(x)
+
+
+_ISINF = Elementwise("isinf", {"f": "abs(x) == like(x, math.inf)", "": "False"}, np.isinf)
+
+
+def isinf(x: TensorLike, /) -> Tensor:
+    """Return where `x` is infinite.
+
+    Examples
+    --------
+    >>> nbt.isinf([1.0, nbt.inf, nbt.nan])
+    Tensor([False,  True, False])
+    """
+    return _ISINF(x)
+
+
+_ISFINITE = Elementwise("isfinite", {"f": "abs(x) < like(x, math.inf)", "": "True"}, np.isfinite)
+
+
+def isfinite(x: TensorLike, /) -> Tensor:
+    """Return where `x` is neither infinite nor NaN.
+
+    Examples
+    --------
+    >>> nbt.isfinite([1.0, nbt.inf, nbt.nan])
+    Tensor([ True, False, False])
+    """
+    return _ISFINITE(x)

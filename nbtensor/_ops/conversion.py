@@ -1,0 +1,157 @@
+"""Making tensors from data, and copies, casts and moves of them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import DTypeLike
+
+from nbtensor._base import devices, dtypes
+from nbtensor._base.dtypes import Array
+from nbtensor._core.apply import apply, node_of
+from nbtensor._core.node import Node
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import TensorLike, alias, as_tensor, is_tracked, storage_of
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+# The reverse walk gives each gradient the dtype and device of its tensor.
+_COPY = Primitive("copy", lambda kernels, x, *, dtype: kernels.elementwise.copy(x, dtype), lambda g: g)
+
+
+def asarray(
+    data: TensorLike,
+    /,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
+    copy: bool | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return `data` as a tensor, sharing its memory if possible.
+
+    Parameters
+    ----------
+    data
+        A tensor, a NumPy array of any layout, a buffer, a number, or nested lists of numbers.
+    dtype, device
+        Those of `data` by default.
+    copy
+        True always copies. False raises ValueError if a copy is needed.
+    requires_grad
+        Track gradients for the result. A tensor that is passed in is not changed.
+
+    Examples
+    --------
+    >>> array = np.zeros(2)
+    >>> tensor = nbt.asarray(array)
+    >>> array[0] = 5
+    >>> tensor
+    Tensor([5., 0.])
+    """
+    return convert(data, dtype, device, copy, requires_grad, "asarray")
+
+
+def convert(
+    data: Any, dtype: DTypeLike | None, device: str | None, copy: bool | None, requires_grad: bool, op: str
+) -> Tensor:
+    wanted = None if dtype is None else dtypes.as_dtype(dtype, op)
+    place = None if device is None else devices.as_device(device, op)
+    x = as_tensor(data, op, place or devices.CPU, wanted)
+    shared = x is data or x._storage is not None
+    differs = (wanted is not None and wanted != x.dtype) or (place is not None and place is not x._device)
+    if copy is False and (differs or not shared):
+        raise ValueError(f"{op}: copy=False, but this data cannot be used without a copy")
+    if differs or (copy and shared):
+        x = apply(_COPY, x, dtype=wanted)
+        if place is not None:
+            x._device = place
+            if x._node is not None:
+                x._node.device = place
+    if requires_grad and not is_tracked(x):
+        return requires_grad_(detach(x) if x is data else x)
+    return x
+
+
+def astype(x: TensorLike, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None) -> Tensor:
+    """Return `x` as `dtype`. With ``copy=False``, that is `x` itself if nothing changes.
+
+    Floats become integers by truncation. The result is undefined where they do not fit.
+
+    Examples
+    --------
+    >>> nbt.astype([1.9, -1.9], nbt.int32)
+    Tensor([ 1, -1], dtype=int32)
+    """
+    return convert(
+        as_tensor(x, "astype"), dtypes.as_dtype(dtype, "astype"), device, copy or None, False, "astype"
+    )
+
+
+def copy(x: TensorLike, /) -> Tensor:
+    """Return a copy in C order, through which gradients flow.
+
+    Examples
+    --------
+    >>> nbt.Tensor([1, 2]).copy()
+    Tensor([1, 2])
+    """
+    return apply(_COPY, as_tensor(x, "copy"), dtype=None)
+
+
+def to(x: Tensor, /, device: str) -> Tensor:
+    """Return the tensor on `device`: itself if it is there, else a copy through which gradients flow.
+
+    Examples
+    --------
+    >>> nbt.Tensor([1, 2]).to("CPU:1")
+    Tensor([1, 2], device='cpu:1')
+    """
+    return convert(x, None, devices.as_device(device, "to"), None, False, "to")
+
+
+def detach(x: Tensor, /) -> Tensor:
+    """Return an untracked tensor over the same memory.
+
+    Examples
+    --------
+    >>> nbt.Tensor([1.0], requires_grad=True).detach()
+    Tensor([1.])
+    """
+    return alias(x._data, storage_of(x), x._device)
+
+
+def requires_grad_(x: Tensor, /, requires_grad: bool = True) -> Tensor:
+    """Start or stop tracking gradients for this tensor, and return it.
+
+    Examples
+    --------
+    >>> nbt.ones(2).requires_grad_()
+    Tensor([1., 1.], requires_grad=True)
+    """
+    if not requires_grad:
+        if (node := node_of(x)) is not None and not node.is_leaf:
+            raise RuntimeError("requires_grad_: a computed tensor cannot leave its graph; use detach()")
+        x._node = None
+    elif not is_tracked(x):
+        if x.dtype.kind != "f":
+            raise TypeError(f"only float tensors can require gradients, not {x.dtype}; convert with astype")
+        x._node, x._base = Node(x), None
+    return x
+
+
+def numpy(x: Tensor, /) -> Array:
+    """Return a NumPy array over the same memory. It is read-only if the tensor is tracked.
+
+    Examples
+    --------
+    >>> nbt.Tensor([1, 2]).numpy()
+    array([1, 2])
+    """
+    array = x._data.view()
+    if is_tracked(x):
+        array.flags.writeable = False
+    elif array.flags.writeable:
+        storage_of(x).expose()
+    return array

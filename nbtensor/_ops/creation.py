@@ -1,0 +1,276 @@
+"""New tensors. Floats are float64 by default, and integers int64."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from nbtensor._base import devices, dtypes, shapes
+from nbtensor._base.dtypes import Array, DType
+from nbtensor._core.apply import kernels_for
+from nbtensor._core.state import TensorLike, as_tensor, is_tracked, wrap
+from nbtensor._ops.conversion import convert, requires_grad_
+from nbtensor._ops.views import broadcast_to
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+def _new(data: Array, device: str | None, requires_grad: bool, op: str) -> Tensor:
+    dtypes.as_dtype(data.dtype, op)
+    return requires_grad_(wrap(data, _device(device, op)), requires_grad)
+
+
+def _device(device: str | None, op: str) -> str:
+    return devices.CPU if device is None else devices.as_device(device, op)
+
+
+def _dtype(dtype: DTypeLike | None, op: str) -> DType | None:
+    return None if dtype is None else dtypes.as_dtype(dtype, op)
+
+
+def _filled(
+    shape: Any, value: Any, dtype: DTypeLike | None, device: str | None, requires_grad: bool, op: str
+) -> Tensor:
+    sizes, fill = shapes.as_shape(shape, op), convert(value, dtype, device, None, False, op)
+    if fill.ndim or is_tracked(fill):
+        return convert(broadcast_to(fill, sizes), None, None, True, requires_grad, op)
+    return _new(kernels_for(fill.device).elementwise.full(sizes, fill._data), fill.device, requires_grad, op)
+
+
+def _filled_like(
+    x: TensorLike, value: Any, dtype: DTypeLike | None, device: str | None, requires_grad: bool, op: str
+) -> Tensor:
+    x = as_tensor(x, op)
+    return _filled(x.shape, value, x.dtype if dtype is None else dtype, device or x.device, requires_grad, op)
+
+
+def empty(
+    shape: int | Sequence[int],
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return a tensor whose values are not set.
+
+    Examples
+    --------
+    >>> nbt.empty((2, 3)).shape
+    (2, 3)
+    """
+    return _new(
+        np.empty(shapes.as_shape(shape, "empty"), _dtype(dtype, "empty")), device, requires_grad, "empty"
+    )
+
+
+def zeros(
+    shape: int | Sequence[int],
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return a tensor of zeros. Its memory is not touched until it is used.
+
+    Examples
+    --------
+    >>> nbt.zeros(2, nbt.float32)
+    Tensor([0., 0.], dtype=float32)
+    """
+    return _new(
+        np.zeros(shapes.as_shape(shape, "zeros"), _dtype(dtype, "zeros")), device, requires_grad, "zeros"
+    )
+
+
+def ones(
+    shape: int | Sequence[int],
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return a tensor of ones.
+
+    Examples
+    --------
+    >>> nbt.ones(2)
+    Tensor([1., 1.])
+    """
+    return _filled(shape, 1.0, dtype, device, requires_grad, "ones")
+
+
+def full(
+    shape: int | Sequence[int],
+    fill_value: TensorLike,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return a tensor filled with `fill_value`, whose type it has by default.
+
+    Examples
+    --------
+    >>> nbt.full(2, 7)
+    Tensor([7, 7])
+    """
+    return _filled(shape, fill_value, dtype, device, requires_grad, "full")
+
+
+def empty_like(
+    x: TensorLike,
+    /,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return `empty` with the shape, dtype and device of `x`.
+
+    Examples
+    --------
+    >>> nbt.empty_like([1, 2]).shape
+    (2,)
+    """
+    x = as_tensor(x, "empty_like")
+    return empty(
+        x.shape, x.dtype if dtype is None else dtype, device=device or x.device, requires_grad=requires_grad
+    )
+
+
+def zeros_like(
+    x: TensorLike,
+    /,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return zeros with the shape, dtype and device of `x`.
+
+    Examples
+    --------
+    >>> nbt.zeros_like([1, 2])
+    Tensor([0, 0])
+    """
+    return _filled_like(x, 0, dtype, device, requires_grad, "zeros_like")
+
+
+def ones_like(
+    x: TensorLike,
+    /,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return ones with the shape, dtype and device of `x`.
+
+    Examples
+    --------
+    >>> nbt.ones_like([1, 2])
+    Tensor([1, 1])
+    """
+    return _filled_like(x, 1, dtype, device, requires_grad, "ones_like")
+
+
+def full_like(
+    x: TensorLike,
+    /,
+    fill_value: TensorLike,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return `fill_value` with the shape, dtype and device of `x`.
+
+    Examples
+    --------
+    >>> nbt.full_like([1.0, 2.0], 7)
+    Tensor([7., 7.])
+    """
+    return _filled_like(x, fill_value, dtype, device, requires_grad, "full_like")
+
+
+def arange(
+    start: float,
+    /,
+    stop: float | None = None,
+    step: float = 1,
+    *,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return the numbers from `start` up to, but without, `stop`. One bound alone is the stop.
+
+    Examples
+    --------
+    >>> nbt.arange(3)
+    Tensor([0, 1, 2])
+    """
+    bounds = [
+        _number(bound, "arange") for bound in ((0, start, step) if stop is None else (start, stop, step))
+    ]
+    if not bounds[2]:
+        raise ValueError("arange: the step cannot be zero")
+    return _new(np.arange(*bounds, dtype=_dtype(dtype, "arange")), device, requires_grad, "arange")
+
+
+def linspace(
+    start: float,
+    stop: float,
+    /,
+    num: int = 50,
+    *,
+    endpoint: bool = True,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return `num` evenly spaced numbers from `start` to `stop`.
+
+    Examples
+    --------
+    >>> nbt.linspace(0, 1, 3)
+    Tensor([0. , 0.5, 1. ])
+    """
+    ends = _number(start, "linspace"), _number(stop, "linspace")
+    data = np.linspace(
+        *ends, shapes.as_int(num, "num", "linspace"), endpoint, dtype=_dtype(dtype, "linspace")
+    )
+    return _new(data, device, requires_grad, "linspace")
+
+
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    *,
+    k: int = 0,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return a matrix of zeros with ones on diagonal `k`, counted upward from the main one.
+
+    Examples
+    --------
+    >>> nbt.eye(2)
+    Tensor([[1., 0.],
+            [0., 1.]])
+    """
+    rows, columns = shapes.as_shape((n_rows, n_rows if n_cols is None else n_cols), "eye")
+    return _new(np.eye(rows, columns, k, _dtype(dtype, "eye")), device, requires_grad, "eye")
+
+
+def _number(value: Any, op: str) -> Any:
+    x = as_tensor(value, op)
+    if x.ndim or is_tracked(x):
+        raise TypeError(f"{op}: bounds must be plain numbers; scale and shift the result instead")
+    return x.item()

@@ -1,0 +1,202 @@
+"""Exponentials, logarithms and the curves made of them.
+
+exp, expm1, log, log1p, tanh, sigmoid and erf are within 3 ulp everywhere. Integers give floats.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nbtensor._base.dtypes import Array
+from nbtensor._core.state import TensorLike
+from nbtensor._ops.chain import chain, chain_over
+from nbtensor._ops.elementwise import Elementwise, floating
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+def _rounded_log(x: Array) -> Array:
+    """NumPy's float32 logarithm can be out by more than 3 ulp."""
+    return np.log(x, dtype=np.float64).astype(x.dtype, copy=False)
+
+
+_EXP = Elementwise("exp", "exp(x)", np.exp, lambda g, out: chain(g, out))
+
+
+def exp(x: TensorLike, /) -> Tensor:
+    """Return e to the power of each element.
+
+    Examples
+    --------
+    >>> nbt.exp([0.0, 1.0])
+    Tensor([1.        , 2.71828183])
+    """
+    return _EXP(x)
+
+
+_EXPM1 = Elementwise("expm1", "expm1(x)", np.expm1, lambda g, x: chain(g, exp(x)))
+
+
+def expm1(x: TensorLike, /) -> Tensor:
+    """Return ``exp(x) - 1``, accurately near 0.
+
+    Examples
+    --------
+    >>> nbt.expm1([1e-20])
+    Tensor([1.e-20])
+    """
+    return _EXPM1(x)
+
+
+_LOG = Elementwise("log", "log(x)", _rounded_log, lambda g, x: chain_over(g, x), signature=floating)
+
+
+def log(x: TensorLike, /) -> Tensor:
+    """Return the natural logarithm.
+
+    Examples
+    --------
+    >>> nbt.log([1.0, 0.0, -1.0])
+    Tensor([  0., -inf,  nan])
+    """
+    return _LOG(x)
+
+
+_LOG1P = Elementwise("log1p", "log1p(x)", np.log1p, lambda g, x: chain_over(g, 1 + x))
+
+
+def log1p(x: TensorLike, /) -> Tensor:
+    """Return ``log(1 + x)``, accurately near 0.
+
+    Examples
+    --------
+    >>> nbt.log1p([1e-20])
+    Tensor([1.e-20])
+    """
+    return _LOG1P(x)
+
+
+_LOG2 = Elementwise("log2", "log2(x)", np.log2, lambda g, x: chain_over(g, x * math.log(2)))
+
+
+def log2(x: TensorLike, /) -> Tensor:
+    """Return the logarithm to base 2.
+
+    Examples
+    --------
+    >>> nbt.log2([1.0, 8.0])
+    Tensor([0., 3.])
+    """
+    return _LOG2(x)
+
+
+_LOG10 = Elementwise("log10", "math.log10(x)", np.log10, lambda g, x: chain_over(g, x * math.log(10)))
+
+
+def log10(x: TensorLike, /) -> Tensor:
+    """Return the logarithm to base 10.
+
+    Examples
+    --------
+    >>> nbt.log10([1.0, 1000.0])
+    Tensor([0., 3.])
+    """
+    return _LOG10(x)
+
+
+_LOGADDEXP = Elementwise(
+    "logaddexp",
+    "logaddexp(x, y)",
+    np.logaddexp,
+    lambda g, x, y: chain(g, sigmoid(x - y)),
+    lambda g, x, y: chain(g, sigmoid(y - x)),
+)
+
+
+def logaddexp(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``log(exp(x) + exp(y))``, without overflow.
+
+    Examples
+    --------
+    >>> nbt.logaddexp([1000.0], [1000.0])
+    Tensor([1000.69314718])
+    """
+    return _LOGADDEXP.binary(x, y)
+
+
+_SIGMOID = Elementwise(
+    "sigmoid", "sigmoid(x)", None, lambda g, x, out: chain(g, out * sigmoid(-x)), signature=floating
+)
+
+
+def sigmoid(x: TensorLike, /) -> Tensor:
+    """Return the logistic function, ``1 / (1 + exp(-x))``.
+
+    Examples
+    --------
+    >>> nbt.sigmoid([-1000.0, 0.0, 1000.0])
+    Tensor([0. , 0.5, 1. ])
+    """
+    return _SIGMOID(x)
+
+
+_TANH = Elementwise("tanh", "tanh(x)", np.tanh, lambda g, out: chain(g, 1 - out * out))
+
+
+def tanh(x: TensorLike, /) -> Tensor:
+    """Return the hyperbolic tangent.
+
+    Examples
+    --------
+    >>> nbt.tanh([0.0, 100.0])
+    Tensor([0., 1.])
+    """
+    return _TANH(x)
+
+
+_SINH = Elementwise("sinh", "math.sinh(x)", np.sinh, lambda g, x: chain(g, cosh(x)))
+
+
+def sinh(x: TensorLike, /) -> Tensor:
+    """Return the hyperbolic sine.
+
+    Examples
+    --------
+    >>> nbt.sinh([0.0, 1.0])
+    Tensor([0.        , 1.17520119])
+    """
+    return _SINH(x)
+
+
+_COSH = Elementwise("cosh", "math.cosh(x)", np.cosh, lambda g, x: chain(g, sinh(x)))
+
+
+def cosh(x: TensorLike, /) -> Tensor:
+    """Return the hyperbolic cosine.
+
+    Examples
+    --------
+    >>> nbt.cosh([0.0, 1.0])
+    Tensor([1.        , 1.54308063])
+    """
+    return _COSH(x)
+
+
+_ERF = Elementwise(
+    "erf", "erf(x)", None, lambda g, x: chain(g, exp(-x * x) * (2 / math.sqrt(math.pi))), signature=floating
+)
+
+
+def erf(x: TensorLike, /) -> Tensor:
+    """Return the error function.
+
+    Examples
+    --------
+    >>> nbt.erf([0.0, 1.0])
+    Tensor([0.        , 0.84270079])
+    """
+    return _ERF(x)

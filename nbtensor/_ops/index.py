@@ -1,0 +1,212 @@
+"""Reading by index: all of NumPy's forms, and the functions built on them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbtensor._base import indexing, shapes
+from nbtensor._base.dtypes import Array
+from nbtensor._base.shapes import Shape
+from nbtensor._core.apply import apply, common_device, kernels_for
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import TensorLike, TensorState, as_tensor, wrap
+from nbtensor._ops.views import permute_dims, reshape
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+def _zeros(kernels: Any, shape: Shape, like: Array) -> Array:
+    return kernels.elementwise.full(shape, np.zeros((), like.dtype))
+
+
+def _embed(kernels: Any, x: Array, *, key: tuple[Any, ...], shape: Shape) -> Array:
+    out = _zeros(kernels, shape, x)
+    kernels.elementwise.assign(out[key], x)
+    return out
+
+
+def _spread(kernels: Any, x: Array, *indices: Array, axis: int, shape: Shape) -> Array:
+    out = _zeros(kernels, shape, x)
+    kernels.index.scatter(out, axis, indices, x, add=True)
+    return out
+
+
+# Two pairs, in which each is the other's derivative.
+_SLICE: Primitive = Primitive(
+    "getitem",
+    lambda _, x, *, key: x[key],
+    lambda g, shapes, key: apply(_EMBED, g, key=key, shape=shapes[0]),
+    view=True,
+)
+_EMBED = Primitive("getitem", _embed, lambda g, key: apply(_SLICE, g, key=key))
+GATHER: Primitive = Primitive(
+    "getitem",
+    lambda kernels, x, *indices, axis: kernels.index.gather(x, axis, indices),
+    lambda g, indices, shapes, axis: apply(SPREAD, g, *indices, axis=axis, shape=shapes[0]),
+)
+SPREAD = Primitive("getitem", _spread, lambda g, indices, axis: apply(GATHER, g, *indices, axis=axis))
+
+
+def _compress_rule(g: Tensor, mask: Tensor) -> Tensor:
+    return apply(SPREAD, g, *nonzero(reshape(mask, -1)), axis=0, shape=(mask.size,)).reshape(mask.shape)
+
+
+_COMPRESS = Primitive("getitem", lambda kernels, x, mask: kernels.mask.compress(x, mask), _compress_rule)
+
+
+class Selected:
+    """A key applied to a tensor as far as views go. What is left are `picks`, for the axes from `axis` on."""
+
+    def __init__(self, x: Tensor, key: Any, op: str) -> None:
+        items = key if isinstance(key, tuple) else (key,)
+        plain = [item._data if isinstance(item, TensorState) else item for item in items]
+        selection = indexing.parse(plain, x.shape, op)
+        try:
+            self.view = apply(_SLICE, x, key=selection.view)
+        except (TypeError, ValueError) as error:  # of a slice's own fields
+            raise type(error)(f"{op}: {error}") from None
+        self.axis, self._op, self._named = selection.axis, op, [pick.axis for pick in selection.picks]
+        if selection.order != tuple(range(len(selection.order))):
+            self.view = permute_dims(self.view, selection.order)
+        self.picks = []
+        for pick in selection.picks:
+            item = items[pick.item]
+            given = isinstance(item, TensorState) and item._data is pick.array
+            self.picks.append(item if given else as_tensor(pick.array, op, x.device))
+        common_device([x, *self.picks, *(item for item in items if isinstance(item, TensorState))], op)  # type: ignore[list-item]
+
+    def whole_mask(self) -> Tensor | None:
+        """The only pick, if it is a mask over all of the view."""
+        if len(self.picks) == 1 and self.picks[0].dtype.kind == "b" and self.picks[0].ndim == self.view.ndim:
+            return self.picks[0]
+        return None
+
+    def indices(self) -> list[Tensor]:
+        """The picks as checked integer indices, one for each axis."""
+        indices: list[Tensor] = []
+        for pick, named in zip(self.picks, self._named, strict=True):
+            if pick.dtype.kind == "b":
+                indices += nonzero(pick)
+            else:
+                _check(pick, self.view.shape[self.axis + len(indices)], named, self._op)
+                indices.append(pick)
+        indexing.gathered_shape(self.view.shape, self.axis, [index.shape for index in indices], self._op)
+        return indices
+
+
+def getitem(x: Tensor, key: Any, /) -> Tensor:
+    """Index as NumPy does. Integers and slices give views; integer arrays and masks give copies."""
+    selected = Selected(x, key, "getitem")
+    if not selected.picks:
+        return selected.view
+    if (mask := selected.whole_mask()) is not None:
+        return apply(_COMPRESS, selected.view, mask)
+    return apply(GATHER, selected.view, *selected.indices(), axis=selected.axis)
+
+
+def nonzero(x: TensorLike, /) -> tuple[Tensor, ...]:
+    """Return the indices of the elements that are not zero, in C order, as one tensor for each axis.
+
+    Examples
+    --------
+    >>> nbt.nonzero([[0, 5], [7, 0]])
+    (Tensor([0, 1]), Tensor([1, 0]))
+    """
+    x = as_tensor(x, "nonzero")
+    if not x.ndim:
+        raise ValueError("nonzero: needs at least one axis")
+    mask = x if x.dtype.kind == "b" else x != 0
+    return tuple(wrap(index, x.device) for index in kernels_for(x.device).mask.positions(mask._data))
+
+
+def take(x: TensorLike, indices: TensorLike, /, axis: int | None = None) -> Tensor:
+    """Return the slices of `x` at `indices` along `axis`. None indexes the flattened tensor.
+
+    Examples
+    --------
+    >>> nbt.take([[1, 2, 3], [4, 5, 6]], [2, 0], axis=1)
+    Tensor([[3, 1],
+            [6, 4]])
+    """
+    x, index, axis = _along(x, indices, axis, "take")
+    return apply(GATHER, x, index, axis=axis)
+
+
+def take_along_axis(x: TensorLike, indices: TensorLike, /, axis: int | None = -1) -> Tensor:
+    """Return, from each line of `x` along `axis`, the elements that the same line of `indices` names.
+
+    The other axes of the two broadcast together. This is what applies the result of `argsort`.
+
+    Examples
+    --------
+    >>> nbt.take_along_axis([[1, 2, 3], [4, 5, 6]], [[2], [0]])
+    Tensor([[3],
+            [4]])
+    """
+    x, index, axis = _along(x, indices, axis, "take_along_axis")
+    pairs = zip(shapes.collapsed(x.shape, (axis,)), index.shape, strict=False)
+    if index.ndim != x.ndim or any(1 not in pair and pair[0] != pair[1] for pair in pairs):
+        raise ValueError(
+            f"take_along_axis: indices of shape {index.shape} do not fit {x.shape} along axis {axis}"
+        )
+    return gather_along(x, index, axis)
+
+
+def gather_along(x: Tensor, index: Tensor, axis: int) -> Tensor:
+    """`take_along_axis`, for arguments that are known to be right."""
+    lines = [wrap(line, x.device) for line in np.indices(shapes.collapsed(x.shape, (axis,)), sparse=True)]
+    return apply(GATHER, x, *lines[:axis], index, *lines[axis + 1 :], axis=0)
+
+
+def _index_add(kernels: Any, x: Array, values: Array, index: Array, *, axis: int) -> Array:
+    out = kernels.elementwise.copy(x)
+    kernels.index.scatter(out, axis, [index], values, add=True)
+    return out
+
+
+_INDEX_ADD = Primitive(
+    "index_add", _index_add, lambda g: g, lambda g, index, axis: apply(GATHER, g, index, axis=axis)
+)
+
+
+def index_add(x: TensorLike, indices: TensorLike, values: TensorLike, /, axis: int = 0) -> Tensor:
+    """Return a copy of `x` with the slices of `values` added at `indices` along `axis`.
+
+    Repeated indices add up, in order, so the result is the same at any thread count. `values`
+    broadcasts to the shape of ``take(x, indices, axis)``, and must cast safely in kind to `x`.
+
+    Examples
+    --------
+    >>> nbt.index_add(nbt.zeros(3), [0, 2, 0], [1.0, 2.0, 3.0])
+    Tensor([4., 0., 2.])
+    """
+    x, index, axis = _along(x, indices, shapes.as_int(axis, "axis", "index_add"), "index_add")
+    weak = np.result_type(x.dtype, values) if type(values) in (int, float) else None  # type: ignore[arg-type]
+    values = as_tensor(values, "index_add", x.device, weak)
+    if x.dtype.kind == "b" or not np.can_cast(values.dtype, x.dtype, "same_kind"):
+        raise TypeError(f"index_add: cannot add {values.dtype} into {x.dtype}; convert with astype")
+    shape = indexing.gathered_shape(x.shape, axis, [index.shape])
+    if not shapes.broadcasts_to(values.shape, shape):
+        raise ValueError(f"index_add: cannot broadcast values of shape {values.shape} to {shape}")
+    return apply(_INDEX_ADD, x, values.astype(x.dtype, copy=False), index, axis=axis)
+
+
+def _along(x: TensorLike, indices: Any, axis: int | None, op: str) -> tuple[Tensor, Tensor, int]:
+    x = as_tensor(x, op)
+    if axis is None:
+        x, axis = reshape(x, -1), 0
+    axis = shapes.as_axis(axis, x.ndim, op)
+    index = as_tensor(
+        indices if isinstance(indices, TensorState) else indexing.as_index(indices, op), op, x.device
+    )
+    if index.dtype.kind not in "iu":
+        raise IndexError(f"{op}: indices must be integers, not {index.dtype}")
+    _check(index, x.shape[axis], axis, op)
+    return x, index, axis
+
+
+def _check(index: Tensor, size: int, axis: int, op: str) -> None:
+    kernels_for(index.device).index.check(index._data, size, axis, op)

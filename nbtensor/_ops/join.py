@@ -1,0 +1,90 @@
+"""Joining tensors, and taking them apart."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._base.dtypes import Array, DType
+from nbtensor._core.apply import apply
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import TensorLike, as_tensor, as_tensors
+from nbtensor._ops.views import expand_dims, reshape
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+def _concatenate(kernels: Any, *parts: Array, axis: int, dtype: DType, bounds: list[int]) -> Array:
+    return kernels.elementwise.concatenate(parts, axis, dtype)
+
+
+_CONCAT = Primitive(
+    "concat",
+    _concatenate,
+    lambda g, position, axis, bounds: g[(slice(None),) * axis + (slice(*bounds[position : position + 2]),)],
+)
+
+
+def concat(tensors: Iterable[TensorLike], /, axis: int | None = 0) -> Tensor:
+    """Join tensors along an axis that they have. None flattens them first.
+
+    Examples
+    --------
+    >>> nbt.concat([[1, 2], [3.5]])
+    Tensor([1. , 2. , 3.5])
+    """
+    parts = _parts(tensors, "concat")
+    if axis is None:
+        parts, axis = [reshape(part, -1) for part in parts], 0
+    axis = shapes.as_axis(axis, parts[0].ndim, "concat")
+    for part in parts:
+        if part.ndim != parts[0].ndim or shapes.collapsed(part.shape, (axis,)) != shapes.collapsed(
+            parts[0].shape, (axis,)
+        ):
+            raise ValueError(
+                f"concat: shapes {parts[0].shape} and {part.shape} may differ only along axis {axis}"
+            )
+    bounds = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
+    return apply(
+        _CONCAT, *parts, axis=axis, dtype=dtypes.promoted(*{part.dtype for part in parts}), bounds=bounds
+    )
+
+
+def stack(tensors: Iterable[TensorLike], /, axis: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis.
+
+    Examples
+    --------
+    >>> nbt.stack([[1, 2], [3, 4]], axis=1)
+    Tensor([[1, 3],
+            [2, 4]])
+    """
+    parts = _parts(tensors, "stack")
+    for part in parts:
+        if part.shape != parts[0].shape:
+            raise ValueError(f"stack: shapes must be equal, got {parts[0].shape} and {part.shape}")
+    axis = shapes.as_axis(axis, parts[0].ndim + 1, "stack")
+    return concat([expand_dims(part, axis) for part in parts], axis)
+
+
+def unstack(x: TensorLike, /, axis: int = 0) -> tuple[Tensor, ...]:
+    """Return a view of each slice along `axis`.
+
+    Examples
+    --------
+    >>> nbt.unstack([[1, 2], [3, 4]])
+    (Tensor([1, 2]), Tensor([3, 4]))
+    """
+    x = as_tensor(x, "unstack")
+    axis = shapes.as_axis(axis, x.ndim, "unstack")
+    return tuple(x[(slice(None),) * axis + (i,)] for i in range(x.shape[axis]))
+
+
+def _parts(tensors: Iterable[TensorLike], op: str) -> list[Tensor]:
+    parts = as_tensors(list(tensors), op)
+    if not parts:
+        raise ValueError(f"{op}: needs at least one tensor")
+    return parts

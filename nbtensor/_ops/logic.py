@@ -1,0 +1,158 @@
+"""Logical ops, for which anything but zero is true, and bitwise ops on integers and bools."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nbtensor._base.dtypes import DType, bool_
+from nbtensor._core.state import TensorLike
+from nbtensor._ops.elementwise import Elementwise, Kind
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+def _truths(*kinds: Kind) -> list[DType]:
+    return [bool_] * (len(kinds) + 1)
+
+
+_LOGICAL_AND = Elementwise("logical_and", "x & y", np.logical_and, signature=_truths)
+
+
+def logical_and(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return where both are true.
+
+    Examples
+    --------
+    >>> nbt.logical_and([True, True, False], [True, False, False])
+    Tensor([ True, False, False])
+    """
+    return _LOGICAL_AND.binary(x, y)
+
+
+_LOGICAL_OR = Elementwise("logical_or", "x | y", np.logical_or, signature=_truths)
+
+
+def logical_or(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return where either is true.
+
+    Examples
+    --------
+    >>> nbt.logical_or([True, True, False], [True, False, False])
+    Tensor([ True,  True, False])
+    """
+    return _LOGICAL_OR.binary(x, y)
+
+
+_LOGICAL_XOR = Elementwise("logical_xor", "x ^ y", np.logical_xor, signature=_truths)
+
+
+def logical_xor(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return where exactly one is true.
+
+    Examples
+    --------
+    >>> nbt.logical_xor([True, True, False], [True, False, False])
+    Tensor([False,  True, False])
+    """
+    return _LOGICAL_XOR.binary(x, y)
+
+
+_LOGICAL_NOT = Elementwise("logical_not", "not x", np.logical_not, signature=_truths)
+
+
+def logical_not(x: TensorLike, /) -> Tensor:
+    """Return where `x` is false.
+
+    Examples
+    --------
+    >>> nbt.logical_not([0, 2])
+    Tensor([ True, False])
+    """
+    return _LOGICAL_NOT(x)
+
+
+BITWISE_AND = Elementwise("bitwise_and", "x & y", np.bitwise_and)
+
+
+def bitwise_and(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``x & y``.
+
+    Examples
+    --------
+    >>> nbt.bitwise_and([12], 10)
+    Tensor([8])
+    """
+    return BITWISE_AND.binary(x, y)
+
+
+BITWISE_OR = Elementwise("bitwise_or", "x | y", np.bitwise_or)
+
+
+def bitwise_or(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``x | y``.
+
+    Examples
+    --------
+    >>> nbt.bitwise_or([12], 10)
+    Tensor([14])
+    """
+    return BITWISE_OR.binary(x, y)
+
+
+BITWISE_XOR = Elementwise("bitwise_xor", "x ^ y", np.bitwise_xor)
+
+
+def bitwise_xor(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``x ^ y``.
+
+    Examples
+    --------
+    >>> nbt.bitwise_xor([12], 10)
+    Tensor([6])
+    """
+    return BITWISE_XOR.binary(x, y)
+
+
+_BITWISE_INVERT = Elementwise("bitwise_invert", {"b": "not x", "": "~x"}, np.invert)
+
+
+def bitwise_invert(x: TensorLike, /) -> Tensor:
+    """Return ``~x``.
+
+    Examples
+    --------
+    >>> nbt.bitwise_invert([0, 5])
+    Tensor([-1, -6])
+    """
+    return _BITWISE_INVERT(x)
+
+
+BITWISE_LEFT_SHIFT = Elementwise("bitwise_left_shift", "shift_left(x, y)", np.left_shift)
+
+
+def bitwise_left_shift(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``x << y``. Shifting by the type's width or more gives 0.
+
+    Examples
+    --------
+    >>> nbt.bitwise_left_shift(1, [3, 64])
+    Tensor([8, 0])
+    """
+    return BITWISE_LEFT_SHIFT.binary(x, y)
+
+
+BITWISE_RIGHT_SHIFT = Elementwise("bitwise_right_shift", "shift_right(x, y)", np.right_shift)
+
+
+def bitwise_right_shift(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return ``x >> y``, which keeps the sign.
+
+    Examples
+    --------
+    >>> nbt.bitwise_right_shift([16, -16], 2)
+    Tensor([ 4, -4])
+    """
+    return BITWISE_RIGHT_SHIFT.binary(x, y)

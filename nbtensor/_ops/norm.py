@@ -1,0 +1,176 @@
+"""Norms of vectors and matrices."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._base.dtypes import Array
+from nbtensor._base.shapes import Axes, Shape
+from nbtensor._core.apply import apply
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._ops.arithmetic import sign
+from nbtensor._ops.chain import chain, flat
+from nbtensor._ops.reduction import Reduction, kept, shared_among
+from nbtensor._ops.selection import where
+from nbtensor._ops.views import moveaxis
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+def _norm_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape, order: float) -> Tensor:
+    g, out = kept(g, x.shape, axes), kept(out, x.shape, axes)
+    if order == 0:
+        return flat(x)
+    if order == 1:
+        return chain(g, sign(x))
+    if math.isinf(order):
+        return chain(shared_among((abs(x) == out) | (x != x), g, axes), sign(x))
+    ratio = x / where(out == 0, math.inf, out)
+    if order == 2:
+        return chain(g, ratio)
+    return chain(g, chain(sign(ratio), abs(ratio) ** (order - 1)))
+
+
+_VECTOR_NORM = Reduction(
+    "vector_norm", lambda kernels, x, axes, order: kernels.norm.vector_norm(x, axes, order), _norm_rule
+)
+
+
+def vector_norm(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
+    """Return ``sum(abs(x) ** ord) ** (1 / ord)`` over `axis`, with no overflow or underflow on the way.
+
+    Order 0 counts the elements that are not zero. Orders ``inf`` and ``-inf`` give the greatest and
+    least size. The gradient at a zero vector is zero.
+
+    Examples
+    --------
+    >>> nbt.linalg.vector_norm(nbt.Tensor([3e20, 4e20], nbt.float32))
+    Tensor(5.e+20, dtype=float32)
+    """
+    return _VECTOR_NORM(x, axis, keepdims, order=_order(ord, "vector_norm"))
+
+
+def _normalize_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape, order: float) -> Tensor:
+    norms = vector_norm(x, axis=axes, keepdims=True, ord=order)
+    along = _norm_rule(chain(g, out).sum(axes, keepdims=True), x, norms, axes, order)
+    return (g - along) / where(norms == 0, math.inf, norms)
+
+
+_NORMALIZE = Primitive(
+    "normalize", lambda kernels, x, *, axes, order: kernels.norm.normalize(x, axes, order), _normalize_rule
+)
+
+
+def normalize(x: TensorLike, /, axis: Axes = -1, *, ord: float = 2) -> Tensor:
+    """Return `x` scaled to norm 1 along `axis`. A zero vector stays zero, and so does its gradient.
+
+    Examples
+    --------
+    >>> nbt.normalize([[3.0, 4.0], [0.0, 0.0]])
+    Tensor([[0.6, 0.8],
+            [0. , 0. ]])
+    """
+    x, order = as_tensor(x, "normalize"), _order(ord, "normalize")
+    if order <= 0:
+        raise ValueError(f"normalize: ord must be positive, not {ord}")
+    axes = shapes.as_axes(axis, x.ndim, "normalize")
+    return apply(_NORMALIZE, x.astype(dtypes.averaged(x.dtype), copy=False), axes=axes, order=order)
+
+
+def _singular_values(_: Any, x: Array) -> Array:
+    finite = np.isfinite(x).all((-2, -1), keepdims=True)
+    values = np.linalg.svd(np.where(finite, x, 0), compute_uv=False)
+    return np.where(finite[..., 0], values, np.abs(x).max((-2, -1), initial=0)[..., None])
+
+
+def _singular_rule(g: Tensor, x: Tensor) -> Tensor:
+    return apply(_SINGULAR_GRADIENT, g, x)
+
+
+def _weighted_directions(_: Any, weights: Array, x: Array) -> Array:
+    finite = np.isfinite(x).all((-2, -1), keepdims=True)
+    left, values, right = np.linalg.svd(np.where(finite, x, 0), full_matrices=False)
+    return np.where(finite, left * np.where(values, weights, 0)[..., None, :] @ right, np.nan)
+
+
+def _no_second_derivative(g: Tensor) -> Tensor:
+    raise NotImplementedError("matrix_norm: orders 2, -2 and 'nuc' have first derivatives only")
+
+
+_SINGULAR_VALUES = Primitive("matrix_norm", _singular_values, _singular_rule)
+_SINGULAR_GRADIENT = Primitive(
+    "matrix_norm", _weighted_directions, _no_second_derivative, _no_second_derivative
+)
+
+
+def matrix_norm(
+    x: TensorLike, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] = "fro"
+) -> Tensor:
+    """Return the norm of each matrix in the last two axes.
+
+    Parameters
+    ----------
+    ord
+        "fro" is the root of the summed squares, and "nuc" the sum of the singular values. 1 and ``inf``
+        are the greatest sum of sizes in a column and in a row, and 2 is the greatest singular value.
+        Their negatives take the least.
+
+    Examples
+    --------
+    >>> nbt.linalg.matrix_norm([[1, -2], [3, 4]], ord=1)
+    Tensor(6.)
+    """
+    x = as_tensor(x, "matrix_norm")
+    if x.ndim < 2:
+        raise ValueError(f"matrix_norm: needs at least 2 axes, got shape {x.shape}")
+    if ord not in ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf):
+        raise ValueError(f"matrix_norm: ord must be 'fro', 'nuc', or plus or minus 1, 2 or inf, not {ord!r}")
+    if ord == "fro":
+        return vector_norm(x, axis=(-2, -1), keepdims=keepdims)
+    if ord in ("nuc", 2, -2):
+        sizes = apply(_SINGULAR_VALUES, x.astype(dtypes.averaged(x.dtype), copy=False))
+    else:
+        sizes = vector_norm(x, axis=-2 if ord in (1, -1) else -1, ord=1)
+    out = vector_norm(sizes, axis=-1, ord=1 if isinstance(ord, str) else math.copysign(math.inf, ord))
+    return out[..., None, None] if keepdims else out
+
+
+def norm(
+    x: TensorLike,
+    /,
+    ord: float | Literal["fro", "nuc"] | None = None,
+    axis: Axes = None,
+    keepdims: bool = False,
+) -> Tensor:
+    """Return `vector_norm` over one axis or `matrix_norm` over two, as NumPy's ``norm`` does.
+
+    With neither `ord` nor `axis`, it is the 2-norm of all the elements.
+
+    Examples
+    --------
+    >>> nbt.linalg.norm([[3, 4], [6, 8]], axis=1)
+    Tensor([ 5., 10.])
+    """
+    x = as_tensor(x, "norm")
+    axes = shapes.as_ordered_axes(axis, x.ndim, "norm")
+    if ord is None and (axis is None or len(axes) in (1, 2)):
+        return vector_norm(x, axis=axes, keepdims=keepdims)
+    if len(axes) == 1:
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=_order(ord, "norm"))
+    if ord is None or len(axes) != 2:
+        raise ValueError(f"norm: needs 1 or 2 axes, got {len(axes)} of shape {x.shape}; use vector_norm")
+    out = matrix_norm(moveaxis(x, axes, (-2, -1)), ord=ord)
+    return kept(out, x.shape, axes) if keepdims else out
+
+
+def _order(ord: Any, op: str) -> float:
+    if not isinstance(ord, numbers.Real) or ord != ord:
+        raise ValueError(f"{op}: the order of a vector norm must be a number, not {ord!r}")
+    return float(ord)

@@ -1,0 +1,302 @@
+"""Reductions. `axis` is one axis, several, or None for all. With `keepdims` they stay, as size 1.
+
+Floats are accumulated in float64, in an order that does not depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import DTypeLike
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._base.dtypes import Array
+from nbtensor._base.shapes import Axes, Shape
+from nbtensor._core.apply import apply
+from nbtensor._core.primitive import Primitive, Rule
+from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._ops.chain import chain, chain_over
+from nbtensor._ops.creation import ones_like
+from nbtensor._ops.join import concat
+from nbtensor._ops.selection import where
+from nbtensor._ops.views import broadcast_to, permute_dims
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+class Reduction:
+    """`kernel(kernels, x, axes, **options)` keeps the reduced axes, and `rule` gets `axes` among its options."""
+
+    def __init__(
+        self,
+        name: str,
+        kernel: Callable[..., Array],
+        rule: Rule | None = None,
+        *,
+        needs_elements: bool = False,
+    ) -> None:
+        def forward(kernels: Any, x: Array, *, axes: Shape, keepdims: bool, **options: Any) -> Array:
+            out = kernel(kernels, x, axes, **options)
+            return out if keepdims else out.squeeze(axes)
+
+        self.name, self.primitive, self.needs_elements = name, Primitive(name, forward, rule), needs_elements
+
+    def __call__(self, x: TensorLike, axis: Axes, keepdims: bool, **options: Any) -> Tensor:
+        x = as_tensor(x, self.name)
+        axes = shapes.as_axes(axis, x.ndim, self.name)
+        if self.needs_elements and not count(x.shape, axes):
+            raise ValueError(f"{self.name}: shape {x.shape} has no elements along axis {axis}")
+        return apply(self.primitive, x, axes=axes, keepdims=keepdims, **options)
+
+
+def count(shape: Shape, axes: Shape) -> int:
+    """How many elements go into each result."""
+    return math.prod([shape[axis] for axis in axes])
+
+
+def kept(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
+    """A result or its gradient with the reduced axes back in place, so that it broadcasts to `shape`."""
+    return reduced if reduced.ndim == len(shape) else reduced.reshape(shapes.collapsed(shape, axes))
+
+
+def shared_among(winners: Tensor, g: Tensor, axes: Shape) -> Tensor:
+    """`g`, split evenly among the `winners` along `axes`."""
+    return where(winners, kept(g, winners.shape, axes) / sum(winners, axes, dtype=g.dtype, keepdims=True), 0)
+
+
+_SUM = Reduction(
+    "sum",
+    lambda kernels, x, axes, dtype: kernels.statistics.total(x, axes, dtype or dtypes.summed(x.dtype)),
+    lambda g, shapes, axes: broadcast_to(kept(g, shapes[0], axes), shapes[0]),
+)
+
+
+def sum(
+    x: TensorLike, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
+) -> Tensor:
+    """Return the sum. Integers and bools give 64-bit integers, unless `dtype` says otherwise.
+
+    Examples
+    --------
+    >>> nbt.sum([[1, 2], [3, 4]], axis=0)
+    Tensor([4, 6])
+    """
+    return _SUM(x, axis, keepdims, dtype=_number_type(dtype, "sum"))
+
+
+def _product_rule(g: Tensor, x: Tensor, axes: Shape) -> Tensor:
+    order = (*(axis for axis in range(x.ndim) if axis not in axes), *axes)
+    moved = permute_dims(x.astype(g.dtype, copy=False), order)
+    others = _products_of_others(moved.reshape(*moved.shape[: x.ndim - len(axes)], count(x.shape, axes)))
+    return chain(
+        kept(g, x.shape, axes), permute_dims(others.reshape(moved.shape), shapes.inverse_order(order))
+    )
+
+
+def _products_of_others(x: Tensor) -> Tensor:
+    """Along the last axis, by halving. Nothing is divided, so zeros are no trouble at any order."""
+    size = x.shape[-1]
+    if size <= 1:
+        return ones_like(x)
+    if size % 2:
+        return _products_of_others(concat([x, ones_like(x[..., :1])], -1))[..., :size]
+    left, right = x[..., : size // 2], x[..., size // 2 :]
+    rest = _products_of_others(left * right)
+    return concat([rest * right, rest * left], -1)
+
+
+_PROD = Reduction(
+    "prod",
+    lambda kernels, x, axes, dtype: kernels.statistics.total(
+        x, axes, dtype or dtypes.summed(x.dtype), "multiply"
+    ),
+    _product_rule,
+)
+
+
+def prod(
+    x: TensorLike, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
+) -> Tensor:
+    """Return the product. Integers and bools give 64-bit integers, unless `dtype` says otherwise.
+
+    Examples
+    --------
+    >>> nbt.prod([2, 3, 4])
+    Tensor(24)
+    """
+    return _PROD(x, axis, keepdims, dtype=_number_type(dtype, "prod"))
+
+
+_MEAN = Reduction(
+    "mean",
+    lambda kernels, x, axes: kernels.statistics.mean(x, axes, dtypes.averaged(x.dtype)),
+    lambda g, shapes, axes: broadcast_to(kept(g, shapes[0], axes) / count(shapes[0], axes), shapes[0]),
+)
+
+
+def mean(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Return the mean, which is NaN for no elements. Integers give float64.
+
+    Examples
+    --------
+    >>> nbt.mean([[1, 2], [3, 4]], axis=1)
+    Tensor([1.5, 3.5])
+    """
+    return _MEAN(x, axis, keepdims)
+
+
+def _deviations(x: Tensor, axes: Shape, correction: float) -> Tensor:
+    """Half the slope of the variance."""
+    return (x - mean(x, axes, keepdims=True)) / builtins.max(count(x.shape, axes) - correction, 0)
+
+
+_VAR = Reduction(
+    "var",
+    lambda kernels, x, axes, correction: kernels.statistics.variance(x, axes, correction, root=False),
+    lambda g, x, axes, correction: chain(2 * kept(g, x.shape, axes), _deviations(x, axes, correction)),
+)
+
+
+def var(x: TensorLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+    """Return the variance: the squared deviations, summed and divided by their number less `correction`.
+
+    Examples
+    --------
+    >>> nbt.var([1, 2, 3], correction=1)
+    Tensor(1.)
+    """
+    return _VAR(x, axis, keepdims, correction=float(correction))
+
+
+_STD = Reduction(
+    "std",
+    lambda kernels, x, axes, correction: kernels.statistics.variance(x, axes, correction, root=True),
+    lambda g, x, out, axes, correction: chain(
+        kept(chain_over(g, where(out == 0, math.inf, out)), x.shape, axes), _deviations(x, axes, correction)
+    ),
+)
+
+
+def std(x: TensorLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+    """Return the square root of `var`. Where it is 0, so is the gradient.
+
+    Examples
+    --------
+    >>> nbt.std([1, 3])
+    Tensor(1.)
+    """
+    return _STD(x, axis, keepdims, correction=float(correction))
+
+
+def _extreme_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape) -> Tensor:
+    return shared_among((x == kept(out, x.shape, axes)) | (x != x), g, axes)
+
+
+_MAX = Reduction(
+    "max",
+    lambda kernels, x, axes: kernels.statistics.extreme(x, axes, largest=True),
+    _extreme_rule,
+    needs_elements=True,
+)
+
+
+def max(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Return the greatest element, or NaN if there is one. Ties share the gradient evenly.
+
+    Examples
+    --------
+    >>> nbt.max([[1, 5], [4, 2]], axis=1)
+    Tensor([5, 4])
+    """
+    return _MAX(x, axis, keepdims)
+
+
+_MIN = Reduction(
+    "min",
+    lambda kernels, x, axes: kernels.statistics.extreme(x, axes, largest=False),
+    _extreme_rule,
+    needs_elements=True,
+)
+
+
+def min(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Return the least element, or NaN if there is one. Ties share the gradient evenly.
+
+    Examples
+    --------
+    >>> nbt.min([[1, 5], [4, 2]], axis=1)
+    Tensor([1, 2])
+    """
+    return _MIN(x, axis, keepdims)
+
+
+_ARGMAX = Reduction(
+    "argmax",
+    lambda kernels, x, axes: kernels.statistics.position_of_extreme(x, axes, largest=True),
+    needs_elements=True,
+)
+
+
+def argmax(x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """Return the index of the first greatest element, or of the first NaN. None counts in C order.
+
+    Examples
+    --------
+    >>> nbt.argmax([3, 7, 7, 3])
+    Tensor(1)
+    """
+    return _ARGMAX(x, None if axis is None else shapes.as_int(axis, "axis", "argmax"), keepdims)
+
+
+_ARGMIN = Reduction(
+    "argmin",
+    lambda kernels, x, axes: kernels.statistics.position_of_extreme(x, axes, largest=False),
+    needs_elements=True,
+)
+
+
+def argmin(x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """Return the index of the first least element, or of the first NaN. None counts in C order.
+
+    Examples
+    --------
+    >>> nbt.argmin([3, 7, 7, 3])
+    Tensor(0)
+    """
+    return _ARGMIN(x, None if axis is None else shapes.as_int(axis, "axis", "argmin"), keepdims)
+
+
+_ANY = Reduction("any", lambda kernels, x, axes: kernels.statistics.truth(x, axes, every=False))
+
+
+def any(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Return whether any element is other than zero.
+
+    Examples
+    --------
+    >>> nbt.any([[0, 1], [1, 1]], axis=1)
+    Tensor([ True,  True])
+    """
+    return _ANY(x, axis, keepdims)
+
+
+_ALL = Reduction("all", lambda kernels, x, axes: kernels.statistics.truth(x, axes, every=True))
+
+
+def all(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Return whether every element is other than zero.
+
+    Examples
+    --------
+    >>> nbt.all([[0, 1], [1, 1]], axis=1)
+    Tensor([False,  True])
+    """
+    return _ALL(x, axis, keepdims)
+
+
+def _number_type(dtype: DTypeLike | None, op: str) -> dtypes.DType | None:
+    return None if dtype is None else dtypes.as_dtype(dtype, op)

@@ -1,0 +1,78 @@
+"""Rounding to whole numbers. Integers come back as they are, and gradients are zero."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nbtensor._base.dtypes import Array
+from nbtensor._core.state import TensorLike
+from nbtensor._ops.chain import flat
+from nbtensor._ops.elementwise import Elementwise, common
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+def _rounding(name: str, ufunc: np.ufunc) -> Elementwise:
+    def rounded(x: Array) -> Array:
+        return ufunc(x) if x.dtype.kind == "f" else x.copy()
+
+    return Elementwise(name, {"f": f"np.{ufunc.__name__}(x)", "": "x"}, rounded, flat, signature=common)
+
+
+_FLOOR = _rounding("floor", np.floor)
+
+
+def floor(x: TensorLike, /) -> Tensor:
+    """Round down.
+
+    Examples
+    --------
+    >>> nbt.floor([-1.5, 0.5, 2.7])
+    Tensor([-2.,  0.,  2.])
+    """
+    return _FLOOR(x)
+
+
+_CEIL = _rounding("ceil", np.ceil)
+
+
+def ceil(x: TensorLike, /) -> Tensor:
+    """Round up.
+
+    Examples
+    --------
+    >>> nbt.ceil([-1.5, 0.5, 2.7])
+    Tensor([-1.,  1.,  3.])
+    """
+    return _CEIL(x)
+
+
+_TRUNC = _rounding("trunc", np.trunc)
+
+
+def trunc(x: TensorLike, /) -> Tensor:
+    """Round toward zero.
+
+    Examples
+    --------
+    >>> nbt.trunc([-1.5, 0.5, 2.7])
+    Tensor([-1.,  0.,  2.])
+    """
+    return _TRUNC(x)
+
+
+_ROUND = _rounding("round", np.rint)
+
+
+def round(x: TensorLike, /) -> Tensor:
+    """Round to the nearest whole number, and halves to the even one.
+
+    Examples
+    --------
+    >>> nbt.round([-1.5, 0.5, 2.7])
+    Tensor([-2.,  0.,  3.])
+    """
+    return _ROUND(x)

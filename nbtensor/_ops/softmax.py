@@ -1,0 +1,89 @@
+"""softmax and its logarithms. Each subtracts the maximum first, so nothing overflows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._base.shapes import Axes, Shape
+from nbtensor._core.apply import apply
+from nbtensor._core.grad_mode import is_recording
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._ops.chain import chain
+from nbtensor._ops.exponential import exp
+from nbtensor._ops.reduction import Reduction, kept
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+_FUSED_GRADIENT = Primitive(
+    "softmax", lambda kernels, g, out, *, axes: kernels.softmax.softmax_gradient(g, out, axes)
+)
+
+
+def _softmax_rule(g: Tensor, out: Tensor, axes: Shape) -> Tensor:
+    if not is_recording():
+        return apply(_FUSED_GRADIENT, g, out, axes=axes)
+    return chain(out, g - chain(out, g).sum(axes, keepdims=True))
+
+
+_SOFTMAX = Primitive(
+    "softmax", lambda kernels, x, *, axes: kernels.softmax.softmax(x, axes, False), _softmax_rule
+)
+
+
+def softmax(x: TensorLike, /, axis: Axes = -1) -> Tensor:
+    """Return ``exp(x)`` scaled to sum to 1 along `axis`.
+
+    An element of ``-inf`` gives exactly 0. A slice with nothing else, or with ``inf`` or NaN, gives NaN.
+
+    Examples
+    --------
+    >>> nbt.softmax([1000.0, 1000.0, -nbt.inf])
+    Tensor([0.5, 0.5, 0. ])
+    """
+    x = _as_floats(x, "softmax")
+    return apply(_SOFTMAX, x, axes=shapes.as_axes(axis, x.ndim, "softmax"))
+
+
+_LOG_SOFTMAX = Primitive(
+    "log_softmax",
+    lambda kernels, x, *, axes: kernels.softmax.softmax(x, axes, True),
+    lambda g, out, axes: g - chain(g.sum(axes, keepdims=True), exp(out)),
+)
+
+
+def log_softmax(x: TensorLike, /, axis: Axes = -1) -> Tensor:
+    """Return the logarithm of `softmax`, which stays finite where that underflows.
+
+    Examples
+    --------
+    >>> nbt.log_softmax([0.0, -1000.0])
+    Tensor([    0., -1000.])
+    """
+    x = _as_floats(x, "log_softmax")
+    return apply(_LOG_SOFTMAX, x, axes=shapes.as_axes(axis, x.ndim, "log_softmax"))
+
+
+_LOGSUMEXP = Reduction(
+    "logsumexp",
+    lambda kernels, x, axes: kernels.softmax.logsumexp(x, axes),
+    lambda g, x, axes: chain(kept(g, x.shape, axes), softmax(x, axes)),
+)
+
+
+def logsumexp(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Return ``log(sum(exp(x)))`` over `axis`, or over all elements.
+
+    Examples
+    --------
+    >>> nbt.logsumexp([[1000.0, 1000.0], [-nbt.inf, -nbt.inf]], axis=1)
+    Tensor([1000.69314718,          -inf])
+    """
+    return _LOGSUMEXP(_as_floats(x, "logsumexp"), axis, keepdims)
+
+
+def _as_floats(x: TensorLike, op: str) -> Tensor:
+    x = as_tensor(x, op)
+    return x if x.dtype.kind == "f" else x.astype(dtypes.floating(x.dtype))

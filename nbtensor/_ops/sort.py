@@ -1,0 +1,104 @@
+"""Ordering. It is stable, NaN goes last in both directions, and indices are int64."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from nbtensor._base import shapes
+from nbtensor._base.dtypes import Array
+from nbtensor._core.apply import apply
+from nbtensor._core.grad_mode import is_recording
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import TensorLike, as_tensor, is_tracked
+from nbtensor._ops.index import gather_along
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+def _along_axis(name: str, kernel: Callable[..., Array]) -> Primitive:
+    """The kernels work along the last axis."""
+
+    def forward(kernels: Any, x: Array, *, axis: int, **options: Any) -> Array:
+        return kernel(kernels, x.swapaxes(axis, -1), **options).swapaxes(axis, -1)
+
+    return Primitive(name, forward)
+
+
+_SORT = _along_axis("sort", lambda kernels, x, descending: kernels.sort.sort(x, descending))
+_ARGSORT = _along_axis("argsort", lambda kernels, x, descending: kernels.sort.argsort(x, descending))
+_TOP_K = _along_axis("top_k", lambda kernels, x, k, largest: kernels.top_k.top_k(x, k, largest))
+
+
+def sort(x: TensorLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+    """Return `x` sorted along `axis`. None sorts the flattened tensor.
+
+    NaN goes last in both directions. The sort is stable whatever `stable` says.
+
+    Examples
+    --------
+    >>> nbt.sort([2.0, nbt.nan, 3.0, 1.0], descending=True)
+    Tensor([ 3.,  2.,  1., nan])
+    """
+    x, axis = _lines(x, axis, "sort")
+    if is_recording() and is_tracked(x):
+        return gather_along(x, argsort(x, axis, descending=descending), axis)
+    return apply(_SORT, x, axis=axis, descending=bool(descending))
+
+
+def argsort(
+    x: TensorLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+) -> Tensor:
+    """Return the indices that `sort` would take. Equal elements keep their order, in both directions.
+
+    Examples
+    --------
+    >>> nbt.argsort([5, 9, 5, 1], descending=True)
+    Tensor([1, 0, 2, 3])
+    """
+    x, axis = _lines(x, axis, "argsort")
+    return apply(_ARGSORT, x, axis=axis, descending=bool(descending))
+
+
+class TopK(NamedTuple):
+    """The result of `top_k`."""
+
+    values: Tensor
+    indices: Tensor
+
+
+def top_k(
+    x: TensorLike,
+    k: int,
+    /,
+    axis: int | None = -1,
+    *,
+    mode: Literal["largest", "smallest"] = "largest",
+    sorted: bool = True,
+) -> TopK:
+    """Return the `k` largest or smallest elements along `axis`, and their indices, best first.
+
+    Among ties the lowest index wins, and NaN is chosen last in both modes. The result is sorted
+    whatever `sorted` says.
+
+    Examples
+    --------
+    >>> nbt.top_k([7, 9, 7, 1], 2)
+    TopK(values=Tensor([9, 7]), indices=Tensor([1, 0]))
+    """
+    (x, axis), k = _lines(x, axis, "top_k"), shapes.as_int(k, "k", "top_k")
+    if mode not in ("largest", "smallest"):
+        raise ValueError(f"top_k: mode must be 'largest' or 'smallest', not {mode!r}")
+    if not 0 <= k <= x.shape[axis]:
+        raise ValueError(
+            f"top_k: k must be from 0 to {x.shape[axis]} for axis {axis} of shape {x.shape}, not {k}"
+        )
+    indices = apply(_TOP_K, x, axis=axis, k=k, largest=mode == "largest")
+    saved = indices.copy() if is_tracked(x) else indices  # the caller may write to theirs
+    return TopK(gather_along(x, saved, axis), indices)
+
+
+def _lines(x: TensorLike, axis: int | None, op: str) -> tuple[Tensor, int]:
+    x = as_tensor(x, op)
+    return (x.reshape(-1), 0) if axis is None else (x, shapes.as_axis(axis, x.ndim, op))

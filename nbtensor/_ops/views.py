@@ -1,0 +1,176 @@
+"""Ops that rearrange axes and share their input's memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nbtensor._base import shapes
+from nbtensor._base.shapes import Axes
+from nbtensor._core.apply import apply
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import TensorLike, as_tensor
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+_RESHAPE = Primitive(
+    "reshape",
+    lambda _, x, *, shape: x.reshape(shape, copy=False),
+    lambda g, shapes: reshape(g, shapes[0]),
+    view=True,
+)
+
+
+def reshape(x: TensorLike, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Tensor:
+    """Return the elements of `x`, read in C order, in `shape`. One size may be -1, for what is left.
+
+    The result is a view if the layout allows. ``copy=True`` always copies, and False never does.
+
+    Examples
+    --------
+    >>> nbt.reshape(nbt.arange(4), (2, -1))
+    Tensor([[0, 1],
+            [2, 3]])
+    """
+    x, sizes = as_tensor(x, "reshape"), shapes.as_ints(shape, "a size", "reshape")
+    known, unknown = math.prod([size for size in sizes if size != -1]), sizes.count(-1)
+    fits = known > 0 and x.size % known == 0 if unknown else known == x.size
+    if not fits or unknown > 1 or min(sizes, default=0) < -1:
+        raise ValueError(f"reshape: cannot reshape {x.shape} into {sizes}")
+    if not copy:
+        try:
+            return apply(_RESHAPE, x, shape=sizes)
+        except ValueError:
+            if copy is False:
+                raise ValueError(f"reshape: this layout cannot become {sizes} without a copy") from None
+    return apply(_RESHAPE, x.copy(), shape=sizes)
+
+
+_PERMUTE = Primitive(
+    "permute_dims",
+    lambda _, x, *, axes: x.transpose(axes),
+    lambda g, axes: permute_dims(g, shapes.inverse_order(axes)),
+    view=True,
+)
+
+
+def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
+    """Return a view with its axes in the order `axes`.
+
+    Examples
+    --------
+    >>> nbt.permute_dims(nbt.zeros((2, 3, 4)), (2, 0, 1)).shape
+    (4, 2, 3)
+    """
+    x = as_tensor(x, "permute_dims")
+    order = shapes.as_ordered_axes(axes, x.ndim, "permute_dims")
+    if len(order) != x.ndim:
+        raise ValueError(f"permute_dims: {axes} does not list every axis of shape {x.shape}")
+    return apply(_PERMUTE, x, axes=order)
+
+
+def matrix_transpose(x: TensorLike, /) -> Tensor:
+    """Return a view with the last two axes swapped.
+
+    Examples
+    --------
+    >>> nbt.matrix_transpose(nbt.zeros((2, 3, 4))).shape
+    (2, 4, 3)
+    """
+    x = as_tensor(x, "matrix_transpose")
+    if x.ndim < 2:
+        raise ValueError(f"matrix_transpose: needs at least 2 axes, got shape {x.shape}")
+    return apply(_PERMUTE, x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+def moveaxis(x: TensorLike, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
+    """Return a view with the axes `source` moved to `destination`, and the rest in their order.
+
+    Examples
+    --------
+    >>> nbt.moveaxis(nbt.zeros((2, 3, 4)), 0, -1).shape
+    (3, 4, 2)
+    """
+    x = as_tensor(x, "moveaxis")
+    sources, places = (shapes.as_ordered_axes(axes, x.ndim, "moveaxis") for axes in (source, destination))
+    if len(sources) != len(places):
+        raise ValueError(f"moveaxis: {source} and {destination} must name equally many axes")
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for place, axis in sorted(zip(places, sources, strict=True)):
+        order.insert(place, axis)
+    return apply(_PERMUTE, x, axes=tuple(order))
+
+
+def expand_dims(x: TensorLike, /, axis: int | Sequence[int] = 0) -> Tensor:
+    """Return a view with new axes of size 1 at `axis`, counted in the result.
+
+    Examples
+    --------
+    >>> nbt.expand_dims([1, 2], axis=-1).shape
+    (2, 1)
+    """
+    x = as_tensor(x, "expand_dims")
+    added, sizes = shapes.as_ints(axis, "axis", "expand_dims"), list(x.shape)
+    for place in shapes.as_axes(added, x.ndim + len(added), "expand_dims"):
+        sizes.insert(place, 1)
+    return apply(_RESHAPE, x, shape=tuple(sizes))
+
+
+def squeeze(x: TensorLike, /, axis: Axes = None) -> Tensor:
+    """Return a view without the axes `axis`, which have size 1. None is all such axes.
+
+    Examples
+    --------
+    >>> nbt.squeeze(nbt.zeros((1, 3, 1)), axis=0).shape
+    (3, 1)
+    """
+    x = as_tensor(x, "squeeze")
+    single = tuple(k for k, size in enumerate(x.shape) if size == 1)
+    axes = single if axis is None else shapes.as_axes(axis, x.ndim, "squeeze")
+    if not set(axes) <= set(single):
+        raise ValueError(f"squeeze: axis {axis} of shape {x.shape} does not have size 1")
+    return apply(_RESHAPE, x, shape=shapes.collapsed(x.shape, axes, keepdims=False))
+
+
+_BROADCAST = Primitive(
+    "broadcast_to", lambda _, x, *, shape: np.broadcast_to(x, shape), lambda g: g, view=True
+)
+
+
+def broadcast_to(x: TensorLike, /, shape: int | Sequence[int]) -> Tensor:
+    """Return a read-only view of `x` repeated to fill `shape`.
+
+    Examples
+    --------
+    >>> nbt.broadcast_to([1, 2], (2, 2))
+    Tensor([[1, 2],
+            [1, 2]])
+    """
+    x, sizes = as_tensor(x, "broadcast_to"), shapes.as_shape(shape, "broadcast_to")
+    if not shapes.broadcasts_to(x.shape, sizes):
+        raise ValueError(f"broadcast_to: cannot broadcast shape {x.shape} to {sizes}")
+    return apply(_BROADCAST, x, shape=sizes)
+
+
+_FLIP = Primitive(
+    "flip",
+    lambda _, x, *, axes: x[*(slice(None, None, -1 if k in axes else 1) for k in range(x.ndim)), ...],
+    lambda g, axes: flip(g, axes),
+    view=True,
+)
+
+
+def flip(x: TensorLike, /, axis: Axes = None) -> Tensor:
+    """Return a view that runs backward along `axis`, or along all axes.
+
+    Examples
+    --------
+    >>> nbt.flip([1, 2, 3])
+    Tensor([3, 2, 1])
+    """
+    x = as_tensor(x, "flip")
+    return apply(_FLIP, x, axes=shapes.as_axes(axis, x.ndim, "flip"))

@@ -1,0 +1,217 @@
+"""The one writer, behind setitem and the in-place operators.
+
+A write counts up the storage's version. If gradients are involved it is also recorded, as a scatter
+into the base tensor, and each view of that base is derived from it afresh when it is next used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbtensor._base import indexing, shapes
+from nbtensor._base.dtypes import Array, int64
+from nbtensor._core.apply import apply, common_device, kernels_for, node_of, record
+from nbtensor._core.grad_mode import is_recording
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import TensorLike, as_tensor, is_tracked, storage_of, wrap
+from nbtensor._ops.chain import flat
+from nbtensor._ops.elementwise import Elementwise
+from nbtensor._ops.index import GATHER, SPREAD, Selected
+from nbtensor._ops.selection import where
+from nbtensor._runtime.kernel import address
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
+    """Assign as NumPy does. Where an index repeats, the last value wins."""
+    selected = Selected(x, key, "setitem")
+    target, axis, kernels = selected.view, selected.axis, kernels_for(x.device)
+    source = as_tensor(value, "setitem", x.device, x.dtype)
+    recorded = _admit(target, [source], "setitem")
+    mask = selected.whole_mask()
+    if mask is not None and not source.ndim and not recorded:
+        fill = kernels.elementwise.copy(source._data, x.dtype)
+        _write(target, lambda: kernels.mask.fill(target._data, _apart(mask, target, aligned=True), fill))
+        return
+    indices = [_apart(index, target) for index in selected.indices()]
+    shape = indexing.gathered_shape(target.shape, axis, [index.shape for index in indices])
+    source = _fitted(source, shape)
+    if indices:
+        values = _apart(source if source.dtype == x.dtype else source.astype(x.dtype), target)
+        store = lambda: kernels.index.scatter(target._data, axis, indices, values, add=False)  # noqa: E731
+    elif _same_elements(source._data, target._data):  # as at the end of `x[i] += y`
+        store = lambda: None  # noqa: E731
+    else:
+        store = lambda: kernels.elementwise.assign(target._data, _apart(source, target))  # noqa: E731
+    _write(target, store, (source, axis, indices) if recorded else None)
+
+
+def in_place(
+    op: Elementwise, function: Callable[..., Tensor] | None = None
+) -> Callable[[Tensor, TensorLike], Tensor]:
+    """The method for `x op= y`. With `function`, that computes the result, which is then stored."""
+
+    def update(x: Tensor, y: TensorLike, /) -> Tensor:
+        (_, other), loop, size = op.bind((x, y))
+        if not np.can_cast(loop.program.dtype, x.dtype, "same_kind"):
+            raise TypeError(f"{op.name}: cannot store a result of {loop.program.dtype} in {x.dtype} in place")
+        if not shapes.broadcasts_to(other.shape, x.shape):
+            raise ValueError(f"{op.name}: cannot broadcast shape {other.shape} to {x.shape} in place")
+        if _admit(x, [other], op.name):  # the rule may need values that the write is about to replace
+            shares = np.may_share_memory(other._data, x._data)
+            x[...] = (function or op)(x.copy(), other.copy() if shares else other)
+        elif function is not None or shapes.may_overlap_itself(x._data):
+            x[...] = (function or op)(x, y)
+        else:
+            program = loop.program
+            if program.dtype != x.dtype:
+                program = program.then("x", x.dtype, x.dtype)
+            arrays = [x._data, _apart(other, x, aligned=True)]
+            _write(
+                x,
+                lambda: kernels_for(x.device).elementwise.compute(program, loop.ufunc, arrays, size, x._data),
+            )
+        return x
+
+    return update
+
+
+def catch_up(x: Tensor) -> None:
+    """Bring the node of `x` up to date with the writes to its storage."""
+    base, version = _base_of(x), storage_of(x).version
+    if base._node is not None and not base._node.is_leaf:
+        if base._version != version:
+            raise RuntimeError(
+                "this tensor was overwritten under no_grad or through a detached alias, so its graph no longer "
+                "describes it; detach() it, or make the write with gradients on"
+            )
+        if x is not base:
+            x._node = record(_VIEW, x, [base, wrap(_positions(x._data, base._data), x.device)], {})
+    x._version = version
+
+
+def _admit(target: Tensor, sources: Sequence[Tensor], op: str) -> bool:
+    """Raise unless `target` may be written, and return whether the write must be recorded."""
+    common_device([target, *sources], op)
+    if not target._data.flags.writeable:
+        raise ValueError(f"{op}: the tensor is read-only; write to a copy instead")
+    base = _base_of(target)
+    if not is_recording() or target.dtype.kind != "f" or not any(map(is_tracked, (base, *sources))):
+        return False
+    if (node := node_of(base)) is not None and node.is_leaf:
+        raise RuntimeError(
+            f"{op}: cannot write to a leaf that requires gradients; use no_grad(), or write to a copy"
+        )
+    if shapes.may_overlap_itself(base._data):
+        raise RuntimeError(
+            f"{op}: cannot differentiate a write to overlapping memory; write to a copy instead"
+        )
+    return True
+
+
+def _write(
+    target: Tensor, store: Callable[[], object], history: tuple[Tensor, int, list[Array]] | None = None
+) -> None:
+    """Run `store`. `history` is the source, and the axis and indices at which it goes into `target`."""
+    base, storage, node = _base_of(target), storage_of(target), None
+    if history is not None:
+        source, axis, indices = history
+        if not indices and _same_elements(target._data, base._data):
+            node = record(_REPLACE, base, [base, source], {})
+        else:
+            positions = _positions(target._data, base._data)
+            if indices:
+                positions = kernels_for(target.device).index.gather(positions, axis, indices)
+            node = record(
+                _SCATTER, base, [base, source, wrap(positions, target.device)], {"repeats": bool(indices)}
+            )
+    storage.version += 1  # first, so that an interrupted write still counts
+    store()
+    if node is not None:
+        base._node, base._version = node, storage.version
+
+
+def _recorded_only(_: Any, x: Array, source: Array, positions: Array) -> Array:
+    raise AssertionError("the writer does this in place")
+
+
+def _erase(kernels: Any, x: Array, positions: Array) -> Array:
+    out = kernels.elementwise.copy(x)
+    kernels.index.scatter(out.reshape(-1), 0, [positions], np.zeros((), x.dtype), add=False)
+    return out
+
+
+def _last_writes(kernels: Any, positions: Array, *, size: int) -> Array:
+    turns, last = np.arange(positions.size).reshape(positions.shape), np.empty(size, int64)
+    kernels.index.scatter(last, 0, [positions], turns, add=False)
+    return np.asarray(kernels.index.gather(last, 0, [positions]) == turns)
+
+
+def _source_rule(g: Tensor, positions: Tensor, repeats: bool) -> Tensor:
+    picked = apply(GATHER, g.reshape(-1), positions, axis=0)
+    return where(apply(_LAST_WRITES, positions, size=g.size), picked, 0) if repeats else picked
+
+
+def _view_rule(g: Tensor, positions: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
+    return apply(SPREAD, g, positions, axis=0, shape=(int(np.prod(shapes[0])),)).reshape(shapes[0])
+
+
+def _erase_rule(g: Tensor, positions: Tensor) -> Tensor:
+    return apply(_ERASE, g, positions)
+
+
+_ERASE = Primitive("setitem", _erase, _erase_rule)
+_LAST_WRITES = Primitive("setitem", _last_writes)
+_SCATTER = Primitive("setitem", _recorded_only, _erase_rule, _source_rule)
+_REPLACE = Primitive("setitem", _recorded_only, flat, lambda g: g)
+_VIEW = Primitive("view", _recorded_only, _view_rule, inputs=("x", "positions"))
+
+
+def _base_of(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base
+
+
+def _positions(view: Array, base: Array) -> Array:
+    """Where each element of `view` is in `base`, counted in C order."""
+    lines = np.indices(view.shape, sparse=True)
+    offsets = np.full(view.shape, address(view) - address(base), int64)
+    for line, stride in zip(lines, view.strides, strict=True):
+        offsets += line * stride
+    if base.flags.c_contiguous:
+        return np.asarray(offsets // base.itemsize)
+    axes = [
+        axis
+        for axis in zip(base.strides, base.shape, shapes.dense_strides(base.shape), strict=True)
+        if axis[1] > 1
+    ]
+    offsets -= sum(stride * (size - 1) for stride, size, _ in axes if stride < 0)
+    positions = np.zeros(view.shape, int64)
+    for stride, size, step in sorted(axes, key=lambda axis: -abs(axis[0])):
+        index, offsets = np.divmod(offsets, abs(stride))
+        positions += (index if stride > 0 else size - 1 - index) * step
+    return positions
+
+
+def _fitted(source: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`source` without the leading axes of size 1 that it has beyond those of `shape`."""
+    extra = max(0, source.ndim - len(shape))
+    if source.shape[:extra] != (1,) * extra or not shapes.broadcasts_to(source.shape[extra:], shape):
+        raise ValueError(f"setitem: cannot broadcast a value of shape {source.shape} to {shape}")
+    return source.reshape(source.shape[extra:]) if extra else source
+
+
+def _same_elements(a: Array, b: Array) -> bool:
+    return address(a) == address(b) and (a.shape, a.strides, a.dtype) == (b.shape, b.strides, b.dtype)
+
+
+def _apart(source: Tensor, target: Tensor, aligned: bool = False) -> Array:
+    """The data of `source`, copied if the write could change it. `aligned` reads each element just before."""
+    data = source._data
+    if not np.may_share_memory(data, target._data) or (aligned and _same_elements(data, target._data)):
+        return data
+    return kernels_for(source.device).elementwise.copy(data)

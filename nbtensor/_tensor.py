@@ -1,0 +1,340 @@
+"""`Tensor`: its properties, Python's protocols, and the table of its methods."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from nbtensor import _backward
+from nbtensor._base import dtypes
+from nbtensor._base.devices import CPU
+from nbtensor._base.dtypes import Array, DType
+from nbtensor._core.grad_mode import no_grad
+from nbtensor._core.state import TensorLike, TensorState, is_tracked
+from nbtensor._ops import (
+    arithmetic,
+    comparison,
+    conversion,
+    exponential,
+    index,
+    logic,
+    matmul,
+    reduction,
+    rounding,
+    selection,
+    softmax,
+    sort,
+    trigonometric,
+    views,
+    write,
+)
+
+_OPERANDS = (TensorState, int, float, np.ndarray, np.generic, list, tuple, range)
+
+
+def _operator(
+    function: Callable[..., Tensor],
+) -> Callable[[Tensor, TensorLike], Tensor]:
+    """`function` as an operator, which lets a foreign type on the other side have its turn."""
+    return lambda x, y: function(x, y) if isinstance(y, _OPERANDS) else NotImplemented
+
+
+def _reflected(
+    function: Callable[..., Tensor],
+) -> Callable[[Tensor, TensorLike], Tensor]:
+    return lambda x, y: function(y, x) if isinstance(y, _OPERANDS) else NotImplemented
+
+
+class Tensor(TensorState):
+    """An n-dimensional array of numbers, which can track gradients.
+
+    The constructor copies `data` and starts a new graph. `asarray` shares memory, and keeps the graph.
+
+    Parameters
+    ----------
+    data
+        A NumPy array, a tensor, a number, or nested lists of numbers.
+    dtype
+        bool, an integer type, float32 or float64. By default it is that of `data`.
+    device
+        "cpu", or "cpu:N", which is a label over the same host memory.
+    requires_grad
+        Track gradients for this tensor.
+
+    Examples
+    --------
+    >>> x = nbt.Tensor([[1, 2], [3, 4]], nbt.float32)
+    >>> x[:, 0] * 10
+    Tensor([10., 30.], dtype=float32)
+    """
+
+    _grad: Tensor | None = None
+
+    def __init__(
+        self,
+        data: TensorLike,
+        dtype: DTypeLike | None = None,
+        *,
+        device: str | None = None,
+        requires_grad: bool = False,
+    ) -> None:
+        with no_grad():
+            made = conversion.convert(data, dtype, device, True, False, "Tensor")
+        self._data, self._device = made._data, made._device
+        self.requires_grad_(requires_grad)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
+        return self._data.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self._data.ndim
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self._data.size
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the elements take."""
+        return self._data.nbytes
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements, as a NumPy dtype."""
+        return self._data.dtype
+
+    @property
+    def device(self) -> str:
+        """Where the elements are."""
+        return self._device
+
+    @property
+    def T(self) -> Tensor:
+        """A view with the axes in reverse order."""
+        return self.transpose()
+
+    @property
+    def mT(self) -> Tensor:
+        """A view with the last two axes swapped."""
+        return views.matrix_transpose(self)
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether gradients are tracked for this tensor."""
+        return is_tracked(self)
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.requires_grad_(value)
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient that `backward` has added up. Set it to None to start afresh."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: TensorLike | None) -> None:
+        if value is not None:
+            value = conversion.convert(value, self.dtype, self.device, None, False, "grad")
+            if value.shape != self.shape:
+                raise ValueError(
+                    f"grad: the gradient has shape {value.shape}, but the tensor has {self.shape}"
+                )
+        self._grad = value
+
+    def item(self) -> Any:
+        """Return the only element as a Python number."""
+        if self.size != 1:
+            raise ValueError(f"item: the tensor has shape {self.shape}, not one element")
+        return self._data.item()
+
+    def tolist(self) -> Any:
+        """Return the elements as nested lists of Python numbers."""
+        return self._data.tolist()
+
+    def reshape(self, *shape: int | Sequence[int], copy: bool | None = None) -> Tensor:
+        """Return `nbtensor.reshape` of this tensor. The sizes may be given one by one."""
+        return views.reshape(self, _unpacked(shape), copy=copy)
+
+    def transpose(self, *axes: int | Sequence[int]) -> Tensor:
+        """Return a view with the axes in this order, or by default in reverse."""
+        return views.permute_dims(self, _unpacked(axes) if axes else range(self.ndim)[::-1])
+
+    def flatten(self) -> Tensor:
+        """Return a copy with one axis."""
+        return views.reshape(self, -1, copy=True)
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        fields = [np.array2string(self._data, separator=", ", prefix=f"{name}(")]
+        if self.size > np.get_printoptions()["threshold"] or (not self.size and self.ndim > 1):
+            fields.append(f"shape={self.shape}")
+        if self.dtype not in (dtypes.bool_, dtypes.int64, dtypes.float64) or not self.size:
+            fields.append(f"dtype={self.dtype}")
+        if self.device is not CPU:
+            fields.append(f"device={self.device!r}")
+        if self.requires_grad:
+            fields.append("requires_grad=True")
+        return f"{name}({', '.join(fields)})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self._scalar("a formatted number"), spec) if spec else repr(self)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, value: TensorLike) -> bool:
+        return bool(comparison.equal(self, value).any())
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(f"the truth of a tensor of shape {self.shape} is ambiguous; use any() or all()")
+        return bool(self._data.item())
+
+    def __int__(self) -> int:
+        return int(self._scalar("an int"))
+
+    def __float__(self) -> float:
+        return float(self._scalar("a float"))
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu":
+            raise TypeError(f"a tensor of {self.dtype} cannot be an index")
+        return self._scalar("an index")
+
+    def _scalar(self, what: str) -> Any:
+        if self.ndim:
+            raise TypeError(f"only a 0-d tensor can be {what}, not one of shape {self.shape}")
+        return self._data.item()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.array(self._data if copy else self.numpy(), dtype, copy=copy)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles hold the values, the gradient and the user's attributes, but no graph."""
+        extras = {
+            name: value for name, value in vars(self).items() if name not in TensorState.__annotations__
+        }
+        return (
+            _rebuild,
+            (type(self), self._data, self.device, self.requires_grad),
+            extras,
+        )
+
+    __array_ufunc__ = None  # NumPy's operators then hand over to ours
+    __hash__ = object.__hash__
+    _catch_up = write.catch_up
+
+    __getitem__ = index.getitem
+    __setitem__ = write.setitem
+    __neg__ = arithmetic.negative
+    __pos__ = arithmetic.positive
+    __abs__ = arithmetic.abs
+    __invert__ = logic.bitwise_invert
+    __eq__ = _operator(comparison.equal)  # type: ignore[assignment]
+    __ne__ = _operator(comparison.not_equal)  # type: ignore[assignment]
+    __lt__ = _operator(comparison.less)
+    __le__ = _operator(comparison.less_equal)
+    __gt__ = _operator(comparison.greater)
+    __ge__ = _operator(comparison.greater_equal)
+    __add__ = _operator(arithmetic.ADD.binary)
+    __radd__ = _reflected(arithmetic.add)
+    __iadd__ = write.in_place(arithmetic.ADD)
+    __sub__ = _operator(arithmetic.SUBTRACT.binary)
+    __rsub__ = _reflected(arithmetic.subtract)
+    __isub__ = write.in_place(arithmetic.SUBTRACT)
+    __mul__ = _operator(arithmetic.MULTIPLY.binary)
+    __rmul__ = _reflected(arithmetic.multiply)
+    __imul__ = write.in_place(arithmetic.MULTIPLY)
+    __truediv__ = _operator(arithmetic.DIVIDE.binary)
+    __rtruediv__ = _reflected(arithmetic.divide)
+    __itruediv__ = write.in_place(arithmetic.DIVIDE)
+    __floordiv__ = _operator(arithmetic.FLOOR_DIVIDE.binary)
+    __rfloordiv__ = _reflected(arithmetic.floor_divide)
+    __ifloordiv__ = write.in_place(arithmetic.FLOOR_DIVIDE)
+    __mod__ = _operator(arithmetic.REMAINDER.binary)
+    __rmod__ = _reflected(arithmetic.remainder)
+    __imod__ = write.in_place(arithmetic.REMAINDER)
+    __pow__ = _operator(arithmetic.pow)
+    __rpow__ = _reflected(arithmetic.pow)
+    __ipow__ = write.in_place(arithmetic.POW, arithmetic.pow)
+    __and__ = _operator(logic.BITWISE_AND.binary)
+    __rand__ = _reflected(logic.bitwise_and)
+    __iand__ = write.in_place(logic.BITWISE_AND)
+    __or__ = _operator(logic.BITWISE_OR.binary)
+    __ror__ = _reflected(logic.bitwise_or)
+    __ior__ = write.in_place(logic.BITWISE_OR)
+    __xor__ = _operator(logic.BITWISE_XOR.binary)
+    __rxor__ = _reflected(logic.bitwise_xor)
+    __ixor__ = write.in_place(logic.BITWISE_XOR)
+    __lshift__ = _operator(logic.BITWISE_LEFT_SHIFT.binary)
+    __rlshift__ = _reflected(logic.bitwise_left_shift)
+    __ilshift__ = write.in_place(logic.BITWISE_LEFT_SHIFT)
+    __rshift__ = _operator(logic.BITWISE_RIGHT_SHIFT.binary)
+    __rrshift__ = _reflected(logic.bitwise_right_shift)
+    __irshift__ = write.in_place(logic.BITWISE_RIGHT_SHIFT)
+    __matmul__ = _operator(matmul.matmul)
+    __rmatmul__ = _reflected(matmul.matmul)
+
+    backward = _backward.backward
+    gradient = _backward.gradient
+    astype = conversion.astype
+    copy = conversion.copy
+    detach = conversion.detach
+    numpy = conversion.numpy
+    requires_grad_ = conversion.requires_grad_
+    to = conversion.to
+    squeeze = views.squeeze
+    abs = arithmetic.abs
+    sqrt = arithmetic.sqrt
+    square = arithmetic.square
+    exp = exponential.exp
+    log = exponential.log
+    sigmoid = exponential.sigmoid
+    tanh = exponential.tanh
+    cos = trigonometric.cos
+    sin = trigonometric.sin
+    round = rounding.round
+    clip = selection.clip
+    relu = selection.relu
+    all = reduction.all
+    any = reduction.any
+    argmax = reduction.argmax
+    argmin = reduction.argmin
+    max = reduction.max
+    mean = reduction.mean
+    min = reduction.min
+    prod = reduction.prod
+    std = reduction.std
+    sum = reduction.sum
+    var = reduction.var
+    nonzero = index.nonzero
+    take = index.take
+    log_softmax = softmax.log_softmax
+    logsumexp = softmax.logsumexp
+    softmax = softmax.softmax
+    argsort = sort.argsort
+    top_k = sort.top_k
+
+
+def _unpacked(values: tuple[Any, ...]) -> Any:
+    return values[0] if len(values) == 1 else values
+
+
+def _rebuild(kind: type[Tensor], data: Array, device: str, requires_grad: bool) -> Tensor:
+    tensor = kind.__new__(kind)
+    Tensor.__init__(tensor, data, device=device, requires_grad=requires_grad)
+    return tensor
