@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -32,19 +32,22 @@ from nbtensor._ops import (
     write,
 )
 
+Unary: TypeAlias = Callable[["Tensor"], "Tensor"]
+Binary: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
+
 _OPERANDS = (TensorState, int, float, np.ndarray, np.generic, list, tuple, range)
 
 
 def _operator(
     function: Callable[..., Tensor],
-) -> Callable[[Tensor, TensorLike], Tensor]:
+) -> Binary:
     """`function` as an operator, which lets a foreign type on the other side have its turn."""
     return lambda x, y: function(x, y) if isinstance(y, _OPERANDS) else NotImplemented
 
 
 def _reflected(
     function: Callable[..., Tensor],
-) -> Callable[[Tensor, TensorLike], Tensor]:
+) -> Binary:
     return lambda x, y: function(y, x) if isinstance(y, _OPERANDS) else NotImplemented
 
 
@@ -240,54 +243,54 @@ class Tensor(TensorState):
 
     __getitem__ = index.getitem
     __setitem__ = write.setitem
-    __neg__ = arithmetic.negative
-    __pos__ = arithmetic.positive
-    __abs__ = arithmetic.abs
-    __invert__ = logic.bitwise_invert
-    __eq__ = _operator(comparison.equal)  # type: ignore[assignment]
-    __ne__ = _operator(comparison.not_equal)  # type: ignore[assignment]
-    __lt__ = _operator(comparison.less)
-    __le__ = _operator(comparison.less_equal)
-    __gt__ = _operator(comparison.greater)
-    __ge__ = _operator(comparison.greater_equal)
-    __add__ = _operator(arithmetic.ADD.binary)
-    __radd__ = _reflected(arithmetic.add)
-    __iadd__ = write.in_place(arithmetic.ADD)
-    __sub__ = _operator(arithmetic.SUBTRACT.binary)
-    __rsub__ = _reflected(arithmetic.subtract)
-    __isub__ = write.in_place(arithmetic.SUBTRACT)
-    __mul__ = _operator(arithmetic.MULTIPLY.binary)
-    __rmul__ = _reflected(arithmetic.multiply)
-    __imul__ = write.in_place(arithmetic.MULTIPLY)
-    __truediv__ = _operator(arithmetic.DIVIDE.binary)
-    __rtruediv__ = _reflected(arithmetic.divide)
-    __itruediv__ = write.in_place(arithmetic.DIVIDE)
-    __floordiv__ = _operator(arithmetic.FLOOR_DIVIDE.binary)
-    __rfloordiv__ = _reflected(arithmetic.floor_divide)
-    __ifloordiv__ = write.in_place(arithmetic.FLOOR_DIVIDE)
-    __mod__ = _operator(arithmetic.REMAINDER.binary)
-    __rmod__ = _reflected(arithmetic.remainder)
-    __imod__ = write.in_place(arithmetic.REMAINDER)
-    __pow__ = _operator(arithmetic.pow)
-    __rpow__ = _reflected(arithmetic.pow)
-    __ipow__ = write.in_place(arithmetic.POW, arithmetic.pow)
-    __and__ = _operator(logic.BITWISE_AND.binary)
-    __rand__ = _reflected(logic.bitwise_and)
-    __iand__ = write.in_place(logic.BITWISE_AND)
-    __or__ = _operator(logic.BITWISE_OR.binary)
-    __ror__ = _reflected(logic.bitwise_or)
-    __ior__ = write.in_place(logic.BITWISE_OR)
-    __xor__ = _operator(logic.BITWISE_XOR.binary)
-    __rxor__ = _reflected(logic.bitwise_xor)
-    __ixor__ = write.in_place(logic.BITWISE_XOR)
-    __lshift__ = _operator(logic.BITWISE_LEFT_SHIFT.binary)
-    __rlshift__ = _reflected(logic.bitwise_left_shift)
-    __ilshift__ = write.in_place(logic.BITWISE_LEFT_SHIFT)
-    __rshift__ = _operator(logic.BITWISE_RIGHT_SHIFT.binary)
-    __rrshift__ = _reflected(logic.bitwise_right_shift)
-    __irshift__ = write.in_place(logic.BITWISE_RIGHT_SHIFT)
-    __matmul__ = _operator(matmul.matmul)
-    __rmatmul__ = _reflected(matmul.matmul)
+    __neg__: ClassVar[Unary] = arithmetic.negative
+    __pos__: ClassVar[Unary] = arithmetic.positive
+    __abs__: ClassVar[Unary] = arithmetic.abs
+    __invert__: ClassVar[Unary] = logic.bitwise_invert
+    __eq__: ClassVar[Binary] = _operator(comparison.equal)  # type: ignore[assignment]
+    __ne__: ClassVar[Binary] = _operator(comparison.not_equal)  # type: ignore[assignment]
+    __lt__: ClassVar[Binary] = _operator(comparison.less)
+    __le__: ClassVar[Binary] = _operator(comparison.less_equal)
+    __gt__: ClassVar[Binary] = _operator(comparison.greater)
+    __ge__: ClassVar[Binary] = _operator(comparison.greater_equal)
+    __add__: ClassVar[Binary] = _operator(arithmetic.ADD.binary)
+    __radd__: ClassVar[Binary] = _reflected(arithmetic.add)
+    __iadd__: ClassVar[Binary] = write.in_place(arithmetic.ADD)
+    __sub__: ClassVar[Binary] = _operator(arithmetic.SUBTRACT.binary)
+    __rsub__: ClassVar[Binary] = _reflected(arithmetic.subtract)
+    __isub__: ClassVar[Binary] = write.in_place(arithmetic.SUBTRACT)
+    __mul__: ClassVar[Binary] = _operator(arithmetic.MULTIPLY.binary)
+    __rmul__: ClassVar[Binary] = _reflected(arithmetic.multiply)
+    __imul__: ClassVar[Binary] = write.in_place(arithmetic.MULTIPLY)
+    __truediv__: ClassVar[Binary] = _operator(arithmetic.DIVIDE.binary)
+    __rtruediv__: ClassVar[Binary] = _reflected(arithmetic.divide)
+    __itruediv__: ClassVar[Binary] = write.in_place(arithmetic.DIVIDE)
+    __floordiv__: ClassVar[Binary] = _operator(arithmetic.FLOOR_DIVIDE.binary)
+    __rfloordiv__: ClassVar[Binary] = _reflected(arithmetic.floor_divide)
+    __ifloordiv__: ClassVar[Binary] = write.in_place(arithmetic.FLOOR_DIVIDE)
+    __mod__: ClassVar[Binary] = _operator(arithmetic.REMAINDER.binary)
+    __rmod__: ClassVar[Binary] = _reflected(arithmetic.remainder)
+    __imod__: ClassVar[Binary] = write.in_place(arithmetic.REMAINDER)
+    __pow__: ClassVar[Binary] = _operator(arithmetic.pow)
+    __rpow__: ClassVar[Binary] = _reflected(arithmetic.pow)
+    __ipow__: ClassVar[Binary] = write.in_place(arithmetic.POW, arithmetic.pow)
+    __and__: ClassVar[Binary] = _operator(logic.BITWISE_AND.binary)
+    __rand__: ClassVar[Binary] = _reflected(logic.bitwise_and)
+    __iand__: ClassVar[Binary] = write.in_place(logic.BITWISE_AND)
+    __or__: ClassVar[Binary] = _operator(logic.BITWISE_OR.binary)
+    __ror__: ClassVar[Binary] = _reflected(logic.bitwise_or)
+    __ior__: ClassVar[Binary] = write.in_place(logic.BITWISE_OR)
+    __xor__: ClassVar[Binary] = _operator(logic.BITWISE_XOR.binary)
+    __rxor__: ClassVar[Binary] = _reflected(logic.bitwise_xor)
+    __ixor__: ClassVar[Binary] = write.in_place(logic.BITWISE_XOR)
+    __lshift__: ClassVar[Binary] = _operator(logic.BITWISE_LEFT_SHIFT.binary)
+    __rlshift__: ClassVar[Binary] = _reflected(logic.bitwise_left_shift)
+    __ilshift__: ClassVar[Binary] = write.in_place(logic.BITWISE_LEFT_SHIFT)
+    __rshift__: ClassVar[Binary] = _operator(logic.BITWISE_RIGHT_SHIFT.binary)
+    __rrshift__: ClassVar[Binary] = _reflected(logic.bitwise_right_shift)
+    __irshift__: ClassVar[Binary] = write.in_place(logic.BITWISE_RIGHT_SHIFT)
+    __matmul__: ClassVar[Binary] = _operator(matmul.matmul)
+    __rmatmul__: ClassVar[Binary] = _reflected(matmul.matmul)
 
     backward = _backward.backward
     gradient = _backward.gradient

@@ -56,8 +56,10 @@ def parse(key: Sequence[Any], shape: Shape, op: str) -> Selection:
         raise IndexError(f"{op}: too many indices: {used} for shape {shape}")
 
     view: list[Any] = []
-    picks, picked, places, axis = [], [], [], 0  # `picked` are axes of the view; `places`, items of the key
-    ndim = 0
+    picks: list[Pick] = []
+    picked: list[int] = []  # the axes of the view that they address
+    places: list[int] = []  # where they, and plain integers, stand in the key
+    axis = ndim = 0  # reached so far, in the array and in the view
     for place, item in enumerate(items):
         span = len(shape) - used if item is ... else _axes_used(item)
         if type(item) is int:

@@ -73,7 +73,8 @@ class Node:
             if not all(part.is_intact() for part in (saved if isinstance(saved, list) else [saved])):
                 what = "its result" if name == "out" else f"its input {name}"
                 raise RuntimeError(
-                    f"the gradient of {op} needs {what}, which has been overwritten since; write to a copy instead"
+                    f"the gradient of {op} needs {what}, which has been overwritten since; "
+                    "write to a copy instead"
                 )
 
     def pull_back(self, position: int, gradient: Tensor) -> Tensor:

@@ -77,7 +77,10 @@ def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None
     if isinstance(value, list | tuple):
         _refuse_tracked(value, op)
     if isinstance(value, list | tuple | range | int | float) and not isinstance(value, np.generic):
-        array, borrowed = quiet().run(np.array, value, dtype), False
+        try:
+            array, borrowed = quiet().run(np.array, value, dtype), False
+        except (OverflowError, TypeError, ValueError) as error:
+            raise type(error)(f"{op}: {error}") from None
     elif isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError(f"{op}: a masked array would lose its mask; pass `array.filled(value)`")
     else:

@@ -60,7 +60,7 @@ class Elementwise:
         return apply(self.primitive, *operands, loop=loop, size=size)
 
     def binary(self, x: Any, y: Any) -> Tensor:
-        """The same, with a short way for small untracked tensors, where `apply` would cost more than the op."""
+        """The same, with a short way for small untracked tensors, where `apply` costs more than the op."""
         try:
             a, b = x._data, y._data
             if x._node is y._node is x._base is y._base is None and x._device is y._device:

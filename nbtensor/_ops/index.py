@@ -11,7 +11,7 @@ from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import apply, common_device, kernels_for
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike, TensorState, as_tensor, wrap
+from nbtensor._core.state import TensorLike, TensorState, as_tensor, storage_of, wrap
 from nbtensor._ops.views import permute_dims, reshape
 
 if TYPE_CHECKING:
@@ -34,6 +34,14 @@ def _spread(kernels: Any, x: Array, *indices: Array, axis: int, shape: Shape) ->
     return out
 
 
+def _rechecked(indices: list[Tensor], shape: Shape, axis: int) -> list[Tensor]:
+    """Saved indices, made safe for a kernel: NumPy may have changed a large array where no sample looks."""
+    for k, index in enumerate(indices, axis):
+        if storage_of(index).exposed:
+            _check(index, shape[k], k, "backward")
+    return indices
+
+
 # Two pairs, in which each is the other's derivative.
 _SLICE: Primitive = Primitive(
     "getitem",
@@ -41,13 +49,19 @@ _SLICE: Primitive = Primitive(
     lambda g, shapes, key: apply(_EMBED, g, key=key, shape=shapes[0]),
     view=True,
 )
-_EMBED = Primitive("getitem", _embed, lambda g, key: apply(_SLICE, g, key=key))
+_EMBED: Primitive = Primitive("getitem", _embed, lambda g, key: apply(_SLICE, g, key=key))
 GATHER: Primitive = Primitive(
     "getitem",
     lambda kernels, x, *indices, axis: kernels.index.gather(x, axis, indices),
-    lambda g, indices, shapes, axis: apply(SPREAD, g, *indices, axis=axis, shape=shapes[0]),
+    lambda g, indices, shapes, axis: apply(
+        SPREAD, g, *_rechecked(indices, shapes[0], axis), axis=axis, shape=shapes[0]
+    ),
 )
-SPREAD = Primitive("getitem", _spread, lambda g, indices, axis: apply(GATHER, g, *indices, axis=axis))
+SPREAD: Primitive = Primitive(
+    "getitem",
+    _spread,
+    lambda g, indices, axis: apply(GATHER, g, *_rechecked(indices, g.shape, axis), axis=axis),
+)
 
 
 def _compress_rule(g: Tensor, mask: Tensor) -> Tensor:
@@ -168,7 +182,10 @@ def _index_add(kernels: Any, x: Array, values: Array, index: Array, *, axis: int
 
 
 _INDEX_ADD = Primitive(
-    "index_add", _index_add, lambda g: g, lambda g, index, axis: apply(GATHER, g, index, axis=axis)
+    "index_add",
+    _index_add,
+    lambda g: g,
+    lambda g, index, axis: apply(GATHER, g, *_rechecked([index], g.shape, axis), axis=axis),
 )
 
 
@@ -184,7 +201,7 @@ def index_add(x: TensorLike, indices: TensorLike, values: TensorLike, /, axis: i
     Tensor([4., 0., 2.])
     """
     x, index, axis = _along(x, indices, shapes.as_int(axis, "axis", "index_add"), "index_add")
-    weak = np.result_type(x.dtype, values) if type(values) in (int, float) else None  # type: ignore[arg-type]
+    weak = np.result_type(x.dtype, values) if type(values) in (int, float) else None
     values = as_tensor(values, "index_add", x.device, weak)
     if x.dtype.kind == "b" or not np.can_cast(values.dtype, x.dtype, "same_kind"):
         raise TypeError(f"index_add: cannot add {values.dtype} into {x.dtype}; convert with astype")

@@ -85,7 +85,7 @@ def normalize(x: TensorLike, /, axis: Axes = -1, *, ord: float = 2) -> Tensor:
 
 
 def _singular_values(_: Any, x: Array) -> Array:
-    finite = np.isfinite(x).all((-2, -1), keepdims=True)
+    finite: Any = np.isfinite(x).all((-2, -1), keepdims=True)
     values = np.linalg.svd(np.where(finite, x, 0), compute_uv=False)
     return np.where(finite[..., 0], values, np.abs(x).max((-2, -1), initial=0)[..., None])
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class Reduction:
-    """`kernel(kernels, x, axes, **options)` keeps the reduced axes, and `rule` gets `axes` among its options."""
+    """`kernel(kernels, x, axes, **options)` keeps the reduced axes. `rule` may ask for `axes`."""
 
     def __init__(
         self,

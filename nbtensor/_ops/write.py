@@ -59,7 +59,7 @@ def in_place(
     def update(x: Tensor, y: TensorLike, /) -> Tensor:
         (_, other), loop, size = op.bind((x, y))
         if not np.can_cast(loop.program.dtype, x.dtype, "same_kind"):
-            raise TypeError(f"{op.name}: cannot store a result of {loop.program.dtype} in {x.dtype} in place")
+            raise TypeError(f"{op.name}: cannot store {loop.program.dtype} in {x.dtype} in place")
         if not shapes.broadcasts_to(other.shape, x.shape):
             raise ValueError(f"{op.name}: cannot broadcast shape {other.shape} to {x.shape} in place")
         if _admit(x, [other], op.name):  # the rule may need values that the write is about to replace
@@ -178,7 +178,7 @@ def _base_of(x: Tensor) -> Tensor:
 
 def _positions(view: Array, base: Array) -> Array:
     """Where each element of `view` is in `base`, counted in C order."""
-    lines = np.indices(view.shape, sparse=True)
+    lines: Sequence[Array] = np.indices(view.shape, sparse=True)
     offsets = np.full(view.shape, address(view) - address(base), int64)
     for line, stride in zip(lines, view.strides, strict=True):
         offsets += line * stride

@@ -77,7 +77,9 @@ def _give_back(address: int, block: NDArray[np.uint8]) -> None:
 class _Lease:
     __slots__ = ("__array_interface__", "_held")
 
-    def __init__(self, address: int, block: NDArray[np.uint8], shape: tuple[int, ...], dtype: np.dtype[Any]):
+    def __init__(
+        self, address: int, block: NDArray[np.uint8], shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> None:
         self._held = address, block
         self.__array_interface__ = {
             "data": (address, False),

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.dtypes import SIGNED, Array, DType, int64
+from nbtensor._base.dtypes import Array, DType, int64
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tiles, tuning
@@ -64,7 +64,7 @@ def evaluate(program: Program, arrays: Sequence[Array], out: Array | None = None
     layouts = tuple([(a.shape, a.strides, a.itemsize) for a in (*arrays, out)])
     plan = _plan(layouts, bases.count(bases[-1]) > 1, tuning.tile_bytes, tuning.cache_bytes())
     tasks = 1 if plan.serial else tuning.task_count(out.size, plan.tiles)
-    options = _loop(program), plan.tiles, tasks, plan.flat, plan.streamed
+    options = _loop(program) if program.steps else 0, plan.tiles, tasks, plan.flat, plan.streamed
     _drive.run(tasks, plan.table, np.array(bases, int64), plan.scratch, *options)
     return out
 
@@ -89,8 +89,7 @@ def assign(target: Array, source: Array) -> Array:
     if tuning.is_small(target.size):
         quiet().run(np.copyto, target, source, "unsafe")
     elif source.dtype == target.dtype:
-        item = SIGNED[target.itemsize]
-        evaluate(cast(item, item), [source], target)
+        evaluate(Program((source.dtype,)), [source], target)
     else:
         evaluate(cast(source.dtype, target.dtype), [source], target)
     return target
@@ -103,6 +102,8 @@ def copy(x: Array, dtype: DType | None = None) -> Array:
 
 def contiguous(x: Array, dtype: DType | None = None) -> Array:
     """`x` in C order, copied only if it must be."""
+    if not tuning.is_small(x.size):
+        _prepare_copy(x.dtype)
     return x if x.flags.c_contiguous and (dtype is None or dtype == x.dtype) else copy(x, dtype)
 
 
@@ -121,6 +122,11 @@ def concatenate(arrays: Sequence[Array], axis: int, dtype: DType) -> Array:
     return out
 
 
+@functools.cache
+def _prepare_copy(dtype: DType) -> None:
+    evaluate(Program((dtype,)), [np.zeros(1, dtype)])
+
+
 def _allocate(layouts: tuple[tuple[Shape, Shape], ...], dtype: DType) -> Array:
     shape, order = _result_layout(layouts)
     out = buffer_pool.empty(shape, dtype)
@@ -129,7 +135,7 @@ def _allocate(layouts: tuple[tuple[Shape, Shape], ...], dtype: DType) -> Array:
 
 @functools.lru_cache(maxsize=512)
 def _result_layout(layouts: tuple[tuple[Shape, Shape], ...]) -> tuple[Shape, Shape | None]:
-    """The shape to allocate and how to transpose it: C order, unless the full-size inputs agree on another."""
+    """The shape to allocate and how to transpose it: C order, unless the full inputs agree on another."""
     shape = shapes.broadcast("elementwise", *(own for own, _ in layouts))
     long_axes = [axis for axis, size in enumerate(shape) if size > 1]
     orders = {
@@ -215,10 +221,13 @@ def _drive(
     for tile in range(tile_count * task // tasks, tile_count * (task + 1) // tasks):
         rows, columns = locate(table, bases, tile, frame)
         stage(table, frame, inputs, rows, columns)
-        call(loop, address_of(frame), 1 if flat else rows, rows * columns if flat else columns)
-        if record[ACCESS] == DIRECT:
-            continue
-        if down == out[PITCH] and across == size:
+        if loop:
+            call(loop, address_of(frame), 1 if flat else rows, rows * columns if flat else columns)
+            if record[ACCESS] == DIRECT:
+                continue
+        else:  # a plain copy
+            out[AT], out[PITCH] = frame[AT], frame[PITCH]
+        if down == out[PITCH] == columns * size and across == size:
             rows, columns = 1, rows * columns
         if streamed:
             for row in range(rows):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from nbtensor._kernels.cpu.statistics import extreme_of
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, fence, pointer, select
-from nbtensor._runtime.jit import Function, Pointer, jitable
+from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Scratch, address, kernel_family
 from nbtensor._runtime.thread_count import get_num_threads
 
@@ -74,7 +74,8 @@ def scatter(target: Array, axis: int, indices: Sequence[Array], values: Array, a
     if not size:
         return
     if add and tuning.is_small(size):
-        quiet().run(np.add.at, target, (slice(None),) * axis + tuple(indices), values)
+        key: Any = (slice(None),) * axis + tuple(indices)
+        quiet().run(np.add.at, target, key, values)
         return
     if tuning.is_small(size):  # NumPy keeps to the order given only when all is laid out in that order
         index_shape = shapes.broadcast("index", *(index.shape for index in indices))
@@ -223,7 +224,7 @@ def _scatter(dtype: DType, add: bool) -> Function:
         part, floor = task // owners, low + task % owners * share
         for o in range(outer * part // slices, outer * (part + 1) // slices):
             for batch in range((count + BATCH - 1) // BATCH):
-                found = 0
+                found: Scalar = 0
                 for k in range(batch * BATCH, min(count, batch * BATCH + BATCH)):
                     offset = _offset(picks[k], wrap, stride)
                     mine[2 * found] = x + o * outer_stride + offset

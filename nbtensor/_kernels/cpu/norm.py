@@ -40,12 +40,12 @@ def vector_norm(x: Array, axes: Shape, order: float) -> Array:
     else:
         out = buffer_pool.empty(shape, dtype)
     for key in slabs(x.shape, axes):
-        part = out[*key, ...]
+        part = out[key]
         if order != 2:
-            part[...] = _scaled_norm(x[*key, ...], axes, order)
+            part[...] = _scaled_norm(x[key], axes, order)
         elif not SAFE_NORM < part.min() <= part.max() < math.inf:
             unsafe = ~((part > SAFE_NORM) & (part < math.inf))
-            np.copyto(part, _scaled_norm(x[*key, ...], axes, order), where=unsafe)
+            np.copyto(part, _scaled_norm(x[key], axes, order), where=unsafe)
     return out
 
 
@@ -54,7 +54,7 @@ def normalize(x: Array, axes: Shape, order: float) -> Array:
     out = buffer_pool.empty(x.shape, x.dtype)
     divide = formula("x / select(y == 0, like(y, 1), y)", (x.dtype, x.dtype), x.dtype)
     for key in slabs(x.shape, axes) if x.size else ():
-        part, target = x[*key, ...], out[*key, ...]
+        part, target = x[key], out[key]
         norms = vector_norm(part, axes, order)
         unusable = np.isinf(norms) | ((norms > 0) & (norms < np.finfo(x.dtype).smallest_normal))
         if unusable.any():  # the direction is still well defined, so bring those vectors into range

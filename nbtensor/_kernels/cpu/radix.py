@@ -33,7 +33,7 @@ def above(key: Scalar, low: Scalar) -> Scalar:
 
 
 @jitable
-def _digit(key: Scalar, low: Scalar, shift: int, mask: int) -> int:
+def _digit(key: Scalar, low: Scalar, shift: int, mask: int) -> Scalar:
     return np.int64(above(key, low) >> np.uint64(shift)) & mask
 
 

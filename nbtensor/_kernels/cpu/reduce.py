@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,7 +68,7 @@ def reduce(fold: Fold, arrays: Sequence[Array], axes: Shape, parameter: float = 
     return out
 
 
-def slabs(shape: Shape, axes: Shape) -> Iterator[tuple[slice, ...]]:
+def slabs(shape: Shape, axes: Shape) -> Iterator[tuple[Any, ...]]:
     """Keys that cut an array into parts with all of `axes` and few results each.
 
     Work that takes several passes goes slab by slab, so what it keeps between them stays small.
@@ -76,7 +76,7 @@ def slabs(shape: Shape, axes: Shape) -> Iterator[tuple[slice, ...]]:
     kept = [axis for axis, size in enumerate(shape) if axis not in axes and size > 1]
     results = math.prod(shape[axis] for axis in kept)
     if results <= tuning.slab_results:
-        yield (slice(None),) * len(shape)
+        yield (*[slice(None)] * len(shape), ...)
         return
     axis = kept[0]
     step = max(1, tuning.slab_results * shape[axis] // results)

@@ -38,7 +38,7 @@ def softmax(x: Array, axes: Shape, logarithm: bool) -> Array:
         _run_rows(x, out, length, logarithm)
     else:
         for key in slabs(x.shape, axes):
-            _in_passes(x[*key, ...], axes, out[*key, ...], logarithm)
+            _in_passes(x[key], axes, out[key], logarithm)
     return out
 
 
@@ -60,7 +60,7 @@ def logsumexp(x: Array, axes: Shape) -> Array:
     out = elementwise.full(shapes.collapsed(x.shape, axes), np.array(-np.inf, x.dtype))
     joined = formula("select(abs(x) < math.inf, x + y, x)", (x.dtype, float64), x.dtype, float64)
     for key in slabs(x.shape, axes) if x.size else ():
-        elementwise.evaluate(joined, _peak_and_sum(x[*key, ...], axes, "log(x)", float64), out[*key, ...])
+        elementwise.evaluate(joined, _peak_and_sum(x[key], axes, "log(x)", float64), out[key])
     return out
 
 

@@ -5,6 +5,8 @@ sort gives the keys to NumPy's SIMD sort, a part for each task. argsort has a ra
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from nbtensor._base.dtypes import SIGNED, Array, DType, int64
@@ -31,7 +33,7 @@ def sort(x: Array, descending: bool) -> Array:
         parts = []
         for row, target in zip(keys, dealt, strict=True):
             bounds = partition.partition(row, target, None).tolist()
-            parts += [target[start:stop] for start, stop in zip(bounds, bounds[1:], strict=False)]
+            parts += [target[start:stop] for start, stop in itertools.pairwise(bounds)]
         keys = dealt
     else:
         tasks = tuning.task_count(x.size, rows)

@@ -59,7 +59,7 @@ def variance(x: Array, axes: Shape, correction: float, root: bool) -> Array:
     fold = summing(squares, "math.sqrt(x / y)" if root else "x / y", dtype)
     out = buffer_pool.empty(shapes.collapsed(x.shape, axes), dtype)
     for key in slabs(x.shape, axes):
-        part = x[*key, ...]
+        part = x[key]
         centre = reduce(
             summing(formula("x", (x.dtype,), float64, float64), "x / y", float64),
             [part],

@@ -16,7 +16,7 @@ import numpy as np
 from nbtensor._base.dtypes import Array, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu.move import mover
-from nbtensor._runtime.intrinsics import address_of, advance, call
+from nbtensor._runtime.intrinsics import address_of, advance, call, like
 from nbtensor._runtime.jit import Pointer, jitable
 from nbtensor._runtime.kernel import Scratch
 
@@ -130,7 +130,7 @@ def locate(table: Pointer, bases: Pointer, tile: int, frame: Pointer) -> tuple[i
         if tile < extent:
             tile = 0
         else:
-            tile = np.int64(np.uint64(tile) // np.uint64(extent))
+            tile = like(tile, np.uint64(tile) // np.uint64(extent))
             position -= tile * extent
         for k in range(table[OPERANDS]):
             frame[SLOT * k + ORIGIN] += position * record_of(table, k)[RECORD + axis]

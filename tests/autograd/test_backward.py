@@ -1,0 +1,138 @@
+import gc
+import threading
+import weakref
+
+import numpy as np
+import pytest
+
+import nbtensor as nbt
+from tests.checks import assert_close, assert_same, tracked
+
+
+def test_nothing_is_tracked_unless_asked():
+    assert not (nbt.ones(2) * 2).requires_grad
+    assert not (tracked([1.0]) > 0).requires_grad
+    with pytest.raises(TypeError, match="only float"):
+        tracked([1])
+
+
+def test_backward_accumulates_into_the_same_object():
+    x = tracked([1.0, 2])
+    x.sum().backward()
+    first = x.grad
+    (3 * x).sum().backward()
+    assert x.grad is first
+    assert_same(first, [4.0, 4])
+
+
+def test_gradients_share_memory_with_nothing():
+    x, y, seed = tracked([1.0, 2]), tracked([3.0, 4]), nbt.ones(2)
+    z = x + y
+    z.backward(seed)
+    x.grad[0] = 9
+    for other in (y.grad, z.grad, seed):
+        assert_same(other, [1.0, 1])
+
+
+def test_backward_fills_intermediates_that_are_still_held():
+    x = tracked([1.0, 2])
+    y = 2 * x
+    (y * y + y).sum().backward()
+    assert_same(y.grad, [5.0, 9])
+    assert_same(x.grad, [10.0, 18])
+
+
+def test_backward_frees_saved_values_unless_told_not_to():
+    x = tracked(2.0)
+    y = x * x
+    y.backward(retain_graph=True)
+    y.backward()
+    with pytest.raises(RuntimeError, match="retain_graph"):
+        y.backward()
+    assert x.grad.item() == 8
+
+
+def test_gradient_touches_no_grad_and_frees_nothing():
+    x = tracked(2.0)
+    y = x * x
+    z = y * x
+    for _ in range(2):
+        assert [slope.item() for slope in z.gradient(x, y, z)] == [12, 2, 1]
+    assert x.grad is None
+
+
+def test_gradient_needs_only_the_path_to_its_targets():
+    x, w = tracked([1.0]), tracked([2.0])
+    scale = nbt.ones(1)
+    y = (w * scale + x).sum()
+    scale[0] = 5
+    assert_same(y.gradient(x)[0], [1.0])
+
+
+def test_each_gradient_has_the_dtype_and_device_of_its_tensor():
+    x = tracked([1.0, 2], nbt.float32)
+    (x.astype(nbt.float64).to("cpu:1") * 2).sum().backward()
+    assert (x.grad.dtype, x.grad.device, x.grad.tolist()) == (nbt.float32, "cpu", [2, 2])
+
+
+def test_what_cannot_be_differentiated_says_what_to_do():
+    x = tracked([1.0, 2])
+    for target, advice in [
+        (tracked(1.0), "not computed from"),
+        (nbt.ones(2), "requires_grad"),
+        (nbt.arange(2), "astype"),
+    ]:
+        with pytest.raises(RuntimeError, match=advice):
+            x.sum().gradient(target)
+    with pytest.raises(RuntimeError, match="gradient="):
+        (x * 2).backward()
+    with pytest.raises(ValueError, match="shape"):
+        (x * 2).backward([1.0])
+    with pytest.raises(TypeError, match="stack"):
+        nbt.asarray([x[0], x[1]])
+
+
+def test_no_grad_holds_in_its_own_thread_only():
+    x, seen = tracked(1.0), []
+    with nbt.no_grad():
+        assert not (x * 2).requires_grad
+        other = threading.Thread(target=lambda: seen.append((x * 2).requires_grad))
+        other.start()
+        other.join()
+    assert seen == [True] and (x * 2).requires_grad
+
+
+def test_a_deep_graph_needs_no_recursion():
+    x = y = tracked(0.0)
+    for _ in range(100_000):
+        y = y + 1
+    y.backward()
+    del y
+    assert x.grad.item() == 1
+
+
+def test_a_graph_is_freed_without_the_cycle_collector():
+    gc.disable()
+    try:
+        y = nbt.exp(tracked([1.0]))
+        memory = weakref.ref(y._data)
+        del y
+        assert memory() is None
+    finally:
+        gc.enable()
+
+
+def test_the_fused_softmax_gradient_matches_the_rule(path):
+    random = np.random.default_rng(0)
+    x, weights = tracked(random.normal(size=(9, 70)), nbt.float32), random.normal(size=(9, 70))
+    y = nbt.softmax(x)
+    assert_close(
+        y.gradient(x, gradient=weights)[0], y.gradient(x, gradient=weights, create_graph=True)[0].numpy()
+    )
+
+
+def test_spectral_norms_refuse_a_second_derivative():
+    x = tracked(np.diag([1.0, 2]))
+    (slope,) = nbt.linalg.matrix_norm(x, ord=2).gradient(x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="first derivatives only"):
+        slope.sum().backward()

@@ -1,0 +1,78 @@
+"""Comparisons that many tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+import nbtensor as nbt
+
+ROOT = Path(__file__).parent.parent
+
+
+def assert_same(tensor, expected):
+    """Equal in shape, dtype and every value."""
+    np.testing.assert_array_equal(tensor.numpy(), np.asarray(expected), strict=True)
+
+
+def assert_close(tensor, expected, ulps=32):
+    """As `assert_same`, but floats may differ by `ulps` of their own size or of 1."""
+    expected = np.asarray(expected)
+    if expected.dtype.kind != "f":
+        return assert_same(tensor, expected)
+    tolerance = ulps * np.finfo(expected.dtype).eps
+    np.testing.assert_allclose(tensor.numpy(), expected, tolerance, tolerance, strict=True)
+
+
+def tracked(data, dtype=None):
+    return nbt.Tensor(data, dtype, requires_grad=True)
+
+
+def assert_gradients(function, arrays, order=1, seed=0):
+    """Compare the gradient of a random projection with central differences, along random directions."""
+    random, step = np.random.default_rng(seed), 1e-6
+    weights = random.normal(size=function(*map(tracked, arrays)).shape)
+
+    def projected(*inputs):
+        return (function(*inputs) * weights).sum()
+
+    def slopes(*inputs):
+        found = projected(*inputs).gradient(*inputs, create_graph=True)
+        return nbt.concat(found, axis=None) + sum(0 * x.sum() for x in inputs)  # tracked even if constant
+
+    inputs = list(map(tracked, arrays))
+    for k, slope in enumerate(projected(*inputs).gradient(*inputs)):
+        assert (slope.shape, slope.dtype) == (arrays[k].shape, arrays[k].dtype)
+        direction = random.normal(size=slope.shape)
+        moved = [[*arrays[:k], arrays[k] + sign * step * direction, *arrays[k + 1 :]] for sign in (1, -1)]
+        ends = [projected(*map(tracked, point)).item() for point in moved]
+        expected = (ends[0] - ends[1]) / (2 * step)
+        np.testing.assert_allclose((slope.numpy() * direction).sum(), expected, rtol=1e-5, atol=1e-6)
+    if order > 1:
+        assert_gradients(slopes, arrays, order - 1, seed + 1)
+
+
+def start_python(code, **environment):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | {k: str(v) for k, v in environment.items()}
+    source = "import sys, numpy as np, nbtensor as nbt\n" + textwrap.dedent(code)
+    pipe = subprocess.PIPE
+    return subprocess.Popen(
+        [sys.executable, "-c", source], env=environment, stdout=pipe, stderr=pipe, text=True
+    )
+
+
+def output_of(process):
+    try:
+        output, errors = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    return output.strip()
+
+
+def run_python(code, **environment):
+    """What `code` prints in a new interpreter, which has `sys`, `np` and `nbt`."""
+    return output_of(start_python(code, **environment))

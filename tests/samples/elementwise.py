@@ -1,0 +1,126 @@
+import numpy as np
+import scipy.special
+
+import nbtensor as nbt
+from tests.samples.row import EVERY, FLOATS, INTEGERS, NUMBERS, Call, Row, in_float64, narrowest_float
+
+POSITIVE, UNIT = (0.2, 3), (-0.9, 0.9)
+BITS = (*INTEGERS, "bool")
+MISMATCH = (ValueError, Call(np.ones(2, int), np.ones(3, int)))
+ON_FLOATS = (TypeError, Call(np.ones(2), np.ones(2)))
+
+
+def one(make):
+    return [Call(make(*shape)) for shape in [(), (0, 3), (131,), (3, 4, 5)]]
+
+
+def two(make):
+    pairs = [((), ()), ((0, 3), (3,)), ((131,), (131,)), ((3, 1, 70), (4, 1)), ((40, 3), (3,))]
+    scalars = [Call(make(9), 3), Call(2, make(9))] if make.dtype.kind != "b" else []
+    return [*(Call(make(*a), make(*b)) for a, b in pairs), *scalars]
+
+
+def unary(function, reference, dtypes=FLOATS, **options):
+    return Row(function, reference, one, dtypes, **options)
+
+
+def curve(function, reference, dtypes=FLOATS, **options):
+    return unary(function, in_float64(reference, narrowest_float), dtypes, **options)
+
+
+def binary(function, reference, dtypes=FLOATS, bad=(), **options):
+    return Row(function, reference, two, dtypes, bad=(MISMATCH, *bad), **options)
+
+
+def powers(make):
+    return [
+        *two(make),
+        *(Call(make(9), y) for y in ((0, 1, 2, 0.5, -1, 1.7) if make.dtype.kind == "f" else (0, 2))),
+    ]
+
+
+def choices(make):
+    return [
+        Call(make.mask(3, 1), make(3, 70), make(70)),
+        Call(make.mask(9), make(9), 1),
+        Call(True, make(2), make(2)),
+    ]
+
+
+def bounds(make):
+    return [
+        Call(make(3, 70), make(70), make(3, 1)),
+        Call(make(9), 0, 1),
+        Call(make(9), max=1),
+        Call(make(9), min=1),
+    ]
+
+
+def whole(ufunc):
+    return lambda x: ufunc(x) if x.dtype.kind == "f" else x
+
+
+ROWS = [
+    binary(nbt.add, np.add, EVERY, bad=[(OverflowError, Call(np.ones(2, np.uint8), 300))]),
+    binary(nbt.subtract, np.subtract, NUMBERS, bad=[(TypeError, Call(np.ones(2, bool), np.ones(2, bool)))]),
+    binary(nbt.multiply, np.multiply, EVERY),
+    binary(nbt.divide, np.divide, (*FLOATS, "int64"), domain=POSITIVE),
+    binary(nbt.floor_divide, np.floor_divide, NUMBERS),
+    binary(nbt.remainder, np.remainder, NUMBERS),
+    Row(nbt.pow, np.power, powers, NUMBERS, domain=POSITIVE, bad=[(ValueError, Call(np.arange(3), -1))]),
+    unary(nbt.negative, np.negative, NUMBERS, bad=[(TypeError, Call(np.ones(2, bool)))]),
+    unary(nbt.positive, np.positive, ("float64",)),
+    unary(nbt.abs, np.abs, EVERY),
+    unary(nbt.sign, np.sign, NUMBERS),
+    unary(nbt.square, np.square, (*FLOATS, "int8")),
+    curve(nbt.sqrt, np.sqrt, (*FLOATS, "uint8"), domain=POSITIVE),
+    curve(nbt.reciprocal, np.reciprocal, (*FLOATS, "int64"), domain=POSITIVE),
+    unary(nbt.floor, whole(np.floor), (*FLOATS, "int8")),
+    unary(nbt.ceil, whole(np.ceil)),
+    unary(nbt.trunc, whole(np.trunc)),
+    unary(nbt.round, whole(np.rint)),
+    curve(nbt.exp, np.exp, (*FLOATS, "int8", "int64"), bad=[(TypeError, Call("one"))]),
+    curve(nbt.expm1, np.expm1),
+    curve(nbt.log, np.log, domain=POSITIVE),
+    curve(nbt.log1p, np.log1p, domain=POSITIVE),
+    curve(nbt.log2, np.log2, domain=POSITIVE),
+    curve(nbt.log10, np.log10, domain=POSITIVE),
+    binary(nbt.logaddexp, np.logaddexp),
+    curve(nbt.sigmoid, scipy.special.expit),
+    curve(nbt.tanh, np.tanh),
+    curve(nbt.sinh, np.sinh),
+    curve(nbt.cosh, np.cosh),
+    curve(nbt.erf, scipy.special.erf),
+    curve(nbt.sin, np.sin),
+    curve(nbt.cos, np.cos),
+    curve(nbt.tan, np.tan, domain=UNIT),
+    curve(nbt.asin, np.arcsin, domain=UNIT),
+    curve(nbt.acos, np.arccos, domain=UNIT),
+    curve(nbt.atan, np.arctan),
+    binary(nbt.atan2, np.arctan2),
+    binary(nbt.hypot, np.hypot),
+    binary(nbt.equal, np.equal, EVERY, order=0),
+    binary(nbt.not_equal, np.not_equal, order=0),
+    binary(nbt.less, np.less, EVERY, order=0),
+    binary(nbt.less_equal, np.less_equal, order=0),
+    binary(nbt.greater, np.greater, order=0),
+    binary(nbt.greater_equal, np.greater_equal, order=0),
+    unary(nbt.isnan, np.isnan, (*FLOATS, "int8"), order=0),
+    unary(nbt.isinf, np.isinf, (*FLOATS, "int8"), order=0),
+    unary(nbt.isfinite, np.isfinite, (*FLOATS, "int8"), order=0),
+    binary(nbt.logical_and, np.logical_and, ("bool", "float32", "int8"), order=0),
+    binary(nbt.logical_or, np.logical_or, ("bool",), order=0),
+    binary(nbt.logical_xor, np.logical_xor, ("bool",), order=0),
+    unary(nbt.logical_not, np.logical_not, ("bool", "float32"), order=0),
+    binary(nbt.bitwise_and, np.bitwise_and, BITS, order=0, bad=[ON_FLOATS]),
+    binary(nbt.bitwise_or, np.bitwise_or, ("int8", "bool"), order=0),
+    binary(nbt.bitwise_xor, np.bitwise_xor, ("uint8", "bool"), order=0),
+    unary(nbt.bitwise_invert, np.invert, BITS, order=0),
+    binary(nbt.bitwise_left_shift, np.left_shift, INTEGERS, order=0, bad=[ON_FLOATS]),
+    binary(nbt.bitwise_right_shift, np.right_shift, INTEGERS, order=0),
+    binary(nbt.maximum, np.maximum, EVERY),
+    binary(nbt.minimum, np.minimum, (*FLOATS, "uint8")),
+    unary(nbt.relu, lambda x: np.maximum(x, 0), (*FLOATS, "int8")),
+    Row(nbt.where, np.where, choices, (*FLOATS, "int8"), bad=[(ValueError, Call(np.ones(2), np.ones(3), 0))]),
+    Row(nbt.clip, np.clip, bounds, (*FLOATS, "uint8"), bad=[(ValueError, Call(np.ones(2), np.ones(3)))]),
+]

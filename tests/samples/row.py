@@ -1,0 +1,66 @@
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+FLOATS = ("float32", "float64")
+INTEGERS = ("int8", "uint8", "int64")
+NUMBERS = (*FLOATS, *INTEGERS)
+EVERY = (*NUMBERS, "bool")
+
+
+class Call:
+    """Arguments for an op. Arrays among them become tensors, and the float ones are differentiated."""
+
+    def __init__(self, *arguments, **options):
+        self.arguments, self.options = arguments, options
+
+
+@dataclass
+class Row:
+    function: Callable
+    reference: Callable  # the same call on NumPy arrays
+    calls: Callable  # takes a `Make`, and returns a list of `Call`
+    dtypes: tuple = FLOATS
+    order: int = 2  # of the derivatives to check
+    bad: tuple = ()  # pairs of an exception and a `Call`
+    domain: tuple = (-2, 2)  # of random floats
+
+    @property
+    def name(self):
+        return self.function.__name__
+
+
+class Make:
+    """Seeded random arrays of one dtype."""
+
+    def __init__(self, dtype, domain):
+        self.dtype, self.domain, self.random = np.dtype(dtype), domain, np.random.default_rng(1)
+
+    def __call__(self, *shape):
+        if self.dtype.kind == "f":
+            return np.asarray(self.random.uniform(*self.domain, shape), self.dtype)
+        if self.dtype.kind == "b":
+            return self.mask(*shape)
+        return np.asarray(self.random.integers(5 * self.domain[0], 5 * self.domain[1], shape)).astype(
+            self.dtype
+        )
+
+    def mask(self, *shape):
+        return np.asarray(self.random.random(shape) < 0.5)
+
+    def indices(self, size, *shape):
+        return np.asarray(self.random.integers(-size, size, shape))
+
+
+def in_float64(reference, result=lambda dtype: dtype if dtype.kind == "f" else np.float64):
+    """`reference` computed in float64, and given the dtype that `result` picks for the first argument's."""
+
+    def run(x, *arguments, **options):
+        return np.asarray(reference(x.astype(np.float64), *arguments, **options)).astype(result(x.dtype))
+
+    return run
+
+
+def narrowest_float(dtype):
+    return np.promote_types(dtype, np.float32)

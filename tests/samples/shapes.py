@@ -1,0 +1,115 @@
+import numpy as np
+from numpy.exceptions import AxisError
+
+import nbtensor as nbt
+from tests.samples.row import FLOATS, Call, Row
+
+SOME = ("float64", "int8")
+MATRIX = np.ones((2, 3))
+
+
+def on(function, reference, shape, *argument_lists, bad=(), order=2):
+    """A row for calls on one array of `shape`. Each of `bad` is an exception, then arguments."""
+
+    def calls(make):
+        return [Call(make(*shape), *arguments) for arguments in argument_lists]
+
+    return Row(
+        function, reference, calls, SOME, order, [(error, Call(MATRIX, *rest)) for error, *rest in bad]
+    )
+
+
+def new(function, reference, *calls, bad=()):
+    return Row(function, reference, lambda make: calls, ("float64",), 0, bad)
+
+
+def concat(*parts, axis):
+    return (np if isinstance(parts[0], np.ndarray) else nbt).concat(parts, axis=axis)
+
+
+def stack(*parts, axis):
+    return (np if isinstance(parts[0], np.ndarray) else nbt).stack(parts, axis=axis)
+
+
+def joins(make):
+    return [Call(make(2, 3), make(2, 0), make(2, 70), axis=-1), Call(make(2, 3), make(4), axis=None)]
+
+
+def products(make):
+    pairs = [((4,), (4,)), ((3, 4), (4,)), ((4,), (2, 4, 3)), ((2, 3, 4), (4, 5)), ((2, 1, 3, 4), (5, 4, 2))]
+    return [Call(make(*a), make(*b)) for a, b in [*pairs, ((2, 0), (0, 2))]]
+
+
+def sized(function):
+    """`function`, with the values that it leaves unset replaced."""
+
+    def run(*arguments):
+        result = function(*arguments)
+        result[...] = 0
+        return result
+
+    run.__name__ = function.__name__
+    return run
+
+
+UNEQUAL = [(ValueError, Call(MATRIX, np.ones((3, 2)), axis=0)), (AxisError, Call(MATRIX, MATRIX, axis=3))]
+ROWS = [
+    on(nbt.reshape, np.reshape, (3, 4), [(2, -1)], [12], bad=[(ValueError, (4, -1)), (ValueError, (-1, -1))]),
+    on(
+        nbt.permute_dims,
+        np.permute_dims,
+        (2, 3, 4),
+        [(1, -1, 0)],
+        bad=[(ValueError, (0,)), (ValueError, (0, 0))],
+    ),
+    on(nbt.matrix_transpose, np.matrix_transpose, (2, 3, 4), []),
+    on(nbt.moveaxis, np.moveaxis, (2, 3, 4), [0, -1], [(0, 1), (2, 0)], bad=[(ValueError, 0, (0, 1))]),
+    on(nbt.expand_dims, np.expand_dims, (2, 3), [-1], [(0, 2)], bad=[(AxisError, 3)]),
+    on(nbt.squeeze, np.squeeze, (1, 3, 1), [], [-1], bad=[(ValueError, 0)]),
+    on(nbt.broadcast_to, np.broadcast_to, (3, 1), [(2, 3, 4)], [(3, 0)], bad=[(ValueError, (3,))]),
+    on(nbt.flip, np.flip, (3, 4), [], [1], bad=[(AxisError, 2)]),
+    on(nbt.unstack, lambda x, axis: np.unstack(x, axis=axis), (3, 4), [0], [-1], bad=[(AxisError, 2)]),
+    on(nbt.copy, np.copy, (3, 70), []),
+    on(nbt.asarray, np.asarray, (3, 4), [], [np.float64], bad=[(TypeError, np.complex64)]),
+    on(nbt.astype, np.astype, (3, 70), [np.float32], [np.int32], [bool], order=0, bad=[(TypeError, str)]),
+    Row(concat, concat, joins, SOME, bad=UNEQUAL),
+    Row(
+        stack,
+        stack,
+        lambda make: [Call(make(2, 3), make(2, 3), axis=axis) for axis in (0, -1)],
+        SOME,
+        bad=UNEQUAL,
+    ),
+    Row(
+        nbt.matmul,
+        np.matmul,
+        products,
+        (*FLOATS, "int8"),
+        bad=[(ValueError, Call(MATRIX, b)) for b in (MATRIX, 2.0)]
+        + [(ValueError, Call(np.ones((2, 1, 1)), np.ones((3, 1, 1))))],
+    ),
+    new(sized(nbt.empty), np.zeros, Call((2, 3)), bad=[(TypeError, Call(1.5))]),
+    new(nbt.zeros, np.zeros, Call(3), Call((2, 0), np.int8), bad=[(ValueError, Call(-1))]),
+    new(nbt.ones, np.ones, Call(()), Call((2, 70), bool), bad=[(TypeError, Call(2, np.float16))]),
+    new(nbt.full, np.full, Call(3, 7), Call((2, 2), [1.5, 2]), bad=[(OverflowError, Call(2, 300, np.uint8))]),
+    new(
+        nbt.arange,
+        np.arange,
+        Call(4),
+        Call(1, 2, 0.25),
+        Call(5, 0, -2, dtype="int8"),
+        bad=[(ValueError, Call(0, 1, 0))],
+    ),
+    new(
+        nbt.linspace,
+        np.linspace,
+        Call(0, 1, 5),
+        Call(0, 1, 4, endpoint=False),
+        bad=[(TypeError, Call(0, 1, 2.5))],
+    ),
+    new(nbt.eye, np.eye, Call(3), Call(2, 4, k=1, dtype="int8"), bad=[(ValueError, Call(-1))]),
+    on(sized(nbt.empty_like), np.zeros_like, (2, 3), [], order=0),
+    on(nbt.zeros_like, np.zeros_like, (2, 3), [], [bool], order=0),
+    on(nbt.ones_like, np.ones_like, (2, 3), [], order=0),
+    on(nbt.full_like, np.full_like, (2, 3), [7], order=0),
+]

@@ -1,0 +1,41 @@
+"""Examples in docstrings and in the manual run, and give what they show."""
+
+import doctest
+import importlib
+import inspect
+import pkgutil
+
+import numpy as np
+import pytest
+
+import nbtensor as nbt
+from tests.checks import ROOT
+
+MODULES = [
+    module.name
+    for module in pkgutil.walk_packages(nbt.__path__, "nbtensor.")
+    if module.name.count("._runtime.") == 0 or module.name.endswith(("pool", "count"))
+]
+
+
+def test_docstring_examples():
+    results = [
+        doctest.testmod(importlib.import_module(name), extraglobs={"nbt": nbt, "np": np}) for name in MODULES
+    ]
+    assert sum(result.failed for result in results) == 0
+    assert sum(result.attempted for result in results) >= len(nbt.__all__) // 2
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_manual_examples(page):
+    text = page.read_text().replace("```", "\n")
+    test = doctest.DocTestParser().get_doctest(text, {"nbt": nbt, "np": np}, page.name, str(page), 0)
+    assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed == 0
+
+
+@pytest.mark.parametrize("module", [nbt, nbt.linalg, nbt.quant], ids=lambda module: module.__name__)
+def test_every_public_function_has_an_example(module):
+    functions = [value for name in module.__all__ if inspect.isfunction(value := getattr(module, name))]
+    assert [function.__name__ for function in functions if ">>>" not in (function.__doc__ or "")] == []
