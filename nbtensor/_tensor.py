@@ -231,11 +231,9 @@ class Tensor(TensorState):
         extras = {
             name: value for name, value in vars(self).items() if name not in TensorState.__annotations__
         }
-        return (
-            _rebuild,
-            (type(self), self._data, self.device, self.requires_grad),
-            extras,
-        )
+        if self._grad is not None:
+            extras["_grad"] = Tensor(self._grad)
+        return _rebuild, (type(self), self._data, self.device, self.requires_grad), extras
 
     __array_ufunc__ = None  # NumPy's operators then hand over to ours
     __hash__ = object.__hash__

@@ -23,15 +23,18 @@ MINIATURE = {
     "fused_rows": (4, 1000),
     "long_row": 40,
     "bucket_size": 8,
+    "shared_products": (1, 1 << 32),
+    "product_task": 1,
     "cache_bytes": lambda: 0,
 }
 PATHS = {"small": ({}, 2), "serial": ({"small_size": 0}, 1), "parallel": (MINIATURE, 3)}
 
 
 @pytest.fixture(autouse=True)
-def _restore_threads():
+def _restore_settings():
     before = nbt.get_num_threads()
     yield
+    tuning.forget_plans()
     nbt.set_num_threads(before)
 
 
@@ -39,6 +42,7 @@ def _take(name, monkeypatch):
     sizes, threads = PATHS[name]
     for size, value in sizes.items():
         monkeypatch.setattr(tuning, size, value)
+    tuning.forget_plans()
     nbt.set_num_threads(threads)
     return name
 

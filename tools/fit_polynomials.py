@@ -14,7 +14,7 @@ import mpmath as mp
 
 mp.mp.dps = 60
 TARGET = Path(__file__).parent.parent / "nbtensor/_kernels/scalar/coefficients.py"
-HEADER = '''"""Polynomials as (float32, float64) pairs, constant term first. Made by tools/fit_polynomials.py."""
+HEADER = '''"""(float32, float64) polynomials, constant term first. Made by tools/fit_polynomials.py."""
 '''
 LN2, ROOT2, root = mp.log(2), mp.sqrt(2), mp.sqrt
 

@@ -61,14 +61,21 @@ class Elementwise:
 
     def binary(self, x: Any, y: Any) -> Tensor:
         """The same, with a short way for small untracked tensors, where `apply` costs more than the op."""
-        try:
-            a, b = x._data, y._data
-            if x._node is y._node is x._base is y._base is None and x._device is y._device:
-                plain = a.dtype is b.dtype and a.shape == b.shape != () and a.size < tuning.small_size
-                if plain and (ufunc := self._direct.get(a.dtype)):
-                    return wrap(quiet().run(ufunc, a, b), x._device)
-        except AttributeError:
-            pass
+        if isinstance(x, TensorState) and x._node is x._base is None:
+            a, ufunc = x._data, None
+            if type(y) is type(x):
+                b = y._data
+                if (
+                    y._node is y._base is None
+                    and x._device is y._device
+                    and a.dtype is b.dtype
+                    and a.shape == b.shape
+                ):
+                    ufunc = self._direct.get(a.dtype)
+            elif type(y) is float and a.dtype.kind == "f":
+                b, ufunc = y, self._direct.get(a.dtype)
+            if ufunc is not None and a.size < tuning.small_size and a.ndim:
+                return wrap(quiet().run(ufunc, a, b), x._device)
         return self(x, y)
 
     def bind(self, values: Sequence[Any]) -> tuple[list[Tensor], Loop, int]:
@@ -104,7 +111,7 @@ class Elementwise:
         ufunc = self.ufunc
         if ufunc is not None and inputs != tuple(working):
             ufunc = functools.partial(_converting, ufunc, working)
-        elif ufunc is not None and len(inputs) == 2 and kinds[0] is kinds[1] is inputs[0]:
+        elif ufunc is not None and len(inputs) == 2 and kinds[0] is inputs[0] is inputs[1]:
             self._direct[inputs[0]] = ufunc
         self._loops[kinds] = Loop(Program(inputs, (step,)), ufunc)
         return self._loops[kinds]

@@ -68,10 +68,8 @@ def _give_back(address: int, block: NDArray[np.uint8]) -> None:
     if len(block) > CAPACITY:
         return
     _idle[address] = block
-    for oldest in _idle.copy():
-        if len(_idle) <= MAX_BLOCKS and idle_bytes() <= CAPACITY:
-            break
-        _idle.pop(oldest, None)
+    while len(_idle) > MAX_BLOCKS or idle_bytes() > CAPACITY:
+        _idle.pop(next(iter(_idle.copy()), 0), None)
 
 
 class _Lease:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,9 @@ from nbtensor._runtime import buffer_pool, intrinsics, native, thread_pool
 from nbtensor._runtime.jit import Function, jitable
 from nbtensor._runtime.thread_count import get_num_threads
 
+KEPT_SCRATCH = 1 << 20  # bytes
+
+_kept = threading.local()
 _DATA_FIELD = object.__basicsize__  # NumPy's ABI puts an array's data pointer right after the header
 _word_at = ctypes.c_ssize_t.from_address
 _BYTE = np.dtype(np.uint8)
@@ -32,6 +36,10 @@ class Scratch(NamedTuple):
     length: int
 
 
+LATE = object()
+"""An argument that points to the int64 values given at each launch."""
+
+
 class Kernel:
     """A function `(task, *arguments)` that runs once for each task, on any thread, in any order.
 
@@ -44,49 +52,55 @@ class Kernel:
         self._compiled: dict[tuple[Any, ...], tuple[int, Callable[..., bytes]]] = {}
 
     def run(self, tasks: int, *arguments: Any, threads: int | None = None) -> None:
-        """Run tasks 0 to `tasks - 1` on at most `threads` threads. With no tasks, just get ready."""
-        threads = max(1, min(tasks, threads or tasks, get_num_threads()))
+        """Run tasks 0 to `tasks - 1` on at most `threads` threads. With no tasks, just compile."""
+        self.bind(*arguments).run(tasks, threads=threads)
+
+    def bind(self, *arguments: Any) -> Launch:
+        """Compile for these arguments and pack them, once for any number of launches."""
         kinds: list[Any] = []
         words: list[int | float] = []
-        scratch = []  # kept alive until the run ends
+        share = 0
         for argument in arguments:
             kind = type(argument)
             if kind is np.ndarray:
                 kinds.append(argument.dtype)
                 words.append(_word_at(id(argument) + _DATA_FIELD).value)
             elif kind is Scratch:
-                share = (argument.length * argument.dtype.itemsize + 127) & -64
-                scratch.append(buffer_pool.empty((threads * share,), _BYTE))
                 kinds.append((argument.dtype,))
-                words += (address(scratch[-1]) + 63 & -64, share)
+                words.append(share)
+                share += (argument.length * argument.dtype.itemsize + 127) & -64
+            elif argument is LATE:
+                kinds.append("late")
+                words.append(0)
             else:
                 kinds.append("float" if kind is float else "int")
                 words.append(argument)
         signature = tuple(kinds)
         function, pack = self._compiled.get(signature) or self._compile(signature)
-        thread_pool.run(function, pack(*words), tasks, threads)
+        return Launch(function, pack(*words, share), share, arguments)
 
     def _compile(self, kinds: tuple[Any, ...]) -> tuple[int, Callable[..., bytes]]:
         function = native.load(f"{self._description}{kinds!r}", lambda: self._entry(kinds))
-        codes = ("qq" if type(kind) is tuple else "d" if str(kind) == "float" else "q" for kind in kinds)
-        self._compiled[kinds] = function, struct.Struct("".join(codes)).pack
+        codes = "".join("d" if str(kind) == "float" else "q" for kind in kinds)
+        self._compiled[kinds] = function, struct.Struct(f"{codes}q").pack
         return self._compiled[kinds]
 
     def _entry(self, kinds: tuple[Any, ...]) -> Function:
-        """The function that the pool calls: it unpacks the words that `run` packed."""
-        unpacked, slot = [], 0
-        for kind in kinds:
+        """What the pool calls. After the arguments come a thread's bytes of scratch, then what `Launch` adds."""
+        unpacked, count = [], len(kinds)
+        for slot, kind in enumerate(kinds):
             if type(kind) is tuple:
-                unpacked.append(f"pointer(words[{slot}] + thread * words[{slot + 1}], np.{kind[0].name})")
-                slot += 1
+                unpacked.append(f"pointer(scratch + words[{slot}], np.{kind[0].name})")
             elif isinstance(kind, np.dtype):
                 unpacked.append(f"pointer(words[{slot}], np.{kind.name})")
+            elif kind == "late":
+                unpacked.append(f"pointer(arguments + {8 * count + 16}, np.int64)")
             else:
                 unpacked.append(f"pointer(arguments, np.{kind}64)[{slot}]")
-            slot += 1
         source = (
             "def entry(arguments, task, thread):\n"
             "    words = pointer(arguments, np.int64)\n"
+            f"    scratch = words[{count + 1}] + thread * words[{count}]\n"
             f"    body(task, {', '.join(unpacked)})\n"
         )
         scope = {
@@ -97,6 +111,32 @@ class Kernel:
         }
         exec(source, scope)
         return scope["entry"]  # type: ignore[return-value]
+
+
+class Launch(NamedTuple):
+    """A kernel with its arguments packed."""
+
+    function: int
+    words: bytes
+    share: int  # bytes of scratch for each thread
+    arguments: tuple[Any, ...]  # kept alive
+
+    def run(self, tasks: int, *late: int, threads: int | None = None) -> None:
+        threads = min(tasks, threads or tasks, get_num_threads()) or 1
+        start, _memory = _scratch(threads * self.share)
+        words = self.words + struct.pack(f"{len(late) + 1}q", start, *late)
+        thread_pool.run(self.function, words, tasks, threads)
+
+
+def _scratch(size: int) -> tuple[int, NDArray[Any]]:
+    """An aligned address, and the array that owns it. Each calling thread keeps a small one for reuse."""
+    kept = getattr(_kept, "scratch", None)
+    if kept is None or len(kept[1]) < size + 64:
+        memory = buffer_pool.empty((size + 64,), _BYTE)
+        kept = address(memory) + 63 & -64, memory
+        if size <= KEPT_SCRATCH:
+            _kept.scratch = kept
+    return kept
 
 
 def kernel_family(factory: Callable[..., Function]) -> Callable[..., Kernel]:

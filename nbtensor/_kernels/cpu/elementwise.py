@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.dtypes import Array, DType, int64
+from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tiles, tuning
@@ -33,6 +33,7 @@ from nbtensor._kernels.cpu.tiles import (
     STAGED,
     STAGED_ROW,
     Axis,
+    Layouts,
     Tiling,
     begin,
     locate,
@@ -43,7 +44,7 @@ from nbtensor._kernels.scalar.program import Program, cast, define, in_memory, l
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call, fence
 from nbtensor._runtime.jit import Function, Pointer
-from nbtensor._runtime.kernel import Kernel, Scratch, address
+from nbtensor._runtime.kernel import LATE, Kernel, Launch, address
 from nbtensor._runtime.native import native
 
 SHORT_ROW = 64  # rows shorter than this are staged end to end, and looped over as one
@@ -56,16 +57,19 @@ def evaluate(program: Program, arrays: Sequence[Array], out: Array | None = None
 
     `out` may be one of `arrays`, but must not overlap any of them otherwise.
     """
+    layouts = tuple([(a.shape, a.strides) for a in arrays])
+    bases = [*map(address, arrays)]
     if out is None:
-        out = _allocate(tuple([(a.shape, a.strides) for a in arrays]), program.dtype)
-    if not out.size:
-        return out
-    bases = [*map(address, arrays), address(out)]
-    layouts = tuple([(a.shape, a.strides, a.itemsize) for a in (*arrays, out)])
-    plan = _plan(layouts, bases.count(bases[-1]) > 1, tuning.tile_bytes, tuning.cache_bytes())
-    tasks = 1 if plan.serial else tuning.task_count(out.size, plan.tiles)
-    options = _loop(program) if program.steps else 0, plan.tiles, tasks, plan.flat, plan.streamed
-    _drive.run(tasks, plan.table, np.array(bases, int64), plan.scratch, *options)
+        shape, order, plan = _fresh_plan(program, layouts)
+        out = buffer_pool.empty(shape, plan.dtype)
+        out = out if order is None else out.transpose(order)
+        target = address(out)
+    else:
+        target = address(out)
+        plan = _plan(program, (*layouts, (out.shape, out.strides)), target in bases)
+    if plan.launch is not None:
+        tasks = tuning.task_count(out.size, plan.most_tasks)
+        plan.launch.run(tasks, tasks, *bases, target)
     return out
 
 
@@ -127,14 +131,7 @@ def _prepare_copy(dtype: DType) -> None:
     evaluate(Program((dtype,)), [np.zeros(1, dtype)])
 
 
-def _allocate(layouts: tuple[tuple[Shape, Shape], ...], dtype: DType) -> Array:
-    shape, order = _result_layout(layouts)
-    out = buffer_pool.empty(shape, dtype)
-    return out if order is None else out.transpose(order)
-
-
-@functools.lru_cache(maxsize=512)
-def _result_layout(layouts: tuple[tuple[Shape, Shape], ...]) -> tuple[Shape, Shape | None]:
+def _result_layout(layouts: Layouts) -> tuple[Shape, Shape | None]:
     """The shape to allocate and how to transpose it: C order, unless the full inputs agree on another."""
     shape = shapes.broadcast("elementwise", *(own for own, _ in layouts))
     long_axes = [axis for axis, size in enumerate(shape) if size > 1]
@@ -150,23 +147,29 @@ def _result_layout(layouts: tuple[tuple[Shape, Shape], ...]) -> tuple[Shape, Sha
 
 
 class _Plan(NamedTuple):
-    table: Array
-    scratch: Scratch
-    tiles: int
-    flat: bool  # every operand's rows lie end to end
-    streamed: bool
-    serial: bool  # the result repeats an element, so the order of writes matters
+    launch: Launch | None  # None if there is nothing to do
+    most_tasks: int
+    dtype: DType
 
 
-@functools.lru_cache(maxsize=512)
-def _plan(
-    layouts: tuple[tuple[Shape, Shape, int], ...], in_place: bool, tile_bytes: int, cache: int
-) -> _Plan:
-    shape, itemsizes = layouts[-1][0], [itemsize for *_, itemsize in layouts]
-    strides = [shapes.broadcast_strides(own, steps, len(shape)) for own, steps, _ in layouts]
+@tuning.planner
+def _fresh_plan(program: Program, layouts: Layouts) -> tuple[Shape, Shape | None, _Plan]:
+    shape, order = _result_layout(layouts)
+    strides, axes = shapes.dense_strides(shape, program.dtype.itemsize), order or range(len(shape))
+    result = tuple(shape[axis] for axis in axes), tuple(strides[axis] for axis in axes)
+    return shape, order, _plan(program, (*layouts, result), False)
+
+
+@tuning.planner
+def _plan(program: Program, layouts: Layouts, in_place: bool) -> _Plan:
+    """The last of `layouts` is the result's."""
+    shape, itemsizes = layouts[-1][0], [dtype.itemsize for dtype in (*program.inputs, program.dtype)]
+    if 0 in shape:
+        return _Plan(None, 0, program.dtype)
+    strides = [shapes.broadcast_strides(own, steps, len(shape)) for own, steps in layouts]
     axes = [Axis(size, steps) for size, steps in zip(shape, zip(*strides, strict=True), strict=True)]
     axes = tiles.padded(tiles.coalesce(sorted(axes, key=lambda axis: -abs(axis.strides[-1]))), len(layouts))
-    tiling = _tiling(axes, max(1, tile_bytes // max(itemsizes)))
+    tiling = _tiling(axes, max(1, tuning.tile_bytes // max(itemsizes)))
     row, column = axes[tiling.row_axis], axes[-1]
     flat = column.size < SHORT_ROW and tiling.rows > 1
     access = []
@@ -175,13 +178,15 @@ def _plan(
             access.append(DIRECT)
         else:
             access.append(STAGED if down or flat else STAGED_ROW)
-    touched = sum(math.prod(own) * itemsize for own, _, itemsize in layouts)
-    streamed = access[-1] == DIRECT and not in_place and touched > cache
+    touched = sum(math.prod(own) * itemsize for (own, _), itemsize in zip(layouts, itemsizes, strict=True))
+    streamed = access[-1] == DIRECT and not in_place and touched > tuning.cache_bytes()
     if streamed or in_place or access[-1] != DIRECT:  # LLVM's vector loop steps aside if pointers alias
         access[-1] = STAGED
-    serial = any(axis.size > 1 and not axis.strides[-1] for axis in axes)
+    serial = any(axis.size > 1 and not axis.strides[-1] for axis in axes)  # then order matters
+    table, scratch = tiles.build_table(tiling, itemsizes, access)
+    loop, count = _loop(program) if program.steps else 0, math.prod(tiling.grid())
     return _Plan(
-        *tiles.build_table(tiling, itemsizes, access), math.prod(tiling.grid()), flat, streamed, serial
+        _drive.bind(table, scratch, loop, count, flat, streamed, LATE), 1 if serial else count, program.dtype
     )
 
 
@@ -206,14 +211,14 @@ def _tiling(axes: list[Axis], elements: int) -> Tiling:
 def _drive(
     task: int,
     table: Pointer,
-    bases: Pointer,
     frame: Pointer,
     loop: int,
     tile_count: int,
-    tasks: int,
     flat: int,
     streamed: int,
+    late: Pointer,
 ) -> None:
+    tasks, bases = late[0], advance(late, 1)
     inputs = table[OPERANDS] - 1
     record, out = record_of(table, inputs), advance(frame, SLOT * inputs)
     size, down, across = record[ITEMSIZE], record[ROW_STRIDE], record[COLUMN_STRIDE]

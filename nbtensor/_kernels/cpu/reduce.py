@@ -6,7 +6,6 @@ cut into segments, by size alone, so the order of every sum is the same at any t
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.dtypes import Array, int64
+from nbtensor._base.dtypes import Array, DType, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tiles, tuning
 from nbtensor._kernels.cpu.fold import ACROSS, ALONG, FINISH, MERGE, START, Fold, phases
@@ -32,6 +31,7 @@ from nbtensor._kernels.cpu.tiles import (
     STAGED,
     STAGED_ROW,
     Axis,
+    Layouts,
     Tiling,
     begin,
     locate,
@@ -39,9 +39,9 @@ from nbtensor._kernels.cpu.tiles import (
     stage,
 )
 from nbtensor._runtime import buffer_pool
-from nbtensor._runtime.intrinsics import address_of, atomic_add, call
+from nbtensor._runtime.intrinsics import address_of, advance, atomic_add, call, pointer
 from nbtensor._runtime.jit import Pointer
-from nbtensor._runtime.kernel import Kernel, Scratch, address
+from nbtensor._runtime.kernel import LATE, Kernel, Launch, address
 
 SHORT_AXIS = 32  # an axis shorter than this fills no vector loop, so tiles are turned to run along another
 MAX_TASKS = 128  # segments are cut until groups and segments number this many
@@ -50,21 +50,13 @@ PARTIAL_BYTES = 1 << 20  # or until their totals take this much memory
 
 def reduce(fold: Fold, arrays: Sequence[Array], axes: Shape, parameter: float = 0.0) -> Array:
     """Fold `arrays`, which broadcast to the first and are not empty, over `axes`. Those stay, as size 1."""
-    locating = fold.finish is None
-    dtype = int64 if fold.finish is None else fold.finish.dtype
-    out = buffer_pool.empty(shapes.collapsed(arrays[0].shape, axes), dtype)
-    layouts = tuple([(a.shape, a.strides, a.itemsize) for a in arrays])
-    plan = _plan(layouts, axes, dtype.itemsize, locating, tuning.tile_bytes, tuning.task_size)
-    bases = np.array([*map(address, arrays), 0, address(out)], int64)
-    pieces = plan.groups * plan.segments
-    shared = np.zeros(1 + plan.groups if plan.segments > 1 else 1, int64)  # the parameter, then counters
-    shared.view(np.float64)[0] = parameter
-    partials = buffer_pool.empty((pieces * plan.state // 8,), int64) if plan.segments > 1 else shared
-    tasks = tuning.task_count(arrays[0].size, pieces)
-    extra = plan.plane if locating else address(shared)
-    sizes = plan.groups, plan.segments, plan.depth, plan.plane, plan.state
-    options = tasks, phases(fold), plan.phase, plan.rows_kept, extra
-    _drive.run(tasks, plan.table, bases, plan.scratch, shared, partials, *sizes, *options)
+    plan = _plan(fold, tuple([(a.shape, a.strides) for a in arrays]), axes)
+    out = buffer_pool.empty(plan.shape, plan.dtype)
+    shared = np.empty(plan.shared_words, np.float64)  # the parameter, a counter for each group, the partials
+    shared[: plan.counters + 1] = 0
+    shared[0] = parameter
+    tasks = tuning.task_count(arrays[0].size, plan.pieces)
+    plan.launch.run(tasks, tasks, address(shared), *map(address, arrays), 0, address(out))
     return out
 
 
@@ -86,31 +78,22 @@ def slabs(shape: Shape, axes: Shape) -> Iterator[tuple[Any, ...]]:
 
 
 class _Plan(NamedTuple):
-    table: Array
-    scratch: Scratch
-    groups: int
-    segments: int  # in each group
-    depth: int  # tiles in each group
-    plane: int  # bytes of one tile's totals
-    state: int  # the same with their positions, if any
-    phase: int
-    rows_kept: bool
+    launch: Launch
+    shape: Shape
+    dtype: DType
+    pieces: int
+    counters: int
+    shared_words: int
 
 
-@functools.lru_cache(maxsize=512)
-def _plan(
-    layouts: tuple[tuple[Shape, Shape, int], ...],
-    reduced: Shape,
-    itemsize: int,
-    locating: bool,
-    tile_bytes: int,
-    task_size: int,
-) -> _Plan:
+@tuning.planner
+def _plan(fold: Fold, layouts: Layouts, reduced: Shape) -> _Plan:
     """Two operands follow the inputs: a counter, whose address is the position in C order, and the result."""
-    shape, itemsizes = layouts[0][0], [size for *_, size in layouts]
+    locating, dtype = fold.finish is None, int64 if fold.finish is None else fold.finish.dtype
+    shape, itemsizes, itemsize = layouts[0][0], [kind.itemsize for kind in fold.terms.inputs], dtype.itemsize
     kept_shape = shapes.collapsed(shape, reduced)
     folded = tuple(size if axis in reduced and locating else 1 for axis, size in enumerate(shape))
-    operands = [(own, steps) for own, steps, _ in layouts]
+    operands = list(layouts)
     operands += [
         (folded, shapes.dense_strides(folded)),
         (kept_shape, shapes.dense_strides(kept_shape, itemsize)),
@@ -121,39 +104,28 @@ def _plan(
     unit = Axis(1, (0,) * len(operands))
     axes = [unit, *axes, unit._replace(reduced=True)]  # so that there is always one of each kind
 
-    tiling, access = _tiling(axes, itemsizes, tile_bytes, task_size)
+    tiling, access = _tiling(axes, itemsizes)
     rows_kept = not axes[tiling.row_axis].reduced
     along = axes[tiling.column_axis].reduced
     totals = (tiling.rows if rows_kept else 1) if along else tiling.columns
-    plane = (8 * totals + 63) & -64
-    state = 2 * plane if locating else plane
-    depth = math.prod(n for n, axis in zip(tiling.grid(), axes, strict=True) if axis.reduced)
+    plane = (8 * totals + 63) & -64  # bytes of a tile's totals
+    state = 2 * plane if locating else plane  # and of their positions too
+    depth = math.prod(n for n, axis in zip(tiling.grid(), axes, strict=True) if axis.reduced)  # tiles a group
     groups = math.prod(tiling.grid()) // depth
-    limits = (
-        depth,
-        MAX_TASKS // groups,
-        math.prod(shape) // (groups * task_size),
-        PARTIAL_BYTES // (groups * state),
-    )
+    worthwhile = math.prod(shape) // (groups * tuning.task_size)
+    segments = max(1, min(depth, MAX_TASKS // groups, worthwhile, PARTIAL_BYTES // (groups * state)))
     table, scratch = tiles.build_table(
         tiling, [*itemsizes, 1, itemsize], [*access, DIRECT, DIRECT], plane + state
     )
+    sizes, phase = (groups, segments, depth, plane, state), ALONG if along else ACROSS
+    launch = _drive.bind(table, scratch, *sizes, phases(fold), phase, rows_kept, LATE)
+    counters = groups if segments > 1 else 0
     return _Plan(
-        table,
-        scratch,
-        groups,
-        max(1, min(limits)),
-        depth,
-        plane,
-        state,
-        ALONG if along else ACROSS,
-        rows_kept,
+        launch, kept_shape, dtype, groups * segments, counters, 9 + counters * (1 + segments * state // 8)
     )
 
 
-def _tiling(
-    axes: list[Axis], itemsizes: list[int], tile_bytes: int, task_size: int
-) -> tuple[Tiling, list[int]]:
+def _tiling(axes: list[Axis], itemsizes: list[int]) -> tuple[Tiling, list[int]]:
     """Columns run along the first input's fastest long axis. A tile always spans a reduced axis."""
 
     def fastest(candidates: list[int], long: int) -> int:
@@ -171,11 +143,11 @@ def _tiling(
         DIRECT if across == size else STAGED if down else STAGED_ROW
         for down, across, size in zip(row.strides, column.strides, itemsizes, strict=False)
     ]
-    staged = 4 * tile_bytes // max(itemsizes)
-    elements = max(1, 2 * task_size if set(access) == {DIRECT} else staged)
+    staged = 4 * tuning.tile_bytes // max(itemsizes)
+    elements = max(1, 2 * tuning.task_size if set(access) == {DIRECT} else staged)
     turned = 0 < abs(row.strides[0]) < abs(column.strides[0])
     least_rows = min(row.size, SHORT_AXIS if turned else 1 if column.reduced else 4)
-    widest = elements // least_rows if column.reduced else min(elements // least_rows, tile_bytes // 4)
+    widest = elements // least_rows if column.reduced else min(elements // least_rows, tuning.tile_bytes // 4)
     columns = tiles.even_span(column.size, widest)
     rows = min(row.size, max(least_rows, (elements // columns) & -4))
     return Tiling(axes, row_axis, column_axis, rows, columns), access
@@ -185,21 +157,20 @@ def _tiling(
 def _drive(
     task: int,
     table: Pointer,
-    bases: Pointer,
     frame: Pointer,
-    shared: Pointer,
-    partials: Pointer,
     groups: int,
     segments: int,
     depth: int,
     plane: int,
     state_bytes: int,
-    tasks: int,
     fold: int,
     phase: int,
     rows_kept: int,
-    extra: int,
+    late: Pointer,
 ) -> None:
+    tasks, shared, bases = late[0], pointer(late[1], np.int64), advance(late, 2)
+    partials = late[1] + 8 * (1 + groups) + 63 & -64
+    extra = plane if state_bytes > plane else late[1]
     inputs, at = table[OPERANDS] - 2, address_of(frame)
     record = record_of(table, inputs + 1)
     results, size = at + record[BUFFER], record[ITEMSIZE]
@@ -207,7 +178,7 @@ def _drive(
     frame[SLOT * inputs + COLUMN_STEP] = record_of(table, inputs)[COLUMN_STRIDE]
     for piece in range(groups * segments * task // tasks, groups * segments * (task + 1) // tasks):
         group, segment = piece // segments, piece % segments
-        state = address_of(partials) + piece * state_bytes if segments > 1 else results + plane
+        state = partials + piece * state_bytes if segments > 1 else results + plane
         first, count = depth * segment // segments, 0
         for tile in range(first, depth * (segment + 1) // segments):
             rows, columns = locate(table, bases, group * depth + tile, frame)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -31,6 +31,9 @@ DIRECT, STAGED, STAGED_ROW = range(3)
 
 # A thread's scratch starts with a slot for each operand. Inner loops read the first three fields.
 AT, PITCH, COLUMN_STEP, ORIGIN, STAGED_FROM, STAGED_SHAPE, SLOT = range(7)
+
+
+Layouts: TypeAlias = tuple[tuple[Shape, Shape], ...]  # the shape and strides of each operand
 
 
 class Axis(NamedTuple):

@@ -12,6 +12,7 @@ import numpy as np
 
 from nbtensor._base.dtypes import Array, int64
 from nbtensor._kernels.cpu import elementwise, radix, tuning
+from nbtensor._kernels.cpu.move import fetch
 from nbtensor._kernels.cpu.sort import radix_key
 from nbtensor._kernels.scalar.keys import sort_key
 from nbtensor._kernels.scalar.program import in_memory
@@ -21,7 +22,8 @@ from nbtensor._runtime.jit import Pointer
 from nbtensor._runtime.kernel import Kernel, Scratch
 from nbtensor._runtime.thread_count import get_num_threads
 
-BLOCKS = (8, 1024)  # the least and most elements in a block
+BLOCKS = (8, 256)  # the least and most elements in a block
+LEAD = 4096  # bytes between asking memory for a block and reading it
 SEGMENT_RATIO = 64  # a row is cut for threads only while each part is this many times k
 
 
@@ -72,11 +74,13 @@ def _best(
     tasks: int,
     sorter: int,
 ) -> None:
+    size = address_of(advance(x, 1)) - address_of(x)
     for part in range(parts * task // tasks, parts * (task + 1) // tasks):
         row, segment = advance(x, part // segments * length), part % segments
         start, stop = length * segment // segments, length * (segment + 1) // segments
         blocks = (stop - start + block - 1) // block
         for b in range(blocks):
+            fetch(address_of(advance(row, start + b * block)) + LEAD, block * size)
             best = sort_key(row[start + b * block], flip)
             for i in range(start + b * block, min(stop, start + b * block + block)):
                 best = min(best, sort_key(row[i], flip))

@@ -5,8 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import glob
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from nbtensor._runtime.thread_count import get_num_threads
+
+Planner = TypeVar("Planner", bound=Callable[..., Any])
 
 # Below this many elements, NumPy's own loop serves where its results are ours: it needs no compile,
 # and is done before a kernel's launch would be.
@@ -29,7 +33,27 @@ fused_rows = (32, 1 << 16)
 long_row = 1 << 16
 bucket_size = 1 << 13
 
+# Multiply-adds in the matrix products that run on our threads. BLAS starts no threads for smaller ones,
+# and larger ones outlast its spinning. `product_task` is the least worth waking a thread for.
+shared_products = (1 << 18, 1 << 32)
+product_task = 1 << 22
+
 TASKS_PER_THREAD = 16  # enough that a thread which falls behind holds the others up only briefly
+
+
+_planners: list[Any] = []
+
+
+def planner(function: Planner) -> Planner:
+    """Cache what `function` works out from shapes, strides and these sizes."""
+    _planners.append(functools.lru_cache(maxsize=512)(function))
+    return _planners[-1]
+
+
+def forget_plans() -> None:
+    """Call this after changing a size."""
+    for cached in _planners:
+        cached.cache_clear()
 
 
 def is_small(elements: int) -> bool:

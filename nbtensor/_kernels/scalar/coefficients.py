@@ -1,4 +1,4 @@
-"""Polynomials as (float32, float64) pairs, constant term first. Made by tools/fit_polynomials.py."""
+"""(float32, float64) polynomials, constant term first. Made by tools/fit_polynomials.py."""
 
 # (exp(r) - 1 - r) / r**2
 EXP = (
