@@ -148,7 +148,7 @@ def negative(x: TensorLike, /) -> Tensor:
     >>> nbt.negative([1, -2])
     Tensor([-1,  2])
     """
-    return _NEGATIVE(x)
+    return _NEGATIVE.unary(x)
 
 
 _POSITIVE = Elementwise("positive", "x", np.positive, lambda g: g)
@@ -162,7 +162,7 @@ def positive(x: TensorLike, /) -> Tensor:
     >>> nbt.positive([1, -2])
     Tensor([ 1, -2])
     """
-    return _POSITIVE(x)
+    return _POSITIVE.unary(x)
 
 
 _ABS = Elementwise("abs", {"b u": "x", "": "abs(x)"}, np.absolute, lambda g, x: chain(g, sign(x)))
@@ -176,7 +176,7 @@ def abs(x: TensorLike, /) -> Tensor:
     >>> nbt.abs([-1.5, 2.0])
     Tensor([1.5, 2. ])
     """
-    return _ABS(x)
+    return _ABS.unary(x)
 
 
 _SIGN = Elementwise("sign", {"u": "x != 0", "": "sign(x)"}, np.sign, flat)
@@ -190,7 +190,7 @@ def sign(x: TensorLike, /) -> Tensor:
     >>> nbt.sign([-3.0, 0.0, 2.0])
     Tensor([-1.,  0.,  1.])
     """
-    return _SIGN(x)
+    return _SIGN.unary(x)
 
 
 _SQUARE = Elementwise("square", "x * x", np.square, lambda g, x: chain(g, x + x))
@@ -204,7 +204,7 @@ def square(x: TensorLike, /) -> Tensor:
     >>> nbt.square([-3, 4])
     Tensor([ 9, 16])
     """
-    return _SQUARE(x)
+    return _SQUARE.unary(x)
 
 
 _SQRT = Elementwise("sqrt", "math.sqrt(x)", np.sqrt, lambda g, out: chain_over(g, out + out))
@@ -218,7 +218,7 @@ def sqrt(x: TensorLike, /) -> Tensor:
     >>> nbt.sqrt([4.0, 9.0])
     Tensor([2., 3.])
     """
-    return _SQRT(x)
+    return _SQRT.unary(x)
 
 
 _RECIPROCAL = Elementwise(
@@ -234,7 +234,7 @@ def reciprocal(x: TensorLike, /) -> Tensor:
     >>> nbt.reciprocal([2, 4])
     Tensor([0.5 , 0.25])
     """
-    return _RECIPROCAL(x)
+    return _RECIPROCAL.unary(x)
 
 
 # Powers that need no logarithm.

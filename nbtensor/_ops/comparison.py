@@ -124,7 +124,7 @@ def isnan(x: TensorLike, /) -> Tensor:
     >>> nbt.isnan([1.0, nbt.inf, nbt.nan])
     Tensor([False, False,  True])
     """
-    return _ISNAN(x)
+    return _ISNAN.unary(x)
 
 
 _ISINF = Elementwise("isinf", {"f": "abs(x) == like(x, math.inf)", "": "False"}, np.isinf)
@@ -138,7 +138,7 @@ def isinf(x: TensorLike, /) -> Tensor:
     >>> nbt.isinf([1.0, nbt.inf, nbt.nan])
     Tensor([False,  True, False])
     """
-    return _ISINF(x)
+    return _ISINF.unary(x)
 
 
 _ISFINITE = Elementwise("isfinite", {"f": "abs(x) < like(x, math.inf)", "": "True"}, np.isfinite)
@@ -152,4 +152,4 @@ def isfinite(x: TensorLike, /) -> Tensor:
     >>> nbt.isfinite([1.0, nbt.inf, nbt.nan])
     Tensor([ True, False, False])
     """
-    return _ISFINITE(x)
+    return _ISFINITE.unary(x)

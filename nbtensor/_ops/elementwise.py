@@ -12,7 +12,7 @@ import numpy as np
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.quiet import quiet
-from nbtensor._core.apply import apply
+from nbtensor._core.apply import apply, kernels_for
 from nbtensor._core.primitive import Primitive, Rule
 from nbtensor._core.state import TensorState, as_tensor, device_of, wrap
 from nbtensor._kernels.cpu import tuning
@@ -53,29 +53,40 @@ class Elementwise:
         self.signature = signature or functools.partial(ufunc_signature, ufunc)
         self.primitive = Primitive(name, _forward, *rules, inputs=OPERAND_NAMES)
         self._loops: dict[tuple[Kind, ...], Loop] = {}
-        self._direct: dict[DType, Callable[..., Any]] = {}  # for two operands of that dtype
+        self._plain: dict[DType, Loop] = {}  # for operands that all have one dtype
 
     def __call__(self, *values: Any) -> Tensor:
         operands, loop, size = self.bind(values)
         return apply(self.primitive, *operands, loop=loop, size=size)
 
-    def binary(self, x: Any, y: Any) -> Tensor:
-        """The same, with a short way for small untracked tensors, where `apply` costs more than the op."""
+    # The next two do the same. They take a short way for untracked tensors of one dtype and shape, where
+    # `bind` and `apply` would cost more than many a loop.
+
+    def unary(self, x: Any) -> Tensor:
         if isinstance(x, TensorState) and x._node is x._base is None:
-            a, ufunc = x._data, None
-            if type(y) is type(x):
-                b = y._data
-                if (
-                    y._node is y._base is None
-                    and x._device is y._device
-                    and a.dtype is b.dtype
-                    and a.shape == b.shape
-                ):
-                    ufunc = self._direct.get(a.dtype)
-            elif type(y) is float and a.dtype.kind == "f":
-                b, ufunc = y, self._direct.get(a.dtype)
-            if ufunc is not None and a.size < tuning.small_size and a.ndim:
-                return wrap(quiet().run(ufunc, a, b), x._device)
+            a = x._data
+            if loop := self._plain.get(a.dtype):
+                compute = kernels_for(x._device).elementwise.compute
+                return wrap(compute(loop.program, loop.ufunc, (a,), a.size), x._device)
+        return self(x)
+
+    def binary(self, x: Any, y: Any) -> Tensor:
+        if (
+            type(x) is type(y)
+            and isinstance(x, TensorState)
+            and x._node is y._node is x._base is y._base is None
+        ):
+            a, b, device = x._data, y._data, x._device
+            if (
+                device is y._device
+                and a.dtype is b.dtype
+                and a.shape == b.shape
+                and (loop := self._plain.get(a.dtype))
+            ):
+                program, ufunc = loop
+                if ufunc is not None and 1 < a.size < tuning.small_size:
+                    return wrap(quiet().run(ufunc, a, b), device)
+                return wrap(kernels_for(device).elementwise.compute(program, ufunc, (a, b), a.size), device)
         return self(x, y)
 
     def bind(self, values: Sequence[Any]) -> tuple[list[Tensor], Loop, int]:
@@ -111,10 +122,10 @@ class Elementwise:
         ufunc = self.ufunc
         if ufunc is not None and inputs != tuple(working):
             ufunc = functools.partial(_converting, ufunc, working)
-        elif ufunc is not None and len(inputs) == 2 and kinds[0] is inputs[0] is inputs[1]:
-            self._direct[inputs[0]] = ufunc
-        self._loops[kinds] = Loop(Program(inputs, (step,)), ufunc)
-        return self._loops[kinds]
+        loop = self._loops[kinds] = Loop(Program(inputs, (step,)), ufunc)
+        if all(kind is inputs[0] for kind in kinds):
+            self._plain[inputs[0]] = loop
+        return loop
 
 
 def ufunc_signature(ufunc: Any, *kinds: Kind) -> Sequence[DType]:

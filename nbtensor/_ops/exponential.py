@@ -12,6 +12,7 @@ import numpy as np
 
 from nbtensor._base.dtypes import Array
 from nbtensor._core.state import TensorLike
+from nbtensor._kernels.scalar.program import Shortcut
 from nbtensor._ops.chain import chain, chain_over
 from nbtensor._ops.elementwise import Elementwise, floating
 
@@ -24,7 +25,13 @@ def _rounded_log(x: Array) -> Array:
     return np.log(x, dtype=np.float64).astype(x.dtype, copy=False)
 
 
-_EXP = Elementwise("exp", "exp(x)", np.exp, lambda g, out: chain(g, out))
+_EXP = Elementwise(
+    "exp",
+    "exp(x)",
+    np.exp,
+    lambda g, out: chain(g, out),
+    shortcut=Shortcut("exp_when_normal(x)", "exp_is_normal(x)"),
+)
 
 
 def exp(x: TensorLike, /) -> Tensor:
@@ -35,7 +42,7 @@ def exp(x: TensorLike, /) -> Tensor:
     >>> nbt.exp([0.0, 1.0])
     Tensor([1.        , 2.71828183])
     """
-    return _EXP(x)
+    return _EXP.unary(x)
 
 
 _EXPM1 = Elementwise("expm1", "expm1(x)", np.expm1, lambda g, x: chain(g, exp(x)))
@@ -49,10 +56,17 @@ def expm1(x: TensorLike, /) -> Tensor:
     >>> nbt.expm1([1e-20])
     Tensor([1.e-20])
     """
-    return _EXPM1(x)
+    return _EXPM1.unary(x)
 
 
-_LOG = Elementwise("log", "log(x)", _rounded_log, lambda g, x: chain_over(g, x), signature=floating)
+_LOG = Elementwise(
+    "log",
+    "log(x)",
+    _rounded_log,
+    lambda g, x: chain_over(g, x),
+    signature=floating,
+    shortcut=Shortcut("log_of_normal(x)", "is_positive_normal(x)"),
+)
 
 
 def log(x: TensorLike, /) -> Tensor:
@@ -63,7 +77,7 @@ def log(x: TensorLike, /) -> Tensor:
     >>> nbt.log([1.0, 0.0, -1.0])
     Tensor([  0., -inf,  nan])
     """
-    return _LOG(x)
+    return _LOG.unary(x)
 
 
 _LOG1P = Elementwise("log1p", "log1p(x)", np.log1p, lambda g, x: chain_over(g, 1 + x))
@@ -77,7 +91,7 @@ def log1p(x: TensorLike, /) -> Tensor:
     >>> nbt.log1p([1e-20])
     Tensor([1.e-20])
     """
-    return _LOG1P(x)
+    return _LOG1P.unary(x)
 
 
 _LOG2 = Elementwise("log2", "log2(x)", np.log2, lambda g, x: chain_over(g, x * math.log(2)))
@@ -91,7 +105,7 @@ def log2(x: TensorLike, /) -> Tensor:
     >>> nbt.log2([1.0, 8.0])
     Tensor([0., 3.])
     """
-    return _LOG2(x)
+    return _LOG2.unary(x)
 
 
 _LOG10 = Elementwise("log10", "math.log10(x)", np.log10, lambda g, x: chain_over(g, x * math.log(10)))
@@ -105,7 +119,7 @@ def log10(x: TensorLike, /) -> Tensor:
     >>> nbt.log10([1.0, 1000.0])
     Tensor([0., 3.])
     """
-    return _LOG10(x)
+    return _LOG10.unary(x)
 
 
 _LOGADDEXP = Elementwise(
@@ -141,7 +155,7 @@ def sigmoid(x: TensorLike, /) -> Tensor:
     >>> nbt.sigmoid([-1000.0, 0.0, 1000.0])
     Tensor([0. , 0.5, 1. ])
     """
-    return _SIGMOID(x)
+    return _SIGMOID.unary(x)
 
 
 _TANH = Elementwise("tanh", "tanh(x)", np.tanh, lambda g, out: chain(g, 1 - out * out))
@@ -155,7 +169,7 @@ def tanh(x: TensorLike, /) -> Tensor:
     >>> nbt.tanh([0.0, 100.0])
     Tensor([0., 1.])
     """
-    return _TANH(x)
+    return _TANH.unary(x)
 
 
 _SINH = Elementwise("sinh", "math.sinh(x)", np.sinh, lambda g, x: chain(g, cosh(x)))
@@ -169,7 +183,7 @@ def sinh(x: TensorLike, /) -> Tensor:
     >>> nbt.sinh([0.0, 1.0])
     Tensor([0.        , 1.17520119])
     """
-    return _SINH(x)
+    return _SINH.unary(x)
 
 
 _COSH = Elementwise("cosh", "math.cosh(x)", np.cosh, lambda g, x: chain(g, sinh(x)))
@@ -183,7 +197,7 @@ def cosh(x: TensorLike, /) -> Tensor:
     >>> nbt.cosh([0.0, 1.0])
     Tensor([1.        , 1.54308063])
     """
-    return _COSH(x)
+    return _COSH.unary(x)
 
 
 _ERF = Elementwise(
@@ -199,4 +213,4 @@ def erf(x: TensorLike, /) -> Tensor:
     >>> nbt.erf([0.0, 1.0])
     Tensor([0.        , 0.84270079])
     """
-    return _ERF(x)
+    return _ERF.unary(x)

@@ -71,7 +71,7 @@ def logical_not(x: TensorLike, /) -> Tensor:
     >>> nbt.logical_not([0, 2])
     Tensor([ True, False])
     """
-    return _LOGICAL_NOT(x)
+    return _LOGICAL_NOT.unary(x)
 
 
 BITWISE_AND = Elementwise("bitwise_and", "x & y", np.bitwise_and)
@@ -127,7 +127,7 @@ def bitwise_invert(x: TensorLike, /) -> Tensor:
     >>> nbt.bitwise_invert([0, 5])
     Tensor([-1, -6])
     """
-    return _BITWISE_INVERT(x)
+    return _BITWISE_INVERT.unary(x)
 
 
 BITWISE_LEFT_SHIFT = Elementwise("bitwise_left_shift", "shift_left(x, y)", np.left_shift)

@@ -33,7 +33,7 @@ def floor(x: TensorLike, /) -> Tensor:
     >>> nbt.floor([-1.5, 0.5, 2.7])
     Tensor([-2.,  0.,  2.])
     """
-    return _FLOOR(x)
+    return _FLOOR.unary(x)
 
 
 _CEIL = _rounding("ceil", np.ceil)
@@ -47,7 +47,7 @@ def ceil(x: TensorLike, /) -> Tensor:
     >>> nbt.ceil([-1.5, 0.5, 2.7])
     Tensor([-1.,  1.,  3.])
     """
-    return _CEIL(x)
+    return _CEIL.unary(x)
 
 
 _TRUNC = _rounding("trunc", np.trunc)
@@ -61,7 +61,7 @@ def trunc(x: TensorLike, /) -> Tensor:
     >>> nbt.trunc([-1.5, 0.5, 2.7])
     Tensor([-1.,  0.,  2.])
     """
-    return _TRUNC(x)
+    return _TRUNC.unary(x)
 
 
 _ROUND = _rounding("round", np.rint)
@@ -75,4 +75,4 @@ def round(x: TensorLike, /) -> Tensor:
     >>> nbt.round([-1.5, 0.5, 2.7])
     Tensor([-2.,  0.,  3.])
     """
-    return _ROUND(x)
+    return _ROUND.unary(x)

@@ -114,7 +114,7 @@ def relu(x: TensorLike, /) -> Tensor:
     >>> nbt.relu([-1.0, 2.0])
     Tensor([0., 2.])
     """
-    return _RELU(x)
+    return _RELU.unary(x)
 
 
 _CLIP = Elementwise(

@@ -33,7 +33,7 @@ def sin(x: TensorLike, /) -> Tensor:
     >>> nbt.sin([0.0, 1.0])
     Tensor([0.        , 0.84147098])
     """
-    return _SIN(x)
+    return _SIN.unary(x)
 
 
 _COS = Elementwise(
@@ -53,7 +53,7 @@ def cos(x: TensorLike, /) -> Tensor:
     >>> nbt.cos([0.0, 1.0])
     Tensor([1.        , 0.54030231])
     """
-    return _COS(x)
+    return _COS.unary(x)
 
 
 _TAN = Elementwise("tan", "math.tan(x)", np.tan, lambda g, out: chain(g, 1 + out * out))
@@ -67,7 +67,7 @@ def tan(x: TensorLike, /) -> Tensor:
     >>> nbt.tan([0.0, 1.0])
     Tensor([0.        , 1.55740772])
     """
-    return _TAN(x)
+    return _TAN.unary(x)
 
 
 _ASIN = Elementwise("asin", "math.asin(x)", np.arcsin, lambda g, x: chain_over(g, sqrt((1 - x) * (1 + x))))
@@ -81,7 +81,7 @@ def asin(x: TensorLike, /) -> Tensor:
     >>> nbt.asin([0.0, 1.0])
     Tensor([0.        , 1.57079633])
     """
-    return _ASIN(x)
+    return _ASIN.unary(x)
 
 
 _ACOS = Elementwise("acos", "math.acos(x)", np.arccos, lambda g, x: -chain_over(g, sqrt((1 - x) * (1 + x))))
@@ -95,7 +95,7 @@ def acos(x: TensorLike, /) -> Tensor:
     >>> nbt.acos([0.0, 1.0])
     Tensor([1.57079633, 0.        ])
     """
-    return _ACOS(x)
+    return _ACOS.unary(x)
 
 
 _ATAN = Elementwise("atan", "math.atan(x)", np.arctan, lambda g, x: chain_over(g, 1 + x * x))
@@ -109,7 +109,7 @@ def atan(x: TensorLike, /) -> Tensor:
     >>> nbt.atan([0.0, 1.0])
     Tensor([0.        , 0.78539816])
     """
-    return _ATAN(x)
+    return _ATAN.unary(x)
 
 
 _ATAN2 = Elementwise(

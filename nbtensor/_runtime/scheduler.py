@@ -25,8 +25,9 @@ NEXT_TASK, ASLEEP, SEMAPHORE, BOARD, NUMBER = range(5)
 
 # A waiting thread looks this many times between offers of its core to others: about a microsecond.
 LOOKS = 1000
-# A worker sleeps after this many offers. More bridges longer gaps between ops, and wastes more.
-OFFERS = 150
+# A worker sleeps after this many offers, about a millisecond.
+# More bridges longer gaps between ops, and wastes more.
+OFFERS = 1500
 
 
 @jitable
@@ -69,7 +70,7 @@ def run_job() -> Function:
         looks = 0
         while atomic_load(board, INSIDE):
             looks += 1
-            if looks > LOOKS * OFFERS:
+            if looks > 20 * LOOKS:  # the worker may be waiting for this very core
                 call(board[YIELD], 0)
         atomic_swap(board, TAKEN, 0)
 

@@ -10,47 +10,21 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Callable
 from ctypes import c_int, c_int64, c_size_t, c_ssize_t, c_void_p
 from typing import Any
 
 from nbtensor._runtime import scheduler
-from nbtensor._runtime.thread_count import MAX_THREADS, get_num_threads
+from nbtensor._runtime.thread_count import MAX_THREADS
 
-Task = ctypes.CFUNCTYPE(None, c_void_p, c_int64, c_int64)
 Job = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_int64, c_int64)
 
 
-def run(function: int, arguments: bytes | None, tasks: int, threads: int) -> None:
+def run(function: int, arguments: bytes, tasks: int, threads: int) -> None:
     """Call the C function `(arguments, task, thread)` for each task, on up to `threads` threads."""
     pool = _pool
     if pool.threads < threads:
         threads = pool.grow(threads)
     pool.run_job(pool.address if threads > 1 else pool.closed, function, arguments, tasks, threads)
-
-
-def run_python(function: Callable[[int], object], tasks: int) -> None:
-    """Call `function(task)` for each task. This pays when its work releases the GIL."""
-    threads = min(tasks, get_num_threads())
-    failures: list[BaseException] = []
-    unfinished = set(range(tasks))
-
-    def guarded(_: Any, task: int, thread: int) -> None:
-        try:
-            if not failures:
-                function(task)
-                unfinished.remove(task)
-        except BaseException as failure:
-            failures.append(failure)
-
-    if threads <= 1:
-        for task in range(tasks):
-            function(task)
-        return
-    callback = Task(guarded)
-    run(_address(callback), None, tasks, threads)
-    if unfinished:  # with no failure on record, an interrupt struck outside the `try`
-        raise failures.pop() if failures else KeyboardInterrupt
 
 
 def _python_api(name: str, result: Any, *arguments: Any) -> Any:

@@ -6,7 +6,8 @@ import pytest
 import threadpoolctl
 
 import nbtensor as nbt
-from nbtensor._runtime import thread_count, thread_pool
+from nbtensor._runtime import thread_count
+from nbtensor._runtime.kernel import Kernel
 from tests.checks import run_python, tracked
 
 
@@ -47,17 +48,18 @@ def test_a_child_forked_during_kernels_has_a_pool_of_its_own():
     assert run_python(code, NBTENSOR_NUM_THREADS=3) == "{0}"
 
 
-def test_each_task_runs_once():
-    nbt.set_num_threads(4)
-    seen = []
-    thread_pool.run_python(seen.append, 1000)
-    assert sorted(seen) == list(range(1000))
+@Kernel
+def tally(task, counts):
+    counts[task] += 1
 
 
-def test_a_failing_task_raises_in_the_caller():
+@pytest.mark.parametrize("tasks", [0, 1, 3, 1000])
+def test_each_task_runs_once(tasks):
     nbt.set_num_threads(4)
-    with pytest.raises(ZeroDivisionError):
-        thread_pool.run_python(lambda task: 1 / (task - 50), 100)
+    counts = np.zeros(tasks + 1, np.int64)
+    for _ in range(200):
+        tally.run(tasks, counts)
+    assert counts.tolist() == [200] * tasks + [0]
 
 
 def test_the_environment_sets_the_count():

@@ -183,6 +183,8 @@ def _plan(program: Program, layouts: Layouts, in_place: bool) -> _Plan:
     if streamed or in_place or access[-1] != DIRECT:  # LLVM's vector loop steps aside if pointers alias
         access[-1] = STAGED
     serial = any(axis.size > 1 and not axis.strides[-1] for axis in axes)  # then order matters
+    if set(access) == {DIRECT} and tiling.rows == 1:  # nothing is staged, so tiles need not fit the cache
+        tiling = tiling._replace(columns=tiles.even_span(column.size, max(tiling.columns, tuning.task_size)))
     table, scratch = tiles.build_table(tiling, itemsizes, access)
     loop, count = _loop(program) if program.steps else 0, math.prod(tiling.grid())
     return _Plan(
@@ -244,7 +246,7 @@ def _drive(
 
 @native
 def _loop(program: Program) -> Function:
-    """The loop over one tile. With shortcuts, a first pass finds whether they hold for a whole row."""
+    """The loop over one tile. It tries any shortcuts first, and does a row again where one did not hold."""
     count = len(program.inputs)
 
     def over_row(statements: list[str]) -> list[str]:
@@ -258,8 +260,7 @@ def _loop(program: Program) -> Function:
     ]
     if any(step.shortcut for step in program.steps):
         quick = program.statements(shortcuts=True)
-        body += ["valid = True", *over_row(quick), "if valid:"]
-        body += [f"    {line}" for line in (*over_row([*quick, store]), "continue")]
+        body += ["valid = True", *over_row([*quick, store]), "if valid:", "    continue"]
     body += over_row([*program.statements(), store])
     head = ["frame = pointer(at, np.int64)", "for row in range(rows):"]
     return define("loop(at, rows, columns)", [*head, *(f"    {line}" for line in body)])

@@ -6,17 +6,21 @@ that follow. So products of middling size are cut up and run on our own threads,
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.dtypes import Array, DType
+from nbtensor._base.dtypes import Array, DType, int64
 from nbtensor._base.quiet import quiet
 from nbtensor._kernels.cpu import elementwise, tuning
-from nbtensor._runtime import blas_threads, buffer_pool, thread_pool
-from nbtensor._runtime.kernel import address
+from nbtensor._runtime import blas_threads, buffer_pool
+from nbtensor._runtime.intrinsics import address_of, advance, call
+from nbtensor._runtime.jit import Pointer
+from nbtensor._runtime.kernel import Kernel, Scratch, address
+from nbtensor._runtime.numpy_loops import matmul_loop
 from nbtensor._runtime.thread_count import get_num_threads
+
+# A record holds the three arrays' addresses, then these: what NumPy's loop takes, and the cut's strides.
+SIZES, STRIDES, STEPS = 3, 7, 16
 
 THIN = 256  # below this inner size, mirroring half a symmetric result costs more than computing it
 
@@ -31,29 +35,50 @@ def matmul(a: Array, b: Array, dtype: DType) -> Array:
     work = out.size * a.shape[-1]
     if dtype.kind != "f" or not tuning.shared_products[0] <= work <= tuning.shared_products[1]:
         return quiet().run(np.matmul, a, b, out)
+    a, b = (np.broadcast_to(x, stack + x.shape[-2:]) if x.shape[:-2] != stack else x for x in (a, b))
+    try:
+        stacks = [x.reshape((-1, *x.shape[-2:]), copy=False) for x in (a, b, out)]
+    except ValueError:  # the leading axes do not merge into one
+        return quiet().run(np.matmul, a, b, out)
     with blas_threads.borrowed() as threads:
-        parts = _parts(a, b, out, max(1, min(threads, get_num_threads(), work // tuning.product_task)))
-        thread_pool.run_python(lambda task: quiet().run(np.matmul, *parts[task]), len(parts))
+        _share(stacks, max(1, min(threads, get_num_threads(), work // tuning.product_task)))
     return out
 
 
-def _parts(a: Array, b: Array, out: Array, count: int) -> list[tuple[Array, Array, Array]]:
-    """Up to `count` smaller products, cut along a stack axis that is long enough, else the longer side."""
-    stacked = [axis for axis in range(-out.ndim, -2) if out.shape[axis] >= 4 * count]
-    axis = stacked[0] if stacked else -2 if out.shape[-2] >= out.shape[-1] else -1
-    size, count = out.shape[axis], min(count, out.shape[axis])
+def _share(stacks: list[Array], tasks: int) -> None:
+    """Cut along the stack if it is long enough, and else along the longer side of the result."""
+    a, b, out = stacks
+    count, rows, columns = out.shape
+    sizes, strides = (count, rows, a.shape[2], columns), [x.strides[0] for x in stacks]
+    if count >= 4 * tasks:
+        which, steps = 0, strides
+    elif rows >= columns:
+        which, steps = 1, [a.strides[1], 0, out.strides[1]]
+    else:
+        which, steps = 3, [0, b.strides[2], out.strides[2]]
+    record = [
+        *map(address, stacks),
+        *sizes,
+        *strides,
+        *a.strides[1:],
+        *b.strides[1:],
+        *out.strides[1:],
+        *steps,
+    ]
+    tasks = min(tasks, sizes[which])
+    _multiply.run(
+        tasks, np.array(record, int64), Scratch(int64, STRIDES), which, tasks, matmul_loop(out.dtype)
+    )
 
-    def cut(x: Array, part: int, summed_axis: int | None) -> Array:
-        if axis == summed_axis or x.ndim < -axis or x.shape[axis] == 1:
-            return x
-        key: Any = (
-            ...,
-            slice(size * part // count, size * (part + 1) // count),
-            *[slice(None)] * (-axis - 1),
-        )
-        return x[key]
 
-    return [(cut(a, part, -1), cut(b, part, -2), cut(out, part, None)) for part in range(count)]
+@Kernel
+def _multiply(task: int, record: Pointer, own: Pointer, which: int, tasks: int, loop: int) -> None:
+    size = record[SIZES + which]
+    start, stop = size * task // tasks, size * (task + 1) // tasks
+    for k in range(STRIDES):
+        own[k] = record[k] + start * record[STEPS + k] if k < SIZES else record[k]
+    own[SIZES + which] = stop - start
+    call(loop, address_of(own), address_of(advance(own, SIZES)), address_of(advance(record, STRIDES)), 0)
 
 
 def _for_blas(x: Array, dtype: DType) -> Array:

@@ -6,11 +6,9 @@ bucket until it has its share of the sample. Keys keep their order within a buck
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
-from nbtensor._base.dtypes import Array, DType, int64
+from nbtensor._base.dtypes import Array, int64
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.radix import above
 from nbtensor._runtime.intrinsics import advance, like
@@ -44,12 +42,6 @@ def partition(keys: Array, dealt: Array, order: Array | None) -> Array:
     slots = np.ascontiguousarray(ends.T - counts)
     _deal.run(tasks, keys, table, slots, dealt, slots if order is None else order, order is not None, *layout)
     return np.append(0, ends[:, -1])
-
-
-@functools.cache
-def prepare(dtype: DType) -> None:
-    """Compile for keys of `dtype` at the first sort, so that no later length causes a wait."""
-    partition(np.zeros(1, dtype), np.zeros(1, dtype), None)
 
 
 @jitable

@@ -5,47 +5,41 @@ sort gives the keys to NumPy's SIMD sort, a part for each task. argsort has a ra
 
 from __future__ import annotations
 
-import itertools
+import functools
 
 import numpy as np
 
-from nbtensor._base.dtypes import SIGNED, Array, DType, int64
+from nbtensor._base.dtypes import SIGNED, Array, DType, int32, int64
 from nbtensor._kernels.cpu import elementwise, partition, radix, tuning
-from nbtensor._kernels.scalar.keys import sort_key
+from nbtensor._kernels.scalar.keys import from_key, sort_key
 from nbtensor._kernels.scalar.program import formula
-from nbtensor._runtime import buffer_pool, thread_pool
-from nbtensor._runtime.intrinsics import address_of, advance, call, like
+from nbtensor._runtime import buffer_pool
+from nbtensor._runtime.intrinsics import address_of, advance, call, like, to_bits
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel
+from nbtensor._runtime.numpy_loops import sort_loop
 from nbtensor._runtime.thread_count import get_num_threads
 
 
 def sort(x: Array, descending: bool) -> Array:
     if not x.size:
         return np.empty(x.shape, x.dtype)
-    x = elementwise.contiguous(x)
-    keys = _keys(x, descending, SIGNED[x.itemsize])
-    rows, length = keys.shape
-    kind = "stable" if x.itemsize <= 2 and length > radix.FEW else None  # there, NumPy's radix sort
-    partition.prepare(keys.dtype)
+    if x.itemsize < 4:  # NumPy's SIMD sort starts at 32 bits
+        return elementwise.copy(sort(elementwise.copy(x, int32), descending), x.dtype)
+    x, out = elementwise.contiguous(x), buffer_pool.empty(x.shape, x.dtype)
+    length, key, flip = x.shape[-1], radix_key(x.dtype), -int(descending)
+    rows, keys = x.size // length, out.view(key).reshape(-1, length)
+    tasks, loop = tuning.task_count(8 * x.size, rows), sort_loop(key)
+    _prepare(x.dtype)
     if length > tuning.long_row and rows < 2 * get_num_threads():
-        dealt = buffer_pool.empty(keys.shape, keys.dtype)
-        parts = []
-        for row, target in zip(keys, dealt, strict=True):
-            bounds = partition.partition(row, target, None).tolist()
-            parts += [target[start:stop] for start, stop in itertools.pairwise(bounds)]
-        keys = dealt
+        for row, target in zip(_keys(x, descending, key), keys, strict=True):
+            bounds = partition.partition(row, target, None)
+            buckets = len(bounds) - 1
+            _sort_values.run(buckets, x, target, bounds, buckets, 0, flip, buckets, loop)
     else:
-        tasks = tuning.task_count(x.size, rows)
-        parts = [keys[rows * task // tasks : rows * (task + 1) // tasks] for task in range(tasks)]
-    thread_pool.run_python(lambda task: parts[task].sort(kind=kind), len(parts))
-
-    out, flip = keys.view(x.dtype).reshape(x.shape), np.array(-int(descending), keys.dtype)
-    numbers = formula(f"from_key(np.{x.dtype.name}(0), x, y)", (keys.dtype, keys.dtype), x.dtype)
-    elementwise.evaluate(numbers, [keys.reshape(x.shape), flip], out)
+        _sort_values.run(tasks, x, keys, np.empty(0, int64), rows, length, flip, tasks, loop)
     if x.dtype.kind == "f":
-        tasks = tuning.task_count(x.size, rows)
-        _restore_ties.run(tasks, x, out, rows, length, -int(descending), tasks)
+        _restore_ties.run(tasks, x, out, rows, length, flip, tasks)
     return out
 
 
@@ -57,23 +51,30 @@ def argsort(x: Array, descending: bool) -> Array:
     keys = _keys(x, descending, radix_key(x.dtype))
     (rows, length), order = keys.shape, out.reshape(keys.shape)
     sorter = radix.sorter(keys.dtype)
-    partition.prepare(keys.dtype)
+    _prepare(x.dtype)
     if length <= tuning.long_row:
         tasks = tuning.task_count(8 * x.size, rows)
-        _sort_parts.run(tasks, keys, order, order, radix.workspace(length), rows, length, tasks, sorter)
+        _sort_positions.run(tasks, keys, order, order, radix.workspace(length), rows, length, tasks, sorter)
         return out
     dealt = buffer_pool.empty((length,), keys.dtype)
     for row, positions in zip(keys, order, strict=True):
         bounds = partition.partition(row, dealt, positions)
         buckets, longest = len(bounds) - 1, int(np.diff(bounds).max())
         arguments = dealt, positions, bounds, radix.workspace(longest), buckets, 0, buckets, sorter
-        _sort_parts.run(buckets, *arguments, threads=2 * length // longest)
+        _sort_positions.run(buckets, *arguments, threads=2 * length // longest)
     return out
 
 
 def radix_key(dtype: DType) -> DType:
     """The type of key on which `dtype` is radix-sorted."""
     return SIGNED[max(4, dtype.itemsize)]
+
+
+@functools.cache
+def _prepare(dtype: DType) -> None:
+    """Compile what long rows need at the first sort, so that no later length causes a wait."""
+    keys = _keys(np.zeros(1, dtype), False, radix_key(dtype))[0]
+    partition.partition(keys, keys.copy(), None)
 
 
 def _keys(x: Array, descending: bool, dtype: DType) -> Array:
@@ -86,7 +87,35 @@ def _keys(x: Array, descending: bool, dtype: DType) -> Array:
 
 
 @Kernel
-def _sort_parts(
+def _sort_values(
+    task: int,
+    x: Pointer,
+    keys: Pointer,
+    bounds: Pointer,
+    parts: int,
+    length: int,
+    flip: int,
+    tasks: int,
+    loop: int,
+) -> None:
+    """Parts are rows of `x`, or if `length` is 0, buckets of keys. Sorted, they turn back into numbers."""
+    for part in range(parts * task // tasks, parts * (task + 1) // tasks):
+        start, count = _span(part, length, bounds)
+        for i in range(start, start + length):
+            keys[i] = sort_key(x[i], flip)
+        if count > 1:
+            call(loop, address_of(advance(keys, start)), count, 0)
+        for i in range(start, start + count):
+            keys[i] = to_bits(from_key(x[0], keys[i], flip))
+
+
+@jitable
+def _span(part: int, length: int, bounds: Pointer) -> tuple[int, int]:
+    return (part * length, length) if length else (bounds[part], bounds[part + 1] - bounds[part])
+
+
+@Kernel
+def _sort_positions(
     task: int,
     keys: Pointer,
     order: Pointer,
@@ -99,7 +128,7 @@ def _sort_parts(
 ) -> None:
     """Parts are fresh rows of `length`, or if that is 0, the buckets within `bounds`."""
     for part in range(parts * task // tasks, parts * (task + 1) // tasks):
-        start, count = (part * length, length) if length else (bounds[part], bounds[part + 1] - bounds[part])
+        start, count = _span(part, length, bounds)
         for i in range(length):
             order[start + i] = i
         call(

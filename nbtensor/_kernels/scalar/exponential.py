@@ -13,15 +13,17 @@ from nbtensor._kernels.scalar.floats import (
     LN2_HIGH,
     LN2_LOW,
     LOG2_E,
+    MANTISSA_BITS,
     constant,
     nearest_multiple,
     power_of_two,
 )
-from nbtensor._runtime.intrinsics import fma, for_width, like, polynomial, select
+from nbtensor._runtime.intrinsics import fma, for_width, from_bits, like, polynomial, select, to_bits
 from nbtensor._runtime.jit import Scalar, jitable
 
 UNDERFLOW = (-104.0, -746.0)  # exp is 0 below this
 OVERFLOW = (89.0, 710.0)  # and infinite above this
+NORMAL_REACH = (87.0, 708.0)  # and a normal number within this of 0
 SATURATION = 40.0  # beyond this, expm1 of a negative number is -1
 HEADROOM = 64  # binary places by which `exp_nonpositive` keeps `2**n` clear of the subnormals
 
@@ -50,6 +52,18 @@ def exp(x: Scalar) -> Scalar:
     n, r = _split(_at_most(_at_least(x, for_width(x, UNDERFLOW)), for_width(x, OVERFLOW)))
     half = like(n, n >> 1)  # scaling in two steps reaches the subnormals and infinity
     return polynomial(r, for_width(x, WHOLE_EXP)) * power_of_two(x, half) * power_of_two(x, n - half)
+
+
+@jitable
+def exp_is_normal(x: Scalar) -> bool:
+    return abs(x) < constant(x, NORMAL_REACH)
+
+
+@jitable
+def exp_when_normal(x: Scalar) -> Scalar:
+    """With no clamp, and scaled by adding to the exponent's bits."""
+    n, r = _split(x)
+    return from_bits(x, to_bits(polynomial(r, for_width(x, WHOLE_EXP))) + (n << for_width(x, MANTISSA_BITS)))
 
 
 @jitable

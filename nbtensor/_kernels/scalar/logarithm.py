@@ -28,16 +28,22 @@ LIFT = 54  # binary places that make any subnormal normal
 
 
 @jitable
-def _split(x: Scalar) -> tuple[Scalar, Scalar]:
-    """`n` and `log(1 + f)`, for a positive finite `x`."""
-    subnormal = x < constant(x, SMALLEST_NORMAL)
-    bits, shift = to_bits(select(subnormal, x * like(x, 2.0**LIFT), x)), for_width(x, MANTISSA_BITS)
+def _split_normal(x: Scalar) -> tuple[Scalar, Scalar]:
+    """`n` and `log(1 + f)`, for a positive normal `x`."""
+    bits, shift = to_bits(x), for_width(x, MANTISSA_BITS)
     n = like(bits, bits - to_bits(like(x, ROOT_HALF))) >> shift
     f = from_bits(x, bits - (n << shift)) - like(x, 1)
     s = f / (like(x, 2) + f)
     square = s * s
     shortfall = fma(-square, polynomial(square, for_width(x, LOG)), f)
-    return like(x, np.int32(n)) - select(subnormal, like(x, LIFT), 0), fma(-s, shortfall, f)
+    return like(x, np.int32(n)), fma(-s, shortfall, f)
+
+
+@jitable
+def _split(x: Scalar) -> tuple[Scalar, Scalar]:
+    subnormal = x < constant(x, SMALLEST_NORMAL)
+    n, fraction = _split_normal(select(subnormal, x * like(x, 2.0**LIFT), x))
+    return n - select(subnormal, like(x, LIFT), 0), fraction
 
 
 @jitable
@@ -56,6 +62,17 @@ def _joined(n: Scalar, fraction: Scalar) -> Scalar:
 def log(x: Scalar) -> Scalar:
     n, fraction = _split(x)
     return _with_special_cases(x, _joined(n, fraction))
+
+
+@jitable
+def is_positive_normal(x: Scalar) -> bool:
+    return (x >= constant(x, SMALLEST_NORMAL)) & (x < like(x, math.inf))
+
+
+@jitable
+def log_of_normal(x: Scalar) -> Scalar:
+    n, fraction = _split_normal(x)
+    return _joined(n, fraction)
 
 
 @jitable

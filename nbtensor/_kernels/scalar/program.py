@@ -21,7 +21,7 @@ OPERAND_NAMES = "xyzw"
 
 
 class Shortcut(NamedTuple):
-    """An expression that vectorizes where the general one does not, and when it gives the same."""
+    """A quicker expression, and the condition under which it gives the same."""
 
     expression: str
     condition: str
