@@ -18,7 +18,7 @@ lint: $(VENV)/dev-installed
 
 # These two variables hold NumPy's BLAS below its best. Pass options to pytest in ARGS.
 bench: $(VENV)/dev-installed
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest benchmarks $(ARGS)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest benchmarks --benchmark-columns=median,iqr,rounds $(ARGS)
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -57,9 +57,12 @@ def as_ordered_axes(axes: Axes, ndim: int, op: str) -> tuple[int, ...]:
 
 def as_axes(axes: Axes, ndim: int, op: str) -> tuple[int, ...]:
     """Distinct axes counted from the front, in rising order. None is all of them."""
+    if type(axes) is int and -ndim <= axes < ndim:
+        return (axes % ndim,)
     return tuple(sorted(as_ordered_axes(axes, ndim, op)))
 
 
+@functools.lru_cache(maxsize=1024)
 def collapsed(shape: Shape, axes: tuple[int, ...], keepdims: bool = True) -> Shape:
     """The shape left by a reduction over `axes`."""
     if keepdims:

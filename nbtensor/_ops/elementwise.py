@@ -63,7 +63,7 @@ class Elementwise:
     # `bind` and `apply` would cost more than many a loop.
 
     def unary(self, x: Any) -> Tensor:
-        if isinstance(x, TensorState) and x._node is x._base is None:
+        if isinstance(x, TensorState) and x._node is None and x._base is None:
             a = x._data
             if loop := self._plain.get(a.dtype):
                 compute = kernels_for(x._device).elementwise.compute
@@ -71,35 +71,35 @@ class Elementwise:
         return self(x)
 
     def binary(self, x: Any, y: Any) -> Tensor:
-        if (
-            type(x) is type(y)
-            and isinstance(x, TensorState)
-            and x._node is y._node is x._base is y._base is None
-        ):
-            a, b, device = x._data, y._data, x._device
-            if (
-                device is y._device
-                and a.dtype is b.dtype
-                and a.shape == b.shape
-                and (loop := self._plain.get(a.dtype))
-            ):
+        tensors = type(x) is type(y) and isinstance(x, TensorState)
+        if tensors and x._node is y._node is x._base is y._base is None and x._device is y._device:
+            a, b = x._data, y._data
+            if a.dtype is b.dtype and a.shape == b.shape and (loop := self._plain.get(a.dtype)):
                 program, ufunc = loop
-                if ufunc is not None and 1 < a.size < tuning.small_size:
-                    return wrap(quiet().run(ufunc, a, b), device)
-                return wrap(kernels_for(device).elementwise.compute(program, ufunc, (a, b), a.size), device)
+                if ufunc is not None and 1 < a.size < tuning.small_size * tuning.PLAIN_FACTOR:
+                    return wrap(quiet().run(ufunc, a, b), x._device)
+                compute = kernels_for(x._device).elementwise.compute
+                return wrap(compute(program, ufunc, (a, b), a.size), x._device)
         return self(x, y)
 
     def bind(self, values: Sequence[Any]) -> tuple[list[Tensor], Loop, int]:
         """The operands as tensors, the loop for their dtypes, and the size of the result."""
-        device = device_of(values)
-        operands: list[Any] = [
-            v if type(v) in (int, float) else as_tensor(v, self.name, device) for v in values
-        ]
-        kinds = tuple([x._data.dtype if isinstance(x, TensorState) else type(x) for x in operands])
-        loop = self._loops.get(kinds) or self._resolve(kinds)
-        for k, x in enumerate(operands):
-            if not isinstance(x, TensorState):
-                operands[k] = wrap(_scalar(x, loop.program.inputs[k], self.name), device)
+        kinds: list[Kind] = []
+        operands, sizes = list(values), set()
+        for k, value in enumerate(values):
+            if type(value) is float or type(value) is int:
+                kinds.append(type(value))
+                continue
+            if not isinstance(value, TensorState):
+                operands[k] = value = as_tensor(value, self.name, device_of(values))
+            kinds.append(value._data.dtype)
+            sizes.add(value._data.shape)
+        loop = self._loops.get(tuple(kinds)) or self._resolve(tuple(kinds))
+        for k, kind in enumerate(kinds):
+            if kind is float or kind is int:
+                operands[k] = wrap(_scalar(values[k], loop.program.inputs[k], self.name), device_of(values))
+        if len(sizes) == 1:
+            return operands, loop, math.prod(*sizes)
         return operands, loop, math.prod(shapes.broadcast(self.name, *[x._data.shape for x in operands]))
 
     def _resolve(self, kinds: tuple[Kind, ...]) -> Loop:

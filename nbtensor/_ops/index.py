@@ -113,6 +113,8 @@ class Selected:
 
 def getitem(x: Tensor, key: Any, /) -> Tensor:
     """Index as NumPy does. Integers and slices give views; integer arrays and masks give copies."""
+    if type(key) is int and x._data.ndim and -len(x._data) <= key < len(x._data):
+        return apply(_SLICE, x, key=(key, ...))
     selected = Selected(x, key, "getitem")
     if not selected.picks:
         return selected.view

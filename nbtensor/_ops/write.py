@@ -87,8 +87,8 @@ def catch_up(x: Tensor) -> None:
     if base._node is not None and not base._node.is_leaf:
         if base._version != version:
             raise RuntimeError(
-                "this tensor was overwritten under no_grad or through a detached alias, so its graph no longer "
-                "describes it; detach() it, or make the write with gradients on"
+                "this tensor was overwritten under no_grad or through a detached alias, so its graph "
+                "no longer describes it; detach() it, or make the write with gradients on"
             )
         if x is not base:
             x._node = record(_VIEW, x, [base, wrap(_positions(x._data, base._data), x.device)], {})

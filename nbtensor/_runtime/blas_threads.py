@@ -49,5 +49,10 @@ def _libraries() -> list[Any]:
     return found if all(getattr(library, "threading_layer", "") == "pthreads" for library in found) else []
 
 
+def _after_fork() -> None:
+    if _lock.locked():  # by a thread that the child does not have
+        _give_back()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _lock.locked() and _give_back())
+    os.register_at_fork(after_in_child=_after_fork)

@@ -124,3 +124,8 @@ def atomic_add(p: Pointer, i: int, value: int) -> Scalar:
 @intrinsic
 def fence() -> None:
     """Finish all earlier stores, streamed ones included."""
+
+
+@intrinsic
+def pause() -> None:
+    """In a waiting loop, leave the core to its other hardware thread for a moment."""

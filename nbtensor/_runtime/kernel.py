@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor._runtime import buffer_pool, intrinsics, native, thread_pool
+from nbtensor._runtime import buffer_pool, native, thread_pool
+from nbtensor._runtime.intrinsics import pointer
 from nbtensor._runtime.jit import Function, jitable
 from nbtensor._runtime.thread_count import get_num_threads
 
@@ -27,6 +28,12 @@ _BYTE = np.dtype(np.uint8)
 def address(array: NDArray[Any]) -> int:
     """`array.ctypes.data`, at a fifth of the cost."""
     return _word_at(id(array) + _DATA_FIELD).value
+
+
+@jitable
+def data_of(array_id: int) -> int:
+    """`address`, in a kernel, of a live array whose `id` is given. That spares Python the work."""
+    return pointer(array_id + _DATA_FIELD, np.int64)[0]
 
 
 class Scratch(NamedTuple):
@@ -86,7 +93,7 @@ class Kernel:
         return self._compiled[kinds]
 
     def _entry(self, kinds: tuple[Any, ...]) -> Function:
-        """What the pool calls. After the arguments come a thread's bytes of scratch, then what `Launch` adds."""
+        """What the pool calls. The arguments are followed by `Launch.share` and what `Launch.run` adds."""
         unpacked, count = [], len(kinds)
         for slot, kind in enumerate(kinds):
             if type(kind) is tuple:
@@ -106,7 +113,7 @@ class Kernel:
         scope = {
             "__name__": __name__,
             "np": np,
-            "pointer": intrinsics.pointer,
+            "pointer": pointer,
             "body": jitable(self._function),
         }
         exec(source, scope)
@@ -124,8 +131,13 @@ class Launch(NamedTuple):
     def run(self, tasks: int, *late: int, threads: int | None = None) -> None:
         threads = min(tasks, threads or tasks, get_num_threads()) or 1
         start, _memory = _scratch(threads * self.share)
-        words = self.words + struct.pack(f"{len(late) + 1}q", start, *late)
+        words = self.words + _packer(len(late))(start, *late)
         thread_pool.run(self.function, words, tasks, threads)
+
+
+@functools.cache
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{count + 1}q").pack
 
 
 def _scratch(size: int) -> tuple[int, NDArray[Any]]:

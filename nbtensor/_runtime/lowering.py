@@ -212,13 +212,26 @@ def atomic_add(p: Any, i: Any, value: Any) -> Any:
     return WORD(p, WORD, WORD), _atomic_update("add")
 
 
+def _x86_instruction(builder: Any, name: str) -> bool:
+    """Emit it, if this is such a processor."""
+    if is_x86 := binding.get_process_triple().startswith("x86"):
+        signature = ir.FunctionType(ir.VoidType(), [])
+        builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.x86.{name}"), [])
+    return is_x86
+
+
 @lowers
 def fence() -> Any:
     def emit(_: Any, builder: Any) -> None:
-        if binding.get_process_triple().startswith("x86"):  # where IR fences skip streamed stores
-            signature = ir.FunctionType(ir.VoidType(), [])
-            builder.call(cgutils.get_or_insert_function(builder.module, signature, "llvm.x86.sse.sfence"), [])
-        else:
+        if not _x86_instruction(builder, "sse.sfence"):  # there, IR fences skip streamed stores
             builder.fence("seq_cst")
+
+    return types.void(), emit
+
+
+@lowers
+def pause() -> Any:
+    def emit(_: Any, builder: Any) -> None:
+        _x86_instruction(builder, "sse2.pause")
 
     return types.void(), emit

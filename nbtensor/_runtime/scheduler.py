@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from nbtensor._runtime.intrinsics import advance, atomic_add, atomic_load, atomic_swap, call, pointer
+from nbtensor._runtime.intrinsics import advance, atomic_add, atomic_load, atomic_swap, call, pause, pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
 from nbtensor._runtime.native import native
 
@@ -24,10 +24,10 @@ BOARD_WORDS = 3 * LINE
 NEXT_TASK, ASLEEP, SEMAPHORE, BOARD, NUMBER = range(5)
 
 # A waiting thread looks this many times between offers of its core to others: about a microsecond.
-LOOKS = 1000
+LOOKS = 64
 # A worker sleeps after this many offers, about a millisecond.
 # More bridges longer gaps between ops, and wastes more.
-OFFERS = 1500
+OFFERS = 700
 
 
 @jitable
@@ -70,6 +70,7 @@ def run_job() -> Function:
         looks = 0
         while atomic_load(board, INSIDE):
             looks += 1
+            pause()
             if looks > 20 * LOOKS:  # the worker may be waiting for this very core
                 call(board[YIELD], 0)
         atomic_swap(board, TAKEN, 0)
@@ -86,6 +87,7 @@ def serve() -> Function:
         while True:
             ticket = atomic_load(board, TICKET)
             looks += 1
+            pause()
             if ticket > served:
                 served = ticket
                 atomic_add(board, INSIDE, 1)

@@ -58,18 +58,16 @@ def evaluate(program: Program, arrays: Sequence[Array], out: Array | None = None
     `out` may be one of `arrays`, but must not overlap any of them otherwise.
     """
     layouts = tuple([(a.shape, a.strides) for a in arrays])
-    bases = [*map(address, arrays)]
     if out is None:
-        shape, order, plan = _fresh_plan(program, layouts)
-        out = buffer_pool.empty(shape, plan.dtype)
+        shape, order, (launch, most_tasks, dtype) = _fresh_plan(program, layouts)
+        out = buffer_pool.empty(shape, dtype)
         out = out if order is None else out.transpose(order)
-        target = address(out)
     else:
-        target = address(out)
-        plan = _plan(program, (*layouts, (out.shape, out.strides)), target in bases)
-    if plan.launch is not None:
-        tasks = tuning.task_count(out.size, plan.most_tasks)
-        plan.launch.run(tasks, tasks, *bases, target)
+        in_place = address(out) in map(address, arrays)
+        launch, most_tasks, _ = _plan(program, (*layouts, (out.shape, out.strides)), in_place)
+    if launch is not None:
+        tasks = tuning.task_count(out.size, most_tasks)
+        launch.run(tasks, tasks, *map(id, arrays), id(out))
     return out
 
 
@@ -220,13 +218,13 @@ def _drive(
     streamed: int,
     late: Pointer,
 ) -> None:
-    tasks, bases = late[0], advance(late, 1)
+    tasks, arrays = late[0], advance(late, 1)
     inputs = table[OPERANDS] - 1
     record, out = record_of(table, inputs), advance(frame, SLOT * inputs)
     size, down, across = record[ITEMSIZE], record[ROW_STRIDE], record[COLUMN_STRIDE]
     begin(table, frame)
     for tile in range(tile_count * task // tasks, tile_count * (task + 1) // tasks):
-        rows, columns = locate(table, bases, tile, frame)
+        rows, columns = locate(table, arrays, tile, frame)
         stage(table, frame, inputs, rows, columns)
         if loop:
             call(loop, address_of(frame), 1 if flat else rows, rows * columns if flat else columns)

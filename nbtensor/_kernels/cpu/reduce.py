@@ -41,7 +41,7 @@ from nbtensor._kernels.cpu.tiles import (
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, atomic_add, call, pointer
 from nbtensor._runtime.jit import Pointer
-from nbtensor._runtime.kernel import LATE, Kernel, Launch, address
+from nbtensor._runtime.kernel import LATE, Kernel, Launch, data_of
 
 SHORT_AXIS = 32  # an axis shorter than this fills no vector loop, so tiles are turned to run along another
 MAX_TASKS = 128  # segments are cut until groups and segments number this many
@@ -56,7 +56,7 @@ def reduce(fold: Fold, arrays: Sequence[Array], axes: Shape, parameter: float = 
     shared[: plan.counters + 1] = 0
     shared[0] = parameter
     tasks = tuning.task_count(arrays[0].size, plan.pieces)
-    plan.launch.run(tasks, tasks, address(shared), *map(address, arrays), 0, address(out))
+    plan.launch.run(tasks, tasks, id(shared), *map(id, arrays), 0, id(out))
     return out
 
 
@@ -168,9 +168,9 @@ def _drive(
     rows_kept: int,
     late: Pointer,
 ) -> None:
-    tasks, shared, bases = late[0], pointer(late[1], np.int64), advance(late, 2)
-    partials = late[1] + 8 * (1 + groups) + 63 & -64
-    extra = plane if state_bytes > plane else late[1]
+    tasks, shared, arrays = late[0], pointer(data_of(late[1]), np.int64), advance(late, 2)
+    partials = address_of(shared) + 8 * (1 + groups) + 63 & -64
+    extra = plane if state_bytes > plane else address_of(shared)
     inputs, at = table[OPERANDS] - 2, address_of(frame)
     record = record_of(table, inputs + 1)
     results, size = at + record[BUFFER], record[ITEMSIZE]
@@ -181,7 +181,7 @@ def _drive(
         state = partials + piece * state_bytes if segments > 1 else results + plane
         first, count = depth * segment // segments, 0
         for tile in range(first, depth * (segment + 1) // segments):
-            rows, columns = locate(table, bases, group * depth + tile, frame)
+            rows, columns = locate(table, arrays, group * depth + tile, frame)
             if tile == first:
                 count = columns if phase == ACROSS else rows if rows_kept else 1
                 call(fold, START, at, state, 0, 1, count, extra)

@@ -18,7 +18,7 @@ from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu.move import mover
 from nbtensor._runtime.intrinsics import address_of, advance, call, like
 from nbtensor._runtime.jit import Pointer, jitable
-from nbtensor._runtime.kernel import Scratch
+from nbtensor._runtime.kernel import Scratch, data_of
 
 # The table starts with these fields. Then come the grid's extents, and a record for each operand.
 OPERANDS, RANK, ROW_AXIS, COLUMN_AXIS, ROWS, COLUMNS, TILE_ROWS, TILE_COLUMNS, HEADER = range(9)
@@ -123,11 +123,14 @@ def begin(table: Pointer, frame: Pointer) -> None:
 
 
 @jitable
-def locate(table: Pointer, bases: Pointer, tile: int, frame: Pointer) -> tuple[int, int]:
-    """Set each operand's ORIGIN to the corner of `tile`, and return the tile's rows and columns."""
+def locate(table: Pointer, arrays: Pointer, tile: int, frame: Pointer) -> tuple[int, int]:
+    """Set each operand's ORIGIN to the corner of `tile`, and return the tile's rows and columns.
+
+    `arrays` holds the id of each operand, or 0 for one that only counts positions.
+    """
     rows, columns = table[TILE_ROWS], table[TILE_COLUMNS]
     for k in range(table[OPERANDS]):
-        frame[SLOT * k + ORIGIN] = bases[k]
+        frame[SLOT * k + ORIGIN] = data_of(arrays[k]) if arrays[k] else 0
     for axis in range(table[RANK] - 1, -1, -1):
         extent, position = table[HEADER + axis], tile
         if tile < extent:

@@ -14,7 +14,8 @@ Planner = TypeVar("Planner", bound=Callable[..., Any])
 
 # Below this many elements, NumPy's own loop serves where its results are ours: it needs no compile,
 # and is done before a kernel's launch would be.
-small_size = 1 << 15
+small_size = 1 << 13
+PLAIN_FACTOR = 4  # NumPy keeps up for longer on two arrays of one shape and dtype
 
 # The least work worth a task of its own, in elements. Less spreads small jobs over more threads,
 # and spends more on claiming tasks.

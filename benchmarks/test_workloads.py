@@ -1,0 +1,63 @@
+"""Each workload under each library, grouped by workload, with the memory's speed as the ceiling."""
+
+import functools
+import importlib
+import importlib.util
+import time
+
+import numpy as np
+import pytest
+
+import nbtensor as nbt
+from benchmarks.workloads import WORKLOADS
+
+LIBRARIES = [name for name in ("nbtensor", "numpy", "torch", "jax") if importlib.util.find_spec(name)]
+SETTLING_SECONDS = 0.2  # for the last library's threads to stop spinning
+
+pytestmark = pytest.mark.benchmark(max_time=0.5, min_rounds=5, warmup=True, warmup_iterations=3)
+
+
+@functools.lru_cache(maxsize=1)
+def built(name):
+    random = np.random.default_rng(0)
+    return WORKLOADS[name](lambda *shape: random.standard_normal(shape, np.float32), random)
+
+
+def bound(library, function, inputs):
+    """The call to time, on the library's own copy of the inputs."""
+    module = importlib.import_module(library)
+    if library == "jax":
+        arrays, compiled = (
+            map(module.numpy.array, inputs),
+            module.jit(functools.partial(function, module.numpy)),
+        )
+        return functools.partial(lambda *arrays: compiled(*arrays).block_until_ready(), *arrays)
+    return functools.partial(function, module, *(module.asarray(array.copy()) for array in inputs))
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("name", WORKLOADS, scope="module")
+def test_workload(benchmark, name, library):
+    inputs, functions = built(name)
+    if library not in functions:
+        pytest.skip(f"{library} has no comparable way")
+    call = bound(library, functions[library], inputs)
+    result = np.asarray(call()).astype(float)
+    ours = np.asarray(bound("nbtensor", functions["nbtensor"], inputs)()).astype(float)
+    assert np.linalg.norm(result - ours) <= 1e-3 * np.linalg.norm(result)
+    benchmark.group = name
+    benchmark.extra_info |= {
+        "library": library,
+        "bytes": sum(a.nbytes for a in inputs) + np.asarray(call()).nbytes,
+    }
+    time.sleep(SETTLING_SECONDS)
+    benchmark(call)
+
+
+def test_memory_bandwidth(benchmark):
+    """A streamed copy on every thread, of far more than any cache holds."""
+    source, target = nbt.ones(1 << 25), nbt.zeros(1 << 25)
+    benchmark.group = "memory_bandwidth"
+    benchmark.extra_info |= {"library": "nbtensor", "bytes": 2 * source.nbytes}
+    benchmark(target.__setitem__, ..., source)
+    assert target.all()

@@ -1,0 +1,172 @@
+"""What is timed. A workload makes its inputs, and says how each library does the job."""
+
+import numpy as np
+import scipy.special
+
+WORKLOADS = {}
+
+
+def workload(build):
+    """`build(normal, random)` returns the inputs and `{library: function(namespace, *inputs)}`."""
+    WORKLOADS[build.__name__] = build
+    return build
+
+
+def spelled(common, **own):
+    """`common` for every library, but for those with their `own` spelling. None leaves one out."""
+    functions = dict.fromkeys(("nbtensor", "numpy", "torch", "jax"), common) | own
+    return {library: function for library, function in functions.items() if function}
+
+
+@workload
+def add(normal, random):
+    return [normal(4000, 4000), normal(4000, 4000)], spelled(lambda xp, x, y: x + y)
+
+
+@workload
+def add_million(normal, random):
+    return [normal(1000, 1000), normal(1000, 1000)], spelled(lambda xp, x, y: x + y)
+
+
+@workload
+def add_eight(normal, random):
+    return [normal(8), normal(8)], spelled(lambda xp, x, y: x + y)
+
+
+@workload
+def add_transposed(normal, random):
+    return [normal(4000, 4000), normal(4000, 4000)], spelled(lambda xp, x, y: x + y.T)
+
+
+@workload
+def shift_points(normal, random):
+    return [normal(4_000_000, 3), normal(3)], spelled(lambda xp, x, y: x + y)
+
+
+@workload
+def exp(normal, random):
+    return [normal(1000, 1000)], spelled(lambda xp, x: xp.exp(x))
+
+
+@workload
+def sum_all(normal, random):
+    return [normal(4000, 4000) + 1], spelled(lambda xp, x: x.sum())
+
+
+@workload
+def sum_columns(normal, random):
+    return [normal(4000, 4000)], spelled(lambda xp, x: x.sum(axis=0))
+
+
+@workload
+def argmax_rows(normal, random):
+    return [normal(4000, 4000)], spelled(lambda xp, x: x.argmax(axis=1))
+
+
+@workload
+def row_norms(normal, random):
+    return [normal(4000, 4000)], spelled(lambda xp, x: xp.linalg.vector_norm(x, axis=1))
+
+
+@workload
+def softmax(normal, random):
+    def on_jax(_, x):
+        import jax
+
+        return jax.nn.softmax(x)
+
+    functions = spelled(
+        lambda xp, x: xp.softmax(x, -1), numpy=lambda _, x: scipy.special.softmax(x, -1), jax=on_jax
+    )
+    return [normal(4000, 4000)], functions
+
+
+@workload
+def gather_rows(normal, random):
+    functions = spelled(lambda xp, x, i: xp.take(x, i, axis=0), torch=lambda _, x, i: x.index_select(0, i))
+    return [normal(100_000, 64), random.integers(100_000, size=500_000)], functions
+
+
+@workload
+def index_add(normal, random):
+    def on_numpy(_, x, i, rows):
+        np.add.at(total := x.copy(), i, rows)
+        return total
+
+    functions = spelled(
+        lambda xp, x, i, rows: xp.index_add(x, i, rows),
+        numpy=on_numpy,
+        torch=lambda _, x, i, rows: x.index_add(0, i, rows),
+        jax=lambda _, x, i, rows: x.at[i].add(rows),
+    )
+    return [normal(100_000, 64), random.integers(100_000, size=500_000), normal(500_000, 64)], functions
+
+
+@workload
+def mask_select(normal, random):
+    return [normal(4_000_000), normal(4_000_000) > 0], spelled(lambda xp, x, mask: x[mask], jax=None)
+
+
+@workload
+def mask_assign(normal, random):
+    def clear(xp, x, mask):
+        x[mask] = 0
+        return x
+
+    return [normal(4_000_000), normal(4_000_000) > 0], spelled(clear, jax=None)
+
+
+@workload
+def sort(normal, random):
+    return [normal(4_000_000)], spelled(
+        lambda xp, x: xp.sort(x), torch=lambda _, x: x.sort().values, jax=None
+    )
+
+
+@workload
+def stable_argsort(normal, random):
+    return [normal(4_000_000)], spelled(lambda xp, x: xp.argsort(x, stable=True), jax=None)
+
+
+@workload
+def top_10(normal, random):
+    def on_jax(_, x):
+        import jax
+
+        return jax.lax.top_k(x, 10)[0]
+
+    functions = spelled(
+        lambda xp, x: xp.top_k(x, 10).values,
+        numpy=lambda _, x: np.sort(np.partition(x, -10)[:, -10:])[:, ::-1],
+        torch=lambda _, x: x.topk(10).values,
+        jax=on_jax,
+    )
+    return [normal(200, 100_000)], functions
+
+
+@workload
+def quantize_int8(normal, random):
+    def by_formula(xp, x):
+        steps = x / (xp.amax(abs(x), axis=1, keepdims=True) / 127)
+        return xp.asarray(xp.round(steps), dtype=xp.int8)
+
+    return [normal(4000, 4000)], spelled(
+        by_formula, nbtensor=lambda xp, x: xp.quant.quantize(x, "int8").codes
+    )
+
+
+@workload
+def training_step(normal, random):
+    """The gradient of the demo's loss. NumPy has no autograd."""
+
+    def slope(xp, weights, images, same):
+        weights = weights.detach().requires_grad_()
+        points = images @ weights
+        points = points / xp.linalg.vector_norm(points, axis=1, keepdims=True)
+        loss = -xp.log((xp.softmax(20 * points @ points.T, -1) * same).sum(axis=1)).mean()
+        loss.backward()
+        return weights.grad
+
+    labels = random.integers(10, size=1400)
+    inputs = [normal(64, 16), normal(1400, 64), np.equal.outer(labels, labels).astype(np.float32)]
+    return inputs, spelled(slope, numpy=None, jax=None)
