@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
+from nbtensor._base.dtypes import is_float
 from nbtensor._core.apply import common_device, node_of
 from nbtensor._core.grad_mode import recording
 from nbtensor._core.node import Node
@@ -83,8 +84,10 @@ def gradient(
 def _tracked(x: Tensor, what: str, op: str) -> Node:
     if not isinstance(x, TensorState):
         raise TypeError(f"{op}: {what} must be a Tensor, not {type(x).__name__}")
-    if x.dtype.kind != "f":
-        raise RuntimeError(f"{op}: {what} has dtype {x.dtype}, and only floats have gradients; use astype")
+    if not is_float(x.dtype):
+        raise RuntimeError(
+            f"{op}: {what} has dtype {x.dtype}, and only real floats have gradients; use astype"
+        )
     if (node := node_of(x)) is None:
         raise RuntimeError(
             f"{op}: {what} is not tracked; set requires_grad=True on the inputs before computing"

@@ -35,7 +35,7 @@ from nbtensor._ops import (
 Unary: TypeAlias = Callable[["Tensor"], "Tensor"]
 Binary: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
 
-_OPERANDS = (TensorState, int, float, np.ndarray, np.generic, list, tuple, range)
+_OPERANDS = (TensorState, int, float, complex, np.ndarray, np.generic, list, tuple, range)
 
 
 def _operator(
@@ -51,6 +51,10 @@ def _reflected(
     return lambda x, y: function(y, x) if isinstance(y, _OPERANDS) else NotImplemented
 
 
+def _in_place(function: Callable[..., Tensor]) -> Binary:
+    return lambda x, y: function(x, y, out=x)
+
+
 class Tensor(TensorState):
     """An n-dimensional array of numbers, which can track gradients.
 
@@ -61,7 +65,7 @@ class Tensor(TensorState):
     data
         A NumPy array, a tensor, a number, or nested lists of numbers.
     dtype
-        bool, an integer type, float32 or float64. By default it is that of `data`.
+        A bool, integer, float or complex type. By default it is that of `data`.
     device
         "cpu", or "cpu:N", which is a label over the same host memory.
     requires_grad
@@ -177,10 +181,16 @@ class Tensor(TensorState):
 
     def __repr__(self) -> str:
         name = type(self).__name__
-        fields = [np.array2string(self._data, separator=", ", prefix=f"{name}(")]
+        fields = [
+            np.array2string(
+                self._data.astype(np.float32) if self.dtype.kind == "V" else self._data,
+                separator=", ",
+                prefix=f"{name}(",
+            )
+        ]
         if self.size > np.get_printoptions()["threshold"] or (not self.size and self.ndim > 1):
             fields.append(f"shape={self.shape}")
-        if self.dtype not in (dtypes.bool_, dtypes.int64, dtypes.float64) or not self.size:
+        if self.dtype not in (dtypes.bool_, dtypes.int64, dtypes.float64, dtypes.complex128) or not self.size:
             fields.append(f"dtype={self.dtype}")
         if self.device is not CPU:
             fields.append(f"device={self.device!r}")
@@ -238,6 +248,8 @@ class Tensor(TensorState):
     __array_ufunc__ = None  # NumPy's operators then hand over to ours
     __hash__ = object.__hash__
     _catch_up = write.catch_up
+    _compute = write.compute_into
+    _store = write.store
 
     __getitem__ = index.getitem
     __setitem__ = write.setitem
@@ -253,40 +265,40 @@ class Tensor(TensorState):
     __ge__: ClassVar[Binary] = _operator(comparison.greater_equal)
     __add__: ClassVar[Binary] = _operator(arithmetic.ADD.binary)
     __radd__: ClassVar[Binary] = _reflected(arithmetic.add)
-    __iadd__: ClassVar[Binary] = write.in_place(arithmetic.ADD)
+    __iadd__: ClassVar[Binary] = _in_place(arithmetic.add)
     __sub__: ClassVar[Binary] = _operator(arithmetic.SUBTRACT.binary)
     __rsub__: ClassVar[Binary] = _reflected(arithmetic.subtract)
-    __isub__: ClassVar[Binary] = write.in_place(arithmetic.SUBTRACT)
+    __isub__: ClassVar[Binary] = _in_place(arithmetic.subtract)
     __mul__: ClassVar[Binary] = _operator(arithmetic.MULTIPLY.binary)
     __rmul__: ClassVar[Binary] = _reflected(arithmetic.multiply)
-    __imul__: ClassVar[Binary] = write.in_place(arithmetic.MULTIPLY)
+    __imul__: ClassVar[Binary] = _in_place(arithmetic.multiply)
     __truediv__: ClassVar[Binary] = _operator(arithmetic.DIVIDE.binary)
     __rtruediv__: ClassVar[Binary] = _reflected(arithmetic.divide)
-    __itruediv__: ClassVar[Binary] = write.in_place(arithmetic.DIVIDE)
+    __itruediv__: ClassVar[Binary] = _in_place(arithmetic.divide)
     __floordiv__: ClassVar[Binary] = _operator(arithmetic.FLOOR_DIVIDE.binary)
     __rfloordiv__: ClassVar[Binary] = _reflected(arithmetic.floor_divide)
-    __ifloordiv__: ClassVar[Binary] = write.in_place(arithmetic.FLOOR_DIVIDE)
+    __ifloordiv__: ClassVar[Binary] = _in_place(arithmetic.floor_divide)
     __mod__: ClassVar[Binary] = _operator(arithmetic.REMAINDER.binary)
     __rmod__: ClassVar[Binary] = _reflected(arithmetic.remainder)
-    __imod__: ClassVar[Binary] = write.in_place(arithmetic.REMAINDER)
+    __imod__: ClassVar[Binary] = _in_place(arithmetic.remainder)
     __pow__: ClassVar[Binary] = _operator(arithmetic.pow)
     __rpow__: ClassVar[Binary] = _reflected(arithmetic.pow)
-    __ipow__: ClassVar[Binary] = write.in_place(arithmetic.POW, arithmetic.pow)
+    __ipow__: ClassVar[Binary] = _in_place(arithmetic.pow)
     __and__: ClassVar[Binary] = _operator(logic.BITWISE_AND.binary)
     __rand__: ClassVar[Binary] = _reflected(logic.bitwise_and)
-    __iand__: ClassVar[Binary] = write.in_place(logic.BITWISE_AND)
+    __iand__: ClassVar[Binary] = _in_place(logic.bitwise_and)
     __or__: ClassVar[Binary] = _operator(logic.BITWISE_OR.binary)
     __ror__: ClassVar[Binary] = _reflected(logic.bitwise_or)
-    __ior__: ClassVar[Binary] = write.in_place(logic.BITWISE_OR)
+    __ior__: ClassVar[Binary] = _in_place(logic.bitwise_or)
     __xor__: ClassVar[Binary] = _operator(logic.BITWISE_XOR.binary)
     __rxor__: ClassVar[Binary] = _reflected(logic.bitwise_xor)
-    __ixor__: ClassVar[Binary] = write.in_place(logic.BITWISE_XOR)
+    __ixor__: ClassVar[Binary] = _in_place(logic.bitwise_xor)
     __lshift__: ClassVar[Binary] = _operator(logic.BITWISE_LEFT_SHIFT.binary)
     __rlshift__: ClassVar[Binary] = _reflected(logic.bitwise_left_shift)
-    __ilshift__: ClassVar[Binary] = write.in_place(logic.BITWISE_LEFT_SHIFT)
+    __ilshift__: ClassVar[Binary] = _in_place(logic.bitwise_left_shift)
     __rshift__: ClassVar[Binary] = _operator(logic.BITWISE_RIGHT_SHIFT.binary)
     __rrshift__: ClassVar[Binary] = _reflected(logic.bitwise_right_shift)
-    __irshift__: ClassVar[Binary] = write.in_place(logic.BITWISE_RIGHT_SHIFT)
+    __irshift__: ClassVar[Binary] = _in_place(logic.bitwise_right_shift)
     __matmul__: ClassVar[Binary] = _operator(matmul.matmul)
     __rmatmul__: ClassVar[Binary] = _reflected(matmul.matmul)
 

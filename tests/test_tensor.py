@@ -67,7 +67,7 @@ def test_memory_maps_and_unaligned_arrays_are_accepted(tmp_path, path):
     assert nbt.sum(records["value"]).item() == 99
 
 
-@pytest.mark.parametrize("data", ["text", None, [1, None], np.ones(2, np.float16), 1j, np.ma.ones(2), 2**70])
+@pytest.mark.parametrize("data", ["text", None, [1, None], np.ones(2, "M8[s]"), np.ma.ones(2), 2**70])
 def test_what_is_not_a_supported_number_is_refused(data):
     with pytest.raises(TypeError, match="Tensor"):
         Tensor(data)

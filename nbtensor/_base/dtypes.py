@@ -1,7 +1,12 @@
-"""The dtypes that tensors hold, and how they promote. The rules are NumPy 2's."""
+"""The dtypes that tensors hold, and how they promote. The rules are NumPy 2's.
+
+bfloat16 promotes as float16 does, and the two together give float32. It comes from ml_dtypes, which is
+slow to import, so that waits until it is asked for. NumPy gives it the kind "V".
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
+Kind: TypeAlias = DType | type  # the types in WEAK stand for Python's numbers, which adapt to tensors
 
 bool_: DType = np.dtype(np.bool_)
 int8: DType = np.dtype(np.int8)
@@ -19,43 +25,88 @@ uint8: DType = np.dtype(np.uint8)
 uint16: DType = np.dtype(np.uint16)
 uint32: DType = np.dtype(np.uint32)
 uint64: DType = np.dtype(np.uint64)
+float16: DType = np.dtype(np.float16)
 float32: DType = np.dtype(np.float32)
 float64: DType = np.dtype(np.float64)
+complex64: DType = np.dtype(np.complex64)
+complex128: DType = np.dtype(np.complex128)
 
+WEAK = (int, float, complex)
 SIGNED = {1: int8, 2: int16, 4: int32, 8: int64}  # by item size
-SUPPORTED = frozenset({bool_, *SIGNED.values(), uint8, uint16, uint32, uint64, float32, float64})
+STANDARD = (bool_, *SIGNED.values(), uint8, uint16, uint32, uint64, float32, float64, complex64, complex128)
+_NATIVE = {dtype: dtype for dtype in (*STANDARD, float16)}
+
+
+def bfloat16() -> DType:
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def as_dtype(dtype: DTypeLike, op: str) -> DType:
     """`dtype` in the machine's byte order, or a TypeError if tensors cannot hold it."""
-    native = np.dtype(dtype)
-    if not native.isnative:
-        native = native.newbyteorder("=")
-    if native not in SUPPORTED:
-        raise TypeError(
-            f"{op}: dtype {native} is not supported; use bool, an integer type, float32 or float64"
-        )
-    return native
+    given = bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
+    if not given.isnative:
+        given = given.newbyteorder("=")
+    if given not in _NATIVE and given.name != "bfloat16":
+        raise TypeError(f"{op}: dtype {given} is not supported; use a bool, integer, float or complex type")
+    return _NATIVE.get(given, given)
+
+
+def is_float(dtype: DType) -> bool:
+    """Whether `dtype` is a real float type. Only those have gradients."""
+    return dtype.kind in "fV"
+
+
+def is_half(dtype: DType) -> bool:
+    return dtype.itemsize == 2 and dtype.kind in "fV"
+
+
+def require_real(dtype: DType, op: str) -> None:
+    if dtype.kind == "c":
+        raise TypeError(f"{op}: not defined for {dtype}; take abs, real or imag first")
+
+
+def computed(dtype: DType) -> DType:
+    """The type that arithmetic on `dtype` is done in."""
+    return float32 if is_half(dtype) else dtype
 
 
 def floating(dtype: DType) -> DType:
-    """The narrowest float type that holds `dtype`: what `exp` and its kin compute in."""
-    return np.promote_types(dtype, float32)
+    """What `exp` and its kin give: for integers, the narrowest of float32 and float64 that holds them."""
+    return dtype if dtype.kind in "fVc" else np.promote_types(dtype, float32)
 
 
 def averaged(dtype: DType) -> DType:
-    """The type of a mean or a norm."""
-    return dtype if dtype.kind == "f" else float64
+    """The type of a mean."""
+    return dtype if dtype.kind in "fVc" else float64
 
 
 def summed(dtype: DType) -> DType:
     """The type of a sum or a product."""
-    return dtype if dtype.kind == "f" else uint64 if dtype.kind == "u" else int64
+    return dtype if dtype.kind in "fVc" else uint64 if dtype.kind == "u" else int64
 
 
-def promoted(*types: DType | type) -> DType:
-    """The common dtype, where the types `int` and `float` stand for Python scalars, which are weak."""
-    return np.result_type(*(kind() if isinstance(kind, type) else kind for kind in types))
+def resolved(rule: Callable[..., Sequence[DType]], kinds: Sequence[Kind]) -> Sequence[DType]:
+    """The dtypes that `rule`, which knows only NumPy's own, picks for `kinds`."""
+    brains = [kind for kind in kinds if isinstance(kind, np.dtype) and kind.kind == "V"]
+    if not brains:
+        return rule(*kinds)
+    stand_in = float32 if any(kind is float16 for kind in kinds) else float16
+    chosen = rule(*(stand_in if kind is brains[0] else kind for kind in kinds))
+    return [brains[0] if dtype == float16 else dtype for dtype in chosen]
+
+
+def promoted(*kinds: Kind) -> DType:
+    """The common dtype."""
+    return resolved(
+        lambda *kinds: [np.result_type(*(k() if isinstance(k, type) else k for k in kinds))], kinds
+    )[0]
+
+
+def same_kind(source: DType, target: DType) -> bool:
+    """Whether a result of `source` may be stored in `target` without being asked to cast."""
+    return np.can_cast(computed(source), computed(target), "same_kind")
 
 
 def limits(dtype: DType) -> tuple[float, float]:

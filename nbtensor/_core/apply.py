@@ -26,7 +26,7 @@ def apply(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> Tensor:
             out._base = first if first._base is None else first._base
     else:
         out = wrap(data, device)
-    if recording and data.dtype.kind == "f":
+    if recording and data.dtype.kind in "fVc":
         for x in inputs:
             if x._node is not None or x._base is not None:
                 out._node = record(primitive, out, inputs, options)
@@ -39,7 +39,11 @@ def record(
 ) -> Node | None:
     """The node that says `out` is `primitive` of `inputs`, or None if no gradient would flow."""
     parents = [node_of(x) if primitive.rules[primitive.slot(k)] else None for k, x in enumerate(inputs)]
-    return Node(out, primitive, inputs, parents, options) if any(parents) else None
+    if not any(parents):
+        return None
+    if out._data.dtype.kind == "c":
+        raise NotImplementedError(f"{primitive.name}: complex results have no gradients; detach() the inputs")
+    return Node(out, primitive, inputs, parents, options)
 
 
 def node_of(tensor: Tensor) -> Node | None:

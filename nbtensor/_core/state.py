@@ -76,7 +76,7 @@ def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None
         return value  # type: ignore[return-value]
     if isinstance(value, list | tuple):
         _refuse_tracked(value, op)
-    if isinstance(value, list | tuple | range | int | float) and not isinstance(value, np.generic):
+    if isinstance(value, list | tuple | range | int | float | complex) and not isinstance(value, np.generic):
         try:
             array, borrowed = quiet().run(np.array, value, dtype), False
         except (OverflowError, TypeError, ValueError) as error:
@@ -107,7 +107,7 @@ def device_of(values: Any) -> str:
 
 
 def _refuse_tracked(values: Any, op: str) -> None:
-    if not {int, float, bool}.issuperset(map(type, values)):
+    if not {int, float, complex, bool}.issuperset(map(type, values)):
         for value in values:
             if isinstance(value, list | tuple):
                 _refuse_tracked(value, op)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._base import dtypes
+from nbtensor._core.state import TensorLike, TensorState, as_tensor
 from nbtensor._ops.chain import chain, chain_over, flat
 from nbtensor._ops.elementwise import Elementwise, floating
 from nbtensor._ops.exponential import log
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 ADD = Elementwise("add", "x + y", np.add, lambda g: g, lambda g: g)
 
 
-def add(x: TensorLike, y: TensorLike, /) -> Tensor:
+def add(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x + y``.
 
     Examples
@@ -28,13 +29,13 @@ def add(x: TensorLike, y: TensorLike, /) -> Tensor:
     Tensor([[11, 21],
             [12, 22]])
     """
-    return ADD.binary(x, y)
+    return ADD.binary(x, y, out)
 
 
 SUBTRACT = Elementwise("subtract", "x - y", np.subtract, lambda g: g, lambda g: -g)
 
 
-def subtract(x: TensorLike, y: TensorLike, /) -> Tensor:
+def subtract(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x - y``.
 
     Examples
@@ -42,13 +43,13 @@ def subtract(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.subtract([5, 7], 2)
     Tensor([3, 5])
     """
-    return SUBTRACT.binary(x, y)
+    return SUBTRACT.binary(x, y, out)
 
 
 MULTIPLY = Elementwise("multiply", "x * y", np.multiply, lambda g, y: chain(g, y), lambda g, x: chain(g, x))
 
 
-def multiply(x: TensorLike, y: TensorLike, /) -> Tensor:
+def multiply(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x * y``.
 
     Examples
@@ -56,7 +57,7 @@ def multiply(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.multiply([1, 2], 1.5)
     Tensor([1.5, 3. ])
     """
-    return MULTIPLY.binary(x, y)
+    return MULTIPLY.binary(x, y, out)
 
 
 DIVIDE = Elementwise(
@@ -64,7 +65,7 @@ DIVIDE = Elementwise(
 )
 
 
-def divide(x: TensorLike, y: TensorLike, /) -> Tensor:
+def divide(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x / y``, as floats.
 
     Examples
@@ -72,13 +73,13 @@ def divide(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.divide([1, 3], [2, 0])
     Tensor([0.5, inf])
     """
-    return DIVIDE.binary(x, y)
+    return DIVIDE.binary(x, y, out)
 
 
 FLOOR_DIVIDE = Elementwise("floor_divide", "floor_divmod(x, y)[0]", np.floor_divide, flat, flat)
 
 
-def floor_divide(x: TensorLike, y: TensorLike, /) -> Tensor:
+def floor_divide(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x // y``, rounded down. An integer over zero gives 0.
 
     Examples
@@ -86,7 +87,7 @@ def floor_divide(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.floor_divide([7, -7, 7], [2, 2, 0])
     Tensor([ 3, -4,  0])
     """
-    return FLOOR_DIVIDE.binary(x, y)
+    return FLOOR_DIVIDE.binary(x, y, out)
 
 
 REMAINDER = Elementwise(
@@ -94,7 +95,7 @@ REMAINDER = Elementwise(
 )
 
 
-def remainder(x: TensorLike, y: TensorLike, /) -> Tensor:
+def remainder(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x % y``, which has the sign of `y`.
 
     Examples
@@ -102,7 +103,7 @@ def remainder(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.remainder([7, -7], 3)
     Tensor([1, 2])
     """
-    return REMAINDER.binary(x, y)
+    return REMAINDER.binary(x, y, out)
 
 
 POW = Elementwise(
@@ -114,7 +115,7 @@ POW = Elementwise(
 )
 
 
-def pow(x: TensorLike, y: TensorLike, /) -> Tensor:
+def pow(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x ** y``. An integer to a negative integer power raises ValueError.
 
     Examples
@@ -122,25 +123,20 @@ def pow(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.pow([2, 3], 3)
     Tensor([ 8, 27])
     """
-    if type(y) in (int, float) and y in _POWERS and type(x) not in (int, float):
-        x = as_tensor(x, "pow")
-        if x.dtype.kind == "f":
-            return _POWERS[y](x)
-    return POW(*checked_powers(x, y))
-
-
-def checked_powers(x: TensorLike, y: TensorLike) -> list[Tensor]:
-    """The operands of `pow`, if it is defined for them."""
-    operands, loop, _ = POW.bind((x, y))
-    if loop.program.dtype.kind == "i" and operands[1].size and operands[1].min() < 0:
+    base = x if type(x) in dtypes.WEAK else as_tensor(x, "pow")
+    floats = isinstance(base, TensorState) and dtypes.is_float(base.dtype)
+    if floats and out is None and type(y) in (int, float) and y in _POWERS:
+        return _POWERS[y](base)
+    (base, exponent), loop, _ = POW.bind((base, y))
+    if loop.program.dtype.kind == "i" and exponent.size and exponent.min() < 0:
         raise ValueError("pow: integers cannot be raised to negative integer powers; convert to a float type")
-    return operands
+    return POW(x, y, out=out)
 
 
 _NEGATIVE = Elementwise("negative", "-x", np.negative, lambda g: -g)
 
 
-def negative(x: TensorLike, /) -> Tensor:
+def negative(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``-x``.
 
     Examples
@@ -148,13 +144,13 @@ def negative(x: TensorLike, /) -> Tensor:
     >>> nbt.negative([1, -2])
     Tensor([-1,  2])
     """
-    return _NEGATIVE.unary(x)
+    return _NEGATIVE.unary(x, out)
 
 
 _POSITIVE = Elementwise("positive", "x", np.positive, lambda g: g)
 
 
-def positive(x: TensorLike, /) -> Tensor:
+def positive(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``+x``, a copy.
 
     Examples
@@ -162,13 +158,13 @@ def positive(x: TensorLike, /) -> Tensor:
     >>> nbt.positive([1, -2])
     Tensor([ 1, -2])
     """
-    return _POSITIVE.unary(x)
+    return _POSITIVE.unary(x, out)
 
 
 _ABS = Elementwise("abs", {"b u": "x", "": "abs(x)"}, np.absolute, lambda g, x: chain(g, sign(x)))
 
 
-def abs(x: TensorLike, /) -> Tensor:
+def abs(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the size of each element. The gradient at 0 is 0.
 
     Examples
@@ -176,13 +172,13 @@ def abs(x: TensorLike, /) -> Tensor:
     >>> nbt.abs([-1.5, 2.0])
     Tensor([1.5, 2. ])
     """
-    return _ABS.unary(x)
+    return _ABS.unary(x, out)
 
 
 _SIGN = Elementwise("sign", {"u": "x != 0", "": "sign(x)"}, np.sign, flat)
 
 
-def sign(x: TensorLike, /) -> Tensor:
+def sign(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return -1, 0 or 1 by the sign of each element, and NaN for NaN.
 
     Examples
@@ -190,13 +186,13 @@ def sign(x: TensorLike, /) -> Tensor:
     >>> nbt.sign([-3.0, 0.0, 2.0])
     Tensor([-1.,  0.,  1.])
     """
-    return _SIGN.unary(x)
+    return _SIGN.unary(x, out)
 
 
 _SQUARE = Elementwise("square", "x * x", np.square, lambda g, x: chain(g, x + x))
 
 
-def square(x: TensorLike, /) -> Tensor:
+def square(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x * x``.
 
     Examples
@@ -204,13 +200,13 @@ def square(x: TensorLike, /) -> Tensor:
     >>> nbt.square([-3, 4])
     Tensor([ 9, 16])
     """
-    return _SQUARE.unary(x)
+    return _SQUARE.unary(x, out)
 
 
 _SQRT = Elementwise("sqrt", "math.sqrt(x)", np.sqrt, lambda g, out: chain_over(g, out + out))
 
 
-def sqrt(x: TensorLike, /) -> Tensor:
+def sqrt(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the square root, which is NaN for negative numbers.
 
     Examples
@@ -218,7 +214,7 @@ def sqrt(x: TensorLike, /) -> Tensor:
     >>> nbt.sqrt([4.0, 9.0])
     Tensor([2., 3.])
     """
-    return _SQRT.unary(x)
+    return _SQRT.unary(x, out)
 
 
 _RECIPROCAL = Elementwise(
@@ -226,7 +222,7 @@ _RECIPROCAL = Elementwise(
 )
 
 
-def reciprocal(x: TensorLike, /) -> Tensor:
+def reciprocal(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``1 / x``. Unlike in NumPy, integers give floats.
 
     Examples
@@ -234,11 +230,11 @@ def reciprocal(x: TensorLike, /) -> Tensor:
     >>> nbt.reciprocal([2, 4])
     Tensor([0.5 , 0.25])
     """
-    return _RECIPROCAL.unary(x)
+    return _RECIPROCAL.unary(x, out)
 
 
 # Powers that need no logarithm.
-_POWERS: dict[object, Callable[[Tensor], Tensor]] = {
+_POWERS: dict[object, Callable[[TensorLike], Tensor]] = {
     1: positive,
     2: square,
     3: lambda x: square(x) * x,

@@ -18,21 +18,21 @@ def _comparison(name: str, operator: str, ufunc: np.ufunc) -> Elementwise:
     return Elementwise(name, {"mixed": f"compare_mixed(x, y) {operator} 0", "": f"x {operator} y"}, ufunc)
 
 
-def _compare(op: Elementwise, x: Any, y: Any) -> Tensor:
+def _compare(op: Elementwise, x: Any, y: Any, out: Tensor | None) -> Tensor:
     try:
-        return op.binary(x, y)
+        return op.binary(x, y, out)
     except OverflowError:  # a Python integer beyond the other's range, where infinity compares the same
         if type(x) is int and type(y) is int:
-            return op(x > y, x < y)
+            return op(x > y, x < y, out=out)
         if type(y) is int:
-            return op(as_tensor(x, op.name), math.inf if y > 0 else -math.inf)
-        return op(math.inf if x > 0 else -math.inf, as_tensor(y, op.name))
+            return op(as_tensor(x, op.name), math.inf if y > 0 else -math.inf, out=out)
+        return op(math.inf if x > 0 else -math.inf, as_tensor(y, op.name), out=out)
 
 
 _EQUAL = _comparison("equal", "==", np.equal)
 
 
-def equal(x: TensorLike, y: TensorLike, /) -> Tensor:
+def equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x == y`` for each element.
 
     Examples
@@ -40,13 +40,13 @@ def equal(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.equal([1, 2, 3], 2)
     Tensor([False,  True, False])
     """
-    return _compare(_EQUAL, x, y)
+    return _compare(_EQUAL, x, y, out)
 
 
 _NOT_EQUAL = _comparison("not_equal", "!=", np.not_equal)
 
 
-def not_equal(x: TensorLike, y: TensorLike, /) -> Tensor:
+def not_equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x != y`` for each element.
 
     Examples
@@ -54,13 +54,13 @@ def not_equal(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.not_equal([1, 2, 3], 2)
     Tensor([ True, False,  True])
     """
-    return _compare(_NOT_EQUAL, x, y)
+    return _compare(_NOT_EQUAL, x, y, out)
 
 
 _LESS = _comparison("less", "<", np.less)
 
 
-def less(x: TensorLike, y: TensorLike, /) -> Tensor:
+def less(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x < y`` for each element.
 
     Examples
@@ -68,13 +68,13 @@ def less(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.less([1, 2, 3], 2)
     Tensor([ True, False, False])
     """
-    return _compare(_LESS, x, y)
+    return _compare(_LESS, x, y, out)
 
 
 _LESS_EQUAL = _comparison("less_equal", "<=", np.less_equal)
 
 
-def less_equal(x: TensorLike, y: TensorLike, /) -> Tensor:
+def less_equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x <= y`` for each element.
 
     Examples
@@ -82,13 +82,13 @@ def less_equal(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.less_equal([1, 2, 3], 2)
     Tensor([ True,  True, False])
     """
-    return _compare(_LESS_EQUAL, x, y)
+    return _compare(_LESS_EQUAL, x, y, out)
 
 
 _GREATER = _comparison("greater", ">", np.greater)
 
 
-def greater(x: TensorLike, y: TensorLike, /) -> Tensor:
+def greater(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x > y`` for each element.
 
     Examples
@@ -96,13 +96,13 @@ def greater(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.greater([1, 2, 3], 2)
     Tensor([False, False,  True])
     """
-    return _compare(_GREATER, x, y)
+    return _compare(_GREATER, x, y, out)
 
 
 _GREATER_EQUAL = _comparison("greater_equal", ">=", np.greater_equal)
 
 
-def greater_equal(x: TensorLike, y: TensorLike, /) -> Tensor:
+def greater_equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x >= y`` for each element.
 
     Examples
@@ -110,13 +110,13 @@ def greater_equal(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.greater_equal([1, 2, 3], 2)
     Tensor([False,  True,  True])
     """
-    return _compare(_GREATER_EQUAL, x, y)
+    return _compare(_GREATER_EQUAL, x, y, out)
 
 
 _ISNAN = Elementwise("isnan", "x != x", np.isnan)
 
 
-def isnan(x: TensorLike, /) -> Tensor:
+def isnan(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return where `x` is NaN.
 
     Examples
@@ -124,13 +124,13 @@ def isnan(x: TensorLike, /) -> Tensor:
     >>> nbt.isnan([1.0, nbt.inf, nbt.nan])
     Tensor([False, False,  True])
     """
-    return _ISNAN.unary(x)
+    return _ISNAN.unary(x, out)
 
 
 _ISINF = Elementwise("isinf", {"f": "abs(x) == like(x, math.inf)", "": "False"}, np.isinf)
 
 
-def isinf(x: TensorLike, /) -> Tensor:
+def isinf(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return where `x` is infinite.
 
     Examples
@@ -138,13 +138,13 @@ def isinf(x: TensorLike, /) -> Tensor:
     >>> nbt.isinf([1.0, nbt.inf, nbt.nan])
     Tensor([False,  True, False])
     """
-    return _ISINF.unary(x)
+    return _ISINF.unary(x, out)
 
 
 _ISFINITE = Elementwise("isfinite", {"f": "abs(x) < like(x, math.inf)", "": "True"}, np.isfinite)
 
 
-def isfinite(x: TensorLike, /) -> Tensor:
+def isfinite(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return where `x` is neither infinite nor NaN.
 
     Examples
@@ -152,4 +152,4 @@ def isfinite(x: TensorLike, /) -> Tensor:
     >>> nbt.isfinite([1.0, nbt.inf, nbt.nan])
     Tensor([ True, False, False])
     """
-    return _ISFINITE.unary(x)
+    return _ISFINITE.unary(x, out)

@@ -63,6 +63,8 @@ def convert(
     differs = (wanted is not None and wanted != x.dtype) or (place is not None and place is not x._device)
     if copy is False and (differs or not shared):
         raise ValueError(f"{op}: copy=False, but this data cannot be used without a copy")
+    if wanted is not None and wanted.kind not in "bc":
+        dtypes.require_real(x.dtype, f"{op} to {wanted}")
     if differs or (copy and shared):
         x = apply(_COPY, x, dtype=wanted)
         if place is not None:
@@ -135,8 +137,10 @@ def requires_grad_(x: Tensor, /, requires_grad: bool = True) -> Tensor:
             raise RuntimeError("requires_grad_: a computed tensor cannot leave its graph; use detach()")
         x._node = None
     elif not is_tracked(x):
-        if x.dtype.kind != "f":
-            raise TypeError(f"only float tensors can require gradients, not {x.dtype}; convert with astype")
+        if not dtypes.is_float(x.dtype):
+            raise TypeError(
+                f"only real float tensors can require gradients, not {x.dtype}; convert with astype"
+            )
         x._node, x._base = Node(x), None
     return x
 

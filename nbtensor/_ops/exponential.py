@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def _rounded_log(x: Array) -> Array:
     """NumPy's float32 logarithm can be out by more than 3 ulp."""
-    return np.log(x, dtype=np.float64).astype(x.dtype, copy=False)
+    return np.log(x, dtype=np.float64).astype(x.dtype) if x.dtype == np.float32 else np.log(x)
 
 
 _EXP = Elementwise(
@@ -34,7 +34,7 @@ _EXP = Elementwise(
 )
 
 
-def exp(x: TensorLike, /) -> Tensor:
+def exp(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return e to the power of each element.
 
     Examples
@@ -42,13 +42,13 @@ def exp(x: TensorLike, /) -> Tensor:
     >>> nbt.exp([0.0, 1.0])
     Tensor([1.        , 2.71828183])
     """
-    return _EXP.unary(x)
+    return _EXP.unary(x, out)
 
 
 _EXPM1 = Elementwise("expm1", "expm1(x)", np.expm1, lambda g, x: chain(g, exp(x)))
 
 
-def expm1(x: TensorLike, /) -> Tensor:
+def expm1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``exp(x) - 1``, accurately near 0.
 
     Examples
@@ -56,7 +56,7 @@ def expm1(x: TensorLike, /) -> Tensor:
     >>> nbt.expm1([1e-20])
     Tensor([1.e-20])
     """
-    return _EXPM1.unary(x)
+    return _EXPM1.unary(x, out)
 
 
 _LOG = Elementwise(
@@ -69,7 +69,7 @@ _LOG = Elementwise(
 )
 
 
-def log(x: TensorLike, /) -> Tensor:
+def log(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the natural logarithm.
 
     Examples
@@ -77,13 +77,13 @@ def log(x: TensorLike, /) -> Tensor:
     >>> nbt.log([1.0, 0.0, -1.0])
     Tensor([  0., -inf,  nan])
     """
-    return _LOG.unary(x)
+    return _LOG.unary(x, out)
 
 
 _LOG1P = Elementwise("log1p", "log1p(x)", np.log1p, lambda g, x: chain_over(g, 1 + x))
 
 
-def log1p(x: TensorLike, /) -> Tensor:
+def log1p(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``log(1 + x)``, accurately near 0.
 
     Examples
@@ -91,13 +91,13 @@ def log1p(x: TensorLike, /) -> Tensor:
     >>> nbt.log1p([1e-20])
     Tensor([1.e-20])
     """
-    return _LOG1P.unary(x)
+    return _LOG1P.unary(x, out)
 
 
 _LOG2 = Elementwise("log2", "log2(x)", np.log2, lambda g, x: chain_over(g, x * math.log(2)))
 
 
-def log2(x: TensorLike, /) -> Tensor:
+def log2(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the logarithm to base 2.
 
     Examples
@@ -105,13 +105,13 @@ def log2(x: TensorLike, /) -> Tensor:
     >>> nbt.log2([1.0, 8.0])
     Tensor([0., 3.])
     """
-    return _LOG2.unary(x)
+    return _LOG2.unary(x, out)
 
 
 _LOG10 = Elementwise("log10", "math.log10(x)", np.log10, lambda g, x: chain_over(g, x * math.log(10)))
 
 
-def log10(x: TensorLike, /) -> Tensor:
+def log10(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the logarithm to base 10.
 
     Examples
@@ -119,7 +119,7 @@ def log10(x: TensorLike, /) -> Tensor:
     >>> nbt.log10([1.0, 1000.0])
     Tensor([0., 3.])
     """
-    return _LOG10.unary(x)
+    return _LOG10.unary(x, out)
 
 
 _LOGADDEXP = Elementwise(
@@ -131,7 +131,7 @@ _LOGADDEXP = Elementwise(
 )
 
 
-def logaddexp(x: TensorLike, y: TensorLike, /) -> Tensor:
+def logaddexp(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``log(exp(x) + exp(y))``, without overflow.
 
     Examples
@@ -139,7 +139,7 @@ def logaddexp(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.logaddexp([1000.0], [1000.0])
     Tensor([1000.69314718])
     """
-    return _LOGADDEXP.binary(x, y)
+    return _LOGADDEXP.binary(x, y, out)
 
 
 _SIGMOID = Elementwise(
@@ -147,7 +147,7 @@ _SIGMOID = Elementwise(
 )
 
 
-def sigmoid(x: TensorLike, /) -> Tensor:
+def sigmoid(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the logistic function, ``1 / (1 + exp(-x))``.
 
     Examples
@@ -155,13 +155,13 @@ def sigmoid(x: TensorLike, /) -> Tensor:
     >>> nbt.sigmoid([-1000.0, 0.0, 1000.0])
     Tensor([0. , 0.5, 1. ])
     """
-    return _SIGMOID.unary(x)
+    return _SIGMOID.unary(x, out)
 
 
 _TANH = Elementwise("tanh", "tanh(x)", np.tanh, lambda g, out: chain(g, 1 - out * out))
 
 
-def tanh(x: TensorLike, /) -> Tensor:
+def tanh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the hyperbolic tangent.
 
     Examples
@@ -169,13 +169,13 @@ def tanh(x: TensorLike, /) -> Tensor:
     >>> nbt.tanh([0.0, 100.0])
     Tensor([0., 1.])
     """
-    return _TANH.unary(x)
+    return _TANH.unary(x, out)
 
 
 _SINH = Elementwise("sinh", "math.sinh(x)", np.sinh, lambda g, x: chain(g, cosh(x)))
 
 
-def sinh(x: TensorLike, /) -> Tensor:
+def sinh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the hyperbolic sine.
 
     Examples
@@ -183,13 +183,13 @@ def sinh(x: TensorLike, /) -> Tensor:
     >>> nbt.sinh([0.0, 1.0])
     Tensor([0.        , 1.17520119])
     """
-    return _SINH.unary(x)
+    return _SINH.unary(x, out)
 
 
 _COSH = Elementwise("cosh", "math.cosh(x)", np.cosh, lambda g, x: chain(g, sinh(x)))
 
 
-def cosh(x: TensorLike, /) -> Tensor:
+def cosh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the hyperbolic cosine.
 
     Examples
@@ -197,7 +197,7 @@ def cosh(x: TensorLike, /) -> Tensor:
     >>> nbt.cosh([0.0, 1.0])
     Tensor([1.        , 1.54308063])
     """
-    return _COSH.unary(x)
+    return _COSH.unary(x, out)
 
 
 _ERF = Elementwise(
@@ -205,7 +205,7 @@ _ERF = Elementwise(
 )
 
 
-def erf(x: TensorLike, /) -> Tensor:
+def erf(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the error function.
 
     Examples
@@ -213,4 +213,4 @@ def erf(x: TensorLike, /) -> Tensor:
     >>> nbt.erf([0.0, 1.0])
     Tensor([0.        , 0.84270079])
     """
-    return _ERF.unary(x)
+    return _ERF.unary(x, out)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbtensor._base import indexing, shapes
+from nbtensor._base import dtypes, indexing, shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import apply, common_device, kernels_for
@@ -18,20 +18,14 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def _zeros(kernels: Any, shape: Shape, like: Array) -> Array:
-    return kernels.elementwise.full(shape, np.zeros((), like.dtype))
-
-
 def _embed(kernels: Any, x: Array, *, key: tuple[Any, ...], shape: Shape) -> Array:
-    out = _zeros(kernels, shape, x)
+    out = kernels.elementwise.full(shape, np.zeros((), x.dtype))
     kernels.elementwise.assign(out[key], x)
     return out
 
 
 def _spread(kernels: Any, x: Array, *indices: Array, axis: int, shape: Shape) -> Array:
-    out = _zeros(kernels, shape, x)
-    kernels.index.scatter(out, axis, indices, x, add=True)
-    return out
+    return kernels.index.added(np.zeros((), x.dtype), axis, indices, x, shape)
 
 
 def _rechecked(indices: list[Tensor], shape: Shape, axis: int) -> list[Tensor]:
@@ -178,9 +172,7 @@ def gather_along(x: Tensor, index: Tensor, axis: int) -> Tensor:
 
 
 def _index_add(kernels: Any, x: Array, values: Array, index: Array, *, axis: int) -> Array:
-    out = kernels.elementwise.copy(x)
-    kernels.index.scatter(out, axis, [index], values, add=True)
-    return out
+    return kernels.index.added(x, axis, [index], values, x.shape)
 
 
 _INDEX_ADD = Primitive(
@@ -203,9 +195,9 @@ def index_add(x: TensorLike, indices: TensorLike, values: TensorLike, /, axis: i
     Tensor([4., 0., 2.])
     """
     x, index, axis = _along(x, indices, shapes.as_int(axis, "axis", "index_add"), "index_add")
-    weak = np.result_type(x.dtype, values) if type(values) in (int, float) else None
+    weak = dtypes.promoted(x.dtype, type(values)) if type(values) in dtypes.WEAK else None
     values = as_tensor(values, "index_add", x.device, weak)
-    if x.dtype.kind == "b" or not np.can_cast(values.dtype, x.dtype, "same_kind"):
+    if x.dtype.kind == "b" or not dtypes.same_kind(values.dtype, x.dtype):
         raise TypeError(f"index_add: cannot add {values.dtype} into {x.dtype}; convert with astype")
     shape = indexing.gathered_shape(x.shape, axis, [index.shape])
     if not shapes.broadcasts_to(values.shape, shape):

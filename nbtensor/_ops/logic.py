@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nbtensor._base.dtypes import DType, bool_
+from nbtensor._base.dtypes import DType, Kind, bool_
 from nbtensor._core.state import TensorLike
-from nbtensor._ops.elementwise import Elementwise, Kind
+from nbtensor._ops.elementwise import Elementwise
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -21,7 +21,7 @@ def _truths(*kinds: Kind) -> list[DType]:
 _LOGICAL_AND = Elementwise("logical_and", "x & y", np.logical_and, signature=_truths)
 
 
-def logical_and(x: TensorLike, y: TensorLike, /) -> Tensor:
+def logical_and(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return where both are true.
 
     Examples
@@ -29,13 +29,13 @@ def logical_and(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.logical_and([True, True, False], [True, False, False])
     Tensor([ True, False, False])
     """
-    return _LOGICAL_AND.binary(x, y)
+    return _LOGICAL_AND.binary(x, y, out)
 
 
 _LOGICAL_OR = Elementwise("logical_or", "x | y", np.logical_or, signature=_truths)
 
 
-def logical_or(x: TensorLike, y: TensorLike, /) -> Tensor:
+def logical_or(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return where either is true.
 
     Examples
@@ -43,13 +43,13 @@ def logical_or(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.logical_or([True, True, False], [True, False, False])
     Tensor([ True,  True, False])
     """
-    return _LOGICAL_OR.binary(x, y)
+    return _LOGICAL_OR.binary(x, y, out)
 
 
 _LOGICAL_XOR = Elementwise("logical_xor", "x ^ y", np.logical_xor, signature=_truths)
 
 
-def logical_xor(x: TensorLike, y: TensorLike, /) -> Tensor:
+def logical_xor(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return where exactly one is true.
 
     Examples
@@ -57,13 +57,13 @@ def logical_xor(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.logical_xor([True, True, False], [True, False, False])
     Tensor([False,  True, False])
     """
-    return _LOGICAL_XOR.binary(x, y)
+    return _LOGICAL_XOR.binary(x, y, out)
 
 
 _LOGICAL_NOT = Elementwise("logical_not", "not x", np.logical_not, signature=_truths)
 
 
-def logical_not(x: TensorLike, /) -> Tensor:
+def logical_not(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return where `x` is false.
 
     Examples
@@ -71,13 +71,13 @@ def logical_not(x: TensorLike, /) -> Tensor:
     >>> nbt.logical_not([0, 2])
     Tensor([ True, False])
     """
-    return _LOGICAL_NOT.unary(x)
+    return _LOGICAL_NOT.unary(x, out)
 
 
 BITWISE_AND = Elementwise("bitwise_and", "x & y", np.bitwise_and)
 
 
-def bitwise_and(x: TensorLike, y: TensorLike, /) -> Tensor:
+def bitwise_and(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x & y``.
 
     Examples
@@ -85,13 +85,13 @@ def bitwise_and(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.bitwise_and([12], 10)
     Tensor([8])
     """
-    return BITWISE_AND.binary(x, y)
+    return BITWISE_AND.binary(x, y, out)
 
 
 BITWISE_OR = Elementwise("bitwise_or", "x | y", np.bitwise_or)
 
 
-def bitwise_or(x: TensorLike, y: TensorLike, /) -> Tensor:
+def bitwise_or(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x | y``.
 
     Examples
@@ -99,13 +99,13 @@ def bitwise_or(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.bitwise_or([12], 10)
     Tensor([14])
     """
-    return BITWISE_OR.binary(x, y)
+    return BITWISE_OR.binary(x, y, out)
 
 
 BITWISE_XOR = Elementwise("bitwise_xor", "x ^ y", np.bitwise_xor)
 
 
-def bitwise_xor(x: TensorLike, y: TensorLike, /) -> Tensor:
+def bitwise_xor(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x ^ y``.
 
     Examples
@@ -113,13 +113,13 @@ def bitwise_xor(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.bitwise_xor([12], 10)
     Tensor([6])
     """
-    return BITWISE_XOR.binary(x, y)
+    return BITWISE_XOR.binary(x, y, out)
 
 
 _BITWISE_INVERT = Elementwise("bitwise_invert", {"b": "not x", "": "~x"}, np.invert)
 
 
-def bitwise_invert(x: TensorLike, /) -> Tensor:
+def bitwise_invert(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``~x``.
 
     Examples
@@ -127,13 +127,13 @@ def bitwise_invert(x: TensorLike, /) -> Tensor:
     >>> nbt.bitwise_invert([0, 5])
     Tensor([-1, -6])
     """
-    return _BITWISE_INVERT.unary(x)
+    return _BITWISE_INVERT.unary(x, out)
 
 
 BITWISE_LEFT_SHIFT = Elementwise("bitwise_left_shift", "shift_left(x, y)", np.left_shift)
 
 
-def bitwise_left_shift(x: TensorLike, y: TensorLike, /) -> Tensor:
+def bitwise_left_shift(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x << y``. Shifting by the type's width or more gives 0.
 
     Examples
@@ -141,13 +141,13 @@ def bitwise_left_shift(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.bitwise_left_shift(1, [3, 64])
     Tensor([8, 0])
     """
-    return BITWISE_LEFT_SHIFT.binary(x, y)
+    return BITWISE_LEFT_SHIFT.binary(x, y, out)
 
 
 BITWISE_RIGHT_SHIFT = Elementwise("bitwise_right_shift", "shift_right(x, y)", np.right_shift)
 
 
-def bitwise_right_shift(x: TensorLike, y: TensorLike, /) -> Tensor:
+def bitwise_right_shift(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x >> y``, which keeps the sign.
 
     Examples
@@ -155,4 +155,4 @@ def bitwise_right_shift(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.bitwise_right_shift([16, -16], 2)
     Tensor([ 4, -4])
     """
-    return BITWISE_RIGHT_SHIFT.binary(x, y)
+    return BITWISE_RIGHT_SHIFT.binary(x, y, out)

@@ -54,7 +54,7 @@ def vector_norm(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False, 
     >>> nbt.linalg.vector_norm(nbt.Tensor([3e20, 4e20], nbt.float32))
     Tensor(5.e+20, dtype=float32)
     """
-    return _VECTOR_NORM(x, axis, keepdims, order=_order(ord, "vector_norm"))
+    return _VECTOR_NORM(_sizes(as_tensor(x, "vector_norm")), axis, keepdims, order=_order(ord, "vector_norm"))
 
 
 def _normalize_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape, order: float) -> Tensor:
@@ -81,6 +81,9 @@ def normalize(x: TensorLike, /, axis: Axes = -1, *, ord: float = 2) -> Tensor:
     if order <= 0:
         raise ValueError(f"normalize: ord must be positive, not {ord}")
     axes = shapes.as_axes(axis, x.ndim, "normalize")
+    if x.dtype.kind == "c":
+        norms = vector_norm(x, axis=axes, keepdims=True, ord=order)
+        return x / where(norms == 0, 1, norms)
     return apply(_NORMALIZE, x.astype(dtypes.averaged(x.dtype), copy=False), axes=axes, order=order)
 
 
@@ -168,6 +171,10 @@ def norm(
         raise ValueError(f"norm: needs 1 or 2 axes, got {len(axes)} of shape {x.shape}; use vector_norm")
     out = matrix_norm(moveaxis(x, axes, (-2, -1)), ord=ord)
     return kept(out, x.shape, axes) if keepdims else out
+
+
+def _sizes(x: Tensor) -> Tensor:
+    return abs(x) if x.dtype.kind == "c" else x
 
 
 def _order(ord: Any, op: str) -> float:

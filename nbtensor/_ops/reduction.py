@@ -37,20 +37,29 @@ class Reduction:
         kernel: Callable[..., Array],
         rule: Rule | None = None,
         *,
-        needs_elements: bool = False,
+        by_order: bool = False,
     ) -> None:
         def forward(kernels: Any, x: Array, *, axes: Shape, keepdims: bool, **options: Any) -> Array:
             out = kernel(kernels, x, axes, **options)
             return out if keepdims else out.squeeze(axes)
 
-        self.name, self.primitive, self.needs_elements = name, Primitive(name, forward, rule), needs_elements
+        self.name, self.primitive, self.by_order = name, Primitive(name, forward, rule), by_order
 
-    def __call__(self, x: TensorLike, axis: Axes, keepdims: bool, **options: Any) -> Tensor:
+    def __call__(
+        self, x: TensorLike, axis: Axes, keepdims: bool, out: Tensor | None = None, **options: Any
+    ) -> Tensor:
         x = as_tensor(x, self.name)
         axes = shapes.as_axes(axis, x.ndim, self.name)
-        if self.needs_elements and not count(x.shape, axes):
-            raise ValueError(f"{self.name}: shape {x.shape} has no elements along axis {axis}")
-        return apply(self.primitive, x, axes=axes, keepdims=keepdims, **options)
+        if self.by_order:
+            dtypes.require_real(x.dtype, self.name)
+            if not count(x.shape, axes):
+                raise ValueError(f"{self.name}: shape {x.shape} has no elements along axis {axis}")
+        return delivered(apply(self.primitive, x, axes=axes, keepdims=keepdims, **options), out, self.name)
+
+
+def delivered(result: Tensor, out: Tensor | None, op: str) -> Tensor:
+    """`result`, or `out` with that stored in it."""
+    return result if out is None else as_tensor(out, op)._store(result, op)
 
 
 def count(shape: Shape, axes: Shape) -> int:
@@ -65,7 +74,11 @@ def kept(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
 
 def shared_among(winners: Tensor, g: Tensor, axes: Shape) -> Tensor:
     """`g`, split evenly among the `winners` along `axes`."""
-    return where(winners, kept(g, winners.shape, axes) / sum(winners, axes, dtype=g.dtype, keepdims=True), 0)
+    return where(
+        winners,
+        kept(g, winners.shape, axes) / sum(winners, axes, dtype=dtypes.computed(g.dtype), keepdims=True),
+        0,
+    )
 
 
 _SUM = Reduction(
@@ -76,7 +89,13 @@ _SUM = Reduction(
 
 
 def sum(
-    x: TensorLike, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    *,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Return the sum. Integers and bools give 64-bit integers, unless `dtype` says otherwise.
 
@@ -85,7 +104,7 @@ def sum(
     >>> nbt.sum([[1, 2], [3, 4]], axis=0)
     Tensor([4, 6])
     """
-    return _SUM(x, axis, keepdims, dtype=_number_type(dtype, "sum"))
+    return _SUM(x, axis, keepdims, out, dtype=total_type(x, dtype, "sum"))
 
 
 def _product_rule(g: Tensor, x: Tensor, axes: Shape) -> Tensor:
@@ -119,7 +138,13 @@ _PROD = Reduction(
 
 
 def prod(
-    x: TensorLike, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    *,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Return the product. Integers and bools give 64-bit integers, unless `dtype` says otherwise.
 
@@ -128,7 +153,7 @@ def prod(
     >>> nbt.prod([2, 3, 4])
     Tensor(24)
     """
-    return _PROD(x, axis, keepdims, dtype=_number_type(dtype, "prod"))
+    return _PROD(x, axis, keepdims, out, dtype=total_type(x, dtype, "prod"))
 
 
 _MEAN = Reduction(
@@ -138,7 +163,7 @@ _MEAN = Reduction(
 )
 
 
-def mean(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def mean(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None) -> Tensor:
     """Return the mean, which is NaN for no elements. Integers give float64.
 
     Examples
@@ -146,7 +171,7 @@ def mean(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tens
     >>> nbt.mean([[1, 2], [3, 4]], axis=1)
     Tensor([1.5, 3.5])
     """
-    return _MEAN(x, axis, keepdims)
+    return _MEAN(x, axis, keepdims, out)
 
 
 def _deviations(x: Tensor, axes: Shape, correction: float) -> Tensor:
@@ -161,7 +186,15 @@ _VAR = Reduction(
 )
 
 
-def var(x: TensorLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+def var(
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    *,
+    correction: float = 0,
+    keepdims: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
     """Return the variance: the squared deviations, summed and divided by their number less `correction`.
 
     Examples
@@ -169,7 +202,7 @@ def var(x: TensorLike, /, axis: Axes = None, *, correction: float = 0, keepdims:
     >>> nbt.var([1, 2, 3], correction=1)
     Tensor(1.)
     """
-    return _VAR(x, axis, keepdims, correction=float(correction))
+    return _VAR(x, axis, keepdims, out, correction=float(correction))
 
 
 _STD = Reduction(
@@ -181,7 +214,15 @@ _STD = Reduction(
 )
 
 
-def std(x: TensorLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+def std(
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    *,
+    correction: float = 0,
+    keepdims: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
     """Return the square root of `var`. Where it is 0, so is the gradient.
 
     Examples
@@ -189,7 +230,7 @@ def std(x: TensorLike, /, axis: Axes = None, *, correction: float = 0, keepdims:
     >>> nbt.std([1, 3])
     Tensor(1.)
     """
-    return _STD(x, axis, keepdims, correction=float(correction))
+    return _STD(x, axis, keepdims, out, correction=float(correction))
 
 
 def _extreme_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape) -> Tensor:
@@ -200,11 +241,11 @@ _MAX = Reduction(
     "max",
     lambda kernels, x, axes: kernels.statistics.extreme(x, axes, largest=True),
     _extreme_rule,
-    needs_elements=True,
+    by_order=True,
 )
 
 
-def max(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def max(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None) -> Tensor:
     """Return the greatest element, or NaN if there is one. Ties share the gradient evenly.
 
     Examples
@@ -212,18 +253,18 @@ def max(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tenso
     >>> nbt.max([[1, 5], [4, 2]], axis=1)
     Tensor([5, 4])
     """
-    return _MAX(x, axis, keepdims)
+    return _MAX(x, axis, keepdims, out)
 
 
 _MIN = Reduction(
     "min",
     lambda kernels, x, axes: kernels.statistics.extreme(x, axes, largest=False),
     _extreme_rule,
-    needs_elements=True,
+    by_order=True,
 )
 
 
-def min(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def min(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None) -> Tensor:
     """Return the least element, or NaN if there is one. Ties share the gradient evenly.
 
     Examples
@@ -231,17 +272,19 @@ def min(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tenso
     >>> nbt.min([[1, 5], [4, 2]], axis=1)
     Tensor([1, 2])
     """
-    return _MIN(x, axis, keepdims)
+    return _MIN(x, axis, keepdims, out)
 
 
 _ARGMAX = Reduction(
     "argmax",
     lambda kernels, x, axes: kernels.statistics.position_of_extreme(x, axes, largest=True),
-    needs_elements=True,
+    by_order=True,
 )
 
 
-def argmax(x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+def argmax(
+    x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
+) -> Tensor:
     """Return the index of the first greatest element, or of the first NaN. None counts in C order.
 
     Examples
@@ -249,17 +292,19 @@ def argmax(x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False)
     >>> nbt.argmax([3, 7, 7, 3])
     Tensor(1)
     """
-    return _ARGMAX(x, None if axis is None else shapes.as_int(axis, "axis", "argmax"), keepdims)
+    return _ARGMAX(x, None if axis is None else shapes.as_int(axis, "axis", "argmax"), keepdims, out)
 
 
 _ARGMIN = Reduction(
     "argmin",
     lambda kernels, x, axes: kernels.statistics.position_of_extreme(x, axes, largest=False),
-    needs_elements=True,
+    by_order=True,
 )
 
 
-def argmin(x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+def argmin(
+    x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
+) -> Tensor:
     """Return the index of the first least element, or of the first NaN. None counts in C order.
 
     Examples
@@ -267,13 +312,13 @@ def argmin(x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False)
     >>> nbt.argmin([3, 7, 7, 3])
     Tensor(0)
     """
-    return _ARGMIN(x, None if axis is None else shapes.as_int(axis, "axis", "argmin"), keepdims)
+    return _ARGMIN(x, None if axis is None else shapes.as_int(axis, "axis", "argmin"), keepdims, out)
 
 
 _ANY = Reduction("any", lambda kernels, x, axes: kernels.statistics.truth(x, axes, every=False))
 
 
-def any(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def any(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None) -> Tensor:
     """Return whether any element is other than zero.
 
     Examples
@@ -281,13 +326,13 @@ def any(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tenso
     >>> nbt.any([[0, 1], [1, 1]], axis=1)
     Tensor([ True,  True])
     """
-    return _ANY(x, axis, keepdims)
+    return _ANY(x, axis, keepdims, out)
 
 
 _ALL = Reduction("all", lambda kernels, x, axes: kernels.statistics.truth(x, axes, every=True))
 
 
-def all(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def all(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None) -> Tensor:
     """Return whether every element is other than zero.
 
     Examples
@@ -295,8 +340,14 @@ def all(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tenso
     >>> nbt.all([[0, 1], [1, 1]], axis=1)
     Tensor([False,  True])
     """
-    return _ALL(x, axis, keepdims)
+    return _ALL(x, axis, keepdims, out)
 
 
-def _number_type(dtype: DTypeLike | None, op: str) -> dtypes.DType | None:
-    return None if dtype is None else dtypes.as_dtype(dtype, op)
+def total_type(x: TensorLike, dtype: DTypeLike | None, op: str) -> dtypes.DType | None:
+    """The checked `dtype` option of a sum or product."""
+    if dtype is None:
+        return None
+    wanted = dtypes.as_dtype(dtype, op)
+    if wanted.kind != "c":
+        dtypes.require_real(as_tensor(x, op).dtype, f"{op} as {wanted}")
+    return wanted

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def _rounding(name: str, ufunc: np.ufunc) -> Elementwise:
     def rounded(x: Array) -> Array:
-        return ufunc(x) if x.dtype.kind == "f" else x.copy()
+        return ufunc(x) if x.dtype.kind in "fc" else x.copy()
 
     return Elementwise(name, {"f": f"np.{ufunc.__name__}(x)", "": "x"}, rounded, flat, signature=common)
 
@@ -25,7 +25,7 @@ def _rounding(name: str, ufunc: np.ufunc) -> Elementwise:
 _FLOOR = _rounding("floor", np.floor)
 
 
-def floor(x: TensorLike, /) -> Tensor:
+def floor(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Round down.
 
     Examples
@@ -33,13 +33,13 @@ def floor(x: TensorLike, /) -> Tensor:
     >>> nbt.floor([-1.5, 0.5, 2.7])
     Tensor([-2.,  0.,  2.])
     """
-    return _FLOOR.unary(x)
+    return _FLOOR.unary(x, out)
 
 
 _CEIL = _rounding("ceil", np.ceil)
 
 
-def ceil(x: TensorLike, /) -> Tensor:
+def ceil(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Round up.
 
     Examples
@@ -47,13 +47,13 @@ def ceil(x: TensorLike, /) -> Tensor:
     >>> nbt.ceil([-1.5, 0.5, 2.7])
     Tensor([-1.,  1.,  3.])
     """
-    return _CEIL.unary(x)
+    return _CEIL.unary(x, out)
 
 
 _TRUNC = _rounding("trunc", np.trunc)
 
 
-def trunc(x: TensorLike, /) -> Tensor:
+def trunc(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Round toward zero.
 
     Examples
@@ -61,13 +61,13 @@ def trunc(x: TensorLike, /) -> Tensor:
     >>> nbt.trunc([-1.5, 0.5, 2.7])
     Tensor([-1.,  0.,  2.])
     """
-    return _TRUNC.unary(x)
+    return _TRUNC.unary(x, out)
 
 
 _ROUND = _rounding("round", np.rint)
 
 
-def round(x: TensorLike, /) -> Tensor:
+def round(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Round to the nearest whole number, and halves to the even one.
 
     Examples
@@ -75,4 +75,4 @@ def round(x: TensorLike, /) -> Tensor:
     >>> nbt.round([-1.5, 0.5, 2.7])
     Tensor([-2.,  0.,  3.])
     """
-    return _ROUND.unary(x)
+    return _ROUND.unary(x, out)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nbtensor._base import dtypes
-from nbtensor._base.dtypes import Array, DType
+from nbtensor._base.dtypes import Array, DType, Kind
 from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._ops.chain import chain
-from nbtensor._ops.elementwise import Elementwise, Kind, common, floating
+from nbtensor._ops.elementwise import Elementwise, common, floating
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -31,7 +31,7 @@ _WHERE = Elementwise(
 )
 
 
-def where(condition: TensorLike, x: TensorLike, y: TensorLike, /) -> Tensor:
+def where(condition: TensorLike, x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return `x` where `condition` is true, and `y` elsewhere.
 
     A NaN or infinity in the branch that is not taken does not reach the gradient.
@@ -41,7 +41,7 @@ def where(condition: TensorLike, x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.where([True, False], [1, 2], 0)
     Tensor([1, 0])
     """
-    return _WHERE(condition, x, y)
+    return _WHERE(condition, x, y, out=out)
 
 
 def _step(name: str, tie: float) -> Elementwise:
@@ -66,7 +66,7 @@ _MAXIMUM = Elementwise(
 )
 
 
-def maximum(x: TensorLike, y: TensorLike, /) -> Tensor:
+def maximum(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the greater of each pair, or NaN if either is. Ties share the gradient evenly.
 
     Examples
@@ -74,7 +74,7 @@ def maximum(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.maximum([1, 5], 3)
     Tensor([3, 5])
     """
-    return _MAXIMUM.binary(x, y)
+    return _MAXIMUM.binary(x, y, out)
 
 
 _MINIMUM = Elementwise(
@@ -86,7 +86,7 @@ _MINIMUM = Elementwise(
 )
 
 
-def minimum(x: TensorLike, y: TensorLike, /) -> Tensor:
+def minimum(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the lesser of each pair, or NaN if either is. Ties share the gradient evenly.
 
     Examples
@@ -94,7 +94,7 @@ def minimum(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.minimum([1, 5], 3)
     Tensor([1, 3])
     """
-    return _MINIMUM.binary(x, y)
+    return _MINIMUM.binary(x, y, out)
 
 
 _RELU = Elementwise(
@@ -106,7 +106,7 @@ _RELU = Elementwise(
 )
 
 
-def relu(x: TensorLike, /) -> Tensor:
+def relu(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``maximum(x, 0)``. The gradient is 0 at 0, and NaN at NaN.
 
     Examples
@@ -114,7 +114,7 @@ def relu(x: TensorLike, /) -> Tensor:
     >>> nbt.relu([-1.0, 2.0])
     Tensor([0., 2.])
     """
-    return _RELU.unary(x)
+    return _RELU.unary(x, out)
 
 
 _CLIP = Elementwise(
@@ -128,7 +128,14 @@ _CLIP = Elementwise(
 )
 
 
-def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
+def clip(
+    x: TensorLike,
+    /,
+    min: TensorLike | None = None,
+    max: TensorLike | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """Limit `x` to the range from `min` to `max`, either of which may be left out.
 
     An element that lies exactly on a bound keeps its gradient.
@@ -140,13 +147,14 @@ def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None
     """
     x = as_tensor(x, "clip")
     dtype = dtypes.promoted(x.dtype, *(_kind(bound) for bound in (min, max) if bound is not None))
+    dtypes.require_real(dtype, "clip")
     least, most = dtypes.limits(dtype)
     if min is None or (type(min) is int and min < least):
         min = least
     if max is None or (type(max) is int and max > most):
         max = most
-    return _CLIP(x, min, max)
+    return _CLIP(x, min, max, out=out)
 
 
 def _kind(value: TensorLike) -> Kind:
-    return type(value) if type(value) in (int, float) else as_tensor(value, "clip").dtype
+    return type(value) if type(value) in dtypes.WEAK else as_tensor(value, "clip").dtype

@@ -73,7 +73,9 @@ _LOGSUMEXP = Reduction(
 )
 
 
-def logsumexp(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def logsumexp(
+    x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None
+) -> Tensor:
     """Return ``log(sum(exp(x)))`` over `axis`, or over all elements.
 
     Examples
@@ -81,9 +83,10 @@ def logsumexp(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) ->
     >>> nbt.logsumexp([[1000.0, 1000.0], [-nbt.inf, -nbt.inf]], axis=1)
     Tensor([1000.69314718,          -inf])
     """
-    return _LOGSUMEXP(_as_floats(x, "logsumexp"), axis, keepdims)
+    return _LOGSUMEXP(_as_floats(x, "logsumexp"), axis, keepdims, out)
 
 
 def _as_floats(x: TensorLike, op: str) -> Tensor:
     x = as_tensor(x, op)
-    return x if x.dtype.kind == "f" else x.astype(dtypes.floating(x.dtype))
+    dtypes.require_real(x.dtype, op)
+    return x if dtypes.is_float(x.dtype) else x.astype(dtypes.floating(x.dtype))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from nbtensor._base import shapes
+from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import apply
 from nbtensor._core.grad_mode import is_recording
@@ -101,4 +101,5 @@ def top_k(
 
 def _lines(x: TensorLike, axis: int | None, op: str) -> tuple[Tensor, int]:
     x = as_tensor(x, op)
+    dtypes.require_real(x.dtype, op)
     return (x.reshape(-1), 0) if axis is None else (x, shapes.as_axis(axis, x.ndim, op))

@@ -25,7 +25,7 @@ _SIN = Elementwise(
 )
 
 
-def sin(x: TensorLike, /) -> Tensor:
+def sin(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the sine.
 
     Examples
@@ -33,7 +33,7 @@ def sin(x: TensorLike, /) -> Tensor:
     >>> nbt.sin([0.0, 1.0])
     Tensor([0.        , 0.84147098])
     """
-    return _SIN.unary(x)
+    return _SIN.unary(x, out)
 
 
 _COS = Elementwise(
@@ -45,7 +45,7 @@ _COS = Elementwise(
 )
 
 
-def cos(x: TensorLike, /) -> Tensor:
+def cos(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the cosine.
 
     Examples
@@ -53,13 +53,13 @@ def cos(x: TensorLike, /) -> Tensor:
     >>> nbt.cos([0.0, 1.0])
     Tensor([1.        , 0.54030231])
     """
-    return _COS.unary(x)
+    return _COS.unary(x, out)
 
 
 _TAN = Elementwise("tan", "math.tan(x)", np.tan, lambda g, out: chain(g, 1 + out * out))
 
 
-def tan(x: TensorLike, /) -> Tensor:
+def tan(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the tangent.
 
     Examples
@@ -67,13 +67,13 @@ def tan(x: TensorLike, /) -> Tensor:
     >>> nbt.tan([0.0, 1.0])
     Tensor([0.        , 1.55740772])
     """
-    return _TAN.unary(x)
+    return _TAN.unary(x, out)
 
 
 _ASIN = Elementwise("asin", "math.asin(x)", np.arcsin, lambda g, x: chain_over(g, sqrt((1 - x) * (1 + x))))
 
 
-def asin(x: TensorLike, /) -> Tensor:
+def asin(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the inverse sine.
 
     Examples
@@ -81,13 +81,13 @@ def asin(x: TensorLike, /) -> Tensor:
     >>> nbt.asin([0.0, 1.0])
     Tensor([0.        , 1.57079633])
     """
-    return _ASIN.unary(x)
+    return _ASIN.unary(x, out)
 
 
 _ACOS = Elementwise("acos", "math.acos(x)", np.arccos, lambda g, x: -chain_over(g, sqrt((1 - x) * (1 + x))))
 
 
-def acos(x: TensorLike, /) -> Tensor:
+def acos(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the inverse cosine.
 
     Examples
@@ -95,13 +95,13 @@ def acos(x: TensorLike, /) -> Tensor:
     >>> nbt.acos([0.0, 1.0])
     Tensor([1.57079633, 0.        ])
     """
-    return _ACOS.unary(x)
+    return _ACOS.unary(x, out)
 
 
 _ATAN = Elementwise("atan", "math.atan(x)", np.arctan, lambda g, x: chain_over(g, 1 + x * x))
 
 
-def atan(x: TensorLike, /) -> Tensor:
+def atan(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the inverse tangent.
 
     Examples
@@ -109,7 +109,7 @@ def atan(x: TensorLike, /) -> Tensor:
     >>> nbt.atan([0.0, 1.0])
     Tensor([0.        , 0.78539816])
     """
-    return _ATAN.unary(x)
+    return _ATAN.unary(x, out)
 
 
 _ATAN2 = Elementwise(
@@ -121,7 +121,7 @@ _ATAN2 = Elementwise(
 )
 
 
-def atan2(x: TensorLike, y: TensorLike, /) -> Tensor:
+def atan2(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return the angle whose tangent is ``x / y``, in the quadrant that their signs give.
 
     Examples
@@ -129,7 +129,7 @@ def atan2(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.atan2([1.0, -1.0], -1.0)
     Tensor([ 2.35619449, -2.35619449])
     """
-    return _ATAN2.binary(x, y)
+    return _ATAN2.binary(x, y, out)
 
 
 _HYPOT = Elementwise(
@@ -141,7 +141,7 @@ _HYPOT = Elementwise(
 )
 
 
-def hypot(x: TensorLike, y: TensorLike, /) -> Tensor:
+def hypot(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``sqrt(x**2 + y**2)``, without overflow. The gradient at the origin is 0.
 
     Examples
@@ -149,7 +149,7 @@ def hypot(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.hypot([3e200], [4e200])
     Tensor([5.e+200])
     """
-    return _HYPOT.binary(x, y)
+    return _HYPOT.binary(x, y, out)
 
 
 def _over_square(x: Tensor, radius: Tensor) -> Tensor:

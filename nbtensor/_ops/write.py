@@ -1,4 +1,4 @@
-"""The one writer, behind setitem and the in-place operators.
+"""The one writer, behind setitem, `out=` and the in-place operators.
 
 A write counts up the storage's version. If gradients are involved it is also recorded, as a scatter
 into the base tensor, and each view of that base is derived from it afresh when it is next used.
@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbtensor._base import indexing, shapes
-from nbtensor._base.dtypes import Array, int64
+from nbtensor._base import dtypes, indexing, shapes
+from nbtensor._base.dtypes import Array, DType, int64
 from nbtensor._core.apply import apply, common_device, kernels_for, node_of, record
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.primitive import Primitive
@@ -32,6 +32,8 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
     selected = Selected(x, key, "setitem")
     target, axis, kernels = selected.view, selected.axis, kernels_for(x.device)
     source = as_tensor(value, "setitem", x.device, x.dtype)
+    if x.dtype.kind not in "bc":
+        dtypes.require_real(source.dtype, f"setitem into {x.dtype}")
     recorded = _admit(target, [source], "setitem")
     mask = selected.whole_mask()
     if mask is not None and not source.ndim and not recorded:
@@ -43,42 +45,53 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
     source = _fitted(source, shape)
     if indices:
         values = _apart(source if source.dtype == x.dtype else source.astype(x.dtype), target)
-        store = lambda: kernels.index.scatter(target._data, axis, indices, values, add=False)  # noqa: E731
+        action = lambda: kernels.index.scatter(target._data, axis, indices, values, add=False)  # noqa: E731
     elif _same_elements(source._data, target._data):  # as at the end of `x[i] += y`
-        store = lambda: None  # noqa: E731
+        action = lambda: None  # noqa: E731
     else:
-        store = lambda: kernels.elementwise.assign(target._data, _apart(source, target))  # noqa: E731
-    _write(target, store, (source, axis, indices) if recorded else None)
+        action = lambda: kernels.elementwise.assign(target._data, _apart(source, target))  # noqa: E731
+    _write(target, action, (source, axis, indices) if recorded else None)
 
 
-def in_place(
-    op: Elementwise, function: Callable[..., Tensor] | None = None
-) -> Callable[[Tensor, TensorLike], Tensor]:
-    """The method for `x op= y`. With `function`, that computes the result, which is then stored."""
+def compute_into(out: Tensor, op: Elementwise, values: Sequence[Any]) -> Tensor:
+    """`op` with `out=`, and so the in-place operators."""
+    operands, loop, size = op.bind(values)
+    shape = shapes.broadcast(op.name, *[x.shape for x in operands])
+    _check_fit(shape, loop.program.dtype, out, op.name)
+    if _admit(out, operands, op.name):  # the rule may need values that the write is about to replace
+        sharing = [np.may_share_memory(x._data, out._data) for x in operands]
+        out[...] = op(
+            *(x.copy() if shares else v for v, x, shares in zip(values, operands, sharing, strict=True))
+        )
+    elif shapes.may_overlap_itself(out._data) or shape != out.shape:
+        out[...] = op(*values)
+    else:
+        program = loop.program
+        if program.dtype != out.dtype:
+            program, size = program.then("x", out.dtype, out.dtype), -1 if out.dtype.kind == "c" else size
+        arrays = [_apart(x, out, aligned=True) for x in operands]
+        _write(
+            out,
+            lambda: kernels_for(out.device).elementwise.compute(program, loop.ufunc, arrays, size, out._data),
+        )
+    return out
 
-    def update(x: Tensor, y: TensorLike, /) -> Tensor:
-        (_, other), loop, size = op.bind((x, y))
-        if not np.can_cast(loop.program.dtype, x.dtype, "same_kind"):
-            raise TypeError(f"{op.name}: cannot store {loop.program.dtype} in {x.dtype} in place")
-        if not shapes.broadcasts_to(other.shape, x.shape):
-            raise ValueError(f"{op.name}: cannot broadcast shape {other.shape} to {x.shape} in place")
-        if _admit(x, [other], op.name):  # the rule may need values that the write is about to replace
-            shares = np.may_share_memory(other._data, x._data)
-            x[...] = (function or op)(x.copy(), other.copy() if shares else other)
-        elif function is not None or shapes.may_overlap_itself(x._data):
-            x[...] = (function or op)(x, y)
-        else:
-            program = loop.program
-            if program.dtype != x.dtype:
-                program = program.then("x", x.dtype, x.dtype)
-            arrays = [x._data, _apart(other, x, aligned=True)]
-            _write(
-                x,
-                lambda: kernels_for(x.device).elementwise.compute(program, loop.ufunc, arrays, size, x._data),
-            )
-        return x
 
-    return update
+def store(out: Tensor, result: Tensor, op: str) -> Tensor:
+    """`out=` for an op that has computed its result elsewhere."""
+    if result.shape != out.shape:
+        raise ValueError(f"{op}: the result has shape {result.shape}, but out has {out.shape}")
+    _check_fit(result.shape, result.dtype, out, op)
+    _admit(out, [result], op)
+    out[...] = result
+    return out
+
+
+def _check_fit(shape: tuple[int, ...], dtype: DType, out: Tensor, op: str) -> None:
+    if not dtypes.same_kind(dtype, out.dtype):
+        raise TypeError(f"{op}: cannot store a result of {dtype} in {out.dtype}")
+    if not shapes.broadcasts_to(shape, out.shape):
+        raise ValueError(f"{op}: cannot store a result of shape {shape} in {out.shape}")
 
 
 def catch_up(x: Tensor) -> None:
@@ -101,7 +114,7 @@ def _admit(target: Tensor, sources: Sequence[Tensor], op: str) -> bool:
     if not target._data.flags.writeable:
         raise ValueError(f"{op}: the tensor is read-only; write to a copy instead")
     base = _base_of(target)
-    if not is_recording() or target.dtype.kind != "f" or not any(map(is_tracked, (base, *sources))):
+    if not is_recording() or target.dtype.kind not in "fVc" or not any(map(is_tracked, (base, *sources))):
         return False
     if (node := node_of(base)) is not None and node.is_leaf:
         raise RuntimeError(
@@ -115,9 +128,9 @@ def _admit(target: Tensor, sources: Sequence[Tensor], op: str) -> bool:
 
 
 def _write(
-    target: Tensor, store: Callable[[], object], history: tuple[Tensor, int, list[Array]] | None = None
+    target: Tensor, action: Callable[[], object], history: tuple[Tensor, int, list[Array]] | None = None
 ) -> None:
-    """Run `store`. `history` is the source, and the axis and indices at which it goes into `target`."""
+    """Run `action`. `history` is the source, and the axis and indices at which it goes into `target`."""
     base, storage, node = _base_of(target), storage_of(target), None
     if history is not None:
         source, axis, indices = history
@@ -131,7 +144,7 @@ def _write(
                 _SCATTER, base, [base, source, wrap(positions, target.device)], {"repeats": bool(indices)}
             )
     storage.version += 1  # first, so that an interrupted write still counts
-    store()
+    action()
     if node is not None:
         base._node, base._version = node, storage.version
 

@@ -27,7 +27,8 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     if size < POOLED_BYTES:
         return np.empty(shape, dtype)
     address, block = _reuse(size + ALIGNMENT) or _allocate(size + ALIGNMENT)
-    return np.asarray(_Lease(address, block, shape, dtype))
+    array = np.asarray(_Lease(address, block, shape, dtype))
+    return array if array.dtype is dtype else array.view(dtype)  # the interface cannot name bfloat16
 
 
 def empty_cache() -> None:

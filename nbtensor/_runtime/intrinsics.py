@@ -61,6 +61,11 @@ def bit_width(x: Scalar) -> Scalar:
 
 
 @intrinsic
+def is_single(x: Scalar) -> Scalar:
+    """Whether `x` is a float32."""
+
+
+@intrinsic
 def bit_length(n: Scalar) -> Scalar:
     """How many bits `n` needs, read as an unsigned 64-bit integer."""
 

@@ -110,6 +110,11 @@ def bit_width(x: Any) -> Any:
 
 
 @lowers
+def is_single(x: Any) -> Any:
+    return types.boolean(x), lambda *_: I1(x == types.float32)
+
+
+@lowers
 def bit_length(n: Any) -> Any:
     return WORD(types.uint64), lambda _, builder, n: builder.sub(I64(64), builder.ctlz(n, I1(0)))
 

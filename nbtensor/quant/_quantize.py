@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.dtypes import Array, float32, int8
+from nbtensor._base.dtypes import Array, float32, float64, int8, require_real
 from nbtensor._base.shapes import Axes
 from nbtensor._core.apply import kernels_for
 from nbtensor._core.state import TensorLike, as_tensor, wrap
@@ -57,7 +57,8 @@ def quantize(
             raise ValueError(
                 f"quantize: blocks need a positive size and one axis, got {block_size} and axis={axis}"
             )
-    x = x if x.dtype.kind == "f" else x.astype(float32)
+    require_real(x.dtype, "quantize")
+    x = x if x.dtype in (float32, float64) else x.astype(float32)
     codes = buffer_pool.empty(x.shape, int8)
     scale, offset = _encode(x, axes, block_size, bool(symmetric), codes)
     if not np.isfinite(scale).all():

@@ -70,7 +70,7 @@ ROWS = [
     on(nbt.flip, np.flip, (3, 4), [], [1], bad=[(AxisError, 2)]),
     on(nbt.unstack, lambda x, axis: np.unstack(x, axis=axis), (3, 4), [0], [-1], bad=[(AxisError, 2)]),
     on(nbt.copy, np.copy, (3, 70), []),
-    on(nbt.asarray, np.asarray, (3, 4), [], [np.float64], bad=[(TypeError, np.complex64)]),
+    on(nbt.asarray, np.asarray, (3, 4), [], [np.float64], bad=[(TypeError, object)]),
     on(nbt.astype, np.astype, (3, 70), [np.float32], [np.int32], [bool], order=0, bad=[(TypeError, str)]),
     Row(concat, concat, joins, SOME, bad=UNEQUAL),
     Row(
@@ -90,7 +90,7 @@ ROWS = [
     ),
     new(sized(nbt.empty), np.zeros, Call((2, 3)), bad=[(TypeError, Call(1.5))]),
     new(nbt.zeros, np.zeros, Call(3), Call((2, 0), np.int8), bad=[(ValueError, Call(-1))]),
-    new(nbt.ones, np.ones, Call(()), Call((2, 70), bool), bad=[(TypeError, Call(2, np.float16))]),
+    new(nbt.ones, np.ones, Call(()), Call((2, 70), bool), bad=[(TypeError, Call(2, "V2"))]),
     new(nbt.full, np.full, Call(3, 7), Call((2, 2), [1.5, 2]), bad=[(OverflowError, Call(2, 300, np.uint8))]),
     new(
         nbt.arange,

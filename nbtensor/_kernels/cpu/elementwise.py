@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.dtypes import Array, DType
+from nbtensor._base.dtypes import Array, DType, float32, is_half
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tiles, tuning
@@ -40,7 +40,7 @@ from nbtensor._kernels.cpu.tiles import (
     record_of,
     stage,
 )
-from nbtensor._kernels.scalar.program import Program, cast, define, in_memory, loaded
+from nbtensor._kernels.scalar.program import Program, cast, define, in_memory, loaded, stored
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call, fence
 from nbtensor._runtime.jit import Function, Pointer
@@ -79,7 +79,7 @@ def prepare(program: Program) -> None:
 def compute(
     program: Program, ufunc: Function | None, arrays: Sequence[Array], size: int, out: Array | None = None
 ) -> Array:
-    """`evaluate`, unless the result's `size` is small and there is a `ufunc` that gives the same."""
+    """`evaluate`, unless there is a `ufunc` that gives the same and `size` is small, or -1."""
     if ufunc is None or size >= tuning.small_size:
         return evaluate(program, arrays, out)
     result = np.asarray(quiet().run(ufunc, *arrays))
@@ -88,7 +88,7 @@ def compute(
 
 def assign(target: Array, source: Array) -> Array:
     """`target[...] = source`, casting and broadcasting, where the two do not overlap."""
-    if tuning.is_small(target.size):
+    if tuning.left_to_numpy(target.size, target.dtype, source.dtype):
         quiet().run(np.copyto, target, source, "unsafe")
     elif source.dtype == target.dtype:
         evaluate(Program((source.dtype,)), [source], target)
@@ -104,9 +104,14 @@ def copy(x: Array, dtype: DType | None = None) -> Array:
 
 def contiguous(x: Array, dtype: DType | None = None) -> Array:
     """`x` in C order, copied only if it must be."""
-    if not tuning.is_small(x.size):
+    if not tuning.left_to_numpy(x.size, x.dtype):
         _prepare_copy(x.dtype)
     return x if x.flags.c_contiguous and (dtype is None or dtype == x.dtype) else copy(x, dtype)
+
+
+def widened(x: Array) -> Array:
+    """`x`, as float32 if it is of half precision."""
+    return copy(x, float32) if is_half(x.dtype) else x
 
 
 def full(shape: Shape, value: Array) -> Array:
@@ -118,7 +123,7 @@ def concatenate(arrays: Sequence[Array], axis: int, dtype: DType) -> Array:
     shape[axis] = sum(a.shape[axis] for a in arrays)
     out, start = buffer_pool.empty(tuple(shape), dtype), 0
     if out.size < tuning.small_size * len(arrays):
-        return np.concatenate(arrays, axis, out=out)
+        return np.concatenate([a.astype(dtype, copy=False) for a in arrays], axis, out=out)
     for part in arrays:
         assign(out[(slice(None),) * axis + (slice(start, start := start + part.shape[axis]),)], part)
     return out
@@ -251,7 +256,7 @@ def _loop(program: Program) -> Function:
         loads = [f"v{k} = {loaded(dtype, f'p{k}[i]')}" for k, dtype in enumerate(program.inputs)]
         return ["for i in range(columns):", *(f"    {line}" for line in (*loads, *statements))]
 
-    store = f"p{count}[i] = {program.result}"
+    store = f"p{count}[i] = {stored(program.dtype, program.result)}"
     body = [
         f"p{k} = pointer(frame[{SLOT * k + AT}] + row * frame[{SLOT * k + PITCH}], np.{in_memory(dtype)})"
         for k, dtype in enumerate((*program.inputs, program.dtype))

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from nbtensor._kernels.cpu.tiles import AT, COLUMN_STEP, PITCH, SLOT
-from nbtensor._kernels.scalar.program import Program, define, in_memory, loaded
+from nbtensor._kernels.scalar.program import Program, define, in_memory, loaded, stored
 from nbtensor._runtime.intrinsics import add_in_any_order, like, multiply_in_any_order, pointer, select
 from nbtensor._runtime.jit import Function, Pointer, Scalar, by_kind, jitable
 from nbtensor._runtime.native import native
@@ -100,7 +100,12 @@ def _combining(fold: Fold) -> Function:
         in_memory(fold.finish.dtype).type,
     )
     start = np.iinfo(total_type).min if fold.combine == "max" else int(fold.combine == "multiply")
-    finish = jitable(define("finish(v0, v1)", [*fold.finish.statements(), f"return {fold.finish.result}"]))
+    finish = jitable(
+        define(
+            "finish(v0, v1)",
+            [*fold.finish.statements(), f"return {stored(fold.finish.dtype, fold.finish.result)}"],
+        )
+    )
 
     def run(phase: int, at: int, state: int, other: int, rows: int, columns: int, extra: int) -> None:
         frame, totals = pointer(at, np.int64), pointer(state, total_type)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtensor._base import indexing, shapes
-from nbtensor._base.dtypes import SIGNED, Array, DType, int64
+from nbtensor._base.dtypes import SIGNED, Array, DType, computed, int64
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise, tiles, tuning
@@ -37,7 +37,7 @@ def check(index: Array, size: int, axis: int, op: str) -> None:
     """Raise IndexError unless all of `index` fits an axis of `size`."""
     if not index.size:
         return
-    if tuning.is_small(index.size):
+    if tuning.left_to_numpy(index.size):
         reach = max(int(index.max()), ~int(index.min()))
     else:
         distance = formula("select(x < like(x, 0), ~x, x)", (index.dtype,), index.dtype)
@@ -51,7 +51,7 @@ def gather(x: Array, axis: int, indices: Sequence[Array]) -> Array:
     """`x[:, ..., *indices]`, for indices that have been checked."""
     shape = indexing.gathered_shape(x.shape, axis, [index.shape for index in indices])
     size = math.prod(shape)
-    if tuning.is_small(size):
+    if tuning.left_to_numpy(size, x.dtype):
         if not size:
             return np.empty(shape, x.dtype)
         return np.asarray(x[(slice(None),) * axis + tuple(indices)])
@@ -64,6 +64,13 @@ def gather(x: Array, axis: int, indices: Sequence[Array]) -> Array:
     return out
 
 
+def added(x: Array, axis: int, indices: Sequence[Array], values: Array, shape: Shape) -> Array:
+    """`x` broadcast to `shape`, with `values` added at checked indices."""
+    out = elementwise.assign(buffer_pool.empty(shape, computed(x.dtype)), x)
+    scatter(out, axis, indices, elementwise.widened(values), add=True)
+    return elementwise.contiguous(out, x.dtype)
+
+
 def scatter(target: Array, axis: int, indices: Sequence[Array], values: Array, add: bool) -> None:
     """Store or add `values`, which have the target's dtype, at checked indices, in the order given.
 
@@ -73,11 +80,13 @@ def scatter(target: Array, axis: int, indices: Sequence[Array], values: Array, a
     size = math.prod(shape)
     if not size:
         return
-    if add and tuning.is_small(size):
+    if add and tuning.left_to_numpy(size, target.dtype):
         key: Any = (slice(None),) * axis + tuple(indices)
         quiet().run(np.add.at, target, key, values)
         return
-    if tuning.is_small(size):  # NumPy keeps to the order given only when all is laid out in that order
+    if tuning.left_to_numpy(
+        size, target.dtype
+    ):  # NumPy keeps to the order given only when all is laid out in that order
         index_shape = shapes.broadcast("index", *(index.shape for index in indices))
         ordered = [np.array(np.broadcast_to(index, index_shape), order="C") for index in indices]
         target[(slice(None),) * axis + tuple(ordered)] = np.array(values, order="C")

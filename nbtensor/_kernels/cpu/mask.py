@@ -14,7 +14,7 @@ from nbtensor._runtime.kernel import Kernel
 
 def compress(x: Array, mask: Array) -> Array:
     """`x[mask]`. Each task counts its part, which tells all where to write, and copies without branches."""
-    if tuning.is_small(x.size):
+    if tuning.left_to_numpy(x.size, x.dtype):
         return x[mask]
     x, flags = elementwise.contiguous(x), elementwise.contiguous(mask).view(uint8)
     tasks = tuning.task_count(x.size, x.size)
@@ -28,7 +28,7 @@ def compress(x: Array, mask: Array) -> Array:
 
 def fill(target: Array, mask: Array, value: Array) -> None:
     """`target[mask] = value`, for a 0-d value of the target's dtype."""
-    if tuning.is_small(target.size):
+    if tuning.left_to_numpy(target.size, target.dtype):
         target[mask] = value
     else:
         item = SIGNED[target.itemsize]

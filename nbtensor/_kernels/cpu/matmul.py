@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.dtypes import Array, DType, int64
+from nbtensor._base.dtypes import Array, DType, float32, int64, is_half
 from nbtensor._base.quiet import quiet
 from nbtensor._kernels.cpu import elementwise, tuning
 from nbtensor._runtime import blas_threads, buffer_pool
@@ -27,6 +27,8 @@ THIN = 256  # below this inner size, mirroring half a symmetric result costs mor
 
 def matmul(a: Array, b: Array, dtype: DType) -> Array:
     """Of stacks of matrices."""
+    if is_half(dtype):
+        return elementwise.copy(matmul(a, b, float32), dtype)
     a, b = _for_blas(a, dtype), _for_blas(b, dtype)
     if a.shape[-1] < THIN and address(a) == address(b):  # NumPy would take `a @ a.T` as symmetric
         b = elementwise.copy(b)

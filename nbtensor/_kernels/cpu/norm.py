@@ -51,6 +51,8 @@ def vector_norm(x: Array, axes: Shape, order: float) -> Array:
 
 def normalize(x: Array, axes: Shape, order: float) -> Array:
     """A float array over its norms. Where those are 0 it is left as it is."""
+    if dtypes.is_half(x.dtype):
+        return elementwise.copy(normalize(elementwise.widened(x), axes, order), x.dtype)
     out = buffer_pool.empty(x.shape, x.dtype)
     divide = formula("x / select(y == 0, like(y, 1), y)", (x.dtype, x.dtype), x.dtype)
     for key in slabs(x.shape, axes) if x.size else ():
@@ -72,9 +74,9 @@ def _extreme_size(x: Array, axes: Shape, largest: bool, dtype: DType) -> Array:
 def _scaled_norm(x: Array, axes: Shape, order: float) -> Array:
     """The norm of `x` over its dominant element, times that element."""
     dtype = dtypes.averaged(x.dtype)
-    peak = _extreme_size(x, axes, order > 0, dtype)
+    peak = _extreme_size(x, axes, order > 0, dtypes.computed(dtype))
     power = "(x / y) * (x / y)" if order == 2 else "ratio_power(abs(x) / y, z)"
-    terms = formula(power, (x.dtype, dtype, float64), float64, float64)
+    terms = formula(power, (x.dtype, peak.dtype, float64), float64, float64)
     root = reduce(summing(terms, "x**y", float64), [x, peak, np.array(float(order))], axes, 1 / order)
     ordinary = (peak > 0) & (peak < math.inf)
     return quiet().run(lambda: np.where(ordinary, peak * root, peak).astype(dtype))

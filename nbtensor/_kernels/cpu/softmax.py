@@ -12,7 +12,7 @@ import math
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.dtypes import Array, DType, float64
+from nbtensor._base.dtypes import Array, DType, float64, is_half
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise, tuning
 from nbtensor._kernels.cpu.move import fetch, stream
@@ -30,6 +30,8 @@ from nbtensor._runtime.kernel import Kernel, Scratch, kernel_family
 
 def softmax(x: Array, axes: Shape, logarithm: bool) -> Array:
     """Of a float array. With `logarithm`, log_softmax."""
+    if is_half(x.dtype):
+        return elementwise.copy(softmax(elementwise.widened(x), axes, logarithm), x.dtype)
     out = buffer_pool.empty(x.shape, x.dtype)
     if not x.size:
         return out
@@ -44,6 +46,7 @@ def softmax(x: Array, axes: Shape, logarithm: bool) -> Array:
 
 def softmax_gradient(grad: Array, out: Array, axes: Shape) -> Array:
     """`out * (grad - sum(grad * out))`, in which a zero `out` silences an infinite `grad`."""
+    grad, out = elementwise.widened(grad), elementwise.widened(out)
     result = buffer_pool.empty(out.shape, out.dtype)
     if out.size:
         _prepare_gradient(out.dtype)

@@ -9,7 +9,7 @@ import functools
 
 import numpy as np
 
-from nbtensor._base.dtypes import SIGNED, Array, DType, int32, int64
+from nbtensor._base.dtypes import SIGNED, Array, DType, float32, int32, int64, is_half
 from nbtensor._kernels.cpu import elementwise, partition, radix, tuning
 from nbtensor._kernels.scalar.keys import from_key, sort_key
 from nbtensor._kernels.scalar.program import formula
@@ -25,7 +25,9 @@ def sort(x: Array, descending: bool) -> Array:
     if not x.size:
         return np.empty(x.shape, x.dtype)
     if x.itemsize < 4:  # NumPy's SIMD sort starts at 32 bits
-        return elementwise.copy(sort(elementwise.copy(x, int32), descending), x.dtype)
+        return elementwise.copy(
+            sort(elementwise.copy(x, float32 if is_half(x.dtype) else int32), descending), x.dtype
+        )
     x, out = elementwise.contiguous(x), buffer_pool.empty(x.shape, x.dtype)
     length, key, flip = x.shape[-1], radix_key(x.dtype), -int(descending)
     rows, keys = x.size // length, out.view(key).reshape(-1, length)

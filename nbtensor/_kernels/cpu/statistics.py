@@ -13,6 +13,7 @@ from nbtensor._base.dtypes import SIGNED, Array, DType, bool_, float64, int8
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tuning
+from nbtensor._kernels.cpu.elementwise import widened
 from nbtensor._kernels.cpu.fold import Fold
 from nbtensor._kernels.cpu.reduce import reduce, slabs
 from nbtensor._kernels.scalar.program import Program, formula
@@ -28,16 +29,16 @@ def summing(terms: Program, finish: str, dtype: DType) -> Fold:
 @functools.cache
 def extreme_of(terms: Program, largest: bool) -> Fold:
     """The greatest or least of `terms`, or NaN if any is."""
-    dtype, flip = terms.dtype, 0 if largest else -1
-    keys = terms.then(f"exact_key(x, {flip})", SIGNED[dtype.itemsize])
+    dtype, flip, number = terms.dtype, 0 if largest else -1, dtypes.computed(terms.dtype)
+    keys = terms.then(f"exact_key(x, {flip})", SIGNED[number.itemsize])
     return Fold(
-        keys, "max", formula(f"from_key(np.{dtype.name}(0), x, {flip})", (keys.dtype, float64), dtype)
+        keys, "max", formula(f"from_key(np.{number.name}(0), x, {flip})", (keys.dtype, float64), dtype)
     )
 
 
 def total(x: Array, axes: Shape, dtype: DType, combine: Literal["add", "multiply"] = "add") -> Array:
     """The sum or product of `x` as `dtype`."""
-    if tuning.is_small(x.size):
+    if tuning.left_to_numpy(x.size, x.dtype, dtype):
         ufunc = np.add if combine == "add" else np.multiply
         return quiet().run(_small_total, ufunc, x, axes, dtype)
     return reduce(_totalling(x.dtype, dtype, combine), [x], axes)
@@ -45,15 +46,17 @@ def total(x: Array, axes: Shape, dtype: DType, combine: Literal["add", "multiply
 
 def mean(x: Array, axes: Shape, dtype: DType) -> Array:
     count = _count(x, axes)
-    if tuning.is_small(x.size):
-        return quiet().run(lambda: np.asarray(_small_total(np.add, x, axes, float64) / count, dtype))
+    if tuning.left_to_numpy(x.size, x.dtype):
+        return quiet().run(
+            lambda: np.asarray(_small_total(np.add, x, axes, accumulator(dtype)) / count, dtype)
+        )
     return reduce(summing(formula("x", (x.dtype,), float64, float64), "x / y", dtype), [x], axes, count)
 
 
 def variance(x: Array, axes: Shape, correction: float, root: bool) -> Array:
     """In two passes, which lose nothing to a large mean. With `root`, the standard deviation."""
     dtype, freedom = dtypes.averaged(x.dtype), max(_count(x, axes) - correction, 0.0)
-    if tuning.is_small(x.size):
+    if tuning.left_to_numpy(x.size, x.dtype):
         return quiet().run(_small_variance, x, axes, freedom, root, dtype)
     squares = formula("(x - y) * (x - y)", (x.dtype, float64), float64, float64)
     fold = summing(squares, "math.sqrt(x / y)" if root else "x / y", dtype)
@@ -71,23 +74,27 @@ def variance(x: Array, axes: Shape, correction: float, root: bool) -> Array:
 
 
 def extreme(x: Array, axes: Shape, largest: bool) -> Array:
-    if tuning.is_small(x.size):
-        return np.asarray((np.maximum if largest else np.minimum).reduce(x, axes, keepdims=True))
+    if tuning.left_to_numpy(x.size, x.dtype):
+        return np.asarray(
+            (np.maximum if largest else np.minimum).reduce(widened(x), axes, keepdims=True), x.dtype
+        )
     return reduce(extreme_of(Program((x.dtype,)), largest), [x], axes)
 
 
 def position_of_extreme(x: Array, axes: Shape, largest: bool) -> Array:
     """Over one axis or all of them. The first NaN wins, and else the first extreme."""
-    if tuning.is_small(x.size):
+    if tuning.left_to_numpy(x.size, x.dtype):
         axis = axes[0] if len(axes) == 1 else None
-        return np.asarray((np.argmax if largest else np.argmin)(x, axis, keepdims=True), np.int64)
-    keys = formula(f"sort_key(x, {0 if largest else -1})", (x.dtype,), SIGNED[x.itemsize])
+        return np.asarray((np.argmax if largest else np.argmin)(widened(x), axis, keepdims=True), np.int64)
+    keys = formula(
+        f"sort_key(x, {0 if largest else -1})", (x.dtype,), SIGNED[dtypes.computed(x.dtype).itemsize]
+    )
     return reduce(Fold(keys, "argmax"), [x], axes)
 
 
 def truth(x: Array, axes: Shape, every: bool) -> Array:
     """Whether any element is true, or every one."""
-    if tuning.is_small(x.size):
+    if tuning.left_to_numpy(x.size, x.dtype):
         return np.asarray(quiet().run(np.all if every else np.any, x, axes, keepdims=True))
     test = "x == like(x, 0)" if every else "x != like(x, 0)"
     return reduce(
@@ -95,26 +102,59 @@ def truth(x: Array, axes: Shape, every: bool) -> Array:
     )
 
 
+def total_of_numbers(x: Array, axes: Shape, average: bool) -> Array:
+    """The sum or mean of what is not NaN in a float array."""
+    if tuning.left_to_numpy(x.size):
+        wide = x.astype(float64)
+        sums = quiet().run(_small_total, np.add, np.where(wide == wide, wide, 0), axes, float64)
+    else:
+        sums = reduce(
+            summing(
+                formula("select(x == x, x, 0)", (x.dtype,), float64), "x", float64 if average else x.dtype
+            ),
+            [x],
+            axes,
+        )
+    return quiet().run(lambda: np.asarray(sums / count_of_numbers(x, axes) if average else sums, x.dtype))
+
+
+def count_of_numbers(x: Array, axes: Shape) -> Array:
+    """How many elements are not NaN."""
+    if tuning.left_to_numpy(x.size):
+        return np.asarray(np.sum(widened(x) == widened(x), axes, keepdims=True))
+    return reduce(summing(formula("x == x", (x.dtype,), dtypes.int64), "x", dtypes.int64), [x], axes)
+
+
+def extreme_of_numbers(x: Array, axes: Shape, largest: bool) -> Array:
+    """The greatest or least of what is not NaN in a float array, or NaN if that is nothing."""
+    if tuning.left_to_numpy(x.size):
+        return np.asarray((np.fmax if largest else np.fmin).reduce(widened(x), axes, keepdims=True), x.dtype)
+    number, flip = dtypes.computed(x.dtype), 0 if largest else -1
+    keys = formula(f"number_key(x, {flip})", (x.dtype,), SIGNED[number.itemsize])
+    finish = formula(f"from_key(np.{number.name}(0), x, {flip})", (keys.dtype, float64), x.dtype)
+    return reduce(Fold(keys, "max", finish), [x], axes)
+
+
 def _count(x: Array, axes: Shape) -> float:
     return float(math.prod([x.shape[axis] for axis in axes]))
 
 
-def _accumulator(dtype: DType) -> DType:
-    return float64 if dtype.kind == "f" else dtypes.summed(dtype)
+def accumulator(dtype: DType) -> DType:
+    return np.promote_types(dtypes.computed(dtype), float64) if dtype.kind in "fVc" else dtypes.summed(dtype)
 
 
 @functools.cache
 def _totalling(source: DType, dtype: DType, combine: Literal["add", "multiply"]) -> Fold:
-    wide = _accumulator(dtype)
+    wide = accumulator(dtype)
     return Fold(formula("x", (source,), wide, dtype), combine, formula("x", (wide, float64), dtype))
 
 
 def _small_total(ufunc: np.ufunc, x: Array, axes: Shape, dtype: DType) -> Array:
     terms = x if np.can_cast(x.dtype, dtype) else x.astype(dtype)
-    return np.asarray(ufunc.reduce(terms, axes, _accumulator(dtype), keepdims=True)).astype(dtype, copy=False)
+    return np.asarray(ufunc.reduce(terms, axes, accumulator(dtype), keepdims=True)).astype(dtype, copy=False)
 
 
 def _small_variance(x: Array, axes: Shape, freedom: float, root: bool, dtype: DType) -> Array:
-    deviations = np.asarray(x - mean(x, axes, float64))
+    deviations = np.abs(widened(x) - mean(x, axes, accumulator(dtypes.averaged(x.dtype))))
     result = _small_total(np.add, np.asarray(deviations * deviations), axes, float64) / freedom
-    return np.asarray(np.sqrt(result) if root else result, dtype)
+    return np.asarray(np.sqrt(result) if root else result, np.empty(0, dtype).real.dtype)

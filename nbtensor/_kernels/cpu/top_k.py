@@ -10,12 +10,11 @@ import math
 
 import numpy as np
 
-from nbtensor._base.dtypes import Array, int64
+from nbtensor._base.dtypes import Array, computed, int64, uint8
 from nbtensor._kernels.cpu import elementwise, radix, tuning
 from nbtensor._kernels.cpu.move import fetch
 from nbtensor._kernels.cpu.sort import radix_key
 from nbtensor._kernels.scalar.keys import sort_key
-from nbtensor._kernels.scalar.program import in_memory
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call
 from nbtensor._runtime.jit import Pointer
@@ -31,7 +30,9 @@ def top_k(x: Array, k: int, largest: bool) -> Array:
     shape = (*x.shape[:-1], k)
     if not math.prod(shape):
         return np.empty(shape, int64)
-    rows = elementwise.contiguous(x, in_memory(x.dtype)).reshape(-1, x.shape[-1])
+    rows = elementwise.contiguous(x, uint8 if x.dtype.kind == "b" else computed(x.dtype)).reshape(
+        -1, x.shape[-1]
+    )
     wanted = -(-2 * get_num_threads() // len(rows))
     segments = max(1, min(wanted, x.shape[-1] // max(SEGMENT_RATIO * k, tuning.task_size)))
     found = _select(rows, k, largest, segments)

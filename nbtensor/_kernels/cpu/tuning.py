@@ -8,6 +8,7 @@ import glob
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from nbtensor._base.dtypes import DType
 from nbtensor._runtime.thread_count import get_num_threads
 
 Planner = TypeVar("Planner", bound=Callable[..., Any])
@@ -57,8 +58,9 @@ def forget_plans() -> None:
         cached.cache_clear()
 
 
-def is_small(elements: int) -> bool:
-    return elements < small_size or not elements
+def left_to_numpy(elements: int, *dtypes: DType) -> bool:
+    """Kernels take neither small arrays nor complex ones."""
+    return elements < small_size or not elements or any(dtype.kind == "c" for dtype in dtypes)
 
 
 def task_count(elements: int, limit: int) -> int:

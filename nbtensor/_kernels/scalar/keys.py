@@ -26,6 +26,13 @@ def _float_key(x: Scalar, flip: int) -> Scalar:
 
 
 @jitable
+def number_key(x: Scalar, flip: int) -> Scalar:
+    """`exact_key` for a float, but with NaN lowest. `from_key` turns that back into a NaN."""
+    bits = to_bits(x)
+    return select(x == x, like(bits, _mirror_negatives(bits) ^ flip), ~for_width(x, MAGNITUDE_MASK))
+
+
+@jitable
 def _float_key_of_value(x: Scalar, flip: int) -> Scalar:
     return _float_key(x + like(x, 0), flip)  # -0.0 + 0.0 is 0.0
 

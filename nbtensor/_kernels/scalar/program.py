@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtensor._base.dtypes import DType, uint8
-from nbtensor._kernels.scalar import arithmetic, exponential, keys, logarithm, quantize, trigonometric
+from nbtensor._base.dtypes import DType, is_float, is_half, uint8, uint16
+from nbtensor._kernels.scalar import arithmetic, exponential, halves, keys, logarithm, quantize, trigonometric
 from nbtensor._runtime import intrinsics
 from nbtensor._runtime.jit import CompiledOnly
 
@@ -38,7 +38,7 @@ class Step(NamedTuple):
 
 
 class Program(NamedTuple):
-    """Steps over inputs of these dtypes. The result is the last register."""
+    """Steps over inputs of these dtypes. The result is the last register. Halves are held as float32."""
 
     inputs: tuple[DType, ...]
     steps: tuple[Step, ...] = ()
@@ -73,7 +73,11 @@ class Program(NamedTuple):
             if shortcuts and step.shortcut:
                 expression = step.shortcut.expression
                 lines.append(f"valid &= {step.shortcut.condition}")
-            lines.append(f"v{target} = np.{step.dtype.name}({expression})")  # undoes Numba's widening
+            if not is_half(step.dtype):
+                expression = f"np.{step.dtype.name}({expression})"  # undoes Numba's widening
+            elif target < len(dtypes) - 1:  # the last result is rounded as it is stored
+                expression = loaded(step.dtype, stored(step.dtype, expression))
+            lines.append(f"v{target} = {expression}")
         return lines
 
 
@@ -87,23 +91,30 @@ def formula(
 
 
 def cast(source: DType, target: DType) -> Program:
-    return formula("x", (source,), target, target)
+    return formula("x", (source,), target, None if is_half(target) else target)
 
 
 def in_memory(dtype: DType) -> DType:
     """What a pointer to `dtype` points to. A bool is a byte, and true if that is not zero."""
-    return uint8 if dtype.kind == "b" else dtype
+    return uint8 if dtype.kind == "b" else uint16 if is_half(dtype) else dtype
 
 
 def loaded(dtype: DType, element: str) -> str:
     """Source for the value of `element`, which is read from memory."""
+    if is_half(dtype):
+        return f"from_{dtype.name}({element})"
     return f"{element} != 0" if dtype.kind == "b" else element
+
+
+def stored(dtype: DType, value: str) -> str:
+    """Source for what goes into memory for `value`."""
+    return f"to_{dtype.name}({value})" if is_half(dtype) else value
 
 
 def define(signature: str, body: Sequence[str]) -> Any:
     """The function with this signature and these lines, with all the scalar maths in scope."""
     scope: dict[str, Any] = {"__name__": __name__, "np": np, "math": math}
-    for module in (intrinsics, arithmetic, exponential, keys, logarithm, quantize, trigonometric):
+    for module in (intrinsics, arithmetic, exponential, halves, keys, logarithm, quantize, trigonometric):
         scope |= {key: value for key, value in vars(module).items() if isinstance(value, CompiledOnly)}
     exec("\n    ".join([f"def {signature}:", *body]), scope)
     return scope[signature.partition("(")[0]]
@@ -112,7 +123,9 @@ def define(signature: str, body: Sequence[str]) -> Any:
 def _converted(variable: str, source: DType, target: DType) -> str:
     if source == target:
         return variable
-    if source.kind == "f" and target.kind in "iu":  # through a wider signed type, so that it wraps
+    if is_half(target):
+        return loaded(target, stored(target, variable))
+    if is_float(source) and target.kind in "iu":  # through a wider signed type, so that it wraps
         if target == np.uint64:
             return f"select({variable} < 0, np.uint64(np.int64({variable})), np.uint64({variable}))"
         variable = f"np.{'int32' if np.can_cast(target, np.int32) else 'int64'}({variable})"
