@@ -69,6 +69,8 @@ def _target_machine() -> Any:
     triple, cpu, features = cpu_target.target_context.codegen().magic_tuple()
     target = llvm.Target.from_triple(triple)
     relocation = "static" if target.name.startswith("x86") else "pic" if "ppc" in target.name else "default"
+    if "+avx512f" in features:  # LLVM would use half of each register on most such processors
+        features += ",-prefer-256-bit"
     return target.create_target_machine(cpu, features, opt=3, reloc=relocation, jit=True)
 
 
