@@ -2,7 +2,7 @@
 
 from math import e, inf, nan, pi
 
-from nbtensor import linalg, quant
+from nbtensor import autograd, linalg, quant
 from nbtensor._base.dtypes import bool_ as bool
 from nbtensor._base.dtypes import float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
 from nbtensor._core.grad_mode import no_grad
@@ -96,6 +96,8 @@ from nbtensor._ops.views import (
 from nbtensor._runtime.buffer_pool import empty_cache
 from nbtensor._runtime.thread_count import get_num_threads, set_num_threads
 from nbtensor._tensor import Tensor
+from nbtensor.autograd._custom import custom_vjp
+from nbtensor.autograd._transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
 
 __version__ = "0.1.0"
 newaxis = None
@@ -116,6 +118,7 @@ __all__ = [
     "astype",
     "atan",
     "atan2",
+    "autograd",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -130,6 +133,7 @@ __all__ = [
     "copy",
     "cos",
     "cosh",
+    "custom_vjp",
     "divide",
     "e",
     "empty",
@@ -149,8 +153,10 @@ __all__ = [
     "full",
     "full_like",
     "get_num_threads",
+    "grad",
     "greater",
     "greater_equal",
+    "hessian",
     "hypot",
     "index_add",
     "inf",
@@ -161,6 +167,8 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "jacobian",
+    "jvp",
     "less",
     "less_equal",
     "linalg",
@@ -230,7 +238,9 @@ __all__ = [
     "uint32",
     "uint64",
     "unstack",
+    "value_and_grad",
     "var",
+    "vjp",
     "where",
     "zeros",
     "zeros_like",

@@ -1,20 +1,30 @@
-"""The reverse walk: from an output's gradient to those of the tensors that it was computed from."""
+"""The methods of a tensor that start a reverse walk, or take part in one."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from nbtensor._base.dtypes import is_float
 from nbtensor._core.apply import common_device, node_of
 from nbtensor._core.grad_mode import recording
-from nbtensor._core.node import Node
+from nbtensor._core.node import Node, ancestry
 from nbtensor._core.state import TensorLike, TensorState, as_tensor
-from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import ones_like
+from nbtensor._walk import Walk
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
+
+_accumulating = threading.RLock()  # graphs in different threads may share a leaf
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_accumulating.acquire,
+        after_in_parent=_accumulating.release,
+        after_in_child=_accumulating.release,
+    )
 
 
 def backward(output: Tensor, /, gradient: TensorLike | None = None, retain_graph: bool = False) -> None:
@@ -36,16 +46,17 @@ def backward(output: Tensor, /, gradient: TensorLike | None = None, retain_graph
     >>> x.grad
     Tensor([2., 4.])
     """
-    root = _tracked(output, "the output", "backward")
-    seed, nodes = _seed(output, gradient, "backward"), _reachable(root)
+    root = tracked_node(output, "the output", "backward")
+    seed, nodes = seed_for(output, gradient, "backward"), ancestry([root])
     held = {node: x for node in nodes if (x := node.tensor()) is not None and x._node is node}
-    with recording(False):
-        for node, total in list(_walk(nodes, seed, held, free=not retain_graph)):
-            x = held[node]
+    hooked = [node for node in nodes if node.hooks]
+    found = Walk(nodes, {*held, *hooked}).run({root: seed}, free=not retain_graph)
+    with _accumulating, recording(False):
+        for node, x in held.items():
             if x.grad is None:
-                x.grad = total
+                x.grad = found[node]
             else:
-                x.grad += total
+                x.grad += found[node]
 
 
 def gradient(
@@ -71,17 +82,51 @@ def gradient(
     >>> slope.gradient(x)
     [Tensor(12.)]
     """
-    wanted = [_tracked(target, f"target {k}", "gradient") for k, target in enumerate(targets)]
-    root = _tracked(output, "the output", "gradient")
-    seed, nodes = _seed(output, gradient, "gradient"), _reachable(root)
-    for k in (k for k, node in enumerate(wanted) if node not in nodes):
+    wanted = [tracked_node(target, f"target {k}", "gradient") for k, target in enumerate(targets)]
+    root = tracked_node(output, "the output", "gradient")
+    seed = seed_for(output, gradient, "gradient")
+    walk = Walk(ancestry([root], min((node.number for node in wanted), default=0)), set(wanted))
+    for k in (k for k, node in enumerate(wanted) if node not in walk.edges):
         raise RuntimeError(f"gradient: the output was not computed from target {k}; leave it out")
-    with recording(create_graph):
-        found = dict(_walk(nodes, seed, set(wanted), free=False))
+    found = walk.run({root: seed}, create_graph=create_graph)
     return [found[node] for node in wanted]
 
 
-def _tracked(x: Tensor, what: str, op: str) -> Node:
+class HookHandle:
+    """The result of `register_hook`."""
+
+    def __init__(self, hooks: dict[object, Callable[[Tensor], Any]]) -> None:
+        self._hooks, self._key = hooks, object()
+
+    def remove(self) -> None:
+        """Stop calling the hook."""
+        self._hooks.pop(self._key, None)
+
+
+def register_hook(x: Tensor, /, hook: Callable[[Tensor], TensorLike | None]) -> HookHandle:
+    """Call `hook` with the whole gradient of this tensor, each time that one is computed.
+
+    What the hook returns, unless that is None, takes the place of the gradient.
+
+    Examples
+    --------
+    >>> x = nbt.Tensor([1.0, 10.0], requires_grad=True)
+    >>> handle = x.register_hook(lambda g: g.clip(-5, 5))
+    >>> (x * x).sum().gradient(x)
+    [Tensor([2., 5.])]
+    >>> handle.remove()
+    """
+    node = tracked_node(x, "the tensor", "register_hook")
+    if not callable(hook):
+        raise TypeError(f"register_hook: the hook must be a function, not {hook!r}")
+    if node.hooks is None:
+        node.hooks = {}
+    handle = HookHandle(node.hooks)
+    node.hooks[handle._key] = hook
+    return handle
+
+
+def tracked_node(x: Tensor, what: str, op: str) -> Node:
     if not isinstance(x, TensorState):
         raise TypeError(f"{op}: {what} must be a Tensor, not {type(x).__name__}")
     if not is_float(x.dtype):
@@ -95,7 +140,7 @@ def _tracked(x: Tensor, what: str, op: str) -> Node:
     return node
 
 
-def _seed(output: Tensor, gradient: TensorLike | None, op: str) -> Tensor:
+def seed_for(output: Tensor, gradient: TensorLike | None, op: str) -> Tensor:
     if gradient is None:
         if output.size != 1:
             raise RuntimeError(f"{op}: the output has shape {output.shape}; sum it, or pass gradient=")
@@ -105,63 +150,3 @@ def _seed(output: Tensor, gradient: TensorLike | None, op: str) -> Tensor:
     if seed.shape != output.shape:
         raise ValueError(f"{op}: the gradient has shape {seed.shape}, but the output has {output.shape}")
     return seed.astype(output.dtype, copy=False)
-
-
-def _reachable(root: Node) -> dict[Node, None]:
-    """`root` and all its ancestors, with parents first."""
-    seen, pending = {root}, [root]
-    while pending:
-        for parent in pending.pop().parents:
-            if parent is not None and parent not in seen:
-                seen.add(parent)
-                pending.append(parent)
-    return dict.fromkeys(sorted(seen, key=lambda node: node.number))
-
-
-def _walk(
-    nodes: Collection[Node], seed: Tensor, targets: Collection[Node], free: bool
-) -> Iterator[tuple[Node, Tensor]]:
-    """The gradient of each of `targets`, in memory of its own. `seed` is that of the last of `nodes`."""
-    edges: dict[Node, list[tuple[int, Node]]] = {}  # of the nodes that lead to a target
-    for node in nodes:
-        leading = [
-            (k, parent) for k, parent in enumerate(node.parents) if parent is not None and parent in edges
-        ]
-        if leading or node in targets:
-            edges[node] = leading
-            for position, _ in leading:
-                node.check(position)
-
-    totals = {next(reversed(edges)): seed} if edges else {}
-    owned: set[Node] = set()  # whose totals nothing else refers to, so that they may be added to in place
-    for node in reversed(edges):
-        total = totals.pop(node)
-        for position, parent in edges[node]:
-            part = _conformed(node.pull_back(position, total), parent)
-            fresh = part is not total and part._storage is None and part._node is None
-            if parent not in totals:
-                totals[parent] = part
-            elif parent in owned and part._node is None:
-                totals[parent] += part
-                continue
-            else:
-                totals[parent] = totals[parent] + part
-                fresh = totals[parent]._node is None
-            (owned.add if fresh else owned.discard)(parent)
-        if free and node.saved:
-            node.saved = None
-        if node in targets:
-            yield node, total if node in owned and not edges[node] else total.copy()
-
-
-def _conformed(part: Tensor, node: Node) -> Tensor:
-    """A rule's result with the shape, dtype and device of its tensor: broadcasting is undone here."""
-    if part.shape != node.shape:
-        extra = part.ndim - len(node.shape)
-        spread = [k for k, size in enumerate(node.shape, extra) if size == 1]
-        part = part.sum((*range(extra), *spread), keepdims=not extra)
-        if part.shape != node.shape:
-            part = part.reshape(node.shape)
-    if part.dtype != node.dtype or part._device is not node.device:
-        part = convert(part, node.dtype, node.device, None, False, "backward")
-    return part

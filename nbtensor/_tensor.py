@@ -19,6 +19,7 @@ from nbtensor._ops import (
     comparison,
     conversion,
     exponential,
+    history,
     index,
     logic,
     matmul,
@@ -247,7 +248,7 @@ class Tensor(TensorState):
 
     __array_ufunc__ = None  # NumPy's operators then hand over to ours
     __hash__ = object.__hash__
-    _catch_up = write.catch_up
+    _catch_up = history.catch_up
     _compute = write.compute_into
     _store = write.store
 
@@ -304,6 +305,7 @@ class Tensor(TensorState):
 
     backward = _backward.backward
     gradient = _backward.gradient
+    register_hook = _backward.register_hook
     astype = conversion.astype
     copy = conversion.copy
     detach = conversion.detach

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.node import Node
+from nbtensor._core.observers import observers
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import alias, is_tracked, storage_of, wrap
 from nbtensor._kernels import cpu
@@ -19,18 +20,23 @@ def apply(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> Tensor:
     first = inputs[0]
     device = first._device if len(inputs) == 1 else common_device(inputs, primitive.name)
     data = primitive.forward(kernels_for(device), *[x._data for x in inputs], **options)
-    recording = is_recording()
-    if primitive.view:
-        out = alias(data, storage_of(first), device)
-        if recording or not is_tracked(first):  # else it is as good as detached
-            out._base = first if first._base is None else first._base
-    else:
-        out = wrap(data, device)
-    if recording and data.dtype.kind in "fVc":
+    if not primitive.view:
+        return noted(primitive, wrap(data, device), inputs, options)
+    out = alias(data, storage_of(first), device)
+    if is_recording() or not is_tracked(first):  # else it is as good as detached
+        out._base = first if first._base is None else first._base
+    return noted(primitive, out, inputs, options)
+
+
+def noted(primitive: Primitive, out: Tensor, inputs: Sequence[Tensor], options: dict[str, Any]) -> Tensor:
+    """The second half of `apply`, for a result that has been computed."""
+    if is_recording() and out._data.dtype.kind in "fVc":
         for x in inputs:
             if x._node is not None or x._base is not None:
                 out._node = record(primitive, out, inputs, options)
-                break
+                return out
+    for observer in observers():
+        observer.on_op(primitive, out, inputs, options, None)
     return out
 
 
@@ -38,12 +44,14 @@ def record(
     primitive: Primitive, out: Tensor, inputs: Sequence[Tensor], options: dict[str, Any]
 ) -> Node | None:
     """The node that says `out` is `primitive` of `inputs`, or None if no gradient would flow."""
-    parents = [node_of(x) if primitive.rules[primitive.slot(k)] else None for k, x in enumerate(inputs)]
-    if not any(parents):
-        return None
-    if out._data.dtype.kind == "c":
-        raise NotImplementedError(f"{primitive.name}: complex results have no gradients; detach() the inputs")
-    return Node(out, primitive, inputs, parents, options)
+    parents = [
+        node_of(x) if rule else None
+        for x, rule in zip(inputs, primitive.rules_for(len(inputs)), strict=False)
+    ]
+    node = Node(out, primitive, inputs, parents, options) if any(parents) else None
+    for observer in observers():
+        observer.on_op(primitive, out, inputs, options, node)
+    return node
 
 
 def node_of(tensor: Tensor) -> Node | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbtensor._core.primitive import Primitive
@@ -23,18 +23,8 @@ class Node:
     A node's `number` is above those of its parents. A leaf has no primitive.
     """
 
-    __slots__ = (
-        "device",
-        "dtype",
-        "number",
-        "options",
-        "parents",
-        "primitive",
-        "saved",
-        "shape",
-        "shapes",
-        "tensor",
-    )
+    hooks: dict[object, Callable[[Tensor], Any]] | None = None
+    origin: str | None = None  # the user's line, if `detect_anomaly` saw it
 
     def __init__(
         self,
@@ -44,70 +34,109 @@ class Node:
         parents: Sequence[Node | None] = (),
         options: dict[str, Any] | None = None,
     ) -> None:
-        self.number, self.tensor = next(_numbers), weakref.ref(tensor)
-        self.shape, self.dtype, self.device = tensor._data.shape, tensor._data.dtype, tensor._device
+        data = tensor._data
+        self.number = number = next(_numbers)
+        self.tensor = weakref.ref(tensor)
+        self.shape, self.dtype, self.device = data.shape, data.dtype, tensor._device
         self.primitive, self.parents, self.options = primitive, parents, options or {}
-        self.shapes = [x._data.shape for x in inputs]
-        self.saved: dict[str, Saved | list[Saved]] | None = {}
-        for position, parent in enumerate(parents):
-            if parent is not None:
-                self._save_for(position, tensor, inputs)
+        saved: dict[str, Any] = {}  # by name, a `Saved` or a list of them
+        self.saved: dict[str, Any] | None = saved
+        if primitive is None:
+            return
+        self.rules = primitive.rules_for(len(inputs))
+        self.shapes = [x._data.shape for x in inputs] if primitive.needs_shapes else None
+        for parent, rule in zip(parents, self.rules, strict=False):
+            for name, place in rule.saves if parent and rule else ():
+                if name in saved:
+                    continue
+                if type(place) is int:
+                    x = inputs[place]
+                    saved[name] = Saved(x._data, storage_of(x), parents[place], number)
+                elif isinstance(place, slice):
+                    pairs = zip(inputs[place], parents[place], strict=True)
+                    saved[name] = [Saved(x._data, storage_of(x), node, number) for x, node in pairs]
+                else:
+                    saved[name] = Saved(data, storage_of(tensor), None, None)
 
     @property
     def is_leaf(self) -> bool:
         return self.primitive is None
 
-    def check(self, position: int) -> None:
-        """Raise unless the rule for the input at `position` still has what it needs."""
-        assert self.primitive is not None
-        op = self.primitive.name
-        for name in self.primitive.needs[self.primitive.slot(position)]:
-            if name != "out" and name not in self.primitive.places:
-                continue
+    @property
+    def name(self) -> str:
+        return "leaf" if self.primitive is None else self.primitive.name
+
+    def lineage(self, floor: int) -> set[int]:
+        """The numbers of this node and its ancestors, from `floor` on."""
+        return {node.number for node in ancestry([self], floor)}
+
+    def check(self, positions: Sequence[int]) -> None:
+        """Raise unless the rules for the inputs at `positions` can run."""
+        if self.dtype.kind == "c":
+            raise NotImplementedError(
+                f"{self.name} gave a complex tensor, and those have no gradients; detach() its inputs"
+            )
+        if self.saved == {}:
+            return
+        for name in self._saved_names(positions):
             if self.saved is None:
                 raise RuntimeError(
-                    f"the gradient of {op} needs values that an earlier backward freed; "
+                    f"the gradient of {self.name} needs values that an earlier backward freed; "
                     "pass retain_graph=True to that one"
                 )
             saved = self.saved[name]
-            if not all(part.is_intact() for part in (saved if isinstance(saved, list) else [saved])):
+            if not (all(part.is_intact() for part in saved) if type(saved) is list else saved.is_intact()):
                 what = "its result" if name == "out" else f"its input {name}"
                 raise RuntimeError(
-                    f"the gradient of {op} needs {what}, which has been overwritten since; "
+                    f"the gradient of {self.name} needs {what}, which has been overwritten since; "
                     "write to a copy instead"
                 )
 
-    def pull_back(self, position: int, gradient: Tensor) -> Tensor:
-        """The gradient of the input at `position`, as its rule leaves it."""
-        assert self.primitive is not None
-        slot = self.primitive.slot(position)
-        rule = self.primitive.rules[slot]
-        assert rule is not None
-        return rule(gradient, *[self._argument(name, position) for name in self.primitive.needs[slot]])
+    def pull_back(
+        self, positions: Sequence[int], g: Tensor, tracked: bool, cache: dict[Any, Any]
+    ) -> list[Any]:
+        """What the rules give for the inputs at `positions`. With `tracked`, saved values bring their graphs.
 
-    def _save_for(self, position: int, out: Tensor, inputs: Sequence[Tensor]) -> None:
-        assert self.primitive is not None and self.saved is not None
-        for name in self.primitive.needs[self.primitive.slot(position)]:
-            place = self.primitive.places.get(name)
-            if name in self.saved:
-                continue
-            if name == "out":
-                self.saved[name] = Saved(out._data, storage_of(out), None)
-            elif isinstance(place, slice):
-                pairs = zip(inputs[place], self.parents[place], strict=True)
-                self.saved[name] = [Saved(x._data, storage_of(x), parent) for x, parent in pairs]
-            elif place is not None:
-                self.saved[name] = Saved(inputs[place]._data, storage_of(inputs[place]), self.parents[place])
+        `cache` lasts for one walk, and holds values that were recomputed rather than saved.
+        """
+        results = []
+        for position in positions:
+            rule, needs, _ = self.rules[position]  # type: ignore[misc]
+            arguments = [g]
+            for name in needs:
+                arguments.append(self._argument(name, positions, tracked, cache))
+            if "positions" in needs:
+                return rule(*arguments)
+            results.append(rule(*arguments))
+        return results
 
-    def _argument(self, name: str, position: int) -> Any:
-        saved = (self.saved or {}).get(name)
+    def _saved_names(self, positions: Sequence[int]) -> Iterator[str]:
+        for position in positions:
+            for name, _ in self.rules[position].saves:  # type: ignore[union-attr]
+                yield name
+
+    def _argument(self, name: str, positions: Sequence[int], tracked: bool, cache: dict[Any, Any]) -> Any:
+        saved = self.saved.get(name) if self.saved else None
         if saved is None:
-            return self.shapes if name == "shapes" else position if name == "position" else self.options[name]
-        if isinstance(saved, list):
-            return [self._restored(part, part.node) for part in saved]
-        return self._restored(saved, self if name == "out" else saved.node)
+            return (
+                self.shapes if name == "shapes" else positions if name == "positions" else self.options[name]
+            )
+        if type(saved) is list:
+            return [self._restored(part, part.node if tracked else None, cache) for part in saved]
+        return self._restored(saved, None if not tracked else self if name == "out" else saved.node, cache)
 
-    def _restored(self, saved: Saved, node: Node | None) -> Tensor:
-        tensor = alias(saved.array, saved.storage, self.device)
+    def _restored(self, saved: Saved, node: Node | None, cache: dict[Any, Any]) -> Tensor:
+        tensor = alias(saved.load(cache), saved.storage, self.device)
         tensor._node = node
         return tensor
+
+
+def ancestry(roots: Sequence[Node], floor: int = 0) -> list[Node]:
+    """`roots`, and their ancestors from number `floor` on, with parents first."""
+    seen, pending = {root.number: root for root in roots}, list(roots)
+    while pending:
+        for parent in pending.pop().parents:
+            if parent is not None and parent.number >= floor and parent.number not in seen:
+                seen[parent.number] = parent
+                pending.append(parent)
+    return [seen[number] for number in sorted(seen)]

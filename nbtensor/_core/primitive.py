@@ -3,14 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
 
 Rule: TypeAlias = Callable[..., Any]
-"""Takes the result's gradient, and returns one input's in tensor ops. It may leave it broadcast.
+"""Takes the result's gradient, and returns one input's in tensor ops: a `Part`, or a tensor that may be
+left broadcast. It must be linear in that gradient, since forward mode is its derivative.
 
-Its other parameters name what it needs, and nothing else is saved: an input, an option, `out`,
-`shapes` (of the inputs) or `position` (of its own input).
+Its other parameters name what it needs, and nothing else is saved: an input, an option, `out`, or
+`shapes` (of the inputs). A rule that names `positions` serves all those inputs at once, with a list.
 """
+
+
+class Part(NamedTuple):
+    """A gradient that is zero but for `values`. It is added in place, at a cost of its own size alone.
+
+    `steps` are the view ops that lead there from the input. `indices` then pick from `axis` on.
+    """
+
+    values: Tensor
+    steps: tuple[tuple[Primitive, dict[str, Any]], ...] = ()
+    axis: int = 0
+    indices: Sequence[Tensor] = ()
+
+
+class Derivative(NamedTuple):
+    """A rule, the names of its parameters, and the place among the inputs of each that must be saved."""
+
+    rule: Rule
+    needs: tuple[str, ...]
+    saves: tuple[tuple[str, int | slice | None], ...]  # None is the result
 
 
 class Primitive:
@@ -18,6 +42,10 @@ class Primitive:
 
     Inputs take their names from `forward` unless `inputs` gives them. A starred one takes all the rest,
     which share the last rule. A rule of None, or a missing one, means that no gradient flows.
+
+    A view is `one_to_one` if it shows no element twice and exists in every layout. With `consumes`, the
+    rules get a gradient of their own in C order, and the last may write to it. Without `replays`, the result
+    was computed elsewhere, and `forward` only names the inputs.
     """
 
     def __init__(
@@ -25,28 +53,40 @@ class Primitive:
         name: str,
         forward: Callable[..., Any],
         *rules: Rule | None,
-        view: bool = False,
         inputs: Sequence[str] | None = None,
+        view: bool = False,
+        one_to_one: bool = False,
+        consumes: bool = False,
+        replays: bool = True,
     ) -> None:
-        self.name, self.forward, self.view = name, forward, view
+        self.name, self.forward, self.replays = name, forward, replays
+        self.view, self.one_to_one, self.consumes = view or one_to_one, one_to_one, consumes
         code = forward.__code__
         inputs = code.co_varnames[1 : code.co_argcount] if inputs is None else inputs
-        self.places: dict[str, int | slice] = {name: k for k, name in enumerate(inputs)}
-        self.rules = [*rules, *[None] * (len(inputs) - len(rules))]
+        places: dict[str, int | slice | None] = {name: k for k, name in enumerate(inputs)}
         if code.co_flags & _STARRED and len(inputs) == code.co_argcount - 1:
-            self.places[code.co_varnames[code.co_argcount + code.co_kwonlyargcount]] = slice(
-                len(inputs), None
-            )
-            self.rules += [None] * (len(rules) <= len(inputs))
-        self.needs = [_parameters(rule) for rule in self.rules]
+            places[code.co_varnames[code.co_argcount + code.co_kwonlyargcount]] = slice(len(inputs), None)
+        self._rules = [_described(rule, {**places, "out": None}) if rule else None for rule in rules]
+        self._rules += [None] * (len(places) - len(rules))
+        self.needs_shapes = any("shapes" in rule.needs for rule in self._rules if rule)
 
-    def slot(self, position: int) -> int:
-        """Which rule serves the input at `position`."""
-        return min(position, len(self.rules) - 1)
+    def rules_for(self, count: int) -> list[Derivative | None]:
+        """The rule of each of `count` inputs."""
+        rules = self._rules
+        return rules if count <= len(rules) else rules + rules[-1:] * (count - len(rules))
+
+
+def narrowing(name: str, forward: Callable[..., Any]) -> Primitive:
+    """A view op that shows some elements of its input, once each. Its one option is `key`."""
+    primitive: Primitive = Primitive(
+        name, forward, lambda g, key: Part(g, ((primitive, {"key": key}),)), one_to_one=True
+    )
+    return primitive
 
 
 _STARRED = 0x04  # the flag on the code of a function that takes *arguments
 
 
-def _parameters(rule: Rule | None) -> tuple[str, ...]:
-    return () if rule is None else rule.__code__.co_varnames[1 : rule.__code__.co_argcount]
+def _described(rule: Rule, places: dict[str, int | slice | None]) -> Derivative:
+    needs = rule.__code__.co_varnames[1 : rule.__code__.co_argcount]
+    return Derivative(rule, needs, tuple((name, places[name]) for name in needs if name in places))

@@ -1,15 +1,17 @@
 """Knowing whether a value that a derivative needs is still the one that the op saw.
 
-Our own writes count up a version. NumPy's cannot be seen, so memory that NumPy can write is copied
-when it is saved, or if it is large, sampled.
+Our own writes announce themselves to the values saved from their storage. NumPy's cannot be seen, so
+memory that NumPy can write is copied when it is saved, or if it is large, sampled.
 """
 
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.exceptions import TooHardError
 
 from nbtensor._base.dtypes import Array
 
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 COPIED_BYTES = 1 << 20  # below this, a copy costs little beside the op
 SAMPLES = 509
+OVERLAP_EFFORT = 1000  # steps in the search for a shared element, after which there is taken to be one
 
 
 class Storage:
@@ -28,27 +31,57 @@ class Storage:
     def __init__(self, exposed: bool = False) -> None:
         self.version = 0
         self.exposed = exposed  # NumPy can write it
-        self.saved: set[weakref.ref[Saved]] = set()  # values to protect if it becomes exposed
+        self.saved: set[weakref.ref[Saved]] = set()
 
     def expose(self) -> None:
-        self.exposed = True
-        while self.saved:
-            if (saved := self.saved.pop()()) is not None:
+        if not self.exposed:
+            self.exposed = True
+            for saved in self._living():
                 saved.protect()
+
+    def announce(self, target: Array, whole: bool, write: Node | None) -> None:
+        """Count a write that is about to change the `whole` of `target`, or some of it.
+
+        Saved values that it misses move to memory of their own, so that no later write need look at them.
+        So do those that the ops leading to a recorded `write` have read. The others are lost.
+        """
+        self.version += 1
+        if not self.saved:
+            return
+        struck = []
+        for saved in self._living():
+            if (whole or saved.memory.size >= target.size) and _overlap(saved.memory, target):
+                struck.append(saved)
+            else:
+                saved.move_out()
+        readers = [saved.reader for saved in struck if saved.reader is not None]
+        leading = write.lineage(min(readers)) if write and readers else set()
+        for saved in struck:
+            if saved.reader in leading:
+                saved.move_out()
+            else:
+                saved.overwritten = True
+        self.saved.clear()
+
+    def _living(self) -> Iterator[Saved]:
+        return (saved for reference in self.saved.copy() if (saved := reference()) is not None)
 
 
 class Saved:
-    """An array that a node keeps for its derivative, and the node that made it."""
+    """An array kept for a derivative, the node that made it, and the number of the one that read it."""
 
-    __slots__ = ("__weakref__", "array", "fingerprint", "node", "storage", "version")
+    fingerprint: bytes | None = None
+    overwritten = False
 
-    def __init__(self, array: Array, storage: Storage, node: Node | None) -> None:
-        self.array, self.storage, self.version, self.node = array, storage, storage.version, node
-        self.fingerprint: bytes | None = None
+    def __init__(self, array: Array, storage: Storage, node: Node | None, reader: int | None) -> None:
+        self.array = self.memory = array
+        self.storage, self.node, self.reader = storage, node, reader
+        storage.saved.add(weakref.ref(self, storage.saved.discard))
         if storage.exposed:
             self.protect()
-        else:
-            storage.saved.add(weakref.ref(self, storage.saved.discard))
+
+    def load(self, cache: dict[Any, Any]) -> Array:
+        return self.array
 
     def protect(self) -> None:
         if self.array.nbytes < COPIED_BYTES:
@@ -56,10 +89,22 @@ class Saved:
         else:
             self.fingerprint = _fingerprint(self.array)
 
+    def move_out(self) -> None:
+        self.overwritten = not self.is_intact()
+        self.array = self.memory = self.array.copy() if self.array is self.memory else self.array
+        self.storage, self.fingerprint = Storage(), None
+
     def is_intact(self) -> bool:
-        if self.storage.version != self.version:
-            return False
-        return self.fingerprint is None or self.fingerprint == _fingerprint(self.array)
+        return not self.overwritten and (
+            self.fingerprint is None or self.fingerprint == _fingerprint(self.array)
+        )
+
+
+def _overlap(a: Array, b: Array) -> bool:
+    try:
+        return np.shares_memory(a, b, max_work=OVERLAP_EFFORT)  # type: ignore[arg-type]
+    except TooHardError:
+        return True
 
 
 def _fingerprint(array: Array) -> bytes:

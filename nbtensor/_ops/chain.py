@@ -6,7 +6,8 @@ those of a plain product and quotient, so second derivatives stay right where th
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,23 +16,23 @@ from nbtensor._ops.elementwise import Elementwise, floating
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
-chain: Elementwise = Elementwise(
+chain: Callable[[Any, Any], Tensor] = Elementwise(
     "chain",
     "chain(x, y)",
     lambda x, y: np.where(x, x * y, x),
     lambda g, y: chain(g, y),
     lambda g, x: chain(g, x),
     signature=floating,
-)
+).binary
 
-chain_over: Elementwise = Elementwise(
+chain_over: Callable[[Any, Any], Tensor] = Elementwise(
     "chain_over",
     "select(x == like(x, 0), x, x / y)",
     lambda x, y: np.where(x, x / y, x),
     lambda g, y: chain_over(g, y),
     lambda g, y, out: -chain(g, chain_over(out, y)),
     signature=floating,
-)
+).binary
 
 
 def flat(g: Tensor) -> Tensor:

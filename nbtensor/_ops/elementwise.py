@@ -12,7 +12,8 @@ import numpy as np
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import WEAK, Array, DType, Kind
 from nbtensor._base.quiet import quiet
-from nbtensor._core.apply import apply, kernels_for
+from nbtensor._core.apply import apply, kernels_for, noted
+from nbtensor._core.observers import observers
 from nbtensor._core.primitive import Primitive, Rule
 from nbtensor._core.state import TensorState, as_tensor, device_of, wrap
 from nbtensor._kernels.cpu import tuning
@@ -52,6 +53,7 @@ class Elementwise:
         self.name, self.expression, self.ufunc, self.shortcut = name, expression, ufunc, shortcut
         self.signature = signature or functools.partial(ufunc_signature, ufunc)
         self.primitive = Primitive(name, _forward, *rules, inputs=OPERAND_NAMES)
+        self._patience = tuning.PLAIN_FACTOR if isinstance(ufunc, np.ufunc) else 1
         self._loops: dict[tuple[Kind, ...], Loop] = {}
         self._plain: dict[DType, Loop] = {}  # for operands that all have one dtype
 
@@ -61,27 +63,39 @@ class Elementwise:
         operands, loop, size = self.bind(values)
         return apply(self.primitive, *operands, loop=loop, size=size)
 
-    # The next two do the same. They take a short way for untracked tensors of one dtype and shape, where
-    # `bind` and `apply` would cost more than many a loop.
+    # The next two do the same. They take a short way for tensors of one dtype and shape, where `bind`
+    # would cost more than many a loop.
 
     def unary(self, x: Any, out: Tensor | None = None) -> Tensor:
-        if isinstance(x, TensorState) and x._node is None and x._base is out is None:
+        if out is None and isinstance(x, TensorState) and (loop := self._plain.get(x._data.dtype)):
             a = x._data
-            if loop := self._plain.get(a.dtype):
-                compute = kernels_for(x._device).elementwise.compute
-                return wrap(compute(loop.program, loop.ufunc, (a,), a.size), x._device)
+            if a.size < tuning.small_size and a.ndim and loop.ufunc:
+                data = quiet().run(loop.ufunc, a)
+            else:
+                data = kernels_for(x._device).elementwise.compute(loop.program, loop.ufunc, (a,), a.size)
+            if x._node is None and x._base is None and not observers():
+                return wrap(data, x._device)
+            return noted(self.primitive, wrap(data, x._device), (x,), {"loop": loop, "size": a.size})  # type: ignore[arg-type]
         return self(x, out=out)
 
     def binary(self, x: Any, y: Any, out: Tensor | None = None) -> Tensor:
-        tensors = type(x) is type(y) and isinstance(x, TensorState)
-        if tensors and x._node is y._node is x._base is y._base is out is None and x._device is y._device:
+        if (
+            out is None
+            and isinstance(x, TensorState)
+            and isinstance(y, TensorState)
+            and x._device is y._device
+        ):
             a, b = x._data, y._data
             if a.dtype is b.dtype and a.shape == b.shape and (loop := self._plain.get(a.dtype)):
-                program, ufunc, _ = loop
-                if type(ufunc) is np.ufunc and 1 < a.size < tuning.small_size * tuning.PLAIN_FACTOR:
-                    return wrap(quiet().run(ufunc, a, b), x._device)
-                compute = kernels_for(x._device).elementwise.compute
-                return wrap(compute(program, ufunc, (a, b), a.size), x._device)
+                if a.size < tuning.small_size * self._patience and a.ndim and loop.ufunc:
+                    data = quiet().run(loop.ufunc, a, b)
+                else:
+                    data = kernels_for(x._device).elementwise.compute(
+                        loop.program, loop.ufunc, (a, b), a.size
+                    )
+                if x._node is y._node is None and x._base is y._base is None and not observers():
+                    return wrap(data, x._device)
+                return noted(self.primitive, wrap(data, x._device), (x, y), {"loop": loop, "size": a.size})  # type: ignore[arg-type]
         return self(x, y, out=out)
 
     def bind(self, values: Sequence[Any]) -> tuple[list[Tensor], Loop, int]:

@@ -10,7 +10,7 @@ from nbtensor._base import dtypes, indexing, shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import apply, common_device, kernels_for
-from nbtensor._core.primitive import Primitive
+from nbtensor._core.primitive import Part, Primitive, narrowing
 from nbtensor._core.state import TensorLike, TensorState, as_tensor, storage_of, wrap
 from nbtensor._ops.views import permute_dims, reshape
 
@@ -18,17 +18,11 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def _embed(kernels: Any, x: Array, *, key: tuple[Any, ...], shape: Shape) -> Array:
-    out = kernels.elementwise.full(shape, np.zeros((), x.dtype))
-    kernels.elementwise.assign(out[key], x)
-    return out
-
-
 def _spread(kernels: Any, x: Array, *indices: Array, axis: int, shape: Shape) -> Array:
     return kernels.index.added(np.zeros((), x.dtype), axis, indices, x, shape)
 
 
-def _rechecked(indices: list[Tensor], shape: Shape, axis: int) -> list[Tensor]:
+def rechecked(indices: list[Tensor], shape: Shape, axis: int) -> list[Tensor]:
     """Saved indices, made safe for a kernel: NumPy may have changed a large array where no sample looks."""
     for k, index in enumerate(indices, axis):
         if storage_of(index).exposed:
@@ -36,25 +30,16 @@ def _rechecked(indices: list[Tensor], shape: Shape, axis: int) -> list[Tensor]:
     return indices
 
 
-# Two pairs, in which each is the other's derivative.
-_SLICE: Primitive = Primitive(
-    "getitem",
-    lambda _, x, *, key: x[key],
-    lambda g, shapes, key: apply(_EMBED, g, key=key, shape=shapes[0]),
-    view=True,
-)
-_EMBED: Primitive = Primitive("getitem", _embed, lambda g, key: apply(_SLICE, g, key=key))
-GATHER: Primitive = Primitive(
+_SLICE = narrowing("getitem", lambda _, x, *, key: x[key])
+GATHER = Primitive(
     "getitem",
     lambda kernels, x, *indices, axis: kernels.index.gather(x, axis, indices),
-    lambda g, indices, shapes, axis: apply(
-        SPREAD, g, *_rechecked(indices, shapes[0], axis), axis=axis, shape=shapes[0]
-    ),
+    lambda g, indices, shapes, axis: Part(g, (), axis, rechecked(indices, shapes[0], axis)),
 )
-SPREAD: Primitive = Primitive(
+SPREAD = Primitive(
     "getitem",
     _spread,
-    lambda g, indices, axis: apply(GATHER, g, *_rechecked(indices, g.shape, axis), axis=axis),
+    lambda g, indices, axis: apply(GATHER, g, *rechecked(indices, g.shape, axis), axis=axis),
 )
 
 
@@ -179,7 +164,7 @@ _INDEX_ADD = Primitive(
     "index_add",
     _index_add,
     lambda g: g,
-    lambda g, index, axis: apply(GATHER, g, *_rechecked([index], g.shape, axis), axis=axis),
+    lambda g, index, axis: apply(GATHER, g, *rechecked([index], g.shape, axis), axis=axis),
 )
 
 

@@ -24,7 +24,9 @@ def _concatenate(kernels: Any, *parts: Array, axis: int, dtype: DType, bounds: l
 _CONCAT = Primitive(
     "concat",
     _concatenate,
-    lambda g, position, axis, bounds: g[(slice(None),) * axis + (slice(*bounds[position : position + 2]),)],
+    lambda g, positions, axis, bounds: [
+        g[(slice(None),) * axis + (slice(*bounds[k : k + 2]),)] for k in positions
+    ],
 )
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _RESHAPE = Primitive(
     "reshape",
-    lambda _, x, *, shape: x.reshape(shape, copy=False),
+    lambda _, x, *, shape: x.reshape(shape),
     lambda g, shapes: reshape(g, shapes[0]),
     view=True,
 )
@@ -41,20 +41,21 @@ def reshape(x: TensorLike, /, shape: int | Sequence[int], *, copy: bool | None =
     fits = known > 0 and x.size % known == 0 if unknown else known == x.size
     if not fits or unknown > 1 or min(sizes, default=0) < -1:
         raise ValueError(f"reshape: cannot reshape {x.shape} into {sizes}")
-    if not copy:
+    if not copy and not x._data.flags.c_contiguous:
         try:
-            return apply(_RESHAPE, x, shape=sizes)
+            x._data.reshape(sizes, copy=False)
         except ValueError:
             if copy is False:
                 raise ValueError(f"reshape: this layout cannot become {sizes} without a copy") from None
-    return apply(_RESHAPE, x.copy(), shape=sizes)
+            copy = True
+    return apply(_RESHAPE, x.copy() if copy else x, shape=sizes)
 
 
 _PERMUTE = Primitive(
     "permute_dims",
     lambda _, x, *, axes: x.transpose(axes),
     lambda g, axes: permute_dims(g, shapes.inverse_order(axes)),
-    view=True,
+    one_to_one=True,
 )
 
 
@@ -160,7 +161,7 @@ _FLIP = Primitive(
     "flip",
     lambda _, x, *, axes: x[*(slice(None, None, -1 if k in axes else 1) for k in range(x.ndim)), ...],
     lambda g, axes: flip(g, axes),
-    view=True,
+    one_to_one=True,
 )
 
 

@@ -1,7 +1,7 @@
 """The one writer, behind setitem, `out=` and the in-place operators.
 
-A write counts up the storage's version. If gradients are involved it is also recorded, as a scatter
-into the base tensor, and each view of that base is derived from it afresh when it is next used.
+A write is checked in full, then announced to the storage, and made. If gradients are involved,
+`history` records it.
 """
 
 from __future__ import annotations
@@ -12,16 +12,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbtensor._base import dtypes, indexing, shapes
-from nbtensor._base.dtypes import Array, DType, int64
-from nbtensor._core.apply import apply, common_device, kernels_for, node_of, record
+from nbtensor._base.dtypes import Array, DType
+from nbtensor._core.apply import common_device, kernels_for, node_of
 from nbtensor._core.grad_mode import is_recording
-from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike, as_tensor, is_tracked, storage_of, wrap
-from nbtensor._ops.chain import flat
+from nbtensor._core.node import Node
+from nbtensor._core.observers import observers
+from nbtensor._core.state import TensorLike, as_tensor, is_tracked, storage_of
 from nbtensor._ops.elementwise import Elementwise
-from nbtensor._ops.index import GATHER, SPREAD, Selected
-from nbtensor._ops.selection import where
-from nbtensor._runtime.kernel import address
+from nbtensor._ops.history import base_of, record_write, same_elements
+from nbtensor._ops.index import Selected
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -37,20 +36,28 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
     recorded = _admit(target, [source], "setitem")
     mask = selected.whole_mask()
     if mask is not None and not source.ndim and not recorded:
-        fill = kernels.elementwise.copy(source._data, x.dtype)
-        _write(target, lambda: kernels.mask.fill(target._data, _apart(mask, target, aligned=True), fill))
+        fill, flags = kernels.elementwise.copy(source._data, x.dtype), _apart(mask, target, aligned=True)
+        _write(target, lambda: kernels.mask.fill(target._data, flags, fill), whole=False)
         return
-    indices = [_apart(index, target) for index in selected.indices()]
-    shape = indexing.gathered_shape(target.shape, axis, [index.shape for index in indices])
-    source = _fitted(source, shape)
-    if indices:
-        values = _apart(source if source.dtype == x.dtype else source.astype(x.dtype), target)
-        action = lambda: kernels.index.scatter(target._data, axis, indices, values, add=False)  # noqa: E731
-    elif _same_elements(source._data, target._data):  # as at the end of `x[i] += y`
-        action = lambda: None  # noqa: E731
-    else:
-        action = lambda: kernels.elementwise.assign(target._data, _apart(source, target))  # noqa: E731
-    _write(target, action, (source, axis, indices) if recorded else None)
+    picks = selected.indices()
+    source = _fitted(source, indexing.gathered_shape(target.shape, axis, [pick.shape for pick in picks]))
+    if not picks:
+        _assign(target, source, recorded)
+        return
+    indices = [_apart(pick, target) for pick in picks]
+    values = _apart(source if source.dtype == x.dtype else source.astype(x.dtype), target)
+    node = record_write(target, source, axis, picks) if recorded else None
+    _write(target, lambda: kernels.index.scatter(target._data, axis, indices, values, add=False), node, False)
+
+
+def _assign(target: Tensor, source: Tensor, recorded: bool) -> None:
+    """`target[...] = source`, once that has been admitted."""
+    if same_elements(source._data, target._data):  # as at the end of `x[i] += y`
+        if not recorded or base_of(source) is base_of(target):
+            return
+        source = source.copy()
+    values, node = _apart(source, target), record_write(target, source, 0, ()) if recorded else None
+    _write(target, lambda: kernels_for(target.device).elementwise.assign(target._data, values), node)
 
 
 def compute_into(out: Tensor, op: Elementwise, values: Sequence[Any]) -> Tensor:
@@ -58,13 +65,9 @@ def compute_into(out: Tensor, op: Elementwise, values: Sequence[Any]) -> Tensor:
     operands, loop, size = op.bind(values)
     shape = shapes.broadcast(op.name, *[x.shape for x in operands])
     _check_fit(shape, loop.program.dtype, out, op.name)
-    if _admit(out, operands, op.name):  # the rule may need values that the write is about to replace
-        sharing = [np.may_share_memory(x._data, out._data) for x in operands]
-        out[...] = op(
-            *(x.copy() if shares else v for v, x, shares in zip(values, operands, sharing, strict=True))
-        )
-    elif shapes.may_overlap_itself(out._data) or shape != out.shape:
-        out[...] = op(*values)
+    recorded = _admit(out, operands, op.name)
+    if recorded or observers() or shapes.may_overlap_itself(out._data) or shape != out.shape:
+        _assign(out, op(*values), recorded)
     else:
         program = loop.program
         if program.dtype != out.dtype:
@@ -82,8 +85,7 @@ def store(out: Tensor, result: Tensor, op: str) -> Tensor:
     if result.shape != out.shape:
         raise ValueError(f"{op}: the result has shape {result.shape}, but out has {out.shape}")
     _check_fit(result.shape, result.dtype, out, op)
-    _admit(out, [result], op)
-    out[...] = result
+    _assign(out, result, _admit(out, [result], op))
     return out
 
 
@@ -94,26 +96,12 @@ def _check_fit(shape: tuple[int, ...], dtype: DType, out: Tensor, op: str) -> No
         raise ValueError(f"{op}: cannot store a result of shape {shape} in {out.shape}")
 
 
-def catch_up(x: Tensor) -> None:
-    """Bring the node of `x` up to date with the writes to its storage."""
-    base, version = _base_of(x), storage_of(x).version
-    if base._node is not None and not base._node.is_leaf:
-        if base._version != version:
-            raise RuntimeError(
-                "this tensor was overwritten under no_grad or through a detached alias, so its graph "
-                "no longer describes it; detach() it, or make the write with gradients on"
-            )
-        if x is not base:
-            x._node = record(_VIEW, x, [base, wrap(_positions(x._data, base._data), x.device)], {})
-    x._version = version
-
-
 def _admit(target: Tensor, sources: Sequence[Tensor], op: str) -> bool:
     """Raise unless `target` may be written, and return whether the write must be recorded."""
     common_device([target, *sources], op)
     if not target._data.flags.writeable:
         raise ValueError(f"{op}: the tensor is read-only; write to a copy instead")
-    base = _base_of(target)
+    base = base_of(target)
     if not is_recording() or target.dtype.kind not in "fVc" or not any(map(is_tracked, (base, *sources))):
         return False
     if (node := node_of(base)) is not None and node.is_leaf:
@@ -128,86 +116,15 @@ def _admit(target: Tensor, sources: Sequence[Tensor], op: str) -> bool:
 
 
 def _write(
-    target: Tensor, action: Callable[[], object], history: tuple[Tensor, int, list[Array]] | None = None
+    target: Tensor, action: Callable[[], object], node: Node | None = None, whole: bool = True
 ) -> None:
-    """Run `action`. `history` is the source, and the axis and indices at which it goes into `target`."""
-    base, storage, node = _base_of(target), storage_of(target), None
-    if history is not None:
-        source, axis, indices = history
-        if not indices and _same_elements(target._data, base._data):
-            node = record(_REPLACE, base, [base, source], {})
-        else:
-            positions = _positions(target._data, base._data)
-            if indices:
-                positions = kernels_for(target.device).index.gather(positions, axis, indices)
-            node = record(
-                _SCATTER, base, [base, source, wrap(positions, target.device)], {"repeats": bool(indices)}
-            )
-    storage.version += 1  # first, so that an interrupted write still counts
+    """Run `action`, which changes the `whole` of `target` or some of it. `node` records that."""
+    storage = storage_of(target)
+    storage.announce(target._data, whole, node)  # first, so that an interrupted write still counts
     action()
     if node is not None:
+        base = base_of(target)
         base._node, base._version = node, storage.version
-
-
-def _recorded_only(_: Any, x: Array, source: Array, positions: Array) -> Array:
-    raise AssertionError("the writer does this in place")
-
-
-def _erase(kernels: Any, x: Array, positions: Array) -> Array:
-    out = kernels.elementwise.copy(x)
-    kernels.index.scatter(out.reshape(-1), 0, [positions], np.zeros((), x.dtype), add=False)
-    return out
-
-
-def _last_writes(kernels: Any, positions: Array, *, size: int) -> Array:
-    turns, last = np.arange(positions.size).reshape(positions.shape), np.empty(size, int64)
-    kernels.index.scatter(last, 0, [positions], turns, add=False)
-    return np.asarray(kernels.index.gather(last, 0, [positions]) == turns)
-
-
-def _source_rule(g: Tensor, positions: Tensor, repeats: bool) -> Tensor:
-    picked = apply(GATHER, g.reshape(-1), positions, axis=0)
-    return where(apply(_LAST_WRITES, positions, size=g.size), picked, 0) if repeats else picked
-
-
-def _view_rule(g: Tensor, positions: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
-    return apply(SPREAD, g, positions, axis=0, shape=(int(np.prod(shapes[0])),)).reshape(shapes[0])
-
-
-def _erase_rule(g: Tensor, positions: Tensor) -> Tensor:
-    return apply(_ERASE, g, positions)
-
-
-_ERASE = Primitive("setitem", _erase, _erase_rule)
-_LAST_WRITES = Primitive("setitem", _last_writes)
-_SCATTER = Primitive("setitem", _recorded_only, _erase_rule, _source_rule)
-_REPLACE = Primitive("setitem", _recorded_only, flat, lambda g: g)
-_VIEW = Primitive("view", _recorded_only, _view_rule, inputs=("x", "positions"))
-
-
-def _base_of(x: Tensor) -> Tensor:
-    return x if x._base is None else x._base
-
-
-def _positions(view: Array, base: Array) -> Array:
-    """Where each element of `view` is in `base`, counted in C order."""
-    lines: Sequence[Array] = np.indices(view.shape, sparse=True)
-    offsets = np.full(view.shape, address(view) - address(base), int64)
-    for line, stride in zip(lines, view.strides, strict=True):
-        offsets += line * stride
-    if base.flags.c_contiguous:
-        return np.asarray(offsets // base.itemsize)
-    axes = [
-        axis
-        for axis in zip(base.strides, base.shape, shapes.dense_strides(base.shape), strict=True)
-        if axis[1] > 1
-    ]
-    offsets -= sum(stride * (size - 1) for stride, size, _ in axes if stride < 0)
-    positions = np.zeros(view.shape, int64)
-    for stride, size, step in sorted(axes, key=lambda axis: -abs(axis[0])):
-        index, offsets = np.divmod(offsets, abs(stride))
-        positions += (index if stride > 0 else size - 1 - index) * step
-    return positions
 
 
 def _fitted(source: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -218,13 +135,9 @@ def _fitted(source: Tensor, shape: tuple[int, ...]) -> Tensor:
     return source.reshape(source.shape[extra:]) if extra else source
 
 
-def _same_elements(a: Array, b: Array) -> bool:
-    return address(a) == address(b) and (a.shape, a.strides, a.dtype) == (b.shape, b.strides, b.dtype)
-
-
 def _apart(source: Tensor, target: Tensor, aligned: bool = False) -> Array:
     """The data of `source`, copied if the write could change it. `aligned` reads each element just before."""
     data = source._data
-    if not np.may_share_memory(data, target._data) or (aligned and _same_elements(data, target._data)):
+    if not np.may_share_memory(data, target._data) or (aligned and same_elements(data, target._data)):
         return data
     return kernels_for(source.device).elementwise.copy(data)

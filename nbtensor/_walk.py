@@ -1,0 +1,172 @@
+"""The reverse walk: from an output's gradient to those of the tensors that it was computed from."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbtensor._base.dtypes import is_half
+from nbtensor._core.apply import apply, kernels_for
+from nbtensor._core.grad_mode import recording
+from nbtensor._core.node import Node
+from nbtensor._core.observers import observed_by, observers
+from nbtensor._core.primitive import Part
+from nbtensor._core.state import as_tensor, is_tracked, wrap
+from nbtensor._kernels.cpu import tuning
+from nbtensor._ops.conversion import convert
+from nbtensor._ops.index import SPREAD
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+class Walk:
+    """The ways through `nodes`, which have their parents first, that lead to `targets`."""
+
+    def __init__(self, nodes: Sequence[Node], targets: Collection[Node]) -> None:
+        self.targets = targets
+        self.edges: dict[Node, list[int]] = {}  # for each node on a way, the inputs that lead on
+        edges = self.edges
+        for node in nodes:
+            leading = [k for k, parent in enumerate(node.parents) if parent in edges]
+            if leading or node in targets:
+                edges[node] = leading
+
+    def run(
+        self,
+        seeds: dict[Node, Tensor],
+        *,
+        create_graph: bool = False,
+        free: bool = False,
+        skip_zeros: bool = False,
+    ) -> dict[Node, Tensor]:
+        """The gradient of each target that is reached, in memory of its own.
+
+        With `skip_zeros`, a gradient that is one constant zero goes no further.
+        """
+        for node, positions in self.edges.items():
+            if positions:
+                node.check(positions)
+        watching = observers()
+        with recording(create_graph), observed_by():
+            return dict(self._steps(_Totals(seeds), create_graph, free, skip_zeros, watching))
+
+    def _steps(
+        self, totals: _Totals, tracked: bool, free: bool, skip_zeros: bool, watching: Sequence[Any]
+    ) -> Iterator[tuple[Node, Tensor]]:
+        cache: dict[Any, Any] = {}
+        for node, positions in reversed(self.edges.items()):
+            if node not in totals:
+                continue
+            if node.hooks:
+                totals.replace(node, _hooked(node, totals[node]))
+            if node in self.targets:
+                yield node, totals[node].copy() if positions else totals.own(node)
+            if consumes := bool(positions) and node.primitive.consumes:  # type: ignore[union-attr]
+                totals.own(node, dense=True)
+            handed_on = consumes or (len(positions) == 1 and node in totals.owned)
+            total = totals.pop(node)
+            if not positions or (skip_zeros and total.size == 1 and not is_tracked(total) and not total):
+                continue
+            for position, part in zip(
+                positions, node.pull_back(positions, total, tracked, cache), strict=True
+            ):
+                for observer in watching:
+                    observer.on_gradient(node, total, part.values if type(part) is Part else part)
+                parent: Any = node.parents[position]
+                if type(part) is Part:
+                    totals.add_part(*self._passed_on(parent, part))
+                    continue
+                data = part._data
+                if (
+                    data.shape != parent.shape
+                    or data.dtype != parent.dtype
+                    or part._device is not parent.device
+                ):
+                    part = _conformed(part, parent)
+                totals.add(parent, part, handed_on if part is total else part._storage is None)
+            if free and node.saved:
+                node.saved = None
+
+    def _passed_on(self, node: Any, part: Part) -> tuple[Node, Part]:
+        """`part`, handed through views to the tensor that they show, so that theirs are never filled."""
+        while node.primitive and node.primitive.one_to_one and node not in self.targets and not node.hooks:
+            part = part._replace(steps=((node.primitive, node.options), *part.steps))
+            node = node.parents[0]
+        return node, part
+
+
+class _Totals(dict[Node, "Tensor"]):
+    """The gradients so far. Those that nothing else refers to are owned, and are added to in place."""
+
+    def __init__(self, seeds: dict[Node, Tensor]) -> None:
+        super().__init__(seeds)
+        self.owned: set[Node] = set()
+
+    def replace(self, node: Node, total: Tensor) -> None:
+        self[node] = total
+        self.owned.discard(node)
+
+    def own(self, node: Node, dense: bool = False) -> Tensor:
+        """The total of `node`, in memory that may be written. With `dense`, in C order."""
+        if node not in self:
+            zero = np.zeros((), node.dtype)
+            self[node] = wrap(kernels_for(node.device).elementwise.full(node.shape, zero), node.device)
+        elif node not in self.owned or (dense and not self[node]._data.flags.c_contiguous):
+            self[node] = self[node].copy()
+        self.owned.add(node)
+        return self[node]
+
+    def add(self, node: Node, part: Tensor, owned: bool) -> None:
+        total = self.get(node)
+        if total is None:
+            self[node] = part
+        elif (
+            part._data.size >= tuning.small_size and node in self.owned and part._node is total._node is None
+        ):
+            total += part
+            return
+        else:
+            self[node], owned = total + part, True
+        if owned:
+            self.owned.add(node)
+
+    def add_part(self, node: Node, part: Part) -> None:
+        values, steps, axis, indices = part
+        region = self.own(node, dense=True)
+        for primitive, options in steps:
+            region = apply(primitive, region, **options)
+        if not indices:
+            region += values
+        elif is_tracked(values) or is_tracked(region) or is_half(region.dtype):
+            region += apply(SPREAD, values, *indices, axis=axis, shape=region.shape)
+        else:
+            arrays = [index._data for index in indices]
+            kernels_for(node.device).index.scatter(region._data, axis, arrays, values._data, add=True)
+
+
+def _hooked(node: Node, total: Tensor) -> Tensor:
+    for hook in list((node.hooks or {}).values()):
+        given = total.copy()
+        result = hook(given)
+        total = given if result is None else as_tensor(result, "register_hook", node.device)
+        if total.shape != node.shape:
+            raise ValueError(
+                f"register_hook: a hook returned shape {total.shape} for a gradient of {node.shape}"
+            )
+    return _conformed(total, node)
+
+
+def _conformed(part: Tensor, node: Node) -> Tensor:
+    """A rule's result with the shape, dtype and device of its tensor: broadcasting is undone here."""
+    if part.shape != node.shape:
+        extra = part.ndim - len(node.shape)
+        spread = [k for k, size in enumerate(node.shape, extra) if size == 1]
+        part = part.sum((*range(extra), *spread), keepdims=not extra)
+        if part.shape != node.shape:
+            part = part.reshape(node.shape)
+    if part.dtype != node.dtype or part._device is not node.device:
+        part = convert(part, node.dtype, node.device, None, False, "backward")
+    return part

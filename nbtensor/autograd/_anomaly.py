@@ -1,0 +1,68 @@
+"""Finding where a NaN comes from."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import sys
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from nbtensor._core.node import Node
+from nbtensor._core.observers import Observer, observed_by, observers
+from nbtensor._core.primitive import Primitive
+from nbtensor._tensor import Tensor
+
+
+@contextlib.contextmanager
+def detect_anomaly() -> Iterator[None]:
+    """Raise FloatingPointError as soon as an op, or the gradient of one, makes a NaN.
+
+    The message names the op and the line of yours that called it. An op that was given a NaN is not
+    blamed. This holds in this thread, within a ``with`` block or a decorated function, and is slow.
+
+    Examples
+    --------
+    >>> with nbt.autograd.detect_anomaly():  # doctest: +ELLIPSIS
+    ...     nbt.log(nbt.Tensor([1.0, -1.0]))
+    Traceback (most recent call last):
+    FloatingPointError: log made a NaN, at ...
+    """
+    with observed_by(*observers(), _Detector()):
+        yield
+
+
+class _Detector(Observer):
+    def on_op(
+        self,
+        primitive: Primitive,
+        out: Tensor,
+        inputs: Sequence[Tensor],
+        options: dict[str, Any],
+        node: Node | None,
+    ) -> None:
+        if node is not None:
+            node.origin = _users_line()
+        if not primitive.view and _has_nan(out) and not any(map(_has_nan, inputs)):
+            raise FloatingPointError(f"{primitive.name} made a NaN, at {_users_line()}")
+
+    def on_gradient(self, node: Node, incoming: Tensor, outgoing: Tensor) -> None:
+        if _has_nan(outgoing) and not _has_nan(incoming):
+            origin = node.origin or "a line outside detect_anomaly"
+            raise FloatingPointError(f"the gradient of {node.name} made a NaN; it was called at {origin}")
+
+
+def _has_nan(x: Tensor) -> bool:
+    return x.dtype.kind in "fVc" and bool(np.isnan(x._data).any())
+
+
+def _users_line() -> str:
+    """The innermost line that is neither ours nor NumPy's."""
+    frame: FrameType = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("nbtensor", "numpy"):
+        frame = frame.f_back
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    return f"{file}, line {line}: {linecache.getline(file, line, frame.f_globals).strip()}".rstrip(": ")

@@ -1,0 +1,126 @@
+"""Recomputing values on the way back, rather than holding them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+from nbtensor._base.dtypes import Array
+from nbtensor._core.apply import kernels_for
+from nbtensor._core.node import Node
+from nbtensor._core.observers import Observer, observed_by, observers
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import storage_of
+from nbtensor._core.storage import Saved, Storage
+from nbtensor._tensor import Tensor
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+def checkpoint(f: Callable[Parameters, Result], /) -> Callable[Parameters, Result]:
+    """Return `f`, changed so that the graph holds only what goes into it, and recomputes the rest.
+
+    The gradients are the same, at the price of about one more forward pass. It is the recorded ops that
+    are repeated, not `f`, so random draws and side effects happen once. Untracked tensors that those ops
+    take are held.
+
+    Examples
+    --------
+    >>> block = nbt.autograd.checkpoint(lambda x: nbt.tanh(nbt.exp(x) * x))
+    >>> nbt.grad(lambda x: block(block(x)))(0.0)
+    np.float64(1.0)
+    """
+
+    @functools.wraps(f, updated=())
+    def checkpointed(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
+        others = [observer for observer in observers() if not isinstance(observer, _Recorder)]
+        with observed_by(*others, _Recorder()):
+            return f(*arguments, **options)
+
+    return checkpointed
+
+
+class _Step(NamedTuple):
+    forward: Callable[..., Array]
+    inputs: list[int | Saved]  # an earlier step, or a value from outside
+    options: dict[str, Any]
+    device: str
+
+
+class _Tape:
+    """The ops of one call. It refers to none of their nodes, which refer to it."""
+
+    def __init__(self) -> None:
+        self.steps: list[_Step] = []
+        self.wanted: set[int] = set()
+        self.outside: list[Saved] = []
+        self.last_use: dict[int, int] = {}
+
+    def replay(self) -> dict[int, Array]:
+        values: dict[int, Array] = {}
+        for k, (forward, inputs, options, device) in enumerate(self.steps[: max(self.wanted) + 1]):
+            arrays = [values[source] if isinstance(source, int) else source.array for source in inputs]
+            values[k] = forward(kernels_for(device), *arrays, **options)
+            for source in inputs:
+                if isinstance(source, int) and self.last_use[source] == k and source not in self.wanted:
+                    values.pop(source, None)
+        return values
+
+
+class _Recomputed:
+    """Stands in a node for a `Saved`."""
+
+    def __init__(self, tape: _Tape, step: int, node: Node | None) -> None:
+        self.tape, self.step, self.node = tape, step, node
+        tape.wanted.add(step)
+
+    @property
+    def storage(self) -> Storage:
+        return Storage()
+
+    def is_intact(self) -> bool:
+        return True  # the tape's inputs are checked once, when it is replayed
+
+    def load(self, cache: dict[Any, Any]) -> Array:
+        """A walk holds the values of one tape at a time."""
+        if self.tape not in cache:
+            cache.clear()
+            if not all(saved.is_intact() for saved in self.tape.outside):
+                raise RuntimeError("checkpoint: an input has been overwritten since; write to a copy instead")
+            cache[self.tape] = self.tape.replay()
+        return cache[self.tape][self.step]
+
+
+class _Recorder(Observer):
+    def __init__(self) -> None:
+        self.tape = _Tape()
+        self.steps: dict[Node | None, int] = {}
+
+    def on_op(
+        self,
+        primitive: Primitive,
+        out: Tensor,
+        inputs: Sequence[Tensor],
+        options: dict[str, Any],
+        node: Node | None,
+    ) -> None:
+        if node is None or node.saved is None or not primitive.replays:
+            return
+        tape, step = self.tape, len(self.tape.steps)
+        sources: list[int | Saved] = []
+        for x, parent in zip(inputs, node.parents, strict=True):
+            if parent in self.steps:
+                sources.append(self.steps[parent])
+                tape.last_use[self.steps[parent]] = step
+            else:
+                tape.outside.append(Saved(x._data, storage_of(x), None, node.number))
+                sources.append(tape.outside[-1])
+        tape.steps.append(_Step(primitive.forward, sources, options, node.device))
+        self.steps[node] = step
+        for name, saved in node.saved.items():
+            if name == "out":
+                node.saved[name] = _Recomputed(tape, step, None)
+            elif isinstance(saved, Saved) and saved.node in self.steps:
+                node.saved[name] = _Recomputed(tape, self.steps[saved.node], saved.node)

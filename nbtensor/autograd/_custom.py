@@ -1,0 +1,206 @@
+"""Functions whose derivative is the user's own."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base import dtypes
+from nbtensor._core.apply import node_of, noted
+from nbtensor._core.grad_mode import is_recording, no_grad
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import as_tensor, device_of, is_tracked
+from nbtensor._ops.conversion import convert
+from nbtensor._ops.creation import zeros
+from nbtensor._ops.join import concat
+from nbtensor._tensor import Tensor
+from nbtensor.autograd._trees import leaves_of, mapped, matching, rebuilt
+
+
+class custom_vjp:
+    """Decorate a function to give it a derivative of your own, with `defvjp`.
+
+    It may compute in any way, such as with NumPy or a compiled loop, and return arrays or tensors, alone or
+    nested. Gradients flow to the tensors among its positional arguments, and to nothing that it captures.
+
+    Examples
+    --------
+    >>> @nbt.custom_vjp
+    ... def rounded(x):
+    ...     return np.rint(x.numpy())
+    >>> rounded.defvjp(lambda x: (rounded(x), None), lambda _, g: (g,))
+    >>> nbt.value_and_grad(lambda x: 3 * rounded(x))(1.4)
+    (np.float64(3.0), np.float64(3.0))
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._name = function, getattr(function, "__name__", "custom_vjp")
+        self._rules: tuple[Callable[..., Any], Callable[..., Any], bool] | None = None
+
+    def defvjp(
+        self, forward: Callable[..., Any], backward: Callable[..., Any], *, differentiable: bool = False
+    ) -> None:
+        """Set the derivative.
+
+        Parameters
+        ----------
+        forward
+            Runs in place of the function when an argument is tracked. It returns the function's result, and
+            the residuals: anything that `backward` needs. Arrays among them come back as tensors.
+        backward
+            Takes the residuals and the result's gradient. It returns a tuple with the gradient of each
+            positional argument, or None for one that has none.
+        differentiable
+            Promise that both use only tensor ops and this function, so that higher derivatives and `jvp`
+            can go through them. Without it, those raise NotImplementedError.
+        """
+        self._rules = forward, backward, differentiable
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        inputs = [leaf for leaf in leaves_of(arguments) if isinstance(leaf, Tensor)]
+        device = device_of(inputs)
+        if is_recording() and any(isinstance(x, Tensor) and is_tracked(x) for x in leaves_of(options)):
+            raise TypeError(f"{self._name}: pass tracked tensors by position, not by keyword")
+        if not is_recording() or not any(map(is_tracked, inputs)):
+            return mapped(
+                lambda leaf: as_tensor(leaf, self._name, device), self._function(*arguments, **options)
+            )
+        if self._rules is None:
+            raise RuntimeError(f"{self._name}: has no derivative yet; give it one with defvjp")
+        return _Call(self._name, *self._rules, arguments, options).run(inputs, device)
+
+
+_TENSOR = object()  # marks where a tensor stood, since a node may hold none
+
+
+class _Call:
+    """One tracked call. Its float results are joined into one node, and cut apart again."""
+
+    def __init__(
+        self,
+        name: str,
+        forward: Callable[..., Any],
+        backward: Callable[..., Any],
+        differentiable: bool,
+        arguments: tuple[Any, ...],
+        options: dict[str, Any],
+    ) -> None:
+        self.name, self.backward, self.differentiable = name, backward, differentiable
+        self.forward, self.arguments = functools.partial(forward, **options), _hollowed(arguments)
+
+    def run(self, inputs: list[Tensor], device: str) -> Any:
+        with no_grad():
+            result, residuals = self._evaluated([x.detach() for x in inputs])
+            residuals = mapped(self._guarded, residuals)
+            result = mapped(lambda leaf: as_tensor(leaf, self.name, device).detach(), result)
+            outputs = [out for out in leaves_of(result) if dtypes.is_float(out.dtype)]
+            joined = concat(outputs, None) if outputs else None
+        if joined is None:
+            return result
+        self.result, self.residuals = _hollowed(result), _hollowed(residuals)
+        self.layout = [(out.shape, out.dtype) for out in leaves_of(result)]
+        self.inputs = [(x.shape, x.dtype, x.device) for x in inputs]
+        kept = [leaf.detach() for leaf in leaves_of(residuals) if isinstance(leaf, Tensor)]
+        rule = self._differentiable_rule if self.differentiable else self._rule
+        held = inputs + kept
+        if not self.differentiable:  # then only the residuals need stay as they are
+            held = [_placeholder(x) for x in inputs] + kept
+        primitive = Primitive(
+            self.name,
+            lambda _, *held: None,
+            lambda g, held, positions: rule(g, held, positions),
+            replays=False,
+        )
+        noted(primitive, joined, held, {})
+        pieces = self._pieces(joined)
+        return rebuilt(
+            result,
+            [out if piece is None else piece for out, piece in zip(leaves_of(result), pieces, strict=True)],
+        )
+
+    def _evaluated(self, inputs: Sequence[Tensor]) -> tuple[Any, Any]:
+        pair = self.forward(*_filled(self.arguments, inputs))
+        if not isinstance(pair, tuple) or len(pair) != 2:
+            raise TypeError(f"{self.name}: its forward function must return the pair (result, residuals)")
+        return pair
+
+    def _guarded(self, leaf: Any) -> Any:
+        """An array may be a view of a tensor, and as a tensor, it is kept from changing."""
+        return (
+            as_tensor(leaf, self.name)
+            if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
+            else leaf
+        )
+
+    def _pieces(self, joined: Tensor) -> list[Tensor | None]:
+        pieces: list[Tensor | None] = []
+        start = 0
+        for shape, dtype in self.layout:
+            stop = start + math.prod(shape) * dtypes.is_float(dtype)
+            pieces.append(
+                joined[start:stop].reshape(shape).astype(dtype, copy=False)
+                if dtypes.is_float(dtype)
+                else None
+            )
+            start = stop
+        return pieces
+
+    def _gradients(self, residuals: Any, g: Tensor, positions: Sequence[int]) -> list[Tensor]:
+        given = self.backward(residuals, _filled(self.result, self._pieces(g.copy())))
+        what = f"{self.name}: the result of its backward function"
+        pairs = zip(leaves_of(self.arguments), matching(self.arguments, given, what), strict=True)
+        slopes = [slope for leaf, slope in pairs if leaf is _TENSOR]
+        gradients = []
+        for k in positions:
+            shape, dtype, device = self.inputs[k]
+            slope = (
+                zeros(shape, dtype, device=device)
+                if slopes[k] is None
+                else convert(slopes[k], dtype, device, None, False, self.name)
+            )
+            if slope.shape != shape:
+                raise ValueError(f"{what} has shape {slope.shape} for an argument of shape {shape}")
+            gradients.append(slope[...])  # a view, which the walk will not write to
+        return gradients
+
+    def _differentiable_rule(self, g: Tensor, held: list[Tensor], positions: Sequence[int]) -> list[Tensor]:
+        count = len(self.inputs)
+        residuals = (
+            self._evaluated(held[:count])[1] if is_recording() else _filled(self.residuals, held[count:])
+        )
+        return self._gradients(residuals, g, positions)
+
+    def _rule(self, g: Tensor, held: list[Tensor], positions: Sequence[int]) -> list[Tensor]:
+        def refuse(g: Tensor) -> Tensor:
+            raise NotImplementedError(
+                f"{self.name}: has a first derivative in reverse mode only; see `differentiable` in defvjp"
+            )
+
+        count = len(self.inputs)
+        with no_grad():
+            gradients = self._gradients(_filled(self.residuals, held[count:]), g, positions)
+        if not is_recording():
+            return gradients
+        barrier = Primitive(self.name, lambda _, *sources: None, refuse, replays=False)
+        return [noted(barrier, slope.copy(), [g, *held[:count]], {}) for slope in gradients]
+
+
+def _placeholder(x: Tensor) -> Tensor:
+    """A tensor with the node of `x`, and none of its memory."""
+    placeholder = zeros((), x.dtype, device=x.device)
+    placeholder._node = node_of(x)
+    return placeholder
+
+
+def _hollowed(tree: Any) -> Any:
+    return mapped(lambda leaf: _TENSOR if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def _filled(tree: Any, tensors: Sequence[Tensor | None]) -> Any:
+    remaining = iter(tensors)
+    return mapped(lambda leaf: next(remaining) if leaf is _TENSOR else leaf, tree)

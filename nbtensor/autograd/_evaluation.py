@@ -1,0 +1,142 @@
+"""One call of a function on tracked stand-ins for its arguments: what every transform starts from."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base import dtypes
+from nbtensor._core.apply import node_of, record
+from nbtensor._core.grad_mode import is_recording, recording
+from nbtensor._core.node import Node, ancestry
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import as_tensor, is_tracked
+from nbtensor._ops.conversion import convert
+from nbtensor._ops.creation import ones_like, zeros_like
+from nbtensor._tensor import Tensor
+from nbtensor._walk import Walk
+from nbtensor.autograd._trees import leaves_of, mapped, matching, rebuilt
+
+_ARGUMENT = Primitive("argument", lambda _, x: x, lambda g: g)
+
+
+class Evaluation:
+    """`f(*primals)`, and its derivatives there.
+
+    Each stand-in has a node of its own, so nested transforms never mistake one level for another.
+    """
+
+    def __init__(self, f: Callable[..., Any], primals: Sequence[Any], op: str) -> None:
+        self.op, self._recording = op, is_recording()
+        self._from_numpy = not any(isinstance(leaf, Tensor) for leaf in leaves_of(tuple(primals)))
+        self.arguments = mapped(self._stand_in, tuple(primals))
+        self.inputs: list[Tensor] = leaves_of(self.arguments)
+        if not self.inputs:
+            raise ValueError(f"{op}: there is no tensor or array to differentiate by in {primals!r:.60}")
+        with recording(True):
+            self._result = f(*self.arguments)
+        self.outputs: list[Tensor] = leaves_of(self._result)
+        for out in self.outputs or [self._result]:
+            if not isinstance(out, Tensor):
+                raise TypeError(
+                    f"{op}: the function must return tensors, not {type(out).__name__}; "
+                    "float(), item() and numpy() drop the gradient"
+                )
+        self._sources, self._roots = [x._node for x in self.inputs], [node_of(out) for out in self.outputs]
+        self._walk = _walk_between(self._roots, self._sources)
+        edges = self._walk.edges
+        feeding = [*self._roots, *(parent for node in edges for parent in node.parents)]
+        # Whether something outside may differentiate what we return.
+        self.tracked = self._recording and any(node is not None and node not in edges for node in feeding)
+
+    def value(self) -> Any:
+        return self.over_outputs(
+            [self.returned(out if self.tracked else out.detach()) for out in self.outputs]
+        )
+
+    def pull_back(self, cotangents: Sequence[Tensor | None]) -> list[Tensor]:
+        """The gradient of each input. A cotangent of None is zero."""
+        return self._through(self._walk, self._roots, cotangents, self._sources, self.inputs)
+
+    def push_forward(self, tangents: Sequence[Tensor | None]) -> list[Tensor]:
+        """The tangent of each output. Gradients are linear in their seeds, and this is their derivative."""
+        walk, roots, probes = self._transposed
+        return self._through(walk, roots, tangents, probes, self.outputs)
+
+    def weights(self, given: Any, for_inputs: bool) -> list[Tensor]:
+        """The tangents or cotangents in the tree `given`, checked."""
+        what = f"{self.op}: the {'tangents' if for_inputs else 'cotangent'}"
+        model, tensors = (self.arguments, self.inputs) if for_inputs else (self._result, self.outputs)
+        weights = []
+        for x, leaf in zip(tensors, matching(model, given, what), strict=True):
+            weights.append(convert(leaf, x.dtype, x.device, None, False, self.op))
+            if weights[-1].shape != x.shape:
+                raise ValueError(f"{what} must have shape {x.shape}, not {weights[-1].shape}")
+        return weights
+
+    def over_inputs(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+        return rebuilt(self.arguments, leaves)
+
+    def over_outputs(self, leaves: Sequence[Any]) -> Any:
+        return rebuilt(self._result, leaves)
+
+    def returned(self, x: Tensor) -> Any:
+        """A caller who gave no tensors gets NumPy's types back, unless that would drop a gradient."""
+        if not self._from_numpy or is_tracked(x):
+            return x
+        array = x.numpy()
+        return (array if array.flags.writeable else np.array(array))[()]
+
+    def _stand_in(self, leaf: Any) -> Tensor:
+        x = as_tensor(leaf, self.op, dtype=dtypes.float64)
+        if not dtypes.is_float(x.dtype):
+            raise RuntimeError(
+                f"{self.op}: an argument has dtype {x.dtype}, and only real floats have gradients"
+            )
+        stand_in = x.detach()
+        stand_in._data = x._data.view()
+        stand_in._data.flags.writeable = False  # a write would go behind the back of the caller's graph
+        stand_in._node = (record(_ARGUMENT, stand_in, [x], {}) if self._recording else None) or Node(stand_in)
+        return stand_in
+
+    @functools.cached_property
+    def _transposed(self) -> tuple[Walk, list[Node | None], list[Node | None]]:
+        pairs = zip(self.outputs, self._roots, strict=True)
+        probes = [ones_like(out, requires_grad=True) if root else None for out, root in pairs]
+        with recording(True):
+            found = self._walk.run(_seeds(self._roots, probes), create_graph=True)
+        roots = [node_of(found[source]) if source in found else None for source in self._sources]
+        nodes = [None if probe is None else probe._node for probe in probes]
+        return _walk_between(roots, nodes), roots, nodes
+
+    def _through(
+        self,
+        walk: Walk,
+        roots: Sequence[Node | None],
+        weights: Sequence[Tensor | None],
+        targets: Sequence[Node | None],
+        models: Sequence[Tensor],
+    ) -> list[Tensor]:
+        tracked = is_recording() and (self.tracked or any(w is not None and is_tracked(w) for w in weights))
+        found = walk.run(_seeds(roots, weights), create_graph=tracked, skip_zeros=not tracked)
+        return [
+            found[node] if node in found else zeros_like(x) for node, x in zip(targets, models, strict=True)
+        ]
+
+
+def _walk_between(roots: Sequence[Node | None], targets: Sequence[Node | None]) -> Walk:
+    wanted = {node for node in targets if node}
+    floor = min((node.number for node in wanted), default=0)
+    return Walk(ancestry([root for root in roots if root], floor), wanted)
+
+
+def _seeds(roots: Sequence[Node | None], weights: Sequence[Tensor | None]) -> dict[Node, Tensor]:
+    """A function may return one tensor twice."""
+    seeds: dict[Node, Tensor] = {}
+    for root, weight in zip(roots, weights, strict=True):
+        if root and weight is not None:
+            seeds[root] = seeds[root] + weight if root in seeds else weight
+    return seeds

@@ -1,0 +1,54 @@
+"""Nested lists, tuples and dicts, taken apart into their leaves and put together again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree` with `function` applied to each leaf. A list of plain numbers is one leaf, and None is none."""
+    if isinstance(tree, dict):
+        items = {key: mapped(function, value) for key, value in tree.items()}
+        return items if hasattr(tree, "default_factory") else type(tree)(items)
+    if isinstance(tree, list | tuple) and not _is_array(tree):
+        parts = [mapped(function, value) for value in tree]
+        return tree._make(parts) if hasattr(tree, "_make") else type(tree)(parts)
+    return None if tree is None else function(tree)
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(found.append, tree)
+    return found
+
+
+def rebuilt(model: Any, leaves: Iterable[Any]) -> Any:
+    """The tree that has the structure of `model`, and these leaves."""
+    remaining = iter(leaves)
+    return mapped(lambda _: next(remaining), model)
+
+
+def matching(model: Any, tree: Any, what: str) -> Iterator[Any]:
+    """What stands in `tree` where `model` has its leaves."""
+    if isinstance(model, dict):
+        if not isinstance(tree, dict) or tree.keys() != model.keys():
+            raise ValueError(f"{what} must have a dict with the keys {list(model)}, not {tree!r:.60}")
+        for key, value in model.items():
+            yield from matching(value, tree[key], what)
+    elif isinstance(model, list | tuple) and not _is_array(model):
+        if not isinstance(tree, list | tuple) or len(tree) != len(model):
+            raise ValueError(f"{what} must have a list or tuple of {len(model)}, not {tree!r:.60}")
+        for value, other in zip(model, tree, strict=True):
+            yield from matching(value, other, what)
+    elif model is not None:
+        yield tree
+
+
+def _is_array(values: Any) -> bool:
+    """Whether this is a list of numbers, or of such lists of one length."""
+    if type(values) is not list or not values:
+        return False
+    if all(isinstance(value, int | float) for value in values):
+        return True
+    return all(_is_array(value) and len(value) == len(values[0]) for value in values)
