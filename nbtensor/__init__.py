@@ -1,14 +1,32 @@
 """NumPy-backed tensors on parallel Numba kernels, with autograd."""
 
+import importlib as _importlib
+import typing as _typing
 from math import e, inf, nan, pi
 
-from nbtensor import autograd, linalg, quant
+from nbtensor._base import dtypes as _dtypes
 from nbtensor._base.dtypes import bool_ as bool
-from nbtensor._base.dtypes import float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
+from nbtensor._base.dtypes import (
+    complex64,
+    complex128,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
 from nbtensor._core.grad_mode import no_grad
+from nbtensor._exchange.dlpack import from_dlpack
 from nbtensor._ops.arithmetic import (
     abs,
     add,
+    cbrt,
     divide,
     floor_divide,
     multiply,
@@ -17,15 +35,18 @@ from nbtensor._ops.arithmetic import (
     pow,
     reciprocal,
     remainder,
+    rsqrt,
     sign,
     sqrt,
     square,
     subtract,
 )
 from nbtensor._ops.comparison import (
+    allclose,
     equal,
     greater,
     greater_equal,
+    isclose,
     isfinite,
     isinf,
     isnan,
@@ -47,22 +68,16 @@ from nbtensor._ops.creation import (
     zeros,
     zeros_like,
 )
-from nbtensor._ops.exponential import (
-    cosh,
-    erf,
-    exp,
-    expm1,
-    log,
-    log1p,
-    log2,
-    log10,
-    logaddexp,
-    sigmoid,
-    sinh,
-    tanh,
-)
+from nbtensor._ops.cumulative import cumulative_prod, cumulative_sum, diff, trapezoid
+from nbtensor._ops.data_types import NamespaceInfo as __array_namespace_info__  # noqa: F401
+from nbtensor._ops.data_types import can_cast, finfo, iinfo, isdtype, result_type
+from nbtensor._ops.diagonals import diag, tril, triu
+from nbtensor._ops.einsum import einsum
+from nbtensor._ops.exponential import exp, expm1, log, log1p, log2, log10, logaddexp, sigmoid, softplus
+from nbtensor._ops.float_parts import conj, copysign, imag, nextafter, real, signbit
+from nbtensor._ops.hyperbolic import acosh, asinh, atanh, cosh, sinh, tanh
 from nbtensor._ops.index import index_add, nonzero, take, take_along_axis
-from nbtensor._ops.join import concat, stack, unstack
+from nbtensor._ops.join import concat, split, stack, unstack
 from nbtensor._ops.logic import (
     bitwise_and,
     bitwise_invert,
@@ -76,14 +91,33 @@ from nbtensor._ops.logic import (
     logical_xor,
 )
 from nbtensor._ops.matmul import matmul
+from nbtensor._ops.nan_reduction import (
+    nanargmax,
+    nanargmin,
+    nanmax,
+    nanmean,
+    nanmin,
+    nanprod,
+    nanstd,
+    nansum,
+    nanvar,
+)
 from nbtensor._ops.norm import normalize
+from nbtensor._ops.products import dot, outer, tensordot, vecdot
+from nbtensor._ops.quantile import median, nanmedian, nanquantile, quantile
 from nbtensor._ops.reduction import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
+from nbtensor._ops.repetition import meshgrid, pad, repeat, roll, tile
 from nbtensor._ops.rounding import ceil, floor, round, trunc
+from nbtensor._ops.search import bincount, count_nonzero, interp, isin, one_hot, searchsorted
 from nbtensor._ops.selection import clip, maximum, minimum, relu, where
 from nbtensor._ops.softmax import log_softmax, logsumexp, softmax
 from nbtensor._ops.sort import argsort, sort, top_k
+from nbtensor._ops.special import digamma, erf, erfc, lgamma
 from nbtensor._ops.trigonometric import acos, asin, atan, atan2, cos, hypot, sin, tan
+from nbtensor._ops.unique import unique_all, unique_counts, unique_inverse, unique_values
 from nbtensor._ops.views import (
+    broadcast_arrays,
+    broadcast_shapes,
     broadcast_to,
     expand_dims,
     flip,
@@ -92,156 +126,64 @@ from nbtensor._ops.views import (
     permute_dims,
     reshape,
     squeeze,
+    swapaxes,
 )
 from nbtensor._runtime.buffer_pool import empty_cache
 from nbtensor._runtime.thread_count import get_num_threads, set_num_threads
 from nbtensor._tensor import Tensor
-from nbtensor.autograd._custom import custom_vjp
-from nbtensor.autograd._transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
+
+if _typing.TYPE_CHECKING:  # `__getattr__` loads these on first use
+    from nbtensor import autograd, fft, linalg, quant, random
+    from nbtensor.autograd._custom import custom_vjp
+    from nbtensor.autograd._transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
+
+    bfloat16: _dtypes.DType
 
 __version__ = "0.1.0"
+__array_api_version__ = "2025.12"
 newaxis = None
 
 __all__ = [
-    "Tensor",
-    "abs",
-    "acos",
-    "add",
-    "all",
-    "any",
-    "arange",
-    "argmax",
-    "argmin",
-    "argsort",
-    "asarray",
-    "asin",
-    "astype",
-    "atan",
-    "atan2",
-    "autograd",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "bool",
-    "broadcast_to",
-    "ceil",
-    "clip",
-    "concat",
-    "copy",
-    "cos",
-    "cosh",
-    "custom_vjp",
-    "divide",
-    "e",
-    "empty",
-    "empty_cache",
-    "empty_like",
-    "equal",
-    "erf",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "eye",
-    "flip",
-    "float32",
-    "float64",
-    "floor",
-    "floor_divide",
-    "full",
-    "full_like",
-    "get_num_threads",
-    "grad",
-    "greater",
-    "greater_equal",
-    "hessian",
-    "hypot",
-    "index_add",
-    "inf",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "jacobian",
-    "jvp",
-    "less",
-    "less_equal",
-    "linalg",
-    "linspace",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "log_softmax",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "logsumexp",
-    "matmul",
-    "matrix_transpose",
-    "max",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "moveaxis",
-    "multiply",
-    "nan",
-    "negative",
-    "newaxis",
-    "no_grad",
-    "nonzero",
-    "normalize",
-    "not_equal",
-    "ones",
-    "ones_like",
-    "permute_dims",
-    "pi",
-    "positive",
-    "pow",
-    "prod",
-    "quant",
-    "reciprocal",
-    "relu",
-    "remainder",
-    "reshape",
-    "round",
-    "set_num_threads",
-    "sigmoid",
-    "sign",
-    "sin",
-    "sinh",
-    "softmax",
-    "sort",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
-    "subtract",
-    "sum",
-    "take",
-    "take_along_axis",
-    "tan",
-    "tanh",
-    "top_k",
-    "trunc",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "unstack",
-    "value_and_grad",
-    "var",
-    "vjp",
-    "where",
-    "zeros",
-    "zeros_like",
-]
+    "Tensor", "abs", "acos", "acosh", "add", "all", "allclose", "any", "arange", "argmax", "argmin",
+    "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "autograd", "bfloat16",
+    "bincount", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
+    "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "cbrt", "ceil",
+    "clip", "complex64", "complex128", "concat", "conj", "copy", "copysign", "cos", "cosh", "count_nonzero",
+    "cumulative_prod", "cumulative_sum", "custom_vjp", "diag", "diff", "digamma", "divide", "dot", "e",
+    "einsum", "empty", "empty_cache", "empty_like", "equal", "erf", "erfc", "exp", "expand_dims", "expm1",
+    "eye", "fft", "finfo", "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack",
+    "full", "full_like", "get_num_threads", "grad", "greater", "greater_equal", "hessian", "hypot", "iinfo",
+    "imag", "index_add", "inf", "int8", "int16", "int32", "int64", "interp", "isclose", "isdtype", "isfinite",
+    "isin", "isinf", "isnan", "jacobian", "jvp", "less", "less_equal", "lgamma", "linalg", "linspace", "log",
+    "log1p", "log2", "log10", "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid",
+    "min", "minimum", "moveaxis", "multiply", "nan", "nanargmax", "nanargmin", "nanmax", "nanmean",
+    "nanmedian", "nanmin", "nanprod", "nanquantile", "nanstd", "nansum", "nanvar", "negative", "newaxis",
+    "nextafter", "no_grad", "nonzero", "normalize", "not_equal", "one_hot", "ones", "ones_like", "outer",
+    "pad", "permute_dims", "pi", "positive", "pow", "prod", "quant", "quantile", "random", "real",
+    "reciprocal", "relu", "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt",
+    "searchsorted", "set_num_threads", "sigmoid", "sign", "signbit", "sin", "sinh", "softmax", "softplus",
+    "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take",
+    "take_along_axis", "tan", "tanh", "tensordot", "tile", "top_k", "trapezoid", "tril", "triu", "trunc",
+    "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values",
+    "unstack", "value_and_grad", "var", "vecdot", "vjp", "where", "zeros", "zeros_like",
+]  # fmt: skip
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]
+
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'nbtensor' has no attribute {name!r}")
+        if name in ("autograd", "fft", "linalg", "quant", "random"):
+            return _importlib.import_module(f"nbtensor.{name}")
+        if name == "bfloat16":
+            return _dtypes.bfloat16()
+        home = "_custom" if name == "custom_vjp" else "_transforms"
+        return globals().setdefault(
+            name, getattr(_importlib.import_module(f"nbtensor.autograd.{home}"), name)
+        )

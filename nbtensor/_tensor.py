@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, TypeAlias
+from types import ModuleType
+from typing import Any, ClassVar, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,17 +16,23 @@ from nbtensor._base import dtypes
 from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._core.grad_mode import no_grad
-from nbtensor._core.state import TensorLike, TensorState, is_tracked
+from nbtensor._core.state import TensorLike, TensorState, is_tracked, storage_of
+from nbtensor._exchange import dlpack, numpy_dispatch
 from nbtensor._ops import (
     arithmetic,
     comparison,
     conversion,
+    cumulative,
     exponential,
+    float_parts,
     history,
+    hyperbolic,
     index,
     logic,
     matmul,
+    products,
     reduction,
+    repetition,
     rounding,
     selection,
     softmax,
@@ -39,16 +48,12 @@ Binary: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
 _OPERANDS = (TensorState, int, float, complex, np.ndarray, np.generic, list, tuple, range)
 
 
-def _operator(
-    function: Callable[..., Tensor],
-) -> Binary:
+def _operator(function: Callable[..., Tensor]) -> Binary:
     """`function` as an operator, which lets a foreign type on the other side have its turn."""
     return lambda x, y: function(x, y) if isinstance(y, _OPERANDS) else NotImplemented
 
 
-def _reflected(
-    function: Callable[..., Tensor],
-) -> Binary:
+def _reflected(function: Callable[..., Tensor]) -> Binary:
     return lambda x, y: function(y, x) if isinstance(y, _OPERANDS) else NotImplemented
 
 
@@ -135,6 +140,16 @@ class Tensor(TensorState):
         return views.matrix_transpose(self)
 
     @property
+    def real(self) -> Tensor:
+        """A view of the real part."""
+        return float_parts.real(self)
+
+    @property
+    def imag(self) -> Tensor:
+        """A view of the imaginary part, or zeros."""
+        return float_parts.imag(self)
+
+    @property
     def requires_grad(self) -> bool:
         """Whether gradients are tracked for this tensor."""
         return is_tracked(self)
@@ -180,6 +195,12 @@ class Tensor(TensorState):
         """Return a copy with one axis."""
         return views.reshape(self, -1, copy=True)
 
+    def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
+        """Return `to(device)`, under the Array API standard's name."""
+        if stream is not None:
+            raise ValueError("to_device: the CPU has no streams")
+        return self.to(device)
+
     def __repr__(self) -> str:
         name = type(self).__name__
         fields = [
@@ -224,6 +245,9 @@ class Tensor(TensorState):
     def __float__(self) -> float:
         return float(self._scalar("a float"))
 
+    def __complex__(self) -> complex:
+        return complex(self._scalar("a complex number"))
+
     def __index__(self) -> int:
         if self.dtype.kind not in "iu":
             raise TypeError(f"a tensor of {self.dtype} cannot be an index")
@@ -237,22 +261,52 @@ class Tensor(TensorState):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self._data if copy else self.numpy(), dtype, copy=copy)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Copies and pickles hold the values, the gradient and the user's attributes, but no graph."""
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12", "2025.12"):
+            raise ValueError(f"nbtensor follows the Array API standard up to 2025.12, not {api_version!r}")
+        return sys.modules["nbtensor"]
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.HOST
+
+    @property
+    def _numba_type_(self) -> Any:
+        from nbtensor._exchange import numba_type
+
+        return numba_type.type_of(self.numpy())
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """Pickles hold the values, the gradient and the user's attributes, but no graph."""
+        if operator.index(protocol) >= 5:  # a buffer that goes out of band may come back as this very memory
+            storage_of(self).expose()
+        return self._reduced(self._data, self._grad)
+
+    def __copy__(self) -> Tensor:
+        rebuild, arguments, extras = self._reduced(
+            self._data.copy("K"), None if self._grad is None else Tensor(self._grad)
+        )
+        clone: Tensor = rebuild(*arguments)
+        vars(clone).update(extras)
+        return clone
+
+    def _reduced(self, data: Array, grad: Tensor | None) -> tuple[Any, ...]:
         extras = {
             name: value for name, value in vars(self).items() if name not in TensorState.__annotations__
         }
-        if self._grad is not None:
-            extras["_grad"] = Tensor(self._grad)
-        return _rebuild, (type(self), self._data, self.device, self.requires_grad), extras
+        if grad is not None:
+            extras["_grad"] = grad.detach()
+        plain = data.view(np.uint16) if self.dtype.kind == "V" else data  # bfloat16 has no buffer format
+        return _rebuild, (type(self), plain, self.dtype.name, self.device, self.requires_grad), extras
 
-    __array_ufunc__ = None  # NumPy's operators then hand over to ours
+    __array_ufunc__ = numpy_dispatch.array_ufunc
+    __array_function__ = numpy_dispatch.array_function
+    __dlpack__ = dlpack.to_dlpack
     __hash__ = object.__hash__
     _catch_up = history.catch_up
     _compute = write.compute_into
     _store = write.store
 
-    __getitem__ = index.getitem
+    __getitem__: ClassVar[Callable[[Tensor, Any], Tensor]] = index.getitem
     __setitem__ = write.setitem
     __neg__: ClassVar[Unary] = arithmetic.negative
     __pos__: ClassVar[Unary] = arithmetic.positive
@@ -302,6 +356,7 @@ class Tensor(TensorState):
     __irshift__: ClassVar[Binary] = _in_place(logic.bitwise_right_shift)
     __matmul__: ClassVar[Binary] = _operator(matmul.matmul)
     __rmatmul__: ClassVar[Binary] = _reflected(matmul.matmul)
+    __imatmul__: ClassVar[Binary] = _in_place(matmul.matmul)
 
     backward = _backward.backward
     gradient = _backward.gradient
@@ -313,13 +368,18 @@ class Tensor(TensorState):
     requires_grad_ = conversion.requires_grad_
     to = conversion.to
     squeeze = views.squeeze
+    swapaxes = views.swapaxes
+    repeat = repetition.repeat
+    conj = float_parts.conj
+    dot = products.dot
+    cumulative_sum = cumulative.cumulative_sum
     abs = arithmetic.abs
     sqrt = arithmetic.sqrt
     square = arithmetic.square
     exp = exponential.exp
     log = exponential.log
     sigmoid = exponential.sigmoid
-    tanh = exponential.tanh
+    tanh = hyperbolic.tanh
     cos = trigonometric.cos
     sin = trigonometric.sin
     round = rounding.round
@@ -349,7 +409,9 @@ def _unpacked(values: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def _rebuild(kind: type[Tensor], data: Array, device: str, requires_grad: bool) -> Tensor:
+def _rebuild(kind: type[Tensor], data: Array, dtype: str, device: str, requires_grad: bool) -> Tensor:
+    """Pickles name this function, so its place and parameters must stay."""
+    values = data.view(dtypes.bfloat16()) if dtype == "bfloat16" else data
     tensor = kind.__new__(kind)
-    Tensor.__init__(tensor, data, device=device, requires_grad=requires_grad)
-    return tensor
+    vars(tensor).update(vars(conversion.convert(values, None, device, None, False, "unpickle")))
+    return tensor.requires_grad_(requires_grad)

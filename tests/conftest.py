@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, settings
 
 import nbtensor as nbt
 from nbtensor._kernels.cpu import tuning
+from tests.paths import PATHS
 
 settings.register_profile(
     "seeded",
@@ -13,21 +14,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-# Sizes so small that arrays of a few dozen elements meet many tiles, tasks, segments, slabs and buckets.
-MINIATURE = {
-    "small_size": 0,
-    "task_size": 8,
-    "tile_bytes": 256,
-    "slab_results": 6,
-    "fused_rows": (4, 1000),
-    "long_row": 40,
-    "bucket_size": 8,
-    "shared_products": (1, 1 << 32),
-    "product_task": 1,
-    "cache_bytes": lambda: 0,
-}
-PATHS = {"small": ({}, 2), "serial": ({"small_size": 0}, 1), "parallel": (MINIATURE, 3)}
 
 
 @pytest.fixture(autouse=True)

@@ -113,3 +113,10 @@ def _refuse_tracked(values: Any, op: str) -> None:
                 _refuse_tracked(value, op)
             elif isinstance(value, TensorState) and is_tracked(value):  # type: ignore[arg-type]
                 raise TypeError(f"{op}: a list of tracked tensors would lose its gradients; use nbt.stack")
+
+
+def as_target(out: Any, op: str) -> Tensor:
+    """The tensor that `out=` writes to."""
+    if not isinstance(out, TensorState):
+        raise TypeError(f"{op}: out must be a Tensor, not {type(out).__name__}; asarray wraps an array")
+    return out  # type: ignore[return-value]

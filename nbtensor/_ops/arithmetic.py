@@ -217,6 +217,40 @@ def sqrt(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _SQRT.unary(x, out)
 
 
+_RSQRT = Elementwise(
+    "rsqrt",
+    "like(x, 1) / math.sqrt(x)",
+    lambda x: 1 / np.sqrt(x),
+    lambda g, x, out: -chain(g, out / x / 2),
+    signature=floating,
+)
+
+
+def rsqrt(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return ``1 / sqrt(x)``.
+
+    Examples
+    --------
+    >>> nbt.rsqrt([4.0, 0.0])
+    Tensor([0.5, inf])
+    """
+    return _RSQRT.unary(x, out)
+
+
+_CBRT = Elementwise("cbrt", "cbrt(x)", np.cbrt, lambda g, out: chain_over(g, 3 * out * out))
+
+
+def cbrt(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the real cube root, which has the sign of `x`.
+
+    Examples
+    --------
+    >>> nbt.cbrt([27.0, -8.0])
+    Tensor([ 3., -2.])
+    """
+    return _CBRT.unary(x, out)
+
+
 _RECIPROCAL = Elementwise(
     "reciprocal", "like(x, 1) / x", lambda x: 1 / x, lambda g, out: -chain(g, out * out), signature=floating
 )

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nbtensor._base import dtypes
+from nbtensor._base.dtypes import Array
 from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._ops.elementwise import Elementwise
 
@@ -153,3 +155,42 @@ def isfinite(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     Tensor([ True, False, False])
     """
     return _ISFINITE.unary(x, out)
+
+
+def _close(x: Array, y: Array, rtol: Array, atol: Array) -> Array:
+    return (x == y) | (np.abs(x - y) <= (atol + rtol * np.abs(y)).real) & np.isfinite(x) & np.isfinite(y)
+
+
+_ISCLOSE = Elementwise(
+    "isclose",
+    "(x == y) | (abs(x - y) <= w + z * abs(y)) & (abs(x) < math.inf) & (abs(y) < math.inf)",
+    _close,
+    signature=lambda *kinds: [dtypes.averaged(dtypes.promoted(*kinds[:2]))] * 4 + [dtypes.bool_],
+)
+
+
+def isclose(
+    x: TensorLike, y: TensorLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    """Return where ``abs(x - y) <= atol + rtol * abs(y)``. An infinity is close only to itself.
+
+    Examples
+    --------
+    >>> nbt.isclose([1.0, 1.1, nbt.nan], [1.000001, 1.0, nbt.nan], equal_nan=True)
+    Tensor([ True, False,  True])
+    """
+    close = _ISCLOSE(x, y, rtol, atol)
+    return close | isnan(x).to(close.device) & isnan(y).to(close.device) if equal_nan else close
+
+
+def allclose(
+    x: TensorLike, y: TensorLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
+    """Return whether all of `isclose` is true.
+
+    Examples
+    --------
+    >>> nbt.allclose([1.0, 2.0], [1.0, 2.000001])
+    True
+    """
+    return bool(isclose(x, y, rtol, atol, equal_nan).all())

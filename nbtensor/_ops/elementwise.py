@@ -15,7 +15,7 @@ from nbtensor._base.quiet import quiet
 from nbtensor._core.apply import apply, kernels_for, noted
 from nbtensor._core.observers import observers
 from nbtensor._core.primitive import Primitive, Rule
-from nbtensor._core.state import TensorState, as_tensor, device_of, wrap
+from nbtensor._core.state import TensorState, as_target, as_tensor, device_of, wrap
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.scalar.program import OPERAND_NAMES, Program, Shortcut, Step
 
@@ -38,7 +38,8 @@ class Elementwise:
 
     `expression` is scalar code, or a dict of it by dtype kind. `ufunc` serves small and complex
     arrays, and all if there is no expression. `signature` maps the operands' kinds to the dtypes that they
-    are computed in, then the result's. By default it is that of `ufunc`.
+    are computed in, then the result's. By default it is that of `ufunc`. Unless `widens` is false,
+    halves are computed as float32.
     """
 
     def __init__(
@@ -49,17 +50,19 @@ class Elementwise:
         *rules: Rule | None,
         signature: Signature | None = None,
         shortcut: Shortcut | None = None,
+        widens: bool = True,
     ) -> None:
         self.name, self.expression, self.ufunc, self.shortcut = name, expression, ufunc, shortcut
         self.signature = signature or functools.partial(ufunc_signature, ufunc)
         self.primitive = Primitive(name, _forward, *rules, inputs=OPERAND_NAMES)
+        self._widens = widens
         self._patience = tuning.PLAIN_FACTOR if isinstance(ufunc, np.ufunc) else 1
         self._loops: dict[tuple[Kind, ...], Loop] = {}
         self._plain: dict[DType, Loop] = {}  # for operands that all have one dtype
 
     def __call__(self, *values: Any, out: Tensor | None = None) -> Tensor:
         if out is not None:
-            return as_tensor(out, self.name)._compute(self, values)
+            return as_target(out, self.name)._compute(self, values)
         operands, loop, size = self.bind(values)
         return apply(self.primitive, *operands, loop=loop, size=size)
 
@@ -131,7 +134,7 @@ class Elementwise:
         except TypeError:
             listed = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
             raise TypeError(f"{self.name}: not defined for {listed}; convert with astype") from None
-        working = tuple(map(dtypes.computed, promoted))
+        working = tuple(map(dtypes.computed, promoted) if self._widens else promoted)
         numbers = promoted if dtype.kind == "b" else working  # so that a half equals the literal it came from
         inputs = tuple(w if isinstance(kind, type) else kind for kind, w in zip(kinds, numbers, strict=True))
         compiles &= all(kind.kind != "c" for kind in inputs)

@@ -1,6 +1,6 @@
 """Exponentials, logarithms and the curves made of them.
 
-exp, expm1, log, log1p, tanh, sigmoid and erf are within 3 ulp everywhere. Integers give floats.
+exp, expm1, log, log1p and sigmoid are within 3 ulp everywhere. Integers give floats.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from nbtensor._base.dtypes import Array
 from nbtensor._core.state import TensorLike
 from nbtensor._kernels.scalar.program import Shortcut
 from nbtensor._ops.chain import chain, chain_over
-from nbtensor._ops.elementwise import Elementwise, floating
+from nbtensor._ops.elementwise import Elementwise, floating, real_floating
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -158,59 +158,21 @@ def sigmoid(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _SIGMOID.unary(x, out)
 
 
-_TANH = Elementwise("tanh", "tanh(x)", np.tanh, lambda g, out: chain(g, 1 - out * out))
-
-
-def tanh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
-    """Return the hyperbolic tangent.
-
-    Examples
-    --------
-    >>> nbt.tanh([0.0, 100.0])
-    Tensor([0., 1.])
-    """
-    return _TANH.unary(x, out)
-
-
-_SINH = Elementwise("sinh", "math.sinh(x)", np.sinh, lambda g, x: chain(g, cosh(x)))
-
-
-def sinh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
-    """Return the hyperbolic sine.
-
-    Examples
-    --------
-    >>> nbt.sinh([0.0, 1.0])
-    Tensor([0.        , 1.17520119])
-    """
-    return _SINH.unary(x, out)
-
-
-_COSH = Elementwise("cosh", "math.cosh(x)", np.cosh, lambda g, x: chain(g, sinh(x)))
-
-
-def cosh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
-    """Return the hyperbolic cosine.
-
-    Examples
-    --------
-    >>> nbt.cosh([0.0, 1.0])
-    Tensor([1.        , 1.54308063])
-    """
-    return _COSH.unary(x, out)
-
-
-_ERF = Elementwise(
-    "erf", "erf(x)", None, lambda g, x: chain(g, exp(-x * x) * (2 / math.sqrt(math.pi))), signature=floating
+_SOFTPLUS = Elementwise(
+    "softplus",
+    "logaddexp(x, like(x, 0))",
+    lambda x: np.logaddexp(x, x.dtype.type(0)),
+    lambda g, x: chain(g, sigmoid(x)),
+    signature=real_floating,
 )
 
 
-def erf(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
-    """Return the error function.
+def softplus(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return ``log(1 + exp(x))``, without overflow.
 
     Examples
     --------
-    >>> nbt.erf([0.0, 1.0])
-    Tensor([0.        , 0.84270079])
+    >>> nbt.softplus([-1000.0, 0.0, 1000.0])
+    Tensor([0.00000000e+00, 6.93147181e-01, 1.00000000e+03])
     """
-    return _ERF.unary(x, out)
+    return _SOFTPLUS.unary(x, out)

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array, int64
@@ -38,7 +37,7 @@ class Window(NamedTuple):
 
     def onto(self, dense: Array) -> Array:
         strides = [stride * dense.itemsize for stride in self.strides]
-        return as_strided(dense.reshape(-1)[self.offset :], self.shape, strides)
+        return shapes.restrided(dense.reshape(-1)[self.offset :], self.shape, strides)
 
 
 def base_of(x: Tensor) -> Tensor:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, as_tensors
-from nbtensor._ops.views import expand_dims, reshape
+from nbtensor._ops.views import expand_dims, reshape, sliced
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -24,9 +26,7 @@ def _concatenate(kernels: Any, *parts: Array, axis: int, dtype: DType, bounds: l
 _CONCAT = Primitive(
     "concat",
     _concatenate,
-    lambda g, positions, axis, bounds: [
-        g[(slice(None),) * axis + (slice(*bounds[k : k + 2]),)] for k in positions
-    ],
+    lambda g, positions, axis, bounds: [sliced(g, axis, bounds[k], bounds[k + 1]) for k in positions],
 )
 
 
@@ -83,6 +83,29 @@ def unstack(x: TensorLike, /, axis: int = 0) -> tuple[Tensor, ...]:
     x = as_tensor(x, "unstack")
     axis = shapes.as_axis(axis, x.ndim, "unstack")
     return tuple(x[(slice(None),) * axis + (i,)] for i in range(x.shape[axis]))
+
+
+def split(x: TensorLike, /, indices_or_sections: int | Sequence[int], axis: int = 0) -> tuple[Tensor, ...]:
+    """Return views of the parts of `x` along `axis`: so many equal ones, or those between these indices.
+
+    Examples
+    --------
+    >>> nbt.split(nbt.arange(5), [1, 3])
+    (Tensor([0]), Tensor([1, 2]), Tensor([3, 4]))
+    """
+    x = as_tensor(x, "split")
+    axis, cuts = (
+        shapes.as_axis(axis, x.ndim, "split"),
+        shapes.as_ints(indices_or_sections, "an index", "split"),
+    )
+    if not np.ndim(indices_or_sections):
+        size, count = x.shape[axis], cuts[0]
+        if count < 1 or size % count:
+            raise ValueError(
+                f"split: cannot cut {size} elements into {count} equal parts; give the indices instead"
+            )
+        cuts = tuple(size // count * k for k in range(1, count))
+    return tuple(sliced(x, axis, start, stop) for start, stop in itertools.pairwise((None, *cuts, None)))
 
 
 def _parts(tensors: Iterable[TensorLike], op: str) -> list[Tensor]:

@@ -8,6 +8,7 @@ from nbtensor._base import dtypes, shapes
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensors
+from nbtensor._ops.reduction import delivered
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -27,7 +28,7 @@ _MATMUL = Primitive(
 )
 
 
-def matmul(x: TensorLike, y: TensorLike, /) -> Tensor:
+def matmul(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     """Return ``x @ y``. Leading axes broadcast, and a vector counts as a row or a column.
 
     Examples
@@ -44,6 +45,6 @@ def matmul(x: TensorLike, y: TensorLike, /) -> Tensor:
         shapes.broadcast("matmul", x.shape[:-2], y.shape[:-2])
     except ValueError:
         raise ValueError(f"matmul: the leading axes of {x.shape} and {y.shape} do not broadcast") from None
-    out = apply(_MATMUL, x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y)
+    product = apply(_MATMUL, x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y)
     dropped = [-2] * (x.ndim == 1) + [-1] * (y.ndim == 1)
-    return out.squeeze(dropped) if dropped else out
+    return delivered(product.squeeze(dropped) if dropped else product, out, "matmul")

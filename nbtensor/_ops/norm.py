@@ -6,18 +6,17 @@ import math
 import numbers
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-
 from nbtensor._base import dtypes, shapes
-from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._ops.arithmetic import sign
 from nbtensor._ops.chain import chain, flat
+from nbtensor._ops.diagonals import matrices
+from nbtensor._ops.factorizations import svdvals
 from nbtensor._ops.reduction import Reduction, kept, shared_among
-from nbtensor._ops.selection import where
+from nbtensor._ops.selection import maximum, where
 from nbtensor._ops.views import moveaxis
 
 if TYPE_CHECKING:
@@ -81,36 +80,13 @@ def normalize(x: TensorLike, /, axis: Axes = -1, *, ord: float = 2) -> Tensor:
     if order <= 0:
         raise ValueError(f"normalize: ord must be positive, not {ord}")
     axes = shapes.as_axes(axis, x.ndim, "normalize")
-    if x.dtype.kind == "c":
+    if x.dtype.kind == "c":  # first to a size at which the norm cannot overflow or underflow
+        peaks = vector_norm(maximum(abs(x.real), abs(x.imag)), axis=axes, keepdims=True, ord=math.inf)
+        peaks = where(peaks == 0, 1, peaks)
+        x = x.real / peaks + 1j * (x.imag / peaks)
         norms = vector_norm(x, axis=axes, keepdims=True, ord=order)
         return x / where(norms == 0, 1, norms)
     return apply(_NORMALIZE, x.astype(dtypes.averaged(x.dtype), copy=False), axes=axes, order=order)
-
-
-def _singular_values(_: Any, x: Array) -> Array:
-    finite: Any = np.isfinite(x).all((-2, -1), keepdims=True)
-    values = np.linalg.svd(np.where(finite, x, 0), compute_uv=False)
-    return np.where(finite[..., 0], values, np.abs(x).max((-2, -1), initial=0)[..., None])
-
-
-def _singular_rule(g: Tensor, x: Tensor) -> Tensor:
-    return apply(_SINGULAR_GRADIENT, g, x)
-
-
-def _weighted_directions(_: Any, weights: Array, x: Array) -> Array:
-    finite = np.isfinite(x).all((-2, -1), keepdims=True)
-    left, values, right = np.linalg.svd(np.where(finite, x, 0), full_matrices=False)
-    return np.where(finite, left * np.where(values, weights, 0)[..., None, :] @ right, np.nan)
-
-
-def _no_second_derivative(g: Tensor) -> Tensor:
-    raise NotImplementedError("matrix_norm: orders 2, -2 and 'nuc' have first derivatives only")
-
-
-_SINGULAR_VALUES = Primitive("matrix_norm", _singular_values, _singular_rule)
-_SINGULAR_GRADIENT = Primitive(
-    "matrix_norm", _weighted_directions, _no_second_derivative, _no_second_derivative
-)
 
 
 def matrix_norm(
@@ -130,17 +106,13 @@ def matrix_norm(
     >>> nbt.linalg.matrix_norm([[1, -2], [3, 4]], ord=1)
     Tensor(6.)
     """
-    x = as_tensor(x, "matrix_norm")
-    if x.ndim < 2:
-        raise ValueError(f"matrix_norm: needs at least 2 axes, got shape {x.shape}")
+    x = matrices(x, "matrix_norm")
     if ord not in ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf):
         raise ValueError(f"matrix_norm: ord must be 'fro', 'nuc', or plus or minus 1, 2 or inf, not {ord!r}")
     if ord == "fro":
         return vector_norm(x, axis=(-2, -1), keepdims=keepdims)
-    if ord in ("nuc", 2, -2):
-        sizes = apply(_SINGULAR_VALUES, x.astype(dtypes.averaged(x.dtype), copy=False))
-    else:
-        sizes = vector_norm(x, axis=-2 if ord in (1, -1) else -1, ord=1)
+    summed = -2 if ord in (1, -1) else -1
+    sizes = svdvals(x) if ord in ("nuc", 2, -2) else vector_norm(x, axis=summed, ord=1)
     out = vector_norm(sizes, axis=-1, ord=1 if isinstance(ord, str) else math.copysign(math.inf, ord))
     return out[..., None, None] if keepdims else out
 

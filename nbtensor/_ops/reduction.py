@@ -17,7 +17,7 @@ from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive, Rule
-from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._core.state import TensorLike, as_target, as_tensor
 from nbtensor._ops.chain import chain, chain_over
 from nbtensor._ops.creation import ones_like
 from nbtensor._ops.join import concat
@@ -59,7 +59,7 @@ class Reduction:
 
 def delivered(result: Tensor, out: Tensor | None, op: str) -> Tensor:
     """`result`, or `out` with that stored in it."""
-    return result if out is None else as_tensor(out, op)._store(result, op)
+    return result if out is None else as_target(out, op)._store(result, op)
 
 
 def count(shape: Shape, axes: Shape) -> int:
@@ -104,27 +104,27 @@ def sum(
     >>> nbt.sum([[1, 2], [3, 4]], axis=0)
     Tensor([4, 6])
     """
-    return _SUM(x, axis, keepdims, out, dtype=total_type(x, dtype, "sum"))
+    return _SUM(x, axis, keepdims, out, dtype=total_type(x, dtype, out, "sum"))
 
 
 def _product_rule(g: Tensor, x: Tensor, axes: Shape) -> Tensor:
     order = (*(axis for axis in range(x.ndim) if axis not in axes), *axes)
     moved = permute_dims(x.astype(g.dtype, copy=False), order)
-    others = _products_of_others(moved.reshape(*moved.shape[: x.ndim - len(axes)], count(x.shape, axes)))
+    others = products_of_others(moved.reshape(*moved.shape[: x.ndim - len(axes)], count(x.shape, axes)))
     return chain(
         kept(g, x.shape, axes), permute_dims(others.reshape(moved.shape), shapes.inverse_order(order))
     )
 
 
-def _products_of_others(x: Tensor) -> Tensor:
+def products_of_others(x: Tensor) -> Tensor:
     """Along the last axis, by halving. Nothing is divided, so zeros are no trouble at any order."""
     size = x.shape[-1]
     if size <= 1:
         return ones_like(x)
     if size % 2:
-        return _products_of_others(concat([x, ones_like(x[..., :1])], -1))[..., :size]
+        return products_of_others(concat([x, ones_like(x[..., :1])], -1))[..., :size]
     left, right = x[..., : size // 2], x[..., size // 2 :]
-    rest = _products_of_others(left * right)
+    rest = products_of_others(left * right)
     return concat([rest * right, rest * left], -1)
 
 
@@ -153,7 +153,7 @@ def prod(
     >>> nbt.prod([2, 3, 4])
     Tensor(24)
     """
-    return _PROD(x, axis, keepdims, out, dtype=total_type(x, dtype, "prod"))
+    return _PROD(x, axis, keepdims, out, dtype=total_type(x, dtype, out, "prod"))
 
 
 _MEAN = Reduction(
@@ -343,10 +343,12 @@ def all(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Ten
     return _ALL(x, axis, keepdims, out)
 
 
-def total_type(x: TensorLike, dtype: DTypeLike | None, op: str) -> dtypes.DType | None:
-    """The checked `dtype` option of a sum or product."""
+def total_type(x: TensorLike, dtype: DTypeLike | None, out: Tensor | None, op: str) -> dtypes.DType | None:
+    """The checked `dtype` option of a sum or product. A float `out` widens it."""
     if dtype is None:
-        return None
+        if out is None or as_target(out, op).dtype.kind not in "fVc":
+            return None
+        return dtypes.promoted(as_tensor(x, op).dtype, out.dtype)
     wanted = dtypes.as_dtype(dtype, op)
     if wanted.kind != "c":
         dtypes.require_real(as_tensor(x, op).dtype, f"{op} as {wanted}")

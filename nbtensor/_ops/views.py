@@ -12,7 +12,7 @@ from nbtensor._base import shapes
 from nbtensor._base.shapes import Axes
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._core.state import TensorLike, as_tensor, as_tensors
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -175,3 +175,51 @@ def flip(x: TensorLike, /, axis: Axes = None) -> Tensor:
     """
     x = as_tensor(x, "flip")
     return apply(_FLIP, x, axes=shapes.as_axes(axis, x.ndim, "flip"))
+
+
+def swapaxes(x: TensorLike, /, axis1: int, axis2: int) -> Tensor:
+    """Return a view with two axes exchanged.
+
+    Examples
+    --------
+    >>> nbt.swapaxes(nbt.zeros((2, 3, 4)), 0, 2).shape
+    (4, 3, 2)
+    """
+    x = as_tensor(x, "swapaxes")
+    order, first, second = (
+        list(range(x.ndim)),
+        *(shapes.as_axis(axis, x.ndim, "swapaxes") for axis in (axis1, axis2)),
+    )
+    order[first], order[second] = second, first
+    return apply(_PERMUTE, x, axes=tuple(order))
+
+
+def broadcast_shapes(*given: int | Sequence[int]) -> tuple[int, ...]:
+    """Return the shape that all of these shapes broadcast to.
+
+    Examples
+    --------
+    >>> nbt.broadcast_shapes((2, 1), (3,))
+    (2, 3)
+    """
+    return shapes.broadcast(
+        "broadcast_shapes", *(shapes.as_shape(shape, "broadcast_shapes") for shape in given)
+    )
+
+
+def broadcast_arrays(*tensors: TensorLike) -> tuple[Tensor, ...]:
+    """Return read-only views of `tensors` in their common shape.
+
+    Examples
+    --------
+    >>> [x.shape for x in nbt.broadcast_arrays(nbt.ones((2, 1)), nbt.ones(3))]
+    [(2, 3), (2, 3)]
+    """
+    parts = as_tensors(tensors, "broadcast_arrays")
+    shape = shapes.broadcast("broadcast_arrays", *(x.shape for x in parts))
+    return tuple(apply(_BROADCAST, x, shape=shape) for x in parts)
+
+
+def sliced(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
+    """`x[start:stop]` along `axis`, which is counted from the front."""
+    return x[*[slice(None)] * axis, start:stop]

@@ -1,4 +1,8 @@
-"""Holding BLAS to one thread while our own threads call it. The setting is the whole process's."""
+"""Living with BLAS's threads, which are the whole process's.
+
+They are held to one while our own threads call BLAS. And a fork waits for our calls to end, because
+OpenBLAS stops its threads at a fork, which hangs a call that is using them.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,21 @@ from typing import Any
 
 _lock = threading.Lock()
 _owed: list[tuple[Any, int]] = []  # each library that is held, and the threads that it had
+_gate = threading.Lock()  # held across a fork, so that no call starts
+_calls: set[Any] = set()  # a held lock for each call that is running
+
+
+@contextlib.contextmanager
+def in_use() -> Iterator[None]:
+    """Surround any call that may use BLAS's threads."""
+    call = threading.Lock()
+    try:
+        with call:
+            with _gate:
+                _calls.add(call)
+            yield
+    finally:
+        _calls.discard(call)
 
 
 @contextlib.contextmanager
@@ -18,6 +37,7 @@ def borrowed() -> Iterator[int]:
     """Give how many BLAS calls may run at once: as many as BLAS had threads, so a user's limit holds.
 
     That is 1 if BLAS cannot be controlled, or if another thread has borrowed its threads already.
+    Call it within `in_use`.
     """
     if not _lock.acquire(blocking=False):
         yield 1
@@ -49,10 +69,12 @@ def _libraries() -> list[Any]:
     return found if all(getattr(library, "threading_layer", "") == "pthreads" for library in found) else []
 
 
-def _after_fork() -> None:
-    if _lock.locked():  # by a thread that the child does not have
-        _give_back()
+def _before_fork() -> None:
+    _gate.acquire()
+    for call in _calls.copy():
+        with call:
+            pass
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_parent=_gate.release, after_in_child=_gate.release)

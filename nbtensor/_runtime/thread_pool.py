@@ -50,8 +50,7 @@ class _Pool:
 
     def grow(self, threads: int) -> int:
         """Start workers until there are `threads` with the caller, and return how many there are."""
-        run_job = scheduler.run_job()
-        serve = scheduler.serve() if threads > 1 else 0
+        run_job, serve = scheduler.run_job(), scheduler.serve()
         with self._growing:
             if not self.threads:
                 self._open(run_job)

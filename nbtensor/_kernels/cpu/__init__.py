@@ -1,31 +1,13 @@
-"""The CPU target. Ops reach its modules as attributes, so another target needs only the same names."""
+"""The CPU target. Ops reach its modules as attributes, so another target needs only the same names.
 
-from nbtensor._kernels.cpu import (
-    elementwise,
-    index,
-    mask,
-    matmul,
-    norm,
-    quantize,
-    scan,
-    softmax,
-    sort,
-    statistics,
-    top_k,
-    tuning,
-)
+Each is imported when it is first reached, which keeps `import nbtensor` quick.
+"""
 
-__all__ = [
-    "elementwise",
-    "index",
-    "mask",
-    "matmul",
-    "norm",
-    "quantize",
-    "scan",
-    "softmax",
-    "sort",
-    "statistics",
-    "top_k",
-    "tuning",
-]
+import importlib
+from types import ModuleType
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return importlib.import_module(f"{__name__}.{name}")

@@ -6,6 +6,7 @@ comes down to (outer, picks, inner): for each outer position and each pick, one 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from nbtensor._kernels.cpu import elementwise, tiles, tuning
 from nbtensor._kernels.cpu.move import LINE, fetch, stream
 from nbtensor._kernels.cpu.reduce import reduce
 from nbtensor._kernels.cpu.statistics import extreme_of
-from nbtensor._kernels.scalar.program import formula
+from nbtensor._kernels.scalar.program import Program, formula
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, fence, pointer, select
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
@@ -51,15 +52,26 @@ def gather(x: Array, axis: int, indices: Sequence[Array]) -> Array:
     """`x[:, ..., *indices]`, for indices that have been checked."""
     shape = indexing.gathered_shape(x.shape, axis, [index.shape for index in indices])
     size = math.prod(shape)
-    if tuning.left_to_numpy(size, x.dtype):
-        if not size:
-            return np.empty(shape, x.dtype)
-        return np.asarray(x[(slice(None),) * axis + tuple(indices)])
+    if not tuning.left_to_numpy(size, x.dtype):
+        return _gathered(x, axis, indices, shape)
+    if not tuning.left_to_numpy(x.size, x.dtype):
+        _prepare_gather(x.dtype)
+    return np.asarray(x[(slice(None),) * axis + tuple(indices)]) if size else np.empty(shape, x.dtype)
+
+
+@functools.cache
+def _prepare_gather(dtype: DType) -> None:
+    """Compile at the first use of a large array, so that picking more from it later causes no wait."""
+    _gathered(np.zeros((1, 1), dtype), 0, [np.zeros(1, int64)] * 2, (1,))
+    elementwise.evaluate(Program((int64,)), [np.zeros(1, int64)])
+
+
+def _gathered(x: Array, axis: int, indices: Sequence[Array], shape: Shape) -> Array:
     out, access = buffer_pool.empty(shape, x.dtype), _access(x, axis, indices)
     runs, run_bytes = access.outer * access.picks.size, access.inner * x.itemsize
     whole_lines = run_bytes % LINE == 0 or run_bytes > 16 * LINE
     streamed = whole_lines and access.inner_stride == x.itemsize and out.nbytes > tuning.cache_bytes()
-    tasks = tuning.task_count(size, runs)
+    tasks = tuning.task_count(out.size, runs)
     _gather(x.itemsize).run(tasks, address(x), address(out), *access, access.picks.size, tasks, streamed)
     return out
 
@@ -84,9 +96,8 @@ def scatter(target: Array, axis: int, indices: Sequence[Array], values: Array, a
         key: Any = (slice(None),) * axis + tuple(indices)
         quiet().run(np.add.at, target, key, values)
         return
-    if tuning.left_to_numpy(
-        size, target.dtype
-    ):  # NumPy keeps to the order given only when all is laid out in that order
+    if tuning.left_to_numpy(size, target.dtype):
+        # NumPy keeps to the order given only when all is laid out in that order.
         index_shape = shapes.broadcast("index", *(index.shape for index in indices))
         ordered = [np.array(np.broadcast_to(index, index_shape), order="C") for index in indices]
         target[(slice(None),) * axis + tuple(ordered)] = np.array(values, order="C")

@@ -6,6 +6,8 @@ that follow. So products of middling size are cut up and run on our own threads,
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from nbtensor._base import shapes
@@ -35,16 +37,32 @@ def matmul(a: Array, b: Array, dtype: DType) -> Array:
     stack = shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2])
     out = buffer_pool.empty((*stack, a.shape[-2], b.shape[-1]), dtype)
     work = out.size * a.shape[-1]
-    if dtype.kind != "f" or not tuning.shared_products[0] <= work <= tuning.shared_products[1]:
+    if work < tuning.shared_products[0]:
         return quiet().run(np.matmul, a, b, out)
-    a, b = (np.broadcast_to(x, stack + x.shape[-2:]) if x.shape[:-2] != stack else x for x in (a, b))
-    try:
-        stacks = [x.reshape((-1, *x.shape[-2:]), copy=False) for x in (a, b, out)]
-    except ValueError:  # the leading axes do not merge into one
-        return quiet().run(np.matmul, a, b, out)
-    with blas_threads.borrowed() as threads:
+    stacks = _as_stacks(a, b, out) if dtype.kind == "f" and work <= tuning.shared_products[1] else None
+    if stacks is None:
+        with blas_threads.in_use():
+            return quiet().run(np.matmul, a, b, out)
+    _prepare(dtype)
+    with blas_threads.in_use(), blas_threads.borrowed() as threads:
         _share(stacks, max(1, min(threads, get_num_threads(), work // tuning.product_task)))
     return out
+
+
+def _as_stacks(a: Array, b: Array, out: Array) -> list[Array] | None:
+    """Views with one leading axis, if those that they have merge into one."""
+    stack = out.shape[:-2]
+    a, b = (np.broadcast_to(x, stack + x.shape[-2:]) if x.shape[:-2] != stack else x for x in (a, b))
+    try:
+        return [x.reshape((-1, *x.shape[-2:]), copy=False) for x in (a, b, out)]
+    except ValueError:
+        return None
+
+
+@functools.cache
+def _prepare(dtype: DType) -> None:
+    """Compile outside `in_use`: a fork waits for both, in no fixed order."""
+    _share([np.ones((1, 1, 1), dtype) for _ in range(3)], 1)
 
 
 def _share(stacks: list[Array], tasks: int) -> None:

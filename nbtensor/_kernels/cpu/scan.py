@@ -1,4 +1,8 @@
-"""Running sums and products. Floats are accumulated in float64."""
+"""Running sums and products. Floats are accumulated in float64.
+
+Neighbouring lines run side by side in vectors. A sum along the last axis is cut into segments, by size
+alone, and if lines are few, the segments' totals are found first so that threads can share one line.
+"""
 
 from __future__ import annotations
 
@@ -11,51 +15,106 @@ from nbtensor._base.quiet import quiet
 from nbtensor._kernels.cpu import elementwise, tuning
 from nbtensor._kernels.cpu.statistics import accumulator
 from nbtensor._runtime import buffer_pool
-from nbtensor._runtime.jit import Function, Pointer
-from nbtensor._runtime.kernel import Scratch, kernel_family
+from nbtensor._runtime.intrinsics import advance, like
+from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
+from nbtensor._runtime.kernel import Kernel, Scratch, kernel_family
 
-LANES = 512  # neighbouring lines that run side by side, in vectors, when the axis is not the last
+LANES = 512  # lines that run side by side
+FEW_LINES = 16
 
 
 def scan(x: Array, axis: int, dtype: DType, multiply: bool) -> Array:
-    """Of `x` as `dtype`. Lines are shared among threads, and each is taken in order."""
-    x = elementwise.contiguous(x, dtype)
-    if tuning.left_to_numpy(x.size, dtype):
+    """Of `x` as `dtype`."""
+    x, wide = elementwise.contiguous(x, dtype), accumulator(dtype)
+    if tuning.left_to_numpy(x.size, dtype) or dtype.kind == "b":
         ufunc = np.multiply if multiply else np.add
-        return quiet().run(lambda: ufunc.accumulate(x, axis, accumulator(dtype)).astype(dtype, copy=False))
+        return quiet().run(lambda: ufunc.accumulate(x, axis, wide).astype(dtype, copy=False))
     x, out = elementwise.widened(x), buffer_pool.empty(x.shape, computed(dtype))
-    outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
-    pieces = outer * -(-inner // LANES)
+    outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    along = inner == 1 and not multiply
+    if not multiply:  # with no lines, this only compiles, so that no later shape causes a wait
+        _sum_lines(x, out, outer * along, length, wide)
+    pieces = 0 if along else outer * -(-inner // LANES)
     tasks = tuning.task_count(x.size, pieces)
-    _scan(multiply).run(
-        tasks, x, out, Scratch(accumulator(dtype), LANES), x.shape[axis], inner, pieces, tasks
-    )
+    _side_by_side(multiply).run(tasks, x, out, Scratch(wide, LANES), length, inner, pieces, tasks)
     return elementwise.contiguous(out, dtype)
 
 
+def _sum_lines(x: Array, out: Array, lines: int, length: int, wide: DType) -> None:
+    segments = max(1, length // (2 * tuning.task_size)) if lines < FEW_LINES else 1
+    totals, tasks = np.zeros((lines, segments), wide), tuning.task_count(x.size, lines * segments)
+    layout = length, segments, totals.size, tasks
+    if segments > 1:
+        _segments.run(tasks, x, out, totals, *layout, False)
+        totals[:, 1:] = quiet().run(np.cumsum, totals[:, :-1], 1)
+        totals[:, 0] = 0
+    _segments.run(tasks, x, out, totals, *layout, True)
+
+
+@jitable
+def _run_through(x: Pointer, out: Pointer, count: int, offset: Scalar, store: bool) -> Scalar:
+    """Four at a time, so that only one sum in four waits for the one before."""
+    total = like(offset, 0)
+    for group in range(count >> 2):
+        i = 4 * group
+        first = like(total, x[i])
+        second = first + like(total, x[i + 1])
+        third = second + like(total, x[i + 2])
+        end = total + (third + like(total, x[i + 3]))
+        if store:
+            out[i], out[i + 1] = offset + (total + first), offset + (total + second)
+            out[i + 2], out[i + 3] = offset + (total + third), offset + end
+        total = end
+    for i in range(count & -4, count):
+        total += like(total, x[i])
+        if store:
+            out[i] = offset + total
+    return total
+
+
+@Kernel
+def _segments(
+    task: int,
+    x: Pointer,
+    out: Pointer,
+    totals: Pointer,
+    length: int,
+    segments: int,
+    pieces: int,
+    tasks: int,
+    store: int,
+) -> None:
+    """Find each segment's total, or with `store`, its running sums after the total that it is given."""
+    for piece in range(pieces * task // tasks, pieces * (task + 1) // tasks):
+        first, last = length * (piece % segments) // segments, length * (piece % segments + 1) // segments
+        start = piece // segments * length + first
+        if store:
+            _run_through(advance(x, start), advance(out, start), last - first, totals[piece], True)
+        else:
+            totals[piece] = _run_through(advance(x, start), out, last - first, totals[piece], False)
+
+
 @kernel_family
-def _scan(multiply: bool) -> Function:
+def _side_by_side(multiply: bool) -> Function:
     def run(
         task: int, x: Pointer, out: Pointer, totals: Pointer, length: int, inner: int, pieces: int, tasks: int
     ) -> None:
         strips = (inner + LANES - 1) // LANES
         for piece in range(pieces * task // tasks, pieces * (task + 1) // tasks):
-            start, width = (
-                piece // strips * length * inner + piece % strips * LANES,
-                min(LANES, inner - piece % strips * LANES),
-            )
-            for lane in range(width):
-                totals[lane] = out[start + lane] = x[start + lane]
+            first = piece % strips * LANES
+            start, width = piece // strips * length * inner + first, min(LANES, inner - first)
             if inner == 1:
-                total = totals[0]
-                for i in range(start + 1, start + length):
-                    total = total * x[i] if multiply else total + x[i]
+                total = like(totals[0], 1)  # a lone sum goes to `_segments`
+                for i in range(start, start + length):
+                    total *= like(total, x[i])
                     out[i] = total
                 continue
+            for lane in range(width):
+                totals[lane] = out[start + lane] = x[start + lane]
             for step in range(1, length):
                 for lane in range(width):
-                    i = start + step * inner + lane
-                    totals[lane] = totals[lane] * x[i] if multiply else totals[lane] + x[i]
+                    i, total = start + step * inner + lane, totals[lane]
+                    totals[lane] = total * like(total, x[i]) if multiply else total + like(total, x[i])
                     out[i] = totals[lane]
 
     return run

@@ -38,10 +38,12 @@ def extreme_of(terms: Program, largest: bool) -> Fold:
 
 def total(x: Array, axes: Shape, dtype: DType, combine: Literal["add", "multiply"] = "add") -> Array:
     """The sum or product of `x` as `dtype`."""
-    if tuning.left_to_numpy(x.size, x.dtype, dtype):
-        ufunc = np.add if combine == "add" else np.multiply
-        return quiet().run(_small_total, ufunc, x, axes, dtype)
-    return reduce(_totalling(x.dtype, dtype, combine), [x], axes)
+    if not tuning.left_to_numpy(x.size, x.dtype, dtype):
+        out = reduce(_totalling(x.dtype, dtype, combine), [x], axes)
+        # Vector lanes can leave the range where the product in order would not, and then it is taken so.
+        if combine == "add" or not dtypes.is_float(dtype) or (np.isfinite(out).all() and out.all()):
+            return out
+    return quiet().run(_small_total, np.add if combine == "add" else np.multiply, x, axes, dtype)
 
 
 def mean(x: Array, axes: Shape, dtype: DType) -> Array:
@@ -100,39 +102,6 @@ def truth(x: Array, axes: Shape, every: bool) -> Array:
     return reduce(
         Fold(formula(test, (x.dtype,), int8), "max", formula(test, (int8, float64), bool_)), [x], axes
     )
-
-
-def total_of_numbers(x: Array, axes: Shape, average: bool) -> Array:
-    """The sum or mean of what is not NaN in a float array."""
-    if tuning.left_to_numpy(x.size):
-        wide = x.astype(float64)
-        sums = quiet().run(_small_total, np.add, np.where(wide == wide, wide, 0), axes, float64)
-    else:
-        sums = reduce(
-            summing(
-                formula("select(x == x, x, 0)", (x.dtype,), float64), "x", float64 if average else x.dtype
-            ),
-            [x],
-            axes,
-        )
-    return quiet().run(lambda: np.asarray(sums / count_of_numbers(x, axes) if average else sums, x.dtype))
-
-
-def count_of_numbers(x: Array, axes: Shape) -> Array:
-    """How many elements are not NaN."""
-    if tuning.left_to_numpy(x.size):
-        return np.asarray(np.sum(widened(x) == widened(x), axes, keepdims=True))
-    return reduce(summing(formula("x == x", (x.dtype,), dtypes.int64), "x", dtypes.int64), [x], axes)
-
-
-def extreme_of_numbers(x: Array, axes: Shape, largest: bool) -> Array:
-    """The greatest or least of what is not NaN in a float array, or NaN if that is nothing."""
-    if tuning.left_to_numpy(x.size):
-        return np.asarray((np.fmax if largest else np.fmin).reduce(widened(x), axes, keepdims=True), x.dtype)
-    number, flip = dtypes.computed(x.dtype), 0 if largest else -1
-    keys = formula(f"number_key(x, {flip})", (x.dtype,), SIGNED[number.itemsize])
-    finish = formula(f"from_key(np.{number.name}(0), x, {flip})", (keys.dtype, float64), x.dtype)
-    return reduce(Fold(keys, "max", finish), [x], axes)
 
 
 def _count(x: Array, axes: Shape) -> float:

@@ -43,10 +43,8 @@ def from_float16(bits: Scalar) -> Scalar:
 @jitable
 def to_float16(x: Scalar) -> Scalar:
     bits = _single_bits(x)
-    size = np.int32(bits & 0x7FFFFFFF)
-    subnormal = np.int32(
-        to_bits(_single(size) + np.float32(0.5)) - to_bits(np.float32(0.5))
-    )  # the add rounds
+    size, half = np.int32(bits & 0x7FFFFFFF), np.float32(0.5)
+    subnormal = np.int32(to_bits(_single(size) + half) - to_bits(half))  # the add rounds
     normal = np.int32(size - REBIAS + 0xFFF + (size >> 13 & 1)) >> 13
     special = select(size > np.int32(INFINITY), np.int32(0x7E00), 0x7C00)
     finite = select(size < np.int32(HALF_NORMAL), subnormal, normal)

@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from nbtensor._kernels.scalar.coefficients import LOG
-from nbtensor._kernels.scalar.exponential import exp_nonpositive
+from nbtensor._kernels.scalar.exponential import exp_nonpositive, exp_when_normal
 from nbtensor._kernels.scalar.floats import (
     LN2_HIGH,
     LN2_LOW,
@@ -100,3 +100,16 @@ def logaddexp(x: Scalar, y: Scalar) -> Scalar:
 def ratio_power(ratio: Scalar, exponent: Scalar) -> Scalar:
     """`ratio**exponent` where that is at most 1. The error is a few ulp of 1, which suits a sum with 1."""
     return exp_nonpositive(exponent * log(ratio))
+
+
+@jitable
+def cbrt(x: Scalar) -> Scalar:
+    """One Newton step from `exp(log(x) / 3)`. Its residual is taken away from the ends of the range."""
+    size = abs(x)
+    scale = select(size < like(x, 1), like(x, 2.0 ** (LIFT // 3)), 2.0 ** (-LIFT // 3))
+    cube = size * (scale * scale * scale)
+    root = exp_when_normal(log_of_normal(cube) * like(x, 1 / 3))
+    square = root * root
+    residual = fma(-fma(root, root, -square), root, fma(-square, root, cube))
+    root = (root + residual / (like(x, 3) * square)) / scale
+    return select((size > like(x, 0)) & (size < like(x, math.inf)), math.copysign(root, x), x)

@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtensor._base.dtypes import DType, is_float, is_half, uint8, uint16
-from nbtensor._kernels.scalar import arithmetic, exponential, halves, keys, logarithm, quantize, trigonometric
-from nbtensor._runtime import intrinsics
 from nbtensor._runtime.jit import CompiledOnly
 
 OPERAND_NAMES = "xyzw"
@@ -113,6 +111,17 @@ def stored(dtype: DType, value: str) -> str:
 
 def define(signature: str, body: Sequence[str]) -> Any:
     """The function with this signature and these lines, with all the scalar maths in scope."""
+    from nbtensor._kernels.scalar import (
+        arithmetic,
+        exponential,
+        halves,
+        keys,
+        logarithm,
+        quantize,
+        trigonometric,
+    )
+    from nbtensor._runtime import intrinsics
+
     scope: dict[str, Any] = {"__name__": __name__, "np": np, "math": math}
     for module in (intrinsics, arithmetic, exponential, halves, keys, logarithm, quantize, trigonometric):
         scope |= {key: value for key, value in vars(module).items() if isinstance(value, CompiledOnly)}

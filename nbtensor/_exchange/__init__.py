@@ -1,0 +1,1 @@
+"""How tensors meet other libraries: NumPy's functions, DLPack, and Numba."""

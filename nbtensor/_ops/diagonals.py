@@ -1,0 +1,108 @@
+"""The diagonals and triangles of matrices."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import DTypeLike
+
+from nbtensor._base import shapes
+from nbtensor._base.dtypes import Array
+from nbtensor._core.apply import apply
+from nbtensor._core.primitive import narrowing
+from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._ops.creation import arange, zeros
+from nbtensor._ops.reduction import sum
+from nbtensor._ops.selection import where
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+def _diagonal(_: Any, x: Array, *, key: int) -> Array:
+    corner = x[..., max(-key, 0) :, max(key, 0) :]
+    shape, strides = (*x.shape[:-2], min(corner.shape[-2:])), (*x.strides[:-2], x.strides[-2] + x.strides[-1])
+    return shapes.restrided(corner, shape, strides)
+
+
+_DIAGONAL = narrowing("diagonal", _diagonal)
+
+
+def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
+    """Return a view of diagonal `offset` of each matrix, counted upward from the main one.
+
+    Examples
+    --------
+    >>> nbt.linalg.diagonal([[1, 2], [3, 4]])
+    Tensor([1, 4])
+    """
+    return apply(_DIAGONAL, matrices(x, "diagonal"), key=shapes.as_int(offset, "offset", "diagonal"))
+
+
+def trace(x: TensorLike, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> Tensor:
+    """Return the sum of the `diagonal` of each matrix.
+
+    Examples
+    --------
+    >>> nbt.linalg.trace([[1, 2], [3, 4]])
+    Tensor(5)
+    """
+    return sum(diagonal(matrices(x, "trace"), offset=offset), -1, dtype=dtype)
+
+
+def diag(x: TensorLike, /, k: int = 0) -> Tensor:
+    """Return the matrix that has a vector on diagonal `k`, or a copy of that diagonal of a matrix.
+
+    Examples
+    --------
+    >>> nbt.diag([1, 2])
+    Tensor([[1, 0],
+            [0, 2]])
+    """
+    x, k = as_tensor(x, "diag"), shapes.as_int(k, "k", "diag")
+    if x.ndim == 2:
+        return diagonal(x, offset=k).copy()
+    if x.ndim != 1:
+        raise ValueError(f"diag: needs a vector or a matrix, not shape {x.shape}")
+    out = zeros((x.size + abs(k),) * 2, x.dtype, device=x.device)
+    diagonal(out, offset=k)[...] = x
+    return out
+
+
+def tril(x: TensorLike, /, k: int = 0) -> Tensor:
+    """Return each matrix with zeros above diagonal `k`.
+
+    Examples
+    --------
+    >>> nbt.tril([[1, 2], [3, 4]])
+    Tensor([[1, 0],
+            [3, 4]])
+    """
+    x = matrices(x, "tril")
+    return where(_up_to(x, shapes.as_int(k, "k", "tril")), x, x.dtype.type(0))
+
+
+def triu(x: TensorLike, /, k: int = 0) -> Tensor:
+    """Return each matrix with zeros below diagonal `k`.
+
+    Examples
+    --------
+    >>> nbt.triu([[1, 2], [3, 4]])
+    Tensor([[1, 2],
+            [0, 4]])
+    """
+    x = matrices(x, "triu")
+    return where(_up_to(x, shapes.as_int(k, "k", "triu") - 1), x.dtype.type(0), x)
+
+
+def matrices(x: TensorLike, op: str) -> Tensor:
+    x = as_tensor(x, op)
+    if x.ndim < 2:
+        raise ValueError(f"{op}: needs at least 2 axes, got shape {x.shape}")
+    return x
+
+
+def _up_to(x: Tensor, k: int) -> Tensor:
+    rows, columns = x.shape[-2:]
+    k = min(max(k, -rows), columns)
+    return arange(columns, device=x.device) <= arange(k, rows + k, device=x.device)[:, None]

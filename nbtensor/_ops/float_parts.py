@@ -1,0 +1,105 @@
+"""The parts of a number: its sign, its last place, and its real and imaginary parts."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nbtensor._core.apply import apply
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._ops.arithmetic import sign
+from nbtensor._ops.chain import chain, flat
+from nbtensor._ops.creation import zeros_like
+from nbtensor._ops.elementwise import Elementwise, common
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+_SIGNBIT = Elementwise("signbit", "to_bits(x) < 0", np.signbit)
+
+
+def signbit(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return where the sign bit is set, as it is for -0.0.
+
+    Examples
+    --------
+    >>> nbt.signbit([-1.0, -0.0, 0.0])
+    Tensor([ True,  True, False])
+    """
+    return _SIGNBIT.unary(x, out)
+
+
+_COPYSIGN = Elementwise(
+    "copysign", "math.copysign(x, y)", np.copysign, lambda g, x, out: chain(g, sign(x) * sign(out)), flat
+)
+
+
+def copysign(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the size of `x` with the sign of `y`.
+
+    Examples
+    --------
+    >>> nbt.copysign([1.0, -2.0], -0.0)
+    Tensor([-1., -2.])
+    """
+    return _COPYSIGN.binary(x, y, out)
+
+
+_NEXTAFTER = Elementwise("nextafter", None, np.nextafter, lambda g: g, flat, widens=False)
+
+
+def nextafter(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the float next to `x` in the direction of `y`.
+
+    Examples
+    --------
+    >>> nbt.nextafter(0.0, [1.0, -1.0])
+    Tensor([ 5.e-324, -5.e-324])
+    """
+    return _NEXTAFTER(x, y, out=out)
+
+
+_CONJ = Elementwise(
+    "conj", "x", lambda x: np.conjugate(x).astype(x.dtype, copy=False), lambda g: g, signature=common
+)
+
+
+def conj(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the complex conjugate.
+
+    Examples
+    --------
+    >>> nbt.conj([1 + 2j])
+    Tensor([1.-2.j])
+    """
+    return _CONJ.unary(x, out)
+
+
+_REAL = Primitive("real", lambda _, x: x.real, lambda g: g, view=True)
+_IMAG = Primitive("imag", lambda _, x: x.imag, lambda g: g, view=True)
+
+
+def real(x: TensorLike, /) -> Tensor:
+    """Return a view of the real part.
+
+    Examples
+    --------
+    >>> nbt.real([1 + 2j])
+    Tensor([1.])
+    """
+    return apply(_REAL, as_tensor(x, "real"))
+
+
+def imag(x: TensorLike, /) -> Tensor:
+    """Return a view of the imaginary part, or zeros for a real tensor.
+
+    Examples
+    --------
+    >>> nbt.imag([1 + 2j])
+    Tensor([2.])
+    """
+    x = as_tensor(x, "imag")
+    return apply(_IMAG, x) if x.dtype.kind == "c" else zeros_like(x)

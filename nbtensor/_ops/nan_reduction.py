@@ -1,0 +1,273 @@
+"""Reductions that skip NaN. A slice with nothing else has a sum of 0, and a mean or extreme of NaN."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from numpy.typing import DTypeLike
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._base.shapes import Axes, Shape
+from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._ops.chain import chain, chain_over
+from nbtensor._ops.comparison import isnan
+from nbtensor._ops.reduction import (
+    Reduction,
+    argmax,
+    argmin,
+    kept,
+    max,
+    mean,
+    min,
+    prod,
+    shared_among,
+    std,
+    sum,
+    var,
+)
+from nbtensor._ops.selection import where
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+def _has_no_nan(x: TensorLike, op: str) -> bool:
+    dtype = as_tensor(x, op).dtype
+    dtypes.require_real(dtype, op)
+    return not dtypes.is_float(dtype)
+
+
+def _counts(x: Tensor, axes: Shape, correction: float = 0) -> Tensor:
+    return (sum(~isnan(x), axes, dtype=dtypes.computed(x.dtype), keepdims=True) - correction).clip(0)
+
+
+_NANSUM = Reduction(
+    "nansum",
+    lambda kernels, x, axes: kernels.skipping.total(x, axes),
+    lambda g, x, axes: where(isnan(x), 0, kept(g, x.shape, axes)),
+)
+
+
+def nansum(
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    *,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return the `sum` of what is not NaN.
+
+    Examples
+    --------
+    >>> nbt.nansum([1.0, nbt.nan, 2.0])
+    Tensor(3.)
+    """
+    if _has_no_nan(x, "nansum") or dtype is not None or out is not None:
+        return sum(_replaced(as_tensor(x, "nansum"), 0), axis, dtype=dtype, keepdims=keepdims, out=out)
+    return _NANSUM(x, axis, keepdims, out)
+
+
+def nanprod(
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    *,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return the `prod` of what is not NaN.
+
+    Examples
+    --------
+    >>> nbt.nanprod([3.0, nbt.nan, 2.0])
+    Tensor(6.)
+    """
+    return prod(_replaced(as_tensor(x, "nanprod"), 1), axis, dtype=dtype, keepdims=keepdims, out=out)
+
+
+def _replaced(x: Tensor, value: int) -> Tensor:
+    return where(isnan(x), value, x) if x.dtype.kind in "fVc" else x
+
+
+_NANMEAN = Reduction(
+    "nanmean",
+    lambda kernels, x, axes: kernels.skipping.mean(x, axes),
+    lambda g, x, axes: where(isnan(x), 0, chain_over(kept(g, x.shape, axes), _counts(x, axes))),
+)
+
+
+def nanmean(
+    x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """Return the `mean` of what is not NaN.
+
+    Examples
+    --------
+    >>> nbt.nanmean([1.0, nbt.nan, 2.0])
+    Tensor(1.5)
+    """
+    if _has_no_nan(x, "nanmean"):
+        return mean(x, axis, keepdims=keepdims, out=out)
+    return _NANMEAN(x, axis, keepdims, out)
+
+
+def _spread_rule(g: Tensor, x: Tensor, axes: Shape, correction: float) -> Tensor:
+    """Half the gradient of the variance."""
+    deviations = where(isnan(x), 0, x - nanmean(x, axes, keepdims=True))
+    return where(
+        isnan(x), 0, chain(chain_over(kept(g, x.shape, axes), _counts(x, axes, correction)), deviations)
+    )
+
+
+_NANVAR = Reduction(
+    "nanvar",
+    lambda kernels, x, axes, correction: kernels.skipping.variance(x, axes, correction, root=False),
+    lambda g, x, axes, correction: _spread_rule(2 * g, x, axes, correction),
+)
+_NANSTD = Reduction(
+    "nanstd",
+    lambda kernels, x, axes, correction: kernels.skipping.variance(x, axes, correction, root=True),
+    lambda g, x, out, axes, correction: _spread_rule(
+        chain_over(g, where(out == 0, math.inf, out)), x, axes, correction
+    ),
+)
+
+
+def nanvar(
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    *,
+    correction: float = 0,
+    keepdims: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return the `var` of what is not NaN. It is NaN where that is no more elements than `correction`.
+
+    Examples
+    --------
+    >>> nbt.nanvar([1.0, nbt.nan, 5.0])
+    Tensor(4.)
+    """
+    if _has_no_nan(x, "nanvar"):
+        return var(x, axis, correction=correction, keepdims=keepdims, out=out)
+    return _NANVAR(x, axis, keepdims, out, correction=float(correction))
+
+
+def nanstd(
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    *,
+    correction: float = 0,
+    keepdims: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return the `std` of what is not NaN. It is NaN where that is no more elements than `correction`.
+
+    Examples
+    --------
+    >>> nbt.nanstd([1.0, nbt.nan, 5.0])
+    Tensor(2.)
+    """
+    if _has_no_nan(x, "nanstd"):
+        return std(x, axis, correction=correction, keepdims=keepdims, out=out)
+    return _NANSTD(x, axis, keepdims, out, correction=float(correction))
+
+
+def _extreme_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape) -> Tensor:
+    return shared_among(x == kept(out, x.shape, axes), g, axes)
+
+
+_NANMAX = Reduction(
+    "nanmax",
+    lambda kernels, x, axes: kernels.skipping.extreme(x, axes, largest=True),
+    _extreme_rule,
+    by_order=True,
+)
+
+
+def nanmax(
+    x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """Return the `max` of what is not NaN.
+
+    Examples
+    --------
+    >>> nbt.nanmax([1.0, nbt.nan, 2.0])
+    Tensor(2.)
+    """
+    if _has_no_nan(x, "nanmax"):
+        return max(x, axis, keepdims=keepdims, out=out)
+    return _NANMAX(x, axis, keepdims, out)
+
+
+_NANARGMAX = Reduction(
+    "nanargmax",
+    lambda kernels, x, axes: kernels.skipping.position_of_extreme(x, axes, largest=True),
+    by_order=True,
+)
+
+
+def nanargmax(
+    x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """Return the `argmax` of what is not NaN. A slice with nothing else raises ValueError.
+
+    Examples
+    --------
+    >>> nbt.nanargmax([nbt.nan, 1.0, 2.0])
+    Tensor(2)
+    """
+    if _has_no_nan(x, "nanargmax"):
+        return argmax(x, axis, keepdims=keepdims, out=out)
+    return _NANARGMAX(x, None if axis is None else shapes.as_int(axis, "axis", "nanargmax"), keepdims, out)
+
+
+_NANMIN = Reduction(
+    "nanmin",
+    lambda kernels, x, axes: kernels.skipping.extreme(x, axes, largest=False),
+    _extreme_rule,
+    by_order=True,
+)
+
+
+def nanmin(
+    x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """Return the `min` of what is not NaN.
+
+    Examples
+    --------
+    >>> nbt.nanmin([1.0, nbt.nan, 2.0])
+    Tensor(1.)
+    """
+    if _has_no_nan(x, "nanmin"):
+        return min(x, axis, keepdims=keepdims, out=out)
+    return _NANMIN(x, axis, keepdims, out)
+
+
+_NANARGMIN = Reduction(
+    "nanargmin",
+    lambda kernels, x, axes: kernels.skipping.position_of_extreme(x, axes, largest=False),
+    by_order=True,
+)
+
+
+def nanargmin(
+    x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """Return the `argmin` of what is not NaN. A slice with nothing else raises ValueError.
+
+    Examples
+    --------
+    >>> nbt.nanargmin([nbt.nan, 1.0, 2.0])
+    Tensor(1)
+    """
+    if _has_no_nan(x, "nanargmin"):
+        return argmin(x, axis, keepdims=keepdims, out=out)
+    return _NANARGMIN(x, None if axis is None else shapes.as_int(axis, "axis", "nanargmin"), keepdims, out)

@@ -1,0 +1,113 @@
+"""Products of vectors and tensors, built on `matmul`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from nbtensor._base import shapes
+from nbtensor._base.shapes import Shape
+from nbtensor._core.state import TensorLike, as_tensors
+from nbtensor._ops.float_parts import conj
+from nbtensor._ops.join import stack, unstack
+from nbtensor._ops.matmul import matmul
+from nbtensor._ops.views import moveaxis
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+def tensordot(x: TensorLike, y: TensorLike, /, axes: int | Sequence[int | Sequence[int]] = 2) -> Tensor:
+    """Return the sum of products over the last `axes` of `x` and the first of `y`, or over two lists of axes.
+
+    Examples
+    --------
+    >>> nbt.tensordot(nbt.ones((2, 3, 4)), nbt.ones((3, 5)), axes=([1], [0])).shape
+    (2, 4, 5)
+    """
+    x, y = as_tensors((x, y), "tensordot")
+    if not isinstance(axes, Sequence):
+        count = shapes.as_int(axes, "axes", "tensordot")
+        if not 0 <= count <= min(x.ndim, y.ndim):
+            raise ValueError(f"tensordot: cannot sum over {count} axes of shapes {x.shape} and {y.shape}")
+        axes = range(x.ndim - count, x.ndim), range(count)
+    if len(axes) != 2:
+        raise ValueError(f"tensordot: axes must be a number, or the axes of x and those of y, not {axes}")
+    left, right = (
+        shapes.as_ordered_axes(own, t.ndim, "tensordot") for own, t in zip(axes, (x, y), strict=True)
+    )
+    return _contracted(x, y, left, right, "tensordot")
+
+
+def _contracted(x: Tensor, y: Tensor, left: Shape, right: Shape, op: str) -> Tensor:
+    summed = [x.shape[axis] for axis in left]
+    if summed != [y.shape[axis] for axis in right]:
+        raise ValueError(f"{op}: axes {left} of shape {x.shape} do not match axes {right} of {y.shape}")
+    rows, columns = shapes.collapsed(x.shape, left, False), shapes.collapsed(y.shape, right, False)
+    a = moveaxis(x, left, range(len(rows), x.ndim)).reshape(math.prod(rows), math.prod(summed))
+    b = moveaxis(y, right, range(len(right))).reshape(math.prod(summed), math.prod(columns))
+    return matmul(a, b).reshape(rows + columns)
+
+
+def dot(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return NumPy's ``dot``: the sum over the last axis of `x`, and the only or second last one of `y`.
+
+    Examples
+    --------
+    >>> nbt.dot([1, 2], [3, 4])
+    Tensor(11)
+    """
+    x, y = as_tensors((x, y), "dot")
+    if not x.ndim or not y.ndim:
+        return x * y
+    return _contracted(x, y, (x.ndim - 1,), (max(0, y.ndim - 2),), "dot")
+
+
+def outer(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return the matrix of each element of `x` times each of `y`. Both are flattened.
+
+    Examples
+    --------
+    >>> nbt.outer([1, 2], [10, 20])
+    Tensor([[10, 20],
+            [20, 40]])
+    """
+    x, y = as_tensors((x, y), "outer")
+    return x.reshape(x.size, 1) * y.reshape(y.size)
+
+
+def vecdot(x: TensorLike, y: TensorLike, /, *, axis: int = -1) -> Tensor:
+    """Return the dot products along `axis`, with `x` conjugated. The other axes broadcast.
+
+    Examples
+    --------
+    >>> nbt.vecdot([[1, 2], [3, 4]], [1, 1])
+    Tensor([3, 7])
+    """
+    x, y = _vectors(x, y, axis, "vecdot")
+    return matmul((conj(x) if x.dtype.kind == "c" else x)[..., None, :], y[..., None])[..., 0, 0]
+
+
+def cross(x: TensorLike, y: TensorLike, /, *, axis: int = -1) -> Tensor:
+    """Return the cross products of the 3-vectors along `axis`. The other axes broadcast.
+
+    Examples
+    --------
+    >>> nbt.linalg.cross([1, 0, 0], [0, 1, 0])
+    Tensor([0, 0, 1])
+    """
+    x, y = _vectors(x, y, axis, "cross")
+    if x.shape[-1] != 3:
+        raise ValueError(f"cross: needs vectors of 3 elements, not {x.shape[-1]}")
+    a, b = unstack(x, -1), unstack(y, -1)
+    return stack([a[k - 2] * b[k - 1] - a[k - 1] * b[k - 2] for k in range(3)], axis)
+
+
+def _vectors(x: TensorLike, y: TensorLike, axis: int, op: str) -> list[Tensor]:
+    """Both with `axis` last."""
+    pair = [moveaxis(t, shapes.as_axis(axis, t.ndim, op), -1) for t in as_tensors((x, y), op)]
+    if pair[0].shape[-1] != pair[1].shape[-1]:
+        raise ValueError(f"{op}: the vectors have {pair[0].shape[-1]} and {pair[1].shape[-1]} elements")
+    shapes.broadcast(op, pair[0].shape, pair[1].shape)
+    return pair

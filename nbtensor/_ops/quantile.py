@@ -1,0 +1,148 @@
+"""Medians and quantiles, from the sorted elements. Gradients go to the elements that were taken."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._base.shapes import Axes
+from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._ops.chain import chain
+from nbtensor._ops.comparison import isfinite, isnan
+from nbtensor._ops.conversion import convert
+from nbtensor._ops.creation import full
+from nbtensor._ops.index import gather_along
+from nbtensor._ops.reduction import count, delivered, sum
+from nbtensor._ops.rounding import ceil, floor, round
+from nbtensor._ops.selection import where
+from nbtensor._ops.sort import sort
+from nbtensor._ops.views import moveaxis
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+Method = Literal["linear", "lower", "higher", "midpoint", "nearest"]
+
+# Where each method reads the sorted elements, for the exact position.
+_POSITIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "linear": lambda position: position,
+    "lower": floor,
+    "higher": ceil,
+    "midpoint": lambda position: (floor(position) + ceil(position)) / 2,
+    "nearest": round,
+}
+
+
+def quantile(
+    x: TensorLike,
+    q: TensorLike,
+    /,
+    axis: Axes = None,
+    *,
+    method: Method = "linear",
+    keepdims: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return the value that a fraction `q` of the elements lie below, or NaN if one of them is NaN.
+
+    Parameters
+    ----------
+    q
+        From 0 to 1. Its axes come first in the result.
+    method
+        What to give between two elements. Integers give float64 with every method.
+
+    Examples
+    --------
+    >>> nbt.quantile([1, 2, 3, 10], [0.5, 1.0])
+    Tensor([ 2.5, 10. ])
+    """
+    return _quantile(x, q, axis, method, keepdims, out, "quantile")
+
+
+def nanquantile(
+    x: TensorLike,
+    q: TensorLike,
+    /,
+    axis: Axes = None,
+    *,
+    method: Method = "linear",
+    keepdims: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return the `quantile` of what is not NaN.
+
+    Examples
+    --------
+    >>> nbt.nanquantile([0.0, nbt.nan, 4.0], 0.25)
+    Tensor(1.)
+    """
+    return _quantile(x, q, axis, method, keepdims, out, "nanquantile")
+
+
+def median(
+    x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """Return the middle element, or the mean of the middle two. It is NaN if any element is.
+
+    Examples
+    --------
+    >>> nbt.median([[1, 9, 2], [4, 4, 7]], axis=1)
+    Tensor([2., 4.])
+    """
+    return _quantile(x, 0.5, axis, "linear", keepdims, out, "median")
+
+
+def nanmedian(
+    x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """Return the `median` of what is not NaN.
+
+    Examples
+    --------
+    >>> nbt.nanmedian([1.0, nbt.nan, 2.0])
+    Tensor(1.5)
+    """
+    return _quantile(x, 0.5, axis, "linear", keepdims, out, "nanmedian")
+
+
+def _quantile(
+    x: TensorLike, q: TensorLike, axis: Axes, method: str, keepdims: bool, out: Tensor | None, op: str
+) -> Tensor:
+    x = as_tensor(x, op)
+    dtypes.require_real(x.dtype, op)
+    axes, q = shapes.as_axes(axis, x.ndim, op), convert(q, dtypes.float64, x.device, None, False, op)
+    if method not in _POSITIONS:
+        raise ValueError(f"{op}: method must be one of {', '.join(map(repr, _POSITIONS))}, not {method!r}")
+    if not ((q >= 0) & (q <= 1)).all():
+        raise ValueError(f"{op}: q must be from 0 to 1, not {q.tolist()}")
+    shape, dtype, size = (
+        q.shape + shapes.collapsed(x.shape, axes, keepdims),
+        dtypes.averaged(x.dtype),
+        count(x.shape, axes),
+    )
+    if not x.size:
+        return delivered(full(shape, math.nan, dtype, device=x.device), out, op)
+    lines = sort(moveaxis(x, axes, range(-len(axes), 0)).reshape(-1, size))
+    spoilt = isnan(lines[:, -1:])
+    skips = op.startswith("nan") and spoilt.any()
+    last: Any = (sum(~isnan(lines), -1, keepdims=True) - 1).clip(0) if skips else size - 1
+    found = _read_between(lines, _POSITIONS[method](q.reshape(1, -1) * last), last)
+    if not skips:
+        found = where(spoilt, math.nan, found)
+    return delivered(found.T.astype(dtype).reshape(shape), out, op)
+
+
+def _read_between(lines: Tensor, positions: Tensor, last: Any) -> Tensor:
+    """Interpolate in float64, from the nearer end, so that the ends are exact and infinities stay."""
+    below = floor(positions).astype(dtypes.int64).clip(max=last - 1).clip(0)
+    fraction = positions - below
+    low, high = (
+        gather_along(lines, index, 1).astype(dtypes.float64) for index in (below, (below + 1).clip(max=last))
+    )
+    gap = high - low
+    between = where(fraction < 0.5, low + fraction * gap, high - (1 - fraction) * gap)
+    return where(isfinite(gap), between, chain(1 - fraction, low) + chain(fraction, high))

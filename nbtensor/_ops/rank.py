@@ -1,0 +1,133 @@
+"""Determinants, rank and the pseudo-inverse: what stays defined for a singular matrix."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from nbtensor._base import shapes
+from nbtensor._base.dtypes import Array
+from nbtensor._core.apply import apply, kernels_for
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import TensorLike, as_tensor, wrap
+from nbtensor._ops.chain import chain
+from nbtensor._ops.factorizations import svd, svdvals
+from nbtensor._ops.float_parts import conj
+from nbtensor._ops.reduction import products_of_others, sum
+from nbtensor._ops.selection import where
+from nbtensor._ops.solvers import in_precision_of, inv, lapack_operand
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+def _det_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    """The cofactors. Without an inverse, they come from the singular values."""
+    if ((out != 0) & (abs(out) < math.inf)).all():
+        return chain(g, out)[..., None, None] * inv(x).mT
+    return chain(g[..., None, None], apply(_COFACTORS, x))
+
+
+def _cofactors(_: Any, x: Array) -> Array:
+    u, s, vh = svd(wrap(x))
+    return (det(u @ vh)[..., None, None] * (u * products_of_others(s)[..., None, :] @ vh))._data
+
+
+def _no_second_derivative(g: Tensor) -> Tensor:
+    raise NotImplementedError("det: only its first derivative is available at a singular matrix")
+
+
+_DET = Primitive("det", lambda kernels, x: kernels.linalg.call("det", x), _det_rule)
+_COFACTORS = Primitive("det", _cofactors, _no_second_derivative)
+
+
+def det(x: TensorLike, /) -> Tensor:
+    """Return the determinant of each matrix.
+
+    Examples
+    --------
+    >>> nbt.linalg.det([[2.0, 1.0], [0.0, 1.0]])
+    Tensor(2.)
+    """
+    return in_precision_of(x, apply(_DET, lapack_operand(x, "det")))
+
+
+class SignedLogarithm(NamedTuple):
+    """The result of `slogdet`."""
+
+    sign: Tensor
+    logabsdet: Tensor
+
+
+_LOGABSDET = Primitive(
+    "slogdet", lambda _, x, *, value: value.copy(), lambda g, x: chain(g[..., None, None], inv(x).mT)
+)
+
+
+def slogdet(x: TensorLike, /) -> SignedLogarithm:
+    """Return the sign of the determinant, and the logarithm of its size, which does not overflow.
+
+    Examples
+    --------
+    >>> nbt.linalg.slogdet([[0.0, 1.0], [1.0, 0.0]])
+    SignedLogarithm(sign=Tensor(-1.), logabsdet=Tensor(0.))
+    """
+    a = lapack_operand(x, "slogdet")
+    sign, value = kernels_for(a.device).linalg.call("slogdet", a._data)
+    return SignedLogarithm(
+        *(in_precision_of(x, part) for part in (wrap(sign, a.device), apply(_LOGABSDET, a, value=value)))
+    )
+
+
+def matrix_rank(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
+    """Return how many singular values are above `rtol` times the greatest.
+
+    By default `rtol` is the longer side times the precision of the dtype that LAPACK works in.
+
+    Examples
+    --------
+    >>> nbt.linalg.matrix_rank([[1.0, 2.0], [2.0, 4.0]])
+    Tensor(1)
+    """
+    a = lapack_operand(x, "matrix_rank", square=False).detach()
+    return sum(_significant(svdvals(a), _tolerance(a, rtol, "matrix_rank")), -1)
+
+
+def _pseudo_inverse(_: Any, x: Array, rtol: Array) -> Array:
+    u, s, vh = svd(wrap(x), full_matrices=False)
+    inverse = vh.mT * where(_significant(s, wrap(rtol)), 1 / s, 0)[..., None, :] @ u.mT
+    return (conj(inverse) if x.dtype.kind == "c" else inverse)._data
+
+
+def _pinv_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    """At constant rank."""
+    left, right = g.mT @ out @ out.mT, out.mT @ out @ g.mT
+    return left - x @ (out @ left) + right - (right @ out) @ x - out.mT @ g @ out.mT
+
+
+_PINV = Primitive("pinv", _pseudo_inverse, _pinv_rule)
+
+
+def pinv(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
+    """Return the pseudo-inverse, taking the singular values that `matrix_rank` does not count as zero.
+
+    Examples
+    --------
+    >>> nbt.linalg.pinv([[2.0, 0.0], [0.0, 0.0]])
+    Tensor([[0.5, 0. ],
+            [0. , 0. ]])
+    """
+    a = lapack_operand(x, "pinv", square=False)
+    return in_precision_of(x, apply(_PINV, a, _tolerance(a, rtol, "pinv")))
+
+
+def _tolerance(x: Tensor, rtol: TensorLike | None, op: str) -> Tensor:
+    tolerance = as_tensor(max(x.shape[-2:]) * np.finfo(x.dtype).eps if rtol is None else rtol, op, x.device)
+    shapes.broadcast(op, tolerance.shape, x.shape[:-2])
+    return tolerance
+
+
+def _significant(values: Tensor, rtol: Tensor) -> Tensor:
+    return ~(values <= rtol[..., None] * values[..., :1])

@@ -1,0 +1,159 @@
+"""Tensors that repeat, shift or extend the elements of another."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from nbtensor._base import shapes
+from nbtensor._base.shapes import Axes
+from nbtensor._core.state import TensorLike, as_tensor, as_tensors
+from nbtensor._ops.conversion import convert
+from nbtensor._ops.index import take
+from nbtensor._ops.join import concat
+from nbtensor._ops.views import broadcast_arrays, broadcast_to, expand_dims, sliced
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+def tile(x: TensorLike, repetitions: int | Sequence[int], /) -> Tensor:
+    """Return `x` laid end to end so many times along each axis, counted from the last.
+
+    Examples
+    --------
+    >>> nbt.tile([1, 2], (2, 2))
+    Tensor([[1, 2, 1, 2],
+            [1, 2, 1, 2]])
+    """
+    x, counts = as_tensor(x, "tile"), shapes.as_shape(repetitions, "tile")
+    pairs = list(itertools.zip_longest(counts[::-1], x.shape[::-1], fillvalue=1))[::-1]
+    spaced = x.reshape([n for _, size in pairs for n in (1, size)])
+    spread = broadcast_to(spaced, [n for pair in pairs for n in pair])
+    return spread.reshape([count * size for count, size in pairs], copy=True)
+
+
+def repeat(x: TensorLike, repeats: TensorLike, /, axis: int | None = None) -> Tensor:
+    """Return each slice along `axis` so many times: one count for all, or one each. None flattens first.
+
+    Examples
+    --------
+    >>> nbt.repeat([1, 2], [3, 1])
+    Tensor([1, 1, 1, 2])
+    """
+    x, counts = as_tensors((x, repeats), "repeat")
+    x, axis = (x.reshape(-1), 0) if axis is None else (x, shapes.as_axis(axis, x.ndim, "repeat"))
+    size = x.shape[axis]
+    if counts.size and counts.dtype.kind not in "iu":
+        raise TypeError(f"repeat: the counts must be integers, not {counts.dtype}")
+    if counts.shape not in ((), (1,), (size,)) or (counts < 0).any():
+        raise ValueError(f"repeat: needs 1 or {size} counts, none of them negative, not {counts!r:.60}")
+    if counts.size != 1:
+        return take(x, np.repeat(np.arange(size), counts._data.astype(np.int64)), axis)
+    before, count, after = x.shape[:axis], counts.item(), x.shape[axis + 1 :]
+    spread = broadcast_to(expand_dims(x, axis + 1), (*before, size, count, *after))
+    return spread.reshape((*before, size * count, *after), copy=True)
+
+
+def roll(x: TensorLike, /, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
+    """Return `x` moved on by `shift` along `axis`, with what falls off the end put at the start.
+
+    None rolls the flattened tensor, and restores the shape.
+
+    Examples
+    --------
+    >>> nbt.roll([1, 2, 3, 4], 1)
+    Tensor([4, 1, 2, 3])
+    """
+    x = result = as_tensor(x, "roll")
+    if axis is None:
+        return roll(x.reshape(-1), shift, 0).reshape(x.shape)
+    shifts, axes = shapes.as_ints(shift, "shift", "roll"), shapes.as_ints(axis, "axis", "roll")
+    if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
+        raise ValueError(f"roll: shift {shift} and axis {axis} must be equally many, or one of them single")
+    for step, along in zip(shifts * len(axes) if len(shifts) == 1 else shifts, itertools.cycle(axes)):
+        along = shapes.as_axis(along, x.ndim, "roll")
+        cut = -step % max(1, x.shape[along])
+        result = concat([sliced(result, along, cut, None), sliced(result, along, None, cut)], along)
+    return x.copy() if result is x else result
+
+
+def pad(
+    x: TensorLike,
+    /,
+    pad_width: int | Sequence[int] | Sequence[Sequence[int]],
+    mode: Literal["constant", "edge", "reflect", "symmetric", "wrap"] = "constant",
+    *,
+    constant_values: TensorLike = 0,
+) -> Tensor:
+    """Return `x` with more elements before and after each axis.
+
+    Parameters
+    ----------
+    pad_width, constant_values
+        One number, a pair (before, after), or a pair for each axis.
+    mode
+        "edge" repeats the outermost element. "reflect" mirrors about it, and "symmetric" about the border.
+        "wrap" continues from the other end.
+
+    Examples
+    --------
+    >>> nbt.pad([1, 2, 3], (2, 1), "reflect")
+    Tensor([3, 2, 1, 2, 3, 2])
+    """
+    x = result = as_tensor(x, "pad")
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+        raise ValueError(
+            f"pad: mode must be 'constant', 'edge', 'reflect', 'symmetric' or 'wrap', not {mode!r}"
+        )
+    widths = _pairs(as_tensor(pad_width, "pad"), x.ndim, "pad_width").tolist()
+    fills = _pairs(convert(constant_values, x.dtype, x.device, None, False, "pad"), x.ndim, "constant_values")
+    for axis, pair in enumerate(shapes.as_shape(pair, "pad") for pair in widths):
+        if not any(pair):
+            continue
+        if mode == "constant":
+            ends = [
+                broadcast_to(fills[axis, k], (*result.shape[:axis], pair[k], *x.shape[axis + 1 :]))
+                for k in (0, 1)
+            ]
+        elif size := x.shape[axis]:
+            sources = np.pad(np.arange(size), pair, mode)
+            ends = [take(result, part, axis) for part in (sources[: pair[0]], sources[pair[0] + size :])]
+        else:
+            raise ValueError(
+                f"pad: axis {axis} of shape {x.shape} has no element for mode {mode!r} to repeat"
+            )
+        result = concat([ends[0], result, ends[1]], axis)
+    return x.copy() if result is x else result
+
+
+def _pairs(given: Tensor, ndim: int, what: str) -> Tensor:
+    if not shapes.broadcasts_to(given.shape, (ndim, 2)):
+        raise ValueError(f"pad: {what} must be a number, a pair, or {ndim} pairs, not of shape {given.shape}")
+    return broadcast_to(given, (ndim, 2))
+
+
+def meshgrid(*tensors: TensorLike, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:
+    """Return the coordinates of each point of the grid that these vectors span.
+
+    With "xy", the first vector runs along the second axis, as x does in a plot. With "ij", they go in order.
+
+    Examples
+    --------
+    >>> nbt.meshgrid([1, 2, 3], [10, 20])[0]
+    Tensor([[1, 2, 3],
+            [1, 2, 3]])
+    """
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"meshgrid: indexing must be 'xy' or 'ij', not {indexing!r}")
+    axes = list(range(len(tensors)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    lines = [
+        x.reshape([x.size if k == axis else 1 for k in range(len(axes))])
+        for x, axis in zip(as_tensors(tensors, "meshgrid"), axes, strict=True)
+    ]
+    return tuple(grid.copy() for grid in broadcast_arrays(*lines))

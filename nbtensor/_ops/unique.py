@@ -1,0 +1,111 @@
+"""The distinct elements of a tensor, in rising order. Each NaN counts as distinct, and they come last."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from nbtensor._base import dtypes
+from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._ops.creation import empty_like, ones
+from nbtensor._ops.cumulative import cumulative_sum, diff
+from nbtensor._ops.float_parts import imag, real
+from nbtensor._ops.index import nonzero
+from nbtensor._ops.sort import argsort, sort
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+class UniqueAll(NamedTuple):
+    """The result of `unique_all`."""
+
+    values: Tensor
+    indices: Tensor
+    inverse_indices: Tensor
+    counts: Tensor
+
+
+class UniqueCounts(NamedTuple):
+    """The result of `unique_counts`."""
+
+    values: Tensor
+    counts: Tensor
+
+
+class UniqueInverse(NamedTuple):
+    """The result of `unique_inverse`."""
+
+    values: Tensor
+    inverse_indices: Tensor
+
+
+def unique_values(x: TensorLike, /) -> Tensor:
+    """Return the distinct elements. The gradient goes to the first of each.
+
+    Examples
+    --------
+    >>> nbt.unique_values([3, 1, 3])
+    Tensor([1, 3])
+    """
+    ordered = _sorted(as_tensor(x, "unique_values"))
+    return ordered[_starts(ordered)]
+
+
+def unique_counts(x: TensorLike, /) -> UniqueCounts:
+    """Return the distinct elements, and how often each is there.
+
+    Examples
+    --------
+    >>> nbt.unique_counts([3, 1, 3])
+    UniqueCounts(values=Tensor([1, 3]), counts=Tensor([1, 2]))
+    """
+    ordered = _sorted(as_tensor(x, "unique_counts"))
+    (firsts,) = nonzero(_starts(ordered))
+    return UniqueCounts(ordered[firsts], diff(firsts, append=ordered.size))
+
+
+def unique_inverse(x: TensorLike, /) -> UniqueInverse:
+    """Return the distinct elements, and the indices into them that give `x` back.
+
+    Examples
+    --------
+    >>> nbt.unique_inverse([3, 1, 3])
+    UniqueInverse(values=Tensor([1, 3]), inverse_indices=Tensor([1, 0, 1]))
+    """
+    found = unique_all(as_tensor(x, "unique_inverse"))
+    return UniqueInverse(found.values, found.inverse_indices)
+
+
+def unique_all(x: TensorLike, /) -> UniqueAll:
+    """Return the distinct elements, where each first is in C order, the inverse indices, and the counts.
+
+    Examples
+    --------
+    >>> nbt.unique_all([3, 1, 3]).indices
+    Tensor([1, 0])
+    """
+    x = as_tensor(x, "unique_all")
+    order = _order(x.reshape(-1))
+    ordered, inverse = x.reshape(-1)[order], empty_like(order)
+    starts = _starts(ordered)
+    (firsts,) = nonzero(starts)
+    inverse[order] = cumulative_sum(starts) - 1
+    return UniqueAll(ordered[firsts], order[firsts], inverse.reshape(x.shape), diff(firsts, append=x.size))
+
+
+def _order(flat: Tensor) -> Tensor:
+    if flat.dtype.kind != "c":
+        return argsort(flat)
+    by_imag = argsort(imag(flat))
+    return by_imag[argsort(real(flat)[by_imag])]
+
+
+def _sorted(x: Tensor) -> Tensor:
+    flat = x.reshape(-1)
+    return flat[_order(flat)] if x.dtype.kind == "c" else sort(flat)
+
+
+def _starts(ordered: Tensor) -> Tensor:
+    starts = ones(ordered.shape, dtypes.bool_, device=ordered.device)
+    starts[1:] = ordered[1:] != ordered[:-1]
+    return starts

@@ -1,0 +1,16 @@
+"""Settings that steer small test arrays down each path: tuning sizes, and a thread count."""
+
+# Sizes so small that arrays of a few dozen elements meet many tiles, tasks, segments, slabs and buckets.
+MINIATURE = {
+    "small_size": 0,
+    "task_size": 8,
+    "tile_bytes": 256,
+    "slab_results": 6,
+    "fused_rows": (4, 1000),
+    "long_row": 40,
+    "bucket_size": 8,
+    "shared_products": (1, 1 << 32),
+    "product_task": 1,
+    "cache_bytes": lambda: 0,
+}
+PATHS = {"small": ({}, 2), "serial": ({"small_size": 0}, 1), "parallel": (MINIATURE, 3)}
