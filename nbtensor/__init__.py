@@ -68,7 +68,7 @@ from nbtensor._ops.creation import (
     zeros,
     zeros_like,
 )
-from nbtensor._ops.cumulative import cumulative_prod, cumulative_sum, diff, trapezoid
+from nbtensor._ops.cumulative import cumprod, cumsum, cumulative_prod, cumulative_sum, diff, trapezoid
 from nbtensor._ops.data_types import NamespaceInfo as __array_namespace_info__  # noqa: F401
 from nbtensor._ops.data_types import can_cast, finfo, iinfo, isdtype, result_type
 from nbtensor._ops.diagonals import diag, tril, triu
@@ -91,9 +91,12 @@ from nbtensor._ops.logic import (
     logical_xor,
 )
 from nbtensor._ops.matmul import matmul
+from nbtensor._ops.moments import mean, std, var
 from nbtensor._ops.nan_reduction import (
     nanargmax,
     nanargmin,
+    nancumprod,
+    nancumsum,
     nanmax,
     nanmean,
     nanmin,
@@ -105,7 +108,7 @@ from nbtensor._ops.nan_reduction import (
 from nbtensor._ops.norm import normalize
 from nbtensor._ops.products import dot, outer, tensordot, vecdot
 from nbtensor._ops.quantile import median, nanmedian, nanquantile, quantile
-from nbtensor._ops.reduction import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
+from nbtensor._ops.reduction import all, any, argmax, argmin, max, min, prod, sum
 from nbtensor._ops.repetition import meshgrid, pad, repeat, roll, tile
 from nbtensor._ops.rounding import ceil, floor, round, trunc
 from nbtensor._ops.search import bincount, count_nonzero, interp, isin, one_hot, searchsorted
@@ -127,6 +130,7 @@ from nbtensor._ops.views import (
     reshape,
     squeeze,
     swapaxes,
+    transpose,
 )
 from nbtensor._runtime.buffer_pool import empty_cache
 from nbtensor._runtime.thread_count import get_num_threads, set_num_threads
@@ -149,24 +153,25 @@ __all__ = [
     "bincount", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
     "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "cbrt", "ceil",
     "clip", "complex64", "complex128", "concat", "conj", "copy", "copysign", "cos", "cosh", "count_nonzero",
-    "cumulative_prod", "cumulative_sum", "custom_vjp", "diag", "diff", "digamma", "divide", "dot", "e",
-    "einsum", "empty", "empty_cache", "empty_like", "equal", "erf", "erfc", "exp", "expand_dims", "expm1",
-    "eye", "fft", "finfo", "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack",
-    "full", "full_like", "get_num_threads", "grad", "greater", "greater_equal", "hessian", "hypot", "iinfo",
-    "imag", "index_add", "inf", "int8", "int16", "int32", "int64", "interp", "isclose", "isdtype", "isfinite",
-    "isin", "isinf", "isnan", "jacobian", "jvp", "less", "less_equal", "lgamma", "linalg", "linspace", "log",
-    "log1p", "log2", "log10", "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid",
-    "min", "minimum", "moveaxis", "multiply", "nan", "nanargmax", "nanargmin", "nanmax", "nanmean",
-    "nanmedian", "nanmin", "nanprod", "nanquantile", "nanstd", "nansum", "nanvar", "negative", "newaxis",
-    "nextafter", "no_grad", "nonzero", "normalize", "not_equal", "one_hot", "ones", "ones_like", "outer",
-    "pad", "permute_dims", "pi", "positive", "pow", "prod", "quant", "quantile", "random", "real",
-    "reciprocal", "relu", "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt",
-    "searchsorted", "set_num_threads", "sigmoid", "sign", "signbit", "sin", "sinh", "softmax", "softplus",
-    "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take",
-    "take_along_axis", "tan", "tanh", "tensordot", "tile", "top_k", "trapezoid", "tril", "triu", "trunc",
-    "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values",
-    "unstack", "value_and_grad", "var", "vecdot", "vjp", "where", "zeros", "zeros_like",
+    "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "custom_vjp", "diag", "diff", "digamma",
+    "divide", "dot", "e", "einsum", "empty", "empty_cache", "empty_like", "equal", "erf", "erfc", "exp",
+    "expand_dims", "expm1", "eye", "fft", "finfo", "flip", "float16", "float32", "float64", "floor",
+    "floor_divide", "from_dlpack", "full", "full_like", "get_num_threads", "grad", "greater", "greater_equal",
+    "hessian", "hypot", "iinfo", "imag", "index_add", "inf", "int8", "int16", "int32", "int64", "interp",
+    "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan", "jacobian", "jvp", "less", "less_equal",
+    "lgamma", "linalg", "linspace", "log", "log1p", "log2", "log10", "log_softmax", "logaddexp",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose",
+    "max", "maximum", "mean", "median", "meshgrid", "min", "minimum", "moveaxis", "multiply", "nan",
+    "nanargmax", "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean", "nanmedian", "nanmin",
+    "nanprod", "nanquantile", "nanstd", "nansum", "nanvar", "negative", "newaxis", "nextafter", "no_grad",
+    "nonzero", "normalize", "not_equal", "one_hot", "ones", "ones_like", "outer", "pad", "permute_dims", "pi",
+    "positive", "pow", "prod", "quant", "quantile", "random", "real", "reciprocal", "relu", "remainder",
+    "repeat", "reshape", "result_type", "roll", "round", "rsqrt", "searchsorted", "set_num_threads",
+    "sigmoid", "sign", "signbit", "sin", "sinh", "softmax", "softplus", "sort", "split", "sqrt", "square",
+    "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
+    "tensordot", "tile", "top_k", "transpose", "trapezoid", "tril", "triu", "trunc", "uint8", "uint16",
+    "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack",
+    "value_and_grad", "var", "vecdot", "vjp", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
 

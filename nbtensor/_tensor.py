@@ -30,6 +30,7 @@ from nbtensor._ops import (
     index,
     logic,
     matmul,
+    moments,
     products,
     reduction,
     repetition,
@@ -189,7 +190,7 @@ class Tensor(TensorState):
 
     def transpose(self, *axes: int | Sequence[int]) -> Tensor:
         """Return a view with the axes in this order, or by default in reverse."""
-        return views.permute_dims(self, _unpacked(axes) if axes else range(self.ndim)[::-1])
+        return views.transpose(self, _unpacked(axes) if axes else None)
 
     def flatten(self) -> Tensor:
         """Return a copy with one axis."""
@@ -372,7 +373,8 @@ class Tensor(TensorState):
     repeat = repetition.repeat
     conj = float_parts.conj
     dot = products.dot
-    cumulative_sum = cumulative.cumulative_sum
+    cumprod = cumulative.cumprod
+    cumsum = cumulative.cumsum
     abs = arithmetic.abs
     sqrt = arithmetic.sqrt
     square = arithmetic.square
@@ -390,12 +392,12 @@ class Tensor(TensorState):
     argmax = reduction.argmax
     argmin = reduction.argmin
     max = reduction.max
-    mean = reduction.mean
+    mean = moments.mean
     min = reduction.min
     prod = reduction.prod
-    std = reduction.std
+    std = moments.std
     sum = reduction.sum
-    var = reduction.var
+    var = moments.var
     nonzero = index.nonzero
     take = index.take
     log_softmax = softmax.log_softmax

@@ -21,7 +21,7 @@ def assert_same(tensor, expected):
 def assert_close(tensor, expected, ulps=32):
     """As `assert_same`, but floats may differ by `ulps` of their own size or of 1."""
     expected = np.asarray(expected)
-    if expected.dtype.kind != "f":
+    if expected.dtype.kind not in "fc":
         return assert_same(tensor, expected)
     tolerance = ulps * np.finfo(expected.dtype).eps
     np.testing.assert_allclose(tensor.numpy(), expected, tolerance, tolerance, strict=True)
@@ -41,7 +41,9 @@ def assert_gradients(function, arrays, order=1, seed=0):
 
     def slopes(*inputs):
         found = projected(*inputs).gradient(*inputs, create_graph=True)
-        return nbt.concat(found, axis=None) + sum(0 * x.sum() for x in inputs)  # tracked even if constant
+        return nbt.concat(found, axis=None) + sum(
+            0 * nbt.nansum(x) for x in inputs
+        )  # tracked even if constant
 
     inputs = list(map(tracked, arrays))
     for k, slope in enumerate(projected(*inputs).gradient(*inputs)):
@@ -51,6 +53,10 @@ def assert_gradients(function, arrays, order=1, seed=0):
         ends = [projected(*map(tracked, point)).item() for point in moved]
         expected = (ends[0] - ends[1]) / (2 * step)
         np.testing.assert_allclose((slope.numpy() * direction).sum(), expected, rtol=1e-5, atol=1e-6)
+        if order > 1:
+            tangents = [direction if j == k else np.zeros(a.shape) for j, a in enumerate(arrays)]
+            forward = nbt.jvp(projected, arrays, tangents)[1]
+            np.testing.assert_allclose(forward, expected, rtol=1e-5, atol=1e-6)
     if order > 1:
         assert_gradients(slopes, arrays, order - 1, seed + 1)
 

@@ -35,7 +35,11 @@ def test_manual_examples(page):
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed == 0
 
 
-@pytest.mark.parametrize("module", [nbt, nbt.linalg, nbt.quant], ids=lambda module: module.__name__)
+@pytest.mark.parametrize(
+    "module",
+    [nbt, nbt.autograd, nbt.fft, nbt.linalg, nbt.quant, nbt.random],
+    ids=lambda module: module.__name__,
+)
 def test_every_public_function_has_an_example(module):
     functions = [value for name in module.__all__ if inspect.isfunction(value := getattr(module, name))]
     assert [function.__name__ for function in functions if ">>>" not in (function.__doc__ or "")] == []

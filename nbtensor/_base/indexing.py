@@ -70,7 +70,8 @@ def parse(key: Sequence[Any], shape: Shape, op: str) -> Selection:
             view.append(item)
             places.append(place)
         elif type(item) is np.ndarray:
-            if item.dtype.kind == "b" and item.shape != shape[axis : axis + span]:
+            pairs = zip(item.shape, shape[axis:], strict=False)
+            if item.dtype.kind == "b" and any(own not in (size, 0) for own, size in pairs):
                 raise IndexError(
                     f"{op}: a mask of shape {item.shape} does not match {shape} from axis {axis}"
                 )

@@ -25,11 +25,12 @@ _SAME_UFUNCS = """
 """
 _SAME_FUNCTIONS = """
     all allclose any argmax argmin argsort astype bincount broadcast_arrays broadcast_to concat copy
-    count_nonzero cumulative_prod cumulative_sum diag diff dot empty_like expand_dims flip full_like imag
-    interp isclose isin matrix_transpose max mean median meshgrid min moveaxis nanargmax nanargmin nanmax
-    nanmean nanmedian nanmin nanprod nanquantile nansum nonzero ones_like outer pad prod quantile real
-    repeat reshape roll round searchsorted sort squeeze stack sum swapaxes take take_along_axis tensordot
-    tile trapezoid tril triu unique_all unique_counts unique_inverse unique_values unstack zeros_like
+    count_nonzero cumprod cumsum cumulative_prod cumulative_sum diag diff dot empty_like expand_dims flip
+    full_like imag interp isclose isin matrix_transpose max mean median meshgrid min moveaxis nanargmax
+    nanargmin nancumprod nancumsum nanmax nanmean nanmedian nanmin nanprod nanquantile nanstd nansum nanvar
+    nonzero ones_like outer pad prod quantile real repeat reshape roll round searchsorted sort squeeze stack
+    std sum swapaxes take take_along_axis tensordot tile transpose trapezoid tril triu unique_all
+    unique_counts unique_inverse unique_values unstack var zeros_like
 """
 _SAME_LINALG = """
     cholesky cross det diagonal eigh eigvalsh inv matmul matrix_norm matrix_power matrix_transpose norm qr
@@ -44,16 +45,6 @@ SCIPY_UFUNCS = {
     "psi": nbt.digamma,
     "cbrt": nbt.cbrt,
 }
-
-
-def _spread(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda a, axis=None, *, ddof=0, **rest: function(a, axis, **{"correction": ddof, **rest})
-
-
-def _flattening(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda a, axis=None, dtype=None, out=None: function(
-        nbt.reshape(a, -1) if axis is None else a, axis, dtype=dtype, out=out
-    )
 
 
 def _on_two_axes(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -76,7 +67,6 @@ TABLE: dict[Any, Callable[..., Any]] = {
     **{getattr(np, name): getattr(nbt, name) for name in (_SAME_UFUNCS + _SAME_FUNCTIONS).split()},
     **{getattr(np.linalg, name): getattr(nbt.linalg, name) for name in _SAME_LINALG.split()},
     **{getattr(np.fft, name): getattr(nbt.fft, name) for name in nbt.fft.__all__},
-    **{getattr(np, name): _spread(getattr(nbt, name)) for name in ("std", "var", "nanstd", "nanvar")},
     np.amax: nbt.max,
     np.amin: nbt.min,
     np.append: lambda arr, values, axis=None: nbt.concat([arr, values], axis),
@@ -87,8 +77,6 @@ TABLE: dict[Any, Callable[..., Any]] = {
         [x if np.ndim(x) > 1 else nbt.reshape(x, (-1, 1)) for x in tup], 1
     ),
     np.cross: lambda a, b: nbt.linalg.cross(a, b),
-    np.cumprod: _flattening(nbt.cumulative_prod),
-    np.cumsum: _flattening(nbt.cumulative_sum),
     np.diagonal: _on_two_axes(nbt.linalg.diagonal),
     np.einsum: lambda *operands, optimize=False: nbt.einsum(*operands),
     np.hstack: _hstack,
@@ -101,7 +89,6 @@ TABLE: dict[Any, Callable[..., Any]] = {
     np.size: lambda a: a.size,
     np.split: lambda *arguments, **options: list(nbt.split(*arguments, **options)),
     np.trace: _on_two_axes(nbt.linalg.trace),
-    np.transpose: lambda a, axes=None: a.T if axes is None else nbt.permute_dims(a, axes),
     np.vstack: lambda tup: nbt.concat([_at_least(2, x) for x in tup]),
     np.where: lambda condition, *choices: (
         nbt.where(condition, *choices) if choices else nbt.nonzero(condition)

@@ -14,7 +14,7 @@ from nbtensor._ops.chain import chain
 from nbtensor._ops.creation import full, ones_like
 from nbtensor._ops.join import concat
 from nbtensor._ops.reduction import delivered, sum, total_type
-from nbtensor._ops.views import broadcast_to, flip, moveaxis, sliced
+from nbtensor._ops.views import broadcast_to, flip, moveaxis, reshape, sliced
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -84,6 +84,32 @@ def cumulative_prod(
     Tensor([1, 2, 6])
     """
     return _running(_CUMULATIVE_PROD, x, axis, dtype, 1 if include_initial else None, out)
+
+
+def cumsum(
+    x: TensorLike, /, axis: int | None = None, *, dtype: DTypeLike | None = None, out: Tensor | None = None
+) -> Tensor:
+    """Return `cumulative_sum`, as NumPy spells it. None flattens first.
+
+    Examples
+    --------
+    >>> nbt.cumsum([[1, 2], [3, 4]])
+    Tensor([ 1,  3,  6, 10])
+    """
+    return cumulative_sum(reshape(x, -1) if axis is None else x, axis, dtype=dtype, out=out)
+
+
+def cumprod(
+    x: TensorLike, /, axis: int | None = None, *, dtype: DTypeLike | None = None, out: Tensor | None = None
+) -> Tensor:
+    """Return `cumulative_prod`, as NumPy spells it. None flattens first.
+
+    Examples
+    --------
+    >>> nbt.cumprod([[1, 2], [3, 4]])
+    Tensor([ 1,  2,  6, 24])
+    """
+    return cumulative_prod(reshape(x, -1) if axis is None else x, axis, dtype=dtype, out=out)
 
 
 def _running(

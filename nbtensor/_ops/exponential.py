@@ -45,7 +45,16 @@ def exp(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _EXP.unary(x, out)
 
 
-_EXPM1 = Elementwise("expm1", "expm1(x)", np.expm1, lambda g, x: chain(g, exp(x)))
+def _expm1(x: Array) -> Array:
+    """NumPy's gives NaN for complex numbers whose exponential is defined."""
+    return (
+        np.where(np.isfinite(x) & (x != 0), np.expm1(x), np.exp(x) - 1)
+        if x.dtype.kind == "c"
+        else np.expm1(x)
+    )
+
+
+_EXPM1 = Elementwise("expm1", "expm1(x)", _expm1, lambda g, x: chain(g, exp(x)), signature=floating)
 
 
 def expm1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:

@@ -73,7 +73,11 @@ class Selected:
 
     def whole_mask(self) -> Tensor | None:
         """The only pick, if it is a mask over all of the view."""
-        if len(self.picks) == 1 and self.picks[0].dtype.kind == "b" and self.picks[0].ndim == self.view.ndim:
+        if (
+            len(self.picks) == 1
+            and self.picks[0].dtype.kind == "b"
+            and self.picks[0].shape == self.view.shape
+        ):
             return self.picks[0]
         return None
 

@@ -12,20 +12,9 @@ from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._ops.chain import chain, chain_over
 from nbtensor._ops.comparison import isnan
-from nbtensor._ops.reduction import (
-    Reduction,
-    argmax,
-    argmin,
-    kept,
-    max,
-    mean,
-    min,
-    prod,
-    shared_among,
-    std,
-    sum,
-    var,
-)
+from nbtensor._ops.cumulative import cumprod, cumsum
+from nbtensor._ops.moments import either_correction, for_moment, mean, std, var
+from nbtensor._ops.reduction import Reduction, argmax, argmin, kept, max, min, prod, shared_among, sum
 from nbtensor._ops.selection import where
 
 if TYPE_CHECKING:
@@ -89,6 +78,32 @@ def nanprod(
     return prod(_replaced(as_tensor(x, "nanprod"), 1), axis, dtype=dtype, keepdims=keepdims, out=out)
 
 
+def nancumsum(
+    x: TensorLike, /, axis: int | None = None, *, dtype: DTypeLike | None = None, out: Tensor | None = None
+) -> Tensor:
+    """Return `cumsum`, with NaN taken as 0.
+
+    Examples
+    --------
+    >>> nbt.nancumsum([2.0, nbt.nan, 3.0])
+    Tensor([2., 2., 5.])
+    """
+    return cumsum(_replaced(as_tensor(x, "nancumsum"), 0), axis, dtype=dtype, out=out)
+
+
+def nancumprod(
+    x: TensorLike, /, axis: int | None = None, *, dtype: DTypeLike | None = None, out: Tensor | None = None
+) -> Tensor:
+    """Return `cumprod`, with NaN taken as 1.
+
+    Examples
+    --------
+    >>> nbt.nancumprod([2.0, nbt.nan, 3.0])
+    Tensor([2., 2., 6.])
+    """
+    return cumprod(_replaced(as_tensor(x, "nancumprod"), 1), axis, dtype=dtype, out=out)
+
+
 def _replaced(x: Tensor, value: int) -> Tensor:
     return where(isnan(x), value, x) if x.dtype.kind in "fVc" else x
 
@@ -101,7 +116,13 @@ _NANMEAN = Reduction(
 
 
 def nanmean(
-    x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    *,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Return the `mean` of what is not NaN.
 
@@ -110,6 +131,7 @@ def nanmean(
     >>> nbt.nanmean([1.0, nbt.nan, 2.0])
     Tensor(1.5)
     """
+    x = for_moment(x, dtype, "nanmean")
     if _has_no_nan(x, "nanmean"):
         return mean(x, axis, keepdims=keepdims, out=out)
     return _NANMEAN(x, axis, keepdims, out)
@@ -143,6 +165,8 @@ def nanvar(
     axis: Axes = None,
     *,
     correction: float = 0,
+    ddof: float = 0,
+    dtype: DTypeLike | None = None,
     keepdims: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -153,9 +177,10 @@ def nanvar(
     >>> nbt.nanvar([1.0, nbt.nan, 5.0])
     Tensor(4.)
     """
+    x, correction = for_moment(x, dtype, "nanvar"), either_correction(correction, ddof, "nanvar")
     if _has_no_nan(x, "nanvar"):
         return var(x, axis, correction=correction, keepdims=keepdims, out=out)
-    return _NANVAR(x, axis, keepdims, out, correction=float(correction))
+    return _NANVAR(x, axis, keepdims, out, correction=correction)
 
 
 def nanstd(
@@ -164,6 +189,8 @@ def nanstd(
     axis: Axes = None,
     *,
     correction: float = 0,
+    ddof: float = 0,
+    dtype: DTypeLike | None = None,
     keepdims: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -174,9 +201,10 @@ def nanstd(
     >>> nbt.nanstd([1.0, nbt.nan, 5.0])
     Tensor(2.)
     """
+    x, correction = for_moment(x, dtype, "nanstd"), either_correction(correction, ddof, "nanstd")
     if _has_no_nan(x, "nanstd"):
         return std(x, axis, correction=correction, keepdims=keepdims, out=out)
-    return _NANSTD(x, axis, keepdims, out, correction=float(correction))
+    return _NANSTD(x, axis, keepdims, out, correction=correction)
 
 
 def _extreme_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape) -> Tensor:

@@ -5,7 +5,6 @@ Floats are accumulated in float64, in an order that does not depend on the numbe
 
 from __future__ import annotations
 
-import builtins
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -18,7 +17,7 @@ from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive, Rule
 from nbtensor._core.state import TensorLike, as_target, as_tensor
-from nbtensor._ops.chain import chain, chain_over
+from nbtensor._ops.chain import chain
 from nbtensor._ops.creation import ones_like
 from nbtensor._ops.join import concat
 from nbtensor._ops.selection import where
@@ -154,83 +153,6 @@ def prod(
     Tensor(24)
     """
     return _PROD(x, axis, keepdims, out, dtype=total_type(x, dtype, out, "prod"))
-
-
-_MEAN = Reduction(
-    "mean",
-    lambda kernels, x, axes: kernels.statistics.mean(x, axes, dtypes.averaged(x.dtype)),
-    lambda g, shapes, axes: broadcast_to(kept(g, shapes[0], axes) / count(shapes[0], axes), shapes[0]),
-)
-
-
-def mean(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None) -> Tensor:
-    """Return the mean, which is NaN for no elements. Integers give float64.
-
-    Examples
-    --------
-    >>> nbt.mean([[1, 2], [3, 4]], axis=1)
-    Tensor([1.5, 3.5])
-    """
-    return _MEAN(x, axis, keepdims, out)
-
-
-def _deviations(x: Tensor, axes: Shape, correction: float) -> Tensor:
-    """Half the slope of the variance."""
-    return (x - mean(x, axes, keepdims=True)) / builtins.max(count(x.shape, axes) - correction, 0)
-
-
-_VAR = Reduction(
-    "var",
-    lambda kernels, x, axes, correction: kernels.statistics.variance(x, axes, correction, root=False),
-    lambda g, x, axes, correction: chain(2 * kept(g, x.shape, axes), _deviations(x, axes, correction)),
-)
-
-
-def var(
-    x: TensorLike,
-    /,
-    axis: Axes = None,
-    *,
-    correction: float = 0,
-    keepdims: bool = False,
-    out: Tensor | None = None,
-) -> Tensor:
-    """Return the variance: the squared deviations, summed and divided by their number less `correction`.
-
-    Examples
-    --------
-    >>> nbt.var([1, 2, 3], correction=1)
-    Tensor(1.)
-    """
-    return _VAR(x, axis, keepdims, out, correction=float(correction))
-
-
-_STD = Reduction(
-    "std",
-    lambda kernels, x, axes, correction: kernels.statistics.variance(x, axes, correction, root=True),
-    lambda g, x, out, axes, correction: chain(
-        kept(chain_over(g, where(out == 0, math.inf, out)), x.shape, axes), _deviations(x, axes, correction)
-    ),
-)
-
-
-def std(
-    x: TensorLike,
-    /,
-    axis: Axes = None,
-    *,
-    correction: float = 0,
-    keepdims: bool = False,
-    out: Tensor | None = None,
-) -> Tensor:
-    """Return the square root of `var`. Where it is 0, so is the gradient.
-
-    Examples
-    --------
-    >>> nbt.std([1, 3])
-    Tensor(1.)
-    """
-    return _STD(x, axis, keepdims, out, correction=float(correction))
 
 
 def _extreme_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape) -> Tensor:

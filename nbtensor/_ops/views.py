@@ -74,6 +74,18 @@ def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
     return apply(_PERMUTE, x, axes=order)
 
 
+def transpose(x: TensorLike, /, axes: Sequence[int] | None = None) -> Tensor:
+    """Return `permute_dims`, by default with the axes in reverse.
+
+    Examples
+    --------
+    >>> nbt.transpose(nbt.zeros((2, 3, 4))).shape
+    (4, 3, 2)
+    """
+    x = as_tensor(x, "transpose")
+    return permute_dims(x, range(x.ndim)[::-1] if axes is None else axes)
+
+
 def matrix_transpose(x: TensorLike, /) -> Tensor:
     """Return a view with the last two axes swapped.
 

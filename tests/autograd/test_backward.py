@@ -1,6 +1,7 @@
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -131,8 +132,37 @@ def test_the_fused_softmax_gradient_matches_the_rule(path):
     )
 
 
-def test_spectral_norms_refuse_a_second_derivative():
-    x = tracked(np.diag([1.0, 2]))
-    (slope,) = nbt.linalg.matrix_norm(x, ord=2).gradient(x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="first derivatives only"):
-        slope.sum().backward()
+def test_a_seed_scales_the_gradient_and_broadcasting_is_summed_away():
+    column, row = tracked([[1.0], [2]]), tracked([[1.0, 2, 3]])
+    by_column, by_row = (column * row).sum().gradient(column, row, gradient=10)
+    assert (by_column.tolist(), by_row.tolist()) == ([[60], [60]], [[30, 30, 30]])
+
+
+def test_a_view_has_a_gradient_of_its_own_through_a_cast_to_half():
+    x = tracked([2.0])
+    spread = nbt.broadcast_to(x, (2, 2))
+    (spread.astype(nbt.float16) * [1, 3]).sum().backward()
+    assert (spread.grad.tolist(), x.grad.tolist()) == ([[1, 3], [1, 3]], [8])
+
+
+def test_graphs_in_separate_threads_run_backward_at_once_into_a_shared_leaf():
+    w, meeting = tracked(np.ones(50_000)), threading.Barrier(4, timeout=60)
+
+    def work(_):
+        for _ in range(10):
+            y = w * 2
+            y.register_hook(lambda g: meeting.wait() * 0 + g)
+            y.sum().backward()
+
+    with ThreadPoolExecutor(4) as executor:
+        list(executor.map(work, range(4)))
+    assert (w.grad == 80).all()
+
+
+@pytest.mark.parametrize("through", [lambda x: abs(x * 1j), lambda x: nbt.fft.rfft(x).real, nbt.fft.irfft])
+def test_complex_tensors_compute_and_their_gradients_raise(through):
+    x = tracked([1.0, 2, 3])
+    y = through(x).sum()
+    assert y.item() > 0
+    with pytest.raises(NotImplementedError, match="complex"):
+        y.backward()

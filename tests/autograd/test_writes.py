@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
+from nbtensor._runtime import buffer_pool
 from tests.checks import assert_gradients, assert_same, tracked
 
 
@@ -155,3 +156,59 @@ def test_a_target_may_index_itself(path):
     x = nbt.Tensor([2, 0, 1])
     x[x] = nbt.Tensor([70, 80, 90])
     assert_same(x, [80, 90, 70])
+
+
+def stepped(steps, create_graph):
+    """A pendulum, written through views that were taken at the start."""
+    rate, state = tracked(0.5), nbt.ones((steps + 1, 2))
+    position, speed = state.T
+    for i in range(steps):
+        position[i + 1] = position[i] + speed[i] / steps
+        speed[i + 1] = speed[i] - rate * nbt.sin(state[i, 0]) / steps
+    return state[-1].sum().gradient(rate, create_graph=create_graph)[0], rate
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_the_work_of_a_time_stepping_loop_is_linear_in_its_steps(order, monkeypatch):
+    allocated, empty = [], buffer_pool.empty
+    monkeypatch.setattr(
+        buffer_pool, "empty", lambda shape, dtype: allocated.append(np.prod(shape)) or empty(shape, dtype)
+    )
+
+    def elements(steps):
+        allocated.clear()
+        slope, rate = stepped(steps, order == 2)
+        assert (slope if order == 1 else slope.gradient(rate)[0]).item() != 0
+        return sum(allocated)
+
+    assert elements(200) < 4.2 * elements(50)
+
+
+def test_a_statement_may_read_what_it_overwrites(path):
+    def diffuse(u, rate):
+        u = u.copy()
+        for _ in range(3):
+            u[1:-1] += rate * nbt.sin(u[2:] - u[:-2]) * u[1:-1]
+            u -= rate * u**3
+            u[0] = nbt.cos(u[0])
+        return u
+
+    assert_gradients(diffuse, [np.linspace(0, 1, 6), np.array(0.3)], order=2)
+
+
+def test_a_write_spares_the_saved_values_that_it_misses():
+    w, table = tracked(1.0), nbt.Tensor([[1.0, 2], [3, 4]])
+    left, right = (w * table[:, 0]).sum(), (w * table[:, 1]).sum()
+    table[:, 1] = 0
+    assert left.gradient(w)[0].item() == 4
+    with pytest.raises(RuntimeError, match="multiply needs its input y"):
+        right.backward()
+
+
+def test_out_is_differentiated_and_must_be_a_tensor():
+    x, out = tracked([1.0, 2]), nbt.zeros(3)
+    nbt.exp(x, out=out[:2])
+    nbt.sum(x, out=out[2])
+    np.testing.assert_allclose(out.sum().gradient(x)[0], np.exp([1, 2]) + 1)
+    with pytest.raises(TypeError, match="asarray"):
+        nbt.exp(x, out=np.zeros(2))

@@ -167,3 +167,53 @@ def test_a_reused_batch_buffer_does_not_change_the_gradient():
 
 def test_a_large_mean_costs_the_variance_nothing():
     assert nbt.var(Tensor([1e9 + 1, 1e9 + 2, 1e9 + 3]), correction=1).item() == 1
+
+
+def test_a_product_that_stays_in_range_in_order_does_so_in_vector_lanes(path):
+    assert nbt.prod(np.resize([2, 0.5], 40_000)).item() == 1
+    assert nbt.prod(np.append(0, np.full(40_000, 10.0))).item() == 0
+
+
+def test_running_sums_do_not_stall_and_never_fall(path):
+    assert (
+        nbt.cumulative_sum(np.append(2**24, np.ones(100_000)).astype(np.float32))[-1].item()
+        == 2**24 + 100_000
+    )
+    assert (nbt.diff(nbt.cumulative_sum(np.random.default_rng(0).random(100_000) ** 99)) >= 0).all()
+
+
+def test_quantiles_keep_infinities_and_do_not_overflow():
+    assert_same(nbt.quantile([1, np.inf, np.inf], [0, 0.25, 0.5, 1]), [1, np.inf, np.inf, np.inf])
+    assert_same(nbt.median([[1.5e308, -1.5e308], [1.5e308, 1.5e308], [1, np.nan]], 1), [0, 1.5e308, np.nan])
+
+
+def test_a_slice_of_nothing_but_nan_leaks_none_into_the_gradient(path):
+    x = nbt.Tensor([[np.nan, np.nan], [1, 3]], requires_grad=True)
+    for op, slope in [
+        (nbt.nanmean, [0.5, 0.5]),
+        (nbt.nanstd, [-0.5, 0.5]),
+        (nbt.nanmax, [0, 1]),
+        (nbt.nanmedian, [0.5, 0.5]),
+    ]:
+        y = op(x, 1)
+        assert np.isnan(y[0].item()) and y[1].gradient(x)[0].tolist() == [[0, 0], slope]
+
+
+def test_gradients_at_singular_points_of_products_and_matrices():
+    assert nbt.grad(lambda x: nbt.cumulative_prod(x).sum())([2.0, 0, 3]).tolist() == [1, 8, 0]
+    np.testing.assert_allclose(nbt.grad(nbt.linalg.det)([[1.0, 2], [2, 4]]), [[4, -2], [-2, 1]])
+    np.testing.assert_allclose(nbt.grad(lambda x: nbt.linalg.eigvalsh(x).sum())(np.eye(3)), np.eye(3))
+    with pytest.raises(RuntimeError, match="extra columns"):
+        nbt.grad(lambda x: nbt.linalg.svd(x).U.sum())(np.arange(6.0).reshape(3, 2))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_cube_roots_are_exact_for_cubes_and_close_everywhere(dtype, parallel):
+    roots, info = np.arange(-200, 200, dtype=dtype), np.finfo(dtype)
+    assert_same(nbt.cbrt(roots * roots * roots), roots)
+    x = np.append(
+        np.geomspace(info.smallest_subnormal, info.max / 2, 5000), [info.max, np.inf, np.nan]
+    ).astype(dtype)
+    np.testing.assert_allclose(
+        nbt.cbrt(x).numpy(), np.cbrt(x.astype(np.longdouble)).astype(dtype), 2 * info.eps
+    )

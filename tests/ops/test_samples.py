@@ -12,6 +12,8 @@ from tests.samples.row import Make
 
 NOT_OPS = {"no_grad", "empty_cache", "get_num_threads", "set_num_threads"}
 NOT_OPS |= {"grad", "value_and_grad", "jacobian", "hessian", "vjp", "jvp"}
+NOT_OPS |= {"broadcast_shapes", "can_cast", "finfo", "iinfo", "isdtype", "result_type"}
+COMPOSITE = {"einsum", "cross", "matrix_power", "diff", "trapezoid"}
 BY_DTYPE = [pytest.param(row, dtype, id=f"{row.name}-{dtype}") for row in TABLE for dtype in row.dtypes]
 
 
@@ -47,7 +49,7 @@ def run(row, call, layout=np.copy):
 def test_every_public_op_has_a_row():
     public = {
         name
-        for module in (nbt, nbt.linalg)
+        for module in (nbt, nbt.linalg, nbt.fft)
         for name in module.__all__
         if inspect.isfunction(getattr(module, name))
     }
@@ -61,7 +63,31 @@ def test_values_match_the_reference_in_every_layout(row, dtype, path):
             expected = as_tuple(row.reference(*call.arguments, **call.options))
         for layout in LAYOUTS:
             for ours, theirs in zip(as_tuple(run(row, call, layout)), expected, strict=True):
-                assert_close(ours, theirs)
+                assert_close(nbt.asarray(ours), theirs)
+
+
+@rows(lambda row: row.halves and "float32" in row.dtypes)
+@pytest.mark.parametrize(
+    ("path", "half"),
+    [("small", "float16"), ("small", "bfloat16"), ("parallel", "float16")],
+    indirect=["path"],
+)
+def test_halves_give_the_float32_result_rounded(row, half, path):
+    dtype = getattr(nbt, half)
+    for call in row.calls(Make(dtype, row.domain)):
+        widened = run(row, call, lambda a: a.astype(np.float32) if a.dtype == dtype else a.copy())
+        for ours, wide in zip(as_tuple(run(row, call, spaced)), as_tuple(widened), strict=True):
+            ours, wide = np.asarray(ours), np.asarray(wide)
+            assert ours.dtype == (
+                dtype if wide.dtype == np.float32 and ours.dtype.itemsize == 2 else wide.dtype
+            )
+            assert ours.dtype != np.float32 or np.float32 in call.arguments[1:]
+            # Ops that are made of several round more than once.
+            tolerance = 4 * nbt.finfo(dtype).eps if ours.dtype == dtype else 1e-6
+            scale = np.abs(wide[np.isfinite(wide)]).max(initial=0) if row.name in COMPOSITE else 1e-3
+            np.testing.assert_allclose(
+                ours.astype(complex), wide.astype(complex), tolerance, tolerance * scale
+            )
 
 
 @rows(lambda row: row.order)
@@ -75,7 +101,8 @@ def test_derivatives_match_finite_differences(row, path):
         def function(*inputs, call=call, places=places):
             given = dict(zip(places, inputs, strict=True))
             arguments = [given.get(k, a) for k, a in enumerate(call.arguments)]
-            return as_tuple(row.function(*arguments, **call.options))[0]
+            results = as_tuple(row.function(*arguments, **call.options))
+            return nbt.concat([result for result in results if result.dtype.kind == "f"], None)
 
         assert_gradients(function, [call.arguments[k] for k in places], row.order)
 

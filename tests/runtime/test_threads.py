@@ -30,12 +30,13 @@ def test_a_child_forked_during_kernels_has_a_pool_of_its_own():
     code = """
         import os, threading
 
-        x, done = nbt.ones(500_000), threading.Event()
+        x, square, done = nbt.ones(500_000), nbt.eye(300), threading.Event()
 
         def busy():
             while not done.is_set():
-                (x + x).sum()
+                (x + x).sum(), square @ square, nbt.linalg.inv(square)
 
+        square @ square
         threading.Thread(target=busy).start()
         statuses = []
         for _ in range(10):

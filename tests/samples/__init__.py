@@ -1,5 +1,28 @@
 """The table of op samples, which drives the generic tests in `tests/ops`. Every public op needs a row."""
 
-from tests.samples import elementwise, indexing, norms, reductions, shapes
+from tests.samples import (
+    elementwise,
+    indexing,
+    linalg,
+    norms,
+    products,
+    reductions,
+    search,
+    shapes,
+    statistics,
+    transforms,
+)
 
-TABLE = [*elementwise.ROWS, *reductions.ROWS, *norms.ROWS, *indexing.ROWS, *shapes.ROWS]
+FAMILIES = (
+    elementwise,
+    reductions,
+    statistics,
+    norms,
+    indexing,
+    search,
+    shapes,
+    products,
+    linalg,
+    transforms,
+)
+TABLE = [row for family in FAMILIES for row in family.ROWS]

@@ -2,11 +2,22 @@ import numpy as np
 import scipy.special
 
 import nbtensor as nbt
-from tests.samples.row import EVERY, FLOATS, INTEGERS, NUMBERS, Call, Row, in_float64, narrowest_float
+from tests.samples.row import (
+    EVERY,
+    FLOATS,
+    INEXACT,
+    INTEGERS,
+    NUMBERS,
+    Call,
+    Row,
+    in_float64,
+    narrowest_float,
+)
 
 POSITIVE, UNIT = (0.2, 3), (-0.9, 0.9)
 BITS = (*INTEGERS, "bool")
 MISMATCH = (ValueError, Call(np.ones(2, int), np.ones(3, int)))
+ON_COMPLEX = (TypeError, Call(1j))
 ON_FLOATS = (TypeError, Call(np.ones(2), np.ones(2)))
 
 
@@ -63,7 +74,7 @@ def whole(ufunc):
 ROWS = [
     binary(nbt.add, np.add, EVERY, bad=[(OverflowError, Call(np.ones(2, np.uint8), 300))]),
     binary(nbt.subtract, np.subtract, NUMBERS, bad=[(TypeError, Call(np.ones(2, bool), np.ones(2, bool)))]),
-    binary(nbt.multiply, np.multiply, EVERY),
+    binary(nbt.multiply, np.multiply, (*EVERY, "complex64")),
     binary(nbt.divide, np.divide, (*FLOATS, "int64"), domain=POSITIVE),
     binary(nbt.floor_divide, np.floor_divide, NUMBERS),
     binary(nbt.remainder, np.remainder, NUMBERS),
@@ -99,6 +110,28 @@ ROWS = [
     curve(nbt.atan, np.arctan),
     binary(nbt.atan2, np.arctan2),
     binary(nbt.hypot, np.hypot),
+    curve(nbt.asinh, np.arcsinh),
+    curve(nbt.acosh, np.arccosh, domain=(1.2, 4)),
+    curve(nbt.atanh, np.arctanh, domain=UNIT),
+    curve(nbt.cbrt, np.cbrt),
+    curve(nbt.rsqrt, lambda x: x**-0.5, domain=POSITIVE),
+    curve(nbt.softplus, lambda x: np.logaddexp(x, 0), bad=[ON_COMPLEX]),
+    curve(nbt.erfc, scipy.special.erfc, bad=[ON_COMPLEX]),
+    curve(nbt.lgamma, scipy.special.gammaln, domain=POSITIVE),
+    curve(nbt.digamma, scipy.special.psi, domain=POSITIVE, bad=[ON_COMPLEX]),
+    unary(nbt.signbit, np.signbit, order=0),
+    binary(nbt.copysign, np.copysign),
+    binary(nbt.nextafter, np.nextafter, (*FLOATS, "float16"), halves=False),
+    unary(nbt.conj, np.conj, INEXACT),
+    unary(nbt.real, np.real, INEXACT),
+    unary(nbt.imag, np.imag, INEXACT, order=0),
+    binary(nbt.isclose, np.isclose, (*INEXACT, "int8"), order=0),
+    Row(
+        nbt.allclose,
+        np.allclose,
+        lambda make: [Call(x := make(9), x + gap, 0, 0.1) for gap in (0.05, 0.2)],
+        order=0,
+    ),
     binary(nbt.equal, np.equal, EVERY, order=0),
     binary(nbt.not_equal, np.not_equal, order=0),
     binary(nbt.less, np.less, EVERY, order=0),

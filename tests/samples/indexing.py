@@ -106,7 +106,7 @@ BAD_K = [
 ]
 ROWS = [
     Row(getitem, getitem, lambda make: [Call(make(4, 5, 6), *key) for key in keys(make)], EVERY),
-    Row(setitem, setitem, writes, EVERY),
+    Row(setitem, setitem, writes, (*EVERY, "complex128")),
     Row(nbt.take, np.take, takes, SOME, bad=BAD_INDICES),
     Row(
         nbt.take_along_axis,

@@ -64,14 +64,12 @@ ROWS = [
         nbt.linalg.matrix_norm,
         in_float64(np.linalg.matrix_norm),
         matrices,
-        order=1,
         bad=[(ValueError, Call(np.ones(2))), (ValueError, Call(np.ones((2, 2)), ord=3))],
     ),
     Row(
         nbt.linalg.norm,
         in_float64(np.linalg.norm),
         either,
-        order=1,
         bad=[(ValueError, Call(np.ones((2, 2, 2)), 1))],
     ),
 ]

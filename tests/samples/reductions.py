@@ -39,11 +39,15 @@ def positions(make):
 
 
 def totals(make):
-    return [*kept(make), Call(make(0, 4), axis=0), Call(make(3, 5), axis=0, dtype=np.float64)]
+    return [
+        *kept(make),
+        Call(make(0, 4), axis=0),
+        Call(make(3, 5), axis=0, dtype="complex128" if make.dtype.kind == "c" else "float64"),
+    ]
 
 
 def moments(make):
-    return [*kept(make), Call(make(4, 9), axis=1, correction=1)]
+    return [*kept(make), Call(make(4, 9), axis=1, correction=1), Call(make(9), ddof=2)]
 
 
 def widened(reference):
@@ -69,7 +73,7 @@ def log_softmax(x, axis):
 
 SOME = (*FLOATS, "int8")
 ROWS = [
-    Row(nbt.sum, widened(np.sum), totals, EVERY, bad=[*BAD_AXES, REPEATED]),
+    Row(nbt.sum, widened(np.sum), totals, (*EVERY, "complex128"), bad=[*BAD_AXES, REPEATED]),
     Row(nbt.prod, widened(np.prod), totals, SOME, domain=(0.7, 1.3), bad=BAD_AXES),
     Row(nbt.mean, in_float64(np.mean), kept, (*SOME, "bool"), bad=BAD_AXES),
     Row(nbt.var, in_float64(np.var), moments, SOME, bad=BAD_AXES),

@@ -7,6 +7,7 @@ FLOATS = ("float32", "float64")
 INTEGERS = ("int8", "uint8", "int64")
 NUMBERS = (*FLOATS, *INTEGERS)
 EVERY = (*NUMBERS, "bool")
+INEXACT = (*FLOATS, "complex128")
 
 
 class Call:
@@ -25,6 +26,7 @@ class Row:
     order: int = 2  # of the derivatives to check
     bad: tuple = ()  # pairs of an exception and a `Call`
     domain: tuple = (-2, 2)  # of random floats
+    halves: bool = True  # whether half precision gives what float32 does, rounded
 
     @property
     def name(self):
@@ -38,13 +40,22 @@ class Make:
         self.dtype, self.domain, self.random = np.dtype(dtype), domain, np.random.default_rng(1)
 
     def __call__(self, *shape):
-        if self.dtype.kind == "f":
+        if self.dtype.kind == "c":
+            return np.asarray(self.random.uniform(*self.domain, (*shape, 2)) @ [1, 1j], self.dtype)
+        if self.dtype.kind in "fV":
             return np.asarray(self.random.uniform(*self.domain, shape), self.dtype)
         if self.dtype.kind == "b":
             return self.mask(*shape)
         return np.asarray(self.random.integers(5 * self.domain[0], 5 * self.domain[1], shape)).astype(
             self.dtype
         )
+
+    def gappy(self, *shape):
+        """With NaN in about a fifth of the places."""
+        values = self(*shape)
+        if self.dtype.kind in "fV":
+            values[self.random.random(shape) < 0.2] = np.nan
+        return values
 
     def mask(self, *shape):
         return np.asarray(self.random.random(shape) < 0.5)

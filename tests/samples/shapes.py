@@ -4,7 +4,8 @@ from numpy.exceptions import AxisError
 import nbtensor as nbt
 from tests.samples.row import FLOATS, Call, Row
 
-SOME = ("float64", "int8")
+SOME = (*FLOATS, "int8")
+PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 MATRIX = np.ones((2, 3))
 
 
@@ -69,6 +70,47 @@ ROWS = [
     on(nbt.broadcast_to, np.broadcast_to, (3, 1), [(2, 3, 4)], [(3, 0)], bad=[(ValueError, (3,))]),
     on(nbt.flip, np.flip, (3, 4), [], [1], bad=[(AxisError, 2)]),
     on(nbt.unstack, lambda x, axis: np.unstack(x, axis=axis), (3, 4), [0], [-1], bad=[(AxisError, 2)]),
+    on(nbt.transpose, np.transpose, (2, 3, 4), [], [(1, 0, 2)]),
+    on(nbt.swapaxes, np.swapaxes, (2, 3, 4), [0, -1], [1, 1], bad=[(AxisError, 0, 2)]),
+    on(nbt.split, lambda *given: tuple(np.split(*given)), (4, 3), [2], [[1, 2], -1], bad=[(ValueError, 3)]),
+    on(nbt.tile, np.tile, (2, 3), [2], [(2, 1, 3)], [0], bad=[(ValueError, -1)]),
+    on(
+        nbt.repeat,
+        np.repeat,
+        (2, 3),
+        [2],
+        [3, 1],
+        [[2, 0, 1], -1],
+        bad=[(ValueError, [1, 2], 1), (ValueError, -1)],
+    ),
+    on(nbt.roll, np.roll, (3, 4), [5], [-1, 0], [(1, 2), (0, 1)], [(1, 2), 1], bad=[(AxisError, 1, 2)]),
+    on(
+        nbt.pad,
+        np.pad,
+        (2, 3),
+        [1],
+        *[[[(0, 1), (7, 2)], mode] for mode in PAD_MODES],
+        bad=[(ValueError, -1), (ValueError, 1, "mean")],
+    ),
+    Row(nbt.pad, np.pad, lambda make: [Call(make(2, 3), (1, 2), constant_values=[(1, 2), (3, 4)])], SOME),
+    on(nbt.tril, np.tril, (2, 3, 4), [], [-1], [9]),
+    on(nbt.triu, np.triu, (2, 3, 4), [], [2], [-9]),
+    on(nbt.diag, np.diag, (3,), [], [-1], [2]),
+    on(nbt.diag, np.diag, (3, 4), [], [1]),
+    Row(
+        nbt.broadcast_arrays,
+        np.broadcast_arrays,
+        lambda make: [Call(make(2, 1), make(3))],
+        SOME,
+        bad=[(ValueError, Call([1, 2], MATRIX))],
+    ),
+    Row(
+        nbt.meshgrid,
+        np.meshgrid,
+        lambda make: [Call(make(2), make(3), make(4), indexing=order) for order in ("xy", "ij")],
+        SOME,
+    ),
+    on(nbt.from_dlpack, np.copy, (3, 4), []),
     on(nbt.copy, np.copy, (3, 70), []),
     on(nbt.asarray, np.asarray, (3, 4), [], [np.float64], bad=[(TypeError, object)]),
     on(nbt.astype, np.astype, (3, 70), [np.float32], [np.int32], [bool], order=0, bad=[(TypeError, str)]),

@@ -25,6 +25,7 @@ from nbtensor._runtime.jit import Scalar, jitable
 
 ROOT_HALF = math.sqrt(0.5)
 LIFT = 54  # binary places that make any subnormal normal
+ROOT_LIFT = 2.0 ** (LIFT // 3)
 
 
 @jitable
@@ -106,7 +107,7 @@ def ratio_power(ratio: Scalar, exponent: Scalar) -> Scalar:
 def cbrt(x: Scalar) -> Scalar:
     """One Newton step from `exp(log(x) / 3)`. Its residual is taken away from the ends of the range."""
     size = abs(x)
-    scale = select(size < like(x, 1), like(x, 2.0 ** (LIFT // 3)), 2.0 ** (-LIFT // 3))
+    scale = select(size < like(x, 1), like(x, ROOT_LIFT), 1 / ROOT_LIFT)
     cube = size * (scale * scale * scale)
     root = exp_when_normal(log_of_normal(cube) * like(x, 1 / 3))
     square = root * root

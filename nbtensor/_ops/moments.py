@@ -1,0 +1,127 @@
+"""The mean and the spread about it. Both are accumulated in float64, and the spread takes two passes."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from numpy.typing import DTypeLike
+
+from nbtensor._base import dtypes
+from nbtensor._base.shapes import Axes, Shape
+from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._ops.chain import chain, chain_over
+from nbtensor._ops.reduction import Reduction, count, kept, total_type
+from nbtensor._ops.selection import where
+from nbtensor._ops.views import broadcast_to
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+_MEAN = Reduction(
+    "mean",
+    lambda kernels, x, axes: kernels.statistics.mean(x, axes, dtypes.averaged(x.dtype)),
+    lambda g, shapes, axes: broadcast_to(kept(g, shapes[0], axes) / count(shapes[0], axes), shapes[0]),
+)
+
+
+def mean(
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    *,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return the mean, which is NaN for no elements. Integers give float64, unless `dtype` says otherwise.
+
+    Examples
+    --------
+    >>> nbt.mean([[1, 2], [3, 4]], axis=1)
+    Tensor([1.5, 3.5])
+    """
+    x = for_moment(x, dtype, "mean")
+    return _MEAN(x, axis, keepdims, out)
+
+
+def _deviations(x: Tensor, axes: Shape, correction: float) -> Tensor:
+    """Half the slope of the variance."""
+    return (x - mean(x, axes, keepdims=True)) / max(count(x.shape, axes) - correction, 0)
+
+
+_VAR = Reduction(
+    "var",
+    lambda kernels, x, axes, correction: kernels.statistics.variance(x, axes, correction, root=False),
+    lambda g, x, axes, correction: chain(2 * kept(g, x.shape, axes), _deviations(x, axes, correction)),
+)
+
+
+def var(
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    *,
+    correction: float = 0,
+    ddof: float = 0,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return the variance: the squared deviations, summed and divided by their number less `correction`.
+
+    `ddof` is NumPy's name for `correction`.
+
+    Examples
+    --------
+    >>> nbt.var([1, 2, 3], correction=1)
+    Tensor(1.)
+    """
+    x, correction = for_moment(x, dtype, "var"), either_correction(correction, ddof, "var")
+    return _VAR(x, axis, keepdims, out, correction=correction)
+
+
+_STD = Reduction(
+    "std",
+    lambda kernels, x, axes, correction: kernels.statistics.variance(x, axes, correction, root=True),
+    lambda g, x, out, axes, correction: chain(
+        kept(chain_over(g, where(out == 0, math.inf, out)), x.shape, axes), _deviations(x, axes, correction)
+    ),
+)
+
+
+def std(
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    *,
+    correction: float = 0,
+    ddof: float = 0,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return the square root of `var`. Where it is 0, so is the gradient.
+
+    Examples
+    --------
+    >>> nbt.std([1, 3])
+    Tensor(1.)
+    """
+    x, correction = for_moment(x, dtype, "std"), either_correction(correction, ddof, "std")
+    return _STD(x, axis, keepdims, out, correction=correction)
+
+
+def for_moment(x: TensorLike, dtype: DTypeLike | None, op: str) -> Tensor:
+    """`x` as the `dtype` option of a mean or variance."""
+    x, wanted = as_tensor(x, op), total_type(x, dtype, None, op)
+    if wanted is not None and wanted.kind not in "fVc":
+        raise TypeError(f"{op}: dtype must be a float or complex type, not {wanted}")
+    return x if wanted is None else x.astype(wanted, copy=False)
+
+
+def either_correction(correction: float, ddof: float, op: str) -> float:
+    if correction and ddof:
+        raise ValueError(f"{op}: correction and ddof are the same thing; give only one")
+    return float(correction or ddof)

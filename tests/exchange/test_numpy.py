@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+import scipy.special
+
+import nbtensor as nbt
+from tests.checks import assert_close, assert_same, tracked
+
+MATRIX = np.array([[2.0, 0.5, 0.25], [0.75, 3, 0.125], [0.375, 1, 4]])
+CALLS = [
+    np.exp,
+    scipy.special.expit,
+    lambda x: MATRIX @ x - np.float64(2) * x,
+    lambda x: np.concatenate([x, MATRIX], axis=1),
+    lambda x: np.sum(x, axis=0, dtype=None, keepdims=True),
+    lambda x: np.std(x, 1, ddof=1),
+    lambda x: np.clip(x, 0.3, a_max=2.5),
+    lambda x: np.where(x > 1.5, x, 0),
+    lambda x: np.percentile(x, [10, 70], axis=0),
+    lambda x: np.einsum("ij,jk", x, x, optimize=True),
+    lambda x: np.vstack([x, x[0]]),
+    lambda x: np.hstack([x[0], x[1, 1]]),
+    lambda x: np.column_stack([x, x[0]]),
+    lambda x: np.append(np.ravel(x), np.atleast_1d(x[0, 0])),
+    lambda x: np.trace(np.stack([x, x * x], -1)),
+    lambda x: np.linalg.solve(x, np.diagonal(x)),
+    lambda x: np.linalg.norm(np.transpose(x), 2),
+    lambda x: np.cross(x, x[0]),
+    lambda x: np.split(x, 3)[1],
+    np.cumsum,
+    np.linalg.pinv,
+]
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_numpys_functions_give_tensors_and_keep_the_graph(call):
+    assert_close(call(tracked(MATRIX)), call(MATRIX))
+    assert nbt.autograd.gradcheck(call, MATRIX)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        np.gradient,
+        np.rot90,
+        np.add.accumulate,
+        scipy.special.j0,
+        lambda x: np.pad(x, 1, "mean"),
+        lambda x: np.sum(x, 0, where=MATRIX > 1),
+        lambda x: np.reshape(x, 9, order="F"),
+        lambda x: np.polyval(x[0], x),
+    ],
+)
+def test_what_we_lack_works_untracked_and_raises_tracked(call):
+    x = tracked(MATRIX)
+    with pytest.raises(TypeError, match="would drop the gradient"):
+        call(x)
+    with nbt.no_grad():
+        found = call(x)
+    assert_same(nbt.stack(found), np.stack(call(MATRIX)))
+
+
+def test_questions_that_carry_no_gradient_are_answered_on_tracked_tensors():
+    x = tracked(MATRIX)
+    assert (np.shape(x), np.size(x, 0), np.array_equal(x, MATRIX), np.allclose(x, 0)) == (
+        (3, 3),
+        3,
+        True,
+        False,
+    )
+    assert_same(np.argpartition(x, 1), np.argpartition(MATRIX, 1))
+
+
+def test_a_tracked_value_is_never_written_into_an_array():
+    array = np.zeros(3)
+    array += nbt.ones(3)
+    for write in (
+        lambda x: array.__iadd__(x),
+        lambda x: np.copyto(array, x),
+        lambda x: np.add.at(array, [0, 1, 2], x),
+    ):
+        with pytest.raises(TypeError, match="would drop the gradient"):
+            write(tracked(np.ones(3)))
+    assert type(array) is np.ndarray and array.tolist() == [1, 1, 1]
+
+
+def test_errors_in_a_function_that_we_have_stay_errors():
+    with pytest.raises(ValueError, match="broadcast"):
+        np.add(tracked([1.0, 2]), np.ones(3))
+    with pytest.raises(ValueError, match="cpu:1"):
+        np.add(nbt.ones(1), nbt.ones(1, device="cpu:1"))
+
+
+def test_out_may_be_a_tensor():
+    out = nbt.zeros(2)
+    assert np.multiply([1, 2], 2.0, out=out) is out and out.tolist() == [2, 4]

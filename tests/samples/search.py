@@ -1,0 +1,81 @@
+import numpy as np
+
+import nbtensor as nbt
+from tests.samples.row import EVERY, INEXACT, Call, Row
+
+
+def searches(make):
+    known = make.gappy(37)
+    values = np.append(make(3, 70), known[:30].reshape(3, 10), 1)
+    sides = [Call(known[np.argsort(known.astype(float))], values, side) for side in ("left", "right")]
+    return [
+        *sides,
+        Call(known, values, "left", np.argsort(known.astype(float))),
+        Call(known[:0], values),
+        Call(known[:1], make()),
+    ]
+
+
+def members(make):
+    x = make.gappy(4, 30)
+    return [Call(x, x[:, :3]), Call(x, x[0], invert=True), Call(x, x[:0])]
+
+
+def curves(make):
+    knots = np.linspace(-1.5, 1.5, 7).astype(make.dtype)
+    return [
+        Call(make(3, 30), knots, make(7)),
+        Call(make(20), knots, make(7), make(), make()),
+        Call(make(4), make(1), make(1)),
+    ]
+
+
+def interp(x, *arguments):
+    return np.interp(x, *arguments).astype(x.dtype)
+
+
+def repeats(make):
+    return [Call(make(*shape).take(make.indices(shape[-1], 30), -1)) for shape in [(5,), (2, 4)]] + [
+        Call(make())
+    ]
+
+
+def distinct(x):
+    return np.unique(x, return_index=True, return_inverse=True, return_counts=True)
+
+
+def some_of(*fields):
+    return lambda x: tuple(distinct(x)[k] for k in fields)
+
+
+KINDS = (*INEXACT, "int8", "bool")
+ROWS = [
+    Row(
+        nbt.searchsorted,
+        np.searchsorted,
+        searches,
+        EVERY,
+        0,
+        [(ValueError, Call([[1]], 1)), (ValueError, Call([1], 1, "middle"))],
+    ),
+    Row(nbt.isin, np.isin, members, KINDS, 0),
+    Row(
+        nbt.interp,
+        interp,
+        curves,
+        bad=[(ValueError, Call(1, [2, 1], [1, 2])), (ValueError, Call(1, [1, 2], [1]))],
+    ),
+    Row(
+        nbt.one_hot,
+        lambda x, count=6: np.eye(count)[x],
+        lambda make: [Call(np.array([[5, 0], [2, 2]], make.dtype)), Call(make(70) % 3, 4)],
+        ("int64", "uint8"),
+        0,
+        [(ValueError, Call([3], 3)), (ValueError, Call([-1])), (TypeError, Call([1.0]))],
+    ),
+    Row(nbt.unique_all, distinct, repeats, KINDS, 0),
+    Row(nbt.unique_counts, some_of(0, 3), repeats, KINDS, 0),
+    Row(nbt.unique_inverse, some_of(0, 2), repeats, KINDS, 0),
+    Row(nbt.unique_values, some_of(0), repeats, KINDS, 0),
+    Row(nbt.unique_values, some_of(0), lambda make: [Call(make(3, 4))]),
+]
