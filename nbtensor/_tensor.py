@@ -96,8 +96,7 @@ class Tensor(TensorState):
         requires_grad: bool = False,
     ) -> None:
         with no_grad():
-            made = conversion.convert(data, dtype, device, True, False, "Tensor")
-        self._data, self._device = made._data, made._device
+            self._become(conversion.convert(data, dtype, device, True, False, "Tensor"))
         self.requires_grad_(requires_grad)
 
     @property
@@ -291,9 +290,7 @@ class Tensor(TensorState):
         return clone
 
     def _reduced(self, data: Array, grad: Tensor | None) -> tuple[Any, ...]:
-        extras = {
-            name: value for name, value in vars(self).items() if name not in TensorState.__annotations__
-        }
+        extras = dict(vars(self))
         if grad is not None:
             extras["_grad"] = grad.detach()
         plain = data.view(np.uint16) if self.dtype.kind == "V" else data  # bfloat16 has no buffer format
@@ -415,5 +412,5 @@ def _rebuild(kind: type[Tensor], data: Array, dtype: str, device: str, requires_
     """Pickles name this function, so its place and parameters must stay."""
     values = data.view(dtypes.bfloat16()) if dtype == "bfloat16" else data
     tensor = kind.__new__(kind)
-    vars(tensor).update(vars(conversion.convert(values, None, device, None, False, "unpickle")))
+    tensor._become(conversion.convert(values, None, device, None, False, "unpickle"))
     return tensor.requires_grad_(requires_grad)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from nbtensor._core.observers import observed_by, observers
 from nbtensor._core.primitive import Part
 from nbtensor._core.state import as_tensor, is_tracked, wrap
 from nbtensor._kernels.cpu import tuning
+from nbtensor._ops.arithmetic import ADD
 from nbtensor._ops.conversion import convert
+from nbtensor._ops.fused_rules import fused_rule
 from nbtensor._ops.index import SPREAD
 
 if TYPE_CHECKING:
@@ -30,7 +32,10 @@ class Walk:
         self.edges: dict[Node, list[int]] = {}  # for each node on a way, the inputs that lead on
         edges = self.edges
         for node in nodes:
-            leading = [k for k, parent in enumerate(node.parents) if parent in edges]
+            leading = []
+            for k, parent in enumerate(node.parents):
+                if parent in edges:
+                    leading.append(k)
             if leading or node in targets:
                 edges[node] = leading
 
@@ -47,48 +52,63 @@ class Walk:
         With `skip_zeros`, a gradient that is one constant zero goes no further.
         """
         for node, positions in self.edges.items():
-            if positions:
+            if positions and (node.saved != {} or node.dtype.kind == "c"):
                 node.check(positions)
         watching = observers()
-        with recording(create_graph), observed_by():
-            return dict(self._steps(_Totals(seeds), create_graph, free, skip_zeros, watching))
+        with recording(create_graph), observed_by(), np.errstate(all="ignore"):
+            return self._gradients(_Totals(seeds), create_graph, free, skip_zeros, watching)
 
-    def _steps(
+    def _gradients(
         self, totals: _Totals, tracked: bool, free: bool, skip_zeros: bool, watching: Sequence[Any]
-    ) -> Iterator[tuple[Node, Tensor]]:
+    ) -> dict[Node, Tensor]:
+        found, targets = {}, self.targets
+        loose: dict[Node, Any] = {}  # small gradients that have not needed to be tensors yet
         cache: dict[Any, Any] = {}
         for node, positions in reversed(self.edges.items()):
-            if node not in totals:
-                continue
-            if node.hooks:
-                totals.replace(node, _hooked(node, totals[node]))
-            if node in self.targets:
-                yield node, totals[node].copy() if positions else totals.own(node)
-            if consumes := bool(positions) and node.primitive.consumes:  # type: ignore[union-attr]
-                totals.own(node, dense=True)
-            handed_on = consumes or (len(positions) == 1 and node in totals.owned)
-            total = totals.pop(node)
-            if not positions or (skip_zeros and total.size == 1 and not is_tracked(total) and not total):
-                continue
-            for position, part in zip(
-                positions, node.pull_back(positions, total, tracked, cache), strict=True
-            ):
-                for observer in watching:
-                    observer.on_gradient(node, total, part.values if type(part) is Part else part)
-                parent: Any = node.parents[position]
-                if type(part) is Part:
-                    totals.add_part(*self._passed_on(parent, part))
+            plain = positions and not (tracked or watching or node.hooks or node in targets)
+            if not (plain and "loop" in node.options and _pass_small(node, positions, totals, loose, cache)):
+                if node in loose:
+                    totals.add(node, wrap(np.asarray(loose.pop(node)), node.device), False)
+                if node not in totals:
                     continue
-                data = part._data
-                if (
-                    data.shape != parent.shape
-                    or data.dtype != parent.dtype
-                    or part._device is not parent.device
-                ):
-                    part = _conformed(part, parent)
-                totals.add(parent, part, handed_on if part is total else part._storage is None)
+                if node.hooks:
+                    totals.replace(node, _hooked(node, totals[node]))
+                if node in targets:
+                    found[node] = totals[node].copy() if positions else totals.own(node)
+                if positions and not (skip_zeros and _is_zero(totals[node])):
+                    self._pass(node, positions, totals, tracked, cache, watching)
             if free and node.saved:
                 node.saved = None
+        return found
+
+    def _pass(
+        self,
+        node: Any,
+        positions: list[int],
+        totals: _Totals,
+        tracked: bool,
+        cache: dict[Any, Any],
+        watching: Sequence[Any],
+    ) -> None:
+        """Add what the total of `node` gives to those of its parents."""
+        if node.primitive.consumes:
+            totals.own(node, dense=True)
+        total = totals.pop(node)
+        handed_on = node.primitive.consumes or (len(positions) == 1 and node in totals.owned)
+        if tracked or "loop" not in node.options:
+            parts = node.pull_back(positions, total, tracked, cache)
+        else:
+            parts = [_fused_part(node, position, total, cache) for position in positions]
+        for position, part in zip(positions, parts, strict=True):
+            for observer in watching:
+                observer.on_gradient(node, total, part.values if type(part) is Part else part)
+            if type(part) is Part:
+                totals.add_part(*self._passed_on(node.parents[position], part))
+            else:
+                part = _conformed(part, node.parents[position])
+                totals.add(
+                    node.parents[position], part, handed_on if part is total else part._storage is None
+                )
 
     def _passed_on(self, node: Any, part: Part) -> tuple[Node, Part]:
         """`part`, handed through views to the tensor that they show, so that theirs are never filled."""
@@ -129,7 +149,7 @@ class _Totals(dict[Node, "Tensor"]):
             total += part
             return
         else:
-            self[node], owned = total + part, True
+            self[node], owned = ADD.binary(total, part), True
         if owned:
             self.owned.add(node)
 
@@ -147,6 +167,55 @@ class _Totals(dict[Node, "Tensor"]):
             kernels_for(node.device).index.scatter(region._data, axis, arrays, values._data, add=True)
 
 
+def _is_zero(total: Tensor) -> bool:
+    return total.size == 1 and not is_tracked(total) and not total
+
+
+def _fused_part(node: Any, position: int, g: Tensor, cache: dict[Any, Any]) -> Tensor:
+    """What a rule of an elementwise op gives, in one pass over memory if it can."""
+    fused = fused_rule(node, position)
+    if fused is None or not fused.program.steps:
+        return node.pull_back([position], g, False, cache)[0]
+    arrays = [g._data, *[node.saved[name].load(cache) for name in fused.needs], *fused.constants]
+    return wrap(
+        kernels_for(g.device).elementwise.compute(fused.program, fused.on_numpy, arrays, g.size), g.device
+    )
+
+
+def _pass_small(
+    node: Any, positions: list[int], totals: _Totals, loose: dict[Node, Any], cache: dict[Any, Any]
+) -> bool:
+    """`Walk._pass` on bare arrays, if this elementwise op is small and changed no shape or dtype.
+
+    On a few elements, the rest of the walk would cost several times as much as the arithmetic.
+    """
+    options, parents = node.options, node.parents
+    if not 0 < options["size"] < tuning.small_size:
+        return False
+    known = options["loop"].fused
+    for position in positions:
+        fused, parent = known.get(position) or fused_rule(node, position), parents[position]
+        if (
+            fused is None
+            or not fused.on_numpy
+            or parent.shape != node.shape
+            or parent.dtype is not node.dtype
+        ):
+            return False
+    g = loose.pop(node, None)
+    if node in totals:
+        g = totals.pop(node)._data if g is None else g + totals.pop(node)._data
+    for position in positions if g is not None else ():
+        fused, parent, part = known[position], parents[position], g
+        if fused.program.steps:
+            arrays = [g]
+            for name in fused.needs:
+                arrays.append(node.saved[name].load(cache))
+            part = fused.on_numpy(*arrays)
+        loose[parent] = loose[parent] + part if parent in loose else part
+    return True
+
+
 def _hooked(node: Node, total: Tensor) -> Tensor:
     for hook in list((node.hooks or {}).values()):
         given = total.copy()
@@ -161,12 +230,12 @@ def _hooked(node: Node, total: Tensor) -> Tensor:
 
 def _conformed(part: Tensor, node: Node) -> Tensor:
     """A rule's result with the shape, dtype and device of its tensor: broadcasting is undone here."""
-    if part.shape != node.shape:
+    if part._data.shape != node.shape:
         extra = part.ndim - len(node.shape)
         spread = [k for k, size in enumerate(node.shape, extra) if size == 1]
         part = part.sum((*range(extra), *spread), keepdims=not extra)
         if part.shape != node.shape:
             part = part.reshape(node.shape)
-    if part.dtype != node.dtype or part._device is not node.device:
+    if part._data.dtype != node.dtype or part._device is not node.device:
         part = convert(part, node.dtype, node.device, None, False, "backward")
     return part

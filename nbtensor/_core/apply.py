@@ -30,9 +30,9 @@ def apply(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> Tensor:
 
 def noted(primitive: Primitive, out: Tensor, inputs: Sequence[Tensor], options: dict[str, Any]) -> Tensor:
     """The second half of `apply`, for a result that has been computed."""
-    if is_recording() and out._data.dtype.kind in "fVc":
+    if is_recording():
         for x in inputs:
-            if x._node is not None or x._base is not None:
+            if (x._node is not None or x._base is not None) and out._data.dtype.kind in "fVc":
                 out._node = record(primitive, out, inputs, options)
                 return out
     for observer in observers():
@@ -44,11 +44,14 @@ def record(
     primitive: Primitive, out: Tensor, inputs: Sequence[Tensor], options: dict[str, Any]
 ) -> Node | None:
     """The node that says `out` is `primitive` of `inputs`, or None if no gradient would flow."""
-    parents = [
-        node_of(x) if rule else None
-        for x, rule in zip(inputs, primitive.rules_for(len(inputs)), strict=False)
-    ]
-    node = Node(out, primitive, inputs, parents, options) if any(parents) else None
+    rules, parents, node = primitive.rules, [], None
+    if len(inputs) > len(rules):
+        rules = rules + rules[-1:] * (len(inputs) - len(rules))
+    for k, x in enumerate(inputs):
+        parents.append(node_of(x) if rules[k] else None)
+    if any(parents):
+        node = Node(out, primitive, parents, options)
+        node.save(rules, out, inputs)
     for observer in observers():
         observer.on_op(primitive, out, inputs, options, node)
     return node

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbtensor._core.primitive import Primitive
@@ -23,40 +23,40 @@ class Node:
     A node's `number` is above those of its parents. A leaf has no primitive.
     """
 
-    hooks: dict[object, Callable[[Tensor], Any]] | None = None
-    origin: str | None = None  # the user's line, if `detect_anomaly` saw it
-
     def __init__(
         self,
         tensor: Tensor,
         primitive: Primitive | None = None,
-        inputs: Sequence[Tensor] = (),
         parents: Sequence[Node | None] = (),
-        options: dict[str, Any] | None = None,
+        options: Any = None,
     ) -> None:
-        data = tensor._data
-        self.number = number = next(_numbers)
-        self.tensor = weakref.ref(tensor)
-        self.shape, self.dtype, self.device = data.shape, data.dtype, tensor._device
-        self.primitive, self.parents, self.options = primitive, parents, options or {}
-        saved: dict[str, Any] = {}  # by name, a `Saved` or a list of them
-        self.saved: dict[str, Any] | None = saved
-        if primitive is None:
-            return
-        self.rules = primitive.rules_for(len(inputs))
-        self.shapes = [x._data.shape for x in inputs] if primitive.needs_shapes else None
-        for parent, rule in zip(parents, self.rules, strict=False):
-            for name, place in rule.saves if parent and rule else ():
+        self.number, self.tensor = next(_numbers), weakref.ref(tensor)
+        self.shape, self.dtype, self.device = tensor._data.shape, tensor._data.dtype, tensor._device
+        self.primitive, self.parents, self.options = primitive, parents, options
+        self.saved: dict[str, Any] | None = {}  # by name, a `Saved` or a list of them; None once freed
+        self.hooks: dict[object, Callable[[Tensor], Any]] | None = None
+        self.origin: str | None = None  # the user's line, if `detect_anomaly` saw it
+
+    def save(self, rules: list[Any], out: Tensor, inputs: Sequence[Tensor]) -> None:
+        """Keep what the rules of the tracked inputs need."""
+        self.rules, parents, saved = rules, self.parents, self.saved
+        assert saved is not None
+        for k, parent in enumerate(parents):
+            if parent is None:
+                continue
+            for name, place in rules[k].saves:
                 if name in saved:
                     continue
                 if type(place) is int:
                     x = inputs[place]
-                    saved[name] = Saved(x._data, storage_of(x), parents[place], number)
-                elif isinstance(place, slice):
-                    pairs = zip(inputs[place], parents[place], strict=True)
-                    saved[name] = [Saved(x._data, storage_of(x), node, number) for x, node in pairs]
+                    saved[name] = Saved(x._data, x._storage or storage_of(x), parents[place], self.number)
+                elif place is None:
+                    saved[name] = Saved(out._data, storage_of(out), None, None)
                 else:
-                    saved[name] = Saved(data, storage_of(tensor), None, None)
+                    pairs = zip(inputs[place], parents[place], strict=True)
+                    saved[name] = [Saved(x._data, storage_of(x), node, self.number) for x, node in pairs]
+        if self.primitive.needs_shapes:  # type: ignore[union-attr]
+            self.shapes = [x._data.shape for x in inputs]
 
     @property
     def is_leaf(self) -> bool:
@@ -76,21 +76,22 @@ class Node:
             raise NotImplementedError(
                 f"{self.name} gave a complex tensor, and those have no gradients; detach() its inputs"
             )
-        if self.saved == {}:
-            return
-        for name in self._saved_names(positions):
-            if self.saved is None:
-                raise RuntimeError(
-                    f"the gradient of {self.name} needs values that an earlier backward freed; "
-                    "pass retain_graph=True to that one"
-                )
-            saved = self.saved[name]
-            if not (all(part.is_intact() for part in saved) if type(saved) is list else saved.is_intact()):
-                what = "its result" if name == "out" else f"its input {name}"
-                raise RuntimeError(
-                    f"the gradient of {self.name} needs {what}, which has been overwritten since; "
-                    "write to a copy instead"
-                )
+        for position in positions:
+            for name, place in self.rules[position].saves:
+                if self.saved is None:
+                    raise RuntimeError(
+                        f"the gradient of {self.name} needs values that an earlier backward freed; "
+                        "pass retain_graph=True to that one"
+                    )
+                saved = self.saved[name]
+                if not (
+                    all(part.is_intact() for part in saved) if type(saved) is list else saved.is_intact()
+                ):
+                    what = "its result" if place is None else f"its input {name}"
+                    raise RuntimeError(
+                        f"the gradient of {self.name} needs {what}, which has been overwritten since; "
+                        "write to a copy instead"
+                    )
 
     def pull_back(
         self, positions: Sequence[int], g: Tensor, tracked: bool, cache: dict[Any, Any]
@@ -101,19 +102,12 @@ class Node:
         """
         results = []
         for position in positions:
-            rule, needs, _ = self.rules[position]  # type: ignore[misc]
-            arguments = [g]
-            for name in needs:
-                arguments.append(self._argument(name, positions, tracked, cache))
+            rule, needs, _ = self.rules[position]
+            result = rule(g, *[self._argument(name, positions, tracked, cache) for name in needs])
             if "positions" in needs:
-                return rule(*arguments)
-            results.append(rule(*arguments))
+                return result
+            results.append(result)
         return results
-
-    def _saved_names(self, positions: Sequence[int]) -> Iterator[str]:
-        for position in positions:
-            for name, _ in self.rules[position].saves:  # type: ignore[union-attr]
-                yield name
 
     def _argument(self, name: str, positions: Sequence[int], tracked: bool, cache: dict[Any, Any]) -> Any:
         saved = self.saved.get(name) if self.saved else None

@@ -66,14 +66,9 @@ class Primitive:
         places: dict[str, int | slice | None] = {name: k for k, name in enumerate(inputs)}
         if code.co_flags & _STARRED and len(inputs) == code.co_argcount - 1:
             places[code.co_varnames[code.co_argcount + code.co_kwonlyargcount]] = slice(len(inputs), None)
-        self._rules = [_described(rule, {**places, "out": None}) if rule else None for rule in rules]
-        self._rules += [None] * (len(places) - len(rules))
-        self.needs_shapes = any("shapes" in rule.needs for rule in self._rules if rule)
-
-    def rules_for(self, count: int) -> list[Derivative | None]:
-        """The rule of each of `count` inputs."""
-        rules = self._rules
-        return rules if count <= len(rules) else rules + rules[-1:] * (count - len(rules))
+        self.rules = [_described(rule, {**places, "out": None}) if rule else None for rule in rules]
+        self.rules += [None] * (len(places) - len(rules))
+        self.needs_shapes = any("shapes" in rule.needs for rule in self.rules if rule)
 
 
 def narrowing(name: str, forward: Callable[..., Any]) -> Primitive:

@@ -24,14 +24,20 @@ _tensor_class: Any = None
 
 
 class TensorState:
-    """The base of `Tensor`. Fields default on the class, so a plain result sets only `_data`."""
+    """The base of `Tensor`."""
+
+    __slots__ = ("_base", "_data", "_device", "_node", "_storage", "_version")
 
     _data: Array
-    _device: str = CPU
-    _storage: Storage | None = None  # made when the memory is first shared, saved or written
-    _node: Node | None = None  # where gradients for this tensor go
-    _base: Tensor | None = None  # of a view: the tensor that writes through it are recorded on
-    _version: int = 0  # of the storage, when `_node` was last known to describe it
+    _device: str
+    _storage: Storage | None  # made when the memory is first shared, saved or written
+    _node: Node | None  # where gradients for this tensor go
+    _base: Tensor | None  # of a view: the tensor that writes through it are recorded on
+    _version: int  # of the storage, when `_node` was last known to describe it
+
+    def _become(self, other: TensorState) -> None:
+        for field in TensorState.__slots__:
+            setattr(self, field, getattr(other, field))
 
     def __init_subclass__(cls) -> None:
         global _tensor_class
@@ -41,9 +47,8 @@ class TensorState:
 def wrap(data: Array, device: str = CPU) -> Tensor:
     """A tensor over an array that nothing else refers to."""
     tensor: Tensor = _new(_tensor_class)
-    tensor._data = data
-    if device is not CPU:
-        tensor._device = device
+    tensor._data, tensor._device, tensor._version = data, device, 0
+    tensor._storage = tensor._node = tensor._base = None
     return tensor
 
 
@@ -55,8 +60,10 @@ def alias(data: Array, storage: Storage, device: str) -> Tensor:
 
 
 def storage_of(tensor: Tensor) -> Storage:
-    # Threads that race to make it must end up with the same one.
-    return tensor._storage or tensor.__dict__.setdefault("_storage", Storage())
+    if tensor._storage is None:
+        made = Storage()
+        tensor._storage = tensor._storage or made  # another thread may have run during the call
+    return tensor._storage
 
 
 def is_tracked(tensor: Tensor) -> bool:

@@ -70,12 +70,13 @@ class Storage:
 class Saved:
     """An array kept for a derivative, the node that made it, and the number of the one that read it."""
 
-    fingerprint: bytes | None = None
-    overwritten = False
+    __slots__ = ("__weakref__", "array", "fingerprint", "memory", "node", "overwritten", "reader", "storage")
 
     def __init__(self, array: Array, storage: Storage, node: Node | None, reader: int | None) -> None:
         self.array = self.memory = array
         self.storage, self.node, self.reader = storage, node, reader
+        self.fingerprint: bytes | None = None
+        self.overwritten = False
         storage.saved.add(weakref.ref(self, storage.saved.discard))
         if storage.exposed:
             self.protect()

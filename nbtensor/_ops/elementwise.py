@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -25,12 +26,14 @@ if TYPE_CHECKING:
 Signature: TypeAlias = Callable[..., Sequence[DType]]
 
 
-class Loop(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Loop:
     """An op for certain dtypes: as a scalar program, and if NumPy gives the same, as a NumPy call."""
 
     program: Program
     ufunc: Callable[..., Any] | None
     compiles: bool  # if not, `ufunc` serves every size
+    fused: dict[int, Any]  # its rules as programs, by position, as they come to be needed
 
 
 class Elementwise:
@@ -142,7 +145,7 @@ class Elementwise:
         ufunc = self.ufunc
         if ufunc is not None and inputs != working:
             ufunc = functools.partial(_converting, ufunc, working, dtype)
-        loop = self._loops[kinds] = Loop(Program(inputs, (step,)), ufunc, compiles)
+        loop = self._loops[kinds] = Loop(Program(inputs, (step,)), ufunc, compiles, {})
         if compiles and all(kind is inputs[0] for kind in kinds):
             self._plain[inputs[0]] = loop
         return loop

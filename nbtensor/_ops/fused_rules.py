@@ -1,0 +1,89 @@
+"""The rule of an elementwise op as one scalar program, for when its result need not be differentiated.
+
+The rule is run once on stand-ins, and the elementwise ops that it calls are joined. Large arrays then
+pass through memory once, and small ones skip the bookkeeping of each op.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbtensor._base.dtypes import Array, DType
+from nbtensor._core.observers import Observer, observed_by
+from nbtensor._core.primitive import Primitive, Rule
+from nbtensor._core.state import wrap
+from nbtensor._kernels.scalar.program import Program
+
+if TYPE_CHECKING:
+    from nbtensor._core.node import Node
+    from nbtensor._tensor import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Fused:
+    """A rule over the gradient and the saved values that it `needs`. With no steps, it gives the gradient."""
+
+    needs: tuple[str, ...]
+    program: Program
+    constants: list[Array]  # the program's last inputs
+    on_numpy: Callable[..., Array] | None  # has them as defaults
+
+
+def fused_rule(node: Node, position: int) -> Fused | None:
+    """That of an input of an elementwise op, or None if it calls other kinds of op."""
+    loop, (rule, needs, saves) = node.options["loop"], node.rules[position]
+    if position not in loop.fused:
+        dtypes = [node.dtype if place is None else loop.program.inputs[place] for _, place in saves]
+        loop.fused[position] = _fuse(rule, needs, [node.dtype, *dtypes])
+    return loop.fused[position]
+
+
+class _Tracer(Observer):
+    def __init__(self) -> None:
+        self.ops: list[tuple[Tensor, Sequence[Tensor], Any]] = []
+
+    def on_op(
+        self,
+        primitive: Primitive,
+        out: Tensor,
+        inputs: Sequence[Tensor],
+        options: dict[str, Any],
+        node: Node | None,
+    ) -> None:
+        self.ops.append((out, inputs, options.get("loop")))
+
+
+def _fuse(rule: Rule, needs: tuple[str, ...], dtypes: list[DType]) -> Fused | None:
+    given, tracer = [wrap(np.ones(0, dtype)) for dtype in dtypes], _Tracer()
+    with observed_by(tracer):
+        result = rule(*given)
+    made = [out for out, _, _ in tracer.ops]
+    if (made or given)[-1] is not result or not all(loop and loop.compiles for _, _, loop in tracer.ops):
+        return None
+    known = {*given, *made}
+    constants = list(dict.fromkeys(x for _, inputs, _ in tracer.ops for x in inputs if x not in known))
+    registers = {x: k for k, x in enumerate(given + constants + made)}
+    steps = [
+        loop.program.steps[0]._replace(registers=tuple(registers[x] for x in inputs))
+        for _, inputs, loop in tracer.ops
+    ]
+    program = Program(tuple(x.dtype for x in given + constants), tuple(steps))
+    values, ufuncs = [x._data for x in constants], [loop.ufunc for _, _, loop in tracer.ops]
+    return Fused(needs, program, values, _chained(program, ufuncs, values) if all(ufuncs) else None)
+
+
+def _chained(program: Program, ufuncs: list[Any], constants: list[Array]) -> Callable[..., Array]:
+    """The function that calls one of `ufuncs` for each step."""
+    count = len(program.inputs)
+    lines = [f"def chained({', '.join(f'v{k}' for k in range(count))}):"]
+    for k, step in enumerate(program.steps):
+        call = f"ufunc{k}({', '.join(f'v{register}' for register in step.registers)})"
+        lines.append(f"v{count + k} = {call}")
+    scope: dict[str, Any] = {f"ufunc{k}": ufunc for k, ufunc in enumerate(ufuncs)}
+    exec("\n    ".join([*lines, f"return {program.result}"]), scope)
+    scope["chained"].__defaults__ = tuple(constants)
+    return scope["chained"]
