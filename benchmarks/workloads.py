@@ -1,5 +1,6 @@
 """What is timed. A workload makes its inputs, and says how each library does the job."""
 
+import ml_dtypes
 import numpy as np
 import scipy.special
 
@@ -170,3 +171,104 @@ def training_step(normal, random):
     labels = random.integers(10, size=1400)
     inputs = [normal(64, 16), normal(1400, 64), np.equal.outer(labels, labels).astype(np.float32)]
     return inputs, spelled(slope, numpy=None, jax=None)
+
+
+@workload
+def tiny_graph(normal, random):
+    """Ninety ops on eight elements, and their gradient."""
+
+    def slope(xp, x, w):
+        w = w.detach().requires_grad_()
+        for _ in range(30):
+            x = xp.sin(x) * w + x
+        x.sum().backward()
+        return w.grad
+
+    return [normal(8), normal(8) / 10], spelled(slope, numpy=None, jax=None)
+
+
+@workload
+def tall_jacobian(normal, random):
+    def model(xp, times):
+        return lambda p: p[0] * xp.exp(-p[1] * times) + p[2] * xp.sin(p[3] * times + p[4])
+
+    def on_jax(xp, p, times):
+        import jax
+
+        return jax.jacfwd(model(xp, times))(p)
+
+    functions = spelled(
+        lambda xp, p, times: xp.jacobian(model(xp, times))(p),
+        torch=lambda xp, p, times: xp.func.jacfwd(model(xp, times))(p),
+        jax=on_jax,
+        numpy=None,
+    )
+    return [abs(normal(5)), abs(normal(200_000))], functions
+
+
+# A million elements each.
+
+
+@workload
+def add_float16(normal, random):
+    return [normal(1000, 1000).astype(np.float16) for _ in range(2)], spelled(lambda xp, x, y: x + y)
+
+
+@workload
+def exp_float16(normal, random):
+    return [normal(1000, 1000).astype(np.float16)], spelled(lambda xp, x: xp.exp(x))
+
+
+@workload
+def sum_float16(normal, random):
+    return [normal(1000, 1000).astype(np.float16)], spelled(lambda xp, x: x.sum(axis=1))
+
+
+@workload
+def multiply_bfloat16(normal, random):
+    inputs = [normal(1000, 1000).astype(ml_dtypes.bfloat16) for _ in range(2)]
+    return inputs, spelled(lambda xp, x, y: x * y, torch=None)
+
+
+@workload
+def cumulative_sum(normal, random):
+    return [normal(1_000_000)], spelled(lambda xp, x: xp.cumsum(x, axis=0))
+
+
+@workload
+def cumulative_columns(normal, random):
+    return [normal(1000, 1000)], spelled(lambda xp, x: xp.cumsum(x, axis=0))
+
+
+@workload
+def median(normal, random):
+    return [normal(1_000_001)], spelled(lambda xp, x: xp.median(x), jax=None)
+
+
+@workload
+def quantile_rows(normal, random):
+    return [normal(1000, 1000)], spelled(lambda xp, x: xp.quantile(x, 0.9, axis=1), jax=None)
+
+
+def with_gaps(normal):
+    return np.where(normal(1000, 1000) > 1.3, np.nan, normal(1000, 1000) + 1)
+
+
+@workload
+def nanmean_columns(normal, random):
+    return [with_gaps(normal)], spelled(lambda xp, x: xp.nanmean(x, axis=0))
+
+
+@workload
+def nanstd(normal, random):
+    return [with_gaps(normal)], spelled(lambda xp, x: xp.nanstd(x), torch=None)
+
+
+@workload
+def nanmax_rows(normal, random):
+    return [with_gaps(normal)], spelled(lambda xp, x: xp.nanmax(x, axis=1), torch=None)
+
+
+@workload
+def nanquantile_columns(normal, random):
+    return [with_gaps(normal)], spelled(lambda xp, x: xp.nanquantile(x, 0.9, axis=0), jax=None)

@@ -174,7 +174,7 @@ def _is_zero(total: Tensor) -> bool:
 def _fused_part(node: Any, position: int, g: Tensor, cache: dict[Any, Any]) -> Tensor:
     """What a rule of an elementwise op gives, in one pass over memory if it can."""
     fused = fused_rule(node, position)
-    if fused is None or not fused.program.steps:
+    if fused is None or not fused.program.steps or any(step.ufunc for step in fused.program.steps):
         return node.pull_back([position], g, False, cache)[0]
     arrays = [g._data, *[node.saved[name].load(cache) for name in fused.needs], *fused.constants]
     return wrap(

@@ -7,6 +7,7 @@ MINIATURE = {
     "tile_bytes": 256,
     "slab_results": 6,
     "fused_rows": (4, 1000),
+    "lone_scatter_bytes": 0,
     "long_row": 40,
     "bucket_size": 8,
     "shared_products": (1, 1 << 32),

@@ -125,3 +125,8 @@ def restrided(array: np.ndarray[Any, Any], shape: Shape, strides: Sequence[int])
     if array.dtype.kind == "V":  # the array interface cannot name bfloat16
         return restrided(array.view(np.uint16), shape, strides).view(array.dtype)
     return np.lib.stride_tricks.as_strided(array, shape, tuple(strides))
+
+
+def scattered(count: int, size: int) -> np.ndarray[Any, Any]:
+    """Positions to sample, in steps of the golden ratio, which falls in with no period of the data."""
+    return (np.arange(count) * 0.6180339887498949 % 1 * size).astype(np.int64)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.exceptions import TooHardError
 
+from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array
 
 if TYPE_CHECKING:
@@ -109,6 +110,4 @@ def _overlap(a: Array, b: Array) -> bool:
 
 
 def _fingerprint(array: Array) -> bytes:
-    """Both ends, and elements scattered by the golden ratio, which falls in with no row length."""
-    spots = (np.arange(SAMPLES) * 0.6180339887498949 % 1 * array.size).astype(np.intp)
-    return array.flat[np.append(spots, array.size - 1)].tobytes()
+    return array.flat[np.append(shapes.scattered(SAMPLES, array.size), array.size - 1)].tobytes()

@@ -112,6 +112,7 @@ POW = Elementwise(
     np.power,
     lambda g, x, y: chain(g, chain(y, x ** (y.astype(g.dtype) - 1))),
     lambda g, x, out: chain(g, chain(out, log(x.astype(g.dtype)))),
+    scalar_call=True,
 )
 
 

@@ -14,6 +14,7 @@ from nbtensor._core.apply import kernels_for
 from nbtensor._core.state import TensorLike, as_tensor, is_tracked, wrap
 from nbtensor._ops.conversion import convert, requires_grad_
 from nbtensor._ops.views import broadcast_to
+from nbtensor._runtime import buffer_pool
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -63,7 +64,10 @@ def empty(
     (2, 3)
     """
     return _new(
-        np.empty(shapes.as_shape(shape, "empty"), _dtype(dtype, "empty")), device, requires_grad, "empty"
+        buffer_pool.empty(shapes.as_shape(shape, "empty"), _dtype(dtype, "empty") or dtypes.float64),
+        device,
+        requires_grad,
+        "empty",
     )
 
 

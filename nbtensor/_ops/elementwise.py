@@ -42,7 +42,8 @@ class Elementwise:
     `expression` is scalar code, or a dict of it by dtype kind. `ufunc` serves small and complex
     arrays, and all if there is no expression. `signature` maps the operands' kinds to the dtypes that they
     are computed in, then the result's. By default it is that of `ufunc`. Unless `widens` is false,
-    halves are computed as float32.
+    halves are computed as float32. With `scalar_call`, the float expression calls the C library and
+    cannot vectorize, so the CPU's threads run the ufunc's own loop, which often does.
     """
 
     def __init__(
@@ -54,11 +55,12 @@ class Elementwise:
         signature: Signature | None = None,
         shortcut: Shortcut | None = None,
         widens: bool = True,
+        scalar_call: bool = False,
     ) -> None:
         self.name, self.expression, self.ufunc, self.shortcut = name, expression, ufunc, shortcut
         self.signature = signature or functools.partial(ufunc_signature, ufunc)
         self.primitive = Primitive(name, _forward, *rules, inputs=OPERAND_NAMES)
-        self._widens = widens
+        self._widens, self._scalar_call = widens, scalar_call
         self._patience = tuning.PLAIN_FACTOR if isinstance(ufunc, np.ufunc) else 1
         self._loops: dict[tuple[Kind, ...], Loop] = {}
         self._plain: dict[DType, Loop] = {}  # for operands that all have one dtype
@@ -143,6 +145,8 @@ class Elementwise:
         compiles &= all(kind.kind != "c" for kind in inputs)
         step = Step(self._expression_for(working), tuple(range(len(kinds))), working, dtype, self.shortcut)
         ufunc = self.ufunc
+        if self._scalar_call and dtype.kind == "f" and {*inputs, *working} == {dtype}:
+            step = step._replace(ufunc=getattr(ufunc, "__name__", None))
         if ufunc is not None and inputs != working:
             ufunc = functools.partial(_converting, ufunc, working, dtype)
         loop = self._loops[kinds] = Loop(Program(inputs, (step,)), ufunc, compiles, {})

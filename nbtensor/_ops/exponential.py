@@ -117,7 +117,9 @@ def log2(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _LOG2.unary(x, out)
 
 
-_LOG10 = Elementwise("log10", "math.log10(x)", np.log10, lambda g, x: chain_over(g, x * math.log(10)))
+_LOG10 = Elementwise(
+    "log10", "math.log10(x)", np.log10, lambda g, x: chain_over(g, x * math.log(10)), scalar_call=True
+)
 
 
 def log10(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:

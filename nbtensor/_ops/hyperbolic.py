@@ -30,7 +30,7 @@ def tanh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _TANH.unary(x, out)
 
 
-_SINH = Elementwise("sinh", "math.sinh(x)", np.sinh, lambda g, x: chain(g, cosh(x)))
+_SINH = Elementwise("sinh", "math.sinh(x)", np.sinh, lambda g, x: chain(g, cosh(x)), scalar_call=True)
 
 
 def sinh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -44,7 +44,7 @@ def sinh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _SINH.unary(x, out)
 
 
-_COSH = Elementwise("cosh", "math.cosh(x)", np.cosh, lambda g, x: chain(g, sinh(x)))
+_COSH = Elementwise("cosh", "math.cosh(x)", np.cosh, lambda g, x: chain(g, sinh(x)), scalar_call=True)
 
 
 def cosh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -58,7 +58,9 @@ def cosh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _COSH.unary(x, out)
 
 
-_ASINH = Elementwise("asinh", "math.asinh(x)", np.arcsinh, lambda g, x: chain_over(g, hypot(x, 1)))
+_ASINH = Elementwise(
+    "asinh", "math.asinh(x)", np.arcsinh, lambda g, x: chain_over(g, hypot(x, 1)), scalar_call=True
+)
 
 
 def asinh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -73,7 +75,11 @@ def asinh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 
 _ACOSH = Elementwise(
-    "acosh", "math.acosh(x)", np.arccosh, lambda g, x: chain_over(g, sqrt(x - 1) * sqrt(x + 1))
+    "acosh",
+    "math.acosh(x)",
+    np.arccosh,
+    lambda g, x: chain_over(g, sqrt(x - 1) * sqrt(x + 1)),
+    scalar_call=True,
 )
 
 
@@ -88,7 +94,9 @@ def acosh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _ACOSH.unary(x, out)
 
 
-_ATANH = Elementwise("atanh", "math.atanh(x)", np.arctanh, lambda g, x: chain_over(g, (1 - x) * (1 + x)))
+_ATANH = Elementwise(
+    "atanh", "math.atanh(x)", np.arctanh, lambda g, x: chain_over(g, (1 - x) * (1 + x)), scalar_call=True
+)
 
 
 def atanh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.shapes import Axes
 from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._kernels.cpu import tuning
 from nbtensor._ops.chain import chain
 from nbtensor._ops.comparison import isfinite, isnan
 from nbtensor._ops.conversion import convert
-from nbtensor._ops.creation import full
+from nbtensor._ops.creation import full, zeros_like
 from nbtensor._ops.index import gather_along
+from nbtensor._ops.join import concat
 from nbtensor._ops.reduction import count, delivered, sum
 from nbtensor._ops.rounding import ceil, floor, round
 from nbtensor._ops.selection import where
@@ -23,6 +25,8 @@ from nbtensor._ops.views import moveaxis
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
+
+SAMPLES = 1 << 13
 
 Method = Literal["linear", "lower", "higher", "midpoint", "nearest"]
 
@@ -126,23 +130,41 @@ def _quantile(
     )
     if not x.size:
         return delivered(full(shape, math.nan, dtype, device=x.device), out, op)
-    lines = sort(moveaxis(x, axes, range(-len(axes), 0)).reshape(-1, size))
-    spoilt = isnan(lines[:, -1:])
-    skips = op.startswith("nan") and spoilt.any()
-    last: Any = (sum(~isnan(lines), -1, keepdims=True) - 1).clip(0) if skips else size - 1
-    found = _read_between(lines, _POSITIONS[method](q.reshape(1, -1) * last), last)
-    if not skips:
-        found = where(spoilt, math.nan, found)
+    lines = moveaxis(x, axes, range(-len(axes), 0)).reshape(-1, size)
+    numbers = size - sum(isnan(lines), -1, keepdims=True)
+    last = (numbers - 1).clip(0)
+    positions = _POSITIONS[method](q.reshape(1, -1) * last)
+    below = floor(positions).astype(dtypes.int64).clip(max=last - 1).clip(0)
+    ends = _ranked(lines, concat([below, (below + 1).clip(max=last)], 1)).astype(dtypes.float64)
+    found = _between(ends[:, : q.size], ends[:, q.size :], positions - below)
+    if not op.startswith("nan"):
+        found = where(numbers < size, math.nan, found)
     return delivered(found.T.astype(dtype).reshape(shape), out, op)
 
 
-def _read_between(lines: Tensor, positions: Tensor, last: Any) -> Tensor:
-    """Interpolate in float64, from the nearer end, so that the ends are exact and infinities stay."""
-    below = floor(positions).astype(dtypes.int64).clip(max=last - 1).clip(0)
-    fraction = positions - below
-    low, high = (
-        gather_along(lines, index, 1).astype(dtypes.float64) for index in (below, (below + 1).clip(max=last))
-    )
+def _between(low: Tensor, high: Tensor, fraction: Tensor) -> Tensor:
+    """From the nearer end, so that the ends are exact and infinities stay."""
     gap = high - low
     between = where(fraction < 0.5, low + fraction * gap, high - (1 - fraction) * gap)
     return where(isfinite(gap), between, chain(1 - fraction, low) + chain(fraction, high))
+
+
+def _ranked(lines: Tensor, ranks: Tensor) -> Tensor:
+    """The elements that would be at `ranks` in each line, if it were sorted.
+
+    In one long line, a sample shows between which values they lie, and only those are sorted.
+    """
+    size = lines.shape[1]
+    if len(lines) == 1 and size > tuning.long_row and ranks.size:
+        line, first, last = lines[0], ranks.min().item(), ranks.max().item()
+        count = min(SAMPLES, size // 2)
+        sample = sort(line.detach()[shapes.scattered(count, size)])
+        margin = 2 * math.isqrt(count)  # at least four standard deviations of a rank in the sample
+        start, stop = first * count // size - margin, last * count // size + margin
+        under = line < sample[start] if start > 0 else zeros_like(line, bool)
+        skipped = sum(under).item()
+        if skipped <= first and stop - start < count // 2 + 2 * margin:
+            near = line[~under if stop >= count or isnan(sample[stop]) else ~under & (line <= sample[stop])]
+            if last < skipped + near.size:
+                return sort(near)[ranks - skipped]
+    return gather_along(sort(lines), ranks, 1)

@@ -12,6 +12,7 @@ from nbtensor._base import shapes
 from nbtensor._base.shapes import Axes
 from nbtensor._core.state import TensorLike, as_tensor, as_tensors
 from nbtensor._ops.conversion import convert
+from nbtensor._ops.creation import empty
 from nbtensor._ops.index import take
 from nbtensor._ops.join import concat
 from nbtensor._ops.views import broadcast_arrays, broadcast_to, expand_dims, sliced
@@ -104,30 +105,30 @@ def pad(
     >>> nbt.pad([1, 2, 3], (2, 1), "reflect")
     Tensor([3, 2, 1, 2, 3, 2])
     """
-    x = result = as_tensor(x, "pad")
+    x = as_tensor(x, "pad")
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise ValueError(
             f"pad: mode must be 'constant', 'edge', 'reflect', 'symmetric' or 'wrap', not {mode!r}"
         )
     widths = _pairs(as_tensor(pad_width, "pad"), x.ndim, "pad_width").tolist()
     fills = _pairs(convert(constant_values, x.dtype, x.device, None, False, "pad"), x.ndim, "constant_values")
-    for axis, pair in enumerate(shapes.as_shape(pair, "pad") for pair in widths):
-        if not any(pair):
-            continue
-        if mode == "constant":
-            ends = [
-                broadcast_to(fills[axis, k], (*result.shape[:axis], pair[k], *x.shape[axis + 1 :]))
-                for k in (0, 1)
-            ]
-        elif size := x.shape[axis]:
-            sources = np.pad(np.arange(size), pair, mode)
-            ends = [take(result, part, axis) for part in (sources[: pair[0]], sources[pair[0] + size :])]
-        else:
+    spans = [(*shapes.as_shape(pair, "pad"), size) for pair, size in zip(widths, x.shape, strict=True)]
+    out = empty([sum(span) for span in spans], x.dtype, device=x.device)
+    inner = [slice(before, before + size) for before, _, size in spans]
+    out[*inner] = x
+    for axis, (before, after, size) in enumerate(spans):
+        if mode != "constant" and not size and before + after:
             raise ValueError(
                 f"pad: axis {axis} of shape {x.shape} has no element for mode {mode!r} to repeat"
             )
-        result = concat([ends[0], result, ends[1]], axis)
-    return x.copy() if result is x else result
+        band = out[*[slice(None)] * (axis + 1), *inner[axis + 1 :]]  # whole along the axes that are done
+        for k, end in enumerate((slice(0, before), slice(before + size, None))):
+            if mode == "constant":
+                band[*[slice(None)] * axis, end] = fills[axis, k]
+            elif size:
+                sources = np.pad(np.arange(before, before + size), (before, after), mode)[end]
+                band[*[slice(None)] * axis, end] = take(band, sources, axis)
+    return out
 
 
 def _pairs(given: Tensor, ndim: int, what: str) -> Tensor:

@@ -56,7 +56,7 @@ def cos(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _COS.unary(x, out)
 
 
-_TAN = Elementwise("tan", "math.tan(x)", np.tan, lambda g, out: chain(g, 1 + out * out))
+_TAN = Elementwise("tan", "math.tan(x)", np.tan, lambda g, out: chain(g, 1 + out * out), scalar_call=True)
 
 
 def tan(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -70,7 +70,9 @@ def tan(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _TAN.unary(x, out)
 
 
-_ASIN = Elementwise("asin", "math.asin(x)", np.arcsin, lambda g, x: chain_over(g, sqrt((1 - x) * (1 + x))))
+_ASIN = Elementwise(
+    "asin", "math.asin(x)", np.arcsin, lambda g, x: chain_over(g, sqrt((1 - x) * (1 + x))), scalar_call=True
+)
 
 
 def asin(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -84,7 +86,9 @@ def asin(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _ASIN.unary(x, out)
 
 
-_ACOS = Elementwise("acos", "math.acos(x)", np.arccos, lambda g, x: -chain_over(g, sqrt((1 - x) * (1 + x))))
+_ACOS = Elementwise(
+    "acos", "math.acos(x)", np.arccos, lambda g, x: -chain_over(g, sqrt((1 - x) * (1 + x))), scalar_call=True
+)
 
 
 def acos(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -98,7 +102,9 @@ def acos(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _ACOS.unary(x, out)
 
 
-_ATAN = Elementwise("atan", "math.atan(x)", np.arctan, lambda g, x: chain_over(g, 1 + x * x))
+_ATAN = Elementwise(
+    "atan", "math.atan(x)", np.arctan, lambda g, x: chain_over(g, 1 + x * x), scalar_call=True
+)
 
 
 def atan(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -118,6 +124,7 @@ _ATAN2 = Elementwise(
     np.arctan2,
     lambda g, x, y: chain(g, _over_square(y, hypot(x, y))),
     lambda g, x, y: -chain(g, _over_square(x, hypot(x, y))),
+    scalar_call=True,
 )
 
 
@@ -138,6 +145,7 @@ _HYPOT = Elementwise(
     np.hypot,
     lambda g, x, out: chain(g, chain_over(x, out)),
     lambda g, y, out: chain(g, chain_over(y, out)),
+    scalar_call=True,
 )
 
 

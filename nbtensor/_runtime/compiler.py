@@ -32,6 +32,9 @@ FOREIGN_PREFIXES = ("numba", "_numba", "NRT", "Py", "_Py")
 # Vectors in flight in each loop. LLVM would pick 1 for long polynomials, which then wait on each step.
 INTERLEAVE = 4
 
+# LLVM would use half of each AVX-512 register, and gathers, which security fixes have made very slow.
+X86_TUNING = "-prefer-256-bit,+prefer-no-gather,+prefer-no-scatter"
+
 
 def object_code(function: Function, symbol: str) -> bytes:
     """Compile `function`, which takes 64-bit integers and returns nothing, as the C function `symbol`."""
@@ -69,8 +72,8 @@ def _target_machine() -> Any:
     triple, cpu, features = cpu_target.target_context.codegen().magic_tuple()
     target = llvm.Target.from_triple(triple)
     relocation = "static" if target.name.startswith("x86") else "pic" if "ppc" in target.name else "default"
-    if "+avx512f" in features:  # LLVM would use half of each register on most such processors
-        features += ",-prefer-256-bit"
+    if target.name.startswith("x86"):
+        features = ",".join(filter(None, (features, X86_TUNING)))
     return target.create_target_machine(cpu, features, opt=3, reloc=relocation, jit=True)
 
 

@@ -66,6 +66,21 @@ def is_single(x: Scalar) -> Scalar:
 
 
 @intrinsic
+def converts_halves() -> Scalar:
+    """Whether the processor has the next two. If not, they give 0, since LLVM's fallback is not linked."""
+
+
+@intrinsic
+def widen_half(bits: Scalar) -> Scalar:
+    """The float32 for the bits of a float16."""
+
+
+@intrinsic
+def narrow_half(x: Scalar) -> Scalar:
+    """The bits of the float16 nearest to a float32."""
+
+
+@intrinsic
 def bit_length(n: Scalar) -> Scalar:
     """How many bits `n` needs, read as an unsigned 64-bit integer."""
 

@@ -16,7 +16,8 @@ from numba.extending import intrinsic
 from nbtensor._runtime.jit import Function
 
 LOWERINGS: dict[str, Any] = {}
-I1, I32, I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
+I1, I16, I32, I64 = map(ir.IntType, (1, 16, 32, 64))
+HALF, SINGLE = ir.HalfType(), ir.FloatType()
 WORD = types.int64
 
 
@@ -112,6 +113,32 @@ def bit_width(x: Any) -> Any:
 @lowers
 def is_single(x: Any) -> Any:
     return types.boolean(x), lambda *_: I1(x == types.float32)
+
+
+def _has_halves(context: Any) -> bool:
+    triple, _, features = context.codegen().magic_tuple()
+    return "+f16c" in features or triple.startswith(("aarch64", "arm64"))
+
+
+@lowers
+def converts_halves() -> Any:
+    return types.boolean(), lambda context, _: I1(_has_halves(context))
+
+
+@lowers
+def widen_half(bits: Any) -> Any:
+    def emit(context: Any, builder: Any, bits: Any) -> Any:
+        return builder.fpext(builder.bitcast(bits, HALF), SINGLE) if _has_halves(context) else SINGLE(0)
+
+    return types.float32(types.uint16), emit
+
+
+@lowers
+def narrow_half(x: Any) -> Any:
+    def emit(context: Any, builder: Any, x: Any) -> Any:
+        return builder.bitcast(builder.fptrunc(x, HALF), I16) if _has_halves(context) else I16(0)
+
+    return types.uint16(types.float32), emit
 
 
 @lowers

@@ -1,4 +1,4 @@
-"""The addresses of two of NumPy's C loops, so that kernels can call them without the GIL.
+"""The addresses of NumPy's C loops, so that kernels can call them without the GIL.
 
 A worker that waits for the GIL goes to sleep, and is often woken on its caller's core, where it is of
 no use. The layouts below are part of the public ABI of NumPy 2.
@@ -24,14 +24,16 @@ class _Ufunc(ctypes.Structure):
         ("header", c_char * object.__basicsize__),
         ("counts", c_int * 4),
         ("loops", POINTER(c_void_p)),
+        ("data", POINTER(c_void_p)),
     )
 
 
 @functools.cache
-def matmul_loop(dtype: np.dtype[Any]) -> int:
-    """The ufunc loop `(pointers, sizes, strides, unused)`, which calls BLAS."""
-    signature = f"{dtype.char}{dtype.char}->{dtype.char}"
-    return _present(_Ufunc.from_address(id(np.matmul)).loops[np.matmul.types.index(signature)], "matmul")
+def ufunc_loop(name: str, dtype: np.dtype[Any]) -> tuple[int, int]:
+    """The loop `(pointers, sizes, strides, data)` of a ufunc on operands of one dtype, and its data."""
+    ufunc = getattr(np, name)
+    fields, k = _Ufunc.from_address(id(ufunc)), ufunc.types.index(f"{dtype.char * ufunc.nin}->{dtype.char}")
+    return _present(fields.loops[k], name), (fields.data and fields.data[k]) or 0
 
 
 @functools.cache

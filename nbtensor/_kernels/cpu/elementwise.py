@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.dtypes import Array, DType, float32, is_half
+from nbtensor._base.dtypes import Array, DType, float32, int64, is_half
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tiles, tuning
@@ -43,11 +43,13 @@ from nbtensor._kernels.cpu.tiles import (
 from nbtensor._kernels.scalar.program import Program, cast, define, in_memory, loaded, stored
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call, fence
-from nbtensor._runtime.jit import Function, Pointer
-from nbtensor._runtime.kernel import LATE, Kernel, Launch, address
+from nbtensor._runtime.jit import Function, Pointer, jitable
+from nbtensor._runtime.kernel import LATE, Kernel, Launch, Scratch, address
 from nbtensor._runtime.native import native
+from nbtensor._runtime.numpy_loops import ufunc_loop
 
 SHORT_ROW = 64  # rows shorter than this are staged end to end, and looped over as one
+UFUNC_WORDS = 7  # a length, and the pointers and strides of three operands
 SMALL_TILE = 256  # elements below which walking to a tile costs as much as its work
 TRANSPOSED_TILE = (128, 256)  # fits the second-level cache, and reads long runs in both directions
 
@@ -189,10 +191,20 @@ def _plan(program: Program, layouts: Layouts, in_place: bool) -> _Plan:
     if set(access) == {DIRECT} and tiling.rows == 1:  # nothing is staged, so tiles need not fit the cache
         tiling = tiling._replace(columns=tiles.even_span(column.size, max(tiling.columns, tuning.task_size)))
     table, scratch = tiles.build_table(tiling, itemsizes, access)
-    loop, count = _loop(program) if program.steps else 0, math.prod(tiling.grid())
-    return _Plan(
-        _drive.bind(table, scratch, loop, count, flat, streamed, LATE), 1 if serial else count, program.dtype
-    )
+    loop, count = _loop_for(program), math.prod(tiling.grid())
+    launch = _drive.bind(table, scratch, *loop, Scratch(int64, UFUNC_WORDS), count, flat, streamed, LATE)
+    return _Plan(launch, 1 if serial else count, program.dtype)
+
+
+def _loop_for(program: Program) -> tuple[int, int, int]:
+    """Our loop over a tile, or else NumPy's and its data. A plain copy has neither."""
+    if (
+        len(program.steps) == 1
+        and program.steps[0].ufunc
+        and program.steps[0].registers == tuple(range(len(program.inputs)))
+    ):
+        return 0, *ufunc_loop(program.steps[0].ufunc, program.dtype)
+    return _loop(program) if program.steps else 0, 0, 0
 
 
 def _tiling(axes: list[Axis], elements: int) -> Tiling:
@@ -212,12 +224,27 @@ def _tiling(axes: list[Axis], elements: int) -> Tiling:
     return Tiling(axes, row_axis, last, tiles.even_span(axes[row_axis].size, elements // columns), columns)
 
 
+@jitable
+def _call_ufunc(
+    loop: int, data: int, words: Pointer, frame: Pointer, operands: int, size: int, rows: int, columns: int
+) -> None:
+    pointers, strides = advance(words, 1), advance(words, 1 + operands)
+    words[0] = columns
+    for row in range(rows):
+        for k in range(operands):
+            pointers[k], strides[k] = frame[SLOT * k + AT] + row * frame[SLOT * k + PITCH], size
+        call(loop, address_of(pointers), address_of(words), address_of(strides), data)
+
+
 @Kernel
 def _drive(
     task: int,
     table: Pointer,
     frame: Pointer,
     loop: int,
+    ufunc: int,
+    ufunc_data: int,
+    words: Pointer,
     tile_count: int,
     flat: int,
     streamed: int,
@@ -231,8 +258,12 @@ def _drive(
     for tile in range(tile_count * task // tasks, tile_count * (task + 1) // tasks):
         rows, columns = locate(table, arrays, tile, frame)
         stage(table, frame, inputs, rows, columns)
-        if loop:
-            call(loop, address_of(frame), 1 if flat else rows, rows * columns if flat else columns)
+        if loop or ufunc:
+            lines, length = (1, rows * columns) if flat else (rows, columns)
+            if loop:
+                call(loop, address_of(frame), lines, length)
+            else:
+                _call_ufunc(ufunc, ufunc_data, words, frame, inputs + 1, size, lines, length)
             if record[ACCESS] == DIRECT:
                 continue
         else:  # a plain copy

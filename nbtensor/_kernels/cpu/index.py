@@ -113,6 +113,8 @@ def scatter(target: Array, axis: int, indices: Sequence[Array], values: Array, a
     slices = min(threads, access.outer)
     owners = min(threads // slices, max(4, access.inner))  # each owner reads every pick
     low, high = _reach(target.shape[axis:], target.strides[axis:])
+    if access.inner == 1 and high - low < tuning.lone_scatter_bytes:
+        owners = 1
     kernel = _scatter(target.dtype if add else SIGNED[target.itemsize], add)
     parts = slices, owners, low, -((low - high - 1) // owners), Scratch(int64, 2 * BATCH + 2)
     kernel.run(slices * owners, address(target), address(values), *values.strides, *access, grid[1], *parts)
@@ -243,6 +245,11 @@ def _scatter(dtype: DType, add: bool) -> Function:
     ) -> None:
         part, floor = task // owners, low + task % owners * share
         for o in range(outer * part // slices, outer * (part + 1) // slices):
+            if owners == 1 and inner == 1:
+                for k in range(count):
+                    to = x + o * outer_stride + _offset(picks[k], wrap, stride)
+                    store(pointer(to, item), pointer(values + o * values_outer + k * values_pick, item), 0)
+                continue
             for batch in range((count + BATCH - 1) // BATCH):
                 found: Scalar = 0
                 for k in range(batch * BATCH, min(count, batch * BATCH + BATCH)):

@@ -18,7 +18,7 @@ from nbtensor._runtime import blas_threads, buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call
 from nbtensor._runtime.jit import Pointer
 from nbtensor._runtime.kernel import Kernel, Scratch, address
-from nbtensor._runtime.numpy_loops import matmul_loop
+from nbtensor._runtime.numpy_loops import ufunc_loop
 from nbtensor._runtime.thread_count import get_num_threads
 
 # A record holds the three arrays' addresses, then these: what NumPy's loop takes, and the cut's strides.
@@ -87,7 +87,12 @@ def _share(stacks: list[Array], tasks: int) -> None:
     ]
     tasks = min(tasks, sizes[which])
     _multiply.run(
-        tasks, np.array(record, int64), Scratch(int64, STRIDES), which, tasks, matmul_loop(out.dtype)
+        tasks,
+        np.array(record, int64),
+        Scratch(int64, STRIDES),
+        which,
+        tasks,
+        ufunc_loop("matmul", out.dtype)[0],
     )
 
 

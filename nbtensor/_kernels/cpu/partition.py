@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array, int64
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.radix import above
@@ -19,14 +20,13 @@ from nbtensor._runtime.thread_count import get_num_threads
 MAX_BUCKETS = 512  # more would write to more places at once than the caches can follow
 CELL_BITS = 16
 SAMPLES_PER_BUCKET = 16
-GOLDEN = 0.6180339887498949  # steps of this fraction of the row fall in with no period of the data
 
 
 def partition(keys: Array, dealt: Array, order: Array | None) -> Array:
     """Fill `dealt` with `keys`, and `order` with where each came from. Return the buckets' bounds."""
     size = len(keys)
     buckets = max(2, min(MAX_BUCKETS, size // tuning.bucket_size))
-    spots = np.arange(buckets * SAMPLES_PER_BUCKET) * int(size * GOLDEN) % size
+    spots = shapes.scattered(buckets * SAMPLES_PER_BUCKET, size)
     sample = np.sort(keys[spots]).astype(int64)
     low, high = int(sample[0]), int(sample[-1])
     shift = max(0, (high - low).bit_length() - CELL_BITS)

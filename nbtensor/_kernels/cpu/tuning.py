@@ -35,6 +35,9 @@ fused_rows = (32, 1 << 16)
 long_row = 1 << 16
 bucket_size = 1 << 13
 
+# Single elements are scattered into a smaller target by one thread: sifting them would cost more.
+lone_scatter_bytes = 1 << 20
+
 # Multiply-adds in the matrix products that run on our threads. BLAS starts no threads for smaller ones,
 # and larger ones outlast its spinning. `product_task` is the least worth waking a thread for.
 shared_products = (1 << 18, 1 << 32)

@@ -1,14 +1,22 @@
 """float16 and bfloat16, which are 16 bits in memory and float32 in registers.
 
-The conversions are plain arithmetic on bits, which vectorizes on every processor. They round to the
-nearest, ties to even.
+Where the processor has no instruction, a conversion is plain arithmetic on bits, which vectorizes too.
+They round to the nearest, ties to even.
 """
 
 from __future__ import annotations
 
 import numpy as np
 
-from nbtensor._runtime.intrinsics import from_bits, is_single, select, to_bits
+from nbtensor._runtime.intrinsics import (
+    converts_halves,
+    from_bits,
+    is_single,
+    narrow_half,
+    select,
+    to_bits,
+    widen_half,
+)
 from nbtensor._runtime.jit import Scalar, jitable
 
 INFINITY = 0x7F800000
@@ -34,6 +42,8 @@ def _single_bits(x: Scalar) -> Scalar:
 
 @jitable
 def from_float16(bits: Scalar) -> Scalar:
+    if converts_halves():
+        return widen_half(bits)
     size = np.int32((bits & 0x7FFF) << 13)
     subnormal = to_bits(_single(size + HALF_NORMAL) - _single(HALF_NORMAL))
     normal = np.int32(size + select(size >= np.int32(0x7C00 << 13), np.int32(2 * REBIAS), REBIAS))
@@ -43,6 +53,8 @@ def from_float16(bits: Scalar) -> Scalar:
 @jitable
 def to_float16(x: Scalar) -> Scalar:
     bits = _single_bits(x)
+    if converts_halves():
+        return narrow_half(_single(bits))
     size, half = np.int32(bits & 0x7FFFFFFF), np.float32(0.5)
     subnormal = np.int32(to_bits(_single(size) + half) - to_bits(half))  # the add rounds
     normal = np.int32(size - REBIAS + 0xFFF + (size >> 13 & 1)) >> 13

@@ -33,6 +33,7 @@ class Step(NamedTuple):
     operand_dtypes: tuple[DType, ...]
     dtype: DType
     shortcut: Shortcut | None = None
+    ufunc: str | None = None  # NumPy's loop that serves the CPU better, if this step stands alone
 
 
 class Program(NamedTuple):
