@@ -14,7 +14,10 @@ from benchmarks.workloads import WORKLOADS
 LIBRARIES = [name for name in ("nbtensor", "numpy", "torch", "jax") if importlib.util.find_spec(name)]
 SETTLING_SECONDS = 0.2  # for the last library's threads to stop spinning
 
-pytestmark = pytest.mark.benchmark(max_time=0.5, min_rounds=5, warmup=True, warmup_iterations=3)
+pytestmark = [
+    pytest.mark.benchmark(max_time=0.5, min_rounds=5, warmup=True, warmup_iterations=3),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),  # PyTorch's, about its own code
+]
 
 
 @functools.lru_cache(maxsize=1)

@@ -17,7 +17,7 @@ from nbtensor._core.state import as_tensor, is_tracked, wrap
 from nbtensor._kernels.cpu import tuning
 from nbtensor._ops.arithmetic import ADD
 from nbtensor._ops.conversion import convert
-from nbtensor._ops.fused_rules import fused_rule
+from nbtensor._ops.fused_rules import elementwise_part, fused_rule
 from nbtensor._ops.index import SPREAD
 
 if TYPE_CHECKING:
@@ -39,6 +39,12 @@ class Walk:
             if leading or node in targets:
                 edges[node] = leading
 
+    def check(self) -> None:
+        """Raise unless every rule on the way can run."""
+        for node, positions in self.edges.items():
+            if positions and (node.saved != {} or node.dtype.kind == "c"):
+                node.check(positions)
+
     def run(
         self,
         seeds: dict[Node, Tensor],
@@ -51,9 +57,7 @@ class Walk:
 
         With `skip_zeros`, a gradient that is one constant zero goes no further.
         """
-        for node, positions in self.edges.items():
-            if positions and (node.saved != {} or node.dtype.kind == "c"):
-                node.check(positions)
+        self.check()
         watching = observers()
         with recording(create_graph), observed_by(), np.errstate(all="ignore"):
             return self._gradients(_Totals(seeds), create_graph, free, skip_zeros, watching)
@@ -75,7 +79,7 @@ class Walk:
                     totals.replace(node, _hooked(node, totals[node]))
                 if node in targets:
                     found[node] = totals[node].copy() if positions else totals.own(node)
-                if positions and not (skip_zeros and _is_zero(totals[node])):
+                if positions and not (skip_zeros and is_zero(totals[node])):
                     self._pass(node, positions, totals, tracked, cache, watching)
             if free and node.saved:
                 node.saved = None
@@ -98,7 +102,7 @@ class Walk:
         if tracked or "loop" not in node.options:
             parts = node.pull_back(positions, total, tracked, cache)
         else:
-            parts = [_fused_part(node, position, total, cache) for position in positions]
+            parts = [elementwise_part(node, position, total, cache) for position in positions]
         for position, part in zip(positions, parts, strict=True):
             for observer in watching:
                 observer.on_gradient(node, total, part.values if type(part) is Part else part)
@@ -156,6 +160,12 @@ class _Totals(dict[Node, "Tensor"]):
     def add_part(self, node: Node, part: Part) -> None:
         values, steps, axis, indices = part
         region = self.own(node, dense=True)
+        if region._node is None and values._node is None and values.size < tuning.small_size and not indices:
+            array = region._data
+            for primitive, options in steps:
+                array = primitive.forward(kernels_for(node.device), array, **options)
+            array += values._data
+            return
         for primitive, options in steps:
             region = apply(primitive, region, **options)
         if not indices:
@@ -167,19 +177,8 @@ class _Totals(dict[Node, "Tensor"]):
             kernels_for(node.device).index.scatter(region._data, axis, arrays, values._data, add=True)
 
 
-def _is_zero(total: Tensor) -> bool:
+def is_zero(total: Tensor) -> bool:
     return total.size == 1 and not is_tracked(total) and not total
-
-
-def _fused_part(node: Any, position: int, g: Tensor, cache: dict[Any, Any]) -> Tensor:
-    """What a rule of an elementwise op gives, in one pass over memory if it can."""
-    fused = fused_rule(node, position)
-    if fused is None or not fused.program.steps or any(step.ufunc for step in fused.program.steps):
-        return node.pull_back([position], g, False, cache)[0]
-    arrays = [g._data, *[node.saved[name].load(cache) for name in fused.needs], *fused.constants]
-    return wrap(
-        kernels_for(g.device).elementwise.compute(fused.program, fused.on_numpy, arrays, g.size), g.device
-    )
 
 
 def _pass_small(

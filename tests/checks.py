@@ -55,7 +55,7 @@ def assert_gradients(function, arrays, order=1, seed=0):
         np.testing.assert_allclose((slope.numpy() * direction).sum(), expected, rtol=1e-5, atol=1e-6)
         if order > 1:
             tangents = [direction if j == k else np.zeros(a.shape) for j, a in enumerate(arrays)]
-            forward = nbt.jvp(projected, arrays, tangents)[1]
+            forward = (nbt.jvp(function, arrays, tangents)[1] * weights).sum()
             np.testing.assert_allclose(forward, expected, rtol=1e-5, atol=1e-6)
     if order > 1:
         assert_gradients(slopes, arrays, order - 1, seed + 1)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbtensor._base.dtypes import Array, DType
+from nbtensor._core.apply import kernels_for
 from nbtensor._core.observers import Observer, observed_by
 from nbtensor._core.primitive import Primitive, Rule
 from nbtensor._core.state import wrap
@@ -40,6 +41,17 @@ def fused_rule(node: Node, position: int) -> Fused | None:
         dtypes = [node.dtype if place is None else loop.program.inputs[place] for _, place in saves]
         loop.fused[position] = _fuse(rule, needs, [node.dtype, *dtypes])
     return loop.fused[position]
+
+
+def elementwise_part(node: Any, position: int, g: Tensor, cache: dict[Any, Any]) -> Tensor:
+    """What a rule of an elementwise op gives, in one pass over memory if it can."""
+    fused = fused_rule(node, position)
+    if fused is None or not fused.program.steps or any(step.ufunc for step in fused.program.steps):
+        return node.pull_back([position], g, False, cache)[0]
+    arrays = [g._data, *[node.saved[name].load(cache) for name in fused.needs], *fused.constants]
+    return wrap(
+        kernels_for(g.device).elementwise.compute(fused.program, fused.on_numpy, arrays, g.size), g.device
+    )
 
 
 class _Tracer(Observer):

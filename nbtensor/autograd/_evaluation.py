@@ -18,6 +18,7 @@ from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import ones_like, zeros_like
 from nbtensor._tensor import Tensor
 from nbtensor._walk import Walk
+from nbtensor.autograd._sweep import can_sweep, sweep
 from nbtensor.autograd._trees import leaves_of, mapped, matching, rebuilt
 
 _ARGUMENT = Primitive("argument", lambda _, x: x, lambda g: g)
@@ -62,9 +63,15 @@ class Evaluation:
         return self._through(self._walk, self._roots, cotangents, self._sources, self.inputs)
 
     def push_forward(self, tangents: Sequence[Tensor | None]) -> list[Tensor]:
-        """The tangent of each output. Gradients are linear in their seeds, and this is their derivative."""
-        walk, roots, probes = self._transposed
-        return self._through(walk, roots, tangents, probes, self.outputs)
+        """The tangent of each output, which may share memory with others."""
+        if self._wants_graph(tangents) or not can_sweep(self._walk):
+            walk, roots, probes = self._transposed
+            return self._through(walk, roots, tangents, probes, self.outputs)
+        found = sweep(self._walk, _seeds(self._sources, tangents))
+        return [
+            found[root] if root in found else zeros_like(out)
+            for root, out in zip(self._roots, self.outputs, strict=True)
+        ]
 
     def weights(self, given: Any, for_inputs: bool) -> list[Tensor]:
         """The tangents or cotangents in the tree `given`, checked."""
@@ -104,6 +111,7 @@ class Evaluation:
 
     @functools.cached_property
     def _transposed(self) -> tuple[Walk, list[Node | None], list[Node | None]]:
+        """Gradients are linear in their seeds, so their derivative by those is forward mode."""
         pairs = zip(self.outputs, self._roots, strict=True)
         probes = [ones_like(out, requires_grad=True) if root else None for out, root in pairs]
         with recording(True):
@@ -111,6 +119,9 @@ class Evaluation:
         roots = [node_of(found[source]) if source in found else None for source in self._sources]
         nodes = [None if probe is None else probe._node for probe in probes]
         return _walk_between(roots, nodes), roots, nodes
+
+    def _wants_graph(self, weights: Sequence[Tensor | None]) -> bool:
+        return is_recording() and (self.tracked or any(w is not None and is_tracked(w) for w in weights))
 
     def _through(
         self,
@@ -120,7 +131,7 @@ class Evaluation:
         targets: Sequence[Node | None],
         models: Sequence[Tensor],
     ) -> list[Tensor]:
-        tracked = is_recording() and (self.tracked or any(w is not None and is_tracked(w) for w in weights))
+        tracked = self._wants_graph(weights)
         found = walk.run(_seeds(roots, weights), create_graph=tracked, skip_zeros=not tracked)
         return [
             found[node] if node in found else zeros_like(x) for node, x in zip(targets, models, strict=True)

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from nbtensor._base import dtypes, shapes
 from nbtensor._ops.creation import ones_like, zeros_like
 from nbtensor._ops.join import stack
@@ -113,7 +115,7 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], /) -> tupl
         raise TypeError("jvp: primals must be a tuple of the function's arguments, such as (x,)")
     at = Evaluation(f, primals, "jvp")
     slopes = at.push_forward(at.weights(tangents, for_inputs=True))
-    return at.value(), at.over_outputs([*map(at.returned, slopes)])
+    return at.value(), at.over_outputs([at.returned(slope.copy()) for slope in slopes])
 
 
 def _transformed(
@@ -178,8 +180,9 @@ def _blocks(
     for k, source in enumerate(sources):
         passes = []
         for element in range(source.size):
-            unit = zeros_like(source)
-            unit.reshape(-1)[element] = 1
+            unit = Tensor(
+                np.arange(source.size).reshape(source.shape) == element, source.dtype, device=source.device
+            )
             passes.append(linear([unit if j == k else None for j in range(len(sources))]))
         row = []
         for j, image in enumerate(images):

@@ -102,7 +102,8 @@ def test_derivatives_match_finite_differences(row, path):
             given = dict(zip(places, inputs, strict=True))
             arguments = [given.get(k, a) for k, a in enumerate(call.arguments)]
             results = as_tuple(row.function(*arguments, **call.options))
-            return nbt.concat([result for result in results if result.dtype.kind == "f"], None)
+            floats = [result for result in results if result.dtype.kind == "f"]
+            return floats[0] if len(floats) == 1 else nbt.concat(floats, None)
 
         assert_gradients(function, [call.arguments[k] for k in places], row.order)
 

@@ -12,13 +12,14 @@ from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array, int64
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.radix import above
-from nbtensor._runtime.intrinsics import advance, like
+from nbtensor._runtime.intrinsics import address_of, advance, like, prefetch
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel
 from nbtensor._runtime.thread_count import get_num_threads
 
 MAX_BUCKETS = 512  # more would write to more places at once than the caches can follow
-CELL_BITS = 16
+CELL_BITS = 14  # more cells make the buckets more even, but their table leaves the first-level cache
+AHEAD = 16  # slots between asking memory for a place in a bucket and filling it
 SAMPLES_PER_BUCKET = 16
 
 
@@ -90,5 +91,7 @@ def _deal(
         slot = mine[bucket]
         mine[bucket] = slot + 1
         dealt[slot] = key
+        prefetch(address_of(advance(dealt, slot + AHEAD)))
         if with_order:
             order[slot] = i
+            prefetch(address_of(advance(order, slot + AHEAD)))
