@@ -98,11 +98,14 @@ class Walk:
         if node.primitive.consumes:
             totals.own(node, dense=True)
         total = totals.pop(node)
-        handed_on = node.primitive.consumes or (len(positions) == 1 and node in totals.owned)
+        owned = node in totals.owned and not watching
+        handed_on = node.primitive.consumes or (owned and len(positions) == 1)
         if tracked or "loop" not in node.options:
-            parts = node.pull_back(positions, total, tracked, cache)
+            parts = node.pull_back(positions, total, tracked, cache, handed_on and not tracked)
         else:
-            parts = [elementwise_part(node, position, total, cache) for position in positions]
+            parts = [elementwise_part(node, position, total, cache) for position in positions[:-1]]
+            spent = owned and all(part is not total for part in parts)
+            parts.append(elementwise_part(node, positions[-1], total, cache, spent))
         for position, part in zip(positions, parts, strict=True):
             for observer in watching:
                 observer.on_gradient(node, total, part.values if type(part) is Part else part)

@@ -8,10 +8,15 @@ MINIATURE = {
     "slab_results": 6,
     "fused_rows": (4, 1000),
     "lone_scatter_bytes": 0,
+    "packed_argsort": True,
     "long_row": 40,
     "bucket_size": 8,
     "shared_products": (1, 1 << 32),
     "product_task": 1,
     "cache_bytes": lambda: 0,
 }
-PATHS = {"small": ({}, 2), "serial": ({"small_size": 0}, 1), "parallel": (MINIATURE, 3)}
+PATHS = {
+    "small": ({}, 2),
+    "serial": ({"small_size": 0, "packed_argsort": False, "long_row": 200}, 1),
+    "parallel": (MINIATURE, 3),
+}

@@ -94,7 +94,7 @@ class Node:
                     )
 
     def pull_back(
-        self, positions: Sequence[int], g: Tensor, tracked: bool, cache: dict[Any, Any]
+        self, positions: Sequence[int], g: Tensor, tracked: bool, cache: dict[Any, Any], spent: bool = False
     ) -> list[Any]:
         """What the rules give for the inputs at `positions`. With `tracked`, saved values bring their graphs.
 
@@ -103,7 +103,13 @@ class Node:
         results = []
         for position in positions:
             rule, needs, _ = self.rules[position]
-            result = rule(g, *[self._argument(name, positions, tracked, cache) for name in needs])
+            result = rule(
+                g,
+                *[
+                    spent if name == "spent" else self._argument(name, positions, tracked, cache)
+                    for name in needs
+                ],
+            )
             if "positions" in needs:
                 return result
             results.append(result)

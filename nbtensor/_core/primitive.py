@@ -12,8 +12,9 @@ Rule: TypeAlias = Callable[..., Any]
 """Takes the result's gradient, and returns one input's in tensor ops: a `Part`, or a tensor that may be
 left broadcast. It must be linear in that gradient, since forward mode is its derivative.
 
-Its other parameters name what it needs, and nothing else is saved: an input, an option, `out`, or
-`shapes` (of the inputs). A rule that names `positions` serves all those inputs at once, with a list.
+Its other parameters name what it needs, and nothing else is saved: an input, an option, `out`,
+`shapes` (of the inputs), or `spent` (whether it may overwrite the gradient). A rule that names `positions`
+serves all those inputs at once, with a list.
 """
 
 

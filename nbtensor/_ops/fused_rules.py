@@ -43,14 +43,18 @@ def fused_rule(node: Node, position: int) -> Fused | None:
     return loop.fused[position]
 
 
-def elementwise_part(node: Any, position: int, g: Tensor, cache: dict[Any, Any]) -> Tensor:
-    """What a rule of an elementwise op gives, in one pass over memory if it can."""
+def elementwise_part(
+    node: Any, position: int, g: Tensor, cache: dict[Any, Any], spent: bool = False
+) -> Tensor:
+    """What a rule of an elementwise op gives, in one pass if it can. A `spent` `g` may be overwritten."""
     fused = fused_rule(node, position)
     if fused is None or not fused.program.steps or any(step.ufunc for step in fused.program.steps):
         return node.pull_back([position], g, False, cache)[0]
     arrays = [g._data, *[node.saved[name].load(cache) for name in fused.needs], *fused.constants]
+    out = g._data if spent and fused.program.dtype == g.dtype else None
     return wrap(
-        kernels_for(g.device).elementwise.compute(fused.program, fused.on_numpy, arrays, g.size), g.device
+        kernels_for(g.device).elementwise.compute(fused.program, fused.on_numpy, arrays, g.size, out),
+        g.device,
     )
 
 

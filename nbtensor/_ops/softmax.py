@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.shapes import Axes, Shape
-from nbtensor._core.apply import apply
+from nbtensor._core.apply import apply, kernels_for
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._core.state import TensorLike, as_tensor, wrap
 from nbtensor._ops.chain import chain
 from nbtensor._ops.exponential import exp
 from nbtensor._ops.reduction import Reduction, kept
@@ -17,14 +17,10 @@ from nbtensor._ops.reduction import Reduction, kept
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
-_FUSED_GRADIENT = Primitive(
-    "softmax", lambda kernels, g, out, *, axes: kernels.softmax.softmax_gradient(g, out, axes)
-)
 
-
-def _softmax_rule(g: Tensor, out: Tensor, axes: Shape) -> Tensor:
+def _softmax_rule(g: Tensor, out: Tensor, axes: Shape, spent: bool) -> Tensor:
     if not is_recording():
-        return apply(_FUSED_GRADIENT, g, out, axes=axes)
+        return wrap(kernels_for(g.device).softmax.softmax_gradient(g._data, out._data, axes, spent), g.device)
     return chain(out, g - chain(out, g).sum(axes, keepdims=True))
 
 

@@ -23,8 +23,11 @@ AHEAD = 16  # slots between asking memory for a place in a bucket and filling it
 SAMPLES_PER_BUCKET = 16
 
 
-def partition(keys: Array, dealt: Array, order: Array | None) -> Array:
-    """Fill `dealt` with `keys`, and `order` with where each came from. Return the buckets' bounds."""
+def partition(keys: Array, dealt: Array | None, order: Array | None) -> Array:
+    """Fill `dealt` with `keys`, and `order` with where each came from. Return the buckets' bounds.
+
+    Without `dealt`, each 32-bit key goes into the upper half of its entry in `order`.
+    """
     size = len(keys)
     buckets = max(2, min(MAX_BUCKETS, size // tuning.bucket_size))
     spots = shapes.scattered(buckets * SAMPLES_PER_BUCKET, size)
@@ -41,7 +44,8 @@ def partition(keys: Array, dealt: Array, order: Array | None) -> Array:
     _count.run(tasks, keys, table, counts, *layout)
     ends = np.cumsum(counts.T).reshape(buckets, tasks)
     slots = np.ascontiguousarray(ends.T - counts)
-    _deal.run(tasks, keys, table, slots, dealt, slots if order is None else order, order is not None, *layout)
+    targets = keys if dealt is None else dealt, slots if order is None else order
+    _deal.run(tasks, keys, table, slots, *targets, dealt is not None, order is not None, *layout)
     return np.append(0, ends[:, -1])
 
 
@@ -76,6 +80,7 @@ def _deal(
     slots: Pointer,
     dealt: Pointer,
     order: Pointer,
+    with_keys: int,
     with_order: int,
     size: int,
     tasks: int,
@@ -90,8 +95,9 @@ def _deal(
         bucket = table[_cell(key, low, high, shift)]
         slot = mine[bucket]
         mine[bucket] = slot + 1
-        dealt[slot] = key
-        prefetch(address_of(advance(dealt, slot + AHEAD)))
+        if with_keys:
+            dealt[slot] = key
+            prefetch(address_of(advance(dealt, slot + AHEAD)))
         if with_order:
-            order[slot] = i
+            order[slot] = i if with_keys else np.int64(key) << 32 | i
             prefetch(address_of(advance(order, slot + AHEAD)))

@@ -44,10 +44,10 @@ def softmax(x: Array, axes: Shape, logarithm: bool) -> Array:
     return out
 
 
-def softmax_gradient(grad: Array, out: Array, axes: Shape) -> Array:
+def softmax_gradient(grad: Array, out: Array, axes: Shape, in_place: bool) -> Array:
     """`out * (grad - sum(grad * out))`, in which a zero `out` silences an infinite `grad`."""
     grad, out = elementwise.widened(grad), elementwise.widened(out)
-    result = buffer_pool.empty(out.shape, out.dtype)
+    result = grad if in_place else buffer_pool.empty(out.shape, out.dtype)
     if out.size:
         _prepare_gradient(out.dtype)
         if (length := row_length(out, axes)) and grad.flags.c_contiguous:
@@ -149,5 +149,9 @@ def _gradient_rows(
         for i in range(r * length, (r + 1) * length):
             total = add_in_any_order(total, np.float64(chain(out[i], grad[i])))
         mean = like(out[0], total)
-        for i in range(r * length, (r + 1) * length):
-            result[i] = chain(out[i], grad[i] - mean)
+        if address_of(result) == address_of(grad):  # LLVM's vector loop steps aside if two pointers alias
+            for i in range(r * length, (r + 1) * length):
+                grad[i] = chain(out[i], grad[i] - mean)
+        else:
+            for i in range(r * length, (r + 1) * length):
+                result[i] = chain(out[i], grad[i] - mean)

@@ -1,6 +1,7 @@
 """sort and argsort along the last axis. Both work on integer keys, which settle NaN and direction.
 
-sort gives the keys to NumPy's SIMD sort, a part for each task. argsort has a radix sort of its own.
+sort gives the keys to NumPy's SIMD sort, a part for each task. argsort does that with each key and its
+position packed into 64 bits, where they fit and that sort is quick. Otherwise it has a radix sort of its own.
 """
 
 from __future__ import annotations
@@ -54,6 +55,9 @@ def argsort(x: Array, descending: bool) -> Array:
     (rows, length), order = keys.shape, out.reshape(keys.shape)
     sorter = radix.sorter(keys.dtype)
     _prepare(x.dtype)
+    if tuning.packed_argsort and keys.itemsize == 4 and length <= 1 << 32:
+        _argsort_packed(keys, order)
+        return out
     if length <= tuning.long_row:
         tasks = tuning.task_count(8 * x.size, rows)
         _sort_positions.run(tasks, keys, order, order, radix.workspace(length), rows, length, tasks, sorter)
@@ -65,6 +69,17 @@ def argsort(x: Array, descending: bool) -> Array:
         arguments = dealt, positions, bounds, radix.workspace(longest), buckets, 0, buckets, sorter
         _sort_positions.run(buckets, *arguments, threads=2 * length // longest)
     return out
+
+
+def _argsort_packed(keys: Array, order: Array) -> None:
+    (rows, length), loop = keys.shape, sort_loop(int64)
+    if length <= tuning.long_row:
+        tasks = tuning.task_count(8 * keys.size, rows)
+        _sort_packed.run(tasks, keys, order, order, rows, length, tasks, loop)
+        return
+    for row, packed in zip(keys, order, strict=True):
+        bounds = partition.partition(row, None, packed)
+        _sort_packed.run(len(bounds) - 1, row, packed, bounds, len(bounds) - 1, 0, len(bounds) - 1, loop)
 
 
 def radix_key(dtype: DType) -> DType:
@@ -140,6 +155,21 @@ def _sort_positions(
             count,
             address_of(workspace),
         )
+
+
+@Kernel
+def _sort_packed(
+    task: int, keys: Pointer, order: Pointer, bounds: Pointer, parts: int, length: int, tasks: int, loop: int
+) -> None:
+    """Parts are rows of `keys`, or if `length` is 0, buckets that are packed already."""
+    for part in range(parts * task // tasks, parts * (task + 1) // tasks):
+        start, count = _span(part, length, bounds)
+        for i in range(length):
+            order[start + i] = np.int64(keys[start + i]) << 32 | i
+        if count > 1:
+            call(loop, address_of(advance(order, start)), count, 0)
+        for i in range(start, start + count):
+            order[i] &= 0xFFFFFFFF
 
 
 @jitable

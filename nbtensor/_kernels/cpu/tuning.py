@@ -8,6 +8,8 @@ import glob
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 from nbtensor._base.dtypes import DType
 from nbtensor._runtime.thread_count import get_num_threads
 
@@ -34,6 +36,9 @@ fused_rows = (32, 1 << 16)
 # Rows longer than this are dealt into buckets of about `bucket_size` before they are sorted.
 long_row = 1 << 16
 bucket_size = 1 << 13
+
+# NumPy's 64-bit sort is twice as quick as our radix sort with AVX-512, and no quicker without.
+packed_argsort = np._core._multiarray_umath.__cpu_features__.get("AVX512_SKX", False)  # type: ignore[attr-defined]
 
 # Single elements are scattered into a smaller target by one thread: sifting them would cost more.
 lone_scatter_bytes = 1 << 20
