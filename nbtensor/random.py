@@ -102,11 +102,11 @@ class Generator:
         device: str | None = None,
     ) -> Tensor:
         """Return floats spread evenly from `low` to `high`."""
-        ends: Any = [
-            end if type(end) in dtypes.WEAK else as_tensor(end, "uniform", device_of((low, high)))
-            for end in (low, high)
-        ]
-        return self._scaled("uniform", "random", ends[0], ends[1] - ends[0], size, dtype, device)
+        wanted, place = dtype or dtypes.averaged(result_type(low, high)), device or device_of((low, high))
+        start, stop = (convert(end, dtypes.float64, place, None, False, "uniform") for end in (low, high))
+        return self._scaled("uniform", "random", start, stop - start, size, dtype, place).astype(
+            wanted, copy=False
+        )
 
     def exponential(
         self,
@@ -218,6 +218,10 @@ class Generator:
         x = _population(x, "permutation")
         return take(x, self._numpy.permutation(x.shape[shapes.as_axis(axis, x.ndim, "permutation")]), axis)
 
+    def shuffle(self, x: Tensor, /, axis: int = 0) -> None:
+        """Write `permutation` of `x` into it."""
+        x[...] = self.permutation(x, axis)
+
     def choice(
         self,
         x: TensorLike,
@@ -257,12 +261,13 @@ class Generator:
         dtype: DTypeLike | None,
         device: str | None,
     ) -> Tensor:
-        """By default, in the float type of the parameters."""
+        """Without `dtype`, drawn in float64 as NumPy would, and given the float type of the parameters."""
         wanted = _float_type(dtype or dtypes.averaged(result_type(shift, scale)), op)
-        place = device or device_of((shift, scale))
-        shift, scale = (
-            convert(value, dtypes.computed(wanted), place, None, False, op) for value in (shift, scale)
+        place, working = (
+            device or device_of((shift, scale)),
+            dtypes.computed(wanted) if dtype else dtypes.float64,
         )
+        shift, scale = (convert(value, working, place, None, False, op) for value in (shift, scale))
         least = shapes.broadcast(op, shift.shape, scale.shape)
         shape = least if size is None else shapes.as_shape(size, op)
         if not shapes.broadcasts_to(least, shape):

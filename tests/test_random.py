@@ -14,6 +14,7 @@ DRAWS = [
     ("normal", [[1, 2], 3, (4, 2)]),
     ("normal", []),
     ("uniform", [-1, np.array([1.0, 2])]),
+    ("uniform", [np.int8(-100), np.int8(100)]),
     ("exponential", [2, 5]),
     ("integers", [3, 9, 5, np.uint8]),
     ("binomial", [9, 0.3, 5]),
@@ -42,6 +43,13 @@ def test_the_state_can_be_saved_and_taken_up_again(seed):
     random.state = json.loads(saved)
     for generator in (random, *clones):
         assert_same(generator.random(5, nbt.float32), expected)
+
+
+def test_float32_parameters_and_shuffling_keep_to_numpys_stream():
+    ours, theirs, x, array = nbt.random.default_rng(0), np.random.default_rng(0), nbt.arange(9), np.arange(9)
+    assert_same(ours.normal(np.float32([0, 1])), theirs.normal([0, 1]).astype(np.float32))
+    ours.shuffle(x), theirs.shuffle(array)
+    assert_same(x, array)
 
 
 def test_spawned_generators_differ():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from nbtensor._base.dtypes import Array
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.node import Node
 from nbtensor._core.observers import observers
@@ -20,12 +21,14 @@ def apply(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> Tensor:
     first = inputs[0]
     device = first._device if len(inputs) == 1 else common_device(inputs, primitive.name)
     data = primitive.forward(kernels_for(device), *[x._data for x in inputs], **options)
-    if not primitive.view:
-        return noted(primitive, wrap(data, device), inputs, options)
-    out = alias(data, storage_of(first), device)
-    if is_recording() or not is_tracked(first):  # else it is as good as detached
-        out._base = first if first._base is None else first._base
-    return noted(primitive, out, inputs, options)
+    return noted(primitive, view_of(first, data) if primitive.view else wrap(data, device), inputs, options)
+
+
+def view_of(x: Tensor, data: Array) -> Tensor:
+    out = alias(data, storage_of(x), x._device)
+    if is_recording() or not is_tracked(x):  # else it is as good as detached
+        out._base = x if x._base is None else x._base
+    return out
 
 
 def noted(primitive: Primitive, out: Tensor, inputs: Sequence[Tensor], options: dict[str, Any]) -> Tensor:

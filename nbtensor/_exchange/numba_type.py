@@ -9,7 +9,7 @@ from typing import Any
 
 import numba
 from numba.core import boxing, types
-from numba.extending import models, register_model, unbox
+from numba.extending import lower_cast, models, register_model, unbox
 
 from nbtensor._base.dtypes import Array
 
@@ -20,6 +20,14 @@ class TensorType(types.Array):  # type: ignore[misc]
 
 
 register_model(TensorType)(models.ArrayModel)
+
+
+@lower_cast(TensorType, types.Array)  # type: ignore[untyped-decorator]
+@lower_cast(types.Array, TensorType)  # type: ignore[untyped-decorator]
+@lower_cast(TensorType, TensorType)  # type: ignore[untyped-decorator]
+def _cast(context: Any, builder: Any, source: Any, target: Any, value: Any) -> Any:
+    """For a variable that holds a tensor at one time and an array at another."""
+    return value
 
 
 def type_of(array: Array) -> TensorType:

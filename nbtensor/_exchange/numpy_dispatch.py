@@ -5,17 +5,19 @@ Otherwise NumPy's own runs on the tensors' memory, unless that would drop a grad
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
+import inspect
+import itertools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbtensor._base import devices
 from nbtensor._base.dtypes import Array
-from nbtensor._core.apply import common_device
+from nbtensor._core.apply import common_device, view_of
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.state import TensorState, as_tensor, is_tracked
 
@@ -23,30 +25,44 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-# These return nothing, and write to their first argument.
-_WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
+_WRITERS = ("copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask")  # to their first argument
+_HINTS = ("kind", "optimize", "overwrite_input")  # options that do not change the result
+_NOT_OURS = (TypeError, ValueError, IndexError)  # NumPy may take what we do not, or else has its own error
 
 
-def array_ufunc(_: Tensor, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
+def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
     operands = (*inputs, *options.get("out", ()))
-    if any(hasattr(x, "__array_ufunc__") and not isinstance(x, TensorState | np.ndarray) for x in operands):
+    if any(
+        hasattr(value, "__array_ufunc__") and not isinstance(value, TensorState | np.ndarray)
+        for value in operands
+    ):
         return NotImplemented
     if len(options.get("out", ())) == 1:
         (options["out"],) = options["out"]
     if method != "__call__":
-        return _call(None, getattr(ufunc, method), f"{ufunc.__name__}.{method}", inputs, options)
+        return _in_numpy(
+            x, getattr(ufunc, method), f"{ufunc.__name__}.{method}", inputs, options, options.get("out")
+        )
     ours = _table().TABLE.get(ufunc)
     if ours is None and getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc:
         ours = _table().SCIPY_UFUNCS.get(ufunc.__name__)
-    return _call(ours, ufunc, ufunc.__name__, inputs, options)
+    if ours is not None:
+        with contextlib.suppress(*_NOT_OURS):
+            return ours(*inputs, **options)
+    return _in_numpy(x, ufunc, ufunc.__name__, inputs, options, options.get("out"))
 
 
 def array_function(
-    _: Tensor, function: Any, types: Iterable[type], arguments: Any, options: dict[str, Any], /
+    x: Tensor, function: Any, types: Iterable[type], arguments: Any, options: dict[str, Any], /
 ) -> Any:
     if not all(issubclass(kind, TensorState | np.ndarray) for kind in types):
         return NotImplemented
-    return _call(_table().TABLE.get(function), function, function.__name__, arguments, options)
+    named = dict(zip(_positional(function), arguments, strict=False)) | options
+    if (ours := _table().TABLE.get(function)) is not None:
+        with contextlib.suppress(*_NOT_OURS):
+            return _respelled(ours, function, arguments, options)
+    theirs = getattr(function, "_implementation", function)  # which does not come back here
+    return _in_numpy(x, theirs, function.__name__, arguments, options, named.get("out"))
 
 
 @functools.cache
@@ -56,31 +72,63 @@ def _table() -> Any:
     return numpy_table
 
 
-def _call(
-    ours: Callable[..., Any] | None, theirs: Any, name: str, arguments: Any, options: dict[str, Any]
-) -> Any:
-    out = options.get("out")
-    if ours is not None and (out is None or isinstance(out, TensorState)):
-        given = {key: value for key, value in options.items() if not _is_default(key, value)}
-        with contextlib.suppress(
-            TypeError, ValueError
-        ):  # NumPy may take what we do not, or has its own error
-            return ours(*arguments, **given)
-    tensors: list[Tensor] = []
-    _replaced((arguments, [*options.values()]), tensors.append)
-    device = common_device(tensors, name) if tensors else devices.CPU
+@functools.cache
+def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:  # as for functions in C, in older NumPy
+        return {}
+
+
+def _positional(function: Any) -> list[str]:
+    return [
+        name
+        for name, parameter in _parameters(function).items()
+        if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+    ]
+
+
+def _respelled(ours: Any, theirs: Any, arguments: Any, options: dict[str, Any]) -> Any:
+    """Call `ours` with operands by position, and by name the options that do not just repeat a default."""
+    names, own, options = _positional(theirs), _parameters(ours), dict(options)
+    if len(arguments) <= len(names) and all(
+        parameter.kind != parameter.VAR_POSITIONAL for parameter in own.values()
+    ):
+        count = sum(parameter.kind == parameter.POSITIONAL_ONLY for parameter in own.values()) or 1
+        options |= dict(zip(names, arguments, strict=False))
+        arguments = [options.pop(name) for name in itertools.takewhile(options.__contains__, names[:count])]
+    for name, value in list(options.items()):
+        default = getattr(_parameters(theirs).get(name), "default", None)
+        repeats = value is default or (type(value) in (str, int) and value == default)
+        if value is np._NoValue or (name not in own and (repeats or name in _HINTS)):
+            del options[name]
+    return ours(*arguments, **options)
+
+
+def _in_numpy(x: Tensor, function: Any, name: str, arguments: Any, options: dict[str, Any], out: Any) -> Any:
+    tensors = [x]
+
+    def memory(tensor: Tensor) -> Array:
+        tensors.append(tensor)
+        return tensor.numpy()
+
+    arguments, plain = (
+        _replaced(arguments, memory),
+        {key: _replaced(value, memory) for key, value in options.items()},
+    )
+    common_device(tensors, name)
     tracked = is_recording() and any(map(is_tracked, tensors))
-    if tracked and (out is not None or theirs in _WRITERS or name.endswith(".at")):
+    if tracked and (out is not None or name in _WRITERS or name.endswith(".at")):
         raise _dropped(name)
-    plain = {key: _replaced(value, _memory) for key, value in options.items()}
-    result = theirs(*_replaced(arguments, _memory), **plain)
+    result = function(*arguments, **plain)
     if tracked and _may_hold_floats(result):
         raise _dropped(name)
-    return _as_tensors(result, device) if out is None else out
-
-
-def _is_default(key: str, value: Any) -> bool:
-    return (value is None and key in ("dtype", "out", "order", "kind")) or value is np._NoValue
+    if isinstance(out, tuple):
+        return tuple(
+            _as_tensors(made, tensors) if given is None else given
+            for given, made in zip(out, result, strict=True)
+        )
+    return _as_tensors(result, tensors) if out is None else out
 
 
 def _dropped(name: str) -> TypeError:
@@ -90,15 +138,11 @@ def _dropped(name: str) -> TypeError:
     )
 
 
-def _memory(x: Tensor) -> Array:
-    return x.numpy()
-
-
 def _replaced(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, TensorState):
         return change(value)
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(_replaced(item, change) for item in value)
+    if isinstance(value, list | tuple | collections.deque):
+        return (tuple if isinstance(value, tuple) else list)(_replaced(item, change) for item in value)
     return value
 
 
@@ -110,11 +154,16 @@ def _may_hold_floats(result: Any) -> bool:
     return not isinstance(result, int | str | np.dtype | type)
 
 
-def _as_tensors(result: Any, device: str) -> Any:
+def _as_tensors(result: Any, sources: list[Tensor]) -> Any:
+    """An array over the memory of one of `sources` becomes a view of it, so that writes are recorded."""
     if isinstance(result, list | tuple):
-        parts = [_as_tensors(part, device) for part in result]
+        parts = [_as_tensors(part, sources) for part in result]
         return result._make(parts) if hasattr(result, "_make") else type(result)(parts)
-    if type(result) is np.ndarray:
-        with contextlib.suppress(TypeError):  # strings, dates and the like stay as they are
-            return as_tensor(result, "asarray", device)
+    if type(result) is not np.ndarray:
+        return result
+    for x in sources:
+        if result.dtype == x.dtype and np.may_share_memory(result, x._data):
+            return view_of(x, result.view())
+    with contextlib.suppress(TypeError):  # strings, dates and the like stay as they are
+        return as_tensor(result, "asarray", sources[0].device)
     return result

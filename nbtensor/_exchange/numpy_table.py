@@ -5,7 +5,6 @@ A call that does not fit what stands here is left to NumPy.
 
 from __future__ import annotations
 
-import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -34,7 +33,7 @@ _SAME_FUNCTIONS = """
 """
 _SAME_LINALG = """
     cholesky cross det diagonal eigh eigvalsh inv matmul matrix_norm matrix_power matrix_transpose norm qr
-    slogdet solve svd svdvals tensordot trace vecdot vector_norm
+    slogdet solve svdvals tensordot trace vecdot vector_norm
 """
 
 SCIPY_UFUNCS = {
@@ -45,6 +44,10 @@ SCIPY_UFUNCS = {
     "psi": nbt.digamma,
     "cbrt": nbt.cbrt,
 }
+
+
+def _in_percent(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda a, q, **rest: function(a, nbt.divide(q, 100), **rest)
 
 
 def _on_two_axes(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,20 +73,25 @@ TABLE: dict[Any, Callable[..., Any]] = {
     np.amax: nbt.max,
     np.amin: nbt.min,
     np.append: lambda arr, values, axis=None: nbt.concat([arr, values], axis),
-    np.atleast_1d: functools.partial(_at_least, 1),
-    np.atleast_2d: functools.partial(_at_least, 2),
+    np.atleast_1d: lambda a: _at_least(1, a),
+    np.atleast_2d: lambda a: _at_least(2, a),
     np.clip: lambda a, a_min=None, a_max=None, **rest: nbt.clip(a, **{"min": a_min, "max": a_max, **rest}),
     np.column_stack: lambda tup: nbt.concat(
         [x if np.ndim(x) > 1 else nbt.reshape(x, (-1, 1)) for x in tup], 1
     ),
     np.cross: lambda a, b: nbt.linalg.cross(a, b),
     np.diagonal: _on_two_axes(nbt.linalg.diagonal),
-    np.einsum: lambda *operands, optimize=False: nbt.einsum(*operands),
+    np.einsum: nbt.einsum,
     np.hstack: _hstack,
     np.linalg.pinv: lambda a, *, rtol=1e-15: nbt.linalg.pinv(a, rtol=rtol),
     np.ndim: lambda a: a.ndim,
-    np.percentile: lambda a, q, *arguments, **rest: nbt.quantile(a, nbt.divide(q, 100), *arguments, **rest),
-    np.ravel: lambda a: nbt.reshape(a, -1),
+    np.nanpercentile: _in_percent(nbt.nanquantile),
+    np.percentile: _in_percent(nbt.quantile),
+    np.linalg.outer: lambda x1, x2, /: nbt.outer(nbt.reshape(x1, len(x1)), nbt.reshape(x2, len(x2))),
+    np.linalg.svd: lambda a, full_matrices=True, compute_uv=True: (
+        nbt.linalg.svd(a, full_matrices) if compute_uv else nbt.linalg.svdvals(a)
+    ),
+    np.ravel: lambda a: nbt.reshape(a, -1, copy=not a._data.flags.c_contiguous),
     np.rint: nbt.round,
     np.shape: lambda a: a.shape,
     np.size: lambda a: a.size,

@@ -59,7 +59,7 @@ def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
     inputs, output = _parsed(subscripts, [x.ndim for x in tensors])
     dtype, sizes = dtypes.promoted(*(x.dtype for x in tensors)), _sizes(inputs, tensors)
     terms = [
-        _simplified(x.astype(dtype, copy=False), labels, sizes)
+        _simplified(x.astype(dtypes.computed(dtype), copy=False), labels, sizes)
         for x, labels in zip(tensors, inputs, strict=True)
     ]
     for step in _path(terms, output):
@@ -68,7 +68,7 @@ def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
             other = others.pop()
             merged = _product(merged, other, output + "".join(term.labels for term in terms + others), sizes)
         terms.append(merged)
-    return terms[0].only(output).arranged(*output)
+    return terms[0].only(output).arranged(*output).astype(dtype, copy=False)
 
 
 def _parsed(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:

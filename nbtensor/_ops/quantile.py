@@ -10,14 +10,14 @@ from nbtensor._base import dtypes, shapes
 from nbtensor._base.shapes import Axes
 from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._kernels.cpu import tuning
-from nbtensor._ops.chain import chain
-from nbtensor._ops.comparison import isfinite, isnan
+from nbtensor._ops.comparison import isnan
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import full, zeros_like
 from nbtensor._ops.index import gather_along
 from nbtensor._ops.join import concat
 from nbtensor._ops.reduction import count, delivered, sum
 from nbtensor._ops.rounding import ceil, floor, round
+from nbtensor._ops.search import between
 from nbtensor._ops.selection import where
 from nbtensor._ops.sort import sort
 from nbtensor._ops.views import moveaxis
@@ -136,17 +136,10 @@ def _quantile(
     positions = _POSITIONS[method](q.reshape(1, -1) * last)
     below = floor(positions).astype(dtypes.int64).clip(max=last - 1).clip(0)
     ends = _ranked(lines, concat([below, (below + 1).clip(max=last)], 1)).astype(dtypes.float64)
-    found = _between(ends[:, : q.size], ends[:, q.size :], positions - below)
+    found = between(ends[:, : q.size], ends[:, q.size :], positions - below)
     if not op.startswith("nan"):
         found = where(numbers < size, math.nan, found)
     return delivered(found.T.astype(dtype).reshape(shape), out, op)
-
-
-def _between(low: Tensor, high: Tensor, fraction: Tensor) -> Tensor:
-    """From the nearer end, so that the ends are exact and infinities stay."""
-    gap = high - low
-    between = where(fraction < 0.5, low + fraction * gap, high - (1 - fraction) * gap)
-    return where(isfinite(gap), between, chain(1 - fraction, low) + chain(fraction, high))
 
 
 def _ranked(lines: Tensor, ranks: Tensor) -> Tensor:

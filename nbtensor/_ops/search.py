@@ -13,7 +13,7 @@ from nbtensor._core.apply import apply, common_device
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, as_tensors, wrap
 from nbtensor._ops.chain import chain
-from nbtensor._ops.comparison import isnan
+from nbtensor._ops.comparison import isfinite, isnan
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import arange, zeros
 from nbtensor._ops.index import index_add, take
@@ -67,12 +67,13 @@ def isin(x: TensorLike, candidates: TensorLike, /, *, invert: bool = False) -> T
     >>> nbt.isin([1, 2, 3], [3, 1])
     Tensor([ True, False,  True])
     """
-    x, candidates = _comparable(x, candidates, "isin")
+    given, (x, candidates) = as_tensors((x, candidates), "isin"), _comparable(x, candidates, "isin")
+    if x.dtype.kind == "f" and all(t.dtype.kind in "iu" for t in given):  # signed, and 64 bits unsigned
+        x, candidates = given
+        candidates = candidates[(candidates >= 0) & (candidates < 2**63)].astype(x.dtype)
     if x.dtype.kind == "c" or not candidates.size:
-        return wrap(
-            np.asarray(np.isin(x._data, candidates._data, invert=invert)),
-            common_device([x, candidates], "isin"),
-        )
+        found = np.isin(x._data, candidates._data, invert=invert)
+        return wrap(np.asarray(found), common_device([x, candidates], "isin"))
     ordered = sort(candidates.detach(), None)
     nearest = take(ordered, searchsorted(ordered[:-1], x))
     return nearest != x if invert else nearest == x
@@ -130,10 +131,17 @@ def interp(
     below = searchsorted(xp[1:-1], x, "right")
     above = (below + 1).clip(max=xp.size - 1)
     start, end, low, high = xp[below], xp[above], fp[below], fp[above]
-    fraction = where(end > start, (x - start) / (end - start), where(isnan(x), x, 1))
-    inside = chain(1 - fraction, low) + chain(fraction, high)
+    fraction = where((end > start) & isfinite(start), (x - start) / (end - start), where(isnan(x), x, 1))
+    inside = between(low, high, fraction)
     inside = where(x > xp[-1], fp[-1] if right is None else right, inside)
     return where(x < xp[0], fp[0] if left is None else left, inside).astype(dtype, copy=False)
+
+
+def between(low: Tensor, high: Tensor, fraction: Tensor) -> Tensor:
+    """Interpolate from the nearer end, so that the ends are exact and infinities stay."""
+    gap = high - low
+    line = where(fraction < 0.5, low + fraction * gap, high - (1 - fraction) * gap)
+    return where(isfinite(gap), line, chain(1 - fraction, low) + chain(fraction, high))
 
 
 def count_nonzero(

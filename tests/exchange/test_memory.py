@@ -105,3 +105,16 @@ def test_a_tensor_goes_into_a_users_compiled_function():
 def test_compiled_code_cannot_write_a_tracked_tensor():
     with pytest.raises(numba.TypingError):
         doubled_in_place(tracked([1.0]))
+
+
+def test_a_variable_in_compiled_code_may_hold_a_tensor_and_then_an_array():
+    @numba.njit
+    def grown(x, times):
+        for _ in range(times):
+            x = x * 2
+        return x
+
+    assert [grown(x, times).tolist() for x in (nbt.ones(1), tracked([1.0])) for times in (0, 2)] == [
+        [1],
+        [4],
+    ] * 2

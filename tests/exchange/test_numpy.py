@@ -1,3 +1,5 @@
+import collections
+
 import numpy as np
 import pytest
 import scipy.special
@@ -26,6 +28,12 @@ CALLS = [
     lambda x: np.linalg.norm(np.transpose(x), 2),
     lambda x: np.cross(x, x[0]),
     lambda x: np.split(x, 3)[1],
+    lambda x: np.quantile(a=x, q=0.4),
+    lambda x: np.tile(np.reshape(x, 9, order="C"), reps=2),
+    lambda x: np.sort(x, 0, kind="stable"),
+    lambda x: np.sum(x, 0, None, None, True),
+    lambda x: np.linalg.svd(x, compute_uv=False),
+    lambda x: np.linalg.outer(x[0], x[1]),
     np.cumsum,
     np.linalg.pinv,
 ]
@@ -93,3 +101,18 @@ def test_errors_in_a_function_that_we_have_stay_errors():
 def test_out_may_be_a_tensor():
     out = nbt.zeros(2)
     assert np.multiply([1, 2], 2.0, out=out) is out and out.tolist() == [2, 4]
+
+
+def test_a_view_that_numpy_made_records_writes():
+    x, base = tracked([1.0, 2]), nbt.zeros(2)
+    np.flipud(base)[...] = x * [3, 5]
+    assert base[0].gradient(x)[0].tolist() == [0, 5]
+
+
+def test_odd_containers_and_outs_reach_numpy():
+    x, whole = nbt.Tensor([1.5]), nbt.zeros(1)
+    assert np.dstack(collections.deque([x, x])).shape == (1, 1, 2)
+    assert [part.tolist() for part in np.modf(x, out=(None, whole))] == [[0.5], [1]]
+    with pytest.raises(TypeError, match="would drop"):
+        np.ptp(tracked([[1.0], [5]]), 0, whole)
+    assert whole.tolist() == [1]

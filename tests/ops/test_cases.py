@@ -217,3 +217,16 @@ def test_cube_roots_are_exact_for_cubes_and_close_everywhere(dtype, parallel):
     np.testing.assert_allclose(
         nbt.cbrt(x).numpy(), np.cbrt(x.astype(np.longdouble)).astype(dtype), 2 * info.eps
     )
+
+
+def test_interpolation_keeps_flat_stretches_flat_and_takes_infinite_ends():
+    assert (nbt.interp(np.linspace(0, 1, 1001), [0, 1], [0.1, 0.1]) == 0.1).all()
+    assert_same(nbt.interp([-1, 5], [-np.inf, 0, 1, np.inf], [0, 1, 2, 3]), [1.0, 2])
+
+
+def test_membership_is_exact_between_signed_and_unsigned():
+    assert_same(nbt.isin([2**62 + 1, -1, 2**62], np.uint64([2**62, 2**64 - 1])), [False, False, True])
+
+
+def test_einsum_of_halves_does_not_overflow_on_the_way():
+    assert nbt.einsum("ij,j->", np.full((1024, 2), 128, np.float16), np.float16([2**-10] * 2)).item() == 256
