@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, ClassVar, SupportsIndex, TypeAlias
@@ -15,7 +16,7 @@ from nbtensor import _backward
 from nbtensor._base import dtypes
 from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import Array, DType
-from nbtensor._core.grad_mode import no_grad
+from nbtensor._core.grad_mode import is_recording, no_grad, written_in_transform
 from nbtensor._core.state import TensorLike, TensorState, is_tracked, storage_of
 from nbtensor._exchange import dlpack, numpy_dispatch
 from nbtensor._ops import (
@@ -47,6 +48,10 @@ Unary: TypeAlias = Callable[["Tensor"], "Tensor"]
 Binary: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
 
 _OPERANDS = (TensorState, int, float, complex, np.ndarray, np.generic, list, tuple, range)
+_DROPPED = (
+    "a tensor that is being differentiated became a {}, which drops its gradient; compute with nbtensor's "
+    "functions and assign into tensors, or call {} if that is meant"
+)
 
 
 def _operator(function: Callable[..., Tensor]) -> Binary:
@@ -243,6 +248,8 @@ class Tensor(TensorState):
         return int(self._scalar("an int"))
 
     def __float__(self) -> float:
+        if self._would_drop_gradient():
+            warnings.warn(_DROPPED.format("float", "item()"), RuntimeWarning, stacklevel=2)
         return float(self._scalar("a float"))
 
     def __complex__(self) -> complex:
@@ -253,12 +260,18 @@ class Tensor(TensorState):
             raise TypeError(f"a tensor of {self.dtype} cannot be an index")
         return self._scalar("an index")
 
+    def _would_drop_gradient(self) -> bool:
+        """Within a transform, nobody is there to see that a result has come back untracked."""
+        return written_in_transform() is not None and is_recording() and is_tracked(self)
+
     def _scalar(self, what: str) -> Any:
         if self.ndim:
             raise TypeError(f"only a 0-d tensor can be {what}, not one of shape {self.shape}")
         return self._data.item()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if self._would_drop_gradient():
+            raise TypeError(_DROPPED.format("NumPy array", "numpy()"))
         return np.array(self._data if copy else self.numpy(), dtype, copy=copy)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
@@ -273,7 +286,7 @@ class Tensor(TensorState):
     def _numba_type_(self) -> Any:
         from nbtensor._exchange import numba_type
 
-        return numba_type.type_of(self.numpy())
+        return numba_type.type_of(self.__array__())
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """Pickles hold the values, the gradient and the user's attributes, but no graph."""

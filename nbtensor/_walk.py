@@ -9,7 +9,7 @@ import numpy as np
 
 from nbtensor._base.dtypes import is_half
 from nbtensor._core.apply import apply, kernels_for
-from nbtensor._core.grad_mode import recording
+from nbtensor._core.grad_mode import is_recording, recording
 from nbtensor._core.node import Node
 from nbtensor._core.observers import observed_by, observers
 from nbtensor._core.primitive import Part
@@ -19,6 +19,7 @@ from nbtensor._ops.arithmetic import ADD
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.fused_rules import elementwise_part, fused_rule
 from nbtensor._ops.index import SPREAD
+from nbtensor._ops.write import scatter
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -116,6 +117,8 @@ class Walk:
                 totals.add(
                     node.parents[position], part, handed_on if part is total else part._storage is None
                 )
+                for observer in watching:  # infinities can cancel in the sum
+                    observer.on_gradient(node, part, totals[node.parents[position]])
 
     def _passed_on(self, node: Any, part: Part) -> tuple[Node, Part]:
         """`part`, handed through views to the tensor that they show, so that theirs are never filled."""
@@ -173,11 +176,17 @@ class _Totals(dict[Node, "Tensor"]):
             region = apply(primitive, region, **options)
         if not indices:
             region += values
-        elif is_tracked(values) or is_tracked(region) or is_half(region.dtype):
+        elif is_half(region.dtype):  # whose sums are taken in float32
             region += apply(SPREAD, values, *indices, axis=axis, shape=region.shape)
         else:
-            arrays = [index._data for index in indices]
-            kernels_for(node.device).index.scatter(region._data, axis, arrays, values._data, add=True)
+            scatter(
+                region,
+                axis,
+                indices,
+                values,
+                is_recording() and (is_tracked(values) or is_tracked(region)),
+                add=True,
+            )
 
 
 def is_zero(total: Tensor) -> bool:

@@ -3,11 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, MutableMapping
 from contextvars import ContextVar
+from typing import Any
 
 _recording = ContextVar("nbtensor_recording", default=True)
 is_recording = _recording.get
+
+_written: ContextVar[MutableMapping[int, Any] | None] = ContextVar("nbtensor_written", default=None)
+written_in_transform = _written.get  # None, unless a transform such as `grad` is running its function
+
+
+@contextlib.contextmanager
+def transforming() -> Iterator[MutableMapping[int, Any]]:
+    """Record, and gather the tensors that recorded writes change."""
+    written: MutableMapping[int, Any] = weakref.WeakValueDictionary()
+    token = _written.set(written)
+    try:
+        with recording(True):
+            yield written
+    finally:
+        _written.reset(token)
 
 
 @contextlib.contextmanager

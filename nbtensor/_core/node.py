@@ -81,7 +81,8 @@ class Node:
                 if self.saved is None:
                     raise RuntimeError(
                         f"the gradient of {self.name} needs values that an earlier backward freed; "
-                        "pass retain_graph=True to that one"
+                        "pass retain_graph=True to that one, "
+                        "or detach() a tensor that is reused from an earlier step"
                     )
                 saved = self.saved[name]
                 if not (

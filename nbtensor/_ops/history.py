@@ -16,6 +16,7 @@ from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import apply, kernels_for, record
+from nbtensor._core.grad_mode import written_in_transform
 from nbtensor._core.node import Node
 from nbtensor._core.primitive import Part, Primitive, narrowing
 from nbtensor._core.state import storage_of, wrap
@@ -48,39 +49,47 @@ def same_elements(a: Array, b: Array) -> bool:
     return address(a) == address(b) and (a.shape, a.strides, a.dtype) == (b.shape, b.strides, b.dtype)
 
 
-def record_write(target: Tensor, source: Tensor, axis: int, indices: Sequence[Tensor]) -> Node | None:
-    """The node of the base of `target`, once `source` is assigned at `indices`, from `axis` on."""
+def record_write(
+    target: Tensor, source: Tensor, axis: int, indices: Sequence[Tensor], add: bool = False
+) -> Node | None:
+    """The node of the base of `target`, once `source` is assigned or added at `indices`, from `axis` on."""
     base = base_of(target)
-    if target.dtype != base.dtype or (not indices and same_elements(target._data, base._data)):
-        return record(_REPLACE, base, [source, base], {})  # a complex base has no gradient either way
-    if base._data.flags.c_contiguous:
-        window = _window(target._data, base._data)
-    else:
+    if (written := written_in_transform()) is not None:
+        written[id(base)] = base
+    if target.dtype != base.dtype:  # part of a complex tensor, which need only stay tracked
+        return record(_INTO_COMPLEX, base, [source, base], {})
+    if not indices and same_elements(target._data, base._data):
+        return record(_REPLACE, base, [source], {"shape": base.shape, "dtype": base.dtype})
+    if (window := _window(target._data, base._data)) is None:
         positions = _positions(target._data, base._data)
         if indices:
             positions = kernels_for(base.device).index.gather(
                 positions, axis, [index._data for index in indices]
             )
         window, axis, indices = _flat(base.shape), 0, [wrap(positions, base.device)]
-    return record(_WRITE, base, [source, base, *indices], {"window": window, "axis": axis})
+    return record(_WRITE, base, [source, base, *indices], {"window": window, "axis": axis, "add": add})
 
 
 def catch_up(x: Tensor) -> None:
     """Bring the node of `x` up to date with the writes to its storage."""
     base, version = base_of(x), storage_of(x).version
-    if base._node is not None and not base._node.is_leaf:
+    if base._node is None:
+        x._node = None
+    elif not base._node.is_leaf:
         if base._version != version:
             raise RuntimeError(
                 "this tensor was overwritten under no_grad or through a detached alias, so its graph "
                 "no longer describes it; detach() it, or make the write with gradients on"
             )
-        if x is base:
-            pass
-        elif base._data.flags.c_contiguous and not shapes.may_overlap_itself(x._data):
-            x._node = record(_WINDOW, x, [base], {"key": _window(x._data, base._data)})
-        else:
-            x._node = record(_PICK, x, [base, wrap(_positions(x._data, base._data), x.device)], {})
+        if x is not base:
+            x._node = _derived(x, base)
     x._version = version
+
+
+def _derived(view: Tensor, base: Tensor) -> Node | None:
+    if not shapes.may_overlap_itself(view._data) and (window := _window(view._data, base._data)):
+        return record(_WINDOW, view, [base], {"key": window})
+    return record(_PICK, view, [base, wrap(_positions(view._data, base._data), view.device)], {})
 
 
 _WINDOW = narrowing("view", lambda kernels, x, *, key: key.onto(kernels.elementwise.contiguous(x)))
@@ -91,13 +100,25 @@ _PICK = Primitive(
 )
 
 
-def _written(kernels: Any, source: Array, x: Array, *indices: Array, window: Window, axis: int) -> Array:
-    """What the writer does in place."""
-    out = kernels.elementwise.copy(x)
+def _written(
+    kernels: Any,
+    source: Array,
+    x: Array,
+    *indices: Array,
+    window: Window,
+    axis: int,
+    add: bool,
+    spent: bool = False,
+) -> Array:
+    """What the writer does, to a copy unless `x` is `spent`."""
+    values, out = (
+        kernels.elementwise.copy(source, x.dtype),
+        x if spent and x.flags.c_contiguous else kernels.elementwise.copy(x),
+    )
     if indices:
-        kernels.index.scatter(window.onto(out), axis, indices, source.astype(x.dtype), add=False)
+        kernels.index.scatter(window.onto(out), axis, indices, values, add)
     else:
-        kernels.elementwise.assign(window.onto(out), source)
+        kernels.elementwise.assign(window.onto(out), values)
     return out
 
 
@@ -109,17 +130,20 @@ def _winners(kernels: Any, *indices: Array, sizes: Shape) -> Array:
     return np.asarray(kernels.index.gather(last, 0, indices) == turns)
 
 
-def _source_rule(g: Tensor, indices: list[Tensor], window: Window, axis: int) -> Tensor:
+def _source_rule(g: Tensor, indices: list[Tensor], window: Window, axis: int, add: bool) -> Tensor:
     region, stop = apply(_WINDOW, g, key=window), axis + len(indices)
     if not indices:
         return region.copy()
     picked = apply(GATHER, region, *rechecked(indices, window.shape, axis), axis=axis)
+    if add:
+        return picked
     winners = apply(_WINNERS, *indices, sizes=window.shape[axis:stop])
     return where(winners[..., *[None] * (region.ndim - stop)], picked, 0)
 
 
-def _base_rule(g: Tensor, indices: list[Tensor], window: Window, axis: int) -> Tensor:
-    apply(_WINDOW, g, key=window)[*[slice(None)] * axis, *indices] = 0
+def _base_rule(g: Tensor, indices: list[Tensor], window: Window, axis: int, add: bool) -> Tensor:
+    if not add:
+        apply(_WINDOW, g, key=window)[*[slice(None)] * axis, *indices] = 0
     return g
 
 
@@ -127,19 +151,33 @@ _WINNERS = Primitive("setitem", _winners)
 _WRITE = Primitive("setitem", _written, _source_rule, _base_rule, None, consumes=True)
 _REPLACE = Primitive(
     "setitem",
-    lambda kernels, source, x: kernels.elementwise.assign(np.empty_like(x), source),
+    lambda kernels, source, *, shape, dtype: kernels.elementwise.assign(np.empty(shape, dtype), source),
     lambda g: g,
-    flat,
 )
+_INTO_COMPLEX = Primitive("setitem", lambda _, source, x: None, flat, flat, replays=False)
 
 
 def _flat(shape: Shape) -> Window:
     return Window(0, (math.prod(shape),), (1,))
 
 
-def _window(view: Array, base: Array) -> Window:
-    offset = (address(view) - address(base)) // base.itemsize if view.size else 0
-    return Window(offset, view.shape, tuple(stride // base.itemsize for stride in view.strides))
+def _window(view: Array, base: Array) -> Window | None:
+    """None if `view` does not cross `base` in even steps, as when it merges axes that are not in C order."""
+    if not view.size:
+        return Window(0, view.shape, (0,) * view.ndim)
+    offset = address(view) - address(base)
+    if base.flags.c_contiguous:
+        return Window(
+            offset // base.itemsize, view.shape, tuple(stride // base.itemsize for stride in view.strides)
+        )
+    moves = [stride * (size > 1) for stride, size in zip(view.strides, view.shape, strict=True)]
+    places = _coordinates(offset + np.array([0, *moves]), base)
+    first, steps = places[:, 0], places[:, 1:] - places[:, :1]
+    reaches = steps * (np.array(view.shape, int64) - 1)
+    if (first + reaches.clip(max=0).sum(1) < 0).any() or (first + reaches.clip(0).sum(1) >= base.shape).any():
+        return None
+    dense = np.array(shapes.dense_strides(base.shape))
+    return Window(int(dense @ first), view.shape, tuple((dense @ steps).tolist()))
 
 
 def _positions(view: Array, base: Array) -> Array:
@@ -148,16 +186,19 @@ def _positions(view: Array, base: Array) -> Array:
     offsets = np.full(view.shape, address(view) - address(base), int64)
     for line, stride in zip(lines, view.strides, strict=True):
         offsets += line * stride
-    if base.flags.c_contiguous:
-        return np.asarray(offsets // base.itemsize)
+    return np.tensordot(np.array(shapes.dense_strides(base.shape), int64), _coordinates(offsets, base), 1)
+
+
+def _coordinates(offsets: Array, base: Array) -> Array:
+    """For each axis of `base`, the indices of the elements that are so many bytes on from its first."""
     axes = [
-        axis
-        for axis in zip(base.strides, base.shape, shapes.dense_strides(base.shape), strict=True)
-        if axis[1] > 1
+        (axis, stride, size)
+        for axis, (stride, size) in enumerate(zip(base.strides, base.shape, strict=True))
+        if size > 1
     ]
-    offsets -= sum(stride * (size - 1) for stride, size, _ in axes if stride < 0)
-    positions = np.zeros(view.shape, int64)
-    for stride, size, step in sorted(axes, key=lambda axis: -abs(axis[0])):
+    offsets = offsets - sum(stride * (size - 1) for _, stride, size in axes if stride < 0)
+    coordinates = np.zeros((base.ndim, *offsets.shape), int64)
+    for axis, stride, size in sorted(axes, key=lambda axis: -abs(axis[1])):
         index, offsets = np.divmod(offsets, abs(stride))
-        positions += (index if stride > 0 else size - 1 - index) * step
-    return positions
+        coordinates[axis] = index if stride > 0 else size - 1 - index
+    return coordinates

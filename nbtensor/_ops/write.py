@@ -44,10 +44,19 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
     if not picks:
         _assign(target, source, recorded)
         return
-    indices = [_apart(pick, target) for pick in picks]
-    values = _apart(source if source.dtype == x.dtype else source.astype(x.dtype), target)
-    node = record_write(target, source, axis, picks) if recorded else None
-    _write(target, lambda: kernels.index.scatter(target._data, axis, indices, values, add=False), node, False)
+    scatter(target, axis, picks, source, recorded)
+
+
+def scatter(
+    target: Tensor, axis: int, picks: Sequence[Tensor], source: Tensor, recorded: bool, add: bool = False
+) -> None:
+    """Assign or add at checked indices, once that has been admitted."""
+    indices, kernels = [_apart(pick, target) for pick in picks], kernels_for(target.device)
+    values = _apart(source if source.dtype == target.dtype else source.astype(target.dtype), target)
+    history = (lambda: record_write(target, source, axis, picks, add)) if recorded else None
+    _write(
+        target, lambda: kernels.index.scatter(target._data, axis, indices, values, add), history, whole=False
+    )
 
 
 def _assign(target: Tensor, source: Tensor, recorded: bool) -> None:
@@ -56,8 +65,11 @@ def _assign(target: Tensor, source: Tensor, recorded: bool) -> None:
         if not recorded or base_of(source) is base_of(target):
             return
         source = source.copy()
-    values, node = _apart(source, target), record_write(target, source, 0, ()) if recorded else None
-    _write(target, lambda: kernels_for(target.device).elementwise.assign(target._data, values), node)
+    values, history = (
+        _apart(source, target),
+        (lambda: record_write(target, source, 0, ())) if recorded else None,
+    )
+    _write(target, lambda: kernels_for(target.device).elementwise.assign(target._data, values), history)
 
 
 def compute_into(out: Tensor, op: Elementwise, values: Sequence[Any]) -> Tensor:
@@ -116,13 +128,16 @@ def _admit(target: Tensor, sources: Sequence[Tensor], op: str) -> bool:
 
 
 def _write(
-    target: Tensor, action: Callable[[], object], node: Node | None = None, whole: bool = True
+    target: Tensor,
+    action: Callable[[], object],
+    history: Callable[[], Node | None] | None = None,
+    whole: bool = True,
 ) -> None:
-    """Run `action`, which changes the `whole` of `target` or some of it. `node` records that."""
-    storage = storage_of(target)
+    """Run `action`, which changes the `whole` of `target` or some of it. `history` gives the new node."""
+    storage, node = storage_of(target), history() if history else None
     storage.announce(target._data, whole, node)  # first, so that an interrupted write still counts
     action()
-    if node is not None:
+    if history:
         base = base_of(target)
         base._node, base._version = node, storage.version
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -14,6 +15,8 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import storage_of
 from nbtensor._core.storage import Saved, Storage
 from nbtensor._tensor import Tensor
+
+_numbers = itertools.count()
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -43,7 +46,7 @@ def checkpoint(f: Callable[Parameters, Result], /) -> Callable[Parameters, Resul
 
 
 class _Step(NamedTuple):
-    forward: Callable[..., Array]
+    primitive: Primitive
     inputs: list[int | Saved]  # an earlier step, or a value from outside
     options: dict[str, Any]
     device: str
@@ -53,20 +56,30 @@ class _Tape:
     """The ops of one call. It refers to none of their nodes, which refer to it."""
 
     def __init__(self) -> None:
+        self.number = next(_numbers)
         self.steps: list[_Step] = []
         self.wanted: set[int] = set()
         self.outside: list[Saved] = []
         self.last_use: dict[int, int] = {}
 
     def replay(self) -> dict[int, Array]:
-        values: dict[int, Array] = {}
-        for k, (forward, inputs, options, device) in enumerate(self.steps[: max(self.wanted) + 1]):
-            arrays = [values[source] if isinstance(source, int) else source.array for source in inputs]
-            values[k] = forward(kernels_for(device), *arrays, **options)
-            for source in inputs:
-                if isinstance(source, int) and self.last_use[source] == k and source not in self.wanted:
-                    values.pop(source, None)
-        return values
+        """The wanted values, each in memory that nothing else can write."""
+        live: dict[int, Array] = {}
+        found = {}
+        for k, (primitive, inputs, options, device) in enumerate(self.steps[: max(self.wanted) + 1]):
+            kernels, arrays = (
+                kernels_for(device),
+                [live[i] if isinstance(i, int) else i.array for i in inputs],
+            )
+            if primitive.consumes and isinstance(inputs[1], int):  # a write, to a tensor of this tape
+                options = {**options, "spent": self.last_use[inputs[1]] == k and inputs[1] not in self.wanted}
+            live[k] = primitive.forward(kernels, *arrays, **options)
+            if k in self.wanted:
+                found[k] = kernels.elementwise.copy(live[k]) if primitive.view else live[k]
+            for step in (*inputs, k):
+                if isinstance(step, int) and self.last_use.get(step, step) == k:
+                    live.pop(step, None)
+        return found
 
 
 class _Recomputed:
@@ -84,9 +97,10 @@ class _Recomputed:
         return True  # the tape's inputs are checked once, when it is replayed
 
     def load(self, cache: dict[Any, Any]) -> Array:
-        """A walk holds the values of one tape at a time."""
+        """A walk holds the values of this tape and those around it. Later ones it has passed."""
         if self.tape not in cache:
-            cache.clear()
+            for tape in [tape for tape in cache if tape.number > self.tape.number]:
+                del cache[tape]
             if not all(saved.is_intact() for saved in self.tape.outside):
                 raise RuntimeError("checkpoint: an input has been overwritten since; write to a copy instead")
             cache[self.tape] = self.tape.replay()
@@ -117,7 +131,7 @@ class _Recorder(Observer):
             else:
                 tape.outside.append(Saved(x._data, storage_of(x), None, node.number))
                 sources.append(tape.outside[-1])
-        tape.steps.append(_Step(primitive.forward, sources, options, node.device))
+        tape.steps.append(_Step(primitive, sources, options, node.device))
         self.steps[node] = step
         for name, saved in node.saved.items():
             if name == "out":

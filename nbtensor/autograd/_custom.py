@@ -25,7 +25,7 @@ class custom_vjp:
     """Decorate a function to give it a derivative of your own, with `defvjp`.
 
     It may compute in any way, such as with NumPy or a compiled loop, and return arrays or tensors, alone or
-    nested. Gradients flow to the tensors among its positional arguments, and to nothing that it captures.
+    nested. Gradients flow to the tensors among its positional arguments, and it may capture no tracked one.
 
     Examples
     --------
@@ -51,7 +51,8 @@ class custom_vjp:
         ----------
         forward
             Runs in place of the function when an argument is tracked. It returns the function's result, and
-            the residuals: anything that `backward` needs. Arrays among them come back as tensors.
+            the residuals: the tensors, arrays and plain values that `backward` needs, alone or nested.
+            Arrays are copied, and come back as tensors.
         backward
             Takes the residuals and the result's gradient. It returns a tuple with the gradient of each
             positional argument, or None for one that has none.
@@ -94,12 +95,15 @@ class _Call:
         self.forward, self.arguments = functools.partial(forward, **options), _hollowed(arguments)
 
     def run(self, inputs: list[Tensor], device: str) -> Any:
-        with no_grad():
-            result, residuals = self._evaluated([x.detach() for x in inputs])
-            residuals = mapped(self._guarded, residuals)
-            result = mapped(lambda leaf: as_tensor(leaf, self.name, device).detach(), result)
-            outputs = [out for out in leaves_of(result) if dtypes.is_float(out.dtype)]
-            joined = concat(outputs, None) if outputs else None
+        result, residuals = self._evaluated([x.detach() for x in inputs])
+        result, residuals = (
+            mapped(lambda leaf: as_tensor(leaf, self.name, device), result),
+            mapped(self._guarded, residuals),
+        )
+        if any(map(is_tracked, leaves_of(result))):
+            raise TypeError(f"{self.name}: uses a tracked tensor that it captured; pass that as an argument")
+        outputs = [out for out in leaves_of(result) if dtypes.is_float(out.dtype)]
+        joined = concat(outputs, None) if outputs else None
         if joined is None:
             return result
         self.result, self.residuals = _hollowed(result), _hollowed(residuals)
@@ -112,8 +116,8 @@ class _Call:
             held = [_placeholder(x) for x in inputs] + kept
         primitive = Primitive(
             self.name,
-            lambda _, *held: None,
-            lambda g, held, positions: rule(g, held, positions),
+            lambda _, *residuals: None,
+            lambda g, residuals, positions: rule(g, residuals, positions),
             replays=False,
         )
         noted(primitive, joined, held, {})
@@ -130,12 +134,15 @@ class _Call:
         return pair
 
     def _guarded(self, leaf: Any) -> Any:
-        """An array may be a view of a tensor, and as a tensor, it is kept from changing."""
-        return (
-            as_tensor(leaf, self.name)
-            if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
-            else leaf
-        )
+        """A residual in a form that cannot change unseen. An array may be a view of a tensor."""
+        if isinstance(leaf, np.ndarray):
+            return Tensor(leaf)
+        if not isinstance(leaf, Tensor | int | float | complex | str | slice | list | np.generic | np.dtype):
+            raise TypeError(
+                f"{self.name}: residuals must be tensors, arrays or plain values, in lists, tuples or dicts, "
+                f"not {type(leaf).__name__}"
+            )
+        return leaf
 
     def _pieces(self, joined: Tensor) -> list[Tensor | None]:
         pieces: list[Tensor | None] = []

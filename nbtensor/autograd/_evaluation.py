@@ -10,10 +10,11 @@ import numpy as np
 
 from nbtensor._base import dtypes
 from nbtensor._core.apply import node_of, record
-from nbtensor._core.grad_mode import is_recording, recording
+from nbtensor._core.grad_mode import is_recording, recording, transforming, written_in_transform
 from nbtensor._core.node import Node, ancestry
+from nbtensor._core.observers import observers
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import as_tensor, is_tracked
+from nbtensor._core.state import as_tensor, is_tracked, storage_of
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import ones_like, zeros_like
 from nbtensor._tensor import Tensor
@@ -37,7 +38,7 @@ class Evaluation:
         self.inputs: list[Tensor] = leaves_of(self.arguments)
         if not self.inputs:
             raise ValueError(f"{op}: there is no tensor or array to differentiate by in {primals!r:.60}")
-        with recording(True):
+        with transforming() as written:
             self._result = f(*self.arguments)
         self.outputs: list[Tensor] = leaves_of(self._result)
         for out in self.outputs or [self._result]:
@@ -52,6 +53,18 @@ class Evaluation:
         feeding = [*self._roots, *(parent for node in edges for parent in node.parents)]
         # Whether something outside may differentiate what we return.
         self.tracked = self._recording and any(node is not None and node not in edges for node in feeding)
+        self._release(list(written.values()))
+
+    def _release(self, written: list[Tensor]) -> None:
+        """Untrack each buffer that only our stand-ins led to, or it would chain this call to the next."""
+        for x in written:
+            nodes = ancestry([x._node] if x._node else [], _floor(self._sources))
+            inside = {None, *(node for node in nodes if not node.is_leaf), *self._sources}
+            if x._node in inside and all(parent in inside for node in nodes for parent in node.parents):
+                x._node = None
+                storage_of(x).version += 1  # which its views notice
+            elif (outer := written_in_transform()) is not None:
+                outer[id(x)] = x
 
     def value(self) -> Any:
         return self.over_outputs(
@@ -64,7 +77,11 @@ class Evaluation:
 
     def push_forward(self, tangents: Sequence[Tensor | None]) -> list[Tensor]:
         """The tangent of each output, which may share memory with others."""
-        if self._wants_graph(tangents) or not can_sweep(self._walk):
+        if any(node.hooks for node in self._walk.edges):
+            raise NotImplementedError(
+                f"{self.op}: a hook changes gradients, which forward mode does not have"
+            )
+        if self._wants_graph(tangents) or observers() or not can_sweep(self._walk):
             walk, roots, probes = self._transposed
             return self._through(walk, roots, tangents, probes, self.outputs)
         found = sweep(self._walk, _seeds(self._sources, tangents))
@@ -140,8 +157,11 @@ class Evaluation:
 
 def _walk_between(roots: Sequence[Node | None], targets: Sequence[Node | None]) -> Walk:
     wanted = {node for node in targets if node}
-    floor = min((node.number for node in wanted), default=0)
-    return Walk(ancestry([root for root in roots if root], floor), wanted)
+    return Walk(ancestry([root for root in roots if root], _floor(targets)), wanted)
+
+
+def _floor(nodes: Sequence[Node | None]) -> int:
+    return min((node.number for node in nodes if node), default=0)
 
 
 def _seeds(roots: Sequence[Node | None], weights: Sequence[Tensor | None]) -> dict[Node, Tensor]:

@@ -10,7 +10,6 @@ from typing import Any
 from nbtensor._core.apply import apply
 from nbtensor._core.grad_mode import no_grad
 from nbtensor._core.node import Node
-from nbtensor._core.observers import observed_by
 from nbtensor._ops.fused_rules import elementwise_part
 from nbtensor._ops.views import broadcast_to
 from nbtensor._tensor import Tensor
@@ -19,7 +18,7 @@ from nbtensor._walk import Walk, is_zero
 
 def can_sweep(walk: Walk) -> bool:
     steps: list[Any] = [node for node, positions in walk.edges.items() if positions]
-    return all(not node.hooks and (node.primitive.view or "loop" in node.options) for node in steps)
+    return all(node.primitive.view or "loop" in node.options for node in steps)
 
 
 def sweep(walk: Walk, tangents: dict[Node, Tensor]) -> dict[Node, Tensor]:
@@ -27,7 +26,7 @@ def sweep(walk: Walk, tangents: dict[Node, Tensor]) -> dict[Node, Tensor]:
     walk.check()
     cache: dict[Any, Any] = {}
     node: Any
-    with no_grad(), observed_by():
+    with no_grad():
         for node, positions in walk.edges.items():
             for position in positions:
                 if (given := tangents.get(node.parents[position])) is None or is_zero(given):

@@ -167,7 +167,7 @@ def _jacobian(at: Evaluation, arranged: Function) -> Any:
         try:
             columns = _blocks(at.push_forward, at.inputs, at.outputs, transposed=True)
             return at.over_outputs([arranged(row) for row in zip(*columns, strict=True)])
-        except NotImplementedError:  # a rule that cannot be differentiated has no forward mode
+        except NotImplementedError:  # hooks, and rules that cannot be differentiated, have no forward mode
             pass
     return at.over_outputs([*map(arranged, _blocks(at.pull_back, at.outputs, at.inputs, transposed=False))])
 
@@ -187,6 +187,7 @@ def _blocks(
         row = []
         for j, image in enumerate(images):
             lines = stack([found[j] for found in passes]) if passes else zeros_like(image)[None][:0]
+            lines = lines.astype(dtypes.promoted(source.dtype, image.dtype), copy=False)
             row.append(
                 moveaxis(lines, 0, -1).reshape(image.shape + source.shape)
                 if transposed

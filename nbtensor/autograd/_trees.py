@@ -30,8 +30,10 @@ def rebuilt(model: Any, leaves: Iterable[Any]) -> Any:
 
 
 def matching(model: Any, tree: Any, what: str) -> Iterator[Any]:
-    """What stands in `tree` where `model` has its leaves."""
-    if isinstance(model, dict):
+    """What stands in `tree` where `model` has its leaves. None stands for all those below it."""
+    if tree is None:
+        yield from (None for _ in leaves_of(model))
+    elif isinstance(model, dict):
         if not isinstance(tree, dict) or tree.keys() != model.keys():
             raise ValueError(f"{what} must have a dict with the keys {list(model)}, not {tree!r:.60}")
         for key, value in model.items():

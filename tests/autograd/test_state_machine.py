@@ -71,7 +71,7 @@ PICK = st.integers(0, 99)
 
 
 def fresh(leaves, zeros):
-    return [*leaves, leaves[0] * 1, (leaves[1] * 1).T.copy().T, zeros]
+    return [*leaves, leaves[0] * 1, leaves[1].T * 1, zeros]
 
 
 def replayed(steps, start):

@@ -9,6 +9,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor.autograd import checkpoint, detect_anomaly, draw, gradcheck, leaves
+from nbtensor.autograd._checkpoint import _Tape
 from tests.checks import assert_close, assert_same, tracked
 
 
@@ -222,3 +223,64 @@ def test_a_picture_is_svg_with_a_box_for_each_op_up_to_the_limit(tmp_path):
     labels = [text.text for text in ElementTree.parse(tmp_path / "graph.svg").iterfind("{*}text")]
     assert labels[::2] == ["multiply", "exp", "<x>"]
     assert draw(y, limit=9)._repr_svg_().count("<rect") == 9
+
+
+def test_a_checkpoints_views_do_not_follow_later_writes():
+    energy = checkpoint(lambda u: nbt.sin(u[1:]).sum())
+
+    def descended(p):
+        u = p * 1
+        u -= nbt.grad(energy)(u)
+        return u * u
+
+    assert gradcheck(descended, np.array([1.0, 2, 3]))
+
+
+def test_checkpoints_replay_each_op_once_when_nested_and_write_in_place(monkeypatch):
+    replays, replay, step = [], _Tape.replay, checkpoint(lambda x: nbt.sin(2 * x))
+    monkeypatch.setattr(_Tape, "replay", lambda tape: replays.append(tape) or replay(tape))
+
+    def loop(start):
+        y = nbt.zeros((101, 500))
+        y[0] = start
+        for i in range(100):
+            y[i + 1] = step(y[i]) * y[i]
+        return y[-1].sum()
+
+    assert peak_bytes(lambda: nbt.grad(checkpoint(loop))(0.9)) < 20 * 101 * 500 * 8
+    assert len(replays) == 101 and nbt.grad(checkpoint(loop))(0.9) == nbt.grad(loop)(0.9)
+
+
+def test_hooks_keep_a_jacobian_in_reverse_mode():
+    def clipped(p):
+        p.register_hook(lambda g: g.clip(-2, 2))
+        return p * np.arange(4)
+
+    assert nbt.jacobian(clipped)(1.0).tolist() == [0, 1, 2, 2]
+    with pytest.raises(NotImplementedError, match="hook"):
+        nbt.jvp(clipped, (1.0,), (1.0,))
+
+
+def test_a_custom_rule_takes_nothing_that_could_change_or_be_missed():
+    square, k = nbt.custom_vjp(lambda x, shape: x * x), tracked(2.0)
+    square.defvjp(lambda x, shape: (x * x, x.numpy()), lambda x, g: (2 * x * g, None))
+    assert (nbt.grad(lambda p: (u := p * 1).__iadd__(square(u, (2, 3))).sum())(np.ones(200_000)) == 3).all()
+    for forward, advice in [
+        (lambda x, _: (x * k, None), "captured"),
+        (lambda x, _: (x, object()), "residuals"),
+    ]:
+        square.defvjp(forward, lambda _, g: (g, None))
+        with pytest.raises(TypeError, match=advice):
+            square(tracked(1.0), ())
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda: nbt.jacobian(lambda p: (p[0] - 2) ** p[1] * np.ones(3))([1.0, 2]),
+        lambda: nbt.grad(lambda x: nbt.sqrt(x) - nbt.sqrt(x))(0.0),
+    ],
+)
+def test_anomalies_are_found_in_forward_mode_and_in_sums_of_gradients(work):
+    with pytest.raises(FloatingPointError, match="the gradient of"), detect_anomaly():
+        work()

@@ -1,4 +1,5 @@
 import collections
+import math
 
 import numpy as np
 import pytest
@@ -115,7 +116,7 @@ def test_a_pull_back_can_be_used_again_and_differentiated():
     [
         (RuntimeError, "jacobian", lambda: nbt.grad(nbt.exp)(np.ones(2))),
         (RuntimeError, "int64", lambda: nbt.grad(nbt.sum)(np.arange(2))),
-        (TypeError, "drop the gradient", lambda: nbt.grad(float)(1.0)),
+        (TypeError, "drop the gradient", lambda: nbt.grad(lambda x: x.item())(1.0)),
         (TypeError, "argnums", lambda: nbt.grad(nbt.exp, 1)(1.0)),
         (TypeError, "needs a function", lambda: nbt.grad(nbt.ones(1))),
         (ValueError, "read-only", lambda: nbt.grad(lambda x: x.__iadd__(1))(1.0)),
@@ -151,3 +152,25 @@ def test_least_squares_reaches_nists_certified_values():
     deviations = np.sqrt(np.linalg.inv(fit.jac.T @ fit.jac).diagonal() * 2 * fit.cost / 4)
     np.testing.assert_allclose(fit.x, [2.1380940889e02, 5.4723748542e-01], rtol=1e-6)
     np.testing.assert_allclose(deviations, [1.2354515176e01, 1.0455993237e-01], rtol=1e-4)
+
+
+def test_a_silent_conversion_inside_a_transform_is_not_silent():
+    with pytest.raises(TypeError, match="drops its gradient"):
+        nbt.grad(lambda p: (np.array([p[0], p[1]]) * p).sum())([1.0, 2])
+    with pytest.warns(RuntimeWarning, match="drops its gradient"):
+        nbt.grad(lambda x: math.exp(x) * x)(1.0)
+    assert nbt.grad(lambda x: x.item() * x.numpy() * x)(2.0) == 4
+
+
+def test_a_workspace_outside_the_function_carries_no_graph_from_call_to_call():
+    y, w = nbt.zeros(3), tracked(2.0)
+    tail = y[1:]
+
+    def f(p):
+        y[0] = p
+        tail[...] = y[0] * y[0]
+        return tail.sum()
+
+    assert [nbt.grad(f)(p) for p in (1.0, 2.0)] == [4, 8] and not (tail * 1).requires_grad
+    nbt.grad(lambda p: f(p * w))(1.0)
+    assert y[0].gradient(w)[0].item() == 1

@@ -28,6 +28,14 @@ def base_in_another_layout(x, y):
     return nbt.concat([column, base[0]])
 
 
+def view_that_merges_transposed_axes(x, y):
+    base = nbt.asarray(np.zeros((3, 4), order="F"))
+    line = base.T.reshape(-1)[1::2]
+    line[2:5] = x * y
+    base[:, 0] = x
+    return nbt.concat([line, base[1]])
+
+
 def in_place_operators(x, y):
     z = x + 3
     z *= y
@@ -59,6 +67,7 @@ def time_steps(x, y):
         view_taken_before_the_write,
         write_through_a_view,
         base_in_another_layout,
+        view_that_merges_transposed_axes,
         in_place_operators,
         masked,
         time_steps,
@@ -158,18 +167,19 @@ def test_a_target_may_index_itself(path):
     assert_same(x, [80, 90, 70])
 
 
-def stepped(steps, create_graph):
+def stepped(steps, create_graph, layout):
     """A pendulum, written through views that were taken at the start."""
-    rate, state = tracked(0.5), nbt.ones((steps + 1, 2))
+    rate, state = tracked(0.5), nbt.asarray(np.ones((steps + 1, 2), order=layout))
     position, speed = state.T
     for i in range(steps):
         position[i + 1] = position[i] + speed[i] / steps
-        speed[i + 1] = speed[i] - rate * nbt.sin(state[i, 0]) / steps
+        speed[i + 1] = speed[i] - rate * nbt.sin(state[[i, i], 0].mean()) / steps
     return state[-1].sum().gradient(rate, create_graph=create_graph)[0], rate
 
 
+@pytest.mark.parametrize("layout", "CF")
 @pytest.mark.parametrize("order", [1, 2])
-def test_the_work_of_a_time_stepping_loop_is_linear_in_its_steps(order, monkeypatch):
+def test_the_work_of_a_time_stepping_loop_is_linear_in_its_steps(order, layout, monkeypatch):
     allocated, empty = [], buffer_pool.empty
     monkeypatch.setattr(
         buffer_pool, "empty", lambda shape, dtype: allocated.append(np.prod(shape)) or empty(shape, dtype)
@@ -177,7 +187,7 @@ def test_the_work_of_a_time_stepping_loop_is_linear_in_its_steps(order, monkeypa
 
     def elements(steps):
         allocated.clear()
-        slope, rate = stepped(steps, order == 2)
+        slope, rate = stepped(steps, order == 2, layout)
         assert (slope if order == 1 else slope.gradient(rate)[0]).item() != 0
         return sum(allocated)
 
@@ -212,3 +222,13 @@ def test_out_is_differentiated_and_must_be_a_tensor():
     np.testing.assert_allclose(out.sum().gradient(x)[0], np.exp([1, 2]) + 1)
     with pytest.raises(TypeError, match="asarray"):
         nbt.exp(x, out=np.zeros(2))
+
+
+def test_overwriting_all_of_a_buffer_leaves_its_past_behind():
+    w, buffer = tracked([1.0, 2]), nbt.zeros(2)
+    head = buffer[:1]
+    for _ in range(2):
+        buffer[...] = w * w
+        head.sum().backward()
+    buffer[...] = 0
+    assert w.grad.tolist() == [4, 0] and not (head + 1).requires_grad
