@@ -13,6 +13,7 @@ MINIATURE = {
     "bucket_size": 8,
     "shared_products": (1, 1 << 32),
     "product_task": 1,
+    "thin_products": (2, 24, 4),
     "cache_bytes": lambda: 0,
 }
 PATHS = {

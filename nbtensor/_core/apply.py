@@ -51,7 +51,8 @@ def record(
     if len(inputs) > len(rules):
         rules = rules + rules[-1:] * (len(inputs) - len(rules))
     for k, x in enumerate(inputs):
-        parents.append(node_of(x) if rules[k] else None)
+        settled = x._storage is None or x._storage.version == x._version
+        parents.append(None if not rules[k] else x._node if settled else node_of(x))
     if any(parents):
         node = Node(out, primitive, parents, options)
         node.save(rules, out, inputs)

@@ -23,6 +23,22 @@ class Node:
     A node's `number` is above those of its parents. A leaf has no primitive.
     """
 
+    __slots__ = (
+        "device",
+        "dtype",
+        "hooks",
+        "number",
+        "options",
+        "origin",
+        "parents",
+        "primitive",
+        "rules",
+        "saved",
+        "shape",
+        "shapes",
+        "tensor",
+    )
+
     def __init__(
         self,
         tensor: Tensor,

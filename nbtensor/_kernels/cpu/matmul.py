@@ -1,4 +1,4 @@
-"""Matrix products, which go to NumPy and so, for floats, to BLAS.
+"""Matrix products, which go to NumPy and so, for floats, to BLAS, unless they are thin.
 
 After a product, BLAS's threads spin for about a tenth of a second, and halve the speed of the kernels
 that follow. So products of middling size are cut up and run on our own threads, one BLAS call on each.
@@ -7,13 +7,14 @@ that follow. So products of middling size are cut up and run on our own threads,
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array, DType, float32, int64, is_half
 from nbtensor._base.quiet import quiet
-from nbtensor._kernels.cpu import elementwise, tuning
+from nbtensor._kernels.cpu import elementwise, thin_product, tuning
 from nbtensor._runtime import blas_threads, buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call
 from nbtensor._runtime.jit import Pointer
@@ -32,18 +33,21 @@ def matmul(a: Array, b: Array, dtype: DType) -> Array:
     if is_half(dtype):
         return elementwise.copy(matmul(a, b, float32), dtype)
     a, b = _for_blas(a, dtype), _for_blas(b, dtype)
+    shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    work = math.prod(shape) * a.shape[-1]
+    if dtype.kind == "f" and work >= tuning.shared_products[0]:
+        _prepare(dtype)
+        if thin_product.suits(a, b):
+            return thin_product.multiply(a, b)
     if a.shape[-1] < THIN and address(a) == address(b):  # NumPy would take `a @ a.T` as symmetric
         b = elementwise.copy(b)
-    stack = shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2])
-    out = buffer_pool.empty((*stack, a.shape[-2], b.shape[-1]), dtype)
-    work = out.size * a.shape[-1]
+    out = buffer_pool.empty(shape, dtype)
     if work < tuning.shared_products[0]:
         return quiet().run(np.matmul, a, b, out)
     stacks = _as_stacks(a, b, out) if dtype.kind == "f" and work <= tuning.shared_products[1] else None
     if stacks is None:
         with blas_threads.in_use():
             return quiet().run(np.matmul, a, b, out)
-    _prepare(dtype)
     with blas_threads.in_use(), blas_threads.borrowed() as threads:
         _share(stacks, max(1, min(threads, get_num_threads(), work // tuning.product_task)))
     return out

@@ -48,6 +48,10 @@ lone_scatter_bytes = 1 << 20
 shared_products = (1 << 18, 1 << 32)
 product_task = 1 << 22
 
+# A product skips BLAS if its least size has at least so many elements, and at most so many bytes, and the
+# other two sizes reach the third of these.
+thin_products = (4, 64, 64)
+
 TASKS_PER_THREAD = 16  # enough that a thread which falls behind holds the others up only briefly
 
 
