@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,12 +18,14 @@ from nbtensor._core.state import as_tensor, is_tracked, wrap
 from nbtensor._kernels.cpu import tuning
 from nbtensor._ops.arithmetic import ADD
 from nbtensor._ops.conversion import convert
-from nbtensor._ops.fused_rules import elementwise_part, fused_rule
+from nbtensor._ops.fused_rules import elementwise_part, small_rules
 from nbtensor._ops.index import SPREAD
 from nbtensor._ops.write import scatter
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
+
+_LEADING: Any = (((), (1,)), ((0,), (0, 1)))  # which of two inputs lead on, looked up for speed
 
 
 class Walk:
@@ -30,13 +33,14 @@ class Walk:
 
     def __init__(self, nodes: Sequence[Node], targets: Collection[Node]) -> None:
         self.targets = targets
-        self.edges: dict[Node, list[int]] = {}  # for each node on a way, the inputs that lead on
+        self.edges: dict[Node, tuple[int, ...]] = {}  # for each node on a way, the inputs that lead on
         edges = self.edges
         for node in nodes:
-            leading = []
-            for k, parent in enumerate(node.parents):
-                if parent in edges:
-                    leading.append(k)
+            parents = node.parents
+            if 0 < len(parents) <= 2:
+                leading = _LEADING[parents[0] in edges][len(parents) == 2 and parents[1] in edges]
+            else:
+                leading = tuple(k for k, parent in enumerate(parents) if parent in edges)
             if leading or node in targets:
                 edges[node] = leading
 
@@ -67,21 +71,23 @@ class Walk:
         self, totals: _Totals, tracked: bool, free: bool, skip_zeros: bool, watching: Sequence[Any]
     ) -> dict[Node, Tensor]:
         found, targets = {}, self.targets
-        loose: dict[Node, Any] = {}  # small gradients that have not needed to be tensors yet
+        run: dict[Node, Any] = {}  # small elementwise ops that wait to be passed together, and their rules
         cache: dict[Any, Any] = {}
         for node, positions in reversed(self.edges.items()):
             plain = positions and not (tracked or watching or node.hooks or node in targets)
-            if not (plain and "loop" in node.options and _pass_small(node, positions, totals, loose, cache)):
-                if node in loose:
-                    totals.add(node, wrap(np.asarray(loose.pop(node)), node.device), False)
-                if node not in totals:
-                    continue
-                if node.hooks:
-                    totals.replace(node, _hooked(node, totals[node]))
-                if node in targets:
-                    found[node] = totals[node].copy() if positions else totals.own(node)
-                if positions and not (skip_zeros and is_zero(totals[node])):
-                    self._pass(node, positions, totals, tracked, cache, watching)
+            if plain and "loop" in node.options and (rules := _small_rules_of(node, positions)):
+                run[node] = rules
+                continue
+            if run:
+                _pass_small(run, self.edges, totals, cache, free)
+            if node not in totals:
+                continue
+            if node.hooks:
+                totals.replace(node, _hooked(node, totals[node]))
+            if node in targets:
+                found[node] = totals[node].copy() if positions else totals.own(node)
+            if positions and not (skip_zeros and is_zero(totals[node])):
+                self._pass(node, positions, totals, tracked, cache, watching)
             if free and node.saved:
                 node.saved = None
         return found
@@ -89,7 +95,7 @@ class Walk:
     def _pass(
         self,
         node: Any,
-        positions: list[int],
+        positions: tuple[int, ...],
         totals: _Totals,
         tracked: bool,
         cache: dict[Any, Any],
@@ -193,38 +199,44 @@ def is_zero(total: Tensor) -> bool:
     return total.size == 1 and not is_tracked(total) and not total
 
 
-def _pass_small(
-    node: Any, positions: list[int], totals: _Totals, loose: dict[Node, Any], cache: dict[Any, Any]
-) -> bool:
-    """`Walk._pass` on bare arrays, if this elementwise op is small and changed no shape or dtype.
-
-    On a few elements, the rest of the walk would cost several times as much as the arithmetic.
-    """
-    options, parents = node.options, node.parents
-    if not 0 < options["size"] < tuning.small_size:
-        return False
-    known = options["loop"].fused
+def _small_rules_of(node: Any, positions: tuple[int, ...]) -> Any:
+    """`small_rules`, if this elementwise op is small and changed no shape or dtype."""
+    if not 0 < math.prod(node.shape) < tuning.small_size:
+        return None
     for position in positions:
-        fused, parent = known.get(position) or fused_rule(node, position), parents[position]
-        if (
-            fused is None
-            or not fused.on_numpy
-            or parent.shape != node.shape
-            or parent.dtype is not node.dtype
-        ):
-            return False
-    g = loose.pop(node, None)
-    if node in totals:
-        g = totals.pop(node)._data if g is None else g + totals.pop(node)._data
-    for position in positions if g is not None else ():
-        fused, parent, part = known[position], parents[position], g
-        if fused.program.steps:
-            arrays = [g]
-            for name in fused.needs:
-                arrays.append(node.saved[name].load(cache))
-            part = fused.on_numpy(*arrays)
-        loose[parent] = loose[parent] + part if parent in loose else part
-    return True
+        parent = node.parents[position]
+        if parent.shape != node.shape or parent.dtype is not node.dtype:
+            return None
+    return node.options["loop"].fused.get(positions) or small_rules(node, positions)
+
+
+def _pass_small(
+    run: dict[Any, Any],
+    edges: dict[Node, tuple[int, ...]],
+    totals: _Totals,
+    cache: dict[Any, Any],
+    free: bool,
+) -> None:
+    """`Walk._pass` for each of `run`, which it empties, on bare arrays: tensors would cost most of the time.
+
+    The hasty rules go first. A NaN of theirs would reach the end of the run, and then the careful ones go.
+    """
+    starts = {node: totals.pop(node)._data for node in run if node in totals}
+    for attempt in range(2):
+        loose = dict(starts)
+        for node, rules in run.items():
+            if node in loose:
+                parts, positions = rules[attempt](loose.pop(node), node.saved, cache), edges[node]
+                for k in range(len(parts)):
+                    parent = node.parents[positions[k]]
+                    loose[parent] = loose[parent] + parts[k] if parent in loose else parts[k]
+        if not any(np.isnan(g).any() for g in loose.values()):
+            break
+    for node, g in loose.items():
+        totals.add(node, wrap(np.asarray(g), node.device), False)
+    for node in run if free else ():
+        node.saved = None if node.saved else node.saved
+    run.clear()
 
 
 def _hooked(node: Node, total: Tensor) -> Tensor:

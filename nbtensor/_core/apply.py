@@ -47,15 +47,22 @@ def record(
     primitive: Primitive, out: Tensor, inputs: Sequence[Tensor], options: dict[str, Any]
 ) -> Node | None:
     """The node that says `out` is `primitive` of `inputs`, or None if no gradient would flow."""
-    rules, parents, node = primitive.rules, [], None
+    rules, node = primitive.rules, None
     if len(inputs) > len(rules):
         rules = rules + rules[-1:] * (len(inputs) - len(rules))
-    for k, x in enumerate(inputs):
-        settled = x._storage is None or x._storage.version == x._version
-        parents.append(None if not rules[k] else x._node if settled else node_of(x))
+    parents: list[Node | None] = []
+    for x in inputs:
+        if rules[len(parents)] is None:
+            parents.append(None)
+            continue
+        if x._storage is not None and x._storage.version != x._version:
+            x._catch_up()
+        parents.append(x._node)
     if any(parents):
         node = Node(out, primitive, parents, options)
-        node.save(rules, out, inputs)
+        node.rules = rules
+        if primitive.saves:
+            node.save(out, inputs)
     for observer in observers():
         observer.on_op(primitive, out, inputs, options, node)
     return node

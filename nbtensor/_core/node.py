@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -39,6 +40,8 @@ class Node:
         "tensor",
     )
 
+    rules: list[Any]  # of each input
+
     def __init__(
         self,
         tensor: Tensor,
@@ -53,10 +56,10 @@ class Node:
         self.hooks: dict[object, Callable[[Tensor], Any]] | None = None
         self.origin: str | None = None  # the user's line, if `detect_anomaly` saw it
 
-    def save(self, rules: list[Any], out: Tensor, inputs: Sequence[Tensor]) -> None:
+    def save(self, out: Tensor, inputs: Sequence[Tensor]) -> None:
         """Keep what the rules of the tracked inputs need."""
-        self.rules, parents, saved = rules, self.parents, self.saved
-        assert saved is not None
+        rules, parents = self.rules, self.parents
+        saved: Any = self.saved
         for k, parent in enumerate(parents):
             if parent is None:
                 continue
@@ -150,10 +153,10 @@ class Node:
 
 def ancestry(roots: Sequence[Node], floor: int = 0) -> list[Node]:
     """`roots`, and their ancestors from number `floor` on, with parents first."""
-    seen, pending = {root.number: root for root in roots}, list(roots)
-    while pending:
-        for parent in pending.pop().parents:
-            if parent is not None and parent.number >= floor and parent.number not in seen:
-                seen[parent.number] = parent
-                pending.append(parent)
-    return [seen[number] for number in sorted(seen)]
+    seen, pending = {None, *roots}, list(roots)
+    for node in pending:  # which grows meanwhile
+        for parent in node.parents:
+            if parent not in seen and parent.number >= floor:  # type: ignore[union-attr]
+                seen.add(parent)
+                pending.append(parent)  # type: ignore[arg-type]
+    return sorted(dict.fromkeys(pending), key=operator.attrgetter("number"))

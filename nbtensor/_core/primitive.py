@@ -69,6 +69,7 @@ class Primitive:
             places[code.co_varnames[code.co_argcount + code.co_kwonlyargcount]] = slice(len(inputs), None)
         self.rules = [_described(rule, {**places, "out": None}) if rule else None for rule in rules]
         self.rules += [None] * (len(places) - len(rules))
+        self.saves = any(rule.saves or "shapes" in rule.needs for rule in self.rules if rule)
         self.needs_shapes = any("shapes" in rule.needs for rule in self.rules if rule)
 
 

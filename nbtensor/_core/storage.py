@@ -6,6 +6,8 @@ memory that NumPy can write is copied when it is saved, or if it is large, sampl
 
 from __future__ import annotations
 
+import os
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -21,18 +23,26 @@ if TYPE_CHECKING:
 
 COPIED_BYTES = 1 << 20  # below this, a copy costs little beside the op
 SAMPLES = 509
+SPARE_ROOM = 64
 OVERLAP_EFFORT = 1000  # steps in the search for a shared element, after which there is taken to be one
+
+_tidying = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_tidying.acquire, after_in_parent=_tidying.release, after_in_child=_tidying.release
+    )
 
 
 class Storage:
     """What all the tensors over one piece of memory share."""
 
-    __slots__ = ("exposed", "saved", "version")
+    __slots__ = ("exposed", "room", "saved", "version")
 
     def __init__(self, exposed: bool = False) -> None:
         self.version = 0
         self.exposed = exposed  # NumPy can write it
-        self.saved: set[weakref.ref[Saved]] = set()
+        self.saved: list[weakref.ref[Saved]] = []
+        self.room = SPARE_ROOM  # in that list, before it is cleared of the dead
 
     def expose(self) -> None:
         if not self.exposed:
@@ -64,6 +74,15 @@ class Storage:
                 saved.overwritten = True
         self.saved.clear()
 
+    def tidy(self) -> None:
+        if _tidying.acquire(blocking=False):  # other threads may append meanwhile, but not tidy
+            try:
+                seen = self.saved.copy()
+                self.saved[: len(seen)] = [reference for reference in seen if reference()]
+                self.room = 2 * len(self.saved) + SPARE_ROOM
+            finally:
+                _tidying.release()
+
     def _living(self) -> Iterator[Saved]:
         return (saved for reference in self.saved.copy() if (saved := reference()) is not None)
 
@@ -78,7 +97,9 @@ class Saved:
         self.storage, self.node, self.reader = storage, node, reader
         self.fingerprint: bytes | None = None
         self.overwritten = False
-        storage.saved.add(weakref.ref(self, storage.saved.discard))
+        storage.saved.append(weakref.ref(self))
+        if len(storage.saved) > storage.room:
+            storage.tidy()
         if storage.exposed:
             self.protect()
 

@@ -6,32 +6,24 @@ those of a plain product and quotient, so second derivatives stay right where th
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbtensor._base.dtypes import Array
 from nbtensor._ops.elementwise import Elementwise, floating
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
-
-def _product(x: Array, y: Array) -> Array:
-    """The plain product is wrong only where it is NaN, and a vector's dot product finds that quickest."""
-    product = x * y
-    return np.where(x, product, x) if product.ndim != 1 or math.isnan(product.dot(product)) else product
-
-
 chain: Callable[[Any, Any], Tensor] = Elementwise(
     "chain",
     "chain(x, y)",
-    _product,
+    lambda x, y: np.where(x, x * y, x),
     lambda g, y: chain(g, y),
     lambda g, x: chain(g, x),
     signature=floating,
+    hasty=np.multiply,
 ).binary
 
 chain_over: Callable[[Any, Any], Tensor] = Elementwise(
@@ -41,6 +33,7 @@ chain_over: Callable[[Any, Any], Tensor] = Elementwise(
     lambda g, y: chain_over(g, y),
     lambda g, y, out: -chain(g, chain_over(out, y)),
     signature=floating,
+    hasty=np.divide,
 ).binary
 
 

@@ -32,8 +32,10 @@ class Loop:
 
     program: Program
     ufunc: Callable[..., Any] | None
+    hasty: Callable[..., Any] | None
     compiles: bool  # if not, `ufunc` serves every size
-    fused: dict[int, Any]  # its rules as programs, by position, as they come to be needed
+    fused: dict[Any, Any]  # what `fused_rules` has made of its rules, by position
+    options: dict[str, Any]  # for operands of one shape, shared by all their nodes
 
 
 class Elementwise:
@@ -43,7 +45,8 @@ class Elementwise:
     arrays, and all if there is no expression. `signature` maps the operands' kinds to the dtypes that they
     are computed in, then the result's. By default it is that of `ufunc`. Unless `widens` is false,
     halves are computed as float32. With `scalar_call`, the float expression calls the C library and
-    cannot vectorize, so the CPU's threads run the ufunc's own loop, which often does.
+    cannot vectorize, so the CPU's threads run the ufunc's own loop, which often does. `hasty` is
+    quicker than `ufunc`, and gives the same or else NaN.
     """
 
     def __init__(
@@ -56,11 +59,12 @@ class Elementwise:
         shortcut: Shortcut | None = None,
         widens: bool = True,
         scalar_call: bool = False,
+        hasty: np.ufunc | None = None,
     ) -> None:
         self.name, self.expression, self.ufunc, self.shortcut = name, expression, ufunc, shortcut
         self.signature = signature or functools.partial(ufunc_signature, ufunc)
         self.primitive = Primitive(name, _forward, *rules, inputs=OPERAND_NAMES)
-        self._widens, self._scalar_call = widens, scalar_call
+        self._widens, self._scalar_call, self._hasty = widens, scalar_call, hasty
         self._patience = tuning.PLAIN_FACTOR if isinstance(ufunc, np.ufunc) else 1
         self._loops: dict[tuple[Kind, ...], Loop] = {}
         self._plain: dict[DType, Loop] = {}  # for operands that all have one dtype
@@ -83,7 +87,7 @@ class Elementwise:
                 data = kernels_for(x._device).elementwise.compute(loop.program, loop.ufunc, (a,), a.size)
             if x._node is None and x._base is None and not observers():
                 return wrap(data, x._device)
-            return noted(self.primitive, wrap(data, x._device), (x,), {"loop": loop, "size": a.size})  # type: ignore[arg-type]
+            return noted(self.primitive, wrap(data, x._device), (x,), loop.options)  # type: ignore[arg-type]
         return self(x, out=out)
 
     def binary(self, x: Any, y: Any, out: Tensor | None = None) -> Tensor:
@@ -103,7 +107,7 @@ class Elementwise:
                     )
                 if x._node is y._node is None and x._base is y._base is None and not observers():
                     return wrap(data, x._device)
-                return noted(self.primitive, wrap(data, x._device), (x, y), {"loop": loop, "size": a.size})  # type: ignore[arg-type]
+                return noted(self.primitive, wrap(data, x._device), (x, y), loop.options)  # type: ignore[arg-type]
         return self(x, y, out=out)
 
     def bind(self, values: Sequence[Any]) -> tuple[list[Tensor], Loop, int]:
@@ -149,7 +153,9 @@ class Elementwise:
             step = step._replace(ufunc=getattr(ufunc, "__name__", None))
         if ufunc is not None and inputs != working:
             ufunc = functools.partial(_converting, ufunc, working, dtype)
-        loop = self._loops[kinds] = Loop(Program(inputs, (step,)), ufunc, compiles, {})
+        hasty = self._hasty if self._hasty and inputs == working else ufunc
+        loop = self._loops[kinds] = Loop(Program(inputs, (step,)), ufunc, hasty, compiles, {}, {})
+        loop.options["loop"] = loop
         if compiles and all(kind is inputs[0] for kind in kinds):
             self._plain[inputs[0]] = loop
         return loop
@@ -187,7 +193,8 @@ def common(*kinds: Kind) -> Sequence[DType]:
     return [dtypes.promoted(*kinds)] * (len(kinds) + 1)
 
 
-def _forward(kernels: Any, *arrays: Array, loop: Loop, size: int) -> Array:
+def _forward(kernels: Any, *arrays: Array, loop: Loop, size: int | None = None) -> Array:
+    size = arrays[0].size if size is None else size
     return kernels.elementwise.compute(loop.program, loop.ufunc, arrays, size)
 
 

@@ -32,6 +32,7 @@ class Fused:
     program: Program
     constants: list[Array]  # the program's last inputs
     on_numpy: Callable[..., Array] | None  # has them as defaults
+    hasty: Callable[..., Array] | None  # gives the same, or else NaN
 
 
 def fused_rule(node: Node, position: int) -> Fused | None:
@@ -41,6 +42,25 @@ def fused_rule(node: Node, position: int) -> Fused | None:
         dtypes = [node.dtype if place is None else loop.program.inputs[place] for _, place in saves]
         loop.fused[position] = _fuse(rule, needs, [node.dtype, *dtypes])
     return loop.fused[position]
+
+
+def small_rules(node: Any, positions: tuple[int, ...]) -> list[Callable[..., tuple[Array, ...]]]:
+    """The rules at `positions` as one function `(gradient, saved, cache)` on NumPy: hasty, then careful.
+
+    There are none if a rule needs a kernel or changes the dtype.
+    """
+    known, calls, hasty, careful = node.options["loop"].fused, [], {}, {}
+    if positions not in known:
+        for position in positions:
+            fused = fused_rule(node, position)
+            if fused is None or fused.on_numpy is None or fused.program.dtype != node.dtype:
+                return known.setdefault(positions, [])
+            hasty[f"rule{position}"], careful[f"rule{position}"] = fused.hasty, fused.on_numpy
+            arguments = ", ".join(["g", *(f"saved[{name!r}].load(cache)" for name in fused.needs)])
+            calls.append(f"rule{position}({arguments})" if fused.program.steps else "g")
+        source = f"lambda g, saved, cache: ({', '.join(calls)},)"
+        known[positions] = [eval(source, scope) for scope in (hasty, careful)]
+    return known[positions]
 
 
 def elementwise_part(
@@ -88,13 +108,18 @@ def _fuse(rule: Rule, needs: tuple[str, ...], dtypes: list[DType]) -> Fused | No
         for _, inputs, loop in tracer.ops
     ]
     program = Program(tuple(x.dtype for x in given + constants), tuple(steps))
-    values, ufuncs = [x._data for x in constants], [loop.ufunc for _, _, loop in tracer.ops]
-    return Fused(needs, program, values, _chained(program, ufuncs, values) if all(ufuncs) else None)
+    values, loops = [x._data for x in constants], [loop for _, _, loop in tracer.ops]
+    if not all(loop.ufunc for loop in loops):
+        return Fused(needs, program, values, None, None)
+    careful, hasty = [loop.ufunc for loop in loops], [loop.hasty for loop in loops]
+    return Fused(needs, program, values, _chained(program, careful, values), _chained(program, hasty, values))
 
 
 def _chained(program: Program, ufuncs: list[Any], constants: list[Array]) -> Callable[..., Array]:
     """The function that calls one of `ufuncs` for each step."""
     count = len(program.inputs)
+    if len(ufuncs) == 1 and not constants and program.steps[0].registers == tuple(range(count)):
+        return ufuncs[0]
     lines = [f"def chained({', '.join(f'v{k}' for k in range(count))}):"]
     for k, step in enumerate(program.steps):
         call = f"ufunc{k}({', '.join(f'v{register}' for register in step.registers)})"

@@ -1,6 +1,7 @@
 """The kernels at their real tuning, on arrays large enough to need it."""
 
 import ctypes
+import itertools
 import mmap
 import sys
 import tracemalloc
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
+from nbtensor._kernels.cpu import tuning
 from tests.checks import assert_close, assert_same, run_python
 
 RANDOM = np.random.default_rng(0)
@@ -140,7 +142,8 @@ def test_kernels_stay_within_their_input(path, shape, at_end):
     for x in (nbt.asarray(array), nbt.asarray(array.T)):
         for axis in (0, 1):
             x.sum(axis), x.argmax(axis), nbt.softmax(x, axis), nbt.sort(x, axis), nbt.top_k(x, 1, axis)
-            nbt.quant.quantize(x, "int8", axis), nbt.take(x, [0, -1], axis)
+            nbt.quant.quantize(x, "int8", axis), nbt.take(x, [0, -1], axis), x.cumsum(axis), nbt.tan(x)
+        x @ nbt.ones((x.shape[1], 5), x.dtype), nbt.ones((5, len(x)), x.dtype) @ x
         x[x > 9] = x[x > 9]
         x[[0, -1]] = x[[0, -1]]
         x += x.copy()
@@ -153,5 +156,35 @@ def test_a_generic_processor_gives_the_same_results(tmp_path):
         powers = np.exp(x.astype(float))
         error = abs(nbt.exp(x).numpy() / powers - 1).max()
         print(np.array_equal(nbt.add(x, x.T), x + x.T), error < 3 * np.finfo(np.float32).eps)
+
+        every = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+        with np.errstate(all="ignore"):
+            print(np.array_equal(nbt.multiply(every, 1.5).numpy(), every * np.float16(1.5), equal_nan=True))
+        print(np.allclose(nbt.matmul(x, x[:, :9]).numpy(), x @ x[:, :9], atol=1e-2))
     """
-    assert run_python(code, NUMBA_CPU_NAME="generic", NBTENSOR_CACHE_DIR=tmp_path) == "True True"
+    assert run_python(code, NUMBA_CPU_NAME="generic", NBTENSOR_CACHE_DIR=tmp_path).split() == ["True"] * 4
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("sizes", [(5, 2100, 131), (7, 131, 2100), (8, 300, 300)])
+def test_thin_products_in_every_arrangement(sizes, dtype):
+    random = np.random.default_rng(0)
+    for rows, depth, columns in (np.roll(sizes, turn) for turn in range(3)):
+        a, b = (random.integers(-4, 5, shape).astype(dtype) for shape in [(rows, depth), (depth, columns)])
+        for left, right in itertools.product("CF", repeat=2):
+            assert_same(nbt.matmul(a.copy(left), b.copy(right)), a @ b)
+
+
+@pytest.mark.parametrize("kind", ["spread", "ties", "gaps", "rising"])
+def test_quantiles_of_one_long_line(kind):
+    x = np.random.default_rng(0).normal(size=200_001)
+    x = {"spread": x, "ties": x.round(), "gaps": np.where(x > 0.1, np.nan, x), "rising": np.sort(x)}[kind]
+    for q in (0, 0.001, 0.5, 0.999, 1, [0.4, 0.45], [0.1, 0.9]):
+        np.testing.assert_allclose(nbt.nanquantile(x, q).numpy(), np.nanquantile(x, q), 1e-14)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_both_argsorts_are_stable_on_long_rows(packed, monkeypatch):
+    monkeypatch.setattr(tuning, "packed_argsort", packed)
+    x = np.random.default_rng(0).standard_normal(300_000, np.float32).round(2)
+    assert_same(nbt.argsort(x), np.argsort(x, stable=True))
