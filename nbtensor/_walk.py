@@ -172,7 +172,7 @@ class _Totals(dict[Node, "Tensor"]):
     def add_part(self, node: Node, part: Part) -> None:
         values, steps, axis, indices = part
         region = self.own(node, dense=True)
-        if region._node is None and values._node is None and values.size < tuning.small_size and not indices:
+        if not (indices or is_tracked(region) or is_tracked(values)) and values.size < tuning.small_size:
             array = region._data
             for primitive, options in steps:
                 array = primitive.forward(kernels_for(node.device), array, **options)
@@ -185,14 +185,8 @@ class _Totals(dict[Node, "Tensor"]):
         elif is_half(region.dtype):  # whose sums are taken in float32
             region += apply(SPREAD, values, *indices, axis=axis, shape=region.shape)
         else:
-            scatter(
-                region,
-                axis,
-                indices,
-                values,
-                is_recording() and (is_tracked(values) or is_tracked(region)),
-                add=True,
-            )
+            recorded = is_recording() and (is_tracked(values) or is_tracked(region))
+            scatter(region, axis, indices, values, recorded, add=True)
 
 
 def is_zero(total: Tensor) -> bool:

@@ -96,10 +96,8 @@ class _Call:
 
     def run(self, inputs: list[Tensor], device: str) -> Any:
         result, residuals = self._evaluated([x.detach() for x in inputs])
-        result, residuals = (
-            mapped(lambda leaf: as_tensor(leaf, self.name, device), result),
-            mapped(self._guarded, residuals),
-        )
+        result = mapped(lambda leaf: as_tensor(leaf, self.name, device), result)
+        residuals = mapped(self._guarded, residuals)
         if any(map(is_tracked, leaves_of(result))):
             raise TypeError(f"{self.name}: uses a tracked tensor that it captured; pass that as an argument")
         outputs = [out for out in leaves_of(result) if dtypes.is_float(out.dtype)]
@@ -148,13 +146,11 @@ class _Call:
         pieces: list[Tensor | None] = []
         start = 0
         for shape, dtype in self.layout:
-            stop = start + math.prod(shape) * dtypes.is_float(dtype)
-            pieces.append(
-                joined[start:stop].reshape(shape).astype(dtype, copy=False)
-                if dtypes.is_float(dtype)
-                else None
-            )
-            start = stop
+            if dtypes.is_float(dtype):
+                piece = joined[start : (start := start + math.prod(shape))]
+                pieces.append(piece.reshape(shape).astype(dtype, copy=False))
+            else:
+                pieces.append(None)
         return pieces
 
     def _gradients(self, residuals: Any, g: Tensor, positions: Sequence[int]) -> list[Tensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import html
+import itertools
 import os
 from pathlib import Path
 
@@ -68,32 +69,42 @@ def draw(output: Tensor, /, names: dict[str, Tensor] | None = None, *, limit: in
     >>> ">exp<" in picture.svg
     True
     """
-    rows = _rows(_nearest(tracked_node(output, "the output", "draw"), max(1, limit)))
+    depths = _depths(_nearest(tracked_node(output, "the output", "draw"), max(1, limit)))
     labels = {node_of(x): name for name, x in (names or {}).items()}
-    across, down = BOX[0] + GAP[0], BOX[1] + GAP[1]
-    width, height = max(map(len, rows)) * across + BOX[0], len(rows) * down
-    centres = {
-        node: (width / 2 + (column - (len(row) - 1) / 2) * across, height - (depth + 0.5) * down)
-        for depth, row in enumerate(rows)
-        for column, node in enumerate(row)
-    }
+    rows: list[dict[Node, float]] = []  # from the output up: the centre of each box, or of a line passing by
+    links: list[list[tuple[Node, Node]]] = []  # from each row to the next
+    members = list(depths)[:1]
+    while members:
+        depth = len(rows)
+        spans = [BOX[0] * (depths[node] == depth) + GAP[0] for node in members]
+        ends = zip(members, spans, itertools.accumulate(spans), strict=True)
+        rows.append({node: end - span / 2 - sum(spans) / 2 for node, span, end in ends})
+        above = {node: node.parents if depths[node] == depth else [node] for node in members}
+        links.append([(node, other) for node in members for other in above[node] if other in depths])
+        members = list(dict.fromkeys(other for _, other in links[-1]))
+    down = BOX[1] + GAP[1]
+    width, height = 2 * max(max(row.values()) for row in rows) + BOX[0] + GAP[0], len(rows) * down
     edges, boxes = "", ""
-    for node, centre in centres.items():
-        parents = [parent for parent in dict.fromkeys(node.parents) if parent]
-        edges += "".join(_edge(*centres[parent], *centre) for parent in parents if parent in centres)
-        boxes += _box(node, labels.get(node, node.name), *centre, cut=not centres.keys() >= set(parents))
+    for depth, row in enumerate(rows):
+        y = height - (depth + 0.5) * down
+        edges += "".join(
+            _edge(rows[depth + 1][other], y - down, row[node], y) for node, other in links[depth]
+        )
+        for node in (node for node in row if depths[node] == depth):
+            cut = any(parent and parent not in depths for parent in node.parents)
+            boxes += _box(node, labels.get(node, node.name), row[node], y, cut)
     return Picture(
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-        f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12" text-anchor="middle">'
+        f'viewBox="{-width / 2} 0 {width} {height}" '
+        'font-family="sans-serif" font-size="12" text-anchor="middle">'
         f'<g fill="none" stroke="#889">{edges}</g>{boxes}</svg>'
     )
 
 
 def _edge(x0: float, y0: float, x1: float, y1: float) -> str:
-    """One that skips rows bows out, around the boxes between."""
-    start, end = y0 + BOX[1] / 2, y1 - BOX[1] / 2
-    bow = min(1.2 * BOX[0], 0.8 * BOX[0] + (end - start) / 20) * (end - start > GAP[1])
-    return f'<path d="M{x0} {start}C{x0 + bow} {start + 12} {x1 + bow} {end - 12} {x1} {end}"/>'
+    """From centre to centre, straight within each row."""
+    start, middle, end = y0 + BOX[1] / 2, (y0 + y1) / 2, y1 - BOX[1] / 2
+    return f'<path d="M{x0} {y0}V{start}C{x0} {middle} {x1} {middle} {x1} {end}V{y1}"/>'
 
 
 def _box(node: Node, label: str, x: float, y: float, cut: bool) -> str:
@@ -116,14 +127,14 @@ def _nearest(root: Node, limit: int) -> list[Node]:
     return list(found)
 
 
-def _rows(nodes: list[Node]) -> list[list[Node]]:
-    """From the output upward, with each node above all that use it."""
+def _depths(nodes: list[Node]) -> dict[Node, int]:
+    """The row of each, counted up from the output, so that it is above all that use it."""
     depths = dict.fromkeys(nodes, 0)
     for node in sorted(nodes, key=lambda node: -node.number):
         for parent in node.parents:
             if parent in depths:
                 depths[parent] = max(depths[parent], depths[node] + 1)
-    return [[node for node in nodes if depths[node] == depth] for depth in range(max(depths.values()) + 1)]
+    return depths
 
 
 def _shortened(label: str) -> str:
