@@ -183,9 +183,9 @@ def test_ten_thousand_training_steps_hold_flat_memory_without_the_collector():
                 losses[0] = loss
             w.grad = None
 
-    train(200)
     gc.disable()
     try:
+        train(2500)  # until Python's free lists, of up to 2,000 tuples each, are full
         before = sys.getallocatedblocks()
         train(10_000)
         assert sys.getallocatedblocks() - before < 1000
