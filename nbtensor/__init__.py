@@ -22,6 +22,7 @@ from nbtensor._base.dtypes import (
     uint64,
 )
 from nbtensor._core.grad_mode import no_grad
+from nbtensor._core.targets import empty_cache
 from nbtensor._exchange.dlpack import from_dlpack
 from nbtensor._ops.arithmetic import (
     abs,
@@ -132,12 +133,11 @@ from nbtensor._ops.views import (
     swapaxes,
     transpose,
 )
-from nbtensor._runtime.buffer_pool import empty_cache
 from nbtensor._runtime.thread_count import get_num_threads, set_num_threads
 from nbtensor._tensor import Tensor
 
 if _typing.TYPE_CHECKING:  # `__getattr__` loads these on first use
-    from nbtensor import autograd, fft, linalg, quant, random
+    from nbtensor import autograd, cuda, fft, linalg, quant, random
     from nbtensor.autograd._custom import custom_vjp
     from nbtensor.autograd._transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
 
@@ -153,7 +153,7 @@ __all__ = [
     "bincount", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
     "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "cbrt", "ceil",
     "clip", "complex64", "complex128", "concat", "conj", "copy", "copysign", "cos", "cosh", "count_nonzero",
-    "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "custom_vjp", "diag", "diff", "digamma",
+    "cuda", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "custom_vjp", "diag", "diff", "digamma",
     "divide", "dot", "e", "einsum", "empty", "empty_cache", "empty_like", "equal", "erf", "erfc", "exp",
     "expand_dims", "expm1", "eye", "fft", "finfo", "flip", "float16", "float32", "float64", "floor",
     "floor_divide", "from_dlpack", "full", "full_like", "get_num_threads", "grad", "greater", "greater_equal",
@@ -184,7 +184,7 @@ if not _typing.TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'nbtensor' has no attribute {name!r}")
-        if name in ("autograd", "fft", "linalg", "quant", "random"):
+        if name in ("autograd", "cuda", "fft", "linalg", "quant", "random"):
             return _importlib.import_module(f"nbtensor.{name}")
         if name == "bfloat16":
             return _dtypes.bfloat16()

@@ -14,11 +14,12 @@ from numpy.typing import DTypeLike
 
 from nbtensor import _backward
 from nbtensor._base import dtypes
-from nbtensor._base.devices import CPU
+from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._core.grad_mode import is_recording, no_grad, written_in_transform
 from nbtensor._core.state import TensorLike, TensorState, is_tracked, storage_of
-from nbtensor._exchange import dlpack, numpy_dispatch
+from nbtensor._core.targets import kernels_for, on_host
+from nbtensor._exchange import cuda_array, dlpack, numpy_dispatch
 from nbtensor._ops import (
     arithmetic,
     comparison,
@@ -79,7 +80,7 @@ class Tensor(TensorState):
     dtype
         A bool, integer, float or complex type. By default it is that of `data`.
     device
-        "cpu", or "cpu:N", which is a label over the same host memory.
+        "cpu", "cuda" or "cuda:N". "cpu:N" is a label over the same host memory.
     requires_grad
         Track gradients for this tensor.
 
@@ -182,11 +183,11 @@ class Tensor(TensorState):
         """Return the only element as a Python number."""
         if self.size != 1:
             raise ValueError(f"item: the tensor has shape {self.shape}, not one element")
-        return self._data.item()
+        return on_host(self._data).item()
 
     def tolist(self) -> Any:
         """Return the elements as nested lists of Python numbers."""
-        return self._data.tolist()
+        return on_host(self._data).tolist()
 
     def reshape(self, *shape: int | Sequence[int], copy: bool | None = None) -> Tensor:
         """Return `nbtensor.reshape` of this tensor. The sizes may be given one by one."""
@@ -203,16 +204,18 @@ class Tensor(TensorState):
     def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
         """Return `to(device)`, under the Array API standard's name."""
         if stream is not None:
-            raise ValueError("to_device: the CPU has no streams")
+            raise ValueError("to_device: all work is on the default stream, so pass no other")
         return self.to(device)
 
     def __repr__(self) -> str:
         name = type(self).__name__
+        values = _printed(self._data)
         fields = [
             np.array2string(
-                self._data.astype(np.float32) if self.dtype.kind == "V" else self._data,
+                values.astype(np.float32) if self.dtype.kind == "V" else values,
                 separator=", ",
                 prefix=f"{name}(",
+                threshold=None if values.size == self.size else 0,
             )
         ]
         if self.size > np.get_printoptions()["threshold"] or (not self.size and self.ndim > 1):
@@ -242,7 +245,7 @@ class Tensor(TensorState):
     def __bool__(self) -> bool:
         if self.size != 1:
             raise ValueError(f"the truth of a tensor of shape {self.shape} is ambiguous; use any() or all()")
-        return bool(self._data.item())
+        return bool(on_host(self._data).item())
 
     def __int__(self) -> int:
         return int(self._scalar("an int"))
@@ -267,20 +270,17 @@ class Tensor(TensorState):
     def _scalar(self, what: str) -> Any:
         if self.ndim:
             raise TypeError(f"only a 0-d tensor can be {what}, not one of shape {self.shape}")
-        return self._data.item()
+        return on_host(self._data).item()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if self._would_drop_gradient():
             raise TypeError(_DROPPED.format("NumPy array", "numpy()"))
-        return np.array(self._data if copy else self.numpy(), dtype, copy=copy)
+        return np.array(self._data if copy and not is_cuda(self._device) else self.numpy(), dtype, copy=copy)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12", "2025.12"):
             raise ValueError(f"nbtensor follows the Array API standard up to 2025.12, not {api_version!r}")
         return sys.modules["nbtensor"]
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.HOST
 
     @property
     def _numba_type_(self) -> Any:
@@ -290,13 +290,13 @@ class Tensor(TensorState):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """Pickles hold the values, the gradient and the user's attributes, but no graph."""
-        if operator.index(protocol) >= 5:  # a buffer that goes out of band may come back as this very memory
-            storage_of(self).expose()
-        return self._reduced(self._data, self._grad)
+        if operator.index(protocol) >= 5 and not is_cuda(self._device):
+            storage_of(self).expose()  # a buffer that goes out of band may come back as this very memory
+        return self._reduced(on_host(self._data), self._grad)
 
     def __copy__(self) -> Tensor:
         rebuild, arguments, extras = self._reduced(
-            self._data.copy("K"), None if self._grad is None else Tensor(self._grad)
+            on_host(self._data).copy("K"), None if self._grad is None else Tensor(self._grad)
         )
         clone: Tensor = rebuild(*arguments)
         vars(clone).update(extras)
@@ -311,7 +311,9 @@ class Tensor(TensorState):
 
     __array_ufunc__ = numpy_dispatch.array_ufunc
     __array_function__ = numpy_dispatch.array_function
+    __cuda_array_interface__ = property(cuda_array.interface)
     __dlpack__ = dlpack.to_dlpack
+    __dlpack_device__ = dlpack.place_of
     __hash__ = object.__hash__
     _catch_up = history.catch_up
     _compute = write.compute_into
@@ -415,6 +417,20 @@ class Tensor(TensorState):
     softmax = softmax.softmax
     argsort = sort.argsort
     top_k = sort.top_k
+
+
+def _printed(data: Array) -> Array:
+    """On the host. Of a large array on a GPU, only the edges that are shown, and a slice for the gap."""
+    options = np.get_printoptions()
+    edge = options["edgeitems"]
+    if type(data) is not np.ndarray and data.size > options["threshold"]:
+        for axis in (axis for axis, size in enumerate(data.shape) if size > 2 * edge + 1):
+            ends = [
+                data[*[slice(None)] * axis, part]
+                for part in (slice(edge + 1), slice(data.shape[axis] - edge, None))
+            ]
+            data = kernels_for(data.device).elementwise.concatenate(ends, axis, data.dtype)
+    return on_host(data)
 
 
 def _unpacked(values: tuple[Any, ...]) -> Any:

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import is_half
-from nbtensor._core.apply import apply, kernels_for
+from nbtensor._core.apply import apply
 from nbtensor._core.grad_mode import is_recording, recording
 from nbtensor._core.node import Node
 from nbtensor._core.observers import observed_by, observers
 from nbtensor._core.primitive import Part
 from nbtensor._core.state import as_tensor, is_tracked, wrap
+from nbtensor._core.targets import kernels_for, placed
 from nbtensor._kernels.cpu import tuning
 from nbtensor._ops.arithmetic import ADD
 from nbtensor._ops.conversion import convert
@@ -148,7 +150,7 @@ class _Totals(dict[Node, "Tensor"]):
     def own(self, node: Node, dense: bool = False) -> Tensor:
         """The total of `node`, in memory that may be written. With `dense`, in C order."""
         if node not in self:
-            zero = np.zeros((), node.dtype)
+            zero = placed(np.zeros((), node.dtype), node.device)
             self[node] = wrap(kernels_for(node.device).elementwise.full(node.shape, zero), node.device)
         elif node not in self.owned or (dense and not self[node]._data.flags.c_contiguous):
             self[node] = self[node].copy()
@@ -172,7 +174,8 @@ class _Totals(dict[Node, "Tensor"]):
     def add_part(self, node: Node, part: Part) -> None:
         values, steps, axis, indices = part
         region = self.own(node, dense=True)
-        if not (indices or is_tracked(region) or is_tracked(values)) and values.size < tuning.small_size:
+        small = values.size < tuning.small_size and not is_cuda(node.device)
+        if small and not (indices or is_tracked(region) or is_tracked(values)):
             array = region._data
             for primitive, options in steps:
                 array = primitive.forward(kernels_for(node.device), array, **options)
@@ -195,7 +198,7 @@ def is_zero(total: Tensor) -> bool:
 
 def _small_rules_of(node: Any, positions: tuple[int, ...]) -> Any:
     """`small_rules`, if this elementwise op is small and changed no shape or dtype."""
-    if not 0 < math.prod(node.shape) < tuning.small_size:
+    if not 0 < math.prod(node.shape) < tuning.small_size or is_cuda(node.device):
         return None
     for position in positions:
         parent = node.parents[position]

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from nbtensor._base import devices, dtypes, shapes
 from nbtensor._base.dtypes import DType
+from nbtensor._core import targets
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.state import TensorLike, as_tensor, device_of, is_tracked, wrap
 from nbtensor._ops.conversion import convert
@@ -294,7 +295,7 @@ class Generator:
             drawn = getattr(self._numpy, op)(*arguments, size=shape, **options or {})
         except (TypeError, ValueError) as error:
             raise type(error)(f"{op}: {error}") from None
-        return convert(wrap(np.asarray(drawn), place), dtype, None, None, False, op)
+        return convert(wrap(targets.placed(np.asarray(drawn), place), place), dtype, None, None, False, op)
 
 
 def default_rng(seed: Any = None) -> Generator:
@@ -321,7 +322,7 @@ def _constant(value: Any, op: str) -> Any:
     x = as_tensor(value, op)
     if is_recording() and is_tracked(x):
         raise TypeError(f"{op}: no gradient flows to its parameters; detach() them")
-    return x._data
+    return targets.on_host(x._data)
 
 
 def _population(x: TensorLike, op: str) -> Tensor:

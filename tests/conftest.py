@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -14,6 +16,24 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--sm90",
+        action="store_true",
+        help="run the GPU tests on the simulator, and compile each kernel that they reach for sm_90 as well",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    """`-m gpu` spends its time compiling, so it takes every core unless told otherwise."""
+    worker = "PYTEST_XDIST_WORKER" in os.environ
+    if config.option.markexpr == "gpu" and getattr(config.option, "numprocesses", 0) is None and not worker:
+        config.option.numprocesses, config.option.maxprocesses = "auto", 12
+        config.option.dist = "worksteal"
+    return (yield)
 
 
 @pytest.fixture(autouse=True)

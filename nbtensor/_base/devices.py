@@ -1,4 +1,4 @@
-"""Device names. A device is a lower-case string, and "cpu:N" is a label over host memory."""
+"""Device names. A device is a lower-case string, "cuda" is GPU 0, and "cpu:N" a label over host memory."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ def as_device(device: str, op: str) -> str:
         raise TypeError(f"{op}: a device is a string such as 'cpu', not {device!r}")
     match = re.fullmatch(r"(cpu|cuda)(?::([0-9]+))?", device.lower())
     if match is None:
-        raise ValueError(f"{op}: unknown device {device!r}; use 'cpu' or 'cpu:N'")
-    if match[1] == "cuda":
-        raise RuntimeError(f"{op}: this release of nbtensor has no CUDA target; use device='cpu'")
+        raise ValueError(f"{op}: unknown device {device!r}; use 'cpu', 'cuda' or 'cuda:N'")
     number = int(match[2] or 0)
-    return sys.intern(f"cpu:{number}") if number else CPU
+    return sys.intern(f"{match[1]}:{number}" if number else match[1])
+
+
+def is_cuda(device: str) -> bool:
+    return device[1] == "u"

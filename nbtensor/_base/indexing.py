@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtensor._base import shapes
+from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Shape
 
 VALID = "integers, slices, ..., None, and integer or boolean arrays"
+_ARRAYS: Any = (np.ndarray, DeviceArray)
 
 
 class Pick(NamedTuple):
@@ -34,13 +36,13 @@ class Selection(NamedTuple):
 
 def as_index(item: Any, op: str) -> Array:
     """An integer or boolean array. An empty list counts as integers."""
-    array = np.asarray(item)
+    array: Any = item if isinstance(item, DeviceArray) else np.asarray(item)
     if not array.size and isinstance(item, list | tuple | range):
         return array.astype(np.int64)
     if array.dtype.kind not in "iub":
         given = f"an array of {array.dtype}" if array.ndim or isinstance(item, np.ndarray) else repr(item)
         raise IndexError(f"{op}: indices must be {VALID}, not {given}")
-    if not (array.dtype.isnative and array.flags.aligned):
+    if type(array) is np.ndarray and not (array.dtype.isnative and array.flags.aligned):
         return array.astype(array.dtype.newbyteorder("="))
     return array
 
@@ -69,7 +71,7 @@ def parse(key: Sequence[Any], shape: Shape, op: str) -> Selection:
                 )
             view.append(item)
             places.append(place)
-        elif type(item) is np.ndarray:
+        elif isinstance(item, _ARRAYS):
             pairs = zip(item.shape, shape[axis:], strict=False)
             if item.dtype.kind == "b" and any(own not in (size, 0) for own, size in pairs):
                 raise IndexError(
@@ -114,6 +116,6 @@ def _classified(item: Any, op: str) -> Any:
 
 
 def _axes_used(item: Any) -> int:
-    if type(item) is np.ndarray and item.dtype.kind == "b":
+    if isinstance(item, _ARRAYS) and item.dtype.kind == "b":
         return item.ndim
     return item is not None and item is not ...

@@ -122,6 +122,8 @@ def may_overlap_itself(array: np.ndarray[Any, Any]) -> bool:
 
 def restrided(array: np.ndarray[Any, Any], shape: Shape, strides: Sequence[int]) -> np.ndarray[Any, Any]:
     """A view from the first element of `array`. Nothing checks that it stays within bounds."""
+    if not isinstance(array, np.ndarray):
+        return array.restrided(shape, strides)
     if array.dtype.kind == "V":  # the array interface cannot name bfloat16
         return restrided(array.view(np.uint16), shape, strides).view(array.dtype)
     return np.lib.stride_tricks.as_strided(array, shape, tuple(strides))

@@ -11,7 +11,7 @@ from nbtensor._core.node import Node
 from nbtensor._core.observers import observers
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import alias, is_tracked, storage_of, wrap
-from nbtensor._kernels import cpu
+from nbtensor._core.targets import kernels_for
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -73,11 +73,6 @@ def node_of(tensor: Tensor) -> Node | None:
     if tensor._storage is not None and tensor._storage.version != tensor._version:
         tensor._catch_up()
     return tensor._node
-
-
-def kernels_for(device: str) -> Any:
-    """The package of kernels that runs on `device`."""
-    return cpu
 
 
 def common_device(tensors: Sequence[Tensor], op: str) -> str:

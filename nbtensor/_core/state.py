@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nbtensor._base import dtypes
-from nbtensor._base.devices import CPU
+from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.quiet import quiet
 from nbtensor._core.storage import Storage
+from nbtensor._core.targets import placed
 
 if TYPE_CHECKING:
     from nbtensor._core.node import Node
@@ -90,14 +91,25 @@ def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None
             raise type(error)(f"{op}: {error}") from None
     elif isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError(f"{op}: a masked array would lose its mask; pass `array.filled(value)`")
+    elif not isinstance(value, np.ndarray) and hasattr(value, "__cuda_array_interface__"):
+        from nbtensor._runtime.cuda import exchange
+
+        return foreign(exchange.imported(value, op))
     else:
         array, borrowed = np.asarray(value).view(), not isinstance(value, np.generic)
     if array.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
         raise TypeError(f"{op}: cannot make a tensor of numbers from {value!r:.60}")
     native = dtypes.as_dtype(array.dtype, op)
     if native != array.dtype or not array.flags.aligned:
-        return wrap(array.astype(native), device)
+        return wrap(placed(array.astype(native), device), device)
+    if is_cuda(device):
+        return wrap(placed(array, device), device)
     return alias(array, Storage(exposed=True), device) if borrowed else wrap(array, device)
+
+
+def foreign(array: Any) -> Tensor:
+    """A tensor over another library's memory on a GPU."""
+    return alias(array, Storage(exposed=True), array.device)
 
 
 def as_tensors(values: Any, op: str) -> list[Tensor]:

@@ -17,6 +17,7 @@ from numpy.exceptions import TooHardError
 
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array
+from nbtensor._core.targets import duplicate, kernels_for, on_host, placed
 
 if TYPE_CHECKING:
     from nbtensor._core.node import Node
@@ -40,7 +41,7 @@ class Storage:
 
     def __init__(self, exposed: bool = False) -> None:
         self.version = 0
-        self.exposed = exposed  # NumPy can write it
+        self.exposed = exposed  # another library can write it
         self.saved: list[weakref.ref[Saved]] = []
         self.room = SPARE_ROOM  # in that list, before it is cleared of the dead
 
@@ -108,13 +109,13 @@ class Saved:
 
     def protect(self) -> None:
         if self.array.nbytes < COPIED_BYTES:
-            self.array = self.array.copy()
+            self.array = duplicate(self.array)
         else:
             self.fingerprint = _fingerprint(self.array)
 
     def move_out(self) -> None:
         self.overwritten = not self.is_intact()
-        self.array = self.memory = self.array.copy() if self.array is self.memory else self.array
+        self.array = self.memory = duplicate(self.array) if self.array is self.memory else self.array
         self.storage, self.fingerprint = Storage(), None
 
     def is_intact(self) -> bool:
@@ -131,4 +132,8 @@ def _overlap(a: Array, b: Array) -> bool:
 
 
 def _fingerprint(array: Array) -> bytes:
-    return array.flat[np.append(shapes.scattered(SAMPLES, array.size), array.size - 1)].tobytes()
+    places = np.append(shapes.scattered(SAMPLES, array.size), array.size - 1)
+    if type(array) is np.ndarray:
+        return array.flat[places].tobytes()
+    indices = [placed(index, array.device) for index in np.unravel_index(places, array.shape)]
+    return on_host(kernels_for(array.device).index.gather(array, 0, indices)).tobytes()

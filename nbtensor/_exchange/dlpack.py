@@ -1,32 +1,27 @@
-"""DLPack, both ways, on NumPy's implementation.
-
-NumPy has no bfloat16, so that travels through it as uint16, and the type code is changed in the capsule.
-"""
+"""DLPack, both ways, on the host and on GPUs."""
 
 from __future__ import annotations
 
-import ctypes
+import operator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from nbtensor._base import dtypes
-from nbtensor._core.state import TensorState, is_tracked
-from nbtensor._ops.conversion import convert
+from nbtensor._base import capsules
+from nbtensor._base.device_array import outline_of
+from nbtensor._base.devices import is_cuda
+from nbtensor._core import targets
+from nbtensor._core.state import TensorState, foreign, is_tracked
+from nbtensor._ops.conversion import convert, exported
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-HOST = (1, 0)  # DLPack's device type and number
-UNSIGNED, BFLOAT = 1, 4  # its type codes
+UNORDERED = -1  # the stream of a consumer that sees to the order itself
 
-# Where the type's code and bits are, in the structure that each kind of capsule points to.
-_TYPE_FIELD = {b"dltensor": 20, b"dltensor_versioned": 52}
-_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+
+def place_of(x: Tensor, /) -> tuple[int, int]:
+    """Return DLPack's type and number for the device."""
+    return (capsules.CUDA, int(x.device[5:] or 0)) if is_cuda(x.device) else (capsules.HOST, 0)
 
 
 def to_dlpack(
@@ -41,14 +36,24 @@ def to_dlpack(
     """Return a DLPack capsule over the same memory."""
     if is_tracked(x) and not copy:
         raise BufferError("a tracked tensor cannot be exported, as its gradient would be lost; detach() it")
-    array: Any = x._data if copy else x.numpy()
-    brain = x.dtype.kind == "V"
-    capsule = (array.view(np.uint16) if brain else array).__dlpack__(
-        stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
-    )
-    if brain:
-        _type_in(capsule)[0] = BFLOAT
-    return capsule
+    if not is_cuda(x.device):
+        array = x._data if copy else x.numpy()
+        return capsules.exported(
+            array, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+        )
+    if dl_device is not None and tuple(dl_device) != place_of(x):
+        if copy is False or tuple(dl_device) != (capsules.HOST, 0):
+            raise BufferError(
+                f"a tensor on {x.device} cannot be exported to {dl_device}; move it with .to(device)"
+            )
+        return capsules.exported(targets.on_host(x._data), max_version=max_version)
+    from nbtensor._runtime.cuda.gpu import OUR_STREAM
+
+    data: Any = targets.duplicate(x._data) if copy else exported(x)
+    outline = outline_of(data)
+    if stream not in (None, UNORDERED, 0, OUR_STREAM):
+        data.gpu.order(OUR_STREAM, operator.index(stream))
+    return capsules.exported(outline, data.gpu.number, max_version=max_version)
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
@@ -65,29 +70,9 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
         return convert(x, None, device, copy, False, "from_dlpack")
     if not hasattr(x, "__dlpack__"):
         raise AttributeError(f"from_dlpack: {type(x).__name__} has no __dlpack__; use asarray")
-    source = _Source(x)
-    array = np.from_dlpack(source, device="cpu" if device else None, copy=False if copy is False else None)
-    return convert(
-        array.view(dtypes.bfloat16()) if source.brain else array, None, device, copy, False, "from_dlpack"
-    )
+    from nbtensor._runtime.cuda import exchange
 
-
-class _Source:
-    """Shows NumPy another library's bfloat16 as uint16."""
-
-    def __init__(self, array: Any) -> None:
-        self.array, self.brain = array, False
-
-    def __dlpack__(self, **options: Any) -> Any:
-        capsule = self.array.__dlpack__(**options)
-        if _name_of(capsule) in _TYPE_FIELD and (field := _type_in(capsule))[:] == [BFLOAT, 16]:
-            field[0], self.brain = UNSIGNED, True
-        return capsule
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return self.array.__dlpack_device__()
-
-
-def _type_in(capsule: Any) -> Any:
-    name = _name_of(capsule)
-    return (ctypes.c_uint8 * 2).from_address(_pointer_in(capsule, name) + _TYPE_FIELD[name])
+    if exchange.is_on_gpu(x):
+        return convert(foreign(exchange.imported(x, "from_dlpack")), None, device, copy, False, "from_dlpack")
+    array = capsules.imported(x, device="cpu" if device else None, copy=False if copy is False else None)
+    return convert(array, None, device, copy, False, "from_dlpack")

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import common_device, view_of
 from nbtensor._core.grad_mode import is_recording
@@ -47,7 +48,7 @@ def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, /, *inputs: Any, **opti
     if ours is None and getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc:
         ours = _table().SCIPY_UFUNCS.get(ufunc.__name__)
     if ours is not None:
-        with contextlib.suppress(*_NOT_OURS):
+        with _attempt(x):
             return ours(*inputs, **options)
     return _in_numpy(x, ufunc, ufunc.__name__, inputs, options, options.get("out"))
 
@@ -59,10 +60,15 @@ def array_function(
         return NotImplemented
     named = dict(zip(_positional(function), arguments, strict=False)) | options
     if (ours := _table().TABLE.get(function)) is not None:
-        with contextlib.suppress(*_NOT_OURS):
+        with _attempt(x):
             return _respelled(ours, function, arguments, options)
     theirs = getattr(function, "_implementation", function)  # which does not come back here
     return _in_numpy(x, theirs, function.__name__, arguments, options, named.get("out"))
+
+
+def _attempt(x: Tensor) -> contextlib.suppress:
+    """NumPy cannot take over on a GPU, so there our own error is the one to show."""
+    return contextlib.suppress(*() if is_cuda(x.device) else _NOT_OURS)
 
 
 @functools.cache
@@ -109,6 +115,10 @@ def _in_numpy(x: Tensor, function: Any, name: str, arguments: Any, options: dict
     tensors = [x]
 
     def memory(tensor: Tensor) -> Array:
+        if is_cuda(tensor.device):
+            raise TypeError(
+                f"{name}: only NumPy has this function, and it cannot run on {tensor.device}; use .to('cpu')"
+            )
         tensors.append(tensor)
         return tensor.numpy()
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-ADD = Elementwise("add", "x + y", np.add, lambda g: g, lambda g: g)
+ADD = Elementwise("add", "x + y", np.add, lambda g: g, lambda g: g, takes_complex=True)
 
 
 def add(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -32,7 +32,7 @@ def add(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor
     return ADD.binary(x, y, out)
 
 
-SUBTRACT = Elementwise("subtract", "x - y", np.subtract, lambda g: g, lambda g: -g)
+SUBTRACT = Elementwise("subtract", "x - y", np.subtract, lambda g: g, lambda g: -g, takes_complex=True)
 
 
 def subtract(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -46,7 +46,9 @@ def subtract(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> T
     return SUBTRACT.binary(x, y, out)
 
 
-MULTIPLY = Elementwise("multiply", "x * y", np.multiply, lambda g, y: chain(g, y), lambda g, x: chain(g, x))
+MULTIPLY = Elementwise(
+    "multiply", "x * y", np.multiply, lambda g, y: chain(g, y), lambda g, x: chain(g, x), takes_complex=True
+)
 
 
 def multiply(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -61,7 +63,12 @@ def multiply(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> T
 
 
 DIVIDE = Elementwise(
-    "divide", "x / y", np.divide, lambda g, y: chain_over(g, y), lambda g, y, out: -chain(g, out / y)
+    "divide",
+    {"c": "complex_divide(x, y)", "": "x / y"},
+    np.divide,
+    lambda g, y: chain_over(g, y),
+    lambda g, y, out: -chain(g, out / y),
+    takes_complex=True,
 )
 
 
@@ -134,7 +141,7 @@ def pow(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor
     return POW(x, y, out=out)
 
 
-_NEGATIVE = Elementwise("negative", "-x", np.negative, lambda g: -g)
+_NEGATIVE = Elementwise("negative", "-x", np.negative, lambda g: -g, takes_complex=True)
 
 
 def negative(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -148,7 +155,7 @@ def negative(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _NEGATIVE.unary(x, out)
 
 
-_POSITIVE = Elementwise("positive", "x", np.positive, lambda g: g)
+_POSITIVE = Elementwise("positive", "x", np.positive, lambda g: g, takes_complex=True)
 
 
 def positive(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -162,7 +169,9 @@ def positive(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _POSITIVE.unary(x, out)
 
 
-_ABS = Elementwise("abs", {"b u": "x", "": "abs(x)"}, np.absolute, lambda g, x: chain(g, sign(x)))
+_ABS = Elementwise(
+    "abs", {"b u": "x", "": "abs(x)"}, np.absolute, lambda g, x: chain(g, sign(x)), takes_complex=True
+)
 
 
 def abs(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -190,7 +199,7 @@ def sign(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _SIGN.unary(x, out)
 
 
-_SQUARE = Elementwise("square", "x * x", np.square, lambda g, x: chain(g, x + x))
+_SQUARE = Elementwise("square", "x * x", np.square, lambda g, x: chain(g, x + x), takes_complex=True)
 
 
 def square(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:

@@ -17,7 +17,12 @@ if TYPE_CHECKING:
 
 
 def _comparison(name: str, operator: str, ufunc: np.ufunc) -> Elementwise:
-    return Elementwise(name, {"mixed": f"compare_mixed(x, y) {operator} 0", "": f"x {operator} y"}, ufunc)
+    return Elementwise(
+        name,
+        {"mixed": f"compare_mixed(x, y) {operator} 0", "": f"x {operator} y"},
+        ufunc,
+        takes_complex=operator in ("==", "!="),
+    )
 
 
 def _compare(op: Elementwise, x: Any, y: Any, out: Tensor | None) -> Tensor:
@@ -115,7 +120,7 @@ def greater_equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None)
     return _compare(_GREATER_EQUAL, x, y, out)
 
 
-_ISNAN = Elementwise("isnan", "x != x", np.isnan)
+_ISNAN = Elementwise("isnan", "x != x", np.isnan, takes_complex=True)
 
 
 def isnan(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:

@@ -8,16 +8,17 @@ from numpy.typing import DTypeLike
 
 from nbtensor._base import devices, dtypes
 from nbtensor._base.dtypes import Array
-from nbtensor._core.apply import apply, node_of
+from nbtensor._core import targets
+from nbtensor._core.apply import node_of, noted
 from nbtensor._core.node import Node
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike, alias, as_tensor, is_tracked, storage_of
+from nbtensor._core.state import TensorLike, alias, as_tensor, is_tracked, storage_of, wrap
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 # The reverse walk gives each gradient the dtype and device of its tensor.
-_COPY = Primitive("copy", lambda kernels, x, *, dtype: kernels.elementwise.copy(x, dtype), lambda g: g)
+_COPY = Primitive("copy", lambda _, x, *, dtype, device: targets.moved(x, dtype, device), lambda g: g)
 
 
 def asarray(
@@ -66,11 +67,7 @@ def convert(
     if wanted is not None and wanted.kind not in "bc":
         dtypes.require_real(x.dtype, f"{op} to {wanted}")
     if differs or (copy and shared):
-        x = apply(_COPY, x, dtype=wanted)
-        if place is not None:
-            x._device = place
-            if x._node is not None:
-                x._node.device = place
+        x = _copied(x, wanted, place or x._device)
     if requires_grad and not is_tracked(x):
         return requires_grad_(detach(x) if x is data else x)
     return x
@@ -99,7 +96,14 @@ def copy(x: TensorLike, /) -> Tensor:
     >>> nbt.Tensor([1, 2]).copy()
     Tensor([1, 2])
     """
-    return apply(_COPY, as_tensor(x, "copy"), dtype=None)
+    x = as_tensor(x, "copy")
+    return _copied(x, None, x._device)
+
+
+def _copied(x: Tensor, dtype: dtypes.DType | None, device: str) -> Tensor:
+    return noted(
+        _COPY, wrap(targets.moved(x._data, dtype, device), device), (x,), {"dtype": dtype, "device": device}
+    )
 
 
 def to(x: Tensor, /, device: str) -> Tensor:
@@ -148,11 +152,22 @@ def requires_grad_(x: Tensor, /, requires_grad: bool = True) -> Tensor:
 def numpy(x: Tensor, /) -> Array:
     """Return a NumPy array over the same memory. It is read-only if the tensor is tracked.
 
+    A tensor on a GPU raises TypeError.
+
     Examples
     --------
     >>> nbt.Tensor([1, 2]).numpy()
     array([1, 2])
     """
+    if devices.is_cuda(x._device):
+        raise TypeError(
+            f"numpy: the tensor is on {x._device}, which NumPy cannot read; copy it with .to('cpu')"
+        )
+    return exported(x)
+
+
+def exported(x: Tensor) -> Array:
+    """The data of `x` for another library, which may write to it unless `x` is tracked."""
     array = x._data.view()
     if is_tracked(x):
         array.flags.writeable = False

@@ -10,11 +10,11 @@ from numpy.typing import DTypeLike
 
 from nbtensor._base import devices, dtypes, shapes
 from nbtensor._base.dtypes import Array, DType
-from nbtensor._core.apply import kernels_for
+from nbtensor._core import targets
 from nbtensor._core.state import TensorLike, as_tensor, is_tracked, wrap
+from nbtensor._core.targets import kernels_for
 from nbtensor._ops.conversion import convert, requires_grad_
 from nbtensor._ops.views import broadcast_to
-from nbtensor._runtime import buffer_pool
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 def _new(data: Array, device: str | None, requires_grad: bool, op: str) -> Tensor:
     dtypes.as_dtype(data.dtype, op)
-    return requires_grad_(wrap(data, _device(device, op)), requires_grad)
+    place = _device(device, op)
+    return requires_grad_(
+        wrap(targets.placed(data, place) if data.device == "cpu" else data, place), requires_grad
+    )
 
 
 def _device(device: str | None, op: str) -> str:
@@ -64,7 +67,11 @@ def empty(
     (2, 3)
     """
     return _new(
-        buffer_pool.empty(shapes.as_shape(shape, "empty"), _dtype(dtype, "empty") or dtypes.float64),
+        targets.empty(
+            shapes.as_shape(shape, "empty"),
+            _dtype(dtype, "empty") or dtypes.float64,
+            _device(device, "empty"),
+        ),
         device,
         requires_grad,
         "empty",
@@ -78,13 +85,15 @@ def zeros(
     device: str | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Return a tensor of zeros. Its memory is not touched until it is used.
+    """Return a tensor of zeros. On the host, its memory is not touched until it is used.
 
     Examples
     --------
     >>> nbt.zeros(2, nbt.float32)
     Tensor([0., 0.], dtype=float32)
     """
+    if devices.is_cuda(_device(device, "zeros")):
+        return _filled(shape, 0.0, dtype, device, requires_grad, "zeros")
     return _new(
         np.zeros(shapes.as_shape(shape, "zeros"), _dtype(dtype, "zeros")), device, requires_grad, "zeros"
     )
@@ -223,6 +232,16 @@ def arange(
     ]
     if not bounds[2]:
         raise ValueError("arange: the step cannot be zero")
+    place = _device(device, "arange")
+    if (
+        devices.is_cuda(place)
+        and _dtype(dtype, "arange") in (None, "int64")
+        and np.array(bounds).dtype.kind == "i"
+    ):
+        numbers = wrap(targets.arange(len(range(*bounds)), place), place)
+        return requires_grad_(
+            numbers if bounds[::2] == [0, 1] else numbers * bounds[2] + bounds[0], requires_grad
+        )
     return _new(np.arange(*bounds, dtype=_dtype(dtype, "arange")), device, requires_grad, "arange")
 
 
@@ -270,7 +289,12 @@ def eye(
             [0., 1.]])
     """
     rows, columns = shapes.as_shape((n_rows, n_rows if n_cols is None else n_cols), "eye")
-    return _new(np.eye(rows, columns, k, _dtype(dtype, "eye")), device, requires_grad, "eye")
+    place = _device(device, "eye")
+    if not devices.is_cuda(place):
+        return _new(np.eye(rows, columns, k, _dtype(dtype, "eye")), device, requires_grad, "eye")
+    k = min(max(shapes.as_int(k, "k", "eye"), -rows), columns)
+    ones = arange(k, rows + k, device=place)[:, None] == arange(columns, device=place)
+    return convert(ones, dtype or dtypes.float64, None, None, requires_grad, "eye")
 
 
 def _number(value: Any, op: str) -> Any:

@@ -137,7 +137,9 @@ class NamespaceInfo:
         return devices.CPU
 
     def devices(self) -> tuple[str, ...]:
-        return (devices.CPU,)
+        from nbtensor._runtime.cuda.gpu import count
+
+        return (devices.CPU, *(devices.as_device(f"cuda:{number}", "devices") for number in range(count())))
 
     def default_dtypes(self, *, device: str | None = None) -> dict[str, DType]:
         devices.as_device(device or devices.CPU, "default_dtypes")

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from nbtensor._base import dtypes, shapes
+from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.dtypes import WEAK, Array, DType, Kind
 from nbtensor._base.quiet import quiet
-from nbtensor._core.apply import apply, kernels_for, noted
+from nbtensor._core.apply import apply, noted
 from nbtensor._core.observers import observers
 from nbtensor._core.primitive import Primitive, Rule
 from nbtensor._core.state import TensorState, as_target, as_tensor, device_of, wrap
+from nbtensor._core.targets import kernels_for, placed
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.scalar.program import OPERAND_NAMES, Program, Shortcut, Step
 
@@ -46,7 +48,8 @@ class Elementwise:
     are computed in, then the result's. By default it is that of `ufunc`. Unless `widens` is false,
     halves are computed as float32. With `scalar_call`, the float expression calls the C library and
     cannot vectorize, so the CPU's threads run the ufunc's own loop, which often does. `hasty` is
-    quicker than `ufunc`, and gives the same or else NaN.
+    quicker than `ufunc`, and gives the same or else NaN. With `takes_complex`, the expression holds for
+    complex numbers too, so a GPU can run it on them.
     """
 
     def __init__(
@@ -60,11 +63,13 @@ class Elementwise:
         widens: bool = True,
         scalar_call: bool = False,
         hasty: np.ufunc | None = None,
+        takes_complex: bool = False,
     ) -> None:
         self.name, self.expression, self.ufunc, self.shortcut = name, expression, ufunc, shortcut
         self.signature = signature or functools.partial(ufunc_signature, ufunc)
         self.primitive = Primitive(name, _forward, *rules, inputs=OPERAND_NAMES)
         self._widens, self._scalar_call, self._hasty = widens, scalar_call, hasty
+        self._takes_complex = takes_complex
         self._patience = tuning.PLAIN_FACTOR if isinstance(ufunc, np.ufunc) else 1
         self._loops: dict[tuple[Kind, ...], Loop] = {}
         self._plain: dict[DType, Loop] = {}  # for operands that all have one dtype
@@ -81,7 +86,7 @@ class Elementwise:
     def unary(self, x: Any, out: Tensor | None = None) -> Tensor:
         if out is None and isinstance(x, TensorState) and (loop := self._plain.get(x._data.dtype)):
             a = x._data
-            if a.size < tuning.small_size and a.ndim and loop.ufunc:
+            if a.size < tuning.small_size and a.ndim and loop.ufunc and x._device is CPU:
                 data = quiet().run(loop.ufunc, a)
             else:
                 data = kernels_for(x._device).elementwise.compute(loop.program, loop.ufunc, (a,), a.size)
@@ -99,7 +104,7 @@ class Elementwise:
         ):
             a, b = x._data, y._data
             if a.dtype is b.dtype and a.shape == b.shape and (loop := self._plain.get(a.dtype)):
-                if a.size < tuning.small_size * self._patience and a.ndim and loop.ufunc:
+                if a.size < tuning.small_size * self._patience and a.ndim and loop.ufunc and x._device is CPU:
                     data = quiet().run(loop.ufunc, a, b)
                 else:
                     data = kernels_for(x._device).elementwise.compute(
@@ -125,7 +130,13 @@ class Elementwise:
         loop = self._loops.get(tuple(kinds)) or self._resolve(tuple(kinds))
         for k, kind in enumerate(kinds):
             if type(kind) is type:
-                operands[k] = wrap(_scalar(values[k], loop.program.inputs[k], self.name), device_of(values))
+                device = device_of(values)
+                operands[k] = wrap(
+                    placed(_scalar(values[k], loop.program.inputs[k], self.name), device), device
+                )
+        if not (loop.compiles or loop.program.steps[0].expression) and is_cuda(device_of(operands)):
+            what = " of complex numbers" * (self.expression is not None)
+            kernels_for(device_of(operands)).operands.unsupported(self.name + what)
         shape = (
             sizes.pop()
             if len(sizes) == 1
@@ -161,6 +172,8 @@ class Elementwise:
         return loop
 
     def _expression_for(self, working: Sequence[DType]) -> str:
+        if not self._takes_complex and any(dtype.kind == "c" for dtype in working):
+            return ""
         if not isinstance(self.expression, dict):
             return self.expression or ""
         kind = "mixed" if {dtype.kind for dtype in working} == {"i", "u"} else working[0].kind

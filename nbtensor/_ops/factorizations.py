@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array
-from nbtensor._core.apply import apply, kernels_for
+from nbtensor._core.apply import apply
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, is_tracked, wrap
+from nbtensor._core.targets import kernels_for
 from nbtensor._ops.chain import chain_over
 from nbtensor._ops.creation import eye, zeros_like
 from nbtensor._ops.diagonals import tril, triu

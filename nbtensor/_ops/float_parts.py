@@ -63,7 +63,12 @@ def nextafter(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> 
 
 
 _CONJ = Elementwise(
-    "conj", "x", lambda x: np.conjugate(x).astype(x.dtype, copy=False), lambda g: g, signature=common
+    "conj",
+    {"c": "x.conjugate()", "": "x"},
+    lambda x: np.conjugate(x).astype(x.dtype, copy=False),
+    lambda g: g,
+    signature=common,
+    takes_complex=True,
 )
 
 

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbtensor._base.dtypes import Array, DType
-from nbtensor._core.apply import kernels_for
 from nbtensor._core.observers import Observer, observed_by
 from nbtensor._core.primitive import Primitive, Rule
 from nbtensor._core.state import wrap
+from nbtensor._core.targets import kernels_for
 from nbtensor._kernels.scalar.program import Program
 
 if TYPE_CHECKING:

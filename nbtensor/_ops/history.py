@@ -13,17 +13,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.dtypes import Array, int64
+from nbtensor._base.dtypes import Array, bool_, int64
 from nbtensor._base.shapes import Shape
-from nbtensor._core.apply import apply, kernels_for, record
+from nbtensor._core import targets
+from nbtensor._core.apply import apply, record
 from nbtensor._core.grad_mode import written_in_transform
 from nbtensor._core.node import Node
 from nbtensor._core.primitive import Part, Primitive, narrowing
 from nbtensor._core.state import storage_of, wrap
+from nbtensor._core.targets import kernels_for
+from nbtensor._kernels.scalar.program import formula
 from nbtensor._ops.chain import flat
 from nbtensor._ops.index import GATHER, rechecked
 from nbtensor._ops.selection import where
-from nbtensor._runtime.kernel import address
+from nbtensor._runtime import kernel
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -45,6 +48,10 @@ def base_of(x: Tensor) -> Tensor:
     return x if x._base is None else x._base
 
 
+def address(array: Any) -> int:
+    return kernel.address(array) if type(array) is np.ndarray else array.address
+
+
 def same_elements(a: Array, b: Array) -> bool:
     return address(a) == address(b) and (a.shape, a.strides, a.dtype) == (b.shape, b.strides, b.dtype)
 
@@ -61,7 +68,7 @@ def record_write(
     if not indices and same_elements(target._data, base._data):
         return record(_REPLACE, base, [source], {"shape": base.shape, "dtype": base.dtype})
     if (window := _window(target._data, base._data)) is None:
-        positions = _positions(target._data, base._data)
+        positions = targets.placed(_positions(target._data, base._data), base.device)
         if indices:
             positions = kernels_for(base.device).index.gather(
                 positions, axis, [index._data for index in indices]
@@ -89,13 +96,18 @@ def catch_up(x: Tensor) -> None:
 def _derived(view: Tensor, base: Tensor) -> Node | None:
     if not shapes.may_overlap_itself(view._data) and (window := _window(view._data, base._data)):
         return record(_WINDOW, view, [base], {"key": window})
-    return record(_PICK, view, [base, wrap(_positions(view._data, base._data), view.device)], {})
+    return record(
+        _PICK,
+        view,
+        [base, wrap(targets.placed(_positions(view._data, base._data), view.device), view.device)],
+        {},
+    )
 
 
 _WINDOW = narrowing("view", lambda kernels, x, *, key: key.onto(kernels.elementwise.contiguous(x)))
 _PICK = Primitive(
     "view",
-    lambda kernels, x, index: kernels.index.gather(x.reshape(-1), 0, [index]),
+    lambda kernels, x, index: kernels.index.gather(kernels.elementwise.contiguous(x).reshape(-1), 0, [index]),
     lambda g, index, shapes: Part(g, ((_WINDOW, {"key": _flat(shapes[0])}),), 0, [index]),
 )
 
@@ -125,9 +137,11 @@ def _written(
 def _winners(kernels: Any, *indices: Array, sizes: Shape) -> Array:
     """Which picks no later one repeats."""
     shape = shapes.broadcast("setitem", *(index.shape for index in indices))
-    turns, last = np.arange(math.prod(shape)).reshape(shape), np.empty(sizes, int64)
+    device = indices[0].device
+    turns, last = targets.arange(math.prod(shape), device).reshape(shape), targets.empty(sizes, int64, device)
     kernels.index.scatter(last, 0, indices, turns, add=False)
-    return np.asarray(kernels.index.gather(last, 0, indices) == turns)
+    pair = kernels.index.gather(last, 0, indices), turns
+    return kernels.elementwise.compute(formula("x == y", (int64, int64), bool_), np.equal, pair, turns.size)
 
 
 def _source_rule(g: Tensor, indices: list[Tensor], window: Window, axis: int, add: bool) -> Tensor:
@@ -151,7 +165,9 @@ _WINNERS = Primitive("setitem", _winners)
 _WRITE = Primitive("setitem", _written, _source_rule, _base_rule, None, consumes=True)
 _REPLACE = Primitive(
     "setitem",
-    lambda kernels, source, *, shape, dtype: kernels.elementwise.assign(np.empty(shape, dtype), source),
+    lambda kernels, source, *, shape, dtype: kernels.elementwise.assign(
+        targets.empty(shape, dtype, source.device), source
+    ),
     lambda g: g,
 )
 _INTO_COMPLEX = Primitive("setitem", lambda _, source, x: None, flat, flat, replays=False)

@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbtensor._base import dtypes, indexing, shapes
+from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Shape
-from nbtensor._core.apply import apply, common_device, kernels_for
+from nbtensor._core import targets
+from nbtensor._core.apply import apply, common_device
 from nbtensor._core.primitive import Part, Primitive, narrowing
 from nbtensor._core.state import TensorLike, TensorState, as_tensor, storage_of, wrap
+from nbtensor._core.targets import kernels_for
 from nbtensor._ops.views import permute_dims, reshape
 
 if TYPE_CHECKING:
@@ -55,6 +58,8 @@ class Selected:
 
     def __init__(self, x: Tensor, key: Any, op: str) -> None:
         items = key if isinstance(key, tuple) else (key,)
+        if x._device is not CPU:
+            items = tuple(_own(item, op) for item in items)
         plain = [item._data if isinstance(item, TensorState) else item for item in items]
         selection = indexing.parse(plain, x.shape, op)
         try:
@@ -156,8 +161,13 @@ def take_along_axis(x: TensorLike, indices: TensorLike, /, axis: int | None = -1
 
 def gather_along(x: Tensor, index: Tensor, axis: int) -> Tensor:
     """`take_along_axis`, for arguments that are known to be right."""
-    lines = [wrap(line, x.device) for line in np.indices(shapes.collapsed(x.shape, (axis,)), sparse=True)]
-    return apply(GATHER, x, *lines[:axis], index, *lines[axis + 1 :], axis=0)
+    lines = [
+        wrap(targets.arange(size, x.device).reshape((size, *[1] * (x.ndim - k - 1))), x.device)
+        if k != axis
+        else index
+        for k, size in enumerate(x.shape)
+    ]
+    return apply(GATHER, x, *lines, axis=0)
 
 
 def _index_add(kernels: Any, x: Array, values: Array, index: Array, *, axis: int) -> Array:
@@ -200,12 +210,23 @@ def _along(x: TensorLike, indices: Any, axis: int | None, op: str) -> tuple[Tens
         x, axis = reshape(x, -1), 0
     axis = shapes.as_axis(axis, x.ndim, op)
     index = as_tensor(
-        indices if isinstance(indices, TensorState) else indexing.as_index(indices, op), op, x.device
+        indices if isinstance(_own(indices, op), TensorState) else indexing.as_index(indices, op),
+        op,
+        x.device,
     )
     if index.dtype.kind not in "iu":
         raise IndexError(f"{op}: indices must be integers, not {index.dtype}")
     _check(index, x.shape[axis], axis, op)
     return x, index, axis
+
+
+def _own(index: Any, op: str) -> Any:
+    """`index`, as a tensor if it is another library's array on a GPU."""
+    return (
+        as_tensor(index, op)
+        if isinstance(index, TensorState) or hasattr(index, "__cuda_array_interface__")
+        else index
+    )
 
 
 def _check(index: Tensor, size: int, axis: int, op: str) -> None:

@@ -9,9 +9,11 @@ import numpy as np
 
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array
-from nbtensor._core.apply import apply, kernels_for
+from nbtensor._core import targets
+from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, wrap
+from nbtensor._core.targets import kernels_for
 from nbtensor._ops.chain import chain
 from nbtensor._ops.factorizations import svd, svdvals
 from nbtensor._ops.float_parts import conj
@@ -31,7 +33,7 @@ def _det_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
 
 
 def _cofactors(_: Any, x: Array) -> Array:
-    u, s, vh = svd(wrap(x))
+    u, s, vh = svd(wrap(x, x.device))
     return (det(u @ vh)[..., None, None] * (u * products_of_others(s)[..., None, :] @ vh))._data
 
 
@@ -62,7 +64,9 @@ class SignedLogarithm(NamedTuple):
 
 
 _LOGABSDET = Primitive(
-    "slogdet", lambda _, x, *, value: value.copy(), lambda g, x: chain(g[..., None, None], inv(x).mT)
+    "slogdet",
+    lambda _, x, *, value: targets.duplicate(value),
+    lambda g, x: chain(g[..., None, None], inv(x).mT),
 )
 
 
@@ -96,8 +100,8 @@ def matrix_rank(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
 
 
 def _pseudo_inverse(_: Any, x: Array, rtol: Array) -> Array:
-    u, s, vh = svd(wrap(x), full_matrices=False)
-    inverse = vh.mT * where(_significant(s, wrap(rtol)), 1 / s, 0)[..., None, :] @ u.mT
+    u, s, vh = svd(wrap(x, x.device), full_matrices=False)
+    inverse = vh.mT * where(_significant(s, wrap(rtol, x.device)), 1 / s, 0)[..., None, :] @ u.mT
     return (conj(inverse) if x.dtype.kind == "c" else inverse)._data
 
 

@@ -10,7 +10,9 @@ import numpy as np
 
 from nbtensor._base import shapes
 from nbtensor._base.shapes import Axes
-from nbtensor._core.state import TensorLike, as_tensor, as_tensors
+from nbtensor._core.apply import common_device
+from nbtensor._core.state import TensorLike, as_tensor, as_tensors, wrap
+from nbtensor._core.targets import kernels_for
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import empty
 from nbtensor._ops.index import take
@@ -53,7 +55,8 @@ def repeat(x: TensorLike, repeats: TensorLike, /, axis: int | None = None) -> Te
     if counts.shape not in ((), (1,), (size,)) or (counts < 0).any():
         raise ValueError(f"repeat: needs 1 or {size} counts, none of them negative, not {counts!r:.60}")
     if counts.size != 1:
-        return take(x, np.repeat(np.arange(size), counts._data.astype(np.int64)), axis)
+        device = common_device([x, counts], "repeat")
+        return take(x, wrap(kernels_for(device).index.repeated(counts._data), device), axis)
     before, count, after = x.shape[:axis], counts.item(), x.shape[axis + 1 :]
     spread = broadcast_to(expand_dims(x, axis + 1), (*before, size, count, *after))
     return spread.reshape((*before, size * count, *after), copy=True)

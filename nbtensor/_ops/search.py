@@ -8,14 +8,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from nbtensor._base import dtypes, shapes
+from nbtensor._base.devices import is_cuda
 from nbtensor._base.shapes import Axes
 from nbtensor._core.apply import apply, common_device
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, as_tensors, wrap
+from nbtensor._core.targets import kernels_for
 from nbtensor._ops.chain import chain
 from nbtensor._ops.comparison import isfinite, isnan
 from nbtensor._ops.conversion import convert
-from nbtensor._ops.creation import arange, zeros
+from nbtensor._ops.creation import arange, full_like, zeros
 from nbtensor._ops.index import index_add, take
 from nbtensor._ops.reduction import sum
 from nbtensor._ops.selection import where
@@ -71,9 +73,13 @@ def isin(x: TensorLike, candidates: TensorLike, /, *, invert: bool = False) -> T
     if x.dtype.kind == "f" and all(t.dtype.kind in "iu" for t in given):  # signed, and 64 bits unsigned
         x, candidates = given
         candidates = candidates[(candidates >= 0) & (candidates < 2**63)].astype(x.dtype)
-    if x.dtype.kind == "c" or not candidates.size:
-        found = np.isin(x._data, candidates._data, invert=invert)
-        return wrap(np.asarray(found), common_device([x, candidates], "isin"))
+    device = common_device([x, candidates], "isin")
+    if not candidates.size:
+        return full_like(x, invert, bool)
+    if x.dtype.kind == "c":
+        if is_cuda(device):
+            kernels_for(device).operands.unsupported("isin of complex numbers")
+        return wrap(np.asarray(np.isin(x._data, candidates._data, invert=invert)), device)
     ordered = sort(candidates.detach(), None)
     nearest = take(ordered, searchsorted(ordered[:-1], x))
     return nearest != x if invert else nearest == x

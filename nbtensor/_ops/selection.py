@@ -28,6 +28,7 @@ _WHERE = Elementwise(
     lambda g, x: where(x, g, 0),
     lambda g, x: where(x, 0, g),
     signature=_choosing,
+    takes_complex=True,
 )
 
 

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.shapes import Axes, Shape
-from nbtensor._core.apply import apply, kernels_for
+from nbtensor._core.apply import apply
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, wrap
+from nbtensor._core.targets import kernels_for
 from nbtensor._ops.chain import chain
 from nbtensor._ops.exponential import exp
 from nbtensor._ops.reduction import Reduction, kept

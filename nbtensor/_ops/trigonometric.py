@@ -56,7 +56,7 @@ def cos(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _COS.unary(x, out)
 
 
-_TAN = Elementwise("tan", "math.tan(x)", np.tan, lambda g, out: chain(g, 1 + out * out), scalar_call=True)
+_TAN = Elementwise("tan", "tan(x)", np.tan, lambda g, out: chain(g, 1 + out * out), scalar_call=True)
 
 
 def tan(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:

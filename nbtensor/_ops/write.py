@@ -13,11 +13,12 @@ import numpy as np
 
 from nbtensor._base import dtypes, indexing, shapes
 from nbtensor._base.dtypes import Array, DType
-from nbtensor._core.apply import common_device, kernels_for, node_of
+from nbtensor._core.apply import common_device, node_of
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.node import Node
 from nbtensor._core.observers import observers
 from nbtensor._core.state import TensorLike, as_tensor, is_tracked, storage_of
+from nbtensor._core.targets import kernels_for
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.history import base_of, record_write, same_elements
 from nbtensor._ops.index import Selected

@@ -31,15 +31,8 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     return array if array.dtype is dtype else array.view(dtype)  # the interface cannot name bfloat16
 
 
-def empty_cache() -> None:
-    """Give the memory that nbtensor keeps for reuse back to the system.
-
-    Up to 1 GiB of freed results is kept, which makes later large results much cheaper.
-
-    Examples
-    --------
-    >>> nbt.empty_cache()
-    """
+def release() -> None:
+    """Free the blocks that wait for reuse."""
     _idle.clear()
 
 
@@ -59,7 +52,7 @@ def _allocate(size: int) -> tuple[int, NDArray[np.uint8]]:
     try:
         block = np.empty(size, np.uint8)
     except MemoryError:
-        empty_cache()
+        release()
         block = np.empty(size, np.uint8)
     start = block.ctypes.data
     return start + -start % ALIGNMENT, block

@@ -15,12 +15,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-import platformdirs
 from llvmlite import binding as llvm
 
 PACKAGE = Path(__file__).parent.parent
 COMPILED_SOURCES = ("_runtime", "_kernels")
 CODE_SETTINGS = ("CPU_NAME", "CPU_FEATURES", "ENABLE_AVX")
+TROUBLE = (OSError, RuntimeError, ImportError)
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -36,14 +36,14 @@ def load(key: str) -> bytes | None:
             if not _is_trusted(os.fstat(file.fileno())):
                 return None
             checksum, code = file.read(CHECKSUM_BYTES), file.read()
-    except (OSError, RuntimeError):
+    except TROUBLE:
         return None
     return code if checksum == _checksum(key, code) else None
 
 
 def store(key: str, code: bytes) -> None:
     """Keep `code` for later processes, if the directory allows it."""
-    with contextlib.suppress(OSError, RuntimeError):
+    with contextlib.suppress(*TROUBLE):
         folder = directory()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor, temporary = tempfile.mkstemp(dir=folder, suffix=".partial")
@@ -57,8 +57,11 @@ def store(key: str, code: bytes) -> None:
 
 def directory() -> Path:
     """Where kernels are kept. Raises RuntimeError for a user who has no home."""
-    chosen = os.environ.get("NBTENSOR_CACHE_DIR") or platformdirs.user_cache_dir("nbtensor", appauthor=False)
-    return Path(chosen).expanduser()
+    if chosen := os.environ.get("NBTENSOR_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    import platformdirs
+
+    return Path(platformdirs.user_cache_dir("nbtensor", appauthor=False))
 
 
 def _checksum(key: str, code: bytes) -> bytes:

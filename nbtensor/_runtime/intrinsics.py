@@ -85,6 +85,11 @@ def bit_length(n: Scalar) -> Scalar:
     """How many bits `n` needs, read as an unsigned 64-bit integer."""
 
 
+@intrinsic
+def multiply_high(a: int, b: int) -> Scalar:
+    """The upper half of the product of two unsigned 64-bit integers."""
+
+
 # Memory
 
 

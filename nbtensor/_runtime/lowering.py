@@ -11,29 +11,34 @@ from typing import Any
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from nbtensor._runtime.intrinsics import PRODUCT_ROWS
 from nbtensor._runtime.jit import Function
 
-LOWERINGS: dict[str, Any] = {}
 I1, I16, I32, I64 = map(ir.IntType, (1, 16, 32, 64))
 HALF, SINGLE = ir.HalfType(), ir.FloatType()
 WORD = types.int64
 
 
-def lowers(define: Function) -> None:
-    """Register `define`, which returns a signature and `emit(context, builder, *arguments)`."""
+class Lowerings(dict[str, Function]):
+    """By name, what a target's `intrinsic` decorator takes."""
 
-    def typer(_: Any, *argument_types: Any) -> Any:
-        signature, emit = define(*argument_types)
-        return signature, lambda context, builder, _, values: emit(context, builder, *values)
+    def add(self, define: Function) -> None:
+        """Register `define`, which returns a signature and `emit(context, builder, *arguments)`."""
 
-    declared = inspect.signature(define)
-    first = inspect.Parameter("typing_context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    typer.__signature__ = declared.replace(parameters=[first, *declared.parameters.values()])  # type: ignore[attr-defined]
-    typer.__name__ = define.__name__
-    LOWERINGS[define.__name__] = intrinsic(typer)
+        def typer(_: Any, *argument_types: Any) -> Any:
+            signature, emit = define(*argument_types)
+            return signature, lambda context, builder, _, values: emit(context, builder, *values)
+
+        declared = inspect.signature(define)
+        first = inspect.Parameter("typing_context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        typer.__signature__ = declared.replace(parameters=[first, *declared.parameters.values()])  # type: ignore[attr-defined]
+        typer.__name__ = define.__name__
+        self[define.__name__] = typer
+
+
+LOWERINGS = Lowerings()
+lowers = LOWERINGS.add
 
 
 def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
@@ -145,6 +150,17 @@ def narrow_half(x: Any) -> Any:
 @lowers
 def bit_length(n: Any) -> Any:
     return WORD(types.uint64), lambda _, builder, n: builder.sub(I64(64), builder.ctlz(n, I1(0)))
+
+
+@lowers
+def multiply_high(a: Any, b: Any) -> Any:
+    def emit(_: Any, builder: Any, a: Any, b: Any) -> Any:
+        wide = ir.IntType(128)
+        return builder.trunc(
+            builder.lshr(builder.mul(builder.zext(a, wide), builder.zext(b, wide)), wide(64)), I64
+        )
+
+    return WORD(WORD, WORD), emit
 
 
 @lowers

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import sys
 import threading
@@ -11,7 +12,7 @@ from typing import Any
 
 from nbtensor._runtime.jit import Function
 
-_lock = threading.RLock()
+compiling = threading.RLock()  # held while code is made or loaded
 _addresses: dict[str, int] = {}
 _held_across_fork: list[Any] = []
 
@@ -31,11 +32,14 @@ def native(factory: Callable[..., Function]) -> Callable[..., int]:
     return functools.update_wrapper(address, factory)
 
 
-def load(description: str, make: Callable[[], Function]) -> int:
-    """The address of the function that `description` identifies and `make` would return."""
-    with _lock:
+def load(description: str, make: Callable[[], Function], compiler: str = "nbtensor._runtime.compiler") -> int:
+    """The address of the function that `description` identifies and `make` would return.
+
+    `compiler` names a module with `object_code`, which is imported only if the code is not on disk.
+    """
+    with compiling:
         if description not in _addresses:
-            _addresses[description] = _link(description, make)
+            _addresses[description] = _link(description, make, compiler)
         return _addresses[description]
 
 
@@ -44,7 +48,7 @@ def loaded() -> list[str]:
     return list(_addresses)
 
 
-def _link(description: str, make: Callable[[], Function]) -> int:
+def _link(description: str, make: Callable[[], Function], compiler: str) -> int:
     from llvmlite import binding as llvm
 
     from nbtensor._runtime import disk_cache
@@ -54,9 +58,7 @@ def _link(description: str, make: Callable[[], Function]) -> int:
     symbol = f"nbtensor_{key}"
     code = disk_cache.load(key)
     if code is None:
-        from nbtensor._runtime import compiler
-
-        code = compiler.object_code(make(), symbol)
+        code = importlib.import_module(compiler).object_code(make(), symbol)
         disk_cache.store(key, code)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
@@ -80,8 +82,8 @@ def _engine() -> Any:
 
 def _before_fork() -> None:
     """Wait for compiles in other threads, whose locks would stay locked in the child for ever."""
-    _lock.acquire()
-    _held_across_fork.append(_lock)
+    compiling.acquire()
+    _held_across_fork.append(compiling)
     numba_lock = getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None)
     if numba_lock is not None:
         numba_lock.acquire()

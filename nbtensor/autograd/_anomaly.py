@@ -9,11 +9,10 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-import numpy as np
-
 from nbtensor._core.node import Node
 from nbtensor._core.observers import Observer, observed_by, observers
 from nbtensor._core.primitive import Primitive
+from nbtensor._ops.comparison import isnan
 from nbtensor._tensor import Tensor
 
 
@@ -56,7 +55,8 @@ class _Detector(Observer):
 
 
 def _has_nan(x: Tensor) -> bool:
-    return x.dtype.kind in "fVc" and bool(np.isnan(x._data).any())
+    with observed_by():
+        return x.dtype.kind in "fVc" and bool(isnan(x).any())
 
 
 def _users_line() -> str:

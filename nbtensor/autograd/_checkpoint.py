@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from nbtensor._base.dtypes import Array
-from nbtensor._core.apply import kernels_for
 from nbtensor._core.node import Node
 from nbtensor._core.observers import Observer, observed_by, observers
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import storage_of
 from nbtensor._core.storage import Saved, Storage
+from nbtensor._core.targets import kernels_for
 from nbtensor._tensor import Tensor
 
 _numbers = itertools.count()

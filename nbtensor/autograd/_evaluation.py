@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base import dtypes
+from nbtensor._base.devices import is_cuda
 from nbtensor._core.apply import node_of, record
 from nbtensor._core.grad_mode import is_recording, recording, transforming, written_in_transform
 from nbtensor._core.node import Node, ancestry
@@ -109,7 +110,7 @@ class Evaluation:
 
     def returned(self, x: Tensor) -> Any:
         """A caller who gave no tensors gets NumPy's types back, unless that would drop a gradient."""
-        if not self._from_numpy or is_tracked(x):
+        if not self._from_numpy or is_tracked(x) or is_cuda(x.device):
             return x
         array = x.numpy()
         return (array if array.flags.writeable else np.array(array))[()]

@@ -95,12 +95,14 @@ def _jacobians(
         for row in range(size):
             unit = Tensor(np.arange(size) == row, float64, device=at.outputs[0].device)
             for matrix, slope in zip(analytic, at.pull_back([unit]), strict=True):
-                matrix[row] = slope
+                matrix[row] = slope.to("cpu")
         for k, x in enumerate(inputs):
             for element in np.ndindex(x.shape):
                 ends = [x.copy(), x.copy()]
                 ends[0][element] += step
                 ends[1][element] -= step
                 above, below = (f(*inputs[:k], end, *inputs[k + 1 :]) for end in ends)
-                numerical[k][:, *element] = (above - below) / (ends[0][element] - ends[1][element])
+                numerical[k][:, *element] = (above - below).to("cpu") / (
+                    ends[0][element] - ends[1][element]
+                ).item()
     return analytic, numerical

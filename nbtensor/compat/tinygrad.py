@@ -187,7 +187,7 @@ class Tensor:
 
     def numpy(self) -> Array:
         """Return a copy."""
-        return np.array(self.core)
+        return np.array(self.core.to("cpu"))
 
     def tolist(self) -> Any:
         return self.core.tolist()

@@ -5,12 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.dtypes import Array, float32, float64, int8, require_real
+from nbtensor._base.devices import is_cuda
+from nbtensor._base.dtypes import Array, float32, float64, int8, is_half, require_real
 from nbtensor._base.shapes import Axes
-from nbtensor._core.apply import kernels_for
+from nbtensor._core import targets
 from nbtensor._core.state import TensorLike, as_tensor, wrap
+from nbtensor._core.targets import kernels_for
 from nbtensor._ops.comparison import isfinite
-from nbtensor._runtime import buffer_pool
 from nbtensor._tensor import Tensor
 from nbtensor.quant._blocks import runs
 from nbtensor.quant._quantized_tensor import QuantizedTensor
@@ -58,10 +59,11 @@ def quantize(
                 f"quantize: blocks need a positive size and one axis, got {block_size} and axis={axis}"
             )
     require_real(x.dtype, "quantize")
-    x = x if x.dtype in (float32, float64) else x.astype(float32)
-    codes = buffer_pool.empty(x.shape, int8)
+    if x.dtype not in (float32, float64) and not (is_cuda(x.device) and is_half(x.dtype)):
+        x = x.astype(float32)
+    codes = targets.empty(x.shape, int8, x.device)
     scale, offset = _encode(x, axes, block_size, bool(symmetric), codes)
-    if not np.isfinite(scale).all():
+    if scale.size and not np.isfinite(wrap(scale, x.device).max().item()):
         where = tuple(map(int, np.unravel_index(int(isfinite(x.astype(float32)).argmin()), x.shape)))
         raise ValueError(
             f"quantize: the value at {where} is {x[where].item()}, and must be finite as a float32"
@@ -92,15 +94,18 @@ def dequantize(quantized: QuantizedTensor, /) -> Tensor:
 def _encode(
     x: Tensor, axes: tuple[int, ...], block_size: int | None, symmetric: bool, codes: Array
 ) -> tuple[Array, Array | None]:
-    encode = kernels_for(x.device).quantize.quantize
+    encode, assign = kernels_for(x.device).quantize.quantize, kernels_for(x.device).elementwise.assign
     if block_size is None:
         return encode(x._data, axes, symmetric, codes)
     (axis,) = axes
     shape = (*x.shape[:axis], -(-x.shape[axis] // block_size), *x.shape[axis + 1 :])
-    scale, offset = np.empty(shape, float32), None if symmetric else np.empty(shape, float32)
+    scale, offset = (
+        targets.empty(shape, float32, x.device),
+        None if symmetric else targets.empty(shape, float32, x.device),
+    )
     for run in runs(axis, x.shape[axis], block_size):
         scales, offsets = encode(run.of_values(x._data), (axis + 1,), symmetric, run.of_values(codes))
-        run.of_scales(scale)[...] = scales
+        assign(run.of_scales(scale), scales)
         if offset is not None:
-            run.of_scales(offset)[...] = offsets
+            assign(run.of_scales(offset), offsets)
     return scale, offset

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nbtensor._base.dtypes import float32
-from nbtensor._core.apply import kernels_for
+from nbtensor._core import targets
 from nbtensor._core.state import wrap
-from nbtensor._runtime import buffer_pool
+from nbtensor._core.targets import kernels_for
 from nbtensor._tensor import Tensor
 from nbtensor.quant._blocks import runs
 
@@ -61,7 +61,10 @@ class QuantizedTensor:
 
     def dequantize(self) -> Tensor:
         """Return the values that the codes stand for, as float32."""
-        decode, out = kernels_for(self.device).quantize.dequantize, buffer_pool.empty(self.shape, float32)
+        decode, out = (
+            kernels_for(self.device).quantize.dequantize,
+            targets.empty(self.shape, float32, self.device),
+        )
         codes, scale, offset = (
             self.codes._data,
             self.scale._data,

@@ -32,14 +32,13 @@ from nbtensor._kernels.cpu.tiles import (
     SLOT,
     STAGED,
     STAGED_ROW,
-    Axis,
-    Layouts,
     Tiling,
     begin,
     locate,
     record_of,
     stage,
 )
+from nbtensor._kernels.layout import Axis, Layouts, axes_of, coalesce, result_layout
 from nbtensor._kernels.scalar.program import Program, cast, define, in_memory, loaded, stored
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call, fence
@@ -136,21 +135,6 @@ def _prepare_copy(dtype: DType) -> None:
     evaluate(Program((dtype,)), [np.zeros(1, dtype)])
 
 
-def _result_layout(layouts: Layouts) -> tuple[Shape, Shape | None]:
-    """The shape to allocate and how to transpose it: C order, unless the full inputs agree on another."""
-    shape = shapes.broadcast("elementwise", *(own for own, _ in layouts))
-    long_axes = [axis for axis, size in enumerate(shape) if size > 1]
-    orders = {
-        tuple(sorted(long_axes, key=lambda axis: -abs(strides[axis])))
-        for own, strides in layouts
-        if own == shape and all(strides[axis] for axis in long_axes)
-    }
-    if len(orders) != 1 or orders == {tuple(long_axes)}:
-        return shape, None
-    order = [axis for axis in range(len(shape)) if axis not in long_axes] + list(orders.pop())
-    return tuple(shape[axis] for axis in order), shapes.inverse_order(order)
-
-
 class _Plan(NamedTuple):
     launch: Launch | None  # None if there is nothing to do
     most_tasks: int
@@ -159,7 +143,7 @@ class _Plan(NamedTuple):
 
 @tuning.planner
 def _fresh_plan(program: Program, layouts: Layouts) -> tuple[Shape, Shape | None, _Plan]:
-    shape, order = _result_layout(layouts)
+    shape, order = result_layout(layouts)
     strides, axes = shapes.dense_strides(shape, program.dtype.itemsize), order or range(len(shape))
     result = tuple(shape[axis] for axis in axes), tuple(strides[axis] for axis in axes)
     return shape, order, _plan(program, (*layouts, result), False)
@@ -171,9 +155,8 @@ def _plan(program: Program, layouts: Layouts, in_place: bool) -> _Plan:
     shape, itemsizes = layouts[-1][0], [dtype.itemsize for dtype in (*program.inputs, program.dtype)]
     if 0 in shape:
         return _Plan(None, 0, program.dtype)
-    strides = [shapes.broadcast_strides(own, steps, len(shape)) for own, steps in layouts]
-    axes = [Axis(size, steps) for size, steps in zip(shape, zip(*strides, strict=True), strict=True)]
-    axes = tiles.padded(tiles.coalesce(sorted(axes, key=lambda axis: -abs(axis.strides[-1]))), len(layouts))
+    axes = axes_of(shape, layouts)
+    axes = tiles.padded(coalesce(sorted(axes, key=lambda axis: -abs(axis.strides[-1]))), len(layouts))
     tiling = _tiling(axes, max(1, tuning.tile_bytes // max(itemsizes)))
     row, column = axes[tiling.row_axis], axes[-1]
     flat = column.size < SHORT_ROW and tiling.rows > 1

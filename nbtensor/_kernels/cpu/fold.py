@@ -7,11 +7,11 @@ the fold's phases through one compiled function.
 from __future__ import annotations
 
 import functools
-from typing import Literal, NamedTuple
 
 import numpy as np
 
 from nbtensor._kernels.cpu.tiles import AT, COLUMN_STEP, PITCH, SLOT
+from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.program import Program, define, in_memory, loaded, stored
 from nbtensor._runtime.intrinsics import add_in_any_order, like, multiply_in_any_order, pointer, select
 from nbtensor._runtime.jit import Function, Pointer, Scalar, by_kind, jitable
@@ -22,17 +22,6 @@ START, ALONG, ACROSS, MERGE, FINISH = range(5)
 
 BLOCK = 256  # argmax notes the best block of this many, and searches only that one for the position
 NOWHERE = 2**63 - 1
-
-
-class Fold(NamedTuple):
-    """The results of `terms`, combined, and then passed through `finish` with a float64 parameter.
-
-    "max" and "argmax" take signed integers. "argmax" gives a position, and has no `finish`.
-    """
-
-    terms: Program
-    combine: Literal["add", "multiply", "max", "argmax"]
-    finish: Program | None = None
 
 
 @jitable

@@ -17,10 +17,11 @@ from nbtensor._base import indexing, shapes
 from nbtensor._base.dtypes import SIGNED, Array, DType, computed, int64
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
-from nbtensor._kernels.cpu import elementwise, tiles, tuning
+from nbtensor._kernels.cpu import elementwise, tuning
 from nbtensor._kernels.cpu.move import LINE, fetch, stream
 from nbtensor._kernels.cpu.reduce import reduce
-from nbtensor._kernels.cpu.statistics import extreme_of
+from nbtensor._kernels.layout import Axis, coalesce, reach
+from nbtensor._kernels.scalar.fold import extreme_of
 from nbtensor._kernels.scalar.program import Program, formula
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, fence, pointer, select
@@ -39,12 +40,12 @@ def check(index: Array, size: int, axis: int, op: str) -> None:
     if not index.size:
         return
     if tuning.left_to_numpy(index.size):
-        reach = max(int(index.max()), ~int(index.min()))
+        farthest = max(int(index.max()), ~int(index.min()))
     else:
         distance = formula("select(x < like(x, 0), ~x, x)", (index.dtype,), index.dtype)
-        reach = reduce(extreme_of(distance, True), [index], tuple(range(index.ndim))).item()
-    if reach >= size:
-        culprit = reach if int(index.max()) == reach else ~reach
+        farthest = reduce(extreme_of(distance, True), [index], tuple(range(index.ndim))).item()
+    if farthest >= size:
+        culprit = farthest if int(index.max()) == farthest else ~farthest
         raise IndexError(f"{op}: index {culprit} is out of bounds for axis {axis} with size {size}")
 
 
@@ -112,12 +113,17 @@ def scatter(target: Array, axis: int, indices: Sequence[Array], values: Array, a
     threads = 1 if shapes.may_overlap_itself(target) else tuning.task_count(size, get_num_threads())
     slices = min(threads, access.outer)
     owners = min(threads // slices, max(4, access.inner))  # each owner reads every pick
-    low, high = _reach(target.shape[axis:], target.strides[axis:])
+    low, high = reach(target.shape[axis:], target.strides[axis:])
     if access.inner == 1 and high - low < tuning.lone_scatter_bytes:
         owners = 1
     kernel = _scatter(target.dtype if add else SIGNED[target.itemsize], add)
     parts = slices, owners, low, -((low - high - 1) // owners), Scratch(int64, 2 * BATCH + 2)
     kernel.run(slices * owners, address(target), address(values), *values.strides, *access, grid[1], *parts)
+
+
+def repeated(counts: Array) -> Array:
+    """Each position of the vector `counts`, so many times."""
+    return np.repeat(np.arange(counts.size), counts.astype(int64))
 
 
 class _Access(NamedTuple):
@@ -134,10 +140,10 @@ class _Access(NamedTuple):
 
 def _access(x: Array, axis: int, indices: Sequence[Array]) -> _Access:
     """Axes before and after the indexed ones that do not merge into one join the picks."""
-    every = [tiles.Axis(size, (stride,)) for size, stride in zip(x.shape, x.strides, strict=True)]
-    unit, stop = tiles.Axis(1, (x.itemsize,)), axis + len(indices)
-    outer, *before = tiles.coalesce(every[:axis]) or [unit]
-    *after, inner = tiles.coalesce(every[stop:]) or [unit]
+    every = [Axis(size, (stride,)) for size, stride in zip(x.shape, x.strides, strict=True)]
+    unit, stop = Axis(1, (x.itemsize,)), axis + len(indices)
+    outer, *before = coalesce(every[:axis]) or [unit]
+    *after, inner = coalesce(every[stop:]) or [unit]
     ndim = max(index.ndim for index in indices)
     terms = [
         (elementwise.contiguous(index, int64).reshape(index.shape + (1,) * len(after)), along)
@@ -157,12 +163,6 @@ def _access(x: Array, axis: int, indices: Sequence[Array]) -> _Access:
             )
     picks = elementwise.contiguous(picks)
     return _Access(outer.size, outer.strides[0], picks, wrap, stride, inner.size, inner.strides[0])
-
-
-def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
-    """The lowest and highest offsets of an element."""
-    spans = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0)
 
 
 @jitable

@@ -13,7 +13,7 @@ from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise
 from nbtensor._kernels.cpu.reduce import reduce, slabs
-from nbtensor._kernels.cpu.statistics import extreme_of, summing
+from nbtensor._kernels.scalar.fold import extreme_of, summing
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime import buffer_pool
 

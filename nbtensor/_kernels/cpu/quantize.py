@@ -17,7 +17,7 @@ from nbtensor._kernels.cpu import elementwise, tuning
 from nbtensor._kernels.cpu.move import fetch
 from nbtensor._kernels.cpu.reduce import reduce
 from nbtensor._kernels.cpu.rows import CHUNK, extreme_in, row_length
-from nbtensor._kernels.cpu.statistics import extreme_of
+from nbtensor._kernels.scalar.fold import extreme_of
 from nbtensor._kernels.scalar.program import Program, formula
 from nbtensor._kernels.scalar.quantize import asymmetric_offset, asymmetric_scale, encode, symmetric_scale
 from nbtensor._runtime import buffer_pool

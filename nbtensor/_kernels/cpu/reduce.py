@@ -16,7 +16,7 @@ from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array, DType, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tiles, tuning
-from nbtensor._kernels.cpu.fold import ACROSS, ALONG, FINISH, MERGE, START, Fold, phases
+from nbtensor._kernels.cpu.fold import ACROSS, ALONG, FINISH, MERGE, START, phases
 from nbtensor._kernels.cpu.tiles import (
     BUFFER,
     COLUMN_STEP,
@@ -30,14 +30,14 @@ from nbtensor._kernels.cpu.tiles import (
     SLOT,
     STAGED,
     STAGED_ROW,
-    Axis,
-    Layouts,
     Tiling,
     begin,
     locate,
     record_of,
     stage,
 )
+from nbtensor._kernels.layout import Axis, Layouts, axes_of, coalesce
+from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, atomic_add, call, pointer
 from nbtensor._runtime.jit import Pointer
@@ -98,9 +98,8 @@ def _plan(fold: Fold, layouts: Layouts, reduced: Shape) -> _Plan:
         (folded, shapes.dense_strides(folded)),
         (kept_shape, shapes.dense_strides(kept_shape, itemsize)),
     ]
-    strides = zip(*(shapes.broadcast_strides(own, steps, len(shape)) for own, steps in operands), strict=True)
-    axes = [Axis(shape[k], steps, k in reduced) for k, steps in enumerate(strides)]
-    axes = tiles.coalesce(sorted(axes, key=lambda axis: (axis.reduced, -abs(axis.strides[0]))))
+    axes = axes_of(shape, tuple(operands), reduced)
+    axes = coalesce(sorted(axes, key=lambda axis: (axis.reduced, -abs(axis.strides[0]))))
     unit = Axis(1, (0,) * len(operands))
     axes = [unit, *axes, unit._replace(reduced=True)]  # so that there is always one of each kind
 

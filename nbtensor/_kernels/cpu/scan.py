@@ -13,7 +13,7 @@ import numpy as np
 from nbtensor._base.dtypes import Array, DType, computed
 from nbtensor._base.quiet import quiet
 from nbtensor._kernels.cpu import elementwise, tuning
-from nbtensor._kernels.cpu.statistics import accumulator
+from nbtensor._kernels.scalar.fold import accumulator
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import advance, like
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable

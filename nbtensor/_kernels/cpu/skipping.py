@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from nbtensor._base import dtypes, shapes
-from nbtensor._base.dtypes import SIGNED, Array, DType, float64, int64
+from nbtensor._base import shapes
+from nbtensor._base.dtypes import Array, DType, float64, int64
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise, tuning
-from nbtensor._kernels.cpu.fold import Fold
 from nbtensor._kernels.cpu.reduce import reduce, slabs
-from nbtensor._kernels.cpu.statistics import summing
-from nbtensor._kernels.scalar.program import Program, formula
+from nbtensor._kernels.scalar.fold import extreme_number, position_of_number, summing
+from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime import buffer_pool
 
 
@@ -45,25 +44,18 @@ def extreme(x: Array, axes: Shape, largest: bool) -> Array:
     if tuning.left_to_numpy(x.size):
         ufunc = np.fmax if largest else np.fmin
         return np.asarray(ufunc.reduce(elementwise.widened(x), axes, keepdims=True), x.dtype)
-    keys, flip = _keys(x, "x", largest), 0 if largest else -1
-    number = f"from_key(np.{dtypes.computed(x.dtype)}(0), x, {flip})"
-    return reduce(Fold(keys, "max", formula(number, (keys.dtype, float64), x.dtype)), [x], axes)
+    return reduce(extreme_number(x.dtype, largest), [x], axes)
 
 
 def position_of_extreme(x: Array, axes: Shape, largest: bool) -> Array:
     """Over one axis or all of them."""
     if not x.size:
         return np.empty(shapes.collapsed(x.shape, axes), int64)
-    found = reduce(Fold(_keys(x, "x + like(x, 0)", largest), "argmax"), [x], axes)  # the two zeros tie
+    found = reduce(position_of_number(x.dtype, largest), [x], axes)
     chosen = np.take_along_axis(x, found, axes[0]) if len(axes) == 1 else x.flat[found.item()]
     if np.isnan(chosen).any():
         raise ValueError(f"nanarg{'max' if largest else 'min'}: a slice holds nothing but NaN")
     return found
-
-
-def _keys(x: Array, value: str, largest: bool) -> Program:
-    key = SIGNED[dtypes.computed(x.dtype).itemsize]
-    return formula(f"number_key({value}, {0 if largest else -1})", (x.dtype,), key)
 
 
 def _count(x: Array, axes: Shape) -> Array:

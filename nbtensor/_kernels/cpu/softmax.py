@@ -18,9 +18,9 @@ from nbtensor._kernels.cpu import elementwise, tuning
 from nbtensor._kernels.cpu.move import fetch, stream
 from nbtensor._kernels.cpu.reduce import reduce, slabs
 from nbtensor._kernels.cpu.rows import CHUNK, extreme_in, row_length
-from nbtensor._kernels.cpu.statistics import extreme_of, summing
 from nbtensor._kernels.scalar.arithmetic import chain
 from nbtensor._kernels.scalar.exponential import exp_nonpositive
+from nbtensor._kernels.scalar.fold import extreme_of, summing
 from nbtensor._kernels.scalar.program import Program, formula
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import add_in_any_order, address_of, advance, fence, like

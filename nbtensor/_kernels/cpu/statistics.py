@@ -2,44 +2,27 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Literal
 
 import numpy as np
 
 from nbtensor._base import dtypes, shapes
-from nbtensor._base.dtypes import SIGNED, Array, DType, bool_, float64, int8
+from nbtensor._base.dtypes import Array, DType, float64
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.elementwise import widened
-from nbtensor._kernels.cpu.fold import Fold
 from nbtensor._kernels.cpu.reduce import reduce, slabs
+from nbtensor._kernels.scalar.fold import accumulator, extreme_of, position_of, summing, totalling, truth_of
 from nbtensor._kernels.scalar.program import Program, formula
 from nbtensor._runtime import buffer_pool
-
-
-@functools.cache
-def summing(terms: Program, finish: str, dtype: DType) -> Fold:
-    """The sum of `terms`, given as x to `finish`. The parameter is y."""
-    return Fold(terms, "add", formula(finish, (terms.dtype, float64), dtype))
-
-
-@functools.cache
-def extreme_of(terms: Program, largest: bool) -> Fold:
-    """The greatest or least of `terms`, or NaN if any is."""
-    dtype, flip, number = terms.dtype, 0 if largest else -1, dtypes.computed(terms.dtype)
-    keys = terms.then(f"exact_key(x, {flip})", SIGNED[number.itemsize])
-    return Fold(
-        keys, "max", formula(f"from_key(np.{number.name}(0), x, {flip})", (keys.dtype, float64), dtype)
-    )
 
 
 def total(x: Array, axes: Shape, dtype: DType, combine: Literal["add", "multiply"] = "add") -> Array:
     """The sum or product of `x` as `dtype`."""
     if not tuning.left_to_numpy(x.size, x.dtype, dtype):
-        out = reduce(_totalling(x.dtype, dtype, combine), [x], axes)
+        out = reduce(totalling(x.dtype, dtype, combine), [x], axes)
         # Vector lanes can leave the range where the product in order would not, and then it is taken so.
         if combine == "add" or not dtypes.is_float(dtype) or (np.isfinite(out).all() and out.all()):
             return out
@@ -88,34 +71,18 @@ def position_of_extreme(x: Array, axes: Shape, largest: bool) -> Array:
     if tuning.left_to_numpy(x.size, x.dtype):
         axis = axes[0] if len(axes) == 1 else None
         return np.asarray((np.argmax if largest else np.argmin)(widened(x), axis, keepdims=True), np.int64)
-    keys = formula(
-        f"sort_key(x, {0 if largest else -1})", (x.dtype,), SIGNED[dtypes.computed(x.dtype).itemsize]
-    )
-    return reduce(Fold(keys, "argmax"), [x], axes)
+    return reduce(position_of(x.dtype, largest), [x], axes)
 
 
 def truth(x: Array, axes: Shape, every: bool) -> Array:
     """Whether any element is true, or every one."""
     if tuning.left_to_numpy(x.size, x.dtype):
         return np.asarray(quiet().run(np.all if every else np.any, x, axes, keepdims=True))
-    test = "x == like(x, 0)" if every else "x != like(x, 0)"
-    return reduce(
-        Fold(formula(test, (x.dtype,), int8), "max", formula(test, (int8, float64), bool_)), [x], axes
-    )
+    return reduce(truth_of(x.dtype, every), [x], axes)
 
 
 def _count(x: Array, axes: Shape) -> float:
     return float(math.prod([x.shape[axis] for axis in axes]))
-
-
-def accumulator(dtype: DType) -> DType:
-    return np.promote_types(dtypes.computed(dtype), float64) if dtype.kind in "fVc" else dtypes.summed(dtype)
-
-
-@functools.cache
-def _totalling(source: DType, dtype: DType, combine: Literal["add", "multiply"]) -> Fold:
-    wide = accumulator(dtype)
-    return Fold(formula("x", (source,), wide, dtype), combine, formula("x", (wide, float64), dtype))
 
 
 def _small_total(ufunc: np.ufunc, x: Array, axes: Shape, dtype: DType) -> Array:

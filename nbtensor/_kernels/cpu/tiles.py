@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from nbtensor._base.dtypes import Array, int64
-from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu.move import mover
+from nbtensor._kernels.layout import Axis
 from nbtensor._runtime.intrinsics import address_of, advance, call, like
 from nbtensor._runtime.jit import Pointer, jitable
 from nbtensor._runtime.kernel import Scratch, data_of
@@ -31,15 +31,6 @@ DIRECT, STAGED, STAGED_ROW = range(3)
 
 # A thread's scratch starts with a slot for each operand. Inner loops read the first three fields.
 AT, PITCH, COLUMN_STEP, ORIGIN, STAGED_FROM, STAGED_SHAPE, SLOT = range(7)
-
-
-Layouts: TypeAlias = tuple[tuple[Shape, Shape], ...]  # the shape and strides of each operand
-
-
-class Axis(NamedTuple):
-    size: int
-    strides: Shape  # one for each operand
-    reduced: bool = False
 
 
 class Tiling(NamedTuple):
@@ -58,19 +49,6 @@ class Tiling(NamedTuple):
 
     def grid(self) -> list[int]:
         return [-(-axis.size // step) for axis, step in zip(self.axes, self.steps(), strict=True)]
-
-
-def coalesce(axes: Sequence[Axis]) -> list[Axis]:
-    """Drop axes of size 1, and merge neighbours that every operand crosses in even steps."""
-    merged: list[Axis] = []
-    for axis in axes:
-        if axis.size == 1:
-            continue
-        crossing = tuple(stride * axis.size for stride in axis.strides)
-        if merged and merged[-1].reduced == axis.reduced and merged[-1].strides == crossing:
-            axis = axis._replace(size=merged.pop().size * axis.size)
-        merged.append(axis)
-    return merged
 
 
 def padded(axes: list[Axis], operands: int) -> list[Axis]:

@@ -110,8 +110,8 @@ def stored(dtype: DType, value: str) -> str:
     return f"to_{dtype.name}({value})" if is_half(dtype) else value
 
 
-def define(signature: str, body: Sequence[str]) -> Any:
-    """The function with this signature and these lines, with all the scalar maths in scope."""
+def define(signature: str, body: Sequence[str], **names: Any) -> Any:
+    """The function with this signature and these lines, with all the scalar maths and `names` in scope."""
     from nbtensor._kernels.scalar import (
         arithmetic,
         exponential,
@@ -126,6 +126,7 @@ def define(signature: str, body: Sequence[str]) -> Any:
     scope: dict[str, Any] = {"__name__": __name__, "np": np, "math": math}
     for module in (intrinsics, arithmetic, exponential, halves, keys, logarithm, quantize, trigonometric):
         scope |= {key: value for key, value in vars(module).items() if isinstance(value, CompiledOnly)}
+    scope |= names
     exec("\n    ".join([f"def {signature}:", *body]), scope)
     return scope[signature.partition("(")[0]]
 

@@ -61,3 +61,8 @@ def sin(x: Scalar) -> Scalar:
 @jitable
 def cos(x: Scalar) -> Scalar:
     return cos_within_reach(x) if within_reach(x) else math.cos(x)
+
+
+@jitable
+def tan(x: Scalar) -> Scalar:
+    return math.tan(x)

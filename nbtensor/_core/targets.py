@@ -1,0 +1,74 @@
+"""Which kernels serve a device, and getting arrays onto one.
+
+The data of a tensor on a GPU is a `DeviceArray`. It views as an ndarray does, and is typed as one here.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base.devices import CPU, is_cuda
+from nbtensor._base.dtypes import Array, DType
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels import cpu, cuda
+from nbtensor._runtime import buffer_pool
+
+
+def kernels_for(device: str) -> Any:
+    """The package of kernels that runs on `device`."""
+    return cuda if device[1] == "u" else cpu
+
+
+def empty(shape: Shape, dtype: DType, device: str) -> Array:
+    return (
+        kernels_for(device).memory.empty(shape, dtype, device)
+        if is_cuda(device)
+        else buffer_pool.empty(shape, dtype)
+    )
+
+
+def arange(count: int, device: str) -> Array:
+    return kernels_for(device).memory.arange(count, device) if is_cuda(device) else np.arange(count)
+
+
+def placed(array: Array, device: str) -> Array:
+    """An array of the host's as the data of a tensor on `device`. For a GPU, that is a copy."""
+    return kernels_for(device).memory.upload(array, device) if is_cuda(device) else array
+
+
+def on_host(array: Array) -> Array:
+    """`array`, or a copy of it if it is on a GPU."""
+    return array if type(array) is np.ndarray else kernels_for(array.device).memory.download(array)
+
+
+def duplicate(array: Array) -> Array:
+    """A copy beside `array`. On the host, that compiles nothing."""
+    return array.copy() if type(array) is np.ndarray else kernels_for(array.device).elementwise.copy(array)
+
+
+def moved(array: Array, dtype: DType | None, device: str) -> Array:
+    """A copy as `dtype` on `device`. One from a GPU to another passes through the host."""
+    kernels = kernels_for(array.device)
+    if array.device == (device if is_cuda(device) else CPU):
+        return kernels.elementwise.copy(array, dtype)
+    if dtype is not None and dtype != array.dtype:
+        array = kernels.elementwise.copy(array, dtype)
+    return placed(on_host(array), device)
+
+
+def empty_cache() -> None:
+    """Give the memory that nbtensor keeps for reuse back to the system, on the host and on each GPU in use.
+
+    Up to 1 GiB of freed results is kept on the host, which makes later large results much cheaper.
+
+    Examples
+    --------
+    >>> nbt.empty_cache()
+    """
+    from nbtensor._runtime.cuda.gpu import opened
+
+    buffer_pool.release()
+    for gpu in list(opened.values()):
+        gpu.empty_cache()

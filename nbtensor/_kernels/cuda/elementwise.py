@@ -1,0 +1,175 @@
+"""Any scalar program over broadcast arrays.
+
+Neighbouring threads take neighbouring vectors of the result, so every warp moves whole lines of memory.
+Contiguous operands need no table. Inputs that run across the result go to `transposed`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from nbtensor._base import shapes
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._base.dtypes import SIGNED, DType
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cuda import transposed, tuning
+from nbtensor._kernels.cuda.operands import (
+    Form,
+    Operand,
+    Reader,
+    block,
+    gathered,
+    generated,
+    in_vectors,
+    layouts_of,
+    vectors_for,
+    widest,
+)
+from nbtensor._kernels.cuda.walk import locator, table_for
+from nbtensor._kernels.layout import axes_of, coalesce, result_layout
+from nbtensor._kernels.scalar.program import Program, cast, in_memory, stored
+from nbtensor._runtime.cuda.gpu import Gpu
+from nbtensor._runtime.cuda.intrinsics import (
+    VECTOR_BYTES,
+)
+from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
+from nbtensor._runtime.jit import Function
+
+
+def evaluate(program: Program, arrays: Sequence[Operand], out: DeviceArray | None = None) -> DeviceArray:
+    """Run `program` over `arrays`, into `out` or a new array that is laid out as they are.
+
+    `out` may be one of `arrays`, but must not overlap any of them otherwise.
+    """
+    gpu = out.gpu if out is not None else next(x.gpu for x in arrays if isinstance(x, DeviceArray))
+    forms, words = gathered(arrays, gpu)
+    if out is None:
+        shape, strides, launches = _fresh_plan(gpu, program, forms)
+        out = gpu.empty(shape, program.dtype)
+        out.strides = strides
+    else:
+        launches = _plan(gpu, program, (*forms, (out.shape, out.strides, out.address & VECTOR_BYTES - 1)))
+    for kernel, blocks, arguments in launches:
+        kernel.run(gpu, blocks, *arguments, *words, out)
+    return out
+
+
+def compute(
+    program: Program, ufunc: object, arrays: Sequence[Operand], size: int, out: DeviceArray | None = None
+) -> DeviceArray:
+    """`evaluate`. NumPy's loop has no use here."""
+    return evaluate(program, arrays, out)
+
+
+def assign(target: DeviceArray, source: Operand) -> DeviceArray:
+    """`target[...] = source`, casting and broadcasting, where the two do not overlap."""
+    if source.dtype != target.dtype:
+        return evaluate(cast(source.dtype, target.dtype), [source], target)
+    return evaluate(Program((SIGNED.get(source.itemsize, source.dtype),)), [source], target)
+
+
+def copy(x: DeviceArray, dtype: DType | None = None) -> DeviceArray:
+    """A copy of `x` in C order."""
+    return assign(x.gpu.empty(x.shape, dtype or x.dtype), x)
+
+
+def contiguous(x: DeviceArray, dtype: DType | None = None) -> DeviceArray:
+    """`x` in C order, copied only if it must be."""
+    return x if x.c_contiguous and (dtype is None or dtype == x.dtype) else copy(x, dtype)
+
+
+def full(shape: Shape, value: DeviceArray) -> DeviceArray:
+    return assign(value.gpu.empty(shape, value.dtype), value)
+
+
+def filled(gpu: Gpu, shape: Shape, value: float, dtype: DType) -> DeviceArray:
+    return assign(gpu.empty(shape, dtype), np.array(value, dtype))
+
+
+def concatenate(arrays: Sequence[DeviceArray], axis: int, dtype: DType) -> DeviceArray:
+    shape = list(arrays[0].shape)
+    shape[axis] = sum(a.shape[axis] for a in arrays)
+    out, start = arrays[0].gpu.empty(tuple(shape), dtype), 0
+    for part in arrays:
+        assign(out[(slice(None),) * axis + (slice(start, start := start + part.shape[axis]),)], part)
+    return out
+
+
+_Launches: TypeAlias = list[tuple[Kernel, int, tuple[Any, ...]]]  # with the blocks and leading arguments
+
+
+@tuning.planner
+def _fresh_plan(gpu: Gpu, program: Program, forms: tuple[Form, ...]) -> tuple[Shape, Shape, _Launches]:
+    shape, order = result_layout(layouts_of(forms))
+    strides, axes = shapes.dense_strides(shape, program.dtype.itemsize), order or range(len(shape))
+    shape, strides = tuple(shape[axis] for axis in axes), tuple(strides[axis] for axis in axes)
+    return shape, strides, _plan(gpu, program, (*forms, (shape, strides, 0)))
+
+
+@tuning.planner
+def _plan(gpu: Gpu, program: Program, forms: tuple[Form, ...]) -> _Launches:
+    """The last of `forms` is the result's."""
+    size, kinds = math.prod(forms[-1][0]), (*program.inputs, program.dtype)
+    if not size:
+        return []
+    axes = coalesce(sorted(axes_of(forms[-1][0], layouts_of(forms)), key=lambda axis: -abs(axis.strides[-1])))
+    width, done, launches = 1, 0, []
+    if axes and size >= tuning.small_size:
+        if tiled := transposed.plan(gpu, program, forms, axes):
+            return [tiled]
+        if axes[-1].strides[-1]:
+            width = widest(kinds, forms, axes[-1], axes[:-1])
+    if width > 1 and size >= width and (len(axes) == 1 or axes[-1].size % width == 0):
+        reader = Reader.of(program.inputs, forms, axes[-1], width, vectors_for(width))
+        table = table_for(gpu, [*axes[:-1], in_vectors(axes[-1], width)], len(forms)) if axes[1:] else 0
+        launches.append(_launch(program, reader, table, 0, size // width))
+        done = size - size % width
+    if done < size:
+        reader = Reader.of(program.inputs, forms, None, 1, vectors_for(1))
+        launches.append(_launch(program, reader, table_for(gpu, axes, len(forms)), done, size))
+    return launches
+
+
+def _launch(program: Program, reader: Reader, table: Any, start: int, stop: int) -> tuple[Kernel, int, Any]:
+    blocks = tuning.parts(stop - start, THREADS * reader.vectors)
+    return _elementwise(program, reader, type(table) is int), blocks, (start, stop, table)
+
+
+@kernel_family
+def _elementwise(program: Program, reader: Reader, flat: bool) -> Function:
+    width, count, operands = reader.width, reader.vectors, len(program.inputs) + 1
+
+    def offset(k: int) -> str:
+        if not flat:
+            return f"at[u * {operands} + {k}]"
+        step = reader.bytes(k) if k < operands - 1 else width * program.dtype.itemsize
+        return f"min(first + u * {THREADS}, stop - 1) * {step}"
+
+    elements = [
+        *reader.values(),
+        *program.statements(),
+        f"results[w] = {stored(program.dtype, program.result)}",
+    ]
+    body = [
+        f"first = start + block_index() * {THREADS * count} + thread_index()",
+        f"results = registers(np.{in_memory(program.dtype)}, {width})",
+        f"at = registers(np.int64, {count * operands})",
+        *reader.declarations(),
+        *([] if flat else [f"locate(table, first, {THREADS}, stop - 1, at)"]),
+        *block(f"for u in range({count})", *reader.loads(offset)),
+        *block(
+            f"for u in range({count})",
+            *block(
+                f"if first + u * {THREADS} < stop",
+                *block(f"for w in range({width})", *elements),
+                f"store(out + {offset(operands - 1)}, results, 0, {width})",
+            ),
+        ),
+    ]
+    return generated(
+        f"run(start, stop, table, {reader.parameters}, out)", body, locate=locator(operands, count)
+    )

@@ -1,0 +1,154 @@
+"""Reading, writing and adding at integer indices.
+
+`indices` are arrays that broadcast together and address the axes from `axis` on. A thread moves up to 16
+neighbouring bytes that share a pick. Writes whose order matters go to `ordered_scatter`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from nbtensor._base import dtypes, indexing
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._base.dtypes import SIGNED, DType, int64
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cuda import elementwise, memory, ordered_scatter, scan, search, statistics, tuning
+from nbtensor._kernels.cuda.operands import block, generated
+from nbtensor._kernels.cuda.reduce import reduce
+from nbtensor._kernels.cuda.walk import locator, table_for
+from nbtensor._kernels.layout import Axis, Layouts, axes_of, coalesce
+from nbtensor._kernels.scalar.fold import (
+    extreme_of,
+)
+from nbtensor._kernels.scalar.program import formula
+from nbtensor._runtime.cuda.gpu import Gpu
+from nbtensor._runtime.cuda.intrinsics import (
+    VECTOR_BYTES,
+)
+from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
+from nbtensor._runtime.jit import Function
+
+MOVES = 4  # that a thread has in flight
+
+
+def check(index: DeviceArray, size: int, axis: int, op: str) -> None:
+    """Raise IndexError unless all of `index` fits an axis of `size`. This waits for the GPU."""
+    if not index.size:
+        return
+    distance, every = (
+        formula("select(x < like(x, 0), ~x, x)", (index.dtype,), index.dtype),
+        tuple(range(index.ndim)),
+    )
+    farthest = memory.download(reduce(extreme_of(distance, True), [index], every)).item()
+    if farthest >= size:
+        greatest = memory.download(statistics.extreme(index, every, True)).item()
+        culprit = farthest if greatest == farthest else ~farthest
+        raise IndexError(f"{op}: index {culprit} is out of bounds for axis {axis} with size {size}")
+
+
+def gather(x: DeviceArray, axis: int, indices: Sequence[DeviceArray]) -> DeviceArray:
+    """`x[:, ..., *indices]`, for indices that have been checked."""
+    out = x.gpu.empty(indexing.gathered_shape(x.shape, axis, [index.shape for index in indices]), x.dtype)
+    _move("gather", x, axis, indices, out)
+    return out
+
+
+def added(
+    x: DeviceArray, axis: int, indices: Sequence[DeviceArray], values: DeviceArray, shape: Shape
+) -> DeviceArray:
+    """`x` broadcast to `shape`, with `values` added at checked indices."""
+    out = elementwise.assign(values.gpu.empty(shape, dtypes.computed(x.dtype)), x)
+    scatter(
+        out, axis, indices, values if values.dtype == out.dtype else elementwise.copy(values, out.dtype), True
+    )
+    return elementwise.contiguous(out, x.dtype)
+
+
+def scatter(
+    target: DeviceArray, axis: int, indices: Sequence[DeviceArray], values: DeviceArray, add: bool
+) -> None:
+    """Store or add `values`, which have the target's dtype, at checked indices, as if in the order given."""
+    values = values.broadcast(indexing.gathered_shape(target.shape, axis, [index.shape for index in indices]))
+    picked = range(axis, axis + max(index.ndim for index in indices))
+    if add and target.dtype.kind in "iu" and target.itemsize >= 4:  # exact, so in any order
+        _move("add", target, axis, indices, values)
+    elif not add and not any(values.strides[k] for k in picked):  # every pick stores the same
+        _move("store", target, axis, indices, values)
+    elif values.size:
+        ordered_scatter.scatter(target, axis, indices, values, add)
+
+
+def repeated(counts: DeviceArray) -> DeviceArray:
+    """Each position of the vector `counts`, so many times."""
+    ends = scan.scan(counts, 0, int64, False)
+    total = memory.download(ends[-1]).item() if ends.size else 0
+    return search.searchsorted(ends, memory.arange(total, counts.device), True)
+
+
+def _move(way: str, x: DeviceArray, axis: int, indices: Sequence[DeviceArray], other: DeviceArray) -> None:
+    """Between `x` at the indices and `other`, which has the shape that they pick."""
+    if other.size:
+        layouts = tuple([(a.shape, a.strides) for a in (x, other, *indices)])
+        low = 1 if way == "add" else (x.address | other.address) & VECTOR_BYTES - 1
+        kinds = tuple([index.dtype for index in indices])
+        kernel, blocks, arguments = _plan(x.gpu, way, x.itemsize, kinds, layouts, axis, low)
+        kernel.run(x.gpu, blocks, *arguments, x, other, *indices)
+
+
+@tuning.planner
+def _plan(
+    gpu: Gpu, way: str, size: int, kinds: tuple[DType, ...], layouts: Layouts, axis: int, low: int
+) -> tuple[Kernel, int, tuple[Any, ...]]:
+    (shape, strides), other, *indices = layouts
+    stop = axis + len(indices)
+    after, picked = len(shape) - stop, len(other[0]) - len(shape) + len(indices)
+    unpicked = (
+        (*shape[:axis], *[1] * picked, *shape[stop:]),
+        (*strides[:axis], *[0] * picked, *strides[stop:]),
+    )
+    spread = [((*own, *[1] * after), (*steps, *[0] * after)) for own, steps in indices]
+    axes = coalesce(axes_of(other[0], (unpicked, other, *spread)))
+    if axes and axes[-1].strides == (size, size, *[0] * len(indices)):  # neighbours go together
+        outer = [stride for outer in axes[:-1] for stride in outer.strides[:2]]
+        run = math.gcd(VECTOR_BYTES, low, axes[-1].size * size, *outer, *strides[axis:stop])
+        if run > size:
+            axes[-1], size = Axis(axes[-1].size * size // run, (run, run, *[0] * len(indices))), run
+    count = math.prod(axis.size for axis in axes)
+    arguments = count, table_for(gpu, axes, len(layouts)), *shape[axis:stop], *strides[axis:stop]
+    return _indexed(way, size, kinds), tuning.parts(count, THREADS * MOVES), arguments
+
+
+@kernel_family
+def _indexed(way: str, size: int, kinds: tuple[DType, ...]) -> Function:
+    word, words, numbers = SIGNED[min(size, 8)], max(1, size // 8), range(len(kinds))
+    operands = len(kinds) + 2
+    picked, plain = f"x + at[u * {operands}]", f"other + at[u * {operands} + 1]"
+    source, target = (picked, plain) if way == "gather" else (plain, picked)
+    write = f"store({target}, items, u * {words}, {words})"
+    if way == "add":
+        write = f"increase(pointer({target}, np.{word}), 0, items[u])"
+    body = [
+        f"first = block_index() * {THREADS * MOVES} + thread_index()",
+        f"items, at = registers(np.{word}, {MOVES * words}), registers(np.int64, {MOVES * operands})",
+        f"locate(table, first, {THREADS}, count - 1, at)",
+        *block(
+            f"for u in range({MOVES})",
+            *(
+                line
+                for k in numbers
+                for line in (
+                    f"pick = np.int64(pointer(index{k} + at[u * {operands} + {2 + k}], np.{kinds[k]})[0])",
+                    f"at[u * {operands}] += select(pick < 0, pick + size{k}, pick) * stride{k}",
+                )
+            ),
+        ),
+        *block(f"for u in range({MOVES})", f"load(items, u * {words}, {source}, {words})"),
+        *block(f"for u in range({MOVES})", *block(f"if first + u * {THREADS} < count", write)),
+    ]
+    sizes, strides, indices = (
+        ", ".join(f"{name}{k}" for k in numbers) for name in ("size", "stride", "index")
+    )
+    signature = f"run(count, table, {sizes}, {strides}, x, other, {indices})"
+    return generated(signature, body, locate=locator(operands, MOVES))

@@ -1,0 +1,56 @@
+"""Matrix products. Floats and complex numbers go to cuBLAS, and integers, which it lacks, to a fold."""
+
+from __future__ import annotations
+
+import math
+
+from nbtensor._base import shapes
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._base.dtypes import DType
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cuda import elementwise
+from nbtensor._kernels.cuda.reduce import reduce
+from nbtensor._kernels.layout import axes_of, coalesce
+from nbtensor._kernels.scalar.fold import (
+    accumulator,
+    summing,
+)
+from nbtensor._kernels.scalar.program import formula
+from nbtensor._runtime.cuda.gpu import Matrices
+
+LARGEST = 2**31 - 1  # of cuBLAS's sizes
+
+
+def matmul(a: DeviceArray, b: DeviceArray, dtype: DType) -> DeviceArray:
+    """Of stacks of matrices."""
+    stack = shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2])
+    rows, depth, columns = *a.shape[-2:], b.shape[-1]
+    shape, count = (*stack, rows, columns), math.prod(stack)
+    if not math.prod(shape) * depth:
+        return elementwise.filled(a.gpu, shape, 0, dtype)
+    if dtype.kind in "iub" or max(rows, depth, columns, count) > LARGEST:
+        fold = summing(formula("x * y", (a.dtype, b.dtype), accumulator(dtype), dtype), "x", dtype)
+        factors = a[..., None].broadcast((*stack, rows, depth, columns)), b[..., None, :, :]
+        return reduce(fold, factors, (len(stack) + 1,)).reshape(shape)
+    a, b = (x if x.dtype == dtype else elementwise.copy(x, dtype) for x in (a, b))
+    if b.ndim == 2 and a.c_contiguous and count * rows <= LARGEST:  # one large product is quicker than many
+        a, stack, rows, count = a.reshape((count * rows, depth)), (), count * rows, 1
+    out = a.gpu.empty((count, rows, columns), dtype)
+    a.gpu.multiply(_matrices(a, stack, depth), _matrices(b, stack, depth), out)
+    return out.reshape(shape)
+
+
+def _matrices(x: DeviceArray, stack: Shape, depth: int) -> Matrices:
+    """`x` over `stack`, copied only if cuBLAS cannot read it as it lies."""
+    rows, columns = x.shape[-2:]
+    down, across = (stride // x.itemsize for stride in x.strides[-2:])
+    if (across == 1 or columns == 1) and (rows == 1 or columns <= down <= LARGEST):
+        transposed, pitch = False, down if rows > 1 else columns
+    elif (down == 1 or rows == 1) and (columns == 1 or rows <= across <= LARGEST):
+        transposed, pitch = True, across if columns > 1 else rows
+    else:
+        return _matrices(elementwise.copy(x), stack, depth)
+    steps = coalesce(axes_of(stack, ((x.shape[:-2], x.strides[:-2]),)))
+    if len(steps) > 1 or (steps and steps[0].strides[0] < 0):
+        return _matrices(elementwise.copy(x.broadcast((*stack, rows, columns))), stack, depth)
+    return Matrices(x, transposed, pitch, steps[0].strides[0] // x.itemsize if steps else 0, depth)

@@ -1,0 +1,186 @@
+"""How a generated kernel gets its inputs into registers.
+
+Each thread issues all its loads before it uses one, in vectors of up to 16 bytes where the layout allows.
+Loads past the end repeat the last element, so that no branch comes between them.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._base.dtypes import Array, DType
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cuda import trigonometric
+from nbtensor._kernels.layout import Axis, Layouts
+from nbtensor._kernels.scalar.program import Program, define, in_memory, loaded, stored
+from nbtensor._runtime.cuda import intrinsics
+from nbtensor._runtime.cuda.gpu import Gpu
+from nbtensor._runtime.cuda.intrinsics import (
+    VECTOR_BYTES,
+)
+from nbtensor._runtime.jit import Function, jitable
+
+# An operand is read by vectors, or as one element that serves a whole vector, or is a kernel argument.
+DENSE, REPEATED, CONSTANT = "dense", "repeated", "constant"
+MOST_LANES = 8  # of a vector; more would unroll long expressions too far
+
+Operand: TypeAlias = "DeviceArray | Array"  # an array on the host is a 0-d constant
+Form: TypeAlias = tuple[
+    Shape, Shape, int | None
+]  # shape, strides, and the address's lowest bits if it has one
+
+
+class Constant(DeviceArray):
+    """A 0-d array that stays on the host, as `value`, until something needs its address."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, gpu: Gpu, value: Array) -> None:
+        self.gpu, self.dtype, self.shape, self.strides, self.size, self.writeable = (
+            gpu,
+            value.dtype,
+            (),
+            (),
+            1,
+            True,
+        )
+        self.value: Array | None = value
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("address", "owner"):
+            raise AttributeError(name)
+        if (value := self.value) is not None:
+            memory = self.gpu.upload(value)
+            self.owner, self.address, self.value = memory.owner, memory.address, None
+        return getattr(self, name)
+
+
+def gathered(arrays: Sequence[Any], gpu: Gpu) -> tuple[tuple[Form, ...], list[Any]]:
+    """What a plan depends on, and the kernel's arguments. A real constant is passed as its bits."""
+    forms: list[Form] = []
+    words: list[Any] = []
+    for x in arrays:
+        if type(x) is not DeviceArray:
+            value = x.value if type(x) is Constant else x
+            if value is not None and value.dtype.kind != "c":
+                forms.append(((), (), None))
+                words.append(int.from_bytes(value.tobytes(), "little", signed=True))
+                continue
+            x = x if type(x) is Constant else gpu.upload(x)
+        forms.append((x.shape, x.strides, x.address & VECTOR_BYTES - 1))
+        words.append(x)
+    return tuple(forms), words
+
+
+def bits_of(parameter: float) -> int:
+    return struct.unpack("q", struct.pack("d", parameter))[0]
+
+
+def layouts_of(forms: Sequence[Form]) -> Layouts:
+    return tuple((shape, strides) for shape, strides, _ in forms)
+
+
+def widest(kinds: Sequence[DType], forms: Sequence[Form], inner: Axis, others: Sequence[Axis]) -> int:
+    """The elements in a vector along `inner`, or 1 if the layout allows none. Its size is not looked at."""
+    arrays = [(k, kinds[k].itemsize, low) for k, (_, _, low) in enumerate(forms) if low is not None]
+    width = min(MOST_LANES, VECTOR_BYTES // max(size for _, size, _ in arrays))
+    for k, size, low in arrays:
+        aligned = not any(step % (width * size) for step in (low, *(axis.strides[k] for axis in others)))
+        if inner.strides[k] and not (inner.strides[k] == size and aligned):
+            return 1
+    return width
+
+
+def in_vectors(axis: Axis, width: int) -> Axis:
+    return axis._replace(size=axis.size // width, strides=tuple(stride * width for stride in axis.strides))
+
+
+class Reader(NamedTuple):
+    """Source for the inputs a0, a1 and so on, of which a thread holds so many `vectors` of `width` elements.
+
+    The source numbers the vectors by `u`, and the elements of each by `w`.
+    """
+
+    kinds: tuple[DType, ...]
+    modes: tuple[str, ...]
+    width: int
+    vectors: int
+
+    @staticmethod
+    def of(
+        kinds: Sequence[DType], forms: Sequence[Form], inner: Axis | None, width: int, vectors: int
+    ) -> Reader:
+        modes = tuple(
+            CONSTANT
+            if low is None
+            else DENSE
+            if width == 1 or inner is None or inner.strides[k]
+            else REPEATED
+            for k, (_, _, low) in enumerate(forms[: len(kinds)])
+        )
+        return Reader(tuple(kinds), modes, width, vectors)
+
+    @property
+    def parameters(self) -> str:
+        return ", ".join(f"a{k}" for k in range(len(self.kinds)))
+
+    def declarations(self) -> list[str]:
+        return [
+            f"c{k} = from_bits(np.{in_memory(kind)}(0), a{k})"
+            if self.modes[k] == CONSTANT
+            else f"r{k} = registers(np.{in_memory(kind)}, {self.vectors * self._lanes(k)})"
+            for k, kind in enumerate(self.kinds)
+        ]
+
+    def loads(self, offset: Callable[[int], str]) -> list[str]:
+        """`offset(k)` is source for where vector `u` of input `k` is, in bytes."""
+        return [
+            f"load(r{k}, u * {self._lanes(k)}, a{k} + {offset(k)}, {self._lanes(k)})"
+            for k, mode in enumerate(self.modes)
+            if mode != CONSTANT
+        ]
+
+    def bytes(self, k: int) -> int:
+        """From one vector of a contiguous input to the next."""
+        return self.width * self.kinds[k].itemsize * (self.modes[k] == DENSE)
+
+    def value(self, k: int) -> str:
+        elements = {DENSE: f"r{k}[u * {self.width} + w]", REPEATED: f"r{k}[u]", CONSTANT: f"c{k}"}
+        return loaded(self.kinds[k], elements[self.modes[k]])
+
+    def values(self) -> list[str]:
+        """Lines that set a program's inputs."""
+        return [f"v{k} = {self.value(k)}" for k in range(len(self.kinds))]
+
+    def _lanes(self, k: int) -> int:
+        return self.width if self.modes[k] == DENSE else 1
+
+
+def vectors_for(width: int) -> int:
+    """How many a thread takes at a time: enough bytes in flight to fill the memory's bandwidth."""
+    return 2 if width == MOST_LANES else 4
+
+
+def block(head: str, *lines: str) -> list[str]:
+    """Source for a compound statement."""
+    return [f"{head}:", *(f"    {line}" for line in lines or ["pass"])]
+
+
+def generated(signature: str, body: Sequence[str], **names: Any) -> Function:
+    """`define`, with the GPU's intrinsics, and its versions of some maths."""
+    return define(signature, body, **vars(intrinsics) | trigonometric.FUNCTIONS | names)
+
+
+@functools.cache
+def scalar_function(program: Program) -> Function:
+    """`program` of one input, from what is in memory to what goes there."""
+    body = [f"v0 = {loaded(program.inputs[0], 'element')}", *program.statements()]
+    return jitable(generated("convert(element)", [*body, f"return {stored(program.dtype, program.result)}"]))
+
+
+def unsupported(what: str) -> NoReturn:
+    raise NotImplementedError(f"{what} has no CUDA kernel; move the tensor with .to('cpu') for this step")

@@ -1,0 +1,168 @@
+"""Storing and adding at indices that may repeat, with the same result on every run.
+
+A stable sort brings the picks of each place together, in the order given. The last of them stores, or the
+first adds them all up. Whole chunks of a long run are summed beforehand, so a busy place holds none up.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base import shapes
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._base.dtypes import SIGNED, DType, int32, int64
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cuda import elementwise, sort, tuning
+from nbtensor._kernels.cuda.walk import locator, table_for
+from nbtensor._kernels.layout import axes_of, coalesce, reach
+from nbtensor._kernels.scalar.program import formula
+from nbtensor._runtime.cuda.intrinsics import (
+    block_index,
+    registers,
+    thread_index,
+)
+from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
+from nbtensor._runtime.intrinsics import (
+    pointer,
+)
+from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
+
+CHUNK = 256  # picks; a run no longer than this is added one by one, as on the CPU
+
+
+def scatter(
+    target: DeviceArray, axis: int, indices: Sequence[DeviceArray], values: DeviceArray, add: bool
+) -> None:
+    """`values` have the shape that the indices pick, and are not empty."""
+    gpu, stop, picked = (
+        target.gpu,
+        axis + len(indices),
+        shapes.broadcast("index", *(i.shape for i in indices)),
+    )
+    count, before, after = math.prod(picked), target.shape[:axis], target.shape[stop:]
+    keys, order, lowest, unit = _sorted_places(target.shape[axis:stop], target.strides[axis:stop], indices)
+    try:
+        values = values.reshape((*before, count, *after))
+    except ValueError:
+        values = elementwise.copy(values).reshape((*before, count, *after))
+    rest = values.size // count
+
+    def table(picks: int) -> DeviceArray:
+        """For the target and the values, a counter of the picks, and one of the other axes."""
+        others, line = (*before, 1, *after), (*[1] * len(before), picks, *[1] * len(after))
+        layouts = (
+            (others, (*target.strides[:axis], 0, *target.strides[stop:])),
+            (others, values.strides),
+            (line, (1,) * len(line)),
+            (others, shapes.dense_strides(others)),
+        )
+        return table_for(gpu, coalesce(axes_of((*before, picks, *after), layouts)), 4)
+
+    chunks, kind = count // CHUNK * add, target.dtype if add else SIGNED.get(target.itemsize, target.dtype)
+    sums = gpu.empty((chunks, rest), kind)
+    common = keys, order, values, values.strides[axis], sums, rest
+    if chunks:
+        _chunk_sums(kind, keys.dtype).run(
+            gpu, tuning.parts(sums.size, THREADS), sums.size, table(chunks), *common
+        )
+    place = target.address + lowest, unit, count
+    _write(kind, keys.dtype, add).run(
+        gpu, tuning.parts(values.size, THREADS), values.size, table(count), *common, *place
+    )
+
+
+def _sorted_places(
+    sizes: Shape, strides: Shape, indices: Sequence[DeviceArray]
+) -> tuple[DeviceArray, DeviceArray, int, int]:
+    """Keys in rising order and the picks that gave them. A key's place is `lowest + key * unit` bytes on."""
+    (lowest, highest), unit = reach(sizes, strides), math.gcd(*strides) or 1
+    bits = ((highest - lowest) // unit).bit_length()
+    key = int32 if bits < 32 else int64
+    keys: Any = np.array(-lowest // unit, key)
+    for index, size, stride in sorted(
+        zip(indices, sizes, strides, strict=True), key=lambda term: term[0].size
+    ):
+        program = formula("x + select(y < 0, y + z, y) * w", (key, index.dtype, int64, int64), key, int64)
+        keys = elementwise.evaluate(program, [keys, index, np.array(size), np.array(stride // unit)])
+    return *sort.with_order(elementwise.contiguous(keys).reshape(-1), bits), lowest, unit
+
+
+_locate = locator(4, 1)
+
+
+@functools.cache
+def _adder(kind: DType) -> Function:
+    item = kind.type
+
+    @jitable
+    def added(total: Scalar, order: int, source: int, stride: int, start: int, stop: int) -> Scalar:
+        for j in range(start, stop):
+            total = item(total + pointer(source + pointer(order, np.int64)[j] * stride, item)[0])
+        return total
+
+    return added
+
+
+@kernel_family
+def _chunk_sums(kind: DType, key: DType) -> Function:
+    item, key_type, added = kind.type, key.type, _adder(kind)
+
+    def run(
+        size: int, table: int, keys: int, order: int, values: int, stride: int, sums: int, rest: int
+    ) -> None:
+        i, at = block_index() * THREADS + thread_index(), registers(np.int64, 4)
+        _locate(table, i, 0, size - 1, at)
+        first, places = at[2] * CHUNK, pointer(keys, key_type)
+        if i < size and places[first] == places[first + CHUNK - 1]:
+            pointer(sums, item)[at[2] * rest + at[3]] = added(
+                item(0), order, values + at[1], stride, first, first + CHUNK
+            )
+
+    return run
+
+
+@jitable
+def _end_of_run(places: Pointer, start: int, count: int) -> int:
+    """By steps that double, and then halve."""
+    last, step = start, 1
+    while last + step < count and places[last + step] == places[start]:
+        last, step = last + step, 2 * step
+    while step > 1:
+        step >>= 1
+        if last + step < count and places[last + step] == places[start]:
+            last += step
+    return last + 1
+
+
+@kernel_family
+def _write(kind: DType, key: DType, add: bool) -> Function:
+    item, key_type, added = kind.type, key.type, _adder(kind)
+
+    def run(
+        size: int, table: int, keys: int, order: int, values: int, stride: int, sums: int, rest: int,
+        target: int, unit: int, count: int,
+    ) -> None:  # fmt: skip
+        i, at = block_index() * THREADS + thread_index(), registers(np.int64, 4)
+        _locate(table, i, 0, size - 1, at)
+        j, places, source = at[2], pointer(keys, key_type), values + at[1]
+        neighbour = j - 1 if add else j + 1
+        if i >= size or (0 <= neighbour < count and places[neighbour] == places[j]):
+            return
+        place = pointer(target + at[0] + places[j] * unit, item)
+        if not add:
+            place[0] = pointer(source + pointer(order, np.int64)[j] * stride, item)[0]
+            return
+        total, end = place[0], _end_of_run(places, j, count)
+        if end - j > CHUNK:
+            total = added(total, order, source, stride, j, j + CHUNK - 1 & -CHUNK)
+            for chunk in range((j + CHUNK - 1) // CHUNK, end // CHUNK):
+                total = item(total + pointer(sums, item)[chunk * rest + at[3]])
+            j = end & -CHUNK
+        place[0] = added(total, order, source, stride, j, end)
+
+    return run

@@ -1,0 +1,101 @@
+"""What sorting and selection share: keys from the bits of a value, and ranking a tile by one byte of them.
+
+Values move as they are, and their keys are made afresh each time, so zeros and NaNs keep their bits.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from nbtensor._base.dtypes import SIGNED, DType
+from nbtensor._kernels.cuda.team import BLOCK_BITS, WARP_BITS, counted
+from nbtensor._runtime.cuda.intrinsics import (
+    WARP,
+    ballot,
+    barrier,
+    count_bits,
+    increase,
+    shuffle,
+    thread_index,
+)
+from nbtensor._runtime.cuda.kernel import THREADS
+from nbtensor._runtime.intrinsics import (
+    advance,
+    bit_width,
+    like,
+    select,
+)
+from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
+
+DIGITS = THREADS  # the values of a byte, one for each thread
+WARPS = THREADS // WARP
+
+
+@functools.cache
+def key_function(dtype: DType) -> Function:
+    """`key(bits, flip)`: a signed integer of the width of `dtype` that sorts as `sort_key` does."""
+    lowest, kind = -(1 << 8 * dtype.itemsize - 1), ord(dtype.kind)
+    floating, unsigned, boolean = kind in b"fV", kind in b"u", kind in b"b"
+    infinity = int(np.array(np.inf, dtype).view(SIGNED[dtype.itemsize])) if floating else 0
+
+    @jitable
+    def key(bits: Scalar, flip: int) -> Scalar:
+        if floating:
+            size = like(bits, bits & ~lowest)
+            signed = like(bits, select(bits < 0, like(bits, -size), size) ^ flip)
+            return select(size > infinity, like(bits, ~lowest), signed)
+        return like(bits, (np.int64(bits != 0) if boolean else bits ^ lowest * unsigned) ^ flip)
+
+    return key
+
+
+@jitable
+def digit_of(key: Scalar, shift: int) -> Scalar:
+    return np.int32((key ^ -1 << bit_width(key) - 1) >> shift & DIGITS - 1)
+
+
+@jitable
+def first_item(items: int) -> int:
+    """A warp holds a stretch of the tile, in which this thread has every 32nd element from this one on."""
+    return (thread_index() >> WARP_BITS) * items * WARP + (thread_index() & WARP - 1)
+
+
+@functools.cache
+def ranker(items: int) -> Function:
+    @jitable
+    def rank(digits: Pointer, counts: Pointer, scratch: Pointer) -> tuple[Scalar, Scalar]:
+        """Replace each of a thread's `digits` by its place in the tile, were that sorted by them stably.
+
+        Eight votes show a lane which others have its digit, and the first of them counts for all. Thread
+        `d` gets back how many have the digit `d`, and where they start.
+        """
+        thread = thread_index()
+        own, lower = advance(counts, (thread >> WARP_BITS) * DIGITS), np.int32((1 << (thread & WARP - 1)) - 1)
+        barrier()
+        for warp in range(WARPS):
+            counts[warp * DIGITS + thread] = 0
+        barrier()
+        for u in range(items):
+            digit, peers, earlier = digits[u], np.int32(-1), np.int32(0)
+            for bit in range(8):
+                one = digit & 1 << bit != 0
+                peers = np.int32(peers & (ballot(one) ^ select(one, np.int32(0), -1)))
+            ahead = count_bits(peers & lower)
+            if ahead == 0:
+                earlier = increase(own, digit, count_bits(peers))
+            digits[u] = shuffle(earlier, count_bits(~peers & peers - 1)) + ahead << 8 | digit
+        barrier()
+        count = np.int32(0)
+        for warp in range(WARPS):
+            count = np.int32(count + counts[warp * DIGITS + thread])
+        start = place = counted(count, BLOCK_BITS, scratch)[1]
+        for warp in range(WARPS):
+            counts[warp * DIGITS + thread], place = place, np.int32(place + counts[warp * DIGITS + thread])
+        barrier()
+        for u in range(items):
+            digits[u] = own[digits[u] & DIGITS - 1] + (digits[u] >> 8)
+        return count, start
+
+    return rank

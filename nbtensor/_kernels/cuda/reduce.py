@@ -1,0 +1,165 @@
+"""Any fold over any axes of broadcast arrays.
+
+Neighbouring threads read neighbouring memory, whether that is along a total or across totals. When totals are
+too few to fill the card, each is cut into segments, whose parts a second launch folds.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from nbtensor._base import shapes
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._base.dtypes import int64
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cuda import team, tuning
+from nbtensor._kernels.cuda.operands import (
+    Form,
+    Reader,
+    bits_of,
+    block,
+    gathered,
+    generated,
+    in_vectors,
+    layouts_of,
+    vectors_for,
+    widest,
+)
+from nbtensor._kernels.cuda.walk import locator, table_for
+from nbtensor._kernels.layout import Axis, axes_of, coalesce
+from nbtensor._kernels.scalar.fold import (
+    Fold,
+)
+from nbtensor._kernels.scalar.program import Program, in_memory, stored
+from nbtensor._runtime.cuda.gpu import Gpu
+from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
+from nbtensor._runtime.jit import Function
+
+
+def reduce(fold: Fold, arrays: Sequence[Any], axes: Shape, parameter: float = 0.0) -> DeviceArray:
+    """Fold `arrays`, which broadcast to the first, over `axes`. Those stay, as size 1."""
+    gpu, shape = arrays[0].gpu, shapes.collapsed(arrays[0].shape, axes)
+    out = gpu.empty(shape, int64 if fold.finish is None else fold.finish.dtype)
+    if not out.size:
+        return out
+    inputs, merging = [arrays[0].view() if not shape else arrays[0], *arrays[1:]], False
+    while True:
+        forms, words = gathered(inputs, gpu)
+        kernel, blocks, segments, arguments = _plan(gpu, fold, forms, axes, merging)
+        if segments == 1:
+            kernel.run(gpu, blocks, *arguments, bits_of(parameter), *words, out, 0)
+            return out
+        totals = team.totals_for(fold.combine, fold.terms.dtype)
+        parts = gpu.empty((segments, out.size), totals.dtype)
+        tags = gpu.empty(parts.shape, int64) if totals.tagged else parts
+        kernel.run(gpu, blocks, *arguments, 0, *words, parts, tags)
+        inputs, axes, merging = [tags, parts] if totals.tagged else [parts], (0,), True
+        fold = fold._replace(terms=Program(tuple(x.dtype for x in inputs)))
+
+
+@tuning.planner
+def _plan(
+    gpu: Gpu, fold: Fold, forms: tuple[Form, ...], reduced: Shape, merging: bool
+) -> tuple[Kernel, int, int, tuple[Any, ...]]:
+    """One more operand follows the inputs: the number of the result."""
+    shape, kinds = forms[0][0], fold.terms.inputs
+    kept_shape, unit = shapes.collapsed(shape, reduced), Axis(1, (0,) * (len(forms) + 1))
+    axes = axes_of(shape, (*layouts_of(forms), (kept_shape, shapes.dense_strides(kept_shape))), reduced)
+    by_stride = sorted(axes, key=lambda axis: -abs(axis.strides[0]))
+    kept = coalesce([axis for axis in by_stride if not axis.reduced]) or [unit]
+    folded = coalesce([axis for axis in (axes if fold.finish is None else by_stride) if axis.reduced]) or [
+        unit
+    ]
+    across = 0 < abs(kept[-1].strides[0]) < (abs(folded[-1].strides[0]) or math.inf)
+    along, width, large = kept if across else folded, 1, math.prod(shape) >= max(1, tuning.small_size)
+    inner, count = along[-1], math.prod(axis.size for axis in folded)
+    if large and not merging:
+        width = widest(kinds, forms, inner, [axis for axis in kept + folded if axis is not inner])
+        width = 1 if inner.size % width else width
+    along[-1] = in_vectors(inner, width)
+    results, length = (math.prod(axis.size for axis in group) for group in (kept, folded))
+    reader = Reader.of(kinds, forms, inner, width, vectors_for(width) if width > 1 or not large else 8)
+    cut = team.split(results, length, across, reader.vectors, count)
+    kernel = _reduce(fold, reader, across and width > 1, large and len(folded) == 1, merging)
+    tables = (table_for(gpu, group, len(forms) + 1) for group in (kept, folded))
+    sizes = results, length, math.prod(kept_shape), inner.strides[-1]
+    return kernel, cut.groups * cut.segments, cut.segments, (*cut, *sizes, *tables)
+
+
+@kernel_family
+def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool) -> Function:
+    """With `across`, each element of a vector has its own total. With `even`, one stride leads along it."""
+    totals, operands = team.totals_for(fold.combine, fold.terms.dtype), len(reader.kinds) + 1
+    own, slot = (reader.width, "w") if across else (1, "0")
+    tag = "j" if across else f"j * {reader.width} + w"
+    tag = "v0" if merging and totals.tagged else tag if fold.finish is None else "np.int64(0)"
+
+    def offset(k: int) -> str:
+        return f"base[{k}] + " + (f"min(j, stop - 1) * step{k}" if even else f"at[u * {operands} + {k}]")
+
+    def over_vectors(*lines: str) -> list[str]:
+        return block(f"for u in range({reader.vectors})", "j = first + u * lanes", *lines)
+
+    if fold.finish is None:
+        finish = ["pointer(out, np.int64)[place] = tag"]
+    else:
+        kind = fold.finish.dtype
+        finish = [
+            f"v0, v1 = np.{fold.finish.inputs[0]}(value_of(total, tag)), from_bits(0.0, parameter)",
+            *fold.finish.statements(),
+            f"pointer(out, np.{in_memory(kind)})[place] = {stored(kind, fold.finish.result)}",
+        ]
+    term = f"select(j < stop, np.{totals.dtype}({fold.terms.result}), START)"
+    body = [
+        f"values, tags = registers(np.{totals.dtype}, {own}), registers(np.int64, {own})",
+        f"team_values, team_tags = shared(np.{totals.dtype}, {THREADS}), shared(np.int64, {THREADS})",
+        f"base, at = registers(np.int64, {operands}), registers(np.int64, {reader.vectors * operands})",
+        *reader.declarations(),
+        "result, segment, rank = seat(low, high, groups)",
+        "locate_result(kept, result, 0, results - 1, base)",
+        *(f"step{k} = pointer(folded, np.int64)[{1 + k}]" for k in range(operands - 1) if even),
+        *block(f"for w in range({own})", f"values[w], tags[w] = START, {totals.first_tag}"),
+        "lanes, first, stop = 1 << high - low, segment * span + rank, min(length, segment * span + span)",
+        *block(
+            "while first < stop",
+            *([] if even else ["locate(folded, first, lanes, stop - 1, at)"]),
+            *over_vectors(*reader.loads(offset)),
+            *over_vectors(
+                *block(
+                    f"for w in range({reader.width})",
+                    *reader.values(),
+                    *fold.terms.statements(),
+                    f"term, tag = {term}, select(j < stop, {tag}, {totals.first_tag})",
+                    f"values[{slot}], tags[{slot}] = merge(values[{slot}], tags[{slot}], term, tag)",
+                )
+            ),
+            f"first += {reader.vectors} * lanes",
+        ),
+        *block(
+            f"for turn in range({own})",
+            "total, tag, _, _ = join(values[0], tags[0], low, high, team_values, team_tags)",
+            *block(f"for w in range({own - 1})", "values[w], tags[w] = values[w + 1], tags[w + 1]"),
+            f"place = segment * size + base[{operands - 1}] + turn * spacing",
+            *block("if (rank > 0) | (result >= results)", "continue"),
+            *block(
+                "if segments > 1",
+                f"pointer(out, np.{totals.dtype})[place] = total",
+                *["pointer(out_tags, np.int64)[place] = tag"] * totals.tagged,
+            ),
+            *block("else", *finish),
+        ),
+    ]
+    sizes = "low, high, groups, segments, span, results, length, size, spacing"
+    return generated(
+        f"run({sizes}, kept, folded, parameter, {reader.parameters}, out, out_tags)",
+        body,
+        START=totals.start,
+        merge=totals.merge,
+        join=totals.join,
+        value_of=totals.value,
+        seat=team.seat,
+        locate=locator(operands, reader.vectors),
+        locate_result=locator(operands, 1),
+    )

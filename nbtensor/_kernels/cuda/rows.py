@@ -1,0 +1,186 @@
+"""Work of several stages over each row, such as softmax: folds whose results feed later ones.
+
+A team holds a contiguous row in its registers through all the stages, so it crosses memory once. A longer
+row is read again at each stage, mostly from cache. Every other layout takes a launch for each stage.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from nbtensor._base import shapes
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._base.dtypes import DType
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cuda import elementwise, team, tuning
+from nbtensor._kernels.cuda.operands import (
+    Form,
+    Reader,
+    bits_of,
+    block,
+    gathered,
+    generated,
+    layouts_of,
+    widest,
+)
+from nbtensor._kernels.cuda.reduce import reduce
+from nbtensor._kernels.layout import axes_of, coalesce
+from nbtensor._kernels.scalar.fold import (
+    Fold,
+)
+from nbtensor._kernels.scalar.program import Program, in_memory, stored
+from nbtensor._runtime.cuda.gpu import MAX_THREADS
+from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
+from nbtensor._runtime.jit import Function
+
+HELD = 16  # elements of each input in a thread
+FEWEST_LONG_ROWS = 64  # fewer than this, at one block each, would leave the card idle
+
+
+class Stage(NamedTuple):
+    """`work` on `operands`, which count through the arrays and then the results of the earlier stages.
+
+    A program here takes constants and results only, so it too gives one value for each row.
+    """
+
+    work: Fold | Program
+    operands: tuple[int, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.work.dtype if isinstance(self.work, Program) else self.work.finish.dtype  # type: ignore[union-attr]
+
+
+class Recipe(NamedTuple):
+    """The operands numbered in `kept` are returned. `last` is a program over every element."""
+
+    stages: tuple[Stage, ...]
+    last: Stage | None = None
+    kept: tuple[int, ...] = ()
+
+
+def run(
+    recipe: Recipe,
+    arrays: Sequence[Any],
+    axes: Shape,
+    out: DeviceArray | None = None,
+    parameters: Sequence[float] = (),
+) -> list[DeviceArray]:
+    """Over `axes` of constants and arrays of one shape, of which `out` may be one.
+
+    `parameters` are those of the first stages' folds.
+    """
+    gpu, given = arrays[0].gpu, [*parameters, *[0.0] * (len(recipe.stages) - len(parameters))]
+    forms, words = gathered([*arrays, arrays[0] if out is None else out], gpu)
+    kinds = (*(x.dtype for x in arrays), arrays[0].dtype if out is None else out.dtype)
+    if plan := _plan(recipe, kinds, forms, axes):
+        kernel, blocks, threads, sizes = plan
+        shape = shapes.collapsed(arrays[0].shape, axes)
+        kept = [gpu.empty(shape, recipe.stages[k - len(arrays)].dtype) for k in recipe.kept]
+        kernel.run(gpu, blocks, *sizes, *map(bits_of, given), *words, *kept, threads=threads)
+        return kept
+    values = list(arrays)
+    for (work, operands), parameter in zip(recipe.stages, given, strict=True):
+        inputs = [values[k] for k in operands]
+        values.append(
+            reduce(work, inputs, axes, parameter)
+            if isinstance(work, Fold)
+            else elementwise.evaluate(work, inputs)
+        )
+    if recipe.last is not None:
+        assert isinstance(recipe.last.work, Program)
+        elementwise.evaluate(recipe.last.work, [values[k] for k in recipe.last.operands], out)
+    return [values[k] for k in recipe.kept]
+
+
+@tuning.planner
+def _plan(
+    recipe: Recipe, kinds: tuple[DType, ...], forms: tuple[Form, ...], reduced: Shape
+) -> tuple[Kernel, int, int, tuple[int, ...]] | None:
+    """None unless each row is contiguous, and follows the one before."""
+    shape = forms[0][0]
+    axes = coalesce(axes_of(shape, layouts_of(forms), reduced))
+    if 0 in shape or [axis.reduced for axis in axes] not in ([True], [False, True]):
+        return None
+    dense = tuple(0 if form[2] is None else kind.itemsize for kind, form in zip(kinds, forms, strict=True))
+    rows, length = math.prod(shape) // axes[-1].size, axes[-1].size
+    if axes[-1].strides != dense or (rows > 1 and axes[0].strides != tuple(length * size for size in dense)):
+        return None
+    held = length <= HELD * MAX_THREADS
+    if not held and rows < FEWEST_LONG_ROWS:
+        return None
+    width = widest(kinds, forms, axes[-1], axes[:-1]) if rows * length >= tuning.small_size else 1
+    width = 1 if length % width else width
+    bits = tuning.bits_for(min(tuning.parts(length, HELD), MAX_THREADS))
+    threads, reader = max(THREADS, 1 << bits), Reader.of(kinds[:-1], forms, None, width, HELD // width)
+    kernel = _rows(recipe, reader, held, threads)
+    return kernel, tuning.parts(rows, threads >> bits), threads, (rows, length // width, bits)
+
+
+@kernel_family
+def _rows(recipe: Recipe, reader: Reader, held: bool, threads: int) -> Function:
+    inputs, width = len(reader.kinds), reader.width
+    names: dict[str, Any] = {}
+
+    def computed(program: Program, operands: Sequence[int]) -> list[str]:
+        sources = [reader.value(k) if k < inputs else f"s{k}" for k in operands]
+        return [*(f"v{k} = {source}" for k, source in enumerate(sources)), *program.statements()]
+
+    def over_vectors(*lines: str) -> list[str]:
+        return block(f"for u in range({reader.vectors})", "j = first + (u << bits)", *lines)
+
+    loads = over_vectors(*reader.loads(lambda k: f"(start + min(j, length - 1)) * {reader.bytes(k)}"))
+
+    def over_row(*lines: str) -> list[str]:
+        if held:
+            return over_vectors(*lines)
+        advanced = f"first += {reader.vectors} << bits"
+        return ["first = rank", *block("while first < length", *loads, *over_vectors(*lines), advanced)]
+
+    body = [
+        "rank = first = thread_index() & (1 << bits) - 1",
+        f"row = block_index() * ({threads} >> bits) + (thread_index() >> bits)",
+        "start, tag = min(row, rows - 1) * length, np.int64(0)",
+        *reader.declarations(),
+        *(loads if held else []),
+    ]
+    for k, (work, operands) in enumerate(recipe.stages, inputs):
+        if isinstance(work, Fold):
+            totals = team.totals_for(work.combine, work.terms.dtype)
+            assert work.finish is not None and not totals.tagged
+            names |= {f"START{k}": totals.start, f"merge{k}": totals.merge, f"join{k}": totals.join}
+            term = f"select(j < length, np.{totals.dtype}({work.terms.result}), START{k})"
+            merged = f"total{k}, _ = merge{k}(total{k}, tag, {term}, tag)"
+            body += [
+                f"total{k}, scratch{k} = START{k}, shared(np.{totals.dtype}, {threads})",
+                *over_row(*block(f"for w in range({width})", *computed(work.terms, operands), merged)),
+                f"total{k} = join{k}(total{k}, tag, tag, bits, scratch{k}, scratch{k})[0]",
+                f"v0, v1 = np.{work.finish.inputs[0]}(total{k}), from_bits(0.0, parameter{k})",
+                *work.finish.statements(),
+                f"s{k} = {work.finish.result}",
+            ]
+        else:
+            body += [*computed(work, operands), f"s{k} = {work.result}"]
+        if k in recipe.kept:
+            kind = recipe.stages[k - inputs].dtype
+            place = f"pointer(kept{k}, np.{in_memory(kind)})[row]"
+            body += block("if (rank == 0) & (row < rows)", f"{place} = {stored(kind, f's{k}')}")
+    if recipe.last is not None:
+        last, operands = recipe.last
+        assert isinstance(last, Program)
+        elements = *computed(last, operands), f"results[w] = {stored(last.dtype, last.result)}"
+        body += [
+            f"results = registers(np.{in_memory(last.dtype)}, {width})",
+            *over_row(
+                *block(
+                    "if (j < length) & (row < rows)",
+                    *block(f"for w in range({width})", *elements),
+                    f"store(out + (start + j) * {width * last.dtype.itemsize}, results, 0, {width})",
+                )
+            ),
+        ]
+    parameters = [f"parameter{k}" for k in range(inputs, inputs + len(recipe.stages))]
+    arguments = ", ".join([*parameters, reader.parameters, "out", *(f"kept{k}" for k in recipe.kept)])
+    return generated(f"run(rows, length, bits, {arguments})", body, **names)

@@ -1,0 +1,76 @@
+"""softmax, log_softmax and logsumexp, of float arrays. Halves are computed as float32."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._base.dtypes import DType, float64
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cuda import elementwise, rows
+from nbtensor._kernels.cuda.rows import Recipe, Stage
+from nbtensor._kernels.scalar.fold import (
+    extreme_of,
+    summing,
+)
+from nbtensor._kernels.scalar.program import formula
+
+
+def softmax(x: DeviceArray, axes: Shape, logarithm: bool) -> DeviceArray:
+    """With `logarithm`, log_softmax."""
+    out = x.gpu.empty(x.shape, x.dtype)
+    rows.run(_softmax(x.dtype, logarithm), [x], axes, out)
+    return out
+
+
+def softmax_gradient(grad: DeviceArray, out: DeviceArray, axes: Shape, in_place: bool) -> DeviceArray:
+    """`out * (grad - sum(grad * out))`, in which a zero `out` silences an infinite `grad`."""
+    result = grad if in_place else out.gpu.empty(out.shape, out.dtype)
+    rows.run(_gradient(out.dtype), [out, grad], axes, result)
+    return result
+
+
+def logsumexp(x: DeviceArray, axes: Shape) -> DeviceArray:
+    if not x.size:
+        return elementwise.filled(x.gpu, shapes.collapsed(x.shape, axes), -np.inf, x.dtype)
+    return rows.run(_logsumexp(x.dtype), [x], axes)[0]
+
+
+def _peak_and_sum(source: DType, finish: str, dtype: DType) -> tuple[Stage, Stage]:
+    number = dtypes.computed(source)
+    powers = formula("exp_nonpositive(x - y)", (source, number), float64)
+    return Stage(extreme_of(formula("x", (source,), number), True), (0,)), Stage(
+        summing(powers, finish, dtype), (0, 1)
+    )
+
+
+@functools.cache
+def _softmax(dtype: DType, logarithm: bool) -> Recipe:
+    """The compiler sees that two stages take the same exponentials, and keeps them."""
+    number = dtypes.computed(dtype)
+    finish, last = (
+        ("log(x)", "x - y - z")
+        if logarithm
+        else (f"np.{number}(1) / np.{number}(x)", "exp_nonpositive(x - y) * z")
+    )
+    return Recipe(
+        _peak_and_sum(dtype, finish, number), Stage(formula(last, (dtype, number, number), dtype), (0, 1, 2))
+    )
+
+
+@functools.cache
+def _gradient(dtype: DType) -> Recipe:
+    number = dtypes.computed(dtype)
+    mean = summing(formula("chain(x, y)", (dtype, dtype), float64), "x", number)
+    return Recipe(
+        (Stage(mean, (0, 1)),), Stage(formula("chain(x, y - z)", (dtype, dtype, number), dtype), (0, 1, 2))
+    )
+
+
+@functools.cache
+def _logsumexp(dtype: DType) -> Recipe:
+    joined = formula("select(abs(x) < math.inf, x + y, x)", (dtypes.computed(dtype), float64), dtype, float64)
+    return Recipe((*_peak_and_sum(dtype, "log(x)", float64), Stage(joined, (1, 2))), kept=(3,))

@@ -1,0 +1,218 @@
+"""Stable sort and argsort along the last axis, by radix, one byte at a time from the lowest.
+
+Rows that fit a tile are sorted in shared memory, several to a block, with their row number as the last digit.
+Longer rows take a pass through memory for each byte: count, sum, and deal each tile out in sorted runs.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._base.dtypes import SIGNED, DType, int32, int64
+from nbtensor._kernels.cuda import elementwise, scan, tuning
+from nbtensor._kernels.cuda.radix import DIGITS, WARPS, digit_of, first_item, key_function, ranker
+from nbtensor._kernels.cuda.team import WARP_BITS
+from nbtensor._kernels.cuda.walk import divisor, quotient
+from nbtensor._runtime.cuda.intrinsics import (
+    WARP,
+    barrier,
+    block_index,
+    increase,
+    registers,
+    shared,
+    thread_index,
+)
+from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
+from nbtensor._runtime.intrinsics import (
+    advance,
+    pointer,
+    select,
+)
+from nbtensor._runtime.jit import Function, jitable
+
+
+def sort(x: DeviceArray, descending: bool) -> DeviceArray:
+    values = x.gpu.empty(x.shape, x.dtype)
+    _sort(x, descending, values, None, x.itemsize)
+    return values
+
+
+def argsort(x: DeviceArray, descending: bool) -> DeviceArray:
+    order = x.gpu.empty(x.shape, int64)
+    _sort(x, descending, None, order, x.itemsize)
+    return order
+
+
+def with_order(keys: DeviceArray, bits: int) -> tuple[DeviceArray, DeviceArray]:
+    """Both, for integers from 0 up to `2**bits`."""
+    values, order = keys.gpu.empty(keys.shape, keys.dtype), keys.gpu.empty(keys.shape, int64)
+    _sort(keys, False, values, order, max(1, tuning.parts(bits, 8)))
+    return values, order
+
+
+def _items(*kinds: DType) -> int:
+    """The elements of a thread: as many as shared memory holds for all."""
+    return 8 if any(kind.itemsize == 8 for kind in kinds) else 16
+
+
+def _sort(
+    x: DeviceArray, descending: bool, values: DeviceArray | None, order: DeviceArray | None, passes: int
+) -> None:
+    if not x.size:
+        return
+    x, gpu, length, flip = elementwise.contiguous(x), x.gpu, x.shape[-1], -int(descending)
+    rows, outputs = x.size // length, [0 if out is None else out for out in (values, order)]
+    if together := min(THREADS * _items(x.dtype) // length, DIGITS, rows):
+        sizes = x.size, together * length, length, *divisor(length), passes, flip
+        _sort_tiles(x.dtype).run(gpu, tuning.parts(rows, together), *sizes, x, *outputs)
+        return
+    position = int32 if length <= tuning.narrow_positions or order is None else int64
+    tile = THREADS * _items(x.dtype, position)
+    span = tuning.parts(length, tile * tuning.parts(tuning.enough_blocks, 2 * rows)) * tile
+    spans, positions = tuning.parts(length, span), 0
+    counts = gpu.empty((rows, DIGITS * spans), int64)
+    for turn in range(passes):
+        layout = length, span, spans, 8 * turn, flip
+        _count_digits(x.dtype).run(gpu, rows * spans, *layout, x, counts)
+        ends, last = scan.scan(counts, 1, int64, False), turn == passes - 1
+        dealt: Any = outputs
+        if not last:
+            dealt = gpu.empty(x.shape, x.dtype), 0 if order is None else gpu.empty(x.shape, position)
+        _deal(x.dtype, position, order is not None).run(
+            gpu, rows * spans, *layout, ends, x, positions, *dealt, int(last)
+        )
+        x, positions = dealt
+
+
+@kernel_family
+def _sort_tiles(dtype: DType) -> Function:
+    item, key, items = SIGNED[dtype.itemsize].type, key_function(dtype), _items(dtype)
+    rank, tile = ranker(items), THREADS * items
+
+    def run(
+        size: int, step: int, length: int, reciprocal: int, exponent: int, passes: int, flip: int,
+        x: int, values: int, order: int,
+    ) -> None:  # fmt: skip
+        own, origins, places = registers(item, items), registers(np.int16, items), registers(np.int32, items)
+        tile_values, tile_origins = shared(item, tile), shared(np.int16, tile)
+        counts, scratch = shared(np.int32, WARPS * DIGITS), shared(np.int32, THREADS)
+        start, first = block_index() * step, first_item(items)
+        count = min(step, size - start)
+        for u in range(items):
+            own[u], origins[u] = pointer(x, item)[start + min(first + u * WARP, count - 1)], first + u * WARP
+        for turn in range(passes + (count > length)):
+            for u in range(items):
+                if turn < passes:
+                    digit = digit_of(key(own[u], flip), 8 * turn)
+                else:
+                    digit = np.int32(quotient(origins[u], reciprocal, exponent))
+                places[u] = select(origins[u] < count, digit, DIGITS - 1)  # the padding stays last
+            rank(places, counts, scratch)
+            for u in range(items):
+                tile_values[places[u]], tile_origins[places[u]] = own[u], origins[u]
+            barrier()
+            for u in range(items):
+                own[u], origins[u] = tile_values[first + u * WARP], tile_origins[first + u * WARP]
+        for u in range(items):
+            i = first + u * WARP
+            if values and i < count:
+                pointer(values, item)[start + i] = own[u]
+            if order and i < count:
+                pointer(order, np.int64)[start + i] = origins[u] - quotient(i, reciprocal, exponent) * length
+
+    return run
+
+
+@jitable
+def _stretch(length: int, span: int, spans: int) -> tuple[int, int, int, int]:
+    """This block's row, where its span starts and stops in that, and where thread `d` counts digit `d`."""
+    row = block_index() // spans
+    part = block_index() - row * spans
+    return row, part * span, min(length, part * span + span), (row * DIGITS + thread_index()) * spans + part
+
+
+@kernel_family
+def _count_digits(dtype: DType) -> Function:
+    item, key, items = SIGNED[dtype.itemsize].type, key_function(dtype), _items(dtype)
+
+    def run(length: int, span: int, spans: int, shift: int, flip: int, x: int, out: int) -> None:
+        own, counts, thread = registers(item, items), shared(np.int32, WARPS * DIGITS), thread_index()
+        row, start, stop, slot = _stretch(length, span, spans)
+        for warp in range(WARPS):
+            counts[warp * DIGITS + thread] = 0
+        barrier()
+        while start < stop:
+            source, count = (
+                advance(pointer(x, item), row * length + start),
+                np.int32(min(stop - start, THREADS * items)),
+            )
+            for u in range(items):
+                own[u] = source[min(np.int32(thread + u * THREADS), np.int32(count - 1))]
+            for u in range(items):
+                if thread + u * THREADS < count:
+                    increase(counts, (thread >> WARP_BITS) * DIGITS + digit_of(key(own[u], flip), shift), 1)
+            start += THREADS * items
+        barrier()
+        total = 0
+        for warp in range(WARPS):
+            total += counts[warp * DIGITS + thread]
+        pointer(out, np.int64)[slot] = total
+
+    return run
+
+
+@kernel_family
+def _deal(dtype: DType, position: DType, ordering: bool) -> Function:
+    """`ends` are the counts' running sums. The first pass has no `positions`, and the `last` widens them."""
+    item, index, key, items = (
+        SIGNED[dtype.itemsize].type,
+        position.type,
+        key_function(dtype),
+        _items(dtype, position),
+    )
+    rank, tile = ranker(items), THREADS * items
+
+    def run(
+        length: int, span: int, spans: int, shift: int, flip: int, ends: int,
+        x: int, positions: int, out: int, out_positions: int, last: int,
+    ) -> None:  # fmt: skip
+        own, places = registers(item, items), registers(np.int32, items)
+        tile_values, tile_positions = shared(item, tile), shared(index, tile)
+        counts, scratch = shared(np.int32, WARPS * DIGITS), shared(np.int32, THREADS)
+        shifts, thread, first = shared(np.int64, DIGITS), thread_index(), first_item(items)
+        row, start, stop, slot = _stretch(length, span, spans)
+        cursor = row * length + (pointer(ends, np.int64)[slot - 1] if thread or start else 0)
+        while start < stop:
+            origin, count = row * length + start, np.int32(min(stop - start, tile))
+            for u in range(items):
+                own[u] = pointer(x, item)[origin + min(np.int32(first + u * WARP), np.int32(count - 1))]
+            for u in range(items):
+                places[u] = select(first + u * WARP < count, digit_of(key(own[u], flip), shift), DIGITS - 1)
+            many, place = rank(places, counts, scratch)
+            shifts[thread], cursor = cursor - place, cursor + many
+            for u in range(items):
+                tile_values[places[u]] = own[u]
+            if ordering and positions:
+                for u in range(items):
+                    i = min(np.int32(first + u * WARP), np.int32(count - 1))
+                    tile_positions[places[u]] = pointer(positions, index)[origin + i]
+            elif ordering:
+                for u in range(items):
+                    tile_positions[places[u]] = start + first + u * WARP
+            barrier()
+            for u in range(items):
+                i = thread + u * THREADS
+                if i < count:
+                    to = shifts[digit_of(key(tile_values[i], flip), shift)] + i
+                    if out:
+                        pointer(out, item)[to] = tile_values[i]
+                    if ordering and last:
+                        pointer(out_positions, np.int64)[to] = tile_positions[i]
+                    elif ordering:
+                        pointer(out_positions, index)[to] = tile_positions[i]
+            start += tile
+
+    return run

@@ -1,0 +1,210 @@
+"""Threads that work on one total: how they are chosen, and how they join their parts.
+
+A team is the threads of a block whose numbers differ only in the bits from `low` up to `high`. Neighbours
+share a total if those are the lowest bits, and have neighbouring totals if they are the highest. Parts meet
+in a fixed tree, by shuffles within a warp and through shared memory between warps, so every run is the same.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtensor._base.dtypes import DType, int32
+from nbtensor._kernels.cuda import tuning
+from nbtensor._kernels.scalar.floats import SMALLEST_NORMAL, power_of_two
+from nbtensor._runtime.cuda.intrinsics import (
+    WARP,
+    barrier,
+    block_index,
+    shuffle,
+    thread_index,
+)
+from nbtensor._runtime.cuda.kernel import THREADS
+from nbtensor._runtime.intrinsics import (
+    from_bits,
+    like,
+    select,
+    to_bits,
+)
+from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
+
+WARP_BITS, BLOCK_BITS = tuning.bits_for(WARP), tuning.bits_for(THREADS)
+NOWHERE = 2**63 - 1
+LIFT = 54  # binary places that make any subnormal normal
+SHARE = 16  # vectors that a thread should have to itself, beside which joining costs little
+
+
+class Split(NamedTuple):
+    """How totals are dealt to blocks. Each is cut into `segments` of `span`, one team to a segment."""
+
+    low: int
+    high: int
+    groups: int  # of totals, one block to each segment of a group
+    segments: int
+    span: int
+
+
+def split(totals: int, length: int, across: bool, step: int, most_segments: int) -> Split:
+    """For `totals` over `length` each, of which a thread takes `step` at a time. By sizes alone."""
+    bits = min(BLOCK_BITS, tuning.bits_for(tuning.parts(length, SHARE)))
+    if across:
+        bits = min(bits, BLOCK_BITS - min(WARP_BITS, tuning.bits_for(totals)))
+    else:  # at least a few neighbours, which together use a whole line of memory
+        bits = max(bits, min(3, tuning.bits_for(length)))
+    groups = tuning.parts(totals, THREADS >> bits)
+    wanted = tuning.enough_blocks // groups if 4 * groups < tuning.enough_blocks else 1
+    segments = max(1, min(wanted, most_segments, length // (SHARE << bits)))
+    span = max(1, tuning.parts(length, segments * step << bits)) * step << bits
+    low = BLOCK_BITS - bits if across else 0
+    return Split(low, low + bits, groups, max(1, tuning.parts(length, span)), span)
+
+
+@jitable
+def seat(low: int, high: int, groups: int) -> tuple[int, int, int]:
+    """This thread's total, its segment of that, and its rank in the team."""
+    thread, segment = thread_index(), block_index() // groups
+    slot = thread & (1 << low) - 1 | thread >> high << low
+    first = (block_index() - segment * groups) * (THREADS >> high - low)
+    return first + slot, segment, thread >> low & (1 << high - low) - 1
+
+
+class Totals(NamedTuple):
+    """A way of combining. A part is a value and an int64 tag, which only some ways use.
+
+    The tag of "argmax" is a position. That of a float product is an exponent of two, kept apart so that no
+    grouping of the factors leaves the range where their product would not.
+    """
+
+    dtype: DType
+    start: Any
+    first_tag: int
+    tagged: bool
+    merge: Function  # (value, tag, value, tag) to (value, tag)
+    value: Function  # (value, tag) to what the part stands for
+    join: Function
+
+
+@functools.cache
+def totals_for(combine: str, terms: DType) -> Totals:
+    dtype = terms if terms.itemsize >= 4 else int32
+    scaled, tag = combine == "multiply" and dtype.kind == "f", NOWHERE * (combine == "argmax")
+    start = dtype.type(np.iinfo(dtype).min if combine.endswith("max") else combine == "multiply")
+    merge = (
+        _scaled_product
+        if scaled
+        else {"add": _sum, "multiply": _product, "max": _greater, "argmax": _first}[combine]
+    )
+    tagged = scaled or combine == "argmax"
+    return Totals(
+        dtype, start, tag, tagged, merge, _unscaled if scaled else _plain, _joiner(merge, start, tag, tagged)
+    )
+
+
+def _joiner(merge: Function, start: Any, first_tag: int, tagged: bool) -> Function:
+    @jitable
+    def in_warp(value: Scalar, tag: int, low: int, high: int) -> tuple[Scalar, Scalar, Scalar, Scalar]:
+        lane, before, before_tag = thread_index() & WARP - 1, start, np.int64(first_tag)
+        for bit in range(low, high):
+            other = shuffle(value, lane ^ 1 << bit)
+            other_tag = shuffle(tag, lane ^ 1 << bit) if tagged else tag
+            if lane >> bit & 1:
+                before, before_tag = merge(other, other_tag, before, before_tag)
+            value, tag = merge(value, tag, other, other_tag)
+        return value, tag, before, before_tag
+
+    @jitable
+    def join(
+        value: Scalar, tag: Scalar, low: int, high: int, values: Pointer, tags: Pointer
+    ) -> tuple[Scalar, Scalar, Scalar, Scalar]:
+        """The whole team's part, and that of the threads before this one. Scratch has a place for each."""
+        value, tag, before, before_tag = in_warp(value, tag, low, min(high, WARP_BITS))
+        thread, lowest = thread_index(), max(low, WARP_BITS)
+        if high <= lowest:
+            return value, tag, before, before_tag
+        barrier()
+        values[thread] = value
+        if tagged:
+            tags[thread] = tag
+        barrier()
+        first, warps = thread & ~((1 << high) - (1 << lowest)), 1 << high - lowest
+        if low == 0:  # the warps' parts are few enough for one more tree
+            place = first + ((thread & warps - 1) << WARP_BITS)
+            value, tag, earlier, earlier_tag = in_warp(
+                values[place], tags[place] if tagged else tag, 0, high - lowest
+            )
+            warp = (thread - first) >> WARP_BITS
+            earlier, earlier_tag = shuffle(earlier, warp), shuffle(earlier_tag, warp) if tagged else tag
+        else:
+            value, tag = earlier, earlier_tag = start, np.int64(first_tag)
+            for k in range(warps):
+                place = first + (k << lowest)
+                if place == thread:
+                    earlier, earlier_tag = value, tag
+                value, tag = merge(value, tag, values[place], tags[place] if tagged else tag)
+        before, before_tag = merge(earlier, earlier_tag, before, before_tag)
+        return value, tag, before, before_tag
+
+    return join
+
+
+@jitable
+def _sum(a: Scalar, tag: int, b: Scalar, _: int) -> tuple[Scalar, int]:
+    return like(a, a + b), tag
+
+
+@jitable
+def _product(a: Scalar, tag: int, b: Scalar, _: int) -> tuple[Scalar, int]:
+    return like(a, a * b), tag
+
+
+@jitable
+def _greater(a: Scalar, tag: int, b: Scalar, _: int) -> tuple[Scalar, int]:
+    return select(a > b, a, b), tag
+
+
+@jitable
+def _first(a: Scalar, a_at: int, b: Scalar, b_at: int) -> tuple[Scalar, int]:
+    stays = (a > b) | ((a == b) & (a_at < b_at))
+    return select(stays, a, b), select(stays, a_at, b_at)
+
+
+@jitable
+def _normalized(x: Scalar, exponent: int) -> tuple[Scalar, int]:
+    """A float64 brought to a size from 1 to 2, unless it is zero or not finite."""
+    subnormal = abs(x) < SMALLEST_NORMAL[1]
+    bits = to_bits(select(subnormal, x * 2.0**LIFT, x))
+    field = bits >> 52 & 0x7FF
+    shift = select((field > 0) & (field < 0x7FF), field - 1023, 0)
+    return from_bits(x, bits - (shift << 52)), exponent + shift - LIFT * subnormal
+
+
+@jitable
+def _scaled_product(a: Scalar, a_exponent: int, b: Scalar, b_exponent: int) -> tuple[Scalar, int]:
+    factor, exponent = _normalized(b, b_exponent)
+    return _normalized(a * factor, a_exponent + exponent)
+
+
+@jitable
+def _unscaled(x: Scalar, exponent: int) -> Scalar:
+    whole = min(max(exponent, -2000), 2000)
+    return x * power_of_two(x, whole >> 1) * power_of_two(x, whole - (whole >> 1))
+
+
+@jitable
+def _plain(x: Scalar, _: int) -> Scalar:
+    return x
+
+
+_join_counts = totals_for("add", int32).join
+
+
+@jitable
+def counted(count: Scalar, bits: int, scratch: Pointer) -> tuple[Scalar, Scalar]:
+    """The sum of an int32 over a team of `2**bits` neighbours, and over those before this thread."""
+    whole, _, before, _ = _join_counts(
+        np.int32(count), np.int64(0), np.int64(0), np.int64(bits), scratch, scratch
+    )
+    return whole, before

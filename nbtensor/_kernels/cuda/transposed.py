@@ -1,0 +1,91 @@
+"""Elementwise programs in which an input runs across the result.
+
+A block takes a square tile. It reads such inputs along their own lines, and turns them in shared memory,
+whose rows are padded so that a column meets every bank once.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from nbtensor._kernels.cuda import tuning
+from nbtensor._kernels.cuda.operands import Form, Reader, block, generated
+from nbtensor._kernels.cuda.walk import locator, table_for
+from nbtensor._kernels.layout import Axis
+from nbtensor._kernels.scalar.program import Program, in_memory, stored
+from nbtensor._runtime.cuda.gpu import Gpu
+from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
+from nbtensor._runtime.jit import Function
+
+SHORTEST = 16  # an axis shorter than this would leave most of a tile empty
+
+
+def plan(
+    gpu: Gpu, program: Program, forms: tuple[Form, ...], axes: list[Axis]
+) -> tuple[Kernel, int, tuple[Any, ...]] | None:
+    """The kernel, its blocks and its leading arguments, or None if tiles are of no use."""
+    *outer, column = axes
+    crossing = [
+        (abs(axis.strides[k]), place)
+        for place, axis in enumerate(outer)
+        for k in range(len(program.inputs))
+        if 0 < abs(axis.strides[k]) < abs(column.strides[k]) and min(axis.size, column.size) >= SHORTEST
+    ]
+    if not crossing:
+        return None
+    row = outer.pop(min(crossing)[1])
+    turned = tuple(k for k in range(len(program.inputs)) if 0 < abs(row.strides[k]) < abs(column.strides[k]))
+    held = sum(
+        kind.itemsize for kind, form in zip(program.inputs, forms, strict=False) if form[2] is not None
+    )
+    if held > 40:  # than shared memory holds
+        return None
+    side = 64 if held <= 8 and min(row.size, column.size) >= 64 else 32
+    grid = [
+        Axis(axis.size, (*axis.strides, 0, 0)) for axis in outer
+    ]  # two more operands count rows and columns
+    for axis, counters in ((row, (1, 0)), (column, (0, 1))):
+        grid.append(
+            Axis(tuning.parts(axis.size, side), tuple(side * step for step in axis.strides + counters))
+        )
+    reader = Reader.of(program.inputs, forms, None, 1, side * side // THREADS)
+    arguments = row.size, column.size, table_for(gpu, grid, len(forms) + 2), *row.strides, *column.strides
+    return _transposed(program, reader, turned, side), math.prod(axis.size for axis in grid), arguments
+
+
+@kernel_family
+def _transposed(program: Program, reader: Reader, turned: tuple[int, ...], side: int) -> Function:
+    last = len(program.inputs)
+
+    def offset(k: int) -> str:
+        row, column = ("near", "line") if k in turned else ("line", "near")
+        return f"at[{k}] + min({row}, height - 1) * down{k} + min({column}, width - 1) * across{k}"
+
+    def over_lines(*lines: str) -> list[str]:
+        return block(f"for u in range({reader.vectors})", f"line = far + u * {THREADS // side}", *lines)
+
+    body = [
+        f"result, at = registers(np.{in_memory(program.dtype)}, 1), registers(np.int64, {last + 3})",
+        *(f"tile{k} = shared(np.{in_memory(program.inputs[k])}, {side * (side + 1)})" for k in turned),
+        *reader.declarations(),
+        "locate(table, block_index(), 0, block_index(), at)",
+        f"height, width = min({side}, rows - at[{last + 1}]), min({side}, columns - at[{last + 2}])",
+        f"near, far, w = thread_index() & {side - 1}, thread_index() >> {tuning.bits_for(side)}, 0",
+        *over_lines(*reader.loads(offset)),
+        *over_lines(*(f"tile{k}[line * {side + 1} + near] = r{k}[u]" for k in turned)),
+        "barrier()",
+        *over_lines(
+            *block(
+                "if (line < height) & (near < width)",
+                *(f"r{k}[u] = tile{k}[near * {side + 1} + line]" for k in turned),
+                *reader.values(),
+                *program.statements(),
+                f"result[0] = {stored(program.dtype, program.result)}",
+                f"store(out + {offset(last)}, result, 0, 1)",
+            )
+        ),
+    ]
+    strides = ", ".join(f"{name}{k}" for name in ("down", "across") for k in range(last + 1))
+    signature = f"run(rows, columns, table, {strides}, {reader.parameters}, out)"
+    return generated(signature, body, locate=locator(last + 3, 1))

@@ -1,0 +1,1 @@
+"""Compiling and launching CUDA kernels, on a GPU or on the simulator."""

@@ -1,0 +1,174 @@
+"""From a Python function to code for a GPU, through numba-cuda. This needs no GPU and no driver.
+
+Only a miss in the disk cache imports this module.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import cuda, types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.cuda import dispatcher
+from numba.cuda.extending import intrinsic, overload
+
+from nbtensor._runtime.cuda.lowering import constant, external, lowerings_with
+from nbtensor._runtime.jit import Function, Scalar
+from nbtensor._runtime.linker import Linker
+from nbtensor._runtime.lowering import I1, I16, I32, I64, SINGLE, WORD
+
+GLOBAL_SPACE, SHARED_SPACE = 1, 3
+EVERY_LANE = 0xFFFFFFFF
+
+
+def ptx(function: Function, name: str, threads: int, capability: tuple[int, int]) -> str:
+    """Compile `function`, which takes 64-bit integers, as the kernel `name` for blocks of up to `threads`."""
+    signature = types.void(*[WORD] * function.__code__.co_argcount)
+    with global_compiler_lock, _compiling_for(capability):
+        code, _ = cuda.compile_ptx(
+            _linker(capability).linked(function), signature, cc=capability, launch_bounds=threads
+        )
+    code = re.sub(r"(?m)^\.common .*NumbaEnv.*\n", "", code)  # globals that nothing reads
+    return code.replace(re.findall(r"\.entry\s+([\w$]+)", code)[0], name)
+
+
+def assembled(code: str, capability: tuple[int, int]) -> bytes:
+    """Machine code, which spares the driver a compile, and suits a driver that is older than the toolkit.
+
+    If the linker is missing or too old, it is the PTX itself, which the driver takes as well.
+    """
+    from cuda.bindings import nvjitlink
+
+    source = code.encode() + b"\0"
+    with contextlib.suppress(RuntimeError, nvjitlink.nvJitLinkError):
+        handle = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+        try:
+            nvjitlink.add_data(handle, nvjitlink.InputType.PTX, source, len(source), "kernel")
+            nvjitlink.complete(handle)
+            image = bytearray(nvjitlink.get_linked_cubin_size(handle))
+            nvjitlink.get_linked_cubin(handle, image)
+            return bytes(image)
+        finally:
+            nvjitlink.destroy(handle)
+    return source
+
+
+@contextlib.contextmanager
+def _compiling_for(capability: tuple[int, int]) -> Iterator[None]:
+    """numba-cuda 0.30 would ask a driver what to compile helpers for, and names what NumPy 2.5 dropped."""
+    asks, lacks = dispatcher.get_current_device, not hasattr(np, "row_stack")
+    try:
+        dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+        if lacks:
+            vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+        yield
+    finally:
+        dispatcher.get_current_device = asks
+        if lacks:
+            del vars(np)["row_stack"]
+
+
+@functools.cache
+def _linker(capability: tuple[int, int]) -> Linker:
+    """Compiled helpers belong to one capability."""
+    jit = cuda.jit(device=True, forceinline=True)
+    intrinsics = {name: intrinsic(typer) for name, typer in _lowerings.items()}
+    intrinsics |= {function.__name__: jit(function) for function in (barrier, shuffle, ballot, multiply_high)}
+    return Linker(
+        intrinsics, jit, functools.partial(overload, jit_options={"forceinline": True}, strict=False)
+    )
+
+
+def barrier() -> None:
+    cuda.syncthreads()
+
+
+def shuffle(x: Scalar, lane: int) -> Scalar:
+    return cuda.shfl_sync(EVERY_LANE, x, lane)
+
+
+def ballot(condition: bool) -> Scalar:
+    return np.int32(cuda.ballot_sync(EVERY_LANE, condition))
+
+
+def multiply_high(a: int, b: int) -> Scalar:
+    return np.int64(cuda.libdevice.umul64hi(a, b))
+
+
+def _generic(builder: Any, p: Any, element: Any) -> Any:
+    """Numba's pointers have no address space. NVVM traces them back to it."""
+    return builder.addrspacecast(p, element.as_pointer())
+
+
+_lowerings = lowerings_with(
+    lambda builder, address, element, _: _generic(
+        builder, builder.inttoptr(address, element.as_pointer(GLOBAL_SPACE)), element
+    )
+)
+lowers = _lowerings.add
+
+
+def _special_register(name: str) -> Any:
+    return WORD(), lambda _, builder: builder.zext(
+        external(builder, f"llvm.nvvm.read.ptx.sreg.{name}.x", I32), I64
+    )
+
+
+@lowers
+def thread_index() -> Any:
+    return _special_register("tid")
+
+
+@lowers
+def block_index() -> Any:
+    return _special_register("ctaid")
+
+
+@lowers
+def block_size() -> Any:
+    return _special_register("ntid")
+
+
+@lowers
+def shared(scalar_type: Any, count: Any) -> Any:
+    kind, length = scalar_type.instance_type, constant(count)
+
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        element, module = context.get_data_type(kind), builder.module
+        array = ir.GlobalVariable(
+            module, ir.ArrayType(element, length), module.get_unique_name("tile"), SHARED_SPACE
+        )
+        array.linkage, array.align, array.initializer = "internal", 16, array.value_type(ir.Undefined)
+        return _generic(builder, builder.gep(array, [I32(0), I32(0)]), element)
+
+    return types.CPointer(kind)(scalar_type, count), emit
+
+
+@lowers
+def converts_halves() -> Any:
+    return types.boolean(), lambda *_: I1(True)
+
+
+def _instruction(builder: Any, text: str, constraints: str, result: Any, x: Any) -> Any:
+    return builder.asm(ir.FunctionType(result, [x.type]), text, constraints, [x], side_effect=False)
+
+
+@lowers
+def widen_half(bits: Any) -> Any:
+    return types.float32(types.uint16), lambda _, builder, bits: _instruction(
+        builder, "cvt.f32.f16 $0, $1;", "=f,h", SINGLE, bits
+    )
+
+
+@lowers
+def narrow_half(x: Any) -> Any:
+    return types.uint16(types.float32), lambda _, builder, x: _instruction(
+        builder, "cvt.rn.f16.f32 $0, $1;", "=h,f", I16, x
+    )

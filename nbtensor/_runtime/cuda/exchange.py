@@ -1,0 +1,58 @@
+"""Taking over other libraries' memory on a GPU. Our stream waits for the work that they have queued on it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbtensor._base import capsules, devices, dtypes
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._runtime.cuda.gpu import OUR_STREAM, gpu_for, provider
+
+
+def is_on_gpu(x: Any) -> bool:
+    """By DLPack's account."""
+    return hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in (
+        capsules.CUDA,
+        capsules.CUDA_MANAGED,
+    )
+
+
+def imported(x: Any, op: str) -> DeviceArray:
+    """By DLPack if `x` has it, since PyTorch names its stream only there. Else by the array interface."""
+    array = _by_dlpack(x, op) if is_on_gpu(x) else _by_interface(x, op)
+    steps = [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
+    if array.size and any(offset % array.itemsize for offset in (array.address, *steps)):
+        raise ValueError(
+            f"{op}: the array's elements are not aligned, so a GPU cannot read them; pass a copy"
+        )
+    return array
+
+
+def _by_dlpack(x: Any, op: str) -> DeviceArray:
+    gpu = gpu_for(devices.as_device(f"cuda:{x.__dlpack_device__()[1]}", op))
+    outline = capsules.imported(x, OUR_STREAM)
+    dtype = dtypes.as_dtype(outline.dtype, op)
+    array = DeviceArray(gpu, _Owner(outline), outline.ctypes.data, outline.shape, dtype, outline.strides)
+    array.writeable = outline.flags.writeable
+    return array
+
+
+def _by_interface(x: Any, op: str) -> DeviceArray:
+    fields = x.__cuda_array_interface__
+    (address, read_only), shape, strides = fields["data"], tuple(fields["shape"]), fields.get("strides")
+    if fields.get("mask") is not None or fields["typestr"].startswith(">"):
+        raise TypeError(f"{op}: cannot take a masked or byte-swapped array on a GPU; pass a plain copy")
+    gpu = gpu_for(devices.as_device(f"cuda:{provider()[0].number_at(address) if address else 0}", op))
+    if fields.get("stream") not in (None, OUR_STREAM):
+        gpu.order(fields["stream"], OUR_STREAM)
+    dtype = dtypes.as_dtype(fields["typestr"], op)
+    array = DeviceArray(gpu, x, address, shape, dtype, None if strides is None else tuple(strides))
+    array.writeable = not read_only
+    return array
+
+
+class _Owner:
+    """Keeps an outline where no debugger will print it."""
+
+    def __init__(self, outline: object) -> None:
+        self._kept = lambda: outline

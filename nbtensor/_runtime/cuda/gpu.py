@@ -1,0 +1,134 @@
+"""What the kernels ask of a GPU, and how one is found. `nvidia` and `simulator` each provide it.
+
+All work goes to the legacy default stream, which is PyTorch's and CuPy's default too. So memory may be
+freed as soon as the last launch that uses it has been made.
+"""
+
+from __future__ import annotations
+
+import abc
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._base.dtypes import Array, DType
+from nbtensor._base.shapes import Shape
+from nbtensor._runtime.jit import Function
+
+MAX_BLOCKS, MAX_THREADS = 2**31 - 1, 1024
+MAX_ARGUMENTS = 256
+OUR_STREAM = 1  # as the driver, DLPack and the CUDA array interface all number it
+
+Launch: TypeAlias = Callable[[int, int, Sequence[int]], None]  # blocks, threads, and 64-bit arguments
+
+opened: dict[str, Gpu] = {}
+
+
+class Matrices(NamedTuple):
+    """A stack as cuBLAS takes it. The distances between its rows and its matrices are in elements."""
+
+    array: DeviceArray
+    transposed: bool  # then `pitch` is between columns
+    pitch: int
+    step: int
+    depth: int  # of the product
+
+
+class Gpu(abc.ABC):
+    name: str
+
+    def __init__(self, device: str, number: int) -> None:
+        self.device, self.number = device, number
+
+    @abc.abstractmethod
+    def allocate(self, size: int) -> tuple[int, object]:
+        """An address that suits any vector, and the object that keeps it."""
+
+    @abc.abstractmethod
+    def write(self, address: int, source: Array) -> None:
+        """Copy a dense array from the host, which may be changed as soon as this returns."""
+
+    @abc.abstractmethod
+    def read(self, address: int, target: Array) -> None:
+        """Wait for earlier work, and fill a dense array on the host."""
+
+    @abc.abstractmethod
+    def load(self, name: str, description: str, make: Callable[[], Function], most_threads: int) -> Launch:
+        """The kernel that `description` identifies and `make` would return."""
+
+    @abc.abstractmethod
+    def multiply(self, a: Matrices, b: Matrices, out: DeviceArray) -> None:
+        """Fill the dense stack `out` with the products. Halves are summed in float32."""
+
+    @abc.abstractmethod
+    def call(self, module: str, name: str, arrays: Sequence[DeviceArray], options: dict[str, Any]) -> Any:
+        """A function of NumPy's "linalg" or "fft" on dense arrays, giving one array or a tuple."""
+
+    @staticmethod
+    def number_at(address: int) -> int:
+        """Which GPU holds this memory."""
+        return 0
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for all work on this GPU."""
+
+    def order(self, first: int, then: int) -> None:  # noqa: B027
+        """Make later work on the stream `then` wait for what the stream `first` has been given."""
+
+    def empty_cache(self) -> None:  # noqa: B027
+        """Free the memory that is kept for reuse."""
+
+    def empty(self, shape: Shape, dtype: DType) -> DeviceArray:
+        size = math.prod(shape) * dtype.itemsize
+        try:
+            address, owner = self.allocate(size) if size else (0, None)
+        except MemoryError:
+            raise MemoryError(
+                f"{self.device} is out of memory: no room for {size / 2**20:,.1f} MiB of {dtype} in shape "
+                f"{shape}; free some tensors, or work on smaller parts"
+            ) from None
+        return DeviceArray(self, owner, address, shape, dtype)
+
+    def upload(self, array: Array) -> DeviceArray:
+        """A copy in C order."""
+        out = self.empty(array.shape, array.dtype)
+        if out.size:
+            self.write(out.address, np.ascontiguousarray(array))
+        return out
+
+
+def gpu_for(device: str) -> Gpu:
+    """Raises RuntimeError, which says what is missing, if there is no such GPU."""
+    if device not in opened:
+        number, (kind, found) = int(device[5:] or 0), provider()
+        if number >= found:
+            raise RuntimeError(f"there is no device {device!r}: the GPUs are numbered from 0 to {found - 1}")
+        opened.setdefault(device, kind(device, number))
+    return opened[device]
+
+
+def provider() -> tuple[type[Gpu], int]:
+    """The kind of GPU that there is, and how many."""
+    if is_simulated():
+        from nbtensor._runtime.cuda import simulator
+
+        return simulator.Simulator, simulator.COUNT
+    from nbtensor._runtime.cuda import nvidia
+
+    return nvidia.Nvidia, nvidia.count()
+
+
+def count() -> int:
+    """How many GPUs can be used."""
+    try:
+        return provider()[1]
+    except RuntimeError:
+        return 0
+
+
+def is_simulated() -> bool:
+    return os.environ.get("NUMBA_ENABLE_CUDASIM", "0").strip() not in ("", "0")

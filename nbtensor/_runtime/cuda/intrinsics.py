@@ -1,0 +1,80 @@
+"""What CUDA kernels need beyond `_runtime.intrinsics`. Grids and blocks have one dimension.
+
+A `count` must be a constant, which in a kernel is a literal, a global or a variable of its factory.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbtensor._runtime.jit import Pointer, Scalar, intrinsic
+
+WARP = 32
+SHARED_BYTES = 48 << 10  # that a block may declare
+VECTOR_BYTES = 16  # that a thread can move in one instruction
+
+
+@intrinsic
+def thread_index() -> Scalar:
+    """Within the block."""
+
+
+@intrinsic
+def block_index() -> Scalar:
+    """Within the grid."""
+
+
+@intrinsic
+def block_size() -> Scalar:
+    """The threads in a block."""
+
+
+# Memory
+
+
+@intrinsic
+def registers(scalar_type: Any, count: int) -> Pointer:
+    """An array of the thread's own. It stays in registers if its loops can all be unrolled."""
+
+
+@intrinsic
+def shared(scalar_type: Any, count: int) -> Pointer:
+    """An array of the block's own. Declare it in the kernel itself, and pass it to helpers."""
+
+
+@intrinsic
+def load(to: Pointer, start: int, address: int, count: int) -> None:
+    """Read `count` elements into `to[start:]` as one vector, from an address aligned to its size."""
+
+
+@intrinsic
+def store(address: int, source: Pointer, start: int, count: int) -> None:
+    """The reverse of `load`."""
+
+
+@intrinsic
+def increase(p: Pointer, i: int, value: Scalar) -> Scalar:
+    """Add to the 32- or 64-bit integer `p[i]` atomically, and return what it held."""
+
+
+# Cooperation. Every thread of the block, or of the warp, must make the call.
+
+
+@intrinsic
+def barrier() -> None:
+    """Wait for the block, whose stores can then be seen."""
+
+
+@intrinsic
+def shuffle(x: Scalar, lane: int) -> Scalar:
+    """The 32- or 64-bit `x` of that lane of the warp."""
+
+
+@intrinsic
+def ballot(condition: bool) -> Scalar:
+    """An int32 with a bit set for each lane of the warp in which `condition` holds."""
+
+
+@intrinsic
+def count_bits(bits: Scalar) -> Scalar:
+    """How many of the lowest 32 bits are set."""

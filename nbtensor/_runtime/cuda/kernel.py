@@ -1,0 +1,35 @@
+"""CUDA kernels: functions of 64-bit integers, each made by a factory and compiled at its first launch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from nbtensor._runtime.cuda.gpu import Gpu, Launch
+from nbtensor._runtime.jit import Function
+
+THREADS = 256  # in a block, unless a launch says otherwise
+
+
+class Kernel:
+    """What `factory(*variant)` makes. The repr of `variant` must say everything that it depends on."""
+
+    def __init__(self, factory: Callable[..., Function], variant: tuple[Hashable, ...]) -> None:
+        self._make = functools.partial(factory, *variant)
+        self._name = f"nbtensor_{factory.__name__.lstrip('_')}"
+        self._description = f"{factory.__module__}.{factory.__name__}{variant!r}"
+        self._loaded: dict[tuple[Gpu, int], Launch] = {}
+
+    def run(self, gpu: Gpu, blocks: int, *arguments: Any, threads: int = THREADS) -> None:
+        """Arguments are ints, or arrays, which arrive as their addresses. Larger blocks compile apart."""
+        launch = self._loaded.get((gpu, threads))
+        if launch is None:
+            description = f"{self._description} in blocks of {threads}"
+            launch = self._loaded[gpu, threads] = gpu.load(self._name, description, self._make, threads)
+        launch(blocks, threads, [word if type(word) is int else word.address for word in arguments])
+
+
+def kernel_family(factory: Callable[..., Function]) -> Callable[..., Kernel]:
+    """Turn a factory of kernel functions into one of kernels."""
+    return functools.cache(functools.wraps(factory)(lambda *variant: Kernel(factory, variant)))

@@ -1,0 +1,217 @@
+"""A real GPU. Kernels go straight to the driver. CuPy gives pooled memory, cuBLAS, cuSOLVER and cuFFT."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import struct
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base import dtypes
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._base.dtypes import Array
+from nbtensor._runtime import native
+from nbtensor._runtime.cuda import driver
+from nbtensor._runtime.cuda.gpu import MAX_ARGUMENTS, Gpu, Launch, Matrices
+from nbtensor._runtime.jit import Function
+
+INSTALL = "run `pip install 'nbtensor[cuda13]'`, or 'nbtensor[cuda12]' for a driver older than 580"
+SIMULATE = "To try CUDA code on the CPU, set NUMBA_ENABLE_CUDASIM=1"
+QUEUED_BYTES = 1 << 16  # a copy from the host of up to this much does not wait for earlier work
+
+# For each dtype, cuBLAS's codes for the type of the elements and of the arithmetic.
+BLAS_TYPES = {
+    "float16": (2, 68),
+    "bfloat16": (14, 68),
+    "float32": (0, 68),
+    "float64": (1, 70),
+    "complex64": (4, 68),
+    "complex128": (5, 70),
+}
+FULL_PRECISION_SUMS = 16  # cuBLAS's math mode, which also leaves TF32 off
+ANY_ALGORITHM = -1
+
+
+def count() -> int:
+    """How many GPUs there are. Raises RuntimeError unless one can be used."""
+    missing = [name for name in ("numba_cuda", "cupy") if importlib.util.find_spec(name) is None]
+    lacks = f"{' and '.join(missing)}: {INSTALL}" if missing else ""
+    try:
+        driver.call("cuInit", 0)
+        found = driver.result_of("cuDeviceGetCount")
+    except (OSError, RuntimeError) as error:
+        besides = f" It also needs {lacks}." if lacks else ""
+        raise RuntimeError(
+            f"device 'cuda' needs an NVIDIA GPU with its driver installed ({error}).{besides} {SIMULATE}"
+        ) from None
+    if lacks or not found:
+        raise RuntimeError(f"device 'cuda' needs {lacks or 'an NVIDIA GPU'}. {SIMULATE}")
+    return found
+
+
+class _PerThread(threading.local):
+    """What a launch fills in, and the cuBLAS handles, which threads may not share."""
+
+    def __init__(self) -> None:
+        self.words = (ctypes.c_int64 * MAX_ARGUMENTS)()
+        start = ctypes.addressof(self.words)
+        self.pointers = (ctypes.c_void_p * MAX_ARGUMENTS)(*range(start, start + 8 * MAX_ARGUMENTS, 8))
+        self.context = ctypes.c_void_p()
+        self.blas: dict[int, int] = {}
+
+
+_own = _PerThread()
+
+
+class Nvidia(Gpu):
+    def __init__(self, device: str, number: int) -> None:
+        super().__init__(device, number)
+        self._cupy = importlib.import_module("cupy")
+        handle, name = driver.result_of("cuDeviceGet", number), ctypes.create_string_buffer(256)
+        driver.call("cuDeviceGetName", name, len(name), handle)
+        self.name = name.value.decode()
+        self.capability = (
+            driver.result_of("cuDeviceGetAttribute", driver.CAPABILITY_MAJOR, handle),
+            driver.result_of("cuDeviceGetAttribute", driver.CAPABILITY_MINOR, handle),
+        )
+        self._context = driver.result_of(
+            "cuDevicePrimaryCtxRetain", handle
+        )  # the one that other libraries use
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        cuda = self._cupy.cuda
+        if cuda.runtime.getDevice() == self.number and not cuda.get_current_stream(self.number).ptr:
+            memory = cuda.alloc(size)
+        else:
+            with self._in_cupy():
+                memory = cuda.alloc(size)
+        return memory.ptr, memory
+
+    def write(self, address: int, source: Array) -> None:
+        with self._current():
+            if source.nbytes > QUEUED_BYTES:
+                driver.call("cuMemcpyHtoD_v2", address, source.ctypes.data, source.nbytes)
+            else:  # from memory that is not pinned, which the driver reads before it returns
+                driver.call("cuMemcpyHtoDAsync_v2", address, source.tobytes(), source.nbytes, None)
+
+    def read(self, address: int, target: Array) -> None:
+        with self._current():
+            driver.call("cuMemcpyDtoH_v2", target.ctypes.data, address, target.nbytes)
+
+    def load(self, name: str, description: str, make: Callable[[], Function], most_threads: int) -> Launch:
+        image = self._image(name, description, make, most_threads)
+        with self._current():
+            module = driver.result_of("cuModuleLoadData", image)
+            kernel = ctypes.c_void_p(driver.result_of("cuModuleGetFunction", module, name.encode()))
+        # With no parameter types, ctypes passes ints and its own objects as they are, which is much quicker.
+        start, ask = driver.library()["cuLaunchKernel"], driver.library()["cuCtxGetCurrent"]
+        pack, context = struct.Struct(f"{make().__code__.co_argcount}q").pack_into, self._context
+
+        def launch(blocks: int, threads: int, words: Sequence[int]) -> None:
+            current = _own.context
+            ask(ctypes.byref(current))
+            if current.value != context:
+                with self._current():
+                    return launch(blocks, threads, words)
+            pack(_own.words, 0, *words)
+            if status := start(kernel, blocks, 1, 1, threads, 1, 1, 0, None, _own.pointers, None):
+                raise driver.error(name, status)
+
+        return launch
+
+    def multiply(self, a: Matrices, b: Matrices, out: DeviceArray) -> None:
+        """cuBLAS reads by columns, so it is asked for the transposed product of the transposes."""
+        blas, (count, rows, columns) = self._cupy.cuda.cublas, out.shape
+        element, arithmetic = BLAS_TYPES[out.dtype.name]
+        factors = np.array([1, 0], dtypes.computed(out.dtype))
+        with self._in_cupy():
+            if self.number not in _own.blas:
+                _own.blas[self.number] = blas.create()
+                blas.setMathMode(_own.blas[self.number], FULL_PRECISION_SUMS)
+            blas.gemmStridedBatchedEx(
+                *(_own.blas[self.number], int(b.transposed), int(a.transposed), columns, rows, a.depth),
+                factors.ctypes.data,
+                *(b.array.address, element, b.pitch, b.step),
+                *(a.array.address, element, a.pitch, a.step),
+                factors.ctypes.data + factors.itemsize,
+                *(out.address, element, columns, rows * columns),
+                *(count, arithmetic, ANY_ALGORITHM),
+            )
+
+    def call(self, module: str, name: str, arrays: Sequence[DeviceArray], options: dict[str, Any]) -> Any:
+        function = getattr(getattr(self._cupy, module), name)
+        with self._in_cupy(), importlib.import_module("cupyx").errstate(linalg="raise"):
+            result = function(*map(self._to_cupy, arrays), **options)
+        return tuple(map(self._from_cupy, result)) if isinstance(result, tuple) else self._from_cupy(result)
+
+    @staticmethod
+    def number_at(address: int) -> int:
+        return driver.result_of("cuPointerGetAttribute", driver.DEVICE_ORDINAL, address)
+
+    def synchronize(self) -> None:
+        with self._current():
+            driver.call("cuCtxSynchronize")
+
+    def order(self, first: int, then: int) -> None:
+        with self._current():
+            event = driver.result_of("cuEventCreate", driver.WITHOUT_TIMING)
+            try:
+                driver.call("cuEventRecord", event, first)
+                driver.call("cuStreamWaitEvent", then, event, 0)
+            finally:
+                driver.call("cuEventDestroy_v2", event)
+
+    def empty_cache(self) -> None:
+        with self._in_cupy():
+            self._cupy.get_default_memory_pool().free_all_blocks()
+
+    def _image(self, name: str, description: str, make: Callable[[], Function], most_threads: int) -> bytes:
+        from nbtensor._runtime import disk_cache
+
+        with native.compiling:
+            key = disk_cache.key_for(f"{description} {most_threads} {self.capability} {_compiler_version()}")
+            if (image := disk_cache.load(key)) is None:
+                from nbtensor._runtime.cuda import compiler
+
+                code = compiler.ptx(make(), name, most_threads, self.capability)
+                disk_cache.store(key, image := compiler.assembled(code, self.capability))
+        return image
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        """Another library's choice of GPU is put back afterwards. A thread that has made none keeps ours."""
+        before = driver.result_of("cuCtxGetCurrent")
+        try:
+            if before != self._context:
+                driver.call("cuCtxSetCurrent", self._context)
+            yield
+        finally:
+            if before != self._context and (before or self.number):
+                driver.call("cuCtxSetCurrent", before)
+
+    @contextlib.contextmanager
+    def _in_cupy(self) -> Iterator[None]:
+        """On this GPU and our stream, whichever the user has chosen for CuPy."""
+        with self._cupy.cuda.Device(self.number), self._cupy.cuda.Stream.null:
+            yield
+
+    def _to_cupy(self, x: DeviceArray) -> Any:
+        memory = self._cupy.cuda.UnownedMemory(x.address, x.nbytes, x, self.number)
+        return self._cupy.ndarray(x.shape, x.dtype, self._cupy.cuda.MemoryPointer(memory, 0))
+
+    def _from_cupy(self, x: Any) -> DeviceArray:
+        return DeviceArray(self, x, x.data.ptr, x.shape, dtypes.as_dtype(x.dtype, "cuda"), x.strides)
+
+
+@functools.cache
+def _compiler_version() -> str:
+    """That of the bindings tells CUDA 12's code from 13's, which an older driver cannot load."""
+    return " ".join(map(importlib.metadata.version, ("numba-cuda", "cuda-bindings")))

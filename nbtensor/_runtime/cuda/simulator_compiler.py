@@ -1,0 +1,175 @@
+"""From a CUDA kernel to machine code for the CPU, in which each thread is a coroutine.
+
+The compiled function `(state)` runs the thread that `state` names until it ends, or reaches a barrier or a
+warp's exchange. `simulator` has the layout of the state, and the scheduler.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import binding as llvm
+from llvmlite import ir
+from numba import types
+
+from nbtensor._runtime import compiler
+from nbtensor._runtime.cuda import simulator
+from nbtensor._runtime.cuda.intrinsics import SHARED_BYTES
+from nbtensor._runtime.cuda.lowering import constant, external, lowerings_with
+from nbtensor._runtime.jit import Function
+from nbtensor._runtime.lowering import I64, WORD
+
+GLUED = ("nbtensor_field", "nbtensor_suspend")
+for _name in GLUED:
+    llvm.add_symbol(_name, 1)  # Numba links a copy of its own, which is never run
+
+# The kernel is inlined into `start`, so that every suspension is in the coroutine itself.
+GLUE = """
+@state = internal global ptr null
+
+declare void @kernel({parameters})
+declare token @llvm.coro.id.retcon(i32, i32, ptr, ptr, ptr, ptr)
+declare ptr @llvm.coro.begin(token, ptr)
+declare i1 @llvm.coro.suspend.retcon.i1(...)
+declare void @llvm.coro.end(ptr, i1, token)
+declare ptr @continuation(ptr, i1)
+declare noalias ptr @malloc(i64)
+declare void @free(ptr)
+
+define ptr @nbtensor_field(i64 %number) alwaysinline {{
+  %state = load ptr, ptr @state
+  %field = getelementptr i64, ptr %state, i64 %number
+  ret ptr %field
+}}
+
+define void @nbtensor_suspend() alwaysinline {{
+  call i1 (...) @llvm.coro.suspend.retcon.i1()
+  ret void
+}}
+
+define internal ptr @start(ptr %frame) presplitcoroutine {{
+  %id = call token @llvm.coro.id.retcon(i32 8, i32 8, ptr %frame, ptr @continuation, ptr @malloc, ptr @free)
+  %handle = call ptr @llvm.coro.begin(token %id, ptr null)
+  {loads}
+  call void @kernel({arguments}) alwaysinline
+  call void @llvm.coro.end(ptr %handle, i1 false, token none)
+  unreachable
+}}
+
+define void @{symbol}(ptr %state) {{
+  store ptr %state, ptr @state
+  %own = call ptr @nbtensor_field(i64 {simulator.RECORD})
+  %record = load ptr, ptr %own
+  %frame = getelementptr i64, ptr %record, i64 {simulator.FRAME}
+  %waiting = load ptr, ptr %record
+  %fresh = icmp eq ptr %waiting, null
+  %resume = select i1 %fresh, ptr @start, ptr %waiting
+  %next = call ptr %resume(ptr %frame, i1 false) noinline
+  store ptr %next, ptr %record
+  ret void
+}}
+"""
+
+
+def object_code(function: Function, symbol: str) -> bytes:
+    """Compile `function`, which takes 64-bit integers, as the C function `symbol`."""
+    module, numbers = compiler.lowered(function, "kernel", _linker), range(function.__code__.co_argcount)
+    compiler.optimize(module, 1)
+    glue = GLUE.format(
+        simulator=simulator,
+        symbol=symbol,
+        parameters=", ".join("i64" for _ in numbers),
+        arguments=", ".join(f"i64 %a{k}" for k in numbers),
+        loads="\n".join(
+            f"%p{k} = call ptr @nbtensor_field(i64 {simulator.ARGUMENTS + k})\n%a{k} = load i64, ptr %p{k}"
+            for k in numbers
+        ),
+    )
+    module.link_in(llvm.parse_assembly(glue))
+    for name in ("kernel", *GLUED):
+        module.get_function(name).linkage = "internal"
+    compiler.optimize(module, 1)
+    return compiler.machine_code(module, function.__qualname__)
+
+
+def _field(builder: Any, number: int) -> Any:
+    return external(builder, "nbtensor_field", I64.as_pointer(), I64(number))
+
+
+def _checked_pointer(builder: Any, address: Any, element: Any, alignment: int) -> Any:
+    if alignment > 1:
+        flag = _field(builder, simulator.MISALIGNED)
+        builder.store(builder.or_(builder.load(flag), builder.and_(address, I64(alignment - 1))), flag)
+    return builder.inttoptr(address, element.as_pointer())
+
+
+def _meet(builder: Any, reason: int, value: Any, lane: Any) -> Any:
+    """Suspend, and return what the scheduler leaves."""
+    record = builder.inttoptr(builder.load(_field(builder, simulator.RECORD)), I64.as_pointer())
+    for field, word in ((simulator.REASON, I64(reason)), (simulator.VALUE, value), (simulator.LANE, lane)):
+        builder.store(word, builder.gep(record, [I64(field)]))
+    external(builder, "nbtensor_suspend", ir.VoidType())
+    return builder.load(builder.gep(record, [I64(simulator.ANSWER)]))
+
+
+_lowerings = lowerings_with(_checked_pointer)
+lowers = _lowerings.add
+
+
+@lowers
+def thread_index() -> Any:
+    return WORD(), lambda _, builder: builder.load(_field(builder, simulator.THREAD))
+
+
+@lowers
+def block_index() -> Any:
+    return WORD(), lambda _, builder: builder.load(_field(builder, simulator.BLOCK))
+
+
+@lowers
+def block_size() -> Any:
+    return WORD(), lambda _, builder: builder.load(_field(builder, simulator.THREADS))
+
+
+@lowers
+def shared(scalar_type: Any, count: Any) -> Any:
+    kind, length = scalar_type.instance_type, constant(count)
+
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        start = getattr(builder.module, "shared_bytes", 0)
+        builder.module.shared_bytes = start + (length * kind.bitwidth // 8 + 15 & -16)
+        assert builder.module.shared_bytes <= SHARED_BYTES, "too much shared memory"
+        first = _field(builder, simulator.SHARED + start // 8)
+        return builder.bitcast(first, context.get_data_type(kind).as_pointer())
+
+    return types.CPointer(kind)(scalar_type, count), emit
+
+
+@lowers
+def barrier() -> Any:
+    def emit(_: Any, builder: Any) -> None:
+        _meet(builder, simulator.BARRIER, I64(0), I64(0))
+
+    return types.void(), emit
+
+
+@lowers
+def shuffle(x: Any, lane: Any) -> Any:
+    def emit(_: Any, builder: Any, value: Any, lane: Any) -> Any:
+        bits = ir.IntType(x.bitwidth)
+        answer = _meet(builder, simulator.SHUFFLE, builder.zext(builder.bitcast(value, bits), I64), lane)
+        return builder.bitcast(builder.trunc(answer, bits), value.type)
+
+    return x(x, WORD), emit
+
+
+@lowers
+def ballot(condition: Any) -> Any:
+    def emit(_: Any, builder: Any, condition: Any) -> Any:
+        answer = _meet(builder, simulator.BALLOT, builder.zext(condition, I64), I64(0))
+        return builder.trunc(answer, ir.IntType(32))
+
+    return types.int32(types.boolean), emit
+
+
+_linker = compiler.linker_with(_lowerings)

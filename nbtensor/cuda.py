@@ -1,0 +1,62 @@
+"""Questions for the GPUs. Tensors get there with ``device="cuda"`` or ``.to("cuda")``."""
+
+from __future__ import annotations
+
+from nbtensor._base import devices
+from nbtensor._runtime.cuda import gpu
+
+__all__ = ["device_count", "device_name", "is_available", "synchronize"]
+
+
+def is_available() -> bool:
+    """Return whether ``device="cuda"`` works. If not, using it raises an error that says what is missing.
+
+    This starts the driver, which a process that is forked afterwards cannot use.
+
+    Examples
+    --------
+    >>> device = "cuda" if nbt.cuda.is_available() else "cpu"
+    >>> nbt.ones(3, device=device).sum().item()
+    3.0
+    """
+    return device_count() > 0
+
+
+def device_count() -> int:
+    """Return how many GPUs can be used.
+
+    Examples
+    --------
+    >>> gpus = [f"cuda:{number}" for number in range(nbt.cuda.device_count())]
+    """
+    return gpu.count()
+
+
+def device_name(device: str = "cuda") -> str:
+    """Return the model of a GPU.
+
+    Examples
+    --------
+    >>> name = nbt.cuda.device_name() if nbt.cuda.is_available() else "none"
+    """
+    return _gpu(device, "device_name").name
+
+
+def synchronize(device: str | None = None) -> None:
+    """Wait until a GPU has done all the work given to it, by default each GPU that nbtensor has used.
+
+    Ops return before they are done. Reading a result waits by itself, so this is needed only for timing.
+
+    Examples
+    --------
+    >>> nbt.cuda.synchronize()
+    """
+    for each in list(gpu.opened.values()) if device is None else [_gpu(device, "synchronize")]:
+        each.synchronize()
+
+
+def _gpu(device: str, op: str) -> gpu.Gpu:
+    device = devices.as_device(device, op)
+    if not devices.is_cuda(device):
+        raise ValueError(f"{op}: needs a GPU such as 'cuda', not {device!r}")
+    return gpu.gpu_for(device)

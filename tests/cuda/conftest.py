@@ -1,0 +1,61 @@
+import ctypes
+import itertools
+import mmap
+import sys
+
+import pytest
+
+import nbtensor as nbt
+from nbtensor._kernels.cuda import tuning
+from nbtensor._runtime.cuda import gpu, simulator
+from tests.cuda import sm90
+
+_turns = itertools.count()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _gpu(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--sm90"):
+            patch.delenv("NUMBA_ENABLE_CUDASIM", raising=False)  # which would disable Numba's own compiler
+            patch.setattr(gpu, "is_simulated", lambda: True)
+            patch.setattr(simulator.Simulator, "load", sm90.compiling(simulator.Simulator.load))
+        if not nbt.cuda.is_available():
+            pytest.skip("no GPU; NUMBA_ENABLE_CUDASIM=1 or --sm90 runs these on the simulator")
+        if sys.platform != "win32":
+            patch.setattr(simulator.Simulator, "allocate", _beside_unreadable_pages)
+        yield
+
+
+@pytest.fixture
+def sizes(monkeypatch):
+    """Sets tuning sizes for one test."""
+
+    def change(**values):
+        for name, value in values.items():
+            monkeypatch.setattr(tuning, name, value)
+        tuning.forget_plans()
+
+    yield change
+    tuning.forget_plans()
+
+
+def _beside_unreadable_pages(_, size):
+    """Memory that starts right after such a page, or ends right before one, by turns."""
+    page = mmap.PAGESIZE
+    body = -(-size // page) * page
+    try:
+        memory = mmap.mmap(-1, body + 2 * page)
+    except OSError:
+        raise MemoryError from None
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + page
+    ctypes.memset(start, simulator.RUBBISH, body)
+    for guard in (start - page, start + body):
+        assert _protect(guard, page, 0) == 0
+    return start + (body - size & -16) * (next(_turns) & 1), memory
+
+
+if sys.platform != "win32":
+    _protect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+        ("mprotect", ctypes.CDLL(None))
+    )

@@ -1,0 +1,37 @@
+"""Compiling for an H100 with no GPU, and what must hold for the code of every kernel."""
+
+import re
+
+CAPABILITY = (9, 0)
+FLOAT64_ARITHMETIC = re.compile(r"^\s*(?:@\S+\s+)?(?!ld\.|st\.|mov\.|selp\.|\.reg)\S*\.f64.*", re.MULTILINE)
+WIDE_TYPE = re.compile(r"'(float64|complex128|u?int(32|64))'")  # which promotes to float64
+
+checked = set()
+
+
+def compiling(load):
+    """`Simulator.load`, after the kernel has been compiled and checked."""
+
+    def both(gpu, name, description, make, threads):
+        if description not in checked:
+            check(name, description, make, threads)
+            checked.add(description)
+        return load(gpu, name, description, make, threads)
+
+    return both
+
+
+def check(name, description, make, threads):
+    from nbtensor._runtime.cuda import compiler
+
+    code = compiler.ptx(make(), name, threads, CAPABILITY)
+    assert compiler.assembled(code, CAPABILITY).startswith(b"\x7fELF"), description
+    assert ".extern" not in code, description
+    if name in ("nbtensor_elementwise", "nbtensor_transposed") and _is_narrow(description):
+        assert not FLOAT64_ARITHMETIC.findall(code), description
+    return code
+
+
+def _is_narrow(description):
+    """Scales are worked out in float64, and `decode` rounds once by it. Halves are made from integers by it."""
+    return not WIDE_TYPE.search(description) and not re.search(r"_scale|_offset|decode", description)

@@ -1,0 +1,111 @@
+"""Every row of the sample table, on the GPU."""
+
+import inspect
+import re
+
+import numpy as np
+import pytest
+
+import nbtensor as nbt
+from tests.checks import ROOT
+from tests.cuda.checks import as_tuple, assert_agrees, dense, spaced, turned
+from tests.samples import TABLE
+from tests.samples.row import Make
+
+pytestmark = pytest.mark.gpu
+
+MISSING = {"digamma", "eig", "eigvals", "nextafter"}
+MISSING_GRADIENTS = {"lgamma"}
+MISSING_FOR_COMPLEX = set()
+SIGNS_ARE_FREE = {"eigh", "qr", "svd"}  # cuSOLVER need not choose those of LAPACK; see test_libraries.py
+ROWS = [row for row in TABLE if row.name not in MISSING]
+
+
+def rows(condition):
+    return pytest.mark.parametrize("row", [row for row in ROWS if condition(row)], ids=lambda row: row.name)
+
+
+def run(row, call, layout=None):
+    """On the GPU in this layout, or else on the CPU."""
+    arguments = [(layout or nbt.Tensor)(a) if isinstance(a, np.ndarray) else a for a in call.arguments]
+    if layout and "device" in inspect.signature(row.function).parameters:
+        return row.function(*arguments, **call.options | {"device": "cuda"})
+    return row.function(*arguments, **call.options)
+
+
+def comparable(row, result):
+    return [abs(part) for part in result] if row.name in SIGNS_ARE_FREE else result
+
+
+def uses_gpu(row, call):
+    return (
+        any(isinstance(a, np.ndarray) for a in call.arguments)
+        or "device" in inspect.signature(row.function).parameters
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "dtype"),
+    [pytest.param(row, dtype, id=f"{row.name}-{dtype}") for row in ROWS for dtype in row.dtypes],
+)
+def test_values_match_the_reference_in_every_layout(row, dtype):
+    calls = [call for call in row.calls(Make(dtype, row.domain)) if uses_gpu(row, call)]
+    if dtype.startswith("complex") and row.name in MISSING_FOR_COMPLEX:
+        with pytest.raises(NotImplementedError, match="of complex numbers has no CUDA kernel"):
+            [run(row, call, dense) for call in calls]
+        return
+    for call in calls:
+        with np.errstate(all="ignore"):
+            expected = row.reference(*call.arguments, **call.options)
+        for layout in (dense, turned, spaced):
+            assert_agrees(comparable(row, run(row, call, layout)), comparable(row, expected), ulps=32)
+
+
+@rows(lambda row: row.halves and "float32" in row.dtypes)
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_halves_match_the_cpu(row, half):
+    for call in row.calls(Make(getattr(nbt, half), row.domain)):
+        if uses_gpu(row, call):
+            ours, expected = comparable(row, run(row, call, spaced)), comparable(row, run(row, call))
+            for got, wanted in zip(as_tuple(ours), as_tuple(expected), strict=True):
+                assert_agrees(got, wanted, ulps=1 if np.asarray(wanted).itemsize == 2 else 32)
+
+
+@rows(lambda row: row.order and row.name not in MISSING_GRADIENTS)
+def test_derivatives_match_the_cpu(row):
+    """The CPU's are checked by finite differences. Plain gradients take fused rules, and tracked ones do not."""
+
+    def derivatives(call, device):
+        arguments = [nbt.Tensor(a, device=device) if isinstance(a, np.ndarray) else a for a in call.arguments]
+        inputs = [a.requires_grad_() for a in arguments if isinstance(a, nbt.Tensor) and a.dtype.kind == "f"]
+        results = as_tuple(comparable(row, row.function(*arguments, **call.options)))
+        values = nbt.concat([result for result in results if result.dtype.kind == "f"], None)
+        loss = (values * np.cos(np.arange(values.size))).sum()
+        found = loss.gradient(*inputs)
+        if row.order > 1:
+            slopes = nbt.concat(loss.gradient(*inputs, create_graph=True) + inputs, None)
+            found += (slopes * np.sin(np.arange(slopes.size))).sum().gradient(*inputs)
+        return found
+
+    for call in row.calls(Make("float64", row.domain)):
+        assert_agrees(derivatives(call, "cuda"), derivatives(call, "cpu"), ulps=1e6)
+
+
+@rows(lambda row: row.bad)
+def test_bad_input_raises_and_names_the_op(row):
+    for error, call in row.bad:
+        with pytest.raises(error, match=row.name):
+            run(row, call, lambda a: dense(a) if a.dtype.kind in "biufc" else a)
+
+
+@pytest.mark.parametrize("row", [row for row in TABLE if row.name in MISSING], ids=lambda row: row.name)
+def test_an_op_with_no_kernel_says_so(row):
+    with pytest.raises(NotImplementedError, match=f"{row.name} has no CUDA kernel"):
+        run(row, row.calls(Make("float64", row.domain))[0], dense)
+
+
+def test_the_manual_lists_what_is_missing():
+    section = (ROOT / "docs/cuda.md").read_text().partition("## What has no kernel")[2].partition("\n## ")[0]
+    assert (
+        set(re.findall(r"`(?:linalg\.)?(\w+)`", section)) >= MISSING | MISSING_GRADIENTS | MISSING_FOR_COMPLEX
+    )
