@@ -29,7 +29,7 @@ def embed(images: Tensor, weights: Tensor) -> Tensor:
 def train(weights: Tensor, images: Tensor, labels: Tensor) -> float:
     """Raise the chance that a neighbour, drawn by similarity, has an image's own label. Return the loss."""
     same = (labels[:, None] == labels).astype(nbt.float32)
-    not_itself = nbt.eye(len(labels), dtype=nbt.float32) * -1e9
+    not_itself = nbt.eye(len(labels), dtype=nbt.float32, device=labels.device) * -1e9
     for _ in range(STEPS):
         points = embed(images, weights)
         chances = nbt.softmax(SHARPNESS * points @ points.T + not_itself)
@@ -44,15 +44,16 @@ def train(weights: Tensor, images: Tensor, labels: Tensor) -> float:
 def accuracy(queries: Tensor, answers: Tensor, corpus: Tensor, labels: Tensor) -> float:
     """Each query's nearest neighbours vote, weighted by their similarity."""
     similarity, nearest = nbt.top_k(queries @ corpus.T, VOTERS)
-    votes = (labels[nearest][..., None] == nbt.arange(10)) * similarity[..., None]
+    votes = (labels[nearest][..., None] == nbt.arange(10, device=labels.device)) * similarity[..., None]
     return (votes.sum(axis=1).argmax(axis=1) == answers).mean().item()
 
 
-def run() -> float:
+def run(device: str = "cpu") -> float:
     """Print the held-out accuracy at each stage, and return the last."""
     random = np.random.default_rng(0)
     table = nbt.asarray(
-        random.permutation(np.loadtxt(Path(__file__).with_name("digits.csv.gz"), delimiter=","))
+        random.permutation(np.loadtxt(Path(__file__).with_name("digits.csv.gz"), delimiter=",")),
+        device=device,
     )
     pixels, digits = table[:, :-1].astype(nbt.float32) / 16, table[:, -1].astype(nbt.int64)
     pixels -= pixels[HELD_OUT:].mean(axis=0)
@@ -62,7 +63,7 @@ def run() -> float:
         pixels[HELD_OUT:],
         digits[HELD_OUT:],
     )
-    weights = Tensor(random.normal(size=(64, DIMENSIONS)) / 8, nbt.float32, requires_grad=True)
+    weights = Tensor(random.normal(size=(64, DIMENSIONS)) / 8, nbt.float32, device=device, requires_grad=True)
 
     def report(stage: str, corpus: Tensor, remark: str = "") -> float:
         score = accuracy(embed(queries, weights), answers, corpus, labels)

@@ -115,7 +115,7 @@ def _in_numpy(x: Tensor, function: Any, name: str, arguments: Any, options: dict
     tensors = [x]
 
     def memory(tensor: Tensor) -> Array:
-        if is_cuda(tensor.device):
+        if is_cuda(common_device([x, tensor], name)):
             raise TypeError(
                 f"{name}: only NumPy has this function, and it cannot run on {tensor.device}; use .to('cpu')"
             )
@@ -126,7 +126,6 @@ def _in_numpy(x: Tensor, function: Any, name: str, arguments: Any, options: dict
         _replaced(arguments, memory),
         {key: _replaced(value, memory) for key, value in options.items()},
     )
-    common_device(tensors, name)
     tracked = is_recording() and any(map(is_tracked, tensors))
     if tracked and (out is not None or name in _WRITERS or name.endswith(".at")):
         raise _dropped(name)

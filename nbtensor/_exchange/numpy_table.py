@@ -93,6 +93,7 @@ TABLE: dict[Any, Callable[..., Any]] = {
     ),
     np.ravel: lambda a: nbt.reshape(a, -1, copy=not a._data.flags.c_contiguous),
     np.rint: nbt.round,
+    np.result_type: nbt.result_type,
     np.shape: lambda a: a.shape,
     np.size: lambda a: a.size,
     np.split: lambda *arguments, **options: list(nbt.split(*arguments, **options)),

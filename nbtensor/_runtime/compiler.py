@@ -69,9 +69,13 @@ def lowered(function: Function, symbol: str, linker: Linker) -> Any:
     return module
 
 
-def optimize(module: Any, level: int) -> None:
+def optimize(module: Any, fully: bool) -> None:
+    """If not `fully`, it is quick, and makes no vectors."""
+    options = llvm.create_pipeline_tuning_options(speed_level=3 if fully else 1)
+    if not fully:
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     with _our_settings():
-        builder = llvm.create_pass_builder(_target_machine(), llvm.create_pipeline_tuning_options(level))
+        builder = llvm.create_pass_builder(_target_machine(), options)
         builder.getModulePassManager().run(module, builder)
 
 
@@ -84,7 +88,7 @@ def machine_code(module: Any, name: str) -> bytes:
 
 def _optimized(function: Function, symbol: str) -> Any:
     module = lowered(function, symbol, _LINKER)
-    optimize(module, 3)
+    optimize(module, fully=True)
     return module
 
 

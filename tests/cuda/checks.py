@@ -42,7 +42,7 @@ def fetched(result):
 
 
 def assert_agrees(ours, theirs, ulps=0, scale=1):
-    """With no `ulps`, the very same bits. Else floats may differ by that many of their size, or of `scale`."""
+    """With no `ulps`, the very same bits. Else floats may differ by so many of their size, or of `scale`."""
     for got, expected in zip(as_tuple(ours), as_tuple(theirs), strict=True):
         got, expected = fetched(got), np.asarray(expected)
         assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
@@ -70,3 +70,16 @@ def sample(dtype, *shape, seed=0):
     if dtype.kind == "c":
         values = values + 1j * random.normal(size=shape)
     return np.asarray(values > 0 if dtype.kind == "b" else values).astype(dtype)
+
+
+class Interface:
+    """Another library's array, which has the CUDA array interface and nothing else."""
+
+    def __init__(self, address, shape, typestr, owner, read_only=False, **fields):
+        self.owner = owner
+        self.__cuda_array_interface__ = {
+            "data": (address, read_only),
+            "shape": shape,
+            "typestr": typestr,
+            "version": 3,
+        } | fields

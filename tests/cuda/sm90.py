@@ -33,5 +33,5 @@ def check(name, description, make, threads):
 
 
 def _is_narrow(description):
-    """Scales are worked out in float64, and `decode` rounds once by it. Halves are made from integers by it."""
+    """Of float32 and narrower types. Quantization's scales and offsets go by float64, to round once."""
     return not WIDE_TYPE.search(description) and not re.search(r"_scale|_offset|decode", description)

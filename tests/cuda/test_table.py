@@ -73,7 +73,7 @@ def test_halves_match_the_cpu(row, half):
 
 @rows(lambda row: row.order and row.name not in MISSING_GRADIENTS)
 def test_derivatives_match_the_cpu(row):
-    """The CPU's are checked by finite differences. Plain gradients take fused rules, and tracked ones do not."""
+    """The CPU's are checked by finite differences. Only untracked gradients take the fused rules."""
 
     def derivatives(call, device):
         arguments = [nbt.Tensor(a, device=device) if isinstance(a, np.ndarray) else a for a in call.arguments]

@@ -152,7 +152,7 @@ def _elementwise(program: Program, reader: Reader, flat: bool) -> Function:
     elements = [
         *reader.values(),
         *program.statements(),
-        f"results[w] = {stored(program.dtype, program.result)}",
+        f"results[e] = {stored(program.dtype, program.result)}",
     ]
     body = [
         f"first = start + block_index() * {THREADS * count} + thread_index()",
@@ -165,7 +165,7 @@ def _elementwise(program: Program, reader: Reader, flat: bool) -> Function:
             f"for u in range({count})",
             *block(
                 f"if first + u * {THREADS} < stop",
-                *block(f"for w in range({width})", *elements),
+                *block(f"for e in range({width})", *elements),
                 f"store(out + {offset(operands - 1)}, results, 0, {width})",
             ),
         ),

@@ -102,7 +102,7 @@ def in_vectors(axis: Axis, width: int) -> Axis:
 class Reader(NamedTuple):
     """Source for the inputs a0, a1 and so on, of which a thread holds so many `vectors` of `width` elements.
 
-    The source numbers the vectors by `u`, and the elements of each by `w`.
+    The source numbers the vectors by `u`, and the elements of each by `e`.
     """
 
     kinds: tuple[DType, ...]
@@ -149,7 +149,7 @@ class Reader(NamedTuple):
         return self.width * self.kinds[k].itemsize * (self.modes[k] == DENSE)
 
     def value(self, k: int) -> str:
-        elements = {DENSE: f"r{k}[u * {self.width} + w]", REPEATED: f"r{k}[u]", CONSTANT: f"c{k}"}
+        elements = {DENSE: f"r{k}[u * {self.width} + e]", REPEATED: f"r{k}[u]", CONSTANT: f"c{k}"}
         return loaded(self.kinds[k], elements[self.modes[k]])
 
     def values(self) -> list[str]:

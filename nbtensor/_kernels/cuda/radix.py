@@ -31,6 +31,7 @@ from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 
 DIGITS = THREADS  # the values of a byte, one for each thread
 WARPS = THREADS // WARP
+COUNTERS = WARPS * DIGITS
 
 
 @functools.cache

@@ -92,8 +92,8 @@ def _plan(
 def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool) -> Function:
     """With `across`, each element of a vector has its own total. With `even`, one stride leads along it."""
     totals, operands = team.totals_for(fold.combine, fold.terms.dtype), len(reader.kinds) + 1
-    own, slot = (reader.width, "w") if across else (1, "0")
-    tag = "j" if across else f"j * {reader.width} + w"
+    own, slot = (reader.width, "e") if across else (1, "0")
+    tag = "j" if across else f"j * {reader.width} + e"
     tag = "v0" if merging and totals.tagged else tag if fold.finish is None else "np.int64(0)"
 
     def offset(k: int) -> str:
@@ -120,7 +120,7 @@ def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool)
         "result, segment, rank = seat(low, high, groups)",
         "locate_result(kept, result, 0, results - 1, base)",
         *(f"step{k} = pointer(folded, np.int64)[{1 + k}]" for k in range(operands - 1) if even),
-        *block(f"for w in range({own})", f"values[w], tags[w] = START, {totals.first_tag}"),
+        *block(f"for e in range({own})", f"values[e], tags[e] = START, {totals.first_tag}"),
         "lanes, first, stop = 1 << high - low, segment * span + rank, min(length, segment * span + span)",
         *block(
             "while first < stop",
@@ -128,7 +128,7 @@ def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool)
             *over_vectors(*reader.loads(offset)),
             *over_vectors(
                 *block(
-                    f"for w in range({reader.width})",
+                    f"for e in range({reader.width})",
                     *reader.values(),
                     *fold.terms.statements(),
                     f"term, tag = {term}, select(j < stop, {tag}, {totals.first_tag})",
@@ -140,7 +140,7 @@ def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool)
         *block(
             f"for turn in range({own})",
             "total, tag, _, _ = join(values[0], tags[0], low, high, team_values, team_tags)",
-            *block(f"for w in range({own - 1})", "values[w], tags[w] = values[w + 1], tags[w + 1]"),
+            *block(f"for e in range({own - 1})", "values[e], tags[e] = values[e + 1], tags[e + 1]"),
             f"place = segment * size + base[{operands - 1}] + turn * spacing",
             *block("if (rank > 0) | (result >= results)", "continue"),
             *block(

@@ -155,7 +155,7 @@ def _rows(recipe: Recipe, reader: Reader, held: bool, threads: int) -> Function:
             merged = f"total{k}, _ = merge{k}(total{k}, tag, {term}, tag)"
             body += [
                 f"total{k}, scratch{k} = START{k}, shared(np.{totals.dtype}, {threads})",
-                *over_row(*block(f"for w in range({width})", *computed(work.terms, operands), merged)),
+                *over_row(*block(f"for e in range({width})", *computed(work.terms, operands), merged)),
                 f"total{k} = join{k}(total{k}, tag, tag, bits, scratch{k}, scratch{k})[0]",
                 f"v0, v1 = np.{work.finish.inputs[0]}(total{k}), from_bits(0.0, parameter{k})",
                 *work.finish.statements(),
@@ -170,13 +170,13 @@ def _rows(recipe: Recipe, reader: Reader, held: bool, threads: int) -> Function:
     if recipe.last is not None:
         last, operands = recipe.last
         assert isinstance(last, Program)
-        elements = *computed(last, operands), f"results[w] = {stored(last.dtype, last.result)}"
+        elements = *computed(last, operands), f"results[e] = {stored(last.dtype, last.result)}"
         body += [
             f"results = registers(np.{in_memory(last.dtype)}, {width})",
             *over_row(
                 *block(
                     "if (j < length) & (row < rows)",
-                    *block(f"for w in range({width})", *elements),
+                    *block(f"for e in range({width})", *elements),
                     f"store(out + (start + j) * {width * last.dtype.itemsize}, results, 0, {width})",
                 )
             ),

@@ -13,7 +13,7 @@ import numpy as np
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import SIGNED, DType, int32, int64
 from nbtensor._kernels.cuda import elementwise, scan, tuning
-from nbtensor._kernels.cuda.radix import DIGITS, WARPS, digit_of, first_item, key_function, ranker
+from nbtensor._kernels.cuda.radix import COUNTERS, DIGITS, WARPS, digit_of, first_item, key_function, ranker
 from nbtensor._kernels.cuda.team import WARP_BITS
 from nbtensor._kernels.cuda.walk import divisor, quotient
 from nbtensor._runtime.cuda.intrinsics import (
@@ -98,7 +98,7 @@ def _sort_tiles(dtype: DType) -> Function:
     ) -> None:  # fmt: skip
         own, origins, places = registers(item, items), registers(np.int16, items), registers(np.int32, items)
         tile_values, tile_origins = shared(item, tile), shared(np.int16, tile)
-        counts, scratch = shared(np.int32, WARPS * DIGITS), shared(np.int32, THREADS)
+        counts, scratch = shared(np.int32, COUNTERS), shared(np.int32, THREADS)
         start, first = block_index() * step, first_item(items)
         count = min(step, size - start)
         for u in range(items):
@@ -139,7 +139,7 @@ def _count_digits(dtype: DType) -> Function:
     item, key, items = SIGNED[dtype.itemsize].type, key_function(dtype), _items(dtype)
 
     def run(length: int, span: int, spans: int, shift: int, flip: int, x: int, out: int) -> None:
-        own, counts, thread = registers(item, items), shared(np.int32, WARPS * DIGITS), thread_index()
+        own, counts, thread = registers(item, items), shared(np.int32, COUNTERS), thread_index()
         row, start, stop, slot = _stretch(length, span, spans)
         for warp in range(WARPS):
             counts[warp * DIGITS + thread] = 0
@@ -181,7 +181,7 @@ def _deal(dtype: DType, position: DType, ordering: bool) -> Function:
     ) -> None:  # fmt: skip
         own, places = registers(item, items), registers(np.int32, items)
         tile_values, tile_positions = shared(item, tile), shared(index, tile)
-        counts, scratch = shared(np.int32, WARPS * DIGITS), shared(np.int32, THREADS)
+        counts, scratch = shared(np.int32, COUNTERS), shared(np.int32, THREADS)
         shifts, thread, first = shared(np.int64, DIGITS), thread_index(), first_item(items)
         row, start, stop, slot = _stretch(length, span, spans)
         cursor = row * length + (pointer(ends, np.int64)[slot - 1] if thread or start else 0)

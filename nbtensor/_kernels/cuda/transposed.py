@@ -71,7 +71,7 @@ def _transposed(program: Program, reader: Reader, turned: tuple[int, ...], side:
         *reader.declarations(),
         "locate(table, block_index(), 0, block_index(), at)",
         f"height, width = min({side}, rows - at[{last + 1}]), min({side}, columns - at[{last + 2}])",
-        f"near, far, w = thread_index() & {side - 1}, thread_index() >> {tuning.bits_for(side)}, 0",
+        f"near, far, e = thread_index() & {side - 1}, thread_index() >> {tuning.bits_for(side)}, 0",
         *over_lines(*reader.loads(offset)),
         *over_lines(*(f"tile{k}[line * {side + 1} + near] = r{k}[u]" for k in turned)),
         "barrier()",

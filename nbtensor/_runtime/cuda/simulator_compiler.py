@@ -74,7 +74,6 @@ define void @{symbol}(ptr %state) {{
 def object_code(function: Function, symbol: str) -> bytes:
     """Compile `function`, which takes 64-bit integers, as the C function `symbol`."""
     module, numbers = compiler.lowered(function, "kernel", _linker), range(function.__code__.co_argcount)
-    compiler.optimize(module, 1)
     glue = GLUE.format(
         simulator=simulator,
         symbol=symbol,
@@ -88,7 +87,7 @@ def object_code(function: Function, symbol: str) -> bytes:
     module.link_in(llvm.parse_assembly(glue))
     for name in ("kernel", *GLUED):
         module.get_function(name).linkage = "internal"
-    compiler.optimize(module, 1)
+    compiler.optimize(module, fully=False)  # wide vectors would need more alignment than a frame has
     return compiler.machine_code(module, function.__qualname__)
 
 

@@ -1,0 +1,143 @@
+"""Sharing memory on a GPU. The tests with CuPy and PyTorch need those, and a real one."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import nbtensor as nbt
+from nbtensor._runtime.cuda import gpu
+from tests.cuda.checks import (
+    Interface,
+    assert_agrees,
+    dense,
+    sample,
+    spaced,
+    turned,
+)
+
+pytestmark = pytest.mark.gpu
+
+
+class Producer:
+    """Another library's array, which has DLPack and nothing else."""
+
+    def __init__(self, x):
+        self.__dlpack_device__, self.x, self.streams = x.__dlpack_device__, x, []
+
+    def __dlpack__(self, stream=None, **options):
+        self.streams.append(stream)
+        return self.x.__dlpack__(stream=stream, **options)
+
+
+def through_interface(x, **changes):
+    fields = x.__cuda_array_interface__ | changes
+    return nbt.asarray(
+        Interface(fields.pop("data")[0], fields.pop("shape"), fields.pop("typestr"), x, **fields)
+    )
+
+
+def real(name):
+    if gpu.is_simulated():
+        pytest.skip("needs a real GPU")
+    library = pytest.importorskip(name)
+    if not library.cuda.is_available():
+        pytest.skip(f"{name} was built without CUDA")
+    return library
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The pairs of streams that were put in order."""
+    pairs = []
+    monkeypatch.setattr(gpu.gpu_for("cuda"), "order", lambda *pair: pairs.append(pair))
+    return pairs
+
+
+@pytest.mark.parametrize("take", [lambda x: nbt.from_dlpack(Producer(x)), through_interface])
+@pytest.mark.parametrize("layout", [dense, turned, spaced])
+@pytest.mark.parametrize("shape", [(), (0, 2), (3, 4)])
+def test_memory_is_shared_and_kept_alive(take, layout, shape):
+    a = sample("float32", *shape)
+    x = layout(a)
+    y = take(x)
+    x += 1
+    del x
+    gc.collect()
+    assert_agrees(y, a + 1)
+
+
+def test_dlpack_carries_bfloat16_and_copies_on_request():
+    a = sample("bfloat16", 5)
+    x = dense(a)
+    assert x.__dlpack_device__() == (2, 0)
+    copied, on_host = nbt.from_dlpack(Producer(x), copy=True), nbt.from_dlpack(Producer(x), device="cpu")
+    x[...] = 0
+    assert_agrees(copied, a)
+    assert on_host.tolist() == a.tolist()
+    assert np.from_dlpack(nbt.ones(2, device="cuda"), device="cpu").tolist() == [1, 1]
+
+
+def test_streams_are_put_in_order(waits):
+    x = nbt.ones(3, device="cuda")
+    producer = Producer(x)
+    nbt.from_dlpack(producer)
+    for stream in (None, -1, 1, 2, 777):
+        x.__dlpack__(stream=stream)
+    through_interface(x, stream=888)
+    assert (producer.streams, x.__cuda_array_interface__["stream"]) == ([1], 1)
+    assert waits == [(1, 2), (1, 777), (888, 1)]
+
+
+def test_what_cannot_be_shared_is_refused():
+    x = nbt.ones(3, device="cuda")
+    with pytest.raises(ValueError, match="read-only"):
+        nbt.from_dlpack(Producer(nbt.broadcast_to(x, (2, 3))))[0] = 2
+    with pytest.raises(ValueError, match="not aligned"):
+        through_interface(x, strides=(4,))
+    with pytest.raises(BufferError, match="detach"):
+        through_interface(x.requires_grad_())
+    assert not hasattr(nbt.ones(3), "__cuda_array_interface__")
+
+
+@pytest.mark.parametrize("size", [10, 200_000])
+def test_a_write_from_outside_never_gives_a_wrong_gradient(size):
+    x, w = nbt.ones(size, device="cuda"), nbt.ones(size, device="cuda", requires_grad=True)
+    loss = (w * x).sum()
+    through_interface(x)[...] = 5
+    if size > 10:
+        with pytest.raises(RuntimeError, match="overwritten"):
+            loss.backward()
+    else:
+        assert loss.gradient(w)[0].tolist() == [1] * size
+
+
+@pytest.mark.parametrize("name", ["cupy", "torch"])
+def test_other_libraries_share_both_ways(name):
+    library, x = real(name), nbt.zeros((3, 4), nbt.float32, device="cuda")
+    library.from_dlpack(x.T)[0] += 1
+    theirs = library.asarray(x) if name == "cupy" else library.as_tensor(x, device="cuda")
+    theirs[0] += 2
+    nbt.asarray(theirs)[1, 1] = 5
+    nbt.from_dlpack(theirs)[2, 2] = 6
+    assert x.tolist() == theirs.tolist() == [[3, 2, 2, 2], [1, 5, 0, 0], [1, 0, 6, 0]]
+
+
+@pytest.mark.parametrize("name", ["cupy", "torch"])
+def test_work_on_another_stream_is_waited_for(name):
+    library = real(name)
+    side = (
+        library.cuda.Stream(non_blocking=True)
+        if name == "cupy"
+        else library.cuda.stream(library.cuda.Stream())
+    )
+    x = nbt.zeros(1 << 26, nbt.float32, device="cuda")
+    for _ in range(50):
+        x += 1
+    with side:
+        theirs = library.from_dlpack(x)
+        for _ in range(50):
+            theirs *= -1
+            theirs *= -1
+            theirs += 1
+        assert nbt.from_dlpack(theirs).min().item() == 100

@@ -1,0 +1,70 @@
+"""What goes to cuBLAS, cuSOLVER and cuFFT."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import nbtensor as nbt
+from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, sample, spaced, turned
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int64", "float16", "bfloat16", "float32", "float64", "complex64"])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((30, 20), (20, 7)),
+        ((1, 20), (20, 1)),
+        ((30, 1), (1, 7)),
+        ((3, 5, 20), (20, 7)),
+        ((5, 20), (3, 20, 7)),
+        ((2, 1, 5, 4), (3, 4, 6)),
+        ((3, 0), (0, 2)),
+    ],
+)
+def test_products_in_every_layout(dtype, shapes):
+    a, b = (sample(dtype, *shape, seed=k) for k, shape in enumerate(shapes))
+    for left, right in itertools.product(
+        (dense, turned, spaced, lambda a: dense(np.repeat(a, 2, -2))[..., ::2, :]), repeat=2
+    ):
+        assert_agrees(left(a) @ right(b), nbt.matmul(a, b), ulps=1 if a.itemsize == 2 else 16, scale=4)
+
+
+def test_float32_products_are_not_rounded_to_tf32():
+    a = np.full((256, 256), 1 + 2.0**-15, np.float32)
+    assert_agrees(dense(a) @ nbt.eye(256, dtype=nbt.float32, device="cuda"), a)
+
+
+@pytest.mark.parametrize("shape", [(5, 5), (2, 6, 4), (3, 7)])
+def test_factors_multiply_back(shape):
+    a = sample("float64", *shape)
+    x = dense(a)
+    (q, r), (u, s, vh), (values, vectors) = (
+        nbt.linalg.qr(x),
+        nbt.linalg.svd(x, False),
+        nbt.linalg.eigh(x @ x.mT),
+    )
+    assert_agrees((q @ r, u * s[..., None, :] @ vh), (a, a), ulps=200)
+    assert_agrees(vectors * values[..., None, :] @ vectors.mT, a @ a.mT, ulps=1000)
+
+
+def test_a_singular_matrix_raises():
+    with pytest.raises(np.linalg.LinAlgError, match="inv: a matrix is singular"):
+        nbt.linalg.inv(nbt.zeros((3, 3), device="cuda"))
+
+
+def test_singular_values_of_a_matrix_that_is_not_finite():
+    x = sample("float64", 3, 2, 2)
+    x[0, 0, 0], x[1, 0, 0] = np.nan, np.inf
+    assert_as_on_cpu(nbt.linalg.svdvals, x, ulps=32)
+
+
+def test_a_filter_through_the_spectrum():
+    assert_as_on_cpu(
+        lambda x, y: nbt.fft.irfft(nbt.fft.rfft(x) * nbt.fft.rfft(y).conj()),
+        sample("float32", 3, 64),
+        sample("float32", 64, seed=1),
+        ulps=256,
+    )
