@@ -19,7 +19,7 @@ def _rounding(name: str, ufunc: np.ufunc) -> Elementwise:
     def rounded(x: Array) -> Array:
         return ufunc(x) if x.dtype.kind in "fc" else x.copy()
 
-    return Elementwise(name, {"f": f"np.{ufunc.__name__}(x)", "": "x"}, rounded, flat, signature=common)
+    return Elementwise(name, {"f": f"whole(x, {ufunc.__name__!r})", "": "x"}, rounded, flat, signature=common)
 
 
 _FLOOR = _rounding("floor", np.floor)

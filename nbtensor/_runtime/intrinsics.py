@@ -46,6 +46,16 @@ def multiply_in_any_order(a: Scalar, b: Scalar) -> Scalar:
 
 
 @intrinsic
+def whole(x: Scalar, way: str) -> Scalar:
+    """A float rounded by the C function "floor", "ceil", "trunc" or "rint", which a literal names."""
+
+
+@intrinsic
+def fmod(x: Scalar, y: Scalar) -> Scalar:
+    """The remainder of two floats, with the sign of `x`."""
+
+
+@intrinsic
 def to_bits(x: Scalar) -> Scalar:
     """The bits of a number, as the signed integer of its width."""
 
@@ -78,6 +88,16 @@ def widen_half(bits: Scalar) -> Scalar:
 @intrinsic
 def narrow_half(x: Scalar) -> Scalar:
     """The bits of the float16 nearest to a float32."""
+
+
+@intrinsic
+def converts_bfloat16() -> Scalar:
+    """Whether the processor has the next one. If not, that gives 0."""
+
+
+@intrinsic
+def narrow_bfloat16(x: Scalar) -> Scalar:
+    """The bits of the bfloat16 nearest to a float32."""
 
 
 @intrinsic

@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite import binding, ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, errors
 
 from nbtensor._runtime.intrinsics import PRODUCT_ROWS
 from nbtensor._runtime.jit import Function
@@ -39,6 +39,13 @@ class Lowerings(dict[str, Function]):
 
 LOWERINGS = Lowerings()
 lowers = LOWERINGS.add
+
+
+def constant(argument: Any) -> Any:
+    """The value of a literal. Numba answers the error by trying again with literal types."""
+    if not isinstance(argument, types.Literal):
+        raise errors.RequireLiteralValue("this argument must be a constant")
+    return argument.literal_value
 
 
 def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
@@ -97,6 +104,19 @@ def multiply_in_any_order(a: Any, b: Any) -> Any:
 
 
 @lowers
+def whole(x: Any, way: Any) -> Any:
+    name = f"llvm.{constant(way)}"
+    return x(x, way), lambda _, builder, x, way: builder.call(
+        builder.module.declare_intrinsic(name, [x.type]), [x]
+    )
+
+
+@lowers
+def fmod(x: Any, y: Any) -> Any:
+    return x(x, x), lambda _, builder, x, y: builder.frem(x, y)
+
+
+@lowers
 def to_bits(x: Any) -> Any:
     bits = types.Integer.from_bitwidth(x.bitwidth)
     return bits(x), lambda _, builder, value: builder.bitcast(value, ir.IntType(x.bitwidth))
@@ -145,6 +165,16 @@ def narrow_half(x: Any) -> Any:
         return builder.bitcast(builder.fptrunc(x, HALF), I16) if _has_halves(context) else I16(0)
 
     return types.uint16(types.float32), emit
+
+
+@lowers
+def converts_bfloat16() -> Any:
+    return types.boolean(), lambda *_: I1(False)
+
+
+@lowers
+def narrow_bfloat16(x: Any) -> Any:
+    return types.uint16(types.float32), lambda *_: I16(0)
 
 
 @lowers

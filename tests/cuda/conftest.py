@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import itertools
 import mmap
 import sys
@@ -24,7 +25,10 @@ def _gpu(request):
             pytest.skip("no GPU; NUMBA_ENABLE_CUDASIM=1 or --sm90 runs these on the simulator")
         if sys.platform != "win32":
             patch.setattr(simulator.Simulator, "allocate", _beside_unreadable_pages)
+        thresholds = gc.get_threshold()
+        gc.set_threshold(100_000)  # Numba makes so many objects that collecting takes a fifth of its time
         yield
+        gc.set_threshold(*thresholds)
 
 
 @pytest.fixture

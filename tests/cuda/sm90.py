@@ -27,7 +27,9 @@ def check(name, description, make, threads):
     code = compiler.ptx(make(), name, threads, CAPABILITY)
     assert compiler.assembled(code, CAPABILITY).startswith(b"\x7fELF"), description
     assert ".extern" not in code, description
-    if name in ("nbtensor_elementwise", "nbtensor_transposed") and _is_narrow(description):
+    if name in ("nbtensor_elementwise", "nbtensor_by_vectors", "nbtensor_transposed") and _is_narrow(
+        description
+    ):
         assert not FLOAT64_ARITHMETIC.findall(code), description
     return code
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, sample, spaced, turned
+from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, fetched, sample, spaced, turned
 
 pytestmark = pytest.mark.gpu
 

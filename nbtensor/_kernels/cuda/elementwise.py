@@ -6,6 +6,7 @@ Contiguous operands need no table. Inputs that run across the result go to `tran
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -18,6 +19,7 @@ from nbtensor._base.dtypes import SIGNED, DType
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import transposed, tuning
 from nbtensor._kernels.cuda.operands import (
+    DENSE,
     Form,
     Operand,
     Reader,
@@ -26,6 +28,7 @@ from nbtensor._kernels.cuda.operands import (
     generated,
     in_vectors,
     layouts_of,
+    loop,
     vectors_for,
     widest,
 )
@@ -35,9 +38,13 @@ from nbtensor._kernels.scalar.program import Program, cast, in_memory, stored
 from nbtensor._runtime.cuda.gpu import Gpu
 from nbtensor._runtime.cuda.intrinsics import (
     VECTOR_BYTES,
+    load,
 )
 from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
-from nbtensor._runtime.jit import Function
+from nbtensor._runtime.intrinsics import from_bits, like
+from nbtensor._runtime.jit import Function, Pointer, Scalar, by_kind, jitable
+
+ELEMENTS = 4  # of a thread, where they cannot go as vectors
 
 
 def evaluate(program: Program, arrays: Sequence[Operand], out: DeviceArray | None = None) -> DeviceArray:
@@ -117,7 +124,8 @@ def _plan(gpu: Gpu, program: Program, forms: tuple[Form, ...]) -> _Launches:
     if not size:
         return []
     axes = coalesce(sorted(axes_of(forms[-1][0], layouts_of(forms)), key=lambda axis: -abs(axis.strides[-1])))
-    width, done, launches = 1, 0, []
+    width, done = 1, 0
+    launches: _Launches = []
     if axes and size >= tuning.small_size:
         if tiled := transposed.plan(gpu, program, forms, axes):
             return [tiled]
@@ -126,50 +134,88 @@ def _plan(gpu: Gpu, program: Program, forms: tuple[Form, ...]) -> _Launches:
     if width > 1 and size >= width and (len(axes) == 1 or axes[-1].size % width == 0):
         reader = Reader.of(program.inputs, forms, axes[-1], width, vectors_for(width))
         table = table_for(gpu, [*axes[:-1], in_vectors(axes[-1], width)], len(forms)) if axes[1:] else 0
-        launches.append(_launch(program, reader, table, 0, size // width))
+        blocks = tuning.parts(size // width, THREADS * reader.vectors)
+        launches.append((_by_vectors(program, reader, len(axes) == 1), blocks, (size // width, table)))
         done = size - size % width
     if done < size:
-        reader = Reader.of(program.inputs, forms, None, 1, vectors_for(1))
-        launches.append(_launch(program, reader, table_for(gpu, axes, len(forms)), done, size))
+        constants = sum(1 << k for k, form in enumerate(forms) if form[2] is None)
+        arguments = done, size, table_for(gpu, axes, len(forms)), constants
+        launches.append((_elementwise(program), tuning.parts(size - done, THREADS * ELEMENTS), arguments))
     return launches
 
 
-def _launch(program: Program, reader: Reader, table: Any, start: int, stop: int) -> tuple[Kernel, int, Any]:
-    blocks = tuning.parts(stop - start, THREADS * reader.vectors)
-    return _elementwise(program, reader, type(table) is int), blocks, (start, stop, table)
+def _storing(program: Program, reader: Reader, offset: str) -> list[str]:
+    """The second half of a kernel, once its registers are loaded."""
+    kind, width = program.dtype, reader.width
+    elements = [*reader.values(), *program.statements(), f"results[e] = {stored(kind, program.result)}"]
+    vector = [*loop("e", width, *elements), f"store(out + {offset}, results, 0, {width})"]
+    return [
+        f"results = registers(np.{in_memory(kind)}, {width})",
+        *loop("u", reader.vectors, *block(f"if first + u * {THREADS} < stop", *vector)),
+    ]
 
 
 @kernel_family
-def _elementwise(program: Program, reader: Reader, flat: bool) -> Function:
-    width, count, operands = reader.width, reader.vectors, len(program.inputs) + 1
+def _by_vectors(program: Program, reader: Reader, flat: bool) -> Function:
+    count, operands = reader.vectors, len(program.inputs) + 1
 
     def offset(k: int) -> str:
         if not flat:
             return f"at[u * {operands} + {k}]"
-        step = reader.bytes(k) if k < operands - 1 else width * program.dtype.itemsize
+        step = reader.bytes(k) if k < operands - 1 else reader.width * program.dtype.itemsize
         return f"min(first + u * {THREADS}, stop - 1) * {step}"
 
-    elements = [
-        *reader.values(),
-        *program.statements(),
-        f"results[e] = {stored(program.dtype, program.result)}",
+    located = [
+        f"at = registers(np.int64, {count * operands})",
+        f"locate(table, first, {THREADS}, stop - 1, at)",
     ]
     body = [
-        f"first = start + block_index() * {THREADS * count} + thread_index()",
-        f"results = registers(np.{in_memory(program.dtype)}, {width})",
-        f"at = registers(np.int64, {count * operands})",
+        f"first = block_index() * {THREADS * count} + thread_index()",
         *reader.declarations(),
-        *([] if flat else [f"locate(table, first, {THREADS}, stop - 1, at)"]),
-        *block(f"for u in range({count})", *reader.loads(offset)),
-        *block(
-            f"for u in range({count})",
-            *block(
-                f"if first + u * {THREADS} < stop",
-                *block(f"for e in range({width})", *elements),
-                f"store(out + {offset(operands - 1)}, results, 0, {width})",
-            ),
-        ),
+        *([] if flat else located),
+        *loop("u", count, *reader.loads(offset)),
+        *_storing(program, reader, offset(operands - 1)),
     ]
-    return generated(
-        f"run(start, stop, table, {reader.parameters}, out)", body, locate=locator(operands, count)
-    )
+    return generated(f"run(stop, table, {reader.parameters}, out)", body, locate=locator(operands, count))
+
+
+@kernel_family
+def _elementwise(program: Program) -> Function:
+    """For any layout. A bit of `constants` says that an input is a value, and not an address."""
+    operands = len(program.inputs) + 1
+    reader = Reader(program.inputs, (DENSE,) * len(program.inputs), 1, ELEMENTS)
+    body = [
+        f"first = start + block_index() * {THREADS * ELEMENTS} + thread_index()",
+        f"at = registers(np.int64, {ELEMENTS * operands})",
+        *reader.declarations(),
+        f"locate(table, first, {THREADS}, stop - 1, at)",
+        *(f"fetch(r{k}, a{k}, constants & {1 << k}, advance(at, {k}))" for k in range(operands - 1)),
+        *_storing(program, reader, f"at[u * {operands} + {operands - 1}]"),
+    ]
+    signature = f"run(start, stop, table, constants, {reader.parameters}, out)"
+    return generated(signature, body, locate=locator(operands, ELEMENTS), fetch=_fetcher(operands))
+
+
+@functools.cache
+def _fetcher(operands: int) -> Function:
+    @jitable
+    def fetch(to: Pointer, word: int, constant: int, offsets: Pointer) -> None:
+        for u in range(ELEMENTS):
+            to[u] = _unpacked(to[u], word)
+            if not constant:
+                load(to, u, word + offsets[u * operands], 1)
+
+    return fetch
+
+
+@jitable
+def _real(model: Scalar, word: int) -> Scalar:
+    return from_bits(model, word)
+
+
+@jitable
+def _never_constant(model: Scalar, word: int) -> Scalar:
+    return like(model, 0)
+
+
+_unpacked = by_kind(fiu=_real, c=_never_constant)

@@ -15,7 +15,7 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import SIGNED, DType, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise, memory, ordered_scatter, scan, search, statistics, tuning
-from nbtensor._kernels.cuda.operands import block, generated
+from nbtensor._kernels.cuda.operands import block, generated, loop
 from nbtensor._kernels.cuda.reduce import reduce
 from nbtensor._kernels.cuda.walk import locator, table_for
 from nbtensor._kernels.layout import Axis, Layouts, axes_of, coalesce
@@ -133,8 +133,9 @@ def _indexed(way: str, size: int, kinds: tuple[DType, ...]) -> Function:
         f"first = block_index() * {THREADS * MOVES} + thread_index()",
         f"items, at = registers(np.{word}, {MOVES * words}), registers(np.int64, {MOVES * operands})",
         f"locate(table, first, {THREADS}, count - 1, at)",
-        *block(
-            f"for u in range({MOVES})",
+        *loop(
+            "u",
+            MOVES,
             *(
                 line
                 for k in numbers
@@ -144,8 +145,8 @@ def _indexed(way: str, size: int, kinds: tuple[DType, ...]) -> Function:
                 )
             ),
         ),
-        *block(f"for u in range({MOVES})", f"load(items, u * {words}, {source}, {words})"),
-        *block(f"for u in range({MOVES})", *block(f"if first + u * {THREADS} < count", write)),
+        *loop("u", MOVES, f"load(items, u * {words}, {source}, {words})"),
+        *loop("u", MOVES, *block(f"if first + u * {THREADS} < count", write)),
     ]
     sizes, strides, indices = (
         ", ".join(f"{name}{k}" for k in numbers) for name in ("size", "stride", "index")

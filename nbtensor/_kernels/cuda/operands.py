@@ -167,7 +167,14 @@ def vectors_for(width: int) -> int:
 
 def block(head: str, *lines: str) -> list[str]:
     """Source for a compound statement."""
-    return [f"{head}:", *(f"    {line}" for line in lines or ["pass"])]
+    return [f"{head}:", *(f"    {line}" for line in lines)]
+
+
+def loop(counter: str, count: int, *lines: str) -> list[str]:
+    """Source for a loop that the compiler will unroll. A single turn needs none, and compiles sooner."""
+    if count == 1:
+        return [f"{counter} = 0", *lines]
+    return block(f"for {counter} in range({count})", *lines) if count else []
 
 
 def generated(signature: str, body: Sequence[str], **names: Any) -> Function:

@@ -13,10 +13,11 @@ from nbtensor._base.dtypes import SIGNED, DType
 from nbtensor._kernels.cuda.team import BLOCK_BITS, WARP_BITS, counted
 from nbtensor._runtime.cuda.intrinsics import (
     WARP,
-    ballot,
     barrier,
+    byte_of,
     count_bits,
     increase,
+    peers_of,
     shuffle,
     thread_index,
 )
@@ -54,7 +55,7 @@ def key_function(dtype: DType) -> Function:
 
 @jitable
 def digit_of(key: Scalar, shift: int) -> Scalar:
-    return np.int32((key ^ -1 << bit_width(key) - 1) >> shift & DIGITS - 1)
+    return byte_of(like(key, key ^ -1 << bit_width(key) - 1), shift)
 
 
 @jitable
@@ -69,7 +70,7 @@ def ranker(items: int) -> Function:
     def rank(digits: Pointer, counts: Pointer, scratch: Pointer) -> tuple[Scalar, Scalar]:
         """Replace each of a thread's `digits` by its place in the tile, were that sorted by them stably.
 
-        Eight votes show a lane which others have its digit, and the first of them counts for all. Thread
+        Of the lanes of a warp that have one digit, the first counts for all. Thread
         `d` gets back how many have the digit `d`, and where they start.
         """
         thread = thread_index()
@@ -79,10 +80,7 @@ def ranker(items: int) -> Function:
             counts[warp * DIGITS + thread] = 0
         barrier()
         for u in range(items):
-            digit, peers, earlier = digits[u], np.int32(-1), np.int32(0)
-            for bit in range(8):
-                one = digit & 1 << bit != 0
-                peers = np.int32(peers & (ballot(one) ^ select(one, np.int32(0), -1)))
+            digit, peers, earlier = digits[u], peers_of(digits[u]), np.int32(0)
             ahead = count_bits(peers & lower)
             if ahead == 0:
                 earlier = increase(own, digit, count_bits(peers))

@@ -24,6 +24,7 @@ from nbtensor._kernels.cuda.operands import (
     generated,
     in_vectors,
     layouts_of,
+    loop,
     vectors_for,
     widest,
 )
@@ -100,7 +101,7 @@ def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool)
         return f"base[{k}] + " + (f"min(j, stop - 1) * step{k}" if even else f"at[u * {operands} + {k}]")
 
     def over_vectors(*lines: str) -> list[str]:
-        return block(f"for u in range({reader.vectors})", "j = first + u * lanes", *lines)
+        return loop("u", reader.vectors, "j = first + u * lanes", *lines)
 
     if fold.finish is None:
         finish = ["pointer(out, np.int64)[place] = tag"]
@@ -111,6 +112,8 @@ def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool)
             *fold.finish.statements(),
             f"pointer(out, np.{in_memory(kind)})[place] = {stored(kind, fold.finish.result)}",
         ]
+    part = [f"pointer(out, np.{totals.dtype})[place] = total"]
+    part += ["pointer(out_tags, np.int64)[place] = tag"] * totals.tagged
     term = f"select(j < stop, np.{totals.dtype}({fold.terms.result}), START)"
     body = [
         f"values, tags = registers(np.{totals.dtype}, {own}), registers(np.int64, {own})",
@@ -120,15 +123,16 @@ def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool)
         "result, segment, rank = seat(low, high, groups)",
         "locate_result(kept, result, 0, results - 1, base)",
         *(f"step{k} = pointer(folded, np.int64)[{1 + k}]" for k in range(operands - 1) if even),
-        *block(f"for e in range({own})", f"values[e], tags[e] = START, {totals.first_tag}"),
+        *loop("e", own, f"values[e], tags[e] = START, {totals.first_tag}"),
         "lanes, first, stop = 1 << high - low, segment * span + rank, min(length, segment * span + span)",
         *block(
             "while first < stop",
             *([] if even else ["locate(folded, first, lanes, stop - 1, at)"]),
             *over_vectors(*reader.loads(offset)),
             *over_vectors(
-                *block(
-                    f"for e in range({reader.width})",
+                *loop(
+                    "e",
+                    reader.width,
                     *reader.values(),
                     *fold.terms.statements(),
                     f"term, tag = {term}, select(j < stop, {tag}, {totals.first_tag})",
@@ -137,18 +141,17 @@ def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool)
             ),
             f"first += {reader.vectors} * lanes",
         ),
-        *block(
-            f"for turn in range({own})",
+        *loop(
+            "turn",
+            own,
             "total, tag, _, _ = join(values[0], tags[0], low, high, team_values, team_tags)",
-            *block(f"for e in range({own - 1})", "values[e], tags[e] = values[e + 1], tags[e + 1]"),
+            *loop("e", own - 1, "values[e], tags[e] = values[e + 1], tags[e + 1]"),
             f"place = segment * size + base[{operands - 1}] + turn * spacing",
-            *block("if (rank > 0) | (result >= results)", "continue"),
             *block(
-                "if segments > 1",
-                f"pointer(out, np.{totals.dtype})[place] = total",
-                *["pointer(out_tags, np.int64)[place] = tag"] * totals.tagged,
+                "if (rank == 0) & (result < results)",
+                *block("if segments > 1", *part),
+                *block("else", *finish),
             ),
-            *block("else", *finish),
         ),
     ]
     sizes = "low, high, groups, segments, span, results, length, size, spacing"

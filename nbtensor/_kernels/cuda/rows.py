@@ -23,6 +23,7 @@ from nbtensor._kernels.cuda.operands import (
     gathered,
     generated,
     layouts_of,
+    loop,
     widest,
 )
 from nbtensor._kernels.cuda.reduce import reduce
@@ -35,7 +36,8 @@ from nbtensor._runtime.cuda.gpu import MAX_THREADS
 from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
 from nbtensor._runtime.jit import Function
 
-HELD = 16  # elements of each input in a thread
+HELD_BYTES = 128  # of the inputs, in a thread's registers
+HELD = (8, 32)  # and the least and most elements, which share the cost of joining
 FEWEST_LONG_ROWS = 64  # fewer than this, at one block each, would leave the card idle
 
 
@@ -108,13 +110,17 @@ def _plan(
     rows, length = math.prod(shape) // axes[-1].size, axes[-1].size
     if axes[-1].strides != dense or (rows > 1 and axes[0].strides != tuple(length * size for size in dense)):
         return None
-    held = length <= HELD * MAX_THREADS
+    room = min(
+        HELD[1], 1 << (HELD_BYTES // sum(size and max(4, size) for size in dense[:-1])).bit_length() - 1
+    )
+    held = length <= room * MAX_THREADS
+    share = max(HELD[0], min(room, 1 << tuning.bits_for(length // 16)) if held else room // 2)
     if not held and rows < FEWEST_LONG_ROWS:
         return None
     width = widest(kinds, forms, axes[-1], axes[:-1]) if rows * length >= tuning.small_size else 1
     width = 1 if length % width else width
-    bits = tuning.bits_for(min(tuning.parts(length, HELD), MAX_THREADS))
-    threads, reader = max(THREADS, 1 << bits), Reader.of(kinds[:-1], forms, None, width, HELD // width)
+    bits = tuning.bits_for(min(tuning.parts(length, share), MAX_THREADS))
+    threads, reader = max(THREADS, 1 << bits), Reader.of(kinds[:-1], forms, None, width, share // width)
     kernel = _rows(recipe, reader, held, threads)
     return kernel, tuning.parts(rows, threads >> bits), threads, (rows, length // width, bits)
 
@@ -129,7 +135,7 @@ def _rows(recipe: Recipe, reader: Reader, held: bool, threads: int) -> Function:
         return [*(f"v{k} = {source}" for k, source in enumerate(sources)), *program.statements()]
 
     def over_vectors(*lines: str) -> list[str]:
-        return block(f"for u in range({reader.vectors})", "j = first + (u << bits)", *lines)
+        return loop("u", reader.vectors, "j = first + (u << bits)", *lines)
 
     loads = over_vectors(*reader.loads(lambda k: f"(start + min(j, length - 1)) * {reader.bytes(k)}"))
 
@@ -151,11 +157,12 @@ def _rows(recipe: Recipe, reader: Reader, held: bool, threads: int) -> Function:
             totals = team.totals_for(work.combine, work.terms.dtype)
             assert work.finish is not None and not totals.tagged
             names |= {f"START{k}": totals.start, f"merge{k}": totals.merge, f"join{k}": totals.join}
-            term = f"select(j < length, np.{totals.dtype}({work.terms.result}), START{k})"
-            merged = f"total{k}, _ = merge{k}(total{k}, tag, {term}, tag)"
+            part = f"part{k}, _ = merge{k}(part{k}, tag, np.{totals.dtype}({work.terms.result}), tag)"
+            merged = f"total{k}, _ = merge{k}(total{k}, tag, select(j < length, part{k}, START{k}), tag)"
+            elements = loop("e", width, *computed(work.terms, operands), part)
             body += [
                 f"total{k}, scratch{k} = START{k}, shared(np.{totals.dtype}, {threads})",
-                *over_row(*block(f"for e in range({width})", *computed(work.terms, operands), merged)),
+                *over_row(f"part{k} = START{k}", *elements, merged),
                 f"total{k} = join{k}(total{k}, tag, tag, bits, scratch{k}, scratch{k})[0]",
                 f"v0, v1 = np.{work.finish.inputs[0]}(total{k}), from_bits(0.0, parameter{k})",
                 *work.finish.statements(),
@@ -170,13 +177,13 @@ def _rows(recipe: Recipe, reader: Reader, held: bool, threads: int) -> Function:
     if recipe.last is not None:
         last, operands = recipe.last
         assert isinstance(last, Program)
-        elements = *computed(last, operands), f"results[e] = {stored(last.dtype, last.result)}"
+        elements = [*computed(last, operands), f"results[e] = {stored(last.dtype, last.result)}"]
         body += [
             f"results = registers(np.{in_memory(last.dtype)}, {width})",
             *over_row(
                 *block(
                     "if (j < length) & (row < rows)",
-                    *block(f"for e in range({width})", *elements),
+                    *loop("e", width, *elements),
                     f"store(out + (start + j) * {width * last.dtype.itemsize}, results, 0, {width})",
                 )
             ),

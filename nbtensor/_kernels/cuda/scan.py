@@ -26,7 +26,7 @@ from nbtensor._runtime.cuda.intrinsics import (
     shared,
     store,
 )
-from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
+from nbtensor._runtime.cuda.kernel import THREADS, kernel_family, resident
 from nbtensor._runtime.intrinsics import (
     advance,
     pointer,
@@ -115,4 +115,4 @@ def _scan(source: DType, dtype: DType, multiply: bool, width: int) -> Function:
         if not out and rank == 0 and wanted < lines:
             totals[segment], total_tags[segment] = carry, carry_tag
 
-    return run
+    return resident(3, run)

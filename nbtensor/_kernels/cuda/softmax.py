@@ -13,6 +13,7 @@ from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise, rows
 from nbtensor._kernels.cuda.rows import Recipe, Stage
 from nbtensor._kernels.scalar.fold import (
+    Fold,
     extreme_of,
     summing,
 )
@@ -39,26 +40,27 @@ def logsumexp(x: DeviceArray, axes: Shape) -> DeviceArray:
     return rows.run(_logsumexp(x.dtype), [x], axes)[0]
 
 
-def _peak_and_sum(source: DType, finish: str, dtype: DType) -> tuple[Stage, Stage]:
-    number = dtypes.computed(source)
-    powers = formula("exp_nonpositive(x - y)", (source, number), float64)
-    return Stage(extreme_of(formula("x", (source,), number), True), (0,)), Stage(
-        summing(powers, finish, dtype), (0, 1)
-    )
+def _sum_of_powers(source: DType, finish: str, dtype: DType) -> Stage:
+    """Of `x` less the stage before."""
+    powers = formula("exp_nonpositive(x - y)", (source, dtypes.computed(source)), float64)
+    return Stage(summing(powers, finish, dtype), (0, 1))
 
 
 @functools.cache
 def _softmax(dtype: DType, logarithm: bool) -> Recipe:
-    """The compiler sees that two stages take the same exponentials, and keeps them."""
+    """The compiler sees that two stages take the same exponentials, and keeps them.
+
+    A NaN that the peak misses still reaches the sum.
+    """
     number = dtypes.computed(dtype)
     finish, last = (
         ("log(x)", "x - y - z")
         if logarithm
         else (f"np.{number}(1) / np.{number}(x)", "exp_nonpositive(x - y) * z")
     )
-    return Recipe(
-        _peak_and_sum(dtype, finish, number), Stage(formula(last, (dtype, number, number), dtype), (0, 1, 2))
-    )
+    peak = Fold(formula("x", (dtype,), number), "max", formula("x", (number, float64), number))
+    stages = Stage(peak, (0,)), _sum_of_powers(dtype, finish, number)
+    return Recipe(stages, Stage(formula(last, (dtype, number, number), dtype), (0, 1, 2)))
 
 
 @functools.cache
@@ -73,4 +75,7 @@ def _gradient(dtype: DType) -> Recipe:
 @functools.cache
 def _logsumexp(dtype: DType) -> Recipe:
     joined = formula("select(abs(x) < math.inf, x + y, x)", (dtypes.computed(dtype), float64), dtype, float64)
-    return Recipe((*_peak_and_sum(dtype, "log(x)", float64), Stage(joined, (1, 2))), kept=(3,))
+    peak = extreme_of(formula("x", (dtype,), dtypes.computed(dtype)), True)
+    return Recipe(
+        (Stage(peak, (0,)), _sum_of_powers(dtype, "log(x)", float64), Stage(joined, (1, 2))), kept=(3,)
+    )

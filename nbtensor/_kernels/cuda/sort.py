@@ -25,7 +25,7 @@ from nbtensor._runtime.cuda.intrinsics import (
     shared,
     thread_index,
 )
-from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
+from nbtensor._runtime.cuda.kernel import THREADS, kernel_family, resident
 from nbtensor._runtime.intrinsics import (
     advance,
     pointer,
@@ -123,7 +123,7 @@ def _sort_tiles(dtype: DType) -> Function:
             if order and i < count:
                 pointer(order, np.int64)[start + i] = origins[u] - quotient(i, reciprocal, exponent) * length
 
-    return run
+    return resident(3, run)
 
 
 @jitable
@@ -187,10 +187,11 @@ def _deal(dtype: DType, position: DType, ordering: bool) -> Function:
         cursor = row * length + (pointer(ends, np.int64)[slot - 1] if thread or start else 0)
         while start < stop:
             origin, count = row * length + start, np.int32(min(stop - start, tile))
+            left = np.int32(count - first)
             for u in range(items):
                 own[u] = pointer(x, item)[origin + min(np.int32(first + u * WARP), np.int32(count - 1))]
             for u in range(items):
-                places[u] = select(first + u * WARP < count, digit_of(key(own[u], flip), shift), DIGITS - 1)
+                places[u] = select(u * WARP < left, digit_of(key(own[u], flip), shift), DIGITS - 1)
             many, place = rank(places, counts, scratch)
             shifts[thread], cursor = cursor - place, cursor + many
             for u in range(items):
@@ -215,4 +216,4 @@ def _deal(dtype: DType, position: DType, ordering: bool) -> Function:
                         pointer(out_positions, index)[to] = tile_positions[i]
             start += tile
 
-    return run
+    return resident(3, run)

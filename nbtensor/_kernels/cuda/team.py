@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbtensor._base import dtypes
 from nbtensor._base.dtypes import DType, int32
 from nbtensor._kernels.cuda import tuning
 from nbtensor._kernels.scalar.floats import SMALLEST_NORMAL, power_of_two
@@ -20,6 +21,7 @@ from nbtensor._runtime.cuda.intrinsics import (
     barrier,
     block_index,
     shuffle,
+    swap,
     thread_index,
 )
 from nbtensor._runtime.cuda.kernel import THREADS
@@ -91,7 +93,7 @@ class Totals(NamedTuple):
 def totals_for(combine: str, terms: DType) -> Totals:
     dtype = terms if terms.itemsize >= 4 else int32
     scaled, tag = combine == "multiply" and dtype.kind == "f", NOWHERE * (combine == "argmax")
-    start = dtype.type(np.iinfo(dtype).min if combine.endswith("max") else combine == "multiply")
+    start = dtype.type(dtypes.limits(dtype)[0] if combine.endswith("max") else combine == "multiply")
     merge = (
         _scaled_product
         if scaled
@@ -106,13 +108,13 @@ def totals_for(combine: str, terms: DType) -> Totals:
 def _joiner(merge: Function, start: Any, first_tag: int, tagged: bool) -> Function:
     @jitable
     def in_warp(value: Scalar, tag: int, low: int, high: int) -> tuple[Scalar, Scalar, Scalar, Scalar]:
-        lane, before, before_tag = thread_index() & WARP - 1, start, np.int64(first_tag)
-        for bit in range(low, high):
-            other = shuffle(value, lane ^ 1 << bit)
-            other_tag = shuffle(tag, lane ^ 1 << bit) if tagged else tag
-            if lane >> bit & 1:
-                before, before_tag = merge(other, other_tag, before, before_tag)
-            value, tag = merge(value, tag, other, other_tag)
+        before, before_tag, wanted = start, np.int64(first_tag), np.int32((1 << high) - (1 << low))
+        for bit in range(WARP_BITS):
+            if wanted & 1 << bit:
+                other, other_tag = swap(value, 1 << bit), swap(tag, 1 << bit) if tagged else tag
+                if thread_index() & 1 << bit:
+                    before, before_tag = merge(other, other_tag, before, before_tag)
+                value, tag = merge(value, tag, other, other_tag)
         return value, tag, before, before_tag
 
     @jitable
@@ -120,7 +122,7 @@ def _joiner(merge: Function, start: Any, first_tag: int, tagged: bool) -> Functi
         value: Scalar, tag: Scalar, low: int, high: int, values: Pointer, tags: Pointer
     ) -> tuple[Scalar, Scalar, Scalar, Scalar]:
         """The whole team's part, and that of the threads before this one. Scratch has a place for each."""
-        value, tag, before, before_tag = in_warp(value, tag, low, min(high, WARP_BITS))
+        value, tag, before, before_tag = in_warp(value, tag, low, high)
         thread, lowest = thread_index(), max(low, WARP_BITS)
         if high <= lowest:
             return value, tag, before, before_tag
@@ -162,7 +164,7 @@ def _product(a: Scalar, tag: int, b: Scalar, _: int) -> tuple[Scalar, int]:
 
 @jitable
 def _greater(a: Scalar, tag: int, b: Scalar, _: int) -> tuple[Scalar, int]:
-    return select(a > b, a, b), tag
+    return max(a, b), tag
 
 
 @jitable

@@ -10,12 +10,12 @@ import math
 from typing import Any
 
 from nbtensor._kernels.cuda import tuning
-from nbtensor._kernels.cuda.operands import Form, Reader, block, generated
+from nbtensor._kernels.cuda.operands import Form, Reader, block, generated, loop
 from nbtensor._kernels.cuda.walk import locator, table_for
 from nbtensor._kernels.layout import Axis
 from nbtensor._kernels.scalar.program import Program, in_memory, stored
 from nbtensor._runtime.cuda.gpu import Gpu
-from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
+from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family, resident
 from nbtensor._runtime.jit import Function
 
 SHORTEST = 16  # an axis shorter than this would leave most of a tile empty
@@ -63,7 +63,7 @@ def _transposed(program: Program, reader: Reader, turned: tuple[int, ...], side:
         return f"at[{k}] + min({row}, height - 1) * down{k} + min({column}, width - 1) * across{k}"
 
     def over_lines(*lines: str) -> list[str]:
-        return block(f"for u in range({reader.vectors})", f"line = far + u * {THREADS // side}", *lines)
+        return loop("u", reader.vectors, f"line = far + u * {THREADS // side}", *lines)
 
     body = [
         f"result, at = registers(np.{in_memory(program.dtype)}, 1), registers(np.int64, {last + 3})",
@@ -88,4 +88,4 @@ def _transposed(program: Program, reader: Reader, turned: tuple[int, ...], side:
     ]
     strides = ", ".join(f"{name}{k}" for name in ("down", "across") for k in range(last + 1))
     signature = f"run(rows, columns, table, {strides}, {reader.parameters}, out)"
-    return generated(signature, body, locate=locator(last + 3, 1))
+    return resident(3, generated(signature, body, locate=locator(last + 3, 1)))

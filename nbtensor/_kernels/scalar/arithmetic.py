@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from nbtensor._runtime.intrinsics import like, select, to_bits
+from nbtensor._runtime.intrinsics import fmod, like, select, to_bits, whole
 from nbtensor._runtime.jit import Scalar, by_kind, jitable
 
 
@@ -26,7 +26,7 @@ def _unsigned_divmod(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
 
 @jitable
 def _float_divmod(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
-    rest, zero = np.fmod(x, y), like(x, 0)
+    rest, zero = fmod(x, y), like(x, 0)
     if y == zero:
         return x / y, rest
     quotient = (x - rest) / y
@@ -36,8 +36,8 @@ def _float_divmod(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
         rest, quotient = rest + y, quotient - like(x, 1)
     if quotient == zero:
         return math.copysign(zero, x / y), rest
-    whole = np.floor(quotient)  # the quotient is an integer but for rounding
-    return select(quotient - whole > like(x, 0.5), whole + like(x, 1), whole), rest
+    below = whole(quotient, "floor")  # the quotient is an integer but for rounding
+    return select(quotient - below > like(x, 0.5), below + like(x, 1), below), rest
 
 
 floor_divmod = by_kind(i=_signed_divmod, u=_unsigned_divmod, f=_float_divmod)

@@ -15,7 +15,8 @@ from nbtensor._kernels.scalar.program import Program, formula
 class Fold(NamedTuple):
     """The results of `terms`, combined, and then passed through `finish` with a float64 parameter.
 
-    "max" and "argmax" take signed integers. "argmax" gives a position, and has no `finish`.
+    "max" and "argmax" take signed integers; on a GPU "max" takes floats too, and may miss a NaN.
+    "argmax" gives a position, and has no `finish`.
     """
 
     terms: Program

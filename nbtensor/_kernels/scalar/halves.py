@@ -9,9 +9,11 @@ from __future__ import annotations
 import numpy as np
 
 from nbtensor._runtime.intrinsics import (
+    converts_bfloat16,
     converts_halves,
     from_bits,
     is_single,
+    narrow_bfloat16,
     narrow_half,
     select,
     to_bits,
@@ -71,6 +73,8 @@ def from_bfloat16(bits: Scalar) -> Scalar:
 @jitable
 def to_bfloat16(x: Scalar) -> Scalar:
     bits = _single_bits(x)
+    if converts_bfloat16():
+        return narrow_bfloat16(_single(bits))
     rounded = np.int32(bits + 0x7FFF + (bits >> 16 & 1))
     return np.uint16(
         select(np.int32(bits & 0x7FFFFFFF) > np.int32(INFINITY), np.int32(bits | 1 << 22), rounded) >> 16

@@ -19,10 +19,10 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.cuda import dispatcher
 from numba.cuda.extending import intrinsic, overload
 
-from nbtensor._runtime.cuda.lowering import constant, external, lowerings_with
+from nbtensor._runtime.cuda.lowering import external, lowerings_with
 from nbtensor._runtime.jit import Function, Scalar
 from nbtensor._runtime.linker import Linker
-from nbtensor._runtime.lowering import I1, I16, I32, I64, SINGLE, WORD
+from nbtensor._runtime.lowering import I1, I16, I32, I64, SINGLE, WORD, Lowerings, constant
 
 GLOBAL_SPACE, SHARED_SPACE = 1, 3
 EVERY_LANE = 0xFFFFFFFF
@@ -31,9 +31,10 @@ EVERY_LANE = 0xFFFFFFFF
 def ptx(function: Function, name: str, threads: int, capability: tuple[int, int]) -> str:
     """Compile `function`, which takes 64-bit integers, as the kernel `name` for blocks of up to `threads`."""
     signature = types.void(*[WORD] * function.__code__.co_argcount)
+    bounds = (threads, function.resident) if hasattr(function, "resident") else threads
     with global_compiler_lock, _compiling_for(capability):
         code, _ = cuda.compile_ptx(
-            _linker(capability).linked(function), signature, cc=capability, launch_bounds=threads
+            _linker(capability).linked(function), signature, cc=capability, launch_bounds=bounds
         )
     code = re.sub(r"(?m)^\.common .*NumbaEnv.*\n", "", code)  # globals that nothing reads
     return code.replace(re.findall(r"\.entry\s+([\w$]+)", code)[0], name)
@@ -79,8 +80,11 @@ def _compiling_for(capability: tuple[int, int]) -> Iterator[None]:
 def _linker(capability: tuple[int, int]) -> Linker:
     """Compiled helpers belong to one capability."""
     jit = cuda.jit(device=True, forceinline=True)
-    intrinsics = {name: intrinsic(typer) for name, typer in _lowerings.items()}
-    intrinsics |= {function.__name__: jit(function) for function in (barrier, shuffle, ballot, multiply_high)}
+    lowerings = _lowerings | (_from_ampere_on if capability >= (8, 0) else {})
+    intrinsics = {name: intrinsic(typer) for name, typer in lowerings.items()}
+    intrinsics |= {
+        function.__name__: jit(function) for function in (barrier, shuffle, swap, ballot, multiply_high)
+    }
     return Linker(
         intrinsics, jit, functools.partial(overload, jit_options={"forceinline": True}, strict=False)
     )
@@ -92,6 +96,10 @@ def barrier() -> None:
 
 def shuffle(x: Scalar, lane: int) -> Scalar:
     return cuda.shfl_sync(EVERY_LANE, x, lane)
+
+
+def swap(x: Scalar, bits: int) -> Scalar:
+    return cuda.shfl_xor_sync(EVERY_LANE, x, bits)
 
 
 def ballot(condition: bool) -> Scalar:
@@ -112,7 +120,7 @@ _lowerings = lowerings_with(
         builder, builder.inttoptr(address, element.as_pointer(GLOBAL_SPACE)), element
     )
 )
-lowers = _lowerings.add
+lowers, _from_ampere_on = _lowerings.add, Lowerings()
 
 
 def _special_register(name: str) -> Any:
@@ -151,6 +159,21 @@ def shared(scalar_type: Any, count: Any) -> Any:
     return types.CPointer(kind)(scalar_type, count), emit
 
 
+def _from_libdevice(name: str, builder: Any, *values: Any) -> Any:
+    return external(builder, f"__nv_{name}{'f' * (values[0].type == SINGLE)}", values[0].type, *values)
+
+
+@lowers
+def whole(x: Any, way: Any) -> Any:
+    name = constant(way)
+    return x(x, way), lambda _, builder, x, way: _from_libdevice(name, builder, x)
+
+
+@lowers
+def fmod(x: Any, y: Any) -> Any:
+    return x(x, x), lambda _, builder, x, y: _from_libdevice("fmod", builder, x, y)
+
+
 @lowers
 def converts_halves() -> Any:
     return types.boolean(), lambda *_: I1(True)
@@ -158,6 +181,20 @@ def converts_halves() -> Any:
 
 def _instruction(builder: Any, text: str, constraints: str, result: Any, x: Any) -> Any:
     return builder.asm(ir.FunctionType(result, [x.type]), text, constraints, [x], side_effect=False)
+
+
+@lowers
+def peers_of(byte: Any) -> Any:
+    """By a vote on each bit. Written in Python, this compiles to twice the instructions."""
+    votes = "".join(
+        f"and.b32 votes, $1, {1 << bit}; setp.ne.u32 one, votes, 0; vote.sync.ballot.b32 votes, one, -1; "
+        "@!one not.b32 votes, votes; and.b32 peers, peers, votes; "
+        for bit in range(8)
+    )
+    text = f"{{ .reg .pred one; .reg .b32 votes, peers; mov.b32 peers, -1; {votes}mov.b32 $0, peers; }}"
+    return types.int32(types.int32), lambda _, builder, byte: builder.asm(
+        ir.FunctionType(I32, [I32]), text, "=r,r", [byte], side_effect=True
+    )
 
 
 @lowers
@@ -171,4 +208,16 @@ def widen_half(bits: Any) -> Any:
 def narrow_half(x: Any) -> Any:
     return types.uint16(types.float32), lambda _, builder, x: _instruction(
         builder, "cvt.rn.f16.f32 $0, $1;", "=h,f", I16, x
+    )
+
+
+@_from_ampere_on.add
+def converts_bfloat16() -> Any:
+    return types.boolean(), lambda *_: I1(True)
+
+
+@_from_ampere_on.add
+def narrow_bfloat16(x: Any) -> Any:
+    return types.uint16(types.float32), lambda _, builder, x: _instruction(
+        builder, "cvt.rn.bf16.f32 $0, $1;", "=h,f", I16, x
     )

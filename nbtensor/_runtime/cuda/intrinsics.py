@@ -71,10 +71,25 @@ def shuffle(x: Scalar, lane: int) -> Scalar:
 
 
 @intrinsic
+def swap(x: Scalar, bits: int) -> Scalar:
+    """`shuffle`, with the lane whose number differs from this one's in these bits."""
+
+
+@intrinsic
 def ballot(condition: bool) -> Scalar:
     """An int32 with a bit set for each lane of the warp in which `condition` holds."""
 
 
 @intrinsic
+def peers_of(byte: Scalar) -> Scalar:
+    """The `ballot` of the lanes whose `byte` equals this one's."""
+
+
+@intrinsic
 def count_bits(bits: Scalar) -> Scalar:
     """How many of the lowest 32 bits are set."""
+
+
+@intrinsic
+def byte_of(x: Scalar, shift: int) -> Scalar:
+    """The 8 bits of an integer from `shift` on, as an int32. Numba's own shift would take 64 bits."""

@@ -33,3 +33,9 @@ class Kernel:
 def kernel_family(factory: Callable[..., Function]) -> Callable[..., Kernel]:
     """Turn a factory of kernel functions into one of kernels."""
     return functools.cache(functools.wraps(factory)(lambda *variant: Kernel(factory, variant)))
+
+
+def resident(blocks: int, function: Function) -> Function:
+    """Hold a kernel function to so few registers that this many blocks fit a multiprocessor."""
+    vars(function)["resident"] = blocks
+    return function

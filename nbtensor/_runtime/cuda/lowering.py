@@ -7,18 +7,11 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, errors
+from numba.core import cgutils
 
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
 from nbtensor._runtime.jit import Function
-from nbtensor._runtime.lowering import I32, I64, LOWERINGS, WORD, Lowerings
-
-
-def constant(count: Any) -> int:
-    """The value of an argument. Numba answers the error by trying again with literal types."""
-    if not isinstance(count, types.IntegerLiteral):
-        raise errors.RequireLiteralValue("the count must be a constant")
-    return count.literal_value
+from nbtensor._runtime.lowering import I32, I64, LOWERINGS, WORD, Lowerings, constant
 
 
 def lowerings_with(global_pointer: Function) -> Lowerings:
@@ -85,6 +78,13 @@ def lowerings_with(global_pointer: Function) -> Lowerings:
     @lowerings.add
     def count_bits(bits: Any) -> Any:
         return WORD(types.int32), lambda _, builder, bits: builder.zext(builder.ctpop(bits), I64)
+
+    @lowerings.add
+    def byte_of(x: Any, shift: Any) -> Any:
+        def emit(context: Any, builder: Any, value: Any, shift: Any) -> Any:
+            return builder.zext(builder.trunc(builder.lshr(value, shift), ir.IntType(8)), I32)
+
+        return types.int32(x, x), emit
 
     return lowerings
 

@@ -34,7 +34,7 @@ THREAD, BLOCK, THREADS, RECORD, MISALIGNED, DIVERGED, ARGUMENTS = range(7)
 SHARED = ARGUMENTS + MAX_ARGUMENTS + 1 & -2
 RECORDS = SHARED + SHARED_BYTES // 8
 CONTINUATION, FRAME, REASON, VALUE, LANE, ANSWER, RECORD_WORDS = range(7)
-ENDED, BARRIER, SHUFFLE, BALLOT = range(4)  # reasons why a thread is not running
+ENDED, BARRIER, SHUFFLE, BALLOT, MATCH = range(5)  # reasons why a thread is not running
 
 
 class Simulator(Gpu):
@@ -121,6 +121,10 @@ def _run_warp(state: Pointer, step: int, first: int, order: int) -> int:
             record = _record(state, first + lane)
             state[DIVERGED] |= record[REASON] != reason
             record[ANSWER] = votes if reason == BALLOT else _record(state, first + (record[LANE] & 31))[VALUE]
+            if reason == MATCH:
+                record[ANSWER] = 0
+                for other in range(WARP):
+                    record[ANSWER] |= np.int64(_record(state, first + other)[VALUE] == record[VALUE]) << other
         if reason <= BARRIER or state[DIVERGED]:
             return reason
 

@@ -15,9 +15,9 @@ from numba import types
 from nbtensor._runtime import compiler
 from nbtensor._runtime.cuda import simulator
 from nbtensor._runtime.cuda.intrinsics import SHARED_BYTES
-from nbtensor._runtime.cuda.lowering import constant, external, lowerings_with
+from nbtensor._runtime.cuda.lowering import external, lowerings_with
 from nbtensor._runtime.jit import Function
-from nbtensor._runtime.lowering import I64, WORD
+from nbtensor._runtime.lowering import I64, WORD, constant
 
 GLUED = ("nbtensor_field", "nbtensor_suspend")
 for _name in GLUED:
@@ -152,23 +152,40 @@ def barrier() -> Any:
     return types.void(), emit
 
 
+def _shuffled(builder: Any, value: Any, width: int, lane: Any) -> Any:
+    bits = ir.IntType(width)
+    answer = _meet(builder, simulator.SHUFFLE, builder.zext(builder.bitcast(value, bits), I64), lane)
+    return builder.bitcast(builder.trunc(answer, bits), value.type)
+
+
 @lowers
 def shuffle(x: Any, lane: Any) -> Any:
-    def emit(_: Any, builder: Any, value: Any, lane: Any) -> Any:
-        bits = ir.IntType(x.bitwidth)
-        answer = _meet(builder, simulator.SHUFFLE, builder.zext(builder.bitcast(value, bits), I64), lane)
-        return builder.bitcast(builder.trunc(answer, bits), value.type)
+    return x(x, WORD), lambda _, builder, value, lane: _shuffled(builder, value, x.bitwidth, lane)
+
+
+@lowers
+def swap(x: Any, bits: Any) -> Any:
+    def emit(_: Any, builder: Any, value: Any, bits: Any) -> Any:
+        lane = builder.xor(builder.load(_field(builder, simulator.THREAD)), bits)
+        return _shuffled(builder, value, x.bitwidth, lane)
 
     return x(x, WORD), emit
 
 
+def _vote(reason: int) -> Function:
+    return lambda _, builder, x: builder.trunc(
+        _meet(builder, reason, builder.zext(x, I64), I64(0)), ir.IntType(32)
+    )
+
+
 @lowers
 def ballot(condition: Any) -> Any:
-    def emit(_: Any, builder: Any, condition: Any) -> Any:
-        answer = _meet(builder, simulator.BALLOT, builder.zext(condition, I64), I64(0))
-        return builder.trunc(answer, ir.IntType(32))
+    return types.int32(types.boolean), _vote(simulator.BALLOT)
 
-    return types.int32(types.boolean), emit
+
+@lowers
+def peers_of(byte: Any) -> Any:
+    return types.int32(types.int32), _vote(simulator.MATCH)
 
 
 _linker = compiler.linker_with(_lowerings)
