@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench conformance
+.PHONY: demo test test-cuda lint bench bench-cuda conformance
 
 demo: $(VENV)/installed
 	$(BIN)/nbtensor demo
 
 test: $(VENV)/dev-installed
-	$(BIN)/python -m pytest -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -m "not gpu" -n auto --maxprocesses 8
+
+# With no GPU: each CUDA kernel runs on the simulator, and is compiled for sm_90.
+test-cuda: $(VENV)/compiler-installed
+	$(BIN)/python -m pytest -m gpu --sm90 $(ARGS)
 
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .
@@ -18,7 +22,13 @@ lint: $(VENV)/dev-installed
 
 # These two variables hold NumPy's BLAS below its best. Pass options to pytest in ARGS.
 bench: $(VENV)/dev-installed
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest benchmarks --benchmark-columns=median,iqr,rounds $(ARGS)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest benchmarks/test_workloads.py --benchmark-columns=median,iqr,rounds $(ARGS)
+
+# On a GPU. EXTRA is cuda12 for a driver older than 580.
+EXTRA ?= cuda13
+bench-cuda: $(VENV)/dev-installed
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRA)]" torch
+	$(BIN)/python -m pytest benchmarks/gpu --benchmark-columns=median,iqr,rounds $(ARGS)
 
 # SUITE is a checkout of data-apis/array-api-tests, with its submodule. The second run forces the kernels.
 CONFORM = cd $(SUITE) && PYTHONPATH=$(CURDIR) ARRAY_API_TESTS_MODULE=nbtensor $(CURDIR)/$(BIN)/python -m pytest \
@@ -37,4 +47,8 @@ $(VENV)/installed: pyproject.toml
 
 $(VENV)/dev-installed: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[dev]"
+	touch $@
+
+$(VENV)/compiler-installed: $(VENV)/dev-installed
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check "numba-cuda[cu13]>=0.30,<0.31" "cuda-toolkit==13.0.*"
 	touch $@

@@ -14,6 +14,8 @@ def pytest_terminal_summary(terminalreporter, config):
         if run and "library" in run.extra_info:
             seconds[run.group][run.extra_info["library"]] = run.stats.median
             sizes[run.group] = run.extra_info["bytes"]
+    if not seconds:
+        return
     ceiling = seconds.pop("memory_bandwidth", None)
     bandwidth = sizes["memory_bandwidth"] / ceiling["nbtensor"] if ceiling else None
 

@@ -9,7 +9,7 @@ import pytest
 import nbtensor as nbt
 from tests.checks import ROOT
 from tests.cuda.checks import as_tuple, assert_agrees, dense, spaced, turned
-from tests.samples import TABLE
+from tests.samples import TABLE, linalg
 from tests.samples.row import Make
 
 pytestmark = pytest.mark.gpu
@@ -34,7 +34,20 @@ def run(row, call, layout=None):
 
 
 def comparable(row, result):
-    return [abs(part) for part in result] if row.name in SIGNS_ARE_FREE else result
+    """Without signs, and without the arbitrary vectors that make a factor square."""
+    if row.name not in SIGNS_ARE_FREE:
+        return result
+    if row.name == "svd":
+        rank = result[1].shape[-1]
+        result = result[0][..., :rank], result[1], result[2][..., :rank, :]
+    if row.name == "qr":
+        result = result[0][..., : min(result[1].shape[-2:])], result[1]
+    return [abs(part) for part in result]
+
+
+def ulps_for(row):
+    """NumPy factorizes float32 matrices in float64, and cuSOLVER does not."""
+    return 1024 if any(row is other for other in linalg.ROWS) else 32
 
 
 def uses_gpu(row, call):
@@ -58,7 +71,7 @@ def test_values_match_the_reference_in_every_layout(row, dtype):
         with np.errstate(all="ignore"):
             expected = row.reference(*call.arguments, **call.options)
         for layout in (dense, turned, spaced):
-            assert_agrees(comparable(row, run(row, call, layout)), comparable(row, expected), ulps=32)
+            assert_agrees(comparable(row, run(row, call, layout)), comparable(row, expected), ulps_for(row))
 
 
 @rows(lambda row: row.halves and "float32" in row.dtypes)
@@ -68,7 +81,7 @@ def test_halves_match_the_cpu(row, half):
         if uses_gpu(row, call):
             ours, expected = comparable(row, run(row, call, spaced)), comparable(row, run(row, call))
             for got, wanted in zip(as_tuple(ours), as_tuple(expected), strict=True):
-                assert_agrees(got, wanted, ulps=1 if np.asarray(wanted).itemsize == 2 else 32)
+                assert_agrees(got, wanted, ulps=1 if np.asarray(wanted).itemsize == 2 else ulps_for(row))
 
 
 @rows(lambda row: row.order and row.name not in MISSING_GRADIENTS)

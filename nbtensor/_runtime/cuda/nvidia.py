@@ -23,6 +23,7 @@ from nbtensor._runtime.cuda import driver
 from nbtensor._runtime.cuda.gpu import MAX_ARGUMENTS, Gpu, Launch, Matrices
 from nbtensor._runtime.jit import Function
 
+PACKAGES = ("numba_cuda", "cupy")
 INSTALL = "run `pip install 'nbtensor[cuda13]'`, or 'nbtensor[cuda12]' for a driver older than 580"
 SIMULATE = "To try CUDA code on the CPU, set NUMBA_ENABLE_CUDASIM=1"
 QUEUED_BYTES = 1 << 16  # a copy from the host of up to this much does not wait for earlier work
@@ -42,7 +43,7 @@ ANY_ALGORITHM = -1
 
 def count() -> int:
     """How many GPUs there are. Raises RuntimeError unless one can be used."""
-    missing = [name for name in ("numba_cuda", "cupy") if importlib.util.find_spec(name) is None]
+    missing = [name for name in PACKAGES if importlib.util.find_spec(name) is None]
     lacks = f"{' and '.join(missing)}: {INSTALL}" if missing else ""
     try:
         driver.call("cuInit", 0)

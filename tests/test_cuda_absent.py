@@ -1,0 +1,48 @@
+"""What holds for CUDA on a machine with no GPU and none of its packages. `tests/cuda` has the rest."""
+
+import pytest
+
+import nbtensor as nbt
+from nbtensor._cli.main import main
+from nbtensor._runtime.cuda import driver, gpu, nvidia
+from tests.checks import run_python
+
+
+@pytest.fixture(autouse=True)
+def _no_driver(monkeypatch):
+    def missing(name):
+        raise OSError("no such library")
+
+    monkeypatch.delenv("NUMBA_ENABLE_CUDASIM", raising=False)
+    monkeypatch.setattr(gpu, "opened", {})
+    monkeypatch.setattr(driver, "function", missing)
+    monkeypatch.setattr(nvidia, "PACKAGES", ("no_such_package",))
+
+
+@pytest.mark.parametrize("use", [lambda: nbt.zeros(0, device="cuda"), lambda: nbt.asarray(1.0).to("cuda:1")])
+def test_asking_for_a_gpu_says_what_to_install(use):
+    assert not nbt.cuda.is_available()
+    with pytest.raises(RuntimeError, match=r"NVIDIA GPU with its driver.*pip install 'nbtensor\[cuda13\]'"):
+        use()
+
+
+def test_a_gpu_without_the_extra_says_so(monkeypatch):
+    monkeypatch.setattr(driver, "function", lambda name: lambda *arguments: 0)
+    with pytest.raises(RuntimeError, match=r"needs no_such_package: run `pip install 'nbtensor\[cuda13\]'`"):
+        nbt.ones(2, device="cuda")
+
+
+def test_the_demo_says_it_too_and_shows_no_traceback(capsys):
+    with pytest.raises(SystemExit, match="1"):
+        main(["demo", "--device", "cuda"])
+    assert capsys.readouterr().err.startswith("nbtensor: device 'cuda' needs an NVIDIA GPU")
+
+
+def test_the_simulator_needs_none_of_that():
+    code = """
+        sys.modules["cupy"] = sys.modules["numba_cuda"] = None
+        x = nbt.Tensor([1.0, 2.0], device="cuda", requires_grad=True)
+        (x * x).sum().backward()
+        print(x.grad)
+    """
+    assert run_python(code, NUMBA_ENABLE_CUDASIM=1) == "Tensor([2., 4.], device='cuda')"
