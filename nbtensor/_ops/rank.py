@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -32,8 +33,12 @@ def _det_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     return chain(g[..., None, None], apply(_COFACTORS, x))
 
 
+def _tensor(x: Array) -> Tensor:
+    return wrap(x, sys.intern(x.device))
+
+
 def _cofactors(_: Any, x: Array) -> Array:
-    u, s, vh = svd(wrap(x, x.device))
+    u, s, vh = svd(_tensor(x))
     return (det(u @ vh)[..., None, None] * (u * products_of_others(s)[..., None, :] @ vh))._data
 
 
@@ -100,8 +105,8 @@ def matrix_rank(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
 
 
 def _pseudo_inverse(_: Any, x: Array, rtol: Array) -> Array:
-    u, s, vh = svd(wrap(x, x.device), full_matrices=False)
-    inverse = vh.mT * where(_significant(s, wrap(rtol, x.device)), 1 / s, 0)[..., None, :] @ u.mT
+    u, s, vh = svd(_tensor(x), full_matrices=False)
+    inverse = vh.mT * where(_significant(s, _tensor(rtol)), 1 / s, 0)[..., None, :] @ u.mT
     return (conj(inverse) if x.dtype.kind == "c" else inverse)._data
 
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 
 MISSING = {"digamma", "eig", "eigvals", "nextafter"}
 MISSING_GRADIENTS = {"lgamma"}
-MISSING_FOR_COMPLEX = set()
+MISSING_FOR_COMPLEX = {"cumulative_sum", "isclose", "isin"}  # of the rows that have complex samples
 SIGNS_ARE_FREE = {"eigh", "qr", "svd"}  # cuSOLVER need not choose those of LAPACK; see test_libraries.py
 ROWS = [row for row in TABLE if row.name not in MISSING]
 

@@ -174,7 +174,7 @@ def loop(counter: str, count: int, *lines: str) -> list[str]:
     """Source for a loop that the compiler will unroll. A single turn needs none, and compiles sooner."""
     if count == 1:
         return [f"{counter} = 0", *lines]
-    return block(f"for {counter} in range({count})", *lines) if count else []
+    return block(f"for {counter} in range({count})", *lines) if count and lines else []
 
 
 def generated(signature: str, body: Sequence[str], **names: Any) -> Function:

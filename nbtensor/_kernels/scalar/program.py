@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtensor._base.dtypes import DType, is_float, is_half, uint8, uint16
+from nbtensor._base.dtypes import DType, float32, is_float, is_half, uint8, uint16
 from nbtensor._runtime.jit import CompiledOnly
 
 OPERAND_NAMES = "xyzw"
@@ -90,7 +90,8 @@ def formula(
 
 
 def cast(source: DType, target: DType) -> Program:
-    return formula("x", (source,), target, None if is_half(target) else target)
+    exact = float32 if source.itemsize <= 2 else None  # a wider type must round to a half in one step
+    return formula("x", (source,), target, exact if is_half(target) else target)
 
 
 def in_memory(dtype: DType) -> DType:

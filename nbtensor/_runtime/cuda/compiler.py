@@ -20,6 +20,7 @@ from numba.cuda import dispatcher
 from numba.cuda.extending import intrinsic, overload
 
 from nbtensor._runtime.cuda.lowering import external, lowerings_with
+from nbtensor._runtime.intrinsics import from_bits, to_bits
 from nbtensor._runtime.jit import Function, Scalar
 from nbtensor._runtime.linker import Linker
 from nbtensor._runtime.lowering import I1, I16, I32, I64, SINGLE, WORD, Lowerings, constant
@@ -82,12 +83,12 @@ def _linker(capability: tuple[int, int]) -> Linker:
     jit = cuda.jit(device=True, forceinline=True)
     lowerings = _lowerings | (_from_ampere_on if capability >= (8, 0) else {})
     intrinsics = {name: intrinsic(typer) for name, typer in lowerings.items()}
-    intrinsics |= {
-        function.__name__: jit(function) for function in (barrier, shuffle, swap, ballot, multiply_high)
-    }
-    return Linker(
+    linker = Linker(
         intrinsics, jit, functools.partial(overload, jit_options={"forceinline": True}, strict=False)
     )
+    for function in (barrier, shuffle, swap, ballot, multiply_high):
+        intrinsics[function.__name__] = jit(linker.linked(function))
+    return linker
 
 
 def barrier() -> None:
@@ -95,11 +96,11 @@ def barrier() -> None:
 
 
 def shuffle(x: Scalar, lane: int) -> Scalar:
-    return cuda.shfl_sync(EVERY_LANE, x, lane)
+    return from_bits(x, cuda.shfl_sync(EVERY_LANE, to_bits(x), lane))
 
 
 def swap(x: Scalar, bits: int) -> Scalar:
-    return cuda.shfl_xor_sync(EVERY_LANE, x, bits)
+    return from_bits(x, cuda.shfl_xor_sync(EVERY_LANE, to_bits(x), bits))
 
 
 def ballot(condition: bool) -> Scalar:
