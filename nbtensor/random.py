@@ -235,8 +235,8 @@ class Generator:
         """Return slices of `x` along `axis`, picked with the chances `p`. An integer stands for its range."""
         chances = None if p is None else _constant(p, "choice")
         if isinstance(x, int):
-            return Tensor(self._numpy.choice(x, size, replace, chances))
-        x = _population(x, "choice")
+            return Tensor(self._numpy.choice(x, size, replace, chances), device=device_of([p]))
+        x = _population(as_tensor(x, "choice", device_of([p])), "choice")
         return take(
             x,
             self._numpy.choice(x.shape[shapes.as_axis(axis, x.ndim, "choice")], size, replace, chances),

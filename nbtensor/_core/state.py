@@ -83,7 +83,7 @@ def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None
     if isinstance(value, TensorState):
         return value  # type: ignore[return-value]
     if isinstance(value, list | tuple):
-        _refuse_tracked(value, op)
+        _refuse_tensors(value, op)
     if isinstance(value, list | tuple | range | int | float | complex) and not isinstance(value, np.generic):
         try:
             array, borrowed = quiet().run(np.array, value, dtype), False
@@ -112,9 +112,9 @@ def foreign(array: Any) -> Tensor:
     return alias(array, Storage(exposed=True), array.device)
 
 
-def as_tensors(values: Any, op: str) -> list[Tensor]:
-    """Each of `values` as a tensor. Those that are not yet join the first that is, on its device."""
-    device = device_of(values)
+def as_tensors(values: Any, op: str, out: Tensor | None = None) -> list[Tensor]:
+    """Each of `values` as a tensor. Those that are not yet go to the first that is, or else to `out`."""
+    device = device_of(values if out is None else (*values, out))
     return [as_tensor(value, op, device) for value in values]
 
 
@@ -125,13 +125,17 @@ def device_of(values: Any) -> str:
     return CPU
 
 
-def _refuse_tracked(values: Any, op: str) -> None:
+def _refuse_tensors(values: Any, op: str) -> None:
     if not {int, float, complex, bool}.issuperset(map(type, values)):
         for value in values:
             if isinstance(value, list | tuple):
-                _refuse_tracked(value, op)
+                _refuse_tensors(value, op)
             elif isinstance(value, TensorState) and is_tracked(value):  # type: ignore[arg-type]
                 raise TypeError(f"{op}: a list of tracked tensors would lose its gradients; use nbt.stack")
+            elif isinstance(value, TensorState) and is_cuda(value._device):
+                raise TypeError(
+                    f"{op}: a list of tensors on {value._device} would pass through the host; use nbt.stack"
+                )
 
 
 def as_target(out: Any, op: str) -> Tensor:

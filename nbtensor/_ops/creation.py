@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from nbtensor._base import devices, dtypes, shapes
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._core import targets
-from nbtensor._core.state import TensorLike, as_tensor, is_tracked, wrap
+from nbtensor._core.state import TensorLike, as_tensor, device_of, is_tracked, wrap
 from nbtensor._core.targets import kernels_for
 from nbtensor._ops.conversion import convert, requires_grad_
 from nbtensor._ops.views import broadcast_to
@@ -267,7 +267,7 @@ def linspace(
     data = np.linspace(
         *ends, shapes.as_int(num, "num", "linspace"), endpoint, dtype=_dtype(dtype, "linspace")
     )
-    return _new(data, device, requires_grad, "linspace")
+    return _new(data, device or device_of((start, stop)), requires_grad, "linspace")
 
 
 def eye(

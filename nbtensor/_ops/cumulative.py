@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from nbtensor._base import dtypes, shapes
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike, as_tensor, as_tensors
+from nbtensor._core.state import TensorLike, as_tensor, as_tensors, device_of
 from nbtensor._ops.chain import chain
 from nbtensor._ops.creation import full, ones_like
 from nbtensor._ops.join import concat
@@ -151,7 +151,7 @@ def diff(
     >>> nbt.diff([1, 4, 9, 16], prepend=0)
     Tensor([1, 3, 5, 7])
     """
-    x = given = as_tensor(x, "diff")
+    x = given = as_tensor(x, "diff", device_of((prepend, append)))
     axis, n = shapes.as_axis(axis, x.ndim, "diff"), shapes.as_int(n, "n", "diff")
     if n < 0:
         raise ValueError(f"diff: n cannot be negative, got {n}")
@@ -173,7 +173,7 @@ def trapezoid(y: TensorLike, /, x: TensorLike | None = None, dx: TensorLike = 1.
     >>> nbt.trapezoid([0, 2, 2], x=[0, 1, 3])
     Tensor(5.)
     """
-    y = as_tensor(y, "trapezoid")
+    y = as_tensor(y, "trapezoid", device_of((x, dx)))
     axis, y = shapes.as_axis(axis, y.ndim, "trapezoid"), y.astype(dtypes.averaged(y.dtype), copy=False)
     if x is not None:
         x = as_tensor(x, "trapezoid", y.device)

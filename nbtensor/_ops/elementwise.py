@@ -115,7 +115,7 @@ class Elementwise:
                 return noted(self.primitive, wrap(data, x._device), (x, y), loop.options)  # type: ignore[arg-type]
         return self(x, y, out=out)
 
-    def bind(self, values: Sequence[Any]) -> tuple[list[Tensor], Loop, int]:
+    def bind(self, values: Sequence[Any], out: Tensor | None = None) -> tuple[list[Tensor], Loop, int]:
         """The operands as tensors, the loop for their dtypes, and the size that decides how it is run."""
         kinds: list[Kind] = []
         operands, sizes = list(values), set()
@@ -124,13 +124,13 @@ class Elementwise:
                 kinds.append(type(value))
                 continue
             if not isinstance(value, TensorState):
-                operands[k] = value = as_tensor(value, self.name, device_of(values))
+                operands[k] = value = as_tensor(value, self.name, device_of((*values, out)))
             kinds.append(value._data.dtype)
             sizes.add(value._data.shape)
         loop = self._loops.get(tuple(kinds)) or self._resolve(tuple(kinds))
         for k, kind in enumerate(kinds):
             if type(kind) is type:
-                device = device_of(values)
+                device = device_of((*operands, out))
                 operands[k] = wrap(
                     placed(_scalar(values[k], loop.program.inputs[k], self.name), device), device
                 )

@@ -13,7 +13,7 @@ from nbtensor._base.shapes import Shape
 from nbtensor._core import targets
 from nbtensor._core.apply import apply, common_device
 from nbtensor._core.primitive import Part, Primitive, narrowing
-from nbtensor._core.state import TensorLike, TensorState, as_tensor, storage_of, wrap
+from nbtensor._core.state import TensorLike, TensorState, as_tensor, device_of, storage_of, wrap
 from nbtensor._core.targets import kernels_for
 from nbtensor._ops.views import permute_dims, reshape
 
@@ -72,8 +72,10 @@ class Selected:
         self.picks = []
         for pick in selection.picks:
             item = items[pick.item]
-            given = isinstance(item, TensorState) and item._data is pick.array
-            self.picks.append(item if given else as_tensor(pick.array, op, x.device))
+            if not isinstance(item, TensorState):
+                self.picks.append(as_tensor(pick.array, op, x.device))
+            else:  # a mask with no axes has been given one
+                self.picks.append(item if item._data is pick.array else reshape(item, 1))  # type: ignore[arg-type]
         common_device([x, *self.picks, *(item for item in items if isinstance(item, TensorState))], op)  # type: ignore[list-item]
 
     def whole_mask(self) -> Tensor | None:
@@ -193,6 +195,7 @@ def index_add(x: TensorLike, indices: TensorLike, values: TensorLike, /, axis: i
     >>> nbt.index_add(nbt.zeros(3), [0, 2, 0], [1.0, 2.0, 3.0])
     Tensor([4., 0., 2.])
     """
+    x = as_tensor(x, "index_add", device_of((indices, values)))
     x, index, axis = _along(x, indices, shapes.as_int(axis, "axis", "index_add"), "index_add")
     weak = dtypes.promoted(x.dtype, type(values)) if type(values) in dtypes.WEAK else None
     values = as_tensor(values, "index_add", x.device, weak)
@@ -205,7 +208,7 @@ def index_add(x: TensorLike, indices: TensorLike, values: TensorLike, /, axis: i
 
 
 def _along(x: TensorLike, indices: Any, axis: int | None, op: str) -> tuple[Tensor, Tensor, int]:
-    x = as_tensor(x, op)
+    x = as_tensor(x, op, device_of([indices]))
     if axis is None:
         x, axis = reshape(x, -1), 0
     axis = shapes.as_axis(axis, x.ndim, op)

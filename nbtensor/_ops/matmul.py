@@ -36,7 +36,7 @@ def matmul(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Ten
     >>> nbt.matmul([[1, 2], [3, 4]], [1, 1])
     Tensor([3, 7])
     """
-    x, y = as_tensors((x, y), "matmul")
+    x, y = as_tensors((x, y), "matmul", out)
     if not x.ndim or not y.ndim or x.shape[-1] != y.shape[max(-2, -y.ndim)]:
         raise ValueError(
             f"matmul: cannot multiply shapes {x.shape} and {y.shape}; their inner sizes must agree"

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Literal
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.shapes import Axes
-from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._core.apply import common_device
+from nbtensor._core.state import TensorLike, as_tensors
 from nbtensor._kernels.cpu import tuning
 from nbtensor._ops.comparison import isnan
 from nbtensor._ops.conversion import convert
@@ -116,9 +117,10 @@ def nanmedian(
 def _quantile(
     x: TensorLike, q: TensorLike, axis: Axes, method: str, keepdims: bool, out: Tensor | None, op: str
 ) -> Tensor:
-    x = as_tensor(x, op)
+    x, q = as_tensors((x, q), op)
+    common_device((x, q), op)
     dtypes.require_real(x.dtype, op)
-    axes, q = shapes.as_axes(axis, x.ndim, op), convert(q, dtypes.float64, x.device, None, False, op)
+    axes, q = shapes.as_axes(axis, x.ndim, op), convert(q, dtypes.float64, None, None, False, op)
     if method not in _POSITIONS:
         raise ValueError(f"{op}: method must be one of {', '.join(map(repr, _POSITIONS))}, not {method!r}")
     if not ((q >= 0) & (q <= 1)).all():

@@ -11,7 +11,7 @@ import numpy as np
 from nbtensor._base import shapes
 from nbtensor._base.shapes import Axes
 from nbtensor._core.apply import common_device
-from nbtensor._core.state import TensorLike, as_tensor, as_tensors, wrap
+from nbtensor._core.state import TensorLike, TensorState, as_tensor, as_tensors, device_of, wrap
 from nbtensor._core.targets import kernels_for
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import empty
@@ -108,7 +108,9 @@ def pad(
     >>> nbt.pad([1, 2, 3], (2, 1), "reflect")
     Tensor([3, 2, 1, 2, 3, 2])
     """
-    x = as_tensor(x, "pad")
+    x = as_tensor(x, "pad", device_of([constant_values]))
+    if isinstance(constant_values, TensorState):
+        common_device((x, constant_values), "pad")
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise ValueError(
             f"pad: mode must be 'constant', 'edge', 'reflect', 'symmetric' or 'wrap', not {mode!r}"

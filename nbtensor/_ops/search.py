@@ -12,7 +12,7 @@ from nbtensor._base.devices import is_cuda
 from nbtensor._base.shapes import Axes
 from nbtensor._core.apply import apply, common_device
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike, as_tensor, as_tensors, wrap
+from nbtensor._core.state import TensorLike, as_tensor, as_tensors, device_of, wrap
 from nbtensor._core.targets import kernels_for
 from nbtensor._ops.chain import chain
 from nbtensor._ops.comparison import isfinite, isnan
@@ -173,7 +173,7 @@ def bincount(x: TensorLike, /, weights: TensorLike | None = None, minlength: int
     >>> nbt.bincount([2, 0, 2], minlength=4)
     Tensor([1, 0, 2, 0])
     """
-    x, largest = _labels(x, "bincount")
+    x, largest = _labels(as_tensor(x, "bincount", device_of([weights])), "bincount")
     if x.ndim != 1 or shapes.as_int(minlength, "minlength", "bincount") < 0:
         raise ValueError(
             f"bincount: needs a vector, and a minlength from 0 on, not shape {x.shape} and {minlength}"

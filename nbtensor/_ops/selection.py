@@ -8,7 +8,7 @@ import numpy as np
 
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array, DType, Kind
-from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._core.state import TensorLike, as_tensor, device_of
 from nbtensor._ops.chain import chain
 from nbtensor._ops.elementwise import Elementwise, common, floating
 
@@ -146,7 +146,7 @@ def clip(
     >>> nbt.clip([-5, 3, 9], 0, 4)
     Tensor([0, 3, 4])
     """
-    x = as_tensor(x, "clip")
+    x = as_tensor(x, "clip", device_of((min, max, out)))
     dtype = dtypes.promoted(x.dtype, *(_kind(bound) for bound in (min, max) if bound is not None))
     dtypes.require_real(dtype, "clip")
     least, most = dtypes.limits(dtype)

@@ -13,7 +13,7 @@ import numpy as np
 
 from nbtensor._base import dtypes, indexing, shapes
 from nbtensor._base.dtypes import Array, DType
-from nbtensor._core.apply import common_device, node_of
+from nbtensor._core.apply import apply, common_device, node_of
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.node import Node
 from nbtensor._core.observers import observers
@@ -75,12 +75,12 @@ def _assign(target: Tensor, source: Tensor, recorded: bool) -> None:
 
 def compute_into(out: Tensor, op: Elementwise, values: Sequence[Any]) -> Tensor:
     """`op` with `out=`, and so the in-place operators."""
-    operands, loop, size = op.bind(values)
+    operands, loop, size = op.bind(values, out)
     shape = shapes.broadcast(op.name, *[x.shape for x in operands])
     _check_fit(shape, loop.program.dtype, out, op.name)
     recorded = _admit(out, operands, op.name)
     if recorded or observers() or shapes.may_overlap_itself(out._data) or shape != out.shape:
-        _assign(out, op(*values), recorded)
+        _assign(out, apply(op.primitive, *operands, loop=loop, size=size), recorded)
     else:
         program = loop.program
         if program.dtype != out.dtype:

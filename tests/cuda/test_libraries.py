@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, sample, spaced, turned
+from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, sample, shifted, spaced, turned
 
 pytestmark = pytest.mark.gpu
 
@@ -68,3 +68,24 @@ def test_a_filter_through_the_spectrum():
         sample("float32", 64, seed=1),
         ulps=256,
     )
+
+
+@pytest.mark.parametrize("layout", [shifted, turned])
+@pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft", "hfft", "ihfft"])
+def test_signals_are_cut_padded_and_aligned(name, layout):
+    x = sample("float32" if name in ("rfft", "ihfft") else "complex64", 3, 6)
+    for n, axis in itertools.product((None, 1, 2, 5, 14), (0, 1)):
+        assert_as_on_cpu(lambda x: getattr(nbt.fft, name)(x, n, axis, "ortho"), x, ulps=16, layout=layout)  # noqa: B023
+    assert_as_on_cpu(getattr(nbt.fft, name), x[:0])
+
+
+@pytest.mark.parametrize("name", ["fftn", "ifftn", "rfftn", "irfftn"])
+def test_lengths_go_with_axes_in_any_order(name):
+    function, x = getattr(nbt.fft, name), sample("float64", 3, 4, 5)
+    for s, axes in ((None, (2, 0)), ((7, -1), (2, 0)), ((-1, 2, 9), None), ((3,), (1,))):
+        assert_agrees(
+            function(dense(x), s, axes, "forward"), function(x, s, axes, "forward"), ulps=16, scale=8
+        )
+    for options in ({"s": (0, 2)}, {"s": (2,), "axes": (0, 1)}, {"norm": "none"}):
+        with pytest.raises(ValueError, match=name):
+            function(dense(x), **options)

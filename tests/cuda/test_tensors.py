@@ -59,6 +59,8 @@ def test_a_gpu_that_is_not_there():
         nbt.searchsorted,
         nbt.isin,
         nbt.repeat,
+        nbt.quantile,
+        lambda a, b: nbt.pad(a, 1, constant_values=b[0]),
         np.add,
         lambda a, b: nbt.concat([a, b]),
         lambda a, b: a.__setitem__(..., b),
@@ -77,11 +79,50 @@ def test_arrays_lists_and_numbers_join_the_tensor():
 
 @pytest.mark.parametrize(
     "leak",
-    [nbt.Tensor.numpy, np.asarray, np.array, lambda x: np.convolve(x, x), lambda x: nbt.asarray([x, x])],
+    [nbt.Tensor.numpy, np.asarray, np.array, lambda x: np.convolve(x, x)],
 )
 def test_nothing_reaches_numpy_unasked(leak):
     with pytest.raises(TypeError, match=r"\.to\('cpu'\)"):
         leak(nbt.ones(3, device="cuda"))
+
+
+def test_a_list_of_tensors_says_to_stack_them():
+    with pytest.raises(TypeError, match="stack"):
+        nbt.asarray(list(nbt.ones(2, device="cuda")))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: nbt.clip([3, -1], x),
+        lambda x: nbt.take([4, 5], x),
+        lambda x: nbt.take_along_axis(np.array([4, 5]), x),
+        lambda x: nbt.index_add([4, 5], [1, 1], x),
+        lambda x: nbt.bincount([1, 1], x),
+        lambda x: nbt.trapezoid([1, 3], x),
+        lambda x: nbt.diff([1, 3], prepend=x),
+        lambda x: nbt.quantile([1, 3], x),
+        lambda x: nbt.pad([1, 3], 1, constant_values=x),
+        lambda x: nbt.linspace(*x, 3),
+        lambda x: nbt.add([1, 3], 1, out=x),
+        lambda x: nbt.add(1, 2, out=x),
+        lambda x: nbt.matmul([[1, 2], [3, 4]], [1, 1], out=x),
+        lambda x: nbt.random.default_rng(0).choice(2, 3, p=x),
+    ],
+)
+def test_a_tensor_in_any_place_brings_the_work_to_its_device(function):
+    assert_as_on_cpu(function, np.array([0, 1]))
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+@pytest.mark.parametrize("keep", [False, True])
+def test_masks_with_no_axes(shape, keep):
+    def masked(x, mask):
+        picked = x[mask]
+        x[mask] = 7
+        return picked, x, x[keep]
+
+    assert_as_on_cpu(masked, sample("float32", *shape), np.array(keep))
 
 
 def test_numpy_functions_that_we_have_stay_on_the_gpu():

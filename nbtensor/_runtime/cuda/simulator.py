@@ -21,7 +21,7 @@ from nbtensor._base.dtypes import Array
 from nbtensor._base.quiet import quiet
 from nbtensor._runtime import native
 from nbtensor._runtime.cuda.gpu import MAX_ARGUMENTS, MAX_BLOCKS, MAX_THREADS, Gpu, Launch, Matrices
-from nbtensor._runtime.cuda.intrinsics import SHARED_BYTES, WARP
+from nbtensor._runtime.cuda.intrinsics import SHARED_BYTES, VECTOR_BYTES, WARP
 from nbtensor._runtime.intrinsics import address_of, advance, call, pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
 
@@ -80,6 +80,8 @@ class Simulator(Gpu):
 
     def call(self, module: str, name: str, arrays: Sequence[DeviceArray], options: dict[str, Any]) -> Any:
         function = getattr(importlib.import_module(f"numpy.{module}"), name)
+        if module == "fft" and arrays[0].address % VECTOR_BYTES:
+            raise RuntimeError("cuFFT would refuse a signal that is misaligned")
         result = quiet().run(function, *map(outline_of, arrays), **options)
         parts = [
             self.upload(np.asarray(part)) for part in (result if isinstance(result, tuple) else [result])
