@@ -137,9 +137,11 @@ from nbtensor._runtime.thread_count import get_num_threads, set_num_threads
 from nbtensor._tensor import Tensor
 
 if _typing.TYPE_CHECKING:  # `__getattr__` loads these on first use
-    from nbtensor import autograd, cuda, fft, linalg, quant, random
+    from nbtensor import autograd, cuda, fft, io, linalg, quant, random
+    from nbtensor._nearest import nearest
     from nbtensor.autograd._custom import custom_vjp
     from nbtensor.autograd._transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
+    from nbtensor.io import load, save
 
     bfloat16: _dtypes.DType
 
@@ -158,19 +160,19 @@ __all__ = [
     "expand_dims", "expm1", "eye", "fft", "finfo", "flip", "float16", "float32", "float64", "floor",
     "floor_divide", "from_dlpack", "full", "full_like", "get_num_threads", "grad", "greater", "greater_equal",
     "hessian", "hypot", "iinfo", "imag", "index_add", "inf", "int8", "int16", "int32", "int64", "interp",
-    "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan", "jacobian", "jvp", "less", "less_equal",
-    "lgamma", "linalg", "linspace", "log", "log1p", "log2", "log10", "log_softmax", "logaddexp",
+    "io", "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan", "jacobian", "jvp", "less", "less_equal",
+    "lgamma", "linalg", "linspace", "load", "log", "log1p", "log2", "log10", "log_softmax", "logaddexp",
     "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose",
     "max", "maximum", "mean", "median", "meshgrid", "min", "minimum", "moveaxis", "multiply", "nan",
     "nanargmax", "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean", "nanmedian", "nanmin",
-    "nanprod", "nanquantile", "nanstd", "nansum", "nanvar", "negative", "newaxis", "nextafter", "no_grad",
-    "nonzero", "normalize", "not_equal", "one_hot", "ones", "ones_like", "outer", "pad", "permute_dims", "pi",
-    "positive", "pow", "prod", "quant", "quantile", "random", "real", "reciprocal", "relu", "remainder",
-    "repeat", "reshape", "result_type", "roll", "round", "rsqrt", "searchsorted", "set_num_threads",
-    "sigmoid", "sign", "signbit", "sin", "sinh", "softmax", "softplus", "sort", "split", "sqrt", "square",
-    "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
-    "tensordot", "tile", "top_k", "transpose", "trapezoid", "tril", "triu", "trunc", "uint8", "uint16",
-    "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack",
+    "nanprod", "nanquantile", "nanstd", "nansum", "nanvar", "nearest", "negative", "newaxis", "nextafter",
+    "no_grad", "nonzero", "normalize", "not_equal", "one_hot", "ones", "ones_like", "outer", "pad",
+    "permute_dims", "pi", "positive", "pow", "prod", "quant", "quantile", "random", "real", "reciprocal",
+    "relu", "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt", "save", "searchsorted",
+    "set_num_threads", "sigmoid", "sign", "signbit", "sin", "sinh", "softmax", "softplus", "sort", "split",
+    "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take", "take_along_axis",
+    "tan", "tanh", "tensordot", "tile", "top_k", "transpose", "trapezoid", "tril", "triu", "trunc", "uint8",
+    "uint16", "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack",
     "value_and_grad", "var", "vecdot", "vjp", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
@@ -184,11 +186,10 @@ if not _typing.TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'nbtensor' has no attribute {name!r}")
-        if name in ("autograd", "cuda", "fft", "linalg", "quant", "random"):
+        if name in ("autograd", "cuda", "fft", "io", "linalg", "quant", "random"):
             return _importlib.import_module(f"nbtensor.{name}")
         if name == "bfloat16":
             return _dtypes.bfloat16()
-        home = "_custom" if name == "custom_vjp" else "_transforms"
-        return globals().setdefault(
-            name, getattr(_importlib.import_module(f"nbtensor.autograd.{home}"), name)
-        )
+        homes = {"custom_vjp": "autograd._custom", "load": "io", "nearest": "_nearest", "save": "io"}
+        module = _importlib.import_module(f"nbtensor.{homes.get(name, 'autograd._transforms')}")
+        return globals().setdefault(name, getattr(module, name))

@@ -3,23 +3,84 @@
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 from collections.abc import Sequence
 
 import nbtensor
-from nbtensor._cli import demo, timings
+from nbtensor._cli import checkpoints, demo, timings
+from nbtensor._kernels.schemes import SCHEMES
+
+FILES = "safetensors (or a directory or index of shards), .npy, .npz or GGUF"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        parser.exit(141)
+    except KeyboardInterrupt:
+        parser.exit(130, "nbtensor: interrupted\n")
+    except (ImportError, MemoryError, OSError, RuntimeError, ValueError) as error:
+        parser.exit(1, f"nbtensor: {checkpoints.plain(str(error))}\n")
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nbtensor", description=nbtensor.__doc__)
     parser.add_argument("--version", action="version", version=f"nbtensor {nbtensor.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    showing = commands.add_parser(
+
+    command = commands.add_parser(
         "demo", help="learn, quantize and search an embedding of handwritten digits"
     )
-    showing.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
-    try:
-        device = nbtensor.empty(0, device=parser.parse_args(arguments).device).device
-    except (RuntimeError, ValueError) as error:
-        parser.exit(1, f"nbtensor: {error}\n")
+    command.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
+    command.set_defaults(run=_demo)
+
+    command = commands.add_parser("inspect", help="list the tensors of a file")
+    command.add_argument("file", metavar="FILE", help=FILES)
+    command.set_defaults(run=lambda options: checkpoints.inspect(options.file))
+
+    command = commands.add_parser("quantize", help="shrink the float matrices of a checkpoint")
+    command.add_argument("source", metavar="IN", help=FILES)
+    command.add_argument(
+        "target", metavar="OUT", help="the safetensors file to write, which nbtensor.load reads"
+    )
+    command.add_argument("--scheme", choices=SCHEMES, default="int8", help="(default: int8)")
+    command.add_argument(
+        "--block-size", type=int, metavar="N", help="values to a scale (default: a row, or the scheme's own)"
+    )
+    command.add_argument("--asymmetric", action="store_true", help="with offsets, for int8 and int4")
+    command.add_argument(
+        "--clip", type=factor, default=1.0, help="the share of each range to cover, or mse to search"
+    )
+    command.add_argument(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="leave these as they are, such as '*embeddings*'; may be repeated",
+    )
+    command.set_defaults(run=_quantize)
+    return parser
+
+
+def factor(text: str) -> float | str:
+    """argparse names this function in its error."""
+    return text if text == "mse" else float(text)
+
+
+def _demo(options: argparse.Namespace) -> None:
+    device = nbtensor.empty(0, device=options.device).device
     demo.run(device)
     timings.run(device)
+
+
+def _quantize(options: argparse.Namespace) -> None:
+    recipe = checkpoints.Recipe(
+        options.scheme, options.block_size, not options.asymmetric, options.clip, options.keep
+    )
+    checkpoints.quantize(options.source, options.target, recipe)

@@ -18,6 +18,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload
 
+from nbtensor._runtime.byte_lowering import BYTE_LOWERINGS
 from nbtensor._runtime.jit import Function
 from nbtensor._runtime.linker import Linker
 from nbtensor._runtime.lowering import LOWERINGS, Lowerings
@@ -42,7 +43,7 @@ def linker_with(lowerings: Lowerings) -> Linker:
     )
 
 
-_LINKER = linker_with(LOWERINGS)
+_LINKER = linker_with(Lowerings(LOWERINGS | BYTE_LOWERINGS))
 
 
 def object_code(function: Function, symbol: str) -> bytes:

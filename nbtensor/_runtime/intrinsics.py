@@ -36,6 +36,11 @@ def polynomial(x: Scalar, coefficients: tuple[float, ...]) -> Scalar:
 
 
 @intrinsic
+def lookup(table: tuple[float, ...], index: Scalar) -> Scalar:
+    """An entry as a float32, by a tree of selects, which vectorizes. The table's length is a power of two."""
+
+
+@intrinsic
 def add_in_any_order(a: Scalar, b: Scalar) -> Scalar:
     """`a + b`, with leave to regroup a chain of these sums into vector lanes."""
 

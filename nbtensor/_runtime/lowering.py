@@ -48,6 +48,12 @@ def constant(argument: Any) -> Any:
     return argument.literal_value
 
 
+def external(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Call the function of this name, which is defined elsewhere."""
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
 def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     signature = ir.FunctionType(a.type, [a.type] * 3)
     return builder.call(builder.module.declare_intrinsic("llvm.fmuladd", [a.type], signature), [a, b, c])
@@ -91,6 +97,21 @@ def polynomial(x: Any, coefficients: Any) -> Any:
         return total
 
     return x(x, coefficients), emit
+
+
+@lowers
+def lookup(table: Any, index: Any) -> Any:
+    def emit(_: Any, builder: Any, table: Any, index: Any) -> Any:
+        entries, bit = [builder.fptrunc(entry, SINGLE) for entry in cgutils.unpack_tuple(builder, table)], 1
+        while len(entries) > 1:
+            odd = builder.icmp_signed("!=", builder.and_(index, I32(bit)), I32(0))
+            entries, bit = (
+                [builder.select(odd, entries[k + 1], entries[k]) for k in range(0, len(entries), 2)],
+                2 * bit,
+            )
+        return entries[0]
+
+    return types.float32(table, types.int32), emit
 
 
 @lowers

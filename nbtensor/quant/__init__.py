@@ -1,6 +1,17 @@
-"""Quantization: storing floats as small codes and a few scales."""
+"""Quantization: storing floats as small codes and a few scales, and computing with those."""
 
-from nbtensor.quant._quantize import dequantize, quantize
-from nbtensor.quant._quantized_tensor import QuantizedTensor
+from nbtensor.quant._gguf_blocks import to_gguf
+from nbtensor.quant._linear import linear
+from nbtensor.quant._quantize import dequantize, error, fake_quantize, quantize
+from nbtensor.quant._quantized_tensor import QuantizedTensor, concat
 
-__all__ = ["QuantizedTensor", "dequantize", "quantize"]
+__all__ = [
+    "QuantizedTensor",
+    "concat",
+    "dequantize",
+    "error",
+    "fake_quantize",
+    "linear",
+    "quantize",
+    "to_gguf",
+]

@@ -1,40 +1,66 @@
-"""`quantize` and its inverse."""
+"""`quantize`, its inverse, and the round trip."""
 
 from __future__ import annotations
 
+import math
+import numbers
+import sys
+from typing import Any, Literal, NamedTuple, NoReturn
+
 import numpy as np
 
-from nbtensor._base import shapes
-from nbtensor._base.devices import is_cuda
-from nbtensor._base.dtypes import Array, float32, float64, int8, is_half, require_real
+from nbtensor._base import dtypes, shapes
+from nbtensor._base.dtypes import Array, float32, float64
 from nbtensor._base.shapes import Axes
 from nbtensor._core import targets
+from nbtensor._core.apply import apply, common_device
+from nbtensor._core.observers import observed_by
+from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, wrap
 from nbtensor._core.targets import kernels_for
+from nbtensor._kernels.scalar.fold import summing
+from nbtensor._kernels.scalar.program import formula
 from nbtensor._ops.comparison import isfinite
+from nbtensor._ops.norm import vector_norm
+from nbtensor._ops.views import broadcast_to
 from nbtensor._tensor import Tensor
-from nbtensor.quant._blocks import runs
-from nbtensor.quant._quantized_tensor import QuantizedTensor
+from nbtensor.quant import _coding
+from nbtensor.quant._format import Format
+from nbtensor.quant._quantized_tensor import QuantizedTensor, checked, made
 
 
 def quantize(
-    x: TensorLike, scheme: str, axis: Axes = -1, block_size: int | None = None, symmetric: bool = True
+    x: TensorLike,
+    scheme: str,
+    axis: Axes = -1,
+    block_size: int | None = None,
+    symmetric: bool = True,
+    *,
+    clip: float | Literal["mse"] = 1.0,
+    scale: TensorLike | None = None,
+    offset: TensorLike | None = None,
 ) -> QuantizedTensor:
     """Round `x` to the codes of `scheme`, with one scale for each group of values.
 
-    Values are taken as float32, and go to the nearest code, ties to even. No gradient flows back.
+    Values are taken as float32. Those beyond a group's range get its last code. No gradient flows back.
 
     Parameters
     ----------
     scheme
-        "int8".
+        "int8", "int4", "fp8_e4m3", "fp8_e5m2", "nf4", "mxfp4", "q8_0" or "q4_0".
     axis
         The axes along which values share a scale. The default gives each row one, and None the whole tensor.
     block_size
         Cut that one axis into blocks of this many values, each with its own scale. The last may be short.
+        It is 64 by default for "nf4", and always 32, along the last axis, for the last three schemes.
     symmetric
-        If true, codes run from -127 to 127 and zero is exact. If not, they run from -128 at a group's
-        least value to 127 at its greatest, which needs an offset.
+        If true, zero is exact. If not, the codes of "int8" or "int4" run from a group's least value to its
+        greatest, which needs an offset.
+    clip
+        The share of each group's range that the codes cover. "mse" takes the share, from 1 down to 0.3, that
+        leaves the group with the least squared error.
+    scale, offset
+        Use these, such as the attributes of a quantized calibration set, rather than measure `x`.
 
     Raises
     ------
@@ -43,39 +69,60 @@ def quantize(
 
     Examples
     --------
-    >>> q = nbt.quant.quantize([[0.25, -1.0], [127.0, 3.0]], "int8")
+    >>> q = nbt.quant.quantize([[0.5, -1.0, 0.25, 0.0]], "int8")
     >>> q.codes
-    Tensor([[  32, -127],
-            [ 127,    3]], dtype=int8)
+    Tensor([[  64, -127,   32,    0]], dtype=int8)
+    >>> nbt.quant.quantize([465.0], "fp8_e4m3", scale=1.0).dequantize()
+    Tensor([448.], dtype=float32)
     """
     x = as_tensor(x, "quantize").detach()
-    if scheme != "int8":
-        raise ValueError(f"quantize: unknown scheme {scheme!r}; use 'int8'")
-    axes = shapes.as_axes(axis, x.ndim, "quantize")
-    if block_size is not None:
-        block_size = shapes.as_int(block_size, "block_size", "quantize")
-        if block_size < 1 or len(axes) != 1:
-            raise ValueError(
-                f"quantize: blocks need a positive size and one axis, got {block_size} and axis={axis}"
-            )
-    require_real(x.dtype, "quantize")
-    if x.dtype not in (float32, float64) and not (is_cuda(x.device) and is_half(x.dtype)):
-        x = x.astype(float32)
-    codes = targets.empty(x.shape, int8, x.device)
-    scale, offset = _encode(x, axes, block_size, bool(symmetric), codes)
-    if scale.size and not np.isfinite(wrap(scale, x.device).max().item()):
-        where = tuple(map(int, np.unravel_index(int(isfinite(x.astype(float32)).argmin()), x.shape)))
+    form = Format.of(scheme, x.shape, axis, block_size, not symmetric or offset is not None, "quantize")
+    if not (clip == "mse" or (isinstance(clip, numbers.Real) and 0 < float(clip) <= 1)):
+        raise ValueError(f"quantize: clip must be above 0 and at most 1, or 'mse', not {clip!r}")
+    dtypes.require_real(x.dtype, "quantize")
+    x = x if dtypes.is_float(x.dtype) else x.astype(float32)
+    if scale is None and offset is None:
+        parts = _coding.encode(x._data, form, None if clip == "mse" else float(clip))
+        finite = _coding.is_finite(parts[1], form.scheme.from_scale)
+    else:
+        scales = _given_scales(form, x, clip, scale, offset)
+        parts, finite = [targets.empty(*form.parts()["codes"], x.device), *scales], _coding.is_finite(x._data)
+        _coding.encode_by(x._data, form, *parts)
+    if not finite:
+        _refuse(x, scheme)
+    return made(form, [wrap(part, x.device) for part in parts])
+
+
+def _given_scales(form: Format, x: Tensor, clip: object, scale: Any, offset: Any) -> list[Array]:
+    if form.scheme.gguf_type:
+        raise ValueError(f"quantize: {form.scheme} measures each block, and takes no scale")
+    if scale is None or clip != 1 or (form.shifted and offset is None):
         raise ValueError(
-            f"quantize: the value at {where} is {x[where].item()}, and must be finite as a float32"
+            "quantize: give a scale, with an offset if and only if it is asymmetric, and no clip"
         )
-    return QuantizedTensor(
-        scheme=scheme,
-        codes=wrap(codes, x.device),
-        scale=wrap(scale, x.device),
-        offset=None if offset is None else wrap(offset, x.device),
-        axis=axes,
-        block_size=block_size,
-    )
+    arrays = []
+    for name, value in (("scale", scale), ("offset", offset))[: 1 + form.shifted]:
+        given = as_tensor(value, "quantize", x.device).detach().astype(float32, copy=False)
+        common_device([x, given], "quantize")
+        if not shapes.broadcasts_to(given.shape, form.scale_shape):
+            raise ValueError(
+                f"quantize: a {name} of shape {given.shape} does not fit the groups, which need "
+                f"{form.scale_shape}; pass the axis and block_size that it was made with"
+            )
+        if not isfinite(given).all() or (name == "scale" and not (given > 0).all()):
+            raise ValueError("quantize: scales must be positive, and they and offsets finite")
+        arrays.append(broadcast_to(given, form.scale_shape).copy()._data)
+    return arrays
+
+
+def _refuse(x: Tensor, scheme: str) -> NoReturn:
+    values = x.astype(float32, copy=False)
+    finite = isfinite(values)
+    place, need = finite.argmin(), "finite as a float32"
+    if finite.all():
+        place, need = abs(values).argmax(), f"smaller, as {scheme} keeps its scales in float16"
+    where = tuple(map(int, np.unravel_index(int(place), x.shape)))
+    raise ValueError(f"quantize: the value at {where} is {x[where].item()}, and must be {need}")
 
 
 def dequantize(quantized: QuantizedTensor, /) -> Tensor:
@@ -83,29 +130,85 @@ def dequantize(quantized: QuantizedTensor, /) -> Tensor:
 
     Examples
     --------
-    >>> nbt.quant.dequantize(nbt.quant.quantize([1.0, 127.0], "int8"))
-    Tensor([  1., 127.], dtype=float32)
+    >>> nbt.quant.dequantize(nbt.quant.quantize([-7.0, 1.2, 3.0], "int4"))
+    Tensor([-7.,  1.,  3.], dtype=float32)
     """
-    if not isinstance(quantized, QuantizedTensor):
-        raise TypeError(f"dequantize: needs a QuantizedTensor, not {type(quantized).__name__}")
-    return quantized.dequantize()
+    return checked(quantized, "the argument", "dequantize").dequantize()
 
 
-def _encode(
-    x: Tensor, axes: tuple[int, ...], block_size: int | None, symmetric: bool, codes: Array
-) -> tuple[Array, Array | None]:
-    encode, assign = kernels_for(x.device).quantize.quantize, kernels_for(x.device).elementwise.assign
-    if block_size is None:
-        return encode(x._data, axes, symmetric, codes)
-    (axis,) = axes
-    shape = (*x.shape[:axis], -(-x.shape[axis] // block_size), *x.shape[axis + 1 :])
-    scale, offset = (
-        targets.empty(shape, float32, x.device),
-        None if symmetric else targets.empty(shape, float32, x.device),
+def _round_trip(kernels: Any, x: Array, *, arguments: tuple[Any, ...], options: dict[str, Any]) -> Array:
+    with observed_by():
+        values = quantize(wrap(x, sys.intern(x.device)), *arguments, **options).dequantize()._data
+    return kernels.elementwise.contiguous(values, x.dtype if dtypes.is_float(x.dtype) else float32)
+
+
+_FAKE_QUANTIZE = Primitive("fake_quantize", _round_trip, lambda g: g)
+
+
+def fake_quantize(
+    x: TensorLike,
+    scheme: str,
+    axis: Axes = -1,
+    block_size: int | None = None,
+    symmetric: bool = True,
+    *,
+    clip: float | Literal["mse"] = 1.0,
+    scale: TensorLike | None = None,
+    offset: TensorLike | None = None,
+) -> Tensor:
+    """Return `x` after `quantize` and `dequantize`, in its own float type.
+
+    The gradient passes straight through, as if nothing had been rounded or clipped. None flows to `scale`.
+
+    Examples
+    --------
+    >>> x = nbt.Tensor([-7.0, 1.2, 3.0], requires_grad=True)
+    >>> nbt.quant.fake_quantize(x, "int4").sum().gradient(x)
+    [Tensor([1., 1., 1.])]
+    """
+    x = as_tensor(x, "fake_quantize")
+    given = {"scale": scale, "offset": offset}
+    options: dict[str, Any] = {"clip": clip}
+    for name, value in given.items():  # a checkpoint may run this again, after they have changed
+        options[name] = None if value is None else Tensor(as_tensor(value, "fake_quantize", x.device))
+    return apply(_FAKE_QUANTIZE, x, arguments=(scheme, axis, block_size, symmetric), options=options)
+
+
+class Error(NamedTuple):
+    """The result of `error`."""
+
+    largest: float  # size of a difference
+    rms: float  # their root mean square
+    relative: float  # their norm, over that of the values
+
+
+def error(x: TensorLike, quantized: QuantizedTensor, /) -> Error:
+    """Return how far `quantized` is from the values `x`: at most, in the root mean square, and relatively.
+
+    Examples
+    --------
+    >>> x = nbt.asarray([7.0, 0.5, 0.0, -7.0])
+    >>> nbt.quant.error(x, nbt.quant.quantize(x, "int4"))
+    Error(largest=0.5, rms=0.25, relative=0.050443327230531826)
+    """
+    x = as_tensor(x, "error", checked(quantized, "the second argument", "error").device).detach()
+    if x.shape != quantized.shape:
+        raise ValueError(
+            f"error: the values have shape {x.shape}, but their quantization has {quantized.shape}"
+        )
+    gaps = quantized.dequantize().astype(dtypes.promoted(x.dtype, float32), copy=False)
+    gaps -= x
+    distance, size = _norm(gaps), _norm(x)
+    relative = distance / size if size else math.inf if distance else 0.0
+    return Error(vector_norm(gaps, ord=math.inf).item(), distance / math.sqrt(max(1, x.size)), relative)
+
+
+def _norm(x: Tensor) -> float:
+    """In float64, which a norm in the dtype of `x` might overflow."""
+    fold, every = (
+        summing(formula("x * x", (x.dtype,), float64, float64), "math.sqrt(x)", float64),
+        tuple(range(x.ndim)),
     )
-    for run in runs(axis, x.shape[axis], block_size):
-        scales, offsets = encode(run.of_values(x._data), (axis + 1,), symmetric, run.of_values(codes))
-        assign(run.of_scales(scale), scales)
-        if offset is not None:
-            assign(run.of_scales(offset), offsets)
-    return scale, offset
+    return (
+        targets.on_host(kernels_for(x.device).reduce.reduce(fold, [x._data], every)).item() if x.size else 0.0
+    )

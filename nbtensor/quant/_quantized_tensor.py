@@ -2,39 +2,47 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, NoReturn
 
-from nbtensor._base.dtypes import float32
-from nbtensor._core import targets
-from nbtensor._core.state import wrap
-from nbtensor._core.targets import kernels_for
+import numpy as np
+
+from nbtensor._base import shapes
+from nbtensor._base.dtypes import Array
+from nbtensor._core.apply import common_device
+from nbtensor._core.state import as_tensor, wrap
+from nbtensor._ops import join
+from nbtensor._ops.creation import arange
 from nbtensor._tensor import Tensor
-from nbtensor.quant._blocks import runs
+from nbtensor.quant import _coding
+from nbtensor.quant._format import Format
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class QuantizedTensor:
-    """Codes that stand for ``codes * scale + offset``. `quantize` makes these.
+    """Codes that stand for ``level(code) * scale + offset``. `quantize` makes these.
+
+    Indexing takes rows along the first axis: by an integer, a slice, an integer array or a mask.
 
     Attributes
     ----------
     scheme
         The name of the format.
     codes
-        One int8 for each value.
+        A byte for each value, or for each two along the last axis if the scheme has 4 bits.
     scale
-        float32. It has size 1 along `axis`, or with `block_size`, one entry for each block.
+        It has size 1 along `axis`, or with `block_size`, one entry for each block. It is float32, but float16
+        for "q8_0" and "q4_0", and for "mxfp4" a uint8 that stands for ``2**(scale - 127)``.
     offset
         float32 in the shape of `scale`, or None if the quantization is symmetric.
     axis
         The axes along which values share a scale.
     block_size
         How many values along that axis do, or None if all do.
-
-    Examples
-    --------
-    >>> nbt.quant.quantize(nbt.ones((4, 64)), "int8")
-    QuantizedTensor('int8', shape=(4, 64), axis=(1,), nbytes=272)
+    length
+        The size of the last axis, if the codes are packed along it.
     """
 
     scheme: str
@@ -43,11 +51,25 @@ class QuantizedTensor:
     offset: Tensor | None
     axis: tuple[int, ...]
     block_size: int | None
+    length: int | None = None
+
+    def __post_init__(self) -> None:
+        self._arrays()
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the values."""
-        return self.codes.shape
+        return self.codes.shape if self.length is None else (*self.codes.shape[:-1], self.length)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self.codes.ndim
+
+    @property
+    def size(self) -> int:
+        """The number of values."""
+        return math.prod(self.shape)
 
     @property
     def device(self) -> str:
@@ -57,29 +79,144 @@ class QuantizedTensor:
     @property
     def nbytes(self) -> int:
         """The bytes that codes, scales and offsets take together."""
-        return self.codes.nbytes + self.scale.nbytes + (0 if self.offset is None else self.offset.nbytes)
+        return sum(part.nbytes for part in self._parts)
+
+    @property
+    def bits_per_value(self) -> float:
+        """With the scales and offsets counted in."""
+        return 8 * self.nbytes / self.size if self.size else float(self._format.scheme.bits)
 
     def dequantize(self) -> Tensor:
         """Return the values that the codes stand for, as float32."""
-        decode, out = (
-            kernels_for(self.device).quantize.dequantize,
-            targets.empty(self.shape, float32, self.device),
-        )
-        codes, scale, offset = (
-            self.codes._data,
-            self.scale._data,
-            None if self.offset is None else self.offset._data,
-        )
-        if self.block_size is None:
-            decode(codes, scale, offset, out)
-        else:
-            for run in runs(self.axis[0], self.shape[self.axis[0]], self.block_size):
-                offsets = None if offset is None else run.of_scales(offset)
-                decode(run.of_values(codes), run.of_scales(scale), offsets, run.of_values(out))
-        return wrap(out, self.device)
+        return wrap(_coding.decode(self._format, *self._arrays()), self.device)
+
+    def to(self, device: str, /) -> QuantizedTensor:
+        """Return these codes on `device`."""
+        return made(self._format, [part.to(device) for part in self._parts])
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, key: Any) -> QuantizedTensor:
+        form, items = self._format, key if isinstance(key, tuple) else (key,)
+        rest = all(item is ... or (isinstance(item, slice) and item == slice(None)) for item in items[1:])
+        if (
+            not items
+            or not rest
+            or items[0] is None
+            or items[0] is ...
+            or not 0 < len(items) <= self.ndim + 1
+        ):
+            raise IndexError(
+                "a QuantizedTensor is indexed along its first axis alone; dequantize() it for more"
+            )
+        if self.ndim < 1 + (self.length is not None):
+            raise IndexError(f"a QuantizedTensor of shape {self.shape} has no rows to take; dequantize() it")
+        (codes, *scales), rows = self._parts, items[0]
+        if (
+            as_tensor(0 if isinstance(rows, slice) else rows, "getitem").dtype.kind == "b"
+            and np.ndim(rows) != 1
+        ):
+            raise IndexError("a QuantizedTensor takes a mask of its rows alone; dequantize() it for more")
+        codes, axes, block_size = codes[rows], form.axes, form.block_size
+        lead = codes.ndim - self.ndim + 1
+        if 0 not in axes:
+            scales = [scale[rows] for scale in scales]
+        elif block_size is None:
+            scales = [scale.reshape((1,) * lead + scale.shape[1:]) for scale in scales]
+        elif form.scheme.gguf_type:
+            raise IndexError(f"{self.scheme} cannot be cut within its blocks; dequantize() it")
+        else:  # each row keeps the scales of its block
+            blocks = arange(len(self), device=self.device)[rows] // block_size
+            scales, axes, block_size = [scale[blocks] for scale in scales], (), None
+        axes = (*range(lead * (0 in axes)), *(axis - 1 + lead for axis in axes if axis))
+        shape = codes.shape[:lead] + self.shape[1:]
+        return made(form._replace(shape=shape, axes=axes, block_size=block_size), [codes, *scales])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise TypeError("a QuantizedTensor holds codes, not values; dequantize() it, or see nbtensor.quant")
 
     def __repr__(self) -> str:
         fields = [repr(self.scheme), f"shape={self.shape}", f"axis={self.axis}"]
         fields += [f"block_size={self.block_size}"] * (self.block_size is not None)
         fields += ["symmetric=False"] * (self.offset is not None)
-        return f"QuantizedTensor({', '.join(fields)}, nbytes={self.nbytes})"
+        fields += [f"bits_per_value={self.bits_per_value:.4g}", f"nbytes={self.nbytes}"]
+        fields += [f"device={self.device!r}"] * (self.device != "cpu")
+        return f"QuantizedTensor({', '.join(fields)})"
+
+    @property
+    def _format(self) -> Format:
+        shifted = self.offset is not None
+        return Format.stored(self.scheme, self.shape, self.axis, self.block_size, shifted, "QuantizedTensor")
+
+    @property
+    def _parts(self) -> list[Tensor]:
+        return [self.codes, self.scale] if self.offset is None else [self.codes, self.scale, self.offset]
+
+    def _arrays(self) -> list[Array]:
+        """The parts in their full shapes. Kernels check nothing, so this does."""
+        arrays = []
+        common_device(self._parts, "QuantizedTensor")
+        for (name, (shape, dtype)), part in zip(self._format.parts().items(), self._parts, strict=True):
+            fits = part.shape == shape or (name != "codes" and shapes.broadcasts_to(part.shape, shape))
+            if part.dtype != dtype or not fits:
+                raise ValueError(
+                    f"QuantizedTensor: {self.scheme} values of shape {self.shape} need {name} of {dtype} "
+                    f"in shape {shape}, not of {part.dtype} in {part.shape}"
+                )
+            arrays.append(part._data if part.shape == shape else np.broadcast_to(part._data, shape))
+        return arrays
+
+
+def made(form: Format, parts: Sequence[Tensor]) -> QuantizedTensor:
+    return QuantizedTensor(
+        scheme=form.scheme.name,
+        codes=parts[0],
+        scale=parts[1],
+        offset=parts[2] if form.shifted else None,
+        axis=form.axes,
+        block_size=form.block_size,
+        length=form.shape[-1] if form.scheme.bits == 4 else None,
+    )
+
+
+def checked(value: Any, what: str, op: str) -> QuantizedTensor:
+    if not isinstance(value, QuantizedTensor):
+        raise TypeError(f"{op}: {what} must be a QuantizedTensor, not {type(value).__name__}")
+    return value
+
+
+def concat(quantized: Iterable[QuantizedTensor], /) -> QuantizedTensor:
+    """Join quantized tensors of one format along their first axis. No value changes.
+
+    Scales that are shared along that axis must be equal, unless each tensor has just one.
+
+    Examples
+    --------
+    >>> rows = nbt.quant.quantize(nbt.ones((2, 64)), "q4_0")
+    >>> nbt.quant.concat([rows, rows[:1]])
+    QuantizedTensor('q4_0', shape=(3, 64), axis=(1,), block_size=32, bits_per_value=4.5, nbytes=108)
+    """
+    parts = [checked(part, "each part", "concat") for part in quantized]
+    forms = {part._format._replace(shape=part.shape[1:]) for part in parts}
+    if len(forms) != 1 or parts[0].ndim < 1 + (parts[0].length is not None):
+        raise ValueError(f"concat: needs quantized rows that differ only in number, not {parts!r:.300}")
+    form = forms.pop()._replace(shape=(sum(map(len, parts)), *parts[0].shape[1:]))
+    codes, *scales = zip(
+        *([wrap(array, part.device) for array in part._arrays()] for part in parts), strict=True
+    )
+    if 0 in form.axes and form.block_size is None:
+        if all((scale == column[0]).all() for column in scales for scale in column):
+            return made(form, [join.concat(codes), *(column[0].copy() for column in scales)])
+        if len(form.axes) < max(2, len(form.shape)):
+            raise ValueError(
+                "concat: the parts have different scales along axis 0; quantize them with one scale="
+            )
+        form = form._replace(axes=form.axes[1:])
+        scales = [
+            tuple(scale.repeat(len(part), 0) for scale, part in zip(column, parts, strict=True))
+            for column in scales
+        ]
+    elif 0 in form.axes and any(len(part) % (form.block_size or 1) for part in parts[:-1]):
+        raise ValueError(f"concat: each part but the last must end with a whole block of {form.block_size}")
+    return made(form, [join.concat(column) for column in (codes, *scales)])

@@ -36,4 +36,4 @@ def check(name, description, make, threads):
 
 def _is_narrow(description):
     """Of float32 and narrower types. Quantization's scales and offsets go by float64, to round once."""
-    return not WIDE_TYPE.search(description) and not re.search(r"_scale|_offset|decode", description)
+    return not WIDE_TYPE.search(description) and not re.search(r"_step|offset_for|shifted_value", description)

@@ -83,7 +83,8 @@ def test_special_values(name, dtype):
     values = np.array(SPECIAL, dtype)
     function = getattr(nbt, name)
     operands = (values[:, None], values) if function.__code__.co_argcount == 2 else (values,)
-    assert_as_on_cpu(function, *operands, ulps=8, scale=np.finfo(dtype).tiny)
+    scale = 1 if name == "lgamma" else np.finfo(dtype).tiny  # NVIDIA bounds no relative error near its zeros
+    assert_as_on_cpu(function, *operands, ulps=8, scale=scale)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int64", "uint64"])

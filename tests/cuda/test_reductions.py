@@ -125,25 +125,3 @@ def test_softmax_of_infinities():
 @pytest.mark.parametrize("dtype", ["int8", "float32"])
 def test_running_sums(shape, axis, dtype):
     assert_as_on_cpu(lambda x: x.cumsum(axis), sample(dtype, *shape), ulps=1)
-
-
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
-@pytest.mark.parametrize("symmetric", [True, False])
-@pytest.mark.parametrize(
-    "options", [{}, {"axis": 0}, {"axis": None}, {"block_size": 32}, {"block_size": 100}], ids=str
-)
-def test_quantization_gives_the_same_bits(dtype, symmetric, options):
-    def quantized(x):
-        q = nbt.quant.quantize(x, "int8", symmetric=symmetric, **options)
-        return q.codes, q.scale, q.dequantize(), *([] if symmetric else [q.offset])
-
-    x = sample(dtype, 160, 256)
-    x[3], x[4] = 0, 7
-    assert_as_on_cpu(quantized, x)
-
-
-def test_quantization_names_a_value_that_is_not_finite():
-    x = np.ones((3, 40), np.float32)
-    x[1, 7] = np.nan
-    with pytest.raises(ValueError, match=r"\(1, 7\) is nan"):
-        nbt.quant.quantize(dense(x), "int8")

@@ -10,7 +10,7 @@ from tests.checks import assert_close, assert_gradients
 from tests.samples import TABLE
 from tests.samples.row import Make
 
-NOT_OPS = {"no_grad", "empty_cache", "get_num_threads", "set_num_threads"}
+NOT_OPS = {"no_grad", "empty_cache", "get_num_threads", "set_num_threads", "load", "save"}
 NOT_OPS |= {"grad", "value_and_grad", "jacobian", "hessian", "vjp", "jvp"}
 NOT_OPS |= {"broadcast_shapes", "can_cast", "finfo", "iinfo", "isdtype", "result_type"}
 COMPOSITE = {"einsum", "cross", "matrix_power", "diff", "trapezoid"}

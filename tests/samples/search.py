@@ -48,6 +48,22 @@ def some_of(*fields):
     return lambda x: tuple(distinct(x)[k] for k in fields)
 
 
+def neighbours(make):
+    return [
+        Call(make(*shape), make(40, 5), 3, metric)
+        for shape, metric in [((4, 5), "dot"), ((5,), "cosine"), ((2, 3, 5), "l2")]
+    ]
+
+
+def nearest(queries, corpus, k, metric):
+    a, b = queries[..., None, :].astype(float), corpus.astype(float)
+    if metric == "cosine":
+        a, b = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (a, b))
+    scores = np.linalg.norm(a - b, axis=-1) if metric == "l2" else (a * b).sum(-1)
+    indices = np.argsort(scores if metric == "l2" else -scores, stable=True)[..., :k]
+    return np.take_along_axis(scores, indices, -1).astype(queries.dtype), indices
+
+
 KINDS = (*INEXACT, "int8", "bool")
 ROWS = [
     Row(
@@ -57,6 +73,12 @@ ROWS = [
         EVERY,
         0,
         [(ValueError, Call([[1]], 1)), (ValueError, Call([1], 1, "middle"))],
+    ),
+    Row(
+        nbt.nearest,
+        nearest,
+        neighbours,
+        bad=[(ValueError, Call([1.0], [[1.0]], 2)), (ValueError, Call([1.0], [[1.0, 2.0]], 1))],
     ),
     Row(nbt.isin, np.isin, members, KINDS, 0),
     Row(

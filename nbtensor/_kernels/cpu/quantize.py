@@ -1,113 +1,193 @@
-"""int8 codes with a scale, and perhaps an offset, for each group of elements.
+"""Quantizing and dequantizing rows whose groups are runs, in one trip through memory.
 
-Rows that fit the cache are measured and encoded by one fused kernel. Other groups take a reduction
-and an elementwise pass.
+A segment of whole groups is measured, and then encoded while it is still in cache and the next is on its way.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 
-from nbtensor._base import shapes
-from nbtensor._base.dtypes import Array, DType, float32, int8
-from nbtensor._base.shapes import Shape
-from nbtensor._kernels.cpu import elementwise, tuning
-from nbtensor._kernels.cpu.move import fetch
-from nbtensor._kernels.cpu.reduce import reduce
-from nbtensor._kernels.cpu.rows import CHUNK, extreme_in, row_length
-from nbtensor._kernels.scalar.fold import extreme_of
-from nbtensor._kernels.scalar.program import Program, formula
-from nbtensor._kernels.scalar.quantize import asymmetric_offset, asymmetric_scale, encode, symmetric_scale
-from nbtensor._runtime import buffer_pool
-from nbtensor._runtime.intrinsics import address_of, advance, from_bits, to_bits
-from nbtensor._runtime.jit import Function, Pointer
-from nbtensor._runtime.kernel import kernel_family
+from nbtensor._base.dtypes import Array, DType, float32
+from nbtensor._kernels.cpu import tuning
+from nbtensor._kernels.cpu.coded import LENGTH, PIECE, ROWS, decoder, described, spreader, workspace
+from nbtensor._kernels.cpu.move import fetch, stream
+from nbtensor._kernels.scalar.keys import exact_key, from_key
+from nbtensor._kernels.scalar.program import Program, formula, in_memory, scalar_function
+from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
+from nbtensor._runtime.byte_intrinsics import FILLED, NIBBLES, pack_nibbles
+from nbtensor._runtime.intrinsics import address_of, advance, call, fence, from_bits, select, to_bits
+from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
+from nbtensor._runtime.kernel import Kernel, Scratch, kernel_family
+
+SEGMENT = 4096  # values, or more if that is what holds whole groups
 
 
-def quantize(x: Array, axes: Shape, symmetric: bool, codes: Array) -> tuple[Array, Array | None]:
-    """Fill `codes` from the float array `x`, and return the scales and offsets of the groups over `axes`.
+def encode_rows(x: Array, rows: CodedRows, clip: float) -> bool:
+    """Fill `rows` from the contiguous float matrix `x`, unless its groups are too long for the cache.
 
     A group with a value that is not finite in float32 gets a scale that is not finite either.
     """
-    shape = shapes.collapsed(x.shape, axes)
-    if not x.size:
-        return np.ones(shape, float32), None if symmetric else np.zeros(shape, float32)
-    _prepare(x.dtype, symmetric)
-    length = row_length(x, axes)
-    if not (length and codes.flags.c_contiguous):
-        return _in_passes(x, axes, symmetric, codes)
-    scale = buffer_pool.empty(shape, float32)
-    offset = scale if symmetric else buffer_pool.empty(shape, float32)
-    tasks = tuning.task_count(x.size, scale.size)
-    _quantize_rows(symmetric).run(tasks, x, codes, scale, offset, scale.size, length, tasks)
-    return scale, None if symmetric else offset
+    scheme, codes, scale, offset, length, block = rows
+    count, pitch = codes.shape
+    if length % block == 0 and pitch * 8 == length * scheme.bits and length % (2 * scheme.pair_distance) == 0:
+        count, length = 1, x.size  # nothing marks where a row ends
+    segment = math.lcm(block, NIBBLES)
+    segment = min(length, segment * max(1, SEGMENT // segment))
+    if segment > tuning.fused_rows[1]:
+        return False
+    units, groups = count * -(-length // segment), Scratch(float32, -(-segment // block))
+    tasks, values = tuning.task_count(x.size, units), Scratch(float32, PIECE + FILLED)
+    arrays = [
+        part.view(in_memory(part.dtype)) for part in (x, codes, scale, scale if offset is None else offset)
+    ]
+    scratch = groups, groups, values, values, Scratch(scheme.code, PIECE + NIBBLES)
+    kernel = _encode(scheme, x.dtype, offset is not None)
+    kernel.run(tasks, *arrays, *scratch, units, length, block, segment, pitch, float(clip), tasks)
+    return True
 
 
-def dequantize(codes: Array, scale: Array, offset: Array | None, out: Array) -> None:
-    if offset is None:
-        elementwise.evaluate(formula("x * y", (int8, float32), float32, float32), [codes, scale], out)
-    else:
-        program = formula("decode(x, y, z)", (int8, float32, float32), float32)
-        elementwise.evaluate(program, [codes, scale, offset], out)
-
-
-def _in_passes(x: Array, axes: Shape, symmetric: bool, codes: Array) -> tuple[Array, Array | None]:
-    dtype = x.dtype
-    if symmetric:
-        peak = reduce(extreme_of(formula("abs(x)", (dtype,), dtype), True), [x], axes)
-        scale = elementwise.evaluate(formula("symmetric_scale(x)", (dtype,), float32), [peak])
-        elementwise.evaluate(formula("encode(x, y, like(y, 0))", (dtype, float32), int8), [x, scale], codes)
-        return scale, None
-    ends = [reduce(extreme_of(Program((dtype,)), largest), [x], axes) for largest in (False, True)]
-    scale = elementwise.evaluate(formula("asymmetric_scale(x, y)", (dtype, dtype), float32), ends)
-    offset = elementwise.evaluate(formula("asymmetric_offset(x, y)", (dtype, dtype), float32), ends)
-    elementwise.evaluate(
-        formula("encode(x, y, z)", (dtype, float32, float32), int8), [x, scale, offset], codes
+def decode_rows(rows: CodedRows, out: Array) -> bool:
+    """Fill the contiguous float32 matrix `out`, unless its rows are too short to pay."""
+    if rows.length < tuning.fused_rows[0]:
+        return False
+    units, streamed = len(out) * -(-rows.length // SEGMENT), out.nbytes > tuning.cache_bytes()
+    tasks, decode = tuning.task_count(out.size, units), decoder(rows.scheme, rows.offset is not None)
+    _decode.run(
+        tasks, described(rows), out, Scratch(float32, PIECE), workspace(), decode, units, streamed, tasks
     )
-    return scale, offset
+    return True
+
+
+@Kernel
+def _decode(
+    task: int,
+    rows: Pointer,
+    out: Pointer,
+    staged: Pointer,
+    spare: Pointer,
+    decode: int,
+    units: int,
+    streamed: int,
+    tasks: int,
+) -> None:
+    length = rows[LENGTH]
+    segments = units // rows[ROWS]
+    for unit in range(units * task // tasks, units * (task + 1) // tasks):
+        row, first = unit // segments, unit % segments * SEGMENT
+        for piece in range((min(SEGMENT, length - first) + PIECE - 1) // PIECE):
+            start = first + piece * PIECE
+            target, count = address_of(advance(out, row * length + start)), min(PIECE, length - start)
+            call(
+                decode,
+                address_of(rows),
+                row,
+                start,
+                count,
+                address_of(staged) if streamed else target,
+                address_of(spare),
+            )
+            if streamed:
+                stream(target, address_of(staged), 4 * count)
+    fence()
 
 
 @functools.cache
-def _prepare(dtype: DType, symmetric: bool) -> None:
-    """Compile both paths at first use, so that no later shape causes a wait."""
-    one, code = np.ones(1, dtype), np.ones(1, int8)
-    scale, _ = _in_passes(one, (0,), symmetric, code)
-    _quantize_rows(symmetric).run(0, one, code, scale, scale, 0, 0, 0)
+def _measurer(source: DType, shifted: bool, signed: bool) -> Function:
+    number = scalar_function(formula("x", (source,), float32, float32))
+
+    @jitable
+    def measure(x: Pointer, count: int) -> tuple[Scalar, Scalar]:
+        """The least and greatest values if `shifted`, and else the peak twice. NaN wins, by its bits."""
+        if not (shifted or signed):
+            peak = np.int32(0)
+            for i in range(count):
+                peak = max(peak, to_bits(abs(number(x[i]))))
+            return from_bits(np.float32(0), peak), from_bits(np.float32(0), peak)
+        least = greatest = np.int32(-(2**31))
+        for i in range(count):
+            least, greatest = (
+                max(least, exact_key(number(x[i]), -1)),
+                max(greatest, exact_key(number(x[i]), 0)),
+            )
+        low, high = from_key(np.float32(0), least, -1), from_key(np.float32(0), greatest, 0)
+        if shifted:
+            return low, high
+        first = select(-low > high, low, high)
+        if -low == high:
+            k = 0
+            while k < count - 1 and abs(number(x[k])) != high:
+                k += 1
+            first = number(x[k])
+        return first, first
+
+    return measure
 
 
 @kernel_family
-def _quantize_rows(symmetric: bool) -> Function:
-    """The largest size in a row is found on its bits, which order as the sizes do, with NaN highest."""
+def _encode(scheme: Scheme, source: DType, shifted: bool) -> Function:
+    measure, spread = _measurer(source, shifted, scheme.signed_peak), spreader(Program((float32,)))
+    step_of, offset_of = (scalar_function(p) for p in (scheme.step_program(shifted), scheme.offset_program))
+    code_of = scalar_function(
+        formula(scheme.encoded(shifted), (source, float32, float32), scheme.code, float32)
+    )
+    scale_of, size = scalar_function(scheme.to_scale), source.itemsize
+    packed, distance, high_first, padding = (
+        scheme.bits == 4,
+        scheme.pair_distance,
+        int(scheme.high_first),
+        scheme.padding,
+    )
 
     def run(
-        task: int,
-        x: Pointer,
-        codes: Pointer,
-        scales: Pointer,
-        offsets: Pointer,
-        rows: int,
-        length: int,
-        tasks: int,
-    ) -> None:
-        size = address_of(advance(x, 1)) - address_of(x)
-        for r in range(rows * task // tasks, rows * (task + 1) // tasks):
-            row, target = advance(x, r * length), advance(codes, r * length)
-            if symmetric:
-                peak = to_bits(abs(row[0]))
-                for i in range(length):
-                    peak = max(peak, to_bits(abs(row[i])))
-                scale, offset = symmetric_scale(from_bits(row[0], peak)), np.float32(0)
-            else:
-                low, high = extreme_in(row, length, -1), extreme_in(row, length, 0)
-                scale, offset = asymmetric_scale(low, high), asymmetric_offset(low, high)
-                offsets[r] = offset
-            scales[r] = scale
-            for chunk in range((length + CHUNK - 1) // CHUNK):
-                start, stop = chunk * CHUNK, min(length, chunk * CHUNK + CHUNK)
-                fetch(address_of(advance(row, length + start)), (stop - start) * size)
-                for i in range(start, stop):
-                    target[i] = encode(row[i], scale, offset)
+        task: int, x: Pointer, codes: Pointer, scales: Pointer, offsets: Pointer,
+        lows: Pointer, highs: Pointer, steps: Pointer, shifts: Pointer, unpacked: Pointer,
+        units: int, length: int, block: int, segment: int, pitch: int, clip: float, tasks: int,
+    ) -> None:  # fmt: skip
+        segments, factor = (length + segment - 1) // segment, np.float32(clip)
+        for unit in range(units * task // tasks, units * (task + 1) // tasks):
+            row, first = unit // segments, unit % segments * segment
+            values, count = advance(x, row * length + first), min(segment, length - first)
+            groups, group = (
+                (count + block - 1) // block,
+                row * ((length + block - 1) // block) + first // block,
+            )
+            for g in range(groups):
+                lows[g], highs[g] = measure(advance(values, g * block), min(block, count - g * block))
+            for g in range(groups):  # from here on, these hold offsets and steps
+                low, high = lows[g], highs[g]
+                highs[g] = step_of(low, high, factor)
+                scales[group + g] = scale_of(highs[g])
+                if shifted:
+                    offsets[group + g] = lows[g] = offset_of(low, high, factor)
+            for piece in range((count + PIECE - 1) // PIECE):
+                start, many = piece * PIECE, min(PIECE, count - piece * PIECE)
+                fetch(address_of(advance(values, count + start)), many * size)
+                spread(highs, block, start, many, steps)
+                if shifted:
+                    spread(lows, block, start, many, shifts)
+                target = unpacked if packed else advance(codes, row * pitch + first + start)
+                for i in range(many):
+                    target[i] = code_of(values[start + i], steps[i], shifts[i])
+                if packed:
+                    target, whole = (
+                        advance(codes, row * pitch + (first + start) // 2),
+                        many // NIBBLES * NIBBLES,
+                    )
+                    for k in range(many // NIBBLES):
+                        pack_nibbles(
+                            advance(target, k * NIBBLES // 2),
+                            advance(unpacked, k * NIBBLES),
+                            distance,
+                            high_first,
+                        )
+                    if many > whole:
+                        for i in range(many, whole + NIBBLES):
+                            unpacked[i] = padding
+                        pack_nibbles(unpacked, advance(unpacked, whole), distance, high_first)
+                        for i in range(max(distance, (many - whole + 1) // 2)):
+                            target[whole // 2 + i] = unpacked[i]
 
     return run

@@ -1,4 +1,4 @@
-"""What the fused kernels share that make several passes over a row while it is in cache."""
+"""What fused kernels need that make several passes over a row while it is in cache."""
 
 from __future__ import annotations
 

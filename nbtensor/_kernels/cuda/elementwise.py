@@ -36,10 +36,7 @@ from nbtensor._kernels.cuda.walk import locator, table_for
 from nbtensor._kernels.layout import axes_of, coalesce, result_layout
 from nbtensor._kernels.scalar.program import Program, cast, in_memory, stored
 from nbtensor._runtime.cuda.gpu import Gpu
-from nbtensor._runtime.cuda.intrinsics import (
-    VECTOR_BYTES,
-    load,
-)
+from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES, load
 from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
 from nbtensor._runtime.intrinsics import from_bits, like
 from nbtensor._runtime.jit import Function, Pointer, Scalar, by_kind, jitable

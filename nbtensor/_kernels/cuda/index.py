@@ -19,14 +19,10 @@ from nbtensor._kernels.cuda.operands import block, generated, loop
 from nbtensor._kernels.cuda.reduce import reduce
 from nbtensor._kernels.cuda.walk import locator, table_for
 from nbtensor._kernels.layout import Axis, Layouts, axes_of, coalesce
-from nbtensor._kernels.scalar.fold import (
-    extreme_of,
-)
+from nbtensor._kernels.scalar.fold import extreme_of
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime.cuda.gpu import Gpu
-from nbtensor._runtime.cuda.intrinsics import (
-    VECTOR_BYTES,
-)
+from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
 from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
 from nbtensor._runtime.jit import Function
 

@@ -11,9 +11,7 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._kernels.cuda import elementwise, memory, statistics
 from nbtensor._kernels.cuda.operands import unsupported
 from nbtensor._kernels.cuda.reduce import reduce
-from nbtensor._kernels.scalar.fold import (
-    extreme_of,
-)
+from nbtensor._kernels.scalar.fold import extreme_of
 from nbtensor._kernels.scalar.program import formula
 
 

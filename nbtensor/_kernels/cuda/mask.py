@@ -24,9 +24,7 @@ from nbtensor._runtime.cuda.intrinsics import (
     thread_index,
 )
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
-from nbtensor._runtime.intrinsics import (
-    pointer,
-)
+from nbtensor._runtime.intrinsics import pointer
 from nbtensor._runtime.jit import Function, jitable
 
 BATCH, BATCHES = 8, 4  # elements that a thread has in flight, and how often

@@ -11,10 +11,7 @@ from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise
 from nbtensor._kernels.cuda.reduce import reduce
 from nbtensor._kernels.layout import axes_of, coalesce
-from nbtensor._kernels.scalar.fold import (
-    accumulator,
-    summing,
-)
+from nbtensor._kernels.scalar.fold import accumulator, summing
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime.cuda.gpu import Matrices
 

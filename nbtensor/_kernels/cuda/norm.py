@@ -14,11 +14,7 @@ from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise, rows
 from nbtensor._kernels.cuda.reduce import reduce
 from nbtensor._kernels.cuda.rows import Recipe, Stage
-from nbtensor._kernels.scalar.fold import (
-    Fold,
-    extreme_of,
-    summing,
-)
+from nbtensor._kernels.scalar.fold import Fold, extreme_of, summing
 from nbtensor._kernels.scalar.program import Program, formula
 
 # The power of two that brings a float64 near 1. Scaling by it loses nothing.

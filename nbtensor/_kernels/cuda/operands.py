@@ -6,7 +6,6 @@ Loads past the end repeat the last element, so that no branch comes between them
 
 from __future__ import annotations
 
-import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
@@ -16,13 +15,11 @@ from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import trigonometric
 from nbtensor._kernels.layout import Axis, Layouts
-from nbtensor._kernels.scalar.program import Program, define, in_memory, loaded, stored
+from nbtensor._kernels.scalar.program import define, in_memory, loaded
 from nbtensor._runtime.cuda import intrinsics
 from nbtensor._runtime.cuda.gpu import Gpu
-from nbtensor._runtime.cuda.intrinsics import (
-    VECTOR_BYTES,
-)
-from nbtensor._runtime.jit import Function, jitable
+from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
+from nbtensor._runtime.jit import Function
 
 # An operand is read by vectors, or as one element that serves a whole vector, or is a kernel argument.
 DENSE, REPEATED, CONSTANT = "dense", "repeated", "constant"
@@ -180,13 +177,6 @@ def loop(counter: str, count: int, *lines: str) -> list[str]:
 def generated(signature: str, body: Sequence[str], **names: Any) -> Function:
     """`define`, with the GPU's intrinsics, and its versions of some maths."""
     return define(signature, body, **vars(intrinsics) | trigonometric.FUNCTIONS | names)
-
-
-@functools.cache
-def scalar_function(program: Program) -> Function:
-    """`program` of one input, from what is in memory to what goes there."""
-    body = [f"v0 = {loaded(program.inputs[0], 'element')}", *program.statements()]
-    return jitable(generated("convert(element)", [*body, f"return {stored(program.dtype, program.result)}"]))
 
 
 def unsupported(what: str) -> NoReturn:

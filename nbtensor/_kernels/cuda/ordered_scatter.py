@@ -21,15 +21,9 @@ from nbtensor._kernels.cuda import elementwise, sort, tuning
 from nbtensor._kernels.cuda.walk import locator, table_for
 from nbtensor._kernels.layout import axes_of, coalesce, reach
 from nbtensor._kernels.scalar.program import formula
-from nbtensor._runtime.cuda.intrinsics import (
-    block_index,
-    registers,
-    thread_index,
-)
+from nbtensor._runtime.cuda.intrinsics import block_index, registers, thread_index
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
-from nbtensor._runtime.intrinsics import (
-    pointer,
-)
+from nbtensor._runtime.intrinsics import pointer
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 
 CHUNK = 256  # picks; a run no longer than this is added one by one, as on the CPU

@@ -1,62 +1,169 @@
-"""int8 codes with a scale, and perhaps an offset, for each group of elements."""
+"""Quantizing and dequantizing rows whose groups are runs, in one trip through memory.
+
+Codes of 8 bits take a `Recipe`. For those of 4 bits, a thread takes 32 values, which it can pack by itself.
+"""
 
 from __future__ import annotations
 
 import functools
 
-from nbtensor._base import shapes
+import numpy as np
+
 from nbtensor._base.device_array import DeviceArray
-from nbtensor._base.dtypes import DType, float32, float64, int8, int32
-from nbtensor._base.shapes import Shape
-from nbtensor._kernels.cuda import elementwise, rows
-from nbtensor._kernels.cuda.rows import Recipe, Stage
-from nbtensor._kernels.scalar.fold import (
-    Fold,
-    extreme_of,
+from nbtensor._base.dtypes import DType, float32, float64, int32, uint8
+from nbtensor._kernels.cuda import tuning
+from nbtensor._kernels.cuda.coded import fits, four_values, words_of
+from nbtensor._kernels.cuda.operands import bits_of
+from nbtensor._kernels.cuda.rows import Recipe, Stage, run
+from nbtensor._kernels.cuda.team import totals_for
+from nbtensor._kernels.cuda.walk import divisor, quotient
+from nbtensor._kernels.scalar.fold import Fold, extreme_of
+from nbtensor._kernels.scalar.keys import exact_key, from_key
+from nbtensor._kernels.scalar.program import formula, in_memory, scalar_function
+from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
+from nbtensor._runtime.cuda.intrinsics import (
+    VECTOR_BYTES,
+    block_index,
+    load,
+    registers,
+    shared,
+    store,
+    thread_index,
 )
-from nbtensor._kernels.scalar.program import formula
+from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
+from nbtensor._runtime.intrinsics import advance, from_bits, pointer, select, to_bits
+from nbtensor._runtime.jit import Function
+
+RUN = 32  # values of a thread
+QUADS = 4  # that a thread decodes
+DECODED = 4 * QUADS
 
 
-def quantize(
-    x: DeviceArray, axes: Shape, symmetric: bool, codes: DeviceArray
-) -> tuple[DeviceArray, DeviceArray | None]:
-    """Fill `codes` from the real array `x`, and return the scales and offsets of the groups over `axes`.
+def encode_rows(x: DeviceArray, rows: CodedRows, clip: float) -> bool:
+    """Fill `rows` from the contiguous float matrix `x`, if they are of whole groups that a kernel here takes.
 
     A group with a value that is not finite in float32 gets a scale that is not finite either.
     """
-    if not x.size:
-        scale, offset = (
-            elementwise.filled(x.gpu, shapes.collapsed(x.shape, axes), v, float32) for v in (1, 0)
-        )
-        return scale, None if symmetric else offset
-    found = rows.run(_symmetric(x.dtype) if symmetric else _asymmetric(x.dtype), [x], axes, codes)
-    return found[0], None if symmetric else found[1]
-
-
-def dequantize(codes: DeviceArray, scale: DeviceArray, offset: DeviceArray | None, out: DeviceArray) -> None:
-    if offset is None:
-        elementwise.evaluate(formula("x * y", (int8, float32), float32, float32), [codes, scale], out)
-    else:
-        program = formula("decode(x, y, z)", (int8, float32, float32), float32)
-        elementwise.evaluate(program, [codes, scale, offset], out)
-
-
-@functools.cache
-def _symmetric(dtype: DType) -> Recipe:
-    """Sizes order as their bits do, with NaN highest."""
-    sizes = formula("to_bits(x) & 0x7FFFFFFF", (dtype,), int32, float32)
-    scale = formula("symmetric_scale(from_bits(np.float32(0), x))", (int32, float64), float32)
-    codes = formula("encode(x, y, like(y, 0))", (dtype, float32), int8, float32)
-    return Recipe((Stage(Fold(sizes, "max", scale), (0,)),), Stage(codes, (0, 1)), (1,))
-
-
-@functools.cache
-def _asymmetric(dtype: DType) -> Recipe:
-    values, ends = formula("x", (dtype,), float32, float32), (float32, float32)
-    stages = (
-        Stage(extreme_of(values, False), (0,)),
-        Stage(extreme_of(values, True), (0,)),
-        Stage(formula("asymmetric_scale(x, y)", ends, float32), (1, 2)),
-        Stage(formula("asymmetric_offset(x, y)", ends, float32), (1, 2)),
+    scheme, codes, scale, offset, length, block = rows
+    if length % block:
+        return False
+    if scheme.bits == 8:
+        recipe, groups = _recipe(scheme, x.dtype, offset is not None), (x.size // block, block)
+        kept = [part.reshape((-1, 1)) for part in (scale, offset) if part is not None]
+        run(recipe, [x.reshape(groups), np.array(clip, float32)], (1,), codes.reshape(groups), kept=kept)
+        return True
+    bits = tuning.bits_for(block // RUN)
+    if block != RUN << bits or block > RUN * THREADS or x.address % VECTOR_BYTES:
+        return False
+    kernel, threads = _encode_nibbles(scheme, x.dtype, offset is not None), x.size // RUN
+    kernel.run(
+        x.gpu,
+        tuning.parts(threads, THREADS),
+        threads,
+        bits,
+        bits_of(clip),
+        x,
+        codes,
+        scale,
+        0 if offset is None else offset,
     )
-    return Recipe(stages, Stage(formula("encode(x, y, z)", (dtype, *ends), int8, float32), (0, 3, 4)), (3, 4))
+    return True
+
+
+def decode_rows(rows: CodedRows, out: DeviceArray) -> bool:
+    """Fill the contiguous float32 matrix `out`, if the rows are in fours."""
+    if not fits(rows) or out.address % VECTOR_BYTES:
+        return False
+    quads, kernel = out.size // 4, _decode(rows.scheme, rows.offset is not None)
+    sizes = quads, rows.length // 4, *divisor(rows.length // 4)
+    kernel.run(out.gpu, tuning.parts(quads, THREADS * QUADS), *sizes, out, *words_of(rows))
+    return True
+
+
+@functools.cache
+def _recipe(scheme: Scheme, source: DType, shifted: bool) -> Recipe:
+    """Of the values and the clipping factor. Sizes order as their bits do, with NaN highest."""
+    codes = formula(scheme.encoded(shifted), (source, float32, float32), scheme.code, float32)
+    if shifted:
+        values = formula("x", (source,), float32, float32)
+        stages = [Stage(extreme_of(values, largest), (0,)) for largest in (False, True)]
+        stages += [
+            Stage(program, (2, 3, 1)) for program in (scheme.step_program(True), scheme.offset_program)
+        ]
+        return Recipe(tuple(stages), Stage(codes, (0, 4, 5)), (4, 5))
+    sizes = formula("to_bits(x) & 0x7FFFFFFF", (source,), int32, float32)
+    peak = Fold(sizes, "max", formula("from_bits(np.float32(0), x)", (int32, float64), float32))
+    stages = [Stage(peak, (0,)), Stage(scheme.step_program(False), (2, 2, 1)), Stage(scheme.to_scale, (3,))]
+    return Recipe(tuple(stages), Stage(codes, (0, 3, 3)), (4,))
+
+
+@kernel_family
+def _encode_nibbles(scheme: Scheme, source: DType, shifted: bool) -> Function:
+    """A group has `2**bits` threads. One with a signed peak has just one."""
+    number, join = scalar_function(formula("x", (source,), float32, float32)), totals_for("max", int32).join
+    step_of, offset_of = scalar_function(scheme.step_program(shifted)), scalar_function(scheme.offset_program)
+    code_of = scalar_function(formula(scheme.encoded(shifted), (source, float32, float32), uint8, float32))
+    element, width, size = in_memory(source).type, VECTOR_BYTES // source.itemsize, source.itemsize
+    scale_type, scale_of = in_memory(scheme.scale).type, scalar_function(scheme.to_scale)
+    distance, signed, first_shift = scheme.pair_distance, scheme.signed_peak, 4 * scheme.high_first
+    half = RUN // 2
+
+    def kernel(threads: int, bits: int, clip: int, x: int, codes: int, scales: int, offsets: int) -> None:
+        values, pairs, scratch = registers(element, RUN), registers(np.uint8, half), shared(np.int32, THREADS)
+        i, zero, factor = (
+            block_index() * THREADS + thread_index(),
+            np.int64(0),
+            np.float32(from_bits(0.0, clip)),
+        )
+        for u in range(RUN // width):
+            load(values, u * width, x + (min(i, threads - 1) * RUN + u * width) * size, width)
+        least = greatest = np.int32(-(2**31))
+        peak = np.float32(0)
+        for k in range(RUN):
+            value = number(values[k])
+            key = exact_key(value, 0) if shifted else to_bits(abs(value))
+            peak = select(key > greatest, value, peak)
+            least, greatest = max(least, exact_key(value, -1)), max(greatest, key)
+        low = high = peak
+        if not signed:
+            low = high = from_key(peak, join(greatest, zero, zero, bits, scratch, scratch)[0], 0)
+        if shifted:
+            low = from_key(peak, join(least, zero, zero, bits, scratch, scratch)[0], -1)
+        step, offset = step_of(low, high, factor), offset_of(low, high, factor) if shifted else np.float32(0)
+        if i >= threads:
+            return
+        for k in range(half):
+            first = k + k // distance * distance
+            one, other = code_of(values[first], step, offset), code_of(values[first + distance], step, offset)
+            pairs[k] = one << first_shift | other << 4 - first_shift
+        store(codes + i * half, pairs, 0, half)
+        if i & (1 << bits) - 1 == 0:
+            pointer(scales, scale_type)[i >> bits] = scale_of(step)
+            if shifted:
+                pointer(offsets, np.float32)[i >> bits] = offset
+
+    return kernel
+
+
+@kernel_family
+def _decode(scheme: Scheme, shifted: bool) -> Function:
+    decode = four_values(scheme, shifted)
+
+    def kernel(
+        quads: int, width: int, reciprocal: int, exponent: int, out: int,
+        codes: int, scales: int, offsets: int, pitch: int, scale_pitch: int, inverse: int, shift: int,
+    ) -> None:  # fmt: skip
+        rows, values = (
+            (codes, scales, offsets, pitch, scale_pitch, inverse, shift),
+            registers(np.float32, DECODED),
+        )
+        first = block_index() * THREADS * QUADS + thread_index()
+        for u in range(QUADS):
+            quad = min(first + u * THREADS, quads - 1)
+            row = quotient(quad, reciprocal, exponent)
+            decode(rows, row, 4 * (quad - row * width), advance(values, 4 * u))
+        for u in range(QUADS):
+            if first + u * THREADS < quads:
+                store(out + 16 * (first + u * THREADS), values, 4 * u, 4)
+
+    return kernel

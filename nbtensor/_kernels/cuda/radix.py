@@ -22,12 +22,7 @@ from nbtensor._runtime.cuda.intrinsics import (
     thread_index,
 )
 from nbtensor._runtime.cuda.kernel import THREADS
-from nbtensor._runtime.intrinsics import (
-    advance,
-    bit_width,
-    like,
-    select,
-)
+from nbtensor._runtime.intrinsics import advance, bit_width, like, select
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 
 DIGITS = THREADS  # the values of a byte, one for each thread

@@ -30,9 +30,7 @@ from nbtensor._kernels.cuda.operands import (
 )
 from nbtensor._kernels.cuda.walk import locator, table_for
 from nbtensor._kernels.layout import Axis, axes_of, coalesce
-from nbtensor._kernels.scalar.fold import (
-    Fold,
-)
+from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.program import Program, in_memory, stored
 from nbtensor._runtime.cuda.gpu import Gpu
 from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family

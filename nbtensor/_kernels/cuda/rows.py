@@ -28,9 +28,7 @@ from nbtensor._kernels.cuda.operands import (
 )
 from nbtensor._kernels.cuda.reduce import reduce
 from nbtensor._kernels.layout import axes_of, coalesce
-from nbtensor._kernels.scalar.fold import (
-    Fold,
-)
+from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.program import Program, in_memory, stored
 from nbtensor._runtime.cuda.gpu import MAX_THREADS
 from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
@@ -69,10 +67,11 @@ def run(
     axes: Shape,
     out: DeviceArray | None = None,
     parameters: Sequence[float] = (),
+    kept: Sequence[DeviceArray] = (),
 ) -> list[DeviceArray]:
     """Over `axes` of constants and arrays of one shape, of which `out` may be one.
 
-    `parameters` are those of the first stages' folds.
+    `parameters` are those of the first stages' folds. `kept` are contiguous arrays for the results to go to.
     """
     gpu, given = arrays[0].gpu, [*parameters, *[0.0] * (len(recipe.stages) - len(parameters))]
     forms, words = gathered([*arrays, arrays[0] if out is None else out], gpu)
@@ -80,7 +79,7 @@ def run(
     if plan := _plan(recipe, kinds, forms, axes):
         kernel, blocks, threads, sizes = plan
         shape = shapes.collapsed(arrays[0].shape, axes)
-        kept = [gpu.empty(shape, recipe.stages[k - len(arrays)].dtype) for k in recipe.kept]
+        kept = list(kept) or [gpu.empty(shape, recipe.stages[k - len(arrays)].dtype) for k in recipe.kept]
         kernel.run(gpu, blocks, *sizes, *map(bits_of, given), *words, *kept, threads=threads)
         return kept
     values = list(arrays)
@@ -94,7 +93,8 @@ def run(
     if recipe.last is not None:
         assert isinstance(recipe.last.work, Program)
         elementwise.evaluate(recipe.last.work, [values[k] for k in recipe.last.operands], out)
-    return [values[k] for k in recipe.kept]
+    found = [values[k] for k in recipe.kept]
+    return [elementwise.assign(*pair) for pair in zip(kept, found, strict=True)] if kept else found
 
 
 @tuning.planner

@@ -13,25 +13,13 @@ import numpy as np
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import DType, int64
 from nbtensor._kernels.cuda import elementwise, team, tuning
-from nbtensor._kernels.cuda.operands import scalar_function, unsupported
+from nbtensor._kernels.cuda.operands import unsupported
 from nbtensor._kernels.cuda.team import seat
-from nbtensor._kernels.scalar.fold import (
-    accumulator,
-)
-from nbtensor._kernels.scalar.program import cast, formula, in_memory
-from nbtensor._runtime.cuda.intrinsics import (
-    VECTOR_BYTES,
-    load,
-    registers,
-    shared,
-    store,
-)
+from nbtensor._kernels.scalar.fold import accumulator
+from nbtensor._kernels.scalar.program import cast, formula, in_memory, scalar_function
+from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES, load, registers, shared, store
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family, resident
-from nbtensor._runtime.intrinsics import (
-    advance,
-    pointer,
-    select,
-)
+from nbtensor._runtime.intrinsics import advance, pointer, select
 from nbtensor._runtime.jit import Function
 
 RUN = 8  # elements of a thread

@@ -8,15 +8,9 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import SIGNED, DType, int64
 from nbtensor._kernels.cuda import elementwise, tuning
 from nbtensor._kernels.cuda.radix import key_function
-from nbtensor._runtime.cuda.intrinsics import (
-    block_index,
-    thread_index,
-)
+from nbtensor._runtime.cuda.intrinsics import block_index, thread_index
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
-from nbtensor._runtime.intrinsics import (
-    pointer,
-    select,
-)
+from nbtensor._runtime.intrinsics import pointer, select
 from nbtensor._runtime.jit import Function
 
 

@@ -12,12 +12,7 @@ from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import memory, rows, statistics
 from nbtensor._kernels.cuda.reduce import reduce
 from nbtensor._kernels.cuda.rows import Recipe, Stage
-from nbtensor._kernels.scalar.fold import (
-    Fold,
-    extreme_number,
-    position_of_number,
-    summing,
-)
+from nbtensor._kernels.scalar.fold import Fold, extreme_number, position_of_number, summing
 from nbtensor._kernels.scalar.program import formula
 
 

@@ -12,11 +12,7 @@ from nbtensor._base.dtypes import DType, float64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise, rows
 from nbtensor._kernels.cuda.rows import Recipe, Stage
-from nbtensor._kernels.scalar.fold import (
-    Fold,
-    extreme_of,
-    summing,
-)
+from nbtensor._kernels.scalar.fold import Fold, extreme_of, summing
 from nbtensor._kernels.scalar.program import formula
 
 

@@ -26,11 +26,7 @@ from nbtensor._runtime.cuda.intrinsics import (
     thread_index,
 )
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family, resident
-from nbtensor._runtime.intrinsics import (
-    advance,
-    pointer,
-    select,
-)
+from nbtensor._runtime.intrinsics import advance, pointer, select
 from nbtensor._runtime.jit import Function, jitable
 
 

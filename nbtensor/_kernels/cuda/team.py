@@ -16,21 +16,9 @@ from nbtensor._base import dtypes
 from nbtensor._base.dtypes import DType, int32
 from nbtensor._kernels.cuda import tuning
 from nbtensor._kernels.scalar.floats import SMALLEST_NORMAL, power_of_two
-from nbtensor._runtime.cuda.intrinsics import (
-    WARP,
-    barrier,
-    block_index,
-    shuffle,
-    swap,
-    thread_index,
-)
+from nbtensor._runtime.cuda.intrinsics import WARP, barrier, block_index, shuffle, swap, thread_index
 from nbtensor._runtime.cuda.kernel import THREADS
-from nbtensor._runtime.intrinsics import (
-    from_bits,
-    like,
-    select,
-    to_bits,
-)
+from nbtensor._runtime.intrinsics import from_bits, like, select, to_bits
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 
 WARP_BITS, BLOCK_BITS = tuning.bits_for(WARP), tuning.bits_for(THREADS)

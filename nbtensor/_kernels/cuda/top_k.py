@@ -29,11 +29,7 @@ from nbtensor._runtime.cuda.intrinsics import (
     thread_index,
 )
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
-from nbtensor._runtime.intrinsics import (
-    advance,
-    pointer,
-    select,
-)
+from nbtensor._runtime.intrinsics import advance, pointer, select
 from nbtensor._runtime.jit import Function, Pointer, jitable
 
 ITEMS = 16

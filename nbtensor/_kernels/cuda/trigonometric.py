@@ -11,15 +11,7 @@ import numpy as np
 
 from nbtensor._kernels.scalar.coefficients import COS, SIN
 from nbtensor._kernels.scalar.floats import nearest_multiple
-from nbtensor._runtime.intrinsics import (
-    fma,
-    is_single,
-    like,
-    multiply_high,
-    polynomial,
-    select,
-    to_bits,
-)
+from nbtensor._runtime.intrinsics import fma, is_single, like, multiply_high, polynomial, select, to_bits
 from nbtensor._runtime.jit import Scalar, jitable
 
 REACH = 2.0**15

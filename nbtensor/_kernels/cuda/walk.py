@@ -16,14 +16,8 @@ from nbtensor._base.dtypes import int64
 from nbtensor._kernels.cuda import tuning
 from nbtensor._kernels.layout import Axis
 from nbtensor._runtime.cuda.gpu import Gpu
-from nbtensor._runtime.cuda.intrinsics import (
-    registers,
-)
-from nbtensor._runtime.intrinsics import (
-    advance,
-    multiply_high,
-    pointer,
-)
+from nbtensor._runtime.cuda.intrinsics import registers
+from nbtensor._runtime.intrinsics import advance, multiply_high, pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
 
 

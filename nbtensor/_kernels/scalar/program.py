@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtensor._base.dtypes import DType, float32, is_float, is_half, uint8, uint16
-from nbtensor._runtime.jit import CompiledOnly
+from nbtensor._runtime.jit import CompiledOnly, Function, jitable
 
 OPERAND_NAMES = "xyzw"
+FUNCTIONS: dict[str, Any] = {}  # more names that expressions may use, which schemes of quantization add
 
 
 class Shortcut(NamedTuple):
@@ -127,9 +128,18 @@ def define(signature: str, body: Sequence[str], **names: Any) -> Any:
     scope: dict[str, Any] = {"__name__": __name__, "np": np, "math": math}
     for module in (intrinsics, arithmetic, exponential, halves, keys, logarithm, quantize, trigonometric):
         scope |= {key: value for key, value in vars(module).items() if isinstance(value, CompiledOnly)}
-    scope |= names
+    scope |= FUNCTIONS | names
     exec("\n    ".join([f"def {signature}:", *body]), scope)
     return scope[signature.partition("(")[0]]
+
+
+@functools.cache
+def scalar_function(program: Program) -> Function:
+    """`program` for a kernel to call, from what is in memory to what goes there."""
+    names = [f"a{k}" for k in range(len(program.inputs))]
+    body = [f"v{k} = {loaded(dtype, names[k])}" for k, dtype in enumerate(program.inputs)]
+    body += [*program.statements(), f"return {stored(program.dtype, program.result)}"]
+    return jitable(define(f"convert({', '.join(names)})", body))
 
 
 def _converted(variable: str, source: DType, target: DType) -> str:

@@ -1,15 +1,13 @@
-"""The arithmetic of int8 quantization. Codes decode as `code * scale + offset`, in float32.
-
-Symmetric codes span -127 to 127 around zero. Asymmetric ones span -128 to 127 from a group's least
-value to its greatest.
-"""
+"""The arithmetic that schemes of quantization share. Values, steps and offsets are float32."""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 
 from nbtensor._kernels.scalar.floats import nearest_multiple
-from nbtensor._runtime.intrinsics import from_bits, select, to_bits
+from nbtensor._runtime.intrinsics import fma, from_bits, like, select, to_bits
 from nbtensor._runtime.jit import Scalar, jitable
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -17,40 +15,72 @@ SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 
 
 @jitable
-def _scale(span: Scalar, steps: int) -> Scalar:
-    """The float32 size of a step. It is 1 for a flat group, and not finite for a group that is not."""
-    scale = np.float32(span / steps)
-    # A subnormal scale is coarse: rounded down, it would leave the extremes out of reach.
-    up = (scale < SMALLEST_NORMAL) & (np.float64(scale) * steps < span)
-    down = (np.float64(scale) * 127 > LARGEST) & (scale <= LARGEST)
-    return select(span == 0, np.float32(1), from_bits(scale, to_bits(scale) + up - down))
+def step_for(span: Scalar, steps: int, top: int) -> Scalar:
+    """One of `steps` in `span`, such that `top` of them are finite. It is 1 for no span, and NaN for NaN."""
+    wide = np.float64(span)
+    step = np.float32(wide / steps)
+    # A subnormal step is coarse: rounded down, it would leave the extremes out of reach.
+    up = (step < SMALLEST_NORMAL) & (np.float64(step) * steps < wide)
+    down = (np.float64(step) * top > LARGEST) & (step <= LARGEST)
+    return select(wide == 0, np.float32(1), from_bits(step, to_bits(step) + up - down))
 
 
 @jitable
-def symmetric_scale(peak: Scalar) -> Scalar:
-    return _scale(np.float64(np.float32(peak)), 127)
+def shifted_step(low: Scalar, high: Scalar, clip: Scalar, lowest: int) -> Scalar:
+    """Codes from `lowest` to `-lowest - 1` span the middle `clip` of the way from `low` to `high`."""
+    return step_for((np.float64(high) - np.float64(low)) * clip, -2 * lowest - 1, -lowest - 1)
 
 
 @jitable
-def asymmetric_scale(low: Scalar, high: Scalar) -> Scalar:
-    return _scale(np.float64(np.float32(high)) - np.float64(np.float32(low)), 255)
-
-
-@jitable
-def asymmetric_offset(low: Scalar, high: Scalar) -> Scalar:
+def offset_for(low: Scalar, high: Scalar, clip: Scalar, lowest: int) -> Scalar:
     """The value of code 0. A flat group is all code 0, so that it comes back exactly."""
-    steps = select(np.float32(low) == np.float32(high), 0.0, 128.0)
-    return np.float32(np.float64(np.float32(low)) + steps * np.float64(asymmetric_scale(low, high)))
+    start = np.float64(low) + (np.float64(high) - np.float64(low)) * (1.0 - clip) / 2
+    return np.float32(
+        start - select(low == high, 0.0, lowest) * np.float64(shifted_step(low, high, clip, lowest))
+    )
 
 
 @jitable
-def encode(x: Scalar, scale: Scalar, offset: Scalar) -> Scalar:
-    """The nearest code, ties to even."""
-    _, code = nearest_multiple((np.float32(x) - offset) / scale, 1.0)
-    return np.int8(min(max(code, np.int32(-128)), np.int32(127)))
-
-
-@jitable
-def decode(code: Scalar, scale: Scalar, offset: Scalar) -> Scalar:
+def shifted_value(level: Scalar, scale: Scalar, offset: Scalar) -> Scalar:
     """Rounded once, and kept finite where the last step of a group passes the largest float32."""
-    return np.float32(min(max(np.float64(code) * scale + offset, -LARGEST), LARGEST))
+    return np.float32(clamped(np.float64(level) * scale + offset, -LARGEST, LARGEST))
+
+
+@jitable
+def clamped(x: Scalar, low: float, high: float) -> Scalar:
+    x = select(x < like(x, low), like(x, low), x)
+    return select(x > like(x, high), like(x, high), x)
+
+
+@jitable
+def nearest_code(x: Scalar, low: int, high: int) -> Scalar:
+    """Ties go to even."""
+    return np.int8(nearest_multiple(clamped(x, low, high), 1.0)[1])
+
+
+@jitable
+def times_inverse(x: Scalar, step: Scalar) -> Scalar:
+    """`x * (1 / step)`, or 0 if that inverse is infinite. Adding zero keeps later sums from fusing."""
+    inverse = like(x, 1) / step
+    return fma(x, select(abs(inverse) < like(x, math.inf), inverse, 0), 0)
+
+
+@jitable
+def small_float(x: Scalar, exponent_bits: int, mantissa_bits: int, largest: int) -> Scalar:
+    """The bits of the nearest such float, ties to even, and at most `largest` in size."""
+    size, bias, dropped = clamped(abs(x), 0, largest), (1 << exponent_bits - 1) - 1, 23 - mantissa_bits
+    bits, rounder = (
+        to_bits(size),
+        from_bits(x, 128 - bias + dropped << 23),
+    )  # whose last place is the least step
+    subnormal = np.int32(to_bits(size + rounder) - to_bits(rounder))
+    normal = np.int32(bits - (127 - bias << 23) + (1 << dropped - 1) - 1 + (bits >> dropped & 1)) >> dropped
+    code = select(bits < np.int32(128 - bias << 23), subnormal, normal)
+    return np.uint8(code | select(to_bits(x) < 0, np.int32(1 << exponent_bits + mantissa_bits), 0))
+
+
+@jitable
+def from_exponent(exponent: Scalar) -> Scalar:
+    """`2**(exponent - 127)`, and NaN for 255."""
+    power = from_bits(np.float32(0), max(np.int32(exponent << 23), np.int32(1 << 22)))
+    return select(exponent == 255, np.float32(math.nan), power)

@@ -7,7 +7,6 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
 from nbtensor._runtime.jit import Function
@@ -87,12 +86,6 @@ def lowerings_with(global_pointer: Function) -> Lowerings:
         return types.int32(x, x), emit
 
     return lowerings
-
-
-def external(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    """Call the function of this name, which is defined elsewhere."""
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
 class _Vector:

@@ -15,9 +15,9 @@ from numba import types
 from nbtensor._runtime import compiler
 from nbtensor._runtime.cuda import simulator
 from nbtensor._runtime.cuda.intrinsics import SHARED_BYTES
-from nbtensor._runtime.cuda.lowering import external, lowerings_with
+from nbtensor._runtime.cuda.lowering import lowerings_with
 from nbtensor._runtime.jit import Function
-from nbtensor._runtime.lowering import I64, WORD, constant
+from nbtensor._runtime.lowering import I64, WORD, constant, external
 
 GLUED = ("nbtensor_field", "nbtensor_suspend")
 for _name in GLUED:

@@ -1,0 +1,150 @@
+"""`nbtensor inspect` and `nbtensor quantize`."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import math
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from nbtensor import quant
+from nbtensor._base import dtypes
+from nbtensor._base.dtypes import float32
+from nbtensor._core.targets import empty_cache
+from nbtensor._kernels.schemes import SCHEMES
+from nbtensor._tensor import Tensor
+from nbtensor.io import _atomic, _formats, _native
+from nbtensor.io._source import Entry, Value, mapped
+from nbtensor.quant._format import Format
+
+
+def inspect(path: str) -> None:
+    """List a file from its header. Nothing large is read."""
+    with _formats.opened(path) as contents:
+        leaves = _leaves(contents.tree)
+    entries = [leaf for _, leaf in leaves if isinstance(leaf, Entry)]
+    width = _width(leaves)
+    for name, leaf in leaves:
+        about = (
+            f"{leaf.kind:<10}{_size(leaf.nbytes):>10}  {leaf.shape}"
+            if isinstance(leaf, Entry)
+            else f"{leaf!r:.60}"
+        )
+        print(f"{plain(name):<{width}}  {plain(about)}")
+    values, size = sum(math.prod(entry.shape) for entry in entries), sum(entry.nbytes for entry in entries)
+    count = f"{len(entries):,} tensor{'s' * (len(entries) != 1)}"
+    print(f"{contents.format}: {count}, {values:,} values, {_size(size)}")
+
+
+class Recipe(NamedTuple):
+    """What `quantize` does to each tensor. `keep` are patterns of names."""
+
+    scheme: str
+    block_size: int | None
+    symmetric: bool
+    clip: Any
+    keep: Sequence[str]
+
+    def format_for(self, name: str, entry: Entry) -> Format | str:
+        """Or why the tensor stays as it is."""
+        if entry.form or not dtypes.is_float(entry.dtype):
+            return "quantized already" if entry.form else "not floats"
+        if len(entry.shape) < 2 or any(fnmatch.fnmatchcase(name, pattern) for pattern in self.keep):
+            return "not a matrix" if len(entry.shape) < 2 else "as asked"
+        axis = -1 if self.block_size or SCHEMES[self.scheme].block_size else range(1, len(entry.shape))
+        try:
+            form = Format.of(self.scheme, entry.shape, axis, self.block_size, not self.symmetric, "quantize")
+        except ValueError:
+            return "not whole blocks"
+        smaller = (
+            dataclasses.replace(entry, form=form, stored_as=None).nbytes
+            < math.prod(entry.shape) * entry.dtype.itemsize
+        )
+        return form if smaller else "would not shrink"
+
+
+def quantize(source: str, target: str, recipe: Recipe) -> None:
+    """One tensor at a time is read, quantized and written."""
+    quant.quantize(
+        np.zeros((0, 32)), recipe.scheme, -1, recipe.block_size, recipe.symmetric, clip=recipe.clip
+    )
+    with _formats.opened(source) as contents:
+        if os.path.exists(target) and any(os.path.samefile(target, path) for path in contents.files):
+            raise ValueError(f"{target!r} is the input, whose floats would be lost; name another output")
+        leaves = [(name, leaf) for name, leaf in _leaves(contents.tree) if isinstance(leaf, Entry)]
+        for pattern in recipe.keep:
+            if not any(fnmatch.fnmatchcase(name, pattern) for name, _ in leaves):
+                raise ValueError(
+                    f"--keep {pattern!r} matches no tensor; `nbtensor inspect` lists their names"
+                )
+        before, width = sum(entry.nbytes for _, entry in leaves), _width(leaves)
+        bar = tqdm(total=before, unit="B", unit_scale=True, leave=False, disable=None)
+
+        def converted(name: str, entry: Any) -> Any:
+            if not isinstance(entry, Entry):
+                return entry
+            form = recipe.format_for(name, entry)
+
+            def read() -> Value:
+                value, remark = _quantized(name, entry.read(), form, recipe.clip)
+                bar.write(
+                    f"{plain(name):<{width}}{_size(entry.nbytes):>11}{_size(value.nbytes):>11}  {remark}"
+                )
+                bar.update(entry.nbytes)
+                empty_cache()  # the next tensor is seldom of the same size
+                return value
+
+            return (
+                dataclasses.replace(entry, read=read)
+                if isinstance(form, str)
+                else Entry(entry.shape, float32, read, form)
+            )
+
+        with bar, _atomic.replacing(target) as file:
+            bar.write(f"{'Tensor':<{width}}{'Before':>11}{'After':>11}  Relative error")
+            _native.write(file, mapped(contents.tree, converted), contents.metadata)
+    before, after = sum(map(os.path.getsize, contents.files)), os.path.getsize(target)
+    print(f"Wrote {plain(target)}: {_size(after)}, {after / before:.1%} of {_size(before)}")
+
+
+def _quantized(name: str, value: Value, form: Format | str, clip: Any) -> tuple[Value, str]:
+    if isinstance(form, str):
+        return value, f"kept: {form}"
+    assert isinstance(value, Tensor)
+    try:
+        result = quant.quantize(
+            value, form.scheme.name, form.axes, form.block_size, not form.shifted, clip=clip
+        )
+    except ValueError as error:
+        raise ValueError(
+            f"in {name!r}, {str(error).removeprefix('quantize: ')}; --keep leaves a tensor as it is"
+        ) from None
+    return result, f"{quant.error(value, result).relative:.2%}"
+
+
+def plain(text: str) -> str:
+    """With escapes for what would steer a terminal, and for what the terminal cannot show."""
+    visible = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    encoding = sys.stdout.encoding or "ascii"
+    return visible.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _leaves(tree: Any) -> list[tuple[str, Any]]:
+    leaves: list[tuple[str, Any]] = []
+    mapped(tree, lambda name, leaf: leaves.append((name, leaf)))
+    return leaves
+
+
+def _width(leaves: Sequence[tuple[str, Any]]) -> int:
+    return min(70, max([len("Tensor"), *(len(plain(name)) for name, _ in leaves)]))
+
+
+def _size(count: int) -> str:
+    power = min(4, (len(str(count)) - 1) // 3)
+    return f"{count / 1000**power:.1f} {'kMGT'[power - 1]}B" if power else f"{count} B"

@@ -1,0 +1,58 @@
+"""Vectors of bytes, for the CPU's kernels on quantized data. `byte_lowering` holds the LLVM for each.
+
+Products use VNNI, else AVX-512 or AVX2, else plain vector arithmetic. Arguments that choose a form are
+constants.
+"""
+
+from __future__ import annotations
+
+from nbtensor._runtime.jit import Pointer, Scalar, intrinsic
+
+NIBBLES = 32  # that are packed or unpacked at a time
+FILLED = 16
+TILE_ROWS, LANES = 6, 64  # of the sums that `multiply_bytes` keeps in registers
+
+
+@intrinsic
+def fill_line(to: Pointer, value: Scalar) -> None:
+    """Store `FILLED` copies of a float32."""
+
+
+@intrinsic
+def pack_nibbles(to: Pointer, source: Pointer, distance: int, high_first: bool) -> None:
+    """Put bytes below 16 that are `distance` apart, 1 or 16, two to a byte."""
+
+
+@intrinsic
+def unpack_nibbles(to: Pointer, source: Pointer, distance: int, high_first: bool) -> None:
+    """The reverse of `pack_nibbles`."""
+
+
+@intrinsic
+def multiply_bytes(
+    sums: Pointer, panel: int, weights: int, pitch: int, quads: int, add: bool, rows: int
+) -> None:
+    """Store or add `rows` x `LANES` int32 sums of products, for 1 row of signed `weights` or `TILE_ROWS`.
+
+    For each of `quads` groups of four weights, the panel has four unsigned bytes for each lane.
+    """
+
+
+@intrinsic
+def crowded_pairs(weights: int) -> Scalar:
+    """A bit for each of 32 pairs of weights that `multiply_bytes` may get wrong.
+
+    Without VNNI, x86 adds each two products in 16 bits, which saturate if the weights add up beyond 128.
+    """
+
+
+@intrinsic
+def dot_bytes(
+    codes: int, lines: int, others: int, biases: Pointer, factors: Pointer, bits: int, flip: int
+) -> Scalar:
+    """The float32 dot product of `lines` x 64 bytes of codes with signed bytes, from -127 on, at `others`.
+
+    Each 32 products are scaled by the next of `factors`. Codes of 8 bits are signed. Those of 4 are unsigned,
+    once the bits of `flip` are inverted. For each line of these there are 64 `others` for the low halves and
+    64 for the high, and 16 int32 `biases`, each of which is added to the products of four bytes.
+    """

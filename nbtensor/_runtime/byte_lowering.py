@@ -1,0 +1,248 @@
+"""The LLVM behind `byte_intrinsics`, which says what each does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from nbtensor._runtime.byte_intrinsics import FILLED, LANES, NIBBLES
+from nbtensor._runtime.lowering import I16, I32, I64, SINGLE, WORD, Lowerings, constant, external
+
+BYTE_LOWERINGS = Lowerings()
+lowers = BYTE_LOWERINGS.add
+I8 = ir.IntType(8)
+AHEAD = 1024  # bytes between asking memory for codes and reading them
+
+
+def _at(builder: Any, p: Any, element: Any, count: int) -> Any:
+    """A pointer to a vector, from a pointer or an address."""
+    return (builder.inttoptr if p.type == I64 else builder.bitcast)(
+        p, ir.VectorType(element, count).as_pointer()
+    )
+
+
+def _load(builder: Any, p: Any, element: Any, count: int) -> Any:
+    return builder.load(_at(builder, p, element, count), align=1)
+
+
+def _store(builder: Any, value: Any, p: Any) -> None:
+    builder.store(value, _at(builder, p, value.type.element, value.type.count), align=1)
+
+
+def _picked(builder: Any, lanes: Sequence[int], a: Any, b: Any = None) -> Any:
+    return builder.shuffle_vector(
+        a, a if b is None else b, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+    )
+
+
+def _repeated(builder: Any, value: Any, count: int) -> Any:
+    return _picked(
+        builder, [0] * count, builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0))
+    )
+
+
+def _all(like: Any, value: int) -> Any:
+    return like.type([value] * like.type.count)
+
+
+def _ahead(builder: Any, address: Any, index: Any, step: int, more: int = 0) -> Any:
+    return builder.add(address, builder.add(builder.mul(index, I64(step)), I64(more)))
+
+
+class _Products:
+    """Sums of four products of an unsigned byte and a signed one, in the best way that the processor has."""
+
+    def __init__(self, context: Any) -> None:
+        features = context.codegen().magic_tuple()[2].split(",")
+        wide = "+avx512bw" in features
+        self.lanes = 16 if wide else 8
+        self.vnni = ("+avx512vnni" if wide else "+avxvnni") in features
+        self.saturates = not self.vnni and (wide or "+avx2" in features)
+
+    def added(self, builder: Any, total: Any, *pairs: tuple[Any, Any]) -> Any:
+        """`total` and the products of each (unsigned, signed) pair of vectors."""
+        lanes = total.type.count
+        if lanes > self.lanes:
+            halves = []
+            for first in (0, lanes // 2):
+                parts = [
+                    [_picked(builder, range(4 * first, 4 * first + 2 * lanes), v) for v in pair]
+                    for pair in pairs
+                ]
+                half = _picked(builder, range(first, first + lanes // 2), total)
+                halves.append(self.added(builder, half, *[(u, s) for u, s in parts]))
+            return _picked(builder, range(lanes), *halves)
+        if self.saturates:
+            first_step, second_step = ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+            if lanes == 16:
+                first_step, second_step = "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"
+            twos, *more = (
+                external(builder, f"llvm.x86.{first_step}", ir.VectorType(I16, 2 * lanes), *p) for p in pairs
+            )
+            twos = builder.add(twos, more[0]) if more else twos
+            return builder.add(
+                total, external(builder, f"llvm.x86.{second_step}", total.type, twos, _all(twos, 1))
+            )
+        for unsigned, signed in pairs:
+            if self.vnni:
+                total = external(
+                    builder, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.type, total, unsigned, signed
+                )
+                continue
+            for k in range(4):
+                u, s = (_picked(builder, range(k, 4 * lanes, 4), v) for v in (unsigned, signed))
+                total = builder.add(
+                    total, builder.mul(builder.zext(u, total.type), builder.sext(s, total.type))
+                )
+        return total
+
+
+@lowers
+def fill_line(to: Any, value: Any) -> Any:
+    def emit(_: Any, builder: Any, to: Any, value: Any) -> None:
+        _store(builder, _repeated(builder, value, FILLED), to)
+
+    return types.void(to, types.float32), emit
+
+
+def _halves(distance: Any, high_first: Any) -> list[int]:
+    """Which codes go in the low halves of the bytes, and then which in the high."""
+    apart = constant(distance)
+    firsts = [k for k in range(NIBBLES) if not k & apart]
+    seconds = [k + apart for k in firsts]
+    return seconds + firsts if constant(high_first) else firsts + seconds
+
+
+@lowers
+def pack_nibbles(to: Any, source: Any, distance: Any, high_first: Any) -> Any:
+    order = _halves(distance, high_first)
+
+    def emit(_: Any, builder: Any, to: Any, source: Any, *forms: Any) -> None:
+        codes = _load(builder, source, I8, NIBBLES)
+        low, high = (
+            _picked(builder, order[: NIBBLES // 2], codes),
+            _picked(builder, order[NIBBLES // 2 :], codes),
+        )
+        _store(builder, builder.or_(low, builder.shl(high, _all(high, 4))), to)
+
+    return types.void(to, source, distance, high_first), emit
+
+
+@lowers
+def unpack_nibbles(to: Any, source: Any, distance: Any, high_first: Any) -> Any:
+    order = _halves(distance, high_first)
+
+    def emit(_: Any, builder: Any, to: Any, source: Any, *forms: Any) -> None:
+        pairs = _load(builder, source, I8, NIBBLES // 2)
+        low, high = builder.and_(pairs, _all(pairs, 15)), builder.lshr(pairs, _all(pairs, 4))
+        _store(builder, _picked(builder, [order.index(k) for k in range(NIBBLES)], low, high), to)
+
+    return types.void(to, source, distance, high_first), emit
+
+
+@lowers
+def multiply_bytes(sums: Any, panel: Any, weights: Any, pitch: Any, quads: Any, add: Any, rows: Any) -> Any:
+    height = constant(rows)
+
+    def emit(
+        context: Any,
+        builder: Any,
+        sums: Any,
+        panel: Any,
+        weights: Any,
+        pitch: Any,
+        quads: Any,
+        add: Any,
+        _: Any,
+    ) -> None:
+        products = _Products(context)
+        lanes = products.lanes
+        tall = min(height, 6 if lanes == 16 else 3)  # rows of four vectors that fit the registers
+
+        def tile(top: int, left: int) -> None:
+            cells = [(r, c) for r in range(top, top + tall) for c in range(left, left + 4 * lanes, lanes)]
+            totals = {
+                cell: cgutils.alloca_once_value(builder, ir.VectorType(I32, lanes)(None)) for cell in cells
+            }
+            with cgutils.for_range(builder, quads) as loop:
+                for r, c in cells:
+                    at = _ahead(builder, _ahead(builder, weights, pitch, r), loop.index, 4)
+                    quad = _repeated(
+                        builder, builder.load(builder.inttoptr(at, I32.as_pointer()), align=1), lanes
+                    )
+                    line = _load(builder, _ahead(builder, panel, loop.index, 4 * LANES, 4 * c), I8, 4 * lanes)
+                    pair = line, builder.bitcast(quad, line.type)
+                    builder.store(products.added(builder, builder.load(totals[r, c]), pair), totals[r, c])
+            places = {(r, c): builder.gep(sums, [I64(r * LANES + c)]) for r, c in cells}
+            with builder.if_then(add):
+                for cell, total in totals.items():
+                    builder.store(
+                        builder.add(builder.load(total), _load(builder, places[cell], I32, lanes)), total
+                    )
+            for cell, total in totals.items():
+                _store(builder, builder.load(total), places[cell])
+
+        for left in range(0, LANES, 4 * lanes):
+            for top in range(0, height, tall):
+                tile(top, left)
+
+    return types.void(sums, WORD, WORD, WORD, WORD, types.boolean, rows), emit
+
+
+@lowers
+def crowded_pairs(weights: Any) -> Any:
+    def emit(context: Any, builder: Any, weights: Any) -> Any:
+        if not _Products(context).saturates:
+            return I64(0)
+        pairs = _load(builder, weights, I16, 32)
+        sums = builder.add(
+            *(builder.ashr(v, _all(v, 8)) for v in (pairs, builder.shl(pairs, _all(pairs, 8))))
+        )
+        beyond = builder.icmp_unsigned(">", builder.add(sums, _all(sums, 128)), _all(sums, 256))
+        return builder.zext(builder.bitcast(beyond, I32), I64)
+
+    return WORD(WORD), emit
+
+
+@lowers
+def dot_bytes(codes: Any, lines: Any, others: Any, biases: Any, factors: Any, bits: Any, flip: Any) -> Any:
+    runs, inverted = 16 // constant(bits), constant(flip)  # of 32 values, in a line
+
+    def emit(
+        context: Any, builder: Any, codes: Any, lines: Any, others: Any, biases: Any, factors: Any, *_: Any
+    ) -> Any:
+        products, floats = _Products(context), ir.VectorType(SINGLE, 16)
+        total = cgutils.alloca_once_value(builder, floats(None))
+        with cgutils.for_range(builder, lines) as loop:
+            later = builder.inttoptr(_ahead(builder, codes, loop.index, 64, AHEAD), cgutils.voidptr_t)
+            external(builder, "llvm.prefetch.p0", ir.VoidType(), later, I32(0), I32(3), I32(1))
+            line = _load(builder, _ahead(builder, codes, loop.index, 64), I8, 64)
+            first = _load(builder, _ahead(builder, others, loop.index, 32 * runs), I8, 64)
+            if runs == 2:  # the sign moves to the other side, so that two products fit 16 bits
+                negative = builder.icmp_signed("<", line, line.type(None))
+                size, signed = (
+                    builder.select(negative, builder.sub(v.type(None), v), v) for v in (line, first)
+                )
+                sums = products.added(builder, ir.VectorType(I32, 16)(None), (size, signed))
+            else:
+                line = builder.xor(line, _all(line, 17 * inverted))
+                low, high = builder.and_(line, _all(line, 15)), builder.lshr(line, _all(line, 4))
+                second = _load(builder, _ahead(builder, others, loop.index, 128, 64), I8, 64)
+                start = _load(builder, builder.gep(biases, [builder.mul(loop.index, I64(16))]), I32, 16)
+                sums = products.added(builder, start, (low, first), (high, second))
+            scales = _load(builder, builder.gep(factors, [builder.mul(loop.index, I64(runs))]), SINGLE, runs)
+            spread = _picked(builder, [lane * runs // 16 for lane in range(16)], scales)
+            terms = builder.sitofp(sums, floats), spread, builder.load(total)
+            builder.store(external(builder, "llvm.fmuladd.v16f32", floats, *terms), total)
+        rest = builder.load(total)
+        while (half := rest.type.count // 2) >= 1:
+            rest = builder.fadd(
+                _picked(builder, range(half), rest), _picked(builder, range(half, 2 * half), rest)
+            )
+        return builder.extract_element(rest, I32(0))
+
+    return types.float32(WORD, WORD, WORD, biases, factors, bits, flip), emit

@@ -1,0 +1,112 @@
+"""Telling what a file is by its content."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nbtensor.io import _gguf, _native, _numpy_files, _safetensors
+from nbtensor.io._source import Contents, Entry, Source, mapped
+
+INDEX = "*.safetensors.index.json"
+
+
+@contextlib.contextmanager
+def opened(path: str | os.PathLike[str], mmap: bool = False, verify: bool = True) -> Iterator[Contents]:
+    """Its entries can be read until the block ends. Finding them, or `read`, raises ValueError on damage."""
+    with contextlib.ExitStack() as stack:
+        with _naming(path):
+            source = Source(_file_in(Path(path).expanduser()), stack, mmap, verify)
+            found = _contents(source)
+            tree = mapped(found.tree, functools.partial(_guarded, path))
+        yield found._replace(tree=tree, files=[source.path, *found.files])
+
+
+def _guarded(path: str | os.PathLike[str], _: str, leaf: Any) -> Any:
+    return dataclasses.replace(leaf, read=_naming(path)(leaf.read)) if isinstance(leaf, Entry) else leaf
+
+
+@contextlib.contextmanager
+def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"cannot load {os.fspath(path)!r}: {error}") from None
+    except (TypeError, RecursionError) as error:  # of a header that has the wrong thing in some place
+        raise ValueError(f"cannot load {os.fspath(path)!r}: its header is damaged ({error})") from None
+
+
+def _file_in(path: Path) -> Path:
+    """A directory stands for its one checkpoint."""
+    if not path.is_dir():
+        return path
+    found = sorted(path.glob(INDEX)) or sorted(path.glob("*.safetensors"))
+    if len(found) != 1:
+        raise ValueError(f"the directory has {len(found)} safetensors checkpoints; name one file")
+    return found[0]
+
+
+def _contents(source: Source) -> Contents:
+    start = source.bytes(0, min(source.size, 64), "its start")
+    if start.startswith(b"GGUF"):
+        return _gguf.contents(source)
+    if start.startswith(b"\x93NUMPY"):
+        return _numpy_files.npy_contents(source)
+    if start[8:9] == b"{" and start[4:8] == bytes(4):
+        return _from_safetensors(source)
+    if start.startswith((b"PK\3\4", b"PK\5\6")):
+        return _numpy_files.npz_contents(source)
+    if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{") and b"\0" not in start:
+        return _from_shards(source)
+    if start[8:9] == b"{":
+        return _from_safetensors(source)
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError("it is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    if start.startswith(b"\x80") and start[1:2] in b"\2\3\4\5" and source.size > 9:
+        raise ValueError("it looks like a pickle, and nothing is unpickled")
+    cause = f"it is truncated, at {source.size} bytes, or " if source.size < 9 else "it is "
+    raise ValueError(f"{cause}not safetensors, .npy, .npz or GGUF")
+
+
+def _from_safetensors(source: Source) -> Contents:
+    arrays, metadata = _safetensors.read_header(source)
+    if any(key.startswith("nbtensor.") for key in metadata):
+        return _native.contents(source, arrays, metadata)
+    entries = {name: _safetensors.entry_for(source, name, array) for name, array in arrays.items()}
+    return Contents("safetensors", entries, metadata)
+
+
+def _from_shards(index: Source) -> Contents:
+    if index.size > _safetensors.LONGEST_HEADER:
+        raise ValueError("it is JSON, and too large for an index of shards")
+    places = _safetensors.parsed(index.bytes(0, index.size, "the index"), "its JSON").get("weight_map")
+    if not isinstance(places, dict):
+        raise ValueError("it is JSON, but not an index of shards, which has a 'weight_map'")
+    entries: dict[str, Any] = {}
+    metadata: dict[str, str] = {}
+    for shard in dict.fromkeys(places.values()):
+        if Path(shard).is_absolute() or ".." in Path(shard).parts:
+            raise ValueError(f"its shard {shard!r} is outside the index's directory")
+        if not (index.path.parent / shard).is_file():
+            raise ValueError(f"its shard {shard!r} is missing")
+        try:
+            found = _from_safetensors(
+                Source(index.path.parent / shard, index.stack, index.mmap, index.verify)
+            )
+        except ValueError as error:
+            raise ValueError(f"in its shard {shard!r}, {error}") from None
+        if not isinstance(found.tree, dict):
+            raise ValueError(f"its shard {shard!r} does not hold tensors by name")
+        entries |= {name: entry for name, entry in found.tree.items() if places.get(name, shard) == shard}
+        metadata |= found.metadata
+    for name in (name for name in places if name not in entries):
+        raise ValueError(f"its index puts {name!r} in {places[name]!r}, which does not have it")
+    files = [index.path.parent / shard for shard in set(places.values())]
+    return Contents(
+        "sharded safetensors", {name: entries[name] for name in (*places, *entries)}, metadata, files
+    )

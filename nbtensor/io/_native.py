@@ -1,0 +1,191 @@
+"""Our own files: safetensors, with the structure and checksums in the metadata. See docs/files.md."""
+
+from __future__ import annotations
+
+import json
+import math
+import zlib
+from collections.abc import Callable, Mapping
+from typing import IO, Any
+
+import numpy as np
+
+from nbtensor._base import dtypes
+from nbtensor._base.dtypes import Array, DType, float32, uint8
+from nbtensor._base.shapes import Shape
+from nbtensor._core import targets
+from nbtensor.io import _safetensors
+from nbtensor.io._safetensors import Stored
+from nbtensor.io._source import Contents, Entry, Source, Value, checked_shape, joined, tensor_over
+from nbtensor.quant import QuantizedTensor
+from nbtensor.quant._format import Format
+from nbtensor.quant._quantized_tensor import made
+
+VERSION = 1
+VERSION_KEY, TREE_KEY, CHECKSUMS_KEY = "nbtensor.version", "nbtensor.tree", "nbtensor.crc32"
+
+
+def write(file: IO[bytes], tree: Any, metadata: Mapping[str, str]) -> None:
+    """`tree` has entries for its tensors. Each is read, written and dropped in turn."""
+    plan = _Plan()
+    text = json.dumps({"root": plan.described(tree, "")}, separators=(",", ":"))
+    places, sums = _safetensors.laid_out(plan.arrays), dict.fromkeys(plan.arrays, 0)
+
+    def header() -> bytes:
+        checksums = " ".join(f"{crc:08x}" for crc in (zlib.crc32(text.encode()), *sums.values()))
+        ours = {VERSION_KEY: str(VERSION), TREE_KEY: text, CHECKSUMS_KEY: checksums}
+        return _safetensors.header_for(places, {**metadata, **ours})
+
+    base = len(header())
+    for entry, names in plan.entries:
+        for name, array in zip(names, _arrays_of(entry.read()), strict=True):
+            data = np.ascontiguousarray(targets.on_host(array)).reshape(-1).view(uint8)
+            assert data.size == places[name].nbytes
+            file.seek(base + places[name].start)
+            file.write(data.data)
+            sums[name] = _checksum(places[name], data)
+        del array, data
+    file.seek(0)
+    file.write(header())
+
+
+def _arrays_of(value: Value) -> list[Array]:
+    return value._arrays() if isinstance(value, QuantizedTensor) else [value._data]
+
+
+def _checksum(array: Stored, data: Array) -> int:
+    return zlib.crc32(
+        data.reshape(-1).view(uint8).data, zlib.crc32(f"{array.code}{list(array.shape)}".encode())
+    )
+
+
+class _Plan:
+    """Gathers the arrays of a tree while describing it."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, tuple[Shape, DType]] = {}
+        self.entries: list[tuple[Entry, list[str]]] = []
+
+    def described(self, value: Any, name: str) -> Any:
+        if isinstance(value, Entry):
+            return self._tensor(value, name or "tensor")
+        if isinstance(value, dict):
+            for key in (key for key in value if not (key is None or isinstance(key, str | int))):
+                raise TypeError(f"save: keys must be strings or integers, not {key!r:.60}")
+            return {"dict": [[key, self.described(item, joined(name, key))] for key, item in value.items()]}
+        if isinstance(value, list | tuple):
+            return {
+                type(value).__name__: [self.described(item, joined(name, k)) for k, item in enumerate(value)]
+            }
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": repr(value)}
+        if isinstance(value, complex):
+            return {"complex": repr(value)}
+        if value is None or isinstance(value, str | int | float):
+            return value
+        raise TypeError(
+            f"save: {name or 'the value'!r} is a {type(value).__name__}; a file holds tensors, numbers, "
+            "strings and None, in lists, tuples and dicts"
+        )
+
+    def _tensor(self, entry: Entry, name: str) -> dict[str, Any]:
+        node: dict[str, Any]
+        if form := entry.form:
+            names = [self._added(f"{name}.{part}", *layout) for part, layout in form.parts().items()]
+            node = {"quantized": names, "scheme": form.scheme.name, "shape": form.shape}
+            node |= {"axis": form.axes, "block_size": form.block_size}
+        elif entry.dtype.kind == "c":
+            names = [self._added(name, (*entry.shape, 2), np.dtype(entry.dtype.char.lower()))]
+            node = {"pairs": names[0]}
+        else:
+            names = [self._added(name, entry.shape, entry.dtype)]
+            node = {"tensor": names[0]} | ({"requires_grad": True} if entry.requires_grad else {})
+        self.entries.append((entry, names))
+        return node
+
+    def _added(self, name: str, shape: Shape, dtype: DType) -> str:
+        name = name.encode(errors="backslashreplace").decode()
+        while name in self.arrays or name == _safetensors.METADATA:
+            name += "_"
+        self.arrays[name] = shape, dtype
+        return name
+
+
+def contents(source: Source, arrays: dict[str, Stored], metadata: dict[str, str]) -> Contents:
+    """Of a file that has any of our keys in its metadata."""
+    version, text, checksums = (metadata.get(key, "") for key in (VERSION_KEY, TREE_KEY, CHECKSUMS_KEY))
+    if version != str(VERSION):
+        raise ValueError(
+            f"it has format version {version!r:.20}, and this nbtensor reads {VERSION}; upgrade nbtensor"
+        )
+    tree_sum, *sums = checksums.split() or [""]
+    if source.verify and (tree_sum != f"{zlib.crc32(text.encode()):08x}" or len(sums) != len(arrays)):
+        raise ValueError(
+            "its header is damaged, or another program has changed it; verify=False reads it anyway"
+        )
+    reader = _Reader(source, arrays, sums)
+    tree = reader.restored(_safetensors.parsed(text, "its structure").get("root"))
+    others = {key: value for key, value in metadata.items() if not key.startswith("nbtensor.")}
+    return Contents(f"nbtensor {VERSION}", tree, others)
+
+
+class _Reader:
+    """Checksums go in the order in which the tree names its arrays."""
+
+    def __init__(self, source: Source, arrays: dict[str, Stored], checksums: list[str]) -> None:
+        self.source, self.arrays, self.checksums = source, arrays, iter(checksums)
+
+    def restored(self, node: Any) -> Any:
+        match node:
+            case None | str() | int() | float():
+                return node
+            case {"float": str(text)}:
+                return float(text)
+            case {"complex": str(text)}:
+                return complex(text)
+            case {"list": list(items)}:
+                return [self.restored(item) for item in items]
+            case {"tuple": list(items)}:
+                return tuple(self.restored(item) for item in items)
+            case {"dict": list(pairs)}:
+                return {key: self.restored(item) for key, item in pairs}
+            case {"tensor": str(name)}:
+                array, read = self._array(name)
+                tracked = "requires_grad" in node and dtypes.is_float(array.dtype)
+                return Entry(array.shape, array.dtype, lambda: tensor_over(read()), None, tracked)
+            case {"pairs": str(name)}:
+                array, read = self._array(name)
+                if array.shape[-1:] == (2,) and array.code in ("F32", "F64"):
+                    dtype = np.result_type(array.dtype, 1j)
+                    return Entry(array.shape[:-1], dtype, lambda: tensor_over(read().view(dtype)[..., 0]))
+            case {
+                "quantized": list(names),
+                "scheme": scheme,
+                "shape": sizes,
+                "axis": list(axes),
+                "block_size": size,
+            }:
+                return self._quantized(names, scheme, checked_shape(sizes, str(names)), axes, size)
+        raise ValueError(f"its structure is damaged at {node!r:.80}")
+
+    def _quantized(
+        self, names: list[str], scheme: str, shape: Shape, axes: list[int], size: int | None
+    ) -> Entry:
+        form = Format.stored(scheme, shape, tuple(axes), size, len(names) == 3, "its structure is damaged")
+        parts = [self._array(name) for name in names]
+        if [(array.shape, array.dtype) for array, _ in parts] != list(form.parts().values()):
+            raise ValueError(f"it is damaged: {names} are not the parts of {scheme} values of shape {shape}")
+        return Entry(shape, float32, lambda: made(form, [tensor_over(read()) for _, read in parts]), form)
+
+    def _array(self, name: str) -> tuple[Stored, Callable[[], Array]]:
+        if name not in self.arrays:
+            raise ValueError(f"it is damaged: there is no tensor {name!r:.80}, which its structure names")
+        source, array, checksum = self.source, self.arrays.pop(name), next(self.checksums, "")
+
+        def read() -> Array:
+            data = source.array(array.start, array.shape, array.dtype, repr(name))
+            if source.verify and not source.mmap and checksum != f"{_checksum(array, data):08x}":
+                raise ValueError(f"it is damaged: {name!r} fails its checksum; verify=False reads it anyway")
+            return data
+
+        return array, read

@@ -1,0 +1,115 @@
+"""NumPy's .npy and .npz, with each header checked against the size of what follows it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import struct
+import tokenize
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from nbtensor._base import dtypes
+from nbtensor._base.dtypes import Array, DType
+from nbtensor._base.shapes import Shape
+from nbtensor.io._source import Contents, Entry, Source, checked_shape, filled_from, tensor_over
+
+MOST_DEFLATED = 1032  # times its size, that deflated data can expand to
+
+
+def npy_contents(source: Source) -> Contents:
+    source.file.seek(0)
+    shape, dtype, by_columns = _header(source.file, source.size, "the array")
+    start = source.file.tell()
+    return Contents(
+        "npy",
+        _entry(shape, dtype, by_columns, lambda stored: source.array(start, stored, dtype, "the array")),
+    )
+
+
+def npz_contents(source: Source) -> Contents:
+    with _zip_errors():
+        archive = source.stack.enter_context(zipfile.ZipFile(source.file))
+    members = archive.infolist()
+    if any(member.filename.endswith(".pkl") for member in members):
+        raise ValueError(
+            "it is a PyTorch pickle, and nothing is unpickled; save it as safetensors in PyTorch"
+        )
+    source.require(0, sum(member.compress_size for member in members), "its members")
+    found = {member.filename.removesuffix(".npy"): _member(source, archive, member) for member in members}
+    if len(found) < len(members):
+        raise ValueError("it is damaged: a name is repeated")
+    return Contents("npz", found)
+
+
+def _member(source: Source, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
+    name, stored = repr(member.filename), member.compress_type == zipfile.ZIP_STORED
+    if not stored and member.compress_type != zipfile.ZIP_DEFLATED:
+        raise ValueError(f"{name} is compressed in a way that NumPy does not write")
+    if member.file_size > member.compress_size * (1 if stored else MOST_DEFLATED):
+        raise ValueError(
+            f"it is damaged: {name} claims {member.file_size:,} bytes, from {member.compress_size:,}"
+        )
+    with _zip_errors(), archive.open(member) as file:
+        shape, dtype, by_columns = _header(file, member.file_size, name)
+        skipped = file.tell()
+
+    def read(sizes: Shape) -> Array:
+        if stored and source.mmap:
+            lengths = struct.unpack("<2H", source.bytes(member.header_offset + 26, 4, name))  # of two fields
+            return source.array(member.header_offset + 30 + sum(lengths) + skipped, sizes, dtype, name)
+        with _zip_errors(), archive.open(member) as file:
+            file.read(skipped)
+            return filled_from(file, member.file_size - skipped, name).view(dtype).reshape(sizes)
+
+    return _entry(shape, dtype, by_columns, read)
+
+
+def _entry(shape: Shape, dtype: DType, by_columns: bool, read: Callable[[Shape], Array]) -> Any:
+    """Strings are read at once, as plain values."""
+
+    def array() -> Array:
+        return read(shape[::-1]).T if by_columns else read(shape)
+
+    if dtype.kind == "U":
+        return array().tolist()
+    return Entry(shape, dtypes.as_dtype(dtype, "load"), lambda: tensor_over(array()))
+
+
+def _header(file: IO[bytes], size: int, name: str) -> tuple[Shape, DType, bool]:
+    magic = file.read(12)
+    length = int.from_bytes(magic[8:10] if magic[6:7] == b"\1" else magic[8:], "little")
+    if len(magic) < 12 or not magic.startswith(b"\x93NUMPY") or length > min(size, 1 << 20):
+        raise ValueError(f"it is truncated or damaged: {name} has no whole .npy header")
+    file.seek(8)
+    parse = np.lib.format.read_array_header_1_0 if magic[6] == 1 else np.lib.format.read_array_header_2_0
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            sizes, by_columns, dtype = parse(file)
+    except (ValueError, TypeError, SyntaxError, IndexError, RecursionError, tokenize.TokenError) as error:
+        raise ValueError(f"it is truncated or damaged: the header of {name}: {error!s:.200}") from None
+    if dtype.hasobject:
+        raise ValueError(f"{name} holds Python objects, and nothing is unpickled")
+    if dtype.kind not in "biufcU" or dtype.char in "gG" or not dtype.itemsize:
+        raise ValueError(f"{name} has the type {dtype}, which tensors cannot hold")
+    shape, held = checked_shape(sizes, name), size - file.tell()
+    if (needed := math.prod(shape) * dtype.itemsize) != held or (
+        dtype.kind == "U" and not held and any(shape)
+    ):
+        raise ValueError(
+            f"it is truncated or damaged: {name} of shape {shape} needs {needed:,} bytes, but has {held:,}"
+        )
+    return shape, dtype, by_columns
+
+
+@contextlib.contextmanager
+def _zip_errors() -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, OSError) as error:
+        raise ValueError(f"it is a truncated or damaged zip file: {error}") from None

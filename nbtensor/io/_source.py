@@ -1,0 +1,138 @@
+"""A file that is being read, and what is found in it, which is read only when asked for."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import mmap
+import os
+import stat
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from nbtensor._base import dtypes
+from nbtensor._base.dtypes import Array, DType, uint8
+from nbtensor._base.shapes import Shape
+from nbtensor._core.state import wrap
+from nbtensor._tensor import Tensor
+from nbtensor.quant import QuantizedTensor
+from nbtensor.quant._format import Format
+
+Value: TypeAlias = "Tensor | QuantizedTensor"
+LARGEST = 2**62  # of a size, and of the product of those that are not zero
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor to come. `form` is that of a quantized one, which has float32 values."""
+
+    shape: Shape
+    dtype: DType
+    read: Callable[[], Value]
+    form: Format | None = None
+    requires_grad: bool = False
+    stored_as: tuple[str, int] | None = None  # the type and bytes in the file, where reading converts them
+
+    @property
+    def kind(self) -> str:
+        return (
+            self.stored_as[0] if self.stored_as else self.form.scheme.name if self.form else self.dtype.name
+        )
+
+    @property
+    def nbytes(self) -> int:
+        parts = self.form.parts().values() if self.form else [(self.shape, self.dtype)]
+        return (
+            self.stored_as[1]
+            if self.stored_as
+            else sum(math.prod(shape) * kind.itemsize for shape, kind in parts)
+        )
+
+
+class Contents(NamedTuple):
+    """`tree` is an entry, or lists, tuples and dicts of entries and plain values."""
+
+    format: str
+    tree: Any
+    metadata: Mapping[str, str] = {}
+    files: Sequence[Path] = ()
+
+
+def mapped(tree: Any, change: Callable[[str, Any], Any], name: str = "") -> Any:
+    """`tree` with each leaf changed. A leaf's name is its keys joined by dots."""
+    if isinstance(tree, Mapping):
+        return {key: mapped(value, change, joined(name, key)) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        items = [mapped(value, change, joined(name, k)) for k, value in enumerate(tree)]
+        return items if isinstance(tree, list) else tuple(items)
+    return change(name or "tensor", tree)
+
+
+def joined(name: str, key: object) -> str:
+    return f"{name}.{key}" if name else str(key)
+
+
+def checked_shape(sizes: Any, name: str) -> Shape:
+    valid = (
+        isinstance(sizes, list | tuple) and len(sizes) < 64 and all(type(n) is int and n >= 0 for n in sizes)
+    )
+    if not valid or math.prod(size or 1 for size in sizes) * 16 > LARGEST:
+        raise ValueError(f"{name!r} has the impossible shape {sizes!r:.80}")
+    return tuple(sizes)
+
+
+class Source:
+    """Whatever is asked of it is first checked against the file's size. `stack` closes it."""
+
+    def __init__(self, path: Path, stack: contextlib.ExitStack, mmap: bool, verify: bool) -> None:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise ValueError("it is not a regular file")
+        self.path, self.stack, self.mmap, self.verify = path, stack, mmap, verify
+        self.file: IO[bytes] = stack.enter_context(path.open("rb"))
+        self.size = os.fstat(self.file.fileno()).st_size
+
+    def require(self, start: int, size: int, what: str) -> None:
+        if start + size > self.size:
+            raise ValueError(
+                f"it is truncated or damaged: {what} would end at byte {start + size:,}, "
+                f"but the file has {self.size:,}"
+            )
+
+    def bytes(self, start: int, size: int, what: str) -> bytes:
+        self.require(start, size, what)
+        self.file.seek(start)
+        return self.file.read(size)
+
+    def array(self, start: int, shape: Shape, dtype: DType, what: str) -> Array:
+        """Read-only if it is mapped."""
+        size = math.prod(shape) * dtype.itemsize
+        self.require(start, size, what)
+        if self.mmap and size:
+            return np.frombuffer(self._mapping, uint8, size, start).view(dtype).reshape(shape)
+        self.file.seek(start)
+        return filled_from(self.file, size, what).view(dtype).reshape(shape)
+
+    @functools.cached_property
+    def _mapping(self) -> Any:
+        return mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def filled_from(file: Any, size: int, what: str) -> Array:
+    data, done = np.empty(size, uint8), 0
+    while done < size:
+        count = file.readinto(data[done : done + (1 << 24)])
+        if not count:
+            raise ValueError(f"it is truncated: {what} ends after {done:,} of {size:,} bytes")
+        done += count
+    return data
+
+
+def tensor_over(array: Array) -> Tensor:
+    """Nobody else can write to `array`."""
+    native = dtypes.as_dtype(array.dtype, "load")
+    return wrap(array if array.dtype == native and array.flags.aligned else array.astype(native))

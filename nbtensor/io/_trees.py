@@ -1,0 +1,92 @@
+"""`save` and `load`: between trees of tensors and trees of entries."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base import devices
+from nbtensor._base.dtypes import float32
+from nbtensor._core.state import as_tensor
+from nbtensor._tensor import Tensor
+from nbtensor.io import _atomic, _formats, _native
+from nbtensor.io._source import Entry, mapped
+from nbtensor.quant import QuantizedTensor
+
+
+def save(path: str | os.PathLike[str], tensors: Any) -> None:
+    """Write a tensor, or lists, tuples and dicts of tensors and plain values, as safetensors.
+
+    The save is atomic: if it fails or is killed, a file that was there stays whole. Quantized tensors are
+    saved as they are, and NumPy arrays as tensors. `requires_grad` is kept, but not gradients or devices.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "state.safetensors")
+    ...     nbt.save(path, {"step": 3, "weights": [nbt.ones(2)]})
+    ...     nbt.load(path)
+    {'step': 3, 'weights': [Tensor([1., 1.])]}
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"save: the path comes first, and cannot be a {type(path).__name__}")
+    try:
+        tree = mapped(tensors, _as_entry)
+    except RecursionError:
+        raise ValueError("save: a list or dict holds itself, or is nested too deeply") from None
+    with _atomic.replacing(path) as file:
+        _native.write(file, tree, {})
+
+
+def _as_entry(name: str, value: Any) -> Any:
+    if isinstance(value, QuantizedTensor):
+        return Entry(value.shape, float32, lambda: value, value._format)
+    if isinstance(value, Tensor | np.ndarray):
+        tensor = as_tensor(value, f"save of {name!r}")
+        return Entry(tensor.shape, tensor.dtype, lambda: tensor, None, tensor.requires_grad)
+    return value.item() if isinstance(value, np.generic) and value.dtype.kind in "biufcUV" else value
+
+
+def load(
+    path: str | os.PathLike[str], *, device: str | None = None, mmap: bool = False, verify: bool = True
+) -> Any:
+    """Return what `save` wrote, the tensor of a .npy file, or by name those of safetensors, .npz or GGUF.
+
+    The kind of file is told by its content. `path` may also be the index of sharded safetensors, or a
+    directory with one checkpoint. Nothing is ever unpickled.
+
+    Parameters
+    ----------
+    device
+        Where the tensors go, by default "cpu".
+    mmap
+        Give read-only tensors over the file itself, which is read as they are used.
+    verify
+        Check the checksums of a file that `save` wrote. Those of mapped tensors are not checked.
+
+    Raises
+    ------
+    ValueError
+        If the file is truncated, damaged or of another kind. The message gives the cause.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     np.savez(pathlib.Path(folder, "arrays.npz"), counts=np.arange(3))
+    ...     nbt.load(pathlib.Path(folder, "arrays.npz"))
+    {'counts': Tensor([0, 1, 2])}
+    """
+    place = devices.as_device(device or devices.CPU, "load")
+
+    def read(_: str, leaf: Any) -> Any:
+        if not isinstance(leaf, Entry):
+            return leaf
+        value = leaf.read().to(place)
+        return value.requires_grad_() if leaf.requires_grad and isinstance(value, Tensor) else value
+
+    with _formats.opened(path, mmap, verify) as contents:
+        return mapped(contents.tree, read)

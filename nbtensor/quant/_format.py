@@ -1,0 +1,129 @@
+"""Which values share a scale, and the shapes that follow from that."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._base.dtypes import Array, DType, float32
+from nbtensor._base.shapes import Axes, Shape
+from nbtensor._core.targets import kernels_for
+from nbtensor._kernels.schemes import SCHEMES
+from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
+
+
+class Run(NamedTuple):
+    """Groups of one size: `blocks` of `size` along `axis`, from block number `first` and element `start`."""
+
+    axis: int
+    first: int
+    start: int
+    blocks: int
+    size: int
+
+    def of_values(self, x: Array) -> Array:
+        """A view of these blocks, with their elements along a new axis after `axis`."""
+        part = x[(slice(None),) * self.axis + (slice(self.start, self.start + self.blocks * self.size),)]
+        return part.reshape(
+            (*x.shape[: self.axis], self.blocks, self.size, *x.shape[self.axis + 1 :]), copy=False
+        )
+
+    def of_scales(self, scales: Array) -> Array:
+        """A view of their scales, which broadcasts to `of_values`."""
+        return scales[(slice(None),) * self.axis + (slice(self.first, self.first + self.blocks), None)]
+
+
+class Format(NamedTuple):
+    """All there is to a quantized tensor but its data. With `shifted`, it has offsets."""
+
+    scheme: Scheme
+    shape: Shape
+    axes: Shape
+    block_size: int | None
+    shifted: bool
+
+    @staticmethod
+    def of(name: str, shape: Shape, axis: Axes, block_size: int | None, shifted: bool, op: str) -> Format:
+        """Checked, and with the scheme's own blocks if none are given."""
+        if not isinstance(name, str) or name not in SCHEMES:
+            raise ValueError(f"{op}: unknown scheme {name!r}; use one of {', '.join(map(repr, SCHEMES))}")
+        scheme, axes = SCHEMES[name], shapes.as_axes(axis, len(shape), op)
+        if block_size is None:
+            block_size = scheme.block_size if len(axes) == 1 else None
+        elif (block_size := shapes.as_int(block_size, "block_size", op)) < 1 or len(axes) != 1:
+            raise ValueError(
+                f"{op}: blocks need a positive size and one axis, got {block_size} and axis={axis}"
+            )
+        if scheme.gguf_type and (block_size, axes) != (scheme.block_size, (len(shape) - 1,)):
+            raise ValueError(
+                f"{op}: {name} has blocks of {scheme.block_size} along the last axis, and no others"
+            )
+        if scheme.scale == dtypes.float16 and shape[-1] % (block_size or 1):
+            raise ValueError(
+                f"{op}: {name} needs a last axis that is a multiple of {block_size}, not shape {shape}"
+            )
+        if shifted and not scheme.lowest:
+            raise ValueError(f"{op}: {name} is always symmetric; int8 and int4 can have an offset")
+        if scheme.bits == 4 and not shape:
+            raise ValueError(f"{op}: {name} packs its codes along the last axis, so it needs one")
+        return Format(scheme, shape, axes, block_size, shifted)
+
+    @staticmethod
+    def stored(
+        name: str, shape: Shape, axes: Shape, block_size: int | None, shifted: bool, op: str
+    ) -> Format:
+        """`of`, for data that exists, to which no default applies."""
+        form = Format.of(name, shape, axes, block_size, shifted, op)
+        if form.scheme.gguf_type and block_size is None:
+            raise ValueError(f"{op}: {name} needs a block_size of {form.block_size}")
+        return form if block_size else form._replace(block_size=None)
+
+    @property
+    def codes_shape(self) -> Shape:
+        return (*self.shape[:-1], self.scheme.bytes_for(self.shape[-1])) if self.shape else ()
+
+    @property
+    def scale_shape(self) -> Shape:
+        if self.block_size is None:
+            return shapes.collapsed(self.shape, self.axes)
+        return tuple(
+            -(-size // self.block_size) if k in self.axes else size for k, size in enumerate(self.shape)
+        )
+
+    def parts(self) -> dict[str, tuple[Shape, DType]]:
+        """The arrays that hold the data."""
+        parts = {
+            "codes": (self.codes_shape, self.scheme.code),
+            "scale": (self.scale_shape, self.scheme.scale),
+        }
+        return parts | ({"offset": (self.scale_shape, float32)} if self.shifted else {})
+
+    def views(self, values: Sequence[Array], scales: Sequence[Array]) -> Iterator[tuple[Shape, list[Array]]]:
+        """The axes of a group, and parts that broadcast of arrays shaped as the values and the scales."""
+        if self.block_size is None:
+            yield self.axes, [*values, *scales]
+            return
+        (axis,), size = self.axes, self.block_size
+        whole, rest = divmod(self.shape[axis], size)
+        for run in (Run(axis, 0, 0, whole, size), Run(axis, whole, whole * size, 1, rest)):
+            if run.blocks and run.size:
+                yield (axis + 1,), [*map(run.of_values, values), *map(run.of_scales, scales)]
+
+    def as_rows(self, parts: Sequence[Array], to_read: bool) -> CodedRows | None:
+        """None unless there are values, and each group is a run of them in C order."""
+        ndim = len(self.shape)
+        if not (math.prod(self.shape) and self.axes and self.axes == tuple(range(self.axes[0], ndim))):
+            return None
+        one_scale = to_read and self.block_size is None and len(self.axes) == ndim
+        length = self.shape[-1] if one_scale else math.prod(self.shape[self.axes[0] :])
+        if length > self.shape[-1] and self.codes_shape[-1] * 8 > self.shape[-1] * self.scheme.bits:
+            return None  # padding comes between
+        block, dense = (
+            min(length, self.block_size or length),
+            kernels_for(parts[0].device).elementwise.contiguous,
+        )
+        codes = dense(parts[0]).reshape((-1, self.scheme.bytes_for(length)))
+        scale, *offset = (dense(part).reshape((-1, -(-length // block))) for part in parts[1:])
+        return CodedRows(self.scheme, codes, scale, offset[0] if offset else None, length, block)

@@ -1,0 +1,37 @@
+"""What the tests save. `version_1.safetensors` holds `everything()`, and is never to be written again."""
+
+import math
+
+import numpy as np
+
+import nbtensor as nbt
+from nbtensor.quant import QuantizedTensor, quantize
+
+RAMP = (np.arange(128, dtype=np.float32).reshape(2, 64) - 50) / 8
+SCHEMES = ["int8", "int4", "fp8_e4m3", "fp8_e5m2", "nf4", "mxfp4", "q8_0", "q4_0"]
+DTYPES = "bool int8 uint16 int32 uint64 float16 bfloat16 float32 float64 complex64 complex128"
+
+
+def everything():
+    return {
+        "dtypes": {name: nbt.asarray([[0, 1, 2]], name) for name in DTYPES.split()},
+        "schemes": [quantize(RAMP, name) for name in SCHEMES],
+        "odd": quantize(RAMP[:, :5], "int4", 0, 1, symmetric=False),
+        "weight": nbt.Tensor(RAMP[:, :3], requires_grad=True).T.detach().requires_grad_(),
+        "shapes": (nbt.asarray(2.5), nbt.zeros((0, 3))),
+        "plain": {1: None, "é": True, "big": 2**70, "floats": [0.1, -math.inf], "z": 1j, "none": [{}, ()]},
+        "dtypes.bool": nbt.ones(1),
+    }
+
+
+def described(value):
+    """Something that `==` compares in full."""
+    if isinstance(value, dict):
+        return [(key, described(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return type(value), [described(item) for item in value]
+    if isinstance(value, QuantizedTensor):
+        return repr(value), described([value.codes, value.scale, value.offset, value.dequantize()])
+    if isinstance(value, nbt.Tensor):
+        return value.dtype, value.shape, value.requires_grad, value.tolist()
+    return type(value), value

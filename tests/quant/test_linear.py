@@ -1,0 +1,133 @@
+"""Products with quantized weights."""
+
+import platform
+import re
+
+import numpy as np
+import pytest
+
+import nbtensor as nbt
+from nbtensor import quant
+from nbtensor.quant import _linear
+from tests.checks import assert_same, run_python, tracked
+from tests.quant.references import GGUF, normal
+
+WEIGHTS = [
+    ("int8", {}),
+    ("int8", {"axis": None}),
+    ("int8", {"axis": 0}),
+    ("int8", {"block_size": 64, "symmetric": False}),
+    ("int4", {}),
+    ("int4", {"block_size": 96, "symmetric": False}),
+    ("int4", {"block_size": 10}),
+    ("q8_0", {}),
+    ("q4_0", {}),
+    ("nf4", {}),
+]
+
+
+def exact(x, weights):
+    return nbt.asarray(x, "float64").numpy() @ weights.dequantize().numpy().astype(np.float64).T
+
+
+@pytest.mark.parametrize(("name", "options"), WEIGHTS, ids=str)
+@pytest.mark.parametrize("activations", ["float", "int8"])
+@pytest.mark.parametrize("vectors", [1, 3, 70, 600])
+def test_products_are_those_of_the_dequantized_weights(name, options, activations, vectors, parallel):
+    for outputs, inputs in ((53, 928 if name in GGUF else 931), (5, 32)):
+        x, weights = normal(vectors, inputs, seed=1), quant.quantize(normal(outputs, inputs), name, **options)
+        out = quant.linear(x, weights, activations=activations)
+        assert out.dtype == nbt.float32
+        rounded = quant.fake_quantize(x, "int8") if activations == "int8" else x
+        np.testing.assert_allclose(out, exact(rounded, weights), 1e-5, 1e-5 * inputs**0.5)
+
+
+CHECK_EXTREMES = """
+    codes = np.random.default_rng(0).choice(np.int8([-128, -127, 0, 1, 64, 65, 127]), (50, 200))
+    x = np.random.default_rng(1).choice(np.float32([-127, 127, 3]), (70, 200))
+    for name, held in (("int8", codes), ("int4", codes.view(np.uint8)[:, :100])):
+        weights = nbt.quant.QuantizedTensor(
+            scheme=name, codes=nbt.asarray(held), scale=nbt.ones((50, 1), "float32"), offset=None,
+            axis=(1,), block_size=None, length=200 if name == "int4" else None,
+        )
+        for part in (x, x[:2]):
+            product = nbt.quant.linear(part, weights, activations="int8").numpy()
+            print((product == part @ weights.dequantize().numpy().T).all())
+"""
+
+
+@pytest.mark.parametrize("features", ["host", "avx2", "generic"])
+def test_integer_products_never_saturate(features):
+    if features == "avx2" and not np._core._multiarray_umath.__cpu_features__.get("AVX2"):
+        pytest.skip("needs AVX2")
+    settings = {
+        "avx2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"},
+        "generic": {"NUMBA_CPU_NAME": "generic"},
+    }
+    assert run_python(CHECK_EXTREMES, **settings.get(features, {})).split() == ["True"] * 4
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="of x86")
+@pytest.mark.parametrize(
+    ("cpu", "features", "register"),
+    [("cascadelake", "+avx512bw,+avx512vnni", "zmm"), ("alderlake", "+avx2,+avxvnni", "ymm")],
+)
+def test_vnni_is_used_where_there_is_some(cpu, features, register):
+    code = """
+        from nbtensor._kernels.cpu import byte_tiles
+        from nbtensor._runtime import compiler
+        print(compiler.assembly(byte_tiles.multiplier.__wrapped__()))
+    """
+    assembly = run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
+    assert re.search(f"vpdpbusd.*{register}", assembly) and "pmaddubsw" not in assembly
+
+
+@pytest.mark.parametrize("activations", ["float", "int8"])
+def test_four_127s(activations):
+    assert quant.linear([127.0] * 4, quant.quantize([[127.0] * 4], "int8"), None, activations).tolist() == [
+        64516
+    ]
+
+
+def test_weights_are_decoded_a_chunk_at_a_time_in_both_passes(monkeypatch):
+    monkeypatch.setitem(_linear.DECODED, "cpu", 200)
+    x, bias = tracked(normal(2, 20, 64, seed=1)), tracked(normal(11))
+    weights = quant.quantize(normal(11, 64), "q4_0")
+
+    def slopes(y):
+        first = nbt.tanh(y / 9).sum().gradient(x, bias, create_graph=True)
+        return *first, *nbt.square(first[0]).sum().gradient(x)
+
+    pairs = zip(
+        slopes(quant.linear(x, weights, bias)), slopes(x @ weights.dequantize().T + bias), strict=True
+    )
+    for ours, expected in pairs:
+        np.testing.assert_allclose(ours, expected, 1e-4, 1e-5)
+
+
+def test_rounded_activations_pass_their_gradient_straight_through():
+    x, weights = tracked(normal(3, 64, seed=1), "float16"), quant.quantize(normal(5, 64), "int8")
+    out = quant.linear(x, weights, activations="int8")
+    assert out.dtype == nbt.float16
+    np.testing.assert_allclose(out.sum().gradient(x)[0][1], weights.dequantize().sum(0), 1e-3)
+
+
+@pytest.mark.parametrize(("vectors", "outputs", "inputs"), [(0, 2, 3), (2, 0, 3), (2, 3, 0)])
+def test_empty_products(vectors, outputs, inputs):
+    out = quant.linear(normal(vectors, inputs), quant.quantize(normal(outputs, inputs), "int8"), None, "int8")
+    assert_same(out, np.zeros((vectors, outputs), np.float32))
+
+
+def test_bad_arguments_are_refused():
+    weights = quant.quantize(normal(2, 3), "int8")
+    for arguments in (
+        (normal(4), weights),
+        (normal(3), weights, normal(3)),
+        (normal(3), weights, None, "int4"),
+    ):
+        with pytest.raises(ValueError, match="linear"):
+            quant.linear(*arguments)
+    with pytest.raises(TypeError, match="must be a QuantizedTensor"):
+        quant.linear(normal(3), normal(2, 3))
+    with pytest.raises(ValueError, match=r"linear.*\(0, 1\) is nan"):
+        quant.linear([1, np.nan, 1], weights, activations="int8")
