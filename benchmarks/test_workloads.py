@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Prepared
 
 LIBRARIES = [name for name in ("nbtensor", "numpy", "torch", "jax") if importlib.util.find_spec(name)]
 SETTLING_SECONDS = 0.2  # for the last library's threads to stop spinning
 
 pytestmark = [
     pytest.mark.benchmark(max_time=0.5, min_rounds=5, warmup=True, warmup_iterations=3),
-    pytest.mark.filterwarnings("ignore::DeprecationWarning"),  # PyTorch's, about its own code
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:::torch"),  # about PyTorch's own code
 ]
 
 
@@ -35,7 +35,10 @@ def bound(library, function, inputs):
             module.jit(functools.partial(function, module.numpy)),
         )
         return functools.partial(lambda *arrays: compiled(*arrays).block_until_ready(), *arrays)
-    return functools.partial(function, module, *(module.asarray(array.copy()) for array in inputs))
+    arrays = [module.asarray(array.copy()) for array in inputs]
+    if isinstance(function, Prepared):
+        return function.make(module, *arrays)
+    return functools.partial(function, module, *arrays)
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
@@ -47,7 +50,9 @@ def test_workload(benchmark, name, library):
     call = bound(library, functions[library], inputs)
     result = np.asarray(call()).astype(float)
     ours = np.asarray(bound("nbtensor", functions["nbtensor"], inputs)()).astype(float)
-    assert np.linalg.norm(result - ours) <= 1e-3 * np.linalg.norm(result)
+    assert np.linalg.norm(result - ours) <= getattr(WORKLOADS[name], "tolerance", 1e-3) * np.linalg.norm(
+        result
+    )
     benchmark.group = name
     benchmark.extra_info |= {
         "library": library,

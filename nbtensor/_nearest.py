@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import DType, float32, int64
@@ -13,6 +15,8 @@ from nbtensor._core.apply import common_device
 from nbtensor._core.grad_mode import is_recording, no_grad
 from nbtensor._core.state import TensorLike, as_tensor, device_of, is_tracked, wrap
 from nbtensor._core.targets import kernels_for
+from nbtensor._kernels.cpu.scores import FEW, scores_of
+from nbtensor._kernels.schemes.scheme import CodedRows
 from nbtensor._ops.arithmetic import sqrt
 from nbtensor._ops.comparison import isfinite
 from nbtensor._ops.creation import empty, zeros
@@ -99,6 +103,8 @@ def _search(queries: Tensor, corpus: Corpus, k: int, metric: str) -> tuple[Tenso
     """The highest scores and their indices. For "l2", a score is minus the distance."""
     if isinstance(corpus, QuantizedTensor) and (found := _by_integers(queries, corpus, k, metric)):
         return found
+    if _is_direct(queries, corpus):
+        return _scan(corpus, k, len(queries), lambda chunk: _directly(queries, chunk, metric))
     if metric == "l2":
         return _by_distance(queries, corpus, k)
     if metric == "dot" and isinstance(corpus, QuantizedTensor):
@@ -111,12 +117,31 @@ def _search(queries: Tensor, corpus: Corpus, k: int, metric: str) -> tuple[Tenso
     return _scan(corpus, k, max(queries.shape), products)
 
 
+def _is_direct(queries: Tensor, corpus: Corpus) -> bool:
+    """Whether the CPU's kernel for a few queries can read the corpus where it lies."""
+    if is_cuda(corpus.device) or len(queries) > FEW or queries.dtype != float32 or not corpus.size:
+        return False
+    if isinstance(corpus, QuantizedTensor):
+        return corpus.codes._data.flags.c_contiguous and _coded_rows(corpus) is not None
+    return corpus.dtype == float32 and corpus._data.flags.c_contiguous
+
+
+def _directly(queries: Tensor, chunk: Corpus, metric: str) -> Tensor:
+    rows: Any = _coded_rows(chunk) if isinstance(chunk, QuantizedTensor) else chunk._data
+    found: Any = scores_of(np.ascontiguousarray(queries._data), rows, metric)
+    return wrap(found, queries.device)
+
+
+def _coded_rows(corpus: QuantizedTensor) -> CodedRows | None:
+    return corpus._format.as_rows(corpus._arrays(), to_read=True)
+
+
 def _by_integers(
     queries: Tensor, corpus: QuantizedTensor, k: int, metric: str
 ) -> tuple[Tensor, Tensor] | None:
     if is_cuda(corpus.device) or not corpus.codes._data.flags.c_contiguous or not isfinite(queries).all():
         return None
-    kernels, rows = kernels_for(corpus.device), corpus._format.as_rows(corpus._arrays(), to_read=True)
+    kernels, rows = kernels_for(corpus.device), _coded_rows(corpus)
     found = rows and kernels.nearest.search(kernels.elementwise.contiguous(queries._data), rows, k, metric)
     if not found:
         return None

@@ -1,5 +1,7 @@
 """Comparisons that many tests share."""
 
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
@@ -7,6 +9,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import nbtensor as nbt
 
@@ -82,3 +85,18 @@ def output_of(process):
 def run_python(code, **environment):
     """What `code` prints in a new interpreter, which has `sys`, `np` and `nbt`."""
     return output_of(start_python(code, **environment))
+
+
+def guarded(array, at_end):
+    """A copy that borders a page which may not be touched. Kernels have no bounds checks."""
+    if sys.platform == "win32":
+        pytest.skip("needs mprotect")
+    page, size = mmap.PAGESIZE, array.nbytes
+    memory = np.frombuffer(mmap.mmap(-1, (size // page + 3) * page), np.uint8)
+    for start in (0, len(memory) - page):
+        place = ctypes.c_void_p(memory.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(place, ctypes.c_size_t(page), 0) == 0
+    inside = memory[page:-page]
+    copy = (inside[-size:] if at_end else inside[:size]).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy

@@ -1,9 +1,6 @@
 """The kernels at their real tuning, on arrays large enough to need it."""
 
-import ctypes
 import itertools
-import mmap
-import sys
 import tracemalloc
 
 import numpy as np
@@ -11,7 +8,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor._kernels.cpu import tuning
-from tests.checks import assert_close, assert_same, run_python
+from tests.checks import assert_close, assert_same, guarded, run_python
 
 RANDOM = np.random.default_rng(0)
 MATRIX = RANDOM.standard_normal((1100, 1030), np.float32)
@@ -124,21 +121,10 @@ def test_a_new_shape_or_rank_compiles_nothing():
     assert run_python(code) == "[]"
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize("at_end", [False, True])
 @pytest.mark.parametrize("shape", [(1, 1), (7, 3), (3, 67), (65, 129)])
 def test_kernels_stay_within_their_input(path, shape, at_end):
-    """Kernels have no bounds checks, so put the input against pages that may not be touched."""
-    page, size = mmap.PAGESIZE, 4 * shape[0] * shape[1]
-    memory = np.frombuffer(mmap.mmap(-1, (size // page + 3) * page), np.uint8)
-    for start in (0, len(memory) - page):
-        assert (
-            ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(page), 0)
-            == 0
-        )
-    inside = memory[page:-page]
-    array = (inside[-size:] if at_end else inside[:size]).view(np.float32).reshape(shape)
-    array[...] = MATRIX[: shape[0], : shape[1]]
+    array = guarded(MATRIX[: shape[0], : shape[1]], at_end)
     for x in (nbt.asarray(array), nbt.asarray(array.T)):
         for axis in (0, 1):
             x.sum(axis), x.argmax(axis), nbt.softmax(x, axis), nbt.sort(x, axis), nbt.top_k(x, 1, axis)

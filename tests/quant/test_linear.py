@@ -1,5 +1,6 @@
 """Products with quantized weights."""
 
+import dataclasses
 import platform
 import re
 
@@ -9,7 +10,7 @@ import pytest
 import nbtensor as nbt
 from nbtensor import quant
 from nbtensor.quant import _linear
-from tests.checks import assert_same, run_python, tracked
+from tests.checks import assert_same, guarded, run_python, tracked
 from tests.quant.references import GGUF, normal
 
 WEIGHTS = [
@@ -131,3 +132,23 @@ def test_bad_arguments_are_refused():
         quant.linear(normal(3), normal(2, 3))
     with pytest.raises(ValueError, match=r"linear.*\(0, 1\) is nan"):
         quant.linear([1, np.nan, 1], weights, activations="int8")
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize(
+    ("name", "length"), [("int8", 67), ("int4", 33), ("int4", 161), ("q4_0", 96), ("mxfp4", 37)]
+)
+def test_kernels_stay_within_codes_and_scales(name, length, at_end):
+    plain = quant.quantize(guarded(normal(49, length), at_end), name)
+    parts = {part: nbt.asarray(guarded(getattr(plain, part).numpy(), at_end)) for part in ("codes", "scale")}
+
+    def results(weights, x):
+        products = [quant.linear(x, weights, activations=kind) for kind in ("float", "int8")]
+        return weights.dequantize(), *products, *nbt.nearest(x, weights, 2)
+
+    for many in (1, 20):
+        x = guarded(normal(many, length, seed=1), at_end)
+        for ours, theirs in zip(
+            results(dataclasses.replace(plain, **parts), x), results(plain, x), strict=True
+        ):
+            assert_same(ours, theirs.numpy())

@@ -39,11 +39,10 @@ def assert_finds(queries, corpus, k, metric):
 
 @metrics
 @pytest.mark.parametrize("name", [None, "int8", "int4", "q8_0", "nf4"])
-@pytest.mark.parametrize(("many", "k"), [(3, 1), (100, 7), (20, 1500)])
+@pytest.mark.parametrize(("many", "k"), [(3, 1), (100, 7), (20, 40)])
 def test_the_best_rows_are_found(metric, name, many, k, parallel):
     corpus = normal(1500, 64) * np.exp(normal(1500, 1, seed=2) / 4)
-    if k == len(corpus):  # far down, near ties are too many to rank
-        corpus, k = corpus[:40], 40
+    corpus = corpus[:k] if k == 40 else corpus  # the whole of it, ranked
     assert_finds(normal(many, 64, seed=1), quant.quantize(corpus, name) if name else corpus, k, metric)
 
 
@@ -64,6 +63,15 @@ def test_an_integer_corpus_is_ranked_by_the_queries_own_digits():
 def test_close_points_far_from_the_origin():
     clusters = np.repeat(np.float32([[1e4], [-1e4], [3e3]]), 400, 0)
     assert_finds((normal(1200, 8, seed=1) + clusters)[::60], normal(1200, 8) + clusters, 5, "l2")
+
+
+@pytest.mark.parametrize("metric", ["cosine", "l2"])
+@pytest.mark.parametrize("size", [1e-25, 1e25])
+@pytest.mark.parametrize("many", [2, 20])
+@pytest.mark.parametrize("quantized", [False, True])
+def test_squares_beyond_the_range_of_float32(metric, size, many, quantized):
+    queries, corpus = normal(many, 32, seed=1) * np.float32(size), normal(200, 32) * np.float32(size)
+    assert_finds(queries, quant.quantize(corpus, "int8") if quantized else corpus, 3, metric)
 
 
 @metrics

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from nbtensor._base.dtypes import Array, float32, int8, int32
-from nbtensor._kernels.cpu import byte_tiles, tuning
+from nbtensor._kernels.cpu import byte_tiles, scores, tuning
 from nbtensor._kernels.cpu.byte_tiles import CHUNK, SUMS, begin
 from nbtensor._kernels.cpu.coded import (
     BLOCK,
@@ -18,36 +18,24 @@ from nbtensor._kernels.cpu.coded import (
     ROWS,
     SCALE_PITCH,
     SCALES,
-    decoder,
     described,
-    workspace,
 )
 from nbtensor._kernels.cpu.move import LINE, mover
 from nbtensor._kernels.scalar.program import in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.byte_intrinsics import LANES, NIBBLES, dot_bytes
-from nbtensor._runtime.intrinsics import add_in_any_order, address_of, advance, call, pointer
+from nbtensor._runtime.intrinsics import address_of, advance, call, pointer
 from nbtensor._runtime.jit import Function, Pointer
 from nbtensor._runtime.kernel import Kernel, Scratch, kernel_family
 
-FEW_FLOATS, FEW_BYTES = 12, 16  # vectors up to which dot products are the quicker way
+FEW_BYTES = 12  # vectors up to which dot products are the quicker way
 PANELS = 8  # that meet a chunk of rows once it is loaded
 
 
 def with_floats(x: Array, rows: CodedRows) -> Array | None:
     """`x @ rows.T` for a contiguous float32 matrix, or None if decoding the rows for BLAS is quicker."""
-    if len(x) > FEW_FLOATS:
-        return None
-    out, decode = (
-        buffer_pool.empty((len(x), len(rows.codes)), float32),
-        decoder(rows.scheme, rows.offset is not None),
-    )
-    tasks = tuning.task_count(len(rows.codes) * rows.length, len(rows.codes))
-    _float_dots.run(
-        tasks, described(rows), x, out, Scratch(float32, rows.length), workspace(), decode, len(x), tasks
-    )
-    return out
+    return scores.scores_of(x, rows)
 
 
 def with_bytes(x: Array, steps: Array, rows: CodedRows) -> Array | None:
@@ -82,28 +70,6 @@ def _beside_codes(x: Array, scheme: Scheme) -> tuple[Array, Array]:
     pairs = padded.reshape(*padded.shape[:2], -1, 2, scheme.pair_distance)
     halves = np.ascontiguousarray(pairs.swapaxes(2, 3)[:, :, :: -1 if scheme.high_first else 1])
     return halves.reshape(padded.shape), -8 * halves.reshape(*padded.shape[:2], 2, 16, 4).sum((2, 4), int32)
-
-
-@Kernel
-def _float_dots(
-    task: int,
-    rows: Pointer,
-    x: Pointer,
-    out: Pointer,
-    values: Pointer,
-    spare: Pointer,
-    decode: int,
-    vectors: int,
-    tasks: int,
-) -> None:
-    count, length = rows[ROWS], rows[LENGTH]
-    for row in range(count * task // tasks, count * (task + 1) // tasks):
-        call(decode, address_of(rows), row, 0, length, address_of(values), address_of(spare))
-        for m in range(vectors):
-            total, vector = np.float32(0), advance(x, m * length)
-            for i in range(length):
-                total = add_in_any_order(total, vector[i] * values[i])
-            out[m * count + row] = total
 
 
 @kernel_family

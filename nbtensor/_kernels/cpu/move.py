@@ -43,10 +43,14 @@ def mover(size: int) -> Function:
     ) -> None:
         if to_column == size and at_row == size and at_column != 0 and min(rows, columns) >= 4:
             to_pitch, at_pitch = to_row // size, at_column // size
-            for group in range((columns + 3) >> 2):
-                c = min(4 * group, columns - 4)  # the last block overlaps its neighbour
-                for block in range((rows + 3) >> 2):
-                    r = min(4 * block, rows - 4)
+            # The side with the longer pitch is read or written in order, since its lines evict each other.
+            by_rows = abs(to_pitch) > abs(at_pitch)
+            outer, inner = (rows, columns) if by_rows else (columns, rows)
+            for group in range((outer + 3) >> 2):
+                i = min(4 * group, outer - 4)  # the last block overlaps its neighbour
+                for block in range((inner + 3) >> 2):
+                    j = min(4 * block, inner - 4)
+                    r, c = (i, j) if by_rows else (j, i)
                     target = advance(pointer(to, item), r * to_pitch + c)
                     transpose_block(target, to_pitch, advance(pointer(at, item), c * at_pitch + r), at_pitch)
             return

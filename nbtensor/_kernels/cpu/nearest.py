@@ -14,15 +14,14 @@ from nbtensor._base.dtypes import Array, float32, int8, int64
 from nbtensor._kernels.cpu import byte_tiles, tuning
 from nbtensor._kernels.cpu.byte_tiles import CHUNK, SUMS, begin
 from nbtensor._kernels.cpu.coded import LENGTH, ROWS, decoder, described, workspace
+from nbtensor._kernels.cpu.scores import COSINE, FEW, L2, METRICS, dot, squared_distance
 from nbtensor._kernels.schemes.scheme import CodedRows
 from nbtensor._runtime.byte_intrinsics import LANES
-from nbtensor._runtime.intrinsics import add_in_any_order, address_of, advance, call, pointer
+from nbtensor._runtime.intrinsics import address_of, advance, call, pointer
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch
 from nbtensor._runtime.thread_count import get_num_threads
 
-DOT, COSINE, L2 = range(3)
-FEWEST_QUERIES = 12  # below this, most lanes would be idle
 TASKS_PER_THREAD = 2  # each starts with no bar, and scores many rows before it has one
 
 
@@ -32,7 +31,7 @@ def search(queries: Array, rows: CodedRows, k: int, metric: str) -> tuple[Array,
     Cosines need queries of norm 1. The score for "l2" is minus the square. Unused places have index -1.
     """
     count, (many, length) = len(rows.codes), queries.shape
-    if many < FEWEST_QUERIES or rows.offset is not None or not byte_tiles.suits(rows) or 16 * k > count:
+    if many <= FEW or rows.offset is not None or not byte_tiles.suits(rows) or 16 * k > count:
         return None
     wide, slack = queries.astype(np.float64), (length + 16) * 2.0**-23  # for rounding in float32
     steps = np.maximum(np.abs(wide).max(1, keepdims=True) / 127, 2.0**-126).astype(float32)
@@ -62,7 +61,7 @@ def search(queries: Array, rows: CodedRows, k: int, metric: str) -> tuple[Array,
         byte_tiles.scratch_for(rows),
         workspace(),
     )
-    kind = ("dot", "cosine", "l2").index(metric)
+    kind = METRICS.index(metric)
     _search.run(tasks, *arrays, *scratch, *functions, many, k, kind, slack, panels[0].nbytes, LANES, tasks)
     return scores, indices
 
@@ -84,14 +83,8 @@ def _replace_worst(scores: Pointer, indices: Pointer, k: int, score: Scalar, ind
 
 @jitable
 def _score(query: Pointer, row: Pointer, length: int, metric: int) -> Scalar:
-    total = np.float32(0)
-    if metric == L2:
-        for i in range(length):
-            total = add_in_any_order(total, (query[i] - row[i]) * (row[i] - query[i]))
-    else:
-        for i in range(length):
-            total = add_in_any_order(total, query[i] * row[i])
-    return total
+    zero = np.float32(0)
+    return -squared_distance(query, row, length, zero) if metric == L2 else dot(query, row, length, zero)
 
 
 @Kernel
