@@ -96,7 +96,9 @@ def nearest(
         chosen = _decoded(rows[indices.copy()], flat.dtype)
         tracked = _scores(flat[:, None], normalize(chosen) if metric == "cosine" else chosen, metric)
         values = -tracked if metric == "l2" else tracked
-    return Nearest(*(part.reshape(*queries.shape[:-1], k) for part in (values, indices)))
+    return Nearest(
+        *(part.reshape(*queries.shape[:-1], k) for part in (values.astype(dtype, copy=False), indices))
+    )
 
 
 def _search(queries: Tensor, corpus: Corpus, k: int, metric: str) -> tuple[Tensor, Tensor]:

@@ -50,7 +50,7 @@ def test_the_best_rows_are_found(metric, name, many, k, parallel):
 @pytest.mark.parametrize("quantized", [False, True])
 def test_ties_go_to_the_lowest_index(metric, quantized, parallel):
     corpus = np.tile(np.float32([[127, 0, 0], [0, 127, 0], [0, 0, 0]]), (3000, 1))
-    queries = np.tile(np.float32([[4, 1, 0], [0, 0, 0]]), (10, 1))
+    queries = np.tile(np.float32([[4, 1, 0], [0, 0, metric == "l2"]]), (10, 1))
     assert_finds(queries, quant.quantize(corpus, "int8") if quantized else corpus, 20, metric)
 
 

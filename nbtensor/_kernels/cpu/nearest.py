@@ -14,7 +14,7 @@ from nbtensor._base.dtypes import Array, float32, int8, int64
 from nbtensor._kernels.cpu import byte_tiles, tuning
 from nbtensor._kernels.cpu.byte_tiles import CHUNK, SUMS, begin
 from nbtensor._kernels.cpu.coded import LENGTH, ROWS, decoder, described, workspace
-from nbtensor._kernels.cpu.scores import COSINE, FEW, L2, METRICS, dot, squared_distance
+from nbtensor._kernels.cpu.scores import COSINE, FEW, L2, METRICS, SAFE, dot, squared_distance
 from nbtensor._kernels.schemes.scheme import CodedRows
 from nbtensor._runtime.byte_intrinsics import LANES
 from nbtensor._runtime.intrinsics import address_of, advance, call, pointer
@@ -36,6 +36,8 @@ def search(queries: Array, rows: CodedRows, k: int, metric: str) -> tuple[Array,
     wide, slack = queries.astype(np.float64), (length + 16) * 2.0**-23  # for rounding in float32
     steps = np.maximum(np.abs(wide).max(1, keepdims=True) / 127, 2.0**-126).astype(float32)
     codes, norms = np.rint(wide / steps), np.linalg.norm(wide, axis=1)
+    if metric == "l2" and not ((norms**2 > 1 / SAFE) & (norms**2 < SAFE)).all():
+        return None
     panels = byte_tiles.panels_of(codes.astype(int8))
     facts = np.zeros((3, len(panels) * LANES), float32)  # each query's step, error, and the floor of its bar
     facts[0, :many], facts[1, :many] = (
