@@ -137,7 +137,7 @@ from nbtensor._runtime.thread_count import get_num_threads, set_num_threads
 from nbtensor._tensor import Tensor
 
 if _typing.TYPE_CHECKING:  # `__getattr__` loads these on first use
-    from nbtensor import autograd, cuda, fft, io, linalg, quant, random
+    from nbtensor import autograd, cuda, fft, io, linalg, nn, optim, quant, ragged, random
     from nbtensor._nearest import nearest
     from nbtensor.autograd._custom import custom_vjp
     from nbtensor.autograd._transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
@@ -166,14 +166,14 @@ __all__ = [
     "max", "maximum", "mean", "median", "meshgrid", "min", "minimum", "moveaxis", "multiply", "nan",
     "nanargmax", "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean", "nanmedian", "nanmin",
     "nanprod", "nanquantile", "nanstd", "nansum", "nanvar", "nearest", "negative", "newaxis", "nextafter",
-    "no_grad", "nonzero", "normalize", "not_equal", "one_hot", "ones", "ones_like", "outer", "pad",
-    "permute_dims", "pi", "positive", "pow", "prod", "quant", "quantile", "random", "real", "reciprocal",
-    "relu", "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt", "save", "searchsorted",
-    "set_num_threads", "sigmoid", "sign", "signbit", "sin", "sinh", "softmax", "softplus", "sort", "split",
-    "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take", "take_along_axis",
-    "tan", "tanh", "tensordot", "tile", "top_k", "transpose", "trapezoid", "tril", "triu", "trunc", "uint8",
-    "uint16", "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack",
-    "value_and_grad", "var", "vecdot", "vjp", "where", "zeros", "zeros_like",
+    "nn", "no_grad", "nonzero", "normalize", "not_equal", "one_hot", "ones", "ones_like", "optim", "outer",
+    "pad", "permute_dims", "pi", "positive", "pow", "prod", "quant", "quantile", "ragged", "random", "real",
+    "reciprocal", "relu", "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt", "save",
+    "searchsorted", "set_num_threads", "sigmoid", "sign", "signbit", "sin", "sinh", "softmax", "softplus",
+    "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take",
+    "take_along_axis", "tan", "tanh", "tensordot", "tile", "top_k", "transpose", "trapezoid", "tril", "triu",
+    "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse",
+    "unique_values", "unstack", "value_and_grad", "var", "vecdot", "vjp", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -186,7 +186,7 @@ if not _typing.TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'nbtensor' has no attribute {name!r}")
-        if name in ("autograd", "cuda", "fft", "io", "linalg", "quant", "random"):
+        if name in ("autograd", "cuda", "fft", "io", "linalg", "nn", "optim", "quant", "ragged", "random"):
             return _importlib.import_module(f"nbtensor.{name}")
         if name == "bfloat16":
             return _dtypes.bfloat16()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from nbtensor._base.dtypes import is_float
@@ -12,7 +12,7 @@ from nbtensor._core.apply import common_device, node_of
 from nbtensor._core.grad_mode import recording
 from nbtensor._core.node import Node, ancestry
 from nbtensor._core.state import TensorLike, TensorState, as_tensor
-from nbtensor._ops.creation import ones_like
+from nbtensor._ops.creation import ones_like, zeros_like
 from nbtensor._walk import Walk
 
 if TYPE_CHECKING:
@@ -90,6 +90,11 @@ def gradient(
         raise RuntimeError(f"gradient: the output was not computed from target {k}; leave it out")
     found = walk.run({root: seed}, create_graph=create_graph)
     return [found[node] for node in wanted]
+
+
+def clear_gradients(tensors: Iterable[Tensor], set_to_none: bool) -> None:
+    for x in tensors:
+        x.grad = None if set_to_none or x.grad is None else zeros_like(x)
 
 
 class HookHandle:

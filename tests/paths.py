@@ -14,6 +14,8 @@ MINIATURE = {
     "shared_products": (1, 1 << 32),
     "product_task": 1,
     "thin_products": (2, 24, 4),
+    "band": (12, 256),
+    "segment_piece": 8,
     "cache_bytes": lambda: 0,
 }
 PATHS = {

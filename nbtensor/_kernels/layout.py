@@ -55,3 +55,16 @@ def reach(shape: Shape, strides: Shape) -> tuple[int, int]:
     """The lowest and highest offsets of an element."""
     spans = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
     return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0)
+
+
+class Window(NamedTuple):
+    """Along one axis, result `i` reads `size` elements: those at `start + i * stride + k * dilation`."""
+
+    size: int
+    stride: int
+    dilation: int
+    start: int
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1

@@ -102,6 +102,15 @@ def store(out: Tensor, result: Tensor, op: str) -> Tensor:
     return out
 
 
+def overwrite(targets: Sequence[Tensor], action: Callable[[], object], op: str) -> None:
+    """For a kernel that changes the whole of several tensors, with no gradient."""
+    for target in targets:
+        _admit(target, targets, op)
+    for target in targets:
+        storage_of(target).announce(target._data, True, None)
+    action()
+
+
 def _check_fit(shape: tuple[int, ...], dtype: DType, out: Tensor, op: str) -> None:
     if not dtypes.same_kind(dtype, out.dtype):
         raise TypeError(f"{op}: cannot store a result of {dtype} in {out.dtype}")

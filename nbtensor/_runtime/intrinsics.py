@@ -170,6 +170,25 @@ def multiply_block(
     """
 
 
+@intrinsic
+def multiply_by_tables(
+    out: Pointer,
+    pitch: int,
+    a: int,
+    a_rows: Pointer,
+    a_steps: Pointer,
+    b: int,
+    b_steps: Pointer,
+    depth: int,
+    rows: int,
+    lines: int,
+) -> None:
+    """Add a product to `rows` rows of `lines` x 64 bytes, summing in registers. Those two are constants.
+
+    Term `k` of row `r` is the number at `a + a_rows[r] + a_steps[k]` times the lines at `b + b_steps[k]`.
+    """
+
+
 # Threads
 
 

@@ -327,6 +327,61 @@ def multiply_block(
 
 
 @lowers
+def multiply_by_tables(
+    out: Any,
+    pitch: Any,
+    a: Any,
+    a_rows: Any,
+    a_steps: Any,
+    b: Any,
+    b_steps: Any,
+    depth: Any,
+    rows: Any,
+    lines: Any,
+) -> Any:
+    height, width, lanes = constant(rows), constant(lines), 512 // out.dtype.bitwidth
+
+    def emit(context: Any, builder: Any, *values: Any) -> None:
+        to, pitch, left, left_rows, left_steps, right, right_steps, depth = values[:8]
+        vector = ir.VectorType(context.get_data_type(out.dtype), lanes)
+        together = (
+            width if "+avx512f" in context.codegen().magic_tuple()[2] else 1
+        )  # lines that fit the registers
+
+        def read(kind: Any, start: Any, offset: Any) -> Any:
+            return builder.load(builder.inttoptr(builder.add(start, offset), kind.as_pointer()), align=1)
+
+        starts = [builder.add(left, builder.load(builder.gep(left_rows, [I64(r)]))) for r in range(height)]
+        for first in range(0, width, together):
+            columns = range(first, first + together)
+            sums = {
+                (r, c): cgutils.alloca_once_value(builder, vector(None))
+                for r in range(height)
+                for c in columns
+            }
+            with cgutils.for_range(builder, depth) as loop:
+                across, down = (
+                    builder.load(builder.gep(steps, [loop.index])) for steps in (left_steps, right_steps)
+                )
+                factors = {c: read(vector, builder.add(right, down), I64(64 * c)) for c in columns}
+                for (r, c), total in sums.items():
+                    weight = builder.insert_element(
+                        vector(None), read(vector.element, starts[r], across), I32(0)
+                    )
+                    spread = builder.shuffle_vector(weight, weight, ir.VectorType(I32, lanes)(None))
+                    terms, name = (spread, factors[c], builder.load(total)), f"v{lanes}f{out.dtype.bitwidth}"
+                    builder.store(external(builder, f"llvm.fmuladd.{name}", vector, *terms), total)
+            for (r, c), total in sums.items():
+                place = builder.gep(to, [builder.add(builder.mul(pitch, I64(r)), I64(c * lanes))])
+                target = builder.bitcast(place, vector.as_pointer())
+                builder.store(
+                    builder.fadd(builder.load(total), builder.load(target, align=1)), target, align=1
+                )
+
+    return types.void(out, WORD, WORD, a_rows, a_steps, WORD, b_steps, WORD, rows, lines), emit
+
+
+@lowers
 def call(address: Any, *arguments: Any) -> Any:
     def emit(context: Any, builder: Any, address: Any, packed: Any) -> None:
         values = cgutils.unpack_tuple(builder, packed, len(arguments))

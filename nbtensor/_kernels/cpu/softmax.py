@@ -67,6 +67,16 @@ def logsumexp(x: Array, axes: Shape) -> Array:
     return out
 
 
+def peak_and_log_sum(x: Array, axes: Shape) -> tuple[Array, Array]:
+    """The two parts of `logsumexp`, the second as float64, for float32 or float64 that is not empty."""
+    if not (length := row_length(x, axes)):
+        return _peak_and_sum(x, axes, "log(x)", float64)
+    peaks, logs = (np.empty(shapes.collapsed(x.shape, axes), dtype) for dtype in (x.dtype, float64))
+    tasks = tuning.task_count(x.size, peaks.size)
+    _log_sum_rows.run(tasks, x, peaks, logs, peaks.size, length, x.itemsize, tasks)
+    return peaks, logs
+
+
 def _peak_and_sum(x: Array, axes: Shape, finish: str, dtype: DType) -> tuple[Array, Array]:
     peak = reduce(extreme_of(Program((x.dtype,)), True), [x], axes)
     terms = formula("exp_nonpositive(x - y)", (x.dtype, x.dtype), float64)
@@ -155,3 +165,19 @@ def _gradient_rows(
         else:
             for i in range(r * length, (r + 1) * length):
                 result[i] = chain(out[i], grad[i] - mean)
+
+
+@Kernel
+def _log_sum_rows(
+    task: int, x: Pointer, peaks: Pointer, logs: Pointer, rows: int, length: int, size: int, tasks: int
+) -> None:
+    for r in range(rows * task // tasks, rows * (task + 1) // tasks):
+        row = advance(x, r * length)
+        peak, total = extreme_in(row, length, 0), 0.0
+        for chunk in range((length + CHUNK - 1) // CHUNK):
+            start, part = chunk * CHUNK, like(peak, 0)
+            fetch(address_of(advance(row, length + start)), min(CHUNK, length - start) * size)
+            for i in range(start, min(length, start + CHUNK)):
+                part = add_in_any_order(part, exp_nonpositive(row[i] - peak))
+            total += part
+        peaks[r], logs[r] = peak, math.log(total)

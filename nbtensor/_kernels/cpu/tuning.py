@@ -52,6 +52,12 @@ product_task = 1 << 22
 # other two sizes reach the third of these.
 thin_products = (4, 64, 64)
 
+# A band of a convolution has at most so many results for each channel, and about so many bytes of input.
+band = (1 << 10, 1 << 19)
+
+# Elements that one piece of a ragged segment may have. Longer segments are cut, so that threads share them.
+segment_piece = 1 << 15
+
 TASKS_PER_THREAD = 16  # enough that a thread which falls behind holds the others up only briefly
 
 

@@ -13,9 +13,9 @@ from nbtensor._base.dtypes import DType, float64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise, rows
 from nbtensor._kernels.cuda.reduce import reduce
-from nbtensor._kernels.cuda.rows import Recipe, Stage
 from nbtensor._kernels.scalar.fold import Fold, extreme_of, summing
 from nbtensor._kernels.scalar.program import Program, formula
+from nbtensor._kernels.scalar.recipe import Recipe, Stage
 
 # The power of two that brings a float64 near 1. Scaling by it loses nothing.
 TOWARD_ONE = "from_bits(x, 2046 - min(max(to_bits(x) >> 52, 2), 2044) << 52)"

@@ -14,12 +14,13 @@ from nbtensor._base.dtypes import DType, float32, float64, int32, uint8
 from nbtensor._kernels.cuda import tuning
 from nbtensor._kernels.cuda.coded import fits, four_values, words_of
 from nbtensor._kernels.cuda.operands import bits_of
-from nbtensor._kernels.cuda.rows import Recipe, Stage, run
+from nbtensor._kernels.cuda.rows import run
 from nbtensor._kernels.cuda.team import totals_for
 from nbtensor._kernels.cuda.walk import divisor, quotient
 from nbtensor._kernels.scalar.fold import Fold, extreme_of
 from nbtensor._kernels.scalar.keys import exact_key, from_key
 from nbtensor._kernels.scalar.program import formula, in_memory, scalar_function
+from nbtensor._kernels.scalar.recipe import Recipe, Stage
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 from nbtensor._runtime.cuda.intrinsics import (
     VECTOR_BYTES,

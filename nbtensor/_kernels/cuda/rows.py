@@ -1,4 +1,4 @@
-"""Work of several stages over each row, such as softmax: folds whose results feed later ones.
+"""Running a `Recipe` over each row.
 
 A team holds a contiguous row in its registers through all the stages, so it crosses memory once. A longer
 row is read again at each stage, mostly from cache. Every other layout takes a launch for each stage.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbtensor._base import shapes
 from nbtensor._base.device_array import DeviceArray
@@ -30,6 +30,7 @@ from nbtensor._kernels.cuda.reduce import reduce
 from nbtensor._kernels.layout import axes_of, coalesce
 from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.program import Program, in_memory, stored
+from nbtensor._kernels.scalar.recipe import Recipe, in_passes
 from nbtensor._runtime.cuda.gpu import MAX_THREADS
 from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
 from nbtensor._runtime.jit import Function
@@ -37,28 +38,6 @@ from nbtensor._runtime.jit import Function
 HELD_BYTES = 128  # of the inputs, in a thread's registers
 HELD = (8, 32)  # and the least and most elements, which share the cost of joining
 FEWEST_LONG_ROWS = 64  # fewer than this, at one block each, would leave the card idle
-
-
-class Stage(NamedTuple):
-    """`work` on `operands`, which count through the arrays and then the results of the earlier stages.
-
-    A program here takes constants and results only, so it too gives one value for each row.
-    """
-
-    work: Fold | Program
-    operands: tuple[int, ...]
-
-    @property
-    def dtype(self) -> DType:
-        return self.work.dtype if isinstance(self.work, Program) else self.work.finish.dtype  # type: ignore[union-attr]
-
-
-class Recipe(NamedTuple):
-    """The operands numbered in `kept` are returned. `last` is a program over every element."""
-
-    stages: tuple[Stage, ...]
-    last: Stage | None = None
-    kept: tuple[int, ...] = ()
 
 
 def run(
@@ -69,7 +48,7 @@ def run(
     parameters: Sequence[float] = (),
     kept: Sequence[DeviceArray] = (),
 ) -> list[DeviceArray]:
-    """Over `axes` of constants and arrays of one shape, of which `out` may be one.
+    """Over `axes` of constants, and of arrays that broadcast to the first. `out` may be one of them.
 
     `parameters` are those of the first stages' folds. `kept` are contiguous arrays for the results to go to.
     """
@@ -82,18 +61,7 @@ def run(
         kept = list(kept) or [gpu.empty(shape, recipe.stages[k - len(arrays)].dtype) for k in recipe.kept]
         kernel.run(gpu, blocks, *sizes, *map(bits_of, given), *words, *kept, threads=threads)
         return kept
-    values = list(arrays)
-    for (work, operands), parameter in zip(recipe.stages, given, strict=True):
-        inputs = [values[k] for k in operands]
-        values.append(
-            reduce(work, inputs, axes, parameter)
-            if isinstance(work, Fold)
-            else elementwise.evaluate(work, inputs)
-        )
-    if recipe.last is not None:
-        assert isinstance(recipe.last.work, Program)
-        elementwise.evaluate(recipe.last.work, [values[k] for k in recipe.last.operands], out)
-    found = [values[k] for k in recipe.kept]
+    found = in_passes(reduce, elementwise.evaluate, recipe, arrays, axes, out, given)
     return [elementwise.assign(*pair) for pair in zip(kept, found, strict=True)] if kept else found
 
 
@@ -101,14 +69,16 @@ def run(
 def _plan(
     recipe: Recipe, kinds: tuple[DType, ...], forms: tuple[Form, ...], reduced: Shape
 ) -> tuple[Kernel, int, int, tuple[int, ...]] | None:
-    """None unless each row is contiguous, and follows the one before."""
+    """None unless each row is contiguous, and follows the one before or repeats it."""
     shape = forms[0][0]
     axes = coalesce(axes_of(shape, layouts_of(forms), reduced))
     if 0 in shape or [axis.reduced for axis in axes] not in ([True], [False, True]):
         return None
     dense = tuple(0 if form[2] is None else kind.itemsize for kind, form in zip(kinds, forms, strict=True))
     rows, length = math.prod(shape) // axes[-1].size, axes[-1].size
-    if axes[-1].strides != dense or (rows > 1 and axes[0].strides != tuple(length * size for size in dense)):
+    repeated = tuple(rows > 1 and not pitch for pitch in axes[0].strides)
+    pitches = tuple(0 if same else length * size for same, size in zip(repeated, dense, strict=True))
+    if axes[-1].strides != dense or (rows > 1 and axes[0].strides != pitches):
         return None
     room = min(
         HELD[1], 1 << (HELD_BYTES // sum(size and max(4, size) for size in dense[:-1])).bit_length() - 1
@@ -121,12 +91,14 @@ def _plan(
     width = 1 if length % width else width
     bits = tuning.bits_for(min(tuning.parts(length, share), MAX_THREADS))
     threads, reader = max(THREADS, 1 << bits), Reader.of(kinds[:-1], forms, None, width, share // width)
-    kernel = _rows(recipe, reader, held, threads)
+    kernel = _rows(
+        recipe, reader, held, threads, tuple(k for k, size in enumerate(dense) if size and repeated[k])
+    )
     return kernel, tuning.parts(rows, threads >> bits), threads, (rows, length // width, bits)
 
 
 @kernel_family
-def _rows(recipe: Recipe, reader: Reader, held: bool, threads: int) -> Function:
+def _rows(recipe: Recipe, reader: Reader, held: bool, threads: int, repeated: tuple[int, ...]) -> Function:
     inputs, width = len(reader.kinds), reader.width
     names: dict[str, Any] = {}
 
@@ -137,7 +109,10 @@ def _rows(recipe: Recipe, reader: Reader, held: bool, threads: int) -> Function:
     def over_vectors(*lines: str) -> list[str]:
         return loop("u", reader.vectors, "j = first + (u << bits)", *lines)
 
-    loads = over_vectors(*reader.loads(lambda k: f"(start + min(j, length - 1)) * {reader.bytes(k)}"))
+    def offset(k: int) -> str:
+        return f"({0 if k in repeated else 'start'} + min(j, length - 1)) * {reader.bytes(k)}"
+
+    loads = over_vectors(*reader.loads(offset))
 
     def over_row(*lines: str) -> list[str]:
         if held:

@@ -11,9 +11,9 @@ from nbtensor._base.dtypes import DType, float64, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import memory, rows, statistics
 from nbtensor._kernels.cuda.reduce import reduce
-from nbtensor._kernels.cuda.rows import Recipe, Stage
 from nbtensor._kernels.scalar.fold import Fold, extreme_number, position_of_number, summing
 from nbtensor._kernels.scalar.program import formula
+from nbtensor._kernels.scalar.recipe import Recipe, Stage
 
 
 def total(x: DeviceArray, axes: Shape) -> DeviceArray:

@@ -11,9 +11,9 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import DType, float64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise, rows
-from nbtensor._kernels.cuda.rows import Recipe, Stage
 from nbtensor._kernels.scalar.fold import Fold, extreme_of, summing
 from nbtensor._kernels.scalar.program import formula
+from nbtensor._kernels.scalar.recipe import Recipe, Stage
 
 
 def softmax(x: DeviceArray, axes: Shape, logarithm: bool) -> DeviceArray:
@@ -34,6 +34,11 @@ def logsumexp(x: DeviceArray, axes: Shape) -> DeviceArray:
     if not x.size:
         return elementwise.filled(x.gpu, shapes.collapsed(x.shape, axes), -np.inf, x.dtype)
     return rows.run(_logsumexp(x.dtype), [x], axes)[0]
+
+
+def peak_and_log_sum(x: DeviceArray, axes: Shape) -> list[DeviceArray]:
+    """The two parts of `logsumexp`, the second as float64, for float32 or float64 that is not empty."""
+    return rows.run(Recipe(_logsumexp(x.dtype).stages[:2], kept=(1, 2)), [x], axes)
 
 
 def _sum_of_powers(source: DType, finish: str, dtype: DType) -> Stage:

@@ -14,9 +14,9 @@ from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise, rows
 from nbtensor._kernels.cuda.operands import unsupported
 from nbtensor._kernels.cuda.reduce import reduce
-from nbtensor._kernels.cuda.rows import Recipe, Stage
 from nbtensor._kernels.scalar.fold import Fold, extreme_of, position_of, summing, totalling, truth_of
 from nbtensor._kernels.scalar.program import Program, formula
+from nbtensor._kernels.scalar.recipe import Recipe, Stage
 
 
 def total(

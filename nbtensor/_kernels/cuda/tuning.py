@@ -19,6 +19,9 @@ enough_blocks = 4096
 # Rows up to this long are sorted with positions of 32 bits, which move faster.
 narrow_positions = 2**31 - 1
 
+# Elements of an image that a convolution unfolds at a time.
+unfolded = 1 << 25
+
 _planners: list[Any] = []
 
 

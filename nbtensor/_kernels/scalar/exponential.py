@@ -104,3 +104,9 @@ def erf(x: Scalar) -> Scalar:
     near = fma(size, polynomial(square, for_width(x, ERF)), size)
     far = fma(-exp_nonpositive(-square), polynomial((size - two) / (size + two), for_width(x, ERFC)), 1)
     return math.copysign(select(size < like(x, 1), near, far), x)
+
+
+@jitable
+def normal_below(x: Scalar) -> Scalar:
+    """The standard normal distribution function, to a few ulp of 1."""
+    return fma(erf(x * like(x, math.sqrt(0.5))), 0.5, 0.5)

@@ -74,3 +74,12 @@ sort_key = by_kind(f=_float_key_of_value, i=_signed_key, u=_unsigned_key, b=_boo
 # For minima and maxima: the zeros differ, so that `from_key` gives back the very number.
 exact_key = by_kind(f=_float_key, i=_signed_key, u=_unsigned_key, b=_bool_key)
 from_key = by_kind(f=_float_from_key, ib=_signed_from_key, u=_unsigned_from_key)
+
+
+@jitable
+def random_bits(key: Scalar, position: Scalar) -> Scalar:
+    """32 bits, as an int64: those of SplitMix64 at this `position` of the stream that `key` starts."""
+    mixed = np.uint64(key) + np.uint64(position) * np.uint64(-0x61C8864680B583EB)
+    mixed = (mixed ^ mixed >> np.uint64(30)) * np.uint64(-0x40A7B892E31B1A47)
+    mixed = (mixed ^ mixed >> np.uint64(27)) * np.uint64(-0x6B2FB644ECCEEE15)
+    return np.int64(mixed >> np.uint64(32))

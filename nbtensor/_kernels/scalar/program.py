@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from nbtensor._base.dtypes import DType, float32, is_float, is_half, uint8, uint
 from nbtensor._runtime.jit import CompiledOnly, Function, jitable
 
 OPERAND_NAMES = "xyzw"
+_EVERY_NAME = (*OPERAND_NAMES, *(f"x{k}" for k in range(4, 12)))
 FUNCTIONS: dict[str, Any] = {}  # more names that expressions may use, which schemes of quantization add
 
 
@@ -65,9 +67,7 @@ class Program(NamedTuple):
         dtypes = [*self.inputs, *(step.dtype for step in self.steps)]
         lines = []
         for target, step in enumerate(self.steps, len(self.inputs)):
-            for name, register, dtype in zip(
-                OPERAND_NAMES, step.registers, step.operand_dtypes, strict=False
-            ):
+            for name, register, dtype in zip(_EVERY_NAME, step.registers, step.operand_dtypes, strict=False):
                 lines.append(f"{name} = {_converted(f'v{register}', dtypes[register], dtype)}")
             expression = step.expression
             if shortcuts and step.shortcut:
@@ -88,6 +88,14 @@ def formula(
     """The program of one step, on inputs converted to `working` if that is given."""
     operands = inputs if working is None else (working,) * len(inputs)
     return Program(inputs, (Step(expression, tuple(range(len(inputs))), operands, dtype),))
+
+
+@functools.cache
+def named(expression: str, dtype: DType, /, **inputs: DType) -> Program:
+    """`formula`, for inputs that are too many to go by letters."""
+    letters = dict(zip(inputs, _EVERY_NAME, strict=False))
+    lettered = re.sub(r"(?<!\.)\b\w+", lambda word: letters.get(word[0], word[0]), expression)
+    return formula(lettered, tuple(inputs.values()), dtype)
 
 
 def cast(source: DType, target: DType) -> Program:

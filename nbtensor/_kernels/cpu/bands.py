@@ -1,0 +1,130 @@
+"""Bands of an image, copied to the cache so that a convolution reads them as a matrix, with no unfolding.
+
+Each channel is padded and split into planes, one for each phase of the stride. Neighbouring results then read
+neighbouring elements, and a tap of the window is only an offset.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nbtensor._base.dtypes import SIGNED, Array, int64
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cpu import tuning
+from nbtensor._kernels.cpu.move import LINE, mover
+from nbtensor._kernels.layout import Window
+from nbtensor._runtime.intrinsics import advance, call, pointer
+from nbtensor._runtime.jit import Function, Pointer, jitable
+from nbtensor._runtime.native import native
+
+# A record has these words, then these for each of the two axes, and then where each phase starts in the image.
+CHANNELS, CHANNEL_STRIDE, MOVER, DOWN = range(4)
+LENGTH, BYTES, STRIDE, RESULTS, BAND, EXTENT, PHASES, FIELDS = range(8)
+ACROSS, ORIGINS = DOWN + FIELDS, DOWN + 2 * FIELDS
+
+
+class Bands(NamedTuple):
+    record: Array
+    taps: Array  # the offset in bytes of each (channel, row, column) of the window, and one more
+    per_image: int
+    results: int  # in a band
+    run: int  # from its first result to its last, as the planes lie, in whole cache lines
+    staged: int  # elements of scratch
+
+
+@tuning.planner
+def bands_of(
+    shape: Shape, strides: Shape, size: int, windows: tuple[Window, Window], results: Shape
+) -> Bands:
+    """For images of this (channels, height, width), with elements of `size` bytes."""
+    (most, room), channels, lanes = tuning.band, shape[0], LINE // size
+    room //= (
+        channels * size * min(windows[0].size, windows[0].stride) * min(windows[1].size, windows[1].stride)
+    )
+    width = _even(results[1], min(most, max(4 * lanes, room // windows[0].size)))
+    columns = _taps(windows[1], width)
+    pitch = width + columns[-1][1]
+    height = _even(results[0], min(most // pitch, room // pitch - windows[0].size + 1))
+    rows = _taps(windows[0], height)
+    plane, record, origins = (height + rows[-1][1]) * pitch, [channels, strides[0], mover(size)], []
+    for k, (taps, band) in enumerate(((rows, height), (columns, width))):
+        origins.append(sorted({origin for origin, _ in taps}))
+        record += shape[1 + k], strides[1 + k], windows[k].stride, results[k], band, band + taps[-1][1]
+        record.append(len(origins[k]))
+    planes = len(origins[0]) * len(origins[1])
+    first = [
+        (origins[0].index(top) * len(origins[1]) + origins[1].index(left)) * plane + down * pitch + across
+        for top, down in rows
+        for left, across in columns
+    ]
+    offsets = np.append(np.arange(channels)[:, None] * planes * plane + first, 0) * size
+    return Bands(
+        np.array([*record, *origins[0], *origins[1]], int64),
+        offsets,
+        -(-results[0] // height) * -(-results[1] // width),
+        height * width,
+        (height - 1) * pitch + width + lanes - 1 & -lanes,
+        channels * planes * plane + lanes,
+    )
+
+
+def _even(count: int, most: int) -> int:
+    """The size of the fewest equal parts of at most `most`."""
+    return -(-count // -(-count // max(1, most)))
+
+
+def _taps(window: Window, band: int) -> list[tuple[int, int]]:
+    """Where the plane of each tap starts, and its shift in that. Taps that are far apart get a plane each."""
+    apart = window.dilation > band * window.stride
+    places = [
+        (0, k * window.dilation) if apart else divmod(k * window.dilation, window.stride)
+        for k in range(window.size)
+    ]
+    return [(window.start + phase, shift) for shift, phase in places]
+
+
+@jitable
+def band_at(record: Pointer, number: int) -> tuple[int, int, int, int]:
+    """Its first row and column of results, and how many of each it has."""
+    down, across = advance(record, DOWN), advance(record, ACROSS)
+    side_by_side = (across[RESULTS] + across[BAND] - 1) // across[BAND]
+    top, left = number // side_by_side * down[BAND], number % side_by_side * across[BAND]
+    return top, left, min(down[BAND], down[RESULTS] - top), min(across[BAND], across[RESULTS] - left)
+
+
+@jitable
+def _within(axis: Pointer, origin: int) -> tuple[int, int]:
+    """The first of a plane's lines that is in the image, and how many are."""
+    first = max(0, (axis[STRIDE] - 1 - origin) // axis[STRIDE])
+    return first, min(axis[EXTENT], (axis[LENGTH] + axis[STRIDE] - 1 - origin) // axis[STRIDE]) - first
+
+
+@native
+def stager(size: int) -> Function:
+    """The function that fills `staged` for the band whose results start at `top` and `left`."""
+    item = SIGNED[size].type
+
+    def stage(address: int, image: int, top: int, left: int, staged: int) -> None:
+        record = pointer(address, np.int64)
+        down, across = advance(record, DOWN), advance(record, ACROSS)
+        pitch, planes = across[EXTENT] * size, down[PHASES] * across[PHASES]
+        plane = down[EXTENT] * pitch
+        for i in range((record[CHANNELS] * planes * plane + LINE) // size):
+            pointer(staged, item)[i] = 0
+        for phase in range(planes):
+            y = top * down[STRIDE] + record[ORIGINS + phase // across[PHASES]]
+            x = left * across[STRIDE] + record[ORIGINS + down[PHASES] + phase % across[PHASES]]
+            (row, rows), (column, columns) = _within(down, y), _within(across, x)
+            source = (
+                image + (y + row * down[STRIDE]) * down[BYTES] + (x + column * across[STRIDE]) * across[BYTES]
+            )
+            target = staged + phase * plane + row * pitch + column * size
+            for c in range(record[CHANNELS] if rows > 0 and columns > 0 else 0):
+                call(
+                    record[MOVER], target + c * planes * plane, pitch, size, source + c * record[CHANNEL_STRIDE],
+                    down[STRIDE] * down[BYTES], across[STRIDE] * across[BYTES], rows, columns,
+                )  # fmt: skip
+
+    return stage

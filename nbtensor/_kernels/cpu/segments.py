@@ -1,0 +1,89 @@
+"""Sums and maxima over runs of rows. Tasks get equal shares of the rows, whatever the lengths."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nbtensor._base import dtypes
+from nbtensor._base.dtypes import Array
+from nbtensor._kernels.cpu import tuning
+from nbtensor._kernels.cpu.move import fetch
+from nbtensor._kernels.scalar.fold import Fold
+from nbtensor._kernels.scalar.program import in_memory, scalar_function
+from nbtensor._runtime import buffer_pool
+from nbtensor._runtime.intrinsics import add_in_any_order, address_of, advance
+from nbtensor._runtime.jit import Function, Pointer, Scalar, by_kind, jitable
+from nbtensor._runtime.kernel import Scratch, kernel_family
+
+COLUMNS = 512  # whose totals are kept at a time
+AHEAD = 2048  # bytes between asking memory for a row and reading it
+
+
+def longest_run(width: int) -> int:
+    """The rows beyond which a run should be cut."""
+    return max(2, tuning.segment_piece // min(width, COLUMNS))
+
+
+def fold_runs(fold: Fold, x: Array, bounds: Array) -> Array:
+    """For a contiguous matrix, and each two neighbours among `bounds`. An empty maximum is undefined."""
+    assert fold.finish is not None
+    runs, width = len(bounds) - 1, x.shape[1]
+    out, tasks = (
+        buffer_pool.empty((runs, width), fold.finish.dtype),
+        tuning.task_count(x.size + runs * width, runs),
+    )
+    shares = np.searchsorted(bounds + np.arange(runs + 1), np.arange(tasks + 1) * (len(x) + runs) // tasks)
+    arrays = x.view(in_memory(x.dtype)), out.view(in_memory(out.dtype)), bounds, shares
+    _fold(fold).run(tasks, *arrays, Scratch(fold.terms.dtype, COLUMNS), width)
+    return out
+
+
+@jitable
+def _greater(a: Scalar, b: Scalar) -> Scalar:
+    return max(a, b)
+
+
+@jitable
+def _float_sum(a: Scalar, b: Scalar) -> Scalar:
+    return add_in_any_order(a, b)
+
+
+@jitable
+def _integer_sum(a: Scalar, b: Scalar) -> Scalar:
+    return a + b
+
+
+_sum = by_kind(f=_float_sum, iu=_integer_sum)
+
+
+@kernel_family
+def _fold(fold: Fold) -> Function:
+    term, finish, kind = scalar_function(fold.terms), scalar_function(fold.finish), fold.terms.dtype
+    merge, start = (
+        (_sum, kind.type(0)) if fold.combine == "add" else (_greater, kind.type(dtypes.limits(kind)[0]))
+    )
+    size = fold.terms.inputs[0].itemsize
+
+    def run(
+        task: int, x: Pointer, out: Pointer, bounds: Pointer, shares: Pointer, totals: Pointer, width: int
+    ) -> None:
+        for k in range(shares[task], shares[task + 1]):
+            if width == 1:
+                total = start
+                for i in range(bounds[k], bounds[k + 1]):
+                    total = merge(total, term(x[i]))
+                out[k] = finish(total, 0.0)
+                continue
+            for chunk in range((width + COLUMNS - 1) // COLUMNS):
+                first, count = chunk * COLUMNS, min(COLUMNS, width - chunk * COLUMNS)
+                for c in range(count):
+                    totals[c] = start
+                for i in range(bounds[k], bounds[k + 1]):
+                    row = advance(x, i * width + first)
+                    fetch(address_of(row) + max(AHEAD, width * size), count * size)
+                    for c in range(count):
+                        totals[c] = merge(totals[c], term(row[c]))
+                for c in range(count):
+                    out[k * width + first + c] = finish(totals[c], 0.0)
+
+    return run

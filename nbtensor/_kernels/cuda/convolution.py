@@ -1,0 +1,92 @@
+"""Convolution of float32 or float64 images: a bounded part at a time is unfolded, and multiplied by cuBLAS.
+
+Weights are (groups, outputs, inputs, rows, columns). No array is empty.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._kernels.cuda import elementwise, matmul, tuning
+from nbtensor._kernels.layout import Window
+from nbtensor._kernels.scalar.program import formula
+
+BY_CHANNEL = (1, 0, 2, 3)
+
+
+def correlate(
+    x: DeviceArray,
+    weight: DeviceArray,
+    bias: DeviceArray | None,
+    windows: tuple[Window, Window],
+    out: DeviceArray,
+) -> None:
+    """Fill `out`, which has any layout."""
+    filters = elementwise.contiguous(weight).reshape((*weight.shape[:2], -1))
+    for patches, target in _unfolded(x, windows, len(weight), out):
+        sums = elementwise.contiguous(matmul.matmul(filters, patches, x.dtype)).reshape(target.shape)
+        if bias is None:
+            elementwise.assign(target, sums)
+        else:
+            elementwise.evaluate(
+                formula("x + y", (x.dtype,) * 2, x.dtype), [sums, bias[:, None, None, None]], target
+            )
+
+
+def weight_gradient(
+    x: DeviceArray, g: DeviceArray, windows: tuple[Window, Window], groups: int
+) -> DeviceArray:
+    """As (groups, outputs, inputs * rows * columns)."""
+    total = None
+    for patches, part in _unfolded(x, windows, groups, g):
+        pulls = elementwise.contiguous(part).reshape((groups, -1, patches.shape[2]))
+        found = elementwise.contiguous(matmul.matmul(pulls, patches.swapaxes(1, 2), x.dtype))
+        total = (
+            found
+            if total is None
+            else elementwise.evaluate(formula("x + y", (x.dtype,) * 2, x.dtype), [total, found], total)
+        )
+    assert total is not None
+    return total
+
+
+def _unfolded(
+    x: DeviceArray, windows: tuple[Window, Window], groups: int, out: DeviceArray
+) -> Iterator[tuple[DeviceArray, DeviceArray]]:
+    """Patches as (group, tap, pixel), and the part of `out` that they give, as (channel, image, row, column)."""
+    room, cuts = tuning.unfolded // max(x.shape[1] * windows[0].size * windows[1].size, out.shape[1]), []
+    for size in (out.shape[3], out.shape[2], len(out)):
+        step = max(1, min(size, room))
+        cuts.append([slice(start, min(size, start + step)) for start in range(0, size, step)])
+        room //= size
+    for images, rows, columns in itertools.product(*reversed(cuts)):
+        target, region = (
+            out[images, :, rows, columns].transpose(BY_CHANNEL),
+            _padded(x[images], windows, rows, columns),
+        )
+        image, channel, down, across = region.strides
+        taps = down * windows[0].dilation, across * windows[1].dilation
+        patches = region.restrided(
+            (x.shape[1], windows[0].size, windows[1].size, *target.shape[1:]),
+            (channel, *taps, image, down * windows[0].stride, across * windows[1].stride),
+        )
+        yield elementwise.copy(patches).reshape((groups, -1, target[0].size)), target
+
+
+def _padded(x: DeviceArray, windows: tuple[Window, Window], *results: slice) -> DeviceArray:
+    """What these results read, with zeros beyond the image."""
+    sizes, sources, targets = [], [], []
+    for window, part, length in zip(windows, results, x.shape[2:], strict=True):
+        start = window.start + part.start * window.stride
+        sizes.append((part.stop - part.start - 1) * window.stride + window.span)
+        first, stop = max(start, 0), max(start, 0, min(start + sizes[-1], length))
+        sources.append(slice(first, stop))
+        targets.append(slice(first - start, stop - start))
+    inside = x[..., *sources]
+    if list(inside.shape[2:]) == sizes:
+        return inside
+    region = elementwise.filled(x.gpu, (*x.shape[:2], *sizes), 0, x.dtype)
+    elementwise.assign(region[..., *targets], inside)
+    return region

@@ -1,0 +1,78 @@
+"""Pooling over contiguous (planes, height, width), by a thread for each result. See the CPU's for the tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._base.dtypes import Array, DType, int64
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cuda import tuning
+from nbtensor._kernels.scalar.pooling import window_peak, window_sum
+from nbtensor._runtime.cuda.intrinsics import block_index, thread_index
+from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
+from nbtensor._runtime.intrinsics import advance, pointer, select
+from nbtensor._runtime.jit import Function
+
+SUM, PEAK, RETURN = range(3)
+
+
+def sums(x: DeviceArray, tables: Sequence[Array]) -> DeviceArray:
+    return _pooled(SUM, x, tables, 0)
+
+
+def peaks(x: DeviceArray, tables: Sequence[Array], dilation: Shape) -> tuple[DeviceArray, DeviceArray]:
+    """And their places within each plane."""
+    places = x.gpu.empty((len(x), *map(len, tables)), int64)
+    return _pooled(PEAK, x, tables, places, dilation), places
+
+
+def returned(g: DeviceArray, places: DeviceArray, tables: Sequence[Array]) -> DeviceArray:
+    """`g`, added at the `places` of planes of zeros. The tables say which windows may cover each element."""
+    return _pooled(RETURN, g, tables, places)
+
+
+def _pooled(
+    way: int, x: DeviceArray, tables: Sequence[Array], places: Any, dilation: Shape = (1, 1)
+) -> DeviceArray:
+    out = x.gpu.empty((len(x), *map(len, tables)), x.dtype)
+    if out.size:
+        arrays, sizes = (x, out, places, x.gpu.upload(np.concatenate(tables))), (*x.shape[1:], *out.shape[1:])
+        _windows(way, x.dtype).run(
+            x.gpu, tuning.parts(out.size, THREADS), *arrays, out.size, *sizes, *dilation
+        )
+    return out
+
+
+@kernel_family
+def _windows(way: int, dtype: DType) -> Function:
+    item = dtype.type
+
+    def run(
+        x: int, out: int, places: int, tables: int, count: int, height: int, width: int, tall: int, wide: int,
+        down: int, across: int,
+    ) -> None:  # fmt: skip
+        k = block_index() * THREADS + thread_index()
+        if k >= count:
+            return
+        line = k // wide
+        start, i, j = line // tall * height * width, line % tall, k - line * wide
+        plane, table = advance(pointer(x, item), start), pointer(tables, np.int64)
+        rows, columns = advance(table, 2 * i), advance(table, 2 * (tall + j))
+        if way == SUM:
+            pointer(out, item)[k] = window_sum(plane, width, rows, columns)
+        elif way == PEAK:
+            pointer(out, item)[k], pointer(places, np.int64)[k] = window_peak(
+                plane, width, rows, columns, down, across
+            )
+        else:
+            total = item(0)
+            for r in range(rows[0], rows[0] + rows[1]):
+                for at in range(r * width + columns[0], r * width + columns[0] + columns[1]):
+                    total += select(pointer(places, np.int64)[start + at] == i * wide + j, plane[at], 0)
+            pointer(out, item)[k] = total
+
+    return run

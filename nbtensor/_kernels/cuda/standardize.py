@@ -1,0 +1,32 @@
+"""Layer, RMS and batch norm of contiguous float32 or float64. Rows stay in registers through a recipe."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cuda import rows
+from nbtensor._kernels.scalar import standardize as recipes
+
+
+def standardize(
+    x: DeviceArray, weight: DeviceArray, bias: DeviceArray, axes: Shape, eps: float, centred: bool
+) -> list[DeviceArray]:
+    """The result, and the mean and variance of each group."""
+    out, count = x.gpu.empty(x.shape, x.dtype), math.prod(x.shape[axis] for axis in axes)
+    recipe = recipes.forward(x.dtype, centred)
+    return [out, *rows.run(recipe, [x, weight, bias, np.array(eps)], axes, out, [count] * 2)]
+
+
+def gradients(
+    x: DeviceArray, g: DeviceArray, weight: DeviceArray, moments: Any, axes: Shape, eps: float, centred: bool
+) -> list[DeviceArray]:
+    """That of `x` alone. A row is measured again, which costs no trip to memory."""
+    out, count, measured = x.gpu.empty(x.shape, x.dtype), math.prod(x.shape[axis] for axis in axes), 0 in axes
+    recipe, arrays = recipes.backward(x.dtype, centred, measured), [x, g, weight, np.array(eps)]
+    rows.run(recipe, [*arrays, *moments] if measured else arrays, axes, out, [count] * len(recipe.stages))
+    return [out]

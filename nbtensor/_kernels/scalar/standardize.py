@@ -1,0 +1,62 @@
+"""What layer, RMS and batch norm share: `(x - mean) / sqrt(variance + eps) * weight + bias`, as recipes.
+
+Means and variances are float64, and so is each value until it has been scaled. Without `centred`, the mean
+is 0. Every fold takes the size of a group as its parameter.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from nbtensor._base.dtypes import DType, float64
+from nbtensor._kernels.scalar.fold import Fold, summing
+from nbtensor._kernels.scalar.program import Program, formula, named
+from nbtensor._kernels.scalar.recipe import Recipe, Stage
+
+X, EPS, MEAN, VARIANCE, INVERSE = 0, 3, 4, 5, 6  # the places of these among the operands
+STANDARD = "like(x, (x - mean) * inverse)"
+INVERSE_OF = formula("1 / math.sqrt(x + y)", (float64, float64), float64)
+
+
+def affine(dtype: DType) -> Program:
+    return _over_standard(f"{STANDARD} * weight + bias", dtype, dtype, weight=dtype, bias=dtype)
+
+
+@functools.cache
+def forward(dtype: DType, centred: bool) -> Recipe:
+    """Of x, the weight, the bias and eps. It keeps the mean and the variance."""
+    return Recipe(_moments(dtype, centred), Stage(affine(dtype), (X, MEAN, INVERSE, 1, 2)), (MEAN, VARIANCE))
+
+
+@functools.cache
+def backward(dtype: DType, centred: bool, measured: bool) -> Recipe:
+    """For the gradient of x, from x, the result's gradient, the weight, eps and any `measured` moments."""
+    operands, others = (X, MEAN, INVERSE, 1, 2), {"g": dtype, "weight": dtype}
+    shift = _averaging(_over_standard("g * weight" if centred else "0", float64, dtype, **others))
+    slope = _averaging(_over_standard(f"g * weight * {STANDARD}", float64, dtype, **others))
+    last = f"(g * weight - like(x, shift) - {STANDARD} * like(x, slope)) * like(x, inverse)"
+    return Recipe(
+        (*_moments(dtype, centred)[2 * measured :], Stage(shift, operands), Stage(slope, operands)),
+        Stage(_over_standard(last, dtype, dtype, **others, shift=float64, slope=float64), (*operands, 7, 8)),
+    )
+
+
+def weight_gradient(dtype: DType) -> Fold:
+    """Of x, the mean, the inverse and the result's gradient."""
+    return summing(_over_standard(f"g * {STANDARD}", float64, dtype, g=dtype), "x", dtype)
+
+
+def _moments(dtype: DType, centred: bool) -> tuple[Stage, ...]:
+    return (
+        Stage(_averaging(formula("x" if centred else "0", (dtype,), float64)), (X,)),
+        Stage(_averaging(formula("(x - y) * (x - y)", (dtype, float64), float64)), (X, MEAN)),
+        Stage(INVERSE_OF, (VARIANCE, EPS)),
+    )
+
+
+def _averaging(terms: Program) -> Fold:
+    return summing(terms, "x / y", float64)
+
+
+def _over_standard(expression: str, dtype: DType, source: DType, **others: DType) -> Program:
+    return named(expression, dtype, x=source, mean=float64, inverse=float64, **others)

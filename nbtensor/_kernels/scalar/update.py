@@ -1,0 +1,35 @@
+"""A step of an optimizer as scalar code, from which each target generates one pass over a parameter."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from nbtensor._base.dtypes import DType, computed
+from nbtensor._kernels.scalar.program import in_memory, loaded, stored
+
+
+class Update(NamedTuple):
+    """`lines` change the parameter p and the `states`, given the gradient g and the `numbers`.
+
+    All are of one type, float32 for a parameter of half precision, so the lines hold no literals.
+    """
+
+    lines: tuple[str, ...]
+    states: tuple[str, ...]
+    numbers: tuple[str, ...]
+
+    @property
+    def arguments(self) -> str:
+        """Of a kernel: addresses, and then the numbers as the bits of float64s."""
+        return ", ".join(f"{name}_" for name in ("p", "g", *self.states, *self.numbers))
+
+    def preamble(self, dtype: DType) -> list[str]:
+        return [f"{name} = np.{computed(dtype)}(from_bits(0.0, {name}_))" for name in self.numbers]
+
+    def statements(self, dtype: DType) -> list[str]:
+        """For element i."""
+        kinds = {"g": dtype, "p": dtype} | dict.fromkeys(self.states, computed(dtype))
+        places = {name: f"pointer({name}_, np.{in_memory(kind)})[i]" for name, kind in kinds.items()}
+        reads = [f"{name} = {loaded(kind, places[name])}" for name, kind in kinds.items()]
+        writes = [f"{places[name]} = {stored(kind, name)}" for name, kind in kinds.items() if name != "g"]
+        return [*reads, *self.lines, *writes]

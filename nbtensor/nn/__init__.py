@@ -1,0 +1,80 @@
+"""Layers, losses and modules, with PyTorch's names, arguments and first weights."""
+
+from nbtensor.nn import functional, utils
+from nbtensor.nn._containers import ModuleList, Sequential
+from nbtensor.nn._convolution import Conv1d, Conv2d
+from nbtensor.nn._linear import Embedding, Linear
+from nbtensor.nn._losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, MSELoss, NLLLoss
+from nbtensor.nn._module import Module
+from nbtensor.nn._normalization import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
+from nbtensor.nn._parameter import Parameter
+from nbtensor.nn._parametric_attention import ParametricAttention
+from nbtensor.nn._plain import (
+    ELU,
+    GELU,
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AvgPool1d,
+    AvgPool2d,
+    Dropout,
+    Flatten,
+    Identity,
+    LeakyReLU,
+    LogSoftmax,
+    MaxPool1d,
+    MaxPool2d,
+    ReLU,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Tanh,
+)
+from nbtensor.nn._random import get_rng_state, manual_seed, set_rng_state
+from nbtensor.nn._unused import unused_parameters
+
+__all__ = [
+    "ELU",
+    "GELU",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "Conv1d",
+    "Conv2d",
+    "CrossEntropyLoss",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "Identity",
+    "LayerNorm",
+    "LeakyReLU",
+    "Linear",
+    "LogSoftmax",
+    "MSELoss",
+    "MaxPool1d",
+    "MaxPool2d",
+    "Module",
+    "ModuleList",
+    "NLLLoss",
+    "Parameter",
+    "ParametricAttention",
+    "RMSNorm",
+    "ReLU",
+    "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Softplus",
+    "Tanh",
+    "functional",
+    "get_rng_state",
+    "manual_seed",
+    "set_rng_state",
+    "unused_parameters",
+    "utils",
+]

@@ -1,0 +1,98 @@
+"""Convolutional layers."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from nbtensor._base import shapes
+from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._ops.repetition import pad
+from nbtensor._tensor import Tensor
+from nbtensor.nn import functional
+from nbtensor.nn._module import Module
+from nbtensor.nn._parameter import uniform
+from nbtensor.nn.functional._arguments import Sizes, require_images, sizes
+from nbtensor.nn.functional._convolution import Padding, margins
+
+MODES: dict[str, Any] = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+class _Convolution(Module):
+    _axes: int
+    _shown = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "bias")
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        op, axes = type(self).__name__, self._axes
+        self.in_channels, self.out_channels, self.groups = shapes.as_shape(
+            (in_channels, out_channels, groups), op
+        )
+        if not groups or in_channels % groups or out_channels % groups:
+            raise ValueError(f"{op}: {groups} groups do not divide {in_channels} and {out_channels} channels")
+        if padding_mode not in MODES:
+            raise ValueError(
+                f"{op}: padding_mode must be one of {', '.join(map(repr, MODES))}, not {padding_mode!r}"
+            )
+        self.kernel_size, self.padding_mode = sizes(kernel_size, axes, "kernel_size", op), padding_mode
+        self.stride, self.dilation = sizes(stride, axes, "stride", op), sizes(dilation, axes, "dilation", op)
+        self.padding = padding if isinstance(padding, str) else sizes(padding, axes, "padding", op, 0)
+        self._margins()
+        shape = out_channels, in_channels // groups, *self.kernel_size
+        self.weight = uniform(shape, math.prod(shape[1:]), device, dtype)
+        self.bias = uniform(shape[:1], math.prod(shape[1:]), device, dtype) if bias else None
+
+    def forward(self, input: TensorLike) -> Tensor:
+        padding: Padding = self.padding
+        if self.padding_mode != "zeros":
+            x = as_tensor(input, type(self).__name__, self.weight.device)
+            require_images(x, self._axes, type(self).__name__)
+            input, padding = (
+                pad(x, [(0, 0)] * (x.ndim - self._axes) + self._margins(), MODES[self.padding_mode]),
+                0,
+            )
+        convolve = functional.conv1d if self._axes == 1 else functional.conv2d
+        return convolve(input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+
+    def _margins(self) -> list[tuple[int, int]]:
+        return margins(self.padding, self.kernel_size, self.stride, self.dilation, type(self).__name__)
+
+
+class Conv1d(_Convolution):
+    """`Conv2d` for sequences (batch, channels, length).
+
+    Examples
+    --------
+    >>> nbt.nn.Conv1d(3, 8, 5)(nbt.ones((2, 3, 20), nbt.float32)).shape
+    (2, 8, 16)
+    """
+
+    _axes = 1
+
+
+class Conv2d(_Convolution):
+    """`functional.conv2d`, with a `weight` and a `bias` that start within one over the root of a filter's size.
+
+    `padding_mode` is "zeros", "reflect", "replicate" or "circular".
+
+    Examples
+    --------
+    >>> nbt.nn.Conv2d(3, 8, 3, stride=2, padding=1)(nbt.ones((2, 3, 8, 8), nbt.float32)).shape
+    (2, 8, 4, 4)
+    """
+
+    _axes = 2

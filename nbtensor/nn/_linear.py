@@ -1,0 +1,72 @@
+"""Layers that are one matrix."""
+
+from __future__ import annotations
+
+from numpy.typing import DTypeLike
+
+from nbtensor._base import shapes
+from nbtensor._core.state import TensorLike
+from nbtensor._tensor import Tensor
+from nbtensor.nn import functional
+from nbtensor.nn._module import Module
+from nbtensor.nn._parameter import normal, uniform
+from nbtensor.nn.functional._linear import padding_row
+
+
+class Linear(Module):
+    """`functional.linear`, with a `weight` and a `bias` that start within one over the root of `in_features`.
+
+    Examples
+    --------
+    >>> nbt.nn.Linear(4, 2)(nbt.ones((5, 4), nbt.float32)).shape
+    (5, 2)
+    """
+
+    _shown = ("in_features", "out_features", "bias")
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.out_features, self.in_features = shapes.as_shape((out_features, in_features), "Linear")
+        self.weight = uniform((out_features, in_features), in_features, device, dtype)
+        self.bias = uniform((out_features,), in_features, device, dtype) if bias else None
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.linear(input, self.weight, self.bias)
+
+
+class Embedding(Module):
+    """`functional.embedding`, with a `weight` that starts standard normal, and zero in row `padding_idx`.
+
+    Examples
+    --------
+    >>> nbt.nn.Embedding(10, 3, padding_idx=0)([0])
+    Tensor([[0., 0., 0.]], dtype=float32, requires_grad=True)
+    """
+
+    _shown = ("num_embeddings", "embedding_dim", "padding_idx")
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.num_embeddings, self.embedding_dim = shapes.as_shape(
+            (num_embeddings, embedding_dim), "Embedding"
+        )
+        self.padding_idx = padding_row(padding_idx, num_embeddings, "Embedding")
+        self.weight = normal((num_embeddings, embedding_dim), 1.0, device, dtype)
+        if self.padding_idx is not None:
+            self.weight.data[self.padding_idx] = 0
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.embedding(input, self.weight, self.padding_idx)

@@ -1,0 +1,264 @@
+"""`Module`: a function with parameters, buffers and other modules as its attributes."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from numpy.typing import DTypeLike
+
+from nbtensor._backward import clear_gradients
+from nbtensor._base import devices, dtypes
+from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._tensor import Tensor
+from nbtensor.nn._parameter import Parameter, replace
+from nbtensor.quant import QuantizedTensor
+
+
+class IncompatibleKeys(NamedTuple):
+    """The result of `load_state_dict`."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Module:
+    """The base of layers and models. Set attributes in `__init__`, and define `forward`.
+
+    Modules in a plain list or dict are not found; use `ModuleList`. What is shared is listed once, but is in
+    the state dict under each of its names.
+
+    Examples
+    --------
+    >>> class Scaled(nbt.nn.Module):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.inner, self.gain = nbt.nn.Linear(3, 2), nbt.nn.Parameter(1.0)
+    ...
+    ...     def forward(self, x):
+    ...         return self.inner(x) * self.gain
+    >>> [name for name, _ in Scaled().named_parameters()]
+    ['gain', 'inner.weight', 'inner.bias']
+    """
+
+    training = True
+    _buffers: Mapping[str, bool] = {}  # and whether each is saved
+    _shown: tuple[str, ...] = ()  # the attributes that the repr gives
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        """What a call computes."""
+        raise NotImplementedError(f"{type(self).__name__} has no forward method")
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self.forward(*arguments, **options)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        held = vars(self).get(name)
+        kind = Tensor if name in self._buffers else Parameter if isinstance(held, Parameter) else object
+        if not (value is None or isinstance(value, kind)):
+            raise TypeError(
+                f"{type(self).__name__}.{name} must stay a {kind.__name__}, not become a {type(value).__name__}; "
+                "wrap the value, or assign into the old one under no_grad()"
+            )
+        super().__setattr__(name, value)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def register_buffer(self, name: str, tensor: TensorLike | None, persistent: bool = True) -> None:
+        """Add a tensor that moves with the module and is not learned. If `persistent`, it is saved too."""
+        self._add(name, None if tensor is None else as_tensor(tensor, "register_buffer"), Tensor)
+        self._buffers = {**self._buffers, name: persistent}
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Set an attribute whose name is computed."""
+        self._add(name, param, Parameter)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        """Set an attribute whose name is computed."""
+        self._add(name, module, Module)
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """Yield the modules that are attributes of this one, with their names."""
+        return _distinct((name, value) for name, value in vars(self).items() if isinstance(value, Module))
+
+    def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        """Yield this module and all within it, with their dotted names."""
+        return _distinct(self._tree(prefix, ()))
+
+    def named_parameters(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
+        """Yield the parameters with their dotted names: a module's own first, in the order they were set."""
+        return _distinct(self._tensors(prefix, recurse, Module._parameter_names))
+
+    def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """Yield the buffers with their dotted names."""
+        return _distinct(self._tensors(prefix, recurse, lambda module: module._buffers))
+
+    def children(self) -> Iterator[Module]:
+        """Yield `named_children` without the names."""
+        return (module for _, module in self.named_children())
+
+    def modules(self) -> Iterator[Module]:
+        """Yield `named_modules` without the names."""
+        return (module for _, module in self.named_modules())
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """Yield `named_parameters` without the names."""
+        return (x for _, x in self.named_parameters("", recurse))
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """Yield `named_buffers` without the names."""
+        return (x for _, x in self.named_buffers("", recurse))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return the parameters and buffers by name. They share memory with the module; `copy` one to keep it."""
+        return {name: x.detach() for name, x in self._tensors("", True, Module._saved_names)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+        """Copy in tensors, arrays or quantized tensors, keeping this module's dtypes and devices.
+
+        Raises
+        ------
+        RuntimeError
+            Naming each entry that does not fit, and if `strict`, each that is missing or extra. Then nothing
+            has changed.
+        """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(
+                f"load_state_dict: needs a dict, such as nbt.load gives, not {type(state_dict).__name__}"
+            )
+        own, ready = self.state_dict(), {}
+        keys = IncompatibleKeys(
+            [k for k in own if k not in state_dict], [k for k in state_dict if k not in own]
+        )
+        faults = [f"{name!r} is missing" for name in keys.missing_keys if strict]
+        faults += [f"{name!r} is not in the module" for name in keys.unexpected_keys if strict]
+        for name in (name for name in own if name in state_dict):
+            try:
+                ready[name] = _fitted(state_dict[name], own[name])
+            except (TypeError, ValueError) as error:
+                faults.append(f"{name!r} {error}")
+        if faults:
+            raise RuntimeError(
+                "\n  ".join([f"load_state_dict: this does not fit the {type(self).__name__}:", *faults])
+            )
+        for name, values in ready.items():
+            own[name][...] = values
+        return keys
+
+    def train(self, mode: bool = True) -> Self:
+        """Set `training` here and in all modules within, which dropout and batch norm go by."""
+        if not isinstance(mode, bool):
+            raise TypeError(f"train: mode must be True or False, not {mode!r:.60}")
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        """Return ``train(False)``."""
+        return self.train(False)
+
+    def to(self, device: Any = None, dtype: DTypeLike | None = None) -> Self:
+        """Move the parameters and buffers, and convert those of floats. A dtype may come first.
+
+        They stay the same objects, so optimizers follow them.
+        """
+        if dtype is None and device is not None and not str(device).lower().startswith(("cpu", "cuda")):
+            device, dtype = None, device
+        place = None if device is None else devices.as_device(device, "to")
+        kind = None if dtype is None else dtypes.as_dtype(dtype, "to")
+        if kind is not None and not dtypes.is_float(kind):
+            raise TypeError(f"to: a module's dtype must be a float type, not {kind}")
+        for x in (*self.parameters(), *self.buffers()):
+            wanted = kind if kind is not None and dtypes.is_float(x.dtype) else x.dtype
+            if wanted != x.dtype or place not in (None, x.device):
+                replace(x, Tensor(x, wanted, device=place))
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients of all parameters, or fill them with zeros."""
+        clear_gradients(self.parameters(), set_to_none)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or thaw all parameters."""
+        for x in self.parameters():
+            x.requires_grad_(requires_grad)
+        return self
+
+    def apply(self, fn: Callable[[Module], Any]) -> Self:
+        """Call `fn` on each module within, and then on this one."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def extra_repr(self) -> str:
+        """Return the settings that the repr shows."""
+        values = {name: getattr(self, name) for name in self._shown}
+        return ", ".join(f"{k}={v is not None if k == 'bias' else v!r}" for k, v in values.items())
+
+    def __repr__(self) -> str:
+        children = [f"({name}): {value!r}" for name, value in vars(self).items() if isinstance(value, Module)]
+        lines = textwrap.indent("\n".join(filter(None, [self.extra_repr(), *children])), "  ")
+        return (
+            f"{type(self).__name__}(\n{lines}\n)"
+            if children
+            else f"{type(self).__name__}({self.extra_repr()})"
+        )
+
+    def _add(self, name: str, value: Any, kind: type) -> None:
+        if not (value is None or isinstance(value, kind)):
+            raise TypeError(f"{type(self).__name__}: needs a {kind.__name__}, not {type(value).__name__}")
+        if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
+            raise ValueError(f"{type(self).__name__}: the name {name!r} is empty, has a dot, or is taken")
+        setattr(self, name, value)
+
+    def _tree(self, name: str, above: tuple[Module, ...]) -> Iterator[tuple[str, Module]]:
+        yield name, self
+        for key, value in list(vars(self).items()):
+            if isinstance(value, Module) and value not in (*above, self):
+                yield from value._tree(_joined(name, key), (*above, self))
+
+    def _tensors(
+        self, prefix: str, recurse: bool, names: Callable[[Module], Any]
+    ) -> Iterator[tuple[str, Any]]:
+        for path, module in self._tree(prefix, ()) if recurse else [(prefix, self)]:
+            yield from (
+                (_joined(path, k), x) for k in names(module) if (x := vars(module).get(k)) is not None
+            )
+
+    def _parameter_names(self) -> list[str]:
+        return [name for name, value in vars(self).items() if isinstance(value, Parameter)]
+
+    def _saved_names(self) -> list[str]:
+        return self._parameter_names() + [name for name, saved in self._buffers.items() if saved]
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    seen = set()
+    for name, value in pairs:
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield name, value
+
+
+def _fitted(value: Any, target: Tensor) -> Tensor:
+    """A copy that is ready to be stored, and that no earlier store can change."""
+    try:
+        x = value.dequantize() if isinstance(value, QuantizedTensor) else as_tensor(value, "it")
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"is a {type(value).__name__} that cannot be read as a tensor") from None
+    if x.shape != target.shape:
+        raise ValueError(f"has shape {x.shape}, but the module's has {target.shape}")
+    if not dtypes.same_kind(x.dtype, target.dtype):
+        raise TypeError(f"is {x.dtype}, but the module's is {target.dtype}")
+    if not target._data.flags.writeable:
+        raise ValueError("is read-only in the module")
+    return Tensor(x, target.dtype, device=target.device)

@@ -1,0 +1,143 @@
+"""Layers that standardize."""
+
+from __future__ import annotations
+
+from numpy.typing import DTypeLike
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._core.state import TensorLike, as_tensor, device_of
+from nbtensor._ops.creation import full, zeros
+from nbtensor._tensor import Tensor
+from nbtensor.nn import functional
+from nbtensor.nn._module import Module
+from nbtensor.nn._parameter import filled
+from nbtensor.nn.functional._arguments import Sizes
+
+
+class LayerNorm(Module):
+    """`functional.layer_norm`, with a `weight` of ones and a `bias` of zeros if `elementwise_affine`.
+
+    Examples
+    --------
+    >>> nbt.nn.LayerNorm(2, eps=0)([1.0, 3.0])
+    Tensor([-1.,  1.], requires_grad=True)
+    """
+
+    _shown = ("normalized_shape", "eps", "elementwise_affine", "bias")
+
+    def __init__(
+        self,
+        normalized_shape: Sizes,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.normalized_shape = shape = shapes.as_shape(normalized_shape, "LayerNorm")
+        self.eps, self.elementwise_affine = eps, elementwise_affine
+        self.weight = filled(shape, 1, device, dtype) if elementwise_affine else None
+        self.bias = filled(shape, 0, device, dtype) if elementwise_affine and bias else None
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(Module):
+    """`functional.rms_norm`, with a `weight` of ones if `elementwise_affine`.
+
+    Examples
+    --------
+    >>> nbt.nn.RMSNorm(2)([1.0, 7.0])
+    Tensor([0.2, 1.4], requires_grad=True)
+    """
+
+    _shown = ("normalized_shape", "eps", "elementwise_affine")
+
+    def __init__(
+        self,
+        normalized_shape: Sizes,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.normalized_shape = shape = shapes.as_shape(normalized_shape, "RMSNorm")
+        self.eps, self.elementwise_affine = eps, elementwise_affine
+        self.weight = filled(shape, 1, device, dtype) if elementwise_affine else None
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.rms_norm(input, self.normalized_shape, self.weight, self.eps)
+
+
+class _BatchNorm(Module):
+    _ranks: tuple[int, ...]
+    _shown = ("num_features", "eps", "momentum", "affine", "track_running_stats")
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        shape = shapes.as_shape((num_features,), type(self).__name__)
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        self.affine, self.track_running_stats = affine, track_running_stats
+        self.weight, self.bias = (filled(shape, value, device, dtype) if affine else None for value in (1, 0))
+        for name, start in (
+            ("running_mean", full(shape, 0, dtype or dtypes.float32, device=device)),
+            ("running_var", full(shape, 1, dtype or dtypes.float32, device=device)),
+            ("num_batches_tracked", zeros((), dtypes.int64, device=device)),
+        ):
+            self.register_buffer(name, start if track_running_stats else None)
+
+    def forward(self, input: TensorLike) -> Tensor:
+        name, kept = type(self).__name__, self.running_mean is not None
+        x = as_tensor(input, name, device_of((self.weight, self.running_mean)))
+        if x.ndim not in self._ranks or x.shape[1] != self.num_features:
+            ranks = " or ".join(map(str, self._ranks))
+            raise ValueError(
+                f"{name}: needs {ranks} axes, with {self.num_features} on the second, not shape {x.shape}"
+            )
+        learns, momentum = self.training and self.track_running_stats and kept, self.momentum
+        if momentum is None:
+            momentum = 1 / (self.num_batches_tracked.item() + 1) if learns else 0
+        mean, variance = (
+            (self.running_mean, self.running_var) if learns or not self.training else (None, None)
+        )
+        out = functional.batch_norm(
+            x, mean, variance, self.weight, self.bias, self.training or not kept, momentum, self.eps
+        )
+        if learns:
+            self.num_batches_tracked += 1
+        return out
+
+
+class BatchNorm1d(_BatchNorm):
+    """`BatchNorm2d` for (batch, features) or (batch, channels, length).
+
+    Examples
+    --------
+    >>> nbt.nn.BatchNorm1d(1, eps=0)([[1.0], [3.0]]).T
+    Tensor([[-1.,  1.]], requires_grad=True)
+    """
+
+    _ranks = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    """`functional.batch_norm` of images, by the batch's moments in training and by running ones after `eval`.
+
+    With `momentum` None, all batches so far count equally. Without `track_running_stats`, the batch's always serve.
+
+    Examples
+    --------
+    >>> list(nbt.nn.BatchNorm2d(3).state_dict())
+    ['weight', 'bias', 'running_mean', 'running_var', 'num_batches_tracked']
+    """
+
+    _ranks = (4,)

@@ -1,0 +1,79 @@
+"""Attention over ragged sequences, by one learned query."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from nbtensor._core.apply import apply
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._ops.chain import chain
+from nbtensor._tensor import Tensor
+from nbtensor.nn._module import Module
+from nbtensor.nn._parameter import normal
+from nbtensor.nn.functional._arguments import sizes
+from nbtensor.ragged import Ragged, segment_argmax, segment_softmax
+from nbtensor.ragged._segments import Segments, spread
+
+# The gradient is a straight-through estimate: each chosen score is treated as if it were the weight.
+_CHOICE = Primitive(
+    "hard_attention",
+    lambda kernels, scores, chosen: kernels.elementwise.copy(chosen),
+    lambda g, chosen: chain(chosen, g),
+)
+
+
+class ParametricAttention(Module):
+    """Weights each row of a sequence by the softmax, over that sequence, of its product with `query`.
+
+    It takes and gives a `Ragged`, or takes rows and their lengths and gives rows. `ragged.segment_sum` then pools
+    them. With `hard`, each sequence's first best row gets 1 and the rest 0. `query` starts normal, with variance
+    one over `width`.
+
+    Examples
+    --------
+    >>> layer = nbt.nn.ParametricAttention(2, hard=True)
+    >>> layer.query.data = [[1.0], [0.0]]
+    >>> layer([[1.0, 5.0], [2.0, 6.0], [0.0, 7.0]], [2, 1])
+    Tensor([[0., 0.],
+            [2., 6.],
+            [0., 7.]], requires_grad=True)
+    """
+
+    _shown = ("width", "hard")
+
+    def __init__(
+        self, width: int, hard: bool = False, device: str | None = None, dtype: DTypeLike | None = None
+    ) -> None:
+        (self.width,), self.hard = sizes(width, 1, "width", "ParametricAttention"), hard
+        self.query = normal((width, 1), width**-0.5, device, dtype)
+
+    def forward(self, input: Ragged | TensorLike, lengths: TensorLike | None = None) -> Any:
+        rows = self._ragged(input, lengths)
+        weighted = rows.data * self._weights(rows)
+        return Ragged(weighted, rows.lengths) if isinstance(input, Ragged) else weighted
+
+    def weights(self, input: Ragged | TensorLike, lengths: TensorLike | None = None) -> Any:
+        """Return, likewise, the weight of each row."""
+        rows = self._ragged(input, lengths)
+        weights = self._weights(rows)[:, 0]
+        return Ragged(weights, rows.lengths) if isinstance(input, Ragged) else weights
+
+    def _ragged(self, input: Any, lengths: Any) -> Ragged:
+        op = "ParametricAttention"
+        if isinstance(input, Ragged) != (lengths is None):
+            raise TypeError(f"{op}: takes a Ragged, or else rows and their lengths")
+        rows = input if lengths is None else Ragged(as_tensor(input, op, self.query.device), lengths)
+        if rows.data.shape[1:] != (self.width,):
+            raise ValueError(f"{op}: needs rows of width {self.width}, not shape {rows.data.shape}")
+        return rows
+
+    def _weights(self, rows: Ragged) -> Tensor:
+        scores = rows.data @ self.query
+        if not self.hard:
+            return segment_softmax(scores, rows.lengths)
+        segments = Segments(rows.lengths, scores, "ParametricAttention")
+        chosen = segments.positions()[:, None] == spread(segment_argmax(scores, rows.lengths), segments)
+        return apply(_CHOICE, scores, chosen.astype(scores.dtype))

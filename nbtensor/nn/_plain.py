@@ -1,0 +1,243 @@
+"""Layers that hold settings, and nothing to learn."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from nbtensor._base import shapes
+from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._tensor import Tensor
+from nbtensor.nn import functional
+from nbtensor.nn._module import Module
+from nbtensor.nn.functional._arguments import Sizes, fraction
+
+
+class _Plain(Module):
+    def extra_repr(self) -> str:
+        return ", ".join(
+            f"{name}={getattr(self, name)!r}" for name in getattr(self, "__dataclass_fields__", ())
+        )
+
+
+class Identity(_Plain):
+    """A layer that gives its input. It takes any arguments, so it can stand in for another."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        pass
+
+    def forward(self, input: Any) -> Any:
+        return input
+
+
+@dataclass(eq=False, repr=False)
+class Flatten(_Plain):
+    """A layer that merges the axes from `start_axis` to `end_axis`, by default all but the batch's."""
+
+    start_axis: int = 1
+    end_axis: int = -1
+
+    def forward(self, input: TensorLike) -> Tensor:
+        x = as_tensor(input, "Flatten")
+        first, last = (shapes.as_axis(axis, x.ndim, "Flatten") for axis in (self.start_axis, self.end_axis))
+        if first > last:
+            raise ValueError(
+                f"Flatten: axis {self.start_axis} comes after {self.end_axis} in shape {x.shape}"
+            )
+        return x.reshape(*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
+
+
+@dataclass(eq=False, repr=False)
+class Dropout(_Plain):
+    """`functional.dropout` while in training."""
+
+    p: float = 0.5
+    inplace: bool = False
+
+    def __post_init__(self) -> None:
+        fraction(self.p, "p", "Dropout")
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.dropout(input, self.p, self.training, self.inplace)
+
+
+@dataclass(eq=False, repr=False)
+class ReLU(_Plain):
+    """`functional.relu` as a layer."""
+
+    inplace: bool = False
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.relu(input, self.inplace)
+
+
+@dataclass(eq=False, repr=False)
+class LeakyReLU(_Plain):
+    """`functional.leaky_relu` as a layer."""
+
+    negative_slope: float = 0.01
+    inplace: bool = False
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.leaky_relu(input, self.negative_slope, self.inplace)
+
+
+@dataclass(eq=False, repr=False)
+class ELU(_Plain):
+    """`functional.elu` as a layer."""
+
+    alpha: float = 1.0
+    inplace: bool = False
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.elu(input, self.alpha, self.inplace)
+
+
+@dataclass(eq=False, repr=False)
+class SiLU(_Plain):
+    """`functional.silu` as a layer."""
+
+    inplace: bool = False
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.silu(input, self.inplace)
+
+
+@dataclass(eq=False, repr=False)
+class GELU(_Plain):
+    """`functional.gelu` as a layer."""
+
+    approximate: Literal["none", "tanh"] = "none"
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.gelu(input, self.approximate)
+
+
+class Sigmoid(_Plain):
+    """`functional.sigmoid` as a layer."""
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.sigmoid(input)
+
+
+class Tanh(_Plain):
+    """`functional.tanh` as a layer."""
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.tanh(input)
+
+
+@dataclass(eq=False, repr=False)
+class Softplus(_Plain):
+    """`functional.softplus` as a layer."""
+
+    beta: float = 1.0
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.softplus(input, self.beta)
+
+
+@dataclass(eq=False, repr=False)
+class Softmax(_Plain):
+    """`functional.softmax` as a layer."""
+
+    axis: int = -1
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.softmax(input, self.axis)
+
+
+@dataclass(eq=False, repr=False)
+class LogSoftmax(_Plain):
+    """`functional.log_softmax` as a layer."""
+
+    axis: int = -1
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.log_softmax(input, self.axis)
+
+
+@dataclass(eq=False, repr=False)
+class MaxPool1d(_Plain):
+    """`functional.max_pool1d` as a layer."""
+
+    kernel_size: Sizes
+    stride: Sizes | None = None
+    padding: Sizes = 0
+    dilation: Sizes = 1
+    ceil_mode: bool = dataclasses.field(default=False, kw_only=True)
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.max_pool1d(
+            input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
+        )
+
+
+@dataclass(eq=False, repr=False)
+class MaxPool2d(_Plain):
+    """`functional.max_pool2d` as a layer."""
+
+    kernel_size: Sizes
+    stride: Sizes | None = None
+    padding: Sizes = 0
+    dilation: Sizes = 1
+    ceil_mode: bool = dataclasses.field(default=False, kw_only=True)
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.max_pool2d(
+            input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
+        )
+
+
+@dataclass(eq=False, repr=False)
+class AvgPool1d(_Plain):
+    """`functional.avg_pool1d` as a layer."""
+
+    kernel_size: Sizes
+    stride: Sizes | None = None
+    padding: Sizes = 0
+    ceil_mode: bool = False
+    count_include_pad: bool = True
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.avg_pool1d(
+            input, self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad
+        )
+
+
+@dataclass(eq=False, repr=False)
+class AvgPool2d(_Plain):
+    """`functional.avg_pool2d` as a layer."""
+
+    kernel_size: Sizes
+    stride: Sizes | None = None
+    padding: Sizes = 0
+    ceil_mode: bool = False
+    count_include_pad: bool = True
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.avg_pool2d(
+            input, self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad
+        )
+
+
+@dataclass(eq=False, repr=False)
+class AdaptiveAvgPool1d(_Plain):
+    """`functional.adaptive_avg_pool1d` as a layer."""
+
+    output_size: Sizes
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.adaptive_avg_pool1d(input, self.output_size)
+
+
+@dataclass(eq=False, repr=False)
+class AdaptiveAvgPool2d(_Plain):
+    """`functional.adaptive_avg_pool2d` as a layer."""
+
+    output_size: Sizes
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.adaptive_avg_pool2d(input, self.output_size)

@@ -1,0 +1,148 @@
+"""Losses over classes. `reduction` is "mean", "sum", or "none" for the loss of each sample."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbtensor._base import dtypes
+from nbtensor._base.dtypes import Array, float64, int64
+from nbtensor._core import targets
+from nbtensor._core.apply import apply, common_device
+from nbtensor._core.grad_mode import is_recording
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import TensorLike, as_tensor, device_of, wrap
+from nbtensor._core.targets import kernels_for
+from nbtensor._kernels.scalar.program import named
+from nbtensor._ops.chain import chain
+from nbtensor._ops.index import gather_along
+from nbtensor._ops.selection import where
+from nbtensor._ops.softmax import log_softmax, softmax
+from nbtensor._tensor import Tensor
+from nbtensor.nn.functional._arguments import Reduction, floats, fraction, narrowed, reduced, require_shape
+
+
+def _surprise(kernels: Any, x: Array, chosen: Array, labels: Array, peaks: Array, logs: Array) -> Array:
+    program = named("np.float64(peak) - x + rest", x.dtype, x=x.dtype, peak=x.dtype, rest=float64)
+    return kernels.elementwise.evaluate(program, [chosen, peaks, logs])
+
+
+def _surprise_rule(g: Tensor, x: Tensor, labels: Tensor, peaks: Tensor, logs: Tensor) -> Tensor:
+    classes = wrap(targets.arange(x.shape[1], x.device).reshape((-1, *[1] * (x.ndim - 2))), x.device)
+    if is_recording():
+        return chain(g, softmax(x, 1) - (classes == labels))
+    slope = "chain(g, exp_nonpositive(x - peak - rest) - like(x, k == label))"
+    program = named(slope, x.dtype, x=x.dtype, g=x.dtype, peak=x.dtype, rest=x.dtype, k=int64, label=int64)
+    operands = x, g, peaks, narrowed(logs, x.dtype), classes, labels
+    return wrap(
+        kernels_for(x.device).elementwise.evaluate(program, [part._data for part in operands]), x.device
+    )
+
+
+# Minus `log_softmax` at the labels. The last four inputs are untracked, and have size 1 along the classes.
+_SURPRISE = Primitive("cross_entropy", _surprise, _surprise_rule)
+
+
+def cross_entropy(
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """Return minus `log_softmax` of the scores (batch, classes, ...) at the right classes.
+
+    Parameters
+    ----------
+    target
+        Integer labels in the shape (batch, ...), or probabilities in that of `input`.
+    weight
+        Of each class. The mean over labels divides by the sum of their weights.
+    ignore_index
+        A label that counts for nothing. If all are ignored, the mean is NaN and the gradient zero.
+    label_smoothing
+        This share of each target is spread evenly over the classes.
+
+    Examples
+    --------
+    >>> nbt.nn.functional.cross_entropy([[0.0, 0.0], [1000.0, 0.0]], [0, 1], reduction="none")
+    Tensor([6.93147181e-01, 1.00000000e+03])
+    """
+    op, smoothing = "cross_entropy", fraction(label_smoothing, "label_smoothing", "cross_entropy")
+    samples = _Samples(op, input, target, weight, reduction)
+    x, weights = samples.x, samples.class_weights
+    if dtypes.is_float(samples.target.dtype) and samples.target.shape == x.shape:
+        shares = narrowed(samples.target, x.dtype) * (1 - smoothing) + smoothing / x.shape[1]
+        return samples.reduced(-chain(shares * weights, log_softmax(x, 1)).sum(1))
+    labels, counts = samples.labelled(ignore_index)
+    if x.size:
+        parts = (
+            wrap(part, x.device) for part in kernels_for(x.device).softmax.peak_and_log_sum(x._data, (1,))
+        )
+        losses = apply(_SURPRISE, x, gather_along(x.detach(), labels, 1), labels, *parts)[:, 0]
+    else:
+        losses = x.sum(1)
+    losses = chain(counts * (1 - smoothing), losses)
+    if smoothing:
+        spread = -chain(weights, log_softmax(x, 1)).mean(1) * smoothing
+        losses = losses + where(samples.target == ignore_index, 0, spread)
+    return samples.reduced(losses, counts)
+
+
+def nll_loss(
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Return `cross_entropy` with integer labels, for an `input` that is already a `log_softmax`.
+
+    Examples
+    --------
+    >>> nbt.nn.functional.nll_loss([[-1.0, -3.0], [-2.0, -5.0]], [0, 1])
+    Tensor(3.)
+    """
+    samples = _Samples("nll_loss", input, target, weight, reduction)
+    labels, counts = samples.labelled(ignore_index)
+    return samples.reduced(chain(counts, -gather_along(samples.x, labels, 1)[:, 0]), counts)
+
+
+class _Samples:
+    """The checked arguments of a loss over classes. A lone sample becomes a batch."""
+
+    def __init__(self, op: str, input: Any, target: Any, weight: Any, reduction: str) -> None:
+        (x,), self.dtype = floats(op, as_tensor(input, op, device_of((target, weight))))
+        self.op, self.reduction, self.lone = op, reduction, x.ndim == 1
+        target = as_tensor(target, op, x.device)
+        self.x, self.target = (x[None], target[None]) if self.lone else (x, target)
+        if not x.ndim or not self.x.shape[1]:
+            raise ValueError(f"{op}: the input must be (batch, classes, ...), not of shape {x.shape}")
+        self.weight = None if weight is None else narrowed(as_tensor(weight, op, x.device), x.dtype)
+        require_shape(self.weight, self.x.shape[1:2], "the weight", op)
+        common_device([x, target], op)
+        self.class_weights = 1.0 if self.weight is None else self.weight.reshape(-1, *[1] * (x.ndim - 2))
+
+    def labelled(self, ignore_index: int) -> tuple[Tensor, Tensor]:
+        """Labels that are all in range, with an axis for the classes, and what each sample counts for."""
+        x, op = self.x, self.op
+        if self.target.size and self.target.dtype.kind not in "iu":
+            raise TypeError(f"{op}: labels for shape {x.shape} must be integers, not {self.target.dtype}")
+        require_shape(
+            self.target, x.shape[:1] + x.shape[2:], f"for scores of shape {x.shape}, the labels", op
+        )
+        given = narrowed(self.target, int64)
+        counted = given != ignore_index
+        labels = given * counted
+        if (wrong := (labels < 0) | (labels >= x.shape[1])).any():
+            raise IndexError(f"{op}: label {labels[wrong][0].item()} is not among the {x.shape[1]} classes")
+        return labels[:, None], counted.astype(x.dtype) if self.weight is None else self.weight[
+            labels
+        ] * counted
+
+    def reduced(self, losses: Tensor, counts: Tensor | None = None) -> Tensor:
+        if self.reduction == "mean" and counts is not None:
+            return narrowed(losses.sum() / counts.sum(), self.dtype)
+        return reduced(losses[0] if self.lone else losses, self.reduction, self.dtype, self.op)

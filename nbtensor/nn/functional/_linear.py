@@ -1,0 +1,91 @@
+"""Layers that are one matrix: `linear` and `embedding`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from nbtensor._base import shapes
+from nbtensor._base.dtypes import Array
+from nbtensor._base.shapes import Shape
+from nbtensor._core.apply import apply, common_device
+from nbtensor._core.primitive import Part, Primitive
+from nbtensor._core.state import TensorLike, as_tensors
+from nbtensor._core.targets import kernels_for
+from nbtensor._kernels.scalar.program import formula
+from nbtensor._ops.index import rechecked
+from nbtensor._ops.selection import where
+from nbtensor._tensor import Tensor
+from nbtensor.nn.functional._arguments import floats, require_shape
+
+
+def _product(kernels: Any, x: Array, weight: Array, *bias: Array) -> Array:
+    out = kernels.matmul.matmul(x, weight.swapaxes(0, 1), x.dtype)
+    return (
+        kernels.elementwise.evaluate(formula("x + y", (x.dtype,) * 2, x.dtype), [out, *bias], out)
+        if bias
+        else out
+    )
+
+
+# The weight's gradient comes out laid as the weight is, which `x @ weight.T` would not give.
+_LINEAR = Primitive("linear", _product, lambda g, weight: g @ weight, lambda g, x: g.mT @ x, lambda g: g)
+
+
+def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
+    """Return ``input @ weight.T + bias``, for a `weight` of shape (outputs, inputs).
+
+    Examples
+    --------
+    >>> nbt.nn.functional.linear([1.0, 2.0], [[1.0, 1.0], [0.0, 3.0]], [10.0, 20.0])
+    Tensor([13., 26.])
+    """
+    (x, matrix, shift), _ = floats("linear", input, weight, bias, widen=False)
+    if matrix.ndim != 2 or x.shape[-1:] != matrix.shape[1:]:
+        raise ValueError(
+            f"linear: an input (..., inputs) needs a weight (outputs, inputs), not {x.shape} and {matrix.shape}"
+        )
+    require_shape(shift, matrix.shape[:1], "the bias", "linear")
+    rows = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    out = apply(_LINEAR, rows, matrix) if shift is None else apply(_LINEAR, rows, matrix, shift)
+    return out if x.ndim == 2 else out.reshape(*x.shape[:-1], len(matrix))
+
+
+def _embedding_rule(g: Tensor, index: Tensor, shapes: list[Shape], padding: int | None) -> Part:
+    values = g if padding is None else where((index == padding)[..., None], 0, g)
+    return Part(values, (), 0, rechecked([index], shapes[0], 0))
+
+
+_EMBEDDING = Primitive(
+    "embedding",
+    lambda kernels, weight, index, *, padding: kernels.index.gather(weight, 0, [index]),
+    _embedding_rule,
+)
+
+
+def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = None) -> Tensor:
+    """Return the rows of `weight` that `input` names. Row `padding_idx` gets no gradient.
+
+    Examples
+    --------
+    >>> nbt.nn.functional.embedding([1, 1], [[0.0, 0.5], [2.0, 3.0]])
+    Tensor([[2., 3.],
+            [2., 3.]])
+    """
+    index, table = as_tensors((input, weight), "embedding")
+    common_device((index, table), "embedding")
+    if table.ndim != 2:
+        raise ValueError(f"embedding: the weight must be a matrix, not of shape {table.shape}")
+    if index.size and index.dtype.kind not in "iu":
+        raise TypeError(f"embedding: the input must be integers, not {index.dtype}")
+    index = index if index.size else index.astype("int64")
+    if index.size and index.min() < 0:
+        raise IndexError(f"embedding: index {index.min().item()} is negative")
+    kernels_for(index.device).index.check(index._data, len(table), 0, "embedding")
+    return apply(_EMBEDDING, table, index, padding=padding_row(padding_idx, len(table), "embedding"))
+
+
+def padding_row(padding_idx: int | None, rows: int, op: str) -> int | None:
+    if padding_idx is not None and not -rows <= shapes.as_int(padding_idx, "padding_idx", op) < rows:
+        raise ValueError(f"{op}: padding_idx {padding_idx} is not among the {rows} rows")
+    return None if padding_idx is None else int(padding_idx) % rows

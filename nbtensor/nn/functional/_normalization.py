@@ -1,0 +1,198 @@
+"""Layer, RMS and batch norm, which are one op over different axes."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base import shapes
+from nbtensor._base.dtypes import Array, float64
+from nbtensor._base.shapes import Shape
+from nbtensor._core.apply import apply, common_device, noted
+from nbtensor._core.grad_mode import is_recording, no_grad
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import TensorLike, wrap
+from nbtensor._core.targets import kernels_for
+from nbtensor._kernels.scalar import standardize as recipes
+from nbtensor._ops.arithmetic import rsqrt
+from nbtensor._ops.creation import full
+from nbtensor._ops.data_types import finfo
+from nbtensor._tensor import Tensor
+from nbtensor.nn.functional._arguments import Sizes, floats, fraction, narrowed, require_shape
+
+
+def _applied(
+    kernels: Any, x: Array, weight: Array, bias: Array, mean: Array, variance: Array, *, eps: float, **_: Any
+) -> Array:
+    operands = [x, mean, _inverse(kernels, variance, eps), weight, bias]
+    return kernels.elementwise.evaluate(recipes.affine(x.dtype), operands)
+
+
+def _inverse(kernels: Any, variance: Array, eps: float) -> Array:
+    return kernels.elementwise.evaluate(recipes.INVERSE_OF, [variance, np.array(eps)])
+
+
+def _rule(
+    g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, variance: Tensor, axes: Shape, eps: float, centred: bool,
+    positions: tuple[int, ...],
+) -> list[Tensor]:  # fmt: skip
+    if is_recording() or not x.size:
+        moved = x - x.mean(axes, keepdims=True) if centred else x
+        inverse, pull = rsqrt((moved * moved).mean(axes, keepdims=True) + eps), g * weight
+        standard, even = moved * inverse, pull - pull.mean(axes, keepdims=True) if centred else pull
+        for_x = (even - standard * (pull * standard).mean(axes, keepdims=True)) * inverse
+        return [(for_x, g * standard, g)[position] for position in positions]
+    kernels = kernels_for(x.device)
+    arrays = [kernels.elementwise.contiguous(part._data) for part in (x, g, weight)]
+    found = kernels.standardize.gradients(*arrays, (mean._data, variance._data), axes, eps, centred)
+    if len(found) == 1 and 1 in positions:
+        operands = [arrays[0], mean._data, _inverse(kernels, variance._data, eps), arrays[1]]
+        spread = tuple(k for k, size in enumerate(weight.shape) if size == 1)
+        found.append(kernels.reduce.reduce(recipes.weight_gradient(x.dtype), operands, spread))
+    return [wrap(found[position], x.device) if position < len(found) else g for position in positions]
+
+
+# Both take a mean and a variance. For the first, those are known to have been measured on x.
+_MEASURED = Primitive("norm", _applied, _rule, _rule, _rule)
+_GIVEN = Primitive(
+    "batch_norm",
+    _applied,
+    lambda g, weight, variance, eps: g * (weight * rsqrt(variance + eps)).astype(g.dtype),
+    lambda g, x, mean, variance, eps: g * (x - mean) * rsqrt(variance + eps),
+    lambda g: g,
+)
+
+
+def layer_norm(
+    input: TensorLike,
+    normalized_shape: Sizes,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Return ``(input - mean) / sqrt(variance + eps) * weight + bias``, over the last axes of this shape.
+
+    Examples
+    --------
+    >>> nbt.nn.functional.layer_norm([1.0, 3.0], 2, eps=0)
+    Tensor([-1.,  1.])
+    """
+    return _over_rows("layer_norm", input, normalized_shape, weight, bias, eps)
+
+
+def rms_norm(
+    input: TensorLike, normalized_shape: Sizes, weight: TensorLike | None = None, eps: float | None = None
+) -> Tensor:
+    """Return ``input / sqrt(mean(input**2) + eps) * weight``, over the last axes of this shape.
+
+    `eps` is by default that of float64 for such an input, and else that of float32.
+
+    Examples
+    --------
+    >>> nbt.nn.functional.rms_norm([1.0, 7.0], 2)
+    Tensor([0.2, 1.4])
+    """
+    return _over_rows("rms_norm", input, normalized_shape, weight, None, eps)
+
+
+def batch_norm(
+    input: TensorLike,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Return `layer_norm` for each channel of (batch, channels, ...), over all the other axes.
+
+    In `training`, the batch's own mean and variance serve, and the running ones move toward them by
+    `momentum`, in place. Otherwise the running ones serve. No gradient flows to those.
+
+    Examples
+    --------
+    >>> mean, variance = nbt.zeros(1), nbt.ones(1)
+    >>> nbt.nn.functional.batch_norm([[1.0], [3.0]], mean, variance, training=True, eps=0).T
+    Tensor([[-1.,  1.]])
+    >>> mean, variance
+    (Tensor([0.2]), Tensor([1.1]))
+    """
+    op, running = "batch_norm", {"running_mean": running_mean, "running_var": running_var}
+    (x, weight, bias), dtype = floats(op, input, weight, bias)
+    if x.ndim < 2:
+        raise ValueError(f"{op}: the input must be (batch, channels, ...), not of shape {x.shape}")
+    if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
+        raise ValueError(f"{op}: needs both running_mean and running_var, or in training neither")
+    tracks = [track.detach() for track in running.values() if isinstance(track, Tensor)]
+    if len(tracks) < 2 and running_mean is not None:
+        raise TypeError(f"{op}: running_mean and running_var must be tensors; asarray wraps an array")
+    for name, part in (running | {"the weight": weight, "the bias": bias}).items():
+        require_shape(part, x.shape[1:2], name, op)
+    common_device([x, *tracks], op)
+    runs, column = x.reshape(*x.shape[:2], math.prod(x.shape[2:])), (1, x.shape[1], 1)
+    affine, count, eps = _affine(x, weight, bias, column), len(x) * runs.shape[2], _eps(eps, op)
+    if not training:
+        moments = [track.astype(float64).reshape(column) for track in tracks]
+        return narrowed(apply(_GIVEN, runs, *affine, *moments, eps=eps).reshape(x.shape), dtype)
+    if count == 1:
+        raise ValueError(f"{op}: training needs more than one value for each channel, not shape {x.shape}")
+    share, (out, mean, variance) = (
+        fraction(momentum, "momentum", op),
+        _standardized(runs, affine, (0, 2), eps, True),
+    )
+    with no_grad():
+        for track, found in zip(
+            tracks if count else (), (mean, variance * (count / (count - 1))), strict=False
+        ):
+            track[...] = track * (1 - share) + found.reshape(-1) * share
+    return narrowed(out.reshape(x.shape), dtype)
+
+
+def _over_rows(
+    op: str, input: Any, normalized_shape: Sizes, weight: Any, bias: Any, eps: float | None
+) -> Tensor:
+    (x, weight, bias), dtype = floats(op, input, weight, bias)
+    shape = shapes.as_shape(normalized_shape, op)
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ValueError(f"{op}: the input's shape {x.shape} does not end with {shape}")
+    require_shape(weight, shape, "the weight", op)
+    require_shape(bias, shape, "the bias", op)
+    rows = x.reshape(math.prod(x.shape[: -len(shape)]), math.prod(shape))
+    affine, floor = (
+        _affine(x, weight, bias, (1, rows.shape[1])),
+        finfo(x.dtype).eps if eps is None else _eps(eps, op),
+    )
+    return narrowed(_standardized(rows, affine, (1,), floor, op == "layer_norm")[0].reshape(x.shape), dtype)
+
+
+def _affine(x: Tensor, weight: Any, bias: Any, shape: Shape) -> list[Tensor]:
+    return [
+        full(shape, default, x.dtype, device=x.device) if part is None else part.reshape(shape)
+        for part, default in ((weight, 1), (bias, 0))
+    ]
+
+
+def _standardized(x: Tensor, affine: list[Tensor], axes: Shape, eps: float, centred: bool) -> list[Tensor]:
+    """The result, the mean and the variance."""
+    if x.size:
+        kernels = kernels_for(x.device)
+        arrays = [kernels.elementwise.contiguous(part._data) for part in (x, *affine)]
+        out, *moments = (
+            wrap(part, x.device) for part in kernels.standardize.standardize(*arrays, axes, eps, centred)
+        )
+    else:
+        out, moments = x.detach().copy(), [full(shapes.collapsed(x.shape, axes), 1.0, device=x.device)] * 2
+    return [
+        noted(_MEASURED, out, (x, *affine, *moments), {"axes": axes, "eps": eps, "centred": centred}),
+        *moments,
+    ]
+
+
+def _eps(eps: Any, op: str) -> float:
+    if not (isinstance(eps, numbers.Real) and float(eps) >= 0):
+        raise ValueError(f"{op}: eps must be a number from 0 on, not {eps!r}")
+    return float(eps)

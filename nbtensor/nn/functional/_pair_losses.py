@@ -1,0 +1,119 @@
+"""Losses on pairs of elements. `reduction` is "mean", "sum", or "none" for the loss of each pair."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._base.dtypes import DType
+from nbtensor._core.state import TensorLike, as_tensor, device_of
+from nbtensor._ops.chain import chain, chain_over
+from nbtensor._ops.elementwise import Elementwise, real_floating
+from nbtensor._ops.exponential import log, log1p, sigmoid, softplus
+from nbtensor._ops.selection import maximum
+from nbtensor._tensor import Tensor
+from nbtensor.nn.functional._arguments import Reduction, floats, narrowed, reduced, require_shape
+
+_SQUARED = Elementwise(
+    "mse_loss",
+    "(x - y) * (x - y)",
+    None,
+    lambda g, x, y: chain(g, (x - y) * 2),
+    lambda g, x, y: chain(g, (y - x) * 2),
+    signature=real_floating,
+)
+
+
+def mse_loss(input: TensorLike, target: TensorLike, *, reduction: Reduction = "mean") -> Tensor:
+    """Return the squared differences. The two shapes must be equal, as broadcasting here is seldom meant.
+
+    Examples
+    --------
+    >>> nbt.nn.functional.mse_loss([1.0, 2.0], [1.0, 5.0])
+    Tensor(4.5)
+    """
+    x, y, dtype = _pair("mse_loss", input, target)
+    return reduced(_SQUARED.binary(x, y), reduction, dtype, "mse_loss")
+
+
+LEAST_LOG, LEAST_VARIANCE = -100, 1e-12  # PyTorch's floors, which keep the loss and its slope finite
+
+_BINARY = Elementwise(
+    "binary_cross_entropy",
+    f"(y - like(x, 1)) * maximum(log1p(-x), like(x, {LEAST_LOG})) - y * maximum(log(x), like(x, {LEAST_LOG}))",
+    None,
+    lambda g, x, y: chain_over(chain(g, x - y), maximum(x * (1 - x), LEAST_VARIANCE)),
+    lambda g, x: chain(g, maximum(log1p(-x), LEAST_LOG) - maximum(log(x), LEAST_LOG)),
+    signature=real_floating,
+)
+
+
+def binary_cross_entropy(
+    input: TensorLike, target: TensorLike, weight: TensorLike | None = None, *, reduction: Reduction = "mean"
+) -> Tensor:
+    """Return ``-target * log(input) - (1 - target) * log(1 - input)``, times `weight`, with logs from -100 on.
+
+    Examples
+    --------
+    >>> nbt.nn.functional.binary_cross_entropy([0.5, 0.0], [1, 1], reduction="none")
+    Tensor([  0.69314718, 100.        ])
+    """
+    op = "binary_cross_entropy"
+    x, y, dtype = _pair(op, input, target)
+    for name, part in (("input", x), ("target", y)):
+        if part.size and not (part.min() >= 0) & (part.max() <= 1):
+            raise ValueError(f"{op}: the {name} must be from 0 to 1; for scores, use {op}_with_logits")
+    return reduced(_weighted(_BINARY.binary(x, y), weight, op), reduction, dtype, op)
+
+
+_LOGISTIC = Elementwise(
+    "binary_cross_entropy_with_logits",
+    "chain(select(x < like(x, 0), -y * z, like(x, 1) - y), x)"
+    " + fma(y, z - like(x, 1), 1) * log1p(exp_nonpositive(-abs(x)))",
+    None,
+    lambda g, x, y, z: chain(g, (1 - y) * sigmoid(x) - y * z * sigmoid(-x)),
+    lambda g, x, z: chain(g, z * softplus(-x) - softplus(x)),
+    lambda g, x, y: chain(g, y * softplus(-x)),
+    signature=real_floating,
+)
+
+
+def binary_cross_entropy_with_logits(
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None = None,
+    *,
+    reduction: Reduction = "mean",
+    pos_weight: TensorLike | None = None,
+) -> Tensor:
+    """Return `binary_cross_entropy` of ``sigmoid(input)``, with no floor. `pos_weight` scales the first term.
+
+    Examples
+    --------
+    >>> nbt.nn.functional.binary_cross_entropy_with_logits([0.0, -1000.0], [1, 1], reduction="none")
+    Tensor([6.93147181e-01, 1.00000000e+03])
+    """
+    op = "binary_cross_entropy_with_logits"
+    x, y, dtype = _pair(op, input, target)
+    losses = _LOGISTIC(x, y, 1 if pos_weight is None else _factor(pos_weight, x, op))
+    return reduced(_weighted(losses, weight, op), reduction, dtype, op)
+
+
+def _pair(op: str, input: Any, target: Any) -> tuple[Tensor, Tensor, DType]:
+    """The target takes the type of the input."""
+    (x,), dtype = floats(op, as_tensor(input, op, device_of([target])))
+    y = as_tensor(target, op, x.device)
+    dtypes.require_real(y.dtype, op)
+    require_shape(y, x.shape, "like the input, the target", op)
+    return x, narrowed(y, x.dtype), dtype
+
+
+def _factor(weight: Any, x: Tensor, op: str) -> Tensor:
+    factor = narrowed(as_tensor(weight, op, x.device), x.dtype)
+    if not shapes.broadcasts_to(factor.shape, x.shape):
+        raise ValueError(f"{op}: a weight of shape {factor.shape} does not broadcast to {x.shape}")
+    return factor
+
+
+def _weighted(losses: Tensor, weight: Any, op: str) -> Tensor:
+    return losses if weight is None else chain(_factor(weight, losses, op), losses)

@@ -1,0 +1,94 @@
+"""Clipping gradients. The module has PyTorch's name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from nbtensor._base.devices import is_cuda
+from nbtensor._base.dtypes import float64
+from nbtensor._core.grad_mode import no_grad
+from nbtensor._core.state import wrap
+from nbtensor._core.targets import kernels_for
+from nbtensor._kernels.scalar.fold import summing
+from nbtensor._kernels.scalar.program import formula
+from nbtensor._ops.comparison import isfinite
+from nbtensor._ops.join import stack
+from nbtensor._ops.norm import vector_norm
+from nbtensor._ops.selection import clip, minimum
+from nbtensor._tensor import Tensor
+
+__all__ = ["clip_grad_norm_", "clip_grad_value_"]
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
+    """Scale the gradients in place, so that their norm as one vector is at most `max_norm`.
+
+    It returns that norm from before, as float64, so it overflows for no smaller type. A NaN among the gradients
+    spreads to them all, unless `error_if_nonfinite` makes it a RuntimeError.
+
+    Examples
+    --------
+    >>> w = nbt.zeros(2, nbt.float32)
+    >>> w.grad = [3e20, 4e20]
+    >>> round(nbt.nn.utils.clip_grad_norm_(w, 1.0).item() / 1e20, 3), w.grad
+    (5.0, Tensor([0.6, 0.8], dtype=float32))
+    """
+    gradients, order = _gradients(parameters, "clip_grad_norm_"), float(norm_type)
+    if not (max_norm >= 0 and order > 0):
+        raise ValueError(f"clip_grad_norm_: max_norm and norm_type cannot be {max_norm} and {norm_type}")
+    if not gradients:
+        return Tensor(0.0)
+    with no_grad():
+        total = vector_norm(stack([_norm(g, order).to(gradients[0].device) for g in gradients]), ord=order)
+        if error_if_nonfinite and not isfinite(total):
+            raise RuntimeError(
+                f"clip_grad_norm_: the gradients' norm is {total.item()}, so they cannot be clipped"
+            )
+        factor = minimum(max_norm / (total + 1e-6), 1.0)
+        if max_norm < math.inf and (is_cuda(factor.device) or factor != 1):
+            for g in gradients:
+                g *= factor.to(g.device)
+    return total
+
+
+def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+    """Limit each element of the gradients, in place, to within `clip_value` of zero.
+
+    Examples
+    --------
+    >>> w = nbt.zeros(2)
+    >>> w.grad = [0.5, -4.0]
+    >>> nbt.nn.utils.clip_grad_value_(w, 1.0)
+    >>> w.grad
+    Tensor([ 0.5, -1. ])
+    """
+    if not clip_value >= 0:
+        raise ValueError(f"clip_grad_value_: clip_value must be from 0 on, not {clip_value}")
+    with no_grad():
+        for g in _gradients(parameters, "clip_grad_value_"):
+            clip(g, -clip_value, clip_value, out=g)
+
+
+def _gradients(parameters: Tensor | Iterable[Tensor], op: str) -> list[Tensor]:
+    tensors = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    for wrong in (x for x in tensors if not isinstance(x, Tensor)):
+        raise TypeError(f"{op}: needs tensors, such as module.parameters(), not {type(wrong).__name__}")
+    return [x.grad for x in dict.fromkeys(tensors) if x.grad is not None and x.size]
+
+
+def _norm(g: Tensor, order: float) -> Tensor:
+    """As float64."""
+    if g.dtype == float64 or order != 2:
+        return vector_norm(g if order == math.inf else g.astype(float64, copy=False), ord=order).astype(
+            float64
+        )
+    fold = summing(formula("x * x", (g.dtype,), float64, float64), "math.sqrt(x)", float64)
+    return wrap(
+        kernels_for(g.device).reduce.reduce(fold, [g._data], tuple(range(g.ndim))).reshape(()), g.device
+    )

@@ -1,0 +1,199 @@
+"""What optimizers share: groups of parameters, their state, and running a step as one pass."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+from nbtensor._backward import clear_gradients
+from nbtensor._base import dtypes
+from nbtensor._core.grad_mode import no_grad, recording
+from nbtensor._core.state import as_tensor
+from nbtensor._core.targets import kernels_for
+from nbtensor._kernels.scalar.update import Update
+from nbtensor._ops.creation import zeros
+from nbtensor._ops.write import overwrite
+from nbtensor._tensor import Tensor
+
+Parameters: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]]
+
+
+class Optimizer:
+    """The base of optimizers. One of your own defines `step`.
+
+    Attributes
+    ----------
+    param_groups
+        Dicts, each with a list of "params" and the settings for them, which may be changed at any time.
+    state
+        For each parameter, a dict of what its steps have gathered.
+    """
+
+    def __init__(self, params: Parameters, defaults: dict[str, Any]) -> None:
+        if isinstance(params, Tensor | set | Mapping) or not (given := list(params)):
+            raise ValueError(
+                f"{type(self).__name__}: needs a list of parameters or of groups, not {params!r:.60}"
+            )
+        self.defaults = defaults
+        self.param_groups: list[dict[str, Any]] = []
+        self.state: dict[Tensor, dict[str, Any]] = collections.defaultdict(dict)
+        groups: list[Any] = given if isinstance(given[0], Mapping) else [{"params": given}]
+        for group in groups:
+            self.add_param_group(group)
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Add "params" with their own settings, or else the defaults."""
+        name = type(self).__name__
+        if not isinstance(param_group, Mapping) or isinstance(param_group.get("params", set()), set):
+            raise TypeError(f"{name}: a group is a dict with a list of 'params', not {param_group!r:.60}")
+        params = param_group["params"]
+        group = {
+            **self.defaults,
+            **param_group,
+            "params": [params] if isinstance(params, Tensor) else list(params),
+        }
+        for x in group["params"]:
+            if not isinstance(x, Tensor) or not dtypes.is_float(x.dtype):
+                raise TypeError(f"{name}: parameters must be tensors of floats, not {x!r:.60}")
+            if x.requires_grad and not (x._node and x._node.is_leaf):
+                raise ValueError(f"{name}: a parameter is the result of an op; detach().requires_grad_() it")
+        every = [*self._parameters(), *group["params"]]
+        if len(set(every)) < len(every):
+            raise ValueError(f"{name}: a parameter is listed twice, and would take two steps")
+        self._check(group)
+        self.param_groups.append(group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients, or fill them with zeros."""
+        clear_gradients(self._parameters(), set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Change each parameter that has a gradient. A `closure` is called first, and its result returned."""
+        with recording(True):
+            loss = None if closure is None else closure()
+        with no_grad():
+            for group in self.param_groups:
+                for x in (x for x in group["params"] if x.grad is not None):
+                    self._advance(x, group, self.state[x])
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the settings and the state, by each parameter's number. Its tensors are the optimizer's own."""
+        numbers = {x: k for k, x in enumerate(self._parameters())}
+        return {
+            "state": {k: dict(self.state[x]) for x, k in numbers.items() if self.state.get(x)},
+            "param_groups": [
+                {**group, "params": [numbers[x] for x in group["params"]]} for group in self.param_groups
+            ],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take a copy of what `state_dict` gave. If that does not fit, ValueError says where, and nothing changes."""
+        if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= set(state_dict):
+            raise ValueError("load_state_dict: an optimizer's state dict has 'state' and 'param_groups'")
+        saved = state_dict["param_groups"]
+        theirs, ours = ([len(group["params"]) for group in groups] for groups in (saved, self.param_groups))
+        if theirs != ours:
+            raise ValueError(
+                f"load_state_dict: the groups have {theirs} parameters, but the optimizer's have {ours}"
+            )
+        owners = dict(zip((k for group in saved for k in group["params"]), self._parameters(), strict=True))
+        faults = [
+            f"group {k} lacks {key!r}"
+            for k, group in enumerate(saved)
+            for key in self.defaults
+            if key not in group
+        ]
+        faults += [f"there is no parameter {k!r}" for k in state_dict["state"] if k not in owners]
+        state = {}
+        for group in saved:
+            for k in (k for k in group["params"] if k in state_dict["state"]):
+                state[owners[k]], wrong = self._restored(state_dict["state"][k], owners[k], group)
+                faults += [f"for parameter {k}, {fault}" for fault in wrong]
+        if faults:
+            raise ValueError(
+                "\n  ".join([f"load_state_dict: this does not fit the {type(self).__name__}:", *faults])
+            )
+        for group in saved:
+            self._check(group)
+        for own, group in zip(self.param_groups, saved, strict=True):
+            own.update(copy.deepcopy({key: value for key, value in group.items() if key != "params"}))
+        self.state = collections.defaultdict(dict, state)
+
+    def __repr__(self) -> str:
+        groups = [
+            ", ".join(
+                [
+                    f"{len(group['params'])} parameters",
+                    *(f"{k}={v!r}" for k, v in group.items() if k != "params"),
+                ]
+            )
+            for group in self.param_groups
+        ]
+        return f"{type(self).__name__}({'; '.join(groups)})"
+
+    def _parameters(self) -> list[Tensor]:
+        return [x for group in self.param_groups for x in group["params"]]
+
+    def _check(self, group: Mapping[str, Any]) -> None:
+        """Raise unless the settings make sense."""
+
+    def _advance(self, x: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
+        raise NotImplementedError(f"{type(self).__name__} has no step method")
+
+    def _state_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
+        """What a parameter's state has, once it has taken a step."""
+        return ()
+
+    def _restored(self, saved: Mapping[str, Any], x: Tensor, group: Any) -> tuple[dict[str, Any], list[str]]:
+        """A copy of one parameter's state, and what is wrong with it."""
+        state, needed = {}, self._state_names(group)
+        faults = [f"{name!r} is missing" for name in needed if name not in saved]
+        for name, value in saved.items():
+            if not hasattr(value, "shape") or name == "step":
+                state[name] = int(value) if name == "step" else copy.deepcopy(value)
+            elif name in needed and tuple(value.shape) != x.shape:
+                faults.append(f"{name!r} has shape {tuple(value.shape)}, not {x.shape}")
+            else:
+                state[name] = Tensor(as_tensor(value, "load_state_dict"), device=x.device)
+        return state, faults
+
+
+def require_within(optimizer: Optimizer, limit: float = math.inf, **settings: Any) -> None:
+    for name, value in settings.items():
+        if not (isinstance(value, numbers.Real) and 0 <= float(value) < limit):
+            raise ValueError(
+                f"{type(optimizer).__name__}: {name} must be from 0 to below {limit}, not {value!r}"
+            )
+
+
+def run(
+    lines: Iterable[Any], x: Tensor, state: dict[str, Any], names: tuple[str, ...], **numbers: float
+) -> None:
+    """The `Update` of those lines that are not false. The states of these `names` start as zeros."""
+    kernels, dtype = kernels_for(x.device), dtypes.computed(x.dtype)
+    for name in names:
+        held = state.get(name)
+        if held is None:
+            state[name] = zeros(x.shape, dtype, device=x.device)
+        elif held.shape != x.shape:
+            raise RuntimeError(
+                f"step: a parameter has gone from shape {held.shape} to {x.shape}; make a new optimizer"
+            )
+        elif held.dtype != dtype or held.device is not x.device or not held._data.flags.c_contiguous:
+            state[name] = Tensor(held, dtype, device=x.device)
+    assert x.grad is not None
+    dense, states = x if x._data.flags.c_contiguous else x.copy(), [state[name] for name in names]
+    arrays = [dense._data, kernels.elementwise.contiguous(x.grad._data), *(held._data for held in states)]
+    update = Update(tuple(filter(None, lines)), names, tuple(numbers))
+    overwrite(
+        [dense, *states],
+        lambda: kernels.update.run(update, arrays, list(map(float, numbers.values()))),
+        "step",
+    )
+    if dense is not x:
+        x[...] = dense

@@ -1,0 +1,68 @@
+"""Stochastic gradient descent."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from nbtensor._tensor import Tensor
+from nbtensor.optim._optimizer import Optimizer, Parameters, require_within, run
+
+
+class SGD(Optimizer):
+    """Steps of `lr` times the gradient, or with `momentum`, times a decaying sum of gradients.
+
+    Parameters
+    ----------
+    params
+        Tensors, or dicts with "params" and any of the other settings.
+    dampening
+        The share of each new gradient, after the first, that is left out of that sum.
+    weight_decay
+        This times the parameter is added to its gradient.
+
+    Examples
+    --------
+    >>> w = nbt.nn.Parameter([3.0])
+    >>> optimizer = nbt.optim.SGD([w], lr=0.25)
+    >>> (w * w).sum().backward()
+    >>> optimizer.step()
+    >>> w
+    Parameter([1.5], requires_grad=True)
+    """
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        settings = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        super().__init__(params, settings | {"nesterov": nesterov, "maximize": maximize})
+
+    def _check(self, group: Mapping[str, Any]) -> None:
+        require_within(
+            self, **{name: group[name] for name in ("lr", "momentum", "dampening", "weight_decay")}
+        )
+        if group["nesterov"] and (group["dampening"] or not group["momentum"]):
+            raise ValueError("SGD: nesterov needs momentum, and no dampening")
+
+    def _state_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
+        return ("momentum_buffer",) if group.get("momentum") else ()
+
+    def _advance(self, x: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
+        lines = [
+            group["maximize"] and "g = -g",
+            group["weight_decay"] and "g = fma(decay, p, g)",
+            group["momentum"] and "momentum_buffer = fma(momentum, momentum_buffer, share * g)",
+            group["momentum"]
+            and ("g = fma(momentum, momentum_buffer, g)" if group["nesterov"] else "g = momentum_buffer"),
+            "p = fma(-lr, g, p)",
+        ]
+        numbers = {"lr": group["lr"], "momentum": group["momentum"], "decay": group["weight_decay"]}
+        run(lines, x, state, self._state_names(group), share=1 - group["dampening"] * bool(state), **numbers)

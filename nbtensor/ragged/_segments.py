@@ -1,0 +1,117 @@
+"""Runs of rows, and the two ops that all else is made of: folding each run, and spreading a row over it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base import dtypes
+from nbtensor._base.dtypes import Array, DType, float64, int64
+from nbtensor._core import targets
+from nbtensor._core.apply import apply
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import as_tensor, wrap
+from nbtensor._kernels.scalar.fold import Fold, extreme_of, totalling
+from nbtensor._kernels.scalar.program import Program, formula
+from nbtensor._ops.chain import chain
+from nbtensor._tensor import Tensor
+
+
+def checked_lengths(lengths: Any, op: str) -> Array:
+    """A copy on the host, where the work is cut up, wherever the rows are."""
+    given = targets.on_host(as_tensor(lengths, op)._data)
+    if given.size and given.dtype.kind not in "iu":
+        raise TypeError(f"{op}: lengths must be integers, not {given.dtype}")
+    if given.ndim != 1:
+        raise ValueError(f"{op}: lengths must be a vector, not of shape {given.shape}")
+    counts = given.astype(int64)
+    if counts.min(initial=0) < 0:
+        raise ValueError(f"{op}: lengths cannot be negative, and number {counts.argmin()} is {counts.min()}")
+    return counts
+
+
+class Segments:
+    """Checked lengths for the rows of `x`."""
+
+    def __init__(self, lengths: Any, x: Tensor, op: str) -> None:
+        self.lengths, self.device = checked_lengths(lengths, op), x.device
+        if not x.ndim:
+            raise ValueError(f"{op}: needs rows, so at least one axis")
+        self.bounds = np.concatenate([[0], self.lengths.cumsum()])
+        if self.bounds[-1] != len(x) or self.lengths.max(initial=0) > len(x):
+            raise ValueError(
+                f"{op}: the lengths add up to {sum(self.lengths.tolist())}, but there are {len(x)} rows"
+            )
+
+    @functools.cached_property
+    def owners(self) -> Array:
+        """The segment of each row."""
+        return targets.placed(np.repeat(np.arange(len(self.lengths)), self.lengths), self.device)
+
+    def positions(self) -> Tensor:
+        """Of each row, within its segment."""
+        return self._tensor(np.arange(self.bounds[-1]) - np.repeat(self.bounds[:-1], self.lengths))
+
+    def counts(self, ndim: int) -> Tensor:
+        """The lengths, to broadcast against a result."""
+        return self._tensor(self.lengths.reshape(-1, *[1] * (ndim - 1)))
+
+    def _tensor(self, array: Array) -> Tensor:
+        return wrap(targets.placed(array, self.device), self.device)
+
+
+def _folded(kernels: Any, fold: Fold, x: Array, bounds: Array) -> Array:
+    """Long runs are cut into pieces, whose totals are folded in turn. So a skewed batch is shared out evenly."""
+    assert fold.finish is not None
+    shape, kind = (len(bounds) - 1, *x.shape[1:]), fold.terms.dtype
+    if 0 in shape:
+        return targets.empty(shape, fold.finish.dtype, x.device)
+    rows = kernels.elementwise.contiguous(x).reshape((len(x), math.prod(shape[1:])))
+    longest = kernels.segments.longest_run(rows.shape[1])
+    while np.diff(bounds).max() > longest:
+        pieces = -(-np.diff(bounds) // longest)
+        ends = np.concatenate([[0], pieces.cumsum()])
+        starts = np.repeat(bounds[:-1] - ends[:-1] * longest, pieces) + np.arange(ends[-1]) * longest
+        partial = fold._replace(finish=formula("x", (kind, float64), kind))
+        rows, bounds = kernels.segments.fold_runs(partial, rows, np.append(starts, len(rows))), ends
+        fold = fold._replace(terms=Program((kind,)))
+    return kernels.segments.fold_runs(fold, rows, bounds).reshape(shape)
+
+
+def _sums(kernels: Any, x: Array, *, segments: Segments, dtype: DType) -> Array:
+    return _folded(kernels, totalling(x.dtype, dtype, "add"), x, segments.bounds)
+
+
+def _peaks(kernels: Any, x: Array, *, segments: Segments) -> Array:
+    return _folded(kernels, extreme_of(Program((x.dtype,)), True), x, segments.bounds)
+
+
+def _peak_rule(g: Tensor, x: Tensor, out: Tensor, segments: Segments) -> Tensor:
+    winners = ((x == spread(out, segments)) | (x != x)).astype(dtypes.computed(x.dtype))
+    return chain(winners, spread(g / total(winners, segments).clip(1), segments))
+
+
+_SUM = Primitive("segment_sum", _sums, lambda g, segments: spread(g, segments))
+_PEAK = Primitive("segment_max", _peaks, _peak_rule)
+_SPREAD = Primitive(
+    "segment_spread",
+    lambda kernels, x, *, segments: kernels.index.gather(x, 0, [segments.owners]),
+    lambda g, segments: total(g, segments),
+)
+
+
+def total(x: Tensor, segments: Segments, dtype: DType | None = None) -> Tensor:
+    return apply(_SUM, x, segments=segments, dtype=dtype or dtypes.summed(x.dtype))
+
+
+def peak(x: Tensor, segments: Segments) -> Tensor:
+    """That of an empty segment is undefined."""
+    return apply(_PEAK, x, segments=segments)
+
+
+def spread(x: Tensor, segments: Segments) -> Tensor:
+    """Each row of `x`, once for each row of its segment."""
+    return apply(_SPREAD, x, segments=segments)
