@@ -1,9 +1,13 @@
 """What is timed. A workload makes its inputs, and says how each library does the job."""
 
+import functools
+
 import gguf
 import ml_dtypes
 import numpy as np
 import scipy.special
+
+from nbtensor import ragged
 
 WORKLOADS = {}
 
@@ -274,6 +278,74 @@ def training_step(normal, random):
     labels = random.integers(10, size=1400)
     inputs = [normal(64, 16), normal(1400, 64), np.equal.outer(labels, labels).astype(np.float32)]
     return inputs, spelled(slope, numpy=None, jax=None)
+
+
+def training(loss, count, **own):
+    """The first gradient of `loss(functional, *inputs)`, which is found by `count` leading inputs."""
+
+    def slope(xp, *inputs, loss=loss):
+        leaves = [x.detach().requires_grad_() for x in inputs[:count]]
+        loss(xp.nn.functional, *leaves, *inputs[count:]).backward()
+        return leaves[0].grad
+
+    return {
+        library: functools.partial(slope, loss=own.get(library, loss)) for library in ("nbtensor", "torch")
+    }
+
+
+@workload
+def layer_norm(normal, random):
+    def loss(f, x, weight, bias, pull):
+        return (f.layer_norm(x, (768,), weight, bias) * pull).sum()
+
+    return [normal(8000, 768), normal(768), normal(768), normal(8000, 768)], training(loss, 3)
+
+
+@workload
+def mlp(normal, random):
+    def loss(f, first, second, third, x, labels):
+        return f.cross_entropy(f.linear(f.gelu(f.linear(f.gelu(f.linear(x, first)), second)), third), labels)
+
+    weights = [normal(500, 784) / 30, normal(500, 500) / 20, normal(10, 500) / 20]
+    return [*weights, normal(250, 784), random.integers(10, size=250)], training(loss, 3)
+
+
+@workload
+@within(0.005)
+def conv_net(normal, random):
+    def loss(f, first, second, third, x, labels):
+        for filters in (first, second):
+            x = f.max_pool2d(f.relu(f.conv2d(x, filters, padding=1)), 2)
+        return f.cross_entropy(f.linear(x.reshape(len(x), -1), third), labels)
+
+    weights = [normal(32, 3, 3, 3) / 5, normal(64, 32, 3, 3) / 20, normal(10, 4096) / 60]
+    return [*weights, normal(60, 3, 32, 32), random.integers(10, size=60)], training(loss, 3)
+
+
+@workload
+def ragged_attention(normal, random):
+    def ours(f, x, query, lengths):
+        return (ragged.segment_sum(x * ragged.segment_softmax(x @ query, lengths), lengths) ** 2).sum()
+
+    def on_torch(f, x, query, lengths):
+        import torch
+
+        owners, scores = torch.repeat_interleave(lengths), x @ query
+        powers = (scores - torch.segment_reduce(scores.detach(), "max", lengths=lengths)[owners]).exp()
+        weights = powers / x.new_zeros(len(lengths), 1).index_add(0, owners, powers)[owners]
+        return (x.new_zeros(len(lengths), 128).index_add(0, owners, x * weights) ** 2).sum()
+
+    lengths = random.integers(1, 100, 2000)
+    return [normal(lengths.sum(), 128), normal(128, 1) / 10, lengths], training(ours, 2, torch=on_torch)
+
+
+@workload
+def adam_step(normal, random):
+    def make(xp, weights, gradient):
+        weights.grad, optimizer = gradient, xp.optim.AdamW([weights])
+        return lambda: optimizer.step() or weights
+
+    return [normal(2000, 2000), normal(2000, 2000)], spelled(Prepared(make), numpy=None, jax=None)
 
 
 @workload

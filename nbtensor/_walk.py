@@ -122,9 +122,8 @@ class Walk:
                 totals.add_part(*self._passed_on(node.parents[position], part))
             else:
                 part = _conformed(part, node.parents[position])
-                totals.add(
-                    node.parents[position], part, handed_on if part is total else part._storage is None
-                )
+                same = part is total or (not tracked and node.primitive.view and _is_all_of(part, total))
+                totals.add(node.parents[position], part, handed_on if same else part._storage is None)
                 for observer in watching:  # infinities can cancel in the sum
                     observer.on_gradient(node, part, totals[node.parents[position]])
 
@@ -190,6 +189,12 @@ class _Totals(dict[Node, "Tensor"]):
         else:
             recorded = is_recording() and (is_tracked(values) or is_tracked(region))
             scatter(region, axis, indices, values, recorded, add=True)
+
+
+def _is_all_of(part: Tensor, total: Tensor) -> bool:
+    """Whether `part` is a dense view that shows each element of `total` once."""
+    shared = part._storage is not None and part._storage is total._storage
+    return shared and part.size == total.size and part._data.flags.c_contiguous
 
 
 def is_zero(total: Tensor) -> bool:

@@ -37,7 +37,18 @@ def test_manual_examples(page):
 
 @pytest.mark.parametrize(
     "module",
-    [nbt, nbt.autograd, nbt.fft, nbt.linalg, nbt.quant, nbt.random],
+    [
+        nbt,
+        nbt.autograd,
+        nbt.fft,
+        nbt.linalg,
+        nbt.nn,
+        nbt.nn.functional,
+        nbt.nn.utils,
+        nbt.quant,
+        nbt.ragged,
+        nbt.random,
+    ],
     ids=lambda module: module.__name__,
 )
 def test_every_public_function_has_an_example(module):

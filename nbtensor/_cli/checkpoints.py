@@ -23,6 +23,8 @@ from nbtensor.io import _atomic, _formats, _native
 from nbtensor.io._source import Entry, Value, mapped
 from nbtensor.quant._format import Format
 
+SHORTEST_ROW = 32
+
 
 def inspect(path: str) -> None:
     """List a file from its header. Nothing large is read."""
@@ -57,7 +59,7 @@ class Recipe(NamedTuple):
             return "quantized already" if entry.form else "not floats"
         if len(entry.shape) < 2 or any(fnmatch.fnmatchcase(name, pattern) for pattern in self.keep):
             return "not a matrix" if len(entry.shape) < 2 else "as asked"
-        axis = -1 if self.block_size or SCHEMES[self.scheme].block_size else range(1, len(entry.shape))
+        axis = -1 if self.block_size or SCHEMES[self.scheme].block_size else _row_axes(entry.shape)
         try:
             form = Format.of(self.scheme, entry.shape, axis, self.block_size, not self.symmetric, "quantize")
         except ValueError:
@@ -69,11 +71,17 @@ class Recipe(NamedTuple):
         return form if smaller else "would not shrink"
 
 
+def _row_axes(shape: Sequence[int]) -> range:
+    """The last axis, or for the short ones of a convolution's filters, all but the first."""
+    return range(1 if shape[-1] < SHORTEST_ROW else len(shape) - 1, len(shape))
+
+
 def quantize(source: str, target: str, recipe: Recipe) -> None:
     """One tensor at a time is read, quantized and written."""
     quant.quantize(
         np.zeros((0, 32)), recipe.scheme, -1, recipe.block_size, recipe.symmetric, clip=recipe.clip
     )
+    target = os.path.expanduser(target)
     with _formats.opened(source) as contents:
         if os.path.exists(target) and any(os.path.samefile(target, path) for path in contents.files):
             raise ValueError(f"{target!r} is the input, whose floats would be lost; name another output")
@@ -93,6 +101,7 @@ def quantize(source: str, target: str, recipe: Recipe) -> None:
 
             def read() -> Value:
                 value, remark = _quantized(name, entry.read(), form, recipe.clip)
+                remark += f" (decoded from {entry.kind}, which only GGUF holds)" * bool(entry.stored_as)
                 bar.write(
                     f"{plain(name):<{width}}{_size(entry.nbytes):>11}{_size(value.nbytes):>11}  {remark}"
                 )

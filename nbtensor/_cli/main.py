@@ -51,7 +51,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.add_argument("--scheme", choices=SCHEMES, default="int8", help="(default: int8)")
     command.add_argument(
-        "--block-size", type=int, metavar="N", help="values to a scale (default: a row, or the scheme's own)"
+        "--block-size",
+        type=int,
+        metavar="N",
+        help="values to a scale (default: a row or a filter, or the scheme's own)",
     )
     command.add_argument("--asymmetric", action="store_true", help="with offsets, for int8 and int4")
     command.add_argument(

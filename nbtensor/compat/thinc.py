@@ -26,8 +26,8 @@ _numbers = itertools.count(1)
 class ParametricAttention:
     """`nn.ParametricAttention` over pairs of rows and lengths.
 
-    `Q` is the query, of shape (nO, 1), and `dQ` the gradient that has added up for it. Both are made on first use,
-    and may be assigned.
+    `Q` is the query, of shape (nO, 1), and `dQ` the gradient that has added up for it. Both are made on first
+    use, and may be assigned.
 
     Examples
     --------
@@ -64,7 +64,8 @@ class ParametricAttention:
     def begin_update(self, Xs_lengths: Batch, drop: float | None = 0.0) -> tuple[Batch, Callable[..., Array]]:
         """Return the weighted rows with their lengths, and the function that takes their gradient back.
 
-        That adds to `dQ`, calls any `sgd` with `Q`, `dQ` and ``key=id``, and returns the gradient of the rows.
+        That adds to `dQ`, calls any `sgd` with `Q`, `dQ` and ``key=id``, and returns the gradient of the
+        rows.
         """
         (rows, lengths), layer = Xs_lengths, self._layer
         if self.hard and not np.all(lengths):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from nbtensor.io import _gguf, _native, _numpy_files, _safetensors
 from nbtensor.io._source import Contents, Entry, Source, mapped
 
 INDEX = "*.safetensors.index.json"
+SHARD = re.compile(r"\d-of-0*([2-9]|[1-9]\d+)\.safetensors$")
 
 
 @contextlib.contextmanager
@@ -45,9 +48,13 @@ def _file_in(path: Path) -> Path:
     """A directory stands for its one checkpoint."""
     if not path.is_dir():
         return path
-    found = sorted(path.glob(INDEX)) or sorted(path.glob("*.safetensors"))
+    indices, files = list(path.glob(INDEX)), list(path.glob("*.safetensors"))
+    listed = "".join(index.read_text(errors="replace") for index in indices)
+    shards = [file for file in files if SHARD.search(file.name) or json.dumps(file.name) in listed]
+    found = indices + [file for file in files if file not in shards]
     if len(found) != 1:
-        raise ValueError(f"the directory has {len(found)} safetensors checkpoints; name one file")
+        lack = "shards but no index" if shards and not found else f"{len(found)} safetensors checkpoints"
+        raise ValueError(f"the directory has {lack}; name one file")
     return found[0]
 
 
@@ -75,7 +82,7 @@ def _contents(source: Source) -> Contents:
 
 def _from_safetensors(source: Source) -> Contents:
     arrays, metadata = _safetensors.read_header(source)
-    if any(key.startswith("nbtensor.") for key in metadata):
+    if any(key in metadata for key in _native.KEYS):
         return _native.contents(source, arrays, metadata)
     entries = {name: _safetensors.entry_for(source, name, array) for name, array in arrays.items()}
     return Contents("safetensors", entries, metadata)

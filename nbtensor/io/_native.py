@@ -22,7 +22,7 @@ from nbtensor.quant._format import Format
 from nbtensor.quant._quantized_tensor import made
 
 VERSION = 1
-VERSION_KEY, TREE_KEY, CHECKSUMS_KEY = "nbtensor.version", "nbtensor.tree", "nbtensor.crc32"
+KEYS = VERSION_KEY, TREE_KEY, CHECKSUMS_KEY = "nbtensor.version", "nbtensor.tree", "nbtensor.crc32"
 
 
 def write(file: IO[bytes], tree: Any, metadata: Mapping[str, str]) -> None:
@@ -70,6 +70,7 @@ class _Plan:
         if isinstance(value, Entry):
             return self._tensor(value, name or "tensor")
         if isinstance(value, dict):
+            value = {int(key) if isinstance(key, np.integer) else key: item for key, item in value.items()}
             for key in (key for key in value if not (key is None or isinstance(key, str | int))):
                 raise TypeError(f"save: keys must be strings or integers, not {key!r:.60}")
             return {"dict": [[key, self.described(item, joined(name, key))] for key, item in value.items()]}
@@ -83,8 +84,9 @@ class _Plan:
             return {"complex": repr(value)}
         if value is None or isinstance(value, str | int | float):
             return value
+        kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
         raise TypeError(
-            f"save: {name or 'the value'!r} is a {type(value).__name__}; a file holds tensors, numbers, "
+            f"save: {name or 'the value'!r} is a {kind}; a file holds tensors, numbers, "
             "strings and None, in lists, tuples and dicts"
         )
 
@@ -114,6 +116,8 @@ class _Plan:
 def contents(source: Source, arrays: dict[str, Stored], metadata: dict[str, str]) -> Contents:
     """Of a file that has any of our keys in its metadata."""
     version, text, checksums = (metadata.get(key, "") for key in (VERSION_KEY, TREE_KEY, CHECKSUMS_KEY))
+    if not version.isdecimal():
+        raise ValueError(f"its header is damaged: the format version is {version!r:.20}")
     if version != str(VERSION):
         raise ValueError(
             f"it has format version {version!r:.20}, and this nbtensor reads {VERSION}; upgrade nbtensor"
@@ -125,7 +129,14 @@ def contents(source: Source, arrays: dict[str, Stored], metadata: dict[str, str]
         )
     reader = _Reader(source, arrays, sums)
     tree = reader.restored(_safetensors.parsed(text, "its structure").get("root"))
-    others = {key: value for key, value in metadata.items() if not key.startswith("nbtensor.")}
+    if arrays:  # which the reader has not taken
+        extra = {name: _safetensors.entry_for(source, name, array) for name, array in arrays.items()}
+        if not isinstance(tree, dict) or tree.keys() & extra.keys():
+            raise ValueError(
+                f"another program has added {list(extra)!r:.80}, which its structure has no place for"
+            )
+        tree |= extra
+    others = {key: value for key, value in metadata.items() if key not in KEYS}
     return Contents(f"nbtensor {VERSION}", tree, others)
 
 

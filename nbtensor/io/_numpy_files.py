@@ -40,6 +40,10 @@ def npz_contents(source: Source) -> Contents:
         raise ValueError(
             "it is a PyTorch pickle, and nothing is unpickled; save it as safetensors in PyTorch"
         )
+    tail = source.bytes(max(0, source.size - 65557), min(source.size, 65557), "its end")
+    listed = int.from_bytes(tail[tail.rfind(b"PK\5\6") + 10 :][:2], "little")
+    if listed != min(len(members), 0xFFFF):
+        raise ValueError(f"it is damaged: it should have {listed} arrays, and {len(members)} are found")
     source.require(0, sum(member.compress_size for member in members), "its members")
     found = {member.filename.removesuffix(".npy"): _member(source, archive, member) for member in members}
     if len(found) < len(members):

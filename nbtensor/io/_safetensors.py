@@ -27,6 +27,7 @@ DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"} | {
     f"F{n}": f"float{n}" for n in (16, 32, 64)
 }
 DTYPES |= {f"{name[0].upper()}{n}": f"{name}{n}" for name in ("int", "uint") for n in (8, 16, 32, 64)}
+DTYPES["F8_E8M0"] = "uint8"  # exponents of two, as "mxfp4" keeps them
 FLOAT8 = {"F8_E4M3": "fp8_e4m3", "F8_E5M2": "fp8_e5m2"}
 
 
@@ -115,7 +116,7 @@ def entry_for(source: Source, name: str, array: Stored) -> Entry:
 
 def laid_out(arrays: Mapping[str, tuple[Shape, DType]]) -> dict[str, Stored]:
     """Places after the header. The widest types go first, so that every array is aligned."""
-    codes, places, start = {name: code for code, name in DTYPES.items()}, {}, 0
+    codes, places, start = {name: code for code, name in reversed(DTYPES.items())}, {}, 0
     for name, (shape, dtype) in sorted(arrays.items(), key=lambda item: -item[1][1].itemsize):
         places[name] = Stored(codes[dtype.name], shape, start)
         start += places[name].nbytes

@@ -85,7 +85,7 @@ class Conv1d(_Convolution):
 
 
 class Conv2d(_Convolution):
-    """`functional.conv2d`, with a `weight` and a `bias` that start within one over the root of a filter's size.
+    """`functional.conv2d`. `weight` and `bias` start within one over the root of a filter's size.
 
     `padding_mode` is "zeros", "reflect", "replicate" or "circular".
 

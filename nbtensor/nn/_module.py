@@ -58,8 +58,13 @@ class Module:
         kind = Tensor if name in self._buffers else Parameter if isinstance(held, Parameter) else object
         if not (value is None or isinstance(value, kind)):
             raise TypeError(
-                f"{type(self).__name__}.{name} must stay a {kind.__name__}, not become a {type(value).__name__}; "
+                f"{type(self).__name__}.{name} must stay a {kind.__name__}, "
+                f"not become a {type(value).__name__}; "
                 "wrap the value, or assign into the old one under no_grad()"
+            )
+        if isinstance(value, Module) and any(module is self for module in value.modules()):
+            raise ValueError(
+                f"{type(self).__name__}.{name}: a module cannot hold itself; keep an owner in a list"
             )
         super().__setattr__(name, value)
 
@@ -86,7 +91,7 @@ class Module:
 
     def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
         """Yield this module and all within it, with their dotted names."""
-        return _distinct(self._tree(prefix, ()))
+        return _distinct(self._tree(prefix))
 
     def named_parameters(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
         """Yield the parameters with their dotted names: a module's own first, in the order they were set."""
@@ -113,7 +118,7 @@ class Module:
         return (x for _, x in self.named_buffers("", recurse))
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Return the parameters and buffers by name. They share memory with the module; `copy` one to keep it."""
+        """Return the parameters and buffers by name, over the same memory. A snapshot needs `deepcopy`."""
         return {name: x.detach() for name, x in self._tensors("", True, Module._saved_names)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
@@ -216,16 +221,16 @@ class Module:
             raise ValueError(f"{type(self).__name__}: the name {name!r} is empty, has a dot, or is taken")
         setattr(self, name, value)
 
-    def _tree(self, name: str, above: tuple[Module, ...]) -> Iterator[tuple[str, Module]]:
+    def _tree(self, name: str) -> Iterator[tuple[str, Module]]:
         yield name, self
         for key, value in list(vars(self).items()):
-            if isinstance(value, Module) and value not in (*above, self):
-                yield from value._tree(_joined(name, key), (*above, self))
+            if isinstance(value, Module):
+                yield from value._tree(_joined(name, key))
 
     def _tensors(
         self, prefix: str, recurse: bool, names: Callable[[Module], Any]
     ) -> Iterator[tuple[str, Any]]:
-        for path, module in self._tree(prefix, ()) if recurse else [(prefix, self)]:
+        for path, module in self._tree(prefix) if recurse else [(prefix, self)]:
             yield from (
                 (_joined(path, k), x) for k in names(module) if (x := vars(module).get(k)) is not None
             )

@@ -132,7 +132,8 @@ class BatchNorm1d(_BatchNorm):
 class BatchNorm2d(_BatchNorm):
     """`functional.batch_norm` of images, by the batch's moments in training and by running ones after `eval`.
 
-    With `momentum` None, all batches so far count equally. Without `track_running_stats`, the batch's always serve.
+    With `momentum` None, all batches so far count equally. Without `track_running_stats`, the batch's always
+    serve.
 
     Examples
     --------

@@ -35,7 +35,7 @@ class Parameter(Tensor):
 
 
 def replace(x: Tensor, values: Tensor) -> None:
-    """Make the leaf `x` hold `values`, and stay the object that optimizers know, with its hooks and gradient."""
+    """Make the leaf `x` hold `values`. It stays the same object, with its hooks and gradient."""
     hooks, grad = x._node and x._node.hooks, x.grad
     tracked = values.requires_grad_(x.requires_grad).requires_grad  # which raises before anything has changed
     x._become(values.detach())

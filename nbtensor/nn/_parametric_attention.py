@@ -28,9 +28,9 @@ _CHOICE = Primitive(
 class ParametricAttention(Module):
     """Weights each row of a sequence by the softmax, over that sequence, of its product with `query`.
 
-    It takes and gives a `Ragged`, or takes rows and their lengths and gives rows. `ragged.segment_sum` then pools
-    them. With `hard`, each sequence's first best row gets 1 and the rest 0. `query` starts normal, with variance
-    one over `width`.
+    It takes and gives a `Ragged`, or takes rows and their lengths and gives rows. `ragged.segment_sum` then
+    pools them. With `hard`, each sequence's first best row gets 1 and the rest 0. `query` starts normal, with
+    variance one over `width`.
 
     Examples
     --------

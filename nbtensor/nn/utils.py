@@ -29,8 +29,8 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scale the gradients in place, so that their norm as one vector is at most `max_norm`.
 
-    It returns that norm from before, as float64, so it overflows for no smaller type. A NaN among the gradients
-    spreads to them all, unless `error_if_nonfinite` makes it a RuntimeError.
+    It returns that norm from before, as float64, so it overflows for no smaller type. A NaN among the
+    gradients spreads to them all, unless `error_if_nonfinite` makes it a RuntimeError.
 
     Examples
     --------

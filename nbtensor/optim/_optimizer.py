@@ -82,7 +82,7 @@ class Optimizer:
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the settings and the state, by each parameter's number. Its tensors are the optimizer's own."""
+        """Return the settings, and the state by each parameter's number, over the same memory."""
         numbers = {x: k for k, x in enumerate(self._parameters())}
         return {
             "state": {k: dict(self.state[x]) for x, k in numbers.items() if self.state.get(x)},
@@ -92,7 +92,7 @@ class Optimizer:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take a copy of what `state_dict` gave. If that does not fit, ValueError says where, and nothing changes."""
+        """Take a copy of what `state_dict` gave. ValueError names what does not fit, before any change."""
         if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= set(state_dict):
             raise ValueError("load_state_dict: an optimizer's state dict has 'state' and 'param_groups'")
         saved = state_dict["param_groups"]

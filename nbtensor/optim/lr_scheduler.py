@@ -144,11 +144,11 @@ class LinearLR(LRScheduler):
 
 
 class LambdaLR(LRScheduler):
-    """Sets the rate to the first one times `lr_lambda` of the step. That may be a list, with one for each group.
+    """Sets the rate to the first one times `lr_lambda` of the step. A list gives a function for each group.
 
     Examples
     --------
-    >>> schedule = nbt.optim.lr_scheduler.LambdaLR(nbt.optim.SGD([nbt.zeros(1)], lr=1.0), lambda k: 1 / (k + 1))
+    >>> schedule = nbt.optim.lr_scheduler.LambdaLR(nbt.optim.SGD([nbt.zeros(1)], 1.0), lambda k: 0.5**k)
     >>> schedule.step() or schedule.get_last_lr()
     [0.5]
     """

@@ -21,6 +21,7 @@ from nbtensor._core.targets import kernels_for
 from nbtensor._kernels.scalar.fold import summing
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._ops.comparison import isfinite
+from nbtensor._ops.data_types import finfo
 from nbtensor._ops.norm import vector_norm
 from nbtensor._ops.views import broadcast_to
 from nbtensor._tensor import Tensor
@@ -139,6 +140,11 @@ def dequantize(quantized: QuantizedTensor, /) -> Tensor:
 def _round_trip(kernels: Any, x: Array, *, arguments: tuple[Any, ...], options: dict[str, Any]) -> Array:
     with observed_by():
         values = quantize(wrap(x, sys.intern(x.device)), *arguments, **options).dequantize()._data
+    if dtypes.is_half(x.dtype):  # a scale that was rounded up may pass the largest half
+        largest = finfo(x.dtype).max
+        return kernels.elementwise.evaluate(
+            formula(f"clamped(x, {-largest}, {largest})", (float32,), x.dtype), [values]
+        )
     return kernels.elementwise.contiguous(values, x.dtype if dtypes.is_float(x.dtype) else float32)
 
 

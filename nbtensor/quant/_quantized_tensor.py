@@ -12,9 +12,10 @@ import numpy as np
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import common_device
-from nbtensor._core.state import as_tensor, wrap
+from nbtensor._core.state import as_tensor, device_of, wrap
 from nbtensor._ops import join
 from nbtensor._ops.creation import arange
+from nbtensor._ops.views import broadcast_to
 from nbtensor._tensor import Tensor
 from nbtensor.quant import _coding
 from nbtensor.quant._format import Format
@@ -54,7 +55,14 @@ class QuantizedTensor:
     length: int | None = None
 
     def __post_init__(self) -> None:
+        """The parts become tensors, in their full shapes."""
+        device, names = device_of(self._parts), ("codes", "scale", "offset")
+        for name, part in zip(names, self._parts, strict=False):
+            object.__setattr__(self, name, as_tensor(part, "QuantizedTensor", device))
         self._arrays()
+        for name, part in zip(names[1:], self._parts[1:], strict=False):
+            if part.shape != self._format.scale_shape:
+                object.__setattr__(self, name, broadcast_to(part, self._format.scale_shape))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -126,6 +134,13 @@ class QuantizedTensor:
             scales = [scale.reshape((1,) * lead + scale.shape[1:]) for scale in scales]
         elif form.scheme.gguf_type:
             raise IndexError(f"{self.scheme} cannot be cut within its blocks; dequantize() it")
+        elif (
+            isinstance(rows, slice)
+            and (span := range(len(self))[rows]).step == 1
+            and not span.start % block_size
+        ):
+            first = span.start // block_size
+            scales = [scale[first : first - (-len(span) // block_size)] for scale in scales]
         else:  # each row keeps the scales of its block
             blocks = arange(len(self), device=self.device)[rows] // block_size
             scales, axes, block_size = [scale[blocks] for scale in scales], (), None
@@ -168,6 +183,9 @@ class QuantizedTensor:
         return arrays
 
 
+QuantizedTensor.__module__ = "nbtensor.quant"  # which pickles name
+
+
 def made(form: Format, parts: Sequence[Tensor]) -> QuantizedTensor:
     return QuantizedTensor(
         scheme=form.scheme.name,
@@ -198,6 +216,8 @@ def concat(quantized: Iterable[QuantizedTensor], /) -> QuantizedTensor:
     QuantizedTensor('q4_0', shape=(3, 64), axis=(1,), block_size=32, bits_per_value=4.5, nbytes=108)
     """
     parts = [checked(part, "each part", "concat") for part in quantized]
+    if len({part.axis for part in parts}) > 1 or _scales_differ(parts):
+        parts = [_by_rows(part) for part in parts]
     forms = {part._format._replace(shape=part.shape[1:]) for part in parts}
     if len(forms) != 1 or parts[0].ndim < 1 + (parts[0].length is not None):
         raise ValueError(f"concat: needs quantized rows that differ only in number, not {parts!r:.300}")
@@ -206,17 +226,26 @@ def concat(quantized: Iterable[QuantizedTensor], /) -> QuantizedTensor:
         *([wrap(array, part.device) for array in part._arrays()] for part in parts), strict=True
     )
     if 0 in form.axes and form.block_size is None:
-        if all((scale == column[0]).all() for column in scales for scale in column):
-            return made(form, [join.concat(codes), *(column[0].copy() for column in scales)])
-        if len(form.axes) < max(2, len(form.shape)):
+        if _scales_differ(parts):
             raise ValueError(
                 "concat: the parts have different scales along axis 0; quantize them with one scale="
             )
-        form = form._replace(axes=form.axes[1:])
-        scales = [
-            tuple(scale.repeat(len(part), 0) for scale, part in zip(column, parts, strict=True))
-            for column in scales
-        ]
-    elif 0 in form.axes and any(len(part) % (form.block_size or 1) for part in parts[:-1]):
+        return made(form, [join.concat(codes), *(column[0].copy() for column in scales)])
+    if 0 in form.axes and any(len(part) % (form.block_size or 1) for part in parts[:-1]):
         raise ValueError(f"concat: each part but the last must end with a whole block of {form.block_size}")
     return made(form, [join.concat(column) for column in (codes, *scales)])
+
+
+def _scales_differ(parts: Sequence[QuantizedTensor]) -> bool:
+    """Among those that are shared along the first axis."""
+    shared = [part._parts[1:] for part in parts if 0 in part.axis and part.block_size is None]
+    pairs = (pair for scales in shared for pair in zip(scales, shared[0], strict=False))
+    return any(a.shape != b.shape or (a != b).any() for a, b in pairs)
+
+
+def _by_rows(part: QuantizedTensor) -> QuantizedTensor:
+    """With its scale repeated for each row, if it has just one."""
+    if part.block_size is not None or len(part.axis) < max(2, part.ndim):
+        return part
+    scales = [scale.repeat(len(part), 0) for scale in part._parts[1:]]
+    return made(part._format._replace(axes=part.axis[1:]), [part.codes, *scales])

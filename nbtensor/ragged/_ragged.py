@@ -20,8 +20,8 @@ from nbtensor.ragged._segments import Segments, checked_lengths
 class Ragged:
     """Sequences end to end along the first axis of `data`, and the `lengths` of each, which stay on the host.
 
-    An integer gives one sequence. A slice, an integer array or a mask gives a `Ragged`. Gradients flow through
-    all of that, and through the conversions.
+    An integer gives one sequence. A slice, an integer array or a mask gives a `Ragged`. Gradients flow
+    through all of that, and through the conversions.
 
     Examples
     --------
@@ -70,7 +70,8 @@ class Ragged:
         )
         if x.ndim < 2 or len(counts) != len(x) or counts.max(initial=0) > x.shape[1]:
             raise ValueError(
-                f"from_padded: {len(counts)} lengths of up to {counts.max(initial=0)} do not fit shape {x.shape}"
+                f"from_padded: {len(counts)} lengths of up to {counts.max(initial=0)} do not fit shape "
+                f"{x.shape}"
             )
         return cls(x[np.arange(x.shape[1]) < counts[:, None]], counts)
 
@@ -79,7 +80,7 @@ class Ragged:
         return [self._data[start:stop] for start, stop in itertools.pairwise(self._segments.bounds.tolist())]
 
     def to_padded(self, fill: float = 0, length: int | None = None) -> Tensor:
-        """Return (batch, length, ...), with `fill` after each sequence. By default that just holds the longest."""
+        """Return (batch, length, ...), with `fill` after each sequence. `length` is by default the longest."""
         counts, x = self._segments.lengths, self._data
         longest = int(counts.max(initial=0))
         length = longest if length is None else shapes.as_int(length, "length", "to_padded")

@@ -64,7 +64,7 @@ class Segments:
 
 
 def _folded(kernels: Any, fold: Fold, x: Array, bounds: Array) -> Array:
-    """Long runs are cut into pieces, whose totals are folded in turn. So a skewed batch is shared out evenly."""
+    """Long runs are cut into pieces, whose totals are folded in turn, so a skewed batch is shared evenly."""
     assert fold.finish is not None
     shape, kind = (len(bounds) - 1, *x.shape[1:]), fold.terms.dtype
     if 0 in shape:

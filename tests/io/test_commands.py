@@ -89,3 +89,8 @@ def test_memory_is_set_by_the_largest_tensor(checkpoint):
         assert tracemalloc.get_traced_memory()[1] < 4 * 1080 * 512 * 4 < os.path.getsize("large") / 5
     finally:
         tracemalloc.stop()
+
+
+def test_the_input_is_known_under_a_tilde(checkpoint, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert "is the input" in failure(capsys, "quantize", "in", "~/in")

@@ -217,3 +217,22 @@ def test_numpy_and_gguf_headers_that_claim_too_much(tmp_path):
     for name in ("npy", "npz", "gguf"):
         with pytest.raises(ValueError, match="truncated or damaged"):
             nbt.load(tmp_path / name)
+
+
+def test_an_npz_whose_directory_hides_an_array(tmp_path):
+    np.savez(tmp_path / "f.npz", a=np.ones(2), b=np.ones(2))
+    data = bytearray((tmp_path / "f.npz").read_bytes())
+    data[data.index(b"PK\1\2") + 32] ^= 128
+    (tmp_path / "f.npz").write_bytes(data)
+    with pytest.raises(ValueError, match="damaged"):
+        nbt.load(tmp_path / "f.npz")
+
+
+def test_a_directory_with_a_lone_shard_or_two_checkpoints(tmp_path):
+    nbt.save(tmp_path / "model-00001-of-00002.safetensors", {"a": nbt.ones(1)})
+    with pytest.raises(ValueError, match="shards but no index"):
+        nbt.load(tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {}}')
+    nbt.save(tmp_path / "small.safetensors", 1)
+    with pytest.raises(ValueError, match="2 safetensors checkpoints"):
+        nbt.load(tmp_path)

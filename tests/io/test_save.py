@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-import safetensors
+import safetensors.numpy
 
 import nbtensor as nbt
 from nbtensor import quant
@@ -102,3 +102,13 @@ def test_a_link_is_followed_and_permissions_are_kept(tmp_path):
         nbt.save(tmp_path, 1)
     with pytest.raises(FileNotFoundError, match=r"missing.f'"):
         nbt.save(tmp_path / "missing" / "f", 1)
+
+
+def test_what_another_program_adds_is_not_lost(tmp_path):
+    nbt.save(tmp_path / "f", {"a": RAMP, np.int64(3): 4})
+    with safetensors.safe_open(tmp_path / "f", "np") as file:
+        metadata = file.metadata()
+    safetensors.numpy.save_file({"a": RAMP, "b": RAMP}, tmp_path / "f", metadata)
+    assert list(nbt.load(tmp_path / "f", verify=False)) == ["a", 3, "b"]
+    safetensors.numpy.save_file({"b": RAMP}, tmp_path / "f", {"nbtensor.note": "theirs"})
+    assert list(nbt.load(tmp_path / "f")) == ["b"]

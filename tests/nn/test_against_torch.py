@@ -1,5 +1,6 @@
 """Values and gradients beside PyTorch's, where that is installed."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -30,6 +31,10 @@ def assert_agree(ours, theirs, *arrays, parameters=((), ()), ulps=1e3):
     )
     for slope, reference in zip(slopes, wanted, strict=True):
         assert_close(slope, reference.numpy(), ulps)
+
+
+def called(module, name, last, *first, **options):
+    return getattr(module.functional, name)(*first, *last, **options)
 
 
 def layer(name, *arguments, inputs, **options):
@@ -132,7 +137,7 @@ def test_convolutions_and_pools_of_any_geometry(seed, path):
         ("max_pool2d", (x.round(),), (kernel, stride, half, dilation, bool(seed & 1))),
         ("avg_pool2d", (x,), (kernel, stride, half, bool(seed & 1), bool(seed & 2))),
     ]:
-        calls = (lambda *a, f=getattr(m.functional, name), rest=options: f(*a, *rest) for m in (nn, torch.nn))
+        calls = (functools.partial(called, module, name, options) for module in (nn, torch.nn))
         assert_agree(*calls, *arrays, ulps=1e4)
 
 
@@ -143,7 +148,7 @@ def test_weighted_losses(reduction):
     def calls(name, **options):
         for module, convert in ((nn, nbt.Tensor), (torch.nn, torch.tensor)):
             own = {key: convert(a) if isinstance(a, np.ndarray) else a for key, a in options.items()}
-            yield lambda *a, f=getattr(module.functional, name), own=own: f(*a, reduction=reduction, **own)
+            yield functools.partial(called, module, name, (), reduction=reduction, **own)
 
     for smoothing in (0.0, 0.3):
         assert_agree(

@@ -13,7 +13,7 @@ from tests.samples.row import Make
 NOT_OPS = {"no_grad", "empty_cache", "get_num_threads", "set_num_threads", "load", "save"}
 NOT_OPS |= {"grad", "value_and_grad", "jacobian", "hessian", "vjp", "jvp"}
 NOT_OPS |= {"broadcast_shapes", "can_cast", "finfo", "iinfo", "isdtype", "result_type"}
-COMPOSITE = {"einsum", "cross", "matrix_power", "diff", "trapezoid"}
+COMPOSITE = {"einsum", "cross", "matrix_power", "diff", "trapezoid", "linear"}
 BY_DTYPE = [pytest.param(row, dtype, id=f"{row.name}-{dtype}") for row in TABLE for dtype in row.dtypes]
 
 
@@ -49,7 +49,7 @@ def run(row, call, layout=np.copy):
 def test_every_public_op_has_a_row():
     public = {
         name
-        for module in (nbt, nbt.linalg, nbt.fft)
+        for module in (nbt, nbt.linalg, nbt.fft, nbt.nn.functional, nbt.ragged)
         for name in module.__all__
         if inspect.isfunction(getattr(module, name))
     }

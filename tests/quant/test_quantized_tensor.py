@@ -80,3 +80,23 @@ def test_a_pickle_from_before_codes_were_packed_opens():
     q = quant.quantize(X, "int8")
     del vars(q)["length"]
     assert_same(pickle.loads(pickle.dumps(q)).dequantize(), round_trip(X, "int8"))
+
+
+def test_a_scale_that_is_given_short_is_broadcast():
+    codes, scale = np.arange(16, dtype=np.int8).reshape(4, 4), np.float32([1, 10, 100, 1000])
+    q = quant.QuantizedTensor(scheme="int8", codes=codes, scale=scale, offset=None, axis=(), block_size=None)
+    assert_same(q[::-1][1].dequantize(), codes[2] * scale)
+
+
+def test_pieces_join_again_and_again():
+    a, b, c = (quant.quantize(normal(4, 6, seed=k), "int8", None) for k in range(3))
+    assert_same(
+        quant.concat([quant.concat([a, b]), c]).dequantize(), nbt.concat([q.dequantize() for q in (a, b, c)])
+    )
+    blocks = quant.quantize(normal(8, 6), "int8", 0, 4)
+    assert blocks[4:7].scale.shape == (1, 6)
+    assert_same(quant.concat([blocks, blocks[4:7]]).dequantize(), blocks.dequantize()[[*range(8), 4, 5, 6]])
+
+
+def test_a_round_trip_of_the_largest_half_stays_finite():
+    assert quant.fake_quantize(np.full(32, 65504, np.float16), "q8_0").max() == 65504

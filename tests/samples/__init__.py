@@ -3,9 +3,11 @@
 from tests.samples import (
     elementwise,
     indexing,
+    layers,
     linalg,
     norms,
     products,
+    ragged,
     reductions,
     search,
     shapes,
@@ -24,5 +26,7 @@ FAMILIES = (
     products,
     linalg,
     transforms,
+    layers,
+    ragged,
 )
 TABLE = [row for family in FAMILIES for row in family.ROWS]

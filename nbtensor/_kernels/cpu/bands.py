@@ -1,4 +1,4 @@
-"""Bands of an image, copied to the cache so that a convolution reads them as a matrix, with no unfolding.
+"""Bands of an image, copied to the cache so that windows slide over them in vectors, with no unfolding.
 
 Each channel is padded and split into planes, one for each phase of the stride. Neighbouring results then read
 neighbouring elements, and a tap of the window is only an offset.
@@ -19,7 +19,7 @@ from nbtensor._runtime.intrinsics import advance, call, pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
 from nbtensor._runtime.native import native
 
-# A record has these words, then these for each of the two axes, and then where each phase starts in the image.
+# A record has these words, then these for each of the two axes, and then where each phase starts.
 CHANNELS, CHANNEL_STRIDE, MOVER, DOWN = range(4)
 LENGTH, BYTES, STRIDE, RESULTS, BAND, EXTENT, PHASES, FIELDS = range(8)
 ACROSS, ORIGINS = DOWN + FIELDS, DOWN + 2 * FIELDS
@@ -103,16 +103,16 @@ def _within(axis: Pointer, origin: int) -> tuple[int, int]:
 
 @native
 def stager(size: int) -> Function:
-    """The function that fills `staged` for the band whose results start at `top` and `left`."""
+    """The function that fills `staged` for the band at `top`, `left`. `padding` is the bits of a float."""
     item = SIGNED[size].type
 
-    def stage(address: int, image: int, top: int, left: int, staged: int) -> None:
+    def stage(address: int, image: int, top: int, left: int, staged: int, padding: int) -> None:
         record = pointer(address, np.int64)
         down, across = advance(record, DOWN), advance(record, ACROSS)
         pitch, planes = across[EXTENT] * size, down[PHASES] * across[PHASES]
         plane = down[EXTENT] * pitch
         for i in range((record[CHANNELS] * planes * plane + LINE) // size):
-            pointer(staged, item)[i] = 0
+            pointer(staged, item)[i] = padding
         for phase in range(planes):
             y = top * down[STRIDE] + record[ORIGINS + phase // across[PHASES]]
             x = left * across[STRIDE] + record[ORIGINS + down[PHASES] + phase % across[PHASES]]
@@ -123,7 +123,8 @@ def stager(size: int) -> Function:
             target = staged + phase * plane + row * pitch + column * size
             for c in range(record[CHANNELS] if rows > 0 and columns > 0 else 0):
                 call(
-                    record[MOVER], target + c * planes * plane, pitch, size, source + c * record[CHANNEL_STRIDE],
+                    record[MOVER], target + c * planes * plane, pitch, size,
+                    source + c * record[CHANNEL_STRIDE],
                     down[STRIDE] * down[BYTES], across[STRIDE] * across[BYTES], rows, columns,
                 )  # fmt: skip
 

@@ -91,7 +91,8 @@ def _product(dtype: DType) -> Function:
     item, lanes = dtype.type, LINE // dtype.itemsize
 
     def product(
-        out: int, pitch: int, a: int, a_rows: int, a_steps: int, b: int, b_steps: int, depth: int, rows: int, lines: int
+        out: int, pitch: int, a: int, a_rows: int, a_steps: int, b: int, b_steps: int,
+        depth: int, rows: int, lines: int,
     ) -> None:  # fmt: skip
         across, down, line = pointer(a_steps, np.int64), pointer(b_steps, np.int64), 0
         while line < lines:
@@ -121,7 +122,8 @@ def _product(dtype: DType) -> Function:
 def _correlate(
     task: int, weight: Pointer, bias: Pointer, record: Pointer, at: Pointer, filters: Pointer, steps: Pointer,
     taps: Pointer, staged: Pointer, sums: Pointer, stage: int, product: int,
-    groups: int, outputs: int, depth: int, bands: int, run: int, size: int, parts: int, units: int, tasks: int,
+    groups: int, outputs: int, depth: int, bands: int, run: int, size: int,
+    parts: int, units: int, tasks: int,
 ) -> None:  # fmt: skip
     """A vector holds neighbouring pixels. It runs on through the padding, whose sums are dropped."""
     blocks, pitch = (outputs + PRODUCT_ROWS - 1) // PRODUCT_ROWS, record[ACROSS + EXTENT]
@@ -129,7 +131,7 @@ def _correlate(
         part, group, image = unit % parts, unit // parts // bands % groups, unit // parts // bands // groups
         top, left, rows, columns = band_at(record, unit // parts % bands)
         source = at[INPUT] + image * at[INPUT_IMAGE] + group * at[INPUT_GROUP]
-        call(stage, address_of(record), source, top, left, address_of(staged))
+        call(stage, address_of(record), source, top, left, address_of(staged), 0)
         target = (
             at[OUTPUT]
             + image * at[OUTPUT_IMAGE]
@@ -173,7 +175,7 @@ def _weight_gradient(
         for piece in range(pieces * segment // segments, pieces * (segment + 1) // segments):
             image, (top, left, rows, columns) = piece // bands, band_at(record, piece % bands)
             source = at[INPUT] + image * at[INPUT_IMAGE] + group * at[INPUT_GROUP]
-            call(stage, address_of(record), source, top, left, address_of(staged))
+            call(stage, address_of(record), source, top, left, address_of(staged), 0)
             g = (
                 at[OUTPUT]
                 + image * at[OUTPUT_IMAGE]

@@ -62,6 +62,9 @@ def mover(size: int) -> Function:
             if to_column == size and at_column == size:
                 for c in range(columns):
                     target[c] = source[c]
+            elif to_column == size and at_column == 2 * size:
+                for c in range(columns):
+                    target[c] = source[2 * c]
             elif to_column == size and at_column == 0:
                 value = source[0]
                 for c in range(columns):

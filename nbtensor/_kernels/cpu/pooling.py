@@ -1,17 +1,31 @@
-"""Pooling over contiguous (planes, height, width). Each axis has a table of (first index, count) by result."""
+"""Pooling over contiguous (planes, height, width). An axis has a table of (first index, count) by result."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from nbtensor._base.dtypes import Array, int64
-from nbtensor._base.shapes import Shape
+import numpy as np
+
+from nbtensor._base.dtypes import SIGNED, Array, int32, int64
 from nbtensor._kernels.cpu import tuning
-from nbtensor._kernels.scalar.pooling import window_peak, window_sum
+from nbtensor._kernels.cpu.bands import (
+    ACROSS,
+    DOWN,
+    EXTENT,
+    LENGTH,
+    RESULTS,
+    STRIDE,
+    band_at,
+    bands_of,
+    stager,
+)
+from nbtensor._kernels.layout import Window
+from nbtensor._kernels.scalar.pooling import window_sum
 from nbtensor._runtime import buffer_pool
-from nbtensor._runtime.intrinsics import advance
+from nbtensor._runtime.intrinsics import address_of, advance, call, select
 from nbtensor._runtime.jit import Pointer
-from nbtensor._runtime.kernel import Kernel
+from nbtensor._runtime.kernel import Kernel, Scratch
 
 
 def sums(x: Array, tables: Sequence[Array]) -> Array:
@@ -21,11 +35,24 @@ def sums(x: Array, tables: Sequence[Array]) -> Array:
     return out
 
 
-def peaks(x: Array, tables: Sequence[Array], dilation: Shape) -> tuple[Array, Array]:
-    """And their places within each plane."""
+def peaks(x: Array, tables: Sequence[Array], windows: tuple[Window, Window]) -> tuple[Array, Array]:
+    """And their places within each plane. Each tap of the window is one vector loop over a band."""
     out, places = (buffer_pool.empty((len(x), *map(len, tables)), dtype) for dtype in (x.dtype, int64))
-    tasks = tuning.task_count(x.size, len(x) * out.shape[1])
-    _peaks.run(tasks, x, out, places, *tables, *x.shape, *out.shape[1:], *dilation, tasks)
+    bands, width = bands_of((1, *x.shape[1:]), x.strides, x.itemsize, windows, out.shape[1:]), x.shape[2]
+    down, across = (window.start + np.arange(window.size) * window.dilation for window in windows)
+    arrays = (
+        x,
+        out,
+        places,
+        *tables,
+        bands.record,
+        bands.taps // x.itemsize,
+        (down[:, None] * width + across).ravel(),
+    )
+    scratch = Scratch(x.dtype, bands.staged), Scratch(x.dtype, bands.run), Scratch(int32, bands.run)
+    units, lowest = len(x) * bands.per_image, np.array(-np.inf, x.dtype).view(SIGNED[x.itemsize]).item()
+    tasks, sizes = tuning.task_count(x.size, units), (len(bands.taps) - 1, bands.per_image, bands.run, units)
+    _peaks.run(tasks, *arrays, *scratch, stager(x.itemsize), lowest, *sizes, tasks)
     return out, places
 
 
@@ -50,14 +77,36 @@ def _sums(
 
 @Kernel
 def _peaks(
-    task: int, x: Pointer, out: Pointer, places: Pointer, rows: Pointer, columns: Pointer,
-    planes: int, height: int, width: int, tall: int, wide: int, down: int, across: int, tasks: int,
+    task: int, x: Pointer, out: Pointer, places: Pointer, firsts: Pointer, lefts: Pointer, record: Pointer,
+    taps: Pointer, shifts: Pointer, staged: Pointer, best: Pointer, winners: Pointer, stage: int, lowest: int,
+    count: int, bands: int, run: int, units: int, tasks: int,
 ) -> None:  # fmt: skip
-    for line in range(planes * tall * task // tasks, planes * tall * (task + 1) // tasks):
-        plane, row = advance(x, line // tall * height * width), advance(rows, 2 * (line % tall))
-        for j in range(wide):
-            k = line * wide + j
-            out[k], places[k] = window_peak(plane, width, row, advance(columns, 2 * j), down, across)
+    """The first of the greatest elements wins, or the last NaN."""
+    down, across = advance(record, DOWN), advance(record, ACROSS)
+    width, step = across[LENGTH], across[STRIDE]
+    for unit in range(units * task // tasks, units * (task + 1) // tasks):
+        plane, (top, left, rows, columns) = unit // bands, band_at(record, unit % bands)
+        source = address_of(advance(x, plane * down[LENGTH] * width))
+        call(stage, address_of(record), source, top, left, address_of(staged), lowest)
+        for i in range(run):
+            best[i], winners[i] = -math.inf, -1
+        for tap in range(count):
+            values = advance(staged, taps[tap])
+            for i in range(run):
+                wins = (values[i] > best[i]) | (values[i] != values[i])
+                best[i], winners[i] = (
+                    select(wins, values[i], best[i]),
+                    select(wins, np.int32(tap), winners[i]),
+                )
+        for r in range(rows):
+            at, row = (plane * down[RESULTS] + top + r) * across[RESULTS] + left, r * across[EXTENT]
+            corner = (top + r) * down[STRIDE] * width + left * step
+            for c in range(columns):
+                out[at + c], winner = best[row + c], winners[row + c]
+                if winner >= 0:
+                    places[at + c] = corner + c * step + shifts[winner]
+                else:  # all are minus infinity, and the padding must not win
+                    places[at + c] = firsts[2 * (top + r)] * width + lefts[2 * (left + c)]
 
 
 @Kernel

@@ -28,7 +28,8 @@ def _update(update: Update, dtype: DType) -> Function:
     body = [
         *update.preamble(dtype),
         f"grains = (size + {GRAIN - 1}) // {GRAIN}",
-        f"for i in range(grains * task // tasks * {GRAIN}, min(size, grains * (task + 1) // tasks * {GRAIN})):",
+        f"for i in range(grains * task // tasks * {GRAIN}, min(size, "
+        f"grains * (task + 1) // tasks * {GRAIN})):",
         *(f"    {line}" for line in update.statements(dtype)),
     ]
     return define(f"update(task, size, tasks, {update.arguments})", body)

@@ -55,7 +55,7 @@ def weight_gradient(
 def _unfolded(
     x: DeviceArray, windows: tuple[Window, Window], groups: int, out: DeviceArray
 ) -> Iterator[tuple[DeviceArray, DeviceArray]]:
-    """Patches as (group, tap, pixel), and the part of `out` that they give, as (channel, image, row, column)."""
+    """Patches as (group, tap, pixel), and their part of `out`, as (channel, image, row, column)."""
     room, cuts = tuning.unfolded // max(x.shape[1] * windows[0].size * windows[1].size, out.shape[1]), []
     for size in (out.shape[3], out.shape[2], len(out)):
         step = max(1, min(size, room))

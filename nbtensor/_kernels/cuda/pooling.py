@@ -1,4 +1,4 @@
-"""Pooling over contiguous (planes, height, width), by a thread for each result. See the CPU's for the tables."""
+"""Pooling over contiguous (planes, height, width), by a thread for each result. Tables are as on the CPU."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import Array, DType, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import tuning
-from nbtensor._kernels.scalar.pooling import window_peak, window_sum
+from nbtensor._kernels.layout import Window
+from nbtensor._kernels.scalar.pooling import window_sum
 from nbtensor._runtime.cuda.intrinsics import block_index, thread_index
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.intrinsics import advance, pointer, select
-from nbtensor._runtime.jit import Function
+from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 
 SUM, PEAK, RETURN = range(3)
 
@@ -24,10 +25,12 @@ def sums(x: DeviceArray, tables: Sequence[Array]) -> DeviceArray:
     return _pooled(SUM, x, tables, 0)
 
 
-def peaks(x: DeviceArray, tables: Sequence[Array], dilation: Shape) -> tuple[DeviceArray, DeviceArray]:
+def peaks(
+    x: DeviceArray, tables: Sequence[Array], windows: Sequence[Window]
+) -> tuple[DeviceArray, DeviceArray]:
     """And their places within each plane."""
     places = x.gpu.empty((len(x), *map(len, tables)), int64)
-    return _pooled(PEAK, x, tables, places, dilation), places
+    return _pooled(PEAK, x, tables, places, tuple(window.dilation for window in windows)), places
 
 
 def returned(g: DeviceArray, places: DeviceArray, tables: Sequence[Array]) -> DeviceArray:
@@ -45,6 +48,21 @@ def _pooled(
             x.gpu, tuning.parts(out.size, THREADS), *arrays, out.size, *sizes, *dilation
         )
     return out
+
+
+@jitable
+def _peak(
+    plane: Pointer, width: int, rows: Pointer, columns: Pointer, down: int, across: int
+) -> tuple[Scalar, int]:
+    """The first of the greatest elements, or the last NaN, and its place. Elements are so far apart."""
+    place = rows[0] * width + columns[0]
+    best = plane[place]
+    for i in range(rows[1]):
+        for j in range(columns[1]):
+            at = (rows[0] + i * down) * width + columns[0] + j * across
+            wins = (plane[at] > best) | (plane[at] != plane[at])
+            best, place = select(wins, plane[at], best), select(wins, at, place)
+    return best, place
 
 
 @kernel_family
@@ -65,7 +83,7 @@ def _windows(way: int, dtype: DType) -> Function:
         if way == SUM:
             pointer(out, item)[k] = window_sum(plane, width, rows, columns)
         elif way == PEAK:
-            pointer(out, item)[k], pointer(places, np.int64)[k] = window_peak(
+            pointer(out, item)[k], pointer(places, np.int64)[k] = _peak(
                 plane, width, rows, columns, down, across
             )
         else:

@@ -42,7 +42,7 @@ def scaled_dot_product_attention(
     Examples
     --------
     >>> values = nbt.Tensor([[2.0], [4.0]])
-    >>> nbt.nn.functional.scaled_dot_product_attention(nbt.ones((2, 3)), nbt.ones((2, 3)), values, is_causal=True)
+    >>> nbt.nn.functional.scaled_dot_product_attention(values, 0 * values, values, is_causal=True)
     Tensor([[2.],
             [3.]])
     """

@@ -83,10 +83,10 @@ def cross_entropy(
         losses = apply(_SURPRISE, x, gather_along(x.detach(), labels, 1), labels, *parts)[:, 0]
     else:
         losses = x.sum(1)
-    losses = chain(counts * (1 - smoothing), losses)
+    losses = _counted(losses, counts)
     if smoothing:
         spread = -chain(weights, log_softmax(x, 1)).mean(1) * smoothing
-        losses = losses + where(samples.target == ignore_index, 0, spread)
+        losses = losses * (1 - smoothing) + where(samples.target == ignore_index, 0, spread)
     return samples.reduced(losses, counts)
 
 
@@ -107,7 +107,12 @@ def nll_loss(
     """
     samples = _Samples("nll_loss", input, target, weight, reduction)
     labels, counts = samples.labelled(ignore_index)
-    return samples.reduced(chain(counts, -gather_along(samples.x, labels, 1)[:, 0]), counts)
+    losses = -gather_along(samples.x, labels, 1)[:, 0]
+    return samples.reduced(_counted(losses, counts), counts)
+
+
+def _counted(losses: Tensor, counts: Tensor | None) -> Tensor:
+    return losses if counts is None else where(counts == 0, 0, losses) * counts
 
 
 class _Samples:
@@ -125,8 +130,8 @@ class _Samples:
         common_device([x, target], op)
         self.class_weights = 1.0 if self.weight is None else self.weight.reshape(-1, *[1] * (x.ndim - 2))
 
-    def labelled(self, ignore_index: int) -> tuple[Tensor, Tensor]:
-        """Labels that are all in range, with an axis for the classes, and what each sample counts for."""
+    def labelled(self, ignore_index: int) -> tuple[Tensor, Tensor | None]:
+        """Labels in range, with an axis for the classes, and what each counts for, unless all count 1."""
         x, op = self.x, self.op
         if self.target.size and self.target.dtype.kind not in "iu":
             raise TypeError(f"{op}: labels for shape {x.shape} must be integers, not {self.target.dtype}")
@@ -134,6 +139,9 @@ class _Samples:
             self.target, x.shape[:1] + x.shape[2:], f"for scores of shape {x.shape}, the labels", op
         )
         given = narrowed(self.target, int64)
+        plain = self.weight is None and given.size and not 0 <= ignore_index < x.shape[1]
+        if plain and given.min().item() >= 0 and given.max().item() < x.shape[1]:
+            return given[:, None].copy(), None
         counted = given != ignore_index
         labels = given * counted
         if (wrong := (labels < 0) | (labels >= x.shape[1])).any():

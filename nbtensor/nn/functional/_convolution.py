@@ -188,7 +188,8 @@ def _convolved(
         or weight.shape[1] * groups != channels
     ):
         raise ValueError(
-            f"{op}: a weight of shape {weight.shape} in {groups} groups does not fit an input of shape {x.shape}; "
+            f"{op}: a weight of shape {weight.shape} in {groups} groups does not fit an input of shape "
+            f"{x.shape}; "
             f"it needs (filters, channels / groups) and {axes} more sizes"
         )
     require_shape(bias, weight.shape[:1], "the bias", op)

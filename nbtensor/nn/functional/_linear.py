@@ -43,7 +43,8 @@ def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None
     (x, matrix, shift), _ = floats("linear", input, weight, bias, widen=False)
     if matrix.ndim != 2 or x.shape[-1:] != matrix.shape[1:]:
         raise ValueError(
-            f"linear: an input (..., inputs) needs a weight (outputs, inputs), not {x.shape} and {matrix.shape}"
+            "linear: an input (..., inputs) needs a weight (outputs, inputs), "
+            f"not {x.shape} and {matrix.shape}"
         )
     require_shape(shift, matrix.shape[:1], "the bias", "linear")
     rows = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])

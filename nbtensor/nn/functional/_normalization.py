@@ -36,8 +36,8 @@ def _inverse(kernels: Any, variance: Array, eps: float) -> Array:
 
 
 def _rule(
-    g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, variance: Tensor, axes: Shape, eps: float, centred: bool,
-    positions: tuple[int, ...],
+    g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, variance: Tensor,
+    axes: Shape, eps: float, centred: bool, positions: tuple[int, ...],
 ) -> list[Tensor]:  # fmt: skip
     if is_recording() or not x.size:
         moved = x - x.mean(axes, keepdims=True) if centred else x

@@ -40,7 +40,8 @@ LEAST_LOG, LEAST_VARIANCE = -100, 1e-12  # PyTorch's floors, which keep the loss
 
 _BINARY = Elementwise(
     "binary_cross_entropy",
-    f"(y - like(x, 1)) * maximum(log1p(-x), like(x, {LEAST_LOG})) - y * maximum(log(x), like(x, {LEAST_LOG}))",
+    f"(y - like(x, 1)) * maximum(log1p(-x), like(x, {LEAST_LOG})) - y * maximum(log(x), like(x, "
+    f"{LEAST_LOG}))",
     None,
     lambda g, x, y: chain_over(chain(g, x - y), maximum(x * (1 - x), LEAST_VARIANCE)),
     lambda g, x: chain(g, maximum(log1p(-x), LEAST_LOG) - maximum(log(x), LEAST_LOG)),
@@ -51,7 +52,7 @@ _BINARY = Elementwise(
 def binary_cross_entropy(
     input: TensorLike, target: TensorLike, weight: TensorLike | None = None, *, reduction: Reduction = "mean"
 ) -> Tensor:
-    """Return ``-target * log(input) - (1 - target) * log(1 - input)``, times `weight`, with logs from -100 on.
+    """Return ``-target * log(input) - (1 - target) * log(1 - input)`` times `weight`. Logs stop at -100.
 
     Examples
     --------

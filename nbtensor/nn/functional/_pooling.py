@@ -18,6 +18,7 @@ from nbtensor._core.apply import apply, noted
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, wrap
 from nbtensor._core.targets import kernels_for
+from nbtensor._kernels.layout import Window
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import Sizes, floats, narrowed, require_images, sizes
 
@@ -28,6 +29,7 @@ class _Cover(NamedTuple):
     table: Array
     adjoint: Array  # for each element, the windows that may have it
     padded: Array  # the size of each, with its padding
+    window: Window | None = None  # if they are regular
 
 
 @functools.lru_cache(maxsize=256)
@@ -43,7 +45,12 @@ def _sliding(length: int, size: int, stride: int, padding: int, dilation: int, c
     if count < 1 or not length or counts.min() < 1:
         raise ValueError(f"{op}: an axis of {length} is too short for windows of {span}")
     padded = np.minimum(starts + span, length + padding) - starts
-    return _Cover(np.stack([firsts, counts], 1), _adjoint(starts, starts + span, length), padded)
+    return _Cover(
+        np.stack([firsts, counts], 1),
+        _adjoint(starts, starts + span, length),
+        padded,
+        Window(size, stride, dilation, -padding),
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -111,8 +118,8 @@ def max_pool2d(
 ) -> Tensor:
     """Return the greatest element of each window of the images (batch, channels, height, width), or NaN.
 
-    By default windows lie side by side. With `ceil_mode`, the last may run past the end. Among ties, the first
-    element gets the gradient.
+    By default windows lie side by side. With `ceil_mode`, the last may run past the end. Among ties, the
+    first element gets the gradient.
 
     Examples
     --------
@@ -215,20 +222,18 @@ class _Planes(NamedTuple):
 def _greatest(
     planes: _Planes, size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil: bool
 ) -> Tensor:
-    (tables, adjoint, _), x = (
+    (tables, adjoint, _, windows), x = (
         zip(*planes.covers(size, stride, padding, dilation, ceil), strict=True),
         planes.x,
     )
     kernels = kernels_for(x.device)
-    found = kernels.pooling.peaks(
-        kernels.elementwise.contiguous(x._data), tables, planes.pair(dilation, "dilation")
-    )
+    found = kernels.pooling.peaks(kernels.elementwise.contiguous(x._data), tables, windows)
     out, places = (wrap(part, x.device) for part in found)
     return planes.restored(noted(_PICK, out, (x, places), {"adjoint": adjoint}))
 
 
 def _averages(planes: _Planes, covers: list[_Cover], with_padding: bool) -> Tensor:
-    tables, adjoint, _ = zip(*covers, strict=True)
+    tables, adjoint, *_ = zip(*covers, strict=True)
     counts = np.outer(*(cover.padded if with_padding else cover.table[:, 1] for cover in covers))
     return planes.restored(
         apply(_SUM, planes.x, tables=tables, adjoint=adjoint) / counts.astype(planes.x.dtype)
