@@ -138,6 +138,9 @@ from nbtensor._tensor import Tensor
 
 if _typing.TYPE_CHECKING:  # `__getattr__` loads these on first use
     from nbtensor import autograd, cuda, fft, io, linalg, nn, optim, quant, ragged, random
+    from nbtensor._fusion.explanation import explain
+    from nbtensor._fusion.replay import fuse
+    from nbtensor._fusion.scalar_function import elementwise
     from nbtensor._nearest import nearest
     from nbtensor.autograd._custom import custom_vjp
     from nbtensor.autograd._transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
@@ -156,25 +159,36 @@ __all__ = [
     "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "cbrt", "ceil",
     "clip", "complex64", "complex128", "concat", "conj", "copy", "copysign", "cos", "cosh", "count_nonzero",
     "cuda", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "custom_vjp", "diag", "diff", "digamma",
-    "divide", "dot", "e", "einsum", "empty", "empty_cache", "empty_like", "equal", "erf", "erfc", "exp",
-    "expand_dims", "expm1", "eye", "fft", "finfo", "flip", "float16", "float32", "float64", "floor",
-    "floor_divide", "from_dlpack", "full", "full_like", "get_num_threads", "grad", "greater", "greater_equal",
-    "hessian", "hypot", "iinfo", "imag", "index_add", "inf", "int8", "int16", "int32", "int64", "interp",
-    "io", "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan", "jacobian", "jvp", "less", "less_equal",
-    "lgamma", "linalg", "linspace", "load", "log", "log1p", "log2", "log10", "log_softmax", "logaddexp",
-    "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose",
-    "max", "maximum", "mean", "median", "meshgrid", "min", "minimum", "moveaxis", "multiply", "nan",
-    "nanargmax", "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean", "nanmedian", "nanmin",
-    "nanprod", "nanquantile", "nanstd", "nansum", "nanvar", "nearest", "negative", "newaxis", "nextafter",
-    "nn", "no_grad", "nonzero", "normalize", "not_equal", "one_hot", "ones", "ones_like", "optim", "outer",
-    "pad", "permute_dims", "pi", "positive", "pow", "prod", "quant", "quantile", "ragged", "random", "real",
-    "reciprocal", "relu", "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt", "save",
-    "searchsorted", "set_num_threads", "sigmoid", "sign", "signbit", "sin", "sinh", "softmax", "softplus",
-    "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take",
-    "take_along_axis", "tan", "tanh", "tensordot", "tile", "top_k", "transpose", "trapezoid", "tril", "triu",
-    "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse",
-    "unique_values", "unstack", "value_and_grad", "var", "vecdot", "vjp", "where", "zeros", "zeros_like",
+    "divide", "dot", "e", "einsum", "elementwise", "empty", "empty_cache", "empty_like", "equal", "erf",
+    "erfc", "exp", "expand_dims", "explain", "expm1", "eye", "fft", "finfo", "flip", "float16", "float32",
+    "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "fuse", "get_num_threads", "grad",
+    "greater", "greater_equal", "hessian", "hypot", "iinfo", "imag", "index_add", "inf", "int8", "int16",
+    "int32", "int64", "interp", "io", "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan", "jacobian",
+    "jvp", "less", "less_equal", "lgamma", "linalg", "linspace", "load", "log", "log1p", "log2", "log10",
+    "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
+    "matmul", "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum",
+    "moveaxis", "multiply", "nan", "nanargmax", "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean",
+    "nanmedian", "nanmin", "nanprod", "nanquantile", "nanstd", "nansum", "nanvar", "nearest", "negative",
+    "newaxis", "nextafter", "nn", "no_grad", "nonzero", "normalize", "not_equal", "one_hot", "ones",
+    "ones_like", "optim", "outer", "pad", "permute_dims", "pi", "positive", "pow", "prod", "quant",
+    "quantile", "ragged", "random", "real", "reciprocal", "relu", "remainder", "repeat", "reshape",
+    "result_type", "roll", "round", "rsqrt", "save", "searchsorted", "set_num_threads", "sigmoid", "sign",
+    "signbit", "sin", "sinh", "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze", "stack",
+    "std", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
+    "top_k", "transpose", "trapezoid", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64",
+    "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad", "var",
+    "vecdot", "vjp", "where", "zeros", "zeros_like",
 ]  # fmt: skip
+
+_HOMES = {
+    "custom_vjp": "autograd._custom",
+    "elementwise": "_fusion.scalar_function",
+    "explain": "_fusion.explanation",
+    "fuse": "_fusion.replay",
+    "load": "io",
+    "nearest": "_nearest",
+    "save": "io",
+}
 
 
 def __dir__() -> list[str]:
@@ -190,6 +204,5 @@ if not _typing.TYPE_CHECKING:
             return _importlib.import_module(f"nbtensor.{name}")
         if name == "bfloat16":
             return _dtypes.bfloat16()
-        homes = {"custom_vjp": "autograd._custom", "load": "io", "nearest": "_nearest", "save": "io"}
-        module = _importlib.import_module(f"nbtensor.{homes.get(name, 'autograd._transforms')}")
+        module = _importlib.import_module(f"nbtensor.{_HOMES.get(name, 'autograd._transforms')}")
         return globals().setdefault(name, getattr(module, name))

@@ -12,6 +12,7 @@ from nbtensor._core.apply import common_device, node_of
 from nbtensor._core.grad_mode import recording
 from nbtensor._core.node import Node, ancestry
 from nbtensor._core.state import TensorLike, TensorState, as_tensor
+from nbtensor._core.tracing import spoil_trace
 from nbtensor._ops.creation import ones_like, zeros_like
 from nbtensor._walk import Walk
 
@@ -132,6 +133,7 @@ def register_hook(x: Tensor, /, hook: Callable[[Tensor], TensorLike | None]) -> 
 
 
 def tracked_node(x: Tensor, what: str, op: str) -> Node:
+    spoil_trace()
     if not isinstance(x, TensorState):
         raise TypeError(f"{op}: {what} must be a Tensor, not {type(x).__name__}")
     if not is_float(x.dtype):

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any, ClassVar, SupportsIndex, TypeAlias
+from typing import Any, ClassVar, NoReturn, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,6 +19,7 @@ from nbtensor._base.dtypes import Array, DType
 from nbtensor._core.grad_mode import is_recording, no_grad, written_in_transform
 from nbtensor._core.state import TensorLike, TensorState, is_tracked, storage_of
 from nbtensor._core.targets import kernels_for, on_host
+from nbtensor._core.tracing import tracing
 from nbtensor._exchange import cuda_array, dlpack, numpy_dispatch
 from nbtensor._ops import (
     arithmetic,
@@ -179,15 +180,26 @@ class Tensor(TensorState):
                 )
         self._grad = value
 
+    @property
+    def data(self) -> NoReturn:
+        """Only a `Parameter` has this. As a plain attribute, assigning to it would silently change nothing."""
+        raise AttributeError("a Tensor has no data; use detach() or numpy()")
+
+    @data.setter
+    def data(self, _: Any) -> None:
+        raise AttributeError(
+            "a Tensor's data cannot be replaced; write `tensor[...] = values`, under no_grad()"
+        )
+
     def item(self) -> Any:
         """Return the only element as a Python number."""
         if self.size != 1:
             raise ValueError(f"item: the tensor has shape {self.shape}, not one element")
-        return on_host(self._data).item()
+        return self._read().item()
 
     def tolist(self) -> Any:
         """Return the elements as nested lists of Python numbers."""
-        return on_host(self._data).tolist()
+        return self._read().tolist()
 
     def reshape(self, *shape: int | Sequence[int], copy: bool | None = None) -> Tensor:
         """Return `nbtensor.reshape` of this tensor. The sizes may be given one by one."""
@@ -245,7 +257,7 @@ class Tensor(TensorState):
     def __bool__(self) -> bool:
         if self.size != 1:
             raise ValueError(f"the truth of a tensor of shape {self.shape} is ambiguous; use any() or all()")
-        return bool(on_host(self._data).item())
+        return bool(self._read().item())
 
     def __int__(self) -> int:
         return int(self._scalar("an int"))
@@ -270,7 +282,18 @@ class Tensor(TensorState):
     def _scalar(self, what: str) -> Any:
         if self.ndim:
             raise TypeError(f"only a 0-d tensor can be {what}, not one of shape {self.shape}")
-        return on_host(self._data).item()
+        return self._read(3).item()
+
+    def _read(self, depth: int = 2) -> Array:
+        """For Python to decide by. The user's frame is `depth` up. Our own checks may read a traced tensor."""
+        if tracing() is not None and not sys._getframe(depth).f_globals.get("__name__", "").startswith(
+            "nbtensor."
+        ):
+            raise RuntimeError(
+                "fuse: a tensor's value cannot steer Python while it is traced; choose with nbt.where, "
+                "branch or loop within @nbt.elementwise, or read the value outside the fused function"
+            )
+        return on_host(self._data)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if self._would_drop_gradient():

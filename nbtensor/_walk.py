@@ -17,6 +17,7 @@ from nbtensor._core.observers import observed_by, observers
 from nbtensor._core.primitive import Part
 from nbtensor._core.state import as_tensor, is_tracked, wrap
 from nbtensor._core.targets import kernels_for, placed
+from nbtensor._core.tracing import traced_by
 from nbtensor._kernels.cpu import tuning
 from nbtensor._ops.arithmetic import ADD
 from nbtensor._ops.conversion import convert
@@ -66,7 +67,7 @@ class Walk:
         """
         self.check()
         watching = observers()
-        with recording(create_graph), observed_by(), np.errstate(all="ignore"):
+        with recording(create_graph), observed_by(), traced_by(None), np.errstate(all="ignore"):
             return self._gradients(_Totals(seeds), create_graph, free, skip_zeros, watching)
 
     def _gradients(

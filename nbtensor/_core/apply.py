@@ -12,12 +12,15 @@ from nbtensor._core.observers import observers
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import alias, is_tracked, storage_of, wrap
 from nbtensor._core.targets import kernels_for
+from nbtensor._core.tracing import tracing
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
 def apply(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> Tensor:
+    if (tracer := tracing()) is not None:
+        return tracer.apply(primitive, inputs, options)
     first = inputs[0]
     device = first._device if len(inputs) == 1 else common_device(inputs, primitive.name)
     data = primitive.forward(kernels_for(device), *[x._data for x in inputs], **options)

@@ -13,6 +13,7 @@ from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.quiet import quiet
 from nbtensor._core.storage import Storage
 from nbtensor._core.targets import placed
+from nbtensor._core.tracing import tracing
 
 if TYPE_CHECKING:
     from nbtensor._core.node import Node
@@ -89,6 +90,8 @@ def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None
             array, borrowed = quiet().run(np.array, value, dtype), False
         except (OverflowError, TypeError, ValueError) as error:
             raise type(error)(f"{op}: {error}") from None
+        if (tracer := tracing()) is not None and array.dtype.kind not in "OUS":
+            return tracer.constant(array.astype(dtypes.as_dtype(array.dtype, op)), device, False)
     elif isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError(f"{op}: a masked array would lose its mask; pass `array.filled(value)`")
     elif not isinstance(value, np.ndarray) and hasattr(value, "__cuda_array_interface__"):

@@ -12,6 +12,7 @@ import numpy as np
 from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
+from nbtensor._core.tracing import spoil_trace
 from nbtensor._kernels import cpu, cuda
 from nbtensor._runtime import buffer_pool
 
@@ -40,6 +41,7 @@ def placed(array: Array, device: str) -> Array:
 
 def on_host(array: Array) -> Array:
     """`array`, or a copy of it if it is on a GPU."""
+    spoil_trace()
     return array if type(array) is np.ndarray else kernels_for(array.device).memory.download(array)
 
 

@@ -9,10 +9,11 @@ from numpy.typing import DTypeLike
 from nbtensor._base import devices, dtypes
 from nbtensor._base.dtypes import Array
 from nbtensor._core import targets
-from nbtensor._core.apply import node_of, noted
+from nbtensor._core.apply import apply, node_of, noted
 from nbtensor._core.node import Node
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, alias, as_tensor, is_tracked, storage_of, wrap
+from nbtensor._core.tracing import spoil_trace, tracing
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -101,6 +102,8 @@ def copy(x: TensorLike, /) -> Tensor:
 
 
 def _copied(x: Tensor, dtype: dtypes.DType | None, device: str) -> Tensor:
+    if tracing() is not None and device is x._device:
+        return apply(_COPY, x, dtype=dtype, device=device)
     return noted(
         _COPY, wrap(targets.moved(x._data, dtype, device), device), (x,), {"dtype": dtype, "device": device}
     )
@@ -125,7 +128,8 @@ def detach(x: Tensor, /) -> Tensor:
     >>> nbt.Tensor([1.0], requires_grad=True).detach()
     Tensor([1.])
     """
-    return alias(x._data, storage_of(x), x._device)
+    tracer = tracing()
+    return tracer.detach(x) if tracer else alias(x._data, storage_of(x), x._device)
 
 
 def requires_grad_(x: Tensor, /, requires_grad: bool = True) -> Tensor:
@@ -136,6 +140,8 @@ def requires_grad_(x: Tensor, /, requires_grad: bool = True) -> Tensor:
     >>> nbt.ones(2).requires_grad_()
     Tensor([1., 1.], requires_grad=True)
     """
+    if tracing() is not None and requires_grad != is_tracked(x):
+        spoil_trace()
     if not requires_grad:
         if (node := node_of(x)) is not None and not node.is_leaf:
             raise RuntimeError("requires_grad_: a computed tensor cannot leave its graph; use detach()")
@@ -168,6 +174,7 @@ def numpy(x: Tensor, /) -> Array:
 
 def exported(x: Tensor) -> Array:
     """The data of `x` for another library, which may write to it unless `x` is tracked."""
+    spoil_trace()
     array = x._data.view()
     if is_tracked(x):
         array.flags.writeable = False

@@ -13,6 +13,7 @@ from nbtensor._base.dtypes import Array, DType
 from nbtensor._core import targets
 from nbtensor._core.state import TensorLike, as_tensor, device_of, is_tracked, wrap
 from nbtensor._core.targets import kernels_for
+from nbtensor._core.tracing import tracing
 from nbtensor._ops.conversion import convert, requires_grad_
 from nbtensor._ops.views import broadcast_to
 
@@ -40,7 +41,7 @@ def _filled(
     shape: Any, value: Any, dtype: DTypeLike | None, device: str | None, requires_grad: bool, op: str
 ) -> Tensor:
     sizes, fill = shapes.as_shape(shape, op), convert(value, dtype, device, None, False, op)
-    if fill.ndim or is_tracked(fill):
+    if fill.ndim or is_tracked(fill) or tracing():
         return convert(broadcast_to(fill, sizes), None, None, True, requires_grad, op)
     return _new(kernels_for(fill.device).elementwise.full(sizes, fill._data), fill.device, requires_grad, op)
 
@@ -92,7 +93,7 @@ def zeros(
     >>> nbt.zeros(2, nbt.float32)
     Tensor([0., 0.], dtype=float32)
     """
-    if devices.is_cuda(_device(device, "zeros")):
+    if devices.is_cuda(_device(device, "zeros")) or tracing():
         return _filled(shape, 0.0, dtype, device, requires_grad, "zeros")
     return _new(
         np.zeros(shapes.as_shape(shape, "zeros"), _dtype(dtype, "zeros")), device, requires_grad, "zeros"

@@ -19,6 +19,7 @@ from nbtensor._core.observers import observers
 from nbtensor._core.primitive import Primitive, Rule
 from nbtensor._core.state import TensorState, as_target, as_tensor, device_of, wrap
 from nbtensor._core.targets import kernels_for, placed
+from nbtensor._core.tracing import tracing
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.scalar.program import OPERAND_NAMES, Program, Shortcut, Step
 
@@ -84,7 +85,11 @@ class Elementwise:
     # would cost more than many a loop.
 
     def unary(self, x: Any, out: Tensor | None = None) -> Tensor:
-        if out is None and isinstance(x, TensorState) and (loop := self._plain.get(x._data.dtype)):
+        if (
+            out is None is tracing()
+            and isinstance(x, TensorState)
+            and (loop := self._plain.get(x._data.dtype))
+        ):
             a = x._data
             if a.size < tuning.small_size and a.ndim and loop.ufunc and x._device is CPU:
                 data = quiet().run(loop.ufunc, a)
@@ -97,7 +102,7 @@ class Elementwise:
 
     def binary(self, x: Any, y: Any, out: Tensor | None = None) -> Tensor:
         if (
-            out is None
+            out is None is tracing()
             and isinstance(x, TensorState)
             and isinstance(y, TensorState)
             and x._device is y._device
@@ -125,23 +130,21 @@ class Elementwise:
                 continue
             if not isinstance(value, TensorState):
                 operands[k] = value = as_tensor(value, self.name, device_of((*values, out)))
-            kinds.append(value._data.dtype)
-            sizes.add(value._data.shape)
+            kinds.append(value.dtype)
+            sizes.add(value.shape)
         loop = self._loops.get(tuple(kinds)) or self._resolve(tuple(kinds))
         for k, kind in enumerate(kinds):
             if type(kind) is type:
                 device = device_of((*operands, out))
-                operands[k] = wrap(
-                    placed(_scalar(values[k], loop.program.inputs[k], self.name), device), device
+                number = _scalar(values[k], loop.program.inputs[k], self.name)
+                tracer = tracing()
+                operands[k] = (
+                    tracer.constant(number, device, True) if tracer else wrap(placed(number, device), device)
                 )
         if not (loop.compiles or loop.program.steps[0].expression) and is_cuda(device_of(operands)):
             what = " of complex numbers" * (self.expression is not None)
             kernels_for(device_of(operands)).operands.unsupported(self.name + what)
-        shape = (
-            sizes.pop()
-            if len(sizes) == 1
-            else shapes.broadcast(self.name, *[x._data.shape for x in operands])
-        )
+        shape = sizes.pop() if len(sizes) == 1 else shapes.broadcast(self.name, *[x.shape for x in operands])
         return operands, loop, math.prod(shape) if loop.compiles else -1
 
     def _resolve(self, kinds: tuple[Kind, ...]) -> Loop:

@@ -103,7 +103,7 @@ class Selected:
 
 def getitem(x: Tensor, key: Any, /) -> Tensor:
     """Index as NumPy does. Integers and slices give views; integer arrays and masks give copies."""
-    if type(key) is int and x._data.ndim and -len(x._data) <= key < len(x._data):
+    if type(key) is int and (shape := x.shape) and -shape[0] <= key < shape[0]:
         return apply(_SLICE, x, key=(key, ...))
     selected = Selected(x, key, "getitem")
     if not selected.picks:

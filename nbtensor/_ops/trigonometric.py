@@ -21,7 +21,7 @@ _SIN = Elementwise(
     "sin(x)",
     np.sin,
     lambda g, x: chain(g, cos(x)),
-    shortcut=Shortcut("sin_within_reach(x)", "within_reach(x)"),
+    shortcut=Shortcut("sin_within_reach(x)", "within_reach(x)", vital=True),
 )
 
 
@@ -41,7 +41,7 @@ _COS = Elementwise(
     "cos(x)",
     np.cos,
     lambda g, x: -chain(g, sin(x)),
-    shortcut=Shortcut("cos_within_reach(x)", "within_reach(x)"),
+    shortcut=Shortcut("cos_within_reach(x)", "within_reach(x)", vital=True),
 )
 
 

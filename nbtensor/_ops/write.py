@@ -19,6 +19,7 @@ from nbtensor._core.node import Node
 from nbtensor._core.observers import observers
 from nbtensor._core.state import TensorLike, as_tensor, is_tracked, storage_of
 from nbtensor._core.targets import kernels_for
+from nbtensor._core.tracing import tracing
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.history import base_of, record_write, same_elements
 from nbtensor._ops.index import Selected
@@ -78,6 +79,8 @@ def compute_into(out: Tensor, op: Elementwise, values: Sequence[Any]) -> Tensor:
     operands, loop, size = op.bind(values, out)
     shape = shapes.broadcast(op.name, *[x.shape for x in operands])
     _check_fit(shape, loop.program.dtype, out, op.name)
+    if (tracer := tracing()) and tracer.replace(out, apply(op.primitive, *operands, loop=loop, size=size)):
+        return out
     recorded = _admit(out, operands, op.name)
     if recorded or observers() or shapes.may_overlap_itself(out._data) or shape != out.shape:
         _assign(out, apply(op.primitive, *operands, loop=loop, size=size), recorded)
@@ -121,6 +124,8 @@ def _check_fit(shape: tuple[int, ...], dtype: DType, out: Tensor, op: str) -> No
 def _admit(target: Tensor, sources: Sequence[Tensor], op: str) -> bool:
     """Raise unless `target` may be written, and return whether the write must be recorded."""
     common_device([target, *sources], op)
+    if (tracer := tracing()) is not None:
+        tracer.before_write(target)
     if not target._data.flags.writeable:
         raise ValueError(f"{op}: the tensor is read-only; write to a copy instead")
     base = base_of(target)

@@ -124,6 +124,11 @@ def pointer(address: int, scalar_type: Any) -> Pointer:
 
 
 @intrinsic
+def on_stack(scalar_type: Any, count: int) -> Pointer:
+    """An array of a constant length, which the compiler knows that no other pointer reaches."""
+
+
+@intrinsic
 def address_of(p: Pointer) -> Scalar:
     """The address that `p` holds."""
 

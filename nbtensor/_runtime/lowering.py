@@ -225,6 +225,19 @@ def pointer(address: Any, scalar_type: Any) -> Any:
 
 
 @lowers
+def on_stack(scalar_type: Any, count: Any) -> Any:
+    kind, length = scalar_type.instance_type, constant(count)
+
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        with builder.goto_entry_block():
+            array = builder.alloca(context.get_data_type(kind), length)
+        array.align = 64
+        return array
+
+    return types.CPointer(kind)(scalar_type, count), emit
+
+
+@lowers
 def address_of(p: Any) -> Any:
     return WORD(p), lambda _, builder, p: builder.ptrtoint(p, I64)
 

@@ -6,7 +6,6 @@ Its softmax is a true one. thinc clips scores to within 20 of zero, and then ign
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -19,8 +18,6 @@ from nbtensor._core.grad_mode import recording
 __all__ = ["ParametricAttention"]
 
 Batch: TypeAlias = tuple[Array, Any]
-
-_numbers = itertools.count(1)
 
 
 class ParametricAttention:
@@ -40,12 +37,12 @@ class ParametricAttention:
     name = "para-attn"
 
     def __init__(self, nO: int | None = None, hard: bool = False, **kwargs: Any) -> None:
-        self.nO, self.hard, self.drop_factor, self.id = (
-            nO,
-            hard,
-            kwargs.get("drop_factor", 1.0),
-            next(_numbers),
-        )
+        self.nO, self.hard, self.drop_factor = nO, hard, kwargs.get("drop_factor", 1.0)
+
+    @property
+    def id(self) -> int:
+        """The key under which an optimizer keeps this layer's state."""
+        return id(self)
 
     @functools.cached_property
     def Q(self) -> Array:
@@ -70,14 +67,14 @@ class ParametricAttention:
         (rows, lengths), layer = Xs_lengths, self._layer
         if self.hard and not np.all(lengths):
             raise ValueError("ParametricAttention: hard attention cannot choose from an empty sequence")
-        x, query = nbt.Tensor(rows, requires_grad=True), nbt.nn.Parameter(self.Q)
+        x, query = nbt.Tensor(rows, requires_grad=True), nbt.nn.Parameter(np.reshape(self.Q, (-1, 1)))
         layer.query, layer.hard = query, self.hard
         with recording(True):
             output = layer(x, lengths)
 
         def backward(d_output: Array, sgd: Callable[..., Any] | None = None) -> Array:
             for_rows, for_query = output.gradient(x, query, gradient=d_output)
-            self.dQ += for_query.numpy()
+            self.dQ += for_query.numpy().reshape(self.dQ.shape)
             if sgd is not None:
                 sgd(self.Q.reshape(-1), self.dQ.reshape(-1), key=self.id)
             return for_rows.numpy()

@@ -22,6 +22,9 @@ class _Series(Module):
             self.append(module)
         return self
 
+    def __iadd__(self, modules: Iterable[Module]) -> Self:
+        return self.extend(modules)
+
     def __len__(self) -> int:
         return len(self._names())
 

@@ -6,11 +6,13 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from nbtensor._backward import clear_gradients
 from nbtensor._base import devices, dtypes
 from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._exchange.dlpack import from_dlpack
 from nbtensor._tensor import Tensor
 from nbtensor.nn._parameter import Parameter, replace
 from nbtensor.quant import QuantizedTensor
@@ -66,6 +68,8 @@ class Module:
             raise ValueError(
                 f"{type(self).__name__}.{name}: a module cannot hold itself; keep an owner in a list"
             )
+        if isinstance(value, Parameter) and name in self._buffers:
+            self._buffers = {key: saved for key, saved in self._buffers.items() if key != name}
         super().__setattr__(name, value)
 
     if TYPE_CHECKING:
@@ -134,7 +138,7 @@ class Module:
             raise TypeError(
                 f"load_state_dict: needs a dict, such as nbt.load gives, not {type(state_dict).__name__}"
             )
-        own, ready = self.state_dict(), {}
+        own, ready = Module.state_dict(self), {}
         keys = IncompatibleKeys(
             [k for k in own if k not in state_dict], [k for k in state_dict if k not in own]
         )
@@ -167,11 +171,13 @@ class Module:
         return self.train(False)
 
     def to(self, device: Any = None, dtype: DTypeLike | None = None) -> Self:
-        """Move the parameters and buffers, and convert those of floats. A dtype may come first.
+        """Move the parameters and buffers, and convert those of floats.
 
-        They stay the same objects, so optimizers follow them.
+        A dtype, or a tensor to match, may come first. They stay the same objects, so optimizers follow them.
         """
-        if dtype is None and device is not None and not str(device).lower().startswith(("cpu", "cuda")):
+        if isinstance(device, Tensor):
+            device, dtype = device.device, device.dtype
+        elif dtype is None and (isinstance(device, np.dtype | type) or "float" in str(device)):
             device, dtype = None, device
         place = None if device is None else devices.as_device(device, "to")
         kind = None if dtype is None else dtypes.as_dtype(dtype, "to")
@@ -257,9 +263,11 @@ def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
 def _fitted(value: Any, target: Tensor) -> Tensor:
     """A copy that is ready to be stored, and that no earlier store can change."""
     try:
-        x = value.dequantize() if isinstance(value, QuantizedTensor) else as_tensor(value, "it")
-    except (TypeError, ValueError, RuntimeError):
-        raise TypeError(f"is a {type(value).__name__} that cannot be read as a tensor") from None
+        if hasattr(value, "__dlpack__") and hasattr(value, "detach"):  # as PyTorch's has, even for bfloat16
+            value = from_dlpack(value.detach())
+        x = value.dequantize() if isinstance(value, QuantizedTensor) else as_tensor(value, "reading it")
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(f"is a {type(value).__name__} ({error})") from None
     if x.shape != target.shape:
         raise ValueError(f"has shape {x.shape}, but the module's has {target.shape}")
     if not dtypes.same_kind(x.dtype, target.dtype):

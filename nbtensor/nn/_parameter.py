@@ -24,7 +24,7 @@ class Parameter(Tensor):
     def __init__(self, data: TensorLike, requires_grad: bool = True) -> None:
         super().__init__(data, requires_grad=requires_grad)
 
-    @property
+    @property  # type: ignore[override]
     def data(self) -> Tensor:
         """The values, untracked. Assigning puts a copy of others in their place, of any shape or type."""
         return self.detach()
@@ -36,13 +36,14 @@ class Parameter(Tensor):
 
 def replace(x: Tensor, values: Tensor) -> None:
     """Make the leaf `x` hold `values`. It stays the same object, with its hooks and gradient."""
-    hooks, grad = x._node and x._node.hooks, x.grad
-    tracked = values.requires_grad_(x.requires_grad).requires_grad  # which raises before anything has changed
+    node, grad = x._node, x.grad
+    values.requires_grad_(x.requires_grad)  # which raises before anything has changed
     x._become(values.detach())
-    x.requires_grad_(tracked)
     x.grad = grad.detach() if grad is not None and grad.shape == x.shape else None
-    if x._node is not None:
-        x._node.hooks = hooks or None
+    if node is not None and node.shape == x.shape:  # graphs that exist still lead to it
+        x._node, node.dtype, node.device = node, x.dtype, x.device
+    else:
+        x.requires_grad_(node is not None)
 
 
 def filled(shape: Shape, value: float, device: str | None, dtype: DTypeLike | None) -> Parameter:

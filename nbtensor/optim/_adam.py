@@ -34,7 +34,7 @@ class Adam(Optimizer):
     Parameter([2.75], requires_grad=True)
     """
 
-    _decay = "g = fma(decay, p, g)"
+    _decoupled = False
 
     def __init__(
         self,
@@ -48,7 +48,10 @@ class Adam(Optimizer):
         maximize: bool = False,
     ) -> None:
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, settings | {"amsgrad": amsgrad, "maximize": maximize})
+        super().__init__(
+            params,
+            settings | {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": self._decoupled},
+        )
 
     def _check(self, group: Mapping[str, Any]) -> None:
         require_within(self, **{name: group[name] for name in ("lr", "eps", "weight_decay")})
@@ -64,7 +67,8 @@ class Adam(Optimizer):
         (first, second), step, names = group["betas"], state.get("step", 0) + 1, self._state_names(group)[1:]
         lines = [
             group["maximize"] and "g = -g",
-            group["weight_decay"] and self._decay,
+            group["weight_decay"]
+            and ("p = fma(-shrink, p, p)" if group["decoupled_weight_decay"] else "g = fma(decay, p, g)"),
             "exp_avg = fma(g - exp_avg, share, exp_avg)",
             "exp_avg_sq = fma(square_share * g, g, second * exp_avg_sq)",
             group["amsgrad"] and "max_exp_avg_sq = maximum(max_exp_avg_sq, exp_avg_sq)",
@@ -86,7 +90,7 @@ class AdamW(Adam):
     0.01
     """
 
-    _decay = "p = fma(-shrink, p, p)"
+    _decoupled = True
 
     def __init__(
         self,

@@ -135,12 +135,16 @@ class LinearLR(LRScheduler):
                 f"LinearLR: the factors must be from 0 to 1, not {start_factor} and {end_factor}"
             )
         self.start_factor, self.end_factor = start_factor, end_factor
-        self.total_iters = _count(total_iters, "total_iters", self)
+        self.total_iters = total_iters and _count(total_iters, "total_iters", self)
         super().__init__(optimizer)
 
     def get_lr(self) -> list[float]:
         rise = self.end_factor - self.start_factor
-        return self._scaled(lambda step: self.start_factor + rise * min(1, step / self.total_iters))
+        return self._scaled(
+            lambda step: (
+                self.start_factor + rise * (1 if step >= self.total_iters else step / self.total_iters)
+            )
+        )
 
 
 class LambdaLR(LRScheduler):

@@ -80,7 +80,7 @@ class Ragged:
         return [self._data[start:stop] for start, stop in itertools.pairwise(self._segments.bounds.tolist())]
 
     def to_padded(self, fill: float = 0, length: int | None = None) -> Tensor:
-        """Return (batch, length, ...), with `fill` after each sequence. `length` is by default the longest."""
+        """Return (batch, length, ...), with `fill` after each sequence. By default it fits the longest."""
         counts, x = self._segments.lengths, self._data
         longest = int(counts.max(initial=0))
         length = longest if length is None else shapes.as_int(length, "length", "to_padded")

@@ -101,7 +101,7 @@ def test_moving_keeps_the_objects_their_gradients_and_their_hooks():
     optimizer.step()
     assert (seen, optimizer.state[gain]["exp_avg"].dtype) == (["float32", "float64"], "float64")
     with pytest.raises(TypeError, match="float type"):
-        model.to("int8")
+        model.to(nbt.int8)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
@@ -155,3 +155,25 @@ def test_batch_norm_learns_running_moments_and_then_goes_by_them():
         layer.weight,
         layer.bias,
     )
+
+
+def test_new_values_do_not_cut_a_parameter_out_of_its_graphs():
+    layer = nn.Linear(3, 1, bias=False)
+    first = layer(X).sum()
+    layer.weight.data = layer.weight.data.clip(-0.1, 0.1)
+    second = layer(X).sum()
+    layer.to(nbt.ones(1))
+    (first + second).backward()
+    assert_close(layer.weight.grad.astype("float32")[0], 2 * X.sum(0))
+    with pytest.raises(AttributeError, match="cannot be replaced"):
+        layer.weight.grad.data = 0
+
+
+def test_loading_does_not_go_by_a_state_dict_that_copies():
+    class Copying(nn.Linear):
+        def state_dict(self):
+            return copy.deepcopy(super().state_dict())
+
+    layer = Copying(3, 5, bias=False)
+    layer.load_state_dict({"weight": X})
+    assert_same(layer.weight, X)

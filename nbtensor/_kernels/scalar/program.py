@@ -26,6 +26,7 @@ class Shortcut(NamedTuple):
 
     expression: str
     condition: str
+    vital: bool = False  # if nothing else vectorizes
 
 
 class Step(NamedTuple):
@@ -73,10 +74,8 @@ class Program(NamedTuple):
             if shortcuts and step.shortcut:
                 expression = step.shortcut.expression
                 lines.append(f"valid &= {step.shortcut.condition}")
-            if not is_half(step.dtype):
-                expression = f"np.{step.dtype.name}({expression})"  # undoes Numba's widening
-            elif target < len(dtypes) - 1:  # the last result is rounded as it is stored
-                expression = loaded(step.dtype, stored(step.dtype, expression))
+            if target < len(dtypes) - 1 or not is_half(step.dtype):  # else it is rounded as it is stored
+                expression = _rounded(expression, step.dtype)
             lines.append(f"v{target} = {expression}")
         return lines
 
@@ -93,9 +92,26 @@ def formula(
 @functools.cache
 def named(expression: str, dtype: DType, /, **inputs: DType) -> Program:
     """`formula`, for inputs that are too many to go by letters."""
-    letters = dict(zip(inputs, _EVERY_NAME, strict=False))
-    lettered = re.sub(r"(?<!\.)\b\w+", lambda word: letters.get(word[0], word[0]), expression)
-    return formula(lettered, tuple(inputs.values()), dtype)
+    return formula(
+        _renamed(expression, dict(zip(inputs, _EVERY_NAME, strict=False))), tuple(inputs.values()), dtype
+    )
+
+
+def spelled(step: Step, operands: Sequence[tuple[str, DType]], shortcut: bool) -> tuple[str, str | None]:
+    """Source for the result of `step` on these expressions, and for the condition of a shortcut if it takes one."""
+    triples = zip(_EVERY_NAME, operands, step.operand_dtypes, strict=False)
+    names = {name: _converted(source, dtype, wanted) for name, (source, dtype), wanted in triples}
+    expression, condition = step.shortcut[:2] if shortcut and step.shortcut else (step.expression, None)
+    return _rounded(_renamed(expression, names), step.dtype), condition and _renamed(condition, names)
+
+
+def _renamed(expression: str, names: dict[str, str]) -> str:
+    return re.sub(r"(?<!\.)\b\w+", lambda word: names.get(word[0], word[0]), expression)
+
+
+def _rounded(expression: str, dtype: DType) -> str:
+    """This also undoes Numba's widening."""
+    return loaded(dtype, stored(dtype, expression)) if is_half(dtype) else f"np.{dtype.name}({expression})"
 
 
 def cast(source: DType, target: DType) -> Program:

@@ -38,7 +38,8 @@ def sizes(value: Any, count: int, what: str, op: str, least: int = 1) -> Shape:
     """One integer for each of `count` axes."""
     given = shapes.as_ints(value, what, op)
     if len(given) not in (1, count) or min(given) < least:
-        raise ValueError(f"{op}: {what} must be 1 or {count} integers from {least} on, not {value!r}")
+        many = "an integer" if count == 1 else f"1 or {count} integers"
+        raise ValueError(f"{op}: {what} must be {many} from {least} on, not {value!r}")
     return given * (count // len(given))
 
 

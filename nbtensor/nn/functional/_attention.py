@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from nbtensor._base import dtypes, shapes
+from nbtensor._core.apply import common_device
 from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._ops.creation import arange
 from nbtensor._ops.selection import where
@@ -65,6 +66,7 @@ def scaled_dot_product_attention(
     scores, seen = q * (1 / math.sqrt(max(1, q.shape[-1])) if scale is None else scale) @ k.mT, None
     if attn_mask is not None:
         seen = as_tensor(attn_mask, op, q.device)
+        common_device([q, seen], op)
         if not (seen.dtype.kind == "b" or dtypes.is_float(seen.dtype)):
             raise TypeError(f"{op}: the mask must be bools or floats, not {seen.dtype}; convert with astype")
         if not shapes.broadcasts_to(seen.shape, scores.shape):

@@ -127,7 +127,7 @@ class _Samples:
             raise ValueError(f"{op}: the input must be (batch, classes, ...), not of shape {x.shape}")
         self.weight = None if weight is None else narrowed(as_tensor(weight, op, x.device), x.dtype)
         require_shape(self.weight, self.x.shape[1:2], "the weight", op)
-        common_device([x, target], op)
+        common_device([x, target, *[self.weight] * (self.weight is not None)], op)  # type: ignore[list-item]
         self.class_weights = 1.0 if self.weight is None else self.weight.reshape(-1, *[1] * (x.ndim - 2))
 
     def labelled(self, ignore_index: int) -> tuple[Tensor, Tensor | None]:

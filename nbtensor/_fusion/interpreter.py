@@ -1,0 +1,369 @@
+"""Running a scalar Python function on pending tensors, which gives the symbols of what it does to each element.
+
+Both sides of a branch run, and their variables are merged by `where`. A loop's body runs on placeholders, until
+the types that it gives its variables have settled.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+import functools
+import inspect
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from nbtensor._base import shapes
+from nbtensor._core.grad_mode import is_recording
+from nbtensor._fusion.numbers import OPERATORS, Numbers, plain
+from nbtensor._fusion.scalar_source import CannotCompile, source_of
+from nbtensor._fusion.symbols import Kind, Loop, Symbol
+from nbtensor._fusion.tracer import Tracer
+from nbtensor._tensor import Tensor
+
+# Variables of our own: whether the next statement runs, whether the loop goes on, and whether and what it returned.
+RUNNING, LOOPING, RETURNED, RESULT = " running", " looping", " returned", " result"
+DEEPEST_CALL, LONGEST_UNROLLED = 12, 256
+
+
+class Frame:
+    """One call. `guard` is where it matters at all: a loop elsewhere might never end."""
+
+    def __init__(
+        self,
+        function: types.FunctionType,
+        tracer: Tracer,
+        numbers: Numbers,
+        guard: Any = True,
+        depth: int = 0,
+    ) -> None:
+        self.function, self.source = function, source_of(function)
+        self.tracer, self.numbers, self.guard, self.depth = tracer, numbers, guard, depth
+        self.variables: dict[str, Any] = {}
+
+    def call(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        bound = inspect.signature(self.function, follow_wrapped=False).bind(*arguments, **options)
+        bound.apply_defaults()
+        self.variables = {name: plain(x) for name, x in bound.arguments.items()} | {
+            RUNNING: True,
+            LOOPING: True,
+            RETURNED: False,
+        }
+        self._block(self.source.body)
+        if self.variables[RUNNING] is not False:
+            raise self.source.error(self.source.body[-1], "the function may end with no return")
+        return self.variables[RESULT]
+
+    def _visit(self, node: Any) -> Any:
+        try:
+            method = getattr(self, f"_{type(node).__name__}", None)
+            if method is None:
+                raise TypeError(
+                    f"`{ast.unparse(node).splitlines()[0]:.40}` is not scalar arithmetic, a branch or a loop"
+                )
+            return method(node)
+        except CannotCompile:
+            raise
+        except (ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError) as error:
+            raise self.source.error(node, str(error)) from None
+
+    # Branches
+
+    def _block(self, statements: Sequence[ast.stmt]) -> None:
+        for k, statement in enumerate(statements):
+            self._visit(statement)
+            if self.variables[RUNNING] is not True:
+                return self._if_running(functools.partial(self._block, statements[k + 1 :]))
+
+    def _if_running(self, action: Callable[[], None], flag: str = RUNNING) -> None:
+        def going() -> None:
+            self.variables |= {RUNNING: True, LOOPING: True, RETURNED: False}
+            action()
+
+        self._branch(self.variables[flag], going, lambda: self.variables.update({RUNNING: False}))
+
+    def _branch(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        if not isinstance(condition, Tensor):
+            return then() if condition else otherwise()
+        before, sides = self.variables, []
+        for truth, action in ((condition, then), (~condition, otherwise)):
+            with self._guarded(truth):
+                self.variables = dict(before)
+                sides.append((action(), self.variables))
+        (first, left), (second, right) = sides
+        self.variables = left | right
+        for name in (name for name in left if name in right):
+            self.variables[name] = self.numbers.choice(condition, left[name], right[name])
+        return self.numbers.choice(condition, first, second)
+
+    @contextlib.contextmanager
+    def _guarded(self, truth: Any) -> Iterator[None]:
+        before, self.guard = self.guard, self.numbers.both(self.guard, truth)
+        yield
+        self.guard = before
+
+    def _test(self, node: ast.expr) -> Any:
+        return self.numbers.truth(self._visit(node))
+
+    def _If(self, node: ast.If) -> None:
+        self._branch(self._test(node.test), lambda: self._block(node.body), lambda: self._block(node.orelse))
+
+    def _IfExp(self, node: ast.IfExp) -> Any:
+        return self._branch(
+            self._test(node.test), lambda: self._visit(node.body), lambda: self._visit(node.orelse)
+        )
+
+    def _BoolOp(self, node: ast.BoolOp) -> Any:
+        value = self._visit(node.values[0])
+        for other in node.values[1:]:
+            sides = functools.partial(self._visit, other), functools.partial(lambda kept: kept, value)
+            value = self._branch(
+                self.numbers.truth(value), *sides[:: 1 if isinstance(node.op, ast.And) else -1]
+            )
+        return value
+
+    def _Return(self, node: ast.Return) -> None:
+        result = None if node.value is None else self._visit(node.value)
+        self.variables |= {RESULT: result, RETURNED: True, RUNNING: False, LOOPING: False}
+
+    def _Break(self, _: ast.Break) -> None:
+        self.variables |= {RUNNING: False, LOOPING: False}
+
+    def _Continue(self, _: ast.Continue) -> None:
+        self.variables[RUNNING] = False
+
+    # Loops
+
+    def _While(self, node: ast.While) -> None:
+        if self._test(node.test) is not False:
+            self._loop(lambda: self._test(node.test), lambda: self._block(node.body))
+        endless = isinstance(node.test, ast.Constant) and bool(node.test.value) and not _breaks(node.body)
+        self._after_loop(node, endless)
+
+    def _For(self, node: ast.For) -> None:
+        ranged = isinstance(node.iter, ast.Call) and self._visit(node.iter.func) is range
+        bounds = [self._visit(x) for x in node.iter.args] if ranged else []  # type: ignore[attr-defined]
+        if ranged and (any(isinstance(x, Tensor) for x in bounds) or not _needs_unrolling(node)):
+            self._counted(node, *([0, *bounds] if len(bounds) == 1 else bounds))
+        elif not isinstance(items := self._visit(node.iter), tuple | range) or len(items) > LONGEST_UNROLLED:
+            raise TypeError(f"a loop goes over a range, or over a tuple of up to {LONGEST_UNROLLED} items")
+        else:
+            for item in items:
+                self._if_running(functools.partial(self._turn, node, item), LOOPING)
+        self._after_loop(node, False)
+
+    def _turn(self, node: ast.For, item: Any) -> None:
+        self._assign(node.target, item)
+        self._block(node.body)
+
+    def _counted(self, node: ast.For, start: Any, stop: Any, step: Any = 1) -> None:
+        numbers, counter = self.numbers, f" counter {id(node)}"
+        if numbers.kind(start, stop, step).kind == "f" or (isinstance(step, int) and not step):
+            raise TypeError("range takes integers, and a step that is not zero")
+
+        def test() -> Any:
+            if not isinstance(step, Tensor):
+                return numbers.operate(
+                    operator.lt if step > 0 else operator.gt, self.variables[counter], stop
+                )
+            return (
+                numbers.operate(operator.sub, stop, self.variables[counter])
+                * ((step > 0).astype(int) - (step < 0))
+                > 0
+            )
+
+        def turn() -> None:
+            item = self.variables[counter]
+            self.variables[counter] = numbers.operate(operator.add, item, step)
+            self._turn(node, item)
+
+        self.variables[counter] = start
+        self._loop(test, turn)
+        del self.variables[counter]
+
+    def _loop(self, test: Callable[[], Any], turn: Callable[[], None]) -> None:
+        numbers, first = self.numbers, self.numbers.both(self.guard, test())
+        before, guard, token = self.variables, self.guard, object()
+        models: dict[str, Any] = {}  # of the variables that a turn changes: values of their types
+        shape: shapes.Shape = ()
+        while True:
+            active = self._carried(True, shape, token)
+            carried = {name: self._carried(model, shape, token) for name, model in models.items()}
+            self.variables, self.guard = before | carried | {RETURNED: False}, active
+            turn()
+            going = self._branch(self.variables[LOOPING], test, lambda: False)
+            after = {name: x for name, x in self.variables.items() if name not in (RUNNING, LOOPING)}
+            changed = [name for name, x in after.items() if name in models or x is not before.get(name)]
+            found = {
+                name: self._model(after[name], models.get(name, before.get(name, after[name])))
+                for name in changed
+            }
+            every = [
+                x
+                for x in _leaves((first, going, *(before.get(k, 0) for k in found), *map(after.get, found)))
+                if isinstance(x, Tensor)
+            ]
+            widest = shapes.broadcast("elementwise", shape, *(x.shape for x in every))
+            if repr(found) == repr(models) and widest == shape:
+                break
+            models, shape = found, widest
+        places = _leaves((active, *carried.values()))
+        starts = _leaves((first, *(before.get(name, model) for name, model in models.items())))
+        ends = _leaves((going, *map(after.get, models)))
+        symbols = [
+            [
+                self.tracer.symbol_of(numbers.tensor(x, like.dtype))
+                for x, like in zip(part, places, strict=True)
+            ]
+            for part in (places, starts, ends)
+        ]
+        finals = map(self.tracer.tensor_for, Loop(token, *symbols).finals(is_recording())[1:])
+        self.variables, self.guard = (
+            before | {name: _like(model, finals) for name, model in models.items()},
+            guard,
+        )
+
+    def _model(self, a: Any, b: Any) -> Any:
+        """Zeros in Python, of the types that hold both."""
+        if not isinstance(a, tuple) and not isinstance(b, tuple):
+            return self.numbers.kind(a, b).type(0).item()
+        if not (isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b)):
+            raise TypeError("a variable changes its number of values in this loop")
+        return tuple(map(self._model, a, b))
+
+    def _carried(self, model: Any, shape: shapes.Shape, token: object) -> Any:
+        if isinstance(model, tuple):
+            return tuple(self._carried(part, shape, token) for part in model)
+        dtype, device = self.numbers.kind(model), self.numbers.device
+        return self.tracer.tensor_for(Symbol(Kind.CARRIED, shape, dtype, device, within=frozenset([token])))
+
+    def _after_loop(self, node: ast.For | ast.While, endless: bool) -> None:
+        if node.orelse:
+            raise TypeError("a loop cannot have an else")
+        running = not endless and self.numbers.negated(self.variables[RETURNED])
+        self.variables |= {RUNNING: running, LOOPING: running}
+
+    # All else
+
+    def _Pass(self, _: ast.Pass) -> None:
+        pass
+
+    def _Expr(self, node: ast.Expr) -> None:
+        self._visit(node.value)
+
+    def _Assign(self, node: ast.Assign) -> None:
+        value = self._visit(node.value)
+        for target in node.targets:
+            self._assign(target, value)
+
+    def _AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value is not None:
+            self._assign(node.target, self._visit(node.value))
+
+    def _AugAssign(self, node: ast.AugAssign) -> None:
+        self._assign(node.target, self._operate(node.op, self._visit(node.target), self._visit(node.value)))
+
+    def _assign(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Name):
+            self.variables[target.id] = value
+        elif not isinstance(target, ast.Tuple):
+            raise TypeError("only local variables can be assigned")
+        elif not isinstance(value, tuple) or len(value) != len(target.elts):
+            raise TypeError(f"this does not give {len(target.elts)} values")
+        else:
+            for part, item in zip(target.elts, value, strict=True):
+                self._assign(part, item)
+
+    def _Constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def _Tuple(self, node: ast.Tuple) -> Any:
+        return tuple(map(self._visit, node.elts))
+
+    def _Name(self, node: ast.Name) -> Any:
+        code, name = self.function.__code__, node.id
+        if name in self.variables:
+            return self.variables[name]
+        if name in code.co_freevars:
+            return plain((self.function.__closure__ or ())[code.co_freevars.index(name)].cell_contents)
+        for scope in () if name in code.co_varnames else (self.function.__globals__, vars(builtins)):
+            if name in scope:
+                return plain(scope[name])
+        raise NameError(f"`{name}` has no value here")
+
+    def _Attribute(self, node: ast.Attribute) -> Any:
+        if isinstance(owner := self._visit(node.value), Tensor):
+            raise TypeError("a number has no attributes here; use `math`")
+        return plain(getattr(owner, node.attr))
+
+    def _Subscript(self, node: ast.Subscript) -> Any:
+        items, key = self._visit(node.value), self._visit(node.slice)
+        if isinstance(items, Tensor) or isinstance(key, Tensor):
+            raise TypeError("only a tuple can be indexed, by a constant or the counter of a constant range")
+        return plain(items[key])
+
+    def _Slice(self, node: ast.Slice) -> slice:
+        return slice(
+            *(None if part is None else self._visit(part) for part in (node.lower, node.upper, node.step))
+        )
+
+    def _operate(self, op: ast.AST, *values: Any) -> Any:
+        if type(op) not in OPERATORS:
+            raise TypeError("this operator is not for numbers")
+        return self.numbers.operate(OPERATORS[type(op)], *values)
+
+    def _BinOp(self, node: ast.BinOp) -> Any:
+        return self._operate(node.op, self._visit(node.left), self._visit(node.right))
+
+    def _UnaryOp(self, node: ast.UnaryOp) -> Any:
+        return self._operate(node.op, self._visit(node.operand))
+
+    def _Compare(self, node: ast.Compare) -> Any:
+        values = [self._visit(part) for part in (node.left, *node.comparators)]
+        return functools.reduce(self.numbers.both, map(self._operate, node.ops, values, values[1:]))
+
+    def _Call(self, node: ast.Call) -> Any:
+        function, values = self._visit(node.func), [self._visit(part) for part in node.args]
+        options = {str(keyword.arg): self._visit(keyword.value) for keyword in node.keywords}
+        if not options and (found := self.numbers.call(function, values)) is not NotImplemented:
+            return found
+        function = getattr(function, "_function", None) or getattr(
+            function, "py_func", function
+        )  # ours, or Numba's
+        if (
+            not isinstance(function, types.FunctionType)
+            or str(function.__module__).partition(".")[0] in _LIBRARIES
+        ):
+            raise TypeError(
+                f"`{ast.unparse(node.func)}` cannot be compiled; use `math`, or a function of scalars"
+            )
+        if self.depth == DEEPEST_CALL:
+            raise TypeError("calls go too deep; write a loop in place of recursion")
+        return Frame(function, self.tracer, self.numbers, self.guard, self.depth + 1).call(values, options)
+
+
+_LIBRARIES = {"nbtensor", "numpy", "scipy", *sys.stdlib_module_names} - {"__main__"}
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [leaf for part in value for leaf in _leaves(part)] if isinstance(value, tuple) else [value]
+
+
+def _like(model: Any, leaves: Iterator[Any]) -> Any:
+    return tuple(_like(part, leaves) for part in model) if isinstance(model, tuple) else next(leaves)
+
+
+def _breaks(nodes: Sequence[ast.AST]) -> bool:
+    """Out of the loop whose body this is."""
+    inner = (node for node in nodes if not isinstance(node, ast.For | ast.While))
+    return any(isinstance(node, ast.Break) or _breaks(list(ast.iter_child_nodes(node))) for node in inner)
+
+
+def _needs_unrolling(loop: ast.For) -> bool:
+    """Whether its counter is an index."""
+    keys = [node.slice for node in ast.walk(loop) if isinstance(node, ast.Subscript)]
+    return any(not isinstance(key, ast.Constant) for key in keys)

@@ -1,0 +1,205 @@
+"""Python's arithmetic, on tensors that stand for its numbers.
+
+Integers are int64, and floats all have one type. An operation on plain Python values stays in Python.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import nbtensor as nbt
+from nbtensor._base.dtypes import DType, bool_, int64
+from nbtensor._core.state import as_tensor
+from nbtensor._ops.arithmetic import POW
+from nbtensor._ops.selection import where
+from nbtensor._tensor import Tensor
+
+OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow, ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift, ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor,
+    ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert, ast.Not: operator.not_,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt,
+    ast.GtE: operator.ge, ast.Is: operator.is_, ast.IsNot: operator.is_not,
+}  # fmt: skip
+
+# The functions of `math` and NumPy that have a namesake here, but for NumPy's "arc".
+ON_FLOATS = {
+    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "copysign", "cos", "cosh", "erf", "erfc",
+    "exp", "expm1", "hypot", "isfinite", "isinf", "isnan", "lgamma", "log", "log10", "log1p", "log2", "logaddexp",
+    "rsqrt", "sigmoid", "sin", "sinh", "softplus", "sqrt", "tan", "tanh",
+}  # fmt: skip
+ON_ANY = {"abs", "ceil", "clip", "floor", "maximum", "minimum", "relu", "round", "sign", "square", "trunc"}
+ON_PYTHON_VALUES = (abs, bool, divmod, enumerate, float, int, len, max, min, pow, range, reversed, round, zip)
+LONGEST_POWER = 64  # up to which a whole exponent goes by multiplying
+
+
+class Numbers:
+    def __init__(self, real: DType, device: str) -> None:
+        self.real, self.device = real, device
+
+    def kind(self, *values: Any) -> DType:
+        """The type that holds all of these."""
+        kinds = {value.dtype.kind if isinstance(value, Tensor) else _kind_of(value) for value in values}
+        return self.real if kinds & {"f", "V"} else int64 if kinds != {"b"} else bool_
+
+    def tensor(self, value: Any, dtype: DType | None = None) -> Tensor:
+        dtype = dtype or self.kind(value)
+        return as_tensor(value, "elementwise", self.device, dtype).astype(dtype, copy=False)
+
+    def truth(self, value: Any) -> Any:
+        return bool(value) if not isinstance(value, Tensor) else value if value.dtype == bool_ else value != 0
+
+    def negated(self, value: Any) -> Any:
+        return ~self.truth(value) if isinstance(value, Tensor) else not value
+
+    def both(self, a: Any, b: Any) -> Any:
+        """Of two truths."""
+        return (a & b if isinstance(b, Tensor) else b and a) if isinstance(a, Tensor) else a and b
+
+    def choice(self, condition: Tensor, a: Any, b: Any) -> Any:
+        if a is b or (type(a) is type(b) is not Tensor and isinstance(a, int | float) and repr(a) == repr(b)):
+            return a
+        if not isinstance(a, tuple) and not isinstance(b, tuple):
+            return where(condition, *self._alike((a, b), self.kind(a, b)))
+        if not (isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b)):
+            raise TypeError("the ways through this give different numbers of values")
+        return tuple(map(functools.partial(self.choice, condition), a, b))
+
+    def operate(self, function: Callable[..., Any], *values: Any) -> Any:
+        if function in (operator.is_, operator.is_not) or not any(isinstance(x, Tensor) for x in values):
+            return function(*values)
+        if function is operator.not_:
+            return self.negated(*values)
+        dtype = self.real if function is operator.truediv else self.kind(*values)
+        if dtype == bool_ and function not in (operator.and_, operator.or_, operator.xor):
+            dtype = int64
+        return (
+            self._power(*values, dtype=dtype)
+            if function is operator.pow
+            else function(*self._alike(values, dtype))
+        )
+
+    def call(self, function: Any, values: list[Any]) -> Any:
+        """Of a function of `math`, NumPy, nbtensor or Python itself. It gives NotImplemented for any other."""
+        name = getattr(function, "__name__", "")
+        of_math = getattr(math, name, None) is function
+        ours, builtin = (
+            getattr(nbt, name, None) is function,
+            any(function is known for known in ON_PYTHON_VALUES),
+        )
+        if not (
+            of_math
+            or ours
+            or builtin
+            or (getattr(np, name, None) is function and not name.startswith("rand"))
+        ):
+            return NotImplemented
+        if not ours and (name in ("enumerate", "len", "reversed", "zip") or not _has_tensor(values)):
+            return plain(function(*values))
+        name = {"absolute": "abs", "rint": "round", "power": "pow"}.get(name, name.replace("arc", "a"))
+        if special := getattr(self, f"_call_{name}", None):
+            return (
+                special(*values)
+                if name != "pow" or builtin
+                else self.operate(operator.pow, *self._alike(values, self.real))
+            )
+        if name not in ON_FLOATS | ON_ANY or (name == "round" and len(values) > 1):
+            return NotImplemented
+        found = getattr(nbt, name)(
+            *(self.tensor(x, self.real if name in ON_FLOATS else self.kind(0, *values)) for x in values)
+        )
+        return (
+            self.tensor(found, int64)
+            if name in ("ceil", "floor", "round", "trunc") and (of_math or builtin)
+            else found
+        )
+
+    def _alike(self, values: Any, dtype: DType) -> list[Tensor]:
+        self.kind(*values)
+        return [self.tensor(value, dtype) for value in values]
+
+    def _power(self, base: Any, exponent: Any, *, dtype: DType) -> Any:
+        if isinstance(exponent, Tensor) or not (
+            exponent == 0.5 or (exponent % 1 == 0 and abs(exponent) <= LONGEST_POWER)
+        ):
+            return POW(*self._alike((base, exponent), dtype))
+        if exponent == 0.5 or exponent < 0:
+            base = self.tensor(base, self.real)
+            return nbt.sqrt(base) if exponent > 0 else 1 / self._power(base, -exponent, dtype=self.real)
+        if exponent <= 1:
+            return self.tensor(base if exponent else 1, dtype)
+        square = nbt.square(self._power(base, exponent // 2, dtype=dtype))
+        return square * self.tensor(base, dtype) if exponent % 2 else square
+
+    def _call_pow(self, x: Any, y: Any) -> Any:
+        return self.operate(operator.pow, x, y)
+
+    def _call_min(self, *values: Any, first: Callable[..., Any] = operator.lt) -> Any:
+        given = values[0] if len(values) == 1 else values
+        return functools.reduce(lambda a, b: self._picked(self.operate(first, b, a), b, a), given)
+
+    def _call_max(self, *values: Any) -> Any:
+        return self._call_min(*values, first=operator.gt)
+
+    def _call_where(self, condition: Any, a: Any, b: Any) -> Any:
+        return self._picked(self.truth(condition), a, b)
+
+    def _picked(self, condition: Any, a: Any, b: Any) -> Any:
+        return self.choice(condition, a, b) if isinstance(condition, Tensor) else a if condition else b
+
+    def _call_log(self, x: Any, base: Any = None) -> Any:
+        found = nbt.log(self.tensor(x, self.real))
+        return found if base is None else found / self._call_log(base)
+
+    def _call_divmod(self, x: Any, y: Any) -> Any:
+        return self.operate(operator.floordiv, x, y), self.operate(operator.mod, x, y)
+
+    def _call_fabs(self, x: Any) -> Any:
+        return abs(self.tensor(x, self.real))
+
+    def _call_exp2(self, x: Any) -> Any:
+        return self.operate(operator.pow, 2.0, x)
+
+    def _call_degrees(self, x: Any) -> Any:
+        return self.operate(operator.mul, x, 180 / math.pi)
+
+    def _call_radians(self, x: Any) -> Any:
+        return self.operate(operator.mul, x, math.pi / 180)
+
+    def _call_float(self, x: Any) -> Any:
+        return self.tensor(x, self.real)
+
+    def _call_int(self, x: Any) -> Any:
+        return self.tensor(x, int64)
+
+    def _call_bool(self, x: Any) -> Any:
+        return self.truth(x)
+
+
+def _kind_of(value: Any) -> str:
+    if not isinstance(value, int | float):
+        raise TypeError(f"a {type(value).__name__} is not a real number")
+    return "b" if isinstance(value, bool) else "i" if isinstance(value, int) else "f"
+
+
+def _has_tensor(values: Any) -> bool:
+    return any(isinstance(x, Tensor) or (isinstance(x, tuple) and _has_tensor(x)) for x in values)
+
+
+def plain(value: Any) -> Any:
+    """With Python's numbers for NumPy's, and tuples for sequences."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    return (
+        tuple(map(plain, value))
+        if isinstance(value, list | enumerate | zip | reversed) or type(value) is tuple
+        else value
+    )

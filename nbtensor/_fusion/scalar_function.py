@@ -1,0 +1,125 @@
+"""`elementwise`: a scalar function as a broadcasting op."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._core.state import as_tensor, device_of
+from nbtensor._core.tracing import tracing
+from nbtensor._fusion.interpreter import Frame
+from nbtensor._fusion.numbers import Numbers
+from nbtensor._fusion.replay import Fused
+from nbtensor._fusion.scalar_source import source_of
+from nbtensor._fusion.symbols import reached
+from nbtensor._fusion.tracer import Tracer
+from nbtensor._ops.chain import flat
+from nbtensor._ops.elementwise import Elementwise
+from nbtensor._tensor import Tensor
+
+# x, in the shape that it has with y, and with a gradient of zero for y.
+_BESIDE = Elementwise("beside", "x", None, lambda g: g, flat, signature=lambda x, y: [x, y, x])
+
+
+class ScalarFunction(Fused[..., Any]):
+    """What `elementwise` returns."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not isinstance(function, types.FunctionType):
+            raise TypeError(f"elementwise: needs a plain Python function, not {type(function).__name__}")
+        super().__init__(function)
+        source_of(function)  # now, before its file can change
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        given, name = [*arguments, *options.values()], self._function.__name__
+        device = device_of(given)
+        given = [
+            as_tensor(x, name, device) if isinstance(x, list | np.ndarray | np.generic) else x for x in given
+        ]
+        real = _float_type(given, name)
+        given = [
+            as_tensor(x, name, device, real if type(x) is float else None) if type(x) in dtypes.WEAK else x
+            for x in given
+        ]
+        return self._call(given[: len(arguments)], dict(zip(options, given[len(arguments) :], strict=True)))
+
+    def _run(self, arguments: list[Any], options: dict[str, Any]) -> Any:
+        tracer, function = tracing(), self._function
+        assert isinstance(tracer, Tracer) and isinstance(function, types.FunctionType)
+        tensors = [x for x in (*arguments, *options.values()) if isinstance(x, Tensor)]
+        shape, real = (
+            shapes.broadcast(function.__name__, *(x.shape for x in tensors)),
+            _float_type(tensors, function.__name__),
+        )
+        numbers = Numbers(dtypes.computed(real), device_of(tensors))
+
+        def taken(x: Any) -> Any:
+            """A stand-in if there are no elements, since only the types of the results are then wanted."""
+            return (
+                numbers.tensor(numbers.kind(x).type(0).item() if 0 in shape else x)
+                if isinstance(x, Tensor)
+                else x
+            )
+
+        def given(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(given, value))
+            if not isinstance(value, Tensor | int | float):
+                raise frame.source.error(
+                    frame.source.body[-1], f"a result must be a number, not {value!r:.40}"
+                )
+            out = numbers.tensor(value)
+            out = out.astype(real if out.dtype.kind == "f" else out.dtype)
+            found = set(reached(tracer.symbol_of(out), tracer.values))
+            for x in tensors:
+                if not shapes.broadcasts_to(x.shape, out.shape) or (
+                    x.dtype.kind in "fV" and out.dtype.kind in "fV" and tracer.symbol_of(x) not in found
+                ):
+                    out = _BESIDE(out, x)
+            return out
+
+        frame = Frame(function, tracer, numbers)
+        return given(frame.call([*map(taken, arguments)], {name: taken(x) for name, x in options.items()}))
+
+
+def _float_type(values: list[Any], op: str) -> dtypes.DType:
+    kinds = [
+        x.dtype if isinstance(x, Tensor) else np.dtype(complex)
+        for x in values
+        if isinstance(x, Tensor | complex)
+    ]
+    for kind in kinds:
+        dtypes.require_real(kind, op)
+    floats = [kind for kind in kinds if dtypes.is_float(kind)]
+    return dtypes.promoted(*floats) if floats else dtypes.float64
+
+
+def elementwise(function: Callable[..., Any], /) -> ScalarFunction:
+    """Return a function of scalars as an op that broadcasts, runs in parallel on any device, and has derivatives.
+
+    It may have branches, `for` and `while` loops, local variables, `math` calls, calls to other such functions and
+    several results. Floats take the common type of the float tensors among the arguments, and integers are int64.
+    Arithmetic raises nothing: where Python would, a float is NaN or infinite.
+
+    Raises
+    ------
+    TypeError
+        At the first call, if the code cannot be compiled. The message shows the line.
+
+    Examples
+    --------
+    >>> @nbt.elementwise
+    ... def root(a):
+    ...     x = a
+    ...     while abs(x * x - a) > 1e-12:
+    ...         x = (x + a / x) / 2
+    ...     return x
+    >>> a = nbt.Tensor([4.0, 25.0], requires_grad=True)
+    >>> root(a).sum().gradient(a)
+    ?
+    """
+    return ScalarFunction(function)

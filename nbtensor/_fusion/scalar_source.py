@@ -1,0 +1,59 @@
+"""The syntax of a scalar function, and errors that point into it."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import types
+from typing import NamedTuple
+
+
+class CannotCompile(TypeError):
+    """It already names the user's line."""
+
+
+class Source(NamedTuple):
+    code: types.CodeType
+    body: list[ast.stmt]
+    lines: list[str]  # of the file
+
+    def error(self, node: ast.stmt | ast.expr, reason: str) -> CannotCompile:
+        place = f'File "{self.code.co_filename}", line {node.lineno}, in {self.code.co_name}'
+        return CannotCompile(f"elementwise: {reason}\n  {place}\n    {self.lines[node.lineno - 1].strip()}")
+
+
+def source_of(function: types.FunctionType) -> Source:
+    return _parsed(function.__code__, function.__code__.co_filename)
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(code: types.CodeType, filename: str) -> Source:
+    lines = linecache.getlines(filename)
+    if not (found := [node for node in _definitions("".join(lines)) if _gave(node, code)]):
+        raise CannotCompile(
+            f"elementwise: the source of {code.co_name} cannot be found; define it in a file or a notebook"
+        )
+    node = min(found, key=lambda node: (node.end_lineno, node.end_col_offset))  # the innermost
+    if isinstance(node, ast.Lambda):
+        return Source(code, [ast.copy_location(ast.Return(node.body), node)], lines)
+    return Source(code, node.body, lines)
+
+
+def _definitions(text: str) -> list[ast.FunctionDef | ast.Lambda]:
+    try:
+        return [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef | ast.Lambda)]
+    except SyntaxError:
+        return []
+
+
+def _gave(node: ast.FunctionDef | ast.Lambda, code: types.CodeType) -> bool:
+    """Whether `code` was compiled from it. Several lambdas may share a line."""
+    if isinstance(node, ast.FunctionDef):
+        return node.name == code.co_name and code.co_firstlineno == min(
+            [node.lineno, *(x.lineno for x in node.decorator_list)]
+        )
+    start, stop = (node.body.lineno, node.body.col_offset), (node.body.end_lineno, node.body.end_col_offset)
+    spans = [((top, left), (bottom, right)) for top, bottom, left, right in code.co_positions() if right]
+    inside = [start <= first and last <= stop for first, last in spans]
+    return code.co_name == "<lambda>" and node.lineno == code.co_firstlineno and all(inside[:-1] or inside)
