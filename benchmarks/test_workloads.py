@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
+from benchmarks import fusion  # noqa: F401  (which adds its rows)
 from benchmarks.workloads import WORKLOADS, Prepared
 
 LIBRARIES = [name for name in ("nbtensor", "numpy", "torch", "jax") if importlib.util.find_spec(name)]

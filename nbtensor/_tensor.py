@@ -182,7 +182,7 @@ class Tensor(TensorState):
 
     @property
     def data(self) -> NoReturn:
-        """Only a `Parameter` has this. As a plain attribute, assigning to it would silently change nothing."""
+        """Only a `Parameter` has this. Were it a plain attribute, assigning would change nothing."""
         raise AttributeError("a Tensor has no data; use detach() or numpy()")
 
     @data.setter
@@ -285,7 +285,7 @@ class Tensor(TensorState):
         return self._read(3).item()
 
     def _read(self, depth: int = 2) -> Array:
-        """For Python to decide by. The user's frame is `depth` up. Our own checks may read a traced tensor."""
+        """For Python to decide by, `depth` frames up. Only our own checks may read a traced tensor."""
         if tracing() is not None and not sys._getframe(depth).f_globals.get("__name__", "").startswith(
             "nbtensor."
         ):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Tracing(Protocol):
-    """An op that knows nothing of this is still right: a tensor's values are computed when `_data` is read."""
+    """An op that knows nothing of this is still right: values are computed when `_data` is read."""
 
     def apply(self, primitive: Primitive, inputs: Sequence[Tensor], options: dict[str, Any]) -> Tensor:
         """Takes the place of `apply`."""

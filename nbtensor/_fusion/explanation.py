@@ -15,7 +15,7 @@ from nbtensor._tensor import Tensor
 
 
 class Step(NamedTuple):
-    """A fused kernel, with the shape that it loops over and its source, or a lone op, with that of its result."""
+    """A fused kernel, with the shape that it loops over, or a lone op, with that of its result."""
 
     ops: tuple[str, ...]
     shape: tuple[int, ...]
@@ -68,7 +68,8 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
     Examples
     --------
     >>> nbt.explain(nbt.fuse(lambda x: nbt.sort((x[:, None] * x).sum(1))), nbt.ones(5))
-    ?
+    fused over (5, 5): multiply, sum
+    sort to (5,)
     """
     log: list[Any] = []
     token = launches.set(log)

@@ -1,7 +1,7 @@
-"""Running a scalar Python function on pending tensors, which gives the symbols of what it does to each element.
+"""Running a scalar Python function on pending tensors, which gives the symbols of what it does.
 
-Both sides of a branch run, and their variables are merged by `where`. A loop's body runs on placeholders, until
-the types that it gives its variables have settled.
+Both sides of a branch run, and their variables are merged by `where`. A loop's body runs on placeholders,
+until the types that it gives its variables have settled.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from nbtensor._fusion.symbols import Kind, Loop, Symbol
 from nbtensor._fusion.tracer import Tracer
 from nbtensor._tensor import Tensor
 
-# Variables of our own: whether the next statement runs, whether the loop goes on, and whether and what it returned.
+# Variables of our own: whether the next statement runs, whether the loop goes on, and any return.
 RUNNING, LOOPING, RETURNED, RESULT = " running", " looping", " returned", " result"
 DEEPEST_CALL, LONGEST_UNROLLED = 12, 256
 
@@ -277,6 +277,10 @@ class Frame:
         else:
             for part, item in zip(target.elts, value, strict=True):
                 self._assign(part, item)
+
+    def _NamedExpr(self, node: ast.NamedExpr) -> Any:
+        self._assign(node.target, value := self._visit(node.value))
+        return value
 
     def _Constant(self, node: ast.Constant) -> Any:
         return node.value

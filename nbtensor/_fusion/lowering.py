@@ -9,7 +9,18 @@ from typing import Any, TypeAlias
 from nbtensor._base.graphs import ordered
 from nbtensor._base.shapes import Shape
 from nbtensor._fusion.symbols import Kind, Loop, Symbol
-from nbtensor._kernels.scalar.nest import Computed, Final, Group, Load, Nest, Output, Repeat, Total, Value
+from nbtensor._kernels.scalar.nest import (
+    FOLLOWERS,
+    Computed,
+    Final,
+    Group,
+    Load,
+    Nest,
+    Output,
+    Repeat,
+    Total,
+    Value,
+)
 from nbtensor._kernels.scalar.program import Program, Step
 
 Index: TypeAlias = tuple[int | None, ...]  # the nest's axis for each of a symbol's, or None for a size of 1
@@ -26,25 +37,34 @@ def space_of(output: Symbol) -> Shape:
 
 
 def lowered(inputs: Sequence[Symbol], repeated: Sequence[Sequence[bool]], outputs: Sequence[Symbol]) -> Nest:
-    """`repeated` says along which axes each input only repeats itself. The outputs have one space."""
-    return _Lowering(inputs, repeated).nest(outputs)
+    """`repeated` says along which axes each input only repeats itself. The outputs have one space.
+
+    A first try shows which axes merge. They are then numbered so that the code does not depend on how many
+    did.
+    """
+    lengths = [*map(len, _Lowering(inputs, repeated).nest(outputs, None).space)]
+    followers = itertools.count(FOLLOWERS)
+    axes = [
+        axis for k, length in enumerate(lengths) for axis in (k, *itertools.islice(followers, length - 1))
+    ]
+    return _Lowering(inputs, repeated).nest(outputs, axes)
 
 
 class _Lowering:
     def __init__(self, inputs: Sequence[Symbol], repeated: Sequence[Sequence[bool]]) -> None:
         self.numbers, self.repeated = {x: k for k, x in enumerate(inputs)}, repeated
-        self.sizes: list[int] = []
+        self.sizes: dict[int, int] = {}
         self.terms: dict[Use, Index] = {}  # of each fold
         self.shared: dict[Any, Any] = {}  # what has been made, by all that it depends on
         self.marks = itertools.count(-1, -1)
 
-    def nest(self, symbols: Sequence[Symbol]) -> Nest:
-        index = tuple(map(self._axis, space_of(symbols[0])))
-        axes = [axis for axis in index if axis is not None]
+    def nest(self, symbols: Sequence[Symbol], numbering: list[int] | None) -> Nest:
+        shape = space_of(symbols[0])
+        sizes = [size for size in shape if size > 1] or [1]
+        axes = numbering or [*range(len(sizes))]
+        self.sizes, numbers = dict(zip(axes, sizes, strict=True)), iter(axes)
+        index = tuple(next(numbers) if size > 1 else None for size in shape)
         roots = [(x.inputs[0] if is_folded_last(x) else x, index) for x in symbols]
-        if not axes:
-            self.sizes.append(1)
-            axes = [0]
         values: dict[Use, Value] = {}
         for use in ordered(roots, self._sources):
             values[use] = self._value(*use, [values[source] for source in self._sources(use)])
@@ -62,8 +82,10 @@ class _Lowering:
         return Nest(self.sizes, space, loads, outputs, next(self.marks) < -1)
 
     def _axis(self, size: int) -> int | None:
-        self.sizes += [size] * (size > 1)
-        return len(self.sizes) - 1 if size > 1 else None
+        if size == 1:
+            return None
+        self.sizes[axis := sum(other < FOLLOWERS for other in self.sizes)] = size
+        return axis
 
     def _sources(self, use: Use) -> list[Use]:
         symbol, index = use

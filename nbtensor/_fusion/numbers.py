@@ -23,18 +23,19 @@ from nbtensor._tensor import Tensor
 
 OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow, ast.LShift: operator.lshift,
-    ast.RShift: operator.rshift, ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor,
-    ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert, ast.Not: operator.not_,
-    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt,
-    ast.GtE: operator.ge, ast.Is: operator.is_, ast.IsNot: operator.is_not,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow,
+    ast.LShift: operator.lshift, ast.RShift: operator.rshift, ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_, ast.BitXor: operator.xor, ast.USub: operator.neg, ast.UAdd: operator.pos,
+    ast.Invert: operator.invert, ast.Not: operator.not_, ast.Eq: operator.eq, ast.NotEq: operator.ne,
+    ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
+    ast.Is: operator.is_, ast.IsNot: operator.is_not,
 }  # fmt: skip
 
 # The functions of `math` and NumPy that have a namesake here, but for NumPy's "arc".
 ON_FLOATS = {
-    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "copysign", "cos", "cosh", "erf", "erfc",
-    "exp", "expm1", "hypot", "isfinite", "isinf", "isnan", "lgamma", "log", "log10", "log1p", "log2", "logaddexp",
-    "rsqrt", "sigmoid", "sin", "sinh", "softplus", "sqrt", "tan", "tanh",
+    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "copysign", "cos", "cosh", "erf",
+    "erfc", "exp", "expm1", "hypot", "isfinite", "isinf", "isnan", "lgamma", "log", "log10", "log1p", "log2",
+    "logaddexp", "rsqrt", "sigmoid", "sin", "sinh", "softplus", "sqrt", "tan", "tanh",
 }  # fmt: skip
 ON_ANY = {"abs", "ceil", "clip", "floor", "maximum", "minimum", "relu", "round", "sign", "square", "trunc"}
 ON_PYTHON_VALUES = (abs, bool, divmod, enumerate, float, int, len, max, min, pow, range, reversed, round, zip)
@@ -88,7 +89,7 @@ class Numbers:
         )
 
     def call(self, function: Any, values: list[Any]) -> Any:
-        """Of a function of `math`, NumPy, nbtensor or Python itself. It gives NotImplemented for any other."""
+        """Of a function of `math`, NumPy, nbtensor or Python itself. Any other gives NotImplemented."""
         name = getattr(function, "__name__", "")
         of_math = getattr(math, name, None) is function
         ours, builtin = (

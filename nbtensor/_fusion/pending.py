@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Pending(Tensor):
-    """It has a shape, a dtype and a device. Reading any other field computes it, and makes it a plain tensor."""
+    """It has a shape, a dtype and a device. Reading any other field makes it a plain, computed tensor."""
 
     def __init__(
         self, tracer: Tracer, symbol: Symbol, origin: tuple[Pending, Callable[[Tensor], Tensor]] | None

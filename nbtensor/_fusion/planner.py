@@ -1,6 +1,7 @@
 """Choosing which symbols get memory, and which of those share a kernel.
 
-All else is computed again wherever it is needed. What broadcasting has blown up gets memory only if it is asked for.
+All else is computed again wherever it is needed. What broadcasting has blown up gets memory only if it is
+asked for.
 """
 
 from __future__ import annotations

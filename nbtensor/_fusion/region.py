@@ -28,7 +28,7 @@ def repeated_axes(x: Tensor) -> tuple[bool, ...]:
 
 
 class Region:
-    """Call it with a tensor for each of `inputs`, of the shape and the `repeated_axes` that it was made for."""
+    """Call it with a tensor for each of `inputs`, of the shape and `repeated_axes` that it is for."""
 
     def __init__(
         self,

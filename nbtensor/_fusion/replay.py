@@ -115,13 +115,13 @@ def _mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def fuse(function: Callable[Parameters, Result], /) -> Fused[Parameters, Result]:
-    """Return `function`, with its elementwise ops, broadcasts and their reductions merged into single kernels.
+    """Return `function`, with its elementwise ops, broadcasts and reductions merged into single kernels.
 
-    That holds for its gradients too, and a broadcast that is then reduced never gets memory. Other ops run as they
-    are. NumPy arrays among the arguments become tensors.
+    That holds for its gradients too, and a broadcast that is then reduced never gets memory. Other ops run as
+    they are. NumPy arrays among the arguments become tensors.
 
-    The first call with given shapes traces the function, and later ones replay that, so its Python side effects may
-    not happen again. Tensors that it captures are read afresh, and get gradients.
+    The first call with given shapes traces the function, and later ones replay that, so its Python side
+    effects may not happen again. Tensors that it captures are read afresh, and get gradients.
 
     Raises
     ------
@@ -134,6 +134,6 @@ def fuse(function: Callable[Parameters, Result], /) -> Fused[Parameters, Result]
     ... def density(x, y):
     ...     return nbt.exp(-((x[:, None] - y) ** 2)).mean(1)
     >>> density(nbt.zeros(2), nbt.Tensor([0.0, 100.0]))
-    ?
+    Tensor([0.5, 0.5])
     """
     return Fused(function)

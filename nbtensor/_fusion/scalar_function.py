@@ -99,11 +99,11 @@ def _float_type(values: list[Any], op: str) -> dtypes.DType:
 
 
 def elementwise(function: Callable[..., Any], /) -> ScalarFunction:
-    """Return a function of scalars as an op that broadcasts, runs in parallel on any device, and has derivatives.
+    """Return a function of scalars as an op that broadcasts, runs on any device, and has derivatives.
 
-    It may have branches, `for` and `while` loops, local variables, `math` calls, calls to other such functions and
-    several results. Floats take the common type of the float tensors among the arguments, and integers are int64.
-    Arithmetic raises nothing: where Python would, a float is NaN or infinite.
+    It may have branches, `for` and `while` loops, local variables, `math` calls, calls to other such
+    functions and several results. Floats take the common type of the float tensors among the arguments, and
+    integers are int64. Arithmetic raises nothing: where Python would, a float is NaN or infinite.
 
     Raises
     ------
@@ -120,6 +120,6 @@ def elementwise(function: Callable[..., Any], /) -> ScalarFunction:
     ...     return x
     >>> a = nbt.Tensor([4.0, 25.0], requires_grad=True)
     >>> root(a).sum().gradient(a)
-    ?
+    [Tensor([0.25, 0.1 ])]
     """
     return ScalarFunction(function)

@@ -29,6 +29,8 @@ def source_of(function: types.FunctionType) -> Source:
 
 @functools.lru_cache(maxsize=256)
 def _parsed(code: types.CodeType, filename: str) -> Source:
+    """Code objects of different files can be equal."""
+    linecache.checkcache(filename)
     lines = linecache.getlines(filename)
     if not (found := [node for node in _definitions("".join(lines)) if _gave(node, code)]):
         raise CannotCompile(

@@ -1,7 +1,7 @@
 """All that a call can see: its arguments, and what the function captures.
 
-A trace may stand in for a call only if these look the same as they did. Their tensors are its inputs, so one that
-has been replaced by another is read afresh too.
+A trace may stand in for a call only if these look the same as they did. Their tensors are its inputs, so one
+that has been replaced by another is read afresh too.
 """
 
 from __future__ import annotations

@@ -117,5 +117,5 @@ def structure_of(given: Sequence[Symbol], computed: Sequence[Symbol], results: S
 
 
 def reached(output: Symbol, given: Collection[Symbol]) -> list[Symbol]:
-    """The symbols that the gradient of `output` reaches, as far back as those `given`, with their inputs first."""
+    """What the gradient of `output` reaches, as far back as those `given`, with inputs first."""
     return ordered([output], lambda x: () if x in given else [x.inputs[k] for k in x.carriers()])

@@ -19,7 +19,7 @@ class _Step(NamedTuple):
 
 
 class Tape:
-    """Each tensor has a slot. A tensor from anywhere else spoils the tape, since it might be another next time."""
+    """Each tensor has a slot. One from elsewhere spoils the tape, since it might be another next time."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         self.spoiled = False

@@ -1,7 +1,7 @@
 """What ops do while a function is traced.
 
-Elementwise ops, and the views and reductions of their results, wait as symbols. Any other op first has its inputs
-computed, and then runs as it always does. All that runs goes on a tape.
+Elementwise ops, and the views and reductions of their results, wait as symbols. Any other op first has its
+inputs computed, and then runs as it always does. All that runs goes on a tape.
 """
 
 from __future__ import annotations

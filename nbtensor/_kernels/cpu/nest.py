@@ -1,7 +1,7 @@
 """A fused kernel on the CPU.
 
-Tasks take ranges of one axis, which is chosen at run time. A total that does not keep that axis gets a segment
-for each task. Their number depends on sizes alone, so results are the same at any thread count.
+Tasks take ranges of one axis, which is chosen at run time. A total that does not keep that axis gets a
+segment for each task. Their number depends on sizes alone, so results are the same at any thread count.
 """
 
 from __future__ import annotations
@@ -46,13 +46,12 @@ class Runner:
         )
         self._launch = _fused(self.source).bind(LATE)
         self._split, share, self._tasks = _shares(nest, self._strips)
-        loops = dict(enumerate(nest.sizes)) | {group[0]: size for group, size in sizes.items()}
         streamed = (
             sum(nest.size_of(x.kept) * x.value.dtype.itemsize for x in nest.outputs)
             > tuning.cache_bytes() // 2
         )
         self._words = [
-            *loops.values(),
+            *nest.loops(),
             self._split[0],
             share,
             streamed,
@@ -91,7 +90,7 @@ def dense(x: Array, dtype: DType | None = None) -> Array:
 
 def _shares(nest: Nest, strips: Group) -> tuple[Group, int, int]:
     """The loop to cut, the size of a task's range, and the number of tasks."""
-    wanted = min(MOST_TASKS, math.prod(nest.sizes) * REPEAT_COST**nest.repeats // (2 * tuning.task_size))
+    wanted = min(MOST_TASKS, math.prod(nest.loops()) * REPEAT_COST**nest.repeats // (2 * tuning.task_size))
 
     def tasks(group: Group) -> int:
         partial = sum(8 * nest.size_of(out.kept) for out in nest.outputs if group[0] not in out.kept)
@@ -107,7 +106,7 @@ def _shares(nest: Nest, strips: Group) -> tuple[Group, int, int]:
 
 
 def _source(nest: Nest, strips: Group) -> str:
-    writer, top, count = Writer(nest, strips), Block(), len(nest.sizes)
+    writer, top, count = Writer(nest, strips), Block(), len(nest.loops())
     head = [f"n{axis} = words[{axis}]" for axis in range(count)]
     head.append(f"split, share, streamed, deliver = {', '.join(f'words[{count + k}]' for k in range(4))}")
     for k, load in enumerate(nest.loads):
@@ -157,7 +156,8 @@ def _ending(writer: Writer, k: int, out: Output) -> tuple[list[str], str, list[s
     if combine:
         added = f"out{k}[{place} + i] = {merged(combine, dtype, f'out{k}[{place} + i]', f'{buffer}[i]')}"
         return [], f"{buffer}[i] = {{}}", indented("for i in range(count)", [added])
-    after = f"call(deliver, address_of(advance(out{k}, {place})), address_of({buffer}), count * {dtype.itemsize}, streamed)"
+    ends = f"address_of(advance(out{k}, {place})), address_of({buffer})"
+    after = f"call(deliver, {ends}, count * {dtype.itemsize}, streamed)"
     return [], f"{buffer}[i] = {stored(dtype, '{}')}", [after]
 
 

@@ -1,6 +1,7 @@
 """A fused kernel on a GPU: a thread for each element of the outputs, or for each segment of one.
 
-Segments interleave along the longest axis that is folded, so that neighbouring threads read neighbouring memory.
+Segments interleave along the longest axis that is folded, so that neighbouring threads read neighbouring
+memory.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ class Runner:
             for load, (key, order) in pairs
         ]
         forms, words = gathered(inputs, gpu)
-        loops = dict(enumerate(nest.sizes)) | {group[0]: nest.size_of(group) for group in nest.space}
+        loops = dict(enumerate(nest.loops()))
         results: dict[int, DeviceArray] = {}
         for kept in dict.fromkeys(out.kept for out in nest.outputs):
             own, count = (
@@ -85,7 +86,7 @@ def _joined(segments: DeviceArray, combine: str | None) -> DeviceArray:
 
 
 def _source(nest: Nest, outputs: list[Output], constants: tuple[bool, ...]) -> str:
-    kept, count = outputs[0].kept, len(nest.sizes)
+    kept, count = outputs[0].kept, len(nest.loops())
     writer, top = Writer(nest), Block(None, kept)
     top.lines += [
         f"words, thread = pointer(table, np.int64), block_index() * {THREADS} + thread_index()",
@@ -116,11 +117,10 @@ def _source(nest: Nest, outputs: list[Output], constants: tuple[bool, ...]) -> s
         block = top
         for group in (group for group in nest.space if group[0] not in kept):
             j = group[0]
-            top.lines.append(f"first{j}, step{j} = (segment, segments) if split == {j} else (0, 1)")
-            block = loops.enter_context(
-                block.loop(f"for turn{j} in range((n{j} - first{j} + step{j} - 1) // step{j})", group)
-            )
-            block.lines.append(f"j{j} = first{j} + turn{j} * step{j}")
+            top.lines.append(f"step{j} = select(split == {j}, segments, 1)")
+            block.lines.append(f"j{j} = select(split == {j}, segment, 0) - step{j}")
+            block = loops.enter_context(block.loop(f"while j{j} + step{j} < n{j}", group))
+            block.lines.append(f"j{j} += step{j}")
         for k, (value, _, combine) in enumerate(outputs):
             term = writer.source(value, block)
             block.lines.append(

@@ -16,6 +16,8 @@ from nbtensor._kernels.scalar.program import Step
 
 Group: TypeAlias = tuple[int, ...]  # neighbouring axes that every array has or lacks together: one loop
 
+FOLLOWERS = 1 << 20  # the axes of a group but its first are numbered from here, and the loops from 0
+
 _COSTLY = re.compile(r"/|\*\*|exp|log|sin|cos|tan|sqrt|cbrt|erf|gamma|hypot|sigmoid|normal|divmod|power")
 
 
@@ -80,7 +82,7 @@ class Output(NamedTuple):
 class Nest(NamedTuple):
     """`space` are the loops that the outputs share, outermost first. Other axes belong to a `Total`."""
 
-    sizes: list[int]
+    sizes: dict[int, int]
     space: list[Group]
     loads: list[Load]
     outputs: list[Output]
@@ -88,6 +90,11 @@ class Nest(NamedTuple):
 
     def size_of(self, group: Sequence[int]) -> int:
         return math.prod([self.sizes[axis] for axis in group])
+
+    def loops(self) -> list[int]:
+        """The length of each."""
+        groups = {group[0]: group for group in self.space}
+        return [self.size_of(groups.get(axis, (axis,))) for axis in sorted(self.sizes) if axis < FOLLOWERS]
 
     def layout(self, axes: Sequence[int | None], last: Group = ()) -> list[Group]:
         """The loops of an array that has these axes, in its own order, but for `last`."""

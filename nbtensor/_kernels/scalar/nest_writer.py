@@ -1,8 +1,8 @@
 """Source code for a nest. Each value is computed in the outermost loop that it can be, and once.
 
-On the CPU one axis goes by strips of `count` elements. What varies along it is computed in short loops over `i`,
-which vectorize, and waits in a buffer if another loop comes between. A `Repeat` then runs a whole strip until
-its last element is done.
+On the CPU one axis goes by strips of `count` elements. What varies along it is computed in short loops over
+`i`, which vectorize, and waits in a buffer if another loop comes between. A `Repeat` then runs a whole strip
+until its last element is done.
 """
 
 from __future__ import annotations
@@ -184,7 +184,9 @@ class Writer:
         with contextlib.ExitStack() as loops:
             block = home
             for axis in value.over:
-                block = loops.enter_context(block.loop(f"for j{axis} in range(n{axis})", [axis]))
+                block.lines.append(f"j{axis} = -1")  # NVVM can hang on nested loops over a `range`
+                block = loops.enter_context(block.loop(f"while j{axis} + 1 < n{axis}", [axis]))
+                block.lines.append(f"j{axis} += 1")
             if not strips:
                 term = self.source(value.term, block)
                 block.lines.append(f"{place} = {merged(value.combine, value.dtype, place, term)}")

@@ -98,7 +98,7 @@ def named(expression: str, dtype: DType, /, **inputs: DType) -> Program:
 
 
 def spelled(step: Step, operands: Sequence[tuple[str, DType]], shortcut: bool) -> tuple[str, str | None]:
-    """Source for the result of `step` on these expressions, and for the condition of a shortcut if it takes one."""
+    """Source for the result of `step` on these expressions, and for the condition of any shortcut."""
     triples = zip(_EVERY_NAME, operands, step.operand_dtypes, strict=False)
     names = {name: _converted(source, dtype, wanted) for name, (source, dtype), wanted in triples}
     expression, condition = step.shortcut[:2] if shortcut and step.shortcut else (step.expression, None)
