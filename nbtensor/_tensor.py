@@ -168,6 +168,8 @@ class Tensor(TensorState):
     @property
     def grad(self) -> Tensor | None:
         """The gradient that `backward` has added up. Set it to None to start afresh."""
+        if (tracer := tracing()) is not None:
+            tracer.spoil()  # a replay would not see it change
         return self._grad
 
     @grad.setter

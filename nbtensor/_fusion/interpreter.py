@@ -11,6 +11,7 @@ import builtins
 import contextlib
 import functools
 import inspect
+import math
 import operator
 import sys
 import types
@@ -95,10 +96,17 @@ class Frame:
                 self.variables = dict(before)
                 sides.append((action(), self.variables))
         (first, left), (second, right) = sides
+        for side, other in ((left, right), (right, left)):
+            if side[RUNNING] is not False:  # and so may yet read what it has not assigned
+                side |= {name: math.nan for name in other if name not in side and self._is_float(name, other)}
         self.variables = left | right
         for name in (name for name in left if name in right):
             self.variables[name] = self.numbers.choice(condition, left[name], right[name])
         return self.numbers.choice(condition, first, second)
+
+    def _is_float(self, name: str, variables: dict[str, Any]) -> bool:
+        value = variables[name]
+        return name != RESULT and isinstance(value, Tensor | float) and self.numbers.kind(value).kind == "f"
 
     @contextlib.contextmanager
     def _guarded(self, truth: Any) -> Iterator[None]:
@@ -139,16 +147,15 @@ class Frame:
     # Loops
 
     def _While(self, node: ast.While) -> None:
-        if self._test(node.test) is not False:
-            self._loop(lambda: self._test(node.test), lambda: self._block(node.body))
+        if (first := self._test(node.test)) is not False:
+            self._loop(first, lambda: self._test(node.test), lambda: self._block(node.body))
         endless = isinstance(node.test, ast.Constant) and bool(node.test.value) and not _breaks(node.body)
         self._after_loop(node, endless)
 
     def _For(self, node: ast.For) -> None:
-        ranged = isinstance(node.iter, ast.Call) and self._visit(node.iter.func) is range
-        bounds = [self._visit(x) for x in node.iter.args] if ranged else []  # type: ignore[attr-defined]
-        if ranged and (any(isinstance(x, Tensor) for x in bounds) or not _needs_unrolling(node)):
-            self._counted(node, *([0, *bounds] if len(bounds) == 1 else bounds))
+        bounds = self._bounds(node.iter)
+        if bounds and (any(isinstance(x, Tensor) for x in bounds) or not _needs_unrolling(node)):
+            self._counted(node, *bounds)
         elif not isinstance(items := self._visit(node.iter), tuple | range) or len(items) > LONGEST_UNROLLED:
             raise TypeError(f"a loop goes over a range, or over a tuple of up to {LONGEST_UNROLLED} items")
         else:
@@ -156,11 +163,21 @@ class Frame:
                 self._if_running(functools.partial(self._turn, node, item), LOOPING)
         self._after_loop(node, False)
 
+    def _bounds(self, node: ast.expr) -> list[Any]:
+        """The start, stop and step, if this is a range or the reverse of one that has no step."""
+        if not isinstance(node, ast.Call):
+            return []
+        function = self._visit(node.func)
+        if function is reversed and (inner := self._bounds(node.args[0])) and repr(inner[2]) == "1":
+            return [*(self.numbers.operate(operator.sub, x, 1) for x in inner[1::-1]), -1]
+        given = [self._visit(x) for x in node.args] if function is range else []
+        return given and [*([0, *given] if len(given) == 1 else given), 1][:3]
+
     def _turn(self, node: ast.For, item: Any) -> None:
         self._assign(node.target, item)
         self._block(node.body)
 
-    def _counted(self, node: ast.For, start: Any, stop: Any, step: Any = 1) -> None:
+    def _counted(self, node: ast.For, start: Any, stop: Any, step: Any) -> None:
         numbers, counter = self.numbers, f" counter {id(node)}"
         if numbers.kind(start, stop, step).kind == "f" or (isinstance(step, int) and not step):
             raise TypeError("range takes integers, and a step that is not zero")
@@ -178,15 +195,17 @@ class Frame:
 
         def turn() -> None:
             item = self.variables[counter]
+            if numbers.is_natural(start) and numbers.is_natural(step):
+                numbers.note_natural(item)
             self.variables[counter] = numbers.operate(operator.add, item, step)
             self._turn(node, item)
 
         self.variables[counter] = start
-        self._loop(test, turn)
+        self._loop(test(), test, turn)
         del self.variables[counter]
 
-    def _loop(self, test: Callable[[], Any], turn: Callable[[], None]) -> None:
-        numbers, first = self.numbers, self.numbers.both(self.guard, test())
+    def _loop(self, first: Any, test: Callable[[], Any], turn: Callable[[], None]) -> None:
+        numbers, first = self.numbers, self.numbers.both(self.guard, first)
         before, guard, token = self.variables, self.guard, object()
         models: dict[str, Any] = {}  # of the variables that a turn changes: values of their types
         shape: shapes.Shape = ()
@@ -212,7 +231,8 @@ class Frame:
                 break
             models, shape = found, widest
         places = _leaves((active, *carried.values()))
-        starts = _leaves((first, *(before.get(name, model) for name, model in models.items())))
+        unset = {name: math.nan if self._is_float(name, models) else model for name, model in models.items()}
+        starts = _leaves((first, *(before.get(name, unset[name]) for name in models)))
         ends = _leaves((going, *map(after.get, models)))
         symbols = [
             [
@@ -343,13 +363,15 @@ class Frame:
             or str(function.__module__).partition(".")[0] in _LIBRARIES
         ):
             raise TypeError(
-                f"`{ast.unparse(node.func)}` cannot be compiled; use `math`, or a function of scalars"
+                f"`{ast.unparse(node.func)}` cannot be compiled with these arguments; "
+                "write it as a function of scalars"
             )
         if self.depth == DEEPEST_CALL:
             raise TypeError("calls go too deep; write a loop in place of recursion")
         return Frame(function, self.tracer, self.numbers, self.guard, self.depth + 1).call(values, options)
 
 
+_ONLY_IN_PYTHON = {"comb", "factorial", "gamma", "perm"}
 _LIBRARIES = {"nbtensor", "numpy", "scipy", *sys.stdlib_module_names} - {"__main__"}
 
 
@@ -368,6 +390,14 @@ def _breaks(nodes: Sequence[ast.AST]) -> bool:
 
 
 def _needs_unrolling(loop: ast.For) -> bool:
-    """Whether its counter is an index."""
-    keys = [node.slice for node in ast.walk(loop) if isinstance(node, ast.Subscript)]
-    return any(not isinstance(key, ast.Constant) for key in keys)
+    """Whether its counter is an index, or goes to a function that only Python has."""
+    keys: list[ast.AST] = [node.slice for node in ast.walk(loop) if isinstance(node, ast.Subscript)]
+    keys += [
+        node
+        for node in ast.walk(loop)
+        if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in _ONLY_IN_PYTHON
+    ]
+    targets = {
+        node.id for node in ast.walk(loop) if isinstance(node, ast.Name) and type(node.ctx) is ast.Store
+    }
+    return any(isinstance(node, ast.Name) and node.id in targets for key in keys for node in ast.walk(key))

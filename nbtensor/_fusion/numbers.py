@@ -34,7 +34,7 @@ OPERATORS: dict[type, Callable[..., Any]] = {
 # The functions of `math` and NumPy that have a namesake here, but for NumPy's "arc".
 ON_FLOATS = {
     "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "copysign", "cos", "cosh", "erf",
-    "erfc", "exp", "expm1", "hypot", "isfinite", "isinf", "isnan", "lgamma", "log", "log10", "log1p", "log2",
+    "erfc", "exp", "expm1", "isfinite", "isinf", "isnan", "lgamma", "log", "log10", "log1p", "log2",
     "logaddexp", "rsqrt", "sigmoid", "sin", "sinh", "softplus", "sqrt", "tan", "tanh",
 }  # fmt: skip
 ON_ANY = {"abs", "ceil", "clip", "floor", "maximum", "minimum", "relu", "round", "sign", "square", "trunc"}
@@ -45,6 +45,19 @@ LONGEST_POWER = 64  # up to which a whole exponent goes by multiplying
 class Numbers:
     def __init__(self, real: DType, device: str) -> None:
         self.real, self.device = real, device
+        self._naturals: set[Tensor] = set()  # integers that are known not to be negative
+        self._unbounded: dict[Tensor, Tensor] = {}  # rounded floats, by the int64 that may not hold them
+
+    def forget(self) -> None:
+        """A pending tensor that outlives its trace would be computed."""
+        self._naturals.clear()
+        self._unbounded.clear()
+
+    def is_natural(self, value: Any) -> bool:
+        return value in self._naturals if isinstance(value, Tensor) else isinstance(value, int) and value >= 0
+
+    def note_natural(self, value: Tensor) -> None:
+        self._naturals.add(value)
 
     def kind(self, *values: Any) -> DType:
         """The type that holds all of these."""
@@ -53,6 +66,8 @@ class Numbers:
 
     def tensor(self, value: Any, dtype: DType | None = None) -> Tensor:
         dtype = dtype or self.kind(value)
+        if dtype == self.real and isinstance(value, Tensor):
+            value = self._unbounded.get(value, value)
         return as_tensor(value, "elementwise", self.device, dtype).astype(dtype, copy=False)
 
     def truth(self, value: Any) -> Any:
@@ -75,18 +90,28 @@ class Numbers:
         return tuple(map(functools.partial(self.choice, condition), a, b))
 
     def operate(self, function: Callable[..., Any], *values: Any) -> Any:
-        if function in (operator.is_, operator.is_not) or not any(isinstance(x, Tensor) for x in values):
+        if not any(isinstance(x, Tensor) for x in values):
+            return function(*values)
+        if function in (operator.is_, operator.is_not):
+            if all(isinstance(x, Tensor | bool) and self.kind(x) == bool_ for x in values):
+                return (operator.eq if function is operator.is_ else operator.ne)(*values)
             return function(*values)
         if function is operator.not_:
             return self.negated(*values)
-        dtype = self.real if function is operator.truediv else self.kind(*values)
+        divides = function is operator.truediv or (
+            function is operator.pow and not self.is_natural(values[1])
+        )
+        dtype = self.real if divides else self.kind(*values)
         if dtype == bool_ and function not in (operator.and_, operator.or_, operator.xor):
             dtype = int64
-        return (
-            self._power(*values, dtype=dtype)
-            if function is operator.pow
-            else function(*self._alike(values, dtype))
-        )
+        if function is operator.pow:
+            return self._power(*values, dtype=dtype)
+        found = function(*self._alike(values, dtype))
+        if function in (operator.add, operator.mul, operator.floordiv, operator.mod) and all(
+            map(self.is_natural, values)
+        ):
+            self.note_natural(found)
+        return found
 
     def call(self, function: Any, values: list[Any]) -> Any:
         """Of a function of `math`, NumPy, nbtensor or Python itself. Any other gives NotImplemented."""
@@ -109,7 +134,7 @@ class Numbers:
         if special := getattr(self, f"_call_{name}", None):
             return (
                 special(*values)
-                if name != "pow" or builtin
+                if name != "pow" or not of_math
                 else self.operate(operator.pow, *self._alike(values, self.real))
             )
         if name not in ON_FLOATS | ON_ANY or (name == "round" and len(values) > 1):
@@ -118,10 +143,16 @@ class Numbers:
             *(self.tensor(x, self.real if name in ON_FLOATS else self.kind(0, *values)) for x in values)
         )
         return (
-            self.tensor(found, int64)
+            self._whole(found)
             if name in ("ceil", "floor", "round", "trunc") and (of_math or builtin)
             else found
         )
+
+    def _whole(self, rounded: Tensor) -> Tensor:
+        whole = self.tensor(rounded, int64)
+        if rounded.dtype == self.real:
+            self._unbounded[whole] = rounded
+        return whole
 
     def _alike(self, values: Any, dtype: DType) -> list[Tensor]:
         self.kind(*values)
@@ -179,7 +210,10 @@ class Numbers:
         return self.tensor(x, self.real)
 
     def _call_int(self, x: Any) -> Any:
-        return self.tensor(x, int64)
+        return self._whole(nbt.trunc(x) if x.dtype == self.real else x)
+
+    def _call_hypot(self, *values: Any) -> Any:
+        return functools.reduce(nbt.hypot, self._alike(values if values[1:] else (*values, 0), self.real))
 
     def _call_bool(self, x: Any) -> Any:
         return self.truth(x)

@@ -33,9 +33,7 @@ class Fused(Generic[Parameters, Result]):
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._traces: dict[Hashable, tuple[Tape, Any]] = {}
-        self._own: set[Path] = (
-            set()
-        )  # Python values that the function changes itself, such as a count of calls
+        self._own: set[Path] = set()  # the counts and logs that the function itself keeps
 
     def __call__(self, *arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
         device = device_of([*arguments, *options.values()])
@@ -95,8 +93,15 @@ class Fused(Generic[Parameters, Result]):
         after = Surroundings(roots, self._own)
         if not after.is_clear or [*map(id, after.tensors)] != [*map(id, before.tensors)]:
             return
-        if changed := {path for path, fact in before.facts.items() if after.facts.get(path) != fact}:
-            self._own, after = self._own | changed, Surroundings(roots, self._own | changed)
+        if changed := {path for path in before.tallies if after.facts.get(path) != before.facts[path]}:
+            self._own = self._own | changed
+        old, new = (
+            {path: fact for path, fact in seen.facts.items() if not any(path[: len(p)] == p for p in changed)}
+            for seen in (before, after)
+        )
+        if old != new:  # such as an attribute that is set at the first call, which the next may read
+            return
+        after = Surroundings(roots, self._own) if changed else after
         self._traces[_key(after)] = tape, outline
         for key in list(self._traces)[:-MOST_TRACES]:
             self._traces.pop(key, None)

@@ -82,8 +82,10 @@ class ScalarFunction(Fused[..., Any]):
                     out = _BESIDE(out, x)
             return out
 
-        frame = Frame(function, tracer, numbers)
-        return given(frame.call([*map(taken, arguments)], {name: taken(x) for name, x in options.items()}))
+        frame = Frame(function, tracer, numbers, guard=0 not in shape)
+        result = frame.call([*map(taken, arguments)], {name: taken(x) for name, x in options.items()})
+        numbers.forget()
+        return given(result)
 
 
 def _float_type(values: list[Any], op: str) -> dtypes.DType:

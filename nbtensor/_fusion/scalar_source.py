@@ -36,7 +36,7 @@ def _parsed(code: types.CodeType, filename: str) -> Source:
         raise CannotCompile(
             f"elementwise: the source of {code.co_name} cannot be found; define it in a file or a notebook"
         )
-    node = min(found, key=lambda node: (node.end_lineno, node.end_col_offset))  # the innermost
+    node = max(found, key=lambda node: (node.lineno, node.col_offset))  # the innermost
     if isinstance(node, ast.Lambda):
         return Source(code, [ast.copy_location(ast.Return(node.body), node)], lines)
     return Source(code, node.body, lines)

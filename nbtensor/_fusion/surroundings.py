@@ -11,6 +11,7 @@ import dis
 import enum
 import functools
 import itertools
+import sys
 import types
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any, TypeAlias
@@ -25,14 +26,9 @@ Path: TypeAlias = tuple[Hashable, ...]
 MOST_OBJECTS = 2000  # beyond which looking costs more than tracing
 PLAIN = (bool, int, str, bytes, range, enum.Enum, np.dtype, type(None), type(...))
 FIXED = (type, types.ModuleType, np.ufunc)
-LIBRARIES = (
-    "nbtensor.",
-    "numpy",
-    "math",
-    "builtins",
-    "_operator",
-)  # whose functions capture nothing of the user's
-CHANGING = {"random", "time", "datetime", "secrets"}  # modules that give a new value at each call
+# Their functions capture nothing of the user's.
+LIBRARIES = ("nbtensor.", "numpy", "math", "builtins", "_operator")
+CHANGING = {"random", "time", "datetime", "secrets", "uuid"}  # modules that give a new value at each call
 
 
 class Surroundings:
@@ -41,20 +37,43 @@ class Surroundings:
     def __init__(self, roots: Any, ignore: Collection[Path]) -> None:
         self.tensors: list[Tensor] = []
         self.facts: dict[Path, Hashable] = {}
+        self.tallies: list[Path] = []  # of the numbers and lists, in which a function may keep count
         self.is_clear = True  # of things whose changes cannot be seen, such as arrays and generators
         self._ignore, self._seen = ignore, dict[int, Path]()
+        self._names = {"__call__", "forward"}  # of the attributes that the functions may read
+        self._scopes: dict[Any, set[str]] = {}  # classes and modules, and the names read from each so far
         self._visit((), roots, False)
+        while self.is_clear and self._visit_scopes():
+            pass
+
+    def _visit_scopes(self) -> bool:
+        """Visit the methods and other attributes that are newly named, and say if there were any."""
+        known = len(self._names), len(self._scopes)
+        for scope, done in list(self._scopes.items()):
+            for name in sorted((vars(scope).keys() & self._names) - done):
+                done.add(name)
+                value = vars(scope)[name]
+                value = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
+                if isinstance(value, _DATA) or (isinstance(scope, type) and callable(value)):
+                    self._visit((scope, name), value, False)
+        return known != (len(self._names), len(self._scopes))
+
+    def _add_scope(self, scope: Any) -> None:
+        for part in scope.__mro__[:-1] if isinstance(scope, type) else [scope]:
+            home = part.__module__ if isinstance(part, type) else part.__name__
+            self.is_clear &= CHANGING.isdisjoint(str(home).split("."))
+            if str(home).partition(".")[0] not in _UNCHANGING:
+                self._scopes.setdefault(part, set())
 
     def _visit(self, path: Path, value: Any, quiet: bool) -> None:
         quiet = quiet or path in self._ignore
+        if not quiet and type(value) in (int, float, list):
+            self.tallies.append(path)
         if isinstance(value, PLAIN + FIXED):
             self._note(path, (type(value), value), quiet)
-            self.is_clear &= (
-                not isinstance(value, types.ModuleType) or value.__name__.rpartition(".")[2] not in CHANGING
-            )
-        elif isinstance(
-            value, float | complex | slice | np.number | np.bool_
-        ):  # for which == says too little
+            if isinstance(value, type | types.ModuleType):
+                self._add_scope(value)
+        elif isinstance(value, _BY_REPR):
             self._note(path, repr(value), quiet)
         elif id(value) in self._seen and not isinstance(value, tuple):
             self._note(path, self._seen[id(value)], quiet and not isinstance(value, Tensor))
@@ -90,17 +109,16 @@ class Surroundings:
             return enumerate((value.func, value.args, value.keywords))
         if isinstance(value, types.BuiltinFunctionType) and str(value.__module__).startswith(LIBRARIES):
             self.is_clear &= value.__name__ not in ("next", "input", "open")
+            self.is_clear &= CHANGING.isdisjoint(value.__module__.split("."))
             return [("name", value.__qualname__)]
         if hasattr(type(value), "_surroundings"):
             return value._surroundings()
         kind = type(value)
         plain = hasattr(value, "__dict__") and all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1])
         self.is_clear &= (plain and not hasattr(kind, "__slots__")) or kind is types.SimpleNamespace
-        methods = [(name, getattr(kind, name, None)) for name in ("__call__", "forward")]
-        return [
-            *getattr(value, "__dict__", {}).items(),
-            *((name, m) for name, m in methods if isinstance(m, types.FunctionType)),
-        ]
+        self.is_clear &= CHANGING.isdisjoint(str(getattr(value, "__module__", "")).split("."))
+        self._add_scope(kind)
+        return getattr(value, "__dict__", {}).items()
 
     def _captured(self, function: types.FunctionType) -> list[tuple[Hashable, Any]]:
         parts: list[tuple[Hashable, Any]] = []
@@ -111,11 +129,15 @@ class Surroundings:
             return parts
         names, scope = _names_in(function.__code__), function.__globals__
         self.is_clear &= CHANGING.isdisjoint(names)
+        self._names |= names - {"__init__"}
         parts += [(-1, function.__defaults__), (-2, function.__kwdefaults__)]
         return parts + [(name, scope[name]) for name in _globals_of(function.__code__) if name in scope]
 
 
 _HEAP_TYPE = 1 << 9
+_BY_REPR = (float, complex, slice, np.number, np.bool_)  # for which == says too little
+_DATA = (*PLAIN, *_BY_REPR, Tensor, np.ndarray, list, tuple, dict)
+_UNCHANGING = {"nbtensor", "numpy", *sys.stdlib_module_names} - {"__main__"}
 
 
 @functools.lru_cache(maxsize=256)

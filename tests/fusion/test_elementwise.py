@@ -120,3 +120,71 @@ def test_what_cannot_compile_points_at_its_line(function, line):
         nbt.elementwise(function)(ROW)
     _, place, shown = str(caught.value).splitlines()
     assert __file__ in place and shown.strip().startswith(line) and caught.value.__cause__ is None
+
+
+def counts_down(n):
+    count = 0
+    while (n := n - 1) > 0:
+        count += 1
+    return count
+
+
+def halvings(n):
+    total = 0.0
+    for k in range(4):
+        total += n * 2**-k + (3 ** (k + 1) & n) + n**-2 + n ** (1 - n)
+    return total
+
+
+def backwards(n):
+    total = 0
+    for k in reversed(range(1, n)):
+        total = total * 3 + k + (1, 2)[-1]
+    for k in range(5):
+        total += math.factorial(k) * n
+    return total + (np.power(n, 2) & 1) + (1 if (n > 1) is True else 0)
+
+
+def far_from_zero(n):
+    x = n * 1e19
+    return x - math.floor(x) + (x - int(x)) + math.hypot(n, 2, 6)
+
+
+@pytest.mark.parametrize("function", [counts_down, halvings, backwards, far_from_zero])
+def test_integers_act_as_in_python(function):
+    assert_close(nbt.elementwise(function)([1, 3, 5]), np.array([function(n) for n in (1, 3, 5)]))
+
+
+def test_no_loop_runs_for_an_empty_tensor():
+    @nbt.elementwise
+    def doubled(x):
+        while x * x < 2:
+            x *= 2
+        return x
+
+    assert doubled(nbt.zeros(0)).shape == (0,)
+
+
+def test_a_float_that_was_not_assigned_is_nan():
+    @nbt.elementwise
+    def unset(x):
+        if x > 0:
+            y = x * 2
+        return y
+
+    assert_same(unset([1.0, -1.0]), [2.0, np.nan])
+
+
+def test_a_lambda_from_a_lambda():
+    assert_same(nbt.elementwise((lambda a: lambda x: x * a)(3.0))([2.0]), [6.0])
+
+
+def test_second_derivatives_take_no_nan_from_a_branch_not_taken_or_a_zeroth_power():
+    def powers(x):
+        total = 0.0
+        for k in range(4):
+            total += x**k
+        return total
+
+    for function, point in ((lambda x: math.sqrt(x) * x if x > 0 else x * x, -1.0), (powers, 0.0)):
+        assert nbt.grad(nbt.grad(nbt.elementwise(function)))(nbt.Tensor(point)).item() == 2

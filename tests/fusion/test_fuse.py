@@ -297,3 +297,49 @@ def test_threads_and_pickles():
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         for k, found in enumerate(pool.map(lambda k: density(x[k % 4 :], y), range(24))):
             assert_same(found, density(x, y)[k % 4 :])
+
+
+def test_setting_an_attribute_freezes_no_other():
+    class Scaled(nbt.nn.Module):
+        scale = 2.0
+
+        def forward(self, x):
+            self.last_shape = x.shape
+            return x * self.factor()
+
+        def factor(self):
+            return self.scale if self.training else settings["scale"]
+
+    model, x, settings = Scaled(), nbt.ones(2), {"scale": 5.0}
+    fused = nbt.fuse(model)
+    assert [fused(x)[0].item() for _ in range(3)] == [2, 2, 2]
+    Scaled.scale = 3.0
+    assert fused(x)[0] == 3
+    model.eval()
+    assert fused(x)[0] == 5
+    settings["scale"] = 7.0
+    assert fused(x)[0] == 7
+
+
+def test_a_flag_that_the_function_sets_is_seen_by_the_next_call():
+    state = {"first": True}
+
+    @nbt.fuse
+    def once(x):
+        first, state["first"] = state["first"], False
+        return x * first
+
+    assert [once(nbt.ones(2))[0].item() for _ in range(3)] == [1, 0, 0]
+
+
+def test_a_generator_that_is_made_inside_draws_afresh():
+    make = np.random.default_rng
+    noisy, x = nbt.fuse(lambda x: x + make().normal()), nbt.zeros(2)
+    assert noisy(x)[0] != noisy(x)[0]
+
+
+def test_a_gradient_that_is_read_inside_is_read_afresh():
+    doubled, w = nbt.fuse(lambda w: w * 0 if w.grad is None else w.grad * 2), nbt.ones(2, requires_grad=True)
+    assert doubled(w)[0] == 0
+    w.sum().backward()
+    assert doubled(w)[0] == 2
