@@ -1,6 +1,7 @@
 import copy
 import operator
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -139,3 +140,10 @@ def test_clones_keep_values_and_attributes_but_not_memory(clone):
     assert not np.shares_memory(x.numpy(), y.numpy())
     y.sum().backward()
     assert (x.grad.tolist(), y.grad.tolist()) == ([1, 1], [2, 2])
+
+
+def test_tools_that_probe_every_module_get_attribute_errors():
+    """`torch.compile` is one."""
+    nbt.fuse(nbt.exp)(nbt.ones(1))
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("nbtensor")]
+    assert [module for module in modules if hasattr(module, "torch")] == []

@@ -73,3 +73,18 @@ class _Source:
 def _fields(capsule: Any) -> _Fields:
     name = _name_of(capsule)
     return _Fields.from_address(_pointer_in(capsule, name) + _START[name])
+
+
+class Loose:
+    """A bare capsule, as a producer that can be asked once."""
+
+    def __init__(self, capsule: Any) -> None:
+        if type(capsule).__name__ != "PyCapsule" or _name_of(capsule) not in _START:
+            raise ValueError("this is not a DLPack capsule, or it has been used already")
+        self.capsule = capsule
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self.capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _fields(self.capsule).device_type, _fields(self.capsule).device_number

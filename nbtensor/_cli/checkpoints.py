@@ -1,4 +1,4 @@
-"""`nbtensor inspect` and `nbtensor quantize`."""
+"""`nbtensor inspect`, `nbtensor convert` and `nbtensor quantize`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import fnmatch
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,10 +19,17 @@ from nbtensor._base.dtypes import float32
 from nbtensor._core.targets import empty_cache
 from nbtensor._kernels.schemes import SCHEMES
 from nbtensor._tensor import Tensor
-from nbtensor.io import _atomic, _formats, _native
-from nbtensor.io._source import Entry, Value, mapped
+from nbtensor.io import _atomic, _formats, _mxnet, _native, _numpy_files
+from nbtensor.io._source import Contents, Entry, Value, mapped
 from nbtensor.quant._format import Format
 
+SUFFIXES = {
+    ".safetensors": "safetensors",
+    ".npz": "npz",
+    ".params": "mxnet",
+    ".param": "mxnet",
+    ".nd": "mxnet",
+}
 SHORTEST_ROW = 32
 
 
@@ -42,6 +49,49 @@ def inspect(path: str) -> None:
     values, size = sum(math.prod(entry.shape) for entry in entries), sum(entry.nbytes for entry in entries)
     count = f"{len(entries):,} tensor{'s' * (len(entries) != 1)}"
     print(f"{contents.format}: {count}, {values:,} values, {_size(size)}")
+
+
+def convert(source: str, target: str, kind: str | None) -> None:
+    """One tensor at a time is read and written."""
+    kind, target = kind or SUFFIXES.get(os.path.splitext(target)[1].lower()), os.path.expanduser(target)
+    if kind is None:
+        raise ValueError(f"{target!r} ends with none of {', '.join(SUFFIXES)}; choose its format with --to")
+    with _formats.opened(source) as contents, _replacing(target, contents) as file:
+        leaves = _leaves(contents.tree)
+        if kind == "safetensors":
+            _native.write(file, contents.tree, contents.metadata)
+        elif kind == "npz":
+            _numpy_files.write_npz(file, _flat(contents.tree, kind))
+        else:
+            entries = _flat(contents.tree, kind)
+            _mxnet.write(file, [*entries.values()], [] if [*entries] == _unnamed(entries) else [*entries])
+    print(
+        f"Wrote {plain(target)}: {len(leaves):,} tensor{'s' * (len(leaves) != 1)}, "
+        f"{_size(os.path.getsize(target))}"
+    )
+
+
+def _flat(tree: Any, kind: str) -> dict[str, Entry]:
+    """By name. The items of a list get NumPy's names."""
+    leaves = _leaves(tree)
+    for name, leaf in leaves:
+        if not isinstance(leaf, Entry):
+            raise ValueError(f"{name!r} is not a tensor, and {kind} holds nothing else; write safetensors")
+    listed = not isinstance(tree, dict) and not any("." in name for name, _ in leaves)
+    names = _unnamed(leaves) if listed else [name for name, _ in leaves]
+    if len(set(names)) < len(names):
+        raise ValueError(f"two tensors would have one name in {kind}; write safetensors")
+    return {name: leaf for name, (_, leaf) in zip(names, leaves, strict=True)}
+
+
+def _unnamed(items: Sized) -> list[str]:
+    return [f"arr_{k}" for k in range(len(items))]
+
+
+def _replacing(target: str, contents: Contents) -> Any:
+    if os.path.exists(target) and any(os.path.samefile(target, path) for path in contents.files):
+        raise ValueError(f"{target!r} is the input, which would be lost; name another output")
+    return _atomic.replacing(target)
 
 
 class Recipe(NamedTuple):
@@ -83,8 +133,6 @@ def quantize(source: str, target: str, recipe: Recipe) -> None:
     )
     target = os.path.expanduser(target)
     with _formats.opened(source) as contents:
-        if os.path.exists(target) and any(os.path.samefile(target, path) for path in contents.files):
-            raise ValueError(f"{target!r} is the input, whose floats would be lost; name another output")
         leaves = [(name, leaf) for name, leaf in _leaves(contents.tree) if isinstance(leaf, Entry)]
         for pattern in recipe.keep:
             if not any(fnmatch.fnmatchcase(name, pattern) for name, _ in leaves):
@@ -101,7 +149,7 @@ def quantize(source: str, target: str, recipe: Recipe) -> None:
 
             def read() -> Value:
                 value, remark = _quantized(name, entry.read(), form, recipe.clip)
-                remark += f" (decoded from {entry.kind}, which only GGUF holds)" * bool(entry.stored_as)
+                remark += f" (decoded from {entry.kind}, which safetensors lacks)" * bool(entry.stored_as)
                 bar.write(
                     f"{plain(name):<{width}}{_size(entry.nbytes):>11}{_size(value.nbytes):>11}  {remark}"
                 )
@@ -115,7 +163,7 @@ def quantize(source: str, target: str, recipe: Recipe) -> None:
                 else Entry(entry.shape, float32, read, form)
             )
 
-        with bar, _atomic.replacing(target) as file:
+        with bar, _replacing(target, contents) as file:
             bar.write(f"{'Tensor':<{width}}{'Before':>11}{'After':>11}  Relative error")
             _native.write(file, mapped(contents.tree, converted), contents.metadata)
     before, after = sum(map(os.path.getsize, contents.files)), os.path.getsize(target)

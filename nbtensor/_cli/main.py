@@ -11,7 +11,7 @@ import nbtensor
 from nbtensor._cli import checkpoints, demo, timings
 from nbtensor._kernels.schemes import SCHEMES
 
-FILES = "safetensors (or a directory or index of shards), .npy, .npz or GGUF"
+FILES = "safetensors (or a directory or index of shards), .npy, .npz, GGUF or MXNet's .params"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -43,6 +43,14 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("inspect", help="list the tensors of a file")
     command.add_argument("file", metavar="FILE", help=FILES)
     command.set_defaults(run=lambda options: checkpoints.inspect(options.file))
+
+    command = commands.add_parser("convert", help="write a file as safetensors, .npz or MXNet's .params")
+    command.add_argument("source", metavar="IN", help=FILES)
+    command.add_argument("target", metavar="OUT", help="the file to write")
+    command.add_argument(
+        "--to", choices=dict.fromkeys(checkpoints.SUFFIXES.values()), help="(default: by the suffix)"
+    )
+    command.set_defaults(run=lambda options: checkpoints.convert(options.source, options.target, options.to))
 
     command = commands.add_parser("quantize", help="shrink the float matrices of a checkpoint")
     command.add_argument("source", metavar="IN", help=FILES)

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from nbtensor.io import _gguf, _native, _numpy_files, _safetensors
-from nbtensor.io._source import Contents, Entry, Source, mapped
+from nbtensor.io import _gguf, _mxnet, _native, _numpy_files, _safetensors
+from nbtensor.io._source import Buffered, Contents, Entry, Source, mapped
 
 INDEX = "*.safetensors.index.json"
 SHARD = re.compile(r"\d-of-0*([2-9]|[1-9]\d+)\.safetensors$")
@@ -28,6 +28,17 @@ def opened(path: str | os.PathLike[str], mmap: bool = False, verify: bool = True
             found = _contents(source)
             tree = mapped(found.tree, functools.partial(_guarded, path))
         yield found._replace(tree=tree, files=[source.path, *found.files])
+
+
+def read_bytes(data: Any) -> Any:
+    """The tree of tensors in a file of MXNet's or NumPy's that is in memory."""
+    with contextlib.ExitStack() as stack, _naming("the buffer"):
+        source = Buffered(data, stack)
+        if not source.bytes(0, 8, "its start").startswith((_mxnet.MAGIC, b"PK", b"\x93NUMPY")):
+            raise ValueError("it is not in MXNet's format")
+        return mapped(
+            _contents(source).tree, lambda _, leaf: leaf.read() if isinstance(leaf, Entry) else leaf
+        )
 
 
 def _guarded(path: str | os.PathLike[str], _: str, leaf: Any) -> Any:
@@ -66,6 +77,8 @@ def _contents(source: Source) -> Contents:
         return _numpy_files.npy_contents(source)
     if start[8:9] == b"{" and start[4:8] == bytes(4):
         return _from_safetensors(source)
+    if start.startswith(_mxnet.MAGIC):
+        return _mxnet.contents(source)
     if start.startswith((b"PK\3\4", b"PK\5\6")):
         return _numpy_files.npz_contents(source)
     if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{") and b"\0" not in start:
@@ -77,7 +90,7 @@ def _contents(source: Source) -> Contents:
     if start.startswith(b"\x80") and start[1:2] in b"\2\3\4\5" and source.size > 9:
         raise ValueError("it looks like a pickle, and nothing is unpickled")
     cause = f"it is truncated, at {source.size} bytes, or " if source.size < 9 else "it is "
-    raise ValueError(f"{cause}not safetensors, .npy, .npz or GGUF")
+    raise ValueError(f"{cause}not safetensors, .npy, .npz, GGUF or MXNet's format")
 
 
 def _from_safetensors(source: Source) -> Contents:

@@ -19,7 +19,7 @@ from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.schemes import SCHEMES
 from nbtensor._tensor import Tensor
-from nbtensor.io._source import Contents, Entry, Source, checked_shape, tensor_over
+from nbtensor.io._source import Contents, Cursor, Entry, Source, checked_shape, tensor_over
 from nbtensor.quant._format import Format
 from nbtensor.quant._gguf_blocks import from_gguf
 
@@ -34,7 +34,7 @@ def contents(source: Source) -> Contents:
         gguf = importlib.import_module("gguf")
     except ImportError:
         raise ImportError("reading GGUF needs the gguf package: run `pip install 'nbtensor[gguf]'`") from None
-    header = _Header(source)
+    header = _Header(source, len(b"GGUF"), "the header")
     version = header.number("I")
     if version not in (2, 3):
         raise ValueError(
@@ -91,27 +91,7 @@ def _entry(source: Source, gguf: Any, name: str, shape: Shape, code: int, start:
     return Entry(shape, float32, decoded, stored_as=(kind.name.lower(), nbytes))
 
 
-class _Header:
-    def __init__(self, source: Source) -> None:
-        self.source, self.place = source, len(b"GGUF")
-
-    def taken(self, size: int) -> bytes:
-        self.place += size
-        return self.source.bytes(self.place - size, size, "the header")
-
-    def skip(self, size: int) -> None:
-        self.source.require(self.place, size, "the header")
-        self.place += size
-
-    def number(self, code: str) -> Any:
-        return struct.unpack(f"<{code}", self.taken(struct.calcsize(f"<{code}")))[0]
-
-    def count(self, least_bytes: int) -> int:
-        """Of things that each take so much of the file."""
-        count = self.number("Q")
-        self.source.require(self.place, count * least_bytes, "the header")
-        return count
-
+class _Header(Cursor):
     def text(self) -> str:
         if (length := self.count(1)) > 1 << 26:
             raise ValueError(f"its header is damaged: it claims a string of {length:,} bytes")

@@ -9,7 +9,7 @@ import tokenize
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -117,3 +117,14 @@ def _zip_errors() -> Iterator[None]:
         yield
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, OSError) as error:
         raise ValueError(f"it is a truncated or damaged zip file: {error}") from None
+
+
+def write_npz(file: IO[bytes], entries: Mapping[str, Entry]) -> None:
+    """One array at a time."""
+    for name, entry in entries.items():
+        if entry.form or entry.dtype.kind == "V" or "\0" in name:
+            raise ValueError(f".npz cannot hold {name!r}, of {entry.kind}; write safetensors")
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, entry in entries.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(entry.read()), allow_pickle=False)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import math
 import mmap
 import os
 import stat
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -120,6 +122,37 @@ class Source:
     @functools.cached_property
     def _mapping(self) -> Any:
         return mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+class Buffered(Source):
+    """Bytes in memory."""
+
+    def __init__(self, data: Any, stack: contextlib.ExitStack) -> None:
+        self.file, self.size, self.stack, self.mmap = io.BytesIO(data), memoryview(data).nbytes, stack, False
+
+
+class Cursor:
+    """Reads little-endian fields in turn. `what` names them in errors."""
+
+    def __init__(self, source: Source, place: int, what: str) -> None:
+        self.source, self.place, self.what = source, place, what
+
+    def taken(self, size: int) -> bytes:
+        self.place += size
+        return self.source.bytes(self.place - size, size, self.what)
+
+    def skip(self, size: int, what: str | None = None) -> None:
+        self.source.require(self.place, size, what or self.what)
+        self.place += size
+
+    def number(self, code: str) -> Any:
+        return struct.unpack(f"<{code}", self.taken(struct.calcsize(f"<{code}")))[0]
+
+    def count(self, least_bytes: int) -> int:
+        """Of things that each take so much of the file."""
+        count = self.number("Q")
+        self.source.require(self.place, count * least_bytes, self.what)
+        return count
 
 
 def filled_from(file: Any, size: int, what: str) -> Array:

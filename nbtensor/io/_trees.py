@@ -53,7 +53,7 @@ def _as_entry(name: str, value: Any) -> Any:
 def load(
     path: str | os.PathLike[str], *, device: str | None = None, mmap: bool = False, verify: bool = True
 ) -> Any:
-    """Return what `save` wrote, the tensor of a .npy file, or by name those of safetensors, .npz or GGUF.
+    """Return what `save` wrote, or the tensors of a safetensors, .npy, .npz, GGUF or MXNet file.
 
     The kind of file is told by its content. `path` may also be the index of sharded safetensors, or a
     directory with one checkpoint. Nothing is ever unpickled.

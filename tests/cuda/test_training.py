@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
+import nbtensor.compat.mxnet as mx
 from nbtensor import nn, optim, ragged
 from nbtensor.nn import functional
 from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, sample
@@ -100,3 +101,14 @@ def test_attention_over_ragged_rows(hard):
     assert_agrees(
         layer.to("cuda")(ragged.Ragged(dense(rows), [4, 0, 2])).to_padded().detach(), expected, ulps=32
     )
+
+
+def test_the_mxnet_dialect_keeps_arrays_and_gradients_on_the_gpu():
+    x = mx.nd.array([[1, 2], [3, 4]]).as_in_context(mx.gpu())
+    x.attach_grad()
+    with mx.autograd.record():
+        y = (x * x).sum(1)
+    y.backward()
+    mx.nd.waitall()
+    assert (y.context, x.grad.to_tensor().device) == (mx.gpu(), "cuda")
+    assert x.grad.asnumpy().tolist() == [[2, 4], [6, 8]]

@@ -1,0 +1,14 @@
+"""MXNet's `nd`, `autograd` and a little of `sym`: ``import nbtensor.compat.mxnet as mx``."""
+
+from nbtensor.compat.mxnet import autograd, base, context, ndarray, random, symbol
+from nbtensor.compat.mxnet.base import MXNetError, unsupported
+from nbtensor.compat.mxnet.context import Context, cpu, cpu_pinned, current_context, gpu
+
+nd, sym = ndarray, symbol
+
+__all__ = [
+    "Context", "MXNetError", "autograd", "base", "context", "cpu", "cpu_pinned", "current_context", "gpu",
+    "nd", "ndarray", "random", "sym", "symbol",
+]  # fmt: skip
+
+__getattr__ = unsupported("mx")

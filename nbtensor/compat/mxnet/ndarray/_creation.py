@@ -1,0 +1,93 @@
+"""New arrays, which are float32 by default."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import nbtensor as nbt
+from nbtensor import Tensor
+from nbtensor._base import dtypes
+from nbtensor.compat.mxnet._state import State, as_dtype, number, store, wrapped
+from nbtensor.compat.mxnet.base import MXNetError, translated
+from nbtensor.compat.mxnet.context import Context, current_context
+
+
+def made(op: str, make: Callable[..., Tensor], ctx: Context | None, dtype: Any, out: Any = None) -> Any:
+    """`make` takes `dtype` and `device`. `out` gives its own by default."""
+    ctx, dtype = (
+        ctx or (current_context() if out is None else out.context),
+        getattr(out, "dtype", None) if dtype is None else dtype,
+    )
+    with translated():
+        if not isinstance(ctx, Context):
+            raise TypeError(f"{op}: ctx must be a Context, such as mx.cpu(), not {ctx!r}")
+        result = wrapped(make(dtype=as_dtype(dtype, op), device=ctx.device), ctx)
+    return result if out is None else store(out, result, op)
+
+
+def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> Any:
+    """Return a copy, which is float32 unless it is of an NDArray."""
+    if isinstance(source_array, State):
+        source_array, dtype = source_array._tensor, source_array._tensor.dtype if dtype is None else dtype
+    return made("array", lambda **where: Tensor(nbt.asarray(source_array), **where), ctx, dtype)
+
+
+def full(shape: Any, val: float, ctx: Context | None = None, dtype: Any = None, out: Any = None) -> Any:
+    """Return an array of `val`."""
+    return made("full", lambda **where: nbt.full(shape, number(val, **where)), ctx, dtype, out)
+
+
+def zeros(shape: Any, ctx: Context | None = None, dtype: Any = None, *, out: Any = None) -> Any:
+    """Return an array of zeros."""
+    return full(shape, 0, ctx, dtype, out)
+
+
+def ones(shape: Any, ctx: Context | None = None, dtype: Any = None, *, out: Any = None) -> Any:
+    """Return an array of ones."""
+    return full(shape, 1, ctx, dtype, out)
+
+
+def empty(shape: Any, ctx: Context | None = None, dtype: Any = None) -> Any:
+    """Return an array that has not been filled."""
+    return made("empty", lambda **where: nbt.empty(shape, **where), ctx, dtype)
+
+
+def arange(
+    start: float,
+    stop: float | None = None,
+    step: float = 1.0,
+    repeat: int = 1,
+    infer_range: bool | None = None,
+    ctx: Context | None = None,
+    dtype: Any = None,
+) -> Any:
+    """Return the numbers from `start` to `stop`, each `repeat` times. `start` and `step` are cast first."""
+    first, last = (0, start) if stop is None else (start, stop)
+    if not step or repeat < 1 or (last - first) / step <= 0:
+        raise MXNetError(
+            f"arange: there is nothing from {first} to {last} in steps of {step}, {repeat} times"
+        )
+    whole = all(value % 1 == 0 for value in (first, last, step))
+    count = len(range(int(first), int(last), int(step))) if whole else math.ceil((last - first) / step)
+
+    def make(dtype: Any, device: str) -> Tensor:
+        origin, stride = (float(x) if dtypes.is_float(dtype) else int(x) for x in (first, step))
+        return (nbt.arange(count, device=device) * stride + origin).astype(dtype).repeat(repeat)
+
+    return made("arange", make, ctx, dtype)
+
+
+def linspace(
+    start: float, stop: float, num: int, endpoint: bool = True, ctx: Context | None = None, dtype: Any = None
+) -> Any:
+    """Return `num` evenly spaced numbers."""
+    return made(
+        "linspace", lambda **where: nbt.linspace(start, stop, num, endpoint=endpoint, **where), ctx, dtype
+    )
+
+
+def eye(N: int, M: int = 0, k: int = 0, ctx: Context | None = None, dtype: Any = None) -> Any:
+    """Return ones on diagonal `k`. With no `M`, the matrix is square."""
+    return made("eye", lambda **where: nbt.eye(N, M or N, k=k, **where), ctx, dtype)

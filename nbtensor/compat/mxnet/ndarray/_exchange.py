@@ -1,0 +1,97 @@
+"""Arrays to and from files, tensors and DLPack."""
+
+from __future__ import annotations
+
+import os
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+import nbtensor as nbt
+from nbtensor import Tensor
+from nbtensor._base import capsules
+from nbtensor._base.devices import CPU, is_cuda
+from nbtensor._core.state import alias, storage_of
+from nbtensor._runtime.cuda.gpu import opened
+from nbtensor.compat.mxnet._state import State, wrapped
+from nbtensor.compat.mxnet.base import translated
+from nbtensor.compat.mxnet.context import cpu, gpu
+from nbtensor.io import _atomic, _formats, _mxnet
+from nbtensor.io._source import Entry
+
+
+def save(fname: str | os.PathLike[str], data: Any) -> None:
+    """Write an array, a list of them or a dict, in MXNet's format. A failure leaves an old file whole."""
+    if not isinstance(data, State | list | dict):
+        raise ValueError(f"save: needs an NDArray, or a list or dict of them, not a {type(data).__name__}")
+    names = list(data) if isinstance(data, dict) else []
+    arrays = list(data.values()) if isinstance(data, dict) else data if isinstance(data, list) else [data]
+    if not all(isinstance(name, str) for name in names) or not all(isinstance(x, State) for x in arrays):
+        raise TypeError("save: keys must be strings, and values NDArrays")
+    entries = [Entry(x._tensor.shape, x._tensor.dtype, x._tensor.detach) for x in arrays]
+    with translated(), _atomic.replacing(fname) as file:
+        _mxnet.write(file, entries, names)
+
+
+def load(fname: str | os.PathLike[str]) -> Any:
+    """Return the list or dict in a file of MXNet's, or any other that `nbtensor.load` reads, on the host."""
+    with translated():
+        return _arrays_of(nbt.load(fname))
+
+
+def load_frombuffer(buf: Any) -> Any:
+    """Return `load` of bytes."""
+    with translated():
+        return _arrays_of(_formats.read_bytes(buf))
+
+
+def _arrays_of(found: Any) -> Any:
+    if isinstance(found, dict):
+        return {name: from_tensor(x) for name, x in found.items()}
+    return [*map(from_tensor, found if isinstance(found, list | tuple) else [found])]
+
+
+def from_tensor(tensor: Tensor) -> Any:
+    """Return an array over the memory of an nbtensor tensor. No gradient flows between the two."""
+    if not isinstance(tensor, Tensor) or tensor.dtype.kind == "c":
+        raise TypeError(f"an NDArray holds a real Tensor, not {tensor!r:.60}")
+    number = int(tensor.device.partition(":")[2] or 0)
+    if is_cuda(tensor.device):
+        return wrapped(tensor.detach(), gpu(number))
+    return wrapped(alias(tensor._data, storage_of(tensor), CPU), cpu(number))
+
+
+from_tensor.__module__ = "nbtensor.compat.mxnet.ndarray"  # which pickles name
+
+
+def to_dlpack_for_read(data: Any) -> Any:
+    """Return a DLPack capsule over the same memory."""
+    return data._tensor.__dlpack__()
+
+
+to_dlpack_for_write = to_dlpack_for_read
+
+
+def from_dlpack(dlpack: Any) -> Any:
+    """Return an array over the memory of a capsule, which can be used once."""
+    try:
+        source = capsules.Loose(dlpack)
+    except ValueError as error:
+        raise AssertionError(f"from_dlpack: {error}") from None
+    tensor = nbt.from_dlpack(source)
+    data: Any = tensor._data
+    if is_cuda(tensor.device):
+        data.writeable = True
+    elif not data.flags.writeable:  # as NumPy takes all of these old capsules to be
+        fields = data.__array_interface__ | {"data": (data.ctypes.data, False)}
+        tensor = nbt.asarray(
+            np.asarray(SimpleNamespace(__array_interface__=fields, owner=data)).view(data.dtype)
+        )
+    return from_tensor(tensor)
+
+
+def waitall() -> None:
+    """Wait for the work that has been given to each GPU."""
+    for used in list(opened.values()):
+        used.synchronize()

@@ -1,0 +1,143 @@
+"""The files of MXNet's `nd.save`: a count, that many arrays, and then perhaps their names.
+
+Each array says which of four versions it has. All is little-endian, with no padding and no checksum.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import struct
+from collections.abc import Sequence
+from typing import IO
+
+import numpy as np
+
+from nbtensor._base import dtypes
+from nbtensor._base.dtypes import Array, DType, int64, uint8
+from nbtensor._base.shapes import Shape
+from nbtensor._core import targets
+from nbtensor._tensor import Tensor
+from nbtensor.io._source import Contents, Cursor, Entry, Source, checked_shape, tensor_over
+
+MAGIC = struct.pack("<Q", 0x112)
+V1, V2, V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA  # an array of version 0 starts with its number of axes
+DENSE, ROW_SPARSE, CSR = range(3)  # which is also how many arrays of indices each has
+HOST, DEVICE_TYPES = 1, (1, 2, 3, 5)
+TYPES = (
+    "float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool", "int16", "uint16", "uint32",
+    "uint64", "bfloat16",
+)  # fmt: skip
+
+# When dense, a file's sparse arrays may take so many times its size, within these two numbers of bytes.
+MOST_GROWTH, LEAST_ROOM, MOST_ROOM = 1000, 1 << 27, 1 << 33
+
+
+def contents(source: Source) -> Contents:
+    cursor = Cursor(source, len(MAGIC) + 8, "an array's header")
+    entries = [_entry(cursor, f"array {k}") for k in range(cursor.count(16))]
+    cursor.what = "the list of names"
+    if (count := cursor.count(8)) not in (0, len(entries)):
+        raise ValueError(f"it is damaged: it has {count:,} names for {len(entries):,} arrays")
+    try:
+        names = [cursor.taken(cursor.count(1)).decode() for _ in range(count)]
+    except UnicodeDecodeError:
+        raise ValueError("it is damaged: a name is not UTF-8") from None
+    if len(set(names)) < count:
+        raise ValueError("it is damaged: a name is repeated")
+    dense = sum(math.prod(entry.shape) * entry.dtype.itemsize for entry in entries if entry.stored_as)
+    if dense > (room := min(MOST_ROOM, max(LEAST_ROOM, MOST_GROWTH * source.size))):
+        raise ValueError(
+            f"its sparse arrays would take {dense:,} bytes when dense, over the limit of {room:,}"
+        )
+    return Contents("MXNet", dict(zip(names, entries, strict=True)) if names else entries)
+
+
+def _entry(cursor: Cursor, name: str) -> Entry:
+    source, version = cursor.source, cursor.number("I")
+    kind = cursor.number("i") if version in (V2, V3) else DENSE
+    if kind not in (DENSE, ROW_SPARSE, CSR):
+        raise ValueError(f"it is damaged: {name} has the unknown storage type {kind}")
+    held = _shape(cursor, name) if kind else None
+    shape = _shape(cursor, name, None if version in (V1, V2, V3) else version)
+    device, _ = cursor.number("i"), cursor.number("i")
+    # In version 2, no axes should mean no array, but MXNet wrote scalars so. A context follows only those.
+    if not shape and version != V3 and (version != V2 or device not in DEVICE_TYPES):
+        raise ValueError(f"{name} was saved before it was given a shape, so it has no values")
+    if device not in DEVICE_TYPES:
+        raise ValueError(f"it is damaged: {name} is on the unknown type of device {device}")
+    dtype, reads = _dtype(cursor, name), []
+    layouts = [(shape if held is None else held, dtype)]
+    for _ in range(kind):
+        index_type = _dtype(cursor, name)
+        layouts.append((_shape(cursor, name), index_type))
+    start = cursor.place
+    for sizes, own in layouts:
+        reads.append(functools.partial(_array, source, cursor.place, sizes, own, name))
+        cursor.skip(math.prod(sizes) * own.itemsize, name)
+    if kind == DENSE:
+        return Entry(shape, dtype, lambda: tensor_over(reads[0]()))
+    _check_sparse(shape, layouts, name)
+    stored_as = ("row_sparse" if kind == ROW_SPARSE else "csr"), cursor.place - start
+    return Entry(shape, dtype, lambda: _dense(shape, name, *(read() for read in reads)), stored_as=stored_as)
+
+
+def _shape(cursor: Cursor, name: str, old_ndim: int | None = None) -> Shape:
+    ndim = cursor.number("i") if old_ndim is None else old_ndim
+    if not 0 <= ndim < 64:
+        raise ValueError(f"it is damaged, or {name} was never given a shape: it claims {ndim:,} axes")
+    return checked_shape([cursor.number("q" if old_ndim is None else "I") for _ in range(ndim)], name)
+
+
+def _dtype(cursor: Cursor, name: str) -> DType:
+    if not 0 <= (flag := cursor.number("i")) < len(TYPES):
+        raise ValueError(f"it is damaged: {name} has the unknown type flag {flag}")
+    return dtypes.as_dtype(TYPES[flag], "load")
+
+
+def _array(source: Source, start: int, shape: Shape, dtype: DType, name: str) -> Array:
+    array = source.array(start, shape, dtype, name)
+    return np.asarray(array.view(uint8) != 0) if dtype.kind == "b" else array
+
+
+def _check_sparse(shape: Shape, layouts: list[tuple[Shape, DType]], name: str) -> None:
+    stored = (*layouts[0][0], 0)[0]
+    if len(layouts) == 1 + ROW_SPARSE:
+        fits = bool(shape) and [sizes for sizes, _ in layouts] == [(stored, *shape[1:]), (stored,)]
+    else:
+        fits = len(shape) == 2 and [sizes for sizes, _ in layouts] == [(stored,), (shape[0] + 1,), (stored,)]
+    if not fits or any(dtype.kind not in "iu" for _, dtype in layouts[1:]):
+        raise ValueError(f"it is damaged: the parts of the sparse {name} do not fit its shape {shape}")
+
+
+def _dense(shape: Shape, name: str, values: Array, *indices: Array) -> Tensor:
+    *lead, last = (index.astype(int64) for index in indices)
+    if lead and (
+        lead[0][0] or lead[0][-1] != len(values) or lead[0].min() < 0 or (np.diff(lead[0]) < 0).any()
+    ):
+        raise ValueError(f"it is damaged: the row pointers of {name} do not rise from 0 to {len(values)}")
+    if last.size and not 0 <= last.min() <= last.max() < shape[len(lead)]:
+        raise ValueError(f"it is damaged: an index of {name} is outside its shape {shape}")
+    key = (np.repeat(np.arange(shape[0]), np.diff(lead[0])), last) if lead else (last,)
+    if len(np.unique(np.stack(key), axis=1)[0]) < len(values):
+        raise ValueError(f"it is damaged: an index of {name} is repeated")
+    out = np.zeros(shape, values.dtype)
+    out[key] = values
+    return tensor_over(out)
+
+
+def write(file: IO[bytes], entries: Sequence[Entry], names: Sequence[str]) -> None:
+    """As version 2, which every MXNet since 0.12 reads, unless an array has no axes. `names` may be empty."""
+    for entry in (entry for entry in entries if entry.form or entry.dtype.name not in TYPES):
+        raise ValueError(f"MXNet's format cannot hold {entry.kind}")
+    version, texts = V2 if all(entry.shape for entry in entries) else V3, [name.encode() for name in names]
+    file.write(MAGIC + struct.pack("<2Q", 0, len(entries)))
+    for entry in entries:
+        ndim, value = len(entry.shape), entry.read()
+        assert isinstance(value, Tensor)
+        flag = TYPES.index(entry.dtype.name)
+        file.write(struct.pack(f"<I2i{ndim}q3i", version, DENSE, ndim, *entry.shape, HOST, 0, flag))
+        file.write(np.ascontiguousarray(targets.on_host(value._data)).reshape(-1).view(uint8).data)
+    file.write(
+        struct.pack("<Q", len(texts)) + b"".join(struct.pack("<Q", len(text)) + text for text in texts)
+    )

@@ -1,0 +1,175 @@
+"""The MXNet dialect, against NumPy and against cases that are worked out here."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import nbtensor as nbt
+import nbtensor.compat.mxnet as mx
+from nbtensor.compat.mxnet import autograd, nd
+from tests.checks import assert_close, assert_same
+
+CUBE = np.random.default_rng(0).normal(size=(2, 3, 4)).astype(np.float32)
+GRID = np.float32([[3, 1, 2], [0, 5, 5]])
+IMAGE = np.arange(9, dtype=np.float32).reshape(1, 1, 3, 3)
+
+
+def assert_holds(x, expected, dtype=np.float32):
+    assert_close(nbt.asarray(x.asnumpy()), np.asarray(expected, dtype), 16)
+
+
+def test_float32_is_the_default_and_every_result_has_an_axis():
+    assert_holds(nd.array(np.arange(2)), [0, 1])
+    assert_holds(nd.array(nd.ones(2, dtype="int8")), [1, 1], np.int8)
+    assert_holds(nd.arange(1, 3, repeat=2), [1, 1, 2, 2])
+    assert_holds(nd.array(GRID).sum(), [16])
+    assert_holds(nd.array(GRID)[1, 2], [5])
+    assert_holds(nd.array(GRID) > 2, GRID > 2)
+    assert_holds(nd.array(GRID).argmax(1), [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("codes", "reverse", "shape"),
+    [
+        ((0, -1), False, (2, 12)),
+        ((-2, 1), False, (2, 3, 4, 1)),
+        ((-3, 0), False, (6, 4)),
+        ((0, 0, -4, -1, 2), False, (2, 3, 2, 2)),
+        ((-1, 0), True, (6, 4)),
+    ],
+)
+def test_reshape_codes(codes, reverse, shape):
+    assert_holds(nd.array(CUBE).reshape(codes, reverse=reverse), CUBE.reshape(shape))
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "prod", "max", "min", "nansum", "nanprod"])
+def test_reductions_as_functions_and_methods(name):
+    x, reference = nd.array(CUBE), getattr(np, name)
+    assert_holds(getattr(nd, name)(x, axis=(0, 2), keepdims=True), reference(CUBE, (0, 2), keepdims=True))
+    assert_holds(getattr(x, name)(axis=1, exclude=True), reference(CUBE, (0, 2)))
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (lambda x: nd.topk(x, k=2), [[0, 2], [1, 2]]),
+        (lambda x: x.topk(axis=0, ret_typ="value", is_ascend=True), [[0, 1, 2]]),
+        (lambda x: nd.topk(x, k=2, ret_typ="mask"), [[1, 0, 1], [0, 1, 1]]),
+        (lambda x: nd.topk(x, ret_typ="both")[0], [[3], [5]]),
+        (lambda x: nd.sort(x, axis=None, is_ascend=False), [5, 5, 3, 2, 1, 0]),
+        (lambda x: nd.take(x, nd.array([-1, 7])), GRID),
+        (lambda x: nd.take(x, nd.array([-1, 3]), axis=1, mode="wrap"), [[2, 3], [5, 0]]),
+        (lambda x: nd.pick(x, nd.array([2, 9])), [2, 5]),
+        (lambda x: nd.one_hot(x[0], 3, on_value=2), [[0, 0, 0], [0, 2, 0], [0, 0, 2]]),
+        (lambda x: nd.slice(x, (None, 2), (1, None), (1, -1)), [[2, 1, 3]]),
+        (lambda x: nd.norm(x, ord=1, axis=1), [6, 10]),
+        (lambda x: nd.where(nd.array([0, 1]), x, -x), [[-3, -1, -2], [0, 5, 5]]),
+        (lambda x: nd.broadcast_maximum(x, x[:1]), [[3, 1, 2], [3, 5, 5]]),
+        (lambda x: nd.concat(x, x[:, :1]), [[3, 1, 2, 3], [0, 5, 5, 0]]),
+        (lambda x: nd.split(x, 3, squeeze_axis=True)[1], [1, 5]),
+        (lambda x: nd.dot(x, x, transpose_b=True), GRID @ GRID.T),
+        (lambda x: nd.batch_dot(nd.stack(x, x), nd.stack(x, x), True)[1], GRID.T @ GRID),
+        (lambda x: nd.round(x / 2), [[2, 1, 1], [0, 3, 3]]),
+        (lambda x: nd.FullyConnected(x, x[:1], nd.ones(1), num_hidden=1), [[15], [16]]),
+        (lambda x: nd.LeakyReLU(x - 1), [[2, 0, 1], [-0.25, 4, 4]]),
+        (lambda x: nd.Activation(x, "softsign"), GRID / (1 + GRID)),
+    ],
+)
+def test_ops(call, expected):
+    assert_holds(call(nd.array(GRID)), expected)
+
+
+def test_windows():
+    x, full = nd.array(IMAGE), {"kernel": (2, 2), "stride": (2, 2), "pooling_convention": "full"}
+    assert_holds(
+        nd.Convolution(x, nd.ones((1, 1, 2, 2)), kernel=(2, 2), no_bias=True), [[[[8, 12], [20, 24]]]]
+    )
+    assert_holds(nd.Pooling(x, **full), [[[[4, 5], [7, 8]]]])
+    assert_holds(nd.Pooling(x, pool_type="avg", **full), [[[[2, 3.5], [6.5, 8]]]])
+    assert_holds(nd.Pooling(x, pool_type="sum", global_pool=True), [[[[36]]]])
+
+
+def test_what_shares_memory():
+    x = nd.array(GRID)
+    x[1][:] = 7
+    x.reshape((-1,))[0] = 8
+    x.to_tensor()[0, 1] = 9
+    nd.from_dlpack(x.to_dlpack_for_write())[0, 2] = 6
+    x.T[:], x.asnumpy()[:], x[:, 1][:] = 0, 0, 0
+    assert_holds(x, [[8, 9, 6], [7, 7, 7]])
+    tensor = nbt.zeros(2, nbt.float32)
+    assert nd.exp(nd.zeros(2), out=nd.from_tensor(tensor)).shape == (2,)
+    assert_same(tensor, np.ones(2, np.float32))
+
+
+def test_pickles_and_contexts():
+    with mx.cpu(1):
+        x = nd.array(GRID)
+    assert x.context == mx.cpu(1) and x.as_in_context(mx.cpu(1)) is x
+    assert x.as_in_context(mx.cpu()).context == mx.current_context()
+    assert_holds(pickle.loads(pickle.dumps(x)), GRID)
+
+
+@pytest.mark.parametrize(("request_", "times"), [("write", 1), ("add", 2)])
+def test_gradients_are_written_or_added(request_, times):
+    x = nd.array(GRID)
+    x.attach_grad(request_)
+    for _ in range(2):
+        with autograd.record():
+            with autograd.pause():
+                constant = x * 3
+            y = x * constant + x * x
+        y.backward(nd.full(x.shape, 2))
+    assert_holds(x.grad, 10 * GRID * times)
+    x -= 0.5 * x.grad
+    assert_holds(x, GRID - 5 * GRID * times)
+
+
+def test_only_what_is_recorded_has_gradients_and_only_once():
+    x = nd.array(GRID)
+    x.attach_grad()
+    with autograd.record():
+        y = x.sum()
+    y.backward()
+    for head in (y, x * 2):
+        with pytest.raises(mx.MXNetError, match="record"):
+            head.backward()
+
+
+def test_a_cached_op_has_gradients():
+    net = (
+        mx.sym.Activation(mx.sym.FullyConnected(mx.sym.var("x"), num_hidden=1, name="fc"), act_type="relu")
+        * 2
+    )
+    assert net.list_arguments() == ["x", "fc_weight", "fc_bias"]
+    weight = nd.array([[1, -1, 0]])
+    weight.attach_grad()
+    with autograd.record():
+        y = nd.CachedOp(net)(nd.array(GRID), weight, nd.zeros(1))
+    y.backward()
+    assert_holds(y, [[4], [0]])
+    assert_holds(weight.grad, 2 * GRID[:1])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x + x.astype("float64"),
+        lambda x: nd.elemwise_add(x, x[:1]),
+        lambda x: x.reshape((7,)),
+        lambda x: nd.topk(x, k=4),
+        lambda x: nd.exp(x, out=nd.zeros(2)),
+    ],
+)
+def test_bad_input_raises_the_error_of_mxnet(call):
+    with pytest.raises(mx.MXNetError):
+        call(nd.array(GRID))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(mx, "gluon"), (nd, "RNN"), (mx.sym, "load"), (autograd, "Function")]
+)
+def test_a_name_that_is_not_supported_says_so(owner, name):
+    with pytest.raises(AttributeError, match=f"{name} is not supported"):
+        getattr(owner, name)
