@@ -1,10 +1,10 @@
 """NumPy-backed tensors on parallel Numba kernels, with autograd."""
 
-import importlib as _importlib
 import typing as _typing
 from math import e, inf, nan, pi
 
 from nbtensor._base import dtypes as _dtypes
+from nbtensor._base.disturbances import imported as _imported
 from nbtensor._base.dtypes import bool_ as bool
 from nbtensor._base.dtypes import (
     complex64,
@@ -142,6 +142,7 @@ if _typing.TYPE_CHECKING:  # `__getattr__` loads these on first use
     from nbtensor._fusion.replay import fuse
     from nbtensor._fusion.scalar_function import elementwise
     from nbtensor._nearest import nearest
+    from nbtensor._sharing import is_shared, to_shared
     from nbtensor.autograd._custom import custom_vjp
     from nbtensor.autograd._transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
     from nbtensor.io import load, save
@@ -163,24 +164,39 @@ __all__ = [
     "erfc", "exp", "expand_dims", "explain", "expm1", "eye", "fft", "finfo", "flip", "float16", "float32",
     "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "fuse", "get_num_threads", "grad",
     "greater", "greater_equal", "hessian", "hypot", "iinfo", "imag", "index_add", "inf", "int8", "int16",
-    "int32", "int64", "interp", "io", "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan", "jacobian",
-    "jvp", "less", "less_equal", "lgamma", "linalg", "linspace", "load", "log", "log1p", "log2", "log10",
-    "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
-    "matmul", "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum",
-    "moveaxis", "multiply", "nan", "nanargmax", "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean",
-    "nanmedian", "nanmin", "nanprod", "nanquantile", "nanstd", "nansum", "nanvar", "nearest", "negative",
-    "newaxis", "nextafter", "nn", "no_grad", "nonzero", "normalize", "not_equal", "one_hot", "ones",
-    "ones_like", "optim", "outer", "pad", "permute_dims", "pi", "positive", "pow", "prod", "quant",
+    "int32", "int64", "interp", "io", "is_shared", "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan",
+    "jacobian", "jvp", "less", "less_equal", "lgamma", "linalg", "linspace", "load", "log", "log1p", "log2",
+    "log10", "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid", "min",
+    "minimum", "moveaxis", "multiply", "nan", "nanargmax", "nanargmin", "nancumprod", "nancumsum", "nanmax",
+    "nanmean", "nanmedian", "nanmin", "nanprod", "nanquantile", "nanstd", "nansum", "nanvar", "nearest",
+    "negative", "newaxis", "nextafter", "nn", "no_grad", "nonzero", "normalize", "not_equal", "one_hot",
+    "ones", "ones_like", "optim", "outer", "pad", "permute_dims", "pi", "positive", "pow", "prod", "quant",
     "quantile", "ragged", "random", "real", "reciprocal", "relu", "remainder", "repeat", "reshape",
     "result_type", "roll", "round", "rsqrt", "save", "searchsorted", "set_num_threads", "sigmoid", "sign",
     "signbit", "sin", "sinh", "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze", "stack",
     "std", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
-    "top_k", "transpose", "trapezoid", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64",
-    "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad", "var",
-    "vecdot", "vjp", "where", "zeros", "zeros_like",
+    "to_shared", "top_k", "transpose", "trapezoid", "tril", "triu", "trunc", "uint8", "uint16", "uint32",
+    "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad",
+    "var", "vecdot", "vjp", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
+_MODULES = (
+    "autograd",
+    "cuda",
+    "distributed",
+    "fft",
+    "io",
+    "linalg",
+    "nn",
+    "optim",
+    "quant",
+    "ragged",
+    "random",
+)
 _HOMES = {
+    "is_shared": "_sharing",
+    "to_shared": "_sharing",
     "custom_vjp": "autograd._custom",
     "elementwise": "_fusion.scalar_function",
     "explain": "_fusion.explanation",
@@ -198,11 +214,11 @@ def __dir__() -> list[str]:
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in __all__:
+        if name not in __all__ and name != "distributed":  # which needs an extra, so `*` leaves it out
             raise AttributeError(f"module 'nbtensor' has no attribute {name!r}")
-        if name in ("autograd", "cuda", "fft", "io", "linalg", "nn", "optim", "quant", "ragged", "random"):
-            return _importlib.import_module(f"nbtensor.{name}")
+        if name in _MODULES:
+            return _imported(f"nbtensor.{name}")
         if name == "bfloat16":
             return _dtypes.bfloat16()
-        module = _importlib.import_module(f"nbtensor.{_HOMES.get(name, 'autograd._transforms')}")
+        module = _imported(f"nbtensor.{_HOMES.get(name, 'autograd._transforms')}")
         return globals().setdefault(name, getattr(module, name))

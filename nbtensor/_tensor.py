@@ -18,6 +18,7 @@ from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._core.grad_mode import is_recording, no_grad, written_in_transform
 from nbtensor._core.state import TensorLike, TensorState, is_tracked, storage_of
+from nbtensor._core.storage import owner_of
 from nbtensor._core.targets import kernels_for, on_host
 from nbtensor._core.tracing import tracing
 from nbtensor._exchange import cuda_array, dlpack, numpy_dispatch
@@ -215,6 +216,10 @@ class Tensor(TensorState):
         """Return a copy with one axis."""
         return views.reshape(self, -1, copy=True)
 
+    def ravel(self) -> Tensor:
+        """Return the elements along one axis, as a view if that can be."""
+        return views.reshape(self, -1)
+
     def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
         """Return `to(device)`, under the Array API standard's name."""
         if stream is not None:
@@ -319,6 +324,10 @@ class Tensor(TensorState):
             storage_of(self).expose()  # a buffer that goes out of band may come back as this very memory
         return self._reduced(on_host(self._data), self._grad)
 
+    def __sizeof__(self) -> int:
+        """With the elements, so that Dask knows what a chunk weighs."""
+        return object.__sizeof__(self) + self.nbytes
+
     def __copy__(self) -> Tensor:
         rebuild, arguments, extras = self._reduced(
             on_host(self._data).copy("K"), None if self._grad is None else Tensor(self._grad)
@@ -332,8 +341,11 @@ class Tensor(TensorState):
         if grad is not None:
             extras["_grad"] = grad.detach()
         plain = data.view(np.uint16) if self.dtype.kind == "V" else data  # bfloat16 has no buffer format
+        if hasattr(owner := owner_of(plain), "sendable"):  # shared memory
+            plain = owner.sendable(plain)
         return _rebuild, (type(self), plain, self.dtype.name, self.device, self.requires_grad), extras
 
+    __array_priority__ = 0.0
     __array_ufunc__ = numpy_dispatch.array_ufunc
     __array_function__ = numpy_dispatch.array_function
     __cuda_array_interface__ = property(cuda_array.interface)

@@ -62,3 +62,18 @@ def path(request, monkeypatch):
 @pytest.fixture
 def parallel(monkeypatch):
     _take("parallel", monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def client():
+    """Of two worker processes on loopback."""
+    from distributed import Client, LocalCluster
+
+    options = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+    }
+    with LocalCluster(**options, silence_logs=50) as cluster, Client(cluster) as started:
+        yield started

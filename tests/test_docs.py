@@ -16,9 +16,10 @@ MODULES = [
     for module in pkgutil.walk_packages(nbt.__path__, "nbtensor.")
     if module.name.count("._runtime.") == 0 or module.name.endswith(("pool", "count"))
 ]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_docstring_examples():
+def test_docstring_examples(client):
     results = [
         doctest.testmod(importlib.import_module(name), extraglobs={"nbt": nbt, "np": np}) for name in MODULES
     ]
@@ -26,9 +27,7 @@ def test_docstring_examples():
     assert sum(result.attempted for result in results) >= len(nbt.__all__) // 2
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_manual_examples(page):
     text = page.read_text().replace("```", "\n")
     test = doctest.DocTestParser().get_doctest(text, {"nbt": nbt, "np": np}, page.name, str(page), 0)
@@ -40,6 +39,7 @@ def test_manual_examples(page):
     [
         nbt,
         nbt.autograd,
+        nbt.distributed,
         nbt.fft,
         nbt.linalg,
         nbt.nn,

@@ -6,11 +6,14 @@ slow to import, so that waits until it is asked for. NumPy gives it the kind "V"
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from nbtensor._base.disturbances import imported
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -37,10 +40,9 @@ STANDARD = (bool_, *SIGNED.values(), uint8, uint16, uint32, uint64, float32, flo
 _NATIVE = {dtype: dtype for dtype in (*STANDARD, float16)}
 
 
+@functools.cache
 def bfloat16() -> DType:
-    import ml_dtypes
-
-    return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(imported("ml_dtypes").bfloat16)
 
 
 def as_dtype(dtype: DTypeLike, op: str) -> DType:

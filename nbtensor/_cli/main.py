@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import nbtensor
-from nbtensor._cli import checkpoints, demo, timings
+from nbtensor._cli import checkpoints, demo, installation, timings
 from nbtensor._kernels.schemes import SCHEMES
 
 FILES = "safetensors (or a directory or index of shards), .npy, .npz, GGUF or MXNet's .params"
@@ -39,6 +39,21 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
     command.set_defaults(run=_demo)
+
+    command = commands.add_parser("info", help="show the versions, processor, threads, cache and GPU")
+    command.set_defaults(run=lambda _: installation.info())
+
+    command = commands.add_parser("warm", help="compile the common kernels now, as for a container image")
+    command.add_argument(
+        "--dtype",
+        action="append",
+        choices=("float16", "bfloat16", "float32", "float64"),
+        help="may be repeated (default: float32 and float64)",
+    )
+    command.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
+    command.set_defaults(
+        run=lambda options: installation.warm(options.dtype or ("float32", "float64"), options.device)
+    )
 
     command = commands.add_parser("inspect", help="list the tensors of a file")
     command.add_argument("file", metavar="FILE", help=FILES)

@@ -124,6 +124,13 @@ class Saved:
         )
 
 
+def owner_of(array: Any) -> Any:
+    """The object whose memory `array` views."""
+    while (base := getattr(array, "base", None)) is not None:
+        array = base
+    return array
+
+
 def _overlap(a: Array, b: Array) -> bool:
     try:
         return np.shares_memory(a, b, max_work=OVERLAP_EFFORT)  # type: ignore[arg-type]

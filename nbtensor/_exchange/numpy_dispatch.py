@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbtensor._base.devices import is_cuda
+from nbtensor._base.disturbances import imported
 from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import common_device, view_of
 from nbtensor._core.grad_mode import is_recording
@@ -73,9 +74,7 @@ def _attempt(x: Tensor) -> contextlib.suppress:
 
 @functools.cache
 def _table() -> Any:
-    from nbtensor._exchange import numpy_table
-
-    return numpy_table
+    return imported("nbtensor._exchange.numpy_table")
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nbtensor._base.disturbances import imported
 from nbtensor._base.dtypes import Array
 from nbtensor._core.state import TensorLike
 from nbtensor._ops.chain import chain
@@ -69,10 +70,8 @@ def _polygamma(order: int) -> Elementwise:
     """The derivative of `digamma` of this order, from SciPy."""
 
     def compute(x: Array) -> Array:
-        import scipy.special
-
-        wide = x.astype(np.float64, copy=False)
-        return (scipy.special.polygamma(order, wide) if order else scipy.special.psi(wide)).astype(x.dtype)
+        special, wide = imported("scipy.special"), x.astype(np.float64, copy=False)
+        return (special.polygamma(order, wide) if order else special.psi(wide)).astype(x.dtype)
 
     return Elementwise(
         "digamma", None, compute, lambda g, x: chain(g, _polygamma(order + 1)(x)), signature=real_floating

@@ -13,46 +13,86 @@ import importlib.metadata
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from llvmlite import binding as llvm
 
 PACKAGE = Path(__file__).parent.parent
 COMPILED_SOURCES = ("_runtime", "_kernels")
-CODE_SETTINGS = ("CPU_NAME", "CPU_FEATURES", "ENABLE_AVX")
+MEGABYTES = 500  # that the files may take, unless NBTENSOR_CACHE_MB is set
+ABANDONED = 3600  # seconds after which a partial file has no writer
+KEY_LENGTH = 40
 TROUBLE = (OSError, RuntimeError, ImportError)
 CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+_room = 0  # bytes that this process may add before it looks at the size again
 
 
 def key_for(description: str) -> str:
     """The name of the code that `description` compiles to with this package, compiler and processor."""
-    return hashlib.sha256(_environment() + description.encode()).hexdigest()[:40]
+    return hashlib.sha256(_environment() + description.encode()).hexdigest()[:KEY_LENGTH]
 
 
 def load(key: str) -> bytes | None:
     """The code stored under `key`, or None if it is missing, damaged or open to other users."""
     try:
-        with open(directory() / f"{key}.kernel", "rb") as file:
+        with open(path := directory() / f"{key}.kernel", "rb") as file:
             if not _is_trusted(os.fstat(file.fileno())):
                 return None
             checksum, code = file.read(CHECKSUM_BYTES), file.read()
     except TROUBLE:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # which marks it as used
     return code if checksum == _checksum(key, code) else None
 
 
 def store(key: str, code: bytes) -> None:
     """Keep `code` for later processes, if the directory allows it."""
+    global _room
+    most = limit()
     with contextlib.suppress(*TROUBLE):
         folder = directory()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, temporary = tempfile.mkstemp(dir=folder, suffix=".partial")
+        descriptor, temporary = tempfile.mkstemp(dir=folder, prefix="kernel-", suffix=".partial")
         try:
             with open(descriptor, "wb") as file:
                 file.write(_checksum(key, code) + code)
             os.replace(temporary, folder / f"{key}.kernel")
         finally:
             Path(temporary).unlink(missing_ok=True)
+        _room -= len(code)
+        if _room < 0:
+            _trim(most - most // 16)
+            _room = most // 16
+
+
+def limit() -> int:
+    """In bytes."""
+    text = os.environ.get("NBTENSOR_CACHE_MB", "").strip() or str(MEGABYTES)
+    if not text.isdecimal():
+        raise ValueError(f"NBTENSOR_CACHE_MB must be a whole number of megabytes, not {text!r}")
+    return int(text) * 10**6
+
+
+def files(pattern: str = "?" * KEY_LENGTH + ".kernel") -> list[tuple[Path, os.stat_result]]:
+    """The most recently used come first."""
+    found = []
+    for path in directory().glob(pattern):
+        with contextlib.suppress(OSError):  # another process may have removed it
+            found.append((path, path.stat()))
+    return sorted(found, key=lambda file: -file[1].st_mtime)
+
+
+def _trim(room: int) -> None:
+    doomed = [path for path, status in files("kernel-*.partial") if status.st_mtime < time.time() - ABANDONED]
+    for path, status in files():
+        if (room := room - status.st_size) < 0:
+            doomed.append(path)
+    for path in doomed:
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 def directory() -> Path:
@@ -75,15 +115,22 @@ def _is_trusted(status: os.stat_result) -> bool:
     return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
 
 
+def processor() -> tuple[str, str]:
+    """The name and the features that code is compiled for. Where both are chosen, any machine can use it."""
+    name, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
+    if features is None:
+        features = "" if str(name).lower() == "generic" else llvm.get_host_cpu_features().flatten()
+    return name or llvm.get_host_cpu_name(), features
+
+
 @functools.cache
 def _environment() -> bytes:
     facts = [
         importlib.metadata.version("numba"),
         llvm.llvm_version_info,
         llvm.get_process_triple(),
-        llvm.get_host_cpu_name(),
-        llvm.get_host_cpu_features().flatten(),
-        [os.environ.get(f"NUMBA_{name}") for name in CODE_SETTINGS],
+        processor(),
+        os.environ.get("NUMBA_ENABLE_AVX"),
     ]
     digest = hashlib.sha256(repr(facts).encode())
     for folder in COMPILED_SOURCES:

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import functools
 import importlib
-import os
-import sys
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from nbtensor._base.disturbances import undisturbed
 from nbtensor._runtime.jit import Function
 
 compiling = threading.RLock()  # held while code is made or loaded
 _addresses: dict[str, int] = {}
-_held_across_fork: list[Any] = []
 
 
 def native(factory: Callable[..., Function]) -> Callable[..., int]:
@@ -37,7 +35,7 @@ def load(description: str, make: Callable[[], Function], compiler: str = "nbtens
 
     `compiler` names a module with `object_code`, which is imported only if the code is not on disk.
     """
-    with compiling:
+    with undisturbed(), compiling:
         if description not in _addresses:
             _addresses[description] = _link(description, make, compiler)
         return _addresses[description]
@@ -78,24 +76,3 @@ def _engine() -> Any:
     # Never freed: workers may still be running its code while the interpreter shuts down.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
     return engine
-
-
-def _before_fork() -> None:
-    """Wait for compiles in other threads, whose locks would stay locked in the child for ever."""
-    compiling.acquire()
-    _held_across_fork.append(compiling)
-    numba_lock = getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None)
-    if numba_lock is not None:
-        numba_lock.acquire()
-        _held_across_fork.append(numba_lock)
-
-
-def _after_fork() -> None:
-    held = _held_across_fork[::-1]
-    _held_across_fork.clear()
-    for lock in held:
-        lock.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -6,6 +6,9 @@ import contextlib
 import math
 import operator
 import os
+import sys
+
+import threadpoolctl
 
 MAX_THREADS = 1024
 CGROUP_ROOT = "/sys/fs/cgroup"
@@ -16,8 +19,8 @@ _count: int | None = None
 def get_num_threads() -> int:
     """Return the number of threads that a kernel may use, the calling one included.
 
-    It starts as ``NBTENSOR_NUM_THREADS`` if that is set, and otherwise as the number of cores that
-    CPU affinity and the container's quota allow.
+    It starts as ``NBTENSOR_NUM_THREADS`` if that is set. Otherwise it is the number of cores that CPU
+    affinity, the container's quota, ``OMP_NUM_THREADS`` and ``NUMBA_NUM_THREADS`` all allow.
 
     Examples
     --------
@@ -26,7 +29,7 @@ def get_num_threads() -> int:
     """
     global _count
     if _count is None:
-        _count = _from_environment() or _available_cores()
+        _count = _from_environment() or min([available_cores(), *_limits()])
     return _count
 
 
@@ -56,7 +59,13 @@ def _from_environment() -> int | None:
     return int(text) if text else None
 
 
-def _available_cores() -> int:
+def _limits() -> list[int]:
+    """What joblib, Dask and job schedulers set, so that their workers do not crowd each other."""
+    texts = [os.environ.get(f"{name}_NUM_THREADS", "").partition(",")[0].strip() for name in ("OMP", "NUMBA")]
+    return [int(text) for text in texts if text.isdecimal() and int(text)]
+
+
+def available_cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, MAX_THREADS, *_quotas())
 
@@ -84,3 +93,22 @@ def _words(path: str) -> list[str]:
     with contextlib.suppress(OSError), open(path) as file:
         return file.read().split()
     return []
+
+
+class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
+    """Our pool, for threadpoolctl. That finds pools by their library files, so NumPy's stands in for ours."""
+
+    user_api = internal_api = "nbtensor"
+    filename_prefixes = ("_multiarray_umath",)
+
+    def get_num_threads(self) -> int:
+        return get_num_threads()
+
+    def set_num_threads(self, num_threads: int) -> None:
+        set_num_threads(max(1, min(num_threads, MAX_THREADS)))
+
+    def get_version(self) -> str | None:
+        return getattr(sys.modules["nbtensor"], "__version__", None)
+
+
+threadpoolctl.register(_Controller)

@@ -105,6 +105,9 @@ class QuantizedTensor:
     def __len__(self) -> int:
         return len(self.codes)
 
+    def __sizeof__(self) -> int:
+        return object.__sizeof__(self) + self.nbytes
+
     def __getitem__(self, key: Any) -> QuantizedTensor:
         form, items = self._format, key if isinstance(key, tuple) else (key,)
         rest = all(item is ... or (isinstance(item, slice) and item == slice(None)) for item in items[1:])

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from nbtensor._cli.main import main
 from nbtensor._runtime import disk_cache
 from tests.checks import output_of, run_python, start_python
 
@@ -25,7 +26,7 @@ def test_importing_and_small_ops_need_no_compiler():
 
 
 def test_racing_processes_fill_a_cache_that_later_ones_use_and_repair(folder):
-    racers = [start_python(ADD) for _ in range(3)]
+    racers = [start_python(ADD) for _ in range(8)]
     assert all(output_of(racer).startswith("100000.0") for racer in racers)
     assert run_python(ADD) == "100000.0 False"
     smallest = min(folder.iterdir(), key=os.path.getsize)
@@ -61,3 +62,59 @@ def test_an_unusable_directory_costs_only_the_cache(folder):
     folder.write_text("a file in the way")
     disk_cache.store(KEY, b"code")
     assert disk_cache.load(KEY) is None
+
+
+def test_a_user_with_no_home_loses_only_time(monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME", "NBTENSOR_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    nobody = (
+        "import pwd; pwd.getpwuid = {}.__getitem__; from nbtensor._cli.main import main; main(['info']); "
+    )
+    report = run_python(nobody + ADD)
+    assert "Cache     none" in report and report.endswith("100000.0 True")
+
+
+def test_the_least_recently_used_files_make_room(folder, monkeypatch):
+    monkeypatch.setenv("NBTENSOR_CACHE_MB", "1")
+    monkeypatch.setattr(disk_cache, "_room", 0)
+    keys = [letter * 40 for letter in "abcd"]
+    for age, key in enumerate(keys[:3]):
+        disk_cache.store(key, bytes(300_000))
+        os.utime(folder / f"{key}.kernel", (age, age))
+    for name in ("kernel-dead.partial", "notes.kernel"):
+        (folder / name).touch()
+        os.utime(folder / name, (0, 0))
+    disk_cache.load(keys[0])
+    disk_cache.store(keys[3], bytes(300_000))
+    assert sorted(path.name[:3] for path in folder.iterdir()) == ["aaa", "ccc", "ddd", "not"]
+
+
+def test_a_warmed_cache_serves_every_user_when_it_is_read_only(folder):
+    warming = """
+        from nbtensor._cli import installation, main
+        installation.COMMON = {"add": lambda x: x + 1}
+        main.main(["warm", "--dtype", "float64"])
+    """
+    assert f"{folder}: " in run_python(warming)
+    assert all(path.stat().st_mode & 0o066 == 0o044 for path in (folder, *folder.iterdir()))
+    # Permissions do not stop root, so writes are refused as on a read-only mount.
+    read_only = """
+import os, tempfile
+def refuse(*_, **__):
+    raise OSError(30, "Read-only file system")
+os.utime = tempfile.mkstemp = refuse
+"""
+    assert run_python(read_only + ADD) == "100000.0 False"
+    assert run_python(read_only + ADD.replace("+ 1", "* 2")) == "100000.0 True"
+
+
+def test_warm_runs_every_common_op(capsys):
+    main(["warm", "--dtype", "float32"])
+    assert "kernels" in capsys.readouterr().out
+
+
+def test_info_describes_the_installation(folder, capsys):
+    main(["info"])
+    rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert list(rows) == ["nbtensor", "Python", "Packages", "CPU", "Threads", "Cache", "GPU"]
+    assert rows["Cache"] == f"{folder}: 0 kernels, 0.0 of 500 MB"

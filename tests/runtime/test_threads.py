@@ -1,4 +1,3 @@
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -21,32 +20,35 @@ def test_many_threads_compute_and_differentiate_at_once():
                 return False
         return True
 
-    with ThreadPoolExecutor(6) as executor:
-        assert all(executor.map(work, range(6)))
+    with ThreadPoolExecutor(8) as executor:
+        assert all(executor.map(work, range(8)))
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_child_forked_during_kernels_has_a_pool_of_its_own():
+def test_idle_workers_use_no_processor_and_do_not_hold_up_the_exit():
     code = """
-        import os, threading
+        import threading, time
 
-        x, square, done = nbt.ones(500_000), nbt.eye(300), threading.Event()
-
-        def busy():
-            while not done.is_set():
-                (x + x).sum(), square @ square, nbt.linalg.inv(square)
-
-        square @ square
-        threading.Thread(target=busy).start()
-        statuses = []
-        for _ in range(10):
-            if not (child := os.fork()):
-                os._exit(int((x + x).sum().item() != 1e6))
-            statuses.append(os.waitpid(child, 0)[1])
-        done.set()
-        print(set(statuses))
+        x = nbt.ones(1_000_000)
+        x + x
+        time.sleep(1)
+        before = time.process_time()
+        time.sleep(0.5)
+        print(time.process_time() - before < 0.05)
+        threading.Thread(target=lambda: any(x + x is None for _ in iter(int, 1)), daemon=True).start()
+        time.sleep(0.05)
     """
-    assert run_python(code, NBTENSOR_NUM_THREADS=3) == "{0}"
+    assert run_python(code, NBTENSOR_NUM_THREADS=4) == "True"
+
+
+def test_threadpoolctl_sees_the_pool_and_limits_it():
+    nbt.set_num_threads(3)
+    assert [
+        pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "nbtensor"
+    ] == [3]
+    for api, expected in ((None, 1), ("nbtensor", 1), ("blas", 3)):
+        with threadpoolctl.threadpool_limits(1, api):
+            assert nbt.get_num_threads() == expected
+    assert nbt.get_num_threads() == 3
 
 
 @Kernel
@@ -64,7 +66,8 @@ def test_each_task_runs_once(tasks):
 
 
 def test_the_environment_sets_the_count():
-    assert run_python("print(nbt.get_num_threads())", NBTENSOR_NUM_THREADS=7) == "7"
+    assert run_python("print(nbt.get_num_threads())", NBTENSOR_NUM_THREADS=7, OMP_NUM_THREADS=1) == "7"
+    assert run_python("print(nbt.get_num_threads())", NBTENSOR_NUM_THREADS="", OMP_NUM_THREADS="1,4") == "1"
 
 
 def test_bad_counts_are_refused(monkeypatch):

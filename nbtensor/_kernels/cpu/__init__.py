@@ -3,12 +3,13 @@
 Each is imported when it is first reached, which keeps `import nbtensor` quick.
 """
 
-import importlib
 import importlib.util
 from types import ModuleType
+
+from nbtensor._base.disturbances import imported
 
 
 def __getattr__(name: str) -> ModuleType:
     if not name.isidentifier() or name.startswith("_") or not importlib.util.find_spec(f"{__name__}.{name}"):
         raise AttributeError(name)
-    return importlib.import_module(f"{__name__}.{name}")
+    return imported(f"{__name__}.{name}")

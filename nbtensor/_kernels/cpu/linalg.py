@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from nbtensor._base.disturbances import no_fork
 from nbtensor._base.dtypes import Array
 from nbtensor._base.quiet import quiet
-from nbtensor._runtime import blas_threads
 
 
 def call(name: str, *arrays: Array, **options: Any) -> Any:
     """The function of `numpy.linalg` with this name, on arrays of single or double precision."""
     try:
-        with blas_threads.in_use():
+        with no_fork():
             result = quiet().run(getattr(np.linalg, name), *arrays, **options)
     except np.linalg.LinAlgError as error:
         raise np.linalg.LinAlgError(f"{name}: {error}") from None

@@ -12,6 +12,7 @@ import math
 import numpy as np
 
 from nbtensor._base import shapes
+from nbtensor._base.disturbances import no_fork
 from nbtensor._base.dtypes import Array, DType, float32, int64, is_half
 from nbtensor._base.quiet import quiet
 from nbtensor._kernels.cpu import elementwise, thin_product, tuning
@@ -46,9 +47,9 @@ def matmul(a: Array, b: Array, dtype: DType) -> Array:
         return quiet().run(np.matmul, a, b, out)
     stacks = _as_stacks(a, b, out) if dtype.kind == "f" and work <= tuning.shared_products[1] else None
     if stacks is None:
-        with blas_threads.in_use():
+        with no_fork():
             return quiet().run(np.matmul, a, b, out)
-    with blas_threads.in_use(), blas_threads.borrowed() as threads:
+    with no_fork(), blas_threads.borrowed() as threads:
         _share(stacks, max(1, min(threads, get_num_threads(), work // tuning.product_task)))
     return out
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from nbtensor._base import dtypes
 from nbtensor._base.device_array import DeviceArray
+from nbtensor._base.disturbances import undisturbed
 from nbtensor._base.dtypes import Array
 from nbtensor._runtime import native
 from nbtensor._runtime.cuda import driver
@@ -177,7 +178,7 @@ class Nvidia(Gpu):
     def _image(self, name: str, description: str, make: Callable[[], Function], most_threads: int) -> bytes:
         from nbtensor._runtime import disk_cache
 
-        with native.compiling:
+        with undisturbed(), native.compiling:
             key = disk_cache.key_for(f"{description} {most_threads} {self.capability} {_compiler_version()}")
             if (image := disk_cache.load(key)) is None:
                 from nbtensor._runtime.cuda import compiler

@@ -1,0 +1,94 @@
+"""Keeping a fork or a Ctrl-C from cutting into work that would never recover.
+
+A child has none of its parent's other threads, so the locks of their imports and compiles would stay held.
+OpenBLAS stops its threads at a fork, which hangs a call that is using them. And Numba cannot be imported a
+second time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+PATIENCE = 0.1  # seconds for which a waiting fork keeps new work from starting, as the old may need it
+
+_gate = threading.RLock()  # held across a fork
+_busy: dict[int, Any] = {}  # for each thread that a fork must wait for, a lock that it holds
+_held_across_fork: list[Any] = []
+
+
+@contextlib.contextmanager
+def no_fork() -> Iterator[None]:
+    """Make a fork in another thread wait. Any number of threads may be inside."""
+    thread, held = threading.get_ident(), threading.Lock()
+    try:
+        with held:
+            with _gate:
+                _busy.setdefault(thread, held)
+            yield
+    finally:
+        if _busy.get(thread) is held:
+            del _busy[thread]
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """`no_fork`, and Ctrl-C waits for the end too, unless it is pressed again."""
+    theirs: Any = signal.getsignal(signal.SIGINT)
+    defers, frames = threading.current_thread() is threading.main_thread() and callable(theirs), list[Any]()
+
+    def note(number: int, frame: Any) -> None:
+        if frames:
+            theirs(number, frames.pop())
+        frames.append(frame)
+
+    try:
+        if defers:
+            signal.signal(signal.SIGINT, note)
+        with no_fork():
+            yield
+    finally:
+        if defers:
+            signal.signal(signal.SIGINT, theirs)
+        if frames:
+            theirs(signal.SIGINT, frames.pop())
+
+
+def imported(name: str) -> Any:
+    """A module that is loaded on first use, by whichever thread that is."""
+    with undisturbed():
+        return importlib.import_module(name)
+
+
+def _before_fork() -> None:
+    _gate.acquire()
+    while others := [
+        held for thread, held in _busy.copy().items() if thread != threading.get_ident() and held.locked()
+    ]:
+        if others[0].acquire(timeout=PATIENCE):
+            others[0].release()
+        else:
+            _gate.release()
+            threading.Event().wait(PATIENCE / 10)
+            _gate.acquire()
+    # The user's own functions may be compiling, under the lock that ours need.
+    numba_lock = getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None)
+    if numba_lock is not None:
+        numba_lock.acquire()
+        _held_across_fork.append(numba_lock)
+
+
+def _after_fork() -> None:
+    if _held_across_fork:
+        _held_across_fork.pop().release()
+    _gate.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

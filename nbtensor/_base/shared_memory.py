@@ -1,0 +1,86 @@
+"""Arrays in memory that several processes map.
+
+The memory has no name: `multiprocessing` passes its descriptor, and the system frees it when the last process
+that has it lets go or dies. So nothing is left behind, and the size of /dev/shm does not matter.
+"""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import tempfile
+import weakref
+from multiprocessing import reduction
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from nbtensor._base.dtypes import Array, DType
+from nbtensor._base.shapes import Shape
+
+
+class Block(mmap.mmap):
+    descriptor: int
+
+    def sendable(self, array: Array) -> Sendable:
+        return Sendable(self, array)
+
+
+# By file, so that a process maps each once, and can see which of its arrays overlap.
+_blocks: weakref.WeakValueDictionary[tuple[int, int], Block] = weakref.WeakValueDictionary()
+
+
+def empty(shape: Shape, dtype: DType) -> Array:
+    size = max(1, math.prod(shape) * dtype.itemsize)
+    np.empty(size, np.uint8)  # raises if there is too little memory, where a mapping would be killed later
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("nbtensor")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    return np.ndarray(shape, dtype, _mapped(descriptor, size))
+
+
+def _mapped(descriptor: int, size: int = 0) -> Block:
+    """This closes `descriptor`."""
+    try:
+        if size:
+            os.ftruncate(descriptor, size)
+        status = os.fstat(descriptor)
+        if (block := _blocks.get(key := (status.st_dev, status.st_ino))) is None:
+            block = Block(descriptor, status.st_size)
+            block.descriptor = os.dup(descriptor)
+            weakref.finalize(block, os.close, block.descriptor)
+            _blocks[key] = block
+        return block
+    finally:
+        os.close(descriptor)
+
+
+class Sendable:
+    """Unpickles as its array: over the same memory if `multiprocessing` sent it, and otherwise as a copy."""
+
+    def __init__(self, block: Block, array: Array) -> None:
+        self.block, self.array = block, array
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return self.array.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, _: Any) -> Array:
+        return self.array.copy("K")
+
+
+def _by_descriptor(sent: Sendable) -> tuple[Any, ...]:
+    array, start = sent.array, np.frombuffer(sent.block, np.uint8).ctypes.data
+    layout = array.shape, array.dtype, (array.ctypes.data - start) * bool(array.size), array.strides
+    return _received, (reduction.DupFd(sent.block.descriptor), *layout, array.flags.writeable)
+
+
+def _received(handle: Any, shape: Shape, dtype: DType, offset: int, strides: Shape, writeable: bool) -> Array:
+    array: Array = np.ndarray(shape, dtype, _mapped(handle.detach()), offset, strides)
+    array.flags.writeable = writeable
+    return array
+
+
+reduction.ForkingPickler.register(Sendable, _by_descriptor)

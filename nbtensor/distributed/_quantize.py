@@ -1,0 +1,117 @@
+"""Quantizing shards to the codes that they would have as one tensor.
+
+A scale that spans shards follows from their least and greatest values, so only those travel.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import dask.array
+from distributed import Client, Future, wait
+
+import nbtensor as nbt
+from nbtensor._base.shapes import Axes, Shape
+from nbtensor._core.state import TensorLike
+from nbtensor.distributed._shards import Lazy, Shards, by_rows, client_for, combined, lazy, task
+from nbtensor.quant._coding import FACTORS
+from nbtensor.quant._format import Format
+
+Options = dict[str, Any]
+
+
+def quantize(
+    x: Shards,
+    scheme: str,
+    axis: Axes = -1,
+    block_size: int | None = None,
+    symmetric: bool = True,
+    *,
+    clip: float | Literal["mse"] = 1.0,
+    scale: TensorLike | None = None,
+    offset: TensorLike | None = None,
+    client: Client | None = None,
+) -> list[Future]:
+    """Return `quant.quantize` of the rows of a Dask array or a list of shards, as a future for each shard.
+
+    They stay on their workers, where `nearest` can search them, and `quant.concat` joins those that are
+    gathered. A given `scale` and `offset` serve every shard.
+
+    Examples
+    --------
+    >>> shards = nbt.distributed.quantize([nbt.Tensor([1.0, 2.0]), nbt.Tensor([127.0])], "int8", axis=None)
+    >>> nbt.quant.concat(shard.result() for shard in shards).codes
+    Tensor([  1,   2, 127], dtype=int8)
+    """
+    runner, shards = client_for("quantize", client), by_rows(x, "quantize")
+    if isinstance(x, dask.array.Array):
+        shapes = [(rows, *x.shape[1:]) for rows in x.chunks[0]]
+    else:
+        shapes = runner.gather(runner.compute([task(_shape, shard) for shard in shards]))
+    if len({shape[1:] for shape in shapes}) > 1 or not all(shapes):
+        raise ValueError(f"quantize: the shards must differ only in their rows, unlike {shapes!r:.200}")
+    form = Format.of(scheme, shapes[0], axis, block_size, not symmetric or offset is not None, "quantize")
+    if 0 in form.axes and any(shape[0] % (form.block_size or 1) for shape in shapes[:-1]):
+        raise ValueError(
+            f"quantize: each shard but the last must end with a whole block of {form.block_size}"
+        )
+    options = lazy(
+        {"scheme": scheme, "axis": form.axes, "block_size": block_size, "symmetric": symmetric}
+        | {"clip": clip, "scale": scale, "offset": offset}
+    )
+    filled = [shard for shard, shape in zip(shards, shapes, strict=True) if 0 not in shape]
+    if 0 in form.axes and form.block_size is None and scale is None and offset is None and filled:
+        options = _with_scales(filled, options, clip == "mse")
+    futures = runner.compute([task(_quantized, shard, options) for shard in shards])
+    wait(futures)
+    runner.gather([future for future in futures if future.status == "error"])  # which raises
+    return futures
+
+
+def _with_scales(shards: list[Lazy], options: Lazy, searches: bool) -> Lazy:
+    ends = combined(_ends, [task(_ends, [shard], options) for shard in shards], options)
+    if not searches:
+        return task(_measured, ends, options)
+    choices = task(_choices, ends, options)
+    return task(_least, choices, combined(sum, [task(_errors, shard, choices) for shard in shards]))
+
+
+def _shape(shard: Any) -> Shape:
+    return nbt.asarray(shard).shape
+
+
+def _quantized(shard: Any, options: Options) -> nbt.quant.QuantizedTensor:
+    return nbt.quant.quantize(shard, **options)
+
+
+def _ends(parts: list[Any], options: Options) -> nbt.Tensor:
+    """Two rows that have the range of each group."""
+    ends = [end(part, options["axis"], keepdims=True) for part in parts for end in (nbt.min, nbt.max)]
+    found = nbt.concat(ends).astype(nbt.float32)
+    if not nbt.isfinite(found).all():
+        raise ValueError("quantize: every value must be finite as a float32, and one in a shard is not")
+    return nbt.stack([found.min(0), found.max(0)])
+
+
+def _measured(ends: nbt.Tensor, options: Options) -> Options:
+    found = _quantized(ends, options)
+    return options | {"clip": 1.0, "scale": found.scale, "offset": found.offset}
+
+
+def _choices(ends: nbt.Tensor, options: Options) -> list[Options]:
+    return [_measured(ends, options | {"clip": factor}) for factor in FACTORS]
+
+
+def _errors(shard: Any, choices: list[Options]) -> nbt.Tensor:
+    x = nbt.asarray(shard).astype(nbt.float32, copy=False).astype(nbt.float64)
+    gaps = (_quantized(shard, options).dequantize() - x for options in choices)
+    return nbt.stack([(gap * gap).sum(choices[0]["axis"], keepdims=True) for gap in gaps])
+
+
+def _least(choices: list[Options], errors: nbt.Tensor) -> Options:
+    best = errors.argmin(0, keepdims=True)
+    names = [name for name in ("scale", "offset") if choices[0][name] is not None]
+    return choices[0] | {
+        name: nbt.take_along_axis(nbt.stack([options[name] for options in choices]), best, 0)[0]
+        for name in names
+    }

@@ -1,0 +1,110 @@
+"""Ctrl-C, and running out of memory."""
+
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import nbtensor as nbt
+from tests.checks import assert_same, run_python
+
+INTERRUPTING = """
+    import os, signal, threading
+
+    def interrupted(work, seconds):
+        try:
+            threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
+            while True:
+                work()
+        except KeyboardInterrupt:
+            pass
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Python drops an interrupt that arrives in a finalizer, and a user would press again.
+    sys.unraisablehook = lambda _: threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_ctrl_c_during_the_first_compile_leaves_the_library_usable(tmp_path):
+    code = """
+    x = nbt.asarray(np.ones(50_000))
+    for step in range(1, 9):
+        interrupted(lambda: x + x, step / 20)
+    print((x + x).numpy().sum())
+    """
+    assert run_python(INTERRUPTING + code, NBTENSOR_CACHE_DIR=tmp_path) == "100000.0"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_ctrl_c_during_training_leaves_the_library_usable():
+    code = """
+    import threadpoolctl
+
+    counts = lambda: sorted(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
+    x = nbt.ones((300, 300))
+    double = nbt.fuse(lambda w: (w + w).sum())
+
+    def work():
+        with nbt.no_grad():
+            nbt.sort(x @ x)
+        return nbt.grad(lambda w: double(w @ x))(x)
+
+    expected, before = work(), counts()
+    for step in range(200):
+        interrupted(work, 0.001 + step / 50_000)
+    tracks = (nbt.ones(2, requires_grad=True) * 2).requires_grad
+    print(bool((work() == expected).all()), tracks, counts() == before)
+    """
+    assert run_python(INTERRUPTING + code) == "True True True"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
+def test_a_failed_allocation_leaves_the_library_usable():
+    code = """
+        import resource
+
+        x = nbt.ones((20_000, 1), requires_grad=True)
+        loss = lambda y: (x * y).sum()
+        nbt.sort(x, axis=0), loss(x).gradient(x)
+        size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (size + (500 << 20), resource.RLIM_INFINITY))
+        wide = nbt.broadcast_to(x, (20_000, 20_000))
+        for work in (lambda: loss(x.T), lambda: nbt.sort(wide), lambda: nbt.to_shared(wide), lambda: x @ x.T):
+            try:
+                work()
+            except MemoryError:
+                print(loss(x).gradient(x)[0].sum().item())
+    """
+    assert run_python(code).split() == ["40000.0"] * 4
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x: nbt.nearest(x[:3], x, 5).indices,
+        lambda x: nbt.nearest(x[:40], x, 5, "cosine").indices,
+        lambda x: nbt.nearest(x[:40], x, 5, "l2").indices,
+        lambda x: nbt.quant.quantize(x, "int8").codes,
+        lambda x: nbt.quant.quantize(x, "int8", None).codes,
+        lambda x: nbt.quant.quantize(x, "nf4").codes,
+    ],
+)
+def test_a_mapped_file_is_streamed(work, mapped):
+    expected = work(np.array(mapped)).numpy().copy()
+    nbt.empty_cache()
+    tracemalloc.start()
+    found = work(mapped)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_same(found, expected)
+    assert peak < mapped.nbytes / 3.5
+
+
+@pytest.fixture(scope="module")
+def mapped(tmp_path_factory):
+    path = tmp_path_factory.mktemp("mapped") / "rows.npy"
+    np.save(path, np.random.default_rng(0).standard_normal((200_000, 128), np.float32))
+    yield nbt.load(path, mmap=True)
+    path.unlink()
