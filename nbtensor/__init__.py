@@ -182,18 +182,8 @@ __all__ = [
 ]  # fmt: skip
 
 _MODULES = (
-    "autograd",
-    "cuda",
-    "distributed",
-    "fft",
-    "io",
-    "linalg",
-    "nn",
-    "optim",
-    "quant",
-    "ragged",
-    "random",
-)
+    "autograd", "cuda", "distributed", "fft", "io", "linalg", "nn", "optim", "quant", "ragged", "random",
+)  # fmt: skip
 _HOMES = {
     "is_shared": "_sharing",
     "to_shared": "_sharing",

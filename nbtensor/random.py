@@ -102,7 +102,7 @@ class Generator:
         dtype: DTypeLike | None = None,
         device: str | None = None,
     ) -> Tensor:
-        """Return floats spread evenly from `low` to `high`."""
+        """Return floats spread evenly from `low` to `high`, which rounding can reach, as in NumPy."""
         wanted, place = dtype or dtypes.averaged(result_type(low, high)), device or device_of((low, high))
         start, stop = (convert(end, dtypes.float64, place, None, False, "uniform") for end in (low, high))
         return self._scaled("uniform", "random", start, stop - start, size, dtype, place).astype(

@@ -173,3 +173,62 @@ def test_bad_input_raises_the_error_of_mxnet(call):
 def test_a_name_that_is_not_supported_says_so(owner, name):
     with pytest.raises(AttributeError, match=f"{name} is not supported"):
         getattr(owner, name)
+
+
+def leaf(values, dtype=None):
+    x = nd.array(values, dtype=dtype)
+    x.attach_grad()
+    return x
+
+
+def test_a_recorded_array_that_is_rewritten_gives_its_new_values():
+    x, buffer = leaf([1, 2]), nd.zeros(2)
+    with autograd.record():
+        buffer[:] = x * 3
+    buffer[:] = 10
+    with autograd.record():
+        y = buffer * buffer
+    assert_holds(y, [100, 100])
+    y /= 2
+    y.backward()
+    assert_holds(x.grad, [60, 60])
+
+
+def test_a_recorded_write_to_part_of_an_array_is_refused():
+    x, buffer = leaf([1, 2]), nd.zeros((2, 2))
+    with autograd.record(), pytest.raises(mx.MXNetError, match="Inplace"):
+        buffer[0][:] = x
+
+
+def test_gradients_pass_through_casts_to_integers_and_infinite_extremes():
+    x, whole, extreme = leaf([1.5, 2.5]), leaf([1, 2], "int32"), leaf([np.inf, 1, np.inf])
+    with autograd.record():
+        heads = [x.astype("int32") * 3, whole * 2.5, extreme.max()]
+    autograd.backward(heads)
+    assert_holds(x.grad, [3, 3])
+    assert_holds(whole.grad, [2, 2], np.int32)
+    assert_holds(extreme.grad, [1, 0, 1])
+
+
+def test_an_array_over_a_transposed_tensor_takes_chained_writes():
+    x = nd.from_tensor(nbt.zeros((2, 2), dtype=nbt.float32).T)
+    x[0][1] = 7
+    assert_holds(x, [[0, 7], [0, 0]])
+
+
+def test_huge_indices_clip_to_the_last():
+    assert_holds(nd.take(nd.arange(3), nd.array([1e20, -1e20])), [2, 0])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: nd.take(x, [0]), "take: indices must be an NDArray"),
+        (lambda x: x.sum(dim=1), r"sum\(\) got an unexpected"),
+        (lambda x: x.backward(np.ones(3)), "needs NDArrays"),
+        (lambda x: nd.zeros(2, stype="csr"), "sparse"),
+    ],
+)
+def test_mistakes_are_named(call, message):
+    with pytest.raises((TypeError, mx.MXNetError), match=message):
+        call(nd.arange(3))

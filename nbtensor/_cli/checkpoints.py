@@ -7,6 +7,7 @@ import fnmatch
 import math
 import os
 import sys
+import zipfile
 from collections.abc import Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -64,7 +65,10 @@ def convert(source: str, target: str, kind: str | None) -> None:
             _numpy_files.write_npz(file, _flat(contents.tree, kind))
         else:
             entries = _flat(contents.tree, kind)
-            _mxnet.write(file, [*entries.values()], [] if [*entries] == _unnamed(entries) else [*entries])
+            listed = [*entries] == _unnamed(entries) and (
+                zipfile.is_zipfile(os.path.expanduser(source)) or not isinstance(contents.tree, dict)
+            )
+            _mxnet.write(file, [*entries.values()], [] if listed else [*entries])
     print(
         f"Wrote {plain(target)}: {len(leaves):,} tensor{'s' * (len(leaves) != 1)}, "
         f"{_size(os.path.getsize(target))}"

@@ -1,12 +1,14 @@
 """What an NDArray holds, and how a function of tensors becomes an op on those.
 
-Its own tensor is never tracked. While recording, an op runs on tracked shadows, which share the memory of
-floats and are float64 copies of integers, since MXNet differentiates those too.
+Its own tensor is never tracked. While recording, an op runs on shadows: the array's present values with the
+node of its record. They share the memory of floats and are float64 copies of integers, since MXNet
+differentiates those too.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -20,7 +22,9 @@ from nbtensor import Tensor
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import DType
 from nbtensor._base.quiet import quiet
+from nbtensor._core.apply import node_of
 from nbtensor._core.grad_mode import recording
+from nbtensor._core.node import Node
 from nbtensor._core.state import storage_of
 from nbtensor.compat.mxnet.base import MXNetError, translated
 from nbtensor.compat.mxnet.context import Context
@@ -30,11 +34,20 @@ modes = ContextVar("mxnet_modes", default=(False, False))  # recording, and trai
 
 @dataclass(eq=False)
 class Record:
-    """How an array came about. Each use of a `leaf` has its own. `shadow` is None once the graph is freed."""
+    """How an array came about. There is no `node` if no gradient flows to it."""
 
-    shadow: Tensor | None
+    node: Node | None
     parents: Sequence[Record] = ()
-    leaf: State | None = None
+    freed: bool = False
+
+
+@dataclass(eq=False, kw_only=True)
+class Leaf(Record):
+    """An array that wants its gradient in `grad`, in that `way`."""
+
+    shadow: Tensor
+    grad: Any
+    way: str
 
 
 class State:
@@ -44,8 +57,6 @@ class State:
     _tensor: Tensor
     _context: Context
     _record: Record | None = None
-    _grad: Any = None
-    _grad_req: str | None = None
 
     def __init_subclass__(cls) -> None:
         State._class = getattr(State, "_class", cls)
@@ -59,16 +70,28 @@ def wrapped(tensor: Tensor, context: Context, record: Record | None = None) -> A
 
 def is_recorded(x: State) -> bool:
     """An array of a graph that has been freed counts as a constant."""
-    return x._grad_req is not None or (x._record is not None and x._record.shadow is not None)
+    return x._record is not None and not x._record.freed
+
+
+def shadow_of(x: State) -> Tensor:
+    shadow = as_floats(x._tensor).detach()
+    shadow._node = x._record.node if x._record else None
+    return shadow
 
 
 def refuse_write() -> None:
     raise MXNetError("Inplace operations (+=, -=, x[:]=, etc) are not supported when recording with autograd")
 
 
-def operator(function: Callable[..., Any], *, view: bool = False, name: str | None = None) -> Any:
-    """`function` on NDArrays, with `out=`. Results have an axis, and but for a `view`, their own memory."""
+def operator(
+    function: Callable[..., Any], *, view: bool = False, casts: bool = False, name: str | None = None
+) -> Any:
+    """`function` on NDArrays, with `out=`. Results have an axis, and but for a `view`, their own memory.
+
+    If it only `casts` its input, gradients pass through it whatever the dtype.
+    """
     op = name or function.__name__
+    function.__qualname__ = op if function.__module__.startswith(__package__) else function.__qualname__
 
     @functools.wraps(function)
     def on_arrays(*arguments: Any, out: Any = None, name: str | None = None, **options: Any) -> Any:
@@ -77,14 +100,11 @@ def operator(function: Callable[..., Any], *, view: bool = False, name: str | No
             given = [type(x).__name__ for x in (*arguments, *options.values())]
             raise TypeError(f"{op}: needs NDArrays, not {given}; mx.nd.array and mx.nd.from_tensor make them")
 
-        def run(tensor_of: Callable[[State], Tensor]) -> Any:
-            def taken(x: Any) -> Any:
-                return tensor_of(x) if isinstance(x, State) else x
-
+        def run(taken: Callable[[Any], Any]) -> Any:
             return function(*map(taken, arguments), **{key: taken(x) for key, x in options.items()})
 
         with translated():
-            results, several = _evaluated(run, arrays, view, out)
+            results, several = _evaluated(run, arrays, view, casts, out)
         if out is not None:
             targets = out if isinstance(out, list | tuple) else [out]
             if len(targets) != len(results):
@@ -98,7 +118,11 @@ def operator(function: Callable[..., Any], *, view: bool = False, name: str | No
     return on_arrays
 
 
-def _evaluated(run: Callable[..., Any], arrays: list[State], view: bool, out: Any) -> tuple[list[Any], bool]:
+def _evaluated(
+    run: Callable[..., Any], arrays: list[State], view: bool, casts: bool, out: Any
+) -> tuple[list[Any], bool]:
+    """The results of an op, and whether it gave a list. `run` calls it, with its arguments converted."""
+
     def finished(found: Any) -> list[Tensor]:
         given = [storage_of(x._tensor) for x in arrays]
         parts = [
@@ -107,31 +131,30 @@ def _evaluated(run: Callable[..., Any], arrays: list[State], view: bool, out: An
         apart = [view or (x._storage not in given and x._data.flags.c_contiguous) for x in parts]
         return [x if own else x.copy() for x, own in zip(parts, apart, strict=True)]
 
-    records = {id(x): _record_of(x) for x in arrays if is_recorded(x)} if modes.get()[0] else {}
-    integers, context = (
-        any(x._tensor.dtype.kind in "biu" and id(x) in records for x in arrays),
-        arrays[0]._context,
-    )
-    if not records or integers:
-        values = finished(found := run(lambda x: x._tensor))
-        if not records:
+    def shadowed(x: Any) -> Any:
+        if not isinstance(x, State):
+            return int(x) if whole and isinstance(x, float) and math.isfinite(x) else x
+        if is_recorded(x):
+            return shadow_of(x)
+        return as_floats(x._tensor) if integers else x._tensor.copy() if x is out else x._tensor
+
+    recorded, context = [x for x in arrays if is_recorded(x)] if modes.get()[0] else [], arrays[0]._context
+    integers = any(x._tensor.dtype.kind in "biu" for x in recorded)  # whose arithmetic rounds and wraps
+    if not recorded or integers or casts:
+        values = finished(found := run(lambda x: x._tensor if isinstance(x, State) else x))
+        if not recorded:
             return [wrapped(x, context) for x in values], isinstance(found, list)
-
-    def shadow(x: State) -> Any:
-        if id(x) in records:
-            return records[id(x)].shadow
-        return _as_floats(x._tensor) if integers else x._tensor.copy() if x is out else x._tensor
-
+    whole = all(x._tensor.dtype.kind in "biu" for x in arrays)
     with recording(True):
-        shadows = finished(found := run(shadow))
-        if integers:  # whose arithmetic rounds and wraps
-            shadows = [
-                _as_floats(x) + (s - s.detach()) if s.requires_grad else _as_floats(x)
-                for x, s in zip(values, shadows, strict=True)
-            ]
-        else:
-            values, shadows = [x.detach() for x in shadows], [*map(_as_floats, shadows)]
-    made = [wrapped(x, context, Record(s, [*records.values()])) for x, s in zip(values, shadows, strict=True)]
+        shadows = [shadow_of(arrays[0])] if casts else finished(found := run(shadowed))
+        if not integers and not casts:
+            values = [x.detach() for x in shadows]
+        nodes = [
+            node_of(shadow.astype(_float_dtype(x.dtype), device=x.device, copy=False))
+            for x, shadow in zip(values, shadows, strict=True)
+        ]
+    parents = [x._record for x in recorded if x._record]
+    made = [wrapped(x, context, Record(node, parents)) for x, node in zip(values, nodes, strict=True)]
     return made, isinstance(found, list)
 
 
@@ -139,22 +162,21 @@ def _listed(found: Any) -> list[Tensor]:
     return found if isinstance(found, list) else [found]
 
 
-def _as_floats(x: Tensor) -> Tensor:
-    return x if dtypes.is_float(x.dtype) else x.astype(nbt.float64)
+def _float_dtype(dtype: DType) -> DType:
+    return dtype if dtypes.is_float(dtype) else dtypes.float64
 
 
-def _record_of(x: State) -> Record:
-    if x._grad_req is None:
-        assert x._record is not None
-        return x._record
-    return Record(_as_floats(x._tensor).detach().requires_grad_(x._grad_req != "null"), (), x)
+def as_floats(x: Tensor) -> Tensor:
+    return x.astype(_float_dtype(x.dtype), copy=False)
 
 
 def store(out: Any, result: State, op: str) -> Any:
     """`out`, with the values and the history of `result`."""
     if not isinstance(out, State):
         raise TypeError(f"{op}: out must be an NDArray, not {type(out).__name__}")
-    if modes.get()[0] and is_recorded(out):
+    base = out._tensor._base
+    partial = base is not None and base.size != out._tensor.size  # the whole would not know its history
+    if modes.get()[0] and (is_recorded(out) or (partial and is_recorded(result))):
         refuse_write()
     ours, theirs = ((x._tensor.shape, x._tensor.dtype.name) for x in (result, out))
     if ours != theirs:

@@ -9,7 +9,8 @@ from typing import Any
 import nbtensor as nbt
 from nbtensor._base.graphs import ordered
 from nbtensor._core.grad_mode import recording
-from nbtensor.compat.mxnet._state import Record, State, modes
+from nbtensor._core.node import ancestry
+from nbtensor.compat.mxnet._state import Leaf, Record, State, as_floats, is_recorded, modes, shadow_of
 from nbtensor.compat.mxnet.base import MXNetError, translated, unsupported
 
 __all__ = [
@@ -66,48 +67,43 @@ def mark_variables(variables: Any, gradients: Any, grad_reqs: str | Sequence[str
             raise MXNetError(
                 f"grad_req must be 'write', 'add' or 'null', not {way!r}, and a gradient like its array"
             )
-        x._record, x._grad, x._grad_req = None, grad, way
+        shadow = as_floats(x._tensor).detach().requires_grad_(way != "null")
+        x._record = Leaf(shadow._node, shadow=shadow, grad=grad, way=way)
 
 
 def backward(heads: Any, head_grads: Any = None, retain_graph: bool = False, train_mode: bool = True) -> None:
     """Fill `grad` of each leaf that `heads` came from. By default each of their elements has weight 1."""
     arrays = _listed(heads)
-    seeds, roots = (
-        [None] * len(arrays) if head_grads is None else _listed(head_grads),
-        [x._record for x in arrays],
-    )
-    if any(root is None or root.shadow is None for root in roots):
+    seeds = [None] * len(arrays) if head_grads is None else _listed(head_grads)
+    if not all(is_recorded(x) and not isinstance(x._record, Leaf) for x in arrays):
         raise MXNetError(
-            "backward: the array is not in a graph; compute it within autograd.record(), "
-            "from arrays that have "
-            "had attach_grad(), and pass retain_graph=True to differentiate it twice"
+            "backward: the array is not in a graph; compute it within autograd.record(), from arrays "
+            "that have had attach_grad(), and pass retain_graph=True to differentiate it twice"
         )
-    every: list[Record] = ordered(roots, lambda record: record.parents)
-    uses = [
-        (record.leaf, record.shadow)
-        for record in every
-        if record.leaf is not None and record.shadow is not None and record.shadow.requires_grad
-    ]
-    if not uses:
+    every: list[Record] = ordered([x._record for x in arrays], lambda record: record.parents)
+    totals = {leaf: nbt.zeros_like(leaf.shadow) for leaf in every if isinstance(leaf, Leaf) and leaf.node}
+    if not totals:
         raise MXNetError("backward: none of the arrays that this came from wants a gradient")
-    totals = {id(leaf): nbt.zeros_like(shadow) for leaf, shadow in uses}
     with translated(), recording(False):
-        for root, seed in zip(roots, seeds, strict=True):
-            reached = set(nbt.autograd.leaves(root.shadow))
-            if found := [(leaf, shadow) for leaf, shadow in uses if shadow in reached]:
-                weights = nbt.ones_like(root.shadow) if seed is None else seed._tensor
-                slopes = root.shadow.gradient(*(shadow for _, shadow in found), gradient=weights)
-                for (leaf, _), slope in zip(found, slopes, strict=True):
-                    totals[id(leaf)] += slope
-        for leaf in {id(leaf): leaf for leaf, _ in uses}.values():
-            grad, total = leaf._grad._tensor, totals[id(leaf)].astype(leaf._tensor.dtype, copy=False)
-            grad[...] = grad + total if leaf._grad_req == "add" else total
-    for spent in () if retain_graph else (record for record in every if record.leaf is None):
-        spent.shadow = None
+        for head, seed in zip(map(shadow_of, arrays), seeds, strict=True):
+            reached = set(ancestry([head._node] if head._node else []))
+            if found := [leaf for leaf in totals if leaf.node in reached]:
+                weights = nbt.ones_like(head) if seed is None else seed._tensor
+                slopes = head.gradient(*(leaf.shadow for leaf in found), gradient=weights)
+                for leaf, slope in zip(found, slopes, strict=True):
+                    totals[leaf] += slope
+        for leaf, total in totals.items():
+            grad = leaf.grad._tensor
+            grad[...] = grad + total.astype(grad.dtype) if leaf.way == "add" else total.astype(grad.dtype)
+    for spent in () if retain_graph else (record for record in every if not isinstance(record, Leaf)):
+        spent.node, spent.parents, spent.freed = None, (), True
 
 
 def _listed(arrays: Any) -> list[Any]:
-    return [arrays] if isinstance(arrays, State) else list(arrays)
+    listed = list(arrays) if isinstance(arrays, list | tuple) else [arrays]
+    for x in (x for x in listed if x is not None and not isinstance(x, State)):
+        raise TypeError(f"autograd needs NDArrays, not {type(x).__name__}; mx.nd.array makes them")
+    return listed
 
 
 __getattr__ = unsupported("mx.autograd")

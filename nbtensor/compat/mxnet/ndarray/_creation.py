@@ -39,8 +39,12 @@ def full(shape: Any, val: float, ctx: Context | None = None, dtype: Any = None, 
     return made("full", lambda **where: nbt.full(shape, number(val, **where)), ctx, dtype, out)
 
 
-def zeros(shape: Any, ctx: Context | None = None, dtype: Any = None, *, out: Any = None) -> Any:
+def zeros(
+    shape: Any, ctx: Context | None = None, dtype: Any = None, stype: str | None = None, *, out: Any = None
+) -> Any:
     """Return an array of zeros."""
+    if stype not in (None, "default"):
+        raise MXNetError(f"zeros: sparse arrays, such as {stype!r}, are not supported")
     return full(shape, 0, ctx, dtype, out)
 
 
@@ -59,9 +63,10 @@ def arange(
     stop: float | None = None,
     step: float = 1.0,
     repeat: int = 1,
-    infer_range: bool | None = None,
     ctx: Context | None = None,
     dtype: Any = None,
+    *,
+    out: Any = None,
 ) -> Any:
     """Return the numbers from `start` to `stop`, each `repeat` times. `start` and `step` are cast first."""
     first, last = (0, start) if stop is None else (start, stop)
@@ -76,7 +81,7 @@ def arange(
         origin, stride = (float(x) if dtypes.is_float(dtype) else int(x) for x in (first, step))
         return (nbt.arange(count, device=device) * stride + origin).astype(dtype).repeat(repeat)
 
-    return made("arange", make, ctx, dtype)
+    return made("arange", make, ctx, dtype, out)
 
 
 def linspace(
@@ -88,6 +93,8 @@ def linspace(
     )
 
 
-def eye(N: int, M: int = 0, k: int = 0, ctx: Context | None = None, dtype: Any = None) -> Any:
+def eye(
+    N: int, M: int = 0, k: int = 0, ctx: Context | None = None, dtype: Any = None, *, out: Any = None
+) -> Any:
     """Return ones on diagonal `k`. With no `M`, the matrix is square."""
-    return made("eye", lambda **where: nbt.eye(N, M or N, k=k, **where), ctx, dtype)
+    return made("eye", lambda **where: nbt.eye(N, M or N, k=k, **where), ctx, dtype, out)

@@ -13,6 +13,7 @@ from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Shape
 from nbtensor.compat.mxnet import autograd
 from nbtensor.compat.mxnet._state import (
+    Leaf,
     State,
     as_dtype,
     is_recorded,
@@ -55,14 +56,14 @@ def _key(key: Any, x: Tensor) -> tuple[Any, ...]:
 
 
 def _taken(data: Tensor, key: tuple[Any, ...]) -> Tensor:
-    """A view if it is one block of memory."""
+    """A view if it is one block of memory, or if `data`, which then came from elsewhere, is not."""
     found = data[key]
-    return found if found._data.flags.c_contiguous else found.copy()
+    return found if found._data.flags.c_contiguous or not data._data.flags.c_contiguous else found.copy()
 
 
 _getitem = operator(_taken, view=True, name="getitem")
 _reshape = operator(lambda data, shape: data.reshape(shape), view=True, name="reshape")
-_moved = operator(lambda data, device, dtype: data.astype(dtype, device=device), name="copyto")
+_moved = operator(lambda data, device, dtype: data.astype(dtype, device=device), casts=True, name="copyto")
 _stretched = operator(nbt.broadcast_to)
 
 
@@ -107,12 +108,12 @@ class NDArray(State):
     @property
     def grad(self) -> NDArray | None:
         """What `backward` has left, or None before `attach_grad`."""
-        return self._grad
+        return self._record.grad if isinstance(self._record, Leaf) else None
 
     @property
     def T(self) -> NDArray:
         """A copy with the axes in reverse."""
-        return self if self.ndim < 2 else self.transpose()
+        return self.transpose()
 
     ctx = context
     stype = "default"

@@ -9,6 +9,8 @@ import nbtensor as nbt
 from nbtensor import Tensor
 from nbtensor._base import shapes
 from nbtensor._base.shapes import Shape
+from nbtensor._core.apply import apply
+from nbtensor._core.primitive import Primitive
 from nbtensor.compat.mxnet._state import operator
 
 
@@ -26,15 +28,19 @@ def _axes(axis: Any, x: Tensor, op: str, exclude: bool = False) -> Shape:
     return tuple(k for k in range(x.ndim) if not named or (k in named) != bool(exclude))
 
 
+_TIED = Primitive(
+    "extreme",
+    lambda kernels, x, found: kernels.elementwise.copy(found),
+    lambda g, x, found: nbt.where(x == found, g, 0),
+)
+
+
 def _extreme(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Each element of a tie gets the whole gradient."""
 
     def run(x: Tensor, axes: Shape, keepdims: bool) -> Tensor:
         found = function(x.detach(), axes, keepdims=True)
-        if x.requires_grad:
-            found = found + nbt.where((x == found) & nbt.isfinite(x), x - x.detach(), 0).sum(
-                axes, keepdims=True
-            )
+        found = apply(_TIED, x, found) if x.requires_grad else found
         return found if keepdims else found.squeeze(axes)
 
     return run

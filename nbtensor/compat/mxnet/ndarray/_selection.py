@@ -55,7 +55,10 @@ def slice_like(data: Tensor, shape_like: Tensor, axes: Any = ()) -> Tensor:
 
 
 def _positions(indices: Tensor, size: int, mode: str, op: str) -> Tensor:
-    index = indices.astype(nbt.int64)
+    if not isinstance(indices, Tensor):
+        raise TypeError(f"{op}: indices must be an NDArray, not {type(indices).__name__}")
+    wide = indices.dtype in (nbt.float32, nbt.float64)
+    index = (indices.clip(-(2.0**62), 2.0**62) if wide else indices).astype(nbt.int64)
     if mode not in ("clip", "wrap", "raise"):
         raise ValueError(f"{op}: mode must be 'clip', 'wrap' or 'raise', not {mode!r}")
     if mode == "raise" and ((index < 0) | (index >= size)).any():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -80,7 +81,7 @@ identity = _unary("identity", nbt.copy)
 stop_gradient = _unary("stop_gradient", Tensor.detach)
 
 
-@operator
+@functools.partial(operator, casts=True)
 def cast(data: Tensor, dtype: Any) -> Tensor:
     """Return a copy as `dtype`."""
     return data.astype(dtype)
