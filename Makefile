@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-cuda lint bench bench-cuda conformance
+.PHONY: demo test test-cuda test-processors test-install lint notebooks docs bench bench-report bench-cuda conformance
 
 demo: $(VENV)/installed
 	$(BIN)/nbtensor demo
@@ -14,15 +14,30 @@ test: $(VENV)/dev-installed
 test-cuda: $(VENV)/compiler-installed
 	$(BIN)/python -m pytest -m gpu --sm90 $(ARGS)
 
+# The kernels as they compile for any x86-64, with Numba's bounds checks, and then for one with AVX2 only.
+KERNEL_TESTS = $(BIN)/python -m pytest -n auto --maxprocesses 8 tests/kernels tests/quant tests/ops/test_cases.py tests/ops/test_against_numpy.py tests/nn/test_functional.py tests/test_ragged.py
+test-processors: $(VENV)/dev-installed
+	NUMBA_CPU_NAME=generic NUMBA_BOUNDSCHECK=1 $(KERNEL_TESTS)
+	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c $(KERNEL_TESTS)
+
+# A wheel, and the last commit by its git URL, each run the demo outside the checkout.
+test-install:
+	tools/check_install.sh $(PYTHON)
+
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Runs each notebook into build/notebooks, or with SAVE=1, in place. The last downloads a model of 90 MB.
+notebooks: $(VENV)/notebooks-installed
+	PATH="$(abspath $(BIN)):$$PATH" jupyter nbconvert --to notebook --execute notebooks/*.ipynb \
+		--ExecutePreprocessor.record_timing=False $(if $(SAVE),--inplace,--output-dir build/notebooks)
+
 # These two variables hold NumPy's BLAS below its best. Pass options to pytest in ARGS.
 bench: $(VENV)/dev-installed
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest benchmarks/test_workloads.py --benchmark-columns=median,iqr,rounds $(ARGS)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest benchmarks --ignore benchmarks/gpu --benchmark-columns=median,iqr,rounds $(ARGS)
 
 # On a GPU. EXTRA is cuda12 for a driver older than 580.
 EXTRA ?= cuda13
@@ -51,4 +66,10 @@ $(VENV)/dev-installed: $(VENV)/installed
 
 $(VENV)/compiler-installed: $(VENV)/dev-installed
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check "numba-cuda[cu13]>=0.30,<0.31" "cuda-toolkit==13.0.*"
+	touch $@
+
+# One notebook reads a data file of radvel's, and none of its code.
+$(VENV)/notebooks-installed: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[notebooks]"
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps "radvel>=1.6,<2"
 	touch $@

@@ -12,14 +12,14 @@ from typing import Any, ClassVar, NoReturn, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nbtensor import _backward
+from nbtensor import _backward, _display
 from nbtensor._base import dtypes
-from nbtensor._base.devices import CPU, is_cuda
+from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._core.grad_mode import is_recording, no_grad, written_in_transform
 from nbtensor._core.state import TensorLike, TensorState, is_tracked, storage_of
 from nbtensor._core.storage import owner_of
-from nbtensor._core.targets import kernels_for, on_host
+from nbtensor._core.targets import on_host
 from nbtensor._core.tracing import tracing
 from nbtensor._exchange import cuda_array, dlpack, numpy_dispatch
 from nbtensor._ops import (
@@ -226,27 +226,6 @@ class Tensor(TensorState):
             raise ValueError("to_device: all work is on the default stream, so pass no other")
         return self.to(device)
 
-    def __repr__(self) -> str:
-        name = type(self).__name__
-        values = _printed(self._data)
-        fields = [
-            np.array2string(
-                values.astype(np.float32) if self.dtype.kind == "V" else values,
-                separator=", ",
-                prefix=f"{name}(",
-                threshold=None if values.size == self.size else 0,
-            )
-        ]
-        if self.size > np.get_printoptions()["threshold"] or (not self.size and self.ndim > 1):
-            fields.append(f"shape={self.shape}")
-        if self.dtype not in (dtypes.bool_, dtypes.int64, dtypes.float64, dtypes.complex128) or not self.size:
-            fields.append(f"dtype={self.dtype}")
-        if self.device is not CPU:
-            fields.append(f"device={self.device!r}")
-        if self.requires_grad:
-            fields.append("requires_grad=True")
-        return f"{name}({', '.join(fields)})"
-
     def __format__(self, spec: str) -> str:
         return format(self._scalar("a formatted number"), spec) if spec else repr(self)
 
@@ -352,6 +331,8 @@ class Tensor(TensorState):
     __dlpack__ = dlpack.to_dlpack
     __dlpack_device__ = dlpack.place_of
     __hash__ = object.__hash__
+    __repr__: ClassVar[Callable[[Tensor], str]] = _display.as_text
+    _repr_html_ = _display.as_html
     _catch_up = history.catch_up
     _compute = write.compute_into
     _store = write.store
@@ -454,20 +435,6 @@ class Tensor(TensorState):
     softmax = softmax.softmax
     argsort = sort.argsort
     top_k = sort.top_k
-
-
-def _printed(data: Array) -> Array:
-    """On the host. Of a large array on a GPU, only the edges that are shown, and a slice for the gap."""
-    options = np.get_printoptions()
-    edge = options["edgeitems"]
-    if type(data) is not np.ndarray and data.size > options["threshold"]:
-        for axis in (axis for axis, size in enumerate(data.shape) if size > 2 * edge + 1):
-            ends = [
-                data[*[slice(None)] * axis, part]
-                for part in (slice(edge + 1), slice(data.shape[axis] - edge, None))
-            ]
-            data = kernels_for(data.device).elementwise.concatenate(ends, axis, data.dtype)
-    return on_host(data)
 
 
 def _unpacked(values: tuple[Any, ...]) -> Any:

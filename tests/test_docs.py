@@ -28,7 +28,7 @@ def test_docstring_examples(client):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_manual_examples(page):
+def test_manual_examples(page, client):
     text = page.read_text().replace("```", "\n")
     test = doctest.DocTestParser().get_doctest(text, {"nbt": nbt, "np": np}, page.name, str(page), 0)
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed == 0

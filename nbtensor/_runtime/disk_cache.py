@@ -131,6 +131,7 @@ def _environment() -> bytes:
         llvm.get_process_triple(),
         processor(),
         os.environ.get("NUMBA_ENABLE_AVX"),
+        os.environ.get("NUMBA_BOUNDSCHECK"),
     ]
     digest = hashlib.sha256(repr(facts).encode())
     for folder in COMPILED_SOURCES:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from nbtensor import _display
 from nbtensor._backward import clear_gradients
 from nbtensor._base import devices, dtypes
 from nbtensor._core.state import TensorLike, as_tensor
@@ -219,6 +220,18 @@ class Module:
             if children
             else f"{type(self).__name__}({self.extra_repr()})"
         )
+
+    def _repr_html_(self) -> str:
+        def count(module: Module) -> str:
+            return f"{sum(x.size for x in module.parameters()):,}"
+
+        rows = [
+            (name, type(module).__name__, module.extra_repr(), count(module))
+            for name, module in self.named_modules()
+            if name
+        ]
+        caption = f"{type(self).__name__}({self.extra_repr()}), {count(self)} parameters"
+        return _display.table(caption, ["Name", "Module", "Settings", "Parameters"] if rows else [], rows)
 
     def _add(self, name: str, value: Any, kind: type) -> None:
         if not (value is None or isinstance(value, kind)):

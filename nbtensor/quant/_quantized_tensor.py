@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from nbtensor import _display
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import common_device
@@ -161,6 +162,12 @@ class QuantizedTensor:
         fields += [f"bits_per_value={self.bits_per_value:.4g}", f"nbytes={self.nbytes}"]
         fields += [f"device={self.device!r}"] * (self.device != "cpu")
         return f"QuantizedTensor({', '.join(fields)})"
+
+    def _repr_html_(self) -> str | None:
+        """A matrix shows its values, of which only a few rows are decoded."""
+        if self.ndim != 2 or not self.size or (0 in self.axis and self._format.scheme.gguf_type):
+            return None
+        return _display.grid(repr(self), self[_display.shown_rows(len(self))].dequantize(), len(self))
 
     @property
     def _format(self) -> Format:
