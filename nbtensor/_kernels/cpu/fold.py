@@ -21,6 +21,8 @@ from nbtensor._runtime.native import native
 START, ALONG, ACROSS, MERGE, FINISH = range(5)
 
 BLOCK = 256  # argmax notes the best block of this many, and searches only that one for the position
+# Rows this long are read as four streams, which use more of the memory's bandwidth. Short streams use less.
+STREAMED = 1 << 15
 NOWHERE = 2**63 - 1
 
 
@@ -102,7 +104,7 @@ def _combining(fold: Fold) -> Function:
             for i in range(columns):
                 totals[i] = start
         elif phase == ALONG:
-            part = columns >> 7 << 5  # four streams keep more of the memory's bandwidth in use than one
+            part = columns >> 7 << 5 if columns >= STREAMED else 0
             for row in range(rows):
                 p, total = row_of(frame, row), total_type(start)
                 for i in range(part):

@@ -143,7 +143,9 @@ def _tiling(axes: list[Axis], itemsizes: list[int]) -> tuple[Tiling, list[int]]:
         for down, across, size in zip(row.strides, column.strides, itemsizes, strict=False)
     ]
     staged = 4 * tuning.tile_bytes // max(itemsizes)
-    elements = max(1, 2 * tuning.task_size if set(access) == {DIRECT} else staged)
+    share = math.prod(axis.size for axis in axes) // MAX_TASKS if column.reduced else 0
+    direct = min(max(share, 2 * tuning.task_size), 16 * tuning.task_size)
+    elements = max(1, direct if set(access) == {DIRECT} else staged)
     turned = 0 < abs(row.strides[0]) < abs(column.strides[0])
     least_rows = min(row.size, SHORT_AXIS if turned else 1 if column.reduced else 4)
     widest = elements // least_rows if column.reduced else min(elements // least_rows, tuning.tile_bytes // 4)
