@@ -98,7 +98,9 @@ def main():
         ops = {name: op for name, op in ops.items() if not options.ops or name.split()[0] in options.ops}
 
         def make(*shape, dtype=dtype):
-            return (random.standard_normal(shape, np.float32) * (1 if dtype.kind == "f" else 40)).astype(dtype)
+            return (random.standard_normal(shape, np.float32) * (1 if dtype.kind == "f" else 40)).astype(
+                dtype
+            )
 
         for layout in options.layouts:
             matrices = [LAYOUTS[layout](make, 10**power) for power in options.powers]

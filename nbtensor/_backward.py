@@ -7,13 +7,16 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from nbtensor._base.dtypes import is_float
 from nbtensor._core.apply import common_device, node_of
 from nbtensor._core.grad_mode import recording
 from nbtensor._core.node import Node, ancestry
-from nbtensor._core.state import TensorLike, TensorState, as_tensor
+from nbtensor._core.state import TensorLike, TensorState, as_tensor, wrap
+from nbtensor._core.targets import placed
 from nbtensor._core.tracing import spoil_trace
-from nbtensor._ops.creation import ones_like, zeros_like
+from nbtensor._ops.creation import zeros_like
 from nbtensor._walk import Walk
 
 if TYPE_CHECKING:
@@ -151,7 +154,7 @@ def seed_for(output: Tensor, gradient: TensorLike | None, op: str) -> Tensor:
     if gradient is None:
         if output.size != 1:
             raise RuntimeError(f"{op}: the output has shape {output.shape}; sum it, or pass gradient=")
-        return ones_like(output)
+        return wrap(placed(np.ones(output.shape, output.dtype), output.device), output.device)
     seed = as_tensor(gradient, op, output.device)
     common_device([output, seed], op)
     if seed.shape != output.shape:

@@ -16,6 +16,7 @@ from nbtensor._core.node import Node
 from nbtensor._core.observers import observed_by, observers
 from nbtensor._core.primitive import Part
 from nbtensor._core.state import as_tensor, is_tracked, wrap
+from nbtensor._core.storage import Saved
 from nbtensor._core.targets import kernels_for, placed
 from nbtensor._core.tracing import traced_by
 from nbtensor._kernels.cpu import tuning
@@ -50,7 +51,12 @@ class Walk:
     def check(self) -> None:
         """Raise unless every rule on the way can run."""
         for node, positions in self.edges.items():
-            if positions and (node.saved != {} or node.dtype.kind == "c"):
+            doubtful = node.saved is None or node.dtype.kind == "c"
+            for saved in node.saved.values() if node.saved else ():
+                doubtful = (
+                    doubtful or type(saved) is not Saved or saved.overwritten or bool(saved.fingerprint)
+                )
+            if doubtful and positions:
                 node.check(positions)
 
     def run(
@@ -77,12 +83,14 @@ class Walk:
         run: dict[Node, Any] = {}  # small elementwise ops that wait to be passed together, and their rules
         cache: dict[Any, Any] = {}
         for node, positions in reversed(self.edges.items()):
-            plain = positions and not (tracked or watching or node.hooks or node in targets)
-            if plain and "loop" in node.options and (rules := _small_rules_of(node, positions)):
-                run[node] = rules
-                continue
+            if positions and not (tracked or watching or node.hooks or node in targets):
+                loop = node.options.get("loop")
+                small = loop and (node.options is loop.small or _is_small(node, positions))
+                if small and (rules := loop.fused.get(positions) or small_rules(node, positions)):
+                    run[node] = rules
+                    continue
             if run:
-                _pass_small(run, self.edges, totals, cache, free)
+                _pass_small(run, totals, cache, free)
             if node not in totals:
                 continue
             if node.hooks:
@@ -202,24 +210,18 @@ def is_zero(total: Tensor) -> bool:
     return total.size == 1 and not is_tracked(total) and not total
 
 
-def _small_rules_of(node: Any, positions: tuple[int, ...]) -> Any:
-    """`small_rules`, if this elementwise op is small and changed no shape or dtype."""
+def _is_small(node: Any, positions: tuple[int, ...]) -> bool:
+    """Whether this elementwise op is small, and changed no shape or dtype."""
     if not 0 < math.prod(node.shape) < tuning.small_size or is_cuda(node.device):
-        return None
+        return False
     for position in positions:
         parent = node.parents[position]
         if parent.shape != node.shape or parent.dtype is not node.dtype:
-            return None
-    return node.options["loop"].fused.get(positions) or small_rules(node, positions)
+            return False
+    return True
 
 
-def _pass_small(
-    run: dict[Any, Any],
-    edges: dict[Node, tuple[int, ...]],
-    totals: _Totals,
-    cache: dict[Any, Any],
-    free: bool,
-) -> None:
+def _pass_small(run: dict[Any, Any], totals: _Totals, cache: dict[Any, Any], free: bool) -> None:
     """`Walk._pass` for each of `run`, which it empties, on bare arrays: tensors would cost most of the time.
 
     The hasty rules go first. A NaN of theirs would reach the end of the run, and then the careful ones go.
@@ -228,12 +230,12 @@ def _pass_small(
     for attempt in range(2):
         loose = dict(starts)
         for node, rules in run.items():
-            if node in loose:
-                parts, positions = rules[attempt](loose.pop(node), node.saved, cache), edges[node]
-                for k in range(len(parts)):
-                    parent = node.parents[positions[k]]
-                    loose[parent] = loose[parent] + parts[k] if parent in loose else parts[k]
-        if not any(np.isnan(g).any() for g in loose.values()):
+            if (g := loose.pop(node, None)) is not None:
+                parents = node.parents
+                for position, part in rules[attempt](g, node.saved, cache):
+                    parent = parents[position]
+                    loose[parent] = loose[parent] + part if parent in loose else part
+        if not any(np.count_nonzero(g != g) for g in loose.values()):
             break
     for node, g in loose.items():
         totals.add(node, wrap(np.asarray(g), node.device), False)

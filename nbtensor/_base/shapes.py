@@ -13,6 +13,8 @@ from numpy.exceptions import AxisError
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = int | Sequence[int] | None
 
+_ONLY_INT = frozenset({int})
+
 
 def as_int(value: Any, what: str, op: str) -> int:
     """`value` as an int. A bool is refused, since it is usually an option in the wrong place."""
@@ -26,6 +28,10 @@ def as_int(value: Any, what: str, op: str) -> int:
 
 def as_ints(values: Any, what: str, op: str) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
+    if type(values) is int:
+        return (values,)
+    if type(values) in (tuple, list) and _ONLY_INT.issuperset(map(type, values)):
+        return tuple(values)
     several = isinstance(values, tuple | list | range) or getattr(values, "ndim", 0) > 0
     return tuple(as_int(value, what, op) for value in (values if several else [values]))
 
@@ -49,7 +55,12 @@ def as_ordered_axes(axes: Axes, ndim: int, op: str) -> tuple[int, ...]:
     """Distinct axes counted from the front, in the order given. None is all of them."""
     if axes is None:
         return tuple(range(ndim))
-    result = tuple(as_axis(axis, ndim, op) for axis in as_ints(axes, "axis", op))
+    return _distinct_axes(as_ints(axes, "axis", op), ndim, op)
+
+
+@functools.lru_cache(maxsize=1024)
+def _distinct_axes(axes: tuple[int, ...], ndim: int, op: str) -> tuple[int, ...]:
+    result = tuple(as_axis(axis, ndim, op) for axis in axes)
     if len(set(result)) < len(result):
         raise ValueError(f"{op}: an axis is repeated in {axes}")
     return result
@@ -84,6 +95,7 @@ def broadcast(op: str, *shapes: Shape) -> Shape:
     return tuple(result)
 
 
+@functools.lru_cache(maxsize=1024)
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)

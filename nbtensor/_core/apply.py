@@ -50,22 +50,26 @@ def record(
     primitive: Primitive, out: Tensor, inputs: Sequence[Tensor], options: dict[str, Any]
 ) -> Node | None:
     """The node that says `out` is `primitive` of `inputs`, or None if no gradient would flow."""
-    rules, node = primitive.rules, None
-    if len(inputs) > len(rules):
-        rules = rules + rules[-1:] * (len(inputs) - len(rules))
+    rules, node, tracked, k = primitive.rules, None, 0, 0
+    last = len(rules) - 1
     parents: list[Node | None] = []
     for x in inputs:
-        if rules[len(parents)] is None:
-            parents.append(None)
-            continue
-        if x._storage is not None and x._storage.version != x._version:
-            x._catch_up()
-        parents.append(x._node)
-    if any(parents):
+        parent = None
+        if rules[k] is not None:
+            if x._storage is not None and x._storage.version != x._version:
+                x._catch_up()
+            if (parent := x._node) is not None:
+                tracked |= 1 << k
+        parents.append(parent)
+        if k < last:
+            k += 1
+    if tracked:
         node = Node(out, primitive, parents, options)
-        node.rules = rules
-        if primitive.saves:
-            node.save(out, inputs)
+        node.rules = rules if len(parents) <= last + 1 else rules + rules[-1:] * (len(parents) - last - 1)
+        if wanted := primitive.saves[tracked] if tracked in primitive.saves else primitive.saves_for(tracked):
+            node.save(out, inputs, wanted)
+        if primitive.needs_shapes:
+            node.shapes = [x._data.shape for x in inputs]
     for observer in observers():
         observer.on_op(primitive, out, inputs, options, node)
     return node

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from nbtensor._core.primitive import Primitive
+from nbtensor._core.primitive import Primitive, Saves
 from nbtensor._core.state import alias, storage_of
 from nbtensor._core.storage import Saved
 
@@ -41,6 +41,7 @@ class Node:
     )
 
     rules: list[Any]  # of each input
+    shapes: list[tuple[int, ...]]  # likewise, if a rule needs them
 
     def __init__(
         self,
@@ -50,32 +51,26 @@ class Node:
         options: Any = None,
     ) -> None:
         self.number, self.tensor = next(_numbers), weakref.ref(tensor)
-        self.shape, self.dtype, self.device = tensor._data.shape, tensor._data.dtype, tensor._device
+        data = tensor._data
+        self.shape, self.dtype, self.device = data.shape, data.dtype, tensor._device
         self.primitive, self.parents, self.options = primitive, parents, options
         self.saved: dict[str, Any] | None = {}  # by name, a `Saved` or a list of them; None once freed
         self.hooks: dict[object, Callable[[Tensor], Any]] | None = None
         self.origin: str | None = None  # the user's line, if `detect_anomaly` saw it
 
-    def save(self, out: Tensor, inputs: Sequence[Tensor]) -> None:
-        """Keep what the rules of the tracked inputs need."""
-        rules, parents = self.rules, self.parents
+    def save(self, out: Tensor, inputs: Sequence[Tensor], wanted: Saves) -> None:
+        """Keep what the rules need."""
         saved: Any = self.saved
-        for k, parent in enumerate(parents):
-            if parent is None:
-                continue
-            for name, place in rules[k].saves:
-                if name in saved:
-                    continue
-                if type(place) is int:
-                    x = inputs[place]
-                    saved[name] = Saved(x._data, x._storage or storage_of(x), parents[place], self.number)
-                elif place is None:
-                    saved[name] = Saved(out._data, storage_of(out), None, None)
-                else:
-                    pairs = zip(inputs[place], parents[place], strict=True)
-                    saved[name] = [Saved(x._data, storage_of(x), node, self.number) for x, node in pairs]
-        if self.primitive.needs_shapes:  # type: ignore[union-attr]
-            self.shapes = [x._data.shape for x in inputs]
+        parents = self.parents
+        for name, place in wanted:
+            if type(place) is int:
+                x = inputs[place]
+                saved[name] = Saved(x._data, x._storage or storage_of(x), parents[place], self.number)
+            elif place is None:
+                saved[name] = Saved(out._data, storage_of(out), None, None)
+            else:
+                pairs = zip(inputs[place], parents[place], strict=True)
+                saved[name] = [Saved(x._data, storage_of(x), node, self.number) for x, node in pairs]
 
     @property
     def is_leaf(self) -> bool:

@@ -18,6 +18,10 @@ serves all those inputs at once, with a list.
 """
 
 
+Saves: TypeAlias = tuple[tuple[str, int | slice | None], ...]
+"""Names, each with its place among the inputs. None is the result."""
+
+
 class Part(NamedTuple):
     """A gradient that is zero but for `values`. It is added in place, at a cost of its own size alone.
 
@@ -35,7 +39,7 @@ class Derivative(NamedTuple):
 
     rule: Rule
     needs: tuple[str, ...]
-    saves: tuple[tuple[str, int | slice | None], ...]  # None is the result
+    saves: Saves
 
 
 class Primitive:
@@ -69,8 +73,14 @@ class Primitive:
             places[code.co_varnames[code.co_argcount + code.co_kwonlyargcount]] = slice(len(inputs), None)
         self.rules = [_described(rule, {**places, "out": None}) if rule else None for rule in rules]
         self.rules += [None] * (len(places) - len(rules))
-        self.saves = any(rule.saves or "shapes" in rule.needs for rule in self.rules if rule)
+        self.saves: dict[int, Saves] = {}  # by the inputs that are tracked: a bit for each rule
         self.needs_shapes = any("shapes" in rule.needs for rule in self.rules if rule)
+
+    def saves_for(self, tracked: int) -> Saves:
+        rules = [rule for k, rule in enumerate(self.rules) if rule and tracked >> k & 1]
+        return self.saves.setdefault(
+            tracked, tuple(dict(pair for rule in rules for pair in rule.saves).items())
+        )
 
 
 def narrowing(name: str, forward: Callable[..., Any]) -> Primitive:

@@ -6,6 +6,7 @@ memory that NumPy can write is copied when it is saved, or if it is large, sampl
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import weakref
@@ -95,7 +96,9 @@ class Saved:
 
     def __init__(self, array: Array, storage: Storage, node: Node | None, reader: int | None) -> None:
         self.array = self.memory = array
-        self.storage, self.node, self.reader = storage, node, reader
+        self.storage = storage
+        self.node = node
+        self.reader = reader
         self.fingerprint: bytes | None = None
         self.overwritten = False
         storage.saved.append(weakref.ref(self))
@@ -138,9 +141,14 @@ def _overlap(a: Array, b: Array) -> bool:
         return True
 
 
+@functools.lru_cache(maxsize=64)
+def _sampled(size: int) -> Array:
+    return np.sort(np.append(shapes.scattered(SAMPLES, size), size - 1))
+
+
 def _fingerprint(array: Array) -> bytes:
-    places = np.append(shapes.scattered(SAMPLES, array.size), array.size - 1)
+    places = _sampled(array.size)
     if type(array) is np.ndarray:
-        return array.flat[places].tobytes()
+        return (array.reshape(-1) if array.flags.c_contiguous else array.flat)[places].tobytes()
     indices = [placed(index, array.device) for index in np.unravel_index(places, array.shape)]
     return on_host(kernels_for(array.device).index.gather(array, 0, indices)).tobytes()

@@ -65,7 +65,7 @@ def convert(
     differs = (wanted is not None and wanted != x.dtype) or (place is not None and place is not x._device)
     if copy is False and (differs or not shared):
         raise ValueError(f"{op}: copy=False, but this data cannot be used without a copy")
-    if wanted is not None and wanted.kind not in "bc":
+    if wanted is not None and x.dtype.kind == "c" and wanted.kind not in "bc":
         dtypes.require_real(x.dtype, f"{op} to {wanted}")
     if differs or (copy and shared):
         x = _copied(x, wanted, place or x._device)

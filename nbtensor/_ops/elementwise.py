@@ -14,12 +14,14 @@ from nbtensor._base import dtypes, shapes
 from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.dtypes import WEAK, Array, DType, Kind
 from nbtensor._base.quiet import quiet
-from nbtensor._core.apply import apply, noted
+from nbtensor._core.apply import apply, noted, record
+from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.observers import observers
 from nbtensor._core.primitive import Primitive, Rule
 from nbtensor._core.state import TensorState, as_target, as_tensor, device_of, wrap
 from nbtensor._core.targets import kernels_for, placed
 from nbtensor._core.tracing import tracing
+from nbtensor._kernels import cpu
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.scalar.program import OPERAND_NAMES, Program, Shortcut, Step
 
@@ -27,6 +29,13 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 Signature: TypeAlias = Callable[..., Sequence[DType]]
+
+
+_BOUND_BY_MEMORY = {
+    np.add, np.subtract, np.multiply, np.divide, np.negative, np.absolute, np.square,
+    np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal,
+    np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert,
+}  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +47,8 @@ class Loop:
     hasty: Callable[..., Any] | None
     compiles: bool  # if not, `ufunc` serves every size
     fused: dict[Any, Any]  # what `fused_rules` has made of its rules, by position
-    options: dict[str, Any]  # for operands of one shape, shared by all their nodes
+    small: dict[str, Any]  # the options of each node whose operands are small, alike, and on the CPU
+    patience: int  # how many times `tuning.small_size` NumPy keeps up for, on operands of one shape
 
 
 class Elementwise:
@@ -71,13 +81,14 @@ class Elementwise:
         self.primitive = Primitive(name, _forward, *rules, inputs=OPERAND_NAMES)
         self._widens, self._scalar_call, self._hasty = widens, scalar_call, hasty
         self._takes_complex = takes_complex
-        self._patience = tuning.PLAIN_FACTOR if isinstance(ufunc, np.ufunc) else 1
         self._loops: dict[tuple[Kind, ...], Loop] = {}
         self._plain: dict[DType, Loop] = {}  # for operands that all have one dtype
 
     def __call__(self, *values: Any, out: Tensor | None = None) -> Tensor:
         if out is not None:
             return as_target(out, self.name)._compute(self, values)
+        if tracing() is None and not observers() and (data := self._untracked(values)) is not None:
+            return wrap(data)
         operands, loop, size = self.bind(values)
         return apply(self.primitive, *operands, loop=loop, size=size)
 
@@ -85,40 +96,63 @@ class Elementwise:
     # would cost more than many a loop.
 
     def unary(self, x: Any, out: Tensor | None = None) -> Tensor:
-        if (
-            out is None is tracing()
-            and isinstance(x, TensorState)
-            and (loop := self._plain.get(x._data.dtype))
-        ):
+        if out is None is tracing() and isinstance(x, TensorState):
             a = x._data
-            if a.size < tuning.small_size and a.ndim and loop.ufunc and x._device is CPU:
-                data = quiet().run(loop.ufunc, a)
-            else:
-                data = kernels_for(x._device).elementwise.compute(loop.program, loop.ufunc, (a,), a.size)
-            if x._node is None and x._base is None and not observers():
-                return wrap(data, x._device)
-            return noted(self.primitive, wrap(data, x._device), (x,), loop.options)  # type: ignore[arg-type]
+            if loop := self._plain.get(a.dtype):
+                if 0 < a.size < tuning.small_size and a.ndim and loop.ufunc and x._device is CPU:
+                    result, options = wrap(quiet().run(loop.ufunc, a)), loop.small
+                else:
+                    result, options = _computed(loop, x._device, a), {"loop": loop}
+                if x._node is not None and is_recording():
+                    result._node = record(self.primitive, result, (x,), options)  # type: ignore[arg-type]
+                    return result
+                if x._base is None and not observers():
+                    return result
+                return noted(self.primitive, result, (x,), options)  # type: ignore[arg-type]
         return self(x, out=out)
 
     def binary(self, x: Any, y: Any, out: Tensor | None = None) -> Tensor:
-        if (
-            out is None is tracing()
-            and isinstance(x, TensorState)
-            and isinstance(y, TensorState)
-            and x._device is y._device
-        ):
-            a, b = x._data, y._data
-            if a.dtype is b.dtype and a.shape == b.shape and (loop := self._plain.get(a.dtype)):
-                if a.size < tuning.small_size * self._patience and a.ndim and loop.ufunc and x._device is CPU:
-                    data = quiet().run(loop.ufunc, a, b)
+        if out is None is tracing() and isinstance(x, TensorState) and isinstance(y, TensorState):
+            a, b, device = x._data, y._data, x._device
+            alike = a.dtype is b.dtype and a.shape == b.shape and device is y._device
+            if alike and (loop := self._plain.get(a.dtype)):
+                if 0 < a.size < tuning.small_size and a.ndim and loop.ufunc and device is CPU:
+                    result, options = wrap(quiet().run(loop.ufunc, a, b)), loop.small
                 else:
-                    data = kernels_for(x._device).elementwise.compute(
-                        loop.program, loop.ufunc, (a, b), a.size
-                    )
-                if x._node is y._node is None and x._base is y._base is None and not observers():
-                    return wrap(data, x._device)
-                return noted(self.primitive, wrap(data, x._device), (x, y), loop.options)  # type: ignore[arg-type]
+                    result, options = _computed(loop, device, a, b), {"loop": loop}
+                if (x._node is not None or y._node is not None) and is_recording():
+                    result._node = record(self.primitive, result, (x, y), options)  # type: ignore[arg-type]
+                    return result
+                if x._base is y._base is None and not observers():
+                    return result
+                return noted(self.primitive, result, (x, y), options)  # type: ignore[arg-type]
         return self(x, y, out=out)
+
+    def _untracked(self, values: tuple[Any, ...]) -> Array | None:
+        """The result for Python numbers and untracked tensors on the CPU, whose loop is known. Else None."""
+        kinds: list[Kind] = []
+        arrays, sizes = [], set()
+        for value in values:
+            if isinstance(value, TensorState):
+                if value._device is not CPU or value._node or (value._base is not None and value._base._node):
+                    return None
+                value = value._data
+                kinds.append(value.dtype)
+                sizes.add(value.shape)
+            else:
+                kinds.append(type(value))
+            arrays.append(value)
+        loop = self._loops.get(tuple(kinds))
+        if loop is None or not loop.compiles or not sizes:
+            return None
+        for k, kind in enumerate(kinds):
+            if type(kind) is type:
+                arrays[k] = _scalar(arrays[k], loop.program.inputs[k], self.name)
+        if len(sizes) == 1:
+            size = math.prod(sizes.pop()) // loop.patience
+        else:
+            size = math.prod(shapes.broadcast(self.name, *[a.shape for a in arrays]))
+        return cpu.elementwise.compute(loop.program, loop.ufunc, arrays, size)
 
     def bind(self, values: Sequence[Any], out: Tensor | None = None) -> tuple[list[Tensor], Loop, int]:
         """The operands as tensors, the loop for their dtypes, and the size that decides how it is run."""
@@ -168,8 +202,9 @@ class Elementwise:
         if ufunc is not None and inputs != working:
             ufunc = functools.partial(_converting, ufunc, working, dtype)
         hasty = self._hasty if self._hasty and inputs == working else ufunc
-        loop = self._loops[kinds] = Loop(Program(inputs, (step,)), ufunc, hasty, compiles, {}, {})
-        loop.options["loop"] = loop
+        patience = tuning.PLAIN_FACTOR if isinstance(ufunc, np.ufunc) and ufunc in _BOUND_BY_MEMORY else 1
+        loop = self._loops[kinds] = Loop(Program(inputs, (step,)), ufunc, hasty, compiles, {}, {}, patience)
+        loop.small["loop"] = loop
         if compiles and all(kind is inputs[0] for kind in kinds):
             self._plain[inputs[0]] = loop
         return loop
@@ -207,6 +242,12 @@ def real_floating(*kinds: Kind) -> Sequence[DType]:
 def common(*kinds: Kind) -> Sequence[DType]:
     """The signature of an op that works in, and gives, the operands' common type."""
     return [dtypes.promoted(*kinds)] * (len(kinds) + 1)
+
+
+def _computed(loop: Loop, device: str, *arrays: Array) -> Tensor:
+    """For arrays of one shape."""
+    size = arrays[0].size // loop.patience
+    return wrap(kernels_for(device).elementwise.compute(loop.program, loop.ufunc, arrays, size), device)
 
 
 def _forward(kernels: Any, *arrays: Array, loop: Loop, size: int | None = None) -> Array:

@@ -15,7 +15,8 @@ import numpy as np
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._core.observers import Observer, observed_by
 from nbtensor._core.primitive import Primitive, Rule
-from nbtensor._core.state import wrap
+from nbtensor._core.state import alias, wrap
+from nbtensor._core.storage import Storage
 from nbtensor._core.targets import kernels_for
 from nbtensor._kernels.scalar.program import Program
 
@@ -44,10 +45,10 @@ def fused_rule(node: Node, position: int) -> Fused | None:
     return loop.fused[position]
 
 
-def small_rules(node: Any, positions: tuple[int, ...]) -> list[Callable[..., tuple[Array, ...]]]:
+def small_rules(node: Any, positions: tuple[int, ...]) -> list[Callable[..., Any]]:
     """The rules at `positions` as one function `(gradient, saved, cache)` on NumPy: hasty, then careful.
 
-    There are none if a rule needs a kernel or changes the dtype.
+    It gives each position with its part. There are none if a rule needs a kernel or changes the dtype.
     """
     known, calls, hasty, careful = node.options["loop"].fused, [], {}, {}
     if positions not in known:
@@ -57,7 +58,9 @@ def small_rules(node: Any, positions: tuple[int, ...]) -> list[Callable[..., tup
                 return known.setdefault(positions, [])
             hasty[f"rule{position}"], careful[f"rule{position}"] = fused.hasty, fused.on_numpy
             arguments = ", ".join(["g", *(f"saved[{name!r}].load(cache)" for name in fused.needs)])
-            calls.append(f"rule{position}({arguments})" if fused.program.steps else "g")
+            calls.append(
+                f"({position}, rule{position}({arguments}))" if fused.program.steps else f"({position}, g)"
+            )
         source = f"lambda g, saved, cache: ({', '.join(calls)},)"
         known[positions] = [eval(source, scope) for scope in (hasty, careful)]
     return known[positions]
@@ -71,11 +74,21 @@ def elementwise_part(
     if fused is None or not fused.program.steps or any(step.ufunc for step in fused.program.steps):
         return node.pull_back([position], g, False, cache)[0]
     arrays = [g._data, *[node.saved[name].load(cache) for name in fused.needs], *fused.constants]
+    if fused.program.steps[0].expression == "chain(x, y)" and _is_times_one(fused.program, arrays):
+        return alias(arrays[1], Storage(), g.device)
     out = g._data if spent and fused.program.dtype == g.dtype else None
     return wrap(
         kernels_for(g.device).elementwise.compute(fused.program, fused.on_numpy, arrays, g.size, out),
         g.device,
     )
+
+
+def _is_times_one(program: Program, arrays: list[Array]) -> bool:
+    """Whether a product changes nothing, as under the sum that ends a loss. Then it needs no pass."""
+    if len(program.steps) > 1 or len(arrays) != 2 or type(g := arrays[0]) is not np.ndarray:
+        return False
+    alike = (g.shape, program.dtype) == (arrays[1].shape, arrays[1].dtype)
+    return alike and g.size > 1 and not any(g.strides) and g.flat[0] == 1
 
 
 class _Tracer(Observer):

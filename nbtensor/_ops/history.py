@@ -53,7 +53,9 @@ def address(array: Any) -> int:
 
 
 def same_elements(a: Array, b: Array) -> bool:
-    return address(a) == address(b) and (a.shape, a.strides, a.dtype) == (b.shape, b.strides, b.dtype)
+    return a is b or (
+        a.shape == b.shape and (address(a), a.strides, a.dtype) == (address(b), b.strides, b.dtype)
+    )
 
 
 def record_write(

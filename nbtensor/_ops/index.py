@@ -15,6 +15,7 @@ from nbtensor._core.apply import apply, common_device
 from nbtensor._core.primitive import Part, Primitive, narrowing
 from nbtensor._core.state import TensorLike, TensorState, as_tensor, device_of, storage_of, wrap
 from nbtensor._core.targets import kernels_for
+from nbtensor._core.tracing import tracing
 from nbtensor._ops.views import permute_dims, reshape
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ def rechecked(indices: list[Tensor], shape: Shape, axis: int) -> list[Tensor]:
     return indices
 
 
+_PLAIN_ITEMS = frozenset({int, slice, type(None), type(...)})
 _SLICE = narrowing("getitem", lambda _, x, *, key: x[key])
 GATHER = Primitive(
     "getitem",
@@ -57,7 +59,16 @@ class Selected:
     """A key applied to a tensor as far as views go. What is left are `picks`, for the axes from `axis` on."""
 
     def __init__(self, x: Tensor, key: Any, op: str) -> None:
-        items = key if isinstance(key, tuple) else (key,)
+        self.axis, self._op, self._named = 0, op, [0]
+        self.picks: list[Tensor] = []
+        if (view := _plain_view(x, key)) is not None:
+            self.view, self._named = view, []
+        elif isinstance(key, TensorState) and _is_one_pick(key, x):  # type: ignore[arg-type]
+            self.view, self.picks = x, [key]  # type: ignore[list-item]
+        else:
+            self._parse(x, key if isinstance(key, tuple) else (key,), op)
+
+    def _parse(self, x: Tensor, items: tuple[Any, ...], op: str) -> None:
         if x._device is not CPU:
             items = tuple(_own(item, op) for item in items)
         plain = [item._data if isinstance(item, TensorState) else item for item in items]
@@ -66,10 +77,9 @@ class Selected:
             self.view = apply(_SLICE, x, key=selection.view)
         except (TypeError, ValueError) as error:  # of a slice's own fields
             raise type(error)(f"{op}: {error}") from None
-        self.axis, self._op, self._named = selection.axis, op, [pick.axis for pick in selection.picks]
+        self.axis, self._named = selection.axis, [pick.axis for pick in selection.picks]
         if selection.order != tuple(range(len(selection.order))):
             self.view = permute_dims(self.view, selection.order)
-        self.picks = []
         for pick in selection.picks:
             item = items[pick.item]
             if not isinstance(item, TensorState):
@@ -97,8 +107,26 @@ class Selected:
             else:
                 _check(pick, self.view.shape[self.axis + len(indices)], named, self._op)
                 indices.append(pick)
-        indexing.gathered_shape(self.view.shape, self.axis, [index.shape for index in indices], self._op)
+        if len(indices) > 1:
+            indexing.gathered_shape(self.view.shape, self.axis, [index.shape for index in indices], self._op)
         return indices
+
+
+def _plain_view(x: Tensor, key: Any) -> Tensor | None:
+    """The short way for a key with no arrays. NumPy checks it, and the long way names any fault."""
+    items = key if type(key) is tuple else (key,)
+    if x._device is CPU and _PLAIN_ITEMS.issuperset(map(type, items)) and tracing() is None:
+        try:
+            return apply(_SLICE, x, key=items if ... in items else (*items, ...))
+        except (IndexError, OverflowError, TypeError, ValueError):
+            pass
+    return None
+
+
+def _is_one_pick(key: Tensor, x: Tensor) -> bool:
+    """Whether it is integers for the first axis, or a mask of the whole."""
+    fits = key.dtype.kind in "iu" or (key.dtype.kind == "b" and key.shape == x.shape)
+    return fits and key._device is x._device and key.ndim > 0 and x.ndim > 0
 
 
 def getitem(x: Tensor, key: Any, /) -> Tensor:

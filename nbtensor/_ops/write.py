@@ -33,9 +33,12 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
     selected = Selected(x, key, "setitem")
     target, axis, kernels = selected.view, selected.axis, kernels_for(x.device)
     source = as_tensor(value, "setitem", x.device, x.dtype)
-    if x.dtype.kind not in "bc":
+    if source.dtype.kind == "c" and x.dtype.kind not in "bc":
         dtypes.require_real(source.dtype, f"setitem into {x.dtype}")
     recorded = _admit(target, [source], "setitem")
+    if not selected.picks:
+        _assign(target, _fitted(source, target.shape), recorded)
+        return
     mask = selected.whole_mask()
     if mask is not None and not source.ndim and not recorded:
         fill, flags = kernels.elementwise.copy(source._data, x.dtype), _apart(mask, target, aligned=True)
@@ -43,9 +46,6 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
         return
     picks = selected.indices()
     source = _fitted(source, indexing.gathered_shape(target.shape, axis, [pick.shape for pick in picks]))
-    if not picks:
-        _assign(target, source, recorded)
-        return
     scatter(target, axis, picks, source, recorded)
 
 

@@ -166,3 +166,11 @@ def test_complex_tensors_compute_and_their_gradients_raise(through):
     assert y.item() > 0
     with pytest.raises(NotImplementedError, match="complex"):
         y.backward()
+
+
+def test_the_gradient_of_a_summed_product_has_its_own_memory():
+    x, y = nbt.ones(20_000, requires_grad=True), nbt.full(20_000, 2.0)
+    ((x * y).sum() + (nbt.exp(x * 0) * y).sum() + (x * y).sum()).backward()
+    (alone,) = (x * y).sum().gradient(x)
+    alone += 1
+    assert (x.grad == 4).all() and (alone == 3).all() and (y == 2).all()

@@ -12,7 +12,16 @@ from tests.samples.row import Make
 
 NOT_OPS = {"no_grad", "empty_cache", "get_num_threads", "set_num_threads", "load", "save"}
 NOT_OPS |= {"grad", "value_and_grad", "jacobian", "hessian", "vjp", "jvp", "fuse", "elementwise", "explain"}
-NOT_OPS |= {"is_shared", "to_shared", "broadcast_shapes", "can_cast", "finfo", "iinfo", "isdtype", "result_type"}
+NOT_OPS |= {
+    "is_shared",
+    "to_shared",
+    "broadcast_shapes",
+    "can_cast",
+    "finfo",
+    "iinfo",
+    "isdtype",
+    "result_type",
+}
 COMPOSITE = {"einsum", "cross", "matrix_power", "diff", "trapezoid", "linear"}
 BY_DTYPE = [pytest.param(row, dtype, id=f"{row.name}-{dtype}") for row in TABLE for dtype in row.dtypes]
 

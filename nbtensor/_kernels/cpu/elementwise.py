@@ -89,7 +89,10 @@ def compute(
 
 def assign(target: Array, source: Array) -> Array:
     """`target[...] = source`, casting and broadcasting, where the two do not overlap."""
-    if tuning.left_to_numpy(target.size, target.dtype, source.dtype):
+    size = target.size
+    if target.flags.c_contiguous and source.flags.c_contiguous and source.size in (1, size):
+        size = size if is_half(target.dtype) or is_half(source.dtype) else -(-size // tuning.PLAIN_FACTOR)
+    if tuning.left_to_numpy(size, target.dtype, source.dtype):
         quiet().run(np.copyto, target, source, "unsafe")
     elif source.dtype == target.dtype:
         evaluate(Program((source.dtype,)), [source], target)

@@ -29,6 +29,7 @@ from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Scratch, address, kernel_family
 from nbtensor._runtime.thread_count import get_num_threads
 
+FEW = 48  # indices that Python looks through sooner than NumPy
 AHEAD = 12  # picks between asking memory for a run and using it
 FETCHED_BYTES = 512  # of each run; the processor follows longer ones by itself
 BATCH = 1024  # picks that a scatter sifts at a time for those in its own part of the target
@@ -39,7 +40,10 @@ def check(index: Array, size: int, axis: int, op: str) -> None:
     """Raise IndexError unless all of `index` fits an axis of `size`."""
     if not index.size:
         return
-    if tuning.left_to_numpy(index.size):
+    if index.size <= FEW and tuning.left_to_numpy(index.size):
+        values = index.ravel().tolist()
+        farthest = max(max(values), ~min(values))
+    elif tuning.left_to_numpy(index.size):
         farthest = max(int(index.max()), ~int(index.min()))
     else:
         distance = formula("select(x < like(x, 0), ~x, x)", (index.dtype,), index.dtype)
@@ -53,11 +57,17 @@ def gather(x: Array, axis: int, indices: Sequence[Array]) -> Array:
     """`x[:, ..., *indices]`, for indices that have been checked."""
     shape = indexing.gathered_shape(x.shape, axis, [index.shape for index in indices])
     size = math.prod(shape)
-    if not tuning.left_to_numpy(size, x.dtype):
+    if not tuning.left_to_numpy(_effort(shape, indices), x.dtype):
         return _gathered(x, axis, indices, shape)
     if not tuning.left_to_numpy(x.size, x.dtype):
         _prepare_gather(x.dtype)
     return np.asarray(x[(slice(None),) * axis + tuple(indices)]) if size else np.empty(shape, x.dtype)
+
+
+def _effort(shape: Shape, indices: Sequence[Array]) -> int:
+    """In elements, for NumPy, which copies long runs as quickly as we do."""
+    size, picks = math.prod(shape), math.prod([index.size for index in indices])
+    return min(size, size // tuning.PLAIN_FACTOR + picks)
 
 
 @functools.cache
@@ -97,10 +107,13 @@ def scatter(target: Array, axis: int, indices: Sequence[Array], values: Array, a
         key: Any = (slice(None),) * axis + tuple(indices)
         quiet().run(np.add.at, target, key, values)
         return
-    if tuning.left_to_numpy(size, target.dtype):
+    if tuning.left_to_numpy(_effort(shape, indices), target.dtype):
         # NumPy keeps to the order given only when all is laid out in that order.
         index_shape = shapes.broadcast("index", *(index.shape for index in indices))
-        ordered = [np.array(np.broadcast_to(index, index_shape), order="C") for index in indices]
+        ordered = [
+            np.array(i if i.shape == index_shape else np.broadcast_to(i, index_shape), order="C")
+            for i in indices
+        ]
         target[(slice(None),) * axis + tuple(ordered)] = np.array(values, order="C")
         return
     access = _access(target, axis, indices)

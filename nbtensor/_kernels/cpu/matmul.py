@@ -13,9 +13,12 @@ import numpy as np
 
 from nbtensor._base import shapes
 from nbtensor._base.disturbances import no_fork
-from nbtensor._base.dtypes import Array, DType, float32, int64, is_half
+from nbtensor._base.dtypes import Array, DType, float32, float64, int64, is_half
 from nbtensor._base.quiet import quiet
 from nbtensor._kernels.cpu import elementwise, thin_product, tuning
+from nbtensor._kernels.cpu.reduce import reduce
+from nbtensor._kernels.scalar.fold import summing
+from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime import blas_threads, buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call
 from nbtensor._runtime.jit import Pointer
@@ -33,9 +36,11 @@ def matmul(a: Array, b: Array, dtype: DType) -> Array:
     """Of stacks of matrices."""
     if is_half(dtype):
         return elementwise.copy(matmul(a, b, float32), dtype)
-    a, b = _for_blas(a, dtype), _for_blas(b, dtype)
     shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     work = math.prod(shape) * a.shape[-1]
+    if dtype.kind == "f" and work >= tuning.shared_products[0] and shape[-2:] == (1, 1):
+        return _dot_products(a, b.mT, dtype)
+    a, b = _for_blas(a, dtype), _for_blas(b, dtype)
     if dtype.kind == "f" and work >= tuning.shared_products[0]:
         _prepare(dtype)
         if thin_product.suits(a, b):
@@ -52,6 +57,12 @@ def matmul(a: Array, b: Array, dtype: DType) -> Array:
     with no_fork(), blas_threads.borrowed() as threads:
         _share(stacks, max(1, min(threads, get_num_threads(), work // tuning.product_task)))
     return out
+
+
+def _dot_products(a: Array, b: Array, dtype: DType) -> Array:
+    """Of rows. As a reduction they take any layout, with no call to BLAS for each."""
+    fold = summing(formula("x * y", (a.dtype, b.dtype), float64, float64), "x", dtype)
+    return reduce(fold, np.broadcast_arrays(a, b), (max(a.ndim, b.ndim) - 1,))
 
 
 def _as_stacks(a: Array, b: Array, out: Array) -> list[Array] | None:
