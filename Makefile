@@ -39,6 +39,14 @@ notebooks: $(VENV)/notebooks-installed
 bench: $(VENV)/dev-installed
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest benchmarks --ignore benchmarks/gpu --benchmark-columns=median,iqr,rounds $(ARGS)
 
+# Rewrites the figures in docs/performance.md and the chart, from a run beside PyTorch and JAX.
+bench-report: $(VENV)/dev-installed
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[peers]" matplotlib
+	mkdir -p build
+	$(MAKE) bench ARGS=--benchmark-json=build/bench.json
+	$(BIN)/python -m benchmarks.report build/bench.json
+	$(BIN)/python -m benchmarks.fusion
+
 # On a GPU. EXTRA is cuda12 for a driver older than 580.
 EXTRA ?= cuda13
 bench-cuda: $(VENV)/dev-installed

@@ -71,8 +71,9 @@ LAYOUTS = {
 
 
 def seconds(call):
+    call()
     once = timeit.timeit(call, number=1)
-    number = max(1, int(1e-3 / timeit.timeit(call, number=1))) if once < 0.3 else 1
+    number = max(1, int(1e-3 / once))
     return min(timeit.repeat(call, number=number, repeat=5 if once < 0.01 else 1)) / number
 
 

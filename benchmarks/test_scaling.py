@@ -69,6 +69,7 @@ def test_size(benchmark, rows, name, times):
     benchmark.extra_info |= {"job": name, "case": f"{times}x", "peak": peak_bytes(JOBS[name], x)}
 
 
+@pytest.mark.benchmark(max_time=2, warmup=True, warmup_iterations=2)
 @pytest.mark.parametrize("threads", ["one", "all"])
 @pytest.mark.parametrize("name", JOBS)
 def test_under_load(benchmark, rows, name, threads):

@@ -61,7 +61,7 @@ class Node:
     def save(self, out: Tensor, inputs: Sequence[Tensor], wanted: Saves) -> None:
         """Keep what the rules need."""
         saved: Any = self.saved
-        parents = self.parents
+        parents: Any = self.parents
         for name, place in wanted:
             if type(place) is int:
                 x = inputs[place]

@@ -202,7 +202,8 @@ class Elementwise:
         if ufunc is not None and inputs != working:
             ufunc = functools.partial(_converting, ufunc, working, dtype)
         hasty = self._hasty if self._hasty and inputs == working else ufunc
-        patience = tuning.PLAIN_FACTOR if isinstance(ufunc, np.ufunc) and ufunc in _BOUND_BY_MEMORY else 1
+        plain = isinstance(ufunc, np.ufunc) and ufunc in _BOUND_BY_MEMORY
+        patience = tuning.patience(working[0]) if plain else 1
         loop = self._loops[kinds] = Loop(Program(inputs, (step,)), ufunc, hasty, compiles, {}, {}, patience)
         loop.small["loop"] = loop
         if compiles and all(kind is inputs[0] for kind in kinds):

@@ -91,7 +91,8 @@ def assign(target: Array, source: Array) -> Array:
     """`target[...] = source`, casting and broadcasting, where the two do not overlap."""
     size = target.size
     if target.flags.c_contiguous and source.flags.c_contiguous and source.size in (1, size):
-        size = size if is_half(target.dtype) or is_half(source.dtype) else -(-size // tuning.PLAIN_FACTOR)
+        slow = source.dtype != target.dtype and (is_half(target.dtype) or is_half(source.dtype))
+        size = size if slow else -(-size // min(tuning.patience(target.dtype), tuning.patience(source.dtype)))
     if tuning.left_to_numpy(size, target.dtype, source.dtype):
         quiet().run(np.copyto, target, source, "unsafe")
     elif source.dtype == target.dtype:

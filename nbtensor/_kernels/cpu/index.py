@@ -57,17 +57,17 @@ def gather(x: Array, axis: int, indices: Sequence[Array]) -> Array:
     """`x[:, ..., *indices]`, for indices that have been checked."""
     shape = indexing.gathered_shape(x.shape, axis, [index.shape for index in indices])
     size = math.prod(shape)
-    if not tuning.left_to_numpy(_effort(shape, indices), x.dtype):
+    if not tuning.left_to_numpy(_effort(shape, indices, x.dtype), x.dtype):
         return _gathered(x, axis, indices, shape)
     if not tuning.left_to_numpy(x.size, x.dtype):
         _prepare_gather(x.dtype)
     return np.asarray(x[(slice(None),) * axis + tuple(indices)]) if size else np.empty(shape, x.dtype)
 
 
-def _effort(shape: Shape, indices: Sequence[Array]) -> int:
+def _effort(shape: Shape, indices: Sequence[Array], dtype: DType) -> int:
     """In elements, for NumPy, which copies long runs as quickly as we do."""
     size, picks = math.prod(shape), math.prod([index.size for index in indices])
-    return min(size, size // tuning.PLAIN_FACTOR + picks)
+    return min(size, size // tuning.patience(dtype) + picks)
 
 
 @functools.cache
@@ -107,7 +107,7 @@ def scatter(target: Array, axis: int, indices: Sequence[Array], values: Array, a
         key: Any = (slice(None),) * axis + tuple(indices)
         quiet().run(np.add.at, target, key, values)
         return
-    if tuning.left_to_numpy(_effort(shape, indices), target.dtype):
+    if tuning.left_to_numpy(_effort(shape, indices, target.dtype), target.dtype):
         # NumPy keeps to the order given only when all is laid out in that order.
         index_shape = shapes.broadcast("index", *(index.shape for index in indices))
         ordered = [
@@ -282,6 +282,10 @@ def _scatter(dtype: DType, add: bool) -> Function:
                     if inner_stride == size and values_inner == size:
                         for i in range(inner):
                             store(pointer(to, item), pointer(at, item), i)
+                    elif inner_stride == size and values_inner == 0 and not add:
+                        value = pointer(at, item)[0]
+                        for i in range(inner):
+                            pointer(to, item)[i] = value
                     else:
                         for i in range(inner):
                             store(

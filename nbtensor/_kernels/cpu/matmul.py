@@ -13,11 +13,11 @@ import numpy as np
 
 from nbtensor._base import shapes
 from nbtensor._base.disturbances import no_fork
-from nbtensor._base.dtypes import Array, DType, float32, float64, int64, is_half
+from nbtensor._base.dtypes import Array, DType, float32, int64, is_half
 from nbtensor._base.quiet import quiet
 from nbtensor._kernels.cpu import elementwise, thin_product, tuning
 from nbtensor._kernels.cpu.reduce import reduce
-from nbtensor._kernels.scalar.fold import summing
+from nbtensor._kernels.scalar.fold import accumulator, summing
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime import blas_threads, buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call
@@ -38,7 +38,7 @@ def matmul(a: Array, b: Array, dtype: DType) -> Array:
         return elementwise.copy(matmul(a, b, float32), dtype)
     shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     work = math.prod(shape) * a.shape[-1]
-    if dtype.kind == "f" and work >= tuning.shared_products[0] and shape[-2:] == (1, 1):
+    if dtype.kind in "fiu" and work >= tuning.shared_products[0] and shape[-2:] == (1, 1):
         return _dot_products(a, b.mT, dtype)
     a, b = _for_blas(a, dtype), _for_blas(b, dtype)
     if dtype.kind == "f" and work >= tuning.shared_products[0]:
@@ -61,7 +61,8 @@ def matmul(a: Array, b: Array, dtype: DType) -> Array:
 
 def _dot_products(a: Array, b: Array, dtype: DType) -> Array:
     """Of rows. As a reduction they take any layout, with no call to BLAS for each."""
-    fold = summing(formula("x * y", (a.dtype, b.dtype), float64, float64), "x", dtype)
+    wide = accumulator(dtype)
+    fold = summing(formula("x * y", (a.dtype, b.dtype), wide, wide), "x", dtype)
     return reduce(fold, np.broadcast_arrays(a, b), (max(a.ndim, b.ndim) - 1,))
 
 

@@ -18,7 +18,7 @@ Planner = TypeVar("Planner", bound=Callable[..., Any])
 # Below this many elements, NumPy's own loop serves where its results are ours: it needs no compile,
 # and is done before a kernel's launch would be.
 small_size = 1 << 13
-PLAIN_FACTOR = 16  # NumPy keeps up for this much longer on copies, and on arithmetic with no broadcast
+PLAIN_BYTES = 64  # so many bytes of a copy, or of arithmetic with no broadcast, count as one of those
 
 # The least work worth a task of its own, in elements. Less spreads small jobs over more threads,
 # and spends more on claiming tasks.
@@ -79,6 +79,11 @@ def forget_plans() -> None:
 def left_to_numpy(elements: int, *dtypes: DType) -> bool:
     """Kernels take neither small arrays nor complex ones."""
     return elements < small_size or not elements or "c" in [dtype.kind for dtype in dtypes]
+
+
+def patience(dtype: DType) -> int:
+    """How many times `small_size` NumPy keeps up for, where memory is the only limit."""
+    return PLAIN_BYTES // dtype.itemsize
 
 
 def task_count(elements: int, limit: int) -> int:
