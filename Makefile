@@ -30,6 +30,9 @@ lint: $(VENV)/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/dev-installed
+	$(BIN)/python tools/reference.py
+
 # Runs each notebook into build/notebooks, or with SAVE=1, in place. The last downloads a model of 90 MB.
 notebooks: $(VENV)/notebooks-installed
 	PATH="$(abspath $(BIN)):$$PATH" jupyter nbconvert --to notebook --execute notebooks/*.ipynb \

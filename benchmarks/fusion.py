@@ -9,6 +9,7 @@ import time
 
 import numpy as np
 
+from benchmarks import report
 from benchmarks.workloads import Prepared, workload
 
 
@@ -93,27 +94,19 @@ def first_call(name, library):
 
 def first_calls():
     """Each in a new process. For each library the caches start empty, and keep what the rows above left."""
-    names = ["fused_chain", "kernel_sum", "likelihood_gradient", "kepler_gradient"]
     with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {
-            "NBTENSOR_CACHE_DIR": f"{folder}/ours",
-            "TORCHINDUCTOR_CACHE_DIR": f"{folder}/torch",
-        }
-        print(
-            "| First call, seconds | nbtensor | Again, from disk | torch.compile | jax.jit "
-            "|\n|---|--:|--:|--:|--:|"
-        )
-        for name in names:
-            commands = (
-                [sys.executable, "-m", __spec__.name, name, library]
-                for library in ("nbtensor", "nbtensor", "torch", "jax")
-            )
-            seconds = (
-                subprocess.run(command, env=environment, capture_output=True, text=True).stdout.strip()
-                for command in commands
-            )
-            print(f"| {name} | {' | '.join(seconds)} |")
+        caches = {"NBTENSOR_CACHE_DIR": f"{folder}/ours", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/torch"}
+
+        def seconds(name, library):
+            command = [sys.executable, "-m", __spec__.name, name, library]
+            return subprocess.check_output(command, env=os.environ | caches, text=True).strip()
+
+        rows = [
+            [name, *(seconds(name, library) for library in ("nbtensor", "nbtensor", "torch", "jax"))]
+            for name in ("fused_chain", "kernel_sum", "likelihood_gradient", "kepler_gradient")
+        ]
+    return report.table(["Seconds", "nbtensor", "Again, from disk", "torch.compile", "jax.jit"], rows)
 
 
 if __name__ == "__main__":
-    first_call(*sys.argv[1:]) if sys.argv[1:] else first_calls()
+    first_call(*sys.argv[1:]) if sys.argv[1:] else report.fill("first calls", first_calls())

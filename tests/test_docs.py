@@ -4,6 +4,7 @@ import doctest
 import importlib
 import inspect
 import pkgutil
+import re
 
 import numpy as np
 import pytest
@@ -54,3 +55,9 @@ def test_manual_examples(page, client):
 def test_every_public_function_has_an_example(module):
     functions = [value for name in module.__all__ if inspect.isfunction(value := getattr(module, name))]
     assert [function.__name__ for function in functions if ">>>" not in (function.__doc__ or "")] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([\w./]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -10,8 +10,9 @@ import numpy as np
 from nbtensor._base import dtypes
 from nbtensor._core.state import TensorLike, TensorState, as_tensor
 from nbtensor._ops.chain import chain, chain_over, flat
-from nbtensor._ops.elementwise import Elementwise, floating
+from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.exponential import log
+from nbtensor._ops.signatures import floating
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbtensor._ops.elementwise import Elementwise, floating
+from nbtensor._ops.elementwise import Elementwise
+from nbtensor._ops.signatures import floating
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor

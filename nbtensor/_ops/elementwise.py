@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,11 +24,10 @@ from nbtensor._core.tracing import tracing
 from nbtensor._kernels import cpu
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.scalar.program import OPERAND_NAMES, Program, Shortcut, Step
+from nbtensor._ops.signatures import Signature, ufunc_signature
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
-
-Signature: TypeAlias = Callable[..., Sequence[DType]]
 
 
 _BOUND_BY_MEMORY = {
@@ -219,30 +218,6 @@ class Elementwise:
         return next(
             (code for kinds, code in self.expression.items() if kind in kinds.split()), self.expression[""]
         )
-
-
-def ufunc_signature(ufunc: Any, *kinds: Kind) -> Sequence[DType]:
-    """NumPy's choice, but with float32 for small integers, where it would take float16."""
-    chosen = ufunc.resolve_dtypes((*kinds, None))
-    if any(kind is dtypes.float16 for kind in kinds):
-        return chosen
-    return [dtypes.computed(dtype) for dtype in chosen]
-
-
-def floating(*kinds: Kind) -> Sequence[DType]:
-    """The signature of an op that works in, and gives, the operands' common float type."""
-    return [dtypes.floating(dtypes.promoted(*kinds))] * (len(kinds) + 1)
-
-
-def real_floating(*kinds: Kind) -> Sequence[DType]:
-    """`floating`, for an op that complex numbers do not have."""
-    dtypes.require_real(dtypes.promoted(*kinds), "")
-    return floating(*kinds)
-
-
-def common(*kinds: Kind) -> Sequence[DType]:
-    """The signature of an op that works in, and gives, the operands' common type."""
-    return [dtypes.promoted(*kinds)] * (len(kinds) + 1)
 
 
 def _computed(loop: Loop, device: str, *arrays: Array) -> Tensor:

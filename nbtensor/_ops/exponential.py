@@ -14,7 +14,8 @@ from nbtensor._base.dtypes import Array
 from nbtensor._core.state import TensorLike
 from nbtensor._kernels.scalar.program import Shortcut
 from nbtensor._ops.chain import chain, chain_over
-from nbtensor._ops.elementwise import Elementwise, floating, real_floating
+from nbtensor._ops.elementwise import Elementwise
+from nbtensor._ops.signatures import floating, real_floating
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor

@@ -12,7 +12,8 @@ from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._ops.arithmetic import sign
 from nbtensor._ops.chain import chain, flat
 from nbtensor._ops.creation import zeros_like
-from nbtensor._ops.elementwise import Elementwise, common
+from nbtensor._ops.elementwise import Elementwise
+from nbtensor._ops.signatures import common
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor

@@ -9,7 +9,8 @@ import numpy as np
 from nbtensor._base.dtypes import Array
 from nbtensor._core.state import TensorLike
 from nbtensor._ops.chain import flat
-from nbtensor._ops.elementwise import Elementwise, common
+from nbtensor._ops.elementwise import Elementwise
+from nbtensor._ops.signatures import common
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor

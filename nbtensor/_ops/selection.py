@@ -10,7 +10,8 @@ from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array, DType, Kind
 from nbtensor._core.state import TensorLike, as_tensor, device_of
 from nbtensor._ops.chain import chain
-from nbtensor._ops.elementwise import Elementwise, common, floating
+from nbtensor._ops.elementwise import Elementwise
+from nbtensor._ops.signatures import common, floating
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor

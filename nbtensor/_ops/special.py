@@ -12,8 +12,9 @@ from nbtensor._base.disturbances import imported
 from nbtensor._base.dtypes import Array
 from nbtensor._core.state import TensorLike
 from nbtensor._ops.chain import chain
-from nbtensor._ops.elementwise import Elementwise, floating, real_floating
+from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.exponential import exp
+from nbtensor._ops.signatures import floating, real_floating
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor

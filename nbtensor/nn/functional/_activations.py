@@ -8,9 +8,10 @@ from typing import Any, Literal
 from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._ops import exponential, selection
 from nbtensor._ops.chain import chain
-from nbtensor._ops.elementwise import Elementwise, real_floating
+from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.exponential import exp, sigmoid
 from nbtensor._ops.selection import clip, minimum, where
+from nbtensor._ops.signatures import real_floating
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import delivered
 

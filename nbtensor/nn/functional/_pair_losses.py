@@ -8,9 +8,10 @@ from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import DType
 from nbtensor._core.state import TensorLike, as_tensor, device_of
 from nbtensor._ops.chain import chain, chain_over
-from nbtensor._ops.elementwise import Elementwise, real_floating
+from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.exponential import log, log1p, sigmoid, softplus
 from nbtensor._ops.selection import maximum
+from nbtensor._ops.signatures import real_floating
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import Reduction, floats, narrowed, reduced, require_shape
 
