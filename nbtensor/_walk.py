@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
@@ -121,9 +122,12 @@ class Walk:
         if tracked or "loop" not in node.options:
             parts = node.pull_back(positions, total, tracked, cache, handed_on and not tracked)
         else:
-            parts = [elementwise_part(node, position, total, cache) for position in positions[:-1]]
+            parts = [
+                elementwise_part(node, position, total, cache, False, self._is_closed)
+                for position in positions[:-1]
+            ]
             spent = owned and all(part is not total for part in parts)
-            parts.append(elementwise_part(node, positions[-1], total, cache, spent))
+            parts.append(elementwise_part(node, positions[-1], total, cache, spent, self._is_closed))
         for position, part in zip(positions, parts, strict=True):
             for observer in watching:
                 observer.on_gradient(node, total, part.values if type(part) is Part else part)
@@ -135,6 +139,11 @@ class Walk:
                 totals.add(node.parents[position], part, handed_on if same else part._storage is None)
                 for observer in watching:  # infinities can cancel in the sum
                     observer.on_gradient(node, part, totals[node.parents[position]])
+
+    @functools.cached_property
+    def _is_closed(self) -> bool:
+        """Whether none of the user's code runs on the way, so that no saved value can change meanwhile."""
+        return not any(node.hooks or (node.primitive and not node.primitive.replays) for node in self.edges)
 
     def _passed_on(self, node: Any, part: Part) -> tuple[Node, Part]:
         """`part`, handed through views to the tensor that they show, so that theirs are never filled."""

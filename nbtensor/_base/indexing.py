@@ -108,8 +108,11 @@ def gathered_shape(shape: Shape, axis: int, index_shapes: Sequence[Shape], op: s
 
 
 def _classified(item: Any, op: str) -> Any:
-    if item is None or item is ... or type(item) in (int, slice):
+    if item is None or item is ... or type(item) is int:
         return item
+    if type(item) is slice:  # a bound that is an array could change before the gradient needs it
+        bounds = item.start, item.stop, item.step
+        return slice(*[operator.index(bound) if hasattr(bound, "__index__") else bound for bound in bounds])
     if not isinstance(item, bool | np.bool_ | np.ndarray) and hasattr(item, "__index__"):
         return operator.index(item)
     return as_index(item, op)

@@ -121,7 +121,7 @@ class Node:
             result = rule(
                 g,
                 *[
-                    spent if name == "spent" else self._argument(name, positions, tracked, cache)
+                    spent if name == "spent" else self.argument(name, positions, tracked, cache)
                     for name in needs
                 ],
             )
@@ -130,7 +130,7 @@ class Node:
             results.append(result)
         return results
 
-    def _argument(self, name: str, positions: Sequence[int], tracked: bool, cache: dict[Any, Any]) -> Any:
+    def argument(self, name: str, positions: Sequence[int], tracked: bool, cache: dict[Any, Any]) -> Any:
         saved = self.saved.get(name) if self.saved else None
         if saved is None:
             return (

@@ -51,6 +51,9 @@ class Primitive:
     A view is `one_to_one` if it shows no element twice and exists in every layout. With `consumes`, the
     rules get a gradient of their own in C order, and the last may write to it. Without `replays`, the result
     was computed elsewhere, and `forward` only names the inputs.
+
+    Forward mode needs no `tangent`, but is quicker with one. It takes a dict of tangents by position, and a
+    function that gives what the rules name.
     """
 
     def __init__(
@@ -63,8 +66,9 @@ class Primitive:
         one_to_one: bool = False,
         consumes: bool = False,
         replays: bool = True,
+        tangent: Callable[[dict[int, Tensor], Callable[[str], Any]], Tensor] | None = None,
     ) -> None:
-        self.name, self.forward, self.replays = name, forward, replays
+        self.name, self.forward, self.replays, self.tangent = name, forward, replays, tangent
         self.view, self.one_to_one, self.consumes = view or one_to_one, one_to_one, consumes
         code = forward.__code__
         inputs = code.co_varnames[1 : code.co_argcount] if inputs is None else inputs

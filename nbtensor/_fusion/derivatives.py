@@ -6,7 +6,7 @@ differentiated forward, with slopes that are carried along with its variables, s
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from nbtensor._base import dtypes
@@ -25,23 +25,52 @@ def gradients(
     region: Region, number: int, g: Tensor, inputs: list[Tensor], positions: tuple[int, ...]
 ) -> list[Tensor]:
     """Of the inputs at `positions`, given that of output `number`."""
-    key = number, positions, is_recording(), *map(repeated_axes, (g, *inputs))
-    if key in region.gradients:
-        found = region.gradients[key].replay([g, *inputs])
-    else:
-        tracer = Tracer([g, *inputs])
-        for symbol, x in zip(region.inputs, inputs, strict=True):
-            tracer.bind(symbol, x)
-        with traced_by(tracer):
-            wanted = [region.inputs[k] for k in positions]
-            found = _Rules(tracer).pulled_back(region.outputs[number], g, wanted)
-            tracer.realize(found)
-        tracer.tape.finish(found)
-        if not tracer.tape.spoiled:
-            region.gradients[key] = tracer.tape
+    wanted = [region.inputs[k] for k in positions]
+    found = _traced(
+        region,
+        (number, positions),
+        [g],
+        inputs,
+        lambda rules: rules.pulled_back(region.outputs[number], g, wanted),
+    )
     if len(set(found)) < len(found):  # so that the walk adds into none of them
         for x in found:
             storage_of(x)
+    return found
+
+
+def tangent(region: Region, number: int, given: dict[int, Tensor], inputs: list[Tensor]) -> Tensor:
+    """Of output `number` of an elementwise region, for those `given` of its inputs. It may be smaller."""
+    own = {region.inputs[k]: x.detach() for k, x in given.items()}  # two inputs may have one tangent
+
+    def derive(rules: _Rules) -> list[Tensor]:
+        output, slopes = region.outputs[number], dict(own)
+        rules.push([x for x in reached(output, region.inputs) if x not in region.inputs], slopes)
+        return [slopes[output] if output in slopes else as_tensor(0.0, "jvp", output.device, output.dtype)]
+
+    return _traced(region, ("forward", number, *given), [*own.values()], inputs, derive)[0]
+
+
+def _traced(
+    region: Region,
+    purpose: Hashable,
+    weights: list[Tensor],
+    inputs: list[Tensor],
+    derive: Callable[[_Rules], list[Tensor]],
+) -> list[Tensor]:
+    """What `derive` makes of `weights` and the region's `inputs`, from a tape if there is one."""
+    key = purpose, is_recording(), *map(repeated_axes, (*weights, *inputs))
+    if key in region.gradients:
+        return region.gradients[key].replay([*weights, *inputs])
+    tracer = Tracer([*weights, *inputs])
+    for symbol, x in zip(region.inputs, inputs, strict=True):
+        tracer.bind(symbol, x)
+    with traced_by(tracer):
+        found = derive(_Rules(tracer))
+        tracer.realize(found)
+    tracer.tape.finish(found)
+    if not tracer.tape.spoiled:
+        region.gradients[key] = tracer.tape
     return found
 
 
@@ -64,6 +93,14 @@ class _Rules:
                 source, part = x.inputs[k], _conformed(part, x.inputs[k])
                 totals[source] = totals[source] + part if source in totals else part
         return [totals[x] for x in wanted]
+
+    def push(self, symbols: Sequence[Symbol], slopes: dict[Symbol, Tensor]) -> None:
+        """Add to `slopes` those of `symbols`, which are elementwise and have their inputs first."""
+        for x in symbols:
+            if positions := [k for k in x.carriers() if x.inputs[k] in slopes]:
+                pushes = [slopes[x.inputs[k]].astype(x.dtype, copy=False) for k in positions]
+                first, *more = pushes if x.kind is Kind.VIEW else self._parts(x, positions, pushes)
+                slopes[x] = sum(more, first).astype(x.dtype, copy=False)
 
     def _parts(self, x: Symbol, positions: Sequence[int], pulls: Sequence[Tensor]) -> list[Tensor]:
         """Each of `pulls` times the slope of `x` by the input at that position."""
@@ -98,11 +135,7 @@ class _Rules:
                 for x in (loop.carried[k] for k in floats)
             }
             slopes = {source: number(True, source)} | {x: self._tensor(slope) for x, slope in own.items()}
-            for x in loop.body:
-                if positions := [k for k in x.carriers() if x.inputs[k] in slopes]:
-                    pushes = [slopes[x.inputs[k]].astype(x.dtype, copy=False) for k in positions]
-                    first, *more = pushes if x.kind is Kind.VIEW else self._parts(x, positions, pushes)
-                    slopes[x] = sum(more, first).astype(x.dtype, copy=False)
+            self.push(loop.body, slopes)
             carried += own.values()
             for k in floats:
                 firsts.append(self.tracer.symbol_of(number(loop.firsts[k] is source, loop.carried[k])))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from nbtensor._core.node import Node
 from nbtensor._core.observers import Observer, observed_by, observers
 from nbtensor._core.primitive import Primitive
-from nbtensor._fusion.region import FUSED, Region, launches
+from nbtensor._fusion.region import Region, launches
 from nbtensor._tensor import Tensor
 
 
@@ -56,7 +56,7 @@ class _Watcher(Observer):
         options: dict[str, Any],
         node: Node | None,
     ) -> None:
-        if primitive is not FUSED and not primitive.view:
+        if "region" not in options and not primitive.view:
             self.log.append(Step((primitive.name,), out.shape, None))
 
 

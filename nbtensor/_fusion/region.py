@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import is_tracked, wrap
 from nbtensor._core.targets import kernels_for
 from nbtensor._fusion.lowering import is_folded_last, lowered, space_of
-from nbtensor._fusion.symbols import Symbol, reached, structure_of
+from nbtensor._fusion.symbols import Kind, Symbol, reached, structure_of
 from nbtensor._kernels.cpu import tuning
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ class Region:
     ) -> None:
         self.inputs, self.outputs, self.space = inputs, outputs, space_of(outputs[0])
         self.names = [x.name for x in symbols if x.name]
+        self.is_elementwise = all(x.kind in (Kind.MAP, Kind.FINAL) for x in symbols)
         self.gradients: dict[Hashable, Any] = {}  # the tapes that `derivatives` has recorded
         self.runner = kernels_for(inputs[0].device).nest.Runner(lowered(inputs, repeated, outputs))
         carriers = [set(reached(out, set(inputs))) for out in outputs]
@@ -46,10 +47,11 @@ class Region:
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         device, results = self.inputs[0].device, []
+        primitive = _FUSED_ELEMENTWISE if self.is_elementwise else _FUSED
         for number, array in enumerate(self.compute([x._data for x in tensors])):
             pairs = zip(tensors, self._carriers[number], strict=True)
             inputs = [x if carries or not is_tracked(x) else x.detach() for x, carries in pairs]
-            results.append(noted(FUSED, wrap(array, device), inputs, {"region": self, "number": number}))
+            results.append(noted(primitive, wrap(array, device), inputs, {"region": self, "number": number}))
         return results
 
     def compute(self, arrays: Sequence[Array]) -> list[Array]:
@@ -73,7 +75,18 @@ def _rule(
     return gradients(region, number, g, inputs, positions)
 
 
-FUSED = Primitive("fused", lambda _, *inputs, region, number: region.compute(inputs)[number], _rule)
+def _tangent(given: dict[int, Tensor], named: Callable[[str], Any]) -> Tensor:
+    from nbtensor._fusion.derivatives import tangent
+
+    return tangent(named("region"), named("number"), given, named("inputs"))
+
+
+def _forward(_: Any, *inputs: Array, region: Region, number: int) -> Array:
+    return region.compute(inputs)[number]
+
+
+_FUSED = Primitive("fused", _forward, _rule)
+_FUSED_ELEMENTWISE = Primitive("fused", _forward, _rule, tangent=_tangent)
 
 
 class _Request(tuple[Hashable, ...]):

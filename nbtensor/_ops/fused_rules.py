@@ -67,14 +67,17 @@ def small_rules(node: Any, positions: tuple[int, ...]) -> list[Callable[..., Any
 
 
 def elementwise_part(
-    node: Any, position: int, g: Tensor, cache: dict[Any, Any], spent: bool = False
+    node: Any, position: int, g: Tensor, cache: dict[Any, Any], spent: bool = False, lends: bool = False
 ) -> Tensor:
-    """What a rule of an elementwise op gives, in one pass if it can. A `spent` `g` may be overwritten."""
+    """What a rule of an elementwise op gives, in one pass if it can.
+
+    A `spent` `g` may be overwritten. With `lends`, the result may be the memory of a saved value.
+    """
     fused = fused_rule(node, position)
     if fused is None or not fused.program.steps or any(step.ufunc for step in fused.program.steps):
         return node.pull_back([position], g, False, cache)[0]
     arrays = [g._data, *[node.saved[name].load(cache) for name in fused.needs], *fused.constants]
-    if fused.program.steps[0].expression == "chain(x, y)" and _is_times_one(fused.program, arrays):
+    if lends and fused.program.steps[0].expression == "chain(x, y)" and _is_times_one(fused.program, arrays):
         return alias(arrays[1], Storage(), g.device)
     out = g._data if spent and fused.program.dtype == g.dtype else None
     return wrap(

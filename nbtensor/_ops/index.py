@@ -34,17 +34,22 @@ def rechecked(indices: list[Tensor], shape: Shape, axis: int) -> list[Tensor]:
     return indices
 
 
-_PLAIN_ITEMS = frozenset({int, slice, type(None), type(...)})
+def _gathered_again(g: Tensor, indices: list[Tensor], axis: int) -> Tensor:
+    return apply(GATHER, g, *rechecked(indices, g.shape, axis), axis=axis)
+
+
+_PLAIN_BOUNDS = {int, type(None)}
 _SLICE = narrowing("getitem", lambda _, x, *, key: x[key])
 GATHER = Primitive(
     "getitem",
     lambda kernels, x, *indices, axis: kernels.index.gather(x, axis, indices),
     lambda g, indices, shapes, axis: Part(g, (), axis, rechecked(indices, shapes[0], axis)),
+    tangent=lambda given, named: _gathered_again(given[0], named("indices"), named("axis")),
 )
 SPREAD = Primitive(
     "getitem",
     _spread,
-    lambda g, indices, axis: apply(GATHER, g, *rechecked(indices, g.shape, axis), axis=axis),
+    _gathered_again,
 )
 
 
@@ -115,7 +120,14 @@ class Selected:
 def _plain_view(x: Tensor, key: Any) -> Tensor | None:
     """The short way for a key with no arrays. NumPy checks it, and the long way names any fault."""
     items = key if type(key) is tuple else (key,)
-    if x._device is CPU and _PLAIN_ITEMS.issuperset(map(type, items)) and tracing() is None:
+    for item in items:
+        if type(item) is not slice:
+            plain = type(item) is int or item is None or item is ...
+        else:
+            plain = {type(item.start), type(item.stop), type(item.step)} <= _PLAIN_BOUNDS
+        if not plain:
+            return None
+    if x._device is CPU and tracing() is None:
         try:
             return apply(_SLICE, x, key=items if ... in items else (*items, ...))
         except (IndexError, OverflowError, TypeError, ValueError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -54,6 +55,8 @@ def value_and_grad(
 def _paired(shards: Shards) -> list[Lazy]:
     if not (isinstance(shards, tuple) and shards and all(isinstance(x, dask.array.Array) for x in shards)):
         return by_rows(shards, "value_and_grad")
+    if any(x.ndim and math.isnan(x.shape[0]) for x in shards):
+        raise ValueError("value_and_grad: the arrays' rows must be known; call compute_chunk_sizes() on each")
     if len({x.shape[:1] for x in shards}) > 1:
         raise ValueError(
             f"value_and_grad: the arrays must have the same rows, unlike {[x.shape for x in shards]}"

@@ -174,3 +174,23 @@ def test_the_gradient_of_a_summed_product_has_its_own_memory():
     (alone,) = (x * y).sum().gradient(x)
     alone += 1
     assert (x.grad == 4).all() and (alone == 3).all() and (y == 2).all()
+
+
+def test_a_hook_that_updates_its_tensor_changes_no_other_gradient():
+    x, w = nbt.full(20_000, 2.0, requires_grad=True), nbt.full(20_000, 3.0, requires_grad=True)
+
+    def step(g):
+        w[...] = w - g
+
+    w.register_hook(step)
+    (x * w).sum().backward()
+    assert (x.grad == 3).all() and (w == 1).all()
+
+
+@pytest.mark.parametrize("make", [nbt.Tensor, np.array])
+def test_a_slice_keeps_the_bounds_that_it_was_given(make):
+    w, start, loss = nbt.ones(4, requires_grad=True), make(0), 0
+    for _ in range(2):
+        loss = loss + w[start:][0]
+        start += 1
+    assert loss.gradient(w)[0].tolist() == [1, 1, 0, 0]

@@ -188,3 +188,21 @@ def test_second_derivatives_take_no_nan_from_a_branch_not_taken_or_a_zeroth_powe
 
     for function, point in ((lambda x: math.sqrt(x) * x if x > 0 else x * x, -1.0), (powers, 0.0)):
         assert nbt.grad(nbt.grad(nbt.elementwise(function)))(nbt.Tensor(point)).item() == 2
+
+
+def test_a_jacobian_of_a_fitted_model_agrees_with_reverse_mode():
+    @nbt.elementwise
+    def curve(t, rate, height, unused):
+        x = height
+        while x > 0.5:
+            x = x * math.exp(-rate * t)
+        return x * height, math.floor(t) + 1.0
+
+    def model(p):
+        first, second = curve(np.linspace(1, 2, 9), p[0], p[1], p[1])
+        return first + second + curve(1.5, p[0], p[0], p[2])[0] * p[np.arange(9) % 3]
+
+    p = nbt.Tensor([0.7, 2.0, 3.0], requires_grad=True)
+    rows = nbt.stack([y.gradient(p)[0] for y in model(p)])
+    for _ in range(2):  # traced, and then replayed
+        assert_close(nbt.jacobian(model)(p.detach()), rows, 100)
