@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array, float32
+from nbtensor._core import targets
 from nbtensor._core.apply import apply
 from nbtensor._core.observers import observed_by
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, wrap
-from nbtensor._core.targets import kernels_for
-from nbtensor._ops.creation import empty, zeros
+from nbtensor._kernels.schemes import SCHEMES
+from nbtensor._ops.creation import zeros
 from nbtensor._ops.repetition import pad
 from nbtensor._tensor import Tensor
+from nbtensor.quant import _coding
 from nbtensor.quant._format import Format
-from nbtensor.quant._quantize import quantize
+from nbtensor.quant._quantize import complaint
 from nbtensor.quant._quantized_tensor import QuantizedTensor, checked, made
 
 DECODED = {"cpu": 1 << 21, "cuda": 1 << 25}  # values of the weights that are held as floats at a time
@@ -59,9 +61,11 @@ def linear(
         bias = as_tensor(bias, "linear", x.device, x.dtype if dtypes.is_float(x.dtype) else float32)
         if not shapes.broadcasts_to(bias.shape, weights.shape[:1]):
             raise ValueError(f"linear: the bias has shape {bias.shape}, but there are {len(weights)} outputs")
-    vectors = x.astype(float32, copy=False).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    weights._arrays()  # which checks them
+    vectors = x if x.dtype == float32 else x.astype(float32)
+    vectors = vectors if x.ndim == 2 else vectors.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     out = apply(_FORWARD, vectors, *weights._parts, form=weights._format, rounded=activations == "int8")
-    out = out.reshape(*x.shape[:-1], len(weights))
+    out = out if x.ndim == 2 else out.reshape(*x.shape[:-1], len(weights))
     return (out if bias is None else out + bias).astype(
         x.dtype if dtypes.is_float(x.dtype) else float32, copy=False
     )
@@ -74,62 +78,54 @@ def _chunks(weights: QuantizedTensor) -> Iterator[tuple[slice, QuantizedTensor]]
         yield slice(start, start + step), weights if step >= len(weights) else weights[start : start + step]
 
 
-def _on_tensors(function: Callable[..., Tensor]) -> Callable[..., Array]:
-    """The forward function of a primitive, from one on untracked tensors."""
-
-    def forward(_: Any, x: Array, *parts: Array, form: Format, **options: Any) -> Array:
-        tensors = [wrap(array, sys.intern(x.device)) for array in (x, *parts)]
-        with observed_by():
-            return function(tensors[0], made(form, tensors[1:]), **options)._data
-
-    return forward
+def _weights(form: Format, parts: Sequence[Array]) -> QuantizedTensor:
+    return made(form, [*map(_tensor, parts)])
 
 
-def _times_transpose(x: Tensor, weights: QuantizedTensor, rounded: bool) -> Tensor:
-    if not x.size or not weights.size:
-        return zeros((len(x), len(weights)), float32, device=x.device)
-    kernels, rows = kernels_for(x.device), weights._format.as_rows(weights._arrays(), to_read=True)
+def _tensor(array: Array) -> Tensor:
+    return wrap(array, sys.intern(array.device))
+
+
+def _times_transpose(kernels: Any, x: Array, *parts: Array, form: Format, rounded: bool) -> Array:
+    if not x.size or 0 in form.shape:
+        return zeros((len(x), form.shape[0]), float32, device=x.device)._data
+    rows = form.as_rows(parts, to_read=True)
     if rounded:
-        try:
-            codes = quantize(x, "int8")
-        except ValueError as error:
-            raise ValueError(
-                f"linear: for int8 activations, {str(error).removeprefix('quantize: ')}"
-            ) from None
-        if (
-            rows
-            and (product := kernels.linear.with_bytes(codes.codes._data, codes.scale._data, rows)) is not None
-        ):
-            out = wrap(product, x.device)
-            if rows.offset is not None:
-                out += _group_sums(codes.dequantize(), rows.block) @ wrap(rows.offset, x.device).T
-            return out
-        x = codes.dequantize()
-    if (
-        rows
-        and (product := kernels.linear.with_floats(kernels.elementwise.contiguous(x._data), rows)) is not None
-    ):
-        return wrap(product, x.device)
-    out = empty((len(x), len(weights)), float32, device=x.device)
-    for part, chunk in _chunks(weights):
-        out[:, part] = x @ chunk.dequantize().T
-    return out
+        steps = Format(SCHEMES["int8"], x.shape, (1,), None, False)
+        codes = _coding.encode(x, steps, 1.0)
+        if not _coding.is_finite(codes[1]):
+            raise ValueError(f"linear: for int8 activations, {complaint(_tensor(x), 'int8')}")
+        if rows and (product := kernels.linear.with_bytes(*codes, rows)) is not None:
+            if rows.offset is None:
+                return product
+            with observed_by():
+                sums = _group_sums(_tensor(_coding.decode(steps, *codes)), rows.block)
+                return (_tensor(product) + sums @ _tensor(rows.offset).T)._data
+        x = _coding.decode(steps, *codes)
+    if rows and (product := kernels.linear.with_floats(kernels.elementwise.contiguous(x), rows)) is not None:
+        return product
+    out = _tensor(targets.empty((len(x), form.shape[0]), float32, x.device))
+    with observed_by():
+        for part, chunk in _chunks(_weights(form, parts)):
+            out[:, part] = _tensor(x) @ chunk.dequantize().T
+    return out._data
 
 
 def _group_sums(x: Tensor, block: int) -> Tensor:
     return pad(x, ((0, 0), (0, -x.shape[1] % block))).reshape(len(x), -1, block).sum(2)
 
 
-def _times(g: Tensor, weights: QuantizedTensor) -> Tensor:
-    out = zeros((len(g), weights.shape[1]), float32, device=g.device)
-    for part, chunk in _chunks(weights):
-        out += g[:, part] @ chunk.dequantize()
-    return out
+def _times(_: Any, g: Array, *parts: Array, form: Format) -> Array:
+    out = zeros((len(g), form.shape[1]), float32, device=g.device)
+    with observed_by():
+        for part, chunk in _chunks(_weights(form, parts)):
+            out += _tensor(g)[:, part] @ chunk.dequantize()
+    return out._data
 
 
 _FORWARD: Primitive = Primitive(
-    "linear", _on_tensors(_times_transpose), lambda g, parts, form: apply(_BACKWARD, g, *parts, form=form)
+    "linear", _times_transpose, lambda g, parts, form: apply(_BACKWARD, g, *parts, form=form)
 )
 _BACKWARD: Primitive = Primitive(
-    "linear", _on_tensors(_times), lambda g, parts, form: apply(_FORWARD, g, *parts, form=form, rounded=False)
+    "linear", _times, lambda g, parts, form: apply(_FORWARD, g, *parts, form=form, rounded=False)
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import sys
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -90,7 +90,7 @@ def quantize(
         parts, finite = [targets.empty(*form.parts()["codes"], x.device), *scales], _coding.is_finite(x._data)
         _coding.encode_by(x._data, form, *parts)
     if not finite:
-        _refuse(x, scheme)
+        raise ValueError(f"quantize: {complaint(x, scheme)}")
     return made(form, [wrap(part, x.device) for part in parts])
 
 
@@ -116,14 +116,15 @@ def _given_scales(form: Format, x: Tensor, clip: object, scale: Any, offset: Any
     return arrays
 
 
-def _refuse(x: Tensor, scheme: str) -> NoReturn:
+def complaint(x: Tensor, scheme: str) -> str:
+    """Which value cannot be quantized, and why."""
     values = x.astype(float32, copy=False)
     finite = isfinite(values)
     place, need = finite.argmin(), "finite as a float32"
     if finite.all():
         place, need = abs(values).argmax(), f"smaller, as {scheme} keeps its scales in float16"
     where = tuple(map(int, np.unravel_index(int(place), x.shape)))
-    raise ValueError(f"quantize: the value at {where} is {x[where].item()}, and must be {need}")
+    return f"the value at {where} is {x[where].item()}, and must be {need}"
 
 
 def dequantize(quantized: QuantizedTensor, /) -> Tensor:

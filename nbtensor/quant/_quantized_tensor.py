@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from nbtensor._ops.views import broadcast_to
 from nbtensor._tensor import Tensor
 from nbtensor.quant import _coding
 from nbtensor.quant._format import Format
+
+_remembered = functools.lru_cache(maxsize=256, typed=True)(Format.stored)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -61,9 +64,10 @@ class QuantizedTensor:
         for name, part in zip(names, self._parts, strict=False):
             object.__setattr__(self, name, as_tensor(part, "QuantizedTensor", device))
         self._arrays()
+        shape = self._format.scale_shape
         for name, part in zip(names[1:], self._parts[1:], strict=False):
-            if part.shape != self._format.scale_shape:
-                object.__setattr__(self, name, broadcast_to(part, self._format.scale_shape))
+            if part.shape != shape:
+                object.__setattr__(self, name, broadcast_to(part, shape))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -172,7 +176,8 @@ class QuantizedTensor:
     @property
     def _format(self) -> Format:
         shifted = self.offset is not None
-        return Format.stored(self.scheme, self.shape, self.axis, self.block_size, shifted, "QuantizedTensor")
+        stored = _remembered if type(self.axis) is tuple and type(self.scheme) is str else Format.stored
+        return stored(self.scheme, self.shape, self.axis, self.block_size, shifted, "QuantizedTensor")
 
     @property
     def _parts(self) -> list[Tensor]:

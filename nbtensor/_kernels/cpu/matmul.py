@@ -40,6 +40,9 @@ def matmul(a: Array, b: Array, dtype: DType) -> Array:
     work = math.prod(shape) * a.shape[-1]
     if dtype.kind in "fiu" and work >= tuning.shared_products[0] and shape[-2:] == (1, 1):
         return _dot_products(a, b.mT, dtype)
+    if dtype.kind == "f" and work >= tuning.shared_products[0] and a.shape[-1] == 1:  # BLAS is slow at these
+        product = formula("x * y + like(x, 0)", (a.dtype, b.dtype), dtype, dtype)
+        return elementwise.evaluate(product, [a, b], buffer_pool.empty(shape, dtype))
     a, b = _for_blas(a, dtype), _for_blas(b, dtype)
     if dtype.kind == "f" and work >= tuning.shared_products[0]:
         _prepare(dtype)

@@ -10,6 +10,7 @@ from nbtensor._runtime.jit import Function, jitable
 from nbtensor._runtime.native import native
 
 LINE = 64  # bytes in a cache line
+SQUARE = 16  # a transpose finishes one of this side at a time, so that it uses whole cache lines
 SHORT_RUN = 16  # a loop over fewer elements than this costs more to start than to run
 
 
@@ -46,13 +47,16 @@ def mover(size: int) -> Function:
             # The side with the longer pitch is read or written in order, since its lines evict each other.
             by_rows = abs(to_pitch) > abs(at_pitch)
             outer, inner = (rows, columns) if by_rows else (columns, rows)
-            for group in range((outer + 3) >> 2):
-                i = min(4 * group, outer - 4)  # the last block overlaps its neighbour
-                for block in range((inner + 3) >> 2):
-                    j = min(4 * block, inner - 4)
-                    r, c = (i, j) if by_rows else (j, i)
-                    target = advance(pointer(to, item), r * to_pitch + c)
-                    transpose_block(target, to_pitch, advance(pointer(at, item), c * at_pitch + r), at_pitch)
+            for band in range((outer + SQUARE - 1) // SQUARE):
+                for square in range((inner + SQUARE - 1) // SQUARE):
+                    for block in range(SQUARE * SQUARE // 16):  # at an edge, they overlap
+                        i = min(band * SQUARE + block // (SQUARE // 4) * 4, outer - 4)
+                        j = min(square * SQUARE + block % (SQUARE // 4) * 4, inner - 4)
+                        r, c = (i, j) if by_rows else (j, i)
+                        source = advance(pointer(at, item), c * at_pitch + r)
+                        transpose_block(
+                            advance(pointer(to, item), r * to_pitch + c), to_pitch, source, at_pitch
+                        )
             return
         if columns < min(rows, SHORT_RUN):
             rows, columns = columns, rows

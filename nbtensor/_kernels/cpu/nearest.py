@@ -22,6 +22,7 @@ from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch
 from nbtensor._runtime.thread_count import get_num_threads
 
+LONG_SEARCH = 1 << 15  # rows for each thread, below which it gets just one task
 TASKS_PER_THREAD = 2  # each starts with no bar, and scores many rows before it has one
 
 
@@ -47,9 +48,8 @@ def search(queries: Array, rows: CodedRows, k: int, metric: str) -> tuple[Array,
     with np.errstate(over="ignore"):
         facts[2, :many] = norms**2 * (1 - slack) * (metric == "l2")
     chunks = -(-count // CHUNK)
-    tasks = min(
-        tuning.task_count(count * length, chunks), TASKS_PER_THREAD * get_num_threads(), count // (16 * k)
-    )
+    wanted = get_num_threads() * (TASKS_PER_THREAD if count > LONG_SEARCH * get_num_threads() else 1)
+    tasks = min(tuning.task_count(count * length, chunks), wanted, count // (16 * k))
     scores, indices = np.full((many, tasks * k), -np.inf, float32), np.full((many, tasks * k), -1, int64)
     scratch = [Scratch(float32, size) for size in (facts.shape[1], CHUNK, length)]
     functions = byte_tiles.loader(rows.scheme), byte_tiles.multiplier(), decoder(rows.scheme, False)
