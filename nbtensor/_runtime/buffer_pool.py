@@ -1,24 +1,37 @@
 """Memory for results. Large blocks are reused, because faulting in fresh pages costs as much as an add.
 
-NumPy keeps a lease alive as the base of every view of its block, and only the lease's end returns
-the block. Each step on the pool is one dict operation, so it needs no lock, even in a finalizer.
+The pool remembers the blocks that it handed out last. Every view of a block refers to it, so one that
+only the pool refers to is idle, and one that the pool forgets is freed with its last view. A finalizer
+could say the same, at four times the cost. Each step on the pool is one dict operation, so it needs no lock.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any
+import sys
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 POOLED_BYTES = 1 << 17  # from here on, malloc may take fresh pages from the system
-CAPACITY = 1 << 30  # idle bytes kept; the blocks idle for longest go first
-MAX_BLOCKS = 64  # idle blocks kept, which bounds the search for one
+CAPACITY = 1 << 30  # bytes remembered, and so the most that can be idle
+MAX_BLOCKS = 64  # blocks remembered, which bounds the search for one
 SLACK = 1.25  # how much larger than the request a reused block may be
 ALIGNMENT = 64
 
-_idle: dict[int, NDArray[np.uint8]] = {}  # by aligned address
+
+class _Block(NamedTuple):
+    size: int
+    memory: NDArray[np.uint8]
+    offset: int  # of the first aligned byte
+
+    def references(self) -> int:
+        return sys.getrefcount(self.memory)
+
+
+_IDLE = _Block(0, np.empty(0, np.uint8), 0).references()
+_blocks: dict[int, _Block] = {}  # by id, with the latest last
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -26,63 +39,48 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     size = math.prod(shape) * dtype.itemsize
     if size < POOLED_BYTES:
         return np.empty(shape, dtype)
-    address, block = _reuse(size + ALIGNMENT) or _allocate(size + ALIGNMENT)
-    array = np.asarray(_Lease(address, block, shape, dtype))
-    return array if array.dtype is dtype else array.view(dtype)  # the interface cannot name bfloat16
+    block = _reuse(size) or _allocate(size)
+    array: NDArray[Any] = np.ndarray(shape, dtype, block.memory, block.offset)
+    if block.size <= CAPACITY:
+        _blocks[id(block)] = block  # only now that it has a view, so no other thread finds it idle
+    return array
 
 
 def release() -> None:
     """Free the blocks that wait for reuse."""
-    _idle.clear()
+    _blocks.clear()
 
 
 def idle_bytes() -> int:
     """How much memory waits for reuse."""
-    return sum(map(len, _idle.copy().values()))
+    return sum(block.size for block in _blocks.copy().values() if block.references() == _IDLE)
 
 
-def _reuse(size: int) -> tuple[int, NDArray[np.uint8]] | None:
-    for address, block in reversed(_idle.copy().items()):  # the latest is likeliest to be in cache
-        if size <= len(block) <= size * SLACK and _idle.pop(address, None) is block:
-            return address, block
+def _reuse(size: int) -> _Block | None:
+    """Take an idle block out of the pool. The latest is likeliest to be in cache."""
+    most = size * SLACK
+    for block in reversed(_blocks.copy().values()):
+        if size <= block.size <= most and block.references() == _IDLE:
+            taken = _blocks.pop(id(block), None)
+            if taken and taken.references() == _IDLE:  # another thread may have used it meanwhile
+                return taken
     return None
 
 
-def _allocate(size: int) -> tuple[int, NDArray[np.uint8]]:
+def _allocate(size: int) -> _Block:
+    if size <= CAPACITY:
+        _make_room(size)
     try:
-        block = np.empty(size, np.uint8)
+        memory = np.empty(size + ALIGNMENT, np.uint8)
     except MemoryError:
         release()
-        block = np.empty(size, np.uint8)
-    start = block.ctypes.data
-    return start + -start % ALIGNMENT, block
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+    return _Block(size, memory, -memory.ctypes.data % ALIGNMENT)
 
 
-def _give_back(address: int, block: NDArray[np.uint8]) -> None:
-    if len(block) > CAPACITY:
-        return
-    _idle[address] = block
-    while len(_idle) > MAX_BLOCKS or idle_bytes() > CAPACITY:
-        _idle.pop(next(iter(_idle.copy()), 0), None)
-
-
-class _Lease:
-    __slots__ = ("__array_interface__", "_held")
-
-    def __init__(
-        self, address: int, block: NDArray[np.uint8], shape: tuple[int, ...], dtype: np.dtype[Any]
-    ) -> None:
-        self._held = address, block
-        self.__array_interface__ = {
-            "data": (address, False),
-            "shape": shape,
-            "typestr": dtype.str,
-            "version": 3,
-        }
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a lease on pooled memory cannot be copied")
-
-    def __del__(self) -> None:
-        if _idle is not None and hasattr(self, "_held"):  # not at shutdown, or after an interrupt
-            _give_back(*self._held)
+def _make_room(size: int) -> None:
+    """Forget the oldest blocks, until one of `size` fits."""
+    for count, block in enumerate(reversed(_blocks.copy().values()), 2):
+        size += block.size
+        if count > MAX_BLOCKS or size > CAPACITY:
+            _blocks.pop(id(block), None)

@@ -1,3 +1,7 @@
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -42,3 +46,30 @@ def test_idle_memory_is_capped_and_can_be_released(monkeypatch):
     assert 0 < buffer_pool.idle_bytes() <= 20 * SIZE
     nbt.empty_cache()
     assert buffer_pool.idle_bytes() == 0
+
+
+def test_a_forgotten_block_lasts_as_long_as_its_views(monkeypatch):
+    monkeypatch.setattr(buffer_pool, "MAX_BLOCKS", 2)
+    results = [nbt.full(SIZE, float(k)) for k in range(6)]
+    nbt.empty_cache()
+    results += [nbt.full(SIZE, float(k)) for k in range(6, 12)]
+    assert all((x.numpy() == k).all() for k, x in enumerate(results))
+    del results
+    assert buffer_pool.idle_bytes() == 2 * 8 * SIZE
+
+
+def test_threads_never_get_the_same_block():
+    def fill(mark):
+        for _ in range(3000):
+            block = buffer_pool.empty((SIZE,), np.dtype(np.int64))
+            block[0] = mark
+            time.sleep(0)
+            assert block[0] == mark
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(6) as threads:
+            list(threads.map(fill, range(6)))
+    finally:
+        sys.setswitchinterval(interval)

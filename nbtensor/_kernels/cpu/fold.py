@@ -21,7 +21,8 @@ from nbtensor._runtime.native import native
 START, ALONG, ACROSS, MERGE, FINISH = range(5)
 
 BLOCK = 256  # argmax notes the best block of this many, and searches only that one for the position
-# Rows this long are read as four streams, which use more of the memory's bandwidth. Short streams use less.
+# Rows this long are read as four streams, which use more of the memory's bandwidth. Short streams use less,
+# and so does any number but one on AMD's processors.
 STREAMED = 1 << 15
 NOWHERE = 2**63 - 1
 
@@ -83,6 +84,8 @@ def phases(fold: Fold) -> Function:
 
 
 def _combining(fold: Fold) -> Function:
+    from nbtensor._runtime.disk_cache import processor  # it loads LLVM
+
     assert fold.finish is not None
     row_of, term = _reader(fold.terms)
     combine, total_type, result_type = (
@@ -97,6 +100,7 @@ def _combining(fold: Fold) -> Function:
             [*fold.finish.statements(), f"return {stored(fold.finish.dtype, fold.finish.result)}"],
         )
     )
+    streams = not processor()[0].startswith("znver")
 
     def run(phase: int, at: int, state: int, other: int, rows: int, columns: int, extra: int) -> None:
         frame, totals = pointer(at, np.int64), pointer(state, total_type)
@@ -104,7 +108,7 @@ def _combining(fold: Fold) -> Function:
             for i in range(columns):
                 totals[i] = start
         elif phase == ALONG:
-            part = columns >> 7 << 5 if columns >= STREAMED else 0
+            part = columns >> 7 << 5 if streams and columns >= STREAMED else 0
             for row in range(rows):
                 p, total = row_of(frame, row), total_type(start)
                 for i in range(part):
