@@ -107,7 +107,7 @@ def scatter(target: Array, axis: int, indices: Sequence[Array], values: Array, a
         key: Any = (slice(None),) * axis + tuple(indices)
         quiet().run(np.add.at, target, key, values)
         return
-    if tuning.left_to_numpy(_effort(shape, indices, target.dtype), target.dtype):
+    if not add and tuning.left_to_numpy(_effort(shape, indices, target.dtype), target.dtype):
         # NumPy keeps to the order given only when all is laid out in that order.
         index_shape = shapes.broadcast("index", *(index.shape for index in indices))
         ordered = [
