@@ -9,6 +9,7 @@ MINIATURE = {
     "fused_rows": (4, 1000),
     "lone_scatter_bytes": 0,
     "packed_argsort": True,
+    "simd_sort_bytes": lambda: 1 << 37,
     "long_row": 40,
     "bucket_size": 8,
     "shared_products": (1, 1 << 32),
@@ -20,6 +21,6 @@ MINIATURE = {
 }
 PATHS = {
     "small": ({}, 2),
-    "serial": ({"small_size": 0, "packed_argsort": False, "long_row": 200}, 1),
+    "serial": ({"small_size": 0, "simd_sort_bytes": lambda: 16, "long_row": 200}, 1),
     "parallel": (MINIATURE, 3),
 }

@@ -170,8 +170,14 @@ def test_quantiles_of_one_long_line(kind):
         np.testing.assert_allclose(nbt.nanquantile(x, q).numpy(), np.nanquantile(x, q), 1e-14)
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_both_argsorts_are_stable_on_long_rows(packed, monkeypatch):
-    monkeypatch.setattr(tuning, "packed_argsort", packed)
-    x = np.random.default_rng(0).standard_normal(300_000, np.float32).round(2)
-    assert_same(nbt.argsort(x), np.argsort(x, stable=True))
+@pytest.mark.parametrize("simd_bytes", [0, 1 << 37])
+@pytest.mark.parametrize("shape", [(300_000,), (9, 70_000), (50, 3000)])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_both_ways_of_sorting_are_stable_on_long_rows(simd_bytes, shape, dtype, monkeypatch):
+    monkeypatch.setattr(tuning, "packed_argsort", True)
+    monkeypatch.setattr(tuning, "simd_sort_bytes", lambda: simd_bytes)
+    spread = np.random.default_rng(0).standard_normal(shape, dtype)
+    for x in (spread, spread.round(2), np.where(spread > 2, np.nan, np.maximum(spread, 1))):
+        assert_same(nbt.argsort(x), np.argsort(x, stable=True))
+        assert_same(nbt.sort(x), np.sort(x, stable=True))
+        assert_same(nbt.sort(x, descending=True), np.sort(x, stable=True)[..., ::-1])

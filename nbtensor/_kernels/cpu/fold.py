@@ -10,6 +10,7 @@ import functools
 
 import numpy as np
 
+from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.tiles import AT, COLUMN_STEP, PITCH, SLOT
 from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.program import Program, define, in_memory, loaded, stored
@@ -84,8 +85,6 @@ def phases(fold: Fold) -> Function:
 
 
 def _combining(fold: Fold) -> Function:
-    from nbtensor._runtime.disk_cache import processor  # it loads LLVM
-
     assert fold.finish is not None
     row_of, term = _reader(fold.terms)
     combine, total_type, result_type = (
@@ -100,7 +99,7 @@ def _combining(fold: Fold) -> Function:
             [*fold.finish.statements(), f"return {stored(fold.finish.dtype, fold.finish.result)}"],
         )
     )
-    streams = not processor()[0].startswith("znver")
+    streams = not tuning.processor().startswith("znver")
 
     def run(phase: int, at: int, state: int, other: int, rows: int, columns: int, extra: int) -> None:
         frame, totals = pointer(at, np.int64), pointer(state, total_type)

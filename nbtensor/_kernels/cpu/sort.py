@@ -1,7 +1,7 @@
 """sort and argsort along the last axis. Both work on integer keys, which settle NaN and direction.
 
 sort gives the keys to NumPy's SIMD sort, a part for each task. argsort does that with each key and its
-position packed into 64 bits, where they fit and that sort is quick. Otherwise it has a radix sort of its own.
+position packed into 64 bits. Where they do not fit, or that sort is slow, our radix sort takes its place.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call, like, to_bits
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
-from nbtensor._runtime.kernel import Kernel
+from nbtensor._runtime.kernel import Kernel, Scratch
 from nbtensor._runtime.numpy_loops import sort_loop
 from nbtensor._runtime.thread_count import get_num_threads
 
@@ -32,15 +32,21 @@ def sort(x: Array, descending: bool) -> Array:
     x, out = elementwise.contiguous(x), buffer_pool.empty(x.shape, x.dtype)
     length, key, flip = x.shape[-1], radix_key(x.dtype), -int(descending)
     rows, keys = x.size // length, out.view(key).reshape(-1, length)
-    tasks, loop = tuning.task_count(8 * x.size, rows), sort_loop(key)
+    tasks, simd = tuning.task_count(8 * x.size, rows), length * x.itemsize <= tuning.simd_sort_bytes()
     _prepare(x.dtype)
-    if length > tuning.long_row and rows < 2 * get_num_threads():
+
+    def method(longest: int) -> tuple[int, int, Scratch, Scratch]:
+        room = 0 if simd else longest
+        return simd * sort_loop(key), radix.sorter(key), Scratch(int64, room), radix.workspace(room)
+
+    if length > tuning.long_row and (rows < 2 * get_num_threads() or not simd):
         for row, target in zip(_keys(x, descending, key), keys, strict=True):
             bounds = partition.partition(row, target, None)
-            buckets = len(bounds) - 1
-            _sort_values.run(buckets, x, target, bounds, buckets, 0, flip, buckets, loop)
+            buckets, longest = len(bounds) - 1, int(np.diff(bounds).max())
+            arguments = x, target, bounds, buckets, 0, flip, buckets, *method(longest)
+            _sort_values.run(buckets, *arguments, threads=2 * length // longest)
     else:
-        _sort_values.run(tasks, x, keys, np.empty(0, int64), rows, length, flip, tasks, loop)
+        _sort_values.run(tasks, x, keys, np.empty(0, int64), rows, length, flip, tasks, *method(length))
     if x.dtype.kind == "f":
         _restore_ties.run(tasks, x, out, rows, length, flip, tasks)
     return out
@@ -55,7 +61,8 @@ def argsort(x: Array, descending: bool) -> Array:
     (rows, length), order = keys.shape, out.reshape(keys.shape)
     sorter = radix.sorter(keys.dtype)
     _prepare(x.dtype)
-    if tuning.packed_argsort and keys.itemsize == 4 and length <= 1 << 32:
+    packable = keys.itemsize == 4 and length <= 1 << 32
+    if packable and tuning.packed_argsort and 32 * length <= tuning.simd_sort_bytes():  # it loses sooner
         _argsort_packed(keys, order)
         return out
     if length <= tuning.long_row:
@@ -114,13 +121,24 @@ def _sort_values(
     flip: int,
     tasks: int,
     loop: int,
+    sorter: int,
+    unused_order: Pointer,
+    workspace: Pointer,
 ) -> None:
     """Parts are rows of `x`, or if `length` is 0, buckets of keys. Sorted, they turn back into numbers."""
     for part in range(parts * task // tasks, parts * (task + 1) // tasks):
         start, count = _span(part, length, bounds)
         for i in range(start, start + length):
             keys[i] = sort_key(x[i], flip)
-        if count > 1:
+        if not loop:
+            call(
+                sorter,
+                address_of(advance(keys, start)),
+                address_of(unused_order),
+                count,
+                address_of(workspace),
+            )
+        elif count > 1:
             call(loop, address_of(advance(keys, start)), count, 0)
         for i in range(start, start + count):
             keys[i] = to_bits(from_key(x[0], keys[i], flip))

@@ -92,6 +92,19 @@ def task_count(elements: int, limit: int) -> int:
 
 
 @functools.cache
+def processor() -> str:
+    """LLVM's name for the one that kernels are compiled for."""
+    from nbtensor._runtime import disk_cache  # which loads LLVM
+
+    return disk_cache.processor()[0]
+
+
+def simd_sort_bytes() -> int:
+    """The longest row to give NumPy's sort. On Zen 4 it takes up to four times as long as our radix sort."""
+    return 1 << 13 if processor() == "znver4" else 1 << 37
+
+
+@functools.cache
 def cache_bytes() -> int:
     """How much memory a job can touch and still find its result in cache afterwards.
 
