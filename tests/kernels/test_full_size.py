@@ -180,4 +180,4 @@ def test_both_ways_of_sorting_are_stable_on_long_rows(simd_bytes, shape, dtype, 
     for x in (spread, spread.round(2), np.where(spread > 2, np.nan, np.maximum(spread, 1))):
         assert_same(nbt.argsort(x), np.argsort(x, stable=True))
         assert_same(nbt.sort(x), np.sort(x, stable=True))
-        assert_same(nbt.sort(x, descending=True), np.sort(x, stable=True)[..., ::-1])
+        assert_same(nbt.sort(x, descending=True), -np.sort(-x, stable=True))

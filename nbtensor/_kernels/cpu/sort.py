@@ -61,6 +61,7 @@ def argsort(x: Array, descending: bool) -> Array:
     (rows, length), order = keys.shape, out.reshape(keys.shape)
     sorter = radix.sorter(keys.dtype)
     _prepare(x.dtype)
+    _prepare_argsort(keys.dtype)
     packable = keys.itemsize == 4 and length <= 1 << 32
     if packable and tuning.packed_argsort and 32 * length <= tuning.simd_sort_bytes():  # it loses sooner
         _argsort_packed(keys, order)
@@ -99,6 +100,15 @@ def _prepare(dtype: DType) -> None:
     """Compile what long rows need at the first sort, so that no later length causes a wait."""
     keys = _keys(np.zeros(1, dtype), False, radix_key(dtype))[0]
     partition.partition(keys, keys.copy(), None)
+
+
+@functools.cache
+def _prepare_argsort(key: DType) -> None:
+    """Likewise for both ways of finding the order, since the length can decide between them."""
+    keys, order = np.empty(0, key), np.empty(0, int64)
+    _sort_positions.run(0, keys, order, order, radix.workspace(0), 0, 0, 0, 0)
+    if tuning.packed_argsort and key.itemsize == 4:
+        _sort_packed.run(0, keys, order, order, 0, 0, 0, 0)
 
 
 def _keys(x: Array, descending: bool, dtype: DType) -> Array:
