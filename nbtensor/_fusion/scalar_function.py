@@ -66,8 +66,6 @@ class ScalarFunction(Fused[..., Any]):
             )
 
         def given(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(given, value))
             if not isinstance(value, Tensor | int | float):
                 raise frame.source.error(
                     frame.source.body[-1], f"a result must be a number, not {value!r:.40}"
@@ -85,7 +83,12 @@ class ScalarFunction(Fused[..., Any]):
         frame = Frame(function, tracer, numbers, guard=0 not in shape)
         result = frame.call([*map(taken, arguments)], {name: taken(x) for name, x in options.items()})
         numbers.forget()
-        return given(result)
+        return _each(result, given)
+
+
+def _each(result: Any, change: Callable[[Any], Any]) -> Any:
+    """A closure that called itself would be a cycle, and its pending tensors would seem to have escaped."""
+    return tuple(_each(part, change) for part in result) if isinstance(result, tuple) else change(result)
 
 
 def _float_type(values: list[Any], op: str) -> dtypes.DType:

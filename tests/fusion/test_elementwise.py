@@ -1,5 +1,6 @@
 """Scalar Python as an op."""
 
+import gc
 import linecache
 import math
 
@@ -206,3 +207,13 @@ def test_a_jacobian_of_a_fitted_model_agrees_with_reverse_mode():
     rows = nbt.stack([y.gradient(p)[0] for y in model(p)])
     for _ in range(2):  # traced, and then replayed
         assert_close(nbt.jacobian(model)(p.detach()), rows, 100)
+
+
+def test_what_is_fused_does_not_depend_on_the_garbage_collector():
+    op, x = nbt.elementwise(functions.kepler), nbt.Tensor(COLUMN)
+    gc.disable()
+    try:
+        steps = nbt.explain(lambda: op(x, ROW)).steps
+    finally:
+        gc.enable()
+    assert len([step for step in steps if step.source]) == 1
