@@ -2,7 +2,7 @@
 
 The pool remembers the blocks that it handed out last. Every view of a block refers to it, so one that
 only the pool refers to is idle, and one that the pool forgets is freed with its last view. A finalizer
-could say the same, at four times the cost. Each step on the pool is one dict operation, so it needs no lock.
+could say the same, at a greater cost. Each step on the pool is one dict operation, so it needs no lock.
 """
 
 from __future__ import annotations

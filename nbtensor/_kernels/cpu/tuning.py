@@ -37,7 +37,7 @@ fused_rows = (32, 1 << 16)
 long_row = 1 << 16
 bucket_size = 1 << 13
 
-# NumPy's 64-bit sort is twice as quick as our radix sort with AVX-512, and no quicker without.
+# NumPy's 64-bit sort beats our radix sort only with AVX-512, and within `simd_sort_bytes`.
 packed_argsort = np._core._multiarray_umath.__cpu_features__.get("AVX512_SKX", False)  # type: ignore[attr-defined]
 
 # Single elements are scattered into a smaller target by one thread: sifting them would cost more.
