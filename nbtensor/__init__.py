@@ -4,6 +4,7 @@ import typing as _typing
 from math import e, inf, nan, pi
 
 from nbtensor._base import dtypes as _dtypes
+from nbtensor._base.diagnostics import FormatWarning, GradientWarning, NbtensorWarning, PerformanceWarning
 from nbtensor._base.disturbances import imported as _imported
 from nbtensor._base.dtypes import bool_ as bool
 from nbtensor._base.dtypes import (
@@ -154,6 +155,7 @@ __array_api_version__ = "2025.12"
 newaxis = None
 
 __all__ = [
+    "FormatWarning", "GradientWarning", "NbtensorWarning", "PerformanceWarning",
     "Tensor", "abs", "acos", "acosh", "add", "all", "allclose", "any", "arange", "argmax", "argmin",
     "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "autograd", "bfloat16",
     "bincount", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",

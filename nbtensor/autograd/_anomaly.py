@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import linecache
-import sys
 from collections.abc import Iterator, Sequence
-from types import FrameType
 from typing import Any
 
+from nbtensor._base.diagnostics import user_location
 from nbtensor._core.node import Node
 from nbtensor._core.observers import Observer, observed_by, observers
 from nbtensor._core.primitive import Primitive
@@ -44,9 +42,9 @@ class _Detector(Observer):
         node: Node | None,
     ) -> None:
         if node is not None:
-            node.origin = _users_line()
+            node.origin = str(user_location())
         if not primitive.view and _has_nan(out) and not any(map(_has_nan, inputs)):
-            raise FloatingPointError(f"{primitive.name} made a NaN, at {_users_line()}")
+            raise FloatingPointError(f"{primitive.name} made a NaN, at {user_location()}")
 
     def on_gradient(self, node: Node, incoming: Tensor, outgoing: Tensor) -> None:
         if _has_nan(outgoing) and not _has_nan(incoming):
@@ -57,12 +55,3 @@ class _Detector(Observer):
 def _has_nan(x: Tensor) -> bool:
     with observed_by():
         return x.dtype.kind in "fVc" and bool(isnan(x).any())
-
-
-def _users_line() -> str:
-    """The innermost line that is neither ours nor NumPy's."""
-    frame: FrameType = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("nbtensor", "numpy"):
-        frame = frame.f_back
-    file, line = frame.f_code.co_filename, frame.f_lineno
-    return f"{file}, line {line}: {linecache.getline(file, line, frame.f_globals).strip()}".rstrip(": ")
