@@ -138,7 +138,7 @@ from nbtensor._runtime.thread_count import get_num_threads, set_num_threads
 from nbtensor._tensor import Tensor
 
 if _typing.TYPE_CHECKING:  # `__getattr__` loads these on first use
-    from nbtensor import autograd, cuda, fft, io, linalg, nn, optim, quant, ragged, random
+    from nbtensor import autograd, cuda, fft, io, linalg, nn, optim, quant, ragged, random, special
     from nbtensor._fusion.explanation import explain
     from nbtensor._fusion.replay import fuse
     from nbtensor._fusion.scalar_function import elementwise
@@ -155,18 +155,18 @@ __array_api_version__ = "2025.12"
 newaxis = None
 
 __all__ = [
-    "FormatWarning", "GradientWarning", "NbtensorWarning", "PerformanceWarning",
-    "Tensor", "abs", "acos", "acosh", "add", "all", "allclose", "any", "arange", "argmax", "argmin",
-    "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "autograd", "bfloat16",
-    "bincount", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
-    "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "cbrt", "ceil",
-    "clip", "complex64", "complex128", "concat", "conj", "copy", "copysign", "cos", "cosh", "count_nonzero",
-    "cuda", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "custom_vjp", "diag", "diff", "digamma",
-    "divide", "dot", "e", "einsum", "elementwise", "empty", "empty_cache", "empty_like", "equal", "erf",
-    "erfc", "exp", "expand_dims", "explain", "expm1", "eye", "fft", "finfo", "flip", "float16", "float32",
-    "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "fuse", "get_num_threads", "grad",
-    "greater", "greater_equal", "hessian", "hypot", "iinfo", "imag", "index_add", "inf", "int8", "int16",
-    "int32", "int64", "interp", "io", "is_shared", "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan",
+    "FormatWarning", "GradientWarning", "NbtensorWarning", "PerformanceWarning", "Tensor", "abs", "acos",
+    "acosh", "add", "all", "allclose", "any", "arange", "argmax", "argmin", "argsort", "asarray", "asin",
+    "asinh", "astype", "atan", "atan2", "atanh", "autograd", "bfloat16", "bincount", "bitwise_and",
+    "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool",
+    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "cbrt", "ceil", "clip", "complex64",
+    "complex128", "concat", "conj", "copy", "copysign", "cos", "cosh", "count_nonzero", "cuda", "cumprod",
+    "cumsum", "cumulative_prod", "cumulative_sum", "custom_vjp", "diag", "diff", "digamma", "divide", "dot",
+    "e", "einsum", "elementwise", "empty", "empty_cache", "empty_like", "equal", "erf", "erfc", "exp",
+    "expand_dims", "explain", "expm1", "eye", "fft", "finfo", "flip", "float16", "float32", "float64",
+    "floor", "floor_divide", "from_dlpack", "full", "full_like", "fuse", "get_num_threads", "grad", "greater",
+    "greater_equal", "hessian", "hypot", "iinfo", "imag", "index_add", "inf", "int8", "int16", "int32",
+    "int64", "interp", "io", "is_shared", "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan",
     "jacobian", "jvp", "less", "less_equal", "lgamma", "linalg", "linspace", "load", "log", "log1p", "log2",
     "log10", "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
     "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid", "min",
@@ -176,15 +176,16 @@ __all__ = [
     "ones", "ones_like", "optim", "outer", "pad", "permute_dims", "pi", "positive", "pow", "prod", "quant",
     "quantile", "ragged", "random", "real", "reciprocal", "relu", "remainder", "repeat", "reshape",
     "result_type", "roll", "round", "rsqrt", "save", "searchsorted", "set_num_threads", "sigmoid", "sign",
-    "signbit", "sin", "sinh", "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze", "stack",
-    "std", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
-    "to_shared", "top_k", "transpose", "trapezoid", "tril", "triu", "trunc", "uint8", "uint16", "uint32",
-    "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad",
-    "var", "vecdot", "vjp", "where", "zeros", "zeros_like",
+    "signbit", "sin", "sinh", "softmax", "softplus", "sort", "special", "split", "sqrt", "square", "squeeze",
+    "stack", "std", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot",
+    "tile", "to_shared", "top_k", "transpose", "trapezoid", "tril", "triu", "trunc", "uint8", "uint16",
+    "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack",
+    "value_and_grad", "var", "vecdot", "vjp", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
 _MODULES = (
     "autograd", "cuda", "distributed", "fft", "io", "linalg", "nn", "optim", "quant", "ragged", "random",
+    "special",
 )  # fmt: skip
 _HOMES = {
     "is_shared": "_sharing",

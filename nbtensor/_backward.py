@@ -11,6 +11,7 @@ import numpy as np
 
 from nbtensor._base.dtypes import is_float
 from nbtensor._core.apply import common_device, node_of
+from nbtensor._core.conversions import warn_of_conversions
 from nbtensor._core.grad_mode import recording
 from nbtensor._core.node import Node, ancestry
 from nbtensor._core.state import TensorLike, TensorState, as_tensor, wrap
@@ -52,6 +53,7 @@ def backward(output: Tensor, /, gradient: TensorLike | None = None, retain_graph
     """
     root = tracked_node(output, "the output", "backward")
     seed, nodes = seed_for(output, gradient, "backward"), ancestry([root])
+    warn_of_conversions(nodes)
     held = {node: x for node in nodes if (x := node.tensor()) is not None and x._node is node}
     hooked = [node for node in nodes if node.hooks]
     found = Walk(nodes, {*held, *hooked}).run({root: seed}, free=not retain_graph)
@@ -89,7 +91,9 @@ def gradient(
     wanted = [tracked_node(target, f"target {k}", "gradient") for k, target in enumerate(targets)]
     root = tracked_node(output, "the output", "gradient")
     seed = seed_for(output, gradient, "gradient")
-    walk = Walk(ancestry([root], min((node.number for node in wanted), default=0)), set(wanted))
+    nodes = ancestry([root], min((node.number for node in wanted), default=0))
+    warn_of_conversions(nodes)
+    walk = Walk(nodes, set(wanted))
     for k in (k for k, node in enumerate(wanted) if node not in walk.edges):
         raise RuntimeError(f"gradient: the output was not computed from target {k}; leave it out")
     found = walk.run({root: seed}, create_graph=create_graph)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, ClassVar, NoReturn, SupportsIndex, TypeAlias
@@ -15,7 +14,9 @@ from numpy.typing import DTypeLike
 from nbtensor import _backward, _display
 from nbtensor._base import dtypes
 from nbtensor._base.devices import is_cuda
+from nbtensor._base.diagnostics import GradientWarning, warn
 from nbtensor._base.dtypes import Array, DType
+from nbtensor._core.conversions import note_conversion
 from nbtensor._core.grad_mode import is_recording, no_grad, written_in_transform
 from nbtensor._core.state import TensorLike, TensorState, is_tracked, storage_of
 from nbtensor._core.storage import owner_of
@@ -32,6 +33,7 @@ from nbtensor._ops import (
     history,
     hyperbolic,
     index,
+    join,
     logic,
     matmul,
     moments,
@@ -249,11 +251,13 @@ class Tensor(TensorState):
         return int(self._scalar("an int"))
 
     def __float__(self) -> float:
-        if self._would_drop_gradient():
-            warnings.warn(_DROPPED.format("float", "item()"), RuntimeWarning, stacklevel=2)
+        if self._drops_gradient():
+            warn(_DROPPED.format("float", "item()"), GradientWarning)
         return float(self._scalar("a float"))
 
     def __complex__(self) -> complex:
+        if self._drops_gradient():
+            warn(_DROPPED.format("complex number", "item()"), GradientWarning)
         return complex(self._scalar("a complex number"))
 
     def __index__(self) -> int:
@@ -261,9 +265,13 @@ class Tensor(TensorState):
             raise TypeError(f"a tensor of {self.dtype} cannot be an index")
         return self._scalar("an index")
 
-    def _would_drop_gradient(self) -> bool:
-        """Within a transform, nobody is there to see that a result has come back untracked."""
-        return written_in_transform() is not None and is_recording() and is_tracked(self)
+    def _drops_gradient(self) -> bool:
+        """Whether a conversion is within a transform. Elsewhere it is noted, for `backward` to judge."""
+        if not (is_recording() and is_tracked(self)):
+            return False
+        if written_in_transform() is None and (node := self._node or self._base._node):  # type: ignore[union-attr]
+            note_conversion(node)
+        return written_in_transform() is not None
 
     def _scalar(self, what: str) -> Any:
         if self.ndim:
@@ -282,7 +290,7 @@ class Tensor(TensorState):
         return on_host(self._data)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        if self._would_drop_gradient():
+        if self._drops_gradient():
             raise TypeError(_DROPPED.format("NumPy array", "numpy()"))
         return np.array(self._data if copy and not is_cuda(self._device) else self.numpy(), dtype, copy=copy)
 
@@ -335,6 +343,7 @@ class Tensor(TensorState):
     _repr_html_ = _display.as_html
     _catch_up = history.catch_up
     _compute = write.compute_into
+    _stack = staticmethod(join.stack)
     _store = write.store
 
     __getitem__: ClassVar[Callable[[Tensor, Any], Tensor]] = index.getitem

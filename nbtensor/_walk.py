@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import math
 from collections.abc import Collection, Sequence
@@ -74,8 +75,10 @@ class Walk:
         """
         self.check()
         watching = observers()
-        with recording(create_graph), observed_by(), traced_by(None), np.errstate(all="ignore"):
-            return self._gradients(_Totals(seeds), create_graph, free, skip_zeros, watching)
+        with recording(create_graph), observed_by(), traced_by(None):
+            quiet = contextvars.copy_context()  # which an interrupt cannot leave in force, unlike `errstate`
+        quiet.run(np.seterr, all="ignore")
+        return quiet.run(self._gradients, _Totals(seeds), create_graph, free, skip_zeros, watching)
 
     def _gradients(
         self, totals: _Totals, tracked: bool, free: bool, skip_zeros: bool, watching: Sequence[Any]

@@ -8,6 +8,7 @@ second time.
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
 import signal
@@ -16,25 +17,23 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from nbtensor._base.scopes import Scope, calls
+
 PATIENCE = 0.1  # seconds for which a waiting fork keeps new work from starting, as the old may need it
 
 _gate = threading.RLock()  # held across a fork
-_busy: dict[int, Any] = {}  # for each thread that a fork must wait for, a lock that it holds
+_busy: dict[Any, int] = {}  # the locks that a fork must wait for, each with the thread that holds it
 _held_across_fork: list[Any] = []
 
 
-@contextlib.contextmanager
-def no_fork() -> Iterator[None]:
+def no_fork() -> Scope:
     """Make a fork in another thread wait. Any number of threads may be inside."""
-    thread, held = threading.get_ident(), threading.Lock()
-    try:
-        with held:
-            with _gate:
-                _busy.setdefault(thread, held)
-            yield
-    finally:
-        if _busy.get(thread) is held:
-            del _busy[thread]
+    held = threading.Lock()
+    register = functools.partial(_busy.setdefault, held, threading.get_ident())
+    return Scope(
+        calls(_gate.acquire, held.acquire, register, _gate.release),
+        calls(functools.partial(_busy.pop, held), held.release),
+    )
 
 
 @contextlib.contextmanager
@@ -68,9 +67,7 @@ def imported(name: str) -> Any:
 
 def _before_fork() -> None:
     _gate.acquire()
-    while others := [
-        held for thread, held in _busy.copy().items() if thread != threading.get_ident() and held.locked()
-    ]:
+    while others := [held for held, thread in _busy.copy().items() if thread != threading.get_ident()]:
         if others[0].acquire(timeout=PATIENCE):
             others[0].release()
         else:

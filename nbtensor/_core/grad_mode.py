@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import weakref
-from collections.abc import Iterator, MutableMapping
+from collections.abc import MutableMapping
 from contextvars import ContextVar
 from typing import Any
+
+from nbtensor._base.scopes import Scope, decorating, setting
 
 _recording = ContextVar("nbtensor_recording", default=True)
 is_recording = _recording.get
@@ -15,32 +15,21 @@ _written: ContextVar[MutableMapping[int, Any] | None] = ContextVar("nbtensor_wri
 written_in_transform = _written.get  # None, unless a transform such as `grad` is running its function
 
 
-@contextlib.contextmanager
-def transforming() -> Iterator[MutableMapping[int, Any]]:
-    """Record, and gather the tensors that recorded writes change."""
-    written: MutableMapping[int, Any] = weakref.WeakValueDictionary()
-    token = _written.set(written)
-    try:
-        with recording(True):
-            yield written
-    finally:
-        _written.reset(token)
+def gathering_writes(written: MutableMapping[int, Any]) -> Scope:
+    """The scope of a transform, in which `written` gathers the tensors that recorded writes change."""
+    return setting(_written, written)
 
 
-@contextlib.contextmanager
-def recording(enabled: bool) -> Iterator[None]:
-    token = _recording.set(enabled)
-    try:
-        yield
-    finally:
-        _recording.reset(token)
+def recording(enabled: bool) -> Scope:
+    return setting(_recording, enabled)
 
 
-@contextlib.contextmanager
-def no_grad() -> Iterator[None]:
+@decorating
+def no_grad() -> Scope:
     """Record no graph in this thread, within a ``with`` block or a decorated function.
 
-    This is also where a leaf that requires gradients may be written, as an optimizer does.
+    This is also where a leaf that requires gradients may be written, as an optimizer does. The body
+    of a decorated generator or ``async def`` is untracked too, and the code that drives it is not affected.
 
     Examples
     --------
@@ -50,5 +39,4 @@ def no_grad() -> Iterator[None]:
     >>> w
     Tensor([0.5, 1.5], requires_grad=True)
     """
-    with recording(False):
-        yield
+    return recording(False)

@@ -15,7 +15,7 @@ from nbtensor._core.storage import Saved
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
-_numbers = itertools.count()
+next_number = itertools.count().__next__
 
 
 class Node:
@@ -50,7 +50,7 @@ class Node:
         parents: Sequence[Node | None] = (),
         options: Any = None,
     ) -> None:
-        self.number, self.tensor = next(_numbers), weakref.ref(tensor)
+        self.number, self.tensor = next_number(), weakref.ref(tensor)
         data = tensor._data
         self.shape, self.dtype, self.device = data.shape, data.dtype, tensor._device
         self.primitive, self.parents, self.options = primitive, parents, options

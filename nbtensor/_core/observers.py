@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
+
+from nbtensor._base.scopes import Scope, setting
 
 if TYPE_CHECKING:
     from nbtensor._core.node import Node
@@ -32,11 +33,6 @@ _observers: ContextVar[tuple[Observer, ...]] = ContextVar("nbtensor_observers", 
 observers = _observers.get
 
 
-@contextlib.contextmanager
-def observed_by(*watching: Observer) -> Iterator[None]:
+def observed_by(*watching: Observer) -> Scope:
     """Within the block, these are the only observers."""
-    token = _observers.set(watching)
-    try:
-        yield
-    finally:
-        _observers.reset(token)
+    return setting(_observers, watching)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -79,12 +80,14 @@ def is_tracked(tensor: Tensor) -> bool:
 def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None) -> Tensor:
     """`value` itself if it is a tensor. Else a tensor on `device` that shares its memory if it can.
 
-    `dtype` applies to Python numbers and lists, which have none of their own.
+    `dtype` applies to Python numbers and lists, which have none of their own. A list that holds a tracked
+    tensor, or one on a GPU, is stacked there.
     """
     if isinstance(value, TensorState):
         return value  # type: ignore[return-value]
-    if isinstance(value, list | tuple):
-        _refuse_tensors(value, op)
+    if type(value) is not np.ndarray and _is_sequence(value) and (held := _live_tensor(value)) is not None:
+        stacked = held._stack([as_tensor(item, op, held._device, dtype) for item in value])
+        return stacked if dtype is None else stacked.astype(dtype, copy=False)
     if isinstance(value, list | tuple | range | int | float | complex) and not isinstance(value, np.generic):
         try:
             array, borrowed = quiet().run(np.array, value, dtype), False
@@ -128,17 +131,23 @@ def device_of(values: Any) -> str:
     return CPU
 
 
-def _refuse_tensors(values: Any, op: str) -> None:
+def _is_sequence(value: Any) -> bool:
+    """Whether NumPy would convert it item by item."""
+    kind = type(value)
+    if kind in (list, tuple):
+        return True
+    listed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not hasattr(kind, "__array__")
+    return listed and not isinstance(value, str | bytes | bytearray | memoryview | range | Mapping)
+
+
+def _live_tensor(values: Any) -> Tensor | None:
+    """The first tensor in nested sequences that NumPy could not convert without loss."""
     if not {int, float, complex, bool}.issuperset(map(type, values)):
         for value in values:
-            if isinstance(value, list | tuple):
-                _refuse_tensors(value, op)
-            elif isinstance(value, TensorState) and is_tracked(value):  # type: ignore[arg-type]
-                raise TypeError(f"{op}: a list of tracked tensors would lose its gradients; use nbt.stack")
-            elif isinstance(value, TensorState) and is_cuda(value._device):
-                raise TypeError(
-                    f"{op}: a list of tensors on {value._device} would pass through the host; use nbt.stack"
-                )
+            found: Any = _live_tensor(value) if _is_sequence(value) else value
+            if isinstance(found, TensorState) and (is_cuda(found._device) or is_tracked(found)):  # type: ignore[arg-type]
+                return found  # type: ignore[return-value]
+    return None
 
 
 def as_target(out: Any, op: str) -> Tensor:

@@ -77,13 +77,11 @@ class Storage:
         self.saved.clear()
 
     def tidy(self) -> None:
-        if _tidying.acquire(blocking=False):  # other threads may append meanwhile, but not tidy
-            try:
+        if not _tidying.locked():
+            with _tidying:  # other threads may append meanwhile, but not tidy
                 seen = self.saved.copy()
                 self.saved[: len(seen)] = [reference for reference in seen if reference()]
                 self.room = 2 * len(self.saved) + SPARE_ROOM
-            finally:
-                _tidying.release()
 
     def _living(self) -> Iterator[Saved]:
         return (saved for reference in self.saved.copy() if (saved := reference()) is not None)

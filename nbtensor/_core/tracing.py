@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
+
+from nbtensor._base.scopes import Scope, setting
 
 if TYPE_CHECKING:
     from nbtensor._base.dtypes import Array
@@ -37,13 +38,8 @@ _tracer: ContextVar[Tracing | None] = ContextVar("nbtensor_tracer", default=None
 tracing = _tracer.get
 
 
-@contextlib.contextmanager
-def traced_by(tracer: Tracing | None) -> Iterator[None]:
-    token = _tracer.set(tracer)
-    try:
-        yield
-    finally:
-        _tracer.reset(token)
+def traced_by(tracer: Tracing | None) -> Scope:
+    return setting(_tracer, tracer)
 
 
 def spoil_trace() -> None:

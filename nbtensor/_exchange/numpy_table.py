@@ -36,14 +36,7 @@ _SAME_LINALG = """
     slogdet solve svdvals tensordot trace vecdot vector_norm
 """
 
-SCIPY_UFUNCS = {
-    "erf": nbt.erf,
-    "erfc": nbt.erfc,
-    "expit": nbt.sigmoid,
-    "gammaln": nbt.lgamma,
-    "psi": nbt.digamma,
-    "cbrt": nbt.cbrt,
-}
+SCIPY_UFUNCS = {name: getattr(nbt.special, name) for name in nbt.special.__all__}
 
 
 def _in_percent(function: Callable[..., Any]) -> Callable[..., Any]:

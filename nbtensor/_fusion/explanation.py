@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from nbtensor._base.scopes import setting
 from nbtensor._core.node import Node
 from nbtensor._core.observers import Observer, observed_by, observers
 from nbtensor._core.primitive import Primitive
@@ -72,12 +73,8 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
     sort to (5,)
     """
     log: list[Any] = []
-    token = launches.set(log)
-    try:
-        with observed_by(*observers(), _Watcher(log)):
-            function(*arguments, **options)
-    finally:
-        launches.reset(token)
+    with setting(launches, log), observed_by(*observers(), _Watcher(log)):
+        function(*arguments, **options)
     return Explanation(
         [Step(tuple(x.names), x.space, x.runner.source) if isinstance(x, Region) else x for x in log]
     )

@@ -2,44 +2,39 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import threadpoolctl
 
-_lock = threading.Lock()
-_owed: list[tuple[Any, int]] = []  # each library that is held, and the threads that it had
+_loans: dict[str, list[tuple[Any, int]]] = {}  # the one that is open: each library, and the threads it had
 
 
-@contextlib.contextmanager
-def borrowed() -> Iterator[int]:
-    """Give how many BLAS calls may run at once: as many as BLAS had threads, so a user's limit holds.
+def borrow(work: Callable[[int], None]) -> None:
+    """Call `work` with how many BLAS calls may run at once: as many as BLAS had threads, so a limit holds.
 
     That is 1 if BLAS cannot be controlled, or if another thread has borrowed its threads already.
     Call it within `no_fork`.
     """
-    if not _lock.acquire(blocking=False):
-        yield 1
-        return
+    owed: list[tuple[Any, int]] = []
     try:
-        _owed.extend((library, library.get_num_threads() or 1) for library in _libraries())
-        for library, _ in _owed:
-            library.set_num_threads(1)
-        yield min((threads for _, threads in _owed), default=1)
-    finally:
-        _give_back()
+        if _loans.setdefault("open", owed) is owed:
+            owed += [(library, library.get_num_threads() or 1) for library in _libraries()]
+            for library, _ in owed:
+                library.set_num_threads(1)
+        work(min((threads for _, threads in owed), default=1))
+        _give_back(owed)
+    except BaseException:  # such as Ctrl-C, which may have cut into giving back
+        _give_back(owed)
+        raise
 
 
-def _give_back() -> None:
-    try:
-        for library, threads in _owed:
+def _give_back(owed: list[tuple[Any, int]]) -> None:
+    if _loans.get("open") is owed:
+        for library, threads in owed:
             library.set_num_threads(threads)
-    finally:
-        _owed.clear()
-        _lock.release()
+        del _loans["open"]
 
 
 @functools.cache

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from nbtensor._base.diagnostics import user_location
+from nbtensor._base.scopes import Scope, decorating
 from nbtensor._core.node import Node
 from nbtensor._core.observers import Observer, observed_by, observers
 from nbtensor._core.primitive import Primitive
@@ -14,8 +14,8 @@ from nbtensor._ops.comparison import isnan
 from nbtensor._tensor import Tensor
 
 
-@contextlib.contextmanager
-def detect_anomaly() -> Iterator[None]:
+@decorating
+def detect_anomaly() -> Scope:
     """Raise FloatingPointError as soon as an op, or the gradient of one, makes a NaN.
 
     The message names the op and the line of yours that called it. An op that was given a NaN is not
@@ -28,8 +28,7 @@ def detect_anomaly() -> Iterator[None]:
     Traceback (most recent call last):
     FloatingPointError: log made a NaN, at ...
     """
-    with observed_by(*observers(), _Detector()):
-        yield
+    return observed_by(*observers(), _Detector())
 
 
 class _Detector(Observer):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from nbtensor._base import dtypes
 from nbtensor._base.devices import is_cuda
 from nbtensor._core.apply import node_of, record
-from nbtensor._core.grad_mode import is_recording, recording, transforming, written_in_transform
+from nbtensor._core.grad_mode import gathering_writes, is_recording, recording, written_in_transform
 from nbtensor._core.node import Node, ancestry
 from nbtensor._core.observers import observers
 from nbtensor._core.primitive import Primitive
@@ -39,7 +40,8 @@ class Evaluation:
         self.inputs: list[Tensor] = leaves_of(self.arguments)
         if not self.inputs:
             raise ValueError(f"{op}: there is no tensor or array to differentiate by in {primals!r:.60}")
-        with transforming() as written:
+        written = weakref.WeakValueDictionary[int, Tensor]()
+        with gathering_writes(written), recording(True):
             self._result = f(*self.arguments)
         self.outputs: list[Tensor] = leaves_of(self._result)
         for out in self.outputs or [self._result]:

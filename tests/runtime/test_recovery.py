@@ -38,26 +38,51 @@ def test_ctrl_c_during_the_first_compile_leaves_the_library_usable(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
-def test_ctrl_c_during_training_leaves_the_library_usable():
+def test_ctrl_c_at_any_moment_of_training_leaves_all_ambient_state_as_it_was():
     code = """
-    import threadpoolctl
+    import contextvars, random, signal, threadpoolctl
+    from nbtensor._base import disturbances
+    from nbtensor._core import storage
+    from nbtensor._runtime import blas_threads
+    from nbtensor.compat import mxnet
 
-    counts = lambda: sorted(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
-    x = nbt.ones((300, 300))
+    model, x, square = nbt.nn.Linear(3, 2), nbt.ones((4, 3), nbt.float32), nbt.ones((70, 70))
+    optimizer = nbt.optim.SGD(model.parameters(), lr=1e-6)
     double = nbt.fuse(lambda w: (w + w).sum())
 
-    def work():
-        with nbt.no_grad():
-            nbt.sort(x @ x)
-        return nbt.grad(lambda w: double(w @ x))(x)
+    def train():
+        optimizer.zero_grad()
+        nbt.autograd.checkpoint(model)(x).sum().backward()
+        optimizer.step()
 
-    expected, before = work(), counts()
-    for step in range(200):
-        interrupted(work, 0.001 + step / 50_000)
-    tracks = (nbt.ones(2, requires_grad=True) * 2).requires_grad
-    print(bool((work() == expected).all()), tracks, counts() == before)
+    def evaluate():
+        with nbt.no_grad(), nbt.autograd.detect_anomaly(), mxnet.autograd.record():
+            model(x)
+
+    steps = [train, evaluate, lambda: square @ square, lambda: nbt.grad(double)(x), lambda: nbt.fuse(abs)(x)]
+    expected = [step() for step in steps]
+    libraries = threadpoolctl.ThreadpoolController().lib_controllers
+
+    def state():
+        counts = [library.get_num_threads() for library in libraries]
+        locks = len(disturbances._busy), len(blas_threads._loans), storage._tidying.locked()
+        return dict(contextvars.copy_context()), np.geterr(), signal.getsignal(signal.SIGINT), counts, locks
+
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    sys.unraisablehook = lambda _: None  # an interrupt in a finalizer is dropped, and the next try is due
+    before, changed, count = state(), 0, 0
+    random.seed(0)
+    while count < 5000:
+        try:
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
+            for step in random.choices(steps, k=50):
+                step()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        except KeyboardInterrupt:  # whose traceback is still alive here, as a notebook keeps it
+            count, changed = count + 1, changed + (state() != before)
+    print(changed, all(bool((step() == value).all()) for step, value in list(zip(steps, expected))[2:]))
     """
-    assert run_python(INTERRUPTING + code) == "True True True"
+    assert run_python(code) == "0 True"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")

@@ -57,8 +57,9 @@ def matmul(a: Array, b: Array, dtype: DType) -> Array:
     if stacks is None:
         with no_fork():
             return quiet().run(np.matmul, a, b, out)
-    with no_fork(), blas_threads.borrowed() as threads:
-        _share(stacks, max(1, min(threads, get_num_threads(), work // tuning.product_task)))
+    most = max(1, min(get_num_threads(), work // tuning.product_task))
+    with no_fork():
+        blas_threads.borrow(lambda threads: _share(stacks, min(threads, most)))
     return out
 
 

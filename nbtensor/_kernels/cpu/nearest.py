@@ -45,8 +45,8 @@ def search(queries: Array, rows: CodedRows, k: int, metric: str) -> tuple[Array,
         steps[:, 0],
         np.linalg.norm(wide - codes * steps, axis=1) + slack * norms,
     )
-    with np.errstate(over="ignore"):
-        facts[2, :many] = norms**2 * (1 - slack) * (metric == "l2")
+    if metric == "l2":
+        facts[2, :many] = norms**2 * (1 - slack)
     chunks = -(-count // CHUNK)
     wanted = get_num_threads() * (TASKS_PER_THREAD if count > LONG_SEARCH * get_num_threads() else 1)
     tasks = min(tuning.task_count(count * length, chunks), wanted, count // (16 * k))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import nbtensor as nbt
 from nbtensor._base.graphs import ordered
+from nbtensor._base.scopes import Scope, decorating, setting
 from nbtensor._core.grad_mode import recording
 from nbtensor._core.node import ancestry
 from nbtensor.compat.mxnet._state import Leaf, Record, State, as_floats, is_recorded, modes, shadow_of
@@ -19,13 +19,9 @@ __all__ = [
 ]  # fmt: skip
 
 
-@contextlib.contextmanager
-def _within(records: bool | None, trains: bool) -> Iterator[None]:
-    token = modes.set((is_recording() if records is None else records, trains))
-    try:
-        yield
-    finally:
-        modes.reset(token)
+@decorating
+def _within(records: bool | None, trains: bool) -> Scope:
+    return setting(modes, (is_recording() if records is None else records, trains))
 
 
 def record(train_mode: bool = True) -> Any:

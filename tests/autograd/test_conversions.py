@@ -1,0 +1,111 @@
+"""Code that converts a tracked tensor gives the right gradient, or a warning at its line."""
+
+import cmath
+import collections
+import logging
+import math
+import warnings
+
+import numba
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.stats
+import sklearn.metrics
+
+import nbtensor as nbt
+from tests.checks import run_python
+
+total = numba.njit(lambda x: x.sum())
+
+
+def stored(t):
+    array = np.zeros(2)
+    array[0] = t[0] * 2
+    return array.sum()
+
+
+HIDDEN = {
+    "scipy": lambda t: scipy.stats.norm.logpdf(t).sum(),
+    "list": lambda t: np.mean([t[0], t[1]]),
+    "method": lambda t: np.ones(len(t)).dot(t),
+    "sparse": lambda t: (scipy.sparse.eye_array(len(t)).tocsr() @ t).sum(),
+    "njit": lambda t: total(t),
+    "math": lambda t: math.exp(t[0]),
+    "cmath": lambda t: cmath.exp(t[0]).real,
+    "store": stored,
+}
+
+
+@pytest.mark.parametrize("size", [2, 20_000])
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_hidden_conversion_in_a_loss_warns_at_its_line(name, size):
+    t = nbt.ones(size, requires_grad=True)
+    with pytest.warns(nbt.GradientWarning, match="lacks") as caught:
+        (HIDDEN[name](t) + (t * t).sum()).backward()
+    line = HIDDEN[name].__code__.co_firstlineno + 2 * (name == "store")
+    assert [(w.filename, w.lineno) for w in caught] == [(__file__, line)]
+
+
+def test_the_warning_can_be_an_error_that_leaves_gradients_alone():
+    t = nbt.ones(2, requires_grad=True)
+    with warnings.catch_warnings(action="error", category=nbt.NbtensorWarning):
+        for walk in (nbt.Tensor.backward, lambda loss: loss.gradient(t)):
+            with pytest.raises(nbt.GradientWarning):
+                walk(HIDDEN["scipy"](t) + t.sum())
+    assert t.grad is None
+
+
+def test_printing_and_logging_in_a_training_loop_stay_quiet(capsys):
+    w, data = nbt.Tensor([1.0, 2.0], requires_grad=True), np.arange(8.0).reshape(4, 2)
+    losses, weights = [], np.zeros((3, 2))
+    for step in range(3):
+        prediction = data[[0, 1, step]] @ w
+        error = ((prediction - 1) ** 2).mean()
+        print(prediction, float(error), f"{error:.2f} {math.sqrt(error)}", "%.2f" % error)  # noqa: UP031
+        logging.getLogger(__name__).warning("%.2f", error)
+        seen = np.asarray(prediction), np.array([error]), prediction.numpy(), error.item()
+        sklearn.metrics.r2_score(seen[0], prediction)
+        with nbt.no_grad():
+            scipy.stats.zscore(prediction)
+        loss = error + 0.1 * (w * w).sum() + scipy.stats.norm.logpdf(w.detach()).sum()
+        assert not math.isnan(loss)
+        loss.backward()
+        with nbt.no_grad():
+            w -= 0.01 * w.grad
+        w.grad = None
+        losses.append(loss)
+        weights[step] = w
+        assert np.mean(losses) > 0
+        print(math.exp(w[0]), *map(float, w))
+    assert capsys.readouterr().out.count("Tensor") == 3
+
+
+@pytest.mark.parametrize("convert", [math.exp, cmath.exp])
+def test_a_number_made_within_a_transform_warns_at_once(convert):
+    with pytest.warns(nbt.GradientWarning, match="drops its gradient"):
+        nbt.grad(lambda t: t.sum() * convert(t[0]).real)(np.ones(2))
+
+
+@pytest.mark.parametrize("container", [list, tuple, collections.deque, collections.UserList])
+def test_a_sequence_of_tracked_tensors_is_stacked(container):
+    t = nbt.Tensor(1.0, requires_grad=True)
+    assert nbt.mean(container([t, 2 * t])).gradient(t)[0].item() == 1.5
+    matrix = nbt.asarray(container([container([t, 3]), [4.0, t * t]]), nbt.float32)
+    assert (matrix.tolist(), matrix.dtype) == ([[1, 3], [4, 1]], nbt.float32)
+    assert matrix.sum().gradient(t)[0].item() == 3
+
+
+@pytest.mark.parametrize("flag", ["0", "1"])
+def test_scipys_special_functions_keep_the_graph_with_or_without_its_array_api(flag):
+    code = """
+        import scipy.special
+
+        t = nbt.Tensor([0.0], requires_grad=True)
+        print((scipy.special.expit(t) + t).gradient(t)[0].item())
+        for name in nbt.special.__all__:
+            theirs = getattr(scipy.special, name)
+            assert np.allclose(theirs(t + 0.5).numpy(), theirs(0.5)), name
+            assert nbt.autograd.gradcheck(theirs, np.array([0.5]))
+    """
+    assert run_python(code, **{"SCIPY_ARRAY_API": flag} if flag == "1" else {}) == "1.25"
