@@ -19,6 +19,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload
 
 from nbtensor._runtime.byte_lowering import BYTE_LOWERINGS
+from nbtensor._runtime.direct.compiler import target_machine
 from nbtensor._runtime.jit import Function
 from nbtensor._runtime.linker import Linker
 from nbtensor._runtime.lowering import LOWERINGS, Lowerings
@@ -30,9 +31,6 @@ FOREIGN_PREFIXES = ("numba", "_numba", "NRT", "Py", "_Py")
 
 # Vectors in flight in each loop. LLVM would pick 1 for long polynomials, which then wait on each step.
 INTERLEAVE = 4
-
-# LLVM would use half of each AVX-512 register, and gathers, which security fixes have made very slow.
-X86_TUNING = "-prefer-256-bit,+prefer-no-gather,+prefer-no-scatter"
 
 
 def linker_with(lowerings: Lowerings) -> Linker:
@@ -95,12 +93,7 @@ def _optimized(function: Function, symbol: str) -> Any:
 
 @functools.cache
 def _target_machine() -> Any:
-    triple, cpu, features = cpu_target.target_context.codegen().magic_tuple()
-    target = llvm.Target.from_triple(triple)
-    relocation = "static" if target.name.startswith("x86") else "pic" if "ppc" in target.name else "default"
-    if target.name.startswith("x86"):
-        features = ",".join(filter(None, (features, X86_TUNING)))
-    return target.create_target_machine(cpu, features, opt=3, reloc=relocation, jit=True)
+    return target_machine(*cpu_target.target_context.codegen().magic_tuple())
 
 
 @contextlib.contextmanager

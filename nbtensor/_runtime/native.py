@@ -11,11 +11,13 @@ from typing import Any
 from nbtensor._base.disturbances import undisturbed
 from nbtensor._runtime.jit import Function
 
+NUMBA, DIRECT = "nbtensor._runtime.compiler", "nbtensor._runtime.direct.compiler"
+
 compiling = threading.RLock()  # held while code is made or loaded
 _addresses: dict[str, int] = {}
 
 
-def native(factory: Callable[..., Function]) -> Callable[..., int]:
+def native(factory: Callable[..., Function], compiler: str = NUMBA) -> Callable[..., int]:
     """Turn a factory of functions into one that returns the address of their machine code.
 
     The function that it makes takes 64-bit integers and returns nothing. The factory's name and the
@@ -25,12 +27,17 @@ def native(factory: Callable[..., Function]) -> Callable[..., int]:
     @functools.cache
     def address(*variant: Hashable) -> int:
         description = f"{factory.__module__}.{factory.__qualname__}{variant!r}"
-        return load(description, lambda: factory(*variant))
+        return load(description, lambda: factory(*variant), compiler)
 
     return functools.update_wrapper(address, factory)
 
 
-def load(description: str, make: Callable[[], Function], compiler: str = "nbtensor._runtime.compiler") -> int:
+def direct(factory: Callable[..., Function]) -> Callable[..., int]:
+    """`native`, for code that needs neither type inference nor a vectorizer, and so compiles without Numba."""
+    return native(factory, DIRECT)
+
+
+def load(description: str, make: Callable[[], Function], compiler: str = NUMBA) -> int:
     """The address of the function that `description` identifies and `make` would return.
 
     `compiler` names a module with `object_code`, which is imported only if the code is not on disk.

@@ -11,7 +11,7 @@ import numpy as np
 
 from nbtensor._runtime.intrinsics import advance, atomic_add, atomic_load, atomic_swap, call, pause, pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
-from nbtensor._runtime.native import native
+from nbtensor._runtime.native import direct
 
 LINE = 16  # words that keep two counters off one cache line
 
@@ -52,7 +52,7 @@ def _work(board: Pointer, thread: int) -> None:
             call(board[FUNCTION], board[ARGUMENTS], task, thread)
 
 
-@native
+@direct
 def run_job() -> Function:
     def run_job(address: int, function: int, arguments: int, tasks: int, threads: int) -> None:
         board = pointer(address, np.int64)
@@ -78,7 +78,7 @@ def run_job() -> Function:
     return run_job
 
 
-@native
+@direct
 def serve() -> Function:
     def serve(address: int) -> None:
         seat = pointer(address, np.int64)

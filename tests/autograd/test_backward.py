@@ -89,8 +89,6 @@ def test_what_cannot_be_differentiated_says_what_to_do():
         (x * 2).backward()
     with pytest.raises(ValueError, match="shape"):
         (x * 2).backward([1.0])
-    with pytest.raises(TypeError, match="stack"):
-        nbt.asarray([x[0], x[1]])
 
 
 def test_no_grad_holds_in_its_own_thread_only():

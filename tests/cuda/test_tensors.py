@@ -86,9 +86,9 @@ def test_nothing_reaches_numpy_unasked(leak):
         leak(nbt.ones(3, device="cuda"))
 
 
-def test_a_list_of_tensors_says_to_stack_them():
-    with pytest.raises(TypeError, match="stack"):
-        nbt.asarray(list(nbt.ones(2, device="cuda")))
+def test_a_list_of_tensors_is_stacked_on_their_device():
+    stacked = nbt.asarray([*nbt.ones(2, device="cuda"), 3.0])
+    assert (stacked.device, stacked.tolist()) == ("cuda", [1, 1, 3])
 
 
 @pytest.mark.parametrize(

@@ -153,8 +153,10 @@ def define(signature: str, body: Sequence[str], **names: Any) -> Any:
     for module in (intrinsics, arithmetic, exponential, halves, keys, logarithm, quantize, trigonometric):
         scope |= {key: value for key, value in vars(module).items() if isinstance(value, CompiledOnly)}
     scope |= FUNCTIONS | names
-    exec("\n    ".join([f"def {signature}:", *body]), scope)
-    return scope[signature.partition("(")[0]]
+    exec(source := "\n    ".join([f"def {signature}:", *body]), scope)
+    function = scope[signature.partition("(")[0]]
+    function.source = source
+    return function
 
 
 @functools.cache

@@ -1,0 +1,323 @@
+"""What the intrinsics, and the functions of Python and `math`, are in LLVM IR. Each takes the emitter first."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base.dtypes import SIGNED, bool_, float16, float32, float64, int32, int64, uint16
+from nbtensor._runtime import intrinsics, lanes
+from nbtensor._runtime.direct.emitter import Emitter, Register, dtype_of, lanes_of, suffix_of, type_of
+
+BUILTINS: dict[Any, Callable[..., Any]] = {}
+
+_IN_LIBM = (
+    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "erfc", "hypot", "lgamma",
+    "log10", "pow", "sin", "sinh", "tan",
+)  # fmt: skip
+
+
+class Divergent(Exception):
+    """This cannot be done to a vector, so the call that it is in must go lane by lane."""
+
+
+def _builtin(function: Callable[..., Any]) -> None:
+    name = function.__name__
+    BUILTINS[getattr(intrinsics, name, None) or getattr(lanes, name)] = function
+
+
+def _floats(e: Emitter, *values: Any) -> list[Register]:
+    kinds = {dtype_of(x) for x in values}
+    return e.alike(float32 if kinds == {float32} else float64, *values)
+
+
+def _llvm(name: str, e: Emitter, *values: Register) -> Register:
+    return e.call(f"llvm.{name}.{suffix_of(values[0])}", values[0], *values)
+
+
+def _libm(name: str, e: Emitter, *values: Any) -> Register:
+    if lanes_of(*values) > 1:
+        raise Divergent
+    operands = _floats(e, *values)
+    return e.call(name + "f" * (operands[0].dtype == float32), operands[0], *operands)
+
+
+def _abs(e: Emitter, x: Any) -> Register:
+    x = e.cast(x, dtype_of(x))
+    if x.dtype.kind == "f":
+        return _llvm("fabs", e, x)
+    return e.select(e.compare(">=", x, e.cast(0, x.dtype)), x, e.negative(x))
+
+
+def _extreme(operator: str, e: Emitter, a: Any, b: Any) -> Register:
+    a, b = e.alike(np.promote_types(dtype_of(a), dtype_of(b)), a, b)
+    return e.select(e.compare(operator, b, a), b, a)
+
+
+BUILTINS |= {getattr(math, name): functools.partial(_libm, name) for name in _IN_LIBM}
+BUILTINS |= {
+    abs: _abs,
+    min: functools.partial(_extreme, "<"),
+    max: functools.partial(_extreme, ">"),
+    math.sqrt: lambda e, x: _llvm("sqrt", e, *_floats(e, x)),
+    math.copysign: lambda e, x, y: _llvm("copysign", e, *_floats(e, x, y)),
+}
+
+# Numbers
+
+
+@_builtin
+def like(e: Emitter, x: Any, value: Any) -> Any:
+    return e.cast(value, dtype_of(x))
+
+
+@_builtin
+def for_width(e: Emitter, x: Any, pair: tuple[Any, Any]) -> Any:
+    return pair[dtype_of(x).itemsize > 4]
+
+
+@_builtin
+def select(e: Emitter, condition: Any, a: Any, b: Any) -> Any:
+    return e.select(condition, a, b)
+
+
+@_builtin
+def fma(e: Emitter, a: Any, b: Any, c: Any) -> Any:
+    return _llvm("fmuladd", e, *e.alike(dtype_of(a), a, b, c))
+
+
+@_builtin
+def polynomial(e: Emitter, x: Register, coefficients: tuple[float, ...]) -> Any:
+    *rest, last = coefficients
+    total = e.cast(last, x.dtype)
+    for term in reversed(rest):
+        total = BUILTINS[intrinsics.fma](e, total, x, term)
+    return total
+
+
+@_builtin
+def whole(e: Emitter, x: Register, way: str) -> Any:
+    return _llvm(way, e, x)
+
+
+@_builtin
+def fmod(e: Emitter, x: Register, y: Any) -> Any:
+    return _libm("fmod", e, x, e.cast(y, x.dtype))
+
+
+@_builtin
+def to_bits(e: Emitter, x: Register) -> Any:
+    return e.bitcast(x, SIGNED[x.dtype.itemsize])
+
+
+@_builtin
+def from_bits(e: Emitter, x: Any, bits: Any) -> Any:
+    return e.bitcast(e.cast(bits, SIGNED[dtype_of(x).itemsize]), dtype_of(x))
+
+
+@_builtin
+def bit_width(e: Emitter, x: Any) -> Any:
+    return 8 * dtype_of(x).itemsize
+
+
+@_builtin
+def is_single(e: Emitter, x: Any) -> Any:
+    return dtype_of(x) == float32
+
+
+@_builtin
+def converts_halves(e: Emitter) -> Any:
+    return "+f16c" in e.features or e.triple.startswith(("aarch64", "arm64"))
+
+
+@_builtin
+def widen_half(e: Emitter, bits: Register) -> Any:
+    return e.cast(e.bitcast(e.cast(bits, uint16), float16), float32)
+
+
+@_builtin
+def narrow_half(e: Emitter, x: Register) -> Any:
+    return e.bitcast(e.cast(x, float16), uint16)
+
+
+@_builtin
+def converts_bfloat16(e: Emitter) -> Any:
+    return False
+
+
+# Memory and threads
+
+
+@_builtin
+def pointer(e: Emitter, address: Any, scalar_type: Any) -> Any:
+    return e.emit(f"inttoptr {e.cast(address, int64)} to ptr", np.dtype(scalar_type), is_pointer=True)
+
+
+@_builtin
+def address_of(e: Emitter, p: Register) -> Any:
+    return e.emit(f"ptrtoint {p} to i64", int64)
+
+
+@_builtin
+def advance(e: Emitter, p: Register, count: Any) -> Any:
+    return e.advance(p, count)
+
+
+@_builtin
+def call(e: Emitter, address: Any, *arguments: Any) -> Any:
+    target = BUILTINS[intrinsics.pointer](e, address, int64)
+    return e.emit(f"call i64 {target.name}({', '.join(str(e.cast(x, int64)) for x in arguments)})", int64)
+
+
+@_builtin
+def atomic_load(e: Emitter, p: Register, i: Any) -> Any:
+    return e.emit(f"load atomic i64, {e.advance(p, i)} seq_cst, align 8", int64)
+
+
+@_builtin
+def atomic_swap(e: Emitter, p: Register, i: Any, value: Any) -> Any:
+    return e.emit(f"atomicrmw xchg {e.advance(p, i)}, {e.cast(value, int64)} seq_cst", int64)
+
+
+@_builtin
+def atomic_add(e: Emitter, p: Register, i: Any, value: Any) -> Any:
+    return e.emit(f"atomicrmw add {e.advance(p, i)}, {e.cast(value, int64)} seq_cst", int64)
+
+
+@_builtin
+def fence(e: Emitter) -> None:
+    if e.triple.startswith("x86"):  # there, IR fences skip streamed stores
+        e.call("llvm.x86.sse.sfence", None)
+    else:
+        e.lines.append("fence seq_cst")
+
+
+@_builtin
+def pause(e: Emitter) -> None:
+    if e.triple.startswith("x86"):
+        e.call("llvm.x86.sse2.pause", None)
+
+
+# Vectors
+
+
+@_builtin
+def spread(e: Emitter, x: Any, width: int) -> Any:
+    return e.cast(x, dtype_of(x), width)
+
+
+@_builtin
+def lane_numbers(e: Emitter, width: int) -> Any:
+    return Register(f"<{', '.join(f'i64 {k}' for k in range(width))}>", int64, width)
+
+
+@_builtin
+def first_lanes(e: Emitter, count: Any, width: int) -> Any:
+    numbers = e.cast(BUILTINS[lanes.lane_numbers](e, width), int32)
+    return e.compare("<", numbers, e.cast(count, int32))
+
+
+@_builtin
+def any_lane(e: Emitter, mask: Any) -> Any:
+    mask = e.cast(mask, bool_)
+    return mask if mask.lanes == 1 else e.call(f"llvm.vector.reduce.or.{suffix_of(mask)}", _one(mask), mask)
+
+
+@_builtin
+def fold_lanes(e: Emitter, x: Register, combine: str) -> Any:
+    while x.lanes > 1:
+        half = x.lanes // 2
+        low, high = (_lanes_from(e, x, start, half) for start in (0, half))
+        found = _extreme(">", e, low, high) if combine == "max" else e.binary("+*"[combine != "add"], low, high)
+        x = e.cast(found, x.dtype)
+    return x
+
+
+@_builtin
+def load_lanes(e: Emitter, p: Register, offset: Any, count: Any, width: int) -> Any:
+    source, zeros = e.advance(p, offset), e.cast(0, p.dtype, width)
+    if count == width:
+        return e.load(source, zeros)
+    mask = BUILTINS[lanes.first_lanes](e, count, width)
+    if _has_masks(e):
+        return e.call(f"llvm.masked.load.{suffix_of(zeros)}.p0", zeros, source, _alignment(e, p), mask, zeros)
+    place = e.on_stack(zeros)
+    _either(e, count, zeros, lambda: e.store(place, e.load(source, zeros)), place, source)
+    return e.load(place, zeros)
+
+
+@_builtin
+def store_lanes(e: Emitter, p: Register, offset: Any, count: Any, x: Register) -> None:
+    target, x = e.advance(p, offset), e.cast(x, p.dtype)
+    if count == x.lanes:
+        e.store(target, x)
+    elif _has_masks(e):
+        mask = BUILTINS[lanes.first_lanes](e, count, x.lanes)
+        e.call(f"llvm.masked.store.{suffix_of(x)}.p0", None, x, target, _alignment(e, p), mask)
+    else:
+        e.store(place := e.on_stack(x), x)
+        _either(e, count, x, lambda: e.store(target, x), target, place)
+
+
+@_builtin
+def stream_lanes(e: Emitter, p: Register, offset: Any, count: Any, x: Register) -> None:
+    target, x = e.advance(p, offset), e.cast(x, p.dtype)
+    e.store(place := e.on_stack(x), x)
+    streamed = f"store {x}, {target}, align {min(64, x.lanes * x.dtype.itemsize)}, !nontemporal !0"
+    _either(e, count, x, lambda: e.lines.append(streamed), target, place)
+
+
+@_builtin
+def gather_lanes(e: Emitter, p: Register, offsets: Register) -> Any:
+    found = Register("poison", p.dtype, offsets.lanes)
+    for k in range(offsets.lanes):  # the processor's own gathers are slower, since their security fixes
+        element = e.load(e.advance(p, _lanes_from(e, offsets, k, 1)), _one(found))
+        found = e.emit(f"insertelement {found}, {element}, i32 {k}", p.dtype, offsets.lanes)
+    return found
+
+
+@_builtin
+def scatter_lanes(e: Emitter, p: Register, offsets: Register, count: Any, x: Register) -> None:
+    parts = [e.cast(part, dtype) for part, dtype in ((offsets, int64), (x, p.dtype))]
+    places = [e.on_stack(part) for part in parts]
+    for place, part in zip(places, parts, strict=True):
+        e.store(place, part)
+    with e.counting(count) as k:
+        offset, value = (e.load(e.advance(place, k), _one(place)) for place in places)
+        e.store(e.advance(p, offset), value)
+
+
+def _one(x: Register) -> Register:
+    return Register("poison", x.dtype)
+
+
+def _lanes_from(e: Emitter, x: Register, start: int, count: int) -> Register:
+    if count == 1:
+        return e.emit(f"extractelement {x}, i32 {start}", x.dtype)
+    order = ", ".join(f"i32 {k}" for k in range(start, start + count))
+    return e.emit(f"shufflevector {x}, {x.type} poison, {type_of(int32, count)} <{order}>", x.dtype, count)
+
+
+def _has_masks(e: Emitter) -> bool:
+    return "+avx512bw" in e.features
+
+
+def _alignment(e: Emitter, p: Register) -> Register:
+    return e.cast(p.dtype.itemsize, int32)
+
+
+def _either(
+    e: Emitter, count: Any, model: Register, whole: Callable[[], None], target: Register, source: Register
+) -> None:
+    """Do `whole` if `count` fills a vector like `model`, and else copy so many elements."""
+    partial, end = e.label(), e.label()
+    e.branch(e.compare("==", count, model.lanes), partial)
+    whole()
+    e.jump(end, partial)
+    size = e.binary("*", count, model.dtype.itemsize)
+    e.call("llvm.memcpy.p0.p0.i64", None, target, source, size, e.cast(False, bool_))
+    e.jump(end, end)

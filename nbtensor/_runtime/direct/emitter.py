@@ -1,0 +1,231 @@
+"""The text of one LLVM function, and arithmetic on its typed values.
+
+Types follow Numba: integers widen to 64 bits in arithmetic, and Python's numbers are int64 and float64.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base.dtypes import DType, bool_, float64, int64, uint64
+
+_FLOATS = {2: "half", 4: "float", 8: "double"}
+_ON_FLOATS = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
+_ON_INTEGERS = {"+": "add", "-": "sub", "*": "mul", "&": "and", "|": "or", "^": "xor", "<<": "shl"}
+_PREDICATES = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
+
+
+@dataclass(frozen=True, slots=True)
+class Register:
+    """A number, a vector of several `lanes`, or with `is_pointer`, the address of numbers of `dtype`."""
+
+    name: str
+    dtype: DType
+    lanes: int = 1
+    is_pointer: bool = False
+
+    @property
+    def type(self) -> str:
+        return "ptr" if self.is_pointer else type_of(self.dtype, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def type_of(dtype: DType, lanes: int = 1) -> str:
+    bits = 1 if dtype.kind == "b" else 8 * dtype.itemsize
+    element = _FLOATS[dtype.itemsize] if dtype.kind == "f" else f"i{bits}"
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def suffix_of(x: Register) -> str:
+    """How the name of an LLVM intrinsic spells the type of `x`."""
+    element = f"f{8 * x.dtype.itemsize}" if x.dtype.kind == "f" else type_of(x.dtype)
+    return element if x.lanes == 1 else f"v{x.lanes}{element}"
+
+
+def dtype_of(x: Any) -> DType:
+    if isinstance(x, Register):
+        return x.dtype
+    return bool_ if isinstance(x, bool) else float64 if isinstance(x, float) else int64
+
+
+def lanes_of(*values: Any) -> int:
+    return max(x.lanes if isinstance(x, Register) else 1 for x in values)
+
+
+class Emitter:
+    """Operands are registers or Python numbers. `features` are the processor's, as LLVM lists them."""
+
+    def __init__(self, triple: str, features: str) -> None:
+        self.triple, self.features = triple, features.split(",")
+        self.lines: list[str] = []
+        self._stack: list[str] = []
+        self._declarations: dict[str, str] = {}
+        self._numbers = itertools.count()
+
+    def module(self, symbol: str, parameters: list[Register], result: str) -> str:
+        head = f"define {result} @{symbol}({', '.join(map(str, parameters))}) nounwind {{"
+        lines = [head, *self._stack, *self.lines, "}", *self._declarations.values(), "!0 = !{i32 1}"]
+        return "\n".join([f'target triple = "{self.triple}"', *lines])
+
+    def emit(self, instruction: str, dtype: DType, lanes: int = 1, is_pointer: bool = False) -> Register:
+        name = f"%r{next(self._numbers)}"
+        self.lines.append(f"{name} = {instruction}")
+        return Register(name, dtype, lanes, is_pointer)
+
+    def call(self, name: str, model: Register | None, *operands: Register, flags: str = "") -> Any:
+        """Of a function that is defined elsewhere, and whose result has the type of `model`."""
+        result = "void" if model is None else model.type
+        self._declarations[name] = f"declare {result} @{name}({', '.join(x.type for x in operands)})"
+        instruction = f"call {flags} {result} @{name}({', '.join(map(str, operands))})"
+        if model is None:
+            return self.lines.append(instruction)
+        return self.emit(instruction, model.dtype, model.lanes)
+
+    # Memory and control
+
+    def on_stack(self, model: Register) -> Register:
+        """A place for a value like `model`."""
+        name = f"%s{next(self._numbers)}"
+        self._stack.append(f"{name} = alloca {model.type}")
+        return Register(name, model.dtype, 1, True)
+
+    def store(self, place: Register, value: Register) -> None:
+        self.lines.append(f"store {value}, {place}, align {8 if value.is_pointer else value.dtype.itemsize}")
+
+    def load(self, place: Register, model: Register) -> Register:
+        text = f"load {model.type}, {place}, align {8 if model.is_pointer else model.dtype.itemsize}"
+        return self.emit(text, model.dtype, model.lanes, model.is_pointer)
+
+    def advance(self, p: Register, count: Any) -> Register:
+        steps = self.cast(count, int64)
+        return self.emit(f"getelementptr {type_of(p.dtype)}, {p}, {steps}", p.dtype, steps.lanes, True)
+
+    def label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+    def jump(self, target: str, then: str | None = None) -> None:
+        """End the block, and start the one named `then`, by default one that nothing reaches."""
+        self.lines += [f"br label %{target}", f"{then or self.label()}:"]
+
+    def branch(self, condition: Register, otherwise: str) -> None:
+        """Go on in a new block if `condition` holds."""
+        then = self.label()
+        self.lines += [f"br {condition}, label %{then}, label %{otherwise}", f"{then}:"]
+
+    @contextlib.contextmanager
+    def counting(self, count: int) -> Iterator[Register]:
+        place, top, end = self.on_stack(zero := self.cast(0, int64)), self.label(), self.label()
+        self.store(place, zero)
+        self.jump(top, top)
+        self.branch(self.compare("<", counter := self.load(place, zero), count), end)
+        yield counter
+        self.store(place, self.binary("+", counter, 1))
+        self.jump(top, end)
+
+    # Arithmetic
+
+    def cast(self, x: Any, dtype: DType, lanes: int = 1) -> Register:
+        """`x` as `dtype`, repeated in each of `lanes` if it has only one."""
+        if not isinstance(x, Register):
+            return Register(_literal(x, dtype, lanes), dtype, lanes)
+        x = self._converted(x, dtype)
+        if x.lanes >= lanes:
+            return x
+        first = self.emit(f"insertelement {type_of(dtype, lanes)} poison, {x}, i32 0", dtype, lanes)
+        text = f"shufflevector {first}, {first.type} poison, <{lanes} x i32> zeroinitializer"
+        return self.emit(text, dtype, lanes)
+
+    def _converted(self, x: Register, dtype: DType) -> Register:
+        source, target = x.dtype.kind, dtype.kind
+        if x.dtype == dtype or (source in "iu" and target in "iu" and x.dtype.itemsize == dtype.itemsize):
+            return Register(x.name, dtype, x.lanes, x.is_pointer)
+        if target == "b":
+            return self.compare("!=", x, self.cast(0, x.dtype))
+        if source == "f":
+            resized = "fpext" if dtype.itemsize > x.dtype.itemsize else "fptrunc"
+            name = resized if target == "f" else "fptosi" if target == "i" else "fptoui"
+        elif target == "f":
+            name = "sitofp" if source == "i" else "uitofp"
+        else:
+            name = "trunc" if dtype.itemsize < x.dtype.itemsize else "sext" if source == "i" else "zext"
+        found = self.emit(f"{name} {x} to {type_of(dtype, x.lanes)}", dtype, x.lanes)
+        # A float that does not fit gives poison, which would void the bounds check of an index made from it.
+        return self.emit(f"freeze {found}", dtype, x.lanes) if name.startswith("fpto") else found
+
+    def bitcast(self, x: Register, dtype: DType) -> Register:
+        return self.emit(f"bitcast {x} to {type_of(dtype, x.lanes)}", dtype, x.lanes)
+
+    def alike(self, dtype: DType, *values: Any) -> list[Register]:
+        return [self.cast(x, dtype, lanes_of(*values)) for x in values]
+
+    def select(self, condition: Any, a: Any, b: Any) -> Register:
+        """In the type of `a`."""
+        dtype, lanes = dtype_of(a), lanes_of(condition, a, b)
+        first, second = self.cast(a, dtype, lanes), self.cast(b, dtype, lanes)
+        return self.emit(f"select {self.cast(condition, bool_)}, {first}, {second}", dtype, lanes)
+
+    def compare(self, operator: str, a: Any, b: Any) -> Register:
+        a, b = self.alike(dtype := np.promote_types(dtype_of(a), dtype_of(b)), a, b)
+        predicate = _PREDICATES[operator]
+        if dtype.kind == "f":
+            test = f"fcmp {'u' if operator == '!=' else 'o'}{predicate}"
+        else:
+            test = f"icmp {'' if operator in ('==', '!=') else 's' if dtype.kind == 'i' else 'u'}{predicate}"
+        return self.emit(f"{test} {a}, {b.name}", bool_, a.lanes)
+
+    def binary(self, operator: str, a: Any, b: Any) -> Register:
+        dtype = _result_type(operator, dtype_of(a), dtype_of(b))
+        a, b = self.alike(dtype, a, b)
+        if operator in ("//", "%") and dtype.kind == "i":
+            return self._floored(a, b)[operator == "%"]
+        if dtype.kind == "f":
+            name = _ON_FLOATS[operator]
+        else:
+            rest = {">>": "ashr" if dtype.kind == "i" else "lshr", "//": "udiv", "%": "urem"}
+            name = (_ON_INTEGERS | rest)[operator]
+        return self.emit(f"{name} {a}, {b.name}", dtype, a.lanes)
+
+    def _floored(self, a: Register, b: Register) -> tuple[Register, Register]:
+        quotient, rest = (self.emit(f"{name} {a}, {b.name}", int64, a.lanes) for name in ("sdiv", "srem"))
+        late = self.binary("&", self.compare("!=", rest, 0), self.compare("<", self.binary("^", rest, b), 0))
+        return self.binary("-", quotient, late), self.select(late, self.binary("+", rest, b), rest)
+
+    def negative(self, x: Register) -> Register:
+        if x.dtype.kind == "f":
+            return self.emit(f"fneg {x}", x.dtype, x.lanes)
+        return self.binary("-", self.cast(0, x.dtype), x)
+
+    def invert(self, x: Register) -> Register:
+        return self.binary("^", x, self.cast(-1, x.dtype))
+
+
+def _result_type(operator: str, a: DType, b: DType) -> DType:
+    if "f" in (a.kind, b.kind):
+        return np.promote_types(a, b)
+    if operator == "/":
+        return float64
+    if a.kind == b.kind == "b" and operator in "&|^":
+        return bool_
+    unsigned = a.kind == "u" and (b.kind == "u" or operator in ("<<", ">>"))
+    return uint64 if unsigned else int64
+
+
+def _literal(value: Any, dtype: DType, lanes: int) -> str:
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            text = "0x" + struct.pack(">d", dtype.type(value)).hex()
+    elif dtype.kind == "b":
+        text = "true" if value else "false"
+    else:
+        half = 1 << 8 * dtype.itemsize - 1
+        text = str((int(value) + half) % (2 * half) - half)
+    return text if lanes == 1 else f"splat ({type_of(dtype)} {text})"

@@ -1,0 +1,57 @@
+"""Vectors, for the code that `direct` compiles. Arithmetic and the scalar maths act on each of their lanes."""
+
+# mypy: disable-error-code="empty-body"
+
+from __future__ import annotations
+
+from nbtensor._runtime.jit import Pointer, Scalar, intrinsic
+
+
+@intrinsic
+def spread(x: Scalar, width: int) -> Scalar:
+    """`x` in each of `width` lanes. Like every width, that is a constant and a power of two."""
+
+
+@intrinsic
+def lane_numbers(width: int) -> Scalar:
+    """0, 1, 2 and so on."""
+
+
+@intrinsic
+def first_lanes(count: int, width: int) -> Scalar:
+    """True in the first `count` lanes."""
+
+
+@intrinsic
+def any_lane(mask: Scalar) -> Scalar:
+    """Whether any lane is true."""
+
+
+@intrinsic
+def fold_lanes(x: Scalar, combine: str) -> Scalar:
+    """The "add", "multiply" or "max" of the lanes, in a fixed tree."""
+
+
+@intrinsic
+def load_lanes(p: Pointer, offset: int, count: int, width: int) -> Scalar:
+    """`count` elements from `p[offset]` on. The other lanes are not read, and hold any value."""
+
+
+@intrinsic
+def store_lanes(p: Pointer, offset: int, count: int, x: Scalar) -> None:
+    """Write the first `count` lanes from `p[offset]` on."""
+
+
+@intrinsic
+def stream_lanes(p: Pointer, offset: int, count: int, x: Scalar) -> None:
+    """`store_lanes` around the cache, to an address that is a multiple of the vector's size or of 64."""
+
+
+@intrinsic
+def gather_lanes(p: Pointer, offsets: Scalar) -> Scalar:
+    """`p[offsets]`. Every lane is read."""
+
+
+@intrinsic
+def scatter_lanes(p: Pointer, offsets: Scalar, count: int, x: Scalar) -> None:
+    """`p[offsets] = x` for the first `count` lanes, in order."""
