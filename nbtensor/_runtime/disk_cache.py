@@ -1,7 +1,7 @@
 """Compiled kernels on disk: one checksummed file each, named by everything that shaped it.
 
 A file is written under a temporary name and renamed, so racing processes need no lock. Whatever
-goes wrong here costs a recompile and nothing else.
+goes wrong here costs a recompile, and one warning if the result cannot be kept.
 """
 
 from __future__ import annotations
@@ -11,15 +11,21 @@ import functools
 import hashlib
 import importlib.metadata
 import os
+import struct
 import sys
+import sysconfig
 import tempfile
 import time
 from pathlib import Path
 
+import llvmlite
+import numpy as np
 from llvmlite import binding as llvm
 
+from nbtensor._base.diagnostics import PerformanceWarning, warn
+
 PACKAGE = Path(__file__).parent.parent
-COMPILED_SOURCES = ("_runtime", "_kernels")
+COMPILED_SOURCES = ("_base", "_runtime", "_kernels")
 MEGABYTES = 500  # that the files may take, unless NBTENSOR_CACHE_MB is set
 ABANDONED = 3600  # seconds after which a partial file has no writer
 KEY_LENGTH = 40
@@ -27,10 +33,11 @@ TROUBLE = (OSError, RuntimeError, ImportError)
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 _room = 0  # bytes that this process may add before it looks at the size again
+_warned = False
 
 
 def key_for(description: str) -> str:
-    """The name of the code that `description` compiles to with this package, compiler and processor."""
+    """The name of the code that `description` compiles to in this installation, on this processor."""
     return hashlib.sha256(_environment() + description.encode()).hexdigest()[:KEY_LENGTH]
 
 
@@ -49,23 +56,42 @@ def load(key: str) -> bytes | None:
 
 
 def store(key: str, code: bytes) -> None:
-    """Keep `code` for later processes, if the directory allows it."""
-    global _room
+    """Keep `code` for later processes. The first failure in a process gives a warning."""
+    global _warned
     most = limit()
-    with contextlib.suppress(*TROUBLE):
-        folder = directory()
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, temporary = tempfile.mkstemp(dir=folder, prefix="kernel-", suffix=".partial")
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(_checksum(key, code) + code)
-            os.replace(temporary, folder / f"{key}.kernel")
-        finally:
-            Path(temporary).unlink(missing_ok=True)
-        _room -= len(code)
-        if _room < 0:
-            _trim(most - most // 16)
-            _room = most // 16
+    try:
+        _write(key, code)
+        _make_room(len(code), most)
+    except TROUBLE as error:
+        if not _warned:
+            _warned = True
+            warn(
+                f"compiled kernels cannot be cached ({error}), so each process will compile them again; "
+                "set NBTENSOR_CACHE_DIR to a directory that only you can write to",
+                PerformanceWarning,
+            )
+
+
+def _write(key: str, code: bytes) -> None:
+    folder = directory()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, temporary = tempfile.mkstemp(dir=folder, prefix="kernel-", suffix=".partial")
+    try:
+        with open(descriptor, "wb") as file:
+            if not _is_trusted(os.fstat(descriptor)):  # as on a mount with no Unix permissions
+                raise PermissionError(f"other users could change the files in {folder}")
+            file.write(_checksum(key, code) + code)
+        os.replace(temporary, folder / f"{key}.kernel")
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+
+
+def _make_room(added: int, most: int) -> None:
+    global _room
+    _room -= added
+    if _room < 0:
+        _trim(most - most // 16)
+        _room = most // 16
 
 
 def limit() -> int:
@@ -125,8 +151,15 @@ def processor() -> tuple[str, str]:
 
 @functools.cache
 def _environment() -> bytes:
+    """A digest of everything, beside a kernel's description, that its machine code depends on."""
     facts = [
+        sys.implementation.cache_tag,  # Numba compiles bytecode
+        sysconfig.get_config_var("EXT_SUFFIX"),  # the ABI, which tells free-threaded and debug builds apart
+        object.__basicsize__,  # kernels find an array's data pointer after the object header
+        struct.calcsize("P"),
+        np.__version__,  # for its ABI, and for the constants that it computes
         importlib.metadata.version("numba"),
+        llvmlite.__version__,
         llvm.llvm_version_info,
         llvm.get_process_triple(),
         processor(),

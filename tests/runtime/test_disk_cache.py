@@ -1,9 +1,17 @@
+import importlib.metadata
 import os
+import sys
+import sysconfig
+from types import SimpleNamespace
 
+import llvmlite
+import numpy as np
 import pytest
 
+from nbtensor._base.diagnostics import PerformanceWarning
 from nbtensor._cli.main import main
 from nbtensor._runtime import disk_cache
+from nbtensor._runtime.cuda import nvidia
 from tests.checks import output_of, run_python, start_python
 
 ADD = "print((nbt.asarray(np.ones(50_000)) + 1).numpy().sum(), 'numba' in sys.modules)"
@@ -58,10 +66,66 @@ def test_the_cache_is_private_and_files_that_others_can_write_are_not_run(folder
     assert disk_cache.load(KEY) is None
 
 
-def test_an_unusable_directory_costs_only_the_cache(folder):
+def block_the_directory(folder, monkeypatch):
     folder.write_text("a file in the way")
-    disk_cache.store(KEY, b"code")
-    assert disk_cache.load(KEY) is None
+
+
+def remove_platformdirs(folder, monkeypatch):
+    monkeypatch.delenv("NBTENSOR_CACHE_DIR")
+    monkeypatch.setitem(sys.modules, "platformdirs", None)
+
+
+def ignore_permissions(folder, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_is_trusted", lambda status: False)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (block_the_directory, "exists"),
+        (remove_platformdirs, "platformdirs"),
+        (ignore_permissions, "other users"),
+    ],
+)
+def test_an_unusable_cache_warns_once(folder, monkeypatch, spoil, cause):
+    monkeypatch.setattr(disk_cache, "_warned", False, raising=False)
+    spoil(folder, monkeypatch)
+    with pytest.warns(PerformanceWarning, match=f"{cause}.*NBTENSOR_CACHE_DIR") as caught:
+        for key in (KEY, "other"):
+            disk_cache.store(key, b"code")
+            assert disk_cache.load(key) is None
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (disk_cache, "object", SimpleNamespace(__basicsize__=2 * object.__basicsize__)),
+        (sys.implementation, "cache_tag", "cpython-399"),
+        (sysconfig, "get_config_var", lambda name: ".cpython-399t-x86_64-linux-gnu.so"),
+        (np, "__version__", "9.0.0"),
+        (llvmlite, "__version__", "9.0.0"),
+    ],
+    ids=["object header", "bytecode", "free threading", "numpy", "llvmlite"],
+)
+def test_another_installation_has_other_keys(monkeypatch, owner, name, value):
+    before = disk_cache.key_for("kernel")
+    monkeypatch.setattr(disk_cache, "_environment", disk_cache._environment.__wrapped__)
+    assert disk_cache.key_for("kernel") == before
+    monkeypatch.setattr(owner, name, value, raising=False)
+    assert disk_cache.key_for("kernel") != before
+
+
+def test_another_cuda_toolkit_has_other_keys(tmp_path, monkeypatch):
+    def version_with(nvvm):
+        for name, version in {"numba_cuda": "0.30", "cuda_bindings": "13.0", "nvidia_nvvm": nvvm}.items():
+            (package := tmp_path / nvvm / f"{name}-{version}.dist-info").mkdir(parents=True)
+            (package / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+        monkeypatch.syspath_prepend(tmp_path / nvvm)
+        assert importlib.metadata.version("nvidia-nvvm") == nvvm
+        return nvidia._compiler_version.__wrapped__()
+
+    assert "13.0.88" in version_with("13.0.88") and "13.1.80" in version_with("13.1.80")
 
 
 def test_a_user_with_no_home_loses_only_time(monkeypatch):
@@ -104,8 +168,9 @@ def refuse(*_, **__):
     raise OSError(30, "Read-only file system")
 os.utime = tempfile.mkstemp = refuse
 """
-    assert run_python(read_only + ADD) == "100000.0 False"
-    assert run_python(read_only + ADD.replace("+ 1", "* 2")) == "100000.0 True"
+    assert start_python(read_only + ADD).communicate() == ("100000.0 False\n", "")
+    output, errors = start_python(read_only + ADD.replace("+ 1", "* 2")).communicate()
+    assert output == "100000.0 True\n" and errors.count("PerformanceWarning") == 1 and "Read-only" in errors
 
 
 def test_warm_runs_every_common_op(capsys):

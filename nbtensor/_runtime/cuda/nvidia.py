@@ -215,5 +215,10 @@ class Nvidia(Gpu):
 
 @functools.cache
 def _compiler_version() -> str:
-    """That of the bindings tells CUDA 12's code from 13's, which an older driver cannot load."""
-    return " ".join(map(importlib.metadata.version, ("numba-cuda", "cuda-bindings")))
+    """The bindings tell CUDA 12's code from 13's, and NVVM sets the PTX version. A driver may lack either."""
+    toolkit = ("nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
+    return " ".join(
+        f"{name} {package.version}"
+        for name in ("numba-cuda", "cuda-bindings", *toolkit)
+        for package in importlib.metadata.distributions(name=name)
+    )
