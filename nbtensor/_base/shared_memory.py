@@ -7,7 +7,6 @@ that has it lets go or dies. So nothing is left behind, and the size of /dev/shm
 from __future__ import annotations
 
 import math
-import mmap
 import os
 import tempfile
 import weakref
@@ -17,11 +16,17 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from nbtensor._base.dtypes import Array, DType
+from nbtensor._base.memory_map import MemoryMap
 from nbtensor._base.shapes import Shape
 
 
-class Block(mmap.mmap):
-    descriptor: int
+class Block(MemoryMap):
+    """It keeps one descriptor, to send to other processes."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        super().__init__(descriptor, size, writeable=True)
+        self.descriptor = os.dup(descriptor)
+        weakref.finalize(self, os.close, self.descriptor)
 
     def sendable(self, array: Array) -> Sendable:
         return Sendable(self, array)
@@ -39,7 +44,7 @@ def empty(shape: Shape, dtype: DType) -> Array:
     else:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
-    return np.ndarray(shape, dtype, _mapped(descriptor, size))
+    return np.ndarray(shape, dtype, np.asarray(_mapped(descriptor, size)))
 
 
 def _mapped(descriptor: int, size: int = 0) -> Block:
@@ -49,10 +54,7 @@ def _mapped(descriptor: int, size: int = 0) -> Block:
             os.ftruncate(descriptor, size)
         status = os.fstat(descriptor)
         if (block := _blocks.get(key := (status.st_dev, status.st_ino))) is None:
-            block = Block(descriptor, status.st_size)
-            block.descriptor = os.dup(descriptor)
-            weakref.finalize(block, os.close, block.descriptor)
-            _blocks[key] = block
+            block = _blocks[key] = Block(descriptor, status.st_size)
         return block
     finally:
         os.close(descriptor)
@@ -71,16 +73,29 @@ class Sendable:
         return self.array.copy("K")
 
 
-def _by_descriptor(sent: Sendable) -> tuple[Any, ...]:
-    array, start = sent.array, np.frombuffer(sent.block, np.uint8).ctypes.data
-    layout = array.shape, array.dtype, (array.ctypes.data - start) * bool(array.size), array.strides
-    return _received, (reduction.DupFd(sent.block.descriptor), *layout, array.flags.writeable)
+def _reduce_block(block: Block) -> tuple[Any, ...]:
+    """Pickle remembers the block, so a message carries one descriptor for all its views."""
+    return _rebuild_block, (reduction.DupFd(block.descriptor),)
 
 
-def _received(handle: Any, shape: Shape, dtype: DType, offset: int, strides: Shape, writeable: bool) -> Array:
-    array: Array = np.ndarray(shape, dtype, _mapped(handle.detach()), offset, strides)
-    array.flags.writeable = writeable
+def _rebuild_block(handle: Any) -> Block:
+    return _mapped(handle.detach())
+
+
+def _reduce_view(sent: Sendable) -> tuple[Any, ...]:
+    array = sent.array
+    offset = (array.ctypes.data - sent.block.address) * bool(array.size)
+    return _rebuild_view, (sent.block, array.shape, array.dtype, offset, array.strides, array.flags.writeable)
+
+
+def _rebuild_view(
+    block: Block, shape: Shape, dtype: DType, offset: int, strides: Shape, writeable: bool
+) -> Array:
+    array: Array = np.ndarray(shape, dtype, np.asarray(block), offset, strides)
+    if not writeable:
+        array.flags.writeable = False
     return array
 
 
-reduction.ForkingPickler.register(Sendable, _by_descriptor)
+reduction.ForkingPickler.register(Block, _reduce_block)
+reduction.ForkingPickler.register(Sendable, _reduce_view)

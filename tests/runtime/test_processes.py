@@ -107,6 +107,33 @@ def test_shared_memory_is_freed_with_its_last_view():
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
+def test_a_shared_tensor_and_all_its_views_take_one_descriptor():
+    code = """
+        import pickle, resource
+        from multiprocessing.reduction import ForkingPickler
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        tables = [nbt.to_shared(np.full(300, k)) for k in range(220)]
+        views = pickle.loads(ForkingPickler.dumps([tables[-1][k:] for k in range(300)]))
+        views[-1] += 1
+        print(tables[-1][-2:].tolist())
+    """
+    assert run_python(code) == "[219, 220]"
+
+
+def test_a_spawned_process_takes_two_views_of_one_shared_tensor():
+    code = """
+        import multiprocessing, operator
+
+        table = nbt.to_shared(np.array([[1, 2], [10, 20]]))
+        child = multiprocessing.get_context("spawn").Process(target=operator.iadd, args=tuple(table))
+        child.start()
+        child.join()
+        print(table.tolist())
+    """
+    assert run_python(code) == "[[11, 22], [10, 20]]"
+
+
 def test_joblib_limits_its_workers():
     code = """
         import joblib
