@@ -16,7 +16,8 @@ from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._exchange.dlpack import from_dlpack
 from nbtensor._tensor import Tensor
 from nbtensor.nn._parameter import Parameter, replace
-from nbtensor.quant import QuantizedTensor
+from nbtensor.quant import QuantizedTensor, quantize
+from nbtensor.quant._quantized_tensor import made
 
 
 class IncompatibleKeys(NamedTuple):
@@ -30,7 +31,8 @@ class Module:
     """The base of layers and models. Set attributes in `__init__`, and define `forward`.
 
     Modules in a plain list or dict are not found; use `ModuleList`. What is shared is listed once, but is in
-    the state dict under each of its names.
+    the state dict under each of its names. An attribute that is a quantized tensor is saved, loaded and moved
+    with the module.
 
     Examples
     --------
@@ -122,12 +124,20 @@ class Module:
         """Yield `named_buffers` without the names."""
         return (x for _, x in self.named_buffers("", recurse))
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """Return the parameters and buffers by name, over the same memory. A snapshot needs `deepcopy`."""
-        return {name: x.detach() for name, x in self._tensors("", True, Module._saved_names)}
+    def state_dict(self) -> dict[str, Any]:
+        """Return the parameters, buffers and quantized tensors by name, over the same memory.
+
+        A snapshot needs `deepcopy`.
+        """
+        return {
+            name: x if isinstance(x, QuantizedTensor) else x.detach()
+            for name, x in self._tensors("", True, Module._saved_names)
+        }
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
         """Copy in tensors, arrays or quantized tensors, keeping this module's dtypes and devices.
+
+        A quantized attribute takes a quantized tensor as it is, and quantizes floats in its own format.
 
         Raises
         ------
@@ -155,7 +165,9 @@ class Module:
                 "\n  ".join([f"load_state_dict: this does not fit the {type(self).__name__}:", *faults])
             )
         for name, values in ready.items():
-            own[name][...] = values
+            if isinstance(values, Tensor):
+                own[name][...] = values
+        self._replace_quantized({id(own[name]): values for name, values in ready.items()})
         return keys
 
     def train(self, mode: bool = True) -> Self:
@@ -172,9 +184,10 @@ class Module:
         return self.train(False)
 
     def to(self, device: Any = None, dtype: DTypeLike | None = None) -> Self:
-        """Move the parameters and buffers, and convert those of floats.
+        """Move the parameters, buffers and quantized tensors, and convert those of floats.
 
-        A dtype, or a tensor to match, may come first. They stay the same objects, so optimizers follow them.
+        A dtype, or a tensor to match, may come first. Parameters and buffers stay the same objects, so
+        optimizers follow them.
         """
         if isinstance(device, Tensor):
             device, dtype = device.device, device.dtype
@@ -188,6 +201,8 @@ class Module:
             wanted = kind if kind is not None and dtypes.is_float(x.dtype) else x.dtype
             if wanted != x.dtype or place not in (None, x.device):
                 replace(x, Tensor(x, wanted, device=place))
+        held = _distinct(self._tensors("", True, Module._quantized_names))
+        self._replace_quantized({id(x): x.to(place) for _, x in held if place not in (None, x.device)})
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -257,8 +272,19 @@ class Module:
     def _parameter_names(self) -> list[str]:
         return [name for name, value in vars(self).items() if isinstance(value, Parameter)]
 
+    def _quantized_names(self) -> list[str]:
+        return [name for name, value in vars(self).items() if isinstance(value, QuantizedTensor)]
+
     def _saved_names(self) -> list[str]:
-        return self._parameter_names() + [name for name, saved in self._buffers.items() if saved]
+        buffers = [name for name, saved in self._buffers.items() if saved]
+        return self._parameter_names() + buffers + self._quantized_names()
+
+    def _replace_quantized(self, by_id: Mapping[int, Any]) -> None:
+        """Quantized tensors are frozen, so each attribute that holds an old one is set. Ties are kept."""
+        holders = [(module, name) for module in self.modules() for name in module._quantized_names()]
+        for module, name in holders:
+            if (new := by_id.get(id(vars(module)[name]))) is not None:
+                setattr(module, name, new)
 
 
 def _joined(path: str, name: str) -> str:
@@ -273,18 +299,29 @@ def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def _fitted(value: Any, target: Tensor) -> Tensor:
+def _fitted(value: Any, target: Tensor | QuantizedTensor) -> Tensor | QuantizedTensor:
     """A copy that is ready to be stored, and that no earlier store can change."""
     try:
         if hasattr(value, "__dlpack__") and hasattr(value, "detach"):  # as PyTorch's has, even for bfloat16
             value = from_dlpack(value.detach())
-        x = value.dequantize() if isinstance(value, QuantizedTensor) else as_tensor(value, "reading it")
+        x = value if isinstance(value, QuantizedTensor) else as_tensor(value, "reading it")
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(f"is a {type(value).__name__} ({error})") from None
     if x.shape != target.shape:
         raise ValueError(f"has shape {x.shape}, but the module's has {target.shape}")
+    if isinstance(target, QuantizedTensor):
+        return _fitted_quantized(x, target)
+    x = x.dequantize() if isinstance(x, QuantizedTensor) else x
     if not dtypes.same_kind(x.dtype, target.dtype):
         raise TypeError(f"is {x.dtype}, but the module's is {target.dtype}")
     if not target._data.flags.writeable:
         raise ValueError("is read-only in the module")
     return Tensor(x, target.dtype, device=target.device)
+
+
+def _fitted_quantized(x: Tensor | QuantizedTensor, target: QuantizedTensor) -> QuantizedTensor:
+    if isinstance(x, QuantizedTensor):
+        return made(x._format, [Tensor(part, device=target.device) for part in x._parts])
+    if not dtypes.is_float(x.dtype):  # such as bare codes, which would be taken for values
+        raise TypeError(f"is {x.dtype}, but the module's is quantized, and needs floats or a QuantizedTensor")
+    return quantize(x.to(target.device), target.scheme, target.axis, target.block_size, target.offset is None)

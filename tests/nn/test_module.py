@@ -177,3 +177,52 @@ def test_loading_does_not_go_by_a_state_dict_that_copies():
     layer = Copying(3, 5, bias=False)
     layer.load_state_dict({"weight": X})
     assert_same(layer.weight, X)
+
+
+class Quantized(nn.Module):
+    def __init__(self, weights, scheme="int8", **options):
+        super().__init__()
+        self.inner = nn.Module()
+        self.w = self.inner.w = nbt.quant.quantize(weights, scheme, **options)
+
+    def forward(self, x):
+        return nbt.quant.linear(x, self.w)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "nf4"])
+def test_a_quantized_attribute_is_saved_and_loaded(tmp_path, scheme):
+    trained, fresh = Quantized(X, scheme), Quantized(np.zeros_like(X))
+    nbt.save(tmp_path / "f", trained.state_dict())
+    state = nbt.load(tmp_path / "f")
+    assert list(state) == ["w", "inner.w"] and fresh.load_state_dict(state) == ([], [])
+    for saved in state.values():
+        saved.codes[...] = 0
+    assert fresh.w is fresh.inner.w and fresh.w.scheme == scheme
+    assert_same(fresh(X), trained(X))
+
+
+def test_a_quantized_attribute_quantizes_floats_in_its_own_format():
+    options = {"axis": 0, "block_size": 2, "symmetric": False}
+    model = Quantized(np.zeros_like(X), "int4", **options)
+    model.load_state_dict({"w": X}, strict=False)
+    assert_same(model.inner.w.dequantize(), nbt.quant.quantize(X, "int4", **options).dequantize())
+
+
+def test_what_does_not_fit_a_quantized_attribute_changes_nothing():
+    model = Quantized(X)
+    before = model.w
+    for state, fault in [
+        ({"w": before[::-1]}, "'inner.w' is missing"),
+        ({"w": before[::-1], "inner.w": before[:2]}, "'inner.w' has shape"),
+        ({"w": before.codes, "inner.w": before}, "'w' is int8"),
+    ]:
+        with pytest.raises(RuntimeError, match=fault):
+            model.load_state_dict(state)
+    assert model.w is before
+
+
+def test_a_quantized_attribute_moves_with_its_module():
+    model = Quantized(X).to("cpu:1", nbt.float64)
+    assert (model.w.device, model.w.scale.dtype) == ("cpu:1", "float32") and model.w is model.inner.w
+    model.load_state_dict(Quantized(-X).state_dict())
+    assert model.w.device == "cpu:1"
