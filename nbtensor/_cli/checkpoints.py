@@ -9,7 +9,7 @@ import os
 import sys
 import zipfile
 from collections.abc import Sequence, Sized
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -20,16 +20,12 @@ from nbtensor._base.dtypes import float32
 from nbtensor._core.targets import empty_cache
 from nbtensor._kernels.schemes import SCHEMES
 from nbtensor._tensor import Tensor
-from nbtensor.io import _atomic, _formats, _mxnet, _native, _numpy_files
-from nbtensor.io._source import Contents, Entry, Value, mapped
+from nbtensor.io import _atomic, _formats, _mxnet, _native, _numpy_files, _safetensors, _suffixes
+from nbtensor.io._source import Contents, Deferred, Entry, Value, mapped
 from nbtensor.quant._format import Format
 
 SUFFIXES = {
-    ".safetensors": "safetensors",
-    ".npz": "npz",
-    ".params": "mxnet",
-    ".param": "mxnet",
-    ".nd": "mxnet",
+    suffix: kind for suffix, kind in _suffixes.FORMATS.items() if kind in ("safetensors", "npz", "mxnet")
 }
 SHORTEST_ROW = 32
 
@@ -43,7 +39,7 @@ def inspect(path: str) -> None:
     for name, leaf in leaves:
         about = (
             f"{leaf.kind:<10}{_size(leaf.nbytes):>10}  {leaf.shape}"
-            if isinstance(leaf, Entry)
+            if isinstance(leaf, Entry | Deferred)
             else f"{leaf!r:.60}"
         )
         print(f"{plain(name):<{width}}  {plain(about)}")
@@ -58,9 +54,9 @@ def convert(source: str, target: str, kind: str | None) -> None:
     if kind is None:
         raise ValueError(f"{target!r} ends with none of {', '.join(SUFFIXES)}; choose its format with --to")
     with _formats.opened(source) as contents, _replacing(target, contents) as file:
-        leaves = _leaves(contents.tree)
+        count = sum(isinstance(leaf, Entry) for _, leaf in _leaves(contents.tree))
         if kind == "safetensors":
-            _native.write(file, contents.tree, contents.metadata)
+            _write_safetensors(file, contents)
         elif kind == "npz":
             _numpy_files.write_npz(file, _flat(contents.tree, kind))
         else:
@@ -69,10 +65,24 @@ def convert(source: str, target: str, kind: str | None) -> None:
                 zipfile.is_zipfile(os.path.expanduser(source)) or not isinstance(contents.tree, dict)
             )
             _mxnet.write(file, [*entries.values()], [] if listed else [*entries])
-    print(
-        f"Wrote {plain(target)}: {len(leaves):,} tensor{'s' * (len(leaves) != 1)}, "
-        f"{_size(os.path.getsize(target))}"
-    )
+    print(f"Wrote {plain(target)}: {count:,} tensor{'s' * (count != 1)}, {_size(os.path.getsize(target))}")
+
+
+def _write_safetensors(file: IO[bytes], contents: Contents) -> None:
+    """In our format, which has checksums, unless that would rename or retype a tensor of safetensors."""
+    leaves = _leaves(contents.tree)
+    raws = {name: leaf.raw for name, leaf in leaves if isinstance(leaf, Entry) and leaf.raw}
+    if len(raws) == len(leaves) and not all(_native.has_type(raw.code) for raw in raws.values()):
+        _safetensors.write_raw(file, raws, contents.metadata)
+    else:
+        _native.write(file, mapped(contents.tree, _resolved), contents.metadata)
+
+
+def _resolved(name: str, leaf: Any) -> Any:
+    """A leaf that our format can hold."""
+    if isinstance(leaf, Deferred) and leaf.kind == "bytes":
+        raise ValueError(f"{name!r} is a file in the archive, not an array, and safetensors cannot hold it")
+    return leaf.read() if isinstance(leaf, Deferred) else leaf
 
 
 def _flat(tree: Any, kind: str) -> dict[str, Entry]:
@@ -136,6 +146,8 @@ def quantize(source: str, target: str, recipe: Recipe) -> None:
         np.zeros((0, 32)), recipe.scheme, -1, recipe.block_size, recipe.symmetric, clip=recipe.clip
     )
     target = os.path.expanduser(target)
+    if message := _suffixes.mismatch(target, "safetensors"):
+        print(f"nbtensor: warning: {plain(message)}", file=sys.stderr)
     with _formats.opened(source) as contents:
         leaves = [(name, leaf) for name, leaf in _leaves(contents.tree) if isinstance(leaf, Entry)]
         for pattern in recipe.keep:
@@ -148,12 +160,12 @@ def quantize(source: str, target: str, recipe: Recipe) -> None:
 
         def converted(name: str, entry: Any) -> Any:
             if not isinstance(entry, Entry):
-                return entry
+                return _resolved(name, entry)
             form = recipe.format_for(name, entry)
 
             def read() -> Value:
                 value, remark = _quantized(name, entry.read(), form, recipe.clip)
-                remark += f" (decoded from {entry.kind}, which safetensors lacks)" * bool(entry.stored_as)
+                remark += f" (decoded from {entry.kind}, which our files lack)" * bool(entry.stored_as)
                 bar.write(
                     f"{plain(name):<{width}}{_size(entry.nbytes):>11}{_size(value.nbytes):>11}  {remark}"
                 )

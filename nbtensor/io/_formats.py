@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from nbtensor.io import _gguf, _mxnet, _native, _numpy_files, _safetensors
-from nbtensor.io._source import Buffered, Contents, Entry, Source, mapped
+from nbtensor.io._source import Buffered, Contents, Deferred, Entry, Source, mapped
 
-INDEX = "*.safetensors.index.json"
-SHARD = re.compile(r"\d-of-0*([2-9]|[1-9]\d+)\.safetensors$")
+SUFFIX, INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
+SHARD = re.compile(r"\d-of-0*([2-9]|[1-9]\d+)\.safetensors$", re.IGNORECASE)
 
 
 @contextlib.contextmanager
@@ -27,22 +27,24 @@ def opened(path: str | os.PathLike[str], mmap: bool = False, verify: bool = True
             source = Source(_file_in(Path(path).expanduser()), stack, mmap, verify)
             found = _contents(source)
             tree = mapped(found.tree, functools.partial(_guarded, path))
-        yield found._replace(tree=tree, files=[source.path, *found.files])
+        yield found._replace(tree=tree, files=[*dict.fromkeys([source.path, *found.files])])
 
 
 def read_bytes(data: Any) -> Any:
     """The tree of tensors in a file of MXNet's or NumPy's that is in memory."""
     with contextlib.ExitStack() as stack, _naming("the buffer"):
         source = Buffered(data, stack)
-        if not source.bytes(0, 8, "its start").startswith((_mxnet.MAGIC, b"PK", b"\x93NUMPY")):
+        if not source.bytes(0, 8, "its start").startswith((_mxnet.MAGIC, b"PK", _numpy_files.MAGIC)):
             raise ValueError("it is not in MXNet's format")
-        return mapped(
-            _contents(source).tree, lambda _, leaf: leaf.read() if isinstance(leaf, Entry) else leaf
-        )
+        return mapped(_contents(source).tree, lambda _, leaf: leaf.read())
 
 
 def _guarded(path: str | os.PathLike[str], _: str, leaf: Any) -> Any:
-    return dataclasses.replace(leaf, read=_naming(path)(leaf.read)) if isinstance(leaf, Entry) else leaf
+    if isinstance(leaf, Entry) and leaf.raw:
+        leaf = dataclasses.replace(leaf, raw=leaf.raw._replace(read=_naming(path)(leaf.raw.read)))
+    if isinstance(leaf, Entry | Deferred):
+        return dataclasses.replace(leaf, read=_naming(path)(leaf.read))
+    return leaf
 
 
 @contextlib.contextmanager
@@ -59,9 +61,12 @@ def _file_in(path: Path) -> Path:
     """A directory stands for its one checkpoint."""
     if not path.is_dir():
         return path
-    indices, files = list(path.glob(INDEX)), list(path.glob("*.safetensors"))
-    listed = "".join(index.read_text(errors="replace") for index in indices)
-    shards = [file for file in files if SHARD.search(file.name) or json.dumps(file.name) in listed]
+    # macOS keeps the attributes of a file in a "._" twin, in archives and on other systems' disks.
+    named = [file for file in path.iterdir() if not file.name.startswith("._")]
+    indices = [file for file in named if file.name.lower().endswith(INDEX_SUFFIX)]
+    files = [file for file in named if file.name.lower().endswith(SUFFIX)]
+    listed = {str(shard).lower() for index in indices for shard in _weight_map(index).values()}
+    shards = [file for file in files if SHARD.search(file.name) or file.name.lower() in listed]
     found = indices + [file for file in files if file not in shards]
     if len(found) != 1:
         lack = "shards but no index" if shards and not found else f"{len(found)} safetensors checkpoints"
@@ -71,17 +76,17 @@ def _file_in(path: Path) -> Path:
 
 def _contents(source: Source) -> Contents:
     start = source.bytes(0, min(source.size, 64), "its start")
-    if start.startswith(b"GGUF"):
+    if start.startswith(_gguf.MAGIC):
         return _gguf.contents(source)
-    if start.startswith(b"\x93NUMPY"):
+    if start.startswith(_numpy_files.MAGIC):
         return _numpy_files.npy_contents(source)
-    if start[8:9] == b"{" and start[4:8] == bytes(4):
+    if (start[8:9] == b"{" or start[8:9].isspace()) and start[4:8] == bytes(4):
         return _from_safetensors(source)
     if start.startswith(_mxnet.MAGIC):
         return _mxnet.contents(source)
     if start.startswith((b"PK\3\4", b"PK\5\6")):
         return _numpy_files.npz_contents(source)
-    if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{") and b"\0" not in start:
+    if source.size > 8 and start.decode(json.detect_encoding(start), "replace").lstrip().startswith("{"):
         return _from_shards(source)
     if start[8:9] == b"{":
         return _from_safetensors(source)
@@ -101,25 +106,23 @@ def _from_safetensors(source: Source) -> Contents:
     return Contents("safetensors", entries, metadata)
 
 
-def _from_shards(index: Source) -> Contents:
-    if index.size > _safetensors.LONGEST_HEADER:
-        raise ValueError("it is JSON, and too large for an index of shards")
-    places = _safetensors.parsed(index.bytes(0, index.size, "the index"), "its JSON").get("weight_map")
+def _weight_map(index: Path) -> dict[str, Any]:
+    """The shard of each tensor."""
+    if not index.is_file() or index.stat().st_size > _safetensors.LONGEST_HEADER:
+        raise ValueError(f"{index.name!r} is too large for an index of shards, or is not a regular file")
+    places = _safetensors.parsed(index.read_bytes(), "its JSON").get("weight_map")
     if not isinstance(places, dict):
         raise ValueError("it is JSON, but not an index of shards, which has a 'weight_map'")
+    return places
+
+
+def _from_shards(index: Source) -> Contents:
+    places = _weight_map(index.path)
     entries: dict[str, Any] = {}
     metadata: dict[str, str] = {}
     for shard in dict.fromkeys(places.values()):
-        if Path(shard).is_absolute() or ".." in Path(shard).parts:
-            raise ValueError(f"its shard {shard!r} is outside the index's directory")
-        if not (index.path.parent / shard).is_file():
-            raise ValueError(f"its shard {shard!r} is missing")
-        try:
-            found = _from_safetensors(
-                Source(index.path.parent / shard, index.stack, index.mmap, index.verify)
-            )
-        except ValueError as error:
-            raise ValueError(f"in its shard {shard!r}, {error}") from None
+        with index.shard(shard) as source:
+            found = _from_safetensors(source)
         if not isinstance(found.tree, dict):
             raise ValueError(f"its shard {shard!r} does not hold tensors by name")
         entries |= {name: entry for name, entry in found.tree.items() if places.get(name, shard) == shard}

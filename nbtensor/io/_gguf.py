@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import importlib
 import math
+import re
 import struct
 from typing import Any
 
@@ -19,32 +20,73 @@ from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.schemes import SCHEMES
 from nbtensor._tensor import Tensor
-from nbtensor.io._source import Contents, Cursor, Entry, Source, checked_shape, tensor_over
+from nbtensor.io._source import MAX_AXES, Contents, Cursor, Entry, Source, checked_shape, tensor_over
 from nbtensor.quant._format import Format
 from nbtensor.quant._gguf_blocks import from_gguf
 
+MAGIC = b"GGUF"
 PLAIN = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
 PLAIN |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
 STRING, ARRAY = 8, 9  # types of value in the metadata
 NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+SPLIT_KEYS = NUMBER_KEY, COUNT_KEY, TOTAL_KEY = "split.no", "split.count", "split.tensors.count"
+SHARD = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.IGNORECASE)
 
 
 def contents(source: Source) -> Contents:
+    """Any shard of a split model stands for the whole."""
+    entries, metadata = _one_file(source)
+    count, names = metadata.get(COUNT_KEY), []
+    if type(count) is int and count > 1:
+        if not (parts := SHARD.fullmatch(source.path.name)):
+            raise ValueError(
+                f"it is one of {count} shards, and the others cannot be found from its name; "
+                f"name them as in 'model-00001-of-{count:05}.gguf'"
+            )
+        total, entries, metadata = metadata.get(TOTAL_KEY), {}, {}
+        for number in range(count):
+            names.append(f"{parts[1]}-{number + 1:05}-of-{count:05}{parts[2]}")
+            with source.shard(names[-1]) as shard:
+                found, own = _one_file(shard)
+                if [own.get(key) for key in SPLIT_KEYS] != [
+                    number,
+                    count,
+                    total,
+                ] or found.keys() & entries.keys():
+                    raise ValueError(f"the header is not that of shard {number + 1} of this model")
+            entries |= found
+            metadata = own | metadata
+        if total not in (None, len(entries)):
+            raise ValueError(
+                f"it is damaged: its shards should have {total} tensors, and have {len(entries)}"
+            )
+    texts = {
+        key: str(value) for key, value in metadata.items() if value is not None and key not in SPLIT_KEYS
+    }
+    return Contents("GGUF", entries, texts, [source.path.parent / name for name in names])
+
+
+def _one_file(source: Source) -> tuple[dict[str, Entry], dict[str, Any]]:
     try:
         gguf = importlib.import_module("gguf")
     except ImportError:
         raise ImportError("reading GGUF needs the gguf package: run `pip install 'nbtensor[gguf]'`") from None
-    header = _Header(source, len(b"GGUF"), "the header")
+    header = _Header(source, 0, "the header")
+    if header.taken(len(MAGIC)) != MAGIC:
+        raise ValueError("it is not GGUF")
     version = header.number("I")
+    if version in (2 << 24, 3 << 24):
+        raise ValueError("it is big-endian GGUF, which is not read; use the little-endian file of the model")
     if version not in (2, 3):
-        raise ValueError(
-            f"it has GGUF version {version}; only little-endian files of versions 2 and 3 are read"
-        )
+        raise ValueError(f"it has GGUF version {version}; only versions 2 and 3 are read")
     tensors, pairs = header.count(24), header.count(13)
     metadata = {header.text(): header.value(header.number("I")) for _ in range(pairs)}
     listed = []
     for _ in range(tensors):
-        name, sizes = header.text(), [header.number("Q") for _ in range(min(header.number("I"), 64))]
+        name, sizes = (
+            header.text(),
+            [header.number("Q") for _ in range(min(header.number("I"), MAX_AXES + 1))],
+        )
         listed.append((name, checked_shape(sizes[::-1], name), header.number("I"), header.number("Q")))
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1:
@@ -54,9 +96,7 @@ def contents(source: Source) -> Contents:
     if len(entries) < len(listed):
         raise ValueError("its header is damaged: a name is repeated")
     source.require(0, sum(entry.nbytes for entry in entries.values()), "its tensors")
-    return Contents(
-        "GGUF", entries, {key: str(value) for key, value in metadata.items() if value is not None}
-    )
+    return entries, metadata
 
 
 def _entry(source: Source, gguf: Any, name: str, shape: Shape, code: int, start: int) -> Entry:

@@ -16,9 +16,9 @@ import numpy as np
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array, DType, int64, uint8
 from nbtensor._base.shapes import Shape
-from nbtensor._core import targets
 from nbtensor._tensor import Tensor
-from nbtensor.io._source import Contents, Cursor, Entry, Source, checked_shape, tensor_over
+from nbtensor.io._chunks import chunks_of
+from nbtensor.io._source import MAX_AXES, Contents, Cursor, Entry, Source, checked_shape, tensor_over
 
 MAGIC = struct.pack("<Q", 0x112)
 V1, V2, V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA  # an array of version 0 starts with its number of axes
@@ -84,7 +84,7 @@ def _entry(cursor: Cursor, name: str) -> Entry:
 
 def _shape(cursor: Cursor, name: str, old_ndim: int | None = None) -> Shape:
     ndim = cursor.number("i") if old_ndim is None else old_ndim
-    if not 0 <= ndim < 64:
+    if not 0 <= ndim <= MAX_AXES:
         raise ValueError(f"it is damaged, or {name} was never given a shape: it claims {ndim:,} axes")
     return checked_shape([cursor.number("q" if old_ndim is None else "I") for _ in range(ndim)], name)
 
@@ -137,7 +137,7 @@ def write(file: IO[bytes], entries: Sequence[Entry], names: Sequence[str]) -> No
         assert isinstance(value, Tensor)
         flag = TYPES.index(entry.dtype.name)
         file.write(struct.pack(f"<I2i{ndim}q3i", version, DENSE, ndim, *entry.shape, HOST, 0, flag))
-        file.write(np.ascontiguousarray(targets.on_host(value._data)).reshape(-1).view(uint8).data)
+        file.writelines(chunks_of(value._data))
     file.write(
         struct.pack("<Q", len(texts)) + b"".join(struct.pack("<Q", len(text)) + text for text in texts)
     )

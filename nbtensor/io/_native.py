@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import zlib
@@ -13,8 +14,9 @@ import numpy as np
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array, DType, float32, uint8
 from nbtensor._base.shapes import Shape
-from nbtensor._core import targets
+from nbtensor._tensor import Tensor
 from nbtensor.io import _safetensors
+from nbtensor.io._chunks import chunks_of
 from nbtensor.io._safetensors import Stored
 from nbtensor.io._source import Contents, Entry, Source, Value, checked_shape, joined, tensor_over
 from nbtensor.quant import QuantizedTensor
@@ -39,12 +41,13 @@ def write(file: IO[bytes], tree: Any, metadata: Mapping[str, str]) -> None:
     base = len(header())
     for entry, names in plan.entries:
         for name, array in zip(names, _arrays_of(entry.read()), strict=True):
-            data = np.ascontiguousarray(targets.on_host(array)).reshape(-1).view(uint8)
-            assert data.size == places[name].nbytes
             file.seek(base + places[name].start)
-            file.write(data.data)
-            sums[name] = _checksum(places[name], data)
-        del array, data
+            sums[name] = _initial_checksum(places[name])
+            for chunk in chunks_of(array):
+                sums[name] = zlib.crc32(chunk, sums[name])
+                file.write(chunk)
+            assert file.tell() == base + places[name].start + places[name].nbytes
+        del array
     file.seek(0)
     file.write(header())
 
@@ -53,17 +56,20 @@ def _arrays_of(value: Value) -> list[Array]:
     return value._arrays() if isinstance(value, QuantizedTensor) else [value._data]
 
 
-def _checksum(array: Stored, data: Array) -> int:
-    return zlib.crc32(
-        data.reshape(-1).view(uint8).data, zlib.crc32(f"{array.code}{list(array.shape)}".encode())
-    )
+def _initial_checksum(array: Stored) -> int:
+    return zlib.crc32(f"{array.code}{list(array.shape)}".encode())
+
+
+def has_type(code: str) -> bool:
+    """Whether our files store a tensor of this safetensors type as just that."""
+    return code in _safetensors.DTYPES and code != "C64"
 
 
 class _Plan:
     """Gathers the arrays of a tree while describing it."""
 
     def __init__(self) -> None:
-        self.arrays: dict[str, tuple[Shape, DType]] = {}
+        self.arrays: dict[str, tuple[str, Shape]] = {}
         self.entries: list[tuple[Entry, list[str]]] = []
 
     def described(self, value: Any, name: str) -> Any:
@@ -109,7 +115,7 @@ class _Plan:
         name = name.encode(errors="backslashreplace").decode()
         while name in self.arrays or name == _safetensors.METADATA:
             name += "_"
-        self.arrays[name] = shape, dtype
+        self.arrays[name] = _safetensors.CODES[dtype.name], shape
         return name
 
 
@@ -163,12 +169,12 @@ class _Reader:
             case {"tensor": str(name)}:
                 array, read = self._array(name)
                 tracked = "requires_grad" in node and dtypes.is_float(array.dtype)
-                return Entry(array.shape, array.dtype, lambda: tensor_over(read()), None, tracked)
+                return Entry(checked_shape(array.shape, name), array.dtype, read, None, tracked)
             case {"pairs": str(name)}:
                 array, read = self._array(name)
                 if array.shape[-1:] == (2,) and array.code in ("F32", "F64"):
-                    dtype = np.result_type(array.dtype, 1j)
-                    return Entry(array.shape[:-1], dtype, lambda: tensor_over(read().view(dtype)[..., 0]))
+                    shape, dtype = array.shape[:-1], np.result_type(array.dtype, 1j)
+                    return Entry(shape, dtype, functools.partial(read, shape, dtype))
             case {
                 "quantized": list(names),
                 "scheme": scheme,
@@ -186,17 +192,18 @@ class _Reader:
         parts = [self._array(name) for name in names]
         if [(array.shape, array.dtype) for array, _ in parts] != list(form.parts().values()):
             raise ValueError(f"it is damaged: {names} are not the parts of {scheme} values of shape {shape}")
-        return Entry(shape, float32, lambda: made(form, [tensor_over(read()) for _, read in parts]), form)
+        return Entry(shape, float32, lambda: made(form, [read() for _, read in parts]), form)
 
-    def _array(self, name: str) -> tuple[Stored, Callable[[], Array]]:
+    def _array(self, name: str) -> tuple[Stored, Callable[..., Tensor]]:
         if name not in self.arrays:
             raise ValueError(f"it is damaged: there is no tensor {name!r:.80}, which its structure names")
         source, array, checksum = self.source, self.arrays.pop(name), next(self.checksums, "")
 
-        def read() -> Array:
-            data = source.array(array.start, array.shape, array.dtype, repr(name))
-            if source.verify and not source.mmap and checksum != f"{_checksum(array, data):08x}":
+        def read(shape: Shape = array.shape, dtype: DType = array.dtype) -> Tensor:
+            data = source.array(array.start, (array.nbytes,), uint8, repr(name))
+            checked = source.verify and not source.mmap
+            if checked and checksum != f"{zlib.crc32(data.data, _initial_checksum(array)):08x}":
                 raise ValueError(f"it is damaged: {name!r} fails its checksum; verify=False reads it anyway")
-            return data
+            return tensor_over(data.view(dtype).reshape(shape))
 
         return array, read

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import struct
 import tokenize
 import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
-from nbtensor.io._source import Contents, Entry, Source, checked_shape, filled_from, tensor_over
+from nbtensor.io._source import Contents, Deferred, Entry, Source, checked_shape, filled_from, tensor_over
 
+MAGIC = b"\x93NUMPY"
 MOST_DEFLATED = 1032  # times its size, that deflated data can expand to
 
 
 def npy_contents(source: Source) -> Contents:
-    source.file.seek(0)
     shape, dtype, by_columns = _header(source.file, source.size, "the array")
     start = source.file.tell()
     return Contents(
@@ -36,7 +37,7 @@ def npz_contents(source: Source) -> Contents:
     with _zip_errors():
         archive = source.stack.enter_context(zipfile.ZipFile(source.file))
     members = archive.infolist()
-    if any(member.filename.endswith(".pkl") for member in members):
+    if any(member.filename.endswith("/data.pkl") for member in members):
         raise ValueError(
             "it is a PyTorch pickle, and nothing is unpickled; save it as safetensors in PyTorch"
         )
@@ -45,13 +46,22 @@ def npz_contents(source: Source) -> Contents:
     if listed != min(len(members), 0xFFFF):
         raise ValueError(f"it is damaged: it should have {listed} arrays, and {len(members)} are found")
     source.require(0, sum(member.compress_size for member in members), "its members")
-    found = {member.filename.removesuffix(".npy"): _member(source, archive, member) for member in members}
-    if len(found) < len(members):
+    files = [
+        member for member in members if not member.filename.startswith("__MACOSX/") and not _is_folder(member)
+    ]
+    found = {member.filename.removesuffix(".npy"): _member(source, archive, member) for member in files}
+    if len(found) < len(files):
         raise ValueError("it is damaged: a name is repeated")
+    if found and all(leaf.kind == "bytes" for leaf in found.values()):
+        raise ValueError("it is a zip file with no .npy arrays in it; if it holds a checkpoint, unpack it")
     return Contents("npz", found)
 
 
-def _member(source: Source, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
+def _is_folder(member: zipfile.ZipInfo) -> bool:
+    return member.filename.endswith("/") and not member.file_size
+
+
+def _member(source: Source, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Entry | Deferred:
     name, stored = repr(member.filename), member.compress_type == zipfile.ZIP_STORED
     if not stored and member.compress_type != zipfile.ZIP_DEFLATED:
         raise ValueError(f"{name} is compressed in a way that NumPy does not write")
@@ -60,6 +70,9 @@ def _member(source: Source, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -
             f"it is damaged: {name} claims {member.file_size:,} bytes, from {member.compress_size:,}"
         )
     with _zip_errors(), archive.open(member) as file:
+        if not member.filename.endswith(".npy") and file.read(len(MAGIC)) != MAGIC:
+            read_whole = _zip_errors()(lambda: archive.read(member))
+            return Deferred("bytes", (member.file_size,), member.file_size, read_whole)
         shape, dtype, by_columns = _header(file, member.file_size, name)
         skipped = file.tell()
 
@@ -74,21 +87,22 @@ def _member(source: Source, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -
     return _entry(shape, dtype, by_columns, read)
 
 
-def _entry(shape: Shape, dtype: DType, by_columns: bool, read: Callable[[Shape], Array]) -> Any:
-    """Strings are read at once, as plain values."""
+def _entry(shape: Shape, dtype: DType, by_columns: bool, read: Callable[[Shape], Array]) -> Entry | Deferred:
+    """Strings become plain values."""
 
     def array() -> Array:
         return read(shape[::-1]).T if by_columns else read(shape)
 
     if dtype.kind == "U":
-        return array().tolist()
+        return Deferred("str", shape, math.prod(shape) * dtype.itemsize, lambda: array().tolist())
     return Entry(shape, dtypes.as_dtype(dtype, "load"), lambda: tensor_over(array()))
 
 
 def _header(file: IO[bytes], size: int, name: str) -> tuple[Shape, DType, bool]:
+    file.seek(0)
     magic = file.read(12)
     length = int.from_bytes(magic[8:10] if magic[6:7] == b"\1" else magic[8:], "little")
-    if len(magic) < 12 or not magic.startswith(b"\x93NUMPY") or length > min(size, 1 << 20):
+    if len(magic) < 12 or not magic.startswith(MAGIC) or length > min(size, 1 << 20):
         raise ValueError(f"it is truncated or damaged: {name} has no whole .npy header")
     file.seek(8)
     parse = np.lib.format.read_array_header_1_0 if magic[6] == 1 else np.lib.format.read_array_header_2_0
@@ -101,10 +115,17 @@ def _header(file: IO[bytes], size: int, name: str) -> tuple[Shape, DType, bool]:
         raise ValueError(f"{name} holds Python objects, and nothing is unpickled")
     if dtype.kind not in "biufcU" or dtype.char in "gG" or not dtype.itemsize:
         raise ValueError(f"{name} has the type {dtype}, which tensors cannot hold")
-    shape, held = checked_shape(sizes, name), size - file.tell()
-    if (needed := math.prod(shape) * dtype.itemsize) != held or (
-        dtype.kind == "U" and not held and any(shape)
-    ):
+    shape, held = checked_shape(sizes, name, dtype.itemsize), size - file.tell()
+    needed = math.prod(shape) * dtype.itemsize
+    if needed < held:
+        file.seek(needed, os.SEEK_CUR)
+        if file.read(len(MAGIC)) == MAGIC:
+            raise ValueError(
+                "it holds several arrays, from repeated calls of np.save; read them with as many calls of "
+                "np.load on the open file, or write them with np.savez"
+            )
+        raise ValueError(f"it is damaged, or was appended to: {held - needed:,} bytes follow {name}")
+    if needed > held or (dtype.kind == "U" and not held and any(shape)):
         raise ValueError(
             f"it is truncated or damaged: {name} of shape {shape} needs {needed:,} bytes, but has {held:,}"
         )

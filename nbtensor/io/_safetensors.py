@@ -8,16 +8,16 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from nbtensor._base import dtypes
-from nbtensor._base.dtypes import DType, float32
+from nbtensor._base.disturbances import imported
+from nbtensor._base.dtypes import Array, DType, float32, uint8
 from nbtensor._base.shapes import Shape
 from nbtensor._core.state import wrap
-from nbtensor._tensor import Tensor
-from nbtensor.io._source import Entry, Source, checked_shape, tensor_over
+from nbtensor.io._source import MAX_AXES, Entry, Raw, Source, Value, checked_shape, tensor_over
 from nbtensor.quant._format import Format
 from nbtensor.quant._quantized_tensor import made
 
@@ -27,8 +27,13 @@ DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"} | {
     f"F{n}": f"float{n}" for n in (16, 32, 64)
 }
 DTYPES |= {f"{name[0].upper()}{n}": f"{name}{n}" for name in ("int", "uint") for n in (8, 16, 32, 64)}
-DTYPES["F8_E8M0"] = "uint8"  # exponents of two, as "mxfp4" keeps them
-FLOAT8 = {"F8_E4M3": "fp8_e4m3", "F8_E5M2": "fp8_e5m2"}
+CODES = {name: code for code, name in DTYPES.items()}
+
+# Types that tensors lack, with their bits. They become quantized tensors, or float32, or else stay bytes.
+NARROW = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+NARROW |= dict.fromkeys(("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0"), 8)
+QUANTIZED = {"F8_E4M3": "fp8_e4m3", "F8_E5M2": "fp8_e5m2"}
+DECODED = {"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz", "F4": "float4_e2m1fn"}
 
 
 class Stored(NamedTuple):
@@ -43,8 +48,13 @@ class Stored(NamedTuple):
         return dtypes.as_dtype(DTYPES.get(self.code, "uint8"), "load")
 
     @property
+    def bits(self) -> int:
+        """Of one value."""
+        return NARROW.get(self.code) or 8 * self.dtype.itemsize
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return math.prod(self.shape) * self.bits // 8
 
 
 def read_header(source: Source) -> tuple[dict[str, Stored], dict[str, str]]:
@@ -88,9 +98,13 @@ def parsed(text: bytes | str, what: str) -> dict[str, Any]:
 def _stored(name: str, fields: Any, base: int) -> Stored:
     match fields:
         case {"dtype": str(code), "shape": sizes, "data_offsets": [int(start), int(stop)]}:
-            if code not in DTYPES and code not in FLOAT8:
+            if code not in DTYPES and code not in NARROW:
                 raise ValueError(f"{name!r} has the type {code!r:.40}, which tensors cannot hold")
-            array = Stored(code, checked_shape(sizes, name), base + start)
+            array = Stored(code, (), base + start)
+            # Our files give a complex tensor one more axis.
+            array = array._replace(shape=checked_shape(sizes, name, array.dtype.itemsize, MAX_AXES + 1))
+            if math.prod(array.shape) * array.bits % 8:
+                raise ValueError(f"its header is damaged: {name!r} of shape {array.shape} ends within a byte")
             if stop - start != array.nbytes:
                 raise ValueError(
                     f"its header is damaged: {name!r} of shape {array.shape} needs {array.nbytes:,} bytes, "
@@ -101,26 +115,51 @@ def _stored(name: str, fields: Any, base: int) -> Stored:
 
 
 def entry_for(source: Source, name: str, array: Stored) -> Entry:
-    """Of another library's file. float8 becomes a quantized tensor of scale 1."""
+    """Of another library's file."""
+    code, shape = array.code, checked_shape(array.shape, name)
+    raw = Raw(code, shape, lambda: source.array(array.start, (array.nbytes,), uint8, repr(name)))
+    if code in QUANTIZED:
+        form = Format.of(QUANTIZED[code], shape, None, None, False, "load")
 
-    def read() -> Tensor:
-        return tensor_over(source.array(array.start, array.shape, array.dtype, repr(name)))
+        def quantized() -> Value:
+            return made(
+                form, [tensor_over(raw.read().reshape(shape)), wrap(np.ones(form.scale_shape, float32))]
+            )
 
-    if array.code not in FLOAT8:
-        return Entry(array.shape, array.dtype, read)
-    form = Format.of(FLOAT8[array.code], array.shape, None, None, False, "load")
+        return Entry(shape, float32, quantized, form, raw=raw)
+    if code in DECODED:
+        stored_as = code.lower(), array.nbytes
+        return Entry(shape, float32, lambda: tensor_over(_decoded(raw)), stored_as=stored_as, raw=raw)
+    if array.bits % 8:  # the format does not say how 6-bit values are packed
+        shape = (array.nbytes,)
     return Entry(
-        array.shape, float32, lambda: made(form, [read(), wrap(np.ones(form.scale_shape, float32))]), form
+        shape, array.dtype, lambda: tensor_over(raw.read().view(array.dtype).reshape(shape)), raw=raw
     )
 
 
-def laid_out(arrays: Mapping[str, tuple[Shape, DType]]) -> dict[str, Stored]:
-    """Places after the header. The widest types go first, so that every array is aligned."""
-    codes, places, start = {name: code for code, name in reversed(DTYPES.items())}, {}, 0
-    for name, (shape, dtype) in sorted(arrays.items(), key=lambda item: -item[1][1].itemsize):
-        places[name] = Stored(codes[dtype.name], shape, start)
+def _decoded(raw: Raw) -> Array:
+    codes = raw.read()
+    if NARROW[raw.code] == 4:  # the first of two is in the low half, as PyTorch packs them
+        codes = np.stack([codes & 15, codes >> 4], -1)
+    return codes.view(getattr(imported("ml_dtypes"), DECODED[raw.code])).astype(float32).reshape(raw.shape)
+
+
+def write_raw(file: IO[bytes], tensors: Mapping[str, Raw], metadata: Mapping[str, str]) -> None:
+    """Copy tensors of other safetensors files, one at a time, with their names, types and bytes."""
+    places = laid_out({name: (raw.code, raw.shape) for name, raw in tensors.items()})
+    base = file.write(header_for(places, metadata))
+    for name, raw in tensors.items():
+        file.seek(base + places[name].start)
+        file.write(raw.read().data)
+
+
+def laid_out(arrays: Mapping[str, tuple[str, Shape]]) -> dict[str, Stored]:
+    """Places after the header, for type codes and shapes. The widest go first, so that all are aligned."""
+    places, start = {name: Stored(*layout, 0) for name, layout in arrays.items()}, 0
+    for name in sorted(places, key=lambda name: -places[name].bits):
+        places[name] = places[name]._replace(start=start)
         start += places[name].nbytes
-    return {name: places[name] for name in arrays}
+    return places
 
 
 def header_for(places: Mapping[str, Stored], metadata: Mapping[str, str]) -> bytes:

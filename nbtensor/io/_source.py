@@ -6,18 +6,18 @@ import contextlib
 import functools
 import io
 import math
-import mmap
 import os
 import stat
 import struct
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from nbtensor._base import dtypes
+from nbtensor._base import dtypes, memory_map
 from nbtensor._base.dtypes import Array, DType, uint8
 from nbtensor._base.shapes import Shape
 from nbtensor._core.state import wrap
@@ -26,7 +26,15 @@ from nbtensor.quant import QuantizedTensor
 from nbtensor.quant._format import Format
 
 Value: TypeAlias = "Tensor | QuantizedTensor"
-LARGEST = 2**62  # of a size, and of the product of those that are not zero
+MAX_AXES = 64  # NumPy's limit
+
+
+class Raw(NamedTuple):
+    """A tensor as a safetensors file has it: its type code, its shape and its bytes."""
+
+    code: str
+    shape: Shape
+    read: Callable[[], Array]
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ class Entry:
     form: Format | None = None
     requires_grad: bool = False
     stored_as: tuple[str, int] | None = None  # the type and bytes in the file, where reading converts them
+    raw: Raw | None = None  # of a tensor in another library's safetensors file
 
     @property
     def kind(self) -> str:
@@ -56,8 +65,18 @@ class Entry:
         )
 
 
+@dataclass(frozen=True)
+class Deferred:
+    """A plain value to come, which may be far larger than its file: NumPy's strings, or a zipped file."""
+
+    kind: str
+    shape: Shape
+    nbytes: int
+    read: Callable[[], Any]
+
+
 class Contents(NamedTuple):
-    """`tree` is an entry, or lists, tuples and dicts of entries and plain values."""
+    """`tree` is a leaf, or lists, tuples and dicts of leaves: entries and plain values, deferred or not."""
 
     format: str
     tree: Any
@@ -66,11 +85,14 @@ class Contents(NamedTuple):
 
 
 def mapped(tree: Any, change: Callable[[str, Any], Any], name: str = "") -> Any:
-    """`tree` with each leaf changed. A leaf's name is its keys joined by dots."""
+    """`tree` with each leaf changed. A leaf's name is its keys joined by dots.
+
+    Each container is copied before it is walked, since another thread may be changing it.
+    """
     if isinstance(tree, Mapping):
-        return {key: mapped(value, change, joined(name, key)) for key, value in tree.items()}
+        return {key: mapped(value, change, joined(name, key)) for key, value in dict(tree).items()}
     if isinstance(tree, list | tuple):
-        items = [mapped(value, change, joined(name, k)) for k, value in enumerate(tree)]
+        items = [mapped(value, change, joined(name, k)) for k, value in enumerate(tuple(tree))]
         return items if isinstance(tree, list) else tuple(items)
     return change(name or "tensor", tree)
 
@@ -79,11 +101,14 @@ def joined(name: str, key: object) -> str:
     return f"{name}.{key}" if name else str(key)
 
 
-def checked_shape(sizes: Any, name: str) -> Shape:
+def checked_shape(sizes: Any, name: str, itemsize: int = 1, max_axes: int = MAX_AXES) -> Shape:
+    """NumPy limits the bytes of an empty array too, as if its sizes of 0 were 1."""
     valid = (
-        isinstance(sizes, list | tuple) and len(sizes) < 64 and all(type(n) is int and n >= 0 for n in sizes)
+        isinstance(sizes, list | tuple)
+        and len(sizes) <= max_axes
+        and all(type(n) is int and n >= 0 for n in sizes)
     )
-    if not valid or math.prod(size or 1 for size in sizes) * 16 > LARGEST:
+    if not valid or math.prod(size or 1 for size in sizes) * itemsize > sys.maxsize:
         raise ValueError(f"{name!r} has the impossible shape {sizes!r:.80}")
     return tuple(sizes)
 
@@ -96,7 +121,23 @@ class Source:
             raise ValueError("it is not a regular file")
         self.path, self.stack, self.mmap, self.verify = path, stack, mmap, verify
         self.file: IO[bytes] = stack.enter_context(path.open("rb"))
-        self.size = os.fstat(self.file.fileno()).st_size
+        self.size, self._identity = os.fstat(self.file.fileno()).st_size, _identity(self.file)
+
+    @contextlib.contextmanager
+    def shard(self, name: str) -> Iterator[Source]:
+        """A file beside this one, open while its header is read in the block.
+
+        It is opened again for each array, so there may be more shards than a process has descriptors.
+        """
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise ValueError(f"its shard {name!r} is outside its directory")
+        if not (self.path.parent / name).is_file():
+            raise ValueError(f"its shard {name!r} is missing")
+        try:
+            with contextlib.ExitStack() as stack:
+                yield Source(self.path.parent / name, stack, self.mmap, self.verify)
+        except ValueError as error:
+            raise ValueError(f"in its shard {name!r}, {error}") from None
 
     def require(self, start: int, size: int, what: str) -> None:
         if start + size > self.size:
@@ -115,13 +156,30 @@ class Source:
         size = math.prod(shape) * dtype.itemsize
         self.require(start, size, what)
         if self.mmap and size:
-            return np.frombuffer(self._mapping, uint8, size, start).view(dtype).reshape(shape)
-        self.file.seek(start)
-        return filled_from(self.file, size, what).view(dtype).reshape(shape)
+            return self._mapping[start : start + size].view(dtype).reshape(shape)
+        with self._opened() as file:
+            file.seek(start)
+            return filled_from(file, size, what).view(dtype).reshape(shape)
 
     @functools.cached_property
-    def _mapping(self) -> Any:
-        return mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ)
+    def _mapping(self) -> Array:
+        with self._opened() as file:
+            return memory_map.read_only(file.fileno(), self.size)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[IO[Any]]:
+        if not self.file.closed:
+            yield self.file
+            return
+        with self.path.open("rb") as file:
+            if _identity(file) != self._identity:
+                raise ValueError(f"its shard {self.path.name!r} changed while it was being read")
+            yield file
+
+
+def _identity(file: IO[bytes]) -> tuple[int, ...]:
+    status = os.fstat(file.fileno())
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class Buffered(Source):

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base import devices
+from nbtensor._base.diagnostics import FormatWarning, warn
 from nbtensor._base.dtypes import float32
 from nbtensor._core.state import as_tensor
 from nbtensor._tensor import Tensor
-from nbtensor.io import _atomic, _formats, _native
-from nbtensor.io._source import Entry, mapped
+from nbtensor.io import _atomic, _formats, _native, _suffixes
+from nbtensor.io._source import Deferred, Entry, mapped
 from nbtensor.quant import QuantizedTensor
 
 
@@ -21,6 +22,7 @@ def save(path: str | os.PathLike[str], tensors: Any) -> None:
 
     The save is atomic: if it fails or is killed, a file that was there stays whole. Quantized tensors are
     saved as they are, and NumPy arrays as tensors. `requires_grad` is kept, but not gradients or devices.
+    The suffix does not choose the format, and one such as ".npy" gives a `FormatWarning`.
 
     Examples
     --------
@@ -33,12 +35,14 @@ def save(path: str | os.PathLike[str], tensors: Any) -> None:
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save: the path comes first, and cannot be a {type(path).__name__}")
+    if message := _suffixes.mismatch(path, "safetensors"):
+        warn(f"save: {message}", FormatWarning)
     try:
         tree = mapped(tensors, _as_entry)
+        with _atomic.replacing(path) as file:
+            _native.write(file, tree, {})
     except RecursionError:
         raise ValueError("save: a list or dict holds itself, or is nested too deeply") from None
-    with _atomic.replacing(path) as file:
-        _native.write(file, tree, {})
 
 
 def _as_entry(name: str, value: Any) -> Any:
@@ -46,7 +50,8 @@ def _as_entry(name: str, value: Any) -> Any:
         return Entry(value.shape, float32, lambda: value, value._format)
     if isinstance(value, Tensor | np.ndarray):
         tensor = as_tensor(value, f"save of {name!r}")
-        return Entry(tensor.shape, tensor.dtype, lambda: tensor, None, tensor.requires_grad)
+        view = tensor.detach()  # whose shape and dtype stay, even if another thread sets a parameter's data
+        return Entry(view.shape, view.dtype, lambda: view, None, tensor.requires_grad)
     return value.item() if isinstance(value, np.generic) and value.dtype.kind in "biufcUV" else value
 
 
@@ -55,8 +60,8 @@ def load(
 ) -> Any:
     """Return what `save` wrote, or the tensors of a safetensors, .npy, .npz, GGUF or MXNet file.
 
-    The kind of file is told by its content. `path` may also be the index of sharded safetensors, or a
-    directory with one checkpoint. Nothing is ever unpickled.
+    The kind of file is told by its content. `path` may also be the index of sharded safetensors, a
+    directory with one checkpoint, or a shard of a split GGUF model. Nothing is ever unpickled.
 
     Parameters
     ----------
@@ -84,7 +89,7 @@ def load(
 
     def read(_: str, leaf: Any) -> Any:
         if not isinstance(leaf, Entry):
-            return leaf
+            return leaf.read() if isinstance(leaf, Deferred) else leaf
         value = leaf.read().to(place)
         return value.requires_grad_() if leaf.requires_grad and isinstance(value, Tensor) else value
 

@@ -1,8 +1,10 @@
-"""`nbtensor quantize` and `nbtensor inspect`."""
+"""`nbtensor quantize`, `nbtensor convert` and `nbtensor inspect`."""
 
 import os
 import re
 import tracemalloc
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import nbtensor as nbt
 from nbtensor import quant
 from nbtensor._cli.main import main
 from tests.checks import assert_same
+from tests.io.samples import NARROW, write_narrow
 from tests.quant.references import normal, round_trip
 
 
@@ -94,3 +97,44 @@ def test_memory_is_set_by_the_largest_tensor(checkpoint):
 def test_the_input_is_known_under_a_tilde(checkpoint, capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     assert "is the input" in failure(capsys, "quantize", "in", "~/in")
+
+
+def test_quantizing_under_the_suffix_of_another_format_warns(checkpoint, capsys):
+    main(["quantize", "in", "out.gguf"])
+    assert "warning: 'out.gguf' is written in safetensors format" in capsys.readouterr().err
+    assert nbt.load("out.gguf")["w"].scheme == "int8"
+
+
+def test_inspect_reads_no_strings(checkpoint, capsys):
+    np.savez_compressed("f.npz", words=np.full(200_000, "some words"))
+    tracemalloc.start()
+    try:
+        main(["inspect", "f.npz"])
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+    assert capsys.readouterr().out.splitlines()[0].split() == ["words", "str", "8.0", "MB", "(200000,)"]
+
+
+@pytest.mark.parametrize("command", ["convert", "quantize"])
+def test_strings_are_carried_over_and_other_files_are_refused(checkpoint, capsys, command):
+    np.savez("f.npz", words=np.array(["a", "bé"]))
+    main([command, "f.npz", "out.safetensors"])
+    assert nbt.load("out.safetensors") == {"words": ["a", "bé"]}
+    with zipfile.ZipFile("f.npz", "a") as archive:
+        archive.writestr("config.json", "{}")
+    assert "'config.json' is a file in the archive" in failure(capsys, command, "f.npz", "out.safetensors")
+
+
+@pytest.mark.parametrize("codes", [list(NARROW), ["C64"], ["F8_E4M3"], ["F8_E8M0"], ["F32"]], ids="+".join)
+def test_converting_safetensors_keeps_names_types_and_bytes(checkpoint, codes):
+    write_narrow(Path("narrow"), codes)
+    main(["convert", "narrow", "out.safetensors"])
+    before, after = (
+        dict(safetensors.deserialize(Path(name).read_bytes())) for name in ("narrow", "out.safetensors")
+    )
+    assert after == before
+    with safetensors.safe_open("out.safetensors", "np") as file:
+        assert file.metadata()["format"] == "pt" and ("nbtensor.crc32" in file.metadata()) == (
+            codes == ["F32"]
+        )

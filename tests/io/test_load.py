@@ -1,5 +1,6 @@
 """Other libraries' files, and damaged ones."""
 
+import io
 import json
 import os
 import pickle
@@ -16,7 +17,7 @@ import safetensors.numpy
 import nbtensor as nbt
 from nbtensor import quant
 from tests.checks import assert_same
-from tests.io.samples import RAMP, described
+from tests.io.samples import NARROW, RAMP, described, write_narrow, write_safetensors
 from tests.quant.references import FLOAT8, GGUF
 
 
@@ -50,11 +51,6 @@ WRITERS = {
     "gguf": write_gguf,
 }
 mapped_or_not = pytest.mark.parametrize("mmap", [False, True])
-
-
-def write_safetensors(path, header, data=b""):
-    text = json.dumps(header).encode()
-    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
 
 
 @mapped_or_not
@@ -195,7 +191,9 @@ def test_changed_bytes_raise_or_load_in_little_memory(tmp_path, kind):
         ({"shape": [0, 2**62], "data_offsets": [0, 0]}, "impossible shape"),
         ({"shape": [-1]}, "impossible shape"),
         ({"data_offsets": [-4, 0]}, "starts at byte"),
-        ({"dtype": "F4"}, "cannot hold"),
+        ({"dtype": "F3"}, "cannot hold"),
+        ({"dtype": "F4"}, "ends within a byte"),
+        ({"shape": [1] * 65}, "impossible shape"),
     ],
 )
 def test_a_header_that_claims_too_much(tmp_path, fields, message):
@@ -236,3 +234,59 @@ def test_a_directory_with_a_lone_shard_or_two_checkpoints(tmp_path):
     nbt.save(tmp_path / "small.safetensors", 1)
     with pytest.raises(ValueError, match="2 safetensors checkpoints"):
         nbt.load(tmp_path)
+
+
+@mapped_or_not
+def test_safetensors_types_that_tensors_lack(tmp_path, mmap):
+    write_narrow(tmp_path / "f")
+    found = nbt.load(tmp_path / "f", mmap=mmap)
+    found["F8_E4M3"] = found["F8_E4M3"].dequantize()
+    for code, (_, _, values) in NARROW.items():
+        assert_same(found[code], values)
+
+
+@pytest.mark.parametrize("lead", [b" ", b"\r\n\t", b" " * 100])
+def test_white_space_before_a_safetensors_header(tmp_path, lead):
+    write_safetensors(
+        tmp_path / "f", {"a": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}}, b"\7", lead
+    )
+    assert_same(nbt.load(tmp_path / "f")["a"], safetensors.numpy.load_file(tmp_path / "f")["a"])
+
+
+def test_big_endian_gguf_is_named(tmp_path):
+    (tmp_path / "f").write_bytes(b"GGUF" + struct.pack(">IQQ", 3, 0, 0))
+    with pytest.raises(ValueError, match="is big-endian"):
+        nbt.load(tmp_path / "f")
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"), [(np.save, "several arrays"), (lambda f, _: f.write(b"ab"), "2 bytes follow")]
+)
+def test_what_follows_an_npy_array_is_named(tmp_path, more, cause):
+    with open(tmp_path / "f", "wb") as file:
+        np.save(file, RAMP)
+        more(file, RAMP)
+    with pytest.raises(ValueError, match=cause):
+        nbt.load(tmp_path / "f")
+
+
+@mapped_or_not
+def test_an_npz_with_folders_and_other_files(tmp_path, mmap):
+    np.save(array := io.BytesIO(), RAMP)
+    with zipfile.ZipFile(tmp_path / "f", "w") as archive:
+        archive.mkdir("layer")
+        archive.writestr("layer/w.npy", array.getvalue())
+        archive.writestr("__MACOSX/layer/._w.npy", b"\0\5\x16\7")
+        archive.writestr("config.json", "{}")
+        archive.writestr("labels.pkl", pickle.dumps(Trap()))
+    found = nbt.load(tmp_path / "f", mmap=mmap)
+    assert_same(found.pop("layer/w"), RAMP)
+    with np.load(tmp_path / "f") as theirs:
+        assert found == {name: theirs[name] for name in ("config.json", "labels.pkl")}
+
+
+def test_a_zip_file_without_arrays_is_named(tmp_path):
+    with zipfile.ZipFile(tmp_path / "f", "w") as archive:
+        archive.writestr("model.safetensors", b"weights")
+    with pytest.raises(ValueError, match="unpack it"):
+        nbt.load(tmp_path / "f")

@@ -2,6 +2,8 @@
 
 import os
 import sys
+import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ import safetensors.numpy
 
 import nbtensor as nbt
 from nbtensor import quant
+from nbtensor._base.diagnostics import FormatWarning
+from nbtensor.compat.mxnet import nd
 from tests.checks import ROOT, assert_same, start_python
 from tests.io.samples import RAMP, described, everything
 
@@ -112,3 +116,122 @@ def test_what_another_program_adds_is_not_lost(tmp_path):
     assert list(nbt.load(tmp_path / "f", verify=False)) == ["a", 3, "b"]
     safetensors.numpy.save_file({"b": RAMP}, tmp_path / "f", {"nbtensor.note": "theirs"})
     assert list(nbt.load(tmp_path / "f")) == ["b"]
+
+
+def before_each_checksum(monkeypatch, action):
+    """Do what another thread could do at those moments."""
+    crc32 = zlib.crc32
+
+    def interrupted(*arguments):
+        action()
+        return crc32(*arguments)
+
+    monkeypatch.setattr(zlib, "crc32", interrupted)
+
+
+def test_a_file_opens_though_its_tensors_were_written_during_the_save(tmp_path, monkeypatch):
+    weight, quantized = np.zeros(600_000, np.float32), quant.quantize(RAMP, "int8")
+
+    def write():
+        for array in (weight, quantized.codes.numpy(), quantized.scale.numpy()):
+            array += 1
+
+    before_each_checksum(monkeypatch, write)
+    nbt.save(tmp_path / "f", [nbt.asarray(weight), quantized])
+    monkeypatch.undo()
+    found = nbt.load(tmp_path / "f")
+    assert 0 < found[0].numpy().min() <= found[0].numpy().max() <= weight[0] and found[1].shape == RAMP.shape
+
+
+def test_a_parameter_that_gets_other_data_during_the_save(tmp_path, monkeypatch):
+    weight = nbt.nn.Parameter(RAMP)
+    before_each_checksum(monkeypatch, lambda: setattr(weight, "data", np.ones(3)))
+    nbt.save(tmp_path / "f", weight)
+    assert_same(nbt.load(tmp_path / "f"), RAMP)
+
+
+def test_a_dict_that_grows_during_the_save(tmp_path):
+    class Growing(dict):
+        def __iter__(self):
+            state["late"] = 2
+            return super().__iter__()
+
+        def items(self):
+            return [(key, self[key]) for key in self]
+
+        def keys(self):
+            return list(self)
+
+    state = {"inner": Growing(a=0), "step": 1}
+    nbt.save(tmp_path / "f", state)
+    assert "late" in state and nbt.load(tmp_path / "f") == {"inner": {"a": 0}, "step": 1}
+
+
+@pytest.mark.parametrize("shape", [(1500, 1500), (1_200_000, 2)])
+@pytest.mark.parametrize(
+    "save", [nbt.save, lambda path, x: nd.save(path, [nd.from_tensor(x[0])])], ids=["ours", "mxnet"]
+)
+def test_a_strided_tensor_is_saved_without_a_whole_copy(tmp_path, save, shape):
+    array = np.arange(shape[0] * shape[1], dtype=np.float32).reshape(shape).T
+    tracemalloc.start()
+    try:
+        save(tmp_path / "f", [nbt.asarray(array)])
+        assert tracemalloc.get_traced_memory()[1] < array.nbytes / 3
+    finally:
+        tracemalloc.stop()
+    assert_same(nbt.load(tmp_path / "f")[0], array)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((1,) * 63 + (2,), "float32"),
+        ((1,) * 63, "complex64"),
+        ((1,) * 64, "complex128"),
+        ((0, 2**62), "int8"),
+    ],
+)
+def test_any_shape_that_is_saved_comes_back(tmp_path, shape, dtype, mmap):
+    nbt.save(tmp_path / "f", array := np.ones(shape, dtype))
+    found = nbt.load(tmp_path / "f", mmap=mmap).numpy()
+    assert (found.shape, found.dtype, found.tobytes()) == (shape, dtype, array.tobytes())
+
+
+def test_64_axes_come_back_from_other_formats(tmp_path):
+    array = np.ones((1,) * 64, np.float32)
+    np.save(tmp_path / "f.npy", array)
+    nd.save(tmp_path / "f.params", nd.from_tensor(nbt.asarray(array)))
+    assert nbt.load(tmp_path / "f.npy").shape == nbt.load(tmp_path / "f.params")[0].shape == array.shape
+
+
+@pytest.mark.parametrize(
+    ("name", "writer"),
+    [
+        ("x.npy", "np.save"),
+        ("X.NPZ", "np.savez"),
+        ("x.gguf", "GGUFWriter"),
+        ("x.params", "nd.save"),
+        ("x.pt", "torch.save"),
+    ],
+)
+def test_the_suffix_of_another_format_warns_and_the_file_opens(tmp_path, name, writer):
+    with pytest.warns(FormatWarning, match=f"in safetensors format.*{writer}") as caught:
+        nbt.save(tmp_path / name, RAMP)
+    assert caught[0].filename == __file__
+    assert_same(nbt.load(tmp_path / name), RAMP)
+
+
+def test_mxnet_format_under_another_suffix_warns(tmp_path):
+    with pytest.warns(FormatWarning, match=r"in mxnet format.*nbtensor\.save"):
+        nd.save(tmp_path / "x.safetensors", nd.ones(2))
+    assert nbt.load(tmp_path / "x.safetensors")[0].tolist() == [1, 1]
+
+
+def test_a_tied_weight_is_there_under_each_name_for_other_readers(tmp_path):
+    weight = nbt.asarray(RAMP)
+    nbt.save(tmp_path / "f", {"embed": weight, "head": weight})
+    for found in (nbt.load(tmp_path / "f"), safetensors.numpy.load_file(tmp_path / "f")):
+        assert {name: x.tolist() for name, x in found.items()} == dict.fromkeys(
+            ["embed", "head"], RAMP.tolist()
+        )

@@ -12,12 +12,13 @@ import nbtensor as nbt
 from nbtensor import Tensor
 from nbtensor._base import capsules
 from nbtensor._base.devices import CPU, is_cuda
+from nbtensor._base.diagnostics import FormatWarning, warn
 from nbtensor._core.state import alias, storage_of
 from nbtensor._runtime.cuda.gpu import opened
 from nbtensor.compat.mxnet._state import State, wrapped
 from nbtensor.compat.mxnet.base import translated
 from nbtensor.compat.mxnet.context import cpu, gpu
-from nbtensor.io import _atomic, _formats, _mxnet
+from nbtensor.io import _atomic, _formats, _mxnet, _suffixes
 from nbtensor.io._source import Entry
 
 
@@ -25,11 +26,14 @@ def save(fname: str | os.PathLike[str], data: Any) -> None:
     """Write an array, a list of them or a dict, in MXNet's format. A failure leaves an old file whole."""
     if not isinstance(data, State | list | dict):
         raise ValueError(f"save: needs an NDArray, or a list or dict of them, not a {type(data).__name__}")
+    data = data if isinstance(data, State) else data.copy()  # another thread may be changing it
     names = list(data) if isinstance(data, dict) else []
     arrays = list(data.values()) if isinstance(data, dict) else data if isinstance(data, list) else [data]
     if not all(isinstance(name, str) for name in names) or not all(isinstance(x, State) for x in arrays):
         raise TypeError("save: keys must be strings, and values NDArrays")
-    entries = [Entry(x._tensor.shape, x._tensor.dtype, x._tensor.detach) for x in arrays]
+    if message := _suffixes.mismatch(fname, "mxnet"):
+        warn(f"save: {message}", FormatWarning)
+    entries = [Entry(x.shape, x.dtype, x.detach) for x in (array._tensor.detach() for array in arrays)]
     with translated(), _atomic.replacing(fname) as file:
         _mxnet.write(file, entries, names)
 

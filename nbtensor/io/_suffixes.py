@@ -1,0 +1,41 @@
+"""What the name of a file says of its format. Only writing goes by it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+FORMATS = {
+    ".safetensors": "safetensors",
+    ".npz": "npz",
+    ".params": "mxnet",
+    ".param": "mxnet",
+    ".nd": "mxnet",
+    ".npy": "npy",
+    ".gguf": "gguf",
+    ".pt": "pytorch",
+    ".pth": "pytorch",
+}
+WRITERS = {
+    "safetensors": "nbtensor.save",
+    "npz": "np.savez or `nbtensor convert`",
+    "mxnet": "nbtensor.compat.mxnet.nd.save or `nbtensor convert`",
+    "npy": "np.save",
+    "gguf": "gguf.GGUFWriter and nbtensor.quant.to_gguf",
+    "pytorch": "torch.save",
+}
+
+
+def format_of(path: str | os.PathLike[str]) -> str | None:
+    return FORMATS.get(Path(path).suffix.lower())
+
+
+def mismatch(path: str | os.PathLike[str], written: str) -> str | None:
+    """The warning to give if `path` is named for another format than `written`."""
+    named = format_of(path)
+    if named is None or named == written:
+        return None
+    return (
+        f"{os.fspath(path)!r} is written in {written} format, whatever its suffix; "
+        f"to write {Path(path).suffix}, use {WRITERS[named]}"
+    )
