@@ -31,7 +31,7 @@ lint: $(VENV)/dev-installed
 	$(BIN)/lint-imports
 
 docs: $(VENV)/dev-installed
-	$(BIN)/python tools/reference.py
+	$(BIN)/python -m tools.reference
 
 # Runs each notebook into build/notebooks, or with SAVE=1, in place. The last downloads a model of 90 MB.
 notebooks: $(VENV)/notebooks-installed

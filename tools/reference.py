@@ -1,50 +1,15 @@
-"""Write the API reference in docs/api, and the list of public names that a test holds us to."""
+"""Write the API reference in docs/api, and pin what has become public: `python -m tools.reference`."""
 
 import importlib
 import inspect
-import pkgutil
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import nbtensor
+from tools import pins
+from tools.public_names import is_ours, members, modules, parameters
 
 ROOT = Path(__file__).parents[1]
-PINNED = ROOT / "tests" / "public_api.txt"
-
-
-def modules() -> list[str]:
-    inner = (module.name for module in pkgutil.walk_packages(nbtensor.__path__, "nbtensor."))
-    return ["nbtensor", *sorted(name for name in inner if "._" not in name)]
-
-
-def is_ours(value: Any) -> bool:
-    return str(getattr(value, "__module__", "")).startswith("nbtensor")
-
-
-def members(module: str) -> Iterator[tuple[str, Any]]:
-    """What it exports, and the attributes that each class does not inherit from a public one."""
-    for name in sorted(getattr(owner := importlib.import_module(module), "__all__", [])):
-        yield name, (value := getattr(owner, name))
-        if inspect.isclass(value) and is_ours(value):
-            exported = {*owner.__all__, *nbtensor.__all__}
-            bases = [base for base in value.__mro__[1:] if not is_ours(base) or base.__name__ in exported]
-            for key in (key for key in dir(value) if not key.startswith("_")):
-                if key in vars(value) or not any(hasattr(base, key) for base in bases):
-                    yield f"{name}.{key}", getattr(value, key)
-
-
-def parameters(value: Any) -> str:
-    """With no annotations."""
-    if not callable(value) or not is_ours(value) or (inspect.isclass(value) and issubclass(value, Exception)):
-        return ""
-    bare = [
-        p.replace(annotation=p.empty)
-        for p in inspect.signature(value).parameters.values()
-        if p.name != "self"
-    ]
-    return str(inspect.Signature(bare))
 
 
 def description(value: Any) -> str:
@@ -79,11 +44,8 @@ def pages() -> dict[Path, str]:
     return {ROOT / "docs" / "api" / f"{name}.md": text for name, text in texts.items()}
 
 
-def public_names() -> list[str]:
-    return [f"{module}.{name}{parameters(value)}" for module in modules() for name, value in members(module)]
-
-
 if __name__ == "__main__":
-    for path, text in (pages() | {PINNED: "\n".join([*public_names(), ""])}).items():
+    for path, text in pages().items():
         path.parent.mkdir(exist_ok=True)
         path.write_text(text, encoding="utf-8")
+    pins.add_new()
