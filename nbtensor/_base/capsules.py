@@ -1,16 +1,19 @@
 """The fields of a DLPack capsule.
 
 NumPy makes and takes the capsules. It knows neither bfloat16 nor GPUs, so we change those fields around it.
+Its array over a GPU's memory is never held by a variable: see `outline_of`.
 """
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from nbtensor._base import dtypes
+from nbtensor._base.device_array import DeviceArray, outline_of
 from nbtensor._base.dtypes import Array
 
 HOST, CUDA, CUDA_MANAGED = 1, 2, 13  # types of device
@@ -34,32 +37,60 @@ class _Fields(ctypes.Structure):
     )
 
 
-def exported(array: Array, gpu: int | None = None, **options: Any) -> Any:
-    """A capsule over `array`, which says that its memory is on `gpu` if that is given."""
+def exported(array: Array | DeviceArray, **options: Any) -> Any:
+    """A capsule over `array`, on the host or on a GPU."""
     brain = array.dtype.kind == "V"
-    capsule = (array.view(np.uint16) if brain else array).__dlpack__(**options)
+    if brain:
+        array = array.view(np.dtype(np.uint16))
+    if isinstance(array, DeviceArray):
+        capsule = outline_of(array).__dlpack__(**options)
+        _fields(capsule).device_type, _fields(capsule).device_number = CUDA, array.gpu.number
+    else:
+        capsule = array.__dlpack__(**options)
     if brain:
         _fields(capsule).code = BFLOAT
-    if gpu is not None:
-        _fields(capsule).device_type, _fields(capsule).device_number = CUDA, gpu
     return capsule
 
 
-def imported(producer: Any, stream: int | None = None, **options: Any) -> Array:
-    """NumPy's view of the memory of `producer`. With a `stream`, that is on a GPU, and must not be read."""
-    source = _Source(producer, stream)
-    array = np.from_dlpack(source, **options)
+def imported(producer: Any, **options: Any) -> Array:
+    """NumPy's view of the memory of `producer`, which is on the host."""
+    with _Source(producer, None) as source:
+        array = np.from_dlpack(source, **options)
     return array.view(dtypes.bfloat16()) if source.brain else array
 
 
+def imported_on(gpu: Any, producer: Any, stream: int) -> DeviceArray:
+    """A view of the memory of `producer`, which is on `gpu`, for use on `stream`."""
+    with _Source(producer, stream) as source:
+        # The bound method keeps NumPy's array alive, and printing it reads no element.
+        attribute: Callable[[str], Any] = np.from_dlpack(source).__getattribute__
+    address, read_only = attribute("__array_interface__")["data"]
+    dtype = dtypes.bfloat16() if source.brain else attribute("dtype")
+    array = DeviceArray(gpu, attribute, address, attribute("shape"), dtype, attribute("strides"))
+    array.writeable = not read_only
+    return array
+
+
 class _Source:
+    """A producer as NumPy can take it. A capsule that NumPy refuses gets its true fields back."""
+
     def __init__(self, producer: Any, stream: int | None) -> None:
         self.producer, self.stream, self.brain = producer, stream, False
+        self.changed: list[tuple[Any, int, int]] = []
+
+    def __enter__(self) -> _Source:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for capsule, device_type, code in self.changed:
+            if _name_of(capsule) in _START:  # a consumer renames the capsule that it takes
+                _fields(capsule).device_type, _fields(capsule).code = device_type, code
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self.producer.__dlpack__(**options | ({"stream": self.stream} if self.stream else {}))
         if _name_of(capsule) in _START:
             fields = _fields(capsule)
+            self.changed.append((capsule, fields.device_type, fields.code))
             if (fields.code, fields.bits) == (BFLOAT, 16):
                 fields.code, self.brain = UNSIGNED, True
             if self.stream:

@@ -160,12 +160,17 @@ class DeviceArray:
         if function is np.broadcast_to:
             return self.broadcast(arguments[1])
         if function in (np.shares_memory, np.may_share_memory):
-            return function(*map(outline_of, arguments), **options)
+            # Past NumPy's dispatcher, which is a Python function and would have the outlines as arguments.
+            return function._implementation(*map(outline_of, arguments), **options)
         return self.__array__()
 
 
 def outline_of(x: DeviceArray) -> Array:
-    """A NumPy array at the same address. To read or print one over a real GPU's memory is to crash."""
+    """A NumPy array at the same address. To read or print one over a real GPU's memory is to crash.
+
+    Tracebacks print variables and arguments. So unless the GPU is simulated, pass the result straight to a
+    function that is written in C, and never assign it or pass it to Python code.
+    """
     interface = {
         "data": (x.address or 1 << 12, not x.writeable),
         "shape": x.shape,

@@ -6,7 +6,6 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from nbtensor._base import capsules
-from nbtensor._base.device_array import outline_of
 from nbtensor._base.devices import is_cuda
 from nbtensor._core import targets
 from nbtensor._core.state import TensorState, foreign, is_tracked
@@ -50,10 +49,9 @@ def to_dlpack(
     from nbtensor._runtime.cuda.gpu import OUR_STREAM
 
     data: Any = targets.duplicate(x._data) if copy else exported(x)
-    outline = outline_of(data)
     if stream not in (None, UNORDERED, 0, OUR_STREAM):
         data.gpu.order(OUR_STREAM, operator.index(stream))
-    return capsules.exported(outline, data.gpu.number, max_version=max_version)
+    return capsules.exported(data, max_version=max_version)
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:

@@ -1,11 +1,14 @@
 """Sharing memory on a GPU. The tests with CuPy and PyTorch need those, and a real one."""
 
+import contextlib
 import gc
+import sys
 
 import numpy as np
 import pytest
 
 import nbtensor as nbt
+from nbtensor._base import capsules, dtypes
 from nbtensor._runtime.cuda import gpu
 from tests.cuda.checks import (
     Interface,
@@ -98,6 +101,65 @@ def test_what_cannot_be_shared_is_refused():
     with pytest.raises(BufferError, match="detach"):
         through_interface(x.requires_grad_())
     assert not hasattr(nbt.ones(3), "__cuda_array_interface__")
+
+
+@contextlib.contextmanager
+def functions_that_hold_a_view_of(x):
+    """The names of those with a NumPy array over `x` among their arguments or locals, at any call or return.
+
+    A traceback prints these. Only names are kept, so that a failure here does not crash as well.
+    """
+    address, names, before = x._data.address, set(), sys.getprofile()
+
+    def watch(frame, *_):
+        for value in list(frame.f_locals.values()):
+            for item in value if type(value) in (tuple, list) else [value]:
+                if issubclass(type(item), np.ndarray) and item.__array_interface__["data"][0] == address:
+                    names.add(frame.f_code.co_name)
+
+    sys.setprofile(watch)
+    try:
+        yield names
+    finally:
+        sys.setprofile(before)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("use", "error"),
+    [
+        pytest.param(lambda x: nbt.broadcast_to(x, (2, 3)).__dlpack__(), BufferError, id="read-only"),
+        pytest.param(lambda x: x.__dlpack__(stream="default"), TypeError, id="bad stream"),
+        pytest.param(lambda x: x.__dlpack__(max_version=1), TypeError, id="bad version"),
+        pytest.param(lambda x: nbt.from_dlpack(Producer(x)), None, id="import"),
+        pytest.param(lambda x: np.shares_memory(x._data, x._data[1:], max_work=9), None, id="overlap"),
+        pytest.param(lambda x: np.may_share_memory(x._data, x._data), None, id="bounds"),
+    ],
+)
+def test_no_traceback_can_print_device_memory(use, error, dtype):
+    x = dense(sample(dtype, 3))
+    expected = pytest.raises(error) if error else contextlib.nullcontext()
+    with functions_that_hold_a_view_of(x) as names, expected:
+        use(x)
+    assert names == set()
+
+
+def test_an_import_that_fails_late_leaves_nothing_to_print(monkeypatch):
+    x = dense(sample("bfloat16", 3))
+    monkeypatch.setattr(dtypes, "bfloat16", lambda: __import__("no_such_package"))
+    with functions_that_hold_a_view_of(x) as names, pytest.raises(ImportError):
+        nbt.from_dlpack(Producer(x))
+    assert names == set()
+
+
+def test_a_refused_capsule_still_says_that_it_is_on_the_gpu():
+    """Else its next consumer would read it as host memory."""
+    source = capsules.Loose(dense(sample("bfloat16", 3)).__dlpack__())
+    fields = capsules._fields(source.capsule)
+    fields.ndim = 100
+    with pytest.raises((RuntimeError, BufferError), match="maxdims"):
+        nbt.from_dlpack(source)
+    assert (source.__dlpack_device__(), fields.code) == ((capsules.CUDA, 0), capsules.BFLOAT)
 
 
 @pytest.mark.parametrize("size", [10, 200_000])

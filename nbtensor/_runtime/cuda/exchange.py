@@ -30,10 +30,8 @@ def imported(x: Any, op: str) -> DeviceArray:
 
 def _by_dlpack(x: Any, op: str) -> DeviceArray:
     gpu = gpu_for(devices.as_device(f"cuda:{x.__dlpack_device__()[1]}", op))
-    outline = capsules.imported(x, OUR_STREAM)
-    dtype = dtypes.as_dtype(outline.dtype, op)
-    array = DeviceArray(gpu, _Owner(outline), outline.ctypes.data, outline.shape, dtype, outline.strides)
-    array.writeable = outline.flags.writeable
+    array = capsules.imported_on(gpu, x, OUR_STREAM)
+    array.dtype = dtypes.as_dtype(array.dtype, op)
     return array
 
 
@@ -49,10 +47,3 @@ def _by_interface(x: Any, op: str) -> DeviceArray:
     array = DeviceArray(gpu, x, address, shape, dtype, None if strides is None else tuple(strides))
     array.writeable = not read_only
     return array
-
-
-class _Owner:
-    """Keeps an outline where no debugger will print it."""
-
-    def __init__(self, outline: object) -> None:
-        self._kept = lambda: outline
