@@ -11,6 +11,7 @@ __all__ = ["device_count", "device_name", "is_available", "synchronize"]
 def is_available() -> bool:
     """Return whether ``device="cuda"`` works. If not, using it raises an error that says what is missing.
 
+    It needs a GPU, its driver, numba-cuda, CuPy, and libNVVM, which compiles the kernels.
     This starts the driver, which a process that is forked afterwards cannot use.
 
     Examples

@@ -1,5 +1,8 @@
 """What holds for CUDA on a machine with no GPU and none of its packages. `tests/cuda` has the rest."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 import nbtensor as nbt
@@ -30,6 +33,36 @@ def test_a_gpu_without_the_extra_says_so(monkeypatch):
     monkeypatch.setattr(driver, "function", lambda name: lambda *arguments: 0)
     with pytest.raises(RuntimeError, match=r"needs no_such_package: run `pip install 'nbtensor\[cuda13\]'`"):
         nbt.ones(2, device="cuda")
+
+
+def not_found(*_):
+    raise RuntimeError("no libnvvm.so here")
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """A GPU and its packages, but for libNVVM. This gives the two modules that look for it."""
+    quick, full = SimpleNamespace(load_nvidia_dynamic_lib=not_found), SimpleNamespace(libnvvm=not_found)
+    monkeypatch.setitem(sys.modules, "cuda.pathfinder", quick)
+    monkeypatch.setitem(sys.modules, "nbtensor._runtime.cuda.compiler", full)
+    monkeypatch.setattr(driver, "function", lambda name: lambda *arguments: 0)
+    monkeypatch.setattr(driver, "result_of", lambda name: 1)
+    monkeypatch.setattr(nvidia, "PACKAGES", ())
+    return quick, full
+
+
+def test_a_gpu_without_libnvvm_is_not_available(searches):
+    assert not nbt.cuda.is_available()
+    with pytest.raises(RuntimeError, match=r"needs libNVVM.*no libnvvm.so here.*pip install.*CUDA_HOME"):
+        nbt.ones(2, device="cuda")
+
+
+def test_either_search_may_find_libnvvm(searches):
+    quick, full = searches
+    full.libnvvm = lambda: "toolkit/libnvvm.so"
+    assert (nbt.cuda.is_available(), nvidia.libnvvm()) == (True, "toolkit/libnvvm.so")
+    quick.load_nvidia_dynamic_lib = lambda name: SimpleNamespace(abs_path="wheel/libnvvm.so")
+    assert (nbt.cuda.is_available(), nvidia.libnvvm()) == (True, "wheel/libnvvm.so")
 
 
 def test_the_demo_says_it_too_and_shows_no_traceback(capsys):

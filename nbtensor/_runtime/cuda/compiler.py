@@ -1,6 +1,6 @@
 """From a Python function to code for a GPU, through numba-cuda. This needs no GPU and no driver.
 
-Only a miss in the disk cache imports this module.
+Only a miss in the disk cache, or in the quick search for libNVVM, imports this module.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from llvmlite import ir
 from numba import cuda, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.cuda import dispatcher
+from numba.cuda.cudadrv import libs
 from numba.cuda.extending import intrinsic, overload
 
 from nbtensor._runtime.cuda.lowering import lowerings_with
@@ -27,6 +28,11 @@ from nbtensor._runtime.lowering import I1, I16, I32, I64, SINGLE, WORD, Lowering
 
 GLOBAL_SPACE, SHARED_SPACE = 1, 3
 EVERY_LANE = 0xFFFFFFFF
+
+
+def libnvvm() -> str:
+    """Where numba-cuda finds it. Raises RuntimeError if it does not."""
+    return libs.get_cudalib("nvvm")
 
 
 def ptx(function: Function, name: str, threads: int, capability: tuple[int, int]) -> str:

@@ -17,7 +17,7 @@ import numpy as np
 
 from nbtensor._base import dtypes
 from nbtensor._base.device_array import DeviceArray
-from nbtensor._base.disturbances import undisturbed
+from nbtensor._base.disturbances import imported, undisturbed
 from nbtensor._base.dtypes import Array
 from nbtensor._runtime import native
 from nbtensor._runtime.cuda import driver
@@ -56,7 +56,24 @@ def count() -> int:
         ) from None
     if lacks or not found:
         raise RuntimeError(f"device 'cuda' needs {lacks or 'an NVIDIA GPU'}. {SIMULATE}")
+    libnvvm()
     return found
+
+
+def libnvvm() -> str:
+    """The path of the library that numba-cuda compiles with. Raises RuntimeError if there is none.
+
+    numba-cuda's own search goes a little further than pathfinder's, but takes seconds to import.
+    """
+    with contextlib.suppress(ImportError, OSError, RuntimeError):
+        return imported("cuda.pathfinder").load_nvidia_dynamic_lib("nvvm").abs_path
+    try:
+        return imported("nbtensor._runtime.cuda.compiler").libnvvm()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise RuntimeError(
+            f"device 'cuda' needs libNVVM to compile kernels ({error}): {INSTALL}, or set CUDA_HOME to a "
+            f"CUDA toolkit. {SIMULATE}"
+        ) from None
 
 
 class _PerThread(threading.local):
