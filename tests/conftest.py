@@ -1,11 +1,17 @@
+import importlib.util
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import nbtensor as nbt
 from nbtensor._kernels.cpu import tuning
+from tests.checks import ROOT
 from tests.paths import PATHS
+
+if importlib.util.find_spec("platformdirs") is None:  # as in a checkout that was not installed
+    os.environ.setdefault("NBTENSOR_CACHE_DIR", str(ROOT / "build" / "kernels"))
 
 settings.register_profile(
     "seeded",
@@ -34,6 +40,13 @@ def pytest_cmdline_main(config):
         config.option.numprocesses, config.option.maxprocesses = "auto", 12
         config.option.dist = "worksteal"
     return (yield)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only `tests/cuda`, since other tests need packages that a GPU machine may lack."""
+    if config.option.markexpr == "gpu" and not collection_path.is_relative_to(Path(__file__).parent / "cuda"):
+        return True
+    return None
 
 
 @pytest.fixture(autouse=True)
