@@ -9,6 +9,7 @@ from nbtensor._base.devices import is_cuda
 from nbtensor._core.grad_mode import no_grad
 from nbtensor._core.state import TensorLike, alias, as_tensor
 from nbtensor._core.storage import Storage, owner_of
+from nbtensor._runtime import buffer_pool
 from nbtensor._tensor import Tensor
 
 
@@ -29,7 +30,9 @@ def to_shared(x: TensorLike, /) -> Tensor:
         raise ValueError(f"to_shared: a tensor on {x.device} cannot be shared; use .to('cpu')")
     if sys.platform == "win32":
         raise NotImplementedError("to_shared: Windows is not supported")
-    shared = alias(shared_memory.empty(x.shape, x.dtype), Storage(exposed=True), x.device)
+    shared = alias(
+        buffer_pool.reclaiming(shared_memory.empty, x.shape, x.dtype), Storage(exposed=True), x.device
+    )
     with no_grad():
         shared[...] = x
     return shared

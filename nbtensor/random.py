@@ -18,6 +18,7 @@ from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import arange
 from nbtensor._ops.data_types import finfo, result_type
 from nbtensor._ops.index import take
+from nbtensor._runtime import buffer_pool
 from nbtensor._tensor import Tensor
 
 __all__ = ["Generator", "default_rng"]
@@ -217,7 +218,13 @@ class Generator:
     def permutation(self, x: TensorLike, /, axis: int = 0) -> Tensor:
         """Return `x` shuffled along `axis`. An integer stands for its range."""
         x = _population(x, "permutation")
-        return take(x, self._numpy.permutation(x.shape[shapes.as_axis(axis, x.ndim, "permutation")]), axis)
+        return take(
+            x,
+            buffer_pool.reclaiming(
+                self._numpy.permutation, x.shape[shapes.as_axis(axis, x.ndim, "permutation")]
+            ),
+            axis,
+        )
 
     def shuffle(self, x: Tensor, /, axis: int = 0) -> None:
         """Write `permutation` of `x` into it."""
@@ -235,11 +242,11 @@ class Generator:
         """Return slices of `x` along `axis`, picked with the chances `p`. An integer stands for its range."""
         chances = None if p is None else _constant(p, "choice")
         if isinstance(x, int):
-            return Tensor(self._numpy.choice(x, size, replace, chances), device=device_of([p]))
+            return Tensor(self._choose(x, size, replace, chances), device=device_of([p]))
         x = _population(as_tensor(x, "choice", device_of([p])), "choice")
         return take(
             x,
-            self._numpy.choice(x.shape[shapes.as_axis(axis, x.ndim, "choice")], size, replace, chances),
+            self._choose(x.shape[shapes.as_axis(axis, x.ndim, "choice")], size, replace, chances),
             axis,
         )
 
@@ -248,6 +255,19 @@ class Generator:
 
     def __repr__(self) -> str:
         return f"Generator({type(self._numpy.bit_generator).__name__})"
+
+    def _choose(self, *arguments: Any) -> Any:
+        """NumPy's `choice` can run out of memory after it has drawn, so a failure rewinds the stream."""
+
+        def choose() -> Any:
+            state = self._numpy.bit_generator.state
+            try:
+                return self._numpy.choice(*arguments)
+            except MemoryError:
+                self._numpy.bit_generator.state = state
+                raise
+
+        return buffer_pool.reclaiming(choose)
 
     def _standard(self, name: str, size: Size, dtype: DType, device: str | None) -> Tensor:
         return self._drawn(name, (), size, dtype, device, {"dtype": dtypes.computed(dtype)})
@@ -292,7 +312,7 @@ class Generator:
         shape = None if size is None else shapes.as_shape(size, op)
         arguments = [_constant(value, op) for value in parameters]
         try:
-            drawn = getattr(self._numpy, op)(*arguments, size=shape, **options or {})
+            drawn = buffer_pool.reclaiming(getattr(self._numpy, op), *arguments, size=shape, **options or {})
         except (TypeError, ValueError) as error:
             raise type(error)(f"{op}: {error}") from None
         return convert(wrap(targets.placed(np.asarray(drawn), place), place), dtype, None, None, False, op)

@@ -14,6 +14,7 @@ from nbtensor._base.quiet import quiet
 from nbtensor._core.storage import Storage
 from nbtensor._core.targets import placed
 from nbtensor._core.tracing import tracing
+from nbtensor._runtime import buffer_pool
 
 if TYPE_CHECKING:
     from nbtensor._core.node import Node
@@ -87,7 +88,7 @@ def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None
         _refuse_tensors(value, op)
     if isinstance(value, list | tuple | range | int | float | complex) and not isinstance(value, np.generic):
         try:
-            array, borrowed = quiet().run(np.array, value, dtype), False
+            array, borrowed = buffer_pool.reclaiming(quiet().run, np.array, value, dtype), False
         except (OverflowError, TypeError, ValueError) as error:
             raise type(error)(f"{op}: {error}") from None
         if (tracer := tracing()) is not None and array.dtype.kind not in "OUS":
@@ -104,7 +105,7 @@ def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None
         raise TypeError(f"{op}: cannot make a tensor of numbers from {value!r:.60}")
     native = dtypes.as_dtype(array.dtype, op)
     if native != array.dtype or not array.flags.aligned:
-        return wrap(placed(array.astype(native), device), device)
+        return wrap(placed(buffer_pool.reclaiming(array.astype, native), device), device)
     if is_cuda(device):
         return wrap(placed(array, device), device)
     return alias(array, Storage(exposed=True), device) if borrowed else wrap(array, device)

@@ -31,7 +31,11 @@ def empty(shape: Shape, dtype: DType, device: str) -> Array:
 
 
 def arange(count: int, device: str) -> Array:
-    return kernels_for(device).memory.arange(count, device) if is_cuda(device) else np.arange(count)
+    return (
+        kernels_for(device).memory.arange(count, device)
+        if is_cuda(device)
+        else buffer_pool.reclaiming(np.arange, count)
+    )
 
 
 def placed(array: Array, device: str) -> Array:
@@ -47,7 +51,11 @@ def on_host(array: Array) -> Array:
 
 def duplicate(array: Array) -> Array:
     """A copy beside `array`. On the host, that compiles nothing."""
-    return array.copy() if type(array) is np.ndarray else kernels_for(array.device).elementwise.copy(array)
+    return (
+        buffer_pool.reclaiming(array.copy)
+        if type(array) is np.ndarray
+        else kernels_for(array.device).elementwise.copy(array)
+    )
 
 
 def moved(array: Array, dtype: DType | None, device: str) -> Array:

@@ -16,6 +16,7 @@ from nbtensor._core.targets import kernels_for
 from nbtensor._core.tracing import tracing
 from nbtensor._ops.conversion import convert, requires_grad_
 from nbtensor._ops.views import broadcast_to
+from nbtensor._runtime import buffer_pool
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -96,7 +97,10 @@ def zeros(
     if devices.is_cuda(_device(device, "zeros")) or tracing():
         return _filled(shape, 0.0, dtype, device, requires_grad, "zeros")
     return _new(
-        np.zeros(shapes.as_shape(shape, "zeros"), _dtype(dtype, "zeros")), device, requires_grad, "zeros"
+        buffer_pool.reclaiming(np.zeros, shapes.as_shape(shape, "zeros"), _dtype(dtype, "zeros")),
+        device,
+        requires_grad,
+        "zeros",
     )
 
 
@@ -243,7 +247,12 @@ def arange(
         return requires_grad_(
             numbers if bounds[::2] == [0, 1] else numbers * bounds[2] + bounds[0], requires_grad
         )
-    return _new(np.arange(*bounds, dtype=_dtype(dtype, "arange")), device, requires_grad, "arange")
+    return _new(
+        buffer_pool.reclaiming(np.arange, *bounds, dtype=_dtype(dtype, "arange")),
+        device,
+        requires_grad,
+        "arange",
+    )
 
 
 def linspace(
@@ -265,8 +274,8 @@ def linspace(
     Tensor([0. , 0.5, 1. ])
     """
     ends = _number(start, "linspace"), _number(stop, "linspace")
-    data = np.linspace(
-        *ends, shapes.as_int(num, "num", "linspace"), endpoint, dtype=_dtype(dtype, "linspace")
+    data = buffer_pool.reclaiming(
+        np.linspace, *ends, shapes.as_int(num, "num", "linspace"), endpoint, dtype=_dtype(dtype, "linspace")
     )
     return _new(data, device or device_of((start, stop)), requires_grad, "linspace")
 
@@ -292,7 +301,12 @@ def eye(
     rows, columns = shapes.as_shape((n_rows, n_rows if n_cols is None else n_cols), "eye")
     place = _device(device, "eye")
     if not devices.is_cuda(place):
-        return _new(np.eye(rows, columns, k, _dtype(dtype, "eye")), device, requires_grad, "eye")
+        return _new(
+            buffer_pool.reclaiming(np.eye, rows, columns, k, _dtype(dtype, "eye")),
+            device,
+            requires_grad,
+            "eye",
+        )
     k = min(max(shapes.as_int(k, "k", "eye"), -rows), columns)
     ones = arange(k, rows + k, device=place)[:, None] == arange(columns, device=place)
     return convert(ones, dtype or dtypes.float64, None, None, requires_grad, "eye")

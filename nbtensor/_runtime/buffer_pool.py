@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import math
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,8 @@ CAPACITY = 1 << 30  # bytes remembered, and so the most that can be idle
 MAX_BLOCKS = 64  # blocks remembered, which bounds the search for one
 SLACK = 1.25  # how much larger than the request a reused block may be
 ALIGNMENT = 64
+
+Result = TypeVar("Result")
 
 
 class _Block(NamedTuple):
@@ -46,6 +49,20 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     return array
 
 
+def reclaiming(function: Callable[..., Result], /, *arguments: Any, **options: Any) -> Result:
+    """Call `function`. If memory runs out, free the idle blocks and call it once more.
+
+    Large allocations that do not come from `empty` go through this. `function` must be safe to repeat.
+    """
+    try:
+        return function(*arguments, **options)
+    except MemoryError:
+        release()
+    return function(
+        *arguments, **options
+    )  # outside the handler, whose traceback holds the first try's arrays
+
+
 def release() -> None:
     """Free the blocks that wait for reuse."""
     _blocks.clear()
@@ -70,11 +87,7 @@ def _reuse(size: int) -> _Block | None:
 def _allocate(size: int) -> _Block:
     if size <= CAPACITY:
         _make_room(size)
-    try:
-        memory = np.empty(size + ALIGNMENT, np.uint8)
-    except MemoryError:
-        release()
-        memory = np.empty(size + ALIGNMENT, np.uint8)
+    memory: NDArray[Any] = reclaiming(np.empty, size + ALIGNMENT, np.uint8)
     return _Block(size, memory, -memory.ctypes.data % ALIGNMENT)
 
 

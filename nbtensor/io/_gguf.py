@@ -18,6 +18,7 @@ from nbtensor._base.dtypes import Array, float32, uint8
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.schemes import SCHEMES
+from nbtensor._runtime import buffer_pool
 from nbtensor._tensor import Tensor
 from nbtensor.io._source import Contents, Cursor, Entry, Source, checked_shape, tensor_over
 from nbtensor.quant._format import Format
@@ -81,7 +82,9 @@ def _entry(source: Source, gguf: Any, name: str, shape: Shape, code: int, start:
     def decoded() -> Tensor:
         try:
             return tensor_over(
-                quiet().run(gguf.quants.dequantize, data(), kind) if nbytes else np.empty(shape, float32)
+                buffer_pool.reclaiming(quiet().run, gguf.quants.dequantize, data(), kind)
+                if nbytes
+                else np.empty(shape, float32)
             )
         except NotImplementedError:
             raise ValueError(

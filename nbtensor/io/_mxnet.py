@@ -17,6 +17,7 @@ from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array, DType, int64, uint8
 from nbtensor._base.shapes import Shape
 from nbtensor._core import targets
+from nbtensor._runtime import buffer_pool
 from nbtensor._tensor import Tensor
 from nbtensor.io._source import Contents, Cursor, Entry, Source, checked_shape, tensor_over
 
@@ -121,7 +122,7 @@ def _dense(shape: Shape, name: str, values: Array, *indices: Array) -> Tensor:
     key = (np.repeat(np.arange(shape[0]), np.diff(lead[0])), last) if lead else (last,)
     if len(np.unique(np.stack(key), axis=1)[0]) < len(values):
         raise ValueError(f"it is damaged: an index of {name} is repeated")
-    out = np.zeros(shape, values.dtype)
+    out = buffer_pool.reclaiming(np.zeros, shape, values.dtype)
     out[key] = values
     return tensor_over(out)
 

@@ -21,6 +21,7 @@ from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array, DType, uint8
 from nbtensor._base.shapes import Shape
 from nbtensor._core.state import wrap
+from nbtensor._runtime import buffer_pool
 from nbtensor._tensor import Tensor
 from nbtensor.quant import QuantizedTensor
 from nbtensor.quant._format import Format
@@ -156,7 +157,7 @@ class Cursor:
 
 
 def filled_from(file: Any, size: int, what: str) -> Array:
-    data, done = np.empty(size, uint8), 0
+    data, done = buffer_pool.reclaiming(np.empty, size, uint8), 0
     while done < size:
         count = file.readinto(data[done : done + (1 << 24)])
         if not count:
@@ -168,4 +169,8 @@ def filled_from(file: Any, size: int, what: str) -> Array:
 def tensor_over(array: Array) -> Tensor:
     """Nobody else can write to `array`."""
     native = dtypes.as_dtype(array.dtype, "load")
-    return wrap(array if array.dtype == native and array.flags.aligned else array.astype(native))
+    return wrap(
+        array
+        if array.dtype == native and array.flags.aligned
+        else buffer_pool.reclaiming(array.astype, native)
+    )

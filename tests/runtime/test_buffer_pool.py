@@ -7,6 +7,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor._runtime import buffer_pool
+from tests.checks import run_python
 
 SIZE = 100_000
 
@@ -73,3 +74,48 @@ def test_threads_never_get_the_same_block():
             list(threads.map(fill, range(6)))
     finally:
         sys.setswitchinterval(interval)
+
+
+SHORT_OF_MEMORY = """
+    import resource
+
+    def mapped():
+        return int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+
+    n, random = 5_000_000, nbt.random.default_rng(0)
+    ones, waves, flags = np.ones(n), np.ones(n // 2, complex), np.ones(n, bool)
+    swapped, matrices = ones.astype(">f8"), np.tile(np.eye(4), (n // 16, 1, 1))
+    nbt.save(PATH, nbt.asarray(ones))
+    calls = {
+        "zeros": lambda: nbt.zeros(n),
+        "arange": lambda: nbt.arange(n),
+        "linspace": lambda: nbt.linspace(0, 1, n),
+        "eye": lambda: nbt.eye(2300),
+        "random": lambda: random.random(n),
+        "permutation": lambda: random.permutation(nbt.asarray(flags)),
+        "choice": lambda: random.choice(2, n, p=[0.5, 0.5]),
+        "load": lambda: nbt.load(PATH),
+        "conversion": lambda: nbt.asarray(swapped),
+        "nonzero": lambda: nbt.nonzero(flags),
+        "complex": lambda: nbt.negative(waves),
+        "fft": lambda: nbt.fft.fft(waves.reshape(-1, 100)),
+        "inv": lambda: nbt.linalg.inv(matrices),
+        "to_shared": lambda: nbt.to_shared(ones),
+    }
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    for name, call in calls.items():
+        call()  # imports and compiles
+        nbt.empty_cache()
+        nbt.empty(5 * n)  # idle at once, and too large to be reused
+        resource.setrlimit(resource.RLIMIT_AS, (mapped() + (16 << 20), limits[1]))
+        try:
+            call()
+        except MemoryError:
+            print(name)
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+def test_idle_memory_gives_way_to_every_large_allocation(tmp_path):
+    assert run_python(SHORT_OF_MEMORY.replace("PATH", repr(str(tmp_path / "x.safetensors")))).split() == []

@@ -83,7 +83,10 @@ def compute(
     """`evaluate`, unless there is a `ufunc` that gives the same and `size` is small, or -1."""
     if ufunc is None or size >= tuning.small_size:
         return evaluate(program, arrays, out)
-    result = np.asarray(quiet().run(ufunc, *arrays))
+    if size < 0:  # so of any size
+        result = np.asarray(buffer_pool.reclaiming(quiet().run, ufunc, *arrays))
+    else:
+        result = np.asarray(quiet().run(ufunc, *arrays))
     return result if out is None else assign(out, result)
 
 

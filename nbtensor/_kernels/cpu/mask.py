@@ -15,7 +15,7 @@ from nbtensor._runtime.kernel import Kernel
 def compress(x: Array, mask: Array) -> Array:
     """`x[mask]`. Each task counts its part, which tells all where to write, and copies without branches."""
     if tuning.left_to_numpy(x.size, x.dtype):
-        return x[mask]
+        return buffer_pool.reclaiming(x.__getitem__, mask)
     x, flags = elementwise.contiguous(x), elementwise.contiguous(mask).view(uint8)
     tasks = tuning.task_count(x.size, x.size)
     starts = np.zeros(tasks + 1, int64)
@@ -39,7 +39,7 @@ def fill(target: Array, mask: Array, value: Array) -> None:
 
 def positions(mask: Array) -> tuple[Array, ...]:
     """Where `mask` is true, as an index for each axis. NumPy's own search is branch-free."""
-    return tuple(index.astype(int64, copy=False) for index in np.nonzero(mask))
+    return tuple(index.astype(int64, copy=False) for index in buffer_pool.reclaiming(np.nonzero, mask))
 
 
 @Kernel

@@ -9,6 +9,7 @@ from nbtensor._base.dtypes import Array, DType, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise
 from nbtensor._kernels.cuda.operands import Constant
+from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.cuda.gpu import gpu_for
 from nbtensor._runtime.cuda.intrinsics import block_index, thread_index
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
@@ -29,7 +30,7 @@ def download(x: DeviceArray) -> Array:
     """A copy on the host, which waits for the work that makes `x`."""
     if type(x) is Constant and (value := x.value) is not None:
         return value.copy()
-    out = np.empty(x.shape, x.dtype)
+    out = buffer_pool.reclaiming(np.empty, x.shape, x.dtype)
     if x.size:
         dense = elementwise.contiguous(x)
         x.gpu.read(dense.address, out)

@@ -17,6 +17,7 @@ import numpy as np
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
+from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.jit import Function
 
 MAX_BLOCKS, MAX_THREADS = 2**31 - 1, 1024
@@ -97,7 +98,7 @@ class Gpu(abc.ABC):
         """A copy in C order."""
         out = self.empty(array.shape, array.dtype)
         if out.size:
-            self.write(out.address, np.ascontiguousarray(array))
+            self.write(out.address, buffer_pool.reclaiming(np.ascontiguousarray, array))
         return out
 
 
