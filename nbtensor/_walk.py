@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbtensor._base.devices import is_cuda
-from nbtensor._base.dtypes import is_half
 from nbtensor._core.apply import apply
 from nbtensor._core.grad_mode import is_recording, recording
 from nbtensor._core.node import Node
@@ -24,7 +23,6 @@ from nbtensor._kernels.cpu import tuning
 from nbtensor._ops.arithmetic import ADD
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.fused_rules import elementwise_part, small_rules
-from nbtensor._ops.index import SPREAD
 from nbtensor._ops.write import scatter
 
 if TYPE_CHECKING:
@@ -202,8 +200,6 @@ class _Totals(dict[Node, "Tensor"]):
             region = apply(primitive, region, **options)
         if not indices:
             region += values
-        elif is_half(region.dtype):  # whose sums are taken in float32
-            region += apply(SPREAD, values, *indices, axis=axis, shape=region.shape)
         else:
             recorded = is_recording() and (is_tracked(values) or is_tracked(region))
             scatter(region, axis, indices, values, recorded, add=True)

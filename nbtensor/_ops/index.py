@@ -227,8 +227,9 @@ _INDEX_ADD = Primitive(
 def index_add(x: TensorLike, indices: TensorLike, values: TensorLike, /, axis: int = 0) -> Tensor:
     """Return a copy of `x` with the slices of `values` added at `indices` along `axis`.
 
-    Repeated indices add up, in order, so the result is the same at any thread count. `values`
-    broadcasts to the shape of ``take(x, indices, axis)``, and must cast safely in kind to `x`.
+    Repeated indices add up in order, and floats in float64, so the result is accurate and the same at any
+    thread count. `values` broadcasts to the shape of ``take(x, indices, axis)``, and must cast safely in
+    kind to `x`.
 
     Examples
     --------

@@ -119,3 +119,17 @@ def test_views_are_those_of_numpy(data):
             x.reshape(sizes, copy=False)
     else:
         assert_agrees(x.reshape(sizes, copy=False), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "complex64"])
+@pytest.mark.parametrize("count", [4, 1000])
+def test_scatter_add_sums_in_float64(dtype, count):
+    values = dense(np.array([2**15, *[2**-12] * count, -(2**15)])).astype(dtype)
+    total = nbt.index_add(nbt.zeros(2, dtype, device="cuda"), [1] * len(values), values)
+    assert total.tolist() == [0, count * 2**-12]
+
+
+def test_the_gradient_of_overlapping_pools_sums_in_float64():
+    x = dense(np.float32([[[0, 0, 0, 0, 9, 0, 0, 0, 0]]])).requires_grad_()
+    seed = dense(np.float32([[[2**24, 1, 1, 1, 1]]]))
+    assert nbt.nn.functional.max_pool1d(x, 5, 1).gradient(x, gradient=seed)[0].max().item() == 2**24 + 4

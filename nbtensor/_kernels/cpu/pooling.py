@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nbtensor._base.dtypes import SIGNED, Array, int32, int64
+from nbtensor._base.dtypes import SIGNED, Array, float64, int32, int64
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.bands import (
     ACROSS,
@@ -24,7 +24,7 @@ from nbtensor._kernels.layout import Window
 from nbtensor._kernels.scalar.pooling import window_sum
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call, select
-from nbtensor._runtime.jit import Pointer
+from nbtensor._runtime.jit import Pointer, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch
 
 
@@ -60,7 +60,11 @@ def returned(g: Array, places: Array, tables: Sequence[Array]) -> Array:
     """`g`, added at the `places` of planes of zeros. The tables say which windows may cover each element."""
     out = buffer_pool.empty((len(g), *map(len, tables)), g.dtype)
     tasks = tuning.task_count(out.size, len(g))
-    _returned.run(tasks, g, places, out, len(g), g.shape[1] * g.shape[2], out.shape[1] * out.shape[2], tasks)
+    overlaps = g.dtype != float64 and any(table[:, 1].max(initial=0) > 1 for table in tables)
+    results, size = g.shape[1] * g.shape[2], out.shape[1] * out.shape[2]
+    _returned.run(
+        tasks, g, places, out, Scratch(float64, size * overlaps), len(g), results, size, overlaps, tasks
+    )
     return out
 
 
@@ -109,13 +113,25 @@ def _peaks(
                     places[at + c] = firsts[2 * (top + r)] * width + lefts[2 * (left + c)]
 
 
+@jitable
+def _add_up(plane: Pointer, size: int, g: Pointer, places: Pointer, first: int, stop: int) -> None:
+    for i in range(size):
+        plane[i] = 0
+    for k in range(first, stop):
+        plane[places[k]] += g[k]
+
+
 @Kernel
 def _returned(
-    task: int, g: Pointer, places: Pointer, out: Pointer, planes: int, results: int, size: int, tasks: int
-) -> None:
+    task: int, g: Pointer, places: Pointer, out: Pointer, totals: Pointer,
+    planes: int, results: int, size: int, overlaps: int, tasks: int,
+) -> None:  # fmt: skip
+    """Where windows overlap, one element can win many times, so a plane is added up in float64 `totals`."""
     for p in range(planes * task // tasks, planes * (task + 1) // tasks):
         plane = advance(out, p * size)
-        for i in range(size):
-            plane[i] = 0
-        for k in range(p * results, (p + 1) * results):
-            plane[places[k]] += g[k]
+        if overlaps:
+            _add_up(totals, size, g, places, p * results, (p + 1) * results)
+            for i in range(size):
+                plane[i] = totals[i]
+        else:
+            _add_up(plane, size, g, places, p * results, (p + 1) * results)

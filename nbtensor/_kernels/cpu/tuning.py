@@ -41,6 +41,7 @@ bucket_size = 1 << 13
 packed_argsort = np._core._multiarray_umath.__cpu_features__.get("AVX512_SKX", False)  # type: ignore[attr-defined]
 
 # Single elements are scattered into a smaller target by one thread: sifting them would cost more.
+# Float64 totals of a smaller target stay in cache, so rows are added into them without grouping.
 lone_scatter_bytes = 1 << 20
 
 # Multiply-adds in the matrix products that run on our threads. BLAS starts no threads for smaller ones,

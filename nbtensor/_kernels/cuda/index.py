@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from nbtensor._base import dtypes, indexing
+from nbtensor._base import indexing
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import SIGNED, DType, int64
 from nbtensor._base.shapes import Shape
@@ -55,11 +55,9 @@ def added(
     x: DeviceArray, axis: int, indices: Sequence[DeviceArray], values: DeviceArray, shape: Shape
 ) -> DeviceArray:
     """`x` broadcast to `shape`, with `values` added at checked indices."""
-    out = elementwise.assign(values.gpu.empty(shape, dtypes.computed(x.dtype)), x)
-    scatter(
-        out, axis, indices, values if values.dtype == out.dtype else elementwise.copy(values, out.dtype), True
-    )
-    return elementwise.contiguous(out, x.dtype)
+    out = elementwise.assign(values.gpu.empty(shape, x.dtype), x)
+    scatter(out, axis, indices, values, True)
+    return out
 
 
 def scatter(

@@ -2,6 +2,7 @@
 
 A stable sort brings the picks of each place together, in the order given. The last of them stores, or the
 first adds them all up. Whole chunks of a long run are summed beforehand, so a busy place holds none up.
+Floats are added in float64, and rounded once.
 """
 
 from __future__ import annotations
@@ -20,7 +21,8 @@ from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise, sort, tuning
 from nbtensor._kernels.cuda.walk import locator, table_for
 from nbtensor._kernels.layout import axes_of, coalesce, reach
-from nbtensor._kernels.scalar.program import formula
+from nbtensor._kernels.scalar.fold import accumulator
+from nbtensor._kernels.scalar.program import cast, formula, in_memory, scalar_function
 from nbtensor._runtime.cuda.intrinsics import block_index, registers, thread_index
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.intrinsics import pointer
@@ -58,7 +60,7 @@ def scatter(
         return table_for(gpu, coalesce(axes_of((*before, picks, *after), layouts)), 4)
 
     chunks, kind = count // CHUNK * add, target.dtype if add else SIGNED.get(target.itemsize, target.dtype)
-    sums = gpu.empty((chunks, rest), kind)
+    sums = gpu.empty((chunks, rest), _total_type(kind))
     common = keys, order, values, values.strides[axis], sums, rest
     if chunks:
         _chunk_sums(kind, keys.dtype).run(
@@ -89,14 +91,19 @@ def _sorted_places(
 _locate = locator(4, 1)
 
 
+def _total_type(kind: DType) -> DType:
+    return kind if kind.kind in "iu" else accumulator(kind)
+
+
 @functools.cache
 def _adder(kind: DType) -> Function:
-    item = kind.type
+    item, wide = in_memory(kind).type, _total_type(kind).type
+    widen = scalar_function(cast(kind, _total_type(kind)))
 
     @jitable
     def added(total: Scalar, order: int, source: int, stride: int, start: int, stop: int) -> Scalar:
         for j in range(start, stop):
-            total = item(total + pointer(source + pointer(order, np.int64)[j] * stride, item)[0])
+            total = wide(total + widen(pointer(source + pointer(order, np.int64)[j] * stride, item)[0]))
         return total
 
     return added
@@ -104,7 +111,7 @@ def _adder(kind: DType) -> Function:
 
 @kernel_family
 def _chunk_sums(kind: DType, key: DType) -> Function:
-    item, key_type, added = kind.type, key.type, _adder(kind)
+    wide, key_type, added = _total_type(kind).type, key.type, _adder(kind)
 
     def run(
         size: int, table: int, keys: int, order: int, values: int, stride: int, sums: int, rest: int
@@ -113,8 +120,8 @@ def _chunk_sums(kind: DType, key: DType) -> Function:
         _locate(table, i, 0, size - 1, at)
         first, places = at[2] * CHUNK, pointer(keys, key_type)
         if i < size and places[first] == places[first + CHUNK - 1]:
-            pointer(sums, item)[at[2] * rest + at[3]] = added(
-                item(0), order, values + at[1], stride, first, first + CHUNK
+            pointer(sums, wide)[at[2] * rest + at[3]] = added(
+                wide(0), order, values + at[1], stride, first, first + CHUNK
             )
 
     return run
@@ -135,7 +142,9 @@ def _end_of_run(places: Pointer, start: int, count: int) -> int:
 
 @kernel_family
 def _write(kind: DType, key: DType, add: bool) -> Function:
-    item, key_type, added = kind.type, key.type, _adder(kind)
+    item, key_type, added, total_type = in_memory(kind).type, key.type, _adder(kind), _total_type(kind)
+    wide, widen = total_type.type, scalar_function(cast(kind, total_type))
+    narrow = scalar_function(cast(total_type, kind))
 
     def run(
         size: int, table: int, keys: int, order: int, values: int, stride: int, sums: int, rest: int,
@@ -151,12 +160,12 @@ def _write(kind: DType, key: DType, add: bool) -> Function:
         if not add:
             place[0] = pointer(source + pointer(order, np.int64)[j] * stride, item)[0]
             return
-        total, end = place[0], _end_of_run(places, j, count)
+        total, end = widen(place[0]), _end_of_run(places, j, count)
         if end - j > CHUNK:
             total = added(total, order, source, stride, j, j + CHUNK - 1 & -CHUNK)
             for chunk in range((j + CHUNK - 1) // CHUNK, end // CHUNK):
-                total = item(total + pointer(sums, item)[chunk * rest + at[3]])
+                total = wide(total + pointer(sums, wide)[chunk * rest + at[3]])
             j = end & -CHUNK
-        place[0] = added(total, order, source, stride, j, end)
+        place[0] = narrow(added(total, order, source, stride, j, end))
 
     return run

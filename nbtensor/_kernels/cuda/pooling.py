@@ -87,7 +87,7 @@ def _windows(way: int, dtype: DType) -> Function:
                 plane, width, rows, columns, down, across
             )
         else:
-            total = item(0)
+            total = 0.0
             for r in range(rows[0], rows[0] + rows[1]):
                 for at in range(r * width + columns[0], r * width + columns[0] + columns[1]):
                     total += select(pointer(places, np.int64)[start + at] == i * wide + j, plane[at], 0)
