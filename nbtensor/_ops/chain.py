@@ -22,7 +22,7 @@ chain: Callable[[Any, Any], Tensor] = Elementwise(
     "chain(x, y)",
     lambda x, y: np.where(x, x * y, x),
     lambda g, y: chain(g, y),
-    lambda g, x: _either(g, x),
+    lambda g, x: chain_either(g, x),
     signature=floating,
     hasty=np.multiply,
 ).binary
@@ -32,18 +32,18 @@ chain_over: Callable[[Any, Any], Tensor] = Elementwise(
     "select(x == like(x, 0), x, x / y)",
     lambda x, y: np.where(x, x / y, x),
     lambda g, y: chain_over(g, y),
-    lambda g, y, out: -_either(g, chain_over(out, y)),
+    lambda g, y, out: -chain_either(g, chain_over(out, y)),
     signature=floating,
     hasty=np.divide,
 ).binary
 
-# A zero on either side wins: here one factor is a gradient of the first pass, and the other of the second.
-_either: Callable[[Any, Any], Tensor] = Elementwise(
+# A zero on either side wins, as when one factor is a gradient of the first pass, and the other of the second.
+chain_either: Callable[[Any, Any], Tensor] = Elementwise(
     "chain_either",
-    "select(y == like(y, 0), y, chain(x, y))",
+    "chain_either(x, y)",
     lambda x, y: np.where(y, np.where(x, x * y, x), y),
-    lambda g, y: _either(g, y),
-    lambda g, x: _either(g, x),
+    lambda g, y: chain_either(g, y),
+    lambda g, x: chain_either(g, x),
     signature=floating,
     hasty=np.multiply,
 ).binary

@@ -11,7 +11,7 @@ from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, wrap
 from nbtensor._core.targets import kernels_for
-from nbtensor._ops.chain import chain
+from nbtensor._ops.chain import chain, chain_either
 from nbtensor._ops.exponential import exp
 from nbtensor._ops.reduction import Reduction, kept
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def _softmax_rule(g: Tensor, out: Tensor, axes: Shape, spent: bool) -> Tensor:
     if not is_recording():
         return wrap(kernels_for(g.device).softmax.softmax_gradient(g._data, out._data, axes, spent), g.device)
-    return chain(out, g - chain(out, g).sum(axes, keepdims=True))
+    return chain_either(out, g - chain_either(out, g).sum(axes, keepdims=True))
 
 
 _SOFTMAX = Primitive(

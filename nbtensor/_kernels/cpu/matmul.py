@@ -13,11 +13,11 @@ import numpy as np
 
 from nbtensor._base import shapes
 from nbtensor._base.disturbances import no_fork
-from nbtensor._base.dtypes import Array, DType, float32, int64, is_half
+from nbtensor._base.dtypes import Array, DType, float32, float64, int32, int64, is_half
 from nbtensor._base.quiet import quiet
 from nbtensor._kernels.cpu import elementwise, thin_product, tuning
 from nbtensor._kernels.cpu.reduce import reduce
-from nbtensor._kernels.scalar.fold import accumulator, summing
+from nbtensor._kernels.scalar.fold import accumulator, extreme_of, summing
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime import blas_threads, buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call
@@ -60,6 +60,33 @@ def matmul(a: Array, b: Array, dtype: DType) -> Array:
     with no_fork(), blas_threads.borrowed() as threads:
         _share(stacks, max(1, min(threads, get_num_threads(), work // tuning.product_task)))
     return out
+
+
+def chain_matmul(a: Array, b: Array, either: bool) -> Array:
+    """`a @ b` in one float dtype. A zero in `a`, or with `either` in `b` too, wins over NaN and infinity.
+
+    Only operands that are not finite pay for that: their non-finite terms are summed apart, without BLAS.
+    """
+    dtype, out = a.dtype, matmul(a, b, a.dtype)
+    suspects = [a, b] if either else [b]
+    if out.size < sum(x.size for x in suspects):
+        suspects = [out]
+    if not out.size or all(map(_is_finite, suspects)):
+        return out
+    finite_part = formula("select(abs(x) < math.inf, x, like(x, 0))", (dtype,), dtype)
+    out = matmul(elementwise.evaluate(finite_part, [a]), elementwise.evaluate(finite_part, [b]), dtype)
+    term = f"{'chain_either' if either else 'chain'}(x, y)"
+    terms = formula(f"select((abs(x) < math.inf) & (abs(y) < math.inf), 0.0, {term})", (dtype,) * 2, float64)
+    factors = np.broadcast_arrays(a[..., None], b[..., None, :, :])
+    rest = reduce(summing(terms, "x", dtype), factors, (out.ndim - 1,)).reshape(out.shape)
+    return elementwise.evaluate(formula("x + y", (dtype,) * 2, dtype), [out, rest], out)
+
+
+def _is_finite(x: Array) -> bool:
+    if tuning.left_to_numpy(x.size):
+        return bool(np.isfinite(x).all())
+    flagged = formula("not abs(x) < like(x, math.inf)", (x.dtype,), int32)
+    return not reduce(extreme_of(flagged, True), [x], tuple(range(x.ndim))).item()
 
 
 def _dot_products(a: Array, b: Array, dtype: DType) -> Array:

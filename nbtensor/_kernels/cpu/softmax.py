@@ -18,7 +18,7 @@ from nbtensor._kernels.cpu import elementwise, tuning
 from nbtensor._kernels.cpu.move import fetch, stream
 from nbtensor._kernels.cpu.reduce import reduce, slabs
 from nbtensor._kernels.cpu.rows import CHUNK, extreme_in, row_length
-from nbtensor._kernels.scalar.arithmetic import chain
+from nbtensor._kernels.scalar.arithmetic import chain_either
 from nbtensor._kernels.scalar.exponential import exp_nonpositive
 from nbtensor._kernels.scalar.fold import extreme_of, summing
 from nbtensor._kernels.scalar.program import Program, formula
@@ -45,7 +45,7 @@ def softmax(x: Array, axes: Shape, logarithm: bool) -> Array:
 
 
 def softmax_gradient(grad: Array, out: Array, axes: Shape, in_place: bool) -> Array:
-    """`out * (grad - sum(grad * out))`, in which a zero `out` silences an infinite `grad`."""
+    """`out * (grad - sum(grad * out))`, in which a zero factor wins over an infinite or NaN one."""
     grad, out = elementwise.widened(grad), elementwise.widened(out)
     result = grad if in_place else buffer_pool.empty(out.shape, out.dtype)
     if out.size:
@@ -91,8 +91,10 @@ def _in_passes(x: Array, axes: Shape, out: Array, logarithm: bool) -> None:
 
 def _gradient_in_passes(grad: Array, out: Array, axes: Shape, result: Array) -> None:
     dtype = out.dtype
-    mean = reduce(summing(formula("chain(x, y)", (dtype, dtype), float64), "x", dtype), [out, grad], axes)
-    elementwise.evaluate(formula("chain(x, y - z)", (dtype,) * 3, dtype), [out, grad, mean], result)
+    mean = reduce(
+        summing(formula("chain_either(x, y)", (dtype, dtype), float64), "x", dtype), [out, grad], axes
+    )
+    elementwise.evaluate(formula("chain_either(x, y - z)", (dtype,) * 3, dtype), [out, grad, mean], result)
 
 
 @functools.cache
@@ -157,14 +159,14 @@ def _gradient_rows(
     for r in range(rows * task // tasks, rows * (task + 1) // tasks):
         total = 0.0
         for i in range(r * length, (r + 1) * length):
-            total = add_in_any_order(total, np.float64(chain(out[i], grad[i])))
+            total = add_in_any_order(total, np.float64(chain_either(out[i], grad[i])))
         mean = like(out[0], total)
         if address_of(result) == address_of(grad):  # LLVM's vector loop steps aside if two pointers alias
             for i in range(r * length, (r + 1) * length):
-                grad[i] = chain(out[i], grad[i] - mean)
+                grad[i] = chain_either(out[i], grad[i] - mean)
         else:
             for i in range(r * length, (r + 1) * length):
-                result[i] = chain(out[i], grad[i] - mean)
+                result[i] = chain_either(out[i], grad[i] - mean)
 
 
 @Kernel

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from nbtensor._base import shapes
 from nbtensor._base.device_array import DeviceArray
-from nbtensor._base.dtypes import DType
+from nbtensor._base.dtypes import DType, bool_, float64
 from nbtensor._base.shapes import Shape
-from nbtensor._kernels.cuda import elementwise
+from nbtensor._kernels.cuda import elementwise, tuning
 from nbtensor._kernels.cuda.reduce import reduce
+from nbtensor._kernels.cuda.walk import locator, table_for
 from nbtensor._kernels.layout import axes_of, coalesce
 from nbtensor._kernels.scalar.fold import accumulator, summing
-from nbtensor._kernels.scalar.program import formula
+from nbtensor._kernels.scalar.program import cast, formula, in_memory, scalar_function
 from nbtensor._runtime.cuda.gpu import Matrices
+from nbtensor._runtime.cuda.intrinsics import block_index, registers, thread_index
+from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
+from nbtensor._runtime.intrinsics import pointer
+from nbtensor._runtime.jit import Function
 
 LARGEST = 2**31 - 1  # of cuBLAS's sizes
 
@@ -35,6 +42,45 @@ def matmul(a: DeviceArray, b: DeviceArray, dtype: DType) -> DeviceArray:
     out = a.gpu.empty((count, rows, columns), dtype)
     a.gpu.multiply(_matrices(a, stack, depth), _matrices(b, stack, depth), out)
     return out.reshape(shape)
+
+
+def chain_matmul(a: DeviceArray, b: DeviceArray, either: bool) -> DeviceArray:
+    """`a @ b` in one float dtype. A zero in `a`, or with `either` in `b` too, wins over NaN and infinity.
+
+    Each NaN of the plain product is computed again, so the host need not wait to learn whether there is one.
+    """
+    out = matmul(a, b, a.dtype)
+    if out.size and a.shape[-1]:
+        layouts = tuple((x.shape, x.strides) for x in (a[..., :1], b[..., :1, :]))
+        table = table_for(a.gpu, coalesce(axes_of(out.shape, layouts)), 2)
+        arguments = out.size, table, out, a, b, a.strides[-1], b.strides[-2], a.shape[-1]
+        _recompute_nan(a.dtype, either).run(a.gpu, tuning.parts(out.size, THREADS), *arguments)
+    return out
+
+
+@kernel_family
+def _recompute_nan(dtype: DType, either: bool) -> Function:
+    item, locate = in_memory(dtype).type, locator(2, 1)
+    term = scalar_function(
+        formula(f"{'chain_either' if either else 'chain'}(x, y)", (dtype,) * 2, float64, float64)
+    )
+    is_nan, narrow = (
+        scalar_function(formula("x != x", (dtype,), bool_)),
+        scalar_function(cast(float64, dtype)),
+    )
+
+    def run(size: int, table: int, out: int, a: int, b: int, across: int, down: int, depth: int) -> None:
+        i, at = block_index() * THREADS + thread_index(), registers(np.int64, 2)
+        if i < size and is_nan(pointer(out, item)[i]):
+            locate(table, i, 0, size - 1, at)
+            total = 0.0
+            for k in range(depth):
+                total += term(
+                    pointer(a + at[0] + k * across, item)[0], pointer(b + at[1] + k * down, item)[0]
+                )
+            pointer(out, item)[i] = narrow(total)
+
+    return run
 
 
 def _matrices(x: DeviceArray, stack: Shape, depth: int) -> Matrices:

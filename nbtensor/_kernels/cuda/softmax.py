@@ -67,9 +67,10 @@ def _softmax(dtype: DType, logarithm: bool) -> Recipe:
 @functools.cache
 def _gradient(dtype: DType) -> Recipe:
     number = dtypes.computed(dtype)
-    mean = summing(formula("chain(x, y)", (dtype, dtype), float64), "x", number)
+    mean = summing(formula("chain_either(x, y)", (dtype, dtype), float64), "x", number)
     return Recipe(
-        (Stage(mean, (0, 1)),), Stage(formula("chain(x, y - z)", (dtype, dtype, number), dtype), (0, 1, 2))
+        (Stage(mean, (0, 1)),),
+        Stage(formula("chain_either(x, y - z)", (dtype, dtype, number), dtype), (0, 1, 2)),
     )
 
 

@@ -96,6 +96,12 @@ def chain(gradient: Scalar, slope: Scalar) -> Scalar:
 
 
 @jitable
+def chain_either(x: Scalar, y: Scalar) -> Scalar:
+    """`x * y`, but zero wherever either is."""
+    return select(y == like(y, 0), like(x, 0), chain(x, y))
+
+
+@jitable
 def complex_divide(x: Scalar, y: Scalar) -> Scalar:
     """By Smith's method, in which no square overflows. Unlike Numba's, it does not raise at zero."""
     flat = abs(y.real) >= abs(y.imag)

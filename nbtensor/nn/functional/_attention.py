@@ -13,6 +13,7 @@ from nbtensor._ops.softmax import softmax
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import floats, narrowed
 from nbtensor.nn.functional._dropout import dropout
+from nbtensor.nn.functional._masked_products import scores_of, weighted_sum
 
 
 def scaled_dot_product_attention(
@@ -32,7 +33,8 @@ def scaled_dot_product_attention(
     ----------
     attn_mask
         Of (..., queries, keys): true where a query may look, or floats to add to the scores. A query that may
-        look nowhere gives zeros.
+        look nowhere gives zeros. NaN or infinity in a key or value reaches neither the result nor the
+        gradient of a query that may not look at it.
     is_causal
         Also, query `i` looks only at keys up to `i`.
     scale
@@ -63,7 +65,11 @@ def scaled_dot_product_attention(
             raise ValueError(f"{op}: the heads of {k.shape} and {v.shape} must divide those of {q.shape}")
         k, v = (x.repeat(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     shapes.broadcast(op, q.shape[:-2], k.shape[:-2], v.shape[:-2])
-    scores, seen = q * (1 / math.sqrt(max(1, q.shape[-1])) if scale is None else scale) @ k.mT, None
+    q = q * (1 / math.sqrt(max(1, q.shape[-1])) if scale is None else scale)
+    if attn_mask is None and not is_causal:
+        return narrowed(dropout(softmax(q @ k.mT), dropout_p) @ v, dtype)
+    q = narrowed(q, k.dtype)  # a NumPy scalar as the scale may have widened it
+    scores, seen = scores_of(q, k), None
     if attn_mask is not None:
         seen = as_tensor(attn_mask, op, q.device)
         common_device([q, seen], op)
@@ -78,8 +84,7 @@ def scaled_dot_product_attention(
     if is_causal:
         earlier = arange(k.shape[-2], device=q.device) <= arange(q.shape[-2], device=q.device)[:, None]
         seen = earlier if seen is None else seen & earlier
-    if seen is None:
-        return narrowed(dropout(softmax(scores), dropout_p) @ v, dtype)
+    assert seen is not None
     looks = (seen if seen.ndim else seen[None]).any(-1, keepdims=True)
     weights = softmax(where(seen, scores, narrowed(where(looks, -math.inf, 0.0), q.dtype)))
-    return narrowed(where(looks, dropout(weights, dropout_p) @ v, 0), dtype)
+    return narrowed(where(looks, weighted_sum(dropout(weights, dropout_p), v), 0), dtype)

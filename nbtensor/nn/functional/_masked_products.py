@@ -1,0 +1,40 @@
+"""The two matrix products of masked attention, which keep NaN and infinity behind the mask from leaking.
+
+A masked key has a weight of 0 and its score a gradient of 0, but a plain product makes ``0 * nan`` NaN.
+These are to `matmul` what `chain` is to `multiply`. Their operands are stacks of matrices of one float dtype.
+"""
+
+from __future__ import annotations
+
+from nbtensor._core.apply import apply
+from nbtensor._core.primitive import Primitive
+from nbtensor._tensor import Tensor
+
+
+def scores_of(query: Tensor, key: Tensor) -> Tensor:
+    """``query @ key.mT``. A score whose gradient is 0 passes none on, whatever its query and key hold."""
+    return apply(_SCORES, query, key.mT)
+
+
+def weighted_sum(weights: Tensor, value: Tensor) -> Tensor:
+    """``weights @ value``, without the values whose weight is 0."""
+    return apply(_CHAIN_MATMUL, weights, value, either=False)
+
+
+def _left_rule(g: Tensor, y: Tensor) -> Tensor:
+    return apply(_CHAIN_MATMUL, g, y.mT, either=True)
+
+
+def _right_rule(g: Tensor, x: Tensor) -> Tensor:
+    return apply(_CHAIN_MATMUL, x.mT, g, either=True)
+
+
+_SCORES = Primitive(
+    "matmul", lambda kernels, x, y: kernels.matmul.matmul(x, y, x.dtype), _left_rule, _right_rule
+)
+_CHAIN_MATMUL = Primitive(
+    "chain_matmul",
+    lambda kernels, x, y, *, either: kernels.matmul.chain_matmul(x, y, either),
+    _left_rule,
+    _right_rule,
+)
