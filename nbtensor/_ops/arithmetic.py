@@ -12,6 +12,7 @@ from nbtensor._core.state import TensorLike, TensorState, as_tensor
 from nbtensor._ops.chain import chain, chain_over, flat
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.exponential import log
+from nbtensor._ops.selection import where
 from nbtensor._ops.signatures import floating
 
 if TYPE_CHECKING:
@@ -114,12 +115,18 @@ def remainder(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> 
     return REMAINDER.binary(x, y, out)
 
 
+def _exponent_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    """At base 0 the slope is 0 for every exponent from 0 up. A logarithm of 1 keeps higher orders finite."""
+    base = where((x == 0) & (out <= 1), 1, x.astype(g.dtype))
+    return chain(g, chain(out, log(base)))
+
+
 POW = Elementwise(
     "pow",
     {"f": "x**y", "": "integer_power(x, y)"},
     np.power,
     lambda g, x, y: chain(g, chain(y, x ** (y.astype(g.dtype) - 1))),
-    lambda g, x, out: chain(g, chain(out, log(x.astype(g.dtype)))),
+    _exponent_rule,
     scalar_call=True,
 )
 
