@@ -9,6 +9,7 @@ from nbtensor._base import shapes
 from nbtensor._base.shapes import Shape
 
 Layouts: TypeAlias = tuple[tuple[Shape, Shape], ...]  # the shape and strides of each operand
+READ_LOWER_TRIANGLE = ("cholesky", "eigh", "eigvalsh")  # functions of `linalg` that ignore the rest
 
 
 class Axis(NamedTuple):

@@ -90,10 +90,21 @@ def slogdet(x: TensorLike, /) -> SignedLogarithm:
     )
 
 
+def _rank(_: Any, x: Array, rtol: Array) -> Array:
+    values = svdvals(_tensor(x))
+    if not (values < math.inf).all():
+        raise np.linalg.LinAlgError("matrix_rank: a matrix is not finite, or its norm overflows")
+    return sum(_significant(values, _tensor(rtol)), -1)._data
+
+
+_RANK = Primitive("matrix_rank", _rank)
+
+
 def matrix_rank(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
     """Return how many singular values are above `rtol` times the greatest.
 
-    By default `rtol` is the longer side times the precision of the dtype that LAPACK works in.
+    By default `rtol` is the longer side times the precision of the dtype that LAPACK works in. A matrix
+    with NaN or infinity raises LinAlgError.
 
     Examples
     --------
@@ -101,7 +112,7 @@ def matrix_rank(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
     Tensor(1)
     """
     a = lapack_operand(x, "matrix_rank", square=False).detach()
-    return sum(_significant(svdvals(a), _tolerance(a, rtol, "matrix_rank")), -1)
+    return apply(_RANK, a, _tolerance(a, rtol, "matrix_rank"))
 
 
 def _pseudo_inverse(_: Any, x: Array, rtol: Array) -> Array:

@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, sample, shifted, spaced, turned
+from tests.cuda.checks import (
+    as_tuple,
+    assert_agrees,
+    assert_as_on_cpu,
+    dense,
+    fetched,
+    sample,
+    shifted,
+    spaced,
+    turned,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -89,3 +99,32 @@ def test_lengths_go_with_axes_in_any_order(name):
     for options in ({"s": (0, 2)}, {"s": (2,), "axes": (0, 1)}, {"norm": "none"}):
         with pytest.raises(ValueError, match=name):
             function(dense(x), **options)
+
+
+@pytest.mark.parametrize("name", ["cholesky", "det", "eigvalsh", "inv", "qr", "slogdet", "solve", "svd"])
+def test_matrices_that_are_not_finite_give_nan(name):
+    x = np.tile(np.diag([1.0, 2, 3]), (4, 1, 1))
+    x[0, 0, 0], x[1, 1, 1], x[2, 0, 2] = np.nan, np.inf, np.nan
+    right = [np.ones((2, 1, 3, 2))] * (name == "solve")
+    found, expected = (as_tuple(getattr(nbt.linalg, name)(a, *right)) for a in (dense(x), x))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert np.isnan(fetched(ours)).any()
+        assert_agrees(abs(ours), abs(theirs), ulps=32)
+
+
+def test_the_rank_of_a_matrix_with_nan_raises():
+    with pytest.raises(np.linalg.LinAlgError, match="matrix_rank"):
+        nbt.linalg.matrix_rank(dense(np.diag([np.nan, 0, 0])))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_attention_hides_masked_keys_and_values(bad):
+    def attend(*inputs):
+        inputs = [x.requires_grad_() for x in inputs]
+        out = nbt.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)[:, :4]
+        return out.detach(), *out.sum().gradient(*inputs)
+
+    q, k, v = sample("float32", 3, 2, 5, 4)
+    expected = attend(*map(nbt.Tensor, (q, k, v)))
+    k[:, 4] = v[:, 4] = bad
+    assert_agrees(attend(*map(dense, (q, k, v))), expected, ulps=32)

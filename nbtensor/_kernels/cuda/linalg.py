@@ -8,18 +8,54 @@ import numpy as np
 
 from nbtensor._base import shapes
 from nbtensor._base.device_array import DeviceArray
-from nbtensor._kernels.cuda import elementwise, memory, statistics
+from nbtensor._base.dtypes import int64
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cuda import elementwise, memory
 from nbtensor._kernels.cuda.operands import unsupported
 from nbtensor._kernels.cuda.reduce import reduce
+from nbtensor._kernels.layout import READ_LOWER_TRIANGLE
 from nbtensor._kernels.scalar.fold import extreme_of
 from nbtensor._kernels.scalar.program import formula
 
 
-def call(name: str, *arrays: DeviceArray, **options: Any) -> Any:
-    """The function of `numpy.linalg` with this name, on arrays of single or double precision."""
-    gpu = arrays[0].gpu
+def call(name: str, x: DeviceArray, *rest: DeviceArray, **options: Any) -> Any:
+    """The function of `numpy.linalg` with this name, on arrays of single or double precision.
+
+    A matrix of `x` that is not finite gives NaN throughout its results, as on the CPU.
+    """
     if name in ("eig", "eigvals"):
         unsupported(name)
+    if not x.size or np.isfinite(memory.download(_peaks(x, tuple(range(x.ndim))))).all():
+        return _cusolver(name, x, *rest, **options)
+    rows, columns = memory.arange(x.shape[-2], x.device)[:, None], memory.arange(x.shape[-1], x.device)
+    if name in READ_LOWER_TRIANGLE:
+        lower = formula("select(y >= z, x, like(x, 0))", (x.dtype, int64, int64), x.dtype)
+        x = elementwise.evaluate(lower, [x, rows, columns])
+    peaks = _peaks(x, (x.ndim - 2, x.ndim - 1))
+    identity = elementwise.evaluate(formula("x == y", (int64, int64), x.dtype), [rows, columns])
+    result = _cusolver(name, _unless_finite(peaks, x, identity), *rest, **options)
+
+    def blanked(part: DeviceArray) -> DeviceArray:
+        own_axes = 2 if rest else part.ndim - x.ndim + 2  # a right side may add leading axes
+        flags = peaks.reshape(x.shape[:-2] + (1,) * own_axes)
+        return _unless_finite(flags, part, np.array(np.nan, part.dtype))
+
+    return tuple(map(blanked, result)) if isinstance(result, tuple) else blanked(result)
+
+
+def svd(x: DeviceArray, **options: bool) -> Any:
+    """The singular values of a matrix with an infinity and no NaN are infinite, as on the CPU."""
+    result = call("svd", x, **options)
+    if not x.size:
+        return result
+    peaks = _peaks(x, (x.ndim - 2, x.ndim - 1))[..., 0]
+    if not isinstance(result, tuple):
+        return _unless_finite(peaks, result, peaks)
+    return result[0], _unless_finite(peaks, result[1], peaks), result[2]
+
+
+def _cusolver(name: str, *arrays: DeviceArray, **options: Any) -> Any:
+    gpu = arrays[0].gpu
     if not all(x.size for x in arrays):  # the result depends on the shapes alone
         models = [np.broadcast_to(np.eye(*x.shape[-2:], dtype=x.dtype), x.shape) for x in arrays]
         result = getattr(np.linalg, name)(*models, **options)
@@ -33,21 +69,9 @@ def call(name: str, *arrays: DeviceArray, **options: Any) -> Any:
         raise np.linalg.LinAlgError(f"{name}: {f'a matrix is {cause}' if cause else error}") from None
 
 
-def svd(x: DeviceArray, **options: bool) -> Any:
-    """A matrix that is not finite gives NaN or infinity, as on the CPU."""
-    if not x.size:
-        return call("svd", x, **options)
-    real = x.real.dtype
-    peaks = reduce(extreme_of(formula("abs(x)", (x.dtype,), real), True), [x], (x.ndim - 2, x.ndim - 1))
-    if np.isfinite(memory.download(statistics.extreme(peaks, tuple(range(x.ndim)), True))).all():
-        return call("svd", x, **options)
-    left, values, right = call(
-        "svd", _unless_finite(peaks, x, np.array(0, x.dtype)), **options | {"compute_uv": True}
-    )
-    values, unknown = _unless_finite(peaks[..., 0], values, peaks[..., 0]), np.array(np.nan, x.dtype)
-    if not options.get("compute_uv", True):
-        return values
-    return _unless_finite(peaks, left, unknown), values, _unless_finite(peaks, right, unknown)
+def _peaks(x: DeviceArray, axes: Shape) -> DeviceArray:
+    """The greatest sizes, or NaN."""
+    return reduce(extreme_of(formula("abs(x)", (x.dtype,), x.real.dtype), True), [x], axes)
 
 
 def _unless_finite(peaks: DeviceArray, x: DeviceArray, instead: Any) -> DeviceArray:
