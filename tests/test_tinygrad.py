@@ -55,3 +55,25 @@ def test_a_training_loop_converges():
         (inputs @ w - targets).square().mean().backward()
         w.assign(w - 0.3 * w.grad)
     np.testing.assert_allclose(w.numpy(), [1, -2], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("index", "in_numpy"),
+    [
+        (lambda x, i: x[1, :, i], lambda x, i: x[1][:, i]),
+        (lambda x, i: x[:, i, :, 0], lambda x, i: x[..., 0][:, i]),
+        (lambda x, i: x[0, ..., i], lambda x, i: x[0][..., i]),
+        (lambda x, i: x[1, None, i], lambda x, i: x[1][None, i]),
+        (lambda x, i: x[1, ::-1, [0, 1]], lambda x, i: x[1][::-1, i]),
+        (lambda x, i: x[:, i, ..., i, :], lambda x, i: x[:, i, i]),
+        (lambda x, i: x[:, i, 0, i], lambda x, i: x[:, :, 0][:, i, i]),
+        (lambda x, i: x[:, i, :, i], lambda x, i: x[:, i, :, i]),
+        (lambda x, i: x[x > 7], lambda x, i: x[x > 7]),
+    ],
+)
+def test_integers_apply_before_tensors_pick(index, in_numpy):
+    values = np.arange(120.0).reshape(2, 3, 4, 5)
+    x, expected = Tensor(values), in_numpy(values, [0, 1])
+    picked = index(x, Tensor([0, 1]))
+    np.testing.assert_array_equal(picked.numpy(), expected, strict=True)
+    np.testing.assert_array_equal(picked.sum().gradient(x)[0].numpy(), np.isin(values, expected))

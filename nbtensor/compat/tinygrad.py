@@ -60,6 +60,38 @@ def _reduction(function: Callable[..., nbt.Tensor]) -> Callable[..., Tensor]:
     return _method(lambda x, axis=None, keepdim=False: function(x, axis, keepdims=keepdim))
 
 
+def _getitem(x: nbt.Tensor, key: Any) -> nbt.Tensor:
+    """Integers and slices apply first, so unlike in NumPy, only tensors decide where the picked axes go."""
+    items = key if isinstance(key, tuple) else (key,)
+    spans = [_axes_picked(item) for item in items]
+    if all(span is None for span in spans):
+        return x[key]
+    used = sum(
+        item is not None and item is not ... if span is None else span
+        for item, span in zip(items, spans, strict=True)
+    )
+    view: list[Any] = []
+    picks: list[Any] = []
+    for item, span in zip(items, spans, strict=True):
+        if span is not None:
+            view += [slice(None)] * span
+            picks.append(item)
+        else:
+            view.append(item)
+            picks += [slice(None)] * (
+                x.ndim - used if item is ... else item is None or isinstance(item, slice)
+            )
+    return x[tuple(view)][tuple(picks)]
+
+
+def _axes_picked(item: Any) -> int | None:
+    """How many axes an index array or a mask addresses. None for any other kind of index."""
+    if not isinstance(item, nbt.Tensor | np.ndarray | Sequence | bool | np.bool_):
+        return None
+    index = item if isinstance(item, nbt.Tensor) else np.asarray(item)
+    return index.ndim if index.dtype == nbt.bool else 1
+
+
 class Tensor:
     """A tensor that copies `data`. `core` is the `nbtensor.Tensor` that it holds.
 
@@ -224,7 +256,7 @@ class Tensor:
 
     __array_ufunc__ = None  # NumPy's operators then hand over to these
     __hash__ = object.__hash__
-    __getitem__ = _method(lambda x, key: x[key])
+    __getitem__ = _method(_getitem)
     to = _method(nbt.Tensor.to)
     reshape = _method(nbt.Tensor.reshape)
     permute = _method(nbt.Tensor.transpose)
