@@ -166,3 +166,19 @@ def test_results_survive_a_worker_that_is_killed_midway(client, tmp_path):
     expected = nbt.nearest(VALUES[:2], quant.quantize(VALUES, "int8", None), 5)
     assert_same(distributed.nearest(VALUES[:2], coded, 5).indices, expected.indices.numpy())
     assert len(list(tmp_path.iterdir())) == 3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_chunks_are_rechunked_between_workers(client, dtype):
+    x = nbt.Tensor(VALUES, dtype)
+    rows = (2 * distributed.as_tensor_chunks(x, (96, 2))).rechunk((6, 32))
+    assert any("p2p" in name for name in rows.dask.layers) == (dtype == "float32")
+    found = client.compute(rows).result()
+    assert type(found) is nbt.Tensor
+    assert_same(found, (2 * x).numpy())
+
+
+def test_numpy_chunks_are_rechunked_as_ever(client):
+    found = client.compute(da.from_array(VALUES, (96, 8)).rechunk((24, 32), method="p2p")).result()
+    assert type(found) is np.ndarray
+    np.testing.assert_array_equal(found, VALUES)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import dask.array
+import distributed.shuffle
 import numpy as np
 from dask.array import dispatch
 
@@ -28,7 +29,8 @@ def as_tensor_chunks(x: Any, /, chunks: Any = None) -> Any:
         )
     elif chunks is not None:
         x = x.rechunk(chunks)
-    return x.map_blocks(nbt.asarray, meta=nbt.empty((0,) * x.ndim, x.dtype))
+    device = x._meta.device if isinstance(x._meta, nbt.Tensor) else None
+    return x.map_blocks(nbt.asarray, meta=nbt.empty((0,) * x.ndim, x.dtype, device=device))
 
 
 def refuse_tracked(x: Any, op: str) -> None:
@@ -40,5 +42,19 @@ def _percentile(x: nbt.Tensor, *arguments: Any, **options: Any) -> Any:
     return dispatch.percentile_lookup(np.asarray(x), *arguments, **options)
 
 
+def _rechunk_p2p(x: Any, chunks: Any, **options: Any) -> Any:
+    """Dask's peer-to-peer transfer takes only chunks with the buffer protocol, and has no hook for others.
+
+    So tensors cross it as NumPy arrays. Those that no buffer can describe are rechunked by tasks instead.
+    """
+    if not isinstance(x._meta, nbt.Tensor):
+        return _dask_rechunk_p2p(x, chunks, **options)
+    if x._meta.device != "cpu" or x.dtype.kind == "V":
+        return x.rechunk(chunks, method="tasks", **options)
+    arrays = x.map_blocks(np.asarray, meta=np.empty((0,) * x.ndim, x.dtype))
+    return as_tensor_chunks(_dask_rechunk_p2p(arrays, chunks, **options))
+
+
+_dask_rechunk_p2p, distributed.shuffle.rechunk_p2p = distributed.shuffle.rechunk_p2p, _rechunk_p2p
 dask.array.register_chunk_type(nbt.Tensor)
 dispatch.percentile_lookup.register(nbt.Tensor, _percentile)
