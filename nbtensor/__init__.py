@@ -139,9 +139,9 @@ from nbtensor._tensor import Tensor
 
 if _typing.TYPE_CHECKING:  # `__getattr__` loads these on first use
     from nbtensor import autograd, cuda, fft, io, linalg, nn, optim, quant, ragged, random, special
-    from nbtensor._fusion.explanation import explain
-    from nbtensor._fusion.replay import fuse
-    from nbtensor._fusion.scalar_function import elementwise
+    from nbtensor._compile.explanation import explain
+    from nbtensor._compile.fuse import fuse
+    from nbtensor._frontend.scalar_function import elementwise
     from nbtensor._nearest import nearest
     from nbtensor._sharing import is_shared, to_shared
     from nbtensor.autograd._custom import custom_vjp
@@ -191,9 +191,9 @@ _HOMES = {
     "is_shared": "_sharing",
     "to_shared": "_sharing",
     "custom_vjp": "autograd._custom",
-    "elementwise": "_fusion.scalar_function",
-    "explain": "_fusion.explanation",
-    "fuse": "_fusion.replay",
+    "elementwise": "_frontend.scalar_function",
+    "explain": "_compile.explanation",
+    "fuse": "_compile.fuse",
     "load": "io",
     "nearest": "_nearest",
     "save": "io",

@@ -16,7 +16,7 @@ from nbtensor._core.grad_mode import recording
 from nbtensor._core.node import Node, ancestry
 from nbtensor._core.state import TensorLike, TensorState, as_tensor, wrap
 from nbtensor._core.targets import placed
-from nbtensor._core.tracing import spoil_trace
+from nbtensor._core.tracing import tracing
 from nbtensor._ops.creation import zeros_like
 from nbtensor._walk import Walk
 
@@ -140,7 +140,8 @@ def register_hook(x: Tensor, /, hook: Callable[[Tensor], TensorLike | None]) -> 
 
 
 def tracked_node(x: Tensor, what: str, op: str) -> Node:
-    spoil_trace()
+    if (trace := tracing()) is not None:
+        trace.walks_graph = True
     if not isinstance(x, TensorState):
         raise TypeError(f"{op}: {what} must be a Tensor, not {type(x).__name__}")
     if not is_float(x.dtype):

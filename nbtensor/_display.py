@@ -12,6 +12,7 @@ from nbtensor._base import dtypes
 from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import Array
 from nbtensor._core.targets import kernels_for, on_host
+from nbtensor._core.tracing import leave_trace
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -21,6 +22,7 @@ TINTS = ("66, 133, 244", "234, 88, 53")  # of negative and positive cells, over 
 
 
 def as_text(x: Tensor) -> str:
+    leave_trace("it prints a tensor; return that, and print it outside")
     name, options = type(x).__name__, np.get_printoptions()
     summarized = x.size > options["threshold"]
     values = _edges(x._data, options["edgeitems"]) if summarized else on_host(x._data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -10,9 +11,11 @@ import numpy as np
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.devices import is_cuda
-from nbtensor._base.dtypes import DType, float32, int64
-from nbtensor._core.apply import common_device
+from nbtensor._base.dtypes import Array, DType, float32, int64
+from nbtensor._core.apply import apply_several, common_device
 from nbtensor._core.grad_mode import is_recording, no_grad
+from nbtensor._core.observers import observed_by
+from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, device_of, is_tracked, wrap
 from nbtensor._core.targets import kernels_for
 from nbtensor._kernels.cpu.scores import FEW, scores_of
@@ -28,6 +31,7 @@ from nbtensor._ops.selection import maximum
 from nbtensor._ops.sort import argsort, top_k
 from nbtensor._tensor import Tensor
 from nbtensor.quant import QuantizedTensor, linear
+from nbtensor.quant._quantized_tensor import made
 
 Metric: TypeAlias = Literal["dot", "cosine", "l2"]
 Corpus: TypeAlias = "Tensor | QuantizedTensor"
@@ -86,12 +90,9 @@ def nearest(
         math.prod(queries.shape[:-1]), rows.shape[1]
     )
     flat = normalize(flat) if metric == "cosine" else flat
-    values, indices = (empty((len(flat), k), kind, device=flat.device) for kind in (flat.dtype, int64))
+    parts, form = (rows._parts, rows._format) if isinstance(rows, QuantizedTensor) else ([rows], None)
     with no_grad():
-        for start in range(0, len(flat) if k else 0, QUERIES):
-            part = slice(start, start + QUERIES)
-            scores, indices[part] = _search(flat[part], rows, k, metric)
-            values[part] = 0 - scores if metric == "l2" else scores
+        values, indices = apply_several(_NEAREST, flat, *parts, form=form, k=k, metric=metric)
     if is_recording() and (is_tracked(flat) or (isinstance(rows, Tensor) and is_tracked(rows))):
         chosen = _decoded(rows[indices.copy()], flat.dtype)
         tracked = _scores(flat[:, None], normalize(chosen) if metric == "cosine" else chosen, metric)
@@ -99,6 +100,26 @@ def nearest(
     return Nearest(
         *(part.reshape(*queries.shape[:-1], k) for part in (values.astype(dtype, copy=False), indices))
     )
+
+
+def _nearest(_: Any, queries: Array, *parts: Array, form: Any, k: int, metric: str) -> tuple[Array, Array]:
+    flat, *tensors = (wrap(array, sys.intern(array.device)) for array in (queries, *parts))
+    rows = tensors[0] if form is None else made(form, tensors)
+    values, indices = (empty((len(flat), k), kind, device=flat.device) for kind in (flat.dtype, int64))
+    with observed_by():
+        for start in range(0, len(flat) if k else 0, QUERIES):
+            part = slice(start, start + QUERIES)
+            scores, indices[part] = _search(flat[part], rows, k, metric)
+            values[part] = 0 - scores if metric == "l2" else scores
+    return values._data, indices._data
+
+
+_NEAREST = Primitive(
+    "nearest",
+    _nearest,
+    results=...,
+    shape=lambda x, *_, form, k, metric: [((len(x), k), x.dtype), ((len(x), k), int64)],
+)
 
 
 def _search(queries: Tensor, corpus: Corpus, k: int, metric: str) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from nbtensor._base.devices import is_cuda
 from nbtensor._core.grad_mode import no_grad
 from nbtensor._core.state import TensorLike, alias, as_tensor
 from nbtensor._core.storage import Storage, owner_of
+from nbtensor._core.tracing import leave_trace
 from nbtensor._runtime import buffer_pool
 from nbtensor._tensor import Tensor
 
@@ -46,4 +47,5 @@ def is_shared(x: TensorLike, /) -> bool:
     >>> nbt.is_shared(nbt.zeros(2))
     False
     """
+    leave_trace("it asks whether a tensor is in shared memory; ask that outside")
     return isinstance(owner_of(as_tensor(x, "is_shared")._data), shared_memory.Block)

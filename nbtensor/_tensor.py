@@ -21,7 +21,7 @@ from nbtensor._core.grad_mode import is_recording, no_grad, written_in_transform
 from nbtensor._core.state import TensorLike, TensorState, is_tracked, storage_of
 from nbtensor._core.storage import owner_of
 from nbtensor._core.targets import on_host
-from nbtensor._core.tracing import tracing
+from nbtensor._core.tracing import leave_trace, tracing
 from nbtensor._exchange import cuda_array, dlpack, numpy_dispatch
 from nbtensor._ops import (
     arithmetic,
@@ -171,8 +171,8 @@ class Tensor(TensorState):
     @property
     def grad(self) -> Tensor | None:
         """The gradient that `backward` has added up. Set it to None to start afresh."""
-        if (tracer := tracing()) is not None:
-            tracer.spoil()  # a replay would not see it change
+        if (trace := tracing()) is not None:
+            trace.note_grad(self, True)
         return self._grad
 
     @grad.setter
@@ -183,6 +183,8 @@ class Tensor(TensorState):
                 raise ValueError(
                     f"grad: the gradient has shape {value.shape}, but the tensor has {self.shape}"
                 )
+        if (trace := tracing()) is not None:
+            trace.note_grad(self, False)
         self._grad = value
 
     @property
@@ -276,22 +278,15 @@ class Tensor(TensorState):
     def _scalar(self, what: str) -> Any:
         if self.ndim:
             raise TypeError(f"only a 0-d tensor can be {what}, not one of shape {self.shape}")
-        return self._read(3).item()
+        return self._read().item()
 
-    def _read(self, depth: int = 2) -> Array:
-        """For Python to decide by, `depth` frames up. Only our own checks may read a traced tensor."""
-        if tracing() is not None and not sys._getframe(depth).f_globals.get("__name__", "").startswith(
-            "nbtensor."
-        ):
-            raise RuntimeError(
-                "fuse: a tensor's value cannot steer Python while it is traced; choose with nbt.where, "
-                "branch or loop within @nbt.elementwise, or read the value outside the fused function"
-            )
+    def _read(self) -> Array:
         return on_host(self._data)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if self._drops_gradient():
             raise TypeError(_DROPPED.format("NumPy array", "numpy()"))
+        leave_trace(conversion.EXPORTED)
         return np.array(self._data if copy and not is_cuda(self._device) else self.numpy(), dtype, copy=copy)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
@@ -307,6 +302,7 @@ class Tensor(TensorState):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """Pickles hold the values, the gradient and the user's attributes, but no graph."""
+        leave_trace("it pickles a tensor or makes a deep copy; use copy()")
         if operator.index(protocol) >= 5 and not is_cuda(self._device):
             storage_of(self).expose()  # a buffer that goes out of band may come back as this very memory
         return self._reduced(on_host(self._data), self._grad)
@@ -316,6 +312,7 @@ class Tensor(TensorState):
         return object.__sizeof__(self) + self.nbytes
 
     def __copy__(self) -> Tensor:
+        leave_trace("it calls copy.copy on a tensor; use the tensor's copy()")
         rebuild, arguments, extras = self._reduced(
             on_host(self._data).copy("K"), None if self._grad is None else Tensor(self._grad)
         )

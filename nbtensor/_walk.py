@@ -15,15 +15,17 @@ from nbtensor._core.apply import apply
 from nbtensor._core.grad_mode import is_recording, recording
 from nbtensor._core.node import Node
 from nbtensor._core.observers import observed_by, observers
-from nbtensor._core.primitive import Part
+from nbtensor._core.primitive import Part, Share
 from nbtensor._core.state import as_tensor, is_tracked, wrap
 from nbtensor._core.storage import Saved
 from nbtensor._core.targets import kernels_for, placed
-from nbtensor._core.tracing import traced_by
+from nbtensor._core.tracing import tracing
 from nbtensor._kernels.cpu import tuning
 from nbtensor._ops.arithmetic import ADD
 from nbtensor._ops.conversion import convert
+from nbtensor._ops.creation import zeros
 from nbtensor._ops.fused_rules import elementwise_part, small_rules
+from nbtensor._ops.join import concat
 from nbtensor._ops.write import scatter
 
 if TYPE_CHECKING:
@@ -73,7 +75,9 @@ class Walk:
         """
         self.check()
         watching = observers()
-        with recording(create_graph), observed_by(), traced_by(None):
+        with recording(create_graph), observed_by():
+            if tracing() is not None:
+                return self._gradients(_Totals(seeds), create_graph, free, False, watching)
             quiet = contextvars.copy_context()  # which an interrupt cannot leave in force, unlike `errstate`
         quiet.run(np.seterr, all="ignore")
         return quiet.run(self._gradients, _Totals(seeds), create_graph, free, skip_zeros, watching)
@@ -84,8 +88,9 @@ class Walk:
         found, targets = {}, self.targets
         run: dict[Node, Any] = {}  # small elementwise ops that wait to be passed together, and their rules
         cache: dict[Any, Any] = {}
+        by_ops = tracked or bool(watching) or tracing() is not None
         for node, positions in reversed(self.edges.items()):
-            if positions and not (tracked or watching or node.hooks or node in targets):
+            if positions and not (by_ops or node.hooks or node in targets):
                 loop = node.options.get("loop")
                 small = loop and (node.options is loop.small or _is_small(node, positions))
                 if small and (rules := loop.fused.get(positions) or small_rules(node, positions)):
@@ -120,7 +125,7 @@ class Walk:
         total = totals.pop(node)
         owned = node in totals.owned and not watching
         handed_on = node.primitive.consumes or (owned and len(positions) == 1)
-        if tracked or "loop" not in node.options:
+        if tracked or "loop" not in node.options or tracing() is not None:
             parts = node.pull_back(positions, total, tracked, cache, handed_on and not tracked)
         else:
             parts = [
@@ -130,8 +135,11 @@ class Walk:
             spent = owned and all(part is not total for part in parts)
             parts.append(elementwise_part(node, positions[-1], total, cache, spent, self._is_closed))
         for position, part in zip(positions, parts, strict=True):
+            if type(part) is Share:
+                totals.add_share(node.parents[position], part)
+                continue
             for observer in watching:
-                observer.on_gradient(node, total, part.values if type(part) is Part else part)
+                observer.on_gradient(node, _joined(total), part.values if type(part) is Part else part)
             if type(part) is Part:
                 totals.add_part(*self._passed_on(node.parents[position], part))
             else:
@@ -168,8 +176,7 @@ class _Totals(dict[Node, "Tensor"]):
     def own(self, node: Node, dense: bool = False) -> Tensor:
         """The total of `node`, in memory that may be written. With `dense`, in C order."""
         if node not in self:
-            zero = placed(np.zeros((), node.dtype), node.device)
-            self[node] = wrap(kernels_for(node.device).elementwise.full(node.shape, zero), node.device)
+            self[node] = _zeros_for(node)
         elif node not in self.owned or (dense and not self[node]._data.flags.c_contiguous):
             self[node] = self[node].copy()
         self.owned.add(node)
@@ -189,10 +196,16 @@ class _Totals(dict[Node, "Tensor"]):
         if owned:
             self.owned.add(node)
 
+    def add_share(self, node: Node, share: Share) -> None:
+        """The total of an op with several results is a list."""
+        values, position, count = share
+        total: Any = self.setdefault(node, [None] * count)  # type: ignore[arg-type]
+        total[position] = values[...] if total[position] is None else total[position] + values
+
     def add_part(self, node: Node, part: Part) -> None:
         values, steps, axis, indices = part
         region = self.own(node, dense=True)
-        small = values.size < tuning.small_size and not is_cuda(node.device)
+        small = values.size < tuning.small_size and not is_cuda(node.device) and tracing() is None
         if small and not (indices or is_tracked(region) or is_tracked(values)):
             array = region._data
             for primitive, options in steps:
@@ -208,6 +221,18 @@ class _Totals(dict[Node, "Tensor"]):
             scatter(region, axis, indices, values, recorded, add=True)
 
 
+def _zeros_for(node: Node) -> Tensor:
+    if tracing() is not None:
+        return zeros(node.shape, node.dtype, device=node.device)
+    zero = placed(np.zeros((), node.dtype), node.device)
+    return wrap(kernels_for(node.device).elementwise.full(node.shape, zero), node.device)
+
+
+def _joined(total: Any) -> Tensor:
+    """For an observer, the cotangents of several results as one tensor."""
+    return concat([g for g in total if g is not None], None) if type(total) is list else total
+
+
 def _is_all_of(part: Tensor, total: Tensor) -> bool:
     """Whether `part` is a dense view that shows each element of `total` once."""
     shared = part._storage is not None and part._storage is total._storage
@@ -215,7 +240,7 @@ def _is_all_of(part: Tensor, total: Tensor) -> bool:
 
 
 def is_zero(total: Tensor) -> bool:
-    return total.size == 1 and not is_tracked(total) and not total
+    return type(total) is not list and total.size == 1 and not is_tracked(total) and not total
 
 
 def _is_small(node: Any, positions: tuple[int, ...]) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -270,4 +270,21 @@ def _transform(op: str) -> Primitive:
             f"{op}: has no gradient, as its input is taken to be complex; detach() that"
         )
 
-    return Primitive(op, lambda kernels, x, **options: kernels.fft.call(op, x, **options), refuse)
+    def shape(x: Any, **options: Any) -> tuple[shapes.Shape, dtypes.DType] | None:
+        axes = options["axes"] if "axes" in options else (options["axis"],)
+        given = options["s"] if "axes" in options else options["n"] and (options["n"],)
+        sizes, to_real = list(x.shape), op in ("irfft", "irfftn", "hfft")
+        if not axes or not x.size or (given is not None and (len(given) != len(axes) or min(given) < 1)):
+            return None
+        for axis, length in zip(axes, given or (), strict=False):
+            sizes[axis] = length
+        if to_real and given is None:
+            sizes[axes[-1]] = 2 * sizes[axes[-1]] - 2
+        elif op in ("rfft", "rfftn", "ihfft"):
+            sizes[axes[-1]] = sizes[axes[-1]] // 2 + 1
+        dtype = dtypes.promoted(x.dtype, complex)
+        return (tuple(sizes), np.empty(0, dtype).real.dtype if to_real else dtype) if all(sizes) else None
+
+    return Primitive(
+        op, lambda kernels, x, **options: kernels.fft.call(op, x, **options), refuse, shape=shape
+    )

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from numpy.typing import DTypeLike
 from nbtensor._base import devices, dtypes, shapes
 from nbtensor._base.dtypes import DType
 from nbtensor._core import targets
+from nbtensor._core.apply import check, refusal
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.state import TensorLike, as_tensor, device_of, is_tracked, wrap
+from nbtensor._core.tracing import leave_trace, tracing_with
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import arange
 from nbtensor._ops.data_types import finfo, result_type
@@ -24,6 +27,7 @@ from nbtensor._tensor import Tensor
 __all__ = ["Generator", "default_rng"]
 
 Size = int | Sequence[int] | None
+_STATE = "it reads or sets the state of a generator; do that outside"
 
 
 class Generator:
@@ -48,6 +52,9 @@ class Generator:
     Tensor(True)
     """
 
+    _has_state = True  # which a replay moves on
+    _is_global = False  # and so is found with no guard
+
     def __init__(self, seed: Any = None) -> None:
         self._numpy: np.random.Generator = (
             seed._numpy if isinstance(seed, Generator) else np.random.default_rng(seed)
@@ -56,14 +63,17 @@ class Generator:
     @property
     def state(self) -> dict[str, Any]:
         """Where the stream stands, as a dict that JSON can hold. Assign one to go on from there."""
+        leave_trace(_STATE)
         return _plain(self._numpy.bit_generator.state)
 
     @state.setter
     def state(self, state: dict[str, Any]) -> None:
+        leave_trace(_STATE)
         self._numpy.bit_generator.state = state
 
     def spawn(self, count: int, /) -> list[Generator]:
         """Return independent generators, such as one for each worker."""
+        leave_trace(_STATE)
         return [Generator(child) for child in self._numpy.spawn(count)]
 
     def random(
@@ -218,13 +228,9 @@ class Generator:
     def permutation(self, x: TensorLike, /, axis: int = 0) -> Tensor:
         """Return `x` shuffled along `axis`. An integer stands for its range."""
         x = _population(x, "permutation")
-        return take(
-            x,
-            buffer_pool.reclaiming(
-                self._numpy.permutation, x.shape[shapes.as_axis(axis, x.ndim, "permutation")]
-            ),
-            axis,
-        )
+        count = x.shape[shapes.as_axis(axis, x.ndim, "permutation")]
+        shuffled = functools.partial(buffer_pool.reclaiming, self._numpy.permutation)
+        return take(x, self._draw("permutation", shuffled, [count], (count,), dtypes.int64, x.device), axis)
 
     def shuffle(self, x: Tensor, /, axis: int = 0) -> None:
         """Write `permutation` of `x` into it."""
@@ -240,18 +246,23 @@ class Generator:
         axis: int = 0,
     ) -> Tensor:
         """Return slices of `x` along `axis`, picked with the chances `p`. An integer stands for its range."""
-        chances = None if p is None else _constant(p, "choice")
-        if isinstance(x, int):
-            return Tensor(self._choose(x, size, replace, chances), device=device_of([p]))
-        x = _population(as_tensor(x, "choice", device_of([p])), "choice")
-        return take(
-            x,
-            self._choose(x.shape[shapes.as_axis(axis, x.ndim, "choice")], size, replace, chances),
-            axis,
-        )
+        if not isinstance(x, int):
+            x = _population(as_tensor(x, "choice", device_of([p])), "choice")
+            count = x.shape[shapes.as_axis(axis, x.ndim, "choice")]
+            return take(x, self.choice(count, size, replace, p).to(x.device), axis)
+        shape = () if size is None else shapes.as_shape(size, "choice")
+        choose = functools.partial(self._choose, x, None if size is None else shape, replace)
+        return self._draw("choice", choose, [] if p is None else [p], shape, dtypes.int64, device_of([p]))
 
     def __copy__(self) -> Generator:
         return copy.deepcopy(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        leave_trace(_STATE)
+        return vars(self)
+
+    def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
+        return () if type(self) is Generator and "_numpy" not in taken else None
 
     def __repr__(self) -> str:
         return f"Generator({type(self._numpy.bit_generator).__name__})"
@@ -293,8 +304,8 @@ class Generator:
         shape = least if size is None else shapes.as_shape(size, op)
         if not shapes.broadcasts_to(least, shape):
             raise ValueError(f"{op}: parameters of shape {least} do not fit size {shape}")
-        if (scale < 0).any():
-            raise ValueError(f"{op}: {'high is below low' if op == 'uniform' else 'the scale is negative'}")
+        fault = "high is below low" if op == "uniform" else "the scale is negative"
+        check(scale < 0, refusal(ValueError, f"{op}: {fault}"))
         return (shift + scale * self._standard(standard, shape, shift.dtype, place)).astype(
             wanted, copy=False
         )
@@ -310,12 +321,48 @@ class Generator:
     ) -> Tensor:
         place = devices.as_device(device or device_of(parameters), op)
         shape = None if size is None else shapes.as_shape(size, op)
-        arguments = [_constant(value, op) for value in parameters]
-        try:
-            drawn = buffer_pool.reclaiming(getattr(self._numpy, op), *arguments, size=shape, **options or {})
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{op}: {error}") from None
-        return convert(wrap(targets.placed(np.asarray(drawn), place), place), dtype, None, None, False, op)
+
+        def draw(*arguments: Any) -> Any:
+            try:
+                return buffer_pool.reclaiming(
+                    getattr(self._numpy, op), *arguments, size=shape, **options or {}
+                )
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"{op}: {error}") from None
+
+        natural = dtypes.int64 if op in ("binomial", "poisson") else dtypes.float64
+        drawn = self._draw(op, draw, parameters, shape, (options or {}).get("dtype", natural), place)
+        return convert(drawn, dtype, None, None, False, op)
+
+    def _draw(
+        self,
+        op: str,
+        draw: Callable[..., Any],
+        parameters: Sequence[Any],
+        shape: Any,
+        dtype: DType,
+        device: str,
+    ) -> Tensor:
+        """`draw` gets the parameters on the host. A replay calls it again, and so the stream is the same."""
+        given = [_parameter(value, op) for value in parameters]
+        tensors, numbers = (
+            [x for x in given if isinstance(x, Tensor)],
+            [None if isinstance(x, Tensor) else x for x in given],
+        )
+
+        def drawn(*arrays: Any) -> Any:
+            rest = map(targets.on_host, arrays)
+            return targets.placed(
+                np.asarray(draw(*[next(rest) if x is None else x for x in numbers])), device
+            )
+
+        if (trace := tracing_with(*tensors)) is not None:
+            sizes = shapes.broadcast(op, (), *(x.shape for x in tensors)) if shape is None else shape
+            if found := trace.defer(
+                op, [] if self._is_global else [self], drawn, tensors, [(sizes, dtype)], device
+            ):
+                return found[0]
+        return wrap(drawn(*[x._data for x in tensors]), device)
 
 
 def default_rng(seed: Any = None) -> Generator:
@@ -336,13 +383,13 @@ def _float_type(dtype: DTypeLike | None, op: str) -> DType:
     return wanted
 
 
-def _constant(value: Any, op: str) -> Any:
+def _parameter(value: Any, op: str) -> Any:
     if type(value) in dtypes.WEAK:
         return value
     x = as_tensor(value, op)
     if is_recording() and is_tracked(x):
         raise TypeError(f"{op}: no gradient flows to its parameters; detach() them")
-    return targets.on_host(x._data)
+    return x
 
 
 def _population(x: TensorLike, op: str) -> Tensor:

@@ -2,29 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from nbtensor._base.dtypes import Array
+from nbtensor._base.dtypes import Array, float64
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.node import Node
 from nbtensor._core.observers import observers
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import alias, is_tracked, storage_of, wrap
-from nbtensor._core.targets import kernels_for
-from nbtensor._core.tracing import tracing
+from nbtensor._core.targets import kernels_of
+from nbtensor._core.tracing import tracing, tracing_with
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
 def apply(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> Tensor:
-    if (tracer := tracing()) is not None:
-        return tracer.apply(primitive, inputs, options)
+    if (trace := tracing()) is not None and trace.takes(inputs):
+        return trace.apply(primitive, inputs, options)
     first = inputs[0]
     device = first._device if len(inputs) == 1 else common_device(inputs, primitive.name)
-    data = primitive.forward(kernels_for(device), *[x._data for x in inputs], **options)
+    data = primitive.forward(kernels_of(device), *[x._data for x in inputs], **options)
     return noted(primitive, view_of(first, data) if primitive.view else wrap(data, device), inputs, options)
+
+
+def apply_several(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> tuple[Tensor, ...]:
+    """`apply`, for a primitive that has `results`."""
+    if (trace := tracing_with(*inputs)) is not None:
+        return trace.apply(primitive, inputs, options)
+    device = common_device(inputs, primitive.name)
+    arrays = primitive.forward(kernels_of(device), *[x._data for x in inputs], **options)
+    return noted_several(primitive, tuple([wrap(array, device) for array in arrays]), inputs, options)
+
+
+def check(wrong: Tensor, report: Callable[..., Any], *operands: Tensor) -> None:
+    """If any of `wrong` is true, `report` gets the `operands`, and raises. A replay checks again."""
+    if (trace := tracing_with(wrong, *operands)) is not None:
+        trace.check(wrong, report, operands)
+    elif wrong.size and wrong.any():
+        report(*operands)
+
+
+def refusal(kind: type[Exception], message: str) -> Callable[..., NoReturn]:
+    """A report for `check`. The values of the operands fill the braces in `message`."""
+
+    def report(*operands: Tensor) -> NoReturn:
+        raise kind(message.format(*[x.tolist() for x in operands]))
+
+    return report
 
 
 def view_of(x: Tensor, data: Array) -> Tensor:
@@ -46,9 +72,29 @@ def noted(primitive: Primitive, out: Tensor, inputs: Sequence[Tensor], options: 
     return out
 
 
-def record(
-    primitive: Primitive, out: Tensor, inputs: Sequence[Tensor], options: dict[str, Any]
-) -> Node | None:
+def noted_several(
+    primitive: Primitive, results: tuple[Tensor, ...], inputs: Sequence[Tensor], options: dict[str, Any]
+) -> tuple[Tensor, ...]:
+    if not (is_recording() and any(map(is_tracked, inputs))):
+        for observer in observers():
+            observer.on_op(primitive, results, inputs, options, None)
+    elif (node := record(primitive, results, inputs, options)) is not None:
+        if primitive.auxiliary:
+            results[0]._node = node
+        else:
+            split(node, results)
+    return results
+
+
+def split(node: Node, results: Sequence[Tensor]) -> None:
+    """Make each float among `results` a share of `node`."""
+    node.dtype = float64  # since it is the shares that may be complex
+    for k, result in enumerate(results):
+        if result._data.dtype.kind in "fVc":
+            result._node = node.share(result, k, len(results))
+
+
+def record(primitive: Primitive, out: Any, inputs: Sequence[Tensor], options: dict[str, Any]) -> Node | None:
     """The node that says `out` is `primitive` of `inputs`, or None if no gradient would flow."""
     rules, node, tracked, k = primitive.rules, None, 0, 0
     last = len(rules) - 1
@@ -64,7 +110,7 @@ def record(
         if k < last:
             k += 1
     if tracked:
-        node = Node(out, primitive, parents, options)
+        node = Node(out[0] if primitive.results else out, primitive, parents, options)
         node.rules = rules if len(parents) <= last + 1 else rules + rules[-1:] * (len(parents) - last - 1)
         if wanted := primitive.saves[tracked] if tracked in primitive.saves else primitive.saves_for(tracked):
             node.save(out, inputs, wanted)

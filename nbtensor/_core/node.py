@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from nbtensor._core.primitive import Primitive, Saves
+from nbtensor._core.primitive import Primitive, Saves, Share
 from nbtensor._core.state import alias, storage_of
 from nbtensor._core.storage import Saved
 
@@ -58,19 +59,26 @@ class Node:
         self.hooks: dict[object, Callable[[Tensor], Any]] | None = None
         self.origin: str | None = None  # the user's line, if `detect_anomaly` saw it
 
-    def save(self, out: Tensor, inputs: Sequence[Tensor], wanted: Saves) -> None:
+    def save(self, out: Any, inputs: Sequence[Tensor], wanted: Saves) -> None:
         """Keep what the rules need."""
         saved: Any = self.saved
         parents: Any = self.parents
         for name, place in wanted:
-            if type(place) is int:
+            if type(place) is int and place >= 0:
                 x = inputs[place]
                 saved[name] = Saved(x._data, x._storage or storage_of(x), parents[place], self.number)
-            elif place is None:
-                saved[name] = Saved(out._data, storage_of(out), None, None)
+            elif not isinstance(place, slice):
+                x = out if place is None else out[~place]
+                saved[name] = Saved(x._data, storage_of(x), None, None)
             else:
                 pairs = zip(inputs[place], parents[place], strict=True)
                 saved[name] = [Saved(x._data, storage_of(x), node, self.number) for x, node in pairs]
+
+    def share(self, result: Tensor, position: int, total: int) -> Node:
+        """A node for one of the `total` results of this one."""
+        node = Node(result, _sharing(self.name), [self], {"position": position, "total": total})
+        node.rules = _sharing(self.name).rules
+        return node
 
     @property
     def is_leaf(self) -> bool:
@@ -102,7 +110,11 @@ class Node:
                 if not (
                     all(part.is_intact() for part in saved) if type(saved) is list else saved.is_intact()
                 ):
-                    what = "its result" if place is None else f"its input {name}"
+                    what = (
+                        "its result"
+                        if place is None or (type(place) is int and place < 0)
+                        else f"its input {name}"
+                    )
                     raise RuntimeError(
                         f"the gradient of {self.name} needs {what}, which has been overwritten since; "
                         "write to a copy instead"
@@ -138,12 +150,28 @@ class Node:
             )
         if type(saved) is list:
             return [self._restored(part, part.node if tracked else None, cache) for part in saved]
-        return self._restored(saved, None if not tracked else self if name == "out" else saved.node, cache)
+        primitive: Any = self.primitive
+        if not tracked or primitive.results is ... or name not in primitive.results:
+            return self._restored(
+                saved, None if not tracked else self if name == "out" else saved.node, cache
+            )
+        position = primitive.results.index(name)
+        result = self._restored(saved, None if position else self, cache)
+        if not primitive.auxiliary:
+            result._node = self.share(result, position, len(primitive.results))
+        return result
 
     def _restored(self, saved: Saved, node: Node | None, cache: dict[Any, Any]) -> Tensor:
         tensor = alias(saved.load(cache), saved.storage, self.device)
         tensor._node = node
         return tensor
+
+
+@functools.cache
+def _sharing(name: str) -> Primitive:
+    return Primitive(
+        name, lambda _, x: None, lambda g, position, total: Share(g, position, total), replays=False
+    )
 
 
 def ancestry(roots: Sequence[Node], floor: int = 0) -> list[Node]:

@@ -15,15 +15,17 @@ if TYPE_CHECKING:
 
 
 class Observer:
+    needs_every_op = True  # with its values, so that a fused function runs plainly
+
     def on_op(
         self,
         primitive: Primitive,
-        out: Tensor,
+        out: Any,
         inputs: Sequence[Tensor],
         options: dict[str, Any],
         node: Node | None,
     ) -> None:
-        """An op has run. `node` is None if it was not recorded."""
+        """An op has run. `out` is its tensor, or a tuple of several. `node` is None if it was not recorded."""
 
     def on_gradient(self, node: Node, incoming: Tensor, outgoing: Tensor) -> None:
         """One of the rules of `node` has run."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ serves all those inputs at once, with a list.
 
 
 Saves: TypeAlias = tuple[tuple[str, int | slice | None], ...]
-"""Names, each with its place among the inputs. None is the result."""
+"""Names, each with its place among the inputs. None is the result, and `~k` is number `k` of several."""
 
 
 class Part(NamedTuple):
@@ -32,6 +33,14 @@ class Part(NamedTuple):
     steps: tuple[tuple[Primitive, dict[str, Any]], ...] = ()
     axis: int = 0
     indices: Sequence[Tensor] = ()
+
+
+class Share(NamedTuple):
+    """The cotangent of one of the `total` results of an op."""
+
+    values: Tensor
+    position: int
+    total: int
 
 
 class Derivative(NamedTuple):
@@ -52,6 +61,14 @@ class Primitive:
     rules get a gradient of their own in C order, and the last may write to it. Without `replays`, the result
     was computed elsewhere, and `forward` only names the inputs.
 
+    With `results`, `forward` gives several arrays, which rules can ask for by these names. An ellipsis leaves
+    them unnamed. A rule then takes a list of cotangents, with None for zero. With `auxiliary`, only the first
+    result has a gradient, and rules take its cotangent alone.
+
+    A trace first tries `lowering(trace, *tensors, **options)`, which writes the op in simpler ones, or gives
+    None. Else the program calls `forward`, and `shape(*arrays, **options)` gives the shape and dtype of the
+    result, or a list of them, from layouts alone. Without that, the op can be traced only on constants.
+
     Forward mode needs no `tangent`, but is quicker with one. It takes a dict of tangents by position, and a
     function that gives what the rules name.
     """
@@ -66,16 +83,22 @@ class Primitive:
         one_to_one: bool = False,
         consumes: bool = False,
         replays: bool = True,
+        results: tuple[str, ...] | EllipsisType = (),
+        auxiliary: bool = False,
+        shape: Callable[..., Any] | None = None,
+        lowering: Callable[..., Any] | None = None,
         tangent: Callable[[dict[int, Tensor], Callable[[str], Any]], Tensor] | None = None,
     ) -> None:
         self.name, self.forward, self.replays, self.tangent = name, forward, replays, tangent
         self.view, self.one_to_one, self.consumes = view or one_to_one, one_to_one, consumes
+        self.results, self.auxiliary, self.shape, self.lowering = results, auxiliary, shape, lowering
         code = forward.__code__
         inputs = code.co_varnames[1 : code.co_argcount] if inputs is None else inputs
         places: dict[str, int | slice | None] = {name: k for k, name in enumerate(inputs)}
         if code.co_flags & _STARRED and len(inputs) == code.co_argcount - 1:
             places[code.co_varnames[code.co_argcount + code.co_kwonlyargcount]] = slice(len(inputs), None)
-        self.rules = [_described(rule, {**places, "out": None}) if rule else None for rule in rules]
+        made = {name: ~k for k, name in enumerate(results)} if isinstance(results, tuple) else {}
+        self.rules = [_described(rule, {**places, "out": None, **made}) if rule else None for rule in rules]
         self.rules += [None] * (len(places) - len(rules))
         self.saves: dict[int, Saves] = {}  # by the inputs that are tracked: a bit for each rule
         self.needs_shapes = any("shapes" in rule.needs for rule in self.rules if rule)
@@ -85,6 +108,11 @@ class Primitive:
         return self.saves.setdefault(
             tracked, tuple(dict(pair for rule in rules for pair in rule.saves).items())
         )
+
+
+def like_first(x: Any, *_: Any, **__: Any) -> tuple[tuple[int, ...], Any]:
+    """The shape rule of an op whose result has the shape and dtype of its first input."""
+    return x.shape, x.dtype
 
 
 def narrowing(name: str, forward: Callable[..., Any]) -> Primitive:

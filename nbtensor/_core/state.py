@@ -14,7 +14,7 @@ from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.quiet import quiet
 from nbtensor._core.storage import Storage
 from nbtensor._core.targets import placed
-from nbtensor._core.tracing import tracing
+from nbtensor._core.tracing import lifted, tracing
 from nbtensor._runtime import buffer_pool
 
 if TYPE_CHECKING:
@@ -39,9 +39,12 @@ class TensorState:
     _base: Tensor | None  # of a view: the tensor that writes through it are recorded on
     _version: int  # of the storage, when `_node` was last known to describe it
 
-    def _become(self, other: TensorState) -> None:
+    def _become(self, other: Tensor) -> None:
+        other = lifted(other)
         for field in TensorState.__slots__:
             setattr(self, field, getattr(other, field))
+        if (trace := tracing()) is not None:
+            trace.adopt(self)
 
     def __init_subclass__(cls) -> None:
         global _tensor_class
@@ -53,13 +56,18 @@ def wrap(data: Array, device: str = CPU) -> Tensor:
     tensor: Tensor = _new(_tensor_class)
     tensor._data, tensor._device, tensor._version = data, device, 0
     tensor._storage = tensor._node = tensor._base = None
+    if (trace := tracing()) is not None:
+        trace.adopt(tensor)
     return tensor
 
 
 def alias(data: Array, storage: Storage, device: str) -> Tensor:
     """An untracked tensor over memory that others share."""
-    tensor = wrap(data, device)
+    tensor: Tensor = _new(_tensor_class)
+    tensor._data, tensor._device, tensor._node, tensor._base = data, device, None, None
     tensor._storage, tensor._version = storage, storage.version
+    if (trace := tracing()) is not None:
+        trace.adopt(tensor)
     return tensor
 
 
@@ -82,7 +90,7 @@ def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None
     """`value` itself if it is a tensor. Else a tensor on `device` that shares its memory if it can.
 
     `dtype` applies to Python numbers and lists, which have none of their own. A list that holds a tracked
-    tensor, or one on a GPU, is stacked there.
+    or traced tensor, or one on a GPU, is stacked there.
     """
     if isinstance(value, TensorState):
         return value  # type: ignore[return-value]
@@ -94,8 +102,6 @@ def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None
             array, borrowed = buffer_pool.reclaiming(quiet().run, np.array, value, dtype), False
         except (OverflowError, TypeError, ValueError) as error:
             raise type(error)(f"{op}: {error}") from None
-        if (tracer := tracing()) is not None and array.dtype.kind not in "OUS":
-            return tracer.constant(array.astype(dtypes.as_dtype(array.dtype, op)), device, False)
     elif isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError(f"{op}: a masked array would lose its mask; pass `array.filled(value)`")
     elif not isinstance(value, np.ndarray) and hasattr(value, "__cuda_array_interface__"):
@@ -107,6 +113,8 @@ def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None
     if array.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
         raise TypeError(f"{op}: cannot make a tensor of numbers from {value!r:.60}")
     native = dtypes.as_dtype(array.dtype, op)
+    if (trace := tracing()) is not None and (borrowed or isinstance(value, np.generic)):
+        return trace.borrowed(value if isinstance(value, np.ndarray) else array, native, device)
     if native != array.dtype or not array.flags.aligned:
         return wrap(placed(buffer_pool.reclaiming(array.astype, native), device), device)
     if is_cuda(device):
@@ -146,7 +154,7 @@ def _live_tensor(values: Any) -> Tensor | None:
     if not {int, float, complex, bool}.issuperset(map(type, values)):
         for value in values:
             found: Any = _live_tensor(value) if _is_sequence(value) else value
-            if isinstance(found, TensorState) and (is_cuda(found._device) or is_tracked(found)):  # type: ignore[arg-type]
+            if isinstance(found, TensorState) and (is_cuda(found._device) or is_tracked(found) or tracing()):  # type: ignore[arg-type]
                 return found  # type: ignore[return-value]
     return None
 

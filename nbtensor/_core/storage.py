@@ -19,6 +19,7 @@ from numpy.exceptions import TooHardError
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._core.targets import duplicate, kernels_for, on_host, placed
+from nbtensor._core.tracing import tracing
 
 if TYPE_CHECKING:
     from nbtensor._core.node import Node
@@ -94,11 +95,16 @@ class Saved:
 
     def __init__(self, array: Array, storage: Storage, node: Node | None, reader: int | None) -> None:
         self.array = self.memory = array
-        self.storage = storage
         self.node = node
         self.reader = reader
         self.fingerprint: bytes | None = None
         self.overwritten = False
+        self.watch(storage)
+        if (trace := tracing()) is not None:
+            trace.adopt(self)
+
+    def watch(self, storage: Storage) -> None:
+        self.storage = storage
         storage.saved.append(weakref.ref(self))
         if len(storage.saved) > storage.room:
             storage.tidy()

@@ -12,17 +12,26 @@ import numpy as np
 from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
-from nbtensor._core.tracing import spoil_trace
+from nbtensor._core.tracing import leave_trace, tracing
 from nbtensor._kernels import cpu, cuda
 from nbtensor._runtime import buffer_pool
 
 
-def kernels_for(device: str) -> Any:
+def kernels_of(device: str) -> Any:
     """The package of kernels that runs on `device`."""
     return cuda if device[1] == "u" else cpu
 
 
+def kernels_for(device: str) -> Any:
+    """`kernels_of`, to run on the data of tensors. Call it before reading that, since it ends any trace."""
+    if tracing() is not None:
+        leave_trace("it calls an op that needs its tensors' values; call that outside")
+    return cuda if device[1] == "u" else cpu
+
+
 def empty(shape: Shape, dtype: DType, device: str) -> Array:
+    if (trace := tracing()) is not None:
+        return trace.empty(shape, dtype, device)
     return (
         kernels_for(device).memory.empty(shape, dtype, device)
         if is_cuda(device)
@@ -31,6 +40,8 @@ def empty(shape: Shape, dtype: DType, device: str) -> Array:
 
 
 def arange(count: int, device: str) -> Array:
+    if (trace := tracing()) is not None:
+        return trace.iota((count,), device)
     return (
         kernels_for(device).memory.arange(count, device)
         if is_cuda(device)
@@ -40,21 +51,26 @@ def arange(count: int, device: str) -> Array:
 
 def placed(array: Array, device: str) -> Array:
     """An array of the host's as the data of a tensor on `device`. For a GPU, that is a copy."""
-    return kernels_for(device).memory.upload(array, device) if is_cuda(device) else array
+    if not is_cuda(device) or tracing() is not None:  # a trace makes it a constant
+        return array
+    return kernels_of(device).memory.upload(array, device)
 
 
 def on_host(array: Array) -> Array:
     """`array`, or a copy of it if it is on a GPU."""
-    spoil_trace()
-    return array if type(array) is np.ndarray else kernels_for(array.device).memory.download(array)
+    if (trace := tracing()) is not None:
+        array = trace.values_of(array)
+    return array if type(array) is np.ndarray else kernels_of(array.device).memory.download(array)
 
 
 def duplicate(array: Array) -> Array:
     """A copy beside `array`. On the host, that compiles nothing."""
+    if (trace := tracing()) is not None and (copy := trace.duplicate(array)) is not None:
+        return copy
     return (
         buffer_pool.reclaiming(array.copy)
         if type(array) is np.ndarray
-        else kernels_for(array.device).elementwise.copy(array)
+        else kernels_of(array.device).elementwise.copy(array)
     )
 
 

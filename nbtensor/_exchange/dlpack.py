@@ -9,7 +9,8 @@ from nbtensor._base import capsules
 from nbtensor._base.devices import is_cuda
 from nbtensor._core import targets
 from nbtensor._core.state import TensorState, foreign, is_tracked
-from nbtensor._ops.conversion import convert, exported
+from nbtensor._core.tracing import leave_trace
+from nbtensor._ops.conversion import EXPORTED, convert, exported
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -35,6 +36,7 @@ def to_dlpack(
     """Return a DLPack capsule over the same memory."""
     if is_tracked(x) and not copy:
         raise BufferError("a tracked tensor cannot be exported, as its gradient would be lost; detach() it")
+    leave_trace(EXPORTED)
     if not is_cuda(x.device):
         array = x._data if copy else x.numpy()
         return capsules.exported(

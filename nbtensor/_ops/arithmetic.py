@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nbtensor._base import dtypes
+from nbtensor._core.apply import check, refusal
 from nbtensor._core.state import TensorLike, TensorState, as_tensor
 from nbtensor._ops.chain import chain, chain_over, flat
 from nbtensor._ops.elementwise import Elementwise
@@ -144,8 +145,9 @@ def pow(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor
     if floats and out is None and type(y) in (int, float) and y in _POWERS:
         return _POWERS[y](base)
     (base, exponent), loop, _ = POW.bind((base, y))
-    if loop.program.dtype.kind == "i" and exponent.size and exponent.min() < 0:
-        raise ValueError("pow: integers cannot be raised to negative integer powers; convert to a float type")
+    if loop.program.dtype.kind == "i" and exponent.size:
+        message = "pow: integers cannot be raised to negative integer powers; convert to a float type"
+        check((exponent.min() if exponent.ndim else exponent) < 0, refusal(ValueError, message))
     return POW(x, y, out=out)
 
 

@@ -13,13 +13,20 @@ from nbtensor._core.apply import apply, node_of, noted
 from nbtensor._core.node import Node
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, alias, as_tensor, is_tracked, storage_of, wrap
-from nbtensor._core.tracing import spoil_trace, tracing
+from nbtensor._core.tracing import leave_trace, lifted, tracing, tracing_with
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 # The reverse walk gives each gradient the dtype and device of its tensor.
-_COPY = Primitive("copy", lambda _, x, *, dtype, device: targets.moved(x, dtype, device), lambda g: g)
+_COPY = Primitive(
+    "copy",
+    lambda _, x, *, dtype, device: targets.moved(x, dtype, device),
+    lambda g: g,
+    shape=lambda x, *, dtype, device: (x.shape, dtype or x.dtype),
+    lowering=lambda trace, x, *, dtype, device: trace.copy(x, dtype) if device is x._device else None,
+)
+EXPORTED = "it hands a tensor to NumPy or another library; compute with nbtensor's functions"
 
 
 def asarray(
@@ -102,7 +109,7 @@ def copy(x: TensorLike, /) -> Tensor:
 
 
 def _copied(x: Tensor, dtype: dtypes.DType | None, device: str) -> Tensor:
-    if tracing() is not None and device is x._device:
+    if tracing_with(x) is not None:
         return apply(_COPY, x, dtype=dtype, device=device)
     return noted(
         _COPY, wrap(targets.moved(x._data, dtype, device), device), (x,), {"dtype": dtype, "device": device}
@@ -128,8 +135,8 @@ def detach(x: Tensor, /) -> Tensor:
     >>> nbt.Tensor([1.0], requires_grad=True).detach()
     Tensor([1.])
     """
-    tracer = tracing()
-    return tracer.detach(x) if tracer else alias(x._data, storage_of(x), x._device)
+    x = lifted(x)
+    return alias(x._data, storage_of(x), x._device)
 
 
 def requires_grad_(x: Tensor, /, requires_grad: bool = True) -> Tensor:
@@ -140,8 +147,8 @@ def requires_grad_(x: Tensor, /, requires_grad: bool = True) -> Tensor:
     >>> nbt.ones(2).requires_grad_()
     Tensor([1., 1.], requires_grad=True)
     """
-    if tracing() is not None and requires_grad != is_tracked(x):
-        spoil_trace()
+    if tracing() is not None and requires_grad != is_tracked(x) and lifted(x) is not x:
+        leave_trace("it sets requires_grad on a tensor from outside; use nbt.grad, or set it on a detach()")
     if not requires_grad:
         if (node := node_of(x)) is not None and not node.is_leaf:
             raise RuntimeError("requires_grad_: a computed tensor cannot leave its graph; use detach()")
@@ -174,7 +181,7 @@ def numpy(x: Tensor, /) -> Array:
 
 def exported(x: Tensor) -> Array:
     """The data of `x` for another library, which may write to it unless `x` is tracked."""
-    spoil_trace()
+    leave_trace(EXPORTED)
     array = x._data.view()
     if is_tracked(x):
         array.flags.writeable = False

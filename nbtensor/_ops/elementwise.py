@@ -19,8 +19,8 @@ from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.observers import observers
 from nbtensor._core.primitive import Primitive, Rule
 from nbtensor._core.state import TensorState, as_target, as_tensor, device_of, wrap
-from nbtensor._core.targets import kernels_for, placed
-from nbtensor._core.tracing import tracing
+from nbtensor._core.targets import kernels_of, placed
+from nbtensor._core.tracing import tracing, tracing_with
 from nbtensor._kernels import cpu
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.scalar.program import OPERAND_NAMES, Program, Shortcut, Step
@@ -77,7 +77,9 @@ class Elementwise:
     ) -> None:
         self.name, self.expression, self.ufunc, self.shortcut = name, expression, ufunc, shortcut
         self.signature = signature or functools.partial(ufunc_signature, ufunc)
-        self.primitive = Primitive(name, _forward, *rules, inputs=OPERAND_NAMES)
+        self.primitive = Primitive(
+            name, _forward, *rules, inputs=OPERAND_NAMES, shape=_shape, lowering=_lowered
+        )
         self._widens, self._scalar_call, self._hasty = widens, scalar_call, hasty
         self._takes_complex = takes_complex
         self._loops: dict[tuple[Kind, ...], Loop] = {}
@@ -170,13 +172,10 @@ class Elementwise:
             if type(kind) is type:
                 device = device_of((*operands, out))
                 number = _scalar(values[k], loop.program.inputs[k], self.name)
-                tracer = tracing()
-                operands[k] = (
-                    tracer.constant(number, device, True) if tracer else wrap(placed(number, device), device)
-                )
+                operands[k] = wrap(placed(number, device), device)
         if not (loop.compiles or loop.program.steps[0].expression) and is_cuda(device_of(operands)):
             what = " of complex numbers" * (self.expression is not None)
-            kernels_for(device_of(operands)).operands.unsupported(self.name + what)
+            kernels_of(device_of(operands)).operands.unsupported(self.name + what)
         shape = sizes.pop() if len(sizes) == 1 else shapes.broadcast(self.name, *[x.shape for x in operands])
         return operands, loop, math.prod(shape) if loop.compiles else -1
 
@@ -220,15 +219,31 @@ class Elementwise:
         )
 
 
+def evaluated(program: Program, *operands: Tensor) -> Tensor:
+    """A scalar program over broadcast operands, with no gradient."""
+    if (trace := tracing_with(*operands)) is not None:
+        return trace.evaluate(program, operands)
+    device = operands[0].device
+    return wrap(kernels_of(device).elementwise.evaluate(program, [x._data for x in operands]), device)
+
+
 def _computed(loop: Loop, device: str, *arrays: Array) -> Tensor:
     """For arrays of one shape."""
     size = arrays[0].size // loop.patience
-    return wrap(kernels_for(device).elementwise.compute(loop.program, loop.ufunc, arrays, size), device)
+    return wrap(kernels_of(device).elementwise.compute(loop.program, loop.ufunc, arrays, size), device)
 
 
 def _forward(kernels: Any, *arrays: Array, loop: Loop, size: int | None = None) -> Array:
     size = arrays[0].size if size is None else size
     return kernels.elementwise.compute(loop.program, loop.ufunc, arrays, size)
+
+
+def _shape(*arrays: Array, loop: Loop, size: int | None = None) -> tuple[shapes.Shape, DType]:
+    return shapes.broadcast("elementwise", *[x.shape for x in arrays]), loop.program.dtype
+
+
+def _lowered(trace: Any, *operands: Tensor, loop: Loop, size: int | None = None) -> Tensor | None:
+    return trace.map(loop.program.steps[0], operands, loop.ufunc) if loop.compiles else None
 
 
 def _converting(ufunc: Callable[..., Any], working: Sequence[DType], dtype: DType, *arrays: Array) -> Array:

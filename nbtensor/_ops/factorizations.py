@@ -7,16 +7,18 @@ or singular values, and for QR of less than full rank. There it comes out infini
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
 
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array
-from nbtensor._core.apply import apply
+from nbtensor._base.shapes import Shape
+from nbtensor._core.apply import apply, apply_several, check, refusal
 from nbtensor._core.grad_mode import is_recording
-from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike, is_tracked, wrap
-from nbtensor._core.targets import kernels_for
+from nbtensor._core.primitive import Primitive, like_first
+from nbtensor._core.state import TensorLike, is_tracked
 from nbtensor._ops.chain import chain_over
 from nbtensor._ops.creation import eye, zeros_like
 from nbtensor._ops.diagonals import tril, triu
@@ -28,26 +30,23 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-class _Factorization:
-    """An op with several results, each with its own node and rule, so that only those in use cost anything.
+def _factors(primitive: Primitive, x: Tensor, **options: Any) -> list[Tensor]:
+    """Tracked ones are copies, so that a write to one does not spoil the gradients of the others."""
+    return [part.copy() if is_tracked(part) else part for part in apply_several(primitive, x, **options)]
 
-    A rule takes the gradient, the input, and all the results, made afresh from the arrays that were kept.
-    """
 
-    def __init__(self, name: str, *rules: Callable[..., Tensor]) -> None:
-        self.name, self._primitives = name, [self._primitive(name, k, rule) for k, rule in enumerate(rules)]
+def _added(g: list[Tensor | None], *rules: Callable[[Tensor], Tensor]) -> Tensor:
+    """The sum of the rules of those results that are in use, since the others may have no derivative."""
+    first, *rest = (rule(pull) for rule, pull in zip(rules, g, strict=True) if pull is not None)
+    return sum(rest, first)
 
-    def __call__(self, x: Tensor, factors: Sequence[Array]) -> list[Tensor]:
-        if not (is_recording() and is_tracked(x)):
-            return [wrap(factor, x.device) for factor in factors]
-        return [apply(primitive, x, factors=factors) for primitive in self._primitives]
 
-    def _primitive(self, name: str, k: int, rule: Callable[..., Tensor]) -> Primitive:
-        return Primitive(
-            name,
-            lambda kernels, x, *, factors: kernels.elementwise.copy(factors[k]),
-            lambda g, x, factors: rule(g, x, *self(x, factors)),
-        )
+def _real(x: Array) -> dtypes.DType:
+    return np.empty(0, x.dtype).real.dtype
+
+
+def _with_last(x: Array, *sizes: int) -> Shape:
+    return (*x.shape[:-2], *sizes)
 
 
 def _folded(g: Tensor) -> Tensor:
@@ -62,8 +61,8 @@ def _over_gaps(g: Tensor, values: Tensor) -> Tensor:
 
 
 def _leading(g: Tensor, count: int, op: str, option: str) -> Tensor:
-    if g[..., count:].any():
-        raise RuntimeError(f"{op}: the extra columns that {option} adds are arbitrary, and have no gradient")
+    message = f"{op}: the extra columns that {option} adds are arbitrary, and have no gradient"
+    check(g[..., count:] != 0, refusal(RuntimeError, message))
     return g[..., :count]
 
 
@@ -72,7 +71,9 @@ def _cholesky_rule(g: Tensor, out: Tensor) -> Tensor:
     return _folded(solve(out.mT, solve(out.mT, (tril(inner) + tril(inner, -1)) / 2).mT))
 
 
-_CHOLESKY = Primitive("cholesky", lambda kernels, x: kernels.linalg.call("cholesky", x), _cholesky_rule)
+_CHOLESKY = Primitive(
+    "cholesky", lambda kernels, x: kernels.linalg.call("cholesky", x), _cholesky_rule, shape=like_first
+)
 
 
 def cholesky(x: TensorLike, /, *, upper: bool = False) -> Tensor:
@@ -97,10 +98,24 @@ class Eigen(NamedTuple):
     eigenvectors: Tensor
 
 
-_EIGH = _Factorization(
+def _eigh_rule(g: list[Tensor | None], values: Tensor, vectors: Tensor) -> Tensor:
+    inner = _added(
+        g, lambda g: vectors * g[..., None, :], lambda g: vectors @ _over_gaps(vectors.mT @ g, values)
+    )
+    return _folded(inner @ vectors.mT)
+
+
+_EIGH = Primitive(
     "eigh",
-    lambda g, x, values, vectors: _folded(vectors * g[..., None, :] @ vectors.mT),
-    lambda g, x, values, vectors: _folded(vectors @ _over_gaps(vectors.mT @ g, values) @ vectors.mT),
+    lambda kernels, x: kernels.linalg.call("eigh", x),
+    _eigh_rule,
+    results=("values", "vectors"),
+    shape=lambda x: [(x.shape[:-1], _real(x)), (x.shape, x.dtype)],
+)
+_EIGVALSH = Primitive(
+    "eigvalsh",
+    lambda kernels, x: kernels.linalg.call("eigvalsh", x),
+    shape=lambda x: (x.shape[:-1], _real(x)),
 )
 
 
@@ -115,7 +130,7 @@ def eigh(x: TensorLike, /) -> Eigen:
     Tensor([1., 3.])
     """
     a = lapack_operand(x, "eigh")
-    return Eigen(*(in_precision_of(x, part) for part in _EIGH(a, _lapack(a).call("eigh", a._data))))
+    return Eigen(*(in_precision_of(x, part) for part in _factors(_EIGH, a)))
 
 
 def eigvalsh(x: TensorLike, /) -> Tensor:
@@ -129,16 +144,29 @@ def eigvalsh(x: TensorLike, /) -> Tensor:
     a = lapack_operand(x, "eigvalsh")
     if is_recording() and is_tracked(a):
         return eigh(x).eigenvalues
-    return in_precision_of(x, wrap(_lapack(a).call("eigvalsh", a._data), a.device))
+    return in_precision_of(x, apply(_EIGVALSH, a))
 
 
-def _through_complex(g: Tensor, *_: Tensor) -> Tensor:
+def _through_complex(g: Tensor) -> Tensor:
     raise AssertionError("the walk refuses complex tensors before it starts")
 
 
-_EIG, _EIGVALS = (
-    _Factorization("eig", _through_complex, _through_complex),
-    _Factorization("eigvals", _through_complex),
+def _complex(x: Array) -> dtypes.DType:
+    return dtypes.promoted(x.dtype, complex)
+
+
+_EIG = Primitive(
+    "eig",
+    lambda kernels, x: [part.astype(_complex(x), copy=False) for part in kernels.linalg.call("eig", x)],
+    _through_complex,
+    results=...,
+    shape=lambda x: [(x.shape[:-1], _complex(x)), (x.shape, _complex(x))],
+)
+_EIGVALS = Primitive(
+    "eigvals",
+    lambda kernels, x: kernels.linalg.call("eigvals", x).astype(_complex(x), copy=False),
+    _through_complex,
+    shape=lambda x: (x.shape[:-1], _complex(x)),
 )
 
 
@@ -150,9 +178,7 @@ def eig(x: TensorLike, /) -> Eigen:
     >>> nbt.linalg.eig([[2.0, 1.0], [0.0, 3.0]]).eigenvalues
     Tensor([2.+0.j, 3.+0.j])
     """
-    a = lapack_operand(x, "eig")
-    dtype = dtypes.promoted(a.dtype, complex)
-    return Eigen(*_EIG(a, [part.astype(dtype, copy=False) for part in _lapack(a).call("eig", a._data)]))
+    return Eigen(*apply_several(_EIG, lapack_operand(x, "eig")))
 
 
 def eigvals(x: TensorLike, /) -> Tensor:
@@ -163,9 +189,7 @@ def eigvals(x: TensorLike, /) -> Tensor:
     >>> nbt.linalg.eigvals([[0.0, -1.0], [1.0, 0.0]])
     Tensor([0.+1.j, 0.-1.j])
     """
-    a = lapack_operand(x, "eigvals")
-    values = _lapack(a).call("eigvals", a._data)
-    return _EIGVALS(a, [values.astype(dtypes.promoted(a.dtype, complex), copy=False)])[0]
+    return apply(_EIGVALS, lapack_operand(x, "eigvals"))
 
 
 class QR(NamedTuple):
@@ -194,7 +218,19 @@ def _r_rule(g: Tensor, x: Tensor, q: Tensor, r: Tensor) -> Tensor:
     return concat([_through_qr(inner, by_q, q, r[..., :rank]), q @ g[..., rank:]], -1)
 
 
-_QR = _Factorization("qr", _q_rule, _r_rule)
+def _qr_shapes(x: Array, *, mode: str) -> list[tuple[Shape, dtypes.DType]]:
+    rows, columns = x.shape[-2:]
+    inner = rows if mode == "complete" else min(rows, columns)
+    return [(_with_last(x, rows, inner), x.dtype), (_with_last(x, inner, columns), x.dtype)]
+
+
+_QR = Primitive(
+    "qr",
+    lambda kernels, x, *, mode: kernels.linalg.call("qr", x, mode=mode),
+    lambda g, x, q, r: _added(g, lambda g: _q_rule(g, x, q, r), lambda g: _r_rule(g, x, q, r)),
+    results=("q", "r"),
+    shape=_qr_shapes,
+)
 
 
 def qr(x: TensorLike, /, mode: Literal["reduced", "complete"] = "reduced") -> QR:
@@ -210,7 +246,7 @@ def qr(x: TensorLike, /, mode: Literal["reduced", "complete"] = "reduced") -> QR
     a = lapack_operand(x, "qr", square=False)
     if mode not in ("reduced", "complete"):
         raise ValueError(f"qr: mode must be 'reduced' or 'complete', not {mode!r}")
-    return QR(*(in_precision_of(x, part) for part in _QR(a, _lapack(a).call("qr", a._data, mode=mode))))
+    return QR(*(in_precision_of(x, part) for part in _factors(_QR, a, mode=mode)))
 
 
 class SVD(NamedTuple):
@@ -236,13 +272,32 @@ def _vectors_rule(g: Tensor, u: Tensor, s: Tensor, vh: Tensor) -> Tensor:
     return (slope + chain_over(g - u @ along, row) if u.shape[-2] > rank else slope) @ vh
 
 
-_SVD = _Factorization(
+def _svd_rule(g: list[Tensor | None], u: Tensor, s: Tensor, vh: Tensor) -> Tensor:
+    return _added(
+        g,
+        lambda g: _vectors_rule(g, u, s, vh),
+        lambda g: u[..., : s.shape[-1]] * where(s == 0, 0, g)[..., None, :] @ vh[..., : s.shape[-1], :],
+        lambda g: _vectors_rule(g.mT, vh.mT, s, u.mT).mT,
+    )
+
+
+def _svd_shapes(x: Array, *, full: bool) -> list[tuple[Shape, dtypes.DType]]:
+    (rows, columns), rank = x.shape[-2:], min(x.shape[-2:])
+    u, vh = _with_last(x, rows, rows if full else rank), _with_last(x, columns if full else rank, columns)
+    return [(u, x.dtype), (_with_last(x, rank), _real(x)), (vh, x.dtype)]
+
+
+_SVD = Primitive(
     "svd",
-    lambda g, x, u, s, vh: _vectors_rule(g, u, s, vh),
-    lambda g, x, u, s, vh: (
-        u[..., : s.shape[-1]] * where(s == 0, 0, g)[..., None, :] @ vh[..., : s.shape[-1], :]
-    ),
-    lambda g, x, u, s, vh: _vectors_rule(g.mT, vh.mT, s, u.mT).mT,
+    lambda kernels, x, *, full: kernels.linalg.svd(x, full_matrices=full),
+    _svd_rule,
+    results=("u", "s", "vh"),
+    shape=_svd_shapes,
+)
+_SVDVALS = Primitive(
+    "svdvals",
+    lambda kernels, x: kernels.linalg.svd(x, compute_uv=False),
+    shape=lambda x: _svd_shapes(x, full=False)[1],
 )
 
 
@@ -257,8 +312,7 @@ def svd(x: TensorLike, /, full_matrices: bool = True) -> SVD:
     Tensor([4., 3.])
     """
     a = lapack_operand(x, "svd", square=False)
-    factors = _lapack(a).svd(a._data, full_matrices=bool(full_matrices))
-    return SVD(*(in_precision_of(x, part) for part in _SVD(a, factors)))
+    return SVD(*(in_precision_of(x, part) for part in _factors(_SVD, a, full=bool(full_matrices))))
 
 
 def svdvals(x: TensorLike, /) -> Tensor:
@@ -272,8 +326,4 @@ def svdvals(x: TensorLike, /) -> Tensor:
     a = lapack_operand(x, "svdvals", square=False)
     if is_recording() and is_tracked(a):
         return svd(x, full_matrices=False).S
-    return in_precision_of(x, wrap(_lapack(a).svd(a._data, compute_uv=False), a.device))
-
-
-def _lapack(x: Tensor) -> Any:
-    return kernels_for(x.device).linalg
+    return in_precision_of(x, apply(_SVDVALS, a))

@@ -8,20 +8,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array, bool_, int64
 from nbtensor._base.shapes import Shape
+from nbtensor._base.windows import Window
 from nbtensor._core import targets
 from nbtensor._core.apply import apply, record
 from nbtensor._core.grad_mode import written_in_transform
 from nbtensor._core.node import Node
+from nbtensor._core.observers import observed_by
 from nbtensor._core.primitive import Part, Primitive, narrowing
 from nbtensor._core.state import storage_of, wrap
-from nbtensor._core.targets import kernels_for
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._ops.chain import flat
 from nbtensor._ops.index import GATHER, rechecked
@@ -30,18 +31,6 @@ from nbtensor._runtime import kernel
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
-
-
-class Window(NamedTuple):
-    """Counted in elements."""
-
-    offset: int
-    shape: Shape
-    strides: Shape
-
-    def onto(self, dense: Array) -> Array:
-        strides = [stride * dense.itemsize for stride in self.strides]
-        return shapes.restrided(dense.reshape(-1)[self.offset :], self.shape, strides)
 
 
 def base_of(x: Tensor) -> Tensor:
@@ -70,12 +59,11 @@ def record_write(
     if not indices and same_elements(target._data, base._data):
         return record(_REPLACE, base, [source], {"shape": base.shape, "dtype": base.dtype})
     if (window := _window(target._data, base._data)) is None:
-        positions = targets.placed(_positions(target._data, base._data), base.device)
+        positions = wrap(targets.placed(_positions(target._data, base._data), base.device), base.device)
         if indices:
-            positions = kernels_for(base.device).index.gather(
-                positions, axis, [index._data for index in indices]
-            )
-        window, axis, indices = _flat(base.shape), 0, [wrap(positions, base.device)]
+            with observed_by():
+                positions = apply(GATHER, positions, *indices, axis=axis)
+        window, axis, indices = _flat(base.shape), 0, [positions]
     return record(_WRITE, base, [source, base, *indices], {"window": window, "axis": axis, "add": add})
 
 
@@ -106,7 +94,9 @@ def _derived(view: Tensor, base: Tensor) -> Node | None:
     )
 
 
-_WINDOW = narrowing("view", lambda kernels, x, *, key: key.onto(kernels.elementwise.contiguous(x)))
+_WINDOW = narrowing(
+    "view", lambda kernels, x, *, key: key.onto(x if x.flags.c_contiguous else kernels.elementwise.copy(x))
+)
 _PICK = Primitive(
     "view",
     lambda kernels, x, index: kernels.index.gather(kernels.elementwise.contiguous(x).reshape(-1), 0, [index]),
@@ -146,6 +136,13 @@ def _winners(kernels: Any, *indices: Array, sizes: Shape) -> Array:
     return kernels.elementwise.compute(formula("x == y", (int64, int64), bool_), np.equal, pair, turns.size)
 
 
+def _traced_winners(trace: Any, *indices: Tensor, sizes: Shape) -> Tensor:
+    shape, device = shapes.broadcast("setitem", *(index.shape for index in indices)), indices[0].device
+    turns, last = wrap(trace.iota(shape, device), device), wrap(trace.empty(sizes, int64, device), device)
+    trace.write(last, turns, 0, indices, False)
+    return trace.gather(last, 0, indices) == turns
+
+
 def _source_rule(g: Tensor, indices: list[Tensor], window: Window, axis: int, add: bool) -> Tensor:
     region, stop = apply(_WINDOW, g, key=window), axis + len(indices)
     if not indices:
@@ -163,7 +160,12 @@ def _base_rule(g: Tensor, indices: list[Tensor], window: Window, axis: int, add:
     return g
 
 
-_WINNERS = Primitive("setitem", _winners)
+_WINNERS = Primitive(
+    "setitem",
+    _winners,
+    shape=lambda *indices, sizes: (shapes.broadcast("setitem", *(x.shape for x in indices)), bool_),
+    lowering=_traced_winners,
+)
 _WRITE = Primitive("setitem", _written, _source_rule, _base_rule, None, consumes=True)
 _REPLACE = Primitive(
     "setitem",

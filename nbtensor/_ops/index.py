@@ -11,8 +11,8 @@ from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Shape
 from nbtensor._core import targets
-from nbtensor._core.apply import apply, common_device
-from nbtensor._core.primitive import Part, Primitive, narrowing
+from nbtensor._core.apply import apply, apply_several, check, common_device
+from nbtensor._core.primitive import Part, Primitive, like_first, narrowing
 from nbtensor._core.state import TensorLike, TensorState, as_tensor, device_of, storage_of, wrap
 from nbtensor._core.targets import kernels_for
 from nbtensor._core.tracing import tracing
@@ -30,7 +30,7 @@ def rechecked(indices: list[Tensor], shape: Shape, axis: int) -> list[Tensor]:
     """Saved indices, made safe for a kernel: NumPy may have changed a large array where no sample looks."""
     for k, index in enumerate(indices, axis):
         if storage_of(index).exposed:
-            _check(index, shape[k], k, "backward")
+            check_index(index, shape[k], k, "backward")
     return indices
 
 
@@ -45,11 +45,17 @@ GATHER = Primitive(
     lambda kernels, x, *indices, axis: kernels.index.gather(x, axis, indices),
     lambda g, indices, shapes, axis: Part(g, (), axis, rechecked(indices, shapes[0], axis)),
     tangent=lambda given, named: _gathered_again(given[0], named("indices"), named("axis")),
+    shape=lambda x, *indices, axis: (
+        indexing.gathered_shape(x.shape, axis, [k.shape for k in indices]),
+        x.dtype,
+    ),
+    lowering=lambda trace, x, *indices, axis: trace.gather(x, axis, indices),
 )
 SPREAD = Primitive(
     "getitem",
     _spread,
     _gathered_again,
+    shape=lambda x, *_, axis, shape: (shape, x.dtype),
 )
 
 
@@ -90,7 +96,7 @@ class Selected:
             if not isinstance(item, TensorState):
                 self.picks.append(as_tensor(pick.array, op, x.device))
             else:  # a mask with no axes has been given one
-                self.picks.append(item if item._data is pick.array else reshape(item, 1))  # type: ignore[arg-type]
+                self.picks.append(item if item.ndim else reshape(item, 1))  # type: ignore[arg-type]
         common_device([x, *self.picks, *(item for item in items if isinstance(item, TensorState))], op)  # type: ignore[list-item]
 
     def whole_mask(self) -> Tensor | None:
@@ -110,7 +116,7 @@ class Selected:
             if pick.dtype.kind == "b":
                 indices += nonzero(pick)
             else:
-                _check(pick, self.view.shape[self.axis + len(indices)], named, self._op)
+                check_index(pick, self.view.shape[self.axis + len(indices)], named, self._op)
                 indices.append(pick)
         if len(indices) > 1:
             indexing.gathered_shape(self.view.shape, self.axis, [index.shape for index in indices], self._op)
@@ -148,9 +154,12 @@ def getitem(x: Tensor, key: Any, /) -> Tensor:
     selected = Selected(x, key, "getitem")
     if not selected.picks:
         return selected.view
-    if (mask := selected.whole_mask()) is not None:
+    if (mask := selected.whole_mask()) is not None and tracing() is None:
         return apply(_COMPRESS, selected.view, mask)
     return apply(GATHER, selected.view, *selected.indices(), axis=selected.axis)
+
+
+_NONZERO = Primitive("nonzero", lambda kernels, mask: kernels.mask.positions(mask), results=...)
 
 
 def nonzero(x: TensorLike, /) -> tuple[Tensor, ...]:
@@ -165,7 +174,7 @@ def nonzero(x: TensorLike, /) -> tuple[Tensor, ...]:
     if not x.ndim:
         raise ValueError("nonzero: needs at least one axis")
     mask = x if x.dtype.kind == "b" else x != 0
-    return tuple(wrap(index, x.device) for index in kernels_for(x.device).mask.positions(mask._data))
+    return apply_several(_NONZERO, mask)
 
 
 def take(x: TensorLike, indices: TensorLike, /, axis: int | None = None) -> Tensor:
@@ -216,11 +225,18 @@ def _index_add(kernels: Any, x: Array, values: Array, index: Array, *, axis: int
     return kernels.index.added(x, axis, [index], values, x.shape)
 
 
+def _traced_index_add(trace: Any, x: Tensor, values: Tensor, index: Tensor, *, axis: int) -> Tensor:
+    trace.write(out := x.copy(), values, axis, [index], True)
+    return out
+
+
 _INDEX_ADD = Primitive(
     "index_add",
     _index_add,
     lambda g: g,
     lambda g, index, axis: apply(GATHER, g, *rechecked([index], g.shape, axis), axis=axis),
+    shape=like_first,
+    lowering=_traced_index_add,
 )
 
 
@@ -260,7 +276,7 @@ def _along(x: TensorLike, indices: Any, axis: int | None, op: str) -> tuple[Tens
     )
     if index.dtype.kind not in "iu":
         raise IndexError(f"{op}: indices must be integers, not {index.dtype}")
-    _check(index, x.shape[axis], axis, op)
+    check_index(index, x.shape[axis], axis, op)
     return x, index, axis
 
 
@@ -273,5 +289,11 @@ def _own(index: Any, op: str) -> Any:
     )
 
 
-def _check(index: Tensor, size: int, axis: int, op: str) -> None:
-    kernels_for(index.device).index.check(index._data, size, axis, op)
+def check_index(index: Tensor, size: int, axis: int, op: str) -> None:
+    """Raise IndexError unless all of `index` fits an axis of `size`."""
+    if tracing() is None:
+        kernels_for(index.device).index.check(index._data, size, axis, op)
+    else:
+        wide = index.astype(dtypes.summed(index.dtype), copy=False)
+        wrong = wide >= size if wide.dtype.kind == "u" else (wide >= size) | (wide < -size)
+        check(wrong, lambda found: check_index(found, size, axis, op), index)

@@ -12,8 +12,8 @@ from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike, as_tensor, as_tensors
-from nbtensor._ops.views import expand_dims, reshape, sliced
+from nbtensor._core.state import TensorLike, as_tensor, as_tensors, wrap
+from nbtensor._ops.views import broadcast_to, expand_dims, reshape, sliced
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -23,10 +23,27 @@ def _concatenate(kernels: Any, *parts: Array, axis: int, dtype: DType, bounds: l
     return kernels.elementwise.concatenate(parts, axis, dtype)
 
 
+def _shape(*parts: Any, axis: int, dtype: DType, bounds: list[int]) -> tuple[shapes.Shape, DType]:
+    return (*parts[0].shape[:axis], bounds[-1], *parts[0].shape[axis + 1 :]), dtype
+
+
+def _lowered(trace: Any, *parts: Tensor, axis: int, dtype: DType, bounds: list[int]) -> Tensor | None:
+    shape, device = _shape(*parts, axis=axis, dtype=dtype, bounds=bounds)[0], parts[0].device
+    if any(map(trace.is_expanded, parts)):  # writes to a computed tensor become choices, and need no memory
+        out = broadcast_to(as_tensor(0, "concat", device, dtype), shape).copy()
+    else:
+        out = wrap(trace.empty(shape, dtype, device), device)
+    for part, (start, stop) in zip(parts, itertools.pairwise(bounds), strict=True):
+        trace.write(sliced(out, axis, start, stop), part, 0, (), False)
+    return out
+
+
 _CONCAT = Primitive(
     "concat",
     _concatenate,
     lambda g, positions, axis, bounds: [sliced(g, axis, bounds[k], bounds[k + 1]) for k in positions],
+    shape=_shape,
+    lowering=_lowered,
 )
 
 

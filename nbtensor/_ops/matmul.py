@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._core.apply import apply
@@ -20,11 +20,18 @@ def _right_rule(g: Tensor, x: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
     return x.mT @ g
 
 
+def product_shape(x: Any, y: Any, **_: Any) -> tuple[shapes.Shape, dtypes.DType]:
+    stack = shapes.broadcast("matmul", x.shape[:-2], y.shape[:-2])
+    return (*stack, x.shape[-2], y.shape[-1]), dtypes.promoted(x.dtype, y.dtype)
+
+
 _MATMUL = Primitive(
     "matmul",
     lambda kernels, x, y: kernels.matmul.matmul(x, y, dtypes.promoted(x.dtype, y.dtype)),
     lambda g, y: g @ y.mT,
     _right_rule,
+    shape=product_shape,
+    lowering=lambda trace, x, y: trace.matmul(x, y),
 )
 
 

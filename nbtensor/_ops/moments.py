@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from nbtensor._base import dtypes
+from nbtensor._base.dtypes import float64
 from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._kernels.scalar.fold import summing
+from nbtensor._kernels.scalar.program import formula
 from nbtensor._ops.chain import chain, chain_over
 from nbtensor._ops.reduction import Reduction, count, kept, total_type
 from nbtensor._ops.selection import where
@@ -19,10 +24,27 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
+def traced_mean(trace: Any, x: Tensor, axes: Shape, dtype: dtypes.DType | None = None) -> Tensor:
+    fold = summing(formula("x", (x.dtype,), float64, float64), "x / y", dtype or dtypes.averaged(x.dtype))
+    return trace.fold(fold, [x], axes, count(x.shape, axes))
+
+
+def _traced_variance(trace: Any, x: Tensor, axes: Shape, correction: float, finish: str = "x / y") -> Tensor:
+    squares = formula("(x - y) * (x - y)", (x.dtype, float64), float64, float64)
+    operands, freedom = [x, traced_mean(trace, x, axes, float64)], max(count(x.shape, axes) - correction, 0.0)
+    return trace.fold(summing(squares, finish, dtypes.averaged(x.dtype)), operands, axes, freedom)
+
+
+def real_average(dtype: dtypes.DType) -> dtypes.DType:
+    return np.empty(0, dtypes.averaged(dtype)).real.dtype
+
+
 _MEAN = Reduction(
     "mean",
     lambda kernels, x, axes: kernels.statistics.mean(x, axes, dtypes.averaged(x.dtype)),
     lambda g, shapes, axes: broadcast_to(kept(g, shapes[0], axes) / count(shapes[0], axes), shapes[0]),
+    lowering=traced_mean,
+    dtype=dtypes.averaged,
 )
 
 
@@ -55,6 +77,8 @@ _VAR = Reduction(
     "var",
     lambda kernels, x, axes, correction: kernels.statistics.variance(x, axes, correction, root=False),
     lambda g, x, axes, correction: chain(2 * kept(g, x.shape, axes), _deviations(x, axes, correction)),
+    lowering=_traced_variance,
+    dtype=real_average,
 )
 
 
@@ -88,6 +112,8 @@ _STD = Reduction(
     lambda g, x, out, axes, correction: chain(
         kept(chain_over(g, where(out == 0, math.inf, out)), x.shape, axes), _deviations(x, axes, correction)
     ),
+    lowering=functools.partial(_traced_variance, finish="math.sqrt(x / y)"),
+    dtype=real_average,
 )
 
 

@@ -35,6 +35,7 @@ _NANSUM = Reduction(
     "nansum",
     lambda kernels, x, axes: kernels.skipping.total(x, axes),
     lambda g, x, axes: where(isnan(x), 0, kept(g, x.shape, axes)),
+    lowering=lambda trace, x, axes: sum(_replaced(x, 0), axes, keepdims=True),
 )
 
 
@@ -237,6 +238,7 @@ def nanmax(
 _NANARGMAX = Reduction(
     "nanargmax",
     lambda kernels, x, axes: kernels.skipping.position_of_extreme(x, axes, largest=True),
+    dtype=lambda _: dtypes.int64,
     by_order=True,
 )
 
@@ -282,6 +284,7 @@ def nanmin(
 _NANARGMIN = Reduction(
     "nanargmin",
     lambda kernels, x, axes: kernels.skipping.position_of_extreme(x, axes, largest=False),
+    dtype=lambda _: dtypes.int64,
     by_order=True,
 )
 

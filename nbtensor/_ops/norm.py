@@ -7,10 +7,13 @@ import numbers
 from typing import TYPE_CHECKING, Any, Literal
 
 from nbtensor._base import dtypes, shapes
+from nbtensor._base.dtypes import float64
 from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core.apply import apply
-from nbtensor._core.primitive import Primitive
+from nbtensor._core.primitive import Primitive, like_first
 from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._kernels.scalar.fold import extreme_of, summing
+from nbtensor._kernels.scalar.program import formula
 from nbtensor._ops.arithmetic import sign
 from nbtensor._ops.chain import chain, flat
 from nbtensor._ops.diagonals import matrices
@@ -37,8 +40,58 @@ def _norm_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape, order: float) -> 
     return chain(g, chain(sign(ratio), abs(ratio) ** (order - 1)))
 
 
+def _peak(trace: Any, x: Tensor, axes: Shape, largest: bool, dtype: dtypes.DType) -> Tensor:
+    return trace.fold(extreme_of(formula("abs(x)", (x.dtype,), dtype, dtype), largest), [x], axes)
+
+
+def _in_range(trace: Any, x: Tensor, axes: Shape) -> tuple[Tensor, Tensor]:
+    """Powers of two that keep the squares of float64s in range, and their inverses."""
+    peak, huge = _peak(trace, x, axes, True, float64), 2.0**600
+    choice = f"select(x > {2.0**480}, {{}}, select(x < {2.0**-400}, {{}}, 1.0))"
+    down, up = (formula(choice.format(k, 1 / k), (float64,), float64) for k in (1 / huge, huge))
+    return trace.evaluate(down, [peak]), trace.evaluate(up, [peak])
+
+
+def _root_of_squares(trace: Any, x: Tensor, axes: Shape, dtype: dtypes.DType) -> Tensor:
+    return trace.fold(
+        summing(formula("x * x", (x.dtype,), float64, float64), "math.sqrt(x)", dtype), [x], axes
+    )
+
+
+def _traced_norm(trace: Any, x: Tensor, axes: Shape, order: float) -> Tensor:
+    dtype = dtypes.averaged(x.dtype)
+    if math.isinf(order):
+        return _peak(trace, x, axes, order > 0, dtype)
+    if order in (0, 1):
+        terms = formula("abs(x)" if order else "x != 0", (x.dtype,), float64, float64)
+        return trace.fold(summing(terms, "x", dtype), [x], axes)
+    if order == 2 and x.dtype != float64:
+        return _root_of_squares(trace, x, axes, dtype)
+    if order == 2:
+        scale, inverse = _in_range(trace, x, axes)
+        return _root_of_squares(trace, x * scale, axes, dtype) * inverse
+    peak = _peak(trace, x, axes, order > 0, dtypes.computed(dtype))
+    terms = formula("ratio_power(abs(x) / y, z)", (x.dtype, peak.dtype, float64), float64, float64)
+    root = trace.fold(
+        summing(terms, "x**y", float64), [x, peak, as_tensor(order, "norm", x.device)], axes, 1 / order
+    )
+    return where((peak > 0) & (peak < math.inf), peak * root, peak).astype(dtype, copy=False)
+
+
+def _traced_normalize(trace: Any, x: Tensor, *, axes: Shape, order: float) -> Tensor | None:
+    if order != 2:
+        return None
+    scaled = x * _in_range(trace, x, axes)[0] if x.dtype == float64 else x
+    norms = _root_of_squares(trace, scaled, axes, float64)
+    return (scaled / where(norms == 0, 1, where(norms == math.inf, math.nan, norms))).astype(x.dtype)
+
+
 _VECTOR_NORM = Reduction(
-    "vector_norm", lambda kernels, x, axes, order: kernels.norm.vector_norm(x, axes, order), _norm_rule
+    "vector_norm",
+    lambda kernels, x, axes, order: kernels.norm.vector_norm(x, axes, order),
+    _norm_rule,
+    lowering=_traced_norm,
+    dtype=dtypes.averaged,
 )
 
 
@@ -63,7 +116,11 @@ def _normalize_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape, order: float
 
 
 _NORMALIZE = Primitive(
-    "normalize", lambda kernels, x, *, axes, order: kernels.norm.normalize(x, axes, order), _normalize_rule
+    "normalize",
+    lambda kernels, x, *, axes, order: kernels.norm.normalize(x, axes, order),
+    _normalize_rule,
+    shape=like_first,
+    lowering=_traced_normalize,
 )
 
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Literal
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.shapes import Axes
-from nbtensor._core.apply import common_device
+from nbtensor._core.apply import check, common_device, refusal
 from nbtensor._core.state import TensorLike, as_tensors
+from nbtensor._core.tracing import tracing
 from nbtensor._kernels.cpu import tuning
 from nbtensor._ops.comparison import isnan
 from nbtensor._ops.conversion import convert
@@ -123,8 +124,7 @@ def _quantile(
     axes, q = shapes.as_axes(axis, x.ndim, op), convert(q, dtypes.float64, None, None, False, op)
     if method not in _POSITIONS:
         raise ValueError(f"{op}: method must be one of {', '.join(map(repr, _POSITIONS))}, not {method!r}")
-    if not ((q >= 0) & (q <= 1)).all():
-        raise ValueError(f"{op}: q must be from 0 to 1, not {q.tolist()}")
+    check(~((q >= 0) & (q <= 1)), refusal(ValueError, f"{op}: q must be from 0 to 1, not {{}}"), q)
     shape, dtype, size = (
         q.shape + shapes.collapsed(x.shape, axes, keepdims),
         dtypes.averaged(x.dtype),
@@ -150,7 +150,7 @@ def _ranked(lines: Tensor, ranks: Tensor) -> Tensor:
     In one long line, a sample shows between which values they lie, and only those are sorted.
     """
     size = lines.shape[1]
-    if len(lines) == 1 and size > tuning.long_row and ranks.size:
+    if len(lines) == 1 and size > tuning.long_row and ranks.size and tracing() is None:
         line, first, last = lines[0], ranks.min().item(), ranks.max().item()
         count = min(SAMPLES, size // 2)
         sample = sort(line.detach()[shapes.scattered(count, size)])

@@ -10,11 +10,9 @@ import numpy as np
 
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array
-from nbtensor._core import targets
-from nbtensor._core.apply import apply
-from nbtensor._core.primitive import Primitive
+from nbtensor._core.apply import apply, apply_several, check, refusal
+from nbtensor._core.primitive import Primitive, like_first
 from nbtensor._core.state import TensorLike, as_tensor, wrap
-from nbtensor._core.targets import kernels_for
 from nbtensor._ops.chain import chain
 from nbtensor._ops.factorizations import svd, svdvals
 from nbtensor._ops.float_parts import conj
@@ -26,28 +24,36 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def _det_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
-    """The cofactors. Without an inverse, they come from the singular values."""
-    if ((out != 0) & (abs(out) < math.inf)).all():
-        return chain(g, out)[..., None, None] * inv(x).mT
-    return chain(g[..., None, None], apply(_COFACTORS, x))
-
-
 def _tensor(x: Array) -> Tensor:
     return wrap(x, sys.intern(x.device))
 
 
-def _cofactors(_: Any, x: Array) -> Array:
+def _is_regular(determinant: Tensor) -> Tensor:
+    return (determinant != 0) & (abs(determinant) < math.inf)
+
+
+def _cofactors(_: Any, x: Array, determinant: Array) -> Array:
+    """Without an inverse, they come from the singular values."""
+    if _is_regular(_tensor(determinant)).all():
+        return (_tensor(determinant)[..., None, None] * inv(_tensor(x)).mT)._data
     u, s, vh = svd(_tensor(x))
     return (det(u @ vh)[..., None, None] * (u * products_of_others(s)[..., None, :] @ vh))._data
 
 
-def _no_second_derivative(g: Tensor) -> Tensor:
-    raise NotImplementedError("det: only its first derivative is available at a singular matrix")
+def _cofactors_rule(g: Tensor, x: Tensor, determinant: Tensor, out: Tensor) -> Tensor:
+    message = "det: only its first derivative is available at a singular matrix"
+    check(~_is_regular(determinant), refusal(NotImplementedError, message))
+    inverse = inv(x).mT
+    return sum(g * out, (-2, -1), keepdims=True) * inverse - out @ g.mT @ inverse
 
 
-_DET = Primitive("det", lambda kernels, x: kernels.linalg.call("det", x), _det_rule)
-_COFACTORS = Primitive("det", _cofactors, _no_second_derivative)
+_DET = Primitive(
+    "det",
+    lambda kernels, x: kernels.linalg.call("det", x),
+    lambda g, x, out: chain(g[..., None, None], apply(_COFACTORS, x, out.detach())),
+    shape=lambda x: (x.shape[:-2], x.dtype),
+)
+_COFACTORS = Primitive("det", _cofactors, _cofactors_rule, shape=like_first)
 
 
 def det(x: TensorLike, /) -> Tensor:
@@ -68,10 +74,13 @@ class SignedLogarithm(NamedTuple):
     logabsdet: Tensor
 
 
-_LOGABSDET = Primitive(
+_SLOGDET = Primitive(
     "slogdet",
-    lambda _, x, *, value: targets.duplicate(value),
+    lambda kernels, x: kernels.linalg.call("slogdet", x)[::-1],
     lambda g, x: chain(g[..., None, None], inv(x).mT),
+    results=("logabsdet", "sign"),
+    auxiliary=True,
+    shape=lambda x: [(x.shape[:-2], np.empty(0, x.dtype).real.dtype), (x.shape[:-2], x.dtype)],
 )
 
 
@@ -83,11 +92,8 @@ def slogdet(x: TensorLike, /) -> SignedLogarithm:
     >>> nbt.linalg.slogdet([[0.0, 1.0], [1.0, 0.0]])
     SignedLogarithm(sign=Tensor(-1.), logabsdet=Tensor(0.))
     """
-    a = lapack_operand(x, "slogdet")
-    sign, value = kernels_for(a.device).linalg.call("slogdet", a._data)
-    return SignedLogarithm(
-        *(in_precision_of(x, part) for part in (wrap(sign, a.device), apply(_LOGABSDET, a, value=value)))
-    )
+    value, sign = apply_several(_SLOGDET, lapack_operand(x, "slogdet"))
+    return SignedLogarithm(in_precision_of(x, sign), in_precision_of(x, value))
 
 
 def _rank(_: Any, x: Array, rtol: Array) -> Array:
@@ -97,7 +103,11 @@ def _rank(_: Any, x: Array, rtol: Array) -> Array:
     return sum(_significant(values, _tensor(rtol)), -1)._data
 
 
-_RANK = Primitive("matrix_rank", _rank)
+def _stack_of(x: Array, rtol: Array) -> shapes.Shape:
+    return shapes.broadcast("rtol", x.shape[:-2], rtol.shape)
+
+
+_RANK = Primitive("matrix_rank", _rank, shape=lambda x, rtol: (_stack_of(x, rtol), np.dtype(np.int64)))
 
 
 def matrix_rank(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
@@ -127,7 +137,12 @@ def _pinv_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     return left - x @ (out @ left) + right - (right @ out) @ x - out.mT @ g @ out.mT
 
 
-_PINV = Primitive("pinv", _pseudo_inverse, _pinv_rule)
+_PINV = Primitive(
+    "pinv",
+    _pseudo_inverse,
+    _pinv_rule,
+    shape=lambda x, rtol: ((*_stack_of(x, rtol), *x.shape[:-3:-1]), x.dtype),
+)
 
 
 def pinv(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:

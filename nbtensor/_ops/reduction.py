@@ -5,6 +5,7 @@ Floats are accumulated in float64, in an order that does not depend on the numbe
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,10 @@ from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive, Rule
-from nbtensor._core.state import TensorLike, as_target, as_tensor
+from nbtensor._core.state import TensorLike, as_target, as_tensor, wrap
+from nbtensor._kernels.scalar.fold import Fold, extreme_of, position_of, totalling, truth_of
+from nbtensor._kernels.scalar.nest_writer import UNROLLED
+from nbtensor._kernels.scalar.program import Program, formula
 from nbtensor._ops.chain import chain
 from nbtensor._ops.creation import ones_like
 from nbtensor._ops.join import concat
@@ -28,7 +32,11 @@ if TYPE_CHECKING:
 
 
 class Reduction:
-    """`kernel(kernels, x, axes, **options)` keeps the reduced axes. `rule` may ask for `axes`."""
+    """`kernel(kernels, x, axes, **options)` keeps the reduced axes. `rule` may ask for `axes`.
+
+    So does `lowering(trace, x, axes, **options)`. `dtype` gives the result's from that of `x`, unless there is
+    an option of that name.
+    """
 
     def __init__(
         self,
@@ -36,13 +44,23 @@ class Reduction:
         kernel: Callable[..., Array],
         rule: Rule | None = None,
         *,
+        lowering: Callable[..., Tensor | None] = lambda *_, **__: None,
+        dtype: Callable[[dtypes.DType], dtypes.DType] = lambda dtype: dtype,
         by_order: bool = False,
     ) -> None:
         def forward(kernels: Any, x: Array, *, axes: Shape, keepdims: bool, **options: Any) -> Array:
             out = kernel(kernels, x, axes, **options)
             return out if keepdims else out.squeeze(axes)
 
-        self.name, self.primitive, self.by_order = name, Primitive(name, forward, rule), by_order
+        def shape(x: Array, *, axes: Shape, keepdims: bool, **options: Any) -> tuple[Shape, dtypes.DType]:
+            return shapes.collapsed(x.shape, axes, keepdims), options.get("dtype") or dtype(x.dtype)
+
+        def lowered(trace: Any, x: Tensor, *, axes: Shape, keepdims: bool, **options: Any) -> Tensor | None:
+            out = lowering(trace, x, axes, **options)
+            return out if keepdims or out is None else out.squeeze(axes)
+
+        self.name, self.by_order = name, by_order
+        self.primitive = Primitive(name, forward, rule, shape=shape, lowering=lowered)
 
     def __call__(
         self, x: TensorLike, axis: Axes, keepdims: bool, out: Tensor | None = None, **options: Any
@@ -80,10 +98,42 @@ def shared_among(winners: Tensor, g: Tensor, axes: Shape) -> Tensor:
     )
 
 
+def _traced_total(trace: Any, x: Tensor, axes: Shape, dtype: Any, combine: Any = "add") -> Tensor | None:
+    """A long product of floats is left to the library, which notices if a partial one leaves the range."""
+    dtype = dtype or dtypes.summed(x.dtype)
+    risky = combine == "multiply" and dtypes.is_float(dtype) and count(x.shape, axes) > UNROLLED
+    if dtype.kind == "c" or (risky and not trace.is_expanded(x)):
+        return None
+    return trace.fold(totalling(x.dtype, dtype, combine), [x], axes)
+
+
+def traced_extreme(trace: Any, x: Tensor, axes: Shape, largest: bool = True) -> Tensor:
+    return trace.fold(extreme_of(Program((x.dtype,)), largest), [x], axes)
+
+
+def _traced_position(trace: Any, x: Tensor, axes: Shape, largest: bool) -> Tensor:
+    """A short key and its position fit one integer. A long one takes a second pass."""
+    int64, float64 = dtypes.int64, dtypes.float64
+    keys = trace.evaluate(position_of(x.dtype, largest).terms, [x])
+    places = wrap(trace.iota(tuple(n if k in axes else 1 for k, n in enumerate(x.shape)), x.device), x.device)
+    if keys.dtype.itemsize <= 4 and places.size < 1 << 32:
+        terms = formula("(x << 32) + (4294967295 - y)", (keys.dtype, int64), int64, int64)
+        return trace.fold(
+            Fold(terms, "max", formula("~x & 4294967295", (int64, float64), int64)), [keys, places], axes
+        )
+    terms = formula(f"select(x == y, -z, {-(1 << 62)})", (keys.dtype, keys.dtype, int64), int64)
+    best = trace.fold(
+        Fold(Program((keys.dtype,)), "max", formula("x", (keys.dtype, float64), keys.dtype)), [keys], axes
+    )
+    return trace.fold(Fold(terms, "max", formula("-x", (int64, float64), int64)), [keys, best, places], axes)
+
+
 _SUM = Reduction(
     "sum",
     lambda kernels, x, axes, dtype: kernels.statistics.total(x, axes, dtype or dtypes.summed(x.dtype)),
     lambda g, shapes, axes: broadcast_to(kept(g, shapes[0], axes), shapes[0]),
+    lowering=_traced_total,
+    dtype=dtypes.summed,
 )
 
 
@@ -133,6 +183,8 @@ _PROD = Reduction(
         x, axes, dtype or dtypes.summed(x.dtype), "multiply"
     ),
     _product_rule,
+    lowering=functools.partial(_traced_total, combine="multiply"),
+    dtype=dtypes.summed,
 )
 
 
@@ -163,6 +215,7 @@ _MAX = Reduction(
     "max",
     lambda kernels, x, axes: kernels.statistics.extreme(x, axes, largest=True),
     _extreme_rule,
+    lowering=traced_extreme,
     by_order=True,
 )
 
@@ -182,6 +235,7 @@ _MIN = Reduction(
     "min",
     lambda kernels, x, axes: kernels.statistics.extreme(x, axes, largest=False),
     _extreme_rule,
+    lowering=functools.partial(traced_extreme, largest=False),
     by_order=True,
 )
 
@@ -200,6 +254,8 @@ def min(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Ten
 _ARGMAX = Reduction(
     "argmax",
     lambda kernels, x, axes: kernels.statistics.position_of_extreme(x, axes, largest=True),
+    lowering=functools.partial(_traced_position, largest=True),
+    dtype=lambda _: dtypes.int64,
     by_order=True,
 )
 
@@ -220,6 +276,8 @@ def argmax(
 _ARGMIN = Reduction(
     "argmin",
     lambda kernels, x, axes: kernels.statistics.position_of_extreme(x, axes, largest=False),
+    lowering=functools.partial(_traced_position, largest=False),
+    dtype=lambda _: dtypes.int64,
     by_order=True,
 )
 
@@ -237,7 +295,12 @@ def argmin(
     return _ARGMIN(x, None if axis is None else shapes.as_int(axis, "axis", "argmin"), keepdims, out)
 
 
-_ANY = Reduction("any", lambda kernels, x, axes: kernels.statistics.truth(x, axes, every=False))
+_ANY = Reduction(
+    "any",
+    lambda kernels, x, axes: kernels.statistics.truth(x, axes, every=False),
+    lowering=lambda trace, x, axes: trace.fold(truth_of(x.dtype, False), [x], axes),
+    dtype=lambda _: dtypes.bool_,
+)
 
 
 def any(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None) -> Tensor:
@@ -251,7 +314,12 @@ def any(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Ten
     return _ANY(x, axis, keepdims, out)
 
 
-_ALL = Reduction("all", lambda kernels, x, axes: kernels.statistics.truth(x, axes, every=True))
+_ALL = Reduction(
+    "all",
+    lambda kernels, x, axes: kernels.statistics.truth(x, axes, every=True),
+    lowering=lambda trace, x, axes: trace.fold(truth_of(x.dtype, True), [x], axes),
+    dtype=lambda _: dtypes.bool_,
+)
 
 
 def all(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None) -> Tensor:

@@ -10,9 +10,9 @@ import numpy as np
 
 from nbtensor._base import shapes
 from nbtensor._base.shapes import Axes
-from nbtensor._core.apply import common_device
-from nbtensor._core.state import TensorLike, TensorState, as_tensor, as_tensors, device_of, wrap
-from nbtensor._core.targets import kernels_for
+from nbtensor._core.apply import apply, common_device
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import TensorLike, TensorState, as_tensor, as_tensors, device_of
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import empty
 from nbtensor._ops.index import take
@@ -39,6 +39,9 @@ def tile(x: TensorLike, repetitions: int | Sequence[int], /) -> Tensor:
     return spread.reshape([count * size for count, size in pairs], copy=True)
 
 
+_REPEATED = Primitive("repeat", lambda kernels, counts: kernels.index.repeated(counts))
+
+
 def repeat(x: TensorLike, repeats: TensorLike, /, axis: int | None = None) -> Tensor:
     """Return each slice along `axis` so many times: one count for all, or one each. None flattens first.
 
@@ -55,8 +58,8 @@ def repeat(x: TensorLike, repeats: TensorLike, /, axis: int | None = None) -> Te
     if counts.shape not in ((), (1,), (size,)) or (counts < 0).any():
         raise ValueError(f"repeat: needs 1 or {size} counts, none of them negative, not {counts!r:.60}")
     if counts.size != 1:
-        device = common_device([x, counts], "repeat")
-        return take(x, wrap(kernels_for(device).index.repeated(counts._data), device), axis)
+        common_device([x, counts], "repeat")
+        return take(x, apply(_REPEATED, counts), axis)
     before, count, after = x.shape[:axis], counts.item(), x.shape[axis + 1 :]
     spread = broadcast_to(expand_dims(x, axis + 1), (*before, size, count, *after))
     return spread.reshape((*before, size * count, *after), copy=True)

@@ -10,9 +10,9 @@ from numpy.typing import DTypeLike
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.devices import is_cuda
 from nbtensor._base.shapes import Axes
-from nbtensor._core.apply import apply, common_device
+from nbtensor._core.apply import apply, check, common_device, refusal
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike, as_tensor, as_tensors, device_of, wrap
+from nbtensor._core.state import TensorLike, as_tensor, as_tensors, device_of
 from nbtensor._core.targets import kernels_for
 from nbtensor._ops.chain import chain
 from nbtensor._ops.comparison import isfinite, isnan
@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 
 
 _SEARCH = Primitive(
-    "searchsorted", lambda kernels, x, values, *, right: kernels.search.searchsorted(x, values, right)
+    "searchsorted",
+    lambda kernels, x, values, *, right: kernels.search.searchsorted(x, values, right),
+    shape=lambda x, values, *, right: (values.shape, dtypes.int64),
 )
 
 
@@ -61,6 +63,13 @@ def searchsorted(
     return apply(_SEARCH, x, values, right=side == "right")
 
 
+_AMONG = Primitive(
+    "isin",
+    lambda _, x, candidates, *, invert: np.asarray(np.isin(x, candidates, invert=invert)),
+    shape=lambda x, candidates, *, invert: (x.shape, dtypes.bool_),
+)
+
+
 def isin(x: TensorLike, candidates: TensorLike, /, *, invert: bool = False) -> Tensor:
     """Return where `x` equals one of `candidates`, or with `invert`, none of them.
 
@@ -79,7 +88,7 @@ def isin(x: TensorLike, candidates: TensorLike, /, *, invert: bool = False) -> T
     if x.dtype.kind == "c":
         if is_cuda(device):
             kernels_for(device).operands.unsupported("isin of complex numbers")
-        return wrap(np.asarray(np.isin(x._data, candidates._data, invert=invert)), device)
+        return apply(_AMONG, x, candidates, invert=invert)
     ordered = sort(candidates.detach(), None)
     nearest = take(ordered, searchsorted(ordered[:-1], x))
     return nearest != x if invert else nearest == x
@@ -132,8 +141,8 @@ def interp(
         for t in (x, xp)
     )
     fp = fp.astype(dtypes.computed(dtype), copy=False)
-    if not (xp[1:] >= xp[:-1]).all():
-        raise ValueError("interp: xp must be in rising order, with no NaN; sort xp and fp together")
+    unsorted = "interp: xp must be in rising order, with no NaN; sort xp and fp together"
+    check(~(xp[1:] >= xp[:-1]), refusal(ValueError, unsorted))
     below = searchsorted(xp[1:-1], x, "right")
     above = (below + 1).clip(max=xp.size - 1)
     start, end, low, high = xp[below], xp[above], fp[below], fp[above]
@@ -173,12 +182,12 @@ def bincount(x: TensorLike, /, weights: TensorLike | None = None, minlength: int
     >>> nbt.bincount([2, 0, 2], minlength=4)
     Tensor([1, 0, 2, 0])
     """
-    x, largest = _labels(as_tensor(x, "bincount", device_of([weights])), "bincount")
+    x = _labels(as_tensor(x, "bincount", device_of([weights])), "bincount")
     if x.ndim != 1 or shapes.as_int(minlength, "minlength", "bincount") < 0:
         raise ValueError(
             f"bincount: needs a vector, and a minlength from 0 on, not shape {x.shape} and {minlength}"
         )
-    size = max(largest + 1, minlength)
+    size = max(_classes(x), minlength)
     if weights is None:
         return index_add(zeros(size, dtypes.int64, device=x.device), x, 1)
     weights = as_tensor(weights, "bincount", x.device)
@@ -199,21 +208,29 @@ def one_hot(x: TensorLike, /, num_classes: int | None = None, *, dtype: DTypeLik
     Tensor([[0., 0., 1.],
             [1., 0., 0.]])
     """
-    x, largest = _labels(x, "one_hot")
-    count = largest + 1 if num_classes is None else shapes.as_int(num_classes, "num_classes", "one_hot")
-    if count <= largest:
-        raise ValueError(f"one_hot: needs at least {largest + 1} classes for these labels, not {count}")
+    x = _labels(x, "one_hot")
+    count = _classes(x) if num_classes is None else shapes.as_int(num_classes, "num_classes", "one_hot")
+
+    def too_few(labels: Tensor) -> None:
+        raise ValueError(f"one_hot: needs at least {_classes(labels)} classes for these labels, not {count}")
+
+    check(x.max() >= count if x.size else as_tensor(count < 0, "one_hot", x.device), too_few, x)
     return convert(
         x[..., None] == arange(count, device=x.device), dtype or dtypes.float64, None, None, False, "one_hot"
     )
 
 
-def _labels(x: TensorLike, op: str) -> tuple[Tensor, int]:
-    """Integers from 0 on, and the greatest, or -1."""
+def _labels(x: TensorLike, op: str) -> Tensor:
+    """Integers from 0 on."""
     x = as_tensor(x, op)
     if x.size and x.dtype.kind not in "iub":
         raise TypeError(f"{op}: needs integers, not {x.dtype}")
     x = x if x.dtype.kind in "iu" else x.astype(dtypes.int64)
-    if x.size and x.min() < 0:
-        raise ValueError(f"{op}: cannot take a negative number, and got {x.min().item()}")
-    return x, x.max().item() if x.size else -1
+    if x.size:
+        least = x.min()
+        check(least < 0, refusal(ValueError, f"{op}: cannot take a negative number, and got {{}}"), least)
+    return x
+
+
+def _classes(labels: Tensor) -> int:
+    return labels.max().item() + 1 if labels.size else 0

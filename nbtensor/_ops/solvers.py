@@ -9,10 +9,11 @@ import numpy as np
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._core.apply import apply
-from nbtensor._core.primitive import Primitive
+from nbtensor._core.primitive import Primitive, like_first
 from nbtensor._core.state import TensorLike, as_tensors
 from nbtensor._ops.creation import eye
 from nbtensor._ops.diagonals import matrices
+from nbtensor._ops.matmul import product_shape
 from nbtensor._ops.views import broadcast_to
 
 if TYPE_CHECKING:
@@ -39,7 +40,11 @@ def _solve_rule(g: Tensor, x: Tensor, out: Tensor, positions: Sequence[int]) -> 
 
 
 _SOLVE = Primitive(
-    "solve", lambda kernels, x, y: kernels.linalg.call("solve", x, y), _solve_rule, _solve_rule
+    "solve",
+    lambda kernels, x, y: kernels.linalg.call("solve", x, y),
+    _solve_rule,
+    _solve_rule,
+    shape=product_shape,
 )
 
 
@@ -62,7 +67,10 @@ def solve(x: TensorLike, y: TensorLike, /) -> Tensor:
 
 
 _INV = Primitive(
-    "inv", lambda kernels, x: kernels.linalg.call("inv", x), lambda g, out: -(out.mT @ g @ out.mT)
+    "inv",
+    lambda kernels, x: kernels.linalg.call("inv", x),
+    lambda g, out: -(out.mT @ g @ out.mT),
+    shape=like_first,
 )
 
 

@@ -23,7 +23,11 @@ def _along_axis(name: str, kernel: Callable[..., Array]) -> Primitive:
     def forward(kernels: Any, x: Array, *, axis: int, **options: Any) -> Array:
         return kernel(kernels, x.swapaxes(axis, -1), **options).swapaxes(axis, -1)
 
-    return Primitive(name, forward)
+    def shape(x: Array, *, axis: int, k: int | None = None, **_: Any) -> tuple[shapes.Shape, dtypes.DType]:
+        sizes = x.shape if k is None else (*x.shape[:axis], k, *x.shape[axis + 1 :])
+        return sizes, x.dtype if name == "sort" else dtypes.int64
+
+    return Primitive(name, forward, shape=shape)
 
 
 _SORT = _along_axis("sort", lambda kernels, x, descending: kernels.sort.sort(x, descending))

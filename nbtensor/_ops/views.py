@@ -13,7 +13,6 @@ from nbtensor._base.shapes import Axes
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, as_tensors
-from nbtensor._core.tracing import tracing
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -42,10 +41,6 @@ def reshape(x: TensorLike, /, shape: int | Sequence[int], *, copy: bool | None =
     fits = known > 0 and x.size % known == 0 if unknown else known == x.size
     if not fits or unknown > 1 or min(sizes, default=0) < -1:
         raise ValueError(f"reshape: cannot reshape {x.shape} into {sizes}")
-    if tracing() is not None and not copy:  # which may have no layout to look at yet
-        sizes = tuple(x.size // known if size == -1 else size for size in sizes)
-        if [size for size in sizes if size != 1] == [size for size in x.shape if size != 1]:
-            return apply(_RESHAPE, x, shape=sizes)
     if not copy and not x._data.flags.c_contiguous:
         try:
             x._data.reshape(sizes, copy=False)

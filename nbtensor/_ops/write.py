@@ -19,10 +19,11 @@ from nbtensor._core.node import Node
 from nbtensor._core.observers import observers
 from nbtensor._core.state import TensorLike, as_tensor, is_tracked, storage_of
 from nbtensor._core.targets import kernels_for
-from nbtensor._core.tracing import tracing
+from nbtensor._core.tracing import lifted, tracing, tracing_with
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.history import base_of, record_write, same_elements
 from nbtensor._ops.index import Selected
+from nbtensor._ops.selection import where
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
     """Assign as NumPy does. Where an index repeats, the last value wins."""
     selected = Selected(x, key, "setitem")
-    target, axis, kernels = selected.view, selected.axis, kernels_for(x.device)
+    target, axis = selected.view, selected.axis
     source = as_tensor(value, "setitem", x.device, x.dtype)
     if source.dtype.kind == "c" and x.dtype.kind not in "bc":
         dtypes.require_real(source.dtype, f"setitem into {x.dtype}")
@@ -39,8 +40,12 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
     if not selected.picks:
         _assign(target, _fitted(source, target.shape), recorded)
         return
+    if tracing() is not None and (mask := _fixed_mask(selected, source)) is not None:
+        _assign(target, where(mask, source.astype(x.dtype, copy=False), target), recorded)
+        return
     mask = selected.whole_mask()
     if mask is not None and not source.ndim and not recorded:
+        kernels = kernels_for(x.device)
         fill, flags = kernels.elementwise.copy(source._data, x.dtype), _apart(mask, target, aligned=True)
         _write(target, lambda: kernels.mask.fill(target._data, flags, fill), whole=False)
         return
@@ -49,29 +54,44 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
     scatter(target, axis, picks, source, recorded)
 
 
+def _fixed_mask(selected: Selected, source: Tensor) -> Tensor | None:
+    """The only pick, ready to broadcast, if it is a mask and `source` is the same for all that it picks."""
+    mask, view = selected.picks[0], selected.view
+    rest = view.shape[selected.axis + mask.ndim :]
+    if len(selected.picks) > 1 or mask.dtype.kind != "b" or not mask.size:
+        return None
+    return mask[..., *[None] * len(rest)] if shapes.broadcasts_to(source.shape, rest) else None
+
+
 def scatter(
     target: Tensor, axis: int, picks: Sequence[Tensor], source: Tensor, recorded: bool, add: bool = False
 ) -> None:
     """Assign or add at checked indices, once that has been admitted."""
+    history = (lambda: record_write(target, source, axis, picks, add)) if recorded else None
+    if (trace := tracing_with(target, source, *picks)) is not None:
+        target, source, picks = lifted(target), lifted(source), [*map(lifted, picks)]
+        return _write(target, lambda: trace.write(target, source, axis, picks, add), history, whole=False)
     indices, kernels = [_apart(pick, target) for pick in picks], kernels_for(target.device)
     values = _apart(source if source.dtype == target.dtype else source.astype(target.dtype), target)
-    history = (lambda: record_write(target, source, axis, picks, add)) if recorded else None
-    _write(
+    return _write(
         target, lambda: kernels.index.scatter(target._data, axis, indices, values, add), history, whole=False
     )
 
 
 def _assign(target: Tensor, source: Tensor, recorded: bool) -> None:
     """`target[...] = source`, once that has been admitted."""
+    if (trace := tracing_with(target, source)) is not None:
+        target, source = lifted(target), lifted(source)
     if same_elements(source._data, target._data):  # as at the end of `x[i] += y`
         if not recorded or base_of(source) is base_of(target):
             return
         source = source.copy()
-    values, history = (
-        _apart(source, target),
-        (lambda: record_write(target, source, 0, ())) if recorded else None,
-    )
-    _write(target, lambda: kernels_for(target.device).elementwise.assign(target._data, values), history)
+    history = (lambda: record_write(target, source, 0, ())) if recorded else None
+    if trace is not None:
+        _write(target, lambda: trace.write(target, source, 0, (), False), history)
+    else:
+        values = _apart(source, target)
+        _write(target, lambda: kernels_for(target.device).elementwise.assign(target._data, values), history)
 
 
 def compute_into(out: Tensor, op: Elementwise, values: Sequence[Any]) -> Tensor:
@@ -79,10 +99,8 @@ def compute_into(out: Tensor, op: Elementwise, values: Sequence[Any]) -> Tensor:
     operands, loop, size = op.bind(values, out)
     shape = shapes.broadcast(op.name, *[x.shape for x in operands])
     _check_fit(shape, loop.program.dtype, out, op.name)
-    if (tracer := tracing()) and tracer.replace(out, apply(op.primitive, *operands, loop=loop, size=size)):
-        return out
     recorded = _admit(out, operands, op.name)
-    if recorded or observers() or shapes.may_overlap_itself(out._data) or shape != out.shape:
+    if recorded or observers() or tracing() or shapes.may_overlap_itself(out._data) or shape != out.shape:
         _assign(out, apply(op.primitive, *operands, loop=loop, size=size), recorded)
     else:
         program = loop.program
@@ -124,10 +142,15 @@ def _check_fit(shape: tuple[int, ...], dtype: DType, out: Tensor, op: str) -> No
 def _admit(target: Tensor, sources: Sequence[Tensor], op: str) -> bool:
     """Raise unless `target` may be written, and return whether the write must be recorded."""
     common_device([target, *sources], op)
-    if (tracer := tracing()) is not None:
-        tracer.before_write(target)
     if not target._data.flags.writeable:
         raise ValueError(f"{op}: the tensor is read-only; write to a copy instead")
+    recorded = _is_recorded(target, sources, op)
+    if (trace := tracing_with(target, *sources)) is not None:
+        trace.admit(target, recorded)
+    return recorded
+
+
+def _is_recorded(target: Tensor, sources: Sequence[Tensor], op: str) -> bool:
     base = base_of(target)
     if not is_recording() or target.dtype.kind not in "fVc" or not any(map(is_tracked, (base, *sources))):
         return False

@@ -11,7 +11,7 @@ import threadpoolctl
 _loans: dict[str, list[tuple[Any, int]]] = {}  # the one that is open: each library, and the threads it had
 
 
-def borrow(work: Callable[[int], None]) -> None:
+def borrow(work: Callable[[int], Any]) -> Any:
     """Call `work` with how many BLAS calls may run at once: as many as BLAS had threads, so a limit holds.
 
     That is 1 if BLAS cannot be controlled, or if another thread has borrowed its threads already.
@@ -23,8 +23,9 @@ def borrow(work: Callable[[int], None]) -> None:
             owed += [(library, library.get_num_threads() or 1) for library in _libraries()]
             for library, _ in owed:
                 library.set_num_threads(1)
-        work(min((threads for _, threads in owed), default=1))
+        result = work(min((threads for _, threads in owed), default=1))
         _give_back(owed)
+        return result
     except BaseException:  # such as Ctrl-C, which may have cut into giving back
         _give_back(owed)
         raise

@@ -27,6 +27,14 @@ def run(function: int, arguments: bytes, tasks: int, threads: int) -> None:
     pool.run_job(pool.address if threads > 1 else pool.closed, function, arguments, tasks, threads)
 
 
+def board(threads: int) -> tuple[int, int]:
+    """What native code needs to call `run_job`: the board's address, and how many of `threads` there are."""
+    pool = _pool
+    if pool.threads < threads:
+        threads = pool.grow(threads)
+    return pool.address, threads
+
+
 def _python_api(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 

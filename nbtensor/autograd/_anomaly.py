@@ -35,14 +35,15 @@ class _Detector(Observer):
     def on_op(
         self,
         primitive: Primitive,
-        out: Tensor,
+        out: Any,
         inputs: Sequence[Tensor],
         options: dict[str, Any],
         node: Node | None,
     ) -> None:
         if node is not None:
             node.origin = str(user_location())
-        if not primitive.view and _has_nan(out) and not any(map(_has_nan, inputs)):
+        results = out if primitive.results else [out]
+        if not primitive.view and any(map(_has_nan, results)) and not any(map(_has_nan, inputs)):
             raise FloatingPointError(f"{primitive.name} made a NaN, at {user_location()}")
 
     def on_gradient(self, node: Node, incoming: Tensor, outgoing: Tensor) -> None:

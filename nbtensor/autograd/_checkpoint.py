@@ -14,6 +14,7 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import storage_of
 from nbtensor._core.storage import Saved, Storage
 from nbtensor._core.targets import kernels_for
+from nbtensor._core.tracing import tracing
 from nbtensor._tensor import Tensor
 
 _numbers = itertools.count()
@@ -38,6 +39,8 @@ def checkpoint(f: Callable[Parameters, Result], /) -> Callable[Parameters, Resul
 
     @functools.wraps(f, updated=())
     def checkpointed(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
+        if tracing() is not None:  # the compiler chooses for itself what to compute again
+            return f(*arguments, **options)
         others = [observer for observer in observers() if not isinstance(observer, _Recorder)]
         with observed_by(*others, _Recorder()):
             return f(*arguments, **options)
@@ -73,7 +76,8 @@ class _Tape:
             )
             if primitive.consumes and isinstance(inputs[1], int):  # a write, to a tensor of this tape
                 options = {**options, "spent": self.last_use[inputs[1]] == k and inputs[1] not in self.wanted}
-            live[k] = primitive.forward(kernels, *arrays, **options)
+            out = primitive.forward(kernels, *arrays, **options)
+            live[k] = out[0] if primitive.results else out
             if k in self.wanted:
                 found[k] = kernels.elementwise.copy(live[k]) if primitive.view else live[k]
             for step in (*inputs, k):
@@ -115,12 +119,17 @@ class _Recorder(Observer):
     def on_op(
         self,
         primitive: Primitive,
-        out: Tensor,
+        out: Any,
         inputs: Sequence[Tensor],
         options: dict[str, Any],
         node: Node | None,
     ) -> None:
-        if node is None or node.saved is None or not primitive.replays:
+        if (
+            node is None
+            or node.saved is None
+            or not primitive.replays
+            or (primitive.results and not primitive.auxiliary)
+        ):
             return
         tape, step = self.tape, len(self.tape.steps)
         sources: list[int | Saved] = []

@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base import dtypes
+from nbtensor._base.trees import leaves_of, mapped, matching, rebuilt
 from nbtensor._core.apply import node_of, noted
 from nbtensor._core.grad_mode import is_recording, no_grad
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import as_tensor, device_of, is_tracked
+from nbtensor._core.tracing import lifted
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import zeros
 from nbtensor._ops.join import concat
 from nbtensor._tensor import Tensor
-from nbtensor.autograd._trees import leaves_of, mapped, matching, rebuilt
 
 
 class custom_vjp:
@@ -109,7 +110,7 @@ class _Call:
         self.inputs = [(x.shape, x.dtype, x.device) for x in inputs]
         kept = [leaf.detach() for leaf in leaves_of(residuals) if isinstance(leaf, Tensor)]
         rule = self._differentiable_rule if self.differentiable else self._rule
-        held = inputs + kept
+        held = [*map(lifted, inputs), *kept]
         if not self.differentiable:  # then only the residuals need stay as they are
             held = [_placeholder(x) for x in inputs] + kept
         primitive = Primitive(

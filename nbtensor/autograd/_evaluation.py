@@ -11,18 +11,19 @@ import numpy as np
 
 from nbtensor._base import dtypes
 from nbtensor._base.devices import is_cuda
+from nbtensor._base.trees import leaves_of, mapped, matching, rebuilt
 from nbtensor._core.apply import node_of, record
 from nbtensor._core.grad_mode import gathering_writes, is_recording, recording, written_in_transform
 from nbtensor._core.node import Node, ancestry
 from nbtensor._core.observers import observers
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import as_tensor, is_tracked, storage_of
+from nbtensor._core.tracing import tracing
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import ones_like, zeros_like
 from nbtensor._tensor import Tensor
 from nbtensor._walk import Walk
 from nbtensor.autograd._sweep import can_sweep, sweep
-from nbtensor.autograd._trees import leaves_of, mapped, matching, rebuilt
 
 _ARGUMENT = Primitive("argument", lambda _, x: x, lambda g: g)
 
@@ -84,7 +85,7 @@ class Evaluation:
             raise NotImplementedError(
                 f"{self.op}: a hook changes gradients, which forward mode does not have"
             )
-        if self._wants_graph(tangents) or observers() or not can_sweep(self._walk):
+        if self._wants_graph(tangents) or observers() or tracing() or not can_sweep(self._walk):
             walk, roots, probes = self._transposed
             return self._through(walk, roots, tangents, probes, self.outputs)
         found = sweep(self._walk, _seeds(self._sources, tangents))
@@ -124,7 +125,7 @@ class Evaluation:
                 f"{self.op}: an argument has dtype {x.dtype}, and only real floats have gradients"
             )
         stand_in = x.detach()
-        stand_in._data = x._data.view()
+        stand_in._data = stand_in._data.view()
         stand_in._data.flags.writeable = False  # a write would go behind the back of the caller's graph
         stand_in._node = (record(_ARGUMENT, stand_in, [x], {}) if self._recording else None) or Node(stand_in)
         return stand_in

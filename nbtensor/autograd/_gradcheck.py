@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base.dtypes import Array, float64, is_float
+from nbtensor._base.trees import leaves_of, rebuilt
 from nbtensor._core.grad_mode import no_grad
 from nbtensor._core.state import as_tensor
 from nbtensor._ops.join import concat
 from nbtensor._tensor import Tensor
 from nbtensor.autograd._evaluation import Evaluation
 from nbtensor.autograd._transforms import vjp
-from nbtensor.autograd._trees import leaves_of, rebuilt
 
 
 def gradcheck(

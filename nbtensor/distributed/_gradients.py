@@ -13,7 +13,7 @@ import numpy as np
 from distributed import Client
 
 import nbtensor as nbt
-from nbtensor.autograd._trees import leaves_of, mapped, rebuilt
+from nbtensor._base.trees import leaves_of, mapped, rebuilt
 from nbtensor.distributed._shards import Lazy, Shards, by_rows, client_for, combined, lazy, task
 
 

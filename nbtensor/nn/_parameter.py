@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 from nbtensor._base import dtypes
 from nbtensor._base.shapes import Shape
 from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._core.tracing import leave_trace
 from nbtensor._ops.creation import full
 from nbtensor._tensor import Tensor
 from nbtensor.nn._random import generator
@@ -36,6 +37,7 @@ class Parameter(Tensor):
 
 def replace(x: Tensor, values: Tensor) -> None:
     """Make the leaf `x` hold `values`. It stays the same object, with its hooks and gradient."""
+    leave_trace("it replaces a parameter's data; write `parameter[...] = values`, under no_grad()")
     node, grad = x._node, x.grad
     values.requires_grad_(x.requires_grad)  # which raises before anything has changed
     x._become(values.detach())

@@ -22,6 +22,7 @@ _CHOICE = Primitive(
     "hard_attention",
     lambda kernels, scores, chosen: kernels.elementwise.copy(chosen),
     lambda g, chosen: chain(chosen, g),
+    shape=lambda scores, chosen: (chosen.shape, chosen.dtype),
 )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from nbtensor.random import Generator
 
 generator = Generator()
+generator._is_global = True
 
 
 def manual_seed(seed: Any) -> None:

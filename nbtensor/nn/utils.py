@@ -7,9 +7,11 @@ from collections.abc import Iterable
 
 from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import float64
+from nbtensor._core.apply import check, refusal
 from nbtensor._core.grad_mode import no_grad
 from nbtensor._core.state import wrap
 from nbtensor._core.targets import kernels_for
+from nbtensor._core.tracing import tracing, tracing_with
 from nbtensor._kernels.scalar.fold import summing
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._ops.comparison import isfinite
@@ -46,12 +48,11 @@ def clip_grad_norm_(
         return Tensor(0.0)
     with no_grad():
         total = vector_norm(stack([_norm(g, order).to(gradients[0].device) for g in gradients]), ord=order)
-        if error_if_nonfinite and not isfinite(total):
-            raise RuntimeError(
-                f"clip_grad_norm_: the gradients' norm is {total.item()}, so they cannot be clipped"
-            )
+        if error_if_nonfinite:
+            message = "clip_grad_norm_: the gradients' norm is {}, so they cannot be clipped"
+            check(~isfinite(total), refusal(RuntimeError, message), total)
         factor = minimum(max_norm / (total + 1e-6), 1.0)
-        if max_norm < math.inf and (is_cuda(factor.device) or factor != 1):
+        if max_norm < math.inf and (is_cuda(factor.device) or tracing() or factor != 1):
             for g in gradients:
                 g *= factor.to(g.device)
     return total
@@ -89,6 +90,8 @@ def _norm(g: Tensor, order: float) -> Tensor:
             float64
         )
     fold = summing(formula("x * x", (g.dtype,), float64, float64), "math.sqrt(x)", float64)
+    if (trace := tracing_with(g)) is not None:
+        return trace.fold(fold, [g], tuple(range(g.ndim))).reshape(())
     return wrap(
         kernels_for(g.device).reduce.reduce(fold, [g._data], tuple(range(g.ndim))).reshape(()), g.device
     )

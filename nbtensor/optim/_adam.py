@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from nbtensor._tensor import Tensor
-from nbtensor.optim._optimizer import Optimizer, Parameters, require_within, run
+from nbtensor._kernels.scalar.update import Update
+from nbtensor.optim._optimizer import Optimizer, Parameters, require_within
 
 
 class Adam(Optimizer):
@@ -63,8 +63,8 @@ class Adam(Optimizer):
     def _state_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
         return ("step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group.get("amsgrad")))
 
-    def _advance(self, x: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
-        (first, second), step, names = group["betas"], state.get("step", 0) + 1, self._state_names(group)[1:]
+    def _update(self, group: Mapping[str, Any]) -> Update:
+        names = self._state_names(group)[1:]
         lines = [
             group["maximize"] and "g = -g",
             group["weight_decay"]
@@ -74,11 +74,14 @@ class Adam(Optimizer):
             group["amsgrad"] and "max_exp_avg_sq = maximum(max_exp_avg_sq, exp_avg_sq)",
             f"p = p - rate * exp_avg / fma(math.sqrt({names[-1]}), correction, eps)",
         ]
-        numbers = {"share": 1 - first, "square_share": 1 - second, "second": second, "eps": group["eps"]}
-        numbers |= {"decay": group["weight_decay"], "shrink": group["lr"] * group["weight_decay"]}
+        numbers = "rate", "correction", "share", "square_share", "second", "eps", "decay", "shrink"
+        return Update(tuple(filter(None, lines)), names, numbers)
+
+    def _numbers(self, group: Mapping[str, Any], state: dict[str, Any], is_first: bool) -> tuple[float, ...]:
+        (first, second), step, decay = group["betas"], state.get("step", 0) + 1, group["weight_decay"]
         rate, correction = group["lr"] / (1 - first**step), 1 / math.sqrt(1 - second**step)
-        run(lines, x, state, names, rate=rate, correction=correction, **numbers)
         state["step"] = step
+        return rate, correction, 1 - first, 1 - second, second, group["eps"], decay, group["lr"] * decay
 
 
 class AdamW(Adam):

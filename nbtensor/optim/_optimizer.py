@@ -6,20 +6,27 @@ import collections
 import copy
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from nbtensor._backward import clear_gradients
 from nbtensor._base import dtypes
 from nbtensor._core.grad_mode import no_grad, recording
 from nbtensor._core.state import as_tensor
 from nbtensor._core.targets import kernels_for
+from nbtensor._core.tracing import tracing, tracing_with
+from nbtensor._kernels.scalar.program import named
 from nbtensor._kernels.scalar.update import Update
 from nbtensor._ops.creation import zeros
+from nbtensor._ops.elementwise import evaluated
 from nbtensor._ops.write import overwrite
 from nbtensor._tensor import Tensor
 
 Parameters: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]]
+_INNER = {"add_param_group", "defaults", "load_state_dict", "param_groups", "state", "state_dict"}
 
 
 class Optimizer:
@@ -32,6 +39,8 @@ class Optimizer:
     state
         For each parameter, a dict of what its steps have gathered.
     """
+
+    _has_state = True  # which a replay moves on
 
     def __init__(self, params: Parameters, defaults: dict[str, Any]) -> None:
         if isinstance(params, Tensor | set | Mapping) or not (given := list(params)):
@@ -76,9 +85,18 @@ class Optimizer:
         with recording(True):
             loss = None if closure is None else closure()
         with no_grad():
-            for group in self.param_groups:
-                for x in (x for x in group["params"] if x.grad is not None):
-                    self._advance(x, group, self.state[x])
+            due = [
+                (x, k)
+                for k, group in enumerate(self.param_groups)
+                for x in group["params"]
+                if x.grad is not None
+            ]
+            if not (due and tracing() and self._traced_step(due)):
+                for x, k in due:
+                    group, state = self.param_groups[k], self.state[x]
+                    update, is_first = self._update(group), not state
+                    states = _states(x, state, update.states)
+                    _run(update, x, states, self._numbers(group, state, is_first))
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -142,8 +160,50 @@ class Optimizer:
     def _check(self, group: Mapping[str, Any]) -> None:
         """Raise unless the settings make sense."""
 
-    def _advance(self, x: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
+    def _update(self, group: Mapping[str, Any]) -> Update:
+        """The scalar code of a step, for these settings."""
         raise NotImplementedError(f"{type(self).__name__} has no step method")
+
+    def _numbers(self, group: Mapping[str, Any], state: dict[str, Any], is_first: bool) -> tuple[float, ...]:
+        """Those that the `_update` names, for one parameter's next step, which this counts."""
+        raise NotImplementedError
+
+    def _traced_step(self, due: list[tuple[Tensor, int]]) -> bool:
+        """Each replay asks for the numbers afresh, so a changing rate needs no new trace."""
+        updates, firsts = (
+            [self._update(self.param_groups[k]) for _, k in due],
+            [not self.state[x] for x, _ in due],
+        )
+        gradients: list[Any] = [x.grad for x, _ in due]
+        held = [value for x, _ in due for value in self.state[x].values() if isinstance(value, Tensor)]
+
+        def next_numbers() -> Any:
+            steps = zip(due, firsts, strict=True)
+            return np.array(
+                [self._numbers(self.param_groups[k], self.state[x], first) for (x, k), first in steps], float
+            )
+
+        trace = tracing_with(*(x for x, _ in due), *gradients, *held)
+        shape = len(due), len(updates[0].numbers)
+        if not (
+            found := trace and trace.defer("step", [self], next_numbers, results=[(shape, dtypes.float64)])
+        ):
+            return False
+        for (x, _), g, update, row in zip(due, gradients, updates, found[0], strict=True):
+            _run_by_ops(update, x, g, _states(x, self.state[x], update.states), row.to(x.device))
+        return True
+
+    def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
+        """What a traced step depends on. None if the function may read more, such as the rate."""
+        if reflects or not type(self).__module__.startswith("nbtensor.optim") or not _INNER.isdisjoint(taken):
+            return None
+        found: list[Any] = []
+        for group in self.param_groups:
+            update = self._update(group)
+            found += update.lines, len(group["params"])
+            for x in group["params"]:
+                found += x, *map(self.state.get(x, {}).get, update.states)
+        return found
 
     def _state_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
         """What a parameter's state has, once it has taken a step."""
@@ -171,11 +231,9 @@ def require_within(optimizer: Optimizer, limit: float = math.inf, **settings: An
             )
 
 
-def run(
-    lines: Iterable[Any], x: Tensor, state: dict[str, Any], names: tuple[str, ...], **numbers: float
-) -> None:
-    """The `Update` of those lines that are not false. The states of these `names` start as zeros."""
-    kernels, dtype = kernels_for(x.device), dtypes.computed(x.dtype)
+def _states(x: Tensor, state: dict[str, Any], names: tuple[str, ...]) -> list[Tensor]:
+    """Those of these `names`, which start as zeros."""
+    dtype = dtypes.computed(x.dtype)
     for name in names:
         held = state.get(name)
         if held is None:
@@ -186,14 +244,23 @@ def run(
             )
         elif held.dtype != dtype or held.device is not x.device or not held._data.flags.c_contiguous:
             state[name] = Tensor(held, dtype, device=x.device)
+    return [state[name] for name in names]
+
+
+def _run(update: Update, x: Tensor, states: list[Tensor], numbers: tuple[float, ...]) -> None:
     assert x.grad is not None
-    dense, states = x if x._data.flags.c_contiguous else x.copy(), [state[name] for name in names]
+    kernels, dense = kernels_for(x.device), x if x._data.flags.c_contiguous else x.copy()
     arrays = [dense._data, kernels.elementwise.contiguous(x.grad._data), *(held._data for held in states)]
-    update = Update(tuple(filter(None, lines)), names, tuple(numbers))
-    overwrite(
-        [dense, *states],
-        lambda: kernels.update.run(update, arrays, list(map(float, numbers.values()))),
-        "step",
-    )
+    overwrite([dense, *states], lambda: kernels.update.run(update, arrays, [*map(float, numbers)]), "step")
     if dense is not x:
         x[...] = dense
+
+
+def _run_by_ops(update: Update, x: Tensor, g: Tensor, states: list[Tensor], numbers: Tensor) -> None:
+    dtype, names = dtypes.computed(x.dtype), ("p", "g", *update.states, *update.numbers)
+    values = {name: value.astype(dtype) for name, value in zip(names, (x, g, *states, *numbers), strict=True)}
+    for target, expression in (line.split(" = ") for line in update.lines):
+        used = {name: dtype for name in re.findall(r"\w+", expression) if name in values}
+        values[target] = evaluated(named(expression, dtype, **used), *map(values.__getitem__, used))
+    for name, tensor in zip(("p", *update.states), (x, *states), strict=True):
+        tensor[...] = values[name]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from nbtensor._tensor import Tensor
-from nbtensor.optim._optimizer import Optimizer, Parameters, require_within, run
+from nbtensor._kernels.scalar.update import Update
+from nbtensor.optim._optimizer import Optimizer, Parameters, require_within
 
 
 class SGD(Optimizer):
@@ -55,7 +55,7 @@ class SGD(Optimizer):
     def _state_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
         return ("momentum_buffer",) if group.get("momentum") else ()
 
-    def _advance(self, x: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
+    def _update(self, group: Mapping[str, Any]) -> Update:
         lines = [
             group["maximize"] and "g = -g",
             group["weight_decay"] and "g = fma(decay, p, g)",
@@ -64,5 +64,14 @@ class SGD(Optimizer):
             and ("g = fma(momentum, momentum_buffer, g)" if group["nesterov"] else "g = momentum_buffer"),
             "p = fma(-lr, g, p)",
         ]
-        numbers = {"lr": group["lr"], "momentum": group["momentum"], "decay": group["weight_decay"]}
-        run(lines, x, state, self._state_names(group), share=1 - group["dampening"] * bool(state), **numbers)
+        return Update(
+            tuple(filter(None, lines)), self._state_names(group), ("share", "lr", "momentum", "decay")
+        )
+
+    def _numbers(self, group: Mapping[str, Any], state: dict[str, Any], is_first: bool) -> tuple[float, ...]:
+        return (
+            1 if is_first else 1 - group["dampening"],
+            group["lr"],
+            group["momentum"],
+            group["weight_decay"],
+        )

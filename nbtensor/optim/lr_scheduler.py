@@ -9,10 +9,11 @@ import bisect
 import copy
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from nbtensor._base import shapes
+from nbtensor._core.tracing import tracing
 from nbtensor.optim._optimizer import Optimizer
 
 __all__ = ["CosineAnnealingLR", "LRScheduler", "LambdaLR", "LinearLR", "SequentialLR", "StepLR"]
@@ -22,6 +23,7 @@ class LRScheduler:
     """The base of schedules. `last_epoch` counts the steps so far. One of your own defines `get_lr`."""
 
     _unsaved: tuple[str, ...] = ("optimizer",)
+    _has_state = True  # which a replay moves on
 
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
@@ -40,6 +42,8 @@ class LRScheduler:
 
     def step(self) -> None:
         """Go on to the next rates."""
+        if (trace := tracing()) and trace.defer("step", [self, self.optimizer], self.step) is not None:
+            return
         added = self.optimizer.param_groups[len(self.base_lrs) :]
         self.base_lrs += [group.setdefault("initial_lr", group["lr"]) for group in added]
         self.last_epoch += 1
@@ -57,6 +61,15 @@ class LRScheduler:
             {k: copy.copy(v) for k, v in state_dict.items() if k != "last_lr" and k not in self._unsaved}
         )
         self._set(state_dict["last_lr"])
+
+    def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
+        """None if a traced function may do more than call `step`, since a replay calls that later."""
+        inner = {*vars(self), "get_last_lr", "get_lr", "load_state_dict", "state_dict"}
+        return (
+            self.optimizer
+            if not reflects and type(self).step is LRScheduler.step and inner.isdisjoint(taken)
+            else None
+        )
 
     def _check(self, state: Mapping[str, Any]) -> None:
         own, name = self.state_dict(), type(self).__name__

@@ -124,8 +124,14 @@ def _times(_: Any, g: Array, *parts: Array, form: Format) -> Array:
 
 
 _FORWARD: Primitive = Primitive(
-    "linear", _times_transpose, lambda g, parts, form: apply(_BACKWARD, g, *parts, form=form)
+    "linear",
+    _times_transpose,
+    lambda g, parts, form: apply(_BACKWARD, g, *parts, form=form),
+    shape=lambda x, *_, form, rounded: ((len(x), form.shape[0]), float32),
 )
 _BACKWARD: Primitive = Primitive(
-    "linear", _times, lambda g, parts, form: apply(_FORWARD, g, *parts, form=form, rounded=False)
+    "linear",
+    _times,
+    lambda g, parts, form: apply(_FORWARD, g, *parts, form=form, rounded=False),
+    shape=lambda g, *_, form: ((len(g), form.shape[1]), float32),
 )

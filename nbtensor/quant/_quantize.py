@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import sys
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array, float32, float64
 from nbtensor._base.shapes import Axes
 from nbtensor._core import targets
-from nbtensor._core.apply import apply, common_device
+from nbtensor._core.apply import apply, apply_several, check, common_device, refusal
 from nbtensor._core.observers import observed_by
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, wrap
@@ -82,26 +83,35 @@ def quantize(
         raise ValueError(f"quantize: clip must be above 0 and at most 1, or 'mse', not {clip!r}")
     dtypes.require_real(x.dtype, "quantize")
     x = x if dtypes.is_float(x.dtype) else x.astype(float32)
-    if scale is None and offset is None:
-        parts = _coding.encode(x._data, form, None if clip == "mse" else float(clip))
-        finite = _coding.is_finite(parts[1], form.scheme.from_scale)
+    scales = [] if scale is None and offset is None else _given_scales(form, x, clip, scale, offset)
+    share = None if clip == "mse" else float(clip)
+    return made(form, apply_several(_ENCODE, x, *scales, form=form, share=share))
+
+
+def _encoded(_: Any, x: Array, *scales: Array, form: Format, share: float | None) -> Sequence[Array]:
+    if scales:
+        parts = [targets.empty(*form.parts()["codes"], x.device), *map(targets.duplicate, scales)]
+        finite = _coding.is_finite(x)
+        _coding.encode_by(x, form, *parts)
     else:
-        scales = _given_scales(form, x, clip, scale, offset)
-        parts, finite = [targets.empty(*form.parts()["codes"], x.device), *scales], _coding.is_finite(x._data)
-        _coding.encode_by(x._data, form, *parts)
+        parts = _coding.encode(x, form, share)
+        finite = _coding.is_finite(parts[1], form.scheme.from_scale)
     if not finite:
-        raise ValueError(f"quantize: {complaint(x, scheme)}")
-    return made(form, [wrap(part, x.device) for part in parts])
+        raise ValueError(f"quantize: {complaint(wrap(x, sys.intern(x.device)), form.scheme.name)}")
+    return parts
 
 
-def _given_scales(form: Format, x: Tensor, clip: object, scale: Any, offset: Any) -> list[Array]:
+_ENCODE = Primitive("quantize", _encoded, results=..., shape=lambda *_, form, share: [*form.parts().values()])
+
+
+def _given_scales(form: Format, x: Tensor, clip: object, scale: Any, offset: Any) -> list[Tensor]:
     if form.scheme.gguf_type:
         raise ValueError(f"quantize: {form.scheme} measures each block, and takes no scale")
     if scale is None or clip != 1 or (form.shifted and offset is None):
         raise ValueError(
             "quantize: give a scale, with an offset if and only if it is asymmetric, and no clip"
         )
-    arrays = []
+    scales = []
     for name, value in (("scale", scale), ("offset", offset))[: 1 + form.shifted]:
         given = as_tensor(value, "quantize", x.device).detach().astype(float32, copy=False)
         common_device([x, given], "quantize")
@@ -110,10 +120,10 @@ def _given_scales(form: Format, x: Tensor, clip: object, scale: Any, offset: Any
                 f"quantize: a {name} of shape {given.shape} does not fit the groups, which need "
                 f"{form.scale_shape}; pass the axis and block_size that it was made with"
             )
-        if not isfinite(given).all() or (name == "scale" and not (given > 0).all()):
-            raise ValueError("quantize: scales must be positive, and they and offsets finite")
-        arrays.append(broadcast_to(given, form.scale_shape).copy()._data)
-    return arrays
+        usable = isfinite(given) & (given > 0) if name == "scale" else isfinite(given)
+        check(~usable, refusal(ValueError, "quantize: scales must be positive, and they and offsets finite"))
+        scales.append(broadcast_to(given, form.scale_shape))
+    return scales
 
 
 def complaint(x: Tensor, scheme: str) -> str:
@@ -138,9 +148,14 @@ def dequantize(quantized: QuantizedTensor, /) -> Tensor:
     return checked(quantized, "the argument", "dequantize").dequantize()
 
 
-def _round_trip(kernels: Any, x: Array, *, arguments: tuple[Any, ...], options: dict[str, Any]) -> Array:
+def _round_trip(
+    kernels: Any, x: Array, *given: Array, arguments: tuple[Any, ...], clip: Any, names: list[str]
+) -> Array:
+    tensor, *rest = (wrap(array, sys.intern(array.device)) for array in (x, *given))
     with observed_by():
-        values = quantize(wrap(x, sys.intern(x.device)), *arguments, **options).dequantize()._data
+        values = (
+            quantize(tensor, *arguments, clip=clip, **dict(zip(names, rest, strict=True))).dequantize()._data
+        )
     if dtypes.is_half(x.dtype):  # a scale that was rounded up may pass the largest half
         largest = finfo(x.dtype).max
         return kernels.elementwise.evaluate(
@@ -149,7 +164,12 @@ def _round_trip(kernels: Any, x: Array, *, arguments: tuple[Any, ...], options: 
     return kernels.elementwise.contiguous(values, x.dtype if dtypes.is_float(x.dtype) else float32)
 
 
-_FAKE_QUANTIZE = Primitive("fake_quantize", _round_trip, lambda g: g)
+_FAKE_QUANTIZE = Primitive(
+    "fake_quantize",
+    _round_trip,
+    lambda g: g,
+    shape=lambda x, *_, **__: (x.shape, x.dtype if dtypes.is_float(x.dtype) else float32),
+)
 
 
 def fake_quantize(
@@ -174,11 +194,11 @@ def fake_quantize(
     [Tensor([1., 1., 1.])]
     """
     x = as_tensor(x, "fake_quantize")
-    given = {"scale": scale, "offset": offset}
-    options: dict[str, Any] = {"clip": clip}
-    for name, value in given.items():  # a checkpoint may run this again, after they have changed
-        options[name] = None if value is None else Tensor(as_tensor(value, "fake_quantize", x.device))
-    return apply(_FAKE_QUANTIZE, x, arguments=(scheme, axis, block_size, symmetric), options=options)
+    given = {name: value for name, value in (("scale", scale), ("offset", offset)) if value is not None}
+    # They are copied, since a checkpoint may run this again after they have changed.
+    scales = [Tensor(as_tensor(value, "fake_quantize", x.device)) for value in given.values()]
+    arguments = scheme, axis, block_size, symmetric
+    return apply(_FAKE_QUANTIZE, x, *scales, arguments=arguments, clip=clip, names=[*given])
 
 
 class Error(NamedTuple):

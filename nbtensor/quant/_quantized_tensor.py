@@ -13,7 +13,9 @@ import numpy as np
 from nbtensor import _display
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array
-from nbtensor._core.apply import common_device
+from nbtensor._core.apply import apply, common_device
+from nbtensor._core.grad_mode import no_grad
+from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import as_tensor, device_of, wrap
 from nbtensor._ops import join
 from nbtensor._ops.creation import arange
@@ -101,7 +103,9 @@ class QuantizedTensor:
 
     def dequantize(self) -> Tensor:
         """Return the values that the codes stand for, as float32."""
-        return wrap(_coding.decode(self._format, *self._arrays()), self.device)
+        self._arrays()  # which checks them
+        with no_grad():
+            return apply(_DECODE, *self._parts, form=self._format)
 
     def to(self, device: str, /) -> QuantizedTensor:
         """Return these codes on `device`."""
@@ -198,6 +202,14 @@ class QuantizedTensor:
         return arrays
 
 
+def _decoded(_: Any, *parts: Array, form: Format) -> Array:
+    pairs = zip(parts, form.parts().values(), strict=True)
+    return _coding.decode(
+        form, *(x if x.shape == shape else np.broadcast_to(x, shape) for x, (shape, _) in pairs)
+    )
+
+
+_DECODE = Primitive("dequantize", _decoded, shape=lambda *_, form: (form.shape, np.dtype(np.float32)))
 QuantizedTensor.__module__ = "nbtensor.quant"  # which pickles name
 
 

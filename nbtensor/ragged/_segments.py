@@ -89,17 +89,22 @@ def _peaks(kernels: Any, x: Array, *, segments: Segments) -> Array:
     return _folded(kernels, extreme_of(Program((x.dtype,)), True), x, segments.bounds)
 
 
+def _folded_shape(x: Array, *, segments: Segments, dtype: DType | None = None) -> tuple[Any, DType]:
+    return (len(segments.lengths), *x.shape[1:]), dtype or x.dtype
+
+
 def _peak_rule(g: Tensor, x: Tensor, out: Tensor, segments: Segments) -> Tensor:
     winners = ((x == spread(out, segments)) | (x != x)).astype(dtypes.computed(x.dtype))
     return chain(winners, spread(g / total(winners, segments).clip(1), segments))
 
 
-_SUM = Primitive("segment_sum", _sums, lambda g, segments: spread(g, segments))
-_PEAK = Primitive("segment_max", _peaks, _peak_rule)
+_SUM = Primitive("segment_sum", _sums, lambda g, segments: spread(g, segments), shape=_folded_shape)
+_PEAK = Primitive("segment_max", _peaks, _peak_rule, shape=_folded_shape)
 _SPREAD = Primitive(
     "segment_spread",
     lambda kernels, x, *, segments: kernels.index.gather(x, 0, [segments.owners]),
     lambda g, segments: total(g, segments),
+    shape=lambda x, *, segments: ((int(segments.bounds[-1]), *x.shape[1:]), x.dtype),
 )
 
 

@@ -1,178 +1,226 @@
-"""A fused kernel on the CPU.
+"""A fused kernel on the CPU: the order of its loops, which goes by vectors, and which is cut into tasks.
 
-Tasks take ranges of one axis, which is chosen at run time. A total that does not keep that axis gets a
-segment for each task. Their number depends on sizes alone, so results are the same at any thread count.
+A total that does not keep the axis that is cut gets a segment for each task. Their number depends on sizes
+alone, so results are the same at any thread count.
 """
 
 from __future__ import annotations
 
-import contextlib
-import math
+import functools
+import itertools
 from collections.abc import Sequence
 
-import numpy as np
-
-from nbtensor._base.dtypes import Array, DType
-from nbtensor._base.quiet import quiet
-from nbtensor._kernels.cpu import elementwise, tuning
-from nbtensor._kernels.cpu.move import stream
-from nbtensor._kernels.scalar.nest import Group, Nest, Output
-from nbtensor._kernels.scalar.nest_writer import STRIP, Block, Writer, indented, merged, offset, start_of
-from nbtensor._kernels.scalar.program import define, in_memory, stored
-from nbtensor._runtime import buffer_pool
-from nbtensor._runtime.intrinsics import pointer
+from nbtensor._kernels.cpu import tuning
+from nbtensor._kernels.scalar.nest import Computed, Final, Launch, Load, Memory, Nest, Output, Place
+from nbtensor._kernels.scalar.nest_writer import UNROLLED, Block, Writer, combined, identity, merged
+from nbtensor._kernels.scalar.program import define
+from nbtensor._runtime import lanes
 from nbtensor._runtime.jit import Function
-from nbtensor._runtime.kernel import LATE, address, kernel_family
-from nbtensor._runtime.native import native
+from nbtensor._runtime.native import direct
 
-MOST_TASKS, MOST_SEGMENTS, PARTIAL_BYTES = 256, 32, 1 << 24
-LARGE = 1 << 20  # elements; NumPy copies fewer, so that a new size seldom compiles even that
-GRAIN = 64  # of the axis that goes by strips, at multiples of which tasks are cut
-REPEAT_COST = 16  # a guess at the turns of a loop
-
-
-class Runner:
-    """Gives each output as (1, *kept axes)."""
-
-    def __init__(self, nest: Nest) -> None:
-        sizes = {group: nest.size_of(group) for group in nest.space}
-        self.nest, self._strips = (
-            nest,
-            max(reversed(nest.space), key=lambda g: (sizes[g] >= 16, sizes[g] > 4)),
-        )
-        self.source, self._arrangers = (
-            _source(nest, self._strips),
-            [nest.arranger(x, self._strips) for x in nest.loads],
-        )
-        self._launch = _fused(self.source).bind(LATE)
-        self._split, share, self._tasks = _shares(nest, self._strips)
-        streamed = (
-            sum(nest.size_of(x.kept) * x.value.dtype.itemsize for x in nest.outputs)
-            > tuning.cache_bytes() // 2
-        )
-        self._words = [
-            *nest.loops(),
-            self._split[0],
-            share,
-            streamed,
-            _deliverer() if any(not x.combine for x in nest.outputs) else 0,
-        ]
-
-    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
-        pairs = zip(self.nest.loads, self._arrangers, strict=True)
-        inputs = [dense(arrays[load.source][key].transpose(order)) for load, (key, order) in pairs]
-        words, results = [*self._words, *map(address, inputs)], []
-        for value, kept, combine in self.nest.outputs:
-            axes = [axis for group in self.nest.layout(kept, self._strips) for axis in group]
-            segments = 1 if self._split[0] in kept else self._tasks
-            out = buffer_pool.empty((segments, *(self.nest.sizes[axis] for axis in axes)), value.dtype)
-            if combine:
-                out.fill(start_of(combine, value.dtype))
-            words += address(out), out.strides[0] * (segments > 1)
-            results.append(out.transpose([0, *(1 + axes.index(axis) for axis in kept)]))
-        self._launch.run(self._tasks, *words)
-        return [
-            _joined(segments, out.combine) for segments, out in zip(results, self.nest.outputs, strict=True)
-        ]
+MOST_TASKS, MOST_SEGMENTS, SEGMENT_BYTES = 256, 32, 1 << 24
+STEPS_PER_ELEMENT = 16  # of the work that `tuning.task_size` counts
+LONG = 16  # an axis from this length on fills its vectors
+REUSED = 4  # times that an array is read, from which it pays to copy it into the order of the loops
 
 
-def _joined(segments: Array, combine: str | None) -> Array:
-    if len(segments) == 1:
-        return segments
-    return quiet().run((np.add if combine == "add" else np.maximum).reduce, segments, keepdims=True)
+def launches(nest: Nest) -> list[Launch]:
+    """The kernel, with any that prepare its inputs or finish its outputs."""
+    loops, vector_axis, unrolled = _schedule(nest)
+    before = [launch for load in nest.loads for launch in _packed(nest, load, vector_axis)]
+    width = 1 if vector_axis is None and not nest.over else _width(nest, vector_axis)
+    split, share, tasks = _shares(nest, loops, vector_axis, width)
+    segment, after = max(nest.sizes, default=0) + 1, []
+    nest.sizes[segment] = tasks
+    for k, out in enumerate(nest.outputs):
+        cut = tasks > 1 and split not in out.place.axes
+        if out.is_folded and (cut or out.place.stride(vector_axis) > 1):
+            nest.sizes[segment] = tasks if cut else 1
+            order = sorted([*unrolled, *loops], key=lambda axis: axis == vector_axis)
+            nest.outputs[k], last = combined(nest, out, order, segment)
+            if not cut:
+                nest.outputs[k] = out._replace(
+                    place=(own := nest.outputs[k].place)._replace(strides=own.strides[:-1])
+                )
+            after += launches(last)
+    writer = Writer(nest, width, address)
+    writer.head.append(f"j{segment} = task")
+    bounds = {axis: ("0", writer.size(axis)) for axis in loops}
+    if split is not None:
+        size, step = writer.size(split), writer.parameter("share", share)
+        writer.head += [f"first = task * {step}", f"stop = min({size}, first + {step})"]
+        bounds[split] = "first", "stop"
+    writer.top.axes |= {segment}
+    _write_loops(writer, bounds, vector_axis, unrolled)
+    return [*before, Launch(writer.text(), writer.words, tasks), *after]
 
 
-def dense(x: Array, dtype: DType | None = None) -> Array:
-    if x.size >= LARGE and not (x.flags.c_contiguous and dtype in (None, x.dtype)):
-        return elementwise.copy(x, dtype)
-    return quiet().run(np.asarray, x, dtype, "C")
+def address(writer: Writer, memory: Memory) -> str:
+    """A memory's word becomes its slot, and the word after it gets the offset within that."""
+    return f"slots[{writer.word(memory)}]"
 
 
-def _shares(nest: Nest, strips: Group) -> tuple[Group, int, int]:
-    """The loop to cut, the size of a task's range, and the number of tasks."""
-    wanted = min(MOST_TASKS, math.prod(nest.loops()) * REPEAT_COST**nest.repeats // (2 * tuning.task_size))
+@direct
+def compiled(source: str) -> Function:
+    """The first slot holds the address of the words."""
+    head = ["slots = pointer(frame, np.int64)", "words = pointer(slots[0], np.int64)"]
+    return define("kernel(frame, task, thread)", [*head, *source.split("\n")], **vars(lanes))
 
-    def tasks(group: Group) -> int:
-        partial = sum(8 * nest.size_of(out.kept) for out in nest.outputs if group[0] not in out.kept)
-        extent = nest.size_of(group) // (GRAIN if group == strips else 1)
+
+def _schedule(nest: Nest) -> tuple[list[int], int | None, list[int]]:
+    """The loops, of which the last may go by vectors, and the axes that are unrolled within them."""
+    in_order = {axis for out in nest.outputs for value, _ in out.place.picks for axis in value.axes}
+    free = [axis for axis in nest.space if axis not in in_order]
+    long = [axis for axis in free if nest.sizes[axis] > UNROLLED]
+    if not long:
+        return nest.space, None, []
+    places = [x.place for x in (*nest.loads, *nest.outputs)]  # type: ignore[attr-defined]
+
+    def merit(axis: int) -> tuple[bool, int]:
+        apart = [x for x in places if axis in x.axes and x.stride(axis) != 1]
+        return nest.sizes[axis] >= LONG, -sum(nest.size_of(x.axes) for x in apart)
+
+    vector_axis = max(reversed(long), key=merit)
+    unrolled = [axis for axis in free if axis not in long][-2:]
+    return (
+        [*(axis for axis in nest.space if axis not in (vector_axis, *unrolled)), vector_axis],
+        vector_axis,
+        unrolled,
+    )
+
+
+def _width(nest: Nest, vector_axis: int | None) -> int:
+    """Several registers' worth, so that the processor has independent work while a result is on its way."""
+    sizes = [x.dtype.itemsize for x in nest.values if x.axes and isinstance(x, Computed | Load)] or [4]
+    in_register = _register_bytes() // (8 if 2 * sizes.count(8) > len(sizes) else 4)
+    if vector_axis is not None and nest.sizes[vector_axis] <= in_register:
+        return in_register
+    return in_register * (4 if any(isinstance(x, Final) for x in nest.values) else 2)
+
+
+@functools.cache
+def _register_bytes() -> int:
+    from nbtensor._runtime import disk_cache  # which loads LLVM
+
+    features = disk_cache.processor()[1].split(",")
+    return 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
+
+
+def _packed(nest: Nest, load: Load, vector_axis: int | None) -> list[Launch]:
+    """Copy an array that is read many times, if its elements lie apart along the vectors."""
+    place, axes = load.place, [axis for axis, _ in load.place.strides if axis in nest.sizes]
+    reads = nest.size_of(axis for axis in nest.space if axis not in axes)
+    if place.stride(vector_axis) in (0, 1) or place.picks or place.memory is None or reads < REUSED:
+        return []
+    axes.sort(key=lambda axis: axis == vector_axis)
+    steps = list(itertools.accumulate([1, *(nest.sizes[axis] for axis in axes[::-1])], int.__mul__))
+    load.place = Place(
+        Memory(steps[-1] * load.dtype.itemsize, "cpu"), 0, tuple(zip(axes[::-1], steps, strict=False))
+    )
+    copy = Output(Load(load.dtype, load.axes, place), load.place)
+    return launches(Nest({axis: nest.sizes[axis] for axis in axes}, axes, [copy]))
+
+
+def _shares(
+    nest: Nest, loops: Sequence[int], vector_axis: int | None, width: int
+) -> tuple[int | None, int, int]:
+    """The loop to cut, the length of a task's range, and the number of tasks."""
+    wanted = min(MOST_TASKS, nest.work() // (STEPS_PER_ELEMENT * tuning.task_size))
+    picked = {axis for out in nest.outputs for value, _ in out.place.picks for axis in value.axes}
+
+    def tasks(axis: int) -> int:
+        partial = sum(8 * nest.size_of(x.place.axes) for x in nest.outputs if axis not in x.place.axes)
+        extent = nest.sizes[axis] // (width if axis == vector_axis else 1)
         return max(
-            1, min(wanted, extent, min(MOST_SEGMENTS, PARTIAL_BYTES // partial) if partial else wanted)
+            1, min(wanted, extent, min(MOST_SEGMENTS, SEGMENT_BYTES // partial) if partial else wanted)
         )
 
-    split = max(nest.space, key=lambda group: min(tasks(group), MOST_SEGMENTS))
-    grain, size = GRAIN if split == strips else 1, nest.size_of(split)
+    split = max(
+        (axis for axis in loops if axis not in picked), key=lambda axis: min(tasks(axis), 8), default=None
+    )
+    if split is None:
+        return None, 0, 1
+    grain, size = width if split == vector_axis else 1, nest.sizes[split]
     share = -(-size // (tasks(split) * grain)) * grain
     return split, share, -(-size // share)
 
 
-def _source(nest: Nest, strips: Group) -> str:
-    writer, top, count = Writer(nest, strips), Block(), len(nest.loops())
-    head = [f"n{axis} = words[{axis}]" for axis in range(count)]
-    head.append(f"split, share, streamed, deliver = {', '.join(f'words[{count + k}]' for k in range(4))}")
-    for k, load in enumerate(nest.loads):
-        head.append(f"a{k} = pointer(words[{count + 4 + k}], np.{in_memory(load.dtype)})")
-    for k, out in enumerate(nest.outputs):
-        at = count + 4 + len(nest.loads) + 2 * k
-        head.append(
-            f"out{k} = pointer(words[{at}] + task * words[{at + 1}], np.{in_memory(out.value.dtype)})"
-        )
-    with contextlib.ExitStack() as loops:
-        block = top
-        for group in nest.space:
-            j = group[0]
-            head.append(f"first{j} = select(split == {j}, task * share, 0)")
-            head.append(f"stop{j} = select(split == {j}, min(n{j}, first{j} + share), n{j})")
-            if group != strips:
-                block = loops.enter_context(block.loop(f"for j{j} in range(first{j}, stop{j})", group))
-                continue
-            block = loops.enter_context(
-                block.loop(f"for strip in range((stop{j} - first{j} + {STRIP - 1}) // {STRIP})", group)
-            )
-            block.lines += [f"j{j} = first{j} + strip * {STRIP}", f"count = min({STRIP}, stop{j} - j{j})"]
-        befores, uses, afters = zip(
-            *(_ending(writer, k, out) for k, out in enumerate(nest.outputs)), strict=True
-        )
-        writer.each(
-            block,
-            [out.value for out in nest.outputs],
-            lambda *values: [use.format(value) for use, value in zip(uses, values, strict=True)],
-            [line for lines in befores for line in lines],
-        )
-        block.lines += [line for lines in afters for line in lines]
-    return "\n".join([*head, *writer.declarations, *top.lines, "fence()"])
+def _write_loops(
+    writer: Writer, bounds: dict[int, tuple[str, str]], vector_axis: int | None, unrolled: list[int]
+) -> None:
+    """A total stays in a register through the innermost loops that it is folded over."""
+    nest, loops = writer.nest, list(bounds)
+    totals: dict[tuple[int, ...], str] = {}  # by the output's number, and its indices along unrolled axes
+    depths = {
+        k: max((depth for depth, axis in enumerate(loops, 1) if axis in out.place.axes), default=0)
+        for k, out in enumerate(nest.outputs)
+        if out.is_folded
+    }
 
+    def key(k: int, indices: dict[int, int]) -> tuple[int, ...]:
+        return k, *(index for axis, index in indices.items() if axis in nest.outputs[k].place.axes)
 
-def _ending(writer: Writer, k: int, out: Output) -> tuple[list[str], str, list[str]]:
-    """An output's lines before, within and after the last loop over a strip."""
-    dtype, place, combine = out.value.dtype, offset(writer.nest.layout(out.kept, writer.strips)), out.combine
-    if combine and writer.strips[0] not in out.kept:
-        total = f"total{k}"
-        step = (
-            f"add_in_any_order({total}, {{}})" if dtype.kind == "f" else merged(combine, dtype, total, "{}")
-        )
-        after = f"out{k}[{place}] = {merged(combine, dtype, f'out{k}[{place}]', total)}"
-        return [f"{total} = np.{dtype}({start_of(combine, dtype)})"], f"{total} = {step}", [after]
-    buffer = writer.buffer(dtype)
-    if combine:
-        added = f"out{k}[{place} + i] = {merged(combine, dtype, f'out{k}[{place} + i]', f'{buffer}[i]')}"
-        return [], f"{buffer}[i] = {{}}", indented("for i in range(count)", [added])
-    ends = f"address_of(advance(out{k}, {place})), address_of({buffer})"
-    after = f"call(deliver, {ends}, count * {dtype.itemsize}, streamed)"
-    return [], f"{buffer}[i] = {stored(dtype, '{}')}", [after]
-
-
-@kernel_family
-def _fused(source: str) -> Function:
-    return define("run(task, words)", source.split("\n"))
-
-
-@native
-def _deliverer() -> Function:
-    def deliver(target: int, source: int, size: int, streamed: int) -> None:
-        if streamed:
-            stream(target, source, size)
+    def write(block: Block, depth: int) -> None:
+        own = [(k, nest.outputs[k]) for k in depths if depths[k] == depth]
+        for k, out in own:
+            start = identity(str(out.combine), out.value.dtype)
+            kept = [range(nest.sizes[axis]) for axis in unrolled if axis in out.place.axes]
+            for indices in itertools.product(*kept):
+                totals[k, *indices] = name = writer.name()
+                block.lines.append(
+                    f"{name} = {start if vector_axis is None else f'spread({start}, {writer.lanes})'}"
+                )
+        if depth < len(loops):
+            with writer.loop(block, loops[depth], loops[depth] == vector_axis, bounds[loops[depth]]) as inner:
+                write(inner, depth + 1)
         else:
-            for i in range(size):
-                pointer(target, np.uint8)[i] = pointer(source, np.uint8)[i]
+            for inner, indices in writer.unrolled(block, unrolled):
+                _write_body(writer, inner, {k: totals[key(k, indices)] for k in depths})
+        for k, out in own:
+            earlier = [
+                f"(j{axis} == {bounds[axis][0]})" for axis in loops[:depth] if axis not in out.place.axes
+            ]
+            for inner, indices in writer.unrolled(
+                block, [axis for axis in unrolled if axis in out.place.axes]
+            ):
+                _write_total(writer, inner, out, totals[key(k, indices)], vector_axis, " & ".join(earlier))
 
-    return deliver
+    write(writer.top, 0)
+    writer.top.lines += ["fence()"] * any(_is_streamed(nest, out) for out in nest.outputs)
+
+
+def _write_body(writer: Writer, block: Block, totals: dict[int, str]) -> None:
+    """All is read before anything is written, so an output may take the place of an input."""
+    stores = []
+    for k, (value, place, combine) in enumerate(outputs := writer.nest.outputs):
+        if k in totals:
+            masked = block.vector_axis is not None and block.vector_axis not in place.axes
+            writer.accumulate(block, totals[k], value, str(combine), masked)
+            continue
+        source = writer.source(value, block)
+        if combine:
+            source = merged(combine, value.dtype, writer.load(place, value.dtype, block), source)
+        stores.append(writer.store(place, value.dtype, source, block, _is_streamed(writer.nest, outputs[k])))
+    block.lines += stores
+
+
+def _write_total(
+    writer: Writer, block: Block, out: Output, total: str, vector_axis: int | None, is_first: str
+) -> None:
+    """If an outer loop is folded too, memory holds the total between its iterations."""
+    dtype, combine = out.value.dtype, str(out.combine)
+    if vector_axis is not None and vector_axis not in out.place.axes:
+        total = f"fold_lanes({total}, {combine!r})"
+    if is_first:
+        so_far = f"select({is_first}, {identity(combine, dtype)}, {writer.load(out.place, dtype, block)})"
+        total = merged(combine, dtype, so_far, total)
+    block.lines.append(writer.store(out.place, dtype, total, block))
+
+
+def _is_streamed(nest: Nest, out: Output) -> bool:
+    """Whether it is one long run that would only push everything else out of the cache."""
+    memory = out.place.memory
+    flat = len(nest.space) == 1 and not out.place.offset and out.place.stride(nest.space[0]) == 1
+    is_read = any(load.place.memory is memory for load in nest.loads)
+    large = memory.nbytes > tuning.cache_bytes() // 2 and memory.is_aligned
+    return flat and large and not (out.combine or is_read or out.place.picks)

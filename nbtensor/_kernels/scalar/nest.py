@@ -1,29 +1,53 @@
 """A fused kernel before it has a target: scalar values over numbered axes, which become nested loops.
 
-Sizes are not part of its code. Each array reaches the kernel dense, in the order of its `layout`.
+Sizes, strides and offsets are not part of its code, but for axes so short that they are unrolled.
 """
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from nbtensor._base.dtypes import DType
+from nbtensor._base.graphs import ordered
 from nbtensor._kernels.scalar.program import Step
 
-Group: TypeAlias = tuple[int, ...]  # neighbouring axes that every array has or lacks together: one loop
+_COSTLY = re.compile(
+    r"/|\*\*|exp|log|sin|cos|tan|sqrt|cbrt|erf|gamma|hypot|sigmoid|normal|divmod|power|random"
+)
+COSTLY_STEP, REPEAT_TURNS = 12, 8  # in cheap steps, and a guess at the iterations of a loop
 
-FOLLOWERS = 1 << 20  # the axes of a group but its first are numbered from here, and the loops from 0
 
-_COSTLY = re.compile(r"/|\*\*|exp|log|sin|cos|tan|sqrt|cbrt|erf|gamma|hypot|sigmoid|normal|divmod|power")
+def cost_of(step: Step) -> int:
+    return 0 if step.expression == "x" else COSTLY_STEP if _COSTLY.search(step.expression) else 1
 
 
-def is_costly(step: Step) -> bool:
-    """Whether it takes longer to compute again than to read back."""
-    return _COSTLY.search(step.expression) is not None
+@dataclass(eq=False)
+class Memory:
+    """A buffer of a compiled program, before it has an address."""
+
+    nbytes: int
+    device: str
+    is_aligned: bool = True  # to a cache line
+
+
+class Place(NamedTuple):
+    """The element of `memory` at `offset`, plus a stride for each step along an axis or by a picked index."""
+
+    memory: Any
+    offset: int
+    strides: tuple[tuple[int, int], ...]
+    picks: tuple[tuple[Value, int], ...] = ()
+
+    def stride(self, axis: int | None) -> int:
+        return next((stride for own, stride in self.strides if own == axis), 0)
+
+    @property
+    def axes(self) -> frozenset[int]:
+        return frozenset(axis for axis, _ in self.strides).union(*(value.axes for value, _ in self.picks))
 
 
 @dataclass(eq=False)
@@ -33,11 +57,23 @@ class Value:
     dtype: DType
     axes: frozenset[int]
 
+    def sources(self) -> Sequence[Value]:
+        return ()
+
+
+@dataclass(eq=False)
+class Literal(Value):
+    number: Any
+
 
 @dataclass(eq=False)
 class Load(Value):
-    source: int  # among the kernel's inputs
-    index: tuple[int | None, ...]  # the axis that runs along each of its own
+    """With no memory, it is the element's position."""
+
+    place: Place
+
+    def sources(self) -> Sequence[Value]:
+        return [value for value, _ in self.place.picks]
 
 
 @dataclass(eq=False)
@@ -45,14 +81,20 @@ class Computed(Value):
     step: Step
     operands: tuple[Value, ...]
 
+    def sources(self) -> Sequence[Value]:
+        return self.operands
+
 
 @dataclass(eq=False)
 class Total(Value):
-    """The "add" or "max" of a term over more axes."""
+    """The "add", "multiply" or "max" of a term over more axes."""
 
     term: Value
     combine: str
     over: tuple[int, ...]
+
+    def sources(self) -> Sequence[Value]:
+        return [self.term]
 
 
 @dataclass(eq=False)
@@ -70,40 +112,64 @@ class Repeat:
 class Final(Value):
     repeat: Repeat
 
+    def sources(self) -> Sequence[Value]:
+        return [*self.repeat.firsts, *self.repeat.nexts]
+
 
 class Output(NamedTuple):
-    """With `combine`, the value is folded over the nest's other axes, perhaps in several segments."""
+    """With `combine`, the value is folded over the axes that `place` lacks, or with picks, added there."""
 
     value: Value
-    kept: tuple[int, ...]
-    combine: str | None
+    place: Place
+    combine: str | None = None
+
+    @property
+    def is_folded(self) -> bool:
+        return self.combine is not None and not self.place.picks
 
 
-class Nest(NamedTuple):
-    """`space` are the loops that the outputs share, outermost first. Other axes belong to a `Total`."""
+class Nest:
+    """`space` are the loops that the outputs share, outermost first. Other axes belong to a `Total`.
 
-    sizes: dict[int, int]
-    space: list[Group]
-    loads: list[Load]
-    outputs: list[Output]
-    repeats: bool
+    Neighbouring axes that every access crosses in even steps are merged: the inner one gets the length of
+    both, and the outer is left with no size.
+    """
 
-    def size_of(self, group: Sequence[int]) -> int:
-        return math.prod([self.sizes[axis] for axis in group])
+    def __init__(self, sizes: dict[int, int], space: Sequence[int], outputs: Sequence[Output]) -> None:
+        self.sizes, self.outputs = dict(sizes), list(outputs)
+        roots = [x for out in outputs for x in (out.value, *(value for value, _ in out.place.picks))]
+        self.values = ordered(roots, lambda value: value.sources())
+        self.loads = [value for value in self.values if isinstance(value, Load)]
+        self.space = self._merged(space)
+        self.over = {x: self._merged(x.over) for x in self.values if isinstance(x, Total)}
 
-    def loops(self) -> list[int]:
-        """The length of each."""
-        groups = {group[0]: group for group in self.space}
-        return [self.size_of(groups.get(axis, (axis,))) for axis in sorted(self.sizes) if axis < FOLLOWERS]
+    def _merged(self, axes: Sequence[int]) -> list[int]:
+        places, kept = [x.place for x in (*self.loads, *self.outputs)], list[int]()  # type: ignore[attr-defined]
+        for axis in axes:
+            if kept and all(x.stride(kept[-1]) == x.stride(axis) * self.sizes[axis] for x in places):
+                self.sizes[axis] *= self.sizes.pop(kept.pop())
+            kept.append(axis)
+        return kept
 
-    def layout(self, axes: Sequence[int | None], last: Group = ()) -> list[Group]:
-        """The loops of an array that has these axes, in its own order, but for `last`."""
-        groups = {axis: group for group in self.space for axis in group}
-        own = dict.fromkeys(groups.get(axis, (axis,)) for axis in axes if axis is not None)
-        return sorted(own, key=lambda group: group == last)
+    def size_of(self, axes: Iterable[int]) -> int:
+        return math.prod([self.sizes.get(axis, 1) for axis in axes])
 
-    def arranger(self, load: Load, last: Group = ()) -> tuple[tuple[Any, ...], list[int]]:
-        """The key and then the order of axes that give its array that layout."""
-        own = [axis for axis in load.index if axis is not None]
-        key = (*(0 if axis is None else slice(None) for axis in load.index), ...)
-        return key, [own.index(axis) for group in self.layout(own, last) for axis in group]
+    def work(self) -> int:
+        """A guess at the time, in cheap steps on one element."""
+        costs = [(x.axes, cost_of(x.step) if isinstance(x, Computed) else 2) for x in self.values]
+        costs += [(frozenset(self.space), 2)] * len(self.outputs)
+        return sum(
+            cost * self.size_of(axes) * REPEAT_TURNS ** (min(axes, default=0) < 0) for axes, cost in costs
+        )
+
+
+class Launch(NamedTuple):
+    """The body of a kernel, and the numbers that it reads as `words`.
+
+    A word that is a memory stands for its address. `tasks` are the CPU's tasks, or a GPU's blocks.
+    """
+
+    source: str
+    words: list[Any]
+    tasks: int
+    calls_blas: bool = False

@@ -1,31 +1,43 @@
-"""Source code for a nest. Each value is computed in the outermost loop that it can be, and once.
+"""Source code for the values of a nest. Each is computed in the outermost loop that it can be, and once.
 
-On the CPU one axis goes by strips of `count` elements. What varies along it is computed in short loops over
-`i`, which vectorize, and waits in a buffer if another loop comes between. A `Repeat` then runs a whole strip
-until its last element is done.
+On the CPU, one of the loops around a value may go by vectors. What varies along its axis is then a vector.
 """
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import DType
 from nbtensor._base.graphs import ordered
-from nbtensor._kernels.scalar.nest import Computed, Final, Group, Load, Nest, Repeat, Total, Value, is_costly
-from nbtensor._kernels.scalar.program import in_memory, loaded, spelled
+from nbtensor._kernels.scalar.nest import (
+    Computed,
+    Final,
+    Literal,
+    Load,
+    Memory,
+    Nest,
+    Output,
+    Place,
+    Repeat,
+    Total,
+    Value,
+)
+from nbtensor._kernels.scalar.program import in_memory, loaded, spelled, stored
 
-STRIP = 256  # more would spill the first-level cache, and keep finished elements waiting on a `Repeat`
+UNROLLED = 4  # an axis up to this long is written out, as for the coordinates of points
 
 
 class Block:
-    """The body of a loop, and source for the values that it has computed."""
+    """The body of a loop, and the variables for the values that it has computed."""
 
-    def __init__(self, parent: Block | None = None, axes: Sequence[int] = ()) -> None:
+    def __init__(self, parent: Block | None, axes: Sequence[int], vector_axis: int | None = None) -> None:
         self.parent = parent
         self.axes: frozenset[int] = frozenset(axes) | (parent.axes if parent else frozenset())
+        self.vector_axis: int | None = parent.vector_axis if parent and vector_axis is None else vector_axis
         self.lines: list[str] = []
         self.known: dict[Value, str] = {}
 
@@ -39,191 +51,221 @@ class Block:
         return self.home(value).known.get(value)
 
     @contextlib.contextmanager
-    def loop(self, head: str, axes: Sequence[int]) -> Iterator[Block]:
-        """What is hoisted out of it meanwhile comes before it."""
-        inner = Block(self, axes)
+    def nested(
+        self, head: str | None, axes: Sequence[int], vector_axis: int | None = None
+    ) -> Iterator[Block]:
+        """What is hoisted out of it meanwhile comes before it. With no `head`, it is no loop."""
+        inner = Block(self, axes, vector_axis)
         yield inner
-        self.lines += indented(head, inner.lines)
+        self.lines += inner.lines if head is None else [f"{head}:", *(f"    {line}" for line in inner.lines)]
 
 
-def indented(head: str, lines: Sequence[str]) -> list[str]:
-    return [f"{head}:", *(f"    {line}" for line in lines)]
-
-
-def start_of(combine: str, dtype: DType) -> int:
-    return 0 if combine == "add" else int(dtypes.limits(dtype)[0])
+def identity(combine: str, dtype: DType) -> str:
+    return f"np.{dtype}({int(dtypes.limits(dtype)[0]) if combine == 'max' else int(combine == 'multiply')})"
 
 
 def merged(combine: str, dtype: DType, total: str, term: str) -> str:
-    return f"np.{dtype}({total} + {term})" if combine == "add" else f"max({total}, {term})"
-
-
-def offset(layout: Sequence[Group]) -> str:
-    """Into a dense array. The loop of a group counts j, up to n, under the number of its first axis."""
-    source = ""
-    for axis, *_ in layout:
-        source = (
-            f"({source}) * n{axis} + j{axis}"
-            if "+" in source
-            else f"{source} * n{axis} + j{axis}"
-            if source
-            else f"j{axis}"
-        )
-    return source or "0"
+    if combine == "max":
+        return f"max({total}, {term})"
+    return f"np.{dtype}({total} {'+' if combine == 'add' else '*'} {term})"
 
 
 class Writer:
-    """Array number k is the pointer `ak`. The caller writes the loops of the nest's space."""
+    """The caller writes the loops of the nest's space. `address` gives source for that of a memory."""
 
-    def __init__(self, nest: Nest, strips: Group = ()) -> None:
-        self.nest, self.strips, self._numbers = nest, strips, itertools.count()
-        self.declarations: list[str] = []
+    def __init__(self, nest: Nest, lanes: int, address: Callable[[Writer, Memory], str]) -> None:
+        self.nest, self.lanes, self._address = nest, lanes, address
+        self.words: list[Any] = []
+        self.head: list[str] = []
+        self._names: dict[Hashable, str] = {}
+        self._numbers = itertools.count()
+        merged_away = {axis for x in nest.values for axis in x.axes if axis >= 0 and axis not in nest.sizes}
+        self.top = Block(None, sorted(merged_away))
 
-    def buffer(self, dtype: DType) -> str:
-        name = f"b{next(self._numbers)}"
-        self.declarations.append(f"{name} = on_stack(np.{in_memory(dtype)}, {STRIP})")
-        return name
+    def text(self) -> str:
+        return "\n".join([*self.head, *self.top.lines])
 
     def name(self) -> str:
         return f"v{next(self._numbers)}"
 
+    # Words
+
+    def word(self, word: Any) -> str:
+        self.words.append(word)
+        return f"words[{len(self.words) - 1}]"
+
+    def parameter(self, name: str, number: int, key: Hashable = None) -> str:
+        """A variable for `number`, which is the same for the same `name` and `key`."""
+        if (name, key) not in self._names:
+            variable = self._names[name, key] = name if key is None else f"{name}_{len(self.words)}"
+            self.head.append(f"{variable} = {self.word(number)}")
+        return self._names[name, key]
+
+    def size(self, axis: int) -> str:
+        return self.parameter(f"n{axis}", self.nest.sizes[axis])
+
+    def pointer(self, place: Place, dtype: DType) -> str:
+        if (key := (place.memory, place.offset, dtype)) not in self._names:
+            address = f"{self._address(self, place.memory)} + {self.word(place.offset * dtype.itemsize)}"
+            self._names[key] = f"p{len(self._names)}"
+            self.head.append(f"{self._names[key]} = pointer({address}, np.{in_memory(dtype)})")
+        return self._names[key]
+
+    # Loops
+
+    @contextlib.contextmanager
+    def loop(self, block: Block, axis: int, by_vectors: bool, bounds: Sequence[str] = ()) -> Iterator[Block]:
+        """Over `axis`, from a start to a stop, and perhaps by a step."""
+        j, (start, stop, *step) = f"j{axis}", bounds or ("0", self.size(axis))
+        if by_vectors:
+            with block.nested(f"for {j} in range({start}, {stop}, {self.lanes})", [axis], axis) as inner:
+                inner.lines.append(f"count{axis} = min({self.lanes}, {stop} - {j})")
+                yield inner
+        else:  # NVVM can hang on nested loops over a `range`
+            stride = step[0] if step else "1"
+            block.lines.append(f"{j} = {start} - {stride}")
+            with block.nested(f"while {j} + {stride} < {stop}", [axis]) as inner:
+                inner.lines.append(f"{j} += {stride}")
+                yield inner
+
+    def unrolled(self, block: Block, axes: Sequence[int]) -> Iterator[tuple[Block, dict[int, int]]]:
+        """A block for each element of `axes`, with its indices."""
+        if not axes:
+            yield block, {}
+            return
+        for k in range(self.nest.sizes[axes[0]]):
+            with block.nested(None, axes[:1]) as outer:
+                outer.lines.append(f"j{axes[0]} = {k}")
+                for inner, indices in self.unrolled(outer, axes[1:]):
+                    yield inner, {axes[0]: k} | indices
+
+    def active(self, block: Block) -> str:
+        """Which lanes hold elements."""
+        return f"first_lanes(count{block.vector_axis}, {self.lanes})"
+
+    def accumulate(self, block: Block, total: str, term: Value, combine: str, masked: bool) -> None:
+        """With `masked`, the lanes will be folded, and so must hold nothing but terms."""
+        more = merged(combine, term.dtype, total, self.source(term, block))
+        block.lines.append(
+            f"{total} = {f'select({self.active(block)}, {more}, {total})' if masked else more}"
+        )
+
+    # Memory
+
+    def _offset(self, place: Place, block: Block, each_lane: bool) -> str:
+        """Of the first lane, or of each. Those past the end repeat the last element."""
+        terms = []
+        for axis, stride in place.strides:
+            if axis in self.nest.sizes:
+                j = f"j{axis}"
+                if each_lane and axis == block.vector_axis:
+                    j = f"({j} + min(lane_numbers({self.lanes}), count{axis} - 1))"
+                terms.append(j if stride == 1 else f"{j} * {self.parameter(f's{axis}', stride, stride)}")
+        for value, stride in place.picks:
+            scale = "" if stride == 1 else f" * {self.parameter('pitch', stride, stride)}"
+            terms.append(self.source(value, block) + scale)
+        return " + ".join(terms) or "0"
+
+    def _access(self, place: Place, block: Block) -> str:
+        """Whether the lanes meet "one" element, a "run" of them, or elements "apart"."""
+        axis = block.vector_axis
+        if axis not in place.axes:
+            return "one"
+        return (
+            "run" if place.stride(axis) == 1 and not any(axis in x.axes for x, _ in place.picks) else "apart"
+        )
+
+    def load(self, place: Place, dtype: DType, block: Block) -> str:
+        access = self._access(place, block)
+        if place.memory is None:
+            return f"{self.parameter('start', place.offset, place)} + {self._offset(place, block, True)}"
+        p, offset = self.pointer(place, dtype), self._offset(place, block, access == "apart")
+        if access == "run":
+            return loaded(dtype, f"load_lanes({p}, {offset}, count{block.vector_axis}, {self.lanes})")
+        return loaded(dtype, f"{p}[{offset}]" if access == "one" else f"gather_lanes({p}, {offset})")
+
+    def store(self, place: Place, dtype: DType, value: str, block: Block, streamed: bool = False) -> str:
+        access, count = self._access(place, block), f"count{block.vector_axis}"
+        p, offset = self.pointer(place, dtype), self._offset(place, block, access == "apart")
+        if access == "one":
+            return f"{p}[{offset}] = {stored(dtype, value)}"
+        way = "scatter" if access == "apart" else "stream" if streamed else "store"
+        return f"{way}_lanes({p}, {offset}, {count}, spread({stored(dtype, value)}, {self.lanes}))"
+
+    # Values
+
     def source(self, value: Value, block: Block) -> str:
-        """For `value`, or for its element `i`, once the lines that it needs have been added."""
+        """The variable for `value`, once the lines that it needs have been added."""
 
         def sources(value: Value) -> Sequence[Value]:
-            plain = isinstance(value, Computed) and not self._in_strips(value) and not block.find(value)
-            return value.operands if plain else ()  # type: ignore[attr-defined]
+            return value.sources() if isinstance(value, Computed | Load) and not block.find(value) else ()
 
         for needed in ordered([value], sources):
             if not block.find(needed):
                 self._define(needed, block.home(needed))
         return block.home(value).known[value]
 
-    def each(
-        self, block: Block, values: Sequence[Value], use: Callable[..., list[str]], before: Sequence[str] = ()
-    ) -> None:
-        """Add a loop over the strip, which ends with `use` of the values. With `before`, it may run twice."""
-
-        def inline(value: Value) -> bool:
-            if not isinstance(value, Computed) or not self._in_strips(value) or block.find(value):
-                return False
-            return block.home(value) is block or not is_costly(value.step)
-
-        every = ordered(values, lambda value: value.operands if inline(value) else ())  # type: ignore[attr-defined]
-        steps = [value for value in every if isinstance(value, Computed) and inline(value)]
-        given = {value: self.source(value, block) for value in every if value not in steps}
-
-        def loop(shortcuts: bool) -> list[str]:
-            names, lines = dict(given), []
-            for value in steps:
-                expression, condition = spelled(
-                    value.step, [(names[x], x.dtype) for x in value.operands], shortcuts
-                )
-                names[value] = self.name()
-                lines += [f"{names[value]} = {expression}", *[f"valid &= {condition}"] * bool(condition)]
-            return [*before, *indented("for i in range(count)", [*lines, *use(*(names[x] for x in values))])]
-
-        if any(value.step.shortcut and value.step.shortcut.vital for value in steps):
-            block.lines += ["valid = True", *loop(True), *indented("if not valid", loop(False))]
-        else:
-            block.lines += loop(False)
-
-    def _in_strips(self, value: Value) -> bool:
-        return bool(self.strips) and self.strips[0] in value.axes
-
-    def _holder(self, value: Value) -> tuple[str, str]:
-        """Source to assign to, and to read."""
-        if not self._in_strips(value):
-            return (name := self.name()), name
-        place = f"{self.buffer(dtypes.computed(value.dtype))}[i]"
-        return place, f"({place} != 0)" if value.dtype.kind == "b" else place
-
-    def _assign(self, block: Block, places: Sequence[str], values: Sequence[Value], strips: bool) -> None:
-        if strips:
-            self.each(
-                block, values, lambda *found: [f"{a} = {b}" for a, b in zip(places, found, strict=True)]
-            )
-        else:
-            found = [self.source(value, block) for value in values]
-            block.lines.append(f"{', '.join(places)} = {', '.join(found)}")
-
     def _define(self, value: Value, home: Block) -> None:
+        if isinstance(value, Final):
+            return self._repeat(value.repeat, home)
+        if isinstance(value, Literal):
+            home.known[value] = f"np.{dtypes.computed(value.dtype)}({value.number})"
+            return None
+        name = self.name()
         if isinstance(value, Load):
-            self._load(value, home)
+            home.lines.append(f"{name} = {self.load(value.place, value.dtype, home)}")
         elif isinstance(value, Total):
-            self._total(value, home)
-        elif isinstance(value, Final):
-            self._repeat(value.repeat, home)
-        elif self._in_strips(value):
-            place, read = self._holder(value)
-            self._assign(home, [place], [value], True)
-            home.known[value] = read
-        else:
-            assert isinstance(value, Computed)
-            operands, home.known[value] = (
-                [(self.source(x, home), x.dtype) for x in value.operands],
-                self.name(),
-            )
-            home.lines.append(f"{home.known[value]} = {spelled(value.step, operands, False)[0]}")
+            self._total(name, value, home)
+        elif isinstance(value, Computed):
+            self._computed(name, value, home)
+        home.known[value] = name
+        return None
 
-    def _load(self, value: Load, home: Block) -> None:
-        array, name = f"a{self.nest.loads.index(value)}", self.name()
-        place = offset(self.nest.layout(value.index, self.strips))
-        if self._in_strips(value):
-            home.lines.append(f"{name} = advance({array}, {place})")
-            home.known[value] = f"({loaded(value.dtype, f'{name}[i]')})"
+    def _computed(self, name: str, value: Computed, home: Block) -> None:
+        operands, shortcut = [(self.source(x, home), x.dtype) for x in value.operands], value.step.shortcut
+        exact = f"{name} = {spelled(value.step, operands, False)[0]}"
+        if shortcut and shortcut.vital and home.vector_axis in value.axes:
+            quick, holds = spelled(value.step, operands, True)
+            home.lines += [f"{name} = {quick}", f"if any_lane(not {holds}):", f"    {exact}"]
         else:
-            home.lines.append(f"{name} = {loaded(value.dtype, f'{array}[{place}]')}")
-            home.known[value] = name
+            home.lines.append(exact)
 
-    def _total(self, value: Total, home: Block) -> None:
-        """Terms are taken strictly in order, so every kernel that has this total finds the same bits."""
-        (place, read), strips = self._holder(value), self._in_strips(value)
-        first = f"{place} = np.{value.dtype}({start_of(value.combine, value.dtype)})"
-        home.lines += indented("for i in range(count)", [first]) if strips else [first]
+    def _total(self, result: str, value: Total, home: Block) -> None:
+        name, over = self.name(), self.nest.over[value]
+        short = over[-1:] if self.nest.sizes[over[-1]] <= UNROLLED else []
+        own_vectors = self.lanes > 1 and home.vector_axis is None and not short
+        start = identity(value.combine, value.dtype)
+        is_vector = own_vectors or home.vector_axis in value.axes
+        home.lines.append(f"{name} = {f'spread({start}, {self.lanes})' if is_vector else start}")
         with contextlib.ExitStack() as loops:
             block = home
-            for axis in value.over:
-                block.lines.append(f"j{axis} = -1")  # NVVM can hang on nested loops over a `range`
-                block = loops.enter_context(block.loop(f"while j{axis} + 1 < n{axis}", [axis]))
-                block.lines.append(f"j{axis} += 1")
-            if not strips:
-                term = self.source(value.term, block)
-                block.lines.append(f"{place} = {merged(value.combine, value.dtype, place, term)}")
-            else:
-                if any(x.step.shortcut and x.step.shortcut.vital for x in _steps([value.term])):
-                    self.source(value.term, block)  # since adding it must not be done twice
-                self.each(
-                    block,
-                    [value.term],
-                    lambda x: [f"{place} = {merged(value.combine, value.dtype, place, x)}"],
-                )
-        home.known[value] = read
+            for axis in over[: len(over) - len(short)]:
+                block = loops.enter_context(self.loop(block, axis, own_vectors and axis == over[-1]))
+            for inner, _ in self.unrolled(block, short):
+                self.accumulate(inner, name, value.term, value.combine, own_vectors)
+        home.lines.append(f"{result} = {f'fold_lanes({name}, {value.combine!r})' if own_vectors else name}")
 
     def _repeat(self, repeat: Repeat, home: Block) -> None:
-        used, strips = _needed(repeat), self._in_strips(repeat.carried[0])
-        places, reads = zip(*(self._holder(repeat.carried[k]) for k in used), strict=True)
-        self._assign(home, places, [repeat.firsts[k] for k in used], strips)
-        going, nexts = self.name() if strips else places[0], [repeat.nexts[k] for k in used]
-        look = [f"{going} = False", *indented("for i in range(count)", [f"{going} |= {reads[0]}"])]
-        home.lines += look * strips
-        with home.loop(f"while {going}", [repeat.mark]) as body:
-            body.known |= {repeat.carried[k]: read for k, read in zip(used, reads, strict=True)}
-            if not strips:
-                self._assign(body, places, nexts, False)
-            else:
-                spare = [self._holder(repeat.carried[k])[0] for k in used]
-                self._assign(body, spare, nexts, True)
-                moves = [f"{a} = select(active, {b}, {a})" for a, b in zip(places, spare, strict=True)]
-                lines = [f"active = {reads[0]}", *moves, f"{going} |= {reads[0]}"]
-                body.lines += [f"{going} = False", *indented("for i in range(count)", lines)]
+        """A vector goes on until its last lane is done."""
+        used, is_vector = _needed(repeat), home.vector_axis in repeat.carried[0].axes
+        names, firsts = [self.name() for _ in used], [self.source(repeat.firsts[k], home) for k in used]
+        if is_vector:
+            firsts = [
+                f"{firsts[0]} & {self.active(home)}",
+                *(f"spread({x}, {self.lanes})" for x in firsts[1:]),
+            ]
+        home.lines += [f"{name} = {first}" for name, first in zip(names, firsts, strict=True)]
+        with home.nested(
+            f"while {f'any_lane({names[0]})' if is_vector else names[0]}", [repeat.mark]
+        ) as body:
+            body.known |= {repeat.carried[k]: name for k, name in zip(used, names, strict=True)}
+            nexts = [self.source(repeat.nexts[k], body) for k in used]
+            if is_vector:
+                nexts = [f"select({names[0]}, {new}, {old})" for new, old in zip(nexts, names, strict=True)]
+            body.lines.append(f"{', '.join(names)} = {', '.join(nexts)}")
         home.known |= {
-            repeat.finals[k]: read for k, read in zip(used, reads, strict=True) if k in repeat.finals
+            repeat.finals[k]: name for k, name in zip(used, names, strict=True) if k in repeat.finals
         }
-
-
-def _steps(values: Sequence[Value]) -> list[Computed]:
-    return [x for x in ordered(values, lambda x: getattr(x, "operands", ())) if isinstance(x, Computed)]
 
 
 def _needed(repeat: Repeat) -> list[int]:
@@ -233,6 +275,23 @@ def _needed(repeat: Repeat) -> list[int]:
     while pending:
         if (value := pending.pop()) not in seen:
             seen.add(value)
-            inner = [*value.repeat.firsts, *value.repeat.nexts] if isinstance(value, Final) else []
-            pending += [nexts[value]] if value in nexts else getattr(value, "operands", inner)
+            pending += [nexts[value]] if value in nexts else value.sources()
     return [k for k, value in enumerate(repeat.carried) if value in seen]
+
+
+def combined(nest: Nest, out: Output, order: Sequence[int], segment: int) -> tuple[Output, Nest]:
+    """`out`, folded into scratch memory with its axes in `order`, and the nest that finishes it from there.
+
+    The scratch has a part for each step along the axis `segment`.
+    """
+    axes, strides, size = [segment, *(axis for axis in order if axis in out.place.axes)], {}, 1
+    for axis in reversed(axes):
+        strides[axis], size = size, size * nest.sizes[axis]
+    dtype, memory = out.value.dtype, out.place.memory
+    scratch = Place(Memory(size * dtype.itemsize, memory.device), 0, tuple(strides.items()))
+    total = Total(
+        dtype, frozenset(axes[1:]), Load(dtype, scratch.axes, scratch), str(out.combine), (segment,)
+    )
+    place = out.place._replace(strides=tuple(pair for pair in out.place.strides if pair[0] in axes))
+    last = Nest({axis: nest.sizes[axis] for axis in axes}, axes[1:], [Output(total, place)])
+    return out._replace(place=scratch), last

@@ -158,6 +158,11 @@ def pointer(e: Emitter, address: Any, scalar_type: Any) -> Any:
 
 
 @_builtin
+def on_stack(e: Emitter, scalar_type: Any, count: int) -> Any:
+    return e.on_stack(Register("", np.dtype(scalar_type)), count)
+
+
+@_builtin
 def address_of(e: Emitter, p: Register) -> Any:
     return e.emit(f"ptrtoint {p} to i64", int64)
 
@@ -232,7 +237,9 @@ def fold_lanes(e: Emitter, x: Register, combine: str) -> Any:
     while x.lanes > 1:
         half = x.lanes // 2
         low, high = (_lanes_from(e, x, start, half) for start in (0, half))
-        found = _extreme(">", e, low, high) if combine == "max" else e.binary("+*"[combine != "add"], low, high)
+        found = (
+            _extreme(">", e, low, high) if combine == "max" else e.binary("+*"[combine != "add"], low, high)
+        )
         x = e.cast(found, x.dtype)
     return x
 

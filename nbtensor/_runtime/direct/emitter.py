@@ -92,10 +92,10 @@ class Emitter:
 
     # Memory and control
 
-    def on_stack(self, model: Register) -> Register:
-        """A place for a value like `model`."""
+    def on_stack(self, model: Register, count: int = 1) -> Register:
+        """A place for `count` values like `model`."""
         name = f"%s{next(self._numbers)}"
-        self._stack.append(f"{name} = alloca {model.type}")
+        self._stack.append(f"{name} = alloca {model.type}" + f", i64 {count}" * (count > 1))
         return Register(name, model.dtype, 1, True)
 
     def store(self, place: Register, value: Register) -> None:

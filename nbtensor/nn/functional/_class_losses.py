@@ -7,23 +7,35 @@ from typing import Any
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array, float64, int64
 from nbtensor._core import targets
-from nbtensor._core.apply import apply, common_device
+from nbtensor._core.apply import apply_several, check, common_device
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, device_of, wrap
-from nbtensor._core.targets import kernels_for
-from nbtensor._kernels.scalar.program import named
+from nbtensor._core.tracing import tracing
+from nbtensor._kernels.scalar.program import Program, named
 from nbtensor._ops.chain import chain
+from nbtensor._ops.elementwise import evaluated
 from nbtensor._ops.index import gather_along
 from nbtensor._ops.selection import where
-from nbtensor._ops.softmax import log_softmax, softmax
+from nbtensor._ops.softmax import log_softmax, softmax, traced_peak_and_sum
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import Reduction, floats, fraction, narrowed, reduced, require_shape
 
 
-def _surprise(kernels: Any, x: Array, chosen: Array, labels: Array, peaks: Array, logs: Array) -> Array:
-    program = named("np.float64(peak) - x + rest", x.dtype, x=x.dtype, peak=x.dtype, rest=float64)
-    return kernels.elementwise.evaluate(program, [chosen, peaks, logs])
+def _surprise_of(dtype: dtypes.DType) -> Program:
+    return named("np.float64(peak) - x + rest", dtype, x=dtype, peak=dtype, rest=float64)
+
+
+def _surprise(kernels: Any, x: Array, chosen: Array, labels: Array) -> tuple[Array, ...]:
+    parts = kernels.softmax.peak_and_log_sum(x, (1,))
+    return kernels.elementwise.evaluate(_surprise_of(x.dtype), [chosen, *parts]), *parts
+
+
+def _traced_surprise(trace: Any, x: Tensor, chosen: Tensor, labels: Tensor) -> list[Tensor] | None:
+    if trace.is_large(x):
+        return None
+    parts = traced_peak_and_sum(trace, x, (1,), "log(x)", float64)[:2]
+    return [trace.evaluate(_surprise_of(x.dtype), [chosen, *parts]), *parts]
 
 
 def _surprise_rule(g: Tensor, x: Tensor, labels: Tensor, peaks: Tensor, logs: Tensor) -> Tensor:
@@ -32,14 +44,19 @@ def _surprise_rule(g: Tensor, x: Tensor, labels: Tensor, peaks: Tensor, logs: Te
         return chain(g, softmax(x, 1) - (classes == labels))
     slope = "chain(g, exp_nonpositive(x - peak - rest) - like(x, k == label))"
     program = named(slope, x.dtype, x=x.dtype, g=x.dtype, peak=x.dtype, rest=x.dtype, k=int64, label=int64)
-    operands = x, g, peaks, narrowed(logs, x.dtype), classes, labels
-    return wrap(
-        kernels_for(x.device).elementwise.evaluate(program, [part._data for part in operands]), x.device
-    )
+    return evaluated(program, x, g, peaks, narrowed(logs, x.dtype), classes, labels)
 
 
-# Minus `log_softmax` at the labels. The last four inputs are untracked, and have size 1 along the classes.
-_SURPRISE = Primitive("cross_entropy", _surprise, _surprise_rule)
+# Minus `log_softmax` at the labels. The last two inputs are untracked, and have size 1 along the classes.
+_SURPRISE = Primitive(
+    "cross_entropy",
+    _surprise,
+    _surprise_rule,
+    results=("losses", "peaks", "logs"),
+    auxiliary=True,
+    shape=lambda x, chosen, labels: [(chosen.shape, dtype) for dtype in (x.dtype, x.dtype, float64)],
+    lowering=_traced_surprise,
+)
 
 
 def cross_entropy(
@@ -77,10 +94,7 @@ def cross_entropy(
         return samples.reduced(-chain(shares * weights, log_softmax(x, 1)).sum(1))
     labels, counts = samples.labelled(ignore_index)
     if x.size:
-        parts = (
-            wrap(part, x.device) for part in kernels_for(x.device).softmax.peak_and_log_sum(x._data, (1,))
-        )
-        losses = apply(_SURPRISE, x, gather_along(x.detach(), labels, 1), labels, *parts)[:, 0]
+        losses = apply_several(_SURPRISE, x, gather_along(x.detach(), labels, 1), labels)[0][:, 0]
     else:
         losses = x.sum(1)
     losses = _counted(losses, counts)
@@ -140,12 +154,17 @@ class _Samples:
         )
         given = narrowed(self.target, int64)
         plain = self.weight is None and given.size and not 0 <= ignore_index < x.shape[1]
-        if plain and given.min().item() >= 0 and given.max().item() < x.shape[1]:
+        if plain and tracing() is None and given.min().item() >= 0 and given.max().item() < x.shape[1]:
             return given[:, None].copy(), None
         counted = given != ignore_index
         labels = given * counted
-        if (wrong := (labels < 0) | (labels >= x.shape[1])).any():
-            raise IndexError(f"{op}: label {labels[wrong][0].item()} is not among the {x.shape[1]} classes")
+        classes = x.shape[1]
+
+        def report(labels: Tensor) -> None:
+            first = labels[(labels < 0) | (labels >= classes)][0].item()
+            raise IndexError(f"{op}: label {first} is not among the {classes} classes")
+
+        check((labels < 0) | (labels >= classes), report, labels)
         return labels[:, None], counted.astype(x.dtype) if self.weight is None else self.weight[
             labels
         ] * counted

@@ -81,24 +81,31 @@ def _apply(primitive: Primitive, a: Tensor, b: Tensor, windows: Windows, groups:
     return apply(primitive, a, b, windows=windows, groups=groups, shape=shape)
 
 
+def _shape(x: Array, *_: Array, shape: Shape, **__: Any) -> tuple[Shape, np.dtype[Any]]:
+    return shape, x.dtype
+
+
 _FORWARD: Primitive = Primitive(
     "conv",
     _forward,
     lambda g, weight, windows, groups, shapes: _apply(_TO_INPUT, g, weight, windows, groups, shapes[0]),
     lambda g, x, windows, groups, shapes: _apply(_TO_WEIGHT, x, g, windows, groups, shapes[1]),
     lambda g: g.sum((0, 2, 3)),
+    shape=_shape,
 )
 _TO_INPUT: Primitive = Primitive(
     "conv",
     _to_input,
     lambda g, weight, windows, groups, shapes: _apply(_FORWARD, g, weight, windows, groups, shapes[0]),
     lambda g, pull, windows, groups, shapes: _apply(_TO_WEIGHT, g, pull, windows, groups, shapes[1]),
+    shape=_shape,
 )
 _TO_WEIGHT: Primitive = Primitive(
     "conv",
     _to_weight,
     lambda g, pull, windows, groups, shapes: _apply(_TO_INPUT, pull, g, windows, groups, shapes[0]),
     lambda g, x, windows, groups, shapes: _apply(_FORWARD, x, g, windows, groups, shapes[1]),
+    shape=_shape,
 )
 
 

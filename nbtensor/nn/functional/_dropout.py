@@ -10,9 +10,9 @@ from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array, int64
 from nbtensor._core import targets
 from nbtensor._core.apply import apply
-from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike
-from nbtensor._kernels.scalar.program import named
+from nbtensor._core.primitive import Primitive, like_first
+from nbtensor._core.state import TensorLike, wrap
+from nbtensor._kernels.scalar.program import Program, named
 from nbtensor._tensor import Tensor
 from nbtensor.nn._random import generator
 from nbtensor.nn.functional._arguments import delivered, floats, fraction
@@ -20,11 +20,26 @@ from nbtensor.nn.functional._arguments import delivered, floats, fraction
 ROW = 1 << 10  # a position is the sum of two short tables: the starts of such rows, and the steps within one
 
 
-def _dropped(kernels: Any, x: Array, *, key: int, p: float) -> Array:
-    number, out = dtypes.computed(x.dtype), targets.empty(x.shape, x.dtype, x.device)
-    kept = "select(random_bits(key, start + step) < bar, like(scale, 0), x * scale)"
-    program = named(kept, x.dtype, x=x.dtype, start=int64, step=int64, key=int64, bar=int64, scale=number)
-    constants = np.array(key), np.array(round(p * 2**32)), np.array(1 / (1 - p) if p < 1 else 0, number)
+def _dropping(dtype: dtypes.DType, p: float) -> tuple[Program, Array, Array]:
+    """The program, and its last two operands."""
+    number, kept = (
+        dtypes.computed(dtype),
+        "select(random_bits(key, start + step) < bar, like(scale, 0), x * scale)",
+    )
+    program = named(kept, dtype, x=dtype, start=int64, step=int64, key=int64, bar=int64, scale=number)
+    return program, np.array(round(p * 2**32)), np.array(1 / (1 - p) if p < 1 else 0, number)
+
+
+def _traced(trace: Any, x: Tensor, key: Tensor, *, p: float) -> Tensor:
+    program, bar, scale = _dropping(x.dtype, p)
+    start, places, *last = (
+        wrap(a, x.device) for a in (np.array(0), trace.iota(x.shape, x.device), bar, scale)
+    )
+    return trace.evaluate(program, [x, start, places, key, *last])
+
+
+def _dropped(kernels: Any, x: Array, key: Array, *, p: float) -> Array:
+    (program, *constants), out = _dropping(x.dtype, p), targets.empty(x.shape, x.dtype, x.device)
     source, target, whole = kernels.elementwise.contiguous(x).reshape(-1), out.reshape(-1), x.size & -ROW
     for first, stop, length in ((0, whole, ROW), (whole, x.size, x.size - whole)):
         if first < stop:
@@ -33,11 +48,13 @@ def _dropped(kernels: Any, x: Array, *, key: int, p: float) -> Array:
                 targets.arange(length, x.device),
             )
             values, results = (a[first:stop].reshape((-1, length)) for a in (source, target))
-            kernels.elementwise.evaluate(program, [values, starts, steps, *constants], results)
+            kernels.elementwise.evaluate(program, [values, starts, steps, key, *constants], results)
     return out
 
 
-_DROPOUT: Primitive = Primitive("dropout", _dropped, lambda g, key, p: apply(_DROPOUT, g, key=key, p=p))
+_DROPOUT: Primitive = Primitive(
+    "dropout", _dropped, lambda g, key, p: apply(_DROPOUT, g, key, p=p), shape=like_first, lowering=_traced
+)
 
 
 def dropout(input: TensorLike, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -52,4 +69,4 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True, inplace: b
     ((x,), _), p = floats("dropout", input, widen=False), fraction(p, "p", "dropout")
     if not training or not p:
         return x
-    return delivered(apply(_DROPOUT, x, key=generator.integers(2**63).item(), p=p), input, inplace)
+    return delivered(apply(_DROPOUT, x, generator.integers(2**63, device=x.device), p=p), input, inplace)

@@ -8,12 +8,11 @@ from typing import Any
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Shape
-from nbtensor._core.apply import apply, common_device
+from nbtensor._core.apply import apply, check, common_device, refusal
 from nbtensor._core.primitive import Part, Primitive
 from nbtensor._core.state import TensorLike, as_tensors
-from nbtensor._core.targets import kernels_for
 from nbtensor._kernels.scalar.program import formula
-from nbtensor._ops.index import rechecked
+from nbtensor._ops.index import check_index, rechecked
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import floats, require_shape
@@ -28,8 +27,21 @@ def _product(kernels: Any, x: Array, weight: Array, *bias: Array) -> Array:
     )
 
 
+def _traced_product(trace: Any, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor | None:
+    out = trace.matmul(x, weight.mT)
+    return out + bias[0] if bias and out is not None else out
+
+
 # The weight's gradient comes out laid as the weight is, which `x @ weight.T` would not give.
-_LINEAR = Primitive("linear", _product, lambda g, weight: g @ weight, lambda g, x: g.mT @ x, lambda g: g)
+_LINEAR = Primitive(
+    "linear",
+    _product,
+    lambda g, weight: g @ weight,
+    lambda g, x: g.mT @ x,
+    lambda g: g,
+    shape=lambda x, weight, *_: ((len(x), len(weight)), x.dtype),
+    lowering=_traced_product,
+)
 
 
 def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
@@ -61,6 +73,8 @@ _EMBEDDING = Primitive(
     "embedding",
     lambda kernels, weight, index, *, padding: kernels.index.gather(weight, 0, [index]),
     _embedding_rule,
+    shape=lambda weight, index, *, padding: ((*index.shape, weight.shape[1]), weight.dtype),
+    lowering=lambda trace, weight, index, *, padding: trace.gather(weight, 0, [index]),
 )
 
 
@@ -80,9 +94,10 @@ def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = N
     if index.size and index.dtype.kind not in "iu":
         raise TypeError(f"embedding: the input must be integers, not {index.dtype}")
     index = index if index.size else index.astype("int64")
-    if index.size and index.min() < 0:
-        raise IndexError(f"embedding: index {index.min().item()} is negative")
-    kernels_for(index.device).index.check(index._data, len(table), 0, "embedding")
+    if index.size:
+        least = index.min()
+        check(least < 0, refusal(IndexError, "embedding: index {} is negative"), least)
+    check_index(index, len(table), 0, "embedding")
     return apply(_EMBEDDING, table, index, padding=padding_row(padding_idx, len(table), "embedding"))
 
 

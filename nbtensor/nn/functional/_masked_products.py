@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
+from nbtensor._ops.matmul import product_shape
 from nbtensor._tensor import Tensor
 
 
@@ -30,11 +31,17 @@ def _right_rule(g: Tensor, x: Tensor) -> Tensor:
 
 
 _SCORES = Primitive(
-    "matmul", lambda kernels, x, y: kernels.matmul.matmul(x, y, x.dtype), _left_rule, _right_rule
+    "matmul",
+    lambda kernels, x, y: kernels.matmul.matmul(x, y, x.dtype),
+    _left_rule,
+    _right_rule,
+    shape=product_shape,
+    lowering=lambda trace, x, y: trace.matmul(x, y),
 )
 _CHAIN_MATMUL = Primitive(
     "chain_matmul",
     lambda kernels, x, y, *, either: kernels.matmul.chain_matmul(x, y, either),
     _left_rule,
     _right_rule,
+    shape=product_shape,
 )

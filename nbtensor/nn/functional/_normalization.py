@@ -11,12 +11,16 @@ import numpy as np
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array, float64
 from nbtensor._base.shapes import Shape
-from nbtensor._core.apply import apply, common_device, noted
+from nbtensor._core import targets
+from nbtensor._core.apply import apply, apply_several, common_device
 from nbtensor._core.grad_mode import is_recording, no_grad
-from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike, wrap
+from nbtensor._core.primitive import Primitive, like_first
+from nbtensor._core.state import TensorLike, as_tensor, wrap
 from nbtensor._core.targets import kernels_for
+from nbtensor._core.tracing import tracing_with
 from nbtensor._kernels.scalar import standardize as recipes
+from nbtensor._kernels.scalar.fold import Fold
+from nbtensor._kernels.scalar.recipe import Recipe
 from nbtensor._ops.arithmetic import rsqrt
 from nbtensor._ops.creation import full
 from nbtensor._ops.data_types import finfo
@@ -25,7 +29,7 @@ from nbtensor.nn.functional._arguments import Sizes, floats, fraction, narrowed,
 
 
 def _applied(
-    kernels: Any, x: Array, weight: Array, bias: Array, mean: Array, variance: Array, *, eps: float, **_: Any
+    kernels: Any, x: Array, weight: Array, bias: Array, mean: Array, variance: Array, *, eps: float
 ) -> Array:
     operands = [x, mean, _inverse(kernels, variance, eps), weight, bias]
     return kernels.elementwise.evaluate(recipes.affine(x.dtype), operands)
@@ -33,6 +37,41 @@ def _applied(
 
 def _inverse(kernels: Any, variance: Array, eps: float) -> Array:
     return kernels.elementwise.evaluate(recipes.INVERSE_OF, [variance, np.array(eps)])
+
+
+def _traced_applied(trace: Any, x: Tensor, *rest: Tensor, eps: float) -> Tensor:
+    weight, bias, mean, variance = rest
+    inverse = trace.evaluate(recipes.INVERSE_OF, [variance, as_tensor(eps, "norm", x.device)])
+    return trace.evaluate(recipes.affine(x.dtype), [x, mean, inverse, weight, bias])
+
+
+def _measured(
+    kernels: Any, x: Array, weight: Array, bias: Array, *, axes: Shape, eps: float, centred: bool
+) -> Any:
+    if x.size:
+        arrays = map(kernels.elementwise.contiguous, (x, weight, bias))
+        return kernels.standardize.standardize(*arrays, axes, eps, centred)
+    moments = (targets.placed(np.ones(shapes.collapsed(x.shape, axes)), x.device) for _ in range(2))
+    return targets.empty(x.shape, x.dtype, x.device), *moments
+
+
+def _followed(trace: Any, recipe: Recipe, operands: list[Tensor], axes: Shape) -> list[Tensor]:
+    """The operands, and then what each stage gives."""
+    for work, places in (*recipe[0], recipe[1]):
+        own, size = [operands[k] for k in places], math.prod(operands[0].shape[axis] for axis in axes)
+        operands.append(
+            trace.fold(work, own, axes, size) if isinstance(work, Fold) else trace.evaluate(work, own)
+        )
+    return operands
+
+
+def _traced_measured(trace: Any, x: Tensor, *affine: Tensor, axes: Shape, eps: float, centred: bool) -> Any:
+    if trace.is_large(x):
+        return None
+    found = _followed(
+        trace, recipes.forward(x.dtype, centred), [x, *affine, as_tensor(eps, "norm", x.device)], axes
+    )
+    return found[-1], found[recipes.MEAN], found[recipes.VARIANCE]
 
 
 def _rule(
@@ -45,24 +84,44 @@ def _rule(
         standard, even = moved * inverse, pull - pull.mean(axes, keepdims=True) if centred else pull
         for_x = (even - standard * (pull * standard).mean(axes, keepdims=True)) * inverse
         return [(for_x, g * standard, g)[position] for position in positions]
+    if (trace := tracing_with(x, g, weight, mean, variance)) is not None:
+        operands = [x, g, weight, as_tensor(eps, "norm", x.device), mean, variance]
+        found = _followed(trace, recipes.backward(x.dtype, centred, True), operands, axes)
+        spread = tuple(k for k, size in enumerate(weight.shape) if size == 1)
+        for_weight = trace.fold(
+            recipes.weight_gradient(x.dtype), [x, mean, found[recipes.INVERSE], g], spread
+        )
+        return [(found[-1], for_weight, g)[position] for position in positions]
     kernels = kernels_for(x.device)
     arrays = [kernels.elementwise.contiguous(part._data) for part in (x, g, weight)]
     found = kernels.standardize.gradients(*arrays, (mean._data, variance._data), axes, eps, centred)
     if len(found) == 1 and 1 in positions:
-        operands = [arrays[0], mean._data, _inverse(kernels, variance._data, eps), arrays[1]]
+        parts = [arrays[0], mean._data, _inverse(kernels, variance._data, eps), arrays[1]]
         spread = tuple(k for k, size in enumerate(weight.shape) if size == 1)
-        found.append(kernels.reduce.reduce(recipes.weight_gradient(x.dtype), operands, spread))
+        found.append(kernels.reduce.reduce(recipes.weight_gradient(x.dtype), parts, spread))
     return [wrap(found[position], x.device) if position < len(found) else g for position in positions]
 
 
-# Both take a mean and a variance. For the first, those are known to have been measured on x.
-_MEASURED = Primitive("norm", _applied, _rule, _rule, _rule)
+# The first measures the mean and the variance of x, and the second is given them.
+_MEASURED = Primitive(
+    "norm",
+    _measured,
+    _rule,
+    _rule,
+    _rule,
+    results=("normed", "mean", "variance"),
+    auxiliary=True,
+    shape=lambda x, *_, axes, **__: [(x.shape, x.dtype), *[(shapes.collapsed(x.shape, axes), float64)] * 2],
+    lowering=_traced_measured,
+)
 _GIVEN = Primitive(
     "batch_norm",
     _applied,
     lambda g, weight, variance, eps: g * (weight * rsqrt(variance + eps)).astype(g.dtype),
     lambda g, x, mean, variance, eps: g * (x - mean) * rsqrt(variance + eps),
     lambda g: g,
+    shape=like_first,
+    lowering=_traced_applied,
 )
 
 
@@ -142,7 +201,7 @@ def batch_norm(
         raise ValueError(f"{op}: training needs more than one value for each channel, not shape {x.shape}")
     share, (out, mean, variance) = (
         fraction(momentum, "momentum", op),
-        _standardized(runs, affine, (0, 2), eps, True),
+        apply_several(_MEASURED, runs, *affine, axes=(0, 2), eps=eps, centred=True),
     )
     with no_grad():
         for track, found in zip(
@@ -166,29 +225,14 @@ def _over_rows(
         _affine(x, weight, bias, (1, rows.shape[1])),
         finfo(x.dtype).eps if eps is None else _eps(eps, op),
     )
-    return narrowed(_standardized(rows, affine, (1,), floor, op == "layer_norm")[0].reshape(x.shape), dtype)
+    out = apply_several(_MEASURED, rows, *affine, axes=(1,), eps=floor, centred=op == "layer_norm")[0]
+    return narrowed(out.reshape(x.shape), dtype)
 
 
 def _affine(x: Tensor, weight: Any, bias: Any, shape: Shape) -> list[Tensor]:
     return [
         full(shape, default, x.dtype, device=x.device) if part is None else part.reshape(shape)
         for part, default in ((weight, 1), (bias, 0))
-    ]
-
-
-def _standardized(x: Tensor, affine: list[Tensor], axes: Shape, eps: float, centred: bool) -> list[Tensor]:
-    """The result, the mean and the variance."""
-    if x.size:
-        kernels = kernels_for(x.device)
-        arrays = [kernels.elementwise.contiguous(part._data) for part in (x, *affine)]
-        out, *moments = (
-            wrap(part, x.device) for part in kernels.standardize.standardize(*arrays, axes, eps, centred)
-        )
-    else:
-        out, moments = x.detach().copy(), [full(shapes.collapsed(x.shape, axes), 1.0, device=x.device)] * 2
-    return [
-        noted(_MEASURED, out, (x, *affine, *moments), {"axes": axes, "eps": eps, "centred": centred}),
-        *moments,
     ]
 
 

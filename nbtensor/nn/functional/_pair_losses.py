@@ -6,6 +6,7 @@ from typing import Any
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import DType
+from nbtensor._core.apply import check, refusal
 from nbtensor._core.state import TensorLike, as_tensor, device_of
 from nbtensor._ops.chain import chain, chain_over
 from nbtensor._ops.elementwise import Elementwise
@@ -63,8 +64,9 @@ def binary_cross_entropy(
     op = "binary_cross_entropy"
     x, y, dtype = _pair(op, input, target)
     for name, part in (("input", x), ("target", y)):
-        if part.size and not (part.min() >= 0) & (part.max() <= 1):
-            raise ValueError(f"{op}: the {name} must be from 0 to 1; for scores, use {op}_with_logits")
+        if part.size:
+            message = f"{op}: the {name} must be from 0 to 1; for scores, use {op}_with_logits"
+            check(~((part.detach().min() >= 0) & (part.detach().max() <= 1)), refusal(ValueError, message))
     return reduced(_weighted(_BINARY.binary(x, y), weight, op), reduction, dtype, op)
 
 

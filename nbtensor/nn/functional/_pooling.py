@@ -14,10 +14,9 @@ import numpy as np
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
 from nbtensor._core import targets
-from nbtensor._core.apply import apply, noted
+from nbtensor._core.apply import apply, apply_several
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike, wrap
-from nbtensor._core.targets import kernels_for
+from nbtensor._core.state import TensorLike
 from nbtensor._kernels.layout import Window
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import Sizes, floats, narrowed, require_images, sizes
@@ -79,14 +78,40 @@ def _summed(kernels: Any, x: Array, *, tables: list[Array], adjoint: list[Array]
     return kernels.pooling.sums(kernels.elementwise.contiguous(x), tables)
 
 
-_PICK: Primitive = Primitive(
-    "max_pool", _picked, lambda g, places, adjoint: apply(_RETURN, g, places, adjoint=adjoint)
+def _peaks(kernels: Any, x: Array, *, tables: list[Array], windows: Any, adjoint: list[Array]) -> Any:
+    return kernels.pooling.peaks(kernels.elementwise.contiguous(x), tables, windows)
+
+
+def _planes(x: Array, tables: list[Array]) -> Shape:
+    return len(x), *map(len, tables)
+
+
+def _pick_rule(g: Tensor, places: Tensor, adjoint: list[Array]) -> Tensor:
+    return apply(_RETURN, g, places, adjoint=adjoint)
+
+
+_PEAKS = Primitive(
+    "max_pool",
+    _peaks,
+    _pick_rule,
+    results=("peaks", "places"),
+    auxiliary=True,
+    shape=lambda x, *, tables, **_: [(_planes(x, tables), x.dtype), (_planes(x, tables), np.dtype(np.int64))],
+)
+_PICK = Primitive(
+    "max_pool", _picked, _pick_rule, shape=lambda x, places, *, adjoint: (places.shape, x.dtype)
 )
 _RETURN: Primitive = Primitive(
-    "max_pool", _returned, lambda g, places, adjoint: apply(_PICK, g, places, adjoint=adjoint)
+    "max_pool",
+    _returned,
+    lambda g, places, adjoint: apply(_PICK, g, places, adjoint=adjoint),
+    shape=lambda x, places, *, adjoint: (_planes(x, adjoint), x.dtype),
 )
 _SUM: Primitive = Primitive(
-    "avg_pool", _summed, lambda g, tables, adjoint: apply(_SUM, g, tables=adjoint, adjoint=tables)
+    "avg_pool",
+    _summed,
+    lambda g, tables, adjoint: apply(_SUM, g, tables=adjoint, adjoint=tables),
+    shape=lambda x, *, tables, adjoint: (_planes(x, tables), x.dtype),
 )
 
 
@@ -222,14 +247,10 @@ class _Planes(NamedTuple):
 def _greatest(
     planes: _Planes, size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil: bool
 ) -> Tensor:
-    (tables, adjoint, _, windows), x = (
-        zip(*planes.covers(size, stride, padding, dilation, ceil), strict=True),
-        planes.x,
+    tables, adjoint, _, windows = zip(*planes.covers(size, stride, padding, dilation, ceil), strict=True)
+    return planes.restored(
+        apply_several(_PEAKS, planes.x, tables=tables, windows=windows, adjoint=adjoint)[0]
     )
-    kernels = kernels_for(x.device)
-    found = kernels.pooling.peaks(kernels.elementwise.contiguous(x._data), tables, windows)
-    out, places = (wrap(part, x.device) for part in found)
-    return planes.restored(noted(_PICK, out, (x, places), {"adjoint": adjoint}))
 
 
 def _averages(planes: _Planes, covers: list[_Cover], with_padding: bool) -> Tensor:

@@ -32,6 +32,7 @@ _TIED = Primitive(
     "extreme",
     lambda kernels, x, found: kernels.elementwise.copy(found),
     lambda g, x, found: nbt.where(x == found, g, 0),
+    shape=lambda x, found: (found.shape, found.dtype),
 )
 
 

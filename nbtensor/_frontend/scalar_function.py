@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from nbtensor._base import dtypes, shapes
+from nbtensor._compile.fuse import Fused
+from nbtensor._core.apply import check, node_of, refusal
+from nbtensor._core.node import ancestry, next_number
 from nbtensor._core.state import as_tensor, device_of
-from nbtensor._core.tracing import tracing
-from nbtensor._fusion.interpreter import Frame
-from nbtensor._fusion.numbers import Numbers
-from nbtensor._fusion.replay import Fused
-from nbtensor._fusion.scalar_source import source_of
-from nbtensor._fusion.symbols import reached
-from nbtensor._fusion.tracer import Tracer
+from nbtensor._core.tracing import lifted, tracing_with
+from nbtensor._frontend.interpreter import Frame
+from nbtensor._frontend.numbers import Numbers
+from nbtensor._frontend.scalar_source import source_of
 from nbtensor._ops.chain import flat
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._tensor import Tensor
@@ -27,6 +27,8 @@ _BESIDE = Elementwise("beside", "x", None, lambda g: g, flat, signature=lambda x
 
 class ScalarFunction(Fused[..., Any]):
     """What `elementwise` returns."""
+
+    _needs_trace = True
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not isinstance(function, types.FunctionType):
@@ -45,11 +47,13 @@ class ScalarFunction(Fused[..., Any]):
             as_tensor(x, name, device, real if type(x) is float else None) if type(x) in dtypes.WEAK else x
             for x in given
         ]
+        tracing_with(
+            *[x for x in given if isinstance(x, Tensor)]
+        )  # which may abandon a trace, and so comes first
         return self._call(given[: len(arguments)], dict(zip(options, given[len(arguments) :], strict=True)))
 
-    def _run(self, arguments: list[Any], options: dict[str, Any]) -> Any:
-        tracer, function = tracing(), self._function
-        assert isinstance(tracer, Tracer) and isinstance(function, types.FunctionType)
+    def _run(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        function: Any = self._function
         tensors = [x for x in (*arguments, *options.values()) if isinstance(x, Tensor)]
         shape, real = (
             shapes.broadcast(function.__name__, *(x.shape for x in tensors)),
@@ -57,10 +61,14 @@ class ScalarFunction(Fused[..., Any]):
         )
         numbers = Numbers(dtypes.computed(real), device_of(tensors))
 
+        for x in (x for x in tensors if x.dtype == dtypes.uint64):
+            message = f"{function.__name__}: its integers are int64, which cannot hold a uint64 from 2**63 on"
+            check(x >= 2**63, refusal(OverflowError, message))
+
         def taken(x: Any) -> Any:
             """A stand-in if there are no elements, since only the types of the results are then wanted."""
             return (
-                numbers.tensor(numbers.kind(x).type(0).item() if 0 in shape else x)
+                numbers.tensor(numbers.kind(x).type(0).item() if 0 in shape else lifted(x))
                 if isinstance(x, Tensor)
                 else x
             )
@@ -72,22 +80,21 @@ class ScalarFunction(Fused[..., Any]):
                 )
             out = numbers.tensor(value)
             out = out.astype(real if out.dtype.kind == "f" else out.dtype)
-            found = set(reached(tracer.symbol_of(out), tracer.values))
+            found = ancestry([out._node], floor) if out._node else []
+            reached = {parent for node in found for parent in node.parents}
             for x in tensors:
                 if not shapes.broadcasts_to(x.shape, out.shape) or (
-                    x.dtype.kind in "fV" and out.dtype.kind in "fV" and tracer.symbol_of(x) not in found
+                    out.dtype.kind in "fV" and (node := node_of(x)) is not None and node not in reached
                 ):
                     out = _BESIDE(out, x)
             return out
 
-        frame = Frame(function, tracer, numbers, guard=0 not in shape)
+        frame, floor = Frame(function, numbers, guard=0 not in shape), next_number()
         result = frame.call([*map(taken, arguments)], {name: taken(x) for name, x in options.items()})
-        numbers.forget()
         return _each(result, given)
 
 
 def _each(result: Any, change: Callable[[Any], Any]) -> Any:
-    """A closure that called itself would be a cycle, and its pending tensors would seem to have escaped."""
     return tuple(_each(part, change) for part in result) if isinstance(result, tuple) else change(result)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dis
 import functools
 import linecache
 import types
@@ -36,10 +37,25 @@ def _parsed(code: types.CodeType, filename: str) -> Source:
         raise CannotCompile(
             f"elementwise: the source of {code.co_name} cannot be found; define it in a file or a notebook"
         )
+    if _essence(code) not in map(_essence, _codes(compile("".join(lines), filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT))):
+        raise CannotCompile(f"elementwise: {filename} has changed since {code.co_name} was defined; load it again")
     node = max(found, key=lambda node: (node.lineno, node.col_offset))  # the innermost
     if isinstance(node, ast.Lambda):
         return Source(code, [ast.copy_location(ast.Return(node.body), node)], lines)
     return Source(code, node.body, lines)
+
+
+def _codes(code: types.CodeType) -> list[types.CodeType]:
+    return [code, *(x for inner in code.co_consts if isinstance(inner, types.CodeType) for x in _codes(inner))]
+
+
+def _essence(code: types.CodeType) -> set[tuple[object, ...]]:
+    """Its operators, names and numbers by their places, which do not depend on what it was compiled with."""
+    return {
+        (x.positions, x.opname.replace("METHOD", "ATTR").replace("DEREF", "GLOBAL"), repr(x.argval))
+        for x in dis.get_instructions(code)
+        if x.opname.startswith(("LOAD_", "STORE_", "BINARY_", "UNARY_", "COMPARE_")) and not isinstance(x.argval, types.CodeType)
+    }
 
 
 def _definitions(text: str) -> list[ast.FunctionDef | ast.Lambda]:

@@ -1,4 +1,4 @@
-"""Running a scalar Python function on pending tensors, which gives the symbols of what it does.
+"""Running a scalar Python function on traced tensors, which adds what it does to the graph.
 
 Both sides of a branch run, and their variables are merged by `where`. A loop's body runs on placeholders,
 until the types that it gives its variables have settled.
@@ -19,11 +19,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from nbtensor._base import shapes
-from nbtensor._core.grad_mode import is_recording
-from nbtensor._fusion.numbers import OPERATORS, Numbers, plain
-from nbtensor._fusion.scalar_source import CannotCompile, source_of
-from nbtensor._fusion.symbols import Kind, Loop, Symbol
-from nbtensor._fusion.tracer import Tracer
+from nbtensor._base.trees import leaves_of, mapped, rebuilt
+from nbtensor._core.observers import observed_by, observers
+from nbtensor._frontend.loops import Body
+from nbtensor._frontend.numbers import OPERATORS, Numbers, plain
+from nbtensor._frontend.scalar_source import CannotCompile, source_of
 from nbtensor._tensor import Tensor
 
 # Variables of our own: whether the next statement runs, whether the loop goes on, and any return.
@@ -37,13 +37,12 @@ class Frame:
     def __init__(
         self,
         function: types.FunctionType,
-        tracer: Tracer,
         numbers: Numbers,
         guard: Any = True,
         depth: int = 0,
     ) -> None:
         self.function, self.source = function, source_of(function)
-        self.tracer, self.numbers, self.guard, self.depth = tracer, numbers, guard, depth
+        self.numbers, self.guard, self.depth = numbers, guard, depth
         self.variables: dict[str, Any] = {}
 
     def call(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -157,6 +156,8 @@ class Frame:
         if bounds and (any(isinstance(x, Tensor) for x in bounds) or not _needs_unrolling(node)):
             self._counted(node, *bounds)
         elif not isinstance(items := self._visit(node.iter), tuple | range) or len(items) > LONGEST_UNROLLED:
+            for index in (part for part in ast.walk(node) if bounds and isinstance(part, ast.Subscript)):
+                raise self.source.error(index, _INDEXING)
             raise TypeError(f"a loop goes over a range, or over a tuple of up to {LONGEST_UNROLLED} items")
         else:
             for item in items:
@@ -206,15 +207,16 @@ class Frame:
 
     def _loop(self, first: Any, test: Callable[[], Any], turn: Callable[[], None]) -> None:
         numbers, first = self.numbers, self.numbers.both(self.guard, first)
-        before, guard, token = self.variables, self.guard, object()
+        before, guard, outer = self.variables, self.guard, observers()
         models: dict[str, Any] = {}  # of the variables that a turn changes: values of their types
         shape: shapes.Shape = ()
         while True:
-            active = self._carried(True, shape, token)
-            carried = {name: self._carried(model, shape, token) for name, model in models.items()}
+            body = Body(shape, numbers.device)
+            active, carried = mapped(lambda model: body.variable(numbers.kind(model)), (True, models))  # noqa: B023
             self.variables, self.guard = before | carried | {RETURNED: False}, active
-            turn()
-            going = self._branch(self.variables[LOOPING], test, lambda: False)
+            with observed_by(body):
+                turn()
+                going = self._branch(self.variables[LOOPING], test, lambda: False)
             after = {name: x for name, x in self.variables.items() if name not in (RUNNING, LOOPING)}
             changed = [name for name, x in after.items() if name in models or x is not before.get(name)]
             found = {
@@ -223,29 +225,25 @@ class Frame:
             }
             every = [
                 x
-                for x in _leaves((first, going, *(before.get(k, 0) for k in found), *map(after.get, found)))
+                for x in leaves_of((first, going, *(before.get(k, 0) for k in found), *map(after.get, found)))
                 if isinstance(x, Tensor)
             ]
             widest = shapes.broadcast("elementwise", shape, *(x.shape for x in every))
             if repr(found) == repr(models) and widest == shape:
                 break
             models, shape = found, widest
-        places = _leaves((active, *carried.values()))
         unset = {name: math.nan if self._is_float(name, models) else model for name, model in models.items()}
-        starts = _leaves((first, *(before.get(name, unset[name]) for name in models)))
-        ends = _leaves((going, *map(after.get, models)))
-        symbols = [
-            [
-                self.tracer.symbol_of(numbers.tensor(x, like.dtype))
-                for x, like in zip(part, places, strict=True)
+
+        def typed(values: Any) -> list[Tensor]:
+            return [
+                numbers.tensor(x, like.dtype)
+                for x, like in zip(leaves_of(values), body.variables, strict=True)
             ]
-            for part in (places, starts, ends)
-        ]
-        finals = map(self.tracer.tensor_for, Loop(token, *symbols).finals(is_recording())[1:])
-        self.variables, self.guard = (
-            before | {name: _like(model, finals) for name, model in models.items()},
-            guard,
-        )
+
+        starts = typed((first, *(before.get(name, unset[name]) for name in models)))
+        with observed_by(body):
+            ends = typed((going, *map(after.get, models)))
+        self.variables, self.guard = before | rebuilt(models, body.run(starts, ends, outer)[1:]), guard
 
     def _model(self, a: Any, b: Any) -> Any:
         """Zeros in Python, of the types that hold both."""
@@ -254,12 +252,6 @@ class Frame:
         if not (isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b)):
             raise TypeError("a variable changes its number of values in this loop")
         return tuple(map(self._model, a, b))
-
-    def _carried(self, model: Any, shape: shapes.Shape, token: object) -> Any:
-        if isinstance(model, tuple):
-            return tuple(self._carried(part, shape, token) for part in model)
-        dtype, device = self.numbers.kind(model), self.numbers.device
-        return self.tracer.tensor_for(Symbol(Kind.CARRIED, shape, dtype, device, within=frozenset([token])))
 
     def _after_loop(self, node: ast.For | ast.While, endless: bool) -> None:
         if node.orelse:
@@ -327,7 +319,7 @@ class Frame:
     def _Subscript(self, node: ast.Subscript) -> Any:
         items, key = self._visit(node.value), self._visit(node.slice)
         if isinstance(items, Tensor) or isinstance(key, Tensor):
-            raise TypeError("only a tuple can be indexed, by a constant or the counter of a constant range")
+            raise TypeError(_INDEXING)
         return plain(items[key])
 
     def _Slice(self, node: ast.Slice) -> slice:
@@ -347,8 +339,13 @@ class Frame:
         return self._operate(node.op, self._visit(node.operand))
 
     def _Compare(self, node: ast.Compare) -> Any:
-        values = [self._visit(part) for part in (node.left, *node.comparators)]
-        return functools.reduce(self.numbers.both, map(self._operate, node.ops, values, values[1:]))
+        def from_link(k: int, left: Any) -> Any:
+            found = self._operate(node.ops[k], left, right := self._visit(node.comparators[k]))
+            if k + 1 == len(node.ops):
+                return found
+            return self._branch(found, lambda: from_link(k + 1, right), lambda: False)
+
+        return from_link(0, self._visit(node.left))
 
     def _Call(self, node: ast.Call) -> Any:
         function, values = self._visit(node.func), [self._visit(part) for part in node.args]
@@ -368,19 +365,15 @@ class Frame:
             )
         if self.depth == DEEPEST_CALL:
             raise TypeError("calls go too deep; write a loop in place of recursion")
-        return Frame(function, self.tracer, self.numbers, self.guard, self.depth + 1).call(values, options)
+        return Frame(function, self.numbers, self.guard, self.depth + 1).call(values, options)
 
 
+_INDEXING = (
+    f"only a tuple can be indexed, by a constant or the counter of a constant range of up to {LONGEST_UNROLLED}; "
+    "a loop that indexes an array belongs in a numba.njit function, which custom_vjp can give a derivative"
+)
 _ONLY_IN_PYTHON = {"comb", "factorial", "gamma", "perm"}
 _LIBRARIES = {"nbtensor", "numpy", "scipy", *sys.stdlib_module_names} - {"__main__"}
-
-
-def _leaves(value: Any) -> list[Any]:
-    return [leaf for part in value for leaf in _leaves(part)] if isinstance(value, tuple) else [value]
-
-
-def _like(model: Any, leaves: Iterator[Any]) -> Any:
-    return tuple(_like(part, leaves) for part in model) if isinstance(model, tuple) else next(leaves)
 
 
 def _breaks(nodes: Sequence[ast.AST]) -> bool:

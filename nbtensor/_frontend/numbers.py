@@ -39,6 +39,7 @@ ON_FLOATS = {
 }  # fmt: skip
 ON_ANY = {"abs", "ceil", "clip", "floor", "maximum", "minimum", "relu", "round", "sign", "square", "trunc"}
 ON_PYTHON_VALUES = (abs, bool, divmod, enumerate, float, int, len, max, min, pow, range, reversed, round, zip)
+_ON_TRUTHS = (operator.invert, operator.add, operator.mul)
 LONGEST_POWER = 64  # up to which a whole exponent goes by multiplying
 
 
@@ -46,12 +47,8 @@ class Numbers:
     def __init__(self, real: DType, device: str) -> None:
         self.real, self.device = real, device
         self._naturals: set[Tensor] = set()  # integers that are known not to be negative
+        self._of_numpy: set[Tensor] = set()  # NumPy's scalars, whose bools are not integers as Python's are
         self._unbounded: dict[Tensor, Tensor] = {}  # rounded floats, by the int64 that may not hold them
-
-    def forget(self) -> None:
-        """A pending tensor that outlives its trace would be computed."""
-        self._naturals.clear()
-        self._unbounded.clear()
 
     def is_natural(self, value: Any) -> bool:
         return value in self._naturals if isinstance(value, Tensor) else isinstance(value, int) and value >= 0
@@ -98,6 +95,20 @@ class Numbers:
             return function(*values)
         if function is operator.not_:
             return self.negated(*values)
+        of_numpy = any(isinstance(x, Tensor) and x in self._of_numpy for x in values)
+        if function in _ON_TRUTHS and self.kind(*values) == bool_:
+            if of_numpy:
+                return self._from_numpy(function(*self._alike(values, bool_)))
+            if function is operator.invert and any(x.dtype == bool_ for x in self._of_numpy):
+                raise TypeError("`~` differs for the bools of Python and of NumPy; write `not`")
+        found = self._arithmetic(function, values)
+        return self._from_numpy(found) if of_numpy else found
+
+    def _from_numpy(self, value: Any) -> Any:
+        self._of_numpy.update([value] if isinstance(value, Tensor) else ())
+        return value
+
+    def _arithmetic(self, function: Callable[..., Any], values: tuple[Any, ...]) -> Any:
         divides = function is operator.truediv or (
             function is operator.pow and not self.is_natural(values[1])
         )
@@ -129,7 +140,18 @@ class Numbers:
         ):
             return NotImplemented
         if not ours and (name in ("enumerate", "len", "reversed", "zip") or not _has_tensor(values)):
-            return plain(function(*values))
+            found = function(*values)
+            return self._from_numpy(self.tensor(bool(found))) if isinstance(found, np.bool_) else plain(found)
+        if function in (np.max, np.min):
+            if len(values) != 1:
+                return NotImplemented
+            given = values[0] if isinstance(values[0], tuple) else values
+            extreme = nbt.maximum if function is np.max else nbt.minimum
+            return self._from_numpy(functools.reduce(extreme, self._alike(given, self.kind(*given))))
+        found = self._function(name, values, of_math, builtin)
+        return found if of_math or builtin else self._from_numpy(found)
+
+    def _function(self, name: str, values: list[Any], of_math: bool, builtin: bool) -> Any:
         name = {"absolute": "abs", "rint": "round", "power": "pow"}.get(name, name.replace("arc", "a"))
         if special := getattr(self, f"_call_{name}", None):
             return (

@@ -1,0 +1,1 @@
+"""From a graph to a native program, and `fuse`, which keeps such programs behind guards."""

@@ -1,0 +1,45 @@
+"""Placing the intermediates of a program in one block of memory, which those that never meet take in turn."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Sequence
+
+from nbtensor._kernels.scalar.nest import Memory
+
+ALIGNMENT = 64
+
+
+def offsets_for(uses: Sequence[Sequence[Memory]], start: int) -> tuple[dict[Memory, int], int]:
+    """In bytes from `start` on, given the memories of each step. Also the size of the block."""
+    last_uses = {memory: k for k, used in enumerate(uses) for memory in used}
+    offsets: dict[Memory, int] = {}
+    gaps: list[tuple[int, int]] = []  # each from a start to a stop, in order
+    end = _rounded(start)
+    for k, used in enumerate(uses):
+        for memory in (memory for memory in used if memory not in offsets):
+            size = _rounded(memory.nbytes)
+            fitting = (n for n, (low, high) in enumerate(gaps) if high - low >= size or high == end)
+            if (n := next(fitting, None)) is None:
+                offsets[memory], end = end, end + size
+            else:
+                low, high = gaps[n]
+                offsets[memory], end = low, max(end, low + size)
+                gaps[n : n + 1] = [(low + size, high)] * (low + size < high)
+        for memory in dict.fromkeys(used):
+            if last_uses[memory] == k:
+                _free(gaps, offsets[memory], offsets[memory] + _rounded(memory.nbytes))
+    return offsets, end
+
+
+def _rounded(size: int) -> int:
+    return max(ALIGNMENT, size + -size % ALIGNMENT)
+
+
+def _free(gaps: list[tuple[int, int]], low: int, high: int) -> None:
+    first = stop = bisect.bisect(gaps, (low, high))
+    if first and gaps[first - 1][1] == low:
+        first, low = first - 1, gaps[first - 1][0]
+    if stop < len(gaps) and gaps[stop][0] == high:
+        stop, high = stop + 1, gaps[stop][1]
+    gaps[first:stop] = [(low, high)]

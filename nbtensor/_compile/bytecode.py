@@ -1,0 +1,110 @@
+"""What a function's code can read, and what it does next with each thing that it loads."""
+
+from __future__ import annotations
+
+import dis
+import functools
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any, NamedTuple, TypeAlias
+
+Span: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # of source: where it starts and stops
+
+_SILENT = {"CACHE", "COPY_FREE_VARS", "EXTENDED_ARG", "KW_NAMES", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL"}
+_VARIABLES = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
+_ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "STORE_ATTR", "DELETE_ATTR"}
+_LAYOUT, _TRANSPOSES = {"dtype", "itemsize", "nbytes", "ndim", "shape", "size"}, {"T", "mT"}
+
+
+class Load(NamedTuple):
+    """One place where a global, a captured variable, an attribute or an item is loaded."""
+
+    code: CodeType
+    line: int
+    attribute: str | None  # that is taken from it at once. An item with a constant key is spelled "[key]"
+    consumer: Span | None  # of the op that gets it or a view of it. None if only its layout is looked at
+
+
+class Usage(NamedTuple):
+    """Of a function, with those that are defined within it."""
+
+    globals: tuple[str, ...]
+    attributes: frozenset[str]
+    imports: tuple[str, ...]
+    loads: dict[str, list[Load]]
+
+
+class _Instruction(NamedTuple):
+    name: str
+    argument: Any
+    span: Span
+
+
+@functools.lru_cache(maxsize=1024)
+def usage_of(code: CodeType, file: str) -> Usage:
+    """Code objects of different files can be equal."""
+    names, attributes, imports, loads = dict[str, None](), set[str](), list[str](), dict[str, list[Load]]()
+    for part in _nested(code):
+        steps = _instructions(part)
+        for k, (name, argument, span) in enumerate(steps):
+            if name.endswith(("_GLOBAL", "_NAME")) and name != "IMPORT_NAME":
+                names[argument] = None
+            elif name in _ATTRIBUTES:
+                attributes.add(argument)
+            elif name == "IMPORT_NAME":
+                imports.append(argument)
+            elif name == "MATCH_CLASS":  # which reads attributes whose names are constants
+                attributes.add("__match_args__")
+            if name in _VARIABLES or name in _ATTRIBUTES or name in ("STORE_GLOBAL", "STORE_DEREF"):
+                follows = (
+                    steps[k + 1].argument
+                    if name.startswith("LOAD") and steps[k + 1].name in _ATTRIBUTES
+                    else None
+                )
+                loads.setdefault(argument, []).append(Load(part, span[0][0], follows, _consumer(steps, k)))
+    return Usage(tuple(names), frozenset(attributes), tuple(imports), loads)
+
+
+def span_at(code: CodeType, offset: int) -> Span:
+    return _span(list(code.co_positions())[offset // 2])
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _span(positions: Any) -> Span:
+    top, bottom, left, right = (number or 0 for number in positions)
+    return (top, left), (bottom, right)
+
+
+def _instructions(code: CodeType) -> list[_Instruction]:
+    steps: list[_Instruction] = []
+    for step in (step for step in dis.get_instructions(code) if step.opname not in _SILENT):
+        name, span = step.opname, _span(step.positions)
+        if name in ("BINARY_SUBSCR", "BINARY_SLICE") or (name, step.argrepr) == ("BINARY_OP", "[]"):
+            if steps[-1].name == "LOAD_CONST" and type(steps[-1].argument) is str and not step.is_jump_target:
+                steps[-1] = _Instruction("LOAD_ATTR", f"[{steps[-1].argument}]", span)
+                continue
+            name = "SUBSCRIPT"
+        steps.append(_Instruction(name, step.argval, span))
+    return steps
+
+
+def _consumer(steps: list[_Instruction], k: int) -> Span | None:
+    """The expression around a loaded array, past its transposes and slices."""
+    start, stop = span = steps[k].span
+    if k and steps[k - 1][:2] == ("LOAD_GLOBAL", "len") and steps[k + 1][:2] == ("CALL", 1):
+        return None
+    for name, argument, around in steps[k + 1 : k + 200]:
+        if around != span and around[0] <= start and stop <= around[1]:
+            if name == "LOAD_ATTR" and argument in _LAYOUT:
+                return None
+            is_view = name == "SUBSCRIPT" or (name == "LOAD_ATTR" and argument in _TRANSPOSES)
+            if not (is_view and around[0] == start):
+                return around
+            start, stop = span = around
+    return span

@@ -1,0 +1,302 @@
+"""`fuse`: replaying a call if its guards hold, tracing it if not, and running it plainly if that cannot help."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
+
+from nbtensor._base.diagnostics import Location, PerformanceWarning, warn
+from nbtensor._compile import captured_arrays
+from nbtensor._compile.guards import Guards, Knowledge, Miss
+from nbtensor._compile.purity import is_immutable, same
+from nbtensor._compile.replay import ALIASED, Replay, Unrepeatable, run_so_far
+from nbtensor._core.observers import observed_by, observers
+from nbtensor._core.state import as_tensor, device_of
+from nbtensor._core.tracing import traced_by, tracing
+from nbtensor._graph.sources import CHANGED_BY_NUMPY, Sources
+from nbtensor._graph.trace import Obstacle, Trace
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+MOST_TRACES = 32  # of one function; the one that has gone unused for longest is dropped
+MOST_MISSES = 8  # in a row, for Python values that keep changing, before tracing is taken to be in vain
+MOST_CHANGES = 3  # traces in a row may change what they read, as a first call that makes its state does
+PLAIN_CALLS = 5000  # after which a function that could not replay is given another try
+
+report: ContextVar[list[Any] | None] = ContextVar("nbtensor_report", default=None)  # for `explain`
+
+
+class Event(NamedTuple):
+    """For `explain`: why a call did not replay, or the program that it ran."""
+
+    reason: str | None = None
+    program: Any = None
+
+
+class Fused(Generic[Parameters, Result]):
+    """What `fuse` returns."""
+
+    _needs_trace = False  # so that it cannot run plainly, and has no side effects
+
+    def __init__(self, function: Callable[Parameters, Result], strict: bool = False) -> None:
+        if not callable(function):
+            raise TypeError(f"{type(self).__name__}: needs a function, not {type(function).__name__}")
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._strict, self._knowledge = function, strict, Knowledge()
+        self._replays: list[Replay] = []  # replaced as a whole, since other threads may be reading it
+        self._misses = self._changes = self._plain_calls = 0
+        self._plain_flags: list[Any] = []  # of the last call that could not replay
+        self._obstacle = ""
+        self._warned: set[str] = set()
+
+    def __call__(self, *arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
+        if not (tracing() or observers() or report.get()):
+            for replay in self._replays:
+                if type(result := replay.checked(arguments, options)) is not Miss:
+                    self._misses = 0
+                    return result  # type: ignore[no-any-return]
+                break
+            else:
+                if (
+                    self._plain_calls
+                    and not (options or self._plain_flags)
+                    and np.ndarray not in map(type, arguments)
+                ):
+                    self._plain_calls -= 1
+                    return self._function(*arguments, **options)
+        device = device_of([*arguments, *options.values()])
+
+        def converted(value: Any) -> Any:
+            return as_tensor(value, "fuse", device) if isinstance(value, np.ndarray) else value
+
+        return self._call([*map(converted, arguments)], {name: converted(x) for name, x in options.items()})
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        """By name if it has one, as functions are. Traces are left behind."""
+        name = getattr(self, "__qualname__", "")
+        home: Any = sys.modules.get(self.__module__)
+        found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), home)
+        again = type(self), (self._function, *[True] * self._strict)
+        return name if found is self and self.__module__ != "__main__" else again
+
+    def __repr__(self) -> str:
+        return f"<fused {getattr(self, '__qualname__', self._function)}>"
+
+    def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
+        return self._function
+
+    def _run(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        return self._function(*arguments, **options)
+
+    def _call(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        if tracing() is not None:
+            return self._run(arguments, options)
+        if watching := observers():
+            if any(observer.needs_every_op for observer in watching) and not self._needs_trace:
+                return self._run(arguments, options)
+            with observed_by():
+                return self._chosen(arguments, options, watching)
+        return self._chosen(arguments, options, ())
+
+    def _chosen(self, arguments: Sequence[Any], options: dict[str, Any], watching: Sequence[Any]) -> Any:
+        replays, miss = self._replays, None
+        for replay in replays:
+            if type(result := replay.checked(arguments, options)) is not Miss:
+                _note(Event(None, replay.program))
+                self._replays, self._misses = (
+                    [replay, *(other for other in replays if other is not replay)],
+                    0,
+                )
+                return result
+            miss = miss or result
+        flags = [x for x in (*arguments, *options.values()) if type(x) in (bool, str)]
+        if self._plain_calls and flags == self._plain_flags:
+            self._plain_calls -= 1
+            _note(Event(f"ran plainly, because {self._obstacle}"))
+        elif (guards := self._guards(arguments, options, miss, flags)) is not None:
+            _note(
+                Event(
+                    "traced, at its first call"
+                    if miss is None
+                    else f"traced again, because {miss.path} changed"
+                )
+            )
+            return self._traced(guards, arguments, options, flags)
+        with observed_by(*watching):
+            return self._run(arguments, options)
+
+    def _guards(
+        self, arguments: Sequence[Any], options: dict[str, Any], miss: Miss | None, flags: list[Any]
+    ) -> Guards | None:
+        """For a new trace, unless that would be in vain."""
+        guards = Guards(self._function, arguments, options, self._knowledge)
+        obstacle = guards.obstacle
+        if miss is not None:
+            self._misses += 1
+            if (
+                self._misses >= (MOST_TRACES if miss.of_layout else MOST_MISSES)
+                and not self._replays[0].is_large
+            ):
+                what = miss.path if miss.path == ALIASED else f"`{miss.path}`"
+                remedy = "pad it to a few shapes" if miss.of_layout else "pass what changes as a tensor"
+                obstacle = obstacle or Obstacle(f"{what} differs at every call; {remedy}", miss.location)
+        if obstacle is None or self._needs_trace:
+            return guards
+        self._give_up(obstacle, flags)
+        return None
+
+    def _give_up(self, obstacle: Obstacle, flags: list[Any], keeps_tracing: bool = False) -> None:
+        if self._strict:
+            raise obstacle
+        if self._needs_trace:
+            return
+        self._obstacle, self._misses = f"{obstacle.reason}\n  at {obstacle.location}", 0
+        _note(Event(f"cannot replay, because {self._obstacle}"))
+        if not keeps_tracing:
+            self._plain_calls, self._plain_flags = PLAIN_CALLS, flags
+        if obstacle.reason not in self._warned:
+            outcome = "is traced at every call" if keeps_tracing else "runs as plain Python"
+            name = getattr(self, "__name__", type(self._function).__name__)
+            warn(f"fuse: {name} {outcome}, because {obstacle.reason}", PerformanceWarning, obstacle.location)
+            self._warned.add(obstacle.reason)
+
+    def _traced(
+        self, guards: Guards, arguments: Sequence[Any], options: dict[str, Any], flags: list[Any]
+    ) -> Any:
+        contents, replay = captured_arrays.contents_of(guards), None
+        trace = Trace(Sources(guards.tensors, guards.arrays, guards.owners), run_so_far, self._strict)
+        is_repeatable = guards.obstacle is None
+        with traced_by(trace):
+            try:
+                result = self._run(arguments, options)
+                if not trace.is_abandoned:
+                    escaped, changed = self._effects(guards, trace, arguments, options)
+                    is_repeatable &= not changed
+                    captured_arrays.guard_values(guards, trace, contents)
+                    if trace.sources.changed_by_numpy():
+                        trace.mark_uncacheable(CHANGED_BY_NUMPY)
+                    try:
+                        replay = None if escaped else Replay(trace, guards, result, Traced)
+                    except Unrepeatable as reason:
+                        trace.mark_uncacheable(str(reason), _start_of(self._function))
+            except Exception:
+                if (
+                    not trace.is_abandoned
+                ):  # what came before the error has happened, as in the plain function
+                    trace.materialize()
+                raise
+            except BaseException:
+                if not trace.is_abandoned:
+                    trace.sources.restore_gradients()
+                raise
+            if replay is None and not trace.is_abandoned:
+                trace.materialize()
+        is_kept = is_repeatable and trace.obstacle is None
+        if replay is not None:
+            trace.sources.restore_gradients()
+            first = replay.finish(is_kept)
+            _note(Event(None, replay.program))
+            result = first()
+            if is_kept:
+                self._replays, self._plain_calls = [replay, *self._replays[: MOST_TRACES - 1]], 0
+        if trace.obstacle is not None:
+            self._give_up(trace.obstacle, flags, replay is not None and replay.is_large)
+        return result
+
+    def _effects(
+        self, before: Guards, trace: Trace, arguments: Sequence[Any], options: dict[str, Any]
+    ) -> tuple[bool, bool]:
+        """Whether the call has stored a tensor of its own, and whether it has changed anything that it reads."""
+        with traced_by(None):
+            after = Guards(self._function, arguments, options, self._knowledge)
+        for log, length, route in before.logs:
+            if not is_immutable(tuple(log)[length if getattr(log, "maxlen", None) is None else 0 :]):
+                trace.mark_uncacheable(
+                    f"it appends to `{route.path}`; return the values instead", route.location
+                )
+                return True, True
+        miss, counts = _difference(before, after)
+        self._changes = 0 if miss is None else self._changes + 1
+        if miss is not None and (counts or self._changes >= MOST_CHANGES):
+            remedy = "keep that in a tensor and write to it in place, or change it outside"
+            trace.mark_uncacheable(f"it changes `{miss.path}`; {remedy}", miss.location)
+        return after.escaped is not None or after.obstacle is not before.obstacle is None, miss is not None
+
+
+class Traced(Fused[..., Any]):
+    """A function of ours that works only under a trace, such as the gradient of a compiled call."""
+
+    _needs_trace = True
+
+
+def _note(event: Event) -> None:
+    if (events := report.get()) is not None:
+        events.append(event)
+
+
+def _start_of(function: Any) -> Location | None:
+    code = getattr(function, "__code__", None)
+    return code and Location(code.co_filename, code.co_firstlineno, function.__globals__)
+
+
+def _difference(before: Guards, after: Guards) -> tuple[Miss | None, bool]:
+    """The first thing that differs, and whether that is a number, as a count is."""
+    if after.escaped is not None:
+        return Miss(*after.escaped[:2]), False
+    old, new = (list(guards.scope.values()) for guards in (before, after))
+    for k, (a, b) in enumerate(zip(old, new, strict=False)):
+        if not (
+            same(a, b)
+            or type(a) is type(b) is Miss
+            or (type(a) is types.MappingProxyType and type(b) is type(a))
+        ):
+            miss = next((x for x in old[k:] if type(x) is Miss), Miss("its state", None))
+            return miss, type(a) in (int, float) and type(b) in (int, float)
+    for a, b in zip(before.lines, after.lines, strict=False):
+        if a != b:
+            return before.scope.get(a.rpartition(" ")[2], Miss("its state", None)), False
+    moved = [id(x) for x in (*before.tensors, *before.arrays)] != [
+        id(x) for x in (*after.tensors, *after.arrays)
+    ]
+    return (
+        Miss("which tensors it holds", None) if moved or len(before.lines) != len(after.lines) else None
+    ), False
+
+
+def fuse(function: Callable[Parameters, Result] | None = None, /, *, strict: bool = False) -> Any:
+    """Return `function`, compiled as a whole: its ops, gradients, writes and optimizer steps run natively.
+
+    Elementwise ops, broadcasts, gathers and reductions merge into single kernels, and a broadcast that is then
+    reduced never gets memory. NumPy arrays among the arguments become tensors. Tensors and arrays that the
+    function captures are read afresh at each call, and the tensors get gradients.
+
+    The first call traces the function. A later one replays that, if the shapes and all the Python values that
+    the function can read are the same, and so it prints nothing again. What cannot be shown to be the same, such
+    as a branch on a tensor's value, runs as the plain function with one `PerformanceWarning`.
+
+    Parameters
+    ----------
+    function
+        If it is left out, the result is a decorator.
+    strict
+        Raise RuntimeError instead of running the plain function.
+
+    Examples
+    --------
+    >>> @nbt.fuse
+    ... def density(x, y):
+    ...     return nbt.exp(-((x[:, None] - y) ** 2)).mean(1)
+    >>> density(nbt.zeros(2), nbt.Tensor([0.0, 100.0]))
+    Tensor([0.5, 0.5])
+    """
+    return functools.partial(Fused, strict=strict) if function is None else Fused(function, strict)

@@ -1,0 +1,509 @@
+"""Guards: flat code that checks that all which a call can read is as it was when the call was traced.
+
+They start from the arguments and the function, and follow the globals, cells and attributes that any code on
+the way names. Whatever they cannot see into is an obstacle, and then nothing is replayed. Tensors and arrays
+are checked for their layouts alone, and become the inputs of the program.
+"""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import enum
+import functools
+import operator
+import sys
+import types
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtensor._base.diagnostics import Location
+from nbtensor._base.dtypes import Array
+from nbtensor._compile.bytecode import Load, Usage, usage_of
+from nbtensor._compile.purity import REFLECTION, is_immutable, is_library, is_pure, is_transparent, same
+from nbtensor._core.apply import node_of
+from nbtensor._core.state import is_tracked
+from nbtensor._graph.abstract import AbstractArray
+from nbtensor._graph.trace import Obstacle
+from nbtensor._tensor import Tensor
+
+MOST_CHECKS = 50_000
+MISSING = object()
+
+_SEQUENCES = (list, tuple, set, frozenset, collections.deque)
+_CONTAINERS = (*_SEQUENCES, dict, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace)
+_IN_C = (
+    types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType,
+    types.MemberDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType, np.ufunc,
+    operator.itemgetter, operator.attrgetter, enum.Enum,
+)  # fmt: skip
+_WRAPPERS = {
+    types.MethodType: ("__func__", "__self__"),
+    types.MethodWrapperType: ("__name__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+}
+_MAKING = {"__init__", "__new__", "__post_init__"}
+_UNUSED = {
+    "__del__",
+    "__init_subclass__",
+    "__repr__",
+    "__str__",
+    "__getstate__",
+    "__setstate__",
+    "__annotate_func__",
+}
+
+
+class Miss(NamedTuple):
+    """What a guard gives when it fails."""
+
+    path: str
+    location: Location | None
+    of_layout: bool = False  # a tensor's, rather than a Python value
+
+
+class Route(NamedTuple):
+    """How a value was reached: as the program spells it, and the name that loads it, if no other way could."""
+
+    path: str
+    location: Location | None = None
+    name: str | None = None
+
+    def to(self, suffix: str) -> Route:
+        return Route(self.path + suffix, self.location)
+
+
+class Knowledge:
+    """What the code that has been reached may read."""
+
+    def __init__(self) -> None:
+        self.usages: dict[int, Usage] = {}
+        self.attributes, self.globals = set[str](), set[str]()
+        self.by_libraries = set[str]()  # the attributes that the methods of library classes read
+        self.loads: dict[str, list[Load]] = collections.defaultdict(list)
+        self.scopes: dict[str, dict[str, Any]] = {}  # by file
+        self._classes: set[type] = set()
+
+    def __len__(self) -> int:
+        return len(self.usages) + len(self._classes)
+
+    def add(self, function: types.FunctionType) -> Usage:
+        usage = usage_of(function.__code__, function.__code__.co_filename)
+        if self.usages.setdefault(id(usage), usage) is usage and id(usage) not in self.scopes:
+            self.scopes[id(usage)] = self.scopes[function.__code__.co_filename] = function.__globals__  # type: ignore[index]
+            self.attributes |= usage.attributes
+            self.globals.update(usage.globals)
+            for name, loads in usage.loads.items():
+                self.loads[name] += loads
+        return usage
+
+    def add_library_class(self, kind: type) -> None:
+        if kind not in self._classes:
+            self._classes.add(kind)
+            for value in vars(kind).values():
+                if isinstance(function := getattr(value, "fget", value), types.FunctionType):
+                    self.by_libraries |= usage_of(function.__code__, function.__code__.co_filename).attributes
+
+    @property
+    def reflects(self) -> bool:
+        return not (REFLECTION.isdisjoint(self.globals) and REFLECTION.isdisjoint(self.attributes))
+
+    def taken_from(self, route: Route) -> set[str] | None:
+        """The attributes that are taken from a value. None if anything else may be done with it."""
+        found = {load.attribute for load in self.loads.get(route.name or "", ())}
+        return None if not found or None in found or found & REFLECTION else found  # type: ignore[return-value]
+
+    def location_of(self, name: str) -> Location | None:
+        load = next(iter(self.loads.get(name, ())), None)
+        return load and Location(load.code.co_filename, load.line, self.scopes[load.code.co_filename])
+
+
+class Guards:
+    """`lines` set a variable for each object, with the constants in `scope`, and return a `Miss` if one differs."""
+
+    def __init__(
+        self, function: Any, arguments: Sequence[Any], options: dict[str, Any], knowledge: Knowledge
+    ) -> None:
+        self.knowledge, known = knowledge, -1
+        while known != len(knowledge):  # more code may name more attributes of the objects before it
+            known = len(knowledge)
+            self._start()
+            self._arguments(function, arguments, options)
+            self.visit(self.constant(function), function, Route(getattr(function, "__name__", "function")))
+
+    def _start(self) -> None:
+        self.lines: list[str] = []
+        self.scope: dict[str, Any] = {
+            "same": same,
+            "is_tracked": is_tracked,
+            "node_of": node_of,
+            "slot": _slot,
+        }
+        self.variables: dict[int, str] = {}  # by the id of the object
+        self.tensors: list[Tensor] = []
+        self.arrays: list[Array] = []
+        self.routes: dict[int, list[Route]] = collections.defaultdict(list)  # of the arrays
+        self.owners: set[int] = set()  # of state that a replay can change, as a generator's
+        self.logs: list[tuple[Any, int, Route]] = []  # lists that are only appended to, and their lengths
+        self.obstacle: Obstacle | None = None
+        self.escaped: Route | None = None  # to a tensor that is being traced
+        self._alive: list[Any] = []
+        self._classes: dict[type, bool] = {}  # and whether their constructors have been followed
+
+    def _arguments(self, function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> None:
+        names = getattr(getattr(function, "__code__", None), "co_varnames", ())[
+            : getattr(getattr(function, "__code__", None), "co_argcount", 0)
+        ]
+        different = f"tuple(options) != {tuple(options)!r}" if options else "options"
+        self.check(f"len(arguments) != {len(arguments)} or {different}", Route("the list of arguments"))
+        for k, value in enumerate(arguments):
+            self.visit(f"arguments[{k}]", value, Route(names[k] if k < len(names) else f"argument {k}"))
+        for name, value in options.items():
+            self.visit(f"options[{name!r}]", value, Route(name))
+
+    # Code
+
+    def constant(self, value: Any) -> str:
+        self.scope[name := f"c{len(self.scope)}"] = value
+        return name
+
+    def check(self, differs: str, route: Route, of_layout: bool = False) -> None:
+        miss = self.constant(Miss(route.path, route.location, of_layout))
+        self.lines.append(f"if {differs}: return {miss}")
+
+    def _require(self, source: str, value: Any, route: Route) -> None:
+        """That `source` is the very object."""
+        if self.scope.get(source, MISSING) is not value:
+            self.check(f"{source} is not {self.constant(value)}", route)
+
+    def _equal(self, source: str, value: Any, route: Route) -> None:
+        kept = self.constant(value)
+        self.check(f"(found := {source}) is not {kept} and not same(found, {kept})", route)
+
+    def _refuse(
+        self, route: Route, what: str, remedy: str = "compute it outside, and pass the result as a tensor"
+    ) -> None:
+        reason = f"`{route.path}` is {what}, so nothing shows that it gives the same at each call; {remedy}"
+        self.obstacle = self.obstacle or Obstacle(reason, route.location)
+
+    # Values
+
+    def visit(self, source: str, value: Any, route: Route) -> None:
+        kind = type(value)
+        if is_immutable(value) or value is MISSING:
+            return self._equal(source, value, route)
+        if issubclass(kind, types.ModuleType):
+            self._require(source, value, route)
+            return self._module(value, route)
+        if issubclass(kind, type):
+            self._require(source, value, route)
+            return self._class(value, route, self.knowledge.taken_from(route) is None)
+        if self._is_fixed(value, route):
+            return self._require(source, value, route)
+        if kind in (list, collections.deque) and self.knowledge.taken_from(route) == {"append"}:
+            return self.logs.append((value, len(value), route))
+        if kind is dict and (keys := self.knowledge.taken_from(route)) and all(key[0] == "[" for key in keys):
+            self.check(f"type(items := {source}) is not dict", route)
+            self.lines.append(f"{(variable := f'v{len(self.lines)}')} = items")
+            return self._named(variable, value, sorted(key[1:-1] for key in keys), route, True)
+        if issubclass(kind, np.ndarray):
+            self.routes[id(value)].append(route)
+        if id(value) in self.owners and self._parts(value, route) is None:
+            self._refuse(route, "read as well as stepped", "read it outside")
+        if id(value) in self.variables:
+            return self.check(f"{source} is not {self.variables[id(value)]}", route)
+        if len(self.lines) > MOST_CHECKS:
+            return self._refuse(route, "part of more objects than can be checked", "pass only what is needed")
+        variable = self.variables[id(value)] = source if source in self.scope else f"v{len(self.lines)}"
+        self._alive.append(value)
+        if variable != source:
+            self.check(f"type({variable} := {source}) is not {self.constant(kind)}", route)
+        return self._object(variable, value, route)
+
+    def _object(self, variable: str, value: Any, route: Route) -> None:
+        kind = type(value)
+        if issubclass(kind, Tensor):
+            self._tensor(variable, value, route)
+        elif kind in (np.ndarray, np.memmap) and value.dtype.kind not in "OT":
+            self.arrays.append(value)
+            self.check(
+                f"{self._layout(variable, value)} or not {variable}.flags.aligned"
+                if value.flags.aligned
+                else self._layout(variable, value),
+                route,
+                True,
+            )
+        elif kind is types.FunctionType:
+            self._function(variable, value, route)
+        elif kind is types.BuiltinFunctionType:  # a method, of an object that may be anything
+            self._equal(f"{variable}.__name__", value.__name__, route)
+            self.visit(f"{variable}.__self__", value.__self__, route)
+        elif kind in _WRAPPERS:
+            for name in _WRAPPERS[kind]:
+                self.visit(f"{variable}.{name}", getattr(value, name), route._replace(name=None))
+        elif kind.__module__.startswith("numba.") and hasattr(value, "py_func"):
+            self.visit(f"{variable}.py_func", value.py_func, route)
+        elif is_transparent(kind, _CONTAINERS) and (
+            is_pure(kind.__module__) or not is_library(kind.__module__)
+        ):
+            self._items(variable, value, route)
+            self._instance(variable, value, route)
+        else:
+            self._refuse(
+                route, f"a {kind.__module__.removeprefix('_')}.{kind.__name__}".replace("builtins.", "")
+            )
+
+    def _is_fixed(self, value: Any, route: Route) -> bool:
+        """Whether it is library code, or one of our own objects that never changes what it does."""
+        kind = type(value)
+        if kind is types.BuiltinFunctionType:
+            if not isinstance(value.__self__, types.ModuleType | type | None):
+                return False
+            home = value.__module__ or getattr(value.__self__, "__module__", None)
+        elif kind is types.FunctionType:
+            if value.__closure__ or not is_library(home := value.__globals__.get("__name__")):
+                return False
+        elif kind.__name__ == "_ArrayFunctionDispatcher" or (
+            kind.__name__ == "_lru_cache_wrapper" and is_library(value.__module__)
+        ):
+            home = value.__module__
+        else:
+            private = kind.__module__.startswith("nbtensor._") and not issubclass(kind, Tensor | tuple)
+            return issubclass(kind, _IN_C) or (private and not hasattr(kind, "_guarded"))
+        if not is_pure(home, value.__name__):
+            self._refuse(route, f"{home}.{value.__name__}".removeprefix("builtins."))
+        if value.__name__ in REFLECTION:
+            self.knowledge.globals.add(value.__name__)
+        return True
+
+    def _layout(self, variable: str, array: Any) -> str:
+        dtype = self.constant(array.dtype)
+        return (
+            f"{variable}.shape != {array.shape} or {variable}.strides != {array.strides} or "
+            f"({variable}.dtype is not {dtype} and {variable}.dtype != {dtype})"
+        )
+
+    def _tensor(self, variable: str, x: Tensor, route: Route) -> None:
+        if type(x._data) is AbstractArray:
+            self.escaped = self.escaped or route
+            return
+        self.tensors.append(x)
+        self.lines.append(f"{variable}_data = {variable}._data")
+        tracked = f"{variable}._node is not None or ({variable}._base is not None and is_tracked({variable}))"
+        if is_tracked(x):
+            tracked = f"{variable}._node is None and not is_tracked({variable})"
+        layout = self._layout(f"{variable}_data", x._data)
+        self.check(
+            f"{layout} or {variable}._device is not {self.constant(x._device)} or {tracked}", route, True
+        )
+        self._class(type(x), route, False)
+        own = {name: value for name, value in vars(x).items() if name != "_grad"}
+        if self.knowledge.reflects:
+            self.check(f"vars({variable}).keys() - {{'_grad'}} != {self.constant(frozenset(own))}", route)
+        self._named(f"vars({variable})", own, self._wanted(own), route)
+
+    def _items(self, variable: str, value: Any, route: Route) -> None:
+        """By the methods of the built-in base, since those of a subclass may do anything."""
+        base = next((base for base in type(value).__mro__ if base in _CONTAINERS), None)
+        if base in (None, types.SimpleNamespace):
+            return
+        kind = self.constant(base)
+        if base not in _SEQUENCES:
+            keys = tuple(base.keys(value))  # type: ignore[union-attr]
+            self._sequence(f"tuple({kind}.keys({variable}))", keys, route.to(".keys()"), range(len(keys)))
+            self._sequence(f"tuple({kind}.values({variable}))", tuple(base.values(value)), route, keys)  # type: ignore[union-attr]
+            if base is collections.defaultdict:
+                self.visit(f"{variable}.default_factory", value.default_factory, route)
+        else:
+            exact = type(value) is base and base in (list, tuple)
+            items = tuple(base.__iter__(value))  # type: ignore[union-attr]
+            self._sequence(
+                variable if exact else f"tuple({kind}.__iter__({variable}))", items, route, range(len(items))
+            )
+
+    def _sequence(self, source: str, items: tuple[Any, ...], route: Route, keys: Iterable[Any]) -> None:
+        if len(items) > 8 and is_immutable(items):
+            return self._equal(f"tuple({source})", items, route)
+        variable = f"v{len(self.lines)}"
+        self.check(f"len({variable} := {source}) != {len(items)}", route)
+        for k, (key, item) in enumerate(zip(keys, items, strict=True)):
+            self.visit(f"{variable}[{k}]", item, route.to(f"[{key!r:.30}]" if is_immutable(key) else "[...]"))
+        return None
+
+    # Attributes
+
+    def _wanted(self, names: Iterable[str]) -> list[str]:
+        known = self.knowledge
+        return [
+            name for name in names if known.reflects or name in known.attributes or name in known.by_libraries
+        ]
+
+    def _named(
+        self, source: str, scope: Any, names: Iterable[str], route: Route, by_key: bool = False
+    ) -> None:
+        """These entries of a dict of attributes. One that is missing must stay so."""
+        known = self.knowledge
+        for name in names:
+            spelled = f"[{name}]" if by_key else name
+            sure = by_key or not (known.reflects or name in known.by_libraries)
+            path = f"{route.path}[{name!r}]" if by_key else f"{route.path}.{name}"
+            own = Route(path, known.location_of(spelled) or route.location, spelled if sure else None)
+            if name in scope:
+                self.visit(f"{source}[{name!r}]", scope[name], own)
+            else:
+                self.check(f"{name!r} in {source}", own)
+
+    def _parts(self, value: Any, route: Route) -> Any:
+        """Some of our own objects say what to guard, given the attributes that may be read. Else None."""
+        known, method = self.knowledge, getattr(type(value), "_guarded", None)
+        return method and method(value, known.taken_from(route) or known.attributes, known.reflects)
+
+    def _instance(self, variable: str, value: Any, route: Route) -> None:
+        kind = type(value)
+        self._class(kind, route, False)
+        if (parts := self._parts(value, route)) is not None:
+            if getattr(kind, "_has_state", False):
+                self.owners.add(id(value))
+                self._require(variable, value, route)
+            return self.visit(f"{variable}._guarded((), False)", parts, route._replace(name=None))
+        ours = is_library(kind.__module__) and kind is not types.SimpleNamespace
+        for name, slot in _slots(kind):
+            if ours or self._wanted([name]):
+                self.visit(
+                    f"slot({self.constant(slot)}, {variable})", _slot(slot, value), route.to(f".{name}")
+                )
+        if kind.__dictoffset__:
+            own, scope = object.__getattribute__(value, "__dict__"), f"v{len(self.lines)}"
+            self.check(f"tuple({scope} := {variable}.__dict__) != {tuple(own)!r}", route)
+            is_module = any(base.__module__.startswith("nbtensor.") for base in kind.__mro__)
+            found = [name for name, x in own.items() if ours or (is_module and _is_ours(x))]  # by `vars`
+            self._named(scope, own, dict.fromkeys([*found, *self._wanted(own)]), route)
+        return None
+
+    def _class(self, kind: type, route: Route, is_called: bool) -> None:
+        known = self.knowledge
+        is_called = is_called or "type" in known.globals or "__class__" in known.attributes
+        if self._classes.get(kind) in (True, is_called):
+            return
+        self._classes[kind] = is_called
+        if is_library(kind.__module__) and not is_pure(kind.__module__, kind.__name__) and is_called:
+            self._refuse(route, f"{kind.__module__}.{kind.__name__}")
+        for base in kind.__mro__[:-1]:
+            if is_library(base.__module__):
+                known.add_library_class(base)
+            elif not is_transparent(base, _CONTAINERS) and not issubclass(base, BaseException | enum.Enum):
+                self._refuse(route, f"{base.__module__.removeprefix('_')}.{base.__name__}")
+            else:
+                own, scope = vars(base), self.constant(vars(base))
+                self.check(f"len({scope}) != {len(own)}", route)
+                made = is_called or any(isinstance(own[name], classmethod) for name in self._wanted(own))
+                names = [name for name in own if _is_reached(name, own[name], made, self._wanted([name]))]
+                self._named(scope, own, names, Route(base.__name__, route.location))
+
+    def _module(self, module: types.ModuleType, route: Route) -> None:
+        known, own, home = self.knowledge, vars(module), module.__name__
+        taken = known.taken_from(route)
+        if is_library(home):
+            if not is_pure(home):
+                self._refuse(route, home)
+            for name in sorted(known.attributes if taken is None else taken):
+                inner = Route(f"{route.path}.{name}", known.location_of(name) or route.location, name)
+                if not is_pure(home, name):
+                    self._refuse(inner, f"{home}.{name}")
+                elif isinstance(part := own.get(name), types.ModuleType) and part.__name__.startswith(
+                    f"{home}."
+                ):
+                    self._module(part, inner)
+            return
+        names = taken or {name for name in self._wanted(own) if not name.startswith("__")}
+        if (key := (id(module), *sorted(names))) not in self.variables:
+            self.variables[key] = ""  # type: ignore[index]
+            if taken is None and known.reflects:
+                self.check(f"len({self.constant(own)}) != {len(own)}", route)
+            self._named(self.constant(own), own, sorted(names | {"__getattr__"} & own.keys()), route)
+
+    def _function(self, variable: str, function: types.FunctionType, route: Route) -> None:
+        """A new closure of the same code passes, if what it captures does."""
+        known, code, scope = self.knowledge, function.__code__, function.__globals__
+        ours = is_library(scope.get("__name__"))
+        usage = None if ours else known.add(function)
+        self._require(f"{variable}.__code__", code, route)
+        if variable not in self.scope:
+            self._require(f"{variable}.__globals__", scope, route)
+
+        def named(name: str) -> Route:
+            return route._replace(name=None) if ours else Route(name, known.location_of(name), name)
+
+        for k, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
+            source = self.constant(cell) if variable in self.scope else f"{variable}.__closure__[{k}]"
+            if name == "__class__":
+                self._class(cell.cell_contents, route, False)
+            elif (value := _slot(_CELL, cell)) is MISSING:
+                self._equal(f"slot({self.constant(_CELL)}, {source})", value, named(name))
+            else:
+                self.visit(f"{source}.cell_contents", value, named(name))
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, name):
+                self.visit(f"{variable}.{name}", getattr(function, name), route.to(f".{name}"))
+        if usage is None:
+            return
+        own = {name: value for name, value in vars(function).items() if name != "__wrapped__"}
+        self._named(f"{variable}.__dict__", own, self._wanted(own), route)
+        source = self.constant(scope)
+        for name in usage.globals:
+            if name in scope:
+                self.visit(f"{source}[{name!r}]", scope[name], named(name))
+            else:
+                self.check(f"{name!r} in {source}", named(name))
+                if not is_pure("builtins", name):
+                    self._refuse(named(name), name)
+                elif isinstance(value := getattr(builtins, name, None), types.FunctionType):
+                    self.visit(self.constant(value), value, named(name))
+        for name in usage.imports:
+            if (module := sys.modules.get(name)) is None:
+                self._refuse(route.to(f" imports {name}, which"), "not imported yet", "import it outside")
+            else:
+                self._module(module, Route(name, route.location))
+                self._module(sys.modules[name.partition(".")[0]], Route(name, route.location))
+
+
+_CELL = vars(types.CellType)["cell_contents"]
+
+
+def _slot(descriptor: Any, owner: Any) -> Any:
+    try:
+        return descriptor.__get__(owner)
+    except (AttributeError, ValueError):
+        return MISSING
+
+
+def _slots(kind: type) -> list[tuple[str, Any]]:
+    bases = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [
+        pair for base in bases for pair in vars(base).items() if type(pair[1]) is types.MemberDescriptorType
+    ]
+
+
+def _is_ours(value: Any) -> bool:
+    return any(base.__module__.startswith("nbtensor.") for base in type(value).__mro__)
+
+
+def _is_reached(name: str, value: Any, is_made: bool, is_named: Any) -> bool:
+    """Whether this attribute of a class may be used. Python itself calls the special methods."""
+    if not (name.startswith("__") and name.endswith("__")):
+        return bool(is_named) and name != "_abc_impl" and type(value).__name__ != "_tuplegetter"
+    if name in _MAKING:
+        return is_made
+    generated = (
+        getattr(getattr(value, "__code__", None), "co_filename", "") == "<string>"
+    )  # as for a dataclass
+    return (
+        callable(value) and name not in _UNUSED and not (generated and name in ("__setattr__", "__delattr__"))
+    )

@@ -1,0 +1,191 @@
+"""From symbols to the values of a nest. Views, broadcasts and gathers vanish into index arithmetic."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from nbtensor._base.dtypes import DType, int64
+from nbtensor._base.shapes import Shape
+from nbtensor._base.windows import Window
+from nbtensor._graph.symbols import Kind, LoopBody, Symbol
+from nbtensor._kernels.scalar.nest import (
+    Computed,
+    Final,
+    Literal,
+    Load,
+    Memory,
+    Output,
+    Place,
+    Repeat,
+    Total,
+    Value,
+)
+from nbtensor._kernels.scalar.program import Step
+
+# An index along one axis: a constant, and multiples of the nest's axes or of computed values.
+Linear: TypeAlias = tuple[int, tuple[tuple[Any, int], ...]]
+Index: TypeAlias = tuple[Linear, ...]
+Steps: TypeAlias = Generator[tuple[Symbol, Index], Any, Value]  # yields what it needs, and is sent that
+
+ZERO: Linear = (0, ())
+LITERALS = (0, 1, -1, 2, 0.5)  # are written into the code. Other numbers are read, so kernels serve them all
+
+
+class Conflict(Exception):
+    """A symbol is read by the kernel that stores it, but not at the element that is being stored."""
+
+
+class Lowering:
+    """Of symbols that share the loops over `space`. Those that have `memories` are read from there."""
+
+    def __init__(self, space: Shape, memories: Mapping[Symbol, Memory]) -> None:
+        self.sizes, self.space, self._memories = dict(enumerate(space)), range(len(space)), memories
+        self._values: dict[Any, Any] = {}  # all that has been made, by what it depends on
+        self._own: dict[Memory, Output] = {}
+        self._marks = itertools.count(-1, -1)
+
+    def output(self, x: Symbol, memory: Memory) -> Output:
+        """That computes `x` and stores it."""
+        if x.kind is Kind.WRITE:
+            return self._written(x, memory)
+        source = x.inputs[0] if x.kind is Kind.FOLD else x
+        index = self._whole(source.shape)
+        value = self._value(source, index, is_root=source is x)
+        place = _place(memory, Window.whole(x.shape), _broadcast(index, x.shape))
+        self._own[memory] = Output(value, place, x.detail[0] if x.kind is Kind.FOLD else None)
+        return self._own[memory]
+
+    def copied(self, x: Symbol, memory: Memory, window: Window) -> Output:
+        index = self._whole(x.shape)
+        return Output(self._value(x, index), _place(memory, window, index))
+
+    def _written(self, x: Symbol, memory: Memory) -> Output:
+        (window, axis, adds), (_, values, *indices) = x.detail, x.inputs
+        index = self._whole(values.shape)
+        stop = len(index) - (len(window.shape) - axis - len(indices))
+        picks = [(0, ((self._value(k, _broadcast(index[axis:stop], k.shape)), 1),)) for k in indices]
+        place = _place(memory, window, (*index[:axis], *picks, *index[stop:]), keeps_picks=True)
+        return Output(self._value(values, index), place, "add" if adds else None)
+
+    def _whole(self, shape: Shape) -> Index:
+        axes = iter(self.space)
+        return tuple(ZERO if size == 1 else (0, ((next(axes), 1),)) for size in shape)
+
+    def _value(self, x: Symbol, index: Index, is_root: bool = False) -> Value:
+        """Chains of ops are too long for recursion."""
+        pending, found = [((x, index), self._define(x, index, is_root))], None
+        while pending:
+            try:
+                use = pending[-1][1].send(found)
+            except StopIteration as end:
+                found = self._values[pending.pop()[0]] = end.value
+                continue
+            if (found := None if use[0] in self._memories else self._values.get(use)) is None:
+                pending.append((use, self._define(*use, False)))
+        return found  # type: ignore[return-value]
+
+    def _define(self, x: Symbol, index: Index, is_root: bool) -> Steps:
+        base, window = (x.inputs[0], x.detail) if x.kind is Kind.VIEW else (x, Window.whole(x.shape))
+        if base.kind is Kind.CONSTANT and base.size == 1 and base.dtype == x.dtype:
+            number = base.detail.item()
+            if number in LITERALS and repr(number) != "-0.0":
+                return self._values.setdefault((x.dtype, number), Literal(x.dtype, frozenset(), number))
+        if base in self._memories and not is_root:
+            return self._load(_place(self._memories[base], window, index), x.dtype)
+        if x.kind is Kind.VIEW:
+            start, steps = window.coordinates(base.shape)
+            moved = [_sum(start[k], index, [step[k] for step in steps]) for k in range(len(start))]
+            return (yield base, tuple(moved))
+        if x.kind is Kind.IOTA:
+            return self._load(_place(None, window, index), int64)
+        if x.kind is Kind.FOLD:
+            return (yield from self._total(x, index))
+        if x.kind is Kind.GATHER:
+            (source, *indices), axis, picks = x.inputs, x.detail, []
+            stop = len(index) - (len(source.shape) - axis - len(indices))
+            for k in indices:
+                picks.append((0, (((yield k, _broadcast(index[axis:stop], k.shape)), 1),)))
+            return (yield source, _broadcast((*index[:axis], *picks, *index[stop:]), source.shape))
+        operands = []
+        for source in x.inputs:
+            operands.append((yield source, _broadcast(index, source.shape)))
+        if x.kind is Kind.MAP:
+            return self._step(x.detail, operands)
+        return self._final(x.detail[0], operands, x.detail[1])
+
+    def _load(self, place: Place, dtype: DType) -> Value:
+        if (own := self._own.get(place.memory)) is not None:
+            if own.combine or (own.place, own.value.dtype) != (place, dtype):
+                raise Conflict
+            return own.value
+        return self._values.setdefault((place, dtype), Load(dtype, place.axes, place))
+
+    def _total(self, x: Symbol, index: Index) -> Steps:
+        terms, over = list(index), []
+        for axis in x.detail[1]:
+            if (size := x.inputs[0].shape[axis]) > 1:
+                over.append(new := len(self.sizes))
+                self.sizes[new], terms[axis] = size, (0, ((new, 1),))
+        term = yield x.inputs[0], tuple(terms)
+        return Total(x.dtype, term.axes.difference(over), term, x.detail[0], tuple(over))
+
+    def _step(self, step: Step, operands: Sequence[Value]) -> Value:
+        own = tuple([operands[k] for k in step.registers])
+        if step.expression == "x" and step.operand_dtypes == (step.dtype,) == (own[0].dtype,):
+            return own[0]
+        return self._values.setdefault((step, *own), Computed(step.dtype, _axes_of(own), step, own))
+
+    def _final(self, body: LoopBody, operands: Sequence[Value], number: int) -> Value:
+        if (key := (body, *operands)) not in self._values:
+            mark, count = next(self._marks), len(body.nexts)
+            carried = [Value(x.dtype, _axes_of(operands) | {mark}) for x in operands[:count]]
+            registers = [*carried, *operands[count:]]
+            for equation in body.equations:
+                own = [registers[k] for k in equation.registers]
+                if isinstance(inner := equation.detail, LoopBody):
+                    registers += [self._final(inner, own, k) for k in range(len(inner.nexts))]
+                else:
+                    registers.append(self._step(inner, own))
+            self._values[key] = Repeat(
+                mark, carried, list(operands[:count]), [registers[k] for k in body.nexts]
+            )
+        repeat = self._values[key]
+        first = repeat.carried[number]
+        return repeat.finals.setdefault(number, Final(first.dtype, first.axes - {repeat.mark}, repeat))
+
+
+def _sum(start: int, index: Sequence[Linear], factors: Sequence[int]) -> Linear:
+    terms: dict[Any, int] = {}
+    for (constant, own), factor in zip(index, factors, strict=True):
+        if factor:
+            start += constant * factor
+            for term, count in own:
+                terms[term] = terms.get(term, 0) + count * factor
+    return start, tuple(pair for pair in terms.items() if pair[1])
+
+
+def _place(
+    memory: Memory | None, window: Window, index: Sequence[Linear], keeps_picks: bool = False
+) -> Place:
+    offset, terms = _sum(window.offset, index, window.strides)
+    strides = sorted(pair for pair in terms if type(pair[0]) is int)
+    picks = {term: 0 for _, own in index for term, _ in own if type(term) is not int} if keeps_picks else {}
+    picks |= {term: stride for term, stride in terms if type(term) is not int}
+    return Place(memory, offset, tuple(strides), tuple(picks.items()))
+
+
+def _broadcast(index: Sequence[Linear], shape: Shape) -> Index:
+    if len(index) == len(shape) and 1 not in shape:
+        return tuple(index)
+    return tuple(
+        [
+            ZERO if size == 1 else own
+            for size, own in zip(shape, index[len(index) - len(shape) :], strict=True)
+        ]
+    )
+
+
+def _axes_of(values: Sequence[Value]) -> frozenset[int]:
+    return frozenset().union(*[value.axes for value in values])

@@ -1,0 +1,84 @@
+"""The library code that guards need not look into, since its results depend on its arguments alone."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+import numpy as np
+
+# By package: the names within it that read or change something else.
+_EXCEPTIONS = {
+    "builtins": "__import__ breakpoint eval exec globals id input open",
+    "nbtensor": "compat distributed get_num_threads io load save set_num_threads to_shared",
+    "numpy": "datetime64 fromfile fromregex genfromtxt get_printoptions geterr load loadtxt memmap npyio "
+    "open_memmap rand randn random save savetxt savez savez_compressed",
+    "scipy": "datasets io rand random random_array stats",
+}
+_PURE = {
+    *_EXCEPTIONS, "_abc", "_bisect", "_collections", "_collections_abc", "_functools", "_heapq", "_operator",
+    "_warnings", "abc", "bisect", "cmath", "collections", "contextlib", "copy", "dataclasses", "enum",
+    "fractions", "functools", "heapq", "itertools", "math", "ml_dtypes", "numbers", "operator", "statistics",
+    "types", "typing", "warnings",
+}  # fmt: skip
+
+# With one of these, code may read any attribute of anything.
+REFLECTION = {
+    "__dict__", "__getattribute__", "__match_args__", "asdict", "astuple", "attrgetter", "delattr", "dir",
+    "fields", "getattr", "hasattr", "methodcaller", "setattr", "vars",
+}  # fmt: skip
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+def is_pure(module: object, name: str = "") -> bool:
+    """Whether this name in this module is such code, or with no name, whether the module is."""
+    package, *parts = str(module).split(".")
+    if package == "nbtensor" and parts[:1] == ["_base"]:
+        return True
+    return package in _PURE and not {*parts, name} & set(_EXCEPTIONS.get(package, "").split())
+
+
+def is_library(module: object) -> bool:
+    """Whether this module is of a package that is not looked into, be it pure or not."""
+    return str(module).partition(".")[0] in _PURE and not str(module).startswith("nbtensor.compat")
+
+
+def is_transparent(kind: type, known: tuple[type, ...]) -> bool:
+    """Whether all that an instance holds is in its attributes, but for what the `known` bases have."""
+    for base in kind.__mro__[:-1]:
+        in_c = not base.__flags__ & _HEAP_TYPE or base.__flags__ & _IMMUTABLE_TYPE
+        if (in_c or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)) and base not in known:
+            return base.__basicsize__ == object.__basicsize__
+    return True
+
+
+_EXACT = (bool, int, str, bytes, range, type(None), type(...), type(NotImplemented))
+
+
+def is_immutable(value: Any) -> bool:
+    kind = type(value)
+    if kind in (tuple, frozenset):
+        return all(map(is_immutable, value))
+    if kind is slice:
+        return is_immutable((value.start, value.stop, value.step))
+    return (
+        kind in _EXACT
+        or kind in (float, complex)
+        or (isinstance(value, np.dtype | np.generic) and kind is not np.void)
+    )
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether no program can tell two values apart. For 1 and 1.0, or 0.0 and -0.0, == says too little."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if type(a) is tuple:
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, np.generic):
+        return a.dtype == b.dtype and a.tobytes() == b.tobytes()
+    if type(a) in _EXACT or isinstance(a, np.dtype):
+        return bool(a == b)
+    return is_immutable(b) and repr(a) == repr(b)

@@ -1,0 +1,388 @@
+"""A finished trace as one flat function: the guards, the program, and the tensors that the call gives back."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base import shapes
+from nbtensor._base.devices import CPU
+from nbtensor._base.dtypes import Array
+from nbtensor._base.windows import Window
+from nbtensor._compile.derivative import Derivative
+from nbtensor._compile.guards import Guards, Miss, Route
+from nbtensor._compile.program import Program
+from nbtensor._compile.purity import is_immutable, is_transparent
+from nbtensor._compile.schedule import Update
+from nbtensor._core.apply import node_of
+from nbtensor._core.grad_mode import is_recording
+from nbtensor._core.node import Node, ancestry
+from nbtensor._core.state import alias, storage_of, wrap
+from nbtensor._core.storage import Storage
+from nbtensor._graph.abstract import AbstractArray, Buffer, Source, address_of, vector_of, viewed
+from nbtensor._graph.builder import Builder
+from nbtensor._graph.symbols import Symbol
+from nbtensor._graph.trace import Trace
+from nbtensor._ops.history import base_of
+from nbtensor._tensor import Tensor
+
+WORTH_TRACING = 1 << 20  # elements for each op, from which a trace costs less than fusion saves
+ALIASED = "a tensor that it writes, which shares memory with another,"
+
+
+class Unrepeatable(Exception):
+    """The call's results or effects cannot be rebuilt from those of a program."""
+
+
+def run_so_far(trace: Trace, symbols: list[Symbol], with_effects: bool) -> list[Array]:
+    """While the function is still running."""
+    sources, updates = _sources_of(trace)
+    program = Program(trace.graph if with_effects else Builder(), sources, symbols, updates * with_effects)
+    for source in (source for source in sources if source.is_written and with_effects):
+        storage_of(source.owner).announce(source.array, True, None)  # type: ignore[arg-type]
+    return list(program.run(*[_as_first_read(sources[k]) for k in program.inputs]))
+
+
+def _sources_of(trace: Trace) -> tuple[list[Source], list[Update]]:
+    pairs = [(buffer.source, buffer.value) for buffer in trace.sources.buffers.values() if buffer.source]
+    return [x for x, _ in pairs], [Update(x.symbol, x.window, value) for x, value in pairs if x.is_written]
+
+
+def _as_first_read(source: Source) -> Array:
+    return (
+        source.array
+        if source.snapshot is None
+        else viewed(source.snapshot, source.window, source.array.dtype)
+    )
+
+
+class Replay:
+    """Call `checked` with the arguments and options. It gives a `Miss` if they or anything else differ.
+
+    This is made while the trace is still active. `finish` is called once it is not.
+    """
+
+    checked: Callable[[Sequence[Any], dict[str, Any]], Any]
+
+    def __init__(self, trace: Trace, guards: Guards, result: Any, compiled: Callable[..., Any]) -> None:
+        self._trace, self._guards, self._sources = trace, guards, trace.sources
+        self._results: list[Symbol] = []
+        self._lines: list[str] = []
+        self._names: dict[Tensor, str] = {}
+        self._needed: dict[str, Any] = {}  # the variables of the guards that the rest uses, and their values
+        self._guard_gradients()
+        outline = self._outline(result, 0)
+        effects = [
+            (x, x._grad)
+            for x in (*self._sources.grads_set, *self._names)
+            if x in self._sources.grads_set or x._grad is not None
+        ]
+        last = [f"{self._outline(x, 0)}._grad = {self._outline(grad, 0)}" for x, grad in effects]
+        self._make_tensors()
+        self._track(compiled)
+        self._lines += [*last, f"return {outline}"]
+
+    # The tensors that go out
+
+    def _variable(self, value: Any) -> str:
+        """For something that was there before the call."""
+        name = self._guards.variables.get(id(value)) or self._guards.constant(value)
+        self._needed[name] = value
+        return name
+
+    def _outline(self, value: Any, depth: int) -> str:
+        """Source that builds `value` again."""
+        kind, constant = type(value), self._guards.constant
+        if is_immutable(value):
+            return constant(value)
+        if id(value) in self._guards.variables or (
+            isinstance(value, Tensor) and type(value._data) is not AbstractArray
+        ):
+            return self._variable(value)
+        if kind is Tensor and vars(value).keys() <= {"_grad"}:
+            return self._names.setdefault(value, f"t{len(self._names)}")
+        if (
+            kind is np.ndarray
+            and not value.dtype.hasobject
+            and not any(np.may_share_memory(value, x) for x in self._guards.arrays)
+        ):
+            return f"{constant(value.copy())}.copy()"
+        if depth < 50 and not isinstance(value, Tensor):
+            if kind in (tuple, list) or (isinstance(value, tuple) and hasattr(kind, "_make")):
+                items = "".join(f"{self._outline(item, depth + 1)}, " for item in value)
+                return (
+                    f"({items})"
+                    if kind is tuple
+                    else f"[{items}]"
+                    if kind is list
+                    else f"{constant(kind)}._make(({items}))"
+                )
+            if kind in (dict, collections.OrderedDict):
+                pairs = ", ".join(
+                    f"{self._outline(k, depth + 1)}: {self._outline(x, depth + 1)}" for k, x in value.items()
+                )
+                return f"{{{pairs}}}" if kind is dict else f"{constant(kind)}({{{pairs}}})"
+            if _is_record(kind):
+                return f"rebuilt({constant(kind)}, {self._outline(dict(vars(value)), depth + 1)})"
+        raise Unrepeatable(
+            f"it returns a {kind.__name__}; return tensors, alone or in tuples, lists and dicts"
+        )
+
+    def _result(self, symbol: Symbol) -> str:
+        self._results.append(symbol)
+        return f"r{len(self._results) - 1}"
+
+    def _is_outer(self, buffer: Buffer) -> bool:
+        return buffer.source is not None and (
+            id(buffer.source.owner) in self._guards.variables
+            or buffer.source.owner is not buffer.source.array
+        )
+
+    def _make_tensors(self) -> None:
+        """They share memory as the traced ones do."""
+        groups: dict[Buffer, list[Tensor]] = collections.defaultdict(list)
+        for x in self._names:
+            groups[x._data.owner].append(x)  # type: ignore[attr-defined]
+        for buffer, tensors in groups.items():
+            array: Any = tensors[0]._data
+            if self._is_outer(buffer):
+                self._over_input(buffer, tensors)
+            elif (
+                len(tensors) == 1 and array.size < buffer.value.size and not shapes.may_overlap_itself(array)
+            ):
+                self._tensor(
+                    tensors[0], self._result(self._trace.read(array)), Window.whole(array.shape), array.shape
+                )
+            else:
+                for base in [x._base for x in tensors if x._base is not None and len(tensors) > 1]:
+                    if base not in self._names:
+                        self._names[base] = f"t{len(self._names)}"
+                        tensors.append(base)
+                data, storage = self._result(buffer.value), "None"
+                if len(tensors) > 1:
+                    self._lines.append(f"{(storage := f'{data}_storage')} = Storage()")
+                for x in sorted(tensors, key=lambda x: x._base is not None):
+                    base = self._names[x._base] if x._base is not None and len(tensors) > 1 else "None"
+                    shape = buffer.value.shape if x.dtype == buffer.value.dtype else None
+                    self._tensor(x, data, x._data.window, shape, storage, base)  # type: ignore[attr-defined]
+
+    def _over_input(self, buffer: Buffer, tensors: list[Tensor]) -> None:
+        source: Any = buffer.source
+        owner = self._variable(source.owner)
+        is_array = source.owner is source.array
+        for x in tensors:
+            if (
+                x._base is not None
+                and x._base is not self._sources.stand_ins.get(id(source.owner))
+                and x._node
+            ):
+                raise Unrepeatable("it returns a tracked view of a detached argument; return a copy")
+            base = (
+                "None"
+                if x._base is not self._sources.stand_ins.get(id(source.owner), x)
+                else f"base_of({owner})"
+            )
+            data, storage = (
+                (owner, "Storage(True)") if is_array else (f"{owner}._data", f"storage_of({owner})")
+            )
+            self._tensor(x, f"vector_of({data})", x._data.window, None, storage, base)  # type: ignore[attr-defined]
+
+    def _tensor(
+        self, x: Tensor, data: str, window: Window, shape: Any, storage: str = "None", base: str = "None"
+    ) -> None:
+        """Over `window` onto `data`, which has `shape` if that is given."""
+        constant, name, writeable = self._guards.constant, self._names[x], x._data.flags.writeable
+        if (
+            shape is not None
+            and writeable
+            and not window.offset
+            and window.is_dense
+            and np.prod(shape) == x.size
+        ):
+            data = data if shape == x.shape else f"{data}.reshape({x.shape})"
+        else:
+            data = f"viewed({data}, {constant(window)}, {constant(x.dtype)}, {writeable})"
+        self._lines += [
+            f"{name} = new(Tensor); {name}._data = {data}; {name}._device = {constant(x._device)}",
+            f"{name}._storage = {storage}; {name}._base = {base}; {name}._node = None",
+            f"{name}._version = {0 if storage == 'None' else f'{name}._storage.version'}",
+        ]
+
+    # Gradients
+
+    def _guard_gradients(self) -> None:
+        guards, sources = self._guards, self._sources
+        for x, grad in sources.grads_read.items():
+            guards.visit(f"{self._variable(x)}._grad", grad, Route("a gradient that it reads"))
+        for x in guards.tensors if self._trace.walks_graph else ():
+            if x._node is not None or x.requires_grad:
+                node = f"{guards.variables[id(x)]}._node"
+                if x._node is None or not x._node.is_leaf or x._node.hooks:
+                    self._trace.mark_uncacheable(
+                        "it calls backward or gradient, and can reach a tensor that has a hook or was computed "
+                        "outside; detach() that, or use nbt.grad"
+                    )
+                guards.check(
+                    f"{node} is None or {node}.primitive is not None or {node}.hooks", Route("a leaf")
+                )
+
+    def _track(self, compiled: Callable[..., Any]) -> None:
+        """Results that lead to the same tensors outside are one node. So no other gets a gradient of zero."""
+        trace, constant = self._trace, self._guards.constant
+        owners = {
+            x._node: self._sources.buffers[key].source.owner for key, x in self._sources.stand_ins.items()
+        }  # type: ignore[union-attr]
+        try:
+            roots = {x: node for x in self._names if (node := node_of(x)) is not None}
+        except RuntimeError:
+            raise Unrepeatable(
+                "it returns a tensor that was overwritten behind its graph; detach() it"
+            ) from None
+        leads: dict[Node | None, frozenset[Node]] = {node: frozenset([node]) for node in owners if node}
+        for node in ancestry([root for root in roots.values() if root not in leads], trace.first_node):
+            leads[node] = frozenset().union(*[leads.get(parent, ()) for parent in node.parents])
+        groups = collections.defaultdict(list)
+        for x, root in roots.items():
+            if root.is_leaf and root not in owners:
+                raise Unrepeatable("it returns a tensor that it made a leaf; call requires_grad_ outside")
+            groups[leads[root]].append(x)
+        for reached, tensors in groups.items():
+            links = [node for node in owners if node in reached]
+            derivative = Derivative(trace, [roots[x] for x in tensors], links, compiled)  # type: ignore[arg-type]
+            parents = ", ".join(f"node_of({self._variable(owners[node])})" for node in links)
+            residuals = ", ".join(map(self._residual, derivative.residuals))
+            self._lines.append(
+                f"{constant(derivative)}.attach([{', '.join(map(self._names.__getitem__, tensors))}], [{parents}], [{residuals}])"
+            )
+
+    def _residual(self, symbol: Symbol) -> str:
+        for buffer in self._sources.buffers.values():
+            if (source := buffer.source) and source.symbol is symbol is buffer.value:
+                owner = self._variable(source.owner)
+                if source.owner is source.array:
+                    return f"alias(vector_of({owner}), Storage(True), {self._guards.constant(CPU)})"
+                return f"alias(vector_of({owner}._data), storage_of({owner}), {owner}._device)"
+        return f"wrap({self._result(symbol)}, {self._guards.constant(symbol.device)})"
+
+    # The function
+
+    def finish(self, is_kept: bool) -> Callable[[], Any]:
+        """Compile. Returns what runs the call that was traced."""
+        guards, (sources, updates) = self._guards, _sources_of(self._trace)
+        self.program = program = Program(self._trace.graph, sources, self._results, updates)
+        self.is_large = program.elements_for_each_op > WORTH_TRACING
+        arrays = [self._array(sources[k], is_kept) for k in program.inputs]
+        written = [self._variable(source.owner) for source in sources if source.is_written]
+        body = [f"storage_of({x}).announce({x}._data, True, None)" for x in written]
+        results = "".join(f"r{k}, " for k in range(len(self._results)))
+        body += [
+            f"{results + '= ' if results else ''}{guards.constant(program.run)}({', '.join(arrays)})",
+            *self._lines,
+        ]
+        scope = guards.scope
+        scope |= _SCOPE
+        lines = [f"def unchecked({', '.join(self._needed)}):", *_indented(body)]
+        if is_kept:
+            self._guard_aliases([source for source in sources if source.is_written])
+            checks = [
+                "try:",
+                *_indented(guards.lines),
+                "except Exception:",
+                f"    return {guards.constant(Miss('what it reads', None))}",
+            ]
+            lines += ["def checked(arguments, options):", *_indented([*checks, *body])]
+        exec(compile("\n".join(lines), "<guards>", "exec"), scope)
+        self.checked, first, values = (
+            scope.pop("checked", None),
+            scope.pop("unchecked"),
+            [*self._needed.values()],
+        )
+        del self._trace, self._guards, self._sources, self._names, self._needed, self._results
+        return lambda: first(*values)
+
+    def _array(self, source: Source, is_kept: bool) -> str:
+        if not is_kept:
+            return self._guards.constant(_as_first_read(source))
+        owner = self._variable(source.owner)
+        return owner if source.owner is source.array else f"{owner}._data"
+
+    def _guard_aliases(self, written: list[Source]) -> None:
+        guards = self._guards
+        names = [guards.variables[id(x)] for x in guards.tensors]
+        guards.check(f"is_recording() is not {is_recording()}", Route("no_grad"), True)
+        if len(names) > 1:
+            repeated = (
+                f"{names[0]} is {names[1]}"
+                if len(names) == 2
+                else f"len({{{', '.join(names)}}}) != {len(names)}"
+            )
+            guards.check(repeated, Route("which tensors are the same"), True)
+        if written:
+            targets = [guards.variables[id(source.owner)] for source in written]
+            changed = " or ".join(
+                f"not {x}._data.flags.writeable or ({x}._node is not None and {x}._node.primitive)"
+                for x in targets
+            )
+            guards.check(changed, Route("a tensor that it writes"))
+            used = [
+                buffer.source
+                for buffer in self._sources.buffers.values()
+                if buffer.source and self._is_outer(buffer)
+            ]
+            others = [(x.owner, x.array) for x in used if not x.is_written and x.owner is not x.array]
+            pairs = [*((x.owner, x.array) for x in written), *others, *((x, x) for x in guards.arrays)]
+            arrays = [
+                guards.variables[id(owner)] + "._data" * (owner is not array)
+                for owner, array in pairs
+                if array.size
+            ]
+            spans = [
+                (*Window(0, x.shape, x.strides).ends(), x.itemsize, k < len(written))
+                for k, (_, x) in enumerate(pairs)
+                if x.size
+            ]
+            guards.check(
+                f"overlap(({''.join(f'{x}, ' for x in arrays)}), {guards.constant(spans)})", Route(ALIASED)
+            )
+
+
+def _overlap(arrays: Sequence[Array], spans: Sequence[tuple[int, int, int, bool]]) -> bool:
+    """Whether the memory of an array that is written meets that of another."""
+    pairs = zip(map(address_of, arrays), spans, strict=True)
+    end = end_of_written = 0
+    for start, stop, is_written in sorted(
+        [(at + low, at + high + size, flag) for at, (low, high, size, flag) in pairs]
+    ):
+        if start < (end if is_written else end_of_written):
+            return True
+        end, end_of_written = max(end, stop), stop if is_written else end_of_written
+    return False
+
+
+def _is_record(kind: type) -> bool:
+    """Whether its instances are their attributes and no more, as those of a dataclass are."""
+    plain = kind.__module__ == "types" and kind.__name__ == "SimpleNamespace"
+    slotted = any(vars(base).get("__slots__") for base in kind.__mro__)
+    return plain or (
+        bool(kind.__dictoffset__) and not slotted and is_transparent(kind, ()) and not issubclass(kind, type)
+    )
+
+
+def _rebuilt(kind: Any, attributes: dict[str, Any]) -> Any:
+    instance = kind() if kind.__module__ == "types" else object.__new__(kind)
+    vars(instance).update(attributes)
+    return instance
+
+
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+_SCOPE: dict[str, Any] = {
+    "Storage": Storage, "Tensor": Tensor, "alias": alias, "base_of": base_of, "is_recording": is_recording,
+    "new": object.__new__, "node_of": node_of, "overlap": _overlap, "rebuilt": _rebuilt, "storage_of": storage_of,
+    "vector_of": vector_of, "viewed": viewed, "wrap": wrap,
+}  # fmt: skip

@@ -1,0 +1,1 @@
+"""From the syntax of a scalar Python function to a graph."""

@@ -1,0 +1,148 @@
+"""The data of a tensor while it is traced: a layout over a buffer whose contents are a symbol.
+
+Views, aliasing and the bookkeeping of autograd work on layouts alone, so they need know nothing of tracing.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbtensor._base import shapes
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._base.dtypes import Array, DType
+from nbtensor._base.shapes import Shape
+from nbtensor._base.windows import Window
+from nbtensor._core.tracing import tracing
+from nbtensor._graph.symbols import Symbol
+from nbtensor._runtime import kernel
+
+if TYPE_CHECKING:
+    from nbtensor._graph.trace import Trace
+    from nbtensor._tensor import Tensor
+
+_addresses = itertools.count()
+_FIRST_ADDRESS, _SPACING, _ADDRESSES = 1 << 60, 1 << 40, 1 << 22  # beyond any real memory
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """A piece of memory. `value` is what it holds at this point of the program."""
+
+    trace: Trace
+    value: Symbol
+    address: int
+    source: Source | None = None
+    memory: Array | None = None  # its elements as a real vector, once the trace has been abandoned
+
+    @staticmethod
+    def holding(trace: Trace, value: Symbol) -> Buffer:
+        return Buffer(trace, value, _FIRST_ADDRESS + next(_addresses) % _ADDRESSES * _SPACING)
+
+
+@dataclass(eq=False, slots=True)
+class Source:
+    """Memory that was there before the call: that of `owner`, a tensor or a NumPy array."""
+
+    owner: Tensor | Array
+    array: Array
+    window: Window  # of `array`, onto `symbol`
+    symbol: Symbol
+    snapshot: Array | None = None  # of the vector when it was first read, if NumPy may write it meanwhile
+    is_written: bool = False
+
+    @property
+    def vector(self) -> Array:
+        return vector_of(self.array)
+
+
+class AbstractArray(DeviceArray):
+    """Its `owner` is a `Buffer`."""
+
+    __slots__ = ("_strides",)
+
+    owner: Buffer
+
+    def __init__(self, buffer: Buffer, address: int, shape: Shape, dtype: DType, strides: Any = None) -> None:
+        super().__init__(None, buffer, address, shape, dtype, strides)
+
+    @property
+    def device(self) -> str:
+        device = self.owner.value.device
+        return device if device[1] == "u" else "cpu"
+
+    @property
+    def strides(self) -> Shape:
+        """Every kernel reads these first, and must not go on to the address."""
+        if tracing() is not self.owner.trace:
+            raise RuntimeError(
+                "fuse: a tensor from within a traced function has no values, and was used after the call "
+                "or in another thread; return it from the function instead"
+            )
+        return self._strides
+
+    @strides.setter
+    def strides(self, strides: Shape) -> None:
+        self._strides = strides
+
+    @property
+    def window(self) -> Window:
+        size = self.dtype.itemsize
+        offset = (self.address - self.owner.address) // size
+        return Window(offset, self.shape, tuple([stride // size for stride in self._strides]))
+
+    def restrided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> AbstractArray:
+        view = AbstractArray(self.owner, self.address + offset, tuple(shape), self.dtype, tuple(strides))
+        view.writeable = self.writeable
+        return view
+
+    def real_array(self) -> Array:
+        """Once its buffer has memory."""
+        assert self.owner.memory is not None
+        return viewed(self.owner.memory, self.window, self.dtype, self.writeable)
+
+    def __repr__(self) -> str:
+        return f"AbstractArray(shape={self.shape}, dtype={self.dtype})"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if self.owner.memory is None:
+            assert self.strides is not None  # which raises outside the trace
+            self.owner.trace.abandon(
+                "NumPy reads a tensor's values; compute with nbtensor's functions", [self]
+            )
+        return np.array(self.real_array(), dtype, copy=copy)
+
+
+def address_of(array: Any) -> int:
+    return kernel.address(array) if isinstance(array, np.ndarray) else array.address
+
+
+def window_of(array: Array) -> Window:
+    """Of a real array, onto its `vector_of`."""
+    window = Window(0, array.shape, tuple(stride // array.itemsize for stride in array.strides))
+    return window._replace(offset=-window.ends()[0]) if array.size else window
+
+
+def vector_of(array: Array) -> Array:
+    """The memory of a real array, from its lowest element to its highest."""
+    if array.flags.c_contiguous:
+        return array.reshape(-1)
+    lowest = array[(*[slice(None, None, -1 if stride < 0 else 1) for stride in array.strides], ...)]
+    return shapes.restrided(lowest, (window_of(array).ends()[1] + 1,), (array.itemsize,))
+
+
+def viewed(dense: Any, window: Window, dtype: DType, writeable: bool = True) -> Any:
+    """`window` onto a real array that is dense, with its memory read as `dtype`."""
+    strides = tuple([stride * dtype.itemsize for stride in window.strides])
+    offset = window.offset * dtype.itemsize if 0 not in window.shape else 0
+    if type(dense) is np.ndarray:
+        view: Any = np.ndarray(window.shape, dtype, dense.reshape(-1).view(np.uint8), offset, strides)
+    else:
+        view = dense.view(dtype).restrided(window.shape, strides, offset)
+    if not writeable:
+        view.flags.writeable = False
+    return view

@@ -1,0 +1,273 @@
+"""Adding symbols to a graph. One that exists already is used again, and plain cases are simplified."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base import dtypes, indexing, shapes
+from nbtensor._base.devices import is_cuda
+from nbtensor._base.dtypes import Array, DType, bool_, int64
+from nbtensor._base.quiet import quiet
+from nbtensor._base.shapes import Shape
+from nbtensor._base.windows import Window
+from nbtensor._core.targets import kernels_of
+from nbtensor._graph.symbols import Call, Kind, Symbol, Write, ancestors
+from nbtensor._kernels.scalar.fold import Fold
+from nbtensor._kernels.scalar.program import Program, Step, cast, formula
+
+FOLDED = 1 << 12  # elements, up to which NumPy computes a step on constants while the function is traced
+SCATTERED = 1 << 16  # elements, above which the library's parallel scatter beats a generated loop
+
+_numbers = itertools.count()
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.name = ""  # of the op that is being traced
+        self.effects: list[Symbol] = []
+        self._known: dict[Hashable, Symbol] = {}
+
+    def new(
+        self,
+        kind: Kind,
+        shape: Shape,
+        dtype: DType,
+        device: str,
+        inputs: Sequence[Symbol] = (),
+        detail: Any = None,
+    ) -> Symbol:
+        return Symbol(kind, shape, dtype, device, tuple(inputs), detail, self.name, next(_numbers))
+
+    def shared(self, kind: Kind, shape: Shape, dtype: DType, inputs: Sequence[Symbol], detail: Any) -> Symbol:
+        if 0 in shape:
+            return self.new(Kind.EMPTY, shape, dtype, inputs[0].device)
+        key = kind, shape, dtype, detail, *inputs
+        if (symbol := self._known.get(key)) is None:
+            symbol = self._known[key] = self.new(kind, shape, dtype, inputs[0].device, inputs, detail)
+        return symbol
+
+    def constant(self, array: Array, device: str) -> Symbol:
+        """Nothing else may write to `array`."""
+        if array.size != 1:
+            return self.new(Kind.CONSTANT, array.shape, array.dtype, device, (), np.asarray(array, order="C"))
+        key = array.dtype, array.shape, array.tobytes(), device
+        if key not in self._known:
+            self._known[key] = self.new(Kind.CONSTANT, array.shape, array.dtype, device, (), array)
+        return self._known[key]
+
+    def known(self, x: Symbol) -> Array | None:
+        """The value of a constant, or of a view of one."""
+        base = x.inputs[0] if x.kind is Kind.VIEW else x
+        if base.kind is not Kind.CONSTANT:
+            return None if x.size else np.empty(x.shape, x.dtype)
+        return x.detail.onto(base.detail.reshape(-1).view(x.dtype)) if base is not x else x.detail
+
+    # Views and copies
+
+    def view(self, base: Symbol, window: Window, dtype: DType | None = None) -> Symbol:
+        """`window` counts the elements of `base` in C order, as `dtype`."""
+        dtype, window = dtype or base.dtype, window.plain()
+        if dtype == base.dtype:
+            if window == Window.whole(base.shape):
+                return base
+            if base.kind is Kind.WRITE and len(base.inputs) == 2 and base.detail == (window, 0, False):
+                return self.broadcast(base.inputs[1], window.shape)
+        if base.kind is Kind.VIEW:
+            if not (base.detail.is_dense and dtype == base.dtype):
+                return self.view(self.copy(base), window, dtype)
+            return self.view(
+                base.inputs[0], window._replace(offset=window.offset + base.detail.offset), dtype
+            )
+        return self.shared(Kind.VIEW, window.shape, dtype, [base], window)
+
+    def reviewed(self, x: Symbol, change: Callable[[Window], Window]) -> Symbol:
+        """`x` through a changed window."""
+        if x.kind is Kind.VIEW:
+            return self.view(x.inputs[0], change(x.detail), x.dtype)
+        return self.view(x, change(Window.whole(x.shape)))
+
+    def broadcast(self, x: Symbol, shape: Shape) -> Symbol:
+        return x if x.shape == shape else self.reviewed(x, lambda window: window.broadcast(shape))
+
+    def copy(self, x: Symbol, dtype: DType | None = None) -> Symbol:
+        """`x` as a dense symbol of `dtype`."""
+        if dtype in (None, x.dtype) and x.kind is not Kind.VIEW:
+            return x
+        return self.converted(x, dtype or x.dtype)
+
+    def converted(self, x: Symbol, dtype: DType) -> Symbol:
+        if "c" in (x.dtype.kind, dtype.kind):
+            copy = kernels_of(x.device).elementwise.copy
+            return self.call(lambda array: copy(array, dtype), [x], [(x.shape, dtype)], x.device)[0]
+        step = cast(x.dtype, dtype).steps[0]
+        return self.map(step, [x], lambda array: array.astype(dtype, order="C"))
+
+    def apart(self, x: Symbol) -> Symbol:
+        """A symbol with the values of `x`, and memory of its own."""
+        if not x.size:
+            return self.new(Kind.EMPTY, x.shape, x.dtype, x.device)
+        if x.dtype.kind == "c":
+            return self.converted(x, x.dtype)
+        return self.new(Kind.MAP, x.shape, x.dtype, x.device, [x], cast(x.dtype, x.dtype).steps[0])
+
+    # Arithmetic
+
+    def map(self, step: Step, operands: Sequence[Symbol], ufunc: Callable[..., Any] | None = None) -> Symbol:
+        shape = shapes.broadcast(self.name, *[x.shape for x in operands])
+        if ufunc is not None and math.prod(shape) <= FOLDED:
+            arrays = list(itertools.takewhile(lambda array: array is not None, map(self.known, operands)))
+            if len(arrays) == len(operands):
+                return self.constant(np.array(quiet().run(ufunc, *arrays), step.dtype), operands[0].device)
+        return self.shared(Kind.MAP, shape, step.dtype, operands, step)
+
+    def evaluate(self, program: Program, operands: Sequence[Symbol]) -> Symbol:
+        registers = list(operands)
+        for step in program.steps:
+            own = [registers[k] for k in step.registers]
+            if (
+                step.expression == "x"
+                and own[0].dtype == step.operand_dtypes[0] == step.dtype
+                and not any(x.shape for x in own[1:])
+            ):
+                registers.append(own[0])
+            else:
+                registers.append(self.map(step._replace(registers=tuple(range(len(own)))), own))
+        return registers[-1]
+
+    def fold(self, fold: Fold, operands: Sequence[Symbol], axes: Shape, parameter: float = 0.0) -> Symbol:
+        assert fold.finish is not None
+        terms = self.evaluate(fold.terms, operands)
+        if (shape := shapes.collapsed(terms.shape, axes)) != terms.shape:
+            terms = self.shared(Kind.FOLD, shape, terms.dtype, [terms], (fold.combine, axes))
+        return self.evaluate(fold.finish, [terms, self.constant(np.array(float(parameter)), terms.device)])
+
+    # Indices
+
+    def gather(self, x: Symbol, axis: int, indices: Sequence[Symbol]) -> Symbol:
+        shape = indexing.gathered_shape(x.shape, axis, [index.shape for index in indices])
+        return self.shared(Kind.GATHER, shape, x.dtype, [x, *self._within(indices, x.shape[axis:])], axis)
+
+    def _within(self, indices: Sequence[Symbol], sizes: Shape) -> list[Symbol]:
+        """Counted from the front, and clamped. A check reports a bad one, but may run after the access."""
+        wrapped = "max(min(select(x < 0, x + y, x), y - 1), 0)"
+        return [
+            self.map(
+                formula(wrapped, (index.dtype, int64), int64, int64).steps[0],
+                [index, self.constant(np.array(size, int64), index.device)],
+            )
+            for index, size in zip(indices, sizes, strict=False)
+        ]
+
+    def write(
+        self, base: Symbol, window: Window, values: Symbol, axis: int, indices: Sequence[Symbol], adds: bool
+    ) -> Symbol:
+        """`base`, with `values` stored or added in `window`, at `indices` from `axis` on."""
+        window = window.plain()
+        shape = indexing.gathered_shape(window.shape, axis, [index.shape for index in indices])
+        if 0 in shape or not base.size:
+            return base
+        values = values if values.dtype == base.dtype else self.converted(values, base.dtype)
+        if not indices and math.prod(shape) == base.size and (order := window.memory_order()) is not None:
+            return self.copy(self.reviewed(values, lambda own: own.broadcast(shape).transposed(order)))
+        if not indices and values.is_expanded and (merged := self._merged(base, window, values)):
+            return merged
+        indices, large = (
+            self._within(indices, window.shape[axis:]),
+            max(math.prod(shape), base.size) > SCATTERED,
+        )
+        if base.dtype.kind == "c" or (indices and (is_cuda(base.device) or (large and adds))):
+            return self._written_by_library(base, Write(window, axis, adds), values, indices)
+        if adds and dtypes.is_float(base.dtype) and base.dtype != dtypes.float64:
+            wide = self.write(self.copy(base, dtypes.float64), window, values, axis, indices, adds)
+            return self.copy(wide, base.dtype)
+        inputs = [base, self.broadcast(values, shape), *indices]
+        return self.shared(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))
+
+    def _merged(self, base: Symbol, window: Window, values: Symbol) -> Symbol | None:
+        """A write to a box of `base` as a choice for each element, so that a broadcast needs no memory."""
+        if base.kind not in (Kind.MAP, Kind.VIEW) or not (found := window.coordinates(base.shape)):
+            return None
+        (start, steps), ndim = found, len(base.shape)
+        moves = [(k, axis, n) for k, step in enumerate(steps) for axis, n in enumerate(step) if n]
+        if not len(moves) == len({k for k, _, _ in moves}) == len({axis for _, axis, _ in moves}):
+            return None
+        along, inside = {axis: (k, n) for k, axis, n in moves}, self.constant(np.array(True), base.device)
+
+        def aligned(own: Window) -> Window:
+            pairs = [
+                (own.shape[along[a][0]], own.strides[along[a][0]]) if a in along else (1, 0)
+                for a in range(ndim)
+            ]
+            return Window(own.offset, *zip(*pairs, strict=True))
+
+        values = self.reviewed(self.broadcast(values, window.shape), aligned)
+        both = formula("x & y", (bool_, bool_), bool_).steps[0]
+        for axis, size in enumerate(base.shape):
+            count, step = values.shape[axis], along.get(axis, (0, 1))[1]
+            if (count, step) != (size, 1):
+                places, rest = np.divmod(np.arange(size) - start[axis], step)
+                mask = (rest == 0) & (places >= 0) & (places < count)
+                inside = self.map(
+                    both, [inside, self.constant(mask.reshape(-1, *[1] * (ndim - axis - 1)), base.device)]
+                )
+                if count > 1:
+                    values = self.gather(values, axis, [self.constant(places.clip(0), base.device)])
+        return self.map(
+            formula("select(x, y, z)", (bool_, *[base.dtype] * 2), base.dtype).steps[0],
+            [inside, values, base],
+        )
+
+    def _written_by_library(
+        self, base: Symbol, write: Write, values: Symbol, indices: list[Symbol]
+    ) -> Symbol:
+        kernels = kernels_of(base.device)
+
+        def written(dense: Array, source: Array, *picks: Array) -> Array:
+            target = write.window.onto(out := kernels.elementwise.copy(dense))
+            if picks:
+                kernels.index.scatter(target, write.axis, picks, source, write.adds)
+            else:
+                kernels.elementwise.assign(target, source)
+            return out
+
+        return self.call(written, [base, values, *indices], [(base.shape, base.dtype)], base.device)[0]
+
+    # Steps in Python
+
+    def call(
+        self,
+        function: Callable[..., Any] | Call,
+        operands: Sequence[Symbol],
+        results: Sequence[tuple[Shape, DType]],
+        device: str,
+    ) -> list[Symbol]:
+        """`function` gives new arrays of these types: one alone, or else a sequence."""
+        call = function if isinstance(function, Call) else Call(function, False, False)
+        symbol = self.new(Kind.CALL, (), bool_, device, operands, call)
+        self.effects += [symbol] * call.has_effect
+        return [self.new(Kind.RESULT, *kind, device, [symbol], k) for k, kind in enumerate(results)]
+
+    def check(self, flag: Symbol, report: Callable[..., Any], operands: Sequence[Symbol]) -> None:
+        """Call `report`, which raises, if the 0-d `flag` turns out true."""
+        if flag not in self._known:
+            self._known[flag] = flag
+            self.call(Call(report, True, True, True), [flag, *operands], [], flag.device)
+
+    def inlined(self, results: Sequence[Symbol], given: dict[Symbol, Symbol]) -> list[Symbol]:
+        """`results`, which are of another graph, computed again in this one from what is `given`."""
+        found = dict(given)
+        for x in ancestors(results, given.__contains__):
+            if x not in given:
+                self.name, inputs = x.name, [found[source] for source in x.inputs]
+                if x.kind is Kind.VIEW:
+                    found[x] = self.view(inputs[0], x.detail, x.dtype)
+                elif inputs:
+                    found[x] = self.shared(x.kind, x.shape, x.dtype, inputs, x.detail)
+                else:
+                    found[x] = self.new(x.kind, x.shape, x.dtype, x.device, (), x.detail)
+        return [found[x] for x in results]

@@ -1,0 +1,64 @@
+"""A matrix product in the graph: for BLAS if that pays, and else as a sum that fuses with its neighbours."""
+
+from __future__ import annotations
+
+import math
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._base.devices import is_cuda
+from nbtensor._base.dtypes import DType, float32
+from nbtensor._base.windows import Window
+from nbtensor._graph.builder import Builder
+from nbtensor._graph.symbols import Kind, Symbol
+from nbtensor._kernels.cpu import tuning
+from nbtensor._kernels.layout import axes_of, coalesce
+from nbtensor._kernels.scalar.fold import accumulator, summing
+from nbtensor._kernels.scalar.program import formula
+
+SMALL = 512  # multiply-adds in one product, up to which calling BLAS costs more than they do
+
+
+def product(graph: Builder, a: Symbol, b: Symbol, dtype: DType) -> Symbol | None:
+    """Of stacks of matrices. None leaves it to the library's kernels."""
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), rows, columns)
+    unstored = (a.is_expanded and columns == 1) or (b.is_expanded and rows == 1)
+    if dtype.kind != "b" and (
+        rows * depth * columns <= SMALL or depth == 1 or rows == columns == 1 or unstored
+    ):
+        left = graph.reviewed(a, lambda w: Window(w.offset, (*w.shape, 1), (*w.strides, 0)))
+        right = graph.reviewed(
+            b,
+            lambda w: Window(
+                w.offset, *(part[:-2] + new + part[-2:] for part, new in ((w.shape, (1,)), (w.strides, (0,))))
+            ),
+        )
+        terms = formula("x * y", (a.dtype, b.dtype), wide := accumulator(dtype), wide)
+        found = graph.fold(summing(terms, "x", dtype), [left, right], (len(shape) - 1,))
+        return graph.view(found, Window.whole(shape))
+    if (
+        not dtypes.is_float(dtype)
+        or is_cuda(a.device)
+        or math.prod(shape) * depth > tuning.shared_products[1]
+    ):
+        return None
+    if dtypes.is_half(dtype):
+        found = product(graph, a, b, float32)
+        return found and graph.copy(found, dtype)
+    operands = [_for_blas(graph, x, dtype) for x in (a, b)]
+    stacks = [window_of(x).broadcast((*shape[:-2], *x.shape[-2:])) for x in operands]
+    if len(coalesce(axes_of(shape[:-2], tuple((w.shape[:-2], w.strides[:-2]) for w in stacks)))) > 1:
+        return None
+    return graph.shared(Kind.MATMUL, shape, dtype, operands, None)
+
+
+def window_of(x: Symbol) -> Window:
+    return x.detail if x.kind is Kind.VIEW else Window.whole(x.shape)
+
+
+def _for_blas(graph: Builder, x: Symbol, dtype: DType) -> Symbol:
+    """`x` with adjacent elements in its rows or columns."""
+    (rows, columns), (down, across) = x.shape[-2:], window_of(x).strides[-2:]
+    by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
+    by_columns = (down == 1 or rows == 1) and (across >= rows or columns == 1)
+    return x if x.dtype == dtype and (by_rows or by_columns) else graph.copy(x, dtype)

@@ -1,0 +1,213 @@
+"""The memory that a traced function finds already there: its arguments, and what it captures."""
+
+from __future__ import annotations
+
+import collections
+import sys
+from collections.abc import Collection, Sequence
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbtensor._base.diagnostics import package_of
+from nbtensor._base.dtypes import Array
+from nbtensor._base.windows import Window
+from nbtensor._core.apply import node_of
+from nbtensor._core.state import alias
+from nbtensor._core.storage import Storage
+from nbtensor._graph.abstract import AbstractArray, Buffer, Source, address_of, viewed, window_of
+from nbtensor._graph.symbols import Kind, Symbol
+
+if TYPE_CHECKING:
+    from nbtensor._graph.trace import Trace
+    from nbtensor._tensor import Tensor
+
+
+class Sources:
+    """`tensors`, `arrays` and the ids of the `owners` of state are what the guards can find at a later call."""
+
+    trace: Trace
+
+    def __init__(
+        self, tensors: Sequence[Tensor] = (), arrays: Sequence[Array] = (), owners: Collection[int] = ()
+    ) -> None:
+        self.tensors, self.arrays, self.owners = {id(x): x for x in tensors}, arrays, owners
+        self.buffers: dict[int, Buffer] = {}  # by the id of the tensor or array
+        self.stand_ins: dict[int, Tensor] = {}
+        self.grads_read: dict[Tensor, Tensor | None] = {}  # as they were before the call
+        self.grads_set: dict[Tensor, Tensor | None] = {}  # likewise
+        # For each captured array, how often each instruction gave it to an op. Those whose values were read.
+        self.arrivals: dict[int, collections.Counter[tuple[CodeType, int]]] = {}
+        self.values_read: set[int] = set()
+        self.took_numpy_values = False  # which NumPy may have computed from a captured array
+        self._storages: dict[Buffer, Storage] = collections.defaultdict(Storage)
+
+    def storage_for(self, buffer: Buffer) -> Storage:
+        """The real one learns of writes only when they are made."""
+        return self._storages[buffer]
+
+    def stand_in(self, x: Tensor) -> Tensor:
+        if id(x) not in self.stand_ins:
+            self._require_known(x)
+            data = x._data
+            if any(stride % data.itemsize for stride in data.strides):
+                self.trace.abandon("a tensor's strides are not whole elements; copy it")
+            elif any(
+                b.source and b.source.is_written and _overlap(b.source.array, data)
+                for b in self.buffers.values()
+            ):
+                self.trace.abandon(_ALIASED)
+            if self.trace.is_abandoned:
+                return x
+            buffer = self._buffer(x, data, x._device)
+            stand_in = self.stand_ins[id(x)] = alias(_over(buffer, data), self.storage_for(buffer), x._device)
+            stand_in._node = node_of(x)
+        return self.stand_ins[id(x)]
+
+    def _require_known(self, x: Tensor) -> None:
+        if id(x) not in self.tensors:
+            self.trace.mark_uncacheable(
+                "it uses a tensor that cannot be found again; pass that as an argument"
+            )
+
+    def borrowed(self, array: Array) -> Any:
+        """One that is part of a captured array is read afresh at each replay. Any other is a constant."""
+        low, high = _span(array)
+        homes = [other for other in self.arrays if _overlap(other, array)]
+        if not homes or not array.size:
+            self.took_numpy_values = True
+            if (buffer := self.buffers.get(id(root := _root(array)))) is None:
+                if not array.size or not root.flags.forc or root.dtype != array.dtype:
+                    return self.trace.constant(array.copy(), "cpu")
+                buffer = self._buffer(root, root, "cpu")
+                buffer.value = self.trace.graph.constant(buffer.source.vector.copy(), "cpu")  # type: ignore[union-attr]
+            return _over(buffer, array)
+        exact = [other for other in homes if other is array] or homes
+        home = exact[0]
+        fits = home.dtype == array.dtype and _span(home)[0] <= low and high <= _span(home)[1]
+        even = not any(n % array.itemsize for n in (*home.strides, *array.strides, low - _span(home)[0]))
+        if not (len(exact) == 1 and fits and even):  # so its values are guarded, as if NumPy had read them
+            self.values_read.update(map(id, homes))
+            return self.trace.constant(array.copy(), "cpu")
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and package_of(frame) == "nbtensor":
+            frame = frame.f_back
+        if frame is not None:
+            self.arrivals.setdefault(id(home), collections.Counter())[frame.f_code, frame.f_lasti] += 1
+        return _over(self.buffers.get(id(home)) or self._buffer(home, home, "cpu"), array)
+
+    def _buffer(self, owner: Any, data: Array, device: str) -> Buffer:
+        window = window_of(data)
+        size = window.ends()[1] + 1 if data.size else 0
+        symbol = self.trace.graph.new(Kind.INPUT, (size,), data.dtype, device)
+        source = Source(owner, data, window, symbol)
+        if isinstance(data, np.ndarray) and (
+            owner is data or any(_overlap(data, other) for other in self.arrays)
+        ):
+            source.snapshot = source.vector.copy() if _root(data).flags.writeable else None
+        start = address_of(data) - window.offset * data.itemsize
+        return self.buffers.setdefault(id(owner), Buffer(self.trace, symbol, start, source))
+
+    def refresh(self, array: AbstractArray) -> None:
+        """Notice if the function has changed, through NumPy, the memory that an op is about to read."""
+        buffer, source = array.owner, array.owner.source
+        if source is None or source.snapshot is None:
+            return
+        seen = source.snapshot if buffer.value is source.symbol else buffer.value.detail
+        window = array.window.plain()
+        window = Window(
+            window.offset,
+            tuple(n if step else 1 for n, step in zip(*window[1:], strict=True)),
+            window.strides,
+        )
+        if not _same_bits(*(viewed(vector, window, array.dtype) for vector in (seen, source.vector))):
+            if buffer.value is source.symbol:
+                self.trace.mark_uncacheable(CHANGED_BY_NUMPY)
+            buffer.value = self.trace.graph.constant(source.vector.copy(), buffer.value.device)
+
+    def changed_by_numpy(self) -> bool:
+        """Whether a captured array no longer holds what the graph read from it."""
+        sources = [
+            buffer.source
+            for buffer in self.buffers.values()
+            if buffer.source and buffer.value is buffer.source.symbol
+        ]
+        return any(x.snapshot is not None and not _same_bits(x.snapshot, x.vector) for x in sources)
+
+    def guard_values(self, inputs: set[Symbol]) -> bool:
+        """If these are all NumPy arrays, a replay will require their values to be the same."""
+        sources = [
+            buffer.source
+            for buffer in self.buffers.values()
+            if buffer.source and buffer.source.symbol in inputs
+        ]
+        if any(source.owner is not source.array for source in sources):
+            return False
+        self.values_read.update(id(source.owner) for source in sources)
+        return True
+
+    def refusal(self, buffer: Buffer, recorded: bool) -> str | None:
+        """Why a replay could not write to this buffer."""
+        source: Any = buffer.source
+        if source.owner is source.array or any(_overlap(source.array, other) for other in self.arrays):
+            return "it writes to a tensor over a NumPy array that it can also reach; use the tensor alone"
+        node = self.stand_ins[id(source.owner)]._node
+        if recorded or not (node is None or node.is_leaf):
+            return (
+                "it writes to a tensor from outside whose gradient is tracked; return the new values instead"
+            )
+        if source.array.dtype.kind == "c":
+            return "it writes to a complex tensor from outside; return the new values instead"
+        others = [other.source for other in self.buffers.values() if other is not buffer and other.source]
+        if not source.is_written and any(_overlap(source.array, other.array) for other in others):
+            return _ALIASED
+        return None
+
+    def note_grad(self, x: Tensor, is_read: bool) -> None:
+        self._require_known(x)
+        if x not in self.grads_set:
+            (self.grads_read if is_read else self.grads_set)[x] = x._grad
+            if is_read and x._grad is not None:
+                self.tensors.setdefault(id(x._grad), x._grad)
+
+    def restore_gradients(self) -> None:
+        for x, grad in self.grads_set.items():
+            x._grad = grad
+
+
+_ALIASED = "it writes to a tensor whose memory it also reaches through another; take the view inside"
+CHANGED_BY_NUMPY = "it changes a captured NumPy array; make that a tensor with nbt.asarray, outside"
+
+
+def _over(buffer: Buffer, array: Array) -> AbstractArray:
+    view = AbstractArray(buffer, address_of(array), array.shape, array.dtype, array.strides)
+    view.writeable = array.flags.writeable
+    return view
+
+
+def _root(array: Array) -> Array:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def _span(array: Array) -> tuple[int, int]:
+    """In bytes."""
+    low, high = Window(address_of(array), array.shape, array.strides).ends()
+    return low, high + array.itemsize
+
+
+def _overlap(a: Array, b: Array) -> bool:
+    (first, stop), (low, high) = _span(a), _span(b)
+    return bool(a.size and b.size) and first < high and low < stop
+
+
+def _same_bits(a: Array, b: Array) -> bool:
+    return (
+        a.tobytes() == b.tobytes()
+        if a.size < 1 << 12
+        else np.array_equal(
+            *(x.view(f"V{x.itemsize}") if x.itemsize > 8 else x.view(f"u{x.itemsize}") for x in (a, b))
+        )
+    )

@@ -1,0 +1,126 @@
+"""The graph: each symbol is one value, defined once, with a shape and a dtype. Writes make new values."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from nbtensor._base import dtypes
+from nbtensor._base.dtypes import DType
+from nbtensor._base.shapes import Shape
+
+
+class Kind(enum.Enum):
+    """Each has its own `detail`. All but a view are dense, in C order."""
+
+    INPUT = enum.auto()  # the memory of an argument from its lowest element to its highest, as a vector
+    CONSTANT = enum.auto()  # with its array, on the host
+    EMPTY = enum.auto()  # whose elements are not set
+    IOTA = enum.auto()  # the position of each element
+    VIEW = enum.auto()  # of a dense symbol, through a `Window`
+    MAP = enum.auto()  # a scalar `Step` over broadcast inputs
+    FOLD = enum.auto()  # "add", "multiply" or "max", and the axes, which stay with size 1
+    GATHER = enum.auto()  # the first axis that its indices, which are within range, pick from
+    LOOP = enum.auto()  # a scalar loop over broadcast inputs: its `LoopBody`, and which variable this is
+    WRITE = enum.auto()  # a dense symbol, with values put where its `Write` and its indices say
+    MATMUL = enum.auto()  # of two stacks of matrices that BLAS can read
+    CALL = enum.auto()  # a `Call` back to Python
+    RESULT = enum.auto()  # of a call, by number
+
+
+class Write(NamedTuple):
+    window: Any
+    axis: int  # of the window, from which the indices pick
+    adds: bool
+
+
+class Call(NamedTuple):
+    """`function` takes an array for each input. With `flagged`, it runs only if the first is true."""
+
+    function: Callable[..., Any]
+    has_effect: bool  # so it is never dropped, repeated or reordered
+    may_raise: bool
+    flagged: bool = False
+
+
+class Equation(NamedTuple):
+    """An op within a loop. `detail` is its scalar `Step`, or the body of an inner loop."""
+
+    primitive: Any
+    options: dict[str, Any]
+    registers: tuple[int, ...]
+    detail: Any
+
+
+@dataclass(eq=False, frozen=True)
+class LoopBody:
+    """While the first variable is true, they all take the values in the registers `nexts`.
+
+    The registers are the variables, then the loop's other inputs, then the results of each equation.
+    """
+
+    equations: tuple[Equation, ...]
+    nexts: tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Symbol:
+    kind: Kind
+    shape: Shape
+    dtype: DType
+    device: str
+    inputs: tuple[Symbol, ...]
+    detail: Any
+    name: str  # of the op that it comes from
+    number: int  # which rises in the order of the program
+    size: int = field(init=False)
+    room: int = field(init=False)  # the elements of the largest array in memory that it is computed from
+
+    def __post_init__(self) -> None:
+        self.size = self.room = math.prod(self.shape)
+        if self.kind in FUSED or self.kind is Kind.VIEW:
+            self.room = max([x.room for x in self.inputs], default=1)
+
+    @property
+    def is_expanded(self) -> bool:
+        """Whether broadcasting has made it larger than any array that it comes from."""
+        return self.size > self.room > 1
+
+
+FUSED = frozenset({Kind.IOTA, Kind.MAP, Kind.FOLD, Kind.GATHER, Kind.LOOP})  # which need no memory
+
+
+def ancestors(roots: Iterable[Symbol], stop: Callable[[Symbol], bool] = lambda _: False) -> list[Symbol]:
+    """`roots` and what they are computed from, but nothing behind where to `stop`, in the program's order."""
+    found = list(seen := dict.fromkeys(roots))
+    for symbol in found:  # which grows meanwhile
+        for source in () if stop(symbol) else symbol.inputs:
+            if source not in seen:
+                seen[source] = None
+                found.append(source)
+    return sorted(found, key=lambda symbol: symbol.number)
+
+
+def listing(symbols: Sequence[Symbol], results: Sequence[Symbol]) -> str:
+    """The graph as text, with a line for each symbol."""
+    names, lines = {x: f"%{k}" for k, x in enumerate(symbols)}, []
+    for x in symbols:
+        parts = [names[source] for source in x.inputs]
+        if x.kind is Kind.CONSTANT and x.size == 1:
+            parts.append(str(x.detail.reshape(())))
+        elif x.kind in (Kind.VIEW, Kind.WRITE):
+            window = x.detail if x.kind is Kind.VIEW else x.detail.window
+            parts += [f"offset={window.offset}", f"strides={window.strides}"]
+        elif x.kind is Kind.FOLD:
+            parts += [x.detail[0], f"axes={x.detail[1]}"]
+        head = "" if x.kind is Kind.CALL else f": {_type(x.dtype)}{list(x.shape)}"
+        op = x.kind.name.lower() + f"[{x.name}]" * (x.kind in (Kind.MAP, Kind.CALL))
+        lines.append(f"{names[x]}{head} = {op}({', '.join(parts)})")
+    return "\n".join([*lines, f"return {', '.join(names[x] for x in results)}".rstrip()])
+
+
+def _type(dtype: DType) -> str:
+    return "bool" if dtype == dtypes.bool_ else dtype.name

@@ -1,0 +1,382 @@
+"""What ops do while a function is traced: they add to a graph, on tensors that have layouts but no values.
+
+Autograd records and walks its nodes as ever, so the ops of a gradient join the graph like any others. Writes
+give a buffer a new value, and reach the caller's memory only when the program ends.
+
+If the function needs something that a graph cannot give, such as a value to branch on, the trace is
+abandoned. What has been traced is run, every tensor gets real memory, and the function goes on plainly.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._base.devices import CPU, is_cuda
+from nbtensor._base.diagnostics import Location, user_location
+from nbtensor._base.dtypes import Array, DType
+from nbtensor._base.shapes import Shape
+from nbtensor._core import apply as eager
+from nbtensor._core.grad_mode import recording
+from nbtensor._core.node import next_number
+from nbtensor._core.observers import observed_by, observers
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import alias, storage_of, wrap
+from nbtensor._core.storage import Saved, Storage
+from nbtensor._core.targets import kernels_of, on_host
+from nbtensor._core.tracing import stop_tracing, traced_by
+from nbtensor._graph import products
+from nbtensor._graph.abstract import AbstractArray, Buffer, Source
+from nbtensor._graph.builder import Builder
+from nbtensor._graph.sources import Sources
+from nbtensor._graph.symbols import Call, Kind, Symbol, ancestors
+from nbtensor._kernels.layout import result_layout
+from nbtensor._kernels.scalar.fold import Fold, truth_of
+from nbtensor._kernels.scalar.program import Program, Step
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+LARGE = 1 << 18  # elements
+
+
+class Obstacle(RuntimeError):
+    """Why a call cannot be replayed. A strict function raises it."""
+
+    def __init__(self, reason: str, location: Location | None = None) -> None:
+        self.reason, self.location = reason, location or user_location()
+        super().__init__(f"fuse: {reason}\n  at {self.location}")
+
+    def __reduce__(self) -> Any:
+        return RuntimeError, self.args
+
+
+class Trace:
+    """`run` computes the symbols that it is given. If told to, it has the effects so far too, such as writes."""
+
+    def __init__(
+        self, sources: Sources, run: Callable[[Trace, list[Symbol], bool], list[Array]], strict: bool = False
+    ) -> None:
+        self.graph, self.sources, self._run, self._strict = Builder(), sources, run, strict
+        self.first_node = next_number()
+        self.obstacle: Obstacle | None = None
+        self.is_abandoned = False
+        self.walks_graph = False  # with `backward` or `gradient`, which can see past the arguments
+        self._holders: list[weakref.ref[Any]] = []  # the tensors and saved values with abstract arrays
+        sources.trace = self
+
+    # Between tensors and symbols
+
+    def adopt(self, holder: Any) -> None:
+        """Note a new tensor or saved value. A tensor over a new, real array becomes a constant."""
+        if self.is_abandoned:
+            return stop_tracing()
+        data = holder.array if type(holder) is Saved else holder._data
+        if type(data) is not AbstractArray:
+            if type(holder) is Saved or holder._storage is not None:
+                return None
+            holder._data = self.constant(data, holder._device)
+        return self._holders.append(weakref.ref(holder))
+
+    def constant(self, array: Array, device: str) -> Any:
+        return self.array_for(self.graph.constant(array, device))
+
+    def empty(self, shape: Shape, dtype: DType, device: str) -> Any:
+        return self.array_for(self.graph.new(Kind.EMPTY, shape, dtype, device))
+
+    def iota(self, shape: Shape, device: str) -> Any:
+        return self.array_for(
+            self.graph.new(Kind.IOTA if 0 not in shape else Kind.EMPTY, shape, dtypes.int64, device)
+        )
+
+    def duplicate(self, array: Any) -> Any:
+        return self.array_for(self.read(array)) if type(array) is AbstractArray else None
+
+    def viewing(self, symbol: Symbol) -> Any:
+        """`array_for` without the copy of a view, which is then not to be written."""
+        if symbol.kind is not Kind.VIEW or symbol.dtype != symbol.inputs[0].dtype:
+            return self.array_for(symbol)
+        (offset, shape, strides), size = symbol.detail, symbol.dtype.itemsize
+        return self.array_for(symbol.inputs[0]).restrided(shape, [n * size for n in strides], offset * size)
+
+    def array_for(self, symbol: Symbol) -> Any:
+        """In a buffer of its own."""
+        buffer = Buffer.holding(self, self.graph.copy(symbol))
+        return AbstractArray(buffer, buffer.address, symbol.shape, symbol.dtype)
+
+    def tensor_for(self, symbol: Symbol) -> Tensor:
+        return wrap(self.array_for(symbol), symbol.device)
+
+    def takes(self, tensors: Sequence[Tensor]) -> bool:
+        """Lift them all. If that cannot be, the trace is abandoned."""
+        for observer in observers():
+            if observer.needs_every_op:
+                self.abandon("it watches its own ops, as with detect_anomaly; put the block around the call")
+        for x in tensors:
+            self.lifted(x)
+        if self.is_abandoned:
+            stop_tracing()
+        return not self.is_abandoned
+
+    def lifted(self, x: Tensor) -> Tensor:
+        """`x`, or if it is real, the abstract tensor that stands for it."""
+        if type(x._data) is not AbstractArray:
+            return x if self.is_abandoned else self.sources.stand_in(x)
+        assert x._data.strides is not None  # which raises for a tensor of another trace
+        return x
+
+    def borrowed(self, array: Array, dtype: DType, device: str) -> Tensor:
+        """A tensor over the memory of a NumPy array, or if that has not the native `dtype`, a copy."""
+        if dtype != array.dtype or not array.flags.aligned:
+            self.sources.took_numpy_values = True
+            return wrap(np.array(array, dtype), device)
+        data = self.sources.borrowed(array)
+        return alias(data, self.sources.storage_for(data.owner), CPU).to(device)
+
+    def read(self, array: AbstractArray) -> Symbol:
+        if array.owner.source is not None:
+            self.sources.refresh(array)
+        return self.graph.view(array.owner.value, array.window, array.dtype)
+
+    def symbol_of(self, x: Tensor) -> Symbol:
+        return self.read(self.lifted(x)._data)  # type: ignore[arg-type]
+
+    def known(self, array: Any) -> Array | None:
+        """Its values, if they come from constants and captured NumPy arrays alone. Those are then guarded."""
+        if type(array) is not AbstractArray or self.is_abandoned:
+            return None
+        if (found := self.graph.known(symbol := self.read(array))) is not None:
+            return found
+        behind = ancestors([symbol])
+        if any(x.kind is Kind.CALL and x.detail.has_effect for x in behind):
+            return None
+        if not self.sources.guard_values({x for x in behind if x.kind is Kind.INPUT}):
+            return None
+        with traced_by(None):
+            return on_host(self._run(self, [symbol], False)[0])
+
+    def values_of(self, array: Any) -> Array:
+        """A real array for Python to read."""
+        if (found := self.known(array)) is not None:
+            return found
+        self.abandon(_STEERS, [array] if type(array) is AbstractArray else [])
+        return array.real_array() if type(array) is AbstractArray else array
+
+    # Ops
+
+    def apply(self, primitive: Primitive, given: Sequence[Tensor], options: dict[str, Any]) -> Any:
+        """For tensors that it `takes`."""
+        device, inputs = eager.common_device(given, primitive.name), [*map(self.lifted, given)]
+        if primitive.view:
+            out = eager.view_of(inputs[0], primitive.forward(None, inputs[0]._data, **options))
+            return eager.noted(primitive, out, inputs, options)
+        outer, self.graph.name = self.graph.name, self.graph.name or primitive.name
+        try:
+            found = self._lowered(primitive, inputs, options) or self._called(
+                primitive, inputs, options, device
+            )
+        finally:
+            self.graph.name = outer
+        if found is None:
+            self.abandon(
+                f"the shape that {primitive.name} gives depends on values; keep shapes fixed with nbt.where"
+            )
+            return (eager.apply_several if primitive.results else eager.apply)(primitive, *given, **options)
+        if primitive.results:
+            return eager.noted_several(primitive, tuple(found), inputs, options)
+        return eager.noted(primitive, found[0], inputs, options)
+
+    def _lowered(
+        self, primitive: Primitive, inputs: list[Tensor], options: dict[str, Any]
+    ) -> list[Tensor] | None:
+        if primitive.lowering is None or not all(x.size and x.dtype.kind != "c" for x in inputs):
+            return None
+        with recording(False), observed_by():
+            found = primitive.lowering(self, *inputs, **options)
+        if found is None:
+            return None
+        results = found if primitive.results else [found]  # which are new memory, but may be views of that
+        return [x if x._storage is None else wrap(x._data, x._device) for x in results]
+
+    def _called(
+        self, primitive: Primitive, inputs: list[Tensor], options: dict[str, Any], device: str
+    ) -> list[Tensor] | None:
+        types = primitive.shape and primitive.shape(*[x._data for x in inputs], **options)
+        if types is not None:
+            call = Call(functools.partial(primitive.forward, kernels_of(device), **options), False, True)
+            operands, place = [*map(self.symbol_of, inputs)], options.get("device", device)
+            return [
+                *map(
+                    self.tensor_for,
+                    self.graph.call(call, operands, types if primitive.results else [types], place),
+                )
+            ]
+        arrays = [self.known(x._data) for x in inputs]
+        if any(array is None for array in arrays):
+            return None
+        with traced_by(None):
+            found = primitive.forward(kernels_of(CPU), *arrays, **options)
+        return [wrap(array, device) for array in (found if primitive.results else [found])]
+
+    def map(self, step: Step, operands: Sequence[Tensor], ufunc: Callable[..., Any] | None = None) -> Tensor:
+        """The result is laid out as that of an eager op is."""
+        arrays, symbols = [x._data for x in operands], [*map(self.symbol_of, operands)]
+        if all(array.ndim < 2 for array in arrays) or is_cuda(operands[0].device):
+            return self.tensor_for(self.graph.map(step, symbols, ufunc))
+        shape, order = result_layout(tuple((array.shape, array.strides) for array in arrays))
+        if order is None:
+            return self.tensor_for(self.graph.map(step, symbols, ufunc))
+        logical, inverse = tuple(shape[axis] for axis in order), shapes.inverse_order(order)
+        turned = [
+            self.graph.reviewed(x, lambda own: own.broadcast(logical).transposed(inverse)) for x in symbols
+        ]
+        return wrap(self.array_for(self.graph.map(step, turned, ufunc)).transpose(order), operands[0].device)
+
+    def evaluate(self, program: Program, operands: Sequence[Tensor]) -> Tensor:
+        return self.tensor_for(self.graph.evaluate(program, [*map(self.symbol_of, operands)]))
+
+    def copy(self, x: Tensor, dtype: DType | None) -> Tensor:
+        return self.tensor_for(self.graph.copy(self.symbol_of(x), dtype))
+
+    def fold(self, fold: Fold, operands: Sequence[Tensor], axes: Shape, parameter: float = 0.0) -> Tensor:
+        return self.tensor_for(self.graph.fold(fold, [*map(self.symbol_of, operands)], axes, parameter))
+
+    def gather(self, x: Tensor, axis: int, indices: Sequence[Tensor]) -> Tensor:
+        return self.tensor_for(self.graph.gather(self.symbol_of(x), axis, [*map(self.symbol_of, indices)]))
+
+    def is_expanded(self, x: Tensor) -> bool:
+        return self.symbol_of(x).is_expanded
+
+    def is_large(self, x: Tensor) -> bool:
+        """Whether one of the library's kernels, which takes one trip through memory, beats several fused ones."""
+        return x.size > LARGE and not self.is_expanded(x)
+
+    def matmul(self, x: Tensor, y: Tensor) -> Tensor | None:
+        dtype = dtypes.promoted(x.dtype, y.dtype)
+        found = products.product(self.graph, self.symbol_of(x), self.symbol_of(y), dtype)
+        return found and self.tensor_for(found)
+
+    # Effects
+
+    def admit(self, target: Tensor, recorded: bool) -> None:
+        """Abandon the trace unless a replay can make this write."""
+        array: Any = self.lifted(target)._data
+        if self.is_abandoned:
+            return
+        if array.dtype != array.owner.value.dtype or shapes.may_overlap_itself(array):
+            self.abandon(
+                "a write goes to part of a complex tensor, or to elements that overlap; write to a copy"
+            )
+        elif array.owner.source is not None and (reason := self.sources.refusal(array.owner, recorded)):
+            self.abandon(reason)
+
+    def write(self, target: Tensor, values: Tensor, axis: int, indices: Sequence[Tensor], adds: bool) -> None:
+        array: Any = self.lifted(target)._data
+        buffer, picks, source = array.owner, [*map(self.symbol_of, indices)], self.symbol_of(values)
+        outer, self.graph.name = self.graph.name, self.graph.name or "setitem"
+        buffer.value = self.graph.write(buffer.value, array.window, source, axis, picks, adds)
+        self.graph.name = outer
+        if buffer.source is not None:
+            buffer.source.is_written = True
+
+    def check(self, wrong: Tensor, report: Callable[..., Any], operands: Sequence[Tensor]) -> None:
+        """If any of `wrong` is true, `report` gets the real `operands`, and raises."""
+        device, known = wrong.device, self.graph.known(symbol := self.symbol_of(wrong))
+        if known is None or known.any():
+            outer, self.graph.name = self.graph.name, "check"
+            flag = self.graph.fold(truth_of(wrong.dtype, False), [symbol], tuple(range(wrong.ndim)))
+            symbols = [*map(self.symbol_of, operands)]
+            self.graph.check(
+                flag, lambda *arrays: report(*[wrap(array, device) for array in arrays]), symbols
+            )
+            self.graph.name = outer
+
+    def defer(
+        self,
+        name: str,
+        owners: Sequence[object],
+        function: Callable[..., Any],
+        operands: Sequence[Tensor] = (),
+        results: Sequence[tuple[Shape, DType]] = (),
+        device: str = "cpu",
+    ) -> list[Tensor] | None:
+        """Call `function` at this point of each replay, for its effect on `owners`. None if that cannot be."""
+        for owner in [owner for owner in owners if id(owner) not in self.sources.owners][:1]:
+            self.abandon(
+                f"{name}: its {type(owner).__name__} is made or read within the function; do that outside"
+            )
+        if self.is_abandoned:
+            return None
+        outer, self.graph.name = self.graph.name, name
+        found = self.graph.call(
+            Call(function, True, bool(operands)), [*map(self.symbol_of, operands)], results, device
+        )
+        self.graph.name = outer
+        return [*map(self.tensor_for, found)]
+
+    def note_grad(self, x: Tensor, is_read: bool) -> None:
+        """`x.grad` is about to be read or set."""
+        if type(x._data) is not AbstractArray and not self.is_abandoned:
+            self.sources.note_grad(x, is_read)
+
+    # Giving up
+
+    def mark_uncacheable(self, reason: str, location: Location | None = None) -> None:
+        """The trace is right for this call, but for no other."""
+        self.obstacle = self.obstacle or Obstacle(reason, location)
+        if self._strict:
+            raise self.obstacle
+
+    def abandon(self, reason: str, keeping: Sequence[AbstractArray] = ()) -> None:
+        if not self.is_abandoned:
+            self.mark_uncacheable(reason)
+            self.materialize(keeping)
+        stop_tracing()
+
+    def materialize(self, keeping: Sequence[AbstractArray] = ()) -> None:
+        """Run the graph, and give real memory to each tensor and saved value that is still alive."""
+        stop_tracing()
+        self.is_abandoned = True
+        alive = {id(holder): holder for reference in self._holders if (holder := reference()) is not None}
+        held = {key: holder.array if type(holder) is Saved else holder._data for key, holder in alive.items()}
+        arrays = {key: array for key, array in held.items() if type(array) is AbstractArray}
+        buffers = dict.fromkeys(array.owner for array in (*arrays.values(), *keeping))
+        inner = [buffer for buffer in buffers if buffer.source is None]
+        for buffer, memory in zip(
+            inner, self._run(self, [buffer.value for buffer in inner], True), strict=True
+        ):
+            buffer.memory = memory
+        for buffer in buffers:
+            buffer.memory = buffer.memory if buffer.source is None else buffer.source.vector
+        for key, array in arrays.items():
+            self._settle(alive[key], array.real_array(), array.owner.source)
+        self._holders.clear()
+
+    def _settle(self, holder: Any, data: Array, source: Source | None) -> None:
+        owner: Any = source and source.owner
+        storage = (
+            None if source is None else Storage(True) if type(owner) is np.ndarray else storage_of(owner)
+        )
+        if type(holder) is Saved:
+            holder.array = holder.memory = data
+            if storage is not None:
+                holder.watch(storage)
+            return
+        holder._data = data
+        if storage is not None and type(owner) is not np.ndarray:
+            holder._storage, holder._version = storage, storage.version
+            if holder._base is not None and holder._base is self.sources.stand_ins.get(id(owner)):
+                holder._base = owner if owner._base is None else owner._base
+        elif storage is not None:
+            holder._storage.exposed = True
+
+
+_STEERS = (
+    "a tensor's value steers Python; choose with nbt.where, branch or loop within @nbt.elementwise, "
+    "or read the value outside"
+)

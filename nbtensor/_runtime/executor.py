@@ -1,0 +1,117 @@
+"""Running a list of kernels in one call from Python, without the GIL.
+
+A plan is a table of integers. `runner(plan)` is a built-in function of `(frame, control, *arrays)`: it puts the
+address of each array into its slot of the frame, and runs the commands. It returns 0, or the number of the
+check that failed, counted from 1.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtensor._base.dtypes import Array, int64
+from nbtensor._runtime import scheduler, thread_pool
+from nbtensor._runtime.intrinsics import address_of, advance, call, pointer
+from nbtensor._runtime.jit import Function
+from nbtensor._runtime.kernel import data_of
+from nbtensor._runtime.native import direct
+from nbtensor._runtime.thread_count import get_num_threads
+
+# The frame starts with the slots. The first has the words of the running kernel, and the second the frame.
+WORDS_SLOT, FRAME_SLOT, FREE_SLOTS = range(3)
+RELEASE, ACQUIRE, TO_INT, COMMANDS, COUNT, BINDINGS = range(6)  # in a plan
+FUNCTION, TASKS, WORDS, LIMIT, COMMAND = range(5)  # in a command. A check has no function
+RUN_JOB, BOARD, THREADS, BLAS_THREADS = range(4)  # in the control
+FAST_CALL = 0x80  # Python's flag for a function that takes an array of arguments
+
+SERIAL = np.array([0, 0, 1, 1], int64)
+
+
+class Command(NamedTuple):
+    """A kernel with its words, or with no `function`, a check of the byte at a slot and an offset."""
+
+    function: int
+    words: Sequence[int]
+    tasks: int = 1
+    calls_blas: bool = False
+
+
+def runner(slots: Sequence[int], commands: Sequence[Command]) -> Callable[..., int]:
+    """For arrays that go into these `slots`."""
+    first = BINDINGS + len(slots)
+    table, start = [*_interpreter(), first, len(commands), *slots], first + COMMAND * len(commands)
+    for command in commands:
+        table += [command.function, command.tasks, start, BLAS_THREADS if command.calls_blas else THREADS]
+        start += len(command.words)
+    plan = np.array([*table, *(word for command in commands for word in command.words)], int64)
+    return _new_function(ctypes.addressof(_definition()), plan, None)
+
+
+def control(blas_threads: int = 1) -> Array:
+    """What a plan with several tasks needs to know about the pool."""
+    board, threads = thread_pool.board(get_num_threads())
+    return np.array([scheduler.run_job(), board, threads, min(threads, blas_threads)], int64)
+
+
+@direct
+def _execute() -> Function:
+    def execute(table: int, arguments: int, count: int) -> int:
+        plan, given = pointer(data_of(table), np.int64), pointer(arguments, np.int64)
+        frame, pool = data_of(given[0]), pointer(data_of(given[1]), np.int64)
+        slots, failed, checks = pointer(frame, np.int64), 0, 0
+        slots[FRAME_SLOT] = frame
+        for k in range(count - 2):
+            slots[plan[BINDINGS + k]] = data_of(given[2 + k])
+        state = call(plan[RELEASE])
+        for k in range(plan[COUNT]):
+            command = advance(plan, plan[COMMANDS] + COMMAND * k)
+            words, threads = advance(plan, command[WORDS]), min(command[TASKS], pool[command[LIMIT]])
+            slots[WORDS_SLOT] = address_of(words)
+            if not command[FUNCTION]:
+                checks += 1
+                if pointer(slots[words[0]] + words[1], np.uint8)[0]:
+                    failed = checks
+                    break
+            elif threads > 1:
+                call(pool[RUN_JOB], pool[BOARD], command[FUNCTION], frame, command[TASKS], threads)
+            else:
+                for task in range(command[TASKS]):
+                    call(command[FUNCTION], frame, task, 0)
+        call(plan[ACQUIRE], state)
+        return call(plan[TO_INT], failed)
+
+    return execute
+
+
+class _Definition(ctypes.Structure):
+    """Python's PyMethodDef."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+@functools.cache
+def _definition() -> _Definition:
+    definition = _Definition(b"execute", _execute(), FAST_CALL, None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # its functions may outlive this module
+    return definition
+
+
+@functools.cache
+def _interpreter() -> list[Any]:
+    names = "PyEval_SaveThread", "PyEval_RestoreThread", "PyLong_FromSsize_t"
+    return [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value for name in names]
+
+
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)

@@ -1,0 +1,79 @@
+"""Checks that a fused function replays, and gives what the plain one does."""
+
+import warnings
+
+import numpy as np
+
+import nbtensor as nbt
+from tests.samples.row import Make
+
+# The shape of the result depends on the values, or the result is a Python value. These run plainly.
+DEPEND_ON_VALUES = set()
+
+
+def replayed(function, *arguments, **options):
+    """What the fused `function` gives, in a call that has to be a replay."""
+    found = []
+    explanation = nbt.explain(lambda: found.append(function(*arguments, **options)))
+    assert not explanation.reasons and explanation.graph, explanation
+    return found[0]
+
+
+def assert_alike(ours, theirs, ulps=64):
+    """For tensors, alone or in tuples, lists and dicts."""
+    if isinstance(theirs, dict):
+        assert list(ours) == list(theirs)
+        ours, theirs = list(ours.values()), list(theirs.values())
+    if isinstance(theirs, tuple | list):
+        for a, b in zip(ours, theirs, strict=True):
+            assert_alike(a, b, ulps)
+    elif not isinstance(theirs, nbt.Tensor):
+        np.testing.assert_equal(ours, theirs)
+    else:
+        assert (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device)
+        assert ours.requires_grad == theirs.requires_grad
+        a, b = (x.detach().to("cpu").numpy() for x in (ours, theirs))
+        if theirs.dtype.kind not in "fVc":
+            return np.testing.assert_array_equal(a, b)
+        a, b, tolerance = a.astype(complex), b.astype(complex), ulps * float(nbt.finfo(theirs.dtype).eps)
+        np.testing.assert_allclose(a, b, tolerance, tolerance * np.abs(b[np.isfinite(b)]).max(initial=1))
+
+
+def assert_row_replays(row, dtype, device):
+    """Its values, and in float64 its gradients, taken within the fused function and around it."""
+    first, second = Make(dtype, row.domain), Make(dtype, row.domain)
+    second.random = np.random.default_rng(2)
+    for pair in zip(row.calls(first), row.calls(second), strict=True):
+        differentiates, function = bool(row.order) and dtype == "float64", row.function
+
+        def forward(arguments, options, function=function):
+            return function(*arguments, **options)
+
+        def within(arguments, options):
+            return _gradients(forward, arguments, options)
+
+        def given(call, tracked=differentiates):
+            def tensor(a):
+                if not isinstance(a, np.ndarray):
+                    return a
+                return nbt.Tensor(a, device=device, requires_grad=tracked and a.dtype.kind == "f")
+
+            return [*map(tensor, call.arguments)], call.options
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore" if row.name in DEPEND_ON_VALUES else "error", nbt.PerformanceWarning)
+            for plain in (forward, within) if differentiates else (forward,):
+                fused = nbt.fuse(plain)
+                for call in pair:
+                    assert_alike(fused(*given(call)), plain(*given(call)))
+                    if plain is forward and differentiates:
+                        assert_alike(_gradients(fused, *given(call)), within(*given(call)))
+                if row.name not in DEPEND_ON_VALUES:
+                    replayed(fused, *given(call))
+
+
+def _gradients(function, arguments, options):
+    results = function(arguments, options)
+    floats = [x for x in (results if isinstance(results, tuple) else [results]) if x.requires_grad]
+    leaves = [x for x in arguments if isinstance(x, nbt.Tensor) and x.requires_grad]
+    return sum(nbt.sin(x).sum() for x in floats).gradient(*leaves)
