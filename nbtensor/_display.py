@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import html
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -25,7 +26,8 @@ def as_text(x: Tensor) -> str:
     summarized = x.size > options["threshold"]
     values = _edges(x._data, options["edgeitems"]) if summarized else on_host(x._data)
     fields = [
-        np.array2string(
+        contextvars.copy_context().run(  # so that an interrupt cannot leave its `errstate` in force
+            np.array2string,
             values.astype(np.float32) if x.dtype.kind == "V" else values,
             separator=", ",
             prefix=f"{name}(",

@@ -85,6 +85,22 @@ def test_ctrl_c_at_any_moment_of_training_leaves_all_ambient_state_as_it_was():
     assert run_python(code) == "0 True"
 
 
+def test_an_interrupt_while_a_tensor_is_printed_leaves_numpys_error_state():
+    def interrupt(frame, event, _):
+        if frame.f_code is np.errstate.__exit__.__code__:
+            raise KeyboardInterrupt
+
+    x, tracer = nbt.Tensor([1.0, 2.0]), sys.gettrace()
+    with np.errstate(all="warn"):
+        sys.settrace(interrupt)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                repr(x)
+        finally:
+            sys.settrace(tracer)
+        assert set(np.geterr().values()) == {"warn"}
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
 def test_a_failed_allocation_leaves_the_library_usable():
     code = """
