@@ -17,7 +17,7 @@ from nbtensor._base.devices import is_cuda
 from nbtensor._base.diagnostics import GradientWarning, warn
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._core.conversions import note_conversion
-from nbtensor._core.grad_mode import is_recording, no_grad, written_in_transform
+from nbtensor._core.grad_mode import is_recording, recording, written_in_transform
 from nbtensor._core.state import TensorLike, TensorState, is_tracked, storage_of
 from nbtensor._core.storage import owner_of
 from nbtensor._core.targets import on_host
@@ -105,8 +105,11 @@ class Tensor(TensorState):
         device: str | None = None,
         requires_grad: bool = False,
     ) -> None:
-        with no_grad():
-            self._become(conversion.convert(data, dtype, device, True, False, "Tensor"))
+        with recording(is_recording() and not isinstance(data, TensorState)):
+            made = conversion.convert(data, dtype, device, True, False, "Tensor")
+        if made._node is not None:
+            raise TypeError("Tensor: a list of tracked tensors would lose its gradients; use nbt.stack")
+        self._become(made)
         self.requires_grad_(requires_grad)
 
     @property

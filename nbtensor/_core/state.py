@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections import UserString
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -138,7 +140,11 @@ def _is_sequence(value: Any) -> bool:
     if kind in (list, tuple):
         return True
     listed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not hasattr(kind, "__array__")
-    return listed and not isinstance(value, str | bytes | bytearray | memoryview | range | Mapping)
+    if not listed or isinstance(value, str | UserString | range | Mapping):
+        return False
+    with contextlib.suppress(TypeError), memoryview(value):
+        return False
+    return not any(hasattr(value, n) for n in ("shape", "__array_interface__", "__cuda_array_interface__"))
 
 
 def _live_tensor(values: Any) -> Tensor | None:

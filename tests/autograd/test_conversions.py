@@ -1,5 +1,6 @@
 """Code that converts a tracked tensor gives the right gradient, or a warning at its line."""
 
+import array
 import cmath
 import collections
 import logging
@@ -20,9 +21,9 @@ total = numba.njit(lambda x: x.sum())
 
 
 def stored(t):
-    array = np.zeros(2)
-    array[0] = t[0] * 2
-    return array.sum()
+    values = np.zeros(2)
+    values[0] = t[0] * 2
+    return values.sum()
 
 
 HIDDEN = {
@@ -109,3 +110,34 @@ def test_scipys_special_functions_keep_the_graph_with_or_without_its_array_api(f
             assert nbt.autograd.gradcheck(theirs, np.array([0.5]))
     """
     assert run_python(code, **{"SCIPY_ARRAY_API": flag} if flag == "1" else {}) == "1.25"
+
+
+def test_the_constructor_refuses_a_list_whose_gradients_it_would_drop():
+    t = nbt.ones(2, requires_grad=True)
+    with pytest.raises(TypeError, match="stack"):
+        nbt.Tensor([[nbt.cos(t[0]), 0.0], [0.0, 1.0]])
+    with pytest.raises(TypeError, match="stack"):
+        nbt.grad(lambda x: (nbt.Tensor([x[0], x[1]]) * x).sum())(np.ones(2))
+    with nbt.no_grad():
+        assert nbt.Tensor([t, t]).tolist() == [[1, 1], [1, 1]]
+    assert not nbt.Tensor(t).requires_grad
+
+
+def test_an_array_that_can_be_indexed_is_not_read_item_by_item():
+    class Described:
+        def __init__(self, values):
+            self.values, self.__array_interface__ = values, values.__array_interface__
+
+        def __len__(self):
+            return len(self.values)
+
+        def __getitem__(self, key):
+            return Described(self.values[key][None])
+
+    class Buffer(array.array):
+        def __iter__(self):
+            raise AssertionError("the buffer was iterated")
+
+    assert nbt.asarray(Described(np.ones(2))).tolist() == nbt.asarray(Buffer("d", [1, 1])).tolist() == [1, 1]
+    with pytest.raises(TypeError, match="cannot make a tensor"):
+        nbt.asarray(scipy.sparse.csr_matrix(np.eye(2)))
