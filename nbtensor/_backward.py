@@ -92,7 +92,7 @@ def gradient(
     root = tracked_node(output, "the output", "gradient")
     seed = seed_for(output, gradient, "gradient")
     nodes = ancestry([root], min((node.number for node in wanted), default=0))
-    warn_of_conversions(nodes)
+    warn_of_conversions(nodes, ends_step=not create_graph)
     walk = Walk(nodes, set(wanted))
     for k in (k for k, node in enumerate(wanted) if node not in walk.edges):
         raise RuntimeError(f"gradient: the output was not computed from target {k}; leave it out")

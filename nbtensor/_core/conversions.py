@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import sys
 import threading
 from collections.abc import Sequence
@@ -25,14 +26,18 @@ from nbtensor._base.diagnostics import (
 from nbtensor._core.node import Node, next_number
 
 # Called by these names in the user's own code, a conversion is as deliberate as `numpy()`.
-DELIBERATE = {"array", "asanyarray", "asarray", "ascontiguousarray", "complex", "float"}
+DELIBERATE = {"array", "asanyarray", "asarray", "ascontiguousarray", "complex", "float", "float32", "float64"}
+PREDICATES = {"isclose", "isfinite", "isinf", "isnan"}  # whose results have no gradient to lose
 # What goes to functions of these names, or what these modules convert, is shown or logged.
-PRINTERS = {"debug", "format", "info", "print", "set_description", "set_postfix", "warning", "write"}
+PRINTERS = {"debug", "dumps", "format", "info", "print", "set_description", "set_postfix", "warning", "write"}
+# These names may also be mathematics, so they count only if the result is discarded.
+LOGGERS = {"add_scalar", "critical", "dump", "error", "log", "set_title", "title", "writerow"}
 REPORTERS = (
     "IPython.core.formatters", "PIL", "altair", "bokeh", "logging", "matplotlib", "mlflow", "numpy.testing",
     "pandas", "plotly", "rich", "seaborn", "sklearn.metrics", "tensorboard", "tensorboardX",
     "torch.utils.tensorboard", "tqdm", "wandb",
 )  # fmt: skip
+ARITHMETIC = ("_arith_method", "dot")  # where pandas computes with a tensor, rather than keeping it
 MOST_NOTED = 64  # lines, in a thread that never calls `backward`
 
 
@@ -52,24 +57,29 @@ def note_conversion(node: Node) -> None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and package_of(frame) == "nbtensor":
         frame = frame.f_back
-    if frame is None or _is_deliberate(frame.f_code, frame.f_lasti, node.is_leaf):
-        return
-    while frame is not None and is_installed(frame.f_code.co_filename):
-        if f"{frame.f_globals.get('__name__')}.".startswith(tuple(f"{name}." for name in REPORTERS)):
-            return
+    libraries = []
+    while frame is not None and (is_installed(frame.f_code.co_filename) or package_of(frame) == "nbtensor"):
+        libraries.append(frame)
         frame = frame.f_back
+    if _is_reported(libraries):
+        return
+    if frame is not None:
+        place = frame.f_code, frame.f_lasti
+        if _is_text(*place) or (not libraries and _is_deliberate(*place, node.is_leaf)):
+            return
     location = user_location()
     _notes.lines.setdefault(location[:2], (next_number(), location))
 
 
-def warn_of_conversions(nodes: Sequence[Node]) -> None:
-    """`nodes`, which have their parents first, are about to be walked."""
-    _notes.walked = nodes[-1].number
+def warn_of_conversions(nodes: Sequence[Node], ends_step: bool = True) -> None:
+    """`nodes`, which have their parents first, are about to be walked. A recorded walk ends no step."""
+    if ends_step:
+        _notes.walked = nodes[-1].number
     if not _notes.lines:
         return
     noted, _notes.lines = _notes.lines, {}
     last_constant = max((node.number for node in nodes if None in node.parents), default=-1)
-    for number, location in noted.values():
+    for line, (number, location) in noted.items():
         if number < last_constant:
             warn(
                 "this line converted a tracked tensor to plain numbers, so the gradient lacks whatever "
@@ -78,22 +88,58 @@ def warn_of_conversions(nodes: Sequence[Node]) -> None:
                 GradientWarning,
                 location,
             )
+        elif not ends_step:
+            _notes.lines[line] = number, location
+
+
+def _is_reported(libraries: Sequence[FrameType]) -> bool:
+    """Whether a conversion under these frames is for showing or logging."""
+    if any(package_of(frame) == "pandas" and frame.f_code.co_name in ARITHMETIC for frame in libraries):
+        return False
+    modules = tuple(f"{name}." for name in REPORTERS)
+    return any(f"{frame.f_globals.get('__name__')}.".startswith(modules) for frame in libraries)
 
 
 @functools.lru_cache(maxsize=256)
 def _is_deliberate(code: CodeType, offset: int, of_leaf: bool) -> bool:
-    """Whether the instruction at `offset` is the user's own conversion, a leaf's record, or text."""
-    if is_installed(code.co_filename):
-        return False
-    steps = list(dis.get_instructions(code))
-    current = [step for step in steps if step.offset <= offset][-1]
-    if _callee(current, steps) in DELIBERATE or (of_leaf and current.opname.startswith("STORE")):
-        return True
-    start, stop = _span(current)
-    around = [s for s in steps if s.offset >= current.offset and _span(s)[0] <= start and stop <= _span(s)[1]]
-    return any(
-        s.opname.startswith("FORMAT") or s.argrepr == "%" or _callee(s, steps) in PRINTERS for s in around
+    """Whether the instruction at `offset` is the user's own conversion, a test, or a leaf's record."""
+    steps, current = _instructions(code, offset)
+    if (callee := _callee(current, steps)) in DELIBERATE:  # but a list of tensors is a computation
+        return not any(step.opname in ("BUILD_LIST", "BUILD_TUPLE") for step in _argument(current, steps))
+    names = [step.argval for step in steps if _holds(current, step) and step.opname.startswith("LOAD")]
+    return (
+        callee in PREDICATES
+        or ("map", "float") in itertools.pairwise(names)
+        or (of_leaf and current.opname.startswith("STORE"))
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _is_text(code: CodeType, offset: int) -> bool:
+    """Whether what the instruction at `offset` computes is formatted or printed."""
+    steps, current = _instructions(code, offset)
+    return any(
+        step.opname.startswith("FORMAT")
+        or (step.argrepr == "%" and (step is current or _holds(previous, current)))  # its right operand
+        or _callee(step, steps) in PRINTERS
+        or (following.opname == "POP_TOP" and _callee(step, steps) in LOGGERS)
+        for previous, step, following in zip(steps, steps[1:], steps[2:], strict=False)
+        if step.offset >= current.offset and _holds(step, current)
+    )
+
+
+def _instructions(code: CodeType, offset: int) -> tuple[list[dis.Instruction], dis.Instruction]:
+    """All of them, and the one at `offset`."""
+    steps = list(dis.get_instructions(code))
+    return steps, [step for step in steps if step.offset <= offset][-1]
+
+
+def _argument(call: dis.Instruction, steps: list[dis.Instruction]) -> list[dis.Instruction]:
+    """The instructions whose source is the whole first argument of `call`."""
+    inside = [step for step in steps if _holds(call, step) and _span(step)[0] > _span(call)[0]]
+    start = min((_span(step)[0] for step in inside), default=None)
+    widest = max((_span(step) for step in inside if _span(step)[0] == start), default=None)
+    return [step for step in inside if _span(step) == widest]
 
 
 def _callee(call: dis.Instruction, steps: list[dis.Instruction]) -> str | None:
@@ -101,6 +147,10 @@ def _callee(call: dis.Instruction, steps: list[dis.Instruction]) -> str | None:
     loads = [s for s in steps if s.offset < call.offset and s.opname.startswith("LOAD")]
     names = [str(step.argval) for step in loads if _span(step)[0] == _span(call)[0]]
     return names[-1] if names and "CALL" in call.opname else None
+
+
+def _holds(outer: dis.Instruction, inner: dis.Instruction) -> bool:
+    return _span(outer)[0] <= _span(inner)[0] and _span(inner)[1] <= _span(outer)[1]
 
 
 def _span(step: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:

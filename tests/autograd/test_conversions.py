@@ -3,12 +3,14 @@
 import array
 import cmath
 import collections
+import json
 import logging
 import math
 import warnings
 
 import numba
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 import scipy.stats
@@ -35,6 +37,11 @@ HIDDEN = {
     "math": lambda t: math.exp(t[0]),
     "cmath": lambda t: cmath.exp(t[0]).real,
     "store": stored,
+    "logarithm": lambda t: np.log(math.exp(t[0])),
+    "remainder": lambda t: math.exp(t[0]) % 3,
+    "literal": lambda t: np.array([[nbt.cos(t[0]), 0], [0, 1]], float).sum(),
+    "frame": lambda t: (pd.DataFrame(np.ones((1, len(t)))) @ t).sum(),
+    "series": lambda t: (pd.Series(np.ones(len(t))) * t).sum(),
 }
 
 
@@ -65,7 +72,7 @@ def test_printing_and_logging_in_a_training_loop_stay_quiet(capsys):
         error = ((prediction - 1) ** 2).mean()
         print(prediction, float(error), f"{error:.2f} {math.sqrt(error)}", "%.2f" % error)  # noqa: UP031
         logging.getLogger(__name__).warning("%.2f", error)
-        seen = np.asarray(prediction), np.array([error]), prediction.numpy(), error.item()
+        seen = np.asarray(prediction), np.array(error), prediction.numpy(), error.item()
         sklearn.metrics.r2_score(seen[0], prediction)
         with nbt.no_grad():
             scipy.stats.zscore(prediction)
@@ -141,3 +148,30 @@ def test_an_array_that_can_be_indexed_is_not_read_item_by_item():
     assert nbt.asarray(Described(np.ones(2))).tolist() == nbt.asarray(Buffer("d", [1, 1])).tolist() == [1, 1]
     with pytest.raises(TypeError, match="cannot make a tensor"):
         nbt.asarray(scipy.sparse.csr_matrix(np.eye(2)))
+
+
+def test_a_gradient_that_stays_in_the_graph_does_not_end_the_step():
+    x = nbt.ones(2, requires_grad=True)
+    u = x * x
+    before = scipy.stats.norm.logpdf(u).sum()
+    (slope,) = u.sum().gradient(x, create_graph=True)
+    after = scipy.stats.norm.logpdf(u).sum()
+    with pytest.warns(nbt.GradientWarning) as caught:
+        (slope.sum() + before + after).backward()
+    assert len({w.lineno for w in caught}) == 2
+
+
+def test_checks_and_reports_before_the_loss_is_scaled_stay_quiet(capsys):
+    w, losses, log = nbt.ones(2, requires_grad=True), [], logging.getLogger(__name__)
+    for _ in range(2):
+        loss = (w * w).sum()
+        assert math.isfinite(loss) and not math.isnan(loss) and not math.isclose(loss, 0)
+        losses.append(loss)
+        print(np.mean(losses), f"{scipy.stats.sem(w * 2)}")
+        log.error("%f", math.exp(loss))
+        log.log(logging.INFO, "%f", math.exp(loss))
+        text = "%f %f" % (1, math.exp(loss))  # noqa: UP031
+        row = list(map(float, w * 2)), np.float32(loss), json.dumps([loss], default=float), pd.Series(w * 2)
+        (loss / 4).backward()
+    assert (text, row[:3]) == ("1.000000 7.389056", ([2, 2], 2, "[2.0]"))
+    assert w.grad.tolist() == [1, 1] and capsys.readouterr().out == "2.0 0.0\n" * 2
