@@ -77,3 +77,11 @@ def test_integers_apply_before_tensors_pick(index, in_numpy):
     picked = index(x, Tensor([0, 1]))
     np.testing.assert_array_equal(picked.numpy(), expected, strict=True)
     np.testing.assert_array_equal(picked.sum().gradient(x)[0].numpy(), np.isin(values, expected))
+
+
+def test_reading_a_prediction_before_the_loss_does_not_warn():
+    w = Tensor([1.0, 2.0])
+    prediction = w * 2
+    assert prediction.numpy().tolist() == [2, 4]
+    (prediction - 1).sum().backward()
+    assert w.grad.tolist() == [2, 2]

@@ -46,7 +46,7 @@ class ParametricAttention:
 
     @functools.cached_property
     def Q(self) -> Array:
-        return np.array(self._layer.query)
+        return self._layer.query.numpy().copy()
 
     @functools.cached_property
     def dQ(self) -> Array:
@@ -79,7 +79,7 @@ class ParametricAttention:
                 sgd(self.Q.reshape(-1), self.dQ.reshape(-1), key=self.id)
             return for_rows.numpy()
 
-        return (np.array(output), lengths), backward
+        return (np.array(output.numpy()), lengths), backward
 
     def predict(self, Xs_lengths: Batch) -> Batch:
         """Return the first part of `begin_update`."""

@@ -219,7 +219,7 @@ class Tensor:
 
     def numpy(self) -> Array:
         """Return a copy."""
-        return np.array(self.core.to("cpu"))
+        return np.array(self.core.detach().to("cpu"))
 
     def tolist(self) -> Any:
         return self.core.tolist()
