@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import nbtensor as nbt
+from nbtensor._core import conversions
 from nbtensor._kernels.cpu import tuning
 from tests.checks import ROOT
 from tests.paths import PATHS
@@ -53,6 +54,7 @@ def pytest_ignore_collect(collection_path, config):
 def _restore_settings():
     before = nbt.get_num_threads()
     yield
+    conversions._notes.lines.clear()
     tuning.forget_plans()
     nbt.set_num_threads(before)
 

@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 from nbtensor._base.diagnostics import (
     GradientWarning,
@@ -23,7 +24,7 @@ from nbtensor._base.diagnostics import (
     user_location,
     warn,
 )
-from nbtensor._core.node import Node, next_number
+from nbtensor._core.node import Node, ancestry, next_number
 
 # Called by these names in the user's own code, a conversion is as deliberate as `numpy()`.
 DELIBERATE = {"array", "asanyarray", "asarray", "ascontiguousarray", "complex", "float", "float32", "float64"}
@@ -41,9 +42,18 @@ ARITHMETIC = ("_arith_method", "dot")  # where pandas computes with a tensor, ra
 MOST_NOTED = 64  # lines, in a thread that never calls `backward`
 
 
+class _Note(NamedTuple):
+    number: int  # of the next node
+    location: Location
+    leaves: frozenset[Node]  # whose gradients may lack a term
+
+    def has_living_leaf(self) -> bool:
+        return any(leaf.tensor() is not None for leaf in self.leaves)
+
+
 class _Notes(threading.local):
     def __init__(self) -> None:
-        self.lines: dict[tuple[str, int], tuple[int, Location]] = {}  # each with the next node's number
+        self.lines: dict[tuple[str, int], _Note] = {}
         self.walked = -1  # results up to this number belong to earlier steps
 
 
@@ -68,7 +78,9 @@ def note_conversion(node: Node) -> None:
         if _is_text(*place) or (not libraries and _is_deliberate(*place, node.is_leaf)):
             return
     location = user_location()
-    _notes.lines.setdefault(location[:2], (next_number(), location))
+    if (earlier := _notes.lines.get(location[:2])) is None or not earlier.has_living_leaf():
+        leaves = frozenset(ancestor for ancestor in ancestry([node]) if ancestor.is_leaf)
+        _notes.lines[location[:2]] = _Note(next_number(), location, leaves)
 
 
 def warn_of_conversions(nodes: Sequence[Node], ends_step: bool = True) -> None:
@@ -79,17 +91,19 @@ def warn_of_conversions(nodes: Sequence[Node], ends_step: bool = True) -> None:
         return
     noted, _notes.lines = _notes.lines, {}
     last_constant = max((node.number for node in nodes if None in node.parents), default=-1)
-    for line, (number, location) in noted.items():
-        if number < last_constant:
+    for line, note in noted.items():
+        if not note.has_living_leaf() and note.leaves.isdisjoint(ancestry(nodes)):
+            continue  # its graph is gone, and has nothing to do with this one
+        if note.number < last_constant:
             warn(
                 "this line converted a tracked tensor to plain numbers, so the gradient lacks whatever "
                 "was computed from them; use nbtensor's functions or nbt.custom_vjp, or pass "
                 "tensor.detach() if that is meant",
                 GradientWarning,
-                location,
+                note.location,
             )
         elif not ends_step:
-            _notes.lines[line] = number, location
+            _notes.lines[line] = note
 
 
 def _is_reported(libraries: Sequence[FrameType]) -> bool:

@@ -175,3 +175,15 @@ def test_checks_and_reports_before_the_loss_is_scaled_stay_quiet(capsys):
         (loss / 4).backward()
     assert (text, row[:3]) == ("1.000000 7.389056", ([2, 2], 2, "[2.0]"))
     assert w.grad.tolist() == [1, 1] and capsys.readouterr().out == "2.0 0.0\n" * 2
+
+
+def test_a_conversion_matters_only_while_its_gradient_could_be_read():
+    kept, t = nbt.ones(2, requires_grad=True), nbt.ones(2, requires_grad=True)
+    math.exp(nbt.ones((), requires_grad=True) + 1)
+    (t * 2).sum().backward()
+    assert t.grad.tolist() == [2, 2]
+    with pytest.warns(nbt.GradientWarning):
+        (t.sum() + math.exp(kept[0])).backward()
+    inner = nbt.ones(2, requires_grad=True) + 1
+    with pytest.warns(nbt.GradientWarning):
+        (inner.sum() + math.exp(inner[0])).gradient(inner)
