@@ -37,8 +37,8 @@ def test_racing_processes_fill_a_cache_that_later_ones_use_and_repair(folder):
     racers = [start_python(ADD) for _ in range(8)]
     assert all(output_of(racer).startswith("100000.0") for racer in racers)
     assert run_python(ADD) == "100000.0 False"
-    smallest = min(folder.iterdir(), key=os.path.getsize)
-    smallest.write_bytes(smallest.read_bytes()[:100])
+    kernel = max(folder.iterdir(), key=os.path.getsize)  # the scheduler's smaller files need no Numba
+    kernel.write_bytes(kernel.read_bytes()[:100])
     assert run_python(ADD) == "100000.0 True"
     assert run_python(ADD) == "100000.0 False"
 
