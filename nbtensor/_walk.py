@@ -204,7 +204,7 @@ class _Totals(dict[Node, "Tensor"]):
 
     def add_part(self, node: Node, part: Part) -> None:
         values, steps, axis, indices = part
-        region = self.own(node, dense=True)
+        is_first, region = node not in self, self.own(node, dense=True)
         small = values.size < tuning.small_size and not is_cuda(node.device) and tracing() is None
         if small and not (indices or is_tracked(region) or is_tracked(values)):
             array = region._data
@@ -214,7 +214,9 @@ class _Totals(dict[Node, "Tensor"]):
             return
         for primitive, options in steps:
             region = apply(primitive, region, **options)
-        if not indices:
+        if not indices and is_first and tracing() is not None:
+            region[...] = values
+        elif not indices:
             region += values
         else:
             recorded = is_recording() and (is_tracked(values) or is_tracked(region))

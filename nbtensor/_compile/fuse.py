@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import types
@@ -12,6 +13,7 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 
 from nbtensor._base.diagnostics import Location, PerformanceWarning, warn
+from nbtensor._base.scopes import Scope, calls
 from nbtensor._compile import captured_arrays
 from nbtensor._compile.guards import Guards, Knowledge, Miss
 from nbtensor._compile.purity import is_immutable, same
@@ -131,7 +133,11 @@ class Fused(Generic[Parameters, Result]):
                     else f"traced again, because {miss.path} changed"
                 )
             )
-            return self._traced(guards, arguments, options, flags)
+            trace = Trace(Sources(guards.tensors, guards.arrays, guards.owners), run_so_far, self._strict)
+            try:
+                return self._traced(trace, guards, arguments, options, flags)
+            finally:
+                trace.close()
         with observed_by(*watching):
             return self._run(arguments, options)
 
@@ -171,17 +177,18 @@ class Fused(Generic[Parameters, Result]):
             self._warned.add(obstacle.reason)
 
     def _traced(
-        self, guards: Guards, arguments: Sequence[Any], options: dict[str, Any], flags: list[Any]
+        self, trace: Trace, guards: Guards, arguments: Sequence[Any], options: dict[str, Any], flags: list[Any]
     ) -> Any:
         contents, replay = captured_arrays.contents_of(guards), None
-        trace = Trace(Sources(guards.tensors, guards.arrays, guards.owners), run_so_far, self._strict)
         is_repeatable = guards.obstacle is None
         with traced_by(trace):
             try:
-                result = self._run(arguments, options)
+                with _watching(guards.fallbacks, ran := set[types.CodeType]()):
+                    result = self._run(arguments, options)
                 if not trace.is_abandoned:
                     escaped, changed = self._effects(guards, trace, arguments, options)
-                    is_repeatable &= not changed
+                    is_repeatable &= not (changed or ran)
+                    self._knowledge.needed_fallbacks.update(() if changed else ran)
                     captured_arrays.guard_values(guards, trace, contents)
                     if trace.sources.changed_by_numpy():
                         trace.mark_uncacheable(CHANGED_BY_NUMPY)
@@ -189,10 +196,8 @@ class Fused(Generic[Parameters, Result]):
                         replay = None if escaped else Replay(trace, guards, result, Traced)
                     except Unrepeatable as reason:
                         trace.mark_uncacheable(str(reason), _start_of(self._function))
-            except Exception:
-                if (
-                    not trace.is_abandoned
-                ):  # what came before the error has happened, as in the plain function
+            except Exception:  # what came before it has happened, as in the plain function
+                if not trace.is_abandoned:
                     trace.materialize()
                 raise
             except BaseException:
@@ -237,6 +242,17 @@ class Traced(Fused[..., Any]):
     """A function of ours that works only under a trace, such as the gradient of a compiled call."""
 
     _needs_trace = True
+
+
+def _watching(codes: set[types.CodeType], ran: set[types.CodeType]) -> contextlib.AbstractContextManager[Any]:
+    """Within the block, those of `codes` that run are added to `ran`."""
+
+    def profile(frame: types.FrameType, *_: Any) -> None:
+        if frame.f_code in codes:
+            ran.add(frame.f_code)
+
+    start, stop = (functools.partial(sys.setprofile, function) for function in (profile, None))
+    return Scope(calls(start), calls(stop)) if codes else contextlib.nullcontext()
 
 
 def _note(event: Event) -> None:

@@ -89,6 +89,7 @@ class Knowledge:
         self.by_libraries = set[str]()  # the attributes that the methods of library classes read
         self.loads: dict[str, list[Load]] = collections.defaultdict(list)
         self.scopes: dict[str, dict[str, Any]] = {}  # by file
+        self.needed_fallbacks: set[types.CodeType] = set()  # each `__getattr__` that a trace has relied on
         self._classes: set[type] = set()
 
     def __len__(self) -> int:
@@ -152,6 +153,7 @@ class Guards:
         self.routes: dict[int, list[Route]] = collections.defaultdict(list)  # of the arrays
         self.owners: set[int] = set()  # of state that a replay can change, as a generator's
         self.logs: list[tuple[Any, int, Route]] = []  # lists that are only appended to, and their lengths
+        self.fallbacks: set[types.CodeType] = set()  # each `__getattr__` that is taken not to run
         self.obstacle: Obstacle | None = None
         self.escaped: Route | None = None  # to a tensor that is being traced
         self._alive: list[Any] = []
@@ -197,6 +199,8 @@ class Guards:
 
     def visit(self, source: str, value: Any, route: Route) -> None:
         kind = type(value)
+        if self.obstacle is not None:
+            return None
         if is_immutable(value) or value is MISSING:
             return self._equal(source, value, route)
         if issubclass(kind, types.ModuleType):
@@ -248,7 +252,7 @@ class Guards:
         elif kind in _WRAPPERS:
             for name in _WRAPPERS[kind]:
                 self.visit(f"{variable}.{name}", getattr(value, name), route._replace(name=None))
-        elif kind.__module__.startswith("numba.") and hasattr(value, "py_func"):
+        elif str(kind.__module__).startswith("numba.") and hasattr(value, "py_func"):
             self.visit(f"{variable}.py_func", value.py_func, route)
         elif is_transparent(kind, _CONTAINERS) and (
             is_pure(kind.__module__) or not is_library(kind.__module__)
@@ -257,7 +261,7 @@ class Guards:
             self._instance(variable, value, route)
         else:
             self._refuse(
-                route, f"a {kind.__module__.removeprefix('_')}.{kind.__name__}".replace("builtins.", "")
+                route, f"a {str(kind.__module__).removeprefix('_')}.{kind.__name__}".replace("builtins.", "")
             )
 
     def _is_fixed(self, value: Any, route: Route) -> bool:
@@ -275,7 +279,7 @@ class Guards:
         ):
             home = value.__module__
         else:
-            private = kind.__module__.startswith("nbtensor._") and not issubclass(kind, Tensor | tuple)
+            private = str(kind.__module__).startswith("nbtensor._") and not issubclass(kind, Tensor | tuple)
             return issubclass(kind, _IN_C) or (private and not hasattr(kind, "_guarded"))
         if not is_pure(home, value.__name__):
             self._refuse(route, f"{home}.{value.__name__}".removeprefix("builtins."))
@@ -355,10 +359,20 @@ class Guards:
             sure = by_key or not (known.reflects or name in known.by_libraries)
             path = f"{route.path}[{name!r}]" if by_key else f"{route.path}.{name}"
             own = Route(path, known.location_of(spelled) or route.location, spelled if sure else None)
-            if name in scope:
+            if name == "__getattr__" and self._is_idle(scope.get(name)):
+                self._require(f"{source}[{name!r}]", scope[name], own)
+            elif name in scope:
                 self.visit(f"{source}[{name!r}]", scope[name], own)
             else:
                 self.check(f"{name!r} in {source}", own)
+
+    def _is_idle(self, fallback: Any) -> bool:
+        """A `__getattr__` that imports lazily runs once for each name. The trace watches whether it does."""
+        if type(fallback) is not types.FunctionType or fallback.__code__ in self.knowledge.needed_fallbacks:
+            return False
+        if sys.getprofile() is None:  # else that cannot be watched
+            self.fallbacks.add(fallback.__code__)
+        return fallback.__code__ in self.fallbacks
 
     def _parts(self, value: Any, route: Route) -> Any:
         """Some of our own objects say what to guard, given the attributes that may be read. Else None."""
@@ -382,7 +396,7 @@ class Guards:
         if kind.__dictoffset__:
             own, scope = object.__getattribute__(value, "__dict__"), f"v{len(self.lines)}"
             self.check(f"tuple({scope} := {variable}.__dict__) != {tuple(own)!r}", route)
-            is_module = any(base.__module__.startswith("nbtensor.") for base in kind.__mro__)
+            is_module = any(str(base.__module__).startswith("nbtensor.") for base in kind.__mro__)
             found = [name for name, x in own.items() if ours or (is_module and _is_ours(x))]  # by `vars`
             self._named(scope, own, dict.fromkeys([*found, *self._wanted(own)]), route)
         return None
@@ -399,7 +413,7 @@ class Guards:
             if is_library(base.__module__):
                 known.add_library_class(base)
             elif not is_transparent(base, _CONTAINERS) and not issubclass(base, BaseException | enum.Enum):
-                self._refuse(route, f"{base.__module__.removeprefix('_')}.{base.__name__}")
+                self._refuse(route, f"{str(base.__module__).removeprefix('_')}.{base.__name__}")
             else:
                 own, scope = vars(base), self.constant(vars(base))
                 self.check(f"len({scope}) != {len(own)}", route)
@@ -492,7 +506,7 @@ def _slots(kind: type) -> list[tuple[str, Any]]:
 
 
 def _is_ours(value: Any) -> bool:
-    return any(base.__module__.startswith("nbtensor.") for base in type(value).__mro__)
+    return any(str(base.__module__).startswith("nbtensor.") for base in type(value).__mro__)
 
 
 def _is_reached(name: str, value: Any, is_made: bool, is_named: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import types
 from typing import Any
 
@@ -17,10 +18,11 @@ _EXCEPTIONS = {
 }
 _PURE = {
     *_EXCEPTIONS, "_abc", "_bisect", "_collections", "_collections_abc", "_functools", "_heapq", "_operator",
-    "_warnings", "abc", "bisect", "cmath", "collections", "contextlib", "copy", "dataclasses", "enum",
-    "fractions", "functools", "heapq", "itertools", "math", "ml_dtypes", "numbers", "operator", "statistics",
-    "types", "typing", "warnings",
+    "_warnings", "abc", "argparse", "bisect", "cmath", "collections", "contextlib", "copy", "dataclasses",
+    "enum", "fractions", "functools", "heapq", "itertools", "math", "ml_dtypes", "numbers", "operator", "re",
+    "statistics", "string", "types", "typing", "warnings",
 }  # fmt: skip
+_LIBRARIES = {*_PURE, *sys.stdlib_module_names} - {"__main__"}
 
 # With one of these, code may read any attribute of anything.
 REFLECTION = {
@@ -41,7 +43,7 @@ def is_pure(module: object, name: str = "") -> bool:
 
 def is_library(module: object) -> bool:
     """Whether this module is of a package that is not looked into, be it pure or not."""
-    return str(module).partition(".")[0] in _PURE and not str(module).startswith("nbtensor.compat")
+    return str(module).partition(".")[0] in _LIBRARIES and not str(module).startswith("nbtensor.compat")
 
 
 def is_transparent(kind: type, known: tuple[type, ...]) -> bool:

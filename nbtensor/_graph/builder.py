@@ -96,9 +96,14 @@ class Builder:
 
     def copy(self, x: Symbol, dtype: DType | None = None) -> Symbol:
         """`x` as a dense symbol of `dtype`."""
-        if dtype in (None, x.dtype) and x.kind is not Kind.VIEW:
-            return x
-        return self.converted(x, dtype or x.dtype)
+        dtype = x.dtype if dtype is None else dtype
+        return x if dtype == x.dtype and x.kind is not Kind.VIEW else self.converted(x, dtype)
+
+    def dense(self, x: Symbol) -> Symbol:
+        """A dense symbol, of any shape, with the elements of `x` in C order."""
+        if x.kind is Kind.VIEW and x.detail.is_dense and (x.size, x.dtype) == (x.inputs[0].size, x.inputs[0].dtype):
+            return x.inputs[0]
+        return self.copy(x)
 
     def converted(self, x: Symbol, dtype: DType) -> Symbol:
         if "c" in (x.dtype.kind, dtype.kind):
@@ -173,7 +178,7 @@ class Builder:
             return base
         values = values if values.dtype == base.dtype else self.converted(values, base.dtype)
         if not indices and math.prod(shape) == base.size and (order := window.memory_order()) is not None:
-            return self.copy(self.reviewed(values, lambda own: own.broadcast(shape).transposed(order)))
+            return self.dense(self.reviewed(values, lambda own: own.broadcast(shape).transposed(order)))
         if not indices and values.is_expanded and (merged := self._merged(base, window, values)):
             return merged
         indices, large = (

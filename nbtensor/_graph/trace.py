@@ -106,7 +106,7 @@ class Trace:
 
     def array_for(self, symbol: Symbol) -> Any:
         """In a buffer of its own."""
-        buffer = Buffer.holding(self, self.graph.copy(symbol))
+        buffer = Buffer.holding(self, self.graph.dense(symbol))
         return AbstractArray(buffer, buffer.address, symbol.shape, symbol.dtype)
 
     def tensor_for(self, symbol: Symbol) -> Tensor:
@@ -241,7 +241,8 @@ class Trace:
         return self.tensor_for(self.graph.evaluate(program, [*map(self.symbol_of, operands)]))
 
     def copy(self, x: Tensor, dtype: DType | None) -> Tensor:
-        return self.tensor_for(self.graph.copy(self.symbol_of(x), dtype))
+        symbol = self.symbol_of(x)
+        return self.tensor_for(symbol if dtype is None or dtype == x.dtype else self.graph.converted(symbol, dtype))
 
     def fold(self, fold: Fold, operands: Sequence[Tensor], axes: Shape, parameter: float = 0.0) -> Tensor:
         return self.tensor_for(self.graph.fold(fold, [*map(self.symbol_of, operands)], axes, parameter))
@@ -323,6 +324,11 @@ class Trace:
         """`x.grad` is about to be read or set."""
         if type(x._data) is not AbstractArray and not self.is_abandoned:
             self.sources.note_grad(x, is_read)
+
+    def close(self) -> None:
+        """Its buffers refer to it, so the arguments would otherwise live until the next collection."""
+        self.is_abandoned = True
+        del self.sources, self.graph
 
     # Giving up
 

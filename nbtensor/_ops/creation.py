@@ -240,7 +240,7 @@ def arange(
     place = _device(device, "arange")
     if (
         devices.is_cuda(place)
-        and _dtype(dtype, "arange") in (None, "int64")
+        and (dtype is None or _dtype(dtype, "arange") == dtypes.int64)
         and np.array(bounds).dtype.kind == "i"
     ):
         numbers = wrap(targets.arange(len(range(*bounds)), place), place)

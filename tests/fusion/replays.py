@@ -8,7 +8,9 @@ import nbtensor as nbt
 from tests.samples.row import Make
 
 # The shape of the result depends on the values, or the result is a Python value. These run plainly.
-DEPEND_ON_VALUES = set()
+DEPEND_ON_VALUES = {"allclose", "nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_values"}
+# For these, masks, labels or lengths decide it. As NumPy arrays their values are guarded, and so they replay.
+DECIDED_BY_INTEGERS = ("bincount", "getitem", "one_hot", "segment_", "setitem")
 
 
 def replayed(function, *arguments, **options):
@@ -45,6 +47,7 @@ def assert_row_replays(row, dtype, device):
     second.random = np.random.default_rng(2)
     for pair in zip(row.calls(first), row.calls(second), strict=True):
         differentiates, function = bool(row.order) and dtype == "float64", row.function
+        function = nbt.nn.functional.dropout if row.name == "dropout" else function
 
         def forward(arguments, options, function=function):
             return function(*arguments, **options)
@@ -53,12 +56,15 @@ def assert_row_replays(row, dtype, device):
             return _gradients(forward, arguments, options)
 
         def given(call, tracked=differentiates):
-            def tensor(a):
-                if not isinstance(a, np.ndarray):
+            nbt.nn.manual_seed(0)
+
+            def tensor(k, a):
+                deciding = row.name.startswith(DECIDED_BY_INTEGERS) and (k > 0 or row.name[0] in "bo")
+                if not isinstance(a, np.ndarray) or (deciding and a.dtype.kind in "biu"):
                     return a
                 return nbt.Tensor(a, device=device, requires_grad=tracked and a.dtype.kind == "f")
 
-            return [*map(tensor, call.arguments)], call.options
+            return [tensor(k, a) for k, a in enumerate(call.arguments)], call.options
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore" if row.name in DEPEND_ON_VALUES else "error", nbt.PerformanceWarning)

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 
 import nbtensor as nbt
-from nbtensor._fusion import replay
+from nbtensor._compile import fuse
 from nbtensor._runtime import native
 from tests.checks import assert_close, assert_gradients, assert_same, guarded, run_python, tracked
 from tests.fusion.graphs import GRAPHS, assert_fuses
@@ -264,7 +264,7 @@ def test_a_tensor_that_is_kept_aside_has_values():
 
 
 def test_traces_are_few_and_hold_no_tensor(monkeypatch):
-    monkeypatch.setattr(replay, "MOST_TRACES", 4)
+    monkeypatch.setattr(fuse, "MOST_TRACES", 4)
     function = nbt.fuse(lambda x: x * x + 1)
     function(nbt.ones(30))
     before = native.loaded()
@@ -276,7 +276,7 @@ def test_traces_are_few_and_hold_no_tensor(monkeypatch):
             assert [reference() is None for reference in references] == [True, True]
     finally:
         gc.enable()
-    assert (len(function._traces), native.loaded()) == (4, before)
+    assert (len(function._replays), native.loaded()) == (4, before)
 
 
 def test_a_new_process_and_a_new_size_compile_nothing(tmp_path):
