@@ -177,7 +177,12 @@ class Fused(Generic[Parameters, Result]):
             self._warned.add(obstacle.reason)
 
     def _traced(
-        self, trace: Trace, guards: Guards, arguments: Sequence[Any], options: dict[str, Any], flags: list[Any]
+        self,
+        trace: Trace,
+        guards: Guards,
+        arguments: Sequence[Any],
+        options: dict[str, Any],
+        flags: list[Any],
     ) -> Any:
         contents, replay = captured_arrays.contents_of(guards), None
         is_repeatable = guards.obstacle is None

@@ -18,12 +18,11 @@ from nbtensor._base.dtypes import Array, DType, int64, uint8
 from nbtensor._base.shapes import Shape
 from nbtensor._compile.arena import ALIGNMENT, offsets_for
 from nbtensor._compile.schedule import Kernel, Schedule, Update
-from nbtensor._compile.storage import base_of
 from nbtensor._core import targets
 from nbtensor._graph.abstract import Source, vector_of, viewed
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.products import window_of
-from nbtensor._graph.symbols import Kind, Symbol, listing
+from nbtensor._graph.symbols import Kind, Symbol, base_of, listing
 from nbtensor._kernels import cpu
 from nbtensor._kernels.scalar.nest import Launch, Memory
 from nbtensor._runtime import blas_threads, buffer_pool, executor

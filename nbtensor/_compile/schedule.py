@@ -16,9 +16,9 @@ from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._compile.lowering import Conflict, Lowering
-from nbtensor._compile.storage import StoragePlan, base_of
+from nbtensor._compile.storage import StoragePlan
 from nbtensor._graph.builder import Builder
-from nbtensor._graph.symbols import FUSED, Kind, Symbol, ancestors
+from nbtensor._graph.symbols import FUSED, Kind, Symbol, ancestors, base_of
 from nbtensor._kernels.scalar.nest import Memory, Nest, Output, Place
 
 MOST_OPS, MOST_OUTPUTS, MOST_LEAVES = 192, 12, 128  # in a kernel that others join

@@ -9,17 +9,13 @@ import collections
 import math
 from collections.abc import Collection, Sequence
 
-from nbtensor._graph.symbols import FUSED, Kind, Symbol
+from nbtensor._graph.symbols import FUSED, Kind, Symbol, base_of
 from nbtensor._kernels.scalar.nest import COSTLY_STEP, cost_of
 
 LONGEST = 96  # ops behind one stored symbol; the time to compile a kernel grows faster than its length
 CHEAP = 4  # steps that cost no more than storing their result and reading it back
 SMALL = 1 << 16  # elements that stay in cache, so that storing them is cheap even if they are expanded
 MOST_COPIES = 16  # of one expanded op in a kernel, as when it is read at several shifts
-
-
-def base_of(x: Symbol) -> Symbol:
-    return x.inputs[0] if x.kind is Kind.VIEW else x
 
 
 class StoragePlan:

@@ -37,8 +37,12 @@ def _parsed(code: types.CodeType, filename: str) -> Source:
         raise CannotCompile(
             f"elementwise: the source of {code.co_name} cannot be found; define it in a file or a notebook"
         )
-    if _essence(code) not in map(_essence, _codes(compile("".join(lines), filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT))):
-        raise CannotCompile(f"elementwise: {filename} has changed since {code.co_name} was defined; load it again")
+    if _essence(code) not in map(
+        _essence, _codes(compile("".join(lines), filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT))
+    ):
+        raise CannotCompile(
+            f"elementwise: {filename} has changed since {code.co_name} was defined; load it again"
+        )
     node = max(found, key=lambda node: (node.lineno, node.col_offset))  # the innermost
     if isinstance(node, ast.Lambda):
         return Source(code, [ast.copy_location(ast.Return(node.body), node)], lines)
@@ -46,7 +50,10 @@ def _parsed(code: types.CodeType, filename: str) -> Source:
 
 
 def _codes(code: types.CodeType) -> list[types.CodeType]:
-    return [code, *(x for inner in code.co_consts if isinstance(inner, types.CodeType) for x in _codes(inner))]
+    return [
+        code,
+        *(x for inner in code.co_consts if isinstance(inner, types.CodeType) for x in _codes(inner)),
+    ]
 
 
 def _essence(code: types.CodeType) -> set[tuple[object, ...]]:
@@ -54,7 +61,8 @@ def _essence(code: types.CodeType) -> set[tuple[object, ...]]:
     return {
         (x.positions, x.opname.replace("METHOD", "ATTR").replace("DEREF", "GLOBAL"), repr(x.argval))
         for x in dis.get_instructions(code)
-        if x.opname.startswith(("LOAD_", "STORE_", "BINARY_", "UNARY_", "COMPARE_")) and not isinstance(x.argval, types.CodeType)
+        if x.opname.startswith(("LOAD_", "STORE_", "BINARY_", "UNARY_", "COMPARE_"))
+        and not isinstance(x.argval, types.CodeType)
     }
 
 

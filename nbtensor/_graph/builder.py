@@ -101,7 +101,11 @@ class Builder:
 
     def dense(self, x: Symbol) -> Symbol:
         """A dense symbol, of any shape, with the elements of `x` in C order."""
-        if x.kind is Kind.VIEW and x.detail.is_dense and (x.size, x.dtype) == (x.inputs[0].size, x.inputs[0].dtype):
+        if (
+            x.kind is Kind.VIEW
+            and x.detail.is_dense
+            and (x.size, x.dtype) == (x.inputs[0].size, x.inputs[0].dtype)
+        ):
             return x.inputs[0]
         return self.copy(x)
 
@@ -147,7 +151,17 @@ class Builder:
     def fold(self, fold: Fold, operands: Sequence[Symbol], axes: Shape, parameter: float = 0.0) -> Symbol:
         assert fold.finish is not None
         terms = self.evaluate(fold.terms, operands)
-        if (shape := shapes.collapsed(terms.shape, axes)) != terms.shape:
+        shape = shapes.collapsed(terms.shape, axes)
+        if (
+            fold.combine == "add"
+            and terms.size
+            and terms.kind is Kind.VIEW
+            and not any(terms.detail.strides[k] for k in axes)
+        ):
+            count = self.constant(np.array(terms.size // math.prod(shape), terms.dtype), terms.device)
+            times = formula("x * y", (terms.dtype,) * 2, terms.dtype).steps[0]
+            terms = self.map(times, [self.reviewed(terms, lambda own: own._replace(shape=shape)), count])
+        elif shape != terms.shape:
             terms = self.shared(Kind.FOLD, shape, terms.dtype, [terms], (fold.combine, axes))
         return self.evaluate(fold.finish, [terms, self.constant(np.array(float(parameter)), terms.device)])
 

@@ -93,6 +93,10 @@ class Symbol:
 FUSED = frozenset({Kind.IOTA, Kind.MAP, Kind.FOLD, Kind.GATHER, Kind.LOOP})  # which need no memory
 
 
+def base_of(x: Symbol) -> Symbol:
+    return x.inputs[0] if x.kind is Kind.VIEW else x
+
+
 def ancestors(roots: Iterable[Symbol], stop: Callable[[Symbol], bool] = lambda _: False) -> list[Symbol]:
     """`roots` and what they are computed from, but nothing behind where to `stop`, in the program's order."""
     found = list(seen := dict.fromkeys(roots))

@@ -34,7 +34,7 @@ from nbtensor._graph import products
 from nbtensor._graph.abstract import AbstractArray, Buffer, Source
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.sources import Sources
-from nbtensor._graph.symbols import Call, Kind, Symbol, ancestors
+from nbtensor._graph.symbols import FUSED, Call, Kind, Symbol, ancestors, base_of
 from nbtensor._kernels.layout import result_layout
 from nbtensor._kernels.scalar.fold import Fold, truth_of
 from nbtensor._kernels.scalar.program import Program, Step
@@ -242,7 +242,9 @@ class Trace:
 
     def copy(self, x: Tensor, dtype: DType | None) -> Tensor:
         symbol = self.symbol_of(x)
-        return self.tensor_for(symbol if dtype is None or dtype == x.dtype else self.graph.converted(symbol, dtype))
+        return self.tensor_for(
+            symbol if dtype is None or dtype == x.dtype else self.graph.converted(symbol, dtype)
+        )
 
     def fold(self, fold: Fold, operands: Sequence[Tensor], axes: Shape, parameter: float = 0.0) -> Tensor:
         return self.tensor_for(self.graph.fold(fold, [*map(self.symbol_of, operands)], axes, parameter))
@@ -254,8 +256,12 @@ class Trace:
         return self.symbol_of(x).is_expanded
 
     def is_large(self, x: Tensor) -> bool:
-        """Whether one of the library's kernels, which takes one trip through memory, beats several fused ones."""
-        return x.size > LARGE and not self.is_expanded(x)
+        """Whether one of the library's kernels, which takes one trip through memory, beats several fused ones.
+
+        It cannot if `x` would have to be stored for it.
+        """
+        symbol = self.symbol_of(x)
+        return x.size > LARGE and not symbol.is_expanded and base_of(symbol).kind not in FUSED
 
     def matmul(self, x: Tensor, y: Tensor) -> Tensor | None:
         dtype = dtypes.promoted(x.dtype, y.dtype)

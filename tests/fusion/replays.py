@@ -67,7 +67,9 @@ def assert_row_replays(row, dtype, device):
             return [tensor(k, a) for k, a in enumerate(call.arguments)], call.options
 
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore" if row.name in DEPEND_ON_VALUES else "error", nbt.PerformanceWarning)
+            warnings.simplefilter(
+                "ignore" if row.name in DEPEND_ON_VALUES else "error", nbt.PerformanceWarning
+            )
             for plain in (forward, within) if differentiates else (forward,):
                 fused = nbt.fuse(plain)
                 for call in pair:
