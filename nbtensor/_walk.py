@@ -242,7 +242,7 @@ def _is_all_of(part: Tensor, total: Tensor) -> bool:
 
 
 def is_zero(total: Tensor) -> bool:
-    return type(total) is not list and total.size == 1 and not is_tracked(total) and not total
+    return not isinstance(total, list) and total.size == 1 and not is_tracked(total) and not total
 
 
 def _is_small(node: Any, positions: tuple[int, ...]) -> bool:

@@ -41,7 +41,7 @@ class Window(NamedTuple):
         return Window(self.offset, shape, shapes.broadcast_strides(self.shape, self.strides, len(shape)))
 
     def transposed(self, order: Shape) -> Window:
-        return Window(self.offset, *(tuple(part[axis] for axis in order) for part in self[1:]))  # type: ignore[attr-defined]
+        return Window(self.offset, *(tuple(part[axis] for axis in order) for part in self[1:]))
 
     def memory_order(self) -> Shape | None:
         """The order of axes in which it runs through memory with no gap, if there is one."""

@@ -1,8 +1,8 @@
 """The gradient of a compiled call, for a graph outside it.
 
 While the function was traced, autograd recorded its nodes as ever. They are kept here as a template. The
-backward pass is a function that makes the nodes again and walks them, and it is itself traced and compiled. So
-it has the very rules of the plain function, to any order.
+backward pass is a function that makes the nodes again and walks them, and it is itself traced and compiled.
+So it has the very rules of the plain function, to any order.
 
 The forward program hands over what would be costly to compute again. The backward program computes the rest.
 """
@@ -40,7 +40,7 @@ class _Frozen(NamedTuple):
 
 
 class Derivative:
-    """Of the results whose nodes are `roots`, by the `links`: the nodes from before the call that they lead to."""
+    """Of the results whose nodes are `roots`, by the `links`: the earlier nodes that they lead to."""
 
     def __init__(
         self, trace: Trace, roots: Sequence[Node], links: Sequence[Node], compiled: Callable[..., Any]
@@ -79,7 +79,7 @@ class Derivative:
             return _Frozen(None, None)
         assert isinstance(saved.array, AbstractArray)
         self._symbols[symbol := trace.read(saved.array)] = None
-        return _Frozen(symbol, numbers.get(saved.node))  # type: ignore[arg-type]
+        return _Frozen(symbol, numbers.get(saved.node))
 
     def attach(
         self, results: Sequence[Tensor], parents: list[Node | None], residuals: Sequence[Tensor]

@@ -56,9 +56,9 @@ class _Watcher(Observer):
 def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Explanation:
     """Call `function`, and return what ran.
 
-    `steps` are the kernels and the lone ops, without views or the lone ops of a backward pass. `source` is the
-    code of the kernels, and `graph` lists the graph of each compiled call. `reasons` say why a call was traced
-    or ran plainly, and are empty if every one was replayed.
+    `steps` are the kernels and the lone ops, without views or the lone ops of a backward pass. `source` is
+    the code of the kernels, and `graph` lists the graph of each compiled call. `reasons` say why a call was
+    traced or ran plainly, and are empty if every one was replayed.
 
     Examples
     --------

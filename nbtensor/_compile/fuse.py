@@ -1,4 +1,4 @@
-"""`fuse`: replaying a call if its guards hold, tracing it if not, and running it plainly if that cannot help."""
+"""`fuse`: replaying a call if its guards hold, and else tracing it or running it plainly."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class Fused(Generic[Parameters, Result]):
             for replay in self._replays:
                 if type(result := replay.checked(arguments, options)) is not Miss:
                     self._misses = 0
-                    return result  # type: ignore[no-any-return]
+                    return result
                 break
             else:
                 if (
@@ -226,7 +226,7 @@ class Fused(Generic[Parameters, Result]):
     def _effects(
         self, before: Guards, trace: Trace, arguments: Sequence[Any], options: dict[str, Any]
     ) -> tuple[bool, bool]:
-        """Whether the call has stored a tensor of its own, and whether it has changed anything that it reads."""
+        """Whether the call has stored a tensor of its own, and whether it has changed what it reads."""
         with traced_by(None):
             after = Guards(self._function, arguments, options, self._knowledge)
         for log, length, route in before.logs:
@@ -297,13 +297,13 @@ def _difference(before: Guards, after: Guards) -> tuple[Miss | None, bool]:
 def fuse(function: Callable[Parameters, Result] | None = None, /, *, strict: bool = False) -> Any:
     """Return `function`, compiled as a whole: its ops, gradients, writes and optimizer steps run natively.
 
-    Elementwise ops, broadcasts, gathers and reductions merge into single kernels, and a broadcast that is then
-    reduced never gets memory. NumPy arrays among the arguments become tensors. Tensors and arrays that the
-    function captures are read afresh at each call, and the tensors get gradients.
+    Elementwise ops, broadcasts, gathers and reductions merge into single kernels, and a broadcast that is
+    then reduced never gets memory. NumPy arrays among the arguments become tensors. Tensors and arrays that
+    the function captures are read afresh at each call, and the tensors get gradients.
 
-    The first call traces the function. A later one replays that, if the shapes and all the Python values that
-    the function can read are the same, and so it prints nothing again. What cannot be shown to be the same, such
-    as a branch on a tensor's value, runs as the plain function with one `PerformanceWarning`.
+    The first call traces the function. A later one replays that, if the shapes and all the Python values
+    that the function can read are the same, and so it prints nothing again. What cannot be shown to be the
+    same, such as a branch on a tensor's value, runs as the plain function with one `PerformanceWarning`.
 
     Parameters
     ----------

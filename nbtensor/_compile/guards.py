@@ -25,7 +25,7 @@ from nbtensor._compile.bytecode import Load, Usage, usage_of
 from nbtensor._compile.purity import REFLECTION, is_immutable, is_library, is_pure, is_transparent, same
 from nbtensor._core.apply import node_of
 from nbtensor._core.state import is_tracked
-from nbtensor._graph.abstract import AbstractArray
+from nbtensor._graph.abstract import is_abstract
 from nbtensor._graph.trace import Obstacle
 from nbtensor._tensor import Tensor
 
@@ -36,8 +36,8 @@ _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 _CONTAINERS = (*_SEQUENCES, dict, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace)
 _IN_C = (
     types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType,
-    types.MemberDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType, np.ufunc,
-    operator.itemgetter, operator.attrgetter, enum.Enum,
+    types.MemberDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType,
+    np.ufunc, operator.itemgetter, operator.attrgetter, enum.Enum,
 )  # fmt: skip
 _WRAPPERS = {
     types.MethodType: ("__func__", "__self__"),
@@ -70,7 +70,7 @@ class Miss(NamedTuple):
 
 
 class Route(NamedTuple):
-    """How a value was reached: as the program spells it, and the name that loads it, if no other way could."""
+    """How a value was reached: as the program spells it, and the one name that can load it, if any."""
 
     path: str
     location: Location | None = None
@@ -97,8 +97,8 @@ class Knowledge:
 
     def add(self, function: types.FunctionType) -> Usage:
         usage = usage_of(function.__code__, function.__code__.co_filename)
-        if self.usages.setdefault(id(usage), usage) is usage and id(usage) not in self.scopes:
-            self.scopes[id(usage)] = self.scopes[function.__code__.co_filename] = function.__globals__  # type: ignore[index]
+        if id(usage) not in self.usages:
+            self.usages[id(usage)], self.scopes[function.__code__.co_filename] = usage, function.__globals__
             self.attributes |= usage.attributes
             self.globals.update(usage.globals)
             for name, loads in usage.loads.items():
@@ -127,7 +127,7 @@ class Knowledge:
 
 
 class Guards:
-    """`lines` set a variable for each object, with the constants in `scope`, and return a `Miss` if one differs."""
+    """`lines` set a variable for each object, and return a `Miss` if one differs. They run in `scope`."""
 
     def __init__(
         self, function: Any, arguments: Sequence[Any], options: dict[str, Any], knowledge: Knowledge
@@ -156,6 +156,7 @@ class Guards:
         self.fallbacks: set[types.CodeType] = set()  # each `__getattr__` that is taken not to run
         self.obstacle: Obstacle | None = None
         self.escaped: Route | None = None  # to a tensor that is being traced
+        self._modules: set[tuple[object, ...]] = set()  # each with the names that have been followed
         self._alive: list[Any] = []
         self._classes: dict[type, bool] = {}  # and whether their constructors have been followed
 
@@ -295,7 +296,7 @@ class Guards:
         )
 
     def _tensor(self, variable: str, x: Tensor, route: Route) -> None:
-        if type(x._data) is AbstractArray:
+        if is_abstract(x._data):
             self.escaped = self.escaped or route
             return
         self.tensors.append(x)
@@ -327,7 +328,7 @@ class Guards:
                 self.visit(f"{variable}.default_factory", value.default_factory, route)
         else:
             exact = type(value) is base and base in (list, tuple)
-            items = tuple(base.__iter__(value))  # type: ignore[union-attr]
+            items = tuple(base.__iter__(value))
             self._sequence(
                 variable if exact else f"tuple({kind}.__iter__({variable}))", items, route, range(len(items))
             )
@@ -437,8 +438,8 @@ class Guards:
                     self._module(part, inner)
             return
         names = taken or {name for name in self._wanted(own) if not name.startswith("__")}
-        if (key := (id(module), *sorted(names))) not in self.variables:
-            self.variables[key] = ""  # type: ignore[index]
+        if (key := (id(module), *sorted(names))) not in self._modules:
+            self._modules.add(key)
             if taken is None and known.reflects:
                 self.check(f"len({self.constant(own)}) != {len(own)}", route)
             self._named(self.constant(own), own, sorted(names | {"__getattr__"} & own.keys()), route)

@@ -95,7 +95,7 @@ class Lowering:
         if base in self._memories and not is_root:
             return self._load(_place(self._memories[base], window, index), x.dtype)
         if x.kind is Kind.VIEW:
-            start, steps = window.coordinates(base.shape)
+            start, steps = window.coordinates(base.shape) or ((), ())  # without them, the base is stored
             moved = [_sum(start[k], index, [step[k] for step in steps]) for k in range(len(start))]
             return (yield base, tuple(moved))
         if x.kind is Kind.IOTA:

@@ -52,7 +52,7 @@ class _Device(NamedTuple):
 
 
 class Program:
-    """`run` takes the array of each of `inputs`, which number `sources`, and gives a dense array for each result."""
+    """`run` takes the arrays of the sources that `inputs` numbers, and gives a dense one for each result."""
 
     def __init__(
         self, graph: Builder, sources: Sequence[Source], results: Sequence[Symbol], updates: Sequence[Update]
@@ -242,7 +242,7 @@ class Program:
     def _native(self, commands: list[_Device | Symbol]) -> list[str]:
         if not commands:
             return []
-        table, reports = [], []
+        table, reports = [], list[str]()
         for command in commands:
             if isinstance(command, _Device):
                 launch = command.launch
@@ -264,7 +264,8 @@ class Program:
         return [f"if failed := {call}:", *reports] if reports else [call]
 
     def _report(self, check: Symbol) -> str:
-        return f"report({self._constant(check.detail.function)}, {', '.join(map(self._array, check.inputs[1:]))})"
+        arrays = ", ".join(map(self._array, check.inputs[1:]))
+        return f"report({self._constant(check.detail.function)}, {arrays})"
 
     def _in_python(self, command: _Device | Symbol) -> list[str]:
         if isinstance(command, _Device):
@@ -278,9 +279,8 @@ class Program:
             return [f"{self._constant(kernel)}.run({table}.gpu, {launch.tasks}, {arrays})"]
         if command.detail.flagged:
             return [f"if on_host({self._array(command.inputs[0])}).item():", f"    {self._report(command)}"]
-        lines = [
-            f"found = {self._constant(command.detail.function)}({', '.join(map(self._array, command.inputs))})"
-        ]
+        arrays = ", ".join(map(self._array, command.inputs))
+        lines = [f"found = {self._constant(command.detail.function)}({arrays})"]
         for x in self._results.get(command, ()):
             name, kind = (
                 self._homes[self._schedule.memories[x]][0],

@@ -1,4 +1,4 @@
-"""A finished trace as one flat function: the guards, the program, and the tensors that the call gives back."""
+"""A finished trace as one flat function: the guards, the program, and the tensors that go out."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.node import Node, ancestry
 from nbtensor._core.state import alias, storage_of, wrap
 from nbtensor._core.storage import Storage
-from nbtensor._graph.abstract import AbstractArray, Buffer, Source, address_of, vector_of, viewed
+from nbtensor._graph.abstract import Buffer, Source, address_of, is_abstract, vector_of, viewed
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.symbols import Symbol
 from nbtensor._graph.trace import Trace
@@ -99,7 +99,7 @@ class Replay:
         if is_immutable(value):
             return constant(value)
         if id(value) in self._guards.variables or (
-            isinstance(value, Tensor) and type(value._data) is not AbstractArray
+            isinstance(value, Tensor) and not is_abstract(value._data)
         ):
             return self._variable(value)
         if kind is Tensor and vars(value).keys() <= {"_grad"}:
@@ -165,9 +165,9 @@ class Replay:
                 if len(tensors) > 1:
                     self._lines.append(f"{(storage := f'{data}_storage')} = Storage()")
                 for x in sorted(tensors, key=lambda x: x._base is not None):
-                    base = self._names[x._base] if x._base is not None and len(tensors) > 1 else "None"
+                    name = self._names[x._base] if x._base is not None and len(tensors) > 1 else "None"
                     shape = buffer.value.shape if x.dtype == buffer.value.dtype else None
-                    self._tensor(x, data, x._data.window, shape, storage, base)  # type: ignore[attr-defined]
+                    self._tensor(x, data, x._data.window, shape, storage, name)  # type: ignore[attr-defined]
 
     def _over_input(self, buffer: Buffer, tensors: list[Tensor]) -> None:
         source: Any = buffer.source
@@ -222,8 +222,8 @@ class Replay:
                 node = f"{guards.variables[id(x)]}._node"
                 if x._node is None or not x._node.is_leaf or x._node.hooks:
                     self._trace.mark_uncacheable(
-                        "it calls backward or gradient, and can reach a tensor that has a hook or was computed "
-                        "outside; detach() that, or use nbt.grad"
+                        "it calls backward or gradient, and can reach a tensor that has a hook or was "
+                        "computed outside; detach() that, or use nbt.grad"
                     )
                 guards.check(
                     f"{node} is None or {node}.primitive is not None or {node}.hooks", Route("a leaf")
@@ -232,9 +232,8 @@ class Replay:
     def _track(self, compiled: Callable[..., Any]) -> None:
         """Results that lead to the same tensors outside are one node. So no other gets a gradient of zero."""
         trace, constant = self._trace, self._guards.constant
-        owners = {
-            x._node: self._sources.buffers[key].source.owner for key, x in self._sources.stand_ins.items()
-        }  # type: ignore[union-attr]
+        buffers: Any = self._sources.buffers
+        owners = {x._node: buffers[key].source.owner for key, x in self._sources.stand_ins.items()}
         try:
             roots = {x: node for x in self._names if (node := node_of(x)) is not None}
         except RuntimeError:
@@ -251,12 +250,11 @@ class Replay:
             groups[leads[root]].append(x)
         for reached, tensors in groups.items():
             links = [node for node in owners if node in reached]
-            derivative = Derivative(trace, [roots[x] for x in tensors], links, compiled)  # type: ignore[arg-type]
+            derivative = Derivative(trace, [roots[x] for x in tensors], links, compiled)
             parents = ", ".join(f"node_of({self._variable(owners[node])})" for node in links)
             residuals = ", ".join(map(self._residual, derivative.residuals))
-            self._lines.append(
-                f"{constant(derivative)}.attach([{', '.join(map(self._names.__getitem__, tensors))}], [{parents}], [{residuals}])"
-            )
+            results = ", ".join(map(self._names.__getitem__, tensors))
+            self._lines.append(f"{constant(derivative)}.attach([{results}], [{parents}], [{residuals}])")
 
     def _residual(self, symbol: Symbol) -> str:
         for buffer in self._sources.buffers.values():
@@ -383,6 +381,6 @@ def _indented(lines: Sequence[str]) -> list[str]:
 
 _SCOPE: dict[str, Any] = {
     "Storage": Storage, "Tensor": Tensor, "alias": alias, "base_of": base_of, "is_recording": is_recording,
-    "new": object.__new__, "node_of": node_of, "overlap": _overlap, "rebuilt": _rebuilt, "storage_of": storage_of,
-    "vector_of": vector_of, "viewed": viewed, "wrap": wrap,
+    "new": object.__new__, "node_of": node_of, "overlap": _overlap, "rebuilt": _rebuilt,
+    "storage_of": storage_of, "vector_of": vector_of, "viewed": viewed, "wrap": wrap,
 }  # fmt: skip

@@ -1,8 +1,8 @@
 """From a graph to a list of steps over memories: which symbols share a kernel, and which writes are in place.
 
 Symbols are taken in the order of the program. Each joins the latest kernel that has the same loops and reads
-the same arrays, if all that it needs is ready by then. The caller's memory is written only after the last step
-that can fail.
+the same arrays, if all that it needs is ready by then. The caller's memory is written only after the last
+step that can fail.
 """
 
 from __future__ import annotations
@@ -152,7 +152,7 @@ class Schedule:
         kernel.outputs.append(kernel.lowering.copied(x, memory, window))
 
     def _commit(self, updates: Sequence[Update]) -> None:
-        """A kernel stores straight into an input if nothing can tell. Else its result is copied at the end."""
+        """A kernel stores straight into an input if nothing can tell. Else a copy comes at the end."""
         nests = {step: step.nest() for step in self.steps if isinstance(step, Kernel)}
         last_reads = {memory: k for k, step in enumerate(self.steps) for memory in self._reads(step, nests)}
         fallible = [
@@ -233,7 +233,7 @@ def _ends(nest: Nest, place: Place) -> tuple[int, int]:
 
 
 def _hoisted(symbols: list[Symbol]) -> list[Symbol]:
-    """With the calls first that need nothing, such as random draws, so that the kernels run in one stretch."""
+    """With the calls first that need nothing, such as random draws, so that kernels run in one stretch."""
     early: set[Symbol] = set()
     for x in symbols:
         if x.kind is Kind.CALL and (x.detail.has_effect or x.detail.may_raise):

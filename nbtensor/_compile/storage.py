@@ -1,6 +1,6 @@
 """Choosing which symbols get memory. All else is computed again wherever it is needed.
 
-What broadcasting has expanded gets memory only if it is asked for, or if computing it again would have no end.
+What broadcasting has expanded gets memory only if it is asked for, or if computing it again costs too much.
 """
 
 from __future__ import annotations

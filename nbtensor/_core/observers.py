@@ -25,7 +25,7 @@ class Observer:
         options: dict[str, Any],
         node: Node | None,
     ) -> None:
-        """An op has run. `out` is its tensor, or a tuple of several. `node` is None if it was not recorded."""
+        """An op has run. `out` is a tensor or a tuple of them. `node` is None if it was not recorded."""
 
     def on_gradient(self, node: Node, incoming: Tensor, outgoing: Tensor) -> None:
         """One of the rules of `node` has run."""

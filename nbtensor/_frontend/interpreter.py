@@ -369,7 +369,7 @@ class Frame:
 
 
 _INDEXING = (
-    f"only a tuple can be indexed, by a constant or the counter of a constant range of up to {LONGEST_UNROLLED}; "
+    f"only a tuple can be indexed, by a constant or the counter of a range of up to {LONGEST_UNROLLED}; "
     "a loop that indexes an array belongs in a numba.njit function, which custom_vjp can give a derivative"
 )
 _ONLY_IN_PYTHON = {"comb", "factorial", "gamma", "perm"}

@@ -26,7 +26,7 @@ from nbtensor._tensor import Tensor
 
 
 class Body(Observer):
-    """Gathers the ops that depend on the loop's `variables`, which are placeholders, while it is an observer."""
+    """An observer that gathers the ops which depend on the loop's `variables`. Those are placeholders."""
 
     needs_every_op = False
 
@@ -97,7 +97,7 @@ def _lowered(trace: Any, *inputs: Tensor, body: LoopBody, shape: Shape) -> list[
 def slopes_of(
     body: LoopBody, shape: Shape, inputs: Sequence[Tensor], seeds: Sequence[dict[int, Tensor]]
 ) -> list[dict[int, Tensor]]:
-    """For each of `seeds`, which are tangents of the inputs by position, those of the variables at the end."""
+    """For each of `seeds`, which are tangents of the inputs by position, those of the final variables."""
     count, device = len(body.nexts), inputs[0].device
     floats = [k for k in range(count) if dtypes.is_float(inputs[k].dtype)]
     longer, outer = Body(shape, device), observers()

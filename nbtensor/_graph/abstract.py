@@ -117,6 +117,10 @@ class AbstractArray(DeviceArray):
         return np.array(self.real_array(), dtype, copy=copy)
 
 
+def is_abstract(array: object) -> bool:
+    return type(array) is AbstractArray
+
+
 def address_of(array: Any) -> int:
     return kernel.address(array) if isinstance(array, np.ndarray) else array.address
 
@@ -131,8 +135,8 @@ def vector_of(array: Array) -> Array:
     """The memory of a real array, from its lowest element to its highest."""
     if array.flags.c_contiguous:
         return array.reshape(-1)
-    lowest = array[(*[slice(None, None, -1 if stride < 0 else 1) for stride in array.strides], ...)]
-    return shapes.restrided(lowest, (window_of(array).ends()[1] + 1,), (array.itemsize,))
+    upward: Any = (*[slice(None, None, -1 if stride < 0 else 1) for stride in array.strides], ...)
+    return shapes.restrided(array[upward], (window_of(array).ends()[1] + 1,), (array.itemsize,))
 
 
 def viewed(dense: Any, window: Window, dtype: DType, writeable: bool = True) -> Any:

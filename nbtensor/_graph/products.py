@@ -43,8 +43,8 @@ def product(graph: Builder, a: Symbol, b: Symbol, dtype: DType) -> Symbol | None
     ):
         return None
     if dtypes.is_half(dtype):
-        found = product(graph, a, b, float32)
-        return found and graph.copy(found, dtype)
+        single = product(graph, a, b, float32)
+        return single and graph.copy(single, dtype)
     operands = [_for_blas(graph, x, dtype) for x in (a, b)]
     stacks = [window_of(x).broadcast((*shape[:-2], *x.shape[-2:])) for x in operands]
     if len(coalesce(axes_of(shape[:-2], tuple((w.shape[:-2], w.strides[:-2]) for w in stacks)))) > 1:

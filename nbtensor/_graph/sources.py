@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class Sources:
-    """`tensors`, `arrays` and the ids of the `owners` of state are what the guards can find at a later call."""
+    """`tensors`, `arrays` and the ids of the `owners` of state are what the guards can find again."""
 
     trace: Trace
 
@@ -180,7 +180,7 @@ _ALIASED = "it writes to a tensor whose memory it also reaches through another; 
 CHANGED_BY_NUMPY = "it changes a captured NumPy array; make that a tensor with nbt.asarray, outside"
 
 
-def _over(buffer: Buffer, array: Array) -> AbstractArray:
+def _over(buffer: Buffer, array: Array) -> Any:
     view = AbstractArray(buffer, address_of(array), array.shape, array.dtype, array.strides)
     view.writeable = array.flags.writeable
     return view
@@ -204,10 +204,5 @@ def _overlap(a: Array, b: Array) -> bool:
 
 
 def _same_bits(a: Array, b: Array) -> bool:
-    return (
-        a.tobytes() == b.tobytes()
-        if a.size < 1 << 12
-        else np.array_equal(
-            *(x.view(f"V{x.itemsize}") if x.itemsize > 8 else x.view(f"u{x.itemsize}") for x in (a, b))
-        )
-    )
+    bits = f"V{a.itemsize}" if a.itemsize > 8 else f"u{a.itemsize}"
+    return a.tobytes() == b.tobytes() if a.size < 1 << 12 else np.array_equal(a.view(bits), b.view(bits))

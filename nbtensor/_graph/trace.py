@@ -31,7 +31,7 @@ from nbtensor._core.storage import Saved, Storage
 from nbtensor._core.targets import kernels_of, on_host
 from nbtensor._core.tracing import stop_tracing, traced_by
 from nbtensor._graph import products
-from nbtensor._graph.abstract import AbstractArray, Buffer, Source
+from nbtensor._graph.abstract import AbstractArray, Buffer, Source, is_abstract
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.sources import Sources
 from nbtensor._graph.symbols import FUSED, Call, Kind, Symbol, ancestors, base_of
@@ -57,7 +57,7 @@ class Obstacle(RuntimeError):
 
 
 class Trace:
-    """`run` computes the symbols that it is given. If told to, it has the effects so far too, such as writes."""
+    """`run` computes the symbols that it is given. If told to, it also makes the writes so far."""
 
     def __init__(
         self, sources: Sources, run: Callable[[Trace, list[Symbol], bool], list[Array]], strict: bool = False
@@ -125,7 +125,7 @@ class Trace:
 
     def lifted(self, x: Tensor) -> Tensor:
         """`x`, or if it is real, the abstract tensor that stands for it."""
-        if type(x._data) is not AbstractArray:
+        if not is_abstract(x._data):
             return x if self.is_abandoned else self.sources.stand_in(x)
         assert x._data.strides is not None  # which raises for a tensor of another trace
         return x
@@ -256,7 +256,7 @@ class Trace:
         return self.symbol_of(x).is_expanded
 
     def is_large(self, x: Tensor) -> bool:
-        """Whether one of the library's kernels, which takes one trip through memory, beats several fused ones.
+        """Whether a library kernel, which takes one trip through memory, beats several fused ones.
 
         It cannot if `x` would have to be stored for it.
         """
@@ -266,7 +266,7 @@ class Trace:
     def matmul(self, x: Tensor, y: Tensor) -> Tensor | None:
         dtype = dtypes.promoted(x.dtype, y.dtype)
         found = products.product(self.graph, self.symbol_of(x), self.symbol_of(y), dtype)
-        return found and self.tensor_for(found)
+        return None if found is None else self.tensor_for(found)
 
     # Effects
 
@@ -312,7 +312,7 @@ class Trace:
         results: Sequence[tuple[Shape, DType]] = (),
         device: str = "cpu",
     ) -> list[Tensor] | None:
-        """Call `function` at this point of each replay, for its effect on `owners`. None if that cannot be."""
+        """Call `function` at this point of each replay, for its effect on `owners`. Else give None."""
         for owner in [owner for owner in owners if id(owner) not in self.sources.owners][:1]:
             self.abandon(
                 f"{name}: its {type(owner).__name__} is made or read within the function; do that outside"
@@ -328,7 +328,7 @@ class Trace:
 
     def note_grad(self, x: Tensor, is_read: bool) -> None:
         """`x.grad` is about to be read or set."""
-        if type(x._data) is not AbstractArray and not self.is_abandoned:
+        if not is_abstract(x._data) and not self.is_abandoned:
             self.sources.note_grad(x, is_read)
 
     def close(self) -> None:

@@ -53,7 +53,7 @@ _DET = Primitive(
     lambda g, x, out: chain(g[..., None, None], apply(_COFACTORS, x, out.detach())),
     shape=lambda x: (x.shape[:-2], x.dtype),
 )
-_COFACTORS = Primitive("det", _cofactors, _cofactors_rule, shape=like_first)
+_COFACTORS: Primitive = Primitive("det", _cofactors, _cofactors_rule, shape=like_first)
 
 
 def det(x: TensorLike, /) -> Tensor:

@@ -34,8 +34,8 @@ if TYPE_CHECKING:
 class Reduction:
     """`kernel(kernels, x, axes, **options)` keeps the reduced axes. `rule` may ask for `axes`.
 
-    So does `lowering(trace, x, axes, **options)`. `dtype` gives the result's from that of `x`, unless there is
-    an option of that name.
+    So does `lowering(trace, x, axes, **options)`. `dtype` gives the result's from that of `x`, unless there
+    is an option of that name.
     """
 
     def __init__(

@@ -1,8 +1,8 @@
 """Running a list of kernels in one call from Python, without the GIL.
 
-A plan is a table of integers. `runner(plan)` is a built-in function of `(frame, control, *arrays)`: it puts the
-address of each array into its slot of the frame, and runs the commands. It returns 0, or the number of the
-check that failed, counted from 1.
+A plan is a table of integers. `runner(plan)` is a built-in function of `(frame, control, *arrays)`: it puts
+the address of each array into its slot of the frame, and runs the commands. It returns 0, or the number of
+the check that failed, counted from 1.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Vectors, for the code that `direct` compiles. Arithmetic and the scalar maths act on each of their lanes."""
+"""Vectors, for the code that `direct` compiles. Arithmetic and the scalar maths act on each lane."""
 
 # mypy: disable-error-code="empty-body"
 

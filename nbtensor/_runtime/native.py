@@ -33,7 +33,7 @@ def native(factory: Callable[..., Function], compiler: str = NUMBA) -> Callable[
 
 
 def direct(factory: Callable[..., Function]) -> Callable[..., int]:
-    """`native`, for code that needs neither type inference nor a vectorizer, and so compiles without Numba."""
+    """`native`, for code that needs neither type inference nor a vectorizer, and so not Numba."""
     return native(factory, DIRECT)
 
 

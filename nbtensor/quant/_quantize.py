@@ -152,10 +152,9 @@ def _round_trip(
     kernels: Any, x: Array, *given: Array, arguments: tuple[Any, ...], clip: Any, names: list[str]
 ) -> Array:
     tensor, *rest = (wrap(array, sys.intern(array.device)) for array in (x, *given))
+    scales: dict[str, Any] = dict(zip(names, rest, strict=True))
     with observed_by():
-        values = (
-            quantize(tensor, *arguments, clip=clip, **dict(zip(names, rest, strict=True))).dequantize()._data
-        )
+        values = quantize(tensor, *arguments, clip=clip, **scales).dequantize()._data
     if dtypes.is_half(x.dtype):  # a scale that was rounded up may pass the largest half
         largest = finfo(x.dtype).max
         return kernels.elementwise.evaluate(

@@ -165,8 +165,8 @@ def _write_loops(
         for k, out in own:
             start = identity(str(out.combine), out.value.dtype)
             kept = [range(nest.sizes[axis]) for axis in unrolled if axis in out.place.axes]
-            for indices in itertools.product(*kept):
-                totals[k, *indices] = name = writer.name()
+            for steps in itertools.product(*kept):
+                totals[k, *steps] = name = writer.name()
                 block.lines.append(
                     f"{name} = {start if vector_axis is None else f'spread({start}, {writer.lanes})'}"
                 )

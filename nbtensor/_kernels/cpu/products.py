@@ -1,4 +1,4 @@
-"""A matrix product as a step of a compiled program: NumPy's own loop, and so BLAS, on a part for each task."""
+"""A matrix product as a step of a compiled program: NumPy's loop, and so BLAS, on a part for each task."""
 
 from __future__ import annotations
 

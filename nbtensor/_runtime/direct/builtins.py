@@ -1,4 +1,4 @@
-"""What the intrinsics, and the functions of Python and `math`, are in LLVM IR. Each takes the emitter first."""
+"""What the intrinsics, and the functions of Python and `math`, are in LLVM IR. Each takes the emitter."""
 
 from __future__ import annotations
 

@@ -49,7 +49,8 @@ def translated(e: Emitter, function: Function, symbol: str) -> str:
 
 def _called(e: Emitter, function: Any, arguments: Sequence[Any]) -> Any:
     if isinstance(function, type) and issubclass(function, np.generic):
-        return e.cast(*arguments, np.dtype(function))
+        (value,) = arguments
+        return e.cast(value, np.dtype(function))
     if isinstance(function, ByKind):
         function = function.versions[dtype_of(arguments[0]).kind]
     start = len(e.lines)
@@ -302,7 +303,7 @@ class _Call:
 def _definition(function: Any) -> ast.FunctionDef:
     """A generated function has its text as the attribute `source`."""
     if hasattr(function, "source"):
-        return ast.parse(function.source).body[0]  # type: ignore[return-value]
+        return ast.parse(function.source).body[0]
     return _definitions(function.__code__.co_filename)[function.__code__.co_firstlineno]
 
 
@@ -311,4 +312,4 @@ def _definitions(file: str) -> dict[int, ast.FunctionDef]:
     """By their first lines."""
     nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
     functions = (node for node in nodes if isinstance(node, ast.FunctionDef))
-    return {min(x.lineno for x in (node, *node.decorator_list)): node for node in functions}
+    return {min([node.lineno, *(x.lineno for x in node.decorator_list)]): node for node in functions}

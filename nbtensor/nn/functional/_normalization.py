@@ -57,7 +57,8 @@ def _measured(
 
 def _followed(trace: Any, recipe: Recipe, operands: list[Tensor], axes: Shape) -> list[Tensor]:
     """The operands, and then what each stage gives."""
-    for work, places in (*recipe[0], recipe[1]):
+    stages: Any = (*recipe[0], recipe[1])
+    for work, places in stages:
         own, size = [operands[k] for k in places], math.prod(operands[0].shape[axis] for axis in axes)
         operands.append(
             trace.fold(work, own, axes, size) if isinstance(work, Fold) else trace.evaluate(work, own)
