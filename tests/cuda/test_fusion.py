@@ -7,6 +7,8 @@ import nbtensor as nbt
 from tests.cuda.checks import assert_as_on_cpu, sample, turned
 from tests.fusion.functions import CASES
 from tests.fusion.graphs import GRAPHS, assert_fuses
+from tests.fusion.programs import PROGRAMS, assert_runs_alike
+from tests.fusion.replays import assert_trains_alike
 
 pytestmark = pytest.mark.gpu
 
@@ -24,6 +26,23 @@ def with_slopes(function):
 @given(GRAPHS)
 def test_random_graphs(graph):
     assert_fuses(graph, "cuda")
+
+
+@settings(max_examples=10)
+@given(PROGRAMS)
+def test_random_programs(description):
+    assert_runs_alike(description, "cuda")
+
+
+def test_a_training_step():
+    assert_trains_alike(lambda parameters: nbt.optim.Adam(parameters, 0.01, eps=1e-4), "cuda")
+
+
+def test_a_bad_index_raises():
+    function, x = nbt.fuse(lambda x, index: x[index] * 2), nbt.arange(3.0, device="cuda")
+    assert function(x, nbt.Tensor([2], device="cuda")).tolist() == [4]
+    with pytest.raises(IndexError, match="index 3"):
+        function(x, nbt.Tensor([3], device="cuda"))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

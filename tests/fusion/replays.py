@@ -85,3 +85,42 @@ def _gradients(function, arguments, options):
     floats = [x for x in (results if isinstance(results, tuple) else [results]) if x.requires_grad]
     leaves = [x for x in arguments if isinstance(x, nbt.Tensor) and x.requires_grad]
     return sum(nbt.sin(x).sum() for x in floats).gradient(*leaves)
+
+
+def assert_trains_alike(make_optimizer, device):
+    """A model with buffers and dropout, with clipping and a schedule, all in one fused step."""
+    nn, found = nbt.nn, []
+    for is_fused in (True, False):
+        nn.manual_seed(0)
+        layers = (
+            nn.Linear(5, 8),
+            nn.BatchNorm1d(8),
+            nn.ReLU(),
+            nn.Dropout(0.25),
+            nn.LayerNorm(8),
+            nn.Linear(8, 3),
+        )
+        model = nn.Sequential(*layers).to(device, nbt.float64)
+        optimizer = make_optimizer(model.parameters())
+        schedule, random = nbt.optim.lr_scheduler.StepLR(optimizer, 2, 0.5), np.random.default_rng(0)
+
+        def step(x, labels, model=model, optimizer=optimizer, schedule=schedule):
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(x), labels)
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            schedule.step()
+            return loss.detach()
+
+        function, losses = nbt.fuse(step, strict=True) if is_fused else step, []
+        for k in range(6):
+            batch = [
+                nbt.Tensor(a, device=device) for a in (random.normal(size=(7, 5)), random.integers(3, size=7))
+            ]
+            losses.append(replayed(function, *batch) if is_fused and k > 1 else function(*batch))
+        slopes = [x.grad for x in model.parameters()]
+        found.append(
+            [losses, slopes, dict(model.state_dict()), optimizer.state_dict(), schedule.state_dict()]
+        )
+    assert_alike(*found, ulps=1e6)

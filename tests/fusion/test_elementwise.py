@@ -56,7 +56,7 @@ def test_it_fuses_with_its_neighbours():
     loss = nbt.fuse(lambda x, y: ((kepler(2 * x, y) - 1) ** 2).sum())
     x, y = tracked(COLUMN), tracked(ROW)
     steps = nbt.explain(lambda: loss(x, y).gradient(x, y)).steps
-    assert [step.shape for step in steps if step.source] == [(5, 270)] * 2
+    assert [step.shape for step in steps if "loop" in step.ops] == [(5, 270)] * 2
     assert_close(loss(x, y), ((in_python(functions.kepler, 2 * COLUMN, ROW) - 1) ** 2).sum(), 200)
 
 

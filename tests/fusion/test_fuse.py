@@ -17,6 +17,8 @@ from nbtensor._runtime import native
 from tests.checks import assert_close, assert_gradients, assert_same, guarded, run_python, tracked
 from tests.fusion.graphs import GRAPHS, assert_fuses
 
+runs_plainly = pytest.mark.filterwarnings("ignore::nbtensor.PerformanceWarning")
+
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape)
@@ -58,10 +60,8 @@ def test_second_derivatives_and_forward_mode():
 
 def test_each_pass_is_one_kernel_that_holds_no_broadcast():
     x, y = (tracked(normal(30_000, 3, seed=seed), nbt.float32) for seed in range(2))
-    assert [step.shape for step in kernels(slopes, tracked(x[:20]), tracked(y[:30]))] == [
-        (20, 30),
-        (20, 30, 3),
-    ]
+    steps = kernels(slopes, tracked(x[:20]), tracked(y[:30]))
+    assert [step.shape for step in steps if step.shape[:2] == (20, 30)] == [(20, 30), (20, 30, 3)]
     nbt.empty_cache()
     tracemalloc.start()
     try:
@@ -109,8 +109,8 @@ def test_other_reductions_and_views_hold_no_broadcast(reduce):
 def test_work_is_hoisted_and_shared():
     function = nbt.fuse(lambda x, row, s: nbt.sqrt(x + 1) * nbt.sqrt(x + 1) * nbt.exp(row) * nbt.log(s))
     found = nbt.explain(function, nbt.ones((20, 30)), nbt.ones(30), nbt.ones(()))
-    assert str(found) == "exp to (30,)\nfused over (20, 30): add x2, sqrt x2, multiply x3, log"
-    assert found.source.count("math.sqrt(") == 1 and found.source.index("(log(") < found.source.index(
+    assert str(found) == "fused over (30,): exp\nfused over (20, 30): add, sqrt, multiply x3, log"
+    assert found.source.count("math.sqrt(") == 1 and found.source.index("(log(") < found.source.rindex(
         "    for "
     )
 
@@ -136,7 +136,7 @@ def test_layouts_halves_and_far_angles(dtype):
 @pytest.mark.parametrize("at_end", [False, True])
 def test_kernels_stay_within_their_input(at_end):
     x, y = normal(17, 3), normal(259, 3, seed=1)
-    assert_same(density(guarded(x, at_end), guarded(y.T, at_end).T), density(x, y))
+    assert_same(density(guarded(x, at_end), guarded(y.T, at_end).T), density(x, y.copy("F")))
 
 
 def test_a_long_chain_is_cut():
@@ -168,6 +168,7 @@ def test_a_trace_is_replayed_and_reads_what_it_captures_afresh():
     assert (function(x)["y"], len(calls)) == (6, 2)
 
 
+@runs_plainly
 def test_arrays_and_draws_are_fresh_at_each_call():
     array, generator, x = np.zeros(3), nbt.random.default_rng(0), nbt.ones(3)
     for source in (
@@ -194,6 +195,7 @@ def test_a_module_follows_its_mode_and_learns_its_moments():
     assert model[2].num_batches_tracked == 2 and model[0].weight.grad is not None
 
 
+@runs_plainly
 def test_indices_and_masks_are_looked_at_every_time():
     function = nbt.fuse(lambda x, index: (x[index] * 2)[x[index] > 0] + 1)
     x = nbt.Tensor([1.0, -1.0])
@@ -252,10 +254,16 @@ def test_no_grad_and_transforms_within_and_around():
 @pytest.mark.parametrize("make", [lambda x: x, lambda x: x.sum() * 2])
 def test_reading_a_value_says_what_to_do(read, make):
     with pytest.raises(RuntimeError, match=r"nbt\.where"):
-        nbt.fuse(lambda x: read(make(x)))(nbt.ones(()))
-    assert read(nbt.ones(()) + 1)
+        nbt.fuse(lambda x: read(make(x)), strict=True)(nbt.ones(()))
+    function = nbt.fuse(lambda x: read(make(x)))
+    with pytest.warns(nbt.PerformanceWarning, match=r"nbt\.where") as caught:
+        assert [function(x) for x in nbt.arange(3.0)] == [read(make(x)) for x in nbt.arange(3.0)]
+    assert [(w.filename, w.lineno) for w in caught] == [
+        (__file__, function.__wrapped__.__code__.co_firstlineno)
+    ]
 
 
+@runs_plainly
 def test_a_tensor_that_is_kept_aside_has_values():
     kept = []
     function = nbt.fuse(lambda x: kept.append(x * 2 + 1))
@@ -271,9 +279,9 @@ def test_traces_are_few_and_hold_no_tensor(monkeypatch):
     gc.disable()
     try:
         for size in range(2, 12):
-            references = [weakref.ref(x := nbt.ones((size, 3))), weakref.ref(function(x))]
+            references = [weakref.ref(x := nbt.ones((size, 3))), weakref.ref(function(x)), weakref.ref(function(x))]
             del x
-            assert [reference() is None for reference in references] == [True, True]
+            assert [reference() is None for reference in references] == [True] * 3
     finally:
         gc.enable()
     assert (len(function._replays), native.loaded()) == (4, before)
@@ -283,11 +291,11 @@ def test_a_new_process_and_a_new_size_compile_nothing(tmp_path):
     code = """
         x = nbt.ones(({}, 3), requires_grad=True)
         nbt.fuse(lambda x: nbt.exp(x[:, None] - x).sum((1, 2)))(x).gradient(x, gradient=x.detach()[:, 0])
-        print("numba" in sys.modules)
+        print("numba" in sys.modules, "nbtensor._runtime.direct.compiler" in sys.modules)
     """
     assert [run_python(code.format(size), NBTENSOR_CACHE_DIR=tmp_path) for size in (200, 317)] == [
-        "True",
-        "False",
+        "False True",
+        "False False",
     ]
 
 
@@ -332,6 +340,7 @@ def test_a_flag_that_the_function_sets_is_seen_by_the_next_call():
     assert [once(nbt.ones(2))[0].item() for _ in range(3)] == [1, 0, 0]
 
 
+@runs_plainly
 def test_a_generator_that_is_made_inside_draws_afresh():
     make = np.random.default_rng
     noisy, x = nbt.fuse(lambda x: x + make().normal()), nbt.zeros(2)

@@ -1,0 +1,259 @@
+"""A replay is never stale: what a fused function reads is checked, or else it runs plainly and says why."""
+
+import dataclasses
+import importlib
+import math
+import sys
+import time
+import types
+
+import numpy as np
+import pytest
+
+import nbtensor as nbt
+from nbtensor._runtime import native
+from tests.fusion.replays import assert_alike, replayed
+
+T = nbt.Tensor
+
+
+def cubes(x):
+    return (x**3).sum()
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        nbt.grad(cubes),
+        nbt.value_and_grad(cubes),
+        nbt.jacobian(nbt.sin),
+        nbt.hessian(cubes),
+        lambda x: nbt.jvp(cubes, [x], [x]),
+        lambda x: nbt.vjp(nbt.tanh, x)[1](x),
+        lambda x: nbt.grad(nbt.autograd.checkpoint(cubes))(x),
+    ],
+)
+def test_a_transform_of_a_computed_value(transform):
+    function = nbt.fuse(lambda q: transform(2 * q))
+    assert_alike(function(T([1.0, 2.0])), transform(T([2.0, 4.0])))
+    assert_alike(replayed(function, T([3.0, 1.0])), transform(T([6.0, 2.0])))
+
+
+def test_a_list_of_traced_values():
+    function = nbt.fuse(lambda a, v: nbt.asarray([[nbt.cos(a), -nbt.sin(a)], [nbt.sin(a), nbt.cos(a)]]) @ v)
+    function(T(0.0), T([1.0, 0.0]))
+    assert_alike(replayed(function, T(1.0), T([1.0, 0.0])), T([math.cos(1), math.sin(1)]))
+
+
+def test_a_length_that_depends_on_values():
+    function, x = nbt.fuse(lambda x, a: len(nbt.nonzero(x > a)[0])), nbt.arange(5)
+    with pytest.warns(nbt.PerformanceWarning, match="nonzero") as caught:
+        assert [function(x, T(a)) for a in range(3)] == [4, 3, 2]
+    assert len(caught) == 1
+
+
+def test_an_array_that_changes_after_an_op_has_read_it():
+    @nbt.fuse
+    def function(x):
+        s = np.ones(3)
+        y = x * s
+        s[:] = 5
+        return y, x * s
+
+    for run in (function, lambda x: replayed(function, x)):
+        assert [y.tolist() for y in run(nbt.ones(3))] == [[1, 1, 1], [5, 5, 5]]
+
+
+def test_a_captured_array_is_read_afresh_by_a_replay():
+    data, index = np.ones(3), np.array([0, 1])
+    function = nbt.fuse(lambda x: (x * data)[index], strict=True)
+    function(nbt.arange(3.0))
+    data[:], index[:] = 2, [2, 1]
+    assert replayed(function, nbt.arange(3.0)).tolist() == [4, 2]
+
+
+def test_what_numpy_computes_from_a_captured_array_is_not_stale():
+    data = np.ones(3)
+    function = nbt.fuse(lambda x: x * data + np.exp(data).sum() * data[0], strict=True)
+    for value in (1, 1, 2, 0):
+        data[:] = value
+        assert_alike(function(nbt.ones(3)), function.__wrapped__(nbt.ones(3)))
+
+
+class Holder:
+    pass
+
+
+@pytest.mark.parametrize("make", [lambda: types.ModuleType("config"), lambda: type("Config", (), {}), Holder])
+def test_a_setting_is_fresh_by_any_route(make):
+    config = make()
+    config.args = types.SimpleNamespace(scale=2.0)
+    function = nbt.fuse(lambda x: x * config.args.scale, strict=True)
+    assert function(T(1.0)) == replayed(function, T(1.0)) == 2
+    config.args.scale = 3.0
+    assert function(T(1.0)) == 3
+    config.args = types.SimpleNamespace(scale=4.0)
+    assert function(T(1.0)) == 4
+
+
+def test_each_instance_has_the_number_that_its_first_call_set():
+    class Scaled:
+        def __init__(self, size):
+            self.size = size
+
+        @nbt.fuse
+        def __call__(self, x):
+            if not hasattr(self, "scale"):
+                self.scale = 2.0 * self.size
+            return x * self.scale
+
+    models = Scaled(1), Scaled(5), Scaled(5)
+    assert [model(T(1.0)).item() for model in models for _ in range(3)] == [2] * 3 + [10] * 6
+    assert models[2].scale == 10
+
+
+def test_a_counter_warns_once_and_keeps_counting():
+    class Clock:
+        t = 0
+
+        def tick(self, x):
+            self.t += 1
+            return x * self.t
+
+    function = nbt.fuse(Clock().tick)
+    with pytest.warns(nbt.PerformanceWarning, match=r"changes `.*\.t`") as caught:
+        assert [function(T(1.0)).item() for _ in range(6)] == [1, 2, 3, 4, 5, 6]
+    assert len(caught) == 1
+    strict = nbt.fuse(Clock().tick, strict=True)
+    with pytest.raises(RuntimeError, match="changes"):
+        strict(T(1.0)), strict(T(1.0))
+
+
+def test_a_dict_whose_items_are_its_attributes():
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    settings = Settings(scale=2.0)
+    function = nbt.fuse(lambda x: x * settings.scale, strict=True)
+    assert function(T(1.0)) == replayed(function, T(1.0)) == 2
+    settings["scale"] = 3.0
+    assert function(T(1.0)) == 3
+
+
+def test_a_fallback_for_attributes_is_followed_only_if_it_keeps_running():
+    class Lazy:
+        def __getattr__(self, name):
+            setattr(self, name, getattr(importlib.import_module("nbtensor"), name))
+            return getattr(self, name)
+
+    class Forwarding:
+        def __getattr__(self, name):
+            return table[name]
+
+    xp, settings, table = Lazy(), Forwarding(), {"scale": 2.0}
+    lazy, forwarded = nbt.fuse(lambda x: xp.exp(x), strict=True), nbt.fuse(lambda x: x * settings.scale)
+    assert lazy(T(0.0)) == lazy(T(0.0)) == replayed(lazy, T(0.0)) == 1
+    for table["scale"] in (2.0, 3.0, 3.0, 4.0):
+        assert forwarded(T(1.0)) == table["scale"]
+
+
+def test_the_clock_is_refused_but_not_its_name():
+    @dataclasses.dataclass
+    class Constants:
+        time: float
+
+    c = Constants(3.0)
+    function = nbt.fuse(lambda a: a * c.time, strict=True)
+    assert function(T(1.0)) == replayed(function, T(1.0)) == 3
+    with pytest.raises(RuntimeError, match="`time`"):
+        nbt.fuse(lambda a: a * time.time(), strict=True)(T(1.0))
+
+
+def test_a_number_that_keeps_changing_ends_the_tracing():
+    function = nbt.fuse(lambda x, rate: x * rate)
+    with pytest.warns(nbt.PerformanceWarning, match="`rate` differs at every call") as caught:
+        assert [function(T(1.0), float(k)).item() for k in range(20)] == list(range(20))
+    assert len(caught) == 1
+
+
+def test_explain_says_why_a_call_was_not_replayed():
+    scale = 2.0
+    function = nbt.fuse(lambda x: nbt.exp(x) * scale)
+    assert nbt.explain(function, T(1.0)).reasons == ["traced, at its first call"]
+    scale = 3.0
+    assert nbt.explain(function, T(1.0)).reasons == ["traced again, because scale changed"]
+    assert "map[exp]" in nbt.explain(function, T(1.0)).graph
+
+
+def test_the_graph_of_an_unrolled_integrator_grows_linearly():
+    def integrate(u, steps, h=0.01):
+        def rate(u):
+            return nbt.stack([u[0] - u[0] * u[1], u[0] * u[1] - 3 * u[1]])
+
+        for _ in range(steps):
+            b = rate(u + h / 2 * (a := rate(u)))
+            c = rate(u + h / 2 * b)
+            u = u + h / 6 * (a + 2 * b + 2 * c + rate(u + h * c))
+        return u
+
+    function, u = nbt.fuse(integrate), T([1.0, 2.0])
+    ops = [sum(len(step.ops) for step in nbt.explain(function, u, steps).steps) for steps in (5, 10, 20)]
+    assert ops[2] < 2.2 * ops[1] < 2.2**2 * ops[0]
+    assert_alike(replayed(function, u, 20), integrate(u, 20))
+
+
+def test_a_long_loop_of_writes_needs_few_kernels():
+    def decay(a, turns):
+        beta = nbt.ones_like(a)
+        for _ in range(turns):
+            beta *= 1 - a * a
+        return beta
+
+    function, a, before = nbt.fuse(decay), nbt.full(40, 0.01), native.loaded()
+    assert_alike(function(a, 1000), decay(a, 1000))
+    assert len({step.source for step in nbt.explain(function, a, 1000).steps}) <= 4
+    assert len(native.loaded()) - len(before) <= 8
+
+
+def test_numpy_bools_and_extremes_in_a_scalar_function():
+    assert nbt.elementwise(lambda x: x if ~np.isnan(x) else 0.0)([1.0, math.nan]).tolist() == [1, 0]
+    assert math.isnan(nbt.elementwise(lambda x: np.max((2.0, x)))(math.nan).item())
+
+
+def test_a_chain_of_comparisons_stops_at_the_first_that_fails():
+    def steps(n):
+        count = 0
+        while n != 1:
+            n, count = 3 * n + 1 if n % 2 else n // 2, count + 1
+        return count
+
+    assert nbt.elementwise(lambda n: 0 < n < steps(n))([0, 3, 4]).tolist() == [False, True, False]
+
+
+def test_a_uint64_that_does_not_fit_raises():
+    function = nbt.elementwise(lambda a: a > 0)
+    assert function(np.array([5], np.uint64)).tolist() == [True]
+    with pytest.raises(OverflowError, match="uint64"):
+        function(np.array([2**63 + 5], np.uint64))
+
+
+def test_a_helper_whose_file_has_changed_raises(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (file := tmp_path / "edited_helper.py").write_text("def scaled(x):\n    return x * 2\n")
+    helper = importlib.import_module("edited_helper")
+    del sys.modules["edited_helper"]
+    file.write_text("def scaled(x):\n    return x * 3\n")
+    with pytest.raises(TypeError, match="has changed"):
+        nbt.elementwise(lambda x: helper.scaled(x))(1.0)
+
+
+def test_an_array_indexed_in_a_loop_points_to_njit():
+    observed = np.zeros(1000)
+
+    def total(x):
+        for i in range(len(observed)):
+            x += observed[i]
+        return x
+
+    with pytest.raises(TypeError, match=r"(?s)njit.*observed\[i\]"):
+        nbt.elementwise(total)(1.0)
