@@ -1,5 +1,6 @@
 """Fused work, beside `jax.jit` and `torch.compile`. As a program, it times their first calls instead."""
 
+import functools
 import math
 import os
 import subprocess
@@ -11,6 +12,8 @@ import numpy as np
 
 from benchmarks import report
 from benchmarks.workloads import Prepared, workload
+
+KERNELS = "fused_chain", "kernel_sum", "likelihood_gradient", "kepler_gradient"
 
 
 def compiled(function, gradients=0, ours=None):
@@ -83,27 +86,120 @@ def kepler_gradient(normal, random):
     return inputs, compiled(anomaly, 2, lambda xp: xp.elementwise(lambda x, y: anomaly(math, x, y)))
 
 
+def program(make, *libraries):
+    """`make(xp, transforms)` gives a function, which each library compiles whole."""
+
+    def ours(xp, *inputs):
+        return functools.partial(xp.fuse(make(xp, xp), strict=True), *inputs)
+
+    def on_jax(xp, *inputs):
+        import jax
+
+        return make(xp, jax)(*inputs)
+
+    def on_torch(xp, *inputs):
+        return functools.partial(make(xp, xp.func), *inputs)
+
+    peers = {"jax": on_jax, "torch": Prepared(on_torch)}
+    return {"nbtensor": Prepared(ours)} | {name: peers[name] for name in libraries}
+
+
+@workload
+def logistic_gradient(normal, random):
+    def make(xp, transforms):
+        def energy(w, x, y):
+            z = x @ w
+            return (xp.logaddexp(0.0, z) - y * z).sum() + (w * w).sum() / 2
+
+        return transforms.grad(energy)
+
+    return [normal(25) / 5, normal(1000, 25), (normal(1000) > 0).astype(np.float32)], program(make, "jax")
+
+
+@workload
+def hierarchical_gradient(normal, random):
+    def make(xp, transforms):
+        def energy(p, county, floor, level):
+            means = p[0] + xp.exp(p[1]) * p[4:]
+            misfit = (level - means[county] - p[3] * floor) / xp.exp(p[2])
+            return ((misfit * misfit).sum() + (p * p).sum()) / 2 + len(level) * p[2]
+
+        return transforms.grad(energy)
+
+    return [normal(89) / 3, random.integers(85, size=919), normal(919), normal(919)], program(make, "jax")
+
+
+@workload
+def fused_training_step(normal, random):
+    """The gradient of the demo's loss. PyTorch runs it eagerly."""
+
+    def make(xp, transforms):
+        softmax = transforms.nn.softmax if xp.__name__ == "jax.numpy" else xp.softmax
+
+        def loss(weights, images, same):
+            points = images @ weights
+            points = points / xp.linalg.vector_norm(points, axis=1, keepdims=True)
+            return -xp.log((softmax(20 * points @ points.T, -1) * same).sum(axis=1)).mean()
+
+        return transforms.grad(loss)
+
+    labels = random.integers(10, size=1400)
+    inputs = [normal(64, 16), normal(1400, 64), np.equal.outer(labels, labels).astype(np.float32)]
+    return inputs, program(make, "torch", "jax")
+
+
+def unrolled(ops):
+    def make(xp, transforms):
+        def chain(x):
+            for _ in range(ops // 2):
+                x = xp.tanh(x) * 1.01
+            return x
+
+        return chain
+
+    return make
+
+
+@workload
+def tiny_call(normal, random):
+    return [normal(8)], program(unrolled(2), "jax")
+
+
+@workload
+def chain_of_1000(normal, random):
+    return [normal(8)], program(unrolled(1000), "jax")
+
+
+@workload
+def chain_of_10000(normal, random):
+    return [normal(8)], program(unrolled(10_000))
+
+
 def first_call(name, library):
     from benchmarks.test_workloads import bound, built
 
     inputs, functions = built(name)
     call, start = bound(library, functions[library], inputs), time.perf_counter()
     call()
-    print(f"{time.perf_counter() - start:.1f}")
+    print(f"{time.perf_counter() - start:.2f}")
 
 
 def first_calls():
-    """Each in a new process. For each library the caches start empty, and keep what the rows above left."""
+    """Each in a new process. Our cache starts empty for each row. PyTorch's does so only once."""
+    from benchmarks.test_workloads import built
+
     with tempfile.TemporaryDirectory() as folder:
-        caches = {"NBTENSOR_CACHE_DIR": f"{folder}/ours", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/torch"}
 
         def seconds(name, library):
+            if library not in built(name)[1] or (library == "torch" and name not in KERNELS):
+                return ""
+            caches = {"NBTENSOR_CACHE_DIR": f"{folder}/{name}", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/torch"}
             command = [sys.executable, "-m", __spec__.name, name, library]
             return subprocess.check_output(command, env=os.environ | caches, text=True).strip()
 
         rows = [
             [name, *(seconds(name, library) for library in ("nbtensor", "nbtensor", "torch", "jax"))]
-            for name in ("fused_chain", "kernel_sum", "likelihood_gradient", "kepler_gradient")
+            for name in (*KERNELS, "logistic_gradient", "chain_of_1000", "chain_of_10000")
         ]
     return report.table(["Seconds", "nbtensor", "Again, from disk", "torch.compile", "jax.jit"], rows)
 

@@ -113,7 +113,13 @@ def fill(name, text):
 
 if __name__ == "__main__":
     saved = json.loads(Path(sys.argv[1]).read_text())
-    results = Results(saved["benchmarks"])
-    fill("workloads", f"{setting(saved['machine_info'], results)}\n\n{results.workloads()}")
-    fill("scaling", results.scaling())
-    draw(results.leads, DOCS / "speed.svg")
+    for name, is_compiled in (("workloads", False), ("compiled", True)):
+        runs = [
+            run for run in saved["benchmarks"] if run["extra_info"].get("is_compiled", False) == is_compiled
+        ]
+        copy = [run for run in saved["benchmarks"] if run["group"] == "memory_bandwidth"]
+        if (results := Results(runs + copy)).leads:  # a run of one kind leaves the other's figures
+            fill(name, f"{setting(saved['machine_info'], results)}\n\n{results.workloads()}")
+        if results.leads and not is_compiled:
+            fill("scaling", results.scaling())
+            draw(results.leads, DOCS / "speed.svg")

@@ -57,6 +57,7 @@ def test_workload(benchmark, name, library):
     benchmark.group = name
     benchmark.extra_info |= {
         "library": library,
+        "is_compiled": WORKLOADS[name].__module__.endswith("fusion"),
         "bytes": sum(a.nbytes for a in inputs) + np.asarray(call()).nbytes,
     }
     time.sleep(SETTLING_SECONDS)
