@@ -96,7 +96,7 @@ class Selected:
             if not isinstance(item, TensorState):
                 self.picks.append(as_tensor(pick.array, op, x.device))
             else:  # a mask with no axes has been given one
-                self.picks.append(item if item._data.ndim else reshape(item, 1))  # type: ignore[arg-type]
+                self.picks.append(item if item._data.ndim == pick.array.ndim else reshape(item, 1))  # type: ignore[arg-type]
         common_device([x, *self.picks, *(item for item in items if isinstance(item, TensorState))], op)  # type: ignore[list-item]
 
     def whole_mask(self) -> Tensor | None:

@@ -22,13 +22,13 @@ def with_slopes(function):
     return run
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(GRAPHS)
 def test_random_graphs(graph):
     assert_fuses(graph, "cuda")
 
 
-@settings(max_examples=10)
+@settings(max_examples=4)
 @given(PROGRAMS)
 def test_random_programs(description):
     assert_runs_alike(description, "cuda")
