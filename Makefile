@@ -2,20 +2,24 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-cuda test-processors test-install lint notebooks docs bench bench-report bench-cuda conformance
+.PHONY: demo test test-fused test-cuda test-processors test-install lint notebooks docs bench bench-report bench-cuda conformance
 
 demo: $(VENV)/installed
 	$(BIN)/nbtensor demo
 
+FUSED_TESTS = tests/fusion/test_samples.py tests/fusion/test_random_programs.py
 test: $(VENV)/dev-installed
-	$(BIN)/python -m pytest -m "not gpu" -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -m "not gpu" -n auto --maxprocesses 8 $(addprefix --ignore=,$(FUSED_TESTS))
+
+test-fused: $(VENV)/dev-installed
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(FUSED_TESTS)
 
 # With no GPU: each CUDA kernel runs on the simulator, and is compiled for sm_90.
 test-cuda: $(VENV)/compiler-installed
 	$(BIN)/python -m pytest -m gpu --sm90 $(ARGS)
 
 # The kernels as they compile for any x86-64, with Numba's bounds checks, and then for one with AVX2 only.
-KERNEL_TESTS = $(BIN)/python -m pytest -n auto --maxprocesses 8 tests/kernels tests/quant tests/ops/test_cases.py tests/ops/test_against_numpy.py tests/nn/test_functional.py tests/test_ragged.py
+KERNEL_TESTS = $(BIN)/python -m pytest -n auto --maxprocesses 8 tests/kernels tests/quant tests/ops/test_cases.py tests/ops/test_against_numpy.py tests/nn/test_functional.py tests/test_ragged.py tests/fusion/test_fuse.py tests/fusion/test_elementwise.py
 test-processors: $(VENV)/dev-installed
 	NUMBA_CPU_NAME=generic NUMBA_BOUNDSCHECK=1 $(KERNEL_TESTS)
 	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c $(KERNEL_TESTS)

@@ -22,11 +22,11 @@ from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.node import Node, ancestry
 from nbtensor._core.state import alias, storage_of, wrap
 from nbtensor._core.storage import Storage
-from nbtensor._graph.abstract import Buffer, Source, address_of, is_abstract, vector_of, viewed
+from nbtensor._graph.abstract import Buffer, Source, is_abstract, vector_of, viewed
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.symbols import Symbol
 from nbtensor._graph.trace import Trace
-from nbtensor._ops.history import base_of
+from nbtensor._ops.history import address, base_of
 from nbtensor._tensor import Tensor
 
 WORTH_TRACING = 1 << 20  # elements for each op, from which a trace costs less than fusion saves
@@ -349,7 +349,7 @@ class Replay:
 
 def _overlap(arrays: Sequence[Array], spans: Sequence[tuple[int, int, int, bool]]) -> bool:
     """Whether the memory of an array that is written meets that of another."""
-    pairs = zip(map(address_of, arrays), spans, strict=True)
+    pairs = zip(map(address, arrays), spans, strict=True)
     end = end_of_written = 0
     for start, stop, is_written in sorted(
         [(at + low, at + high + size, flag) for at, (low, high, size, flag) in pairs]

@@ -19,7 +19,6 @@ from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._core.tracing import tracing
 from nbtensor._graph.symbols import Symbol
-from nbtensor._runtime import kernel
 
 if TYPE_CHECKING:
     from nbtensor._graph.trace import Trace
@@ -119,10 +118,6 @@ class AbstractArray(DeviceArray):
 
 def is_abstract(array: object) -> bool:
     return type(array) is AbstractArray
-
-
-def address_of(array: Any) -> int:
-    return kernel.address(array) if isinstance(array, np.ndarray) else array.address
 
 
 def window_of(array: Array) -> Window:

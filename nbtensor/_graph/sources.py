@@ -16,8 +16,9 @@ from nbtensor._base.windows import Window
 from nbtensor._core.apply import node_of
 from nbtensor._core.state import alias
 from nbtensor._core.storage import Storage
-from nbtensor._graph.abstract import AbstractArray, Buffer, Source, address_of, viewed, window_of
+from nbtensor._graph.abstract import AbstractArray, Buffer, Source, viewed, window_of
 from nbtensor._graph.symbols import Kind, Symbol
+from nbtensor._ops.history import address
 
 if TYPE_CHECKING:
     from nbtensor._graph.trace import Trace
@@ -106,7 +107,7 @@ class Sources:
             owner is data or any(_overlap(data, other) for other in self.arrays)
         ):
             source.snapshot = source.vector.copy() if _root(data).flags.writeable else None
-        start = address_of(data) - window.offset * data.itemsize
+        start = address(data) - window.offset * data.itemsize
         return self.buffers.setdefault(id(owner), Buffer(self.trace, symbol, start, source))
 
     def refresh(self, array: AbstractArray) -> None:
@@ -181,7 +182,7 @@ CHANGED_BY_NUMPY = "it changes a captured NumPy array; make that a tensor with n
 
 
 def _over(buffer: Buffer, array: Array) -> Any:
-    view = AbstractArray(buffer, address_of(array), array.shape, array.dtype, array.strides)
+    view = AbstractArray(buffer, address(array), array.shape, array.dtype, array.strides)
     view.writeable = array.flags.writeable
     return view
 
@@ -194,7 +195,7 @@ def _root(array: Array) -> Array:
 
 def _span(array: Array) -> tuple[int, int]:
     """In bytes."""
-    low, high = Window(address_of(array), array.shape, array.strides).ends()
+    low, high = Window(address(array), array.shape, array.strides).ends()
     return low, high + array.itemsize
 
 

@@ -38,7 +38,7 @@ def base_of(x: Tensor) -> Tensor:
 
 
 def address(array: Any) -> int:
-    return kernel.address(array) if type(array) is np.ndarray else array.address
+    return kernel.address(array) if isinstance(array, np.ndarray) else array.address
 
 
 def same_elements(a: Array, b: Array) -> bool:

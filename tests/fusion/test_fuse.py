@@ -279,7 +279,11 @@ def test_traces_are_few_and_hold_no_tensor(monkeypatch):
     gc.disable()
     try:
         for size in range(2, 12):
-            references = [weakref.ref(x := nbt.ones((size, 3))), weakref.ref(function(x)), weakref.ref(function(x))]
+            references = [
+                weakref.ref(x := nbt.ones((size, 3))),
+                weakref.ref(function(x)),
+                weakref.ref(function(x)),
+            ]
             del x
             assert [reference() is None for reference in references] == [True] * 3
     finally:

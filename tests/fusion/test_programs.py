@@ -5,21 +5,13 @@ import copy
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
 
 import nbtensor as nbt
 from nbtensor import nn, optim
 from tests.checks import guarded
-from tests.fusion.programs import PROGRAMS, assert_runs_alike
 from tests.fusion.replays import assert_alike, assert_trains_alike, replayed
 
 T = nbt.Tensor
-
-
-@settings(max_examples=60)
-@given(PROGRAMS)
-def test_random_programs(description):
-    assert_runs_alike(description, "cpu")
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ def keys(make):
         (1, slice(None, None, -2)),
         (..., None, 2),
         (i(4, 9),),
+        (i(4),),
         (slice(None), i(5, 2, 3)),
         (i(4, 7), slice(1, 4), i(6, 7)),
         (0, slice(None), i(6, 8)),
