@@ -22,7 +22,15 @@ import numpy as np
 from nbtensor._base.diagnostics import Location
 from nbtensor._base.dtypes import Array
 from nbtensor._compile.bytecode import Load, Usage, usage_of
-from nbtensor._compile.purity import REFLECTION, is_immutable, is_library, is_pure, is_transparent, same
+from nbtensor._compile.purity import (
+    COPIERS,
+    REFLECTION,
+    is_immutable,
+    is_library,
+    is_pure,
+    is_transparent,
+    same,
+)
 from nbtensor._core.apply import node_of
 from nbtensor._core.state import is_tracked
 from nbtensor._graph.abstract import is_abstract
@@ -93,7 +101,7 @@ class Knowledge:
         self._classes: set[type] = set()
 
     def __len__(self) -> int:
-        return len(self.usages) + len(self._classes)
+        return len(self.usages) + len(self._classes) + len(self.globals)
 
     def add(self, function: types.FunctionType) -> Usage:
         usage = usage_of(function.__code__, function.__code__.co_filename)
@@ -210,6 +218,8 @@ class Guards:
         if issubclass(kind, type):
             self._require(source, value, route)
             return self._class(value, route, self.knowledge.taken_from(route) is None)
+        if issubclass(kind, enum.Enum):
+            self._class(kind, route, False)
         if self._is_fixed(value, route):
             return self._require(source, value, route)
         if kind in (list, collections.deque) and self.knowledge.taken_from(route) == {"append"}:
@@ -279,6 +289,8 @@ class Guards:
             kind.__name__ == "_lru_cache_wrapper" and is_library(value.__module__)
         ):
             home = value.__module__
+        elif kind is np.ufunc and value.__name__.endswith("(vectorized)"):  # from `frompyfunc`
+            return False
         else:
             private = str(kind.__module__).startswith("nbtensor._") and not issubclass(kind, Tensor | tuple)
             return issubclass(kind, _IN_C) or (private and not hasattr(kind, "_guarded"))
@@ -286,6 +298,8 @@ class Guards:
             self._refuse(route, f"{home}.{value.__name__}".removeprefix("builtins."))
         if value.__name__ in REFLECTION:
             self.knowledge.globals.add(value.__name__)
+        elif (home, value.__name__) in COPIERS:
+            self.knowledge.globals.add("vars")
         return True
 
     def _layout(self, variable: str, array: Any) -> str:
@@ -387,6 +401,8 @@ class Guards:
             if getattr(kind, "_has_state", False):
                 self.owners.add(id(value))
                 self._require(variable, value, route)
+            elif callable(value):  # a fused function
+                self._attributes(variable, value, route, [name for name in vars(value) if name[0] == "_"])
             return self.visit(f"{variable}._guarded((), False)", parts, route._replace(name=None))
         ours = is_library(kind.__module__) and kind is not types.SimpleNamespace
         for name, slot in _slots(kind):
@@ -432,6 +448,8 @@ class Guards:
                 inner = Route(f"{route.path}.{name}", known.location_of(name) or route.location, name)
                 if not is_pure(home, name):
                     self._refuse(inner, f"{home}.{name}")
+                elif (home, name) in COPIERS:
+                    known.globals.add("vars")
                 elif isinstance(part := own.get(name), types.ModuleType) and part.__name__.startswith(
                     f"{home}."
                 ):
@@ -443,6 +461,14 @@ class Guards:
             if taken is None and known.reflects:
                 self.check(f"len({self.constant(own)}) != {len(own)}", route)
             self._named(self.constant(own), own, sorted(names | {"__getattr__"} & own.keys()), route)
+
+    def _attributes(self, variable: str, function: Any, route: Route, private: Iterable[str] = ()) -> None:
+        """Those that the program has put on a function."""
+        own = vars(function)
+        if self.knowledge.reflects:
+            self.check(f"tuple({variable}.__dict__) != {tuple(own)!r}", route)
+        names = [name for name in self._wanted(own) if name not in ("__wrapped__", *private)]
+        self._named(f"{variable}.__dict__", own, names, route)
 
     def _function(self, variable: str, function: types.FunctionType, route: Route) -> None:
         """A new closure of the same code passes, if what it captures does."""
@@ -469,8 +495,7 @@ class Guards:
                 self.visit(f"{variable}.{name}", getattr(function, name), route.to(f".{name}"))
         if usage is None:
             return
-        own = {name: value for name, value in vars(function).items() if name != "__wrapped__"}
-        self._named(f"{variable}.__dict__", own, self._wanted(own), route)
+        self._attributes(variable, function, route)
         source = self.constant(scope)
         for name in usage.globals:
             if name in scope:

@@ -29,6 +29,8 @@ REFLECTION = {
     "__dict__", "__getattribute__", "__match_args__", "asdict", "astuple", "attrgetter", "delattr", "dir",
     "fields", "getattr", "hasattr", "methodcaller", "setattr", "vars",
 }  # fmt: skip
+# These read every attribute of what they are given.
+COPIERS = {("copy", "copy"), ("copy", "deepcopy"), ("copy", "replace"), ("dataclasses", "replace")}
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 

@@ -1,0 +1,85 @@
+"""Programs in which a fused function could easily differ from the plain one."""
+
+import contextlib
+import copy
+import dataclasses
+import enum
+import types
+
+import numpy as np
+import pytest
+
+import nbtensor as nbt
+from tests.fusion.replays import assert_alike, replayed
+
+
+def runs_plainly(match):
+    return pytest.warns(nbt.PerformanceWarning, match=match)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class State:
+    position: object
+    rest: object
+
+
+@pytest.mark.parametrize("how", ["copy", "imported", "replace"])
+def test_a_copy_of_an_object_has_its_present_attributes(how):
+    def by_copy(state):
+        new = copy.copy(state)
+        new.position = state.position * 2
+        return new
+
+    def by_imported(state, duplicate=copy.copy):
+        new = duplicate(state)
+        new.position = state.position * 2
+        return new
+
+    def by_replace(state):
+        return dataclasses.replace(state, position=state.position * 2)
+
+    fused = nbt.fuse({"copy": by_copy, "imported": by_imported, "replace": by_replace}[how])
+    for _ in range(4):
+        state = State(nbt.ones(2), nbt.ones(2))
+        assert fused(state).rest is state.rest
+
+
+def test_attributes_of_functions_are_guarded():
+    def plain(x):
+        return x * getattr(plain, "factor", 1)
+
+    @nbt.fuse
+    def own(x):
+        return x * own.factor
+
+    fused, x = nbt.fuse(plain), nbt.ones(2)
+    fused(x)
+    for factor in (2, 3):
+        plain.factor = own.factor = factor
+        assert_alike([fused(x), own(x)], [x * factor] * 2)
+    assert_alike(replayed(own, x), x * 3)
+
+
+def test_what_a_method_of_an_enum_reads_is_guarded():
+    settings = types.SimpleNamespace(factor=1)
+
+    class Kind(enum.Enum):
+        SCALED = 1
+
+        def of(self, x):
+            return x * settings.factor
+
+    fused, x = nbt.fuse(lambda x, kind: kind.of(x)), nbt.ones(2)
+    for settings.factor in (2, 3):
+        assert_alike(fused(x, Kind.SCALED), x * settings.factor)
+    replayed(fused, x, Kind.SCALED)
+
+
+def test_a_ufunc_that_calls_python_is_not_taken_to_be_pure():
+    factors, x = [2.0], nbt.ones(2)
+    scaled = np.frompyfunc(lambda value: value * factors[0], 1, 1)
+    fused = nbt.fuse(lambda x: x * scaled(1.0))
+    with runs_plainly("ufunc"):
+        fused(x)
+    factors[0] = 3.0
+    assert_alike(fused(x), x * 3)
