@@ -11,6 +11,7 @@ import numpy as np
 # By package: the names within it that read or change something else.
 _EXCEPTIONS = {
     "builtins": "__import__ breakpoint eval exec globals id input open",
+    "contextlib": "suppress",  # which would miss the errors that a program raises
     "nbtensor": "compat distributed get_num_threads io load save set_num_threads to_shared",
     "numpy": "datetime64 fromfile fromregex genfromtxt get_printoptions geterr load loadtxt memmap npyio "
     "open_memmap rand randn random save savetxt savez savez_compressed",

@@ -10,6 +10,7 @@ abandoned. What has been traced is run, every tensor gets real memory, and the f
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,7 @@ from nbtensor._core.tracing import stop_tracing, traced_by
 from nbtensor._graph import products
 from nbtensor._graph.abstract import AbstractArray, Buffer, Source, is_abstract
 from nbtensor._graph.builder import Builder
+from nbtensor._graph.handlers import is_within_try
 from nbtensor._graph.sources import Sources
 from nbtensor._graph.symbols import FUSED, Call, Kind, Symbol, ancestors, base_of
 from nbtensor._kernels.layout import result_layout
@@ -68,6 +70,7 @@ class Trace:
         self.is_abandoned = False
         self.walks_graph = False  # with `backward` or `gradient`, which can see past the arguments
         self._holders: list[weakref.ref[Any]] = []  # the tensors and saved values with abstract arrays
+        self._caller = sys._getframe(1)  # which goes on to call the function
         sources.trace = self
 
     # Between tensors and symbols
@@ -117,6 +120,8 @@ class Trace:
         for observer in observers():
             if observer.needs_every_op:
                 self.abandon("it watches its own ops, as with detect_anomaly; put the block around the call")
+        if not self.is_abandoned and is_within_try(self._caller):
+            self.abandon("it may catch the error of an op, which comes later; put the `try` around the call")
         for x in tensors:
             self.lifted(x)
         if self.is_abandoned:
@@ -334,7 +339,7 @@ class Trace:
     def close(self) -> None:
         """Its buffers refer to it, so the arguments would otherwise live until the next collection."""
         self.is_abandoned = True
-        del self.sources, self.graph
+        del self.sources, self.graph, self._caller
 
     # Giving up
 

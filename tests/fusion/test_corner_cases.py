@@ -83,3 +83,53 @@ def test_a_ufunc_that_calls_python_is_not_taken_to_be_pure():
         fused(x)
     factors[0] = 3.0
     assert_alike(fused(x), x * 3)
+
+
+def factor_or_zeros(a):
+    try:
+        with nbt.no_grad():
+            return nbt.linalg.cholesky(a)
+    except KeyError:
+        return a
+    except nbt.linalg.LinAlgError:
+        return a * 0
+
+
+def factor_or_itself(a):
+    with contextlib.suppress(nbt.linalg.LinAlgError):
+        a = nbt.linalg.cholesky(a)
+    return a
+
+
+def picked_or_first(a):
+    try:
+        return a[(a[0] < 0) * 5]
+    except:  # noqa: E722
+        return a[:1]
+
+
+@pytest.mark.parametrize("function", [factor_or_zeros, factor_or_itself, picked_or_first])
+def test_an_error_is_caught_within_the_function(function):
+    fused = nbt.fuse(function)
+    with runs_plainly("try|suppress"):
+        fused(nbt.eye(2))
+    assert_alike(fused(-nbt.eye(2)), function(-nbt.eye(2)))
+
+
+def test_other_handlers_do_not_stop_a_replay():
+    @nbt.fuse
+    def function(x, options):
+        try:
+            x = x * options["factor"]
+        except (KeyError, TypeError):
+            x = x * 2
+        finally:
+            x = x + 1
+        with nbt.no_grad():
+            return sum(x * k for k in range(2))
+
+    try:
+        function(nbt.ones(2), {})
+    except IndexError:
+        raise
+    assert_alike(replayed(function, nbt.ones(2), {}), nbt.ones(2) * 3)
