@@ -10,7 +10,7 @@ The forward program hands over what would be costly to compute again. The backwa
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +49,7 @@ class Derivative:
         self._links = [(node.shape, node.dtype, node.device) for node in links]
         self._nodes: list[Any] = []
         self._symbols: dict[Symbol, None] = {}
-        for node in ancestry([root for root in roots if root not in numbers], trace.first_node):
+        for node in between(roots, links, trace):
             if any(parent in numbers for parent in node.parents):
                 if node.hooks:
                     trace.mark_uncacheable("it puts a hook on a tensor whose gradient is taken outside")
@@ -157,6 +157,18 @@ class Derivative:
             seeds, create_graph=is_recording()
         )
         return [totals[x] if x in totals else zeros(x.shape, x.dtype, device=x.device) for x in targets]
+
+
+def between(roots: Sequence[Node], links: Collection[Node], trace: Trace) -> list[Node]:
+    """The nodes that the trace has made on the way from `links` to `roots`, with parents first."""
+    found = [root for root in dict.fromkeys(roots) if root not in links]
+    seen = {None, *found, *links}
+    for node in found:  # which grows meanwhile
+        for parent in node.parents:
+            if parent is not None and parent not in seen and parent.number >= trace.first_node:
+                seen.add(parent)
+                found.append(parent)
+    return sorted(found, key=lambda node: node.number)
 
 
 def _each(saved: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:

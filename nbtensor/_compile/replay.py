@@ -12,7 +12,7 @@ from nbtensor._base import shapes
 from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import Array
 from nbtensor._base.windows import Window
-from nbtensor._compile.derivative import Derivative
+from nbtensor._compile.derivative import Derivative, between
 from nbtensor._compile.guards import Guards, Miss, Route
 from nbtensor._compile.program import Program
 from nbtensor._compile.purity import is_immutable, is_transparent
@@ -30,6 +30,7 @@ from nbtensor._ops.history import base_of
 from nbtensor._tensor import Tensor
 
 WORTH_TRACING = 1 << 20  # elements for each op, from which a trace costs less than fusion saves
+MOST_REPEATS = 8  # of the average node, among the gradients of the results
 ALIASED = "a tensor that it writes, which shares memory with another,"
 
 
@@ -70,6 +71,7 @@ class Replay:
     def __init__(self, trace: Trace, guards: Guards, result: Any, compiled: Callable[..., Any]) -> None:
         self._trace, self._guards, self._sources = trace, guards, trace.sources
         self._results: list[Symbol] = []
+        self._residuals: dict[Symbol, str] = {}
         self._lines: list[str] = []
         self._names: dict[Tensor, str] = {}
         self._needed: dict[str, Any] = {}  # the variables of the guards that the rest uses, and their values
@@ -230,7 +232,10 @@ class Replay:
                 )
 
     def _track(self, compiled: Callable[..., Any]) -> None:
-        """Results that lead to the same tensors outside are one node. So no other gets a gradient of zero."""
+        """Results that lead to the same tensors outside are one node. So no other gets a gradient of zero.
+
+        A result that others are computed from counts as outside for them, since it may get a hook or be a target.
+        """
         trace, constant = self._trace, self._guards.constant
         buffers: Any = self._sources.buffers
         owners = {x._node: buffers[key].source.owner for key, x in self._sources.stand_ins.items()}
@@ -241,17 +246,21 @@ class Replay:
                 "it returns a tensor that was overwritten behind its graph; detach() it"
             ) from None
         leads: dict[Node | None, frozenset[Node]] = {node: frozenset([node]) for node in owners if node}
-        for node in ancestry([root for root in roots.values() if root not in leads], trace.first_node):
-            leads[node] = frozenset().union(*[leads.get(parent, ()) for parent in node.parents])
+        inner = {root: self._names[x] for x, root in roots.items() if root not in owners}
+        for node in ancestry([*inner], trace.first_node):
+            leads[node] = frozenset().union(
+                *[[parent] if parent in inner else leads.get(parent, ()) for parent in node.parents]
+            )
         groups = collections.defaultdict(list)
-        for x, root in roots.items():
+        for x, root in sorted(roots.items(), key=lambda pair: pair[1].number):
             if root.is_leaf and root not in owners:
                 raise Unrepeatable("it returns a tensor that it made a leaf; call requires_grad_ outside")
             groups[leads[root]].append(x)
+        _require_separable([between([roots[x] for x in xs], ends, trace) for ends, xs in groups.items()])
         for reached, tensors in groups.items():
-            links = [node for node in owners if node in reached]
+            links = [node for node in (*owners, *inner) if node in reached]
             derivative = Derivative(trace, [roots[x] for x in tensors], links, compiled)
-            parents = ", ".join(f"node_of({self._variable(owners[node])})" for node in links)
+            parents = ", ".join(f"node_of({inner.get(x) or self._variable(owners[x])})" for x in links)
             residuals = ", ".join(map(self._residual, derivative.residuals))
             results = ", ".join(map(self._names.__getitem__, tensors))
             self._lines.append(f"{constant(derivative)}.attach([{results}], [{parents}], [{residuals}])")
@@ -263,7 +272,9 @@ class Replay:
                 if source.owner is source.array:
                     return f"alias(vector_of({owner}), Storage(True), {self._guards.constant(CPU)})"
                 return f"alias(vector_of({owner}._data), storage_of({owner}), {owner}._device)"
-        return f"wrap({self._result(symbol)}, {self._guards.constant(symbol.device)})"
+        if symbol not in self._residuals:
+            self._residuals[symbol] = self._result(symbol)
+        return f"wrap({self._residuals[symbol]}, {self._guards.constant(symbol.device)})"
 
     # The function
 
@@ -298,7 +309,7 @@ class Replay:
             scope.pop("unchecked"),
             [*self._needed.values()],
         )
-        del self._trace, self._guards, self._sources, self._names, self._needed, self._results
+        del self._trace, self._guards, self._sources, self._names, self._needed, self._results, self._residuals
         return lambda: first(*values)
 
     def _array(self, source: Source, is_kept: bool) -> str:
@@ -345,6 +356,15 @@ class Replay:
             guards.check(
                 f"overlap(({''.join(f'{x}, ' for x in arrays)}), {guards.constant(spans)})", Route(ALIASED)
             )
+
+
+def _require_separable(parts: Sequence[Sequence[Node]]) -> None:
+    """A node in several parts gets its gradient in pieces. Only a linear rule allows that, and each costs time."""
+    counts = collections.Counter(node for part in parts for node in part)
+    if any(count > 1 and node.primitive and node.primitive.custom for node, count in counts.items()):
+        raise Unrepeatable("several of its results come from one custom_vjp call; return that call's result too")
+    if counts.total() > MOST_REPEATS * len(counts):
+        raise Unrepeatable("the gradients of its many results would repeat work; stack them, or detach() some")
 
 
 def _overlap(arrays: Sequence[Array], spans: Sequence[tuple[int, int, int, bool]]) -> bool:

@@ -73,6 +73,8 @@ class Primitive:
     function that gives what the rules name.
     """
 
+    custom: tuple[Any, ...] = ()  # the user's own functions that its rules call, and values that those get
+
     def __init__(
         self,
         name: str,

@@ -119,6 +119,10 @@ class _Call:
             lambda g, residuals, positions: rule(g, residuals, positions),
             replays=False,
         )
+        primitive.custom = (self.backward,)
+        if self.differentiable:
+            plain = [leaf for leaf in leaves_of((self.arguments, self.forward.keywords)) if leaf is not _TENSOR]
+            primitive.custom += (self.forward.func, *plain)
         noted(primitive, joined, held, {})
         pieces = self._pieces(joined)
         return rebuilt(

@@ -133,3 +133,38 @@ def test_other_handlers_do_not_stop_a_replay():
     except IndexError:
         raise
     assert_alike(replayed(function, nbt.ones(2), {}), nbt.ones(2) * 3)
+
+
+def test_a_result_that_another_comes_from_has_its_whole_gradient():
+    def network(x, w):
+        features = nbt.tanh(x * w)
+        return (features**3 * w + x).sum(), features, features[1:]
+
+    def observed(function):
+        x, w = (nbt.Tensor(values, requires_grad=True) for values in ([0.5, 1.0], [2.0, -1.0]))
+        score, features, part = function(x, w)
+        slopes = (score + part.sum()).gradient(features, x, create_graph=True)
+        seconds = sum(slope.sin().sum() for slope in slopes).gradient(x, w)
+        score, features, _ = function(x, w)
+        features.register_hook(lambda g: g * 10)
+        score.backward()
+        return slopes, seconds, x.grad, w.grad
+
+    fused = nbt.fuse(network, strict=True)
+    for _ in range(2):
+        assert_alike(observed(fused), observed(network))
+
+
+def test_a_custom_rule_gets_the_gradients_of_all_results_at_once():
+    clipped = nbt.custom_vjp(lambda x: x * 1)
+    clipped.defvjp(lambda x: (x * 1, None), lambda _, g: (g.clip(-1, 1),))
+
+    @nbt.fuse
+    def heads(x, a, b):
+        trunk = clipped(x)
+        return trunk * a, trunk * b
+
+    x, a, b = (nbt.ones(2).requires_grad_() for _ in range(3))
+    with runs_plainly("custom_vjp"):
+        sum(heads(x, a, b)).sum().backward()
+    assert_alike(x.grad, nbt.ones(2))
