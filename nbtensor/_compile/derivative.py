@@ -72,6 +72,7 @@ class Derivative:
             )
 
         self.residuals = [x for x in ancestors(self._symbols, is_kept) if is_kept(x)]
+        self.custom = tuple(x for node in self._nodes for x in node.primitive.custom)
         self._backward = compiled(self._pull_back)
 
     def _frozen(self, saved: Saved, trace: Trace, numbers: dict[Node, int]) -> _Frozen:
@@ -103,7 +104,7 @@ class Derivative:
         if (trace := tracing()) is not None:
             trace.abandon("it differentiates past its arguments, through another fused call")
         links = [self._standing_for(parent) for parent in parents] if is_recording() else None
-        return self._backward(cotangents, residuals, links, tuple(positions))
+        return self._backward(cotangents, residuals, links, tuple(positions), self.custom)
 
     @staticmethod
     def _standing_for(node: Node) -> Tensor:
@@ -118,6 +119,7 @@ class Derivative:
         residuals: list[Tensor],
         links: list[Tensor] | None,
         positions: tuple[int, ...],
+        custom: tuple[Any, ...],  # so that what the user's rules read is guarded
     ) -> list[Tensor]:
         trace: Any = tracing()
         graph, nodes = trace.graph, list[Any]()

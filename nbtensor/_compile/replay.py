@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -260,10 +261,23 @@ class Replay:
         for reached, tensors in groups.items():
             links = [node for node in (*owners, *inner) if node in reached]
             derivative = Derivative(trace, [roots[x] for x in tensors], links, compiled)
+            for value in derivative.custom:
+                self._keep(value)
             parents = ", ".join(f"node_of({inner.get(x) or self._variable(owners[x])})" for x in links)
             residuals = ", ".join(map(self._residual, derivative.residuals))
             results = ", ".join(map(self._names.__getitem__, tensors))
             self._lines.append(f"{constant(derivative)}.attach([{results}], [{parents}], [{residuals}])")
+
+    def _keep(self, value: Any) -> None:
+        """The gradients of all replays will use this function or value of a `custom_vjp`."""
+        guards = self._guards
+        if id(value) in guards.variables:
+            name = guards.variables[id(value)]
+            guards.check(f"{name} is not {guards.constant(value)}", Route("the rule of a custom_vjp"))
+        elif not _holds_nothing(value):
+            raise Unrepeatable(
+                "it makes a custom_vjp rule that captures objects; define that outside, and use residuals"
+            )
 
     def _residual(self, symbol: Symbol) -> str:
         for buffer in self._sources.buffers.values():
@@ -356,6 +370,14 @@ class Replay:
             guards.check(
                 f"overlap(({''.join(f'{x}, ' for x in arrays)}), {guards.constant(spans)})", Route(ALIASED)
             )
+
+
+def _holds_nothing(value: Any) -> bool:
+    """Whether it is immutable, or a function that captures only what is."""
+    if type(value) is not types.FunctionType:
+        return is_immutable(value)
+    cells = [cell.cell_contents for cell in value.__closure__ or ()]
+    return is_immutable((*cells, value.__defaults__, *(value.__kwdefaults__ or {}).values()))
 
 
 def _require_separable(parts: Sequence[Sequence[Node]]) -> None:

@@ -168,3 +168,40 @@ def test_a_custom_rule_gets_the_gradients_of_all_results_at_once():
     with runs_plainly("custom_vjp"):
         sum(heads(x, a, b)).sum().backward()
     assert_alike(x.grad, nbt.ones(2))
+
+
+def with_rule(backward):
+    function = nbt.custom_vjp(lambda x: x * 1)
+    function.defvjp(lambda x: (x * 1, None), backward)
+    return function
+
+
+def slope_of(function, *arguments):
+    x = nbt.ones(2).requires_grad_()
+    function(x, *arguments).sum().backward()
+    return x.grad
+
+
+def test_a_custom_rule_reads_and_stores_when_the_gradient_is_taken():
+    state = {"factor": 1.0}
+    scaled = nbt.fuse(with_rule(lambda _, g: (g * state["factor"],)))
+    for factor in (2.0, 3.0):
+        x, state["factor"] = nbt.ones(2).requires_grad_(), 1.0
+        y, state["factor"] = scaled(x), factor
+        y.sum().backward()
+        assert_alike(x.grad, nbt.ones(2) * factor)
+    seen = []
+    spy = with_rule(lambda _, g: seen.append(g) or (g,))
+    fused = nbt.fuse(lambda x: spy(x) * 2)
+    assert_alike([slope_of(fused), slope_of(fused)], seen)
+
+
+def test_a_custom_rule_keeps_its_own_closure():
+    def masking(mask):
+        return with_rule(lambda _, g: (g * mask,))
+
+    given, made = nbt.fuse(lambda x, function: function(x)), nbt.fuse(lambda x, mask: masking(mask)(x))
+    with runs_plainly("custom_vjp"):
+        slope_of(made, nbt.ones(2))
+    for mask in nbt.eye(2):
+        assert_alike([slope_of(given, masking(mask)), slope_of(made, mask)], [mask, mask])
