@@ -207,7 +207,7 @@ class Fused(Generic[Parameters, Result]):
                 raise
             except BaseException:
                 if not trace.is_abandoned:
-                    trace.sources.restore_gradients()
+                    trace.roll_back()
                 raise
             if replay is None and not trace.is_abandoned:
                 trace.materialize()

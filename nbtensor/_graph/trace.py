@@ -69,6 +69,7 @@ class Trace:
         self.obstacle: Obstacle | None = None
         self.is_abandoned = False
         self.walks_graph = False  # with `backward` or `gradient`, which can see past the arguments
+        self.undos: list[Callable[[], Any]] = []  # for `roll_back`
         self._holders: list[weakref.ref[Any]] = []  # the tensors and saved values with abstract arrays
         self._caller = sys._getframe(1)  # which goes on to call the function
         sources.trace = self
@@ -339,7 +340,7 @@ class Trace:
     def close(self) -> None:
         """Its buffers refer to it, so the arguments would otherwise live until the next collection."""
         self.is_abandoned = True
-        del self.sources, self.graph, self._caller
+        del self.sources, self.graph, self.undos, self._caller
 
     # Giving up
 
@@ -364,15 +365,24 @@ class Trace:
         arrays = {key: array for key, array in held.items() if type(array) is AbstractArray}
         buffers = dict.fromkeys(array.owner for array in (*arrays.values(), *keeping))
         inner = [buffer for buffer in buffers if buffer.source is None]
-        for buffer, memory in zip(
-            inner, self._run(self, [buffer.value for buffer in inner], True), strict=True
-        ):
+        try:
+            memories = self._run(self, [buffer.value for buffer in inner], True)
+        except BaseException:
+            self.roll_back()
+            raise
+        for buffer, memory in zip(inner, memories, strict=True):
             buffer.memory = memory
         for buffer in buffers:
             buffer.memory = buffer.memory if buffer.source is None else buffer.source.vector
         for key, array in arrays.items():
             self._settle(alive[key], array.real_array(), array.owner.source)
         self._holders.clear()
+
+    def roll_back(self) -> None:
+        """The tensors will never get values, so take them out of gradients and of our own objects."""
+        self.sources.restore_gradients()
+        for undo in reversed(self.undos):
+            undo()
 
     def _settle(self, holder: Any, data: Array, source: Source | None) -> None:
         owner: Any = source and source.owner

@@ -189,6 +189,8 @@ class Optimizer:
             found := trace and trace.defer("step", [self], next_numbers, results=[(shape, dtypes.float64)])
         ):
             return False
+        before = {x: dict(self.state[x]) for x, _ in due}
+        trace.undos.append(lambda: self.state.update(before))
         for (x, _), g, update, row in zip(due, gradients, updates, found[0], strict=True):
             _run_by_ops(update, x, g, _states(x, self.state[x], update.states), row.to(x.device))
         return True

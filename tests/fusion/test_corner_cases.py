@@ -205,3 +205,27 @@ def test_a_custom_rule_keeps_its_own_closure():
         slope_of(made, nbt.ones(2))
     for mask in nbt.eye(2):
         assert_alike([slope_of(given, masking(mask)), slope_of(made, mask)], [mask, mask])
+
+
+@pytest.mark.parametrize("reads", [False, True])
+@pytest.mark.filterwarnings("ignore::nbtensor.PerformanceWarning")
+def test_an_error_in_the_first_step_leaves_the_optimizer_usable(reads):
+    def trained(wrap):
+        w = nbt.ones(3).requires_grad_()
+        optimizer = nbt.optim.Adam([w], lr=0.1)
+
+        @wrap
+        def step(index):
+            loss = (w[index] ** 2).sum()
+            loss.backward()
+            optimizer.step()
+            return loss.item() if reads else None
+
+        with pytest.raises(IndexError):
+            step(nbt.Tensor([7]))
+        assert w.grad is None
+        for k in range(3):
+            step(nbt.Tensor([k]))
+        return w, w.grad
+
+    assert_alike(trained(nbt.fuse), trained(lambda function: function))
