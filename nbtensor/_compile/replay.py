@@ -31,6 +31,7 @@ from nbtensor._ops.history import base_of
 from nbtensor._tensor import Tensor
 
 WORTH_TRACING = 1 << 20  # elements for each op, from which a trace costs less than fusion saves
+MOST_APART = 8  # results from the same tensors, up to which unrelated ones get gradients of their own
 MOST_REPEATS = 8  # of the average node, among the gradients of the results
 ALIASED = "a tensor that it writes, which shares memory with another,"
 
@@ -253,12 +254,13 @@ class Replay:
                 *[[parent] if parent in inner else leads.get(parent, ()) for parent in node.parents]
             )
         groups = collections.defaultdict(list)
-        for x, root in sorted(roots.items(), key=lambda pair: pair[1].number):
+        for x, root in roots.items():
             if root.is_leaf and root not in owners:
                 raise Unrepeatable("it returns a tensor that it made a leaf; call requires_grad_ outside")
             groups[leads[root]].append(x)
-        _require_separable([between([roots[x] for x in xs], ends, trace) for ends, xs in groups.items()])
-        for reached, tensors in groups.items():
+        parts = [(ends, xs) for ends, group in groups.items() for xs in _unrelated(group, roots, ends, trace)]
+        _require_separable([between([roots[x] for x in xs], ends, trace) for ends, xs in parts])
+        for reached, tensors in sorted(parts, key=lambda part: min(roots[x].number for x in part[1])):
             links = [node for node in (*owners, *inner) if node in reached]
             derivative = Derivative(trace, [roots[x] for x in tensors], links, compiled)
             for value in derivative.custom:
@@ -370,6 +372,22 @@ class Replay:
             guards.check(
                 f"overlap(({''.join(f'{x}, ' for x in arrays)}), {guards.constant(spans)})", Route(ALIASED)
             )
+
+
+def _unrelated(
+    tensors: list[Tensor], roots: dict[Tensor, Node], links: frozenset[Node], trace: Trace
+) -> list[list[Tensor]]:
+    """In sets that share no node, since a backward from one must not free what another has saved."""
+    if len(tensors) > MOST_APART:
+        return [tensors]
+    parts: list[tuple[list[Tensor], set[Node]]] = []
+    for x in tensors:
+        members, nodes = [x], set(between([roots[x]], links, trace))
+        for others, theirs in parts:
+            if not nodes.isdisjoint(theirs):
+                members, nodes = others + members, nodes | theirs
+        parts = [*(part for part in parts if nodes.isdisjoint(part[1])), (members, nodes)]
+    return [members for members, _ in parts]
 
 
 def _holds_nothing(value: Any) -> bool:

@@ -229,3 +229,12 @@ def test_an_error_in_the_first_step_leaves_the_optimizer_usable(reads):
         return w, w.grad
 
     assert_alike(trained(nbt.fuse), trained(lambda function: function))
+
+
+def test_unrelated_results_each_take_a_backward():
+    fused = nbt.fuse(lambda x: (x.exp().sum(), x.sin().sum()))
+    for _ in range(2):
+        x = nbt.ones(2).requires_grad_()
+        for loss in fused(x):
+            loss.backward()
+        assert_alike(x.grad, (x.exp() + x.cos()).detach())
