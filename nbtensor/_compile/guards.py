@@ -146,6 +146,9 @@ class Guards:
             self._start()
             self._arguments(function, arguments, options)
             self.visit(self.constant(function), function, Route(getattr(function, "__name__", "function")))
+        for owner in [x for x in self._alive if id(x) in self.owners and hasattr(x, "_containers")]:
+            if not self._reached.isdisjoint(map(id, owner._containers())):  # so its steps cannot wait
+                self.owners.remove(id(owner))
 
     def _start(self) -> None:
         self.lines: list[str] = []
@@ -166,6 +169,7 @@ class Guards:
         self.escaped: Route | None = None  # to a tensor that is being traced
         self._modules: set[tuple[object, ...]] = set()  # each with the names that have been followed
         self._alive: list[Any] = []
+        self._reached: set[int] = set()  # the ids of the dicts and lists
         self._classes: dict[type, bool] = {}  # and whether their constructors have been followed
 
     def _arguments(self, function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> None:
@@ -222,6 +226,8 @@ class Guards:
             self._class(kind, route, False)
         if self._is_fixed(value, route):
             return self._require(source, value, route)
+        if issubclass(kind, dict | list):
+            self._reached.add(id(value))
         if kind in (list, collections.deque) and self.knowledge.taken_from(route) == {"append"}:
             return self.logs.append((value, len(value), route))
         if kind is dict and (keys := self.knowledge.taken_from(route)) and all(key[0] == "[" for key in keys):

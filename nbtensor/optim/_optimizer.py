@@ -207,6 +207,10 @@ class Optimizer:
                 found += x, *map(self.state.get(x, {}).get, update.states)
         return found
 
+    def _containers(self) -> list[Any]:
+        """What steps read and change. A traced function may hold one of them by another name."""
+        return [self.param_groups, *self.param_groups, self.state, *self.state.values()]
+
     def _state_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
         """What a parameter's state has, once it has taken a step."""
         return ()

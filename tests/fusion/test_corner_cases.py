@@ -238,3 +238,16 @@ def test_unrelated_results_each_take_a_backward():
         for loss in fused(x):
             loss.backward()
         assert_alike(x.grad, (x.exp() + x.cos()).detach())
+
+
+def test_a_parameter_group_that_is_captured_is_read_after_the_step():
+    optimizer = nbt.optim.SGD([nbt.ones(2).requires_grad_()], lr=1.0)
+    scheduler, (group,) = nbt.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), optimizer.param_groups
+
+    @nbt.fuse
+    def step(x):
+        scheduler.step()
+        return x * group["lr"]
+
+    with runs_plainly("SGD"):
+        assert [step(nbt.ones(())).item() for _ in range(3)] == [0.5, 0.25, 0.125]
