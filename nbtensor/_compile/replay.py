@@ -236,7 +236,7 @@ class Replay:
     def _track(self, compiled: Callable[..., Any]) -> None:
         """Results that lead to the same tensors outside are one node. So no other gets a gradient of zero.
 
-        A result that others are computed from counts as outside for them, since it may get a hook or be a target.
+        A result that others are computed from is outside for them: it may get a hook, or be a target.
         """
         trace, constant = self._trace, self._guards.constant
         buffers: Any = self._sources.buffers
@@ -325,7 +325,8 @@ class Replay:
             scope.pop("unchecked"),
             [*self._needed.values()],
         )
-        del self._trace, self._guards, self._sources, self._names, self._needed, self._results, self._residuals
+        del self._trace, self._guards, self._sources, self._names, self._needed, self._results
+        del self._residuals
         return lambda: first(*values)
 
     def _array(self, source: Source, is_kept: bool) -> str:
@@ -399,12 +400,16 @@ def _holds_nothing(value: Any) -> bool:
 
 
 def _require_separable(parts: Sequence[Sequence[Node]]) -> None:
-    """A node in several parts gets its gradient in pieces. Only a linear rule allows that, and each costs time."""
+    """A node in several parts gets its gradient in pieces. That takes a linear rule, and time."""
     counts = collections.Counter(node for part in parts for node in part)
     if any(count > 1 and node.primitive and node.primitive.custom for node, count in counts.items()):
-        raise Unrepeatable("several of its results come from one custom_vjp call; return that call's result too")
+        raise Unrepeatable(
+            "several of its results come from one custom_vjp call; return that call's result too"
+        )
     if counts.total() > MOST_REPEATS * len(counts):
-        raise Unrepeatable("the gradients of its many results would repeat work; stack them, or detach() some")
+        raise Unrepeatable(
+            "the gradients of its many results would repeat work; stack them, or detach() some"
+        )
 
 
 def _overlap(arrays: Sequence[Array], spans: Sequence[tuple[int, int, int, bool]]) -> bool:

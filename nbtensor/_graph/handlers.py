@@ -21,9 +21,9 @@ def is_within_try(outermost: FrameType) -> bool:
     """Whether code between here and `outermost`, other than our own, is in a `try` that has an `except`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not outermost:
-        if frame.f_code.co_exceptiontable and package_of(frame) not in ("nbtensor", "contextlib", "numpy"):
-            if any(frame.f_lasti in block for block in _caught(frame.f_code)):
-                return True
+        is_ours = package_of(frame) in ("nbtensor", "contextlib", "numpy")
+        if not is_ours and any(frame.f_lasti in block for block in _caught(frame.f_code)):
+            return True
         frame = frame.f_back
     return False
 

@@ -121,7 +121,9 @@ class _Call:
         )
         primitive.custom = (self.backward,)
         if self.differentiable:
-            plain = [leaf for leaf in leaves_of((self.arguments, self.forward.keywords)) if leaf is not _TENSOR]
+            plain = [
+                leaf for leaf in leaves_of((self.arguments, self.forward.keywords)) if leaf is not _TENSOR
+            ]
             primitive.custom += (self.forward.func, *plain)
         noted(primitive, joined, held, {})
         pieces = self._pieces(joined)
