@@ -11,6 +11,7 @@ import numpy as np
 # By package: the names within it that read or change something else.
 _EXCEPTIONS = {
     "builtins": "__import__ breakpoint eval exec globals id input open",
+    "contextlib": "suppress",  # which would miss the errors that a program raises
     "nbtensor": "compat distributed get_num_threads io load save set_num_threads to_shared",
     "numpy": "datetime64 fromfile fromregex genfromtxt get_printoptions geterr load loadtxt memmap npyio "
     "open_memmap rand randn random save savetxt savez savez_compressed",
@@ -29,6 +30,8 @@ REFLECTION = {
     "__dict__", "__getattribute__", "__match_args__", "asdict", "astuple", "attrgetter", "delattr", "dir",
     "fields", "getattr", "hasattr", "methodcaller", "setattr", "vars",
 }  # fmt: skip
+# These read every attribute of what they are given.
+COPIERS = {("copy", "copy"), ("copy", "deepcopy"), ("copy", "replace"), ("dataclasses", "replace")}
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 

@@ -10,6 +10,7 @@ abandoned. What has been traced is run, every tensor gets real memory, and the f
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,7 @@ from nbtensor._core.tracing import stop_tracing, traced_by
 from nbtensor._graph import products
 from nbtensor._graph.abstract import AbstractArray, Buffer, Source, is_abstract
 from nbtensor._graph.builder import Builder
+from nbtensor._graph.handlers import is_within_try
 from nbtensor._graph.sources import Sources
 from nbtensor._graph.symbols import FUSED, Call, Kind, Symbol, ancestors, base_of
 from nbtensor._kernels.layout import result_layout
@@ -67,7 +69,9 @@ class Trace:
         self.obstacle: Obstacle | None = None
         self.is_abandoned = False
         self.walks_graph = False  # with `backward` or `gradient`, which can see past the arguments
+        self.undos: list[Callable[[], Any]] = []  # for `roll_back`
         self._holders: list[weakref.ref[Any]] = []  # the tensors and saved values with abstract arrays
+        self._caller = sys._getframe(1)  # which goes on to call the function
         sources.trace = self
 
     # Between tensors and symbols
@@ -117,6 +121,8 @@ class Trace:
         for observer in observers():
             if observer.needs_every_op:
                 self.abandon("it watches its own ops, as with detect_anomaly; put the block around the call")
+        if not self.is_abandoned and is_within_try(self._caller):
+            self.abandon("it may catch the error of an op, which comes later; put the `try` around the call")
         for x in tensors:
             self.lifted(x)
         if self.is_abandoned:
@@ -334,7 +340,7 @@ class Trace:
     def close(self) -> None:
         """Its buffers refer to it, so the arguments would otherwise live until the next collection."""
         self.is_abandoned = True
-        del self.sources, self.graph
+        del self.sources, self.graph, self.undos, self._caller
 
     # Giving up
 
@@ -359,15 +365,24 @@ class Trace:
         arrays = {key: array for key, array in held.items() if type(array) is AbstractArray}
         buffers = dict.fromkeys(array.owner for array in (*arrays.values(), *keeping))
         inner = [buffer for buffer in buffers if buffer.source is None]
-        for buffer, memory in zip(
-            inner, self._run(self, [buffer.value for buffer in inner], True), strict=True
-        ):
+        try:
+            memories = self._run(self, [buffer.value for buffer in inner], True)
+        except BaseException:
+            self.roll_back()
+            raise
+        for buffer, memory in zip(inner, memories, strict=True):
             buffer.memory = memory
         for buffer in buffers:
             buffer.memory = buffer.memory if buffer.source is None else buffer.source.vector
         for key, array in arrays.items():
             self._settle(alive[key], array.real_array(), array.owner.source)
         self._holders.clear()
+
+    def roll_back(self) -> None:
+        """The tensors will never get values, so take them out of gradients and of our own objects."""
+        self.sources.restore_gradients()
+        for undo in reversed(self.undos):
+            undo()
 
     def _settle(self, holder: Any, data: Array, source: Source | None) -> None:
         owner: Any = source and source.owner

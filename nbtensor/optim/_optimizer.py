@@ -189,6 +189,8 @@ class Optimizer:
             found := trace and trace.defer("step", [self], next_numbers, results=[(shape, dtypes.float64)])
         ):
             return False
+        before = {x: dict(self.state[x]) for x, _ in due}
+        trace.undos.append(lambda: self.state.update(before))
         for (x, _), g, update, row in zip(due, gradients, updates, found[0], strict=True):
             _run_by_ops(update, x, g, _states(x, self.state[x], update.states), row.to(x.device))
         return True
@@ -204,6 +206,10 @@ class Optimizer:
             for x in group["params"]:
                 found += x, *map(self.state.get(x, {}).get, update.states)
         return found
+
+    def _containers(self) -> list[Any]:
+        """What steps read and change. A traced function may hold one of them by another name."""
+        return [self.param_groups, *self.param_groups, self.state, *self.state.values()]
 
     def _state_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
         """What a parameter's state has, once it has taken a step."""
