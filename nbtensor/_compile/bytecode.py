@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import re
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple, TypeAlias
@@ -13,6 +14,7 @@ Span: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # of source: where it
 _SILENT = {"CACHE", "COPY_FREE_VARS", "EXTENDED_ARG", "KW_NAMES", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL"}
 _VARIABLES = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "STORE_ATTR", "DELETE_ATTR"}
+_FIELD = re.compile(r"\{\w*\.\w")  # of a format string, which reads an attribute
 _LAYOUT, _TRANSPOSES = {"dtype", "itemsize", "nbytes", "ndim", "shape", "size"}, {"T", "mT"}
 
 
@@ -53,6 +55,8 @@ def usage_of(code: CodeType, file: str) -> Usage:
                 attributes.add(argument)
             elif name == "IMPORT_NAME":
                 imports.append(argument)
+            elif name == "LOAD_CONST" and type(argument) is str and _FIELD.search(argument):
+                attributes.add("__getattribute__")
             elif name == "MATCH_CLASS":  # which reads attributes whose names are constants
                 attributes.add("__match_args__")
             if name in _VARIABLES or name in _ATTRIBUTES or name in ("STORE_GLOBAL", "STORE_DEREF"):

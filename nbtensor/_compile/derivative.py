@@ -9,6 +9,7 @@ The forward program hands over what would be costly to compute again. The backwa
 
 from __future__ import annotations
 
+import collections
 import copy
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -26,10 +27,13 @@ from nbtensor._core.targets import placed
 from nbtensor._core.tracing import tracing
 from nbtensor._graph.abstract import AbstractArray
 from nbtensor._graph.symbols import FUSED, Kind, Symbol, ancestors
-from nbtensor._graph.trace import Trace
+from nbtensor._graph.trace import Trace, Unrepeatable
 from nbtensor._ops.creation import zeros
 from nbtensor._tensor import Tensor
 from nbtensor._walk import Walk
+
+MOST_APART = 8  # results from the same tensors, up to which unrelated ones get gradients of their own
+MOST_REPEATS = 8  # of the average node, among the gradients of the results
 
 
 class _Frozen(NamedTuple):
@@ -171,6 +175,35 @@ def between(roots: Sequence[Node], links: Collection[Node], trace: Trace) -> lis
                 seen.add(parent)
                 found.append(parent)
     return sorted(found, key=lambda node: node.number)
+
+
+def unrelated(
+    tensors: list[Tensor], roots: dict[Tensor, Node], links: frozenset[Node], trace: Trace
+) -> list[list[Tensor]]:
+    """In sets that share no node, since a backward from one must not free what another has saved."""
+    if len(tensors) > MOST_APART:
+        return [tensors]
+    parts: list[tuple[list[Tensor], set[Node]]] = []
+    for x in tensors:
+        members, nodes = [x], set(between([roots[x]], links, trace))
+        for others, theirs in parts:
+            if not nodes.isdisjoint(theirs):
+                members, nodes = others + members, nodes | theirs
+        parts = [*(part for part in parts if nodes.isdisjoint(part[1])), (members, nodes)]
+    return [members for members, _ in parts]
+
+
+def require_separable(parts: Sequence[Sequence[Node]]) -> None:
+    """A node in several parts gets its gradient in pieces. That takes a linear rule, and time."""
+    counts = collections.Counter(node for part in parts for node in part)
+    if any(count > 1 and node.primitive and node.primitive.custom for node, count in counts.items()):
+        raise Unrepeatable(
+            "several of its results come from one custom_vjp call; return that call's result too"
+        )
+    if counts.total() > MOST_REPEATS * len(counts):
+        raise Unrepeatable(
+            "the gradients of its many results would repeat work; stack them, or detach() some"
+        )
 
 
 def _each(saved: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:

@@ -15,14 +15,15 @@ import numpy as np
 from nbtensor._base.diagnostics import Location, PerformanceWarning, warn
 from nbtensor._base.scopes import Scope, calls
 from nbtensor._compile import captured_arrays
-from nbtensor._compile.guards import Guards, Knowledge, Miss
+from nbtensor._compile.guards import Guards, Miss
+from nbtensor._compile.knowledge import Knowledge
 from nbtensor._compile.purity import is_immutable, same
-from nbtensor._compile.replay import ALIASED, Replay, Unrepeatable, run_so_far
+from nbtensor._compile.replay import ALIASED, Replay, run_so_far
 from nbtensor._core.observers import observed_by, observers
 from nbtensor._core.state import as_tensor, device_of
 from nbtensor._core.tracing import traced_by, tracing
 from nbtensor._graph.sources import CHANGED_BY_NUMPY, Sources
-from nbtensor._graph.trace import Obstacle, Trace
+from nbtensor._graph.trace import Obstacle, Trace, Unrepeatable
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

@@ -13,8 +13,9 @@ from nbtensor._base import shapes
 from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import Array
 from nbtensor._base.windows import Window
-from nbtensor._compile.derivative import Derivative, between
-from nbtensor._compile.guards import Guards, Miss, Route
+from nbtensor._compile.derivative import Derivative, between, require_separable, unrelated
+from nbtensor._compile.guards import Guards, Miss
+from nbtensor._compile.knowledge import Route
 from nbtensor._compile.program import Program
 from nbtensor._compile.purity import is_immutable, is_transparent
 from nbtensor._compile.schedule import Update
@@ -26,18 +27,13 @@ from nbtensor._core.storage import Storage
 from nbtensor._graph.abstract import Buffer, Source, is_abstract, vector_of, viewed
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.symbols import Symbol
-from nbtensor._graph.trace import Trace
+from nbtensor._graph.trace import Trace, Unrepeatable
 from nbtensor._ops.history import address, base_of
 from nbtensor._tensor import Tensor
 
 WORTH_TRACING = 1 << 20  # elements for each op, from which a trace costs less than fusion saves
-MOST_APART = 8  # results from the same tensors, up to which unrelated ones get gradients of their own
-MOST_REPEATS = 8  # of the average node, among the gradients of the results
+
 ALIASED = "a tensor that it writes, which shares memory with another,"
-
-
-class Unrepeatable(Exception):
-    """The call's results or effects cannot be rebuilt from those of a program."""
 
 
 def run_so_far(trace: Trace, symbols: list[Symbol], with_effects: bool) -> list[Array]:
@@ -258,8 +254,8 @@ class Replay:
             if root.is_leaf and root not in owners:
                 raise Unrepeatable("it returns a tensor that it made a leaf; call requires_grad_ outside")
             groups[leads[root]].append(x)
-        parts = [(ends, xs) for ends, group in groups.items() for xs in _unrelated(group, roots, ends, trace)]
-        _require_separable([between([roots[x] for x in xs], ends, trace) for ends, xs in parts])
+        parts = [(ends, xs) for ends, group in groups.items() for xs in unrelated(group, roots, ends, trace)]
+        require_separable([between([roots[x] for x in xs], ends, trace) for ends, xs in parts])
         for reached, tensors in sorted(parts, key=lambda part: min(roots[x].number for x in part[1])):
             links = [node for node in (*owners, *inner) if node in reached]
             derivative = Derivative(trace, [roots[x] for x in tensors], links, compiled)
@@ -375,41 +371,12 @@ class Replay:
             )
 
 
-def _unrelated(
-    tensors: list[Tensor], roots: dict[Tensor, Node], links: frozenset[Node], trace: Trace
-) -> list[list[Tensor]]:
-    """In sets that share no node, since a backward from one must not free what another has saved."""
-    if len(tensors) > MOST_APART:
-        return [tensors]
-    parts: list[tuple[list[Tensor], set[Node]]] = []
-    for x in tensors:
-        members, nodes = [x], set(between([roots[x]], links, trace))
-        for others, theirs in parts:
-            if not nodes.isdisjoint(theirs):
-                members, nodes = others + members, nodes | theirs
-        parts = [*(part for part in parts if nodes.isdisjoint(part[1])), (members, nodes)]
-    return [members for members, _ in parts]
-
-
 def _holds_nothing(value: Any) -> bool:
     """Whether it is immutable, or a function that captures only what is."""
     if type(value) is not types.FunctionType:
         return is_immutable(value)
     cells = [cell.cell_contents for cell in value.__closure__ or ()]
     return is_immutable((*cells, value.__defaults__, *(value.__kwdefaults__ or {}).values()))
-
-
-def _require_separable(parts: Sequence[Sequence[Node]]) -> None:
-    """A node in several parts gets its gradient in pieces. That takes a linear rule, and time."""
-    counts = collections.Counter(node for part in parts for node in part)
-    if any(count > 1 and node.primitive and node.primitive.custom for node, count in counts.items()):
-        raise Unrepeatable(
-            "several of its results come from one custom_vjp call; return that call's result too"
-        )
-    if counts.total() > MOST_REPEATS * len(counts):
-        raise Unrepeatable(
-            "the gradients of its many results would repeat work; stack them, or detach() some"
-        )
 
 
 def _overlap(arrays: Sequence[Array], spans: Sequence[tuple[int, int, int, bool]]) -> bool:

@@ -58,6 +58,10 @@ class Obstacle(RuntimeError):
         return RuntimeError, self.args
 
 
+class Unrepeatable(Exception):
+    """The call's results or effects cannot be rebuilt from those of a program."""
+
+
 class Trace:
     """`run` computes the symbols that it is given. If told to, it also makes the writes so far."""
 

@@ -170,18 +170,17 @@ class Optimizer:
 
     def _traced_step(self, due: list[tuple[Tensor, int]]) -> bool:
         """Each replay asks for the numbers afresh, so a changing rate needs no new trace."""
-        updates, firsts = (
-            [self._update(self.param_groups[k]) for _, k in due],
-            [not self.state[x] for x, _ in due],
-        )
+        updates = [self._update(self.param_groups[k]) for _, k in due]
         gradients: list[Any] = [x.grad for x, _ in due]
         held = [value for x, _ in due for value in self.state[x].values() if isinstance(value, Tensor)]
 
+        places = {x: j for group in self.param_groups for j, x in enumerate(group["params"])}
+        steps = [(k, places[x], not self.state[x]) for x, k in due]
+
         def next_numbers() -> Any:
-            steps = zip(due, firsts, strict=True)
-            return np.array(
-                [self._numbers(self.param_groups[k], self.state[x], first) for (x, k), first in steps], float
-            )
+            groups, state = self.param_groups, self.state
+            rows = [self._numbers(groups[k], state[groups[k]["params"][j]], first) for k, j, first in steps]
+            return np.array(rows, float)
 
         trace = tracing_with(*(x for x, _ in due), *gradients, *held)
         shape = len(due), len(updates[0].numbers)

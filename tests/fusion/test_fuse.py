@@ -274,11 +274,11 @@ def test_a_tensor_that_is_kept_aside_has_values():
 def test_traces_are_few_and_hold_no_tensor(monkeypatch):
     monkeypatch.setattr(fuse, "MOST_TRACES", 4)
     function = nbt.fuse(lambda x: x * x + 1)
-    function(nbt.ones(30))
+    function(nbt.ones((19, 3)))
     before = native.loaded()
     gc.disable()
     try:
-        for size in range(2, 12):
+        for size in range(20, 30):
             references = [
                 weakref.ref(x := nbt.ones((size, 3))),
                 weakref.ref(function(x)),

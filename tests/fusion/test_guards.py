@@ -157,6 +157,20 @@ def test_a_fallback_for_attributes_is_followed_only_if_it_keeps_running():
         assert forwarded(T(1.0)) == table["scale"]
 
 
+@pytest.mark.filterwarnings("ignore::nbtensor.PerformanceWarning")
+def test_what_a_format_string_or_a_metaclass_reads_is_not_stale():
+    class Making(type):
+        def __call__(cls):
+            return table["scale"]
+
+    settings, table, made = types.SimpleNamespace(k=2), {"scale": 1}, Making("Made", (), {})
+    formatted = nbt.fuse(lambda x: x * int("{0.k}".format(settings)))  # noqa: UP030, UP032
+    scaled = nbt.fuse(lambda x: x * made())
+    for settings.k in (2, 3):
+        table["scale"] = settings.k
+        assert formatted(T(1.0)) == scaled(T(1.0)) == settings.k
+
+
 def test_the_clock_is_refused_but_not_its_name():
     @dataclasses.dataclass
     class Constants:

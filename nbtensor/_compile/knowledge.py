@@ -1,0 +1,68 @@
+"""The names that the code behind a fused function reads, which decide what its guards must follow."""
+
+from __future__ import annotations
+
+import collections
+import types
+from typing import Any, NamedTuple
+
+from nbtensor._base.diagnostics import Location
+from nbtensor._compile.bytecode import Load, Usage, usage_of
+from nbtensor._compile.purity import REFLECTION
+
+
+class Route(NamedTuple):
+    """How a value was reached: as the program spells it, and the one name that can load it, if any."""
+
+    path: str
+    location: Location | None = None
+    name: str | None = None
+
+    def to(self, suffix: str) -> Route:
+        return Route(self.path + suffix, self.location)
+
+
+class Knowledge:
+    """What the code that has been reached may read."""
+
+    def __init__(self) -> None:
+        self.usages: dict[int, Usage] = {}
+        self.attributes, self.globals = set[str](), set[str]()
+        self.by_libraries = set[str]()  # the attributes that the methods of library classes read
+        self.loads: dict[str, list[Load]] = collections.defaultdict(list)
+        self.scopes: dict[str, dict[str, Any]] = {}  # by file
+        self.needed_fallbacks: set[types.CodeType] = set()  # each `__getattr__` that a trace has relied on
+        self._classes: set[type] = set()
+
+    def __len__(self) -> int:
+        return len(self.usages) + len(self._classes) + len(self.globals)
+
+    def add(self, function: types.FunctionType) -> Usage:
+        usage = usage_of(function.__code__, function.__code__.co_filename)
+        if id(usage) not in self.usages:
+            self.usages[id(usage)], self.scopes[function.__code__.co_filename] = usage, function.__globals__
+            self.attributes |= usage.attributes
+            self.globals.update(usage.globals)
+            for name, loads in usage.loads.items():
+                self.loads[name] += loads
+        return usage
+
+    def add_library_class(self, kind: type) -> None:
+        if kind not in self._classes:
+            self._classes.add(kind)
+            for value in vars(kind).values():
+                if isinstance(function := getattr(value, "fget", value), types.FunctionType):
+                    self.by_libraries |= usage_of(function.__code__, function.__code__.co_filename).attributes
+
+    @property
+    def reflects(self) -> bool:
+        return not (REFLECTION.isdisjoint(self.globals) and REFLECTION.isdisjoint(self.attributes))
+
+    def taken_from(self, route: Route) -> set[str] | None:
+        """The attributes that are taken from a value. None if anything else may be done with it."""
+        found = {load.attribute for load in self.loads.get(route.name or "", ())}
+        return None if not found or None in found or found & REFLECTION else found  # type: ignore[return-value]
+
+    def location_of(self, name: str) -> Location | None:
+        load = next(iter(self.loads.get(name, ())), None)
+        return load and Location(load.code.co_filename, load.line, self.scopes[load.code.co_filename])
