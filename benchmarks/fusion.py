@@ -185,23 +185,23 @@ def first_call(name, library):
 
 
 def first_calls():
-    """Each in a new process. Our cache starts empty for each row. PyTorch's does so only once."""
+    """Each in a new process. The cache starts empty for each row."""
     from benchmarks.test_workloads import built
 
     with tempfile.TemporaryDirectory() as folder:
 
         def seconds(name, library):
-            if library not in built(name)[1] or (library == "torch" and name not in KERNELS):
+            if library not in built(name)[1]:
                 return ""
-            caches = {"NBTENSOR_CACHE_DIR": f"{folder}/{name}", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/torch"}
+            caches = {"NBTENSOR_CACHE_DIR": f"{folder}/{name}"}
             command = [sys.executable, "-m", __spec__.name, name, library]
             return subprocess.check_output(command, env=os.environ | caches, text=True).strip()
 
         rows = [
-            [name, *(seconds(name, library) for library in ("nbtensor", "nbtensor", "torch", "jax"))]
+            [name, *(seconds(name, library) for library in ("nbtensor", "nbtensor", "jax"))]
             for name in (*KERNELS, "logistic_gradient", "chain_of_1000", "chain_of_10000")
         ]
-    return report.table(["Seconds", "nbtensor", "Again, from disk", "torch.compile", "jax.jit"], rows)
+    return report.table(["Seconds", "nbtensor", "Again, from disk", "jax.jit"], rows)
 
 
 if __name__ == "__main__":
