@@ -26,7 +26,7 @@ def as_text(x: Tensor) -> str:
     leave_trace("it prints a tensor; return that, and print it outside")
     name, options = type(x).__name__, np.get_printoptions()
     summarized = x.size > options["threshold"]
-    values = _edges(x._data, options["edgeitems"]) if summarized else on_host(x._data)
+    values = _edges(x._array, options["edgeitems"]) if summarized else on_host(x._array)
     fields = [
         contextvars.copy_context().run(  # so that an interrupt cannot leave its `errstate` in force
             np.array2string,
@@ -57,7 +57,7 @@ def shown_rows(count: int) -> list[int]:
 
 def grid(caption: str, x: Tensor, height: int) -> str:
     """Tinted by size. `x` has all the rows of a matrix of that `height`, or just its `shown_rows`."""
-    values = _edges(x._data, EDGE)
+    values = _edges(x._array, EDGE)
     sizes = np.abs(values.astype(np.float64))
     peak = float(sizes[np.isfinite(sizes)].max(initial=0)) or 1.0
     rows, columns = (

@@ -111,7 +111,7 @@ def _nearest(_: Any, queries: Array, *parts: Array, form: Any, k: int, metric: s
             part = slice(start, start + QUERIES)
             scores, indices[part] = _search(flat[part], rows, k, metric)
             values[part] = 0 - scores if metric == "l2" else scores
-    return values._data, indices._data
+    return values._array, indices._array
 
 
 _NEAREST = Primitive(
@@ -145,13 +145,13 @@ def _is_direct(queries: Tensor, corpus: Corpus) -> bool:
     if is_cuda(corpus.device) or len(queries) > FEW or queries.dtype != float32 or not corpus.size:
         return False
     if isinstance(corpus, QuantizedTensor):
-        return corpus.codes._data.flags.c_contiguous and _coded_rows(corpus) is not None
-    return corpus.dtype == float32 and corpus._data.flags.c_contiguous
+        return corpus.codes._array.flags.c_contiguous and _coded_rows(corpus) is not None
+    return corpus.dtype == float32 and corpus._array.flags.c_contiguous
 
 
 def _directly(queries: Tensor, chunk: Corpus, metric: str) -> Tensor:
-    rows: Any = _coded_rows(chunk) if isinstance(chunk, QuantizedTensor) else chunk._data
-    found: Any = scores_of(np.ascontiguousarray(queries._data), rows, metric)
+    rows: Any = _coded_rows(chunk) if isinstance(chunk, QuantizedTensor) else chunk._array
+    found: Any = scores_of(np.ascontiguousarray(queries._array), rows, metric)
     return wrap(found, queries.device)
 
 
@@ -162,10 +162,10 @@ def _coded_rows(corpus: QuantizedTensor) -> CodedRows | None:
 def _by_integers(
     queries: Tensor, corpus: QuantizedTensor, k: int, metric: str
 ) -> tuple[Tensor, Tensor] | None:
-    if is_cuda(corpus.device) or not corpus.codes._data.flags.c_contiguous or not isfinite(queries).all():
+    if is_cuda(corpus.device) or not corpus.codes._array.flags.c_contiguous or not isfinite(queries).all():
         return None
     kernels, rows = kernels_for(corpus.device), _coded_rows(corpus)
-    found = rows and kernels.nearest.search(kernels.elementwise.contiguous(queries._data), rows, k, metric)
+    found = rows and kernels.nearest.search(kernels.elementwise.contiguous(queries._array), rows, k, metric)
     if not found:
         return None
     scores, indices = _best(wrap(found[0], corpus.device), wrap(found[1], corpus.device), k)

@@ -115,27 +115,27 @@ class Tensor(TensorState):
     @property
     def shape(self) -> tuple[int, ...]:
         """The size of each axis."""
-        return self._data.shape
+        return self._array.shape
 
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return self._data.ndim
+        return self._array.ndim
 
     @property
     def size(self) -> int:
         """The number of elements."""
-        return self._data.size
+        return self._array.size
 
     @property
     def nbytes(self) -> int:
         """The bytes that the elements take."""
-        return self._data.nbytes
+        return self._array.nbytes
 
     @property
     def dtype(self) -> DType:
         """The type of the elements, as a NumPy dtype."""
-        return self._data.dtype
+        return self._array.dtype
 
     @property
     def device(self) -> str:
@@ -284,13 +284,13 @@ class Tensor(TensorState):
         return self._read().item()
 
     def _read(self) -> Array:
-        return on_host(self._data)
+        return on_host(self._array)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if self._drops_gradient():
             raise TypeError(_DROPPED.format("NumPy array", "numpy()"))
         leave_trace(conversion.EXPORTED)
-        return np.array(self._data if copy and not is_cuda(self._device) else self.numpy(), dtype, copy=copy)
+        return np.array(self._array if copy and not is_cuda(self._device) else self.numpy(), dtype, copy=copy)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12", "2025.12"):
@@ -308,7 +308,7 @@ class Tensor(TensorState):
         leave_trace("it pickles a tensor or makes a deep copy; use copy()")
         if operator.index(protocol) >= 5 and not is_cuda(self._device):
             storage_of(self).expose()  # a buffer that goes out of band may come back as this very memory
-        return self._reduced(on_host(self._data), self._grad)
+        return self._reduced(on_host(self._array), self._grad)
 
     def __sizeof__(self) -> int:
         """With the elements, so that Dask knows what a chunk weighs."""
@@ -317,7 +317,7 @@ class Tensor(TensorState):
     def __copy__(self) -> Tensor:
         leave_trace("it calls copy.copy on a tensor; use the tensor's copy()")
         rebuild, arguments, extras = self._reduced(
-            on_host(self._data).copy("K"), None if self._grad is None else Tensor(self._grad)
+            on_host(self._array).copy("K"), None if self._grad is None else Tensor(self._grad)
         )
         clone: Tensor = rebuild(*arguments)
         vars(clone).update(extras)

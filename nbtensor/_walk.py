@@ -177,7 +177,7 @@ class _Totals(dict[Node, "Tensor"]):
         """The total of `node`, in memory that may be written. With `dense`, in C order."""
         if node not in self:
             self[node] = _zeros_for(node)
-        elif node not in self.owned or (dense and not self[node]._data.flags.c_contiguous):
+        elif node not in self.owned or (dense and not self[node]._array.flags.c_contiguous):
             self[node] = self[node].copy()
         self.owned.add(node)
         return self[node]
@@ -187,7 +187,7 @@ class _Totals(dict[Node, "Tensor"]):
         if total is None:
             self[node] = part
         elif (
-            part._data.size >= tuning.small_size and node in self.owned and part._node is total._node is None
+            part._array.size >= tuning.small_size and node in self.owned and part._node is total._node is None
         ):
             total += part
             return
@@ -207,10 +207,10 @@ class _Totals(dict[Node, "Tensor"]):
         is_first, region = node not in self, self.own(node, dense=True)
         small = values.size < tuning.small_size and not is_cuda(node.device) and tracing() is None
         if small and not (indices or is_tracked(region) or is_tracked(values)):
-            array = region._data
+            array = region._array
             for primitive, options in steps:
                 array = primitive.forward(kernels_for(node.device), array, **options)
-            array += values._data
+            array += values._array
             return
         for primitive, options in steps:
             region = apply(primitive, region, **options)
@@ -238,7 +238,7 @@ def _joined(total: Any) -> Tensor:
 def _is_all_of(part: Tensor, total: Tensor) -> bool:
     """Whether `part` is a dense view that shows each element of `total` once."""
     shared = part._storage is not None and part._storage is total._storage
-    return shared and part.size == total.size and part._data.flags.c_contiguous
+    return shared and part.size == total.size and part._array.flags.c_contiguous
 
 
 def is_zero(total: Tensor) -> bool:
@@ -261,7 +261,7 @@ def _pass_small(run: dict[Any, Any], totals: _Totals, cache: dict[Any, Any], fre
 
     The hasty rules go first. A NaN of theirs would reach the end of the run, and then the careful ones go.
     """
-    starts = {node: totals.pop(node)._data for node in run if node in totals}
+    starts = {node: totals.pop(node)._array for node in run if node in totals}
     for attempt in range(2):
         loose = dict(starts)
         for node, rules in run.items():
@@ -293,12 +293,12 @@ def _hooked(node: Node, total: Tensor) -> Tensor:
 
 def _conformed(part: Tensor, node: Node) -> Tensor:
     """A rule's result with the shape, dtype and device of its tensor: broadcasting is undone here."""
-    if part._data.shape != node.shape:
+    if part._array.shape != node.shape:
         extra = part.ndim - len(node.shape)
         spread = [k for k, size in enumerate(node.shape, extra) if size == 1]
         part = part.sum((*range(extra), *spread), keepdims=not extra)
         if part.shape != node.shape:
             part = part.reshape(node.shape)
-    if part._data.dtype != node.dtype or part._device is not node.device:
+    if part._array.dtype != node.dtype or part._device is not node.device:
         part = convert(part, node.dtype, node.device, None, False, "backward")
     return part

@@ -362,7 +362,7 @@ class Generator:
                 op, [] if self._is_global else [self], drawn, tensors, [(sizes, dtype)], device
             ):
                 return found[0]
-        return wrap(drawn(*[x._data for x in tensors]), device)
+        return wrap(drawn(*[x._array for x in tensors]), device)
 
 
 def default_rng(seed: Any = None) -> Generator:

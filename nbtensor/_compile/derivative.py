@@ -93,7 +93,7 @@ class Derivative:
         node = Node(results[0], _CALL, parents, {"derivative": self, "parents": parents})
         node.rules = _CALL.rules[:1] * len(parents)
         if residuals:
-            node.saved = {"inputs": [Saved(x._data, storage_of(x), None, node.number) for x in residuals]}
+            node.saved = {"inputs": [Saved(x._array, storage_of(x), None, node.number) for x in residuals]}
         else:
             node.options["inputs"], node.rules = [], _UNSAVED * len(parents)
         split(node, results)

@@ -259,15 +259,15 @@ class Guards:
         )
 
     def _tensor(self, variable: str, x: Tensor, route: Route) -> None:
-        if is_abstract(x._data):
+        if is_abstract(x._array):
             self.escaped = self.escaped or route
             return
         self.tensors.append(x)
-        self.lines.append(f"{variable}_data = {variable}._data")
+        self.lines.append(f"{variable}_array = {variable}._array")
         tracked = f"{variable}._node is not None or ({variable}._base is not None and is_tracked({variable}))"
         if is_tracked(x):
             tracked = f"{variable}._node is None and not is_tracked({variable})"
-        layout = self._layout(f"{variable}_data", x._data)
+        layout = self._layout(f"{variable}_array", x._array)
         self.check(
             f"{layout} or {variable}._device is not {self.constant(x._device)} or {tracked}", route, True
         )

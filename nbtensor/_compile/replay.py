@@ -99,7 +99,7 @@ class Replay:
         if is_immutable(value):
             return constant(value)
         if id(value) in self._guards.variables or (
-            isinstance(value, Tensor) and not is_abstract(value._data)
+            isinstance(value, Tensor) and not is_abstract(value._array)
         ):
             return self._variable(value)
         if kind is Tensor and vars(value).keys() <= {"_grad"}:
@@ -145,9 +145,9 @@ class Replay:
         """They share memory as the traced ones do."""
         groups: dict[Buffer, list[Tensor]] = collections.defaultdict(list)
         for x in self._names:
-            groups[x._data.owner].append(x)  # type: ignore[attr-defined]
+            groups[x._array.owner].append(x)  # type: ignore[attr-defined]
         for buffer, tensors in groups.items():
-            array: Any = tensors[0]._data
+            array: Any = tensors[0]._array
             if self._is_outer(buffer):
                 self._over_input(buffer, tensors)
             elif (
@@ -167,7 +167,7 @@ class Replay:
                 for x in sorted(tensors, key=lambda x: x._base is not None):
                     name = self._names[x._base] if x._base is not None and len(tensors) > 1 else "None"
                     shape = buffer.value.shape if x.dtype == buffer.value.dtype else None
-                    self._tensor(x, data, x._data.window, shape, storage, name)  # type: ignore[attr-defined]
+                    self._tensor(x, data, x._array.window, shape, storage, name)  # type: ignore[attr-defined]
 
     def _over_input(self, buffer: Buffer, tensors: list[Tensor]) -> None:
         source: Any = buffer.source
@@ -186,15 +186,15 @@ class Replay:
                 else f"base_of({owner})"
             )
             data, storage = (
-                (owner, "Storage(True)") if is_array else (f"{owner}._data", f"storage_of({owner})")
+                (owner, "Storage(True)") if is_array else (f"{owner}._array", f"storage_of({owner})")
             )
-            self._tensor(x, f"vector_of({data})", x._data.window, None, storage, base)  # type: ignore[attr-defined]
+            self._tensor(x, f"vector_of({data})", x._array.window, None, storage, base)  # type: ignore[attr-defined]
 
     def _tensor(
         self, x: Tensor, data: str, window: Window, shape: Any, storage: str = "None", base: str = "None"
     ) -> None:
         """Over `window` onto `data`, which has `shape` if that is given."""
-        constant, name, writeable = self._guards.constant, self._names[x], x._data.flags.writeable
+        constant, name, writeable = self._guards.constant, self._names[x], x._array.flags.writeable
         if (
             shape is not None
             and writeable
@@ -206,7 +206,7 @@ class Replay:
         else:
             data = f"viewed({data}, {constant(window)}, {constant(x.dtype)}, {writeable})"
         self._lines += [
-            f"{name} = new(Tensor); {name}._data = {data}; {name}._device = {constant(x._device)}",
+            f"{name} = new(Tensor); {name}._array = {data}; {name}._device = {constant(x._device)}",
             f"{name}._storage = {storage}; {name}._base = {base}; {name}._node = None",
             f"{name}._version = {0 if storage == 'None' else f'{name}._storage.version'}",
         ]
@@ -283,7 +283,7 @@ class Replay:
                 owner = self._variable(source.owner)
                 if source.owner is source.array:
                     return f"alias(vector_of({owner}), Storage(True), {self._guards.constant(CPU)})"
-                return f"alias(vector_of({owner}._data), storage_of({owner}), {owner}._device)"
+                return f"alias(vector_of({owner}._array), storage_of({owner}), {owner}._device)"
         if symbol not in self._residuals:
             self._residuals[symbol] = self._result(symbol)
         return f"wrap({self._residuals[symbol]}, {self._guards.constant(symbol.device)})"
@@ -297,7 +297,7 @@ class Replay:
         self.is_large = program.elements_for_each_op > WORTH_TRACING
         arrays = [self._array(sources[k], is_kept) for k in program.inputs]
         written = [self._variable(source.owner) for source in sources if source.is_written]
-        body = [f"storage_of({x}).announce({x}._data, True, None)" for x in written]
+        body = [f"storage_of({x}).announce({x}._array, True, None)" for x in written]
         results = "".join(f"r{k}, " for k in range(len(self._results)))
         body += [
             f"{results + '= ' if results else ''}{guards.constant(program.run)}({', '.join(arrays)})",
@@ -329,7 +329,7 @@ class Replay:
         if not is_kept:
             return self._guards.constant(_as_first_read(source))
         owner = self._variable(source.owner)
-        return owner if source.owner is source.array else f"{owner}._data"
+        return owner if source.owner is source.array else f"{owner}._array"
 
     def _guard_aliases(self, written: list[Source]) -> None:
         guards = self._guards
@@ -345,7 +345,7 @@ class Replay:
         if written:
             targets = [guards.variables[id(source.owner)] for source in written]
             changed = " or ".join(
-                f"not {x}._data.flags.writeable or ({x}._node is not None and {x}._node.primitive)"
+                f"not {x}._array.flags.writeable or ({x}._node is not None and {x}._node.primitive)"
                 for x in targets
             )
             guards.check(changed, Route("a tensor that it writes"))
@@ -357,7 +357,7 @@ class Replay:
             others = [(x.owner, x.array) for x in used if not x.is_written and x.owner is not x.array]
             pairs = [*((x.owner, x.array) for x in written), *others, *((x, x) for x in guards.arrays)]
             arrays = [
-                guards.variables[id(owner)] + "._data" * (owner is not array)
+                guards.variables[id(owner)] + "._array" * (owner is not array)
                 for owner, array in pairs
                 if array.size
             ]

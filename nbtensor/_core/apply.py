@@ -23,7 +23,7 @@ def apply(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> Tensor:
         return trace.apply(primitive, inputs, options)
     first = inputs[0]
     device = first._device if len(inputs) == 1 else common_device(inputs, primitive.name)
-    data = primitive.forward(kernels_of(device), *[x._data for x in inputs], **options)
+    data = primitive.forward(kernels_of(device), *[x._array for x in inputs], **options)
     return noted(primitive, view_of(first, data) if primitive.view else wrap(data, device), inputs, options)
 
 
@@ -32,7 +32,7 @@ def apply_several(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> t
     if (trace := tracing_with(*inputs)) is not None:
         return trace.apply(primitive, inputs, options)
     device = common_device(inputs, primitive.name)
-    arrays = primitive.forward(kernels_of(device), *[x._data for x in inputs], **options)
+    arrays = primitive.forward(kernels_of(device), *[x._array for x in inputs], **options)
     return noted_several(primitive, tuple([wrap(array, device) for array in arrays]), inputs, options)
 
 
@@ -64,7 +64,7 @@ def noted(primitive: Primitive, out: Tensor, inputs: Sequence[Tensor], options: 
     """The second half of `apply`, for a result that has been computed."""
     if is_recording():
         for x in inputs:
-            if (x._node is not None or x._base is not None) and out._data.dtype.kind in "fVc":
+            if (x._node is not None or x._base is not None) and out._array.dtype.kind in "fVc":
                 out._node = record(primitive, out, inputs, options)
                 return out
     for observer in observers():
@@ -90,7 +90,7 @@ def split(node: Node, results: Sequence[Tensor]) -> None:
     """Make each float among `results` a share of `node`."""
     node.dtype = float64  # since it is the shares that may be complex
     for k, result in enumerate(results):
-        if result._data.dtype.kind in "fVc":
+        if result._array.dtype.kind in "fVc":
             result._node = node.share(result, k, len(results))
 
 
@@ -115,7 +115,7 @@ def record(primitive: Primitive, out: Any, inputs: Sequence[Tensor], options: di
         if wanted := primitive.saves[tracked] if tracked in primitive.saves else primitive.saves_for(tracked):
             node.save(out, inputs, wanted)
         if primitive.needs_shapes:
-            node.shapes = [x._data.shape for x in inputs]
+            node.shapes = [x._array.shape for x in inputs]
     for observer in observers():
         observer.on_op(primitive, out, inputs, options, node)
     return node

@@ -52,7 +52,7 @@ class Node:
         options: Any = None,
     ) -> None:
         self.number, self.tensor = next_number(), weakref.ref(tensor)
-        data = tensor._data
+        data = tensor._array
         self.shape, self.dtype, self.device = data.shape, data.dtype, tensor._device
         self.primitive, self.parents, self.options = primitive, parents, options
         self.saved: dict[str, Any] | None = {}  # by name, a `Saved` or a list of them; None once freed
@@ -66,13 +66,13 @@ class Node:
         for name, place in wanted:
             if type(place) is int and place >= 0:
                 x = inputs[place]
-                saved[name] = Saved(x._data, x._storage or storage_of(x), parents[place], self.number)
+                saved[name] = Saved(x._array, x._storage or storage_of(x), parents[place], self.number)
             elif not isinstance(place, slice):
                 x = out if place is None else out[~place]
-                saved[name] = Saved(x._data, storage_of(x), None, None)
+                saved[name] = Saved(x._array, storage_of(x), None, None)
             else:
                 pairs = zip(inputs[place], parents[place], strict=True)
-                saved[name] = [Saved(x._data, storage_of(x), node, self.number) for x, node in pairs]
+                saved[name] = [Saved(x._array, storage_of(x), node, self.number) for x, node in pairs]
 
     def share(self, result: Tensor, position: int, total: int) -> Node:
         """A node for one of the `total` results of this one."""

@@ -32,9 +32,9 @@ _tensor_class: Any = None
 class TensorState:
     """The base of `Tensor`."""
 
-    __slots__ = ("_base", "_data", "_device", "_node", "_storage", "_version")
+    __slots__ = ("_array", "_base", "_device", "_node", "_storage", "_version")
 
-    _data: Array
+    _array: Array  # `numpy.ma` would read an attribute named `_data`, and so drop gradients unseen
     _device: str
     _storage: Storage | None  # made when the memory is first shared, saved or written
     _node: Node | None  # where gradients for this tensor go
@@ -56,7 +56,7 @@ class TensorState:
 def wrap(data: Array, device: str = CPU) -> Tensor:
     """A tensor over an array that nothing else refers to."""
     tensor: Tensor = _new(_tensor_class)
-    tensor._data, tensor._device, tensor._version = data, device, 0
+    tensor._array, tensor._device, tensor._version = data, device, 0
     tensor._storage = tensor._node = tensor._base = None
     if (trace := tracing()) is not None:
         trace.adopt(tensor)
@@ -66,7 +66,7 @@ def wrap(data: Array, device: str = CPU) -> Tensor:
 def alias(data: Array, storage: Storage, device: str) -> Tensor:
     """An untracked tensor over memory that others share."""
     tensor: Tensor = _new(_tensor_class)
-    tensor._data, tensor._device, tensor._node, tensor._base = data, device, None, None
+    tensor._array, tensor._device, tensor._node, tensor._base = data, device, None, None
     tensor._storage, tensor._version = storage, storage.version
     if (trace := tracing()) is not None:
         trace.adopt(tensor)

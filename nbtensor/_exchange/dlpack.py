@@ -38,7 +38,7 @@ def to_dlpack(
         raise BufferError("a tracked tensor cannot be exported, as its gradient would be lost; detach() it")
     leave_trace(EXPORTED)
     if not is_cuda(x.device):
-        array = x._data if copy else x.numpy()
+        array = x._array if copy else x.numpy()
         return capsules.exported(
             array, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
         )
@@ -47,10 +47,10 @@ def to_dlpack(
             raise BufferError(
                 f"a tensor on {x.device} cannot be exported to {dl_device}; move it with .to(device)"
             )
-        return capsules.exported(targets.on_host(x._data), max_version=max_version)
+        return capsules.exported(targets.on_host(x._array), max_version=max_version)
     from nbtensor._runtime.cuda.gpu import OUR_STREAM
 
-    data: Any = targets.duplicate(x._data) if copy else exported(x)
+    data: Any = targets.duplicate(x._array) if copy else exported(x)
     if stream not in (None, UNORDERED, 0, OUR_STREAM):
         data.gpu.order(OUR_STREAM, operator.index(stream))
     return capsules.exported(data, max_version=max_version)

@@ -170,7 +170,7 @@ def _as_tensors(result: Any, sources: list[Tensor]) -> Any:
     if type(result) is not np.ndarray:
         return result
     for x in sources:
-        if result.dtype == x.dtype and np.may_share_memory(result, x._data):
+        if result.dtype == x.dtype and np.may_share_memory(result, x._array):
             return view_of(x, result.view())
     with contextlib.suppress(TypeError):  # strings, dates and the like stay as they are
         return as_tensor(result, "asarray", sources[0].device)

@@ -84,7 +84,7 @@ TABLE: dict[Any, Callable[..., Any]] = {
     np.linalg.svd: lambda a, full_matrices=True, compute_uv=True: (
         nbt.linalg.svd(a, full_matrices) if compute_uv else nbt.linalg.svdvals(a)
     ),
-    np.ravel: lambda a: nbt.reshape(a, -1, copy=not a._data.flags.c_contiguous),
+    np.ravel: lambda a: nbt.reshape(a, -1, copy=not a._array.flags.c_contiguous),
     np.rint: nbt.round,
     np.result_type: nbt.result_type,
     np.shape: lambda a: a.shape,

@@ -51,7 +51,7 @@ class Sources:
     def stand_in(self, x: Tensor) -> Tensor:
         if id(x) not in self.stand_ins:
             self._require_known(x)
-            data = x._data
+            data = x._array
             if any(stride % data.itemsize for stride in data.strides):
                 self.trace.abandon("a tensor's strides are not whole elements; copy it")
             elif any(

@@ -84,11 +84,11 @@ class Trace:
         """Note a new tensor or saved value. A tensor over a new, real array becomes a constant."""
         if self.is_abandoned:
             return stop_tracing()
-        data = holder.array if type(holder) is Saved else holder._data
+        data = holder.array if type(holder) is Saved else holder._array
         if type(data) is not AbstractArray:
             if type(holder) is Saved or holder._storage is not None:
                 return None
-            holder._data = self.constant(data, holder._device)
+            holder._array = self.constant(data, holder._device)
         return self._holders.append(weakref.ref(holder))
 
     def constant(self, array: Array, device: str) -> Any:
@@ -135,9 +135,9 @@ class Trace:
 
     def lifted(self, x: Tensor) -> Tensor:
         """`x`, or if it is real, the abstract tensor that stands for it."""
-        if not is_abstract(x._data):
+        if not is_abstract(x._array):
             return x if self.is_abandoned else self.sources.stand_in(x)
-        assert x._data.strides is not None  # which raises for a tensor of another trace
+        assert x._array.strides is not None  # which raises for a tensor of another trace
         return x
 
     def borrowed(self, array: Array, dtype: DType, device: str) -> Tensor:
@@ -154,7 +154,7 @@ class Trace:
         return self.graph.view(array.owner.value, array.window, array.dtype)
 
     def symbol_of(self, x: Tensor) -> Symbol:
-        return self.read(self.lifted(x)._data)  # type: ignore[arg-type]
+        return self.read(self.lifted(x)._array)  # type: ignore[arg-type]
 
     def known(self, array: Any) -> Array | None:
         """Its values, if they come from constants and captured NumPy arrays alone. Those are then guarded."""
@@ -183,7 +183,7 @@ class Trace:
         """For tensors that it `takes`."""
         device, inputs = eager.common_device(given, primitive.name), [*map(self.lifted, given)]
         if primitive.view:
-            out = eager.view_of(inputs[0], primitive.forward(None, inputs[0]._data, **options))
+            out = eager.view_of(inputs[0], primitive.forward(None, inputs[0]._array, **options))
             return eager.noted(primitive, out, inputs, options)
         outer, self.graph.name = self.graph.name, self.graph.name or primitive.name
         try:
@@ -211,12 +211,12 @@ class Trace:
         if found is None:
             return None
         results = found if primitive.results else [found]  # which are new memory, but may be views of that
-        return [x if x._storage is None else wrap(x._data, x._device) for x in results]
+        return [x if x._storage is None else wrap(x._array, x._device) for x in results]
 
     def _called(
         self, primitive: Primitive, inputs: list[Tensor], options: dict[str, Any], device: str
     ) -> list[Tensor] | None:
-        types = primitive.shape and primitive.shape(*[x._data for x in inputs], **options)
+        types = primitive.shape and primitive.shape(*[x._array for x in inputs], **options)
         if types is not None:
             call = Call(functools.partial(primitive.forward, kernels_of(device), **options), False, True)
             operands, place = [*map(self.symbol_of, inputs)], options.get("device", device)
@@ -226,7 +226,7 @@ class Trace:
                     self.graph.call(call, operands, types if primitive.results else [types], place),
                 )
             ]
-        arrays = [self.known(x._data) for x in inputs]
+        arrays = [self.known(x._array) for x in inputs]
         if any(array is None for array in arrays):
             return None
         with traced_by(None):
@@ -235,7 +235,7 @@ class Trace:
 
     def map(self, step: Step, operands: Sequence[Tensor], ufunc: Callable[..., Any] | None = None) -> Tensor:
         """The result is laid out as that of an eager op is."""
-        arrays, symbols = [x._data for x in operands], [*map(self.symbol_of, operands)]
+        arrays, symbols = [x._array for x in operands], [*map(self.symbol_of, operands)]
         if all(array.ndim < 2 for array in arrays) or is_cuda(operands[0].device):
             return self.tensor_for(self.graph.map(step, symbols, ufunc))
         shape, order = result_layout(tuple((array.shape, array.strides) for array in arrays))
@@ -282,7 +282,7 @@ class Trace:
 
     def admit(self, target: Tensor, recorded: bool) -> None:
         """Abandon the trace unless a replay can make this write."""
-        array: Any = self.lifted(target)._data
+        array: Any = self.lifted(target)._array
         if self.is_abandoned:
             return
         if array.dtype != array.owner.value.dtype or shapes.may_overlap_itself(array):
@@ -293,7 +293,7 @@ class Trace:
             self.abandon(reason)
 
     def write(self, target: Tensor, values: Tensor, axis: int, indices: Sequence[Tensor], adds: bool) -> None:
-        array: Any = self.lifted(target)._data
+        array: Any = self.lifted(target)._array
         buffer, picks, source = array.owner, [*map(self.symbol_of, indices)], self.symbol_of(values)
         outer, self.graph.name = self.graph.name, self.graph.name or "setitem"
         buffer.value = self.graph.write(buffer.value, array.window, source, axis, picks, adds)
@@ -338,7 +338,7 @@ class Trace:
 
     def note_grad(self, x: Tensor, is_read: bool) -> None:
         """`x.grad` is about to be read or set."""
-        if not is_abstract(x._data) and not self.is_abandoned:
+        if not is_abstract(x._array) and not self.is_abandoned:
             self.sources.note_grad(x, is_read)
 
     def close(self) -> None:
@@ -365,7 +365,9 @@ class Trace:
         stop_tracing()
         self.is_abandoned = True
         alive = {id(holder): holder for reference in self._holders if (holder := reference()) is not None}
-        held = {key: holder.array if type(holder) is Saved else holder._data for key, holder in alive.items()}
+        held = {
+            key: holder.array if type(holder) is Saved else holder._array for key, holder in alive.items()
+        }
         arrays = {key: array for key, array in held.items() if type(array) is AbstractArray}
         buffers = dict.fromkeys(array.owner for array in (*arrays.values(), *keeping))
         inner = [buffer for buffer in buffers if buffer.source is None]
@@ -398,7 +400,7 @@ class Trace:
             if storage is not None:
                 holder.watch(storage)
             return
-        holder._data = data
+        holder._array = data
         if storage is not None and type(owner) is not np.ndarray:
             holder._storage, holder._version = storage, storage.version
             if holder._base is not None and holder._base is self.sources.stand_ins.get(id(owner)):

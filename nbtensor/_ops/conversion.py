@@ -112,7 +112,7 @@ def _copied(x: Tensor, dtype: dtypes.DType | None, device: str) -> Tensor:
     if tracing_with(x) is not None:
         return apply(_COPY, x, dtype=dtype, device=device)
     return noted(
-        _COPY, wrap(targets.moved(x._data, dtype, device), device), (x,), {"dtype": dtype, "device": device}
+        _COPY, wrap(targets.moved(x._array, dtype, device), device), (x,), {"dtype": dtype, "device": device}
     )
 
 
@@ -136,7 +136,7 @@ def detach(x: Tensor, /) -> Tensor:
     Tensor([1.])
     """
     x = lifted(x)
-    return alias(x._data, storage_of(x), x._device)
+    return alias(x._array, storage_of(x), x._device)
 
 
 def requires_grad_(x: Tensor, /, requires_grad: bool = True) -> Tensor:
@@ -182,7 +182,7 @@ def numpy(x: Tensor, /) -> Array:
 def exported(x: Tensor) -> Array:
     """The data of `x` for another library, which may write to it unless `x` is tracked."""
     leave_trace(EXPORTED)
-    array = x._data.view()
+    array = x._array.view()
     if is_tracked(x):
         array.flags.writeable = False
     elif array.flags.writeable:

@@ -44,7 +44,7 @@ def _filled(
     sizes, fill = shapes.as_shape(shape, op), convert(value, dtype, device, None, False, op)
     if fill.ndim or is_tracked(fill) or tracing():
         return convert(broadcast_to(fill, sizes), None, None, True, requires_grad, op)
-    return _new(kernels_for(fill.device).elementwise.full(sizes, fill._data), fill.device, requires_grad, op)
+    return _new(kernels_for(fill.device).elementwise.full(sizes, fill._array), fill.device, requires_grad, op)
 
 
 def _filled_like(

@@ -98,7 +98,7 @@ class Elementwise:
 
     def unary(self, x: Any, out: Tensor | None = None) -> Tensor:
         if out is None is tracing() and isinstance(x, TensorState):
-            a = x._data
+            a = x._array
             if loop := self._plain.get(a.dtype):
                 if 0 < a.size < tuning.small_size and a.ndim and loop.ufunc and x._device is CPU:
                     result, options = wrap(quiet().run(loop.ufunc, a)), loop.small
@@ -114,7 +114,7 @@ class Elementwise:
 
     def binary(self, x: Any, y: Any, out: Tensor | None = None) -> Tensor:
         if out is None is tracing() and isinstance(x, TensorState) and isinstance(y, TensorState):
-            a, b, device = x._data, y._data, x._device
+            a, b, device = x._array, y._array, x._device
             alike = a.dtype is b.dtype and a.shape == b.shape and device is y._device
             if alike and (loop := self._plain.get(a.dtype)):
                 if 0 < a.size < tuning.small_size and a.ndim and loop.ufunc and device is CPU:
@@ -137,7 +137,7 @@ class Elementwise:
             if isinstance(value, TensorState):
                 if value._device is not CPU or value._node or (value._base is not None and value._base._node):
                     return None
-                value = value._data
+                value = value._array
                 kinds.append(value.dtype)
                 sizes.add(value.shape)
             else:
@@ -224,7 +224,7 @@ def evaluated(program: Program, *operands: Tensor) -> Tensor:
     if (trace := tracing_with(*operands)) is not None:
         return trace.evaluate(program, operands)
     device = operands[0].device
-    return wrap(kernels_of(device).elementwise.evaluate(program, [x._data for x in operands]), device)
+    return wrap(kernels_of(device).elementwise.evaluate(program, [x._array for x in operands]), device)
 
 
 def _computed(loop: Loop, device: str, *arrays: Array) -> Tensor:

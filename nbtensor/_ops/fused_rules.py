@@ -76,10 +76,10 @@ def elementwise_part(
     fused = fused_rule(node, position)
     if fused is None or not fused.program.steps or any(step.ufunc for step in fused.program.steps):
         return node.pull_back([position], g, False, cache)[0]
-    arrays = [g._data, *[node.saved[name].load(cache) for name in fused.needs], *fused.constants]
+    arrays = [g._array, *[node.saved[name].load(cache) for name in fused.needs], *fused.constants]
     if lends and fused.program.steps[0].expression == "chain(x, y)" and _is_times_one(fused.program, arrays):
         return alias(arrays[1], Storage(), g.device)
-    out = g._data if spent and fused.program.dtype == g.dtype else None
+    out = g._array if spent and fused.program.dtype == g.dtype else None
     return wrap(
         kernels_for(g.device).elementwise.compute(fused.program, fused.on_numpy, arrays, g.size, out),
         g.device,
@@ -124,7 +124,7 @@ def _fuse(rule: Rule, needs: tuple[str, ...], dtypes: list[DType]) -> Fused | No
         for _, inputs, loop in tracer.ops
     ]
     program = Program(tuple(x.dtype for x in given + constants), tuple(steps))
-    values, loops = [x._data for x in constants], [loop for _, _, loop in tracer.ops]
+    values, loops = [x._array for x in constants], [loop for _, _, loop in tracer.ops]
     if not all(loop.ufunc for loop in loops):
         return Fused(needs, program, values, None, None)
     careful, hasty = [loop.ufunc for loop in loops], [loop.hasty for loop in loops]

@@ -56,10 +56,10 @@ def record_write(
         written[id(base)] = base
     if target.dtype != base.dtype:  # part of a complex tensor, which need only stay tracked
         return record(_INTO_COMPLEX, base, [source, base], {})
-    if not indices and same_elements(target._data, base._data):
+    if not indices and same_elements(target._array, base._array):
         return record(_REPLACE, base, [source], {"shape": base.shape, "dtype": base.dtype})
-    if (window := _window(target._data, base._data)) is None:
-        positions = wrap(targets.placed(_positions(target._data, base._data), base.device), base.device)
+    if (window := _window(target._array, base._array)) is None:
+        positions = wrap(targets.placed(_positions(target._array, base._array), base.device), base.device)
         if indices:
             with observed_by():
                 positions = apply(GATHER, positions, *indices, axis=axis)
@@ -84,12 +84,12 @@ def catch_up(x: Tensor) -> None:
 
 
 def _derived(view: Tensor, base: Tensor) -> Node | None:
-    if not shapes.may_overlap_itself(view._data) and (window := _window(view._data, base._data)):
+    if not shapes.may_overlap_itself(view._array) and (window := _window(view._array, base._array)):
         return record(_WINDOW, view, [base], {"key": window})
     return record(
         _PICK,
         view,
-        [base, wrap(targets.placed(_positions(view._data, base._data), view.device), view.device)],
+        [base, wrap(targets.placed(_positions(view._array, base._array), view.device), view.device)],
         {},
     )
 

@@ -82,7 +82,7 @@ class Selected:
     def _parse(self, x: Tensor, items: tuple[Any, ...], op: str) -> None:
         if x._device is not CPU:
             items = tuple(_own(item, op) for item in items)
-        plain = [item._data if isinstance(item, TensorState) else item for item in items]
+        plain = [item._array if isinstance(item, TensorState) else item for item in items]
         selection = indexing.parse(plain, x.shape, op)
         try:
             self.view = apply(_SLICE, x, key=selection.view)
@@ -96,7 +96,7 @@ class Selected:
             if not isinstance(item, TensorState):
                 self.picks.append(as_tensor(pick.array, op, x.device))
             else:  # a mask with no axes has been given one
-                self.picks.append(item if item._data.ndim == pick.array.ndim else reshape(item, 1))  # type: ignore[arg-type]
+                self.picks.append(item if item._array.ndim == pick.array.ndim else reshape(item, 1))  # type: ignore[arg-type]
         common_device([x, *self.picks, *(item for item in items if isinstance(item, TensorState))], op)  # type: ignore[list-item]
 
     def whole_mask(self) -> Tensor | None:
@@ -292,7 +292,7 @@ def _own(index: Any, op: str) -> Any:
 def check_index(index: Tensor, size: int, axis: int, op: str) -> None:
     """Raise IndexError unless all of `index` fits an axis of `size`."""
     if tracing() is None:
-        kernels_for(index.device).index.check(index._data, size, axis, op)
+        kernels_for(index.device).index.check(index._array, size, axis, op)
     else:
         wide = index.astype(dtypes.summed(index.dtype), copy=False)
         wrong = wide >= size if wide.dtype.kind == "u" else (wide >= size) | (wide < -size)

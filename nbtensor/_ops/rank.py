@@ -35,9 +35,9 @@ def _is_regular(determinant: Tensor) -> Tensor:
 def _cofactors(_: Any, x: Array, determinant: Array) -> Array:
     """Without an inverse, they come from the singular values."""
     if _is_regular(_tensor(determinant)).all():
-        return (_tensor(determinant)[..., None, None] * inv(_tensor(x)).mT)._data
+        return (_tensor(determinant)[..., None, None] * inv(_tensor(x)).mT)._array
     u, s, vh = svd(_tensor(x))
-    return (det(u @ vh)[..., None, None] * (u * products_of_others(s)[..., None, :] @ vh))._data
+    return (det(u @ vh)[..., None, None] * (u * products_of_others(s)[..., None, :] @ vh))._array
 
 
 def _cofactors_rule(g: Tensor, x: Tensor, determinant: Tensor, out: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ def _rank(_: Any, x: Array, rtol: Array) -> Array:
     values = svdvals(_tensor(x))
     if not (values < math.inf).all():
         raise np.linalg.LinAlgError("matrix_rank: a matrix is not finite, or its norm overflows")
-    return sum(_significant(values, _tensor(rtol)), -1)._data
+    return sum(_significant(values, _tensor(rtol)), -1)._array
 
 
 def _stack_of(x: Array, rtol: Array) -> shapes.Shape:
@@ -128,7 +128,7 @@ def matrix_rank(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
 def _pseudo_inverse(_: Any, x: Array, rtol: Array) -> Array:
     u, s, vh = svd(_tensor(x), full_matrices=False)
     inverse = vh.mT * where(_significant(s, _tensor(rtol)), 1 / s, 0)[..., None, :] @ u.mT
-    return (conj(inverse) if x.dtype.kind == "c" else inverse)._data
+    return (conj(inverse) if x.dtype.kind == "c" else inverse)._array
 
 
 def _pinv_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:

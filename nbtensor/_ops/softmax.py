@@ -26,7 +26,9 @@ if TYPE_CHECKING:
 
 def _softmax_rule(g: Tensor, out: Tensor, axes: Shape, spent: bool) -> Tensor:
     if not is_recording() and tracing() is None:
-        return wrap(kernels_for(g.device).softmax.softmax_gradient(g._data, out._data, axes, spent), g.device)
+        return wrap(
+            kernels_for(g.device).softmax.softmax_gradient(g._array, out._array, axes, spent), g.device
+        )
     return chain_either(out, g - chain_either(out, g).sum(axes, keepdims=True))
 
 

@@ -41,9 +41,9 @@ def reshape(x: TensorLike, /, shape: int | Sequence[int], *, copy: bool | None =
     fits = known > 0 and x.size % known == 0 if unknown else known == x.size
     if not fits or unknown > 1 or min(sizes, default=0) < -1:
         raise ValueError(f"reshape: cannot reshape {x.shape} into {sizes}")
-    if not copy and not x._data.flags.c_contiguous:
+    if not copy and not x._array.flags.c_contiguous:
         try:
-            x._data.reshape(sizes, copy=False)
+            x._array.reshape(sizes, copy=False)
         except ValueError:
             if copy is False:
                 raise ValueError(f"reshape: this layout cannot become {sizes} without a copy") from None

@@ -46,8 +46,8 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
     mask = selected.whole_mask()
     if mask is not None and not source.ndim and not recorded:
         kernels = kernels_for(x.device)
-        fill, flags = kernels.elementwise.copy(source._data, x.dtype), _apart(mask, target, aligned=True)
-        _write(target, lambda: kernels.mask.fill(target._data, flags, fill), whole=False)
+        fill, flags = kernels.elementwise.copy(source._array, x.dtype), _apart(mask, target, aligned=True)
+        _write(target, lambda: kernels.mask.fill(target._array, flags, fill), whole=False)
         return
     picks = selected.indices()
     source = _fitted(source, indexing.gathered_shape(target.shape, axis, [pick.shape for pick in picks]))
@@ -74,7 +74,7 @@ def scatter(
     indices, kernels = [_apart(pick, target) for pick in picks], kernels_for(target.device)
     values = _apart(source if source.dtype == target.dtype else source.astype(target.dtype), target)
     return _write(
-        target, lambda: kernels.index.scatter(target._data, axis, indices, values, add), history, whole=False
+        target, lambda: kernels.index.scatter(target._array, axis, indices, values, add), history, whole=False
     )
 
 
@@ -82,7 +82,7 @@ def _assign(target: Tensor, source: Tensor, recorded: bool) -> None:
     """`target[...] = source`, once that has been admitted."""
     if (trace := tracing_with(target, source)) is not None:
         target, source = lifted(target), lifted(source)
-    if same_elements(source._data, target._data):  # as at the end of `x[i] += y`
+    if same_elements(source._array, target._array):  # as at the end of `x[i] += y`
         if not recorded or base_of(source) is base_of(target):
             return
         source = source.copy()
@@ -91,7 +91,7 @@ def _assign(target: Tensor, source: Tensor, recorded: bool) -> None:
         _write(target, lambda: trace.write(target, source, 0, (), False), history)
     else:
         values = _apart(source, target)
-        _write(target, lambda: kernels_for(target.device).elementwise.assign(target._data, values), history)
+        _write(target, lambda: kernels_for(target.device).elementwise.assign(target._array, values), history)
 
 
 def compute_into(out: Tensor, op: Elementwise, values: Sequence[Any]) -> Tensor:
@@ -100,7 +100,7 @@ def compute_into(out: Tensor, op: Elementwise, values: Sequence[Any]) -> Tensor:
     shape = shapes.broadcast(op.name, *[x.shape for x in operands])
     _check_fit(shape, loop.program.dtype, out, op.name)
     recorded = _admit(out, operands, op.name)
-    if recorded or observers() or tracing() or shapes.may_overlap_itself(out._data) or shape != out.shape:
+    if recorded or observers() or tracing() or shapes.may_overlap_itself(out._array) or shape != out.shape:
         _assign(out, apply(op.primitive, *operands, loop=loop, size=size), recorded)
     else:
         program = loop.program
@@ -109,7 +109,9 @@ def compute_into(out: Tensor, op: Elementwise, values: Sequence[Any]) -> Tensor:
         arrays = [_apart(x, out, aligned=True) for x in operands]
         _write(
             out,
-            lambda: kernels_for(out.device).elementwise.compute(program, loop.ufunc, arrays, size, out._data),
+            lambda: kernels_for(out.device).elementwise.compute(
+                program, loop.ufunc, arrays, size, out._array
+            ),
         )
     return out
 
@@ -128,7 +130,7 @@ def overwrite(targets: Sequence[Tensor], action: Callable[[], object], op: str) 
     for target in targets:
         _admit(target, targets, op)
     for target in targets:
-        storage_of(target).announce(target._data, True, None)
+        storage_of(target).announce(target._array, True, None)
     action()
 
 
@@ -142,7 +144,7 @@ def _check_fit(shape: tuple[int, ...], dtype: DType, out: Tensor, op: str) -> No
 def _admit(target: Tensor, sources: Sequence[Tensor], op: str) -> bool:
     """Raise unless `target` may be written, and return whether the write must be recorded."""
     common_device([target, *sources], op)
-    if not target._data.flags.writeable:
+    if not target._array.flags.writeable:
         raise ValueError(f"{op}: the tensor is read-only; write to a copy instead")
     recorded = _is_recorded(target, sources, op)
     if (trace := tracing_with(target, *sources)) is not None:
@@ -158,7 +160,7 @@ def _is_recorded(target: Tensor, sources: Sequence[Tensor], op: str) -> bool:
         raise RuntimeError(
             f"{op}: cannot write to a leaf that requires gradients; use no_grad(), or write to a copy"
         )
-    if shapes.may_overlap_itself(base._data):
+    if shapes.may_overlap_itself(base._array):
         raise RuntimeError(
             f"{op}: cannot differentiate a write to overlapping memory; write to a copy instead"
         )
@@ -173,7 +175,7 @@ def _write(
 ) -> None:
     """Run `action`, which changes the `whole` of `target` or some of it. `history` gives the new node."""
     storage, node = storage_of(target), history() if history else None
-    storage.announce(target._data, whole, node)  # first, so that an interrupted write still counts
+    storage.announce(target._array, whole, node)  # first, so that an interrupted write still counts
     action()
     if history:
         base = base_of(target)
@@ -190,7 +192,7 @@ def _fitted(source: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def _apart(source: Tensor, target: Tensor, aligned: bool = False) -> Array:
     """The data of `source`, copied if the write could change it. `aligned` reads each element just before."""
-    data = source._data
-    if not np.may_share_memory(data, target._data) or (aligned and same_elements(data, target._data)):
+    data = source._array
+    if not np.may_share_memory(data, target._array) or (aligned and same_elements(data, target._array)):
         return data
     return kernels_for(source.device).elementwise.copy(data)

@@ -138,7 +138,7 @@ class _Recorder(Observer):
                 sources.append(self.steps[parent])
                 tape.last_use[self.steps[parent]] = step
             else:
-                tape.outside.append(Saved(x._data, storage_of(x), None, node.number))
+                tape.outside.append(Saved(x._array, storage_of(x), None, node.number))
                 sources.append(tape.outside[-1])
         tape.steps.append(_Step(primitive, sources, options, node.device))
         self.steps[node] = step

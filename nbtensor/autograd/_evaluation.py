@@ -125,8 +125,8 @@ class Evaluation:
                 f"{self.op}: an argument has dtype {x.dtype}, and only real floats have gradients"
             )
         stand_in = x.detach()
-        stand_in._data = stand_in._data.view()
-        stand_in._data.flags.writeable = False  # a write would go behind the back of the caller's graph
+        stand_in._array = stand_in._array.view()
+        stand_in._array.flags.writeable = False  # a write would go behind the back of the caller's graph
         stand_in._node = (record(_ARGUMENT, stand_in, [x], {}) if self._recording else None) or Node(stand_in)
         return stand_in
 

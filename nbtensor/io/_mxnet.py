@@ -138,7 +138,7 @@ def write(file: IO[bytes], entries: Sequence[Entry], names: Sequence[str]) -> No
         assert isinstance(value, Tensor)
         flag = TYPES.index(entry.dtype.name)
         file.write(struct.pack(f"<I2i{ndim}q3i", version, DENSE, ndim, *entry.shape, HOST, 0, flag))
-        file.writelines(chunks_of(value._data))
+        file.writelines(chunks_of(value._array))
     file.write(
         struct.pack("<Q", len(texts)) + b"".join(struct.pack("<Q", len(text)) + text for text in texts)
     )

@@ -53,7 +53,7 @@ def write(file: IO[bytes], tree: Any, metadata: Mapping[str, str]) -> None:
 
 
 def _arrays_of(value: Value) -> list[Array]:
-    return value._arrays() if isinstance(value, QuantizedTensor) else [value._data]
+    return value._arrays() if isinstance(value, QuantizedTensor) else [value._array]
 
 
 def _initial_checksum(array: Stored) -> int:

@@ -314,7 +314,7 @@ def _fitted(value: Any, target: Tensor | QuantizedTensor) -> Tensor | QuantizedT
     x = x.dequantize() if isinstance(x, QuantizedTensor) else x
     if not dtypes.same_kind(x.dtype, target.dtype):
         raise TypeError(f"is {x.dtype}, but the module's is {target.dtype}")
-    if not target._data.flags.writeable:
+    if not target._array.flags.writeable:
         raise ValueError("is read-only in the module")
     return Tensor(x, target.dtype, device=target.device)
 

@@ -93,5 +93,5 @@ def _norm(g: Tensor, order: float) -> Tensor:
     if (trace := tracing_with(g)) is not None:
         return trace.fold(fold, [g], tuple(range(g.ndim))).reshape(())
     return wrap(
-        kernels_for(g.device).reduce.reduce(fold, [g._data], tuple(range(g.ndim))).reshape(()), g.device
+        kernels_for(g.device).reduce.reduce(fold, [g._array], tuple(range(g.ndim))).reshape(()), g.device
     )

@@ -247,15 +247,15 @@ def _states(x: Tensor, state: dict[str, Any], names: tuple[str, ...]) -> list[Te
             raise RuntimeError(
                 f"step: a parameter has gone from shape {held.shape} to {x.shape}; make a new optimizer"
             )
-        elif held.dtype != dtype or held.device is not x.device or not held._data.flags.c_contiguous:
+        elif held.dtype != dtype or held.device is not x.device or not held._array.flags.c_contiguous:
             state[name] = Tensor(held, dtype, device=x.device)
     return [state[name] for name in names]
 
 
 def _run(update: Update, x: Tensor, states: list[Tensor], numbers: tuple[float, ...]) -> None:
     assert x.grad is not None
-    kernels, dense = kernels_for(x.device), x if x._data.flags.c_contiguous else x.copy()
-    arrays = [dense._data, kernels.elementwise.contiguous(x.grad._data), *(held._data for held in states)]
+    kernels, dense = kernels_for(x.device), x if x._array.flags.c_contiguous else x.copy()
+    arrays = [dense._array, kernels.elementwise.contiguous(x.grad._array), *(held._array for held in states)]
     overwrite([dense, *states], lambda: kernels.update.run(update, arrays, [*map(float, numbers)]), "step")
     if dense is not x:
         x[...] = dense

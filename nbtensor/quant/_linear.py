@@ -88,7 +88,7 @@ def _tensor(array: Array) -> Tensor:
 
 def _times_transpose(kernels: Any, x: Array, *parts: Array, form: Format, rounded: bool) -> Array:
     if not x.size or 0 in form.shape:
-        return zeros((len(x), form.shape[0]), float32, device=x.device)._data
+        return zeros((len(x), form.shape[0]), float32, device=x.device)._array
     rows = form.as_rows(parts, to_read=True)
     if rounded:
         steps = Format(SCHEMES["int8"], x.shape, (1,), None, False)
@@ -100,7 +100,7 @@ def _times_transpose(kernels: Any, x: Array, *parts: Array, form: Format, rounde
                 return product
             with observed_by():
                 sums = _group_sums(_tensor(_coding.decode(steps, *codes)), rows.block)
-                return (_tensor(product) + sums @ _tensor(rows.offset).T)._data
+                return (_tensor(product) + sums @ _tensor(rows.offset).T)._array
         x = _coding.decode(steps, *codes)
     if rows and (product := kernels.linear.with_floats(kernels.elementwise.contiguous(x), rows)) is not None:
         return product
@@ -108,7 +108,7 @@ def _times_transpose(kernels: Any, x: Array, *parts: Array, form: Format, rounde
     with observed_by():
         for part, chunk in _chunks(_weights(form, parts)):
             out[:, part] = _tensor(x) @ chunk.dequantize().T
-    return out._data
+    return out._array
 
 
 def _group_sums(x: Tensor, block: int) -> Tensor:
@@ -120,7 +120,7 @@ def _times(_: Any, g: Array, *parts: Array, form: Format) -> Array:
     with observed_by():
         for part, chunk in _chunks(_weights(form, parts)):
             out += _tensor(g)[:, part] @ chunk.dequantize()
-    return out._data
+    return out._array
 
 
 _FORWARD: Primitive = Primitive(

@@ -154,7 +154,7 @@ def _round_trip(
     tensor, *rest = (wrap(array, sys.intern(array.device)) for array in (x, *given))
     scales: dict[str, Any] = dict(zip(names, rest, strict=True))
     with observed_by():
-        values = quantize(tensor, *arguments, clip=clip, **scales).dequantize()._data
+        values = quantize(tensor, *arguments, clip=clip, **scales).dequantize()._array
     if dtypes.is_half(x.dtype):  # a scale that was rounded up may pass the largest half
         largest = finfo(x.dtype).max
         return kernels.elementwise.evaluate(
@@ -236,5 +236,7 @@ def _norm(x: Tensor) -> float:
         tuple(range(x.ndim)),
     )
     return (
-        targets.on_host(kernels_for(x.device).reduce.reduce(fold, [x._data], every)).item() if x.size else 0.0
+        targets.on_host(kernels_for(x.device).reduce.reduce(fold, [x._array], every)).item()
+        if x.size
+        else 0.0
     )

@@ -198,7 +198,7 @@ class QuantizedTensor:
                     f"QuantizedTensor: {self.scheme} values of shape {self.shape} need {name} of {dtype} "
                     f"in shape {shape}, not of {part.dtype} in {part.shape}"
                 )
-            arrays.append(part._data if part.shape == shape else np.broadcast_to(part._data, shape))
+            arrays.append(part._array if part.shape == shape else np.broadcast_to(part._array, shape))
         return arrays
 
 

@@ -22,7 +22,7 @@ from nbtensor._tensor import Tensor
 
 def checked_lengths(lengths: Any, op: str) -> Array:
     """A copy on the host, where the work is cut up, wherever the rows are."""
-    given = targets.on_host(as_tensor(lengths, op)._data)
+    given = targets.on_host(as_tensor(lengths, op)._array)
     if given.size and given.dtype.kind not in "iu":
         raise TypeError(f"{op}: lengths must be integers, not {given.dtype}")
     if given.ndim != 1:

@@ -114,7 +114,7 @@ def test_a_graph_is_freed_without_the_cycle_collector():
     gc.disable()
     try:
         y = nbt.exp(tracked([1.0]))
-        memory = weakref.ref(y._data)
+        memory = weakref.ref(y._array)
         del y
         assert memory() is None
     finally:

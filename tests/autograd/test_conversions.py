@@ -187,3 +187,10 @@ def test_a_conversion_matters_only_while_its_gradient_could_be_read():
     inner = nbt.ones(2, requires_grad=True) + 1
     with pytest.warns(nbt.GradientWarning):
         (inner.sum() + math.exp(inner[0])).gradient(inner)
+
+
+def test_a_masked_array_cannot_drop_a_gradient_unseen():
+    masked, w = np.ma.masked_array(np.ones(3)), nbt.ones(3, requires_grad=True)
+    with pytest.warns(nbt.GradientWarning):
+        (w.sum() + (masked * w).sum()).backward()
+    assert (masked * w.detach()).sum() == 3

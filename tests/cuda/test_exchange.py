@@ -109,7 +109,7 @@ def functions_that_hold_a_view_of(x):
 
     A traceback prints these. Only names are kept, so that a failure here does not crash as well.
     """
-    address, names, before = x._data.address, set(), sys.getprofile()
+    address, names, before = x._array.address, set(), sys.getprofile()
 
     def watch(frame, *_):
         for value in list(frame.f_locals.values()):
@@ -132,8 +132,8 @@ def functions_that_hold_a_view_of(x):
         pytest.param(lambda x: x.__dlpack__(stream="default"), TypeError, id="bad stream"),
         pytest.param(lambda x: x.__dlpack__(max_version=1), TypeError, id="bad version"),
         pytest.param(lambda x: nbt.from_dlpack(Producer(x)), None, id="import"),
-        pytest.param(lambda x: np.shares_memory(x._data, x._data[1:], max_work=9), None, id="overlap"),
-        pytest.param(lambda x: np.may_share_memory(x._data, x._data), None, id="bounds"),
+        pytest.param(lambda x: np.shares_memory(x._array, x._array[1:], max_work=9), None, id="overlap"),
+        pytest.param(lambda x: np.may_share_memory(x._array, x._array), None, id="bounds"),
     ],
 )
 def test_no_traceback_can_print_device_memory(use, error, dtype):

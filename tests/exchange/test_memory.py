@@ -97,7 +97,7 @@ def test_a_tensor_goes_into_a_users_compiled_function():
     x = nbt.arange(4.0)
     assert np.shares_memory(doubled_in_place(x[::2]), x.numpy()) and x.tolist() == [0, 1, 4, 3]
     assert_same(nbt.asarray(expression(tracked([1.0, 2]), nbt.arange(3))), [5.0, 4])
-    memory = weakref.ref(x._data)
+    memory = weakref.ref(x._array)
     del x
     assert memory() is None
 

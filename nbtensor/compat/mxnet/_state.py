@@ -128,7 +128,7 @@ def _evaluated(
         parts = [
             x.reshape(1) if not x.ndim and all(a._tensor.ndim for a in arrays) else x for x in _listed(found)
         ]
-        apart = [view or (x._storage not in given and x._data.flags.c_contiguous) for x in parts]
+        apart = [view or (x._storage not in given and x._array.flags.c_contiguous) for x in parts]
         return [x if own else x.copy() for x, own in zip(parts, apart, strict=True)]
 
     def shadowed(x: Any) -> Any:

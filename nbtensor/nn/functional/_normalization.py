@@ -94,10 +94,10 @@ def _rule(
         )
         return [(found[-1], for_weight, g)[position] for position in positions]
     kernels = kernels_for(x.device)
-    arrays = [kernels.elementwise.contiguous(part._data) for part in (x, g, weight)]
-    found = kernels.standardize.gradients(*arrays, (mean._data, variance._data), axes, eps, centred)
+    arrays = [kernels.elementwise.contiguous(part._array) for part in (x, g, weight)]
+    found = kernels.standardize.gradients(*arrays, (mean._array, variance._array), axes, eps, centred)
     if len(found) == 1 and 1 in positions:
-        parts = [arrays[0], mean._data, _inverse(kernels, variance._data, eps), arrays[1]]
+        parts = [arrays[0], mean._array, _inverse(kernels, variance._array, eps), arrays[1]]
         spread = tuple(k for k, size in enumerate(weight.shape) if size == 1)
         found.append(kernels.reduce.reduce(recipes.weight_gradient(x.dtype), parts, spread))
     return [wrap(found[position], x.device) if position < len(found) else g for position in positions]

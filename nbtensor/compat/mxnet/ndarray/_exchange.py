@@ -63,7 +63,7 @@ def from_tensor(tensor: Tensor) -> Any:
     number = int(tensor.device.partition(":")[2] or 0)
     if is_cuda(tensor.device):
         return wrapped(tensor.detach(), gpu(number))
-    return wrapped(alias(tensor._data, storage_of(tensor), CPU), cpu(number))
+    return wrapped(alias(tensor._array, storage_of(tensor), CPU), cpu(number))
 
 
 from_tensor.__module__ = "nbtensor.compat.mxnet.ndarray"  # which pickles name
@@ -84,7 +84,7 @@ def from_dlpack(dlpack: Any) -> Any:
     except ValueError as error:
         raise AssertionError(f"from_dlpack: {error}") from None
     tensor = nbt.from_dlpack(source)
-    data: Any = tensor._data
+    data: Any = tensor._array
     if is_cuda(tensor.device):
         data.writeable = True
     elif not data.flags.writeable:  # as NumPy takes all of these old capsules to be

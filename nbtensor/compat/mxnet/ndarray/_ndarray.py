@@ -58,7 +58,7 @@ def _key(key: Any, x: Tensor) -> tuple[Any, ...]:
 def _taken(data: Tensor, key: tuple[Any, ...]) -> Tensor:
     """A view if it is one block of memory, or if `data`, which then came from elsewhere, is not."""
     found = data[key]
-    return found if found._data.flags.c_contiguous or not data._data.flags.c_contiguous else found.copy()
+    return found if found._array.flags.c_contiguous or not data._array.flags.c_contiguous else found.copy()
 
 
 _getitem = operator(_taken, view=True, name="getitem")
