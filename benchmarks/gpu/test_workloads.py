@@ -39,10 +39,8 @@ pytestmark = [
 def on_gpu(name):
     """Every library reads the same memory."""
     dtype = workloads.WORKLOADS[name].dtype
-    return [
-        nbt.asarray(a, dtype if a.dtype.kind == "f" else None, device="cuda")
-        for a in workloads.inputs_of(name)
-    ]
+    arrays = workloads.inputs_of(name, importlib.import_module("cupy"))
+    return [nbt.asarray(a, dtype if a.dtype.kind == "f" else None) for a in arrays]
 
 
 @pytest.mark.parametrize("library", ["nbtensor", "torch", "cupy"])

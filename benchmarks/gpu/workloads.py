@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
+import nbtensor as nbt
 
 ROWS, COLUMNS = 32768, 4096
 
 
 class Workload(NamedTuple):
-    """`inputs(normal, random)` makes NumPy arrays. A function takes a library, and those on the GPU."""
+    """`inputs(normal, random)` makes CuPy arrays. A function takes a library, and its views of those."""
 
     inputs: Callable
     nbtensor: Callable
@@ -77,6 +77,52 @@ def _cupy_index_add(xp, x, index):
     return out
 
 
+def fused(inputs, function):
+    """Compiled by `fuse`, beside eager PyTorch."""
+    compiled = nbt.fuse(lambda *arrays: function(nbt, *arrays), strict=True)
+    return Workload(inputs, lambda xp, *arrays: compiled(*arrays), function, None)
+
+
+def fused_gradient(inputs, loss, count=1):
+    """By the first `count` inputs, of which the first's is the result."""
+
+    def on_torch(xp, *arrays):
+        leaves = [x.detach().requires_grad_() for x in arrays[:count]]
+        return xp.autograd.grad(loss(xp, *leaves, *arrays[count:]), leaves)[0]
+
+    compiled = nbt.fuse(nbt.grad(lambda *arrays: loss(nbt, *arrays), tuple(range(count))), strict=True)
+    return Workload(inputs, lambda xp, *arrays: compiled(*arrays)[0], on_torch, None)
+
+
+def _cauchy(xp, p, times, observed):
+    misfit = (observed - p[0] * xp.exp(-p[1] * times) - p[2]) / p[3]
+    return (xp.log1p(misfit * misfit) + xp.log(p[3])).sum()
+
+
+def _neighbour_loss(xp, w, x, same):
+    """That of the demo."""
+    z = x @ w
+    z = z / xp.linalg.vector_norm(z, axis=1, keepdims=True)
+    return -xp.log((xp.softmax(z @ z.T * 20, 1) * same).sum(1)).mean()
+
+
+def _images_and_pairs(count):
+    def inputs(normal, random):
+        labels = random.integers(0, 10, count)
+        return [normal(64, 16), normal(count, 64), (labels[:, None] == labels).astype("float32")]
+
+    return inputs
+
+
+def _perceptron_loss(xp, w1, b1, w2, b2, w3, x, y):
+    return ((xp.tanh(xp.tanh(x @ w1 + b1) @ w2 + b2) @ w3 - y) ** 2).mean()
+
+
+def _perceptron(normal, random):
+    layers = [normal(256, 256) / 16, normal(256), normal(256, 256) / 16, normal(256), normal(256, 16) / 16]
+    return [*layers, normal(512, 256), normal(512, 16)]
+
+
 WORKLOADS = {
     "add_eight": alike(lambda normal, random: [normal(8), normal(8)], lambda xp, x, y: x + y),
     "add": alike(two, lambda xp, x, y: x + y),
@@ -121,9 +167,24 @@ WORKLOADS = {
         lambda xp, x, y: x @ y,
         "bfloat16",
     ),
+    "fused_chain": fused(two, lambda xp, x, y: xp.tanh(x * y + 1) * xp.exp(-x * x) + xp.sqrt(y * y + 2)),
+    "fused_kernel_sum": fused(
+        lambda normal, random: [normal(ROWS // 4, 3), normal(ROWS // 4, 3)],
+        lambda xp, x, y: xp.exp(-((x[:, None] - y) ** 2).sum(2)).sum(1),
+    ),
+    "fused_standardize": fused(
+        one, lambda xp, x: (y := x - x.mean(1, keepdims=True)) / xp.sqrt((y * y).mean(1, keepdims=True))
+    ),
+    "fused_likelihood_gradient": fused_gradient(
+        lambda normal, random: [abs(normal(4)) + 0.5, abs(normal(ROWS * 1024)), normal(ROWS * 1024)], _cauchy
+    ),
+    "fused_demo_gradient": fused_gradient(_images_and_pairs(1400), _neighbour_loss),
+    "fused_large_demo_gradient": fused_gradient(_images_and_pairs(8192), _neighbour_loss),
+    "fused_perceptron_gradient": fused_gradient(_perceptron, _perceptron_loss, 5),
 }
 
 
-def inputs_of(name):
-    random = np.random.default_rng(0)
-    return WORKLOADS[name].inputs(lambda *shape: random.standard_normal(shape, np.float32), random)
+def inputs_of(name, xp):
+    """Made by CuPy, which takes milliseconds where NumPy would take seconds."""
+    random = xp.random.default_rng(0)
+    return WORKLOADS[name].inputs(lambda *shape: random.standard_normal(shape, xp.float32), random)
