@@ -7,18 +7,20 @@ from collections.abc import Sequence
 
 from nbtensor._kernels.scalar.nest import Memory
 
-ALIGNMENT = 64
+ALIGNMENT, GPU_ALIGNMENT = 64, 256
 
 
-def offsets_for(uses: Sequence[Sequence[Memory]], start: int) -> tuple[dict[Memory, int], int]:
+def offsets_for(
+    uses: Sequence[Sequence[Memory]], start: int, alignment: int
+) -> tuple[dict[Memory, int], int]:
     """In bytes from `start` on, given the memories of each step. Also the size of the block."""
     last_uses = {memory: k for k, used in enumerate(uses) for memory in used}
     offsets: dict[Memory, int] = {}
     gaps: list[tuple[int, int]] = []  # each from a start to a stop, in order
-    end = _rounded(start)
+    end = _rounded(start, alignment)
     for k, used in enumerate(uses):
         for memory in (memory for memory in used if memory not in offsets):
-            size = _rounded(memory.nbytes)
+            size = _rounded(memory.nbytes, alignment)
             fitting = (n for n, (low, high) in enumerate(gaps) if high - low >= size or high == end)
             if (n := next(fitting, None)) is None:
                 offsets[memory], end = end, end + size
@@ -28,12 +30,12 @@ def offsets_for(uses: Sequence[Sequence[Memory]], start: int) -> tuple[dict[Memo
                 gaps[n : n + 1] = [(low + size, high)] * (low + size < high)
         for memory in dict.fromkeys(used):
             if last_uses[memory] == k:
-                _free(gaps, offsets[memory], offsets[memory] + _rounded(memory.nbytes))
+                _free(gaps, offsets[memory], offsets[memory] + _rounded(memory.nbytes, alignment))
     return offsets, end
 
 
-def _rounded(size: int) -> int:
-    return max(ALIGNMENT, size + -size % ALIGNMENT)
+def _rounded(size: int, alignment: int) -> int:
+    return max(alignment, size + -size % alignment)
 
 
 def _free(gaps: list[tuple[int, int]], low: int, high: int) -> None:

@@ -7,25 +7,29 @@ running call has to itself, and results are new arrays.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.disturbances import no_fork
-from nbtensor._base.dtypes import Array, DType, int64, uint8
+from nbtensor._base.dtypes import Array, DType, uint8
 from nbtensor._base.shapes import Shape
-from nbtensor._compile.arena import ALIGNMENT, offsets_for
+from nbtensor._compile.arena import ALIGNMENT, GPU_ALIGNMENT, offsets_for
 from nbtensor._compile.schedule import Kernel, Schedule, Update
 from nbtensor._core import targets
 from nbtensor._graph.abstract import Source, vector_of, viewed
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.products import window_of
 from nbtensor._graph.symbols import Kind, Symbol, base_of, listing
-from nbtensor._kernels import cpu
+from nbtensor._kernels import cpu, cuda
 from nbtensor._kernels.scalar.nest import Launch, Memory
 from nbtensor._runtime import blas_threads, buffer_pool, executor
+from nbtensor._runtime.cuda.gpu import gpu_for
+from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
 
 
 class Step(NamedTuple):
@@ -44,11 +48,22 @@ class Step(NamedTuple):
         return f"{ops} to {self.shape}{', from Python' * self.in_python}"
 
 
-class _Device(NamedTuple):
-    """A launch, and where."""
+class _Native(NamedTuple):
+    """A command of the executor, and the device that it works on."""
 
     launch: Launch
     device: str
+
+
+class _Check(NamedTuple):
+    """A call that is made only if the byte in `flag`, on the host, is set."""
+
+    call: Symbol
+    flag: Memory
+    device: str = CPU
+
+
+_Command: TypeAlias = _Native | _Check | Symbol
 
 
 class Program:
@@ -69,13 +84,15 @@ class Program:
         self._results: dict[Symbol, list[Symbol]] = {}  # of each call
         for x in (x for x in schedule.symbols if x.kind is Kind.RESULT):
             self._results.setdefault(x.inputs[0], []).append(x)
+        self._aligned: set[Memory] = set()  # which recorded kernels read by vectors
+        self._written = {schedule.memories[x.symbol] for x in updates}
         self.listing = functools.partial(listing, schedule.symbols, schedule.results)
         self.run = self._function(self._commands())
-        del self._sources, self._schedule, self._results, self._homes
+        del self._sources, self._schedule, self._results, self._homes, self._aligned, self._written
 
-    def _commands(self) -> list[_Device | Symbol]:
+    def _commands(self) -> list[_Command]:
         """What is never read is not stored, so this goes from the last step to the first."""
-        schedule, found = self._schedule, list[_Device | Symbol]()
+        schedule, found = self._schedule, list[_Command]()
         memories = schedule.memories
         needed = {
             *schedule.moved,
@@ -93,52 +110,83 @@ class Program:
                 self.steps.append(
                     Step(tuple(ops or ["copy"]), step.shape, "\n\n".join(x.source for x in launches))
                 )
-                found += [_Device(launch, device) for launch in reversed(launches)]
+                if is_cuda(device):
+                    launches = [cuda.commands.fused(launch, device) for launch in launches]
+                found += [_Native(launch, device) for launch in reversed(launches)]
                 continue
             needed.update(memories[base_of(x)] for x in step.inputs)
             if step.kind is Kind.MATMUL:
                 operands = [(memories[base_of(x)], window_of(x)) for x in (*step.inputs, step)]
                 found += [
-                    _Device(launch, CPU) for launch in reversed(cpu.products.launches(operands, step.dtype))
+                    _Native(launch, CPU) for launch in reversed(cpu.products.launches(operands, step.dtype))
                 ]
                 self.steps.append(Step((step.name,), step.shape, None))
+            elif step.detail.flagged:
+                found += self._check(step)[::-1]
             else:
-                found.append(step)
                 shape = next((x.shape for x in self._results.get(step, ())), ())
-                self.steps += [Step((step.name,), shape, None, True)] * (not step.detail.flagged)
+                recorded = self._recorded(step)
+                found += [step] if recorded is None else recorded[::-1]
+                self.steps.append(Step((step.name,), shape, None, recorded is None))
         self.steps.reverse()
         return found[::-1]
 
-    def _used_by(self, command: _Device | Symbol) -> list[Memory]:
-        if isinstance(command, _Device):
+    def _check(self, call: Symbol) -> list[_Command]:
+        flag = self._schedule.memories[base_of(call.inputs[0])]
+        if not is_cuda(flag.device):
+            return [_Check(call, flag)]
+        copy = Memory(1, CPU)
+        return [_Native(cuda.commands.read_byte(flag, copy), flag.device), _Check(call, copy)]
+
+    def _recorded(self, call: Symbol) -> list[_Command] | None:
+        """The launches of a call that stays on one GPU, and does not wait for it."""
+        memories, results = self._schedule.memories, self._results.get(call, [])
+        if (
+            not is_cuda(call.device)
+            or call.detail.has_effect
+            or any(x.device != call.device for x in call.inputs)
+        ):
+            return None
+        operands = [(memories[base_of(x)], window_of(x), x.dtype) for x in call.inputs]
+        wanted = {x.detail: (memories[x], x.shape, x.dtype) for x in results}
+        launches = cuda.commands.recorded(call.detail.function, operands, wanted, call.device)
+        if launches is None:
+            return None
+        self._results.pop(call, None)
+        self._aligned.update(self._schedule.moved.get(memory, memory) for memory, _, _ in operands)
+        return [_Native(launch, call.device) for launch in launches]
+
+    def _used_by(self, command: _Command) -> list[Memory]:
+        if isinstance(command, _Native):
             return [word for word in command.launch.words if isinstance(word, Memory)]
-        return [
-            self._schedule.memories[base_of(x)] for x in (*command.inputs, *self._results.get(command, ()))
-        ]
+        memories = self._schedule.memories
+        if isinstance(command, _Check):
+            return [command.flag, *(memories[base_of(x)] for x in command.call.inputs[1:])]
+        return [memories[base_of(x)] for x in (*command.inputs, *self._results.get(command, ()))]
 
     def _constant(self, value: Any) -> str:
         self._scope[name := f"c{len(self._scope)}"] = value
         return name
 
-    def _function(self, commands: list[_Device | Symbol]) -> Callable[..., tuple[Array, ...]]:
+    def _function(self, commands: list[_Command]) -> Callable[..., tuple[Array, ...]]:
         schedule, homes = self._schedule, self._homes
         memories, uses = schedule.memories, [*map(self._used_by, commands)]
         for k, source in enumerate(self._sources):
             homes[memories[source.symbol]] = f"a{k}", -source.window.offset * source.symbol.dtype.itemsize
         homes |= {own: homes[memory] for own, memory in schedule.moved.items()}
-        homes |= {memories[x]: (f"r{k}", 0) for k, x in enumerate(schedule.symbols) if x.kind is Kind.RESULT}
+        homes |= {memories[x]: (f"r{k}", 0) for k, x in enumerate(itertools.chain(*self._results.values()))}
         lines = []
         for k, x in enumerate(schedule.results):
             if memories[x] not in homes:
                 homes[memories[x]] = f"o{k}", 0
                 lines.append(f"o{k} = {self._allocation(x.shape, x.dtype, x.device)}")
         self._place_constants({memory for used in uses for memory in used})
-        first, last = self._place_intermediates(uses)
+        (first, last), (copies_in, copies_out) = self._place_intermediates(uses), self._realignment()
         kept = {homes[memories[x]][0] for x in schedule.results}
         last_uses = {homes[memory][0]: k for k, used in enumerate(uses) for memory in used}
-        native: list[_Device | Symbol] = []
+        native: list[_Native | _Check] = []
         for k, command in enumerate(commands):
-            if command.device[1] != "u" and (isinstance(command, _Device) or command.detail.flagged):
+            if not isinstance(command, Symbol):
                 native.append(command)
                 continue
             lines += self._native(native) + self._in_python(command)
@@ -153,9 +201,11 @@ class Program:
             for x in schedule.results
         ]
         lines = [
+            *copies_in,
             *first,
             *lines,
             *self._native(native),
+            *copies_out,
             *last,
             f"return ({''.join(f'{x}, ' for x in results)})",
         ]
@@ -164,6 +214,20 @@ class Program:
         return self._scope.pop("run")
 
     # Memory
+
+    def _realignment(self) -> tuple[list[str], list[str]]:
+        """The lines that put a copy in the place of a misaligned input, and those that copy it back."""
+        first, last = [], []
+        for k, source in enumerate(self._sources):
+            if (memory := self._schedule.memories[source.symbol]) in self._aligned:
+                window = self._constant(source.window)
+                first += [
+                    f"if (given{k} := a{k}).address + {self._homes[memory][1]} & {VECTOR_BYTES - 1}:",
+                    f"    a{k} = viewed(duplicate(vector_of(a{k})), {window}, a{k}.dtype)",
+                ]
+                if memory in self._written:
+                    last += [f"if a{k} is not given{k}:", f"    cuda.elementwise.assign(given{k}, a{k})"]
+        return first, last
 
     def _allocation(self, shape: Shape, dtype: DType, device: str) -> str:
         if is_cuda(device):
@@ -190,11 +254,16 @@ class Program:
     def _place_intermediates(self, uses: list[list[Memory]]) -> tuple[list[str], list[str]]:
         """The lines that get the frames, and those that give them back."""
         loose = [[memory for memory in used if memory not in self._homes] for used in uses]
-        slots = executor.FREE_SLOTS + len({name for name, _ in self._homes.values()})
+        devices = dict.fromkeys([CPU, *(x.device for used in loose for x in used)])
+        slots = executor.FREE_SLOTS + len({name for name, _ in self._homes.values()}) + len(devices)
         first, last = [], []
-        for k, device in enumerate(dict.fromkeys([CPU, *(x.device for used in loose for x in used)])):
+        for k, device in enumerate(devices):
             name, start = (f"frame_{k}", 0) if k else ("frame", 8 * slots)
-            offsets, size = offsets_for([[x for x in used if x.device == device] for used in loose], start)
+            offsets, size = offsets_for(
+                [[x for x in used if x.device == device] for used in loose],
+                start,
+                GPU_ALIGNMENT if k else ALIGNMENT,
+            )
             self._homes |= {memory: (name, offset) for memory, offset in offsets.items()}
             if k or size >= buffer_pool.POOLED_BYTES:
                 first.append(f"{name} = {self._allocation((size,), uint8, device)}")
@@ -224,61 +293,66 @@ class Program:
     def _address(self, memory: Memory, offset: int = 0) -> list[int]:
         """As a slot, and an offset in bytes."""
         name, start = self._homes[memory]
-        return [self._slots.setdefault(name, executor.FRAME_SLOT + len(self._slots)), start + offset]
+        return [self._slot(name), start + offset]
+
+    def _slot(self, name: str) -> int:
+        return self._slots.setdefault(name, executor.FRAME_SLOT + len(self._slots))
 
     def _words(self, launch: Launch) -> list[int]:
         words = list(launch.words)
         for k, word in enumerate(words):
             if isinstance(word, Memory):
-                words[k : k + 2] = (
-                    self._address(word, words[k + 1])
-                    if word.device == CPU
-                    else (0, self._homes[word][1] + words[k + 1])
-                )
+                words[k : k + 2] = self._address(word, words[k + 1])
+            elif isinstance(word, DeviceArray):  # a constant, which lives as long as the program
+                words[k] = self._scope[self._constant(word)].address
         return words
 
     # Steps
 
-    def _native(self, commands: list[_Device | Symbol]) -> list[str]:
-        if not commands:
-            return []
+    def _native(self, commands: list[_Native | _Check]) -> list[str]:
+        """One call of the executor, and another wherever the work moves to a second GPU."""
+        lines, start, device = [], 0, CPU
+        for k, command in enumerate(commands):
+            if is_cuda(command.device) and command.device != device:
+                if is_cuda(device):
+                    lines, start = lines + self._execution(commands[start:k], device), k
+                device = command.device
+        return lines + self._execution(commands[start:], device) if commands else []
+
+    def _execution(self, commands: list[_Native | _Check], device: str) -> list[str]:
         table, reports = [], list[str]()
         for command in commands:
-            if isinstance(command, _Device):
+            if isinstance(command, _Native):
                 launch = command.launch
                 table.append(
                     executor.Command(cpu.nest.compiled(launch.source), self._words(launch), *launch[2:])
                 )
             else:
-                flag = self._schedule.memories[base_of(command.inputs[0])]
-                table.append(executor.Command(0, self._address(flag)))
-                reports += [f"    if failed == {len(reports) // 2 + 1}:", f"        {self._report(command)}"]
-        names = [*dict.fromkeys(self._homes[x][0] for command in commands for x in self._used_by(command))]
-        names = [name for name in names if name != "frame"]
-        slots = [self._slots.setdefault(name, executor.FRAME_SLOT + len(self._slots)) for name in names]
-        run, arrays = self._constant(executor.runner(slots, table)), "".join(f", {name}" for name in names)
+                table.append(executor.Command(0, self._address(command.flag)))
+                reports += [
+                    f"    if failed == {len(reports) // 2 + 1}:",
+                    f"        {self._report(command.call)}",
+                ]
+        on_gpu = {
+            self._homes[x][0]: is_cuda(x.device) for command in commands for x in self._used_by(command)
+        }
+        on_gpu.pop("frame", None)
+        slots = [self._slot(name) * (-1 if on_gpu[name] else 1) for name in on_gpu]
+        arrays = [name + ".address" * on_gpu[name] for name in on_gpu]
+        run = self._constant(executor.runner(slots, table))
         if any(command.calls_blas for command in table):
-            call = f"with_blas({run}, frame{arrays})"
+            parts = ["with_blas", run, "frame", *arrays]
         else:
-            call = f"{run}(frame, {'control()' if any(x.tasks > 1 for x in table) else 'SERIAL'}{arrays})"
+            parts = [run, "frame", "control()" if any(x.tasks > 1 for x in table) else "SERIAL", *arrays]
+        parts = [self._constant(gpu_for(device).execute), *parts] if is_cuda(device) else parts
+        call = f"{parts[0]}({', '.join(parts[1:])})"
         return [f"if failed := {call}:", *reports] if reports else [call]
 
     def _report(self, check: Symbol) -> str:
         arrays = ", ".join(map(self._array, check.inputs[1:]))
         return f"report({self._constant(check.detail.function)}, {arrays})"
 
-    def _in_python(self, command: _Device | Symbol) -> list[str]:
-        if isinstance(command, _Device):
-            memories, launch = list(dict.fromkeys(self._used_by(command))), command.launch
-            words = targets.placed(np.array([*self._words(launch), 0], int64), command.device)
-            kernel, table = (
-                targets.kernels_of(command.device).nest.compiled(launch.source, len(memories)),
-                self._constant(words),
-            )
-            arrays = ", ".join([table, *(self._homes[memory][0] for memory in memories)])
-            return [f"{self._constant(kernel)}.run({table}.gpu, {launch.tasks}, {arrays})"]
-        if command.detail.flagged:
-            return [f"if on_host({self._array(command.inputs[0])}).item():", f"    {self._report(command)}"]
+    def _in_python(self, command: Symbol) -> list[str]:
         arrays = ", ".join(map(self._array, command.inputs))
         lines = [f"found = {self._constant(command.detail.function)}({arrays})"]
         for x in self._results.get(command, ()):
@@ -330,9 +404,10 @@ _SCOPE: dict[str, Any] = {
     "aligned": _aligned,
     "conformed": _conformed,
     "control": executor.control,
+    "cuda": cuda,
+    "duplicate": targets.duplicate,
     "empty_on": targets.empty,
     "large": _large,
-    "on_host": targets.on_host,
     "report": _report,
     "small": np.empty,
     "vector_of": vector_of,

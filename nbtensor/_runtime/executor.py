@@ -2,7 +2,7 @@
 
 A plan is a table of integers. `runner(plan)` is a built-in function of `(frame, control, *arrays)`: it puts
 the address of each array into its slot of the frame, and runs the commands. It returns 0, or the number of
-the check that failed, counted from 1.
+the check that failed, counted from 1, or the negated status that a command has left.
 """
 
 from __future__ import annotations
@@ -22,9 +22,9 @@ from nbtensor._runtime.kernel import data_of
 from nbtensor._runtime.native import direct
 from nbtensor._runtime.thread_count import get_num_threads
 
-# The frame starts with the slots. The first has the words of the running kernel, and the second the frame.
-WORDS_SLOT, FRAME_SLOT, FREE_SLOTS = range(3)
-RELEASE, ACQUIRE, TO_INT, COMMANDS, COUNT, BINDINGS = range(6)  # in a plan
+# The frame starts with the slots. These hold the words of the running kernel, a status, zero, and the frame.
+WORDS_SLOT, STATUS_SLOT, ZERO_SLOT, FRAME_SLOT, FREE_SLOTS = range(5)
+RELEASE, ACQUIRE, TO_INT, FROM_INT, COMMANDS, COUNT, BINDINGS = range(7)  # in a plan
 FUNCTION, TASKS, WORDS, LIMIT, COMMAND = range(5)  # in a command. A check has no function
 RUN_JOB, BOARD, THREADS, BLAS_THREADS = range(4)  # in the control
 FAST_CALL = 0x80  # Python's flag for a function that takes an array of arguments
@@ -42,7 +42,7 @@ class Command(NamedTuple):
 
 
 def runner(slots: Sequence[int], commands: Sequence[Command]) -> Callable[..., int]:
-    """For arrays that go into these `slots`."""
+    """For arrays that go into these `slots`. A negated slot takes an int instead, as an address on a GPU."""
     first = BINDINGS + len(slots)
     table, start = [*_interpreter(), first, len(commands), *slots], first + COMMAND * len(commands)
     for command in commands:
@@ -64,9 +64,10 @@ def _execute() -> Function:
         plan, given = pointer(data_of(table), np.int64), pointer(arguments, np.int64)
         frame, pool = data_of(given[0]), pointer(data_of(given[1]), np.int64)
         slots, failed, checks = pointer(frame, np.int64), 0, 0
-        slots[FRAME_SLOT] = frame
+        slots[STATUS_SLOT], slots[ZERO_SLOT], slots[FRAME_SLOT] = 0, 0, frame
         for k in range(count - 2):
-            slots[plan[BINDINGS + k]] = data_of(given[2 + k])
+            slot = plan[BINDINGS + k]
+            slots[abs(slot)] = data_of(given[2 + k]) if slot > 0 else call(plan[FROM_INT], given[2 + k])
         state = call(plan[RELEASE])
         for k in range(plan[COUNT]):
             command = advance(plan, plan[COMMANDS] + COMMAND * k)
@@ -82,6 +83,9 @@ def _execute() -> Function:
             else:
                 for task in range(command[TASKS]):
                     call(command[FUNCTION], frame, task, 0)
+                if slots[STATUS_SLOT]:
+                    failed = -slots[STATUS_SLOT]
+                    break
         call(plan[ACQUIRE], state)
         return call(plan[TO_INT], failed)
 
@@ -108,7 +112,7 @@ def _definition() -> _Definition:
 
 @functools.cache
 def _interpreter() -> list[Any]:
-    names = "PyEval_SaveThread", "PyEval_RestoreThread", "PyLong_FromSsize_t"
+    names = "PyEval_SaveThread", "PyEval_RestoreThread", "PyLong_FromSsize_t", "PyLong_AsSsize_t"
     return [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value for name in names]
 
 

@@ -22,10 +22,10 @@ def compiling(load):
 
 
 def check(name, description, make, threads):
-    from nbtensor._runtime.cuda import compiler
+    from nbtensor._runtime.cuda import images
 
-    code = compiler.ptx(make(), name, threads, CAPABILITY)
-    assert compiler.assembled(code, CAPABILITY).startswith(b"\x7fELF"), description
+    code = images.ptx(make(), name, threads, CAPABILITY)
+    assert images.assembled(code, CAPABILITY).startswith(b"\x7fELF"), description
     assert ".extern" not in code, description
     if name in ("nbtensor_elementwise", "nbtensor_by_vectors", "nbtensor_transposed") and _is_narrow(
         description

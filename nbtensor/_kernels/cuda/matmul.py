@@ -16,7 +16,7 @@ from nbtensor._kernels.cuda.walk import locator, table_for
 from nbtensor._kernels.layout import axes_of, coalesce
 from nbtensor._kernels.scalar.fold import accumulator, summing
 from nbtensor._kernels.scalar.program import cast, formula, in_memory, scalar_function
-from nbtensor._runtime.cuda.gpu import Matrices
+from nbtensor._runtime.cuda.blas import Matrices
 from nbtensor._runtime.cuda.intrinsics import block_index, registers, thread_index
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.intrinsics import pointer

@@ -1,88 +1,209 @@
-"""A fused kernel on a GPU: a thread for each element of the outputs, or for each segment of one.
+"""A fused kernel on a GPU. A team of threads takes each element of the totals, or a segment of its terms.
 
-Segments interleave along the longest axis that is folded, so that neighbouring threads read neighbouring
-memory. A kernel's arguments are the address of its words, and then those of its memories.
+Outputs that fold nothing are written along the way. Where there are only those, a team takes part of a row.
+A thread has several terms in flight, and neighbouring threads read neighbouring memory.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
+import re
+from collections.abc import Sequence
 
-from nbtensor._kernels.cuda import tuning
+import numpy as np
+
+from nbtensor._base.dtypes import int64
+from nbtensor._base.graphs import ordered
+from nbtensor._kernels.cuda import team, tuning
 from nbtensor._kernels.cuda.operands import generated
-from nbtensor._kernels.scalar.nest import Launch, Load, Memory, Nest, Output, Total
-from nbtensor._kernels.scalar.nest_writer import Writer, combined, identity
+from nbtensor._kernels.cuda.team import BLOCK_BITS, SHARE, WARP_BITS, Split
+from nbtensor._kernels.cuda.walk import divisor, quotient
+from nbtensor._kernels.scalar.nest import Final, Launch, Load, Nest, Output, Total, Value
+from nbtensor._kernels.scalar.nest_writer import Block, Writer, combined, identity, merged
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.jit import Function
 
-LEAST_TERMS = 8  # of a segment
+LONG_ROW = 128  # from this length on, teams take rows, and so find their other indices only once
+SECTOR_BITS = 3  # so many neighbours read a whole sector of memory
+MOST_VALUES = 256  # that a thread holds for the terms that it has in flight
 
 
 def launches(nest: Nest) -> list[Launch]:
-    """Outputs that keep the same axes share one. Totals go first, as the others may overwrite an input."""
+    """Totals that keep the same axes share one. The other outputs go last, as they may overwrite an input."""
     groups: dict[tuple[int, ...], list[Output]] = {}
     for out in nest.outputs:
         groups.setdefault(tuple(axis for axis in nest.space if axis in out.place.axes), []).append(out)
-    return [launch for kept in sorted(groups, key=len) for launch in _launches(nest, kept, groups[kept])]
-
-
-def address(memories: list[Memory], writer: Writer, memory: Memory) -> str:
-    """A memory's word, which is not read, says that it is an argument. The word after it gets the offset."""
-    memories += [memory] * (memory not in memories)
-    writer.word(memory)
-    return f"a{memories.index(memory)}"
+    plain = groups.pop(tuple(nest.space), [])
+    *others, last = groups.items() or [(None, [])]
+    found = [launch for kept, totals in others for launch in _launches(nest, kept, totals, [])]
+    return found + _launches(nest, *last, plain)
 
 
 @kernel_family
-def compiled(source: str, memories: int) -> Function:
-    parameters = ", ".join(["table", *(f"a{k}" for k in range(memories))])
-    return generated(f"fused({parameters})", ["words = pointer(table, np.int64)", *source.split("\n")])
+def compiled(source: str, count: int) -> Function:
+    """Its arguments are its `count` words."""
+    words = "".join(f"w{k}, " for k in range(count))
+    body = [f"words = ({words})", *source.split("\n")]
+    joins = {
+        found[0]: team.joiner(found[1], np.dtype(found[2]))
+        for found in re.finditer(r"join_(\w+)_(\w+)", source)
+    }
+    return generated(f"fused({words})", body, quotient=quotient, seat=team.seat, **joins)
 
 
-def _launches(nest: Nest, kept: tuple[int, ...], outputs: list[Output]) -> list[Launch]:
-    folded, count = [axis for axis in nest.space if axis not in kept], nest.size_of(kept)
-    split, segment = max(folded, key=nest.sizes.__getitem__, default=None), max(nest.sizes, default=0) + 1
-    terms = 0 if split is None else nest.sizes[split]
-    segments = max(1, min(terms // LEAST_TERMS, tuning.enough_blocks * THREADS // (4 * count)))
-    nest.sizes[segment], after = segments, []
-    for k, out in enumerate(outputs if segments > 1 else ()):
-        outputs[k], last = combined(nest, out, kept, segment)
-        after += launches(_shared_out(last))
-    writer = Writer(nest, 1, functools.partial(address, []))
-    top, results, parts = writer.top, writer.parameter("results", count), writer.size(segment)
-    top.axes |= {segment, *kept}
-    along = split == nest.space[-1] if nest.space else False
-    top.lines += [
-        f"thread = block_index() * {THREADS} + thread_index()",
-        f"if thread >= {results} * {parts}:",
-        "    return",
-        f"rest, j{segment} = "
-        + (f"thread // {parts}, thread % {parts}" if along else "thread % results, thread // results"),
-        *(f"j{j}, rest = rest % {writer.size(j)}, rest // {writer.size(j)}" for j in kept[:0:-1]),
-        *(f"j{j} = rest" for j in kept[:1]),
+def _launches(
+    nest: Nest, kept: Sequence[int] | None, totals: list[Output], plain: list[Output]
+) -> list[Launch]:
+    values = ordered([out.value for out in totals + plain], lambda value: value.sources())
+    space = _in_memory_order(nest, values, plain)
+    if kept is None:
+        kept = space[:-1] if nest.size_of(space[-1:]) >= LONG_ROW else []
+    outer, inner = [axis for axis in space if axis in kept], [axis for axis in space if axis not in kept]
+    results, length = nest.size_of(outer), nest.size_of(inner)
+    across = bool(outer) and outer[-1] == space[-1]
+    share = min(SHARE, 1 << tuning.bits_for(results * length // tuning.busy_threads))
+    cut = _split(results, length, across, share, bool(totals))
+    segment, after = max(nest.sizes, default=0) + 1, []
+    nest.sizes[segment] = cut.segments
+    if totals and cut.segments > 1:
+        totals, after = _in_segments(nest, totals, outer, segment)
+    writer = Writer(nest, 1, lambda writer, memory: writer.word(memory))
+    for name, number in (*cut._asdict().items(), ("results", results), ("length", length)):
+        writer.parameter(name, number)
+    writer.top.axes |= {segment, *outer}
+    writer.top.lines += [
+        f"result, j{segment}, rank = seat(low, high, groups)",
+        *_indices(writer, "min(result, results - 1)", outer),
+        f"lanes, first = 1 << high - low, j{segment} * span + rank",
+        f"stop = select(result < results, min(length, j{segment} * span + span), 0)",
     ]
-    names = [writer.name() if folded else writer.source(out.value, top) for out in outputs]
-    if folded:
-        top.lines += [
-            f"{name} = {identity(str(x.combine), x.value.dtype)}"
-            for name, x in zip(names, outputs, strict=True)
+    names = [writer.name() for _ in totals]
+    writer.top.lines += [
+        f"{name} = {identity(str(x.combine), x.value.dtype)}" for name, x in zip(names, totals, strict=True)
+    ]
+    with writer.top.nested("while first < stop", []) as loop:
+        items = _items(values, cut.span >> cut.high - cut.low)
+        _write_terms(
+            writer,
+            loop,
+            [Block(loop, inner) for _ in range(items)],
+            inner,
+            values,
+            dict(zip(names, totals, strict=True)),
+            plain,
+        )
+    _write_totals(writer, dict(zip(names, totals, strict=True)))
+    return [Launch(writer.text(), writer.words, cut.groups * cut.segments), *after]
+
+
+def _in_memory_order(nest: Nest, values: Sequence[Value], plain: Sequence[Output]) -> list[int]:
+    """With that axis last along which the most elements lie side by side."""
+    places = [x.place for x in values if isinstance(x, Load) and x.place.memory] + [x.place for x in plain]
+
+    def adjacent(axis: int) -> int:
+        return sum(nest.size_of(x.axes) for x in places if abs(x.stride(axis)) == 1)
+
+    last = max(reversed(nest.space), key=adjacent, default=None)
+    return sorted(nest.space, key=lambda axis: axis == last)
+
+
+def _split(results: int, length: int, across: bool, share: int, folds: bool) -> Split:
+    """A thread gets about `share` terms. A total is cut only if that is worth a second launch."""
+    bits = min(BLOCK_BITS, tuning.bits_for(tuning.parts(length, share)))
+    if across:
+        bits = min(
+            bits, BLOCK_BITS - min(WARP_BITS if share == SHARE else SECTOR_BITS, tuning.bits_for(results))
+        )
+    else:
+        bits = max(bits, min(SECTOR_BITS, tuning.bits_for(length)))
+    groups = tuning.parts(results, THREADS >> bits)
+    segments = tuning.parts(length, share << bits)
+    if folds:
+        is_busy = groups * THREADS >= tuning.busy_threads or length <= 2 * SHARE << bits
+        segments = 1 if is_busy else min(segments, tuning.enough_blocks // groups)
+    span, low = (
+        tuning.parts(length, segments * share << bits) * share << bits,
+        BLOCK_BITS - bits if across else 0,
+    )
+    return Split(low, low + bits, groups, tuning.parts(length, span), span)
+
+
+def _items(values: Sequence[Value], terms: int) -> int:
+    """How many of its `terms` a thread has in flight."""
+    if terms == 1 or any(isinstance(x, Final) for x in values):
+        return 1
+    return next(
+        count
+        for count in (8, 4, 2, 1)
+        if count == 1 or (count <= terms and count * len(values) <= MOST_VALUES)
+    )
+
+
+def _in_segments(
+    nest: Nest, totals: list[Output], kept: list[int], segment: int
+) -> tuple[list[Output], list[Launch]]:
+    """The totals as parts in scratch memory, and the launches that fold those."""
+    parts, finished = [], []
+    for out in totals:
+        part, last = combined(nest, out, kept, segment)
+        total, place, _ = last.outputs[0]
+        assert isinstance(total, Total)
+        parts.append(part)
+        finished.append(Output(total.term, place, total.combine))
+    space = [segment, *kept]
+    return parts, launches(Nest({axis: nest.sizes[axis] for axis in space}, space, finished))
+
+
+def _indices(writer: Writer, position: str, axes: Sequence[int]) -> list[str]:
+    """Lines that set the indices along `axes` from a position among them."""
+    lines = []
+    for axis in axes[:0:-1]:
+        reciprocal, shift = divisor(writer.nest.sizes[axis])
+        operands = writer.parameter(f"reciprocal{axis}", reciprocal), writer.parameter(f"shift{axis}", shift)
+        rest = writer.name()
+        lines += [
+            f"{rest} = quotient({position}, {', '.join(operands)})",
+            f"j{axis} = {position} - {rest} * {writer.size(axis)}",
         ]
-        with contextlib.ExitStack() as loops:
-            block = top
-            for axis in folded:
-                bounds = (f"j{segment}", writer.size(axis), parts) if axis == split else ()
-                block = loops.enter_context(writer.loop(block, axis, False, bounds))
-            for name, out in zip(names, outputs, strict=True):
-                writer.accumulate(block, name, out.value, str(out.combine), False)
-    top.lines += [
-        writer.store(x.place, x.value.dtype, name, top) for name, x in zip(names, outputs, strict=True)
-    ]
-    return [Launch(writer.text(), writer.words, tuning.parts(count * segments, THREADS)), *after]
+        position = rest
+    return lines + [f"j{axis} = {position}" for axis in axes[:1]]
 
 
-def _shared_out(last: Nest) -> Nest:
-    """The nest that finishes a total, with its segments as a folded axis, so that threads share them too."""
-    (out,), total = last.outputs, last.outputs[0].value
-    assert isinstance(total, Total) and isinstance(total.term, Load)
-    return Nest(last.sizes, [*last.space, *total.over], [Output(total.term, out.place, total.combine)])
+def _write_terms(
+    writer: Writer, loop: Block, items: list[Block], axes: list[int], values: Sequence[Value],
+    totals: dict[str, Output], plain: list[Output],
+) -> None:  # fmt: skip
+    """All loads, then all arithmetic, then all stores. Past its end, a thread repeats its first term."""
+    loads = [x for x in values if isinstance(x, Load) and x.axes <= items[0].axes and not x.place.picks]
+    indices, stores = "".join(f"j{axis}, " for axis in axes), []
+    for u, item in enumerate(items):
+        item.lines += [
+            f"is_term{u} = {f'first + {u} * lanes < stop' if u else True}",
+            *_indices(writer, f"select(is_term{u}, first + {u} * lanes, first)", axes),
+            f"indices{u} = ({indices})",
+        ]
+        for load in loads:
+            writer.source(load, item)
+        loop.lines += item.lines
+    for u, item in enumerate(items):
+        item.lines = [restored := f"({indices}) = indices{u}"]
+        for name, (value, _, combine) in totals.items():
+            more = merged(str(combine), value.dtype, name, writer.source(value, item))
+            item.lines.append(f"{name} = select(is_term{u}, {more}, {name})")
+        lines = [writer.store(x.place, x.value.dtype, writer.source(x.value, item), item) for x in plain]
+        stores += [restored, f"if is_term{u}:", *(f"    {line}" for line in lines)] if plain else []
+        loop.lines += item.lines
+    loop.lines += [*stores, f"first += {len(items)} * lanes"]
+
+
+def _write_totals(writer: Writer, totals: dict[str, Output]) -> None:
+    lines, stores = writer.top.lines, []
+    kinds = {name: team.totals_for(str(x.combine), x.value.dtype).dtype for name, x in totals.items()}
+    for dtype in dict.fromkeys([*kinds.values(), int64]) if totals else ():
+        lines.append(f"scratch_{dtype} = shared(np.{dtype}, {THREADS})")
+    for name, (value, place, combine) in totals.items():
+        dtype = kinds[name]
+        lines.append(
+            f"{name} = join_{combine}_{dtype}(np.{dtype}({name}), low, high, scratch_{dtype}, scratch_int64)"
+        )
+        stores.append(f"    {writer.store(place, value.dtype, name, writer.top)}")
+    lines += ["if (rank == 0) & (result < results):", *stores] if totals else []

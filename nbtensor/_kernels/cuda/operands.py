@@ -19,6 +19,7 @@ from nbtensor._kernels.scalar.program import define, in_memory, loaded
 from nbtensor._runtime.cuda import intrinsics
 from nbtensor._runtime.cuda.gpu import Gpu
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
+from nbtensor._runtime.cuda.kernel import direct
 from nbtensor._runtime.jit import Function
 
 # An operand is read by vectors, or as one element that serves a whole vector, or is a kernel argument.
@@ -175,8 +176,9 @@ def loop(counter: str, count: int, *lines: str) -> list[str]:
 
 
 def generated(signature: str, body: Sequence[str], **names: Any) -> Function:
-    """`define`, with the GPU's intrinsics, and its versions of some maths."""
-    return define(signature, body, **vars(intrinsics) | trigonometric.FUNCTIONS | names)
+    """`define`, with the GPU's intrinsics and its versions of some maths. Only complex numbers need Numba."""
+    function = define(signature, body, **vars(intrinsics) | trigonometric.FUNCTIONS | names)
+    return function if "np.complex" in function.source else direct(function)
 
 
 def unsupported(what: str) -> NoReturn:

@@ -33,7 +33,7 @@ from nbtensor._kernels.scalar.program import Program, in_memory, stored
 from nbtensor._kernels.scalar.recipe import Recipe, in_passes
 from nbtensor._runtime.cuda.gpu import MAX_THREADS
 from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
-from nbtensor._runtime.jit import Function
+from nbtensor._runtime.jit import Function, jitable
 
 HELD_BYTES = 128  # of the inputs, in a thread's registers
 HELD = (8, 32)  # and the least and most elements, which share the cost of joining
@@ -102,9 +102,15 @@ def _rows(recipe: Recipe, reader: Reader, held: bool, threads: int, repeated: tu
     inputs, width = len(reader.kinds), reader.width
     names: dict[str, Any] = {}
 
-    def computed(program: Program, operands: Sequence[int]) -> list[str]:
-        sources = [reader.value(k) if k < inputs else f"s{k}" for k in operands]
-        return [*(f"v{k} = {source}" for k, source in enumerate(sources)), *program.statements()]
+    def called(program: Program, *sources: str) -> str:
+        """As a function of its own, since each program gives its variables other types."""
+        parameters = ", ".join(f"v{k}" for k in range(len(sources)))
+        function = generated(f"stage({parameters})", [*program.statements(), f"return {program.result}"])
+        names[name := f"stage{len(names)}"] = jitable(function)
+        return f"{name}({', '.join(sources)})"
+
+    def computed(program: Program, operands: Sequence[int]) -> str:
+        return called(program, *(reader.value(k) if k < inputs else f"s{k}" for k in operands))
 
     def over_vectors(*lines: str) -> list[str]:
         return loop("u", reader.vectors, "j = first + (u << bits)", *lines)
@@ -132,19 +138,18 @@ def _rows(recipe: Recipe, reader: Reader, held: bool, threads: int, repeated: tu
             totals = team.totals_for(work.combine, work.terms.dtype)
             assert work.finish is not None and not totals.tagged
             names |= {f"START{k}": totals.start, f"merge{k}": totals.merge, f"join{k}": totals.join}
-            part = f"part{k}, _ = merge{k}(part{k}, tag, np.{totals.dtype}({work.terms.result}), tag)"
-            merged = f"total{k}, _ = merge{k}(total{k}, tag, select(j < length, part{k}, START{k}), tag)"
-            elements = loop("e", width, *computed(work.terms, operands), part)
+            term = f"np.{totals.dtype}({computed(work.terms, operands)})"
+            given = f"np.{work.finish.inputs[0]}(total{k})", f"from_bits(0.0, parameter{k})"
+            part = f"part{k} = merge{k}(part{k}, tag, {term}, tag)[0]"
+            merged = f"total{k} = merge{k}(total{k}, tag, select(j < length, part{k}, START{k}), tag)[0]"
             body += [
                 f"total{k}, scratch{k} = START{k}, shared(np.{totals.dtype}, {threads})",
-                *over_row(f"part{k} = START{k}", *elements, merged),
+                *over_row(f"part{k} = START{k}", *loop("e", width, part), merged),
                 f"total{k} = join{k}(total{k}, tag, tag, bits, scratch{k}, scratch{k})[0]",
-                f"v0, v1 = np.{work.finish.inputs[0]}(total{k}), from_bits(0.0, parameter{k})",
-                *work.finish.statements(),
-                f"s{k} = {work.finish.result}",
+                f"s{k} = {called(work.finish, *given)}",
             ]
         else:
-            body += [*computed(work, operands), f"s{k} = {work.result}"]
+            body.append(f"s{k} = {computed(work, operands)}")
         if k in recipe.kept:
             kind = recipe.stages[k - inputs].dtype
             place = f"pointer(kept{k}, np.{in_memory(kind)})[row]"
@@ -152,13 +157,13 @@ def _rows(recipe: Recipe, reader: Reader, held: bool, threads: int, repeated: tu
     if recipe.last is not None:
         last, operands = recipe.last
         assert isinstance(last, Program)
-        elements = [*computed(last, operands), f"results[e] = {stored(last.dtype, last.result)}"]
+        element = f"results[e] = {stored(last.dtype, computed(last, operands))}"
         body += [
             f"results = registers(np.{in_memory(last.dtype)}, {width})",
             *over_row(
                 *block(
                     "if (j < length) & (row < rows)",
-                    *loop("e", width, *elements),
+                    *loop("e", width, element),
                     f"store(out + (start + j) * {width * last.dtype.itemsize}, results, 0, {width})",
                 )
             ),

@@ -93,6 +93,19 @@ def totals_for(combine: str, terms: DType) -> Totals:
     )
 
 
+@functools.cache
+def joiner(combine: str, terms: DType) -> Function:
+    """`joined(value, low, high, values, tags)`: the team's total of plain values, given scratch for both."""
+    join, value_of = (totals := totals_for(combine, terms)).join, totals.value
+
+    @jitable
+    def joined(value: Scalar, low: int, high: int, values: Pointer, tags: Pointer) -> Scalar:
+        total, tag, _, _ = join(value, np.int64(0), low, high, values, tags)
+        return value_of(total, tag)
+
+    return joined
+
+
 def _joiner(merge: Function, start: Any, first_tag: int, tagged: bool) -> Function:
     @jitable
     def in_warp(value: Scalar, tag: int, low: int, high: int) -> tuple[Scalar, Scalar, Scalar, Scalar]:
@@ -120,6 +133,7 @@ def _joiner(merge: Function, start: Any, first_tag: int, tagged: bool) -> Functi
             tags[thread] = tag
         barrier()
         first, warps = thread & ~((1 << high) - (1 << lowest)), 1 << high - lowest
+        earlier, earlier_tag = start, np.int64(first_tag)
         if low == 0:  # the warps' parts are few enough for one more tree
             place = first + ((thread & warps - 1) << WARP_BITS)
             value, tag, earlier, earlier_tag = in_warp(
@@ -128,7 +142,7 @@ def _joiner(merge: Function, start: Any, first_tag: int, tagged: bool) -> Functi
             warp = (thread - first) >> WARP_BITS
             earlier, earlier_tag = shuffle(earlier, warp), shuffle(earlier_tag, warp) if tagged else tag
         else:
-            value, tag = earlier, earlier_tag = start, np.int64(first_tag)
+            value, tag = earlier, earlier_tag
             for k in range(warps):
                 place = first + (k << lowest)
                 if place == thread:

@@ -16,6 +16,9 @@ small_size = 1 << 15
 # Blocks that work is cut into where it has too few of its own: a few times what a large card runs at once.
 enough_blocks = 4096
 
+# Threads that keep a large card busy. With fewer elements than this, each gets a thread of its own.
+busy_threads = 1 << 17
+
 # Rows up to this long are sorted with positions of 32 bits, which move faster.
 narrow_positions = 2**31 - 1
 

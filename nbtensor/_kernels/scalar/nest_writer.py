@@ -115,17 +115,14 @@ class Writer:
 
     @contextlib.contextmanager
     def loop(self, block: Block, axis: int, by_vectors: bool, bounds: Sequence[str] = ()) -> Iterator[Block]:
-        """Over `axis`, from a start to a stop, and perhaps by a step."""
-        j, (start, stop, *step) = f"j{axis}", bounds or ("0", self.size(axis))
+        """Over `axis`, from a start to a stop."""
+        j, (start, stop) = f"j{axis}", bounds or ("0", self.size(axis))
         if by_vectors:
             with block.nested(f"for {j} in range({start}, {stop}, {self.lanes})", [axis], axis) as inner:
                 inner.lines.append(f"count{axis} = min({self.lanes}, {stop} - {j})")
                 yield inner
-        else:  # NVVM can hang on nested loops over a `range`
-            stride = step[0] if step else "1"
-            block.lines.append(f"{j} = {start} - {stride}")
-            with block.nested(f"while {j} + {stride} < {stop}", [axis]) as inner:
-                inner.lines.append(f"{j} += {stride}")
+        else:
+            with block.nested(f"for {j} in range({start}, {stop})", [axis]) as inner:
                 yield inner
 
     def unrolled(self, block: Block, axes: Sequence[int]) -> Iterator[tuple[Block, dict[int, int]]]:

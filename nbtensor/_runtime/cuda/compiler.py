@@ -35,8 +35,12 @@ def libnvvm() -> str:
     return libs.get_cudalib("nvvm")
 
 
+def libdevice() -> str:
+    """The path of NVIDIA's maths functions, as bitcode."""
+    return libs.get_libdevice()
+
+
 def ptx(function: Function, name: str, threads: int, capability: tuple[int, int]) -> str:
-    """Compile `function`, which takes 64-bit integers, as the kernel `name` for blocks of up to `threads`."""
     signature = types.void(*[WORD] * function.__code__.co_argcount)
     bounds = (threads, function.resident) if hasattr(function, "resident") else threads
     with global_compiler_lock, _compiling_for(capability):
@@ -45,27 +49,6 @@ def ptx(function: Function, name: str, threads: int, capability: tuple[int, int]
         )
     code = re.sub(r"(?m)^\.common .*NumbaEnv.*\n", "", code)  # globals that nothing reads
     return code.replace(re.findall(r"\.entry\s+([\w$]+)", code)[0], name)
-
-
-def assembled(code: str, capability: tuple[int, int]) -> bytes:
-    """Machine code, which spares the driver a compile, and suits a driver that is older than the toolkit.
-
-    If the linker is missing or too old, it is the PTX itself, which the driver takes as well.
-    """
-    from cuda.bindings import nvjitlink
-
-    source = code.encode() + b"\0"
-    with contextlib.suppress(RuntimeError, nvjitlink.nvJitLinkError):
-        handle = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
-        try:
-            nvjitlink.add_data(handle, nvjitlink.InputType.PTX, source, len(source), "kernel")
-            nvjitlink.complete(handle)
-            image = bytearray(nvjitlink.get_linked_cubin_size(handle))
-            nvjitlink.get_linked_cubin(handle, image)
-            return bytes(image)
-        finally:
-            nvjitlink.destroy(handle)
-    return source
 
 
 @contextlib.contextmanager

@@ -7,10 +7,13 @@ freed as soon as the last launch that uses it has been made.
 from __future__ import annotations
 
 import abc
+import contextlib
 import math
 import os
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,25 +21,22 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
 from nbtensor._runtime import buffer_pool
+from nbtensor._runtime.cuda import blas
 from nbtensor._runtime.jit import Function
 
 MAX_BLOCKS, MAX_THREADS = 2**31 - 1, 1024
-MAX_ARGUMENTS = 256
+MAX_ARGUMENTS = 4095
 OUR_STREAM = 1  # as the driver, DLPack and the CUDA array interface all number it
 
-Launch: TypeAlias = Callable[[int, int, Sequence[int]], None]  # blocks, threads, and 64-bit arguments
-
 opened: dict[str, Gpu] = {}
+recorder: ContextVar[Gpu | None] = ContextVar("nbtensor_recorder", default=None)  # which stands for its GPU
 
 
-class Matrices(NamedTuple):
-    """A stack as cuBLAS takes it. The distances between its rows and its matrices are in elements."""
+class Loaded(NamedTuple):
+    """A kernel. `launch` takes blocks, threads, and ints or arrays, and the driver takes `handle`."""
 
-    array: DeviceArray
-    transposed: bool  # then `pitch` is between columns
-    pitch: int
-    step: int
-    depth: int  # of the product
+    launch: Callable[[int, int, Sequence[Any]], None]
+    handle: int
 
 
 class Gpu(abc.ABC):
@@ -44,6 +44,7 @@ class Gpu(abc.ABC):
 
     def __init__(self, device: str, number: int) -> None:
         self.device, self.number = device, number
+        self._lock = threading.Lock()  # threads share one cuBLAS handle, and so its workspace
 
     @abc.abstractmethod
     def allocate(self, size: int) -> tuple[int, object]:
@@ -58,12 +59,20 @@ class Gpu(abc.ABC):
         """Wait for earlier work, and fill a dense array on the host."""
 
     @abc.abstractmethod
-    def load(self, name: str, description: str, make: Callable[[], Function], most_threads: int) -> Launch:
+    def load(self, name: str, description: str, make: Callable[[], Function], most_threads: int) -> Loaded:
         """The kernel that `description` identifies and `make` would return."""
 
     @abc.abstractmethod
-    def multiply(self, a: Matrices, b: Matrices, out: DeviceArray) -> None:
-        """Fill the dense stack `out` with the products. Halves are summed in float32."""
+    def function(self, name: str) -> Any:
+        """The driver's or cuBLAS's function of this name, as one of ctypes. It returns 0 or an error."""
+
+    @abc.abstractmethod
+    def blas_handle(self) -> int:
+        """For cuBLAS's functions."""
+
+    @abc.abstractmethod
+    def error(self, status: int) -> Exception:
+        """For a status of the driver, or for one of cuBLAS plus `blas.FAILED`."""
 
     @abc.abstractmethod
     def call(self, module: str, name: str, arrays: Sequence[DeviceArray], options: dict[str, Any]) -> Any:
@@ -73,6 +82,24 @@ class Gpu(abc.ABC):
     def number_at(address: int) -> int:
         """Which GPU holds this memory."""
         return 0
+
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        """Within this block, each `function` works on this GPU."""
+        return contextlib.nullcontext()
+
+    def multiply(self, a: blas.Matrices, b: blas.Matrices, out: DeviceArray) -> None:
+        """Fill the dense stack `out` with the products. Halves are summed in float32."""
+        arguments = self.blas_handle(), *blas.arguments(a, b, out)
+        with self._lock, self.current():
+            if status := self.function(blas.MULTIPLY)(*arguments):
+                raise self.error(blas.FAILED + status)
+
+    def execute(self, run: Callable[..., int], *arguments: Any) -> int:
+        """Call a runner of the executor, whose commands work on this GPU."""
+        with self._lock, self.current():
+            if (outcome := run(*arguments)) < 0:
+                raise self.error(-outcome)
+        return outcome
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for all work on this GPU."""
@@ -104,6 +131,8 @@ class Gpu(abc.ABC):
 
 def gpu_for(device: str) -> Gpu:
     """Raises RuntimeError, which says what is missing, if there is no such GPU."""
+    if (standing_in := recorder.get()) is not None:
+        return standing_in
     if device not in opened:
         number, (kind, found) = int(device[5:] or 0), provider()
         if number >= found:

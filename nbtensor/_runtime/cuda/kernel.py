@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from nbtensor._runtime.cuda.gpu import Gpu, Launch
+from nbtensor._runtime.cuda.gpu import Gpu, Loaded
 from nbtensor._runtime.jit import Function
 
 THREADS = 256  # in a block, unless a launch says otherwise
@@ -19,20 +19,30 @@ class Kernel:
         self._make = functools.partial(factory, *variant)
         self._name = f"nbtensor_{factory.__name__.lstrip('_')}"
         self._description = f"{factory.__module__}.{factory.__name__}{variant!r}"
-        self._loaded: dict[tuple[Gpu, int], Launch] = {}
+        self._loaded: dict[tuple[Gpu, int], Loaded] = {}
 
     def run(self, gpu: Gpu, blocks: int, *arguments: Any, threads: int = THREADS) -> None:
-        """Arguments are ints, or arrays, which arrive as their addresses. Larger blocks compile apart."""
-        launch = self._loaded.get((gpu, threads))
-        if launch is None:
+        """Arguments are ints, or arrays, which arrive as their addresses."""
+        loaded = self._loaded.get((gpu, threads)) or self.loaded(gpu, threads)
+        loaded.launch(blocks, threads, arguments)
+
+    def loaded(self, gpu: Gpu, threads: int = THREADS) -> Loaded:
+        """Larger blocks compile apart."""
+        if (gpu, threads) not in self._loaded:
             description = f"{self._description} in blocks of {threads}"
-            launch = self._loaded[gpu, threads] = gpu.load(self._name, description, self._make, threads)
-        launch(blocks, threads, [word if type(word) is int else word.address for word in arguments])
+            self._loaded[gpu, threads] = gpu.load(self._name, description, self._make, threads)
+        return self._loaded[gpu, threads]
 
 
 def kernel_family(factory: Callable[..., Function]) -> Callable[..., Kernel]:
     """Turn a factory of kernel functions into one of kernels."""
     return functools.cache(functools.wraps(factory)(lambda *variant: Kernel(factory, variant)))
+
+
+def direct(function: Function) -> Function:
+    """Have a kernel function compiled straight to LLVM IR. It must have no complex numbers."""
+    vars(function)["is_direct"] = True
+    return function
 
 
 def resident(blocks: int, function: Function) -> Function:

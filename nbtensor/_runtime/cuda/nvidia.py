@@ -1,4 +1,4 @@
-"""A real GPU. Kernels go straight to the driver. CuPy gives pooled memory, cuBLAS, cuSOLVER and cuFFT."""
+"""A real GPU. We call the driver and cuBLAS ourselves. CuPy gives memory, cuSOLVER and cuFFT."""
 
 from __future__ import annotations
 
@@ -13,33 +13,20 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from nbtensor._base import dtypes
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.disturbances import imported, undisturbed
 from nbtensor._base.dtypes import Array
 from nbtensor._runtime import native
-from nbtensor._runtime.cuda import driver
-from nbtensor._runtime.cuda.gpu import MAX_ARGUMENTS, Gpu, Launch, Matrices
+from nbtensor._runtime.cuda import blas, driver, images
+from nbtensor._runtime.cuda.gpu import MAX_ARGUMENTS, Gpu, Loaded
 from nbtensor._runtime.jit import Function
 
 PACKAGES = ("numba_cuda", "cupy")
 INSTALL = "run `pip install 'nbtensor[cuda13]'`, or 'nbtensor[cuda12]' for a driver older than 580"
 SIMULATE = "To try CUDA code on the CPU, set NUMBA_ENABLE_CUDASIM=1"
 QUEUED_BYTES = 1 << 16  # a copy from the host of up to this much does not wait for earlier work
-
-# For each dtype, cuBLAS's codes for the type of the elements and of the arithmetic.
-BLAS_TYPES = {
-    "float16": (2, 68),
-    "bfloat16": (14, 68),
-    "float32": (0, 68),
-    "float64": (1, 70),
-    "complex64": (4, 68),
-    "complex128": (5, 70),
-}
-FULL_PRECISION_SUMS = 16  # cuBLAS's math mode, which also leaves TF32 off
-ANY_ALGORITHM = -1
+BLAS_OUT_OF_MEMORY = 3
 
 
 def count() -> int:
@@ -77,23 +64,36 @@ def libnvvm() -> str:
 
 
 class _PerThread(threading.local):
-    """What a launch fills in, and the cuBLAS handles, which threads may not share."""
+    """What a launch fills in."""
 
     def __init__(self) -> None:
         self.words = (ctypes.c_int64 * MAX_ARGUMENTS)()
         start = ctypes.addressof(self.words)
         self.pointers = (ctypes.c_void_p * MAX_ARGUMENTS)(*range(start, start + 8 * MAX_ARGUMENTS, 8))
         self.context = ctypes.c_void_p()
-        self.blas: dict[int, int] = {}
+        self.context_pointer = ctypes.byref(self.context)
 
 
 _own = _PerThread()
+_ALREADY = contextlib.nullcontext()
+
+
+@functools.cache
+def _ask_context() -> Any:
+    """With no parameter types, ctypes passes ints and its own objects as they are, which is much quicker."""
+    return driver.library()["cuCtxGetCurrent"]
+
+
+@functools.cache
+def _blas_function(name: str) -> Any:
+    library = ctypes.CDLL(imported("cuda.pathfinder").load_nvidia_dynamic_lib("cublas").abs_path)
+    return ctypes.CFUNCTYPE(ctypes.c_int, *blas.PARAMETERS[name])((name, library))
 
 
 class Nvidia(Gpu):
     def __init__(self, device: str, number: int) -> None:
         super().__init__(device, number)
-        self._cupy = importlib.import_module("cupy")
+        self._cupy, self._blas = importlib.import_module("cupy"), 0
         handle, name = driver.result_of("cuDeviceGet", number), ctypes.create_string_buffer(256)
         driver.call("cuDeviceGetName", name, len(name), handle)
         self.name = name.value.decode()
@@ -115,55 +115,57 @@ class Nvidia(Gpu):
         return memory.ptr, memory
 
     def write(self, address: int, source: Array) -> None:
-        with self._current():
+        with self.current():
             if source.nbytes > QUEUED_BYTES:
                 driver.call("cuMemcpyHtoD_v2", address, source.ctypes.data, source.nbytes)
             else:  # from memory that is not pinned, which the driver reads before it returns
                 driver.call("cuMemcpyHtoDAsync_v2", address, source.tobytes(), source.nbytes, None)
 
     def read(self, address: int, target: Array) -> None:
-        with self._current():
+        with self.current():
             driver.call("cuMemcpyDtoH_v2", target.ctypes.data, address, target.nbytes)
 
-    def load(self, name: str, description: str, make: Callable[[], Function], most_threads: int) -> Launch:
+    def load(self, name: str, description: str, make: Callable[[], Function], most_threads: int) -> Loaded:
         image = self._image(name, description, make, most_threads)
-        with self._current():
+        with self.current():
             module = driver.result_of("cuModuleLoadData", image)
             kernel = ctypes.c_void_p(driver.result_of("cuModuleGetFunction", module, name.encode()))
-        # With no parameter types, ctypes passes ints and its own objects as they are, which is much quicker.
-        start, ask = driver.library()["cuLaunchKernel"], driver.library()["cuCtxGetCurrent"]
+        start, ask = driver.library()["cuLaunchKernel"], _ask_context()
         pack, context = struct.Struct(f"{make().__code__.co_argcount}q").pack_into, self._context
 
-        def launch(blocks: int, threads: int, words: Sequence[int]) -> None:
-            current = _own.context
-            ask(ctypes.byref(current))
-            if current.value != context:
-                with self._current():
+        def launch(blocks: int, threads: int, words: Sequence[Any]) -> None:
+            ask(_own.context_pointer)
+            if _own.context.value != context:
+                with self._switched():
                     return launch(blocks, threads, words)
-            pack(_own.words, 0, *words)
+            pack(_own.words, 0, *[word if type(word) is int else word.address for word in words])
             if status := start(kernel, blocks, 1, 1, threads, 1, 1, 0, None, _own.pointers, None):
                 raise driver.error(name, status)
 
-        return launch
+        return Loaded(launch, kernel.value or 0)
 
-    def multiply(self, a: Matrices, b: Matrices, out: DeviceArray) -> None:
-        """cuBLAS reads by columns, so it is asked for the transposed product of the transposes."""
-        blas, (count, rows, columns) = self._cupy.cuda.cublas, out.shape
-        element, arithmetic = BLAS_TYPES[out.dtype.name]
-        factors = np.array([1, 0], dtypes.computed(out.dtype))
-        with self._in_cupy():
-            if self.number not in _own.blas:
-                _own.blas[self.number] = blas.create()
-                blas.setMathMode(_own.blas[self.number], FULL_PRECISION_SUMS)
-            blas.gemmStridedBatchedEx(
-                *(_own.blas[self.number], int(b.transposed), int(a.transposed), columns, rows, a.depth),
-                factors.ctypes.data,
-                *(b.array.address, element, b.pitch, b.step),
-                *(a.array.address, element, a.pitch, a.step),
-                factors.ctypes.data + factors.itemsize,
-                *(out.address, element, columns, rows * columns),
-                *(count, arithmetic, ANY_ALGORITHM),
-            )
+    def function(self, name: str) -> Any:
+        return _blas_function(name) if name in blas.PARAMETERS else driver.function(name)
+
+    def blas_handle(self) -> int:
+        if not self._blas:
+            with self.current():
+                handle = ctypes.c_void_p()
+                status = self.function("cublasCreate_v2")(ctypes.byref(handle))
+                if status := status or self.function("cublasSetMathMode")(handle, blas.FULL_PRECISION_SUMS):
+                    raise self.error(blas.FAILED + status)
+            self._blas = handle.value or 0
+        return self._blas
+
+    def error(self, status: int) -> Exception:
+        if status < blas.FAILED:
+            return driver.error("a compiled program", status)
+        kind = MemoryError if status - blas.FAILED == BLAS_OUT_OF_MEMORY else RuntimeError
+        return kind(f"cuBLAS error {status - blas.FAILED} on {self.device}")
+
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        _ask_context()(_own.context_pointer)
+        return _ALREADY if _own.context.value == self._context else self._switched()
 
     def call(self, module: str, name: str, arrays: Sequence[DeviceArray], options: dict[str, Any]) -> Any:
         function = getattr(getattr(self._cupy, module), name)
@@ -176,11 +178,11 @@ class Nvidia(Gpu):
         return driver.result_of("cuPointerGetAttribute", driver.DEVICE_ORDINAL, address)
 
     def synchronize(self) -> None:
-        with self._current():
+        with self.current():
             driver.call("cuCtxSynchronize")
 
     def order(self, first: int, then: int) -> None:
-        with self._current():
+        with self.current():
             event = driver.result_of("cuEventCreate", driver.WITHOUT_TIMING)
             try:
                 driver.call("cuEventRecord", event, first)
@@ -198,14 +200,12 @@ class Nvidia(Gpu):
         with undisturbed(), native.compiling:
             key = disk_cache.key_for(f"{description} {most_threads} {self.capability} {_compiler_version()}")
             if (image := disk_cache.load(key)) is None:
-                from nbtensor._runtime.cuda import compiler
-
-                code = compiler.ptx(make(), name, most_threads, self.capability)
-                disk_cache.store(key, image := compiler.assembled(code, self.capability))
+                code = images.ptx(make(), name, most_threads, self.capability)
+                disk_cache.store(key, image := images.assembled(code, self.capability))
         return image
 
     @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
+    def _switched(self) -> Iterator[None]:
         """Another library's choice of GPU is put back afterwards. A thread that has made none keeps ours."""
         before = driver.result_of("cuCtxGetCurrent")
         try:

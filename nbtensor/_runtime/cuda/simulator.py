@@ -20,7 +20,8 @@ from nbtensor._base.device_array import DeviceArray, outline_of
 from nbtensor._base.dtypes import Array
 from nbtensor._base.quiet import quiet
 from nbtensor._runtime import native
-from nbtensor._runtime.cuda.gpu import MAX_ARGUMENTS, MAX_BLOCKS, MAX_THREADS, Gpu, Launch, Matrices
+from nbtensor._runtime.cuda import blas, driver
+from nbtensor._runtime.cuda.gpu import MAX_ARGUMENTS, MAX_BLOCKS, MAX_THREADS, Gpu, Loaded
 from nbtensor._runtime.cuda.intrinsics import SHARED_BYTES, VECTOR_BYTES, WARP
 from nbtensor._runtime.intrinsics import address_of, advance, call, pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
@@ -42,6 +43,17 @@ class Simulator(Gpu):
         super().__init__(device, number)
         self.name = "a simulated GPU"
         self._state = np.zeros(RECORDS + MAX_THREADS * RECORD_WORDS, np.int64)
+        self._kernels: list[
+            tuple[Callable[..., None], int]
+        ] = []  # by handle, with their numbers of arguments
+        self._functions = {
+            name: self._as_function(parameters[name], method)
+            for name, parameters, method in (
+                ("cuLaunchKernel", driver.PARAMETERS, self._launch),
+                ("cuMemcpyDtoH_v2", driver.PARAMETERS, ctypes.memmove),
+                (blas.MULTIPLY, blas.PARAMETERS, self._multiply),
+            )
+        }
 
     def allocate(self, size: int) -> tuple[int, object]:
         memory = np.full(size + ALIGNMENT, RUBBISH, np.uint8)
@@ -53,12 +65,13 @@ class Simulator(Gpu):
     def read(self, address: int, target: Array) -> None:
         ctypes.memmove(target.ctypes.data, address, target.nbytes)
 
-    def load(self, name: str, description: str, make: Callable[[], Function], most_threads: int) -> Launch:
+    def load(self, name: str, description: str, make: Callable[[], Function], most_threads: int) -> Loaded:
         step = native.load(f"simulated {description}", make, f"{__name__}_compiler")
         run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(_scheduler())
         count = make().__code__.co_argcount
 
-        def launch(blocks: int, threads: int, words: Sequence[int]) -> None:
+        def launch(blocks: int, threads: int, arguments: Sequence[Any]) -> None:
+            words = [word if type(word) is int else word.address for word in arguments]
             if not (0 < blocks <= MAX_BLOCKS and 0 < threads <= most_threads and len(words) == count):
                 raise RuntimeError(
                     f"{name}: cannot launch {blocks} x {threads} threads on {len(words)} words"
@@ -71,12 +84,17 @@ class Simulator(Gpu):
                     fault = "a vector is misaligned" if state[MISALIGNED] else "threads did not all meet"
                     raise RuntimeError(f"{name}: {fault}")
 
-        return launch
+        self._kernels.append((launch, count))
+        return Loaded(launch, self._kernels.index((launch, count)))
 
-    def multiply(self, a: Matrices, b: Matrices, out: DeviceArray) -> None:
-        count, rows, columns = out.shape
-        left, right = _matrices(a, count, rows, a.depth), _matrices(b, count, b.depth, columns)
-        outline_of(out)[...] = quiet().run(np.matmul, left, right, dtype=dtypes.computed(out.dtype))
+    def function(self, name: str) -> Any:
+        return self._functions[name]
+
+    def blas_handle(self) -> int:
+        return 0
+
+    def error(self, status: int) -> Exception:
+        return self._error
 
     def call(self, module: str, name: str, arrays: Sequence[DeviceArray], options: dict[str, Any]) -> Any:
         function = getattr(importlib.import_module(f"numpy.{module}"), name)
@@ -88,18 +106,41 @@ class Simulator(Gpu):
         ]
         return tuple(parts) if isinstance(result, tuple) else parts[0]
 
+    def _as_function(self, parameters: list[Any], method: Callable[..., Any]) -> Any:
+        def function(*arguments: Any) -> int:
+            try:
+                method(*(word or 0 for word in arguments))
+            except BaseException as error:  # which ctypes would only print
+                self._error: Any = error
+                return 1
+            return 0
+
+        return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(function)
+
+    def _launch(self, handle: int, blocks: int, *rest: int) -> None:
+        (launch, count), threads, places = self._kernels[handle], rest[2], rest[7]
+        addresses = (ctypes.c_int64 * count).from_address(places)
+        launch(blocks, threads, [ctypes.c_int64.from_address(address).value for address in addresses])
+
+    def _multiply(self, _: int, turned_a: int, turned_b: int, m: int, n: int, k: int, *rest: int) -> None:
+        """As cuBLAS, whose matrices go by columns, for the factors 1 and 0."""
+        count = rest[14]
+        a, b = self._stack(count, m, k, turned_a, *rest[1:5]), self._stack(count, k, n, turned_b, *rest[5:9])
+        product = quiet().run(np.matmul, a, b, dtype=dtypes.computed(a.dtype))
+        quiet().run(np.copyto, self._stack(count, m, n, 0, *rest[10:14]), product, "unsafe")
+
+    def _stack(self, count: int, rows: int, columns: int, turned: int, *stack: int) -> Array:
+        address, code, pitch, step = stack
+        if pitch < (columns if turned else rows):
+            raise RuntimeError("cuBLAS would refuse columns that overlap")
+        dtype = dtypes.as_dtype(
+            next(name for name, codes in blas.TYPES.items() if codes[0] == code), "matmul"
+        )
+        strides = [stride * dtype.itemsize for stride in ((step, pitch, 1) if turned else (step, 1, pitch))]
+        return outline_of(DeviceArray(self, None, address, (count, rows, columns), dtype, tuple(strides)))
+
 
 _running = threading.Lock()
-
-
-def _matrices(x: Matrices, count: int, rows: int, columns: int) -> Array:
-    """What cuBLAS would read."""
-    if x.pitch < (rows if x.transposed else columns):
-        raise RuntimeError("cuBLAS would refuse rows that overlap")
-    strides = (x.step, 1, x.pitch) if x.transposed else (x.step, x.pitch, 1)
-    return outline_of(
-        x.array.restrided((count, rows, columns), [stride * x.array.itemsize for stride in strides])
-    )
 
 
 @jitable

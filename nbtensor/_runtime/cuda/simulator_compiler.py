@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 
 from nbtensor._runtime import compiler
-from nbtensor._runtime.cuda import simulator
+from nbtensor._runtime.cuda import simulator, simulator_direct
 from nbtensor._runtime.cuda.intrinsics import SHARED_BYTES
 from nbtensor._runtime.cuda.lowering import lowerings_with
 from nbtensor._runtime.jit import Function
@@ -73,7 +73,11 @@ define void @{symbol}(ptr %state) {{
 
 def object_code(function: Function, symbol: str) -> bytes:
     """Compile `function`, which takes 64-bit integers, as the C function `symbol`."""
-    module, numbers = compiler.lowered(function, "kernel", _linker), range(function.__code__.co_argcount)
+    numbers = range(function.__code__.co_argcount)
+    if hasattr(function, "is_direct"):
+        module = simulator_direct.lowered(function, "kernel")
+    else:
+        module = compiler.lowered(function, "kernel", _linker)
     glue = GLUE.format(
         simulator=simulator,
         symbol=symbol,

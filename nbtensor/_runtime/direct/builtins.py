@@ -15,7 +15,7 @@ from nbtensor._runtime.direct.emitter import Emitter, Register, dtype_of, lanes_
 
 BUILTINS: dict[Any, Callable[..., Any]] = {}
 
-_IN_LIBM = (
+IN_LIBM = (
     "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "erfc", "hypot", "lgamma",
     "log10", "pow", "sin", "sinh", "tan",
 )  # fmt: skip
@@ -39,7 +39,8 @@ def _llvm(name: str, e: Emitter, *values: Register) -> Register:
     return e.call(f"llvm.{name}.{suffix_of(values[0])}", values[0], *values)
 
 
-def _libm(name: str, e: Emitter, *values: Any) -> Register:
+def libm(name: str, e: Emitter, *values: Any) -> Register:
+    """Call the C function for doubles, or its twin for floats."""
     if lanes_of(*values) > 1:
         raise Divergent
     operands = _floats(e, *values)
@@ -58,7 +59,7 @@ def _extreme(operator: str, e: Emitter, a: Any, b: Any) -> Register:
     return e.select(e.compare(operator, b, a), b, a)
 
 
-BUILTINS |= {getattr(math, name): functools.partial(_libm, name) for name in _IN_LIBM}
+BUILTINS |= {getattr(math, name): functools.partial(libm, name) for name in IN_LIBM}
 BUILTINS |= {
     abs: _abs,
     min: functools.partial(_extreme, "<"),
@@ -106,7 +107,7 @@ def whole(e: Emitter, x: Register, way: str) -> Any:
 
 @_builtin
 def fmod(e: Emitter, x: Register, y: Any) -> Any:
-    return _libm("fmod", e, x, e.cast(y, x.dtype))
+    return libm("fmod", e, x, e.cast(y, x.dtype))
 
 
 @_builtin
@@ -147,6 +148,13 @@ def narrow_half(e: Emitter, x: Register) -> Any:
 @_builtin
 def converts_bfloat16(e: Emitter) -> Any:
     return False
+
+
+@_builtin
+def multiply_high(e: Emitter, a: Any, b: Any) -> Any:
+    left, right = (e.emit(f"zext {e.cast(x, int64)} to i128", int64).name for x in (a, b))
+    product = e.emit(f"mul i128 {left}, {right}", int64)
+    return e.emit(f"trunc i128 {e.emit(f'lshr i128 {product.name}, 64', int64).name} to i64", int64)
 
 
 # Memory and threads

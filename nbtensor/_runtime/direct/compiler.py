@@ -8,6 +8,7 @@ from typing import Any
 from llvmlite import binding as llvm
 
 from nbtensor._runtime import disk_cache
+from nbtensor._runtime.direct.builtins import BUILTINS
 from nbtensor._runtime.direct.emitter import Emitter
 from nbtensor._runtime.direct.translator import translated
 from nbtensor._runtime.jit import Function
@@ -41,7 +42,7 @@ def _machine() -> Any:
 
 def _optimized(function: Function, symbol: str) -> Any:
     """The code is in vectors and out of its loops already, so a few passes of cleaning up are enough."""
-    emitter = Emitter(llvm.get_process_triple(), disk_cache.processor()[1])
+    emitter = Emitter(llvm.get_process_triple(), disk_cache.processor()[1], BUILTINS)
     module = llvm.parse_assembly(translated(emitter, function, symbol))
     module.data_layout = str(_machine().target_data)
     module.verify()

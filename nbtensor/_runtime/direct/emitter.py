@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +52,7 @@ def suffix_of(x: Register) -> str:
 
 
 def dtype_of(x: Any) -> DType:
-    if isinstance(x, Register):
+    if isinstance(x, Register | np.generic):
         return x.dtype
     return bool_ if isinstance(x, bool) else float64 if isinstance(x, float) else int64
 
@@ -62,18 +62,22 @@ def lanes_of(*values: Any) -> int:
 
 
 class Emitter:
-    """Operands are registers or Python numbers. `features` are the processor's, as LLVM lists them."""
+    """Operands are registers or Python numbers. `features` are the processor's, as LLVM lists them.
 
-    def __init__(self, triple: str, features: str) -> None:
-        self.triple, self.features = triple, features.split(",")
+    `builtins` say what the intrinsics are on this target.
+    """
+
+    def __init__(self, triple: str, features: str, builtins: Mapping[Any, Callable[..., Any]]) -> None:
+        self.triple, self.features, self.builtins = triple, features.split(","), builtins
         self.lines: list[str] = []
+        self.declarations: dict[str, str] = {}  # of functions and global variables, by name
+        self.shared_bytes = 0  # that a CUDA kernel has declared
         self._stack: list[str] = []
-        self._declarations: dict[str, str] = {}
         self._numbers = itertools.count()
 
     def module(self, symbol: str, parameters: list[Register], result: str) -> str:
         head = f"define {result} @{symbol}({', '.join(map(str, parameters))}) nounwind {{"
-        lines = [head, *self._stack, *self.lines, "}", *self._declarations.values(), "!0 = !{i32 1}"]
+        lines = [head, *self._stack, *self.lines, "}", *self.declarations.values(), "!0 = !{i32 1}"]
         return "\n".join([f'target triple = "{self.triple}"', *lines])
 
     def emit(self, instruction: str, dtype: DType, lanes: int = 1, is_pointer: bool = False) -> Register:
@@ -84,7 +88,7 @@ class Emitter:
     def call(self, name: str, model: Register | None, *operands: Register, flags: str = "") -> Any:
         """Of a function that is defined elsewhere, and whose result has the type of `model`."""
         result = "void" if model is None else model.type
-        self._declarations[name] = f"declare {result} @{name}({', '.join(x.type for x in operands)})"
+        self.declarations[name] = f"declare {result} @{name}({', '.join(x.type for x in operands)})"
         instruction = f"call {flags} {result} @{name}({', '.join(map(str, operands))})"
         if model is None:
             return self.lines.append(instruction)
@@ -112,9 +116,17 @@ class Emitter:
     def label(self) -> str:
         return f"b{next(self._numbers)}"
 
-    def jump(self, target: str, then: str | None = None) -> None:
-        """End the block, and start the one named `then`, by default one that nothing reaches."""
-        self.lines += [f"br label %{target}", f"{then or self.label()}:"]
+    def jump(self, target: str, then: str | None = None, unrolls: bool = False) -> None:
+        """End the block, and start the one named `then`, by default one that nothing reaches.
+
+        With `unrolls`, this closes a loop that is to be written out in full.
+        """
+        hint = ""
+        if unrolls:
+            loop = f"!{next(self._numbers) + 1}"
+            self.declarations[loop] = f'{loop} = distinct !{{{loop}, !{{!"llvm.loop.unroll.full"}}}}'
+            hint = f", !llvm.loop {loop}"
+        self.lines += [f"br label %{target}{hint}", f"{then or self.label()}:"]
 
     def branch(self, condition: Register, otherwise: str) -> None:
         """Go on in a new block if `condition` holds."""

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtensor._base.dtypes import bool_, int64, uint8
-from nbtensor._runtime.direct.builtins import BUILTINS, Divergent
+from nbtensor._runtime.direct.builtins import Divergent
 from nbtensor._runtime.direct.emitter import Emitter, Register, dtype_of, lanes_of
 from nbtensor._runtime.jit import ByKind, Function, Jitable
 
@@ -57,7 +57,7 @@ def _called(e: Emitter, function: Any, arguments: Sequence[Any]) -> Any:
     try:
         if isinstance(function, Jitable):
             return _Call(e, function.function).run(arguments)
-        return BUILTINS[function](e, *arguments)
+        return e.builtins[function](e, *arguments)
     except Divergent:
         del e.lines[start:]
         return _lane_by_lane(e, function, arguments)
@@ -145,7 +145,7 @@ class _Call:
         else:
             self.variables[target.id] = value  # type: ignore[attr-defined]
 
-    def _nested(self, statements: Sequence[ast.stmt], **given: Any) -> None:
+    def _nested(self, statements: Sequence[ast.stmt], /, **given: Any) -> None:
         outer, self.depth = self.variables, self.depth + 1
         self.variables = outer | given
         self._block(statements)
@@ -203,10 +203,10 @@ class _Call:
         top, end = self.e.label(), self.e.label()
         self.e.jump(top, top)
         self.e.branch(self.e.cast(self._test(node.test), bool_), end)
-        self._repeat(node.body, top, end)
+        self._repeat(node.body, top, end, False)
 
     def _For(self, node: Any) -> None:
-        """Over a range whose step is positive."""
+        """Over a range whose step is positive. On a GPU, constant bounds let arrays stay in registers."""
         bounds = [self._visit(x) for x in node.iter.args]
         start, stop, step = [*([0, *bounds] if len(bounds) == 1 else bounds), 1][:3]
         self._spill_assigned(node)
@@ -214,13 +214,14 @@ class _Call:
         self.e.jump(top, top)
         self.e.branch(self.e.compare("<", current := self._read(counter), stop), end)
         self._write(counter, self.e.binary("+", current, step))
-        self._repeat(node.body, top, end, **{node.target.id: current})
+        unrolls = self.e.triple.startswith("nvptx") and not any(isinstance(x, Register) for x in bounds)
+        self._repeat(node.body, top, end, unrolls, **{node.target.id: current})
 
-    def _repeat(self, body: Sequence[ast.stmt], top: str, end: str, **given: Any) -> None:
+    def _repeat(self, body: Sequence[ast.stmt], top: str, end: str, unrolls: bool, /, **given: Any) -> None:
         self.loops.append((top, end))
         self._nested(body, **given)
         self.loops.pop()
-        self.e.jump(top, end)
+        self.e.jump(top, end, unrolls)
 
     def _Continue(self, _: ast.Continue) -> None:
         self.e.jump(self.loops[-1][0])

@@ -1,0 +1,51 @@
+"""The CUDA intrinsics that are the same for a GPU and the simulator, for the direct compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base.dtypes import DType, int64
+from nbtensor._runtime import intrinsics as common
+from nbtensor._runtime.cuda import intrinsics
+from nbtensor._runtime.direct.builtins import BUILTINS
+from nbtensor._runtime.direct.emitter import Emitter, Register
+
+
+class Builtins(dict[Any, Callable[..., Any]]):
+    def add(self, function: Callable[..., Any]) -> None:
+        """As the intrinsic of its name."""
+        self[getattr(intrinsics, function.__name__, None) or getattr(common, function.__name__)] = function
+
+
+def builtins_with(global_pointer: Callable[[Emitter, Register, DType, int], Register]) -> Builtins:
+    """`global_pointer(e, address, dtype, alignment)` gives a pointer into the GPU's memory."""
+    builtins = Builtins(BUILTINS | {intrinsics.registers: BUILTINS[common.on_stack]})
+
+    @builtins.add
+    def pointer(e: Emitter, address: Any, scalar_type: Any) -> Register:
+        return global_pointer(e, e.cast(address, int64), np.dtype(scalar_type), 1)
+
+    @builtins.add
+    def load(e: Emitter, to: Register, start: Any, address: Any, count: int) -> None:
+        size, model = count * to.dtype.itemsize, e.cast(0, to.dtype, count)
+        source = global_pointer(e, e.cast(address, int64), to.dtype, size)
+        e.store(e.advance(to, start), e.emit(f"load {model.type}, {source}, align {size}", to.dtype, count))
+
+    @builtins.add
+    def store(e: Emitter, address: Any, source: Register, start: Any, count: int) -> None:
+        size, vector = (
+            count * source.dtype.itemsize,
+            e.load(e.advance(source, start), e.cast(0, source.dtype, count)),
+        )
+        e.lines.append(
+            f"store {vector}, {global_pointer(e, e.cast(address, int64), source.dtype, size)}, align {size}"
+        )
+
+    @builtins.add
+    def increase(e: Emitter, p: Register, i: Any, value: Any) -> Register:
+        return e.emit(f"atomicrmw add {e.advance(p, i)}, {e.cast(value, p.dtype)} monotonic", p.dtype)
+
+    return builtins

@@ -1,0 +1,35 @@
+"""From a kernel's function to what the driver loads, by either compiler. This needs no GPU and no driver."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+
+from nbtensor._runtime.jit import Function
+
+
+def ptx(function: Function, name: str, threads: int, capability: tuple[int, int]) -> str:
+    """Compile `function`, which takes 64-bit integers, as the kernel `name` for blocks of up to `threads`."""
+    compiler = "direct_compiler" if hasattr(function, "is_direct") else "compiler"
+    return importlib.import_module(f"{__package__}.{compiler}").ptx(function, name, threads, capability)
+
+
+def assembled(code: str, capability: tuple[int, int]) -> bytes:
+    """Machine code, which spares the driver a compile, and suits a driver that is older than the toolkit.
+
+    If the linker is missing or too old, it is the PTX itself, which the driver takes as well.
+    """
+    from cuda.bindings import nvjitlink
+
+    source = code.encode() + b"\0"
+    with contextlib.suppress(RuntimeError, nvjitlink.nvJitLinkError):
+        handle = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+        try:
+            nvjitlink.add_data(handle, nvjitlink.InputType.PTX, source, len(source), "kernel")
+            nvjitlink.complete(handle)
+            image = bytearray(nvjitlink.get_linked_cubin_size(handle))
+            nvjitlink.get_linked_cubin(handle, image)
+            return bytes(image)
+        finally:
+            nvjitlink.destroy(handle)
+    return source
