@@ -101,6 +101,15 @@ def polynomial(e: Emitter, x: Register, coefficients: tuple[float, ...]) -> Any:
 
 
 @_builtin
+def lookup(e: Emitter, table: tuple[float, ...], index: Any) -> Any:
+    entries, bit = [e.cast(entry, float32) for entry in table], 1
+    while len(entries) > 1:
+        odd = e.cast(e.binary("&", index, bit), bool_)
+        entries, bit = [e.select(odd, b, a) for a, b in zip(entries[::2], entries[1::2], strict=True)], 2 * bit
+    return entries[0]
+
+
+@_builtin
 def whole(e: Emitter, x: Register, way: str) -> Any:
     return _llvm(way, e, x)
 
