@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,6 +18,7 @@ from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.disturbances import no_fork
 from nbtensor._base.dtypes import Array, DType, uint8
 from nbtensor._base.shapes import Shape
+from nbtensor._base.windows import Window
 from nbtensor._compile.arena import ALIGNMENT, GPU_ALIGNMENT, offsets_for
 from nbtensor._compile.schedule import Kernel, Schedule, Update
 from nbtensor._core import targets
@@ -56,10 +57,15 @@ class _Native(NamedTuple):
 
 
 class _Check(NamedTuple):
-    """A call that is made only if the byte in `flag`, on the host, is set."""
+    """A call that Python makes only if the byte in `flag`, on the host, is set.
+
+    It raises, or else fills its `results` in place of the next `skips` commands.
+    """
 
     call: Symbol
     flag: Memory
+    results: Sequence[Symbol] = ()
+    skips: int = 0
     device: str = CPU
 
 
@@ -116,13 +122,13 @@ class Program:
                 continue
             needed.update(memories[base_of(x)] for x in step.inputs)
             if step.kind is Kind.MATMUL:
-                operands = [(memories[base_of(x)], window_of(x)) for x in (*step.inputs, step)]
-                found += [
-                    _Native(launch, CPU) for launch in reversed(cpu.products.launches(operands, step.dtype))
+                operands = [
+                    cpu.loop_launches.Operand.through(*self._operand(x)) for x in (*step.inputs, step)
                 ]
+                found.append(_Native(cpu.loop_launches.product(operands), CPU))
                 self.steps.append(Step((step.name,), step.shape, None))
             elif step.detail.flagged:
-                found += self._check(step)[::-1]
+                found += _checked(_Check(step, memories[base_of(step.inputs[0])]))[::-1]
             else:
                 shape = next((x.shape for x in self._results.get(step, ())), ())
                 recorded = self._recorded(step)
@@ -131,37 +137,37 @@ class Program:
         self.steps.reverse()
         return found[::-1]
 
-    def _check(self, call: Symbol) -> list[_Command]:
-        flag = self._schedule.memories[base_of(call.inputs[0])]
-        if not is_cuda(flag.device):
-            return [_Check(call, flag)]
-        copy = Memory(1, CPU)
-        return [_Native(cuda.commands.read_byte(flag, copy), flag.device), _Check(call, copy)]
+    def _operand(self, x: Symbol) -> tuple[Memory, Window, DType]:
+        return self._schedule.memories[base_of(x)], window_of(x), x.dtype
 
     def _recorded(self, call: Symbol) -> list[_Command] | None:
-        """The launches of a call that stays on one GPU, and does not wait for it."""
+        """The launches of a call that stays on one device, and needs no values in Python."""
         memories, results = self._schedule.memories, self._results.get(call, [])
-        if (
-            not is_cuda(call.device)
-            or call.detail.has_effect
-            or any(x.device != call.device for x in call.inputs)
-        ):
+        if call.detail.has_effect or any(x.device != call.device for x in call.inputs):
             return None
-        operands = [(memories[base_of(x)], window_of(x), x.dtype) for x in call.inputs]
+        device = call.device if is_cuda(call.device) else CPU
+        recorder = cuda.commands.recorder_for(device) if is_cuda(device) else cpu.commands.HostRecorder()
+        operands = [*map(self._operand, call.inputs)]
         wanted = {x.detail: (memories[x], x.shape, x.dtype) for x in results}
-        launches = cuda.commands.recorded(call.detail.function, operands, wanted, call.device)
-        if launches is None:
+        if (steps := recorder.record(call.detail.function, operands, wanted)) is None:
             return None
         self._results.pop(call, None)
-        self._aligned.update(self._schedule.moved.get(memory, memory) for memory, _, _ in operands)
-        return [_Native(launch, call.device) for launch in launches]
+        if is_cuda(device):
+            self._aligned.update(self._schedule.moved.get(memory, memory) for memory, _, _ in operands)
+        found: list[_Command] = []
+        for step in reversed(steps):
+            is_flag = isinstance(step, Memory)
+            found[:0] = (
+                _checked(_Check(call, step, results, len(found))) if is_flag else [_Native(step, device)]
+            )
+        return found
 
     def _used_by(self, command: _Command) -> list[Memory]:
         if isinstance(command, _Native):
             return [word for word in command.launch.words if isinstance(word, Memory)]
         memories = self._schedule.memories
         if isinstance(command, _Check):
-            return [command.flag, *(memories[base_of(x)] for x in command.call.inputs[1:])]
+            return [command.flag, *(memories[base_of(x)] for x in (*command.call.inputs, *command.results))]
         return [memories[base_of(x)] for x in (*command.inputs, *self._results.get(command, ()))]
 
     def _constant(self, value: Any) -> str:
@@ -180,7 +186,7 @@ class Program:
             if memories[x] not in homes:
                 homes[memories[x]] = f"o{k}", 0
                 lines.append(f"o{k} = {self._allocation(x.shape, x.dtype, x.device)}")
-        self._place_constants({memory for used in uses for memory in used})
+        self._place_constants(dict.fromkeys(itertools.chain(*uses)))
         (first, last), (copies_in, copies_out) = self._place_intermediates(uses), self._realignment()
         kept = {homes[memories[x]][0] for x in schedule.results}
         last_uses = {homes[memory][0]: k for k, used in enumerate(uses) for memory in used}
@@ -235,12 +241,12 @@ class Program:
         is_small = np.prod(shape) * dtype.itemsize < buffer_pool.POOLED_BYTES and cpu.tuning.cache_bytes()
         return f"{'small' if is_small else 'large'}({shape}, {self._constant(dtype)})"
 
-    def _place_constants(self, used: set[Memory]) -> None:
+    def _place_constants(self, used: Iterable[Memory]) -> None:
         """Those of a device are in one array."""
         pools: dict[str, list[tuple[Memory, Array]]] = {}
-        for x, memory in self._schedule.memories.items():
-            if x.kind is Kind.CONSTANT and memory in used:
-                pools.setdefault(memory.device, []).append((memory, x.detail))
+        for memory in used:
+            if memory.constant is not None:
+                pools.setdefault(memory.device, []).append((memory, memory.constant))
         for device, constants in pools.items():
             name, parts, size = f"constants_{len(self._scope)}", [], 0
             for memory, array in constants:
@@ -320,37 +326,44 @@ class Program:
         return lines + self._execution(commands[start:], device) if commands else []
 
     def _execution(self, commands: list[_Native | _Check], device: str) -> list[str]:
-        table, reports = [], list[str]()
-        for command in commands:
+        table, remedies, resumptions = [], list[str](), {}
+        for number, command in enumerate(commands, 1):
             if isinstance(command, _Native):
-                launch = command.launch
-                table.append(
-                    executor.Command(cpu.nest.compiled(launch.source), self._words(launch), *launch[2:])
-                )
+                function, words = cpu.nest.compiled(command.launch.source), self._words(command.launch)
+                table.append(executor.Command(function, words, *command.launch[2:]))
             else:
                 table.append(executor.Command(0, self._address(command.flag)))
-                reports += [
-                    f"    if failed == {len(reports) // 2 + 1}:",
-                    f"        {self._report(command.call)}",
-                ]
+                remedies += [f"    if failed == {number}:", f"        {self._remedy(command)}"]
+                resumptions[number] = number + command.skips
         on_gpu = {
             self._homes[x][0]: is_cuda(x.device) for command in commands for x in self._used_by(command)
         }
         on_gpu.pop("frame", None)
         slots = [self._slot(name) * (-1 if on_gpu[name] else 1) for name in on_gpu]
         arrays = [name + ".address" * on_gpu[name] for name in on_gpu]
-        run = self._constant(executor.runner(slots, table))
-        if any(command.calls_blas for command in table):
-            parts = ["with_blas", run, "frame", *arrays]
-        else:
-            parts = [run, "frame", "control()" if any(x.tasks > 1 for x in table) else "SERIAL", *arrays]
-        parts = [self._constant(gpu_for(device).execute), *parts] if is_cuda(device) else parts
-        call = f"{parts[0]}({', '.join(parts[1:])})"
-        return [f"if failed := {call}:", *reports] if reports else [call]
+        runner = functools.cache(lambda failed: executor.runner(slots, table, resumptions.get(failed, 0)))
 
-    def _report(self, check: Symbol) -> str:
-        arrays = ", ".join(map(self._array, check.inputs[1:]))
-        return f"report({self._constant(check.detail.function)}, {arrays})"
+        def call(run: str) -> str:
+            if any(command.calls_blas for command in table):
+                parts = ["with_blas", run, "frame", *arrays]
+            else:
+                parts = [run, "frame", "control()" if any(x.tasks > 1 for x in table) else "SERIAL", *arrays]
+            parts = [self._constant(gpu_for(device).execute), *parts] if is_cuda(device) else parts
+            return f"{parts[0]}({', '.join(parts[1:])})"
+
+        first = call(self._constant(runner(0)))
+        if not remedies:
+            return [first]
+        rest = call(f"{self._constant(runner)}(failed)")
+        return [f"failed = {first}", "while failed:", *remedies, f"    failed = {rest}"]
+
+    def _remedy(self, check: _Check) -> str:
+        call = check.call.detail
+        arrays = "".join(f", {self._array(x)}" for x in check.call.inputs[call.flagged :])
+        if call.flagged:
+            return f"report({self._constant(call.function)}{arrays})"
+        targets = ", ".join(f"{x.detail}: {self._array(x)}" for x in check.results)
+        return f"redo({{{targets}}}, {self._constant(call.function)}{arrays})"
 
     def _in_python(self, command: Symbol) -> list[str]:
         arrays = ", ".join(map(self._array, command.inputs))
@@ -362,6 +375,14 @@ class Program:
             )
             lines.append(f"{name} = conformed(found, {x.detail}, *{kind})")
         return [*lines, "found = None"]
+
+
+def _checked(check: _Check) -> list[_Command]:
+    """With the command that first brings its flag to the host, if that is on a GPU."""
+    if not is_cuda(check.flag.device):
+        return [check]
+    copy = Memory(1, CPU)
+    return [_Native(cuda.commands.read_byte(check.flag, copy), check.flag.device), check._replace(flag=copy)]
 
 
 def _is_shown(x: Symbol) -> bool:
@@ -391,6 +412,13 @@ def _report(function: Callable[..., Any], *arrays: Array) -> None:
     raise RuntimeError("fuse: a tensor changed while it was being checked")
 
 
+def _redo(results: dict[int, Array], function: Callable[..., Any], *arrays: Array) -> None:
+    found = function(*arrays)
+    for number, target in results.items():
+        source = _conformed(found, number, "a step", target.shape, target.dtype)
+        targets.kernels_of(target.device).elementwise.assign(target, source)
+
+
 def _conformed(found: Any, number: int, name: str, shape: Shape, dtype: DType) -> Array:
     """A result of a call, which kernels will trust to be dense and of this type."""
     array = found[number] if isinstance(found, tuple | list) else found
@@ -408,6 +436,7 @@ _SCOPE: dict[str, Any] = {
     "duplicate": targets.duplicate,
     "empty_on": targets.empty,
     "large": _large,
+    "redo": _redo,
     "report": _report,
     "small": np.empty,
     "vector_of": vector_of,

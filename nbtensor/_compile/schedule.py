@@ -196,7 +196,8 @@ def _space(shape: Shape) -> Shape:
 
 def _memory_for(x: Symbol) -> Memory:
     aligned = x.kind not in (Kind.INPUT, Kind.RESULT)
-    return Memory(x.size * x.dtype.itemsize, x.device if is_cuda(x.device) else CPU, aligned)
+    constant = x.detail if x.kind is Kind.CONSTANT else None
+    return Memory(x.size * x.dtype.itemsize, x.device if is_cuda(x.device) else CPU, aligned, constant)
 
 
 def _chain(update: Update) -> list[Symbol]:

@@ -251,7 +251,8 @@ def _converting(ufunc: Callable[..., Any], working: Sequence[DType], dtype: DTyp
         a != 0 if kind.kind == "b" else a.astype(kind, copy=False)
         for a, kind in zip(arrays, working, strict=True)
     ]
-    return np.asarray(ufunc(*converted), dtype)
+    found = ufunc(*converted)
+    return found.astype(dtype, copy=False) if getattr(found, "ndim", 0) else np.asarray(found, dtype)
 
 
 def _scalar(value: float, dtype: DType, op: str) -> Array:

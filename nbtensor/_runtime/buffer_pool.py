@@ -15,6 +15,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from nbtensor._runtime.recorders import recorder, recorders
+
 POOLED_BYTES = 1 << 17  # from here on, malloc may take fresh pages from the system
 CAPACITY = 1 << 30  # bytes remembered, and so the most that can be idle
 MAX_BLOCKS = 64  # blocks remembered, which bounds the search for one
@@ -39,6 +41,8 @@ _blocks: dict[int, _Block] = {}  # by id, with the latest last
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """An uninitialised C-ordered array."""
+    if recorders and (recording := recorder()):
+        return recording.empty(shape, dtype)
     size = math.prod(shape) * dtype.itemsize
     if size < POOLED_BYTES:
         return np.empty(shape, dtype)

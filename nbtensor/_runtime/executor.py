@@ -2,7 +2,7 @@
 
 A plan is a table of integers. `runner(plan)` is a built-in function of `(frame, control, *arrays)`: it puts
 the address of each array into its slot of the frame, and runs the commands. It returns 0, or the number of
-the check that failed, counted from 1, or the negated status that a command has left.
+the command whose check failed, counted from 1, or the negated status that a command has left.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ from nbtensor._runtime.thread_count import get_num_threads
 
 # The frame starts with the slots. These hold the words of the running kernel, a status, zero, and the frame.
 WORDS_SLOT, STATUS_SLOT, ZERO_SLOT, FRAME_SLOT, FREE_SLOTS = range(5)
-RELEASE, ACQUIRE, TO_INT, FROM_INT, COMMANDS, COUNT, BINDINGS = range(7)  # in a plan
-FUNCTION, TASKS, WORDS, LIMIT, COMMAND = range(5)  # in a command. A check has no function
+RELEASE, ACQUIRE, TO_INT, FROM_INT, COMMANDS, FIRST, COUNT, BINDINGS = range(8)  # in a plan
+FUNCTION, TASKS, WORDS, LIMIT, MOST_THREADS, COMMAND = range(6)  # in a command. A check has no function
 RUN_JOB, BOARD, THREADS, BLAS_THREADS = range(4)  # in the control
 FAST_CALL = 0x80  # Python's flag for a function that takes an array of arguments
 
@@ -39,14 +39,16 @@ class Command(NamedTuple):
     words: Sequence[int]
     tasks: int = 1
     calls_blas: bool = False
+    threads: int = 0  # at most, unless it is 0
 
 
-def runner(slots: Sequence[int], commands: Sequence[Command]) -> Callable[..., int]:
+def runner(slots: Sequence[int], commands: Sequence[Command], skipped: int = 0) -> Callable[..., int]:
     """For arrays that go into these `slots`. A negated slot takes an int instead, as an address on a GPU."""
     first = BINDINGS + len(slots)
-    table, start = [*_interpreter(), first, len(commands), *slots], first + COMMAND * len(commands)
+    table, start = [*_interpreter(), first, skipped, len(commands), *slots], first + COMMAND * len(commands)
     for command in commands:
         table += [command.function, command.tasks, start, BLAS_THREADS if command.calls_blas else THREADS]
+        table.append(command.threads or command.tasks)
         start += len(command.words)
     plan = np.array([*table, *(word for command in commands for word in command.words)], int64)
     return _new_function(ctypes.addressof(_definition()), plan, None)
@@ -63,20 +65,19 @@ def _execute() -> Function:
     def execute(table: int, arguments: int, count: int) -> int:
         plan, given = pointer(data_of(table), np.int64), pointer(arguments, np.int64)
         frame, pool = data_of(given[0]), pointer(data_of(given[1]), np.int64)
-        slots, failed, checks = pointer(frame, np.int64), 0, 0
+        slots, failed = pointer(frame, np.int64), 0
         slots[STATUS_SLOT], slots[ZERO_SLOT], slots[FRAME_SLOT] = 0, 0, frame
         for k in range(count - 2):
             slot = plan[BINDINGS + k]
             slots[abs(slot)] = data_of(given[2 + k]) if slot > 0 else call(plan[FROM_INT], given[2 + k])
         state = call(plan[RELEASE])
-        for k in range(plan[COUNT]):
+        for k in range(plan[FIRST], plan[COUNT]):
             command = advance(plan, plan[COMMANDS] + COMMAND * k)
-            words, threads = advance(plan, command[WORDS]), min(command[TASKS], pool[command[LIMIT]])
+            words, threads = advance(plan, command[WORDS]), min(command[MOST_THREADS], pool[command[LIMIT]])
             slots[WORDS_SLOT] = address_of(words)
             if not command[FUNCTION]:
-                checks += 1
                 if pointer(slots[words[0]] + words[1], np.uint8)[0]:
-                    failed = checks
+                    failed = k + 1
                     break
             elif threads > 1:
                 call(pool[RUN_JOB], pool[BOARD], command[FUNCTION], frame, command[TASKS], threads)

@@ -12,6 +12,9 @@ Scalar: TypeAlias = Any
 Pointer: TypeAlias = Any
 """A typed address in compiled code. `p[i]` reads and writes, with no bounds check or wrap-around."""
 
+ConstPointer: TypeAlias = Any
+"""A `Pointer` through which a kernel only reads. A recording relies on that."""
+
 Function: TypeAlias = Callable[..., Any]
 
 

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nbtensor._base.device_array import DeviceArray
 from nbtensor._runtime import buffer_pool, native, thread_pool
 from nbtensor._runtime.intrinsics import pointer
 from nbtensor._runtime.jit import Function, jitable
+from nbtensor._runtime.recorders import recorder, recorders
 from nbtensor._runtime.thread_count import get_num_threads
 
 KEPT_SCRATCH = 1 << 20  # bytes
@@ -27,6 +29,8 @@ _BYTE = np.dtype(np.uint8)
 
 def address(array: NDArray[Any]) -> int:
     """`array.ctypes.data`, at a fifth of the cost."""
+    if recorders and (recording := recorder()):
+        return recording.address(array)
     return _word_at(id(array) + _DATA_FIELD).value
 
 
@@ -56,6 +60,10 @@ class Kernel:
     def __init__(self, function: Function, variant: tuple[Hashable, ...] = ()) -> None:
         self._function = function
         self._description = f"{function.__module__}.{function.__qualname__}{variant!r}"
+        names = function.__code__.co_varnames[1 : function.__code__.co_argcount]
+        self._constants = {
+            k for k, x in enumerate(names) if function.__annotations__.get(x) == "ConstPointer"
+        }
         self._compiled: dict[tuple[Any, ...], tuple[int, Callable[..., bytes]]] = {}
 
     def run(self, tasks: int, *arguments: Any, threads: int | None = None) -> None:
@@ -76,15 +84,21 @@ class Kernel:
                 kinds.append((argument.dtype,))
                 words.append(share)
                 share += (argument.length * argument.dtype.itemsize + 127) & -64
+            elif kind is int:
+                kinds.append("int")
+                words.append(argument)
             elif argument is LATE:
                 kinds.append("late")
                 words.append(0)
+            elif isinstance(argument, DeviceArray):  # which stands for an array in a recording
+                kinds.append(argument.dtype)
+                words.append(recorder().address(argument))
             else:
                 kinds.append("float" if kind is float else "int")
                 words.append(argument)
         signature = tuple(kinds)
         function, pack = self._compiled.get(signature) or self._compile(signature)
-        return Launch(function, pack(*words, share), share, arguments)
+        return Launch(function, pack(*words, share), share, arguments, self._constants)
 
     def _compile(self, kinds: tuple[Any, ...]) -> tuple[int, Callable[..., bytes]]:
         function = native.load(f"{self._description}{kinds!r}", lambda: self._entry(kinds))
@@ -127,12 +141,15 @@ class Launch(NamedTuple):
     words: bytes
     share: int  # bytes of scratch for each thread
     arguments: tuple[Any, ...]  # kept alive
+    constants: set[int]  # the places of those that it only reads
 
     def run(self, tasks: int, *late: int, threads: int | None = None) -> None:
         threads = min(tasks, threads or tasks, get_num_threads()) or 1
+        if recorders and (recording := recorder()):
+            return recording.launch(self, tasks, threads)
         start, _memory = _scratch(threads * self.share)
         words = self.words + _packer(len(late))(start, *late)
-        thread_pool.run(self.function, words, tasks, threads)
+        return thread_pool.run(self.function, words, tasks, threads)
 
 
 @functools.cache

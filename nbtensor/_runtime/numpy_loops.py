@@ -29,11 +29,14 @@ class _Ufunc(ctypes.Structure):
 
 
 @functools.cache
-def ufunc_loop(name: str, dtype: np.dtype[Any]) -> tuple[int, int]:
-    """The loop `(pointers, sizes, strides, data)` of a ufunc on operands of one dtype, and its data."""
-    ufunc = getattr(np, name)
-    fields, k = _Ufunc.from_address(id(ufunc)), ufunc.types.index(f"{dtype.char * ufunc.nin}->{dtype.char}")
-    return _present(fields.loops[k], name), (fields.data and fields.data[k]) or 0
+def ufunc_loop(ufunc: np.ufunc, *dtypes: np.dtype[Any]) -> tuple[int, int]:
+    """The loop `(pointers, sizes, strides, data)` for inputs and results of these dtypes, and its data."""
+    codes = "".join(dtype.char for dtype in dtypes)
+    fields, k = (
+        _Ufunc.from_address(id(ufunc)),
+        ufunc.types.index(f"{codes[: ufunc.nin]}->{codes[ufunc.nin :]}"),
+    )
+    return _present(fields.loops[k], ufunc.__name__), (fields.data and fields.data[k]) or 0
 
 
 @functools.cache

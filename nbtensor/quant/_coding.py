@@ -7,7 +7,6 @@ passes.
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,8 @@ from nbtensor._base.dtypes import Array, DType, float32, float64, int32, uint8
 from nbtensor._base.shapes import Shape
 from nbtensor._core import targets
 from nbtensor._core.targets import kernels_for
-from nbtensor._kernels.scalar.fold import Fold, extreme_of, summing
+from nbtensor._kernels.recording import is_clear
+from nbtensor._kernels.scalar.fold import Fold, extreme_of, summing, unbounded
 from nbtensor._kernels.scalar.program import Program, Step, formula
 from nbtensor._kernels.schemes.scheme import Scheme
 from nbtensor.quant._format import Format
@@ -88,9 +88,8 @@ def decode(form: Format, codes: Array, *scales: Array) -> Array:
 
 def is_finite(x: Array, values: Program | None = None) -> bool:
     """Whether all of `x`, or of what `values` makes of it, is finite as a float32."""
-    sizes = (values or Program((x.dtype,))).then("abs(x)", float32, float32)
-    every, reduce = tuple(range(x.ndim)), kernels_for(x.device).reduce.reduce
-    return not x.size or math.isfinite(targets.on_host(reduce(extreme_of(sizes, True), [x], every)).item())
+    fold = unbounded((values or Program((x.dtype,))).then("x", float32, float32))
+    return not x.size or is_clear(kernels_for(x.device).reduce.reduce(fold, [x], tuple(range(x.ndim))))
 
 
 def _programs(form: Format) -> list[Program]:

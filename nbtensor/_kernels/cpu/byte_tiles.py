@@ -40,7 +40,7 @@ def suits(rows: CodedRows) -> bool:
 def panels_of(codes: Array) -> Array:
     """The rows of an int8 matrix, plus 128, as (panel, quad, lane) of four bytes each."""
     count, quads = -(-len(codes) // LANES), -(-codes.shape[1] // 4)
-    padded = np.zeros((count * LANES, 4 * quads), uint8)
+    padded = elementwise.full((count * LANES, 4 * quads), np.zeros((), uint8))
     elementwise.evaluate(formula("x ^ 128", (int8,), uint8), [codes], padded[: len(codes), : codes.shape[1]])
     return elementwise.copy(padded.view(int32).reshape(count, LANES, quads).mT)
 

@@ -17,7 +17,7 @@ from nbtensor._kernels.cpu.move import LINE
 from nbtensor._kernels.layout import Window
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import PRODUCT_ROWS, address_of, advance, call, multiply_by_tables, pointer
-from nbtensor._runtime.jit import Function, Pointer
+from nbtensor._runtime.jit import ConstPointer, Function, Pointer
 from nbtensor._runtime.kernel import Kernel, Scratch, address
 from nbtensor._runtime.native import native
 from nbtensor._runtime.thread_count import get_num_threads
@@ -120,8 +120,9 @@ def _product(dtype: DType) -> Function:
 
 @Kernel
 def _correlate(
-    task: int, weight: Pointer, bias: Pointer, record: Pointer, at: Pointer, filters: Pointer, steps: Pointer,
-    taps: Pointer, staged: Pointer, sums: Pointer, stage: int, product: int,
+    task: int, weight: Pointer, bias: ConstPointer, record: ConstPointer, at: ConstPointer,
+    filters: ConstPointer, steps: ConstPointer, taps: ConstPointer,
+    staged: Pointer, sums: Pointer, stage: int, product: int,
     groups: int, outputs: int, depth: int, bands: int, run: int, size: int,
     parts: int, units: int, tasks: int,
 ) -> None:  # fmt: skip
@@ -158,7 +159,7 @@ def _correlate(
 
 @Kernel
 def _weight_gradient(
-    task: int, sums: Pointer, record: Pointer, at: Pointer, taps: Pointer, steps: Pointer,
+    task: int, sums: Pointer, record: ConstPointer, at: ConstPointer, taps: ConstPointer, steps: ConstPointer,
     staged: Pointer, turned: Pointer, pixels: Pointer, stage: int, product: int,
     groups: int, outputs: int, depth: int, bands: int, width: int, pitch: int, size: int, pieces: int,
     segments: int, parts: int, tasks: int,

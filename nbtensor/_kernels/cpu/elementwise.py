@@ -5,7 +5,6 @@ One driver, compiled once, walks the tiles. Each program adds only a flat loop t
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -46,6 +45,7 @@ from nbtensor._runtime.jit import Function, Pointer, jitable
 from nbtensor._runtime.kernel import LATE, Kernel, Launch, Scratch, address
 from nbtensor._runtime.native import native
 from nbtensor._runtime.numpy_loops import ufunc_loop
+from nbtensor._runtime.recorders import preparation, recorder, recorders
 
 SHORT_ROW = 64  # rows shorter than this are staged end to end, and looped over as one
 UFUNC_WORDS = 7  # a length, and the pointers and strides of three operands
@@ -58,6 +58,8 @@ def evaluate(program: Program, arrays: Sequence[Array], out: Array | None = None
 
     `out` may be one of `arrays`, but must not overlap any of them otherwise.
     """
+    if recorders and (recording := recorder()):
+        return recording.evaluate(program, arrays, out)
     layouts = tuple([(a.shape, a.strides) for a in arrays])
     if out is None:
         shape, order, (launch, most_tasks, dtype) = _fresh_plan(program, layouts)
@@ -72,6 +74,7 @@ def evaluate(program: Program, arrays: Sequence[Array], out: Array | None = None
     return out
 
 
+@preparation
 def prepare(program: Program) -> None:
     """Compile `program` now, so that a layout which needs it later causes no wait."""
     _loop(program)
@@ -81,6 +84,10 @@ def compute(
     program: Program, ufunc: Function | None, arrays: Sequence[Array], size: int, out: Array | None = None
 ) -> Array:
     """`evaluate`, unless there is a `ufunc` that gives the same and `size` is small, or -1."""
+    if recorders and (recording := recorder()):
+        if ufunc is None or size >= 0:
+            return evaluate(program, arrays, out)
+        return ufunc(*arrays) if out is None else recording.assign(out, ufunc(*arrays))
     if ufunc is None or size >= tuning.small_size:
         return evaluate(program, arrays, out)
     if size < 0:  # so of any size
@@ -92,6 +99,8 @@ def compute(
 
 def assign(target: Array, source: Array) -> Array:
     """`target[...] = source`, casting and broadcasting, where the two do not overlap."""
+    if recorders and (recording := recorder()):
+        return recording.assign(target, source)
     size = target.size
     if target.flags.c_contiguous and source.flags.c_contiguous and source.size in (1, size):
         slow = source.dtype != target.dtype and (is_half(target.dtype) or is_half(source.dtype))
@@ -126,18 +135,25 @@ def full(shape: Shape, value: Array) -> Array:
     return assign(buffer_pool.empty(shape, value.dtype), value)
 
 
+def padded(x: Array, shape: Shape) -> Array:
+    """`x` at the start of a new array of zeros."""
+    out = full(shape, np.zeros((), x.dtype))
+    assign(out[tuple(map(slice, x.shape))], x)
+    return out
+
+
 def concatenate(arrays: Sequence[Array], axis: int, dtype: DType) -> Array:
     shape = list(arrays[0].shape)
     shape[axis] = sum(a.shape[axis] for a in arrays)
     out, start = buffer_pool.empty(tuple(shape), dtype), 0
-    if out.size < tuning.small_size * len(arrays):
+    if out.size < tuning.small_size * len(arrays) and not recorder():
         return np.concatenate([a.astype(dtype, copy=False) for a in arrays], axis, out=out)
     for part in arrays:
         assign(out[(slice(None),) * axis + (slice(start, start := start + part.shape[axis]),)], part)
     return out
 
 
-@functools.cache
+@preparation
 def _prepare_copy(dtype: DType) -> None:
     evaluate(Program((dtype,)), [np.zeros(1, dtype)])
 
@@ -193,7 +209,9 @@ def _loop_for(program: Program) -> tuple[int, int, int]:
         and program.steps[0].ufunc
         and program.steps[0].registers == tuple(range(len(program.inputs)))
     ):
-        return 0, *ufunc_loop(program.steps[0].ufunc, program.dtype)
+        return 0, *ufunc_loop(
+            getattr(np, program.steps[0].ufunc), *[program.dtype] * (len(program.inputs) + 1)
+        )
     return _loop(program) if program.steps else 0, 0, 0
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +21,7 @@ from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, fence, pointer
 from nbtensor._runtime.jit import Function, Pointer
 from nbtensor._runtime.kernel import address, kernel_family
+from nbtensor._runtime.recorders import preparation
 
 FEW = 48  # indices that Python looks through sooner than NumPy
 
@@ -61,7 +61,7 @@ def _effort(shape: Shape, indices: Sequence[Array], dtype: DType) -> int:
     return min(size, size // tuning.patience(dtype) + picks)
 
 
-@functools.cache
+@preparation
 def _prepare_gather(dtype: DType) -> None:
     """Compile at the first use of a large array, so that picking more from it later causes no wait."""
     _gathered(np.zeros((1, 1), dtype), 0, [np.zeros(1, int64)] * 2, (1,))

@@ -9,8 +9,10 @@ import numpy as np
 from nbtensor._base.disturbances import no_fork
 from nbtensor._base.dtypes import Array
 from nbtensor._base.quiet import quiet
+from nbtensor._kernels.cpu import lapack
 from nbtensor._kernels.layout import READ_LOWER_TRIANGLE
 from nbtensor._runtime import buffer_pool
+from nbtensor._runtime.recorders import recorder
 
 REFUSE_NON_FINITE = ("eig", "eigvals")  # NumPy raises LinAlgError for them
 
@@ -21,6 +23,8 @@ def call(name: str, x: Array, *rest: Array, **options: Any) -> Any:
     A matrix of `x` that is not finite gives NaN throughout its results. LAPACK never sees it, since it
     could give a finite wrong answer or never return.
     """
+    if recorder():
+        return lapack.call(name, x, *rest, **options)
     return buffer_pool.reclaiming(_guarded, name, x, rest, options)
 
 
@@ -28,7 +32,7 @@ def svd(x: Array, **options: bool) -> Any:
     """The singular values of a matrix with an infinity and no NaN are infinite, as its norm is."""
     result = call("svd", x, **options)
     values = result[1] if isinstance(result, tuple) else result
-    if np.isnan(values).any():
+    if not recorder() and np.isnan(values).any():
         np.copyto(values, np.abs(x).max((-2, -1))[..., None], where=np.isnan(values))
     return result
 

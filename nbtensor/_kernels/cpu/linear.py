@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from nbtensor._base.dtypes import Array, float32, int8, int32
-from nbtensor._kernels.cpu import byte_tiles, scores, tuning
+from nbtensor._kernels.cpu import byte_tiles, elementwise, scores, statistics, tuning
 from nbtensor._kernels.cpu.byte_tiles import CHUNK, SUMS, begin
 from nbtensor._kernels.cpu.coded import (
     BLOCK,
@@ -26,7 +26,7 @@ from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.byte_intrinsics import LANES, NIBBLES, dot_bytes
 from nbtensor._runtime.intrinsics import address_of, advance, call, pointer
-from nbtensor._runtime.jit import Function, Pointer
+from nbtensor._runtime.jit import ConstPointer, Function, Pointer
 from nbtensor._runtime.kernel import Kernel, Scratch, kernel_family
 
 FEW_BYTES = 12  # vectors up to which dot products are the quicker way
@@ -50,8 +50,7 @@ def with_bytes(x: Array, steps: Array, rows: CodedRows) -> Array | None:
         tasks = tuning.task_count(rows.codes.size, count)
         _byte_dots(scheme).run(tasks, described(rows), others, biases, steps, out, *scratch, len(x), tasks)
         return out
-    panels, padded = byte_tiles.panels_of(x), np.zeros(len(x) + LANES, float32)
-    padded[: len(x)] = steps[:, 0]
+    panels, padded = byte_tiles.panels_of(x), elementwise.padded(steps[:, 0], (len(x) + LANES,))
     units = -(-count // CHUNK) * -(-len(panels) // PANELS)
     tasks = tuning.task_count(out.size * rows.length // 16, units)
     functions = byte_tiles.loader(scheme), byte_tiles.multiplier(), mover(4)
@@ -63,13 +62,14 @@ def with_bytes(x: Array, steps: Array, rows: CodedRows) -> Array | None:
 def _beside_codes(x: Array, scheme: Scheme) -> tuple[Array, Array]:
     """`x` as (vector, line, byte) in the order of `dot_bytes`, and the biases that take 8 off each code."""
     per_line = LINE * 8 // scheme.bits
-    padded = np.zeros((len(x), -(-x.shape[1] // per_line), per_line), int8)
-    padded.reshape(len(x), -1)[:, : x.shape[1]] = x
+    lines = -(-x.shape[1] // per_line)
+    padded = elementwise.padded(x, (len(x), lines * per_line)).reshape(len(x), lines, per_line)
     if scheme.bits == 8:
         return padded, np.zeros(0, int32)
-    pairs = padded.reshape(*padded.shape[:2], -1, 2, scheme.pair_distance)
-    halves = np.ascontiguousarray(pairs.swapaxes(2, 3)[:, :, :: -1 if scheme.high_first else 1])
-    return halves.reshape(padded.shape), -8 * halves.reshape(*padded.shape[:2], 2, 16, 4).sum((2, 4), int32)
+    pairs = padded.reshape(len(x), lines, -1, 2, scheme.pair_distance)
+    halves = elementwise.contiguous(pairs.swapaxes(2, 3)[:, :, :: -1 if scheme.high_first else 1])
+    sums = statistics.total(halves.reshape(len(x), lines, 2, 16, 4), (2, 4), int32)
+    return halves.reshape(padded.shape), np.multiply(sums, -8)
 
 
 @kernel_family
@@ -78,7 +78,7 @@ def _byte_dots(scheme: Scheme) -> Function:
     scale, factor_of = in_memory(scheme.scale).type, scalar_function(scheme.from_scale)
 
     def run(
-        task: int, rows: Pointer, others: Pointer, biases: Pointer, steps: Pointer, out: Pointer,
+        task: int, rows: ConstPointer, others: Pointer, biases: Pointer, steps: Pointer, out: Pointer,
         factors: Pointer, tail: Pointer, vectors: int, tasks: int,
     ) -> None:  # fmt: skip
         count, pitch, length, share = rows[ROWS], rows[PITCH], rows[LENGTH], rows[BLOCK] // NIBBLES
@@ -120,7 +120,7 @@ def _byte_dots(scheme: Scheme) -> Function:
 
 @Kernel
 def _byte_products(
-    task: int, rows: Pointer, panels: Pointer, steps: Pointer, out: Pointer, own: Pointer,
+    task: int, rows: ConstPointer, panels: Pointer, steps: Pointer, out: Pointer, own: Pointer,
     load: int, multiply: int, move: int, vectors: int, panel_bytes: int, lanes: int, units: int, tasks: int,
 ) -> None:  # fmt: skip
     begin(rows, own)

@@ -6,24 +6,24 @@ that follow. So products of middling size are cut up and run on our own threads,
 
 from __future__ import annotations
 
-import functools
 import math
 
 import numpy as np
 
 from nbtensor._base import shapes
 from nbtensor._base.disturbances import no_fork
-from nbtensor._base.dtypes import Array, DType, float32, float64, int32, int64, is_half
+from nbtensor._base.dtypes import Array, DType, float32, float64, int64, is_half
 from nbtensor._base.quiet import quiet
-from nbtensor._kernels.cpu import elementwise, thin_product, tuning
+from nbtensor._kernels.cpu import elementwise, statistics, thin_product, tuning
 from nbtensor._kernels.cpu.reduce import reduce
-from nbtensor._kernels.scalar.fold import accumulator, extreme_of, summing
+from nbtensor._kernels.scalar.fold import accumulator, summing
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime import blas_threads, buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call
 from nbtensor._runtime.jit import Pointer
 from nbtensor._runtime.kernel import Kernel, Scratch, address
 from nbtensor._runtime.numpy_loops import ufunc_loop
+from nbtensor._runtime.recorders import preparation, recorder
 from nbtensor._runtime.thread_count import get_num_threads
 
 # A record holds the three arrays' addresses, then these: what NumPy's loop takes, and the cut's strides.
@@ -51,9 +51,11 @@ def matmul(a: Array, b: Array, dtype: DType) -> Array:
     if a.shape[-1] < THIN and address(a) == address(b):  # NumPy would take `a @ a.T` as symmetric
         b = elementwise.copy(b)
     out = buffer_pool.empty(shape, dtype)
-    if work < tuning.shared_products[0]:
+    if work < tuning.shared_products[0] or (recorder() and work <= tuning.shared_products[1]):
         return quiet().run(np.matmul, a, b, out)
     stacks = _as_stacks(a, b, out) if dtype.kind == "f" and work <= tuning.shared_products[1] else None
+    if recording := recorder():
+        recording.refuse()  # BLAS's own threads serve these best, and a step in Python costs them nothing
     if stacks is None:
         with no_fork():
             return quiet().run(np.matmul, a, b, out)
@@ -72,7 +74,7 @@ def chain_matmul(a: Array, b: Array, either: bool) -> Array:
     suspects = [a, b] if either else [b]
     if out.size < sum(x.size for x in suspects):
         suspects = [out]
-    if not out.size or all(map(_is_finite, suspects)):
+    if not out.size or all(map(statistics.is_finite, suspects)):
         return out
     finite_part = formula("select(abs(x) < math.inf, x, like(x, 0))", (dtype,), dtype)
     out = matmul(elementwise.evaluate(finite_part, [a]), elementwise.evaluate(finite_part, [b]), dtype)
@@ -81,13 +83,6 @@ def chain_matmul(a: Array, b: Array, either: bool) -> Array:
     factors = np.broadcast_arrays(a[..., None], b[..., None, :, :])
     rest = reduce(summing(terms, "x", dtype), factors, (out.ndim - 1,)).reshape(out.shape)
     return elementwise.evaluate(formula("x + y", (dtype,) * 2, dtype), [out, rest], out)
-
-
-def _is_finite(x: Array) -> bool:
-    if tuning.left_to_numpy(x.size):
-        return bool(np.isfinite(x).all())
-    flagged = formula("not abs(x) < like(x, math.inf)", (x.dtype,), int32)
-    return not reduce(extreme_of(flagged, True), [x], tuple(range(x.ndim))).item()
 
 
 def _dot_products(a: Array, b: Array, dtype: DType) -> Array:
@@ -107,7 +102,7 @@ def _as_stacks(a: Array, b: Array, out: Array) -> list[Array] | None:
         return None
 
 
-@functools.cache
+@preparation
 def _prepare(dtype: DType) -> None:
     """Compile outside `in_use`: a fork waits for both, in no fixed order."""
     _share([np.ones((1, 1, 1), dtype) for _ in range(3)], 1)
@@ -140,7 +135,7 @@ def _share(stacks: list[Array], tasks: int) -> None:
         Scratch(int64, STRIDES),
         which,
         tasks,
-        ufunc_loop("matmul", out.dtype)[0],
+        ufunc_loop(np.matmul, *[out.dtype] * 3)[0],
     )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 import numpy as np
@@ -16,6 +15,7 @@ from nbtensor._kernels.cpu.reduce import reduce, slabs
 from nbtensor._kernels.scalar.fold import extreme_of, summing
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime import buffer_pool
+from nbtensor._runtime.recorders import preparation
 
 # A float64 2-norm above this has lost nothing that matters to squares that underflowed.
 SAFE_NORM = 2.0**-450
@@ -82,7 +82,7 @@ def _scaled_norm(x: Array, axes: Shape, order: float) -> Array:
     return quiet().run(lambda: np.where(ordinary, peak * root, peak).astype(dtype))
 
 
-@functools.cache
+@preparation
 def _prepare_rescue() -> None:
     """Compile the careful 2-norm with the quick one, so that no later value causes a wait."""
     _scaled_norm(np.ones(1), (0,), 2)

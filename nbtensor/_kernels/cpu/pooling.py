@@ -24,7 +24,7 @@ from nbtensor._kernels.layout import Window
 from nbtensor._kernels.scalar.pooling import window_sum
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call, select
-from nbtensor._runtime.jit import Pointer, jitable
+from nbtensor._runtime.jit import ConstPointer, Pointer, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch
 
 
@@ -70,7 +70,7 @@ def returned(g: Array, places: Array, tables: Sequence[Array]) -> Array:
 
 @Kernel
 def _sums(
-    task: int, x: Pointer, out: Pointer, rows: Pointer, columns: Pointer,
+    task: int, x: Pointer, out: Pointer, rows: ConstPointer, columns: ConstPointer,
     planes: int, height: int, width: int, tall: int, wide: int, tasks: int,
 ) -> None:  # fmt: skip
     for line in range(planes * tall * task // tasks, planes * tall * (task + 1) // tasks):
@@ -81,8 +81,9 @@ def _sums(
 
 @Kernel
 def _peaks(
-    task: int, x: Pointer, out: Pointer, places: Pointer, firsts: Pointer, lefts: Pointer, record: Pointer,
-    taps: Pointer, shifts: Pointer, staged: Pointer, best: Pointer, winners: Pointer, stage: int, lowest: int,
+    task: int, x: Pointer, out: Pointer, places: Pointer, firsts: ConstPointer, lefts: ConstPointer,
+    record: ConstPointer, taps: ConstPointer, shifts: ConstPointer,
+    staged: Pointer, best: Pointer, winners: Pointer, stage: int, lowest: int,
     count: int, bands: int, run: int, units: int, tasks: int,
 ) -> None:  # fmt: skip
     """The first of the greatest elements wins, or the last NaN."""

@@ -19,7 +19,7 @@ from nbtensor._kernels.scalar.program import Program, formula, in_memory, scalar
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 from nbtensor._runtime.byte_intrinsics import FILLED, NIBBLES, pack_nibbles
 from nbtensor._runtime.intrinsics import address_of, advance, call, fence, from_bits, select, to_bits
-from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
+from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch, kernel_family
 
 SEGMENT = 4096  # values, or more if that is what holds whole groups
@@ -64,7 +64,7 @@ def decode_rows(rows: CodedRows, out: Array) -> bool:
 @Kernel
 def _decode(
     task: int,
-    rows: Pointer,
+    rows: ConstPointer,
     out: Pointer,
     staged: Pointer,
     spare: Pointer,

@@ -42,6 +42,7 @@ from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, atomic_add, call, pointer
 from nbtensor._runtime.jit import Pointer
 from nbtensor._runtime.kernel import LATE, Kernel, Launch, data_of
+from nbtensor._runtime.recorders import recorder, recorders
 
 SHORT_AXIS = 32  # an axis shorter than this fills no vector loop, so tiles are turned to run along another
 MAX_TASKS = 128  # segments are cut until groups and segments number this many
@@ -50,6 +51,8 @@ PARTIAL_BYTES = 1 << 20  # or until their totals take this much memory
 
 def reduce(fold: Fold, arrays: Sequence[Array], axes: Shape, parameter: float = 0.0) -> Array:
     """Fold `arrays`, which broadcast to the first and are not empty, over `axes`. Those stay, as size 1."""
+    if recorders and (recording := recorder()):
+        return recording.reduce(fold, arrays, axes, parameter)
     plan = _plan(fold, tuple([(a.shape, a.strides) for a in arrays]), axes)
     out = buffer_pool.empty(plan.shape, plan.dtype)
     shared = np.empty(plan.shared_words, np.float64)  # the parameter, a counter for each group, the partials

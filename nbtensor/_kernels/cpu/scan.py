@@ -42,13 +42,22 @@ def scan(x: Array, axis: int, dtype: DType, multiply: bool) -> Array:
 
 def _sum_lines(x: Array, out: Array, lines: int, length: int, wide: DType) -> None:
     segments = max(1, length // (2 * tuning.task_size)) if lines < FEW_LINES else 1
-    totals, tasks = np.zeros((lines, segments), wide), tuning.task_count(x.size, lines * segments)
+    totals = elementwise.full((lines, segments), np.zeros((), wide))
+    tasks = tuning.task_count(x.size, totals.size)
     layout = length, segments, totals.size, tasks
     if segments > 1:
         _segments.run(tasks, x, out, totals, *layout, False)
-        totals[:, 1:] = quiet().run(np.cumsum, totals[:, :-1], 1)
-        totals[:, 0] = 0
+    _offsets.run(segments > 1, totals, lines, segments)
     _segments.run(tasks, x, out, totals, *layout, True)
+
+
+@Kernel
+def _offsets(task: int, totals: Pointer, lines: int, segments: int) -> None:
+    """Replace each segment's total by that of those before it."""
+    for line in range(lines):
+        before = like(totals[0], 0)
+        for k in range(line * segments, (line + 1) * segments):
+            totals[k], before = before, before + totals[k]
 
 
 @jitable

@@ -13,8 +13,8 @@ from nbtensor._kernels.cpu.move import fetch
 from nbtensor._kernels.schemes.scheme import CodedRows
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import add_in_any_order, address_of, advance, call, like, pointer
-from nbtensor._runtime.jit import Pointer, Scalar, jitable
-from nbtensor._runtime.kernel import Kernel, Scratch
+from nbtensor._runtime.jit import ConstPointer, Pointer, Scalar, jitable
+from nbtensor._runtime.kernel import Kernel, Scratch, address
 
 METRICS = ("dot", "cosine", "l2")
 DOT, COSINE, L2 = range(3)
@@ -37,7 +37,7 @@ def scores_of(x: Array, rows: CodedRows | Array, metric: str = "dot") -> Array |
             decoder(rows.scheme, rows.offset is not None),
         )
     else:
-        count, source, decode = len(rows), np.array([rows.ctypes.data], int64), 0
+        count, source, decode = len(rows), np.array([address(rows)], int64), 0
     (vectors, length), out = x.shape, buffer_pool.empty((len(x), count), float32)
     tasks, scratch = tuning.task_count(count * length, count), (Scratch(float32, length), workspace())
     _scores.run(tasks, source, x, out, *scratch, decode, count, length, vectors, METRICS.index(metric), tasks)
@@ -62,7 +62,7 @@ def squared_distance(a: Pointer, b: Pointer, length: int, total: Scalar) -> Scal
 
 @Kernel
 def _scores(
-    task: int, source: Pointer, x: Pointer, out: Pointer, decoded: Pointer, spare: Pointer,
+    task: int, source: ConstPointer, x: Pointer, out: Pointer, decoded: Pointer, spare: Pointer,
     decode: int, count: int, length: int, vectors: int, metric: int, tasks: int,
 ) -> None:  # fmt: skip
     for r in range(count * task // tasks, count * (task + 1) // tasks):

@@ -12,7 +12,7 @@ from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.program import in_memory, scalar_function
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import add_in_any_order, address_of, advance
-from nbtensor._runtime.jit import Function, Pointer, Scalar, by_kind, jitable
+from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, by_kind, jitable
 from nbtensor._runtime.kernel import Scratch, kernel_family
 
 COLUMNS = 512  # whose totals are kept at a time
@@ -65,7 +65,13 @@ def _fold(fold: Fold) -> Function:
     size = fold.terms.inputs[0].itemsize
 
     def run(
-        task: int, x: Pointer, out: Pointer, bounds: Pointer, shares: Pointer, totals: Pointer, width: int
+        task: int,
+        x: Pointer,
+        out: Pointer,
+        bounds: ConstPointer,
+        shares: ConstPointer,
+        totals: Pointer,
+        width: int,
     ) -> None:
         for k in range(shares[task], shares[task + 1]):
             if width == 1:

@@ -6,7 +6,6 @@ takes a maximum, a sum and an elementwise pass.
 
 from __future__ import annotations
 
-import functools
 import math
 
 import numpy as np
@@ -26,6 +25,7 @@ from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import add_in_any_order, address_of, advance, fence, like
 from nbtensor._runtime.jit import Function, Pointer
 from nbtensor._runtime.kernel import Kernel, Scratch, kernel_family
+from nbtensor._runtime.recorders import preparation
 
 
 def softmax(x: Array, axes: Shape, logarithm: bool) -> Array:
@@ -71,7 +71,7 @@ def peak_and_log_sum(x: Array, axes: Shape) -> tuple[Array, Array]:
     """The two parts of `logsumexp`, the second as float64, for float32 or float64 that is not empty."""
     if not (length := row_length(x, axes)):
         return _peak_and_sum(x, axes, "log(x)", float64)
-    peaks, logs = (np.empty(shapes.collapsed(x.shape, axes), dtype) for dtype in (x.dtype, float64))
+    peaks, logs = (buffer_pool.empty(shapes.collapsed(x.shape, axes), dtype) for dtype in (x.dtype, float64))
     tasks = tuning.task_count(x.size, peaks.size)
     _log_sum_rows.run(tasks, x, peaks, logs, peaks.size, length, x.itemsize, tasks)
     return peaks, logs
@@ -97,7 +97,7 @@ def _gradient_in_passes(grad: Array, out: Array, axes: Shape, result: Array) -> 
     elementwise.evaluate(formula("chain_either(x, y - z)", (dtype,) * 3, dtype), [out, grad, mean], result)
 
 
-@functools.cache
+@preparation
 def _prepare(dtype: DType, logarithm: bool) -> None:
     """Compile both paths at first use, so that no later shape causes a wait."""
     one = np.ones(1, dtype)
@@ -105,7 +105,7 @@ def _prepare(dtype: DType, logarithm: bool) -> None:
     _run_rows(one, one.copy(), 1, logarithm)
 
 
-@functools.cache
+@preparation
 def _prepare_gradient(dtype: DType) -> None:
     one = np.ones(1, dtype)
     _gradient_in_passes(one, one, (0,), one.copy())

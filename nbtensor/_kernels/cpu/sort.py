@@ -6,8 +6,6 @@ position packed into 64 bits. Where they do not fit, or that sort is slow, our r
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
 from nbtensor._base.dtypes import SIGNED, Array, DType, float32, int32, int64, is_half
@@ -19,6 +17,7 @@ from nbtensor._runtime.intrinsics import address_of, advance, call, like, to_bit
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch
 from nbtensor._runtime.numpy_loops import sort_loop
+from nbtensor._runtime.recorders import preparation
 from nbtensor._runtime.thread_count import get_num_threads
 
 
@@ -95,14 +94,14 @@ def radix_key(dtype: DType) -> DType:
     return SIGNED[max(4, dtype.itemsize)]
 
 
-@functools.cache
+@preparation
 def _prepare(dtype: DType) -> None:
     """Compile what long rows need at the first sort, so that no later length causes a wait."""
     keys = _keys(np.zeros(1, dtype), False, radix_key(dtype))[0]
     partition.partition(keys, keys.copy(), None)
 
 
-@functools.cache
+@preparation
 def _prepare_argsort(key: DType) -> None:
     """Likewise for both ways of finding the order, since the length can decide between them."""
     keys, order = np.empty(0, key), np.empty(0, int64)

@@ -39,7 +39,7 @@ def standardize(x: Array, weight: Array, bias: Array, axes: Shape, eps: float, c
             *_in_passes(recipes.forward(x.dtype, centred), [x, weight, bias, np.array(eps)], axes, out),
         ]
     moments, tasks = (
-        np.empty((2, *shapes.collapsed(x.shape, axes)), float64),
+        buffer_pool.empty((2, *shapes.collapsed(x.shape, axes)), float64),
         tuning.task_count(x.size, groups),
     )
     arrays = x, weight, bias, out, moments, Scratch(x.dtype, CHUNK)

@@ -14,7 +14,16 @@ from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.elementwise import widened
 from nbtensor._kernels.cpu.reduce import reduce, slabs
-from nbtensor._kernels.scalar.fold import accumulator, extreme_of, position_of, summing, totalling, truth_of
+from nbtensor._kernels.recording import is_clear
+from nbtensor._kernels.scalar.fold import (
+    accumulator,
+    extreme_of,
+    position_of,
+    summing,
+    totalling,
+    truth_of,
+    unbounded,
+)
 from nbtensor._kernels.scalar.program import Program, formula
 from nbtensor._runtime import buffer_pool
 
@@ -94,3 +103,10 @@ def _small_variance(x: Array, axes: Shape, freedom: float, root: bool, dtype: DT
     deviations = np.abs(widened(x) - mean(x, axes, accumulator(dtypes.averaged(x.dtype))))
     result = _small_total(np.add, np.asarray(deviations * deviations), axes, float64) / freedom
     return np.asarray(np.sqrt(result) if root else result, np.empty(0, dtype).real.dtype)
+
+
+def is_finite(x: Array) -> bool:
+    """Whether all of the real array `x` is. A recording takes it to be, and has each replay check."""
+    if tuning.left_to_numpy(x.size):
+        return bool(np.isfinite(x).all())
+    return is_clear(reduce(unbounded(Program((x.dtype,))), [x], tuple(range(x.ndim))))

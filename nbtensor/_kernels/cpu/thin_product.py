@@ -6,8 +6,6 @@ cost as much as the product. Here the large one passes through memory once, in t
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
 from nbtensor._base.dtypes import Array, DType
@@ -17,6 +15,7 @@ from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import PRODUCT_ROWS, address_of, advance, multiply_block, prefetch
 from nbtensor._runtime.jit import Pointer
 from nbtensor._runtime.kernel import Kernel, Scratch
+from nbtensor._runtime.recorders import preparation
 from nbtensor._runtime.thread_count import get_num_threads
 
 # Terms of each sum that one sweep takes. If the left operand is the large one, that much of the right must
@@ -38,8 +37,7 @@ def multiply(a: Array, b: Array) -> Array:
     if depth > min(rows, columns) and (b if wide else a).strides[1] != size == (b if wide else a).strides[0]:
         return elementwise.contiguous(multiply(b.T, a.T).T)
     if columns < lanes:
-        padded = np.zeros((depth, lanes), a.dtype)
-        padded[:, :columns], b = b, padded
+        b = elementwise.padded(b, (depth, lanes))
     elif b.strides[1] != size:
         b = elementwise.copy(b)
     out = buffer_pool.empty((rows, columns), a.dtype)
@@ -50,7 +48,7 @@ def multiply(a: Array, b: Array) -> Array:
     return out
 
 
-@functools.cache
+@preparation
 def _prepare(dtype: DType) -> None:
     """Compile at the first large product, so that no later shape causes a wait."""
     multiply(np.ones((1, 1), dtype), np.ones((1, 1), dtype))

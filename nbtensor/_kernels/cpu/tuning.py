@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from nbtensor._base.dtypes import DType
+from nbtensor._runtime.recorders import recorder, recorders
 from nbtensor._runtime.thread_count import get_num_threads
 
 Planner = TypeVar("Planner", bound=Callable[..., Any])
@@ -49,6 +50,13 @@ lone_scatter_bytes = 1 << 20
 shared_products = (1 << 18, 1 << 32)
 product_task = 1 << 22
 
+# Sides of a matrix from which LAPACK may start BLAS's threads, and up to which a program calls it with no
+# Python between. Larger ones gain by those threads, and a step in Python costs them nothing.
+recorded_lapack = (48, 192)
+
+# Elements up to which a program calls NumPy's FFT with no Python between. SciPy's is quicker on more.
+recorded_fft = 1 << 11
+
 # A product skips BLAS if its least size has at least so many elements, and at most so many bytes, and the
 # other two sizes reach the third of these.
 thin_products = (4, 64, 64)
@@ -78,8 +86,10 @@ def forget_plans() -> None:
 
 
 def left_to_numpy(elements: int, *dtypes: DType) -> bool:
-    """Kernels take neither small arrays nor complex ones."""
-    return elements < small_size or not elements or "c" in [dtype.kind for dtype in dtypes]
+    """Kernels take no complex arrays, and no small ones except in a recording, where a launch is cheap."""
+    if elements < small_size and not (recorders and recorder()):
+        return True
+    return not elements or "c" in [dtype.kind for dtype in dtypes]
 
 
 def patience(dtype: DType) -> int:

@@ -79,3 +79,9 @@ def truth_of(dtype: DType, every: bool) -> Fold:
 
 def _keys(expression: str, dtype: DType, largest: bool) -> Program:
     return formula(expression.format(0 if largest else -1), (dtype,), SIGNED[dtypes.computed(dtype).itemsize])
+
+
+@functools.cache
+def unbounded(terms: Program) -> Fold:
+    """1 if any of the float `terms` is NaN or infinite, and else 0."""
+    return extreme_of(terms.then("not abs(x) < like(x, math.inf)", dtypes.int32), True)

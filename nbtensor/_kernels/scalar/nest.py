@@ -32,6 +32,7 @@ class Memory:
     nbytes: int
     device: str
     is_aligned: bool = True  # to a cache line
+    constant: Any = None  # the array that it holds, if it is never written
 
 
 class Place(NamedTuple):
@@ -173,3 +174,4 @@ class Launch(NamedTuple):
     words: list[Any]
     tasks: int
     calls_blas: bool = False
+    threads: int = 0  # the most that may share its tasks, if it has scratch memory for each

@@ -105,7 +105,10 @@ def lookup(e: Emitter, table: tuple[float, ...], index: Any) -> Any:
     entries, bit = [e.cast(entry, float32) for entry in table], 1
     while len(entries) > 1:
         odd = e.cast(e.binary("&", index, bit), bool_)
-        entries, bit = [e.select(odd, b, a) for a, b in zip(entries[::2], entries[1::2], strict=True)], 2 * bit
+        entries, bit = (
+            [e.select(odd, b, a) for a, b in zip(entries[::2], entries[1::2], strict=True)],
+            2 * bit,
+        )
     return entries[0]
 
 

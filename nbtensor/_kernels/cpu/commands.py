@@ -1,0 +1,194 @@
+"""Recording the CPU's kernels, and NumPy's loops, as commands of the executor.
+
+A kernel may write only to arrays from `buffer_pool`. Any other must meet a `ConstPointer`, and is copied into
+the program. Addresses are found again by their values, so a kernel must get them whole, and not a difference.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from functools import partial
+from threading import Lock, get_ident
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base import shapes
+from nbtensor._base.devices import CPU
+from nbtensor._base.dtypes import Array, DType, float64, int64
+from nbtensor._base.scopes import Scope, calls
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cpu import loop_launches, nest
+from nbtensor._kernels.cpu.loop_launches import Operand
+from nbtensor._kernels.cpu.placeholder import Placeholder
+from nbtensor._kernels.layout import result_layout
+from nbtensor._kernels.recording import Recorder
+from nbtensor._kernels.scalar.fold import Fold
+from nbtensor._kernels.scalar.nest import Computed, Launch, Load, Memory, Nest, Output, Place, Value
+from nbtensor._kernels.scalar.program import Program, cast
+from nbtensor._runtime import kernel
+from nbtensor._runtime.executor import ZERO_SLOT
+from nbtensor._runtime.recorders import recorders
+
+MOST_WORDS, WITHIN = 128, -1
+
+# The words are the kernel, a count, and a slot and an offset for each of its words. Tables that hold
+# addresses follow those, and are reached by the slot `WITHIN`.
+_LAUNCH = f"""\
+own = on_stack(np.int64, {MOST_WORDS})
+for k in range(words[1]):
+    slot = words[2 + 2 * k]
+    own[k] = select(slot == {WITHIN}, address_of(own), slots[max(slot, 0)]) + words[3 + 2 * k]
+call(words[0], address_of(own), task, thread)"""
+
+
+class HostRecorder(Recorder):
+    device, first_address = CPU, 0x5EC0 << 48
+
+    def __init__(self) -> None:
+        self._lock = Lock()
+
+    def _active(self) -> Scope:
+        thread = get_ident()
+        return Scope(
+            calls(partial(recorders.__setitem__, thread, self)), calls(partial(recorders.pop, thread))
+        )
+
+    def _array(self, address: int, shape: Shape, dtype: DType) -> Placeholder:
+        return Placeholder(self, None, address, shape, dtype)
+
+    def _copy(self, x: Any) -> Any:
+        return x.copy()
+
+    def empty(self, shape: Shape, dtype: DType) -> Any:
+        return self.over(Memory(math.prod(shape) * dtype.itemsize, CPU, False), shape, dtype)
+
+    def constant(self, array: Array) -> Any:
+        """With the values that `array` has now."""
+        return self.over(
+            Memory(array.nbytes, CPU, False, np.array(array, order="C")), array.shape, array.dtype
+        )
+
+    def address(self, x: Any) -> int:
+        return x.address if type(x) is Placeholder and x.gpu is self else self.refuse()
+
+    def _read(self, x: Any) -> Any:
+        return x if type(x) is Placeholder else self.constant(np.asarray(x))
+
+    # Hand-written kernels
+
+    def launch(self, launch: kernel.Launch, tasks: int, threads: int) -> None:
+        words = struct.unpack(f"{len(launch.words) // 8}q", launch.words)
+        pairs = [*map(self.pair, words), (Memory(threads * launch.share, CPU), 0)]
+        for k, argument in enumerate(launch.arguments):
+            if argument is kernel.LATE:
+                self.refuse()
+            if type(argument) is float:
+                pairs[k] = ZERO_SLOT, words[k]
+            elif type(argument) is np.ndarray and argument.size:
+                if k not in launch.constants or not argument.flags.c_contiguous:
+                    self.refuse()
+                if argument.dtype == int64 and argument.max() > self.first_address // 2:
+                    pairs[k] = WITHIN, 8 * len(pairs)
+                    pairs += map(self.pair, argument.ravel().tolist())
+                else:
+                    pairs[k] = self.located(self.constant(argument))
+        if len(pairs) > MOST_WORDS:
+            self.refuse()
+        if tasks:
+            words = launch.function, len(pairs), *(word for pair in pairs for word in pair)
+            self.steps.append(Launch(_LAUNCH, list(words), tasks, threads=threads))
+
+    # Elementwise ops and reductions, which become generated kernels since those compile sooner
+
+    def evaluate(self, program: Program, arrays: Sequence[Array], out: Any = None) -> Any:
+        if out is None:
+            shape, order = result_layout(tuple((x.shape, x.strides) for x in arrays))
+            out = self.empty(shape, program.dtype).transpose(order or range(len(shape)))
+        if shapes.may_overlap_itself(out):
+            self.refuse()
+        self._generate(program, arrays, out, out, None)
+        return out
+
+    def reduce(self, fold: Fold, arrays: Sequence[Array], axes: Shape, parameter: float) -> Any:
+        if fold.finish is None:
+            self.refuse()
+        shape = shapes.collapsed(arrays[0].shape, axes)
+        totals = self.empty(shape, fold.terms.dtype)
+        self._generate(
+            fold.terms, arrays, totals, arrays[0], fold.combine if shape != arrays[0].shape else None
+        )
+        return self.evaluate(
+            fold.finish, [totals, np.array(parameter, float64)], self.empty(shape, fold.finish.dtype)
+        )
+
+    def assign(self, target: Any, source: Any) -> Any:
+        if source.dtype.kind == "c" and target.dtype.kind != "c":
+            self.refuse()
+        if target.dtype.kind != "c":
+            return self.evaluate(cast(source.dtype, target.dtype), [source], target)
+        self.assign(target.real, source.real)
+        self.assign(target.imag, source.imag if source.dtype.kind == "c" else np.zeros(()))
+        return target
+
+    def _generate(
+        self, program: Program, arrays: Sequence[Any], out: Any, lead: Any, combine: str | None
+    ) -> None:
+        """The loops go over the shape of `lead`, in the order of its memory."""
+        if not lead.size:
+            return
+        order = sorted(
+            (k for k in range(lead.ndim) if lead.shape[k] > 1), key=lambda k: -abs(lead.strides[k])
+        )
+
+        def place(x: Any, dtype: DType) -> Place:
+            if x.itemsize != dtype.itemsize or dtype.kind == "c":
+                self.refuse()
+            (memory, offset), strides = (
+                self.located(x),
+                shapes.broadcast_strides(x.shape, x.strides, lead.ndim),
+            )
+            steps = [(axis, strides[k] // x.itemsize) for axis, k in enumerate(order) if strides[k]]
+            return Place(memory, offset // x.itemsize, tuple(steps))
+
+        values: list[Value] = []
+        for x, dtype in zip(arrays, program.inputs, strict=True):
+            own = place(self._read(x), dtype)
+            values.append(Load(dtype, own.axes, own))
+        for step in program.steps:
+            operands = tuple(values[k] for k in step.registers)
+            values.append(
+                Computed(step.dtype, frozenset().union(*(x.axes for x in operands)), step, operands)
+            )
+        sizes = {axis: lead.shape[k] for axis, k in enumerate(order)}
+        self.steps += nest.launches(
+            Nest(sizes, list(sizes), [Output(values[-1], place(out, program.dtype), combine)])
+        )
+
+    # NumPy's loops
+
+    def ufunc(
+        self, ufunc: np.ufunc, inputs: Sequence[Any], out: Sequence[Any] = (), calls_blas: bool = False
+    ) -> Any:
+        """One with core dimensions needs `out`. The power of integers may raise, and so is refused."""
+        given = [getattr(x, "dtype", type(x)) for x in (*inputs, *out)]
+        kinds = ufunc.resolve_dtypes((*given, *[None] * (ufunc.nargs - len(given))))
+        if any(dtype.kind not in ("fc" if ufunc is np.power else "fcbiu") for dtype in kinds):
+            self.refuse()
+        inputs = [
+            x.astype(dtype, copy=False) if type(x) is Placeholder else self.constant(np.asarray(x, dtype))
+            for x, dtype in zip(inputs, kinds, strict=False)
+        ]
+        if not (out or ufunc.signature):
+            shape = shapes.broadcast(ufunc.__name__, *(x.shape for x in inputs))
+            out = [self.empty(shape, dtype) for dtype in kinds[ufunc.nin :]]
+        operands = [Operand(*self.located(x), x.shape, x.strides, x.dtype) for x in (*inputs, *out)]
+        if [x.dtype for x in operands] != list(kinds) or any(0 in x.shape for x in operands):
+            self.refuse()
+        if ufunc is np.matmul:
+            self.steps.append(loop_launches.product(operands))
+        else:
+            self.steps.append(loop_launches.of_ufunc(ufunc, operands)._replace(calls_blas=calls_blas))
+        return out[0] if len(out) == 1 else tuple(out)

@@ -1,0 +1,106 @@
+"""NumPy's C loops as steps of a compiled program. Through them it reaches BLAS, LAPACK and the FFT."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtensor._base.dtypes import DType
+from nbtensor._base.shapes import Shape
+from nbtensor._base.windows import Window
+from nbtensor._kernels.cpu import tuning
+from nbtensor._kernels.layout import Axis, axes_of, coalesce
+from nbtensor._kernels.scalar.nest import Launch, Memory
+from nbtensor._runtime.numpy_loops import ufunc_loop
+from nbtensor._runtime.thread_count import get_num_threads
+
+# The words are the fields that `_launch` lists, then a memory, an offset and a step along the cut for each
+# operand, and then the loop's own sizes and strides.
+_CALL = """\
+own, count, rank, which = on_stack(np.int64, 16), words[2], words[3], words[4]
+first, stop = words[5] * task // words[6], words[5] * (task + 1) // words[6]
+sizes, share = advance(words, 7 + 3 * count), select(which < 0, 1, stop - first)
+while first < stop:
+    for k in range(count):
+        own[k] = slots[words[7 + 3 * k]] + words[8 + 3 * k] + first * words[9 + 3 * k]
+    for k in range(rank):
+        own[count + k] = select(k == which, share, sizes[k])
+    call(words[0], address_of(own), address_of(own) + 8 * count, address_of(sizes) + 8 * rank, words[1])
+    first += share"""
+
+
+class Operand(NamedTuple):
+    """The offset and the strides are in bytes."""
+
+    memory: Memory
+    offset: int
+    shape: Shape
+    strides: Shape
+    dtype: DType
+
+    @staticmethod
+    def through(memory: Memory, window: Window, dtype: DType) -> Operand:
+        strides = tuple(stride * dtype.itemsize for stride in window.strides)
+        return Operand(memory, window.offset * dtype.itemsize, window.shape, strides, dtype)
+
+
+def product(operands: Sequence[Operand]) -> Launch:
+    """For the two factors and the result, whose leading axes merge into one."""
+    a, _, out = operands
+    stacks = tuple((x.shape[:-2], x.strides[:-2]) for x in operands)
+    ((count, outer, _),) = coalesce(axes_of(out.shape[:-2], stacks)) or [Axis(1, (0, 0, 0))]
+    sizes, inner = (count, a.shape[-2], a.shape[-1], out.shape[-1]), [_for_blas(x) for x in operands]
+    work = math.prod(sizes)
+    tasks = max(1, min(get_num_threads(), work // tuning.product_task))
+    if count >= 4 * tasks:
+        which, steps = 0, outer
+    elif sizes[1] >= sizes[3]:
+        which, steps = 1, (inner[0][0], 0, inner[2][0])
+    else:
+        which, steps = 3, (0, inner[1][1], inner[2][1])
+    strides = [*outer, *(stride for pair in inner for stride in pair)]
+    launch = _launch(np.matmul, operands, sizes, strides, which, Axis(sizes[which], steps), tasks)
+    return launch._replace(calls_blas=work >= tuning.shared_products[0])
+
+
+def of_ufunc(ufunc: np.ufunc, operands: Sequence[Operand]) -> Launch:
+    """For its inputs and results. The axes over which it loops must merge into two."""
+    cores = [
+        re.findall(r"\w+", names) for names in re.findall(r"\(.*?\)", ufunc.signature or "()" * ufunc.nargs)
+    ]
+    sizes, strides, stacks = dict[str, int](), list[int](), []
+    for x, names in zip(operands, cores, strict=True):
+        start = len(x.shape) - len(names)
+        sizes |= zip(names, x.shape[start:], strict=True)
+        strides += x.strides[start:]
+        stacks.append((x.shape[:start], x.strides[:start]))
+    *outer, inner = coalesce(axes_of(stacks[-1][0], tuple(stacks))) or [Axis(1, (0,) * len(operands))]
+    (cut,) = outer or [inner]
+    tasks = tuning.task_count(max(math.prod(x.shape) for x in operands), cut.size)
+    return _launch(
+        ufunc, operands, [inner.size, *sizes.values()], [*inner.strides, *strides], -len(outer), cut, tasks
+    )
+
+
+def _launch(
+    ufunc: np.ufunc, operands: Sequence[Operand], sizes: Sequence[int], strides: Sequence[int],
+    which: int, cut: Axis, tasks: int,
+) -> Launch:  # fmt: skip
+    """Tasks share the axis `cut`. `which` numbers it among the sizes, or is -1 for an outer axis."""
+    tasks, loop = min(tasks, cut.size), ufunc_loop(ufunc, *[x.dtype for x in operands])
+    words: list[Any] = [*loop, len(operands), len(sizes), which, cut.size, tasks]
+    for x, step in zip(operands, cut.strides, strict=True):
+        words += x.memory, x.offset, step
+    return Launch(_CALL, [*words, *sizes, *strides], tasks)
+
+
+def _for_blas(x: Operand) -> tuple[int, int]:
+    """Its last two strides, with those for an axis of size 1 that let NumPy see a matrix for BLAS."""
+    (rows, columns), (down, across), size = x.shape[-2:], x.strides[-2:], x.dtype.itemsize
+    if rows == 1:
+        return max(size, across * columns), across or size
+    return (down, size) if columns == 1 else (down, across)
