@@ -15,6 +15,7 @@ _SILENT = {"CACHE", "COPY_FREE_VARS", "EXTENDED_ARG", "KW_NAMES", "NOP", "NOT_TA
 _VARIABLES = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "STORE_ATTR", "DELETE_ATTR"}
 _FIELD = re.compile(r"\{\w*\.\w")  # of a format string, which reads an attribute
+_CONVERSION = re.compile(r"%(\(\w*\))?[-\d.]*[sra]")
 _LAYOUT, _TRANSPOSES = {"dtype", "itemsize", "nbytes", "ndim", "shape", "size"}, {"T", "mT"}
 
 
@@ -57,6 +58,10 @@ def usage_of(code: CodeType, file: str) -> Usage:
                 imports.append(argument)
             elif name == "LOAD_CONST" and type(argument) is str and _FIELD.search(argument):
                 attributes.add("__getattribute__")
+            elif name.startswith(("FORMAT_", "CONVERT_")) or (
+                name == "LOAD_CONST" and _is_template(argument)
+            ):
+                attributes.add("format")
             elif name == "MATCH_CLASS":  # which reads attributes whose names are constants
                 attributes.add("__match_args__")
             if name in _VARIABLES or name in _ATTRIBUTES or name in ("STORE_GLOBAL", "STORE_DEREF"):
@@ -67,6 +72,10 @@ def usage_of(code: CodeType, file: str) -> Usage:
                 )
                 loads.setdefault(argument, []).append(Load(part, span[0][0], follows, _consumer(steps, k)))
     return Usage(tuple(names), frozenset(attributes), tuple(imports), loads)
+
+
+def _is_template(constant: object) -> bool:
+    return type(constant) is str and _CONVERSION.search(constant) is not None
 
 
 def span_at(code: CodeType, offset: int) -> Span:

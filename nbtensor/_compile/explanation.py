@@ -64,7 +64,7 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
     --------
     >>> nbt.explain(nbt.fuse(lambda x: nbt.sort((x[:, None] * x).sum(1))), nbt.ones(5))
     fused over (5, 5): multiply, sum
-    sort to (5,), from Python
+    sort to (5,)
     """
     events: list[Any] = [Event()]
     with setting(report, events), observed_by(*observers(), _Watcher(events)):

@@ -58,15 +58,8 @@ _WRAPPERS = {
     slice: ("start", "stop", "step"),
 }
 _MAKING = {"__init__", "__new__", "__post_init__"}
-_UNUSED = {
-    "__del__",
-    "__init_subclass__",
-    "__repr__",
-    "__str__",
-    "__getstate__",
-    "__setstate__",
-    "__annotate_func__",
-}
+_UNUSED = {"__del__", "__init_subclass__", "__getstate__", "__setstate__", "__annotate_func__"}
+_TEXTS = {"__repr__", "__str__"}
 
 
 class Miss(NamedTuple):
@@ -112,6 +105,7 @@ class Guards:
         self.escaped: Route | None = None  # to a tensor that is being traced
         self._modules: set[tuple[object, ...]] = set()  # each with the names that have been followed
         self._alive: list[Any] = []
+        self._namespace: Any = None  # the last that is used as a whole
         self._reached: set[int] = set()  # the ids of the dicts and lists
         self._classes: dict[type, bool] = {}  # and whether their constructors have been followed
 
@@ -354,6 +348,10 @@ class Guards:
                 self._attributes(variable, value, route, [name for name in vars(value) if name[0] == "_"])
             return self.visit(f"{variable}._guarded((), False)", parts, route._replace(name=None))
         ours = is_library(kind.__module__) and kind is not types.SimpleNamespace
+        if isinstance(value, types.SimpleNamespace) and self.knowledge.taken_from(route) is None:
+            if (first := self._namespace) is not None and first is not value:  # so the two may be compared
+                self.knowledge.globals.add("SimpleNamespace")
+            ours, self._namespace = self.knowledge.reads_whole_namespaces(), value
         for name, slot in _slots(kind):
             if ours or self._wanted([name]):
                 self.visit(
@@ -387,6 +385,7 @@ class Guards:
                 self.check(f"len({scope}) != {len(own)}", route)
                 made = is_called or any(isinstance(own[name], classmethod) for name in self._wanted(own))
                 names = [name for name in own if _is_reached(name, own[name], made, self._wanted([name]))]
+                names = [name for name in names if name not in _TEXTS or known.formats]
                 self._named(scope, own, names, Route(base.__name__, route.location))
 
     def _module(self, module: types.ModuleType, route: Route) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from nbtensor._base.diagnostics import Location
 from nbtensor._compile.bytecode import Load, Usage, usage_of
-from nbtensor._compile.purity import REFLECTION
+from nbtensor._compile.purity import FORMATTING, REFLECTION
 
 
 class Route(NamedTuple):
@@ -57,6 +57,14 @@ class Knowledge:
     @property
     def reflects(self) -> bool:
         return not (REFLECTION.isdisjoint(self.globals) and REFLECTION.isdisjoint(self.attributes))
+
+    @property
+    def formats(self) -> bool:
+        return not (FORMATTING.isdisjoint(self.globals) and FORMATTING.isdisjoint(self.attributes))
+
+    def reads_whole_namespaces(self) -> bool:
+        """A `SimpleNamespace` gives all its attributes to `repr`, and to a comparison with another."""
+        return self.formats or "SimpleNamespace" in self.globals or "SimpleNamespace" in self.attributes
 
     def taken_from(self, route: Route) -> set[str] | None:
         """The attributes that are taken from a value. None if anything else may be done with it."""

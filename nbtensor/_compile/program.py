@@ -317,7 +317,7 @@ class Program:
 
     def _native(self, commands: list[_Native | _Check]) -> list[str]:
         """One call of the executor, and another wherever the work moves to a second GPU."""
-        lines, start, device = [], 0, CPU
+        lines, start, device = list[str](), 0, CPU
         for k, command in enumerate(commands):
             if is_cuda(command.device) and command.device != device:
                 if is_cuda(device):

@@ -30,6 +30,8 @@ REFLECTION = {
     "__dict__", "__getattribute__", "__match_args__", "asdict", "astuple", "attrgetter", "delattr", "dir",
     "fields", "getattr", "hasattr", "methodcaller", "setattr", "vars",
 }  # fmt: skip
+# With one of these, code may call the `__repr__` or `__str__` of anything.
+FORMATTING = {"ascii", "format", "format_map", "repr", "str"}
 # These read every attribute of what they are given.
 COPIERS = {("copy", "copy"), ("copy", "deepcopy"), ("copy", "replace"), ("dataclasses", "replace")}
 

@@ -72,6 +72,7 @@ class Replay:
         self._residuals: dict[Symbol, str] = {}
         self._lines: list[str] = []
         self._names: dict[Tensor, str] = {}
+        self._objects: dict[int, tuple[str, Any]] = {}  # in the result, by id, with their variables
         self._needed: dict[str, Any] = {}  # the variables of the guards that the rest uses, and their values
         self._guard_gradients()
         outline = self._outline(result, 0)
@@ -94,7 +95,16 @@ class Replay:
         return name
 
     def _outline(self, value: Any, depth: int) -> str:
-        """Source that builds `value` again."""
+        """Source that builds `value` again. An object that appears twice is built once."""
+        if isinstance(value, Tensor | tuple) or is_immutable(value):
+            return self._built(value, depth)
+        if id(value) not in self._objects:
+            source = self._built(value, depth)
+            self._objects[id(value)] = (name := f"o{len(self._objects)}"), value
+            return f"({name} := {source})"
+        return self._objects[id(value)][0]
+
+    def _built(self, value: Any, depth: int) -> str:
         kind, constant = type(value), self._guards.constant
         if is_immutable(value):
             return constant(value)
@@ -322,7 +332,7 @@ class Replay:
             [*self._needed.values()],
         )
         del self._trace, self._guards, self._sources, self._names, self._needed, self._results
-        del self._residuals
+        del self._residuals, self._objects
         return lambda: first(*values)
 
     def _array(self, source: Source, is_kept: bool) -> str:

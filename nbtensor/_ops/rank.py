@@ -13,6 +13,7 @@ from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import apply, apply_several, check, refusal
 from nbtensor._core.primitive import Primitive, like_first
 from nbtensor._core.state import TensorLike, as_tensor, wrap
+from nbtensor._kernels.recording import is_clear
 from nbtensor._ops.chain import chain
 from nbtensor._ops.factorizations import svd, svdvals
 from nbtensor._ops.float_parts import conj
@@ -34,7 +35,7 @@ def _is_regular(determinant: Tensor) -> Tensor:
 
 def _cofactors(_: Any, x: Array, determinant: Array) -> Array:
     """Without an inverse, they come from the singular values."""
-    if _is_regular(_tensor(determinant)).all():
+    if is_clear((~_is_regular(_tensor(determinant))).any()._array):
         return (_tensor(determinant)[..., None, None] * inv(_tensor(x)).mT)._array
     u, s, vh = svd(_tensor(x))
     return (det(u @ vh)[..., None, None] * (u * products_of_others(s)[..., None, :] @ vh))._array

@@ -3,39 +3,46 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import threadpoolctl
 
-_loans: dict[str, list[tuple[Any, int]]] = {}  # the one that is open: each library, and the threads it had
+_lock = threading.RLock()
+_loans: set[object] = set()  # those that are open
+_owed: list[tuple[Any, int]] = []  # each library, and the threads that it had before the first
 
 
 def borrow(work: Callable[[int], Any]) -> Any:
     """Call `work` with how many BLAS calls may run at once: as many as BLAS had threads, so a limit holds.
 
-    That is 1 if BLAS cannot be controlled, or if another thread has borrowed its threads already.
-    Call it within `no_fork`.
+    That is 1 if BLAS cannot be controlled. It gets its threads back when the last borrower is done, so that
+    no product is summed in another order because a second thread was at work. Call it within `no_fork`.
     """
-    owed: list[tuple[Any, int]] = []
+    loan = object()
     try:
-        if _loans.setdefault("open", owed) is owed:
-            owed += [(library, library.get_num_threads() or 1) for library in _libraries()]
-            for library, _ in owed:
-                library.set_num_threads(1)
-        result = work(min((threads for _, threads in owed), default=1))
-        _give_back(owed)
+        with _lock:
+            _loans.add(loan)
+            if len(_loans) == 1:
+                _owed[:] = [(library, library.get_num_threads() or 1) for library in _libraries()]
+                for library, _ in _owed:
+                    library.set_num_threads(1)
+        result = work(min((threads for _, threads in _owed), default=1))
+        _give_back(loan)
         return result
     except BaseException:  # such as Ctrl-C, which may have cut into giving back
-        _give_back(owed)
+        _give_back(loan)
         raise
 
 
-def _give_back(owed: list[tuple[Any, int]]) -> None:
-    if _loans.get("open") is owed:
-        for library, threads in owed:
-            library.set_num_threads(threads)
-        del _loans["open"]
+def _give_back(loan: object) -> None:
+    with _lock:
+        if _loans == {loan}:
+            for library, threads in _owed:
+                library.set_num_threads(threads)
+            _owed.clear()
+        _loans.discard(loan)
 
 
 @functools.cache

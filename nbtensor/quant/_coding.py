@@ -16,7 +16,7 @@ from nbtensor._base.shapes import Shape
 from nbtensor._core import targets
 from nbtensor._core.targets import kernels_for
 from nbtensor._kernels.recording import is_clear
-from nbtensor._kernels.scalar.fold import Fold, extreme_of, summing, unbounded
+from nbtensor._kernels.scalar.fold import Fold, extreme_of, out_of_range, summing
 from nbtensor._kernels.scalar.program import Program, Step, formula
 from nbtensor._kernels.schemes.scheme import Scheme
 from nbtensor.quant._format import Format
@@ -88,7 +88,7 @@ def decode(form: Format, codes: Array, *scales: Array) -> Array:
 
 def is_finite(x: Array, values: Program | None = None) -> bool:
     """Whether all of `x`, or of what `values` makes of it, is finite as a float32."""
-    fold = unbounded((values or Program((x.dtype,))).then("x", float32, float32))
+    fold = out_of_range((values or Program((x.dtype,))).then("x", float32, float32))
     return not x.size or is_clear(kernels_for(x.device).reduce.reduce(fold, [x], tuple(range(x.ndim))))
 
 

@@ -15,7 +15,7 @@ from nbtensor._core.observers import observed_by
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, wrap
 from nbtensor._kernels.schemes import SCHEMES
-from nbtensor._ops.creation import zeros
+from nbtensor._ops.creation import full, zeros
 from nbtensor._ops.repetition import pad
 from nbtensor._tensor import Tensor
 from nbtensor.quant import _coding
@@ -116,7 +116,7 @@ def _group_sums(x: Tensor, block: int) -> Tensor:
 
 
 def _times(_: Any, g: Array, *parts: Array, form: Format) -> Array:
-    out = zeros((len(g), form.shape[1]), float32, device=g.device)
+    out = full((len(g), form.shape[1]), 0, float32, device=g.device)
     with observed_by():
         for part, chunk in _chunks(_weights(form, parts)):
             out += _tensor(g)[:, part] @ chunk.dequantize()

@@ -9,6 +9,7 @@ import pytest
 import nbtensor as nbt
 from tests.checks import ROOT
 from tests.cuda.checks import as_tuple, assert_agrees, dense, spaced, turned
+from tests.fusion.replays import assert_row_replays
 from tests.samples import TABLE, linalg
 from tests.samples.row import Make
 
@@ -23,6 +24,11 @@ ROWS = [row for row in TABLE if row.name not in MISSING]
 
 def rows(condition):
     return pytest.mark.parametrize("row", [row for row in ROWS if condition(row)], ids=lambda row: row.name)
+
+
+@rows(lambda row: "float64" in row.dtypes and row.name not in MISSING_GRADIENTS | SIGNS_ARE_FREE)
+def test_a_fused_call_replays(row):
+    assert_row_replays(row, "float64", "cuda")
 
 
 def run(row, call, layout=None):

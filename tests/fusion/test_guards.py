@@ -271,3 +271,33 @@ def test_an_array_indexed_in_a_loop_points_to_njit():
 
     with pytest.raises(TypeError, match=r"(?s)njit.*observed\[i\]"):
         nbt.elementwise(total)(1.0)
+
+
+@dataclasses.dataclass
+class Settings:
+    method: str
+
+
+@pytest.mark.parametrize("kind", [Settings, types.SimpleNamespace])
+@pytest.mark.parametrize("text", [lambda s: repr(s), lambda s: f"{s}", lambda s: "%s" % (s,)])  # noqa: UP031
+def test_an_attribute_that_only_a_text_shows(kind, text):
+    settings = kind(method="ab")
+    function = nbt.fuse(lambda x: x * len(text(settings)), strict=True)
+    before = function(T(1.0)).item()
+    settings.method = "abcd"
+    assert function(T(1.0)).item() == before + 2
+
+
+def test_an_attribute_that_only_a_comparison_reads():
+    settings, default = types.SimpleNamespace(rate=1), types.SimpleNamespace(rate=1)
+    function = nbt.fuse(lambda x: x if settings == default else -x, strict=True)
+    assert function(T(1.0)).item() == 1
+    settings.rate = 2
+    assert function(T(1.0)).item() == -1
+
+
+def test_a_list_that_is_returned_twice_is_one_list():
+    function = nbt.fuse(lambda x: (items := [x + 1], {"again": items}), strict=True)
+    function(T(1.0))
+    first, second = replayed(function, T(2.0))
+    assert first is second["again"] and first[0].item() == 3

@@ -184,11 +184,20 @@ class HostRecorder(Recorder):
         if not (out or ufunc.signature):
             shape = shapes.broadcast(ufunc.__name__, *(x.shape for x in inputs))
             out = [self.empty(shape, dtype) for dtype in kinds[ufunc.nin :]]
-        operands = [Operand(*self.located(x), x.shape, x.strides, x.dtype) for x in (*inputs, *out)]
-        if [x.dtype for x in operands] != list(kinds) or any(0 in x.shape for x in operands):
+        if [x.dtype for x in out] != list(kinds[ufunc.nin :]) or not all(x.size for x in (*inputs, *out)):
             self.refuse()
-        if ufunc is np.matmul:
-            self.steps.append(loop_launches.product(operands))
-        else:
-            self.steps.append(loop_launches.of_ufunc(ufunc, operands)._replace(calls_blas=calls_blas))
+
+        def launch(*arrays: Any) -> Launch | None:
+            operands = [Operand(*self.located(x), x.shape, x.strides, x.dtype) for x in arrays]
+            if ufunc is np.matmul:
+                return loop_launches.product(operands)
+            return loop_launches.of_ufunc(ufunc, operands, calls_blas)
+
+        if (found := launch(*inputs, *out)) is None:  # so the inputs are broadcast in memory
+            ranks = [len(names) for names in loop_launches.core_axes(ufunc)]
+            stack = out[0].shape[: out[0].ndim - ranks[ufunc.nin]]
+            inputs = [
+                x.broadcast(stack + x.shape[x.ndim - n :]).copy() for x, n in zip(inputs, ranks, strict=False)
+            ]
+        self.steps.append(found or launch(*inputs, *out) or self.refuse())
         return out[0] if len(out) == 1 else tuple(out)

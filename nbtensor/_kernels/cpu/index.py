@@ -19,7 +19,7 @@ from nbtensor._kernels.scalar.fold import extreme_of
 from nbtensor._kernels.scalar.program import Program, formula
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, fence, pointer
-from nbtensor._runtime.jit import Function, Pointer
+from nbtensor._runtime.jit import ConstPointer, Function
 from nbtensor._runtime.kernel import address, kernel_family
 from nbtensor._runtime.recorders import preparation
 
@@ -120,7 +120,7 @@ def _gather(size: int) -> Function:
         out: int,
         outer: int,
         outer_stride: int,
-        picks: Pointer,
+        picks: ConstPointer,
         wrap: int,
         stride: int,
         inner: int,

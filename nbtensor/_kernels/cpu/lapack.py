@@ -8,10 +8,10 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.linalg import _umath_linalg as loops  # type: ignore[attr-defined]
+from numpy.linalg import _umath_linalg as loops
 
-from nbtensor._base import dtypes, shapes
-from nbtensor._base.dtypes import bool_, complex128, float64
+from nbtensor._base import shapes
+from nbtensor._base.dtypes import bool_, float64
 from nbtensor._kernels.cpu import elementwise, statistics, tuning
 from nbtensor._kernels.scalar.program import formula
 
@@ -19,16 +19,16 @@ from nbtensor._kernels.scalar.program import formula
 def call(name: str, x: Any, *rest: Any, **options: Any) -> Any:
     """As `linalg.call`, on placeholders. It computes in double precision, as NumPy does."""
     recording, given, side = x.gpu, x.dtype, max(size for a in (x, *rest) for size in a.shape[-2:])
-    if given.kind != "f" or max(x.shape[-2:]) > tuning.recorded_lapack[1]:
+    if max(x.shape[-2:]) > tuning.recorded_lapack[1]:
         recording.refuse()
-    statistics.is_finite(x)
-    x, *rest = (a.astype(float64, copy=name == "qr") for a in (x, *rest))
+    statistics.is_within(x)
+    wide, real = np.result_type(given, float64), x.real.dtype
+    x, rest = x.astype(wide, copy=name == "qr"), tuple(a.astype(wide, copy=False) for a in rest)
     stack = shapes.broadcast(name, *(a.shape[:-2] for a in (x, *rest)))
 
     def run(loop: np.ufunc, inputs: list[Any], *cores: shapes.Shape) -> list[Any]:
-        out = [
-            recording.empty((*stack, *core), complex128 if name in _COMPLEX else float64) for core in cores
-        ]
+        kinds = loop.resolve_dtypes((*[wide] * loop.nin, *[None] * loop.nout))[loop.nin :]
+        out = [recording.empty((*stack, *core), dtype) for core, dtype in zip(cores, kinds, strict=True)]
         recording.ufunc(loop, inputs, out, calls_blas=side > tuning.recorded_lapack[0])
         return out
 
@@ -37,8 +37,10 @@ def call(name: str, x: Any, *rest: Any, **options: Any) -> Any:
         inner = rows if options["mode"] == "complete" else rank
         (reflectors,) = run(loops.qr_r_raw, [x], (rank,))
         (q,) = run(loops.qr_complete if inner > rank else loops.qr_reduced, [x, reflectors], (rows, inner))
-        upper = formula("select(x, y, 0.0)", (bool_, float64), float64)
-        found = [q, elementwise.evaluate(upper, [~np.tri(inner, columns, -1, bool), x[..., :inner, :]])]
+        r, upper = x[..., :inner, :], ~np.tri(inner, columns, -1, bool)
+        for part in (r.real, r.imag) if wide.kind == "c" else (r,):
+            elementwise.evaluate(formula("select(x, y, 0.0)", (bool_, float64), float64), [upper, part], part)
+        found = [q, r]
     elif name == "svd" and options.get("compute_uv", True):
         u, v = (rows, columns) if options["full_matrices"] else (rank, rank)
         found = run(
@@ -50,14 +52,11 @@ def call(name: str, x: Any, *rest: Any, **options: Any) -> Any:
         loop, ranks = _PLAIN[name]
         found = run(getattr(loops, loop), [x], *[(rank,) * ndim for ndim in ranks])
     if name not in ("det", "slogdet"):  # which never fail
-        statistics.is_finite(found[0].real)
-    found = [
-        a.astype(dtypes.promoted(given, complex) if name in _COMPLEX else given, copy=False) for a in found
-    ]
+        statistics.is_within(found[0].real)
+    found = [a.astype(np.result_type(real, 1j) if a.dtype.kind == "c" else real, copy=False) for a in found]
     return found[0] if len(found) == 1 else tuple(found)
 
 
-_COMPLEX = ("eig", "eigvals")
 _PLAIN = {  # the loop, and how many axes each result has for a matrix
     "cholesky": ("cholesky_lo", [2]),
     "det": ("det", [0]),

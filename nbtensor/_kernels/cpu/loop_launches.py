@@ -48,11 +48,13 @@ class Operand(NamedTuple):
         return Operand(memory, window.offset * dtype.itemsize, window.shape, strides, dtype)
 
 
-def product(operands: Sequence[Operand]) -> Launch:
-    """For the two factors and the result, whose leading axes merge into one."""
+def product(operands: Sequence[Operand]) -> Launch | None:
+    """For the two factors and the result. None unless their leading axes merge into one."""
     a, _, out = operands
     stacks = tuple((x.shape[:-2], x.strides[:-2]) for x in operands)
-    ((count, outer, _),) = coalesce(axes_of(out.shape[:-2], stacks)) or [Axis(1, (0, 0, 0))]
+    (count, outer, _), *others = coalesce(axes_of(out.shape[:-2], stacks)) or [Axis(1, (0, 0, 0))]
+    if others:
+        return None
     sizes, inner = (count, a.shape[-2], a.shape[-1], out.shape[-1]), [_for_blas(x) for x in operands]
     work = math.prod(sizes)
     tasks = max(1, min(get_num_threads(), work // tuning.product_task))
@@ -67,23 +69,29 @@ def product(operands: Sequence[Operand]) -> Launch:
     return launch._replace(calls_blas=work >= tuning.shared_products[0])
 
 
-def of_ufunc(ufunc: np.ufunc, operands: Sequence[Operand]) -> Launch:
-    """For its inputs and results. The axes over which it loops must merge into two."""
-    cores = [
+def core_axes(ufunc: np.ufunc) -> list[list[str]]:
+    """The names of those of each input and result."""
+    return [
         re.findall(r"\w+", names) for names in re.findall(r"\(.*?\)", ufunc.signature or "()" * ufunc.nargs)
     ]
+
+
+def of_ufunc(ufunc: np.ufunc, operands: Sequence[Operand], calls_blas: bool) -> Launch | None:
+    """For its inputs and results. None unless the axes over which it loops merge into two."""
     sizes, strides, stacks = dict[str, int](), list[int](), []
-    for x, names in zip(operands, cores, strict=True):
+    for x, names in zip(operands, core_axes(ufunc), strict=True):
         start = len(x.shape) - len(names)
         sizes |= zip(names, x.shape[start:], strict=True)
         strides += x.strides[start:]
         stacks.append((x.shape[:start], x.strides[:start]))
     *outer, inner = coalesce(axes_of(stacks[-1][0], tuple(stacks))) or [Axis(1, (0,) * len(operands))]
-    (cut,) = outer or [inner]
+    cut, *others = outer or [inner]
+    if others:
+        return None
     tasks = tuning.task_count(max(math.prod(x.shape) for x in operands), cut.size)
     return _launch(
         ufunc, operands, [inner.size, *sizes.values()], [*inner.strides, *strides], -len(outer), cut, tasks
-    )
+    )._replace(calls_blas=calls_blas)
 
 
 def _launch(

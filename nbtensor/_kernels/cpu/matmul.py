@@ -74,7 +74,7 @@ def chain_matmul(a: Array, b: Array, either: bool) -> Array:
     suspects = [a, b] if either else [b]
     if out.size < sum(x.size for x in suspects):
         suspects = [out]
-    if not out.size or all(map(statistics.is_finite, suspects)):
+    if not out.size or all(map(statistics.is_within, suspects)):
         return out
     finite_part = formula("select(abs(x) < math.inf, x, like(x, 0))", (dtype,), dtype)
     out = matmul(elementwise.evaluate(finite_part, [a]), elementwise.evaluate(finite_part, [b]), dtype)

@@ -12,6 +12,7 @@ from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise
 from nbtensor._kernels.cpu.reduce import reduce, slabs
+from nbtensor._kernels.cpu.statistics import is_within
 from nbtensor._kernels.scalar.fold import extreme_of, summing
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime import buffer_pool
@@ -43,7 +44,7 @@ def vector_norm(x: Array, axes: Shape, order: float) -> Array:
         part = out[key]
         if order != 2:
             part[...] = _scaled_norm(x[key], axes, order)
-        elif not SAFE_NORM < part.min() <= part.max() < math.inf:
+        elif not is_within(part, SAFE_NORM):
             unsafe = ~((part > SAFE_NORM) & (part < math.inf))
             np.copyto(part, _scaled_norm(x[key], axes, order), where=unsafe)
     return out
@@ -58,8 +59,10 @@ def normalize(x: Array, axes: Shape, order: float) -> Array:
     for key in slabs(x.shape, axes) if x.size else ():
         part, target = x[key], out[key]
         norms = vector_norm(part, axes, order)
-        unusable = np.isinf(norms) | ((norms > 0) & (norms < np.finfo(x.dtype).smallest_normal))
-        if unusable.any():  # the direction is still well defined, so bring those vectors into range
+        if (
+            not is_within(norms, tiny := float(np.finfo(x.dtype).smallest_normal))
+            and (unusable := np.isinf(norms) | ((norms > 0) & (norms < tiny))).any()
+        ):  # the direction is still well defined, so bring those vectors into range
             peaks = np.where(unusable, _extreme_size(part, axes, True, x.dtype), 1)
             part = elementwise.evaluate(divide, [part, peaks], target)
             norms = np.where(unusable, vector_norm(part, axes, order), norms)

@@ -11,21 +11,22 @@ from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array, DType, float64
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
-from nbtensor._kernels.cpu import tuning
+from nbtensor._kernels.cpu import elementwise, tuning
 from nbtensor._kernels.cpu.elementwise import widened
 from nbtensor._kernels.cpu.reduce import reduce, slabs
 from nbtensor._kernels.recording import is_clear
 from nbtensor._kernels.scalar.fold import (
     accumulator,
     extreme_of,
+    out_of_range,
     position_of,
     summing,
     totalling,
     truth_of,
-    unbounded,
 )
 from nbtensor._kernels.scalar.program import Program, formula
 from nbtensor._runtime import buffer_pool
+from nbtensor._runtime.recorders import recorder
 
 
 def total(x: Array, axes: Shape, dtype: DType, combine: Literal["add", "multiply"] = "add") -> Array:
@@ -33,8 +34,13 @@ def total(x: Array, axes: Shape, dtype: DType, combine: Literal["add", "multiply
     if not tuning.left_to_numpy(x.size, x.dtype, dtype):
         out = reduce(totalling(x.dtype, dtype, combine), [x], axes)
         # Vector lanes can leave the range where the product in order would not, and then it is taken so.
-        if combine == "add" or not dtypes.is_float(dtype) or (np.isfinite(out).all() and out.all()):
+        if combine == "add" or not dtypes.is_float(dtype) or is_within(out, 0):
             return out
+    elif x.size and x.dtype.kind == dtype.kind == "c" and combine == "add" and recorder():
+        out = buffer_pool.empty(shapes.collapsed(x.shape, axes), dtype)
+        for part, target in ((x.real, out.real), (x.imag, out.imag)):
+            elementwise.assign(target, total(part, axes, target.dtype))
+        return out
     return quiet().run(_small_total, np.add if combine == "add" else np.multiply, x, axes, dtype)
 
 
@@ -105,8 +111,10 @@ def _small_variance(x: Array, axes: Shape, freedom: float, root: bool, dtype: DT
     return np.asarray(np.sqrt(result) if root else result, np.empty(0, dtype).real.dtype)
 
 
-def is_finite(x: Array) -> bool:
-    """Whether all of the real array `x` is. A recording takes it to be, and has each replay check."""
+def is_within(x: Array, floor: float = -1) -> bool:
+    """Whether each element is finite, and larger than `floor` in size. A recording has each replay check."""
+    if x.dtype.kind == "c":
+        return is_within(x.real, floor) and is_within(x.imag, floor)
     if tuning.left_to_numpy(x.size):
-        return bool(np.isfinite(x).all())
-    return is_clear(reduce(unbounded(Program((x.dtype,))), [x], tuple(range(x.ndim))))
+        return bool(np.isfinite(x).all() and (floor < 0 or (np.abs(x) > floor).all()))
+    return is_clear(reduce(out_of_range(Program((x.dtype,)), floor), [x], tuple(range(x.ndim))))

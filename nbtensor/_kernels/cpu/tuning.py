@@ -52,10 +52,10 @@ product_task = 1 << 22
 
 # Sides of a matrix from which LAPACK may start BLAS's threads, and up to which a program calls it with no
 # Python between. Larger ones gain by those threads, and a step in Python costs them nothing.
-recorded_lapack = (48, 192)
+recorded_lapack = (48, 96)
 
 # Elements up to which a program calls NumPy's FFT with no Python between. SciPy's is quicker on more.
-recorded_fft = 1 << 11
+recorded_fft = 1 << 13
 
 # A product skips BLAS if its least size has at least so many elements, and at most so many bytes, and the
 # other two sizes reach the third of these.

@@ -33,9 +33,9 @@ def launches(nest: Nest) -> list[Launch]:
     for out in nest.outputs:
         groups.setdefault(tuple(axis for axis in nest.space if axis in out.place.axes), []).append(out)
     plain = groups.pop(tuple(nest.space), [])
-    *others, last = groups.items() or [(None, [])]
-    found = [launch for kept, totals in others for launch in _launches(nest, kept, totals, [])]
-    return found + _launches(nest, *last, plain)
+    kept, totals = groups.popitem() if groups else (None, [])
+    found = [launch for axes, others in groups.items() for launch in _launches(nest, axes, others, [])]
+    return found + _launches(nest, kept, totals, plain)
 
 
 @kernel_family
@@ -62,7 +62,7 @@ def _launches(
     across = bool(outer) and outer[-1] == space[-1]
     share = min(SHARE, 1 << tuning.bits_for(results * length // tuning.busy_threads))
     cut = _split(results, length, across, share, bool(totals))
-    segment, after = max(nest.sizes, default=0) + 1, []
+    segment, after = max(nest.sizes, default=0) + 1, list[Launch]()
     nest.sizes[segment] = cut.segments
     if totals and cut.segments > 1:
         totals, after = _in_segments(nest, totals, outer, segment)

@@ -82,6 +82,7 @@ def _keys(expression: str, dtype: DType, largest: bool) -> Program:
 
 
 @functools.cache
-def unbounded(terms: Program) -> Fold:
-    """1 if any of the float `terms` is NaN or infinite, and else 0."""
-    return extreme_of(terms.then("not abs(x) < like(x, math.inf)", dtypes.int32), True)
+def out_of_range(terms: Program, floor: float = -1) -> Fold:
+    """1 if any of the float `terms` is NaN, infinite, or at most `floor` in size, and else 0."""
+    test = "(abs(x) < like(x, math.inf))" + f" & (abs(x) > like(x, {floor!r}))" * (floor >= 0)
+    return extreme_of(terms.then(f"not ({test})", dtypes.int32), True)

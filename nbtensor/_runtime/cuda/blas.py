@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from ctypes import c_int, c_int64, c_void_p
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ FULL_PRECISION_SUMS = 16  # the math mode, which also leaves TF32 off
 ANY_ALGORITHM = -1
 
 _STACK = c_void_p, c_int, c_int, c_int64  # its address, type, pitch and step
-PARAMETERS = {
+PARAMETERS: dict[str, list[Any]] = {
     "cublasCreate_v2": [ctypes.POINTER(c_void_p)],
     "cublasSetMathMode": [c_void_p, c_int],
     MULTIPLY: [c_void_p, *[c_int] * 5, c_void_p, *_STACK, *_STACK, c_void_p, *_STACK, *[c_int] * 3],
