@@ -27,7 +27,7 @@ def borrow(work: Callable[[int], Any]) -> Any:
             if len(_loans) == 1:
                 _owed[:] = [(library, library.get_num_threads() or 1) for library in _libraries()]
                 for library, _ in _owed:
-                    library.set_num_threads(1)
+                    _limit(library, 1)
         result = work(min((threads for _, threads in _owed), default=1))
         _give_back(loan)
         return result
@@ -40,9 +40,14 @@ def _give_back(loan: object) -> None:
     with _lock:
         if _loans == {loan}:
             for library, threads in _owed:
-                library.set_num_threads(threads)
+                _limit(library, threads)
             _owed.clear()
         _loans.discard(loan)
+
+
+def _limit(library: Any, threads: int) -> None:
+    """From 3.8 on, threadpoolctl's own setter ignores every thread but one, so a loan could never end."""
+    getattr(library, "_real_set_num_threads", library.set_num_threads)(threads)
 
 
 @functools.cache
