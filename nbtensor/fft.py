@@ -286,5 +286,5 @@ def _transform(op: str) -> Primitive:
         return (tuple(sizes), np.empty(0, dtype).real.dtype if to_real else dtype) if all(sizes) else None
 
     return Primitive(
-        op, lambda kernels, x, **options: kernels.fft.call(op, x, **options), refuse, shape=shape
+        op, lambda kernels, x, **options: kernels.fft.call(op, x, **options), refuse, stacks=True, shape=shape
     )

@@ -29,6 +29,30 @@ def rebuilt(model: Any, leaves: Iterable[Any]) -> Any:
     return mapped(lambda _: next(remaining), model)
 
 
+def paths_of(tree: Any) -> list[str]:
+    """How each leaf is reached, such as "[0]['w']"."""
+    if isinstance(tree, dict):
+        return [f"[{key!r}]{path}" for key, value in tree.items() for path in paths_of(value)]
+    if isinstance(tree, list | tuple) and not _is_array(tree):
+        return [f"[{k}]{path}" for k, value in enumerate(tree) for path in paths_of(value)]
+    return [] if tree is None else [""]
+
+
+def spread_over(model: Any, outline: Any, what: str) -> list[Any]:
+    """For each leaf of `model`, what stands in `outline` at its place or above it."""
+    if not isinstance(outline, list | tuple | dict):
+        return [outline] * len(leaves_of(model))
+    if isinstance(outline, dict) and isinstance(model, dict) and outline.keys() == model.keys():
+        pairs = [(value, outline[key]) for key, value in model.items()]
+    elif isinstance(outline, list | tuple) and isinstance(model, list | tuple) and len(outline) == len(model):
+        pairs = [] if _is_array(model) else [*zip(model, outline, strict=True)]
+    else:
+        pairs = []
+    if not pairs and (model or outline if isinstance(model, list | tuple | dict) else True):
+        raise ValueError(f"{what} has {outline!r:.60} for something that is not nested like that")
+    return [leaf for value, part in pairs for leaf in spread_over(value, part, what)]
+
+
 def matching(model: Any, tree: Any, what: str) -> Iterator[Any]:
     """What stands in `tree` where `model` has its leaves. None stands for all those below it."""
     if tree is None:

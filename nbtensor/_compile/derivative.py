@@ -1,8 +1,6 @@
 """The gradient of a compiled call, for a graph outside it.
 
-While the function was traced, autograd recorded its nodes as ever. They are kept here as a template. The
-backward pass is a function that makes the nodes again and walks them, and it is itself traced and compiled.
-So it has the very rules of the plain function, to any order.
+The backward pass is a function that walks the nodes of a `Template`, and it is itself traced and compiled.
 
 The forward program hands over what would be costly to compute again. The backward program computes the rest.
 """
@@ -10,37 +8,27 @@ The forward program hands over what would be costly to compute again. The backwa
 from __future__ import annotations
 
 import collections
-import copy
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from nbtensor._base.windows import Window
-from nbtensor._core.apply import record, split
+from nbtensor._compile.template import Template, between
+from nbtensor._core.apply import split
 from nbtensor._core.grad_mode import is_recording
-from nbtensor._core.node import Node, ancestry, next_number
+from nbtensor._core.node import Node
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import storage_of, wrap
-from nbtensor._core.storage import Saved, Storage
+from nbtensor._core.storage import Saved
 from nbtensor._core.targets import placed
 from nbtensor._core.tracing import tracing
-from nbtensor._graph.abstract import AbstractArray
 from nbtensor._graph.symbols import FUSED, Kind, Symbol, ancestors
 from nbtensor._graph.trace import Trace, Unrepeatable
-from nbtensor._ops.creation import zeros
 from nbtensor._tensor import Tensor
-from nbtensor._walk import Walk
 
 MOST_APART = 8  # results from the same tensors, up to which unrelated ones get gradients of their own
 MOST_REPEATS = 8  # of the average node, among the gradients of the results
-
-
-class _Frozen(NamedTuple):
-    """A saved value. `node` is the number of one in the template."""
-
-    symbol: Symbol | None  # None if it has been overwritten
-    node: int | None
 
 
 class Derivative:
@@ -49,21 +37,7 @@ class Derivative:
     def __init__(
         self, trace: Trace, roots: Sequence[Node], links: Sequence[Node], compiled: Callable[..., Any]
     ) -> None:
-        numbers = {node: k for k, node in enumerate(links)}
-        self._links = [(node.shape, node.dtype, node.device) for node in links]
-        self._nodes: list[Any] = []
-        self._symbols: dict[Symbol, None] = {}
-        for node in between(roots, links, trace):
-            if any(parent in numbers for parent in node.parents):
-                if node.hooks:
-                    trace.mark_uncacheable("it puts a hook on a tensor whose gradient is taken outside")
-                numbers[node] = len(numbers)
-                self._nodes.append(frozen := copy.copy(node))
-                frozen.parents = [numbers.get(parent) for parent in node.parents]  # type: ignore[arg-type, misc]
-                frozen.saved = node.saved and _each(
-                    node.saved, lambda saved: self._frozen(saved, trace, numbers)
-                )
-        self._roots = [numbers.get(root) for root in roots]
+        self._template = template = Template(trace, roots, links, trace.first_node)
         spans = {
             buffer.source.symbol: buffer.source for buffer in trace.sources.buffers.values() if buffer.source
         }
@@ -75,16 +49,9 @@ class Derivative:
                 x.kind is Kind.FOLD and not x.is_expanded
             )
 
-        self.residuals = [x for x in ancestors(self._symbols, is_kept) if is_kept(x)]
-        self.custom = tuple(x for node in self._nodes for x in node.primitive.custom)
+        self.residuals = [x for x in ancestors(template.symbols, is_kept) if is_kept(x)]
+        self.custom = template.custom
         self._backward = compiled(self._pull_back)
-
-    def _frozen(self, saved: Saved, trace: Trace, numbers: dict[Node, int]) -> _Frozen:
-        if saved.overwritten:
-            return _Frozen(None, None)
-        assert isinstance(saved.array, AbstractArray)
-        self._symbols[symbol := trace.read(saved.array)] = None
-        return _Frozen(symbol, numbers.get(saved.node))
 
     def attach(
         self, results: Sequence[Tensor], parents: list[Node | None], residuals: Sequence[Tensor]
@@ -126,55 +93,13 @@ class Derivative:
         custom: tuple[Any, ...],  # so that what the user's rules read is guarded
     ) -> list[Tensor]:
         trace: Any = tracing()
-        graph, nodes = trace.graph, list[Any]()
-        given = [
-            graph.view(trace.symbol_of(x), Window.whole(own.shape))
+        graph = trace.graph
+        given = {
+            own: graph.view(trace.symbol_of(x), Window.whole(own.shape))
             for x, own in zip(residuals, self.residuals, strict=True)
-        ]
-        found = graph.inlined([*self._symbols], dict(zip(self.residuals, given, strict=True)))
-        values, graph.name = dict(zip(self._symbols, found, strict=True)), ""
-        for k, (shape, dtype, device) in enumerate(self._links):
-            x = wrap(trace.empty(shape, dtype, device), device)
-            nodes.append(Node(x) if links is None else record(_LINK, x, [trace.lifted(links[k])], {}))
-
-        def thawed(frozen: _Frozen) -> Saved:
-            array = (
-                trace.empty((), np.dtype(bool), "cpu")
-                if frozen.symbol is None
-                else trace.viewing(values[frozen.symbol])
-            )
-            saved = Saved(array, Storage(), None if frozen.node is None else nodes[frozen.node], None)
-            saved.overwritten = frozen.symbol is None
-            return saved
-
-        for frozen in self._nodes:
-            nodes.append(node := copy.copy(frozen))
-            node.number, node.parents = (
-                next_number(),
-                [None if k is None else nodes[k] for k in frozen.parents],
-            )
-            node.saved = frozen.saved and _each(frozen.saved, thawed)
-        seeds: dict[Node, Tensor] = {}
-        for root, g in zip(self._roots, cotangents, strict=False):
-            if root is not None and g is not None:
-                seeds[nodes[root]] = seeds[nodes[root]] + g if nodes[root] in seeds else g
-        targets = [nodes[k] for k in positions]
-        totals = Walk(ancestry([*seeds], nodes[0].number), set(targets)).run(
-            seeds, create_graph=is_recording()
-        )
-        return [totals[x] if x in totals else zeros(x.shape, x.dtype, device=x.device) for x in targets]
-
-
-def between(roots: Sequence[Node], links: Collection[Node], trace: Trace) -> list[Node]:
-    """The nodes that the trace has made on the way from `links` to `roots`, with parents first."""
-    found = [root for root in dict.fromkeys(roots) if root not in links]
-    seen = {None, *found, *links}
-    for node in found:  # which grows meanwhile
-        for parent in node.parents:
-            if parent is not None and parent not in seen and parent.number >= trace.first_node:
-                seen.add(parent)
-                found.append(parent)
-    return sorted(found, key=lambda node: node.number)
+        }
+        tensors = None if links is None else [*map(trace.lifted, links)]
+        return self._template.pull_back(trace, given, tensors, cotangents, positions)
 
 
 def unrelated(
@@ -185,7 +110,7 @@ def unrelated(
         return [tensors]
     parts: list[tuple[list[Tensor], set[Node]]] = []
     for x in tensors:
-        members, nodes = [x], set(between([roots[x]], links, trace))
+        members, nodes = [x], set(between([roots[x]], links, trace.first_node))
         for others, theirs in parts:
             if not nodes.isdisjoint(theirs):
                 members, nodes = others + members, nodes | theirs
@@ -206,11 +131,6 @@ def require_separable(parts: Sequence[Sequence[Node]]) -> None:
         )
 
 
-def _each(saved: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
-    return {name: [*map(change, x)] if type(x) is list else change(x) for name, x in saved.items()}
-
-
-_LINK = Primitive("argument", lambda _, x: x, lambda g: g)
 _CALL = Primitive(
     "a fused function",
     lambda _, *inputs: None,

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from nbtensor._base.scopes import setting
+from nbtensor._compile.commands import Step
 from nbtensor._compile.fuse import Event, report
-from nbtensor._compile.program import Step
 from nbtensor._core.node import Node
 from nbtensor._core.observers import Observer, observed_by, observers
 from nbtensor._core.primitive import Primitive

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -18,58 +18,19 @@ from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.disturbances import no_fork
 from nbtensor._base.dtypes import Array, DType, uint8
 from nbtensor._base.shapes import Shape
-from nbtensor._base.windows import Window
 from nbtensor._compile.arena import ALIGNMENT, GPU_ALIGNMENT, offsets_for
-from nbtensor._compile.schedule import Kernel, Schedule, Update
+from nbtensor._compile.commands import Check, Command, Commands, InPython, Jump, Native, Operand, operand_of
+from nbtensor._compile.schedule import Schedule, Update
 from nbtensor._core import targets
+from nbtensor._graph import loops
 from nbtensor._graph.abstract import Source, vector_of, viewed
 from nbtensor._graph.builder import Builder
-from nbtensor._graph.products import window_of
-from nbtensor._graph.symbols import Kind, Symbol, base_of, listing
+from nbtensor._graph.symbols import Kind, Symbol, listing
 from nbtensor._kernels import cpu, cuda
 from nbtensor._kernels.scalar.nest import Launch, Memory
 from nbtensor._runtime import blas_threads, buffer_pool, executor
 from nbtensor._runtime.cuda.gpu import gpu_for
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
-
-
-class Step(NamedTuple):
-    """A fused kernel, with the shape that it loops over, or a lone op, with that of its result."""
-
-    ops: tuple[str, ...]
-    shape: tuple[int, ...]
-    source: str | None
-    in_python: bool = False
-
-    def __str__(self) -> str:
-        counts = {name: self.ops.count(name) for name in self.ops}
-        ops = ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items())
-        if self.source:
-            return f"fused over {self.shape}: {ops}"
-        return f"{ops} to {self.shape}{', from Python' * self.in_python}"
-
-
-class _Native(NamedTuple):
-    """A command of the executor, and the device that it works on."""
-
-    launch: Launch
-    device: str
-
-
-class _Check(NamedTuple):
-    """A call that Python makes only if the byte in `flag`, on the host, is set.
-
-    It raises, or else fills its `results` in place of the next `skips` commands.
-    """
-
-    call: Symbol
-    flag: Memory
-    results: Sequence[Symbol] = ()
-    skips: int = 0
-    device: str = CPU
-
-
-_Command: TypeAlias = _Native | _Check | Symbol
 
 
 class Program:
@@ -78,109 +39,37 @@ class Program:
     def __init__(
         self, graph: Builder, sources: Sequence[Source], results: Sequence[Symbol], updates: Sequence[Update]
     ) -> None:
-        schedule = Schedule(graph, results, updates)
+        graph, found = loops.pruned(graph, [*results, *(x.value for x in updates)])
+        updates = [x._replace(value=value) for x, value in zip(updates, found[len(results) :], strict=True)]
+        schedule = Schedule(graph, found[: len(results)], updates)
         self.inputs = [k for k, x in enumerate(sources) if x.symbol in schedule.memories]
         self._sources = [sources[k] for k in self.inputs]
         ops = [x.size for x in schedule.symbols if x.kind is not Kind.VIEW]
         self.elements_for_each_op = sum(ops) // max(1, len(ops))
-        self.steps: list[Step] = []
         self._schedule, self._scope = schedule, dict(_SCOPE)
         self._homes: dict[Memory, tuple[str, int]] = {}  # the variable of an array, and the offset in bytes
         self._slots = {"frame": executor.FRAME_SLOT}
-        self._results: dict[Symbol, list[Symbol]] = {}  # of each call
-        for x in (x for x in schedule.symbols if x.kind is Kind.RESULT):
-            self._results.setdefault(x.inputs[0], []).append(x)
-        self._aligned: set[Memory] = set()  # which recorded kernels read by vectors
         self._written = {schedule.memories[x.symbol] for x in updates}
+        self._commands = Commands(schedule, [schedule.memories[x.symbol] for x in self._sources])
+        self.steps = self._commands.steps
         self.listing = functools.partial(listing, schedule.symbols, schedule.results)
-        self.run = self._function(self._commands())
-        del self._sources, self._schedule, self._results, self._homes, self._aligned, self._written
+        self.run = self._function(self._commands.commands)
+        del self._sources, self._schedule, self._commands, self._homes, self._written
 
-    def _commands(self) -> list[_Command]:
-        """What is never read is not stored, so this goes from the last step to the first."""
-        schedule, found = self._schedule, list[_Command]()
-        memories = schedule.memories
-        needed = {
-            *schedule.moved,
-            *(memories[x] for x in (*schedule.results, *(x.symbol for x in self._sources))),
-        }
-        for step in reversed(schedule.steps):
-            if isinstance(step, Kernel):
-                step.outputs = [out for out in step.outputs if out.place.memory in needed]
-                if not step.outputs:
-                    continue
-                device, nest = step.outputs[0].place.memory.device, step.nest()
-                needed.update(load.place.memory for load in nest.loads)
-                launches = targets.kernels_of(device).nest.launches(nest)
-                ops = [x.name for x in sorted(step.body, key=lambda x: x.number) if _is_shown(x)]
-                self.steps.append(
-                    Step(tuple(ops or ["copy"]), step.shape, "\n\n".join(x.source for x in launches))
-                )
-                if is_cuda(device):
-                    launches = [cuda.commands.fused(launch, device) for launch in launches]
-                found += [_Native(launch, device) for launch in reversed(launches)]
-                continue
-            needed.update(memories[base_of(x)] for x in step.inputs)
-            if step.kind is Kind.MATMUL:
-                operands = [
-                    cpu.loop_launches.Operand.through(*self._operand(x)) for x in (*step.inputs, step)
-                ]
-                found.append(_Native(cpu.loop_launches.product(operands), CPU))
-                self.steps.append(Step((step.name,), step.shape, None))
-            elif step.detail.flagged:
-                found += _checked(_Check(step, memories[base_of(step.inputs[0])]))[::-1]
-            else:
-                shape = next((x.shape for x in self._results.get(step, ())), ())
-                recorded = self._recorded(step)
-                found += [step] if recorded is None else recorded[::-1]
-                self.steps.append(Step((step.name,), shape, None, recorded is None))
-        self.steps.reverse()
-        return found[::-1]
-
-    def _operand(self, x: Symbol) -> tuple[Memory, Window, DType]:
-        return self._schedule.memories[base_of(x)], window_of(x), x.dtype
-
-    def _recorded(self, call: Symbol) -> list[_Command] | None:
-        """The launches of a call that stays on one device, and needs no values in Python."""
-        memories, results = self._schedule.memories, self._results.get(call, [])
-        if call.detail.has_effect or any(x.device != call.device for x in call.inputs):
-            return None
-        device = call.device if is_cuda(call.device) else CPU
-        recorder = cuda.commands.recorder_for(device) if is_cuda(device) else cpu.commands.HostRecorder()
-        operands = [*map(self._operand, call.inputs)]
-        wanted = {x.detail: (memories[x], x.shape, x.dtype) for x in results}
-        if (steps := recorder.record(call.detail.function, operands, wanted)) is None:
-            return None
-        self._results.pop(call, None)
-        if is_cuda(device):
-            self._aligned.update(self._schedule.moved.get(memory, memory) for memory, _, _ in operands)
-        found: list[_Command] = []
-        for step in reversed(steps):
-            is_flag = isinstance(step, Memory)
-            found[:0] = (
-                _checked(_Check(call, step, results, len(found))) if is_flag else [_Native(step, device)]
-            )
-        return found
-
-    def _used_by(self, command: _Command) -> list[Memory]:
-        if isinstance(command, _Native):
-            return [word for word in command.launch.words if isinstance(word, Memory)]
-        memories = self._schedule.memories
-        if isinstance(command, _Check):
-            return [command.flag, *(memories[base_of(x)] for x in (*command.call.inputs, *command.results))]
-        return [memories[base_of(x)] for x in (*command.inputs, *self._results.get(command, ()))]
+    def _used_by(self, command: Command) -> list[Memory]:
+        return [*map(self._commands.resolved, command.memories())]
 
     def _constant(self, value: Any) -> str:
         self._scope[name := f"c{len(self._scope)}"] = value
         return name
 
-    def _function(self, commands: list[_Command]) -> Callable[..., tuple[Array, ...]]:
+    def _function(self, commands: list[Command]) -> Callable[..., tuple[Array, ...]]:
         schedule, homes = self._schedule, self._homes
         memories, uses = schedule.memories, [*map(self._used_by, commands)]
         for k, source in enumerate(self._sources):
             homes[memories[source.symbol]] = f"a{k}", -source.window.offset * source.symbol.dtype.itemsize
-        homes |= {own: homes[memory] for own, memory in schedule.moved.items()}
-        homes |= {memories[x]: (f"r{k}", 0) for k, x in enumerate(itertools.chain(*self._results.values()))}
+        made = [x.memory for step in commands if isinstance(step, InPython) for x in step.results.values()]
+        homes |= {memory: (f"r{k}", 0) for k, memory in enumerate(made)}
         lines = []
         for k, x in enumerate(schedule.results):
             if memories[x] not in homes:
@@ -190,9 +79,9 @@ class Program:
         (first, last), (copies_in, copies_out) = self._place_intermediates(uses), self._realignment()
         kept = {homes[memories[x]][0] for x in schedule.results}
         last_uses = {homes[memory][0]: k for k, used in enumerate(uses) for memory in used}
-        native: list[_Native | _Check] = []
+        native: list[Command] = []
         for k, command in enumerate(commands):
-            if not isinstance(command, Symbol):
+            if not isinstance(command, InPython):
                 native.append(command)
                 continue
             lines += self._native(native) + self._in_python(command)
@@ -203,7 +92,7 @@ class Program:
                 ]
             native = []
         results = [
-            self._array(x) if homes[memories[x]][0][0] == "r" else homes[memories[x]][0]
+            self._array(operand_of(x, memories)) if homes[memories[x]][0][0] == "r" else homes[memories[x]][0]
             for x in schedule.results
         ]
         lines = [
@@ -225,7 +114,9 @@ class Program:
         """The lines that put a copy in the place of a misaligned input, and those that copy it back."""
         first, last = [], []
         for k, source in enumerate(self._sources):
-            if (memory := self._schedule.memories[source.symbol]) in self._aligned:
+            if (memory := self._schedule.memories[source.symbol]) in map(
+                self._commands.resolved, self._commands.aligned
+            ):
                 window = self._constant(source.window)
                 first += [
                     f"if (given{k} := a{k}).address + {self._homes[memory][1]} & {VECTOR_BYTES - 1}:",
@@ -284,10 +175,9 @@ class Program:
                 last.append("spare.append(frame)")
         return first, last
 
-    def _array(self, x: Symbol) -> str:
+    def _array(self, x: Operand) -> str:
         """Source for `x` as an array."""
-        base, window = base_of(x), window_of(x)
-        name, offset = self._homes[self._schedule.memories[base]]
+        window, (name, offset) = x.window, self._homes[self._commands.resolved(x.memory)]
         if name[0] == "a":
             source = self._sources[int(name[1:])]
             if (window.plain(), x.dtype) == (source.window.plain(), source.symbol.dtype):
@@ -298,7 +188,7 @@ class Program:
 
     def _address(self, memory: Memory, offset: int = 0) -> list[int]:
         """As a slot, and an offset in bytes."""
-        name, start = self._homes[memory]
+        name, start = self._homes[self._commands.resolved(memory)]
         return [self._slot(name), start + offset]
 
     def _slot(self, name: str) -> int:
@@ -315,24 +205,32 @@ class Program:
 
     # Steps
 
-    def _native(self, commands: list[_Native | _Check]) -> list[str]:
+    def _native(self, commands: list[Command]) -> list[str]:
         """One call of the executor, and another wherever the work moves to a second GPU."""
         lines, start, device = list[str](), 0, CPU
         for k, command in enumerate(commands):
             if is_cuda(command.device) and command.device != device:
                 if is_cuda(device):
+                    if sum(-1 if x.distance < 0 else 1 for x in commands[:k] if isinstance(x, Jump)):
+                        raise NotImplementedError(
+                            f"a compiled loop cannot work on both {device} and {command.device}"
+                        )
                     lines, start = lines + self._execution(commands[start:k], device), k
                 device = command.device
         return lines + self._execution(commands[start:], device) if commands else []
 
-    def _execution(self, commands: list[_Native | _Check], device: str) -> list[str]:
+    def _execution(self, commands: list[Command], device: str) -> list[str]:
         table, remedies, resumptions = [], list[str](), {}
         for number, command in enumerate(commands, 1):
-            if isinstance(command, _Native):
+            if isinstance(command, Native):
                 function, words = cpu.nest.compiled(command.launch.source), self._words(command.launch)
                 table.append(executor.Command(function, words, *command.launch[2:]))
-            else:
-                table.append(executor.Command(0, self._address(command.flag)))
+            elif isinstance(command, Jump):
+                kind = executor.JUMP_IF if command.distance < 0 else executor.JUMP_UNLESS
+                words = [*self._address(command.flag), number + command.distance, command.work]
+                table.append(executor.Command(kind, words))
+            elif isinstance(command, Check):
+                table.append(executor.Command(executor.CHECK, self._address(command.flag)))
                 remedies += [f"    if failed == {number}:", f"        {self._remedy(command)}"]
                 resumptions[number] = number + command.skips
         on_gpu = {
@@ -357,37 +255,20 @@ class Program:
         rest = call(f"{self._constant(runner)}(failed)")
         return [f"failed = {first}", "while failed:", *remedies, f"    failed = {rest}"]
 
-    def _remedy(self, check: _Check) -> str:
-        call = check.call.detail
-        arrays = "".join(f", {self._array(x)}" for x in check.call.inputs[call.flagged :])
-        if call.flagged:
-            return f"report({self._constant(call.function)}{arrays})"
-        targets = ", ".join(f"{x.detail}: {self._array(x)}" for x in check.results)
-        return f"redo({{{targets}}}, {self._constant(call.function)}{arrays})"
+    def _remedy(self, check: Check) -> str:
+        call = ", ".join([self._constant(check.function), *map(self._array, check.operands)])
+        if check.results is None:
+            return f"report({call})"
+        return f"redo({{{', '.join(f'{k}: {self._array(x)}' for k, x in check.results.items())}}}, {call})"
 
-    def _in_python(self, command: Symbol) -> list[str]:
-        arrays = ", ".join(map(self._array, command.inputs))
-        lines = [f"found = {self._constant(command.detail.function)}({arrays})"]
-        for x in self._results.get(command, ()):
-            name, kind = (
-                self._homes[self._schedule.memories[x]][0],
-                self._constant((x.name, x.shape, x.dtype)),
-            )
-            lines.append(f"{name} = conformed(found, {x.detail}, *{kind})")
+    def _in_python(self, command: InPython) -> list[str]:
+        lines = [
+            f"found = {self._constant(command.function)}({', '.join(map(self._array, command.operands))})"
+        ]
+        for k, x in command.results.items():
+            kind = self._constant((command.name, x.window.shape, x.dtype))
+            lines.append(f"{self._homes[x.memory][0]} = conformed(found, {k}, *{kind})")
         return [*lines, "found = None"]
-
-
-def _checked(check: _Check) -> list[_Command]:
-    """With the command that first brings its flag to the host, if that is on a GPU."""
-    if not is_cuda(check.flag.device):
-        return [check]
-    copy = Memory(1, CPU)
-    return [_Native(cuda.commands.read_byte(check.flag, copy), check.flag.device), check._replace(flag=copy)]
-
-
-def _is_shown(x: Symbol) -> bool:
-    """A reduction is listed once, and conversions on the way to an op are not."""
-    return bool(x.name) and (x.kind is not Kind.MAP or x.detail.expression != "x")
 
 
 def _aligned(size: int) -> Array:

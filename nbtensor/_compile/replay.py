@@ -13,12 +13,13 @@ from nbtensor._base import shapes
 from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import Array
 from nbtensor._base.windows import Window
-from nbtensor._compile.derivative import Derivative, between, require_separable, unrelated
+from nbtensor._compile.derivative import Derivative, require_separable, unrelated
 from nbtensor._compile.guards import Guards, Miss
 from nbtensor._compile.knowledge import Route
 from nbtensor._compile.program import Program
 from nbtensor._compile.purity import is_immutable, is_transparent
 from nbtensor._compile.schedule import Update
+from nbtensor._compile.template import between
 from nbtensor._core.apply import node_of
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.node import Node, ancestry
@@ -265,7 +266,7 @@ class Replay:
                 raise Unrepeatable("it returns a tensor that it made a leaf; call requires_grad_ outside")
             groups[leads[root]].append(x)
         parts = [(ends, xs) for ends, group in groups.items() for xs in unrelated(group, roots, ends, trace)]
-        require_separable([between([roots[x] for x in xs], ends, trace) for ends, xs in parts])
+        require_separable([between([roots[x] for x in xs], ends, trace.first_node) for ends, xs in parts])
         for reached, tensors in sorted(parts, key=lambda part: min(roots[x].number for x in part[1])):
             links = [node for node in (*owners, *inner) if node in reached]
             derivative = Derivative(trace, [roots[x] for x in tensors], links, compiled)

@@ -12,13 +12,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._compile.lowering import Conflict, Lowering
 from nbtensor._compile.storage import StoragePlan
 from nbtensor._graph.builder import Builder
-from nbtensor._graph.symbols import FUSED, Kind, Symbol, ancestors, base_of
+from nbtensor._graph.symbols import FUSED, Kind, Symbol, ancestors, base_of, loop_of
 from nbtensor._kernels.scalar.nest import Memory, Nest, Output, Place
 
 MOST_OPS, MOST_OUTPUTS, MOST_LEAVES = 192, 12, 128  # in a kernel that others join
@@ -46,24 +48,35 @@ class Kernel:
 
 
 class Schedule:
-    """`steps` are kernels, and the symbols of matrix products and of calls."""
+    """`steps` are kernels, and the symbols of matrix products and of calls.
 
-    def __init__(self, graph: Builder, results: Sequence[Symbol], updates: Sequence[Update]) -> None:
+    For the body of a loop, the inputs have been `given` memories, which are not the caller's.
+    """
+
+    def __init__(
+        self, graph: Builder, results: Sequence[Symbol], updates: Sequence[Update],
+        given: dict[Symbol, Memory] | None = None,
+    ) -> None:  # fmt: skip
+        self.carried: dict[Symbol, list[Memory]] = {}  # by each loop
+        self._given = given or {}
         self.steps: list[Kernel | Symbol] = []
         self.memories: dict[Symbol, Memory] = {}
         self.moved: dict[Memory, Memory] = {}  # those that take the place of an input
         self._inputs: set[Memory] = set()
         self._graph, self._positions = graph, dict[Symbol, int]()
         self._latest: dict[tuple[Any, Shape], Kernel] = {}  # to have met a symbol, for each space
-        self._chains = {x for update in updates for x in _chain(update)}
+        chains = [link for update in updates for link in _chain(update)]
+        self._chains, self._written = {link[1:] for link in chains}, {link[0] for link in chains}
         self.results = self._distinct(results)
         graph.name = "setitem"
         values = [x.value if x.value.kind not in _UNOWNED else graph.apart(x.value) for x in updates]
         updates = [update._replace(value=value) for update, value in zip(updates, values, strict=True)]
         self.symbols = ancestors([*self.results, *values, *graph.effects])
+        for x in (x for x in self.symbols if x.scope is not None):
+            raise x.scope.escape()  # type: ignore[union-attr]
         self._plan = StoragePlan(self.symbols, [*self.results, *values])
         fallible = [x.number for x in self.symbols if x.kind is Kind.CALL and x.detail.may_raise]
-        self._safe_from = max(fallible, default=-1)
+        self._safe_from = max(fallible, default=-1) if given is None else -1
         for x in _hoisted(self.symbols):
             if x in self._plan.stored:
                 self._add(x)
@@ -74,14 +87,18 @@ class Schedule:
         found: dict[Symbol, None] = {}
         self._graph.name = "copy"
         for x in results:
-            shared = x in found or x.kind in _UNOWNED or x in self._chains
+            shared = x in found or x.kind in _UNOWNED or x in self._written
             found[self._graph.apart(x) if shared else x] = None
         return list(found)
 
     def _add(self, x: Symbol) -> None:
         if x.kind is Kind.WRITE:
             return self._write(x)
-        memory = _memory_for(x)
+        memory = self._given.get(x) or _memory_for(x)
+        if x.kind is Kind.RESULT and x.inputs[0] in self.carried:
+            memory = self.carried[x.inputs[0]][x.detail]
+        elif (loop := loop_of(x)) is not None:
+            self.carried[x] = [self._taken(first, x) for first in x.inputs[: len(loop.nexts)]]
         if x.kind in FUSED:
             self._fuse(x, memory)
         elif x.kind in (Kind.MATMUL, Kind.CALL):
@@ -124,14 +141,20 @@ class Schedule:
         self._positions[x] = kernel.position
         self._latest |= {(y, space): kernel for y in met}
 
+    def _taken(self, base: Symbol, x: Symbol) -> Memory:
+        """Memory with the values of `base`, for the write or loop `x` to change."""
+        memory = self.memories[base]
+        is_ours = memory not in self._inputs or ((x, base) in self._chains and x.number > self._safe_from)
+        is_shared = x.kind is Kind.CALL and [*map(base_of, x.inputs)].count(base) > 1
+        if base.kind is Kind.CONSTANT or not is_ours or is_shared or self._plan.last_read[base] > x.number:
+            memory = Memory(memory.nbytes, memory.device)
+            if base.kind is not Kind.EMPTY and base.size:
+                self._copy(base, memory, Window.whole(base.shape))
+        return memory
+
     def _write(self, x: Symbol) -> None:
         base, *operands = x.inputs
-        memory = self.memories[base]
-        is_ours = memory not in self._inputs or (x in self._chains and x.number > self._safe_from)
-        if base.kind is Kind.CONSTANT or not is_ours or self._plan.last_read[base] > x.number:
-            memory = _memory_for(x)
-            if base.kind is not Kind.EMPTY:
-                self._copy(base, memory, Window.whole(base.shape))
+        memory = self._taken(base, x)
         kernel = self._kernel(operands[0].shape)
         kernel.outputs.append(kernel.lowering.output(x, memory))
         if _is_hazard(kernel.nest()):  # so what it reads is computed first
@@ -148,6 +171,9 @@ class Schedule:
         self.memories[x], self._positions[x] = memory, kernel.position
 
     def _copy(self, x: Symbol, memory: Memory, window: Window) -> None:
+        if x.dtype.kind == "c":  # which kernels know only as pairs of floats
+            parts, window = np.dtype(x.dtype.char.lower()), Window.whole((2 * x.size,))
+            x = self._graph.view(x, window, parts)
         kernel = self._kernel(x.shape)
         kernel.outputs.append(kernel.lowering.copied(x, memory, window))
 
@@ -162,7 +188,10 @@ class Schedule:
         ]
         taken = {self.memories[x] for x in self.results}
         for symbol, window, value in updates:
-            memory, own = self.memories.setdefault(symbol, _memory_for(symbol)), self.memories[value]
+            memory, own = (
+                self.memories.setdefault(symbol, self._given.get(symbol) or _memory_for(symbol)),
+                self.memories[value],
+            )
             position = self._positions[value]
             if own is memory:
                 continue
@@ -200,13 +229,14 @@ def _memory_for(x: Symbol) -> Memory:
     return Memory(x.size * x.dtype.itemsize, x.device if is_cuda(x.device) else CPU, aligned, constant)
 
 
-def _chain(update: Update) -> list[Symbol]:
-    """The writes that lead from an input to its last value, if nothing else does."""
-    writes, x = [], update.value
-    while x.kind is Kind.WRITE:
-        writes.append(x)
-        x = x.inputs[0]
-    return writes if x is update.symbol else []
+def _chain(update: Update) -> list[tuple[Symbol, Symbol, Symbol]]:
+    """The steps from an input to its last value, if all are writes or loops: each value, op and base."""
+    links, x = [], update.value
+    while x.kind is Kind.WRITE or (x.kind is Kind.RESULT and loop_of(x.inputs[0])):
+        op, place = (x, 0) if x.kind is Kind.WRITE else (x.inputs[0], x.detail)
+        links.append((x, op, op.inputs[place]))
+        x = op.inputs[place]
+    return links if x is update.symbol else []
 
 
 def _is_hazard(nest: Nest) -> bool:

@@ -9,7 +9,7 @@ import collections
 import math
 from collections.abc import Collection, Sequence
 
-from nbtensor._graph.symbols import FUSED, Kind, Symbol, base_of
+from nbtensor._graph.symbols import FUSED, Kind, Symbol, base_of, loop_of
 from nbtensor._kernels.scalar.nest import COSTLY_STEP, cost_of
 
 LONGEST = 96  # ops behind one stored symbol; the time to compile a kernel grows faster than its length
@@ -46,8 +46,9 @@ class StoragePlan:
             addressed = x.kind is Kind.WRITE or (x.kind is Kind.GATHER and not source.is_expanded)
             if x.kind in (Kind.MATMUL, Kind.CALL) or (addressed and not position):
                 self.stored.add(base)
-        if x.kind is Kind.WRITE:
-            self._overwritten.setdefault(x.inputs[0], x.number)
+        loop = loop_of(x)
+        for base in x.inputs[: len(loop.nexts) if loop else x.kind is Kind.WRITE]:
+            self._overwritten.setdefault(base, x.number)
 
     def add(self, x: Symbol) -> None:
         """Its inputs have been added."""

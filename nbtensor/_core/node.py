@@ -85,6 +85,10 @@ class Node:
         return self.primitive is None
 
     @property
+    def is_share(self) -> bool:
+        return self.primitive is not None and self.primitive is _sharing(self.primitive.name)
+
+    @property
     def name(self) -> str:
         return "leaf" if self.primitive is None else self.primitive.name
 

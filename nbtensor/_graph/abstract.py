@@ -18,7 +18,7 @@ from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._core.tracing import tracing
-from nbtensor._graph.symbols import Symbol
+from nbtensor._graph.symbols import Scope, Symbol
 
 if TYPE_CHECKING:
     from nbtensor._graph.trace import Trace
@@ -37,10 +37,12 @@ class Buffer:
     address: int
     source: Source | None = None
     memory: Array | None = None  # its elements as a real vector, once the trace has been abandoned
+    scope: Scope | None = None  # in which it was made, and so may be written
 
     @staticmethod
     def holding(trace: Trace, value: Symbol) -> Buffer:
-        return Buffer(trace, value, _FIRST_ADDRESS + next(_addresses) % _ADDRESSES * _SPACING)
+        address = _FIRST_ADDRESS + next(_addresses) % _ADDRESSES * _SPACING
+        return Buffer(trace, value, address, scope=trace.graph.scope)
 
 
 @dataclass(eq=False, slots=True)

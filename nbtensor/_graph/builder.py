@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._core.targets import kernels_of
-from nbtensor._graph.symbols import Call, Kind, Symbol, Write, ancestors
+from nbtensor._graph.symbols import Call, Kind, Scope, Symbol, Write, ancestors
 from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.program import Program, Step, cast, formula
 
@@ -30,6 +31,7 @@ class Builder:
     def __init__(self) -> None:
         self.name = ""  # of the op that is being traced
         self.effects: list[Symbol] = []
+        self.scope: Scope | None = None
         self._known: dict[Hashable, Symbol] = {}
 
     def new(
@@ -66,6 +68,30 @@ class Builder:
         if base.kind is not Kind.CONSTANT:
             return None if x.size else np.empty(x.shape, x.dtype)
         return x.detail.onto(base.detail.reshape(-1).view(x.dtype)) if base is not x else x.detail
+
+    @contextlib.contextmanager
+    def scoped(self, op: str) -> Iterator[Scope]:
+        """Trace a function within the graph. It may never run, so nothing that it makes is used again."""
+        outer, effects, known = self.scope, self.effects, len(self._known)
+        self.scope = scope = Scope(op, outer.depth + 1 if outer else 0, next(_numbers))
+        self.effects = scope.effects
+        try:
+            yield scope
+        finally:
+            self.scope, self.effects, scope.is_closed = outer, effects, True
+            while len(self._known) > known:
+                self._known.popitem()
+
+    def parameter(self, shape: Shape, dtype: DType, device: str) -> Symbol:
+        symbol = self.new(Kind.PARAMETER, shape, dtype, device)
+        symbol.scope = self.scope
+        return symbol
+
+    def number(self, value: Any, dtype: DType, device: str) -> Symbol:
+        return self.constant(np.array(value, dtype), device)
+
+    def computed(self, expression: str, dtype: DType, *operands: Symbol) -> Symbol:
+        return self.map(formula(expression, tuple(x.dtype for x in operands), dtype).steps[0], operands)
 
     # Views and copies
 
@@ -112,7 +138,8 @@ class Builder:
     def converted(self, x: Symbol, dtype: DType) -> Symbol:
         if "c" in (x.dtype.kind, dtype.kind):
             copy = kernels_of(x.device).elementwise.copy
-            return self.call(lambda array: copy(array, dtype), [x], [(x.shape, dtype)], x.device)[0]
+            call = Call(lambda array: copy(array, dtype), False, False, stacks=True)
+            return self.call(call, [x], [(x.shape, dtype)], x.device)[0]
         step = cast(x.dtype, dtype).steps[0]
         return self.map(step, [x], lambda array: array.astype(dtype, order="C"))
 
@@ -167,9 +194,22 @@ class Builder:
 
     # Indices
 
-    def gather(self, x: Symbol, axis: int, indices: Sequence[Symbol]) -> Symbol:
+    def gather(self, x: Symbol, axis: int, indices: Sequence[Symbol], is_safe: bool = False) -> Symbol:
+        """With `is_safe`, the indices are int64 within range."""
         shape = indexing.gathered_shape(x.shape, axis, [index.shape for index in indices])
-        return self.shared(Kind.GATHER, shape, x.dtype, [x, *self._within(indices, x.shape[axis:])], axis)
+        indices = indices if is_safe else self._within(indices, x.shape[axis:])
+        if x.dtype.kind == "c" and 0 not in shape:
+            return self.from_parts(self.gather(self.parts(x), axis, indices, True), x.dtype)
+        return self.shared(Kind.GATHER, shape, x.dtype, [x, *indices], axis)
+
+    def parts(self, x: Symbol) -> Symbol:
+        """A complex symbol as floats, with one more axis."""
+        base, own = (x.inputs[0], x.detail) if x.kind is Kind.VIEW else (x, Window.whole(x.shape))
+        window = Window(2 * own.offset, (*x.shape, 2), (*(2 * n for n in own.strides), 1))
+        return self.view(base, window, np.dtype(x.dtype.char.lower()))
+
+    def from_parts(self, x: Symbol, dtype: DType) -> Symbol:
+        return self.copy(self.view(x, Window.whole(x.shape[:-1]), dtype))
 
     def _within(self, indices: Sequence[Symbol], sizes: Shape) -> list[Symbol]:
         """Counted from the front, and clamped. A check reports a bad one, but may run after the access."""
@@ -183,8 +223,9 @@ class Builder:
         ]
 
     def write(
-        self, base: Symbol, window: Window, values: Symbol, axis: int, indices: Sequence[Symbol], adds: bool
-    ) -> Symbol:
+        self, base: Symbol, window: Window, values: Symbol, axis: int, indices: Sequence[Symbol], adds: bool,
+        is_safe: bool = False,
+    ) -> Symbol:  # fmt: skip
         """`base`, with `values` stored or added in `window`, at `indices` from `axis` on."""
         window = window.plain()
         shape = indexing.gathered_shape(window.shape, axis, [index.shape for index in indices])
@@ -195,11 +236,21 @@ class Builder:
             return self.dense(self.reviewed(values, lambda own: own.broadcast(shape).transposed(order)))
         if not indices and values.is_expanded and (merged := self._merged(base, window, values)):
             return merged
-        indices, large = (
-            self._within(indices, window.shape[axis:]),
-            max(math.prod(shape), base.size) > SCATTERED,
-        )
-        if base.dtype.kind == "c" or (indices and (is_cuda(base.device) or (large and adds))):
+        repeats = any(index.size > 1 for index in indices)
+        if adds and indices and not repeats and base.dtype.kind in "fViu":  # so it costs its own size alone
+            old, wide = (
+                self.gather(self.view(base, window), axis, indices, is_safe),
+                dtypes.computed(base.dtype),
+            )
+            values, adds = (
+                self.evaluate(formula("x + y", (base.dtype,) * 2, base.dtype, wide), [old, values]),
+                False,
+            )
+        indices = list(indices) if is_safe else self._within(indices, window.shape[axis:])
+        large = max(math.prod(shape), base.size) > SCATTERED
+        if base.dtype.kind == "c" or (
+            (repeats or (indices and adds)) and (is_cuda(base.device) or (large and adds))
+        ):
             return self._written_by_library(base, Write(window, axis, adds), values, indices)
         if adds and dtypes.is_float(base.dtype) and base.dtype != dtypes.float64:
             wide = self.write(self.copy(base, dtypes.float64), window, values, axis, indices, adds)
@@ -256,7 +307,7 @@ class Builder:
 
         return self.call(written, [base, values, *indices], [(base.shape, base.dtype)], base.device)[0]
 
-    # Steps in Python
+    # Calls
 
     def call(
         self,
@@ -267,8 +318,7 @@ class Builder:
     ) -> list[Symbol]:
         """`function` gives new arrays of these types: one alone, or else a sequence."""
         call = function if isinstance(function, Call) else Call(function, False, False)
-        symbol = self.new(Kind.CALL, (), bool_, device, operands, call)
-        self.effects += [symbol] * call.has_effect
+        symbol = self.noted(self.new(Kind.CALL, (), bool_, device, operands, call))
         return [self.new(Kind.RESULT, *kind, device, [symbol], k) for k, kind in enumerate(results)]
 
     def check(self, flag: Symbol, report: Callable[..., Any], operands: Sequence[Symbol]) -> None:
@@ -277,16 +327,31 @@ class Builder:
             self._known[flag] = flag
             self.call(Call(report, True, True, True), [flag, *operands], [], flag.device)
 
-    def inlined(self, results: Sequence[Symbol], given: dict[Symbol, Symbol]) -> list[Symbol]:
-        """`results`, which are of another graph, computed again in this one from what is `given`."""
-        found = dict(given)
-        for x in ancestors(results, given.__contains__):
+    def inlined(
+        self, results: Sequence[Symbol], given: dict[Symbol, Symbol], effects: Sequence[Symbol] = ()
+    ) -> list[Symbol]:
+        """`results` and `effects` of another graph, made again in this one from what is `given`."""
+        found, name = dict(given), self.name
+        for x in ancestors([*results, *effects], given.__contains__):
             if x not in given:
-                self.name, inputs = x.name, [found[source] for source in x.inputs]
-                if x.kind is Kind.VIEW:
-                    found[x] = self.view(inputs[0], x.detail, x.dtype)
-                elif inputs:
-                    found[x] = self.shared(x.kind, x.shape, x.dtype, inputs, x.detail)
-                else:
-                    found[x] = self.new(x.kind, x.shape, x.dtype, x.device, (), x.detail)
+                found[x] = self.rebuilt(x, [found[source] for source in x.inputs])
+        self.name = name
         return [found[x] for x in results]
+
+    def rebuilt(self, x: Symbol, inputs: Sequence[Symbol], detail: Any = None) -> Symbol:
+        """The op of `x` on other inputs of the same shapes, and with another `detail` if that is given."""
+        self.name, detail = x.name, x.detail if detail is None else detail
+        if x.kind is Kind.VIEW and inputs[0].kind is Kind.VIEW:
+            return self.view(inputs[0], detail, x.dtype)
+        if x.kind is Kind.CONSTANT:
+            return self.constant(detail, x.device)
+        if inputs and x.kind not in (Kind.CALL, Kind.RESULT):
+            return self.shared(x.kind, x.shape, x.dtype, inputs, detail)
+        return self.noted(self.new(x.kind, x.shape, x.dtype, x.device, inputs, detail))
+
+    def noted(self, symbol: Symbol) -> Symbol:
+        """Among the effects, if it has one."""
+        if symbol.kind is Kind.CALL and symbol.detail.has_effect:
+            self.effects.append(symbol)
+            symbol.scope = self.scope
+        return symbol

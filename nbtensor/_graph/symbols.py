@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import enum
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ class Kind(enum.Enum):
     """Each has its own `detail`. All but a view are dense, in C order."""
 
     INPUT = enum.auto()  # the memory of an argument from its lowest element to its highest, as a vector
+    PARAMETER = enum.auto()  # of a function within the graph, such as the body of a loop
     CONSTANT = enum.auto()  # with its array, on the host
     EMPTY = enum.auto()  # whose elements are not set
     IOTA = enum.auto()  # the position of each element
@@ -27,7 +30,7 @@ class Kind(enum.Enum):
     LOOP = enum.auto()  # a scalar loop over broadcast inputs: its `LoopBody`, and which variable this is
     WRITE = enum.auto()  # a dense symbol, with values put where its `Write` and its indices say
     MATMUL = enum.auto()  # of two stacks of matrices that BLAS can read
-    CALL = enum.auto()  # a `Call` back to Python
+    CALL = enum.auto()  # a `Call` of the library, or of a `Loop`
     RESULT = enum.auto()  # of a call, by number
 
 
@@ -38,12 +41,47 @@ class Write(NamedTuple):
 
 
 class Call(NamedTuple):
-    """`function` takes an array for each input. With `flagged`, it runs only if the first is true."""
+    """`function` is a `Loop`, or takes an array for each input. With `flagged`, the first must be true."""
 
-    function: Callable[..., Any]
+    function: Any
     has_effect: bool  # so it is never dropped, repeated or reordered
     may_raise: bool
     flagged: bool = False
+    op: str = ""  # the name of the primitive whose `forward` it is
+    stacks: bool = False  # as for a `Primitive`
+    is_unbatched: bool = False  # so `vmap` has put it into a loop over the examples
+
+
+@dataclass(eq=False)
+class Scope:
+    """The tracing of a function within the graph. What depends on its parameters cannot outlive it."""
+
+    op: str
+    depth: int
+    start: int  # the symbols that it makes have higher numbers
+    effects: list[Symbol] = field(default_factory=list)
+    is_closed: bool = False
+
+    def escape(self) -> RuntimeError:
+        return RuntimeError(
+            f"{self.op}: a tensor from within its function was used outside; return it instead"
+        )
+
+
+@dataclass(eq=False, frozen=True)
+class Loop:
+    """While the first of `parameters` is true, as many of them as there are `nexts` take those values.
+
+    The others stay as they are. A call of it has an input for each, and a result for each that changes.
+    """
+
+    parameters: tuple[Symbol, ...]
+    nexts: tuple[Symbol, ...]
+    effects: tuple[Symbol, ...]
+
+    @functools.cached_property
+    def symbols(self) -> list[Symbol]:
+        return ancestors([*self.nexts, *self.effects], set(self.parameters).__contains__)
 
 
 class Equation(NamedTuple):
@@ -78,8 +116,12 @@ class Symbol:
     number: int  # which rises in the order of the program
     size: int = field(init=False)
     room: int = field(init=False)  # the elements of the largest array in memory that it is computed from
+    scope: Scope | None = None  # the innermost that it depends on
 
     def __post_init__(self) -> None:
+        for x in self.inputs:
+            if x.scope is not None and (self.scope is None or x.scope.depth > self.scope.depth):
+                self.scope = x.scope
         self.size = self.room = math.prod(self.shape)
         if self.kind in FUSED or self.kind is Kind.VIEW:
             self.room = max([x.room for x in self.inputs], default=1)
@@ -97,6 +139,16 @@ def base_of(x: Symbol) -> Symbol:
     return x.inputs[0] if x.kind is Kind.VIEW else x
 
 
+def loop_of(x: Symbol) -> Loop | None:
+    return x.detail.function if x.kind is Kind.CALL and isinstance(x.detail.function, Loop) else None
+
+
+def draws(effect: Symbol) -> bool:
+    """Whether this call changes something, as a random draw does, and is no mere check."""
+    loop = loop_of(effect)
+    return any(map(draws, loop.effects)) if loop else not effect.detail.flagged
+
+
 def ancestors(roots: Iterable[Symbol], stop: Callable[[Symbol], bool] = lambda _: False) -> list[Symbol]:
     """`roots` and what they are computed from, but nothing behind where to `stop`, in the program's order."""
     found = list(seen := dict.fromkeys(roots))
@@ -110,8 +162,20 @@ def ancestors(roots: Iterable[Symbol], stop: Callable[[Symbol], bool] = lambda _
 
 def listing(symbols: Sequence[Symbol], results: Sequence[Symbol]) -> str:
     """The graph as text, with a line for each symbol."""
-    names, lines = {x: f"%{k}" for k, x in enumerate(symbols)}, []
-    for x in symbols:
+    return "\n".join(_lines(symbols, results, {}, itertools.count(), "return"))
+
+
+def _lines(
+    symbols: Sequence[Symbol],
+    results: Sequence[Symbol],
+    names: dict[Symbol, str],
+    numbers: Iterator[int],
+    end: str,
+) -> list[str]:
+    """Within a loop, each parameter has the name of its first value."""
+    lines = []
+    for x in (x for x in symbols if x not in names):
+        names[x] = f"%{next(numbers)}"
         parts = [names[source] for source in x.inputs]
         if x.kind is Kind.CONSTANT and x.size == 1:
             parts.append(str(x.detail.reshape(())))
@@ -123,7 +187,10 @@ def listing(symbols: Sequence[Symbol], results: Sequence[Symbol]) -> str:
         head = "" if x.kind is Kind.CALL else f": {_type(x.dtype)}{list(x.shape)}"
         op = x.kind.name.lower() + f"[{x.name}]" * (x.kind in (Kind.MAP, Kind.CALL))
         lines.append(f"{names[x]}{head} = {op}({', '.join(parts)})")
-    return "\n".join([*lines, f"return {', '.join(names[x] for x in results)}".rstrip()])
+        if (loop := loop_of(x)) is not None:
+            own = dict(zip(loop.parameters, parts, strict=True))
+            lines += [f"    {line}" for line in _lines(loop.symbols, loop.nexts, own, numbers, "next")]
+    return [*lines, f"{end} {', '.join(names[x] for x in results)}".rstrip()]
 
 
 def _type(dtype: DType) -> str:

@@ -58,6 +58,18 @@ class Obstacle(RuntimeError):
         return RuntimeError, self.args
 
 
+class Untraceable(RuntimeError):
+    """Why a function that is traced just once, such as the body of a loop, cannot be."""
+
+    def __init__(self, op: str, reason: str) -> None:
+        super().__init__(
+            f"{op}: its function is traced once, with no values, but {reason}\n  at {user_location()}"
+        )
+
+    def __reduce__(self) -> Any:
+        return RuntimeError, self.args
+
+
 class Unrepeatable(Exception):
     """The call's results or effects cannot be rebuilt from those of a program."""
 
@@ -151,6 +163,8 @@ class Trace:
     def read(self, array: AbstractArray) -> Symbol:
         if array.owner.source is not None:
             self.sources.refresh(array)
+        elif (scope := array.owner.value.scope) is not None and scope.is_closed:
+            raise scope.escape()
         return self.graph.view(array.owner.value, array.window, array.dtype)
 
     def symbol_of(self, x: Tensor) -> Symbol:
@@ -163,7 +177,7 @@ class Trace:
         if (found := self.graph.known(symbol := self.read(array))) is not None:
             return found
         behind = ancestors([symbol])
-        if any(x.kind is Kind.CALL and x.detail.has_effect for x in behind):
+        if symbol.scope is not None or any(x.kind is Kind.CALL and x.detail.has_effect for x in behind):
             return None
         if not self.sources.guard_values({x for x in behind if x.kind is Kind.INPUT}):
             return None
@@ -218,7 +232,8 @@ class Trace:
     ) -> list[Tensor] | None:
         types = primitive.shape and primitive.shape(*[x._array for x in inputs], **options)
         if types is not None:
-            call = Call(functools.partial(primitive.forward, kernels_of(device), **options), False, True)
+            function = functools.partial(primitive.forward, kernels_of(device), **options)
+            call = Call(function, False, True, op=primitive.name, stacks=primitive.stacks)
             operands, place = [*map(self.symbol_of, inputs)], options.get("device", device)
             return [
                 *map(
@@ -285,7 +300,9 @@ class Trace:
         array: Any = self.lifted(target)._array
         if self.is_abandoned:
             return
-        if array.dtype != array.owner.value.dtype or shapes.may_overlap_itself(array):
+        if self.graph.scope not in (None, array.owner.scope):
+            self.abandon("it writes to a tensor from outside; return the new values, or write to a copy")
+        elif array.dtype != array.owner.value.dtype or shapes.may_overlap_itself(array):
             self.abandon(
                 "a write goes to part of a complex tensor, or to elements that overlap; write to a copy"
             )
@@ -338,6 +355,9 @@ class Trace:
 
     def note_grad(self, x: Tensor, is_read: bool) -> None:
         """`x.grad` is about to be read or set."""
+        owner: Any = getattr(x._array, "owner", None)
+        if not is_read and self.graph.scope not in (None, getattr(owner, "scope", None)):
+            self.abandon("it sets the gradient of a tensor from outside; use nbt.grad")
         if not is_abstract(x._array) and not self.is_abandoned:
             self.sources.note_grad(x, is_read)
 
@@ -356,6 +376,8 @@ class Trace:
 
     def abandon(self, reason: str, keeping: Sequence[AbstractArray] = ()) -> None:
         if not self.is_abandoned:
+            if (scope := self.graph.scope) is not None:
+                raise Untraceable(scope.op, reason)
             self.mark_uncacheable(reason)
             self.materialize(keeping)
         stop_tracing()
@@ -369,6 +391,7 @@ class Trace:
             key: holder.array if type(holder) is Saved else holder._array for key, holder in alive.items()
         }
         arrays = {key: array for key, array in held.items() if type(array) is AbstractArray}
+        arrays = {key: array for key, array in arrays.items() if array.owner.value.scope is None}
         buffers = dict.fromkeys(array.owner for array in (*arrays.values(), *keeping))
         inner = [buffer for buffer in buffers if buffer.source is None]
         try:
@@ -410,6 +433,5 @@ class Trace:
 
 
 _STEERS = (
-    "a tensor's value steers Python; choose with nbt.where, branch or loop within @nbt.elementwise, "
-    "or read the value outside"
+    "a tensor's value steers Python; use nbt.where, nbt.cond or nbt.while_loop, or read the value outside"
 )

@@ -23,6 +23,7 @@ _COPY = Primitive(
     "copy",
     lambda _, x, *, dtype, device: targets.moved(x, dtype, device),
     lambda g: g,
+    stacks=True,
     shape=lambda x, *, dtype, device: (x.shape, dtype or x.dtype),
     lowering=lambda trace, x, *, dtype, device: trace.copy(x, dtype) if device is x._device else None,
 )

@@ -24,6 +24,7 @@ _CUMULATIVE_SUM = Primitive(
     "cumulative_sum",
     lambda kernels, x, *, axis, dtype: kernels.scan.scan(x, axis, dtype, multiply=False),
     lambda g, axis: flip(cumulative_sum(flip(g, axis), axis=axis), axis),
+    stacks=True,
     shape=lambda x, *, axis, dtype: (x.shape, dtype),
 )
 
@@ -63,6 +64,7 @@ _CUMULATIVE_PROD = Primitive(
     "cumulative_prod",
     lambda kernels, x, *, axis, dtype: kernels.scan.scan(x, axis, dtype, multiply=True),
     _product_rule,
+    stacks=True,
     shape=lambda x, *, axis, dtype: (x.shape, dtype),
 )
 

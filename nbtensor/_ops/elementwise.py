@@ -78,7 +78,7 @@ class Elementwise:
         self.name, self.expression, self.ufunc, self.shortcut = name, expression, ufunc, shortcut
         self.signature = signature or functools.partial(ufunc_signature, ufunc)
         self.primitive = Primitive(
-            name, _forward, *rules, inputs=OPERAND_NAMES, shape=_shape, lowering=_lowered
+            name, _forward, *rules, inputs=OPERAND_NAMES, stacks=True, shape=_shape, lowering=_lowered
         )
         self._widens, self._scalar_call, self._hasty = widens, scalar_call, hasty
         self._takes_complex = takes_complex

@@ -72,7 +72,11 @@ def _cholesky_rule(g: Tensor, out: Tensor) -> Tensor:
 
 
 _CHOLESKY = Primitive(
-    "cholesky", lambda kernels, x: kernels.linalg.call("cholesky", x), _cholesky_rule, shape=like_first
+    "cholesky",
+    lambda kernels, x: kernels.linalg.call("cholesky", x),
+    _cholesky_rule,
+    stacks=True,
+    shape=like_first,
 )
 
 
@@ -110,11 +114,13 @@ _EIGH = Primitive(
     lambda kernels, x: kernels.linalg.call("eigh", x),
     _eigh_rule,
     results=("values", "vectors"),
+    stacks=True,
     shape=lambda x: [(x.shape[:-1], _real(x)), (x.shape, x.dtype)],
 )
 _EIGVALSH = Primitive(
     "eigvalsh",
     lambda kernels, x: kernels.linalg.call("eigvalsh", x),
+    stacks=True,
     shape=lambda x: (x.shape[:-1], _real(x)),
 )
 
@@ -160,12 +166,14 @@ _EIG = Primitive(
     lambda kernels, x: [part.astype(_complex(x), copy=False) for part in kernels.linalg.call("eig", x)],
     _through_complex,
     results=...,
+    stacks=True,
     shape=lambda x: [(x.shape[:-1], _complex(x)), (x.shape, _complex(x))],
 )
 _EIGVALS = Primitive(
     "eigvals",
     lambda kernels, x: kernels.linalg.call("eigvals", x).astype(_complex(x), copy=False),
     _through_complex,
+    stacks=True,
     shape=lambda x: (x.shape[:-1], _complex(x)),
 )
 
@@ -229,6 +237,7 @@ _QR = Primitive(
     lambda kernels, x, *, mode: kernels.linalg.call("qr", x, mode=mode),
     lambda g, x, q, r: _added(g, lambda g: _q_rule(g, x, q, r), lambda g: _r_rule(g, x, q, r)),
     results=("q", "r"),
+    stacks=True,
     shape=_qr_shapes,
 )
 
@@ -292,11 +301,13 @@ _SVD = Primitive(
     lambda kernels, x, *, full: kernels.linalg.svd(x, full_matrices=full),
     _svd_rule,
     results=("u", "s", "vh"),
+    stacks=True,
     shape=_svd_shapes,
 )
 _SVDVALS = Primitive(
     "svdvals",
     lambda kernels, x: kernels.linalg.svd(x, compute_uv=False),
+    stacks=True,
     shape=lambda x: _svd_shapes(x, full=False)[1],
 )
 

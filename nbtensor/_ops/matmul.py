@@ -30,6 +30,7 @@ _MATMUL = Primitive(
     lambda kernels, x, y: kernels.matmul.matmul(x, y, dtypes.promoted(x.dtype, y.dtype)),
     lambda g, y: g @ y.mT,
     _right_rule,
+    stacks=True,
     shape=product_shape,
     lowering=lambda trace, x, y: trace.matmul(x, y),
 )

@@ -119,6 +119,7 @@ _NORMALIZE = Primitive(
     "normalize",
     lambda kernels, x, *, axes, order: kernels.norm.normalize(x, axes, order),
     _normalize_rule,
+    stacks=True,
     shape=like_first,
     lowering=_traced_normalize,
 )

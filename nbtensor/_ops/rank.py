@@ -52,6 +52,7 @@ _DET = Primitive(
     "det",
     lambda kernels, x: kernels.linalg.call("det", x),
     lambda g, x, out: chain(g[..., None, None], apply(_COFACTORS, x, out.detach())),
+    stacks=True,
     shape=lambda x: (x.shape[:-2], x.dtype),
 )
 _COFACTORS: Primitive = Primitive("det", _cofactors, _cofactors_rule, shape=like_first)
@@ -81,6 +82,7 @@ _SLOGDET = Primitive(
     lambda g, x: chain(g[..., None, None], inv(x).mT),
     results=("logabsdet", "sign"),
     auxiliary=True,
+    stacks=True,
     shape=lambda x: [(x.shape[:-2], np.empty(0, x.dtype).real.dtype), (x.shape[:-2], x.dtype)],
 )
 

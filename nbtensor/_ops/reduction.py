@@ -60,7 +60,7 @@ class Reduction:
             return out if keepdims or out is None else out.squeeze(axes)
 
         self.name, self.by_order = name, by_order
-        self.primitive = Primitive(name, forward, rule, shape=shape, lowering=lowered)
+        self.primitive = Primitive(name, forward, rule, stacks=True, shape=shape, lowering=lowered)
 
     def __call__(
         self, x: TensorLike, axis: Axes, keepdims: bool, out: Tensor | None = None, **options: Any

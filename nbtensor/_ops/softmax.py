@@ -63,6 +63,7 @@ _SOFTMAX = Primitive(
     "softmax",
     lambda kernels, x, *, axes: kernels.softmax.softmax(x, axes, False),
     _softmax_rule,
+    stacks=True,
     shape=like_first,
     lowering=_traced_softmax,
 )
@@ -86,6 +87,7 @@ _LOG_SOFTMAX = Primitive(
     "log_softmax",
     lambda kernels, x, *, axes: kernels.softmax.softmax(x, axes, True),
     lambda g, out, axes: g - chain(g.sum(axes, keepdims=True), exp(out)),
+    stacks=True,
     shape=like_first,
     lowering=functools.partial(_traced_softmax, logarithm=True),
 )

@@ -44,6 +44,7 @@ _SOLVE = Primitive(
     lambda kernels, x, y: kernels.linalg.call("solve", x, y),
     _solve_rule,
     _solve_rule,
+    stacks=True,
     shape=product_shape,
 )
 
@@ -70,6 +71,7 @@ _INV = Primitive(
     "inv",
     lambda kernels, x: kernels.linalg.call("inv", x),
     lambda g, out: -(out.mT @ g @ out.mT),
+    stacks=True,
     shape=like_first,
 )
 

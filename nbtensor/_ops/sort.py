@@ -27,7 +27,7 @@ def _along_axis(name: str, kernel: Callable[..., Array]) -> Primitive:
         sizes = x.shape if k is None else (*x.shape[:axis], k, *x.shape[axis + 1 :])
         return sizes, x.dtype if name == "sort" else dtypes.int64
 
-    return Primitive(name, forward, shape=shape)
+    return Primitive(name, forward, stacks=True, shape=shape)
 
 
 _SORT = _along_axis("sort", lambda kernels, x, descending: kernels.sort.sort(x, descending))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,18 +23,31 @@ from nbtensor._runtime.kernel import data_of
 from nbtensor._runtime.native import direct
 from nbtensor._runtime.thread_count import get_num_threads
 
-# The frame starts with the slots. These hold the words of the running kernel, a status, zero, and the frame.
-WORDS_SLOT, STATUS_SLOT, ZERO_SLOT, FRAME_SLOT, FREE_SLOTS = range(5)
-RELEASE, ACQUIRE, TO_INT, FROM_INT, COMMANDS, FIRST, COUNT, BINDINGS = range(8)  # in a plan
-FUNCTION, TASKS, WORDS, LIMIT, MOST_THREADS, COMMAND = range(6)  # in a command. A check has no function
+# The frame starts with the slots. These hold the words of the running kernel, a status, the plan, Python's
+# thread state, the work and the time until signals are next looked for, zero, and the frame.
+WORDS_SLOT, STATUS_SLOT, PLAN_SLOT, STATE_SLOT, WORK_SLOT, TIME_SLOT, ZERO_SLOT, FRAME_SLOT, FREE_SLOTS = (
+    range(9)
+)
+RELEASE, ACQUIRE, TO_INT, FROM_INT, SIGNALS, CLOCK, POLL, COMMANDS, FIRST, COUNT, BINDINGS = range(
+    11
+)  # in a plan
+FUNCTION, TASKS, WORDS, LIMIT, MOST_THREADS, COMMAND = range(6)  # in a command
+CHECK, JUMP_IF, JUMP_UNLESS = range(3)  # in place of a function
 RUN_JOB, BOARD, THREADS, BLAS_THREADS = range(4)  # in the control
 FAST_CALL = 0x80  # Python's flag for a function that takes an array of arguments
+
+INTERRUPTED = 1 << 32  # the status once a signal handler has raised
+WORK_BETWEEN_POLLS = 1 << 20  # in cheap steps on one element
+POLL_TICKS = 100 if sys.platform == "win32" else 100_000  # a tenth of a second, by the C library's `clock`
 
 SERIAL = np.array([0, 0, 1, 1], int64)
 
 
 class Command(NamedTuple):
-    """A kernel with its words, or with no `function`, a check of the byte at a slot and an offset."""
+    """A kernel with its words, or a check or jump on the byte at a slot and an offset.
+
+    The next words of a jump are the number of its target, and the work of the iteration that it ends.
+    """
 
     function: int
     words: Sequence[int]
@@ -61,6 +75,24 @@ def control(blas_threads: int = 1) -> Array:
 
 
 @direct
+def _poll() -> Function:
+    """For loops to call once their work runs out. At times it takes the GIL, and runs the signal handlers."""
+
+    def poll(frame: int) -> None:
+        slots = pointer(frame, np.int64)
+        plan, slots[WORK_SLOT] = pointer(slots[PLAN_SLOT], np.int64), WORK_BETWEEN_POLLS
+        now = np.int64(np.uint32(call(plan[CLOCK])))
+        if slots[TIME_SLOT] < 0:
+            slots[TIME_SLOT] = now
+        elif abs(now - slots[TIME_SLOT]) > POLL_TICKS:
+            call(plan[ACQUIRE], slots[STATE_SLOT])
+            slots[STATUS_SLOT] = INTERRUPTED * np.int64(np.int32(call(plan[SIGNALS])) != 0)
+            slots[STATE_SLOT], slots[TIME_SLOT] = call(plan[RELEASE]), now
+
+    return poll
+
+
+@direct
 def _execute() -> Function:
     def execute(table: int, arguments: int, count: int) -> int:
         plan, given = pointer(data_of(table), np.int64), pointer(arguments, np.int64)
@@ -70,25 +102,30 @@ def _execute() -> Function:
         for k in range(count - 2):
             slot = plan[BINDINGS + k]
             slots[abs(slot)] = data_of(given[2 + k]) if slot > 0 else call(plan[FROM_INT], given[2 + k])
-        state = call(plan[RELEASE])
-        for k in range(plan[FIRST], plan[COUNT]):
-            command = advance(plan, plan[COMMANDS] + COMMAND * k)
+        slots[PLAN_SLOT], slots[WORK_SLOT], slots[TIME_SLOT] = address_of(plan), WORK_BETWEEN_POLLS, -1
+        slots[STATE_SLOT], at = call(plan[RELEASE]), plan[FIRST]
+        while (at < plan[COUNT]) & (slots[STATUS_SLOT] == 0):
+            command, at = advance(plan, plan[COMMANDS] + COMMAND * at), at + 1
             words, threads = advance(plan, command[WORDS]), min(command[MOST_THREADS], pool[command[LIMIT]])
             slots[WORDS_SLOT] = address_of(words)
-            if not command[FUNCTION]:
-                if pointer(slots[words[0]] + words[1], np.uint8)[0]:
-                    failed = k + 1
-                    break
-            elif threads > 1:
+            if threads > 1:
                 call(pool[RUN_JOB], pool[BOARD], command[FUNCTION], frame, command[TASKS], threads)
-            else:
+            elif command[FUNCTION] > JUMP_UNLESS:
                 for task in range(command[TASKS]):
                     call(command[FUNCTION], frame, task, 0)
-                if slots[STATUS_SLOT]:
-                    failed = -slots[STATUS_SLOT]
+            elif (pointer(slots[words[0]] + words[1], np.uint8)[0] != 0) != (
+                command[FUNCTION] == JUMP_UNLESS
+            ):
+                if command[FUNCTION] == CHECK:
+                    failed = at
                     break
-        call(plan[ACQUIRE], state)
-        return call(plan[TO_INT], failed)
+                at, slots[WORK_SLOT] = words[2], slots[WORK_SLOT] - words[3]
+                if slots[WORK_SLOT] < 0:
+                    call(plan[POLL], frame)
+        call(plan[ACQUIRE], slots[STATE_SLOT])
+        if slots[STATUS_SLOT] == INTERRUPTED:
+            return 0
+        return call(plan[TO_INT], failed - slots[STATUS_SLOT])
 
     return execute
 
@@ -113,8 +150,11 @@ def _definition() -> _Definition:
 
 @functools.cache
 def _interpreter() -> list[Any]:
-    names = "PyEval_SaveThread", "PyEval_RestoreThread", "PyLong_FromSsize_t", "PyLong_AsSsize_t"
-    return [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value for name in names]
+    """What a plan starts with."""
+    names = "PyEval_SaveThread PyEval_RestoreThread PyLong_FromSsize_t PyLong_AsSsize_t PyErr_CheckSignals"
+    clock = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None).clock
+    functions = [*(getattr(ctypes.pythonapi, name) for name in names.split()), clock]
+    return [*(ctypes.cast(function, ctypes.c_void_p).value for function in functions), _poll()]
 
 
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(

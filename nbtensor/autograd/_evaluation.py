@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,7 +35,7 @@ class Evaluation:
     Each stand-in has a node of its own, so nested transforms never mistake one level for another.
     """
 
-    def __init__(self, f: Callable[..., Any], primals: Sequence[Any], op: str) -> None:
+    def __init__(self, f: Callable[..., Any], primals: Sequence[Any], op: str, has_aux: bool = False) -> None:
         self.op, self._recording = op, is_recording()
         self._from_numpy = not any(isinstance(leaf, Tensor) for leaf in leaves_of(tuple(primals)))
         self.arguments = mapped(self._stand_in, tuple(primals))
@@ -44,6 +45,9 @@ class Evaluation:
         written = weakref.WeakValueDictionary[int, Tensor]()
         with gathering_writes(written), recording(True):
             self._result = f(*self.arguments)
+        if has_aux and not (isinstance(self._result, tuple | list) and len(self._result) == 2):
+            raise TypeError(f"{op}: with has_aux, the function must return the pair (result, aux)")
+        self._result, *aux = self._result if has_aux else [self._result]
         self.outputs: list[Tensor] = leaves_of(self._result)
         for out in self.outputs or [self._result]:
             if not isinstance(out, Tensor):
@@ -53,11 +57,39 @@ class Evaluation:
                 )
         self._sources, self._roots = [x._node for x in self.inputs], [node_of(out) for out in self.outputs]
         self._walk = _walk_between(self._roots, self._sources)
-        edges = self._walk.edges
-        feeding = [*self._roots, *(parent for node in edges for parent in node.parents)]
-        # Whether something outside may differentiate what we return.
-        self.tracked = self._recording and any(node is not None and node not in edges for node in feeding)
+        self.tracked = self._is_tracked_outside(self._walk, self._roots)
+        self.aux = [mapped(self._released, tree) for tree in aux]  # with one item, or none
+        self._transpose: tuple[Walk, list[Node | None], list[Node | None]] | None = None
         self._release(list(written.values()))
+
+    def _is_tracked_outside(self, walk: Walk, roots: Sequence[Node | None]) -> bool:
+        """Whether something outside may differentiate what has these roots."""
+        feeding = [*roots, *(parent for node in walk.edges for parent in node.parents)]
+        return self._recording and any(node is not None and node not in walk.edges for node in feeding)
+
+    def _released(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        roots = [node_of(leaf)]
+        is_tracked = self._is_tracked_outside(_walk_between(roots, self._sources), roots)
+        return self.returned(leaf if is_tracked else leaf.detach())
+
+    def with_aux(self, result: Any) -> Any:
+        return (result, *self.aux) if self.aux else result
+
+    @functools.cached_property
+    def has_hooks(self) -> bool:
+        return any(node.hooks for node in self._walk.edges)
+
+    @functools.cached_property
+    def largest(self) -> int:
+        """The most elements that a value on the way has."""
+        return max([1, *(math.prod(node.shape) for node in self._walk.edges)])
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the passes are untracked, and run nothing but the rules of single ops."""
+        return not self.tracked and all(x.is_leaf or x.primitive.replays for x in self._walk.edges)  # type: ignore[union-attr]
 
     def _release(self, written: list[Tensor]) -> None:
         """Untrack each buffer that only our stand-ins led to, or it would chain this call to the next."""
@@ -81,12 +113,12 @@ class Evaluation:
 
     def push_forward(self, tangents: Sequence[Tensor | None]) -> list[Tensor]:
         """The tangent of each output, which may share memory with others."""
-        if any(node.hooks for node in self._walk.edges):
+        if self.has_hooks:
             raise NotImplementedError(
                 f"{self.op}: a hook changes gradients, which forward mode does not have"
             )
         if self._wants_graph(tangents) or observers() or tracing() or not can_sweep(self._walk):
-            walk, roots, probes = self._transposed
+            walk, roots, probes = self.transposed()
             return self._through(walk, roots, tangents, probes, self.outputs)
         found = sweep(self._walk, _seeds(self._sources, tangents))
         return [
@@ -130,16 +162,18 @@ class Evaluation:
         stand_in._node = (record(_ARGUMENT, stand_in, [x], {}) if self._recording else None) or Node(stand_in)
         return stand_in
 
-    @functools.cached_property
-    def _transposed(self) -> tuple[Walk, list[Node | None], list[Node | None]]:
+    def transposed(self) -> tuple[Walk, list[Node | None], list[Node | None]]:
         """Gradients are linear in their seeds, so their derivative by those is forward mode."""
+        if self._transpose is not None:
+            return self._transpose
         pairs = zip(self.outputs, self._roots, strict=True)
         probes = [ones_like(out, requires_grad=True) if root else None for out, root in pairs]
         with recording(True):
             found = self._walk.run(_seeds(self._roots, probes), create_graph=True)
         roots = [node_of(found[source]) if source in found else None for source in self._sources]
         nodes = [None if probe is None else probe._node for probe in probes]
-        return _walk_between(roots, nodes), roots, nodes
+        self._transpose = _walk_between(roots, nodes), roots, nodes
+        return self._transpose
 
     def _wants_graph(self, weights: Sequence[Tensor | None]) -> bool:
         return is_recording() and (self.tracked or any(w is not None and is_tracked(w) for w in weights))

@@ -21,6 +21,10 @@ _COSTLY = re.compile(
 COSTLY_STEP, REPEAT_TURNS = 12, 8  # in cheap steps, and a guess at the iterations of a loop
 
 
+def is_transcendental(step: Step) -> bool:
+    return any(name != "/" for name in _COSTLY.findall(step.expression))
+
+
 def cost_of(step: Step) -> int:
     return 0 if step.expression == "x" else COSTLY_STEP if _COSTLY.search(step.expression) else 1
 

@@ -35,6 +35,7 @@ _SCORES = Primitive(
     lambda kernels, x, y: kernels.matmul.matmul(x, y, x.dtype),
     _left_rule,
     _right_rule,
+    stacks=True,
     shape=product_shape,
     lowering=lambda trace, x, y: trace.matmul(x, y),
 )
@@ -43,5 +44,6 @@ _CHAIN_MATMUL = Primitive(
     lambda kernels, x, y, *, either: kernels.matmul.chain_matmul(x, y, either),
     _left_rule,
     _right_rule,
+    stacks=True,
     shape=product_shape,
 )

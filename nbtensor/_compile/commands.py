@@ -1,0 +1,238 @@
+"""A schedule as a list of commands over memories: launches, checks, jumps, and steps in Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from nbtensor._base.devices import CPU, is_cuda
+from nbtensor._base.diagnostics import PerformanceWarning, warn
+from nbtensor._base.dtypes import DType
+from nbtensor._base.windows import Window
+from nbtensor._compile import scalars
+from nbtensor._compile.schedule import Kernel, Schedule, Update
+from nbtensor._core import targets
+from nbtensor._graph import loops
+from nbtensor._graph.builder import Builder
+from nbtensor._graph.products import window_of
+from nbtensor._graph.symbols import Kind, Loop, Symbol, base_of, loop_of
+from nbtensor._kernels import cpu, cuda
+from nbtensor._kernels.scalar.nest import Launch, Memory
+
+COMMAND_WORK = 64  # what a command costs beside its elements, in cheap steps on one
+
+
+class Step(NamedTuple):
+    """A fused kernel, with the shape that it loops over, or a lone op, with that of its result.
+
+    The steps of a loop follow it, each with a greater `depth`.
+    """
+
+    ops: tuple[str, ...]
+    shape: tuple[int, ...]
+    source: str | None
+    in_python: bool = False
+    depth: int = 0
+    loop: str = ""  # the op that it is the loop of
+
+    def __str__(self) -> str:
+        counts, margin = {name: self.ops.count(name) for name in self.ops}, "    " * self.depth
+        ops = ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items())
+        if self.loop:
+            return f"{margin}{self.loop}, as scalar code: {ops}" if self.source else f"{margin}{self.loop}:"
+        if self.source:
+            return f"{margin}fused over {self.shape}: {ops}"
+        return f"{margin}{ops} to {self.shape}{', from Python' * self.in_python}"
+
+
+class Operand(NamedTuple):
+    memory: Memory
+    window: Window
+    dtype: DType
+
+
+class Native(NamedTuple):
+    """A launch, and the device that it works on."""
+
+    launch: Launch
+    device: str
+
+    def memories(self) -> list[Memory]:
+        return [word for word in self.launch.words if isinstance(word, Memory)]
+
+
+class InPython(NamedTuple):
+    """A call whose results are the arrays that it makes."""
+
+    function: Callable[..., Any]
+    operands: Sequence[Operand]
+    results: dict[int, Operand]
+    name: str
+    device: str = CPU
+
+    def memories(self) -> list[Memory]:
+        return [x.memory for x in (*self.operands, *self.results.values())]
+
+
+class Check(NamedTuple):
+    """A call that Python makes only if the byte in `flag`, on the host, is set.
+
+    It raises, or if it has `results`, fills them in place of the next `skips` commands.
+    """
+
+    flag: Memory
+    function: Callable[..., Any]
+    operands: Sequence[Operand]
+    results: dict[int, Operand] | None = None
+    skips: int = 0
+    device: str = CPU
+
+    def memories(self) -> list[Memory]:
+        return [self.flag, *(x.memory for x in (*self.operands, *(self.results or {}).values()))]
+
+
+class Jump(NamedTuple):
+    """Past a loop if the byte in `flag` is clear, or back if it is set. What it `holds` stays alive."""
+
+    flag: Memory
+    distance: int  # from the next command
+    holds: Sequence[Memory]
+    work: int = 0
+    device: str = CPU
+
+    def memories(self) -> list[Memory]:
+        return [self.flag, *self.holds]
+
+
+Command: TypeAlias = Native | InPython | Check | Jump
+
+
+def operand_of(x: Symbol, memories: Mapping[Symbol, Memory]) -> Operand:
+    return Operand(memories[base_of(x)], window_of(x), x.dtype)
+
+
+class Commands:
+    """Of a schedule whose `inputs` have these memories."""
+
+    def __init__(self, schedule: Schedule, inputs: Sequence[Memory]) -> None:
+        self.steps: list[Step] = []
+        self.aligned: set[Memory] = set()  # which recorded kernels read by vectors
+        self._moved: dict[Memory, Memory] = {}
+        self.commands = self._of(schedule, inputs, 0)
+        self.steps.reverse()
+
+    def resolved(self, memory: Memory) -> Memory:
+        """The one whose place it takes, if any."""
+        while memory in self._moved:
+            memory = self._moved[memory]
+        return memory
+
+    def _of(self, schedule: Schedule, inputs: Sequence[Memory], depth: int) -> list[Command]:
+        """What is never read is not stored, so this goes from the last step to the first."""
+        memories, found = schedule.memories, list[Command]()
+        needed = {*schedule.moved, *inputs, *(memories[x] for x in schedule.results)}
+        results: dict[Symbol, dict[int, Operand]] = {}
+        for x in (x for x in schedule.symbols if x.kind is Kind.RESULT):
+            results.setdefault(x.inputs[0], {})[x.detail] = operand_of(x, memories)
+        self._moved |= schedule.moved
+        for step in reversed(schedule.steps):
+            if isinstance(step, Kernel):
+                step.outputs = [out for out in step.outputs if out.place.memory in needed]
+                found += self._fused(step, needed, depth)[::-1] if step.outputs else []
+                continue
+            operands = [operand_of(x, memories) for x in step.inputs]
+            if (loop := loop_of(step)) is not None:
+                own = [*schedule.carried[step], *(x.memory for x in operands[len(loop.nexts) :])]
+                needed.update(own)
+                found += self._loop(step, loop, own, depth)[::-1]
+                continue
+            needed.update(x.memory for x in operands)
+            if step.kind is Kind.MATMUL:
+                arrays = [
+                    cpu.loop_launches.Operand.through(*x) for x in (*operands, operand_of(step, memories))
+                ]
+                found.append(Native(cpu.loop_launches.product(arrays), CPU))
+                self.steps.append(Step((step.name,), step.shape, None, depth=depth))
+            elif step.detail.flagged:
+                found += _on_host(Check(operands[0].memory, step.detail.function, operands[1:]))[::-1]
+            else:
+                found += self._call(step, operands, results.get(step, {}), depth)[::-1]
+        return found[::-1]
+
+    def _fused(self, kernel: Kernel, needed: set[Memory], depth: int) -> list[Command]:
+        device, nest = kernel.outputs[0].place.memory.device, kernel.nest()
+        needed.update(load.place.memory for load in nest.loads)
+        launches = targets.kernels_of(device).nest.launches(nest)
+        source = "\n\n".join(x.source for x in launches)
+        self.steps.append(Step(_shown(kernel.body) or ("copy",), kernel.shape, source, depth=depth))
+        return [Native(cuda.commands.fused(x, device) if is_cuda(device) else x, device) for x in launches]
+
+    def _call(
+        self, call: Symbol, operands: list[Operand], results: dict[int, Operand], depth: int
+    ) -> list[Command]:
+        """As launches, if it stays on one device and needs no values in Python."""
+        function, device, steps = call.detail.function, call.device if is_cuda(call.device) else CPU, None
+        if not call.detail.has_effect and all(x.device == call.device for x in call.inputs):
+            recorder = cuda.commands.recorder_for(device) if is_cuda(device) else cpu.commands.HostRecorder()
+            wanted = {k: (x.memory, x.window.shape, x.dtype) for k, x in results.items()}
+            steps = recorder.record(function, operands, wanted)
+        shape = next((x.window.shape for x in results.values()), ())
+        self.steps.append(Step((call.name,), shape, None, steps is None, depth))
+        if steps is None and not depth:
+            return [InPython(function, operands, results, call.name)]
+        if steps is None:
+            if call.detail.is_unbatched:
+                warn(f"vmap: {call.name} is called from Python for each example", PerformanceWarning)
+            return [Check(Memory(1, CPU, constant=np.array(True)), function, operands, results)]
+        if is_cuda(device):
+            self.aligned.update(x.memory for x in operands)
+        found: list[Command] = []
+        for step in reversed(steps):
+            if isinstance(step, Memory):
+                found[:0] = _on_host(Check(step, function, operands, results, len(found)))
+            else:
+                found.insert(0, Native(step, device))
+        return found
+
+    def _loop(self, call: Symbol, loop: Loop, memories: list[Memory], depth: int) -> list[Command]:
+        """`memories` are those of its parameters."""
+        if (scalar := scalars.kernel_for(loop, memories)) is not None:
+            device, launch = memories[0].device, scalar.launch
+            self.steps.append(Step(_shown(scalar.symbols), (), launch.source, depth=depth, loop=call.name))
+            checks = [
+                Check(flag, report, [Operand(own, Window.whole(x.shape), x.dtype) for own, x in operands])
+                for flag, report, operands in scalar.checks
+            ]
+            first = Native(cuda.commands.fused(launch, device) if is_cuda(device) else launch, device)
+            return [first, *(command for check in checks for command in _on_host(check))]
+        inputs = [Builder().new(Kind.INPUT, x.shape, x.dtype, x.device) for x in loop.parameters]
+        graph, nexts = loops.body_of(loop, inputs)
+        pairs = [(x, value) for x, value in zip(inputs, nexts, strict=False) if value is not x and x.size]
+        updates = [Update(x, Window.whole(x.shape), value) for x, value in pairs]
+        body = self._of(
+            Schedule(graph, [], updates, dict(zip(inputs, memories, strict=True))), memories, depth + 1
+        )
+        self.steps.append(Step((), (), None, depth=depth, loop=call.name))
+        work = sum(COMMAND_WORK + sum(x.nbytes for x in command.memories()) // 8 for command in body)
+        body += _on_host(Jump(memories[0], 0, memories, work))
+        body[-1] = body[-1]._replace(distance=-len(body))  # type: ignore[call-arg]
+        return [*_on_host(Jump(memories[0], len(body), memories)), *body]
+
+
+def _on_host(command: Check | Jump) -> list[Command]:
+    """With the command that first brings its flag to the host, if that is on a GPU."""
+    if not is_cuda(command.flag.device):
+        return [command]
+    copy = Memory(1, CPU)
+    return [
+        Native(cuda.commands.read_byte(command.flag, copy), command.flag.device),
+        command._replace(flag=copy),
+    ]
+
+
+def _shown(symbols: Any) -> tuple[str, ...]:
+    """A reduction is listed once, and conversions on the way to an op are not."""
+    ops = [x for x in symbols if x.name and (x.kind is not Kind.MAP or x.detail.expression != "x")]
+    return tuple(x.name for x in sorted(ops, key=lambda x: x.number))

@@ -1,0 +1,317 @@
+"""A loop over tiny arrays as one kernel of scalar code, in which each element is a variable.
+
+Larger arrays, such as the stacks of a scan, stay in memory. The loop may read parts of them, and write to
+parts of those that it carries. Anything else is left to kernels for each step.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtensor._base.devices import is_cuda
+from nbtensor._base.dtypes import Array, DType, bool_
+from nbtensor._base.shapes import Shape
+from nbtensor._base.windows import Window
+from nbtensor._compile import small_matrices
+from nbtensor._compile.statements import Statements
+from nbtensor._graph.symbols import Kind, Loop, Symbol, base_of, loop_of
+from nbtensor._kernels.scalar.nest import Launch, Memory, is_transcendental
+from nbtensor._kernels.scalar.nest_writer import merged
+from nbtensor._kernels.scalar.program import in_memory, loaded, spelled, stored
+from nbtensor._runtime import executor
+
+TINY = 64  # elements, as among the terms of a product of 4 by 4 matrices
+FEW_COSTLY = 8  # elements of one op such as `exp`, beyond which vectors are quicker
+MOST_STATEMENTS = 20_000  # compile time grows faster than their number
+
+
+class Unsuited(Exception):
+    """The loop is not one for scalar code."""
+
+
+class ScalarLoop(NamedTuple):
+    """Each check has a flag, and a function that raises when it gets the operands that the kernel left."""
+
+    launch: Launch
+    checks: list[tuple[Memory, Callable[..., Any], list[tuple[Memory, Symbol]]]]
+    symbols: list[Symbol]
+
+
+class _Stored(NamedTuple):
+    """An array in memory, as the variable that points to it."""
+
+    pointer: str
+    window: Window
+    dtype: DType
+
+
+def kernel_for(loop: Loop, memories: Sequence[Memory]) -> ScalarLoop | None:
+    """`memories` are those of its parameters."""
+    try:
+        return _Writer(memories[0].device).kernel(loop, memories)
+    except Unsuited:
+        return None
+
+
+class _Writer:
+    def __init__(self, device: str) -> None:
+        self.device, self.code = device, Statements()
+        self.words: list[Any] = []
+        self.head: list[str] = []
+        self.checks: list[Any] = []
+        self.symbols: list[Symbol] = []
+
+    def kernel(self, loop: Loop, memories: Sequence[Memory]) -> ScalarLoop:
+        given = [
+            self._stored(memory, x.shape, x.dtype)
+            for memory, x in zip(memories, loop.parameters, strict=True)
+        ]
+        for place, last in zip(given, self._loop(loop, given), strict=False):
+            if type(last) is not _Stored:
+                self._store(place, last)
+        lines = [*self.head, "is_well = True", *self.code.lines()]
+        if is_cuda(self.device):
+            lines = ["if thread_index() == 0:", *(f"    {line}" for line in lines)]
+        else:
+            work = f"slots[{executor.WORK_SLOT}]"
+            lines = [f"work = {work}", *lines, f"{work} = work"]
+        return ScalarLoop(Launch("\n".join(lines), self.words, 1), self.checks, self.symbols)
+
+    # Memory
+
+    def _stored(self, memory: Memory, shape: Shape, dtype: DType) -> _Stored:
+        if memory.device != self.device or dtype.kind == "c":
+            raise Unsuited
+        k, self.words = len(self.words), [*self.words, memory, 0]
+        start = f"words[{k}]" if is_cuda(self.device) else f"slots[words[{k}]]"
+        self.head.append(f"p{k} = pointer({start} + words[{k + 1}], np.{in_memory(dtype)})")
+        return _Stored(f"p{k}", Window.whole(shape), dtype)
+
+    def _fresh(self, x: Symbol, constant: Array | None = None) -> _Stored:
+        return self._stored(Memory(x.size * x.dtype.itemsize, self.device, False, constant), x.shape, x.dtype)
+
+    def _elements(self, value: Any) -> Array:
+        """The variable for each."""
+        if type(value) is not _Stored:
+            return value
+        if math.prod(value.window.shape) > TINY:
+            raise Unsuited
+        return _each(lambda at: self._load(value, at), _positions(value.window))
+
+    def _load(self, place: _Stored, position: object) -> str:
+        return self.code.value(loaded(place.dtype, f"{place.pointer}[{position}]"), is_pure=False)
+
+    def _store(self, place: _Stored, values: Array) -> None:
+        for position, value in zip(_positions(place.window).flat, values.flat, strict=True):
+            self.code.effect(f"{place.pointer}[{position}] = {stored(place.dtype, value)}")
+
+    # Loops
+
+    def _loop(self, loop: Loop, given: Sequence[Any]) -> list[Any]:
+        """The last values. Those in memory have been changed in place."""
+        code, symbols, count = (
+            self.code,
+            [x for x in loop.symbols if x not in loop.parameters],
+            len(loop.nexts),
+        )
+        indexed = {x.inputs[0] for x in symbols if x.kind is Kind.WRITE and len(x.inputs) > 2}
+        values: dict[Symbol, Any] = {}
+        for k, (x, value) in enumerate(zip(loop.parameters, given, strict=True)):
+            if type(value) is _Stored and (x.size > TINY or (k < count and x in indexed)):
+                values[x] = value
+            else:
+                values[x] = (
+                    _each(code.variable, self._elements(value)) if k < count else self._elements(value)
+                )
+        carried, last_uses = [values[x] for x in loop.parameters[:count]], collections.defaultdict(int)
+        for x in symbols:
+            last_uses |= {base_of(source): x.number for source in x.inputs}
+        last_uses |= dict.fromkeys(loop.nexts, math.inf)
+        self.symbols += symbols
+        with code.block(f"while {carried[0].item()} & is_well") as size:
+            owned = {value.pointer for value in carried if type(value) is _Stored}
+            for x in symbols:
+                inputs = [values[source] for source in x.inputs]
+                inner = loop_of(x)
+                for k, source in enumerate(x.inputs[: len(inner.nexts) if inner else x.kind is Kind.WRITE]):
+                    if type(inputs[k]) is _Stored:  # and so is about to be changed
+                        is_free = (
+                            last_uses[source] == x.number and [*map(base_of, x.inputs)].count(source) == 1
+                        )
+                        if not (is_free and (inputs[k].pointer in owned or source.kind is Kind.EMPTY)):
+                            inputs[k] = self._elements(inputs[k])
+                        else:
+                            owned.add(inputs[k].pointer)
+                if x.dtype.kind == "c" or len(code) > MOST_STATEMENTS:
+                    raise Unsuited
+                values[x] = self._loop(inner, inputs) if inner else self._value(x, inputs)
+                if x.kind is Kind.VIEW and x.size <= TINY:
+                    values[x] = self._elements(values[x])
+            self._advance(carried, [values[x] for x in loop.nexts])
+            if not is_cuda(self.device):
+                self._poll(size())
+        return carried
+
+    def _advance(self, carried: Sequence[Any], nexts: Sequence[Any]) -> None:
+        pairs = []
+        for old, new in zip(carried, nexts, strict=True):
+            if type(old) is not _Stored:
+                pairs += zip(old.flat, self._elements(new).flat, strict=True)
+            elif type(new) is not _Stored or new.pointer != old.pointer:
+                raise Unsuited
+        self.code.assign(pairs)
+
+    def _poll(self, work: int) -> None:
+        self.code.effect(f"work -= {work + 1}")
+        with self.code.block("if work < 0"):
+            self.code.effect(f"call(pointer(slots[{executor.PLAN_SLOT}], np.int64)[{executor.POLL}], frame)")
+            self.code.effect(f"work = slots[{executor.WORK_SLOT}]")
+            self.code.effect(f"is_well &= slots[{executor.STATUS_SLOT}] == 0")
+
+    # Symbols
+
+    def _value(self, x: Symbol, inputs: list[Any]) -> Any:
+        if x.kind is Kind.RESULT:
+            return inputs[0][x.detail]
+        if x.kind is Kind.CALL:
+            return self._call(x, [*map(self._elements, inputs)])
+        if x.kind is Kind.VIEW:
+            if x.dtype != x.inputs[0].dtype:
+                raise Unsuited
+            if type(inputs[0]) is _Stored:
+                return inputs[0]._replace(window=x.detail)
+            if x.size <= TINY:
+                return _picked(inputs[0], _positions(x.detail))
+        elif x.kind is Kind.CONSTANT:
+            return self._constant(x)
+        elif x.kind is Kind.EMPTY:
+            return (
+                self._fresh(x) if x.size > TINY else np.full(x.shape, self.code.literal(0, x.dtype), object)
+            )
+        elif x.kind is Kind.WRITE:
+            return self._write(x, inputs[0], *map(self._elements, inputs[1:]))
+        elif x.size <= TINY and x.kind is Kind.IOTA:
+            return _each(lambda k: self.code.literal(k, x.dtype), _positions(Window.whole(x.shape)))
+        elif x.size <= TINY and x.kind is Kind.GATHER:
+            return self._gather(x, inputs[0], [*map(self._elements, inputs[1:])])
+        elif x.size <= (FEW_COSTLY if x.kind is Kind.MAP and is_transcendental(x.detail) else TINY):
+            return self._arithmetic(x, [*map(self._elements, inputs)])
+        raise Unsuited
+
+    def _constant(self, x: Symbol) -> Any:
+        """Its numbers are read from memory, but for the plainest, so that the code serves for any."""
+        place = self._fresh(x, x.detail)
+        if x.size > TINY:
+            return place
+
+        def element(position: int) -> str:
+            number = x.detail.flat[position].item()
+            if number in (0, 1, -1, 2, 0.5) and repr(number) != "-0.0":
+                return self.code.literal(number, x.dtype)
+            return self.code.invariant(loaded(x.dtype, f"{place.pointer}[{position}]"))
+
+        return _each(element, _positions(place.window))
+
+    def _arithmetic(self, x: Symbol, inputs: list[Array]) -> Array:
+        if x.kind is Kind.MAP:
+            registers, kinds = x.detail.registers, [x.inputs[k].dtype for k in x.detail.registers]
+            return _each(
+                lambda *own: self.code.value(spelled(x.detail, [*zip(own, kinds, strict=True)], False)[0]),
+                *[np.broadcast_to(inputs[k], x.shape) for k in registers],
+            )
+        if x.kind is not Kind.FOLD:
+            raise Unsuited
+        combine, axes = x.detail
+        rows = np.moveaxis(inputs[0], axes, range(len(axes))).reshape(-1, *x.shape)
+        join = functools.partial(_each, lambda a, b: self.code.value(merged(combine, x.dtype, a, b)))
+        return functools.reduce(join, [rows[k, ...] for k in range(len(rows))])
+
+    def _places(self, window: Window, axis: int, indices: Sequence[Array]) -> Array:
+        """Source for the position of each element that is picked."""
+        stop, shape = axis + len(indices), np.broadcast_shapes(*(index.shape for index in indices))
+        steps = window.strides[axis:stop]
+        picks = _each(
+            lambda *own: self.code.value(
+                " + ".join(f"{k} * {step}" for k, step in zip(own, steps, strict=True))
+            ),
+            *indices,
+        )
+        fixed = Window(
+            window.offset,
+            (*window.shape[:axis], *shape, *window.shape[stop:]),
+            (*window.strides[:axis], *[0] * len(shape), *window.strides[stop:]),
+        )
+        trailing = picks.reshape(shape + (1,) * (len(window.shape) - stop))
+        return _each(lambda pick, at: f"{pick} + {at}", trailing, _positions(fixed))
+
+    def _gather(self, x: Symbol, source: Any, indices: Sequence[Array]) -> Array:
+        if type(source) is _Stored:
+            return _each(lambda at: self._load(source, at), self._places(source.window, x.detail, indices))
+        spilled = self._fresh(x.inputs[0])
+        self._store(spilled, source)
+        return self._gather(x, spilled, indices)
+
+    def _write(self, x: Symbol, base: Any, values: Array, *indices: Array) -> Any:
+        window, axis, adds = x.detail
+        if type(base) is not _Stored and indices:
+            self._store(spilled := self._fresh(x), base)
+            return self._elements(self._write(x, spilled, values, *indices))
+        places = self._places(window, axis, indices) if indices else _positions(window)
+        out = base if type(base) is _Stored else base.copy()
+        for place, value in zip(places.flat, values.flat, strict=True):
+            if adds:
+                old = self._load(base, place) if out is base else out.flat[place]
+                value = self.code.value(merged("add", x.dtype, old, value))
+            if out is base:
+                self.code.effect(f"{base.pointer}[{place}] = {stored(x.dtype, value)}")
+            else:
+                out.flat[place] = value
+        return out
+
+    def _call(self, x: Symbol, inputs: list[Array]) -> Any:
+        if x.detail.flagged:
+            return self._check(inputs[0].item(), x.detail.function, x.inputs[1:], inputs[1:])
+        if (found := small_matrices.expanded(self.code, x, inputs)) is None:
+            raise Unsuited
+        results, failure = found
+        if failure is not None:
+            self._check(
+                failure, functools.partial(small_matrices.report, x.name, x.detail.function), x.inputs, inputs
+            )
+        return results
+
+    def _check(self, flag: str, report: Any, symbols: Sequence[Symbol], operands: Sequence[Array]) -> None:
+        memories = [Memory(x.size * x.dtype.itemsize, self.device, False) for x in symbols]
+        self.checks.append((failed := Memory(1, self.device), report, [*zip(memories, symbols, strict=True)]))
+        mark = self._stored(failed, (), bool_)
+        self.head.append(f"{mark.pointer}[0] = 0")
+        with self.code.block(f"if {flag} & is_well"):
+            for memory, x, values in zip(memories, symbols, operands, strict=True):
+                self._store(self._stored(memory, x.shape, x.dtype), values)
+            self.code.effect(f"{mark.pointer}[0], is_well = 1, False")
+
+
+def _each(function: Callable[..., str], *arrays: Any) -> Array:
+    found = np.empty(np.broadcast_shapes(*(array.shape for array in arrays)), object)
+    found.flat[:] = [
+        function(*own) for own in zip(*(np.broadcast_to(a, found.shape).flat for a in arrays), strict=True)
+    ]
+    return found
+
+
+def _picked(elements: Array, positions: Array) -> Array:
+    return elements.reshape(-1)[positions.reshape(-1)].reshape(positions.shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _positions(window: Window) -> Array:
+    lines = np.indices(window.shape, sparse=True)
+    return np.asarray(
+        window.offset + sum(line * step for line, step in zip(lines, window.strides, strict=True))
+    )

@@ -1,0 +1,97 @@
+"""Solves, inverses, determinants and Cholesky factors of tiny matrices, as scalar code with no branch.
+
+As with LAPACK, they are in float64 with partial pivoting. A matrix that is not finite gives NaN.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from nbtensor._base.dtypes import Array, float64
+from nbtensor._compile.statements import Statements
+from nbtensor._graph.symbols import Symbol
+
+Matrix = list[list[str]]
+
+_FAILURES = {
+    "solve": "Singular matrix",
+    "inv": "Singular matrix",
+    "cholesky": "Matrix is not positive definite",
+}
+_INPUTS = {"solve": 2, "inv": 1, "cholesky": 1, "det": 1, "slogdet": 1}
+LARGEST = 6  # rows, beyond which LAPACK is as quick
+
+
+def expanded(
+    code: Statements, call: Symbol, inputs: Sequence[Array]
+) -> tuple[list[Array], str | None] | None:
+    """The results of `call`, and the value that says whether it failed. None if it is no such op."""
+    op, dtype = call.detail.op, call.inputs[0].dtype if inputs else float64
+    if (
+        _INPUTS.get(op) != len(inputs)
+        or any(x.ndim != 2 or not x.size for x in inputs)
+        or len(inputs[0]) > LARGEST
+    ):
+        return None
+    a, *rest = ([[code.value(f"np.float64({x})") for x in row] for row in matrix] for matrix in inputs)
+    read = [x for k, row in enumerate(a) for x in (row[: k + 1] if op == "cholesky" else row)]
+    finite = code.value(" & ".join(f"(abs({x}) < math.inf)" for x in read))
+    if op == "cholesky":
+        found, failed = _cholesky(code, a)
+    else:
+        units = [[code.literal(int(i == j), float64) for j in range(len(a))] for i in range(len(a))]
+        found, failed = _eliminated(code, op, a, rest[0] if rest else units if op == "inv" else [[]] * len(a))
+    results = [np.array(part, object) for part in found]
+    for part in results:
+        part.flat[:] = [code.value(f"np.{dtype}(select({finite}, {x}, math.nan))") for x in part.flat]
+    return results, code.value(f"{finite} & ({failed})") if op in _FAILURES else None
+
+
+def report(name: str, function: Callable[..., Any], *arrays: Array) -> NoReturn:
+    """LAPACK may round otherwise, and so not fail."""
+    function(*arrays)
+    raise np.linalg.LinAlgError(f"{name}: {_FAILURES.get(name, 'Singular matrix')}")
+
+
+def _eliminated(code: Statements, op: str, a: Matrix, right: Matrix) -> tuple[list[Any], str]:
+    size, value = len(a), code.value
+    rows, sign = [left + more for left, more in zip(a, right, strict=True)], code.literal(1, float64)
+    for k in range(size):
+        for i in range(k + 1, size):
+            swap, pairs = (
+                value(f"abs({rows[i][k]}) > abs({rows[k][k]})"),
+                [*zip(rows[k][k:], rows[i][k:], strict=True)],
+            )
+            rows[k][k:] = [value(f"select({swap}, {y}, {x})") for x, y in pairs]
+            rows[i][k:] = [value(f"select({swap}, {x}, {y})") for x, y in pairs]
+            sign = value(f"select({swap}, -{sign}, {sign})")
+        for row in rows[k + 1 :]:
+            factor = value(f"select({rows[k][k]} == 0, 0.0, {row[k]} / {rows[k][k]})")
+            row[k + 1 :] = [
+                value(f"{x} - {factor} * {y}") for x, y in zip(row[k + 1 :], rows[k][k + 1 :], strict=True)
+            ]
+    pivots = [rows[k][k] for k in range(size)]
+    singular = " | ".join(f"({pivot} == 0)" for pivot in pivots)
+    if op == "det":
+        return [value(f"select({singular}, 0.0, {' * '.join([sign, *pivots])})")], singular
+    if op == "slogdet":
+        signs = " * ".join([sign, *(f"select({pivot} < 0, -1.0, 1.0)" for pivot in pivots)])
+        logarithm = " + ".join(value(f"log(abs({pivot}))") for pivot in pivots)
+        return [value(logarithm), value(f"select({singular}, 0.0, {signs})")], singular
+    for k, j in itertools.product(reversed(range(size)), range(size, len(rows[0]))):
+        known = "".join(f" - {rows[k][i]} * {rows[i][j]}" for i in range(k + 1, size))
+        rows[k][j] = value(f"({rows[k][j]}{known}) / {pivots[k]}")
+    return [[row[size:] for row in rows]], singular
+
+
+def _cholesky(code: Statements, a: Matrix) -> tuple[list[Any], str]:
+    out, failures = [[code.literal(0, float64)] * len(a) for _ in a], []
+    for i, j in zip(*np.tril_indices(len(a)), strict=True):
+        rest = code.value(a[i][j] + "".join(f" - {out[i][k]} * {out[j][k]}" for k in range(j)))
+        out[i][j] = code.value(f"math.sqrt({rest})" if i == j else f"{rest} / {out[j][j]}")
+        failures += [f"(not {rest} > 0)"] * (i == j)
+    return [out], " | ".join(failures)

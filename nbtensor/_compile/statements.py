@@ -1,0 +1,78 @@
+"""Scalar source code, built a statement at a time. Equal expressions are shared, and unused ones dropped."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from nbtensor._base import dtypes
+from nbtensor._base.dtypes import DType
+
+_VALUE = re.compile(r"\bv\d+")
+
+
+class Statements:
+    """A value is a name that is set once. A variable may be assigned again, at the end of a block."""
+
+    def __init__(self) -> None:
+        self._first: list[tuple[int, str | None, str]] = []  # each with its depth, and the value that it sets
+        self._rest: list[tuple[int, str | None, str]] = []
+        self._known: collections.ChainMap[str, str] = collections.ChainMap()
+        self._numbers = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._rest)
+
+    def literal(self, number: object, dtype: DType) -> str:
+        return self.invariant(f"np.{dtypes.computed(dtype)}({number})")
+
+    def invariant(self, expression: str) -> str:
+        """A value that is computed before all else."""
+        known = self._known.maps[-1]
+        if expression not in known:
+            known[expression] = name = f"v{next(self._numbers)}"
+            self._first.append((0, name, expression))
+        return known[expression]
+
+    def value(self, expression: str, is_pure: bool = True) -> str:
+        if not (is_pure and (name := self._known.get(expression))):
+            self._known[expression] = name = f"v{next(self._numbers)}"
+            self._add(name, expression)
+        return name
+
+    def variable(self, first: str) -> str:
+        self.effect(f"{(name := f'c{next(self._numbers)}')} = {first}")
+        return name
+
+    def assign(self, pairs: Sequence[tuple[str, str]]) -> None:
+        """Give variables their new values, all at once."""
+        if changed := [pair for pair in pairs if pair[0] != pair[1]]:
+            self.effect(
+                " = ".join("".join(f"{name}, " for name in side) for side in zip(*changed, strict=True))
+            )
+
+    def effect(self, statement: str) -> None:
+        self._add(None, statement)
+
+    @contextlib.contextmanager
+    def block(self, head: str) -> Iterator[Callable[[], int]]:
+        """It yields a function that counts the statements within."""
+        self.effect(f"{head}:")
+        self._known, start = self._known.new_child(), len(self)
+        yield lambda: len(self) - start
+        self.effect("None")
+        self._known = self._known.parents
+
+    def _add(self, name: str | None, text: str) -> None:
+        self._rest.append((len(self._known.maps) - 1, name, text))
+
+    def lines(self) -> list[str]:
+        needed, found = set[str | None]([None]), []
+        for depth, name, text in reversed(self._first + self._rest):
+            if name in needed:
+                needed.update(_VALUE.findall(text))
+                found.append("    " * depth + (text if name is None else f"{name} = {text}"))
+        return found[::-1]

@@ -1,0 +1,135 @@
+"""The autograd nodes of a traced function, kept so that they can be made again in any trace.
+
+While the function was traced, autograd recorded its nodes as ever. Walking copies of them gives a gradient
+with the very rules of the plain function, to any order. A node's saved values are symbols, which may be
+handed over or computed again: the derivative does not depend on which.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from nbtensor._base.dtypes import bool_
+from nbtensor._core.apply import record
+from nbtensor._core.grad_mode import is_recording
+from nbtensor._core.node import Node, ancestry, next_number
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import wrap
+from nbtensor._core.storage import Saved, Storage
+from nbtensor._graph.abstract import AbstractArray
+from nbtensor._graph.symbols import Symbol
+from nbtensor._graph.trace import Trace
+from nbtensor._ops.creation import zeros
+from nbtensor._tensor import Tensor
+from nbtensor._walk import Walk
+
+LINK = Primitive("argument", lambda _, x: x, lambda g: g)
+
+
+class _Frozen(NamedTuple):
+    """A saved value. `node` is the number of one in the template."""
+
+    symbol: Symbol | None  # None if it has been overwritten
+    node: int | None
+
+
+class Template:
+    """The nodes from number `floor` on that lead from the `links` to the `roots`."""
+
+    def __init__(self, trace: Trace, roots: Sequence[Node | None], links: Sequence[Node], floor: int) -> None:
+        numbers: dict[Node | None, int] = {node: k for k, node in enumerate(links)}
+        self._links = [(node.shape, node.dtype, node.device) for node in links]
+        self._nodes: list[Any] = []
+        self.symbols: dict[Symbol, None] = {}  # of the saved values
+
+        def frozen(saved: Saved) -> _Frozen:
+            if saved.overwritten:
+                return _Frozen(None, None)
+            assert isinstance(saved.array, AbstractArray)
+            self.symbols[symbol := trace.read(saved.array)] = None
+            return _Frozen(symbol, numbers.get(saved.node))
+
+        for node in between([root for root in roots if root], links, floor):
+            if any(parent in numbers for parent in node.parents):
+                if node.hooks:
+                    trace.mark_uncacheable("it puts a hook on a tensor whose gradient is taken outside")
+                numbers[node] = len(numbers)
+                self._nodes.append(own := copy.copy(node))
+                own.parents = [numbers.get(parent) for parent in node.parents]  # type: ignore[arg-type, misc]
+                own.saved = node.saved and _each(node.saved, frozen)
+        self._roots = [numbers.get(root) for root in roots]
+        self.custom = tuple(x for node in self._nodes for x in node.primitive.custom)
+
+    def reached(self, links: Collection[int]) -> list[bool]:
+        """Which roots depend on the links with these numbers."""
+        found = set(links)
+        for number, node in enumerate(self._nodes, len(self._links)):
+            if not found.isdisjoint(node.parents):
+                found.add(number)
+        return [root in found for root in self._roots]
+
+    def thawed(
+        self, trace: Trace, values: Sequence[Symbol], links: Sequence[Node | None]
+    ) -> list[Node | None]:
+        """New roots, that lead to these `links`. `values` stand for its `symbols`."""
+        nodes, found = list(links), dict(zip(self.symbols, values, strict=True))
+
+        def restored(frozen: _Frozen) -> Saved:
+            symbol = frozen.symbol
+            array = trace.empty((), bool_, "cpu") if symbol is None else trace.viewing(found[symbol])
+            saved = Saved(array, Storage(), None if frozen.node is None else nodes[frozen.node], None)
+            saved.overwritten = symbol is None
+            return saved
+
+        for frozen in self._nodes:
+            parents = [None if k is None else nodes[k] for k in frozen.parents]
+            nodes.append(node := copy.copy(frozen) if any(parents) else None)
+            if node is not None:
+                node.number, node.parents = next_number(), parents
+                node.saved = frozen.saved and _each(frozen.saved, restored)
+        return [None if root is None else nodes[root] for root in self._roots]
+
+    def pull_back(
+        self,
+        trace: Trace,
+        given: dict[Symbol, Symbol],
+        links: Sequence[Tensor] | None,
+        cotangents: Sequence[Tensor | None],
+        positions: Sequence[int],
+        starts: Mapping[int, Tensor] = {},
+    ) -> list[Tensor]:
+        """The gradients of the links at `positions`, each added to any of `starts`.
+
+        The saved values are computed from what is `given`. Tensors for the `links` make the result tracked.
+        """
+        nodes = []
+        for k, (shape, dtype, device) in enumerate(self._links):
+            x = wrap(trace.empty(shape, dtype, device), device)
+            nodes.append((links and record(LINK, x, [links[k]], {})) or Node(x))
+        roots = self.thawed(trace, trace.graph.inlined([*self.symbols], given), nodes)
+        seeds = {nodes[k]: start for k, start in starts.items()}
+        for root, g in zip(roots, cotangents, strict=False):
+            if root is not None and g is not None:
+                seeds[root] = seeds[root] + g if root in seeds else g
+        targets = [nodes[k] for k in positions]
+        walk = Walk(ancestry([*seeds], nodes[0].number if nodes else 0), set(targets))
+        totals = walk.run(seeds, create_graph=is_recording())
+        return [totals[x] if x in totals else zeros(x.shape, x.dtype, device=x.device) for x in targets]
+
+
+def between(roots: Sequence[Node], links: Collection[Node], floor: int) -> list[Node]:
+    """The nodes from number `floor` on that are on the way from `links` to `roots`, with parents first."""
+    found = [root for root in dict.fromkeys(roots) if root not in links]
+    seen = {None, *found, *links}
+    for node in found:  # which grows meanwhile
+        for parent in node.parents:
+            if parent is not None and parent not in seen and parent.number >= floor:
+                seen.add(parent)
+                found.append(parent)
+    return sorted(found, key=lambda node: node.number)
+
+
+def _each(saved: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    return {name: [*map(change, x)] if type(x) is list else change(x) for name, x in saved.items()}

@@ -1,0 +1,1 @@
+"""Loops, branches and batching of functions that are traced once."""

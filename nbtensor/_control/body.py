@@ -1,0 +1,189 @@
+"""A function that has been traced once, within a trace, and can be added to any graph with its derivative."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from nbtensor._base.dtypes import DType, float64
+from nbtensor._base.shapes import Shape
+from nbtensor._compile.template import LINK, Template, between
+from nbtensor._core.apply import node_of, record
+from nbtensor._core.grad_mode import gathering_writes, is_recording
+from nbtensor._core.node import Node, next_number
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import is_tracked, wrap
+from nbtensor._core.tracing import tracing
+from nbtensor._graph import loops
+from nbtensor._graph.symbols import Kind, Symbol, ancestors, loop_of
+from nbtensor._graph.trace import Trace
+from nbtensor._ops.creation import zeros_like
+from nbtensor._tensor import Tensor
+
+
+class Parameter(NamedTuple):
+    shape: Shape
+    dtype: DType
+    device: str
+    is_tracked: bool
+    is_writeable: bool = False
+
+    @staticmethod
+    def like(x: Tensor, skipped: int = 0) -> Parameter:
+        """Without so many leading axes."""
+        return Parameter(x.shape[skipped:], x.dtype, x.device, is_tracked(x))
+
+
+class Body:
+    """Its inputs are its parameters, and then the tensors in `captured`.
+
+    Those are the values that it reads from outside, and then one for each node outside that it leads to.
+    """
+
+    def __init__(
+        self, op: str, parameters: Sequence[Parameter], function: Callable[[list[Tensor]], Sequence[Tensor]],
+        runs: loops.Runs,
+    ) -> None:  # fmt: skip
+        trace: Any = tracing()
+        with trace.graph.scoped(op) as scope, gathering_writes({}), named(""):
+            own = [trace.graph.parameter(*x[:3]) for x in parameters]
+            tensors = [_tensor_for(trace, symbol, x) for symbol, x in zip(own, parameters, strict=True)]
+            firsts, floor = {x._node: k for k, x in enumerate(tensors) if x._node}, next_number()
+            found = [*map(trace.lifted, function(list(tensors)))]
+            self.results = [*map(trace.symbol_of, found)]
+            roots = [node_of(x) if is_recording() else None for x in found]
+            outer = [node for node in _links(roots, floor) if node not in firsts]
+            self._template = Template(trace, roots, [*firsts, *outer], floor)
+        self.effects, self.custom = scope.effects, self._template.custom
+        values = loops.captured_by(scope, [*self.results, *self.effects, *self._template.symbols], runs)
+        self.symbols = [*own, *values]  # of its first inputs
+        self._linked = [*firsts.values(), *range(len(self.symbols), len(self.symbols) + len(outer))]
+        self._captured = values, outer
+
+    def captured(self) -> list[Tensor]:
+        """Call it once, in the trace that has made this."""
+        trace: Any = tracing()
+        values, nodes = vars(self).pop("_captured")
+        standing = [wrap(trace.empty(x.shape, x.dtype, x.device), x.device) for x in nodes]
+        for x, node in zip(standing, nodes, strict=True):
+            x._node = node
+        return [*map(trace.tensor_for, values), *standing]
+
+    def residuals(self, is_dear: Callable[[Symbol], bool] = lambda _: False) -> list[Symbol]:
+        """What its gradient needs and must not compute again, such as random draws, or had better not."""
+        given = set(self.symbols)
+
+        def is_kept(x: Symbol) -> bool:
+            return x not in given and (
+                (x.kind is Kind.RESULT and x.inputs[0].detail.has_effect) or is_dear(x)
+            )
+
+        return [
+            x for x in ancestors(self._template.symbols, lambda x: x in given or is_kept(x)) if is_kept(x)
+        ]
+
+    def reached(self, inputs: Collection[int]) -> list[bool]:
+        """Which results have a derivative by any of the inputs at these places."""
+        return self._template.reached([k for k, place in enumerate(self._linked) if place in inputs])
+
+    def inlined(self, inputs: Sequence[Symbol], more: Sequence[Symbol] = ()) -> list[Symbol]:
+        """Its results and `more` of its symbols, for these inputs."""
+        graph = tracing().graph
+        given = dict(zip(self.symbols, map(graph.copy, inputs), strict=False))
+        return graph.inlined([*self.results, *more], given, self.effects)
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Its results, as the function would give them."""
+        trace: Any = tracing()
+        found = self.inlined([*map(trace.symbol_of, inputs)], [*self._template.symbols])
+        results = [*map(trace.tensor_for, found[: len(self.results)])]
+        if is_recording():
+            links = [node_of(inputs[place]) for place in self._linked]
+            for x, root in zip(
+                results, self._template.thawed(trace, found[len(results) :], links), strict=True
+            ):
+                x._node = root
+        return results
+
+    def pull_back(
+        self,
+        inputs: Sequence[Tensor],
+        residuals: Mapping[Symbol, Tensor],
+        cotangents: Sequence[Tensor | None],
+        places: Sequence[int],
+        starts: Mapping[int, Tensor] = {},
+    ) -> list[Tensor]:
+        """The gradients of the inputs at `places`, each added to any of `starts`."""
+        trace: Any = tracing()
+        pairs = [*zip(self.symbols, inputs, strict=False), *residuals.items()]
+        given = {symbol: trace.graph.copy(trace.symbol_of(x)) for symbol, x in pairs}
+        links = [inputs[place] for place in self._linked] if is_recording() else None
+        numbers = {place: k for k, place in enumerate(self._linked)}
+        positions, firsts = [numbers[place] for place in places], {numbers[k]: x for k, x in starts.items()}
+        return self._template.pull_back(trace, given, links, cotangents, positions, firsts)
+
+
+def is_dear(x: Symbol) -> bool:
+    """Whether it is made by a library, and so costs more to make again than to keep. Loops are made again."""
+    return x.kind is Kind.MATMUL or (x.kind is Kind.RESULT and not loop_of(x.inputs[0]))
+
+
+@contextlib.contextmanager
+def named(op: str) -> Iterator[None]:
+    """The symbols that are made within the block are of this op."""
+    graph = tracing().graph
+    outer, graph.name = graph.name, op
+    try:
+        yield
+    finally:
+        graph.name = outer
+
+
+def attach(
+    op: str,
+    results: Sequence[Tensor | None],
+    inputs: Sequence[Tensor],
+    rule: Callable[[list[Tensor | None], list[Tensor], Sequence[int]], Mapping[int, Tensor]],
+    custom: tuple[Any, ...],
+) -> None:
+    """Make `results` one node. `rule` takes their cotangents, the `inputs`, and the wanted places."""
+
+    def gradients(g: list[Tensor | None], inputs: list[Tensor], positions: Sequence[int]) -> list[Tensor]:
+        found = rule(g, inputs, positions)
+        return [found[k] if k in found else zeros_like(inputs[k]) for k in positions]
+
+    trace: Any = tracing()
+    given = [x for x in results if x is not None]
+    if not (given and is_recording()):
+        return
+    primitive = Primitive(op, lambda _, *inputs: None, gradients, replays=False, results=...)
+    primitive.custom, apart = custom, [trace.tensor_for(trace.symbol_of(x)) for x in inputs]
+    for own, x in zip(apart, inputs, strict=True):  # so that the caller may write to theirs
+        own._node = node_of(trace.lifted(x))
+    if (node := record(primitive, given, apart, {})) is not None:
+        node.dtype = float64  # since it is the shares that may be complex
+        for k, x in enumerate(results):
+            if x is not None:
+                x._node = node.share(x, k, len(results))
+
+
+def tracked_places(tensors: Sequence[Tensor]) -> set[int]:
+    return {k for k, x in enumerate(tensors) if is_tracked(x)} if is_recording() else set()
+
+
+def _tensor_for(trace: Trace, symbol: Symbol, parameter: Parameter) -> Tensor:
+    x = trace.tensor_for(symbol)
+    x._array.flags.writeable = parameter.is_writeable
+    if parameter.is_tracked and is_recording() and x.dtype.kind in "fVc":
+        x._node = Node(x, LINK, [None], {})  # which is no leaf, so that it may be written
+        x._node.rules = LINK.rules
+    return x
+
+
+def _links(roots: Sequence[Node | None], floor: int) -> list[Node]:
+    """The nodes from before number `floor` that `roots` lead to, or their shares if they have several."""
+    inner = between([root for root in roots if root and root.number >= floor], (), floor)
+    shares = [node for node in inner if node.is_share and node.parents[0].number < floor]  # type: ignore[union-attr]
+    ends = [*roots, *(parent for node in inner if node not in shares for parent in node.parents)]
+    return [*dict.fromkeys(node for node in ends if node and node.number < floor), *shares]

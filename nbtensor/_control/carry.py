@@ -1,0 +1,60 @@
+"""Tracing the body of a loop, whose carry must come out as it went in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from nbtensor._base.trees import rebuilt
+from nbtensor._control.body import Body, Parameter
+from nbtensor._control.entry import Retyped, matched
+from nbtensor._core.grad_mode import is_recording, written_in_transform
+from nbtensor._core.state import is_tracked
+from nbtensor._core.tracing import tracing
+from nbtensor._graph.loops import Runs
+from nbtensor._tensor import Tensor
+
+
+def loop_body(
+    op: str,
+    step: Callable[[Any, list[Tensor]], tuple[Any, Sequence[Tensor]]],
+    init: Any,
+    firsts: list[Tensor],
+    weak: Sequence[bool],
+    slices: Sequence[Parameter],
+    runs: Runs,
+) -> tuple[Body, list[Tensor], list[Tensor]]:
+    """The body, the first carry, and what the body captures.
+
+    `step` takes a carry like `init`, whose leaves are `firsts`, and the `slices`. It gives the next carry
+    and further results. Whether the carry gets tracked shows only afterwards, so that is first guessed.
+    """
+    count, given = len(firsts), [*firsts, *tracing().sources.tensors.values()]
+    tracks = (
+        written_in_transform() is not None or any(map(is_tracked, given)) or any(x.is_tracked for x in slices)
+    )
+
+    def function(tensors: list[Tensor]) -> list[Tensor]:
+        carry, more = step(rebuilt(init, tensors[:count]), tensors[count:])
+        return [*matched(init, firsts, carry, weak, op, "carry", ("at first", "after a step")), *more]
+
+    while True:
+        carried = [Parameter(x.shape, x.dtype, x.device, tracks, True) for x in firsts]
+        try:
+            body = Body(op, [*carried, *slices], function, runs)
+        except Retyped as change:
+            weak = [was and new is old for was, new, old in zip(weak, change.carry, firsts, strict=True)]
+            firsts = change.carry
+            continue
+        captured = body.captured()
+        if tracks or not (is_recording() and any(map(is_tracked, captured))):
+            return body, firsts, captured
+        tracks = True
+
+
+def active_inputs(body: Body, count: int, places: Collection[int]) -> set[int]:
+    """These places among the inputs, and those of the `count` carried values that they come to affect."""
+    found = set(places)
+    while more := {k for k, is_reached in enumerate(body.reached(found)[:count]) if is_reached} - found:
+        found |= more
+    return found

@@ -1,0 +1,127 @@
+"""`cond`. Its gradient is another `cond`, so the branch that was not taken has no part in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbtensor._base.dtypes import bool_
+from nbtensor._base.trees import leaves_of, rebuilt
+from nbtensor._control.body import Body, Parameter, attach, named, tracked_places
+from nbtensor._control.entry import Retyped, matched, require_function, tensors_of, truth_of, weak_leaves
+from nbtensor._core.state import device_of
+from nbtensor._core.tracing import tracing, tracing_with
+from nbtensor._graph import loops
+from nbtensor._graph.symbols import Kind, Symbol
+from nbtensor._ops.creation import zeros_like
+from nbtensor._tensor import Tensor
+
+
+def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
+    """Return ``if_true(*operands)`` if `pred` is true, and else ``if_false(*operands)``.
+
+    Unlike Python's ``if``, it works on traced values, and unlike `where`, it runs just one branch. So the
+    other raises nothing, and puts no NaN into a gradient. Within a trace, both must give the same structure,
+    shapes and dtypes, and may not write to the operands.
+
+    Examples
+    --------
+    >>> slope = nbt.fuse(nbt.grad(lambda x: nbt.cond(x > 0, nbt.sqrt, lambda x: -x, x)))
+    >>> slope(nbt.Tensor(4.0)), slope(nbt.Tensor(-4.0))
+    (Tensor(0.25), Tensor(-1.))
+    """
+    require_function(if_true, "cond", "if_true")
+    require_function(if_false, "cond", "if_false")
+    operands = tensors_of(operands, "cond", pred)
+    flag = truth_of(pred, "cond", "pred", device_of(leaves_of(operands)))
+    if not isinstance(pred, Tensor) or tracing_with(flag, *leaves_of(operands)) is None:
+        return tensors_of((if_true if pred else if_false)(*operands), "cond", flag)
+    return _chosen(flag, if_true, if_false, operands)
+
+
+def _chosen(flag: Tensor, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Any) -> Any:
+    trace, leaves, seen = tracing(), leaves_of(operands), dict[str, Any]()
+    parameters = [*map(Parameter.like, leaves)]
+
+    def first(tensors: list[Tensor]) -> list[Tensor]:
+        found = if_true(*rebuilt(operands, tensors))
+        seen["weak"], seen["tree"] = weak_leaves(found), tensors_of(found, "cond", flag)
+        kinds = seen.get("dtypes") or [x.dtype for x in leaves_of(seen["tree"])]
+        return [x.astype(dtype, copy=False) for x, dtype in zip(leaves_of(seen["tree"]), kinds, strict=True)]
+
+    def second(tensors: list[Tensor]) -> list[Tensor]:
+        models = [
+            trace.tensor_for(trace.graph.new(Kind.EMPTY, x.shape, x.dtype, x.device)) for x in yes.results
+        ]
+        found, ends = if_false(*rebuilt(operands, tensors)), ("if true", "if false")
+        return matched(seen["tree"], models, found, seen["weak"], "cond", "result", ends)
+
+    while True:
+        yes = Body("cond", parameters, first, "at most once")
+        try:
+            no = Body("cond", parameters, second, "at most once")
+            break
+        except Retyped as change:
+            seen["dtypes"] = [x.dtype for x in change.carry]
+    return rebuilt(seen["tree"], _Cond(yes, no, len(leaves)).run(flag, leaves))
+
+
+class _Cond:
+    """Its node saves the operands, what each branch captures, the residuals of each, and the flag."""
+
+    def __init__(self, yes: Body, no: Body, count: int) -> None:
+        self.bodies, self.count = (yes, no), count
+        self.residuals = [body.residuals() for body in self.bodies]
+        self.places: list[list[int]] = []  # of the inputs of each branch
+
+    def run(self, flag: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+        trace, kept = tracing(), list[Symbol]()
+        graph, inputs = trace.graph, list(inputs)
+        for captured in (body.captured() for body in self.bodies):
+            self.places.append([*range(self.count), *range(len(inputs), len(inputs) + len(captured))])
+            inputs += captured
+        symbols, taken = [*map(trace.symbol_of, inputs)], trace.symbol_of(flag)
+        found = [graph.new(Kind.EMPTY, x.shape, x.dtype, x.device) for x in self.bodies[0].results]
+        for body, places, residuals in zip(self.bodies, self.places, self.residuals, strict=True):
+
+            def step(
+                _: Any, body: Body = body, places: list[int] = places, more: Any = residuals
+            ) -> list[Symbol]:
+                return [
+                    graph.number(False, bool_, flag.device),
+                    *body.inlined([symbols[k] for k in places], more),
+                ]
+
+            with named("cond"):
+                unset = [graph.new(Kind.EMPTY, x.shape, x.dtype, x.device) for x in residuals]
+                _, *after = loops.repeat(graph, [taken, *found, *unset], step, "at most once")
+                found, kept = after[: len(found)], kept + after[len(found) :]
+                taken = graph.computed("not x", bool_, taken)
+        results, tracked = [*map(trace.tensor_for, found)], tracked_places(inputs)
+        reached = [
+            body.reached([k for k, place in enumerate(places) if place in tracked])
+            for body, places in zip(self.bodies, self.places, strict=True)
+        ]
+        chosen = [x if any(flags) else None for x, *flags in zip(results, *reached, strict=True)]
+        saved, custom = (
+            [*inputs, *map(trace.tensor_for, kept), flag],
+            self.bodies[0].custom + self.bodies[1].custom,
+        )
+        attach("cond", chosen, saved, self._pull_back, custom)
+        return results
+
+    def _pull_back(
+        self, g: list[Tensor | None], saved: list[Tensor], positions: Sequence[int]
+    ) -> dict[int, Tensor]:
+        symbols = [x for residuals in self.residuals for x in residuals]
+        values = dict(zip(symbols, saved[-1 - len(symbols) : -1], strict=True))
+
+        def branch(body: Body, places: list[int]) -> dict[int, Tensor]:
+            wanted = [k for k, place in enumerate(places) if place in positions]
+            found = body.pull_back([saved[place] for place in places], values, g, wanted)
+            return {k: zeros_like(saved[k]) for k in positions} | {
+                places[k]: x for k, x in zip(wanted, found, strict=True)
+            }
+
+        yes, no = zip(self.bodies, self.places, strict=True)
+        return _chosen(saved[-1], lambda: branch(*yes), lambda: branch(*no), ())

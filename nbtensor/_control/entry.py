@@ -1,0 +1,123 @@
+"""Getting into a trace, for the ops that need one, and checking the trees that their functions return."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbtensor._base import dtypes
+from nbtensor._base.diagnostics import PerformanceWarning, warn
+from nbtensor._base.trees import leaves_of, mapped, paths_of
+from nbtensor._compile.fuse import Traced
+from nbtensor._core.state import as_tensor, device_of
+from nbtensor._core.tracing import tracing_with
+from nbtensor._graph.trace import Obstacle
+from nbtensor._tensor import Tensor
+
+NUMBERS = (bool, int, float, complex)
+
+
+def traced(op: str, function: Callable[..., Any], user: Any, *arguments: Any) -> Any:
+    """`function(user, *arguments)`, in the trace that is active, or else as a fused function of its own."""
+    if tracing_with(*[x for x in leaves_of(arguments) if isinstance(x, Tensor)]) is not None:
+        return function(user, *arguments)
+    return _entry(op, getattr(user, "__code__", type(user)))(function, user, *arguments)
+
+
+@functools.lru_cache(maxsize=256)
+def _entry(op: str, code: object) -> _Entry:
+    """Closures of the same code share their traces."""
+    return _Entry(op)
+
+
+class _Entry(Traced):
+    def __init__(self, op: str) -> None:
+        super().__init__(_within_trace)
+        self._op = op
+
+    def _guards(self, *arguments: Any) -> Any:
+        guards: Any = super()._guards(*arguments)
+        if guards.obstacle is not None:
+            self._give_up(guards.obstacle, [])
+        return guards
+
+    def _give_up(self, obstacle: Obstacle, flags: list[Any], keeps_tracing: bool = False) -> None:
+        if obstacle.reason not in self._warned:
+            self._warned.add(obstacle.reason)
+            message = f"{self._op}: its function is traced again at every call, because {obstacle.reason}"
+            warn(message, PerformanceWarning, obstacle.location)
+
+
+def _within_trace(function: Callable[..., Any], *arguments: Any) -> Any:
+    if tracing_with(*[x for x in leaves_of(arguments[1:]) if isinstance(x, Tensor)]) is None:
+        raise RuntimeError("a tensor whose strides are not whole elements cannot be traced; copy it")
+    return function(*arguments)
+
+
+def require_function(function: Any, op: str, name: str) -> None:
+    if not callable(function):
+        raise TypeError(f"{op}: {name} must be a function, not {type(function).__name__}")
+
+
+def tensors_of(tree: Any, op: str, others: Any = ()) -> Any:
+    """With each leaf a tensor. A new one goes to the device of the first here or in `others`."""
+    device = device_of(leaves_of((tree, others)))
+    return mapped(lambda leaf: as_tensor(leaf, op, device), tree)
+
+
+def weak_leaves(tree: Any) -> tuple[bool, ...]:
+    """Which are Python numbers, and so may take the dtype of what replaces them."""
+    return tuple(type(leaf) in NUMBERS for leaf in leaves_of(tree))
+
+
+class Retyped(Exception):
+    """A carry that started as a Python number has to start with another dtype."""
+
+    def __init__(self, carry: list[Tensor]) -> None:
+        self.carry = carry
+
+
+def matched(
+    model: Any,
+    firsts: Sequence[Tensor],
+    tree: Any,
+    weak: Sequence[bool],
+    op: str,
+    name: str,
+    ends: tuple[str, str],
+) -> list[Tensor]:
+    """The leaves of `tree`, in the order of those of `model`. They must have the types of `firsts`.
+
+    `name` and `ends` word an error: what the tree is, and when it is like the model and when not.
+    """
+    paths, found = paths_of(model), dict(zip(paths_of(tree), leaves_of(tree), strict=True))
+    if sorted(paths) != sorted(found):
+        before, after = (", ".join(name + path for path in part) or "no leaves" for part in (paths, found))
+        raise TypeError(
+            f"{op}: {name} must keep its structure, but has {before} {ends[0]} and {after} {ends[1]}"
+        )
+    leaves, retyped = [], list(firsts)
+    for k, (path, first) in enumerate(zip(paths, firsts, strict=True)):
+        leaf = found[path]
+        fits = type(leaf) in NUMBERS and dtypes.promoted(first.dtype, type(leaf)) == first.dtype
+        leaves.append(x := as_tensor(leaf, op, first.device, first.dtype if fits else None))
+        if x.dtype != first.dtype and weak and weak[k] and dtypes.same_kind(first.dtype, x.dtype):
+            retyped[k] = first.astype(x.dtype)
+        for part in ("shape", "device", *["dtype"] * (retyped[k] is first)):
+            if (old := getattr(first, part)) != (new := getattr(x, part)):
+                kind = TypeError if part == "dtype" else ValueError
+                raise kind(f"{op}: {name}{path} has {part} {old} {ends[0]}, but {new} {ends[1]}")
+    if any(new is not old for new, old in zip(retyped, firsts, strict=True)):
+        raise Retyped(retyped)
+    return leaves
+
+
+def truth_of(value: Any, op: str, what: str, device: str) -> Tensor:
+    """As a 0-d bool."""
+    x = as_tensor(value, op, device)
+    if x.size != 1:
+        raise ValueError(
+            f"{op}: {what} must have one element, not shape {x.shape}; reduce it with any or all"
+        )
+    return (x.detach() if x.dtype.kind == "b" else x != 0).reshape(())

@@ -1,0 +1,124 @@
+"""Whole matrices of derivatives, from one batched pass where that can be and pays."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbtensor._base import dtypes
+from nbtensor._compile.fuse import Traced
+from nbtensor._control.vmap import over_examples
+from nbtensor._core.observers import observers
+from nbtensor._core.tracing import tracing_with
+from nbtensor._graph.trace import Untraceable
+from nbtensor._ops.creation import arange, zeros_like
+from nbtensor._ops.join import concat, stack
+from nbtensor._ops.views import moveaxis
+from nbtensor._tensor import Tensor
+from nbtensor.autograd._evaluation import Evaluation
+from nbtensor.autograd._transforms import Argnums, Function, transformed
+
+BATCH = 1 << 24  # elements that an op may have in one batch of passes
+WORTH_TRACING = (64, 1 << 14)  # outside `fuse`: from so many passes, if no op has more elements than this
+
+
+def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """Return the function that gives the derivative of each element of `f` by each of its argument.
+
+    The shape is the result's followed by the argument's, and a nested result holds the argument's
+    structure at each leaf. `f` is called once. Then it takes a pass for each element of the argument or of
+    the result, whichever has fewer. Within `fuse`, or if they are many and small, the passes run as a batch.
+    Arguments are as for `grad`.
+
+    Examples
+    --------
+    >>> times = np.array([0.0, 1.0, 2.0])
+    >>> nbt.jacobian(lambda p: p[0] + p[1] * times**2)(np.ones(2))
+    array([[1., 0.],
+           [1., 1.],
+           [1., 4.]])
+    """
+    return transformed(f, argnums, has_aux, "jacobian", _jacobian)
+
+
+def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """Return the function that gives the second derivatives of `f`: its `jacobian`, twice.
+
+    Examples
+    --------
+    >>> nbt.hessian(lambda p: p[0] ** 2 * p[1])(np.array([1.0, 3.0]))
+    array([[6., 2.],
+           [2., 0.]])
+    """
+    first = transformed(f, argnums, has_aux, "hessian", _jacobian)
+    return transformed(first, argnums, has_aux, "hessian", _jacobian)
+
+
+def _jacobian(at: Evaluation, arranged: Function) -> Any:
+    if sum(x.size for x in at.inputs) < sum(out.size for out in at.outputs):
+        try:
+            columns = [_blocks(at, True, k) for k in range(len(at.inputs))]
+            return at.with_aux(at.over_outputs([arranged(row) for row in zip(*columns, strict=True)]))
+        except NotImplementedError:  # hooks, and rules that cannot be differentiated, have no forward mode
+            pass
+    return at.with_aux(at.over_outputs([arranged(_blocks(at, False, k)) for k in range(len(at.outputs))]))
+
+
+def _blocks(at: Evaluation, is_forward: bool, k: int) -> list[Tensor]:
+    """The derivative of each output by input `k`, or if not `is_forward`, of output `k` by each input."""
+    sources, images = (at.inputs, at.outputs) if is_forward else (at.outputs, at.inputs)
+    source, linear = sources[k], at.push_forward if is_forward else at.pull_back
+    numbers = arange(source.size, device=source.device).reshape(source.shape)
+
+    def one(element: Tensor | int) -> list[Tensor]:
+        unit = (numbers == element).astype(source.dtype)
+        return linear([unit if j == k else None for j in range(len(sources))])
+
+    stacks = _together(at, one, source, is_forward) if source.size > 1 else None
+    if stacks is None:
+        passes = [one(element) for element in range(source.size)]
+        stacks = [stack(lines) for lines in zip(*passes, strict=True)] or [
+            zeros_like(x)[None][:0] for x in images
+        ]
+    blocks = []
+    for lines, image in zip(stacks, images, strict=True):
+        lines = lines.astype(dtypes.promoted(source.dtype, image.dtype), copy=False)
+        if is_forward:
+            blocks.append(moveaxis(lines, 0, -1).reshape(image.shape + source.shape))
+        else:
+            blocks.append(lines.reshape(source.shape + image.shape))
+    return blocks
+
+
+def _together(
+    at: Evaluation, one: Callable[[Tensor], Sequence[Tensor]], source: Tensor, is_forward: bool
+) -> list[Tensor] | None:
+    """The stacks of what `one` gives for each element of `source`. None if the passes must go one by one."""
+
+    def stacks() -> list[Tensor]:
+        step, elements = max(1, BATCH // at.largest), arange(source.size, device=source.device)
+        pieces = [elements[start : start + step] for start in range(0, source.size, step)]
+        found = [over_examples(one, piece, len(piece)) for piece in pieces]
+        return [concat(parts) if len(parts) > 1 else parts[0] for parts in zip(*found, strict=True)]
+
+    is_traced = tracing_with() is not None
+    is_worthwhile = source.size >= WORTH_TRACING[0] and at.largest <= WORTH_TRACING[1]
+    if at.has_hooks or not (is_traced or (is_worthwhile and at.is_plain and not observers())):
+        return None
+    if is_forward:
+        at.transposed()  # now, since it is kept
+    with contextlib.suppress(Untraceable):
+        return stacks() if is_traced else Traced(_called)(_Opaque(stacks))
+    return None
+
+
+class _Opaque:
+    """A function that guards do not look into, for a trace that is used once."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.function = function
+
+
+def _called(opaque: _Opaque) -> Any:
+    return opaque.function()

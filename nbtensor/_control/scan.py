@@ -1,0 +1,195 @@
+"""`scan`. Its gradient is another scan, the other way, over the carries that the first has stacked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbtensor._base import shapes
+from nbtensor._base.trees import leaves_of, mapped, paths_of, rebuilt
+from nbtensor._control.body import Body, Parameter, attach, is_dear, named, tracked_places
+from nbtensor._control.carry import active_inputs, loop_body
+from nbtensor._control.entry import require_function, tensors_of, traced, weak_leaves
+from nbtensor._core.tracing import tracing
+from nbtensor._graph import loops
+from nbtensor._graph.symbols import Kind, Symbol
+from nbtensor._kernels.scalar.nest import is_transcendental
+from nbtensor._ops.creation import zeros_like
+from nbtensor._ops.join import concat
+from nbtensor._tensor import Tensor
+
+KEPT = 1 << 8  # elements, up to which a costly result is stacked for the gradient, and not computed again
+
+
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    *,
+    checkpoint: bool = False,
+) -> tuple[Any, Any]:
+    """Run ``carry, y = f(carry, x)`` for each `x` along the first axis of `xs`, as one compiled loop.
+
+    Returns the last carry, and the values of `y` stacked. `f` is traced once, so it cannot branch on a value
+    in Python. It may capture tensors, and they get gradients.
+
+    Parameters
+    ----------
+    f
+        It must return a carry with the structure, shapes and dtypes of the one that it gets. It may write to
+        that one, which is a copy of its own.
+    init, xs
+        Tensors, arrays or numbers, alone or in nested lists, tuples and dicts. None has no leaves.
+    length
+        The number of steps, which is needed if `xs` has no leaves.
+    reverse
+        Go from the last `x` to the first. The stacks keep the order of `xs`.
+    checkpoint
+        Let the gradient run the steps once more, and so keep about ``2 * sqrt(length)`` carries, not all.
+
+    Examples
+    --------
+    >>> nbt.scan(lambda total, x: (total + x, total * x), 0.0, nbt.Tensor([1.0, 2.0, 3.0]))
+    (Tensor(6.), Tensor([0., 2., 9.]))
+    """
+    require_function(f, "scan", "f")
+    weak, init, xs = weak_leaves(init), tensors_of(init, "scan", xs), tensors_of(xs, "scan", init)
+    length = _length(xs, length)
+    return traced("scan", _in_segments if checkpoint else scanned, f, init, xs, length, bool(reverse), weak)
+
+
+def _length(xs: Any, length: int | None) -> int:
+    found = {} if length is None else {"length": shapes.as_int(length, "length", "scan")}
+    for path, x in zip(paths_of(xs), leaves_of(xs), strict=True):
+        if not x.ndim:
+            raise ValueError(f"scan: xs{path} has no axis to go along; let f capture it instead")
+        found[f"xs{path}"] = len(x)
+    if not found:
+        raise ValueError("scan: give xs or a length")
+    (first, steps), *others = found.items()
+    for name, other in others:
+        if other != steps:
+            raise ValueError(f"scan: {first} gives {steps} steps, but {name} gives {other}")
+    if steps < 0:
+        raise ValueError(f"scan: length cannot be {steps}")
+    return steps
+
+
+def scanned(
+    f: Callable[..., Any], init: Any, xs: Any, length: int, reverse: bool, weak: Sequence[bool] = ()
+) -> tuple[Any, Any]:
+    """Within a trace, and for trees of tensors."""
+    stacks, model = leaves_of(xs), []
+
+    def step(carry: Any, slices: list[Tensor]) -> tuple[Any, list[Tensor]]:
+        pair = f(carry, rebuilt(xs, slices))
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError("scan: f must return the pair (carry, y); y may be None")
+        model[:] = [tensors_of(pair[1], "scan", carry)]
+        return pair[0], leaves_of(model[0])
+
+    slices = [Parameter.like(x, 1) for x in stacks]
+    runs: loops.Runs = "surely" if length else "at most once"
+    body, firsts, captured = loop_body("scan", step, init, leaves_of(init), weak, slices, runs)
+    found = _Scan(body, len(firsts), len(stacks), length, reverse).run([*firsts, *stacks, *captured])
+    return rebuilt(init, found[: len(firsts)]), rebuilt(model[0], found[len(firsts) :])
+
+
+def _in_segments(
+    f: Callable[..., Any], init: Any, xs: Any, length: int, reverse: bool, weak: Sequence[bool]
+) -> tuple[Any, Any]:
+    """A scan of scans, whose gradient runs each inner one again. The steps that are left over come first."""
+    size = max(1, math.isqrt(length))
+    count, spare = divmod(length, size)
+    first, rest = (
+        (slice(length - spare, None), slice(length - spare))
+        if reverse
+        else (slice(spare), slice(spare, None))
+    )
+    carry, head = scanned(f, init, mapped(lambda x: x[first], xs), spare, reverse, weak)
+    segments = mapped(lambda x: x[rest].reshape(count, size, *x.shape[1:]), xs)
+    carry, ys = scanned(lambda carry, x: scanned(f, carry, x, size, reverse), carry, segments, count, reverse)
+    pairs = zip(leaves_of(head), (y.reshape(count * size, *y.shape[2:]) for y in leaves_of(ys)), strict=True)
+    return carry, rebuilt(
+        ys, [concat(pair[::-1] if reverse else pair) if spare else pair[1] for pair in pairs]
+    )
+
+
+def _is_worth_stacking(x: Symbol) -> bool:
+    is_costly = x.kind is Kind.FOLD or (x.kind is Kind.MAP and is_transcendental(x.detail))
+    return is_dear(x) or (is_costly and x.size <= KEPT and not x.is_expanded)
+
+
+class _Scan:
+    """Its inputs are the first carry, the stacks, and what the body captures.
+
+    The results of its node are the last carry, the stacks that it gives, and the history of the carry.
+    """
+
+    def __init__(self, body: Body, count: int, stacks: int, length: int, reverse: bool) -> None:
+        self.body, self.count, self.own, self.length, self.reverse = (
+            body,
+            count,
+            count + stacks,
+            length,
+            reverse,
+        )
+        self.residuals: list[Symbol] = []
+
+    def run(self, inputs: list[Tensor]) -> list[Tensor]:
+        trace, body, count, own = tracing(), self.body, self.count, self.own
+        symbols, kept = [*map(trace.symbol_of, inputs)], list[Symbol]()
+        if tracked_places(inputs):
+            self.residuals = body.residuals(_is_worth_stacking)
+            kept = [*body.symbols[:count], *self.residuals]
+
+        def step(given: list[Symbol]) -> list[Symbol]:
+            return body.inlined([*given, *symbols[own:]], kept)
+
+        with named("scan"):
+            found = loops.scan(
+                trace.graph, self.length, symbols[:count], symbols[count:own], step,
+                [*body.results[count:], *kept], self.reverse,
+            )  # fmt: skip
+        tensors, total = [*map(trace.tensor_for, found)], len(body.results)
+        self._attach([*tensors[:total], *[None] * count], [*inputs, *tensors[total:]], len(inputs))
+        return tensors[:total]
+
+    def _attach(self, results: Sequence[Tensor | None], saved: list[Tensor], inputs: int) -> None:
+        """`saved` are so many `inputs`, and then the history and the residuals."""
+        active = active_inputs(self.body, self.count, tracked_places(saved[:inputs]))
+        carried = [k in active for k in range(self.count)]
+        flags = [*carried, *self.body.reached(active)[self.count :], *carried]
+        chosen = [x if is_active else None for x, is_active in zip(results, flags, strict=True)]
+        attach("scan", chosen, saved, self._pull_back, self.body.custom)
+
+    def _pull_back(
+        self, g: list[Tensor | None], saved: list[Tensor], positions: Sequence[int]
+    ) -> dict[int, Tensor]:
+        body, count, own, total = self.body, self.count, self.own, len(self.body.results)
+        split = len(saved) - count - len(self.residuals)
+        history, residuals = [x.detach() for x in saved[split : split + count]], saved[split + count :]
+        self._attach([*[None] * total, *history], saved, split)
+        places = sorted(active_inputs(body, count, positions))
+        carried, sliced = [k for k in places if k < count], [k for k in places if count <= k < own]
+        firsts = {
+            k: g[k] if k < count and g[k] is not None else zeros_like(saved[k])
+            for k in places
+            if k not in sliced
+        }
+
+        def step(totals: dict[int, Tensor], x: Any) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+            given, kept, pulls = x
+            cotangents = [*(totals.get(k) for k in range(count)), *pulls[: total - count]]
+            starts = {k: totals[k] for k in places if k >= own}
+            starts |= {k: pull for k in carried if (pull := pulls[total - count + k]) is not None}
+            inputs, values = [*given, *saved[own:split]], dict(zip(self.residuals, kept, strict=True))
+            found = dict(zip(places, body.pull_back(inputs, values, cotangents, places, starts), strict=True))
+            return {k: found[k] for k in totals}, {k: found[k] for k in sliced}
+
+        stacks = [*history, *saved[count:own]], residuals, g[count:]
+        totals, ys = scanned(step, firsts, stacks, self.length, not self.reverse)
+        return totals | ys

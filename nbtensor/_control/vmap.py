@@ -1,0 +1,134 @@
+"""`vmap`. Its gradient is the `vmap` of its function's, summed for the tensors that all examples share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base import shapes
+from nbtensor._base.trees import leaves_of, paths_of, rebuilt, spread_over
+from nbtensor._control.body import Body, Parameter, attach, named, tracked_places
+from nbtensor._control.entry import require_function, tensors_of, traced
+from nbtensor._core.state import as_tensor, device_of
+from nbtensor._core.tracing import tracing
+from nbtensor._graph.batching import Batcher
+from nbtensor._graph.symbols import Kind, Symbol
+from nbtensor._ops.views import moveaxis
+from nbtensor._tensor import Tensor
+
+
+def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+    """Return the function that applies `f` to each example along an axis, and stacks the results.
+
+    `f` is traced once, for one example, and each of its ops is then made to work on all of them together.
+
+    Parameters
+    ----------
+    f
+        A function of tensors, which may be nested in lists, tuples and dicts. It may not write to them.
+    in_axes
+        The axis of the examples, or None for what they share. It is one for all positional arguments, or a
+        tuple with an entry for each, which may be nested as that is. Keyword arguments have axis 0.
+    out_axes
+        Likewise for the result. None is for a part that is the same for all examples.
+
+    Examples
+    --------
+    >>> slopes = nbt.vmap(nbt.grad(lambda w, x: (w * x).sum() ** 2), in_axes=(None, 0))
+    >>> slopes(nbt.Tensor([1.0, 1.0]), nbt.Tensor([[1.0, 0.0], [1.0, 2.0]]))
+    Tensor([[ 2.,  0.],
+            [ 6., 12.]])
+    """
+    require_function(f, "vmap", "f")
+
+    @functools.wraps(f, updated=())
+    def batched(*arguments: Any, **options: Any) -> Any:
+        tree = arguments, options
+        axes = [*spread_over(arguments, in_axes, "vmap: in_axes"), *[0] * len(leaves_of(options))]
+        names = [
+            f"argument {path[1:].replace(']', '', 1)}" for path in (*paths_of(arguments), *paths_of(options))
+        ]
+        leaves, sizes = leaves_of(tree), dict[str, int]()
+        for k, (name, axis) in enumerate(zip(names, axes, strict=True)):
+            if axis is not None or isinstance(leaves[k], np.ndarray):
+                leaves[k] = as_tensor(leaves[k], "vmap", device_of(leaves))
+            if axis is not None:
+                axes[k] = shapes.as_axis(axis, leaves[k].ndim, f"vmap, for {name}")
+                sizes[name] = leaves[k].shape[axes[k]]
+        if not sizes:
+            raise ValueError("vmap: in_axes gives no argument an axis of examples")
+        (first, size), *others = sizes.items()
+        for name, other in others:
+            if other != size:
+                raise ValueError(f"vmap: {first} has {size} examples, but {name} has {other}")
+        return traced("vmap", _over_axes, f, rebuilt(tree, leaves), tuple(axes), out_axes, size)
+
+    return batched
+
+
+def _over_axes(f: Callable[..., Any], tree: Any, axes: Sequence[int | None], out_axes: Any, size: int) -> Any:
+    leaves = leaves_of(tree)
+
+    def of_example(example: dict[int, Tensor]) -> Any:
+        arguments, options = rebuilt(tree, [example.get(k, leaf) for k, leaf in enumerate(leaves)])
+        return f(*arguments, **options)
+
+    stacks = {
+        k: moveaxis(leaves[k], axis, 0) if axis else leaves[k]
+        for k, axis in enumerate(axes)
+        if axis is not None
+    }
+    result, varies = _batched(of_example, stacks, size)
+    found, wanted = leaves_of(result), spread_over(result, out_axes, "vmap: out_axes")
+    for k, (path, axis) in enumerate(zip(paths_of(result), wanted, strict=True)):
+        if axis is not None:
+            place = shapes.as_axis(axis, found[k].ndim, f"vmap, for result{path}")
+            found[k] = moveaxis(found[k], 0, place) if place else found[k]
+        elif varies[k] or not size:
+            raise ValueError(f"vmap: out_axes is None for result{path}, but that depends on the example")
+        else:
+            found[k] = found[k][0]
+    return rebuilt(result, found)
+
+
+def over_examples(f: Callable[[Any], Any], stacks: Any, size: int) -> Any:
+    """Within a trace, for a tree of tensors that have the examples along their first axes."""
+    return _batched(f, stacks, size)[0]
+
+
+def _batched(f: Callable[[Any], Any], stacks: Any, size: int) -> tuple[Any, list[bool]]:
+    """Also which leaves of the result depend on the example."""
+    trace, leaves, model = tracing(), leaves_of(stacks), []
+
+    def function(example: list[Tensor]) -> list[Tensor]:
+        model.append(tensors_of(f(rebuilt(stacks, example)), "vmap", example))
+        return leaves_of(model[0])
+
+    body = Body("vmap", [Parameter.like(x, 1) for x in leaves], function, "surely")
+    inputs, count = [*leaves, *body.captured()], len(leaves)
+    tracked = tracked_places(inputs)
+    residuals = body.residuals(lambda x: x.kind in (Kind.RESULT, Kind.MATMUL)) if tracked else []
+    given = {x: (trace.symbol_of(inputs[k]), k < count) for k, x in enumerate(body.symbols)}
+    with named("vmap"):
+        batcher = Batcher(trace.graph, size)
+        found = batcher.run([*body.results, *residuals], given, body.effects)
+        tensors, total = [trace.tensor_for(batcher.spread(x)) for x in found], len(body.results)
+
+    def pull_back(g: list[Tensor | None], saved: list[Tensor], positions: Sequence[int]) -> dict[int, Tensor]:
+        def of_example(x: Any) -> list[Tensor]:
+            example, kept, cotangents = x
+            values: dict[Symbol, Tensor] = dict(zip(residuals, kept, strict=True))
+            return body.pull_back([*example, *saved[count:split]], values, cotangents, positions)
+
+        split = len(saved) - len(residuals)
+        parts = over_examples(of_example, (saved[:count], saved[split:], g), size)
+        return {k: x if k < count else x.sum(0) for k, x in zip(positions, parts, strict=True)}
+
+    chosen = [
+        x if is_reached else None for x, is_reached in zip(tensors, body.reached(tracked), strict=False)
+    ]
+    attach("vmap", chosen, [*inputs, *tensors[total:]], pull_back, body.custom)
+    return rebuilt(model[0], tensors[:total]), [x.is_batched for x in found]

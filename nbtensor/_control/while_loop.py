@@ -1,0 +1,126 @@
+"""`while_loop`. Its gradient cannot know how many carries to keep, so it uses checkpoints."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbtensor._base.dtypes import int64
+from nbtensor._base.trees import leaves_of, rebuilt
+from nbtensor._control.body import Body, Parameter, attach, named, tracked_places
+from nbtensor._control.carry import active_inputs, loop_body
+from nbtensor._control.entry import require_function, tensors_of, traced, truth_of, weak_leaves
+from nbtensor._core.grad_mode import recording
+from nbtensor._core.state import device_of
+from nbtensor._core.tracing import tracing
+from nbtensor._graph import loops
+from nbtensor._graph.symbols import Symbol, draws
+from nbtensor._ops.creation import zeros, zeros_like
+from nbtensor._ops.selection import where
+from nbtensor._tensor import Tensor
+
+CHECKPOINTS = (48, 1024)  # the fewest, which serve for 2**46 steps, and the most
+CHECKPOINT_BYTES = 1 << 17  # that those beyond the fewest may take
+
+
+def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
+    """Run ``carry = body(carry)`` while ``cond(carry)`` is true, as one compiled loop, and return the carry.
+
+    Both functions are traced once, and the carry is as for `scan`. The derivative is that of the iterations
+    that ran. To find it, each is run again once, or in a long loop, about ``log2(iterations) / 2`` times.
+
+    Examples
+    --------
+    >>> def root(a):
+    ...     return nbt.while_loop(lambda x: abs(x * x - a) > 1e-12, lambda x: (x + a / x) / 2, a)
+    >>> nbt.value_and_grad(root)(nbt.Tensor(4.0))
+    (Tensor(2.), Tensor(0.25))
+    """
+    require_function(cond, "while_loop", "cond")
+    require_function(body, "while_loop", "body")
+    return traced("while_loop", _looped, body, cond, tensors_of(init, "while_loop"), weak_leaves(init))
+
+
+def _looped(
+    function: Callable[[Any], Any], condition: Callable[[Any], Any], init: Any, weak: Sequence[bool] = ()
+) -> Any:
+    trace = tracing()
+    body, firsts, captured = loop_body(
+        "while_loop", lambda carry, _: (function(carry), ()), init, leaves_of(init), weak, (), "perhaps"
+    )
+    graph, count, device = trace.graph, len(firsts), device_of(firsts)
+    with recording(False):
+        test = Body(
+            "while_loop",
+            [*map(Parameter.like, firsts)],
+            lambda carry: [truth_of(condition(rebuilt(init, carry)), "while_loop", "the condition", device)],
+            "surely",
+        )
+    symbols, tested = ([*map(trace.symbol_of, x)] for x in ([*firsts, *captured], test.captured()))
+
+    def step(state: list[Symbol]) -> list[Symbol]:
+        carry = body.inlined([*state[2:], *symbols[count:]])
+        return [*test.inlined([*carry, *tested]), graph.computed("x + 1", int64, state[1]), *carry]
+
+    with named("while_loop"):
+        start = *test.inlined([*symbols[:count], *tested]), graph.number(0, int64, device)
+        _, steps, *results = map(
+            trace.tensor_for, loops.repeat(graph, [*start, *symbols[:count]], step, "perhaps")
+        )
+    active = active_inputs(body, count, tracked_places([*firsts, *captured]))
+    attach(
+        "while_loop",
+        [x if k in active else None for k, x in enumerate(results)],
+        [*firsts, *captured, steps],
+        lambda g, saved, positions: _pull_back(body, g, saved, positions),
+        body.custom,
+    )
+    return rebuilt(init, results)
+
+
+def _pull_back(
+    body: Body, g: list[Tensor | None], saved: list[Tensor], positions: Sequence[int]
+) -> dict[int, Tensor]:
+    """A stack holds carries, and the numbers of their steps. The last step that is left needs the one on top.
+
+    On the way there, every carry is pushed if there is room for all, and else the one that lies halfway.
+    """
+    if any(map(draws, body.effects)):
+        raise NotImplementedError(
+            "while_loop: a body that draws random numbers has no gradient; use scan, or draw them outside"
+        )
+    count, steps = len(g), saved[-1]
+    firsts, captured = saved[:count], saved[count:-1]
+    places, size = sorted(active_inputs(body, count, positions)), sum(x.nbytes for x in firsts)
+    room = min(max(CHECKPOINT_BYTES // max(1, size), CHECKPOINTS[0]), CHECKPOINTS[1])
+
+    def pushed(stack: list[Tensor], top: Tensor, items: Sequence[Tensor]) -> list[Tensor]:
+        for part, x in zip(stack, items, strict=True):
+            part[top] = x
+        return stack
+
+    def advanced(item: list[Tensor]) -> list[Tensor]:
+        return [item[0] + 1, *body([*item[1:], *captured])]
+
+    def step_back(state: Any) -> Any:
+        left, top, stack, totals = state
+
+        def push(state: Any) -> Any:
+            top, stack = state
+            item = [part[top] for part in stack]
+            stop = item[0] + where(left - item[0] <= room - top, 1, (left - item[0]) // 2)
+            return top + 1, pushed(stack, top + 1, _looped(advanced, lambda item: item[0] < stop, item))
+
+        top, stack = _looped(push, lambda state: state[1][0][state[0]] < left - 1, (top, stack))
+        inputs, starts = (
+            [*(part[top] for part in stack[1:]), *captured],
+            {k: totals[k] for k in places if k >= count},
+        )
+        found = body.pull_back(inputs, {}, [totals.get(k) for k in range(count)], places, starts)
+        return left - 1, top - 1, stack, dict(zip(places, found, strict=True))
+
+    zero = zeros((), int64, device=steps.device)
+    stack = [zeros((room, *x.shape), x.dtype, device=x.device) for x in (zero, *firsts)]
+    totals = {k: g[k] if k < count and g[k] is not None else zeros_like(saved[k]) for k in places}
+    start = steps, zero, pushed(stack, zero, [zero, *firsts]), totals
+    return _looped(step_back, lambda state: state[0] > 0, start)[3]

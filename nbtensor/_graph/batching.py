@@ -1,0 +1,280 @@
+"""Making a graph for one example work on many. The axis of the examples comes first in each symbol."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from nbtensor._base import shapes
+from nbtensor._base.dtypes import Array, bool_, int64
+from nbtensor._base.windows import Window
+from nbtensor._core.targets import kernels_of, on_host
+from nbtensor._graph import loops, products
+from nbtensor._graph.builder import Builder
+from nbtensor._graph.symbols import Call, Kind, Loop, Symbol, ancestors, draws, loop_of
+from nbtensor._kernels.scalar.fold import truth_of
+
+
+class Value(NamedTuple):
+    symbol: Symbol
+    is_batched: bool
+
+
+class Batcher:
+    """Adds to `graph`, for `size` examples."""
+
+    def __init__(self, graph: Builder, size: int) -> None:
+        self.graph, self.size = graph, size
+
+    def run(
+        self,
+        results: Sequence[Symbol],
+        given: Mapping[Symbol, tuple[Symbol, bool]],
+        effects: Sequence[Symbol],
+    ) -> list[Value]:
+        """As `Builder.inlined`. Each of `given` comes with whether it has the axis of the examples."""
+        graph, name = self.graph, self.graph.name
+        for effect in filter(draws, effects):
+            raise NotImplementedError(
+                f"vmap: {effect.name} has an effect, which the examples cannot share; "
+                "draw random numbers outside, and pass them as an argument"
+            )
+        found: dict[Symbol, Any] = {
+            x: Value(a if has else graph.copy(a), has) for x, (a, has) in given.items()
+        }
+        symbols = [x for x in ancestors([*results, *effects], given.__contains__) if x not in given]
+        outputs = collections.defaultdict(list)
+        for x in (x for x in symbols if x.kind is Kind.RESULT):
+            outputs[x.inputs[0]].append(x)
+        for x in symbols:
+            inputs, graph.name = [found[source] for source in x.inputs], x.name
+            if x.kind is Kind.RESULT and type(inputs[0]) is dict:
+                found[x] = inputs[0][x.detail]
+            elif not any(value.is_batched for value in inputs):
+                found[x] = Value(graph.rebuilt(x, [value.symbol for value in inputs]), False)
+            elif x.kind is Kind.CALL:
+                found[x] = self._call(x, inputs, outputs[x])
+            elif not (x.size and self.size):
+                found[x] = Value(graph.new(Kind.EMPTY, (self.size, *x.shape), x.dtype, x.device), True)
+            else:
+                found[x] = Value(getattr(self, f"_{x.kind.name.lower()}")(x, *inputs), True)
+        graph.name = name
+        return [found[x] for x in results]
+
+    def spread(self, value: Value) -> Symbol:
+        """With the axis of the examples, even if they are all the same."""
+        x = value.symbol
+        if not self.size or not x.size:
+            return self.graph.new(Kind.EMPTY, (self.size, *x.shape[value.is_batched :]), x.dtype, x.device)
+        return x if value.is_batched else self.graph.broadcast(x, (self.size, *x.shape))
+
+    def _aligned(self, value: Value, rank: int) -> Symbol:
+        """Ready to broadcast with others that have `rank` axes for an example."""
+        if not value.is_batched or (more := rank + 1 - len(value.symbol.shape)) <= 0:
+            return value.symbol
+        return self.graph.reviewed(
+            value.symbol,
+            lambda w: Window(
+                w.offset, (w.shape[0], *[1] * more, *w.shape[1:]), (w.strides[0], *[0] * more, *w.strides[1:])
+            ),
+        )
+
+    def _moved(self, x: Symbol, source: int, target: int) -> Symbol:
+        return self.graph.reviewed(x, lambda window: window.transposed(_order(len(x.shape), source, target)))
+
+    def _numbers(self, rank: int, device: str) -> Symbol:
+        """Of the examples, as an index."""
+        return self._aligned(Value(self.graph.new(Kind.IOTA, (self.size,), int64, device), True), rank)
+
+    # One method for each kind of symbol
+
+    def _view(self, x: Symbol, base: Value) -> Symbol:
+        window, source = x.detail, base.symbol
+        pitch = x.inputs[0].size * source.dtype.itemsize // x.dtype.itemsize
+        steps = (
+            window.coordinates(x.inputs[0].shape)
+            if source.kind is Kind.VIEW and x.dtype == source.dtype
+            else None
+        )
+        if steps is None:
+            return self.graph.view(
+                source, Window(window.offset, (self.size, *x.shape), (pitch, *window.strides)), x.dtype
+            )
+        offset, _, (first, *strides) = source.detail
+        start, *moves = (
+            sum(a * b for a, b in zip(step, strides, strict=True)) for step in (steps[0], *steps[1])
+        )
+        return self.graph.view(
+            source.inputs[0], Window(offset + start, (self.size, *x.shape), (first, *moves)), x.dtype
+        )
+
+    def _map(self, x: Symbol, *inputs: Value) -> Symbol:
+        operands = [self._aligned(value, len(x.shape)) for value in inputs]
+        return self.graph.shared(x.kind, (self.size, *x.shape), x.dtype, operands, x.detail)
+
+    _loop = _map
+
+    def _fold(self, x: Symbol, terms: Value) -> Symbol:
+        detail = x.detail[0], tuple(axis + 1 for axis in x.detail[1])
+        return self.graph.shared(x.kind, (self.size, *x.shape), x.dtype, [terms.symbol], detail)
+
+    def _gather(self, x: Symbol, source: Value, *indices: Value) -> Symbol:
+        axis, array = x.detail, source.symbol
+        if not any(index.is_batched for index in indices):
+            return self.graph.gather(array, axis + 1, [index.symbol for index in indices], True)
+        rank = max(len(index.shape) for index in x.inputs[1:])
+        picks = [self._aligned(index, rank) for index in indices]
+        if source.is_batched:
+            array, picks = self._moved(array, 0, axis), [self._numbers(rank, x.device), *picks]
+        return self._moved(self.graph.gather(array, axis, picks, True), axis, 0)
+
+    def _write(self, x: Symbol, base: Value, values: Value, *indices: Value) -> Symbol:
+        (window, axis, adds), graph = x.detail, self.graph
+        window = Window(window.offset, (self.size, *window.shape), (x.size, *window.strides))
+        if base.symbol.kind is Kind.EMPTY:
+            target = graph.new(Kind.EMPTY, (self.size, *x.shape), x.dtype, x.device)
+        else:
+            target = graph.copy(self.spread(base))
+        if not any(index.is_batched for index in indices):
+            picks, source, axis = (
+                [index.symbol for index in indices],
+                self.spread(values),
+                axis + bool(indices),
+            )
+        else:
+            rank = max(len(index.shape) for index in x.inputs[2:])
+            picks = [self._numbers(rank, x.device), *(self._aligned(index, rank) for index in indices)]
+            window = window.transposed(_order(len(window.shape), 0, axis))
+            source = self._moved(self.spread(values), 0, axis)
+        found = graph.write(target, window, source, axis, picks, adds, True)
+        return graph.view(found, Window.whole(target.shape))
+
+    def _matmul(self, x: Symbol, left: Value, right: Value) -> Symbol:
+        """If the examples share a matrix, they are the rows of one product."""
+        graph, shape, (a, b) = self.graph, (self.size, *x.shape), (left.symbol, right.symbol)
+        if not right.is_batched and len(b.shape) == 2:
+            rows = graph.view(a, Window.whole((a.size // a.shape[-1], a.shape[-1])))
+            return graph.view(self._product(rows, b), Window.whole(shape))
+        if not left.is_batched and len(x.shape) == 2 and x.shape[1] == 1:
+            rows = graph.view(b, Window.whole(b.shape[:2]))
+            return graph.view(self._product(rows, self._moved(a, 0, 1)), Window.whole(shape))
+        return self._product(self._aligned(left, len(x.shape)), self._aligned(right, len(x.shape)))
+
+    def _product(self, a: Symbol, b: Symbol) -> Symbol:
+        if (found := products.product(self.graph, a, b, a.dtype)) is not None:
+            return found
+        shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        function = functools.partial(kernels_of(a.device).matmul.matmul, dtype=a.dtype)
+        return self.graph.call(
+            Call(function, False, False, stacks=True), [a, b], [(shape, a.dtype)], a.device
+        )[0]
+
+    # Calls
+
+    def _call(self, x: Symbol, inputs: list[Value], results: list[Symbol]) -> dict[int, Value]:
+        """`results` are those of its own that are in use."""
+        graph, call, loop = self.graph, x.detail, loop_of(x)
+        if not self.size:
+            return {
+                y.detail: Value(graph.new(Kind.EMPTY, (0, *y.shape), y.dtype, y.device), True)
+                for y in results
+            }
+        if call.flagged:
+            symbols = [*map(self.spread, inputs)]
+            flag = graph.fold(truth_of(bool_, False), symbols[:1], tuple(range(len(symbols[0].shape))))
+            graph.check(flag, functools.partial(_report_first, call.function), symbols)
+            return {}
+        if loop is not None and (found := self._repeat(loop, inputs)) is not None:
+            return dict(enumerate(found))
+        if call.stacks and all(source.size for source in x.inputs):
+            rank, options = (
+                max(len(source.shape) for source in x.inputs),
+                getattr(call.function, "keywords", {}),
+            )
+            moved = {name: _next_axes(options[name]) for name in ("axis", "axes") if name in options}
+            operands = [self._aligned(Value(self.spread(value), True), rank) for value in inputs]
+            wide = graph.new(
+                Kind.CALL,
+                (),
+                bool_,
+                x.device,
+                operands,
+                call._replace(function=functools.partial(call.function, **moved)),
+            )
+            return {
+                y.detail: Value(
+                    graph.new(y.kind, (self.size, *y.shape), y.dtype, y.device, [wide], y.detail), True
+                )
+                for y in results
+            }
+
+        def one(slices: list[Symbol]) -> list[Symbol]:
+            operands = [slices.pop(0) if value.is_batched else value.symbol for value in inputs]
+            own = graph.rebuilt(x, operands, call._replace(is_unbatched=True))
+            return [graph.rebuilt(y, [own]) for y in results]
+
+        graph.name = "vmap"
+        stacks = loops.scan(
+            graph, self.size, [], [value.symbol for value in inputs if value.is_batched], one, results
+        )
+        return {y.detail: Value(stack, True) for y, stack in zip(results, stacks, strict=True)}
+
+    def _repeat(self, loop: Loop, inputs: list[Value]) -> list[Value] | None:
+        """One loop for all examples. If some stop early they are masked, which must be harmless."""
+        graph, count, batched = self.graph, len(loop.nexts), [value.is_batched for value in inputs]
+        while True:
+            live = {x for x, has in zip(loop.parameters, batched, strict=True) if has}
+            for x in loop.symbols:
+                live.update([x] * (x not in loop.parameters and not live.isdisjoint(x.inputs)))
+            grown = [has or x in live or batched[0] for has, x in zip(batched, loop.nexts, strict=False)]
+            if grown == batched[:count]:
+                break
+            batched[:count] = grown
+        is_masked = batched[0]
+        if is_masked and any(x.kind in (Kind.CALL, Kind.LOOP) or x.dtype.kind == "c" for x in loop.symbols):
+            return None
+
+        def with_any(state: list[Symbol]) -> list[Symbol]:
+            if not is_masked:
+                return state
+            return [graph.view(graph.fold(truth_of(bool_, False), state[:1], (0,)), Window.whole(())), *state]
+
+        def laid_out(values: Sequence[Value]) -> list[Symbol]:
+            return [
+                self.spread(x) if has else x.symbol for x, has in zip(values, batched[:count], strict=False)
+            ]
+
+        def step(state: list[Symbol]) -> list[Symbol]:
+            state = state[is_masked:]
+            values = [*map(Value, state, batched), *inputs[count:]]
+            nexts = laid_out(
+                self.run(loop.nexts, dict(zip(loop.parameters, values, strict=True)), loop.effects)
+            )
+            for k, (new, old) in enumerate(zip(nexts, state, strict=True) if is_masked else ()):
+                mask = self._aligned(Value(state[0], True), len(old.shape) - 1)
+                nexts[k] = graph.computed("select(x, y, z)", old.dtype, mask, new, old)
+            return with_any(nexts)
+
+        firsts = [
+            graph.new(Kind.EMPTY, x.shape, x.dtype, x.device) if value.symbol.kind is Kind.EMPTY else x
+            for x, value in zip(laid_out(inputs), inputs, strict=False)
+        ]
+        is_once = loop.nexts[0].kind is Kind.CONSTANT
+        found = loops.repeat(graph, with_any(firsts), step, "at most once" if is_once else "perhaps")
+        return [*map(Value, found[is_masked:], batched)]
+
+
+def _order(rank: int, source: int, target: int) -> tuple[int, ...]:
+    order = [axis for axis in range(rank) if axis != source]
+    return (*order[:target], source, *order[target:])
+
+
+def _next_axes(axes: Any) -> Any:
+    return tuple(map(_next_axes, axes)) if isinstance(axes, Sequence) else axes + (axes >= 0)
+
+
+def _report_first(report: Any, flags: Array, *operands: Array) -> None:
+    example = int(on_host(flags).argmax())
+    report(*[x[example, ...] for x in operands])

@@ -1,0 +1,174 @@
+"""The graph's one form of control flow. A scan is a loop with a counter, and a branch one that runs once."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Literal, TypeAlias
+
+from nbtensor._base.dtypes import bool_, int64
+from nbtensor._base.windows import Window
+from nbtensor._graph.builder import Builder
+from nbtensor._graph.symbols import Call, Kind, Loop, Scope, Symbol, ancestors, loop_of
+
+# How often a function runs. Its ops that need no parameter are moved out, as far as that is safe and pays.
+Runs: TypeAlias = Literal["surely", "perhaps", "at most once"]
+
+_SELF_MADE = (Kind.CONSTANT, Kind.EMPTY, Kind.IOTA)
+
+
+def captured_by(scope: Scope, roots: Sequence[Symbol], runs: Runs) -> list[Symbol]:
+    """The dense symbols outside a function that it needs for its `roots`."""
+    inner: set[Symbol] = set()
+    free: set[Symbol] = set()  # views and constants, which cost nothing to make again
+    found = dict.fromkeys(roots)
+    symbols = ancestors(roots, lambda x: x.number < scope.start and x.kind is not Kind.VIEW)
+    for x in symbols:
+        if x.kind in _SELF_MADE or (x.kind is Kind.VIEW and x.inputs[0] not in inner):
+            free.add(x)
+        elif x.number > scope.start and (
+            x.scope is scope or not inner.isdisjoint(x.inputs) or _stays(x, runs)
+        ):
+            inner.add(x)
+            found |= dict.fromkeys(x.inputs)
+    found |= {x.inputs[0]: None for x in found if x in free and x.inputs}
+    return [x for x in found if x not in inner and x not in free]
+
+
+def _stays(x: Symbol, runs: Runs) -> bool:
+    if x.kind is Kind.CALL:
+        return runs == "at most once" or (x.detail.may_raise and runs != "surely")
+    return runs == "at most once" or x.size > x.room
+
+
+def repeat(
+    graph: Builder, firsts: Sequence[Symbol], step: Callable[[list[Symbol]], Sequence[Symbol]], runs: Runs
+) -> list[Symbol]:
+    """The values that `step` leaves, once the first of them is false."""
+    firsts, name = [*map(graph.copy, firsts)], graph.name
+    with graph.scoped(name) as scope:
+        parameters = [graph.parameter(x.shape, x.dtype, x.device) for x in firsts]
+        nexts = [*map(graph.copy, step(list(parameters)))]
+    captured, graph.name = captured_by(scope, [*nexts, *scope.effects], runs), name
+    loop = Loop((*parameters, *captured), tuple(nexts), tuple(scope.effects))
+    call = graph.noted(graph.new(Kind.CALL, (), bool_, firsts[0].device, [*firsts, *captured], _call(loop)))
+    return [graph.new(Kind.RESULT, x.shape, x.dtype, x.device, [call], k) for k, x in enumerate(firsts)]
+
+
+def _call(loop: Loop) -> Call:
+    """Any loop may raise, if only KeyboardInterrupt."""
+    return Call(loop, bool(loop.effects), True)
+
+
+def scan(
+    graph: Builder,
+    length: int,
+    firsts: Sequence[Symbol],
+    stacks: Sequence[Symbol],
+    step: Callable[[list[Symbol]], Sequence[Symbol]],
+    models: Sequence[Symbol],
+    reverse: bool = False,
+) -> list[Symbol]:
+    """`step` takes the carried values and a slice of each stack, and gives them and one like each model.
+
+    The result has the last carried values, and then a stack for each model.
+    """
+    outs = [graph.new(Kind.EMPTY, (length, *x.shape), x.dtype, x.device) for x in models]
+    if not length:
+        return [*firsts, *outs]
+    is_split = [x.dtype.kind == "c" and x.size > 0 for x in models]  # since kernels write no complex numbers
+    for k in (k for k, x in enumerate(outs) if is_split[k]):
+        outs[k] = graph.new(Kind.EMPTY, (parts := graph.parts(outs[k])).shape, parts.dtype, parts.device)
+    count, device = len(firsts), next((x.device for x in (*firsts, *stacks, *models)), "cpu")
+    start, stop = (length - 1, -1) if reverse else (0, length)
+
+    def iteration(state: list[Symbol]) -> list[Symbol]:
+        index, carried, outs = state[1], state[2 : 2 + count], state[2 + count :]
+        found = step([*carried, *(graph.gather(x, 0, [index], is_safe=True) for x in stacks)])
+        graph.name = ""
+        for k, (out, x) in enumerate(zip(outs, found[count:], strict=True)):
+            x = graph.parts(x) if is_split[k] else x
+            outs[k] = graph.write(out, Window.whole(out.shape), x, 0, [index], False, is_safe=True)
+        index = graph.computed("x - 1" if reverse else "x + 1", int64, index)
+        more = graph.computed("x != y", bool_, index, graph.number(stop, int64, device))
+        return [more, index, *found[:count], *outs]
+
+    counters = graph.number(True, bool_, device), graph.number(start, int64, device)
+    found = repeat(graph, [*counters, *firsts, *outs], iteration, "surely")[2:]
+    for k, x in enumerate(models):
+        found[count + k] = graph.from_parts(found[count + k], x.dtype) if is_split[k] else found[count + k]
+    return found
+
+
+def pruned(graph: Builder, roots: Sequence[Symbol]) -> tuple[Builder, list[Symbol]]:
+    """A graph with the same `roots` and effects, whose loops carry only what is needed."""
+    symbols, results = _needed([*roots, *graph.effects], ())
+    if not results:
+        return graph, list(roots)
+    return (fresh := Builder()), _copied(fresh, symbols, results, {}, roots)
+
+
+def body_of(loop: Loop, inputs: Sequence[Symbol]) -> tuple[Builder, list[Symbol]]:
+    """The body as a graph of its own over these `inputs`, pruned, and its next values."""
+    given = dict(zip(loop.parameters, inputs, strict=True))
+    symbols, results = _needed([*loop.nexts, *loop.effects], given)
+    return (fresh := Builder()), _copied(fresh, symbols, results, given, loop.nexts)
+
+
+def _needed(
+    roots: Sequence[Symbol], given: Collection[Symbol]
+) -> tuple[list[Symbol], dict[Symbol, set[int]]]:
+    """The symbols that `roots` need, in order, and for each loop among them, which of its results."""
+    live, results = set(roots), dict[Symbol, set[int]]()
+    symbols = ancestors(roots, given.__contains__)
+    for x in reversed(symbols):
+        if x not in live or x in given:
+            continue
+        if (loop := loop_of(x)) is not None:
+            live.update(x.inputs[k] for k in _used(loop, frozenset(results.setdefault(x, set()))))
+        else:
+            live.update(x.inputs)
+        if x.kind is Kind.RESULT and loop_of(x.inputs[0]):
+            results.setdefault(x.inputs[0], set()).add(x.detail)
+    return [x for x in symbols if x in live], results
+
+
+_uses: weakref.WeakKeyDictionary[Loop, dict[frozenset[int], list[int]]] = weakref.WeakKeyDictionary()
+
+
+def _used(loop: Loop, results: frozenset[int]) -> list[int]:
+    """The places of the parameters that lead to the condition, to an effect, or to one of these results."""
+    known = _uses.setdefault(loop, {})
+    if results not in known:
+        used, before, given = {0, *results}, set[int](), set(loop.parameters)
+        while used != before:
+            roots = [*(x for k, x in enumerate(loop.nexts) if k in used - before), *loop.effects]
+            live = set(_needed(roots, given)[0])
+            before, used = used, used | {k for k, x in enumerate(loop.parameters) if x in live}
+        known[results] = sorted(used)
+    return known[results]
+
+
+def _copied(
+    graph: Builder, symbols: Sequence[Symbol], results: dict[Symbol, set[int]], given: dict[Symbol, Symbol],
+    roots: Sequence[Symbol],
+) -> list[Symbol]:  # fmt: skip
+    found, places = dict(given), dict[Symbol, list[int]]()
+    for x in symbols:
+        if x in given or x.kind is Kind.INPUT:
+            found.setdefault(x, x)
+        elif x.scope is not None and not given:
+            raise x.scope.escape()
+        elif (loop := loop_of(x)) is not None:
+            used = places[x] = _used(loop, frozenset(results[x]))
+            nexts = tuple(loop.nexts[k] for k in used if k < len(loop.nexts))
+            narrow = Loop(tuple(loop.parameters[k] for k in used), nexts, loop.effects)
+            found[x] = graph.rebuilt(x, [found[x.inputs[k]] for k in used], _call(narrow))
+        else:
+            place = (
+                places[x.inputs[0]].index(x.detail)
+                if x.kind is Kind.RESULT and x.inputs[0] in places
+                else None
+            )
+            found[x] = graph.rebuilt(x, [found[source] for source in x.inputs], place)
+    return [found[x] for x in roots]
