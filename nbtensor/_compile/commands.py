@@ -163,6 +163,7 @@ class Commands:
 
     def _fused(self, kernel: Kernel, needed: set[Memory], depth: int) -> list[Command]:
         device, nest = kernel.outputs[0].place.memory.device, kernel.nest()
+        nest.is_repeated = depth > 0
         needed.update(load.place.memory for load in nest.loads)
         launches = targets.kernels_of(device).nest.launches(nest)
         source = "\n\n".join(x.source for x in launches)

@@ -96,6 +96,10 @@ class _Writer:
     def _fresh(self, x: Symbol, constant: Array | None = None) -> _Stored:
         return self._stored(Memory(x.size * x.dtype.itemsize, self.device, False, constant), x.shape, x.dtype)
 
+    def _spilled(self, x: Symbol, values: Array) -> _Stored:
+        self._store(place := self._fresh(x), values)
+        return place
+
     def _elements(self, value: Any) -> Array:
         """The variable for each."""
         if type(value) is not _Stored:
@@ -188,6 +192,7 @@ class _Writer:
                 return inputs[0]._replace(window=x.detail)
             if x.size <= TINY:
                 return _picked(inputs[0], _positions(x.detail))
+            return self._spilled(x.inputs[0], inputs[0])._replace(window=x.detail)
         elif x.kind is Kind.CONSTANT:
             return self._constant(x)
         elif x.kind is Kind.EMPTY:
@@ -253,15 +258,12 @@ class _Writer:
     def _gather(self, x: Symbol, source: Any, indices: Sequence[Array]) -> Array:
         if type(source) is _Stored:
             return _each(lambda at: self._load(source, at), self._places(source.window, x.detail, indices))
-        spilled = self._fresh(x.inputs[0])
-        self._store(spilled, source)
-        return self._gather(x, spilled, indices)
+        return self._gather(x, self._spilled(x.inputs[0], source), indices)
 
     def _write(self, x: Symbol, base: Any, values: Array, *indices: Array) -> Any:
         window, axis, adds = x.detail
         if type(base) is not _Stored and indices:
-            self._store(spilled := self._fresh(x), base)
-            return self._elements(self._write(x, spilled, values, *indices))
+            return self._elements(self._write(x, self._spilled(x, base), values, *indices))
         places = self._places(window, axis, indices) if indices else _positions(window)
         out = base if type(base) is _Stored else base.copy()
         for place, value in zip(places.flat, values.flat, strict=True):

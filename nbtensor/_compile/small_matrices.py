@@ -90,7 +90,7 @@ def _eliminated(code: Statements, op: str, a: Matrix, right: Matrix) -> tuple[li
 
 def _cholesky(code: Statements, a: Matrix) -> tuple[list[Any], str]:
     out, failures = [[code.literal(0, float64)] * len(a) for _ in a], []
-    for i, j in zip(*np.tril_indices(len(a)), strict=True):
+    for i, j in np.argwhere(np.tri(len(a))).tolist():
         rest = code.value(a[i][j] + "".join(f" - {out[i][k]} * {out[j][k]}" for k in range(j)))
         out[i][j] = code.value(f"math.sqrt({rest})" if i == j else f"{rest} / {out[j][j]}")
         failures += [f"(not {rest} > 0)"] * (i == j)

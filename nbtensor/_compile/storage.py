@@ -15,6 +15,7 @@ from nbtensor._kernels.scalar.nest import COSTLY_STEP, cost_of
 LONGEST = 96  # ops behind one stored symbol; the time to compile a kernel grows faster than its length
 CHEAP = 4  # steps that cost no more than storing their result and reading it back
 SMALL = 1 << 16  # elements that stay in cache, so that storing them is cheap even if they are expanded
+TINY = 1 << 11  # likewise for the first-level cache, where a store costs less than any costly op
 MOST_COPIES = 16  # of one expanded op in a kernel, as when it is read at several shifts
 
 
@@ -81,7 +82,7 @@ class StoragePlan:
                 for user, view in uses
             }
             self._copies[x] = len(ways) * max([self._copies.get(source, 1) for source in inner], default=1)
-            repeated = (shared and x.size <= SMALL and cost > 4 * COSTLY_STEP) or (
+            repeated = (shared and x.size <= SMALL and cost > (1 if x.size <= TINY else 4) * COSTLY_STEP) or (
                 spread > MOST_COPIES and cost > CHEAP
             )
             return repeated or self._copies[x] > MOST_COPIES

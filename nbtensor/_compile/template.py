@@ -15,7 +15,7 @@ from nbtensor._base.dtypes import bool_
 from nbtensor._core.apply import record
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.node import Node, ancestry, next_number
-from nbtensor._core.primitive import Primitive
+from nbtensor._core.primitive import LINK
 from nbtensor._core.state import wrap
 from nbtensor._core.storage import Saved, Storage
 from nbtensor._graph.abstract import AbstractArray
@@ -24,8 +24,7 @@ from nbtensor._graph.trace import Trace
 from nbtensor._ops.creation import zeros
 from nbtensor._tensor import Tensor
 from nbtensor._walk import Walk
-
-LINK = Primitive("argument", lambda _, x: x, lambda g: g)
+from nbtensor.autograd._sweep import sweep
 
 
 class _Frozen(NamedTuple):
@@ -104,11 +103,7 @@ class Template:
 
         The saved values are computed from what is `given`. Tensors for the `links` make the result tracked.
         """
-        nodes = []
-        for k, (shape, dtype, device) in enumerate(self._links):
-            x = wrap(trace.empty(shape, dtype, device), device)
-            nodes.append((links and record(LINK, x, [links[k]], {})) or Node(x))
-        roots = self.thawed(trace, trace.graph.inlined([*self.symbols], given), nodes)
+        nodes, roots = self._remade(trace, given, links)
         seeds = {nodes[k]: start for k, start in starts.items()}
         for root, g in zip(roots, cotangents, strict=False):
             if root is not None and g is not None:
@@ -117,6 +112,30 @@ class Template:
         walk = Walk(ancestry([*seeds], nodes[0].number if nodes else 0), set(targets))
         totals = walk.run(seeds, create_graph=is_recording())
         return [totals[x] if x in totals else zeros(x.shape, x.dtype, device=x.device) for x in targets]
+
+    def push_forward(
+        self,
+        trace: Trace,
+        given: dict[Symbol, Symbol],
+        links: Sequence[Tensor] | None,
+        tangents: Mapping[int, Tensor],
+    ) -> list[Tensor | None]:
+        """The tangent of each root, for those of some links. The rest is as for `pull_back`."""
+        nodes, roots = self._remade(trace, given, links)
+        seeds = {nodes[k]: x for k, x in tangents.items()}
+        walk = Walk(ancestry([root for root in roots if root], nodes[0].number if nodes else 0), seeds)
+        found = sweep(walk, dict(seeds))
+        return [None if root is None else found.get(root) for root in roots]
+
+    def _remade(
+        self, trace: Trace, given: dict[Symbol, Symbol], links: Sequence[Tensor] | None
+    ) -> tuple[list[Node], list[Node | None]]:
+        """A node of its own for each link, and the roots."""
+        nodes = []
+        for k, (shape, dtype, device) in enumerate(self._links):
+            x = wrap(trace.empty(shape, dtype, device), device)
+            nodes.append((record(LINK, x, [links[k]], {}) if links else None) or Node(x))
+        return nodes, self.thawed(trace, trace.graph.inlined([*self.symbols], given), nodes)
 
 
 def between(roots: Sequence[Node], links: Collection[Node], floor: int) -> list[Node]:

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from nbtensor._base.dtypes import DType, float64
 from nbtensor._base.shapes import Shape
-from nbtensor._compile.template import LINK, Template, between
+from nbtensor._compile.template import Template, between
 from nbtensor._core.apply import node_of, record
 from nbtensor._core.grad_mode import gathering_writes, is_recording
 from nbtensor._core.node import Node, next_number
-from nbtensor._core.primitive import Primitive
+from nbtensor._core.primitive import LINK, Primitive
 from nbtensor._core.state import is_tracked, wrap
 from nbtensor._core.tracing import tracing
 from nbtensor._graph import loops
 from nbtensor._graph.symbols import Kind, Symbol, ancestors, loop_of
 from nbtensor._graph.trace import Trace
-from nbtensor._ops.creation import zeros_like
+from nbtensor._ops.creation import zeros, zeros_like
 from nbtensor._tensor import Tensor
 
 
@@ -115,13 +115,42 @@ class Body:
         starts: Mapping[int, Tensor] = {},
     ) -> list[Tensor]:
         """The gradients of the inputs at `places`, each added to any of `starts`."""
+        numbers = {place: k for k, place in enumerate(self._linked)}
+        positions, firsts = [numbers[place] for place in places], {numbers[k]: x for k, x in starts.items()}
+        return self._template.pull_back(*self._given(inputs, residuals), cotangents, positions, firsts)
+
+    def push_forward(
+        self, inputs: Sequence[Tensor], residuals: Mapping[Symbol, Tensor], tangents: Mapping[int, Tensor]
+    ) -> list[Tensor]:
+        """The tangents of its results, for those of the inputs at some places."""
+        seeds = {k: tangents[place] for k, place in enumerate(self._linked) if place in tangents}
+        found = self._template.push_forward(*self._given(inputs, residuals), seeds)
+        return [
+            zeros(x.shape, x.dtype, device=x.device) if tangent is None else tangent
+            for x, tangent in zip(self.results, found, strict=True)
+        ]
+
+    def _given(
+        self, inputs: Sequence[Tensor], residuals: Mapping[Symbol, Tensor]
+    ) -> tuple[Trace, dict[Symbol, Symbol], list[Tensor] | None]:
         trace: Any = tracing()
         pairs = [*zip(self.symbols, inputs, strict=False), *residuals.items()]
         given = {symbol: trace.graph.copy(trace.symbol_of(x)) for symbol, x in pairs}
-        links = [inputs[place] for place in self._linked] if is_recording() else None
-        numbers = {place: k for k, place in enumerate(self._linked)}
-        positions, firsts = [numbers[place] for place in places], {numbers[k]: x for k, x in starts.items()}
-        return self._template.pull_back(trace, given, links, cotangents, positions, firsts)
+        return trace, given, [inputs[place] for place in self._linked] if is_recording() else None
+
+
+class Derivatives(Protocol):
+    """Of an op whose node has `saved` these tensors, its inputs first."""
+
+    custom: tuple[Any, ...]  # as for a `Primitive`
+
+    def pull_back(
+        self, g: list[Tensor | None], saved: list[Tensor], positions: Sequence[int]
+    ) -> dict[int, Tensor]:
+        """The gradients of the inputs at `positions`. One that is left out is zero."""
+
+    def push_forward(self, tangents: dict[int, Tensor], saved: list[Tensor]) -> list[Tensor | None]:
+        """The tangent of each result."""
 
 
 def is_dear(x: Symbol) -> bool:
@@ -140,25 +169,24 @@ def named(op: str) -> Iterator[None]:
         graph.name = outer
 
 
-def attach(
-    op: str,
-    results: Sequence[Tensor | None],
-    inputs: Sequence[Tensor],
-    rule: Callable[[list[Tensor | None], list[Tensor], Sequence[int]], Mapping[int, Tensor]],
-    custom: tuple[Any, ...],
-) -> None:
-    """Make `results` one node. `rule` takes their cotangents, the `inputs`, and the wanted places."""
+def attach(op: str, results: Sequence[Tensor | None], inputs: Sequence[Tensor], rules: Derivatives) -> None:
+    """Make `results` one node, which saves the `inputs`."""
 
     def gradients(g: list[Tensor | None], inputs: list[Tensor], positions: Sequence[int]) -> list[Tensor]:
-        found = rule(g, inputs, positions)
+        found = rules.pull_back(g, inputs, positions)
         return [found[k] if k in found else zeros_like(inputs[k]) for k in positions]
+
+    def tangents(given: dict[int, Tensor], named: Callable[[str], Any]) -> list[Tensor | None]:
+        return rules.push_forward(given, named("inputs"))
 
     trace: Any = tracing()
     given = [x for x in results if x is not None]
     if not (given and is_recording()):
         return
-    primitive = Primitive(op, lambda _, *inputs: None, gradients, replays=False, results=...)
-    primitive.custom, apart = custom, [trace.tensor_for(trace.symbol_of(x)) for x in inputs]
+    primitive = Primitive(
+        op, lambda _, *inputs: None, gradients, replays=False, results=..., tangent=tangents
+    )
+    primitive.custom, apart = rules.custom, [trace.tensor_for(trace.symbol_of(x)) for x in inputs]
     for own, x in zip(apart, inputs, strict=True):  # so that the caller may write to theirs
         own._node = node_of(trace.lifted(x))
     if (node := record(primitive, given, apart, {})) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -71,6 +72,7 @@ class _Cond:
 
     def __init__(self, yes: Body, no: Body, count: int) -> None:
         self.bodies, self.count = (yes, no), count
+        self.custom = yes.custom + no.custom
         self.residuals = [body.residuals() for body in self.bodies]
         self.places: list[list[int]] = []  # of the inputs of each branch
 
@@ -103,25 +105,33 @@ class _Cond:
             for body, places in zip(self.bodies, self.places, strict=True)
         ]
         chosen = [x if any(flags) else None for x, *flags in zip(results, *reached, strict=True)]
-        saved, custom = (
-            [*inputs, *map(trace.tensor_for, kept), flag],
-            self.bodies[0].custom + self.bodies[1].custom,
-        )
-        attach("cond", chosen, saved, self._pull_back, custom)
+        saved = [*inputs, *map(trace.tensor_for, kept), flag]
+        attach("cond", chosen, saved, self)
         return results
 
-    def _pull_back(
+    def pull_back(
         self, g: list[Tensor | None], saved: list[Tensor], positions: Sequence[int]
     ) -> dict[int, Tensor]:
+        def branch(body: Body, places: list[int], *given: Any) -> dict[int, Tensor]:
+            wanted = [k for k, place in enumerate(places) if place in positions]
+            found = zip(wanted, body.pull_back(*given, g, wanted), strict=True)  # type: ignore[call-arg]
+            return {k: zeros_like(saved[k]) for k in positions} | {places[k]: x for k, x in found}
+
+        return self._either(branch, saved)
+
+    def push_forward(self, tangents: dict[int, Tensor], saved: list[Tensor]) -> list[Tensor | None]:
+        def branch(body: Body, places: list[int], *given: Any) -> list[Tensor]:
+            own = {k: tangents[place] for k, place in enumerate(places) if place in tangents}
+            return body.push_forward(*given, own)  # type: ignore[call-arg]
+
+        return self._either(branch, saved)
+
+    def _either(self, branch: Callable[..., Any], saved: list[Tensor]) -> Any:
+        """`branch` takes the body that ran, the places of its inputs, those, and the residuals."""
         symbols = [x for residuals in self.residuals for x in residuals]
         values = dict(zip(symbols, saved[-1 - len(symbols) : -1], strict=True))
-
-        def branch(body: Body, places: list[int]) -> dict[int, Tensor]:
-            wanted = [k for k, place in enumerate(places) if place in positions]
-            found = body.pull_back([saved[place] for place in places], values, g, wanted)
-            return {k: zeros_like(saved[k]) for k in positions} | {
-                places[k]: x for k, x in zip(wanted, found, strict=True)
-            }
-
-        yes, no = zip(self.bodies, self.places, strict=True)
-        return _chosen(saved[-1], lambda: branch(*yes), lambda: branch(*no), ())
+        yes, no = (
+            functools.partial(branch, body, places, [saved[k] for k in places], values)
+            for body, places in zip(self.bodies, self.places, strict=True)
+        )
+        return _chosen(saved[-1], yes, no, ())

@@ -6,13 +6,17 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from nbtensor._base import dtypes
 from nbtensor._compile.fuse import Traced
 from nbtensor._control.vmap import over_examples
 from nbtensor._core.observers import observers
+from nbtensor._core.state import wrap
+from nbtensor._core.targets import placed
 from nbtensor._core.tracing import tracing_with
 from nbtensor._graph.trace import Untraceable
-from nbtensor._ops.creation import arange, zeros_like
+from nbtensor._ops.creation import zeros_like
 from nbtensor._ops.join import concat, stack
 from nbtensor._ops.views import moveaxis
 from nbtensor._tensor import Tensor
@@ -56,7 +60,8 @@ def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functio
 
 
 def _jacobian(at: Evaluation, arranged: Function) -> Any:
-    if sum(x.size for x in at.inputs) < sum(out.size for out in at.outputs):
+    inputs, outputs = (sum(x.size for x in part) for part in (at.inputs, at.outputs))
+    if inputs < outputs or (inputs == outputs > 1 and tracing_with() is not None):  # a sweep stores nothing
         try:
             columns = [_blocks(at, True, k) for k in range(len(at.inputs))]
             return at.with_aux(at.over_outputs([arranged(row) for row in zip(*columns, strict=True)]))
@@ -69,15 +74,13 @@ def _blocks(at: Evaluation, is_forward: bool, k: int) -> list[Tensor]:
     """The derivative of each output by input `k`, or if not `is_forward`, of output `k` by each input."""
     sources, images = (at.inputs, at.outputs) if is_forward else (at.outputs, at.inputs)
     source, linear = sources[k], at.push_forward if is_forward else at.pull_back
-    numbers = arange(source.size, device=source.device).reshape(source.shape)
 
-    def one(element: Tensor | int) -> list[Tensor]:
-        unit = (numbers == element).astype(source.dtype)
+    def one(unit: Tensor) -> list[Tensor]:
         return linear([unit if j == k else None for j in range(len(sources))])
 
-    stacks = _together(at, one, source, is_forward) if source.size > 1 else None
+    stacks = _together(at, one, source) if source.size > 1 else None
     if stacks is None:
-        passes = [one(element) for element in range(source.size)]
+        passes = [one(_units(source, element, 1)[0]) for element in range(source.size)]
         stacks = [stack(lines) for lines in zip(*passes, strict=True)] or [
             zeros_like(x)[None][:0] for x in images
         ]
@@ -91,14 +94,19 @@ def _blocks(at: Evaluation, is_forward: bool, k: int) -> list[Tensor]:
     return blocks
 
 
+def _units(x: Tensor, start: int, count: int) -> Tensor:
+    """A stack of tensors like `x`. Each is 1 at one element, from number `start` on."""
+    return wrap(placed(np.eye(count, x.size, start, x.dtype).reshape(count, *x.shape), x.device), x.device)
+
+
 def _together(
-    at: Evaluation, one: Callable[[Tensor], Sequence[Tensor]], source: Tensor, is_forward: bool
+    at: Evaluation, one: Callable[[Tensor], Sequence[Tensor]], source: Tensor
 ) -> list[Tensor] | None:
     """The stacks of what `one` gives for each element of `source`. None if the passes must go one by one."""
 
     def stacks() -> list[Tensor]:
-        step, elements = max(1, BATCH // at.largest), arange(source.size, device=source.device)
-        pieces = [elements[start : start + step] for start in range(0, source.size, step)]
+        size, step = source.size, max(1, BATCH // max(at.largest, source.size))
+        pieces = [_units(source, start, min(step, size - start)) for start in range(0, size, step)]
         found = [over_examples(one, piece, len(piece)) for piece in pieces]
         return [concat(parts) if len(parts) > 1 else parts[0] for parts in zip(*found, strict=True)]
 
@@ -106,8 +114,6 @@ def _together(
     is_worthwhile = source.size >= WORTH_TRACING[0] and at.largest <= WORTH_TRACING[1]
     if at.has_hooks or not (is_traced or (is_worthwhile and at.is_plain and not observers())):
         return None
-    if is_forward:
-        at.transposed()  # now, since it is kept
     with contextlib.suppress(Untraceable):
         return stacks() if is_traced else Traced(_called)(_Opaque(stacks))
     return None

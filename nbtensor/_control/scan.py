@@ -138,6 +138,7 @@ class _Scan:
             reverse,
         )
         self.residuals: list[Symbol] = []
+        self.custom = body.custom
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
         trace, body, count, own = tracing(), self.body, self.count, self.own
@@ -164,15 +165,38 @@ class _Scan:
         carried = [k in active for k in range(self.count)]
         flags = [*carried, *self.body.reached(active)[self.count :], *carried]
         chosen = [x if is_active else None for x, is_active in zip(results, flags, strict=True)]
-        attach("scan", chosen, saved, self._pull_back, self.body.custom)
+        attach("scan", chosen, saved, self)
 
-    def _pull_back(
+    def _steps(
+        self, saved: list[Tensor]
+    ) -> tuple[Any, Callable[[Any], tuple[list[Tensor], dict[Symbol, Tensor]]]]:
+        """Stacks to scan over, and what turns a slice of those into the inputs and residuals of its step."""
+        count, split = self.count, len(saved) - self.count - len(self.residuals)
+        history, captured = [x.detach() for x in saved[split : split + count]], saved[self.own : split]
+        self._attach([*[None] * len(self.body.results), *history], saved, split)
+        stacks = [*history, *saved[count : self.own]], saved[split + count :]
+        return stacks, lambda x: ([*x[0], *captured], dict(zip(self.residuals, x[1], strict=True)))
+
+    def push_forward(self, tangents: dict[int, Tensor], saved: list[Tensor]) -> list[Tensor | None]:
+        (stacks, unpacked), count = self._steps(saved), self.count
+        active = active_inputs(self.body, count, tangents)
+        firsts = {
+            k: tangents[k] if k in tangents else zeros_like(saved[k]) for k in sorted(active) if k < count
+        }
+
+        def step(carry: dict[int, Tensor], x: Any) -> tuple[dict[int, Tensor], Any]:
+            found = self.body.push_forward(*unpacked(x[0]), tangents | carry | x[1])
+            return {k: found[k] for k in carry}, (found[count:], carry)
+
+        sliced = {k: x for k, x in tangents.items() if count <= k < self.own}
+        last, (ys, history) = scanned(step, firsts, (stacks, sliced), self.length, self.reverse)
+        return [*map(last.get, range(count)), *ys, *map(history.get, range(count))]
+
+    def pull_back(
         self, g: list[Tensor | None], saved: list[Tensor], positions: Sequence[int]
     ) -> dict[int, Tensor]:
         body, count, own, total = self.body, self.count, self.own, len(self.body.results)
-        split = len(saved) - count - len(self.residuals)
-        history, residuals = [x.detach() for x in saved[split : split + count]], saved[split + count :]
-        self._attach([*[None] * total, *history], saved, split)
+        stacks, unpacked = self._steps(saved)
         places = sorted(active_inputs(body, count, positions))
         carried, sliced = [k for k in places if k < count], [k for k in places if count <= k < own]
         firsts = {
@@ -182,14 +206,14 @@ class _Scan:
         }
 
         def step(totals: dict[int, Tensor], x: Any) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
-            given, kept, pulls = x
+            given, pulls = x
             cotangents = [*(totals.get(k) for k in range(count)), *pulls[: total - count]]
             starts = {k: totals[k] for k in places if k >= own}
             starts |= {k: pull for k in carried if (pull := pulls[total - count + k]) is not None}
-            inputs, values = [*given, *saved[own:split]], dict(zip(self.residuals, kept, strict=True))
-            found = dict(zip(places, body.pull_back(inputs, values, cotangents, places, starts), strict=True))
+            found = dict(
+                zip(places, body.pull_back(*unpacked(given), cotangents, places, starts), strict=True)
+            )
             return {k: found[k] for k in totals}, {k: found[k] for k in sliced}
 
-        stacks = [*history, *saved[count:own]], residuals, g[count:]
-        totals, ys = scanned(step, firsts, stacks, self.length, not self.reverse)
+        totals, ys = scanned(step, firsts, (stacks, g[count:]), self.length, not self.reverse)
         return totals | ys

@@ -117,18 +117,44 @@ def _batched(f: Callable[[Any], Any], stacks: Any, size: int) -> tuple[Any, list
         found = batcher.run([*body.results, *residuals], given, body.effects)
         tensors, total = [trace.tensor_for(batcher.spread(x)) for x in found], len(body.results)
 
-    def pull_back(g: list[Tensor | None], saved: list[Tensor], positions: Sequence[int]) -> dict[int, Tensor]:
-        def of_example(x: Any) -> list[Tensor]:
-            example, kept, cotangents = x
-            values: dict[Symbol, Tensor] = dict(zip(residuals, kept, strict=True))
-            return body.pull_back([*example, *saved[count:split]], values, cotangents, positions)
-
-        split = len(saved) - len(residuals)
-        parts = over_examples(of_example, (saved[:count], saved[split:], g), size)
-        return {k: x if k < count else x.sum(0) for k, x in zip(positions, parts, strict=True)}
-
     chosen = [
         x if is_reached else None for x, is_reached in zip(tensors, body.reached(tracked), strict=False)
     ]
-    attach("vmap", chosen, [*inputs, *tensors[total:]], pull_back, body.custom)
+    attach("vmap", chosen, [*inputs, *tensors[total:]], _Derivatives(body, residuals, count, size))
     return rebuilt(model[0], tensors[:total]), [x.is_batched for x in found]
+
+
+class _Derivatives:
+    """The node saves `count` stacks, then what the body captures, and then a stack for each residual."""
+
+    def __init__(self, body: Body, residuals: list[Symbol], count: int, size: int) -> None:
+        self.body, self.residuals, self.count, self.size, self.custom = (
+            body,
+            residuals,
+            count,
+            size,
+            body.custom,
+        )
+
+    def pull_back(
+        self, g: list[Tensor | None], saved: list[Tensor], positions: Sequence[int]
+    ) -> dict[int, Tensor]:
+        parts = self._each(lambda inputs, kept, g: self.body.pull_back(inputs, kept, g, positions), saved, g)
+        return {k: x if k < self.count else x.sum(0) for k, x in zip(positions, parts, strict=True)}
+
+    def push_forward(self, tangents: dict[int, Tensor], saved: list[Tensor]) -> list[Tensor | None]:
+        stacks = {k: x for k, x in tangents.items() if k < self.count}
+        return self._each(
+            lambda inputs, kept, own: self.body.push_forward(inputs, kept, tangents | own), saved, stacks
+        )
+
+    def _each(self, function: Callable[..., Any], saved: list[Tensor], more: Any) -> Any:
+        """`function` takes the inputs and residuals of an example, and its part of `more`."""
+        split = len(saved) - len(self.residuals)
+
+        def of_example(x: Any) -> Any:
+            return function(
+                [*x[0], *saved[self.count : split]], dict(zip(self.residuals, x[1], strict=True)), x[2]
+            )
+
+        return over_examples(of_example, (saved[: self.count], saved[split:], more), self.size)

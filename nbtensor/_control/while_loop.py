@@ -72,55 +72,74 @@ def _looped(
         "while_loop",
         [x if k in active else None for k, x in enumerate(results)],
         [*firsts, *captured, steps],
-        lambda g, saved, positions: _pull_back(body, g, saved, positions),
-        body.custom,
+        _Derivatives(body, count),
     )
     return rebuilt(init, results)
 
 
-def _pull_back(
-    body: Body, g: list[Tensor | None], saved: list[Tensor], positions: Sequence[int]
-) -> dict[int, Tensor]:
-    """A stack holds carries, and the numbers of their steps. The last step that is left needs the one on top.
+class _Derivatives:
+    """The node saves the `count` leaves of the first carry, what the body captures, and the step count."""
 
-    On the way there, every carry is pushed if there is room for all, and else the one that lies halfway.
-    """
-    if any(map(draws, body.effects)):
-        raise NotImplementedError(
-            "while_loop: a body that draws random numbers has no gradient; use scan, or draw them outside"
-        )
-    count, steps = len(g), saved[-1]
-    firsts, captured = saved[:count], saved[count:-1]
-    places, size = sorted(active_inputs(body, count, positions)), sum(x.nbytes for x in firsts)
-    room = min(max(CHECKPOINT_BYTES // max(1, size), CHECKPOINTS[0]), CHECKPOINTS[1])
+    def __init__(self, body: Body, count: int) -> None:
+        self.body, self.count, self.custom = body, count, body.custom
 
-    def pushed(stack: list[Tensor], top: Tensor, items: Sequence[Tensor]) -> list[Tensor]:
-        for part, x in zip(stack, items, strict=True):
-            part[top] = x
-        return stack
+    def _parts(self, saved: list[Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor]:
+        if any(map(draws, self.body.effects)):
+            raise NotImplementedError(
+                "while_loop: a body that draws random numbers has no derivative; use scan instead"
+            )
+        return saved[: self.count], saved[self.count : -1], saved[-1]
 
-    def advanced(item: list[Tensor]) -> list[Tensor]:
-        return [item[0] + 1, *body([*item[1:], *captured])]
+    def push_forward(self, tangents: dict[int, Tensor], saved: list[Tensor]) -> list[Tensor | None]:
+        body, (firsts, captured, steps) = self.body, self._parts(saved)
+        active = [k for k in sorted(active_inputs(body, self.count, tangents)) if k < self.count]
 
-    def step_back(state: Any) -> Any:
-        left, top, stack, totals = state
+        def step(state: Any) -> Any:
+            left, carry, slopes = state
+            found = body.push_forward([*carry, *captured], {}, tangents | slopes)
+            return left - 1, body([*carry, *captured]), {k: found[k] for k in slopes}
 
-        def push(state: Any) -> Any:
-            top, stack = state
-            item = [part[top] for part in stack]
-            stop = item[0] + where(left - item[0] <= room - top, 1, (left - item[0]) // 2)
-            return top + 1, pushed(stack, top + 1, _looped(advanced, lambda item: item[0] < stop, item))
+        start = steps, firsts, {k: tangents[k] if k in tangents else zeros_like(firsts[k]) for k in active}
+        return [*map(_looped(step, lambda state: state[0] > 0, start)[2].get, range(self.count))]
 
-        top, stack = _looped(push, lambda state: state[1][0][state[0]] < left - 1, (top, stack))
-        inputs, starts = (
-            [*(part[top] for part in stack[1:]), *captured],
-            {k: totals[k] for k in places if k >= count},
-        )
-        found = body.pull_back(inputs, {}, [totals.get(k) for k in range(count)], places, starts)
-        return left - 1, top - 1, stack, dict(zip(places, found, strict=True))
+    def pull_back(
+        self, g: list[Tensor | None], saved: list[Tensor], positions: Sequence[int]
+    ) -> dict[int, Tensor]:
+        """A stack holds carries, and the numbers of their steps. The last step needs the one on top.
 
-    zero = zeros((), int64, device=steps.device)
-    stack = [zeros((room, *x.shape), x.dtype, device=x.device) for x in (zero, *firsts)]
-    totals = {k: g[k] if k < count and g[k] is not None else zeros_like(saved[k]) for k in places}
-    start = steps, zero, pushed(stack, zero, [zero, *firsts]), totals
-    return _looped(step_back, lambda state: state[0] > 0, start)[3]
+        On the way there, every carry is pushed if there is room for all, and else the one that lies halfway.
+        """
+        body, count, (firsts, captured, steps) = self.body, self.count, self._parts(saved)
+        places, size = sorted(active_inputs(body, count, positions)), sum(x.nbytes for x in firsts)
+        room = min(max(CHECKPOINT_BYTES // max(1, size), CHECKPOINTS[0]), CHECKPOINTS[1])
+
+        def pushed(stack: list[Tensor], top: Tensor, items: Sequence[Tensor]) -> list[Tensor]:
+            for part, x in zip(stack, items, strict=True):
+                part[top] = x
+            return stack
+
+        def advanced(item: list[Tensor]) -> list[Tensor]:
+            return [item[0] + 1, *body([*item[1:], *captured])]
+
+        def step_back(state: Any) -> Any:
+            left, top, stack, totals = state
+
+            def push(state: Any) -> Any:
+                top, stack = state
+                item = [part[top] for part in stack]
+                stop = item[0] + where(left - item[0] <= room - top, 1, (left - item[0]) // 2)
+                return top + 1, pushed(stack, top + 1, _looped(advanced, lambda item: item[0] < stop, item))
+
+            top, stack = _looped(push, lambda state: state[1][0][state[0]] < left - 1, (top, stack))
+            inputs, starts = (
+                [*(part[top] for part in stack[1:]), *captured],
+                {k: totals[k] for k in places if k >= count},
+            )
+            found = body.pull_back(inputs, {}, [totals.get(k) for k in range(count)], places, starts)
+            return left - 1, top - 1, stack, dict(zip(places, found, strict=True))
+
+        zero = zeros((), int64, device=steps.device)
+        stack = [zeros((room, *x.shape), x.dtype, device=x.device) for x in (zero, *firsts)]
+        totals = {k: g[k] if k < count and g[k] is not None else zeros_like(saved[k]) for k in places}
+        start = steps, zero, pushed(stack, zero, [zero, *firsts]), totals
+        return _looped(step_back, lambda state: state[0] > 0, start)[3]

@@ -72,8 +72,9 @@ class Primitive:
     With `stacks`, `forward` takes more leading axes on all its inputs, once its options `axis` and `axes` are
     moved along. Without it, `vmap` makes a loop of the calls.
 
-    Forward mode needs no `tangent`, but is quicker with one. It takes a dict of tangents by position, and a
-    function that gives what the rules name.
+    Forward mode needs no `tangent`, but may be quicker with one. It takes a dict of tangents by position, and
+    a function that gives what the rules name, or "zero" in the type of the result. For several results it
+    gives a list.
     """
 
     custom: tuple[Any, ...] = ()  # the user's own functions that its rules call, and values that those get
@@ -93,7 +94,7 @@ class Primitive:
         stacks: bool = False,
         shape: Callable[..., Any] | None = None,
         lowering: Callable[..., Any] | None = None,
-        tangent: Callable[[dict[int, Tensor], Callable[[str], Any]], Tensor] | None = None,
+        tangent: Callable[[dict[int, Tensor], Callable[[str], Any]], Any] | None = None,
     ) -> None:
         self.name, self.forward, self.replays, self.tangent = name, forward, replays, tangent
         self.view, self.one_to_one, self.consumes = view or one_to_one, one_to_one, consumes
@@ -135,3 +136,7 @@ _STARRED = 0x04  # the flag on the code of a function that takes *arguments
 def _described(rule: Rule, places: dict[str, int | slice | None]) -> Derivative:
     needs = rule.__code__.co_varnames[1 : rule.__code__.co_argcount]
     return Derivative(rule, needs, tuple((name, places[name]) for name in needs if name in places))
+
+
+LINK = Primitive("argument", lambda _, x: x, lambda g: g, tangent=lambda given, _: given[0])
+"""Gives a tensor a node of its own, as a function's argument has within a transform."""

@@ -7,7 +7,7 @@ gradient of the base is changed in place within that window, so a write costs on
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from nbtensor._core.primitive import Part, Primitive, narrowing
 from nbtensor._core.state import storage_of, wrap
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._ops.chain import flat
+from nbtensor._ops.creation import zeros
 from nbtensor._ops.index import GATHER, rechecked
 from nbtensor._ops.selection import where
 from nbtensor._runtime import kernel
@@ -160,13 +161,38 @@ def _base_rule(g: Tensor, indices: list[Tensor], window: Window, axis: int, add:
     return g
 
 
+def _traced_write(
+    trace: Any, source: Tensor, x: Tensor, *indices: Tensor, window: Window, axis: int, add: bool
+) -> Tensor:
+    out = trace.copy(x, None)
+    trace.write(apply(_WINDOW, out, key=window), source, axis, indices, add)
+    return out
+
+
+def _write_tangent(given: dict[int, Tensor], named: Callable[[str], Any]) -> Tensor:
+    """The same write, of one tangent to the other."""
+    zero, options = named("zero"), {name: named(name) for name in ("window", "axis", "add")}
+    source = given[0] if 0 in given else zeros((), zero.dtype, device=zero.device)
+    return apply(_WRITE, source, given.get(1, zero), *named("indices"), **options)
+
+
 _WINNERS = Primitive(
     "setitem",
     _winners,
     shape=lambda *indices, sizes: (shapes.broadcast("setitem", *(x.shape for x in indices)), bool_),
     lowering=_traced_winners,
 )
-_WRITE = Primitive("setitem", _written, _source_rule, _base_rule, None, consumes=True)
+_WRITE = Primitive(
+    "setitem",
+    _written,
+    _source_rule,
+    _base_rule,
+    None,
+    consumes=True,
+    shape=lambda source, x, *_, **__: (x.shape, x.dtype),
+    lowering=_traced_write,
+    tangent=_write_tangent,
+)
 _REPLACE = Primitive(
     "setitem",
     lambda kernels, source, *, shape, dtype: kernels.elementwise.assign(

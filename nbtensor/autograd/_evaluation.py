@@ -17,16 +17,14 @@ from nbtensor._core.apply import node_of, record
 from nbtensor._core.grad_mode import gathering_writes, is_recording, recording, written_in_transform
 from nbtensor._core.node import Node, ancestry
 from nbtensor._core.observers import observers
-from nbtensor._core.primitive import Primitive
+from nbtensor._core.primitive import LINK
 from nbtensor._core.state import as_tensor, is_tracked, storage_of
 from nbtensor._core.tracing import tracing
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import ones_like, zeros_like
 from nbtensor._tensor import Tensor
 from nbtensor._walk import Walk
-from nbtensor.autograd._sweep import can_sweep, sweep
-
-_ARGUMENT = Primitive("argument", lambda _, x: x, lambda g: g)
+from nbtensor.autograd._sweep import is_quick, sweep
 
 
 class Evaluation:
@@ -59,7 +57,6 @@ class Evaluation:
         self._walk = _walk_between(self._roots, self._sources)
         self.tracked = self._is_tracked_outside(self._walk, self._roots)
         self.aux = [mapped(self._released, tree) for tree in aux]  # with one item, or none
-        self._transpose: tuple[Walk, list[Node | None], list[Node | None]] | None = None
         self._release(list(written.values()))
 
     def _is_tracked_outside(self, walk: Walk, roots: Sequence[Node | None]) -> bool:
@@ -117,10 +114,12 @@ class Evaluation:
             raise NotImplementedError(
                 f"{self.op}: a hook changes gradients, which forward mode does not have"
             )
-        if self._wants_graph(tangents) or observers() or tracing() or not can_sweep(self._walk):
-            walk, roots, probes = self.transposed()
+        tracked = self._wants_graph(tangents)
+        if tracing() is None and (observers() or not is_quick(self._walk)):
+            walk, roots, probes = self._transposed
             return self._through(walk, roots, tangents, probes, self.outputs)
-        found = sweep(self._walk, _seeds(self._sources, tangents))
+        with recording(tracked):
+            found = sweep(self._walk, _seeds(self._sources, tangents))
         return [
             found[root] if root in found else zeros_like(out)
             for root, out in zip(self._roots, self.outputs, strict=True)
@@ -159,21 +158,19 @@ class Evaluation:
         stand_in = x.detach()
         stand_in._array = stand_in._array.view()
         stand_in._array.flags.writeable = False  # a write would go behind the back of the caller's graph
-        stand_in._node = (record(_ARGUMENT, stand_in, [x], {}) if self._recording else None) or Node(stand_in)
+        stand_in._node = (record(LINK, stand_in, [x], {}) if self._recording else None) or Node(stand_in)
         return stand_in
 
-    def transposed(self) -> tuple[Walk, list[Node | None], list[Node | None]]:
+    @functools.cached_property
+    def _transposed(self) -> tuple[Walk, list[Node | None], list[Node | None]]:
         """Gradients are linear in their seeds, so their derivative by those is forward mode."""
-        if self._transpose is not None:
-            return self._transpose
         pairs = zip(self.outputs, self._roots, strict=True)
         probes = [ones_like(out, requires_grad=True) if root else None for out, root in pairs]
         with recording(True):
             found = self._walk.run(_seeds(self._roots, probes), create_graph=True)
         roots = [node_of(found[source]) if source in found else None for source in self._sources]
         nodes = [None if probe is None else probe._node for probe in probes]
-        self._transpose = _walk_between(roots, nodes), roots, nodes
-        return self._transpose
+        return _walk_between(roots, nodes), roots, nodes
 
     def _wants_graph(self, weights: Sequence[Tensor | None]) -> bool:
         return is_recording() and (self.tracked or any(w is not None and is_tracked(w) for w in weights))

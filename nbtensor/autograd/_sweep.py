@@ -1,62 +1,135 @@
-"""Forward mode in one sweep, for graphs of elementwise ops, views and gathers, as most fitted models are.
+"""Forward mode: one sweep from the inputs to the outputs, which gives each node its tangent.
 
-An elementwise op's Jacobian is diagonal, so its rule serves a tangent just as it does a gradient.
+Most ops need no rule for it. An elementwise op's Jacobian is diagonal, so its rule serves a tangent just as
+it does a cotangent, and a view is its own derivative. Any other rule is linear in its cotangent, so its
+derivative by that is the tangent. A compiler drops the half of that work which is not needed.
 """
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Sequence
 from typing import Any
 
-from nbtensor._core.apply import apply
-from nbtensor._core.grad_mode import no_grad
-from nbtensor._core.node import Node
-from nbtensor._ops.creation import zeros
+from nbtensor._core.apply import apply, node_of
+from nbtensor._core.grad_mode import is_recording, recording
+from nbtensor._core.node import Node, ancestry, next_number
+from nbtensor._core.primitive import LINK
+from nbtensor._core.tracing import tracing
+from nbtensor._ops.creation import empty, ones, zeros
 from nbtensor._ops.fused_rules import elementwise_part
 from nbtensor._ops.views import broadcast_to
 from nbtensor._tensor import Tensor
 from nbtensor._walk import Walk, is_zero
 
 
-def can_sweep(walk: Walk) -> bool:
+def is_quick(walk: Walk) -> bool:
+    """Whether a sweep pays without a compiler. A write would copy its whole tensor."""
     steps: list[Any] = [node for node, positions in walk.edges.items() if positions]
-    return all(node.primitive.view or node.primitive.tangent or "loop" in node.options for node in steps)
+    return all(
+        node.primitive.view
+        or "loop" in node.options
+        or (node.primitive.tangent and node.primitive.replays and not node.primitive.consumes)
+        for node in steps
+    )
 
 
-def sweep(walk: Walk, tangents: dict[Node, Tensor]) -> dict[Node, Tensor]:
-    """Add to `tangents` those that follow from them and are not plainly zero. They may share memory."""
+def sweep(walk: Walk, tangents: dict[Node, Any]) -> dict[Node, Any]:
+    """Add to `tangents` those that follow from them and are not plainly zero. They may share memory.
+
+    They are tracked if ops are being recorded. An op with several results gets a list.
+    """
     walk.check()
     cache: dict[Any, Any] = {}
+    is_plain, shares = not (is_recording() or tracing()), _shares_in(walk)
     node: Any
-    with no_grad():
-        for node, positions in walk.edges.items():
-            if positions and node.primitive.tangent:
-                _by_own_rule(node, positions, tangents, cache)
-                continue
-            for position in positions:
-                if (given := tangents.get(node.parents[position])) is None or is_zero(given):
-                    continue
-                if node.primitive.view:
-                    part = apply(node.primitive, given, **node.options)
-                else:
-                    given = given if given.dtype == node.dtype else given.astype(node.dtype)
-                    spread = given if given.shape == node.shape else broadcast_to(given, node.shape)
-                    part = elementwise_part(node, position, spread, cache)
-                    part = part if part.dtype == node.dtype else part.astype(node.dtype)
-                tangents[node] = tangents[node] + part if node in tangents else part
-    return tangents
+    for node, positions in walk.edges.items():
+        given = {k: tangents[node.parents[k]] for k in positions if tangents.get(node.parents[k]) is not None}
+        given = {k: x for k, x in given.items() if not (is_plain and is_zero(x))}
+        if not given:
+            continue
+        if node.is_share:
+            found = given[0][node.options["position"]]
+        elif node.primitive.view:
+            is_dense = is_plain or given[0]._array.flags.c_contiguous
+            found = apply(node.primitive, given[0] if is_dense else given[0].copy(), **node.options)
+        elif "loop" in node.options:
+            found = _elementwise(node, given, cache, is_plain)
+        elif node.primitive.tangent:
+            found = _by_own_rule(node, positions, given, cache)
+        else:
+            found = _transposed(node, given, shares.get(node))
+        tangents[node] = found if found is None or type(found) is list else _fitted(found, node)
+    return {node: x for node, x in tangents.items() if x is not None}
+
+
+def _fitted(x: Tensor, node: Node) -> Tensor:
+    x = x if (x.dtype, x.device) == (node.dtype, node.device) else x.astype(node.dtype).to(node.device)
+    return x if x.shape == node.shape else broadcast_to(x, node.shape)
+
+
+def _elementwise(node: Node, given: dict[int, Tensor], cache: dict[Any, Any], is_plain: bool) -> Tensor:
+    parts = []
+    for position, x in given.items():
+        if is_plain:
+            parts.append(elementwise_part(node, position, _fitted(x, node), cache))
+        else:
+            parts += node.pull_back([position], _fitted(x, node), is_recording(), cache)
+    first, *others = (_fitted(part, node) for part in parts)
+    return sum(others, first)
 
 
 def _by_own_rule(
-    node: Any, positions: tuple[int, ...], tangents: dict[Node, Tensor], cache: dict[Any, Any]
-) -> None:
+    node: Any, positions: tuple[int, ...], given: dict[int, Tensor], cache: dict[Any, Any]
+) -> Any:
     """Zeros stand in for the tangents that are missing, so that one kernel serves every pass."""
     parents = {k: node.parents[k] for k in positions}
-    if all(parent not in tangents or is_zero(tangents[parent]) for parent in parents.values()):
-        return
     given = {
-        k: tangents[x] if x in tangents else zeros(x.shape, x.dtype, device=x.device)
-        for k, x in parents.items()
+        k: given[k] if k in given else zeros(x.shape, x.dtype, device=x.device) for k, x in parents.items()
     }
-    part = node.primitive.tangent(given, lambda name: node.argument(name, positions, False, cache))
-    part = broadcast_to(part.astype(node.dtype, copy=False), node.shape)
-    tangents[node] = tangents[node] + part if node in tangents else part
+
+    def named(name: str) -> Any:
+        if name == "zero":
+            return zeros(node.shape, node.dtype, device=node.device)
+        return node.argument(name, positions, is_recording(), cache)
+
+    return node.primitive.tangent(given, named)
+
+
+def _shares_in(walk: Walk) -> dict[Any, list[Node]]:
+    found: dict[Any, list[Node]] = {}
+    for node in (node for node in walk.edges if node.is_share):
+        found.setdefault(node.parents[0], []).append(node)
+    return found
+
+
+def _transposed(node: Node, given: dict[int, Tensor], shares: Sequence[Node] | None) -> Any:
+    """It works on a copy of the node, whose parents are new and so know nothing of each other."""
+    links = {k: _linked(node.parents[k]) for k in given}
+    twin = copy.copy(node)
+    twin.number, twin.parents = next_number(), [links.get(k, parent) for k, parent in enumerate(node.parents)]
+    ends = [twin] if shares is None else [copy.copy(share) for share in shares]
+    for end in ends if shares else ():
+        end.number, end.parents = next_number(), [twin]
+    with recording(True):
+        probes = [ones(end.shape, end.dtype, device=end.device, requires_grad=True) for end in ends]
+    walk = Walk([*links.values(), *dict.fromkeys([twin, *ends])], set(links.values()))
+    pulled = walk.run(dict(zip(ends, probes, strict=True)), create_graph=True)
+    seeds: dict[Any, Tensor] = {}
+    for k, link in links.items():
+        if link in pulled and (root := node_of(pulled[link])) is not None:
+            seeds[root] = seeds[root] + given[k] if root in seeds else given[k]
+    targets: list[Any] = [probe._node for probe in probes]
+    found = Walk(ancestry([*seeds], targets[0].number), set(targets)).run(seeds, create_graph=is_recording())
+    if shares is None:
+        return found.get(targets[0])
+    parts: list[Any] = [None] * shares[0].options["total"]
+    for share, target in zip(shares, targets, strict=True):
+        parts[share.options["position"]] = found.get(target)
+    return parts
+
+
+def _linked(parent: Any) -> Node:
+    node = Node(empty(parent.shape, parent.dtype, device=parent.device), LINK, [parent], {})
+    node.rules = LINK.rules
+    return node

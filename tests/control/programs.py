@@ -1,7 +1,6 @@
 """Programs over control flow `c`, each a function of a float vector of 4 elements."""
 
 import functools
-
 import math
 
 import nbtensor as nbt

@@ -20,6 +20,7 @@ from nbtensor._runtime.native import direct
 
 MOST_TASKS, MOST_SEGMENTS, SEGMENT_BYTES = 256, 32, 1 << 24
 STEPS_PER_ELEMENT = 16  # of the work that `tuning.task_size` counts
+IN_LOOPS = 8  # times smaller a task may be in a loop, where the workers never fall asleep
 LONG = 16  # an axis from this length on fills its vectors
 REUSED = 4  # times that an array is read, from which it pays to copy it into the order of the loops
 
@@ -93,7 +94,8 @@ def _width(nest: Nest, vector_axis: int | None) -> int:
     """Several registers' worth, so that the processor has independent work while a result is on its way."""
     sizes = [x.dtype.itemsize for x in nest.values if x.axes and isinstance(x, Computed | Load)] or [4]
     in_register = _register_bytes() // (8 if 2 * sizes.count(8) > len(sizes) else 4)
-    if vector_axis is not None and nest.sizes[vector_axis] <= in_register:
+    registers = 0 if vector_axis is None else -(-nest.sizes[vector_axis] // in_register)
+    if registers == 1 or (registers == 3 and nest.sizes[vector_axis or 0] < LONG):  # so none is left idle
         return in_register
     return in_register * (4 if any(isinstance(x, Final) for x in nest.values) else 2)
 
@@ -125,7 +127,10 @@ def _shares(
     nest: Nest, loops: Sequence[int], vector_axis: int | None, width: int
 ) -> tuple[int | None, int, int]:
     """The loop to cut, the length of a task's range, and the number of tasks."""
-    wanted = min(MOST_TASKS, nest.work() // (STEPS_PER_ELEMENT * tuning.task_size))
+    wanted = min(
+        MOST_TASKS,
+        nest.work() // (STEPS_PER_ELEMENT * tuning.task_size // (IN_LOOPS if nest.is_repeated else 1)),
+    )
     picked = {axis for out in nest.outputs for value, _ in out.place.picks for axis in value.axes}
 
     def tasks(axis: int) -> int:

@@ -140,6 +140,8 @@ class Nest:
     both, and the outer is left with no size.
     """
 
+    is_repeated = False  # by a loop around it
+
     def __init__(self, sizes: dict[int, int], space: Sequence[int], outputs: Sequence[Output]) -> None:
         self.sizes, self.outputs = dict(sizes), list(outputs)
         roots = [x for out in outputs for x in (out.value, *(value for value, _ in out.place.picks))]

@@ -270,7 +270,7 @@ def load_lanes(e: Emitter, p: Register, offset: Any, count: Any, width: int) -> 
     if count == width:
         return e.load(source, zeros)
     mask = BUILTINS[lanes.first_lanes](e, count, width)
-    if _has_masks(e):
+    if _has_masks(e, p):
         return e.call(f"llvm.masked.load.{suffix_of(zeros)}.p0", zeros, source, _alignment(e, p), mask, zeros)
     place = e.on_stack(zeros)
     _either(e, count, zeros, lambda: e.store(place, e.load(source, zeros)), place, source)
@@ -282,12 +282,18 @@ def store_lanes(e: Emitter, p: Register, offset: Any, count: Any, x: Register) -
     target, x = e.advance(p, offset), e.cast(x, p.dtype)
     if count == x.lanes:
         e.store(target, x)
-    elif _has_masks(e):
-        mask = BUILTINS[lanes.first_lanes](e, count, x.lanes)
-        e.call(f"llvm.masked.store.{suffix_of(x)}.p0", None, x, target, _alignment(e, p), mask)
-    else:
+    elif not _has_masks(e, p):
         e.store(place := e.on_stack(x), x)
         _either(e, count, x, lambda: e.store(target, x), target, place)
+    else:
+        partly, end = e.label(), e.label()
+        if "+avx512bw" not in e.features:  # AMD's masked stores took dozens of cycles before it
+            e.branch(e.compare("==", count, x.lanes), partly)
+            e.store(target, x)
+            e.jump(end, partly)
+        mask = BUILTINS[lanes.first_lanes](e, count, x.lanes)
+        e.call(f"llvm.masked.store.{suffix_of(x)}.p0", None, x, target, _alignment(e, p), mask)
+        e.jump(end, end)
 
 
 @_builtin
@@ -329,8 +335,8 @@ def _lanes_from(e: Emitter, x: Register, start: int, count: int) -> Register:
     return e.emit(f"shufflevector {x}, {x.type} poison, {type_of(int32, count)} <{order}>", x.dtype, count)
 
 
-def _has_masks(e: Emitter) -> bool:
-    return "+avx512bw" in e.features
+def _has_masks(e: Emitter, p: Register) -> bool:
+    return "+avx512bw" in e.features or ("+avx2" in e.features and p.dtype.itemsize >= 4)
 
 
 def _alignment(e: Emitter, p: Register) -> Register:
