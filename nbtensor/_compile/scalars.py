@@ -133,7 +133,8 @@ class _Writer:
                 values[x] = (
                     _each(code.variable, self._elements(value)) if k < count else self._elements(value)
                 )
-        carried, last_uses = [values[x] for x in loop.parameters[:count]], collections.defaultdict(int)
+        carried = [values[x] for x in loop.parameters[:count]]
+        last_uses: dict[Symbol, float] = collections.defaultdict(int)
         for x in symbols:
             last_uses |= {base_of(source): x.number for source in x.inputs}
         last_uses |= dict.fromkeys(loop.nexts, math.inf)
@@ -163,7 +164,7 @@ class _Writer:
         return carried
 
     def _advance(self, carried: Sequence[Any], nexts: Sequence[Any]) -> None:
-        pairs = []
+        pairs: list[tuple[str, str]] = []
         for old, new in zip(carried, nexts, strict=True):
             if type(old) is not _Stored:
                 pairs += zip(old.flat, self._elements(new).flat, strict=True)
@@ -265,7 +266,7 @@ class _Writer:
         if type(base) is not _Stored and indices:
             return self._elements(self._write(x, self._spilled(x, base), values, *indices))
         places = self._places(window, axis, indices) if indices else _positions(window)
-        out = base if type(base) is _Stored else base.copy()
+        out: Any = base if type(base) is _Stored else base.copy()
         for place, value in zip(places.flat, values.flat, strict=True):
             if adds:
                 old = self._load(base, place) if out is base else out.flat[place]

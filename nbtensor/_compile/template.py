@@ -56,7 +56,7 @@ class Template:
                     trace.mark_uncacheable("it puts a hook on a tensor whose gradient is taken outside")
                 numbers[node] = len(numbers)
                 self._nodes.append(own := copy.copy(node))
-                own.parents = [numbers.get(parent) for parent in node.parents]  # type: ignore[arg-type, misc]
+                own.parents = [numbers.get(parent) for parent in node.parents]  # type: ignore[misc]
                 own.saved = node.saved and _each(node.saved, frozen)
         self._roots = [numbers.get(root) for root in roots]
         self.custom = tuple(x for node in self._nodes for x in node.primitive.custom)

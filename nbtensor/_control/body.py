@@ -191,9 +191,9 @@ def attach(op: str, results: Sequence[Tensor | None], inputs: Sequence[Tensor], 
         own._node = node_of(trace.lifted(x))
     if (node := record(primitive, given, apart, {})) is not None:
         node.dtype = float64  # since it is the shares that may be complex
-        for k, x in enumerate(results):
-            if x is not None:
-                x._node = node.share(x, k, len(results))
+        for k, result in enumerate(results):
+            if result is not None:
+                result._node = node.share(result, k, len(results))
 
 
 def tracked_places(tensors: Sequence[Tensor]) -> set[int]:

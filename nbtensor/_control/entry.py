@@ -22,7 +22,8 @@ def traced(op: str, function: Callable[..., Any], user: Any, *arguments: Any) ->
     """`function(user, *arguments)`, in the trace that is active, or else as a fused function of its own."""
     if tracing_with(*[x for x in leaves_of(arguments) if isinstance(x, Tensor)]) is not None:
         return function(user, *arguments)
-    return _entry(op, getattr(user, "__code__", type(user)))(function, user, *arguments)
+    code: Any = user.__code__ if hasattr(user, "__code__") else type(user)
+    return _entry(op, code)(function, user, *arguments)
 
 
 @functools.lru_cache(maxsize=256)

@@ -82,7 +82,7 @@ def scanned(
     f: Callable[..., Any], init: Any, xs: Any, length: int, reverse: bool, weak: Sequence[bool] = ()
 ) -> tuple[Any, Any]:
     """Within a trace, and for trees of tensors."""
-    stacks, model = leaves_of(xs), []
+    stacks, model = leaves_of(xs), list[Any]()
 
     def step(carry: Any, slices: list[Tensor]) -> tuple[Any, list[Tensor]]:
         pair = f(carry, rebuilt(xs, slices))

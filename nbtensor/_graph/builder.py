@@ -253,8 +253,8 @@ class Builder:
         ):
             return self._written_by_library(base, Write(window, axis, adds), values, indices)
         if adds and dtypes.is_float(base.dtype) and base.dtype != dtypes.float64:
-            wide = self.write(self.copy(base, dtypes.float64), window, values, axis, indices, adds)
-            return self.copy(wide, base.dtype)
+            total = self.write(self.copy(base, dtypes.float64), window, values, axis, indices, adds)
+            return self.copy(total, base.dtype)
         inputs = [base, self.broadcast(values, shape), *indices]
         return self.shared(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))
 
