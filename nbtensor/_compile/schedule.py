@@ -74,6 +74,7 @@ class Schedule:
         self.symbols = ancestors([*self.results, *values, *graph.effects])
         for x in (x for x in self.symbols if x.scope is not None):
             raise x.scope.escape()  # type: ignore[union-attr]
+        assert given is None or all(x in given for x in self.symbols if x.kind is Kind.INPUT)
         self._plan = StoragePlan(self.symbols, [*self.results, *values])
         fallible = [x.number for x in self.symbols if x.kind is Kind.CALL and x.detail.may_raise]
         self._safe_from = max(fallible, default=-1) if given is None else -1

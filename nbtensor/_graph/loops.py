@@ -36,6 +36,8 @@ def captured_by(scope: Scope, roots: Sequence[Symbol], runs: Runs) -> list[Symbo
 
 
 def _stays(x: Symbol, runs: Runs) -> bool:
+    if x.kind is Kind.INPUT:  # which is made where its tensor is first used
+        return False
     if x.kind is Kind.CALL:
         return runs == "at most once" or (x.detail.may_raise and runs != "surely")
     return runs == "at most once" or x.size > x.room

@@ -14,7 +14,18 @@ from nbtensor._ops.chain import chain, chain_over
 from nbtensor._ops.comparison import isnan
 from nbtensor._ops.cumulative import cumprod, cumsum
 from nbtensor._ops.moments import either_correction, for_moment, mean, std, var
-from nbtensor._ops.reduction import Reduction, argmax, argmin, kept, max, min, prod, shared_among, sum
+from nbtensor._ops.reduction import (
+    Reduction,
+    argmax,
+    argmin,
+    kept,
+    max,
+    min,
+    position_kernel,
+    prod,
+    shared_among,
+    sum,
+)
 from nbtensor._ops.selection import where
 
 if TYPE_CHECKING:
@@ -237,7 +248,7 @@ def nanmax(
 
 _NANARGMAX = Reduction(
     "nanargmax",
-    lambda kernels, x, axes: kernels.skipping.position_of_extreme(x, axes, largest=True),
+    position_kernel("skipping", largest=True),
     dtype=lambda _: dtypes.int64,
     by_order=True,
 )
@@ -283,7 +294,7 @@ def nanmin(
 
 _NANARGMIN = Reduction(
     "nanargmin",
-    lambda kernels, x, axes: kernels.skipping.position_of_extreme(x, axes, largest=False),
+    position_kernel("skipping", largest=False),
     dtype=lambda _: dtypes.int64,
     by_order=True,
 )

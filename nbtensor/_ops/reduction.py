@@ -79,6 +79,20 @@ def delivered(result: Tensor, out: Tensor | None, op: str) -> Tensor:
     return result if out is None else as_target(out, op)._store(result, op)
 
 
+def position_kernel(module: str, largest: bool) -> Callable[..., Array]:
+    """The kernels look along one axis or all of them. Under `vmap`, "all" leaves out the first ones."""
+
+    def kernel(kernels: Any, x: Array, axes: Shape) -> Array:
+        find = getattr(kernels, module).position_of_extreme
+        if len(axes) in (1, x.ndim):
+            return find(x, axes, largest)
+        kept = x.shape[: x.ndim - len(axes)]
+        rows = kernels.elementwise.contiguous(x).reshape((*kept, count(x.shape, axes)))
+        return find(rows, (len(kept),), largest).reshape(shapes.collapsed(x.shape, axes))
+
+    return kernel
+
+
 def count(shape: Shape, axes: Shape) -> int:
     """How many elements go into each result."""
     return math.prod([shape[axis] for axis in axes])
@@ -253,7 +267,7 @@ def min(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Ten
 
 _ARGMAX = Reduction(
     "argmax",
-    lambda kernels, x, axes: kernels.statistics.position_of_extreme(x, axes, largest=True),
+    position_kernel("statistics", largest=True),
     lowering=functools.partial(_traced_position, largest=True),
     dtype=lambda _: dtypes.int64,
     by_order=True,
@@ -275,7 +289,7 @@ def argmax(
 
 _ARGMIN = Reduction(
     "argmin",
-    lambda kernels, x, axes: kernels.statistics.position_of_extreme(x, axes, largest=False),
+    position_kernel("statistics", largest=False),
     lowering=functools.partial(_traced_position, largest=False),
     dtype=lambda _: dtypes.int64,
     by_order=True,

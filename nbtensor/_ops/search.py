@@ -60,6 +60,8 @@ def searchsorted(
         if as_tensor(sorter, "searchsorted").shape != x.shape:
             raise ValueError(f"searchsorted: sorter must have shape {x.shape}")
         x = take(x, sorter)
+    if not x.size:
+        return zeros(values.shape, dtypes.int64, device=common_device([x, values], "searchsorted"))
     return apply(_SEARCH, x, values, right=side == "right")
 
 

@@ -26,6 +26,8 @@ from nbtensor._tensor import Tensor
 from nbtensor._walk import Walk
 from nbtensor.autograd._sweep import is_quick, sweep
 
+_PROBE = object()  # marks a leaf whose value has no effect on the tangents that are found by it
+
 
 class Evaluation:
     """`f(*primals)`, and its derivatives there.
@@ -62,7 +64,8 @@ class Evaluation:
     def _is_tracked_outside(self, walk: Walk, roots: Sequence[Node | None]) -> bool:
         """Whether something outside may differentiate what has these roots."""
         feeding = [*roots, *(parent for node in walk.edges for parent in node.parents)]
-        return self._recording and any(node is not None and node not in walk.edges for node in feeding)
+        outside = [node for node in feeding if node is not None and node not in walk.edges]
+        return self._recording and bool(outside) and _leads_past(outside, _floor(self._sources))
 
     def _released(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
@@ -170,6 +173,8 @@ class Evaluation:
             found = self._walk.run(_seeds(self._roots, probes), create_graph=True)
         roots = [node_of(found[source]) if source in found else None for source in self._sources]
         nodes = [None if probe is None else probe._node for probe in probes]
+        for node in filter(None, nodes):
+            node.options = _PROBE
         return _walk_between(roots, nodes), roots, nodes
 
     def _wants_graph(self, weights: Sequence[Tensor | None]) -> bool:
@@ -193,6 +198,14 @@ class Evaluation:
 def _walk_between(roots: Sequence[Node | None], targets: Sequence[Node | None]) -> Walk:
     wanted = {node for node in targets if node}
     return Walk(ancestry([root for root in roots if root], _floor(targets)), wanted)
+
+
+def _leads_past(nodes: Sequence[Node], floor: int) -> bool:
+    """Whether they lead to a node before number `floor`, or to a leaf of the user's."""
+    return any(node.number < floor for node in nodes) or any(
+        node.options is not _PROBE if node.is_leaf else any(x and x.number < floor for x in node.parents)
+        for node in ancestry(nodes, floor)
+    )
 
 
 def _floor(nodes: Sequence[Node | None]) -> int:

@@ -1,12 +1,17 @@
 """Checks of a row of the sample table under `vmap`, and in forward mode."""
 
+import warnings
+
 import numpy as np
 import pytest
 
 import nbtensor as nbt
 from tests.control.plain import PLAIN
-from tests.fusion.replays import DECIDED_BY_INTEGERS, DEPEND_ON_VALUES, assert_alike
+from tests.fusion.replays import DEPEND_ON_VALUES, assert_alike, decides_shape
 from tests.samples.row import Make
+
+# With a warning: for real numbers, and for complex ones.
+CALLED_FOR_EACH = ({"matrix_rank", "nearest"}, {"matrix_rank", "isin", "setitem"})
 
 
 def _examples(row, dtype, count):
@@ -29,39 +34,42 @@ def _of_arrays(row, call, places):
 
 
 def assert_row_batches(row, dtype, device):
-    """With an axis of examples on all its arrays, and then on the last alone."""
+    """With an axis of examples on all its arrays, and then on the second alone."""
     for calls in _examples(row, dtype, 3):
-        is_decided = row.name.startswith(DECIDED_BY_INTEGERS)
-        places = [
-            k
-            for k, a in enumerate(calls[0].arguments)
-            if isinstance(a, np.ndarray)
-            and not (is_decided and a.dtype.kind in "biu" and (k or row.name[0] in "bo"))
-        ]
-        function = _of_arrays(row, calls[0], places)
-        stacks = [
-            nbt.Tensor(np.stack([call.arguments[k] for call in calls], -1), device=device) for k in places
-        ]
-        for shared in {0, len(places) - 1} if places else ():
-            axes = (*[None] * shared, *[-1] * (len(places) - shared))
-            given = [x[..., 0] if axis is None else x for x, axis in zip(stacks, axes, strict=True)]
+        places = [k for k, a in enumerate(calls[0].arguments) if isinstance(a, np.ndarray)]
+        places = [k for k in places if not decides_shape(row, k, calls[0].arguments[k])]
+        columns = [[call.arguments[k] for call in calls] for k in places]
+        if not places or any(a.shape != column[0].shape for column in columns for a in column):
+            continue
+        function, stacks = _of_arrays(row, calls[0], places), [np.stack(column, -1) for column in columns]
+        second = tuple(-1 if k == (len(places) > 1) else None for k in range(len(places)))
+        for axes in dict.fromkeys([(-1,) * len(places), second]):
+            given = [
+                nbt.Tensor(x[..., 0] if axis is None else x, device=device)
+                for x, axis in zip(stacks, axes, strict=True)
+            ]
             if row.name in DEPEND_ON_VALUES:
-                with pytest.raises(TypeError, match=row.name):
+                with pytest.raises(RuntimeError, match=r"vmap: .*(depends on values|steers Python)"):
                     nbt.vmap(function, axes)(*given)
-            else:
+                return
+            with warnings.catch_warnings():
+                if row.name in CALLED_FOR_EACH[dtype == "complex128"]:
+                    warnings.filterwarnings("ignore", f"vmap: {row.name} is called from Python")
                 assert_alike(nbt.vmap(function, axes)(*given), PLAIN.vmap(function, axes)(*given), 256)
 
 
 def assert_row_pushes_forward(row, device):
     """Each tangent must agree with the gradient, which is checked by finite differences elsewhere."""
-    for call, other in _examples(row, "float64", 2):
+    is_traceable = row.name not in {*DEPEND_ON_VALUES, "dropout"}  # whose sample sets a seed
+    for call in row.calls(Make("float64", row.domain)):
         places = [
             k for k, a in enumerate(call.arguments) if isinstance(a, np.ndarray) and a.dtype.kind == "f"
         ]
-        primals, tangents = (
-            [nbt.Tensor(x.arguments[k], device=device) for k in places] for x in (call, other)
-        )
-        tangents = [nbt.cos(nbt.nan_to_num(x, posinf=1, neginf=2)) for x in tangents]
+        primals = [nbt.Tensor(call.arguments[k], device=device) for k in places]
+        tangents = [
+            nbt.cos(nbt.arange(x.size, device=device) * 1.0 + k).reshape(x.shape)
+            for k, x in enumerate(primals)
+        ]
 
         def floats(*tensors, function=_of_arrays(row, call, places)):  # noqa: B008
             return nbt.concat([x for x in function(*tensors) if x.dtype.kind == "f"], None)
@@ -69,5 +77,5 @@ def assert_row_pushes_forward(row, device):
         values, pull_back = nbt.vjp(floats, *primals)
         cotangent = nbt.sin(nbt.arange(1.0, values.size + 1, device=device))
         expected = sum((g * x).sum() for g, x in zip(pull_back(cotangent), tangents, strict=True))
-        for jvp in (nbt.jvp, nbt.fuse(nbt.jvp, strict=True)):
+        for jvp in (nbt.jvp, nbt.fuse(nbt.jvp, strict=True))[: 1 + is_traceable]:
             assert_alike((jvp(floats, tuple(primals), tuple(tangents))[1] * cotangent).sum(), expected, 1e4)

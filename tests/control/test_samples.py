@@ -2,13 +2,35 @@
 
 import pytest
 
+from nbtensor._control import entry
+from nbtensor._graph import trace
 from tests.control.rows import assert_row_batches, assert_row_pushes_forward
 from tests.samples import TABLE
 
 
-@pytest.mark.parametrize("row", TABLE, ids=lambda row: row.name)
-def test_vmap(row):
-    assert_row_batches(row, "float64" if "float64" in row.dtypes else row.dtypes[0], "cpu")
+@pytest.mark.parametrize(
+    ("row", "dtype"),
+    [
+        pytest.param(row, dtype, id=f"{row.name}-{dtype}")
+        for row in TABLE
+        for dtype in row.dtypes
+        if row.name != "dropout" and dtype in (row.dtypes[0], "float64", "complex128")
+    ],
+)
+def test_vmap(row, dtype):
+    assert_row_batches(row, dtype, "cpu")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [row for row in TABLE if "float64" in row.dtypes and row.name != "dropout"],
+    ids=lambda row: row.name,
+)
+def test_vmap_with_the_kernels_for_large_tensors(row, monkeypatch):
+    monkeypatch.setattr(trace, "LARGE", 0)
+    entry._entry.cache_clear()
+    assert_row_batches(row, "float64", "cpu")
+    entry._entry.cache_clear()
 
 
 @pytest.mark.parametrize("row", [row for row in TABLE if row.order], ids=lambda row: row.name)

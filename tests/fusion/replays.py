@@ -13,6 +13,11 @@ DEPEND_ON_VALUES = {"allclose", "nonzero", "unique_all", "unique_counts", "uniqu
 DECIDED_BY_INTEGERS = ("bincount", "getitem", "one_hot", "segment_", "setitem")
 
 
+def decides_shape(row, place, array):
+    is_late = place > 0 or row.name in ("bincount", "one_hot")
+    return row.name.startswith(DECIDED_BY_INTEGERS) and is_late and array.dtype.kind in "biu"
+
+
 def replayed(function, *arguments, **options):
     """What the fused `function` gives, in a call that has to be a replay."""
     found = []
@@ -59,8 +64,7 @@ def assert_row_replays(row, dtype, device):
             nbt.nn.manual_seed(0)
 
             def tensor(k, a):
-                deciding = row.name.startswith(DECIDED_BY_INTEGERS) and (k > 0 or row.name[0] in "bo")
-                if not isinstance(a, np.ndarray) or (deciding and a.dtype.kind in "biu"):
+                if not isinstance(a, np.ndarray) or decides_shape(row, k, a):
                     return a
                 return nbt.Tensor(a, device=device, requires_grad=tracked and a.dtype.kind == "f")
 

@@ -18,7 +18,7 @@ def searchsorted(ordered: Array, values: Array, right: bool) -> Array:
     """Both have one dtype. NaN is last."""
     dtype = uint8 if ordered.dtype.kind == "b" else computed(ordered.dtype)
     ordered, values = elementwise.contiguous(ordered, dtype), elementwise.contiguous(values, dtype)
-    if tuning.left_to_numpy(values.size, dtype) or not ordered.size:
+    if tuning.left_to_numpy(values.size, dtype):
         return np.asarray(np.searchsorted(ordered, values, "right" if right else "left"), int64)
     out, batches = buffer_pool.empty(values.shape, int64), -(-values.size // BATCH)
     tasks = tuning.task_count(8 * values.size, batches)

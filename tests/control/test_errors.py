@@ -1,0 +1,160 @@
+"""What control flow and `vmap` refuse, and the errors of the ops within them."""
+
+import numpy as np
+import pytest
+
+import nbtensor as nbt
+
+ONES = nbt.ones(3)
+
+
+def scanned(step, init=ONES, **options):
+    return nbt.scan(lambda carry, _: (step(carry), None), init, length=2, **options)[0]
+
+
+def looped(step, init=ONES):
+    return nbt.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, step(s[1])), (0, init))[1]
+
+
+def branched(step, init=ONES):
+    return nbt.fuse(lambda flag, x: nbt.cond(flag, step, lambda x: x, x))(nbt.Tensor(True), init)
+
+
+def batched(step, init=ONES):
+    return nbt.vmap(step)(init[None])[0]
+
+
+LOOPS = pytest.mark.parametrize("loop", [scanned, looped])
+EACH = pytest.mark.parametrize("run", [scanned, looped, branched, batched])
+
+
+@LOOPS
+@pytest.mark.parametrize(
+    ("step", "error", "message"),
+    [
+        (
+            lambda s: {"u": s["u"][:2], "v": s["v"]},
+            ValueError,
+            r"\['u'\] has shape \(3,\) at first, but \(2,\)",
+        ),
+        (
+            lambda s: {"u": s["u"], "v": s["v"] > 0},
+            TypeError,
+            r"\['v'\] has dtype float64 at first, but bool",
+        ),
+        (lambda s: {"u": s["u"]}, TypeError, r"must keep its structure, but has .*\['v'\] at first"),
+    ],
+)
+def test_a_carry_that_changes_is_named(loop, step, error, message):
+    with pytest.raises(error, match=message):
+        loop(step, {"u": ONES, "v": ONES})
+
+
+@LOOPS
+def test_a_python_number_takes_the_dtype_that_the_body_gives_it(loop):
+    assert loop(lambda x: x + 0.25, 1).item() == 1.5
+    assert loop(lambda x: nbt.Tensor(0.5, nbt.float32), 1.0).dtype == nbt.float32
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: nbt.scan(max, 0, {"a": ONES, "b": ONES[1:]}), ValueError, r"3 steps, but xs\['b'\] gives 2"),
+        (lambda: nbt.scan(max, 0, ONES, 4), ValueError, "length gives 4 steps, but xs gives 3"),
+        (lambda: nbt.scan(max, 0), ValueError, "give xs or a length"),
+        (lambda: nbt.scan(max, 0, length=-1), ValueError, "cannot be -1"),
+        (lambda: nbt.scan(max, 0, ONES[0]), ValueError, "xs has no axis"),
+        (lambda: nbt.scan(lambda c, x: c, 0, ONES), TypeError, r"must return the pair \(carry, y\)"),
+        (lambda: nbt.scan(None, 0, ONES), TypeError, "f must be a function"),
+        (
+            lambda: nbt.while_loop(lambda x: x < 2, nbt.exp, ONES),
+            ValueError,
+            "condition must have one element",
+        ),
+        (lambda: nbt.cond(ONES, nbt.exp, nbt.exp, ONES), ValueError, "pred must have one element"),
+        (
+            lambda: branched(lambda x: x[:1]),
+            ValueError,
+            r"result has shape \(1,\) if true, but \(3,\) if false",
+        ),
+        (lambda: nbt.vmap(max)(ONES, {"w": ONES[1:]}), ValueError, r"0 has 3 .* argument 1\['w'\] has 2"),
+        (lambda: nbt.vmap(nbt.exp, None)(ONES), ValueError, "no argument an axis"),
+        (lambda: nbt.vmap(nbt.exp, 1)(ONES), (ValueError, IndexError), "vmap, for argument 0"),
+        (lambda: nbt.vmap(nbt.exp, 0, None)(ONES), ValueError, "depends on the example"),
+        (lambda: nbt.vmap(lambda x: x[x > 0])(ONES[None]), RuntimeError, "vmap: .* depends on values"),
+        (
+            lambda: nbt.vmap(nbt.nn.functional.dropout)(ONES),
+            NotImplementedError,
+            "draw random numbers outside",
+        ),
+        (lambda: nbt.grad(nbt.sum, has_aux=True)(ONES), TypeError, r"the pair \(result, aux\)"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+@EACH
+def test_python_cannot_branch_on_a_traced_value(run):
+    with pytest.raises(RuntimeError, match=r"steers Python; use nbt.where, nbt.cond(.|\n)*test_errors.py"):
+        run(lambda x: x if x.sum() > 0 else -x)
+
+
+@EACH
+def test_a_captured_tensor_cannot_be_written(run):
+    outside = nbt.zeros(3)
+
+    def step(x):
+        outside[0] = x[0]
+        return x
+
+    with pytest.raises(RuntimeError, match="writes to a tensor from outside"):
+        run(step)
+    assert not outside.any()
+
+
+@EACH
+@pytest.mark.filterwarnings("ignore::nbtensor.PerformanceWarning")
+def test_a_tensor_that_leaves_its_function_has_no_values(run):
+    kept = []
+
+    def step(x):
+        kept.append(x * 2)
+        return x
+
+    with pytest.raises(RuntimeError, match="trace"):
+        run(step)
+        kept[0].numpy()
+
+
+@pytest.mark.parametrize("size", [3, 300])
+def test_a_bad_index_raises_from_any_step_and_the_loop_can_run_again(size):
+    source = nbt.arange(float(size))
+
+    def total(indices):
+        return nbt.scan(lambda u, k: (u + source[k], None), nbt.zeros(size), indices)[0]
+
+    with pytest.raises(IndexError, match=str(size + 5)):
+        total(nbt.Tensor([0, size + 5, 1]))
+    assert total(nbt.Tensor([0, 2, 1]))[0] == 3
+
+
+@pytest.mark.parametrize("side", [2, 12])
+@pytest.mark.parametrize("op", [nbt.linalg.inv, nbt.linalg.cholesky])
+def test_a_singular_matrix_raises_from_any_step(op, side):
+    with pytest.raises(np.linalg.LinAlgError):
+        nbt.scan(lambda u, x: (u + op(nbt.eye(side) * x), None), nbt.eye(side), nbt.Tensor([1.0, 0.0, 1.0]))
+
+
+def test_code_that_does_not_run_raises_nothing():
+    far = nbt.Tensor(7)
+
+    @nbt.fuse(strict=True)
+    def guarded(k):
+        picked = nbt.cond(k < 3, lambda: ONES[k], lambda: -1.0)
+        return nbt.while_loop(lambda x: x > 0, lambda x: x - ONES[far], picked)
+
+    assert guarded(far) == -1
+    picks = nbt.vmap(lambda k: nbt.cond(k < 3, lambda: ONES[k], lambda: -1.0))(nbt.Tensor([0, 7]))
+    assert picks.tolist() == [1, -1]
