@@ -6,8 +6,9 @@ import nbtensor as nbt
 from nbtensor._base.trees import leaves_of, mapped, rebuilt, spread_over
 
 
-def _tensors(tree):
-    return mapped(nbt.asarray, tree)
+def _tensors(tree, beside=()):
+    device = next((x.device for x in leaves_of((tree, beside)) if isinstance(x, nbt.Tensor)), None)
+    return mapped(lambda x: nbt.asarray(x, device=device), tree)
 
 
 def _stacked(trees, axis=0):
@@ -15,7 +16,7 @@ def _stacked(trees, axis=0):
 
 
 def scan(f, init, xs=None, length=None, reverse=False, checkpoint=False):
-    carry, length = _tensors(init), len(leaves_of(xs)[0]) if length is None else length
+    carry, length = _tensors(init, xs), len(leaves_of(xs)[0]) if length is None else length
     ys = [None] * length
     for k in range(length)[:: -1 if reverse else 1]:
         carry, y = f(mapped(nbt.copy, carry), mapped(lambda x, k=k: x[k], xs))
@@ -31,7 +32,7 @@ def while_loop(cond, body, init):
 
 
 def cond(pred, if_true, if_false, *operands):
-    return _tensors((if_true if pred else if_false)(*operands))
+    return _tensors((if_true if pred else if_false)(*operands), pred)
 
 
 def vmap(f, in_axes=0, out_axes=0):

@@ -43,8 +43,8 @@ def test_a_custom_rule_and_a_checkpoint_serve_within_a_body():
     rounded.defvjp(lambda x: (rounded(x), x), lambda x, g: (g * x,))
 
     def program(c, p):
-        inner = nbt.autograd.checkpoint
-        return c.scan(lambda u, _: (rounded(u * 4) * inner(nbt.sin, u * p), None), p, length=3)[0].sum()
+        inner = nbt.autograd.checkpoint(nbt.sin)
+        return c.scan(lambda u, _: (rounded(u * 4) * inner(u * p), None), p, length=3)[0].sum()
 
     assert_as_plain(program)
 
