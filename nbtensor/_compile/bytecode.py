@@ -74,6 +74,11 @@ def usage_of(code: CodeType, file: str) -> Usage:
     return Usage(tuple(names), frozenset(attributes), tuple(imports), loads)
 
 
+def names_in(code: CodeType) -> set[str]:
+    """Its attributes and its globals together, which are far quicker to find than its `Usage`."""
+    return {name for part in _nested(code) for name in part.co_names}
+
+
 def _is_template(constant: object) -> bool:
     return type(constant) is str and _CONVERSION.search(constant) is not None
 

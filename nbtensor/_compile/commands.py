@@ -54,10 +54,11 @@ class Operand(NamedTuple):
 
 
 class Native(NamedTuple):
-    """A launch, and the device that it works on."""
+    """A launch, the device that it works on, and its `work` if that is known."""
 
     launch: Launch
     device: str
+    work: int | None = None
 
     def memories(self) -> list[Memory]:
         return [word for word in self.launch.words if isinstance(word, Memory)]
@@ -168,7 +169,9 @@ class Commands:
         launches = targets.kernels_of(device).nest.launches(nest)
         source = "\n\n".join(x.source for x in launches)
         self.steps.append(Step(_shown(kernel.body) or ("copy",), kernel.shape, source, depth=depth))
-        return [Native(cuda.commands.fused(x, device) if is_cuda(device) else x, device) for x in launches]
+        if is_cuda(device):
+            return [Native(cuda.commands.fused(x, device), device) for x in launches]
+        return [Native(x, device, nest.work()) for x in launches]
 
     def _call(
         self, call: Symbol, operands: list[Operand], results: dict[int, Operand], depth: int
@@ -216,10 +219,18 @@ class Commands:
             Schedule(graph, [], updates, dict(zip(inputs, memories, strict=True))), memories, depth + 1
         )
         self.steps.append(Step((), (), None, depth=depth, loop=call.name))
-        work = sum(COMMAND_WORK + sum(x.nbytes for x in command.memories()) // 8 for command in body)
-        body += _on_host(Jump(memories[0], 0, memories, work))
+        body += _on_host(Jump(memories[0], 0, memories, sum(map(_work_of, body))))
         body[-1] = body[-1]._replace(distance=-len(body))  # type: ignore[call-arg]
         return [*_on_host(Jump(memories[0], len(body), memories)), *body]
+
+
+def _work_of(command: Command) -> int:
+    """A guess, for a loop to know when to look for signals, which takes a system call."""
+    if isinstance(command, Native) and command.work is not None:
+        return COMMAND_WORK + command.work
+    if isinstance(command, Jump):
+        return COMMAND_WORK
+    return COMMAND_WORK + sum(x.nbytes for x in command.memories()) // 8
 
 
 def _on_host(command: Check | Jump) -> list[Command]:

@@ -253,11 +253,12 @@ class Traced(Fused[..., Any]):
 def _watching(codes: set[types.CodeType], ran: set[types.CodeType]) -> contextlib.AbstractContextManager[Any]:
     """Within the block, those of `codes` that run are added to `ran`."""
 
-    def profile(frame: types.FrameType, *_: Any) -> None:
+    def watch(frame: types.FrameType, *_: Any) -> None:
         if frame.f_code in codes:
             ran.add(frame.f_code)
 
-    start, stop = (functools.partial(sys.setprofile, function) for function in (profile, None))
+    install = sys.settrace if sys.gettrace() is None else sys.setprofile  # the first sees far fewer events
+    start, stop = (functools.partial(install, function) for function in (watch, None))
     return Scope(calls(start), calls(stop)) if codes else contextlib.nullcontext()
 
 

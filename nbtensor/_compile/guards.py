@@ -328,7 +328,7 @@ class Guards:
         """A `__getattr__` that imports lazily runs once for each name. The trace watches whether it does."""
         if type(fallback) is not types.FunctionType or fallback.__code__ in self.knowledge.needed_fallbacks:
             return False
-        if sys.getprofile() is None:  # else that cannot be watched
+        if sys.gettrace() is None or sys.getprofile() is None:  # else that cannot be watched
             self.fallbacks.add(fallback.__code__)
         return fallback.__code__ in self.fallbacks
 

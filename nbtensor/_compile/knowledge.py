@@ -7,7 +7,7 @@ import types
 from typing import Any, NamedTuple
 
 from nbtensor._base.diagnostics import Location
-from nbtensor._compile.bytecode import Load, Usage, usage_of
+from nbtensor._compile.bytecode import Load, Usage, names_in, usage_of
 from nbtensor._compile.purity import FORMATTING, REFLECTION
 
 
@@ -28,7 +28,7 @@ class Knowledge:
     def __init__(self) -> None:
         self.usages: dict[int, Usage] = {}
         self.attributes, self.globals = set[str](), set[str]()
-        self.by_libraries = set[str]()  # the attributes that the methods of library classes read
+        self.by_libraries = set[str]()  # the attributes that the methods of library classes may read
         self.loads: dict[str, list[Load]] = collections.defaultdict(list)
         self.scopes: dict[str, dict[str, Any]] = {}  # by file
         self.needed_fallbacks: set[types.CodeType] = set()  # each `__getattr__` that a trace has relied on
@@ -52,7 +52,7 @@ class Knowledge:
             self._classes.add(kind)
             for value in vars(kind).values():
                 if isinstance(function := getattr(value, "fget", value), types.FunctionType):
-                    self.by_libraries |= usage_of(function.__code__, function.__code__.co_filename).attributes
+                    self.by_libraries |= names_in(function.__code__)
 
     @property
     def reflects(self) -> bool:

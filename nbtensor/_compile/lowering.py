@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from nbtensor._base.dtypes import DType, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
+from nbtensor._graph.builder import FOLDED
 from nbtensor._graph.symbols import Kind, LoopBody, Symbol
 from nbtensor._kernels.scalar.nest import (
     Computed,
@@ -88,8 +89,8 @@ class Lowering:
 
     def _define(self, x: Symbol, index: Index, is_root: bool) -> Steps:
         base, window = (x.inputs[0], x.detail) if x.kind is Kind.VIEW else (x, Window.whole(x.shape))
-        if base.kind is Kind.CONSTANT and base.size == 1 and base.dtype == x.dtype:
-            number = base.detail.item()
+        if base.kind is Kind.CONSTANT and base.dtype == x.dtype and _is_uniform(base):
+            number = base.detail.item(0)
             if number in LITERALS and repr(number) != "-0.0":
                 return self._values.setdefault((x.dtype, number), Literal(x.dtype, frozenset(), number))
         if base in self._memories and not is_root:
@@ -154,6 +155,14 @@ class Lowering:
         repeat = self._values[key]
         first = repeat.carried[number]
         return repeat.finals.setdefault(number, Final(first.dtype, first.axes - {repeat.mark}, repeat))
+
+
+def _is_uniform(constant: Symbol) -> bool:
+    """As is one that was computed from broadcast numbers while tracing."""
+    if not 0 < constant.size <= FOLDED:
+        return False
+    data = constant.detail.tobytes()
+    return data == data[: constant.dtype.itemsize] * constant.size
 
 
 def _sum(start: int, index: Sequence[Linear], factors: Sequence[int]) -> Linear:

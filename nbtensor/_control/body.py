@@ -70,8 +70,13 @@ class Body:
             x._node = node
         return [*map(trace.tensor_for, values), *standing]
 
-    def residuals(self, is_dear: Callable[[Symbol], bool] = lambda _: False) -> list[Symbol]:
-        """What its gradient needs and must not compute again, such as random draws, or had better not."""
+    def residuals(
+        self, is_dear: Callable[[Symbol], bool], may_serve: Callable[[Symbol], bool] = lambda _: False
+    ) -> list[Symbol]:
+        """What its gradient needs and must not compute again, such as random draws, or had better not.
+
+        Also those on the way to its results that `may_serve`, in case a rule repeats part of its op.
+        """
         given = set(self.symbols)
 
         def is_kept(x: Symbol) -> bool:
@@ -79,9 +84,9 @@ class Body:
                 (x.kind is Kind.RESULT and x.inputs[0].detail.has_effect) or is_dear(x)
             )
 
-        return [
-            x for x in ancestors(self._template.symbols, lambda x: x in given or is_kept(x)) if is_kept(x)
-        ]
+        needed = filter(is_kept, ancestors(self._template.symbols, lambda x: x in given or is_kept(x)))
+        others = (x for x in ancestors(self.results, given.__contains__) if x not in given and may_serve(x))
+        return list(dict.fromkeys([*needed, *others]))
 
     def reached(self, inputs: Collection[int]) -> list[bool]:
         """Which results have a derivative by any of the inputs at these places."""
@@ -136,6 +141,7 @@ class Body:
         trace: Any = tracing()
         pairs = [*zip(self.symbols, inputs, strict=False), *residuals.items()]
         given = {symbol: trace.graph.copy(trace.symbol_of(x)) for symbol, x in pairs}
+        trace.graph.recall(residuals, given)
         return trace, given, [inputs[place] for place in self._linked] if is_recording() else None
 
 

@@ -73,7 +73,7 @@ class _Cond:
     def __init__(self, yes: Body, no: Body, count: int) -> None:
         self.bodies, self.count = (yes, no), count
         self.custom = yes.custom + no.custom
-        self.residuals = [body.residuals() for body in self.bodies]
+        self.residuals = [body.residuals(lambda _: False) for body in self.bodies]
         self.places: list[list[int]] = []  # of the inputs of each branch
 
     def run(self, flag: Tensor, inputs: list[Tensor]) -> list[Tensor]:

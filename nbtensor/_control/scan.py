@@ -118,9 +118,9 @@ def _in_segments(
     )
 
 
-def _is_worth_stacking(x: Symbol) -> bool:
-    is_costly = x.kind is Kind.FOLD or (x.kind is Kind.MAP and is_transcendental(x.detail))
-    return is_dear(x) or (is_costly and x.size <= KEPT and not x.is_expanded)
+def _is_costly(x: Symbol) -> bool:
+    """And small enough to be stacked."""
+    return x.size <= KEPT and (x.kind is Kind.FOLD or (x.kind is Kind.MAP and is_transcendental(x.detail)))
 
 
 class _Scan:
@@ -142,21 +142,22 @@ class _Scan:
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
         trace, body, count, own = tracing(), self.body, self.count, self.own
-        symbols, kept = [*map(trace.symbol_of, inputs)], list[Symbol]()
-        if tracked_places(inputs):
-            self.residuals = body.residuals(_is_worth_stacking)
-            kept = [*body.symbols[:count], *self.residuals]
+        symbols, is_tracked = [*map(trace.symbol_of, inputs)], bool(tracked_places(inputs))
+        if is_tracked:  # those that the gradient turns out not to read are dropped later
+            self.residuals = body.residuals(lambda x: is_dear(x) or _is_costly(x), _is_costly)
 
         def step(given: list[Symbol]) -> list[Symbol]:
-            return body.inlined([*given, *symbols[own:]], kept)
+            return body.inlined([*given, *symbols[own:]], self.residuals)
 
         with named("scan"):
             found = loops.scan(
                 trace.graph, self.length, symbols[:count], symbols[count:own], step,
-                [*body.results[count:], *kept], self.reverse,
+                [*body.results[count:], *self.residuals], self.reverse, is_tracked,
             )  # fmt: skip
         tensors, total = [*map(trace.tensor_for, found)], len(body.results)
-        self._attach([*tensors[:total], *[None] * count], [*inputs, *tensors[total:]], len(inputs))
+        history = tensors[count : 2 * count * is_tracked]
+        del tensors[count : count + len(history)]
+        self._attach([*tensors[:total], *[None] * count], [*inputs, *history, *tensors[total:]], len(inputs))
         return tensors[:total]
 
     def _attach(self, results: Sequence[Tensor | None], saved: list[Tensor], inputs: int) -> None:

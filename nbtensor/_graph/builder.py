@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._core.targets import kernels_of
-from nbtensor._graph.symbols import Call, Kind, Scope, Symbol, Write, ancestors
+from nbtensor._graph.symbols import FUSED, Call, Kind, Scope, Symbol, Write, ancestors
 from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.program import Program, Step, cast, formula
 
@@ -101,7 +101,7 @@ class Builder:
         if dtype == base.dtype:
             if window == Window.whole(base.shape):
                 return base
-            if base.kind is Kind.WRITE and len(base.inputs) == 2 and base.detail == (window, 0, False):
+            if _fills(base, window):
                 return self.broadcast(base.inputs[1], window.shape)
         if base.kind is Kind.VIEW:
             if not (base.detail.is_dense and dtype == base.dtype):
@@ -234,6 +234,8 @@ class Builder:
         values = values if values.dtype == base.dtype else self.converted(values, base.dtype)
         if not indices and math.prod(shape) == base.size and (order := window.memory_order()) is not None:
             return self.dense(self.reviewed(values, lambda own: own.broadcast(shape).transposed(order)))
+        if not (indices or adds) and _fills(base, window):  # so that write is in vain
+            base = base.inputs[0]
         if not indices and values.is_expanded and (merged := self._merged(base, window, values)):
             return merged
         repeats = any(index.size > 1 for index in indices)
@@ -338,6 +340,19 @@ class Builder:
         self.name = name
         return [found[x] for x in results]
 
+    def recall(self, symbols: Collection[Symbol], given: dict[Symbol, Symbol]) -> None:
+        """Let what is `given` for these `symbols` of another graph stand for any repeat of their ops."""
+        found, name = dict(given), self.name
+        for x in ancestors(symbols, lambda x: x in given and x not in symbols):
+            is_shared = x.kind in FUSED or x.kind in (Kind.VIEW, Kind.CONSTANT)
+            if is_shared and all(source in found for source in x.inputs):
+                inputs = [found[source] for source in x.inputs]
+                if x in symbols:
+                    self._known.setdefault((x.kind, x.shape, x.dtype, x.detail, *inputs), given[x])
+                elif x not in given:
+                    found[x] = self.rebuilt(x, inputs)
+        self.name = name
+
     def rebuilt(self, x: Symbol, inputs: Sequence[Symbol], detail: Any = None) -> Symbol:
         """The op of `x` on other inputs of the same shapes, and with another `detail` if that is given."""
         self.name, detail = x.name, x.detail if detail is None else detail
@@ -355,3 +370,8 @@ class Builder:
             self.effects.append(symbol)
             symbol.scope = self.scope
         return symbol
+
+
+def _fills(x: Symbol, window: Window) -> bool:
+    """Whether it is a plain write to just this window."""
+    return x.kind is Kind.WRITE and len(x.inputs) == 2 and x.detail == (window, 0, False)

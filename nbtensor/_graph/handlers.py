@@ -10,6 +10,8 @@ from types import CodeType, FrameType
 
 from nbtensor._base.diagnostics import package_of
 
+_OURS = ("nbtensor", "contextlib", "numpy")
+
 # No op raises these on account of a tensor's values.
 _UNRELATED = {
     "AttributeError", "ImportError", "KeyError", "KeyboardInterrupt", "ModuleNotFoundError", "NameError",
@@ -21,8 +23,8 @@ def is_within_try(outermost: FrameType) -> bool:
     """Whether code between here and `outermost`, other than our own, is in a `try` that has an `except`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not outermost:
-        is_ours = package_of(frame) in ("nbtensor", "contextlib", "numpy")
-        if not is_ours and any(frame.f_lasti in block for block in _caught(frame.f_code)):
+        may_catch = frame.f_code.co_exceptiontable and package_of(frame) not in _OURS
+        if may_catch and any(frame.f_lasti in block for block in _caught(frame.f_code)):
             return True
         frame = frame.f_back
     return False

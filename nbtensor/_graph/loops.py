@@ -70,11 +70,14 @@ def scan(
     step: Callable[[list[Symbol]], Sequence[Symbol]],
     models: Sequence[Symbol],
     reverse: bool = False,
+    history: bool = False,
 ) -> list[Symbol]:
     """`step` takes the carried values and a slice of each stack, and gives them and one like each model.
 
-    The result has the last carried values, and then a stack for each model.
+    The result has the last carried values, and then a stack for each model. With `history`, a stack of what
+    each carried value was before each step comes between them.
     """
+    models = [*firsts, *models] if history else models
     outs = [graph.new(Kind.EMPTY, (length, *x.shape), x.dtype, x.device) for x in models]
     if not length:
         return [*firsts, *outs]
@@ -86,14 +89,21 @@ def scan(
 
     def iteration(state: list[Symbol]) -> list[Symbol]:
         index, carried, outs = state[1], state[2 : 2 + count], state[2 + count :]
+
+        def stack(values: Sequence[Symbol], start: int) -> None:
+            name, graph.name = graph.name, ""
+            for k, x in enumerate(values, start):
+                whole, x = Window.whole(outs[k].shape), graph.parts(x) if is_split[k] else x
+                outs[k] = graph.write(outs[k], whole, x, 0, [index], False, is_safe=True)
+            graph.name = name
+
+        stack(carried * history, 0)  # first, so that the step may overwrite them
         found = step([*carried, *(graph.gather(x, 0, [index], is_safe=True) for x in stacks)])
+        stack(found[count:], count * history)
         graph.name = ""
-        for k, (out, x) in enumerate(zip(outs, found[count:], strict=True)):
-            x = graph.parts(x) if is_split[k] else x
-            outs[k] = graph.write(out, Window.whole(out.shape), x, 0, [index], False, is_safe=True)
-        index = graph.computed("x - 1" if reverse else "x + 1", int64, index)
-        more = graph.computed("x != y", bool_, index, graph.number(stop, int64, device))
-        return [more, index, *found[:count], *outs]
+        following = graph.computed("x - 1" if reverse else "x + 1", int64, index)
+        more = graph.computed("x != y", bool_, following, graph.number(stop, int64, device))
+        return [more, following, *found[:count], *outs]
 
     counters = graph.number(True, bool_, device), graph.number(start, int64, device)
     found = repeat(graph, [*counters, *firsts, *outs], iteration, "surely")[2:]

@@ -139,7 +139,7 @@ _LOGADDEXP = Elementwise(
     "logaddexp(x, y)",
     np.logaddexp,
     lambda g, x, y: chain(g, sigmoid(x - y)),
-    lambda g, x, y: chain(g, sigmoid(y - x)),
+    lambda g, x, y: chain(g, sigmoid(-(x - y))),  # the difference that the op has, for a kernel to share
 )
 
 

@@ -22,6 +22,7 @@ MOST_TASKS, MOST_SEGMENTS, SEGMENT_BYTES = 256, 32, 1 << 24
 STEPS_PER_ELEMENT = 16  # of the work that `tuning.task_size` counts
 IN_LOOPS = 8  # times smaller a task may be in a loop, where the workers never fall asleep
 LONG = 16  # an axis from this length on fills its vectors
+IN_CACHE = 1 << 10  # elements, up to which the order of reading them costs nothing
 REUSED = 4  # times that an array is read, from which it pays to copy it into the order of the loops
 
 
@@ -69,7 +70,10 @@ def compiled(source: str) -> Function:
 
 
 def _schedule(nest: Nest) -> tuple[list[int], int | None, list[int]]:
-    """The loops, of which the last may go by vectors, and the axes that are unrolled within them."""
+    """The loops, the one that goes by vectors, and the axes that are unrolled within them.
+
+    That one is innermost, unless the nest is small and its totals can stay in registers around others.
+    """
     in_order = {axis for out in nest.outputs for value, _ in out.place.picks for axis in value.axes}
     free = [axis for axis in nest.space if axis not in in_order]
     long = [axis for axis in free if nest.sizes[axis] > UNROLLED]
@@ -83,11 +87,12 @@ def _schedule(nest: Nest) -> tuple[list[int], int | None, list[int]]:
 
     vector_axis = max(reversed(long), key=merit)
     unrolled = [axis for axis in free if axis not in long][-2:]
-    return (
-        [*(axis for axis in nest.space if axis not in (vector_axis, *unrolled)), vector_axis],
-        vector_axis,
-        unrolled,
-    )
+    outer = [axis for axis in nest.space if axis not in (vector_axis, *unrolled)]
+    kept = [out.place.axes for out in nest.outputs if out.is_folded]
+    inner = []
+    if kept and not in_order and nest.size_of(nest.space) <= IN_CACHE and all(vector_axis in x for x in kept):
+        inner = [axis for axis in outer if not any(axis in x for x in kept)]
+    return [*(axis for axis in outer if axis not in inner), vector_axis, *inner], vector_axis, unrolled
 
 
 def _width(nest: Nest, vector_axis: int | None) -> int:

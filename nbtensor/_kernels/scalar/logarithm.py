@@ -93,8 +93,8 @@ def log1p(x: Scalar) -> Scalar:
 
 @jitable
 def logaddexp(x: Scalar, y: Scalar) -> Scalar:
-    gap = select(x == y, like(x, 0), -abs(x - y))  # equal infinities have no difference
-    return select(x > y, x, y) + log1p(exp_nonpositive(gap))
+    decay = exp_nonpositive(-abs(x - y))  # as in its slope, `sigmoid`, so that a fused kernel shares it
+    return select(x > y, x, y) + log1p(select(x == y, like(x, 1), decay))  # infinities have no difference
 
 
 @jitable

@@ -267,41 +267,34 @@ def fold_lanes(e: Emitter, x: Register, combine: str) -> Any:
 @_builtin
 def load_lanes(e: Emitter, p: Register, offset: Any, count: Any, width: int) -> Any:
     source, zeros = e.advance(p, offset), e.cast(0, p.dtype, width)
-    if count == width:
-        return e.load(source, zeros)
-    mask = BUILTINS[lanes.first_lanes](e, count, width)
-    if _has_masks(e, p):
-        return e.call(f"llvm.masked.load.{suffix_of(zeros)}.p0", zeros, source, _alignment(e, p), mask, zeros)
     place = e.on_stack(zeros)
-    _either(e, count, zeros, lambda: e.store(place, e.load(source, zeros)), place, source)
+
+    def masked() -> None:
+        name, mask = f"llvm.masked.load.{suffix_of(zeros)}.p0", BUILTINS[lanes.first_lanes](e, count, width)
+        e.store(place, e.call(name, zeros, source, _alignment(e, p), mask, zeros))
+
+    part = masked if _has_masks(e, p) else _copying(e, count, place, source)
+    _either(e, count, zeros, lambda: e.store(place, e.load(source, zeros)), part, _are_masks_free(e))
     return e.load(place, zeros)
 
 
 @_builtin
 def store_lanes(e: Emitter, p: Register, offset: Any, count: Any, x: Register) -> None:
     target, x = e.advance(p, offset), e.cast(x, p.dtype)
-    if count == x.lanes:
-        e.store(target, x)
-    elif not _has_masks(e, p):
-        e.store(place := e.on_stack(x), x)
-        _either(e, count, x, lambda: e.store(target, x), target, place)
-    else:
-        partly, end = e.label(), e.label()
-        if "+avx512bw" not in e.features:  # AMD's masked stores took dozens of cycles before it
-            e.branch(e.compare("==", count, x.lanes), partly)
-            e.store(target, x)
-            e.jump(end, partly)
+
+    def masked() -> None:
         mask = BUILTINS[lanes.first_lanes](e, count, x.lanes)
         e.call(f"llvm.masked.store.{suffix_of(x)}.p0", None, x, target, _alignment(e, p), mask)
-        e.jump(end, end)
+
+    part = masked if _has_masks(e, p) else _spilling(e, count, target, x)
+    _either(e, count, x, lambda: e.store(target, x), part, _are_masks_free(e))
 
 
 @_builtin
 def stream_lanes(e: Emitter, p: Register, offset: Any, count: Any, x: Register) -> None:
     target, x = e.advance(p, offset), e.cast(x, p.dtype)
-    e.store(place := e.on_stack(x), x)
     streamed = f"store {x}, {target}, align {min(64, x.lanes * x.dtype.itemsize)}, !nontemporal !0"
-    _either(e, count, x, lambda: e.lines.append(streamed), target, place)
+    _either(e, count, x, lambda: e.lines.append(streamed), _spilling(e, count, target, x))
 
 
 @_builtin
@@ -343,14 +336,39 @@ def _alignment(e: Emitter, p: Register) -> Register:
     return e.cast(p.dtype.itemsize, int32)
 
 
+def _are_masks_free(e: Emitter) -> bool:
+    """Before AVX-512, AMD's masked stores take dozens of cycles, and on the first Zen its loads do too."""
+    return "+avx512bw" in e.features
+
+
 def _either(
-    e: Emitter, count: Any, model: Register, whole: Callable[[], None], target: Register, source: Register
-) -> None:
-    """Do `whole` if `count` fills a vector like `model`, and else copy so many elements."""
+    e: Emitter, count: Any, model: Register, whole: Callable[[], None], part: Callable[[], None],
+    is_part_free: bool = False,
+) -> None:  # fmt: skip
+    """Do `whole` if `count` fills a vector like `model`, and else `part`, which would serve for both."""
+    if count == model.lanes:
+        return whole()
+    if is_part_free:
+        return part()
     partial, end = e.label(), e.label()
     e.branch(e.compare("==", count, model.lanes), partial)
     whole()
     e.jump(end, partial)
-    size = e.binary("*", count, model.dtype.itemsize)
-    e.call("llvm.memcpy.p0.p0.i64", None, target, source, size, e.cast(False, bool_))
-    e.jump(end, end)
+    part()
+    return e.jump(end, end)
+
+
+def _copying(e: Emitter, count: Any, target: Register, source: Register) -> Callable[[], None]:
+    def copy() -> None:
+        size = e.binary("*", count, target.dtype.itemsize)
+        e.call("llvm.memcpy.p0.p0.i64", None, target, source, size, e.cast(False, bool_))
+
+    return copy
+
+
+def _spilling(e: Emitter, count: Any, target: Register, x: Register) -> Callable[[], None]:
+    def copy() -> None:
+        e.store(place := e.on_stack(x), x)
+        _copying(e, count, target, place)()
+
+    return copy

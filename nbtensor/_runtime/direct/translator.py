@@ -311,6 +311,8 @@ def _definition(function: Any) -> ast.FunctionDef:
 @functools.cache
 def _definitions(file: str) -> dict[int, ast.FunctionDef]:
     """By their first lines."""
-    nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+    nodes: list[Any] = [ast.parse("".join(linecache.getlines(file)))]
+    for node in nodes:  # which grows meanwhile, by statements alone
+        nodes += [*getattr(node, "body", ()), *getattr(node, "orelse", ())]
     functions = (node for node in nodes if isinstance(node, ast.FunctionDef))
     return {min([node.lineno, *(x.lineno for x in node.decorator_list)]): node for node in functions}
