@@ -68,6 +68,7 @@ def main() -> int:
 
     # `-n auto` would count physical cores only. Benchmarks need the GPU to themselves.
     workers = ["-n", str(min(thread_count.available_cores(), MOST_WORKERS)), "--dist=worksteal"]
+    workers += ["-p", "no:benchmark"]  # some of whose versions warn of any workers, which is an error here
     arguments = [*STAGES[options.stage], *([] if options.stage == "benchmarks" else workers), *others]
     start = time.monotonic()
     deadline = start + options.limit
