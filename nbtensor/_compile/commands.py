@@ -164,6 +164,8 @@ class Commands:
 
     def _fused(self, kernel: Kernel, needed: set[Memory], depth: int) -> list[Command]:
         device, nest = kernel.outputs[0].place.memory.device, kernel.nest()
+        read = {self.resolved(load.place.memory) for load in nest.loads}
+        nest.is_in_place = any(self.resolved(out.place.memory) in read for out in nest.outputs)
         nest.is_repeated = depth > 0
         needed.update(load.place.memory for load in nest.loads)
         launches = targets.kernels_of(device).nest.launches(nest)

@@ -33,7 +33,8 @@ def product(graph: Builder, a: Symbol, b: Symbol, dtype: DType) -> Symbol | None
                 w.offset, *(part[:-2] + new + part[-2:] for part, new in ((w.shape, (1,)), (w.strides, (0,))))
             ),
         )
-        terms = formula("x * y", (a.dtype, b.dtype), wide := accumulator(dtype), wide)
+        wide = dtype if depth == 1 and dtype == float32 else accumulator(dtype)  # which rounds alike
+        terms = formula("x * y", (a.dtype, b.dtype), wide, wide)
         found = graph.fold(summing(terms, "x", dtype), [left, right], (len(shape) - 1,))
         return graph.view(found, Window.whole(shape))
     if (

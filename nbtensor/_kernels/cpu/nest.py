@@ -47,6 +47,8 @@ def launches(nest: Nest) -> list[Launch]:
             after += launches(last)
     writer = Writer(nest, width, address)
     writer.head.append(f"j{segment} = task")
+    if vector_axis is not None and nest.sizes[vector_axis] >= width and _may_store_twice(nest):
+        writer.overlapped = vector_axis
     bounds = {axis: ("0", writer.size(axis)) for axis in loops}
     if split is not None:
         size, step = writer.size(split), writer.parameter("share", share)
@@ -225,6 +227,11 @@ def _write_total(
         so_far = f"select({is_first}, {identity(combine, dtype)}, {writer.load(out.place, dtype, block)})"
         total = merged(combine, dtype, so_far, total)
     block.lines.append(writer.store(out.place, dtype, total, block))
+
+
+def _may_store_twice(nest: Nest) -> bool:
+    """Computing a few elements again costs less than masks, in time and in code."""
+    return not (nest.is_in_place or any(out.combine or _is_streamed(nest, out) for out in nest.outputs))
 
 
 def _is_streamed(nest: Nest, out: Output) -> bool:

@@ -141,6 +141,7 @@ class Nest:
     """
 
     is_repeated = False  # by a loop around it
+    is_in_place = True  # unless it is known that no output is in memory that it reads
 
     def __init__(self, sizes: dict[int, int], space: Sequence[int], outputs: Sequence[Output]) -> None:
         self.sizes, self.outputs = dict(sizes), list(outputs)

@@ -77,6 +77,7 @@ class Writer:
         self.nest, self.lanes, self._address = nest, lanes, address
         self.words: list[Any] = []
         self.head: list[str] = []
+        self.overlapped: int | None = None  # an axis whose last vector steps back so as to be whole
         self._names: dict[Hashable, str] = {}
         self._numbers = itertools.count()
         merged_away = {axis for x in nest.values for axis in x.axes if axis >= 0 and axis not in nest.sizes}
@@ -117,7 +118,12 @@ class Writer:
     def loop(self, block: Block, axis: int, by_vectors: bool, bounds: Sequence[str] = ()) -> Iterator[Block]:
         """Over `axis`, from a start to a stop."""
         j, (start, stop) = f"j{axis}", bounds or ("0", self.size(axis))
-        if by_vectors:
+        if by_vectors and axis == self.overlapped:
+            with block.nested(f"for k{axis} in range({start}, {stop}, {self.lanes})", [axis], axis) as inner:
+                first = f"min(k{axis}, {self.size(axis)} - {self.lanes})"
+                inner.lines.append(f"{j}, count{axis} = {first}, {self.lanes}")
+                yield inner
+        elif by_vectors:
             with block.nested(f"for {j} in range({start}, {stop}, {self.lanes})", [axis], axis) as inner:
                 inner.lines.append(f"count{axis} = min({self.lanes}, {stop} - {j})")
                 yield inner
