@@ -1,6 +1,5 @@
 """Fused work, beside `jax.jit` and `torch.compile`. As a program, it times their first calls instead."""
 
-import functools
 import math
 import os
 import subprocess
@@ -11,9 +10,10 @@ import time
 import numpy as np
 
 from benchmarks import report
-from benchmarks.workloads import Prepared, workload
+from benchmarks.workloads import Prepared, program, workload
 
 KERNELS = "fused_chain", "kernel_sum", "likelihood_gradient", "kepler_gradient"
+LOOPS = "epidemic_gradient", "tracking_gradient", "hidden_states_gradient", "diffusion_gradient"
 
 
 def compiled(function, gradients=0, ours=None):
@@ -84,24 +84,6 @@ def anomaly(maths, mean, eccentricity):
 def kepler_gradient(normal, random):
     inputs = [random.uniform(0, top, 500_000).astype(np.float32) for top in (6, 0.7)]
     return inputs, compiled(anomaly, 2, lambda xp: xp.elementwise(lambda x, y: anomaly(math, x, y)))
-
-
-def program(make, *libraries):
-    """`make(xp, transforms)` gives a function, which each library compiles whole."""
-
-    def ours(xp, *inputs):
-        return functools.partial(xp.fuse(make(xp, xp), strict=True), *inputs)
-
-    def on_jax(xp, *inputs):
-        import jax
-
-        return make(xp, jax)(*inputs)
-
-    def on_torch(xp, *inputs):
-        return functools.partial(make(xp, xp.func), *inputs)
-
-    peers = {"jax": on_jax, "torch": Prepared(on_torch)}
-    return {"nbtensor": Prepared(ours)} | {name: peers[name] for name in libraries}
 
 
 @workload
@@ -199,7 +181,7 @@ def first_calls():
 
         rows = [
             [name, *(seconds(name, library) for library in ("nbtensor", "nbtensor", "jax"))]
-            for name in (*KERNELS, "logistic_gradient", "chain_of_1000", "chain_of_10000")
+            for name in (*KERNELS, "logistic_gradient", *LOOPS, "chain_of_1000", "chain_of_10000")
         ]
     return report.table(["Seconds", "nbtensor", "Again, from disk", "jax.jit"], rows)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from benchmarks import fusion  # noqa: F401  (which adds its rows)
+from benchmarks import fusion, loops  # noqa: F401  (which add their rows)
 from benchmarks.workloads import WORKLOADS, Prepared
 
 LIBRARIES = [name for name in ("nbtensor", "numpy", "torch", "jax") if importlib.util.find_spec(name)]
@@ -57,7 +57,7 @@ def test_workload(benchmark, name, library):
     benchmark.group = name
     benchmark.extra_info |= {
         "library": library,
-        "is_compiled": WORKLOADS[name].__module__.endswith("fusion"),
+        "is_compiled": WORKLOADS[name].__module__ != "benchmarks.workloads",
         "bytes": sum(a.nbytes for a in inputs) + np.asarray(call()).nbytes,
     }
     time.sleep(SETTLING_SECONDS)

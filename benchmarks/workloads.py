@@ -41,6 +41,24 @@ def spelled(common, **own):
     return {library: function for library, function in functions.items() if function}
 
 
+def program(make, *libraries):
+    """`make(xp, transforms)` gives a function, which each library compiles whole."""
+
+    def ours(xp, *inputs):
+        return functools.partial(xp.fuse(make(xp, xp), strict=True), *inputs)
+
+    def on_jax(xp, *inputs):
+        import jax
+
+        return make(xp, jax)(*inputs)
+
+    def on_torch(xp, *inputs):
+        return functools.partial(make(xp, xp.func), *inputs)
+
+    peers = {"jax": on_jax, "torch": Prepared(on_torch)}
+    return {"nbtensor": Prepared(ours)} | {name: peers[name] for name in libraries}
+
+
 @workload
 def add(normal, random):
     return [normal(4000, 4000), normal(4000, 4000)], spelled(lambda xp, x, y: x + y)
