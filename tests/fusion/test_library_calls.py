@@ -121,3 +121,21 @@ def test_threads_share_recorded_kernels_and_the_pool_may_grow():
     nbt.set_num_threads(4)
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         assert_alike([*pool.map(fused, inputs * 4)], expected * 4, 0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("width", [2, 3, 8, 13, 25, 48, 97])
+def test_a_narrow_matrix_times_a_vector(width, dtype):
+    def products(x, w, g):
+        every_other = nbt.stack([g, g], axis=1)[:, 0]
+        return x @ w, g @ x, w @ x.T, x.T @ g, x[::-2, 1:] @ w[1:], every_other @ x, x @ w[::-1]
+
+    fused = nbt.fuse(products, strict=True)
+    x, w, g = normal(601, width, dtype=dtype), normal(width, dtype=dtype), normal(601, dtype=dtype)
+    assert_alike(fused(x, w, g), products(x, w, g))
+    for column in range(width):  # some are read twice, and must count once
+        x[column, column] = np.inf
+    with np.errstate(invalid="ignore"):
+        for ours, theirs in zip(fused(x, w, g), products(x, w, g), strict=True):
+            np.testing.assert_array_equal(ours.numpy() == np.inf, theirs.numpy() == np.inf)
+            np.testing.assert_array_equal(np.isfinite(ours.numpy()), np.isfinite(theirs.numpy()))

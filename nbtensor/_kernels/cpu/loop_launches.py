@@ -12,7 +12,7 @@ import numpy as np
 from nbtensor._base.dtypes import DType
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
-from nbtensor._kernels.cpu import tuning
+from nbtensor._kernels.cpu import narrow_product, tuning
 from nbtensor._kernels.layout import Axis, axes_of, coalesce
 from nbtensor._kernels.scalar.nest import Launch, Memory
 from nbtensor._runtime.numpy_loops import ufunc_loop
@@ -55,6 +55,8 @@ def product(operands: Sequence[Operand]) -> Launch | None:
     (count, outer, _), *others = coalesce(axes_of(out.shape[:-2], stacks)) or [Axis(1, (0, 0, 0))]
     if others:
         return None
+    if count == 1 and (narrow := narrow_product.launch(*operands)):
+        return narrow
     sizes, inner = (count, a.shape[-2], a.shape[-1], out.shape[-1]), [_for_blas(x) for x in operands]
     work = math.prod(sizes)
     tasks = max(1, min(get_num_threads(), work // tuning.product_task))

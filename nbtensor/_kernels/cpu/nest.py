@@ -100,7 +100,7 @@ def _schedule(nest: Nest) -> tuple[list[int], int | None, list[int]]:
 def _width(nest: Nest, vector_axis: int | None) -> int:
     """Several registers' worth, so that the processor has independent work while a result is on its way."""
     sizes = [x.dtype.itemsize for x in nest.values if x.axes and isinstance(x, Computed | Load)] or [4]
-    in_register = _register_bytes() // (8 if 2 * sizes.count(8) > len(sizes) else 4)
+    in_register = register_bytes() // (8 if 2 * sizes.count(8) > len(sizes) else 4)
     registers = 0 if vector_axis is None else -(-nest.sizes[vector_axis] // in_register)
     if registers == 1 or (registers == 3 and nest.sizes[vector_axis or 0] < LONG):  # so none is left idle
         return in_register
@@ -108,7 +108,7 @@ def _width(nest: Nest, vector_axis: int | None) -> int:
 
 
 @functools.cache
-def _register_bytes() -> int:
+def register_bytes() -> int:
     from nbtensor._runtime import disk_cache  # which loads LLVM
 
     features = disk_cache.processor()[1].split(",")
