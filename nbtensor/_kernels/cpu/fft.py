@@ -36,6 +36,8 @@ def _recorded(name: str, x: Any, norm: str | None, **options: Any) -> Any:
     passes.insert(len(others) if name == "irfft" else 0, (name, *last))
     if name in ("hfft", "ihfft") or x.size > tuning.recorded_fft or len(set(axes)) < len(axes):
         x.gpu.refuse()
+    if norm not in (None, "backward", "ortho", "forward"):  # for SciPy to raise
+        x.gpu.refuse()
     for name, axis, size in passes:
         x = _along_last_axis(name, x.swapaxes(axis, -1), size, norm).swapaxes(axis, -1)
     return x
