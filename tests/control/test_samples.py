@@ -1,7 +1,9 @@
 """Every row of the sample table, under `vmap` and in forward mode."""
 
+import numpy as np
 import pytest
 
+import nbtensor as nbt
 from nbtensor._control import entry
 from nbtensor._graph import trace
 from tests.control.rows import assert_row_batches, assert_row_pushes_forward
@@ -36,3 +38,9 @@ def test_vmap_with_the_kernels_for_large_tensors(row, monkeypatch):
 @pytest.mark.parametrize("row", [row for row in TABLE if row.order], ids=lambda row: row.name)
 def test_forward_mode(row):
     assert_row_pushes_forward(row, "cpu")
+
+
+def test_a_kernel_of_very_many_branches_compiles():
+    x = nbt.Tensor(np.random.default_rng(0).normal(size=(4, 4))).T
+    hessian = nbt.hessian(lambda x: (nbt.interp(x, nbt.sort(x[0]), x[1]) ** 2).sum())
+    np.testing.assert_allclose(nbt.fuse(hessian)(x).numpy(), hessian(x).numpy(), rtol=1e-9, atol=1e-9)

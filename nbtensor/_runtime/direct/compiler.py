@@ -41,7 +41,10 @@ def _machine() -> Any:
 
 
 def _optimized(function: Function, symbol: str) -> Any:
-    """The code is in vectors and out of its loops already, so a few passes of cleaning up are enough."""
+    """The code is in vectors and out of its loops already, so a few passes of cleaning up are enough.
+
+    NewGVN is not among them: it gains nothing that we can measure, and aborts on some long kernels.
+    """
     emitter = Emitter(llvm.get_process_triple(), disk_cache.processor()[1], BUILTINS)
     module = llvm.parse_assembly(translated(emitter, function, symbol))
     module.data_layout = str(_machine().target_data)
@@ -50,7 +53,6 @@ def _optimized(function: Function, symbol: str) -> Any:
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     passes.add_instruction_combine_pass()
-    passes.add_new_gvn_pass()
     passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options(2)))
