@@ -19,11 +19,13 @@ from nbtensor._compile.guards import Guards, Miss
 from nbtensor._compile.knowledge import Knowledge
 from nbtensor._compile.purity import is_immutable, same
 from nbtensor._compile.replay import ALIASED, Replay, run_so_far
+from nbtensor._core.apply import node_of
 from nbtensor._core.observers import observed_by, observers
 from nbtensor._core.state import as_tensor, device_of
 from nbtensor._core.tracing import traced_by, tracing
 from nbtensor._graph.sources import CHANGED_BY_NUMPY, Sources
 from nbtensor._graph.trace import Obstacle, Trace, Unrepeatable
+from nbtensor._tensor import Tensor
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -134,6 +136,7 @@ class Fused(Generic[Parameters, Result]):
                     else f"traced again, because {miss.path} changed"
                 )
             )
+            _catch_up(guards.tensors)
             trace = Trace(Sources(guards.tensors, guards.arrays, guards.owners), run_so_far, self._strict)
             try:
                 return self._traced(trace, guards, arguments, options, flags)
@@ -248,6 +251,13 @@ class Traced(Fused[..., Any]):
     """A function of ours that works only under a trace, such as the gradient of a compiled call."""
 
     _needs_trace = True
+
+
+def _catch_up(tensors: Sequence[Tensor]) -> None:
+    """A view gets a new node after a write. Made during a trace, that would count as one of the trace's."""
+    for x in tensors:
+        with contextlib.suppress(RuntimeError):  # which an op that uses it will raise
+            node_of(x)
 
 
 def _watching(codes: set[types.CodeType], ran: set[types.CodeType]) -> contextlib.AbstractContextManager[Any]:

@@ -16,6 +16,7 @@ from nbtensor._base.windows import Window
 from nbtensor._core.apply import node_of
 from nbtensor._core.state import alias
 from nbtensor._core.storage import Storage
+from nbtensor._core.tracing import traced_by
 from nbtensor._graph.abstract import AbstractArray, Buffer, Source, viewed, window_of
 from nbtensor._graph.symbols import Kind, Symbol
 from nbtensor._ops.history import address
@@ -51,8 +52,11 @@ class Sources:
     def stand_in(self, x: Tensor) -> Tensor:
         if id(x) not in self.stand_ins:
             self._require_known(x)
-            data = x._array
-            if any(stride % data.itemsize for stride in data.strides):
+            with traced_by(None):
+                data, node = x._array, node_of(x)
+            if x._base is not None and node is not None and node.number >= self.trace.first_node:
+                self.trace.abandon("it uses a view that cannot be found again; pass that as an argument")
+            elif any(stride % data.itemsize for stride in data.strides):
                 self.trace.abandon("a tensor's strides are not whole elements; copy it")
             elif any(
                 b.source and b.source.is_written and _overlap(b.source.array, data)
@@ -63,7 +67,7 @@ class Sources:
                 return x
             buffer = self._buffer(x, data, x._device)
             stand_in = self.stand_ins[id(x)] = alias(_over(buffer, data), self.storage_for(buffer), x._device)
-            stand_in._node = node_of(x)
+            stand_in._node = node
         return self.stand_ins[id(x)]
 
     def _require_known(self, x: Tensor) -> None:
