@@ -34,7 +34,8 @@ def paths_of(tree: Any) -> list[str]:
     if isinstance(tree, dict):
         return [f"[{key!r}]{path}" for key, value in tree.items() for path in paths_of(value)]
     if isinstance(tree, list | tuple) and not _is_array(tree):
-        return [f"[{k}]{path}" for k, value in enumerate(tree) for path in paths_of(value)]
+        steps = [f".{name}" for name in getattr(tree, "_fields", ())] or [f"[{k}]" for k in range(len(tree))]
+        return [step + path for step, value in zip(steps, tree, strict=True) for path in paths_of(value)]
     return [] if tree is None else [""]
 
 

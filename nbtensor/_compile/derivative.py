@@ -132,7 +132,7 @@ def require_separable(parts: Sequence[Sequence[Node]]) -> None:
 
 
 _CALL = Primitive(
-    "a fused function",
+    "a compiled function or loop",
     lambda _, *inputs: None,
     lambda g, inputs, positions, derivative, parents: derivative.gradients(g, inputs, positions, parents),
     replays=False,

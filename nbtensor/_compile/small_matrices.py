@@ -76,12 +76,15 @@ def _eliminated(code: Statements, op: str, a: Matrix, right: Matrix) -> tuple[li
             ]
     pivots = [rows[k][k] for k in range(size)]
     singular = " | ".join(f"({pivot} == 0)" for pivot in pivots)
-    if op == "det":
-        return [value(f"select({singular}, 0.0, {' * '.join([sign, *pivots])})")], singular
-    if op == "slogdet":
+    if op in ("det", "slogdet"):
         signs = " * ".join([sign, *(f"select({pivot} < 0, -1.0, 1.0)" for pivot in pivots)])
-        logarithm = " + ".join(value(f"log(abs({pivot}))") for pivot in pivots)
-        return [value(logarithm), value(f"select({singular}, 0.0, {signs})")], singular
+        logarithm = value(" + ".join(value(f"log(abs({pivot}))") for pivot in pivots))
+        signs = value(f"select({singular}, 0.0, {signs})")
+        if op == "slogdet":
+            return [logarithm, signs], singular
+        stays_in_range = " & ".join(f"(abs({pivot}) > 1e-50) & (abs({pivot}) < 1e50)" for pivot in pivots)
+        product = f"select({stays_in_range}, {' * '.join([sign, *pivots])}, {signs} * exp({logarithm}))"
+        return [value(product)], singular
     for k, j in itertools.product(reversed(range(size)), range(size, len(rows[0]))):
         known = "".join(f" - {rows[k][i]} * {rows[i][j]}" for i in range(k + 1, size))
         rows[k][j] = value(f"({rows[k][j]}{known}) / {pivots[k]}")

@@ -7,7 +7,7 @@ from typing import Any
 
 from nbtensor._base.trees import rebuilt
 from nbtensor._control.body import Body, Parameter
-from nbtensor._control.entry import Retyped, matched
+from nbtensor._control.entry import Retyped, matched, retyped
 from nbtensor._core.grad_mode import is_recording, written_in_transform
 from nbtensor._core.state import is_tracked
 from nbtensor._core.tracing import tracing
@@ -43,8 +43,9 @@ def loop_body(
         try:
             body = Body(op, [*carried, *slices], function, runs)
         except Retyped as change:
-            weak = [was and new is old for was, new, old in zip(weak, change.carry, firsts, strict=True)]
-            firsts = change.carry
+            pairs = [*zip(firsts, change.dtypes, strict=True)]
+            weak = [was and x.dtype == dtype for was, (x, dtype) in zip(weak, pairs, strict=True)]
+            firsts = [retyped(x, dtype, op) for x, dtype in pairs]
             continue
         captured = body.captured()
         if tracks or not (is_recording() and any(map(is_tracked, captured))):

@@ -7,13 +7,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbtensor._base.dtypes import bool_
-from nbtensor._base.trees import leaves_of, rebuilt
+from nbtensor._base.trees import leaves_of, mapped, rebuilt
 from nbtensor._control.body import Body, Parameter, attach, named, tracked_places
-from nbtensor._control.entry import Retyped, matched, require_function, tensors_of, truth_of, weak_leaves
+from nbtensor._control.entry import (
+    Retyped,
+    matched,
+    require_function,
+    retyped,
+    tensors_of,
+    truth_of,
+    weak_leaves,
+)
 from nbtensor._core.state import device_of
 from nbtensor._core.tracing import tracing, tracing_with
 from nbtensor._graph import loops
 from nbtensor._graph.symbols import Kind, Symbol
+from nbtensor._ops.conversion import copy
 from nbtensor._ops.creation import zeros_like
 from nbtensor._tensor import Tensor
 
@@ -23,7 +32,7 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
 
     Unlike Python's ``if``, it works on traced values, and unlike `where`, it runs just one branch. So the
     other raises nothing, and puts no NaN into a gradient. Within a trace, both must give the same structure,
-    shapes and dtypes, and may not write to the operands.
+    shapes and dtypes, and may not write to the operands. The results share no memory with those.
 
     Examples
     --------
@@ -36,7 +45,7 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     operands = tensors_of(operands, "cond", pred)
     flag = truth_of(pred, "cond", "pred", device_of(leaves_of(operands)))
     if not isinstance(pred, Tensor) or tracing_with(flag, *leaves_of(operands)) is None:
-        return tensors_of((if_true if pred else if_false)(*operands), "cond", flag)
+        return mapped(copy, tensors_of((if_true if pred else if_false)(*operands), "cond", flag))
     return _chosen(flag, if_true, if_false, operands)
 
 
@@ -48,7 +57,7 @@ def _chosen(flag: Tensor, if_true: Callable[..., Any], if_false: Callable[..., A
         found = if_true(*rebuilt(operands, tensors))
         seen["weak"], seen["tree"] = weak_leaves(found), tensors_of(found, "cond", flag)
         kinds = seen.get("dtypes") or [x.dtype for x in leaves_of(seen["tree"])]
-        return [x.astype(dtype, copy=False) for x, dtype in zip(leaves_of(seen["tree"]), kinds, strict=True)]
+        return [retyped(x, dtype, "cond") for x, dtype in zip(leaves_of(seen["tree"]), kinds, strict=True)]
 
     def second(tensors: list[Tensor]) -> list[Tensor]:
         models = [
@@ -63,7 +72,7 @@ def _chosen(flag: Tensor, if_true: Callable[..., Any], if_false: Callable[..., A
             no = Body("cond", parameters, second, "at most once")
             break
         except Retyped as change:
-            seen["dtypes"] = [x.dtype for x in change.carry]
+            seen["dtypes"] = change.dtypes
     return rebuilt(seen["tree"], _Cond(yes, no, len(leaves)).run(flag, leaves))
 
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from nbtensor._base import dtypes
 from nbtensor._base.diagnostics import PerformanceWarning, warn
+from nbtensor._base.dtypes import DType
 from nbtensor._base.trees import leaves_of, mapped, paths_of
 from nbtensor._compile.fuse import Traced
 from nbtensor._core.state import as_tensor, device_of
-from nbtensor._core.tracing import tracing_with
+from nbtensor._core.tracing import tracing, tracing_with
 from nbtensor._graph.trace import Obstacle
 from nbtensor._tensor import Tensor
 
@@ -46,7 +47,10 @@ class _Entry(Traced):
     def _give_up(self, obstacle: Obstacle, flags: list[Any], keeps_tracing: bool = False) -> None:
         if obstacle.reason not in self._warned:
             self._warned.add(obstacle.reason)
-            message = f"{self._op}: its function is traced again at every call, because {obstacle.reason}"
+            message = (
+                f"{self._op}: its function is traced again at every call, because {obstacle.reason}. "
+                "Its Python runs once a call, so a NumPy random draw is the same for every step or example"
+            )
             warn(message, PerformanceWarning, obstacle.location)
 
 
@@ -75,8 +79,21 @@ def weak_leaves(tree: Any) -> tuple[bool, ...]:
 class Retyped(Exception):
     """A carry that started as a Python number has to start with another dtype."""
 
-    def __init__(self, carry: list[Tensor]) -> None:
-        self.carry = carry
+    def __init__(self, kinds: list[DType]) -> None:
+        self.dtypes = kinds
+
+
+def retyped(x: Tensor, dtype: DType, op: str) -> Tensor:
+    """For what was a Python number. As in NumPy, an integer must fit."""
+
+    def report(number: Tensor) -> None:
+        raise OverflowError(f"{op}: the Python integer {number.tolist()} does not fit {dtype}")
+
+    found = x.astype(dtype, copy=False)
+    if x.dtype != dtype and x.dtype.kind == "i" and dtype.kind in "iu":
+        wrong = x < 0 if dtype == dtypes.uint64 else found != x
+        tracing().check(wrong, report, [x])
+    return found
 
 
 def matched(
@@ -98,19 +115,20 @@ def matched(
         raise TypeError(
             f"{op}: {name} must keep its structure, but has {before} {ends[0]} and {after} {ends[1]}"
         )
-    leaves, retyped = [], list(firsts)
+    leaves, kinds = [], [first.dtype for first in firsts]
     for k, (path, first) in enumerate(zip(paths, firsts, strict=True)):
         leaf = found[path]
         fits = type(leaf) in NUMBERS and dtypes.promoted(first.dtype, type(leaf)) == first.dtype
         leaves.append(x := as_tensor(leaf, op, first.device, first.dtype if fits else None))
-        if x.dtype != first.dtype and weak and weak[k] and dtypes.same_kind(first.dtype, x.dtype):
-            retyped[k] = first.astype(x.dtype)
-        for part in ("shape", "device", *["dtype"] * (retyped[k] is first)):
+        may_change = dtypes.same_kind(first.dtype, x.dtype) or first.dtype.kind + x.dtype.kind == "iu"
+        if weak and weak[k] and may_change:
+            kinds[k] = x.dtype
+        for part in ("shape", "device", *["dtype"] * (kinds[k] == first.dtype)):
             if (old := getattr(first, part)) != (new := getattr(x, part)):
                 kind = TypeError if part == "dtype" else ValueError
                 raise kind(f"{op}: {name}{path} has {part} {old} {ends[0]}, but {new} {ends[1]}")
-    if any(new is not old for new, old in zip(retyped, firsts, strict=True)):
-        raise Retyped(retyped)
+    if kinds != [first.dtype for first in firsts]:
+        raise Retyped(kinds)
     return leaves
 
 

@@ -117,6 +117,8 @@ class Node:
                     what = (
                         "its result"
                         if place is None or (type(place) is int and place < 0)
+                        else "an input"
+                        if type(saved) is list
                         else f"its input {name}"
                     )
                     raise RuntimeError(

@@ -1,5 +1,7 @@
 """What control flow and `vmap` refuse, and the errors of the ops within them."""
 
+import collections
+
 import numpy as np
 import pytest
 
@@ -158,3 +160,59 @@ def test_code_that_does_not_run_raises_nothing():
     assert guarded(far) == -1
     picks = nbt.vmap(lambda k: nbt.cond(k < 3, lambda: ONES[k], lambda: -1.0))(nbt.Tensor([0, 7]))
     assert picks.tolist() == [1, -1]
+
+
+@LOOPS
+@pytest.mark.parametrize(("number", "dtype"), [(1000, nbt.int8), (-1, nbt.uint8), (-1, nbt.uint64)])
+def test_a_python_integer_must_fit_the_dtype_that_it_takes(loop, number, dtype):
+    one = nbt.ones((), dtype)
+    assert loop(lambda _: one, 0).dtype == dtype
+    with pytest.raises(OverflowError, match=f"{number} does not fit"):
+        loop(lambda _: one, number)
+
+
+def test_a_python_integer_from_either_branch_takes_the_dtype_of_the_other():
+    x = nbt.Tensor(3, nbt.uint8)
+    chosen = nbt.fuse(lambda flag, n: nbt.cond(flag, lambda _: n, lambda x: x, x), strict=True)
+    assert [chosen(nbt.Tensor(flag), 7).item() for flag in (True, False)] == [7, 3]
+    with pytest.raises(OverflowError, match="300 does not fit"):
+        chosen(nbt.Tensor(True), 300)
+
+
+def test_named_tuples_match_by_their_fields():
+    point, swapped, other = (collections.namedtuple("Point", fields) for fields in ("x y", "y x", "u v"))
+    assert scanned(lambda p: swapped(x=p.x + 1, y=p.y), point(0.0, 5.0)) == (2, 5)
+    with pytest.raises(TypeError, match=r"carry\.x, carry\.y at first and carry\.u, carry\.v after"):
+        scanned(lambda p: other(*p), point(0.0, 5.0))
+
+
+@pytest.mark.parametrize("prepared", [lambda function: function, nbt.fuse])
+def test_the_result_of_cond_shares_no_memory_with_an_operand(prepared):
+    def function(x):
+        nbt.cond(x[0] > 0, lambda x: x, lambda x: -x, x)[0] = 5
+        return x + 0
+
+    assert prepared(function)(nbt.ones(2)).tolist() == [1, 1]
+
+
+@EACH
+@pytest.mark.parametrize("view_of", [lambda x: x[1:], lambda x: nbt.broadcast_to(x[1], (2,))])
+def test_a_view_taken_before_a_write_keeps_its_gradient(run, view_of):
+    def loss(x, run):
+        base = x * 1
+        view = view_of(base)
+        base *= x
+        return run(lambda total: total * view, nbt.ones(2)).sum()
+
+    def plain(step, init):
+        return step(step(init)) if run in (scanned, looped) else step(init)
+
+    for x in nbt.Tensor([1.0, 2.0, 3.0]), nbt.Tensor([2.0, 5.0, 4.0]):
+        assert nbt.grad(loss)(x, run).tolist() == nbt.grad(loss)(x, plain).tolist()
+
+
+@pytest.mark.parametrize("sizes", [(1e200, 1e200, -1e-200), (1e-200, 1e-200, 1e200), (1e200, 1e200, 0)])
+def test_a_small_determinant_does_not_overflow_on_the_way(sizes):
+    matrix = nbt.Tensor(np.diag(sizes))
+    found = scanned(lambda x: nbt.linalg.det(matrix + 0 * x), 0.0).item()
+    assert found == pytest.approx(np.linalg.det(matrix.numpy()), rel=1e-12, abs=0)
