@@ -85,10 +85,11 @@ def assert_row_replays(row, dtype, device):
 
 
 def _gradients(function, arguments, options):
+    """The cotangents depend on the results, but do not magnify their rounding, as a sine would."""
     results = function(arguments, options)
     floats = [x for x in (results if isinstance(results, tuple) else [results]) if x.requires_grad]
     leaves = [x for x in arguments if isinstance(x, nbt.Tensor) and x.requires_grad]
-    return sum(nbt.sin(x).sum() for x in floats).gradient(*leaves)
+    return sum((x * x + x).sum() for x in floats).gradient(*leaves)
 
 
 def assert_trains_alike(make_optimizer, device):
