@@ -1,6 +1,7 @@
 """What control flow and `vmap` refuse, and the errors of the ops within them."""
 
 import collections
+import weakref
 
 import numpy as np
 import pytest
@@ -216,3 +217,13 @@ def test_a_small_determinant_does_not_overflow_on_the_way(sizes):
     matrix = nbt.Tensor(np.diag(sizes))
     found = scanned(lambda x: nbt.linalg.det(matrix + 0 * x), 0.0).item()
     assert found == pytest.approx(np.linalg.det(matrix.numpy()), rel=1e-12, abs=0)
+
+
+@pytest.mark.filterwarnings("ignore::nbtensor.PerformanceWarning")
+def test_a_written_view_that_the_guards_cannot_find_is_refused():
+    base = nbt.ones(3, requires_grad=True) * 1
+    view = base[:]
+    base *= 3
+    hidden = weakref.ref(view)
+    with pytest.raises(RuntimeError, match="a view that cannot be found again"):
+        scanned(lambda x: x + hidden())
