@@ -146,6 +146,7 @@ if _typing.TYPE_CHECKING:  # `__getattr__` loads these on first use
     from nbtensor._control.scan import scan
     from nbtensor._control.vmap import vmap
     from nbtensor._control.while_loop import while_loop
+    from nbtensor._frontend.njit import njit, prange
     from nbtensor._frontend.scalar_function import elementwise
     from nbtensor._nearest import nearest
     from nbtensor._sharing import is_shared, to_shared
@@ -318,6 +319,8 @@ __all__ = [
     "negative",
     "newaxis",
     "nextafter",
+    "njit",
+    "prange",
     "nn",
     "no_grad",
     "nonzero",
@@ -418,6 +421,8 @@ _HOMES = {
     "vmap": "_control.vmap",
     "while_loop": "_control.while_loop",
     "elementwise": "_frontend.scalar_function",
+    "njit": "_frontend.njit",
+    "prange": "_frontend.njit",
     "explain": "_compile.explanation",
     "fuse": "_compile.fuse",
     "load": "io",

@@ -64,7 +64,7 @@ class Storage:
             return
         struck = []
         for saved in self._living():
-            if (whole or saved.memory.size >= target.size) and _overlap(saved.memory, target):
+            if (whole or saved.memory.size >= target.size) and overlap(saved.memory, target):
                 struck.append(saved)
             else:
                 saved.move_out()
@@ -138,7 +138,7 @@ def owner_of(array: Any) -> Any:
     return array
 
 
-def _overlap(a: Array, b: Array) -> bool:
+def overlap(a: Array, b: Array) -> bool:
     try:
         return np.shares_memory(a, b, max_work=OVERLAP_EFFORT)  # type: ignore[arg-type]
     except TooHardError:

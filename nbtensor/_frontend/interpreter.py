@@ -1,59 +1,73 @@
-"""Running a scalar Python function on traced tensors, which adds what it does to the graph.
+"""Running the syntax of a Python function, on values that stand for those that it will get.
 
-Both sides of a branch run, and their variables are merged by `where`. A loop's body runs on placeholders,
-until the types that it gives its variables have settled.
+This is the part that `elementwise` and `njit` share: statements, expressions, names and calls. A `break`,
+`continue` or `return` sets flags, and what follows it runs in a branch on those. So a subclass has only two
+kinds of control flow to provide, a branch and a loop.
 """
 
 from __future__ import annotations
 
+import abc
 import ast
 import builtins
-import contextlib
 import functools
 import inspect
-import math
-import operator
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from nbtensor._base import shapes
-from nbtensor._base.trees import leaves_of, mapped, rebuilt
-from nbtensor._core.observers import observed_by, observers
-from nbtensor._frontend.loops import Body
-from nbtensor._frontend.numbers import OPERATORS, Numbers, plain
-from nbtensor._frontend.scalar_source import CannotCompile, source_of
-from nbtensor._tensor import Tensor
+from nbtensor._frontend.numbers import OPERATORS
+from nbtensor._frontend.source import CannotCompile, source_of
 
 # Variables of our own: whether the next statement runs, whether the loop goes on, and any return.
 RUNNING, LOOPING, RETURNED, RESULT = " running", " looping", " returned", " result"
 DEEPEST_CALL, LONGEST_UNROLLED = 12, 256
 
 
-class Frame:
-    """One call. `guard` is where it matters at all: a loop elsewhere might never end."""
+class Frame(abc.ABC):
+    """One call. `numbers` has its arithmetic, and the functions of the libraries."""
 
-    def __init__(
-        self,
-        function: types.FunctionType,
-        numbers: Numbers,
-        guard: Any = True,
-        depth: int = 0,
-    ) -> None:
-        self.function, self.source = function, source_of(function)
-        self.numbers, self.guard, self.depth = numbers, guard, depth
+    op: str
+    covers: str  # for the message about any other syntax
+    remedy: str  # for a function that cannot be compiled
+
+    def __init__(self, function: types.FunctionType, numbers: Any, depth: int = 0) -> None:
+        self.function, self.source = function, source_of(function, self.op)
+        self.numbers, self.depth = numbers, depth
         self.variables: dict[str, Any] = {}
 
-    def call(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    @abc.abstractmethod
+    def _branch(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """Run both unless `condition` is a bool, and merge their variables and their values."""
+
+    @abc.abstractmethod
+    def _loop(self, first: Any, test: Callable[[], Any], turn: Callable[[], None], node: ast.stmt) -> None:
+        """`turn` if `first` holds, and again while `test` does."""
+
+    @abc.abstractmethod
+    def _outside(self, key: Hashable, read: Callable[[], Any]) -> Any:
+        """What stands for a Python object that the function reaches."""
+
+    @abc.abstractmethod
+    def _inner(self, function: types.FunctionType, given: Any) -> Frame:
+        """For a call of `given`, which is `function` or wraps it."""
+
+    def _bound(self, arguments: Sequence[Any], options: dict[str, Any]) -> dict[str, Any]:
         bound = inspect.signature(self.function, follow_wrapped=False).bind(*arguments, **options)
+        given = {*bound.arguments}
         bound.apply_defaults()
-        self.variables = {name: plain(x) for name, x in bound.arguments.items()} | {
-            RUNNING: True,
-            LOOPING: True,
-            RETURNED: False,
+        return {
+            name: x if name in given else self._outside((self.function, "=", name), functools.partial(_itself, x))
+            for name, x in bound.arguments.items()
         }
+
+    def _run(self, variables: dict[str, Any]) -> None:
+        self.variables = variables | {RUNNING: True, LOOPING: True, RETURNED: False}
         self._block(self.source.body)
+
+    def call(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        self._run(self._bound(arguments, options))
         if self.variables[RUNNING] is not False:
             raise self.source.error(self.source.body[-1], "the function may end with no return")
         return self.variables[RESULT]
@@ -62,9 +76,7 @@ class Frame:
         try:
             method = getattr(self, f"_{type(node).__name__}", None)
             if method is None:
-                raise TypeError(
-                    f"`{ast.unparse(node).splitlines()[0]:.40}` is not scalar arithmetic, a branch or a loop"
-                )
+                raise TypeError(f"`{ast.unparse(node).splitlines()[0]:.40}` is not {self.covers}")
             return method(node)
         except CannotCompile:
             raise
@@ -85,33 +97,6 @@ class Frame:
             action()
 
         self._branch(self.variables[flag], going, lambda: self.variables.update({RUNNING: False}))
-
-    def _branch(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        if not isinstance(condition, Tensor):
-            return then() if condition else otherwise()
-        before, sides = self.variables, []
-        for truth, action in ((condition, then), (~condition, otherwise)):
-            with self._guarded(truth):
-                self.variables = dict(before)
-                sides.append((action(), self.variables))
-        (first, left), (second, right) = sides
-        for side, other in ((left, right), (right, left)):
-            if side[RUNNING] is not False:  # and so may yet read what it has not assigned
-                side |= {name: math.nan for name in other if name not in side and self._is_float(name, other)}
-        self.variables = left | right
-        for name in (name for name in left if name in right):
-            self.variables[name] = self.numbers.choice(condition, left[name], right[name])
-        return self.numbers.choice(condition, first, second)
-
-    def _is_float(self, name: str, variables: dict[str, Any]) -> bool:
-        value = variables[name]
-        return name != RESULT and isinstance(value, Tensor | float) and self.numbers.kind(value).kind == "f"
-
-    @contextlib.contextmanager
-    def _guarded(self, truth: Any) -> Iterator[None]:
-        before, self.guard = self.guard, self.numbers.both(self.guard, truth)
-        yield
-        self.guard = before
 
     def _test(self, node: ast.expr) -> Any:
         return self.numbers.truth(self._visit(node))
@@ -147,111 +132,13 @@ class Frame:
 
     def _While(self, node: ast.While) -> None:
         if (first := self._test(node.test)) is not False:
-            self._loop(first, lambda: self._test(node.test), lambda: self._block(node.body))
-        endless = isinstance(node.test, ast.Constant) and bool(node.test.value) and not _breaks(node.body)
+            self._loop(first, lambda: self._test(node.test), lambda: self._block(node.body), node)
+        endless = isinstance(node.test, ast.Constant) and bool(node.test.value) and not breaks(node.body)
         self._after_loop(node, endless)
-
-    def _For(self, node: ast.For) -> None:
-        bounds = self._bounds(node.iter)
-        if bounds and (any(isinstance(x, Tensor) for x in bounds) or not _needs_unrolling(node)):
-            self._counted(node, *bounds)
-        elif not isinstance(items := self._visit(node.iter), tuple | range) or len(items) > LONGEST_UNROLLED:
-            for index in (part for part in ast.walk(node) if bounds and isinstance(part, ast.Subscript)):
-                raise self.source.error(index, _INDEXING)
-            raise TypeError(f"a loop goes over a range, or over a tuple of up to {LONGEST_UNROLLED} items")
-        else:
-            for item in items:
-                self._if_running(functools.partial(self._turn, node, item), LOOPING)
-        self._after_loop(node, False)
-
-    def _bounds(self, node: ast.expr) -> list[Any]:
-        """The start, stop and step, if this is a range or the reverse of one that has no step."""
-        if not isinstance(node, ast.Call):
-            return []
-        function = self._visit(node.func)
-        if function is reversed and (inner := self._bounds(node.args[0])) and repr(inner[2]) == "1":
-            return [*(self.numbers.operate(operator.sub, x, 1) for x in inner[1::-1]), -1]
-        given = [self._visit(x) for x in node.args] if function is range else []
-        return given and [*([0, *given] if len(given) == 1 else given), 1][:3]
 
     def _turn(self, node: ast.For, item: Any) -> None:
         self._assign(node.target, item)
         self._block(node.body)
-
-    def _counted(self, node: ast.For, start: Any, stop: Any, step: Any) -> None:
-        numbers, counter = self.numbers, f" counter {id(node)}"
-        if numbers.kind(start, stop, step).kind == "f" or (isinstance(step, int) and not step):
-            raise TypeError("range takes integers, and a step that is not zero")
-
-        def test() -> Any:
-            if not isinstance(step, Tensor):
-                return numbers.operate(
-                    operator.lt if step > 0 else operator.gt, self.variables[counter], stop
-                )
-            return (
-                numbers.operate(operator.sub, stop, self.variables[counter])
-                * ((step > 0).astype(int) - (step < 0))
-                > 0
-            )
-
-        def turn() -> None:
-            item = self.variables[counter]
-            if numbers.is_natural(start) and numbers.is_natural(step):
-                numbers.note_natural(item)
-            self.variables[counter] = numbers.operate(operator.add, item, step)
-            self._turn(node, item)
-
-        self.variables[counter] = start
-        self._loop(test(), test, turn)
-        del self.variables[counter]
-
-    def _loop(self, first: Any, test: Callable[[], Any], turn: Callable[[], None]) -> None:
-        numbers, first = self.numbers, self.numbers.both(self.guard, first)
-        before, guard, outer = self.variables, self.guard, observers()
-        models: dict[str, Any] = {}  # of the variables that a turn changes: values of their types
-        shape: shapes.Shape = ()
-        while True:
-            body = Body(shape, numbers.device)
-            active, carried = mapped(lambda model: body.variable(numbers.kind(model)), (True, models))  # noqa: B023
-            self.variables, self.guard = before | carried | {RETURNED: False}, active
-            with observed_by(body):
-                turn()
-                going = self._branch(self.variables[LOOPING], test, lambda: False)
-            after = {name: x for name, x in self.variables.items() if name not in (RUNNING, LOOPING)}
-            changed = [name for name, x in after.items() if name in models or x is not before.get(name)]
-            found = {
-                name: self._model(after[name], models.get(name, before.get(name, after[name])))
-                for name in changed
-            }
-            every = [
-                x
-                for x in leaves_of((first, going, *(before.get(k, 0) for k in found), *map(after.get, found)))
-                if isinstance(x, Tensor)
-            ]
-            widest = shapes.broadcast("elementwise", shape, *(x.shape for x in every))
-            if repr(found) == repr(models) and widest == shape:
-                break
-            models, shape = found, widest
-        unset = {name: math.nan if self._is_float(name, models) else model for name, model in models.items()}
-
-        def typed(values: Any) -> list[Tensor]:
-            return [
-                numbers.tensor(x, like.dtype)
-                for x, like in zip(leaves_of(values), body.variables, strict=True)
-            ]
-
-        starts = typed((first, *(before.get(name, unset[name]) for name in models)))
-        with observed_by(body):
-            ends = typed((going, *map(after.get, models)))
-        self.variables, self.guard = before | rebuilt(models, body.run(starts, ends, outer)[1:]), guard
-
-    def _model(self, a: Any, b: Any) -> Any:
-        """Zeros in Python, of the types that hold both."""
-        if not isinstance(a, tuple) and not isinstance(b, tuple):
-            return self.numbers.kind(a, b).type(0).item()
-        if not (isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b)):
-            raise TypeError("a variable changes its number of values in this loop")
-        return tuple(map(self._model, a, b))
 
     def _after_loop(self, node: ast.For | ast.While, endless: bool) -> None:
         if node.orelse:
@@ -282,7 +169,7 @@ class Frame:
     def _assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
             self.variables[target.id] = value
-        elif not isinstance(target, ast.Tuple):
+        elif not isinstance(target, ast.Tuple | ast.List):
             raise TypeError("only local variables can be assigned")
         elif not isinstance(value, tuple) or len(value) != len(target.elts):
             raise TypeError(f"this does not give {len(target.elts)} values")
@@ -305,22 +192,12 @@ class Frame:
         if name in self.variables:
             return self.variables[name]
         if name in code.co_freevars:
-            return plain((self.function.__closure__ or ())[code.co_freevars.index(name)].cell_contents)
+            cell = (self.function.__closure__ or ())[code.co_freevars.index(name)]
+            return self._outside(id(cell), lambda: cell.cell_contents)
         for scope in () if name in code.co_varnames else (self.function.__globals__, vars(builtins)):
             if name in scope:
-                return plain(scope[name])
+                return self._outside((id(scope), name), functools.partial(scope.get, name))
         raise NameError(f"`{name}` has no value here")
-
-    def _Attribute(self, node: ast.Attribute) -> Any:
-        if isinstance(owner := self._visit(node.value), Tensor):
-            raise TypeError("a number has no attributes here; use `math`")
-        return plain(getattr(owner, node.attr))
-
-    def _Subscript(self, node: ast.Subscript) -> Any:
-        items, key = self._visit(node.value), self._visit(node.slice)
-        if isinstance(items, Tensor) or isinstance(key, Tensor):
-            raise TypeError(_INDEXING)
-        return plain(items[key])
 
     def _Slice(self, node: ast.Slice) -> slice:
         return slice(
@@ -348,49 +225,38 @@ class Frame:
         return from_link(0, self._visit(node.left))
 
     def _Call(self, node: ast.Call) -> Any:
-        function, values = self._visit(node.func), [self._visit(part) for part in node.args]
+        function, values = self._visit(node.func), list[Any]()
+        for part in node.args:
+            if not isinstance(part, ast.Starred):
+                values.append(self._visit(part))
+            elif isinstance(items := self._visit(part.value), tuple):
+                values += items
+            else:
+                raise TypeError("only a tuple can be unpacked")
         options = {str(keyword.arg): self._visit(keyword.value) for keyword in node.keywords}
-        if not options and (found := self.numbers.call(function, values)) is not NotImplemented:
+        if (found := self.numbers.call(function, values, options)) is not NotImplemented:
             return found
-        function = getattr(function, "_function", None) or getattr(
-            function, "py_func", function
-        )  # ours, or Numba's
-        if (
-            not isinstance(function, types.FunctionType)
-            or str(function.__module__).partition(".")[0] in _LIBRARIES
-        ):
-            raise TypeError(
-                f"`{ast.unparse(node.func)}` cannot be compiled with these arguments; "
-                "write it as a function of scalars"
-            )
+        inner = unwrapped(function)
+        if not isinstance(inner, types.FunctionType) or str(inner.__module__).partition(".")[0] in _LIBRARIES:
+            raise TypeError(f"`{ast.unparse(node.func)}` cannot be compiled with these arguments; {self.remedy}")
         if self.depth == DEEPEST_CALL:
             raise TypeError("calls go too deep; write a loop in place of recursion")
-        return Frame(function, self.numbers, self.guard, self.depth + 1).call(values, options)
+        return self._inner(inner, function).call(values, options)
 
 
-_INDEXING = (
-    f"only a tuple can be indexed, by a constant or the counter of a range of up to {LONGEST_UNROLLED}; "
-    "a loop that indexes an array belongs in a numba.njit function, which custom_vjp can give a derivative"
-)
-_ONLY_IN_PYTHON = {"comb", "factorial", "gamma", "perm"}
-_LIBRARIES = {"nbtensor", "numpy", "scipy", *sys.stdlib_module_names} - {"__main__"}
+def unwrapped(function: Any) -> Any:
+    """The Python function behind one of ours, or one of Numba's."""
+    return getattr(function, "_function", None) or getattr(function, "py_func", function)
 
 
-def _breaks(nodes: Sequence[ast.AST]) -> bool:
+def _itself(x: Any) -> Any:
+    return x
+
+
+_LIBRARIES = {"nbtensor", "numba", "numpy", "scipy", *sys.stdlib_module_names} - {"__main__"}
+
+
+def breaks(nodes: Sequence[ast.AST]) -> bool:
     """Out of the loop whose body this is."""
     inner = (node for node in nodes if not isinstance(node, ast.For | ast.While))
-    return any(isinstance(node, ast.Break) or _breaks(list(ast.iter_child_nodes(node))) for node in inner)
-
-
-def _needs_unrolling(loop: ast.For) -> bool:
-    """Whether its counter is an index, or goes to a function that only Python has."""
-    keys: list[ast.AST] = [node.slice for node in ast.walk(loop) if isinstance(node, ast.Subscript)]
-    keys += [
-        node
-        for node in ast.walk(loop)
-        if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in _ONLY_IN_PYTHON
-    ]
-    targets = {
-        node.id for node in ast.walk(loop) if isinstance(node, ast.Name) and type(node.ctx) is ast.Store
-    }
-    return any(isinstance(node, ast.Name) and node.id in targets for key in keys for node in ast.walk(key))
+    return any(isinstance(node, ast.Break) or breaks(list(ast.iter_child_nodes(node))) for node in inner)

@@ -28,7 +28,7 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.BitOr: operator.or_, ast.BitXor: operator.xor, ast.USub: operator.neg, ast.UAdd: operator.pos,
     ast.Invert: operator.invert, ast.Not: operator.not_, ast.Eq: operator.eq, ast.NotEq: operator.ne,
     ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
-    ast.Is: operator.is_, ast.IsNot: operator.is_not,
+    ast.Is: operator.is_, ast.IsNot: operator.is_not, ast.MatMult: operator.matmul,
 }  # fmt: skip
 
 # The functions of `math` and NumPy that have a namesake here, but for NumPy's "arc".
@@ -93,6 +93,8 @@ class Numbers:
             if all(isinstance(x, Tensor | bool) and self.kind(x) == bool_ for x in values):
                 return (operator.eq if function is operator.is_ else operator.ne)(*values)
             return function(*values)
+        if function is operator.matmul:
+            raise TypeError("this operator is not for numbers")
         if function is operator.not_:
             return self.negated(*values)
         of_numpy = any(isinstance(x, Tensor) and x in self._of_numpy for x in values)
@@ -124,8 +126,10 @@ class Numbers:
             self.note_natural(found)
         return found
 
-    def call(self, function: Any, values: list[Any]) -> Any:
+    def call(self, function: Any, values: list[Any], options: dict[str, Any]) -> Any:
         """Of a function of `math`, NumPy, nbtensor or Python itself. Any other gives NotImplemented."""
+        if options:
+            return NotImplemented
         name = getattr(function, "__name__", "")
         of_math = getattr(math, name, None) is function
         ours, builtin = (

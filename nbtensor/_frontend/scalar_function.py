@@ -14,9 +14,9 @@ from nbtensor._core.apply import check, node_of, refusal
 from nbtensor._core.node import ancestry, next_number
 from nbtensor._core.state import as_tensor, device_of
 from nbtensor._core.tracing import lifted, tracing_with
-from nbtensor._frontend.interpreter import Frame
+from nbtensor._frontend.elementwise_frame import ElementwiseFrame
 from nbtensor._frontend.numbers import Numbers
-from nbtensor._frontend.scalar_source import source_of
+from nbtensor._frontend.source import source_of
 from nbtensor._ops.chain import flat
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._tensor import Tensor
@@ -34,7 +34,7 @@ class ScalarFunction(Fused[..., Any]):
         if not isinstance(function, types.FunctionType):
             raise TypeError(f"elementwise: needs a plain Python function, not {type(function).__name__}")
         super().__init__(function)
-        source_of(function)  # now, before its file can change
+        source_of(function, "elementwise")  # now, before its file can change
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         given, name = [*arguments, *options.values()], self._function.__name__
@@ -89,7 +89,7 @@ class ScalarFunction(Fused[..., Any]):
                     out = _BESIDE(out, x)
             return out
 
-        frame, floor = Frame(function, numbers, guard=0 not in shape), next_number()
+        frame, floor = ElementwiseFrame(function, numbers, guard=0 not in shape), next_number()
         result = frame.call([*map(taken, arguments)], {name: taken(x) for name, x in options.items()})
         return _each(result, given)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -94,9 +94,16 @@ def _is_times_one(program: Program, arrays: list[Array]) -> bool:
     return alike and g.size > 1 and not any(g.strides) and g.flat[0] == 1
 
 
-class _Tracer(Observer):
+class NotedOp(NamedTuple):
+    primitive: Primitive
+    result: Tensor
+    inputs: Sequence[Tensor]
+    loop: Any  # None, unless it is elementwise
+
+
+class OpRecorder(Observer):
     def __init__(self) -> None:
-        self.ops: list[tuple[Tensor, Sequence[Tensor], Any]] = []
+        self.ops: list[NotedOp] = []
 
     def on_op(
         self,
@@ -106,25 +113,25 @@ class _Tracer(Observer):
         options: dict[str, Any],
         node: Node | None,
     ) -> None:
-        self.ops.append((out, inputs, options.get("loop")))
+        self.ops.append(NotedOp(primitive, out, inputs, options.get("loop")))
 
 
 def _fuse(rule: Rule, needs: tuple[str, ...], dtypes: list[DType]) -> Fused | None:
-    given, tracer = [wrap(np.ones(0, dtype)) for dtype in dtypes], _Tracer()
+    given, tracer = [wrap(np.ones(0, dtype)) for dtype in dtypes], OpRecorder()
     with observed_by(tracer):
         result = rule(*given)
-    made = [out for out, _, _ in tracer.ops]
-    if (made or given)[-1] is not result or not all(loop and loop.compiles for _, _, loop in tracer.ops):
+    made = [op.result for op in tracer.ops]
+    if (made or given)[-1] is not result or not all(op.loop and op.loop.compiles for op in tracer.ops):
         return None
     known = {*given, *made}
-    constants = list(dict.fromkeys(x for _, inputs, _ in tracer.ops for x in inputs if x not in known))
+    constants = list(dict.fromkeys(x for op in tracer.ops for x in op.inputs if x not in known))
     registers = {x: k for k, x in enumerate(given + constants + made)}
     steps = [
         loop.program.steps[0]._replace(registers=tuple(registers[x] for x in inputs))
-        for _, inputs, loop in tracer.ops
+        for _, _, inputs, loop in tracer.ops
     ]
     program = Program(tuple(x.dtype for x in given + constants), tuple(steps))
-    values, loops = [x._array for x in constants], [loop for _, _, loop in tracer.ops]
+    values, loops = [x._array for x in constants], [op.loop for op in tracer.ops]
     if not all(loop.ufunc for loop in loops):
         return Fused(needs, program, values, None, None)
     careful, hasty = [loop.ufunc for loop in loops], [loop.hasty for loop in loops]

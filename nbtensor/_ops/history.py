@@ -105,6 +105,11 @@ _PICK = Primitive(
 )
 
 
+def through(window: Window, x: Tensor) -> Tensor:
+    """A view of the dense `x`."""
+    return apply(_WINDOW, x, key=window)
+
+
 def _written(
     kernels: Any,
     source: Array,

@@ -134,6 +134,13 @@ def overwrite(targets: Sequence[Tensor], action: Callable[[], object], op: str) 
     action()
 
 
+def replace(targets: Sequence[Tensor], sources: Sequence[Tensor], op: str) -> None:
+    """Give each target the values of its source. If one may not be written, none is."""
+    admitted = [_admit(target, [source], op) for target, source in zip(targets, sources, strict=True)]
+    for target, source, recorded in zip(targets, sources, admitted, strict=True):
+        _assign(target, source, recorded or _is_recorded(target, [source], op))
+
+
 def _check_fit(shape: tuple[int, ...], dtype: DType, out: Tensor, op: str) -> None:
     if not dtypes.same_kind(dtype, out.dtype):
         raise TypeError(f"{op}: cannot store a result of {dtype} in {out.dtype}")

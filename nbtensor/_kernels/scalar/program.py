@@ -93,7 +93,7 @@ def formula(
 def named(expression: str, dtype: DType, /, **inputs: DType) -> Program:
     """`formula`, for inputs that are too many to go by letters."""
     return formula(
-        _renamed(expression, dict(zip(inputs, _EVERY_NAME, strict=False))), tuple(inputs.values()), dtype
+        renamed(expression, dict(zip(inputs, _EVERY_NAME, strict=False))), tuple(inputs.values()), dtype
     )
 
 
@@ -102,10 +102,10 @@ def spelled(step: Step, operands: Sequence[tuple[str, DType]], shortcut: bool) -
     triples = zip(_EVERY_NAME, operands, step.operand_dtypes, strict=False)
     names = {name: _converted(source, dtype, wanted) for name, (source, dtype), wanted in triples}
     expression, condition = step.shortcut[:2] if shortcut and step.shortcut else (step.expression, None)
-    return _rounded(_renamed(expression, names), step.dtype), condition and _renamed(condition, names)
+    return _rounded(renamed(expression, names), step.dtype), condition and renamed(condition, names)
 
 
-def _renamed(expression: str, names: dict[str, str]) -> str:
+def renamed(expression: str, names: dict[str, str]) -> str:
     return re.sub(r"(?<!\.)\b\w+", lambda word: names.get(word[0], word[0]), expression)
 
 

@@ -46,6 +46,7 @@ def builtins_with(global_pointer: Callable[[Emitter, Register, DType, int], Regi
 
     @builtins.add
     def increase(e: Emitter, p: Register, i: Any, value: Any) -> Register:
-        return e.emit(f"atomicrmw add {e.advance(p, i)}, {e.cast(value, p.dtype)} monotonic", p.dtype)
+        name = "fadd" if p.dtype.kind == "f" else "add"
+        return e.emit(f"atomicrmw {name} {e.advance(p, i)}, {e.cast(value, p.dtype)} monotonic", p.dtype)
 
     return builtins

@@ -54,7 +54,7 @@ def store(address: int, source: Pointer, start: int, count: int) -> None:
 
 @intrinsic
 def increase(p: Pointer, i: int, value: Scalar) -> Scalar:
-    """Add to the 32- or 64-bit integer `p[i]` atomically, and return what it held."""
+    """Add to the 32- or 64-bit `p[i]` atomically, and return what it held. Floats need a direct kernel."""
 
 
 # Cooperation. Every thread of the block, or of the warp, must make the call.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -10,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base.dtypes import SIGNED, bool_, float16, float32, float64, int32, int64, uint16
-from nbtensor._runtime import intrinsics, lanes
+from nbtensor._runtime import hints, intrinsics, lanes
 from nbtensor._runtime.direct.emitter import Emitter, Register, dtype_of, lanes_of, suffix_of, type_of
 
 BUILTINS: dict[Any, Callable[..., Any]] = {}
 
 IN_LIBM = (
-    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "erfc", "hypot", "lgamma",
-    "log10", "pow", "sin", "sinh", "tan",
+    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "erf", "erfc", "exp",
+    "expm1", "hypot", "lgamma", "log", "log10", "log1p", "log2", "pow", "sin", "sinh", "tan", "tanh",
 )  # fmt: skip
 
 
@@ -27,7 +28,7 @@ class Divergent(Exception):
 
 def _builtin(function: Callable[..., Any]) -> None:
     name = function.__name__
-    BUILTINS[getattr(intrinsics, name, None) or getattr(lanes, name)] = function
+    BUILTINS[getattr(intrinsics, name, None) or getattr(hints, name, None) or getattr(lanes, name)] = function
 
 
 def _floats(e: Emitter, *values: Any) -> list[Register]:
@@ -225,6 +226,25 @@ def fence(e: Emitter) -> None:
 def pause(e: Emitter) -> None:
     if e.triple.startswith("x86"):
         e.call("llvm.x86.sse2.pause", None)
+
+
+# Hints
+
+
+@_builtin
+def in_space(e: Emitter, p: Register, space: int) -> Any:
+    return dataclasses.replace(p, space=space)
+
+
+@_builtin
+def rarely(e: Emitter, condition: Any) -> Any:
+    return e.call("llvm.expect.i1", no := e.cast(False, bool_), e.cast(condition, bool_), no)
+
+
+@_builtin
+def unordered_add(e: Emitter, x: Any, y: Any) -> Any:
+    x, y = e.alike(dtype_of(x), x, y)
+    return e.emit(f"fadd reassoc nsz {x}, {y.name}", x.dtype)
 
 
 # Vectors

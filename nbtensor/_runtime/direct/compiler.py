@@ -41,7 +41,7 @@ def _machine() -> Any:
 
 
 def _optimized(function: Function, symbol: str) -> Any:
-    """The code is in vectors and out of its loops already, so a few passes of cleaning up are enough.
+    """Unless it `is_scalar`, the code is in vectors already, so a few passes of cleaning up are enough.
 
     NewGVN is not among them: it gains nothing that we can measure, and aborts on some long kernels.
     """
@@ -49,6 +49,11 @@ def _optimized(function: Function, symbol: str) -> Any:
     module = llvm.parse_assembly(translated(emitter, function, symbol))
     module.data_layout = str(_machine().target_data)
     module.verify()
+    if hasattr(function, "is_scalar"):
+        options = llvm.create_pipeline_tuning_options(speed_level=3)
+        builder = llvm.create_pass_builder(_machine(), options)
+        builder.getModulePassManager().run(module, builder)
+        return module
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()

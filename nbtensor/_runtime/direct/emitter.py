@@ -24,12 +24,16 @@ _PREDICATES = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "
 
 @dataclass(frozen=True, slots=True)
 class Register:
-    """A number, a vector of several `lanes`, or with `is_pointer`, the address of numbers of `dtype`."""
+    """A number, a vector of several `lanes`, or with `is_pointer`, the address of numbers of `dtype`.
+
+    Pointers with different numbers for their `space` never meet the same memory.
+    """
 
     name: str
     dtype: DType
     lanes: int = 1
     is_pointer: bool = False
+    space: int | None = None
 
     @property
     def type(self) -> str:
@@ -103,28 +107,42 @@ class Emitter:
         return Register(name, model.dtype, 1, True)
 
     def store(self, place: Register, value: Register) -> None:
-        self.lines.append(f"store {value}, {place}, align {8 if value.is_pointer else value.dtype.itemsize}")
+        self.lines.append(f"store {value}, {place}{self._access(place, value)}")
 
     def load(self, place: Register, model: Register) -> Register:
-        text = f"load {model.type}, {place}, align {8 if model.is_pointer else model.dtype.itemsize}"
-        return self.emit(text, model.dtype, model.lanes, model.is_pointer)
+        name = self.emit(f"load {model.type}, {place}{self._access(place, model)}", model.dtype).name
+        return Register(name, model.dtype, model.lanes, model.is_pointer, model.space)
+
+    def _access(self, place: Register, model: Register) -> str:
+        """To LLVM, each space is a type of its own."""
+        alignment = f", align {8 if model.is_pointer else model.dtype.itemsize}"
+        if place.space is None:
+            return alignment
+        kind = self._metadata(f'!{{!"{place.space}", !{{!"spaces"}}, i64 0}}')
+        return f"{alignment}, !tbaa {self._metadata(f'!{{{kind}, {kind}, i64 0}}')}"
+
+    def _metadata(self, node: str) -> str:
+        if node not in self.declarations:
+            self.declarations[node] = f"!{next(self._numbers) + 1} = {node}"
+        return self.declarations[node].partition(" ")[0]
 
     def advance(self, p: Register, count: Any) -> Register:
         steps = self.cast(count, int64)
-        return self.emit(f"getelementptr {type_of(p.dtype)}, {p}, {steps}", p.dtype, steps.lanes, True)
+        text = f"getelementptr {'' if p.space is None else 'inbounds '}{type_of(p.dtype)}, {p}, {steps}"
+        return Register(self.emit(text, p.dtype).name, p.dtype, steps.lanes, True, p.space)
 
     def label(self) -> str:
         return f"b{next(self._numbers)}"
 
-    def jump(self, target: str, then: str | None = None, unrolls: bool = False) -> None:
+    def jump(self, target: str, then: str | None = None, hints: str = "") -> None:
         """End the block, and start the one named `then`, by default one that nothing reaches.
 
-        With `unrolls`, this closes a loop that is to be written out in full.
+        With `hints`, this closes a loop, and they are its metadata.
         """
         hint = ""
-        if unrolls:
+        if hints:
             loop = f"!{next(self._numbers) + 1}"
-            self.declarations[loop] = f'{loop} = distinct !{{{loop}, !{{!"llvm.loop.unroll.full"}}}}'
+            self.declarations[loop] = f"{loop} = distinct !{{{loop}, {hints}}}"
             hint = f", !llvm.loop {loop}"
         self.lines += [f"br label %{target}{hint}", f"{then or self.label()}:"]
 
@@ -159,7 +177,7 @@ class Emitter:
     def _converted(self, x: Register, dtype: DType) -> Register:
         source, target = x.dtype.kind, dtype.kind
         if x.dtype == dtype or (source in "iu" and target in "iu" and x.dtype.itemsize == dtype.itemsize):
-            return Register(x.name, dtype, x.lanes, x.is_pointer)
+            return Register(x.name, dtype, x.lanes, x.is_pointer, x.space)
         if target == "b":
             return self.compare("!=", x, self.cast(0, x.dtype))
         if source == "f":

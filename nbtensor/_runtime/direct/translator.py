@@ -20,6 +20,7 @@ import numpy as np
 from nbtensor._base.dtypes import bool_, int64, uint8
 from nbtensor._runtime.direct.builtins import Divergent
 from nbtensor._runtime.direct.emitter import Emitter, Register, dtype_of, lanes_of
+from nbtensor._runtime.hints import rare_range
 from nbtensor._runtime.jit import ByKind, Function, Jitable
 
 _OPERATORS: dict[type, tuple[str, Callable[..., Any]]] = {
@@ -30,6 +31,8 @@ _OPERATORS: dict[type, tuple[str, Callable[..., Any]]] = {
     ast.Eq: ("==", operator.eq), ast.NotEq: ("!=", operator.ne), ast.Lt: ("<", operator.lt),
     ast.LtE: ("<=", operator.le), ast.Gt: (">", operator.gt), ast.GtE: (">=", operator.ge),
 }  # fmt: skip
+_UNROLLED = '!{!"llvm.loop.unroll.full"}'
+_ROLLED = '!{!"llvm.loop.unroll.disable"}, !{!"llvm.loop.vectorize.enable", i1 false}'
 
 
 class _Variable(NamedTuple):
@@ -203,7 +206,7 @@ class _Call:
         top, end = self.e.label(), self.e.label()
         self.e.jump(top, top)
         self.e.branch(self.e.cast(self._test(node.test), bool_), end)
-        self._repeat(node.body, top, end, False)
+        self._repeat(node.body, top, end, "")
 
     def _For(self, node: Any) -> None:
         """Over a range whose step is positive. On a GPU, constant bounds let arrays stay in registers."""
@@ -215,13 +218,17 @@ class _Call:
         self.e.branch(self.e.compare("<", current := self._read(counter), stop), end)
         self._write(counter, self.e.binary("+", current, step))
         unrolls = self.e.triple.startswith("nvptx") and not any(isinstance(x, Register) for x in bounds)
-        self._repeat(node.body, top, end, unrolls, **{node.target.id: current})
+        hints = _ROLLED if self._visit(node.iter.func) is rare_range else _UNROLLED * unrolls
+        self._repeat(node.body, top, end, hints, **{node.target.id: current})
 
-    def _repeat(self, body: Sequence[ast.stmt], top: str, end: str, unrolls: bool, /, **given: Any) -> None:
+    def _repeat(self, body: Sequence[ast.stmt], top: str, end: str, hints: str, /, **given: Any) -> None:
         self.loops.append((top, end))
         self._nested(body, **given)
         self.loops.pop()
-        self.e.jump(top, end, unrolls)
+        self.e.jump(top, end, hints)
+
+    def _Pass(self, _: ast.Pass) -> None:
+        pass
 
     def _Continue(self, _: ast.Continue) -> None:
         self.e.jump(self.loops[-1][0])

@@ -1,4 +1,4 @@
-"""The syntax of a scalar function, and errors that point into it."""
+"""The syntax of a function, and errors that point into it."""
 
 from __future__ import annotations
 
@@ -18,35 +18,45 @@ class Source(NamedTuple):
     code: types.CodeType
     body: list[ast.stmt]
     lines: list[str]  # of the file
+    op: str
+
+    def place(self, node: ast.stmt | ast.expr) -> str:
+        where = f'File "{self.code.co_filename}", line {node.lineno}, in {self.code.co_name}'
+        return f"  {where}\n    {self.lines[node.lineno - 1].strip()}"
 
     def error(self, node: ast.stmt | ast.expr, reason: str) -> CannotCompile:
-        place = f'File "{self.code.co_filename}", line {node.lineno}, in {self.code.co_name}'
-        return CannotCompile(f"elementwise: {reason}\n  {place}\n    {self.lines[node.lineno - 1].strip()}")
+        return CannotCompile(f"{self.op}: {reason}\n{self.place(node)}")
 
 
-def source_of(function: types.FunctionType) -> Source:
-    return _parsed(function.__code__, function.__code__.co_filename)
+def source_of(function: types.FunctionType, op: str) -> Source:
+    try:
+        return Source(function.__code__, *_parsed(function.__code__, function.__code__.co_filename), op)
+    except CannotCompile as error:
+        raise CannotCompile(f"{op}: {error}") from None
 
 
 @functools.lru_cache(maxsize=256)
-def _parsed(code: types.CodeType, filename: str) -> Source:
+def _parsed(code: types.CodeType, filename: str) -> tuple[list[ast.stmt], list[str]]:
     """Code objects of different files can be equal."""
     linecache.checkcache(filename)
     lines = linecache.getlines(filename)
     if not (found := [node for node in _definitions("".join(lines)) if _gave(node, code)]):
         raise CannotCompile(
-            f"elementwise: the source of {code.co_name} cannot be found; define it in a file or a notebook"
+            f"the source of {code.co_name} cannot be found; define it in a file or a notebook"
         )
-    if _essence(code) not in map(
-        _essence, _codes(compile("".join(lines), filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT))
-    ):
+    if _essence(code) not in [_essence(x) for x in _compiled("".join(lines)) if x.co_name == code.co_name]:
         raise CannotCompile(
-            f"elementwise: {filename} has changed since {code.co_name} was defined; load it again"
+            f"{filename} has changed since {code.co_name} was defined; load it again"
         )
     node = max(found, key=lambda node: (node.lineno, node.col_offset))  # the innermost
     if isinstance(node, ast.Lambda):
-        return Source(code, [ast.copy_location(ast.Return(node.body), node)], lines)
-    return Source(code, node.body, lines)
+        return [ast.copy_location(ast.Return(node.body), node)], lines
+    return node.body, lines
+
+
+@functools.lru_cache(maxsize=4)
+def _compiled(text: str) -> list[types.CodeType]:
+    return _codes(compile(text, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT))
 
 
 def _codes(code: types.CodeType) -> list[types.CodeType]:
@@ -66,6 +76,7 @@ def _essence(code: types.CodeType) -> set[tuple[object, ...]]:
     }
 
 
+@functools.lru_cache(maxsize=4)
 def _definitions(text: str) -> list[ast.FunctionDef | ast.Lambda]:
     try:
         return [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef | ast.Lambda)]

@@ -1,0 +1,126 @@
+"""Operators and elementwise functions, with Numba's types.
+
+Between numbers, integers widen to 64 bits, and a float32 with an int64 gives float64. In a ufunc, and so
+wherever there is an array, integers leave the type of floats as it is. Python's floats are always float64.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import nbtensor as nbt
+from nbtensor._base.dtypes import DType, bool_, float64, int64, uint64
+from nbtensor._frontend.numbers import LONGEST_POWER, ON_ANY, ON_FLOATS
+from nbtensor._frontend.typed.arrays import ARRAYS, Arrays, dtype_of, number
+from nbtensor._njit.program import Value, constant
+from nbtensor._ops.arithmetic import POW
+
+UFUNC_NAMES: dict[Any, str] = {
+    operator.add: "add", operator.sub: "subtract", operator.mul: "multiply", operator.truediv: "divide",
+    operator.floordiv: "floor_divide", operator.mod: "remainder", operator.pow: "pow",
+    operator.lshift: "bitwise_left_shift", operator.rshift: "bitwise_right_shift",
+    operator.and_: "bitwise_and", operator.or_: "bitwise_or", operator.xor: "bitwise_xor",
+    operator.neg: "negative", operator.pos: "positive", operator.invert: "bitwise_invert",
+    operator.eq: "equal", operator.ne: "not_equal", operator.lt: "less", operator.le: "less_equal",
+    operator.gt: "greater", operator.ge: "greater_equal",
+}  # fmt: skip
+_SPELLINGS = {
+    "absolute": "abs", "rint": "round", "power": "pow", "invert": "bitwise_invert", "conjugate": "positive",
+    "left_shift": "bitwise_left_shift", "right_shift": "bitwise_right_shift", "deg2rad": "radians",
+    "rad2deg": "degrees",
+}  # fmt: skip
+_COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
+_LOGICAL = {"logical_and", "logical_not", "logical_or", "logical_xor"}
+_ON_FLOATS = {*ON_FLOATS, "degrees", "exp2", "fabs", "float_power", "hypot", "radians", "signbit"}
+_KNOWN = {*UFUNC_NAMES.values(), *_ON_FLOATS, *ON_ANY, *_LOGICAL, "fmax", "fmin", "fmod", "reciprocal"}
+
+
+def ufunc_name(name: str) -> str | None:
+    """Ours, for NumPy's or `math`'s."""
+    name = _SPELLINGS.get(name, name.replace("arc", "a"))
+    return name if name in _KNOWN else None
+
+
+def common_type(*values: Any) -> DType:
+    """As in a ufunc."""
+    dtypes = [*map(dtype_of, values)]
+    return np.result_type(*([x for x in dtypes if x.kind == "f"] or dtypes))
+
+
+def widened(*values: Any) -> DType:
+    """As between numbers."""
+    dtypes = [*map(dtype_of, values)]
+    if any(x.kind == "f" for x in dtypes):
+        return np.result_type(*dtypes)
+    return uint64 if all(x.kind == "u" for x in dtypes) else int64
+
+
+class Arithmetic:
+    def __init__(self, arrays: Arrays) -> None:
+        self.arrays, self.b = arrays, arrays.b
+
+    def operate(self, function: Callable[..., Any], *values: Any) -> Any:
+        name = UFUNC_NAMES[function]
+        if any(isinstance(x, ARRAYS) for x in values):
+            return self.ufunc(name, *values)
+        operands, dtype = [*map(number, values)], widened(*values)
+        if name.startswith("bitwise") and "shift" not in name and common_type(*values) == bool_:
+            dtype = bool_
+        elif "shift" in name and dtype.kind != "f":
+            dtype = widened(values[0])
+        elif name == "pow" and operands[0].dtype.kind == "f" != operands[1].dtype.kind:
+            dtype = operands[0].dtype
+        elif name in ("floor_divide", "remainder") and dtype.kind != "f":
+            failure = self.arrays.failure(ZeroDivisionError, "an integer is divided by zero")
+            self.b.check(self.b.equal(operands[1], 0), failure)
+        return self._scalar(name, dtype, True, *operands)
+
+    def ufunc(self, name: str, *values: Any) -> Any:
+        """Numbers go to the C library, as in Numba. Arrays get our own maths, which runs in vectors."""
+        dtype, in_libm = common_type(*values), not any(isinstance(x, ARRAYS) for x in values)
+        if name in _ON_FLOATS and dtype.kind != "f":
+            dtype = float64
+        return self.arrays.mapped(functools.partial(self._scalar, name, dtype, in_libm), *values)
+
+    def _scalar(self, name: str, dtype: DType, in_libm: bool, *values: Value) -> Value:
+        b = self.b
+        if name in ("pow", "float_power"):
+            return self._power(dtype, *values)
+        if name in _COMPARISONS and {x.dtype for x in values} == {int64, uint64}:
+            return b.call(getattr(nbt, name), *values)
+        x, *rest = [b.cast(y, bool_ if name in _LOGICAL else dtype) for y in values]
+        if name in ("degrees", "radians"):
+            return x * constant(180 / math.pi if name == "degrees" else math.pi / 180, dtype)
+        if name == "exp2":
+            return self._power(dtype, constant(2.0), x)
+        if name in ("fmax", "fmin"):
+            return b.select(b.differs(x, x), *rest, (b.most if name == "fmax" else b.least)(x, *rest))
+        if name == "fmod":
+            size = b.call(nbt.remainder, b.call(nbt.abs, x), b.call(nbt.abs, *rest))
+            return b.select(x < 0, b.call(nbt.negative, size), size)
+        return b.call(getattr(nbt, {"fabs": "abs"}.get(name, name)), x, *rest, in_libm=in_libm)
+
+    def _power(self, dtype: DType, base: Value, exponent: Value) -> Value:
+        b, known = self.b, exponent.constant
+        if known is not None and known < 0 and dtype.kind != "f":
+            dtype = float64
+        base = b.cast(base, dtype := int64 if dtype == bool_ else dtype)
+        if known is not None and abs(known) <= LONGEST_POWER and 2 * known % 1 == 0:
+            if known < 0:
+                return b.call(nbt.reciprocal, self._power(dtype, base, constant(-known)))
+            if known <= 1 and known != 0.5:
+                return base if known else constant(1, dtype)
+            if known % 1 == 0:
+                square = b.call(nbt.square, self._power(dtype, base, constant(known // 2)))
+                return square * base if known % 2 else square
+            if known == 0.5:
+                return b.call(nbt.sqrt, base)
+        if dtype.kind != "f":
+            self.arrays.require(exponent >= 0, "an integer has no negative powers; convert it with float()")
+        return b.call(POW, base, b.cast(exponent, dtype))

@@ -1,0 +1,274 @@
+"""What operators, attributes and the functions of Python and `math` do to typed values."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+import operator
+import types
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import nbtensor as nbt
+from nbtensor._base.dtypes import bool_, float64, int64
+from nbtensor._frontend.typed.arithmetic import Arithmetic, ufunc_name, widened
+from nbtensor._frontend.typed.arrays import ARRAYS, Array, Arrays, dtype_of, number, shape_of, size_of, static
+from nbtensor._frontend.typed.indexing import Indexing, steps_between
+from nbtensor._frontend.typed.numpy_functions import NumPy, supported_dtype
+from nbtensor._njit.program import ONE, ZERO, Value
+
+NUMBERS = (Value, bool, int, float, complex, np.number, np.bool_)
+_FIXED_MODULES = ("math", "nbtensor", "numba", "numpy")
+
+
+@dataclass(frozen=True)
+class Items:
+    """What a loop can go over, if it is not a tuple."""
+
+    count: Value
+    item: Callable[[Value], Any]
+    is_parallel: bool = False
+
+
+@dataclass(frozen=True)
+class Method:
+    owner: Any
+    name: str
+
+
+class Library:
+    """`captured` gives what stands for a Python object, and `inlined` calls a function of `routines`."""
+
+    def __init__(
+        self,
+        arrays: Arrays,
+        checks: bool,
+        captured: Callable[[Hashable, Callable[[], Any]], Any],
+        inlined: Callable[..., Any],
+    ) -> None:
+        self.b, self.arrays, self.captured = arrays.b, arrays, captured
+        self.arithmetic = Arithmetic(arrays)
+        self.indexing = Indexing(arrays, checks, lambda mask: self.numpy.call("nonzero", [mask], {}))
+        self.numpy = NumPy(arrays, self.arithmetic, self.indexing, inlined)
+        self.array = self.numpy.array
+
+    def truth(self, x: Any) -> Any:
+        if not isinstance(x, (*NUMBERS, *ARRAYS)):
+            return bool(x)
+        found = self.b.cast(number(x), bool_)
+        return found if found.constant is None else bool(found.constant)
+
+    def negated(self, x: Any) -> Any:
+        return self.truth(self.b.negated(number(self.truth(x))))
+
+    def operate(self, function: Callable[..., Any], *values: Any) -> Any:
+        if function is operator.not_:
+            return self.negated(*values)
+        if function is operator.matmul:
+            return self.numpy.call("matmul", values, {})
+        is_numeric = [isinstance(x, (*NUMBERS, *ARRAYS)) for x in values]
+        if function in (operator.is_, operator.is_not):
+            if not all(is_numeric):
+                return function(*values)
+            if any(isinstance(x, ARRAYS) or dtype_of(x) != bool_ for x in values):
+                raise TypeError("`is` can compare only with None, True or False")
+            function = operator.eq if function is operator.is_ else operator.ne
+        elif function in (operator.eq, operator.ne) and all(isinstance(x, tuple) for x in values):
+            pairs = [self.operate(operator.eq, *pair) for pair in zip(*values, strict=False)]
+            same = self._all(pairs, len(values[0]) == len(values[1]))
+            return same if function is operator.eq else self.negated(same)
+        elif not any(is_numeric) and (function is operator.add or not isinstance(values[0], tuple)):
+            return function(*values)
+        elif function is operator.mul and any(isinstance(x, tuple) for x in values) and not any(isinstance(x, ARRAYS) for x in values):
+            return function(*(x if isinstance(x, tuple) else static(x) for x in values))
+        return self.arithmetic.operate(function, *values)
+
+    def _all(self, truths: Sequence[Any], first: bool = True) -> Value:
+        return functools.reduce(operator.and_, (number(self.truth(x)) for x in truths), number(first))
+
+    def contains(self, x: Any, items: Any) -> Any:
+        if isinstance(items, ARRAYS):
+            return self.numpy.call("any", [self.operate(operator.eq, items, x)], {})
+        if not isinstance(items, tuple):
+            raise TypeError("`in` needs a tuple or an array")
+        return self.negated(self._all([self.operate(operator.ne, x, y) for y in items]))
+
+    # Parts of things
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        if isinstance(owner, (*ARRAYS, *NUMBERS)):
+            if name in ("shape", "size", "ndim", "dtype"):
+                shape, dtype = shape_of(self.arrays.stored(owner)), dtype_of(owner)
+                return {"shape": shape, "size": size_of(shape), "ndim": len(shape), "dtype": dtype}[name]
+            if name == "T":
+                return self.numpy.call("transpose", [owner], {})
+            if not callable(getattr(np.ndarray, name, None)):
+                raise AttributeError(f"the attribute `{name}` cannot be compiled")
+            return Method(owner, name)
+        is_fixed = isinstance(owner, types.ModuleType) and owner.__name__.partition(".")[0] in _FIXED_MODULES
+        if isinstance(owner, tuple) and name not in getattr(owner, "_fields", ()):
+            raise AttributeError(f"a list or tuple has no `{name}` here; use an array")
+        if is_fixed or isinstance(owner, tuple | np.dtype | np.finfo | np.iinfo):
+            return getattr(owner, name)
+        return self.captured((id(owner), ".", name), lambda: getattr(owner, name))
+
+    def item(self, owner: Any, key: Any) -> Any:
+        if isinstance(owner, Array):
+            return self.indexing.read(self.indexing.selected(owner, key))
+        if isinstance(owner, NUMBERS):
+            raise TypeError("a number cannot be indexed")
+        if isinstance(key, slice):
+            key = slice(*static((key.start, key.stop, key.step)))
+        if not isinstance(owner, tuple):
+            return self.captured((id(owner), "[]", repr(key := static(key))), lambda: owner[key])
+        if not isinstance(key, Value) or key.constant is not None:
+            return owner[static(key)]
+        if not all(isinstance(x, NUMBERS) for x in owner):
+            raise TypeError("a tuple of arrays needs a constant index; stack them, or loop over the tuple itself")
+        position, dtype = self.indexing.position(key, number(len(owner))), np.result_type(*map(dtype_of, owner))
+        found, *others = (self.b.cast(number(x), dtype) for x in owner)
+        for k, other in enumerate(others, 1):
+            found = self.b.select(self.b.equal(position, k), other, found)
+        return found
+
+    def items(self, x: Any) -> Items | tuple[Any, ...]:
+        if isinstance(x := self.arrays.stored(x), Array):
+            return Items(x.shape[0], functools.partial(self.item, x))
+        if not isinstance(x, Items | tuple):
+            raise TypeError("a loop goes over a range, an array or a tuple")
+        return x
+
+    # Calls
+
+    def call(self, function: Any, values: list[Any], options: dict[str, Any]) -> Any:
+        """Of a function of `math`, NumPy, nbtensor or Python itself. Any other gives NotImplemented."""
+        if isinstance(function, Method):
+            return self.numpy.method(function.name, function.owner, values, options)
+        name = getattr(function, "__name__", "")
+        if name == "prange" and function.__module__.partition(".")[0] in ("nbtensor", "numba"):
+            return self._range_of(*values, is_parallel=True)
+        if getattr(builtins, name, None) is function:
+            own = getattr(self, f"_{name}_of", None)
+            return NotImplemented if own is None else own(*values, **options)
+        if isinstance(function, type) and hasattr(function, "_fields"):
+            return function(*values, **options)
+        if function in (np.finfo, np.iinfo, np.dtype):
+            return function(*values)
+        if _is_scalar_type(function):
+            return self.numpy.converted(*values, supported_dtype(function))
+        if getattr(math, name, None) is function:
+            return self._of_math(name, *values, **options)
+        if getattr(np, name, None) is function or getattr(np.linalg, name, None) is function:
+            return self.numpy.call(name, values, options)
+        if ufunc_name(name) and getattr(nbt, name, None) is function and not options:
+            return self.arithmetic.ufunc(name, *values)
+        return NotImplemented
+
+    def _of_math(self, name: str, *values: Any) -> Any:
+        dtype = widened(*map(number, values))
+        operands = [self.b.cast(number(x), dtype if dtype.kind == "f" else float64) for x in values]
+        if name in ("ceil", "floor", "trunc"):
+            return self._int_of(self.arithmetic.ufunc(name, *values))
+        if name == "log" and len(values) == 2:
+            return self.operate(operator.truediv, *(self._of_math(name, x) for x in values))
+        if name == "hypot":
+            return functools.reduce(functools.partial(self.arithmetic.ufunc, name), operands)
+        if name in ("factorial", "comb", "gamma"):
+            return getattr(math, name)(*static(values))
+        own = ufunc_name(name)
+        return NotImplemented if own in (None, "remainder") else self.arithmetic.ufunc(str(own), *operands)
+
+    def _range_of(self, *values: Any, is_parallel: bool = False) -> Items:
+        bounds = [*map(self.arrays.integer, values)]
+        if not 1 <= len(bounds) <= 3:
+            raise TypeError("range takes one to three integers")
+        start, stop, step = [*([ZERO, *bounds] if len(bounds) == 1 else bounds), ONE][:3]
+        self.arrays.require(self.b.differs(step, 0), "the step of a range cannot be zero")
+        return Items(steps_between(self.arrays, start, stop, step), lambda k: start + k * step, is_parallel)
+
+    def _enumerate_of(self, items: Any, start: Any = 0) -> Any:
+        first = self.arrays.integer(start)
+        if isinstance(own := self.items(items), tuple):
+            return tuple((first + k, x) for k, x in enumerate(own))
+        return Items(own.count, lambda k: (first + k, own.item(k)))
+
+    def _zip_of(self, *values: Any, strict: bool = False) -> Any:
+        parts = [*map(self.items, values)]
+        if all(isinstance(x, tuple) for x in parts):
+            return tuple(zip(*parts, strict=strict))
+        own = [Items(number(len(x)), functools.partial(self.item, x)) if isinstance(x, tuple) else x for x in parts]
+        for other in own[1:] if strict else ():
+            self.arrays.require(self.b.equal(own[0].count, other.count), "zip has lengths {} and {}", own[0].count, other.count)
+        return Items(functools.reduce(self.b.least, (x.count for x in own)), lambda k: tuple(x.item(k) for x in own))
+
+    def _reversed_of(self, items: Any) -> Any:
+        own = self.items(items)
+        return own[::-1] if isinstance(own, tuple) else Items(own.count, lambda k: own.item(own.count - 1 - k))
+
+    def _len_of(self, x: Any) -> Any:
+        own = self.items(x)
+        return len(own) if isinstance(own, tuple) else own.count
+
+    def _tuple_of(self, x: Any) -> Any:
+        return x if isinstance(x, tuple) else NotImplemented
+
+    def _abs_of(self, x: Any) -> Any:
+        return self.arithmetic.ufunc("abs", x)
+
+    def _bool_of(self, x: Any) -> Any:
+        return self.truth(x)
+
+    def _int_of(self, x: Any) -> Value:
+        return self.b.cast(number(x), int64)
+
+    def _float_of(self, x: Any) -> Any:
+        if isinstance(x, str):
+            return float(x)
+        return x if number(x).dtype.kind == "f" else self.b.cast(number(x), float64)
+
+    def _pow_of(self, x: Any, y: Any) -> Any:
+        return self.operate(operator.pow, x, y)
+
+    def _divmod_of(self, x: Any, y: Any) -> Any:
+        x, y = self.arrays.stored((x, y))
+        return self.operate(operator.floordiv, x, y), self.operate(operator.mod, x, y)
+
+    def _round_of(self, x: Any, ndigits: Any = None) -> Any:
+        found = self.numpy.call("round", [number(x), 0 if ndigits is None else ndigits], {})
+        return self._int_of(found) if ndigits is None else found
+
+    def _min_of(self, *values: Any, name: str = "min") -> Any:
+        """Among equals, the first wins."""
+        if len(values) == 1 and not isinstance(values[0], tuple):
+            return self._reduced(name, values[0])
+        given = [*map(number, values[0] if len(values) == 1 else values)]
+        dtype = np.result_type(*(x.dtype for x in given))
+        return functools.reduce(self.b.least if name == "min" else self.b.most, (self.b.cast(x, dtype) for x in given))
+
+    def _max_of(self, *values: Any) -> Any:
+        return self._min_of(*values, name="max")
+
+    def _sum_of(self, items: Any, start: Any = 0) -> Any:
+        terms = items if isinstance(items, tuple) else [self._reduced("sum", items)]
+        return functools.reduce(functools.partial(self.operate, operator.add), terms, start)
+
+    def _any_of(self, items: Any) -> Any:
+        return self._reduced("any", self.array(items) if isinstance(items, tuple) else items)
+
+    def _all_of(self, items: Any) -> Any:
+        return self._reduced("all", self.array(items) if isinstance(items, tuple) else items)
+
+    def _reduced(self, name: str, x: Any) -> Any:
+        if len(shape_of(x)) != 1:
+            raise TypeError(f"Python's {name} needs a tuple or a 1-d array here; use np.{name}")
+        return self.numpy.call(name, [x], {})
+
+
+def _is_scalar_type(function: Any) -> bool:
+    """NumPy's, or Numba's."""
+    is_numbas = type(function).__module__.startswith("numba.core.types")
+    return is_numbas or (isinstance(function, type) and issubclass(function, np.generic))

@@ -1,0 +1,298 @@
+"""NumPy's functions that make, view, reduce and multiply arrays. `routines` has the rest, as plain loops."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base.dtypes import DType, bool_, float32, float64
+from nbtensor._frontend.typed import routines
+from nbtensor._frontend.typed.arithmetic import Arithmetic, common_type, ufunc_name
+from nbtensor._frontend.typed.arrays import ARRAYS, Array, Arrays, Shape, dtype_of, number, shape_of, size_of, static
+from nbtensor._frontend.typed.indexing import Indexing
+from nbtensor._frontend.typed.reducing import REDUCTIONS, product, reduced
+from nbtensor._njit.program import ONE, ZERO
+
+_SYNONYMS = {"amax": "max", "amin": "min", "around": "round", "asanyarray": "asarray", "concat": "concatenate"}
+_VARIADIC_METHODS = ("reshape", "transpose")
+
+
+def supported_dtype(given: Any) -> DType:
+    dtype = np.dtype(given.name.replace("boolean", "bool") if type(given).__module__.startswith("numba.") else given)
+    if dtype.kind not in "biu" and dtype not in (float32, float64):
+        what = "complex numbers are" if dtype.kind == "c" else f"{dtype} is"
+        raise TypeError(f"{what} not supported; use float32, float64, integers or bool")
+    return dtype
+
+
+class NumPy:
+    """A method `np_name` stands for `np.name`, and takes the same arguments or fewer."""
+
+    def __init__(self, arrays: Arrays, arithmetic: Arithmetic, indexing: Indexing, inlined: Callable[..., Any]) -> None:
+        self.arrays, self.b, self._arithmetic = arrays, arrays.b, arithmetic
+        self._indexing, self._inlined = indexing, inlined
+
+    def call(self, name: str, values: Sequence[Any], options: dict[str, Any]) -> Any:
+        name = _SYNONYMS.get(name, name)
+        if own := getattr(self, f"np_{name}", None):
+            return own(*values, **options)
+        if name in REDUCTIONS:
+            return self._reduce(name, *values, **options)
+        if name in routines.__all__:
+            return self._inlined(getattr(routines, name), values, options)
+        if (ours := ufunc_name(name)) is None or not isinstance(ufunc := getattr(np, name), np.ufunc):
+            return NotImplemented
+        return self._ufunc(ours, values[: ufunc.nin], *values[ufunc.nin :], **options)
+
+    def method(self, name: str, owner: Any, values: list[Any], options: dict[str, Any]) -> Any:
+        if name in _VARIADIC_METHODS and len(values) > 1:
+            values = [tuple(values)]
+        if name == "fill":
+            return self.arrays.assign(self.arrays.stored(owner), number(*values))
+        if name == "sort":
+            return self.arrays.assign(owner := self.arrays.stored(owner), self.call(name, [owner, *values], options))
+        if name == "flatten":
+            return self.np_ravel(self.arrays.copy(owner), *values, **options)
+        if name == "item" and not values:
+            self.arrays.require(self.b.equal(size_of(shape_of(owner)), 1), "item needs an array of one element")
+            return self.arrays.element(self.arrays.used(owner), (ZERO,) * len(shape_of(owner)))
+        return self.call(name, [owner, *values], options)
+
+    def _ufunc(self, name: str, operands: Sequence[Any], out: Any = None) -> Any:
+        found = self._arithmetic.ufunc(name, *map(self._operand, operands))
+        return found if out is None else self._into(out, found)
+
+    def _into(self, out: Any, x: Any) -> Array:
+        if not isinstance(out, Array) or (dtype_of(x).kind == "f" != out.dtype.kind):
+            raise TypeError(f"out must be an array that can hold {dtype_of(x)}")
+        self.arrays.used(x)
+        self.arrays.settle()
+        self.arrays.assign(out, x)
+        return out
+
+    def _operand(self, x: Any) -> Any:
+        return self.array(x) if isinstance(x, tuple) else x
+
+    def _stored(self, x: Any) -> Array:
+        if not isinstance(x := self.arrays.stored(self._operand(x)), Array):
+            raise TypeError("this needs an array, but gets a number")
+        return x
+
+    def _axis(self, axis: Any, rank: int) -> int:
+        if not -rank <= (axis := operator.index(static(axis))) < rank:
+            raise ValueError(f"axis {axis} is out of bounds for an array with {rank} axes")
+        return axis % rank
+
+    # Making arrays
+
+    def _shape(self, given: Any) -> Shape:
+        sizes = [*map(self.arrays.integer, given if isinstance(given, tuple) else [given])]
+        if not sizes:
+            raise TypeError("an array needs at least one axis here; use a number")
+        for size in sizes:
+            self.b.check(size < 0, self.arrays.failure(ValueError, "an axis cannot have the size {}"), size)
+        return tuple(self.b.most(size, 0) for size in sizes)
+
+    def np_empty(self, shape: Any, dtype: Any = None) -> Array:
+        return self.arrays.empty(self._shape(shape), supported_dtype(dtype))
+
+    def np_full(self, shape: Any, fill_value: Any, dtype: Any = None) -> Array:
+        out = self.np_empty(shape, dtype_of(fill_value) if dtype is None else dtype)
+        self.arrays.assign(out, fill_value)
+        return out
+
+    def np_zeros(self, shape: Any, dtype: Any = None) -> Array:
+        return self.np_full(shape, 0.0, dtype)
+
+    def np_ones(self, shape: Any, dtype: Any = None) -> Array:
+        return self.np_full(shape, 1.0, dtype)
+
+    def np_empty_like(self, prototype: Any, dtype: Any = None) -> Array:
+        return self.np_empty(self._stored(prototype).shape, dtype_of(prototype) if dtype is None else dtype)
+
+    def np_full_like(self, a: Any, fill_value: Any, dtype: Any = None) -> Array:
+        return self.np_full(self._stored(a).shape, fill_value, dtype_of(a) if dtype is None else dtype)
+
+    def np_zeros_like(self, a: Any, dtype: Any = None) -> Array:
+        return self.np_full_like(a, 0, dtype)
+
+    def np_ones_like(self, a: Any, dtype: Any = None) -> Array:
+        return self.np_full_like(a, 1, dtype)
+
+    def array(self, items: Any, dtype: Any = None) -> Any:
+        if not isinstance(items, tuple):
+            return self.np_astype(items, dtype_of(items) if dtype is None else dtype)
+        parts = [self.array(x) if isinstance(x, tuple) else self.arrays.stored(x) for x in items]
+        if len({len(shape_of(x)) for x in parts}) > 1:
+            raise ValueError("the items have different numbers of axes")
+        inner = shape_of(parts[0]) if parts else ()
+        out = self.np_empty((len(parts), *inner), np.result_type(*map(dtype_of, parts)) if dtype is None and parts else dtype)
+        for k, x in enumerate(parts):
+            self._require_alike(shape_of(x), inner)
+            self._indexing.write(self._indexing.selected(out, k), x)
+        return out
+
+    np_array = array
+
+    def _require_alike(self, shape: Shape, other: Shape) -> None:
+        for sizes in zip(shape, other, strict=True):
+            self.arrays.require(self.b.equal(*sizes), "the arrays must have one size, not {} and {}", *sizes)
+
+    def np_asarray(self, a: Any, dtype: Any = None) -> Any:
+        is_ready = isinstance(a, ARRAYS) and (dtype is None or supported_dtype(dtype) == a.dtype)
+        return a if is_ready else self.array(a, dtype)
+
+    def np_ascontiguousarray(self, a: Any) -> Array:
+        x = self._stored(a)
+        return x if x.is_dense else self._maybe_copied(x)
+
+    def _maybe_copied(self, x: Array) -> Array:
+        """Whether NumPy copies depends on the strides, which are not known yet."""
+        copy = self.arrays.copy(x)
+        return copy.viewed(copy.shape, copy.strides, True, is_writable=False)
+
+    def converted(self, x: Any, dtype: DType) -> Any:
+        return self.arrays.mapped(lambda y: self.b.cast(y, dtype), self._operand(x))
+
+    def np_astype(self, x: Any, dtype: Any) -> Any:
+        return self.converted(x, supported_dtype(dtype))
+
+    def np_copy(self, a: Any) -> Any:
+        return self.np_astype(a, dtype_of(a))
+
+    def np_concatenate(self, arrays: tuple[Any, ...], axis: Any = 0) -> Array:
+        if not isinstance(arrays, tuple):
+            raise TypeError("this needs a tuple of arrays")
+        parts = [*map(self._stored, arrays)]
+        first, axis = parts[0].shape, self._axis(axis, len(parts[0].shape))
+        size = sum((x.shape[axis] for x in parts), ZERO)
+        out, start = self.np_empty((*first[:axis], size, *first[axis + 1 :]), np.result_type(*map(dtype_of, parts))), ZERO
+        for x in parts:
+            self._require_alike(x.shape[:axis] + x.shape[axis + 1 :], first[:axis] + first[axis + 1 :])
+            self.arrays.assign(out.viewed(x.shape, out.strides, not axis, offset=start * out.strides[axis]), x)
+            start = start + x.shape[axis]
+        return out
+
+    def np_stack(self, arrays: tuple[Any, ...], axis: Any = 0) -> Array:
+        return self.np_concatenate(tuple(self.np_expand_dims(x, axis) for x in arrays), axis)
+
+    def np_hstack(self, tup: tuple[Any, ...]) -> Array:
+        parts = tuple(map(self.np_atleast_1d, tup))
+        return self.np_concatenate(parts, int(len(parts[0].shape) > 1))
+
+    def np_vstack(self, tup: tuple[Any, ...]) -> Array:
+        return self.np_concatenate(tuple(map(self.np_atleast_2d, tup)))
+
+    def np_column_stack(self, tup: tuple[Any, ...]) -> Array:
+        return self.np_concatenate(tuple(x if len(shape_of(x)) > 1 else self.np_expand_dims(x, 1) for x in tup), 1)
+
+    # Views
+
+    def np_shape(self, a: Any) -> Shape:
+        return shape_of(self.arrays.stored(self._operand(a)))
+
+    def np_size(self, a: Any) -> Any:
+        return size_of(self.np_shape(a))
+
+    def np_ndim(self, a: Any) -> int:
+        return len(self.np_shape(a))
+
+    def np_atleast_1d(self, x: Any) -> Array:
+        return self._stored(x if isinstance(x, (*ARRAYS, tuple)) else (x,))
+
+    def np_atleast_2d(self, x: Any) -> Array:
+        x = self.np_atleast_1d(x)
+        return x if len(x.shape) > 1 else self.np_expand_dims(x, 0)
+
+    def np_expand_dims(self, a: Any, axis: Any) -> Array:
+        x = self._stored(a)
+        return self._indexing.selected(x, (*[slice(None)] * self._axis(axis, len(x.shape) + 1), None)).view
+
+    def np_transpose(self, a: Any, axes: Any = None) -> Array:
+        x = self._stored(a)
+        rank = len(x.shape)
+        order = range(rank)[::-1] if axes is None else [self._axis(k, rank) for k in (axes if isinstance(axes, tuple) else [axes])]
+        if sorted(order) != [*range(rank)]:
+            raise ValueError(f"the axes must name each of the array's {rank} once")
+        return x.viewed([x.shape[k] for k in order], [x.strides[k] for k in order], x.is_dense and [*order] == sorted(order))
+
+    def np_swapaxes(self, a: Any, axis1: Any, axis2: Any) -> Array:
+        order = [*range(len(shape_of(a)))]
+        first, second = (self._axis(k, len(order)) for k in (axis1, axis2))
+        order[first], order[second] = second, first
+        return self.np_transpose(a, tuple(order))
+
+    def np_flip(self, m: Any, axis: Any = None) -> Array:
+        x = self._stored(m)
+        axes = range(len(x.shape)) if axis is None else [self._axis(axis, len(x.shape))]
+        offset = sum(((x.shape[k] - 1) * x.strides[k] for k in axes), x.offset)
+        return x.viewed(x.shape, [0 - n if k in axes else n for k, n in enumerate(x.strides)], offset=offset)
+
+    def np_flipud(self, m: Any) -> Array:
+        return self.np_flip(m, 0)
+
+    def np_fliplr(self, m: Any) -> Array:
+        return self.np_flip(m, 1)
+
+    def np_ravel(self, a: Any) -> Array:
+        x = self.np_ascontiguousarray(a)
+        return x.viewed([size_of(x.shape)], [ONE], True)
+
+    def np_reshape(self, a: Any, shape: Any) -> Array:
+        x = self._stored(a)
+        x = x if len(x.shape) == 1 else self.np_ravel(x)
+        (size,), (stride,) = x.shape, x.strides
+        given = [*map(self.arrays.integer, shape if isinstance(shape, tuple) else [shape])]
+        is_open = [n.constant is not None and n.constant == -1 for n in given]
+        if sum(is_open) > 1:
+            raise ValueError("only one axis can have the size -1")
+        known = self._shape(tuple(ONE if opens else n for n, opens in zip(given, is_open, strict=True)))
+        sizes = tuple(size // size_of(known) if opens else n for n, opens in zip(known, is_open, strict=True))
+        total = math.prod((self.b.cast(n, float64) for n in sizes), start=number(1.0))  # which cannot overflow
+        self.arrays.require(self.b.equal(total, size), "cannot reshape {} elements into {}", size, size_of(sizes))
+        return x.viewed(sizes, [n * stride for n in Array.dense(x.buffer, sizes).strides], x.is_dense)
+
+    # Arithmetic
+
+    def np_where(self, condition: Any, *values: Any) -> Any:
+        if not values:
+            return self.call("nonzero", [condition], {})
+        b, operands = self.b, [*map(self._operand, values)]
+        dtype = np.result_type(*map(dtype_of, operands))
+        return self.arrays.mapped(lambda c, x, y: b.select(b.cast(c, bool_), b.cast(x, dtype), b.cast(y, dtype)), condition, *operands)
+
+    def np_clip(self, a: Any, a_min: Any, a_max: Any) -> Any:
+        for name, bound in (("maximum", a_min), ("minimum", a_max)):
+            a = a if bound is None else self._arithmetic.ufunc(name, a, bound)
+        return a
+
+    def np_round(self, a: Any, decimals: Any = 0) -> Any:
+        ufunc, digits = self._arithmetic.ufunc, static(decimals)
+        if not digits or (dtype_of(a).kind != "f" and digits > 0):
+            return ufunc("round", a)
+        scale = dtype_of(a).type(10.0**digits) if dtype_of(a).kind == "f" else 10.0**digits
+        return self.converted(ufunc("divide", ufunc("round", ufunc("multiply", a, scale)), scale), dtype_of(a))
+
+    def _reduce(self, name: str, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+        x, rank = (a := self._operand(a)), len(shape_of(a))
+        named = range(rank) if axis is None else axis if isinstance(axis, tuple) else [axis]
+        axes = sorted({self._axis(k, rank) for k in named})
+        found = reduced(self.arrays, name, x, axes)
+        kept = tuple(ONE if k in axes else size for k, size in enumerate(shape_of(a)))
+        return self.np_reshape(self.np_atleast_1d(found), kept) if static(keepdims) else found
+
+    def np_matmul(self, a: Any, b: Any, out: Any = None) -> Any:
+        dtype = common_type(*(operands := [*map(self._stored, (a, b))]))
+        if max(len(x.shape) for x in operands) > 2:
+            raise TypeError("a product takes vectors and matrices; loop over any further axes")
+        found = product(self.arrays, *(x if x.dtype == dtype else self.arrays.copy(x, dtype) for x in operands))
+        return found if out is None else self._into(out, found)
+
+    def np_dot(self, a: Any, b: Any, out: Any = None) -> Any:
+        if not all(isinstance(x, (*ARRAYS, tuple)) for x in (a, b)):
+            return self._ufunc("multiply", [a, b], out)
+        return self.np_matmul(a, b, out)

@@ -1,0 +1,442 @@
+"""NumPy's functions that are easiest to say as loops. They are never called, but inlined like a user's."""
+
+# mypy: ignore-errors
+# ruff: noqa: A001, A002, ANN001, ANN201, ANN202, D103
+
+import math
+
+import numpy as np
+
+__all__ = [
+    "append", "arange", "argmax", "argmin", "argsort", "average", "bincount", "cholesky", "corrcoef",
+    "count_nonzero", "cov", "cross", "cumprod", "cumsum", "det", "diag", "diff", "eye", "fill_diagonal",
+    "flatnonzero", "histogram", "identity", "inner", "interp", "inv", "isclose", "linspace", "median",
+    "nonzero", "norm", "outer", "ptp", "repeat", "roll", "searchsorted", "slogdet", "solve", "sort", "std",
+    "take", "trace", "tril", "triu", "var", "vdot",
+]  # fmt: skip
+
+
+def _floats(a):
+    return a if a.dtype.kind == "f" else a.astype(np.float64)
+
+
+def _require_rank(a, rank):
+    """A constant branch is not compiled, so this fails at the first call."""
+    if a.ndim != rank:
+        wrong_rank(rank, a.ndim)
+
+
+def wrong_rank(wanted, given):
+    """The front end runs this one in Python."""
+    raise TypeError(f"this takes an array with {wanted} axes here, not {given}")
+
+
+# Making arrays
+
+
+def arange(start, stop=None, step=1, dtype=None):
+    if stop is None:
+        start, stop = 0, start
+    if step == 0:
+        raise ZeroDivisionError("the step cannot be zero")
+    out = np.empty(max(math.ceil((stop - start) / step), 0), (start + stop + step).dtype if dtype is None else dtype)
+    for k in range(len(out)):
+        out[k] = start + k * step
+    return out
+
+
+def linspace(start, stop, num=50):
+    out = np.empty(num)
+    for k in range(num):
+        out[k] = stop if k == num - 1 and k > 0 else start + k * ((stop - start) / max(num - 1, 1))
+    return out
+
+
+def eye(N, M=None, k=0, dtype=None):
+    out = np.zeros((N, N if M is None else M), dtype)
+    for i in range(max(0, -k), min(N, out.shape[1] - k)):
+        out[i, i + k] = 1
+    return out
+
+
+def identity(n, dtype=None):
+    return np.eye(n, dtype=dtype)
+
+
+def diag(v, k=0):
+    row, column = max(-k, 0), max(k, 0)
+    if v.ndim == 1:
+        out = np.zeros((len(v) + abs(k), len(v) + abs(k)), v.dtype)
+        for i in range(len(v)):
+            out[row + i, column + i] = v[i]
+        return out
+    _require_rank(v, 2)
+    out = np.empty(max(min(v.shape[0] - row, v.shape[1] - column), 0), v.dtype)
+    for i in range(len(out)):
+        out[i] = v[row + i, column + i]
+    return out
+
+
+def fill_diagonal(a, val):
+    _require_rank(a, 2)
+    values = np.atleast_1d(val).flatten()
+    for i in range(min(a.shape)):
+        a[i, i] = values[i % len(values)]
+
+
+def triu(m, k=0):
+    _require_rank(m, 2)
+    out = m.copy()
+    for i in range(len(m)):
+        out[i, : max(i + k, 0)] = 0
+    return out
+
+
+def tril(m, k=0):
+    _require_rank(m, 2)
+    out = m.copy()
+    for i in range(len(m)):
+        out[i, max(i + k + 1, 0) :] = 0
+    return out
+
+
+def append(arr, values):
+    return np.concatenate((np.atleast_1d(arr).ravel(), np.atleast_1d(values).ravel()))
+
+
+def repeat(a, repeats):
+    flat = np.atleast_1d(a).ravel()
+    out = np.empty((len(flat), int(repeats)), flat.dtype)
+    out[:] = flat[:, None]
+    return out.ravel()
+
+
+def roll(a, shift):
+    flat = a.ravel()
+    cut = -shift % max(len(flat), 1)
+    return np.concatenate((flat[cut:], flat[:cut])).reshape(a.shape)
+
+
+def take(a, indices):
+    return a.ravel()[indices]
+
+
+# Searching and sorting
+
+
+def count_nonzero(a):
+    return np.sum(a != 0)
+
+
+def flatnonzero(a):
+    flat, count = a.ravel(), 0
+    out = np.empty(len(flat) + 1, np.int64)
+    for k in range(len(flat)):
+        out[count] = k
+        count += flat[k] != 0
+    return out[:count]
+
+
+def nonzero(a):
+    found, indices = np.flatnonzero(a), ()
+    for size in a.shape[:0:-1]:
+        found, indices = found // size, (found % size,) + indices  # noqa: RUF005
+    return (found,) + indices  # noqa: RUF005
+
+
+def _best(flat, sign):
+    if len(flat) == 0:
+        raise ValueError("an empty array has no best element")
+    best, value = 0, flat[0]
+    for k in range(1, len(flat)):
+        if value == value and (flat[k] != flat[k] or (flat[k] > value if sign > 0 else flat[k] < value)):
+            best, value = k, flat[k]
+    return best
+
+
+def argmax(a):
+    return _best(a.ravel(), 1)
+
+
+def argmin(a):
+    return _best(a.ravel(), -1)
+
+
+def _before(x, y):
+    """NaN goes last."""
+    return x < y or (y != y and x == x)
+
+
+def argsort(a, kind=None):
+    """A stable merge sort."""
+    _require_rank(a, 1)
+    n, width = len(a), 1
+    order, merged = np.arange(n), np.empty(n, np.int64)
+    while width < n:
+        for start in range(0, n, 2 * width):
+            middle, stop = min(start + width, n), min(start + 2 * width, n)
+            i, j = start, middle
+            for k in range(start, stop):
+                if i == middle or (j < stop and _before(a[order[j]], a[order[i]])):
+                    merged[k], j = order[j], j + 1
+                else:
+                    merged[k], i = order[i], i + 1
+        order, merged, width = merged, order, 2 * width
+    return order
+
+
+def sort(a):
+    return a[np.argsort(a)]
+
+
+def _insertion_point(a, x, is_right):
+    low, high = 0, len(a)
+    while low < high:
+        middle = (low + high) >> 1
+        if not _before(x, a[middle]) if is_right else _before(a[middle], x):
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+def searchsorted(a, v, side="left"):
+    _require_rank(a, 1)
+    if side not in ("left", "right"):
+        raise ValueError("side must be 'left' or 'right'")
+    if np.ndim(v) == 0:
+        return _insertion_point(a, v, side == "right")
+    flat, out = v.ravel(), np.empty(v.size, np.int64)
+    for k in range(len(flat)):
+        out[k] = _insertion_point(a, flat[k], side == "right")
+    return out.reshape(v.shape)
+
+
+def _interpolated(x, xp, fp):
+    k = _insertion_point(xp, x, True)
+    if x != x:
+        return np.float64(x)
+    if k == 0 or k == len(xp):
+        return np.float64(fp[min(k, len(xp) - 1)])
+    return np.float64(fp[k - 1]) + (x - xp[k - 1]) * ((np.float64(fp[k]) - fp[k - 1]) / (xp[k] - xp[k - 1]))
+
+
+def interp(x, xp, fp):
+    if len(xp) != len(fp) or len(xp) == 0:
+        raise ValueError("xp and fp must have one length, which is not 0")
+    if np.ndim(x) == 0:
+        return _interpolated(x, xp, fp)
+    flat, out = x.ravel(), np.empty(x.size)
+    for k in range(len(flat)):
+        out[k] = _interpolated(flat[k], xp, fp)
+    return out.reshape(x.shape)
+
+
+# Statistics
+
+
+def _running(flat, multiplies):
+    total = flat[:0].prod() if multiplies else flat[:0].sum()
+    out = np.empty(len(flat), total.dtype)
+    for k in range(len(flat)):
+        out[k] = total = total * flat[k] if multiplies else total + flat[k]
+    return out
+
+
+def cumsum(a):
+    return _running(a.ravel(), False)
+
+
+def cumprod(a):
+    return _running(a.ravel(), True)
+
+
+def diff(a):
+    return a[..., 1:] != a[..., :-1] if a.dtype.kind == "b" else a[..., 1:] - a[..., :-1]
+
+
+def ptp(a):
+    return a.max() - a.min()
+
+
+def var(a, axis=None):
+    return np.mean((a - (a.mean() if axis is None else a.mean(axis, keepdims=True))) ** 2, axis)
+
+
+def std(a, axis=None):
+    return np.sqrt(np.var(a, axis))
+
+
+def average(a, *, weights=None):
+    if weights is None:
+        return a.mean()
+    if a.shape != weights.shape:
+        raise ValueError("the weights must have the shape of the array")
+    return np.sum(a * weights) / np.sum(weights)
+
+
+def median(a):
+    ordered = np.sort(_floats(a).ravel())
+    n = len(ordered)
+    if n == 0 or ordered[-1] != ordered[-1]:
+        return ordered.dtype.type(np.nan)
+    return ordered[(n - 1) // 2 : n // 2 + 1].mean()
+
+
+def cov(m):
+    x = np.atleast_2d(m).astype(np.float64)
+    centred = x - x.mean(1, keepdims=True)
+    found = centred @ centred.T / max(x.shape[1] - 1, 0)
+    return found[0, 0] if m.ndim == 1 else found
+
+
+def corrcoef(x):
+    _require_rank(x, 2)
+    found = np.cov(x)
+    scale = np.sqrt(np.diag(found))
+    return found / scale / scale[:, None]
+
+
+def bincount(x, weights=None, minlength=0):
+    _require_rank(x, 1)
+    if np.any(x < 0) or (weights is not None and len(weights) != len(x)):
+        raise ValueError("bincount needs integers that are not negative, and a weight for each")
+    out = np.zeros(max(x.max() + 1 if len(x) else 0, minlength), np.int64 if weights is None else np.float64)
+    for k in range(len(x)):
+        out[x[k]] += 1 if weights is None else weights[k]
+    return out
+
+
+def histogram(a, bins=10, range=None):
+    if np.ndim(bins) == 0:
+        low, high = (a.min(), a.max()) if range is None else range
+        widening = 0.5 * (low == high)
+        edges = np.linspace(low - widening, high + widening, bins + 1)
+    else:
+        edges = bins.copy()
+    counts = np.zeros(len(edges) - 1, np.int64)
+    for x in a.ravel():
+        if edges[0] <= x <= edges[-1]:
+            counts[min(_insertion_point(edges, x, True), len(counts)) - 1] += 1
+    return counts, edges
+
+
+def isclose(a, b, rtol=1e-05, atol=1e-08):
+    return (a == b) | ((np.abs(a - b) <= atol + rtol * np.abs(b)) & np.isfinite(b))
+
+
+# Linear algebra
+
+
+def outer(a, b):
+    return a.ravel()[:, None] * b.ravel()
+
+
+def inner(a, b):
+    return a @ b.T
+
+
+def vdot(a, b):
+    return a.ravel() @ b.ravel()
+
+
+def trace(a, offset=0):
+    _require_rank(a, 2)
+    return np.diag(a, offset).sum()
+
+
+def cross(a, b):
+    if a.shape[-1] != 3 or b.shape[-1] != 3:
+        raise ValueError("a cross product takes vectors of 3")
+    parts = (
+        a[..., 1] * b[..., 2] - a[..., 2] * b[..., 1],
+        a[..., 2] * b[..., 0] - a[..., 0] * b[..., 2],
+        a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0],
+    )
+    return np.array(parts) if np.ndim(parts[0]) == 0 else np.stack(parts, -1)
+
+
+def norm(x, ord=None, axis=None):
+    """Its squares are scaled, so they neither overflow nor underflow."""
+    size = np.abs(_floats(x))
+    if ord is not None and axis is None:
+        _require_rank(x, 1)
+    if ord is None or ord == 2:
+        largest = np.max(size, axis, keepdims=True) if size.size else np.sum(size, axis, keepdims=True)
+        scale = np.exp2(np.floor(np.log2(np.where((largest > 0) & (largest < np.inf), largest, size.dtype.type(1)))))
+        total = np.sum((size / scale) ** 2, axis)
+        root = np.where(total == 0, total, np.sqrt(total))
+        return root * (scale.item() if np.ndim(total) == 0 else scale.reshape(total.shape))
+    if abs(ord) == np.inf:
+        return size.max(axis) if ord > 0 else size.min(axis)
+    if ord == 0:
+        return np.sum((size != 0).astype(size.dtype), axis)
+    return (np.sum(size**ord, axis) ** (1 / ord)).astype(size.dtype)
+
+
+def _square(a):
+    _require_rank(a, 2)
+    if a.shape[0] != a.shape[1]:
+        raise np.linalg.LinAlgError("the matrix must be square")
+    return _floats(a).copy()
+
+
+def cholesky(a):
+    """It reads the lower triangle alone."""
+    low = _square(a)
+    for i in range(len(low)):
+        for j in range(i):
+            low[i, j] = (low[i, j] - low[i, :j] @ low[j, :j]) / low[j, j]
+        pivot = low[i, i] - low[i, :i] @ low[i, :i]
+        if not pivot > 0:
+            raise np.linalg.LinAlgError("the matrix is not positive definite")
+        low[i, i], low[i, i + 1 :] = np.sqrt(pivot), 0
+    return low
+
+
+def _factored(a):
+    """L and U in one matrix, with the order of its rows and the sign of that."""
+    lu, order, sign = _square(a), np.arange(len(a)), 1
+    for k in range(len(lu)):
+        for i in range(k, len(lu)):
+            lu[i, k] -= lu[i, :k] @ lu[:k, k]
+        best = k + np.argmax(np.abs(lu[k:, k]))
+        if best != k:
+            for j in range(len(lu)):
+                lu[k, j], lu[best, j] = lu[best, j], lu[k, j]
+            order[k], order[best], sign = order[best], order[k], -sign
+        for j in range(k + 1, len(lu)):
+            lu[k, j] -= lu[k, :k] @ lu[:k, j]
+            if lu[k, k] != 0:
+                lu[j, k] /= lu[k, k]
+    return lu, order, sign
+
+
+def solve(a, b):
+    lu, order, _ = _factored(a)
+    if len(b) != len(lu):
+        raise ValueError("the right side must have a row for each of the matrix")
+    x = b[order].astype((lu[:0, :0].sum() + _floats(b)[:0].sum()).dtype)
+    for i in range(len(lu)):
+        if lu[i, i] == 0:
+            raise np.linalg.LinAlgError("the matrix is singular")
+        x[i] -= lu[i, :i] @ x[:i]
+    for i in range(len(lu) - 1, -1, -1):
+        x[i] = (x[i] - lu[i, i + 1 :] @ x[i + 1 :]) / lu[i, i]
+    return x
+
+
+def inv(a):
+    return np.linalg.solve(a, np.eye(len(a), dtype=_floats(a).dtype))
+
+
+def det(a):
+    """At a singular matrix the pivots do not give its derivative, so that is NaN."""
+    lu, _, sign = _factored(a)
+    found = np.diag(lu).prod()
+    return lu.dtype.type(sign * found + (np.sqrt(found) if found == 0 else 0))
+
+
+def slogdet(a):
+    lu, _, sign = _factored(a)
+    return lu.dtype.type(sign * np.sign(np.diag(lu)).prod()), np.log(np.abs(np.diag(lu))).sum()

@@ -1,0 +1,88 @@
+"""`c += a @ b` on any strides, for compiled loops to call: by BLAS, unless it is small or badly laid out."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+
+import numpy as np
+
+from nbtensor._base.disturbances import imported
+from nbtensor._base.dtypes import DType
+from nbtensor._runtime.hints import scalar_code, unordered_add
+from nbtensor._runtime.intrinsics import address_of, advance, call, like, on_stack, pointer
+from nbtensor._runtime.jit import Function, Pointer, jitable
+from nbtensor._runtime.native import direct
+
+SMALL = 256  # multiplications, below which a call to BLAS costs more than it saves
+LARGEST = 2**31 - 1  # of BLAS's integers
+AS_IT_IS, TRANSPOSED = ord("N"), ord("T")
+
+
+@functools.cache
+def addresses(dtype: DType) -> tuple[int, int, int]:
+    """Of the function, and of the two from BLAS that it takes first."""
+    capsules = imported("scipy.linalg.cython_blas").__pyx_capi__
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    gemm, gemv = (capsules["sd"[dtype.itemsize > 4] + name] for name in ("gemm", "gemv"))
+    return _added_product(dtype), unwrap(gemm, name_of(gemm)), unwrap(gemv, name_of(gemv))
+
+
+@jitable
+def _leading(rows: int, columns: int, down: int, across: int) -> int:
+    """The distance between the columns of a matrix that BLAS can read as it is, and else 0."""
+    distance = rows if columns == 1 else across
+    return distance if (down == 1 or rows == 1) and rows <= distance and distance <= LARGEST else 0
+
+
+@jitable
+def _by_loops(m: int, k: int, a: Pointer, down: int, across: int, x: Pointer, step: int, y: Pointer, gap: int) -> None:
+    if down == 1 and gap == 1 and m > 1:
+        for j in range(k):
+            factor = x[j * step]
+            for i in range(m):
+                y[i] += a[j * across + i] * factor
+    else:
+        for i in range(m):
+            total = like(a[0], 0)
+            for j in range(k):
+                total = unordered_add(total, a[i * down + j * across] * x[j * step])
+            y[i * gap] += total
+
+
+@direct
+def _added_product(dtype: DType) -> Function:
+    scalar = dtype.type
+
+    def product(
+        gemm: int, gemv: int, m: int, n: int, k: int,
+        a: int, a0: int, a1: int, b: int, b0: int, b1: int, c: int, c0: int, c1: int,
+    ) -> None:  # fmt: skip
+        """Each matrix comes with its two strides, in elements."""
+        if m == 0 or n == 0 or k == 0:
+            return
+        if m == 1 or (c1 == 1 and n > 1):  # BLAS counts in columns
+            m, n, a, a0, a1, b, b0, b1, c0, c1 = n, m, b, b1, b0, a, a1, a0, c1, c0
+        words, one = on_stack(np.int32, 8), on_stack(scalar, 1)
+        letters, at, unit = on_stack(np.uint8, 2), address_of(words), address_of(one)
+        left, right, one[0] = _leading(m, k, a0, a1), _leading(k, n, b0, b1), 1
+        letters[0], letters[1] = AS_IT_IS if left else TRANSPOSED, AS_IT_IS if right else TRANSPOSED
+        words[0], words[1], words[2] = m, n, k
+        words[3], words[4] = max(left, _leading(k, m, a1, a0) * (left == 0)), max(right, _leading(n, k, b1, b0) * (right == 0))
+        words[5], words[6], words[7] = _leading(m, n, c0, c1), b0, c0
+        pays = m * n * k >= SMALL and k > 1 and max(max(m, n), k) <= LARGEST and words[3] != 0
+        if pays and n == 1 and min(b0, c0) > 0 and max(b0, c0) <= LARGEST:
+            rows, columns = at if left else at + 8, at + 8 if left else at
+            call(gemv, address_of(letters), rows, columns, unit, a, at + 12, b, at + 24, unit, c, at + 28)
+        elif pays and words[4] != 0 and words[5] != 0:
+            first = address_of(letters)
+            call(gemm, first, first + 1, at, at + 4, at + 8, unit, a, at + 12, b, at + 16, unit, c, at + 20)
+        else:
+            for j in range(n):
+                x, y = advance(pointer(b, scalar), j * b1), advance(pointer(c, scalar), j * c1)
+                _by_loops(m, k, pointer(a, scalar), a0, a1, x, b0, y, c0)
+
+    return scalar_code(product)

@@ -1,0 +1,117 @@
+"""What can be told of a program without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base.quiet import quiet
+from nbtensor._base.shapes import Shape
+from nbtensor._njit.program import WRITES, Block, Kind, Op, Program, Space, Value
+
+
+def _handovers(op: Op) -> Iterator[tuple[Value, Value]]:
+    """Each value that a branch or loop passes on, and the one that it becomes."""
+    if op.kind is Kind.IF:
+        for block in op.blocks:
+            yield from zip(block.results, op.outputs, strict=True)
+    elif op.kind is Kind.LOOP:
+        (body,) = op.blocks
+        for sources in (op.inputs, body.results):
+            for targets in (body.parameters, op.outputs):
+                yield from zip(sources[1:], targets[1:], strict=True)
+
+
+def _following(starts: Iterable[Any], edges: Iterable[tuple[Any, Any]]) -> set[Any]:
+    successors: dict[Any, list[Any]] = {}
+    for source, target in edges:
+        successors.setdefault(source, []).append(target)
+    found = set(pending := list(starts))
+    while pending:
+        new = set(successors.get(pending.pop(), ())) - found
+        found |= new
+        pending += new
+    return found
+
+
+def aliases(block: Block, pointers: Iterable[Value]) -> set[Value]:
+    """These pointers, and all within `block` that may be one of them."""
+    return _following(pointers, (pair for op in block.walk() for pair in _handovers(op) if pair[0].space))
+
+
+def written(program: Program) -> dict[int, str]:
+    """The positions of the buffers that it may write to, each with a line that does."""
+    writes = {pointer: op.place for op in program.body.walk() for pointer in op.writes}
+    spaces = {pointer.space for pointer in writes}
+    reached = {k: aliases(program.body, [x]) for k, x in enumerate(program.buffers) if x.space in spaces}
+    return {k: place for k, own in reached.items() for x, place in writes.items() if x in own}
+
+
+def varied(program: Program, positions: Sequence[int]) -> set[Value | Space]:
+    """The floats, and the spaces of floats, that have a derivative by the buffers at `positions`."""
+
+    def edges() -> Iterator[tuple[Any, Any]]:
+        for op in program.body.walk():
+            if op.kind is Kind.COMPUTE and op.outputs[0].dtype.kind == "f":
+                yield from ((x, op.outputs[0]) for k, x in enumerate(op.inputs) if op.detail.has_slope(k))
+            elif op.kind is Kind.LOAD:
+                yield op.inputs[0].space, op.outputs[0]
+            elif op.kind in WRITES:
+                yield op.inputs[2], op.inputs[0].space
+            elif op.kind is Kind.PRODUCT:
+                yield from ((x.space, op.writes[0].space) for x in op.reads)
+            yield from _handovers(op)
+
+    return _following([program.buffers[k].space for k in positions], edges())
+
+
+def depending(block: Block, source: Value) -> set[Any]:
+    """The values within `block` that are computed from `source`, through memory too."""
+
+    def edges() -> Iterator[tuple[Any, Any]]:
+        for op in block.walk():
+            targets = [*op.outputs, *(x.space for x in op.writes if block.holds(x))]
+            yield from ((x.space or x, y) for x in op.inputs for y in targets)
+            yield from _handovers(op)
+
+    return _following([source], edges())
+
+
+def result_shapes(program: Program, numbers: Sequence[Any]) -> list[Shape] | None:
+    """From the numbers that it is given, or None if one depends on what the buffers hold."""
+    known = {x: x.dtype.type(number) for x, number in zip(program.numbers, numbers, strict=True)}
+    _propagate(program.body, known)
+    shapes = [[_number(x, known) for x in result.shape] for result in program.results]
+    if any(size is None for shape in shapes for size in shape):
+        return None
+    return [tuple(max(0, int(size)) for size in shape) for shape in shapes]
+
+
+def _number(x: Value, known: dict[Value, Any]) -> Any:
+    return known.get(x) if x.constant is None else x.constant
+
+
+def _propagate(block: Block, known: dict[Value, Any]) -> list[Any]:
+    """A carried value is taken to stay as it is, until an iteration shows otherwise."""
+    for op in block.ops:
+        given, found = [_number(x, known) for x in op.inputs], [None] * len(op.outputs)
+        if op.kind is Kind.COMPUTE and None not in given and (op.detail.ufunc or op.detail.name == "cast"):
+            compute = op.detail.ufunc or np.asarray
+            found = [quiet().run(lambda: np.asarray(compute(*given)).astype(op.outputs[0].dtype)[()])]  # noqa: B023
+        elif op.kind is Kind.IF:
+            sides = op.blocks if given[0] is None else [op.blocks[not given[0]]] * 2
+            found = [*map(_common, *(_propagate(side, known) for side in sides))]
+        elif op.kind is Kind.LOOP:
+            (body,), carried, before = op.blocks, given[1:], None
+            while before is None or carried.count(None) != before.count(None):
+                known |= zip(body.parameters[1:], before := carried, strict=True)
+                carried = [*map(_common, carried, _propagate(body, known)[1:])]
+            found = [None, *carried]
+        known |= zip(op.outputs, found, strict=True)
+    return [_number(x, known) for x in block.results]
+
+
+def _common(a: Any, b: Any) -> Any:
+    return a if a is not None and b is not None and a.tobytes() == b.tobytes() else None

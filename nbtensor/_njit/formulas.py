@@ -1,0 +1,131 @@
+"""The library's elementwise ops and their rules, as steps on scalars.
+
+A function of tensors is run once on empty stand-ins, and the ops that it calls are noted. So a loop has the
+same arithmetic and the same derivative rules as the rest of the library.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtensor._base.dtypes import DType
+from nbtensor._core.observers import observed_by
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import wrap
+from nbtensor._core.tracing import traced_by
+from nbtensor._ops.chain import flat
+from nbtensor._ops.elementwise import Elementwise
+from nbtensor._ops.fused_rules import OpRecorder
+from nbtensor._ops.selection import where
+from nbtensor._ops.signatures import common
+
+# These cost less to compute again than to store and load.
+CHEAP = {
+    "above", "abs", "add", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
+    "bitwise_right_shift", "bitwise_xor", "cast", "ceil", "chain", "chain_either", "chain_over", "clip",
+    "copysign", "divide", "equal", "floor", "floor_divide", "greater", "greater_equal", "isfinite", "isinf",
+    "isnan", "less", "less_equal", "logical_and", "logical_not", "logical_or", "logical_xor", "max",
+    "maximum", "min", "minimum", "multiply", "nan_max", "nan_min", "negative", "not_equal", "reciprocal",
+    "remainder", "round", "share", "sign", "sqrt", "square", "subtract", "trunc", "where",
+}  # fmt: skip
+
+
+class Formula(NamedTuple):
+    """`expression` is in x, y and z. With `in_libm`, the C library serves where it has the function."""
+
+    name: str
+    expression: str
+    primitive: Primitive | None = None
+    ufunc: Callable[..., Any] | None = None
+    in_libm: bool = False
+
+    def has_slope(self, position: int) -> bool:
+        """Whether the derivative by this operand may be other than zero."""
+        if self.primitive is None:
+            return True
+        return (derivative := self.primitive.rules[position]) is not None and derivative.rule is not flat
+
+
+CAST = Formula("cast", "x")
+
+
+class Step(NamedTuple):
+    formula: Formula
+    registers: tuple[int, ...]
+    operand_dtypes: tuple[DType, ...]
+    dtype: DType
+
+
+class Steps(NamedTuple):
+    """Registers are numbered: the arguments, the constants, then one a step."""
+
+    constants: tuple[Any, ...]
+    steps: tuple[Step, ...]
+    result: int
+
+
+@functools.cache
+def steps_of(function: Callable[..., Any], dtypes: tuple[DType, ...]) -> Steps:
+    """What `function` does to scalars of these dtypes."""
+    recorder = OpRecorder()
+    with traced_by(None), observed_by(recorder):
+        given = [wrap(np.ones(0, dtype)) for dtype in dtypes]
+        result = function(*given)
+    made = [op.result for op in recorder.ops]
+    known = {*given, *made}
+    constants = [*dict.fromkeys(x for op in recorder.ops for x in op.inputs if x not in known)]
+    registers = {x: k for k, x in enumerate([*given, *constants, *made])}
+    steps = [_step(op, tuple(registers[x] for x in op.inputs)) for op in recorder.ops]
+    return Steps(tuple(x._array[()] for x in constants), tuple(steps), registers[result])
+
+
+def _step(op: Any, registers: tuple[int, ...]) -> Step:
+    if op.loop is None:
+        if op.primitive.name not in ("astype", "copy"):
+            raise TypeError(f"{op.primitive.name} has no compiled form")
+        return Step(CAST, registers, (op.inputs[0].dtype,), op.result.dtype)
+    if not op.loop.compiles:
+        raise TypeError(f"{op.primitive.name} has no compiled form")
+    step = op.loop.program.steps[0]
+    formula = Formula(op.primitive.name, step.expression, op.primitive, op.loop.ufunc)
+    return Step(formula, registers, step.operand_dtypes, step.dtype)
+
+
+def rule_of(formula: Formula, position: int, operands: Sequence[Any], out: Any) -> tuple[Any, list[Any]]:
+    """The rule for one operand, and what it takes after the cotangent."""
+    derivative: Any = formula.primitive and formula.primitive.rules[position]
+    if derivative is None:
+        return _unchanged, []
+    return derivative.rule, [out if place is None else operands[place] for _, place in derivative.saves]
+
+
+def _unchanged(g: Any) -> Any:
+    return g
+
+
+def _choice(name: str, test: str, second: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """The op that gives y where `second` holds, and else x. Only what it gives has a gradient."""
+    return Elementwise(
+        name,
+        f"select({test}, y, x)",
+        lambda x, y: np.where(second(x, y), y, x),
+        lambda g, x, y: where(second(x, y), 0, g),
+        lambda g, x, y: where(second(x, y), g, 0),
+        signature=common,
+    )
+
+
+# Python's `min` and `max`, and the steps of NumPy's, through which NaN passes.
+smaller = _choice("min", "y < x", lambda x, y: y < x)
+larger = _choice("max", "y > x", lambda x, y: y > x)
+nan_smaller = _choice("nan_min", "(y < x) | (y != y)", lambda x, y: (y < x) | (y != y))
+nan_larger = _choice("nan_max", "(y > x) | (y != y)", lambda x, y: (y > x) | (y != y))
+
+# An addition within a long sum, whose terms the compiler may add in any order, and so in vectors.
+unordered_add = Elementwise(
+    "add", {"f": "unordered_add(x, y)", "": "x + y"}, np.add, _unchanged, _unchanged
+)

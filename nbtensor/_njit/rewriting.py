@@ -1,0 +1,202 @@
+"""Copying a program op by op, which every pass builds on, and dropping what has no effect."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from nbtensor._base.dtypes import int64
+from nbtensor._njit.builder import Builder, Loop
+from nbtensor._njit.program import (
+    ZERO,
+    Block,
+    Failure,
+    Kind,
+    Op,
+    Program,
+    Result,
+    Space,
+    Value,
+    linear_form,
+)
+
+
+class Rewriter:
+    """Copies through a builder, which simplifies. `values` says what each old value has become."""
+
+    def __init__(self, b: Builder | None = None, values: dict[Value, Value] | None = None) -> None:
+        self.b, self.values = b or Builder(), {} if values is None else values
+
+    def program(self, old: Program) -> Program:
+        new = Program(self.b.block)
+        with self.b:
+            new.buffers, new.numbers = [*map(self.parameter, old.buffers)], [*map(self.parameter, old.numbers)]
+            new.sizes = self.each(old.sizes)
+            self.begin(old, new)
+            self.block(old.body)
+            new.results = [Result(self.value(x.pointer), tuple(self.each(x.shape))) for x in old.results]
+        return new
+
+    def parameter(self, old: Value) -> Value:
+        new = self.values[old] = old.like(self.b.block)
+        new.is_natural = old.is_natural
+        return new
+
+    def begin(self, old: Program, new: Program) -> None:
+        """For a pass that adds parameters."""
+
+    def value(self, old: Value) -> Value:
+        return self.values.get(old, old)
+
+    def each(self, olds: Iterable[Value]) -> list[Value]:
+        return [*map(self.value, olds)]
+
+    def block(self, old: Block) -> list[Value]:
+        self.ops(old.ops)
+        return self.each(old.results)
+
+    def ops(self, olds: Sequence[Op]) -> None:
+        for op in olds:
+            self.b.place = op.place
+            for old, new in zip(op.outputs, self.op(op, self.each(op.inputs)), strict=True):
+                self.values[old], new.name = new, new.name or (old.name if new.block else "")
+
+    def op(self, op: Op, inputs: list[Value]) -> Sequence[Value]:
+        b, kind = self.b, op.kind
+        if kind is Kind.COMPUTE:
+            if op.detail.name == "cast":
+                return [b.cast(inputs[0], op.outputs[0].dtype)]
+            return [b.compute(op.detail, inputs, op.outputs[0].dtype)]
+        if kind is Kind.INDEX:
+            return [b.index(inputs[0], inputs[1], op.detail)]
+        if kind is Kind.LOAD:
+            return [b.load(inputs[0], inputs[1], op.detail)]
+        if kind is Kind.CHECK:
+            b.check(inputs[0], op.detail, *inputs[1:])
+            return []
+        if kind is Kind.IF:
+            return self.branch(op, inputs[0])
+        if kind is Kind.LOOP:
+            return self.loop(op, inputs)
+        if kind in (Kind.POINTER, Kind.ADDRESS):
+            return [b.pure(kind, inputs, op.outputs[0].dtype, None, op.outputs[0].space)]
+        if kind is Kind.LAUNCH:
+            with b.within(body := Block(b.block, True)):
+                body.parameters = [*map(self.parameter, op.blocks[0].parameters)]
+                self.block(op.blocks[0])
+            b.compound(kind, inputs, [], [body], op.detail)
+            return []
+        return b.emit(kind, inputs, [x.like(b.block) for x in op.outputs], op.detail).outputs
+
+    def branch(self, op: Op, condition: Value) -> Sequence[Value]:
+        return self.b.branch(condition, lambda: self.block(op.blocks[0]), lambda: self.block(op.blocks[1]))
+
+    def loop(self, op: Op, inputs: list[Value]) -> Sequence[Value]:
+        return self.copied(op, inputs, Loop(self.b, inputs[0], op.detail))
+
+    def copied(self, op: Op, inputs: list[Value], loop: Loop) -> list[Value]:
+        """A carried value that stays, or is an integer that moves in even steps, is no longer carried."""
+        (old,) = op.blocks
+        steps = [self._step(old, x, y) for x, y in zip(old.parameters[1:], old.results[1:], strict=True)]
+
+        def after(count: Value, first: Value, step: Value) -> Value:
+            return first if step is ZERO else first + count * step
+
+        with self.b.within(loop.body):
+            self.values[old.parameters[0]] = loop.counter
+            for x, first, step in zip(old.parameters[1:], inputs[1:], steps, strict=True):
+                self.values[x] = loop.carry(first) if step is None else after(loop.counter, first, step)
+            goes_on, *nexts = self.block(old)
+        count, *lasts = loop.close(goes_on, [x for x, step in zip(nexts, steps, strict=True) if step is None])
+        pairs = zip(inputs[1:], steps, strict=True)
+        return [count, *(lasts.pop(0) if step is None else after(count, x, step) for x, step in pairs)]
+
+    def _step(self, body: Block, carried: Value, following: Value) -> Value | None:
+        if carried is following:
+            return ZERO
+        if carried.dtype != int64 or carried.space or body.owner.detail.parallel is not None:
+            return None
+        terms = linear_form(following)
+        if terms.pop(carried, 0) != 1 or any(map(body.holds, terms)):
+            return None
+        return sum((self.value(x) * factor for x, factor in terms.items()), ZERO)
+
+
+def simplified(program: Program) -> Program:
+    """The second copy sees through the inner loops that the first has simplified."""
+    for _ in range(2):
+        program = Rewriter().program(pruned(program))
+    return pruned(program)
+
+
+def pinned(program: Program) -> Program:
+    """A copy in which each allocation names the carried pointers that may hold a block of its own."""
+    program = Rewriter().program(program)
+    for op in program.body.walk():
+        if op.kind is Kind.ALLOCATE:
+            carried = [x for block in op.block.outward() for x in block.parameters]
+            op.inputs += [x for x in carried if x.space is op.outputs[0].space]
+    return program
+
+
+def pruned(program: Program, read: Iterable[Space] | None = ()) -> Program:
+    """Drop, in place, what leads to no result, check or space that is `read` later. None is every space."""
+    liveness = _Liveness(program, read)
+    liveness.sweep(program.body)
+    return program
+
+
+class _Liveness:
+    def __init__(self, program: Program, read: Iterable[Space] | None) -> None:
+        self._live: set[Any] = set()
+        self._writers: dict[Space, list[Op]] = {}
+        pending: list[Any] = [*program.sizes, *(read or ())]
+        for pointer, shape in program.results:
+            pending += pointer, pointer.space, *shape
+        for op in program.body.walk():
+            targets = op.outputs[:1] if op.kind is Kind.ALLOCATE else op.writes
+            if targets and read is not None:
+                self._writers.setdefault(targets[0].space, []).append(op)
+            elif targets or isinstance(op.detail, Failure) or op.kind is Kind.RUNTIME:
+                pending.append(op)
+        while pending:
+            if (x := pending.pop()) not in self._live:
+                self._live.add(x)
+                pending += self._needs(x)
+
+    def _needs(self, x: Value | Op | Space) -> list[Any]:
+        if isinstance(x, Space):
+            return self._writers.get(x, [])
+        if isinstance(x, Op):
+            own = [*x.inputs, *(pointer.space for pointer in x.reads)]
+            if x.kind is Kind.LOOP:
+                (body,) = x.blocks
+                own = [x.inputs[0], body.results[0], *(op for op in body.ops if op.kind is Kind.WORK)]
+            return own + [x.block.owner] * (x.block.owner is not None)
+        op = x.op or (x.block and x.block.owner)
+        if op is None or op.kind not in (Kind.IF, Kind.LOOP):
+            return [op] * (op is not None)
+        k = (op.outputs if x.op else x.block.parameters).index(x)
+        return [op, *(block.results[k] for block in op.blocks), op.inputs[k if op.kind is Kind.LOOP else 0]]
+
+    def sweep(self, block: Block) -> None:
+        live = self._live
+        block.ops = [op for op in block.ops if op in live]
+        block.known = {key: x for key, x in block.known.items() if key == "count"}
+        for op in block.ops:
+            if op.kind is Kind.IF:
+                kept = [k for k, x in enumerate(op.outputs) if x in live]
+            elif op.kind is Kind.LOOP:
+                (body,) = op.blocks
+                kept = [k for k, x in enumerate(op.outputs) if not k or x in live or body.parameters[k] in live]
+                op.inputs, body.parameters = ([part[k] for k in kept] for part in (op.inputs, body.parameters))
+            for inner in op.blocks:
+                if op.kind is not Kind.LAUNCH:
+                    inner.results = [inner.results[k] for k in kept]
+                self.sweep(inner)
+            if op.kind in (Kind.IF, Kind.LOOP):
+                op.outputs = [op.outputs[k] for k in kept]
+
+
+def is_innermost(loop: Op) -> bool:
+    return not any(op.kind in (Kind.LOOP, Kind.LAUNCH) for op in loop.blocks[0].walk())

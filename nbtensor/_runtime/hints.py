@@ -1,0 +1,33 @@
+"""What scalar code can tell the optimizer, where `direct` compiles it."""
+
+# mypy: disable-error-code="empty-body"
+
+from __future__ import annotations
+
+from nbtensor._runtime.jit import Function, Pointer, Scalar, intrinsic
+
+
+def scalar_code(function: Function) -> Function:
+    """Have LLVM optimize this function in full, and turn its loops into vectors."""
+    vars(function)["is_scalar"] = True
+    return function
+
+
+@intrinsic
+def in_space(p: Pointer, space: int) -> Pointer:
+    """`p`, with a promise: it meets no memory that a pointer with another constant for `space` does."""
+
+
+@intrinsic
+def rarely(condition: bool) -> bool:
+    """`condition`, which is seldom true."""
+
+
+@intrinsic
+def rare_range(count: int) -> range:
+    """For a loop that is not worth unrolling or turning into vectors."""
+
+
+@intrinsic
+def unordered_add(x: Scalar, y: Scalar) -> Scalar:
+    """The sum of two floats. A chain of these may be added in any order."""

@@ -1,0 +1,164 @@
+"""The compiled half of an `njit` call's memory. `_njit/memory.py` is the Python that it calls back.
+
+A call has a record, its `state`. Memory comes from three arenas, by moving a pointer: one for local arrays,
+one for their cotangents, and the stack of saved values. Nothing is freed before the call ends. Instead, a
+place that allocates within a loop remembers its blocks, and reuses one that no variable still refers to.
+
+A context holds the arenas and those blocks. The caller's is part of the state, and asks Python for more
+memory. Each piece of a parallel loop has its own, which takes its memory from the caller's stack.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nbtensor._runtime.hints import in_space, rarely
+from nbtensor._runtime.intrinsics import address_of, advance, atomic_swap, call, pause, pointer
+from nbtensor._runtime.jit import Function, Pointer, jitable
+from nbtensor._runtime.native import direct
+
+# The state: the number of the check that failed with its two operands, the functions to call, the pool,
+# the other contexts, the saved values outside all loops, and whether a checkpoint is due.
+STATUS, FIRST, SECOND, LOCK, SERVICE, DONE, ANSWER, REFILL, RUN_JOB, BOARD, THREADS = range(11)
+RENEW, HAS_FAILED, IS_ON_GPU, CONTEXTS, CONTEXT_WORDS, FRAME, IS_FULL, OWN = range(11, 19)
+RAISED, NO_ROOM = -1, -2  # the status once Python has failed, and once a GPU's arena has run out
+
+# A context: where each arena's free memory starts, then where it ends, and then the remembered blocks.
+ARRAYS, COTANGENTS, STACK = range(3)
+END, BLOCKS = 3, 6
+ADDRESS, TWIN, CAPACITY, BLOCK_WORDS = range(4)
+
+# What Python is asked for, beside more memory for an arena.
+BEGIN_SEGMENT, END_SEGMENT, READ, WRITE, LAUNCH = range(3, 8)
+
+PIECE = 1 << 12  # the fewest bytes that a piece of a parallel loop takes at a time
+ALIGNMENT = 64
+
+
+@jitable
+def record(address: int) -> Pointer:
+    return in_space(pointer(address, np.int64), 0)
+
+
+@jitable
+def fail(state: Pointer, status: int, first: int, second: int) -> None:
+    """Only the first thread to fail is heard."""
+    if atomic_swap(state, HAS_FAILED, 1) == 0:
+        state[STATUS], state[FIRST], state[SECOND] = status, first, second
+
+
+@jitable
+def ask(state: Pointer, request: int, first: int, second: int) -> int:
+    """Call Python. Ctrl-C can stop that before it starts, so it says when it is done."""
+    state[DONE] = 0
+    call(state[SERVICE], address_of(state), request, first, second)
+    if state[DONE] == 0:
+        state[STATUS] = RAISED
+    return state[ANSWER]
+
+
+@direct
+def refill() -> Function:
+    def refill(address: int, context: int, arena: int, size: int) -> None:
+        state, own = record(address), record(context)
+        root = advance(state, OWN)
+        if context == address_of(root):
+            ask(state, arena, size, 0)
+            return
+        wanted = max(size, PIECE)
+        while atomic_swap(state, LOCK, 1):
+            pause()
+        if wanted > root[END + STACK] - root[STACK]:
+            ask(state, STACK, wanted, 0)
+        start, fits = root[STACK], wanted <= root[END + STACK] - root[STACK]
+        if fits:
+            root[STACK], own[arena], own[END + arena] = start + wanted, start, start + wanted
+        atomic_swap(state, LOCK, 0)
+        if fits and arena == COTANGENTS:
+            for k in range(wanted >> 3):
+                pointer(start, np.int64)[k] = 0
+
+    return refill
+
+
+@jitable
+def take(state: Pointer, own: Pointer, arena: int, wanted: int) -> int:
+    """The address of so many bytes, or 0 if there are none."""
+    size = wanted + 7 & -8
+    if rarely(size >= own[END + arena] - own[arena]):
+        call(state[REFILL], address_of(state), address_of(own), arena, size + 8)
+        if size >= own[END + arena] - own[arena]:
+            return 0
+    own[arena] += size
+    return own[arena] - size
+
+
+@direct
+def renew() -> Function:
+    def renew(address: int, context: int, remembered: int, wanted: int, arenas: int) -> int:
+        """Replace a block that is too small. One in the host's memory has its size in the word before it."""
+        state, own, block = record(address), record(context), record(remembered)
+        size = max(wanted, 2 * block[CAPACITY]) + 8 & -8
+        for arena in range(arenas):
+            start = take(state, own, arena, size + ALIGNMENT)
+            if start == 0:
+                return 0
+            block[ADDRESS + arena] = start + ALIGNMENT & -ALIGNMENT
+            if state[IS_ON_GPU] == 0:
+                record(block[ADDRESS + arena])[-1] = size
+        block[CAPACITY] = size
+        return 1
+
+    return renew
+
+
+@jitable
+def grow(state: Pointer, own: Pointer, block: Pointer, size: int, has_twin: bool) -> bool:
+    return call(state[RENEW], address_of(state), address_of(own), address_of(block), size, 1 + has_twin) != 0
+
+
+@jitable
+def block_size(state: Pointer, address: int) -> int:
+    return record(address)[-1]
+
+
+@jitable
+def context(state: Pointer, number: int) -> Pointer:
+    return record(state[CONTEXTS] + 8 * number * state[CONTEXT_WORDS])
+
+
+@jitable
+def launch(state: Pointer, function: int, shared: Pointer, tasks: int) -> None:
+    threads = min(tasks, state[THREADS])
+    if threads > 1:
+        call(state[RUN_JOB], state[BOARD], function, address_of(shared), tasks, threads)
+    else:
+        for task in range(tasks):
+            call(function, address_of(shared), task, 0)
+
+
+@jitable
+def begin_segment(state: Pointer, most: int) -> int:
+    """Take a checkpoint, or in the reverse sweep, go back to one. It gives the most iterations to run."""
+    return ask(state, BEGIN_SEGMENT, most, 0)
+
+
+@jitable
+def end_segment(state: Pointer, iterations: int) -> int:
+    return ask(state, END_SEGMENT, iterations, 0)
+
+
+@jitable
+def is_full(state: Pointer) -> int:
+    return state[IS_FULL]
+
+
+@jitable
+def keep_frame(state: Pointer, address: int) -> int:
+    state[FRAME] = address
+    return address
+
+
+@jitable
+def kept_frame(state: Pointer) -> int:
+    return state[FRAME]
