@@ -185,7 +185,18 @@ class Frame(abc.ABC):
         return node.value
 
     def _Tuple(self, node: ast.Tuple) -> Any:
-        return tuple(map(self._visit, node.elts))
+        return tuple(self._items(node.elts))
+
+    def _items(self, nodes: Sequence[ast.expr]) -> list[Any]:
+        values: list[Any] = []
+        for part in nodes:
+            if not isinstance(part, ast.Starred):
+                values.append(self._visit(part))
+            elif isinstance(items := self._visit(part.value), tuple):
+                values += items
+            else:
+                raise TypeError("only a tuple can be unpacked")
+        return values
 
     def _Name(self, node: ast.Name) -> Any:
         code, name = self.function.__code__, node.id
@@ -225,14 +236,7 @@ class Frame(abc.ABC):
         return from_link(0, self._visit(node.left))
 
     def _Call(self, node: ast.Call) -> Any:
-        function, values = self._visit(node.func), list[Any]()
-        for part in node.args:
-            if not isinstance(part, ast.Starred):
-                values.append(self._visit(part))
-            elif isinstance(items := self._visit(part.value), tuple):
-                values += items
-            else:
-                raise TypeError("only a tuple can be unpacked")
+        function, values = self._visit(node.func), self._items(node.args)
         options = {str(keyword.arg): self._visit(keyword.value) for keyword in node.keywords}
         if (found := self.numbers.call(function, values, options)) is not NotImplemented:
             return found

@@ -288,17 +288,15 @@ class _Reverse:
 class _Planning(_Reverse):
     def needs(self, timeline: saving.Timeline) -> tuple[dict[Value, int], set[Space]]:
         """Each value with the position of its first use, and the spaces that products need put back."""
-        self._replayed: dict[Value, int] = {}
         ops = [*self.generated().body.walk()]
         needs = dict(op.detail for op in ops if op.kind is Kind.RECALL)
         products = [(op.detail, x.space) for op in ops if op.kind is Kind.PRODUCT for x in op.reads]
-        return needs | self._replayed, {space for op, space in products if timeline.is_overwritten(op, space)}
+        return needs, {space for op, space in products if timeline.is_overwritten(op, space)}
 
     def _begin_iteration(self, op: Op, loop: Loop, count: Value, iteration: Value) -> list[Value]:
         if op.detail.is_checkpointed:
-            for x in (*op.blocks[0].free_values(), *op.blocks[0].parameters):
-                if (found := self.recall(x).op) is not None and found.kind is Kind.RECALL:
-                    self._replayed[x] = found.detail[1]
+            needed = map(self.recall, (*op.blocks[0].free_values(), *op.blocks[0].parameters))
+            self.b.emit(Kind.RUNTIME, [*needed], [])  # which stands for running the iteration again
         return []
 
 

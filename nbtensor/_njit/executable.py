@@ -10,10 +10,11 @@ import numpy as np
 
 from nbtensor._base.dtypes import Array, int64
 from nbtensor._kernels.cpu import added_product
+from nbtensor._kernels.scalar import polygamma
 from nbtensor._kernels.scalar.program import define
 from nbtensor._njit.launches import with_launches
 from nbtensor._njit.program import Program
-from nbtensor._njit.source import Tables, source_of
+from nbtensor._njit.source import CALLEE_WORDS, Tables, source_of
 from nbtensor._njit.versioning import versioned
 from nbtensor._runtime import hints, native, workspace
 from nbtensor._runtime.jit import Function
@@ -31,7 +32,7 @@ class Executable:
             self.sources[name] = source_of(program if on_gpu else versioned(program), name, self.tables, on_gpu)
         first = next(iter(programs.values()))
         self.results = [(pointer.dtype, len(shape)) for pointer, shape in first.results]
-        self.calls_blas = any(type(x) is not int for x in self.tables.callees)
+        self.calls_blas = any(x not in self.tables.tasks for x in self.tables.callees)
         self._entries: dict[str, Any] = {}
 
     @property
@@ -46,14 +47,10 @@ class Executable:
 
     @functools.cached_property
     def callees(self) -> Array:
-        found: list[int] = []
-        for callee in () if self.on_gpu else dict.fromkeys(map(_distinct, self.tables.callees)):
-            found += [_address(self.tables.tasks[callee])] if type(callee) is int else added_product.addresses(np.dtype(callee))
-        return np.array(found, int64)
-
-
-def _distinct(callee: Any) -> Any:
-    return callee if type(callee) is int else callee.name
+        table = np.zeros((len(self.tables.callees), CALLEE_WORDS), int64)
+        for row, name in zip(table, self.tables.callees, strict=True):
+            row[:] = _address(name) if name in self.tables.tasks else added_product.addresses(np.dtype(name))
+        return table
 
 
 def _address(source: str) -> int:
@@ -62,7 +59,7 @@ def _address(source: str) -> int:
 
 def function_of(source: str, *modules: Any) -> Function:
     """The compiler reads the text. Python does not, since it has a limit on nested loops."""
-    names = {key: x for module in (workspace, hints, *modules) for key, x in vars(module).items() if key[0] != "_"}
+    names = {key: x for module in (polygamma, workspace, hints, *modules) for key, x in vars(module).items() if key[0] != "_"}
     function = define(source[len("def ") : source.index(":\n")], ["pass"], **names)
     function.source = source
     return function

@@ -17,11 +17,13 @@ from nbtensor._core.observers import observed_by
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import wrap
 from nbtensor._core.tracing import traced_by
+from nbtensor._kernels.scalar import polygamma
 from nbtensor._ops.chain import flat
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.fused_rules import OpRecorder
 from nbtensor._ops.selection import where
 from nbtensor._ops.signatures import common
+from nbtensor._ops.special import POLYGAMMA_ORDERS
 
 # These cost less to compute again than to store and load.
 CHEAP = {
@@ -88,9 +90,11 @@ def _step(op: Any, registers: tuple[int, ...]) -> Step:
         if op.primitive.name not in ("astype", "copy"):
             raise TypeError(f"{op.primitive.name} has no compiled form")
         return Step(CAST, registers, (op.inputs[0].dtype,), op.result.dtype)
-    if not op.loop.compiles:
-        raise TypeError(f"{op.primitive.name} has no compiled form")
     step = op.loop.program.steps[0]
+    if op.primitive in POLYGAMMA_ORDERS:
+        step = step._replace(expression=polygamma.expression(POLYGAMMA_ORDERS[op.primitive]))
+    elif not op.loop.compiles:
+        raise TypeError(f"{op.primitive.name} has no compiled form")
     formula = Formula(op.primitive.name, step.expression, op.primitive, op.loop.ufunc)
     return Step(formula, registers, step.operand_dtypes, step.dtype)
 

@@ -198,9 +198,11 @@ class Memory:
         if not self._in_segments and self._stack_bytes > self._budget:
             raise OverBudget
         if self._checkpoints and not self._is_reversing:
-            held = len(self._checkpoints) * sum(x.nbytes for x in self._checkpoints[-1].contents)
-            self.state[workspace.IS_FULL] = self._stack_bytes > max(self._budget / 2, held)
+            self.state[workspace.IS_FULL] = self._stack_bytes > max(self._budget / 2, self._held())
         return size
+
+    def _held(self) -> int:
+        return len(self._checkpoints) * sum(x.nbytes for x in self._checkpoints[-1].contents)
 
     def _contents(self) -> list[Array]:
         return [*self._written, *self._chunks[ARRAYS][: self._used[ARRAYS]]]

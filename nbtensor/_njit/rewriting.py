@@ -56,10 +56,12 @@ class Rewriter:
         return self.each(old.results)
 
     def ops(self, olds: Sequence[Op]) -> None:
+        outer = self.b.place
         for op in olds:
             self.b.place = op.place
             for old, new in zip(op.outputs, self.op(op, self.each(op.inputs)), strict=True):
                 self.values[old], new.name = new, new.name or (old.name if new.block else "")
+        self.b.place = outer
 
     def op(self, op: Op, inputs: list[Value]) -> Sequence[Value]:
         b, kind = self.b, op.kind

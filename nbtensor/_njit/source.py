@@ -11,13 +11,14 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from nbtensor._base.dtypes import DType, bool_, float64, int64
+from nbtensor._base.dtypes import bool_, float64, int64
 from nbtensor._kernels.scalar.program import in_memory, renamed
 from nbtensor._njit.program import CLAMP, SHARED, Block, Failure, Kind, Op, Program, Site, Value
 from nbtensor._runtime import workspace
 from nbtensor._runtime.direct.builtins import IN_LIBM
 
 GPU_BLOCK = 128  # threads
+CALLEE_WORDS = 3  # a product also needs two functions of BLAS
 
 
 class Tables:
@@ -26,11 +27,14 @@ class Tables:
     def __init__(self) -> None:
         self.failures: dict[Failure, int] = {}
         self.tasks: list[str] = []  # the source of each
-        self.callees: list[int | DType] = []  # the number of a task, or three words for products of a dtype
+        self.callees: dict[str, int] = {}  # where in their table: a task by its source, a product by its dtype
         self.spaces: dict[Any, int] = {}
         self.sites: dict[Site, int] = {}  # where their blocks are in a context
         self.context_words = workspace.BLOCKS
         self.has_contexts = False  # for the pieces of parallel loops
+
+    def callee(self, name: str) -> int:
+        return self.callees.setdefault(name, CALLEE_WORDS * len(self.callees))
 
 
 def source_of(program: Program, name: str, tables: Tables, on_gpu: bool) -> str:
@@ -221,9 +225,7 @@ class _Writer:
             self._unless("state[STATUS] != 0")
 
     def _product(self, op: Op, *names: str) -> None:
-        callees, dtype = self._tables.callees, op.inputs[3].dtype
-        first = next((k for k, x in enumerate(callees) if x is dtype), len(callees))
-        callees += [dtype] * 3 * (first == len(callees))
+        first = self._tables.callee(op.inputs[3].dtype.name)
         matrices = [f"address_of(advance({p}, {offset})), {down}, {across}" for p, offset, down, across in zip(*[iter(names[3:])] * 4, strict=True)]
         self.line(f"call({', '.join([*(f'record(callees)[{first + k}]' for k in range(3)), *names[:3], *matrices])})")
 
@@ -270,7 +272,6 @@ class _Writer:
         task.unpack(shared, "" if self._on_gpu else "shared", 2)
         task.block(body)
         tables.tasks.append(task.function(signature).replace("CONTEXT_WORDS", str(tables.context_words)))
-        tables.callees.append(len(tables.tasks) - 1)
         words = f"shared_{len(tables.tasks)}"
         self.line(f"{words} = on_stack(np.int64, {len(shared) + 2})")
         for k, word in enumerate(["address_of(state)", tasks, *map(self.word, shared)]):
@@ -278,7 +279,7 @@ class _Writer:
         if self._on_gpu:
             self.line(f"ask(state, LAUNCH, {len(tables.tasks) - 1}, address_of({words}))")
         else:
-            self.line(f"launch(state, record(callees)[{len(tables.callees) - 1}], {words}, {tasks})")
+            self.line(f"launch(state, record(callees)[{tables.callee(tables.tasks[-1])}], {words}, {tasks})")
         self._unless("state[STATUS] != 0")
 
     def _recall(self, op: Op) -> None:

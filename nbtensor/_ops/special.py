@@ -66,6 +66,9 @@ def lgamma(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _LGAMMA.unary(x, out)
 
 
+POLYGAMMA_ORDERS: dict[object, int] = {}  # by primitive, for compiled loops, which cannot call SciPy
+
+
 @functools.cache
 def _polygamma(order: int) -> Elementwise:
     """The derivative of `digamma` of this order, from SciPy."""
@@ -74,9 +77,11 @@ def _polygamma(order: int) -> Elementwise:
         special, wide = imported("scipy.special"), x.astype(np.float64, copy=False)
         return (special.polygamma(order, wide) if order else special.psi(wide)).astype(x.dtype)
 
-    return Elementwise(
+    op = Elementwise(
         "digamma", None, compute, lambda g, x: chain(g, _polygamma(order + 1)(x)), signature=real_floating
     )
+    POLYGAMMA_ORDERS[op.primitive] = order
+    return op
 
 
 def digamma(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:

@@ -264,7 +264,7 @@ class Arrays:
             return self.element(x, tuple(i if n is size else self.b.index(i, n, CLAMP) for i, n, size in triples))
 
         reads = x.reads if isinstance(x, Expression) else [(x, True)] * bool(own)
-        reads = [(y, is_aligned and len(own) == len(shape) and y.shape == own) for y, is_aligned in reads]
+        reads = [(y, is_aligned and len(own) == len(shape)) for y, is_aligned in reads]
         return Expression(shape, dtype_of(x), element, not own or (is_whole and x.is_dense), reads)
 
     def mapped(self, function: Callable[..., Value], *operands: Any) -> Any:

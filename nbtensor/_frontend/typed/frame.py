@@ -179,6 +179,8 @@ class TypedFrame(Frame):
                 with b.within(loop.body):
                     carried = merging.filled((*models.values(),), map(loop.carry, firsts))
                     self.variables = before | dict(zip(models, carried, strict=True))
+                    for name in () if self._is_ours else models:
+                        _name(self.variables[name], name)
                     turn(loop.counter)
                     goes_on = self._branch(self.variables[LOOPING], test, lambda: False)
             finally:
@@ -255,6 +257,8 @@ class TypedFrame(Frame):
         selection = self._selection(target) if isinstance(target, ast.Subscript) else None
         old = self._visit(target) if selection is None else indexing.read(selection)
         operand = self._visit(node.value)
+        if isinstance(old, ARRAYS) and isinstance(operand, ARRAYS) and not isinstance(node.op, ast.MatMult):
+            operand = self.arrays.fitted(operand, old.shape)
         new = self._operate(node.op, old, operand)
         if isinstance(old, ARRAYS) and new.dtype.kind == "f" != old.dtype.kind:
             raise TypeError(f"cannot store a result of {new.dtype} in {old.dtype}")
@@ -270,7 +274,7 @@ class TypedFrame(Frame):
     # Expressions
 
     def _List(self, node: ast.List) -> Any:
-        return tuple(map(self._visit, node.elts))
+        return tuple(self._items(node.elts))
 
     def _Attribute(self, node: ast.Attribute) -> Any:
         return self.numbers.attribute(self._visit(node.value), node.attr)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor._base.dtypes import DType, bool_, float32, float64
+from nbtensor._base.dtypes import DType, bool_, float64
 from nbtensor._frontend.typed import routines
 from nbtensor._frontend.typed.arithmetic import Arithmetic, common_type, ufunc_name
 from nbtensor._frontend.typed.arrays import ARRAYS, Array, Arrays, Shape, dtype_of, number, shape_of, size_of, static
@@ -23,10 +23,10 @@ _VARIADIC_METHODS = ("reshape", "transpose")
 
 def supported_dtype(given: Any) -> DType:
     dtype = np.dtype(given.name.replace("boolean", "bool") if type(given).__module__.startswith("numba.") else given)
-    if dtype.kind not in "biu" and dtype not in (float32, float64):
+    if dtype.kind not in "biu" and dtype.name not in ("float32", "float64"):
         what = "complex numbers are" if dtype.kind == "c" else f"{dtype} is"
         raise TypeError(f"{what} not supported; use float32, float64, integers or bool")
-    return dtype
+    return np.dtype(dtype.name)
 
 
 class NumPy:

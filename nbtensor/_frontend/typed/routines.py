@@ -140,8 +140,8 @@ def flatnonzero(a):
 def nonzero(a):
     found, indices = np.flatnonzero(a), ()
     for size in a.shape[:0:-1]:
-        found, indices = found // size, (found % size,) + indices  # noqa: RUF005
-    return (found,) + indices  # noqa: RUF005
+        found, indices = found // size, (found % size, *indices)
+    return found, *indices
 
 
 def _best(flat, sign):
@@ -315,9 +315,13 @@ def histogram(a, bins=10, range=None):
     else:
         edges = bins.copy()
     counts = np.zeros(len(edges) - 1, np.int64)
+    first, last, density = edges[0], edges[-1], len(counts) / (edges[-1] - edges[0])
     for x in a.ravel():
-        if edges[0] <= x <= edges[-1]:
-            counts[min(_insertion_point(edges, x, True), len(counts)) - 1] += 1
+        if first <= x <= last:
+            k = max(min(int((x - first) * density), len(counts) - 1), 0)  # a guess, as if the bins were even
+            if not edges[k] <= x < edges[k + 1]:
+                k = min(_insertion_point(edges, x, True), len(counts)) - 1
+            counts[k] += 1
     return counts, edges
 
 

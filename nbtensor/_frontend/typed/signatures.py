@@ -105,7 +105,7 @@ class Parameters:
             return kind[1].value if isinstance(kind[1], Same) else kind[1]
         if kind[0] == TUPLE:
             return rebuilt(kind[1], [self.value_of(part, name) for part in kind[3:]])
-        dtype = supported_dtype(kind[1].newbyteorder("="))
+        dtype = supported_dtype(kind[1])
         if kind[0] == NUMBER:
             return self._number(dtype, name)
         program, position, shape = self._program, len(self.given), self._sizes(name, kind[2])

@@ -1,0 +1,418 @@
+"""An `njit` function as an op: its arguments, its writes, the transforms, and its errors."""
+
+import concurrent.futures
+import gc
+import math
+import pickle
+import subprocess
+import sys
+import types
+
+import numba
+import numpy as np
+import pytest
+
+import nbtensor as nbt
+from nbtensor._njit import memory
+from nbtensor._runtime import buffer_pool
+from tests.njit.checks import check, defined
+
+RANDOM = np.random.default_rng(3)
+X, Y = RANDOM.normal(size=(2, 6))
+
+
+def _smooth(x, rate):
+    """An exponential average."""
+    out, level = np.empty_like(x), 0.0
+    for i in range(len(x)):
+        level += rate * (math.sin(x[i]) - level)
+        out[i] = level
+    return out
+
+
+smooth = nbt.njit(_smooth)
+
+
+def smooth_by_ops(x, rate):
+    levels = [0.0]
+    for i in range(len(x)):
+        levels.append(levels[-1] + rate * (nbt.sin(x[i]) - levels[-1]))
+    return nbt.stack(levels[1:])
+
+
+@nbt.njit
+def scale_into(target, source):
+    for i in range(len(target)):
+        target[i] = source[i] * (target[i] + 1)
+
+
+def scale_into_by_ops(target, source):
+    for i in range(len(target)):
+        target[i] = source[i] * (target[i] + 1)
+
+
+def assert_same(found, expected):
+    if isinstance(expected, tuple | list):
+        for x, y in zip(found, expected, strict=True):
+            assert_same(x, y)
+    else:
+        np.testing.assert_allclose(nbt.asarray(found).detach().numpy(), nbt.asarray(expected).detach().numpy(), atol=1e-13)
+
+
+# Arguments and results
+
+
+def test_arrays_give_arrays_and_tensors_give_tensors():
+    assert type(smooth(X, 0.5)) is np.ndarray
+    assert type(smooth(X, nbt.Tensor(0.5))) is nbt.Tensor
+    assert type(nbt.njit(lambda a, b=2: a * b)(1.5)) is np.float64
+    assert_same(smooth(rate=np.float32(0.5), x=X.tolist()), _smooth(X, 0.5))
+
+
+@pytest.mark.parametrize("x", [X[::-2], X.astype(">f8"), np.broadcast_to(0.5, 4), X[:0]])
+def test_any_layout(x):
+    assert_same(smooth(x, 0.3), _smooth(x, 0.3))
+
+
+def test_an_argument_that_is_returned_is_the_same_object():
+    x = nbt.Tensor(X)
+    assert nbt.njit(lambda a, b: (b, a))(x, 2)[1] is x
+
+
+def test_results_share_no_memory():
+    @nbt.njit
+    def twice(x):
+        doubled = 2 * x
+        return doubled, doubled, x[:-1]
+
+    x = np.ones(100_000)
+    found = [x, *twice(x), *twice(x)]
+    assert not any(np.shares_memory(a, b) for k, a in enumerate(found) for b in found[:k])
+
+
+def test_the_ways_to_decorate():
+    decorators = nbt.njit(), nbt.njit("f8[:](f8[:], f8)", cache=True, fastmath=True), lambda f: nbt.njit(numba.njit(f))
+    for decorate in decorators:
+        assert_same(decorate(_smooth)(X, 0.5), _smooth(X, 0.5))
+    assert (smooth.__doc__, smooth.py_func) == (_smooth.__doc__, _smooth)
+    with pytest.raises(TypeError, match="no option paralel"):
+        nbt.njit(paralel=True)
+
+
+def test_it_pickles():
+    assert pickle.loads(pickle.dumps(scale_into)) is scale_into
+    assert_same(pickle.loads(pickle.dumps(smooth))(X, 0.5), _smooth(X, 0.5))
+
+
+def test_what_it_captures_is_read_at_each_call():
+    settings, table, weight, offset = types.SimpleNamespace(power=2), np.ones(6), nbt.Tensor(2.0, requires_grad=True), [1]
+    total = nbt.njit(lambda x: (weight * table * x**settings.power).sum() + offset[0])
+    assert_same(total(X), 2 * (X**2).sum() + 1)
+    settings.power, table[:], offset[0] = 3, 5, 0
+    assert_same(total(X).gradient(weight), [5 * (X**3).sum()])
+    table = np.ones((2, 1), np.int32)
+    assert_same(total(X), 4 * (X**3).sum())
+
+
+# Writes
+
+
+def test_a_write_reaches_an_array_in_any_layout():
+    m, expected = np.arange(12.0).reshape(6, 2), np.arange(12.0).reshape(6, 2)
+    scale_into(m[::-1, 1], X)
+    scale_into_by_ops(expected[::-1, 1], X)
+    assert_same(m, expected)
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda z, y: (z, y), lambda z, y: (z, z), lambda z, y: (z[1:], z[:-1]), lambda z, y: (z[::-1], z),
+        lambda z, y: (z[::2], z[1::2]), lambda z, y: (z[:3], nbt.broadcast_to(z[1], (3,))), lambda z, y: (nbt.ones(6), z),
+    ],
+)  # fmt: skip
+def test_a_write_is_tracked_whatever_it_overlaps(views):
+    def loss(x, y, write):
+        z = x * x
+        earlier, (target, source) = z[1:], views(z, y)
+        write(target, source)
+        return (z * y).sum() + earlier.sum() + (target**2).sum()
+
+    slope = nbt.value_and_grad(loss, (0, 1))
+    assert_same(slope(X, Y, scale_into), slope(X, Y, scale_into_by_ops))
+    assert_same(nbt.fuse(lambda x, y: slope(x, y, scale_into), strict=True)(X, Y), slope(X, Y, scale_into_by_ops))
+
+
+def test_arrays_that_overlap():
+    found, expected = X.copy(), X.copy()
+    scale_into(found[1:], found[:-1])
+    scale_into_by_ops(expected[1:], expected[:-1])
+    assert_same(found, expected)
+
+
+def test_a_write_that_cannot_be_made_changes_nothing():
+    @nbt.njit
+    def both(a, b):
+        a[0], b[0] = b[0] + 1, 7
+
+    a, leaf = nbt.zeros(2), nbt.ones(2, requires_grad=True)
+    with pytest.raises(RuntimeError, match="cannot write to a leaf"):
+        both(a, leaf)
+    with pytest.raises(ValueError, match=r"(?s)writes to `b`, which is read-only.*a\[0\], b\[0\] = "):
+        both(a, [1.0, 2.0])
+    assert a.tolist() == [0, 0]
+    with nbt.no_grad():
+        both(a, leaf)
+    assert leaf.tolist() == [7, 1]
+
+
+def test_a_write_is_seen_by_the_graph_that_saved_its_target():
+    w, x = nbt.Tensor(X, requires_grad=True), nbt.Tensor(Y)
+    loss = (w * x).sum()
+    scale_into(x, Y)
+    with pytest.raises(RuntimeError, match="overwritten"):
+        loss.backward()
+
+
+def test_tracked_values_in_a_numpy_array_give_a_warning():
+    with pytest.warns(nbt.GradientWarning, match="`target`"):
+        scale_into(np.ones(6), nbt.Tensor(X, requires_grad=True))
+
+
+def test_an_array_may_change_between_the_sweeps():
+    product = nbt.njit(lambda x, y: (x * y).sum())
+    x, y = nbt.Tensor(X, requires_grad=True), Y.copy()
+    loss = product(x, y)
+    y[:] = 0
+    assert_same(loss.gradient(x), [Y])
+
+
+# Transforms
+
+TRANSFORMS = {
+    "grad": lambda f: nbt.grad(lambda x, r: f(x, r) @ Y, (0, 1)),
+    "jvp": lambda f: lambda x, r: nbt.jvp(f, (x, r), (Y, 2.0)),
+    "jacobian": lambda f: nbt.jacobian(f, (0, 1)),
+    "reverse jacobian": lambda f: nbt.jacobian(lambda x, r: f(x, r)[-2:]),
+    "hessian": lambda f: nbt.hessian(lambda x, r: (f(x, r) ** 2).sum(), (0, 1)),
+    "third order": lambda f: lambda x, r: nbt.grad(nbt.grad(nbt.grad(lambda r: f(x, r) @ Y)))(r),
+    "vmap": lambda f: lambda x, r: nbt.vmap(f, (None, 0))(x, r * x),
+    "vmap of grad": lambda f: lambda x, r: nbt.vmap(nbt.grad(lambda x: f(x, r) @ Y))(x[:, None] * x),
+    "grad of vmap": lambda f: nbt.grad(lambda x, r: nbt.vmap(f)(x[:, None] * x, r * x).sum()),
+    "grad of scan": lambda f: nbt.grad(lambda x, r: nbt.scan(lambda c, _: (f(c, r), None), x, length=3)[0] @ Y, 1),
+    "grad of fuse": lambda f: nbt.grad(lambda x, r: nbt.fuse(f, strict=True)(x, r) @ Y),
+    "checkpoint": lambda f: nbt.grad(lambda x, r: nbt.autograd.checkpoint(lambda x: f(f(x, r), r), x) @ Y),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_transform(name):
+    ours = TRANSFORMS[name](smooth)
+    fused = nbt.fuse(ours, strict=True)
+    for x, rate in ((X, 0.3), (Y, 0.6)):
+        arguments = nbt.Tensor(x), nbt.Tensor(rate)
+        expected = TRANSFORMS[name](smooth_by_ops)(*arguments)
+        assert_same(ours(*arguments), expected)
+        if name != "checkpoint":
+            assert_same(fused(*arguments), expected)
+
+
+def test_a_graph_can_be_walked_twice():
+    x = nbt.Tensor(X, requires_grad=True)
+    loss = smooth(x, 0.5) @ Y
+    assert_same(loss.gradient(x), loss.gradient(x))
+
+
+def test_fuse_replays_a_function_that_names_numba():
+    scale = 2.0
+
+    @nbt.njit
+    def padded(x, extra):
+        out = np.zeros(len(x) + extra)
+        for _ in range(extra):
+            out = out * 0.5
+        for i in numba.prange(len(x)):
+            out[i] = scale * x[i]
+        return out
+
+    fused = nbt.fuse(lambda x: padded(x, 2) + 1, strict=True)
+    assert fused(nbt.ones(2)).tolist() == [3, 3, 1, 1]
+    scale = 3.0
+    assert fused(nbt.ones(2)).tolist() == [4, 4, 1, 1]
+
+
+def test_fuse_runs_plainly_if_a_shape_depends_on_values():
+    positive = nbt.njit(lambda x: x[x > 0])
+    with pytest.warns(nbt.PerformanceWarning, match="depends on values"):
+        assert_same(nbt.fuse(lambda x: 2 * positive(x))(X), 2 * X[X > 0])
+
+
+def test_threads_share_one_function():
+    slope = nbt.grad(lambda x: smooth(x, 0.1).sum())
+    inputs = RANDOM.normal(size=(16, 20_000))
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert_same([*pool.map(slope, inputs)], [*map(slope, inputs)])
+
+
+# Errors
+
+
+def failing(line):
+    return nbt.njit(defined(f"def f(x, n):\n    total = 0.0\n    for i in range(n):\n        {line}\n    return total\n"))
+
+
+@pytest.mark.parametrize(
+    ("line", "kind", "message"),
+    [
+        ("total += x[i]", IndexError, "index 6 is out of bounds for an axis of size 6"),
+        ("total += x[-i]", IndexError, "index -7 is out of bounds"),
+        ("total += x[int(x[0] * 1e30)]", IndexError, "out of bounds"),
+        ("total += x[np.arange(n)].sum()", IndexError, "index 6 is out of bounds"),
+        ("total += x[1:][5]", IndexError, "index 5 is out of bounds for an axis of size 5"),
+        ("total += x[x[1:] > 0].sum()", IndexError, "mask of size 5"),
+        ("total += (x[:2] + x).sum()", ValueError, "size 2 with one of 6"),
+        ("total += x @ x[1:]", ValueError, "inner sizes are 6 and 5"),
+        ("total += x[:i].max()", ValueError, "empty array has no max"),
+        ("total += x.reshape(n, -1)[0, 0]", ValueError, "cannot reshape 6"),
+        ("total += np.zeros(3 - i).sum()", ValueError, "size -1"),
+        ("total += x[0] * (n // i)", ZeroDivisionError, "divided by zero"),
+        ("total += np.zeros((n << 40, n << 40))[0, 0]", MemoryError, "larger than any memory"),
+        ("total += np.linalg.inv(np.zeros((2, 2)))[0, 0]", np.linalg.LinAlgError, "singular"),
+        ("assert i < 2, 'too {many}'", AssertionError, "too {many}"),
+        ("if i: raise KeyError('gone')", KeyError, "gone"),
+    ],
+)
+def test_an_error_at_run_time_names_the_line(line, kind, message):
+    for x in (X, nbt.Tensor(X, requires_grad=True)):
+        with pytest.raises(kind, match=f"(?s){message}.*line 4"):
+            failing(line)(x, 9)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("total += np.random.rand()", "cannot be compiled"),
+        ("total += np.linalg.eigvalsh(x)[0]", "cannot be compiled"),
+        ("total += x.view(np.int64)[0]", "cannot be compiled"),
+        ("total += x[0] * 1j", "complex"),
+        ("total += x[0.5]", "needs an integer"),
+        ("total += x[0, 0]", "too many"),
+        ("total += np.trace(x)", "2 axes"),
+        ("total += f(x, n - 1)", "recursion"),
+        ("[].append(i)", "no `append`"),
+        ("total += sum([y for y in x])", "not among"),
+        ("if x > 0: total = 1", "gets an array"),
+        ("total += missing", "no value"),
+        ("x[::2].reshape(3, 1)[::2].ravel()[0] = 1", "write would be lost"),
+    ],
+)
+def test_code_that_cannot_be_compiled_names_the_line(line, message):
+    with pytest.raises(TypeError, match=f"(?s)njit: .*{message}.*line 4"):
+        failing(line)(X, 3)
+
+
+def test_a_variable_that_was_never_set():
+    @nbt.njit
+    def last(x):
+        for value in x:
+            found = value
+        return found
+
+    assert last(X) == X[-1]
+    with pytest.raises(UnboundLocalError, match="`found`"):
+        last(X[:0])
+
+
+def test_checks_can_be_turned_off():
+    unchecked = nbt.njit(lambda x, i: x[i] * x[-i], boundscheck=False)
+    assert "fail(" not in unchecked.source(X, 1)
+    assert "fail(" in nbt.njit(unchecked).source(X, 1)
+    assert_same(nbt.grad(unchecked)(X, 1), [0, X[-1], 0, 0, 0, X[1]])
+
+
+# Memory and the cache
+
+
+def diffuse(u, steps):
+    old = u.copy()
+    for _ in range(steps):
+        new = old.copy()
+        new[1:-1] += 0.1 * np.sin(old[2:] - old[:-2])
+        u += 0.01 * new * new
+        old = new
+    return old
+
+
+@pytest.fixture
+def stack_sizes(monkeypatch):
+    """The bytes that the stack holds, each time that it grows."""
+    sizes, grow = [], memory.Memory._stack_chunk
+
+    def watched(self, wanted):
+        size = grow(self, wanted)
+        sizes.append(self._stack_bytes)
+        return size
+
+    monkeypatch.setattr(memory.Memory, "_stack_chunk", watched)
+    return sizes
+
+
+def test_checkpoints_keep_the_stack_small_and_the_gradient_exact(stack_sizes):
+    def slope(**options):
+        compiled = nbt.njit(diffuse, **options)
+        stack_sizes.clear()
+        return nbt.grad(lambda u: compiled(u.copy(), 3000).sum())(np.linspace(-0.02, 0, 500)), max(stack_sizes)
+
+    (expected, whole), (found, cut) = slope(), slope(stack_budget=1 << 20)
+    np.testing.assert_array_equal(found, expected)
+    assert cut < 2 << 20 < whole / 10
+
+
+def test_checkpoints_around_parallel_loops_and_products(monkeypatch):
+    def stepped(u, m):
+        while u[0] < 8:
+            for i in nbt.prange(len(m)):
+                m[i] = np.sin(np.cumsum(m[i] * u))
+            u[:] = np.abs(np.cos(m @ u)) + u[0]
+
+    monkeypatch.setattr(memory.Memory, "_held", lambda _: 0)
+    check(stepped, X, RANDOM.normal(size=(6, 6)) / 9, stack_budget=64)
+
+
+def test_the_stack_is_reused(monkeypatch):
+    x, slope = np.ones(300_000), nbt.grad(lambda x: smooth(x, 0.1)[-1])
+    slope(x)
+    gc.collect()
+    monkeypatch.setattr(buffer_pool, "_allocate", None)
+    assert slope(x)[-1] == pytest.approx(0.1 * math.cos(1))
+
+
+def test_running_out_of_memory(monkeypatch):
+    with pytest.raises(MemoryError, match="local array"):
+        nbt.njit(lambda n: np.ones(n)[-1])(1 << 50)
+
+    def refuse(size):
+        raise MemoryError
+
+    x = nbt.ones(300_000, requires_grad=True)
+    nbt.empty_cache()
+    monkeypatch.setattr(buffer_pool, "_allocate", refuse)
+    with pytest.raises(MemoryError, match="values that the gradient needs"):
+        nbt.njit(lambda x: np.sin(np.exp(x)).sum())(x)
+
+
+def test_the_source_shows_both_sweeps():
+    text = smooth.source(X, 0.5)
+    assert text.startswith("def forward(")
+    assert "def reverse(" in text
+    assert "math.cos(" in text
+
+
+def test_a_second_process_compiles_nothing(tmp_path):
+    (script := tmp_path / "program.py").write_text(
+        "import sys, numpy as np, nbtensor as nbt\n"
+        "f = nbt.njit(lambda x: (x[1:] * x[:-1]).sum())\n"
+        "print(nbt.grad(f)(np.arange(3.0)), 'nbtensor._runtime.direct.compiler' in sys.modules)\n"
+    )
+    runs = [subprocess.run([sys.executable, script], capture_output=True, text=True, check=True) for _ in range(2)]
+    assert runs[1].stdout == "[1. 2. 1.] False\n"
