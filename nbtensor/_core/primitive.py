@@ -70,7 +70,8 @@ class Primitive:
     result, or a list of them, from layouts alone. Without that, the op can be traced only on constants.
 
     With `stacks`, `forward` takes more leading axes on all its inputs, once its options `axis` and `axes` are
-    moved along. Without it, `vmap` makes a loop of the calls.
+    moved along. Or `batching(flags, size, **options)` is told which inputs hold examples, and gives which must,
+    and the options that then change. With neither, `vmap` makes a loop of the calls.
 
     Forward mode needs no `tangent`, but may be quicker with one. It takes a dict of tangents by position, and
     a function that gives what the rules name, or "zero" in the type of the result. For several results it
@@ -92,6 +93,7 @@ class Primitive:
         results: tuple[str, ...] | EllipsisType = (),
         auxiliary: bool = False,
         stacks: bool = False,
+        batching: Callable[..., Any] | None = None,
         shape: Callable[..., Any] | None = None,
         lowering: Callable[..., Any] | None = None,
         tangent: Callable[[dict[int, Tensor], Callable[[str], Any]], Any] | None = None,
@@ -99,7 +101,7 @@ class Primitive:
         self.name, self.forward, self.replays, self.tangent = name, forward, replays, tangent
         self.view, self.one_to_one, self.consumes = view or one_to_one, one_to_one, consumes
         self.results, self.auxiliary, self.shape, self.lowering = results, auxiliary, shape, lowering
-        self.stacks, code = stacks, forward.__code__
+        self.stacks, self.batching, code = stacks, batching, forward.__code__
         inputs = code.co_varnames[1 : code.co_argcount] if inputs is None else inputs
         places: dict[str, int | slice | None] = {name: k for k, name in enumerate(inputs)}
         if code.co_flags & _STARRED and len(inputs) == code.co_argcount - 1:

@@ -26,7 +26,6 @@ from nbtensor._frontend.typed.signatures import kind_of, still_hold
 from nbtensor._frontend.typed.translation import Settings, Translation, translated
 from nbtensor._njit.op import called, tracked_among
 from nbtensor._ops import write
-from nbtensor._ops.creation import zeros
 from nbtensor._runtime import native
 from nbtensor._tensor import Tensor
 
@@ -57,11 +56,11 @@ class Compiled:
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         key, arrays, numbers = self._taken_apart(arguments, options)
-        has_tensors = any([isinstance(x, TensorState) for x in arrays])
-        device = device_of(arrays) if has_tensors else CPU
+        device = device_of(arrays)
         translation = self._translation(key, device, arrays, numbers)
         tensors = [x for x in arrays if isinstance(x, TensorState)]
-        if tracing() is None and device is CPU and not (observers() or tracked_among(tensors)):
+        is_watched = bool(arrays) and (tracing() is not None or observers() or tracked_among(tensors))
+        if device is CPU and not is_watched:
             data = [x._array if isinstance(x, TensorState) else x for x in arrays]
             if _are_plain(data, translation.routine.written):
                 found = self._in_place(translation, arrays, data, numbers)
@@ -142,7 +141,7 @@ class Compiled:
         self._require_writable(translation, arrays)
         written = [*translation.routine.written]
         inputs = [as_tensor(x, "njit", device) for x in arrays]
-        common_device(inputs or [zeros(0, device=device)], "njit")
+        common_device(inputs, "njit")
         for k in (k for k in written if not isinstance(arrays[k], Tensor)):
             if is_cuda(device) or not (arrays[k].dtype.isnative and arrays[k].flags.aligned):
                 raise TypeError(f"njit: a write to the array `{translation.names[k]}` would go to a copy; pass a tensor on {device}")
@@ -153,7 +152,7 @@ class Compiled:
             inputs, numbers = overlaps.joined(), numbers + overlaps.numbers
         inputs = [x.copy() if k in written and k not in overlaps.leaders else x for k, x in enumerate(inputs)]
         routine, tracked = translation.routine, tracked_among(inputs)
-        found = called(routine, inputs or [zeros(0, device=device)], tuple(numbers))
+        found = called(routine, inputs, tuple(numbers))
         if written:
             varies = routine.varied_results(tracked)[translation.count :]
             ends = {k: x if moves else x.detach() for k, x, moves in zip(routine.written, found[translation.count :], varies, strict=True)}

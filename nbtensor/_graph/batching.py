@@ -188,20 +188,17 @@ class Batcher:
             return {}
         if loop is not None and (found := self._repeat(loop, inputs)) is not None:
             return dict(enumerate(found))
+        options, operands = getattr(call.function, "keywords", {}), None
         if call.stacks and all(source.size for source in x.inputs):
-            rank, options = (
-                max(len(source.shape) for source in x.inputs),
-                getattr(call.function, "keywords", {}),
-            )
-            moved = {name: _next_axes(options[name]) for name in ("axis", "axes") if name in options}
+            rank = max(len(source.shape) for source in x.inputs)
+            changes = {name: _next_axes(options[name]) for name in ("axis", "axes") if name in options}
             operands = [self._aligned(Value(self.spread(value), True), rank) for value in inputs]
+        elif call.batching and (own := call.batching(tuple(y.is_batched for y in inputs), self.size, **options)):
+            flags, changes = own
+            operands = [self.spread(y) if flag else y.symbol for y, flag in zip(inputs, flags, strict=True)]
+        if operands is not None:
             wide = graph.new(
-                Kind.CALL,
-                (),
-                bool_,
-                x.device,
-                operands,
-                call._replace(function=functools.partial(call.function, **moved)),
+                Kind.CALL, (), bool_, x.device, operands, call._replace(function=functools.partial(call.function, **changes))
             )
             return {
                 y.detail: Value(

@@ -49,6 +49,7 @@ class Call(NamedTuple):
     flagged: bool = False
     op: str = ""  # the name of the primitive whose `forward` it is
     stacks: bool = False  # as for a `Primitive`
+    batching: Any = None  # likewise
     is_unbatched: bool = False  # so `vmap` has put it into a loop over the examples
 
 

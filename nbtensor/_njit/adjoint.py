@@ -149,7 +149,7 @@ class _Reverse:
         with b:
             copy = Rewriter(b, self.recalled)
             new = Program(b.block, [*map(copy.parameter, old.buffers)], [], [*map(copy.parameter, old.numbers)])
-            new.sizes = copy.each(old.sizes)
+            new.sizes = copy.hoisted(old.sizes)
             self.mirrors[old.body], self.positions[old.body] = b.block, len(old.body.ops)
             self._begin(old.body)
             for pointer, shape in (old.results[k] for k in self.forward.seeded):

@@ -82,7 +82,7 @@ class Memory:
         self.state = state = np.zeros(self._spare + SPARE_WORDS, int64)
         self._address = address(state)
         self._chunks: list[list[Any]] = [[state[self._spare :]], [], []]
-        self._used, self._stack_bytes = [1, 0, 0], 0
+        self._used, self.stack_bytes = [1, 0, 0], 0
         self._checkpoints: list[Checkpoint] = []
         self._is_reversing, self._contexts = False, None
         state[workspace.SERVICE], state[workspace.REFILL] = _SERVICE, workspace.refill()
@@ -193,12 +193,12 @@ class Memory:
 
     def _stack_chunk(self, wanted: int) -> int:
         """A segment may save as much as all the checkpoints hold, so both grow as a square root."""
-        size = int(max(wanted, min(max(3 * self._stack_bytes, LEAST_CHUNK), MOST_CHUNK, self._budget / 8)))
-        self._stack_bytes += size
-        if not self._in_segments and self._stack_bytes > self._budget:
+        size = int(max(wanted, min(max(3 * self.stack_bytes, LEAST_CHUNK), MOST_CHUNK, self._budget / 8)))
+        self.stack_bytes += size
+        if not self._in_segments and self.stack_bytes > self._budget:
             raise OverBudget
         if self._checkpoints and not self._is_reversing:
-            self.state[workspace.IS_FULL] = self._stack_bytes > max(self._budget / 2, self._held())
+            self.state[workspace.IS_FULL] = self.stack_bytes > max(self._budget / 2, self._held())
         return size
 
     def _held(self) -> int:
@@ -229,7 +229,7 @@ class Memory:
 
     def _drop_stack(self, checkpoint: Checkpoint) -> None:
         """Back to what it held at the checkpoint. The pieces of parallel loops lose their memory with it."""
-        self._used[STACK], self._stack_bytes, self.state[workspace.IS_FULL] = checkpoint.chunks[STACK], 0, 0
+        self._used[STACK], self.stack_bytes, self.state[workspace.IS_FULL] = checkpoint.chunks[STACK], 0, 0
         del self._chunks[STACK][self._used[STACK] :]
         self.state[[OWN + STACK, OWN + END + STACK]] = checkpoint.context[[STACK, END + STACK]]
         if self._contexts is not None:

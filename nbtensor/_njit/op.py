@@ -6,6 +6,7 @@ So its own derivatives are that routine and that routine's gradient, and so on t
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,10 +17,13 @@ from nbtensor._core.apply import apply_several
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import is_tracked
+from nbtensor._core.targets import empty
 from nbtensor._core.tracing import tracing
 from nbtensor._njit.analysis import result_shapes
 from nbtensor._njit.routine import Positions, Routine, Tape
 from nbtensor._tensor import Tensor
+
+BATCH_BYTES = 1 << 24  # of saved values, for the examples that `vmap` differentiates together
 
 
 def tracked_among(tensors: Sequence[Tensor]) -> Positions:
@@ -43,8 +47,9 @@ def _forward(
 
 
 def _shapes(*_: Array, routine: Routine, numbers: tuple[Any, ...], **__: Any) -> Any:
-    shapes = result_shapes(routine.program, numbers)
-    return shapes and [(shape, x.pointer.dtype) for shape, x in zip(shapes, routine.program.results, strict=True)]
+    if (shapes := result_shapes(routine.program, numbers)) is None:
+        return None
+    return [(shape, x.pointer.dtype) for shape, x in zip(shapes, routine.program.results, strict=True)]
 
 
 def _rule(
@@ -73,15 +78,27 @@ def _gradients(
 
 
 def _backward(
-    _: Any,
+    kernels: Any,
     *inputs: Array,
     routine: Routine,
     numbers: tuple[Any, ...],
     seeded: Positions,
     wanted: Positions,
     tapes: list[Tape],
+    stacked: tuple[bool, ...] = (),
 ) -> tuple[Array, ...]:
+    """Under `vmap`, `stacked` says which inputs hold examples. Those are taken some at a time."""
     count = len(routine.program.buffers)
+    if stacked:
+        found = tuple(empty(inputs[k].shape, inputs[k].dtype, inputs[k].device) for k in wanted)
+        start, step = 0, 2
+        while (step := min(step, numbers[-1] - start)) > 0:
+            some = [x[start : start + step] if flag else x for x, flag in zip(inputs, stacked, strict=True)]
+            own = routine.recorded(some[:count], (*numbers[:-1], step), wanted)
+            for target, x in zip(found, own.gradients(dict(zip(seeded, some[count:], strict=True)), wanted), strict=True):
+                kernels.elementwise.assign(target[start : start + step], x)
+            start, step = start + step, max(2, min(32 * step, step * BATCH_BYTES // (own.memory.stack_bytes + 1)))
+        return found
     try:
         tape = tapes.pop()
     except IndexError:
@@ -129,11 +146,24 @@ def _second_rule(
     return [found[k] for k in positions]
 
 
-_CALL = Primitive("njit", _forward, _rule, results=..., shape=_shapes, tangent=_tangent)
+def _batching(
+    flags: tuple[bool, ...], size: int, *, routine: Routine, numbers: tuple[Any, ...], **options: Any
+) -> tuple[tuple[bool, ...], dict[str, Any]] | None:
+    """Each example has gradients of its own, so whatever gets one, or is a cotangent, must be stacked."""
+    if (shapes := result_shapes(routine.program, numbers)) is None:
+        return None
+    count, wanted = len(routine.program.buffers), options.get("wanted")
+    flags = tuple(flag or k >= count or k in (wanted or ()) for k, flag in enumerate(flags))
+    changes = {"routine": routine.batched(flags[:count]), "numbers": (*numbers, *itertools.chain(*shapes), size)}
+    return flags, changes | ({"stacked": flags} if wanted else {})
+
+
+_CALL = Primitive("njit", _forward, _rule, results=..., shape=_shapes, tangent=_tangent, batching=_batching)
 _GRADIENT = Primitive(
     "njit_gradient",
     _backward,
     _second_rule,
     results=...,
+    batching=_batching,
     shape=lambda *inputs, wanted, **_: [(inputs[k].shape, inputs[k].dtype) for k in wanted],
 )

@@ -31,7 +31,7 @@ class Rewriter:
         new = Program(self.b.block)
         with self.b:
             new.buffers, new.numbers = [*map(self.parameter, old.buffers)], [*map(self.parameter, old.numbers)]
-            new.sizes = self.each(old.sizes)
+            new.sizes = self.hoisted(old.sizes)
             self.begin(old, new)
             self.block(old.body)
             new.results = [Result(self.value(x.pointer), tuple(self.each(x.shape))) for x in old.results]
@@ -50,6 +50,12 @@ class Rewriter:
 
     def each(self, olds: Iterable[Value]) -> list[Value]:
         return [*map(self.value, olds)]
+
+    def hoisted(self, olds: Iterable[Value]) -> list[Value]:
+        """Values that follow from the parameters by arithmetic alone, before their turn."""
+        return [
+            self.value(x) if x.op is None else self.op(x.op, self.hoisted(x.op.inputs))[0] for x in olds
+        ]
 
     def block(self, old: Block) -> list[Value]:
         self.ops(old.ops)
@@ -108,6 +114,7 @@ class Rewriter:
             self.values[old.parameters[0]] = loop.counter
             for x, first, step in zip(old.parameters[1:], inputs[1:], steps, strict=True):
                 self.values[x] = loop.carry(first) if step is None else after(loop.counter, first, step)
+                self.values[x].name = self.values[x].name or (x.name if step is None else "")
             goes_on, *nexts = self.block(old)
         count, *lasts = loop.close(goes_on, [x for x, step in zip(nexts, steps, strict=True) if step is None])
         pairs = zip(inputs[1:], steps, strict=True)

@@ -14,6 +14,7 @@ from nbtensor._base.dtypes import Array
 from nbtensor._core.targets import kernels_for
 from nbtensor._njit import analysis
 from nbtensor._njit.adjoint import sweeps
+from nbtensor._njit.batching import batched_program
 from nbtensor._njit.checkpoints import can_be_cut, in_segments
 from nbtensor._njit.executable import Executable
 from nbtensor._njit.memory import Located, Memory, NoRoom, OverBudget
@@ -88,6 +89,10 @@ class Routine:
     @_once
     def tangent(self, positions: Positions) -> Routine:
         return Routine(tangent_program(self.program, positions), self.device, self.budget)
+
+    @_once
+    def batched(self, flags: tuple[bool, ...]) -> Routine:
+        return Routine(batched_program(self.program, flags, self._on_gpu), self.device, self.budget)
 
     @_once
     def varied_results(self, positions: Positions) -> list[bool]:

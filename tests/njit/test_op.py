@@ -199,9 +199,10 @@ TRANSFORMS = {
     "vmap": lambda f: lambda x, r: nbt.vmap(f, (None, 0))(x, r * x),
     "vmap of grad": lambda f: lambda x, r: nbt.vmap(nbt.grad(lambda x: f(x, r) @ Y))(x[:, None] * x),
     "grad of vmap": lambda f: nbt.grad(lambda x, r: nbt.vmap(f)(x[:, None] * x, r * x).sum()),
+    "nested vmap": lambda f: lambda x, r: nbt.vmap(nbt.vmap(nbt.grad(lambda r: f(x, r) @ Y)))(r * x[:, None] * x),
     "grad of scan": lambda f: nbt.grad(lambda x, r: nbt.scan(lambda c, _: (f(c, r), None), x, length=3)[0] @ Y, 1),
     "grad of fuse": lambda f: nbt.grad(lambda x, r: nbt.fuse(f, strict=True)(x, r) @ Y),
-    "checkpoint": lambda f: nbt.grad(lambda x, r: nbt.autograd.checkpoint(lambda x: f(f(x, r), r), x) @ Y),
+    "checkpoint": lambda f: nbt.grad(lambda x, r: nbt.autograd.checkpoint(lambda x: f(f(x, r), r))(x) @ Y),
 }
 
 
@@ -215,6 +216,19 @@ def test_a_transform(name):
         assert_same(ours(*arguments), expected)
         if name != "checkpoint":
             assert_same(fused(*arguments), expected)
+
+
+def test_vmap_of_a_function_that_writes_and_multiplies():
+    @nbt.njit
+    def turned(v, m):
+        for _ in range(3):
+            v[:] = np.sin(m @ v)
+        return v[0]
+
+    rows, m = RANDOM.normal(size=(70, 6)), nbt.Tensor(RANDOM.normal(size=(6, 6)) / 3)
+    slope = nbt.value_and_grad(lambda m, v: turned(v * 1, m))
+    expected = [slope(m, nbt.Tensor(v)) for v in rows]
+    assert_same(nbt.vmap(slope, (None, 0))(m, rows), [nbt.stack(part) for part in zip(*expected, strict=True)])
 
 
 def test_a_graph_can_be_walked_twice():
@@ -350,7 +364,7 @@ def stack_sizes(monkeypatch):
 
     def watched(self, wanted):
         size = grow(self, wanted)
-        sizes.append(self._stack_bytes)
+        sizes.append(self.stack_bytes)
         return size
 
     monkeypatch.setattr(memory.Memory, "_stack_chunk", watched)
@@ -370,13 +384,13 @@ def test_checkpoints_keep_the_stack_small_and_the_gradient_exact(stack_sizes):
 
 def test_checkpoints_around_parallel_loops_and_products(monkeypatch):
     def stepped(u, m):
-        while u[0] < 8:
+        while u[0] < 1.5:
             for i in nbt.prange(len(m)):
                 m[i] = np.sin(np.cumsum(m[i] * u))
-            u[:] = np.abs(np.cos(m @ u)) + u[0]
+            u[:] = np.abs(np.cos(m @ u)) / 5 + u[0]
 
     monkeypatch.setattr(memory.Memory, "_held", lambda _: 0)
-    check(stepped, X, RANDOM.normal(size=(6, 6)) / 9, stack_budget=64)
+    check(stepped, X / 9, RANDOM.normal(size=(6, 6)) / 9, stack_budget=64)
 
 
 def test_the_stack_is_reused(monkeypatch):
@@ -394,11 +408,11 @@ def test_running_out_of_memory(monkeypatch):
     def refuse(size):
         raise MemoryError
 
-    x = nbt.ones(300_000, requires_grad=True)
+    x = nbt.ones(600, requires_grad=True)
     nbt.empty_cache()
     monkeypatch.setattr(buffer_pool, "_allocate", refuse)
     with pytest.raises(MemoryError, match="values that the gradient needs"):
-        nbt.njit(lambda x: np.sin(np.exp(x)).sum())(x)
+        nbt.njit(lambda x: np.sin(np.exp(x * x[:, None])).sum())(x)
 
 
 def test_the_source_shows_both_sweeps():

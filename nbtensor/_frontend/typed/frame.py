@@ -168,7 +168,7 @@ class TypedFrame(Frame):
         """The body runs again until the model of what it hands on has settled."""
         b, before, outer, missed = self.b, self.variables, self.arrays.counter, self._missed
         before.pop(RESULT, None)
-        models = {name: _opened(before[name]) for name in _assigned(node) if name in before}
+        models = {name: _opened(before[name]) for name in _assigned(node, before)}
         while True:
             loop = Loop(b, count, Schedule(is_ours=self._is_ours))
             if is_parallel:
@@ -317,8 +317,11 @@ def _opened(x: Any) -> Any:
     return merging.slot_for(number(x)) if isinstance(x, Value | bool | int | float) else x
 
 
-def _assigned(node: ast.stmt) -> list[str]:
-    return [*dict.fromkeys(x.id for x in ast.walk(node) if isinstance(x, ast.Name) and type(x.ctx) is ast.Store)]
+def _assigned(node: ast.stmt, variables: dict[str, Any]) -> list[str]:
+    """Those of `variables` that it rebinds. An operator such as `+=` changes an array where it is."""
+    updated = {x.target for x in ast.walk(node) if isinstance(x, ast.AugAssign)}
+    names = [x for x in ast.walk(node) if isinstance(x, ast.Name) and type(x.ctx) is ast.Store and x.id in variables]
+    return [*dict.fromkeys(x.id for x in names if not (x in updated and isinstance(variables[x.id], Array)))]
 
 
 def _conflicts(x: Any) -> list[Conflict]:
