@@ -59,9 +59,9 @@ class Compiled:
         device = device_of(arrays)
         translation = self._translation(key, device, arrays, numbers)
         tensors = [x for x in arrays if isinstance(x, TensorState)]
-        is_watched = bool(arrays) and (tracing() is not None or observers() or tracked_among(tensors))
+        is_watched = arrays and (tracing() is not None or observers() or (tensors and tracked_among(tensors)))
         if device is CPU and not is_watched:
-            data = [x._array if isinstance(x, TensorState) else x for x in arrays]
+            data = [x._array if isinstance(x, TensorState) else x for x in arrays] if tensors else arrays
             if _are_plain(data, translation.routine.written):
                 found = self._in_place(translation, arrays, data, numbers)
                 return translation.returned([wrap(x) if tensors else x if x.ndim else x[()] for x in found], arrays)
@@ -80,7 +80,7 @@ class Compiled:
         routine = self._translation(key, device_of(arrays), arrays, numbers).routine
         tensors = [as_tensor(x, "njit") for x in arrays]
         positions = tracked_among(tensors) or tuple(k for k, x in enumerate(tensors) if x.dtype.kind == "f")
-        return (routine.gradient(positions, False).code if positions else routine.plain()).text
+        return (routine.gradient(positions, False, is_cuda(routine.device)).code if positions else routine.plain()).text
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -105,7 +105,8 @@ class Compiled:
                 raise TypeError(f"{self._function.__name__}: {error}") from None
             bound.apply_defaults()
             arguments = [*bound.arguments.values()]
-        arrays, numbers = list[Any](), list[Any]()
+        arrays: list[Any] = []
+        numbers: list[Any] = []
         return tuple([kind_of(x, arrays, numbers) for x in arguments]), arrays, numbers
 
     def _translation(
@@ -177,7 +178,7 @@ def _are_plain(data: Sequence[Any], written: Collection[int]) -> bool:
     for x in data:
         if type(x) is not np.ndarray or not ((flags := x.flags).c_contiguous and flags.aligned and x.dtype.isnative):
             return False
-    return not any([np.may_share_memory(data[k], x) for k in written for j, x in enumerate(data) if j != k])
+    return not (written and any([np.may_share_memory(data[k], x) for k in written for j, x in enumerate(data) if j != k]))
 
 
 def njit(

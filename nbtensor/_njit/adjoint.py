@@ -12,11 +12,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import nbtensor as nbt
 from nbtensor._base.dtypes import float64, int64
 from nbtensor._njit import saving
 from nbtensor._njit.analysis import varied
 from nbtensor._njit.builder import INDEPENDENT, Builder, Loop
-from nbtensor._njit.formulas import Steps, rule_of, steps_of, unordered_add
+from nbtensor._njit.formulas import Step, Steps, rule_of, steps_of, unordered_add
 from nbtensor._njit.program import (
     ONE,
     TRUE,
@@ -59,9 +60,13 @@ class Slope(NamedTuple):
     registers: list[Value | None]
 
 
-def sweeps(program: Program, positions: Sequence[int]) -> Sweeps:
-    """For the gradients of the buffers at `positions`."""
-    forward = _Forward(program, positions)
+def sweeps(program: Program, positions: Sequence[int], masks: bool) -> Sweeps:
+    """For the gradients of the buffers at `positions`.
+
+    With `masks`, a zero cotangent wins over a slope that is not finite, as everywhere in the library. Without,
+    the reverse sweep only multiplies. That is quicker, and where the two differ, it is not finite.
+    """
+    forward = _Forward(program, positions, masks)
     timeline = saving.Timeline(forward.program)
     needs, restored = _Planning(forward).needs(timeline)
     if restored := restored | saving.worth_restoring(timeline, needs):
@@ -86,7 +91,8 @@ class _WithTwins(Twinning):
 
 
 class _Forward:
-    def __init__(self, program: Program, positions: Sequence[int]) -> None:
+    def __init__(self, program: Program, positions: Sequence[int], masks: bool) -> None:
+        self.masks = masks
         copy = _WithTwins({x for x in varied(program, positions) if isinstance(x, Space)})
         self.program = copy.program(program)
         self.twinned, self.twins = copy.twinned, {copy.value(x): twin for x, twin in copy.twins.items()}
@@ -218,8 +224,25 @@ class _Reverse:
             for k, step in enumerate(steps, len(taken) - len(steps)):
                 if taken[k] is None:
                     operands = [own[j] if j in own else self.recall(taken[j]) for j in step.registers]  # type: ignore[arg-type]
-                    own[k] = self.b.step(step, operands, op.detail.in_libm)
+                    own[k] = self._step(step, operands, [j in own for j in step.registers], op.detail.in_libm)
             self._add(cotangents, operand, own[result])
+
+    def _step(self, step: Step, operands: list[Value], is_cotangent: list[bool], in_libm: bool) -> Value:
+        """A division would be on the path from one cotangent to the next, and a choice would be a branch."""
+        b, name = self.b, step.formula.name
+        if self.forward.masks or name not in ("chain", "chain_either", "chain_over", "where"):
+            return b.step(step, operands, in_libm)
+        x, y, *rest = map(b.cast, operands, step.operand_dtypes)
+        if name == "where":
+            return self._chosen(x, y, *rest)
+        if name != "chain_over":
+            return x * y
+        return b.step(step, operands, in_libm) if is_cotangent[1] else x * b.call(nbt.reciprocal, y)
+
+    def _chosen(self, condition: Value, x: Value, y: Value) -> Value:
+        b, zero = self.b, constant(0, x.dtype)
+        parts = [z * b.cast(truth, z.dtype) for z, truth in ((x, condition), (y, b.negated(condition))) if z is not zero]
+        return x if x is y else sum(parts[1:], parts[0])
 
     def _write(self, op: Op, cotangents: Cotangents) -> None:
         b, (pointer, index, value) = self.b, op.inputs
@@ -254,7 +277,11 @@ class _Reverse:
         changed = [x for x in sides[0] | sides[1] if not op.blocks[0].holds(x)]
         for mirror, side in zip(mirrors, sides, strict=True):
             mirror.results = [side.get(x, constant(0, x.dtype)) for x in changed]
-        for x, part in zip(changed, b.joined(condition, mirrors), strict=True):
+        if self.forward.masks or not all(map(_only_adds, mirrors)):
+            parts = b.joined(condition, mirrors)
+        else:
+            parts = [self._chosen(condition, *pair) for pair in zip(*map(Rewriter(b).block, mirrors), strict=True)]
+        for x, part in zip(changed, parts, strict=True):
             self._add(cotangents, x, part)
 
     def _seeded(self, values: Sequence[Value], given: Sequence[Value | None]) -> Cotangents:
@@ -283,6 +310,11 @@ class _Reverse:
         targets = [*(op.inputs[k] for k in moving), *outer]
         for x, part in zip(reversed(targets), reversed(loop.close(TRUE, nexts)), strict=False):
             self._add(cotangents, x, part)
+
+
+def _only_adds(block: Block) -> bool:
+    """So it costs less to run than to guess whether it should."""
+    return len(block.ops) <= 4 and all(op.kind is Kind.COMPUTE and op.detail.name in ("add", "negative") for op in block.ops)
 
 
 class _Planning(_Reverse):

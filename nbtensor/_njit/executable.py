@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
+import struct
 from typing import Any
 
 import numpy as np
@@ -13,26 +15,42 @@ from nbtensor._kernels.cpu import added_product
 from nbtensor._kernels.scalar import polygamma
 from nbtensor._kernels.scalar.program import define
 from nbtensor._njit.launches import with_launches
+from nbtensor._njit.memory import SERVICE
 from nbtensor._njit.program import Program
 from nbtensor._njit.source import CALLEE_WORDS, Tables, source_of
 from nbtensor._njit.versioning import versioned
 from nbtensor._runtime import hints, native, workspace
 from nbtensor._runtime.jit import Function
+from nbtensor._runtime.kernel import address
+
+SPARE_WORDS = 256  # which serve small arrays with no call to Python
 
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
 class Executable:
-    """`programs` are named, and share their memory: a plain one, or a forward and a reverse sweep."""
+    """`programs` are named, and share their memory: a plain one, or a forward and a reverse sweep.
+
+    A call's state is followed by the words that it is given and gives back, and then by spare room.
+    """
 
     def __init__(self, programs: dict[str, Program], on_gpu: bool) -> None:
-        self.tables, self.on_gpu, self.sources = Tables(), on_gpu, dict[str, str]()
+        self.tables = tables = Tables()
+        self.sources: dict[str, str] = {}
+        self.arguments: dict[str, struct.Struct] = {}
         for name, program in programs.items():
+            codes = "".join("d" if x.dtype.kind == "f" else "q" for x in program.numbers)
+            self.arguments[name] = struct.Struct(f"{len(program.buffers)}q{codes}")
             program = with_launches(program, on_gpu, saves=len(programs) > 1)
-            self.sources[name] = source_of(program if on_gpu else versioned(program), name, self.tables, on_gpu)
-        first = next(iter(programs.values()))
-        self.results = [(pointer.dtype, len(shape)) for pointer, shape in first.results]
-        self.calls_blas = any(x not in self.tables.tasks for x in self.tables.callees)
+            self.sources[name] = source_of(program if on_gpu else versioned(program), name, tables, on_gpu)
+        results = programs["forward"].results
+        stops = [*itertools.accumulate((1 + len(x.shape) for x in results), initial=0)]
+        self.results = [(*stops[k : k + 2], x.pointer.dtype) for k, x in enumerate(results)]
+        self.returned = struct.Struct(f"{stops[-1]}q")
+        self.words = workspace.OWN + tables.context_words
+        self.spare = self.words + max(x.size for x in self.arguments.values()) // 8 + stops[-1]
+        self.uses_pool = bool(tables.tasks) and not on_gpu
+        self.calls_blas = any(x not in tables.tasks for x in tables.callees)
         self._entries: dict[str, Any] = {}
 
     @property
@@ -46,11 +64,18 @@ class Executable:
         return self._entries[name]
 
     @functools.cached_property
-    def callees(self) -> Array:
+    def first_state(self) -> Array:
+        state = np.zeros(self.spare + SPARE_WORDS, int64)
+        state[[workspace.SERVICE, workspace.REFILL, workspace.RENEW]] = SERVICE, workspace.refill(), workspace.renew()
+        return state
+
+    @functools.cached_property
+    def callees(self) -> int:
+        """The address of their table."""
         table = np.zeros((len(self.tables.callees), CALLEE_WORDS), int64)
         for row, name in zip(table, self.tables.callees, strict=True):
             row[:] = _address(name) if name in self.tables.tasks else added_product.addresses(np.dtype(name))
-        return table
+        return address(vars(self).setdefault("_table", table))  # of which racing threads keep one
 
 
 def _address(source: str) -> int:

@@ -7,27 +7,30 @@ finds the same pages again.
 from __future__ import annotations
 
 import ctypes
-import itertools
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from nbtensor._base.disturbances import no_fork
 from nbtensor._base.dtypes import Array, DType, int64, uint8
 from nbtensor._base.shapes import Shape
-from nbtensor._njit.executable import Executable
 from nbtensor._njit.reductions import PIECES
 from nbtensor._runtime import buffer_pool, scheduler, thread_pool, workspace
 from nbtensor._runtime.kernel import address
 from nbtensor._runtime.thread_count import get_num_threads
 from nbtensor._runtime.workspace import ARRAYS, COTANGENTS, END, OWN, STACK
 
-SPARE_WORDS = 256  # after the state, which serve small arrays with no call to Python
+if TYPE_CHECKING:
+    from nbtensor._njit.executable import Executable
+
 LEAST_CHUNK, MOST_CHUNK = 1 << 14, 1 << 25  # in bytes; each chunk of the stack is thrice all before it
 
+Located: TypeAlias = tuple[int, Shape, DType]  # a result, by its address
+
+_ARENA = struct.Struct(f"q{8 * END - 8}xq")  # the start and the end of the first
 _running: dict[int, Memory] = {}  # by the address of the state
 
 
@@ -37,14 +40,6 @@ class OverBudget(Exception):
 
 class NoRoom(Exception):
     """A GPU's kernels asked for so many bytes, and the call must start again with a larger arena."""
-
-
-class Located(NamedTuple):
-    """A result."""
-
-    address: int
-    shape: Shape
-    dtype: DType
 
 
 class Checkpoint(NamedTuple):
@@ -64,7 +59,7 @@ def _service(state: int, request: int, first: int, second: int) -> None:
         memory.error = error
 
 
-_SERVICE = ctypes.cast(_service, ctypes.c_void_p).value
+SERVICE = ctypes.cast(_service, ctypes.c_void_p).value or 0
 
 
 class Memory:
@@ -73,54 +68,56 @@ class Memory:
     `written` are the arguments that a checkpoint must hold.
     """
 
+    error: BaseException | None = None
+    stack_bytes = 0  # since the last checkpoint
+    _contexts: Array | None = None
+    _is_reversing = False
+
     def __init__(
         self, code: Executable, budget: float = math.inf, in_segments: bool = False, written: Sequence[Array] = ()
     ) -> None:
-        self.code, self.error = code, None
+        self.code, self.state = code, code.first_state.copy()
         self._budget, self._in_segments, self._written = budget, in_segments, written
-        self._spare = OWN + code.tables.context_words
-        self.state = state = np.zeros(self._spare + SPARE_WORDS, int64)
-        self._address = address(state)
-        self._chunks: list[list[Any]] = [[state[self._spare :]], [], []]
-        self._used, self.stack_bytes = [1, 0, 0], 0
+        self._address = address(self.state)
+        self._chunks: list[list[Any]] = [[self.state[code.spare :]], [], []]
+        self._used = [1, 0, 0]
         self._checkpoints: list[Checkpoint] = []
-        self._is_reversing, self._contexts = False, None
-        state[workspace.SERVICE], state[workspace.REFILL] = _SERVICE, workspace.refill()
-        state[workspace.RENEW] = workspace.renew()
         self._start()
 
     def _start(self) -> None:
-        state, tables = self.state, self.code.tables
-        state[OWN + ARRAYS] = start = self._address + 8 * self._spare
-        state[OWN + END + ARRAYS] = start + 8 * SPARE_WORDS
-        if tables.has_contexts:
-            self._contexts = np.zeros((PIECES, tables.context_words + 15 & -16), int64)  # a cache line apart
-            state[workspace.CONTEXTS], state[workspace.CONTEXT_WORDS] = address(self._contexts), self._contexts.shape[1]
+        code, start = self.code, self._address
+        _ARENA.pack_into(self.state, 8 * OWN, start + 8 * code.spare, start + self.state.nbytes)
+        if code.tables.has_contexts:
+            self._contexts = np.zeros((PIECES, code.tables.context_words + 15 & -16), int64)  # a cache line apart
+            self.state[[workspace.CONTEXTS, workspace.CONTEXT_WORDS]] = address(self._contexts), self._contexts.shape[1]
 
     # Running
 
     def run(self, name: str, buffers: Sequence[Array], numbers: Sequence[Any]) -> list[Located]:
-        code, state, self._is_reversing = self.code, self.state, name == "reverse"
-        count = sum(1 + rank for _, rank in code.results)
-        codes = "".join(["d" if isinstance(x, float) else "q" for x in numbers])
-        words = np.frombuffer(bytearray(struct.pack(f"{len(buffers)}q{codes}{8 * count}x", *map(self.address_of, buffers), *numbers)) or bytearray(8), int64)
-        entry, callees = code.entry(name), address(code.callees)
-        if code.tables.tasks and not code.on_gpu:
+        code, state, start, self._is_reversing = self.code, self.state, self._address, name == "reverse"
+        entry, given, words = code.entry(name), code.arguments[name], 8 * code.words
+        try:
+            given.pack_into(state, words, *map(self.address_of, buffers), *numbers)
+        except struct.error:
+            raise OverflowError("njit: an integer among the arguments does not fit int64") from None
+        if code.uses_pool:
             state[workspace.RUN_JOB] = scheduler.run_job()
             state[workspace.BOARD], state[workspace.THREADS] = thread_pool.board(get_num_threads())
         try:
-            _running[self._address] = self
+            _running[start] = self
             if code.calls_blas:
                 with no_fork():
-                    entry(self._address, address(words), callees)
+                    entry(start, start + words, code.callees)
             else:
-                entry(self._address, address(words), callees)
+                entry(start, start + words, code.callees)
         finally:
-            _running.pop(self._address, None)
-        if state[workspace.STATUS]:
+            _running.pop(start, None)
+        if state.item(workspace.STATUS):
             self._raise(*state[: workspace.SECOND + 1].tolist())
-        found = iter(words[len(words) - count :].tolist())
-        return [Located(next(found), tuple(itertools.islice(found, rank)), dtype) for dtype, rank in code.results]
+        if self._is_reversing:
+            return []
+        found = code.returned.unpack_from(state, words + given.size)
+        return [(found[k], found[k + 1 : stop], dtype) for k, stop, dtype in code.results]
 
     def _raise(self, status: int, *operands: int) -> None:
         if status == workspace.RAISED:
@@ -136,8 +133,10 @@ class Memory:
         """With `shares`, the call is over, so a result that fills a buffer can have it."""
         found, taken = [], set()
         for start, shape, dtype in located:
-            size = math.prod(shape) * dtype.itemsize
-            if not size:
+            if 0 <= (offset := start - self._address) < self.state.nbytes:
+                found.append(np.ndarray(shape, dtype, self.state, offset).copy())
+                continue
+            if not (size := math.prod(shape) * dtype.itemsize):
                 found.append(self.empty(shape, dtype))
                 continue
             home = next(x for x in (*self._chunks[ARRAYS], *given) if 0 <= start - self.address_of(x) < x.nbytes)
@@ -208,7 +207,7 @@ class Memory:
         return [*self._written, *self._chunks[ARRAYS][: self._used[ARRAYS]]]
 
     def _take_checkpoint(self, most: int) -> int:
-        context, contents = self.state[OWN : self._spare].copy(), [*map(self.copy, self._contents())]
+        context, contents = self.state[OWN : self.code.words].copy(), [*map(self.copy, self._contents())]
         self._checkpoints.append(Checkpoint(context, self._used.copy(), contents, []))
         self._drop_stack(self._checkpoints[-1])
         return most
@@ -221,7 +220,7 @@ class Memory:
 
     def _go_back(self) -> int:
         checkpoint = self._checkpoints.pop()
-        self.state[OWN : self._spare], self._used = checkpoint.context, checkpoint.chunks.copy()
+        self.state[OWN : self.code.words], self._used = checkpoint.context, checkpoint.chunks.copy()
         for target, source in zip(self._contents(), checkpoint.contents, strict=True):
             target[...] = source
         self._drop_stack(checkpoint)

@@ -10,8 +10,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import apply_several
 from nbtensor._core.grad_mode import is_recording
@@ -89,29 +87,20 @@ def _backward(
 ) -> tuple[Array, ...]:
     """Under `vmap`, `stacked` says which inputs hold examples. Those are taken some at a time."""
     count = len(routine.program.buffers)
-    if stacked:
-        found = tuple(empty(inputs[k].shape, inputs[k].dtype, inputs[k].device) for k in wanted)
-        start, step = 0, 2
-        while (step := min(step, numbers[-1] - start)) > 0:
-            some = [x[start : start + step] if flag else x for x, flag in zip(inputs, stacked, strict=True)]
-            own = routine.recorded(some[:count], (*numbers[:-1], step), wanted)
-            for target, x in zip(found, own.gradients(dict(zip(seeded, some[count:], strict=True)), wanted), strict=True):
-                kernels.elementwise.assign(target[start : start + step], x)
-            start, step = start + step, max(2, min(32 * step, step * BATCH_BYTES // (own.memory.stack_bytes + 1)))
-        return found
-    try:
-        tape = tapes.pop()
-    except IndexError:
-        tape = None
-    if tape is None or not {*wanted} <= {*tape.positions} or not all(map(_is_unchanged, tape.given, inputs)):
-        tape = None  # first, so that its memory serves the new one
-        tape = routine.recorded(inputs[:count], numbers, wanted)
-    return tuple(tape.gradients(dict(zip(seeded, inputs[count:], strict=True)), wanted))
 
+    def gradients(arrays: Sequence[Array], own: tuple[Any, ...]) -> tuple[list[Array], int]:
+        return routine.gradients(arrays[:count], own, dict(zip(seeded, arrays[count:], strict=True)), wanted, tapes)
 
-def _is_unchanged(read: Array, saved: Array) -> bool:
-    """The tape points into the arrays that it read. The graph may have had to move them, or copy them."""
-    return read is saved or (type(read) is np.ndarray and read.tobytes() == saved.tobytes())
+    if not stacked:
+        return tuple(gradients(inputs, numbers)[0])
+    found, start, step = tuple(empty(inputs[k].shape, inputs[k].dtype, inputs[k].device) for k in wanted), 0, 2
+    while (step := min(step, numbers[-1] - start)) > 0:
+        some = [x[start : start + step] if flag else x for x, flag in zip(inputs, stacked, strict=True)]
+        parts, size = gradients(some, (*numbers[:-1], step))
+        for target, x in zip(found, parts, strict=True):
+            kernels.elementwise.assign(target[start : start + step], x)
+        start, step = start + step, max(2, min(32 * step, step * BATCH_BYTES // (size + 1)))
+    return found
 
 
 def _tangent(given: dict[int, Tensor], named: Callable[[str], Any]) -> list[Tensor | None]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import Array
+from nbtensor._base.quiet import quiet
 from nbtensor._core.targets import kernels_for
 from nbtensor._njit import analysis
 from nbtensor._njit.adjoint import sweeps
@@ -60,10 +61,10 @@ def _once(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def cached(self: Routine, *key: Hashable) -> Any:
-        if (method, *key) not in self.made:
+        if (found := self.made.get((method, key))) is None:
             with native.compiling:
-                self.made.setdefault((method, *key), method(self, *key))
-        return self.made[method, *key]
+                found = self.made.setdefault((method, key), method(self, *key))
+        return found
 
     return cached
 
@@ -81,9 +82,9 @@ class Routine:
         return Executable({"forward": pinned(self.program)}, self._on_gpu)
 
     @_once
-    def gradient(self, positions: Positions, is_cut: bool) -> Gradient:
+    def gradient(self, positions: Positions, is_cut: bool, masks: bool) -> Gradient:
         program = pinned(self.program)
-        forward, reverse, twinned, seeded = sweeps(in_segments(program) if is_cut else program, positions)
+        forward, reverse, twinned, seeded = sweeps(in_segments(program) if is_cut else program, positions, masks)
         return Gradient(Executable({"forward": forward, "reverse": reverse}, self._on_gpu), twinned, seeded)
 
     @_once
@@ -112,17 +113,34 @@ class Routine:
         memory, buffers, located = self._forward(self.plain(), arrays, numbers, None, False)
         return memory.results(located, buffers, True)
 
-    def recorded(self, arrays: Sequence[Array], numbers: Sequence[Any], positions: Positions) -> Tape:
-        is_cut = self._over_budget == numbers
-        gradient = self.gradient(positions, is_cut)
+    def recorded(self, arrays: Sequence[Array], numbers: Sequence[Any], positions: Positions, masks: bool = False) -> Tape:
+        is_cut, masks = self._over_budget == numbers, masks or self._on_gpu
+        gradient = self.gradient(positions, is_cut, masks)
         try:
             memory, buffers, located = self._forward(gradient.code, arrays, numbers, gradient.twinned, is_cut)
         except OverBudget:
             memory = None
         if memory is None:
-            gradient, self._over_budget = self.gradient(positions, True), numbers
+            gradient, self._over_budget = self.gradient(positions, True, masks), numbers
             memory, buffers, located = self._forward(gradient.code, arrays, numbers, gradient.twinned, True)
         return Tape(positions, gradient, memory, arrays, buffers, numbers, located)
+
+    def gradients(
+        self, arrays: Sequence[Array], numbers: Sequence[Any], seeds: dict[int, Array], wanted: Positions, tapes: list[Tape]
+    ) -> tuple[list[Array], int]:
+        """With the bytes that were saved. It uses up the tape in `tapes`, if there is one and it still serves."""
+        for masks in (False, True):
+            try:
+                tape: Any = tapes.pop()
+            except IndexError:
+                tape = None
+            if tape is None or not {*wanted} <= {*tape.positions} or not all(map(_is_unchanged, tape.given, arrays)):
+                tape = None  # first, so that its memory serves the new one
+                tape = self.recorded(arrays, numbers, wanted, masks)
+            found = tape.gradients(seeds, wanted)
+            if self._on_gpu or all(math.isfinite(quiet().run(np.add.reduce, x, None)) for x in found):
+                break
+        return found, tape.memory.stack_bytes
 
     def _forward(
         self, code: Executable, arrays: Sequence[Array], numbers: Sequence[Any], twinned: list[int] | None, is_cut: bool
@@ -142,6 +160,11 @@ class Routine:
                 return memory, buffers, memory.run("forward", buffers, numbers)
             except NoRoom as error:
                 self._room = max(4 * self._room, 2 * error.args[0])
+
+
+def _is_unchanged(read: Array, saved: Array) -> bool:
+    """The tape points into the arrays that it read. The graph may have had to move them, or copy them."""
+    return read is saved or (type(read) is np.ndarray and read.tobytes() == saved.tobytes())
 
 
 def _copy(x: Array) -> Array:

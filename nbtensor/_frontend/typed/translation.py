@@ -46,6 +46,8 @@ class Translation(NamedTuple):
     names: list[str]  # of the arrays
 
     def returned(self, results: Sequence[Any], given: Sequence[Any]) -> Any:
+        if type(self.result) is Returned and not self.result.is_given:
+            return results[0]
         return _each(self.result, lambda x: (given if x.is_given else results)[x.position] if type(x) is Returned else x)
 
 
