@@ -248,7 +248,11 @@ def lstm(random):
         scores = jax.lax.scan(read, [(h, c) for h, c in initial], text[:-1])[1] * weights[-2] + weights[-1]
         return -(text[1:] * (scores - jnp.log(jnp.exp(scores).sum(1, keepdims=True) + 2))).mean()
 
-    return loops, arrays, [random.random((19, 14)), random.random((2, 2, 14)), random.integers(0, 2, (1024, 14)) * 1.0]
+    return (
+        loops,
+        arrays,
+        [random.random((19, 14)), random.random((2, 2, 14)), random.integers(0, 2, (1024, 14)) * 1.0],
+    )
 
 
 @row

@@ -31,7 +31,9 @@ class ElementwiseFrame(Frame):
     remedy = "write it as a function of scalars"
     numbers: Numbers
 
-    def __init__(self, function: types.FunctionType, numbers: Numbers, guard: Any = True, depth: int = 0) -> None:
+    def __init__(
+        self, function: types.FunctionType, numbers: Numbers, guard: Any = True, depth: int = 0
+    ) -> None:
         super().__init__(function, numbers, depth)
         self.guard = guard
 

@@ -58,7 +58,9 @@ class Frame(abc.ABC):
         given = {*bound.arguments}
         bound.apply_defaults()
         return {
-            name: x if name in given else self._outside((self.function, "=", name), functools.partial(_itself, x))
+            name: x
+            if name in given
+            else self._outside((self.function, "=", name), functools.partial(_itself, x))
             for name, x in bound.arguments.items()
         }
 
@@ -242,7 +244,9 @@ class Frame(abc.ABC):
             return found
         inner = unwrapped(function)
         if not isinstance(inner, types.FunctionType) or str(inner.__module__).partition(".")[0] in _LIBRARIES:
-            raise TypeError(f"`{ast.unparse(node.func)}` cannot be compiled with these arguments; {self.remedy}")
+            raise TypeError(
+                f"`{ast.unparse(node.func)}` cannot be compiled with these arguments; {self.remedy}"
+            )
         if self.depth == DEEPEST_CALL:
             raise TypeError("calls go too deep; write a loop in place of recursion")
         return self._inner(inner, function).call(values, options)

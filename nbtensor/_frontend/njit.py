@@ -64,7 +64,9 @@ class Compiled:
             data = [x._array if isinstance(x, TensorState) else x for x in arrays] if tensors else arrays
             if _are_plain(data, translation.routine.written):
                 found = self._in_place(translation, arrays, data, numbers)
-                return translation.returned([wrap(x) if tensors else x if x.ndim else x[()] for x in found], arrays)
+                return translation.returned(
+                    [wrap(x) if tensors else x if x.ndim else x[()] for x in found], arrays
+                )
         found = self._as_op(key, device, translation, arrays, numbers)
         if not tensors and tracing() is None:
             found = [x._array if x.ndim else x._array[()] for x in found]
@@ -80,7 +82,9 @@ class Compiled:
         routine = self._translation(key, device_of(arrays), arrays, numbers).routine
         tensors = [as_tensor(x, "njit") for x in arrays]
         positions = tracked_among(tensors) or tuple(k for k, x in enumerate(tensors) if x.dtype.kind == "f")
-        return (routine.gradient(positions, False, is_cuda(routine.device)).code if positions else routine.plain()).text
+        return (
+            routine.gradient(positions, False, is_cuda(routine.device)).code if positions else routine.plain()
+        ).text
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -88,8 +92,14 @@ class Compiled:
     def __reduce__(self) -> Any:
         """By name if it has one, as functions are."""
         home: Any = sys.modules.get(self.__module__)
-        found = functools.reduce(lambda owner, part: getattr(owner, part, None), self._function.__qualname__.split("."), home)
-        return self._function.__qualname__ if found is self and self.__module__ != "__main__" else (Compiled, (self._function, self._settings))
+        found = functools.reduce(
+            lambda owner, part: getattr(owner, part, None), self._function.__qualname__.split("."), home
+        )
+        return (
+            self._function.__qualname__
+            if found is self and self.__module__ != "__main__"
+            else (Compiled, (self._function, self._settings))
+        )
 
     def __repr__(self) -> str:
         return f"<njit {self._function.__qualname__}>"
@@ -97,7 +107,9 @@ class Compiled:
     def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
         return self._function
 
-    def _taken_apart(self, arguments: Sequence[Any], options: dict[str, Any]) -> tuple[Any, list[Any], list[Any]]:
+    def _taken_apart(
+        self, arguments: Sequence[Any], options: dict[str, Any]
+    ) -> tuple[Any, list[Any], list[Any]]:
         if options or len(arguments) != self._count:
             try:
                 bound = self._signature.bind(*arguments, **options)
@@ -110,7 +122,12 @@ class Compiled:
         return tuple([kind_of(x, arrays, numbers) for x in arguments]), arrays, numbers
 
     def _translation(
-        self, kinds: Any, device: str, arrays: list[Any], numbers: list[Any], leaders: tuple[tuple[int, int], ...] = ()
+        self,
+        kinds: Any,
+        device: str,
+        arrays: list[Any],
+        numbers: list[Any],
+        leaders: tuple[tuple[int, int], ...] = (),
     ) -> Translation:
         """It adds what the function captures to `arrays` and `numbers`."""
         key, counts = (kinds, device, leaders), (len(arrays), len(numbers))
@@ -119,7 +136,9 @@ class Compiled:
             del arrays[counts[0] :], numbers[counts[1] :]
             named = dict(zip(self._signature.parameters, kinds, strict=True))
             with undisturbed(), native.compiling, traced_by(None):
-                found = self._translations[key] = translated(self._function, named, device, self._settings, dict(leaders))
+                found = self._translations[key] = translated(
+                    self._function, named, device, self._settings, dict(leaders)
+                )
         return found
 
     def _require_writable(self, translation: Translation, arrays: Sequence[Any]) -> None:
@@ -130,14 +149,18 @@ class Compiled:
                     f"as a list or the argument of a transform is; pass a copy in an array or a tensor\n{place}"
                 )
 
-    def _in_place(self, translation: Translation, arrays: Sequence[Any], data: list[Any], numbers: list[Any]) -> list[Any]:
+    def _in_place(
+        self, translation: Translation, arrays: Sequence[Any], data: list[Any], numbers: list[Any]
+    ) -> list[Any]:
         if translation.routine.written:
             self._require_writable(translation, arrays)
             targets = [arrays[k] for k in translation.routine.written if isinstance(arrays[k], Tensor)]
             write.overwrite(targets, lambda: None, "njit")
         return translation.routine.run_in_place(data, numbers, translation.count)
 
-    def _as_op(self, kinds: Any, device: str, translation: Translation, arrays: list[Any], numbers: list[Any]) -> Sequence[Any]:
+    def _as_op(
+        self, kinds: Any, device: str, translation: Translation, arrays: list[Any], numbers: list[Any]
+    ) -> Sequence[Any]:
         """The op works on copies of what the function writes, which are then assigned."""
         self._require_writable(translation, arrays)
         written = [*translation.routine.written]
@@ -145,18 +168,25 @@ class Compiled:
         common_device(inputs, "njit")
         for k in (k for k in written if not isinstance(arrays[k], Tensor)):
             if is_cuda(device) or not (arrays[k].dtype.isnative and arrays[k].flags.aligned):
-                raise TypeError(f"njit: a write to the array `{translation.names[k]}` would go to a copy; pass a tensor on {device}")
+                raise TypeError(
+                    f"njit: a write to the array `{translation.names[k]}` would go to a copy; pass a tensor on {device}"
+                )
         targets, overlaps = [inputs[k] for k in written], Overlaps(inputs, written, translation.names)
         if overlaps.leaders:
             count = len(arrays) - sum(1 for x in translation.captures for _ in _arrays_in(x.kind))
-            translation = self._translation(kinds, device, arrays[:count], [], tuple(overlaps.leaders.items()))
+            translation = self._translation(
+                kinds, device, arrays[:count], [], tuple(overlaps.leaders.items())
+            )
             inputs, numbers = overlaps.joined(), numbers + overlaps.numbers
         inputs = [x.copy() if k in written and k not in overlaps.leaders else x for k, x in enumerate(inputs)]
         routine, tracked = translation.routine, tracked_among(inputs)
         found = called(routine, inputs, tuple(numbers))
         if written:
             varies = routine.varied_results(tracked)[translation.count :]
-            ends = {k: x if moves else x.detach() for k, x, moves in zip(routine.written, found[translation.count :], varies, strict=True)}
+            ends = {
+                k: x if moves else x.detach()
+                for k, x, moves in zip(routine.written, found[translation.count :], varies, strict=True)
+            }
             sources = [overlaps.part(k, ends) for k in written]
             for k, x in zip(written, sources, strict=True):
                 if x.requires_grad and not isinstance(arrays[k], Tensor):
@@ -170,15 +200,26 @@ class Compiled:
 
 
 def _arrays_in(kind: Any) -> list[Any]:
-    return [kind] if kind[0] == "array" else [x for part in kind[3:] for x in _arrays_in(part)] if kind[0] == "tuple" else []
+    return (
+        [kind]
+        if kind[0] == "array"
+        else [x for part in kind[3:] for x in _arrays_in(part)]
+        if kind[0] == "tuple"
+        else []
+    )
 
 
 def _are_plain(data: Sequence[Any], written: Collection[int]) -> bool:
     """Whether the machine code can work on these arrays where they are."""
     for x in data:
-        if type(x) is not np.ndarray or not ((flags := x.flags).c_contiguous and flags.aligned and x.dtype.isnative):
+        if type(x) is not np.ndarray or not (
+            (flags := x.flags).c_contiguous and flags.aligned and x.dtype.isnative
+        ):
             return False
-    return not (written and any([np.may_share_memory(data[k], x) for k in written for j, x in enumerate(data) if j != k]))
+    return not (
+        written
+        and any([np.may_share_memory(data[k], x) for k in written for j, x in enumerate(data) if j != k])
+    )
 
 
 def njit(
@@ -234,11 +275,15 @@ def njit(
     if not isinstance(stack_budget, int | float) or not stack_budget > 0:
         raise ValueError(f"njit: stack_budget must be a positive number of bytes, not {stack_budget!r}")
     if function is None or isinstance(function, str | list | tuple) or type(function).__name__ == "Signature":
-        return functools.partial(njit, parallel=parallel, fastmath=fastmath, boundscheck=boundscheck, stack_budget=stack_budget)
+        return functools.partial(
+            njit, parallel=parallel, fastmath=fastmath, boundscheck=boundscheck, stack_budget=stack_budget
+        )
     if not isinstance(plain := unwrapped(function), types.FunctionType):
         raise TypeError(f"njit: needs a Python function or a Numba dispatcher, not {type(function).__name__}")
     own = {"parallel": True, "fastmath": False} | options_of(function)
-    chosen = [own[name] if x is None else bool(x) for name, x in (("parallel", parallel), ("fastmath", fastmath))]
+    chosen = [
+        own[name] if x is None else bool(x) for name, x in (("parallel", parallel), ("fastmath", fastmath))
+    ]
     return Compiled(plain, Settings(chosen[0], chosen[1], boundscheck is not False, stack_budget))
 
 

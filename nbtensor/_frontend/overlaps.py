@@ -43,8 +43,12 @@ class Overlaps:
         is_mixed = any(map(is_tracked, tensors)) and len({id(base_of(x)) for x in tensors}) > 1
         if is_mixed or any(x.dtype != arrays[0].dtype for x in arrays) or any(n % size for n in steps):
             listed = " and ".join(f"`{self._names[k]}`" for k in group)
-            raise ValueError(f"njit: {listed} share memory that is written, but are not views of one tensor; pass copies")
-        windows = [Window((address(x) - start) // size, x.shape, tuple(n // size for n in x.strides)) for x in arrays]
+            raise ValueError(
+                f"njit: {listed} share memory that is written, but are not views of one tensor; pass copies"
+            )
+        windows = [
+            Window((address(x) - start) // size, x.shape, tuple(n // size for n in x.strides)) for x in arrays
+        ]
         low, high = min(x.ends()[0] for x in windows), max(x.ends()[1] for x in windows)
         self._sizes[group[0]] = high - low + 1
         for k, window in zip(group, windows, strict=True):

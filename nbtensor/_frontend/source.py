@@ -45,9 +45,7 @@ def _parsed(code: types.CodeType, filename: str) -> tuple[list[ast.stmt], list[s
             f"the source of {code.co_name} cannot be found; define it in a file or a notebook"
         )
     if _essence(code) not in [_essence(x) for x in _compiled("".join(lines)) if x.co_name == code.co_name]:
-        raise CannotCompile(
-            f"{filename} has changed since {code.co_name} was defined; load it again"
-        )
+        raise CannotCompile(f"{filename} has changed since {code.co_name} was defined; load it again")
     node = max(found, key=lambda node: (node.lineno, node.col_offset))  # the innermost
     if isinstance(node, ast.Lambda):
         return [ast.copy_location(ast.Return(node.body), node)], lines

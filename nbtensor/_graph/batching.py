@@ -193,12 +193,19 @@ class Batcher:
             rank = max(len(source.shape) for source in x.inputs)
             changes = {name: _next_axes(options[name]) for name in ("axis", "axes") if name in options}
             operands = [self._aligned(Value(self.spread(value), True), rank) for value in inputs]
-        elif call.batching and (own := call.batching(tuple(y.is_batched for y in inputs), self.size, **options)):
+        elif call.batching and (
+            own := call.batching(tuple(y.is_batched for y in inputs), self.size, **options)
+        ):
             flags, changes = own
             operands = [self.spread(y) if flag else y.symbol for y, flag in zip(inputs, flags, strict=True)]
         if operands is not None:
             wide = graph.new(
-                Kind.CALL, (), bool_, x.device, operands, call._replace(function=functools.partial(call.function, **changes))
+                Kind.CALL,
+                (),
+                bool_,
+                x.device,
+                operands,
+                call._replace(function=functools.partial(call.function, **changes)),
             )
             return {
                 y.detail: Value(

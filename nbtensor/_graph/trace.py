@@ -233,7 +233,9 @@ class Trace:
         types = primitive.shape and primitive.shape(*[x._array for x in inputs], **options)
         if types is not None:
             function = functools.partial(primitive.forward, kernels_of(device), **options)
-            call = Call(function, False, True, op=primitive.name, stacks=primitive.stacks, batching=primitive.batching)
+            call = Call(
+                function, False, True, op=primitive.name, stacks=primitive.stacks, batching=primitive.batching
+            )
             operands, place = [*map(self.symbol_of, inputs)], options.get("device", device)
             return [
                 *map(

@@ -86,7 +86,9 @@ class _WithTwins(Twinning):
 
     def op(self, op: Op, inputs: list[Value]) -> Sequence[Value]:
         if op.kind is Kind.ALLOCATE and self.has_twin(old := op.outputs[0]):
-            return self.b.emit(op.kind, inputs, [old.like(self.b.block), self.new_twin(old, True)], op.detail).outputs[:1]
+            return self.b.emit(
+                op.kind, inputs, [old.like(self.b.block), self.new_twin(old, True)], op.detail
+            ).outputs[:1]
         return super().op(op, inputs)
 
 
@@ -113,7 +115,9 @@ class _Forward:
                 if op.kind is Kind.COMPUTE:
                     block.known[op.kind, op.detail, op.outputs[0].dtype, None, *op.inputs] = op.outputs[0]
                 if op.kind is Kind.COMPUTE and op.outputs[0] in self.active:
-                    moving = [k for k, x in enumerate(op.inputs) if x in self.active and op.detail.has_slope(k)]
+                    moving = [
+                        k for k, x in enumerate(op.inputs) if x in self.active and op.detail.has_slope(k)
+                    ]
                     self.slopes[op] = [self._slope(op, k) for k in moving]
 
     def _slope(self, op: Op, position: int) -> Slope:
@@ -125,7 +129,7 @@ class _Forward:
         registers: list[Any] = [None, *needed, *map(constant, steps.constants)]
         for step in steps.steps:
             operands = [registers[k] for k in step.registers]
-            registers.append(None if None in operands else self._builder.step(step, operands, op.detail.in_libm))
+            registers.append(None if None in operands else self._builder.step(step, operands))
         return Slope(op.inputs[position], steps, registers)
 
     def keep_overwritten(self, timeline: saving.Timeline, spaces: set[Space]) -> None:
@@ -136,7 +140,9 @@ class _Forward:
             with b.refilling(block) as ops:
                 for op in ops:
                     if op in writes:
-                        self.overwritten[op] = b.single(Kind.LOAD, op.inputs[:2], op.inputs[0].dtype, op.detail)
+                        self.overwritten[op] = b.single(
+                            Kind.LOAD, op.inputs[:2], op.inputs[0].dtype, op.detail
+                        )
                     block.ops.append(op)
 
 
@@ -154,13 +160,17 @@ class _Reverse:
         old, b = self.forward.program, self.b
         with b:
             copy = Rewriter(b, self.recalled)
-            new = Program(b.block, [*map(copy.parameter, old.buffers)], [], [*map(copy.parameter, old.numbers)])
+            new = Program(
+                b.block, [*map(copy.parameter, old.buffers)], [], [*map(copy.parameter, old.numbers)]
+            )
             new.sizes = copy.hoisted(old.sizes)
             self.mirrors[old.body], self.positions[old.body] = b.block, len(old.body.ops)
             self._begin(old.body)
             for pointer, shape in (old.results[k] for k in self.forward.seeded):
                 new.buffers.append(Value(pointer.dtype, b.block, Space(), "seed"))
-                self._seed(self._twin(pointer), new.buffers[-1], math.prod(map(self.recall, shape), start=ONE))
+                self._seed(
+                    self._twin(pointer), new.buffers[-1], math.prod(map(self.recall, shape), start=ONE)
+                )
             self._block(old.body, {})
         return pruned(new, self.read)
 
@@ -224,24 +234,24 @@ class _Reverse:
             for k, step in enumerate(steps, len(taken) - len(steps)):
                 if taken[k] is None:
                     operands = [own[j] if j in own else self.recall(taken[j]) for j in step.registers]  # type: ignore[arg-type]
-                    own[k] = self._step(step, operands, [j in own for j in step.registers], op.detail.in_libm)
+                    own[k] = self._step(step, operands, [j in own for j in step.registers])
             self._add(cotangents, operand, own[result])
 
-    def _step(self, step: Step, operands: list[Value], is_cotangent: list[bool], in_libm: bool) -> Value:
+    def _step(self, step: Step, operands: list[Value], is_cotangent: list[bool]) -> Value:
         """A division would be on the path from one cotangent to the next, and a choice would be a branch."""
         b, name = self.b, step.formula.name
         if self.forward.masks or name not in ("chain", "chain_either", "chain_over", "where"):
-            return b.step(step, operands, in_libm)
+            return b.step(step, operands)
         x, y, *rest = map(b.cast, operands, step.operand_dtypes)
         if name == "where":
             return self._chosen(x, y, *rest)
         if name != "chain_over":
             return x * y
-        return b.step(step, operands, in_libm) if is_cotangent[1] else x * b.call(nbt.reciprocal, y)
+        return b.step(step, operands) if is_cotangent[1] else x * b.call(nbt.reciprocal, y)
 
     def _chosen(self, condition: Value, x: Value, y: Value) -> Value:
-        b, zero = self.b, constant(0, x.dtype)
-        parts = [z * b.cast(truth, z.dtype) for z, truth in ((x, condition), (y, b.negated(condition))) if z is not zero]
+        zero, share = constant(0, x.dtype), self.b.cast(condition, x.dtype)
+        parts = [z * weight for z, weight in ((x, share), (y, constant(1, x.dtype) - share)) if z is not zero]
         return x if x is y else sum(parts[1:], parts[0])
 
     def _write(self, op: Op, cotangents: Cotangents) -> None:
@@ -252,7 +262,9 @@ class _Reverse:
             if op.kind is Kind.STORE:
                 b.emit(Kind.STORE, [*place, constant(0, value.dtype)], [], op.detail)
         if op in self.forward.overwritten:
-            b.emit(Kind.STORE, [*map(self.recall, (pointer, index, self.forward.overwritten[op]))], [], op.detail)
+            b.emit(
+                Kind.STORE, [*map(self.recall, (pointer, index, self.forward.overwritten[op]))], [], op.detail
+            )
 
     def _product(self, op: Op) -> None:
         def matrix(start: int, is_twin: bool, is_transposed: bool = False) -> list[Value]:
@@ -263,9 +275,13 @@ class _Reverse:
         m, n, k = map(self.recall, op.inputs[:3])
         if op.inputs[11] in self.forward.twins:
             if op.inputs[3] in self.forward.twins:
-                self.b.emit(op.kind, [m, k, n, *matrix(11, True), *matrix(7, False, True), *matrix(3, True)], [], op)
+                self.b.emit(
+                    op.kind, [m, k, n, *matrix(11, True), *matrix(7, False, True), *matrix(3, True)], [], op
+                )
             if op.inputs[7] in self.forward.twins:
-                self.b.emit(op.kind, [k, n, m, *matrix(3, False, True), *matrix(11, True), *matrix(7, True)], [], op)
+                self.b.emit(
+                    op.kind, [k, n, m, *matrix(3, False, True), *matrix(11, True), *matrix(7, True)], [], op
+                )
 
     def _branch(self, op: Op, cotangents: Cotangents) -> None:
         b, condition = self.b, self.recall(op.inputs[0])
@@ -280,7 +296,9 @@ class _Reverse:
         if self.forward.masks or not all(map(_only_adds, mirrors)):
             parts = b.joined(condition, mirrors)
         else:
-            parts = [self._chosen(condition, *pair) for pair in zip(*map(Rewriter(b).block, mirrors), strict=True)]
+            parts = [
+                self._chosen(condition, *pair) for pair in zip(*map(Rewriter(b).block, mirrors), strict=True)
+            ]
         for x, part in zip(changed, parts, strict=True):
             self._add(cotangents, x, part)
 
@@ -302,11 +320,15 @@ class _Reverse:
             iteration = loop.counter if op.detail.is_independent else count - 1 - loop.counter
             self.recalled[body.parameters[0]] = iteration
             nexts = self._begin_iteration(op, loop, count, iteration)
-            given = [loop.carry(cotangents.pop(op.outputs[k], constant(0, op.outputs[k].dtype))) for k in moving]
+            given = [
+                loop.carry(cotangents.pop(op.outputs[k], constant(0, op.outputs[k].dtype))) for k in moving
+            ]
             found = self._block(body, self._seeded([body.results[k] for k in moving], given))
             nexts += [found.get(x, constant(0, x.dtype)) for x in (body.parameters[k] for k in moving)]
             outer = [x for x in found if not body.holds(x)]
-            nexts += [b.call(unordered_add, loop.carry(constant(0.0)), b.cast(found[x], float64)) for x in outer]
+            nexts += [
+                b.call(unordered_add, loop.carry(constant(0.0)), b.cast(found[x], float64)) for x in outer
+            ]
         targets = [*(op.inputs[k] for k in moving), *outer]
         for x, part in zip(reversed(targets), reversed(loop.close(TRUE, nexts)), strict=False):
             self._add(cotangents, x, part)
@@ -314,7 +336,9 @@ class _Reverse:
 
 def _only_adds(block: Block) -> bool:
     """So it costs less to run than to guess whether it should."""
-    return len(block.ops) <= 4 and all(op.kind is Kind.COMPUTE and op.detail.name in ("add", "negative") for op in block.ops)
+    return len(block.ops) <= 4 and all(
+        op.kind is Kind.COMPUTE and op.detail.name in ("add", "negative") for op in block.ops
+    )
 
 
 class _Planning(_Reverse):

@@ -19,7 +19,8 @@ def batched_program(old: Program, flags: Sequence[bool], on_gpu: bool) -> Progra
     The examples run in parallel, unless one of them already uses several threads.
     """
     is_parallel = not any(
-        op.kind is Kind.PRODUCT or (op.kind is Kind.LOOP and op.detail.parallel is not None) for op in old.body.walk()
+        op.kind is Kind.PRODUCT or (op.kind is Kind.LOOP and op.detail.parallel is not None)
+        for op in old.body.walk()
     )
     with Builder() as b:
         copy, new, targets = Rewriter(b), Program(b.block), written(old)
@@ -37,7 +38,9 @@ def batched_program(old: Program, flags: Sequence[bool], on_gpu: bool) -> Progra
         owned = frozenset({Ownership(loop.counter.number, (), 0)})
         with b.within(loop.body):
             for k, (x, whole, size) in enumerate(zip(old.buffers, new.buffers, sizes, strict=True)):
-                own = copy.values[x] = b.allocate(size, x.dtype, x.space) if flags[k] or k in targets else whole
+                own = copy.values[x] = (
+                    b.allocate(size, x.dtype, x.space) if flags[k] or k in targets else whole
+                )
                 if own is whole:
                     x.space.merge(whole.space)
                 else:
@@ -46,7 +49,12 @@ def batched_program(old: Program, flags: Sequence[bool], on_gpu: bool) -> Progra
             copy.block(old.body)
             for x, stack, length in zip(old.results, new.results, lengths, strict=True):
                 source, start = copy.value(x.pointer), loop.counter * length
-                b.repeat(length, lambda j: b.store(stack.pointer, start + j, b.load(source, j), owned), (), INDEPENDENT)  # noqa: B023
+                b.repeat(
+                    length,
+                    lambda j: b.store(stack.pointer, start + j, b.load(source, j), owned),
+                    (),
+                    INDEPENDENT,
+                )
         loop.close(TRUE, ())
     return in_pieces(simplified(new), on_gpu)[0] if is_parallel else simplified(new)
 

@@ -80,7 +80,12 @@ class Builder:
         return self.emit(kind, inputs, [Value(dtype, self.block)], detail).outputs[0]
 
     def pure(
-        self, kind: Kind, inputs: Sequence[Value], dtype: DType, detail: Any = None, space: Space | None = None
+        self,
+        kind: Kind,
+        inputs: Sequence[Value],
+        dtype: DType,
+        detail: Any = None,
+        space: Space | None = None,
     ) -> Value:
         """Arithmetic on integers is so cheap that it leaves branches too."""
         key = kind, detail, dtype, space, *inputs
@@ -88,7 +93,9 @@ class Builder:
             block, leaves_branches = self.block, all(x.dtype.kind != "f" or x.space for x in inputs)
             while (block.is_body or leaves_branches) and block.parent and not any(map(block.holds, inputs)):
                 block = block.parent
-            found = block.known[key] = self.emit(kind, inputs, [Value(dtype, block, space)], detail).outputs[0]
+            found = block.known[key] = self.emit(kind, inputs, [Value(dtype, block, space)], detail).outputs[
+                0
+            ]
         return found
 
     def _known(self, key: Any) -> Value | None:
@@ -146,20 +153,19 @@ class Builder:
         found.is_natural = dtype == int64 and x.dtype.kind in "bu" and x.dtype.itemsize < 8
         return found
 
-    def call(self, function: Callable[..., Any], *operands: Any, in_libm: bool = False) -> Value:
+    def call(self, function: Callable[..., Any], *operands: Any) -> Value:
         """What a function of the library's elementwise ops gives."""
         registers = [*map(constant, operands)]
         constants, steps, result = steps_of(function, tuple(x.dtype for x in registers))
         registers += map(constant, constants)
         for step in steps:
-            registers.append(self.step(step, [registers[k] for k in step.registers], in_libm))
+            registers.append(self.step(step, [registers[k] for k in step.registers]))
         return registers[result]
 
-    def step(self, step: Step, operands: Sequence[Value], in_libm: bool) -> Value:
+    def step(self, step: Step, operands: Sequence[Value]) -> Value:
         if step.formula is CAST:
             return self.cast(operands[0], step.dtype)
-        formula = step.formula._replace(in_libm=True) if in_libm else step.formula
-        return self.compute(formula, [*map(self.cast, operands, step.operand_dtypes)], step.dtype)
+        return self.compute(step.formula, [*map(self.cast, operands, step.operand_dtypes)], step.dtype)
 
     def arithmetic(self, name: str, x: Any, y: Any) -> Value:
         return self.call(getattr(nbt, name), x, y)
@@ -227,7 +233,9 @@ class Builder:
         self.emit(Kind.ADD_TO, [pointer, index, self.cast(value, pointer.dtype)], [], owners)
 
     def allocate(self, size: Any, dtype: DType, space: Space | None = None) -> Value:
-        return self.emit(Kind.ALLOCATE, [size], [Value(dtype, self.block, space or Space())], Site()).outputs[0]
+        return self.emit(Kind.ALLOCATE, [size], [Value(dtype, self.block, space or Space())], Site()).outputs[
+            0
+        ]
 
     def pointer(self, address: Value, dtype: DType, space: Space) -> Value:
         return self.pure(Kind.POINTER, [address], dtype, None, space)
@@ -252,7 +260,9 @@ class Builder:
         for x, y in zip(*(block.results for block in blocks), strict=True):
             if x is y or not (x.space or y.space or blocks[0].holds(x) or blocks[1].holds(y)):
                 is_negation = x is FALSE and y is TRUE
-                found.append(x if x is y else self.negated(condition) if is_negation else self.select(condition, x, y))
+                found.append(
+                    x if x is y else self.negated(condition) if is_negation else self.select(condition, x, y)
+                )
                 continue
             pairs.append((x, y))
             outputs.append(x.like(self.block))
@@ -265,7 +275,12 @@ class Builder:
         return found
 
     def compound(
-        self, kind: Kind, inputs: Sequence[Value], outputs: list[Value], blocks: list[Block], detail: Any = None
+        self,
+        kind: Kind,
+        inputs: Sequence[Value],
+        outputs: list[Value],
+        blocks: list[Block],
+        detail: Any = None,
     ) -> None:
         op = self.emit(kind, inputs, outputs, detail)
         op.blocks, self._loads = blocks, {}

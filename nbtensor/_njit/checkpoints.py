@@ -37,7 +37,9 @@ class _Segmenting(Rewriter):
             steps = Loop(b, b.single(Kind.RUNTIME, [count - done], int64, "begin_segment"))
             with b.within(steps.body):
                 steps.carry(TRUE)
-                self.values |= zip(old.parameters, [done + steps.counter, *map(steps.carry, firsts)], strict=True)
+                self.values |= zip(
+                    old.parameters, [done + steps.counter, *map(steps.carry, firsts)], strict=True
+                )
                 self.values[old.parameters[0]].is_natural = True
                 nexts = self.block(old)
                 goes_on = nexts[0] & b.equal(b.single(Kind.RUNTIME, [], int64, "is_full"), 0)

@@ -66,7 +66,11 @@ class Executable:
     @functools.cached_property
     def first_state(self) -> Array:
         state = np.zeros(self.spare + SPARE_WORDS, int64)
-        state[[workspace.SERVICE, workspace.REFILL, workspace.RENEW]] = SERVICE, workspace.refill(), workspace.renew()
+        state[[workspace.SERVICE, workspace.REFILL, workspace.RENEW]] = (
+            SERVICE,
+            workspace.refill(),
+            workspace.renew(),
+        )
         return state
 
     @functools.cached_property
@@ -84,7 +88,12 @@ def _address(source: str) -> int:
 
 def function_of(source: str, *modules: Any) -> Function:
     """The compiler reads the text. Python does not, since it has a limit on nested loops."""
-    names = {key: x for module in (polygamma, workspace, hints, *modules) for key, x in vars(module).items() if key[0] != "_"}
+    names = {
+        key: x
+        for module in (polygamma, workspace, hints, *modules)
+        for key, x in vars(module).items()
+        if key[0] != "_"
+    }
     function = define(source[len("def ") : source.index(":\n")], ["pass"], **names)
     function.source = source
     return function

@@ -37,13 +37,12 @@ CHEAP = {
 
 
 class Formula(NamedTuple):
-    """`expression` is in x, y and z. With `in_libm`, the C library serves where it has the function."""
+    """`expression` is in x, y and z."""
 
     name: str
     expression: str
     primitive: Primitive | None = None
     ufunc: Callable[..., Any] | None = None
-    in_libm: bool = False
 
     def has_slope(self, position: int) -> bool:
         """Whether the derivative by this operand may be other than zero."""
@@ -130,6 +129,4 @@ nan_smaller = _choice("nan_min", "(y < x) | (y != y)", lambda x, y: (y < x) | (y
 nan_larger = _choice("nan_max", "(y > x) | (y != y)", lambda x, y: (y > x) | (y != y))
 
 # An addition within a long sum, whose terms the compiler may add in any order, and so in vectors.
-unordered_add = Elementwise(
-    "add", {"f": "unordered_add(x, y)", "": "x + y"}, np.add, _unchanged, _unchanged
-)
+unordered_add = Elementwise("add", {"f": "unordered_add(x, y)", "": "x + y"}, np.add, _unchanged, _unchanged)

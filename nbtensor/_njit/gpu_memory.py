@@ -85,7 +85,9 @@ class GpuMemory(Memory):
         return self._kernels.elementwise.copy(x)
 
     def zeros(self, shape: Shape, dtype: DType) -> Any:
-        return self._kernels.elementwise.assign(self.empty(shape, dtype), self._gpu.upload(np.zeros((), dtype)))
+        return self._kernels.elementwise.assign(
+            self.empty(shape, dtype), self._gpu.upload(np.zeros((), dtype))
+        )
 
 
 @functools.cache

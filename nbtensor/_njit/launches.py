@@ -70,11 +70,15 @@ class _OnPool(_Launching):
             sharing.distinct = sharing.copied = sharing.in_turns = []
         shared = self.each(sharing.copied)
         sizes = [*map(self._size, shared)]
-        tasks = self._apart(sharing, b.least(pieces, self._affordable(body, sum(sizes))) if shared else pieces)
+        tasks = self._apart(
+            sharing, b.least(pieces, self._affordable(body, sum(sizes))) if shared else pieces
+        )
         turns = 2 if sharing.in_turns else 1
         if sharing.in_turns:  # an even number, since the first task may meet the last
             tasks = b.most(tasks & -2, b.least(tasks, 1))
-        copies = [b.allocate(b.most(tasks - 1, 0) * n, x.dtype, x.space) for x, n in zip(shared, sizes, strict=True)]
+        copies = [
+            b.allocate(b.most(tasks - 1, 0) * n, x.dtype, x.space) for x, n in zip(shared, sizes, strict=True)
+        ]
 
         def run(task: Value, thread: Value) -> None:
             for old, x, copy, size in zip(sharing.copied, shared, copies, sizes, strict=True):
@@ -89,7 +93,12 @@ class _OnPool(_Launching):
             first = pieces * task // tasks
             b.repeat(pieces * (task + 1) // tasks - first, piece)
 
-        b.repeat(turns, lambda turn: self._launch((tasks + (turns - 1) - turn) // turns, lambda k, thread: run(k * turns + turn, thread)))
+        b.repeat(
+            turns,
+            lambda turn: self._launch(
+                (tasks + (turns - 1) - turn) // turns, lambda k, thread: run(k * turns + turn, thread)
+            ),
+        )
         self.values |= zip(sharing.copied, shared, strict=True)
         for x, copy, size in zip(shared, copies, sizes, strict=True):
             self._gather(x, copy, size, b.most(tasks - 1, 0))
@@ -114,7 +123,9 @@ class _OnPool(_Launching):
     def _own_copy(self, task: Value, shared: Value, copies: Value, size: Value) -> Value:
         """The first task adds to the buffer itself."""
         b, is_first = self.b, self.b.equal(task, 0)
-        address = b.select(is_first, b.address(shared), b.address(copies) + (task - 1) * size * shared.dtype.itemsize)
+        address = b.select(
+            is_first, b.address(shared), b.address(copies) + (task - 1) * size * shared.dtype.itemsize
+        )
         own = b.pointer(address, shared.dtype, shared.space)
         b.repeat(b.select(is_first, 0, size), lambda k: b.store(own, k, constant(-0.0, own.dtype)))
         return own
@@ -169,4 +180,6 @@ class _OnGpu(_Launching):
 
         self._kernel(ONE, run)
         found = [b.load(cell, constant(0)) for cell in cells]
-        return [b.pointer(y, x.dtype, x.space) if x.space else y for x, y in zip(op.outputs, found, strict=True)]
+        return [
+            b.pointer(y, x.dtype, x.space) if x.space else y for x, y in zip(op.outputs, found, strict=True)
+        ]

@@ -70,11 +70,16 @@ class Memory:
 
     error: BaseException | None = None
     stack_bytes = 0  # since the last checkpoint
+    expected = 0  # likewise, going by an earlier call
     _contexts: Array | None = None
     _is_reversing = False
 
     def __init__(
-        self, code: Executable, budget: float = math.inf, in_segments: bool = False, written: Sequence[Array] = ()
+        self,
+        code: Executable,
+        budget: float = math.inf,
+        in_segments: bool = False,
+        written: Sequence[Array] = (),
     ) -> None:
         self.code, self.state = code, code.first_state.copy()
         self._budget, self._in_segments, self._written = budget, in_segments, written
@@ -88,8 +93,13 @@ class Memory:
         code, start = self.code, self._address
         _ARENA.pack_into(self.state, 8 * OWN, start + 8 * code.spare, start + self.state.nbytes)
         if code.tables.has_contexts:
-            self._contexts = np.zeros((PIECES, code.tables.context_words + 15 & -16), int64)  # a cache line apart
-            self.state[[workspace.CONTEXTS, workspace.CONTEXT_WORDS]] = address(self._contexts), self._contexts.shape[1]
+            self._contexts = np.zeros(
+                (PIECES, code.tables.context_words + 15 & -16), int64
+            )  # a cache line apart
+            self.state[[workspace.CONTEXTS, workspace.CONTEXT_WORDS]] = (
+                address(self._contexts),
+                self._contexts.shape[1],
+            )
 
     # Running
 
@@ -139,10 +149,16 @@ class Memory:
             if not (size := math.prod(shape) * dtype.itemsize):
                 found.append(self.empty(shape, dtype))
                 continue
-            home = next(x for x in (*self._chunks[ARRAYS], *given) if 0 <= start - self.address_of(x) < x.nbytes)
+            home = next(
+                x for x in (*self._chunks[ARRAYS], *given) if 0 <= start - self.address_of(x) < x.nbytes
+            )
             view = self.view(home, start - self.address_of(home), shape, dtype)
             is_own = any(home is x for x in (*self._written, *self._chunks[ARRAYS][1:]))
-            found.append(view if shares and is_own and 2 * size > home.nbytes and start not in taken else self.copy(view))
+            found.append(
+                view
+                if shares and is_own and 2 * size > home.nbytes and start not in taken
+                else self.copy(view)
+            )
             taken.add(start)
         return found
 
@@ -183,7 +199,9 @@ class Memory:
         if number == len(chunks) or chunks[number].nbytes < wanted:
             size = max(wanted, LEAST_CHUNK) if arena != STACK else self._stack_chunk(wanted)
             try:
-                chunks[number:] = [(self.zeros if arena == COTANGENTS else self.empty)((size + 7 & -8,), uint8)]
+                chunks[number:] = [
+                    (self.zeros if arena == COTANGENTS else self.empty)((size + 7 & -8,), uint8)
+                ]
             except MemoryError:
                 what = "values that the gradient needs" if arena == STACK else "a local array"
                 raise MemoryError(f"njit: there is no memory for {size / 2**20:,.0f} MiB of {what}") from None
@@ -192,7 +210,8 @@ class Memory:
 
     def _stack_chunk(self, wanted: int) -> int:
         """A segment may save as much as all the checkpoints hold, so both grow as a square root."""
-        size = int(max(wanted, min(max(3 * self.stack_bytes, LEAST_CHUNK), MOST_CHUNK, self._budget / 8)))
+        likely = max(3 * self.stack_bytes, LEAST_CHUNK, self.expected - self.stack_bytes)
+        size = int(max(wanted, min(likely, MOST_CHUNK, self._budget / 8)))
         self.stack_bytes += size
         if not self._in_segments and self.stack_bytes > self._budget:
             raise OverBudget

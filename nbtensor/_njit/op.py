@@ -71,7 +71,13 @@ def _gradients(
     tapes: list[Tape],
 ) -> Sequence[Tensor]:
     """`seeds` are the cotangents that are not zero, by the number of the result."""
-    options = {"routine": routine, "numbers": numbers, "seeded": tuple(seeds), "wanted": wanted, "tapes": tapes}
+    options = {
+        "routine": routine,
+        "numbers": numbers,
+        "seeded": tuple(seeds),
+        "wanted": wanted,
+        "tapes": tapes,
+    }
     return apply_several(_GRADIENT, *inputs, *seeds.values(), **options)
 
 
@@ -89,11 +95,17 @@ def _backward(
     count = len(routine.program.buffers)
 
     def gradients(arrays: Sequence[Array], own: tuple[Any, ...]) -> tuple[list[Array], int]:
-        return routine.gradients(arrays[:count], own, dict(zip(seeded, arrays[count:], strict=True)), wanted, tapes)
+        return routine.gradients(
+            arrays[:count], own, dict(zip(seeded, arrays[count:], strict=True)), wanted, tapes
+        )
 
     if not stacked:
         return tuple(gradients(inputs, numbers)[0])
-    found, start, step = tuple(empty(inputs[k].shape, inputs[k].dtype, inputs[k].device) for k in wanted), 0, 2
+    found, start, step = (
+        tuple(empty(inputs[k].shape, inputs[k].dtype, inputs[k].device) for k in wanted),
+        0,
+        2,
+    )
     while (step := min(step, numbers[-1] - start)) > 0:
         some = [x[start : start + step] if flag else x for x, flag in zip(inputs, stacked, strict=True)]
         parts, size = gradients(some, (*numbers[:-1], step))
@@ -107,7 +119,9 @@ def _tangent(given: dict[int, Tensor], named: Callable[[str], Any]) -> list[Tens
     return _pushed(named("routine"), named("inputs"), named("numbers"), given)
 
 
-def _pushed(routine: Routine, inputs: Sequence[Tensor], numbers: tuple[Any, ...], given: dict[int, Tensor]) -> list[Any]:
+def _pushed(
+    routine: Routine, inputs: Sequence[Tensor], numbers: tuple[Any, ...], given: dict[int, Tensor]
+) -> list[Any]:
     found = iter(called(routine.tangent(tuple(given)), [*inputs, *given.values()], numbers))
     return [next(found) if x.pointer.dtype.kind == "f" else None for x in routine.program.results]
 
@@ -143,7 +157,10 @@ def _batching(
         return None
     count, wanted = len(routine.program.buffers), options.get("wanted")
     flags = tuple(flag or k >= count or k in (wanted or ()) for k, flag in enumerate(flags))
-    changes = {"routine": routine.batched(flags[:count]), "numbers": (*numbers, *itertools.chain(*shapes), size)}
+    changes = {
+        "routine": routine.batched(flags[:count]),
+        "numbers": (*numbers, *itertools.chain(*shapes), size),
+    }
     return flags, changes | ({"stacked": flags} if wanted else {})
 
 

@@ -63,17 +63,23 @@ class Joining(Rewriter):
 
         return [inputs[0], *self._joined(op, inputs, [nbt.add] * (len(inputs) - 1), piece)]
 
-    def _joined(self, op: Op, inputs: list[Value], joins: Sequence[Any], piece: Callable[..., Any]) -> list[Value]:
+    def _joined(
+        self, op: Op, inputs: list[Value], joins: Sequence[Any], piece: Callable[..., Any]
+    ) -> list[Value]:
         b, (pieces, *firsts) = self.b, inputs
         totals = [b.allocate(pieces, x.dtype) for x in firsts]
 
         def each(k: Value) -> None:
-            starts = [constant(identity(join, x.dtype), x.dtype) for join, x in zip(joins, firsts, strict=True)]
+            starts = [
+                constant(identity(join, x.dtype), x.dtype) for join, x in zip(joins, firsts, strict=True)
+            ]
             for pointer, total in zip(totals, piece(k, *starts), strict=True):
                 b.store(pointer, k, total, PRIVATE)
 
         def join(k: Value, *sofar: Value) -> list[Value]:
-            return [b.call(f, x, b.load(pointer, k)) for f, x, pointer in zip(joins, sofar, totals, strict=True)]
+            return [
+                b.call(f, x, b.load(pointer, k)) for f, x, pointer in zip(joins, sofar, totals, strict=True)
+            ]
 
         b.repeat(pieces, each, (), Schedule(True, op.detail.parallel))
         return b.repeat(pieces, join, firsts) if firsts else []
@@ -147,7 +153,9 @@ def _join_of(body: Block, position: int) -> Any:
         for op in block.ops:
             own = [x in running for x in op.inputs]
             if op.kind is Kind.LOOP:
-                running.update(x for x, is_own in zip(op.blocks[0].parameters[1:], own[1:], strict=True) if is_own)
+                running.update(
+                    x for x, is_own in zip(op.blocks[0].parameters[1:], own[1:], strict=True) if is_own
+                )
             if not all(map(follows, op.blocks)):
                 return False
             if op.blocks:
@@ -174,4 +182,8 @@ def identity(join: Any, dtype: np.dtype[Any]) -> Any:
     least, most = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else limits
     if join in (smaller, nan_smaller, nbt.minimum):
         return most
-    return least if join in (larger, nan_larger, nbt.maximum) else {nbt.multiply: 1, nbt.bitwise_and: -1}.get(join, 0)
+    return (
+        least
+        if join in (larger, nan_larger, nbt.maximum)
+        else {nbt.multiply: 1, nbt.bitwise_and: -1}.get(join, 0)
+    )

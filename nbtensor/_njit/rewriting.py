@@ -30,7 +30,10 @@ class Rewriter:
     def program(self, old: Program) -> Program:
         new = Program(self.b.block)
         with self.b:
-            new.buffers, new.numbers = [*map(self.parameter, old.buffers)], [*map(self.parameter, old.numbers)]
+            new.buffers, new.numbers = (
+                [*map(self.parameter, old.buffers)],
+                [*map(self.parameter, old.numbers)],
+            )
             new.sizes = self.hoisted(old.sizes)
             self.begin(old, new)
             self.block(old.body)
@@ -53,9 +56,7 @@ class Rewriter:
 
     def hoisted(self, olds: Iterable[Value]) -> list[Value]:
         """Values that follow from the parameters by arithmetic alone, before their turn."""
-        return [
-            self.value(x) if x.op is None else self.op(x.op, self.hoisted(x.op.inputs))[0] for x in olds
-        ]
+        return [self.value(x) if x.op is None else self.op(x.op, self.hoisted(x.op.inputs))[0] for x in olds]
 
     def block(self, old: Block) -> list[Value]:
         self.ops(old.ops)
@@ -197,8 +198,12 @@ class _Liveness:
                 kept = [k for k, x in enumerate(op.outputs) if x in live]
             elif op.kind is Kind.LOOP:
                 (body,) = op.blocks
-                kept = [k for k, x in enumerate(op.outputs) if not k or x in live or body.parameters[k] in live]
-                op.inputs, body.parameters = ([part[k] for k in kept] for part in (op.inputs, body.parameters))
+                kept = [
+                    k for k, x in enumerate(op.outputs) if not k or x in live or body.parameters[k] in live
+                ]
+                op.inputs, body.parameters = (
+                    [part[k] for k in kept] for part in (op.inputs, body.parameters)
+                )
             for inner in op.blocks:
                 if op.kind is not Kind.LAUNCH:
                     inner.results = [inner.results[k] for k in kept]

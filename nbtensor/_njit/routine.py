@@ -51,7 +51,9 @@ class Tape(NamedTuple):
     def gradients(self, seeds: dict[int, Array], positions: Positions) -> list[Array]:
         """From the cotangents that are not zero, by the number of the result."""
         zeros = self.memory.zeros
-        dense = [_dense(seeds[k]) if k in seeds else zeros(*self.located[k][1:]) for k in self.gradient.seeded]
+        dense = [
+            _dense(seeds[k]) if k in seeds else zeros(*self.located[k][1:]) for k in self.gradient.seeded
+        ]
         self.memory.run("reverse", [*self.buffers, *dense], self.numbers)
         return [self.buffers[len(self.given) + self.gradient.twinned.index(k)] for k in positions]
 
@@ -75,6 +77,7 @@ class Routine:
         self.written = analysis.written(program)
         self.made: dict[Hashable, Any] = {}
         self._on_gpu, self._room = is_cuda(device), FIRST_ROOM
+        self._last_stack: tuple[Any, int] = None, 0  # the sizes of the arrays, and the bytes that were saved
         self._over_budget: Any = None  # the last numbers for which it needed checkpoints
 
     @_once
@@ -84,7 +87,9 @@ class Routine:
     @_once
     def gradient(self, positions: Positions, is_cut: bool, masks: bool) -> Gradient:
         program = pinned(self.program)
-        forward, reverse, twinned, seeded = sweeps(in_segments(program) if is_cut else program, positions, masks)
+        forward, reverse, twinned, seeded = sweeps(
+            in_segments(program) if is_cut else program, positions, masks
+        )
         return Gradient(Executable({"forward": forward, "reverse": reverse}, self._on_gpu), twinned, seeded)
 
     @_once
@@ -113,7 +118,9 @@ class Routine:
         memory, buffers, located = self._forward(self.plain(), arrays, numbers, None, False)
         return memory.results(located, buffers, True)
 
-    def recorded(self, arrays: Sequence[Array], numbers: Sequence[Any], positions: Positions, masks: bool = False) -> Tape:
+    def recorded(
+        self, arrays: Sequence[Array], numbers: Sequence[Any], positions: Positions, masks: bool = False
+    ) -> Tape:
         is_cut, masks = self._over_budget == numbers, masks or self._on_gpu
         gradient = self.gradient(positions, is_cut, masks)
         try:
@@ -126,7 +133,12 @@ class Routine:
         return Tape(positions, gradient, memory, arrays, buffers, numbers, located)
 
     def gradients(
-        self, arrays: Sequence[Array], numbers: Sequence[Any], seeds: dict[int, Array], wanted: Positions, tapes: list[Tape]
+        self,
+        arrays: Sequence[Array],
+        numbers: Sequence[Any],
+        seeds: dict[int, Array],
+        wanted: Positions,
+        tapes: list[Tape],
     ) -> tuple[list[Array], int]:
         """With the bytes that were saved. It uses up the tape in `tapes`, if there is one and it still serves."""
         for masks in (False, True):
@@ -134,7 +146,11 @@ class Routine:
                 tape: Any = tapes.pop()
             except IndexError:
                 tape = None
-            if tape is None or not {*wanted} <= {*tape.positions} or not all(map(_is_unchanged, tape.given, arrays)):
+            if (
+                tape is None
+                or not {*wanted} <= {*tape.positions}
+                or not all(map(_is_unchanged, tape.given, arrays))
+            ):
                 tape = None  # first, so that its memory serves the new one
                 tape = self.recorded(arrays, numbers, wanted, masks)
             found = tape.gradients(seeds, wanted)
@@ -143,7 +159,12 @@ class Routine:
         return found, tape.memory.stack_bytes
 
     def _forward(
-        self, code: Executable, arrays: Sequence[Array], numbers: Sequence[Any], twinned: list[int] | None, is_cut: bool
+        self,
+        code: Executable,
+        arrays: Sequence[Array],
+        numbers: Sequence[Any],
+        twinned: list[int] | None,
+        is_cut: bool,
     ) -> tuple[Any, list[Array], list[Located]]:
         """It works on copies of the arrays that it writes."""
         while True:
@@ -155,9 +176,14 @@ class Routine:
                 memory: Memory = GpuMemory(code, self.device, self._room, twinned is not None, written)
             else:
                 memory = Memory(code, math.inf if twinned is None else self._limit, is_cut, written)
+            memory.expected = (
+                self._last_stack[1] if self._last_stack[0] == (sizes := [x.size for x in arrays]) else 0
+            )
             buffers += [memory.zeros(arrays[k].shape, arrays[k].dtype) for k in twinned or ()]
             try:
-                return memory, buffers, memory.run("forward", buffers, numbers)
+                located = memory.run("forward", buffers, numbers)
+                self._last_stack = sizes, memory.stack_bytes
+                return memory, buffers, located
             except NoRoom as error:
                 self._room = max(4 * self._room, 2 * error.args[0])
 

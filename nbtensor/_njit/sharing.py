@@ -47,7 +47,9 @@ class Sharing:
         if kinds == {Kind.ADD_TO}:
             (self.in_turns if is_near else self.copied).append(pointer)
         elif Kind.ADD_TO in kinds or reach is not None:
-            self.obstacle = f"an iteration may use elements of `{pointer.name or 'an array'}` that another writes"
+            self.obstacle = (
+                f"an iteration may use elements of `{pointer.name or 'an array'}` that another writes"
+            )
 
     def _reach(self, ops: list[Op]) -> int | None:
         """How far apart two iterations can be that meet the same element, if that is known.

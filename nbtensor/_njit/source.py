@@ -13,9 +13,8 @@ from typing import Any
 
 from nbtensor._base.dtypes import bool_, float64, int64
 from nbtensor._kernels.scalar.program import in_memory, renamed
-from nbtensor._njit.program import CLAMP, SHARED, Block, Failure, Kind, Op, Program, Site, Value
+from nbtensor._njit.program import CLAMP, PRIVATE, SHARED, Block, Failure, Kind, Op, Program, Site, Value
 from nbtensor._runtime import workspace
-from nbtensor._runtime.direct.builtins import IN_LIBM
 
 GPU_BLOCK = 128  # threads
 CALLEE_WORDS = 3  # a product also needs two functions of BLAS
@@ -27,7 +26,9 @@ class Tables:
     def __init__(self) -> None:
         self.failures: dict[Failure, int] = {}
         self.tasks: list[str] = []  # the source of each
-        self.callees: dict[str, int] = {}  # where in their table: a task by its source, a product by its dtype
+        self.callees: dict[
+            str, int
+        ] = {}  # where in their table: a task by its source, a product by its dtype
         self.spaces: dict[Any, int] = {}
         self.sites: dict[Site, int] = {}  # where their blocks are in a context
         self.context_words = workspace.BLOCKS
@@ -57,6 +58,7 @@ class _Writer:
         self._tables, self._on_gpu, self._is_task = tables, on_gpu, is_task
         self._lines: list[str] = []
         self._names: dict[Value, str] = {}
+        self._bytes: set[Value] = set()  # bools that were stored by us, and so are 0 or 1
         self._indent = 1
 
     def function(self, signature: str) -> str:
@@ -131,13 +133,19 @@ class _Writer:
         formula, dtype, (first, *_) = op.detail, op.outputs[0].dtype, op.inputs
         if formula.name == "cast" and first.dtype.kind == "f" and dtype.kind in "iu" and dtype.itemsize < 8:
             return f"np.{dtype.name}(np.int64({names[0]}))"
+        if formula.name == "cast" and first in self._bytes:  # as a bool, it would become a branch
+            return f"np.{dtype.name}({names[0]}_byte)"
         expression = formula.expression
-        if formula.in_libm and formula.name in IN_LIBM and re.fullmatch(r"\w+\(x\)", expression):
-            expression = f"math.{expression}"
         is_operator = re.fullmatch(r"x \S+ y", expression)
-        text = renamed(expression, dict(zip("xyz", names if is_operator else map(self._typed, op.inputs), strict=False)))
+        text = renamed(
+            expression, dict(zip("xyz", names if is_operator else map(self._typed, op.inputs), strict=False))
+        )
         is_kept = dtype.kind == "f" or (is_operator and (dtype == int64 or expression[2] in "<>=!&|^"))
-        return text if is_kept and formula.name != "cast" and (dtype.itemsize == 8 or dtype.kind in "fb") else f"np.{dtype.type.__name__}({text})"
+        return (
+            text
+            if is_kept and formula.name != "cast" and (dtype.itemsize == 8 or dtype.kind in "fb")
+            else f"np.{dtype.type.__name__}({text})"
+        )
 
     def _index(self, op: Op, i: str, size: str) -> str | None:
         if op.detail == CLAMP:
@@ -176,7 +184,12 @@ class _Writer:
             self._unless("state[STATUS] != 0")
 
     def _load(self, op: Op, *_: str) -> str:
-        return self._element(op, True) + " != 0" * (op.outputs[0].dtype == bool_)
+        (out,), element = op.outputs, self._element(op, True)
+        if out.dtype == bool_ and op.detail == PRIVATE:
+            self._bytes.add(out)
+            self.line(f"{self.name(out)}_byte = {element}")
+            element = f"{self.name(out)}_byte"
+        return element + " != 0" * (out.dtype == bool_)
 
     def _store(self, op: Op, _: str, __: str, value: str) -> None:
         self.line(f"{self._element(op, False)} = {value}")
@@ -226,8 +239,13 @@ class _Writer:
 
     def _product(self, op: Op, *names: str) -> None:
         first = self._tables.callee(op.inputs[3].dtype.name)
-        matrices = [f"address_of(advance({p}, {offset})), {down}, {across}" for p, offset, down, across in zip(*[iter(names[3:])] * 4, strict=True)]
-        self.line(f"call({', '.join([*(f'record(callees)[{first + k}]' for k in range(3)), *names[:3], *matrices])})")
+        matrices = [
+            f"address_of(advance({p}, {offset})), {down}, {across}"
+            for p, offset, down, across in zip(*[iter(names[3:])] * 4, strict=True)
+        ]
+        self.line(
+            f"call({', '.join([*(f'record(callees)[{first + k}]' for k in range(3)), *names[:3], *matrices])})"
+        )
 
     def _if(self, op: Op, condition: str) -> None:
         targets = [*map(self.name, op.outputs)]
@@ -292,7 +310,11 @@ def _allocates(block: Block) -> bool:
 
 def _literal(x: Value, number: Any = None) -> str:
     number = x.dtype.type(x.constant if number is None else number).item()
-    text = repr(number) if math.isfinite(number) else repr(number).replace("inf", "math.inf").replace("nan", "math.nan")
+    text = (
+        repr(number)
+        if math.isfinite(number)
+        else repr(number).replace("inf", "math.inf").replace("nan", "math.nan")
+    )
     if x.dtype in (bool_, int64, float64):
         return f"({text})" if text[0] == "-" else text
     return f"np.{x.dtype.name}({text})"

@@ -85,7 +85,10 @@ def tangent_program(program: Program, positions: Sequence[int]) -> Program:
     found = rewriter.program(program)
     with rewriter.b:
         found.results = [
-            Result(rewriter.twins[old.pointer] if old.pointer in rewriter.twins else rewriter.zeros(new), new.shape)
+            Result(
+                rewriter.twins[old.pointer] if old.pointer in rewriter.twins else rewriter.zeros(new),
+                new.shape,
+            )
             for old, new in zip(program.results, found.results, strict=True)
             if old.pointer.dtype.kind == "f"
         ]
@@ -125,7 +128,9 @@ class _Tangents(Twinning):
             b.emit(kind, [self.twin(op.inputs[0]), inputs[1], self.twin(op.inputs[2])], [], op.detail)
         elif kind is Kind.PRODUCT:
             for k in (k for k in (3, 7) if self.has_twin(op.inputs[k])):
-                b.emit(kind, [self.twin(op.inputs[j]) if j in (k, 11) else x for j, x in enumerate(inputs)], [])
+                b.emit(
+                    kind, [self.twin(op.inputs[j]) if j in (k, 11) else x for j, x in enumerate(inputs)], []
+                )
         return found
 
     def _pushed(self, op: Op, inputs: list[Value], out: Value) -> Value:
@@ -135,7 +140,7 @@ class _Tangents(Twinning):
             if self.has_twin(x) and op.detail.has_slope(k):
                 rule, needed = rule_of(op.detail, k, inputs, out)
                 try:
-                    part = b.call(rule, b.cast(self.twin(x), out.dtype), *needed, in_libm=op.detail.in_libm)
+                    part = b.call(rule, b.cast(self.twin(x), out.dtype), *needed)
                 except TypeError as error:
                     raise NoDerivative(error, op.place) from None
                 parts.append(b.cast(part, out.dtype))

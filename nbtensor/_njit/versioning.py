@@ -11,6 +11,7 @@ import collections
 import functools
 import operator
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from nbtensor._base.dtypes import int64
 from nbtensor._njit.builder import Loop
@@ -30,15 +31,15 @@ class _Versioning(Rewriter):
         b, (body,), count = self.b, op.blocks, inputs[0]
         if not is_innermost(op) or (count.is_from("where") and constant(ENDLESS) in count.op.inputs):
             return super().loop(op, inputs)
-        indices, gathered = _linear_indices(body), _gathered(body) if op.is_counted else {}
+        indices, gathered = linear_indices(body), _gathered(body) if op.is_counted else {}
         if not indices and not gathered:
             return super().loop(op, inputs)
         tests = [count > 0]
         for counter in (ZERO, count - 1):
             ends = _AtOneIteration(self, {body.parameters[0]: counter})
             tests += [self._fits(*map(ends.value, x.inputs)) for x in indices]
-        for pointer, others in gathered.items():
-            tests += [b.differs(*map(b.address, self.each((pointer, other)))) for other in others]
+        pairs = [(x, y) for x, others in gathered.items() for y in others]
+        tests += [b.differs(*map(b.address, self.each(pair))) for pair in pairs]
         return b.branch(
             functools.reduce(operator.and_, dict.fromkeys(tests)),
             lambda: _Quick(self, indices, set(gathered)).copy(op, inputs),
@@ -65,7 +66,7 @@ class _AtOneIteration(Rewriter):
         return self.values[old]
 
 
-def _linear_indices(body: Block) -> list[Op]:
+def linear_indices(body: Block) -> list[Op]:
     """Those that every iteration takes, and that move in even steps or not at all."""
     degrees, found = {body.parameters[0]: 1}, []
     for op in body.ops:
@@ -85,16 +86,28 @@ def _gathered(body: Block) -> dict[Value, list[Value]]:
     if any(op.kind is Kind.PRODUCT for op in ops):
         return {}
     others = [*dict.fromkeys(op.inputs[0] for op in ops if op.kind in (Kind.LOAD, Kind.STORE))]
-    added = [op.inputs[0] for op in body.ops if op.kind is Kind.ADD_TO and op.inputs[0].space.holds_cotangents]
+    added = [
+        op.inputs[0] for op in body.ops if op.kind is Kind.ADD_TO and op.inputs[0].space.holds_cotangents
+    ]
     found = {x: [y for y in others if y.space is x.space] for x in added}
     return {x: own for x, own in found.items() if x not in own and not any(map(body.holds, (x, *own)))}
+
+
+class Addition(NamedTuple):
+    lead: int  # the iterations by which it is ahead of one with no constant in its index
+    position: Value
+    value: Value
 
 
 class _Quick(Rewriter):
     def __init__(self, outer: Rewriter, indices: list[Op], gathered: set[Value]) -> None:
         super().__init__(outer.b, outer.values)
         self._indices, self._gathered = set(indices), gathered
-        self._additions: dict[tuple[object, ...], list[tuple[int, Value, Value]]] = collections.defaultdict(list)
+        self._additions: dict[tuple[Any, ...], list[Addition]] = collections.defaultdict(list)
+        self._nexts: list[Value] = []
+        self._remainders: list[
+            tuple[Value, Value, int, int]
+        ] = []  # pointer, index, steps on, and loop output
 
     def op(self, op: Op, inputs: list[Value]) -> Sequence[Value]:
         if op in self._indices:
@@ -104,48 +117,44 @@ class _Quick(Rewriter):
             offset, step = terms.pop(ONE, 0), terms.pop(self._loop.counter, 0)
             if abs(step) <= 1 and not any(map(self._loop.body.holds, terms)):
                 key = inputs[0], step, frozenset(terms.items()), None if step else offset
-                self._additions[key].append((offset * step, inputs[1], inputs[2]))
+                self._additions[key].append(Addition(offset * step, *inputs[1:]))
                 return []
         return super().op(op, inputs)
 
     def copy(self, op: Op, inputs: list[Value]) -> list[Value]:
-        b, (old,) = self.b, op.blocks
+        b, (old,), last = self.b, op.blocks, inputs[0] - 1
         loop = self._loop = Loop(b, inputs[0], op.detail)
-        afterwards: list[tuple[Value, Value, int]] = []  # a pointer, an index, and what to add there
-
-        def carried(model: Value, following: object) -> Value:
-            nexts.append(following)  # type: ignore[arg-type]
-            return loop.carry(constant(0, model.dtype))
-
         with b.within(loop.body):
             self.values |= zip(old.parameters, [loop.counter, *map(loop.carry, inputs[1:])], strict=True)
-            goes_on, *nexts = self.block(old)
+            goes_on, *self._nexts = self.block(old)
             for (pointer, step, *_), additions in self._additions.items():
                 for group in _neighbours(additions):
-                    (least, index, first), total = group[0], None
-                    for lead, _, value in group:
-                        for wait in range(lead - least):
-                            value = carried(value, value)
-                            afterwards.append((pointer, index, (lead - least - wait) * step, len(nexts)))
-                        total = value if total is None else total + value
-                    if step:
-                        b.add_to(pointer, index, total)
-                    else:
-                        sofar = carried(first, None)
-                        nexts[-1] = b.call(unordered_add, sofar, total)
-                        afterwards.append((pointer, index, 0, len(nexts)))
-        found = loop.close(goes_on, nexts)
-        last = _AtOneIteration(Rewriter(b), {loop.counter: inputs[0] - 1})
-        for pointer, index, beyond, position in afterwards:
-            b.add_to(pointer, last.value(index) + beyond, found[position])
+                    self._add(pointer, step, group)
+        found, at_end = loop.close(goes_on, self._nexts), _AtOneIteration(Rewriter(b), {loop.counter: last})
+        for pointer, index, beyond, output in self._remainders:
+            b.add_to(pointer, at_end.value(index) + beyond, found[output])
         return found[: len(inputs)]
 
+    def _add(self, pointer: Value, step: int, group: list[Addition]) -> None:
+        b, (least, index, _), zero, terms = self.b, group[0], constant(0, pointer.dtype), []
+        for lead, _, value in group:
+            for left in range(lead - least, 0, -1):  # the iterations that it still has to wait
+                self._nexts.append(value)
+                self._remainders.append((pointer, index, left * step, len(self._nexts)))
+                value = self._loop.carry(zero)
+            terms.append(value)
+        if step:
+            b.add_to(pointer, index, sum(terms[1:], terms[0]))
+        else:
+            self._nexts.append(b.call(unordered_add, self._loop.carry(zero), sum(terms[1:], terms[0])))
+            self._remainders.append((pointer, index, 0, len(self._nexts)))
 
-def _neighbours(additions: list[tuple[int, Value, Value]]) -> list[list[tuple[int, Value, Value]]]:
-    """Each addition is how far it is ahead, its index and its value. The one most behind leads each group."""
-    groups: list[list[tuple[int, Value, Value]]] = []
-    for addition in sorted(additions, key=lambda addition: addition[0]):
-        if not groups or addition[0] - groups[-1][0][0] > LONGEST_WAIT:
+
+def _neighbours(additions: list[Addition]) -> list[list[Addition]]:
+    """Each group starts with the one that is most behind."""
+    groups: list[list[Addition]] = []
+    for addition in sorted(additions, key=lambda addition: addition.lead):
+        if not groups or addition.lead - groups[-1][0].lead > LONGEST_WAIT:
             groups.append([])
         groups[-1].append(addition)
     return groups

@@ -48,12 +48,18 @@ def check(function, *arguments, order=1, device="cpu", **options):
     weights = [random.normal(size=np.shape(x)) for x in expected]
 
     def loss(f, *values):
-        own = [dict(zip(moving, values, strict=True)).get(k, x) for k, x in enumerate(given if f is compiled else arguments)]
+        own = [
+            dict(zip(moving, values, strict=True)).get(k, x)
+            for k, x in enumerate(given if f is compiled else arguments)
+        ]
         return sum((x * w).sum() for x, w in zip(outcome(f, own), weights, strict=True))
 
     def central(f, step=1e-6):
         with np.errstate(all="ignore"):
-            ends = [f(*(arguments[k] + h * d for k, d in zip(moving, directions, strict=True))) for h in (step, -step)]
+            ends = [
+                f(*(arguments[k] + h * d for k, d in zip(moving, directions, strict=True)))
+                for h in (step, -step)
+            ]
         return (np.asarray(ends[0]) - ends[1]) / (2 * step)
 
     def ours(*values):
@@ -69,7 +75,9 @@ def check(function, *arguments, order=1, device="cpu", **options):
     np.testing.assert_allclose(reverse, central(lambda *values: loss(function, *values)), **tolerance)
     if order > 1:
         value, forward = nbt.jvp(ours, primals, directions)
-        np.testing.assert_allclose(on_host(value), loss(function, *(arguments[k] for k in moving)), rtol=1e-10, atol=1e-12)
+        np.testing.assert_allclose(
+            on_host(value), loss(function, *(arguments[k] for k in moving)), rtol=1e-10, atol=1e-12
+        )
         np.testing.assert_allclose(on_host(forward), reverse, rtol=1e-9, atol=1e-10)
         parts = nbt.grad(slope, tuple(range(len(moving))))(*primals)
         second = sum((on_host(part) * d).sum() for part, d in zip(parts, directions, strict=True))

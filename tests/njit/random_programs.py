@@ -31,13 +31,28 @@ class Writer:
 
     def index(self):
         counter = self.one(*self.counters, "p")
-        return self.one(counter, counter, f"{counter} - 1", f"picks[{counter}]", f"n - 1 - {counter}", "0", "-1", "2")
+        return self.one(
+            counter, counter, f"{counter} - 1", f"picks[{counter}]", f"n - 1 - {counter}", "0", "-1", "2"
+        )
 
     def vector(self):
-        return self.one("u", "v", "w", "x", "y", "u", "v", lambda: f"m[{self.index()}]", lambda: f"m[:, {self.index()}]", "u[::-1]")
+        return self.one(
+            "u",
+            "v",
+            "w",
+            "x",
+            "y",
+            "u",
+            "v",
+            lambda: f"m[{self.index()}]",
+            lambda: f"m[:, {self.index()}]",
+            "u[::-1]",
+        )
 
     def element(self):
-        return self.one(*[lambda: f"{self.vector()}[{self.index()}]"] * 3, lambda: f"m[{self.index()}, {self.index()}]")
+        return self.one(
+            *[lambda: f"{self.vector()}[{self.index()}]"] * 3, lambda: f"m[{self.index()}, {self.index()}]"
+        )
 
     def scalar(self, depth=2):
         if not depth:
@@ -78,19 +93,31 @@ class Writer:
             lambda: f"{self.vector()}[:] {self.one('', '+', '*')}= 0.7 * np.sin({self.array()})",
             lambda: f"{self.vector()}[1:] = 0.5 * {self.vector()}[:-1] + 0.2 * {self.vector()}[1:]",
             lambda: f"{self.vector()}[picks] = np.sin({self.array(1)})",
-            lambda: f"p = {self.one('(p + 2) % n', 'picks[p]', lambda: f'int(abs({self.scalar(0)}) * 2.93) % n')}",
+            lambda: (
+                f"p = {self.one('(p + 2) % n', 'picks[p]', lambda: f'int(abs({self.scalar(0)}) * 2.93) % n')}"
+            ),
             lambda: f"b = helper({self.vector()}, a)",
-            lambda: f"for s in range(1, n - 1):\n    {self.vector()}[s] = 0.3 * ({(z := self.vector())}[s - 1] + {z}[s + 1] - {z}[s] * a)",
+            lambda: (
+                f"for s in range(1, n - 1):\n    {self.vector()}[s] = 0.3 * ({(z := self.vector())}[s - 1] + {z}[s + 1] - {z}[s] * a)"
+            ),
         ]
         exits = ["return a * b, u.copy()", *["break", "continue"] * 2 * bool(self.loops)]
         nested = [self.branch, self.counted, self.counted, self.open_ended] * 2 * bool(depth)
-        return self.one(*simple, *[lambda f=f: f(depth - 1) for f in nested], lambda: f"if {self.test()}:\n    {self.one(*exits)}")
+        return self.one(
+            *simple,
+            *[lambda f=f: f(depth - 1) for f in nested],
+            lambda: f"if {self.test()}:\n    {self.one(*exits)}",
+        )
 
     def block(self, depth):
-        return textwrap.indent("\n".join(self.statement(depth) for _ in range(self.random.randint(1, 3))), "    ")
+        return textwrap.indent(
+            "\n".join(self.statement(depth) for _ in range(self.random.randint(1, 3))), "    "
+        )
 
     def branch(self, depth):
-        return f"if {self.test()}:\n{self.block(depth)}" + self.one("", lambda: f"\nelse:\n{self.block(depth)}")
+        return f"if {self.test()}:\n{self.block(depth)}" + self.one(
+            "", lambda: f"\nelse:\n{self.block(depth)}"
+        )
 
     def _body(self, depth):
         self.names, self.loops = self.names + 1, self.loops + 1
@@ -112,10 +139,19 @@ class Writer:
 
 def source(random):
     writer = Writer(random)
-    parts = [writer.block(1), textwrap.indent(random.choice([writer.counted, writer.open_ended])(2), "    "), writer.block(1)]
+    parts = [
+        writer.block(1),
+        textwrap.indent(random.choice([writer.counted, writer.open_ended])(2), "    "),
+        writer.block(1),
+    ]
     return HEAD + "\n".join(parts) + "\n    return a + b * c, u * v + w\n"
 
 
 def arguments(random):
     """From a NumPy generator."""
-    return *random.normal(0, 0.6, (2, SIZE)), random.normal(0, 0.4, (SIZE, SIZE)), random.integers(0, SIZE, SIZE), SIZE
+    return (
+        *random.normal(0, 0.6, (2, SIZE)),
+        random.normal(0, 0.4, (SIZE, SIZE)),
+        random.integers(0, SIZE, SIZE),
+        SIZE,
+    )

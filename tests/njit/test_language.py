@@ -168,9 +168,15 @@ def scalar_maths(x):
     total = 0.0
     for v in x:
         p = 0.1 + abs(v)
-        total += math.exp(v) * math.log(p) + math.atan2(v, p + 1) + math.erf(v) + p**v + p**-3 + p**0.5 + p**1.5
-        total += np.tanh(v) + np.arcsinh(v) + math.hypot(v, 2.0) + math.log(p, 3) + np.log1p(p) + math.tan(v / 3)
-        total += v % 0.3 + v // 0.3 + math.floor(v) * v + min(v, 0.2, p) + math.fmod(v, 0.3) + round(v, 1) + 2**v
+        total += (
+            math.exp(v) * math.log(p) + math.atan2(v, p + 1) + math.erf(v) + p**v + p**-3 + p**0.5 + p**1.5
+        )
+        total += (
+            np.tanh(v) + np.arcsinh(v) + math.hypot(v, 2.0) + math.log(p, 3) + np.log1p(p) + math.tan(v / 3)
+        )
+        total += (
+            v % 0.3 + v // 0.3 + math.floor(v) * v + min(v, 0.2, p) + math.fmod(v, 0.3) + round(v, 1) + 2**v
+        )
         total += math.lgamma(p) + math.lgamma(v - 3)
     return total
 

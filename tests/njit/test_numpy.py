@@ -49,7 +49,9 @@ def test_values_and_gradients(name):
 
 
 def test_products_have_second_derivatives():
-    check(function_of("for _ in range(n):\n    big[:] = np.tanh(big @ big.T @ big / 50)"), *ARGUMENTS, order=2)
+    check(
+        function_of("for _ in range(n):\n    big[:] = np.tanh(big @ big.T @ big / 50)"), *ARGUMENTS, order=2
+    )
 
 
 def test_each_function_has_a_case():

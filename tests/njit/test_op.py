@@ -56,7 +56,9 @@ def assert_same(found, expected):
         for x, y in zip(found, expected, strict=True):
             assert_same(x, y)
     else:
-        np.testing.assert_allclose(nbt.asarray(found).detach().numpy(), nbt.asarray(expected).detach().numpy(), atol=1e-13)
+        np.testing.assert_allclose(
+            nbt.asarray(found).detach().numpy(), nbt.asarray(expected).detach().numpy(), atol=1e-13
+        )
 
 
 # Arguments and results
@@ -91,7 +93,11 @@ def test_results_share_no_memory():
 
 
 def test_the_ways_to_decorate():
-    decorators = nbt.njit(), nbt.njit("f8[:](f8[:], f8)", cache=True, fastmath=True), lambda f: nbt.njit(numba.njit(f))
+    decorators = (
+        nbt.njit(),
+        nbt.njit("f8[:](f8[:], f8)", cache=True, fastmath=True),
+        lambda f: nbt.njit(numba.njit(f)),
+    )
     for decorate in decorators:
         assert_same(decorate(_smooth)(X, 0.5), _smooth(X, 0.5))
     assert (smooth.__doc__, smooth.py_func) == (_smooth.__doc__, _smooth)
@@ -105,7 +111,12 @@ def test_it_pickles():
 
 
 def test_what_it_captures_is_read_at_each_call():
-    settings, table, weight, offset = types.SimpleNamespace(power=2), np.ones(6), nbt.Tensor(2.0, requires_grad=True), [1]
+    settings, table, weight, offset = (
+        types.SimpleNamespace(power=2),
+        np.ones(6),
+        nbt.Tensor(2.0, requires_grad=True),
+        [1],
+    )
     total = nbt.njit(lambda x: (weight * table * x**settings.power).sum() + offset[0])
     assert_same(total(X), 2 * (X**2).sum() + 1)
     settings.power, table[:], offset[0] = 3, 5, 0
@@ -140,7 +151,9 @@ def test_a_write_is_tracked_whatever_it_overlaps(views):
 
     slope = nbt.value_and_grad(loss, (0, 1))
     assert_same(slope(X, Y, scale_into), slope(X, Y, scale_into_by_ops))
-    assert_same(nbt.fuse(lambda x, y: slope(x, y, scale_into), strict=True)(X, Y), slope(X, Y, scale_into_by_ops))
+    assert_same(
+        nbt.fuse(lambda x, y: slope(x, y, scale_into), strict=True)(X, Y), slope(X, Y, scale_into_by_ops)
+    )
 
 
 def test_arrays_that_overlap():
@@ -199,8 +212,12 @@ TRANSFORMS = {
     "vmap": lambda f: lambda x, r: nbt.vmap(f, (None, 0))(x, r * x),
     "vmap of grad": lambda f: lambda x, r: nbt.vmap(nbt.grad(lambda x: f(x, r) @ Y))(x[:, None] * x),
     "grad of vmap": lambda f: nbt.grad(lambda x, r: nbt.vmap(f)(x[:, None] * x, r * x).sum()),
-    "nested vmap": lambda f: lambda x, r: nbt.vmap(nbt.vmap(nbt.grad(lambda r: f(x, r) @ Y)))(r * x[:, None] * x),
-    "grad of scan": lambda f: nbt.grad(lambda x, r: nbt.scan(lambda c, _: (f(c, r), None), x, length=3)[0] @ Y, 1),
+    "nested vmap": lambda f: (
+        lambda x, r: nbt.vmap(nbt.vmap(nbt.grad(lambda r: f(x, r) @ Y)))(r * x[:, None] * x)
+    ),
+    "grad of scan": lambda f: nbt.grad(
+        lambda x, r: nbt.scan(lambda c, _: (f(c, r), None), x, length=3)[0] @ Y, 1
+    ),
     "grad of fuse": lambda f: nbt.grad(lambda x, r: nbt.fuse(f, strict=True)(x, r) @ Y),
     "checkpoint": lambda f: nbt.grad(lambda x, r: nbt.autograd.checkpoint(lambda x: f(f(x, r), r))(x) @ Y),
 }
@@ -228,7 +245,9 @@ def test_vmap_of_a_function_that_writes_and_multiplies():
     rows, m = RANDOM.normal(size=(70, 6)), nbt.Tensor(RANDOM.normal(size=(6, 6)) / 3)
     slope = nbt.value_and_grad(lambda m, v: turned(v * 1, m))
     expected = [slope(m, nbt.Tensor(v)) for v in rows]
-    assert_same(nbt.vmap(slope, (None, 0))(m, rows), [nbt.stack(part) for part in zip(*expected, strict=True)])
+    assert_same(
+        nbt.vmap(slope, (None, 0))(m, rows), [nbt.stack(part) for part in zip(*expected, strict=True)]
+    )
 
 
 def test_a_graph_can_be_walked_twice():
@@ -272,7 +291,9 @@ def test_threads_share_one_function():
 
 
 def failing(line):
-    return nbt.njit(defined(f"def f(x, n):\n    total = 0.0\n    for i in range(n):\n        {line}\n    return total\n"))
+    return nbt.njit(
+        defined(f"def f(x, n):\n    total = 0.0\n    for i in range(n):\n        {line}\n    return total\n")
+    )
 
 
 @pytest.mark.parametrize(
@@ -375,7 +396,9 @@ def test_checkpoints_keep_the_stack_small_and_the_gradient_exact(stack_sizes):
     def slope(**options):
         compiled = nbt.njit(diffuse, **options)
         stack_sizes.clear()
-        return nbt.grad(lambda u: compiled(u.copy(), 3000).sum())(np.linspace(-0.02, 0, 500)), max(stack_sizes)
+        return nbt.grad(lambda u: compiled(u.copy(), 3000).sum())(np.linspace(-0.02, 0, 500)), max(
+            stack_sizes
+        )
 
     (expected, whole), (found, cut) = slope(), slope(stack_budget=1 << 20)
     np.testing.assert_array_equal(found, expected)
@@ -419,7 +442,7 @@ def test_the_source_shows_both_sweeps():
     text = smooth.source(X, 0.5)
     assert text.startswith("def forward(")
     assert "def reverse(" in text
-    assert "math.cos(" in text
+    assert "cos(" in text
 
 
 def test_a_second_process_compiles_nothing(tmp_path):
@@ -428,5 +451,7 @@ def test_a_second_process_compiles_nothing(tmp_path):
         "f = nbt.njit(lambda x: (x[1:] * x[:-1]).sum())\n"
         "print(nbt.grad(f)(np.arange(3.0)), 'nbtensor._runtime.direct.compiler' in sys.modules)\n"
     )
-    runs = [subprocess.run([sys.executable, script], capture_output=True, text=True, check=True) for _ in range(2)]
+    runs = [
+        subprocess.run([sys.executable, script], capture_output=True, text=True, check=True) for _ in range(2)
+    ]
     assert runs[1].stdout == "[1. 2. 1.] False\n"

@@ -55,7 +55,9 @@ def test_a_loop_may_be_empty():
 )
 def test_iterations_that_depend_on_each_other_run_in_order(body, reason):
     lines = body.replace("\n", "\n        ")
-    function = defined(f"def f(m, x):\n    t = 0.0\n    for i in prange(len(m)):\n        {lines}\n    return t\n")
+    function = defined(
+        f"def f(m, x):\n    t = 0.0\n    for i in prange(len(m)):\n        {lines}\n    return t\n"
+    )
     with pytest.warns(nbt.PerformanceWarning, match=f"(?s){reason}.*line 3"):
         check(function, *arguments(200))
 

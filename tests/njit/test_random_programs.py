@@ -11,7 +11,9 @@ from tests.njit.checks import check, defined
 
 def check_random(random, **options):
     note(source := random_programs.source(random))
-    check(defined(source), *random_programs.arguments(np.random.default_rng(random.randrange(1000))), **options)
+    check(
+        defined(source), *random_programs.arguments(np.random.default_rng(random.randrange(1000))), **options
+    )
 
 
 @settings(max_examples=50)

@@ -79,16 +79,15 @@ class Arithmetic:
         elif name in ("floor_divide", "remainder") and dtype.kind != "f":
             failure = self.arrays.failure(ZeroDivisionError, "an integer is divided by zero")
             self.b.check(self.b.equal(operands[1], 0), failure)
-        return self._scalar(name, dtype, True, *operands)
+        return self._scalar(name, dtype, *operands)
 
     def ufunc(self, name: str, *values: Any) -> Any:
-        """Numbers go to the C library, as in Numba. Arrays get our own maths, which runs in vectors."""
-        dtype, in_libm = common_type(*values), not any(isinstance(x, ARRAYS) for x in values)
+        dtype = common_type(*values)
         if name in _ON_FLOATS and dtype.kind != "f":
             dtype = float64
-        return self.arrays.mapped(functools.partial(self._scalar, name, dtype, in_libm), *values)
+        return self.arrays.mapped(functools.partial(self._scalar, name, dtype), *values)
 
-    def _scalar(self, name: str, dtype: DType, in_libm: bool, *values: Value) -> Value:
+    def _scalar(self, name: str, dtype: DType, *values: Value) -> Value:
         b = self.b
         if name in ("pow", "float_power"):
             return self._power(dtype, *values)
@@ -104,7 +103,7 @@ class Arithmetic:
         if name == "fmod":
             size = b.call(nbt.remainder, b.call(nbt.abs, x), b.call(nbt.abs, *rest))
             return b.select(x < 0, b.call(nbt.negative, size), size)
-        return b.call(getattr(nbt, {"fabs": "abs"}.get(name, name)), x, *rest, in_libm=in_libm)
+        return b.call(getattr(nbt, {"fabs": "abs"}.get(name, name)), x, *rest)
 
     def _power(self, dtype: DType, base: Value, exponent: Value) -> Value:
         b, known = self.b, exponent.constant

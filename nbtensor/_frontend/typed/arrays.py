@@ -58,8 +58,12 @@ class Array:
     def dtype(self) -> DType:
         return self.buffer.dtype
 
-    def viewed(self, shape: Sequence[Value], strides: Sequence[Value], is_dense: bool = False, **changes: Any) -> Array:
-        return dataclasses.replace(self, shape=tuple(shape), strides=tuple(strides), is_dense=is_dense, **changes)
+    def viewed(
+        self, shape: Sequence[Value], strides: Sequence[Value], is_dense: bool = False, **changes: Any
+    ) -> Array:
+        return dataclasses.replace(
+            self, shape=tuple(shape), strides=tuple(strides), is_dense=is_dense, **changes
+        )
 
 
 @dataclass(eq=False)
@@ -144,7 +148,12 @@ class Arrays:
         if step < 1 or any(counter.block.holds(y) or not y.is_natural or n < 0 for y, n in terms.items()):
             return frozenset()
         rest = sorted((y.number, n) for y, n in terms.items())
-        key = -1 if axis is None else axis, step, *(y.number for y in layout), *(n for pair in rest for n in pair)
+        key = (
+            -1 if axis is None else axis,
+            step,
+            *(y.number for y in layout),
+            *(n for pair in rest for n in pair),
+        )
         return frozenset({Ownership(counter.number, key, offset // step)})
 
     def place(self, x: Array, indices: Shape) -> tuple[Value, Value, frozenset[Ownership]]:
@@ -160,7 +169,9 @@ class Arrays:
 
     def put(self, x: Array, indices: Shape, value: Any) -> None:
         if not x.is_writable:
-            raise TypeError("this array may be a copy, so a write would be lost; write to the array that it came from")
+            raise TypeError(
+                "this array may be a copy, so a write would be lost; write to the array that it came from"
+            )
         buffer, index, owners = self.place(x, indices)
         self.b.store(buffer, index, value, owners)
 
@@ -179,7 +190,11 @@ class Arrays:
             if len(indices) == len(sizes):
                 return step(indices if sizes is shape else Flat(indices), *carried) or ()
             count, is_parallel = sizes[len(indices)], self.on_gpu and self.counter is None and is_independent
-            if count.constant is not None and count.constant <= (UNROLLED if len(indices) + 1 == len(sizes) else 1) and not is_parallel:
+            if (
+                count.constant is not None
+                and count.constant <= (UNROLLED if len(indices) + 1 == len(sizes) else 1)
+                and not is_parallel
+            ):
                 for k in range(count.constant):
                     carried = nested((*indices, constant(k)), carried)
                 return carried
@@ -206,7 +221,9 @@ class Arrays:
     def copy(self, x: Any, dtype: DType | None = None) -> Array:
         x = self.used(x)
         out = self.empty(shape_of(x), dtype or dtype_of(x))
-        self.over(out.shape, lambda at: self.put(out, at, self.element(x, at)), (), getattr(x, "is_dense", True))
+        self.over(
+            out.shape, lambda at: self.put(out, at, self.element(x, at)), (), getattr(x, "is_dense", True)
+        )
         return out
 
     def stored(self, x: Any) -> Any:
@@ -233,7 +250,9 @@ class Arrays:
 
     # Expressions
 
-    def expression(self, shape: Shape, element: Callable[[Shape], Value], is_dense: bool, reads: Any, dtype: DType) -> Expression:
+    def expression(
+        self, shape: Shape, element: Callable[[Shape], Value], is_dense: bool, reads: Any, dtype: DType
+    ) -> Expression:
         self._pending.append(Expression(shape, dtype, element, is_dense, reads))
         return self._pending[-1]
 
@@ -246,7 +265,13 @@ class Arrays:
                     fits = b.equal(size, other) | b.equal(size, 1) | b.equal(other, 1)
                     self.require(fits, "cannot broadcast an axis of size {} with one of {}", size, other)
                 is_settled = other in (size, ONE) or (size.constant is not None and size is not ONE)
-                size = size if is_settled else other if other.constant is not None else b.select(b.equal(size, 1), other, size)
+                size = (
+                    size
+                    if is_settled
+                    else other
+                    if other.constant is not None
+                    else b.select(b.equal(size, 1), other, size)
+                )
             found.append(size)
         return tuple(found)
 
@@ -261,7 +286,9 @@ class Arrays:
             if is_whole or not own:
                 return self.element(x, indices)
             triples = zip(indices[len(shape) - len(own) :], own, sizes, strict=True)
-            return self.element(x, tuple(i if n is size else self.b.index(i, n, CLAMP) for i, n, size in triples))
+            return self.element(
+                x, tuple(i if n is size else self.b.index(i, n, CLAMP) for i, n, size in triples)
+            )
 
         reads = x.reads if isinstance(x, Expression) else [(x, True)] * bool(own)
         reads = [(y, is_aligned and len(own) == len(shape)) for y, is_aligned in reads]

@@ -36,7 +36,9 @@ class TypedFrame(Frame):
     remedy = "write it as a loop, or call it outside"
     numbers: Library
 
-    def __init__(self, function: types.FunctionType, library: Library, options: dict[str, Any], depth: int = 0) -> None:
+    def __init__(
+        self, function: types.FunctionType, library: Library, options: dict[str, Any], depth: int = 0
+    ) -> None:
         super().__init__(function, library, depth)
         self.b, self.arrays, self.options = library.b, library.arrays, options
         self._loops, self._missed = 0, False
@@ -63,7 +65,11 @@ class TypedFrame(Frame):
     def _Call(self, node: ast.Call) -> Any:
         if self._is_ours and isinstance(node.func, ast.Name) and node.func.id in self.function.__globals__:
             function, values = self._visit(node.func), [*map(self._visit, node.args)]
-            return function(*static((*values,))) if function is routines.wrong_rank else self._inner(function, None).call(values, {})
+            return (
+                function(*static((*values,)))
+                if function is routines.wrong_rank
+                else self._inner(function, None).call(values, {})
+            )
         return super()._Call(node)
 
     def _inner(self, function: types.FunctionType, given: Any) -> Frame:
@@ -164,7 +170,14 @@ class TypedFrame(Frame):
                 self._if_running(functools.partial(lambda read: self._turn(node, read()), read), LOOPING)
         self._after_loop(node, False)
 
-    def _repeat(self, count: Value, is_parallel: bool, test: Callable[[], Any], turn: Callable[[Value], None], node: ast.stmt) -> None:
+    def _repeat(
+        self,
+        count: Value,
+        is_parallel: bool,
+        test: Callable[[], Any],
+        turn: Callable[[Value], None],
+        node: ast.stmt,
+    ) -> None:
         """The body runs again until the model of what it hands on has settled."""
         b, before, outer, missed = self.b, self.variables, self.arrays.counter, self._missed
         before.pop(RESULT, None)
@@ -199,7 +212,9 @@ class TypedFrame(Frame):
         models, self._missed = models | late, missed or self._missed
         with b.within(loop.body):
             nexts = merging.contents(b, (*models.values(),), [_at_end(after, name) for name in models])
-        lasts = merging.filled((*models.values(),), iter(loop.close(constant(self.numbers.truth(goes_on)), nexts)[1:]))
+        lasts = merging.filled(
+            (*models.values(),), iter(loop.close(constant(self.numbers.truth(goes_on)), nexts)[1:])
+        )
         self._set(before | dict(zip(models, lasts, strict=True)))
 
     # Variables
@@ -267,7 +282,12 @@ class TypedFrame(Frame):
         elif isinstance(old, Array):
             self.arrays.assign(old, new)
         else:
-            if self.options["fastmath"] and isinstance(node.op, ast.Add) and isinstance(new, Value) and new.dtype.kind == "f":
+            if (
+                self.options["fastmath"]
+                and isinstance(node.op, ast.Add)
+                and isinstance(new, Value)
+                and new.dtype.kind == "f"
+            ):
                 new = self.b.call(unordered_add, *(self.b.cast(number(x), new.dtype) for x in (old, operand)))
             self._assign(target, new)
 
@@ -320,12 +340,18 @@ def _opened(x: Any) -> Any:
 def _assigned(node: ast.stmt, variables: dict[str, Any]) -> list[str]:
     """Those of `variables` that it rebinds. An operator such as `+=` changes an array where it is."""
     updated = {x.target for x in ast.walk(node) if isinstance(x, ast.AugAssign)}
-    names = [x for x in ast.walk(node) if isinstance(x, ast.Name) and type(x.ctx) is ast.Store and x.id in variables]
+    names = [
+        x
+        for x in ast.walk(node)
+        if isinstance(x, ast.Name) and type(x.ctx) is ast.Store and x.id in variables
+    ]
     return [*dict.fromkeys(x.id for x in names if not (x in updated and isinstance(variables[x.id], Array)))]
 
 
 def _conflicts(x: Any) -> list[Conflict]:
-    return [y for part in x for y in _conflicts(part)] if isinstance(x, tuple) else [x] * isinstance(x, Conflict)
+    return (
+        [y for part in x for y in _conflicts(part)] if isinstance(x, tuple) else [x] * isinstance(x, Conflict)
+    )
 
 
 def _is_short(node: ast.For, items: Items) -> bool:
@@ -337,7 +363,10 @@ def _is_short(node: ast.For, items: Items) -> bool:
         return False
     calls = {x.func.id for x in parts if isinstance(x, ast.Call) and isinstance(x.func, ast.Name)}
     loops = sum(isinstance(x, ast.For) for x in parts)
-    return calls <= {"abs", "len", "max", "min", "range"} and len(parts) * UNROLLED ** (loops + 1) <= UNROLLED_NODES
+    return (
+        calls <= {"abs", "len", "max", "min", "range"}
+        and len(parts) * UNROLLED ** (loops + 1) <= UNROLLED_NODES
+    )
 
 
 def _name(value: Any, name: str) -> None:

@@ -41,7 +41,10 @@ class Indexing:
             is_leading = all(n is ONE for n in shape)
             if isinstance(item, slice):
                 start, length, step = self._slice(item, size)
-                offset, is_dense = offset + start * stride, is_dense and step is ONE and (is_leading or length is size)
+                offset, is_dense = (
+                    offset + start * stride,
+                    is_dense and step is ONE and (is_leading or length is size),
+                )
                 size, stride = length, stride * step
             elif isinstance(item, Array):
                 first = first if picks else len(shape)
@@ -88,7 +91,9 @@ class Indexing:
     def _slice(self, item: slice, size: Value) -> tuple[Value, Value, Value]:
         """Its start, length and step."""
         b = self.b
-        start, stop, step = (None if x is None else self.arrays.integer(x) for x in (item.start, item.stop, item.step))
+        start, stop, step = (
+            None if x is None else self.arrays.integer(x) for x in (item.start, item.stop, item.step)
+        )
         step = ONE if step is None else step
         self.arrays.require(b.differs(step, 0), "the step of a slice cannot be zero")
         is_trimmed = stop is None or (stop.constant is not None and stop.constant < 0)
@@ -98,7 +103,9 @@ class Indexing:
         least = b.select(step < 0, -1, 0)
 
         def bound(x: Value | None, default: Value) -> Value:
-            return default if x is None else b.select(x < 0, b.most(x + size, least), b.least(x, size + least))
+            return (
+                default if x is None else b.select(x < 0, b.most(x + size, least), b.least(x, size + least))
+            )
 
         start = bound(start, b.select(step < 0, size - 1, 0))
         return start, steps_between(self.arrays, start, bound(stop, b.select(step < 0, -1, size)), step), step
@@ -111,7 +118,10 @@ class Indexing:
 
         def indices(at: Shape) -> Shape:
             outer, self.b.place = self.b.place, place
-            own = [self.position(x.element(at[axis:stop]), size) for x, size in zip(parts, view.shape[axis:], strict=False)]
+            own = [
+                self.position(x.element(at[axis:stop]), size)
+                for x, size in zip(parts, view.shape[axis:], strict=False)
+            ]
             self.b.place = outer
             return (*at[:axis], *own, *at[stop:])
 
@@ -123,7 +133,9 @@ class Indexing:
             return view if view.shape else arrays.element(view, ())
         shape, indices = self._picker(selection)
         reads = [(x, False) for x in (view, *picks)]
-        return arrays.expression(shape, lambda at: arrays.element(view, indices(at)), False, reads, view.dtype)
+        return arrays.expression(
+            shape, lambda at: arrays.element(view, indices(at)), False, reads, view.dtype
+        )
 
     def write(self, selection: Selection, value: Any) -> None:
         """Where an index repeats, the last value wins."""
@@ -137,7 +149,9 @@ class Indexing:
         source: Any = arrays.fitted(value, shape)
         if any(may_alias(x, view) for x, _ in source.reads):
             source = arrays.copy(source)
-        arrays.over(shape, lambda at: arrays.put(view, indices(at), arrays.element(source, at)), is_independent=False)
+        arrays.over(
+            shape, lambda at: arrays.put(view, indices(at), arrays.element(source, at)), is_independent=False
+        )
         return None
 
 

@@ -83,7 +83,11 @@ class Library:
             return same if function is operator.eq else self.negated(same)
         elif not any(is_numeric) and (function is operator.add or not isinstance(values[0], tuple)):
             return function(*values)
-        elif function is operator.mul and any(isinstance(x, tuple) for x in values) and not any(isinstance(x, ARRAYS) for x in values):
+        elif (
+            function is operator.mul
+            and any(isinstance(x, tuple) for x in values)
+            and not any(isinstance(x, ARRAYS) for x in values)
+        ):
             return function(*(x if isinstance(x, tuple) else static(x) for x in values))
         return self.arithmetic.operate(function, *values)
 
@@ -128,8 +132,13 @@ class Library:
         if not isinstance(key, Value) or key.constant is not None:
             return owner[static(key)]
         if not all(isinstance(x, NUMBERS) for x in owner):
-            raise TypeError("a tuple of arrays needs a constant index; stack them, or loop over the tuple itself")
-        position, dtype = self.indexing.position(key, number(len(owner))), np.result_type(*map(dtype_of, owner))
+            raise TypeError(
+                "a tuple of arrays needs a constant index; stack them, or loop over the tuple itself"
+            )
+        position, dtype = (
+            self.indexing.position(key, number(len(owner))),
+            np.result_type(*map(dtype_of, owner)),
+        )
         found, *others = (self.b.cast(number(x), dtype) for x in owner)
         for k, other in enumerate(others, 1):
             found = self.b.select(self.b.equal(position, k), other, found)
@@ -200,14 +209,26 @@ class Library:
         parts = [*map(self.items, values)]
         if all(isinstance(x, tuple) for x in parts):
             return tuple(zip(*parts, strict=strict))
-        own = [Items(number(len(x)), functools.partial(self.item, x)) if isinstance(x, tuple) else x for x in parts]
+        own = [
+            Items(number(len(x)), functools.partial(self.item, x)) if isinstance(x, tuple) else x
+            for x in parts
+        ]
         for other in own[1:] if strict else ():
-            self.arrays.require(self.b.equal(own[0].count, other.count), "zip has lengths {} and {}", own[0].count, other.count)
-        return Items(functools.reduce(self.b.least, (x.count for x in own)), lambda k: tuple(x.item(k) for x in own))
+            self.arrays.require(
+                self.b.equal(own[0].count, other.count),
+                "zip has lengths {} and {}",
+                own[0].count,
+                other.count,
+            )
+        return Items(
+            functools.reduce(self.b.least, (x.count for x in own)), lambda k: tuple(x.item(k) for x in own)
+        )
 
     def _reversed_of(self, items: Any) -> Any:
         own = self.items(items)
-        return own[::-1] if isinstance(own, tuple) else Items(own.count, lambda k: own.item(own.count - 1 - k))
+        return (
+            own[::-1] if isinstance(own, tuple) else Items(own.count, lambda k: own.item(own.count - 1 - k))
+        )
 
     def _len_of(self, x: Any) -> Any:
         own = self.items(x)
@@ -247,7 +268,9 @@ class Library:
             return self._reduced(name, values[0])
         given = [*map(number, values[0] if len(values) == 1 else values)]
         dtype = np.result_type(*(x.dtype for x in given))
-        return functools.reduce(self.b.least if name == "min" else self.b.most, (self.b.cast(x, dtype) for x in given))
+        return functools.reduce(
+            self.b.least if name == "min" else self.b.most, (self.b.cast(x, dtype) for x in given)
+        )
 
     def _max_of(self, *values: Any) -> Any:
         return self._min_of(*values, name="max")

@@ -49,7 +49,9 @@ def joined(a: Any, b: Any, is_inside: Callable[[Value], bool]) -> Any:
     if a is b:
         return a
     if a is ANYTHING or b is ANYTHING:
-        return _mapped(b if a is ANYTHING else a, lambda x: slot_for(x) if isinstance(x, Value) and is_inside(x) else x)
+        return _mapped(
+            b if a is ANYTHING else a, lambda x: slot_for(x) if isinstance(x, Value) and is_inside(x) else x
+        )
     if isinstance(a, Maybe) or isinstance(b, Maybe):
         a, b = (x if isinstance(x, Maybe) else Maybe(x, TRUE) for x in (a, b))
         return Maybe(joined(a.value, b.value, is_inside), joined(a.is_set, b.is_set, is_inside))
@@ -77,7 +79,9 @@ def _kind(x: Any) -> str:
         return f"a {len(x.shape)}-d array of {x.dtype}"
     if isinstance(x, tuple):
         return f"a tuple of {len(x)}"
-    return "a number" if isinstance(x, (Slot, *_NUMBERS)) else "None" if x is None else f"a {type(x).__name__}"
+    return (
+        "a number" if isinstance(x, (Slot, *_NUMBERS)) else "None" if x is None else f"a {type(x).__name__}"
+    )
 
 
 def _parts(x: Array) -> tuple[Any, ...]:

@@ -12,17 +12,35 @@ import numpy as np
 from nbtensor._base.dtypes import DType, bool_, float64
 from nbtensor._frontend.typed import routines
 from nbtensor._frontend.typed.arithmetic import Arithmetic, common_type, ufunc_name
-from nbtensor._frontend.typed.arrays import ARRAYS, Array, Arrays, Shape, dtype_of, number, shape_of, size_of, static
+from nbtensor._frontend.typed.arrays import (
+    ARRAYS,
+    Array,
+    Arrays,
+    Shape,
+    dtype_of,
+    number,
+    shape_of,
+    size_of,
+    static,
+)
 from nbtensor._frontend.typed.indexing import Indexing
 from nbtensor._frontend.typed.reducing import REDUCTIONS, product, reduced
 from nbtensor._njit.program import ONE, ZERO
 
-_SYNONYMS = {"amax": "max", "amin": "min", "around": "round", "asanyarray": "asarray", "concat": "concatenate"}
+_SYNONYMS = {
+    "amax": "max",
+    "amin": "min",
+    "around": "round",
+    "asanyarray": "asarray",
+    "concat": "concatenate",
+}
 _VARIADIC_METHODS = ("reshape", "transpose")
 
 
 def supported_dtype(given: Any) -> DType:
-    dtype = np.dtype(given.name.replace("boolean", "bool") if type(given).__module__.startswith("numba.") else given)
+    dtype = np.dtype(
+        given.name.replace("boolean", "bool") if type(given).__module__.startswith("numba.") else given
+    )
     if dtype.kind not in "biu" and dtype.name not in ("float32", "float64"):
         what = "complex numbers are" if dtype.kind == "c" else f"{dtype} is"
         raise TypeError(f"{what} not supported; use float32, float64, integers or bool")
@@ -32,7 +50,9 @@ def supported_dtype(given: Any) -> DType:
 class NumPy:
     """A method `np_name` stands for `np.name`, and takes the same arguments or fewer."""
 
-    def __init__(self, arrays: Arrays, arithmetic: Arithmetic, indexing: Indexing, inlined: Callable[..., Any]) -> None:
+    def __init__(
+        self, arrays: Arrays, arithmetic: Arithmetic, indexing: Indexing, inlined: Callable[..., Any]
+    ) -> None:
         self.arrays, self.b, self._arithmetic = arrays, arrays.b, arithmetic
         self._indexing, self._inlined = indexing, inlined
 
@@ -54,11 +74,15 @@ class NumPy:
         if name == "fill":
             return self.arrays.assign(self.arrays.stored(owner), number(*values))
         if name == "sort":
-            return self.arrays.assign(owner := self.arrays.stored(owner), self.call(name, [owner, *values], options))
+            return self.arrays.assign(
+                owner := self.arrays.stored(owner), self.call(name, [owner, *values], options)
+            )
         if name == "flatten":
             return self.np_ravel(self.arrays.copy(owner), *values, **options)
         if name == "item" and not values:
-            self.arrays.require(self.b.equal(size_of(shape_of(owner)), 1), "item needs an array of one element")
+            self.arrays.require(
+                self.b.equal(size_of(shape_of(owner)), 1), "item needs an array of one element"
+            )
             return self.arrays.element(self.arrays.used(owner), (ZERO,) * len(shape_of(owner)))
         return self.call(name, [owner, *values], options)
 
@@ -130,7 +154,9 @@ class NumPy:
         if len({len(shape_of(x)) for x in parts}) > 1:
             raise ValueError("the items have different numbers of axes")
         inner = shape_of(parts[0]) if parts else ()
-        out = self.np_empty((len(parts), *inner), np.result_type(*map(dtype_of, parts)) if dtype is None and parts else dtype)
+        out = self.np_empty(
+            (len(parts), *inner), np.result_type(*map(dtype_of, parts)) if dtype is None and parts else dtype
+        )
         for k, x in enumerate(parts):
             self._require_alike(shape_of(x), inner)
             self._indexing.write(self._indexing.selected(out, k), x)
@@ -170,10 +196,15 @@ class NumPy:
         parts = [*map(self._stored, arrays)]
         first, axis = parts[0].shape, self._axis(axis, len(parts[0].shape))
         size = sum((x.shape[axis] for x in parts), ZERO)
-        out, start = self.np_empty((*first[:axis], size, *first[axis + 1 :]), np.result_type(*map(dtype_of, parts))), ZERO
+        out, start = (
+            self.np_empty((*first[:axis], size, *first[axis + 1 :]), np.result_type(*map(dtype_of, parts))),
+            ZERO,
+        )
         for x in parts:
             self._require_alike(x.shape[:axis] + x.shape[axis + 1 :], first[:axis] + first[axis + 1 :])
-            self.arrays.assign(out.viewed(x.shape, out.strides, not axis, offset=start * out.strides[axis]), x)
+            self.arrays.assign(
+                out.viewed(x.shape, out.strides, not axis, offset=start * out.strides[axis]), x
+            )
             start = start + x.shape[axis]
         return out
 
@@ -188,7 +219,9 @@ class NumPy:
         return self.np_concatenate(tuple(map(self.np_atleast_2d, tup)))
 
     def np_column_stack(self, tup: tuple[Any, ...]) -> Array:
-        return self.np_concatenate(tuple(x if len(shape_of(x)) > 1 else self.np_expand_dims(x, 1) for x in tup), 1)
+        return self.np_concatenate(
+            tuple(x if len(shape_of(x)) > 1 else self.np_expand_dims(x, 1) for x in tup), 1
+        )
 
     # Views
 
@@ -215,10 +248,18 @@ class NumPy:
     def np_transpose(self, a: Any, axes: Any = None) -> Array:
         x = self._stored(a)
         rank = len(x.shape)
-        order = range(rank)[::-1] if axes is None else [self._axis(k, rank) for k in (axes if isinstance(axes, tuple) else [axes])]
+        order = (
+            range(rank)[::-1]
+            if axes is None
+            else [self._axis(k, rank) for k in (axes if isinstance(axes, tuple) else [axes])]
+        )
         if sorted(order) != [*range(rank)]:
             raise ValueError(f"the axes must name each of the array's {rank} once")
-        return x.viewed([x.shape[k] for k in order], [x.strides[k] for k in order], x.is_dense and [*order] == sorted(order))
+        return x.viewed(
+            [x.shape[k] for k in order],
+            [x.strides[k] for k in order],
+            x.is_dense and [*order] == sorted(order),
+        )
 
     def np_swapaxes(self, a: Any, axis1: Any, axis2: Any) -> Array:
         order = [*range(len(shape_of(a)))]
@@ -252,8 +293,12 @@ class NumPy:
             raise ValueError("only one axis can have the size -1")
         known = self._shape(tuple(ONE if opens else n for n, opens in zip(given, is_open, strict=True)))
         sizes = tuple(size // size_of(known) if opens else n for n, opens in zip(known, is_open, strict=True))
-        total = math.prod((self.b.cast(n, float64) for n in sizes), start=number(1.0))  # which cannot overflow
-        self.arrays.require(self.b.equal(total, size), "cannot reshape {} elements into {}", size, size_of(sizes))
+        total = math.prod(
+            (self.b.cast(n, float64) for n in sizes), start=number(1.0)
+        )  # which cannot overflow
+        self.arrays.require(
+            self.b.equal(total, size), "cannot reshape {} elements into {}", size, size_of(sizes)
+        )
         return x.viewed(sizes, [n * stride for n in Array.dense(x.buffer, sizes).strides], x.is_dense)
 
     # Arithmetic
@@ -263,7 +308,11 @@ class NumPy:
             return self.call("nonzero", [condition], {})
         b, operands = self.b, [*map(self._operand, values)]
         dtype = np.result_type(*map(dtype_of, operands))
-        return self.arrays.mapped(lambda c, x, y: b.select(b.cast(c, bool_), b.cast(x, dtype), b.cast(y, dtype)), condition, *operands)
+        return self.arrays.mapped(
+            lambda c, x, y: b.select(b.cast(c, bool_), b.cast(x, dtype), b.cast(y, dtype)),
+            condition,
+            *operands,
+        )
 
     def np_clip(self, a: Any, a_min: Any, a_max: Any) -> Any:
         for name, bound in (("maximum", a_min), ("minimum", a_max)):
@@ -275,7 +324,9 @@ class NumPy:
         if not digits or (dtype_of(a).kind != "f" and digits > 0):
             return ufunc("round", a)
         scale = dtype_of(a).type(10.0**digits) if dtype_of(a).kind == "f" else 10.0**digits
-        return self.converted(ufunc("divide", ufunc("round", ufunc("multiply", a, scale)), scale), dtype_of(a))
+        return self.converted(
+            ufunc("divide", ufunc("round", ufunc("multiply", a, scale)), scale), dtype_of(a)
+        )
 
     def _reduce(self, name: str, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
         x, rank = (a := self._operand(a)), len(shape_of(a))
@@ -289,7 +340,9 @@ class NumPy:
         dtype = common_type(*(operands := [*map(self._stored, (a, b))]))
         if max(len(x.shape) for x in operands) > 2:
             raise TypeError("a product takes vectors and matrices; loop over any further axes")
-        found = product(self.arrays, *(x if x.dtype == dtype else self.arrays.copy(x, dtype) for x in operands))
+        found = product(
+            self.arrays, *(x if x.dtype == dtype else self.arrays.copy(x, dtype) for x in operands)
+        )
         return found if out is None else self._into(out, found)
 
     def np_dot(self, a: Any, b: Any, out: Any = None) -> Any:

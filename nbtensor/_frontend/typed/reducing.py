@@ -54,7 +54,11 @@ def reduced(arrays: Arrays, name: str, x: Any, axes: Sequence[int]) -> Any:
 
     def gather(at: Shape) -> None:
         place, term = tuple(at[k] for k in kept), b.cast(arrays.element(x, at), working)
-        arrays.put(totals, place, b.call(nbt.add if join is unordered_add else join, arrays.element(totals, place), term))
+        arrays.put(
+            totals,
+            place,
+            b.call(nbt.add if join is unordered_add else join, arrays.element(totals, place), term),
+        )
 
     arrays.over(shape, gather, is_independent=False)
     return totals if working == dtype and name != "mean" else arrays.mapped(finished, totals)
@@ -63,7 +67,9 @@ def reduced(arrays: Arrays, name: str, x: Any, axes: Sequence[int]) -> Any:
 def product(arrays: Arrays, x: Array, y: Array) -> Any:
     """Of vectors and matrices of one dtype. Within a parallel loop, BLAS's threads would be in the way."""
     b, dtype, inner = arrays.b, x.dtype, x.shape[-1]
-    arrays.require(b.equal(inner, y.shape[0]), "cannot multiply, as the inner sizes are {} and {}", inner, y.shape[0])
+    arrays.require(
+        b.equal(inner, y.shape[0]), "cannot multiply, as the inner sizes are {} and {}", inner, y.shape[0]
+    )
     inner, rank = y.shape[0] if y.shape[0].constant is not None else inner, len(x.shape) - 1
 
     def entry(at: Shape) -> Value:
@@ -82,5 +88,23 @@ def product(arrays: Arrays, x: Array, y: Array) -> Any:
     arrays.assign(out, 0)
     rows, columns = x.shape[0] if rank else ONE, y.shape[1] if y.shape[1:] else ONE
     left, right = (ZERO, *x.strides)[-2:], (*y.strides, ZERO)[:2]
-    b.emit(Kind.PRODUCT, [rows, columns, inner, x.buffer, x.offset, *left, y.buffer, y.offset, *right, out.buffer, ZERO, columns, ONE], [])
+    b.emit(
+        Kind.PRODUCT,
+        [
+            rows,
+            columns,
+            inner,
+            x.buffer,
+            x.offset,
+            *left,
+            y.buffer,
+            y.offset,
+            *right,
+            out.buffer,
+            ZERO,
+            columns,
+            ONE,
+        ],
+        [],
+    )
     return out

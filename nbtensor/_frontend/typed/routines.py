@@ -1,7 +1,7 @@
 """NumPy's functions that are easiest to say as loops. They are never called, but inlined like a user's."""
 
 # mypy: ignore-errors
-# ruff: noqa: A001, A002, ANN001, ANN201, ANN202, D103
+# ruff: noqa: ANN001, ANN202
 
 import math
 
@@ -39,7 +39,9 @@ def arange(start, stop=None, step=1, dtype=None):
         start, stop = 0, start
     if step == 0:
         raise ZeroDivisionError("the step cannot be zero")
-    out = np.empty(max(math.ceil((stop - start) / step), 0), (start + stop + step).dtype if dtype is None else dtype)
+    out = np.empty(
+        max(math.ceil((stop - start) / step), 0), (start + stop + step).dtype if dtype is None else dtype
+    )
     for k in range(len(out)):
         out[k] = start + k * step
     return out
@@ -367,7 +369,9 @@ def norm(x, ord=None, axis=None):
         _require_rank(x, 1)
     if ord is None or ord == 2:
         largest = np.max(size, axis, keepdims=True) if size.size else np.sum(size, axis, keepdims=True)
-        scale = np.exp2(np.floor(np.log2(np.where((largest > 0) & (largest < np.inf), largest, size.dtype.type(1)))))
+        scale = np.exp2(
+            np.floor(np.log2(np.where((largest > 0) & (largest < np.inf), largest, size.dtype.type(1))))
+        )
         total = np.sum((size / scale) ** 2, axis)
         root = np.where(total == 0, total, np.sqrt(total))
         return root * (scale.item() if np.ndim(total) == 0 else scale.reshape(total.shape))

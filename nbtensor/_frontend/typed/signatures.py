@@ -64,7 +64,9 @@ def kind_of(x: Any, arrays: list[Any], numbers: list[Any], is_captured: bool = F
     if isinstance(x, _FIXED):
         return FIXED, x, kind
     if not (is_captured or callable(x) or isinstance(x, types.ModuleType)):
-        raise TypeError(f"njit: an argument is a {kind.__name__}; pass tensors, arrays, real numbers or tuples of them")
+        raise TypeError(
+            f"njit: an argument is a {kind.__name__}; pass tensors, arrays, real numbers or tuples of them"
+        )
     return FIXED, Same(x)
 
 
@@ -91,7 +93,9 @@ class Parameters:
         self._captured: dict[Hashable, Any] = {}
 
     def _number(self, dtype: np.dtype[Any], name: str, numbers: list[Value] | None = None) -> Value:
-        (self._program.numbers if numbers is None else numbers).append(x := Value(dtype, self._program.body, name=name))
+        (self._program.numbers if numbers is None else numbers).append(
+            x := Value(dtype, self._program.body, name=name)
+        )
         return x
 
     def _sizes(self, name: str, count: int, numbers: list[Value] | None = None) -> tuple[Value, ...]:
@@ -120,7 +124,11 @@ class Parameters:
             program.sizes.append(size)
             self.given.append(array)
             self.names.append(name)
-            return array if shape else self._arrays.b.load(array.buffer, array.offset if position in self._leaders else ZERO)
+            return (
+                array
+                if shape
+                else self._arrays.b.load(array.buffer, array.offset if position in self._leaders else ZERO)
+            )
 
     def captured(self, key: Hashable, read: Callable[[], Any]) -> Any:
         if key not in self._captured:

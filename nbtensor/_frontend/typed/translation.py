@@ -16,6 +16,7 @@ from nbtensor._frontend.typed.signatures import Capture, Kind, Parameters
 from nbtensor._njit.analysis import written
 from nbtensor._njit.builder import Builder
 from nbtensor._njit.launches import is_work_for_one_thread
+from nbtensor._njit.maths import choose_maths
 from nbtensor._njit.program import ZERO, Block, Program, Result
 from nbtensor._njit.reductions import in_pieces
 from nbtensor._njit.rewriting import simplified
@@ -48,7 +49,10 @@ class Translation(NamedTuple):
     def returned(self, results: Sequence[Any], given: Sequence[Any]) -> Any:
         if type(self.result) is Returned and not self.result.is_given:
             return results[0]
-        return _each(self.result, lambda x: (given if x.is_given else results)[x.position] if type(x) is Returned else x)
+        return _each(
+            self.result,
+            lambda x: (given if x.is_given else results)[x.position] if type(x) is Returned else x,
+        )
 
 
 def _each(tree: Any, change: Callable[[Any], Any]) -> Any:
@@ -58,7 +62,11 @@ def _each(tree: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def translated(
-    function: types.FunctionType, kinds: dict[str, Kind], device: str, settings: Settings, leaders: dict[int, int]
+    function: types.FunctionType,
+    kinds: dict[str, Kind],
+    device: str,
+    settings: Settings,
+    leaders: dict[int, int],
 ) -> Translation:
     """`kinds` are those of all its parameters, by name. `leaders` is as for `Parameters`."""
     options = {"parallel": settings.parallel, "fastmath": settings.fastmath}
@@ -86,6 +94,8 @@ def translated(
     program = simplified(program)
     if is_cuda(device):
         _require_parallel(program.body)
+    else:
+        choose_maths(program)
     program, serial = in_pieces(program, is_cuda(device))
     for place, reason in serial.items():
         if is_cuda(device):

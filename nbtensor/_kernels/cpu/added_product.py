@@ -39,7 +39,9 @@ def _leading(rows: int, columns: int, down: int, across: int) -> int:
 
 
 @jitable
-def _by_loops(m: int, k: int, a: Pointer, down: int, across: int, x: Pointer, step: int, y: Pointer, gap: int) -> None:
+def _by_loops(
+    m: int, k: int, a: Pointer, down: int, across: int, x: Pointer, step: int, y: Pointer, gap: int
+) -> None:
     if down == 1 and gap == 1 and m > 1:
         for j in range(k):
             factor = x[j * step]
@@ -71,7 +73,10 @@ def _added_product(dtype: DType) -> Function:
         left, right, one[0] = _leading(m, k, a0, a1), _leading(k, n, b0, b1), 1
         letters[0], letters[1] = AS_IT_IS if left else TRANSPOSED, AS_IT_IS if right else TRANSPOSED
         words[0], words[1], words[2] = m, n, k
-        words[3], words[4] = max(left, _leading(k, m, a1, a0) * (left == 0)), max(right, _leading(n, k, b1, b0) * (right == 0))
+        words[3], words[4] = (
+            max(left, _leading(k, m, a1, a0) * (left == 0)),
+            max(right, _leading(n, k, b1, b0) * (right == 0)),
+        )
         words[5], words[6], words[7] = _leading(m, n, c0, c1), b0, c0
         pays = m * n * k >= SMALL and k > 1 and max(max(m, n), k) <= LARGEST and words[3] != 0
         if pays and n == 1 and min(b0, c0) > 0 and max(b0, c0) <= LARGEST:

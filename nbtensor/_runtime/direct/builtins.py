@@ -17,8 +17,8 @@ from nbtensor._runtime.direct.emitter import Emitter, Register, dtype_of, lanes_
 BUILTINS: dict[Any, Callable[..., Any]] = {}
 
 IN_LIBM = (
-    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "erf", "erfc", "exp",
-    "expm1", "hypot", "lgamma", "log", "log10", "log1p", "log2", "pow", "sin", "sinh", "tan", "tanh",
+    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "erfc", "exp", "expm1",
+    "hypot", "lgamma", "log", "log10", "log2", "pow", "sin", "sinh", "tan",
 )  # fmt: skip
 
 
@@ -99,6 +99,19 @@ def polynomial(e: Emitter, x: Register, coefficients: tuple[float, ...]) -> Any:
     for term in reversed(rest):
         total = BUILTINS[intrinsics.fma](e, total, x, term)
     return total
+
+
+def _shallow_polynomial(e: Emitter, x: Register, coefficients: tuple[float, ...]) -> Any:
+    """By Estrin's scheme, whose steps do not wait for each other. The last is Horner's, for its accuracy."""
+    step, power = functools.partial(BUILTINS[intrinsics.fma], e), x
+    first, *terms = (e.cast(term, x.dtype) for term in coefficients)
+    while len(terms) > 1:
+        pairs = [step(high, power, low) for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, power = pairs + terms[2 * len(pairs) :], e.binary("*", power, power)
+    return step(terms[0], x, first) if terms else first
+
+
+FOR_SCALARS = {intrinsics.polynomial: _shallow_polynomial}  # where one result often leads to the next
 
 
 @_builtin

@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import binding as llvm
 
 from nbtensor._runtime import disk_cache
-from nbtensor._runtime.direct.builtins import BUILTINS
+from nbtensor._runtime.direct.builtins import BUILTINS, FOR_SCALARS
 from nbtensor._runtime.direct.emitter import Emitter
 from nbtensor._runtime.direct.translator import translated
 from nbtensor._runtime.jit import Function
@@ -45,15 +45,17 @@ def _optimized(function: Function, symbol: str) -> Any:
 
     NewGVN is not among them: it gains nothing that we can measure, and aborts on some long kernels.
     """
-    emitter = Emitter(llvm.get_process_triple(), disk_cache.processor()[1], BUILTINS)
+    is_scalar = hasattr(function, "is_scalar")
+    emitter = Emitter(
+        llvm.get_process_triple(),
+        disk_cache.processor()[1],
+        BUILTINS | FOR_SCALARS if is_scalar else BUILTINS,
+    )
     module = llvm.parse_assembly(translated(emitter, function, symbol))
     module.data_layout = str(_machine().target_data)
     module.verify()
-    if hasattr(function, "is_scalar"):
-        options = llvm.create_pipeline_tuning_options(speed_level=3)
-        builder = llvm.create_pass_builder(_machine(), options)
-        builder.getModulePassManager().run(module, builder)
-        return module
+    if is_scalar:
+        return _vectorized(module)
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
@@ -61,4 +63,15 @@ def _optimized(function: Function, symbol: str) -> Any:
     passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options(2)))
+    return module
+
+
+def _vectorized(module: Any) -> Any:
+    """Left to itself, LLVM tests for overlap once for a whole nest of loops, which a stencil's rows then fail."""
+    builder = llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options(speed_level=3))
+    try:
+        llvm.set_option("", "--hoist-runtime-checks=false")
+        builder.getModulePassManager().run(module, builder)
+    finally:
+        llvm.set_option("", "--hoist-runtime-checks=true")
     return module

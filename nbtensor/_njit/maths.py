@@ -1,0 +1,47 @@
+"""Choosing between our maths functions and the C library's, for each place in a program.
+
+Ours are inlined, so a loop that holds them can run in vectors. One element at a time, some of the C library's
+are up to twice as quick. The choice comes before any derivative, so that all sweeps compute the same bits.
+"""
+
+from __future__ import annotations
+
+import re
+
+from nbtensor._njit.formulas import unordered_add
+from nbtensor._njit.program import Block, Failure, Kind, Op, Program
+from nbtensor._njit.saving import frame_of
+from nbtensor._njit.versioning import linear_indices
+
+ONE_AT_A_TIME = {name: f"math.{name}(x)" for name in ("cbrt", "expm1", "log", "log2")} | {
+    "exp": "math.exp(x) if rarely(not exp_is_normal(x)) else exp_when_normal(x)"
+}
+_CALLS = re.compile(r"\*\*|\b(sin|cos|tan|floor_divmod|polygamma)\(|math\.(?!sqrt|copysign)")
+
+
+def choose_maths(program: Program) -> None:
+    chosen: dict[Block, bool] = {}
+    for op in program.body.walk():
+        if op.kind is Kind.COMPUTE and op.detail.name in ONE_AT_A_TIME:
+            if (body := frame_of(op.block)) not in chosen:
+                chosen[body] = body.owner is not None and _may_run_in_vectors(body.owner)
+            if not chosen[body]:
+                op.detail = op.detail._replace(expression=ONE_AT_A_TIME[op.detail.name])
+
+
+def _may_run_in_vectors(loop: Op) -> bool:
+    (body,) = loop.blocks
+    ops, unchecked = [*body.walk()], linear_indices(body)
+    for op in ops:
+        if op.kind in (Kind.LOOP, Kind.ALLOCATE, Kind.PRODUCT) or (
+            isinstance(op.detail, Failure) and op not in unchecked
+        ):
+            return False
+        if op.kind is Kind.COMPUTE and _CALLS.search(op.detail.expression):
+            return False
+    stores = {(*op.inputs[:2],) for op in ops if op.writes}
+    written = {pointer for pointer, _ in stores}
+    if any(op.reads and op.inputs[0] in written and (*op.inputs,) not in stores for op in ops):
+        return False
+    sums = [x.is_from("add") and x.op.detail.primitive is unordered_add.primitive for x in body.results[1:]]
+    return loop.is_counted and all(sums)
