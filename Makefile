@@ -7,7 +7,8 @@ BIN := $(VENV)/bin
 demo: $(VENV)/installed
 	$(BIN)/nbtensor demo
 
-FUSED_TESTS = tests/fusion/test_samples.py tests/fusion/test_random_programs.py tests/control/test_samples.py
+FUSED_TESTS = tests/fusion/test_samples.py tests/fusion/test_random_programs.py tests/control/test_samples.py \
+	tests/njit/test_random_programs.py
 test: $(VENV)/dev-installed
 	$(BIN)/python -m pytest -m "not gpu" -n auto --maxprocesses 8 $(addprefix --ignore=,$(FUSED_TESTS))
 
@@ -53,6 +54,7 @@ bench-report: $(VENV)/dev-installed
 	$(MAKE) bench ARGS=--benchmark-json=build/bench.json
 	$(BIN)/python -m benchmarks.report build/bench.json
 	$(BIN)/python -m benchmarks.fusion
+	$(BIN)/python -m benchmarks.njit_report build/bench.json
 
 # On a GPU. EXTRA is cuda12 for a driver older than 580.
 EXTRA ?= cuda13

@@ -70,8 +70,8 @@ class Primitive:
     result, or a list of them, from layouts alone. Without that, the op can be traced only on constants.
 
     With `stacks`, `forward` takes more leading axes on all its inputs, once its options `axis` and `axes` are
-    moved along. Or `batching(flags, size, **options)` is told which inputs hold examples, and gives which must,
-    and the options that then change. With neither, `vmap` makes a loop of the calls.
+    moved along. Or `batching(flags, size, **options)` is told which inputs hold examples, and gives which
+    must, and the options that then change. With neither, `vmap` makes a loop of the calls.
 
     Forward mode needs no `tangent`, but may be quicker with one. It takes a dict of tangents by position, and
     a function that gives what the rules name, or "zero" in the type of the result. For several results it

@@ -151,7 +151,7 @@ class Frame(abc.ABC):
     # All else
 
     def _Pass(self, _: ast.Pass) -> None:
-        pass
+        return None
 
     def _Expr(self, node: ast.Expr) -> None:
         self._visit(node.value)

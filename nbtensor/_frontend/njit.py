@@ -9,25 +9,18 @@ import types
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import numpy as np
-
-from nbtensor._base.devices import CPU, is_cuda
-from nbtensor._base.diagnostics import GradientWarning, warn
+from nbtensor._base.devices import is_cuda
 from nbtensor._base.disturbances import undisturbed
-from nbtensor._core.apply import common_device
-from nbtensor._core.observers import observers
-from nbtensor._core.state import TensorState, as_tensor, device_of, wrap
-from nbtensor._core.tracing import traced_by, tracing
+from nbtensor._core.state import as_tensor, device_of
+from nbtensor._core.tracing import traced_by
 from nbtensor._frontend.interpreter import unwrapped
-from nbtensor._frontend.overlaps import Overlaps
 from nbtensor._frontend.source import source_of
+from nbtensor._frontend.typed import calling
 from nbtensor._frontend.typed.frame import options_of
 from nbtensor._frontend.typed.signatures import kind_of, still_hold
 from nbtensor._frontend.typed.translation import Settings, Translation, translated
-from nbtensor._njit.op import called, tracked_among
-from nbtensor._ops import write
+from nbtensor._njit.op import tracked_among
 from nbtensor._runtime import native
-from nbtensor._tensor import Tensor
 
 STACK_BUDGET = 512 << 20
 _IGNORED = {"cache", "debug", "error_model", "forceinline", "inline", "nogil", "nopython"}
@@ -55,22 +48,15 @@ class Compiled:
         return self._function
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        key, arrays, numbers = self._taken_apart(arguments, options)
-        device = device_of(arrays)
-        translation = self._translation(key, device, arrays, numbers)
-        tensors = [x for x in arrays if isinstance(x, TensorState)]
-        is_watched = arrays and (tracing() is not None or observers() or (tensors and tracked_among(tensors)))
-        if device is CPU and not is_watched:
-            data = [x._array if isinstance(x, TensorState) else x for x in arrays] if tensors else arrays
-            if _are_plain(data, translation.routine.written):
-                found = self._in_place(translation, arrays, data, numbers)
-                return translation.returned(
-                    [wrap(x) if tensors else x if x.ndim else x[()] for x in found], arrays
-                )
-        found = self._as_op(key, device, translation, arrays, numbers)
-        if not tensors and tracing() is None:
-            found = [x._array if x.ndim else x._array[()] for x in found]
-        return translation.returned(found, arrays)
+        kinds, arrays, numbers = self._taken_apart(arguments, options)
+        device, count = device_of(arrays), len(arrays)
+        translation = self._translation(kinds, device, arrays, numbers)
+        return calling.call(
+            translation,
+            arrays,
+            numbers,
+            lambda leaders: self._translation(kinds, device, arrays[:count], [], leaders),
+        )
 
     def source(self, *arguments: Any, **options: Any) -> str:
         """Return the code that is generated for these arguments, without running it.
@@ -140,86 +126,6 @@ class Compiled:
                     self._function, named, device, self._settings, dict(leaders)
                 )
         return found
-
-    def _require_writable(self, translation: Translation, arrays: Sequence[Any]) -> None:
-        for k, place in translation.routine.written.items():
-            if not (arrays[k]._array if isinstance(arrays[k], TensorState) else arrays[k]).flags.writeable:
-                raise ValueError(
-                    f"njit: {self._function.__name__} writes to `{translation.names[k]}`, which is read-only, "
-                    f"as a list or the argument of a transform is; pass a copy in an array or a tensor\n{place}"
-                )
-
-    def _in_place(
-        self, translation: Translation, arrays: Sequence[Any], data: list[Any], numbers: list[Any]
-    ) -> list[Any]:
-        if translation.routine.written:
-            self._require_writable(translation, arrays)
-            targets = [arrays[k] for k in translation.routine.written if isinstance(arrays[k], Tensor)]
-            write.overwrite(targets, lambda: None, "njit")
-        return translation.routine.run_in_place(data, numbers, translation.count)
-
-    def _as_op(
-        self, kinds: Any, device: str, translation: Translation, arrays: list[Any], numbers: list[Any]
-    ) -> Sequence[Any]:
-        """The op works on copies of what the function writes, which are then assigned."""
-        self._require_writable(translation, arrays)
-        written = [*translation.routine.written]
-        inputs = [as_tensor(x, "njit", device) for x in arrays]
-        common_device(inputs, "njit")
-        for k in (k for k in written if not isinstance(arrays[k], Tensor)):
-            if is_cuda(device) or not (arrays[k].dtype.isnative and arrays[k].flags.aligned):
-                raise TypeError(
-                    f"njit: a write to the array `{translation.names[k]}` would go to a copy; pass a tensor on {device}"
-                )
-        targets, overlaps = [inputs[k] for k in written], Overlaps(inputs, written, translation.names)
-        if overlaps.leaders:
-            count = len(arrays) - sum(1 for x in translation.captures for _ in _arrays_in(x.kind))
-            translation = self._translation(
-                kinds, device, arrays[:count], [], tuple(overlaps.leaders.items())
-            )
-            inputs, numbers = overlaps.joined(), numbers + overlaps.numbers
-        inputs = [x.copy() if k in written and k not in overlaps.leaders else x for k, x in enumerate(inputs)]
-        routine, tracked = translation.routine, tracked_among(inputs)
-        found = called(routine, inputs, tuple(numbers))
-        if written:
-            varies = routine.varied_results(tracked)[translation.count :]
-            ends = {
-                k: x if moves else x.detach()
-                for k, x, moves in zip(routine.written, found[translation.count :], varies, strict=True)
-            }
-            sources = [overlaps.part(k, ends) for k in written]
-            for k, x in zip(written, sources, strict=True):
-                if x.requires_grad and not isinstance(arrays[k], Tensor):
-                    warn(
-                        f"njit: {self._function.__name__} writes tracked values to the NumPy array "
-                        f"`{translation.names[k]}`, so no gradient flows on from there; pass a tensor",
-                        GradientWarning,
-                    )
-            write.replace(targets, sources, "njit")
-        return found
-
-
-def _arrays_in(kind: Any) -> list[Any]:
-    return (
-        [kind]
-        if kind[0] == "array"
-        else [x for part in kind[3:] for x in _arrays_in(part)]
-        if kind[0] == "tuple"
-        else []
-    )
-
-
-def _are_plain(data: Sequence[Any], written: Collection[int]) -> bool:
-    """Whether the machine code can work on these arrays where they are."""
-    for x in data:
-        if type(x) is not np.ndarray or not (
-            (flags := x.flags).c_contiguous and flags.aligned and x.dtype.isnative
-        ):
-            return False
-    return not (
-        written
-        and any([np.may_share_memory(data[k], x) for k in written for j, x in enumerate(data) if j != k])
-    )
 
 
 def njit(

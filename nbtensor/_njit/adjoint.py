@@ -63,8 +63,8 @@ class Slope(NamedTuple):
 def sweeps(program: Program, positions: Sequence[int], masks: bool) -> Sweeps:
     """For the gradients of the buffers at `positions`.
 
-    With `masks`, a zero cotangent wins over a slope that is not finite, as everywhere in the library. Without,
-    the reverse sweep only multiplies. That is quicker, and where the two differ, it is not finite.
+    With `masks`, a zero cotangent wins over a slope that is not finite, as everywhere in the library.
+    Without, the reverse sweep only multiplies. That is quicker, and gives the same or else is not finite.
     """
     forward = _Forward(program, positions, masks)
     timeline = saving.Timeline(forward.program)

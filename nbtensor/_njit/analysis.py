@@ -96,7 +96,8 @@ def _number(x: Value, known: dict[Value, Any]) -> Any:
 def _propagate(block: Block, known: dict[Value, Any]) -> list[Any]:
     """A carried value is taken to stay as it is, until an iteration shows otherwise."""
     for op in block.ops:
-        given, found = [_number(x, known) for x in op.inputs], [None] * len(op.outputs)
+        given = [_number(x, known) for x in op.inputs]
+        found: list[Any] = [None] * len(op.outputs)
         if op.kind is Kind.COMPUTE and None not in given and (op.detail.ufunc or op.detail.name == "cast"):
             compute = op.detail.ufunc or np.asarray
             found = [quiet().run(lambda: np.asarray(compute(*given)).astype(op.outputs[0].dtype)[()])]  # noqa: B023

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from nbtensor._base.dtypes import int64
 from nbtensor._njit.analysis import written
 from nbtensor._njit.builder import INDEPENDENT, Builder, Loop
-from nbtensor._njit.program import ONE, TRUE, Kind, Ownership, Program, Result, Schedule, Space, Value
+from nbtensor._njit.program import ONE, TRUE, ZERO, Kind, Ownership, Program, Result, Schedule, Space, Value
 from nbtensor._njit.reductions import in_pieces
 from nbtensor._njit.rewriting import Rewriter, simplified
 
 
 def batched_program(old: Program, flags: Sequence[bool], on_gpu: bool) -> Program:
-    """Each buffer with its flag set holds all examples. More numbers follow: the results' shapes, and the count.
+    """A flagged buffer holds all examples. The results' shapes and the count follow the numbers.
 
     The examples run in parallel, unless one of them already uses several threads.
     """
@@ -36,25 +36,26 @@ def batched_program(old: Program, flags: Sequence[bool], on_gpu: bool) -> Progra
         loop = Loop(b, count)
         loop.schedule = Schedule(parallel=loop.counter.number if is_parallel else None)
         owned = frozenset({Ownership(loop.counter.number, (), 0)})
+
+        def move(size: Value, source: Value, target: Value, is_read: bool, is_stack: bool = True) -> None:
+            """From or to the example's part of a stack."""
+            start, tags = (loop.counter * size, owned) if is_stack else (ZERO, frozenset())
+            if is_read:
+                b.repeat(size, lambda k: b.store(target, k, b.load(source, start + k, tags)), (), INDEPENDENT)
+            else:
+                b.repeat(size, lambda k: b.store(target, start + k, b.load(source, k), tags), (), INDEPENDENT)
+
         with b.within(loop.body):
-            for k, (x, whole, size) in enumerate(zip(old.buffers, new.buffers, sizes, strict=True)):
-                own = copy.values[x] = (
-                    b.allocate(size, x.dtype, x.space) if flags[k] or k in targets else whole
-                )
-                if own is whole:
-                    x.space.merge(whole.space)
+            for k, (own, whole, size) in enumerate(zip(old.buffers, new.buffers, sizes, strict=True)):
+                if flags[k] or k in targets:
+                    copy.values[own] = b.allocate(size, own.dtype, own.space)
+                    move(size, whole, copy.values[own], True, flags[k])
                 else:
-                    start, tags = loop.counter * size * int(flags[k]), owned if flags[k] else frozenset()
-                    b.repeat(size, lambda j: b.store(own, j, b.load(whole, start + j, tags)), (), INDEPENDENT)  # noqa: B023
+                    copy.values[own] = whole
+                    own.space.merge(whole.space)
             copy.block(old.body)
             for x, stack, length in zip(old.results, new.results, lengths, strict=True):
-                source, start = copy.value(x.pointer), loop.counter * length
-                b.repeat(
-                    length,
-                    lambda j: b.store(stack.pointer, start + j, b.load(source, j), owned),
-                    (),
-                    INDEPENDENT,
-                )
+                move(length, copy.value(x.pointer), stack.pointer, False)
         loop.close(TRUE, ())
     return in_pieces(simplified(new), on_gpu)[0] if is_parallel else simplified(new)
 

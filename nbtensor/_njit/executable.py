@@ -45,7 +45,7 @@ class Executable:
             self.sources[name] = source_of(program if on_gpu else versioned(program), name, tables, on_gpu)
         results = programs["forward"].results
         stops = [*itertools.accumulate((1 + len(x.shape) for x in results), initial=0)]
-        self.results = [(*stops[k : k + 2], x.pointer.dtype) for k, x in enumerate(results)]
+        self.results = [(stops[k], stops[k + 1], x.pointer.dtype) for k, x in enumerate(results)]
         self.returned = struct.Struct(f"{stops[-1]}q")
         self.words = workspace.OWN + tables.context_words
         self.spare = self.words + max(x.size for x in self.arguments.values()) // 8 + stops[-1]

@@ -72,10 +72,10 @@ class GpuMemory(Memory):
             self._gpu.write(self._shared_state.address, self._first_state)
 
     @staticmethod
-    def address_of(x: Any) -> int:  # type: ignore[override]
+    def address_of(x: Any) -> int:
         return x.address
 
-    def empty(self, shape: Shape, dtype: DType) -> Any:  # type: ignore[override]
+    def empty(self, shape: Shape, dtype: DType) -> Any:
         return self._gpu.empty(shape, dtype)
 
     def view(self, home: Any, offset: int, shape: Shape, dtype: DType) -> Any:  # type: ignore[override]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from nbtensor._base.dtypes import int64
 from nbtensor._njit.builder import INDEPENDENT
-from nbtensor._njit.program import ONE, SHARED, WRITES, Block, Kind, Op, Program, Value, constant
+from nbtensor._njit.program import ONE, SHARED, WRITES, ZERO, Block, Kind, Op, Program, Value, constant
 from nbtensor._njit.reductions import Joining
 from nbtensor._njit.rewriting import Rewriter, pruned
 from nbtensor._njit.sharing import Sharing
@@ -17,7 +17,7 @@ INNER_ITERATIONS = 32  # that a loop within an iteration is taken to have
 
 
 def with_launches(program: Program, on_gpu: bool, saves: bool) -> Program:
-    """With `saves`, a piece keeps its local arrays to itself, as the reverse sweep goes by their addresses."""
+    """With `saves`, each piece has local arrays of its own, as the reverse sweep goes by address."""
     if not on_gpu and not any(map(_is_parallel, program.body.walk())):
         return program
     joined = pruned(Joining().program(program), None)
@@ -67,11 +67,11 @@ class _OnPool(_Launching):
             return super().loop(op, inputs)
         b, (body,), (pieces,), sharing = self.b, op.blocks, inputs, Sharing(op)
         if sharing.obstacle:
-            sharing.distinct = sharing.copied = sharing.in_turns = []
+            sharing.distinct, sharing.copied, sharing.in_turns = [], [], []
         shared = self.each(sharing.copied)
         sizes = [*map(self._size, shared)]
         tasks = self._apart(
-            sharing, b.least(pieces, self._affordable(body, sum(sizes))) if shared else pieces
+            sharing, b.least(pieces, self._affordable(body, sum(sizes, ZERO))) if shared else pieces
         )
         turns = 2 if sharing.in_turns else 1
         if sharing.in_turns:  # an even number, since the first task may meet the last

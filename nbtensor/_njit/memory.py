@@ -49,7 +49,6 @@ class Checkpoint(NamedTuple):
     iterations: list[int]  # of the segment, once it has run
 
 
-@ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 def _service(state: int, request: int, first: int, second: int) -> None:
     memory = _running[state]
     try:
@@ -59,7 +58,8 @@ def _service(state: int, request: int, first: int, second: int) -> None:
         memory.error = error
 
 
-SERVICE = ctypes.cast(_service, ctypes.c_void_p).value or 0
+_callback = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(_service)
+SERVICE = ctypes.cast(_callback, ctypes.c_void_p).value or 0
 
 
 class Memory:
@@ -68,6 +68,7 @@ class Memory:
     `written` are the arguments that a checkpoint must hold.
     """
 
+    state: Any
     error: BaseException | None = None
     stack_bytes = 0  # since the last checkpoint
     expected = 0  # likewise, going by an earlier call

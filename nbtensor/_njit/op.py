@@ -29,7 +29,7 @@ def tracked_among(tensors: Sequence[Tensor]) -> Positions:
 
 
 def called(routine: Routine, inputs: Sequence[Tensor], numbers: tuple[Any, ...]) -> Sequence[Tensor]:
-    """Its results. It writes to no input. A compiled program keeps no tape, and runs the forward sweep twice."""
+    """Its results. It writes to no input. A trace keeps no tape, so its gradient runs forward again."""
     taped = tracked_among(inputs) if tracing() is None else ()
     return apply_several(_CALL, *inputs, routine=routine, numbers=numbers, taped=taped, tapes=[])
 

@@ -140,7 +140,7 @@ class Routine:
         wanted: Positions,
         tapes: list[Tape],
     ) -> tuple[list[Array], int]:
-        """With the bytes that were saved. It uses up the tape in `tapes`, if there is one and it still serves."""
+        """With the bytes that were saved. It uses up any tape in `tapes` that still serves."""
         for masks in (False, True):
             try:
                 tape: Any = tapes.pop()

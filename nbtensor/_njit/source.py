@@ -114,7 +114,8 @@ class _Writer:
             if x.space:
                 word = self._pointer_at(word, x)
             elif x.dtype != int64:
-                word = f"np.{x.dtype.type.__name__}({f'from_bits(0.0, {word})' if x.dtype.kind == 'f' else word})"
+                word = f"from_bits(0.0, {word})" if x.dtype.kind == "f" else word
+                word = f"np.{x.dtype.type.__name__}({word})"
             self.line(f"{self.name(x)} = {word}")
 
     def _assign(self, targets: Sequence[str], sources: Sequence[str]) -> None:
@@ -155,7 +156,8 @@ class _Writer:
         out, failure = self.name(op.outputs[0]), self._failure(op.detail, i, size)
         self.line(f"{out} = {i}")
         if op.inputs[0].is_natural:
-            return self._unless(f"{i} >= {size}", failure)
+            self._unless(f"{i} >= {size}", failure)
+            return None
         with self._nested(f"if rarely(np.uint64({i}) >= np.uint64({size})):"):
             self.line(f"{out} += {size}")
             self._unless(f"np.uint64({out}) >= np.uint64({size})", failure)
@@ -243,9 +245,8 @@ class _Writer:
             f"address_of(advance({p}, {offset})), {down}, {across}"
             for p, offset, down, across in zip(*[iter(names[3:])] * 4, strict=True)
         ]
-        self.line(
-            f"call({', '.join([*(f'record(callees)[{first + k}]' for k in range(3)), *names[:3], *matrices])})"
-        )
+        functions = [f"record(callees)[{first + k}]" for k in range(CALLEE_WORDS)]
+        self.line(f"call({', '.join([*functions, *names[:3], *matrices])})")
 
     def _if(self, op: Op, condition: str) -> None:
         targets = [*map(self.name, op.outputs)]

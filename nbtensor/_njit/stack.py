@@ -22,7 +22,7 @@ class Cursor(NamedTuple):
     """The iteration that a sweep is at, within the frame at `address`."""
 
     address: Value
-    count: Value = ZERO
+    length: Value = ZERO
     iteration: Value = ZERO
 
 
@@ -50,7 +50,7 @@ class Frame:
     def _place(self, b: Builder, value: Value, at: Cursor) -> tuple[Value, Value]:
         (offset, space), dtype = self._slots[value], _stored_as(value)
         if self._has_columns:
-            return b.pointer(at.address + at.count * offset, dtype, space), at.iteration
+            return b.pointer(at.address + at.length * offset, dtype, space), at.iteration
         index = at.iteration * (self.width // dtype.itemsize) + offset // dtype.itemsize
         return b.pointer(at.address, dtype, self._slots[next(iter(self._slots))][1]), index
 

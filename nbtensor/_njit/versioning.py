@@ -75,7 +75,7 @@ def linear_indices(body: Block) -> list[Op]:
             found.append(op)
             degrees[op.outputs[0]] = own[0]
         elif op.kind is Kind.COMPUTE and op.outputs[0].dtype == int64:
-            join = {"add": max, "subtract": max, "negative": max, "multiply": sum}.get(op.detail.name)
+            join: Any = {"add": max, "subtract": max, "negative": max, "multiply": sum}.get(op.detail.name)
             degrees[op.outputs[0]] = join(own) if join else 2
     return found
 

@@ -127,11 +127,16 @@ def store(out: Tensor, result: Tensor, op: str) -> Tensor:
 
 def overwrite(targets: Sequence[Tensor], action: Callable[[], object], op: str) -> None:
     """For a kernel that changes the whole of several tensors, with no gradient."""
+    announce(targets, op)
+    action()
+
+
+def announce(targets: Sequence[Tensor], op: str) -> None:
+    """The part of `overwrite` that comes before its action."""
     for target in targets:
         _admit(target, targets, op)
     for target in targets:
         storage_of(target).announce(target._array, True, None)
-    action()
 
 
 def replace(targets: Sequence[Tensor], sources: Sequence[Tensor], op: str) -> None:

@@ -33,6 +33,13 @@ def on_host(x):
     return np.asarray(x.detach().to("cpu") if isinstance(x, nbt.Tensor) else x)
 
 
+def is_well_conditioned(function, *arguments):
+    """Whether finite differences can judge it. A chaotic loop blows up a small change of its arguments."""
+    moved = [x + 1e-9 * np.cos(9 * x) if is_array(x) and x.dtype.kind == "f" else x for x in arguments]
+    pairs = zip(outcome(function, arguments), outcome(function, moved), strict=True)
+    return all(np.allclose(x, y, rtol=0, atol=1e-7) for x, y in pairs)
+
+
 def check(function, *arguments, order=1, device="cpu", **options):
     """Its values, with and without a graph, and its derivatives in both modes along random directions."""
     compiled, random = nbt.njit(function, **options), np.random.default_rng(0)

@@ -59,7 +59,8 @@ class Writer:
             return self.one("a", "b", "c", self.element, self.element, self.element, "0.7")
         x, y = self.scalar(depth - 1), self.scalar(self.random.randrange(depth))
         return self.one(
-            x, f"({x} * {y})", f"({x} * {y})", f"({x} + {y})", f"({x} - 0.3 * {y})", f"({x} / (2.0 + {y} ** 2))",
+            x, f"({x} * {y})", f"({x} * {y})", f"({x} + {y})", f"({x} - 0.3 * {y})",
+            f"({x} / (2.0 + {y} ** 2))",
             f"math.cos({x})", f"max({x}, {y} + 0.01)", lambda: f"({x} if {self.test()} else {y})",
             lambda: f"({self.vector()} @ {self.vector()})", lambda: f"np.mean({self.array(1)})",
             lambda: f"{self.vector()}[:{self.index()}].sum()",
@@ -98,7 +99,8 @@ class Writer:
             ),
             lambda: f"b = helper({self.vector()}, a)",
             lambda: (
-                f"for s in range(1, n - 1):\n    {self.vector()}[s] = 0.3 * ({(z := self.vector())}[s - 1] + {z}[s + 1] - {z}[s] * a)"
+                f"for s in range(1, n - 1):\n    {self.vector()}[s] = 0.3 * "
+                f"({(z := self.vector())}[s - 1] + {z}[s + 1] - {z}[s] * a)"
             ),
         ]
         exits = ["return a * b, u.copy()", *["break", "continue"] * 2 * bool(self.loops)]

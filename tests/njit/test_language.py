@@ -190,7 +190,8 @@ def chooses_an_array(x, y):
 @pytest.mark.parametrize(
     ("function", "arguments"),
     [
-        (running_product, [X]), (squares_in_place, [X]), (read_before_it_is_overwritten, [X, Y]), (newton, [X]),
+        (running_product, [X]), (squares_in_place, [X]), (read_before_it_is_overwritten, [X, Y]),
+        (newton, [X]),
         (leaves_early, [M]), (follows_its_data, [X, Y]), (swaps_buffers, [X, Y]), (wide_stencil, [X, Y]),
         (periodic, [X]), (rebinds_arrays, [X]), (grows_an_array, [X]), (writes_through_views, [M]),
         (calls_others, [X]), (uses_the_last_iteration, [X]), (counts_by_hand, [M]), (iterates, [X, Y, M]),
@@ -226,7 +227,8 @@ def test_a_value_that_is_not_chosen_puts_no_nan_into_the_gradient():
 
 def typed(f, i, u):
     return (
-        f[0] * 2, f[0] * 0.5, f[0] ** 2, f[0] / f[1], u[0] + u[1], u[0] - 9, i[0] // 2, math.exp(f[0]), i[0] > 0,
+        f[0] * 2, f[0] * 0.5, f[0] ** 2, f[0] / f[1], u[0] + u[1], u[0] - 9, i[0] // 2,
+        math.exp(f[0]), i[0] > 0,
         f * 2, f * 0.5, f * i, i + i, u + u, i / i, f.sum(), u.sum(), np.maximum(f, 0), (i > 0) & (f > 0),
     )  # fmt: skip
 

@@ -1,5 +1,7 @@
 """Each of NumPy's functions and ways of indexing that `njit` has, against NumPy."""
 
+# ruff: noqa: E501
+
 import numpy as np
 import pytest
 

@@ -139,7 +139,8 @@ def test_a_write_reaches_an_array_in_any_layout():
     "views",
     [
         lambda z, y: (z, y), lambda z, y: (z, z), lambda z, y: (z[1:], z[:-1]), lambda z, y: (z[::-1], z),
-        lambda z, y: (z[::2], z[1::2]), lambda z, y: (z[:3], nbt.broadcast_to(z[1], (3,))), lambda z, y: (nbt.ones(6), z),
+        lambda z, y: (z[::2], z[1::2]), lambda z, y: (z[:3], nbt.broadcast_to(z[1], (3,))),
+        lambda z, y: (nbt.ones(6), z),
     ],
 )  # fmt: skip
 def test_a_write_is_tracked_whatever_it_overlaps(views):
@@ -418,7 +419,7 @@ def test_checkpoints_around_parallel_loops_and_products(monkeypatch):
 
 def test_the_stack_is_reused(monkeypatch):
     x, slope = np.ones(300_000), nbt.grad(lambda x: smooth(x, 0.1)[-1])
-    slope(x)
+    slope(x), slope(x)  # the second takes one block for what the first had in several
     gc.collect()
     monkeypatch.setattr(buffer_pool, "_allocate", None)
     assert slope(x)[-1] == pytest.approx(0.1 * math.cos(1))

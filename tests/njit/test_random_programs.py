@@ -1,19 +1,22 @@
 """Random programs of loops, branches, overwrites and aliases have the gradients of finite differences."""
 
 import numpy as np
-from hypothesis import given, note, settings
+from hypothesis import assume, given, note, settings
 from hypothesis import strategies as st
 
 from nbtensor._njit import memory
 from tests.njit import random_programs
-from tests.njit.checks import check, defined
+from tests.njit.checks import check, defined, is_well_conditioned
 
 
 def check_random(random, **options):
     note(source := random_programs.source(random))
-    check(
-        defined(source), *random_programs.arguments(np.random.default_rng(random.randrange(1000))), **options
+    function, arguments = (
+        defined(source),
+        random_programs.arguments(np.random.default_rng(random.randrange(1000))),
     )
+    assume(is_well_conditioned(function, *arguments))
+    check(function, *arguments, **options)
 
 
 @settings(max_examples=50)

@@ -99,7 +99,7 @@ class Arithmetic:
         if name == "exp2":
             return self._power(dtype, constant(2.0), x)
         if name in ("fmax", "fmin"):
-            return b.select(b.differs(x, x), *rest, (b.most if name == "fmax" else b.least)(x, *rest))
+            return b.select(b.differs(x, x), rest[0], (b.most if name == "fmax" else b.least)(x, *rest))
         if name == "fmod":
             size = b.call(nbt.remainder, b.call(nbt.abs, x), b.call(nbt.abs, *rest))
             return b.select(x < 0, b.call(nbt.negative, size), size)

@@ -169,9 +169,7 @@ class Arrays:
 
     def put(self, x: Array, indices: Shape, value: Any) -> None:
         if not x.is_writable:
-            raise TypeError(
-                "this array may be a copy, so a write would be lost; write to the array that it came from"
-            )
+            raise TypeError("this array may be a copy, so a write would be lost; write to the original")
         buffer, index, owners = self.place(x, indices)
         self.b.store(buffer, index, value, owners)
 
@@ -183,7 +181,7 @@ class Arrays:
         is_flat: bool = False,
         is_independent: bool = True,
     ) -> Sequence[Value]:
-        """Call `step` with each tuple of indices and the carried values. On a GPU, the first loop is parallel."""
+        """`step` takes each tuple of indices, and the carried values. On a GPU, one loop is parallel."""
         b, sizes = self.b, (size_of(shape),) if is_flat and len(shape) > 1 else shape
 
         def nested(indices: Shape, carried: Sequence[Value]) -> Sequence[Value]:

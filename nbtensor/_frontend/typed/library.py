@@ -168,7 +168,8 @@ class Library:
         if function in (np.finfo, np.iinfo, np.dtype):
             return function(*values)
         if _is_scalar_type(function):
-            return self.numpy.converted(*values, supported_dtype(function))
+            (value,) = values
+            return self.numpy.converted(value, supported_dtype(function))
         if getattr(math, name, None) is function:
             return self._of_math(name, *values, **options)
         if getattr(np, name, None) is function or getattr(np.linalg, name, None) is function:

@@ -61,7 +61,7 @@ def joined(a: Any, b: Any, is_inside: Callable[[Value], bool]) -> Any:
         a, b = a if isinstance(a, Slot) else number(a), number(b)
         return a if a is b else Slot(np.promote_types(a.dtype, b.dtype), b.space is not None)
     if isinstance(a, Array) and isinstance(b, Array) and (a.dtype, len(a.shape)) == (b.dtype, len(b.shape)):
-        parts = joined(_parts(a), _parts(b), is_inside)
+        parts: tuple[Any, Any, Any, Any] = joined(_parts(a), _parts(b), is_inside)
         return Array(*parts, a.is_dense and b.is_dense, a.owners & b.owners, a.is_writable and b.is_writable)
     if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
         return rebuilt(a, (joined(x, y, is_inside) for x, y in zip(a, b, strict=True)))
@@ -90,7 +90,8 @@ def _parts(x: Array) -> tuple[Any, ...]:
 
 def _mapped(x: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(x, Array):
-        return Array(*_mapped(_parts(x), change), x.is_dense, x.owners, x.is_writable)
+        parts: tuple[Any, Any, Any, Any] = _mapped(_parts(x), change)
+        return Array(*parts, x.is_dense, x.owners, x.is_writable)
     if isinstance(x, Maybe):
         value, is_set = _mapped((x.value, x.is_set), change)
         return value if is_set is TRUE else Maybe(value, is_set)

@@ -26,7 +26,7 @@ def _require_rank(a, rank):
         wrong_rank(rank, a.ndim)
 
 
-def wrong_rank(wanted, given):
+def wrong_rank(wanted: int, given: int) -> None:
     """The front end runs this one in Python."""
     raise TypeError(f"this takes an array with {wanted} axes here, not {given}")
 

@@ -67,7 +67,7 @@ def _optimized(function: Function, symbol: str) -> Any:
 
 
 def _vectorized(module: Any) -> Any:
-    """Left to itself, LLVM tests for overlap once for a whole nest of loops, which a stencil's rows then fail."""
+    """LLVM would test for overlap once for a whole nest of loops, which the rows of a stencil fail."""
     builder = llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options(speed_level=3))
     try:
         llvm.set_option("", "--hoist-runtime-checks=false")

@@ -16,7 +16,7 @@ from nbtensor._tensor import Tensor
 
 
 class Overlaps:
-    """`leaders` and `numbers` are what `typed.signatures.Parameters` wants."""
+    """`leaders` and `numbers` are what `signatures.Parameters` wants."""
 
     def __init__(self, inputs: Sequence[Tensor], written: Sequence[int], names: Sequence[str]) -> None:
         self._inputs, self._names = [*map(lifted, inputs)], names
@@ -30,8 +30,8 @@ class Overlaps:
                 raise ValueError(f"njit: `{names[k]}` is written, but its elements overlap; pass a copy")
             group = {j for j, x in enumerate(arrays) if j == k or overlap(x, arrays[k])}
             groups = [x for x in groups if not x & group] + [group.union(*(x for x in groups if x & group))]
-        for group in (sorted(x) for x in groups if len(x) > 1):
-            self._lay_out(group, [arrays[k] for k in group])
+        for members in (sorted(x) for x in groups if len(x) > 1):
+            self._lay_out(members, [arrays[k] for k in members])
         self.leaders = dict(sorted(self.leaders.items()))
         for k, leader in self.leaders.items():
             self.numbers += self._sizes[leader], self._windows[k].offset, *self._windows[k].strides
