@@ -12,7 +12,7 @@ from tests.samples.row import Make
 
 NOT_OPS = {"no_grad", "empty_cache", "get_num_threads", "set_num_threads", "load", "save"}
 NOT_OPS |= {"grad", "value_and_grad", "jacobian", "hessian", "vjp", "jvp", "fuse", "elementwise", "explain"}
-NOT_OPS |= {"scan", "while_loop", "cond", "vmap"}
+NOT_OPS |= {"scan", "while_loop", "cond", "vmap", "njit", "prange"}
 NOT_OPS |= {
     "is_shared",
     "to_shared",

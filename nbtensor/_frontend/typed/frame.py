@@ -42,7 +42,7 @@ class TypedFrame(Frame):
         super().__init__(function, library, depth)
         self.b, self.arrays, self.options = library.b, library.arrays, options
         self._loops, self._missed = 0, False
-        self._is_ours = function.__module__.startswith("nbtensor.")  # so errors name the caller's line
+        self._is_ours = function.__globals__ is vars(routines)  # so errors name the caller's line
 
     def call(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         stored = self.arrays.stored
