@@ -12,12 +12,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import nbtensor as nbt
 from nbtensor._base.dtypes import float64, int64
 from nbtensor._njit import saving
 from nbtensor._njit.analysis import varied
 from nbtensor._njit.builder import INDEPENDENT, Builder, Loop
-from nbtensor._njit.formulas import Step, Steps, rule_of, steps_of, unordered_add
+from nbtensor._njit.cotangents import Masked, Unmasked
+from nbtensor._njit.formulas import Steps, rule_of, steps_of, unordered_add
 from nbtensor._njit.program import (
     ONE,
     TRUE,
@@ -61,11 +61,7 @@ class Slope(NamedTuple):
 
 
 def sweeps(program: Program, positions: Sequence[int], masks: bool) -> Sweeps:
-    """For the gradients of the buffers at `positions`.
-
-    With `masks`, a zero cotangent wins over a slope that is not finite, as everywhere in the library.
-    Without, the reverse sweep only multiplies. That is quicker, and gives the same or else is not finite.
-    """
+    """For the gradients of the buffers at `positions`. `masks` chooses the arithmetic of `cotangents`."""
     forward = _Forward(program, positions, masks)
     timeline = saving.Timeline(forward.program)
     needs, restored = _Planning(forward).needs(timeline)
@@ -151,6 +147,7 @@ class _Reverse:
 
     def __init__(self, forward: _Forward) -> None:
         self.forward, self.b = forward, Builder()
+        self._arithmetic = (Masked if forward.masks else Unmasked)(self.b)
         self.mirrors: dict[Block, Block] = {}  # of the forward sweep's blocks
         self.positions: dict[Block, int] = {}  # of the op of each that is being reversed
         self.recalled: dict[Value, Value] = {}
@@ -202,7 +199,7 @@ class _Reverse:
     def _add(self, cotangents: Cotangents, value: Value, part: Value) -> None:
         if value in self.forward.active and not (part.constant is not None and part.constant == 0):
             part = self.b.cast(part, value.dtype)
-            cotangents[value] = cotangents[value] + part if value in cotangents else part
+            cotangents[value] = self._arithmetic.add(cotangents[value], part) if value in cotangents else part
 
     def _block(self, block: Block, cotangents: Cotangents) -> Cotangents:
         """Those of its parameters, and what it adds to those of the values outside it."""
@@ -234,25 +231,8 @@ class _Reverse:
             for k, step in enumerate(steps, len(taken) - len(steps)):
                 if taken[k] is None:
                     operands = [own[j] if j in own else self.recall(taken[j]) for j in step.registers]  # type: ignore[arg-type]
-                    own[k] = self._step(step, operands, [j in own for j in step.registers])
+                    own[k] = self._arithmetic.step(step, operands, [j in own for j in step.registers])
             self._add(cotangents, operand, own[result])
-
-    def _step(self, step: Step, operands: list[Value], is_cotangent: list[bool]) -> Value:
-        """A division would be on the path from one cotangent to the next, and a choice would be a branch."""
-        b, name = self.b, step.formula.name
-        if self.forward.masks or name not in ("chain", "chain_either", "chain_over", "where"):
-            return b.step(step, operands)
-        x, y, *rest = map(b.cast, operands, step.operand_dtypes)
-        if name == "where":
-            return self._chosen(x, y, *rest)
-        if name != "chain_over":
-            return x * y
-        return b.step(step, operands) if is_cotangent[1] else x * b.call(nbt.reciprocal, y)
-
-    def _chosen(self, condition: Value, x: Value, y: Value) -> Value:
-        zero, share = constant(0, x.dtype), self.b.cast(condition, x.dtype)
-        parts = [z * weight for z, weight in ((x, share), (y, constant(1, x.dtype) - share)) if z is not zero]
-        return x if x is y else sum(parts[1:], parts[0])
 
     def _write(self, op: Op, cotangents: Cotangents) -> None:
         b, (pointer, index, value) = self.b, op.inputs
@@ -293,13 +273,7 @@ class _Reverse:
         changed = [x for x in sides[0] | sides[1] if not op.blocks[0].holds(x)]
         for mirror, side in zip(mirrors, sides, strict=True):
             mirror.results = [side.get(x, constant(0, x.dtype)) for x in changed]
-        if self.forward.masks or not all(map(_only_adds, mirrors)):
-            parts = b.joined(condition, mirrors)
-        else:
-            parts = [
-                self._chosen(condition, *pair) for pair in zip(*map(Rewriter(b).block, mirrors), strict=True)
-            ]
-        for x, part in zip(changed, parts, strict=True):
+        for x, part in zip(changed, self._arithmetic.joined(condition, mirrors), strict=True):
             self._add(cotangents, x, part)
 
     def _seeded(self, values: Sequence[Value], given: Sequence[Value | None]) -> Cotangents:
@@ -332,13 +306,6 @@ class _Reverse:
         targets = [*(op.inputs[k] for k in moving), *outer]
         for x, part in zip(reversed(targets), reversed(loop.close(TRUE, nexts)), strict=False):
             self._add(cotangents, x, part)
-
-
-def _only_adds(block: Block) -> bool:
-    """So it costs less to run than to guess whether it should."""
-    return len(block.ops) <= 4 and all(
-        op.kind is Kind.COMPUTE and op.detail.name in ("add", "negative") for op in block.ops
-    )
 
 
 class _Planning(_Reverse):
