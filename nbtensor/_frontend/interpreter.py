@@ -254,6 +254,8 @@ class Frame(abc.ABC):
 
 def unwrapped(function: Any) -> Any:
     """The Python function behind one of ours, or one of Numba's."""
+    if isinstance(function, types.FunctionType | types.MethodType):  # which may show another's attributes
+        return function
     return getattr(function, "_function", None) or getattr(function, "py_func", function)
 
 

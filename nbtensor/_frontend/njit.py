@@ -16,8 +16,8 @@ from nbtensor._core.tracing import traced_by
 from nbtensor._frontend.interpreter import unwrapped
 from nbtensor._frontend.source import source_of
 from nbtensor._frontend.typed import calling
-from nbtensor._frontend.typed.frame import options_of
-from nbtensor._frontend.typed.signatures import kind_of, still_hold
+from nbtensor._frontend.typed.options import float_positions, options_of
+from nbtensor._frontend.typed.signatures import FIXED, kind_of, still_hold
 from nbtensor._frontend.typed.translation import Settings, Translation, translated
 from nbtensor._njit.op import tracked_among
 from nbtensor._runtime import native
@@ -33,7 +33,7 @@ class Compiled:
         functools.update_wrapper(self, function, updated=())
         source_of(function, "njit")  # now, before its file can change
         self._function, self._settings = function, settings
-        self._options = {"parallel": settings.parallel, "fastmath": settings.fastmath}
+        self._options = settings.options
         self._signature = inspect.signature(function, follow_wrapped=False)
         kinds = {x.kind for x in self._signature.parameters.values()}
         if inspect.Parameter.VAR_KEYWORD in kinds:
@@ -118,13 +118,15 @@ class Compiled:
         """It adds what the function captures to `arrays` and `numbers`."""
         key, counts = (kinds, device, leaders), (len(arrays), len(numbers))
         found = self._translations.get(key)
-        while found is None or not still_hold(found.captures, arrays, numbers):
+        if found is None or not still_hold(found.captures, arrays, numbers):
             del arrays[counts[0] :], numbers[counts[1] :]
             named = dict(zip(self._signature.parameters, kinds, strict=True))
             with undisturbed(), native.compiling, traced_by(None):
                 found = self._translations[key] = translated(
                     self._function, named, device, self._settings, dict(leaders)
                 )
+            if not still_hold([x for x in found.captures if x.kind[0] != FIXED], arrays, numbers):
+                raise TypeError(f"njit: {self._function.__name__} reads something that changes at each read")
         return found
 
 
@@ -148,7 +150,7 @@ def njit(
     ----------
     function
         A Python function, or a Numba dispatcher. Without one, or with a Numba signature in its place, this
-        gives a decorator. Types always come from the arguments of each call.
+        gives a decorator. Types come from each call, but an integer becomes a float if a signature says so.
     parallel
         Whether `prange` loops use all threads. By default they do, unless a dispatcher's did not.
     fastmath
@@ -180,17 +182,18 @@ def njit(
         raise TypeError(f"njit: there is no option {unknown[0]}")
     if not isinstance(stack_budget, int | float) or not stack_budget > 0:
         raise ValueError(f"njit: stack_budget must be a positive number of bytes, not {stack_budget!r}")
+    given: dict[str, Any] = {"boundscheck": boundscheck is not False, "stack_budget": stack_budget}
+    given |= {name: bool(x) for name, x in (("parallel", parallel), ("fastmath", fastmath)) if x is not None}
     if function is None or isinstance(function, str | list | tuple) or type(function).__name__ == "Signature":
-        return functools.partial(
-            njit, parallel=parallel, fastmath=fastmath, boundscheck=boundscheck, stack_budget=stack_budget
-        )
+        return functools.partial(_compiled, given | {"floats": float_positions(function) or None})
+    return _compiled(given, function)
+
+
+def _compiled(given: dict[str, Any], function: Any) -> Compiled:
     if not isinstance(plain := unwrapped(function), types.FunctionType):
         raise TypeError(f"njit: needs a Python function or a Numba dispatcher, not {type(function).__name__}")
-    own = {"parallel": True, "fastmath": False} | options_of(function)
-    chosen = [
-        own[name] if x is None else bool(x) for name, x in (("parallel", parallel), ("fastmath", fastmath))
-    ]
-    return Compiled(plain, Settings(chosen[0], chosen[1], boundscheck is not False, stack_budget))
+    settings: dict[str, Any] = {"parallel": True, "fastmath": False} | options_of(function)
+    return Compiled(plain, Settings(**settings | {name: x for name, x in given.items() if x is not None}))
 
 
 def prange(*bounds: int) -> range:

@@ -41,6 +41,7 @@ class Builder:
 
     def __init__(self, block: Block | None = None) -> None:
         self.block, self.place = block or Block(), ""
+        self.written: list[Value] = []  # the pointer of each write so far
         self._loads: dict[tuple[Value, Value], Value] = {}  # since the last write
 
     def __enter__(self) -> Builder:
@@ -72,6 +73,7 @@ class Builder:
         for value in outputs:
             value.op = op
         block.ops.append(op)
+        self.written += op.writes
         if op.writes or kind in (Kind.ALLOCATE, Kind.RUNTIME):
             self._loads = {}
         return op

@@ -63,6 +63,7 @@ class Ownership(NamedTuple):
     loop: int
     axis: tuple[int, ...]
     offset: int
+    may_wrap: bool = False  # so a negative index could meet a positive one
 
 
 PRIVATE = frozenset({Ownership(-1, (), 0)})  # of an access to memory that no other iteration can reach

@@ -29,7 +29,7 @@ from nbtensor._njit.program import (
     constant,
 )
 from nbtensor._njit.rewriting import Rewriter, simplified
-from nbtensor._njit.sharing import Sharing
+from nbtensor._njit.sharing import Sharing, mark_promises
 
 PIECES = 64  # the most threads that one loop can use on the CPU
 GPU_PIECES, GPU_TOTALS = 1 << 20, 1 << 13  # the second where one thread has to join them
@@ -95,6 +95,7 @@ class _Cutting(Joining):
             return Rewriter.loop(self, op, inputs)
         b, (body,), count = self.b, op.blocks, inputs[0]
         _mark_private(body)
+        mark_promises(op)
         joins = [_join_of(body, k) for k in range(1, len(body.parameters))]
         sharing = Sharing(op)
         if reason := _obstacle(op, joins, sharing):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 import itertools
 
-from nbtensor._njit.program import PRIVATE, WRITES, Kind, Op, Value
+from nbtensor._njit.program import PRIVATE, WRITES, Kind, Op, Ownership, Value
 
 FARTHEST = 8  # iterations between two that add to one element, for neighbouring pieces to take turns
 
 
 class Sharing:
-    """A buffer is safe as it is if each iteration owns a slice of it, or only assigns elements of its own.
+    """A buffer is safe as it is if each iteration owns a slice of it.
 
     Iterations may also add to the same elements, as the reverse of their reads does. If only neighbours do,
     odd and even pieces take turns. Otherwise each task adds to a copy of its own.
@@ -22,12 +22,9 @@ class Sharing:
         self.in_turns: list[Value] = []
         self.copied: list[Value] = []
         self.distinct: list[tuple[Value, Value]] = []  # pointers that must turn out to differ
-        self.reach = 1  # the fewest iterations that a piece may have
+        self.reach = 1  # the fewest iterations that a piece may have, whichever accesses a sweep keeps
         self._loop = loop
-        accesses: dict[Value, list[Op]] = collections.defaultdict(list)
-        for op in loop.blocks[0].walk():
-            if op.kind in (Kind.LOAD, *WRITES) and op.detail != PRIVATE:
-                accesses[op.inputs[0]].append(op)
+        accesses = _accesses(loop)
         written = [x for x, ops in accesses.items() if any(op.writes for op in ops)]
         for pointer, ops in accesses.items():
             self._admit(pointer, ops)
@@ -38,24 +35,51 @@ class Sharing:
                 self.distinct.append((x, y))
 
     def _admit(self, pointer: Value, ops: list[Op]) -> None:
-        kinds, reach = {op.kind for op in ops}, self._reach(ops)
-        is_near = reach is not None and reach <= FARTHEST
-        if reach is not None and is_near:
-            self.reach = max(self.reach, reach)
+        kinds, offsets = {op.kind for op in ops}, _offsets(self._loop, ops, False)
+        reach = min((_span(own) for own in offsets if len(own) == len(ops)), default=None)
+        self.reach = max([self.reach, *(min(_span(own), FARTHEST) for own in offsets)])
         if reach == 0 or kinds == {Kind.LOAD}:
             return
         if kinds == {Kind.ADD_TO}:
-            (self.in_turns if is_near else self.copied).append(pointer)
-        elif Kind.ADD_TO in kinds or reach is not None:
-            self.obstacle = (
-                f"an iteration may use elements of `{pointer.name or 'an array'}` that another writes"
-            )
+            (self.in_turns if reach is not None and reach <= FARTHEST else self.copied).append(pointer)
+        else:
+            name = pointer.name or "an array"
+            self.obstacle = f"an iteration may use elements of `{name}` that another writes"
 
-    def _reach(self, ops: list[Op]) -> int | None:
-        """How far apart two iterations can be that meet the same element, if that is known.
 
-        A negative offset counts from the end, where it may meet the last iterations.
-        """
-        tags = [{x.axis: x.offset for x in op.detail if x.loop == self._loop.detail.parallel} for op in ops]
-        offsets = [[own[axis] for own in tags] for axis in tags[0] if all(axis in own for own in tags)]
-        return min((max(*own, 0 if min(own) < 0 else min(own)) - min(own) for own in offsets), default=None)
+def mark_promises(loop: Op) -> None:
+    """Take the user's word that iterations write elements of their own, where nothing speaks against it.
+
+    That is for a buffer which is only assigned, or only used at one index that moves with the loop. The
+    mark passes to the accesses of the derivatives.
+    """
+    promise = frozenset({Ownership(loop.detail.parallel, (), 0)})
+    for ops in _accesses(loop).values():
+        spreads = [len({*own}) for own in _offsets(loop, ops, True) if len(own) == len(ops)]
+        is_assigned = all(op.kind is Kind.STORE for op in ops) and not spreads
+        if is_assigned or (1 in spreads and any(op.writes for op in ops)):
+            for op in ops:
+                op.detail |= promise
+
+
+def _accesses(loop: Op) -> dict[Value, list[Op]]:
+    found = collections.defaultdict(list)
+    for op in loop.blocks[0].walk():
+        if op.kind in (Kind.LOAD, *WRITES) and op.detail != PRIVATE:
+            found[op.inputs[0]].append(op)
+    return found
+
+
+def _offsets(loop: Op, ops: list[Op], may_wrap: bool) -> list[list[int]]:
+    """For each axis along which some of these move with the loop, the offsets of those."""
+    found = collections.defaultdict(list)
+    for op in ops:
+        tags = [x for x in op.detail if x.loop == loop.detail.parallel and x.may_wrap <= may_wrap]
+        for axis, offset in {x.axis: x.offset for x in tags}.items():
+            found[axis].append(offset)
+    return [*found.values()]
+
+
+def _span(offsets: list[int]) -> int:
+    """How far apart two iterations can be that meet. A negative offset may meet the last iterations."""
+    return max(*offsets, 0) - min(offsets)

@@ -46,12 +46,22 @@ def periodic(m, x):
     return out
 
 
+def far_stencil(m, x):
+    out = np.zeros(m.size)
+    for i in prange(3, len(m) - 3):
+        for j in range(m.shape[1]):
+            if m[0, j] > -9:
+                out[i * m.shape[1] + j] = m[i - 3, j] * m[i + 3, j] * x[j]
+    return out
+
+
 def histogram(m, x):
-    bins, totals = np.zeros(4), np.zeros(len(x))
+    bins, totals, counts = np.zeros(4), np.zeros(len(x)), np.zeros(3, np.int32)
     for i in prange(len(m)):
         bins[int(abs(m[i, 0]) * 7) % 4] += m[i, 1] * m[(i * 7) % len(m), 2]
         totals += m[i] * x
-    return bins, totals
+        counts[i % 3] += 2 if m[i].sum() > 0 else 1
+    return bins, totals, counts
 
 
 def local_arrays(m, x):
@@ -75,7 +85,7 @@ def in_place(m, x):
                     m[i, j] += 0.1 * math.sin(m[i, k] * x[k])
 
 
-PROGRAMS = [rows, reductions, stencil, periodic, histogram, local_arrays, whole_arrays, in_place]
+PROGRAMS = [rows, reductions, stencil, periodic, far_stencil, histogram, local_arrays, whole_arrays, in_place]
 
 
 def arguments(count):

@@ -143,6 +143,31 @@ def uses_the_last_iteration(x):
     return total * previous + i
 
 
+def keeps_what_an_earlier_iteration_set(x):
+    for value in x:
+        if value > 0.5:
+            large = value * value
+    for i in range(len(x)):
+        if i % 3 == 0:
+            held = x[i]
+        x[i] *= held
+    return large
+
+
+def large_constants(x):
+    return x[0] * (6.022 * 10**23) / 2**80, len(x) / 2**63 * 1e18 * x[1], math.log(10**30) * x[2]
+
+
+def adds_after_a_call_has_written(x):
+    x[0] += squares_and_sums(x)
+    return max(x) - min(x)
+
+
+def squares_and_sums(x):
+    squares_in_place(x)
+    return x.sum()
+
+
 def counts_by_hand(m):
     flat, k, total = m.ravel(), 0, 0.0
     for i in range(5):
@@ -195,7 +220,8 @@ def chooses_an_array(x, y):
         (leaves_early, [M]), (follows_its_data, [X, Y]), (swaps_buffers, [X, Y]), (wide_stencil, [X, Y]),
         (periodic, [X]), (rebinds_arrays, [X]), (grows_an_array, [X]), (writes_through_views, [M]),
         (calls_others, [X]), (uses_the_last_iteration, [X]), (counts_by_hand, [M]), (iterates, [X, Y, M]),
-        (scalar_maths, [X]), (chooses_an_array, [X, Y]),
+        (scalar_maths, [X]), (chooses_an_array, [X, Y]), (keeps_what_an_earlier_iteration_set, [X]),
+        (large_constants, [X]), (adds_after_a_call_has_written, [X]),
     ],
     ids=lambda x: getattr(x, "__name__", ""),
 )  # fmt: skip

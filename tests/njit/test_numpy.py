@@ -67,6 +67,23 @@ def test_a_norm_neither_overflows_nor_has_a_slope_at_zero():
     np.testing.assert_array_equal(nbt.grad(norm)(np.zeros(2)), 0)
 
 
+def test_edges_as_in_numpy():
+    def edges(x, u):
+        knot = np.interp(0.0, np.arange(2.0), np.array([1.0, np.inf]))
+        return (
+            max(x),
+            knot,
+            np.take(x, u > 2),
+            np.isclose(u, u + 1, atol=1),
+            np.arange(u[1], u[0]),
+            x * 2,
+            x.fill(1.0),
+        )
+
+    given = np.array([1, np.nan, 3]), np.array([2, 3], np.uint8)
+    np.testing.assert_equal(nbt.njit(edges)(given[0].copy(), given[1]), edges(*given))
+
+
 def test_a_long_sum_of_float32_is_accurate():
     x = np.full(1 << 20, 0.1, np.float32)
     assert nbt.njit(lambda x: x.sum())(x) == np.float32(x.sum(dtype=float))

@@ -1,6 +1,7 @@
 """An `njit` function as an op: its arguments, its writes, the transforms, and its errors."""
 
 import concurrent.futures
+import functools
 import gc
 import math
 import pickle
@@ -103,6 +104,36 @@ def test_the_ways_to_decorate():
     assert (smooth.__doc__, smooth.py_func) == (_smooth.__doc__, _smooth)
     with pytest.raises(TypeError, match="no option paralel"):
         nbt.njit(paralel=True)
+
+
+@pytest.mark.parametrize(
+    "signature", ["f8(f8[:, ::1], f8)", ["(int64[:], float64)"], numba.f8(numba.f8[:], numba.f8)]
+)
+def test_a_signature_makes_an_integer_a_float(signature):
+    assert nbt.njit(signature)(lambda _, x: x**30)(X, 10) == pytest.approx(1e30)
+
+
+def test_a_wrapper_is_compiled_with_what_it_wraps():
+    @functools.wraps(smooth)
+    def doubled(x, rate):
+        return 2 * smooth(x, rate)
+
+    assert_same(nbt.njit(lambda x: doubled(x, 0.5))(X), 2 * _smooth(X, 0.5))
+
+
+def test_a_custom_rule_is_not_dropped():
+    custom = nbt.custom_vjp(lambda x: x * 2)
+    with pytest.raises(TypeError, match="custom_vjp function would lose its own rules"):
+        nbt.njit(lambda x: custom(x))(X)
+
+
+def test_a_captured_object_may_be_new_at_each_read():
+    class Model:
+        settings = property(lambda _: types.SimpleNamespace(rate=3.0))
+
+    model = Model()
+    scaled = nbt.njit(lambda x: model.settings.rate * x)
+    assert scaled(1.0) == scaled(1.0) == 3
 
 
 def test_it_pickles():
@@ -273,6 +304,18 @@ def test_fuse_replays_a_function_that_names_numba():
     assert fused(nbt.ones(2)).tolist() == [3, 3, 1, 1]
     scale = 3.0
     assert fused(nbt.ones(2)).tolist() == [4, 4, 1, 1]
+
+
+def test_fuse_keeps_a_function_that_only_checks():
+    @nbt.njit
+    def validate(x):
+        if x[0] < 0:
+            raise ValueError("negative")
+
+    fused = nbt.fuse(lambda x: (validate(x), x + 1)[1], strict=True)
+    assert fused(nbt.ones(1)).tolist() == [2]
+    with pytest.raises(ValueError, match="negative"):
+        fused(-nbt.ones(1))
 
 
 def test_fuse_runs_plainly_if_a_shape_depends_on_values():

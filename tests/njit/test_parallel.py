@@ -49,6 +49,8 @@ def test_a_loop_may_be_empty():
         ("t += m[i, 0]\nm[i, 1] = t", "`t` outlives an iteration"),
         ("t = m[i, 0]", "`t` outlives an iteration"),
         ("m[i, 0] = m[i - 1, 0] * x[0]", "elements of `m` that another writes"),
+        ("m[-i, 0] = m[1 - i, 0] * x[0]", "elements of `m` that another writes"),
+        ("x[i % 5] *= 1 + m[i, 0] / 9", "elements of `x` that another writes"),
         ("x[:] = m[i] * m[i]\nt += x.max()", "the same elements of `x`"),
         ("t += m[i, 0]\nif m[i, 1] > 1:\n    break", "end early"),
     ],
@@ -60,6 +62,14 @@ def test_iterations_that_depend_on_each_other_run_in_order(body, reason):
     )
     with pytest.warns(nbt.PerformanceWarning, match=f"(?s){reason}.*line 3"):
         check(function, *arguments(200))
+
+
+def test_a_loop_may_start_anywhere():
+    def scale(m, x, start):
+        for i in nbt.prange(start, len(m)):
+            m[i] *= x
+
+    check(scale, *arguments(200), 7)
 
 
 def test_an_error_within_a_task_is_raised():

@@ -76,14 +76,18 @@ class Arithmetic:
             dtype = widened(values[0])
         elif name == "pow" and operands[0].dtype.kind == "f" != operands[1].dtype.kind:
             dtype = operands[0].dtype
+        elif name == "divide" and dtype.kind != "f":
+            dtype = float64
         elif name in ("floor_divide", "remainder") and dtype.kind != "f":
+            if dtype == int64 and any(x.dtype == uint64 for x in operands):  # neither type holds both
+                dtype = uint64 if all(x.is_natural or x.dtype.kind == "u" for x in operands) else float64
             failure = self.arrays.failure(ZeroDivisionError, "an integer is divided by zero")
             self.b.check(self.b.equal(operands[1], 0), failure)
         return self._scalar(name, dtype, *operands)
 
     def ufunc(self, name: str, *values: Any) -> Any:
         dtype = common_type(*values)
-        if name in _ON_FLOATS and dtype.kind != "f":
+        if name == "float_power" or (name in _ON_FLOATS and dtype.kind != "f"):
             dtype = float64
         return self.arrays.mapped(functools.partial(self._scalar, name, dtype), *values)
 

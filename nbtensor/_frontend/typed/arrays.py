@@ -145,7 +145,7 @@ class Arrays:
             return frozenset()
         terms = linear_form(index)
         step, offset = terms.pop(counter, 0), terms.pop(ONE, 0)
-        if step < 1 or any(counter.block.holds(y) or not y.is_natural or n < 0 for y, n in terms.items()):
+        if not step or any(map(counter.block.holds, terms)):
             return frozenset()
         rest = sorted((y.number, n) for y, n in terms.items())
         key = (
@@ -154,7 +154,8 @@ class Arrays:
             *(y.number for y in layout),
             *(n for pair in rest for n in pair),
         )
-        return frozenset({Ownership(counter.number, key, offset // step)})
+        may_wrap = step < 0 or any(not y.is_natural or n < 0 for y, n in terms.items())
+        return frozenset({Ownership(counter.number, key, offset // step, may_wrap)})
 
     def place(self, x: Array, indices: Shape) -> tuple[Value, Value, frozenset[Ownership]]:
         if type(indices) is Flat:

@@ -9,7 +9,7 @@ import numpy as np
 
 from nbtensor._base.devices import is_cuda
 from nbtensor._base.diagnostics import GradientWarning, warn
-from nbtensor._core.apply import common_device
+from nbtensor._core.apply import check, common_device
 from nbtensor._core.observers import observers
 from nbtensor._core.state import as_tensor, wrap
 from nbtensor._core.tracing import tracing
@@ -76,6 +76,8 @@ def _as_op(
     inputs = [x.copy() if k in written and k not in overlaps.leaders else x for k, x in enumerate(inputs)]
     routine, count = translation.routine, translation.count
     found = called(routine, inputs, tuple(numbers))
+    if len(found) == 1 and count and translation.result is None:
+        check(found[0], lambda: None)
     if written:
         ends = zip(
             routine.written, found[count:], routine.varied_results(tracked_among(inputs))[count:], strict=True

@@ -10,12 +10,16 @@ import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import nbtensor as nbt
+from nbtensor._base.dtypes import float64
 from nbtensor._frontend import interpreter
 from nbtensor._frontend.interpreter import LONGEST_UNROLLED, LOOPING, RESULT, RETURNED, RUNNING, Frame
 from nbtensor._frontend.typed import merging, routines
-from nbtensor._frontend.typed.arrays import ARRAYS, UNROLLED, Array, number, static
-from nbtensor._frontend.typed.library import Items, Library
+from nbtensor._frontend.typed.arithmetic import widened
+from nbtensor._frontend.typed.arrays import ARRAYS, UNROLLED, Array, may_alias, number, static
+from nbtensor._frontend.typed.library import NUMBERS, Items, Library
 from nbtensor._frontend.typed.merging import ANYTHING, UNSET, Conflict, Maybe
+from nbtensor._frontend.typed.options import options_of
 from nbtensor._njit.builder import Loop
 from nbtensor._njit.formulas import unordered_add
 from nbtensor._njit.program import ENDLESS, Block, Schedule, Value, constant
@@ -30,7 +34,7 @@ class _Unbound(Exception):
 
 
 class TypedFrame(Frame):
-    """`is_parallel` and `fastmath` are as for `njit`."""
+    """`options` are `parallel` and `fastmath`, and the positions of the `floats` that a signature names."""
 
     op, covers = "njit", "among the statements and expressions that can be compiled"
     remedy = "write it as a loop, or call it outside"
@@ -51,6 +55,9 @@ class TypedFrame(Frame):
         return self.call_with(self._bound(arguments, options))
 
     def call_with(self, variables: dict[str, Any]) -> Any:
+        for k, (name, x) in enumerate(variables.items()):
+            if k in self.options["floats"] and not isinstance(x, Array) and number(x).dtype.kind != "f":
+                variables[name] = self.b.cast(number(x), float64)
         try:
             self._run(variables)
         except _Unbound as error:
@@ -68,7 +75,7 @@ class TypedFrame(Frame):
             return (
                 function(*static((*values,)))
                 if function is routines.wrong_rank
-                else self._inner(function, None).call(values, {})
+                else self._inner(function, function).call(values, {})
             )
         return super()._Call(node)
 
@@ -202,8 +209,12 @@ class TypedFrame(Frame):
             settled = {name: merging.joined(x, _at_end(after, name), holds) for name, x in models.items()}
             new = [name for name in after if name not in models and (name not in before or name == RETURNED)]
             late = {name: merging.joined(_at_end(before, name), _at_end(after, name), holds) for name in new}
-            if self._missed:
-                settled |= {name: x for name, x in late.items() if name not in (RETURNED, RESULT)}
+            settled |= {
+                name: x
+                for name, x in late.items()
+                if isinstance(x, Maybe)
+                and (self._missed or (isinstance(after[name], Maybe) and self._is_read_outside(name, node)))
+            }
             if settled == models:
                 break
             models = settled
@@ -217,6 +228,17 @@ class TypedFrame(Frame):
         )
         self._set(before | dict(zip(models, lasts, strict=True)))
 
+    def _is_read_outside(self, name: str, loop: ast.stmt) -> bool:
+        """If so, an iteration that does not set it must hand on what an earlier one did."""
+        inside = set(ast.walk(loop))
+        reads = (
+            x for part in self.source.body for x in ast.walk(part) if isinstance(x, ast.Name) and x.id == name
+        )
+        return any(x not in inside and (type(x.ctx) is ast.Load or x in self._updated()) for x in reads)
+
+    def _updated(self) -> set[ast.expr]:
+        return {x.target for part in self.source.body for x in ast.walk(part) if isinstance(x, ast.AugAssign)}
+
     # Variables
 
     def _Name(self, node: ast.Name) -> Any:
@@ -225,6 +247,7 @@ class TypedFrame(Frame):
             raise _Unbound(self.source.error(node, f"`{name}` has no value here"), name)
         found = super()._Name(node)
         if isinstance(found, Maybe):
+            self._missed = True
             if found.value is ANYTHING:
                 raise _Unbound(self.source.error(node, f"`{name}` has no value here"), name)
             self._require(found.is_set, UnboundLocalError, f"`{name}` has no value here")
@@ -271,7 +294,20 @@ class TypedFrame(Frame):
         indexing, target = self.numbers.indexing, node.target
         selection = self._selection(target) if isinstance(target, ast.Subscript) else None
         old = self._visit(target) if selection is None else indexing.read(selection)
-        operand = self._visit(node.value)
+        earlier, operand = len(self.b.written), self._visit(node.value)
+        if (
+            selection is not None
+            and isinstance(node.op, ast.Add | ast.Sub)
+            and self._can_add(selection.view, old, operand, earlier)
+        ):
+            term = self.b.cast(number(operand), old.dtype)
+            buffer, index, owners = self.arrays.place(selection.view, ())
+            return self.b.add_to(
+                buffer,
+                index,
+                term if isinstance(node.op, ast.Add) else self.b.call(nbt.negative, term),
+                owners,
+            )
         if isinstance(old, ARRAYS) and isinstance(operand, ARRAYS) and not isinstance(node.op, ast.MatMult):
             operand = self.arrays.fitted(operand, old.shape)
         new = self._operate(node.op, old, operand)
@@ -290,6 +326,20 @@ class TypedFrame(Frame):
             ):
                 new = self.b.call(unordered_add, *(self.b.cast(number(x), new.dtype) for x in (old, operand)))
             self._assign(target, new)
+        return None
+
+    def _can_add(self, target: Array, old: Any, operand: Any, earlier: int) -> bool:
+        """Whether `+=` on an element needs no read of it, so that parallel iterations can share the element.
+
+        That rounds a wider float first, which only a parallel loop has a reason to do.
+        """
+        if not (isinstance(old, Value) and isinstance(operand, NUMBERS) and target.is_writable):
+            return False
+        if any(may_alias(dataclasses.replace(target, buffer=x), target) for x in self.b.written[earlier:]):
+            return False
+        if old.dtype.kind == "f":
+            return widened(old, operand) == old.dtype or self.arrays.counter is not None
+        return old.dtype.kind != "b" and number(operand).dtype.kind != "f"
 
     # Expressions
 
@@ -313,13 +363,6 @@ class TypedFrame(Frame):
             return found if isinstance(op, ast.In) else self.numbers.operate(operator.not_, found)
         found = super()._operate(op, *values)
         return self.numbers.truth(found) if isinstance(found, Value) and found.dtype.kind == "b" else found
-
-
-def options_of(function: Any) -> dict[str, Any]:
-    """Those that a function of ours or of Numba's has been given."""
-    if hasattr(function, "targetoptions"):
-        return {name: bool(function.targetoptions.get(name)) for name in ("parallel", "fastmath")}
-    return getattr(function, "_options", {})
 
 
 def _at_end(variables: dict[str, Any], name: str) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import nbtensor as nbt
-from nbtensor._base.dtypes import bool_, float64, int64
+from nbtensor._base.dtypes import bool_, float64, int64, uint64
 from nbtensor._frontend.typed.arithmetic import Arithmetic, ufunc_name, widened
 from nbtensor._frontend.typed.arrays import ARRAYS, Array, Arrays, dtype_of, number, shape_of, size_of, static
 from nbtensor._frontend.typed.indexing import Indexing, steps_between
@@ -22,6 +22,7 @@ from nbtensor._frontend.typed.numpy_functions import NumPy, supported_dtype
 from nbtensor._njit.program import ONE, ZERO, Value
 
 NUMBERS = (Value, bool, int, float, complex, np.number, np.bool_)
+LARGEST_EXPONENT = 4096
 _FIXED_MODULES = ("math", "nbtensor", "numba", "numpy")
 
 
@@ -89,6 +90,12 @@ class Library:
             and not any(isinstance(x, ARRAYS) for x in values)
         ):
             return function(*(x if isinstance(x, tuple) else static(x) for x in values))
+        if (found := _folded(function, values)) is not None:
+            return found
+        if function is operator.truediv or any(
+            type(x) is not int and dtype_of(x).kind == "f" for x in values
+        ):
+            values = tuple(map(_within_64_bits, values))
         return self.arithmetic.operate(function, *values)
 
     def _all(self, truths: Sequence[Any], first: bool = True) -> Value:
@@ -179,6 +186,7 @@ class Library:
         return NotImplemented
 
     def _of_math(self, name: str, *values: Any) -> Any:
+        values = tuple(map(_within_64_bits, values))
         dtype = widened(*map(number, values))
         operands = [self.b.cast(number(x), dtype if dtype.kind == "f" else float64) for x in values]
         if name in ("ceil", "floor", "trunc"):
@@ -245,10 +253,10 @@ class Library:
         return self.truth(x)
 
     def _int_of(self, x: Any) -> Value:
-        return self.b.cast(number(x), int64)
+        return number(x) if number(x).dtype == uint64 else self.b.cast(number(x), int64)
 
     def _float_of(self, x: Any) -> Any:
-        if isinstance(x, str):
+        if isinstance(x, str | int):
             return float(x)
         return x if number(x).dtype.kind == "f" else self.b.cast(number(x), float64)
 
@@ -266,7 +274,7 @@ class Library:
     def _min_of(self, *values: Any, name: str = "min") -> Any:
         """Among equals, the first wins."""
         if len(values) == 1 and not isinstance(values[0], tuple):
-            return self._reduced(name, values[0])
+            return self._reduced(f"python_{name}", values[0])
         given = [*map(number, values[0] if len(values) == 1 else values)]
         dtype = np.result_type(*(x.dtype for x in given))
         return functools.reduce(
@@ -288,8 +296,30 @@ class Library:
 
     def _reduced(self, name: str, x: Any) -> Any:
         if len(shape_of(x)) != 1:
-            raise TypeError(f"Python's {name} needs a tuple or a 1-d array here; use np.{name}")
+            raise TypeError("Python's own reductions need a tuple or a 1-d array here; use NumPy's")
         return self.numpy.call(name, [x], {})
+
+
+def _folded(function: Callable[..., Any], values: Sequence[Any]) -> Any:
+    """Python's own result for constants, whose integers have no limit. None where that would not be real."""
+    if not all(type(x) in (int, float) for x in values):
+        return None
+    if (
+        function in (operator.pow, operator.lshift)
+        and type(values[0]) is int
+        and values[1] > LARGEST_EXPONENT
+    ):
+        return None
+    try:
+        found = function(*values)
+    except (ArithmeticError, TypeError, ValueError):
+        return None
+    return None if type(found) is complex else found
+
+
+def _within_64_bits(x: Any) -> Any:
+    """For an operand that is to become a float anyway."""
+    return float(x) if type(x) is int and abs(x) >= 2**63 else x
 
 
 def _is_scalar_type(function: Any) -> bool:

@@ -62,7 +62,7 @@ class NumPy:
             return own(*values, **options)
         if name in REDUCTIONS:
             return self._reduce(name, *values, **options)
-        if name in routines.__all__:
+        if name in (*routines.__all__, "python_max", "python_min"):
             return self._inlined(getattr(routines, name), values, options)
         if (ours := ufunc_name(name)) is None or not isinstance(ufunc := getattr(np, name), np.ufunc):
             return NotImplemented
@@ -71,6 +71,8 @@ class NumPy:
     def method(self, name: str, owner: Any, values: list[Any], options: dict[str, Any]) -> Any:
         if name in _VARIADIC_METHODS and len(values) > 1:
             values = [tuple(values)]
+        if name in ("fill", "sort"):
+            self.arrays.settle()
         if name == "fill":
             return self.arrays.assign(self.arrays.stored(owner), number(*values))
         if name == "sort":
@@ -316,7 +318,9 @@ class NumPy:
 
     def np_clip(self, a: Any, a_min: Any, a_max: Any) -> Any:
         for name, bound in (("maximum", a_min), ("minimum", a_max)):
-            a = a if bound is None else self._arithmetic.ufunc(name, a, bound)
+            if bound is not None:
+                is_weak = dtype_of(a).kind == "f" and not isinstance(bound, ARRAYS)
+                a = self._arithmetic.ufunc(name, a, self.converted(bound, dtype_of(a)) if is_weak else bound)
         return a
 
     def np_round(self, a: Any, decimals: Any = 0) -> Any:

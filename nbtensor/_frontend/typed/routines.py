@@ -40,7 +40,7 @@ def arange(start, stop=None, step=1, dtype=None):
     if step == 0:
         raise ZeroDivisionError("the step cannot be zero")
     out = np.empty(
-        max(math.ceil((stop - start) / step), 0), (start + stop + step).dtype if dtype is None else dtype
+        max(math.ceil((stop + 0 - start) / step), 0), (start + stop + step).dtype if dtype is None else dtype
     )
     for k in range(len(out)):
         out[k] = start + k * step
@@ -120,7 +120,7 @@ def roll(a, shift):
 
 
 def take(a, indices):
-    return a.ravel()[indices]
+    return a.ravel()[np.int64(indices)]
 
 
 # Searching and sorting
@@ -162,6 +162,24 @@ def argmax(a):
 
 def argmin(a):
     return _best(a.ravel(), -1)
+
+
+def python_max(a):
+    if len(a) == 0:
+        raise ValueError("an empty array has no max")
+    found = a[0]
+    for x in a:
+        found = max(found, x)
+    return found
+
+
+def python_min(a):
+    if len(a) == 0:
+        raise ValueError("an empty array has no min")
+    found = a[0]
+    for x in a:
+        found = min(found, x)
+    return found
 
 
 def _before(x, y):
@@ -220,7 +238,9 @@ def _interpolated(x, xp, fp):
         return np.float64(x)
     if k == 0 or k == len(xp):
         return np.float64(fp[min(k, len(xp) - 1)])
-    return np.float64(fp[k - 1]) + (x - xp[k - 1]) * ((np.float64(fp[k]) - fp[k - 1]) / (xp[k] - xp[k - 1]))
+    left, right = np.float64(fp[k - 1]), np.float64(fp[k])
+    found = left + (x - np.float64(xp[k - 1])) * ((right - left) / (np.float64(xp[k]) - xp[k - 1]))
+    return left if found != found and (x == xp[k - 1] or left == right) else found
 
 
 def interp(x, xp, fp):
@@ -328,7 +348,7 @@ def histogram(a, bins=10, range=None):
 
 
 def isclose(a, b, rtol=1e-05, atol=1e-08):
-    return (a == b) | ((np.abs(a - b) <= atol + rtol * np.abs(b)) & np.isfinite(b))
+    return (a == b) | ((np.abs(a * 1.0 - b) <= atol + rtol * np.abs(b)) & np.isfinite(b))
 
 
 # Linear algebra

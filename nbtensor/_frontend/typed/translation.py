@@ -26,8 +26,14 @@ from nbtensor._njit.routine import Routine
 class Settings(NamedTuple):
     parallel: bool
     fastmath: bool
+    floats: tuple[int, ...]
     boundscheck: bool
     stack_budget: int
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those that hold for the function where another calls it."""
+        return {"parallel": self.parallel, "fastmath": self.fastmath, "floats": self.floats}
 
 
 class Returned(NamedTuple):
@@ -69,10 +75,10 @@ def translated(
     leaders: dict[int, int],
 ) -> Translation:
     """`kinds` are those of all its parameters, by name. `leaders` is as for `Parameters`."""
-    options = {"parallel": settings.parallel, "fastmath": settings.fastmath}
+    options = settings.options
 
     def inlined(routine: types.FunctionType, values: Sequence[Any], named: dict[str, Any]) -> Any:
-        return TypedFrame(routine, library, options).call(values, named)
+        return TypedFrame(routine, library, options | {"floats": ()}).call(values, named)
 
     with Builder() as b:
         program, arrays = Program(b.block), Arrays(b, is_cuda(device))
@@ -87,6 +93,8 @@ def translated(
         found = frame.call_with(given)
         b.place = frame.source.place(frame.source.body[-1])
         result = _each(found, lambda x: _result(x, arrays, parameters, program))
+        if not (program.results or written(program)):  # so that a trace has a reason to keep its checks
+            _result(False, arrays, parameters, program)
     count, program.numbers = len(program.results), program.numbers + parameters.windows
     for k in written(program):
         shape = (program.sizes[k],) if k in leaders else parameters.given[k].shape
