@@ -14,7 +14,7 @@ from nbtensor._base.disturbances import undisturbed
 from nbtensor._core.state import as_tensor, device_of
 from nbtensor._core.tracing import traced_by
 from nbtensor._frontend.interpreter import unwrapped
-from nbtensor._frontend.source import source_of
+from nbtensor._frontend.source import CannotCompile, source_of
 from nbtensor._frontend.typed import calling
 from nbtensor._frontend.typed.options import float_positions, options_of
 from nbtensor._frontend.typed.signatures import FIXED, kind_of, still_hold
@@ -122,9 +122,13 @@ class Compiled:
             del arrays[counts[0] :], numbers[counts[1] :]
             named = dict(zip(self._signature.parameters, kinds, strict=True))
             with undisturbed(), native.compiling, traced_by(None):
-                found = self._translations[key] = translated(
-                    self._function, named, device, self._settings, dict(leaders)
-                )
+                try:
+                    found = translated(self._function, named, device, self._settings, dict(leaders))
+                except CannotCompile as error:
+                    raise error.with_traceback(
+                        None
+                    ) from None  # it names the line, and our frames only hide that
+            self._translations[key] = found
             if not still_hold([x for x in found.captures if x.kind[0] != FIXED], arrays, numbers):
                 raise TypeError(f"njit: {self._function.__name__} reads something that changes at each read")
         return found

@@ -32,6 +32,7 @@ from nbtensor._njit.program import (
 )
 
 PLAIN, INDEPENDENT = Schedule(), Schedule(is_independent=True)
+LARGEST_FACTOR = 1 << 20  # a product with more may be meant to overflow, as in a hash
 _COMMUTATIVE = {"add", "multiply", "bitwise_and", "bitwise_or"}
 _KEEP_NATURALS = {"add", "multiply", "floor_divide", "min", "remainder"}
 
@@ -115,6 +116,8 @@ class Builder:
         found = self.pure(Kind.COMPUTE, operands, dtype, formula)
         if dtype == int64 and formula.name in (*_KEEP_NATURALS, "max"):
             found.is_natural = (any if formula.name == "max" else all)(x.is_natural for x in operands)
+            if formula.name == "multiply" and (operands[1].constant or 0) > LARGEST_FACTOR:
+                found.is_natural = False
         return found
 
     def _simplified(self, name: str, x: Value, *others: Value) -> Value | None:
@@ -138,6 +141,8 @@ class Builder:
             return x if name in ("min", "max") else ZERO if name == "subtract" else constant(name == "equal")
         if number is None:
             return None
+        if name == "equal" and x.is_natural and number < 0:
+            return FALSE
         if name == "subtract":
             return x + self.call(nbt.negative, y)
         if name == "add" and x.is_from("add") and x.op.inputs[1].constant is not None:

@@ -18,12 +18,12 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import wrap
 from nbtensor._core.tracing import traced_by
 from nbtensor._kernels.scalar import polygamma
-from nbtensor._ops.chain import flat
+from nbtensor._ops.chain import chain, flat
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.fused_rules import OpRecorder
 from nbtensor._ops.selection import where
-from nbtensor._ops.signatures import common
-from nbtensor._ops.special import POLYGAMMA_ORDERS
+from nbtensor._ops.signatures import common, floating
+from nbtensor._ops.special import POLYGAMMA_ORDERS, digamma
 
 # These cost less to compute again than to store and load.
 CHEAP = {
@@ -127,6 +127,10 @@ smaller = _choice("min", "y < x", lambda x, y: y < x)
 larger = _choice("max", "y > x", lambda x, y: y > x)
 nan_smaller = _choice("nan_min", "(y < x) | (y != y)", lambda x, y: (y < x) | (y != y))
 nan_larger = _choice("nan_max", "(y > x) | (y != y)", lambda x, y: (y > x) | (y != y))
+
+gamma = Elementwise(
+    "gamma", "math.gamma(x)", None, lambda g, x, out: chain(g, out * digamma(x)), signature=floating
+)
 
 # An addition within a long sum, whose terms the compiler may add in any order, and so in vectors.
 unordered_add = Elementwise("add", {"f": "unordered_add(x, y)", "": "x + y"}, np.add, _unchanged, _unchanged)

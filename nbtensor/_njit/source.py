@@ -156,7 +156,7 @@ class _Writer:
         out, failure = self.name(op.outputs[0]), self._failure(op.detail, i, size)
         self.line(f"{out} = {i}")
         if op.inputs[0].is_natural:
-            self._unless(f"{i} >= {size}", failure)
+            self._unless(f"np.uint64({i}) >= np.uint64({size})", failure)
             return None
         with self._nested(f"if rarely(np.uint64({i}) >= np.uint64({size})):"):
             self.line(f"{out} += {size}")

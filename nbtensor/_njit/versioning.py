@@ -13,7 +13,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nbtensor._base.dtypes import int64
+from nbtensor._base.dtypes import int64, uint64
 from nbtensor._njit.builder import Loop
 from nbtensor._njit.formulas import unordered_add
 from nbtensor._njit.program import ENDLESS, ONE, ZERO, Block, Kind, Op, Program, Value, constant, linear_form
@@ -47,7 +47,7 @@ class _Versioning(Rewriter):
         )
 
     def _fits(self, i: Value, size: Value) -> Value:
-        return i < size if i.is_natural else (i >= 0) & (i < size)
+        return self.b.cast(i, uint64) < self.b.cast(size, uint64)
 
 
 class _AtOneIteration(Rewriter):

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import sys
 
 import numba
 import numpy as np
@@ -155,7 +156,12 @@ def keeps_what_an_earlier_iteration_set(x):
 
 
 def large_constants(x):
-    return x[0] * (6.022 * 10**23) / 2**80, len(x) / 2**63 * 1e18 * x[1], math.log(10**30) * x[2]
+    return (
+        x[0] * (6.022 * 10**23) / 2**80,
+        len(x) / 2**63 * 1e18 * x[1],
+        math.log(10**30) * x[2],
+        x[3] * sys.float_info.epsilon * 2**52,
+    )
 
 
 def adds_after_a_call_has_written(x):
@@ -184,6 +190,9 @@ def iterates(x, y, m):
     for row in m:
         first, second = row[:2]
         total += first * second if k in (7, 8) and not -1 < first < 0 else 0
+    for i, j in np.ndindex(m.shape):
+        down, across = ((0, 1), (-1, 0), (-1, 1))[j % 3]
+        total += m[i, j] * m[i + down, j - across]
     for part in (x, m):
         total *= part.mean()
     return total
@@ -202,7 +211,7 @@ def scalar_maths(x):
         total += (
             v % 0.3 + v // 0.3 + math.floor(v) * v + min(v, 0.2, p) + math.fmod(v, 0.3) + round(v, 1) + 2**v
         )
-        total += math.lgamma(p) + math.lgamma(v - 3)
+        total += math.lgamma(p) + math.lgamma(v - 3) + math.gamma(p)
     return total
 
 

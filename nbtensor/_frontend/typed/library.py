@@ -16,9 +16,20 @@ import numpy as np
 import nbtensor as nbt
 from nbtensor._base.dtypes import bool_, float64, int64, uint64
 from nbtensor._frontend.typed.arithmetic import Arithmetic, ufunc_name, widened
-from nbtensor._frontend.typed.arrays import ARRAYS, Array, Arrays, dtype_of, number, shape_of, size_of, static
+from nbtensor._frontend.typed.arrays import (
+    ARRAYS,
+    Array,
+    Arrays,
+    dtype_of,
+    number,
+    rebuilt,
+    shape_of,
+    size_of,
+    static,
+)
 from nbtensor._frontend.typed.indexing import Indexing, steps_between
 from nbtensor._frontend.typed.numpy_functions import NumPy, supported_dtype
+from nbtensor._njit.formulas import gamma
 from nbtensor._njit.program import ONE, ZERO, Value
 
 NUMBERS = (Value, bool, int, float, complex, np.number, np.bool_)
@@ -115,13 +126,13 @@ class Library:
             if name in ("shape", "size", "ndim", "dtype"):
                 shape, dtype = shape_of(self.arrays.stored(owner)), dtype_of(owner)
                 return {"shape": shape, "size": size_of(shape), "ndim": len(shape), "dtype": dtype}[name]
-            if name == "T":
-                return self.numpy.call("transpose", [owner], {})
+            if name in ("T", "flat"):
+                return self.numpy.call("transpose" if name == "T" else "ravel", [owner], {})
             if not callable(getattr(np.ndarray, name, None)):
                 raise AttributeError(f"the attribute `{name}` cannot be compiled")
             return Method(owner, name)
         is_fixed = isinstance(owner, types.ModuleType) and owner.__name__.partition(".")[0] in _FIXED_MODULES
-        if isinstance(owner, tuple) and name not in getattr(owner, "_fields", ()):
+        if isinstance(owner, tuple) and callable(getattr(owner, name, callable)):
             raise AttributeError(f"a list or tuple has no `{name}` here; use an array")
         if is_fixed or isinstance(owner, tuple | np.dtype | np.finfo | np.iinfo):
             return getattr(owner, name)
@@ -138,15 +149,18 @@ class Library:
             return self.captured((id(owner), "[]", repr(key := static(key))), lambda: owner[key])
         if not isinstance(key, Value) or key.constant is not None:
             return owner[static(key)]
-        if not all(isinstance(x, NUMBERS) for x in owner):
+        return self._picked(owner, self.indexing.position(key, number(len(owner))))
+
+    def _picked(self, items: Sequence[Any], position: Value) -> Any:
+        """From a tuple of numbers, or of alike tuples of them."""
+        if all(isinstance(x, tuple) for x in items) and len({*map(len, items)}) == 1:
+            return rebuilt(items[0], [self._picked(column, position) for column in zip(*items, strict=True)])
+        if not all(isinstance(x, NUMBERS) for x in items):
             raise TypeError(
-                "a tuple of arrays needs a constant index; stack them, or loop over the tuple itself"
+                "this tuple needs a constant index; loop over the tuple itself, or stack its arrays"
             )
-        position, dtype = (
-            self.indexing.position(key, number(len(owner))),
-            np.result_type(*map(dtype_of, owner)),
-        )
-        found, *others = (self.b.cast(number(x), dtype) for x in owner)
+        dtype = np.result_type(*map(dtype_of, items))
+        found, *others = (self.b.cast(number(x), dtype) for x in items)
         for k, other in enumerate(others, 1):
             found = self.b.select(self.b.equal(position, k), other, found)
         return found
@@ -172,6 +186,8 @@ class Library:
             return NotImplemented if own is None else own(*values, **options)
         if isinstance(function, type) and hasattr(function, "_fields"):
             return function(*values, **options)
+        if function is np.ndindex:
+            return self._all_indices(*(values[0] if values and isinstance(values[0], tuple) else values))
         if function in (np.finfo, np.iinfo, np.dtype):
             return function(*values)
         if _is_scalar_type(function):
@@ -195,7 +211,9 @@ class Library:
             return self.operate(operator.truediv, *(self._of_math(name, x) for x in values))
         if name == "hypot":
             return functools.reduce(functools.partial(self.arithmetic.ufunc, name), operands)
-        if name in ("factorial", "comb", "gamma"):
+        if name == "gamma":
+            return self.b.call(gamma, *operands)
+        if name in ("factorial", "comb"):
             return getattr(math, name)(*static(values))
         own = ufunc_name(name)
         return NotImplemented if own in (None, "remainder") else self.arithmetic.ufunc(str(own), *operands)
@@ -207,6 +225,16 @@ class Library:
         start, stop, step = [*([ZERO, *bounds] if len(bounds) == 1 else bounds), ONE][:3]
         self.arrays.require(self.b.differs(step, 0), "the step of a range cannot be zero")
         return Items(steps_between(self.arrays, start, stop, step), lambda k: start + k * step, is_parallel)
+
+    def _all_indices(self, *given: Any) -> Items:
+        shape = tuple(self._range_of(size).count for size in given)
+
+        def indices(k: Value) -> tuple[Value, ...]:
+            return tuple(
+                self.b.call(nbt.remainder, k // size_of(shape[j + 1 :]), n) for j, n in enumerate(shape)
+            )
+
+        return Items(size_of(shape), indices)
 
     def _enumerate_of(self, items: Any, start: Any = 0) -> Any:
         first = self.arrays.integer(start)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -9,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor._base.dtypes import DType, bool_, float64
+from nbtensor._base.dtypes import DType, bool_, float64, int64
 from nbtensor._frontend.typed import routines
 from nbtensor._frontend.typed.arithmetic import Arithmetic, common_type, ufunc_name
 from nbtensor._frontend.typed.arrays import (
@@ -58,10 +60,16 @@ class NumPy:
 
     def call(self, name: str, values: Sequence[Any], options: dict[str, Any]) -> Any:
         name = _SYNONYMS.get(name, name)
-        if own := getattr(self, f"np_{name}", None):
+        if (
+            own := functools.partial(self._reduce, name)
+            if name in REDUCTIONS
+            else getattr(self, f"np_{name}", None)
+        ):
+            try:
+                inspect.signature(own).bind(*values, **options)
+            except TypeError as error:
+                raise TypeError(f"np.{name} takes other arguments here: {error}") from None
             return own(*values, **options)
-        if name in REDUCTIONS:
-            return self._reduce(name, *values, **options)
         if name in (*routines.__all__, "python_max", "python_min"):
             return self._inlined(getattr(routines, name), values, options)
         if (ours := ufunc_name(name)) is None or not isinstance(ufunc := getattr(np, name), np.ufunc):
@@ -290,11 +298,13 @@ class NumPy:
         x = x if len(x.shape) == 1 else self.np_ravel(x)
         (size,), (stride,) = x.shape, x.strides
         given = [*map(self.arrays.integer, shape if isinstance(shape, tuple) else [shape])]
-        is_open = [n.constant is not None and n.constant == -1 for n in given]
-        if sum(is_open) > 1:
-            raise ValueError("only one axis can have the size -1")
-        known = self._shape(tuple(ONE if opens else n for n, opens in zip(given, is_open, strict=True)))
-        sizes = tuple(size // size_of(known) if opens else n for n, opens in zip(known, is_open, strict=True))
+        b, is_open = self.b, [self.b.equal(n, -1) for n in given]
+        known = self._shape(tuple(b.select(opens, 1, n) for n, opens in zip(given, is_open, strict=True)))
+        count = sum((b.cast(opens, int64) for opens in is_open), ZERO)
+        self.arrays.require(count <= 1, "only one axis can have the size -1")
+        sizes = tuple(
+            b.select(opens, size // size_of(known), n) for n, opens in zip(known, is_open, strict=True)
+        )
         total = math.prod(
             (self.b.cast(n, float64) for n in sizes), start=number(1.0)
         )  # which cannot overflow
@@ -332,8 +342,10 @@ class NumPy:
             ufunc("divide", ufunc("round", ufunc("multiply", a, scale)), scale), dtype_of(a)
         )
 
-    def _reduce(self, name: str, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-        x, rank = (a := self._operand(a)), len(shape_of(a))
+    def _reduce(
+        self, name: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False
+    ) -> Any:
+        x, rank = (a := self._operand(a) if dtype is None else self.np_astype(a, dtype)), len(shape_of(a))
         named = range(rank) if axis is None else axis if isinstance(axis, tuple) else [axis]
         axes = sorted({self._axis(k, rank) for k in named})
         found = reduced(self.arrays, name, x, axes)

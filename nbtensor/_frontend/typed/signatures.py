@@ -44,6 +44,8 @@ def kind_of(x: Any, arrays: list[Any], numbers: list[Any], is_captured: bool = F
         arrays.append(x)
         numbers += x.shape
         return ARRAY, x.dtype, x.ndim
+    if isinstance(x, int | float) and kind not in _NUMBERS and not isinstance(x, np.generic):  # as of an enum
+        return kind_of(int(x) if isinstance(x, int) else float(x), arrays, numbers, is_captured)
     if is_captured and isinstance(x, int | float | complex | np.number | np.bool_):
         return FIXED, x, kind, repr(x)
     if kind in _NUMBERS:
@@ -52,13 +54,11 @@ def kind_of(x: Any, arrays: list[Any], numbers: list[Any], is_captured: bool = F
     if isinstance(x, np.number | np.bool_) and x.dtype.kind != "c":
         numbers.append(x.astype(int64).item() if x.dtype.kind == "u" else x.item())
         return NUMBER, x.dtype
-    if isinstance(x, int | float):
-        return kind_of(int(x) if isinstance(x, int) else float(x), arrays, numbers)
     if kind is list and not is_captured and all(isinstance(y, int | float | np.number) for y in x):
         array = np.array(x)
         array.flags.writeable = False
         return kind_of(array, arrays, numbers)
-    if isinstance(x, tuple | list):
+    if kind in (tuple, list) or (isinstance(x, tuple) and hasattr(x, "_make")):
         model = x._make([None] * len(x)) if hasattr(x, "_make") else None
         return TUPLE, model, type(model), *[kind_of(y, arrays, numbers, is_captured) for y in x]
     if isinstance(x, _FIXED):

@@ -77,6 +77,7 @@ _builtins = builtins_with(
     )
 )
 _builtins |= {getattr(math, name): functools.partial(libm, f"__nv_{name}") for name in IN_LIBM}
+_builtins[math.gamma] = functools.partial(libm, "__nv_tgamma")
 builtin = _builtins.add
 
 

@@ -63,6 +63,7 @@ def _extreme(operator: str, e: Emitter, a: Any, b: Any) -> Register:
 BUILTINS |= {getattr(math, name): functools.partial(libm, name) for name in IN_LIBM}
 BUILTINS |= {
     abs: _abs,
+    math.gamma: functools.partial(libm, "tgamma"),
     min: functools.partial(_extreme, "<"),
     max: functools.partial(_extreme, ">"),
     math.sqrt: lambda e, x: _llvm("sqrt", e, *_floats(e, x)),
