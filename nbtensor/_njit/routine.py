@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtensor._base.devices import is_cuda
+from nbtensor._base.disturbances import undisturbed
 from nbtensor._base.dtypes import Array
 from nbtensor._base.quiet import quiet
 from nbtensor._core.targets import kernels_for
@@ -64,7 +65,7 @@ def _once(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def cached(self: Routine, *key: Hashable) -> Any:
         if (found := self.made.get((method, key))) is None:
-            with native.compiling:
+            with undisturbed(), native.compiling:
                 found = self.made.setdefault((method, key), method(self, *key))
         return found
 
@@ -77,7 +78,9 @@ class Routine:
         self.written = analysis.written(program)
         self.made: dict[Hashable, Any] = {}
         self._on_gpu, self._room = is_cuda(device), FIRST_ROOM
-        self._last_stack: tuple[Any, int] = None, 0  # the sizes of the arrays, and the bytes that were saved
+        self._last_stacks: dict[
+            Any, int
+        ] = {}  # the bytes that the last call saved, by the sizes of its arrays
         self._over_budget: Any = None  # the last numbers for which it needed checkpoints
 
     @_once
@@ -140,7 +143,10 @@ class Routine:
         wanted: Positions,
         tapes: list[Tape],
     ) -> tuple[list[Array], int]:
-        """With the bytes that were saved. It uses up any tape in `tapes` that still serves."""
+        """With the bytes that were saved. It uses up any tape in `tapes` that still serves.
+
+        The quick reverse sweep goes first, and the masked one only if that gives something that is not finite.
+        """
         for masks in (False, True):
             try:
                 tape: Any = tapes.pop()
@@ -167,6 +173,7 @@ class Routine:
         is_cut: bool,
     ) -> tuple[Any, list[Array], list[Located]]:
         """It works on copies of the arrays that it writes."""
+        sizes = tuple(x.size for x in arrays)
         while True:
             buffers = [_copy(x) if k in self.written else _dense(x) for k, x in enumerate(arrays)]
             written = [buffers[k] for k in self.written]
@@ -176,13 +183,11 @@ class Routine:
                 memory: Memory = GpuMemory(code, self.device, self._room, twinned is not None, written)
             else:
                 memory = Memory(code, math.inf if twinned is None else self._limit, is_cut, written)
-            memory.expected = (
-                self._last_stack[1] if self._last_stack[0] == (sizes := [x.size for x in arrays]) else 0
-            )
+            memory.expected = self._last_stacks.get(sizes, 0)
             buffers += [memory.zeros(arrays[k].shape, arrays[k].dtype) for k in twinned or ()]
             try:
                 located = memory.run("forward", buffers, numbers)
-                self._last_stack = sizes, memory.stack_bytes
+                self._last_stacks = {sizes: memory.stack_bytes} if twinned else self._last_stacks
                 return memory, buffers, located
             except NoRoom as error:
                 self._room = max(4 * self._room, 2 * error.args[0])

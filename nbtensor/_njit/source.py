@@ -136,17 +136,14 @@ class _Writer:
             return f"np.{dtype.name}(np.int64({names[0]}))"
         if formula.name == "cast" and first in self._bytes:  # as a bool, it would become a branch
             return f"np.{dtype.name}({names[0]}_byte)"
-        expression = formula.expression
-        is_operator = re.fullmatch(r"x \S+ y", expression)
-        text = renamed(
-            expression, dict(zip("xyz", names if is_operator else map(self._typed, op.inputs), strict=False))
-        )
-        is_kept = dtype.kind == "f" or (is_operator and (dtype == int64 or expression[2] in "<>=!&|^"))
-        return (
-            text
-            if is_kept and formula.name != "cast" and (dtype.itemsize == 8 or dtype.kind in "fb")
-            else f"np.{dtype.type.__name__}({text})"
-        )
+        operator = re.fullmatch(r"x (\S+) y", formula.expression)
+        operands = names if operator else map(self._typed, op.inputs)
+        text = renamed(formula.expression, dict(zip("xyz", operands, strict=False)))
+        if dtype.kind == "f":
+            has_type = formula.name != "cast"
+        else:  # other integers widen
+            has_type = bool(operator and (dtype == int64 or (dtype == bool_ and operator[1] not in "+*")))
+        return text if has_type else f"np.{dtype.type.__name__}({text})"
 
     def _index(self, op: Op, i: str, size: str) -> str | None:
         if op.detail == CLAMP:

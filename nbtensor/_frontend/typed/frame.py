@@ -185,7 +185,11 @@ class TypedFrame(Frame):
         turn: Callable[[Value], None],
         node: ast.stmt,
     ) -> None:
-        """The body runs again until the model of what it hands on has settled."""
+        """The body runs again until the models of the variables that it hands on have settled.
+
+        Those that it is the first to set are `late`. They need no second pass, unless one iteration's value
+        may be read after another has begun.
+        """
         b, before, outer, missed = self.b, self.variables, self.arrays.counter, self._missed
         before.pop(RESULT, None)
         models = {name: _opened(before[name]) for name in _assigned(node, before)}
