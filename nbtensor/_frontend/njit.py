@@ -125,9 +125,7 @@ class Compiled:
                 try:
                     found = translated(self._function, named, device, self._settings, dict(leaders))
                 except CannotCompile as error:
-                    raise error.with_traceback(
-                        None
-                    ) from None  # it names the line, and our frames only hide that
+                    raise error.with_traceback(None) from None  # our frames would only hide the line
             self._translations[key] = found
             if not still_hold([x for x in found.captures if x.kind[0] != FIXED], arrays, numbers):
                 raise TypeError(f"njit: {self._function.__name__} reads something that changes at each read")

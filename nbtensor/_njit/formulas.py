@@ -110,11 +110,13 @@ def _unchanged(g: Any) -> Any:
     return g
 
 
-def _choice(name: str, test: str, second: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+def _choice(
+    name: str, expression: str | dict[str, str], second: Callable[[Any, Any], Any]
+) -> Callable[..., Any]:
     """The op that gives y where `second` holds, and else x. Only what it gives has a gradient."""
     return Elementwise(
         name,
-        f"select({test}, y, x)",
+        expression,
         lambda x, y: np.where(second(x, y), y, x),
         lambda g, x, y: where(second(x, y), 0, g),
         lambda g, x, y: where(second(x, y), g, 0),
@@ -122,11 +124,17 @@ def _choice(name: str, test: str, second: Callable[[Any, Any], Any]) -> Callable
     )
 
 
+_SMALLER, _LARGER = "select(y < x, y, x)", "select(y > x, y, x)"
+
 # Python's `min` and `max`, and the steps of NumPy's, through which NaN passes.
-smaller = _choice("min", "y < x", lambda x, y: y < x)
-larger = _choice("max", "y > x", lambda x, y: y > x)
-nan_smaller = _choice("nan_min", "(y < x) | (y != y)", lambda x, y: (y < x) | (y != y))
-nan_larger = _choice("nan_max", "(y > x) | (y != y)", lambda x, y: (y > x) | (y != y))
+smaller = _choice("min", _SMALLER, lambda x, y: y < x)
+larger = _choice("max", _LARGER, lambda x, y: y > x)
+nan_smaller = _choice(
+    "nan_min", {"f": "extreme(x, y, 'minimum')", "": _SMALLER}, lambda x, y: (y < x) | (y != y)
+)
+nan_larger = _choice(
+    "nan_max", {"f": "extreme(x, y, 'maximum')", "": _LARGER}, lambda x, y: (y > x) | (y != y)
+)
 
 gamma = Elementwise(
     "gamma", "math.gamma(x)", None, lambda g, x, out: chain(g, out * digamma(x)), signature=floating

@@ -145,7 +145,7 @@ class Routine:
     ) -> tuple[list[Array], int]:
         """With the bytes that were saved. It uses up any tape in `tapes` that still serves.
 
-        The quick reverse sweep goes first, and the masked one only if that gives something that is not finite.
+        The quick reverse sweep goes first, and the masked one follows if a gradient is not finite.
         """
         for masks in (False, True):
             try:

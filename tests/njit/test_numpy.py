@@ -92,3 +92,13 @@ def test_a_long_sum_of_float32_is_accurate():
 def test_an_expression_is_computed_before_a_later_call_writes_to_it():
     source = "def spoil(x):\n    x[:] = x * x\n    return x[0]\n\ndef f(x, y):\n    return x * y + spoil(x), y * 2 + np.add(y, 1, y)\n"
     check(defined(source), *ARGUMENTS[:2])
+
+
+def test_order_among_ties_and_nan():
+    def ordered(x):
+        return np.argsort(x, kind="stable"), np.median(x), x.argmax(), x.argmin(), x.max(), x.min()
+
+    compiled, random = nbt.njit(ordered), np.random.default_rng(0)
+    for size in range(1, 80):
+        x = random.choice([*range(9), *[np.nan] * (size % 3 == 0)], size).astype(float)
+        np.testing.assert_equal(compiled(x), ordered(x))

@@ -150,9 +150,11 @@ def _best(flat, sign):
     if len(flat) == 0:
         raise ValueError("an empty array has no best element")
     best, value = 0, flat[0]
-    for k in range(1, len(flat)):
-        if value == value and (flat[k] != flat[k] or (flat[k] > value if sign > 0 else flat[k] < value)):
+    for k in range(len(flat)):
+        if not (flat[k] <= value if sign > 0 else flat[k] >= value):
             best, value = k, flat[k]
+            if value != value:
+                break
     return best
 
 
@@ -184,24 +186,25 @@ def python_min(a):
 
 def _before(x, y):
     """NaN goes last."""
-    return x < y or (y != y and x == x)
+    return (x < y) | ((y != y) & (x == x))
 
 
 def argsort(a, kind=None):
     """A stable merge sort."""
     _require_rank(a, 1)
     n, width = len(a), 1
-    order, merged = np.arange(n), np.empty(n, np.int64)
+    keys, order, next_keys, next_order = a.copy(), np.arange(n), np.empty_like(a), np.empty(n, np.int64)
     while width < n:
         for start in range(0, n, 2 * width):
             middle, stop = min(start + width, n), min(start + 2 * width, n)
             i, j = start, middle
             for k in range(start, stop):
-                if i == middle or (j < stop and _before(a[order[j]], a[order[i]])):
-                    merged[k], j = order[j], j + 1
-                else:
-                    merged[k], i = order[i], i + 1
-        order, merged, width = merged, order, 2 * width
+                x, y = keys[min(j, stop - 1)], keys[min(i, middle - 1)]
+                is_right = (i == middle) | ((j < stop) & _before(x, y))  # with no branch to guess
+                source = j if is_right else i
+                next_keys[k], next_order[k] = keys[source], order[source]
+                i, j = i + 1 - is_right, j + is_right
+        keys, order, next_keys, next_order, width = next_keys, next_order, keys, order, 2 * width
     return order
 
 
@@ -297,12 +300,30 @@ def average(a, *, weights=None):
     return np.sum(a * weights) / np.sum(weights)
 
 
+def _select(keys, order, rank):
+    """Partition both about the key of this rank, as in Hoare's quickselect."""
+    low, high = 0, len(keys) - 1
+    while low < high:
+        pivot, i, j = keys[rank], low, high
+        while i <= j:
+            while keys[i] < pivot:
+                i += 1
+            while pivot < keys[j]:
+                j -= 1
+            if i <= j:
+                keys[i], keys[j], order[i], order[j] = keys[j], keys[i], order[j], order[i]
+                i, j = i + 1, j - 1
+        low, high = i if j < rank else low, j if rank < i else high
+
+
 def median(a):
-    ordered = np.sort(_floats(a).ravel())
-    n = len(ordered)
-    if n == 0 or ordered[-1] != ordered[-1]:
-        return ordered.dtype.type(np.nan)
-    return ordered[(n - 1) // 2 : n // 2 + 1].mean()
+    flat = _floats(a).ravel()
+    if len(flat) == 0 or np.isnan(flat).any():
+        return flat.dtype.type(np.nan)
+    keys, order, middle = flat.copy(), np.arange(len(flat)), len(flat) // 2
+    _select(keys, order, middle)
+    upper = flat[order[middle]]
+    return upper if len(flat) % 2 else (flat[order[keys[:middle].argmax()]] + upper) / flat.dtype.type(2)
 
 
 def cov(m):

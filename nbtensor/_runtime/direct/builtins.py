@@ -261,6 +261,11 @@ def unordered_add(e: Emitter, x: Any, y: Any) -> Any:
     return e.emit(f"fadd reassoc nsz {x}, {y.name}", x.dtype)
 
 
+@_builtin
+def extreme(e: Emitter, x: Any, y: Any, which: str) -> Any:
+    return _llvm(which, e, *e.alike(dtype_of(x), x, y))
+
+
 # Vectors
 
 
