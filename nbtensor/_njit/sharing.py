@@ -50,14 +50,14 @@ class Sharing:
 def mark_promises(loop: Op) -> None:
     """Take the user's word that iterations write elements of their own, where nothing speaks against it.
 
-    That is for a buffer which is only assigned, or only used at one index that moves with the loop. The
-    mark passes to the accesses of the derivatives.
+    That is for a buffer which is only assigned, or assigned and used at one index that moves with the loop.
+    The mark passes to the accesses of the derivatives.
     """
     promise = frozenset({Ownership(loop.detail.parallel, (), 0)})
     for ops in _accesses(loop).values():
         spreads = [len({*own}) for own in _offsets(loop, ops, True) if len(own) == len(ops)]
-        is_assigned = all(op.kind is Kind.STORE for op in ops) and not spreads
-        if is_assigned or (1 in spreads and any(op.writes for op in ops)):
+        stores = [op.kind is Kind.STORE for op in ops]
+        if (all(stores) and not spreads) or (any(stores) and 1 in spreads):
             for op in ops:
                 op.detail |= promise
 

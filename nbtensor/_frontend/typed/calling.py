@@ -76,7 +76,7 @@ def _as_op(
     inputs = [x.copy() if k in written and k not in overlaps.leaders else x for k, x in enumerate(inputs)]
     routine, count = translation.routine, translation.count
     found = called(routine, inputs, tuple(numbers))
-    if len(found) == 1 and count and translation.result is None:
+    if translation.only_checks:
         check(found[0], lambda: None)
     if written:
         ends = zip(

@@ -51,6 +51,7 @@ class Translation(NamedTuple):
     count: int  # type: ignore[assignment]
     captures: list[Capture]
     names: list[str]  # of the arrays
+    only_checks: bool  # so its one result is False, and ours
 
     def returned(self, results: Sequence[Any], given: Sequence[Any]) -> Any:
         if type(self.result) is Returned and not self.result.is_given:
@@ -93,7 +94,7 @@ def translated(
         found = frame.call_with(given)
         b.place = frame.source.place(frame.source.body[-1])
         result = _each(found, lambda x: _result(x, arrays, parameters, program))
-        if not (program.results or written(program)):  # so that a trace has a reason to keep its checks
+        if only_checks := not (program.results or written(program)):  # which a trace has to keep
             _result(False, arrays, parameters, program)
     count, program.numbers = len(program.results), program.numbers + parameters.windows
     for k in written(program):
@@ -110,7 +111,7 @@ def translated(
             raise CannotCompile(f"njit: this loop cannot run on a GPU, because {reason}\n{place}")
         warn(f"njit: this loop runs on one thread, because {reason}\n{place}", PerformanceWarning)
     routine = Routine(program, device, settings.stack_budget)
-    return Translation(routine, result, count, parameters.captures, parameters.names)
+    return Translation(routine, result, count, parameters.captures, parameters.names, only_checks)
 
 
 def _result(x: Any, arrays: Arrays, parameters: Parameters, program: Program) -> Any:
