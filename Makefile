@@ -8,7 +8,7 @@ demo: $(VENV)/installed
 	$(BIN)/nbtensor demo
 
 FUSED_TESTS = tests/fusion/test_samples.py tests/fusion/test_random_programs.py tests/control/test_samples.py \
-	tests/njit/test_random_programs.py
+	tests/njit/test_random_programs.py tests/njit/test_numpy.py tests/njit/test_parallel.py
 test: $(VENV)/dev-installed
 	$(BIN)/python -m pytest -m "not gpu" -n auto --maxprocesses 8 $(addprefix --ignore=,$(FUSED_TESTS))
 
