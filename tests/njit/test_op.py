@@ -1,12 +1,8 @@
-"""An `njit` function as an op: its arguments, its writes, the transforms, and its errors."""
+"""An `njit` function as an op: its arguments, its writes and the transforms."""
 
 import concurrent.futures
 import functools
-import gc
-import math
 import pickle
-import subprocess
-import sys
 import types
 
 import numba
@@ -14,24 +10,7 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from nbtensor._njit import memory
-from nbtensor._runtime import buffer_pool
-from tests.njit.checks import check, defined
-
-RANDOM = np.random.default_rng(3)
-X, Y = RANDOM.normal(size=(2, 6))
-
-
-def _smooth(x, rate):
-    """An exponential average."""
-    out, level = np.empty_like(x), 0.0
-    for i in range(len(x)):
-        level += rate * (math.sin(x[i]) - level)
-        out[i] = level
-    return out
-
-
-smooth = nbt.njit(_smooth)
+from tests.njit.examples import RANDOM, X, Y, assert_same, plain_smooth, smooth
 
 
 def smooth_by_ops(x, rate):
@@ -52,16 +31,6 @@ def scale_into_by_ops(target, source):
         target[i] = source[i] * (target[i] + 1)
 
 
-def assert_same(found, expected):
-    if isinstance(expected, tuple | list):
-        for x, y in zip(found, expected, strict=True):
-            assert_same(x, y)
-    else:
-        np.testing.assert_allclose(
-            nbt.asarray(found).detach().numpy(), nbt.asarray(expected).detach().numpy(), atol=1e-13
-        )
-
-
 # Arguments and results
 
 
@@ -69,12 +38,12 @@ def test_arrays_give_arrays_and_tensors_give_tensors():
     assert type(smooth(X, 0.5)) is np.ndarray
     assert type(smooth(X, nbt.Tensor(0.5))) is nbt.Tensor
     assert type(nbt.njit(lambda a, b=2: a * b)(1.5)) is np.float64
-    assert_same(smooth(rate=np.float32(0.5), x=X.tolist()), _smooth(X, 0.5))
+    assert_same(smooth(rate=np.float32(0.5), x=X.tolist()), plain_smooth(X, 0.5))
 
 
 @pytest.mark.parametrize("x", [X[::-2], X.astype(">f8"), np.broadcast_to(0.5, 4), X[:0]])
 def test_any_layout(x):
-    assert_same(smooth(x, 0.3), _smooth(x, 0.3))
+    assert_same(smooth(x, 0.3), plain_smooth(x, 0.3))
 
 
 def test_an_argument_that_is_returned_is_the_same_object():
@@ -100,8 +69,8 @@ def test_the_ways_to_decorate():
         lambda f: nbt.njit(numba.njit(f)),
     )
     for decorate in decorators:
-        assert_same(decorate(_smooth)(X, 0.5), _smooth(X, 0.5))
-    assert (smooth.__doc__, smooth.py_func) == (_smooth.__doc__, _smooth)
+        assert_same(decorate(plain_smooth)(X, 0.5), plain_smooth(X, 0.5))
+    assert (smooth.__doc__, smooth.py_func) == (plain_smooth.__doc__, plain_smooth)
     with pytest.raises(TypeError, match="no option paralel"):
         nbt.njit(paralel=True)
 
@@ -118,7 +87,7 @@ def test_a_wrapper_is_compiled_with_what_it_wraps():
     def doubled(x, rate):
         return 2 * smooth(x, rate)
 
-    assert_same(nbt.njit(lambda x: doubled(x, 0.5))(X), 2 * _smooth(X, 0.5))
+    assert_same(nbt.njit(lambda x: doubled(x, 0.5))(X), 2 * plain_smooth(X, 0.5))
 
 
 def test_a_custom_rule_is_not_dropped():
@@ -138,7 +107,7 @@ def test_a_captured_object_may_be_new_at_each_read():
 
 def test_it_pickles():
     assert pickle.loads(pickle.dumps(scale_into)) is scale_into
-    assert_same(pickle.loads(pickle.dumps(smooth))(X, 0.5), _smooth(X, 0.5))
+    assert_same(pickle.loads(pickle.dumps(smooth))(X, 0.5), plain_smooth(X, 0.5))
 
 
 def test_what_it_captures_is_read_at_each_call():
@@ -330,175 +299,3 @@ def test_threads_share_one_function():
     inputs = RANDOM.normal(size=(16, 20_000))
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert_same([*pool.map(slope, inputs)], [*map(slope, inputs)])
-
-
-# Errors
-
-
-def failing(line):
-    return nbt.njit(
-        defined(f"def f(x, n):\n    total = 0.0\n    for i in range(n):\n        {line}\n    return total\n")
-    )
-
-
-@pytest.mark.parametrize(
-    ("line", "kind", "message"),
-    [
-        ("total += x[i]", IndexError, "index 6 is out of bounds for an axis of size 6"),
-        ("total += x[-i]", IndexError, "index -7 is out of bounds"),
-        ("total += x[int(x[0] * 1e30)]", IndexError, "out of bounds"),
-        ("total += x[i * 6364136223846793005 // 2**24 * (i == 2)]", IndexError, "index -"),
-        ("total += x[np.arange(n)].sum()", IndexError, "index 6 is out of bounds"),
-        ("total += x[1:][5]", IndexError, "index 5 is out of bounds for an axis of size 5"),
-        ("total += x[x[1:] > 0].sum()", IndexError, "mask of size 5"),
-        ("total += (x[:2] + x).sum()", ValueError, "size 2 with one of 6"),
-        ("total += x @ x[1:]", ValueError, "inner sizes are 6 and 5"),
-        ("total += x[:i].max()", ValueError, "empty array has no max"),
-        ("total += x.reshape(n, -1)[0, 0]", ValueError, "cannot reshape 6"),
-        ("total += np.zeros(3 - i).sum()", ValueError, "size -1"),
-        ("total += x[0] * (n // i)", ZeroDivisionError, "divided by zero"),
-        ("total += np.zeros((n << 40, n << 40))[0, 0]", MemoryError, "larger than any memory"),
-        ("total += np.linalg.inv(np.zeros((2, 2)))[0, 0]", np.linalg.LinAlgError, "singular"),
-        ("assert i < 2, 'too {many}'", AssertionError, "too {many}"),
-        ("if i: raise KeyError('gone')", KeyError, "gone"),
-    ],
-)
-def test_an_error_at_run_time_names_the_line(line, kind, message):
-    for x in (X, nbt.Tensor(X, requires_grad=True)):
-        with pytest.raises(kind, match=f"(?s){message}.*line 4"):
-            failing(line)(x, 9)
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("total += np.random.rand()", "cannot be compiled"),
-        ("total += np.linalg.eigvalsh(x)[0]", "cannot be compiled"),
-        ("total += x.view(np.int64)[0]", "cannot be compiled"),
-        ("total += x[0] * 1j", "complex"),
-        ("total += x.sum(where=True)", "np.sum takes other arguments"),
-        ("total += x[0.5]", "needs an integer"),
-        ("total += x[0, 0]", "too many"),
-        ("total += np.trace(x)", "2 axes"),
-        ("total += f(x, n - 1)", "recursion"),
-        ("[].append(i)", "no `append`"),
-        ("total += sum([y for y in x])", "not among"),
-        ("if x > 0: total = 1", "gets an array"),
-        ("total += missing", "no value"),
-        ("x[::2].reshape(3, 1)[::2].ravel()[0] = 1", "write would be lost"),
-    ],
-)
-def test_code_that_cannot_be_compiled_names_the_line(line, message):
-    with pytest.raises(TypeError, match=f"(?s)njit: .*{message}.*line 4"):
-        failing(line)(X, 3)
-
-
-def test_a_variable_that_was_never_set():
-    @nbt.njit
-    def last(x):
-        for value in x:
-            found = value
-        return found
-
-    assert last(X) == X[-1]
-    with pytest.raises(UnboundLocalError, match="`found`"):
-        last(X[:0])
-
-
-def test_checks_can_be_turned_off():
-    unchecked = nbt.njit(lambda x, i: x[i] * x[-i], boundscheck=False)
-    assert "fail(" not in unchecked.source(X, 1)
-    assert "fail(" in nbt.njit(unchecked).source(X, 1)
-    assert_same(nbt.grad(unchecked)(X, 1), [0, X[-1], 0, 0, 0, X[1]])
-
-
-# Memory and the cache
-
-
-def diffuse(u, steps):
-    old = u.copy()
-    for _ in range(steps):
-        new = old.copy()
-        new[1:-1] += 0.1 * np.sin(old[2:] - old[:-2])
-        u += 0.01 * new * new
-        old = new
-    return old
-
-
-@pytest.fixture
-def stack_sizes(monkeypatch):
-    """The bytes that the stack holds, each time that it grows."""
-    sizes, grow = [], memory.Memory._stack_chunk
-
-    def watched(self, wanted):
-        size = grow(self, wanted)
-        sizes.append(self.stack_bytes)
-        return size
-
-    monkeypatch.setattr(memory.Memory, "_stack_chunk", watched)
-    return sizes
-
-
-def test_checkpoints_keep_the_stack_small_and_the_gradient_exact(stack_sizes):
-    def slope(**options):
-        compiled = nbt.njit(diffuse, **options)
-        stack_sizes.clear()
-        return nbt.grad(lambda u: compiled(u.copy(), 3000).sum())(np.linspace(-0.02, 0, 500)), max(
-            stack_sizes
-        )
-
-    (expected, whole), (found, cut) = slope(), slope(stack_budget=1 << 20)
-    np.testing.assert_array_equal(found, expected)
-    assert cut < 2 << 20 < whole / 10
-
-
-def test_checkpoints_around_parallel_loops_and_products(monkeypatch):
-    def stepped(u, m):
-        while u[0] < 1.5:
-            for i in nbt.prange(len(m)):
-                m[i] = np.sin(np.cumsum(m[i] * u))
-            u[:] = np.abs(np.cos(m @ u)) / 5 + u[0]
-
-    monkeypatch.setattr(memory.Memory, "_held", lambda _: 0)
-    check(stepped, X / 9, RANDOM.normal(size=(6, 6)) / 9, stack_budget=64)
-
-
-def test_the_stack_is_reused(monkeypatch):
-    x, slope = np.ones(300_000), nbt.grad(lambda x: smooth(x, 0.1)[-1])
-    slope(x), slope(x)  # the second takes one block for what the first had in several
-    gc.collect()
-    monkeypatch.setattr(buffer_pool, "_allocate", None)
-    assert slope(x)[-1] == pytest.approx(0.1 * math.cos(1))
-
-
-def test_running_out_of_memory(monkeypatch):
-    with pytest.raises(MemoryError, match="local array"):
-        nbt.njit(lambda n: np.ones(n)[-1])(1 << 50)
-
-    def refuse(size):
-        raise MemoryError
-
-    x = nbt.ones(600, requires_grad=True)
-    nbt.empty_cache()
-    monkeypatch.setattr(buffer_pool, "_allocate", refuse)
-    with pytest.raises(MemoryError, match="values that the gradient needs"):
-        nbt.njit(lambda x: np.sin(np.exp(x * x[:, None])).sum())(x)
-
-
-def test_the_source_shows_both_sweeps():
-    text = smooth.source(X, 0.5)
-    assert text.startswith("def forward(")
-    assert "def reverse(" in text
-    assert "cos(" in text
-
-
-def test_a_second_process_compiles_nothing(tmp_path):
-    (script := tmp_path / "program.py").write_text(
-        "import sys, numpy as np, nbtensor as nbt\n"
-        "f = nbt.njit(lambda x: (x[1:] * x[:-1]).sum())\n"
-        "print(nbt.grad(f)(np.arange(3.0)), 'nbtensor._runtime.direct.compiler' in sys.modules)\n"
-    )
-    runs = [
-        subprocess.run([sys.executable, script], capture_output=True, text=True, check=True) for _ in range(2)
-    ]
-    assert runs[1].stdout == "[1. 2. 1.] False\n"

@@ -87,6 +87,8 @@ class Arithmetic:
 
     def ufunc(self, name: str, *values: Any) -> Any:
         dtype = common_type(*values)
+        if name == "reciprocal" and dtype.kind != "f":
+            raise TypeError("np.reciprocal needs floats here; write 1 / x")
         if name == "float_power" or (name in _ON_FLOATS and dtype.kind != "f"):
             dtype = float64
         return self.arrays.mapped(functools.partial(self._scalar, name, dtype), *values)

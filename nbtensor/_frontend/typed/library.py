@@ -302,7 +302,7 @@ class Library:
     def _min_of(self, *values: Any, name: str = "min") -> Any:
         """Among equals, the first wins."""
         if len(values) == 1 and not isinstance(values[0], tuple):
-            return self._reduced(f"python_{name}", values[0])
+            return self._reduced("python_extreme", values[0], name)
         given = [*map(number, values[0] if len(values) == 1 else values)]
         dtype = np.result_type(*(x.dtype for x in given))
         return functools.reduce(
@@ -322,10 +322,10 @@ class Library:
     def _all_of(self, items: Any) -> Any:
         return self._reduced("all", self.array(items) if isinstance(items, tuple) else items)
 
-    def _reduced(self, name: str, x: Any) -> Any:
+    def _reduced(self, name: str, x: Any, *rest: Any) -> Any:
         if len(shape_of(x)) != 1:
             raise TypeError("Python's own reductions need a tuple or a 1-d array here; use NumPy's")
-        return self.numpy.call(name, [x], {})
+        return self.numpy.call(name, [x, *rest], {})
 
 
 def _folded(function: Callable[..., Any], values: Sequence[Any]) -> Any:

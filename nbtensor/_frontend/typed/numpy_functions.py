@@ -70,7 +70,7 @@ class NumPy:
             except TypeError as error:
                 raise TypeError(f"np.{name} takes other arguments here: {error}") from None
             return own(*values, **options)
-        if name in (*routines.__all__, "python_max", "python_min"):
+        if name in (*routines.__all__, "python_extreme"):
             return self._inlined(getattr(routines, name), values, options)
         if (ours := ufunc_name(name)) is None or not isinstance(ufunc := getattr(np, name), np.ufunc):
             return NotImplemented

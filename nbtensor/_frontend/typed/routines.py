@@ -166,21 +166,13 @@ def argmin(a):
     return _best(a.ravel(), -1)
 
 
-def python_max(a):
+def python_extreme(a, which):
+    """Python's own `min` or `max`, which passes over a NaN that is not first."""
     if len(a) == 0:
-        raise ValueError("an empty array has no max")
+        raise ValueError("an empty array has no min or max")
     found = a[0]
     for x in a:
-        found = max(found, x)
-    return found
-
-
-def python_min(a):
-    if len(a) == 0:
-        raise ValueError("an empty array has no min")
-    found = a[0]
-    for x in a:
-        found = min(found, x)
+        found = min(found, x) if which == "min" else max(found, x)
     return found
 
 
