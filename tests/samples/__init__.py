@@ -1,32 +1,7 @@
 """The table of op samples, which drives the generic tests in `tests/ops`. Every public op needs a row."""
 
-from tests.samples import (
-    elementwise,
-    indexing,
-    layers,
-    linalg,
-    norms,
-    products,
-    ragged,
-    reductions,
-    search,
-    shapes,
-    statistics,
-    transforms,
-)
+import importlib
+import pkgutil
 
-FAMILIES = (
-    elementwise,
-    reductions,
-    statistics,
-    norms,
-    indexing,
-    search,
-    shapes,
-    products,
-    linalg,
-    transforms,
-    layers,
-    ragged,
-)
-TABLE = [row for family in FAMILIES for row in family.ROWS]
+FAMILIES = [importlib.import_module(f"{__name__}.{x.name}") for x in pkgutil.iter_modules(__path__)]
+TABLE = [row for family in FAMILIES for row in getattr(family, "ROWS", ())]
