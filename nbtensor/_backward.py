@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbtensor._base.dtypes import is_float
+from nbtensor._base.dtypes import is_inexact
 from nbtensor._core.apply import common_device, node_of
 from nbtensor._core.conversions import warn_of_conversions
 from nbtensor._core.grad_mode import recording
@@ -18,6 +18,7 @@ from nbtensor._core.state import TensorLike, TensorState, as_tensor, wrap
 from nbtensor._core.targets import placed
 from nbtensor._core.tracing import tracing
 from nbtensor._ops.creation import zeros_like
+from nbtensor._ops.float_parts import conjugated
 from nbtensor._walk import Walk
 
 if TYPE_CHECKING:
@@ -60,9 +61,9 @@ def backward(output: Tensor, /, gradient: TensorLike | None = None, retain_graph
     with _accumulating, recording(False):
         for node, x in held.items():
             if x.grad is None:
-                x.grad = found[node]
+                x.grad = conjugated(found[node])
             else:
-                x.grad += found[node]
+                x.grad += conjugated(found[node])
 
 
 def gradient(
@@ -97,7 +98,8 @@ def gradient(
     for k in (k for k, node in enumerate(wanted) if node not in walk.edges):
         raise RuntimeError(f"gradient: the output was not computed from target {k}; leave it out")
     found = walk.run({root: seed}, create_graph=create_graph)
-    return [found[node] for node in wanted]
+    with recording(create_graph):
+        return [conjugated(found[node]) for node in wanted]
 
 
 def clear_gradients(tensors: Iterable[Tensor], set_to_none: bool) -> None:
@@ -144,10 +146,8 @@ def tracked_node(x: Tensor, what: str, op: str) -> Node:
         trace.walks_graph = True
     if not isinstance(x, TensorState):
         raise TypeError(f"{op}: {what} must be a Tensor, not {type(x).__name__}")
-    if not is_float(x.dtype):
-        raise RuntimeError(
-            f"{op}: {what} has dtype {x.dtype}, and only real floats have gradients; use astype"
-        )
+    if not is_inexact(x.dtype):
+        raise RuntimeError(f"{op}: {what} has dtype {x.dtype}, which has no gradients; use astype")
     if (node := node_of(x)) is None:
         raise RuntimeError(
             f"{op}: {what} is not tracked; set requires_grad=True on the inputs before computing"
@@ -159,9 +159,11 @@ def seed_for(output: Tensor, gradient: TensorLike | None, op: str) -> Tensor:
     if gradient is None:
         if output.size != 1:
             raise RuntimeError(f"{op}: the output has shape {output.shape}; sum it, or pass gradient=")
+        if output.dtype.kind == "c":
+            raise RuntimeError(f"{op}: the output is complex; take its real part or abs, or pass gradient=")
         return wrap(placed(np.ones(output.shape, output.dtype), output.device), output.device)
     seed = as_tensor(gradient, op, output.device)
     common_device([output, seed], op)
     if seed.shape != output.shape:
         raise ValueError(f"{op}: the gradient has shape {seed.shape}, but the output has {output.shape}")
-    return seed.astype(output.dtype, copy=False)
+    return conjugated(seed.astype(output.dtype, copy=False))

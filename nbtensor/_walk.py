@@ -1,4 +1,9 @@
-"""The reverse walk: from an output's gradient to those of the tensors that it was computed from."""
+"""The reverse walk: from an output's gradient to those of the tensors that it was computed from.
+
+Within the walk, the cotangent of a complex `x + iy` is `dL/dx - i dL/dy`. A holomorphic op then has the rule
+that it has for real numbers, with no conjugate. Users see the conjugate of that, so whatever takes a
+gradient from them or hands one to them passes it through `conjugated`.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +29,7 @@ from nbtensor._kernels.cpu import tuning
 from nbtensor._ops.arithmetic import ADD
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import zeros
+from nbtensor._ops.float_parts import conjugated
 from nbtensor._ops.fused_rules import elementwise_part, small_rules
 from nbtensor._ops.join import concat
 from nbtensor._ops.write import scatter
@@ -53,7 +59,7 @@ class Walk:
     def check(self) -> None:
         """Raise unless every rule on the way can run."""
         for node, positions in self.edges.items():
-            doubtful = node.saved is None or node.dtype.kind == "c"
+            doubtful = node.saved is None
             for saved in node.saved.values() if node.saved else ():
                 doubtful = (
                     doubtful or type(saved) is not Saved or saved.overwritten or bool(saved.fingerprint)
@@ -204,6 +210,7 @@ class _Totals(dict[Node, "Tensor"]):
 
     def add_part(self, node: Node, part: Part) -> None:
         values, steps, axis, indices = part
+        values = values.real if values._array.dtype.kind == "c" != node.dtype.kind else values
         is_first, region = node not in self, self.own(node, dense=True)
         small = values.size < tuning.small_size and not is_cuda(node.device) and tracing() is None
         if small and not (indices or is_tracked(region) or is_tracked(values)):
@@ -281,9 +288,9 @@ def _pass_small(run: dict[Any, Any], totals: _Totals, cache: dict[Any, Any], fre
 
 def _hooked(node: Node, total: Tensor) -> Tensor:
     for hook in list((node.hooks or {}).values()):
-        given = total.copy()
+        given = conjugated(total).copy()
         result = hook(given)
-        total = given if result is None else as_tensor(result, "register_hook", node.device)
+        total = conjugated(given if result is None else as_tensor(result, "register_hook", node.device))
         if total.shape != node.shape:
             raise ValueError(
                 f"register_hook: a hook returned shape {total.shape} for a gradient of {node.shape}"
@@ -293,6 +300,8 @@ def _hooked(node: Node, total: Tensor) -> Tensor:
 
 def _conformed(part: Tensor, node: Node) -> Tensor:
     """A rule's result with the shape, dtype and device of its tensor: broadcasting is undone here."""
+    if part._array.dtype.kind == "c" != node.dtype.kind:
+        part = part.real
     if part._array.shape != node.shape:
         extra = part.ndim - len(node.shape)
         spread = [k for k, size in enumerate(node.shape, extra) if size == 1]

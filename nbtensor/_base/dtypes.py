@@ -56,8 +56,18 @@ def as_dtype(dtype: DTypeLike, op: str) -> DType:
 
 
 def is_float(dtype: DType) -> bool:
-    """Whether `dtype` is a real float type. Only those have gradients."""
+    """Whether `dtype` is a real float type."""
     return dtype.kind in "fV"
+
+
+def is_inexact(dtype: DType) -> bool:
+    """Whether `dtype` is a float or complex type. Only those have gradients."""
+    return dtype.kind in "fVc"
+
+
+def real_of(dtype: DType) -> DType:
+    """The type of the real part."""
+    return np.dtype(dtype.char.lower()) if dtype.kind == "c" else dtype
 
 
 def is_half(dtype: DType) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from nbtensor._base.dtypes import DType, float64
+from nbtensor._base.dtypes import DType
 from nbtensor._base.shapes import Shape
 from nbtensor._compile.template import Template, between
 from nbtensor._core.apply import node_of, record
@@ -196,7 +196,6 @@ def attach(op: str, results: Sequence[Tensor | None], inputs: Sequence[Tensor], 
     for own, x in zip(apart, inputs, strict=True):  # so that the caller may write to theirs
         own._node = node_of(trace.lifted(x))
     if (node := record(primitive, given, apart, {})) is not None:
-        node.dtype = float64  # since it is the shares that may be complex
         for k, result in enumerate(results):
             if result is not None:
                 result._node = node.share(result, k, len(results))

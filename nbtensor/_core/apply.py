@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from nbtensor._base.dtypes import Array, float64
+from nbtensor._base.dtypes import Array
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.node import Node
 from nbtensor._core.observers import observers
@@ -88,7 +88,6 @@ def noted_several(
 
 def split(node: Node, results: Sequence[Tensor]) -> None:
     """Make each float among `results` a share of `node`."""
-    node.dtype = float64  # since it is the shares that may be complex
     for k, result in enumerate(results):
         if result._array.dtype.kind in "fVc":
             result._node = node.share(result, k, len(results))

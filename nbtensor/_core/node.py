@@ -98,10 +98,6 @@ class Node:
 
     def check(self, positions: Sequence[int]) -> None:
         """Raise unless the rules for the inputs at `positions` can run."""
-        if self.dtype.kind == "c":
-            raise NotImplementedError(
-                f"{self.name} gave a complex tensor, and those have no gradients; detach() its inputs"
-            )
         for position in positions:
             for name, place in self.rules[position].saves:
                 if self.saved is None:

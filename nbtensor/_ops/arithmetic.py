@@ -180,7 +180,11 @@ def positive(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 
 _ABS = Elementwise(
-    "abs", {"b u": "x", "": "abs(x)"}, np.absolute, lambda g, x: chain(g, sign(x)), takes_complex=True
+    "abs",
+    {"b u": "x", "": "abs(x)"},
+    np.absolute,
+    lambda g, x: chain(g, sign(x.conj() if x.dtype.kind == "c" else x)),
+    takes_complex=True,
 )
 
 

@@ -155,9 +155,9 @@ def requires_grad_(x: Tensor, /, requires_grad: bool = True) -> Tensor:
             raise RuntimeError("requires_grad_: a computed tensor cannot leave its graph; use detach()")
         x._node = None
     elif not is_tracked(x):
-        if not dtypes.is_float(x.dtype):
+        if not dtypes.is_inexact(x.dtype):
             raise TypeError(
-                f"only real float tensors can require gradients, not {x.dtype}; convert with astype"
+                f"only float and complex tensors can require gradients, not {x.dtype}; convert with astype"
             )
         x._node, x._base = Node(x), None
     return x

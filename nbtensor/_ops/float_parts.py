@@ -67,7 +67,7 @@ _CONJ = Elementwise(
     "conj",
     {"c": "x.conjugate()", "": "x"},
     lambda x: np.conjugate(x).astype(x.dtype, copy=False),
-    lambda g: g,
+    lambda g: conj(g),
     signature=common,
     takes_complex=True,
 )
@@ -84,8 +84,13 @@ def conj(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _CONJ.unary(x, out)
 
 
+def conjugated(x: Tensor) -> Tensor:
+    """`conj`, or a real `x` itself."""
+    return conj(x) if x.dtype.kind == "c" else x
+
+
 _REAL = Primitive("real", lambda _, x: x.real, lambda g: g, view=True)
-_IMAG = Primitive("imag", lambda _, x: x.imag, lambda g: g, view=True)
+_IMAG = Primitive("imag", lambda _, x: x.imag, lambda g: g * -1j, view=True)
 
 
 def real(x: TensorLike, /) -> Tensor:

@@ -18,6 +18,7 @@ from nbtensor._core.state import as_tensor, device_of, is_tracked
 from nbtensor._core.tracing import lifted
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import zeros
+from nbtensor._ops.float_parts import conjugated
 from nbtensor._ops.join import concat
 from nbtensor._tensor import Tensor
 
@@ -101,7 +102,7 @@ class _Call:
         residuals = mapped(self._guarded, residuals)
         if any(map(is_tracked, leaves_of(result))):
             raise TypeError(f"{self.name}: uses a tracked tensor that it captured; pass that as an argument")
-        outputs = [out for out in leaves_of(result) if dtypes.is_float(out.dtype)]
+        outputs = [out for out in leaves_of(result) if dtypes.is_inexact(out.dtype)]
         joined = concat(outputs, None) if outputs else None
         if joined is None:
             return result
@@ -153,15 +154,16 @@ class _Call:
         pieces: list[Tensor | None] = []
         start = 0
         for shape, dtype in self.layout:
-            if dtypes.is_float(dtype):
+            if dtypes.is_inexact(dtype):
                 piece = joined[start : (start := start + math.prod(shape))]
+                piece = piece if dtype.kind == "c" else piece.real
                 pieces.append(piece.reshape(shape).astype(dtype, copy=False))
             else:
                 pieces.append(None)
         return pieces
 
     def _gradients(self, residuals: Any, g: Tensor, positions: Sequence[int]) -> list[Tensor]:
-        given = self.backward(residuals, _filled(self.result, self._pieces(g.copy())))
+        given = self.backward(residuals, _filled(self.result, self._pieces(conjugated(g).copy())))
         what = f"{self.name}: the result of its backward function"
         pairs = zip(leaves_of(self.arguments), matching(self.arguments, given, what), strict=True)
         slopes = [slope for leaf, slope in pairs if leaf is _TENSOR]
@@ -175,7 +177,7 @@ class _Call:
             )
             if slope.shape != shape:
                 raise ValueError(f"{what} has shape {slope.shape} for an argument of shape {shape}")
-            gradients.append(slope[...])  # a view, which the walk will not write to
+            gradients.append(conjugated(slope)[...])  # a view, which the walk will not write to
         return gradients
 
     def _differentiable_rule(self, g: Tensor, held: list[Tensor], positions: Sequence[int]) -> list[Tensor]:

@@ -22,6 +22,7 @@ from nbtensor._core.state import as_tensor, is_tracked, storage_of
 from nbtensor._core.tracing import tracing
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import ones_like, zeros_like
+from nbtensor._ops.float_parts import conjugated
 from nbtensor._tensor import Tensor
 from nbtensor._walk import Walk
 from nbtensor.autograd._sweep import is_quick, sweep
@@ -109,7 +110,8 @@ class Evaluation:
 
     def pull_back(self, cotangents: Sequence[Tensor | None]) -> list[Tensor]:
         """The gradient of each input. A cotangent of None is zero."""
-        return self._through(self._walk, self._roots, cotangents, self._sources, self.inputs)
+        seeds = [None if g is None else conjugated(g) for g in cotangents]
+        return [*map(conjugated, self._through(self._walk, self._roots, seeds, self._sources, self.inputs))]
 
     def push_forward(self, tangents: Sequence[Tensor | None]) -> list[Tensor]:
         """The tangent of each output, which may share memory with others."""
@@ -154,10 +156,8 @@ class Evaluation:
 
     def _stand_in(self, leaf: Any) -> Tensor:
         x = as_tensor(leaf, self.op, dtype=dtypes.float64)
-        if not dtypes.is_float(x.dtype):
-            raise RuntimeError(
-                f"{self.op}: an argument has dtype {x.dtype}, and only real floats have gradients"
-            )
+        if not dtypes.is_inexact(x.dtype):
+            raise RuntimeError(f"{self.op}: an argument has dtype {x.dtype}, which has no gradients")
         stand_in = x.detach()
         stand_in._array = stand_in._array.view()
         stand_in._array.flags.writeable = False  # a write would go behind the back of the caller's graph

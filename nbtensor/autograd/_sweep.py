@@ -64,6 +64,7 @@ def sweep(walk: Walk, tangents: dict[Node, Any]) -> dict[Node, Any]:
 
 
 def _fitted(x: Tensor, node: Node) -> Tensor:
+    x = x.real if x.dtype.kind == "c" != node.dtype.kind else x
     x = x if (x.dtype, x.device) == (node.dtype, node.device) else x.astype(node.dtype).to(node.device)
     return x if x.shape == node.shape else broadcast_to(x, node.shape)
 
@@ -71,7 +72,9 @@ def _fitted(x: Tensor, node: Node) -> Tensor:
 def _elementwise(node: Node, given: dict[int, Tensor], cache: dict[Any, Any], is_plain: bool) -> Tensor:
     parts = []
     for position, x in given.items():
-        if is_plain:
+        if x.dtype.kind == "c" != node.dtype.kind:  # as for abs, whose tangent is the real part of this
+            parts += node.pull_back([position], x, is_recording(), cache)
+        elif is_plain:
             parts.append(elementwise_part(node, position, _fitted(x, node), cache))
         else:
             parts += node.pull_back([position], _fitted(x, node), is_recording(), cache)

@@ -137,5 +137,5 @@ def _gradient(at: Evaluation, arranged: Function) -> Any:
         )
     (out,) = at.outputs
     if not dtypes.is_float(out.dtype):
-        raise RuntimeError(f"{at.op}: the result has dtype {out.dtype}, and only real floats have gradients")
+        raise RuntimeError(f"{at.op}: the result must be a real float, not {out.dtype}")
     return arranged(at.pull_back([ones_like(out)]))

@@ -8,7 +8,7 @@ import pytest
 import nbtensor as nbt
 from tests.checks import assert_close, assert_gradients
 from tests.samples import TABLE
-from tests.samples.row import Make
+from tests.samples.row import Make, over_floats
 
 NOT_OPS = {"no_grad", "empty_cache", "get_num_threads", "set_num_threads", "load", "save"}
 NOT_OPS |= {"grad", "value_and_grad", "jacobian", "hessian", "vjp", "jvp", "fuse", "elementwise", "explain"}
@@ -104,18 +104,13 @@ def test_halves_give_the_float32_result_rounded(row, half, path):
 @pytest.mark.parametrize("path", ["small", "parallel"], indirect=True)
 def test_derivatives_match_finite_differences(row, path):
     for call in row.calls(Make("float64", row.domain)):
-        places = [
-            k for k, a in enumerate(call.arguments) if isinstance(a, np.ndarray) and a.dtype.kind == "f"
-        ]
+        assert_gradients(*over_floats(row, call), row.order)
 
-        def function(*inputs, call=call, places=places):
-            given = dict(zip(places, inputs, strict=True))
-            arguments = [given.get(k, a) for k, a in enumerate(call.arguments)]
-            results = as_tuple(row.function(*arguments, **call.options))
-            floats = [result for result in results if result.dtype.kind == "f"]
-            return floats[0] if len(floats) == 1 else nbt.concat(floats, None)
 
-        assert_gradients(function, [call.arguments[k] for k in places], row.order)
+@rows(lambda row: row.order and "complex128" in row.dtypes)
+def test_derivatives_through_complex_numbers_match_finite_differences(row):
+    for call in row.calls(Make("complex128", row.domain)):
+        assert_gradients(*over_floats(row, call), row.order)
 
 
 @rows(lambda row: row.bad)

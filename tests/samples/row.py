@@ -3,6 +3,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+import nbtensor as nbt
+
 FLOATS = ("float32", "float64")
 INTEGERS = ("int8", "uint8", "int64")
 NUMBERS = (*FLOATS, *INTEGERS)
@@ -62,6 +64,28 @@ class Make:
 
     def indices(self, size, *shape):
         return np.asarray(self.random.integers(-size, size, shape))
+
+
+def over_floats(row, call):
+    """The call as a real function of real arrays, and those arrays. A complex number counts as two."""
+    places = [k for k, a in enumerate(call.arguments) if isinstance(a, np.ndarray) and a.dtype.kind in "fc"]
+
+    def parts(values):
+        return [part for x in values for part in ((x.real, x.imag) if x.dtype.kind == "c" else (x,))]
+
+    def function(*inputs):
+        arguments, inputs = list(call.arguments), iter(inputs)
+        for k in places:
+            arguments[k] = (
+                next(inputs) + 1j * next(inputs) if arguments[k].dtype.kind == "c" else next(inputs)
+            )
+        results = row.function(*arguments, **call.options)
+        floats = parts(
+            x for x in (results if isinstance(results, tuple) else [results]) if x.dtype.kind in "fc"
+        )
+        return floats[0] if len(floats) == 1 else nbt.concat(floats, None)
+
+    return function, parts(call.arguments[k] for k in places)
 
 
 def in_float64(reference, result=lambda dtype: dtype if dtype.kind == "f" else np.float64):
