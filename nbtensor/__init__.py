@@ -76,7 +76,7 @@ from nbtensor._ops.data_types import can_cast, finfo, iinfo, isdtype, result_typ
 from nbtensor._ops.diagonals import diag, tril, triu
 from nbtensor._ops.einsum import einsum
 from nbtensor._ops.exponential import exp, expm1, log, log1p, log2, log10, logaddexp, sigmoid, softplus
-from nbtensor._ops.float_parts import conj, copysign, imag, nextafter, real, signbit
+from nbtensor._ops.float_parts import angle, conj, copysign, imag, nextafter, real, signbit
 from nbtensor._ops.hyperbolic import acosh, asinh, atanh, cosh, sinh, tanh
 from nbtensor._ops.index import index_add, nonzero, take, take_along_axis
 from nbtensor._ops.join import concat, split, stack, unstack
@@ -172,6 +172,7 @@ __all__ = [
     "add",
     "all",
     "allclose",
+    "angle",
     "any",
     "arange",
     "argmax",

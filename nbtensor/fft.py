@@ -1,46 +1,55 @@
-"""Discrete Fourier transforms, computed by SciPy on `get_num_threads()` threads.
+"""Discrete Fourier transforms, with gradients.
 
 `n`, or `s` for several axes, cuts or pads the signal to that length. `norm` says which direction divides by
-the length: "backward", "forward", or "ortho" for the root of it in both. Gradients cannot pass through a
-transform, since it is complex on one side.
+the length: "backward", "forward", or "ortho" for the root of it in both.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from nbtensor._base import dtypes, shapes
-from nbtensor._base.shapes import Axes
+from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core.apply import apply
-from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._core.primitive import Primitive, Rule
+from nbtensor._core.state import TensorLike, as_tensor, wrap
+from nbtensor._core.targets import placed
+from nbtensor._kernels.layout import transform_result
 from nbtensor._ops.conversion import convert
+from nbtensor._ops.creation import zeros
+from nbtensor._ops.float_parts import conjugated
+from nbtensor._ops.join import concat
 from nbtensor._ops.repetition import roll
+from nbtensor._ops.views import broadcast_to, sliced
 from nbtensor._tensor import Tensor
 
 __all__ = [
     "fft",
+    "fft2",
     "fftfreq",
     "fftn",
     "fftshift",
     "hfft",
     "ifft",
+    "ifft2",
     "ifftn",
     "ifftshift",
     "ihfft",
     "irfft",
+    "irfft2",
     "irfftn",
     "rfft",
+    "rfft2",
     "rfftfreq",
     "rfftn",
 ]
 
 Norm = Literal["backward", "ortho", "forward"]
+_OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
 def fft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
@@ -177,6 +186,58 @@ def irfftn(
     return _over("irfftn", x, s, axes, norm)
 
 
+def fft2(
+    x: TensorLike, /, s: Sequence[int] | None = None, axes: Sequence[int] = (-2, -1), norm: Norm = "backward"
+) -> Tensor:
+    """Return `fftn` over the last two axes by default.
+
+    Examples
+    --------
+    >>> nbt.fft.fft2(nbt.ones((2, 3))).shape
+    (2, 3)
+    """
+    return _over("fft2", x, s, axes, norm)
+
+
+def ifft2(
+    x: TensorLike, /, s: Sequence[int] | None = None, axes: Sequence[int] = (-2, -1), norm: Norm = "backward"
+) -> Tensor:
+    """Return the inverse of `fft2`.
+
+    Examples
+    --------
+    >>> nbt.fft.ifft2(nbt.ones((2, 3))).shape
+    (2, 3)
+    """
+    return _over("ifft2", x, s, axes, norm)
+
+
+def rfft2(
+    x: TensorLike, /, s: Sequence[int] | None = None, axes: Sequence[int] = (-2, -1), norm: Norm = "backward"
+) -> Tensor:
+    """Return `fft2` of a real signal, with half of the last of `axes`.
+
+    Examples
+    --------
+    >>> nbt.fft.rfft2(nbt.ones((2, 4))).shape
+    (2, 3)
+    """
+    return _over("rfft2", x, s, axes, norm)
+
+
+def irfft2(
+    x: TensorLike, /, s: Sequence[int] | None = None, axes: Sequence[int] = (-2, -1), norm: Norm = "backward"
+) -> Tensor:
+    """Return the inverse of `rfft2`.
+
+    Examples
+    --------
+    >>> nbt.fft.irfft2(nbt.ones((2, 3))).shape
+    (2, 4)
+    """
+    return _over("irfft2", x, s, axes, norm)
+
+
 def fftfreq(
     n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: str | None = None
 ) -> Tensor:
@@ -238,53 +299,101 @@ def _length(n: int, op: str) -> int:
 
 
 def _along(op: str, x: TensorLike, n: int | None, axis: int, norm: Norm) -> Tensor:
-    x = _signal(x, op)
-    return apply(
-        _transform(op),
-        x,
-        n=None if n is None else _length(n, op),
-        axis=shapes.as_axis(axis, x.ndim, op),
-        norm=norm,
-    )
+    return _over(op, x, None if n is None else [_length(n, op)], [shapes.as_int(axis, "axis", op)], norm)
 
 
 def _over(op: str, x: TensorLike, s: Sequence[int] | None, axes: Sequence[int] | None, norm: Norm) -> Tensor:
-    x = _signal(x, op)
-    chosen = shapes.as_ordered_axes(range(-len(s), 0) if axes is None and s is not None else axes, x.ndim, op)
-    return apply(
-        _transform(op), x, s=None if s is None else shapes.as_ints(s, "a length", op), axes=chosen, norm=norm
-    )
-
-
-def _signal(x: TensorLike, op: str) -> Tensor:
-    x = as_tensor(x, op)
-    if op in ("rfft", "rfftn", "ihfft"):
+    """The Hermitian transforms are the real ones of the other direction, with a conjugate."""
+    x, family, norm = as_tensor(x, op), op.rstrip("2n"), "backward" if norm is None else norm
+    if norm not in _OPPOSITE:
+        raise ValueError(f"{op}: norm must be 'backward', 'ortho' or 'forward', not {norm!r}")
+    if family in ("rfft", "ihfft"):
         dtypes.require_real(x.dtype, op)
-    return x.astype(dtypes.computed(dtypes.averaged(x.dtype)), copy=False)
-
-
-@functools.cache
-def _transform(op: str) -> Primitive:
-    def refuse(g: Tensor) -> Tensor:
-        raise NotImplementedError(
-            f"{op}: has no gradient, as its input is taken to be complex; detach() that"
-        )
-
-    def shape(x: Any, **options: Any) -> tuple[shapes.Shape, dtypes.DType] | None:
-        axes = options["axes"] if "axes" in options else (options["axis"],)
-        given = options["s"] if "axes" in options else options["n"] and (options["n"],)
-        sizes, to_real = list(x.shape), op in ("irfft", "irfftn", "hfft")
-        if not axes or not x.size or (given is not None and (len(given) != len(axes) or min(given) < 1)):
-            return None
-        for axis, length in zip(axes, given or (), strict=False):
-            sizes[axis] = length
-        if to_real and given is None:
-            sizes[axes[-1]] = 2 * sizes[axes[-1]] - 2
-        elif op in ("rfft", "rfftn", "ihfft"):
-            sizes[axes[-1]] = sizes[axes[-1]] // 2 + 1
-        dtype = dtypes.promoted(x.dtype, complex)
-        return (tuple(sizes), np.empty(0, dtype).real.dtype if to_real else dtype) if all(sizes) else None
-
-    return Primitive(
-        op, lambda kernels, x, **options: kernels.fft.call(op, x, **options), refuse, stacks=True, shape=shape
+    x = x.astype(dtypes.computed(dtypes.averaged(x.dtype)), copy=False)
+    given = None if s is None else shapes.as_ints(s, "a length", op)
+    chosen = shapes.as_ordered_axes(
+        range(-len(given), 0) if axes is None and given is not None else axes, x.ndim, op
     )
+    if not chosen:
+        if family not in ("fft", "ifft"):
+            raise ValueError(f"{op}: needs at least one axis")
+        return x.astype(_complex(x.dtype))
+    lengths = _lengths(op, x.shape, chosen, given, family in ("irfft", "hfft"))
+    if family == "hfft":
+        return _transformed("irfft", conjugated(x), lengths, chosen, _OPPOSITE[norm])
+    if family == "ihfft":
+        return conjugated(_transformed("rfft", x, lengths, chosen, _OPPOSITE[norm]))
+    return _transformed(family, x, lengths, chosen, norm)
+
+
+def _lengths(op: str, shape: Shape, axes: Shape, given: Shape | None, is_halved: bool) -> Shape:
+    """Of the real or whole signal. -1 stands for the size that the axis has."""
+    if given is not None and len(given) != len(axes):
+        raise ValueError(f"{op}: there are {len(given)} lengths for {len(axes)} axes")
+    lengths = [shape[k] if n == -1 else n for k, n in zip(axes, given or [-1] * len(axes), strict=True)]
+    if given is None and is_halved:
+        lengths[-1] = 2 * (lengths[-1] - 1)
+    if min(lengths) < 1:
+        raise ValueError(f"{op}: lengths must be positive, not {tuple(lengths)}")
+    return tuple(lengths)
+
+
+def _transformed(family: str, x: Tensor, lengths: Shape, axes: Shape, norm: str) -> Tensor:
+    """`x` is cut and padded here, so a primitive need only know the length of a real result."""
+    sizes = (*lengths[:-1], lengths[-1] // 2 + 1) if family == "irfft" else lengths
+    for axis, size in zip(axes, sizes, strict=True):
+        if size < x.shape[axis]:
+            x = sliced(x, axis, None, size)
+        elif size > x.shape[axis]:
+            missing = (*x.shape[:axis], size - x.shape[axis], *x.shape[axis + 1 :])
+            x = concat([x, broadcast_to(zeros((), x.dtype, device=x.device), missing)], axis)
+    return apply(_PRIMITIVES[family], x, axes=axes, length=lengths[-1], norm=norm)
+
+
+def _complex(dtype: dtypes.DType) -> dtypes.DType:
+    return dtypes.promoted(dtype, complex)
+
+
+def _occurrences(half: Tensor, axis: int, length: int) -> Tensor:
+    """How often each frequency in half a spectrum stands in the whole of it."""
+    counts = np.full(length // 2 + 1, 2, dtypes.real_of(half.dtype))
+    counts[[0, 0 if length % 2 else -1]] = 1
+    return wrap(placed(counts.reshape(-1, *[1] * (half.ndim - axis - 1)), half.device), half.device)
+
+
+def _rfft_rule(g: Tensor, axes: Shape, length: int, norm: str) -> Tensor:
+    half = conjugated(g) * (1 / _occurrences(g, axes[-1], length))
+    return apply(_PRIMITIVES["irfft"], half, axes=axes, length=length, norm=_OPPOSITE[norm])
+
+
+def _irfft_rule(g: Tensor, axes: Shape, length: int, norm: str) -> Tensor:
+    half = apply(_PRIMITIVES["rfft"], g, axes=axes, length=length, norm=_OPPOSITE[norm])
+    return conjugated(half) * _occurrences(half, axes[-1], length)
+
+
+def _primitive(family: str, rule: Rule | None = None) -> Primitive:
+    """The matrix of a complex transform is symmetric, so by default the rule is the transform itself."""
+
+    def itself(g: Tensor, axes: Shape, length: int, norm: str) -> Tensor:
+        return apply(primitive, g, axes=axes, length=length, norm=norm)
+
+    def tangent(given: dict[int, Tensor], named: Callable[[str], Any]) -> Tensor:
+        return apply(primitive, given[0], **{name: named(name) for name in ("axes", "length", "norm")})
+
+    primitive = Primitive(
+        family,
+        lambda kernels, x, **options: kernels.fft.transform(family, x, **options),
+        rule or itself,
+        stacks=True,
+        shape=lambda x, *, axes, length, norm: transform_result(family, x, axes, length),
+        tangent=tangent,
+    )
+    return primitive
+
+
+_PRIMITIVES: dict[str, Primitive] = {
+    "fft": _primitive("fft"),
+    "ifft": _primitive("ifft"),
+    "rfft": _primitive("rfft", _rfft_rule),
+    "irfft": _primitive("irfft", _irfft_rule),
+}

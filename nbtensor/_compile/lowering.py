@@ -91,7 +91,7 @@ class Lowering:
         base, window = (x.inputs[0], x.detail) if x.kind is Kind.VIEW else (x, Window.whole(x.shape))
         if base.kind is Kind.CONSTANT and base.dtype == x.dtype and _is_uniform(base):
             number = base.detail.item(0)
-            if number in LITERALS and repr(number) != "-0.0":
+            if type(number) is not complex and number in LITERALS and repr(number) != "-0.0":
                 return self._values.setdefault((x.dtype, number), Literal(x.dtype, frozenset(), number))
         if base in self._memories and not is_root:
             return self._load(_place(self._memories[base], window, index), x.dtype)

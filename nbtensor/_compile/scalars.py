@@ -86,7 +86,7 @@ class _Writer:
     # Memory
 
     def _stored(self, memory: Memory, shape: Shape, dtype: DType) -> _Stored:
-        if memory.device != self.device or dtype.kind == "c":
+        if memory.device != self.device:
             raise Unsuited
         k, self.words = len(self.words), [*self.words, memory, 0]
         start = f"words[{k}]" if is_cuda(self.device) else f"slots[words[{k}]]"
@@ -153,7 +153,7 @@ class _Writer:
                             inputs[k] = self._elements(inputs[k])
                         else:
                             owned.add(inputs[k].pointer)
-                if x.dtype.kind == "c" or len(code) > MOST_STATEMENTS:
+                if len(code) > MOST_STATEMENTS:
                     raise Unsuited
                 values[x] = self._loop(inner, inputs) if inner else self._value(x, inputs)
                 if x.kind is Kind.VIEW and x.size <= TINY:
@@ -218,7 +218,7 @@ class _Writer:
 
         def element(position: int) -> str:
             number = x.detail.flat[position].item()
-            if number in (0, 1, -1, 2, 0.5) and repr(number) != "-0.0":
+            if type(number) is not complex and number in (0, 1, -1, 2, 0.5) and repr(number) != "-0.0":
                 return self.code.literal(number, x.dtype)
             return self.code.invariant(loaded(x.dtype, f"{place.pointer}[{position}]"))
 
@@ -280,7 +280,8 @@ class _Writer:
     def _call(self, x: Symbol, inputs: list[Array]) -> Any:
         if x.detail.flagged:
             return self._check(inputs[0].item(), x.detail.function, x.inputs[1:], inputs[1:])
-        if (found := small_matrices.expanded(self.code, x, inputs)) is None:
+        is_real = all(source.dtype.kind != "c" for source in x.inputs)
+        if not is_real or (found := small_matrices.expanded(self.code, x, inputs)) is None:
             raise Unsuited
         results, failure = found
         if failure is not None:

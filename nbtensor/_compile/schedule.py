@@ -12,8 +12,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
@@ -172,9 +170,6 @@ class Schedule:
         self.memories[x], self._positions[x] = memory, kernel.position
 
     def _copy(self, x: Symbol, memory: Memory, window: Window) -> None:
-        if x.dtype.kind == "c":  # which kernels know only as pairs of floats
-            parts, window = np.dtype(x.dtype.char.lower()), Window.whole((2 * x.size,))
-            x = self._graph.view(x, window, parts)
         kernel = self._kernel(x.shape)
         kernel.outputs.append(kernel.lowering.copied(x, memory, window))
 

@@ -33,7 +33,7 @@ def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functi
     The shape is the result's followed by the argument's, and a nested result holds the argument's
     structure at each leaf. `f` is called once. Then it takes a pass for each element of the argument or of
     the result, whichever has fewer. Within `fuse`, or if they are many and small, the passes run as a batch.
-    Arguments are as for `grad`.
+    Arguments are as for `grad`. The result or the argument may be complex, but not both.
 
     Examples
     --------
@@ -60,6 +60,11 @@ def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functio
 
 
 def _jacobian(at: Evaluation, arranged: Function) -> Any:
+    if all(any(x.dtype.kind == "c" for x in part) for part in (at.inputs, at.outputs)):
+        raise TypeError(
+            f"{at.op}: a complex result of a complex argument has two derivatives; "
+            "pass the real and imaginary parts as real arguments, or use jvp"
+        )
     inputs, outputs = (sum(x.size for x in part) for part in (at.inputs, at.outputs))
     if inputs < outputs or (inputs == outputs > 1 and tracing_with() is not None):  # a sweep stores nothing
         try:
@@ -75,8 +80,13 @@ def _blocks(at: Evaluation, is_forward: bool, k: int) -> list[Tensor]:
     sources, images = (at.inputs, at.outputs) if is_forward else (at.outputs, at.inputs)
     source, linear = sources[k], at.push_forward if is_forward else at.pull_back
 
+    def along(direction: Tensor) -> list[Tensor]:
+        return linear([direction if j == k else None for j in range(len(sources))])
+
     def one(unit: Tensor) -> list[Tensor]:
-        return linear([unit if j == k else None for j in range(len(sources))])
+        if unit.dtype.kind != "c":
+            return along(unit)
+        return [a + 1j * b for a, b in zip(along(unit), along(1j * unit), strict=True)]
 
     stacks = _together(at, one, source) if source.size > 1 else None
     if stacks is None:

@@ -237,7 +237,7 @@ class Batcher:
                 break
             batched[:count] = grown
         is_masked = batched[0]
-        if is_masked and any(x.kind in (Kind.CALL, Kind.LOOP) or x.dtype.kind == "c" for x in loop.symbols):
+        if is_masked and any(x.kind in (Kind.CALL, Kind.LOOP) for x in loop.symbols):
             return None
 
         def with_any(state: list[Symbol]) -> list[Symbol]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import operator
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._core.targets import kernels_of
 from nbtensor._graph.symbols import FUSED, Call, Kind, Scope, Symbol, Write, ancestors
-from nbtensor._kernels.scalar.fold import Fold
+from nbtensor._kernels.scalar.fold import Fold, accumulator
 from nbtensor._kernels.scalar.program import Program, Step, cast, formula
 
 FOLDED = 1 << 12  # elements, up to which NumPy computes a step on constants while the function is traced
@@ -103,6 +104,9 @@ class Builder:
                 return base
             if _fills(base, window):
                 return self.broadcast(base.inputs[1], window.shape)
+        elif dtype == dtypes.real_of(base.dtype) and not any(stride % 2 for stride in window.strides):
+            numbers = Window(window.offset // 2, window.shape, tuple(n // 2 for n in window.strides))
+            return self.part(self.view(base, numbers), window.offset % 2)  # so that `base` needs no memory
         if base.kind is Kind.VIEW:
             if not (base.detail.is_dense and dtype == base.dtype):
                 return self.view(self.copy(base), window, dtype)
@@ -136,19 +140,19 @@ class Builder:
         return self.copy(x)
 
     def converted(self, x: Symbol, dtype: DType) -> Symbol:
-        if "c" in (x.dtype.kind, dtype.kind):
-            copy = kernels_of(x.device).elementwise.copy
-            call = Call(lambda array: copy(array, dtype), False, False, stacks=True)
-            return self.call(call, [x], [(x.shape, dtype)], x.device)[0]
         step = cast(x.dtype, dtype).steps[0]
         return self.map(step, [x], lambda array: array.astype(dtype, order="C"))
+
+    def recast(self, x: Symbol, dtype: DType) -> Symbol:
+        """A dense symbol with the bytes of `x`, as when complex numbers are taken as pairs of floats."""
+        if dtype == x.dtype:
+            return x
+        return self.copy(self.view(x, Window.whole((x.size * x.dtype.itemsize // dtype.itemsize,)), dtype))
 
     def apart(self, x: Symbol) -> Symbol:
         """A symbol with the values of `x`, and memory of its own."""
         if not x.size:
             return self.new(Kind.EMPTY, x.shape, x.dtype, x.device)
-        if x.dtype.kind == "c":
-            return self.converted(x, x.dtype)
         return self.new(Kind.MAP, x.shape, x.dtype, x.device, [x], cast(x.dtype, x.dtype).steps[0])
 
     # Arithmetic
@@ -189,8 +193,24 @@ class Builder:
             times = formula("x * y", (terms.dtype,) * 2, terms.dtype).steps[0]
             terms = self.map(times, [self.reviewed(terms, lambda own: own._replace(shape=shape)), count])
         elif shape != terms.shape:
-            terms = self.shared(Kind.FOLD, shape, terms.dtype, [terms], (fold.combine, axes))
+            terms = self._folded(terms, fold.combine, axes)
         return self.evaluate(fold.finish, [terms, self.constant(np.array(float(parameter)), terms.device)])
+
+    def _folded(self, terms: Symbol, combine: str, axes: Shape) -> Symbol:
+        """Complex numbers can only be added, which goes part by part."""
+        if terms.dtype.kind == "c":
+            assert combine == "add"
+            totals = [self._folded(self.part(terms, k), combine, axes) for k in range(2)]
+            return self.computed("complex(x, y)", terms.dtype, *totals)
+        return self.shared(
+            Kind.FOLD, shapes.collapsed(terms.shape, axes), terms.dtype, [terms], (combine, axes)
+        )
+
+    def part(self, z: Symbol, number: int) -> Symbol:
+        """The real part is number 0, and the imaginary one is number 1."""
+        name = ("real", "imag")[number]
+        step = formula(f"x.{name}", (z.dtype,), dtypes.real_of(z.dtype)).steps[0]
+        return self.map(step, [z], operator.attrgetter(name))
 
     # Indices
 
@@ -198,18 +218,7 @@ class Builder:
         """With `is_safe`, the indices are int64 within range."""
         shape = indexing.gathered_shape(x.shape, axis, [index.shape for index in indices])
         indices = indices if is_safe else self._within(indices, x.shape[axis:])
-        if x.dtype.kind == "c" and 0 not in shape:
-            return self.from_parts(self.gather(self.parts(x), axis, indices, True), x.dtype)
         return self.shared(Kind.GATHER, shape, x.dtype, [x, *indices], axis)
-
-    def parts(self, x: Symbol) -> Symbol:
-        """A complex symbol as floats, with one more axis."""
-        base, own = (x.inputs[0], x.detail) if x.kind is Kind.VIEW else (x, Window.whole(x.shape))
-        window = Window(2 * own.offset, (*x.shape, 2), (*(2 * n for n in own.strides), 1))
-        return self.view(base, window, np.dtype(x.dtype.char.lower()))
-
-    def from_parts(self, x: Symbol, dtype: DType) -> Symbol:
-        return self.copy(self.view(x, Window.whole(x.shape[:-1]), dtype))
 
     def _within(self, indices: Sequence[Symbol], sizes: Shape) -> list[Symbol]:
         """Counted from the front, and clamped. A check reports a bad one, but may run after the access."""
@@ -239,7 +248,7 @@ class Builder:
         if not indices and values.is_expanded and (merged := self._merged(base, window, values)):
             return merged
         repeats = any(index.size > 1 for index in indices)
-        if adds and indices and not repeats and base.dtype.kind in "fViu":  # so it costs its own size alone
+        if adds and indices and not repeats and base.dtype.kind in "fVciu":  # so it costs its own size alone
             old, wide = (
                 self.gather(self.view(base, window), axis, indices, is_safe),
                 dtypes.computed(base.dtype),
@@ -250,12 +259,10 @@ class Builder:
             )
         indices = list(indices) if is_safe else self._within(indices, window.shape[axis:])
         large = max(math.prod(shape), base.size) > SCATTERED
-        if base.dtype.kind == "c" or (
-            (repeats or (indices and adds)) and (is_cuda(base.device) or (large and adds))
-        ):
+        if (repeats or (indices and adds)) and (is_cuda(base.device) or (large and adds)):
             return self._written_by_library(base, Write(window, axis, adds), values, indices)
-        if adds and dtypes.is_float(base.dtype) and base.dtype != dtypes.float64:
-            total = self.write(self.copy(base, dtypes.float64), window, values, axis, indices, adds)
+        if adds and dtypes.is_inexact(base.dtype) and base.dtype != accumulator(base.dtype):
+            total = self.write(self.copy(base, accumulator(base.dtype)), window, values, axis, indices, adds)
             return self.copy(total, base.dtype)
         inputs = [base, self.broadcast(values, shape), *indices]
         return self.shared(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))

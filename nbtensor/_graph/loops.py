@@ -81,9 +81,6 @@ def scan(
     outs = [graph.new(Kind.EMPTY, (length, *x.shape), x.dtype, x.device) for x in models]
     if not length:
         return [*firsts, *outs]
-    is_split = [x.dtype.kind == "c" and x.size > 0 for x in models]  # since kernels write no complex numbers
-    for k in (k for k, x in enumerate(outs) if is_split[k]):
-        outs[k] = graph.new(Kind.EMPTY, (parts := graph.parts(outs[k])).shape, parts.dtype, parts.device)
     count, device = len(firsts), next((x.device for x in (*firsts, *stacks, *models)), "cpu")
     start, stop = (length - 1, -1) if reverse else (0, length)
 
@@ -93,8 +90,9 @@ def scan(
         def stack(values: Sequence[Symbol], start: int) -> None:
             name, graph.name = graph.name, ""
             for k, x in enumerate(values, start):
-                whole, x = Window.whole(outs[k].shape), graph.parts(x) if is_split[k] else x
-                outs[k] = graph.write(outs[k], whole, x, 0, [index], False, is_safe=True)
+                outs[k] = graph.write(
+                    outs[k], Window.whole(outs[k].shape), x, 0, [index], False, is_safe=True
+                )
             graph.name = name
 
         stack(carried * history, 0)  # first, so that the step may overwrite them
@@ -106,10 +104,7 @@ def scan(
         return [more, following, *found[:count], *outs]
 
     counters = graph.number(True, bool_, device), graph.number(start, int64, device)
-    found = repeat(graph, [*counters, *firsts, *outs], iteration, "surely")[2:]
-    for k, x in enumerate(models):
-        found[count + k] = graph.from_parts(found[count + k], x.dtype) if is_split[k] else found[count + k]
-    return found
+    return repeat(graph, [*counters, *firsts, *outs], iteration, "surely")[2:]
 
 
 def pruned(graph: Builder, roots: Sequence[Symbol]) -> tuple[Builder, list[Symbol]]:

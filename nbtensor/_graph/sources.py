@@ -162,8 +162,6 @@ class Sources:
             return (
                 "it writes to a tensor from outside whose gradient is tracked; return the new values instead"
             )
-        if source.array.dtype.kind == "c":
-            return "it writes to a complex tensor from outside; return the new values instead"
         others = [other.source for other in self.buffers.values() if other is not buffer and other.source]
         if not source.is_written and any(_overlap(source.array, other.array) for other in others):
             return _ALIASED

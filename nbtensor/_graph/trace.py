@@ -218,7 +218,7 @@ class Trace:
     def _lowered(
         self, primitive: Primitive, inputs: list[Tensor], options: dict[str, Any]
     ) -> list[Tensor] | None:
-        if primitive.lowering is None or not all(x.size and x.dtype.kind != "c" for x in inputs):
+        if primitive.lowering is None or not all(x.size for x in inputs):
             return None
         with recording(False), observed_by():
             found = primitive.lowering(self, *inputs, **options)
@@ -304,10 +304,8 @@ class Trace:
             return
         if self.graph.scope not in (None, array.owner.scope):
             self.abandon("it writes to a tensor from outside; return the new values, or write to a copy")
-        elif array.dtype != array.owner.value.dtype or shapes.may_overlap_itself(array):
-            self.abandon(
-                "a write goes to part of a complex tensor, or to elements that overlap; write to a copy"
-            )
+        elif shapes.may_overlap_itself(array):
+            self.abandon("a write goes to elements that overlap; write to a copy")
         elif array.owner.source is not None and (reason := self.sources.refusal(array.owner, recorded)):
             self.abandon(reason)
 
@@ -315,7 +313,10 @@ class Trace:
         array: Any = self.lifted(target)._array
         buffer, picks, source = array.owner, [*map(self.symbol_of, indices)], self.symbol_of(values)
         outer, self.graph.name = self.graph.name, self.graph.name or "setitem"
-        buffer.value = self.graph.write(buffer.value, array.window, source, axis, picks, adds)
+        written = self.graph.write(
+            self.graph.recast(buffer.value, array.dtype), array.window, source, axis, picks, adds
+        )
+        buffer.value = self.graph.recast(written, buffer.value.dtype)
         self.graph.name = outer
         if buffer.source is not None:
             buffer.source.is_written = True

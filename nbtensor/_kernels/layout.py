@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from nbtensor._base import shapes
+from nbtensor._base.dtypes import real_of
 from nbtensor._base.shapes import Shape
 
 Layouts: TypeAlias = tuple[tuple[Shape, Shape], ...]  # the shape and strides of each operand
@@ -69,3 +72,10 @@ class Window(NamedTuple):
     @property
     def span(self) -> int:
         return (self.size - 1) * self.dilation + 1
+
+
+def transform_result(family: str, x: Any, axes: Shape, length: int) -> tuple[Shape, np.dtype[Any]]:
+    """The shape and dtype of an "fft", "ifft", "rfft" or "irfft", whose last signal has this length."""
+    shape, dtype = list(x.shape), np.result_type(x.dtype, 1j)
+    shape[axes[-1]] = length // 2 + 1 if family == "rfft" else length
+    return tuple(shape), real_of(dtype) if family == "irfft" else dtype

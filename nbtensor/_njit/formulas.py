@@ -141,4 +141,6 @@ gamma = Elementwise(
 )
 
 # An addition within a long sum, whose terms the compiler may add in any order, and so in vectors.
-unordered_add = Elementwise("add", {"f": "unordered_add(x, y)", "": "x + y"}, np.add, _unchanged, _unchanged)
+unordered_add = Elementwise(
+    "add", {"f": "add_in_any_order(x, y)", "": "x + y"}, np.add, _unchanged, _unchanged
+)

@@ -9,7 +9,8 @@ import numpy as np
 
 from nbtensor._base import dtypes
 from nbtensor._core.apply import check, refusal
-from nbtensor._core.state import TensorLike, TensorState, as_tensor
+from nbtensor._core.grad_mode import is_recording
+from nbtensor._core.state import TensorLike, TensorState, as_tensor, is_tracked
 from nbtensor._ops.chain import chain, chain_over, flat
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.exponential import log
@@ -67,7 +68,7 @@ def multiply(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> T
 
 DIVIDE = Elementwise(
     "divide",
-    {"c": "complex_divide(x, y)", "": "x / y"},
+    "x / y",
     np.divide,
     lambda g, y: chain_over(g, y),
     lambda g, y, out: -chain(g, out / y),
@@ -118,13 +119,13 @@ def remainder(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> 
 
 def _exponent_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     """At base 0 the slope is 0 for every exponent from 0 up. A logarithm of 1 keeps higher orders finite."""
-    base = where((x == 0) & (out <= 1), 1, x.astype(g.dtype))
+    base = where((x == 0) & (abs(out) <= 1), 1, x.astype(g.dtype))
     return chain(g, chain(out, log(base)))
 
 
 POW = Elementwise(
     "pow",
-    {"f": "x**y", "": "integer_power(x, y)"},
+    {"f": "x**y", "c": "complex_pow(x, y)", "": "integer_power(x, y)"},
     np.power,
     lambda g, x, y: chain(g, chain(y, x ** (y.astype(g.dtype) - 1))),
     _exponent_rule,
@@ -141,7 +142,7 @@ def pow(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor
     Tensor([ 8, 27])
     """
     base = x if type(x) in dtypes.WEAK else as_tensor(x, "pow")
-    floats = isinstance(base, TensorState) and dtypes.is_float(base.dtype)
+    floats = isinstance(base, TensorState) and dtypes.is_inexact(base.dtype)
     if floats and out is None and type(y) in (int, float) and y in _POWERS:
         return _POWERS[y](base)
     (base, exponent), loop, _ = POW.bind((base, y))
@@ -199,17 +200,20 @@ def abs(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _ABS.unary(x, out)
 
 
-_SIGN = Elementwise("sign", {"u": "x != 0", "": "sign(x)"}, np.sign, flat)
+_SIGN = Elementwise("sign", {"u": "x != 0", "c": "complex_sign(x)", "": "sign(x)"}, np.sign, flat)
 
 
 def sign(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
-    """Return -1, 0 or 1 by the sign of each element, and NaN for NaN.
+    """Return -1, 0 or 1 by the sign of each element, and NaN for NaN. A complex one gives ``x / abs(x)``.
 
     Examples
     --------
     >>> nbt.sign([-3.0, 0.0, 2.0])
     Tensor([-1.,  0.,  1.])
     """
+    if isinstance(x, TensorState) and x.dtype.kind == "c" and is_recording() and is_tracked(x):
+        size = abs(x)  # the derivative is no product with one number, so it cannot be the op's own rule
+        return where((size > 0) & (size < np.inf), x / size, _SIGN(x), out=out)
     return _SIGN.unary(x, out)
 
 
@@ -227,7 +231,9 @@ def square(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _SQUARE.unary(x, out)
 
 
-_SQRT = Elementwise("sqrt", "math.sqrt(x)", np.sqrt, lambda g, out: chain_over(g, out + out))
+_SQRT = Elementwise(
+    "sqrt", {"c": "complex_sqrt(x)", "": "math.sqrt(x)"}, np.sqrt, lambda g, out: chain_over(g, out + out)
+)
 
 
 def sqrt(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -243,7 +249,7 @@ def sqrt(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 _RSQRT = Elementwise(
     "rsqrt",
-    "like(x, 1) / math.sqrt(x)",
+    {"c": "like(x, 1) / complex_sqrt(x)", "": "like(x, 1) / math.sqrt(x)"},
     lambda x: 1 / np.sqrt(x),
     lambda g, x, out: -chain(g, out / x / 2),
     signature=floating,
@@ -276,7 +282,12 @@ def cbrt(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 
 _RECIPROCAL = Elementwise(
-    "reciprocal", "like(x, 1) / x", lambda x: 1 / x, lambda g, out: -chain(g, out * out), signature=floating
+    "reciprocal",
+    "like(x, 1) / x",
+    lambda x: 1 / x,
+    lambda g, out: -chain(g, out * out),
+    signature=floating,
+    takes_complex=True,
 )
 
 

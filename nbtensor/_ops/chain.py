@@ -25,6 +25,7 @@ chain: Callable[[Any, Any], Tensor] = Elementwise(
     lambda g, x: chain_either(g, x),
     signature=floating,
     hasty=np.multiply,
+    takes_complex=True,
 ).binary
 
 chain_over: Callable[[Any, Any], Tensor] = Elementwise(
@@ -35,6 +36,7 @@ chain_over: Callable[[Any, Any], Tensor] = Elementwise(
     lambda g, y, out: -chain_either(g, chain_over(out, y)),
     signature=floating,
     hasty=np.divide,
+    takes_complex=True,
 ).binary
 
 # A zero on either side wins, as when one factor is a gradient of the first pass, and the other of the second.
@@ -46,6 +48,7 @@ chain_either: Callable[[Any, Any], Tensor] = Elementwise(
     lambda g, x: chain_either(g, x),
     signature=floating,
     hasty=np.multiply,
+    takes_complex=True,
 ).binary
 
 

@@ -134,7 +134,15 @@ def isnan(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _ISNAN.unary(x, out)
 
 
-_ISINF = Elementwise("isinf", {"f": "abs(x) == like(x, math.inf)", "": "False"}, np.isinf)
+_ISINF = Elementwise(
+    "isinf",
+    {
+        "f": "abs(x) == like(x, math.inf)",
+        "c": "(abs(x.real) == math.inf) | (abs(x.imag) == math.inf)",
+        "": "False",
+    },
+    np.isinf,
+)
 
 
 def isinf(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -148,7 +156,15 @@ def isinf(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _ISINF.unary(x, out)
 
 
-_ISFINITE = Elementwise("isfinite", {"f": "abs(x) < like(x, math.inf)", "": "True"}, np.isfinite)
+_ISFINITE = Elementwise(
+    "isfinite",
+    {
+        "f": "abs(x) < like(x, math.inf)",
+        "c": "(abs(x.real) < math.inf) & (abs(x.imag) < math.inf)",
+        "": "True",
+    },
+    np.isfinite,
+)
 
 
 def isfinite(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -166,9 +182,10 @@ def _close(x: Array, y: Array, rtol: Array, atol: Array) -> Array:
     return (x == y) | (np.abs(x - y) <= (atol + rtol * np.abs(y)).real) & np.isfinite(x) & np.isfinite(y)
 
 
+_CLOSE = "(x == y) | (abs(x - y) <= {} * abs(y)) & (abs(x) < math.inf) & (abs(y) < math.inf)"
 _ISCLOSE = Elementwise(
     "isclose",
-    "(x == y) | (abs(x - y) <= w + z * abs(y)) & (abs(x) < math.inf) & (abs(y) < math.inf)",
+    {"c": _CLOSE.format("w.real + z.real"), "": _CLOSE.format("w + z")},
     _close,
     signature=lambda *kinds: [dtypes.averaged(dtypes.promoted(*kinds[:2]))] * 4 + [dtypes.bool_],
 )

@@ -53,13 +53,13 @@ class Loop:
 class Elementwise:
     """An op over the operands x, y and z, with one rule for each that gradients flow to.
 
-    `expression` is scalar code, or a dict of it by dtype kind. `ufunc` serves small and complex
+    `expression` is scalar code, or a dict of it by dtype kind. `ufunc` serves small
     arrays, and all if there is no expression. `signature` maps the operands' kinds to the dtypes that they
     are computed in, then the result's. By default it is that of `ufunc`. Unless `widens` is false,
     halves are computed as float32. With `scalar_call`, the float expression calls the C library and
     cannot vectorize, so the CPU's threads run the ufunc's own loop, which often does. `hasty` is
-    quicker than `ufunc`, and gives the same or else NaN. With `takes_complex`, the expression holds for
-    complex numbers too, so a GPU can run it on them.
+    quicker than `ufunc`, and gives the same or else NaN. Complex numbers have an expression only under
+    the kind "c", or if `takes_complex` says that the general one holds for them.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class Elementwise:
             name, _forward, *rules, inputs=OPERAND_NAMES, stacks=True, shape=_shape, lowering=_lowered
         )
         self._widens, self._scalar_call, self._hasty = widens, scalar_call, hasty
-        self._takes_complex = takes_complex
+        self._takes_complex = takes_complex or (isinstance(expression, dict) and "c" in expression)
         self._loops: dict[tuple[Kind, ...], Loop] = {}
         self._plain: dict[DType, Loop] = {}  # for operands that all have one dtype
 
@@ -173,7 +173,7 @@ class Elementwise:
                 device = device_of((*operands, out))
                 number = _scalar(values[k], loop.program.inputs[k], self.name)
                 operands[k] = wrap(placed(number, device), device)
-        if not (loop.compiles or loop.program.steps[0].expression) and is_cuda(device_of(operands)):
+        if not loop.compiles and is_cuda(device_of(operands)):
             what = " of complex numbers" * (self.expression is not None)
             kernels_of(device_of(operands)).operands.unsupported(self.name + what)
         shape = sizes.pop() if len(sizes) == 1 else shapes.broadcast(self.name, *[x.shape for x in operands])
@@ -183,7 +183,7 @@ class Elementwise:
         given = tuple(map(np.dtype, kinds)) if all(isinstance(kind, type) for kind in kinds) else kinds
         try:
             *promoted, dtype = dtypes.resolved(self.signature, given)
-            compiles = self.expression is not None and all(kind.kind != "c" for kind in promoted)
+            compiles = bool(self._expression_for(promoted))
             if not compiles and self.ufunc is None:
                 raise TypeError
         except TypeError:
@@ -192,10 +192,10 @@ class Elementwise:
         working = tuple(map(dtypes.computed, promoted) if self._widens else promoted)
         numbers = promoted if dtype.kind == "b" else working  # so that a half equals the literal it came from
         inputs = tuple(w if isinstance(kind, type) else kind for kind, w in zip(kinds, numbers, strict=True))
-        compiles &= all(kind.kind != "c" for kind in inputs)
-        step = Step(self._expression_for(working), tuple(range(len(kinds))), working, dtype, self.shortcut)
+        shortcut = None if working[0].kind == "c" else self.shortcut
+        step = Step(self._expression_for(working), tuple(range(len(kinds))), working, dtype, shortcut)
         ufunc = self.ufunc
-        if self._scalar_call and dtype.kind == "f" and {*inputs, *working} == {dtype}:
+        if self._scalar_call and dtype.kind in "fc" and {*inputs, *working} == {dtype}:
             step = step._replace(ufunc=getattr(ufunc, "__name__", None))
         if ufunc is not None and inputs != working:
             ufunc = functools.partial(_converting, ufunc, working, dtype)

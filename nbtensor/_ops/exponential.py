@@ -28,7 +28,7 @@ def _rounded_log(x: Array) -> Array:
 
 _EXP = Elementwise(
     "exp",
-    "exp(x)",
+    {"c": "complex_exp(x)", "": "exp(x)"},
     np.exp,
     lambda g, out: chain(g, out),
     shortcut=Shortcut("exp_when_normal(x)", "exp_is_normal(x)"),
@@ -55,7 +55,13 @@ def _expm1(x: Array) -> Array:
     )
 
 
-_EXPM1 = Elementwise("expm1", "expm1(x)", _expm1, lambda g, x: chain(g, exp(x)), signature=floating)
+_EXPM1 = Elementwise(
+    "expm1",
+    {"c": "complex_expm1(x)", "": "expm1(x)"},
+    _expm1,
+    lambda g, x: chain(g, exp(x)),
+    signature=floating,
+)
 
 
 def expm1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -71,7 +77,7 @@ def expm1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 _LOG = Elementwise(
     "log",
-    "log(x)",
+    {"c": "complex_log(x)", "": "log(x)"},
     _rounded_log,
     lambda g, x: chain_over(g, x),
     signature=floating,
@@ -90,7 +96,22 @@ def log(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _LOG.unary(x, out)
 
 
-_LOG1P = Elementwise("log1p", "log1p(x)", np.log1p, lambda g, x: chain_over(g, 1 + x))
+def _log1p(x: Array) -> Array:
+    """NumPy's loses the real part for small complex numbers."""
+    found = np.log1p(x)
+    if x.dtype.kind != "c":
+        return found
+    near = np.log1p(x.real * (2 + x.real) + x.imag * x.imag) / 2
+    return np.where(abs(x) < 0.5, near + 1j * found.imag, found)
+
+
+_LOG1P = Elementwise(
+    "log1p",
+    {"c": "complex_log1p(x)", "": "log1p(x)"},
+    _log1p,
+    lambda g, x: chain_over(g, 1 + x),
+    signature=floating,
+)
 
 
 def log1p(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -104,7 +125,12 @@ def log1p(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _LOG1P.unary(x, out)
 
 
-_LOG2 = Elementwise("log2", "log2(x)", np.log2, lambda g, x: chain_over(g, x * math.log(2)))
+_LOG2 = Elementwise(
+    "log2",
+    {"c": "complex_scaled(complex_log(x), 1 / math.log(2.0))", "": "log2(x)"},
+    np.log2,
+    lambda g, x: chain_over(g, x * math.log(2)),
+)
 
 
 def log2(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -119,7 +145,11 @@ def log2(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 
 _LOG10 = Elementwise(
-    "log10", "math.log10(x)", np.log10, lambda g, x: chain_over(g, x * math.log(10)), scalar_call=True
+    "log10",
+    {"c": "complex_scaled(complex_log(x), 1 / math.log(10.0))", "": "math.log10(x)"},
+    np.log10,
+    lambda g, x: chain_over(g, x * math.log(10)),
+    scalar_call=True,
 )
 
 

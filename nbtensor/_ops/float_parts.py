@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nbtensor._base import dtypes
+from nbtensor._base.dtypes import DType, Kind
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor
@@ -13,7 +15,8 @@ from nbtensor._ops.arithmetic import sign
 from nbtensor._ops.chain import chain, flat
 from nbtensor._ops.creation import zeros_like
 from nbtensor._ops.elementwise import Elementwise
-from nbtensor._ops.signatures import common
+from nbtensor._ops.selection import where
+from nbtensor._ops.signatures import common, floating
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -65,11 +68,10 @@ def nextafter(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> 
 
 _CONJ = Elementwise(
     "conj",
-    {"c": "x.conjugate()", "": "x"},
+    {"c": "complex(x.real, -x.imag)", "": "x"},
     lambda x: np.conjugate(x).astype(x.dtype, copy=False),
     lambda g: conj(g),
     signature=common,
-    takes_complex=True,
 )
 
 
@@ -87,6 +89,32 @@ def conj(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 def conjugated(x: Tensor) -> Tensor:
     """`conj`, or a real `x` itself."""
     return conj(x) if x.dtype.kind == "c" else x
+
+
+def _angle_signature(kind: Kind) -> list[DType]:
+    return [dtype := floating(kind)[0], dtypes.real_of(dtype)]
+
+
+_ANGLE = Elementwise(
+    "angle",
+    {"c": "math.atan2(x.imag, x.real)", "": "math.atan2(like(x, 0), x)"},
+    np.angle,
+    lambda g, x: chain(g, where(x == 0, 0, -1j / x)) if x.dtype.kind == "c" else flat(g),
+    signature=_angle_signature,
+)
+
+
+def angle(x: TensorLike, /, deg: bool = False) -> Tensor:
+    """Return the angle from the positive real axis, in radians or with `deg` in degrees.
+
+    The gradient at 0 is 0.
+
+    Examples
+    --------
+    >>> nbt.angle([1j, -1, 1 - 1j], deg=True)
+    Tensor([ 90., 180., -45.])
+    """
+    return _ANGLE.unary(x) * (180 / np.pi) if deg else _ANGLE.unary(x)
 
 
 _REAL = Primitive("real", lambda _, x: x.real, lambda g: g, view=True)

@@ -24,9 +24,9 @@ from nbtensor._core.observers import observed_by
 from nbtensor._core.primitive import Part, Primitive, narrowing
 from nbtensor._core.state import storage_of, wrap
 from nbtensor._kernels.scalar.program import formula
-from nbtensor._ops.chain import flat
 from nbtensor._ops.creation import zeros
 from nbtensor._ops.index import GATHER, rechecked
+from nbtensor._ops.join import stack
 from nbtensor._ops.selection import where
 from nbtensor._runtime import kernel
 
@@ -55,8 +55,11 @@ def record_write(
     base = base_of(target)
     if (written := written_in_transform()) is not None:
         written[id(base)] = base
-    if target.dtype != base.dtype:  # part of a complex tensor, which need only stay tracked
-        return record(_INTO_COMPLEX, base, [source, base], {})
+    if target.dtype != base.dtype:  # part of a complex tensor
+        part = wrap(target._array, target.device)
+        part._base = pairs = _as_pairs(base)
+        pairs._node = record_write(part, source, axis, indices, add)
+        return record(_FROM_PAIRS, base, [pairs], {})
     if not indices and same_elements(target._array, base._array):
         return record(_REPLACE, base, [source], {"shape": base.shape, "dtype": base.dtype})
     if (window := _window(target._array, base._array)) is None:
@@ -84,7 +87,21 @@ def catch_up(x: Tensor) -> None:
     x._version = version
 
 
+def _as_pairs(z: Tensor) -> Tensor:
+    """The memory of a complex tensor as floats, with one more axis."""
+    floats = z._array.real
+    pairs = wrap(shapes.restrided(floats, (*z.shape, 2), (*floats.strides, floats.itemsize)), z.device)
+    pairs._node = record(_TO_PAIRS, pairs, [z], {})
+    return pairs
+
+
+def _from_pairs(kernels: Any, pairs: Array) -> Array:
+    joining = formula("complex(x, y)", (pairs.dtype,) * 2, np.result_type(pairs.dtype, 1j))
+    return kernels.elementwise.evaluate(joining, [pairs[..., 0], pairs[..., 1]])
+
+
 def _derived(view: Tensor, base: Tensor) -> Node | None:
+    base = base if view.dtype == base.dtype else _as_pairs(base)
     if not shapes.may_overlap_itself(view._array) and (window := _window(view._array, base._array)):
         return record(_WINDOW, view, [base], {"key": window})
     return record(
@@ -205,7 +222,14 @@ _REPLACE = Primitive(
     ),
     lambda g: g,
 )
-_INTO_COMPLEX = Primitive("setitem", lambda _, source, x: None, flat, flat, replays=False)
+_TO_PAIRS = Primitive(
+    "view",
+    lambda kernels, z: kernels.elementwise.concatenate(
+        [z.real[..., None], z.imag[..., None]], z.ndim, z.real.dtype
+    ),
+    lambda g: g[..., 0] - 1j * g[..., 1],
+)
+_FROM_PAIRS = Primitive("setitem", _from_pairs, lambda g: stack([g.real, -g.imag], -1))
 
 
 def _flat(shape: Shape) -> Window:

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-_TANH = Elementwise("tanh", "tanh(x)", np.tanh, lambda g, out: chain(g, 1 - out * out))
+_TANH = Elementwise(
+    "tanh", {"c": "complex_tanh(x)", "": "tanh(x)"}, np.tanh, lambda g, out: chain(g, 1 - out * out)
+)
 
 
 def tanh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -30,7 +32,13 @@ def tanh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _TANH.unary(x, out)
 
 
-_SINH = Elementwise("sinh", "math.sinh(x)", np.sinh, lambda g, x: chain(g, cosh(x)), scalar_call=True)
+_SINH = Elementwise(
+    "sinh",
+    {"c": "complex_sinh(x)", "": "math.sinh(x)"},
+    np.sinh,
+    lambda g, x: chain(g, cosh(x)),
+    scalar_call=True,
+)
 
 
 def sinh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -44,7 +52,13 @@ def sinh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _SINH.unary(x, out)
 
 
-_COSH = Elementwise("cosh", "math.cosh(x)", np.cosh, lambda g, x: chain(g, sinh(x)), scalar_call=True)
+_COSH = Elementwise(
+    "cosh",
+    {"c": "complex_cosh(x)", "": "math.cosh(x)"},
+    np.cosh,
+    lambda g, x: chain(g, sinh(x)),
+    scalar_call=True,
+)
 
 
 def cosh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -58,8 +72,16 @@ def cosh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _COSH.unary(x, out)
 
 
+def _root_of_one_plus_square(x: Tensor) -> Tensor:
+    return sqrt(1 + 1j * x) * sqrt(1 - 1j * x) if x.dtype.kind == "c" else hypot(x, 1)
+
+
 _ASINH = Elementwise(
-    "asinh", "math.asinh(x)", np.arcsinh, lambda g, x: chain_over(g, hypot(x, 1)), scalar_call=True
+    "asinh",
+    {"c": "complex_asinh(x)", "": "math.asinh(x)"},
+    np.arcsinh,
+    lambda g, x: chain_over(g, _root_of_one_plus_square(x)),
+    scalar_call=True,
 )
 
 
@@ -76,7 +98,7 @@ def asinh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 _ACOSH = Elementwise(
     "acosh",
-    "math.acosh(x)",
+    {"c": "complex_acosh(x)", "": "math.acosh(x)"},
     np.arccosh,
     lambda g, x: chain_over(g, sqrt(x - 1) * sqrt(x + 1)),
     scalar_call=True,
@@ -95,7 +117,11 @@ def acosh(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 
 _ATANH = Elementwise(
-    "atanh", "math.atanh(x)", np.arctanh, lambda g, x: chain_over(g, (1 - x) * (1 + x)), scalar_call=True
+    "atanh",
+    {"c": "complex_atanh(x)", "": "math.atanh(x)"},
+    np.arctanh,
+    lambda g, x: chain_over(g, (1 - x) * (1 + x)),
+    scalar_call=True,
 )
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _SIN = Elementwise(
     "sin",
-    "sin(x)",
+    {"c": "complex_sin(x)", "": "sin(x)"},
     np.sin,
     lambda g, x: chain(g, cos(x)),
     shortcut=Shortcut("sin_within_reach(x)", "within_reach(x)", vital=True),
@@ -38,7 +38,7 @@ def sin(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 _COS = Elementwise(
     "cos",
-    "cos(x)",
+    {"c": "complex_cos(x)", "": "cos(x)"},
     np.cos,
     lambda g, x: -chain(g, sin(x)),
     shortcut=Shortcut("cos_within_reach(x)", "within_reach(x)", vital=True),
@@ -56,7 +56,13 @@ def cos(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _COS.unary(x, out)
 
 
-_TAN = Elementwise("tan", "tan(x)", np.tan, lambda g, out: chain(g, 1 + out * out), scalar_call=True)
+_TAN = Elementwise(
+    "tan",
+    {"c": "complex_tan(x)", "": "tan(x)"},
+    np.tan,
+    lambda g, out: chain(g, 1 + out * out),
+    scalar_call=True,
+)
 
 
 def tan(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -71,7 +77,11 @@ def tan(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 
 _ASIN = Elementwise(
-    "asin", "math.asin(x)", np.arcsin, lambda g, x: chain_over(g, sqrt((1 - x) * (1 + x))), scalar_call=True
+    "asin",
+    {"c": "complex_asin(x)", "": "math.asin(x)"},
+    np.arcsin,
+    lambda g, x: chain_over(g, sqrt((1 - x) * (1 + x))),
+    scalar_call=True,
 )
 
 
@@ -87,7 +97,11 @@ def asin(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 
 _ACOS = Elementwise(
-    "acos", "math.acos(x)", np.arccos, lambda g, x: -chain_over(g, sqrt((1 - x) * (1 + x))), scalar_call=True
+    "acos",
+    {"c": "complex_acos(x)", "": "math.acos(x)"},
+    np.arccos,
+    lambda g, x: -chain_over(g, sqrt((1 - x) * (1 + x))),
+    scalar_call=True,
 )
 
 
@@ -103,7 +117,11 @@ def acos(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 
 _ATAN = Elementwise(
-    "atan", "math.atan(x)", np.arctan, lambda g, x: chain_over(g, 1 + x * x), scalar_call=True
+    "atan",
+    {"c": "complex_atan(x)", "": "math.atan(x)"},
+    np.arctan,
+    lambda g, x: chain_over(g, 1 + x * x),
+    scalar_call=True,
 )
 
 

@@ -29,10 +29,5 @@ def rare_range(count: int) -> range:
 
 
 @intrinsic
-def unordered_add(x: Scalar, y: Scalar) -> Scalar:
-    """The sum of two floats. A chain of these may be added in any order."""
-
-
-@intrinsic
 def extreme(x: Scalar, y: Scalar, which: str) -> Scalar:
     """The "maximum" or "minimum" of two floats, or NaN if either is. A chain of these can run in vectors."""

@@ -57,8 +57,10 @@ class Kernel:
     Arrays arrive as pointers to their first element, ints as int64 and floats as float64.
     """
 
-    def __init__(self, function: Function, variant: tuple[Hashable, ...] = ()) -> None:
-        self._function = function
+    def __init__(
+        self, function: Function, variant: tuple[Hashable, ...] = (), compiler: str = native.NUMBA
+    ) -> None:
+        self._function, self._compiler = function, compiler
         self._description = f"{function.__module__}.{function.__qualname__}{variant!r}"
         names = function.__code__.co_varnames[1 : function.__code__.co_argcount]
         self._constants = {
@@ -101,7 +103,7 @@ class Kernel:
         return Launch(function, pack(*words, share), share, arguments, self._constants)
 
     def _compile(self, kinds: tuple[Any, ...]) -> tuple[int, Callable[..., bytes]]:
-        function = native.load(f"{self._description}{kinds!r}", lambda: self._entry(kinds))
+        function = native.load(f"{self._description}{kinds!r}", lambda: self._entry(kinds), self._compiler)
         codes = "".join("d" if str(kind) == "float" else "q" for kind in kinds)
         self._compiled[kinds] = function, struct.Struct(f"{codes}q").pack
         return self._compiled[kinds]
@@ -124,14 +126,15 @@ class Kernel:
             f"    scratch = words[{count + 1}] + thread * words[{count}]\n"
             f"    body(task, {', '.join(unpacked)})\n"
         )
-        scope = {
+        scope: dict[str, Any] = {
             "__name__": __name__,
             "np": np,
             "pointer": pointer,
             "body": jitable(self._function),
         }
         exec(source, scope)
-        return scope["entry"]  # type: ignore[return-value]
+        scope["entry"].source = source
+        return scope["entry"]
 
 
 class Launch(NamedTuple):

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor._base.dtypes import Array, float64, is_float
+from nbtensor._base.dtypes import Array, float64, is_inexact
 from nbtensor._base.trees import leaves_of, rebuilt
 from nbtensor._core.grad_mode import no_grad
 from nbtensor._core.state import as_tensor
-from nbtensor._ops.join import concat
+from nbtensor._ops.join import concat, stack
 from nbtensor._tensor import Tensor
 from nbtensor.autograd._evaluation import Evaluation
 from nbtensor.autograd._transforms import vjp
@@ -30,6 +30,7 @@ def gradcheck(
 
     Every float among `arguments` is differentiated, as float64, and may be nested as for `grad`. Each of
     their elements costs two calls of `f`, and each element of the result a backward pass, so keep them few.
+    A complex number counts as two floats, along a last axis.
 
     Parameters
     ----------
@@ -46,12 +47,16 @@ def gradcheck(
     if order < 1 or not step > 0:
         raise ValueError(f"gradcheck: order and step must be positive, not {order} and {step}")
     leaves = leaves_of(arguments)
-    floats = {k: Tensor(leaf, float64) for k, leaf in enumerate(leaves) if _is_floating(leaf)}
+    chosen = {k: Tensor(leaf) for k, leaf in enumerate(leaves) if _is_floating(leaf)}
+    floats = {k: _as_floats(x) for k, x in chosen.items()}
 
     def flat(*inputs: Tensor) -> Tensor:
-        given = dict(zip(floats, inputs, strict=True))
+        given = {
+            k: x[..., 0] + 1j * x[..., 1] if chosen[k].dtype.kind == "c" else x
+            for k, x in zip(floats, inputs, strict=True)
+        }
         result = f(*rebuilt(arguments, [given.get(k, leaf) for k, leaf in enumerate(leaves)]))
-        return concat([as_tensor(out, "gradcheck") for out in leaves_of(result)], None).astype(float64)
+        return concat([_as_floats(as_tensor(out, "gradcheck")) for out in leaves_of(result)], None)
 
     function: Callable[..., Tensor] = flat
     for level in range(1, order + 1):
@@ -71,9 +76,13 @@ def gradcheck(
 
 
 def _is_floating(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor | np.ndarray | np.generic | float | list) and is_float(
+    return isinstance(leaf, Tensor | np.ndarray | np.generic | float | complex | list) and is_inexact(
         as_tensor(leaf, "gradcheck").dtype
     )
+
+
+def _as_floats(x: Tensor) -> Tensor:
+    return (stack([x.real, x.imag], -1) if x.dtype.kind == "c" else x).astype(float64)
 
 
 def _weighted_gradient(f: Callable[..., Tensor], seed: int) -> Callable[..., Tensor]:

@@ -104,7 +104,7 @@ class _Plan:
             node |= {"axis": form.axes, "block_size": form.block_size}
         elif entry.dtype.kind == "c":
             names = [self._added(name, (*entry.shape, 2), np.dtype(entry.dtype.char.lower()))]
-            node = {"pairs": names[0]}
+            node = {"pairs": names[0]} | ({"requires_grad": True} if entry.requires_grad else {})
         else:
             names = [self._added(name, entry.shape, entry.dtype)]
             node = {"tensor": names[0]} | ({"requires_grad": True} if entry.requires_grad else {})
@@ -174,7 +174,9 @@ class _Reader:
                 array, read = self._array(name)
                 if array.shape[-1:] == (2,) and array.code in ("F32", "F64"):
                     shape, dtype = array.shape[:-1], np.result_type(array.dtype, 1j)
-                    return Entry(shape, dtype, functools.partial(read, shape, dtype))
+                    return Entry(
+                        shape, dtype, functools.partial(read, shape, dtype), None, "requires_grad" in node
+                    )
             case {
                 "quantized": list(names),
                 "scheme": scheme,

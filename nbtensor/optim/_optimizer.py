@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nbtensor._backward import clear_gradients
-from nbtensor._base import dtypes
+from nbtensor._base import dtypes, shapes
 from nbtensor._core.grad_mode import no_grad, recording
 from nbtensor._core.state import as_tensor
 from nbtensor._core.targets import kernels_for
@@ -22,6 +22,7 @@ from nbtensor._kernels.scalar.program import named
 from nbtensor._kernels.scalar.update import Update
 from nbtensor._ops.creation import zeros
 from nbtensor._ops.elementwise import evaluated
+from nbtensor._ops.float_parts import imag, real
 from nbtensor._ops.write import overwrite
 from nbtensor._tensor import Tensor
 
@@ -66,8 +67,8 @@ class Optimizer:
             "params": [params] if isinstance(params, Tensor) else list(params),
         }
         for x in group["params"]:
-            if not isinstance(x, Tensor) or not dtypes.is_float(x.dtype):
-                raise TypeError(f"{name}: parameters must be tensors of floats, not {x!r:.60}")
+            if not isinstance(x, Tensor) or not dtypes.is_inexact(x.dtype):
+                raise TypeError(f"{name}: parameters must be float or complex tensors, not {x!r:.60}")
             if x.requires_grad and not (x._node and x._node.is_leaf):
                 raise ValueError(f"{name}: a parameter is the result of an op; detach().requires_grad_() it")
         every = [*self._parameters(), *group["params"]]
@@ -256,12 +257,18 @@ def _run(update: Update, x: Tensor, states: list[Tensor], numbers: tuple[float, 
     assert x.grad is not None
     kernels, dense = kernels_for(x.device), x if x._array.flags.c_contiguous else x.copy()
     arrays = [dense._array, kernels.elementwise.contiguous(x.grad._array), *(held._array for held in states)]
+    if x.dtype.kind == "c":  # whose parts take their steps as two parameters would
+        arrays = [shapes.restrided(a.real, (2 * a.size,), (a.itemsize // 2,)) for a in arrays]
     overwrite([dense, *states], lambda: kernels.update.run(update, arrays, [*map(float, numbers)]), "step")
     if dense is not x:
         x[...] = dense
 
 
 def _run_by_ops(update: Update, x: Tensor, g: Tensor, states: list[Tensor], numbers: Tensor) -> None:
+    if x.dtype.kind == "c":
+        for part in (real, imag):
+            _run_by_ops(update, part(x), part(g), [*map(part, states)], numbers)
+        return
     dtype, names = dtypes.computed(x.dtype), ("p", "g", *update.states, *update.numbers)
     values = {name: value.astype(dtype) for name, value in zip(names, (x, g, *states, *numbers), strict=True)}
     for target, expression in (line.split(" = ") for line in update.lines):

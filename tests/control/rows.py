@@ -8,10 +8,10 @@ import pytest
 import nbtensor as nbt
 from tests.control.plain import PLAIN
 from tests.fusion.replays import DEPEND_ON_VALUES, assert_alike, decides_shape
-from tests.samples.row import Make
+from tests.samples.row import Make, over_floats
 
 # With a warning: for real numbers, and for complex ones.
-CALLED_FOR_EACH = ({"matrix_rank", "nearest"}, {"matrix_rank", "isin", "setitem"})
+CALLED_FOR_EACH = ({"matrix_rank", "nearest"}, {"matrix_rank", "isin"})
 
 
 def _examples(row, dtype, count):
@@ -58,24 +58,18 @@ def assert_row_batches(row, dtype, device):
                 assert_alike(nbt.vmap(function, axes)(*given), PLAIN.vmap(function, axes)(*given), 256)
 
 
-def assert_row_pushes_forward(row, device):
+def assert_row_pushes_forward(row, dtype, device):
     """Each tangent must agree with the gradient, which is checked by finite differences elsewhere."""
     is_traceable = row.name not in {*DEPEND_ON_VALUES, "dropout"}  # whose sample sets a seed
-    for call in row.calls(Make("float64", row.domain)):
-        places = [
-            k for k, a in enumerate(call.arguments) if isinstance(a, np.ndarray) and a.dtype.kind == "f"
-        ]
-        primals = [nbt.Tensor(call.arguments[k], device=device) for k in places]
+    for call in row.calls(Make(dtype, row.domain)):
+        floats, arrays = over_floats(row, call)
+        primals = [nbt.Tensor(a, device=device) for a in arrays]
         tangents = [
             nbt.cos(nbt.arange(x.size, device=device) * 1.0 + k).reshape(x.shape)
             for k, x in enumerate(primals)
         ]
-
-        def floats(*tensors, function=_of_arrays(row, call, places)):  # noqa: B008
-            return nbt.concat([x for x in function(*tensors) if x.dtype.kind == "f"], None)
-
         values, pull_back = nbt.vjp(floats, *primals)
-        cotangent = nbt.sin(nbt.arange(1.0, values.size + 1, device=device))
+        cotangent = nbt.sin(nbt.arange(1.0, values.size + 1, device=device)).reshape(values.shape)
         expected = sum((g * x).sum() for g, x in zip(pull_back(cotangent), tangents, strict=True))
         for jvp in (nbt.jvp, nbt.fuse(nbt.jvp, strict=True))[: 1 + is_traceable]:
             assert_alike((jvp(floats, tuple(primals), tuple(tangents))[1] * cotangent).sum(), expected, 1e4)

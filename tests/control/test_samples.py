@@ -35,9 +35,12 @@ def test_vmap_with_the_kernels_for_large_tensors(row, monkeypatch):
     entry._entry.cache_clear()
 
 
-@pytest.mark.parametrize("row", [row for row in TABLE if row.order], ids=lambda row: row.name)
-def test_forward_mode(row):
-    assert_row_pushes_forward(row, "cpu")
+@pytest.mark.parametrize(
+    ("row", "dtype"),
+    [pytest.param(row, dtype, id=f"{row.name}-{dtype}") for row in TABLE for dtype in row.differentiated],
+)
+def test_forward_mode(row, dtype):
+    assert_row_pushes_forward(row, dtype, "cpu")
 
 
 def test_a_kernel_of_very_many_branches_compiles():

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 MISSING = {"digamma", "eig", "eigvals", "nextafter"}
 MISSING_GRADIENTS = {"lgamma"}
-MISSING_FOR_COMPLEX = {"cumulative_sum", "isclose", "isin"}  # of the rows that have complex samples
+MISSING_FOR_COMPLEX = {"cumulative_prod", "isin", "prod"}  # of the rows that have complex samples
 SIGNS_ARE_FREE = {"eigh", "qr", "svd"}  # cuSOLVER need not choose those of LAPACK; see test_libraries.py
 ROWS = [row for row in TABLE if row.name not in MISSING]
 
@@ -56,6 +56,11 @@ def ulps_for(row):
     return 1024 if any(row is other for other in linalg.ROWS) else 32
 
 
+def _weighed(vector):
+    turns = np.exp(1j * np.arange(vector.size))
+    return (vector * (turns if vector.dtype.kind == "c" else turns.real)).sum().real
+
+
 def uses_gpu(row, call):
     return (
         any(isinstance(a, np.ndarray) for a in call.arguments)
@@ -90,23 +95,31 @@ def test_halves_match_the_cpu(row, half):
                 assert_agrees(got, wanted, ulps=1 if np.asarray(wanted).itemsize == 2 else ulps_for(row))
 
 
-@rows(lambda row: row.order and row.name not in MISSING_GRADIENTS)
-def test_derivatives_match_the_cpu(row):
+@pytest.mark.parametrize(
+    ("row", "dtype"),
+    [
+        pytest.param(row, dtype, id=f"{row.name}-{dtype}")
+        for row in ROWS
+        for dtype in row.differentiated
+        if row.name not in MISSING_GRADIENTS and (dtype == "float64" or row.name not in MISSING_FOR_COMPLEX)
+    ],
+)
+def test_derivatives_match_the_cpu(row, dtype):
     """The CPU's are checked by finite differences. Only untracked gradients take the fused rules."""
 
     def derivatives(call, device):
         arguments = [nbt.Tensor(a, device=device) if isinstance(a, np.ndarray) else a for a in call.arguments]
-        inputs = [a.requires_grad_() for a in arguments if isinstance(a, nbt.Tensor) and a.dtype.kind == "f"]
+        inputs = [a.requires_grad_() for a in arguments if isinstance(a, nbt.Tensor) and a.dtype.kind in "fc"]
         results = as_tuple(comparable(row, row.function(*arguments, **call.options)))
-        values = nbt.concat([result for result in results if result.dtype.kind == "f"], None)
-        loss = (values * np.cos(np.arange(values.size))).sum()
+        values = nbt.concat([result for result in results if result.dtype.kind in "fc"], None)
+        loss = _weighed(values)
         found = loss.gradient(*inputs)
         if row.order > 1:
             slopes = nbt.concat(loss.gradient(*inputs, create_graph=True) + inputs, None)
-            found += (slopes * np.sin(np.arange(slopes.size))).sum().gradient(*inputs)
+            found += _weighed(slopes).gradient(*inputs)
         return found
 
-    for call in row.calls(Make("float64", row.domain)):
+    for call in row.calls(Make(dtype, row.domain)):
         assert_agrees(derivatives(call, "cuda"), derivatives(call, "cpu"), ulps=1e6)
 
 

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 import nbtensor as nbt
-from tests.samples.row import Make
+from tests.samples.row import DOUBLE, Make
 
 # The shape of the result depends on the values, or the result is a Python value. These run plainly.
 DEPEND_ON_VALUES = {"allclose", "nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_values"}
@@ -47,11 +47,11 @@ def assert_alike(ours, theirs, ulps=64):
 
 
 def assert_row_replays(row, dtype, device):
-    """Its values, and in float64 its gradients, taken within the fused function and around it."""
+    """Its values, and in double precision its gradients, taken within the fused function and around it."""
     first, second = Make(dtype, row.domain), Make(dtype, row.domain)
     second.random = np.random.default_rng(2)
     for pair in zip(row.calls(first), row.calls(second), strict=True):
-        differentiates, function = bool(row.order) and dtype == "float64", row.function
+        differentiates, function = bool(row.order) and dtype in DOUBLE, row.function
         function = nbt.nn.functional.dropout if row.name == "dropout" else function
 
         def forward(arguments, options, function=function):
@@ -66,7 +66,7 @@ def assert_row_replays(row, dtype, device):
             def tensor(k, a):
                 if not isinstance(a, np.ndarray) or decides_shape(row, k, a):
                     return a
-                return nbt.Tensor(a, device=device, requires_grad=tracked and a.dtype.kind == "f")
+                return nbt.Tensor(a, device=device, requires_grad=tracked and a.dtype.kind in "fc")
 
             return [tensor(k, a) for k, a in enumerate(call.arguments)], call.options
 
@@ -89,7 +89,7 @@ def _gradients(function, arguments, options):
     results = function(arguments, options)
     floats = [x for x in (results if isinstance(results, tuple) else [results]) if x.requires_grad]
     leaves = [x for x in arguments if isinstance(x, nbt.Tensor) and x.requires_grad]
-    return sum((x * x + x).sum() for x in floats).gradient(*leaves)
+    return sum((x * x + x).sum().real for x in floats).gradient(*leaves)
 
 
 def assert_trains_alike(make_optimizer, device):

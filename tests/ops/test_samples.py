@@ -100,14 +100,14 @@ def test_halves_give_the_float32_result_rounded(row, half, path):
             )
 
 
-@rows(lambda row: row.order)
+@rows(lambda row: "float64" in row.differentiated)
 @pytest.mark.parametrize("path", ["small", "parallel"], indirect=True)
 def test_derivatives_match_finite_differences(row, path):
     for call in row.calls(Make("float64", row.domain)):
         assert_gradients(*over_floats(row, call), row.order)
 
 
-@rows(lambda row: row.order and "complex128" in row.dtypes)
+@rows(lambda row: "complex128" in row.differentiated)
 def test_derivatives_through_complex_numbers_match_finite_differences(row):
     for call in row.calls(Make("complex128", row.domain)):
         assert_gradients(*over_floats(row, call), row.order)

@@ -124,7 +124,8 @@ ROWS = [
     binary(nbt.nextafter, np.nextafter, (*FLOATS, "float16"), halves=False),
     unary(nbt.conj, np.conj, INEXACT),
     unary(nbt.real, np.real, INEXACT),
-    unary(nbt.imag, np.imag, INEXACT, order=0),
+    unary(nbt.imag, np.imag, ("complex128",)),
+    unary(nbt.imag, np.imag, order=0),
     binary(nbt.isclose, np.isclose, (*INEXACT, "int8"), order=0),
     Row(
         nbt.allclose,

@@ -10,6 +10,7 @@ INTEGERS = ("int8", "uint8", "int64")
 NUMBERS = (*FLOATS, *INTEGERS)
 EVERY = (*NUMBERS, "bool")
 INEXACT = (*FLOATS, "complex128")
+DOUBLE = ("float64", "complex128")  # in which derivatives are checked
 
 
 class Call:
@@ -29,6 +30,11 @@ class Row:
     bad: tuple = ()  # pairs of an exception and a `Call`
     domain: tuple = (-2, 2)  # of random floats
     halves: bool = True  # whether half precision gives what float32 does, rounded
+
+    @property
+    def differentiated(self):
+        """The dtypes in which its derivatives are checked."""
+        return [dtype for dtype in DOUBLE if dtype in self.dtypes] or ["float64"] if self.order else []
 
     @property
     def name(self):

@@ -9,8 +9,8 @@ import numpy as np
 
 from nbtensor._base.disturbances import imported
 from nbtensor._base.dtypes import DType
-from nbtensor._runtime.hints import scalar_code, unordered_add
-from nbtensor._runtime.intrinsics import address_of, advance, call, like, on_stack, pointer
+from nbtensor._runtime.hints import scalar_code
+from nbtensor._runtime.intrinsics import add_in_any_order, address_of, advance, call, like, on_stack, pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
 from nbtensor._runtime.native import direct
 
@@ -51,7 +51,7 @@ def _by_loops(
         for i in range(m):
             total = like(a[0], 0)
             for j in range(k):
-                total = unordered_add(total, a[i * down + j * across] * x[j * step])
+                total = add_in_any_order(total, a[i * down + j * across] * x[j * step])
             y[i * gap] += total
 
 

@@ -125,13 +125,7 @@ class HostRecorder(Recorder):
         )
 
     def assign(self, target: Any, source: Any) -> Any:
-        if source.dtype.kind == "c" and target.dtype.kind != "c":
-            self.refuse()
-        if target.dtype.kind != "c":
-            return self.evaluate(cast(source.dtype, target.dtype), [source], target)
-        self.assign(target.real, source.real)
-        self.assign(target.imag, source.imag if source.dtype.kind == "c" else np.zeros(()))
-        return target
+        return self.evaluate(cast(source.dtype, target.dtype), [source], target)
 
     def _generate(
         self, program: Program, arrays: Sequence[Any], out: Any, lead: Any, combine: str | None
@@ -144,7 +138,7 @@ class HostRecorder(Recorder):
         )
 
         def place(x: Any, dtype: DType) -> Place:
-            if x.itemsize != dtype.itemsize or dtype.kind == "c":
+            if x.itemsize != dtype.itemsize:
                 self.refuse()
             (memory, offset), strides = (
                 self.located(x),

@@ -17,6 +17,7 @@ from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tiles, tuning
 from nbtensor._kernels.cpu.move import stream
+from nbtensor._kernels.cpu.nest import register_bytes
 from nbtensor._kernels.cpu.tiles import (
     ACCESS,
     AT,
@@ -39,11 +40,11 @@ from nbtensor._kernels.cpu.tiles import (
 )
 from nbtensor._kernels.layout import Axis, Layouts, axes_of, coalesce, result_layout
 from nbtensor._kernels.scalar.program import Program, cast, define, in_memory, loaded, stored
-from nbtensor._runtime import buffer_pool
+from nbtensor._runtime import buffer_pool, lanes
 from nbtensor._runtime.intrinsics import address_of, advance, call, fence
 from nbtensor._runtime.jit import Function, Pointer, jitable
 from nbtensor._runtime.kernel import LATE, Kernel, Launch, Scratch, address
-from nbtensor._runtime.native import native
+from nbtensor._runtime.native import direct, native
 from nbtensor._runtime.numpy_loops import ufunc_loop
 from nbtensor._runtime.recorders import preparation, recorder, recorders
 
@@ -77,7 +78,7 @@ def evaluate(program: Program, arrays: Sequence[Array], out: Array | None = None
 @preparation
 def prepare(program: Program) -> None:
     """Compile `program` now, so that a layout which needs it later causes no wait."""
-    _loop(program)
+    _compiled(program)
 
 
 def compute(
@@ -105,7 +106,7 @@ def assign(target: Array, source: Array) -> Array:
     if target.flags.c_contiguous and source.flags.c_contiguous and source.size in (1, size):
         slow = source.dtype != target.dtype and (is_half(target.dtype) or is_half(source.dtype))
         size = size if slow else -(-size // min(tuning.patience(target.dtype), tuning.patience(source.dtype)))
-    if tuning.left_to_numpy(size, target.dtype, source.dtype):
+    if tuning.left_to_numpy(size):
         quiet().run(np.copyto, target, source, "unsafe")
     elif source.dtype == target.dtype:
         evaluate(Program((source.dtype,)), [source], target)
@@ -121,7 +122,7 @@ def copy(x: Array, dtype: DType | None = None) -> Array:
 
 def contiguous(x: Array, dtype: DType | None = None) -> Array:
     """`x` in C order, copied only if it must be."""
-    if not tuning.left_to_numpy(x.size, x.dtype):
+    if not tuning.left_to_numpy(x.size):
         _prepare_copy(x.dtype)
     return x if x.flags.c_contiguous and (dtype is None or dtype == x.dtype) else copy(x, dtype)
 
@@ -212,7 +213,7 @@ def _loop_for(program: Program) -> tuple[int, int, int]:
         return 0, *ufunc_loop(
             getattr(np, program.steps[0].ufunc), *[program.dtype] * (len(program.inputs) + 1)
         )
-    return _loop(program) if program.steps else 0, 0, 0
+    return _compiled(program) if program.steps else 0, 0, 0
 
 
 def _tiling(axes: list[Axis], elements: int) -> Tiling:
@@ -286,23 +287,42 @@ def _drive(
     fence()
 
 
+def _compiled(program: Program) -> int:
+    return _complex_loop(program) if program.has_complex else _loop(program)
+
+
 @native
 def _loop(program: Program) -> Function:
     """The loop over one tile. It tries any shortcuts first, and does a row again where one did not hold."""
-    count = len(program.inputs)
 
     def over_row(statements: list[str]) -> list[str]:
         loads = [f"v{k} = {loaded(dtype, f'p{k}[i]')}" for k, dtype in enumerate(program.inputs)]
         return ["for i in range(columns):", *(f"    {line}" for line in (*loads, *statements))]
 
-    store = f"p{count}[i] = {stored(program.dtype, program.result)}"
-    body = [
-        f"p{k} = pointer(frame[{SLOT * k + AT}] + row * frame[{SLOT * k + PITCH}], np.{in_memory(dtype)})"
-        for k, dtype in enumerate((*program.inputs, program.dtype))
-    ]
+    store, body = f"p{len(program.inputs)}[i] = {stored(program.dtype, program.result)}", []
     if any(step.shortcut for step in program.steps):
         quick = program.statements(shortcuts=True)
         body += ["valid = True", *over_row([*quick, store]), "if valid:", "    continue"]
-    body += over_row([*program.statements(), store])
+    return _over_rows(program, body + over_row([*program.statements(), store]))
+
+
+@direct
+def _complex_loop(program: Program) -> Function:
+    """`_loop` in explicit vectors, which hold the real and the imaginary parts apart."""
+    width = 2 * register_bytes() // max(dtype.itemsize for dtype in (*program.inputs, program.dtype))
+    lines = [f"count = min({width}, columns - i)"]
+    for k, dtype in enumerate(program.inputs):
+        lines.append(f"v{k} = {loaded(dtype, f'load_lanes(p{k}, i, count, {width})')}")
+    result = f"spread({stored(program.dtype, program.result)}, {width})"
+    lines += [*program.statements(), f"store_lanes(p{len(program.inputs)}, i, count, {result})"]
+    return _over_rows(program, [f"for i in range(0, columns, {width}):", *(f"    {line}" for line in lines)])
+
+
+def _over_rows(program: Program, body: list[str]) -> Function:
+    """`body` finds the row of each input at p0, p1 and so on, and that of the result after them."""
+    pointers = [
+        f"p{k} = pointer(frame[{SLOT * k + AT}] + row * frame[{SLOT * k + PITCH}], np.{in_memory(dtype)})"
+        for k, dtype in enumerate((*program.inputs, program.dtype))
+    ]
     head = ["frame = pointer(at, np.int64)", "for row in range(rows):"]
-    return define("loop(at, rows, columns)", [*head, *(f"    {line}" for line in body)])
+    return define("loop(at, rows, columns)", [*head, *(f"    {x}" for x in pointers + body)], **vars(lanes))

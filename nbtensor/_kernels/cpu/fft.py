@@ -1,57 +1,63 @@
-"""Fourier transforms, which go to SciPy, or in a recording to the loops behind `numpy.fft`."""
+"""Fourier transforms, one axis at a time. Those that do not suit our kernel go to SciPy."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import numpy as np
-import scipy.fft
 from numpy.fft import _pocketfft_umath as loops  # type: ignore[attr-defined]
 
-from nbtensor._base.dtypes import Array
-from nbtensor._kernels.cpu import tuning
+from nbtensor._base.disturbances import imported
+from nbtensor._base.dtypes import Array, real_of
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cpu import elementwise, stockham, tuning
+from nbtensor._kernels.layout import transform_result
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.recorders import recorder
 from nbtensor._runtime.thread_count import get_num_threads
 
 
-def call(name: str, x: Array, **options: Any) -> Array:
-    """The function of `scipy.fft` with this name."""
-    if recorder():
-        return _recorded(name, x, **options)
-    try:
-        workers = tuning.task_count(x.size, get_num_threads())
-        result = buffer_pool.reclaiming(getattr(scipy.fft, name), x, **options, workers=workers)
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
-    return np.array(result, np.result_type(x, 1j)) if result is x else result  # over no axes
-
-
-def _recorded(name: str, x: Any, norm: str | None, **options: Any) -> Any:
-    """One axis at a time. The last axis is the real one, and so comes first for rfft and last for irfft."""
-    axes, sizes = (options["axes"], options["s"]) if name[-1] == "n" else ([options["axis"]], [options["n"]])
-    *others, last = zip(axes, sizes or [None] * len(axes), strict=True)
-    name, each = name.removesuffix("n"), "ifft" if name[0] == "i" else "fft"
-    passes = [(each, *pair) for pair in others]
-    passes.insert(len(others) if name == "irfft" else 0, (name, *last))
-    if name in ("hfft", "ihfft") or x.size > tuning.recorded_fft or len(set(axes)) < len(axes):
-        x.gpu.refuse()
-    if norm not in (None, "backward", "ortho", "forward"):  # for SciPy to raise
-        x.gpu.refuse()
+def transform(family: str, x: Array, *, axes: Shape, length: int, norm: str) -> Array:
+    """An "fft", "ifft", "rfft" or "irfft". Along the last of `axes` lies a signal of this length."""
+    passes = [("ifft" if family[0] == "i" else "fft", axis, x.shape[axis]) for axis in axes[:-1]]
+    passes.insert(len(passes) if family == "irfft" else 0, (family, axes[-1], length))
+    given = x
     for name, axis, size in passes:
-        x = _along_last_axis(name, x.swapaxes(axis, -1), size, norm).swapaxes(axis, -1)
+        is_divided = (name[0] == "i") != (norm == "forward")
+        scale = size**-0.5 if norm == "ortho" else 1 / size if is_divided else 1.0
+        if not tuning.left_to_numpy(x.size) and stockham.suits(name, size, x.size // x.shape[axis], x.dtype):
+            x = _by_kernel(name, x, axis, size, scale, is_spent=x is not given)
+        elif recorder():
+            x = _by_numpy_loop(name, x.swapaxes(axis, -1), size, scale).swapaxes(axis, -1)
+        else:
+            function, workers = (
+                getattr(imported("scipy.fft"), name),
+                tuning.task_count(x.size, get_num_threads()),
+            )
+            x = buffer_pool.reclaiming(function, x, size, axis, norm, workers=workers)
     return x
 
 
-def _along_last_axis(name: str, x: Any, size: int | None, norm: str | None) -> Any:
-    whole, real = np.result_type(x.dtype, 1j), x.real.dtype
-    size = size or (2 * x.shape[-1] - 2 if name == "irfft" else x.shape[-1])
-    is_divided = (name[0] == "i") != (norm == "forward")
-    factor = np.array(size**-0.5 if norm == "ortho" else 1 / size if is_divided else 1, real)
-    if name == "rfft":
-        loop, size = loops.rfft_n_odd if size % 2 else loops.rfft_n_even, size // 2 + 1
+def _by_kernel(family: str, x: Array, axis: int, length: int, scale: float, is_spent: bool) -> Array:
+    pairs = np.result_type(x.dtype, 1j)
+    if family in ("fft", "ifft"):
+        source = elementwise.contiguous(x, pairs)
+        out = source if is_spent or source is not x else buffer_pool.empty(x.shape, pairs)
+        stockham.transform(family, source, out, axis, scale)
+        return out
+    source = elementwise.contiguous(x.swapaxes(axis, -1), x.dtype if family == "rfft" else pairs)
+    out = buffer_pool.empty(*transform_result(family, source, (-1,), length))
+    stockham.transform(family, source.view(pairs), out.view(pairs), x.ndim - 1, scale)
+    return out.swapaxes(axis, -1)
+
+
+def _by_numpy_loop(family: str, x: Any, length: int, scale: float) -> Any:
+    """Along the last axis, in a recording."""
+    if x.size > tuning.recorded_fft:
+        x.gpu.refuse()
+    if family == "rfft":
+        loop = loops.rfft_n_odd if length % 2 else loops.rfft_n_even
     else:
-        loop, x = getattr(loops, name), x.astype(whole, copy=False)
-    return x.gpu.ufunc(
-        loop, [x, factor], [x.gpu.empty((*x.shape[:-1], size), real if name == "irfft" else whole)]
-    )
+        loop, x = getattr(loops, family), x.astype(np.result_type(x.dtype, 1j), copy=False)
+    out = x.gpu.empty(*transform_result(family, x, (-1,), length))
+    return x.gpu.ufunc(loop, [x, np.array(scale, real_of(x.dtype))], [out])

@@ -34,9 +34,24 @@ def stream(target: int, source: int, size: int) -> None:
         pointer(target, np.uint8)[i] = pointer(source, np.uint8)[i]
 
 
+def _move_pairs(
+    to: int, to_row: int, to_column: int, at: int, at_row: int, at_column: int, rows: int, columns: int
+) -> None:
+    """For items of two words. A band of `SQUARE` columns keeps the cache lines of a transpose."""
+    band = SQUARE if abs(at_row) < abs(at_column) or abs(to_row) < abs(to_column) else columns
+    for start in range((columns + band - 1) // max(band, 1)):
+        for r in range(rows):
+            for c in range(start * band, min(columns, start * band + band)):
+                source = pointer(at + r * at_row + c * at_column, np.int64)
+                target = pointer(to + r * to_row + c * to_column, np.int64)
+                target[0], target[1] = source[0], source[1]
+
+
 @native
 def mover(size: int) -> Function:
     """A copy of `rows` x `columns` items of `size` bytes. Strides are in bytes."""
+    if size not in SIGNED:
+        return _move_pairs
     item = SIGNED[size].type
 
     def move(

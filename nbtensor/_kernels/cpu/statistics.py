@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -26,26 +27,24 @@ from nbtensor._kernels.scalar.fold import (
 )
 from nbtensor._kernels.scalar.program import Program, formula
 from nbtensor._runtime import buffer_pool
-from nbtensor._runtime.recorders import recorder
 
 
 def total(x: Array, axes: Shape, dtype: DType, combine: Literal["add", "multiply"] = "add") -> Array:
     """The sum or product of `x` as `dtype`."""
+    if x.dtype.kind == "c" and combine == "add" and not tuning.left_to_numpy(x.size):
+        return _by_parts(total, x, axes, dtype)
     if not tuning.left_to_numpy(x.size, x.dtype, dtype):
         out = reduce(totalling(x.dtype, dtype, combine), [x], axes)
         # Vector lanes can leave the range where the product in order would not, and then it is taken so.
         if combine == "add" or not dtypes.is_float(dtype) or is_within(out, 0):
             return out
-    elif x.size and x.dtype.kind == dtype.kind == "c" and combine == "add" and recorder():
-        out = buffer_pool.empty(shapes.collapsed(x.shape, axes), dtype)
-        for part, target in ((x.real, out.real), (x.imag, out.imag)):
-            elementwise.assign(target, total(part, axes, target.dtype))
-        return out
     return quiet().run(_small_total, np.add if combine == "add" else np.multiply, x, axes, dtype)
 
 
 def mean(x: Array, axes: Shape, dtype: DType) -> Array:
     count = _count(x, axes)
+    if x.dtype.kind == "c" and not tuning.left_to_numpy(x.size):
+        return _by_parts(mean, x, axes, dtype)
     if tuning.left_to_numpy(x.size, x.dtype):
         return quiet().run(
             lambda: np.asarray(_small_total(np.add, x, axes, accumulator(dtype)) / count, dtype)
@@ -100,15 +99,23 @@ def _count(x: Array, axes: Shape) -> float:
     return float(math.prod([x.shape[axis] for axis in axes]))
 
 
+def _by_parts(linear: Callable[..., Array], x: Array, axes: Shape, dtype: DType) -> Array:
+    """The two parts become one more axis, which is not reduced."""
+    out = buffer_pool.empty(shapes.collapsed(x.shape, axes), dtype)
+    real = dtypes.real_of(dtype)
+    elementwise.assign(out[..., None].view(real), linear(x[..., None].view(x.real.dtype), axes, real))
+    return out
+
+
 def _small_total(ufunc: np.ufunc, x: Array, axes: Shape, dtype: DType) -> Array:
     terms = x if np.can_cast(x.dtype, dtype) else x.astype(dtype)
     return np.asarray(ufunc.reduce(terms, axes, accumulator(dtype), keepdims=True)).astype(dtype, copy=False)
 
 
 def _small_variance(x: Array, axes: Shape, freedom: float, root: bool, dtype: DType) -> Array:
-    deviations = np.abs(widened(x) - mean(x, axes, accumulator(dtypes.averaged(x.dtype))))
+    deviations = widened(x) - mean(x, axes, float64)
     result = _small_total(np.add, np.asarray(deviations * deviations), axes, float64) / freedom
-    return np.asarray(np.sqrt(result) if root else result, np.empty(0, dtype).real.dtype)
+    return np.asarray(np.sqrt(result) if root else result, dtype)
 
 
 def is_within(x: Array, floor: float = -1) -> bool:

@@ -86,7 +86,7 @@ def forget_plans() -> None:
 
 
 def left_to_numpy(elements: int, *dtypes: DType) -> bool:
-    """Kernels take no complex arrays, and no small ones except in a recording, where a launch is cheap."""
+    """Whether it is complex, or too small for a kernel. In a recording, a launch is always cheap."""
     if elements < small_size and not (recorders and recorder()):
         return True
     return not elements or "c" in [dtype.kind for dtype in dtypes]

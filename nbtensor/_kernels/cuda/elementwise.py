@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -34,7 +34,7 @@ from nbtensor._kernels.cuda.operands import (
 )
 from nbtensor._kernels.cuda.walk import locator, table_for
 from nbtensor._kernels.layout import axes_of, coalesce, result_layout
-from nbtensor._kernels.scalar.program import Program, cast, in_memory, stored
+from nbtensor._kernels.scalar.program import Program, cast, formula, in_memory, stored
 from nbtensor._runtime.cuda.gpu import Gpu
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES, load
 from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
@@ -79,6 +79,12 @@ def assign(target: DeviceArray, source: Operand) -> DeviceArray:
 def copy(x: DeviceArray, dtype: DType | None = None) -> DeviceArray:
     """A copy of `x` in C order."""
     return assign(x.gpu.empty(x.shape, dtype or x.dtype), x)
+
+
+def by_parts(linear: Callable[[DeviceArray], DeviceArray], x: DeviceArray, dtype: DType) -> DeviceArray:
+    """A linear function of floats, applied to `x` as the complex `dtype`."""
+    x = x if x.dtype == dtype else copy(x, dtype)
+    return evaluate(formula("complex(x, y)", (x.real.dtype,) * 2, dtype), [linear(x.real), linear(x.imag)])
 
 
 def contiguous(x: DeviceArray, dtype: DType | None = None) -> DeviceArray:

@@ -176,9 +176,8 @@ def loop(counter: str, count: int, *lines: str) -> list[str]:
 
 
 def generated(signature: str, body: Sequence[str], **names: Any) -> Function:
-    """`define`, with the GPU's intrinsics and its versions of some maths. Only complex numbers need Numba."""
-    function = define(signature, body, **vars(intrinsics) | trigonometric.FUNCTIONS | names)
-    return function if "np.complex" in function.source else direct(function)
+    """`define`, with the GPU's intrinsics and its versions of some maths."""
+    return direct(define(signature, body, **vars(intrinsics) | trigonometric.FUNCTIONS | names))
 
 
 def unsupported(what: str) -> NoReturn:

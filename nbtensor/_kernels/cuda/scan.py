@@ -29,7 +29,9 @@ MOST_SEGMENTS = 16  # for each thread of a team, which adds up those before its 
 def scan(x: DeviceArray, axis: int, dtype: DType, multiply: bool) -> DeviceArray:
     """Of `x` as `dtype`."""
     if dtype.kind == "c":
-        unsupported(f"cumulative_{'prod' if multiply else 'sum'} of complex numbers")
+        if multiply:
+            unsupported("cumulative_prod of complex numbers")
+        return elementwise.by_parts(lambda part: scan(part, axis, part.dtype, False), x, dtype)
     x, gpu, length, inner = elementwise.contiguous(x), x.gpu, x.shape[axis], math.prod(x.shape[axis + 1 :])
     out = gpu.empty(x.shape, dtype)
     if not x.size:

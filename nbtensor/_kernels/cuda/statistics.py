@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Literal
 
 from nbtensor._base import dtypes, shapes
@@ -27,19 +26,17 @@ def total(
         return reduce(totalling(x.dtype, dtype, combine), [x], axes)
     if combine == "multiply":
         unsupported("prod of complex numbers")
-    return _by_parts(total, x, axes, dtype)
+    return elementwise.by_parts(lambda part: total(part, axes, part.dtype), x, dtype)
 
 
 def mean(x: DeviceArray, axes: Shape, dtype: DType) -> DeviceArray:
     if dtype.kind == "c":
-        return _by_parts(mean, x, axes, dtype)
+        return elementwise.by_parts(lambda part: mean(part, axes, part.dtype), x, dtype)
     return reduce(_averaging(x.dtype, dtype), [x], axes, _count(x, axes))
 
 
 def variance(x: DeviceArray, axes: Shape, correction: float, root: bool) -> DeviceArray:
     """In two passes, which lose nothing to a large mean. With `root`, the standard deviation."""
-    if x.dtype.kind == "c":
-        unsupported(f"{'std' if root else 'var'} of complex numbers")
     count = _count(x, axes)
     return rows.run(_variance(x.dtype, root), [x], axes, None, (count, max(count - correction, 0.0)))[0]
 
@@ -73,11 +70,3 @@ def _variance(source: DType, root: bool) -> Recipe:
     squares = formula("(x - y) * (x - y)", (source, float64), float64, float64)
     spread = summing(squares, "math.sqrt(x / y)" if root else "x / y", dtypes.averaged(source))
     return Recipe((Stage(_averaging(source, float64), (0,)), Stage(spread, (0, 1))), kept=(2,))
-
-
-def _by_parts(linear: Callable[..., DeviceArray], x: DeviceArray, axes: Shape, dtype: DType) -> DeviceArray:
-    x = x if x.dtype == dtype else elementwise.copy(x, dtype)
-    out = x.gpu.empty(shapes.collapsed(x.shape, axes), dtype)
-    for target, part in ((out.real, x.real), (out.imag, x.imag)):
-        elementwise.assign(target, linear(part, axes, target.dtype))
-    return out

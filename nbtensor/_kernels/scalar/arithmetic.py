@@ -99,15 +99,3 @@ def chain(gradient: Scalar, slope: Scalar) -> Scalar:
 def chain_either(x: Scalar, y: Scalar) -> Scalar:
     """`x * y`, but zero wherever either is."""
     return select(y == like(y, 0), like(x, 0), chain(x, y))
-
-
-@jitable
-def complex_divide(x: Scalar, y: Scalar) -> Scalar:
-    """By Smith's method, in which no square overflows. Unlike Numba's, it does not raise at zero."""
-    flat = abs(y.real) >= abs(y.imag)
-    large, small = select(flat, y.real, y.imag), select(flat, y.imag, y.real)
-    ratio = select(large == like(large, 0), large, small / large)
-    turned, size = complex(x.real * ratio, x.imag * ratio), large + small * ratio
-    if flat:
-        return complex((x.real + turned.imag) / size, (x.imag - turned.real) / size)
-    return complex((turned.real + x.imag) / size, (turned.imag - x.real) / size)

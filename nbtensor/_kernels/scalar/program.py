@@ -51,6 +51,10 @@ class Program(NamedTuple):
         return self.steps[-1].dtype if self.steps else self.inputs[-1]
 
     @property
+    def has_complex(self) -> bool:
+        return any(dtype.kind == "c" for dtype in (*self.inputs, *(step.dtype for step in self.steps)))
+
+    @property
     def result(self) -> str:
         """The variable in which `statements` leaves the result."""
         return f"v{len(self.inputs) + len(self.steps) - 1}"
@@ -140,6 +144,7 @@ def define(signature: str, body: Sequence[str], **names: Any) -> Any:
     """The function with this signature and these lines, with all the scalar maths and `names` in scope."""
     from nbtensor._kernels.scalar import (
         arithmetic,
+        complex_maths,
         exponential,
         halves,
         keys,
@@ -150,7 +155,17 @@ def define(signature: str, body: Sequence[str], **names: Any) -> Any:
     from nbtensor._runtime import intrinsics
 
     scope: dict[str, Any] = {"__name__": __name__, "np": np, "math": math}
-    for module in (intrinsics, arithmetic, exponential, halves, keys, logarithm, quantize, trigonometric):
+    for module in (
+        intrinsics,
+        arithmetic,
+        complex_maths,
+        exponential,
+        halves,
+        keys,
+        logarithm,
+        quantize,
+        trigonometric,
+    ):
         scope |= {key: value for key, value in vars(module).items() if isinstance(value, CompiledOnly)}
     scope |= FUNCTIONS | names
     exec(source := "\n    ".join([f"def {signature}:", *body]), scope)
@@ -171,6 +186,8 @@ def scalar_function(program: Program) -> Function:
 def _converted(variable: str, source: DType, target: DType) -> str:
     if source == target:
         return variable
+    if source.kind == "c" and target.kind not in "bc":
+        raise TypeError(f"{source} would lose its imaginary part as {target}")
     if is_half(target):
         return loaded(target, stored(target, variable))
     if is_float(source) and target.kind in "iu":  # through a wider signed type, so that it wraps

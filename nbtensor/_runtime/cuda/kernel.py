@@ -40,7 +40,7 @@ def kernel_family(factory: Callable[..., Function]) -> Callable[..., Kernel]:
 
 
 def direct(function: Function) -> Function:
-    """Have a kernel function compiled straight to LLVM IR. It must have no complex numbers."""
+    """Have a kernel function compiled straight to LLVM IR."""
     vars(function)["is_direct"] = True
     return function
 

@@ -12,7 +12,14 @@ import numpy as np
 
 from nbtensor._base.dtypes import SIGNED, bool_, float16, float32, float64, int32, int64, uint16
 from nbtensor._runtime import hints, intrinsics, lanes
-from nbtensor._runtime.direct.emitter import Emitter, Register, dtype_of, lanes_of, suffix_of, type_of
+from nbtensor._runtime.direct.emitter import (
+    Emitter,
+    Register,
+    as_floats,
+    dtype_of,
+    lanes_of,
+    suffix_of,
+)
 
 BUILTINS: dict[Any, Callable[..., Any]] = {}
 
@@ -63,6 +70,7 @@ def _extreme(operator: str, e: Emitter, a: Any, b: Any) -> Register:
 BUILTINS |= {getattr(math, name): functools.partial(libm, name) for name in IN_LIBM}
 BUILTINS |= {
     abs: _abs,
+    complex: Emitter.complex,
     math.gamma: functools.partial(libm, "tgamma"),
     min: functools.partial(_extreme, "<"),
     max: functools.partial(_extreme, ">"),
@@ -256,7 +264,7 @@ def rarely(e: Emitter, condition: Any) -> Any:
 
 
 @_builtin
-def unordered_add(e: Emitter, x: Any, y: Any) -> Any:
+def add_in_any_order(e: Emitter, x: Any, y: Any) -> Any:
     x, y = e.alike(dtype_of(x), x, y)
     return e.emit(f"fadd reassoc nsz {x}, {y.name}", x.dtype)
 
@@ -295,7 +303,7 @@ def any_lane(e: Emitter, mask: Any) -> Any:
 def fold_lanes(e: Emitter, x: Register, combine: str) -> Any:
     while x.lanes > 1:
         half = x.lanes // 2
-        low, high = (_lanes_from(e, x, start, half) for start in (0, half))
+        low, high = (e.picked(x, range(start, start + half)) for start in (0, half))
         found = (
             _extreme(">", e, low, high) if combine == "max" else e.binary("+*"[combine != "add"], low, high)
         )
@@ -305,6 +313,9 @@ def fold_lanes(e: Emitter, x: Register, combine: str) -> Any:
 
 @_builtin
 def load_lanes(e: Emitter, p: Register, offset: Any, count: Any, width: int) -> Any:
+    if p.dtype.kind == "c":
+        parts = BUILTINS[lanes.load_lanes](e, *_run_of_parts(e, p, offset, count), 2 * width)
+        return Register(parts.name, p.dtype, width)
     source, zeros = e.advance(p, offset), e.cast(0, p.dtype, width)
     place = e.on_stack(zeros)
 
@@ -319,6 +330,10 @@ def load_lanes(e: Emitter, p: Register, offset: Any, count: Any, width: int) -> 
 
 @_builtin
 def store_lanes(e: Emitter, p: Register, offset: Any, count: Any, x: Register) -> None:
+    if p.dtype.kind == "c":
+        return BUILTINS[lanes.store_lanes](
+            e, *_run_of_parts(e, p, offset, count), as_floats(e.cast(x, p.dtype))
+        )
     target, x = e.advance(p, offset), e.cast(x, p.dtype)
 
     def masked() -> None:
@@ -326,7 +341,7 @@ def store_lanes(e: Emitter, p: Register, offset: Any, count: Any, x: Register) -
         e.call(f"llvm.masked.store.{suffix_of(x)}.p0", None, x, target, _alignment(e, p), mask)
 
     part = masked if _has_masks(e, p) else _spilling(e, count, target, x)
-    _either(e, count, x, lambda: e.store(target, x), part, _are_masks_free(e))
+    return _either(e, count, x, lambda: e.store(target, x), part, _are_masks_free(e))
 
 
 @_builtin
@@ -338,9 +353,18 @@ def stream_lanes(e: Emitter, p: Register, offset: Any, count: Any, x: Register) 
 
 @_builtin
 def gather_lanes(e: Emitter, p: Register, offsets: Register) -> Any:
+    if p.dtype.kind == "c":
+        pieces = [
+            as_floats(e.load(e.advance(p, e.picked(offsets, [k])), _one(p))) for k in range(offsets.lanes)
+        ]
+        while len(pieces) > 1:
+            pieces = [
+                e.picked(a, range(2 * a.lanes), b) for a, b in zip(pieces[::2], pieces[1::2], strict=True)
+            ]
+        return Register(pieces[0].name, p.dtype, offsets.lanes)
     found = Register("poison", p.dtype, offsets.lanes)
     for k in range(offsets.lanes):  # the processor's own gathers are slower, since their security fixes
-        element = e.load(e.advance(p, _lanes_from(e, offsets, k, 1)), _one(found))
+        element = e.load(e.advance(p, e.picked(offsets, [k])), _one(found))
         found = e.emit(f"insertelement {found}, {element}, i32 {k}", p.dtype, offsets.lanes)
     return found
 
@@ -348,6 +372,15 @@ def gather_lanes(e: Emitter, p: Register, offsets: Register) -> Any:
 @_builtin
 def scatter_lanes(e: Emitter, p: Register, offsets: Register, count: Any, x: Register) -> None:
     parts = [e.cast(part, dtype) for part, dtype in ((offsets, int64), (x, p.dtype))]
+    if count == x.lanes:
+        for k in range(count):
+            own = (
+                e.picked(as_floats(parts[1]), [2 * k, 2 * k + 1])
+                if p.dtype.kind == "c"
+                else e.picked(parts[1], [k])
+            )
+            e.store(e.advance(p, e.picked(parts[0], [k])), own)
+        return
     places = [e.on_stack(part) for part in parts]
     for place, part in zip(places, parts, strict=True):
         e.store(place, part)
@@ -360,11 +393,10 @@ def _one(x: Register) -> Register:
     return Register("poison", x.dtype)
 
 
-def _lanes_from(e: Emitter, x: Register, start: int, count: int) -> Register:
-    if count == 1:
-        return e.emit(f"extractelement {x}, i32 {start}", x.dtype)
-    order = ", ".join(f"i32 {k}" for k in range(start, start + count))
-    return e.emit(f"shufflevector {x}, {x.type} poison, {type_of(int32, count)} <{order}>", x.dtype, count)
+def _run_of_parts(e: Emitter, p: Register, offset: Any, count: Any) -> tuple[Register, int, Any]:
+    """The pointer, offset and count of the floats in a run of complex numbers."""
+    doubled = e.binary("*", count, 2) if isinstance(count, Register) else 2 * count
+    return as_floats(e.advance(p, offset)), 0, doubled
 
 
 def _has_masks(e: Emitter, p: Register) -> bool:

@@ -1,6 +1,7 @@
 """The text of one LLVM function, and arithmetic on its typed values.
 
 Types follow Numba: integers widen to 64 bits in arithmetic, and Python's numbers are int64 and float64.
+Complex numbers are vectors of their parts, in the order of memory. LLVM cancels the shuffles between ops.
 """
 
 from __future__ import annotations
@@ -8,13 +9,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import struct
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from nbtensor._base.dtypes import DType, bool_, float64, int64, uint64
+from nbtensor._base.dtypes import DType, bool_, complex128, float64, int32, int64, real_of, uint64
 
 _FLOATS = {2: "half", 4: "float", 8: "double"}
 _ON_FLOATS = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
@@ -44,6 +45,8 @@ class Register:
 
 
 def type_of(dtype: DType, lanes: int = 1) -> str:
+    if dtype.kind == "c":
+        return type_of(real_of(dtype), 2 * lanes)
     bits = 1 if dtype.kind == "b" else 8 * dtype.itemsize
     element = _FLOATS[dtype.itemsize] if dtype.kind == "f" else f"i{bits}"
     return element if lanes == 1 else f"<{lanes} x {element}>"
@@ -58,7 +61,12 @@ def suffix_of(x: Register) -> str:
 def dtype_of(x: Any) -> DType:
     if isinstance(x, Register | np.generic):
         return x.dtype
-    return bool_ if isinstance(x, bool) else float64 if isinstance(x, float) else int64
+    return {bool: bool_, float: float64, complex: complex128}.get(type(x), int64)
+
+
+def as_floats(z: Register) -> Register:
+    """A complex value or pointer as one of twice as many floats."""
+    return replace(z, dtype=real_of(z.dtype), lanes=z.lanes if z.is_pointer else 2 * z.lanes)
 
 
 def lanes_of(*values: Any) -> int:
@@ -115,7 +123,7 @@ class Emitter:
 
     def _access(self, place: Register, model: Register) -> str:
         """To LLVM, each space is a type of its own."""
-        alignment = f", align {8 if model.is_pointer else model.dtype.itemsize}"
+        alignment = f", align {8 if model.is_pointer else real_of(model.dtype).itemsize}"
         if place.space is None:
             return alignment
         kind = self._metadata(f'!{{!"{place.space}", !{{!"spaces"}}, i64 0}}')
@@ -161,10 +169,35 @@ class Emitter:
         self.store(place, self.binary("+", counter, 1))
         self.jump(top, end)
 
+    # Vectors and complex numbers
+
+    def picked(self, x: Register, lanes: Sequence[int], rest: Register | None = None) -> Register:
+        """These lanes of a vector, which `rest` continues."""
+        if len(lanes) == 1:
+            return self.emit(f"extractelement {x}, i32 {lanes[0]}", x.dtype)
+        order = f"{type_of(int32, len(lanes))} <{', '.join(f'i32 {k}' for k in lanes)}>"
+        return self.emit(f"shufflevector {x}, {rest or f'{x.type} poison'}, {order}", x.dtype, len(lanes))
+
+    def parts(self, z: Register) -> tuple[Register, Register]:
+        """The real and the imaginary."""
+        both = as_floats(z)
+        return self.picked(both, range(0, both.lanes, 2)), self.picked(both, range(1, both.lanes, 2))
+
+    def complex(self, real: Any, imaginary: Any) -> Register:
+        dtype = np.result_type(dtype_of(real), dtype_of(imaginary), 1j)
+        a, b = self.alike(real_of(dtype), real, imaginary)
+        if a.lanes > 1:
+            both = self.picked(a, [k + half for k in range(a.lanes) for half in (0, a.lanes)], b)
+            return Register(both.name, dtype, a.lanes)
+        first = self.emit(f"insertelement {type_of(dtype)} poison, {a}, i32 0", dtype)
+        return self.emit(f"insertelement {first}, {b}, i32 1", dtype)
+
     # Arithmetic
 
     def cast(self, x: Any, dtype: DType, lanes: int = 1) -> Register:
         """`x` as `dtype`, repeated in each of `lanes` if it has only one."""
+        if "c" in (dtype.kind, dtype_of(x).kind):
+            return self._cast_complex(x, dtype, lanes)
         if not isinstance(x, Register):
             return Register(_literal(x, dtype, lanes), dtype, lanes)
         x = self._converted(x, dtype)
@@ -173,6 +206,18 @@ class Emitter:
         first = self.emit(f"insertelement {type_of(dtype, lanes)} poison, {x}, i32 0", dtype, lanes)
         text = f"shufflevector {first}, {first.type} poison, <{lanes} x i32> zeroinitializer"
         return self.emit(text, dtype, lanes)
+
+    def _cast_complex(self, x: Any, dtype: DType, lanes: int) -> Register:
+        if not isinstance(x, Register):
+            parts = x.real, x.imag
+        elif x.dtype == dtype and x.lanes >= lanes:
+            return x
+        else:
+            parts = self.parts(x) if x.dtype.kind == "c" else (x, 0)
+        real, imaginary = (self.cast(part, real_of(dtype), lanes) for part in parts)
+        if dtype.kind == "c":
+            return self.complex(real, imaginary)
+        return self.binary("|", real, imaginary) if dtype == bool_ else real
 
     def _converted(self, x: Register, dtype: DType) -> Register:
         source, target = x.dtype.kind, dtype.kind
@@ -201,6 +246,9 @@ class Emitter:
         """In the type of `a`."""
         dtype, lanes = dtype_of(a), lanes_of(condition, a, b)
         first, second = self.cast(a, dtype, lanes), self.cast(b, dtype, lanes)
+        if dtype.kind == "c":
+            pairs = zip(self.parts(first), self.parts(second), strict=True)
+            return self.complex(*(self.select(condition, *pair) for pair in pairs))
         return self.emit(f"select {self.cast(condition, bool_)}, {first}, {second}", dtype, lanes)
 
     def compare(self, operator: str, a: Any, b: Any) -> Register:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtensor._base.dtypes import bool_, int64, uint8
+from nbtensor._runtime.direct import complex_numbers
 from nbtensor._runtime.direct.builtins import Divergent
 from nbtensor._runtime.direct.emitter import Emitter, Register, dtype_of, lanes_of
 from nbtensor._runtime.hints import rare_range
@@ -54,6 +55,8 @@ def _called(e: Emitter, function: Any, arguments: Sequence[Any]) -> Any:
     if isinstance(function, type) and issubclass(function, np.generic):
         (value,) = arguments
         return e.cast(value, np.dtype(function))
+    if function is abs and dtype_of(arguments[0]).kind == "c":
+        function = complex_numbers.absolute
     if isinstance(function, ByKind):
         function = function.versions[dtype_of(arguments[0]).kind]
     start = len(e.lines)
@@ -251,7 +254,9 @@ class _Call:
         return scope[node.id] if node.id in scope else getattr(builtins, node.id)
 
     def _Attribute(self, node: ast.Attribute) -> Any:
-        return getattr(self._visit(node.value), node.attr)
+        if isinstance(owner := self._visit(node.value), Register):
+            return self.e.parts(owner)[("real", "imag").index(node.attr)]
+        return getattr(owner, node.attr)
 
     def _Subscript(self, node: ast.Subscript) -> Any:
         items, key = self._visit(node.value), self._visit(node.slice)
@@ -266,6 +271,9 @@ class _Call:
         symbol, function = _OPERATORS[type(op)]
         if not isinstance(a, Register) and not isinstance(b, Register):
             return function(a, b)
+        if "c" in (dtype_of(a).kind, dtype_of(b).kind):
+            operands = self.e.alike(np.promote_types(dtype_of(a), dtype_of(b)), a, b)
+            return _called(self.e, complex_numbers.OPERATORS[symbol], operands)
         if symbol == "**":
             return _called(self.e, math.pow, [a, b])
         return (self.e.compare if isinstance(op, ast.cmpop) else self.e.binary)(symbol, a, b)
@@ -282,7 +290,9 @@ class _Call:
         if not isinstance(x, Register):
             return -x if kind is ast.USub else ~x if kind is ast.Invert else not x
         if kind is ast.USub:
-            return self.e.negative(x)
+            return (
+                _called(self.e, complex_numbers.negative, [x]) if x.dtype.kind == "c" else self.e.negative(x)
+            )
         return self.e.invert(self.e.cast(x, bool_) if kind is ast.Not else x)
 
     def _IfExp(self, node: ast.IfExp) -> Any:

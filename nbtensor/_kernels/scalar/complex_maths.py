@@ -1,0 +1,283 @@
+"""The elementary functions of complex numbers, with NumPy's branch cuts. Only the direct compiler takes them.
+
+Each is accurate to a few ulp of the size of its result. Signed zeros pick the side of a cut.
+"""
+
+from __future__ import annotations
+
+import math
+
+from nbtensor._kernels.scalar.exponential import NORMAL_REACH, exp, expm1
+from nbtensor._kernels.scalar.floats import constant
+from nbtensor._kernels.scalar.logarithm import log, log1p
+from nbtensor._kernels.scalar.trigonometric import (
+    cos,
+    cos_within_reach,
+    sin,
+    sin_within_reach,
+    within_reach,
+)
+from nbtensor._runtime.intrinsics import like, select, whole
+from nbtensor._runtime.jit import Scalar, jitable
+from nbtensor._runtime.lanes import any_lane
+
+EXTREME = 2.0**100  # beyond this size or its reciprocal, a number is scaled before `abs` is taken
+LIFT = 2.0**30  # by the square of this
+ONE_SIDED = 22.0  # from here on, exp(-x) is lost in a sum with exp(x)
+MULTIPLIED_OUT = 100  # whole exponents below this size are exact, as in NumPy
+
+
+@jitable
+def _sine_and_cosine(x: Scalar) -> tuple[Scalar, Scalar]:
+    sine, cosine = sin_within_reach(x), cos_within_reach(x)
+    if any_lane(not within_reach(x)):
+        sine, cosine = sin(x), cos(x)
+    return sine, cosine
+
+
+@jitable
+def _product(x: Scalar, y: Scalar, factor: Scalar) -> Scalar:
+    """A zero wins over an infinity or NaN, so that a real argument gives a real result."""
+    found, zero = x * y * factor, like(x, 0)
+    return select((found != found) & ((x == zero) | (y == zero)), zero, found)
+
+
+@jitable
+def _on_ellipse(across: Scalar, up: Scalar, factor: Scalar, angle: Scalar) -> Scalar:
+    """`factor * (across * cos(angle) + i * up * sin(angle))`. An infinity stays one at any angle."""
+    sine, cosine = _sine_and_cosine(angle)
+    is_lost = (cosine != cosine) & (abs(across) == like(across, math.inf))
+    return complex(select(is_lost, abs(across), _product(across, cosine, factor)), _product(up, sine, factor))
+
+
+@jitable
+def times_i(z: Scalar) -> Scalar:
+    return complex(-z.imag, z.real)
+
+
+@jitable
+def over_i(z: Scalar) -> Scalar:
+    return complex(z.imag, -z.real)
+
+
+@jitable
+def complex_scaled(z: Scalar, factor: Scalar) -> Scalar:
+    return complex(z.real * like(z.real, factor), z.imag * like(z.real, factor))
+
+
+@jitable
+def _lift(z: Scalar) -> Scalar:
+    """The root of a factor that keeps `abs(z)` from overflowing or being subnormal."""
+    size, one = max(abs(z.real), abs(z.imag)), like(z.real, 1)
+    small = select(size < like(size, 1 / EXTREME), like(size, LIFT), one)
+    return select(size > like(size, EXTREME), like(size, 1 / LIFT), small)
+
+
+@jitable
+def _direction(z: Scalar) -> Scalar:
+    """`z` over its larger part, even if that is infinite."""
+    a, b, one, infinity = z.real, z.imag, like(z.real, 1), like(z.real, math.inf)
+    size = max(abs(a), abs(b))
+    return complex(
+        select(
+            abs(a) == infinity,
+            math.copysign(one, a),
+            select(abs(b) == infinity, math.copysign(like(a, 0), a), a / size),
+        ),
+        select(
+            abs(b) == infinity,
+            math.copysign(one, b),
+            select(abs(a) == infinity, math.copysign(like(a, 0), b), b / size),
+        ),
+    )
+
+
+@jitable
+def complex_sign(z: Scalar) -> Scalar:
+    """Two infinite parts give NaN, as in NumPy."""
+    size, infinity = abs(z), like(z.real, math.inf)
+    is_plain = (size > like(size, 1 / EXTREME)) & (size < infinity)
+    unit = complex(z.real / size, z.imag / size)
+    if any_lane(not is_plain):
+        near = _direction(z)
+        near = select(
+            (abs(z.real) == infinity) & (abs(z.imag) == infinity), unit, complex_scaled(near, 1 / abs(near))
+        )
+        unit = select(is_plain, unit, select(size == like(size, 0), like(z, 0), near))
+    return unit
+
+
+@jitable
+def complex_sqrt(z: Scalar) -> Scalar:
+    a, b, lift = z.real, z.imag, _lift(z)
+    lifted, zero, infinity = complex_scaled(z, lift * lift), like(a, 0), like(a, math.inf)
+    large = math.sqrt((abs(lifted.real) + abs(lifted)) * like(a, 0.5)) / lift
+    large = select(abs(b) == infinity, infinity, large)
+    small = select(large == zero, zero, select(abs(b) == infinity, infinity, abs(b) / (large + large)))
+    return complex(select(a < zero, small, large), math.copysign(select(a < zero, large, small), b))
+
+
+# Exponentials and logarithms
+
+
+@jitable
+def complex_exp(z: Scalar) -> Scalar:
+    """A large exponential is taken as two factors, since a part may be finite where it is not."""
+    is_large = z.real > constant(z.real, NORMAL_REACH)
+    size = exp(select(is_large, z.real * like(z.real, 0.5), z.real))
+    return _on_ellipse(size, size, select(is_large, size, 1), z.imag)
+
+
+@jitable
+def complex_expm1(z: Scalar) -> Scalar:
+    grown, one = complex_exp(z), like(z.real, 1)
+    sine, _ = _sine_and_cosine(z.imag * like(one, 0.5))
+    fall = (sine + sine) * sine  # of the cosine, from 1
+    near = expm1(z.real) * (one - fall) - fall
+    return complex(select(abs(z.real) < one, near, grown.real - one), grown.imag)
+
+
+@jitable
+def complex_log(z: Scalar) -> Scalar:
+    large, small = max(abs(z.real), abs(z.imag)), min(abs(z.real), abs(z.imag))
+    lift, one = _lift(z), like(large, 1)
+    size = abs(complex_scaled(z, lift * lift))
+    near = like(one, 0.5) * log1p((large - one) * (large + one) + small * small)
+    is_near = abs(size - one) < like(one, 0.25)
+    return complex(select(is_near, near, log(size) - log(lift * lift)), math.atan2(z.imag, z.real))
+
+
+@jitable
+def complex_log1p(z: Scalar) -> Scalar:
+    a, b = z.real, z.imag
+    far = complex_log(complex(like(a, 1) + a, b))
+    near = like(a, 0.5) * log1p(a * (like(a, 2) + a) + b * b)
+    return complex(select(abs(z) < like(a, 0.5), near, far.real), far.imag)
+
+
+@jitable
+def complex_pow(z: Scalar, w: Scalar) -> Scalar:
+    zero, result = like(z.real, 0), like(z, 1)
+    if (w.imag == zero) & (abs(w.real) < like(zero, MULTIPLIED_OUT)) & (whole(w.real, "floor") == w.real):
+        count = like(0, abs(w.real))
+        while count:
+            result = select(count & 1 == 1, result * z, result)
+            z, count = z * z, count >> 1
+        result = select(w.real < zero, like(z, 1) / result, result)
+    elif z == like(z, 0):
+        result = select(w.real > zero, like(z, 0), complex(math.nan, math.nan))
+    else:
+        result = complex_exp(w * complex_log(z))
+    return result
+
+
+# Hyperbolic and circular functions
+
+
+@jitable
+def _sinh_and_cosh(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+    """Both are to be multiplied by the third result, so that neither overflows early."""
+    size, one, half = abs(x), like(x, 1), like(x, 0.5)
+    is_large = size > like(x, ONE_SIDED)
+    rise = expm1(select(is_large, size * half, size))
+    grown = rise + one
+    odd = select(is_large, grown, rise + rise / grown)
+    even = select(is_large, grown, grown + one / grown)
+    return math.copysign(half * odd, x), half * even, select(is_large, grown, one)
+
+
+@jitable
+def complex_sinh(z: Scalar) -> Scalar:
+    odd, even, factor = _sinh_and_cosh(z.real)
+    return _on_ellipse(odd, even, factor, z.imag)
+
+
+@jitable
+def complex_cosh(z: Scalar) -> Scalar:
+    odd, even, factor = _sinh_and_cosh(z.real)
+    return _on_ellipse(even, odd, factor, z.imag)
+
+
+@jitable
+def complex_tanh(z: Scalar) -> Scalar:
+    (odd, even, factor), (sine, cosine) = _sinh_and_cosh(z.real), _sine_and_cosine(z.imag)
+    is_large, one = abs(z.real) > like(odd, ONE_SIDED), like(odd, 1)
+    scale = select(is_large, (one / (odd * factor)) / (odd * factor), one / (odd * odd + cosine * cosine))
+    is_flat = is_large & ((sine == sine) | (abs(z.real) == like(odd, math.inf)))
+    real = select(is_flat, math.copysign(one, z.real), _product(odd, even, scale) * (one + (sine - sine)))
+    return complex(select(z.real == like(odd, 0), z.real, real), _product(sine * cosine, scale, one))
+
+
+@jitable
+def complex_sin(z: Scalar) -> Scalar:
+    return over_i(complex_sinh(times_i(z)))
+
+
+@jitable
+def complex_cos(z: Scalar) -> Scalar:
+    return complex_cosh(times_i(z))
+
+
+@jitable
+def complex_tan(z: Scalar) -> Scalar:
+    return over_i(complex_tanh(times_i(z)))
+
+
+# Their inverses, by Kahan's formulas in the roots of 1 - z and 1 + z
+
+
+@jitable
+def _drawn_in(z: Scalar) -> tuple[Scalar, Scalar]:
+    """Far out, these functions follow a logarithm. This gives a nearer `z`, and what that loses."""
+    near, is_far = complex_scaled(_direction(z), LIFT), (abs(z) > like(z.real, LIFT)) & (z == z)
+    loss = log(abs(complex_scaled(z, 1 / LIFT))) - log(abs(near) / like(z.real, LIFT))
+    return select(is_far, near, z), select(is_far, loss, 0)
+
+
+@jitable
+def _roots(z: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+    """With the imaginary part of `asin(z)`."""
+    (z, loss), one = _drawn_in(z), like(z.real, 1)
+    p, q = complex_sqrt(complex(one - z.real, -z.imag)), complex_sqrt(complex(one + z.real, z.imag))
+    return p, q, math.asinh(p.real * q.imag - p.imag * q.real) + math.copysign(loss, z.imag)
+
+
+@jitable
+def complex_asin(z: Scalar) -> Scalar:
+    p, q, height = _roots(z)
+    return complex(math.atan2(_drawn_in(z)[0].real, (p * q).real), height)
+
+
+@jitable
+def complex_acos(z: Scalar) -> Scalar:
+    p, q, height = _roots(z)
+    half = math.atan2(p.real, q.real)
+    return complex(half + half, -height)
+
+
+@jitable
+def complex_asinh(z: Scalar) -> Scalar:
+    return over_i(complex_asin(times_i(z)))
+
+
+@jitable
+def complex_acosh(z: Scalar) -> Scalar:
+    angle = complex_acos(z)
+    return complex(abs(angle.imag), math.copysign(angle.real, z.imag))
+
+
+@jitable
+def complex_atanh(z: Scalar) -> Scalar:
+    a, b, one = abs(z.real), z.imag, like(z.real, 1)
+    gap = abs(complex(one - a, b))
+    ratio = like(a, 4) * (a / gap) / gap
+    size = select(gap < like(a, 1 / LIFT), log(like(a, 4)) - like(a, 2) * log(gap), log1p(ratio))
+    real = select(gap == like(a, math.inf), like(a, 0), like(a, 0.25) * size)
+    angle = like(a, 0.5) * math.atan2(b + b, (one - a) * (one + a) - b * b)
+    angle = select((gap > like(a, LIFT * LIFT)) & (b == b), math.copysign(like(a, math.pi / 2), b), angle)
+    return complex(math.copysign(real, z.real), angle)
+
+
+@jitable
+def complex_atan(z: Scalar) -> Scalar:
+    return over_i(complex_atanh(times_i(z)))
