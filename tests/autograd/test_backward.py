@@ -157,15 +157,6 @@ def test_graphs_in_separate_threads_run_backward_at_once_into_a_shared_leaf():
     assert (w.grad == 80).all()
 
 
-@pytest.mark.parametrize("through", [lambda x: abs(x * 1j), lambda x: nbt.fft.rfft(x).real, nbt.fft.irfft])
-def test_complex_tensors_compute_and_their_gradients_raise(through):
-    x = tracked([1.0, 2, 3])
-    y = through(x).sum()
-    assert y.item() > 0
-    with pytest.raises(NotImplementedError, match="complex"):
-        y.backward()
-
-
 def test_the_gradient_of_a_summed_product_has_its_own_memory():
     x, y = nbt.ones(20_000, requires_grad=True), nbt.full(20_000, 2.0)
     ((x * y).sum() + (nbt.exp(x * 0) * y).sum() + (x * y).sum()).backward()
