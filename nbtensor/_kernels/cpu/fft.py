@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import scipy.fft
 from numpy.fft import _pocketfft_umath as loops  # type: ignore[attr-defined]
 
-from nbtensor._base.disturbances import imported
 from nbtensor._base.dtypes import Array, real_of
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise, stockham, tuning
@@ -31,7 +31,7 @@ def transform(family: str, x: Array, *, axes: Shape, length: int, norm: str) -> 
             x = _by_numpy_loop(name, x.swapaxes(axis, -1), size, scale).swapaxes(axis, -1)
         else:
             function, workers = (
-                getattr(imported("scipy.fft"), name),
+                getattr(scipy.fft, name),
                 tuning.task_count(x.size, get_num_threads()),
             )
             x = buffer_pool.reclaiming(function, x, size, axis, norm, workers=workers)
