@@ -1,6 +1,6 @@
 """Any scalar program over broadcast arrays.
 
-One driver, compiled once, walks the tiles. Each program adds only a flat loop that LLVM vectorizes.
+One driver, compiled once, walks the tiles. Each program adds only a flat loop in vectors.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.dtypes import Array, DType, float32, int64, is_half
+from nbtensor._base.dtypes import Array, DType, computed, float32, int64, is_half
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tiles, tuning
@@ -44,12 +44,13 @@ from nbtensor._runtime import buffer_pool, lanes
 from nbtensor._runtime.intrinsics import address_of, advance, call, fence
 from nbtensor._runtime.jit import Function, Pointer, jitable
 from nbtensor._runtime.kernel import LATE, Kernel, Launch, Scratch, address
-from nbtensor._runtime.native import direct, native
+from nbtensor._runtime.native import direct
 from nbtensor._runtime.numpy_loops import ufunc_loop
 from nbtensor._runtime.recorders import preparation, recorder, recorders
 
 SHORT_ROW = 64  # rows shorter than this are staged end to end, and looped over as one
 UFUNC_WORDS = 7  # a length, and the pointers and strides of three operands
+REGISTERS = 4  # that a vector fills, so that the processor has independent work
 SMALL_TILE = 256  # elements below which walking to a tile costs as much as its work
 TRANSPOSED_TILE = (128, 256)  # fits the second-level cache, and reads long runs in both directions
 
@@ -78,7 +79,7 @@ def evaluate(program: Program, arrays: Sequence[Array], out: Array | None = None
 @preparation
 def prepare(program: Program) -> None:
     """Compile `program` now, so that a layout which needs it later causes no wait."""
-    _compiled(program)
+    _loop(program)
 
 
 def compute(
@@ -213,7 +214,7 @@ def _loop_for(program: Program) -> tuple[int, int, int]:
         return 0, *ufunc_loop(
             getattr(np, program.steps[0].ufunc), *[program.dtype] * (len(program.inputs) + 1)
         )
-    return _compiled(program) if program.steps else 0, 0, 0
+    return _loop(program) if program.steps else 0, 0, 0
 
 
 def _tiling(axes: list[Axis], elements: int) -> Tiling:
@@ -287,42 +288,36 @@ def _drive(
     fence()
 
 
-def _compiled(program: Program) -> int:
-    return _complex_loop(program) if program.has_complex else _loop(program)
-
-
-@native
-def _loop(program: Program) -> Function:
-    """The loop over one tile. It tries any shortcuts first, and does a row again where one did not hold."""
-
-    def over_row(statements: list[str]) -> list[str]:
-        loads = [f"v{k} = {loaded(dtype, f'p{k}[i]')}" for k, dtype in enumerate(program.inputs)]
-        return ["for i in range(columns):", *(f"    {line}" for line in (*loads, *statements))]
-
-    store, body = f"p{len(program.inputs)}[i] = {stored(program.dtype, program.result)}", []
-    if any(step.shortcut for step in program.steps):
-        quick = program.statements(shortcuts=True)
-        body += ["valid = True", *over_row([*quick, store]), "if valid:", "    continue"]
-    return _over_rows(program, body + over_row([*program.statements(), store]))
-
-
 @direct
-def _complex_loop(program: Program) -> Function:
-    """`_loop` in explicit vectors, which hold the real and the imaginary parts apart."""
-    width = 2 * register_bytes() // max(dtype.itemsize for dtype in (*program.inputs, program.dtype))
-    lines = [f"count = min({width}, columns - i)"]
+def _loop(program: Program) -> Function:
+    """The loop over one tile. The last vector of a row steps back so as to be whole, if the row allows.
+
+    It tries any shortcuts first, and does a vector again where one did not hold.
+    """
+    kinds, names = (*program.inputs, program.dtype), [f"v{k}" for k in range(len(program.inputs))]
+    widest = max(computed(dtype).itemsize for dtype in (*kinds, *(step.dtype for step in program.steps)))
+    width = min(SHORT_ROW, REGISTERS * register_bytes() // widest)
+    exact = define(f"exact({', '.join(names)})", [*program.statements(), f"return {program.result}"])
+    lines = ["i = min(start, columns - count)"]
     for k, dtype in enumerate(program.inputs):
         lines.append(f"v{k} = {loaded(dtype, f'load_lanes(p{k}, i, count, {width})')}")
-    result = f"spread({stored(program.dtype, program.result)}, {width})"
-    lines += [*program.statements(), f"store_lanes(p{len(program.inputs)}, i, count, {result})"]
-    return _over_rows(program, [f"for i in range(0, columns, {width}):", *(f"    {line}" for line in lines)])
-
-
-def _over_rows(program: Program, body: list[str]) -> Function:
-    """`body` finds the row of each input at p0, p1 and so on, and that of the result after them."""
+    if any(step.shortcut for step in program.steps):
+        lines += ["valid = True", *program.statements(shortcuts=True), "if any_lane(not valid):"]
+        lines.append(f"    {program.result} = exact({', '.join(names)})")
+    else:
+        lines += program.statements()
+    lines.append(
+        f"store_lanes(p{len(names)}, i, count, spread({stored(program.dtype, program.result)}, {width}))"
+    )
     pointers = [
         f"p{k} = pointer(frame[{SLOT * k + AT}] + row * frame[{SLOT * k + PITCH}], np.{in_memory(dtype)})"
-        for k, dtype in enumerate((*program.inputs, program.dtype))
+        for k, dtype in enumerate(kinds)
     ]
-    head = ["frame = pointer(at, np.int64)", "for row in range(rows):"]
-    return define("loop(at, rows, columns)", [*head, *(f"    {x}" for x in pointers + body)], **vars(lanes))
+    body = [
+        f"frame, count = pointer(at, np.int64), min(columns, {width})",
+        "for row in range(rows):",
+        *(f"    {line}" for line in pointers),
+        f"    for start in range(0, columns, {width}):",
+        *(f"        {line}" for line in lines),
+    ]
+    return define("loop(at, rows, columns)", body, exact=jitable(exact), **vars(lanes))
