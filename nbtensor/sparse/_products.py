@@ -1,0 +1,130 @@
+"""The product with a dense tensor, and the sampled product of two. The derivatives of each are these two.
+
+A dense operand meets the matrix along its `axis`, which counts from the end, so that `vmap` can add others.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from nbtensor._base import dtypes
+from nbtensor._base.dtypes import Array, DType
+from nbtensor._base.shapes import Shape
+from nbtensor._core.apply import apply
+from nbtensor._core.primitive import Primitive
+from nbtensor._tensor import Tensor
+from nbtensor.sparse._pattern import Pattern, report_damage
+
+
+def _as_matrix(kernels: Any, x: Array, axis: int) -> Array:
+    """Contiguous, with `axis` first and all the others as one."""
+    if x.ndim == 1:
+        return kernels.elementwise.contiguous(x)[:, None]
+    moved = kernels.elementwise.contiguous(x.swapaxes(0, axis))
+    return moved.reshape((len(moved), math.prod(moved.shape[1:])))
+
+
+def _product_shape(
+    data: Array, indices: Array, indptr: Array, x: Array, *, columns: int, transposed: bool, axis: int
+) -> tuple[Shape, DType]:
+    shape = list(x.shape)
+    shape[axis] = columns if transposed else len(indptr) - 1
+    return tuple(shape), x.dtype
+
+
+def _product(
+    kernels: Any,
+    data: Array,
+    indices: Array,
+    indptr: Array,
+    x: Array,
+    *,
+    columns: int,
+    transposed: bool,
+    axis: int,
+) -> Array:
+    dense = kernels.elementwise.contiguous
+    operands = dense(data), dense(indices), dense(indptr), _as_matrix(kernels, x, axis)
+    out = (
+        kernels.sparse.multiply_transposed(*operands, columns)
+        if transposed
+        else kernels.sparse.multiply(*operands)
+    )
+    if out is None:
+        report_damage(indices, indptr, columns, "sparse.matmul")
+    out = out.reshape((len(out), *x.swapaxes(0, axis).shape[1:]))
+    return out if x.ndim == -axis else dense(out.swapaxes(0, axis))
+
+
+def _sampled(kernels: Any, indices: Array, indptr: Array, x: Array, y: Array, *, axis: int, op: str) -> Array:
+    dense = kernels.elementwise.contiguous
+    out = kernels.sparse.sample(
+        dense(indices), dense(indptr), _as_matrix(kernels, x, axis), _as_matrix(kernels, y, axis)
+    )
+    return report_damage(indices, indptr, y.shape[axis], op) if out is None else out
+
+
+def _shares_matrix(
+    flags: Sequence[bool], size: int, **_: Any
+) -> tuple[Sequence[bool], dict[str, Any]] | None:
+    """Examples that share the matrix are more columns of one product."""
+    return None if any(flags[:3]) else (flags, {})
+
+
+_PRODUCT = Primitive(
+    "sparse.matmul",
+    _product,
+    lambda g, indices, indptr, x, columns, transposed, axis: sampled(
+        Pattern(indices, indptr, columns, transposed), g, x, axis
+    ),
+    None,
+    None,
+    lambda g, data, indices, indptr, columns, transposed, axis: product(
+        data, Pattern(indices, indptr, columns, not transposed), g, axis
+    ),
+    shape=_product_shape,
+    batching=_shares_matrix,
+)
+_SAMPLED = Primitive(
+    "sparse.sampled_matmul",
+    _sampled,
+    None,
+    None,
+    lambda g, indices, indptr, y, axis: product(g, Pattern(indices, indptr, y.shape[axis], False), y, axis),
+    lambda g, indices, indptr, x, axis, shapes: product(
+        g, Pattern(indices, indptr, shapes[3][axis], True), x, axis
+    ),
+    shape=lambda indices, indptr, x, y, **_: (indices.shape, x.dtype),
+)
+
+
+def _in_one_dtype(x: Tensor, y: Tensor) -> tuple[DType, Tensor, Tensor]:
+    """The type of a product, and both in that of its arithmetic. Integers wrap alike in int64."""
+    dtype, wide = _dtypes_for(x.dtype, y.dtype)
+    return dtype, _cast(x, wide), _cast(y, wide)
+
+
+@functools.cache
+def _dtypes_for(left: DType, right: DType) -> tuple[DType, DType]:
+    dtype = dtypes.promoted(left, right)
+    return dtype, dtypes.computed(dtype) if dtypes.is_inexact(dtype) else dtypes.int64
+
+
+def _cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+def product(data: Tensor, pattern: Pattern, x: Tensor, axis: int) -> Tensor:
+    """The matrix times each line of `x` along `axis`."""
+    (dtype, data, x), (indices, indptr, columns, transposed) = _in_one_dtype(data, x), pattern
+    out = apply(_PRODUCT, data, indices, indptr, x, columns=columns, transposed=transposed, axis=axis)
+    return _cast(out, dtype)
+
+
+def sampled(pattern: Pattern, x: Tensor, y: Tensor, axis: int, op: str = "sparse.matmul") -> Tensor:
+    """For each stored entry, the dot product of the slices of `x` at its row and of `y` at its column."""
+    _, x, y = _in_one_dtype(*((y, x) if pattern.transposed else (x, y)))
+    return apply(_SAMPLED, pattern.indices, pattern.indptr, x, y, axis=axis, op=op)
