@@ -168,16 +168,16 @@ def test_bad_input_raises_the_error_of_mxnet(call):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(mx, "gluon"), (nd, "RNN"), (mx.sym, "load"), (autograd, "Function")]
+    ("owner", "name"), [(mx, "gluon"), (nd, "RNN"), (mx.sym, "load"), (autograd, "get_symbol")]
 )
 def test_a_name_that_is_not_supported_says_so(owner, name):
     with pytest.raises(AttributeError, match=f"{name} is not supported"):
         getattr(owner, name)
 
 
-def leaf(values, dtype=None):
+def leaf(values, dtype=None, grad_req="write"):
     x = nd.array(values, dtype=dtype)
-    x.attach_grad()
+    x.attach_grad(grad_req)
     return x
 
 
@@ -232,3 +232,152 @@ def test_huge_indices_clip_to_the_last():
 def test_mistakes_are_named(call, message):
     with pytest.raises((TypeError, mx.MXNetError), match=message):
         call(nd.arange(3))
+
+
+def test_grad_gives_a_list_and_leaves_the_buffers_alone():
+    x, y = leaf([1, 2]), leaf([3, 4], dtype="int32")
+    with autograd.record():
+        z = x * x * y.astype("float32")
+    (by_x,) = autograd.grad(z, x, retain_graph=True)
+    assert_holds(by_x, [6, 16])
+    assert_holds(autograd.grad([z], [x, y], [nd.array([1, 10])])[1], [1, 40], np.int32)
+    assert_holds(x.grad, [0, 0])
+    for spent in (z, by_x):
+        with pytest.raises(mx.MXNetError, match="not in a graph"):
+            autograd.grad(spent, x)
+
+
+def test_grad_needs_variables_that_the_heads_came_from():
+    x, unused, frozen = leaf([1]), leaf([1]), leaf([1], grad_req="null")
+    with autograd.record():
+        middle = x * frozen
+        z = middle + nd.round(x)
+    for variables, message in [
+        (unused, "not computed"),
+        (middle, "attach_grad"),
+        (frozen, "want"),
+        ([], "one"),
+    ]:
+        with pytest.raises(mx.MXNetError, match=message):
+            autograd.grad(z, variables)
+    with pytest.raises(mx.MXNetError, match="shapes"):
+        autograd.grad(z, x, nd.ones(2))
+    assert_holds(autograd.grad(z, x)[0], [1])
+
+
+@pytest.mark.parametrize(
+    ("function", "second"),
+    [
+        (lambda x: x**3, [6, -12]),
+        (lambda x: 2 * x, [0, 0]),
+        (lambda x: nd.relu(x) * x, [2, 0]),
+        (lambda x: nd.max(x) ** 2, [2, 0]),
+        (lambda x: nd.maximum(x, 0) * nd.abs(x) + nd.clip(x, -3, 0) ** 2, [2, 2]),
+    ],
+)
+def test_a_taped_gradient_has_its_own(function, second):
+    x = leaf([1, -2])
+    with autograd.record():
+        (slope,) = autograd.grad(function(x), [x], create_graph=True)
+    slope.backward()
+    assert_holds(x.grad, second)
+
+
+def test_a_gradient_penalty_reaches_other_leaves_and_the_weights():
+    x, w, weights = leaf([1, 2]), leaf([3, 4]), leaf([1, 10])
+    with autograd.record():
+        y = w * x * x
+        loss = y + autograd.grad(y, x, weights, create_graph=True)[0]
+    loss.backward()
+    assert_holds(w.grad, [1 + 2, 4 + 40])
+    assert_holds(weights.grad, [6, 16])
+    assert w._fresh_grad and not leaf([1])._fresh_grad
+
+
+class Clipped(autograd.Function):
+    """Its backward is not linear, so it must get all its gradients at once."""
+
+    def forward(self, x, scale):
+        assert not autograd.is_recording() and autograd.is_training()
+        self.save_for_backward(scale)
+        return x, nd.array(x.asnumpy() * scale.asnumpy())
+
+    def backward(self, first, second):
+        (scale,) = self.saved_tensors
+        return nd.clip(first + second * scale, -3, 3), nd.ones_like(scale) * autograd.is_training()
+
+
+@pytest.mark.parametrize("train_mode", [False, True])
+def test_a_function_has_the_derivative_that_it_is_given(train_mode):
+    x, scale = leaf([1, 2]), leaf([1, 5], grad_req="add")
+    with autograd.record():
+        same, scaled = Clipped()(x, scale)
+    assert_holds(scaled, [1, 10])
+    autograd.backward([same, scaled], train_mode=train_mode)
+    assert_holds(x.grad, [2, 3])
+    assert_holds(scale.grad, [train_mode] * 2)
+
+
+def test_an_unused_result_of_a_function_has_a_zero_gradient_and_there_is_no_second():
+    x = leaf([1, 2])
+    with autograd.record():
+        (slope,) = autograd.grad(Clipped()(x * x, nd.ones(2))[0], x, create_graph=True)
+    assert_holds(slope, [2, 4])
+    with pytest.raises(mx.MXNetError, match="Clipped: has a first derivative"):
+        slope.backward()
+
+
+@pytest.mark.parametrize(
+    ("gradients", "message"),
+    [(lambda g: (g, g), "1 gradients, not 2"), (lambda g: None, "NDArrays"), (lambda g: g.sum(), "shape")],
+)
+def test_a_function_that_is_misused_says_how(gradients, message):
+    class Faulty(autograd.Function):
+        def forward(self, x):
+            return x + 1
+
+        def backward(self, g):
+            return gradients(g)
+
+    function, x = Faulty(), leaf([1, 2])
+    with autograd.record():
+        y = function(x)
+    with pytest.raises(mx.MXNetError, match=f"Faulty.*{message}"):
+        y.backward()
+    with pytest.raises(AssertionError, match="only once"):
+        function(x)
+
+
+def test_dropout_acts_in_training_and_its_gradient_has_the_same_mask():
+    x = leaf(np.ones((50, 40)))
+    assert_holds(nd.Dropout(x), x.asnumpy())
+    with autograd.record():
+        y = nd.Dropout(x, p=0.75)
+    y.backward()
+    assert set(np.unique(y.asnumpy())) == {0, 4} and 0.8 < y.mean().asscalar() < 1.2
+    assert_holds(x.grad, y.asnumpy())
+    shared = nd.Dropout(x, mode="always", axes=(0,)).asnumpy()
+    assert (shared == shared[0]).all() and set(shared[0]) == {0, 2}
+    assert_holds(nd.Dropout(x, p=1, mode="always"), np.zeros(x.shape))
+    for bad in ({"p": 1.5}, {"mode": "never"}, {"axes": (2,)}):
+        with pytest.raises(mx.MXNetError, match="Dropout"):
+            nd.Dropout(x, **bad)
+
+
+def test_uniform_draws_from_the_seeded_stream():
+    mx.random.seed(3)
+    first = nd.uniform(2, 3, shape=(4, 5))
+    mx.random.seed(3)
+    assert_holds(first, nd.random.uniform(2, 3, (4, 5)).asnumpy())
+
+
+def test_from_numpy_takes_over_the_memory():
+    source = np.arange(6).reshape(2, 3)
+    copied = nd.from_numpy(source.T, zero_copy=False)
+    with pytest.raises(ValueError, match="contiguous"):
+        nd.from_numpy(source.T)
+    shared = nd.from_numpy(source)
+    shared += 1
+    assert not source.flags.writeable
+    assert_holds(shared, source, np.int64)
+    assert_holds(copied, source.T - 1, np.int64)

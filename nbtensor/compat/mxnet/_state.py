@@ -48,6 +48,7 @@ class Leaf(Record):
     shadow: Tensor
     grad: Any
     way: str
+    is_fresh: bool = False  # set by `backward`, for a training loop to clear
 
 
 class State:

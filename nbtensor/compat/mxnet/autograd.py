@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import nbtensor as nbt
+from nbtensor import Tensor
 from nbtensor._base.graphs import ordered
 from nbtensor._base.scopes import Scope, decorating, setting
+from nbtensor._core.apply import node_of
 from nbtensor._core.grad_mode import recording
-from nbtensor._core.node import ancestry
-from nbtensor.compat.mxnet._state import Leaf, Record, State, as_floats, is_recorded, modes, shadow_of
+from nbtensor._core.node import Node, ancestry
+from nbtensor.compat.mxnet._state import (
+    Leaf,
+    Record,
+    State,
+    as_floats,
+    is_recorded,
+    modes,
+    shadow_of,
+    wrapped,
+)
 from nbtensor.compat.mxnet.base import MXNetError, translated, unsupported
 
 __all__ = [
-    "backward", "is_recording", "is_training", "mark_variables", "pause", "predict_mode", "record",
-    "train_mode",
+    "Function", "backward", "grad", "is_recording", "is_training", "mark_variables", "pause", "predict_mode",
+    "record", "train_mode",
 ]  # fmt: skip
 
 
@@ -58,41 +69,214 @@ def mark_variables(variables: Any, gradients: Any, grad_reqs: str | Sequence[str
     """Make these arrays leaves, whose gradients go to those others: to "write", to "add", or "null"."""
     arrays, targets = _listed(variables), _listed(gradients)
     ways = [grad_reqs] * len(arrays) if isinstance(grad_reqs, str) else grad_reqs
-    for x, grad, way in zip(arrays, targets, ways, strict=True):
-        if way not in ("write", "add", "null") or (x.shape, x.dtype) != (grad.shape, grad.dtype):
+    for x, target, way in zip(arrays, targets, ways, strict=True):
+        if way not in ("write", "add", "null") or (x.shape, x.dtype) != (target.shape, target.dtype):
             raise MXNetError(
                 f"grad_req must be 'write', 'add' or 'null', not {way!r}, and a gradient like its array"
             )
         shadow = as_floats(x._tensor).detach().requires_grad_(way != "null")
-        x._record = Leaf(shadow._node, shadow=shadow, grad=grad, way=way)
+        x._record = Leaf(shadow._node, shadow=shadow, grad=target, way=way)
 
 
 def backward(heads: Any, head_grads: Any = None, retain_graph: bool = False, train_mode: bool = True) -> None:
     """Fill `grad` of each leaf that `heads` came from. By default each of their elements has weight 1."""
+    arrays, seeds = _heads(heads, head_grads, "backward")
+    history = _history(arrays)
+    if not (leaves := _leaves_in(history)):
+        raise MXNetError("backward: none of the arrays that this came from wants a gradient")
+    slopes = _slopes(arrays, seeds, leaves, False, train_mode)
+    with translated(), recording(False):
+        for leaf, slope in zip(leaves, slopes, strict=True):
+            target = leaf.grad._tensor
+            target[...] = (
+                target + slope.astype(target.dtype) if leaf.way == "add" else slope.astype(target.dtype)
+            )
+            leaf.is_fresh = True
+    _free(() if retain_graph else history)
+
+
+def grad(
+    heads: Any,
+    variables: Any,
+    head_grads: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    train_mode: bool = True,
+) -> list[Any]:
+    """Return a list with the gradient of `heads` by each of the leaves `variables`. No `grad` changes.
+
+    With `create_graph` the results are taped, and can be differentiated. By default that keeps the graph.
+    """
+    (arrays, seeds), wanted = _heads(heads, head_grads, "grad"), _listed(variables)
+    history = _history(arrays)
+    if not wanted:
+        raise MXNetError("grad: needs at least one variable")
+    for k, x in enumerate(wanted):
+        if not isinstance(getattr(x, "_record", None), Leaf) or not x._record.node:
+            raise MXNetError(
+                f"grad: variable {k} does not want a gradient; call attach_grad() before recording"
+            )
+        if x._record not in history:
+            raise MXNetError(f"grad: the heads were not computed from variable {k}")
+    slopes = _slopes(arrays, seeds, [x._record for x in wanted], create_graph, train_mode)
+    leaves = _leaves_in(_history([*arrays, *(x for x in seeds if x is not None and is_recorded(x))]))
+
+    def result(x: State, slope: Tensor) -> Any:
+        reached = _reached(slope)
+        record = Record(
+            node_of(slope), [leaf for leaf in leaves if leaf.node in reached or leaf is x._record]
+        )
+        return wrapped(slope.detach().astype(x._tensor.dtype), x._context, record if create_graph else None)
+
+    results = [*map(result, wanted, slopes)]
+    _free(() if (create_graph if retain_graph is None else retain_graph) else history)
+    return results
+
+
+class Function:
+    """An op with a derivative of your own. Define `forward` and `backward`, and call each instance once.
+
+    Neither is taped, so both may use NumPy. There is no second derivative.
+
+    Examples
+    --------
+    >>> from nbtensor.compat.mxnet import autograd, nd
+    >>> class Round(autograd.Function):
+    ...     def forward(self, x):
+    ...         return nd.round(x)
+    ...
+    ...     def backward(self, dy):
+    ...         return dy
+    >>> x = nd.array([1.4])
+    >>> x.attach_grad()
+    >>> with autograd.record():
+    ...     y = 3 * Round()(x)
+    >>> autograd.grad(y, x)[0].asnumpy()
+    array([3.], dtype=float32)
+    """
+
+    saved_tensors: tuple[Any, ...] = ()
+    _used = False
+
+    def forward(self, *inputs: Any) -> Any:
+        """Return an array, or a tuple of them."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward")
+
+    def backward(self, *output_grads: Any) -> Any:
+        """Return the gradient of each input, given that of each result."""
+        raise NotImplementedError(f"{type(self).__name__} must define backward")
+
+    def save_for_backward(self, *args: Any) -> None:
+        """Keep these as `saved_tensors`."""
+        self.saved_tensors = args
+
+    def __call__(self, *inputs: Any) -> Any:
+        name = type(self).__name__
+        if self._used:
+            raise AssertionError(f"{name}: each instance of a Function can be called only once; make another")
+        self._used = True
+        with pause(is_training()):
+            returned = self.forward(*inputs)
+        parents = [x._record for x in inputs if isinstance(x, State) and x._record and is_recorded(x)]
+        if not (is_recording() and parents):
+            return returned
+        outputs = _arrays(returned, f"the results of {name}.forward")
+        given = [
+            shadow_of(x) if is_recorded(x) else x._tensor for x in _arrays(inputs, f"the inputs of {name}")
+        ]
+        kinds, count = [(x._tensor.dtype, x._context) for x in outputs], len(inputs)
+
+        def pull_back(_: None, cotangents: list[Tensor]) -> tuple[Tensor, ...]:
+            pairs = zip(cotangents, kinds, strict=True)
+            found = self.backward(*[wrapped(g.astype(dtype), context) for g, (dtype, context) in pairs])
+            slopes = _arrays(found, f"the results of {name}.backward")
+            if len(slopes) != count:
+                raise MXNetError(f"{name}.backward must return {count} gradients, not {len(slopes)}")
+            return tuple(x._tensor for x in slopes)
+
+        op = _with_rule(name, [as_floats(x._tensor) for x in outputs], pull_back)
+        with translated(), recording(True):
+            shadows = op(*given)
+        results = [
+            wrapped(shadow.detach().astype(dtype), context, Record(node_of(shadow), parents))
+            for shadow, (dtype, context) in zip(shadows, kinds, strict=True)
+        ]
+        return results[0] if isinstance(returned, State) else type(returned)(results)
+
+
+def _with_rule(name: str, values: list[Tensor], pull_back: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that gives `values`, which are known already, and has this derivative."""
+
+    def known(*_: Tensor) -> list[Tensor]:
+        return values
+
+    known.__name__ = name
+    op = nbt.custom_vjp(known)
+    op.defvjp(lambda *_: (values, None), pull_back)
+    return op
+
+
+def _heads(heads: Any, head_grads: Any, op: str) -> tuple[list[Any], list[Any]]:
+    """The arrays, and the weights of each or None."""
     arrays = _listed(heads)
     seeds = [None] * len(arrays) if head_grads is None else _listed(head_grads)
-    if not all(is_recorded(x) and not isinstance(x._record, Leaf) for x in arrays):
+    if not all(x is not None and is_recorded(x) and not isinstance(x._record, Leaf) for x in arrays):
         raise MXNetError(
-            "backward: the array is not in a graph; compute it within autograd.record(), from arrays "
+            f"{op}: the array is not in a graph; compute it within autograd.record(), from arrays "
             "that have had attach_grad(), and pass retain_graph=True to differentiate it twice"
         )
-    every: list[Record] = ordered([x._record for x in arrays], lambda record: record.parents)
-    totals = {leaf: nbt.zeros_like(leaf.shadow) for leaf in every if isinstance(leaf, Leaf) and leaf.node}
-    if not totals:
-        raise MXNetError("backward: none of the arrays that this came from wants a gradient")
-    with translated(), recording(False):
-        for head, seed in zip(map(shadow_of, arrays), seeds, strict=True):
-            reached = set(ancestry([head._node] if head._node else []))
-            if found := [leaf for leaf in totals if leaf.node in reached]:
-                weights = nbt.ones_like(head) if seed is None else seed._tensor
-                slopes = head.gradient(*(leaf.shadow for leaf in found), gradient=weights)
-                for leaf, slope in zip(found, slopes, strict=True):
-                    totals[leaf] += slope
-        for leaf, total in totals.items():
-            grad = leaf.grad._tensor
-            grad[...] = grad + total.astype(grad.dtype) if leaf.way == "add" else total.astype(grad.dtype)
-    for spent in () if retain_graph else (record for record in every if not isinstance(record, Leaf)):
-        spent.node, spent.parents, spent.freed = None, (), True
+    with translated():
+        shapes, given = ([x if x is None else x.shape for x in part] for part in (arrays, seeds))
+        if len(given) != len(shapes) or any(b not in (None, a) for a, b in zip(shapes, given, strict=True)):
+            raise ValueError(f"{op}: the heads have shapes {shapes}, but their gradients have {given}")
+    return arrays, seeds
+
+
+def _history(arrays: Sequence[Any]) -> list[Record]:
+    return ordered([x._record for x in arrays], lambda record: record.parents)
+
+
+def _leaves_in(history: Sequence[Record]) -> list[Leaf]:
+    return [leaf for leaf in history if isinstance(leaf, Leaf) and leaf.node]
+
+
+def _reached(x: Tensor) -> set[Node]:
+    return set(ancestry([node] if (node := node_of(x)) else []))
+
+
+def _slopes(
+    arrays: list[Any], seeds: list[Any], leaves: list[Leaf], create_graph: bool, train_mode: bool
+) -> list[Tensor]:
+    """All the heads share one walk, so a `Function` gets each of its gradients whole."""
+
+    def joined(parts: list[Tensor]) -> Tensor:
+        return nbt.concat([x.to(parts[0].device) for x in parts], None) if parts[1:] else parts[0]
+
+    with translated(), recording(True), pause(train_mode):
+        heads = [*map(shadow_of, arrays)]
+        weights = [
+            nbt.ones_like(head) if seed is None else shadow_of(seed) if create_graph else seed._tensor
+            for head, seed in zip(heads, seeds, strict=True)
+        ]
+        reached, slopes = _reached(head := joined(heads)), dict[Leaf, Tensor]()
+        if found := [leaf for leaf in leaves if leaf.node in reached]:
+            targets = [leaf.shadow for leaf in found]
+            gradients = head.gradient(*targets, gradient=joined(weights), create_graph=create_graph)
+            slopes.update(zip(found, gradients, strict=True))
+        return [slopes[leaf] if leaf in slopes else nbt.zeros_like(leaf.shadow) for leaf in leaves]
+
+
+def _free(history: Sequence[Record]) -> None:
+    for record in history:
+        if not isinstance(record, Leaf):
+            record.node, record.parents, record.freed = None, (), True
+
+
+def _arrays(values: Any, what: str) -> list[Any]:
+    listed = list(values) if isinstance(values, list | tuple) else [values]
+    if not all(isinstance(x, State) for x in listed):
+        raise TypeError(f"{what} must be NDArrays, not {[type(x).__name__ for x in listed]}")
+    return listed
 
 
 def _listed(arrays: Any) -> list[Any]:

@@ -55,6 +55,7 @@ from nbtensor.compat.mxnet.ndarray._binary import (
 from nbtensor.compat.mxnet.ndarray._creation import arange, array, empty, eye, full, linspace, ones, zeros
 from nbtensor.compat.mxnet.ndarray._exchange import (
     from_dlpack,
+    from_numpy,
     from_tensor,
     load,
     load_frombuffer,
@@ -63,7 +64,14 @@ from nbtensor.compat.mxnet.ndarray._exchange import (
     to_dlpack_for_write,
     waitall,
 )
-from nbtensor.compat.mxnet.ndarray._layers import Activation, Convolution, FullyConnected, LeakyReLU, Pooling
+from nbtensor.compat.mxnet.ndarray._layers import (
+    Activation,
+    Convolution,
+    Dropout,
+    FullyConnected,
+    LeakyReLU,
+    Pooling,
+)
 from nbtensor.compat.mxnet.ndarray._ndarray import NDArray
 from nbtensor.compat.mxnet.ndarray._reductions import (
     argmax,
@@ -177,7 +185,9 @@ from nbtensor.compat.mxnet.ndarray._unary import (
     zeros_like,
 )
 
-BlockGrad, Cast, random_normal, random_uniform = stop_gradient, cast, random.normal, random.uniform
+BlockGrad, Cast = stop_gradient, cast
+normal = random_normal = random.normal
+uniform = random_uniform = random.uniform
 
 __all__ = [
     "Activation",
@@ -186,6 +196,7 @@ __all__ = [
     "Cast",
     "Concat",
     "Convolution",
+    "Dropout",
     "ElementWiseSum",
     "Flatten",
     "FullyConnected",
@@ -265,6 +276,7 @@ __all__ = [
     "flip",
     "floor",
     "from_dlpack",
+    "from_numpy",
     "from_tensor",
     "full",
     "gammaln",
@@ -298,6 +310,7 @@ __all__ = [
     "nansum",
     "negative",
     "norm",
+    "normal",
     "not_equal",
     "one_hot",
     "onehot_encode",
@@ -355,6 +368,7 @@ __all__ = [
     "transpose",
     "true_divide",
     "trunc",
+    "uniform",
     "waitall",
     "where",
     "zeros",

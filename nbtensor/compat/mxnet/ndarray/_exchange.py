@@ -18,6 +18,7 @@ from nbtensor._runtime.cuda.gpu import opened
 from nbtensor.compat.mxnet._state import State, wrapped
 from nbtensor.compat.mxnet.base import translated
 from nbtensor.compat.mxnet.context import cpu, gpu
+from nbtensor.compat.mxnet.ndarray import _creation
 from nbtensor.io import _atomic, _formats, _mxnet, _suffixes
 from nbtensor.io._source import Entry
 
@@ -67,6 +68,23 @@ def from_tensor(tensor: Tensor) -> Any:
 
 
 from_tensor.__module__ = "nbtensor.compat.mxnet.ndarray"  # which pickles name
+
+
+def from_numpy(ndarray: Any, zero_copy: bool = True) -> Any:
+    """Return an array of the same dtype. With `zero_copy` it shares `ndarray`, which becomes read-only."""
+    if not isinstance(ndarray, np.ndarray):
+        raise TypeError(f"from_numpy: needs a NumPy array, not a {type(ndarray).__name__}")
+    if ndarray.dtype.kind not in "biuf":
+        raise ValueError(f"from_numpy: {ndarray.dtype} is not supported")
+    if not zero_copy:
+        return _creation.array(ndarray, dtype=ndarray.dtype)
+    if not (ndarray.flags.c_contiguous and ndarray.flags.aligned and ndarray.dtype.isnative):
+        raise ValueError(
+            "from_numpy: only C-contiguous arrays in native form can be shared; pass zero_copy=False"
+        )
+    array = from_tensor(nbt.asarray(ndarray))
+    ndarray.flags.writeable = False
+    return array
 
 
 def to_dlpack_for_read(data: Any) -> Any:

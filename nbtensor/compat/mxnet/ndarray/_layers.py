@@ -162,6 +162,25 @@ def LeakyReLU(
     return functional.gelu(data)
 
 
+@operator
+def Dropout(
+    data: Tensor, p: float = 0.5, mode: str = "training", axes: Any = (), cudnn_off: bool = False
+) -> Tensor:
+    """Return `data` with a share `p` of it zeroed and the rest scaled up, in "training" or "always".
+
+    The mask is the same along `axes`.
+    """
+    if not 0 <= p <= 1 or mode not in ("training", "always"):
+        raise ValueError(f"Dropout: needs p from 0 to 1 and 'training' or 'always', not {p!r} and {mode!r}")
+    if not dtypes.is_float(data.dtype):
+        raise TypeError(f"Dropout: needs floats, not {data.dtype}")
+    shape = shapes.collapsed(data.shape, shapes.as_axes(() if axes is None else axes, data.ndim, "Dropout"))
+    if not p or not (modes.get()[1] or mode == "always"):
+        return data
+    kept = generator.uniform(0, 1, shape, dtype=dtypes.float32, device=data.device) >= p
+    return data * (kept.astype(data.dtype) * (1 / (1 - p) if p < 1 else 0))
+
+
 def _checked(
     op: str, data: Tensor, weight: Tensor, bias: Tensor | None, no_bias: bool, count: int | None
 ) -> Any:

@@ -111,6 +111,17 @@ class NDArray(State):
         return self._record.grad if isinstance(self._record, Leaf) else None
 
     @property
+    def _fresh_grad(self) -> bool:
+        """Whether `backward` has filled `grad` since this was last cleared. MXNet's trainers read it."""
+        return isinstance(self._record, Leaf) and self._record.is_fresh
+
+    @_fresh_grad.setter
+    def _fresh_grad(self, state: bool) -> None:
+        if not isinstance(self._record, Leaf):
+            raise MXNetError("the array has no gradient; call attach_grad()")
+        self._record.is_fresh = bool(state)
+
+    @property
     def T(self) -> NDArray:
         """A copy with the axes in reverse."""
         return self.transpose()
@@ -141,6 +152,12 @@ class NDArray(State):
     def copy(self) -> NDArray:
         """Return a copy in the same context."""
         return _unary.identity(self)
+
+    def tostype(self, stype: str) -> NDArray:
+        """Return a copy, for the "default" storage. There is no other."""
+        if stype != "default":
+            raise MXNetError(f"tostype: sparse arrays, such as {stype!r}, are not supported")
+        return self.copy()
 
     def copyto(self, other: NDArray | Context) -> NDArray:
         """Return a copy in a context, or fill another array of the same shape and return that."""
