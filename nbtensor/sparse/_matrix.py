@@ -120,7 +120,7 @@ class SparseMatrix:
         return index_add(total, places, self._data).astype(self.dtype, copy=False).reshape(self.shape)
 
     def to_scipy(self) -> Any:
-        """Return a copy as SciPy's `csr_array`, or for compressed columns its `csc_array`, with no gradient."""
+        """Return a copy as SciPy's `csr_array`, or for compressed columns its `csc_array`."""
         pattern, scipy = self._current("to_scipy"), imported("scipy.sparse")
         data, indices, indptr = (Tensor(x, device=CPU).numpy() for x in (self._data, *pattern[:2]))
         require_sound(indices, indptr, pattern.columns, "to_scipy")
@@ -170,17 +170,15 @@ class SparseMatrix:
     __rmul__ = __mul__
     __array_ufunc__ = None  # so that an ndarray on the left gives way
 
-    def _change(self) -> str | None:
-        return self._origin and self._origin.change(not self._shares_data or self._data.requires_grad)
-
     def _current(self, op: str) -> Pattern:
-        if (change := self._change()) is not None:
+        needs_order = not self._shares_data or self._data.requires_grad
+        if self._origin is not None and (change := self._origin.change(needs_order)):
             raise ValueError(f"{op}: since it was wrapped, {change}; wrap it again, or wrap a copy")
         return self._pattern
 
     def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
         """What a traced function depends on. After a change it is traced again, and so raises."""
-        return self._data, *self._pattern, self._change(), self._origin and self._origin.change(True)
+        return self._data, *self._pattern, self._shares_data, self._origin and self._origin.change(True)
 
 
 def _made(
@@ -218,7 +216,7 @@ def _mismatch(left: shapes.Shape, right: shapes.Shape) -> NoReturn:
 
 
 def _scalar(value: Any, op: str) -> Any:
-    if not isinstance(value, _DENSE) or isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+    if not isinstance(value, _DENSE) or isinstance(value, list | tuple) or getattr(value, "shape", ()) != ():
         raise TypeError(f"{op}: a sparse matrix can be scaled only by a scalar; use @, or with_data")
     return value
 

@@ -42,7 +42,7 @@ def _factorized(data: Array, indices: Array, indptr: Array) -> Any:
     matrix = imported("scipy.sparse").csr_array((data, indices, indptr), (size, size)).tocsc()
     matrix = type(matrix)((matrix.data, *map(_narrowed, (matrix.indices, matrix.indptr))), matrix.shape)
     matrix.sum_duplicates()
-    # SuperLU can read past its arrays if no order of the rows fills the diagonal.
+    # SuperLU can crash if no order of the rows fills the diagonal.
     if not matrix.diagonal().all() and imported("scipy.sparse.csgraph").structural_rank(matrix.T) < size:
         raise np.linalg.LinAlgError(f"{OP}: the matrix is singular, whatever its stored values")
     splu = imported("scipy.sparse.linalg").splu

@@ -98,7 +98,7 @@ def _share(indptr: Pointer, rows: int, count: int, task: int, tasks: int) -> tup
 def _reach(
     indices: Pointer, indptr: Pointer, first: int, last: int, rows: int, columns: int, count: int
 ) -> tuple[int, int]:
-    """The least column in these rows and the one after the greatest, which is negative if they are damaged."""
+    """The least column in these rows and the one after the greatest. Damage makes that negative."""
     start, stop = indptr[first], indptr[last]
     is_damaged = indptr[0] != 0 or indptr[rows] != count or start < 0 or stop > count
     for row in range(first, last):
