@@ -209,6 +209,13 @@ def test_conjugate_gradients_compile_with_no_step_in_python():
     assert "Python" not in str(nbt.explain(solve, sparse.asarray(matrix), b))
 
 
+def test_gradients_compile_with_no_step_in_python():
+    a = sparse.asarray(stencil())
+    slopes = nbt.fuse(nbt.grad(lambda data, x: (a.with_data(data) @ x).sum(), (0, 1)), strict=True)
+    steps = str(nbt.explain(slopes, a.data.copy(), nbt.ones(6)))
+    assert "sparse.sampled_matmul" in steps and "sparse.matmul" in steps and "Python" not in steps
+
+
 def test_gradients_flow_through_a_scan():
     a, x = sparse.asarray(stencil(), requires_grad=True), tracked(numbers(6))
     last = nbt.scan(lambda x, _: (a @ x, None), x, None, length=3)[0]

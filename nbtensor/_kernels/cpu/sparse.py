@@ -21,7 +21,7 @@ from nbtensor._runtime.thread_count import get_num_threads
 TILE = 16  # columns whose sums stay in registers. Each narrower width has a kernel of its own
 AHEAD = 8  # entries between asking memory for a dense row and using it
 FETCHED_BYTES = 24  # in the narrowest dense row that is worth asking for
-BLOCK = 256  # rows whose indices are checked together, and are then in cache
+BLOCK = 64  # rows whose indices are checked together, and are then in cache
 MOST_PIECES = 64
 _CLEAR = np.zeros((), uint8)
 

@@ -67,8 +67,8 @@ band = (1 << 10, 1 << 19)
 # Elements that one piece of a ragged segment may have. Longer segments are cut, so that threads share them.
 segment_piece = 1 << 15
 
-# A transposed sparse product is cut into pieces that each have a copy of the result. Beyond two, a piece needs
-# so many entries for each row of that, and the copies at most so many elements, or one for each entry.
+# A transposed sparse product is cut into pieces that each have a copy of the result. Beyond two, a piece
+# needs so many entries for each row of that. The copies get so many elements, or else one for each entry.
 sparse_piece = 4
 sparse_copies = 1 << 22
 
