@@ -1,4 +1,4 @@
-"""Write the API reference in docs/api, and pin what has become public: `python -m tools.reference`."""
+"""Write docs/api and docs/numpy.md, and pin what has become public: `python -m tools.reference`."""
 
 import importlib
 import inspect
@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tools import pins
+from tools import numpy_coverage, pins
 from tools.public_names import is_ours, members, modules, parameters
 
 ROOT = Path(__file__).parents[1]
@@ -25,11 +25,14 @@ def description(value: Any) -> str:
 
 def page(module: str) -> str:
     parts = [f"# `{module}`", inspect.getdoc(importlib.import_module(module))]
-    seen = {value: name for name, value in members(module) if inspect.isfunction(value) and "." not in name}
+    functions = [
+        (name, value) for name, value in members(module) if inspect.isfunction(value) and "." not in name
+    ]
+    seen = {value: name for name, value in sorted(functions, key=lambda pair: pair[0] == pair[1].__name__)}
     for name, value in members(module):
         if inspect.ismodule(value):
             continue
-        same = "." in name and inspect.isfunction(value) and seen.get(value)
+        same = inspect.isfunction(value) and seen.get(value) != name and seen.get(value)
         level = "###" if "." in name else "##"
         parts += [f"{level} `{name}{parameters(value)}`", f"As `{same}`." if same else description(value)]
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -48,4 +51,5 @@ if __name__ == "__main__":
     for path, text in pages().items():
         path.parent.mkdir(exist_ok=True)
         path.write_text(text, encoding="utf-8")
+    numpy_coverage.PAGE.write_text(numpy_coverage.page(), encoding="utf-8")
     pins.add_new()

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from nbtensor._base import devices, dtypes, shapes
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._core import targets
-from nbtensor._core.state import TensorLike, as_tensor, device_of, is_tracked, wrap
+from nbtensor._core.state import TensorLike, as_tensor, is_tracked, wrap
 from nbtensor._core.targets import kernels_for
 from nbtensor._core.tracing import tracing
 from nbtensor._ops.conversion import convert, requires_grad_
@@ -22,12 +22,18 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def _new(data: Array, device: str | None, requires_grad: bool, op: str) -> Tensor:
+def created(data: Array, device: str | None, requires_grad: bool, op: str) -> Tensor:
     dtypes.as_dtype(data.dtype, op)
     place = _device(device, op)
     return requires_grad_(
         wrap(targets.placed(data, place) if data.device == "cpu" else data, place), requires_grad
     )
+
+
+def as_count(value: Any, what: str, op: str) -> int:
+    if (count := shapes.as_int(value, what, op)) < 0:
+        raise ValueError(f"{op}: {what} cannot be negative, got {count}")
+    return count
 
 
 def _device(device: str | None, op: str) -> str:
@@ -44,7 +50,9 @@ def _filled(
     sizes, fill = shapes.as_shape(shape, op), convert(value, dtype, device, None, False, op)
     if fill.ndim or is_tracked(fill) or tracing():
         return convert(broadcast_to(fill, sizes), None, None, True, requires_grad, op)
-    return _new(kernels_for(fill.device).elementwise.full(sizes, fill._array), fill.device, requires_grad, op)
+    return created(
+        kernels_for(fill.device).elementwise.full(sizes, fill._array), fill.device, requires_grad, op
+    )
 
 
 def _filled_like(
@@ -68,7 +76,7 @@ def empty(
     >>> nbt.empty((2, 3)).shape
     (2, 3)
     """
-    return _new(
+    return created(
         targets.empty(
             shapes.as_shape(shape, "empty"),
             _dtype(dtype, "empty") or dtypes.float64,
@@ -96,7 +104,7 @@ def zeros(
     """
     if devices.is_cuda(_device(device, "zeros")) or tracing():
         return _filled(shape, 0.0, dtype, device, requires_grad, "zeros")
-    return _new(
+    return created(
         buffer_pool.reclaiming(np.zeros, shapes.as_shape(shape, "zeros"), _dtype(dtype, "zeros")),
         device,
         requires_grad,
@@ -247,37 +255,12 @@ def arange(
         return requires_grad_(
             numbers if bounds[::2] == [0, 1] else numbers * bounds[2] + bounds[0], requires_grad
         )
-    return _new(
+    return created(
         buffer_pool.reclaiming(np.arange, *bounds, dtype=_dtype(dtype, "arange")),
         device,
         requires_grad,
         "arange",
     )
-
-
-def linspace(
-    start: float,
-    stop: float,
-    /,
-    num: int = 50,
-    *,
-    endpoint: bool = True,
-    dtype: DTypeLike | None = None,
-    device: str | None = None,
-    requires_grad: bool = False,
-) -> Tensor:
-    """Return `num` evenly spaced numbers from `start` to `stop`.
-
-    Examples
-    --------
-    >>> nbt.linspace(0, 1, 3)
-    Tensor([0. , 0.5, 1. ])
-    """
-    ends = _number(start, "linspace"), _number(stop, "linspace")
-    data = buffer_pool.reclaiming(
-        np.linspace, *ends, shapes.as_int(num, "num", "linspace"), endpoint, dtype=_dtype(dtype, "linspace")
-    )
-    return _new(data, device or device_of((start, stop)), requires_grad, "linspace")
 
 
 def eye(
@@ -301,7 +284,7 @@ def eye(
     rows, columns = shapes.as_shape((n_rows, n_rows if n_cols is None else n_cols), "eye")
     place = _device(device, "eye")
     if not devices.is_cuda(place):
-        return _new(
+        return created(
             buffer_pool.reclaiming(np.eye, rows, columns, k, _dtype(dtype, "eye")),
             device,
             requires_grad,

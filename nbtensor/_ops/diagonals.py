@@ -14,6 +14,7 @@ from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._ops.creation import arange, zeros
 from nbtensor._ops.reduction import sum
 from nbtensor._ops.selection import where
+from nbtensor._ops.views import with_axes
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -96,10 +97,7 @@ def triu(x: TensorLike, /, k: int = 0) -> Tensor:
 
 
 def matrices(x: TensorLike, op: str) -> Tensor:
-    x = as_tensor(x, op)
-    if x.ndim < 2:
-        raise ValueError(f"{op}: needs at least 2 axes, got shape {x.shape}")
-    return x
+    return with_axes(x, 2, op)
 
 
 def _up_to(x: Tensor, k: int) -> Tensor:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array, DType
@@ -47,7 +48,9 @@ _CONCAT = Primitive(
 )
 
 
-def concat(tensors: Iterable[TensorLike], /, axis: int | None = 0) -> Tensor:
+def concat(
+    tensors: Iterable[TensorLike], /, axis: int | None = 0, *, dtype: DTypeLike | None = None
+) -> Tensor:
     """Join tensors along an axis that they have. None flattens them first.
 
     Examples
@@ -55,24 +58,29 @@ def concat(tensors: Iterable[TensorLike], /, axis: int | None = 0) -> Tensor:
     >>> nbt.concat([[1, 2], [3.5]])
     Tensor([1. , 2. , 3.5])
     """
-    parts = _parts(tensors, "concat")
+    return joined(parts_of(tensors, "concat"), axis, dtype, "concat")
+
+
+def joined(parts: list[Tensor], axis: int | None, dtype: DTypeLike | None, op: str) -> Tensor:
     if axis is None:
         parts, axis = [reshape(part, -1) for part in parts], 0
-    axis = shapes.as_axis(axis, parts[0].ndim, "concat")
+    axis = shapes.as_axis(axis, parts[0].ndim, op)
     for part in parts:
         if part.ndim != parts[0].ndim or shapes.collapsed(part.shape, (axis,)) != shapes.collapsed(
             parts[0].shape, (axis,)
         ):
             raise ValueError(
-                f"concat: shapes {parts[0].shape} and {part.shape} may differ only along axis {axis}"
+                f"{op}: shapes {parts[0].shape} and {part.shape} may differ only along axis {axis}"
             )
     bounds = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
-    return apply(
-        _CONCAT, *parts, axis=axis, dtype=dtypes.promoted(*{part.dtype for part in parts}), bounds=bounds
-    )
+    given = {part.dtype for part in parts}
+    wanted = dtypes.promoted(*given) if dtype is None else dtypes.as_dtype(dtype, op)
+    if dtype is not None and not all(dtypes.same_kind(own, wanted) for own in given):
+        raise TypeError(f"{op}: cannot store {dtypes.promoted(*given)} in {wanted}; convert with astype")
+    return apply(_CONCAT, *parts, axis=axis, dtype=wanted, bounds=bounds)
 
 
-def stack(tensors: Iterable[TensorLike], /, axis: int = 0) -> Tensor:
+def stack(tensors: Iterable[TensorLike], /, axis: int = 0, *, dtype: DTypeLike | None = None) -> Tensor:
     """Join tensors of one shape along a new axis.
 
     Examples
@@ -81,12 +89,12 @@ def stack(tensors: Iterable[TensorLike], /, axis: int = 0) -> Tensor:
     Tensor([[1, 3],
             [2, 4]])
     """
-    parts = _parts(tensors, "stack")
+    parts = parts_of(tensors, "stack")
     for part in parts:
         if part.shape != parts[0].shape:
             raise ValueError(f"stack: shapes must be equal, got {parts[0].shape} and {part.shape}")
     axis = shapes.as_axis(axis, parts[0].ndim + 1, "stack")
-    return concat([expand_dims(part, axis) for part in parts], axis)
+    return joined([expand_dims(part, axis) for part in parts], axis, dtype, "stack")
 
 
 def unstack(x: TensorLike, /, axis: int = 0) -> tuple[Tensor, ...]:
@@ -110,22 +118,24 @@ def split(x: TensorLike, /, indices_or_sections: int | Sequence[int], axis: int 
     >>> nbt.split(nbt.arange(5), [1, 3])
     (Tensor([0]), Tensor([1, 2]), Tensor([3, 4]))
     """
-    x = as_tensor(x, "split")
-    axis, cuts = (
-        shapes.as_axis(axis, x.ndim, "split"),
-        shapes.as_ints(indices_or_sections, "an index", "split"),
-    )
-    if not np.ndim(indices_or_sections):
+    return pieces(as_tensor(x, "split"), indices_or_sections, axis, "split")
+
+
+def pieces(
+    x: Tensor, sections: int | Sequence[int], axis: int, op: str, equal: bool = True
+) -> tuple[Tensor, ...]:
+    axis, cuts = shapes.as_axis(axis, x.ndim, op), shapes.as_ints(sections, "an index", op)
+    if not np.ndim(sections):
         size, count = x.shape[axis], cuts[0]
-        if count < 1 or size % count:
+        if count < 1 or (equal and size % count):
             raise ValueError(
-                f"split: cannot cut {size} elements into {count} equal parts; give the indices instead"
+                f"{op}: cannot cut {size} elements into {count} equal parts; give the indices instead"
             )
-        cuts = tuple(size // count * k for k in range(1, count))
+        cuts = tuple(size // count * k + min(k, size % count) for k in range(1, count))
     return tuple(sliced(x, axis, start, stop) for start, stop in itertools.pairwise((None, *cuts, None)))
 
 
-def _parts(tensors: Iterable[TensorLike], op: str) -> list[Tensor]:
+def parts_of(tensors: Iterable[TensorLike], op: str) -> list[Tensor]:
     parts = as_tensors(list(tensors), op)
     if not parts:
         raise ValueError(f"{op}: needs at least one tensor")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -75,6 +76,45 @@ def outer(x: TensorLike, y: TensorLike, /) -> Tensor:
     """
     x, y = as_tensors((x, y), "outer")
     return x.reshape(x.size, 1) * y.reshape(y.size)
+
+
+def inner(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return the sums of products over the last axis of both, with no conjugate.
+
+    Examples
+    --------
+    >>> nbt.inner([[1, 2], [3, 4]], [1, 10])
+    Tensor([21, 43])
+    """
+    x, y = as_tensors((x, y), "inner")
+    return _contracted(x, y, (x.ndim - 1,), (y.ndim - 1,), "inner") if x.ndim and y.ndim else x * y
+
+
+def vdot(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return the dot product of all the elements, with `x` conjugated.
+
+    Examples
+    --------
+    >>> nbt.vdot([[1, 2], [3, 4]], [[1, 1], [0, 1]])
+    Tensor(7)
+    """
+    x, y = as_tensors((x, y), "vdot")
+    return vecdot(*_vectors(x.reshape(-1), y.reshape(-1), 0, "vdot"))
+
+
+def kron(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """Return the Kronecker product: blocks of `y`, each times an element of `x`.
+
+    Examples
+    --------
+    >>> nbt.kron([1, 10], [1, 2, 3])
+    Tensor([ 1,  2,  3, 10, 20, 30])
+    """
+    x, y = as_tensors((x, y), "kron")
+    sizes = list(itertools.zip_longest(x.shape[::-1], y.shape[::-1], fillvalue=1))[::-1]
+    left = x.reshape([n for size, _ in sizes for n in (size, 1)])
+    right = y.reshape([n for _, size in sizes for n in (1, size)])
+    return (left * right).reshape([a * b for a, b in sizes])
 
 
 def vecdot(x: TensorLike, y: TensorLike, /, *, axis: int = -1) -> Tensor:

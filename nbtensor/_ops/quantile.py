@@ -89,6 +89,46 @@ def nanquantile(
     return _quantile(x, q, axis, method, keepdims, out, "nanquantile")
 
 
+def percentile(
+    x: TensorLike,
+    q: TensorLike,
+    /,
+    axis: Axes = None,
+    *,
+    method: Method = "linear",
+    keepdims: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return `quantile`, for `q` from 0 to 100.
+
+    Examples
+    --------
+    >>> nbt.percentile([1, 2, 3, 10], 50)
+    Tensor(2.5)
+    """
+    return _quantile(x, q, axis, method, keepdims, out, "percentile")
+
+
+def nanpercentile(
+    x: TensorLike,
+    q: TensorLike,
+    /,
+    axis: Axes = None,
+    *,
+    method: Method = "linear",
+    keepdims: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return the `percentile` of what is not NaN.
+
+    Examples
+    --------
+    >>> nbt.nanpercentile([0.0, nbt.nan, 4.0], 25)
+    Tensor(1.)
+    """
+    return _quantile(x, q, axis, method, keepdims, out, "nanpercentile")
+
+
 def median(
     x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None
 ) -> Tensor:
@@ -124,7 +164,9 @@ def _quantile(
     axes, q = shapes.as_axes(axis, x.ndim, op), convert(q, dtypes.float64, None, None, False, op)
     if method not in _POSITIONS:
         raise ValueError(f"{op}: method must be one of {', '.join(map(repr, _POSITIONS))}, not {method!r}")
-    check(~((q >= 0) & (q <= 1)), refusal(ValueError, f"{op}: q must be from 0 to 1, not {{}}"), q)
+    whole = 100 if op.endswith("percentile") else 1
+    check(~((q >= 0) & (q <= whole)), refusal(ValueError, f"{op}: q must be from 0 to {whole}, not {{}}"), q)
+    q = q if whole == 1 else q / whole
     shape, dtype, size = (
         q.shape + shapes.collapsed(x.shape, axes, keepdims),
         dtypes.averaged(x.dtype),

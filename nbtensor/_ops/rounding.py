@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array
-from nbtensor._core.state import TensorLike
+from nbtensor._core.state import TensorLike, as_tensors
+from nbtensor._ops.arithmetic import positive
 from nbtensor._ops.chain import flat
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.signatures import common
@@ -68,12 +70,24 @@ def trunc(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 _ROUND = _rounding("round", np.rint)
 
 
-def round(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+def round(x: TensorLike, /, decimals: int = 0, *, out: Tensor | None = None) -> Tensor:
     """Round to the nearest whole number, and halves to the even one.
+
+    With `decimals`, real numbers keep so many places after the point. -1 rounds to tens.
 
     Examples
     --------
     >>> nbt.round([-1.5, 0.5, 2.7])
     Tensor([-2.,  0.,  3.])
     """
-    return _ROUND.unary(x, out)
+    if not (places := shapes.as_int(decimals, "decimals", "round")):
+        return _ROUND.unary(x, out)
+    x, scale = as_tensors([x], "round", out)[0], 10.0 ** min(abs(places), 308)
+    dtypes.require_real(x.dtype, "round to decimals")
+    if x.dtype.kind == "b":
+        raise TypeError("round: bools have no decimals; convert with astype")
+    if places < 0:
+        x = (round(x / scale) * scale).astype(x.dtype, copy=False)
+    elif dtypes.is_float(x.dtype):
+        x = round(x * scale) / scale
+    return positive(x, out=out)

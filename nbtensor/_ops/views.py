@@ -51,6 +51,18 @@ def reshape(x: TensorLike, /, shape: int | Sequence[int], *, copy: bool | None =
     return apply(_RESHAPE, x.copy() if copy else x, shape=sizes)
 
 
+def ravel(x: TensorLike, /) -> Tensor:
+    """Return the elements along one axis, in C order and with no gaps. It is a view if `x` is so already.
+
+    Examples
+    --------
+    >>> nbt.ravel([[1, 2], [3, 4]])
+    Tensor([1, 2, 3, 4])
+    """
+    x = as_tensor(x, "ravel")
+    return reshape(x, -1, copy=not x._array.flags.c_contiguous)
+
+
 _PERMUTE = Primitive(
     "permute_dims",
     lambda _, x, *, axes: x.transpose(axes),
@@ -94,9 +106,7 @@ def matrix_transpose(x: TensorLike, /) -> Tensor:
     >>> nbt.matrix_transpose(nbt.zeros((2, 3, 4))).shape
     (2, 4, 3)
     """
-    x = as_tensor(x, "matrix_transpose")
-    if x.ndim < 2:
-        raise ValueError(f"matrix_transpose: needs at least 2 axes, got shape {x.shape}")
+    x = with_axes(x, 2, "matrix_transpose")
     return apply(_PERMUTE, x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
@@ -189,6 +199,46 @@ def flip(x: TensorLike, /, axis: Axes = None) -> Tensor:
     return apply(_FLIP, x, axes=shapes.as_axes(axis, x.ndim, "flip"))
 
 
+def flipud(x: TensorLike, /) -> Tensor:
+    """Return `flip` along the first axis.
+
+    Examples
+    --------
+    >>> nbt.flipud([[1], [2]])
+    Tensor([[2],
+            [1]])
+    """
+    return flip(with_axes(x, 1, "flipud"), 0)
+
+
+def fliplr(x: TensorLike, /) -> Tensor:
+    """Return `flip` along the second axis.
+
+    Examples
+    --------
+    >>> nbt.fliplr([[1, 2]])
+    Tensor([[2, 1]])
+    """
+    return flip(with_axes(x, 2, "fliplr"), 1)
+
+
+def rot90(x: TensorLike, /, k: int = 1, axes: Sequence[int] = (0, 1)) -> Tensor:
+    """Return a view after `k` quarter turns, from the first of `axes` toward the second.
+
+    Examples
+    --------
+    >>> nbt.rot90([[1, 2], [3, 4]])
+    Tensor([[2, 4],
+            [1, 3]])
+    """
+    x, turns = as_tensor(x, "rot90"), shapes.as_int(k, "k", "rot90") % 4
+    plane = shapes.as_ordered_axes(axes, x.ndim, "rot90")
+    if len(plane) != 2:
+        raise ValueError(f"rot90: needs two axes, not {axes}")
+    flipped = flip(x, [(), plane[1], plane, plane[0]][turns])
+    return swapaxes(flipped, *plane) if turns % 2 else flipped
+
+
 def swapaxes(x: TensorLike, /, axis1: int, axis2: int) -> Tensor:
     """Return a view with two axes exchanged.
 
@@ -230,6 +280,16 @@ def broadcast_arrays(*tensors: TensorLike) -> tuple[Tensor, ...]:
     parts = as_tensors(tensors, "broadcast_arrays")
     shape = shapes.broadcast("broadcast_arrays", *(x.shape for x in parts))
     return tuple(apply(_BROADCAST, x, shape=shape) for x in parts)
+
+
+def with_axes(x: TensorLike, least: int, op: str) -> Tensor:
+    """`x` as a tensor, which must have so many axes or more."""
+    x = as_tensor(x, op)
+    if x.ndim < least:
+        raise ValueError(
+            f"{op}: needs at least {least} {'axis' if least == 1 else 'axes'}, got shape {x.shape}"
+        )
+    return x
 
 
 def sliced(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:

@@ -1,0 +1,132 @@
+"""The page that says what each of NumPy's numerical functions does with tensors."""
+
+import inspect
+import operator
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import nbtensor as nbt
+from nbtensor._exchange.numpy_table import TABLE
+from tools.numpy_calls import CALLS, MATRIX, inexact_parts
+
+PAGE = Path(__file__).parents[1] / "docs" / "numpy.md"
+MODULES = {"": np, "fft.": np.fft, "linalg.": np.linalg, "lib.stride_tricks.": np.lib.stride_tricks}
+DIFFERENTIABLE, NATIVE, PASSED = "Differentiable", "Native", "Passed to NumPy"
+
+# Those about text, files, dates, dtypes and memory, and what NumPy 2.5 has dropped.
+NOT_NUMERICAL = """
+    array2string array_repr array_str base_repr binary_repr broadcast_shapes busday_count busday_offset
+    can_cast common_type datetime_as_string datetime_data einsum_path format_float_positional
+    format_float_scientific from_dlpack frombuffer fromfile frompyfunc fromregex fromstring genfromtxt
+    get_include get_printoptions getbufsize geterr geterrcall info is_busday iscomplexobj isdtype isfortran
+    isnat isrealobj isscalar issubdtype iterable load loadtxt may_share_memory min_scalar_type mintypecode
+    nested_iters printoptions promote_types result_type row_stack save savetxt savez savez_compressed
+    set_printoptions setbufsize seterr seterrcall shares_memory show_config show_runtime test typename
+"""
+
+TEXT = """# NumPy's functions
+
+What `np.name(t)` does with a tensor `t`. `make docs` builds this page by trying the calls.
+
+| Status | Functions | Meaning |
+|---|---|---|
+| Differentiable | {0} | Gives tensors and keeps the graph. A test checks a call against NumPy, and its \
+gradient against finite differences |
+| Native | {1} | Runs in nbtensor too, but gives no gradient. Steps such as `floor` give zeros |
+| Passed to NumPy | {2} | Runs on the tensor's memory, on the CPU only. If that would drop a gradient, it \
+raises TypeError |
+
+Names for the same thing share a row, and count once. A call with an option that nbtensor lacks, such as
+`order="F"`, is passed to NumPy as well. See also [Other libraries](exchange.md#numpys-functions) and
+[Differences from NumPy](differences.md).
+
+With a star, NumPy still serves the tensors that are untracked, on the CPU and not being traced. For the
+others, `partition` sorts fully, `polymul` keeps leading zeros, and 8-bit integers give float32, not float16.
+
+## Functions that take tensors
+
+| NumPy | Status | In `nbtensor` |
+|---|---|---|
+{rows}
+
+## Functions that NumPy does not dispatch
+
+These give NumPy arrays, whatever they are passed. For a tensor, call their namesakes in `nbtensor`:
+
+{twins}
+
+These have none, so wrap the result in `nbt.asarray`:
+
+{others}
+"""
+
+
+def functions() -> Iterator[tuple[str, Any]]:
+    for prefix, module in MODULES.items():
+        for name in sorted({*getattr(module, "__all__", vars(module))} - {*NOT_NUMERICAL.split()}):
+            value = getattr(module, name)
+            if callable(value) and not inspect.isclass(value) and not name.startswith("_"):
+                yield prefix + name, value
+
+
+def dispatches(function: Any) -> bool:
+    return isinstance(function, np.ufunc) or type(function) is type(np.sum)
+
+
+def gives_gradient(name: str) -> bool:
+    """Whether one comes back through its call in `CALLS`."""
+    x = nbt.Tensor(MATRIX, requires_grad=True)
+    try:
+        parts = inexact_parts(CALLS[name](operator.attrgetter(name)(np), x))
+        return bool(nbt.sin(nbt.concat(parts, None)).real.sum().gradient(x)[0].any())
+    except (TypeError, RuntimeError):
+        return False
+
+
+def synonyms() -> list[list[str]]:
+    """The names that dispatch, grouped by the function that serves them."""
+    groups: dict[Any, list[str]] = {}
+    for name, function in functions():
+        if dispatches(function):
+            groups.setdefault(inspect.unwrap(TABLE.get(function)) or function, []).append(name)
+    return list(groups.values())
+
+
+def status(names: list[str]) -> str:
+    if operator.attrgetter(names[0])(np) not in TABLE:
+        return PASSED
+    return DIFFERENTIABLE if any(gives_gradient(name) for name in names if name in CALLS) else NATIVE
+
+
+def namesakes(names: list[str]) -> list[str]:
+    """Those that nbtensor has too, as it spells them."""
+    own = [name.removeprefix("lib.stride_tricks.") for name in names]
+    homes = [getattr(nbt, name.rpartition(".")[0], nbt) for name in own]
+    return [name for name, home in zip(own, homes, strict=True) if name.rpartition(".")[2] in home.__all__]
+
+
+def row(names: list[str], found: str) -> str:
+    star = "*" * hasattr(TABLE.get(operator.attrgetter(names[0])(np)), "defers")
+    return f"| {_listed(names)} | {found}{star} | {_listed(namesakes(names))} |"
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def page() -> str:
+    statuses = [(names, status(names)) for names in synonyms()]
+    totals = Counter(found for _, found in statuses)
+    rest = [name for name, function in functions() if not dispatches(function)]
+    twins = namesakes(rest)
+    return TEXT.format(
+        *(totals[found] for found in (DIFFERENTIABLE, NATIVE, PASSED)),
+        rows="\n".join(row(*pair) for pair in statuses),
+        twins=textwrap.fill(_listed(twins), 110),
+        others=textwrap.fill(_listed([name for name in rest if name not in twins]), 110),
+    )
