@@ -12,7 +12,7 @@ from nbtensor._core.apply import check, refusal
 from nbtensor._core.state import TensorLike, as_tensor, device_of
 from nbtensor._ops.arithmetic import sqrt
 from nbtensor._ops.conversion import convert
-from nbtensor._ops.creation import full
+from nbtensor._ops.creation import full, zeros
 from nbtensor._ops.diagonals import diagonal
 from nbtensor._ops.float_parts import conjugated
 from nbtensor._ops.join import concat
@@ -170,6 +170,8 @@ def _weights(given: TensorLike | None, rows: Tensor, name: str) -> Tensor | None
 def _covariance(
     rows: Tensor, ddof: int, weights: Tensor | None = None, importance: Tensor | None = None
 ) -> Tensor:
+    if not len(rows):
+        return zeros((0, 0), device=rows.device)
     dtype, freedom = rows.dtype, max(rows.shape[1] - ddof, 0)
     rows = rows.astype(dtypes.computed(dtype), copy=False)
     if weights is None:

@@ -40,6 +40,7 @@ def unwrap(
     """Whole periods are counted, and taken off at the end, so their rounding does not add up."""
     x = as_tensor(x, "unwrap", device_of([period]))
     dtype = (x[:0] * period).dtype
+    dtypes.require_real(dtype, "unwrap")
     x = x.astype(dtypes.computed(dtypes.averaged(dtype)), copy=False)
     jumps = diff(x.detach(), axis=axis)
     turns = ceil(abs(jumps) / period - 0.5) * sign(jumps)

@@ -116,5 +116,5 @@ def polyfit(
         )
     cutoff = len(x) * float(finfo(dtypes.averaged(x.dtype)).eps) if rcond is None else rcond
     design = vander(x * 1.0, as_count(deg, "deg", "polyfit") + 1) * w[..., None]
-    scale = vector_norm(design.detach(), axis=0)  # which improves the condition, and then cancels
+    scale = vector_norm(design, axis=0)  # which improves the condition
     return (pinv(design / scale, rtol=cutoff) / scale[:, None] * w) @ y

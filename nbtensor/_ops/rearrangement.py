@@ -155,7 +155,7 @@ def piecewise(
     masks = masks[None] if masks.ndim == x.ndim else masks
     if masks.shape[1:] != x.shape or len(functions) - len(masks) not in (0, 1):
         raise ValueError(
-            f"piecewise: {len(functions)} functions and conditions of shape {masks.shape} do not fit {x.shape}"
+            f"piecewise: {len(functions)} functions and conditions {masks.shape} do not fit shape {x.shape}"
         )
     out = zeros(x.shape, x.dtype, device=x.device)
     for mask, function in zip([*masks, ~masks.any(0)], functions, strict=False):

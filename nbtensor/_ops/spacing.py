@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._core.apply import check, refusal
-from nbtensor._core.state import TensorLike, as_tensors
+from nbtensor._core.state import TensorLike, as_tensors, device_of
 from nbtensor._ops.arithmetic import pow, sign
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import arange, as_count, created, full
@@ -87,10 +87,13 @@ def logspace(
     >>> nbt.logspace(0, 2, 3)
     Tensor([  1.,  10., 100.])
     """
-    ends = _ends(start, stop, float, device, "logspace")
     if type(base) not in dtypes.WEAK:
-        *ends, base = broadcast_arrays(*ends, base)
-    exponents, _ = _line(ends[0], ends[1], as_count(num, "num", "logspace"), endpoint)
+        device = device or device_of((start, stop, base))
+        base = convert(base, None, device, None, False, "logspace")
+        if base.ndim:
+            start, stop, base = broadcast_arrays(start, stop, base)
+    start, stop = _ends(start, stop, float, device, "logspace")
+    exponents, _ = _line(start, stop, as_count(num, "num", "logspace"), endpoint)
     return _finished(pow(base, exponents), dtype, axis, "logspace")
 
 
@@ -148,9 +151,8 @@ def _line(start: Tensor, stop: Tensor, num: int, endpoint: bool) -> tuple[Tensor
     step = (stop - start) / max(steps, 1)
     line = index.astype(dtypes.real_of(start.dtype)) * step + start
     if steps < 1:
-        step = full((), math.nan, dtype, device=start.device)
-    elif endpoint:
-        line = where(index == steps, stop, line)
+        return line.astype(dtype, copy=False), full((), math.nan, device=start.device)
+    line = where(index == steps, stop, line) if endpoint else line
     return line.astype(dtype, copy=False), step.astype(dtype, copy=False)
 
 

@@ -2,6 +2,7 @@
 
 import tracemalloc
 import warnings
+from inspect import isfunction
 
 import numpy as np
 import pytest
@@ -80,7 +81,7 @@ CALLS = [
     lambda x: np.logspace(0, x[0], 3, base=x[:, :1], axis=1),
     lambda x: np.logspace(x[0, 0], 2, 3),
     lambda x: np.nan_to_num(x),
-    lambda x: np.piecewise(x, x.real > 4, [lambda t, k: t * k, 3], 2),
+    lambda x: np.piecewise(x, [x.real > 4], [lambda t, k: t * k, 3], 2),
     lambda x: np.polyadd(x[0], x[1, :2]),
     lambda x: np.polyder(x[0], 2),
     lambda x: np.polyder(x[0], 5),
@@ -277,9 +278,9 @@ def test_a_polynomial_of_a_polynomial_is_left_to_numpy():
 
 
 def test_each_alias_gives_what_numpy_does_under_that_name():
-    aliases = [name for name in nbt.__all__ if getattr(vars(nbt).get(name), "__name__", name) != name]
+    aliases = [name for name in nbt.__all__ if isfunction(f := getattr(nbt, name)) and f.__name__ != name]
     assert "arctan2" in aliases
-    for name in set(aliases) & set(vars(np)):
+    for name in aliases:
         theirs, x = getattr(np, name), GRID.astype(int) if "shift" in name or name == "invert" else GRID / 5
         operands = (x, x[0])[: getattr(theirs, "nin", 1)]
         with warnings.catch_warnings(action="ignore"):
