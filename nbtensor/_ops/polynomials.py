@@ -68,7 +68,8 @@ def polysub(p: TensorLike, q: TensorLike, /) -> Tensor:
 
 def polymul(p: TensorLike, q: TensorLike, /) -> Tensor:
     """Leading zeros stay, since they have gradients."""
-    return convolve(*_vectors("polymul", p, q))
+    p, q = _vectors("polymul", p, q)
+    return convolve(p, q)
 
 
 def polyder(p: TensorLike, /, m: int = 1) -> Tensor:

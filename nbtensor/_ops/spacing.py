@@ -62,7 +62,8 @@ def linspace(  # type: ignore[misc]
         numbers: Any = [np.asarray(end).item() for end in (start, stop)]
         data = buffer_pool.reclaiming(np.linspace, *numbers, num, endpoint, dtype=dtype)
         return created(data, device, requires_grad, "linspace")
-    line, step = _line(*_ends(start, stop, float, device, "linspace"), num, endpoint)
+    start, stop = _ends(start, stop, float, device, "linspace")
+    line, step = _line(start, stop, num, endpoint)
     line = floor(line) if dtype is not None and dtype.kind in "iu" else line
     line = convert(_finished(line, dtype, axis, "linspace"), None, None, None, requires_grad, "linspace")
     return (line, step) if retstep else line

@@ -235,7 +235,7 @@ def rot90(x: TensorLike, /, k: int = 1, axes: Sequence[int] = (0, 1)) -> Tensor:
     plane = shapes.as_ordered_axes(axes, x.ndim, "rot90")
     if len(plane) != 2:
         raise ValueError(f"rot90: needs two axes, not {axes}")
-    flipped = flip(x, [(), plane[1], plane, plane[0]][turns])
+    flipped = flip(x, [(), plane[1:], plane, plane[:1]][turns])
     return swapaxes(flipped, *plane) if turns % 2 else flipped
 
 
