@@ -48,6 +48,9 @@ Names for the same thing share a row, and count once. A call with an option that
 With a star, NumPy still serves the tensors that are untracked, on the CPU and not being traced. For the
 others, `partition` sorts fully, `polymul` keeps leading zeros, and 8-bit integers give float32, not float16.
 
+The shapes within `compress`, `extract`, `piecewise`, `trim_zeros`, `union1d` and the `unique` family depend on
+values. Where a tensor decides them, [`fuse`](fusion.md) runs the function plainly, and `vmap` raises.
+
 ## Functions that take tensors
 
 | NumPy | Status | In `nbtensor` |
@@ -98,9 +101,9 @@ def synonyms() -> list[list[str]]:
 
 
 def status(names: list[str]) -> str:
-    if operator.attrgetter(names[0])(np) not in TABLE:
-        return PASSED
-    return DIFFERENTIABLE if any(gives_gradient(name) for name in names if name in CALLS) else NATIVE
+    if any(gives_gradient(name) for name in names if name in CALLS):
+        return DIFFERENTIABLE
+    return NATIVE if operator.attrgetter(names[0])(np) in TABLE else PASSED
 
 
 def namesakes(names: list[str]) -> list[str]:
@@ -111,7 +114,8 @@ def namesakes(names: list[str]) -> list[str]:
 
 
 def row(names: list[str], found: str) -> str:
-    star = "*" * hasattr(TABLE.get(operator.attrgetter(names[0])(np)), "defers")
+    ours = TABLE.get(operator.attrgetter(names[0])(np))
+    star = "*" * (found != PASSED and (ours is None or hasattr(ours, "defers")))
     return f"| {_listed(names)} | {found}{star} | {_listed(namesakes(names))} |"
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor._core.state import _live_tensor
-from nbtensor._ops import filling, formulas, polynomials, rearrangement
+from nbtensor._ops import formulas, polynomials, rearrangement
 
 # The module that gathers all the ops is above this one, and is complete before any tensor reaches NumPy.
 nbt: Any = importlib.import_module("nbtensor")
@@ -47,7 +47,6 @@ _SPLITS = "array_split dsplit hsplit split vsplit"
 # NumPy keeps these where it can: it is as quick, or has its own dtype for small integers or order for ties.
 _FALLBACKS = {
     nbt: "deg2rad degrees exp2 fabs fix frexp heaviside ldexp logaddexp2 modf rad2deg radians",
-    filling: "copyto fill_diagonal put_along_axis putmask",
     formulas: "ediff1d matvec ptp unwrap vecmat",
     polynomials: "poly polyadd polyder polyfit polyint polymul polysub vander",
     rearrangement: "apply_along_axis apply_over_axes choose compress delete diagflat extract insert "

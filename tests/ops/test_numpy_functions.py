@@ -17,11 +17,6 @@ SPECIAL = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -2.5, 5e-324, 3e-31
 windows = np.lib.stride_tricks.sliding_window_view
 
 
-def written(function, x, *arguments, **options):
-    function(x := x.copy(), *arguments, **options)
-    return x
-
-
 # Each takes `GRID` in some dtype.
 CALLS = [
     lambda x: np.append(x, x[:1], 0),
@@ -106,8 +101,6 @@ CALLS = [
     lambda x: np.vdot(x, x.T),
     lambda x: windows(x, (2, 2), (1, 1)),
     lambda x: windows(x, 0, 0),
-    lambda x: written(np.copyto, x, 2, where=GRID > 4),
-    lambda x: written(np.fill_diagonal, x, x[0, :2]),
     # What NumPy refuses
     lambda x: np.average(x, 0, x[0]),
     lambda x: np.block([x, [x]]),
