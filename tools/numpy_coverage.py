@@ -48,8 +48,8 @@ Names for the same thing share a row, and count once. A call with an option that
 With a star, NumPy still serves the tensors that are untracked, on the CPU and not being traced. For the
 others, `partition` sorts fully, `polymul` keeps leading zeros, and 8-bit integers give float32, not float16.
 
-The shapes within `compress`, `extract`, `piecewise`, `trim_zeros`, `union1d` and the `unique` family depend on
-values. Where a tensor decides them, [`fuse`](fusion.md) runs the function plainly, and `vmap` raises.
+The shapes within `compress`, `extract`, `piecewise`, `trim_zeros`, `union1d` and the `unique` family depend
+on values. Where a tensor decides them, [`fuse`](fusion.md) runs the function plainly, and `vmap` raises.
 
 ## Functions that take tensors
 
