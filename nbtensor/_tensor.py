@@ -6,7 +6,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any, ClassVar, NoReturn, SupportsIndex, TypeAlias
+from typing import Any, ClassVar, NoReturn, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -22,7 +22,7 @@ from nbtensor._core.state import TensorLike, TensorState, is_tracked, storage_of
 from nbtensor._core.storage import owner_of
 from nbtensor._core.targets import on_host
 from nbtensor._core.tracing import leave_trace, tracing
-from nbtensor._exchange import cuda_array, dlpack, numpy_dispatch
+from nbtensor._exchange import arrow, cuda_array, dlpack, ndarray_attributes, ndarray_methods, numpy_dispatch
 from nbtensor._ops import (
     arithmetic,
     comparison,
@@ -34,23 +34,27 @@ from nbtensor._ops import (
     hyperbolic,
     index,
     join,
+    layout,
     logic,
     matmul,
     moments,
     products,
     reduction,
     repetition,
-    rounding,
+    search,
     selection,
     softmax,
-    sort,
     trigonometric,
     views,
     write,
 )
+from nbtensor._ops.layout import Order
+from nbtensor._ops.sort import top_k
 
 Unary: TypeAlias = Callable[["Tensor"], "Tensor"]
 Binary: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
+Division: TypeAlias = Callable[["Tensor", TensorLike], tuple["Tensor", "Tensor"]]
+Result = TypeVar("Result")
 
 _OPERANDS = (TensorState, int, float, complex, np.ndarray, np.generic, list, tuple, range)
 _DROPPED = (
@@ -59,12 +63,12 @@ _DROPPED = (
 )
 
 
-def _operator(function: Callable[..., Tensor]) -> Binary:
+def _operator(function: Callable[..., Result]) -> Callable[[Tensor, TensorLike], Result]:
     """`function` as an operator, which lets a foreign type on the other side have its turn."""
     return lambda x, y: function(x, y) if isinstance(y, _OPERANDS) else NotImplemented
 
 
-def _reflected(function: Callable[..., Tensor]) -> Binary:
+def _reflected(function: Callable[..., Result]) -> Callable[[Tensor, TensorLike], Result]:
     return lambda x, y: function(y, x) if isinstance(y, _OPERANDS) else NotImplemented
 
 
@@ -108,7 +112,7 @@ class Tensor(TensorState):
         with recording(is_recording() and not isinstance(data, TensorState)):
             made = conversion.convert(data, dtype, device, True, False, "Tensor")
         if made._node is not None:
-            raise TypeError("Tensor: a list of tracked tensors would lose its gradients; use nbt.stack")
+            raise TypeError("Tensor: a list of tracked tensors would lose its gradients; use nbt.array")
         self._become(made)
         self.requires_grad_(requires_grad)
 
@@ -157,10 +161,20 @@ class Tensor(TensorState):
         """A view of the real part."""
         return float_parts.real(self)
 
+    @real.setter
+    def real(self, value: TensorLike) -> None:
+        self.real[...] = value
+
     @property
     def imag(self) -> Tensor:
         """A view of the imaginary part, or zeros."""
         return float_parts.imag(self)
+
+    @imag.setter
+    def imag(self, value: TensorLike) -> None:
+        if self.dtype.kind != "c":
+            raise TypeError(f"imag: a tensor of {self.dtype} has no imaginary part to set")
+        self.imag[...] = value
 
     @property
     def requires_grad(self) -> bool:
@@ -201,8 +215,10 @@ class Tensor(TensorState):
             "a Tensor's data cannot be replaced; write `tensor[...] = values`, under no_grad()"
         )
 
-    def item(self) -> Any:
-        """Return the only element as a Python number."""
+    def item(self, *index: int | Sequence[int]) -> Any:
+        """Return the only element as a Python number, or that at `index`. One integer counts in C order."""
+        if index:
+            return ndarray_methods.element(self, _unpacked(index)).item()
         if self.size != 1:
             raise ValueError(f"item: the tensor has shape {self.shape}, not one element")
         return self._read().item()
@@ -211,21 +227,28 @@ class Tensor(TensorState):
         """Return the elements as nested lists of Python numbers."""
         return self._read().tolist()
 
-    def reshape(self, *shape: int | Sequence[int], copy: bool | None = None) -> Tensor:
-        """Return `nbtensor.reshape` of this tensor. The sizes may be given one by one."""
-        return views.reshape(self, _unpacked(shape), copy=copy)
+    def tobytes(self, order: Order = "C") -> bytes:
+        """Return a copy of the elements as raw bytes."""
+        return self._read().tobytes(order)
+
+    def reshape(self, *shape: int | Sequence[int], order: Order = "C", copy: bool | None = None) -> Tensor:
+        """Return `nbtensor.reshape` of this tensor. Sizes may be given one by one. "F" goes by columns."""
+        if order == "C":
+            return views.reshape(self, _unpacked(shape), copy=copy)
+        return layout.reshaped(self, _unpacked(shape), order, copy)
 
     def transpose(self, *axes: int | Sequence[int]) -> Tensor:
         """Return a view with the axes in this order, or by default in reverse."""
         return views.transpose(self, _unpacked(axes) if axes else None)
 
-    def flatten(self) -> Tensor:
+    def flatten(self, order: Order = "C") -> Tensor:
         """Return a copy with one axis."""
-        return views.reshape(self, -1, copy=True)
+        x = layout.arranged(self, order, "flatten")
+        return x.reshape(-1).copy() if x._array.flags.c_contiguous else x.reshape(-1, copy=True)
 
-    def ravel(self) -> Tensor:
+    def ravel(self, order: Order = "C") -> Tensor:
         """Return the elements along one axis, as a view if that can be."""
-        return views.reshape(self, -1)
+        return views.reshape(layout.arranged(self, order, "ravel"), -1)
 
     def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
         """Return `to(device)`, under the Array API standard's name."""
@@ -244,8 +267,8 @@ class Tensor(TensorState):
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
-    def __contains__(self, value: TensorLike) -> bool:
-        return bool(comparison.equal(self, value).any())
+    def __contains__(self, value: Any) -> bool:
+        return value is not None and not isinstance(value, str) and bool(comparison.equal(self, value).any())
 
     def __bool__(self) -> bool:
         if self.size != 1:
@@ -264,6 +287,9 @@ class Tensor(TensorState):
         if self._drops_gradient():
             warn(_DROPPED.format("complex number", "item()"), GradientWarning)
         return complex(self._scalar("a complex number"))
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self._scalar("rounded to an int")) if ndigits is None else self.round(ndigits)
 
     def __index__(self) -> int:
         if self.dtype.kind not in "iu":
@@ -335,6 +361,9 @@ class Tensor(TensorState):
     __array_priority__ = 0.0
     __array_ufunc__ = numpy_dispatch.array_ufunc
     __array_function__ = numpy_dispatch.array_function
+    __arrow_c_array__ = arrow.array_capsules
+    __arrow_c_schema__ = arrow.schema_capsule
+    __arrow_c_stream__ = arrow.stream_capsule
     __cuda_array_interface__ = property(cuda_array.interface)
     __dlpack__ = dlpack.to_dlpack
     __dlpack_device__ = dlpack.place_of
@@ -376,6 +405,8 @@ class Tensor(TensorState):
     __mod__: ClassVar[Binary] = _operator(arithmetic.REMAINDER.binary)
     __rmod__: ClassVar[Binary] = _reflected(arithmetic.remainder)
     __imod__: ClassVar[Binary] = _in_place(arithmetic.remainder)
+    __divmod__: ClassVar[Division] = _operator(ndarray_methods.divide_with_remainder)
+    __rdivmod__: ClassVar[Division] = _reflected(ndarray_methods.divide_with_remainder)
     __pow__: ClassVar[Binary] = _operator(arithmetic.pow)
     __rpow__: ClassVar[Binary] = _reflected(arithmetic.pow)
     __ipow__: ClassVar[Binary] = _in_place(arithmetic.pow)
@@ -398,6 +429,12 @@ class Tensor(TensorState):
     __rmatmul__: ClassVar[Binary] = _reflected(matmul.matmul)
     __imatmul__: ClassVar[Binary] = _in_place(matmul.matmul)
 
+    base = ndarray_attributes.base
+    flags = ndarray_attributes.flags
+    flat = ndarray_attributes.flat
+    itemsize = ndarray_attributes.itemsize
+    strides = ndarray_attributes.strides
+
     backward = _backward.backward
     gradient = _backward.gradient
     register_hook = _backward.register_hook
@@ -411,6 +448,7 @@ class Tensor(TensorState):
     swapaxes = views.swapaxes
     repeat = repetition.repeat
     conj = float_parts.conj
+    conjugate = float_parts.conj
     dot = products.dot
     cumprod = cumulative.cumprod
     cumsum = cumulative.cumsum
@@ -423,7 +461,6 @@ class Tensor(TensorState):
     tanh = hyperbolic.tanh
     cos = trigonometric.cos
     sin = trigonometric.sin
-    round = rounding.round
     clip = selection.clip
     relu = selection.relu
     all = reduction.all
@@ -442,8 +479,18 @@ class Tensor(TensorState):
     log_softmax = softmax.log_softmax
     logsumexp = softmax.logsumexp
     softmax = softmax.softmax
-    argsort = sort.argsort
-    top_k = sort.top_k
+    searchsorted = search.searchsorted
+    top_k = top_k
+    argpartition = ndarray_methods.argpartition
+    argsort = ndarray_methods.argsort
+    compress = ndarray_methods.compress
+    diagonal = ndarray_methods.diagonal
+    fill = ndarray_methods.fill
+    put = ndarray_methods.put
+    round = ndarray_methods.round
+    sort = ndarray_methods.sort
+    trace = ndarray_methods.trace
+    view = ndarray_methods.view
 
 
 def _unpacked(values: tuple[Any, ...]) -> Any:

@@ -14,6 +14,7 @@ from nbtensor._base import dtypes
 from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.quiet import quiet
+from nbtensor._core import arrow
 from nbtensor._core.storage import Storage
 from nbtensor._core.targets import placed
 from nbtensor._core.tracing import lifted, tracing
@@ -97,8 +98,7 @@ def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None
     if isinstance(value, TensorState):
         return value  # type: ignore[return-value]
     if type(value) is not np.ndarray and _is_sequence(value) and (held := _live_tensor(value)) is not None:
-        stacked = held._stack([as_tensor(item, op, held._device, dtype) for item in value])
-        return stacked if dtype is None else stacked.astype(dtype, copy=False)
+        return _stacked(value, held, op, dtype)
     if isinstance(value, list | tuple | range | int | float | complex) and not isinstance(value, np.generic):
         try:
             array, borrowed = buffer_pool.reclaiming(quiet().run, np.array, value, dtype), False
@@ -110,6 +110,8 @@ def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None
         from nbtensor._runtime.cuda import exchange
 
         return foreign(exchange.imported(value, op))
+    elif type(value) is not np.ndarray and arrow.is_producer(value):
+        array, borrowed = arrow.as_array(value, op)
     else:
         array, borrowed = np.asarray(value).view(), not isinstance(value, np.generic)
     if array.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
@@ -122,6 +124,17 @@ def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None
     if is_cuda(device):
         return wrap(placed(array, device), device)
     return alias(array, Storage(exposed=True), device) if borrowed else wrap(array, device)
+
+
+def _stacked(items: Any, held: Tensor, op: str, dtype: DType | None) -> Tensor:
+    parts = [as_tensor(item, op, held._device, dtype) for item in items]
+    for part in parts:
+        if part.shape != parts[0].shape:
+            raise ValueError(
+                f"{op}: the list is ragged, with items of shapes {parts[0].shape} and {part.shape}"
+            )
+    # Each is cast on its own, as their common type might not hold them all exactly.
+    return held._stack(parts if dtype is None else [part.astype(dtype, copy=False) for part in parts])
 
 
 def foreign(array: Any) -> Tensor:
@@ -148,7 +161,7 @@ def _is_sequence(value: Any) -> bool:
     if kind in (list, tuple):
         return True
     listed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not hasattr(kind, "__array__")
-    if not listed or isinstance(value, str | UserString | range | Mapping):
+    if not listed or isinstance(value, str | UserString | range | Mapping) or arrow.is_producer(value):
         return False
     with contextlib.suppress(TypeError), memoryview(value):
         return False

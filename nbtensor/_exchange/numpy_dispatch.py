@@ -22,12 +22,22 @@ from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import common_device, view_of
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.state import TensorState, as_tensor, is_tracked
+from nbtensor._core.tracing import tracing
+from nbtensor._ops import conversion, creation
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
 _WRITERS = ("copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask")  # to their first argument
+_CREATORS: dict[Any, Callable[..., Tensor]] = {  # which come here for the tensor that is given as `like`
+    np.array: conversion.array,
+    np.asarray: conversion.asarray,
+    **{
+        getattr(np, name): getattr(creation, name)
+        for name in ("arange", "empty", "eye", "full", "ones", "zeros")
+    },
+}
 _HINTS = ("kind", "optimize", "overwrite_input")  # options that do not change the result
 _NOT_OURS = (TypeError, ValueError, IndexError)  # NumPy may take what we do not, or else has its own error
 
@@ -41,17 +51,33 @@ def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, /, *inputs: Any, **opti
         return NotImplemented
     if len(options.get("out", ())) == 1:
         (options["out"],) = options["out"]
-    if method != "__call__":
-        return _in_numpy(
-            x, getattr(ufunc, method), f"{ufunc.__name__}.{method}", inputs, options, options.get("out")
-        )
     ours = _table().TABLE.get(ufunc)
     if ours is None and getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc:
         ours = _table().SCIPY_UFUNCS.get(ufunc.__name__)
-    if ours is not None:
+    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+    if ours is not None and method == "__call__" and options.keys() <= {"out", "axis"}:
         with _attempt(x):
             return ours(*inputs, **options)
-    return _in_numpy(x, ufunc, ufunc.__name__, inputs, options, options.get("out"))
+    elif ours is not None and _is_beyond_numpy([operands, *options.values()]):
+        with _attempt(x, TypeError):
+            return _composed(ufunc, ours, method, name, inputs, options)
+    return _in_numpy(x, getattr(ufunc, method), name, inputs, options, options.get("out"))
+
+
+def _is_beyond_numpy(values: list[Any]) -> bool:
+    """Whether NumPy would lose a graph, a trace or a GPU. If not, its one loop beats our several ops."""
+    tensors: list[Tensor] = []
+    _replaced(values, tensors.append)
+    return tracing() is not None or any(is_tracked(x) or is_cuda(x.device) for x in tensors)
+
+
+def _composed(
+    ufunc: np.ufunc, ours: Any, method: str, name: str, inputs: Any, options: dict[str, Any]
+) -> Any:
+    given = {key: value for key, value in options.items() if value is not np._NoValue}
+    return getattr(imported("nbtensor._exchange.ufunc_methods").Ufunc(ufunc, ours, name), method)(
+        *inputs, **given
+    )
 
 
 def array_function(
@@ -63,13 +89,16 @@ def array_function(
     if (ours := _table().TABLE.get(function)) is not None:
         with _attempt(x):
             return _respelled(ours, function, arguments, options)
+    elif function in _CREATORS and _is_beyond_numpy([x, arguments]):
+        with _attempt(x):
+            return _CREATORS[function](*arguments, **options | {"device": x.device})
     theirs = getattr(function, "_implementation", function)  # which does not come back here
     return _in_numpy(x, theirs, function.__name__, arguments, options, named.get("out"))
 
 
-def _attempt(x: Tensor) -> contextlib.suppress:
+def _attempt(x: Tensor, *errors: type[Exception]) -> contextlib.suppress:
     """NumPy cannot take over on a GPU, so there our own error is the one to show."""
-    return contextlib.suppress(*() if is_cuda(x.device) else _NOT_OURS)
+    return contextlib.suppress(*() if is_cuda(x.device) else errors or _NOT_OURS)
 
 
 @functools.cache
@@ -121,12 +150,18 @@ def _in_numpy(x: Tensor, function: Any, name: str, arguments: Any, options: dict
         tensors.append(tensor)
         return tensor.numpy()
 
+    target = next(iter(arguments), x) if name in _WRITERS or name.endswith(".at") else out
     arguments, plain = (
         _replaced(arguments, memory),
         {key: _replaced(value, memory) for key, value in options.items()},
     )
     tracked = is_recording() and any(map(is_tracked, tensors))
-    if tracked and (out is not None or name in _WRITERS or name.endswith(".at")):
+    if tracked and isinstance(target, np.ndarray):
+        raise TypeError(
+            f"{name}: writing into a NumPy array would drop the gradient; "
+            "make the target a tensor, as with nbt.zeros or np.zeros_like(tensor)"
+        )
+    if tracked and target is not None:
         raise _dropped(name)
     result = function(*arguments, **plain)
     if tracked and _may_hold_floats(result):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 from numpy.typing import DTypeLike
 
-from nbtensor._base import devices, dtypes
+from nbtensor._base import devices, dtypes, shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._core import targets
 from nbtensor._core.apply import apply, node_of, noted
@@ -14,6 +15,7 @@ from nbtensor._core.node import Node
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, alias, as_tensor, is_tracked, storage_of, wrap
 from nbtensor._core.tracing import leave_trace, lifted, tracing, tracing_with
+from nbtensor._ops.layout import Order, axes_in, is_dense
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -44,7 +46,8 @@ def asarray(
     Parameters
     ----------
     data
-        A tensor, a NumPy array of any layout, a buffer, a number, or nested lists of numbers.
+        A tensor, a NumPy array of any layout, an Arrow array, a buffer, a number, or nested lists of
+        these. Gradients flow to the tensors in a list.
     dtype, device
         Those of `data` by default.
     copy
@@ -61,6 +64,39 @@ def asarray(
     Tensor([5., 0.])
     """
     return convert(data, dtype, device, copy, requires_grad, "asarray")
+
+
+def array(
+    data: TensorLike,
+    /,
+    dtype: DTypeLike | None = None,
+    *,
+    copy: bool | None = True,
+    order: Order = "K",
+    ndmin: int = 0,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return `asarray`, but by default a copy. Gradients flow through it, as they do not through `Tensor`.
+
+    `order` is the layout, as in `copy`. Leading axes of size 1 are added until there are `ndmin` axes.
+
+    Examples
+    --------
+    >>> angle = nbt.Tensor(0.0, requires_grad=True)
+    >>> nbt.array([[angle.cos(), 2], [3, angle.sin()]])
+    Tensor([[1., 2.],
+            [3., 0.]], requires_grad=True)
+    """
+    x = convert(data, dtype, device, None if copy else copy, False, "array")
+    axes, shared = axes_in(x, order, "array"), x is data or x._storage is not None
+    if (copy and shared) or (order in ("C", "F") and not is_dense(x, axes)):
+        if copy is False:
+            raise ValueError(f"array: copy=False, but this data is not in order {order!r}")
+        x = _copied_in(x, axes)
+    if (missing := shapes.as_int(ndmin, "ndmin", "array") - x.ndim) > 0:
+        x = x[(None,) * missing]
+    return requires_grad_(detach(x)) if requires_grad and not is_tracked(x) else x
 
 
 def convert(
@@ -82,23 +118,39 @@ def convert(
     return x
 
 
-def astype(x: TensorLike, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None) -> Tensor:
+def astype(
+    x: TensorLike,
+    dtype: DTypeLike,
+    /,
+    order: Order = "K",
+    casting: Literal["no", "equiv", "safe", "same_kind", "unsafe"] = "unsafe",
+    *,
+    copy: bool = True,
+    device: str | None = None,
+) -> Tensor:
     """Return `x` as `dtype`. With ``copy=False``, that is `x` itself if nothing changes.
 
-    Floats become integers by truncation. The result is undefined where they do not fit.
+    Floats become integers by truncation. The result is undefined where they do not fit. A cast that
+    NumPy's rule `casting` forbids raises TypeError. An `order` of "C" or "F" sets the layout.
 
     Examples
     --------
     >>> nbt.astype([1.9, -1.9], nbt.int32)
     Tensor([ 1, -1], dtype=int32)
     """
-    return convert(
-        as_tensor(x, "astype"), dtypes.as_dtype(dtype, "astype"), device, copy or None, False, "astype"
-    )
+    x, dtype = as_tensor(x, "astype"), dtypes.as_dtype(dtype, "astype")
+    if casting != "unsafe" and not np.can_cast(x.dtype, dtype, casting):
+        raise TypeError(f"astype: cannot cast {x.dtype} to {dtype} by the rule {casting!r}")
+    result = convert(x, dtype, device, copy or None, False, "astype")
+    if order == "K" or is_dense(result, axes := axes_in(x, order, "astype")):
+        return result
+    return _copied_in(result, axes)
 
 
-def copy(x: TensorLike, /) -> Tensor:
-    """Return a copy in C order, through which gradients flow.
+def copy(x: TensorLike, /, order: Order = "C") -> Tensor:
+    """Return a copy, through which gradients flow.
+
+    Its layout is "C" for rows, "F" for columns, "A" for "F" only if `x` has that, or "K" for that of `x`.
 
     Examples
     --------
@@ -106,7 +158,14 @@ def copy(x: TensorLike, /) -> Tensor:
     Tensor([1, 2])
     """
     x = as_tensor(x, "copy")
-    return _copied(x, None, x._device)
+    return _copied(x, None, x._device) if order == "C" else _copied_in(x, axes_in(x, order, "copy"))
+
+
+def _copied_in(x: Tensor, axes: shapes.Shape) -> Tensor:
+    """A copy whose memory has the `axes` in this order."""
+    if axes == tuple(range(x.ndim)):
+        return copy(x)
+    return copy(x.transpose(axes)).transpose(shapes.inverse_order(axes))
 
 
 def _copied(x: Tensor, dtype: dtypes.DType | None, device: str) -> Tensor:
@@ -183,9 +242,9 @@ def numpy(x: Tensor, /) -> Array:
 def exported(x: Tensor) -> Array:
     """The data of `x` for another library, which may write to it unless `x` is tracked."""
     leave_trace(EXPORTED)
-    array = x._array.view()
+    data = x._array.view()
     if is_tracked(x):
-        array.flags.writeable = False
-    elif array.flags.writeable:
+        data.flags.writeable = False
+    elif data.flags.writeable:
         storage_of(x).expose()
-    return array
+    return data

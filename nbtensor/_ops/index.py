@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from nbtensor._ops.views import permute_dims, reshape
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
+
+IndexMode: TypeAlias = Literal["raise", "wrap", "clip"]
 
 
 def _spread(kernels: Any, x: Array, *indices: Array, axis: int, shape: Shape) -> Array:
@@ -177,8 +179,12 @@ def nonzero(x: TensorLike, /) -> tuple[Tensor, ...]:
     return apply_several(_NONZERO, mask)
 
 
-def take(x: TensorLike, indices: TensorLike, /, axis: int | None = None) -> Tensor:
+def take(
+    x: TensorLike, indices: TensorLike, /, axis: int | None = None, *, mode: IndexMode = "raise"
+) -> Tensor:
     """Return the slices of `x` at `indices` along `axis`. None indexes the flattened tensor.
+
+    An index that is out of range raises IndexError, unless `mode` says to "wrap" or "clip" it.
 
     Examples
     --------
@@ -186,7 +192,7 @@ def take(x: TensorLike, indices: TensorLike, /, axis: int | None = None) -> Tens
     Tensor([[3, 1],
             [6, 4]])
     """
-    x, index, axis = _along(x, indices, axis, "take")
+    x, index, axis = _along(x, indices, axis, "take", mode)
     return apply(GATHER, x, index, axis=axis)
 
 
@@ -264,20 +270,30 @@ def index_add(x: TensorLike, indices: TensorLike, values: TensorLike, /, axis: i
     return apply(_INDEX_ADD, x, values.astype(x.dtype, copy=False), index, axis=axis)
 
 
-def _along(x: TensorLike, indices: Any, axis: int | None, op: str) -> tuple[Tensor, Tensor, int]:
+def _along(
+    x: TensorLike, indices: Any, axis: int | None, op: str, mode: IndexMode = "raise"
+) -> tuple[Tensor, Tensor, int]:
     x = as_tensor(x, op, device_of([indices]))
     if axis is None:
         x, axis = reshape(x, -1), 0
     axis = shapes.as_axis(axis, x.ndim, op)
+    return x, as_indices(indices, x.shape[axis], axis, x.device, op, mode), axis
+
+
+def as_indices(indices: Any, size: int, axis: int, device: str, op: str, mode: IndexMode) -> Tensor:
+    """Checked integers for an axis of `size`."""
     index = as_tensor(
-        indices if isinstance(_own(indices, op), TensorState) else indexing.as_index(indices, op),
-        op,
-        x.device,
+        indices if isinstance(_own(indices, op), TensorState) else indexing.as_index(indices, op), op, device
     )
     if index.dtype.kind not in "iu":
         raise IndexError(f"{op}: indices must be integers, not {index.dtype}")
-    check_index(index, x.shape[axis], axis, op)
-    return x, index, axis
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"{op}: mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
+    if mode != "raise" and size:
+        wide = index.astype(dtypes.summed(index.dtype), copy=False)
+        return wide % size if mode == "wrap" else wide.clip(0, size - 1)
+    check_index(index, size, axis, op)
+    return index
 
 
 def _own(index: Any, op: str) -> Any:

@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nbtensor._base import dtypes
+from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import float64
 from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._kernels.scalar.fold import summing
 from nbtensor._kernels.scalar.program import formula
+from nbtensor._ops.arithmetic import sqrt
 from nbtensor._ops.chain import chain, chain_over
-from nbtensor._ops.reduction import Reduction, count, kept, total_type
+from nbtensor._ops.masking import as_mask, masked
+from nbtensor._ops.reduction import Reduction, count, delivered, kept, sum, total_type
 from nbtensor._ops.selection import where
 from nbtensor._ops.views import broadcast_to
 
@@ -52,10 +54,11 @@ def mean(
     x: TensorLike,
     /,
     axis: Axes = None,
-    *,
     dtype: DTypeLike | None = None,
-    keepdims: bool = False,
     out: Tensor | None = None,
+    keepdims: bool = False,
+    *,
+    where: TensorLike = True,
 ) -> Tensor:
     """Return the mean, which is NaN for no elements. Integers give float64, unless `dtype` says otherwise.
 
@@ -65,7 +68,28 @@ def mean(
     Tensor([1.5, 3.5])
     """
     x = for_moment(x, dtype, "mean")
-    return _MEAN(x, axis, keepdims, out)
+    if where is True:
+        return _MEAN(x, axis, keepdims, out)
+    result = _masked_mean(x, as_mask(where, x.shape, x.device, "mean"), axis, keepdims, "mean")
+    return delivered(result.astype(dtypes.averaged(x.dtype), copy=False), out, "mean")
+
+
+def _masked_mean(x: Tensor, mask: Tensor, axis: Axes, keepdims: bool, op: str) -> Tensor:
+    """In double precision."""
+    axes, wide = shapes.as_axes(axis, x.ndim, op), dtypes.promoted(x.dtype, float64)
+    return sum(masked(x, mask, 0, op), axes, wide, keepdims=keepdims) / sum(mask, axes, keepdims=keepdims)
+
+
+def _masked_variance(
+    x: Tensor, picked: TensorLike, axis: Axes, keepdims: bool, correction: float, op: str
+) -> Tensor:
+    mask = as_mask(picked, x.shape, x.device, op)
+    deviations = where(mask, x - _masked_mean(x, mask, axis, True, op), 0)
+    squares = deviations.real**2 + deviations.imag**2 if x.dtype.kind == "c" else deviations**2
+    freedom = (sum(mask, axis, keepdims=keepdims) - correction).clip(0)
+    variance = sum(squares, axis, keepdims=keepdims) / freedom
+    result = where(variance == 0, 0, sqrt(variance)) if op == "std" else variance
+    return result.astype(real_average(x.dtype), copy=False)
 
 
 def _deviations(x: Tensor, axes: Shape, correction: float) -> Tensor:
@@ -86,12 +110,13 @@ def var(
     x: TensorLike,
     /,
     axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    out: Tensor | None = None,
+    ddof: float = 0,
+    keepdims: bool = False,
     *,
     correction: float = 0,
-    ddof: float = 0,
-    dtype: DTypeLike | None = None,
-    keepdims: bool = False,
-    out: Tensor | None = None,
+    where: TensorLike = True,
 ) -> Tensor:
     """Return the variance: the squared deviations, summed and divided by their number less `correction`.
 
@@ -103,7 +128,9 @@ def var(
     Tensor(1.)
     """
     x, correction = for_moment(x, dtype, "var"), either_correction(correction, ddof, "var")
-    return _VAR(x, axis, keepdims, out, correction=correction)
+    if where is True:
+        return _VAR(x, axis, keepdims, out, correction=correction)
+    return delivered(_masked_variance(x, where, axis, keepdims, correction, "var"), out, "var")
 
 
 _STD = Reduction(
@@ -121,12 +148,13 @@ def std(
     x: TensorLike,
     /,
     axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    out: Tensor | None = None,
+    ddof: float = 0,
+    keepdims: bool = False,
     *,
     correction: float = 0,
-    ddof: float = 0,
-    dtype: DTypeLike | None = None,
-    keepdims: bool = False,
-    out: Tensor | None = None,
+    where: TensorLike = True,
 ) -> Tensor:
     """Return the square root of `var`. Where it is 0, so is the gradient.
 
@@ -136,7 +164,9 @@ def std(
     Tensor(1.)
     """
     x, correction = for_moment(x, dtype, "std"), either_correction(correction, ddof, "std")
-    return _STD(x, axis, keepdims, out, correction=correction)
+    if where is True:
+        return _STD(x, axis, keepdims, out, correction=correction)
+    return delivered(_masked_variance(x, where, axis, keepdims, correction, "std"), out, "std")
 
 
 def for_moment(x: TensorLike, dtype: DTypeLike | None, op: str) -> Tensor:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from numpy.typing import DTypeLike
@@ -13,6 +15,7 @@ from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._ops.chain import chain, chain_over
 from nbtensor._ops.comparison import isnan
 from nbtensor._ops.cumulative import cumprod, cumsum
+from nbtensor._ops.masking import masked
 from nbtensor._ops.moments import either_correction, for_moment, mean, std, var
 from nbtensor._ops.reduction import (
     Reduction,
@@ -26,7 +29,7 @@ from nbtensor._ops.reduction import (
     shared_among,
     sum,
 )
-from nbtensor._ops.selection import where
+from nbtensor._ops.selection import maximum, minimum, where
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -54,10 +57,11 @@ def nansum(
     x: TensorLike,
     /,
     axis: Axes = None,
-    *,
     dtype: DTypeLike | None = None,
-    keepdims: bool = False,
     out: Tensor | None = None,
+    keepdims: bool = False,
+    initial: TensorLike | None = None,
+    where: TensorLike = True,
 ) -> Tensor:
     """Return the `sum` of what is not NaN.
 
@@ -66,8 +70,9 @@ def nansum(
     >>> nbt.nansum([1.0, nbt.nan, 2.0])
     Tensor(3.)
     """
-    if _has_no_nan(x, "nansum") or dtype is not None or out is not None:
-        return sum(_replaced(as_tensor(x, "nansum"), 0), axis, dtype=dtype, keepdims=keepdims, out=out)
+    x = masked(x, where, 0, "nansum")
+    if _has_no_nan(x, "nansum") or dtype is not None or out is not None or initial is not None:
+        return sum(_replaced(x, 0), axis, dtype, out, keepdims, initial)
     return _NANSUM(x, axis, keepdims, out)
 
 
@@ -75,10 +80,11 @@ def nanprod(
     x: TensorLike,
     /,
     axis: Axes = None,
-    *,
     dtype: DTypeLike | None = None,
-    keepdims: bool = False,
     out: Tensor | None = None,
+    keepdims: bool = False,
+    initial: TensorLike | None = None,
+    where: TensorLike = True,
 ) -> Tensor:
     """Return the `prod` of what is not NaN.
 
@@ -87,7 +93,7 @@ def nanprod(
     >>> nbt.nanprod([3.0, nbt.nan, 2.0])
     Tensor(6.)
     """
-    return prod(_replaced(as_tensor(x, "nanprod"), 1), axis, dtype=dtype, keepdims=keepdims, out=out)
+    return prod(_replaced(masked(x, where, 1, "nanprod"), 1), axis, dtype, out, keepdims, initial)
 
 
 def nancumsum(
@@ -131,10 +137,11 @@ def nanmean(
     x: TensorLike,
     /,
     axis: Axes = None,
-    *,
     dtype: DTypeLike | None = None,
-    keepdims: bool = False,
     out: Tensor | None = None,
+    keepdims: bool = False,
+    *,
+    where: TensorLike = True,
 ) -> Tensor:
     """Return the `mean` of what is not NaN.
 
@@ -145,8 +152,8 @@ def nanmean(
     """
     x = for_moment(x, dtype, "nanmean")
     if _has_no_nan(x, "nanmean"):
-        return mean(x, axis, keepdims=keepdims, out=out)
-    return _NANMEAN(x, axis, keepdims, out)
+        return mean(x, axis, keepdims=keepdims, out=out, where=where)
+    return _NANMEAN(masked(x, where, math.nan, "nanmean"), axis, keepdims, out)
 
 
 def _spread_rule(g: Tensor, x: Tensor, axes: Shape, correction: float) -> Tensor:
@@ -175,12 +182,13 @@ def nanvar(
     x: TensorLike,
     /,
     axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    out: Tensor | None = None,
+    ddof: float = 0,
+    keepdims: bool = False,
     *,
     correction: float = 0,
-    ddof: float = 0,
-    dtype: DTypeLike | None = None,
-    keepdims: bool = False,
-    out: Tensor | None = None,
+    where: TensorLike = True,
 ) -> Tensor:
     """Return the `var` of what is not NaN. It is NaN where that is no more elements than `correction`.
 
@@ -191,20 +199,21 @@ def nanvar(
     """
     x, correction = for_moment(x, dtype, "nanvar"), either_correction(correction, ddof, "nanvar")
     if _has_no_nan(x, "nanvar"):
-        return var(x, axis, correction=correction, keepdims=keepdims, out=out)
-    return _NANVAR(x, axis, keepdims, out, correction=correction)
+        return var(x, axis, correction=correction, keepdims=keepdims, out=out, where=where)
+    return _NANVAR(masked(x, where, math.nan, "nanvar"), axis, keepdims, out, correction=correction)
 
 
 def nanstd(
     x: TensorLike,
     /,
     axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    out: Tensor | None = None,
+    ddof: float = 0,
+    keepdims: bool = False,
     *,
     correction: float = 0,
-    ddof: float = 0,
-    dtype: DTypeLike | None = None,
-    keepdims: bool = False,
-    out: Tensor | None = None,
+    where: TensorLike = True,
 ) -> Tensor:
     """Return the `std` of what is not NaN. It is NaN where that is no more elements than `correction`.
 
@@ -215,12 +224,16 @@ def nanstd(
     """
     x, correction = for_moment(x, dtype, "nanstd"), either_correction(correction, ddof, "nanstd")
     if _has_no_nan(x, "nanstd"):
-        return std(x, axis, correction=correction, keepdims=keepdims, out=out)
-    return _NANSTD(x, axis, keepdims, out, correction=correction)
+        return std(x, axis, correction=correction, keepdims=keepdims, out=out, where=where)
+    return _NANSTD(masked(x, where, math.nan, "nanstd"), axis, keepdims, out, correction=correction)
 
 
 def _extreme_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape) -> Tensor:
     return shared_among(x == kept(out, x.shape, axes), g, axes)
+
+
+def _skipping_nan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
+    return where(isnan(x), y, where(isnan(y), x, combine(x, y)))
 
 
 _NANMAX = Reduction(
@@ -232,7 +245,13 @@ _NANMAX = Reduction(
 
 
 def nanmax(
-    x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    out: Tensor | None = None,
+    keepdims: bool = False,
+    initial: TensorLike | None = None,
+    where: TensorLike = True,
 ) -> Tensor:
     """Return the `max` of what is not NaN.
 
@@ -242,8 +261,11 @@ def nanmax(
     Tensor(2.)
     """
     if _has_no_nan(x, "nanmax"):
-        return max(x, axis, keepdims=keepdims, out=out)
-    return _NANMAX(x, axis, keepdims, out)
+        return max(x, axis, out, keepdims, initial, where)
+    if where is True and initial is None:
+        return _NANMAX(x, axis, keepdims, out)
+    x, combine = masked(x, where, math.nan, "nanmax"), functools.partial(_skipping_nan, maximum)
+    return _NANMAX.starting_from(initial, combine, x, axis, keepdims, out)
 
 
 _NANARGMAX = Reduction(
@@ -255,7 +277,7 @@ _NANARGMAX = Reduction(
 
 
 def nanargmax(
-    x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: TensorLike, /, axis: int | None = None, out: Tensor | None = None, *, keepdims: bool = False
 ) -> Tensor:
     """Return the `argmax` of what is not NaN. A slice with nothing else raises ValueError.
 
@@ -278,7 +300,13 @@ _NANMIN = Reduction(
 
 
 def nanmin(
-    x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    out: Tensor | None = None,
+    keepdims: bool = False,
+    initial: TensorLike | None = None,
+    where: TensorLike = True,
 ) -> Tensor:
     """Return the `min` of what is not NaN.
 
@@ -288,8 +316,11 @@ def nanmin(
     Tensor(1.)
     """
     if _has_no_nan(x, "nanmin"):
-        return min(x, axis, keepdims=keepdims, out=out)
-    return _NANMIN(x, axis, keepdims, out)
+        return min(x, axis, out, keepdims, initial, where)
+    if where is True and initial is None:
+        return _NANMIN(x, axis, keepdims, out)
+    x, combine = masked(x, where, math.nan, "nanmin"), functools.partial(_skipping_nan, minimum)
+    return _NANMIN.starting_from(initial, combine, x, axis, keepdims, out)
 
 
 _NANARGMIN = Reduction(
@@ -301,7 +332,7 @@ _NANARGMIN = Reduction(
 
 
 def nanargmin(
-    x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: TensorLike, /, axis: int | None = None, out: Tensor | None = None, *, keepdims: bool = False
 ) -> Tensor:
     """Return the `argmin` of what is not NaN. A slice with nothing else raises ValueError.
 

@@ -1,6 +1,7 @@
 """Reductions. `axis` is one axis, several, or None for all. With `keepdims` they stay, as size 1.
 
-Floats are accumulated in float64, in an order that does not depend on the number of threads.
+`where` picks the elements that count, and `initial` is one more. Floats are accumulated in float64, in an
+order that does not depend on the number of threads.
 """
 
 from __future__ import annotations
@@ -21,10 +22,12 @@ from nbtensor._core.state import TensorLike, as_target, as_tensor, wrap
 from nbtensor._kernels.scalar.fold import Fold, extreme_of, position_of, totalling, truth_of
 from nbtensor._kernels.scalar.nest_writer import UNROLLED
 from nbtensor._kernels.scalar.program import Program, formula
+from nbtensor._ops.arithmetic import add, multiply
 from nbtensor._ops.chain import chain
 from nbtensor._ops.creation import ones_like
 from nbtensor._ops.join import concat
-from nbtensor._ops.selection import where
+from nbtensor._ops.masking import as_initial, masked
+from nbtensor._ops.selection import maximum, minimum, where
 from nbtensor._ops.views import broadcast_to, permute_dims
 
 if TYPE_CHECKING:
@@ -72,6 +75,27 @@ class Reduction:
             if not count(x.shape, axes):
                 raise ValueError(f"{self.name}: shape {x.shape} has no elements along axis {axis}")
         return delivered(apply(self.primitive, x, axes=axes, keepdims=keepdims, **options), out, self.name)
+
+    def starting_from(
+        self,
+        initial: TensorLike | None,
+        combine: Callable[[Tensor, Tensor], Tensor],
+        x: Tensor,
+        axis: Axes,
+        keepdims: bool,
+        out: Tensor | None,
+        **options: Any,
+    ) -> Tensor:
+        """The reduction, with `initial` joined to each result by `combine`."""
+        if initial is None:
+            if self.by_order:
+                raise ValueError(f"{self.name}: where needs initial, for a slice in which it picks nothing")
+            return self(x, axis, keepdims, out, **options)
+        if self.by_order and not count(x.shape, shapes.as_axes(axis, x.ndim, self.name)):
+            result, combine = _SUM(x, axis, keepdims, dtype=x.dtype), add
+        else:
+            result = self(x, axis, keepdims, **options)
+        return delivered(combine(result, as_initial(initial, result, self.name)), out, self.name)
 
 
 def delivered(result: Tensor, out: Tensor | None, op: str) -> Tensor:
@@ -155,19 +179,28 @@ def sum(
     x: TensorLike,
     /,
     axis: Axes = None,
-    *,
     dtype: DTypeLike | None = None,
-    keepdims: bool = False,
     out: Tensor | None = None,
+    keepdims: bool = False,
+    initial: TensorLike | None = None,
+    where: TensorLike = True,
 ) -> Tensor:
     """Return the sum. Integers and bools give 64-bit integers, unless `dtype` says otherwise.
+
+    Only the elements that the mask `where` picks count, and `initial` is one more. The others reach neither
+    the result nor the gradient, even if they are NaN.
 
     Examples
     --------
     >>> nbt.sum([[1, 2], [3, 4]], axis=0)
     Tensor([4, 6])
+    >>> nbt.sum([1, nbt.nan, 2], initial=10, where=[True, False, True])
+    Tensor(13.)
     """
-    return _SUM(x, axis, keepdims, out, dtype=total_type(x, dtype, out, "sum"))
+    dtype = total_type(x, dtype, out, "sum")
+    if where is True and initial is None:
+        return _SUM(x, axis, keepdims, out, dtype=dtype)
+    return _SUM.starting_from(initial, add, masked(x, where, 0, "sum"), axis, keepdims, out, dtype=dtype)
 
 
 def _product_rule(g: Tensor, x: Tensor, axes: Shape) -> Tensor:
@@ -206,10 +239,11 @@ def prod(
     x: TensorLike,
     /,
     axis: Axes = None,
-    *,
     dtype: DTypeLike | None = None,
-    keepdims: bool = False,
     out: Tensor | None = None,
+    keepdims: bool = False,
+    initial: TensorLike | None = None,
+    where: TensorLike = True,
 ) -> Tensor:
     """Return the product. Integers and bools give 64-bit integers, unless `dtype` says otherwise.
 
@@ -218,7 +252,11 @@ def prod(
     >>> nbt.prod([2, 3, 4])
     Tensor(24)
     """
-    return _PROD(x, axis, keepdims, out, dtype=total_type(x, dtype, out, "prod"))
+    dtype = total_type(x, dtype, out, "prod")
+    if where is True and initial is None:
+        return _PROD(x, axis, keepdims, out, dtype=dtype)
+    x = masked(x, where, 1, "prod")
+    return _PROD.starting_from(initial, multiply, x, axis, keepdims, out, dtype=dtype)
 
 
 def _extreme_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape) -> Tensor:
@@ -234,15 +272,27 @@ _MAX = Reduction(
 )
 
 
-def max(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None) -> Tensor:
+def max(
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    out: Tensor | None = None,
+    keepdims: bool = False,
+    initial: TensorLike | None = None,
+    where: TensorLike = True,
+) -> Tensor:
     """Return the greatest element, or NaN if there is one. Ties share the gradient evenly.
+
+    A mask `where` needs `initial`, which is the result where it picks nothing.
 
     Examples
     --------
     >>> nbt.max([[1, 5], [4, 2]], axis=1)
     Tensor([5, 4])
     """
-    return _MAX(x, axis, keepdims, out)
+    if where is True and initial is None:
+        return _MAX(x, axis, keepdims, out)
+    return _MAX.starting_from(initial, maximum, masked(x, where, -math.inf, "max"), axis, keepdims, out)
 
 
 _MIN = Reduction(
@@ -254,15 +304,27 @@ _MIN = Reduction(
 )
 
 
-def min(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None) -> Tensor:
+def min(
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    out: Tensor | None = None,
+    keepdims: bool = False,
+    initial: TensorLike | None = None,
+    where: TensorLike = True,
+) -> Tensor:
     """Return the least element, or NaN if there is one. Ties share the gradient evenly.
+
+    A mask `where` needs `initial`, which is the result where it picks nothing.
 
     Examples
     --------
     >>> nbt.min([[1, 5], [4, 2]], axis=1)
     Tensor([1, 2])
     """
-    return _MIN(x, axis, keepdims, out)
+    if where is True and initial is None:
+        return _MIN(x, axis, keepdims, out)
+    return _MIN.starting_from(initial, minimum, masked(x, where, math.inf, "min"), axis, keepdims, out)
 
 
 _ARGMAX = Reduction(
@@ -275,7 +337,7 @@ _ARGMAX = Reduction(
 
 
 def argmax(
-    x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: TensorLike, /, axis: int | None = None, out: Tensor | None = None, *, keepdims: bool = False
 ) -> Tensor:
     """Return the index of the first greatest element, or of the first NaN. None counts in C order.
 
@@ -297,7 +359,7 @@ _ARGMIN = Reduction(
 
 
 def argmin(
-    x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: TensorLike, /, axis: int | None = None, out: Tensor | None = None, *, keepdims: bool = False
 ) -> Tensor:
     """Return the index of the first least element, or of the first NaN. None counts in C order.
 
@@ -317,7 +379,15 @@ _ANY = Reduction(
 )
 
 
-def any(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None) -> Tensor:
+def any(
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    out: Tensor | None = None,
+    keepdims: bool = False,
+    *,
+    where: TensorLike = True,
+) -> Tensor:
     """Return whether any element is other than zero.
 
     Examples
@@ -325,7 +395,7 @@ def any(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Ten
     >>> nbt.any([[0, 1], [1, 1]], axis=1)
     Tensor([ True,  True])
     """
-    return _ANY(x, axis, keepdims, out)
+    return _ANY(x if where is True else masked(x, where, 0, "any"), axis, keepdims, out)
 
 
 _ALL = Reduction(
@@ -336,7 +406,15 @@ _ALL = Reduction(
 )
 
 
-def all(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None) -> Tensor:
+def all(
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    out: Tensor | None = None,
+    keepdims: bool = False,
+    *,
+    where: TensorLike = True,
+) -> Tensor:
     """Return whether every element is other than zero.
 
     Examples
@@ -344,7 +422,7 @@ def all(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Ten
     >>> nbt.all([[0, 1], [1, 1]], axis=1)
     Tensor([False,  True])
     """
-    return _ALL(x, axis, keepdims, out)
+    return _ALL(x if where is True else masked(x, where, 1, "all"), axis, keepdims, out)
 
 
 def total_type(x: TensorLike, dtype: DTypeLike | None, out: Tensor | None, op: str) -> dtypes.DType | None:

@@ -78,6 +78,12 @@ def scatter(
     )
 
 
+def update_at(target: Tensor, picks: Sequence[Tensor], source: Tensor, op: str, add: bool = False) -> None:
+    """Admit a `scatter` at checked indices for the first axes, and make it."""
+    _check_fit((), source.dtype, target, op)
+    scatter(target, 0, picks, source, _admit(target, [source], op), add)
+
+
 def _assign(target: Tensor, source: Tensor, recorded: bool) -> None:
     """`target[...] = source`, once that has been admitted."""
     if (trace := tracing_with(target, source)) is not None:

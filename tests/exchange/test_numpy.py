@@ -34,6 +34,10 @@ CALLS = [
     lambda x: np.sum(x, 0, None, None, True),
     lambda x: np.linalg.svd(x, compute_uv=False),
     lambda x: np.linalg.outer(x[0], x[1]),
+    lambda x: np.sum(x, 0, where=MATRIX > 1),
+    lambda x: np.max(x, 1, None, False, 2.5, MATRIX < 4),
+    lambda x: np.take(x, [-1, 11], mode="wrap"),
+    lambda x: np.array([[x[0, 0], 1], x[1, 1:]], like=x) + np.ones(2, like=x),
     np.cumsum,
     np.linalg.pinv,
 ]
@@ -50,10 +54,10 @@ def test_numpys_functions_give_tensors_and_keep_the_graph(call):
     [
         np.gradient,
         np.rot90,
-        np.add.accumulate,
+        lambda x: np.add(x, x, order="F"),
         scipy.special.j0,
         lambda x: np.pad(x, 1, "mean"),
-        lambda x: np.sum(x, 0, where=MATRIX > 1),
+        lambda x: np.var(x, 0, mean=MATRIX[:1]),
         lambda x: np.reshape(x, 9, order="F"),
         lambda x: np.polyval(x[0], x),
     ],
