@@ -163,7 +163,7 @@ class Tensor(TensorState):
 
     @real.setter
     def real(self, value: TensorLike) -> None:
-        self.real[...] = value
+        ndarray_methods.set_part(self, "real", value)
 
     @property
     def imag(self) -> Tensor:
@@ -172,9 +172,7 @@ class Tensor(TensorState):
 
     @imag.setter
     def imag(self, value: TensorLike) -> None:
-        if self.dtype.kind != "c":
-            raise TypeError(f"imag: a tensor of {self.dtype} has no imaginary part to set")
-        self.imag[...] = value
+        ndarray_methods.set_part(self, "imag", value)
 
     @property
     def requires_grad(self) -> bool:

@@ -31,7 +31,7 @@ def as_array(value: Any, op: str) -> tuple[Array, bool]:
     """
     if not hasattr(value, "__array__") or _has_rows(value):
         return _joined(library(op), _column(value, op), op)
-    if (array := np.asarray(value)).dtype.kind != "O":
+    if (array := np.asarray(value)).dtype.kind not in "OUS":
         return array.view(), True
     try:
         column = _column(value, op)

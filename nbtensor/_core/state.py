@@ -173,9 +173,14 @@ def _live_tensor(values: Any) -> Tensor | None:
     if not {int, float, complex, bool}.issuperset(map(type, values)):
         for value in values:
             found: Any = _live_tensor(value) if _is_sequence(value) else value
-            if isinstance(found, TensorState) and (is_cuda(found._device) or is_tracked(found) or tracing()):  # type: ignore[arg-type]
+            if isinstance(found, TensorState) and _is_live(found):  # type: ignore[arg-type]
                 return found  # type: ignore[return-value]
     return None
+
+
+def _is_live(x: Tensor) -> bool:
+    """NumPy also fails on a list of 0-d tensors of bfloat16."""
+    return is_cuda(x._device) or is_tracked(x) or tracing() is not None or x.dtype.kind == "V"
 
 
 def as_target(out: Any, op: str) -> Tensor:

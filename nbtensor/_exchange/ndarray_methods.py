@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.devices import is_cuda
+from nbtensor._base.dtypes import Array
+from nbtensor._core import targets
+from nbtensor._core.apply import apply
 from nbtensor._core.grad_mode import is_recording
+from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, alias, as_tensor, is_tracked, storage_of
 from nbtensor._core.tracing import leave_trace
 from nbtensor._ops import arithmetic, diagonals, rounding, views
 from nbtensor._ops import sort as ordering
-from nbtensor._ops.creation import arange
+from nbtensor._ops.creation import arange, empty
 from nbtensor._ops.index import IndexMode, as_indices
 from nbtensor._ops.reduction import delivered
 
@@ -43,6 +46,36 @@ def _unraveled(position: Any, shape: shapes.Shape) -> tuple[Any, ...]:
 
 def divide_with_remainder(x: TensorLike, y: TensorLike) -> tuple[Tensor, Tensor]:
     return arithmetic.floor_divide(x, y), arithmetic.remainder(x, y)
+
+
+def _joined(kernels: Any, real: Array, imag: Array) -> Array:
+    out = targets.empty(real.shape, dtypes.promoted(real.dtype, complex), real.device)
+    kernels.elementwise.assign(out.real, real)
+    kernels.elementwise.assign(out.imag, imag)
+    return out
+
+
+# Not `real + 1j * imag`, in which an infinite `imag` makes the real part NaN.
+_COMPLEX = Primitive(
+    "complex",
+    _joined,
+    lambda g: g.real,
+    lambda g: -g.imag,
+    stacks=True,
+    shape=lambda real, imag: (real.shape, dtypes.promoted(real.dtype, complex)),
+)
+
+
+def set_part(x: Tensor, part: str, value: TensorLike) -> None:
+    """Assign the "real" or "imag" part, by writing both, as a graph and a trace need."""
+    if x.dtype.kind == "c":
+        values = empty(x.shape, dtypes.real_of(x.dtype), device=x.device)
+        values[...] = value
+        x[...] = apply(_COMPLEX, *((values, x.imag) if part == "real" else (x.real, values)))
+    elif part == "real":
+        x[...] = value
+    else:
+        raise TypeError(f"imag: a tensor of {x.dtype} has no imaginary part to set")
 
 
 def fill(x: Tensor, /, value: TensorLike) -> None:
@@ -110,8 +143,8 @@ def round(x: Tensor, /, decimals: int = 0, out: Tensor | None = None) -> Tensor:
     decimals = shapes.as_int(decimals, "decimals", "round")
     if not decimals or (decimals > 0 and not dtypes.is_inexact(x.dtype)):
         return rounding.round(x, out=out)
-    scale = 10.0 ** abs(decimals)
-    result = rounding.round(x * scale) / scale if decimals > 0 else rounding.round(x / scale) * scale
+    wide, scale = x.astype(dtypes.computed(x.dtype), copy=False), 10.0 ** abs(decimals)
+    result = rounding.round(wide * scale) / scale if decimals > 0 else rounding.round(wide / scale) * scale
     return delivered(result.astype(x.dtype, copy=False), out, "round")
 
 
@@ -134,8 +167,11 @@ def argsort(
 
 
 def argpartition(x: Tensor, /, kth: int | Sequence[int], axis: int | None = -1) -> Tensor:
-    """Return `numpy.argpartition`, which runs in NumPy. `top_k` also fuses, and runs on a GPU."""
-    return np.argpartition(x, kth, axis)  # type: ignore[return-value]
+    """Return `argsort`, which puts element `kth` in its place along with all others. `top_k` is quicker."""
+    size = x.size if axis is None else x.shape[shapes.as_axis(axis, x.ndim, "argpartition")]
+    if not all(-size <= k < size for k in shapes.as_ints(kth, "kth", "argpartition")):
+        raise ValueError(f"argpartition: kth {kth} is out of bounds for size {size}")
+    return ordering.argsort(x, axis)
 
 
 def view(x: Tensor, /, dtype: DTypeLike | None = None) -> Tensor:

@@ -23,21 +23,25 @@ from nbtensor._core.apply import common_device, view_of
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.state import TensorState, as_tensor, is_tracked
 from nbtensor._core.tracing import tracing
+from nbtensor._exchange.numpy_writers import WRITERS
+from nbtensor._exchange.ufunc_methods import Ufunc
 from nbtensor._ops import conversion, creation
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-_WRITERS = ("copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask")  # to their first argument
 _CREATORS: dict[Any, Callable[..., Tensor]] = {  # which come here for the tensor that is given as `like`
+    np.arange: creation.arange,
     np.array: conversion.array,
     np.asarray: conversion.asarray,
-    **{
-        getattr(np, name): getattr(creation, name)
-        for name in ("arange", "empty", "eye", "full", "ones", "zeros")
-    },
+    np.empty: creation.empty,
+    np.eye: creation.eye,
+    np.full: creation.full,
+    np.ones: creation.ones,
+    np.zeros: creation.zeros,
 }
+_READ_NO_VALUES = ("empty_like", "ones_like", "zeros_like")
 _HINTS = ("kind", "optimize", "overwrite_input")  # options that do not change the result
 _NOT_OURS = (TypeError, ValueError, IndexError)  # NumPy may take what we do not, or else has its own error
 
@@ -60,7 +64,8 @@ def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, /, *inputs: Any, **opti
             return ours(*inputs, **options)
     elif ours is not None and _is_beyond_numpy([operands, *options.values()]):
         with _attempt(x, TypeError):
-            return _composed(ufunc, ours, method, name, inputs, options)
+            given = {key: value for key, value in options.items() if value is not np._NoValue}
+            return getattr(Ufunc(ufunc, ours, name), method)(*inputs, **given)
     return _in_numpy(x, getattr(ufunc, method), name, inputs, options, options.get("out"))
 
 
@@ -69,15 +74,6 @@ def _is_beyond_numpy(values: list[Any]) -> bool:
     tensors: list[Tensor] = []
     _replaced(values, tensors.append)
     return tracing() is not None or any(is_tracked(x) or is_cuda(x.device) for x in tensors)
-
-
-def _composed(
-    ufunc: np.ufunc, ours: Any, method: str, name: str, inputs: Any, options: dict[str, Any]
-) -> Any:
-    given = {key: value for key, value in options.items() if value is not np._NoValue}
-    return getattr(imported("nbtensor._exchange.ufunc_methods").Ufunc(ufunc, ours, name), method)(
-        *inputs, **given
-    )
 
 
 def array_function(
@@ -91,7 +87,10 @@ def array_function(
             return _respelled(ours, function, arguments, options)
     elif function in _CREATORS and _is_beyond_numpy([x, arguments]):
         with _attempt(x):
-            return _CREATORS[function](*arguments, **options | {"device": x.device})
+            return _respelled(_CREATORS[function], function, arguments, options | {"device": x.device})
+    elif function.__name__ in WRITERS and _is_beyond_numpy([arguments, *options.values()]):
+        with _attempt(x, TypeError):
+            return WRITERS[function.__name__](*arguments, **options)
     theirs = getattr(function, "_implementation", function)  # which does not come back here
     return _in_numpy(x, theirs, function.__name__, arguments, options, named.get("out"))
 
@@ -150,12 +149,12 @@ def _in_numpy(x: Tensor, function: Any, name: str, arguments: Any, options: dict
         tensors.append(tensor)
         return tensor.numpy()
 
-    target = next(iter(arguments), x) if name in _WRITERS or name.endswith(".at") else out
+    target = next(iter(arguments), x) if name in WRITERS or name.endswith(".at") else out
     arguments, plain = (
         _replaced(arguments, memory),
         {key: _replaced(value, memory) for key, value in options.items()},
     )
-    tracked = is_recording() and any(map(is_tracked, tensors))
+    tracked = is_recording() and name not in _READ_NO_VALUES and any(map(is_tracked, tensors))
     if tracked and isinstance(target, np.ndarray):
         raise TypeError(
             f"{name}: writing into a NumPy array would drop the gradient; "

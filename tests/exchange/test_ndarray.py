@@ -32,6 +32,12 @@ def add_to_diagonal(x):
     x.flat[::5] += x.flat[1]
 
 
+def from_parts(x):
+    z = np.zeros_like(x, complex, shape=(3, 4))
+    z.real, z.imag = x[0], x[1, 0]
+    return (z * z * (1 + 2j)).real
+
+
 CALLS = [
     lambda x: x.diagonal(1, 2, 1),
     lambda x: x.trace(-1, 1, 2),
@@ -40,7 +46,7 @@ CALLS = [
     lambda x: x.take([-3, 30], mode="clip"),
     lambda x: x.round(2) + (x * 100).round(-1) + x,
     lambda x: x.argsort(0, "stable"),
-    lambda x: x.argpartition(1),
+    lambda x: x.argpartition(1)[..., 1],
     lambda x: np.sort(x[0, 0]).searchsorted(x[1], "right"),
     lambda x: x.reshape(6, -1, order="F") * x.flatten("F").reshape(6, 4),
     lambda x: np.stack([*divmod(x, 0.3), *divmod(7, x)]),
@@ -52,6 +58,16 @@ CALLS = [
     after(lambda x: x.flat.__setitem__([1, 20], 3)),
     after(lambda x: setattr(x, "real", x[0] * 2)),
     after(add_to_diagonal),
+    after(lambda x: np.copyto(x, x[0] * 2, where=x > 1)),
+    after(lambda x: np.copyto(x, 2)),
+    after(lambda x: np.fill_diagonal(x[:, 0], x[0, 1] * 2)),
+    after(lambda x: np.fill_diagonal(x[:, 0], 5, wrap=True)),
+    after(lambda x: np.fill_diagonal(x[:2, :2], [5, 6, 7])),
+    after(lambda x: np.place(x, x > 1, x[0, 0] * 2)),
+    after(lambda x: np.put(x, [1, 5], v=x[0, 0] * 2)),
+    after(lambda x: np.put_along_axis(x, x.argmax(1, keepdims=True), x[:, :1] * 2, 1)),
+    after(lambda x: np.putmask(x, x > 1, x[0, :, 0] * 2)),
+    from_parts,
 ]
 
 
@@ -99,7 +115,8 @@ def test_base_tells_a_view_from_a_copy_also_when_fused():
     x = nbt.ones((2, 2))
     assert x[0][:1].base is x and x.base is x.flatten().base is x[[0]].base is None
     fused = nbt.fuse(lambda x: x * (x.base is None))
-    assert [fused(y).tolist() for y in (nbt.ones(2), x[0])] == [[1, 1], [0, 0]]
+    with pytest.warns(nbt.PerformanceWarning, match="base"):
+        assert [fused(y).tolist() for y in (nbt.ones(2), x[0])] == [[1, 1], [0, 0]]
 
 
 def test_a_tensor_can_be_locked():
@@ -128,6 +145,15 @@ def test_the_parts_of_complex_numbers_can_be_set():
     assert z.tolist() == [complex(2, np.inf), complex(3, np.inf)]
 
 
+def test_setting_a_part_fuses_and_batches():
+    def call(x):
+        z = nbt.zeros(x.shape, complex)
+        z.real, z.imag = x, x[0]
+        return (z * z).imag
+
+    assert_transforms(call, X)
+
+
 def test_a_view_as_another_dtype_shares_bytes_but_spoils_no_gradient():
     w, x = tracked([1.0]), nbt.Tensor([2.0])
     loss = (w * x).sum()
@@ -153,6 +179,7 @@ def test_python_takes_a_0d_tensor_as_a_number():
         (ValueError, "item: .* 3 indices", lambda x: x.item(0, 0)),
         (ValueError, "fill: needs one number", lambda x: x.fill(X[0, 0])),
         (IndexError, "out of bounds", lambda x: x.compress([0, 0, 1], 0)),
+        (ValueError, "argpartition: kth 4", lambda x: x.argpartition(4)),
         (ValueError, "ravel: order", lambda x: x.ravel("Z")),
         (ValueError, "trace: an axis is repeated", lambda x: x.trace(0, 1, 1)),
         (TypeError, "astype: cannot cast", lambda x: x.astype(int, casting="safe")),
@@ -162,6 +189,10 @@ def test_python_takes_a_0d_tensor_as_a_number():
         (TypeError, "no imaginary part", lambda x: setattr(x, "imag", 1)),
         (ValueError, r"array: the list is ragged.*\(4,\) and \(\)", lambda x: array([[x[0, 0], 1]])),
         (ValueError, "array: copy=False", lambda x: array(x, copy=False, order="F")),
+        (ValueError, "fill_diagonal: needs a matrix", lambda x: np.fill_diagonal(x, 0)),
+        (ValueError, "putmask: the mask has 1", lambda x: np.putmask(x, [True], 0)),
+        (ValueError, "place: there are no values", lambda x: np.place(x, x > 0, [])),
+        (IndexError, "out of bounds", lambda x: np.put_along_axis(x, np.array([[[0, 4]]]), 0, 2)),
         (TypeError, "use nbt.array", lambda x: nbt.Tensor([x, x])),
     ],
 )
@@ -188,6 +219,10 @@ def test_nested_lists_promote_as_in_numpy(make, wrap, nest):
     values = np.float32([1.5, 2.5])
     assert_same(make(nest(wrap(values))), np.array(nest(values)))
     assert_same(make(nest(wrap(values)), complex), np.array(nest(values), complex))
+
+
+def test_a_list_of_bfloat16_keeps_its_type():
+    assert array([nbt.Tensor(1, nbt.bfloat16)] * 2).dtype == nbt.bfloat16
 
 
 def test_array_copies_and_keeps_the_graph():

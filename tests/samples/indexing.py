@@ -2,6 +2,7 @@ import numpy as np
 from numpy.exceptions import AxisError
 
 import nbtensor as nbt
+from nbtensor._ops.conversion import array
 from tests.samples.row import EVERY, FLOATS, Call, Row
 
 SOME = (*FLOATS, "int8")
@@ -73,6 +74,19 @@ def additions(make):
     ]
 
 
+def maximum_at(x, indices, values):
+    x = x.copy()
+    np.maximum.at(x, indices, values)
+    return x
+
+
+def nested(make_array):
+    def array(x, y):
+        return make_array([[x[0], 2], y], order="F")
+
+    return array
+
+
 def argsort(x, axis=-1, descending=False):
     """By ranks, which can be negated whatever the dtype. NaN stays last."""
     ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
@@ -139,6 +153,14 @@ ROWS = [
         0,
         [(ValueError, Call(1))],
     ),
+    Row(
+        maximum_at,
+        maximum_at,
+        lambda make: [Call(make(3, 2), make.indices(3, 4), make(4, 2))],
+        ("float64",),
+        halves=False,
+    ),
+    Row(nested(array), nested(np.array), lambda make: [Call(make(3), make(2))], ("float64",), halves=False),
     Row(nbt.sort, sort, sorts, EVERY, bad=[(AxisError, Call(np.ones(3), 1)), (AxisError, Call(1.0))]),
     Row(nbt.argsort, argsort, sorts, EVERY, 0, [(AxisError, Call(np.ones(3), 1))]),
     Row(nbt.top_k, top_k, tops, EVERY, bad=[*BAD_K, (ValueError, Call(np.ones(3), 1, mode="best"))]),

@@ -71,6 +71,21 @@ def log_softmax(x, axis):
     return x - logsumexp(x, axis, keepdims=True) if x.size else x
 
 
+def masked(name, **options):
+    """A row for `where`, with the mask as an operand, so that it is a tensor too."""
+
+    def over(module):
+        def reduced(x, mask):
+            return getattr(module, name)(x, 1, where=mask, **options)
+
+        reduced.__name__ = f"masked_{name}"
+        return reduced
+
+    return Row(
+        over(nbt), over(np), lambda make: [Call(make(3, 12), make.mask(12))], ("float64",), halves=False
+    )
+
+
 SOME = (*FLOATS, "int8")
 ROWS = [
     Row(nbt.sum, widened(np.sum), totals, (*EVERY, "complex128"), bad=[*BAD_AXES, REPEATED]),
@@ -89,4 +104,7 @@ ROWS = [
     Row(nbt.softmax, in_float64(softmax, narrowest_float), any_axes, SOME, bad=BAD_AXES),
     Row(nbt.log_softmax, in_float64(log_softmax), any_axes, bad=BAD_AXES),
     Row(nbt.logsumexp, in_float64(logsumexp), kept, bad=BAD_AXES),
+    masked("sum", initial=2),
+    masked("max", initial=0.5),
+    masked("std", ddof=1),
 ]
