@@ -52,14 +52,10 @@ def test_numpys_functions_give_tensors_and_keep_the_graph(call):
 @pytest.mark.parametrize(
     "call",
     [
-        np.gradient,
-        np.rot90,
         lambda x: np.add(x, x, order="F"),
-        scipy.special.j0,
+        lambda x: scipy.special.struve(0, x),
         lambda x: np.pad(x, 1, "mean"),
         lambda x: np.var(x, 0, mean=MATRIX[:1]),
-        lambda x: np.reshape(x, 9, order="F"),
-        lambda x: np.polyval(x[0], x),
     ],
 )
 def test_what_we_lack_works_untracked_and_raises_tracked(call):
@@ -68,7 +64,7 @@ def test_what_we_lack_works_untracked_and_raises_tracked(call):
         call(x)
     with nbt.no_grad():
         found = call(x)
-    assert_same(nbt.stack(found), np.stack(call(MATRIX)))
+    assert_same(found, call(MATRIX))
 
 
 def test_questions_that_carry_no_gradient_are_answered_on_tracked_tensors():
@@ -118,5 +114,5 @@ def test_odd_containers_and_outs_reach_numpy():
     assert np.dstack(collections.deque([x, x])).shape == (1, 1, 2)
     assert [part.tolist() for part in np.modf(x, out=(None, whole))] == [[0.5], [1]]
     with pytest.raises(TypeError, match="would drop"):
-        np.ptp(tracked([[1.0], [5]]), 0, whole)
+        np.var(tracked([[1.0], [5]]), 0, None, whole, mean=np.zeros((1, 1)))
     assert whole.tolist() == [1]
