@@ -59,7 +59,7 @@ from nbtensor._ops.comparison import (
     less_equal,
     not_equal,
 )
-from nbtensor._ops.conversion import asarray, astype, copy
+from nbtensor._ops.conversion import array, asarray, astype, copy
 from nbtensor._ops.convolution import convolve, correlate
 from nbtensor._ops.covariance import average, corrcoef, cov
 from nbtensor._ops.creation import (
@@ -82,7 +82,7 @@ from nbtensor._ops.einsum import einsum
 from nbtensor._ops.exponential import exp, expm1, log, log1p, log2, log10, logaddexp, sigmoid, softplus
 from nbtensor._ops.finite_differences import gradient
 from nbtensor._ops.float_arithmetic import divmod, fabs, float_power, fmax, fmin, fmod, heaviside, modf
-from nbtensor._ops.float_parts import conj, copysign, imag, nextafter, real, signbit
+from nbtensor._ops.float_parts import angle, conj, copysign, imag, nextafter, real, signbit
 from nbtensor._ops.hyperbolic import acosh, asinh, atanh, cosh, sinh, tanh
 from nbtensor._ops.index import index_add, nonzero, take, take_along_axis
 from nbtensor._ops.join import concat, split, stack, unstack
@@ -167,7 +167,7 @@ from nbtensor._runtime.thread_count import get_num_threads, set_num_threads
 from nbtensor._tensor import Tensor
 
 if _typing.TYPE_CHECKING:  # `__getattr__` loads these on first use
-    from nbtensor import autograd, cuda, fft, io, linalg, nn, optim, quant, ragged, random, special
+    from nbtensor import autograd, cuda, fft, io, linalg, nn, optim, quant, ragged, random, sparse, special
     from nbtensor._compile.explanation import explain
     from nbtensor._compile.fuse import fuse
     from nbtensor._control.cond import cond
@@ -200,12 +200,12 @@ amax, amin, concatenate = max, min, concat
 
 __all__ = [
     "FormatWarning", "GradientWarning", "NbtensorWarning", "PerformanceWarning", "Tensor", "abs", "absolute",
-    "acos", "acosh", "add", "all", "allclose", "amax", "amin", "any", "append", "arange", "arccos", "arccosh",
-    "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "around",
-    "array_split", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "atleast_1d", "atleast_2d",
-    "atleast_3d", "autograd", "average", "bfloat16", "bincount", "bitwise_and", "bitwise_invert",
-    "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "block", "bool",
-    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "cbrt", "ceil", "clip",
+    "acos", "acosh", "add", "all", "allclose", "amax", "amin", "angle", "any", "append", "arange", "arccos",
+    "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "around",
+    "array", "array_split", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "atleast_1d",
+    "atleast_2d", "atleast_3d", "autograd", "average", "bfloat16", "bincount", "bitwise_and",
+    "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "block",
+    "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "cbrt", "ceil", "clip",
     "column_stack", "complex64", "complex128", "concat", "concatenate", "cond", "conj", "conjugate",
     "convolve", "copy", "copysign", "corrcoef", "correlate", "cos", "cosh", "count_nonzero", "cov", "cross",
     "cuda", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "custom_vjp", "deg2rad", "degrees",
@@ -228,17 +228,17 @@ __all__ = [
     "quantile", "rad2deg", "radians", "ragged", "random", "ravel", "real", "reciprocal", "relu", "remainder",
     "repeat", "reshape", "result_type", "right_shift", "rint", "roll", "rot90", "round", "rsqrt", "save",
     "scan", "searchsorted", "select", "set_num_threads", "sigmoid", "sign", "signbit", "sin", "sinc", "sinh",
-    "sliding_window_view", "softmax", "softplus", "sort", "special", "split", "sqrt", "square", "squeeze",
-    "stack", "std", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot",
-    "tile", "to_shared", "top_k", "trace", "transpose", "trapezoid", "tril", "triu", "true_divide", "trunc",
-    "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values",
-    "unstack", "value_and_grad", "var", "vdot", "vecdot", "vjp", "vmap", "vsplit", "vstack", "where",
-    "while_loop", "zeros", "zeros_like",
+    "sliding_window_view", "softmax", "softplus", "sort", "sparse", "special", "split", "sqrt", "square",
+    "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
+    "tensordot", "tile", "to_shared", "top_k", "trace", "transpose", "trapezoid", "tril", "triu",
+    "true_divide", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts",
+    "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vdot", "vecdot", "vjp", "vmap",
+    "vsplit", "vstack", "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip
 
 _MODULES = (
     "autograd", "cuda", "distributed", "fft", "io", "linalg", "nn", "optim", "quant", "ragged", "random",
-    "special",
+    "sparse", "special",
 )  # fmt: skip
 _HOMES = {
     "is_shared": "_sharing",

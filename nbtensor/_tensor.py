@@ -25,10 +25,12 @@ from nbtensor._core.tracing import leave_trace, tracing
 from nbtensor._exchange import arrow, cuda_array, dlpack, ndarray_attributes, ndarray_methods, numpy_dispatch
 from nbtensor._ops import (
     arithmetic,
+    chosen_axes,
     comparison,
     conversion,
     cumulative,
     exponential,
+    float_arithmetic,
     float_parts,
     history,
     hyperbolic,
@@ -41,6 +43,7 @@ from nbtensor._ops import (
     products,
     reduction,
     repetition,
+    rounding,
     search,
     selection,
     softmax,
@@ -163,7 +166,7 @@ class Tensor(TensorState):
 
     @real.setter
     def real(self, value: TensorLike) -> None:
-        ndarray_methods.set_part(self, "real", value)
+        self.real[...] = value
 
     @property
     def imag(self) -> Tensor:
@@ -172,7 +175,9 @@ class Tensor(TensorState):
 
     @imag.setter
     def imag(self, value: TensorLike) -> None:
-        ndarray_methods.set_part(self, "imag", value)
+        if self.dtype.kind != "c":
+            raise TypeError(f"imag: a tensor of {self.dtype} has no imaginary part to set")
+        self.imag[...] = value
 
     @property
     def requires_grad(self) -> bool:
@@ -403,8 +408,8 @@ class Tensor(TensorState):
     __mod__: ClassVar[Binary] = _operator(arithmetic.REMAINDER.binary)
     __rmod__: ClassVar[Binary] = _reflected(arithmetic.remainder)
     __imod__: ClassVar[Binary] = _in_place(arithmetic.remainder)
-    __divmod__: ClassVar[Division] = _operator(ndarray_methods.divide_with_remainder)
-    __rdivmod__: ClassVar[Division] = _reflected(ndarray_methods.divide_with_remainder)
+    __divmod__: ClassVar[Division] = _operator(float_arithmetic.divmod)
+    __rdivmod__: ClassVar[Division] = _reflected(float_arithmetic.divmod)
     __pow__: ClassVar[Binary] = _operator(arithmetic.pow)
     __rpow__: ClassVar[Binary] = _reflected(arithmetic.pow)
     __ipow__: ClassVar[Binary] = _in_place(arithmetic.pow)
@@ -482,12 +487,12 @@ class Tensor(TensorState):
     argpartition = ndarray_methods.argpartition
     argsort = ndarray_methods.argsort
     compress = ndarray_methods.compress
-    diagonal = ndarray_methods.diagonal
+    diagonal = chosen_axes.diagonal
     fill = ndarray_methods.fill
     put = ndarray_methods.put
-    round = ndarray_methods.round
+    round = rounding.round
     sort = ndarray_methods.sort
-    trace = ndarray_methods.trace
+    trace = chosen_axes.trace
     view = ndarray_methods.view
 
 

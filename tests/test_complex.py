@@ -180,3 +180,9 @@ def test_a_large_transform_replays():
     fused = nbt.fuse(plain)
     fused(x)
     assert_alike(replayed(fused, x), plain(x))
+
+
+def test_strides_need_not_be_whole_elements(path):
+    z = np.arange(81 * 141, dtype=np.float32).reshape(81, 141)[:, 1:].view(np.complex64)
+    assert_same(nbt.asarray(z).T.copy(), z.T)
+    assert_same(nbt.asarray(z) + z[::-1], z + z[::-1])

@@ -49,6 +49,8 @@ def test_manual_examples(page, client):
         nbt.quant,
         nbt.ragged,
         nbt.random,
+        nbt.sparse,
+        nbt.special,
     ],
     ids=lambda module: module.__name__,
 )

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 
 def description(value: Any) -> str:
     """The docstring as Markdown, without its examples."""
-    documented = isinstance(value, property) or (callable(value) and is_ours(value))
+    documented = hasattr(value, "fget") or (callable(value) and is_ours(value))
     text = (inspect.getdoc(value) or "").partition("\n\nExamples\n")[0] if documented else ""
     prose, *sections = re.split(r"\n\n(\w+)\n-{3,}\n", text)
     for title, body in zip(sections[::2], sections[1::2], strict=True):

@@ -9,16 +9,11 @@ from numpy.typing import DTypeLike
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.devices import is_cuda
-from nbtensor._base.dtypes import Array
-from nbtensor._core import targets
-from nbtensor._core.apply import apply
 from nbtensor._core.grad_mode import is_recording
-from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, alias, as_tensor, is_tracked, storage_of
 from nbtensor._core.tracing import leave_trace
-from nbtensor._ops import arithmetic, diagonals, rounding, views
 from nbtensor._ops import sort as ordering
-from nbtensor._ops.creation import arange, empty
+from nbtensor._ops.creation import arange
 from nbtensor._ops.index import IndexMode, as_indices
 from nbtensor._ops.reduction import delivered
 
@@ -42,40 +37,6 @@ def _unraveled(position: Any, shape: shapes.Shape) -> tuple[Any, ...]:
     return tuple(
         position // step % size for step, size in zip(shapes.dense_strides(shape), shape, strict=True)
     )
-
-
-def divide_with_remainder(x: TensorLike, y: TensorLike) -> tuple[Tensor, Tensor]:
-    return arithmetic.floor_divide(x, y), arithmetic.remainder(x, y)
-
-
-def _joined(kernels: Any, real: Array, imag: Array) -> Array:
-    out = targets.empty(real.shape, dtypes.promoted(real.dtype, complex), real.device)
-    kernels.elementwise.assign(out.real, real)
-    kernels.elementwise.assign(out.imag, imag)
-    return out
-
-
-# Not `real + 1j * imag`, in which an infinite `imag` makes the real part NaN.
-_COMPLEX = Primitive(
-    "complex",
-    _joined,
-    lambda g: g.real,
-    lambda g: -g.imag,
-    stacks=True,
-    shape=lambda real, imag: (real.shape, dtypes.promoted(real.dtype, complex)),
-)
-
-
-def set_part(x: Tensor, part: str, value: TensorLike) -> None:
-    """Assign the "real" or "imag" part, by writing both, as a graph and a trace need."""
-    if x.dtype.kind == "c":
-        values = empty(x.shape, dtypes.real_of(x.dtype), device=x.device)
-        values[...] = value
-        x[...] = apply(_COMPLEX, *((values, x.imag) if part == "real" else (x.real, values)))
-    elif part == "real":
-        x[...] = value
-    else:
-        raise TypeError(f"imag: a tensor of {x.dtype} has no imaginary part to set")
 
 
 def fill(x: Tensor, /, value: TensorLike) -> None:
@@ -111,41 +72,6 @@ def compress(
     if mask.ndim != 1:
         raise ValueError(f"compress: the condition must be a vector, not of shape {mask.shape}")
     return delivered(x.take(mask.nonzero()[0], axis), out, "compress")
-
-
-def diagonal(x: Tensor, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
-    """Return a view of diagonal `offset` of two axes, as the last axis."""
-    return diagonals.diagonal(_matrices(x, axis1, axis2, "diagonal"), offset=offset)
-
-
-def trace(
-    x: Tensor,
-    /,
-    offset: int = 0,
-    axis1: int = 0,
-    axis2: int = 1,
-    dtype: DTypeLike | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
-    """Return the sum of the `diagonal`."""
-    return delivered(
-        diagonals.trace(_matrices(x, axis1, axis2, "trace"), offset=offset, dtype=dtype), out, "trace"
-    )
-
-
-def _matrices(x: Tensor, axis1: int, axis2: int, op: str) -> Tensor:
-    axes = shapes.as_ordered_axes((axis1, axis2), diagonals.matrices(x, op).ndim, op)
-    return views.moveaxis(x, axes, (-2, -1))
-
-
-def round(x: Tensor, /, decimals: int = 0, out: Tensor | None = None) -> Tensor:
-    """Round to `decimals` places, and halves to the even digit."""
-    decimals = shapes.as_int(decimals, "decimals", "round")
-    if not decimals or (decimals > 0 and not dtypes.is_inexact(x.dtype)):
-        return rounding.round(x, out=out)
-    wide, scale = x.astype(dtypes.computed(x.dtype), copy=False), 10.0 ** abs(decimals)
-    result = rounding.round(wide * scale) / scale if decimals > 0 else rounding.round(wide / scale) * scale
-    return delivered(result.astype(x.dtype, copy=False), out, "round")
 
 
 def sort(x: Tensor, /, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> None:

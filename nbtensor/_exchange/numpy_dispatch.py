@@ -62,14 +62,15 @@ def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, /, *inputs: Any, **opti
     if ours is not None and method == "__call__" and options.keys() <= {"out", "axis"}:
         with _attempt(x):
             return ours(*inputs, **options)
-    elif ours is not None and _is_beyond_numpy([operands, *options.values()]):
+    elif ours is not None and is_beyond_numpy([operands, *options.values()]):
         with _attempt(x, TypeError):
             given = {key: value for key, value in options.items() if value is not np._NoValue}
-            return getattr(Ufunc(ufunc, ours, name), method)(*inputs, **given)
+            function = inspect.unwrap(ours)  # which must not defer to NumPy for a step that is untracked
+            return getattr(Ufunc(ufunc, function, name), method)(*inputs, **given)
     return _in_numpy(x, getattr(ufunc, method), name, inputs, options, options.get("out"))
 
 
-def _is_beyond_numpy(values: list[Any]) -> bool:
+def is_beyond_numpy(values: list[Any]) -> bool:
     """Whether NumPy would lose a graph, a trace or a GPU. If not, its one loop beats our several ops."""
     tensors: list[Tensor] = []
     _replaced(values, tensors.append)
@@ -83,14 +84,11 @@ def array_function(
         return NotImplemented
     named = dict(zip(_positional(function), arguments, strict=False)) | options
     if (ours := _table().TABLE.get(function)) is not None:
-        with _attempt(x):
+        with _attempt(x, TypeError) if function.__name__ in WRITERS else _attempt(x):
             return _respelled(ours, function, arguments, options)
-    elif function in _CREATORS and _is_beyond_numpy([x, arguments]):
+    elif function in _CREATORS and is_beyond_numpy([x, arguments]):
         with _attempt(x):
             return _respelled(_CREATORS[function], function, arguments, options | {"device": x.device})
-    elif function.__name__ in WRITERS and _is_beyond_numpy([arguments, *options.values()]):
-        with _attempt(x, TypeError):
-            return WRITERS[function.__name__](*arguments, **options)
     theirs = getattr(function, "_implementation", function)  # which does not come back here
     return _in_numpy(x, theirs, function.__name__, arguments, options, named.get("out"))
 

@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor._core.state import _live_tensor
+from nbtensor._exchange import numpy_writers
+from nbtensor._exchange.numpy_dispatch import is_beyond_numpy
 from nbtensor._ops import formulas, polynomials, rearrangement
+from nbtensor._ops.layout import arranged
 
 # The module that gathers all the ops is above this one, and is complete before any tensor reaches NumPy.
 nbt: Any = importlib.import_module("nbtensor")
@@ -27,13 +29,13 @@ _SAME_UFUNCS = """
     subtract tan tanh trunc vecdot
 """
 _SAME_FUNCTIONS = """
-    all allclose amax amin any append argmax argmin argsort around astype atleast_1d atleast_2d atleast_3d
+    all allclose amax amin angle any append argmax argmin argsort around astype atleast_1d atleast_2d atleast_3d
     average bincount block broadcast_arrays broadcast_to column_stack concat convolve copy corrcoef correlate
     count_nonzero cov cross cumprod cumsum cumulative_prod cumulative_sum diag diagonal diff dot dstack einsum
     empty_like expand_dims flip fliplr flipud full_like geomspace gradient hstack imag inner interp isclose
-    isin kron linspace logspace matrix_transpose max mean median meshgrid min moveaxis nan_to_num nanargmax
+    isin kron logspace matrix_transpose max mean median meshgrid min moveaxis nan_to_num nanargmax
     nanargmin nancumprod nancumsum nanmax nanmean nanmedian nanmin nanpercentile nanprod nanquantile nanstd
-    nansum nanvar nonzero ones_like outer pad percentile polyval prod quantile ravel real repeat reshape
+    nansum nanvar nonzero ones_like outer pad percentile polyval prod quantile real repeat
     result_type roll rot90 round searchsorted select sinc sort squeeze stack std sum swapaxes take
     take_along_axis tensordot tile trace transpose trapezoid tril triu unique_all unique_counts unique_inverse
     unique_values unstack var vdot vstack zeros_like
@@ -46,7 +48,8 @@ _SPLITS = "array_split dsplit hsplit split vsplit"
 
 # NumPy keeps these where it can: it is as quick, or has its own dtype for small integers or order for ties.
 _FALLBACKS = {
-    nbt: "deg2rad degrees exp2 fabs fix frexp heaviside ldexp logaddexp2 modf rad2deg radians",
+    nbt: "deg2rad degrees exp2 fabs fix frexp heaviside ldexp linspace logaddexp2 modf rad2deg radians",
+    numpy_writers: " ".join(numpy_writers.WRITERS),
     formulas: "ediff1d matvec ptp unwrap vecmat",
     polynomials: "poly polyadd polyder polyfit polyint polymul polysub vander",
     rearrangement: "apply_along_axis apply_over_axes choose compress delete diagflat extract insert "
@@ -61,7 +64,7 @@ def _if_needed(ours: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(ours)
     def call(*arguments: Any, **options: Any) -> Any:
-        if _live_tensor([*arguments, *options.values()]) is None:
+        if not is_beyond_numpy([*arguments, *options.values()]):
             raise TypeError(f"{ours.__name__}: NumPy serves these tensors")
         return ours(*arguments, **options)
 
@@ -94,6 +97,8 @@ TABLE: dict[Any, Callable[..., Any]] = {
     np.linalg.tensorinv: _if_needed(formulas.tensorinv),
     np.linalg.tensorsolve: _if_needed(formulas.tensorsolve),
     np.ndim: lambda a: a.ndim,
+    np.ravel: lambda a, order="C": nbt.ravel(arranged(a, order, "ravel")),
+    np.reshape: lambda a, /, shape, order="C", *, copy=None: a.reshape(shape, order=order, copy=copy),
     np.shape: lambda a: a.shape,
     np.size: lambda a: a.size,
     np.where: lambda condition, *choices: (

@@ -6,7 +6,6 @@ import functools
 import math
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from nbtensor._base import dtypes, shapes
@@ -20,6 +19,7 @@ from nbtensor._ops.chain import chain, chain_over
 from nbtensor._ops.masking import as_mask, masked
 from nbtensor._ops.reduction import Reduction, count, delivered, kept, sum, total_type
 from nbtensor._ops.selection import where
+from nbtensor._ops.trigonometric import hypot
 from nbtensor._ops.views import broadcast_to
 
 if TYPE_CHECKING:
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 
 def traced_mean(trace: Any, x: Tensor, axes: Shape, dtype: dtypes.DType | None = None) -> Tensor:
-    fold = summing(formula("x", (x.dtype,), float64, float64), "x / y", dtype or dtypes.averaged(x.dtype))
+    wide = dtypes.promoted(x.dtype, float64)
+    fold = summing(formula("x", (x.dtype,), wide, wide), "x / y", dtype or dtypes.averaged(x.dtype))
     return trace.fold(fold, [x], axes, count(x.shape, axes))
 
 
@@ -35,10 +36,6 @@ def _traced_variance(trace: Any, x: Tensor, axes: Shape, correction: float, fini
     squares = formula("(x - y) * (x - y)", (x.dtype, float64), float64, float64)
     operands, freedom = [x, traced_mean(trace, x, axes, float64)], max(count(x.shape, axes) - correction, 0.0)
     return trace.fold(summing(squares, finish, dtypes.averaged(x.dtype)), operands, axes, freedom)
-
-
-def real_average(dtype: dtypes.DType) -> dtypes.DType:
-    return np.empty(0, dtypes.averaged(dtype)).real.dtype
 
 
 _MEAN = Reduction(
@@ -89,7 +86,7 @@ def _masked_variance(
     freedom = (sum(mask, axis, keepdims=keepdims) - correction).clip(0)
     variance = sum(squares, axis, keepdims=keepdims) / freedom
     result = where(variance == 0, 0, sqrt(variance)) if op == "std" else variance
-    return result.astype(real_average(x.dtype), copy=False)
+    return result.astype(dtypes.real_of(dtypes.averaged(x.dtype)), copy=False)
 
 
 def _deviations(x: Tensor, axes: Shape, correction: float) -> Tensor:
@@ -102,7 +99,7 @@ _VAR = Reduction(
     lambda kernels, x, axes, correction: kernels.statistics.variance(x, axes, correction, root=False),
     lambda g, x, axes, correction: chain(2 * kept(g, x.shape, axes), _deviations(x, axes, correction)),
     lowering=_traced_variance,
-    dtype=real_average,
+    dtype=dtypes.averaged,
 )
 
 
@@ -128,6 +125,9 @@ def var(
     Tensor(1.)
     """
     x, correction = for_moment(x, dtype, "var"), either_correction(correction, ddof, "var")
+    if where is True and x.dtype.kind == "c":
+        parts = [_VAR(part, axis, keepdims, correction=correction) for part in (x.real, x.imag)]
+        return delivered(parts[0] + parts[1], out, "var")
     if where is True:
         return _VAR(x, axis, keepdims, out, correction=correction)
     return delivered(_masked_variance(x, where, axis, keepdims, correction, "var"), out, "var")
@@ -140,7 +140,7 @@ _STD = Reduction(
         kept(chain_over(g, where(out == 0, math.inf, out)), x.shape, axes), _deviations(x, axes, correction)
     ),
     lowering=functools.partial(_traced_variance, finish="math.sqrt(x / y)"),
-    dtype=real_average,
+    dtype=dtypes.averaged,
 )
 
 
@@ -164,6 +164,9 @@ def std(
     Tensor(1.)
     """
     x, correction = for_moment(x, dtype, "std"), either_correction(correction, ddof, "std")
+    if where is True and x.dtype.kind == "c":
+        parts = [_STD(part, axis, keepdims, correction=correction) for part in (x.real, x.imag)]
+        return delivered(hypot(*parts), out, "std")
     if where is True:
         return _STD(x, axis, keepdims, out, correction=correction)
     return delivered(_masked_variance(x, where, axis, keepdims, correction, "std"), out, "std")

@@ -140,7 +140,7 @@ def _traced_total(trace: Any, x: Tensor, axes: Shape, dtype: Any, combine: Any =
     """A long product of floats is left to the library, which notices if a partial one leaves the range."""
     dtype = dtype or dtypes.summed(x.dtype)
     risky = combine == "multiply" and dtypes.is_float(dtype) and count(x.shape, axes) > UNROLLED
-    if dtype.kind == "c" or (risky and not trace.is_expanded(x)):
+    if (dtype.kind, combine) == ("c", "multiply") or (risky and not trace.is_expanded(x)):
         return None
     return trace.fold(totalling(x.dtype, dtype, combine), [x], axes)
 

@@ -50,6 +50,7 @@ def linspace(  # type: ignore[misc]
     """Return `num` evenly spaced numbers from `start` to `stop`, and with `retstep`, their step too.
 
     The ends broadcast, and the numbers run along a new `axis`. Without `endpoint`, they stop one step short.
+    Between two single numbers they are float64 by default.
 
     Examples
     --------
@@ -62,7 +63,8 @@ def linspace(  # type: ignore[misc]
         numbers: Any = [np.asarray(end).item() for end in (start, stop)]
         data = buffer_pool.reclaiming(np.linspace, *numbers, num, endpoint, dtype=dtype)
         return created(data, device, requires_grad, "linspace")
-    start, stop = _ends(start, stop, float, device, "linspace")
+    are_numbers = not any(end.ndim for end in as_tensors((start, stop), "linspace"))
+    start, stop = _ends(start, stop, dtypes.float64 if are_numbers else float, device, "linspace")
     line, step = _line(start, stop, num, endpoint)
     line = floor(line) if dtype is not None and dtype.kind in "iu" else line
     line = convert(_finished(line, dtype, axis, "linspace"), None, None, None, requires_grad, "linspace")

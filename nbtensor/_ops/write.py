@@ -111,7 +111,7 @@ def compute_into(out: Tensor, op: Elementwise, values: Sequence[Any]) -> Tensor:
     else:
         program = loop.program
         if program.dtype != out.dtype:
-            program, size = program.then("x", out.dtype, out.dtype), -1 if out.dtype.kind == "c" else size
+            program = program.then("x", out.dtype, out.dtype)
         arrays = [_apart(x, out, aligned=True) for x in operands]
         _write(
             out,

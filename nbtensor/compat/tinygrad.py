@@ -266,7 +266,8 @@ class Tensor:
     minimum = _method(nbt.minimum)
     softmax = _method(nbt.softmax)
     log_softmax = _method(nbt.log_softmax)
-    sum, mean, max, min = map(_reduction, (nbt.sum, nbt.mean, nbt.max, nbt.min))
+    sum, mean = _reduction(nbt.sum), _reduction(nbt.mean)
+    max, min = _reduction(nbt.max), _reduction(nbt.min)
     exp, log, sqrt, square, sin, cos = map(
         _method, (nbt.exp, nbt.log, nbt.sqrt, nbt.square, nbt.sin, nbt.cos)
     )

@@ -15,7 +15,7 @@ from tests.samples.row import Make
 
 pytestmark = pytest.mark.gpu
 
-MISSING = {"digamma", "eig", "eigvals", "nextafter"}
+MISSING = {"digamma", "eig", "eigvals", "nextafter", "sparse.solve"}
 MISSING_GRADIENTS = {"lgamma"}
 MISSING_FOR_COMPLEX = {"cumulative_prod", "isin", "prod"}  # of the rows that have complex samples
 SIGNS_ARE_FREE = {"eigh", "qr", "svd"}  # cuSOLVER need not choose those of LAPACK; see test_libraries.py
@@ -139,5 +139,6 @@ def test_an_op_with_no_kernel_says_so(row):
 def test_the_manual_lists_what_is_missing():
     section = (ROOT / "docs/cuda.md").read_text().partition("## What has no kernel")[2].partition("\n## ")[0]
     assert (
-        set(re.findall(r"`(?:linalg\.)?(\w+)`", section)) >= MISSING | MISSING_GRADIENTS | MISSING_FOR_COMPLEX
+        set(re.findall(r"`(?:linalg\.|special\.)?([\w.]+)`", section))
+        >= MISSING | MISSING_GRADIENTS | MISSING_FOR_COMPLEX
     )

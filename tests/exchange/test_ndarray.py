@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from nbtensor._ops.conversion import array
 from tests.checks import assert_close, assert_same, tracked
 from tests.exchange.transformed import assert_as_numpy, assert_transforms
 
@@ -78,7 +77,7 @@ def test_methods_have_numpys_values_and_a_gradient(call):
 
 def test_methods_fuse_and_batch():
     def call(x):
-        y = array([[x[0, 0, 0], 1, x.itemsize], x.trace(0, 0, 2), np.ones(3)], order="F")
+        y = nbt.array([[x[0, 0, 0], 1, x.itemsize], x.trace(0, 0, 2), np.ones(3)], order="F")
         add_to_diagonal(y)
         y.sort()
         return y.ravel("F") * x.strides[0] * x.flags.c_contiguous
@@ -97,7 +96,7 @@ def test_orders_are_numpys(layout, order):
         assert ours.astype("f4", order).strides == theirs.astype("f4", order).strides
     if 0 not in theirs.strides:
         assert ours.copy(order).strides == theirs.copy(order).strides
-        assert array(ours, order=order).strides == np.array(theirs, order=order).strides
+        assert nbt.array(ours, order=order).strides == np.array(theirs, order=order).strides
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -187,8 +186,8 @@ def test_python_takes_a_0d_tensor_as_a_number():
         (TypeError, "view: .* drop the gradient", lambda x: x.view(complex)),
         (ValueError, "read-only", lambda x: x.view(int).fill(0)),
         (TypeError, "no imaginary part", lambda x: setattr(x, "imag", 1)),
-        (ValueError, r"array: the list is ragged.*\(4,\) and \(\)", lambda x: array([[x[0, 0], 1]])),
-        (ValueError, "array: copy=False", lambda x: array(x, copy=False, order="F")),
+        (ValueError, r"array: the list is ragged.*\(4,\) and \(\)", lambda x: nbt.array([[x[0, 0], 1]])),
+        (ValueError, "array: copy=False", lambda x: nbt.array(x, copy=False, order="F")),
         (ValueError, "fill_diagonal: needs a matrix", lambda x: np.fill_diagonal(x, 0)),
         (ValueError, "putmask: the mask has 1", lambda x: np.putmask(x, [True], 0)),
         (ValueError, "place: there are no values", lambda x: np.place(x, x > 0, [])),
@@ -203,7 +202,7 @@ def test_bad_input_raises_before_a_write(error, match, call):
     assert_same(x, X)
 
 
-@pytest.mark.parametrize("make", [array, nbt.asarray])
+@pytest.mark.parametrize("make", [nbt.array, nbt.asarray])
 @pytest.mark.parametrize("wrap", [nbt.Tensor, tracked])
 @pytest.mark.parametrize(
     "nest",
@@ -222,13 +221,13 @@ def test_nested_lists_promote_as_in_numpy(make, wrap, nest):
 
 
 def test_a_list_of_bfloat16_keeps_its_type():
-    assert array([nbt.Tensor(1, nbt.bfloat16)] * 2).dtype == nbt.bfloat16
+    assert nbt.array([nbt.Tensor(1, nbt.bfloat16)] * 2).dtype == nbt.bfloat16
 
 
 def test_array_copies_and_keeps_the_graph():
     x = tracked([1.0, 2])
-    assert not np.shares_memory(array(X).numpy(), X) and array(x, copy=None) is x
-    assert_close(array(x, "float32", ndmin=3).sum().gradient(x)[0], [1.0, 1])
-    leaf = array([1.0], ndmin=2, requires_grad=True)
+    assert not np.shares_memory(nbt.array(X).numpy(), X) and nbt.array(x, copy=None) is x
+    assert_close(nbt.array(x, "float32", ndmin=3).sum().gradient(x)[0], [1.0, 1])
+    leaf = nbt.array([1.0], ndmin=2, requires_grad=True)
     leaf.sum().backward()
     assert leaf.grad.tolist() == [[1]]

@@ -38,6 +38,7 @@ CALLS = [
     lambda x: np.max(x, 1, None, False, 2.5, MATRIX < 4),
     lambda x: np.take(x, [-1, 11], mode="wrap"),
     lambda x: np.array([[x[0, 0], 1], x[1, 1:]], like=x) + np.ones(2, like=x),
+    lambda x: np.reshape(x, 9, order="F") * np.ravel(x.T, "K"),
     np.cumsum,
     np.linalg.pinv,
 ]

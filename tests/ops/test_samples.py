@@ -58,8 +58,8 @@ def run(row, call, layout=np.copy):
 
 def test_every_public_op_has_a_row():
     public = {
-        name
-        for module in (nbt, nbt.linalg, nbt.fft, nbt.nn.functional, nbt.ragged)
+        getattr(module, name).__name__
+        for module in (nbt, nbt.linalg, nbt.fft, nbt.nn.functional, nbt.ragged, nbt.special)
         for name in module.__all__
         if inspect.isfunction(getattr(module, name))
     }

@@ -2,7 +2,6 @@ import numpy as np
 from numpy.exceptions import AxisError
 
 import nbtensor as nbt
-from nbtensor._ops.conversion import array
 from tests.samples.row import EVERY, FLOATS, Call, Row
 
 SOME = (*FLOATS, "int8")
@@ -160,7 +159,9 @@ ROWS = [
         ("float64",),
         halves=False,
     ),
-    Row(nested(array), nested(np.array), lambda make: [Call(make(3), make(2))], ("float64",), halves=False),
+    Row(
+        nested(nbt.array), nested(np.array), lambda make: [Call(make(3), make(2))], ("float64",), halves=False
+    ),
     Row(nbt.sort, sort, sorts, EVERY, bad=[(AxisError, Call(np.ones(3), 1)), (AxisError, Call(1.0))]),
     Row(nbt.argsort, argsort, sorts, EVERY, 0, [(AxisError, Call(np.ones(3), 1))]),
     Row(nbt.top_k, top_k, tops, EVERY, bad=[*BAD_K, (ValueError, Call(np.ones(3), 1, mode="best"))]),

@@ -57,7 +57,8 @@ def mover(size: int) -> Function:
     def move(
         to: int, to_row: int, to_column: int, at: int, at_row: int, at_column: int, rows: int, columns: int
     ) -> None:
-        if to_column == size and at_row == size and at_column != 0 and min(rows, columns) >= 4:
+        is_even = (to_row | at_column) % size == 0  # complex numbers need only be aligned as their parts are
+        if to_column == size and at_row == size and at_column != 0 and is_even and min(rows, columns) >= 4:
             to_pitch, at_pitch = to_row // size, at_column // size
             # The side with the longer pitch is read or written in order, since its lines evict each other.
             by_rows = abs(to_pitch) > abs(at_pitch)

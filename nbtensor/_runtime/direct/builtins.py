@@ -373,13 +373,10 @@ def gather_lanes(e: Emitter, p: Register, offsets: Register) -> Any:
 def scatter_lanes(e: Emitter, p: Register, offsets: Register, count: Any, x: Register) -> None:
     parts = [e.cast(part, dtype) for part, dtype in ((offsets, int64), (x, p.dtype))]
     if count == x.lanes:
-        for k in range(count):
-            own = (
-                e.picked(as_floats(parts[1]), [2 * k, 2 * k + 1])
-                if p.dtype.kind == "c"
-                else e.picked(parts[1], [k])
-            )
-            e.store(e.advance(p, e.picked(parts[0], [k])), own)
+        floats, each = (as_floats(parts[1]), 2) if p.dtype.kind == "c" else (parts[1], 1)
+        for lane in range(count):
+            own = e.picked(floats, range(each * lane, each * lane + each))
+            e.store(e.advance(p, e.picked(parts[0], [lane])), own)
         return
     places = [e.on_stack(part) for part in parts]
     for place, part in zip(places, parts, strict=True):
