@@ -84,7 +84,6 @@ _GROUPS = {
     "place": _writing(lambda f, out, x: f(out, MASK, x[0])),
     "polyfit": lambda f, x: f(x[0], x[1], 1),
     "put": _writing(lambda f, out, x: f(out, [7, 0, 2], x[0])),
-    "put": _writing(lambda f, out, x: f(out, [2, 0], x[0])),
     "put_along_axis": _writing(lambda f, out, x: f(out, np.array([[2, 0, 1]]), x[0], 0)),
     "place putmask": _writing(lambda f, out, x: f(out, MASK, x[0])),
     "select": lambda f, x: f([MASK, MASK.T], [x, x * x]),

@@ -79,7 +79,7 @@ def test_arrays_lists_and_numbers_join_the_tensor():
 
 @pytest.mark.parametrize(
     "leak",
-    [nbt.Tensor.numpy, np.asarray, np.array, lambda x: np.convolve(x, x)],
+    [nbt.Tensor.numpy, np.asarray, np.array, np.roots],
 )
 def test_nothing_reaches_numpy_unasked(leak):
     with pytest.raises(TypeError, match=r"\.to\('cpu'\)"):
