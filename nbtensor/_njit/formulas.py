@@ -17,13 +17,11 @@ from nbtensor._core.observers import observed_by
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import wrap
 from nbtensor._core.tracing import traced_by
-from nbtensor._kernels.scalar import polygamma
-from nbtensor._ops.chain import chain, flat
+from nbtensor._ops.chain import flat
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.fused_rules import OpRecorder
 from nbtensor._ops.selection import where
-from nbtensor._ops.signatures import common, floating
-from nbtensor._ops.special import POLYGAMMA_ORDERS, digamma
+from nbtensor._ops.signatures import common
 
 # These cost less to compute again than to store and load.
 CHEAP = {
@@ -89,11 +87,9 @@ def _step(op: Any, registers: tuple[int, ...]) -> Step:
         if op.primitive.name not in ("astype", "copy"):
             raise TypeError(f"{op.primitive.name} has no compiled form")
         return Step(CAST, registers, (op.inputs[0].dtype,), op.result.dtype)
-    step = op.loop.program.steps[0]
-    if op.primitive in POLYGAMMA_ORDERS:
-        step = step._replace(expression=polygamma.expression(POLYGAMMA_ORDERS[op.primitive]))
-    elif not op.loop.compiles:
+    if not op.loop.compiles:
         raise TypeError(f"{op.primitive.name} has no compiled form")
+    step = op.loop.program.steps[0]
     formula = Formula(op.primitive.name, step.expression, op.primitive, op.loop.ufunc)
     return Step(formula, registers, step.operand_dtypes, step.dtype)
 
@@ -134,10 +130,6 @@ nan_smaller = _choice(
 )
 nan_larger = _choice(
     "nan_max", {"f": "extreme(x, y, 'maximum')", "": _LARGER}, lambda x, y: (y > x) | (y != y)
-)
-
-gamma = Elementwise(
-    "gamma", "math.gamma(x)", None, lambda g, x, out: chain(g, out * digamma(x)), signature=floating
 )
 
 # An addition within a long sum, whose terms the compiler may add in any order, and so in vectors.

@@ -1,23 +1,63 @@
-"""The error function, which is within 3 ulp everywhere, and the gamma function's logarithm."""
+"""The special functions of the main namespace, and the records from which `nbtensor.special` makes more.
+
+The error function is within 3 ulp everywhere.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn
 
-import numpy as np
-
-from nbtensor._base.disturbances import imported
-from nbtensor._base.dtypes import Array
+from nbtensor._base.dtypes import DType, Kind, float64
+from nbtensor._core.primitive import Rule
 from nbtensor._core.state import TensorLike
+from nbtensor._kernels import cpu
+from nbtensor._kernels.scalar import polygamma
+from nbtensor._kernels.scalar.program import FUNCTIONS, Shortcut
 from nbtensor._ops.chain import chain
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.exponential import exp
 from nbtensor._ops.signatures import floating, real_floating
+from nbtensor._runtime.jit import Function
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
+
+
+def call_of(function: Function, arguments: str = "x") -> str:
+    """Scalar code that calls a jitable function, which this puts in its scope."""
+    FUNCTIONS[function.__name__] = function
+    return f"{function.__name__}({arguments})"
+
+
+def compiled(
+    name: str, expression: str, *rules: Rule, wide: bool = False, shortcut: Shortcut | None = None
+) -> Elementwise:
+    """An op on real numbers that NumPy lacks. If `wide`, it works in float64 and rounds once."""
+    signature = _widened if wide else real_floating
+    return Elementwise(name, expression, None, *rules, signature=signature, shortcut=shortcut)
+
+
+def from_scipy(name: str, *rules: Rule, ufunc: str | None = None) -> Elementwise:
+    """An op that runs the float64 loop of a ufunc of SciPy's, by default its namesake. CUDA has none."""
+    return Elementwise(
+        name, None, lambda *x: cpu.scipy_loops.evaluate(ufunc or name, *x), *rules, signature=_widened
+    )
+
+
+def refused(message: str) -> Rule:
+    """The rule for a derivative that exists, and that we cannot give."""
+
+    def rule(g: Tensor) -> NoReturn:
+        raise NotImplementedError(message)
+
+    return rule
+
+
+def _widened(*kinds: Kind) -> Sequence[DType]:
+    return [*[float64] * len(kinds), real_floating(*kinds)[-1]]
 
 
 def _bell(x: Tensor) -> Tensor:
@@ -66,22 +106,7 @@ def lgamma(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _LGAMMA.unary(x, out)
 
 
-POLYGAMMA_ORDERS: dict[object, int] = {}  # by primitive, for compiled loops, which cannot call SciPy
-
-
-@functools.cache
-def _polygamma(order: int) -> Elementwise:
-    """The derivative of `digamma` of this order, from SciPy."""
-
-    def compute(x: Array) -> Array:
-        special, wide = imported("scipy.special"), x.astype(np.float64, copy=False)
-        return (special.polygamma(order, wide) if order else special.psi(wide)).astype(x.dtype)
-
-    op = Elementwise(
-        "digamma", None, compute, lambda g, x: chain(g, _polygamma(order + 1)(x)), signature=real_floating
-    )
-    POLYGAMMA_ORDERS[op.primitive] = order
-    return op
+_DIGAMMA = compiled("digamma", call_of(polygamma.digamma), lambda g, x: chain(g, digamma_derivative(1)(x)))
 
 
 def digamma(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -92,4 +117,15 @@ def digamma(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     >>> nbt.digamma([1.0, 2.0])
     Tensor([-0.57721566,  0.42278434])
     """
-    return _polygamma(0)(x, out=out)
+    return _DIGAMMA.unary(x, out)
+
+
+@functools.cache
+def digamma_derivative(order: int) -> Elementwise:
+    """The op for a positive order."""
+    return compiled(
+        "polygamma",
+        call_of(polygamma.polygamma, f"x, {polygamma.constants(order)}"),
+        lambda g, x: chain(g, digamma_derivative(order + 1)(x)),
+        wide=True,
+    )

@@ -29,8 +29,8 @@ from nbtensor._frontend.typed.arrays import (
 )
 from nbtensor._frontend.typed.indexing import Indexing, steps_between
 from nbtensor._frontend.typed.numpy_functions import NumPy, supported_dtype
-from nbtensor._njit.formulas import gamma
 from nbtensor._njit.program import ONE, ZERO, Value
+from nbtensor.special import gamma
 
 NUMBERS = (Value, bool, int, float, complex, np.number, np.bool_)
 LARGEST_EXPONENT = 4096

@@ -37,3 +37,9 @@ def nearest_multiple(x: Scalar, inverse_step: float) -> tuple[Scalar, Scalar]:
 def power_of_two(x: Scalar, exponent: Scalar) -> Scalar:
     """`2**exponent` in the type of `x`, for an exponent in its normal range."""
     return from_bits(x, (exponent + for_width(x, EXPONENT_BIAS)) << for_width(x, MANTISSA_BITS))
+
+
+@jitable
+def mapped(x: Scalar, start: float, shift: float) -> Scalar:
+    """From -1 at `start` to 1 at infinity: the variable in which one polynomial covers a whole tail."""
+    return like(x, 1) - like(x, 2 * (start + shift)) / (x + like(x, shift))

@@ -1,4 +1,4 @@
-"""The derivatives of lgamma, by a recurrence up to where their asymptotic series is exact in float64."""
+"""The derivatives of lgamma. Negative arguments are reflected, and nothing branches."""
 
 from __future__ import annotations
 
@@ -6,23 +6,62 @@ import math
 
 import numpy as np
 
-from nbtensor._kernels.scalar.logarithm import log
-from nbtensor._runtime.intrinsics import like, polynomial, select, whole
+from nbtensor._kernels.scalar.coefficients import COS, DIGAMMA_FAR, DIGAMMA_NEAR, SIN
+from nbtensor._kernels.scalar.floats import constant, mapped
+from nbtensor._kernels.scalar.gamma import is_pole
+from nbtensor._kernels.scalar.logarithm import log, log1p
+from nbtensor._runtime.intrinsics import fma, for_width, like, polynomial, select, whole
 from nbtensor._runtime.jit import Scalar, jitable
 
 BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # the even ones
-FAR = 20.0  # from where the series serves
+LATER_TERMS = tuple(b / (2 * k) for k, b in enumerate(BERNOULLI[1:], 2))  # of digamma's series, from x**-4
+FAR = 10  # from where that series is exact in float64. Each further order needs 2 more.
+
+# Digamma's positive root, in two parts.
+ROOT_HIGH = (1.4616321325302124, 1.4616321449683622)
+ROOT_LOW = (1.2438149945e-08, 9.549995429965697e-17)
 
 
-def expression(order: int) -> str:
-    """Scalar code for the derivative of this order of digamma at x."""
+def constants(order: int) -> str:
+    """Source for the arguments of `polygamma` that follow the first."""
     series = tuple(
         b * math.factorial(2 * k + order - 1) / math.factorial(2 * k) for k, b in enumerate(BERNOULLI, 1)
     )
     cotangent = np.polynomial.Polynomial([0, 1])  # each derivative of cot is a polynomial in cot
     for _ in range(order):
         cotangent = cotangent.deriv() * np.polynomial.Polynomial([-1, 0, -1]) * math.pi
-    return f"polygamma(x, {order}, {math.factorial(order)}.0, {series}, {tuple(cotangent.coef.tolist())})"
+    return f"{order}, {math.factorial(order)}.0, {series}, {tuple(cotangent.coef.tolist())}"
+
+
+@jitable
+def _cotangent(x: Scalar) -> Scalar:
+    """Of `pi * x`, whose whole quarter turns are taken off exactly."""
+    r = x - whole(x, "rint")
+    is_steep = abs(r) < like(x, 0.25)
+    angle = like(x, math.pi) * select(is_steep, r, math.copysign(like(x, 0.5), r) - r)
+    square = angle * angle
+    sine = fma(angle * square, polynomial(square, for_width(x, SIN)), angle)
+    cosine = fma(square, polynomial(square, for_width(x, COS)), 1)
+    return select(is_steep, cosine, sine) / select(is_steep, sine, cosine)
+
+
+@jitable
+def digamma_of_positive(x: Scalar) -> Scalar:
+    """Below 2 its root is a factor, so that it has no cancellation there."""
+    one, inverse = like(x, 1), like(x, 1) / x
+    z = select(x < one, x + one, x)
+    factor = polynomial(z - like(x, 1.5), for_width(x, DIGAMMA_NEAR))
+    near = fma(z - constant(x, ROOT_HIGH) - constant(x, ROOT_LOW), factor, select(x < one, -inverse, 0))
+    far = fma(-inverse, polynomial(mapped(x, 2.0, 1.0), for_width(x, DIGAMMA_FAR)), log(x))
+    return select(x < like(x, 2), near, far)
+
+
+@jitable
+def digamma(x: Scalar) -> Scalar:
+    is_negative = x < like(x, 0)
+    found = digamma_of_positive(select(is_negative, like(x, 1) - x, x))
+    reflected = select(is_pole(x), like(x, math.nan), fma(_cotangent(x), -math.pi, found))
+    return select(is_negative, reflected, found)
 
 
 @jitable
@@ -35,19 +74,41 @@ def _power(x: Scalar, exponent: int) -> Scalar:
 
 @jitable
 def polygamma(
-    given: Scalar, order: int, factorial: float, series: tuple[float, ...], cotangent: tuple[float, ...]
+    x: Scalar, order: int, factorial: float, series: tuple[float, ...], cotangent: tuple[float, ...]
 ) -> Scalar:
-    """A negative argument is reflected. At a pole it is not finite."""
-    x = np.float64(given)
-    z, total, sign = select(x < 0, 1 - x, x), 0.0, 1.0 if order % 2 else -1.0
-    while z < FAR:
-        total += factorial * _power(1 / z, order + 1)
-        z += 1
-    lead = factorial / order * _power(1 / z, order) if order else -log(z)
-    rest = (factorial / 2 + polynomial(1 / (z * z), series) / z) * _power(1 / z, order + 1)
-    found = sign * (total + lead + rest)
-    if x < 0:
-        found = -sign * found - math.pi * polynomial(
-            1 / math.tan(math.pi * (x - whole(x, "rint"))), cotangent
-        )
-    return like(given, found)
+    """Of float64, from order 1 on: the asymptotic series further out, and the recurrence back from there."""
+    z, steps, sign = select(x < 0, 1 - x, x), FAR + 2 * (order - 1), 1.0 if order % 2 else -1.0
+    u = 1 / (z + steps)
+    total = (1 / order + u * (0.5 + u * polynomial(u * u, series) / factorial)) * _power(u, order)
+    for k in range(steps):
+        total += _power(1 / (z + (steps - 1 - k)), order + 1)
+    reflected = -factorial * total - math.pi * polynomial(_cotangent(x), cotangent)
+    return select(is_pole(x), sign * math.inf, select(x < 0, reflected, sign * factorial * total))
+
+
+@jitable
+def trigamma(x: Scalar) -> Scalar:
+    return polygamma(x, 1, 1.0, BERNOULLI, (-math.pi, 0.0, -math.pi))
+
+
+@jitable
+def _later_terms(u: Scalar) -> Scalar:
+    return polynomial(u * u, LATER_TERMS) * (u * u) * (u * u)
+
+
+@jitable
+def digamma_rise_of_shapes(a: Scalar, b: Scalar) -> Scalar:
+    """Each term is a multiple of `b`, so a far larger `a` cancels nothing."""
+    u, v = 1 / (a + FAR), 1 / (a + b + FAR)
+    total = log1p(b * u) + b * u * v * (0.5 + (u + v) / 12) + (_later_terms(u) - _later_terms(v))
+    for k in range(FAR):
+        total += b / (a + b + k) / (a + k)
+    return total
+
+
+@jitable
+def digamma_rise(a: Scalar, b: Scalar) -> Scalar:
+    """`digamma(a + b) - digamma(a)`, of float64."""
+    if (a > 0) & (a + b > 0) & (a + b < math.inf):
+        return digamma_rise_of_shapes(a, b)
+    return digamma(a + b) - digamma(a)

@@ -1,0 +1,65 @@
+"""SciPy's special functions on our threads, for those where a version of ours would not pay."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nbtensor._base import shapes
+from nbtensor._base.disturbances import imported
+from nbtensor._base.dtypes import Array, float64, int64
+from nbtensor._kernels.cpu import elementwise, tuning
+from nbtensor._runtime import buffer_pool
+from nbtensor._runtime.intrinsics import address_of, advance, call
+from nbtensor._runtime.jit import ConstPointer, Pointer
+from nbtensor._runtime.kernel import Kernel, Scratch
+from nbtensor._runtime.numpy_loops import ufunc_loop
+
+COST = 16  # of an element, in those of a cheap op, so that shorter arrays are shared among threads
+MOST_INPUTS = 3
+
+
+def evaluate(name: str, *arrays: Array) -> Array:
+    """SciPy's ufunc of this name, on float64 arrays that broadcast."""
+    ufunc = getattr(imported("scipy.special._ufuncs"), name)
+    out = buffer_pool.empty(shapes.broadcast(name, *[x.shape for x in arrays]), float64)
+    if tuning.left_to_numpy(COST * out.size, float64):
+        return ufunc(*arrays, out=out)
+    inputs = [x if x.size == 1 else _spread(x, out.shape) for x in arrays]
+    varying = sum(1 << k for k, x in enumerate(inputs) if x.size > 1)
+    tasks, loop = tuning.task_count(COST * out.size, out.size), ufunc_loop(ufunc, *[float64] * ufunc.nargs)
+    inputs += inputs[:1] * (MOST_INPUTS - ufunc.nin)
+    words = Scratch(int64, 2 * MOST_INPUTS + 3)
+    _run.run(tasks, *loop, *inputs, out, ufunc.nin, varying, out.size, tasks, words)
+    return out
+
+
+def _spread(x: Array, shape: shapes.Shape) -> Array:
+    if x.shape == shape and x.flags.c_contiguous:
+        return x
+    return elementwise.assign(buffer_pool.empty(shape, float64), x)
+
+
+@Kernel
+def _run(
+    task: int,
+    loop: int,
+    data: int,
+    x: ConstPointer,
+    y: ConstPointer,
+    z: ConstPointer,
+    out: Pointer,
+    inputs: int,
+    varying: int,
+    size: int,
+    tasks: int,
+    words: Pointer,
+) -> None:
+    """`varying` has a bit for each input that is not one number."""
+    start, places, strides = size * task // tasks, advance(words, 1), advance(words, MOST_INPUTS + 2)
+    words[0] = size * (task + 1) // tasks - start
+    places[0], places[1], places[2] = address_of(x), address_of(y), address_of(z)
+    places[inputs] = address_of(out)
+    for k in range(inputs + 1):
+        strides[k] = 8 * np.int64(k == inputs or varying >> k & 1)
+        places[k] += start * strides[k]
+    call(loop, address_of(places), address_of(words), address_of(strides), data)

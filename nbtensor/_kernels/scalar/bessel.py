@@ -1,0 +1,88 @@
+"""The modified Bessel functions of orders 0 and 1, with no branch. `order` is a constant.
+
+Near 0 they are power series, and from there on, one polynomial times `exp(x) / sqrt(x)` or its like.
+"""
+
+from __future__ import annotations
+
+import math
+
+from nbtensor._kernels.scalar import coefficients
+from nbtensor._kernels.scalar.exponential import exp
+from nbtensor._kernels.scalar.floats import mapped
+from nbtensor._kernels.scalar.logarithm import log
+from nbtensor._runtime.intrinsics import fma, for_width, like, polynomial, select
+from nbtensor._runtime.jit import Scalar, jitable
+
+I_NEAR, I_FAR = (coefficients.I0_NEAR, coefficients.I1_NEAR), (coefficients.I0_FAR, coefficients.I1_FAR)
+K_NEAR, K_FAR = (coefficients.K0_NEAR, coefficients.K1_NEAR), (coefficients.K0_FAR, coefficients.K1_FAR)
+LN2 = math.log(2)
+I_LIMIT, K_LIMIT = math.sqrt(0.5 / math.pi), math.sqrt(math.pi / 2)  # of the scaled functions, times sqrt(x)
+HANKEL_TERMS = 22  # of the expansion, which are enough from `HANKEL_START + v**2 / 2` on
+HANKEL_START = 25.0
+
+
+@jitable
+def _fitted(x: Scalar, fits: tuple[tuple[tuple[float, ...], ...], ...], order: int) -> Scalar:
+    return polynomial(x, for_width(x, fits[1])) if order else polynomial(x, for_width(x, fits[0]))
+
+
+@jitable
+def _i_near(x: Scalar, order: int) -> Scalar:
+    even = fma(x * x, _fitted(x * x, I_NEAR, order), 1)
+    return even * x * like(x, 0.5) if order else even
+
+
+@jitable
+def _i_far(x: Scalar, order: int) -> Scalar:
+    size = _fitted(mapped(abs(x), 8.0, 0.0), I_FAR, order) / math.sqrt(abs(x))
+    return math.copysign(size, x) if order else size
+
+
+@jitable
+def bessel_i(x: Scalar, order: int) -> Scalar:
+    root = exp(abs(x) * like(x, 0.5))  # of the exponential, which itself overflows before the result does
+    far = select(abs(x) == like(x, math.inf), x if order else abs(x), _i_far(x, order) * root * root)
+    return select(abs(x) < like(x, 8), _i_near(x, order), far)
+
+
+@jitable
+def scaled_bessel_i(x: Scalar, order: int) -> Scalar:
+    return select(abs(x) < like(x, 8), _i_near(x, order) * exp(-abs(x)), _i_far(x, order))
+
+
+@jitable
+def _k_near(x: Scalar, order: int) -> Scalar:
+    singular, rest = (log(x) - like(x, LN2)) * _i_near(x, order), _fitted(x * x, K_NEAR, order)
+    return select(x == like(x, 0), like(x, math.inf), rest / x + singular if order else rest - singular)
+
+
+@jitable
+def _k_far(x: Scalar, order: int) -> Scalar:
+    return _fitted(mapped(x, 1.0, 1.0), K_FAR, order) / math.sqrt(x)
+
+
+@jitable
+def bessel_k(x: Scalar, order: int) -> Scalar:
+    return select(x < like(x, 1), _k_near(x, order), _k_far(x, order) * exp(-x))
+
+
+@jitable
+def scaled_bessel_k(x: Scalar, order: int) -> Scalar:
+    return select(x < like(x, 1), _k_near(x, order) * exp(x), _k_far(x, order))
+
+
+@jitable
+def bessel_expansion(v: Scalar, x: Scalar, sign: float, derivative: int) -> Scalar:
+    """A derivative of Hankel's expansion, term by term: that of `kve` if `sign` is 1, and of `ive` if -1."""
+    u, one = like(x, 1) / x, like(x, 1)
+    term, total = like(x, K_LIMIT if sign > 0 else I_LIMIT) * math.sqrt(u), u - u
+    for k in range(HANKEL_TERMS):
+        half, weight = like(x, k) + like(x, 0.5), one
+        for j in range(derivative):
+            weight *= -half - like(x, j)
+        total = fma(term, weight, total)
+        term *= (v - half) * (v + half) * u * (like(x, sign / 2) / like(x, k + 1))
+    for _ in range(derivative):
+        total *= u
+    return total

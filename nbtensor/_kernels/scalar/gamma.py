@@ -1,0 +1,124 @@
+"""The gamma and beta functions, in float64. For their usual arguments, each has a version with no branch."""
+
+from __future__ import annotations
+
+import math
+
+from nbtensor._kernels.scalar.coefficients import GAMMA, STIRLING
+from nbtensor._kernels.scalar.exponential import exp
+from nbtensor._kernels.scalar.floats import mapped
+from nbtensor._kernels.scalar.logarithm import log, log1p
+from nbtensor._kernels.scalar.trigonometric import sin_within_reach
+from nbtensor._runtime.intrinsics import fma, like, polynomial, select, whole
+from nbtensor._runtime.jit import Scalar, jitable
+
+REACH = 32  # of the recurrence, all of whose steps each element takes
+OUT_OF_RANGE = 200.0  # beyond which gamma is infinite, or 0
+LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+
+
+@jitable
+def is_pole(x: Scalar) -> bool:
+    return (x <= like(x, 0)) & (x == whole(x, "rint"))
+
+
+@jitable
+def _gamma_sign(x: Scalar) -> Scalar:
+    return select((x < 0) & (whole(x / 2, "floor") * 2 != whole(x, "floor")), -1.0, 1.0)
+
+
+@jitable
+def _sine_size(x: Scalar) -> Scalar:
+    return abs(sin_within_reach(math.pi * (x - whole(x, "rint"))))
+
+
+@jitable
+def stirling_error(x: Scalar) -> Scalar:
+    """What Stirling's formula lacks of lgamma, for positive `x`."""
+    z = select(x < 1, x + 1, x)
+    step = fma(x + 0.5, log(z) - log(x), -1)
+    return polynomial(mapped(z, 1.0, 0.5), STIRLING[1]) / z + select(x < 1, step, 0)
+
+
+@jitable
+def gamma_is_near(x: Scalar) -> bool:
+    return (abs(x) < REACH) & (not is_pole(x))
+
+
+@jitable
+def gamma_when_near(x: Scalar) -> Scalar:
+    """A polynomial around 1, and the recurrence from there. So factorials are exact while they fit."""
+    n = whole(x, "rint")
+    r, rises = x - n, n > 0
+    offset, count, product = select(rises, r, -r), select(rises, n - 1, -n), select(rises, 1.0, abs(r))
+    for k in range(1, REACH + 1):
+        product *= select(k <= count, k + offset, 1.0)
+    reciprocal = fma(r, polynomial(r, GAMMA[1]), 1)
+    return select(rises, product, _gamma_sign(x)) / select(rises, reciprocal, reciprocal * product)
+
+
+@jitable
+def gamma(x: Scalar) -> Scalar:
+    """Far out it is Stirling's formula, with the power in two halves, since the whole overflows too soon."""
+    if gamma_is_near(x):
+        return gamma_when_near(x)
+    if is_pole(x):
+        return select(x == 0, 1 / x, math.nan)
+    size = select(abs(x) > OUT_OF_RANGE, OUT_OF_RANGE, abs(x))
+    half = size ** (size / 2 - 0.25)
+    rest = half * exp(-size) * exp(stirling_error(size) + LOG_ROOT_TWO_PI)
+    return select(x > 0, half * rest, _gamma_sign(x) * math.pi / (size * _sine_size(x)) / rest / half)
+
+
+@jitable
+def are_shapes(a: Scalar, b: Scalar) -> bool:
+    """Whether both are positive, with a finite sum."""
+    return (a > 0) & (b > 0) & (a + b < math.inf)
+
+
+@jitable
+def log_beta_of_shapes(a: Scalar, b: Scalar) -> Scalar:
+    """Stirling's formula for all three terms at once, so that their large parts cancel before rounding."""
+    small, large = select(a < b, a, b), select(a < b, b, a)
+    ratio, errors = small / large, stirling_error(small) + (stirling_error(large) - stirling_error(a + b))
+    log_ratio = select(ratio > 1e-300, log(ratio), log(small) - log(large))
+    powers = small * log_ratio - (a + b - 0.5) * log1p(ratio) - 0.5 * log(small)
+    return select(small == 1, 0 - log(large), powers + (errors + LOG_ROOT_TWO_PI))
+
+
+@jitable
+def _cancel(low: Scalar, high: Scalar) -> bool:
+    """Whether the pole of gamma at `low` meets one at the sum, which leaves beta finite."""
+    return is_pole(low) & (high > 0) & (high == whole(high, "rint")) & (low + high <= 0) & (low > -math.inf)
+
+
+@jitable
+def log_beta(a: Scalar, b: Scalar) -> Scalar:
+    """Negative arguments are reflected, into a beta function of positive ones."""
+    low, high, total = select(a < b, a, b), select(a < b, b, a), a + b
+    first, second, sign, rest = low, high, 1.0, 0.0
+    if a != a or b != b:
+        return total
+    if _cancel(low, high):
+        first = 1 - total
+    elif is_pole(low) or is_pole(high):
+        return math.inf
+    elif total == math.inf:
+        return select(low > 0, -math.inf, math.inf)
+    elif high < 0:
+        first, second, sign = -low, -high, -1.0
+        rest = log(math.pi * _sine_size(total) * (-1 / low - 1 / high) / _sine_size(low) / _sine_size(high))
+    elif total < 0:
+        first, rest = 1 - total, log(_sine_size(total) / _sine_size(low))
+    elif low < 0:
+        if total == 0:
+            return -math.inf
+        first, second, sign, rest = -low, total, -1.0, log(math.pi / _sine_size(low)) - log(-low)
+    return sign * log_beta_of_shapes(first, second) + rest
+
+
+@jitable
+def beta(a: Scalar, b: Scalar) -> Scalar:
+    low, high = select(a < b, a, b), select(a < b, b, a)
+    sign = select(is_pole(low) | is_pole(high), 1.0, _gamma_sign(a) * _gamma_sign(b) * _gamma_sign(a + b))
+    return select(_cancel(low, high), _gamma_sign(-high), sign) * exp(log_beta(a, b))

@@ -1,0 +1,182 @@
+"""Derivatives of the regularized incomplete gamma and beta functions, in float64.
+
+Those by the shapes have no closed form. The usual series and continued fractions are run on hyper-dual
+numbers, which carry a value, its derivatives along two directions, and the one along both. Near the mean
+that takes some `sqrt(a)` steps.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TypeAlias
+
+from nbtensor._kernels.scalar.exponential import exp
+from nbtensor._kernels.scalar.gamma import LOG_ROOT_TWO_PI, are_shapes, stirling_error
+from nbtensor._kernels.scalar.logarithm import log, log1p
+from nbtensor._kernels.scalar.polygamma import digamma_of_positive, digamma_rise_of_shapes, trigamma
+from nbtensor._runtime.intrinsics import fma, select
+from nbtensor._runtime.jit import Scalar, jitable
+
+Dual: TypeAlias = tuple[Scalar, Scalar, Scalar, Scalar]
+
+TOLERANCE = 2.0**-56
+MOST_STEPS = 1e7  # beyond which the result is NaN. That serves shapes up to about 1e12.
+LARGEST = 1e308
+
+
+@jitable
+def _plus(p: Dual, q: Dual) -> Dual:
+    return p[0] + q[0], p[1] + q[1], p[2] + q[2], p[3] + q[3]
+
+
+@jitable
+def _linear(p: Dual, factor: Scalar, offset: Scalar) -> Dual:
+    return p[0] * factor + offset, p[1] * factor, p[2] * factor, p[3] * factor
+
+
+@jitable
+def _shifted(p: Dual, offset: Scalar) -> Dual:
+    return p[0] + offset, p[1], p[2], p[3]
+
+
+@jitable
+def _times(p: Dual, q: Dual) -> Dual:
+    both = p[0] * q[3] + p[1] * q[2] + p[2] * q[1] + p[3] * q[0]
+    return p[0] * q[0], p[0] * q[1] + p[1] * q[0], p[0] * q[2] + p[2] * q[0], both
+
+
+@jitable
+def _inverse(p: Dual) -> Dual:
+    r = 1 / p[0]
+    return r, -p[1] * r * r, -p[2] * r * r, (2 * (p[1] * r) * (p[2] * r) - p[3] * r) * r
+
+
+@jitable
+def _exp(value: Scalar, first: Scalar, second: Scalar, both: Scalar) -> Dual:
+    return _linear((1.0, first, second, both + first * second), exp(value), 0.0)
+
+
+@jitable
+def _matters(term: Dual, total: Dual, order: int) -> bool:
+    """Each part counts, since a whole shape ends the fraction's value but not its derivatives."""
+    found = (abs(term[0]) > TOLERANCE * abs(total[0])) | (abs(term[1]) > TOLERANCE * abs(total[1]))
+    rest = (abs(term[2]) > TOLERANCE * abs(total[2])) | (abs(term[3]) > TOLERANCE * abs(total[3]))
+    return found | rest if order > 1 else found
+
+
+@jitable
+def _next(term: Dual, ratio: Dual, numerator: Dual, denominator: Dual) -> tuple[Dual, Dual]:
+    """Steed's step, which sums a continued fraction by the differences of its convergents."""
+    carried = _times(numerator, ratio)
+    following = _inverse(_plus(denominator, carried))
+    return _times(term, _linear(_times(carried, following), -1.0, 0.0)), following
+
+
+@jitable
+def _part(p: Dual, order: int, steps: Scalar) -> Scalar:
+    return select(steps < MOST_STEPS, p[3] if order > 1 else p[1], math.nan)
+
+
+@jitable
+def _deviance(a: Scalar, excess: Scalar, ratio: Scalar) -> Scalar:
+    """`m - a - a log(m / a)`, from `m - a` and `m / a`. It is small where its terms are large."""
+    near = abs(excess) < a / 2
+    return excess - a * select(near, log1p(excess / a), log(select(ratio < LARGEST, ratio, LARGEST)))
+
+
+@jitable
+def _log_gamma_powers(a: Scalar, x: Scalar) -> Scalar:
+    """The logarithm of `x**a exp(-x) / gamma(a + 1)`."""
+    return -_deviance(a, x - a, x / a) - stirling_error(a) - 0.5 * log(a) - LOG_ROOT_TWO_PI
+
+
+@jitable
+def _at_edge(shape: Scalar, at_one: Scalar) -> Scalar:
+    """A density where it goes as the power `shape - 1` of zero."""
+    return select(shape < 1, math.inf, select(shape == 1, at_one, 0.0))
+
+
+@jitable
+def gamma_density(a: Scalar, x: Scalar) -> Scalar:
+    inside = select(x < math.inf, exp(_log_gamma_powers(a, x) + (log(a) - log(x))), 0.0)
+    return select((a > 0) & (x >= 0), select(x == 0, _at_edge(a, 1.0), inside), math.nan)
+
+
+@jitable
+def gamma_shape_slope(a: Scalar, x: Scalar, order: int) -> Scalar:
+    """The first or second derivative of gammainc by `a`."""
+    if not ((a > 0) & (a < math.inf) & (x > 0) & (x < math.inf)):
+        return select((a > 0) & (x >= 0) & (x != a), 0.0, math.nan)
+    shape, slope, n = (a, 1.0, 1.0, 0.0), log(x) - digamma_of_positive(a + 1), 1.0
+    factor = _exp(_log_gamma_powers(a, x), slope, slope, -trigamma(a + 1))
+    if x < a + 1:
+        term = total = (1.0, 0.0, 0.0, 0.0)
+        while _matters(term, total, order) and n < MOST_STEPS:
+            term = _times(term, _linear(_inverse(_shifted(shape, n)), x, 0.0))
+            total, n = _plus(total, term), n + 1
+        return _part(_times(factor, total), order, n)
+    base = (x - a, -1.0, -1.0, 0.0)
+    change = ratio = fraction = _inverse(_shifted(base, 1.0))
+    while _matters(change, fraction, order) and n < MOST_STEPS:
+        change, ratio = _next(change, ratio, _linear(_shifted(shape, -n), n, 0.0), _shifted(base, 2 * n + 1))
+        fraction, n = _plus(fraction, change), n + 1
+    return -_part(_times(factor, _times(shape, fraction)), order, n)
+
+
+@jitable
+def _shortfall(a: Scalar, b: Scalar, x: Scalar) -> Scalar:
+    """`a - (a + b) x`, with no use of a rounded `1 - x`."""
+    return select(x < 0.5, fma(-b, x, fma(-a, x, a)), fma(a, 1 - x, -b * x))
+
+
+@jitable
+def _log_beta_powers(a: Scalar, b: Scalar, x: Scalar) -> Scalar:
+    """The logarithm of `x**a (1 - x)**b / beta(a, b)`, times `(a + b) / (a b)`."""
+    total, shortfall = a + b, _shortfall(a, b, x)
+    deviance = _deviance(a, -shortfall, x * (total / a)) + _deviance(b, shortfall, (1 - x) * (total / b))
+    errors = stirling_error(total) - stirling_error(a) - stirling_error(b)
+    return errors - deviance + 0.5 * log(1 / a + 1 / b) - LOG_ROOT_TWO_PI
+
+
+@jitable
+def beta_density(a: Scalar, b: Scalar, x: Scalar) -> Scalar:
+    inside = exp(_log_beta_powers(a, b, x) - log(1 / a + 1 / b) - log(x * (1 - x)))
+    found = select(x == 0, _at_edge(a, b), select(x == 1, _at_edge(b, a), inside))
+    return select(are_shapes(a, b) & (x >= 0) & (x <= 1), found, math.nan)
+
+
+@jitable
+def _beta_fraction(
+    a: Dual, b: Dual, x: Scalar, y: Scalar, shortfall: Scalar, order: int
+) -> tuple[Dual, Scalar]:
+    """The even part of the usual one, written in `shortfall` so that `x` near 1 loses nothing."""
+    total, n = _plus(a, b), 1.0
+    gap = (shortfall + 1, a[1] * y - b[1] * x, a[2] * y - b[2] * x, 0.0)
+    rising, below = (1.0, 0.0, 0.0, 0.0), _inverse(_shifted(a, 1.0))
+    change = ratio = fraction = _times(_shifted(a, 1.0), _inverse(gap))
+    while _matters(change, fraction, order) and n < MOST_STEPS:
+        falling = _times(_linear(_shifted(b, -n), n * x, 0.0), below)
+        numerator = _times(_times(rising, below), _times(falling, _linear(_shifted(total, n - 1), x, 0.0)))
+        rising, below = _shifted(a, n), _inverse(_shifted(a, 2 * n + 1))
+        denominator = _plus(_shifted(falling, n), _times(_times(rising, below), _shifted(gap, n * (1 + y))))
+        change, ratio = _next(change, ratio, numerator, denominator)
+        fraction, n = _plus(fraction, change), n + 1
+    return _times(fraction, _times(b, _inverse(total))), n
+
+
+@jitable
+def beta_shape_slope(a: Scalar, b: Scalar, x: Scalar, by_a: int, by_b: int) -> Scalar:
+    """The derivative of betainc so many times by `a` and by `b`: once or twice in all."""
+    if not (are_shapes(a, b) & (x > 0) & (x < 1)):
+        return select(are_shapes(a, b) & ((x == 0) | (x == 1)), 0.0, math.nan)
+    p = (a, 1.0 if by_a else 0.0, 0.0 if by_b else 1.0, 0.0)
+    q = (b, 1 - p[1], 1 - p[2], 0.0)
+    along_a = log(x) + digamma_rise_of_shapes(a + 1, b)
+    along_b = log1p(-x) + digamma_rise_of_shapes(b + 1, a)
+    both = trigamma(a + b + 1) - (trigamma((a if by_a else b) + 1) if by_a != by_b else 0.0)
+    factor = _exp(_log_beta_powers(a, b, x), along_a if by_a else along_b, along_b if by_b else along_a, both)
+    y, shortfall, sign = 1 - x, _shortfall(a, b, x), 1.0
+    if shortfall + 1 < 2 * x:  # beyond (a + 1) / (a + b + 2), where the other tail converges sooner
+        p, q, x, y, shortfall, sign = q, p, y, x, -shortfall, -1.0
+    fraction, steps = _beta_fraction(p, q, x, y, shortfall, by_a + by_b)
+    return sign * _part(_times(factor, fraction), by_a + by_b, steps)

@@ -1,0 +1,334 @@
+"""Bessel functions of a real argument. Their derivatives are their neighbours in order."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from nbtensor._core.primitive import Rule
+from nbtensor._core.state import TensorLike
+from nbtensor._kernels.scalar import bessel
+from nbtensor._ops.arithmetic import sign
+from nbtensor._ops.chain import chain
+from nbtensor._ops.elementwise import Elementwise
+from nbtensor._ops.exponential import exp
+from nbtensor._ops.selection import where
+from nbtensor._ops.special import call_of, compiled, from_scipy, refused
+from nbtensor._tensor import Tensor
+
+SERIES_REACH = 0.1  # within which five terms of the series of `j1(x) / x` are exact
+
+
+def _series(x: Tensor, turn: int) -> Tensor:
+    """`i1(x) / x` near 0, or `j1(x) / x` if `turn` is -1. Unlike the quotient, it has derivatives at 0."""
+    square = x * x * (turn / 4)
+    return 0.5 + square * (1 / 4 + square * (1 / 24 + square * (1 / 288 + square * (1 / 5760))))
+
+
+def _over_x(value: Tensor, x: Tensor, series: Tensor) -> Tensor:
+    return where(abs(x) < SERIES_REACH, series, value / x)
+
+
+@functools.cache
+def _expansion(turn: int, derivative: int) -> Elementwise:
+    """A derivative of `kve` or `ive` far out, as an op of the order and the argument."""
+    return compiled(
+        "bessel_expansion",
+        call_of(bessel.bessel_expansion, f"x, y, {turn}, {derivative}"),
+        _by_order("kve" if turn > 0 else "ive"),
+        lambda g, x, y: chain(g, _expansion(turn, derivative + 1)(x, y)),
+    )
+
+
+def _is_far(v: Any, x: Tensor) -> Tensor:
+    return x > bessel.HANKEL_START + v * v * 0.5
+
+
+def _scaled_slope(turn: int, v: Any, x: Tensor, difference: Tensor) -> Tensor:
+    """That of `kve` if `turn` is 1, and of `ive` if -1, at a positive `x`. `difference` cancels far out."""
+    return where(_is_far(v, x), _expansion(turn, 1)(v, x), difference)
+
+
+def _by_order(name: str) -> Rule:
+    return refused(f"{name}: there is no derivative by the order; detach() it")
+
+
+_J0 = from_scipy("j0", lambda g, x: -chain(g, j1(x)))
+
+
+def j0(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the Bessel function of the first kind and order 0.
+
+    Examples
+    --------
+    >>> nbt.special.j0([0.0, 1.0])
+    Tensor([1.        , 0.76519769])
+    """
+    return _J0.unary(x, out)
+
+
+_J1 = from_scipy("j1", lambda g, x, out: chain(g, j0(x) - _over_x(out, x, _series(x, -1))))
+
+
+def j1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the Bessel function of the first kind and order 1.
+
+    Examples
+    --------
+    >>> nbt.special.j1([0.0, 1.0])
+    Tensor([0.        , 0.44005059])
+    """
+    return _J1.unary(x, out)
+
+
+_Y0 = from_scipy("y0", lambda g, x: -chain(g, y1(x)))
+
+
+def y0(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the Bessel function of the second kind and order 0.
+
+    Examples
+    --------
+    >>> nbt.special.y0([0.0, 1.0])
+    Tensor([      -inf, 0.08825696])
+    """
+    return _Y0.unary(x, out)
+
+
+_Y1 = from_scipy("y1", lambda g, x, out: chain(g, y0(x) - out / x))
+
+
+def y1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the Bessel function of the second kind and order 1.
+
+    Examples
+    --------
+    >>> nbt.special.y1([0.0, 1.0])
+    Tensor([       -inf, -0.78121282])
+    """
+    return _Y1.unary(x, out)
+
+
+_I0 = compiled("i0", call_of(bessel.bessel_i, "x, 0"), lambda g, x: chain(g, i1(x)))
+
+
+def i0(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the modified Bessel function of the first kind and order 0.
+
+    Examples
+    --------
+    >>> nbt.special.i0([0.0, 1.0])
+    Tensor([1.        , 1.26606588])
+    """
+    return _I0.unary(x, out)
+
+
+_I1 = compiled(
+    "i1", call_of(bessel.bessel_i, "x, 1"), lambda g, x, out: chain(g, i0(x) - _over_x(out, x, _series(x, 1)))
+)
+
+
+def i1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the modified Bessel function of the first kind and order 1.
+
+    Examples
+    --------
+    >>> nbt.special.i1([0.0, 1.0])
+    Tensor([0.       , 0.5651591])
+    """
+    return _I1.unary(x, out)
+
+
+def _i0e_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    return chain(g, sign(x) * _scaled_slope(-1, 0.0, abs(x), i1e(abs(x)) - out))
+
+
+_I0E = compiled("i0e", call_of(bessel.scaled_bessel_i, "x, 0"), _i0e_rule)
+
+
+def i0e(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return ``exp(-abs(x)) * i0(x)``, which does not overflow. Its gradient at 0 is 0.
+
+    Examples
+    --------
+    >>> nbt.special.i0e([0.0, 1000.0])
+    Tensor([1.        , 0.01261724])
+    """
+    return _I0E.unary(x, out)
+
+
+def _i1e_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    quotient = _over_x(out, x, _series(x, 1) * exp(-abs(x)))
+    return chain(g, _scaled_slope(-1, 1.0, abs(x), i0e(x) - quotient - abs(out)))
+
+
+_I1E = compiled("i1e", call_of(bessel.scaled_bessel_i, "x, 1"), _i1e_rule)
+
+
+def i1e(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return ``exp(-abs(x)) * i1(x)``, which does not overflow.
+
+    Examples
+    --------
+    >>> nbt.special.i1e([0.0, 1000.0])
+    Tensor([0.        , 0.01261093])
+    """
+    return _I1E.unary(x, out)
+
+
+_K0 = compiled("k0", call_of(bessel.bessel_k, "x, 0"), lambda g, x: -chain(g, k1(x)))
+
+
+def k0(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the modified Bessel function of the second kind and order 0.
+
+    Examples
+    --------
+    >>> nbt.special.k0([0.0, 1.0])
+    Tensor([       inf, 0.42102444])
+    """
+    return _K0.unary(x, out)
+
+
+_K1 = compiled("k1", call_of(bessel.bessel_k, "x, 1"), lambda g, x, out: -chain(g, k0(x) + out / x))
+
+
+def k1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the modified Bessel function of the second kind and order 1.
+
+    Examples
+    --------
+    >>> nbt.special.k1([0.0, 1.0])
+    Tensor([       inf, 0.60190723])
+    """
+    return _K1.unary(x, out)
+
+
+_K0E = compiled(
+    "k0e",
+    call_of(bessel.scaled_bessel_k, "x, 0"),
+    lambda g, x, out: chain(g, _scaled_slope(1, 0.0, x, out - k1e(x))),
+)
+
+
+def k0e(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return ``exp(x) * k0(x)``, which does not underflow.
+
+    Examples
+    --------
+    >>> nbt.special.k0e([1.0, 1000.0])
+    Tensor([1.14446308, 0.03962832])
+    """
+    return _K0E.unary(x, out)
+
+
+_K1E = compiled(
+    "k1e",
+    call_of(bessel.scaled_bessel_k, "x, 1"),
+    lambda g, x, out: chain(g, _scaled_slope(1, 1.0, x, out * (1 - 1 / x) - k0e(x))),
+)
+
+
+def k1e(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return ``exp(x) * k1(x)``, which does not underflow.
+
+    Examples
+    --------
+    >>> nbt.special.k1e([1.0, 1000.0])
+    Tensor([1.63615349, 0.03964813])
+    """
+    return _K1E.unary(x, out)
+
+
+_JV = from_scipy("jv", _by_order("jv"), lambda g, x, y: chain(g, (jv(x - 1, y) - jv(x + 1, y)) * 0.5))
+
+
+def jv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the Bessel function of the first kind and order `v`. The order has no gradient.
+
+    Examples
+    --------
+    >>> nbt.special.jv(2.5, [0.0, 1.0])
+    Tensor([0.        , 0.04949681])
+    """
+    return _JV.binary(v, z, out)
+
+
+_YV = from_scipy("yv", _by_order("yv"), lambda g, x, y: chain(g, (yv(x - 1, y) - yv(x + 1, y)) * 0.5))
+
+
+def yv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the Bessel function of the second kind and order `v`. The order has no gradient.
+
+    Examples
+    --------
+    >>> nbt.special.yv(2.5, [1.0, 2.0])
+    Tensor([-2.87638786, -0.82822063])
+    """
+    return _YV.binary(v, z, out)
+
+
+_IV = from_scipy("iv", _by_order("iv"), lambda g, x, y: chain(g, (iv(x - 1, y) + iv(x + 1, y)) * 0.5))
+
+
+def iv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the modified Bessel function of the first kind and order `v`. The order has no gradient.
+
+    Examples
+    --------
+    >>> nbt.special.iv(2.5, [0.0, 1.0])
+    Tensor([0.        , 0.05709891])
+    """
+    return _IV.binary(v, z, out)
+
+
+def _ive_rule(g: Tensor, x: Tensor, y: Tensor, out: Tensor) -> Tensor:
+    difference = (ive(x - 1, y) + ive(x + 1, y)) * 0.5 - sign(y) * out
+    mirror = sign(y) * sign(out)  # a negative argument has a whole order, and so an even or odd function
+    return chain(g, where(_is_far(x, abs(y)), mirror * _expansion(-1, 1)(x, abs(y)), difference))
+
+
+_IVE = from_scipy("ive", _by_order("ive"), _ive_rule)
+
+
+def ive(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return ``exp(-abs(z)) * iv(v, z)``, which does not overflow.
+
+    Examples
+    --------
+    >>> nbt.special.ive(2.5, [1.0, 1000.0])
+    Tensor([0.02100551, 0.01257785])
+    """
+    return _IVE.binary(v, z, out)
+
+
+_KV = from_scipy("kv", _by_order("kv"), lambda g, x, y: chain(g, (kv(x - 1, y) + kv(x + 1, y)) * -0.5))
+
+
+def kv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the modified Bessel function of the second kind and order `v`. The order has no gradient.
+
+    Examples
+    --------
+    >>> nbt.special.kv(2.5, [1.0, 2.0])
+    Tensor([3.22747953, 0.38979776])
+    """
+    return _KV.binary(v, z, out)
+
+
+_KVE = from_scipy(
+    "kve",
+    _by_order("kve"),
+    lambda g, x, y, out: chain(g, _scaled_slope(1, x, y, out - (kve(x - 1, y) + kve(x + 1, y)) * 0.5)),
+)
+
+
+def kve(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return ``exp(z) * kv(v, z)``, which does not underflow.
+
+    Examples
+    --------
+    >>> nbt.special.kve(2.5, [1.0, 1000.0])
+    Tensor([8.77319896, 0.03975229])
+    """
+    return _KVE.binary(v, z, out)

@@ -1,0 +1,119 @@
+"""The gamma and beta functions, and the derivatives of digamma."""
+
+from __future__ import annotations
+
+import numpy as np
+
+import nbtensor as nbt
+from nbtensor._base import dtypes
+from nbtensor._core.state import TensorLike, as_tensor, device_of
+from nbtensor._kernels.scalar import gamma as scalar
+from nbtensor._kernels.scalar import polygamma as scalar_polygamma
+from nbtensor._kernels.scalar.program import Shortcut
+from nbtensor._ops.chain import chain
+from nbtensor._ops.elementwise import Elementwise
+from nbtensor._ops.selection import where
+from nbtensor._ops.special import call_of, compiled, digamma, digamma_derivative, from_scipy, refused
+from nbtensor._tensor import Tensor
+
+HIGHEST_COMPILED_ORDER = 20  # of polygamma. Each has a kernel of its own, whose work grows as its square.
+
+_GAMMA = compiled(
+    "gamma",
+    call_of(scalar.gamma),
+    lambda g, x, out: chain(g, out * digamma(x)),
+    wide=True,
+    shortcut=Shortcut(call_of(scalar.gamma_when_near), call_of(scalar.gamma_is_near), vital=True),
+)
+
+
+def gamma(z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the gamma function. It is infinite at 0, and NaN at the negative integers.
+
+    Examples
+    --------
+    >>> nbt.special.gamma([0.5, 5.0])
+    Tensor([ 1.77245385, 24.        ])
+    """
+    return _GAMMA.unary(z, out)
+
+
+# digamma(x + y) - digamma(x), without the cancellation where x is far larger than y.
+digamma_rise: Elementwise = compiled(
+    "digamma_rise",
+    call_of(scalar_polygamma.digamma_rise, "x, y"),
+    lambda g, x, y: chain(g, digamma_derivative(1)(x + y) - digamma_derivative(1)(x)),
+    lambda g, x, y: chain(g, digamma_derivative(1)(x + y)),
+    wide=True,
+    shortcut=Shortcut(
+        call_of(scalar_polygamma.digamma_rise_of_shapes, "x, y"),
+        call_of(scalar.are_shapes, "x, y"),
+        vital=True,
+    ),
+)
+_BETALN = compiled(
+    "betaln",
+    call_of(scalar.log_beta, "x, y"),
+    lambda g, x, y: -chain(g, digamma_rise(x, y)),
+    lambda g, x, y: -chain(g, digamma_rise(y, x)),
+    wide=True,
+    shortcut=Shortcut(call_of(scalar.log_beta_of_shapes, "x, y"), "are_shapes(x, y)", vital=True),
+)
+
+
+def betaln(a: TensorLike, b: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the logarithm of the size of `beta`, accurately even if one argument dwarfs the other.
+
+    Examples
+    --------
+    >>> nbt.special.betaln([2.0, 1e15], 0.5)
+    Tensor([  0.28768207, -16.69702325])
+    """
+    return _BETALN.binary(a, b, out)
+
+
+_BETA = compiled(
+    "beta",
+    call_of(scalar.beta, "x, y"),
+    lambda g, x, y, out: -chain(g, out * digamma_rise(x, y)),
+    lambda g, x, y, out: -chain(g, out * digamma_rise(y, x)),
+    wide=True,
+    shortcut=Shortcut("exp(log_beta_of_shapes(x, y))", "are_shapes(x, y)", vital=True),
+)
+
+
+def beta(a: TensorLike, b: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return ``gamma(a) * gamma(b) / gamma(a + b)``.
+
+    Examples
+    --------
+    >>> nbt.special.beta([1.0, 2.0], 4)
+    Tensor([0.25, 0.05])
+    """
+    return _BETA.binary(a, b, out)
+
+
+_BY_ORDER = refused("polygamma: there is no derivative by the order; detach() it")
+_zeta: Elementwise = from_scipy(
+    "polygamma", _BY_ORDER, lambda g, x, y: -chain(g, x * _zeta(x + 1, y)), ufunc="_zeta"
+)
+
+
+def polygamma(n: TensorLike, x: TensorLike) -> Tensor:
+    """Return the derivative of order `n` of `digamma`.
+
+    A Python integer up to 20 has a kernel. Other orders, and tensors of them, run on the CPU alone.
+
+    Examples
+    --------
+    >>> nbt.special.polygamma(1, [1.0, 2.0])
+    Tensor([1.64493407, 0.64493407])
+    """
+    if isinstance(n, int | np.integer) and 0 <= n <= HIGHEST_COMPILED_ORDER:
+        return digamma_derivative(int(n)).unary(x) if n else digamma(x)
+    device = device_of((n, x))
+    x, n = as_tensor(x, "polygamma", device), as_tensor(n, "polygamma", device)
+    dtypes.require_real(nbt.result_type(n, x), "polygamma")
+    after, wide = n.astype(dtypes.float64) + 1, x.astype(dtypes.float64, copy=False)
+    found = where(after == 1, digamma(wide), (-1.0) ** after * gamma(after) * _zeta(after, wide))
+    return found.astype(dtypes.floating(x.dtype), copy=False)

@@ -1,0 +1,131 @@
+"""The regularized incomplete gamma and beta functions: SciPy's values, and derivatives of our own."""
+
+from __future__ import annotations
+
+import functools
+
+from nbtensor._core.primitive import Rule
+from nbtensor._core.state import TensorLike
+from nbtensor._kernels.scalar import incomplete
+from nbtensor._ops.chain import chain, chain_over
+from nbtensor._ops.elementwise import Elementwise
+from nbtensor._ops.exponential import log, log1p
+from nbtensor._ops.special import call_of, compiled, digamma, from_scipy, refused
+from nbtensor._tensor import Tensor
+from nbtensor.special._gamma import digamma_rise
+
+
+def _third_order(name: str) -> list[Rule]:
+    return [refused(f"{name}: derivatives by a shape go only to second order")] * 3
+
+
+def _gamma_score(a: Tensor, x: Tensor, density: Tensor) -> Tensor:
+    """The density's derivative by the shape."""
+    return chain(density, log(x) - digamma(a))
+
+
+_gamma_density = compiled(
+    "gamma_density",
+    call_of(incomplete.gamma_density, "x, y"),
+    lambda g, x, y, out: chain(g, _gamma_score(x, y, out)),
+    lambda g, x, y, out: chain(g, out * (chain_over(x - 1, y) - 1)),
+    wide=True,
+)
+_gamma_curvature = compiled(
+    "gammainc_curvature",
+    call_of(incomplete.gamma_shape_slope, "x, y, 2"),
+    *_third_order("gammainc"),
+    wide=True,
+)
+_gamma_slope = compiled(
+    "gammainc_slope",
+    call_of(incomplete.gamma_shape_slope, "x, y, 1"),
+    lambda g, x, y: chain(g, _gamma_curvature(x, y)),
+    lambda g, x, y: chain(g, _gamma_score(x, y, _gamma_density(x, y))),
+    wide=True,
+)
+_GAMMAINC = from_scipy(
+    "gammainc", lambda g, x, y: chain(g, _gamma_slope(x, y)), lambda g, x, y: chain(g, _gamma_density(x, y))
+)
+
+
+def gammainc(a: TensorLike, x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the regularized lower incomplete gamma function: the gamma distribution's mass below `x`.
+
+    Examples
+    --------
+    >>> nbt.special.gammainc(2.0, [0.0, 1.0])
+    Tensor([0.        , 0.26424112])
+    """
+    return _GAMMAINC.binary(a, x, out)
+
+
+_GAMMAINCC = from_scipy(
+    "gammaincc",
+    lambda g, x, y: -chain(g, _gamma_slope(x, y)),
+    lambda g, x, y: -chain(g, _gamma_density(x, y)),
+)
+
+
+def gammaincc(a: TensorLike, x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return ``1 - gammainc(a, x)``, accurately for large `x`.
+
+    Examples
+    --------
+    >>> nbt.special.gammaincc(2.0, [0.0, 100.0])
+    Tensor([1.00000000e+00, 3.75727674e-42])
+    """
+    return _GAMMAINCC.binary(a, x, out)
+
+
+def _beta_score(a: Tensor, b: Tensor, logarithm: Tensor, density: Tensor) -> Tensor:
+    """The density's derivative by `a`, which is the exponent of what has this logarithm."""
+    return chain(density, logarithm + digamma_rise(a, b))
+
+
+_beta_density = compiled(
+    "beta_density",
+    call_of(incomplete.beta_density, "x, y, z"),
+    lambda g, x, y, z, out: chain(g, _beta_score(x, y, log(z), out)),
+    lambda g, x, y, z, out: chain(g, _beta_score(y, x, log1p(-z), out)),
+    lambda g, x, y, z, out: chain(g, out * (chain_over(x - 1, z) - chain_over(y - 1, 1 - z))),
+    wide=True,
+)
+
+
+@functools.cache
+def _beta_slope(by_a: int, by_b: int) -> Elementwise:
+    """The derivative of `betainc` so many times by each shape."""
+
+    def by_x(g: Tensor, x: Tensor, y: Tensor, z: Tensor) -> Tensor:
+        density = _beta_density(x, y, z)
+        return chain(g, _beta_score(x, y, log(z), density) if by_a else _beta_score(y, x, log1p(-z), density))
+
+    rules: list[Rule] = [
+        lambda g, x, y, z: chain(g, _beta_slope(by_a + 1, by_b)(x, y, z)),
+        lambda g, x, y, z: chain(g, _beta_slope(by_a, by_b + 1)(x, y, z)),
+        by_x,
+    ]
+    expression = call_of(incomplete.beta_shape_slope, f"x, y, z, {by_a}, {by_b}")
+    return compiled(
+        "betainc_slope", expression, *(rules if by_a + by_b == 1 else _third_order("betainc")), wide=True
+    )
+
+
+_BETAINC = from_scipy(
+    "betainc",
+    lambda g, x, y, z: chain(g, _beta_slope(1, 0)(x, y, z)),
+    lambda g, x, y, z: chain(g, _beta_slope(0, 1)(x, y, z)),
+    lambda g, x, y, z: chain(g, _beta_density(x, y, z)),
+)
+
+
+def betainc(a: TensorLike, b: TensorLike, x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
+    """Return the regularized incomplete beta function: the beta distribution's mass below `x`.
+
+    Examples
+    --------
+    >>> nbt.special.betainc(2.0, 1.0, [0.5, 1.0])
+    Tensor([0.25, 1.  ])
+    """
+    return _BETAINC(a, b, x, out=out)
