@@ -21,7 +21,9 @@ def with_order(make):
 
 def row(name, calls=one, **options):
     """tests/ops/test_special.py has the other dtypes."""
-    return Row(getattr(special, name), getattr(scipy.special, name), calls, ("float64",), halves=False, **options)
+    return Row(
+        getattr(special, name), getattr(scipy.special, name), calls, ("float64",), halves=False, **options
+    )
 
 
 def weighted(make):
@@ -37,7 +39,10 @@ ROWS = [
     *(row(name, domain=WIDE) for name in ("log_ndtr", "i0e", "i1e")),
     *(row(name, domain=PROBABILITY) for name in ("ndtri", "erfinv", "erfcinv", "logit", "entr")),
     *(row(name, domain=POSITIVE) for name in ("y0", "y1", "k0", "k1", "k0e", "k1e")),
-    *(row(name, two, domain=POSITIVE) for name in ("xlogy", "xlog1py", "beta", "betaln", "gammainc", "gammaincc")),
+    *(
+        row(name, two, domain=POSITIVE)
+        for name in ("xlogy", "xlog1py", "beta", "betaln", "gammainc", "gammaincc")
+    ),
     *(row(name, with_order, domain=(1, 4)) for name in ("jv", "yv", "iv", "ive", "kv", "kve")),
     row("gamma", domain=POSITIVE, bad=[ON_COMPLEX]),
     row("polygamma", polygammas, domain=POSITIVE),

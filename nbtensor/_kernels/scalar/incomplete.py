@@ -146,6 +146,14 @@ def beta_density(a: Scalar, b: Scalar, x: Scalar) -> Scalar:
 
 
 @jitable
+def _share(a: Dual, b: Dual) -> Dual:
+    """`b / (a + b)`, where each direction moves one of them by 1. The quotient rule would cancel."""
+    r = 1 / (a[0] + b[0])
+    first, second = (a[0] * b[1] - b[0] * a[1]) * r * r, (a[0] * b[2] - b[0] * a[2]) * r * r
+    return b[0] * r, first, second, -(first + second) * r
+
+
+@jitable
 def _beta_fraction(
     a: Dual, b: Dual, x: Scalar, y: Scalar, shortfall: Scalar, order: int
 ) -> tuple[Dual, Scalar]:
@@ -161,7 +169,7 @@ def _beta_fraction(
         denominator = _plus(_shifted(falling, n), _times(_times(rising, below), _shifted(gap, n * (1 + y))))
         change, ratio = _next(change, ratio, numerator, denominator)
         fraction, n = _plus(fraction, change), n + 1
-    return _times(fraction, _times(b, _inverse(total))), n
+    return _times(fraction, _share(a, b)), n
 
 
 @jitable

@@ -15,6 +15,7 @@ from nbtensor._runtime.jit import Scalar, jitable
 
 BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # the even ones
 LATER_TERMS = tuple(b / (2 * k) for k, b in enumerate(BERNOULLI[1:], 2))  # of digamma's series, from x**-4
+LATER_SLOPES = BERNOULLI[1:]
 FAR = 10  # from where that series is exact in float64. Each further order needs 2 more.
 
 # Digamma's positive root, in two parts.
@@ -100,7 +101,10 @@ def _later_terms(u: Scalar) -> Scalar:
 def digamma_rise_of_shapes(a: Scalar, b: Scalar) -> Scalar:
     """Each term is a multiple of `b`, so a far larger `a` cancels nothing."""
     u, v = 1 / (a + FAR), 1 / (a + b + FAR)
-    total = log1p(b * u) + b * u * v * (0.5 + (u + v) / 12) + (_later_terms(u) - _later_terms(v))
+    middle = (u + v) / 2
+    by_slope = b * polynomial(middle * middle, LATER_SLOPES) * _power(middle, 5)
+    later = select(abs(b * u) < 1e-5, by_slope, _later_terms(u) - _later_terms(v))
+    total = log1p(b * u) + b * u * v * (0.5 + middle / 6) + later
     for k in range(FAR):
         total += b / (a + b + k) / (a + k)
     return total
