@@ -43,6 +43,10 @@ class _Variable(NamedTuple):
     model: Register
 
 
+def _is_spilled(value: Any) -> bool:
+    return isinstance(value, _Variable) or (type(value) is tuple and any(map(_is_spilled, value)))
+
+
 def translated(e: Emitter, function: Function, symbol: str) -> str:
     """The module in which `symbol` is `function`, on 64-bit integers."""
     parameters = [Register(f"%a{k}", int64) for k in range(function.__code__.co_argcount)]
@@ -146,7 +150,7 @@ class _Call:
         elif isinstance(target, ast.Subscript):
             p = self._visit(target.value)
             self.e.store(self.e.advance(p, self._visit(target.slice)), self.e.cast(value, p.dtype))
-        elif isinstance(variable := self.variables.get(target.id), _Variable):  # type: ignore[attr-defined]
+        elif _is_spilled(variable := self.variables.get(target.id)):  # type: ignore[attr-defined]
             self._write(variable, value)
         else:
             self.variables[target.id] = value  # type: ignore[attr-defined]
