@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
+from nbtensor._base.dtypes import float64
 from nbtensor._core.primitive import Rule
 from nbtensor._core.state import TensorLike
 from nbtensor._kernels.scalar import bessel
@@ -41,12 +43,18 @@ def _expansion(turn: int, derivative: int) -> Elementwise:
 
 
 def _is_far(v: Any, x: Tensor) -> Tensor:
-    return x > bessel.HANKEL_START + v * v * 0.5
+    return x > bessel.HANKEL_START + 0.5 * v * v
 
 
 def _scaled_slope(turn: int, v: Any, x: Tensor, difference: Tensor) -> Tensor:
     """That of `kve` if `turn` is 1, and of `ive` if -1, at a positive `x`. `difference` cancels far out."""
     return where(_is_far(v, x), _expansion(turn, 1)(v, x), difference)
+
+
+def _neighbours(function: Callable[..., Tensor], v: Tensor, x: Tensor, sign: int) -> Tensor:
+    """Half the sum or difference of those one order down and up, which the type of `v` may not hold."""
+    v = v.astype(float64, copy=False)
+    return (function(v - 1, x) + sign * function(v + 1, x)) * 0.5
 
 
 def _by_order(name: str) -> Rule:
@@ -240,7 +248,7 @@ def k1e(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _K1E.unary(x, out)
 
 
-_JV = from_scipy("jv", _by_order("jv"), lambda g, x, y: chain(g, (jv(x - 1, y) - jv(x + 1, y)) * 0.5))
+_JV = from_scipy("jv", _by_order("jv"), lambda g, x, y: chain(g, _neighbours(jv, x, y, -1)))
 
 
 def jv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -254,7 +262,7 @@ def jv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _JV.binary(v, z, out)
 
 
-_YV = from_scipy("yv", _by_order("yv"), lambda g, x, y: chain(g, (yv(x - 1, y) - yv(x + 1, y)) * 0.5))
+_YV = from_scipy("yv", _by_order("yv"), lambda g, x, y: chain(g, _neighbours(yv, x, y, -1)))
 
 
 def yv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -268,7 +276,7 @@ def yv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _YV.binary(v, z, out)
 
 
-_IV = from_scipy("iv", _by_order("iv"), lambda g, x, y: chain(g, (iv(x - 1, y) + iv(x + 1, y)) * 0.5))
+_IV = from_scipy("iv", _by_order("iv"), lambda g, x, y: chain(g, _neighbours(iv, x, y, 1)))
 
 
 def iv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -283,7 +291,7 @@ def iv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 
 def _ive_rule(g: Tensor, x: Tensor, y: Tensor, out: Tensor) -> Tensor:
-    difference = (ive(x - 1, y) + ive(x + 1, y)) * 0.5 - sign(y) * out
+    difference = _neighbours(ive, x, y, 1) - sign(y) * out
     mirror = sign(y) * sign(out)  # a negative argument has a whole order, and so an even or odd function
     return chain(g, where(_is_far(x, abs(y)), mirror * _expansion(-1, 1)(x, abs(y)), difference))
 
@@ -302,7 +310,7 @@ def ive(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor
     return _IVE.binary(v, z, out)
 
 
-_KV = from_scipy("kv", _by_order("kv"), lambda g, x, y: chain(g, (kv(x - 1, y) + kv(x + 1, y)) * -0.5))
+_KV = from_scipy("kv", _by_order("kv"), lambda g, x, y: chain(g, -_neighbours(kv, x, y, 1)))
 
 
 def kv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -319,7 +327,7 @@ def kv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 _KVE = from_scipy(
     "kve",
     _by_order("kve"),
-    lambda g, x, y, out: chain(g, _scaled_slope(1, x, y, out - (kve(x - 1, y) + kve(x + 1, y)) * 0.5)),
+    lambda g, x, y, out: chain(g, _scaled_slope(1, x, y, out - _neighbours(kve, x, y, 1))),
 )
 
 

@@ -87,7 +87,7 @@ _beta_density = compiled(
     "beta_density",
     call_of(incomplete.beta_density, "x, y, z"),
     lambda g, x, y, z, out: chain(g, _beta_score(x, y, log(z), out)),
-    lambda g, x, y, z, out: chain(g, _beta_score(y, x, log1p(-z), out)),
+    lambda g, x, y, z, out: chain(g, _beta_score(y, x, log1p(0.0 - z), out)),
     lambda g, x, y, z, out: chain(g, out * (chain_over(x - 1, z) - chain_over(y - 1, 1 - z))),
     wide=True,
 )
@@ -99,7 +99,9 @@ def _beta_slope(by_a: int, by_b: int) -> Elementwise:
 
     def by_x(g: Tensor, x: Tensor, y: Tensor, z: Tensor) -> Tensor:
         density = _beta_density(x, y, z)
-        return chain(g, _beta_score(x, y, log(z), density) if by_a else _beta_score(y, x, log1p(-z), density))
+        return chain(
+            g, _beta_score(x, y, log(z), density) if by_a else _beta_score(y, x, log1p(0.0 - z), density)
+        )
 
     rules: list[Rule] = [
         lambda g, x, y, z: chain(g, _beta_slope(by_a + 1, by_b)(x, y, z)),

@@ -291,6 +291,11 @@ def test_a_result_has_the_float_type_of_its_arguments(name, dtype):
     assert_close(getattr(special, name)(*fixed, x), expected, 2)
 
 
+def test_an_unsigned_order_does_not_wrap_around():
+    x, v = tracked([1.0, 2.0]), np.array([0, 255], np.uint8)
+    assert_close(special.jv(v, x).sum().gradient(x)[0], scipy.special.jvp(v.astype(float), [1.0, 2.0]))
+
+
 def test_scipys_loops_broadcast_and_write_to_out_on_any_thread(path):
     random = np.random.default_rng(0)
     a, x, out = random.uniform(1, 5, (40, 1)), random.random((60, 40)).T, nbt.empty((40, 60))

@@ -18,8 +18,8 @@ I_NEAR, I_FAR = (coefficients.I0_NEAR, coefficients.I1_NEAR), (coefficients.I0_F
 K_NEAR, K_FAR = (coefficients.K0_NEAR, coefficients.K1_NEAR), (coefficients.K0_FAR, coefficients.K1_FAR)
 LN2 = math.log(2)
 I_LIMIT, K_LIMIT = math.sqrt(0.5 / math.pi), math.sqrt(math.pi / 2)  # of the scaled functions, times sqrt(x)
-HANKEL_TERMS = 22  # of the expansion, which are enough from `HANKEL_START + v**2 / 2` on
-HANKEL_START = 25.0
+RUN = 8  # terms of Hankel's expansion in a loop. LLVM would not unroll, and so vectorize, a longer one.
+HANKEL_START = 25.0  # three runs are enough from this plus `v**2 / 2` on
 
 
 @jitable
@@ -73,16 +73,25 @@ def scaled_bessel_k(x: Scalar, order: int) -> Scalar:
 
 
 @jitable
-def bessel_expansion(v: Scalar, x: Scalar, sign: float, derivative: int) -> Scalar:
-    """A derivative of Hankel's expansion, term by term: that of `kve` if `sign` is 1, and of `ive` if -1."""
-    u, one = like(x, 1) / x, like(x, 1)
-    term, total = like(x, K_LIMIT if sign > 0 else I_LIMIT) * math.sqrt(u), u - u
-    for k in range(HANKEL_TERMS):
-        half, weight = like(x, k) + like(x, 0.5), one
+def _add_terms(
+    total: Scalar, term: Scalar, first: int, v: Scalar, u: Scalar, derivative: int
+) -> tuple[Scalar, Scalar]:
+    for step in range(RUN):
+        half, weight = like(u, first + step) + like(u, 0.5), like(u, 1)
         for j in range(derivative):
-            weight *= -half - like(x, j)
+            weight *= -half - like(u, j)
         total = fma(term, weight, total)
-        term *= (v - half) * (v + half) * u * (like(x, sign / 2) / like(x, k + 1))
+        term *= (v - half) * (v + half) * u * (like(u, 0.5) / (half + like(u, 0.5)))
+    return total, term
+
+
+@jitable
+def bessel_expansion(v: Scalar, x: Scalar, sign: int, derivative: int) -> Scalar:
+    """A derivative of Hankel's expansion, term by term: that of `kve` if `sign` is 1, and of `ive` if -1."""
+    u, lead = like(x, sign) / x, like(x, K_LIMIT if sign > 0 else I_LIMIT) / math.sqrt(x)
+    total, term = _add_terms(lead - lead, lead, 0, v, u, derivative)
+    total, term = _add_terms(total, term, RUN, v, u, derivative)
+    total, term = _add_terms(total, term, 2 * RUN, v, u, derivative)
     for _ in range(derivative):
-        total *= u
+        total /= x
     return total

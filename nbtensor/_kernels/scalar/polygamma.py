@@ -113,6 +113,6 @@ def digamma_rise_of_shapes(a: Scalar, b: Scalar) -> Scalar:
 @jitable
 def digamma_rise(a: Scalar, b: Scalar) -> Scalar:
     """`digamma(a + b) - digamma(a)`, of float64."""
-    if (a > 0) & (a + b > 0) & (a + b < math.inf):
+    if (a > 0) & (b > -a / 2) & (a + b < math.inf):
         return digamma_rise_of_shapes(a, b)
     return digamma(a + b) - digamma(a)
