@@ -106,6 +106,17 @@ def lgamma(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _LGAMMA.unary(x, out)
 
 
+@functools.cache
+def digamma_derivative(order: int) -> Elementwise:
+    """The op for a positive order."""
+    return compiled(
+        "polygamma",
+        call_of(polygamma.polygamma, f"x, {polygamma.constants(order)}"),
+        lambda g, x: chain(g, digamma_derivative(order + 1)(x)),
+        wide=True,
+    )
+
+
 _DIGAMMA = compiled("digamma", call_of(polygamma.digamma), lambda g, x: chain(g, digamma_derivative(1)(x)))
 
 
@@ -118,14 +129,3 @@ def digamma(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     Tensor([-0.57721566,  0.42278434])
     """
     return _DIGAMMA.unary(x, out)
-
-
-@functools.cache
-def digamma_derivative(order: int) -> Elementwise:
-    """The op for a positive order."""
-    return compiled(
-        "polygamma",
-        call_of(polygamma.polygamma, f"x, {polygamma.constants(order)}"),
-        lambda g, x: chain(g, digamma_derivative(order + 1)(x)),
-        wide=True,
-    )

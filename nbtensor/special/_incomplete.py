@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-
 from nbtensor._core.primitive import Rule
 from nbtensor._core.state import TensorLike
 from nbtensor._kernels.scalar import incomplete
 from nbtensor._ops.chain import chain, chain_over
-from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.exponential import log, log1p
+from nbtensor._ops.selection import where
 from nbtensor._ops.special import call_of, compiled, digamma, from_scipy, refused
 from nbtensor._tensor import Tensor
 from nbtensor.special._gamma import digamma_rise
@@ -93,31 +91,30 @@ _beta_density = compiled(
 )
 
 
-@functools.cache
-def _beta_slope(by_a: int, by_b: int) -> Elementwise:
-    """The derivative of `betainc` so many times by each shape."""
-
-    def by_x(g: Tensor, x: Tensor, y: Tensor, z: Tensor) -> Tensor:
-        density = _beta_density(x, y, z)
-        return chain(
-            g, _beta_score(x, y, log(z), density) if by_a else _beta_score(y, x, log1p(0.0 - z), density)
-        )
-
-    rules: list[Rule] = [
-        lambda g, x, y, z: chain(g, _beta_slope(by_a + 1, by_b)(x, y, z)),
-        lambda g, x, y, z: chain(g, _beta_slope(by_a, by_b + 1)(x, y, z)),
-        by_x,
-    ]
-    expression = call_of(incomplete.beta_shape_slope, f"x, y, z, {by_a}, {by_b}")
-    return compiled(
-        "betainc_slope", expression, *(rules if by_a + by_b == 1 else _third_order("betainc")), wide=True
-    )
+def _beta_slope_by_x(g: Tensor, x: Tensor, y: Tensor, z: Tensor, w: Tensor) -> Tensor:
+    density = _beta_density(x, y, z)
+    return chain(g, where(w == 0, _beta_score(x, y, log(z), density), _beta_score(y, x, log1p(-z), density)))
 
 
+# Their last operand says how many of the derivatives are by b, so that one kernel serves both shapes.
+_beta_curvature = compiled(
+    "betainc_curvature",
+    call_of(incomplete.beta_shape_slope, "x, y, z, w, 2"),
+    *_third_order("betainc"),
+    wide=True,
+)
+_beta_slope = compiled(
+    "betainc_slope",
+    call_of(incomplete.beta_shape_slope, "x, y, z, w, 1"),
+    lambda g, x, y, z, w: chain(g, _beta_curvature(x, y, z, w)),
+    lambda g, x, y, z, w: chain(g, _beta_curvature(x, y, z, w + 1)),
+    _beta_slope_by_x,
+    wide=True,
+)
 _BETAINC = from_scipy(
     "betainc",
-    lambda g, x, y, z: chain(g, _beta_slope(1, 0)(x, y, z)),
-    lambda g, x, y, z: chain(g, _beta_slope(0, 1)(x, y, z)),
+    lambda g, x, y, z: chain(g, _beta_slope(x, y, z, 0.0)),
+    lambda g, x, y, z: chain(g, _beta_slope(x, y, z, 1.0)),
     lambda g, x, y, z: chain(g, _beta_density(x, y, z)),
 )
 

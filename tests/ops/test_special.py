@@ -98,7 +98,7 @@ def exactly(function, point, *orders):
         def moved(*steps):
             return function(*(x + step * scale for x, step, scale in zip(point, steps, scales, strict=True)))
 
-        found = mp.diff(moved, [0] * len(point), orders, h=mp.mpf(1e-14)) if any(orders) else moved(*orders)
+        found = mp.diff(moved, [0] * len(point), orders, h=mp.mpf(1e-18)) if any(orders) else moved(*orders)
         return float(found / mp.fprod(scale**n for scale, n in zip(scales, orders, strict=True)))
 
 

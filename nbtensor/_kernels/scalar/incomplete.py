@@ -173,18 +173,20 @@ def _beta_fraction(
 
 
 @jitable
-def beta_shape_slope(a: Scalar, b: Scalar, x: Scalar, by_a: int, by_b: int) -> Scalar:
-    """The derivative of betainc so many times by `a` and by `b`: once or twice in all."""
+def beta_shape_slope(a: Scalar, b: Scalar, x: Scalar, by_b: Scalar, order: int) -> Scalar:
+    """The first or second derivative of betainc: so many times by `b`, and the rest by `a`."""
     if not (are_shapes(a, b) & (x > 0) & (x < 1)):
         return select(are_shapes(a, b) & ((x == 0) | (x == 1)), 0.0, math.nan)
-    p = (a, 1.0 if by_a else 0.0, 0.0 if by_b else 1.0, 0.0)
+    starts_with_a, ends_with_b = by_b < order, by_b > 0
+    p = (a, select(starts_with_a, 1.0, 0.0), select(ends_with_b, 0.0, 1.0), 0.0)
     q = (b, 1 - p[1], 1 - p[2], 0.0)
     along_a = log(x) + digamma_rise_of_shapes(a + 1, b)
     along_b = log1p(-x) + digamma_rise_of_shapes(b + 1, a)
-    both = trigamma(a + b + 1) - (trigamma((a if by_a else b) + 1) if by_a != by_b else 0.0)
-    factor = _exp(_log_beta_powers(a, b, x), along_a if by_a else along_b, along_b if by_b else along_a, both)
+    first, second = select(starts_with_a, along_a, along_b), select(ends_with_b, along_b, along_a)
+    own = select(starts_with_a & ends_with_b, 0.0, trigamma(select(ends_with_b, b, a) + 1))
+    factor = _exp(_log_beta_powers(a, b, x), first, second, trigamma(a + b + 1) - own)
     y, shortfall, sign = 1 - x, _shortfall(a, b, x), 1.0
     if shortfall + 1 < 2 * x:  # beyond (a + 1) / (a + b + 2), where the other tail converges sooner
         p, q, x, y, shortfall, sign = q, p, y, x, -shortfall, -1.0
-    fraction, steps = _beta_fraction(p, q, x, y, shortfall, by_a + by_b)
-    return sign * _part(_times(factor, fraction), by_a + by_b, steps)
+    fraction, steps = _beta_fraction(p, q, x, y, shortfall, order)
+    return sign * _part(_times(factor, fraction), order, steps)
