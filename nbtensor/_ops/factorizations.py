@@ -1,203 +1,54 @@
-"""Matrix factorizations, over any leading axes.
+"""The QR and singular value decompositions, over any leading axes.
 
-A result's derivative does not exist where the factors are not unique: for the vectors of equal eigenvalues
-or singular values, and for QR of less than full rank. There it comes out infinite or NaN, or raises.
+A result's derivative does not exist where the factors are not unique: for the vectors of equal singular
+values, and for QR of less than full rank. There it comes out infinite or NaN, or raises.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from nbtensor._base import dtypes
-from nbtensor._base.dtypes import Array
+from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
-from nbtensor._core.apply import apply, apply_several, check, refusal
+from nbtensor._core.apply import apply, check, refusal
 from nbtensor._core.grad_mode import is_recording
-from nbtensor._core.primitive import Primitive, like_first
+from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, is_tracked
 from nbtensor._ops.chain import chain_over
-from nbtensor._ops.creation import eye, zeros_like
-from nbtensor._ops.diagonals import tril, triu
+from nbtensor._ops.creation import zeros_like
+from nbtensor._ops.diagonals import diagonal, triu
+from nbtensor._ops.float_parts import conjugated
 from nbtensor._ops.join import concat
+from nbtensor._ops.matrix_operands import (
+    in_precision_of,
+    lapack_operand,
+)
+from nbtensor._ops.matrix_rules import (
+    added,
+    adjoint,
+    check_phases,
+    factors_of,
+    hermitian,
+    over_gaps,
+)
 from nbtensor._ops.selection import where
-from nbtensor._ops.solvers import in_precision_of, lapack_operand, solve
+from nbtensor._ops.triangular import check_regular, substituted
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
-
-
-def _factors(primitive: Primitive, x: Tensor, **options: Any) -> list[Tensor]:
-    """Tracked ones are copies, so that a write to one does not spoil the gradients of the others."""
-    return [part.copy() if is_tracked(part) else part for part in apply_several(primitive, x, **options)]
-
-
-def _added(g: list[Tensor | None], *rules: Callable[[Tensor], Tensor]) -> Tensor:
-    """The sum of the rules of those results that are in use, since the others may have no derivative."""
-    first, *rest = (rule(pull) for rule, pull in zip(rules, g, strict=True) if pull is not None)
-    return sum(rest, first)
-
-
-def _real(x: Array) -> dtypes.DType:
-    return np.empty(0, x.dtype).real.dtype
 
 
 def _with_last(x: Array, *sizes: int) -> Shape:
     return (*x.shape[:-2], *sizes)
 
 
-def _folded(g: Tensor) -> Tensor:
-    """The gradient of a symmetric matrix as that of its lower triangle, which is all that was read."""
-    return tril(g) + tril(g.mT, -1)
-
-
-def _over_gaps(g: Tensor, values: Tensor) -> Tensor:
-    """`g[i, j] / (values[j] - values[i])`, and zeros on the diagonal."""
-    gaps = values[..., None, :] - values[..., None]
-    return chain_over(g, where(eye(values.shape[-1], dtype=bool, device=g.device), math.inf, gaps))
-
-
 def _leading(g: Tensor, count: int, op: str, option: str) -> Tensor:
     message = f"{op}: the extra columns that {option} adds are arbitrary, and have no gradient"
     check(g[..., count:] != 0, refusal(RuntimeError, message))
     return g[..., :count]
-
-
-def _cholesky_rule(g: Tensor, out: Tensor) -> Tensor:
-    inner = out.mT @ tril(g)
-    return _folded(solve(out.mT, solve(out.mT, (tril(inner) + tril(inner, -1)) / 2).mT))
-
-
-_CHOLESKY = Primitive(
-    "cholesky",
-    lambda kernels, x: kernels.linalg.call("cholesky", x),
-    _cholesky_rule,
-    stacks=True,
-    shape=like_first,
-)
-
-
-def cholesky(x: TensorLike, /, *, upper: bool = False) -> Tensor:
-    """Return the lower triangular `L` with ``L @ L.mT == x``, or with `upper`, its conjugate transpose.
-
-    Only that triangle of `x` is read, and gets a gradient. One that is not positive definite raises.
-
-    Examples
-    --------
-    >>> nbt.linalg.cholesky([[4.0, 2.0], [2.0, 10.0]])
-    Tensor([[2., 0.],
-            [1., 3.]])
-    """
-    a = lapack_operand(x, "cholesky")
-    return in_precision_of(x, apply(_CHOLESKY, a.mT).mT if upper else apply(_CHOLESKY, a))
-
-
-class Eigen(NamedTuple):
-    """The result of `eigh` and `eig`. The vectors are columns."""
-
-    eigenvalues: Tensor
-    eigenvectors: Tensor
-
-
-def _eigh_rule(g: list[Tensor | None], values: Tensor, vectors: Tensor) -> Tensor:
-    inner = _added(
-        g, lambda g: vectors * g[..., None, :], lambda g: vectors @ _over_gaps(vectors.mT @ g, values)
-    )
-    return _folded(inner @ vectors.mT)
-
-
-_EIGH = Primitive(
-    "eigh",
-    lambda kernels, x: kernels.linalg.call("eigh", x),
-    _eigh_rule,
-    results=("values", "vectors"),
-    stacks=True,
-    shape=lambda x: [(x.shape[:-1], _real(x)), (x.shape, x.dtype)],
-)
-_EIGVALSH = Primitive(
-    "eigvalsh",
-    lambda kernels, x: kernels.linalg.call("eigvalsh", x),
-    stacks=True,
-    shape=lambda x: (x.shape[:-1], _real(x)),
-)
-
-
-def eigh(x: TensorLike, /) -> Eigen:
-    """Return the eigenvalues, in rising order, and eigenvectors of a symmetric or Hermitian matrix.
-
-    Only the lower triangle of `x` is read, and gets a gradient.
-
-    Examples
-    --------
-    >>> nbt.linalg.eigh([[2.0, 1.0], [1.0, 2.0]]).eigenvalues
-    Tensor([1., 3.])
-    """
-    a = lapack_operand(x, "eigh")
-    return Eigen(*(in_precision_of(x, part) for part in _factors(_EIGH, a)))
-
-
-def eigvalsh(x: TensorLike, /) -> Tensor:
-    """Return the eigenvalues of `eigh` alone.
-
-    Examples
-    --------
-    >>> nbt.linalg.eigvalsh([[2.0, 1.0], [1.0, 2.0]])
-    Tensor([1., 3.])
-    """
-    a = lapack_operand(x, "eigvalsh")
-    if is_recording() and is_tracked(a):
-        return eigh(x).eigenvalues
-    return in_precision_of(x, apply(_EIGVALSH, a))
-
-
-def _through_complex(g: Tensor) -> Tensor:
-    raise AssertionError("the walk refuses complex tensors before it starts")
-
-
-def _complex(x: Array) -> dtypes.DType:
-    return dtypes.promoted(x.dtype, complex)
-
-
-_EIG = Primitive(
-    "eig",
-    lambda kernels, x: [part.astype(_complex(x), copy=False) for part in kernels.linalg.call("eig", x)],
-    _through_complex,
-    results=...,
-    stacks=True,
-    shape=lambda x: [(x.shape[:-1], _complex(x)), (x.shape, _complex(x))],
-)
-_EIGVALS = Primitive(
-    "eigvals",
-    lambda kernels, x: kernels.linalg.call("eigvals", x).astype(_complex(x), copy=False),
-    _through_complex,
-    stacks=True,
-    shape=lambda x: (x.shape[:-1], _complex(x)),
-)
-
-
-def eig(x: TensorLike, /) -> Eigen:
-    """Return the eigenvalues and eigenvectors of any square matrix. They are complex, so have no gradient.
-
-    Examples
-    --------
-    >>> nbt.linalg.eig([[2.0, 1.0], [0.0, 3.0]]).eigenvalues
-    Tensor([2.+0.j, 3.+0.j])
-    """
-    return Eigen(*apply_several(_EIG, lapack_operand(x, "eig")))
-
-
-def eigvals(x: TensorLike, /) -> Tensor:
-    """Return the eigenvalues of `eig` alone.
-
-    Examples
-    --------
-    >>> nbt.linalg.eigvals([[0.0, -1.0], [1.0, 0.0]])
-    Tensor([0.+1.j, 0.-1.j])
-    """
-    return apply(_EIGVALS, lapack_operand(x, "eigvals"))
 
 
 class QR(NamedTuple):
@@ -209,24 +60,30 @@ class QR(NamedTuple):
 
 def _through_qr(inner: Tensor, rest: Tensor, q: Tensor, r: Tensor) -> Tensor:
     """The gradient of the matrix `q @ r`, where `r` is square."""
-    return solve(r, (rest + q @ (tril(inner) + tril(inner, -1).mT)).mT).mT
+    check_regular(r, "the gradient of qr")
+    return substituted(conjugated(r), (rest + q @ hermitian(inner)).mT, lower=False).mT
 
 
 def _q_rule(g: Tensor, x: Tensor, q: Tensor, r: Tensor) -> Tensor:
     rank = min(x.shape[-2:])
     g, q = _leading(g, rank, "qr", "mode='complete'"), q[..., :rank]
-    return concat([_through_qr(-g.mT @ q, g, q, r[..., :rank, :rank]), zeros_like(x[..., rank:])], -1)
+    return concat([_through_qr(-adjoint(g) @ q, g, q, r[..., :rank, :rank]), zeros_like(x[..., rank:])], -1)
 
 
 def _r_rule(g: Tensor, x: Tensor, q: Tensor, r: Tensor) -> Tensor:
     rank = min(x.shape[-2:])
     g, q, r = triu(g)[..., :rank, :], q[..., :rank], r[..., :rank, :]
-    by_q = x[..., rank:] @ g[..., rank:].mT  # the columns beyond the square are `q.mT @ x`
-    inner = r[..., :rank] @ g[..., :rank].mT - by_q.mT @ q
+    by_q = x[..., rank:] @ adjoint(g[..., rank:])  # the columns beyond the square are `adjoint(q) @ x`
+    inner = r[..., :rank] @ adjoint(g[..., :rank]) - adjoint(by_q) @ q
     return concat([_through_qr(inner, by_q, q, r[..., :rank]), q @ g[..., rank:]], -1)
 
 
-def _qr_shapes(x: Array, *, mode: str) -> list[tuple[Shape, dtypes.DType]]:
+def _qr_rule(g: list[Tensor | None], x: Tensor, q: Tensor, r: Tensor) -> Tensor:
+    x, q, r = map(conjugated, (x, q, r))
+    return added(g, lambda g: _q_rule(g, x, q, r), lambda g: _r_rule(g, x, q, r))
+
+
+def _qr_shapes(x: Array, *, mode: str) -> list[tuple[Shape, DType]]:
     rows, columns = x.shape[-2:]
     inner = rows if mode == "complete" else min(rows, columns)
     return [(_with_last(x, rows, inner), x.dtype), (_with_last(x, inner, columns), x.dtype)]
@@ -235,7 +92,7 @@ def _qr_shapes(x: Array, *, mode: str) -> list[tuple[Shape, dtypes.DType]]:
 _QR = Primitive(
     "qr",
     lambda kernels, x, *, mode: kernels.linalg.call("qr", x, mode=mode),
-    lambda g, x, q, r: _added(g, lambda g: _q_rule(g, x, q, r), lambda g: _r_rule(g, x, q, r)),
+    _qr_rule,
     results=("q", "r"),
     stacks=True,
     shape=_qr_shapes,
@@ -255,7 +112,7 @@ def qr(x: TensorLike, /, mode: Literal["reduced", "complete"] = "reduced") -> QR
     a = lapack_operand(x, "qr", square=False)
     if mode not in ("reduced", "complete"):
         raise ValueError(f"qr: mode must be 'reduced' or 'complete', not {mode!r}")
-    return QR(*(in_precision_of(x, part) for part in _factors(_QR, a, mode=mode)))
+    return QR(*(in_precision_of(x, part) for part in factors_of(_QR, a, mode=mode)))
 
 
 class SVD(NamedTuple):
@@ -266,43 +123,77 @@ class SVD(NamedTuple):
     Vh: Tensor
 
 
-def _vectors_rule(g: Tensor, u: Tensor, s: Tensor, vh: Tensor) -> Tensor:
-    """For the gradient of `u`. That of `vh` is the same, transposed."""
-    rank = s.shape[-1]
-    g, u, vh, row = (
-        _leading(g, rank, "svd", "full_matrices=True"),
-        u[..., :rank],
-        vh[..., :rank, :],
-        s[..., None, :],
-    )
-    along = u.mT @ g
-    turns = chain_over(_over_gaps(along, s), row + s[..., None])
-    slope = u @ ((turns + turns.mT) * row)
-    return (slope + chain_over(g - u @ along, row) if u.shape[-2] > rank else slope) @ vh
+def _over_squared_gaps(g: Tensor, s: Tensor) -> Tensor:
+    return chain_over(over_gaps(g, s), s[..., None, :] + s[..., None])
+
+
+def _phases(along: Tensor, s: Tensor) -> Tensor:
+    """A pair of complex vectors shares a change of phase equally."""
+    return chain_over(diagonal(along).imag, 2 * s)[..., None, :] * 1j
+
+
+def _vectors_rule(g: Tensor, u: Tensor, s: Tensor, vh: Tensor, has_phases: bool) -> Tensor:
+    """For the gradient of `u`. That of `vh` is the same, on the adjoints."""
+    along, row = adjoint(u) @ g, s[..., None, :]
+    turns = _over_squared_gaps(along, s)
+    slope = u @ ((turns + adjoint(turns)) * row)
+    slope = slope + u * _phases(along, s) if has_phases else slope
+    return (slope + chain_over(g - u @ along, row) if u.shape[-2] > s.shape[-1] else slope) @ vh
 
 
 def _svd_rule(g: list[Tensor | None], u: Tensor, s: Tensor, vh: Tensor) -> Tensor:
-    return _added(
-        g,
-        lambda g: _vectors_rule(g, u, s, vh),
-        lambda g: u[..., : s.shape[-1]] * where(s == 0, 0, g)[..., None, :] @ vh[..., : s.shape[-1], :],
-        lambda g: _vectors_rule(g.mT, vh.mT, s, u.mT).mT,
+    rank = s.shape[-1]
+    u, vh = conjugated(u[..., :rank]), conjugated(vh[..., :rank, :])
+    by_u, by_v = (
+        None if pull is None else _leading(pull, rank, "svd", "full_matrices=True")
+        for pull in (g[0], None if g[2] is None else adjoint(g[2]))
+    )
+    used = [(pull, vectors) for pull, vectors in ((by_u, conjugated(u)), (by_v, vh.mT)) if pull is not None]
+    if u.dtype.kind == "c" and used:
+        check_phases("svd", *(concat(parts, -2) for parts in zip(*used, strict=True)))
+    has_phases = u.dtype.kind == "c" and len(used) == 2  # else that check has shown their terms to be zero
+    return added(
+        [by_u, g[1], by_v],
+        lambda g: _vectors_rule(g, u, s, vh, has_phases),
+        lambda g: u * where(s == 0, 0, g)[..., None, :] @ vh,
+        lambda g: adjoint(_vectors_rule(g, adjoint(vh), s, adjoint(u), has_phases)),
     )
 
 
-def _svd_shapes(x: Array, *, full: bool) -> list[tuple[Shape, dtypes.DType]]:
+def _vectors_tangent(moved: Tensor, full: Tensor, s: Tensor) -> Tensor:
+    """Of the vectors on one side, from the matrix's tangent times those on the other."""
+    u, row = full[..., : s.shape[-1]], s[..., None, :]
+    along = adjoint(u) @ moved
+    found = u @ _over_squared_gaps(along * row + adjoint(along * row), s) + u * _phases(along, s)
+    found = found + chain_over(moved - u @ along, row) if u.shape[-2] > s.shape[-1] else found
+    return concat([found, full[..., s.shape[-1] :].detach() * math.nan], -1)
+
+
+def _svd_tangent(given: dict[int, Tensor], named: Callable[[str], Tensor]) -> list[Tensor]:
+    """The rule cannot give this for complex matrices, since it refuses most cotangents."""
+    u, s, v = named("u"), named("s"), adjoint(named("vh"))
+    left, right = given[0] @ v[..., : s.shape[-1]], adjoint(given[0]) @ u[..., : s.shape[-1]]
+    values = where(s == 0, 0, (conjugated(u[..., : s.shape[-1]]) * left).real.sum(-2))
+    return [_vectors_tangent(left, u, s), values, adjoint(_vectors_tangent(right, v, s))]
+
+
+def _svd_shapes(x: Array, *, full: bool) -> list[tuple[Shape, DType]]:
     (rows, columns), rank = x.shape[-2:], min(x.shape[-2:])
     u, vh = _with_last(x, rows, rows if full else rank), _with_last(x, columns if full else rank, columns)
-    return [(u, x.dtype), (_with_last(x, rank), _real(x)), (vh, x.dtype)]
+    return [(u, x.dtype), (_with_last(x, rank), dtypes.real_of(x.dtype)), (vh, x.dtype)]
 
 
-_SVD = Primitive(
-    "svd",
-    lambda kernels, x, *, full: kernels.linalg.svd(x, full_matrices=full),
-    _svd_rule,
-    results=("u", "s", "vh"),
-    stacks=True,
-    shape=_svd_shapes,
+_SVD, _COMPLEX_SVD = (
+    Primitive(
+        "svd",
+        lambda kernels, x, *, full: kernels.linalg.svd(x, full_matrices=full),
+        _svd_rule,
+        results=("u", "s", "vh"),
+        stacks=True,
+        shape=_svd_shapes,
+        tangent=tangent,
+    )
+    for tangent in (None, _svd_tangent)
 )
 _SVDVALS = Primitive(
     "svdvals",
@@ -315,7 +206,8 @@ _SVDVALS = Primitive(
 def svd(x: TensorLike, /, full_matrices: bool = True) -> SVD:
     """Return orthonormal `U` and `Vh`, and the singular values `S` in falling order.
 
-    With `full_matrices` the first two are square. Without it, ``U * S[..., None, :] @ Vh`` is `x`.
+    With `full_matrices` the first two are square. Without it, ``U * S[..., None, :] @ Vh`` is `x`. The phase
+    of a pair of complex vectors is arbitrary, so the gradient of a result that depends on it raises.
 
     Examples
     --------
@@ -323,7 +215,8 @@ def svd(x: TensorLike, /, full_matrices: bool = True) -> SVD:
     Tensor([4., 3.])
     """
     a = lapack_operand(x, "svd", square=False)
-    return SVD(*(in_precision_of(x, part) for part in _factors(_SVD, a, full=bool(full_matrices))))
+    parts = factors_of(_COMPLEX_SVD if a.dtype.kind == "c" else _SVD, a, full=bool(full_matrices))
+    return SVD(*(in_precision_of(x, part) for part in parts))
 
 
 def svdvals(x: TensorLike, /) -> Tensor:

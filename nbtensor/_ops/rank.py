@@ -1,32 +1,38 @@
-"""Determinants, rank and the pseudo-inverse: what stays defined for a singular matrix."""
+"""Determinants, rank, condition and the pseudo-inverse: what stays defined for a singular matrix."""
 
 from __future__ import annotations
 
 import math
-import sys
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from nbtensor._base import shapes
+from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import apply, apply_several, check, refusal
 from nbtensor._core.primitive import Primitive, like_first
-from nbtensor._core.state import TensorLike, as_tensor, wrap
+from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._kernels.recording import is_clear
 from nbtensor._ops.chain import chain
+from nbtensor._ops.creation import eye
 from nbtensor._ops.factorizations import svd, svdvals
-from nbtensor._ops.float_parts import conj
+from nbtensor._ops.float_parts import conjugated
+from nbtensor._ops.matrix_operands import (
+    in_precision_of,
+    lapack_operand,
+    tensor_over,
+)
+from nbtensor._ops.matrix_rules import (
+    added,
+    adjoint,
+)
+from nbtensor._ops.norm import matrix_norm
 from nbtensor._ops.reduction import products_of_others, sum
 from nbtensor._ops.selection import where
-from nbtensor._ops.solvers import in_precision_of, inv, lapack_operand
+from nbtensor._ops.solvers import inv
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
-
-
-def _tensor(x: Array) -> Tensor:
-    return wrap(x, sys.intern(x.device))
 
 
 def _is_regular(determinant: Tensor) -> Tensor:
@@ -35,10 +41,10 @@ def _is_regular(determinant: Tensor) -> Tensor:
 
 def _cofactors(_: Any, x: Array, determinant: Array) -> Array:
     """Without an inverse, they come from the singular values."""
-    if is_clear((~_is_regular(_tensor(determinant))).any()._array):
-        return (_tensor(determinant)[..., None, None] * inv(_tensor(x)).mT)._array
-    u, s, vh = svd(_tensor(x))
-    return (det(u @ vh)[..., None, None] * (u * products_of_others(s)[..., None, :] @ vh))._array
+    if is_clear((~_is_regular(tensor_over(determinant))).any()._array):
+        return (tensor_over(determinant)[..., None, None] * inv(tensor_over(x)).mT)._array
+    u, s, vh = svd(tensor_over(x))
+    return (det(u @ vh)[..., None, None] * conjugated(u * products_of_others(s)[..., None, :] @ vh))._array
 
 
 def _cofactors_rule(g: Tensor, x: Tensor, determinant: Tensor, out: Tensor) -> Tensor:
@@ -76,14 +82,22 @@ class SignedLogarithm(NamedTuple):
     logabsdet: Tensor
 
 
-_SLOGDET = Primitive(
-    "slogdet",
-    lambda kernels, x: kernels.linalg.call("slogdet", x)[::-1],
-    lambda g, x: chain(g[..., None, None], inv(x).mT),
-    results=("logabsdet", "sign"),
-    auxiliary=True,
-    stacks=True,
-    shape=lambda x: [(x.shape[:-2], np.empty(0, x.dtype).real.dtype), (x.shape[:-2], x.dtype)],
+def _complex_slogdet_rule(g: list[Tensor | None], x: Tensor, sign: Tensor) -> Tensor:
+    """The logarithm of the determinant has the size's as its real part, and the sign's angle as the other."""
+    return chain(added(g, lambda g: g, lambda g: (g * sign).imag * 1j)[..., None, None], inv(x).mT)
+
+
+_SLOGDET, _COMPLEX_SLOGDET = (
+    Primitive(
+        "slogdet",
+        lambda kernels, x: kernels.linalg.call("slogdet", x)[::-1],
+        _complex_slogdet_rule if is_complex else lambda g, x: chain(g[..., None, None], inv(x).mT),
+        results=("logabsdet", "sign"),
+        auxiliary=not is_complex,
+        stacks=True,
+        shape=lambda x: [(x.shape[:-2], dtypes.real_of(x.dtype)), (x.shape[:-2], x.dtype)],
+    )
+    for is_complex in (False, True)
 )
 
 
@@ -95,15 +109,16 @@ def slogdet(x: TensorLike, /) -> SignedLogarithm:
     >>> nbt.linalg.slogdet([[0.0, 1.0], [1.0, 0.0]])
     SignedLogarithm(sign=Tensor(-1.), logabsdet=Tensor(0.))
     """
-    value, sign = apply_several(_SLOGDET, lapack_operand(x, "slogdet"))
+    a = lapack_operand(x, "slogdet")
+    value, sign = apply_several(_COMPLEX_SLOGDET if a.dtype.kind == "c" else _SLOGDET, a)
     return SignedLogarithm(in_precision_of(x, sign), in_precision_of(x, value))
 
 
 def _rank(_: Any, x: Array, rtol: Array) -> Array:
-    values = svdvals(_tensor(x))
+    values = svdvals(tensor_over(x))
     if not (values < math.inf).all():
         raise np.linalg.LinAlgError("matrix_rank: a matrix is not finite, or its norm overflows")
-    return sum(_significant(values, _tensor(rtol)), -1)._array
+    return sum(_significant(values, tensor_over(rtol)), -1)._array
 
 
 def _stack_of(x: Array, rtol: Array) -> shapes.Shape:
@@ -128,16 +143,42 @@ def matrix_rank(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
     return apply(_RANK, a, _tolerance(a, rtol, "matrix_rank"))
 
 
+def cond(x: TensorLike, /, p: float | Literal["fro", "nuc"] | None = None) -> Tensor:
+    """Return the condition number: the `matrix_norm` of order `p`, by default 2, times that of the inverse.
+
+    It is infinite for a singular matrix. For 2 and -2 it is a ratio of singular values, and `x` need not be
+    square.
+
+    Examples
+    --------
+    >>> nbt.linalg.cond([[4.0, 0.0], [0.0, 0.5]])
+    Tensor(8.)
+    """
+    if p not in (None, "fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf):
+        raise ValueError(f"cond: p must be 'fro', 'nuc', or plus or minus 1, 2 or inf, not {p!r}")
+    a = lapack_operand(x, "cond", square=p not in (None, 2, -2))
+    if 0 in a.shape[-2:]:
+        raise np.linalg.LinAlgError(f"cond: empty matrices have no condition number, got shape {a.shape}")
+    if p is None or p in (2, -2):
+        s = svdvals(a)
+        ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
+    else:
+        is_singular = slogdet(a.detach()).sign == 0
+        regular = where(is_singular[..., None, None], eye(a.shape[-1], dtype=a.dtype, device=a.device), a)
+        ratio = where(is_singular, math.inf, matrix_norm(regular, ord=p) * matrix_norm(inv(regular), ord=p))
+    return in_precision_of(x, where((ratio != ratio) & (a == a).all((-2, -1)), math.inf, ratio))
+
+
 def _pseudo_inverse(_: Any, x: Array, rtol: Array) -> Array:
-    u, s, vh = svd(_tensor(x), full_matrices=False)
-    inverse = vh.mT * where(_significant(s, _tensor(rtol)), 1 / s, 0)[..., None, :] @ u.mT
-    return (conj(inverse) if x.dtype.kind == "c" else inverse)._array
+    u, s, vh = svd(tensor_over(x), full_matrices=False)
+    inverse = vh.mT * where(_significant(s, tensor_over(rtol)), 1 / s, 0)[..., None, :] @ u.mT
+    return conjugated(inverse)._array
 
 
 def _pinv_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     """At constant rank."""
-    left, right = g.mT @ out @ out.mT, out.mT @ out @ g.mT
-    return left - x @ (out @ left) + right - (right @ out) @ x - out.mT @ g @ out.mT
+    left, right = g.mT @ out @ adjoint(out), adjoint(out) @ out @ g.mT
+    return conjugated(left - x @ (out @ left) + right - (right @ out) @ x) - out.mT @ g @ out.mT
 
 
 _PINV = Primitive(

@@ -3,35 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nbtensor._base import dtypes, shapes
+from nbtensor._base.devices import is_cuda
+from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import apply
+from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.primitive import Primitive, like_first
-from nbtensor._core.state import TensorLike, as_tensors
+from nbtensor._core.state import TensorLike, is_tracked
 from nbtensor._ops.creation import eye
 from nbtensor._ops.diagonals import matrices
+from nbtensor._ops.lu import factorized, solved
 from nbtensor._ops.matmul import product_shape
+from nbtensor._ops.matrix_operands import (
+    System,
+    in_precision_of,
+    lapack_operand,
+    tensor_over,
+)
 from nbtensor._ops.views import broadcast_to
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def lapack_operand(x: TensorLike, op: str, square: bool = True) -> Tensor:
-    """`x` as matrices of single or double precision."""
-    x = matrices(x, op)
-    if square and x.shape[-1] != x.shape[-2]:
-        raise np.linalg.LinAlgError(f"{op}: needs square matrices, got shape {x.shape}")
-    return x.astype(dtypes.computed(dtypes.averaged(x.dtype)), copy=False)
-
-
-def in_precision_of(given: TensorLike, result: Tensor) -> Tensor:
-    """`result`, rounded again if `given` was of half precision."""
-    dtype = getattr(given, "dtype", None)
-    return result.astype(dtype) if isinstance(dtype, np.dtype) and dtypes.is_half(dtype) else result
+REUSED = 96  # rows above which factorizing again for the gradient costs more than the ops that spare it
 
 
 def _solve_rule(g: Tensor, x: Tensor, out: Tensor, positions: Sequence[int]) -> list[Tensor]:
@@ -49,6 +48,29 @@ _SOLVE = Primitive(
 )
 
 
+def _factored(_: Any, x: Array, y: Array, lu: Array, pivots: Array, *, transposed: bool) -> Array:
+    right = tensor_over(y).astype(lu.dtype, copy=False)
+    found = solved(tensor_over(lu), tensor_over(pivots)[..., 0], right, transposed)
+    return found.astype(y.dtype, copy=False)._array
+
+
+def _factored_rule(
+    g: Tensor, x: Tensor, lu: Tensor, pivots: Tensor, out: Tensor, transposed: bool, positions: Sequence[int]
+) -> list[Tensor]:
+    by_right = apply(_FACTORED, x.mT, g, lu, pivots, transposed=not transposed)
+    return [by_right if position else -by_right @ out.mT for position in positions]
+
+
+_FACTORED: Primitive = Primitive(  # which is given the factors of `x`, or of its transpose
+    "solve",
+    _factored,
+    _factored_rule,
+    _factored_rule,
+    stacks=True,
+    shape=lambda x, y, *_, transposed: product_shape(x, y),
+)
+
+
 def solve(x: TensorLike, y: TensorLike, /) -> Tensor:
     """Return the `z` for which ``x @ z == y``, where `y` is one vector, or matrices.
 
@@ -57,14 +79,16 @@ def solve(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.linalg.solve([[2.0, 0.0], [1.0, 1.0]], [2.0, 3.0])
     Tensor([1., 2.])
     """
-    x, y = as_tensors((x, y), "solve")
-    dtype = dtypes.averaged(dtypes.promoted(x.dtype, y.dtype))
-    a, b = lapack_operand(x.astype(dtype, copy=False), "solve"), y.astype(dtypes.computed(dtype), copy=False)
-    if not y.ndim or y.shape[max(-2, -y.ndim)] != a.shape[-1]:
-        raise ValueError(f"solve: a right side of shape {y.shape} does not fit matrices of shape {x.shape}")
-    shapes.broadcast("solve", x.shape[:-2], y.shape[:-2])
-    solution = apply(_SOLVE, a, b[:, None])[..., 0] if y.ndim == 1 else apply(_SOLVE, a, b)
-    return solution.astype(dtype, copy=False)
+    a, b, *_ = system = System.of(x, y, "solve")
+    if (
+        a.shape[-1] <= REUSED
+        or is_cuda(a.device)
+        or not (is_recording() and (is_tracked(a) or is_tracked(b)))
+    ):
+        return system.delivered(apply(_SOLVE, a, b))
+    wide = a.detach().astype(dtypes.promoted(a.dtype, dtypes.float64), copy=False)  # as NumPy has it
+    lu, pivots = factorized(wide, "solve")
+    return system.delivered(apply(_FACTORED, a, b, lu, pivots[..., None], transposed=False))
 
 
 _INV = Primitive(

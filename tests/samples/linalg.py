@@ -1,4 +1,5 @@
 import numpy as np
+import scipy.linalg
 
 import nbtensor as nbt
 from tests.samples.row import FLOATS, INEXACT, Call, Row
@@ -44,6 +45,78 @@ def same(name, calls, dtypes=INEXACT, **options):
     return Row(getattr(nbt.linalg, name), getattr(np.linalg, name), calls, dtypes, **options)
 
 
+def lean(function, reference, calls, bad=(), **options):
+    """For an op that is composed of others, or that has the same code for each precision."""
+    return Row(function, reference, calls, ("float64", "complex128"), bad=bad, halves=False, **options)
+
+
+def for_each(reference, *cores):
+    """SciPy's function over leading axes, for arguments that have so many axes of their own."""
+
+    def run(*arrays, **options):
+        ranks = [min(a.ndim, core) for a, core in zip(arrays, cores, strict=True)]
+        stack = np.broadcast_shapes(*(a.shape[: a.ndim - n] for a, n in zip(arrays, ranks, strict=True)))
+        arrays = [
+            np.broadcast_to(a, stack + a.shape[a.ndim - n :]) for a, n in zip(arrays, ranks, strict=True)
+        ]
+        found = [reference(*(a[k] for a in arrays), **options) for k in np.ndindex(stack)]
+
+        def stacked(parts):
+            return np.reshape(parts, stack + np.shape(parts[0]))
+
+        return tuple(map(stacked, zip(*found, strict=True))) if type(found[0]) is tuple else stacked(found)
+
+    return run
+
+
+def cho_factor(a, linalg=nbt.linalg):
+    return linalg.cho_factor(a)[0]
+
+
+def cho_solve(c, b, lower, linalg=nbt.linalg):
+    return linalg.cho_solve((c, lower), b)
+
+
+def lu_solve(lu, b, trans, linalg=nbt.linalg):
+    return linalg.lu_solve((lu, np.array([2, 2, 2], np.int32)), b, trans)
+
+
+def solve_banded(ab, b, counts, linalg=nbt.linalg):
+    return linalg.solve_banded(counts, ab, b)
+
+
+def multi_dot(*arrays, linalg=nbt.linalg):
+    return linalg.multi_dot(arrays)
+
+
+def in_scipy(function, *cores):
+    return for_each(lambda *arrays, **options: function(*arrays, **options, linalg=scipy.linalg), *cores)
+
+
+def tridiagonal(dl, d, du, b):
+    return np.linalg.solve(np.diag(dl, -1) + np.diag(d) + np.diag(du, 1), b)
+
+
+def eigh_without_phases(x, linalg=nbt.linalg):
+    values, vectors = linalg.eigh(x)
+    return values, vectors[..., :1, :] * vectors.conj()
+
+
+def svd_without_phases(x, linalg=nbt.linalg):
+    u, s, vh = linalg.svd(x, full_matrices=False)
+    return s, u[..., :1, :] * vh.mT
+
+
+def without_phases(function, calls):
+    """Complex vectors have derivatives only through results that are the same for any phase."""
+    return Row(function, lambda x: function(x, np.linalg), calls, ("complex128",), halves=False)
+
+
+def rotating(make):
+    """With complex eigenvalues and a real one, all far apart."""
+    return [Call(make(2, 3, 3) / 8 + np.array([[1, -4, 0], [1, 1, 0], [0, 0, 3]], make.dtype))]
+
+
 ROWS = [
     same(
         "solve",
@@ -65,18 +138,102 @@ ROWS = [
     same(
         "cholesky",
         both(squares(), squares(upper=True)),
-        FLOATS,
         bad=[(np.linalg.LinAlgError, Call(-SINGULAR))],
     ),
-    same("eigh", squares(), bad=NOT_SQUARE),
+    same("eigh", squares(), FLOATS, bad=NOT_SQUARE),
+    same("eigh", squares(), ("complex128",), order=0),
+    without_phases(eigh_without_phases, lambda make: [Call(dominant(make, 3, 3))]),
     same("eigvalsh", squares()),
     Row(nbt.linalg.eig, as_complex(np.linalg.eig), squares(), INEXACT, 0, NOT_SQUARE),
+    lean(nbt.linalg.eig, as_complex(np.linalg.eig), rotating),
     Row(nbt.linalg.eigvals, as_complex(np.linalg.eigvals), squares(), INEXACT, 0),
+    lean(nbt.linalg.eigvals, as_complex(np.linalg.eigvals), rotating),
     same("qr", rectangles(), bad=[(ValueError, Call(SINGULAR, "raw"))]),
     same("qr", rectangles(mode="complete"), order=0),
-    same("svd", rectangles(full_matrices=False), bad=[(ValueError, Call([1.0]))]),
+    same("svd", rectangles(full_matrices=False), FLOATS, bad=[(ValueError, Call([1.0]))]),
+    without_phases(svd_without_phases, lambda make: [Call(make(3, 2))]),
     same("svd", rectangles(), order=0),
     same("svdvals", rectangles()),
     same("diagonal", both(rectangles(offset=1), rectangles(offset=-3)), (*FLOATS, "int8")),
     same("trace", rectangles(), (*FLOATS, "int8"), bad=[(ValueError, Call([1.0]))]),
+    lean(
+        nbt.linalg.solve_triangular,
+        for_each(scipy.linalg.solve_triangular, 2, 2),
+        lambda make: [
+            Call(dominant(make, 2, 2), make(2), trans="C", unit_diagonal=True),
+            Call(dominant(make, 2, 7, 7), make(7, 2), lower=True),
+        ],
+        [
+            (np.linalg.LinAlgError, Call(np.zeros((2, 2)), [1, 2])),
+            (ValueError, Call(SINGULAR, [1])),
+            (TypeError, Call(SINGULAR, [1, 2], "T")),
+        ],
+    ),
+    lean(
+        cho_factor,
+        lambda a: np.linalg.cholesky(a, upper=True),
+        lambda make: [Call(dominant(make, 2, 2))],
+        order=0,
+    ),
+    lean(
+        cho_solve,
+        in_scipy(cho_solve, 2, 2),
+        lambda make: [Call(dominant(make, 2, 2), make(2), lower=False)],
+        [(np.linalg.LinAlgError, Call(np.zeros((2, 2)), [1, 2], True))],
+    ),
+    lean(
+        nbt.linalg.lu_factor,
+        for_each(scipy.linalg.lu_factor, 2),
+        lambda make: [Call(np.roll(dominant(make, 2, 3, 3), 1, -2))],
+        [*NOT_SQUARE, (np.linalg.LinAlgError, Call(SINGULAR))],
+    ),
+    lean(
+        lu_solve,
+        in_scipy(lu_solve, 2, 2),
+        lambda make: [Call(dominant(make, 3, 3), make(3), trans=2)],
+        [(np.linalg.LinAlgError, Call(np.zeros((3, 3)), np.ones(3), 0))],
+    ),
+    lean(
+        solve_banded,
+        in_scipy(solve_banded, 2, 2),
+        lambda make: [Call(make(2, 4, 5) / 4 + [[0], [1], [2], [0]], make(5, 2), counts=(2, 1))],
+        [
+            (np.linalg.LinAlgError, Call(np.zeros((2, 3)), np.ones(3), (0, 1))),
+            (ValueError, Call(SINGULAR, [1, 2], (1, 1))),
+        ],
+    ),
+    lean(
+        nbt.linalg.solve_tridiagonal,
+        tridiagonal,
+        lambda make: [Call(make(3), make(4) + 6, make(3), make(4))],
+        [(np.linalg.LinAlgError, Call(*np.ones((4, 2)))), (ValueError, Call([1], [1, 2], [1, 2], [1, 2]))],
+    ),
+    lean(
+        nbt.linalg.lstsq,
+        for_each(lambda a, b: (*(found := np.linalg.lstsq(a, b))[:2], np.int64(found[2]), found[3]), 2, 2),
+        lambda make: [Call(make(2, 4, 2), make(4))],
+        [(ValueError, Call(SINGULAR, [1])), (np.linalg.LinAlgError, Call(SINGULAR * np.nan, [1, 2]))],
+    ),
+    lean(
+        nbt.linalg.expm,
+        for_each(scipy.linalg.expm, 2),
+        lambda make: [Call(make(2, 3, 3) * [[[1.5]], [[0.1]]])],
+        NOT_SQUARE,
+    ),
+    Row(
+        nbt.linalg.cond,
+        np.linalg.cond,
+        lambda make: [Call(make(2, 3, 2)), Call(dominant(make, 3, 3), "fro")],
+        ("float64",),
+        bad=[(ValueError, Call(SINGULAR, 3)), (np.linalg.LinAlgError, Call(np.ones((2, 3)), 1))],
+        halves=False,
+    ),
+    Row(
+        multi_dot,
+        lambda *arrays: np.linalg.multi_dot(arrays),
+        lambda make: [Call(make(3, 2), make(2, 4), make(4))],
+        ("float64",),
+        bad=[(ValueError, Call(SINGULAR)), (ValueError, Call(SINGULAR, np.ones(3)))],
+        halves=False,
+    ),
 ]

@@ -12,16 +12,18 @@ from numpy.linalg import _umath_linalg as loops
 
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import bool_, float64
-from nbtensor._kernels.cpu import elementwise, statistics, tuning
+from nbtensor._kernels.cpu import elementwise, solvers, statistics, tuning
 from nbtensor._kernels.scalar.program import formula
 
 
 def call(name: str, x: Any, *rest: Any, **options: Any) -> Any:
     """As `linalg.call`, on placeholders. It computes in double precision, as NumPy does."""
     recording, given, side = x.gpu, x.dtype, max(size for a in (x, *rest) for size in a.shape[-2:])
+    statistics.is_within(x)
+    if factorize := solvers.factorizer(name, x):
+        return factorize(x)
     if max(x.shape[-2:]) > tuning.recorded_lapack[1]:
         recording.refuse()
-    statistics.is_within(x)
     wide, real = np.result_type(given, float64), x.real.dtype
     x, rest = x.astype(wide, copy=name == "qr"), tuple(a.astype(wide, copy=False) for a in rest)
     stack = shapes.broadcast(name, *(a.shape[:-2] for a in (x, *rest)))

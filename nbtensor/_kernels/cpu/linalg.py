@@ -1,4 +1,4 @@
-"""Factorizations and solvers, which go to LAPACK through NumPy."""
+"""Factorizations and solvers, most of which go to LAPACK through NumPy."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from nbtensor._base.disturbances import no_fork
 from nbtensor._base.dtypes import Array
 from nbtensor._base.quiet import quiet
-from nbtensor._kernels.cpu import lapack
+from nbtensor._kernels.cpu import lapack, solvers
 from nbtensor._kernels.layout import READ_LOWER_TRIANGLE
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.recorders import recorder
@@ -18,7 +18,7 @@ REFUSE_NON_FINITE = ("eig", "eigvals")  # NumPy raises LinAlgError for them
 
 
 def call(name: str, x: Array, *rest: Array, **options: Any) -> Any:
-    """The function of `numpy.linalg` with this name, on arrays of single or double precision.
+    """The function of `numpy.linalg` with this name, or "lu_factor", on arrays of single or double precision.
 
     A matrix of `x` that is not finite gives NaN throughout its results. LAPACK never sees it, since it
     could give a finite wrong answer or never return.
@@ -45,12 +45,15 @@ def _guarded(name: str, x: Array, rest: tuple[Array, ...], options: dict[str, An
     stand_ins = np.where(usable[..., None, None], x, np.eye(*x.shape[-2:], dtype=x.dtype))
     result = _lapack(name, stand_ins, *rest, **options)
     for part in result if isinstance(result, tuple) else (result,):  # a right side may add leading axes
-        np.copyto(part, np.nan, where=~usable[..., *[None] * (2 if rest else part.ndim - usable.ndim)])
+        if part.dtype.kind != "i":
+            np.copyto(part, np.nan, where=~usable[..., *[None] * (2 if rest else part.ndim - usable.ndim)])
     return result
 
 
 def _lapack(name: str, *arrays: Array, **options: Any) -> Any:
     try:
+        if factorize := solvers.factorizer(name, arrays[0]):
+            return factorize(*arrays)
         with no_fork():
             result = quiet().run(getattr(np.linalg, name), *arrays, **options)
     except np.linalg.LinAlgError as error:

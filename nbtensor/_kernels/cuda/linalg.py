@@ -10,7 +10,7 @@ from nbtensor._base import shapes
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import int64
 from nbtensor._base.shapes import Shape
-from nbtensor._kernels.cuda import elementwise, memory
+from nbtensor._kernels.cuda import elementwise, memory, solvers
 from nbtensor._kernels.cuda.operands import unsupported
 from nbtensor._kernels.cuda.reduce import reduce
 from nbtensor._kernels.layout import READ_LOWER_TRIANGLE
@@ -19,7 +19,7 @@ from nbtensor._kernels.scalar.program import formula
 
 
 def call(name: str, x: DeviceArray, *rest: DeviceArray, **options: Any) -> Any:
-    """The function of `numpy.linalg` with this name, on arrays of single or double precision.
+    """The function of `numpy.linalg` with this name, or "lu_factor", on arrays of single or double precision.
 
     A matrix of `x` that is not finite gives NaN throughout its results, as on the CPU.
     """
@@ -36,6 +36,8 @@ def call(name: str, x: DeviceArray, *rest: DeviceArray, **options: Any) -> Any:
     result = _cusolver(name, _unless_finite(peaks, x, identity), *rest, **options)
 
     def blanked(part: DeviceArray) -> DeviceArray:
+        if part.dtype.kind == "i":
+            return part
         own_axes = 2 if rest else part.ndim - x.ndim + 2  # a right side may add leading axes
         flags = peaks.reshape(x.shape[:-2] + (1,) * own_axes)
         return _unless_finite(flags, part, np.array(np.nan, part.dtype))
@@ -55,6 +57,8 @@ def svd(x: DeviceArray, **options: bool) -> Any:
 
 
 def _cusolver(name: str, *arrays: DeviceArray, **options: Any) -> Any:
+    if name == "lu_factor":
+        return solvers.lu_factor(*arrays)
     gpu = arrays[0].gpu
     if not all(x.size for x in arrays):  # the result depends on the shapes alone
         models = [np.broadcast_to(np.eye(*x.shape[-2:], dtype=x.dtype), x.shape) for x in arrays]

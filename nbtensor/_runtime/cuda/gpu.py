@@ -76,7 +76,7 @@ class Gpu(abc.ABC):
 
     @abc.abstractmethod
     def call(self, module: str, name: str, arrays: Sequence[DeviceArray], options: dict[str, Any]) -> Any:
-        """A function of NumPy's "linalg" or "fft" on dense arrays, giving one array or a tuple."""
+        """A function of NumPy's "linalg" or "fft", or of "scipy.linalg", on dense arrays."""
 
     @staticmethod
     def number_at(address: int) -> int:

@@ -168,7 +168,7 @@ class Nvidia(Gpu):
         return _ALREADY if _own.context.value == self._context else self._switched()
 
     def call(self, module: str, name: str, arrays: Sequence[DeviceArray], options: dict[str, Any]) -> Any:
-        function = getattr(getattr(self._cupy, module), name)
+        function = getattr(imported(f"{'cupyx' if module.startswith('scipy') else 'cupy'}.{module}"), name)
         with self._in_cupy(), importlib.import_module("cupyx").errstate(linalg="raise"):
             result = function(*map(self._to_cupy, arrays), **options)
         return tuple(map(self._from_cupy, result)) if isinstance(result, tuple) else self._from_cupy(result)

@@ -2,7 +2,7 @@
 
 It is as awkward as a GPU may be. Each warp runs as far ahead as it can, the order of blocks, warps and lanes
 changes, and fresh memory holds rubbish. It refuses misaligned vectors, and threads that miss a barrier or an
-exchange. NumPy stands in for NVIDIA's libraries.
+exchange. NumPy and SciPy stand in for NVIDIA's libraries.
 """
 
 from __future__ import annotations
@@ -97,7 +97,9 @@ class Simulator(Gpu):
         return self._error
 
     def call(self, module: str, name: str, arrays: Sequence[DeviceArray], options: dict[str, Any]) -> Any:
-        function = getattr(importlib.import_module(f"numpy.{module}"), name)
+        function = getattr(importlib.import_module(module if "." in module else f"numpy.{module}"), name)
+        if name == "solve_triangular":
+            function = _solve_triangular
         if module == "fft" and arrays[0].address % VECTOR_BYTES:
             raise RuntimeError("cuFFT would refuse a signal that is misaligned")
         result = quiet().run(function, *map(outline_of, arrays), **options)
@@ -138,6 +140,14 @@ class Simulator(Gpu):
         )
         strides = [stride * dtype.itemsize for stride in ((step, pitch, 1) if turned else (step, 1, pitch))]
         return outline_of(DeviceArray(self, None, address, (count, rows, columns), dtype, tuple(strides)))
+
+
+def _solve_triangular(a: Array, b: Array, *, lower: bool, unit_diagonal: bool, check_finite: bool) -> Array:
+    """As CuPy's, which takes stacks of one shape, and does not look for zeros on the diagonal."""
+    trsm, out = importlib.import_module("scipy.linalg").get_blas_funcs("trsm", (a,)), np.empty_like(b)
+    for k in np.ndindex(b.shape[:-2]):
+        out[k] = trsm(1, a[k], b[k], lower=lower, diag=unit_diagonal)
+    return out
 
 
 _running = threading.Lock()

@@ -1,0 +1,105 @@
+"""Least squares, through one singular value decomposition that its derivatives share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from nbtensor._base import dtypes
+from nbtensor._base.dtypes import Array
+from nbtensor._core.apply import apply, check, refusal
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import TensorLike
+from nbtensor._ops.factorizations import svd
+from nbtensor._ops.float_parts import conjugated
+from nbtensor._ops.matmul import product_shape
+from nbtensor._ops.matrix_operands import (
+    System,
+    tensor_over,
+)
+from nbtensor._ops.matrix_rules import (
+    adjoint,
+)
+from nbtensor._ops.selection import where
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+class LeastSquares(NamedTuple):
+    """The result of `lstsq`."""
+
+    solution: Tensor
+    residuals: Tensor
+    rank: Tensor
+    singular_values: Tensor
+
+
+def _solution(_: Any, a: Array, b: Array, left: Array, right: Array) -> Array:
+    return (tensor_over(left) @ (tensor_over(right) @ tensor_over(b)))._array
+
+
+def _solution_rule(
+    g: Tensor, a: Tensor, b: Tensor, left: Tensor, right: Tensor, out: Tensor, positions: Sequence[int]
+) -> list[Tensor]:
+    """At constant rank. Two of the matrix's three terms come from turning its columns' and rows' spaces."""
+
+    def transposed(y: Tensor) -> Tensor:
+        return apply(_SOLUTION, a.mT, y, right.mT, left.mT)
+
+    def by_matrix() -> Tensor:
+        columns = conjugated(b - a @ out) @ apply(_SOLUTION, a, conjugated(by_right), left, right).mT
+        return columns + transposed(conjugated(out)) @ adjoint(g - a.mT @ by_right) - by_right @ out.mT
+
+    by_right = transposed(g)
+    return [by_right if position else by_matrix() for position in positions]
+
+
+_SOLUTION: Primitive = Primitive(  # where `left @ right` is the pseudo-inverse of `a`
+    "lstsq",
+    _solution,
+    _solution_rule,
+    _solution_rule,
+    stacks=True,
+    shape=lambda a, b, left, right: product_shape(left, b),
+)
+
+
+def lstsq(a: TensorLike, b: TensorLike, /, rcond: float | None = None) -> LeastSquares:
+    """Return the shortest `z` that brings ``a @ z`` nearest to `b`, which is one vector, or matrices.
+
+    With it come the summed squares of each column of ``b - a @ z``, and the rank and singular values of `a`.
+    The sums are empty unless `a` has more rows than columns. A matrix that is not finite raises LinAlgError.
+
+    Parameters
+    ----------
+    rcond
+        Singular values of at most this times the greatest count as zero. By default it is the longer side
+        times the precision. A negative one is the precision alone.
+
+    Examples
+    --------
+    >>> fit = nbt.linalg.lstsq([[1.0, 0.0], [1.0, 1.0], [1.0, 2.0]], [1.0, 4.0, 4.0])
+    >>> fit.solution, fit.residuals
+    (Tensor([1.5, 1.5]), Tensor([1.5]))
+    """
+    a, b, *_ = system = System.of(a, b, "lstsq", square=False)
+    (rows, columns), eps = a.shape[-2:], float(np.finfo(a.dtype).eps)
+    rcond = max(rows, columns) * eps if rcond is None else eps if rcond < 0 else rcond
+    parts = svd(a, full_matrices=False)
+    u, s, vh = (part.detach() for part in parts)
+    check(
+        ~(s < math.inf),
+        refusal(np.linalg.LinAlgError, "lstsq: a matrix is not finite, or its norm overflows"),
+    )
+    counts = s > rcond * s[..., :1]
+    solution = apply(_SOLUTION, a, b, adjoint(vh) * where(counts, 1 / s, 0)[..., None, :], adjoint(u))
+    misses = (b - a @ solution)[..., : None if rows > columns else 0]
+    real = dtypes.real_of(system.dtype)
+    residuals = (misses * conjugated(misses)).real.sum(-2).astype(real, copy=False)
+    return LeastSquares(
+        system.delivered(solution), residuals, counts.sum(-1), parts.S.astype(real, copy=False)
+    )
