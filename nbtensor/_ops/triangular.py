@@ -38,7 +38,8 @@ def _triangular_rule(
 def _unrolled(_: Any, a: Tensor, b: Tensor, *, lower: bool, unit: bool) -> Tensor | None:
     if (size := a.shape[-1]) > UNROLLED:
         return None
-    b, found = broadcast_to(b, rows_shape(a._array, b._array)[0]), dict[int, Tensor]()
+    b = broadcast_to(b, rows_shape(a._array, b._array)[0])
+    found: dict[int, Tensor] = {}
     for i in range(size) if lower else reversed(range(size)):
         rest = b[..., i]
         for j, known in found.items():

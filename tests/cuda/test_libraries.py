@@ -65,6 +65,28 @@ def test_a_singular_matrix_raises():
         nbt.linalg.inv(nbt.zeros((3, 3), device="cuda"))
 
 
+@pytest.mark.parametrize("counts", [(0, 0), (1, 2), (7, 1)])
+def test_banded_systems_pivot_and_share_their_matrix(counts):
+    def solution_and_gradient(bands, b):
+        found = nbt.linalg.solve_banded(counts, bands.requires_grad_(), b)
+        return found.detach(), *found.sum().gradient(bands)
+
+    for stack in ((), (2, 1)):
+        bands, b = sample("float64", *stack, sum(counts) + 1, 6), sample("float64", 3, 6, 2, seed=1)
+        assert_as_on_cpu(solution_and_gradient, bands, b, ulps=1e5)
+
+
+def test_empty_systems():
+    a, b = dense(np.ones((0, 2, 2))), dense(np.ones(2))
+    solvers = nbt.linalg.solve_triangular, lambda a, b: nbt.linalg.solve_banded((1, 0), a, b)
+    for solve in (*solvers, lambda a, b: nbt.linalg.lu_solve(nbt.linalg.lu_factor(a), b)):
+        assert solve(a, b).shape == (0, 2)
+
+
+def test_lu_factors_of_a_matrix_that_is_not_finite():
+    assert_as_on_cpu(nbt.linalg.lu_factor, np.array([np.diag([np.inf, 1]), [[1, 2], [4, 4]]]))
+
+
 def test_singular_values_of_a_matrix_that_is_not_finite():
     x = sample("float64", 3, 2, 2)
     x[0, 0, 0], x[1, 0, 0] = np.nan, np.inf

@@ -23,6 +23,13 @@ def with_gradient(function):
     return nbt.value_and_grad(lambda x: nbt.sin(function(x)).sum())
 
 
+def other_solvers(x):
+    square, right = positive_definite(x), x[..., :2]
+    found = linalg.lu_solve(linalg.lu_factor(square), right) + linalg.lstsq(square, right).solution
+    found += linalg.solve_banded((1, 1), square[..., :3, :] / 64 + nbt.eye(3, dtype=x.dtype)[:, 1:2], right)
+    return found + linalg.expm(square / -4) @ right
+
+
 def image_layers(x):
     hidden = functional.max_pool2d(functional.conv2d(x, x[:, :, :3, :3], padding=1), 2)
     return functional.avg_pool2d(hidden, 2)
@@ -41,6 +48,11 @@ CASES = {
     "solve": (with_gradient(lambda x: linalg.solve(positive_definite(x), x[0])), (3, 5, 5)),
     "broadcast_solve": (lambda x: linalg.solve(positive_definite(x)[:, :, None], x[:, None]), (2, 3, 4, 4)),
     "cholesky": (with_gradient(lambda x: linalg.cholesky(positive_definite(x))), (60, 70)),
+    "large_factors": (
+        with_gradient(lambda x: linalg.solve(linalg.cholesky(positive_definite(x)), x[0])),
+        (100, 100),
+    ),
+    "other_solvers": (with_gradient(other_solvers), (2, 7, 7)),
     "determinants": (with_gradient(lambda x: linalg.det(x) + linalg.slogdet(x)[1]), (4, 3, 3)),
     "factors": (lambda x: (linalg.svd(x), linalg.qr(x), linalg.qr(x.T), linalg.qr(x, "complete")), (7, 4)),
     "eigenvalues": (lambda x: (linalg.eigh(x), linalg.eigvals(x), linalg.svdvals(x), linalg.inv(x)), (5, 5)),
@@ -90,6 +102,12 @@ def test_matrices_that_are_not_finite_give_what_they_do_eagerly_and_the_program_
     [
         (linalg.inv, 0.0, np.linalg.LinAlgError),
         (linalg.cholesky, -1.0, np.linalg.LinAlgError),
+        (lambda x: linalg.solve_triangular(x, x[0]), 0.0, np.linalg.LinAlgError),
+        (
+            lambda x: linalg.solve_banded((0, 1), x.sum(0) * nbt.ones((2, 1)), x[0]),
+            0.0,
+            np.linalg.LinAlgError,
+        ),
         (lambda x: quant.quantize(x, "int8").codes, np.inf, ValueError),
     ],
 )
@@ -105,6 +123,25 @@ def test_an_error_is_raised_before_the_callers_tensors_are_written(function, bad
         fused(nbt.where(x == 1, bad, x), count)
     assert_alike(fused(x, count), function(x))
     assert count.item() == 2
+
+
+def test_a_replay_checks_a_large_cholesky_factor():
+    fused, x = nbt.fuse(linalg.cholesky, strict=True), nbt.eye(100)
+    assert_alike(fused(4 * x), 2 * x)
+    assert nbt.isnan(fused(x / 0)).all()
+    with pytest.raises(np.linalg.LinAlgError, match="cholesky"):
+        fused(-x)
+
+
+def test_tiny_triangular_systems_in_a_loop_are_scalar_code():
+    def total(x, steps):
+        def step(z, y):
+            return linalg.cho_solve((linalg.cholesky(positive_definite(x * z)), True), y), None
+
+        return nbt.scan(step, x[0], steps)[0].sum()
+
+    found = nbt.explain(nbt.fuse(nbt.grad(total), strict=True), normal(2, 2), normal(5, 2))
+    assert [bool(step.source) for step in found.steps if step.loop] == [True, True]
 
 
 def test_the_gradient_of_a_singular_determinant_takes_the_careful_way():

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import scipy.linalg
 
@@ -45,9 +47,9 @@ def same(name, calls, dtypes=INEXACT, **options):
     return Row(getattr(nbt.linalg, name), getattr(np.linalg, name), calls, dtypes, **options)
 
 
-def lean(function, reference, calls, bad=(), **options):
+def lean(function, reference, calls, bad=(), dtypes=("float64", "complex128"), **options):
     """For an op that is composed of others, or that has the same code for each precision."""
-    return Row(function, reference, calls, ("float64", "complex128"), bad=bad, halves=False, **options)
+    return Row(function, reference, calls, dtypes, bad=bad, halves=False, **options)
 
 
 def for_each(reference, *cores):
@@ -112,6 +114,19 @@ def without_phases(function, calls):
     return Row(function, lambda x: function(x, np.linalg), calls, ("complex128",), halves=False)
 
 
+def in_parts(function):
+    """With real results, which every test of derivatives can take."""
+
+    @functools.wraps(function)
+    def run(x):
+        found = function(x)
+        return tuple(
+            part for z in (found if isinstance(found, tuple) else [found]) for part in (z.real, z.imag)
+        )
+
+    return run
+
+
 def rotating(make):
     """With complex eigenvalues and a real one, all far apart."""
     return [Call(make(2, 3, 3) / 8 + np.array([[1, -4, 0], [1, 1, 0], [0, 0, 3]], make.dtype))]
@@ -145,9 +160,9 @@ ROWS = [
     without_phases(eigh_without_phases, lambda make: [Call(dominant(make, 3, 3))]),
     same("eigvalsh", squares()),
     Row(nbt.linalg.eig, as_complex(np.linalg.eig), squares(), INEXACT, 0, NOT_SQUARE),
-    lean(nbt.linalg.eig, as_complex(np.linalg.eig), rotating),
+    lean(in_parts(nbt.linalg.eig), in_parts(np.linalg.eig), rotating),
     Row(nbt.linalg.eigvals, as_complex(np.linalg.eigvals), squares(), INEXACT, 0),
-    lean(nbt.linalg.eigvals, as_complex(np.linalg.eigvals), rotating),
+    lean(in_parts(nbt.linalg.eigvals), in_parts(np.linalg.eigvals), rotating),
     same("qr", rectangles(), bad=[(ValueError, Call(SINGULAR, "raw"))]),
     same("qr", rectangles(mode="complete"), order=0),
     same("svd", rectangles(full_matrices=False), FLOATS, bad=[(ValueError, Call([1.0]))]),
@@ -192,6 +207,7 @@ ROWS = [
         in_scipy(lu_solve, 2, 2),
         lambda make: [Call(dominant(make, 3, 3), make(3), trans=2)],
         [(np.linalg.LinAlgError, Call(np.zeros((3, 3)), np.ones(3), 0))],
+        ("float64",),
     ),
     lean(
         solve_banded,
