@@ -9,7 +9,7 @@ import numpy as np
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive, like_first
 from nbtensor._core.state import TensorLike
-from nbtensor._ops.diagonals import matrices, tril
+from nbtensor._ops.diagonals import tril
 from nbtensor._ops.matrix_operands import (
     System,
     in_precision_of,
@@ -64,7 +64,7 @@ def cho_factor(a: TensorLike, /, lower: bool = False) -> tuple[Tensor, bool]:
     >>> nbt.linalg.cho_factor([[4.0]])
     (Tensor([[2.]]), False)
     """
-    return cholesky(matrices(a, "cho_factor"), upper=not lower), bool(lower)
+    return in_precision_of(a, cholesky(lapack_operand(a, "cho_factor"), upper=not lower)), bool(lower)
 
 
 def cho_solve(c_and_lower: tuple[TensorLike, bool], b: TensorLike, /) -> Tensor:

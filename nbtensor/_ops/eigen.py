@@ -8,9 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array, DType
-from nbtensor._core.apply import apply
+from nbtensor._core.apply import apply, check, refusal
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, is_tracked
@@ -31,7 +33,7 @@ from nbtensor._ops.matrix_rules import (
     over_gaps,
 )
 from nbtensor._ops.selection import where
-from nbtensor._ops.solvers import solve
+from nbtensor._ops.solvers import inv
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -127,7 +129,12 @@ def _eig_rule(g: list[Tensor | None], values: Tensor, vectors: Tensor) -> Tensor
         lambda g: g[..., None] * vectors.mT,
         lambda g: over_gaps(vectors.mT @ _normalized(g, vectors), values) @ vectors.mT,
     )
-    return solve(vectors.mT, inner)
+    left = inv(vectors).mT  # whose lengths are the condition numbers of the values
+    message = "eig: a matrix has too few independent eigenvectors, and so has no gradient"
+    check(
+        abs(left.detach()) > float(np.finfo(left.dtype).eps) ** -0.75, refusal(np.linalg.LinAlgError, message)
+    )
+    return left @ inner
 
 
 def _complex(x: Array) -> DType:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-REUSED = 96  # rows above which factorizing again for the gradient costs more than the ops that spare it
+REUSED = 256  # rows above which factorizing again for the gradient costs more than the ops that spare it
 
 
 def _solve_rule(g: Tensor, x: Tensor, out: Tensor, positions: Sequence[int]) -> list[Tensor]:

@@ -7,6 +7,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor import fft, linalg, quant
+from nbtensor._ops import solvers
 from nbtensor.nn import functional
 from tests.fusion.replays import assert_alike
 
@@ -49,7 +50,7 @@ CASES = {
     "broadcast_solve": (lambda x: linalg.solve(positive_definite(x)[:, :, None], x[:, None]), (2, 3, 4, 4)),
     "cholesky": (with_gradient(lambda x: linalg.cholesky(positive_definite(x))), (60, 70)),
     "large_factors": (
-        with_gradient(lambda x: linalg.solve(linalg.cholesky(positive_definite(x)), x[0])),
+        with_gradient(lambda x: linalg.cho_solve(linalg.cho_factor(positive_definite(x)), x[0])),
         (100, 100),
     ),
     "other_solvers": (with_gradient(other_solvers), (2, 7, 7)),
@@ -131,6 +132,15 @@ def test_a_replay_checks_a_large_cholesky_factor():
     assert nbt.isnan(fused(x / 0)).all()
     with pytest.raises(np.linalg.LinAlgError, match="cholesky"):
         fused(-x)
+
+
+def test_a_solve_that_reuses_its_factors_replays_and_batches(monkeypatch):
+    monkeypatch.setattr(solvers, "REUSED", 1)
+    function = with_gradient(lambda x: linalg.solve(positive_definite(x), x[0]))
+    x = normal(2, 3, 5, 5, dtype="float32")
+    fused = nbt.fuse(nbt.vmap(function), strict=True)
+    assert_alike([part[1] for part in fused(x)], function(x[1]), 2048)
+    assert not any(step.in_python for step in nbt.explain(fused, x).steps)
 
 
 def test_tiny_triangular_systems_in_a_loop_are_scalar_code():

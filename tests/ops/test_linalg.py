@@ -151,10 +151,12 @@ def test_the_gradients_of_a_large_solve_reuse_its_factors(dtype, monkeypatch):
     assert nbt.isfinite(loss.gradient(x)[0]).all()
 
 
-def test_a_large_tracked_solve_treats_bad_matrices_as_a_small_one_does():
+def test_a_large_tracked_solve_treats_bad_matrices_as_a_small_one_does(monkeypatch):
+    monkeypatch.setattr(solvers, "REUSED", 1)
+    monkeypatch.setattr(kernels, "LONE_LU", 1)
     with pytest.raises(np.linalg.LinAlgError, match="solve"):
-        linalg.solve(tracked(np.ones((100, 100))), np.ones(100))
-    assert nbt.isnan(linalg.solve(tracked(np.diag([np.inf] + [1] * 99), "float32"), np.ones(100))).all()
+        linalg.solve(tracked(np.ones((2, 2))), np.ones(2))
+    assert nbt.isnan(linalg.solve(tracked(np.diag([np.inf, 1]), "float32"), nbt.ones(2, "float32"))).all()
 
 
 @PRECISIONS
@@ -306,6 +308,11 @@ def test_the_cofactors_of_a_singular_complex_matrix():
 
 def test_eigenvalues_that_are_equal_have_first_derivatives():
     assert_close(nbt.grad(lambda x: linalg.eigvals(x).real.sum())(nbt.eye(3)), np.eye(3))
+
+
+def test_a_defective_matrix_has_no_gradient_of_its_eigenvalues():
+    with pytest.raises(np.linalg.LinAlgError, match="eig: a matrix has too few"):
+        nbt.grad(lambda x: linalg.eigvals(x).real.sum())(np.array([[1.0, 1], [0, 1]]))
 
 
 def test_the_gradient_of_qr_needs_full_rank():

@@ -29,7 +29,10 @@ from nbtensor._runtime.numpy_loops import ufunc_loop
 from nbtensor._runtime.recorders import recorder
 
 PIVOT: DType = np.dtype(np.int32)
-LONE_FACTORS = 1024  # rows up to which one thread factorizes a matrix. Larger ones outlast BLAS's spinning
+
+# Rows up to which one thread factorizes a matrix, so that BLAS's are not left spinning. Cholesky's is higher,
+# since one thread here is quicker than NumPy's copies.
+LONE_LU, LONE_CHOLESKY = 256, 1024
 
 
 def solve_triangular(a: Array, b: Array, lower: bool, unit: bool) -> Array:
@@ -64,7 +67,7 @@ def _cholesky(x: Array) -> Array:
     factors = out.reshape((-1, size, size))
     count, failures = len(factors), buffer_pool.empty((len(factors),), PIVOT)
     for_each("laset", out.dtype, count, "L", size - 1, size - 1, 0.0, 0.0, factors[..., 1:], size)
-    for_each("potrf", out.dtype, count, "U", size, factors, size, failures, is_large=size > LONE_FACTORS)
+    for_each("potrf", out.dtype, count, "U", size, factors, size, failures, is_large=size > LONE_CHOLESKY)
     if not is_clear(reduce(truth_of(PIVOT, False), [failures], (0,)) if recorder() else failures.any()):
         raise np.linalg.LinAlgError("Matrix is not positive definite")
     return elementwise.contiguous(out, x.dtype)
@@ -76,7 +79,7 @@ def _lu_factor(x: Array) -> tuple[Array, Array]:
     out, pivots = elementwise.copy(x.mT), buffer_pool.empty(x.shape[:-1], PIVOT)
     if out.size:
         arguments = size, size, out.reshape((count, size, size)), size, pivots.reshape((count, size)), 0
-        for_each("getrf", x.dtype, count, *arguments, is_large=size > LONE_FACTORS)
+        for_each("getrf", x.dtype, count, *arguments, is_large=size > LONE_LU)
     return out.mT, np.subtract(pivots, 1)
 
 
