@@ -26,6 +26,11 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
+def address_in(capsule: Any) -> int:
+    """Of whatever any capsule holds."""
+    return _pointer_in(capsule, _name_of(capsule))
+
+
 class _Fields(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),

@@ -29,16 +29,16 @@ _SAME_UFUNCS = """
     subtract tan tanh trunc vecdot
 """
 _SAME_FUNCTIONS = """
-    all allclose amax amin angle any append argmax argmin argsort around astype atleast_1d atleast_2d atleast_3d
-    average bincount block broadcast_arrays broadcast_to column_stack concat convolve copy corrcoef correlate
-    count_nonzero cov cross cumprod cumsum cumulative_prod cumulative_sum diag diagonal diff dot dstack einsum
-    empty_like expand_dims flip fliplr flipud full_like geomspace gradient hstack imag inner interp isclose
-    isin kron logspace matrix_transpose max mean median meshgrid min moveaxis nan_to_num nanargmax
-    nanargmin nancumprod nancumsum nanmax nanmean nanmedian nanmin nanpercentile nanprod nanquantile nanstd
-    nansum nanvar nonzero ones_like outer pad percentile polyval prod quantile real repeat
-    result_type roll rot90 round searchsorted select sinc sort squeeze stack std sum swapaxes take
-    take_along_axis tensordot tile trace transpose trapezoid tril triu unique_all unique_counts unique_inverse
-    unique_values unstack var vdot vstack zeros_like
+    all allclose amax amin angle any append argmax argmin argsort around astype atleast_1d atleast_2d
+    atleast_3d average bincount block broadcast_arrays broadcast_to column_stack concat convolve copy corrcoef
+    correlate count_nonzero cov cross cumprod cumsum cumulative_prod cumulative_sum diag diagonal diff dot
+    dstack einsum empty_like expand_dims flip fliplr flipud full_like geomspace gradient hstack imag inner
+    interp isclose isin kron logspace matrix_transpose max mean median meshgrid min moveaxis nan_to_num
+    nanargmax nanargmin nancumprod nancumsum nanmax nanmean nanmedian nanmin nanpercentile nanprod nanquantile
+    nanstd nansum nanvar nonzero ones_like outer pad percentile polyval prod quantile real repeat result_type
+    roll rot90 round searchsorted select sinc sort squeeze stack std sum swapaxes take take_along_axis
+    tensordot tile trace transpose trapezoid tril triu unique_all unique_counts unique_inverse unique_values
+    unstack var vdot vstack zeros_like
 """
 _SAME_LINALG = """
     cholesky cross det diagonal eigh eigvalsh inv matmul matrix_norm matrix_power matrix_transpose norm qr
@@ -76,6 +76,23 @@ def _as_list(ours: Callable[..., Any]) -> Callable[..., Any]:
     return functools.wraps(ours)(lambda *arguments, **options: list(ours(*arguments, **options)))
 
 
+def _real_if_all_are(a: Any, values: Any, *rest: Any) -> list[Any]:
+    """As NumPy gives the eigenvalues of a real matrix."""
+    is_real = a.dtype.kind != "c" and not values.imag.any()
+    return [x.real if is_real else x for x in (values, *rest)]
+
+
+def _eig(a: Any) -> Any:
+    found = nbt.linalg.eig(a)
+    return found._make(_real_if_all_are(a, *found))
+
+
+def _lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
+    """NumPy gives no residuals at less than full rank."""
+    fit = nbt.linalg.lstsq(a, b, rcond)
+    return fit if fit.rank == np.shape(a)[-1] else fit._replace(residuals=fit.residuals[:0])
+
+
 TABLE: dict[Any, Callable[..., Any]] = {
     **{getattr(np, name): getattr(nbt, name) for name in (_SAME_UFUNCS + _SAME_FUNCTIONS).split()},
     **{getattr(np.linalg, name): getattr(nbt.linalg, name) for name in _SAME_LINALG.split()},
@@ -89,6 +106,11 @@ TABLE: dict[Any, Callable[..., Any]] = {
     },
     np.clip: lambda a, a_min=None, a_max=None, **rest: nbt.clip(a, **{"min": a_min, "max": a_max, **rest}),
     np.lib.stride_tricks.sliding_window_view: nbt.sliding_window_view,
+    np.linalg.cond: _if_needed(nbt.linalg.cond),
+    np.linalg.eig: _if_needed(_eig),
+    np.linalg.eigvals: _if_needed(lambda a: _real_if_all_are(a, nbt.linalg.eigvals(a))[0]),
+    np.linalg.lstsq: _if_needed(_lstsq),
+    np.linalg.multi_dot: _if_needed(nbt.linalg.multi_dot),
     np.linalg.outer: lambda x1, x2, /: nbt.outer(nbt.reshape(x1, len(x1)), nbt.reshape(x2, len(x2))),
     np.linalg.pinv: lambda a, *, rtol=1e-15: nbt.linalg.pinv(a, rtol=rtol),
     np.linalg.svd: lambda a, full_matrices=True, compute_uv=True: (

@@ -12,7 +12,6 @@ import numpy as np
 
 from nbtensor._base.dtypes import Array, int64
 from nbtensor._kernels.cpu import added_product
-from nbtensor._kernels.scalar import polygamma
 from nbtensor._kernels.scalar.program import define
 from nbtensor._njit.launches import with_launches
 from nbtensor._njit.memory import SERVICE
@@ -89,10 +88,7 @@ def _address(source: str) -> int:
 def function_of(source: str, *modules: Any) -> Function:
     """The compiler reads the text. Python does not, since it has a limit on nested loops."""
     names = {
-        key: x
-        for module in (polygamma, workspace, hints, *modules)
-        for key, x in vars(module).items()
-        if key[0] != "_"
+        key: x for module in (workspace, hints, *modules) for key, x in vars(module).items() if key[0] != "_"
     }
     function = define(source[len("def ") : source.index(":\n")], ["pass"], **names)
     function.source = source

@@ -16,7 +16,7 @@ from nbtensor._njit.versioning import linear_indices
 ONE_AT_A_TIME = {name: f"math.{name}(x)" for name in ("cbrt", "expm1", "log", "log2")} | {
     "exp": "math.exp(x) if rarely(not exp_is_normal(x)) else exp_when_normal(x)"
 }
-_CALLS = re.compile(r"\*\*|\b(sin|cos|tan|floor_divmod|polygamma)\(|math\.(?!sqrt|copysign)")
+_CALLS = re.compile(r"\*\*|\b(sin|cos|tan|floor_divmod|gamma|polygamma)\(|math\.(?!sqrt|copysign)")
 
 
 def choose_maths(program: Program) -> None:

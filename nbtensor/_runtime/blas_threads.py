@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +26,8 @@ def borrow(work: Callable[[int], Any]) -> Any:
         with _lock:
             _loans.add(loan)
             if len(_loans) == 1:
-                _owed[:] = [(library, library.get_num_threads() or 1) for library in _libraries()]
+                libraries = _libraries("scipy.linalg.cython_blas" in sys.modules)
+                _owed[:] = [(library, library.get_num_threads() or 1) for library in libraries]
                 for library, _ in _owed:
                     _limit(library, 1)
         result = work(min((threads for _, threads in _owed), default=1))
@@ -51,7 +53,10 @@ def _limit(library: Any, threads: int) -> None:
 
 
 @functools.cache
-def _libraries() -> list[Any]:
-    """An OpenMP build counts its threads for each caller apart, so it is left to use them itself."""
+def _libraries(has_scipy: bool) -> list[Any]:
+    """SciPy brings a BLAS of its own, so they are looked for again once that has loaded.
+
+    An OpenMP build counts its threads for each caller apart, so it is left to use them itself.
+    """
     found = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
     return found if all(getattr(library, "threading_layer", "") == "pthreads" for library in found) else []

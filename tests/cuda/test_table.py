@@ -15,8 +15,10 @@ from tests.samples.row import Make
 
 pytestmark = pytest.mark.gpu
 
-MISSING = {"digamma", "eig", "eigvals", "nextafter", "sparse.solve"}
-MISSING_GRADIENTS = {"lgamma"}
+MISSING = {
+    "betainc", "eig", "eigvals", "gammainc", "gammaincc", "iv", "ive", "j0", "j1", "jv", "kv", "kve",
+    "nextafter", "sparse.solve", "y0", "y1", "yv",
+}  # fmt: skip
 MISSING_FOR_COMPLEX = {"cumulative_prod", "isin", "prod"}  # of the rows that have complex samples
 SIGNS_ARE_FREE = {"eigh", "qr", "svd"}  # cuSOLVER need not choose those of LAPACK; see test_libraries.py
 ROWS = [row for row in TABLE if row.name not in MISSING]
@@ -26,7 +28,7 @@ def rows(condition):
     return pytest.mark.parametrize("row", [row for row in ROWS if condition(row)], ids=lambda row: row.name)
 
 
-@rows(lambda row: "float64" in row.dtypes and row.name not in MISSING_GRADIENTS | SIGNS_ARE_FREE)
+@rows(lambda row: "float64" in row.dtypes and row.name not in SIGNS_ARE_FREE)
 def test_a_fused_call_replays(row):
     assert_row_replays(row, "float64", "cuda")
 
@@ -101,7 +103,7 @@ def test_halves_match_the_cpu(row, half):
         pytest.param(row, dtype, id=f"{row.name}-{dtype}")
         for row in ROWS
         for dtype in row.differentiated
-        if row.name not in MISSING_GRADIENTS and (dtype == "float64" or row.name not in MISSING_FOR_COMPLEX)
+        if dtype == "float64" or row.name not in MISSING_FOR_COMPLEX
     ],
 )
 def test_derivatives_match_the_cpu(row, dtype):
@@ -138,7 +140,4 @@ def test_an_op_with_no_kernel_says_so(row):
 
 def test_the_manual_lists_what_is_missing():
     section = (ROOT / "docs/cuda.md").read_text().partition("## What has no kernel")[2].partition("\n## ")[0]
-    assert (
-        set(re.findall(r"`(?:linalg\.|special\.)?([\w.]+)`", section))
-        >= MISSING | MISSING_GRADIENTS | MISSING_FOR_COMPLEX
-    )
+    assert set(re.findall(r"`(?:linalg\.|special\.)?([\w.]+)`", section)) >= MISSING | MISSING_FOR_COMPLEX

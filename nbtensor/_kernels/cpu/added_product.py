@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 
 import numpy as np
 
-from nbtensor._base.disturbances import imported
 from nbtensor._base.dtypes import DType
+from nbtensor._kernels.cpu.fortran import routine
 from nbtensor._runtime.hints import scalar_code
 from nbtensor._runtime.intrinsics import add_in_any_order, address_of, advance, call, like, on_stack, pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
@@ -22,13 +21,7 @@ AS_IT_IS, TRANSPOSED = ord("N"), ord("T")
 @functools.cache
 def addresses(dtype: DType) -> tuple[int, int, int]:
     """Of the function, and of the two from BLAS that it takes first."""
-    capsules = imported("scipy.linalg.cython_blas").__pyx_capi__
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    gemm, gemv = (capsules["sd"[dtype.itemsize > 4] + name] for name in ("gemm", "gemv"))
-    return _added_product(dtype), unwrap(gemm, name_of(gemm)), unwrap(gemv, name_of(gemv))
+    return _added_product(dtype), routine("gemm", dtype), routine("gemv", dtype)
 
 
 @jitable

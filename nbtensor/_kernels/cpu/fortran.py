@@ -6,13 +6,13 @@ sees the transpose of each of our matrices.
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import struct
 from typing import Any
 
 import numpy as np
 
+from nbtensor._base import capsules
 from nbtensor._base.disturbances import imported, no_fork
 from nbtensor._base.dtypes import DType
 from nbtensor._kernels.cpu import tuning
@@ -51,7 +51,7 @@ def for_each(name: str, dtype: DType, count: int, *arguments: Any, is_large: boo
         if is_large
         else max(min(tuning.task_count(elements, count), get_num_threads()), -(-count // LARGEST))
     )
-    words = [_routine(name, dtype), count, tasks]
+    words = [routine(name, dtype), count, tasks]
     for x in (*arguments, *[0] * (MOST_ARGUMENTS - len(arguments))):
         words += _described(x, dtype)
     launch = Launch(_caller(), struct.pack(f"{len(words)}q", *words), 0, (), set())
@@ -83,16 +83,11 @@ def _described(x: Any, dtype: DType) -> tuple[int, int, int]:
 
 
 @functools.cache
-def _routine(name: str, dtype: DType) -> int:
+def routine(name: str, dtype: DType) -> int:
+    """The address of one that is named without its prefix."""
     blas, lapack = (imported(f"scipy.linalg.cython_{part}").__pyx_capi__ for part in ("blas", "lapack"))
-    blas_threads._libraries.cache_clear()  # SciPy has a BLAS of its own, which may have been loaded just now
     name = "sdcz"["fdFD".index(dtype.char)] + name
-    capsule = blas.get(name) or lapack[name]
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    return unwrap(capsule, name_of(capsule))
+    return capsules.address_in(blas.get(name) or lapack[name])
 
 
 @direct

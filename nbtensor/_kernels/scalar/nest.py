@@ -16,7 +16,8 @@ from nbtensor._base.graphs import ordered
 from nbtensor._kernels.scalar.program import Step
 
 _COSTLY = re.compile(
-    r"/|\*\*|exp|log|sin|cos|tan|sqrt|cbrt|erf|gamma|hypot|sigmoid|normal|divmod|power|random|complex_"
+    r"/|\*\*|exp|log|sin|cos|tan|sqrt|cbrt|erf|gamma|hypot|sigmoid|normal|divmod|power|random"
+    r"|complex_|bessel|beta"
 )
 COSTLY_STEP, REPEAT_TURNS = 12, 8  # in cheap steps, and a guess at the iterations of a loop
 

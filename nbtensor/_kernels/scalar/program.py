@@ -18,7 +18,7 @@ from nbtensor._runtime.jit import CompiledOnly, Function, jitable
 
 OPERAND_NAMES = "xyzw"
 _EVERY_NAME = (*OPERAND_NAMES, *(f"x{k}" for k in range(4, 12)))
-FUNCTIONS: dict[str, Any] = {}  # more names that expressions may use, which schemes of quantization add
+FUNCTIONS: dict[str, Any] = {}  # more names that expressions may use, from special functions and quantization
 
 
 class Shortcut(NamedTuple):

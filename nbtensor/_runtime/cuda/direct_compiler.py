@@ -77,7 +77,6 @@ _builtins = builtins_with(
     )
 )
 _builtins |= {getattr(math, name): functools.partial(libm, f"__nv_{name}") for name in IN_LIBM}
-_builtins[math.gamma] = functools.partial(libm, "__nv_tgamma")
 builtin = _builtins.add
 
 

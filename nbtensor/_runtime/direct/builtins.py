@@ -71,7 +71,6 @@ BUILTINS |= {getattr(math, name): functools.partial(libm, name) for name in IN_L
 BUILTINS |= {
     abs: _abs,
     complex: Emitter.complex,
-    math.gamma: functools.partial(libm, "tgamma"),
     min: functools.partial(_extreme, "<"),
     max: functools.partial(_extreme, ">"),
     math.sqrt: lambda e, x: _llvm("sqrt", e, *_floats(e, x)),
