@@ -15,12 +15,11 @@ from nbtensor._base import shapes
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import DType, int64
 from nbtensor._kernels.cuda import elementwise, tuning
-from nbtensor._kernels.scalar.arithmetic import complex_divide
 from nbtensor._kernels.scalar.pivoting import permute
 from nbtensor._runtime.cuda.intrinsics import block_index, thread_index
-from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
+from nbtensor._runtime.cuda.kernel import THREADS, direct, kernel_family
 from nbtensor._runtime.intrinsics import advance, pointer
-from nbtensor._runtime.jit import Function, Scalar, by_kind, jitable
+from nbtensor._runtime.jit import Function, jitable
 
 PIVOT: DType = np.dtype(np.int32)
 
@@ -116,14 +115,6 @@ def squared(x: DeviceArray, times: DeviceArray) -> None:
 
 
 @jitable
-def _real_divide(x: Scalar, y: Scalar) -> Scalar:
-    return x / y
-
-
-_divide = by_kind(f=_real_divide, c=complex_divide)
-
-
-@jitable
 def _at(row: int, column: int, size: int, reach: int) -> int:
     """Where an element of the matrix lies among its bands, of which `reach` are above the diagonal."""
     return (reach + row - column) * size + column
@@ -141,9 +132,9 @@ def _eliminate(dtype: DType) -> Function:
             for k in range(size):
                 stop, best, peak = min(size, k + below + 1), k, -1.0
                 for row in range(k, stop):
-                    x = a[_at(row, k, size, reach)]
-                    if not abs(x.real) + abs(x.imag) <= peak:
-                        best, peak = row, abs(x.real) + abs(x.imag)
+                    height = abs(a[_at(row, k, size, reach)])
+                    if not height <= peak:
+                        best, peak = row, height
                 pointer(pivots, np.int32)[i * size + k], failed = best, failed | (peak == 0)
                 for column in range(k, min(size, k + reach + 1)):
                     here, there = _at(k, column, size, reach), _at(best, column, size, reach)
@@ -151,13 +142,13 @@ def _eliminate(dtype: DType) -> Function:
                     for row in range(k + 1, stop):
                         own = _at(row, column, size, reach)
                         a[own] = (
-                            _divide(a[own], a[here])
+                            a[own] / a[here]
                             if column == k
                             else a[own] - a[_at(row, k, size, reach)] * a[here]
                         )
             pointer(failures, np.int32)[i] = failed
 
-    return run
+    return direct(run)
 
 
 @kernel_family
@@ -179,7 +170,7 @@ def _substitute(dtype: DType, transposed: bool) -> Function:
                 if transposed:
                     for row in range(max(0, k - reach), k):
                         z[k] -= a[_at(row, k, size, reach)] * z[row]
-                    z[k] = _divide(z[k], a[_at(k, k, size, reach)])
+                    z[k] /= a[_at(k, k, size, reach)]
                 else:
                     z[k], z[others[k]] = z[others[k]], z[k]
                     for row in range(k + 1, min(size, k + below + 1)):
@@ -191,8 +182,8 @@ def _substitute(dtype: DType, transposed: bool) -> Function:
                         z[k] -= a[_at(row, k, size, reach)] * z[row]
                     z[k], z[others[k]] = z[others[k]], z[k]
                 else:
-                    z[k] = _divide(z[k], a[_at(k, k, size, reach)])
+                    z[k] /= a[_at(k, k, size, reach)]
                     for row in range(max(0, k - reach), k):
                         z[row] -= a[_at(row, k, size, reach)] * z[k]
 
-    return run
+    return direct(run)
