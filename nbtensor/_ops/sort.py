@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from nbtensor._base import dtypes, shapes
@@ -10,7 +10,8 @@ from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import apply
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike, as_tensor, is_tracked
+from nbtensor._core.state import TensorLike, as_tensor, as_tensors, is_tracked
+from nbtensor._ops.float_parts import imag, real
 from nbtensor._ops.index import gather_along
 
 if TYPE_CHECKING:
@@ -65,6 +66,32 @@ def argsort(
     return apply(_ARGSORT, x, axis=axis, descending=bool(descending))
 
 
+def lexsort(keys: TensorLike | Sequence[TensorLike], /, axis: int = -1) -> Tensor:
+    """Return the indices that sort by the last of `keys`, then among ties by the one before, and so on.
+
+    The keys are tensors of one shape and any dtypes, or the slices of one tensor along its first axis.
+
+    Examples
+    --------
+    >>> nbt.lexsort([[0.5, 0.2, 0.1, 0.9], [1, 0, 1, 0]])
+    Tensor([1, 3, 2, 0])
+    """
+    given: Any = keys if isinstance(keys, list | tuple) else as_tensor(keys, "lexsort")
+    if getattr(given, "ndim", 1) == 0 or not len(given):
+        raise TypeError("lexsort: needs a sequence of at least one key")
+    columns = [key.detach() for key in as_tensors(list(given), "lexsort")]
+    if len({key.shape for key in columns}) > 1:
+        raise ValueError(f"lexsort: the keys differ in shape: {[key.shape for key in columns]}")
+    axis = shapes.as_axis(axis, columns[0].ndim, "lexsort")
+    first, *rest = (
+        part for key in columns for part in ((imag(key), real(key)) if key.dtype.kind == "c" else (key,))
+    )
+    order = argsort(first, axis)
+    for key in rest:
+        order = gather_along(order, argsort(gather_along(key, order, axis), axis), axis)
+    return order
+
+
 class TopK(NamedTuple):
     """The result of `top_k`."""
 
@@ -92,15 +119,20 @@ def top_k(
     TopK(values=Tensor([9, 7]), indices=Tensor([1, 0]))
     """
     (x, axis), k = _lines(x, axis, "top_k"), shapes.as_int(k, "k", "top_k")
-    if mode not in ("largest", "smallest"):
-        raise ValueError(f"top_k: mode must be 'largest' or 'smallest', not {mode!r}")
+    largest = is_largest(mode, "top_k")
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(
             f"top_k: k must be from 0 to {x.shape[axis]} for axis {axis} of shape {x.shape}, not {k}"
         )
-    indices = apply(_TOP_K, x, axis=axis, k=k, largest=mode == "largest")
+    indices = apply(_TOP_K, x, axis=axis, k=k, largest=largest)
     saved = indices.copy() if is_tracked(x) else indices  # the caller may write to theirs
     return TopK(gather_along(x, saved, axis), indices)
+
+
+def is_largest(mode: str, op: str) -> bool:
+    if mode not in ("largest", "smallest"):
+        raise ValueError(f"{op}: mode must be 'largest' or 'smallest', not {mode!r}")
+    return mode == "largest"
 
 
 def _lines(x: TensorLike, axis: int | None, op: str) -> tuple[Tensor, int]:

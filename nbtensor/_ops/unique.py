@@ -5,12 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from nbtensor._base import dtypes
-from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._base.devices import is_cuda
+from nbtensor._core.state import TensorLike, as_tensor, wrap
+from nbtensor._core.targets import kernels_for
+from nbtensor._core.tracing import tracing
 from nbtensor._ops.creation import empty_like, ones
 from nbtensor._ops.cumulative import cumulative_sum, diff
 from nbtensor._ops.float_parts import imag, real
 from nbtensor._ops.index import nonzero
-from nbtensor._ops.sort import argsort, sort
+from nbtensor._ops.sort import argsort, lexsort, sort
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -72,7 +75,11 @@ def unique_inverse(x: TensorLike, /) -> UniqueInverse:
     >>> nbt.unique_inverse([3, 1, 3])
     UniqueInverse(values=Tensor([1, 3]), inverse_indices=Tensor([1, 0, 1]))
     """
-    found = unique_all(as_tensor(x, "unique_inverse"))
+    x = as_tensor(x, "unique_inverse")
+    is_hashable = x.dtype.kind in "iu" and not is_cuda(x.device) and tracing() is None
+    if is_hashable and (arrays := kernels_for(x.device).hashing.unique_inverse(x._array)):
+        return UniqueInverse(*[wrap(array, x.device) for array in arrays])
+    found = unique_all(x)
     return UniqueInverse(found.values, found.inverse_indices)
 
 
@@ -94,10 +101,7 @@ def unique_all(x: TensorLike, /) -> UniqueAll:
 
 
 def _order(flat: Tensor) -> Tensor:
-    if flat.dtype.kind != "c":
-        return argsort(flat)
-    by_imag = argsort(imag(flat))
-    return by_imag[argsort(real(flat)[by_imag])]
+    return lexsort([imag(flat), real(flat)]) if flat.dtype.kind == "c" else argsort(flat)
 
 
 def _sorted(x: Tensor) -> Tensor:

@@ -1,32 +1,49 @@
-"""Ops over each segment: the first `lengths[0]` rows of `x`, the next `lengths[1]`, and so on."""
+"""Sums over each segment, and what is made of them."""
 
 from __future__ import annotations
 
-import math
-from typing import Any
-
 from nbtensor._base import dtypes
-from nbtensor._core.state import TensorLike, as_tensor, device_of
+from nbtensor._core.state import TensorLike
+from nbtensor._ops.arithmetic import sqrt
 from nbtensor._ops.comparison import isfinite
 from nbtensor._ops.exponential import exp, log
+from nbtensor._ops.groups import Grouping, means
+from nbtensor._ops.moments import either_correction
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
-from nbtensor.ragged._segments import Segments, peak, spread, total
+from nbtensor.ragged._arguments import checked
 
 
-def segment_sum(x: TensorLike, lengths: TensorLike) -> Tensor:
+def segment_sum(
+    x: TensorLike,
+    lengths: TensorLike | None = None,
+    *,
+    ids: TensorLike | None = None,
+    num_segments: int | None = None,
+) -> Tensor:
     """Return the sum of the rows of each segment. An empty one gives 0.
+
+    The segments are the first `lengths[0]` rows, the next `lengths[1]`, and so on. Or else `ids` has the
+    segment of each row, in any order, from 0 up to `num_segments`. By default that fits the greatest id.
 
     Examples
     --------
     >>> nbt.ragged.segment_sum([1, 2, 3], [2, 0, 1])
     Tensor([3, 0, 3])
+    >>> nbt.ragged.segment_sum([1, 2, 3], ids=[2, 0, 2], num_segments=4)
+    Tensor([2, 0, 4, 0])
     """
-    x, segments = _checked(x, lengths, "segment_sum")
-    return total(x, segments)
+    x, segments = checked(x, lengths, ids, num_segments, "segment_sum")
+    return segments.total(x)
 
 
-def segment_mean(x: TensorLike, lengths: TensorLike) -> Tensor:
+def segment_mean(
+    x: TensorLike,
+    lengths: TensorLike | None = None,
+    *,
+    ids: TensorLike | None = None,
+    num_segments: int | None = None,
+) -> Tensor:
     """Return the mean of the rows of each segment. An empty one gives 0, so it pools to nothing.
 
     Examples
@@ -34,41 +51,60 @@ def segment_mean(x: TensorLike, lengths: TensorLike) -> Tensor:
     >>> nbt.ragged.segment_mean([1, 2, 3], [2, 0, 1])
     Tensor([1.5, 0. , 3. ])
     """
-    x, segments = _checked(x, lengths, "segment_mean")
-    means = total(x, segments, dtypes.float64) / segments.counts(x.ndim).clip(1)
-    return means.astype(dtypes.averaged(x.dtype), copy=False)
+    x, segments = checked(x, lengths, ids, num_segments, "segment_mean")
+    return means(x, segments).astype(dtypes.averaged(x.dtype), copy=False)
 
 
-def segment_max(x: TensorLike, lengths: TensorLike) -> Tensor:
-    """Return the greatest in each column of each segment, or NaN. Ties share the gradient evenly.
-
-    An empty segment gives the least value of the type.
-
-    Examples
-    --------
-    >>> nbt.ragged.segment_max([1.0, 2.0, 3.0], [2, 0, 1])
-    Tensor([  2., -inf,   3.])
-    """
-    x, segments = _checked(x, lengths, "segment_max")
-    least = as_tensor(dtypes.limits(x.dtype)[0], "segment_max", x.device, x.dtype)
-    return where(segments.counts(x.ndim) > 0, peak(x, segments), least)
-
-
-def segment_argmax(x: TensorLike, lengths: TensorLike) -> Tensor:
-    """Return where in its segment each `segment_max` first is. An empty one gives -1.
+def segment_var(
+    x: TensorLike,
+    lengths: TensorLike | None = None,
+    *,
+    ids: TensorLike | None = None,
+    num_segments: int | None = None,
+    correction: float = 0,
+    ddof: float = 0,
+) -> Tensor:
+    """Return `var` over the rows of each segment, in two passes. An empty one gives 0.
 
     Examples
     --------
-    >>> nbt.ragged.segment_argmax([1.0, 2.0, 3.0], [2, 0, 1])
-    Tensor([ 1, -1,  0])
+    >>> nbt.ragged.segment_var([1, 5, 3], ids=[0, 1, 0], correction=1)
+    Tensor([ 2., nan])
     """
-    x, segments = _checked(x, lengths, "segment_argmax")
-    x, positions = x.detach(), segments.positions().reshape(len(x), *[1] * (x.ndim - 1))
-    winners = (x == spread(peak(x, segments), segments)) | (x != x)
-    return where(segments.counts(x.ndim) > 0, -peak(where(winners, -positions, -len(x)), segments), -1)
+    x, segments = checked(x, lengths, ids, num_segments, "segment_var")
+    variances = _variances(x, segments, either_correction(correction, ddof, "segment_var"))
+    return variances.astype(dtypes.averaged(x.dtype), copy=False)
 
 
-def segment_softmax(x: TensorLike, lengths: TensorLike) -> Tensor:
+def segment_std(
+    x: TensorLike,
+    lengths: TensorLike | None = None,
+    *,
+    ids: TensorLike | None = None,
+    num_segments: int | None = None,
+    correction: float = 0,
+    ddof: float = 0,
+) -> Tensor:
+    """Return the square root of `segment_var`. Where it is 0, so is the gradient.
+
+    Examples
+    --------
+    >>> nbt.ragged.segment_std([1, 5, 3], ids=[0, 1, 0])
+    Tensor([1., 0.])
+    """
+    x, segments = checked(x, lengths, ids, num_segments, "segment_std")
+    variances = _variances(x, segments, either_correction(correction, ddof, "segment_std"))
+    roots = where(variances == 0, 0, sqrt(where(variances == 0, 1, variances)))
+    return roots.astype(dtypes.averaged(x.dtype), copy=False)
+
+
+def segment_softmax(
+    x: TensorLike,
+    lengths: TensorLike | None = None,
+    *,
+    ids: TensorLike | None = None,
+    num_segments: int | None = None,
+) -> Tensor:
     """Return `softmax` over the rows of each segment, column by column, in the shape of `x`.
 
     Examples
@@ -76,13 +112,19 @@ def segment_softmax(x: TensorLike, lengths: TensorLike) -> Tensor:
     >>> nbt.ragged.segment_softmax([1000.0, 1000.0, 3.0], [2, 0, 1])
     Tensor([0.5, 0.5, 1. ])
     """
-    x, segments = _checked(x, lengths, "segment_softmax")
+    x, segments = checked(x, lengths, ids, num_segments, "segment_softmax")
     dtype, x = _widened(x)
-    powers = exp(x - spread(peak(x.detach(), segments), segments))
-    return (powers / spread(total(powers, segments), segments)).astype(dtype, copy=False)
+    powers = exp(x - segments.spread(segments.extreme(x.detach(), True)))
+    return (powers / segments.spread(segments.total(powers))).astype(dtype, copy=False)
 
 
-def segment_logsumexp(x: TensorLike, lengths: TensorLike) -> Tensor:
+def segment_logsumexp(
+    x: TensorLike,
+    lengths: TensorLike | None = None,
+    *,
+    ids: TensorLike | None = None,
+    num_segments: int | None = None,
+) -> Tensor:
     """Return `logsumexp` over the rows of each segment. An empty one gives minus infinity.
 
     Examples
@@ -90,17 +132,18 @@ def segment_logsumexp(x: TensorLike, lengths: TensorLike) -> Tensor:
     >>> nbt.ragged.segment_logsumexp([1000.0, 1000.0, 3.0], [2, 0, 1])
     Tensor([1000.69314718,          -inf,    3.        ])
     """
-    x, segments = _checked(x, lengths, "segment_logsumexp")
+    x, segments = checked(x, lengths, ids, num_segments, "segment_logsumexp")
     dtype, x = _widened(x)
-    peaks = where(segments.counts(x.ndim) > 0, peak(x.detach(), segments), -math.inf)
+    peaks = segments.extreme(x.detach(), True)
     shifts = where(isfinite(peaks), peaks, 0)
-    return (log(total(exp(x - spread(shifts, segments)), segments)) + shifts).astype(dtype, copy=False)
+    return (log(segments.total(exp(x - segments.spread(shifts)))) + shifts).astype(dtype, copy=False)
 
 
-def _checked(x: Any, lengths: Any, op: str) -> tuple[Tensor, Segments]:
-    rows = as_tensor(x, op, device_of([lengths]))
-    dtypes.require_real(rows.dtype, op)
-    return rows, Segments(lengths, rows, op)
+def _variances(x: Tensor, segments: Grouping, correction: float) -> Tensor:
+    """In float64."""
+    groups = segments.by_ids()
+    counts = groups.counts(x.ndim)
+    return groups.squares(x) / where(counts > 0, (counts - correction).clip(0), 1)
 
 
 def _widened(x: Tensor) -> tuple[dtypes.DType, Tensor]:

@@ -1,4 +1,4 @@
-"""Runs of rows, and the two ops that all else is made of: folding each run, and spreading a row over it."""
+"""Rows in runs of given lengths, and the ops on them: folding each run, and spreading a row over it."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from nbtensor._core import targets
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import as_tensor, wrap
-from nbtensor._kernels.scalar.fold import Fold, extreme_of, totalling
+from nbtensor._kernels.scalar.fold import Fold, totalling
 from nbtensor._kernels.scalar.program import Program, formula
-from nbtensor._ops.chain import chain
+from nbtensor._ops.groups import Groups, extreme_or_worst, extreme_rule
 from nbtensor._tensor import Tensor
 
 
@@ -34,7 +34,7 @@ def checked_lengths(lengths: Any, op: str) -> Array:
 
 
 class Segments:
-    """Checked lengths for the rows of `x`."""
+    """Checked lengths for the rows of `x`, as a `Grouping`."""
 
     def __init__(self, lengths: Any, x: Tensor, op: str) -> None:
         self.lengths, self.device = checked_lengths(lengths, op), x.device
@@ -51,24 +51,42 @@ class Segments:
         """The segment of each row."""
         return targets.placed(np.repeat(np.arange(len(self.lengths)), self.lengths), self.device)
 
+    def total(self, x: Tensor, dtype: DType | None = None) -> Tensor:
+        return apply(_SUM, x, segments=self, fold=totalling(x.dtype, dtype or dtypes.summed(x.dtype), "add"))
+
+    def extreme(self, x: Tensor, largest: bool) -> Tensor:
+        return apply(_EXTREME, x, segments=self, fold=extreme_or_worst(x.dtype, largest))
+
+    def spread(self, x: Tensor) -> Tensor:
+        return apply(_SPREAD, x, segments=self)
+
+    def by_ids(self) -> Groups:
+        return Groups(wrap(self.owners, self.device), len(self.lengths))
+
     def positions(self) -> Tensor:
         """Of each row, within its segment."""
         return self._tensor(np.arange(self.bounds[-1]) - np.repeat(self.bounds[:-1], self.lengths))
 
     def counts(self, ndim: int) -> Tensor:
-        """The lengths, to broadcast against a result."""
         return self._tensor(self.lengths.reshape(-1, *[1] * (ndim - 1)))
+
+    def starts(self, ndim: int) -> Tensor:
+        """The first row of each, to broadcast against a result of `ndim` axes."""
+        return self._tensor(self.bounds[:-1].reshape(-1, *[1] * (ndim - 1)))
 
     def _tensor(self, array: Array) -> Tensor:
         return wrap(targets.placed(array, self.device), self.device)
 
 
-def _folded(kernels: Any, fold: Fold, x: Array, bounds: Array) -> Array:
+def _folded(kernels: Any, x: Array, *, segments: Segments, fold: Fold) -> Array:
     """Long runs are cut into pieces, whose totals are folded in turn, so a skewed batch is shared evenly."""
-    assert fold.finish is not None
-    shape, kind = (len(bounds) - 1, *x.shape[1:]), fold.terms.dtype
+    (shape, dtype), kind, bounds = (
+        _folded_shape(x, segments=segments, fold=fold),
+        fold.terms.dtype,
+        segments.bounds,
+    )
     if 0 in shape:
-        return targets.empty(shape, fold.finish.dtype, x.device)
+        return targets.empty(shape, dtype, x.device)
     rows = kernels.elementwise.contiguous(x).reshape((len(x), math.prod(shape[1:])))
     longest = kernels.segments.longest_run(rows.shape[1])
     while np.diff(bounds).max() > longest:
@@ -81,42 +99,25 @@ def _folded(kernels: Any, fold: Fold, x: Array, bounds: Array) -> Array:
     return kernels.segments.fold_runs(fold, rows, bounds).reshape(shape)
 
 
-def _sums(kernels: Any, x: Array, *, segments: Segments, dtype: DType) -> Array:
-    return _folded(kernels, totalling(x.dtype, dtype, "add"), x, segments.bounds)
+def _folded_shape(x: Array, *, segments: Segments, fold: Fold) -> tuple[Any, DType]:
+    assert fold.finish is not None
+    return (len(segments.lengths), *x.shape[1:]), fold.finish.dtype
 
 
-def _peaks(kernels: Any, x: Array, *, segments: Segments) -> Array:
-    return _folded(kernels, extreme_of(Program((x.dtype,)), True), x, segments.bounds)
-
-
-def _folded_shape(x: Array, *, segments: Segments, dtype: DType | None = None) -> tuple[Any, DType]:
-    return (len(segments.lengths), *x.shape[1:]), dtype or x.dtype
-
-
-def _peak_rule(g: Tensor, x: Tensor, out: Tensor, segments: Segments) -> Tensor:
-    winners = ((x == spread(out, segments)) | (x != x)).astype(dtypes.computed(x.dtype))
-    return chain(winners, spread(g / total(winners, segments).clip(1), segments))
-
-
-_SUM = Primitive("segment_sum", _sums, lambda g, segments: spread(g, segments), shape=_folded_shape)
-_PEAK = Primitive("segment_max", _peaks, _peak_rule, shape=_folded_shape)
+_SUM = Primitive("segment_sum", _folded, lambda g, segments: segments.spread(g), shape=_folded_shape)
+_EXTREME = Primitive(
+    "segment_extreme",
+    _folded,
+    lambda g, x, out, segments: extreme_rule(g, x, out, segments),
+    shape=_folded_shape,
+)
 _SPREAD = Primitive(
     "segment_spread",
     lambda kernels, x, *, segments: kernels.index.gather(x, 0, [segments.owners]),
-    lambda g, segments: total(g, segments),
+    lambda g, segments: segments.total(g),
     shape=lambda x, *, segments: ((int(segments.bounds[-1]), *x.shape[1:]), x.dtype),
 )
 
 
-def total(x: Tensor, segments: Segments, dtype: DType | None = None) -> Tensor:
-    return apply(_SUM, x, segments=segments, dtype=dtype or dtypes.summed(x.dtype))
-
-
-def peak(x: Tensor, segments: Segments) -> Tensor:
-    """That of an empty segment is undefined."""
-    return apply(_PEAK, x, segments=segments)
-
-
 def spread(x: Tensor, segments: Segments) -> Tensor:
-    """Each row of `x`, once for each row of its segment."""
-    return apply(_SPREAD, x, segments=segments)
+    return segments.spread(x)

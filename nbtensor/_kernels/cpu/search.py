@@ -8,6 +8,7 @@ from nbtensor._base.dtypes import Array, computed, int64, uint8
 from nbtensor._kernels.cpu import elementwise, tuning
 from nbtensor._kernels.scalar.keys import sort_key
 from nbtensor._runtime import buffer_pool
+from nbtensor._runtime.intrinsics import select
 from nbtensor._runtime.jit import Pointer
 from nbtensor._runtime.kernel import Kernel
 
@@ -24,6 +25,35 @@ def searchsorted(ordered: Array, values: Array, right: bool) -> Array:
     tasks = tuning.task_count(8 * values.size, batches)
     _search.run(tasks, ordered, values, out, ordered.size, values.size, batches, right, tasks)
     return out
+
+
+def even_bins(edges: Array, values: Array) -> Array:
+    """How many of the `edges` each value has reached, but for the last, which it must pass. NaN gives 0.
+
+    Both are float32 or both float64. The edges are about evenly spaced, so a guess is seldom a step away.
+    """
+    edges, values = elementwise.contiguous(edges), elementwise.contiguous(values)
+    out, tasks = buffer_pool.empty(values.shape, int64), tuning.task_count(2 * values.size, values.size)
+    _interpolate.run(tasks, edges, values, out, edges.size - 1, values.size, tasks)
+    return out
+
+
+@Kernel
+def _interpolate(
+    task: int, edges: Pointer, values: Pointer, out: Pointer, bins: int, count: int, tasks: int
+) -> None:
+    low, high = np.float64(edges[0]), np.float64(edges[bins])
+    scale, last = bins / (high - low), np.float64(bins - 1)
+    for i in range(count * task // tasks, count * (task + 1) // tasks):
+        value = np.float64(values[i])
+        inside = select(value > low, select(value < high, value, high), low)
+        guess = (inside - low) * scale
+        k = np.int64(select(guess < last, guess, last))
+        while k > 0 and inside < edges[k]:
+            k -= 1
+        while inside >= edges[k + 1] and k < bins - 1:
+            k += 1
+        out[i] = select(value >= low, k + 1 + (value > high), 0)
 
 
 @Kernel

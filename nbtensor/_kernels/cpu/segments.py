@@ -25,7 +25,7 @@ def longest_run(width: int) -> int:
 
 
 def fold_runs(fold: Fold, x: Array, bounds: Array) -> Array:
-    """For a contiguous matrix, and each two neighbours among `bounds`. An empty maximum is undefined."""
+    """For a contiguous matrix, and each two neighbours among `bounds`."""
     assert fold.finish is not None
     runs, width = len(bounds) - 1, x.shape[1]
     out, tasks = (
@@ -56,12 +56,15 @@ def _integer_sum(a: Scalar, b: Scalar) -> Scalar:
 _sum = by_kind(f=_float_sum, iu=_integer_sum)
 
 
+def merging(fold: Fold) -> tuple[Function, Scalar]:
+    """How two totals are joined, and the total of nothing."""
+    kind = fold.terms.dtype
+    return (_sum, kind.type(0)) if fold.combine == "add" else (_greater, kind.type(dtypes.limits(kind)[0]))
+
+
 @kernel_family
 def _fold(fold: Fold) -> Function:
-    term, finish, kind = scalar_function(fold.terms), scalar_function(fold.finish), fold.terms.dtype
-    merge, start = (
-        (_sum, kind.type(0)) if fold.combine == "add" else (_greater, kind.type(dtypes.limits(kind)[0]))
-    )
+    term, finish, (merge, start) = scalar_function(fold.terms), scalar_function(fold.finish), merging(fold)
     size = fold.terms.inputs[0].itemsize
 
     def run(

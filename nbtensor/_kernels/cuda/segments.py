@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from nbtensor._base.device_array import DeviceArray
-from nbtensor._base.dtypes import Array
+from nbtensor._base.dtypes import Array, limits
 from nbtensor._kernels.cuda import team, tuning
 from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.program import in_memory, scalar_function
 from nbtensor._runtime.cuda.intrinsics import block_index, thread_index
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.intrinsics import like, pointer
-from nbtensor._runtime.jit import Function
+from nbtensor._runtime.jit import Function, Scalar
 
 LONGEST_RUN = 64  # rows; a thread with more would hold up its warp
 
@@ -23,7 +23,7 @@ def longest_run(width: int) -> int:
 
 
 def fold_runs(fold: Fold, x: DeviceArray, bounds: Array) -> DeviceArray:
-    """For a contiguous matrix, and each two neighbours among `bounds`. An empty maximum is undefined."""
+    """For a contiguous matrix, and each two neighbours among `bounds`."""
     assert fold.finish is not None
     out = x.gpu.empty((len(bounds) - 1, x.shape[1]), fold.finish.dtype)
     _runs(fold).run(
@@ -32,16 +32,18 @@ def fold_runs(fold: Fold, x: DeviceArray, bounds: Array) -> DeviceArray:
     return out
 
 
+def merging(fold: Fold) -> tuple[Function, Scalar]:
+    """How two totals are joined, and the total of nothing, which fits the type of the terms."""
+    totals = team.totals_for(fold.combine, fold.terms.dtype)
+    return totals.merge, totals.dtype.type(0 if fold.combine == "add" else limits(fold.terms.dtype)[0])
+
+
 @kernel_family
 def _runs(fold: Fold) -> Function:
     assert fold.finish is not None
-    term, finish, totals = (
-        scalar_function(fold.terms),
-        scalar_function(fold.finish),
-        team.totals_for(fold.combine, fold.terms.dtype),
-    )
+    term, finish = scalar_function(fold.terms), scalar_function(fold.finish)
     source, target = in_memory(fold.terms.inputs[0]).type, in_memory(fold.finish.dtype).type
-    start, merge, kind = totals.start, totals.merge, fold.terms.dtype.type
+    (merge, start), kind = merging(fold), fold.terms.dtype.type
 
     def run(x: int, out: int, bounds: int, count: int, width: int) -> None:
         k = block_index() * THREADS + thread_index()

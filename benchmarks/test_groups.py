@@ -1,0 +1,143 @@
+"""Group-bys, lexsort, ranks and histograms, beside Polars, NumPy and SciPy on the same data."""
+
+import functools
+
+import numpy as np
+import pytest
+import scipy.stats
+
+import nbtensor as nbt
+from nbtensor import ragged
+from nbtensor._ops.histogram import histogram
+from nbtensor._ops.ranking import rankdata
+from nbtensor._ops.sort import lexsort
+
+pl = pytest.importorskip("polars")
+pytestmark = pytest.mark.benchmark(max_time=0.3, min_rounds=3, warmup=False)
+
+K = 3
+SHAPES = {"10M": (10_000_000, 1), "2Mx8": (2_000_000, 8)}  # rows and columns of float64
+AGGREGATES = {
+    "sum": (ragged.segment_sum, lambda column: column.sum()),
+    "mean": (ragged.segment_mean, lambda column: column.mean()),
+    "min": (ragged.segment_min, lambda column: column.min()),
+    "max": (ragged.segment_max, lambda column: column.max()),
+    "var": (ragged.segment_var, lambda column: column.var(ddof=0)),
+    "top_k": (lambda x, **ids: ragged.segment_top_k(x, K, **ids).values, lambda column: column.top_k(K)),
+}
+# Polars' eager `group_by` uses one of these, and which is quicker depends on the number of groups.
+ENGINES = ["in-memory", "streaming"]
+
+
+def timed(benchmark, group, function):
+    """What `function` gives."""
+    benchmark.group = group
+    function()
+    return benchmark(function)
+
+
+@functools.lru_cache(maxsize=1)
+def table(shape, groups, labels):
+    """Labels that are ids from 0 on or else any int64 keys, the values, and both as a frame."""
+    (rows, width), random = SHAPES[shape], np.random.default_rng(0)
+    keys, x = (
+        random.permutation(np.append(np.arange(groups), random.integers(groups, size=rows - groups))),
+        random.normal(size=(rows, width)),
+    )
+    if labels == "keys":
+        keys = random.integers(-(2**63), 2**63, groups)[keys]
+    return keys, x, pl.DataFrame({"key": keys} | {f"x{c}": x[:, c].copy() for c in range(width)})
+
+
+def our_group_by(name, keys, x, groups, labels):
+    if labels == "keys":
+        distinct, keys = nbt.unique_inverse(keys)
+        groups = len(distinct)
+    return AGGREGATES[name][0](x, ids=keys, num_segments=groups)
+
+
+def as_ours(frame):
+    """In the order of the keys, with any lists sorted and padded."""
+    columns = frame.sort("key").drop("key").get_columns()
+    if columns[0].dtype == pl.List:
+        lists = [column.list.sort(descending=True) for column in columns]
+        columns = [
+            np.stack([x.list.get(j, null_on_oob=True).fill_null(-np.inf) for j in range(K)], 1) for x in lists
+        ]
+    return np.stack(columns, -1)
+
+
+@pytest.mark.parametrize("library", ["nbtensor", *ENGINES])
+@pytest.mark.parametrize("name", AGGREGATES)
+@pytest.mark.parametrize("labels", ["ids", "keys"], scope="module")
+@pytest.mark.parametrize("groups", [100, 10_000, 1_000_000], scope="module")
+@pytest.mark.parametrize("shape", SHAPES, scope="module")
+def test_group_by(benchmark, shape, groups, labels, name, library):
+    keys, x, frame = table(shape, groups, labels)
+    ours = functools.partial(our_group_by, name, keys, x, groups, labels)
+    query = frame.lazy().group_by("key").agg(AGGREGATES[name][1](pl.exclude("key")))
+    title = f"{name} of {shape} by {groups} {labels}"
+    if library == "nbtensor":
+        assert len(timed(benchmark, title, ours)) == groups
+    else:
+        theirs = timed(benchmark, title, functools.partial(query.collect, engine=library))
+        np.testing.assert_allclose(ours(), as_ours(theirs), 1e-9, 1e-9)
+
+
+@functools.cache
+def columns():
+    random, rows = np.random.default_rng(0), 2_000_000
+    floats, weights = random.normal(size=(2, rows))
+    given = {
+        "x": floats,
+        "w": weights,
+        "a": random.integers(100, size=rows),
+        "b": random.integers(10_000, size=rows),
+    }
+    return given, pl.DataFrame(given)
+
+
+def sorting_by(*names):
+    """The first name counts most."""
+    return {
+        "nbtensor": lambda c, _: lexsort([c[name] for name in names[::-1]]),
+        "numpy": lambda c, _: np.lexsort([c[name] for name in names[::-1]]),
+        "polars": lambda _, frame: frame.select(pl.arg_sort_by(names, maintain_order=True)).to_series(),
+    }
+
+
+def ranking(name, method):
+    return {
+        "nbtensor": lambda c, _: rankdata(c[name], method),
+        "scipy": lambda c, _: scipy.stats.rankdata(c[name], method),
+        "polars": lambda _, frame: frame[name].rank(method),
+    }
+
+
+def binning(bins, weights=None, **polars):
+    ways = {
+        "nbtensor": lambda c, _: histogram(c["x"], bins, weights=c.get(weights))[0],
+        "numpy": lambda c, _: np.histogram(c["x"], bins, weights=c.get(weights))[0],
+    }
+    return ways | ({"polars": lambda _, frame: frame["x"].hist(**polars)["count"]} if polars else {})
+
+
+EDGES = np.sinh(np.linspace(-3, 3, 101))
+JOBS = {
+    "lexsort_integer_float": sorting_by("b", "x"),
+    "lexsort_two_integers": sorting_by("a", "b"),
+    "lexsort_three_keys": sorting_by("a", "b", "x"),
+    "rank_floats": ranking("x", "average"),
+    "rank_ties": ranking("b", "average"),
+    "rank_dense": ranking("b", "dense"),
+    "rank_ordinal": ranking("x", "ordinal"),
+    "histogram_even": binning(100, bin_count=100),
+    "histogram_edges": binning(EDGES) | {"polars": lambda _, frame: frame["x"].hist(list(EDGES))["count"]},
+    "histogram_weights": binning(100, "w"),
+}
+
+
+@pytest.mark.parametrize(("name", "library"), [(name, library) for name in JOBS for library in JOBS[name]])
+def test_order(benchmark, name, library):
+    found = timed(benchmark, name, functools.partial(JOBS[name][library], *columns()))
+    np.testing.assert_allclose(JOBS[name]["nbtensor"](*columns()), np.asarray(found), 1e-9)

@@ -1,0 +1,178 @@
+"""Rows in groups by integer ids, and the ops on them: folding each group, and spreading a row over it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from nbtensor._base import dtypes
+from nbtensor._base.dtypes import Array, DType, float64, int64
+from nbtensor._base.shapes import Shape
+from nbtensor._core import targets
+from nbtensor._core.apply import apply
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import wrap
+from nbtensor._kernels.scalar.fold import Fold, extreme_of, summing, totalling
+from nbtensor._kernels.scalar.program import Program, formula
+from nbtensor._ops.chain import chain
+from nbtensor._ops.creation import full, zeros
+from nbtensor._ops.index import rechecked
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+class Grouping(Protocol):
+    """A way of dealing the rows of a tensor into groups."""
+
+    def total(self, x: Tensor, dtype: DType | None = None) -> Tensor:
+        """The sum of each group."""
+
+    def extreme(self, x: Tensor, largest: bool) -> Tensor:
+        """The greatest or least of each group, or NaN. That of an empty one is `worst`."""
+
+    def spread(self, x: Tensor) -> Tensor:
+        """Each row of `x`, once for each row of its group."""
+
+    def counts(self, ndim: int) -> Tensor:
+        """The rows in each group, to broadcast against a result of `ndim` axes."""
+
+    def positions(self) -> Tensor:
+        """The numbers by which the rows are named to the user."""
+
+    def by_ids(self) -> Groups:
+        """The same groups, for the ops that only that form has."""
+
+
+class Groups:
+    """Row `i` is in group `ids[i]`, which is known to be from 0 up to `size`."""
+
+    def __init__(self, ids: Tensor, size: int) -> None:
+        self.ids, self.size = ids, size
+
+    def total(self, x: Tensor, dtype: DType | None = None) -> Tensor:
+        dtype = dtype or dtypes.summed(x.dtype)
+        return self._fold(_SUM, totalling(x.dtype, dtype, "add"), x)
+
+    def extreme(self, x: Tensor, largest: bool) -> Tensor:
+        return self._fold(_EXTREME, extreme_or_worst(x.dtype, largest), x)
+
+    def spread(self, x: Tensor) -> Tensor:
+        return apply(_SPREAD, x, self.ids)
+
+    def counts(self, ndim: int) -> Tensor:
+        return self._counts.reshape(self.size, *[1] * (ndim - 1))
+
+    def positions(self) -> Tensor:
+        return wrap(targets.arange(len(self.ids), self.ids.device), self.ids.device)
+
+    def by_ids(self) -> Groups:
+        return self
+
+    def squares(self, x: Tensor) -> Tensor:
+        """The sum of each group's squared deviations from its mean, in float64."""
+        terms = formula("(x - y) * (x - y)", (x.dtype, float64), float64, float64)
+        return self._fold(_SQUARES, summing(terms, "x", float64), x, means(x.detach(), self))
+
+    def top_k(self, x: Tensor, k: int, largest: bool) -> Tensor:
+        """The rows of the best in each column, as (size, k, ...), with -1 where a group has too few."""
+        if not (x.size and k):
+            return full((self.size, k, *x.shape[1:]), -1, int64, device=x.device)
+        return apply(_TOP_K, x, self.ids, size=self.size, k=k, largest=largest)
+
+    @functools.cached_property
+    def _counts(self) -> Tensor:
+        if not self.ids.size:
+            return zeros(self.size, int64, device=self.ids.device)
+        return self._fold(_SUM, summing(formula("1", (self.ids.dtype,), int64), "x", int64), self.ids)
+
+    def _fold(self, primitive: Primitive, fold: Fold, x: Tensor, *centers: Tensor) -> Tensor:
+        return apply(primitive, x, self.ids, *centers, size=self.size, fold=fold)
+
+
+def means(x: Tensor, groups: Grouping) -> Tensor:
+    """In float64. That of an empty group is 0."""
+    return groups.total(x, float64) / groups.counts(x.ndim).clip(1)
+
+
+def worst(dtype: DType, largest: bool) -> float:
+    """The value that no other loses to."""
+    return dtypes.limits(dtype)[not largest]
+
+
+@functools.cache
+def extreme_or_worst(dtype: DType, largest: bool) -> Fold:
+    """`extreme_of`, which for no elements gives `worst`. The lowest key of an integer is that already."""
+    fold = extreme_of(Program((dtype,)), largest)
+    if dtype.kind in "iu":
+        return fold
+    number, flip = f"np.{dtypes.computed(dtype)}", 0 if largest else -1
+    floor = f"exact_key({number}({str(worst(dtype, largest)).replace('inf', 'math.inf')}), {flip})"
+    finish = f"from_key({number}(0), max(x, {floor}), {flip})"
+    return fold._replace(finish=formula(finish, (fold.terms.dtype, float64), dtype))
+
+
+def extreme_rule(g: Tensor, x: Tensor, out: Tensor, groups: Grouping) -> Tensor:
+    """Ties share the gradient evenly."""
+    winners = ((x == groups.spread(out)) | (x != x)).astype(dtypes.computed(x.dtype))
+    return chain(winners, groups.spread(g / groups.total(winners).clip(1)))
+
+
+def _squares_rule(g: Tensor, x: Tensor, ids: Tensor, size: int) -> Tensor:
+    """The means are found again, so that this has a derivative of its own."""
+    groups = _saved(ids, size)
+    return chain(groups.spread(2 * g), x - groups.spread(means(x, groups)))
+
+
+def _saved(ids: Tensor, size: int) -> Groups:
+    return Groups(rechecked([ids], (size,), 0)[0], size)
+
+
+def _matrix(kernels: Any, x: Array) -> Array:
+    return kernels.elementwise.contiguous(x).reshape((x.shape[0], math.prod(x.shape[1:])))
+
+
+def _folded(kernels: Any, x: Array, ids: Array, *centers: Array, size: int, fold: Fold) -> Array:
+    shape, dtype = _folded_shape(x, size=size, fold=fold)
+    if not x.size:
+        blank = 0 if fold.combine == "add" else worst(dtype, fold == extreme_or_worst(dtype, True))
+        return kernels.elementwise.assign(targets.empty(shape, dtype, x.device), np.array(blank, dtype))
+    matrices = [_matrix(kernels, array) for array in (x, *centers)]
+    return kernels.groups.fold_groups(fold, kernels.elementwise.contiguous(ids), size, *matrices).reshape(
+        shape
+    )
+
+
+def _folded_shape(x: Array, *_: Array, size: int, fold: Fold) -> tuple[Shape, DType]:
+    assert fold.finish is not None
+    return (size, *x.shape[1:]), fold.finish.dtype
+
+
+def _best_rows(kernels: Any, x: Array, ids: Array, *, size: int, k: int, largest: bool) -> Array:
+    rows = kernels.groups.top_k(kernels.elementwise.contiguous(ids), size, _matrix(kernels, x), k, largest)
+    return rows.reshape((size, k, *x.shape[1:]))
+
+
+_SUM = Primitive(
+    "segment_sum", _folded, lambda g, ids, size: _saved(ids, size).spread(g), shape=_folded_shape
+)
+_EXTREME = Primitive(
+    "segment_extreme",
+    _folded,
+    lambda g, x, out, ids, size: extreme_rule(g, x, out, _saved(ids, size)),
+    shape=_folded_shape,
+)
+_SQUARES = Primitive("segment_var", _folded, _squares_rule, shape=_folded_shape)
+_SPREAD = Primitive(
+    "segment_spread",
+    lambda kernels, x, ids: kernels.index.gather(x, 0, [ids]),
+    lambda g, ids, shapes: _saved(ids, shapes[0][0]).total(g),
+    shape=lambda x, ids: ((*ids.shape, *x.shape[1:]), x.dtype),
+    lowering=lambda trace, x, ids: trace.gather(x, 0, [ids]),
+)
+_TOP_K = Primitive(
+    "segment_top_k", _best_rows, shape=lambda x, ids, *, size, k, largest: ((size, k, *x.shape[1:]), int64)
+)

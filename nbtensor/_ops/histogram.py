@@ -1,0 +1,153 @@
+"""Dealing values into bins. NumPy works out the edges, from the two ends alone, so they are its very own."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._base.devices import is_cuda
+from nbtensor._base.dtypes import Array, float64, int64
+from nbtensor._core import targets
+from nbtensor._core.apply import apply, check, common_device, refusal
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import TensorLike, as_tensor, as_tensors, device_of, wrap
+from nbtensor._ops.cumulative import diff
+from nbtensor._ops.float_parts import imag, real
+from nbtensor._ops.groups import Groups
+from nbtensor._ops.join import stack
+from nbtensor._ops.search import searchsorted
+from nbtensor._ops.selection import where
+from nbtensor._ops.views import flip
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+def _numpy_edges(values: Array, bins: int | str, range: Any = None) -> Array:
+    try:
+        return np.histogram_bin_edges(values, bins, range)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"histogram: {error}") from None
+
+
+def _edges_between(kernels: Any, ends: Array, *, bins: int) -> Array:
+    edges = [_numpy_edges(pair, bins) for pair in targets.on_host(ends).reshape(-1, 2)]
+    return targets.placed(np.reshape(edges, (*ends.shape[:-1], bins + 1)), ends.device)
+
+
+_EDGES = Primitive(
+    "histogram",
+    _edges_between,
+    stacks=True,
+    shape=lambda ends, *, bins: ((bins + 1,), dtypes.averaged(ends.dtype)),
+)
+_EVEN_BINS = Primitive(
+    "histogram",
+    lambda kernels, edges, x: kernels.search.even_bins(edges, x),
+    shape=lambda edges, x: (x.shape, int64),
+)
+
+
+def histogram(
+    x: TensorLike,
+    /,
+    bins: int | str | TensorLike = 10,
+    range: tuple[float, float] | None = None,
+    density: bool | None = None,
+    weights: TensorLike | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return how many of `x` are in each bin, or the sum of their `weights`, and the edges of the bins.
+
+    `bins` is a number of equal bins over `range`, which by default is that of `x`, or the name of one of
+    NumPy's rules for that number, or the edges. A bin has its left edge, and the last has both. With
+    `density` the integral over the bins is 1. Gradients flow to the weights.
+
+    Examples
+    --------
+    >>> nbt.histogram([1.0, 2.0, 2.5, 3.0], 2)
+    (Tensor([1, 3]), Tensor([1., 2., 3.]))
+    """
+    x = as_tensor(x, "histogram", device_of([weights, bins])).detach()
+    dtypes.require_real(x.dtype, "histogram")
+    if weights is not None:
+        weights = as_tensor(weights, "histogram", x.device)
+        common_device([x, weights], "histogram")
+        if weights.shape != x.shape:
+            raise ValueError(f"histogram: the weights have shape {weights.shape}, but x has {x.shape}")
+        if isinstance(bins, str):
+            raise TypeError(f"histogram: the rule {bins!r} cannot take weights; give a number of bins")
+    x = x.reshape(-1).astype({"b": dtypes.uint8, "V": dtypes.float32}.get(x.dtype.kind, x.dtype), copy=False)
+    is_even = np.ndim(bins) == 0  # type: ignore[arg-type]
+    edges = _even_edges(x, bins, range) if is_even else _given_edges(x, bins)
+    groups = Groups(_slots(x, edges, is_even), len(edges) + 1)
+    totals = (groups.counts(1) if weights is None else _totals(weights.reshape(-1), groups))[1:-1]
+    return totals / diff(edges).astype(float64) / totals.sum() if density else totals, edges
+
+
+def _even_edges(x: Tensor, bins: Any, range: Any) -> Tensor:
+    if isinstance(bins, str):
+        edges = _numpy_edges(targets.on_host(x._array), bins, range)
+    elif (bins := shapes.as_int(bins, "bins", "histogram")) < 1:
+        raise ValueError(f"histogram: needs at least one bin, not {bins}")
+    elif range is None and x.size:
+        return apply(_EDGES, stack([x.min(), x.max()]), bins=bins)
+    else:
+        ends = range if range is None else [_number(end) for end in range]
+        edges = _numpy_edges(np.empty(0, x.dtype), bins, ends)
+    return wrap(targets.placed(edges, x.device), x.device)
+
+
+def _number(end: Any) -> Any:
+    """A Python number stays one, since it then adapts to the type of the values."""
+    return end if type(end) in dtypes.WEAK else targets.on_host(as_tensor(end, "histogram")._array)[()]
+
+
+def _given_edges(x: Tensor, bins: Any) -> Tensor:
+    edges = _vector(as_tensor(bins, "histogram", x.device), x, "histogram").copy()
+    if not edges.size:
+        raise ValueError("histogram: needs at least one edge")
+    check(~(edges[:-1] <= edges[1:]), refusal(ValueError, "histogram: the edges must not fall, or be NaN"))
+    return edges
+
+
+def _slots(x: Tensor, edges: Tensor, is_even: bool) -> Tensor:
+    """The bins count from 1, between a slot on either side for the values that are in none."""
+    if is_even and not is_cuda(x.device):
+        dtype = dtypes.computed(edges.dtype)
+        return apply(_EVEN_BINS, edges.astype(dtype, copy=False), x.astype(dtype, copy=False))
+    return searchsorted(edges, x, "right") - (x == edges[-1])
+
+
+def _totals(weights: Tensor, groups: Groups) -> Tensor:
+    if weights.dtype.kind == "c":
+        return groups.total(real(weights)) + 1j * groups.total(imag(weights))
+    return groups.total(weights)
+
+
+def digitize(x: TensorLike, bins: TensorLike, /, right: bool = False) -> Tensor:
+    """Return the bin of each of `x`, among edges that rise or fall. 0 is before the first.
+
+    A bin has its lower edge, or with `right`, its upper one.
+
+    Examples
+    --------
+    >>> nbt.digitize([0.5, 2.0, 9.0], [1.0, 2.0, 4.0])
+    Tensor([0, 2, 3])
+    """
+    x, edges = as_tensors((x, bins), "digitize")
+    dtypes.require_real(x.dtype, "digitize")
+    edges = _vector(edges, x, "digitize")
+    rises, falls = (edges[:-1] <= edges[1:]).all(), (edges[:-1] >= edges[1:]).all()
+    check(~(rises | falls), refusal(ValueError, "digitize: the edges must rise or fall, with no NaN"))
+    below = searchsorted(where(rises, edges, flip(edges)), x, "left" if right else "right")
+    return where(rises, below, len(edges) - below)
+
+
+def _vector(edges: Tensor, x: Tensor, op: str) -> Tensor:
+    common_device([x, edges], op)
+    dtypes.require_real(edges.dtype, op)
+    if edges.ndim != 1:
+        raise ValueError(f"{op}: the edges must be a vector, not of shape {edges.shape}")
+    return edges.detach()
