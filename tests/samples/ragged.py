@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import scipy.special
 
@@ -35,6 +37,54 @@ def least(dtype):
     return -np.inf if dtype.kind == "f" else dtype.kind != "b" and np.iinfo(dtype).min
 
 
+def greatest(dtype):
+    return np.inf if dtype.kind == "f" else dtype.kind == "b" or np.iinfo(dtype).max
+
+
+def few(make):
+    return [Call(make(156), LENGTHS)]
+
+
+def top_k(x, k, lengths):
+    values, indices = np.full((len(lengths), k), -np.inf), np.full((len(lengths), k), -1)
+    for number, part in enumerate(np.split(x, lengths.cumsum()[:-1])):
+        best = np.argsort(-part, stable=True)[:k]
+        values[number, : len(best)], indices[number, : len(best)] = part[best], best
+    return values, indices
+
+
+GROUPS = 4
+BAD_IDS = [
+    (IndexError, Call(np.array([0, GROUPS]), np.ones(2))),
+    (IndexError, Call(np.array([-1, 0]), np.ones(2))),
+    (ValueError, Call(np.array([0]), np.ones(2))),
+    (TypeError, Call(np.zeros(2), np.ones(2))),
+]
+
+
+def by_ids(function, reference, shapes=((2,),), join=np.stack, **options):
+    """The row of `function` by ids. They come first, where the tests trace and batch them."""
+
+    @functools.wraps(function)
+    def ours(ids, x):
+        return function(x, ids=ids, num_segments=GROUPS)
+
+    def theirs(ids, x):
+        members = [np.flatnonzero(ids == number) for number in range(GROUPS)]
+        found = join([reference(x[rows], rows) for rows in members])
+        return found if join is np.stack else found[np.argsort(np.concatenate(members))]
+
+    def calls(make):
+        return [Call(make.random.permutation(np.arange(150) % GROUPS), make(150, *shape)) for shape in shapes]
+
+    return Row(ours, theirs, calls, ("float64",), **options)
+
+
+@functools.wraps(ragged.segment_top_k)
+def least_three(x, **ids):
+    return ragged.segment_top_k(x, 3, mode="smallest", **ids).values
+
+
 KINDS = (*FLOATS, "int8", "bool")
 ROWS = [
     Row(ragged.segment_sum, by_segment(np.sum, lambda _: 0), with_gaps, KINDS, bad=BAD, domain=(-1, 1)),
@@ -45,4 +95,20 @@ ROWS = [
     Row(ragged.segment_softmax, by_segment(scipy.special.softmax, join=np.concatenate), with_gaps),
     Row(ragged.segment_logsumexp, by_segment(scipy.special.logsumexp, least), with_gaps, order=0),
     Row(ragged.segment_logsumexp, by_segment(scipy.special.logsumexp, least), without_gaps),
+    Row(ragged.segment_min, by_segment(np.min, greatest), few, ("float64",), 0),
+    Row(ragged.segment_std, by_segment(np.std, lambda _: 0), few, ("float64",)),
+    Row(
+        ragged.segment_top_k,
+        top_k,
+        lambda make: [Call(make(156), 2, LENGTHS)],
+        ("float64",),
+        0,
+        [(ValueError, Call([1.0], -1, [1])), (ValueError, Call([1.0], 1, [1], mode="best"))],
+    ),
+    by_ids(ragged.segment_sum, lambda x, _: x.sum(0), ((), (2, 3)), bad=BAD_IDS, domain=(-1, 1)),
+    by_ids(ragged.segment_var, lambda x, _: x.var(0)),
+    by_ids(ragged.segment_min, lambda x, _: x.min(0), ((),)),
+    by_ids(ragged.segment_argmin, lambda x, rows: rows[x.argmin(0)], order=0),
+    by_ids(ragged.segment_softmax, lambda x, _: scipy.special.softmax(x, 0), join=np.concatenate),
+    by_ids(least_three, lambda x, _: np.sort(x, 0)[:3]),
 ]

@@ -1,6 +1,12 @@
+import functools
+
 import numpy as np
+import scipy.stats
 
 import nbtensor as nbt
+from nbtensor._ops.histogram import digitize, histogram
+from nbtensor._ops.ranking import rankdata
+from nbtensor._ops.sort import lexsort
 from tests.samples.row import EVERY, INEXACT, Call, Row
 
 
@@ -64,6 +70,16 @@ def nearest(queries, corpus, k, metric):
     return np.take_along_axis(scores, indices, -1).astype(queries.dtype), indices
 
 
+def weighted(function):
+    """With the weights as the one argument that is differentiated."""
+
+    @functools.wraps(function)
+    def run(weights):
+        return function(np.linspace(-1, 3, weights.size) ** 2, 4, (0.5, 8), True, weights)[0]
+
+    return run
+
+
 KINDS = (*INEXACT, "int8", "bool")
 ROWS = [
     Row(
@@ -94,6 +110,54 @@ ROWS = [
         ("int64", "uint8"),
         0,
         [(ValueError, Call([3], 3)), (ValueError, Call([-1])), (TypeError, Call([1.0]))],
+    ),
+    Row(
+        lexsort,
+        np.lexsort,
+        lambda make: [Call(make(3, 50).round()), Call(make(2, 5, 3).round(), 0)],
+        ("float64",),
+        0,
+        [(TypeError, Call([])), (ValueError, Call([[1], [1, 2]]))],
+    ),
+    Row(
+        rankdata,
+        lambda *arguments, **options: scipy.stats.rankdata(*arguments, **options),
+        lambda make: [
+            Call(make(50).round(1)),
+            Call(make.gappy(9, 3).round(), "min", axis=0, nan_policy="omit"),
+        ],
+        ("float64",),
+        0,
+        [(ValueError, Call([1], "first")), (ValueError, Call(np.array([np.nan]), nan_policy="raise"))],
+    ),
+    Row(
+        histogram,
+        np.histogram,
+        lambda make: [Call(make(3, 30), 7), Call(make.gappy(40), np.sort(make(5)))],
+        ("float64",),
+        0,
+        [
+            (ValueError, Call(np.array([1, np.inf]))),
+            (ValueError, Call([1], 0)),
+            (ValueError, Call([1], range=(2, 1))),
+            (ValueError, Call([1], np.array([2.0, 1.0]))),
+            (ValueError, Call([1], weights=[1, 2])),
+        ],
+    ),
+    Row(
+        weighted(histogram),
+        weighted(np.histogram),
+        lambda make: [Call(make(30))],
+        ("float64",),
+        domain=(1, 2),
+    ),
+    Row(
+        digitize,
+        np.digitize,
+        lambda make: [Call(make.gappy(30).round(), np.arange(1.0, -2, -1), True)],
+        ("float64",),
+        0,
+        [(ValueError, Call([1], np.array([1.0, 3.0, 2.0])))],
     ),
     Row(nbt.unique_all, distinct, repeats, KINDS, 0),
     Row(nbt.unique_counts, some_of(0, 3), repeats, KINDS, 0),

@@ -93,8 +93,10 @@ def _sift(ids: Pointer, start: int, stop: int, low: int, high: int, mine: Pointe
 
 @kernel_family
 def _accumulate(fold: Fold) -> Function:
-    term, (merge, first) = scalar_function(fold.terms), merging(fold)
+    """The keys of a lone column are staged by a vector loop, since scalar code would branch on each sign."""
+    term, (merge, first), kind = scalar_function(fold.terms), merging(fold), fold.terms.dtype.type
     size, total_size = fold.terms.inputs[0].itemsize, fold.terms.dtype.itemsize
+    is_staged = fold.combine == "max"
 
     @jitable
     def plain(value: Scalar, centers: Pointer, place: int) -> Scalar:
@@ -106,31 +108,49 @@ def _accumulate(fold: Fold) -> Function:
 
     term_at = plain if len(fold.terms.inputs) == 1 else centered
 
+    @jitable
+    def column(
+        totals: Pointer,
+        x: Pointer,
+        ids: Pointer,
+        centers: Pointer,
+        count: int,
+        mine: Pointer,
+        low: int,
+        high: int,
+        sifts: bool,
+    ) -> None:
+        terms = on_stack(kind, BATCH)
+        if is_staged:
+            for i in range(count):
+                terms[i] = term_at(x[i], centers, 0)
+        if sifts:
+            for j in range(_sift(ids, 0, count, low, high, mine)):
+                i, group = mine[j], np.int64(ids[mine[j]])
+                totals[group] = merge(totals[group], terms[i] if is_staged else term_at(x[i], centers, group))
+            return
+        for i in range(count):
+            group = np.int64(ids[i])
+            if np.uint64(group) < np.uint64(high):
+                totals[group] = merge(totals[group], terms[i] if is_staged else term_at(x[i], centers, group))
+
     def run(
         task: int, x: Pointer, ids: Pointer, centers: Pointer, tables: Pointer,
         rows: int, groups: int, width: int, pieces: int, owners: int, pitch: int,
     ) -> None:  # fmt: skip
-        (start, stop), (low, high) = (
-            _share(task // owners, pieces, rows),
-            _share(task % owners, owners, groups),
-        )
+        start, stop = _share(task // owners, pieces, rows)
+        low, high = _share(task % owners, owners, groups)
         totals, mine = advance(tables, task // owners * pitch), on_stack(np.int64, BATCH)
         for place in range(low * width, high * width):
             totals[place] = first
-        if width == 1 and owners == 1:
-            for i in range(start, stop):
-                group = np.int64(ids[i])
-                if np.uint64(group) < np.uint64(groups):
-                    totals[group] = merge(totals[group], term_at(x[i], centers, group))
-            return
-        while start < stop:
-            found = _sift(ids, start, min(stop, start + BATCH), low, high, mine)
-            start += BATCH
+        for batch in range((stop - start + BATCH - 1) // BATCH):
+            at, end = start + batch * BATCH, min(stop, start + batch * BATCH + BATCH)
             if width == 1:
-                for j in range(found):
-                    group = np.int64(ids[mine[j]])
-                    totals[group] = merge(totals[group], term_at(x[mine[j]], centers, group))
+                column(
+                    totals, advance(x, at), advance(ids, at), centers, end - at, mine, low, high, owners > 1
+                )
                 continue
+            found = _sift(ids, at, end, low, high, mine)
             for j in range(found):
                 later = mine[min(j + AHEAD, found - 1)]
                 fetch(address_of(advance(x, later * width)), min(width * size, FETCHED_BYTES))

@@ -10,7 +10,6 @@ import math
 
 import numpy as np
 
-from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array, int64
 from nbtensor._kernels.cpu import elementwise, mask, sort, tuning
 from nbtensor._runtime import buffer_pool
@@ -41,8 +40,8 @@ def unique_inverse(x: Array) -> tuple[Array, Array] | None:
 
 def _distinct(keys: Array) -> Array | None:
     """A set that overflows is tried again, larger."""
-    sample = keys[shapes.scattered(min(keys.size, SAMPLE * math.isqrt(keys.size)), keys.size)]
-    counts = np.unique(sample, return_counts=True)[1]
+    spots = np.random.default_rng(0).integers(keys.size, size=SAMPLE * math.isqrt(keys.size))
+    counts = np.unique(keys[spots], return_counts=True)[1]
     once, twice = int((counts == 1).sum()), int((counts == 2).sum())
     expected = len(counts) + once * (once - 1) // (2 * twice + 2)  # Chao's estimate
     while expected * REPEATS <= keys.size:

@@ -8,9 +8,9 @@ from nbtensor._base.dtypes import Array, computed, int64, uint8
 from nbtensor._kernels.cpu import elementwise, tuning
 from nbtensor._kernels.scalar.keys import sort_key
 from nbtensor._runtime import buffer_pool
-from nbtensor._runtime.intrinsics import select
+from nbtensor._runtime.intrinsics import on_stack, select
 from nbtensor._runtime.jit import Pointer
-from nbtensor._runtime.kernel import Kernel
+from nbtensor._runtime.kernel import Kernel, Scratch
 
 BATCH = 64  # searches that take each step together, so that their trips to memory overlap
 
@@ -23,7 +23,9 @@ def searchsorted(ordered: Array, values: Array, right: bool) -> Array:
         return np.asarray(np.searchsorted(ordered, values, "right" if right else "left"), int64)
     out, batches = buffer_pool.empty(values.shape, int64), -(-values.size // BATCH)
     tasks = tuning.task_count(8 * values.size, batches)
-    _search.run(tasks, ordered, values, out, ordered.size, values.size, batches, right, tasks)
+    _search.run(
+        tasks, ordered, values, out, Scratch(dtype, BATCH), ordered.size, values.size, batches, right, tasks
+    )
     return out
 
 
@@ -62,20 +64,29 @@ def _search(
     ordered: Pointer,
     values: Pointer,
     out: Pointer,
+    loaded: Pointer,
     length: int,
     count: int,
     batches: int,
     right: int,
     tasks: int,
 ) -> None:
-    """Bisection without branches: every search halves the same length, and only its start differs."""
+    """Bisection without branches: every search halves the same length, and only its start differs.
+
+    Each step loads for the whole batch, and then compares in vectors.
+    """
+    starts = on_stack(np.int64, BATCH)
     for batch in range(batches * task // tasks, batches * (task + 1) // tasks):
-        start, stop, span = batch * BATCH, min(count, batch * BATCH + BATCH), length
-        for i in range(start, stop):
-            out[i] = 0
+        first, size, span = batch * BATCH, min(BATCH, count - batch * BATCH), length
+        for i in range(size):
+            starts[i] = 0
         while span:
             half = max(span >> 1, 1)
-            for i in range(start, stop):
-                met, key = sort_key(ordered[out[i] + half - 1], 0), sort_key(values[i], 0)
-                out[i] += half * ((met < key) | ((met == key) & (right != 0)))
+            for i in range(size):
+                loaded[i] = ordered[starts[i] + half - 1]
+            for i in range(size):
+                met, key = sort_key(loaded[i], 0), sort_key(values[first + i], 0)
+                starts[i] += half * ((met < key) | ((met == key) & (right != 0)))
             span -= half
+        for i in range(size):
+            out[first + i] = starts[i]
