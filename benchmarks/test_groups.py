@@ -1,6 +1,8 @@
 """Group-bys, lexsort, ranks and histograms, beside Polars, NumPy and SciPy on the same data."""
 
 import functools
+import math
+import time
 
 import numpy as np
 import pytest
@@ -13,10 +15,9 @@ from nbtensor._ops.ranking import rankdata
 from nbtensor._ops.sort import lexsort
 
 pl = pytest.importorskip("polars")
-pytestmark = pytest.mark.benchmark(max_time=0.3, min_rounds=3, warmup=False)
 
-K = 3
-SHAPES = {"10M": (10_000_000, 1), "2Mx8": (2_000_000, 8)}  # rows and columns of float64
+K, SECONDS = 3, 0.4
+SHAPES = {"1M": (1_000_000, 1), "10M": (10_000_000, 1), "2Mx8": (2_000_000, 8)}  # rows and columns of float64
 AGGREGATES = {
     "sum": (ragged.segment_sum, lambda column: column.sum()),
     "mean": (ragged.segment_mean, lambda column: column.mean()),
@@ -25,25 +26,21 @@ AGGREGATES = {
     "var": (ragged.segment_var, lambda column: column.var(ddof=0)),
     "top_k": (lambda x, **ids: ragged.segment_top_k(x, K, **ids).values, lambda column: column.top_k(K)),
 }
-# Polars' eager `group_by` uses one of these, and which is quicker depends on the number of groups.
-ENGINES = ["in-memory", "streaming"]
 
 
 def timed(benchmark, group, function):
-    """What `function` gives."""
-    benchmark.group = group
+    """What `function` gives. The first call compiles, and shows how many rounds there is time for."""
+    start, benchmark.group = time.perf_counter(), group
     function()
-    return benchmark(function)
+    return benchmark.pedantic(function, rounds=min(7, math.ceil(SECONDS / (time.perf_counter() - start))))
 
 
 @functools.lru_cache(maxsize=1)
 def table(shape, groups, labels):
     """Labels that are ids from 0 on or else any int64 keys, the values, and both as a frame."""
     (rows, width), random = SHAPES[shape], np.random.default_rng(0)
-    keys, x = (
-        random.permutation(np.append(np.arange(groups), random.integers(groups, size=rows - groups))),
-        random.normal(size=(rows, width)),
-    )
+    keys = random.permutation(np.append(np.arange(groups), random.integers(groups, size=rows - groups)))
+    x = random.normal(size=(rows, width))
     if labels == "keys":
         keys = random.integers(-(2**63), 2**63, groups)[keys]
     return keys, x, pl.DataFrame({"key": keys} | {f"x{c}": x[:, c].copy() for c in range(width)})
@@ -67,7 +64,7 @@ def as_ours(frame):
     return np.stack(columns, -1)
 
 
-@pytest.mark.parametrize("library", ["nbtensor", *ENGINES])
+@pytest.mark.parametrize("library", ["nbtensor", "polars"])
 @pytest.mark.parametrize("name", AGGREGATES)
 @pytest.mark.parametrize("labels", ["ids", "keys"], scope="module")
 @pytest.mark.parametrize("groups", [100, 10_000, 1_000_000], scope="module")
@@ -80,7 +77,8 @@ def test_group_by(benchmark, shape, groups, labels, name, library):
     if library == "nbtensor":
         assert len(timed(benchmark, title, ours)) == groups
     else:
-        theirs = timed(benchmark, title, functools.partial(query.collect, engine=library))
+        engine = "in-memory" if name == "top_k" and groups < 1_000_000 else "streaming"  # the quicker one
+        theirs = timed(benchmark, title, functools.partial(query.collect, engine=engine))
         np.testing.assert_allclose(ours(), as_ours(theirs), 1e-9, 1e-9)
 
 
@@ -114,12 +112,13 @@ def ranking(name, method):
     }
 
 
-def binning(bins, weights=None, **polars):
+def binning(bins, weights=None, theirs=None):
+    """Polars takes `theirs`, and no weights."""
     ways = {
         "nbtensor": lambda c, _: histogram(c["x"], bins, weights=c.get(weights))[0],
         "numpy": lambda c, _: np.histogram(c["x"], bins, weights=c.get(weights))[0],
     }
-    return ways | ({"polars": lambda _, frame: frame["x"].hist(**polars)["count"]} if polars else {})
+    return ways | ({"polars": lambda _, frame: frame["x"].hist(**theirs)["count"]} if theirs else {})
 
 
 EDGES = np.sinh(np.linspace(-3, 3, 101))
@@ -131,8 +130,8 @@ JOBS = {
     "rank_ties": ranking("b", "average"),
     "rank_dense": ranking("b", "dense"),
     "rank_ordinal": ranking("x", "ordinal"),
-    "histogram_even": binning(100, bin_count=100),
-    "histogram_edges": binning(EDGES) | {"polars": lambda _, frame: frame["x"].hist(list(EDGES))["count"]},
+    "histogram_even": binning(100, theirs={"bin_count": 100}),
+    "histogram_edges": binning(EDGES, theirs={"bins": list(EDGES)}),
     "histogram_weights": binning(100, "w"),
 }
 

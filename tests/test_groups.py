@@ -79,6 +79,11 @@ def test_narrow_types():
         ragged.segment_sum([1, 2, 3], ids=np.int8([0, 1, -127]), num_segments=300)
 
 
+def test_keys_that_are_no_ids_are_refused():
+    with pytest.raises(ValueError, match=r"segment_sum: .* unique_inverse"):
+        ragged.segment_sum([1.0], ids=[2**60])
+
+
 @pytest.mark.parametrize("by", [{}, {"lengths": [1], "ids": [0]}, {"lengths": [1], "num_segments": 1}])
 def test_segments_are_given_in_one_way(by):
     with pytest.raises(TypeError, match="segment_sum: takes either"):

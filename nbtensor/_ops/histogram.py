@@ -8,11 +8,12 @@ import numpy as np
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.devices import is_cuda
-from nbtensor._base.dtypes import Array, float64, int64
+from nbtensor._base.dtypes import Array, DType, float64, int64
 from nbtensor._core import targets
 from nbtensor._core.apply import apply, check, common_device, refusal
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike, as_tensor, as_tensors, device_of, wrap
+from nbtensor._core.state import TensorLike, TensorState, as_tensor, as_tensors, device_of, wrap
+from nbtensor._ops.creation import linspace
 from nbtensor._ops.cumulative import diff
 from nbtensor._ops.float_parts import imag, real
 from nbtensor._ops.groups import Groups
@@ -25,23 +26,29 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def _numpy_edges(values: Array, bins: int | str, range: Any = None) -> Array:
+def _numpy_edges(values: Array, bins: int | str, ends: Any) -> Array:
     try:
-        return np.histogram_bin_edges(values, bins, range)
+        return np.histogram_bin_edges(values, bins, ends)
     except (TypeError, ValueError) as error:
-        raise type(error)(f"histogram: {error}") from None
+        raise type(error)(f"histogram: {str(error).replace('supplied', 'the')}") from None
 
 
-def _edges_between(kernels: Any, ends: Array, *, bins: int) -> Array:
-    edges = [_numpy_edges(pair, bins) for pair in targets.on_host(ends).reshape(-1, 2)]
+def _edges_between(kernels: Any, ends: Array, *, bins: int, dtype: DType) -> Array:
+    edges = [_numpy_edges(np.empty(0, dtype), bins, pair) for pair in targets.on_host(ends).reshape(-1, 2)]
     return targets.placed(np.reshape(edges, (*ends.shape[:-1], bins + 1)), ends.device)
+
+
+def _edges_rule(g: Tensor, bins: int) -> Tensor:
+    along = linspace(0, 1, bins + 1, device=g.device)
+    return stack([(g * (1 - along)).sum(), (g * along).sum()])
 
 
 _EDGES = Primitive(
     "histogram",
     _edges_between,
+    _edges_rule,
     stacks=True,
-    shape=lambda ends, *, bins: ((bins + 1,), dtypes.averaged(ends.dtype)),
+    shape=lambda ends, *, bins, dtype: ((bins + 1,), dtypes.averaged(dtypes.promoted(ends.dtype, dtype))),
 )
 _EVEN_BINS = Primitive(
     "histogram",
@@ -62,14 +69,14 @@ def histogram(
 
     `bins` is a number of equal bins over `range`, which by default is that of `x`, or the name of one of
     NumPy's rules for that number, or the edges. A bin has its left edge, and the last has both. With
-    `density` the integral over the bins is 1. Gradients flow to the weights.
+    `density` the integral over the bins is 1. Gradients flow to the weights, and through the edges.
 
     Examples
     --------
     >>> nbt.histogram([1.0, 2.0, 2.5, 3.0], 2)
     (Tensor([1, 3]), Tensor([1., 2., 3.]))
     """
-    x = as_tensor(x, "histogram", device_of([weights, bins])).detach()
+    x = as_tensor(x, "histogram", device_of([weights, bins]))
     dtypes.require_real(x.dtype, "histogram")
     if weights is not None:
         weights = as_tensor(weights, "histogram", x.device)
@@ -87,21 +94,27 @@ def histogram(
 
 
 def _even_edges(x: Tensor, bins: Any, range: Any) -> Tensor:
+    ends = None if range is None else _ends(range, x.device)
     if isinstance(bins, str):
-        edges = _numpy_edges(targets.on_host(x._array), bins, range)
+        known = targets.on_host(ends._array) if isinstance(ends, TensorState) else ends
+        bins = len(_numpy_edges(targets.on_host(x._array), bins, known)) - 1
     elif (bins := shapes.as_int(bins, "bins", "histogram")) < 1:
         raise ValueError(f"histogram: needs at least one bin, not {bins}")
-    elif range is None and x.size:
-        return apply(_EDGES, stack([x.min(), x.max()]), bins=bins)
-    else:
-        ends = range if range is None else [_number(end) for end in range]
-        edges = _numpy_edges(np.empty(0, x.dtype), bins, ends)
-    return wrap(targets.placed(edges, x.device), x.device)
+    if ends is None and x.size:
+        ends = stack([x.min(), x.max()])
+    if isinstance(ends, TensorState):
+        return apply(_EDGES, ends, bins=bins, dtype=x.dtype).to(x.device)  # type: ignore[arg-type]
+    return wrap(targets.placed(_numpy_edges(np.empty(0, x.dtype), bins, ends), x.device), x.device)
 
 
-def _number(end: Any) -> Any:
-    """A Python number stays one, since it then adapts to the type of the values."""
-    return end if type(end) in dtypes.WEAK else targets.on_host(as_tensor(end, "histogram")._array)[()]
+def _ends(range: Any, device: str) -> Any:
+    """As a tensor, unless both are Python's numbers, which adapt to the type of the values."""
+    if not hasattr(range, "__len__") or len(range) != 2:
+        raise ValueError(f"histogram: range must be a pair of numbers, not {range!r:.60}")
+    if all(type(end) in dtypes.WEAK for end in range):
+        return range
+    kinds = [type(end) if type(end) in dtypes.WEAK else as_tensor(end, "histogram").dtype for end in range]
+    return stack([as_tensor(end, "histogram", device, dtypes.promoted(*kinds)) for end in range])
 
 
 def _given_edges(x: Tensor, bins: Any) -> Tensor:
@@ -150,4 +163,4 @@ def _vector(edges: Tensor, x: Tensor, op: str) -> Tensor:
     dtypes.require_real(edges.dtype, op)
     if edges.ndim != 1:
         raise ValueError(f"{op}: the edges must be a vector, not of shape {edges.shape}")
-    return edges.detach()
+    return edges

@@ -14,6 +14,9 @@ from nbtensor._ops.groups import Grouping, Groups
 from nbtensor._tensor import Tensor
 from nbtensor.ragged._segments import Segments
 
+MOST_SEGMENTS = 1 << 36  # which no memory holds, so such ids are keys that were not numbered
+_ADVICE = "unique_inverse turns any keys into ids"
+
 # As these, negative ids are the greatest, so one maximum tests both ends of the range.
 _UNSIGNED = Primitive("unsigned", lambda _, x: x.view(np.dtype(f"u{x.itemsize}")), view=True)
 
@@ -31,7 +34,7 @@ def checked(x: Any, lengths: Any, ids: Any, num_segments: int | None, op: str) -
 def _groups(ids: Tensor, num_segments: int | None, x: Tensor, op: str) -> Groups:
     common_device([x, ids], op)
     if ids.size and ids.dtype.kind not in "iu":
-        raise TypeError(f"{op}: ids must be integers, not {ids.dtype}; unique_inverse numbers any keys")
+        raise TypeError(f"{op}: ids must be integers, not {ids.dtype}; {_ADVICE}")
     if not x.ndim or ids.shape != x.shape[:1]:
         raise ValueError(f"{op}: needs a vector with an id for each row of shape {x.shape}, not {ids.shape}")
     size = None if num_segments is None else shapes.as_int(num_segments, "num_segments", op)
@@ -42,9 +45,11 @@ def _groups(ids: Tensor, num_segments: int | None, x: Tensor, op: str) -> Groups
 
     def out_of_range(ids: Tensor) -> None:
         row = int(ids.argmin() if ids.min() < 0 else ids.argmax())
-        needed = "cannot be negative" if size is None else f"must be at least 0 and less than {size}"
-        raise IndexError(f"{op}: ids {needed}, and that of row {row} is {ids[row].item()}")
+        needed = "must be at least 0" if size is None else f"must be at least 0 and less than {size}"
+        raise IndexError(f"{op}: ids {needed}, and that of row {row} is {ids[row].item()}; {_ADVICE}")
 
     greatest, limit = apply(_UNSIGNED, ids).max(), dtypes.limits(ids.dtype)[1]
     check(greatest > min(limit, limit if size is None else size - 1), out_of_range, ids)
-    return Groups(ids, greatest.item() + 1 if size is None else size)
+    if size is None and (size := greatest.item() + 1) > MOST_SEGMENTS:
+        raise ValueError(f"{op}: an id of {size - 1} asks for too many segments; {_ADVICE}")
+    return Groups(ids, size)

@@ -1,7 +1,6 @@
 import functools
 
 import numpy as np
-import scipy.stats
 
 import nbtensor as nbt
 from nbtensor._ops.histogram import digitize, histogram
@@ -70,12 +69,18 @@ def nearest(queries, corpus, k, metric):
     return np.take_along_axis(scores, indices, -1).astype(queries.dtype), indices
 
 
+def ranks_by_counting(x, method="average", axis=0, nan_policy="omit"):
+    """Along the first axis. SciPy's own would make `vmap` warn, so test_groups.py compares with that."""
+    below, tied = (x < x[:, None]).sum(1), (x == x[:, None]).sum(1)
+    return np.where(x == x, below + {"min": 1, "average": (tied + 1) / 2}[method], np.nan)
+
+
 def weighted(function):
-    """With the weights as the one argument that is differentiated."""
+    """The density alone, which depends on the values through the edges."""
 
     @functools.wraps(function)
-    def run(weights):
-        return function(np.linspace(-1, 3, weights.size) ** 2, 4, (0.5, 8), True, weights)[0]
+    def run(x, weights):
+        return function(x, 4, density=True, weights=weights)[0]
 
     return run
 
@@ -121,7 +126,7 @@ ROWS = [
     ),
     Row(
         rankdata,
-        lambda *arguments, **options: scipy.stats.rankdata(*arguments, **options),
+        ranks_by_counting,
         lambda make: [
             Call(make(50).round(1)),
             Call(make.gappy(9, 3).round(), "min", axis=0, nan_policy="omit"),
@@ -147,7 +152,7 @@ ROWS = [
     Row(
         weighted(histogram),
         weighted(np.histogram),
-        lambda make: [Call(make(30))],
+        lambda make: [Call(make(30), make(30))],
         ("float64",),
         domain=(1, 2),
     ),

@@ -20,15 +20,16 @@ from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.keys import sort_key
 from nbtensor._kernels.scalar.program import in_memory, scalar_function
 from nbtensor._runtime import buffer_pool
-from nbtensor._runtime.intrinsics import address_of, advance, on_stack, prefetch
+from nbtensor._runtime.intrinsics import address_of, advance, on_stack
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, kernel_family
 from nbtensor._runtime.thread_count import get_num_threads
 
-MOST_PIECES = 64
+MOST_PIECES = 64  # more would use more threads, and more memory for tables
 ROWS_PER_PLACE = 16  # that a piece needs to repay clearing and merging its table
 BATCH = 1024  # rows that are sifted at a time
 AHEAD = 24  # rows between asking memory for a place and using it
+CACHED_BYTES = 1 << 18  # of a table that needs no such asking
 UNFILLED = 2**63 - 1  # the key and the row of a place in a heap, which any real pair beats
 
 
@@ -141,6 +142,7 @@ def _accumulate(fold: Fold) -> Function:
         start, stop = _share(task // owners, pieces, rows)
         low, high = _share(task % owners, owners, groups)
         totals, mine = advance(tables, task // owners * pitch), on_stack(np.int64, BATCH)
+        is_scattered = owners > 1 or pitch * total_size > CACHED_BYTES
         for place in range(low * width, high * width):
             totals[place] = first
         for batch in range((stop - start + BATCH - 1) // BATCH):
@@ -152,10 +154,11 @@ def _accumulate(fold: Fold) -> Function:
                 continue
             found = _sift(ids, at, end, low, high, mine)
             for j in range(found):
-                later = mine[min(j + AHEAD, found - 1)]
-                fetch(address_of(advance(x, later * width)), min(width * size, FETCHED_BYTES))
-                ahead = advance(totals, np.int64(ids[later]) * width)
-                fetch(address_of(ahead), min(width * total_size, FETCHED_BYTES))
+                if is_scattered:
+                    later = mine[min(j + AHEAD, found - 1)]
+                    fetch(address_of(advance(x, later * width)), min(width * size, FETCHED_BYTES))
+                    ahead = advance(totals, np.int64(ids[later]) * width)
+                    fetch(address_of(ahead), min(width * total_size, FETCHED_BYTES))
                 row, place = advance(x, mine[j] * width), np.int64(ids[mine[j]]) * width
                 for c in range(width):
                     totals[place + c] = merge(totals[place + c], term_at(row[c], centers, place + c))
@@ -212,9 +215,8 @@ def _select(
         for j in range(found):
             i, own = mine[j], advance(heaps, np.int64(ids[mine[j]]) * span)
             later = advance(heaps, np.int64(ids[mine[min(j + AHEAD, found - 1)]]) * span)
-            prefetch(address_of(later) + 8 * min(span - 1, LINE // 8))
+            fetch(address_of(later), min(8 * span, FETCHED_BYTES, 2 * LINE * width))
             for c in range(width):
-                prefetch(address_of(advance(later, 2 * k * c)))
                 key, heap = np.int64(sort_key(x[i * width + c], flip)), advance(own, 2 * k * c)
                 if key <= heap[0] and _beats(key, i, heap, 0):
                     _replace_root(heap, k, key, i)

@@ -27,7 +27,7 @@ SAMPLE = 4  # times the root of the size, which is enough for keys that repeat t
 
 
 def unique_inverse(x: Array) -> tuple[Array, Array] | None:
-    """The distinct integers in rising order, and where each of `x` is among them. None leaves it to a sort."""
+    """The distinct integers in rising order, and where each of `x` is among them, or None for a sort."""
     if tuning.left_to_numpy(x.size):
         return None
     keys = elementwise.contiguous(x, x.dtype if x.itemsize == 8 else int64).reshape(-1)
