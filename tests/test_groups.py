@@ -103,10 +103,13 @@ def keys_of_every_kind():
     few = np.append(random.integers(-(2**63), 2**63, 300), [-(2**63), 0, -1, 2**63 - 1])
     skewed = np.where(random.random(400_000) < 0.99, 7, np.arange(400_000))  # whose first sets overflow
     unsigned = random.choice(few, 20_000).view(np.uint64)
-    return [random.choice(few, (200, 300)).T, skewed, unsigned, np.arange(20_000).astype(np.int8)]
+    rare = np.where(np.arange(20_000) == 9, -5, np.arange(20_000) % 3).astype(
+        np.int8
+    )  # which the sample misses
+    return [random.choice(few, (200, 300)).T, skewed, unsigned, rare]
 
 
-@pytest.mark.parametrize("keys", keys_of_every_kind(), ids=["any", "skewed", "unsigned", "narrow"])
+@pytest.mark.parametrize("keys", keys_of_every_kind(), ids=["any", "skewed", "unsigned", "rare"])
 def test_hashing_numbers_keys_as_a_sort_does(keys):
     assert hashing.unique_inverse(keys) is not None
     for ours, theirs in zip(nbt.unique_inverse(keys), np.unique(keys, return_inverse=True), strict=True):

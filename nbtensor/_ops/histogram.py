@@ -86,7 +86,7 @@ def histogram(
         if isinstance(bins, str):
             raise TypeError(f"histogram: the rule {bins!r} cannot take weights; give a number of bins")
     x = x.reshape(-1).astype({"b": dtypes.uint8, "V": dtypes.float32}.get(x.dtype.kind, x.dtype), copy=False)
-    is_even = np.ndim(bins) == 0  # type: ignore[arg-type]
+    is_even = np.ndim(bins) == 0
     edges = _even_edges(x, bins, range) if is_even else _given_edges(x, bins)
     groups = Groups(_slots(x, edges, is_even), len(edges) + 1)
     totals = (groups.counts(1) if weights is None else _totals(weights.reshape(-1), groups))[1:-1]

@@ -79,8 +79,8 @@ def unique_inverse(x: TensorLike, /) -> UniqueInverse:
     is_hashable = x.dtype.kind in "iu" and not is_cuda(x.device) and tracing() is None
     if is_hashable and (arrays := kernels_for(x.device).hashing.unique_inverse(x._array)):
         return UniqueInverse(*[wrap(array, x.device) for array in arrays])
-    found = unique_all(x)
-    return UniqueInverse(found.values, found.inverse_indices)
+    _, ordered, starts, inverse = _numbered(x)
+    return UniqueInverse(ordered[starts], inverse)
 
 
 def unique_all(x: TensorLike, /) -> UniqueAll:
@@ -92,12 +92,18 @@ def unique_all(x: TensorLike, /) -> UniqueAll:
     Tensor([1, 0])
     """
     x = as_tensor(x, "unique_all")
+    order, ordered, starts, inverse = _numbered(x)
+    (firsts,) = nonzero(starts)
+    return UniqueAll(ordered[firsts], order[firsts], inverse, diff(firsts, append=x.size))
+
+
+def _numbered(x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The order of the elements, those in that order, which of them start a run, and the inverse indices."""
     order = _order(x.reshape(-1))
     ordered, inverse = x.reshape(-1)[order], empty_like(order)
     starts = _starts(ordered)
-    (firsts,) = nonzero(starts)
     inverse[order] = cumulative_sum(starts) - 1
-    return UniqueAll(ordered[firsts], order[firsts], inverse.reshape(x.shape), diff(firsts, append=x.size))
+    return order, ordered, starts, inverse.reshape(x.shape)
 
 
 def _order(flat: Tensor) -> Tensor:

@@ -50,6 +50,8 @@ def _groups(ids: Tensor, num_segments: int | None, x: Tensor, op: str) -> Groups
 
     greatest, limit = apply(_UNSIGNED, ids).max(), dtypes.limits(ids.dtype)[1]
     check(greatest > min(limit, limit if size is None else size - 1), out_of_range, ids)
-    if size is None and (size := greatest.item() + 1) > MOST_SEGMENTS:
-        raise ValueError(f"{op}: an id of {size - 1} asks for too many segments; {_ADVICE}")
-    return Groups(ids, size)
+    if size is not None:
+        return Groups(ids, size)
+    if (last := greatest.item()) >= MOST_SEGMENTS:
+        raise ValueError(f"{op}: an id of {last} asks for too many segments; {_ADVICE}")
+    return Groups(ids, last + 1)

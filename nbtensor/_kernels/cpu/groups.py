@@ -100,11 +100,11 @@ def _accumulate(fold: Fold) -> Function:
     is_staged = fold.combine == "max"
 
     @jitable
-    def plain(value: Scalar, centers: Pointer, place: int) -> Scalar:
+    def plain(value: Scalar, centers: Pointer, place: Scalar) -> Scalar:
         return term(value)
 
     @jitable
-    def centered(value: Scalar, centers: Pointer, place: int) -> Scalar:
+    def centered(value: Scalar, centers: Pointer, place: Scalar) -> Scalar:
         return term(value, centers[place])
 
     term_at = plain if len(fold.terms.inputs) == 1 else centered
@@ -159,9 +159,9 @@ def _accumulate(fold: Fold) -> Function:
                     fetch(address_of(advance(x, later * width)), min(width * size, FETCHED_BYTES))
                     ahead = advance(totals, np.int64(ids[later]) * width)
                     fetch(address_of(ahead), min(width * total_size, FETCHED_BYTES))
-                row, place = advance(x, mine[j] * width), np.int64(ids[mine[j]]) * width
+                row, own = advance(x, mine[j] * width), np.int64(ids[mine[j]]) * width
                 for c in range(width):
-                    totals[place + c] = merge(totals[place + c], term_at(row[c], centers, place + c))
+                    totals[own + c] = merge(totals[own + c], term_at(row[c], centers, own + c))
 
     return run
 
@@ -199,27 +199,40 @@ def _replace_root(heap: Pointer, size: int, key: int, row: int) -> None:
     heap[2 * place], heap[2 * place + 1] = key, row
 
 
+@jitable
+def _offer(heap: Pointer, size: int, key: Scalar, row: int) -> None:
+    if key <= heap[0] and _beats(key, row, heap, 0):
+        _replace_root(heap, size, key, row)
+
+
 @Kernel
 def _select(
     task: int, x: Pointer, ids: Pointer, tables: Pointer, k: int, flip: int,
     rows: int, groups: int, width: int, pieces: int, owners: int, pitch: int,
 ) -> None:  # fmt: skip
-    """Once a heap has filled, few rows get past the comparison with its root."""
-    (start, stop), (low, high) = _share(task // owners, pieces, rows), _share(task % owners, owners, groups)
-    heaps, mine, span = advance(tables, task // owners * pitch), on_stack(np.int64, BATCH), 2 * k * width
+    """Once a heap has filled, few rows get past its root. Keys are staged as in a fold."""
+    start, stop = _share(task // owners, pieces, rows)
+    low, high = _share(task % owners, owners, groups)
+    heaps, span = advance(tables, task // owners * pitch), 2 * k * width
+    mine, keys = on_stack(np.int64, BATCH), on_stack(np.int64, BATCH)
     for place in range(low * span, high * span):
         heaps[place] = UNFILLED
-    while start < stop:
-        found = _sift(ids, start, min(stop, start + BATCH), low, high, mine)
-        start += BATCH
+    for batch in range((stop - start + BATCH - 1) // BATCH):
+        at, end = start + batch * BATCH, min(stop, start + batch * BATCH + BATCH)
+        if width == 1:
+            for i in range(at, end):
+                keys[i - at] = sort_key(x[i], flip)
+        found = _sift(ids, at, end, low, high, mine)
         for j in range(found):
+            if 8 * pitch > CACHED_BYTES:
+                later = advance(heaps, np.int64(ids[mine[min(j + AHEAD, found - 1)]]) * span)
+                fetch(address_of(later), min(8 * span, FETCHED_BYTES, LINE * width))
             i, own = mine[j], advance(heaps, np.int64(ids[mine[j]]) * span)
-            later = advance(heaps, np.int64(ids[mine[min(j + AHEAD, found - 1)]]) * span)
-            fetch(address_of(later), min(8 * span, FETCHED_BYTES, 2 * LINE * width))
+            if width == 1:
+                _offer(own, k, keys[i - at], i)
+                continue
             for c in range(width):
-                key, heap = np.int64(sort_key(x[i * width + c], flip)), advance(own, 2 * k * c)
-                if key <= heap[0] and _beats(key, i, heap, 0):
-                    _replace_root(heap, k, key, i)
+                _offer(advance(own, 2 * k * c), k, np.int64(sort_key(x[i * width + c], flip)), i)
 
 
 @Kernel
@@ -234,9 +247,7 @@ def _rank(
             heap = advance(tables, 2 * k * (group * width + c))
             for piece in range(1, pieces):
                 for j in range(k):
-                    key, row = heap[piece * pitch + 2 * j], heap[piece * pitch + 2 * j + 1]
-                    if _beats(key, row, heap, 0):
-                        _replace_root(heap, k, key, row)
+                    _offer(heap, k, heap[piece * pitch + 2 * j], heap[piece * pitch + 2 * j + 1])
             for taken in range(k):
                 last = k - 1 - taken
                 out[(group * k + last) * width + c] = -1 if heap[1] == UNFILLED else heap[1]

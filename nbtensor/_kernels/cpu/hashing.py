@@ -7,6 +7,7 @@ table, in which all look their keys up. A free slot holds the array's first key,
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -31,19 +32,26 @@ def unique_inverse(x: Array) -> tuple[Array, Array] | None:
     if tuning.left_to_numpy(x.size):
         return None
     keys = elementwise.contiguous(x, x.dtype if x.itemsize == 8 else int64).reshape(-1)
-    values = _distinct(keys)
-    inverse = None if values is None else _numbers(values.view(int64), keys.view(int64))
-    if values is None or inverse is None:
-        return None
-    return values.astype(x.dtype, copy=False), inverse.reshape(x.shape)
+    for values in _candidates(keys):
+        if (inverse := _numbers(values.view(int64), keys.view(int64))) is not None:
+            return values.astype(x.dtype, copy=False), inverse.reshape(x.shape)
+    return None
 
 
-def _distinct(keys: Array) -> Array | None:
-    """A set that overflows is tried again, larger."""
+def _candidates(keys: Array) -> Iterator[Array]:
+    """The distinct keys of a sample, if each repeats there and so they may be all. Then the true ones."""
     spots = np.random.default_rng(0).integers(keys.size, size=SAMPLE * math.isqrt(keys.size))
-    counts = np.unique(keys[spots], return_counts=True)[1]
+    seen, counts = np.unique(keys[np.append(0, spots)], return_counts=True)
     once, twice = int((counts == 1).sum()), int((counts == 2).sum())
-    expected = len(counts) + once * (once - 1) // (2 * twice + 2)  # Chao's estimate
+    if not once:
+        yield seen
+    expected = len(seen) + once * (once - 1) // (2 * twice + 2)  # Chao's estimate
+    if (found := _distinct(keys, expected)) is not None:
+        yield found
+
+
+def _distinct(keys: Array, expected: int) -> Array | None:
+    """A set that overflows is tried again, larger."""
     while expected * REPEATS <= keys.size:
         bits = _bits_for(expected)
         tasks = tuning.task_count(keys.size, min(get_num_threads(), keys.size // (REPEATS * expected)))
@@ -58,15 +66,13 @@ def _distinct(keys: Array) -> Array | None:
 
 
 def _numbers(values: Array, keys: Array) -> Array | None:
+    """None if the values collide too much, or lack one of the keys. They must have the first."""
     bits, first = _bits_for(len(values)), int(keys[0])
     table, out = buffer_pool.empty((1 << bits, 2), int64), buffer_pool.empty(keys.shape, int64)
-    is_full, number = np.zeros(1, int64), int((values == first).argmax())
-    _enter.run(1, values, table, is_full, len(values), bits, first, number)
-    if is_full[0]:
-        return None
-    tasks = tuning.task_count(keys.size, keys.size)
-    _look_up.run(tasks, keys, table, out, keys.size, bits, tasks)
-    return out
+    failed, tasks = np.zeros(1, int64), tuning.task_count(keys.size, keys.size)
+    _enter.run(1, values, table, failed, len(values), bits, first, int((values == first).argmax()))
+    _look_up.run(tasks, keys, table, out, failed, keys.size, bits, tasks)
+    return None if failed[0] else out
 
 
 def _bits_for(keys: int) -> int:
@@ -123,7 +129,7 @@ def _enter(
     task: int,
     values: Pointer,
     table: Pointer,
-    is_full: Pointer,
+    failed: Pointer,
     count: int,
     bits: int,
     free: int,
@@ -136,16 +142,17 @@ def _enter(
         prefetch(address_of(advance(table, 2 * _home(values[min(i + AHEAD, count - 1)], bits))))
         slot = _slot(table, 2, bits, values[i], free)
         if slot < 0:
-            is_full[0] = 1
+            failed[0] = 1
             return
         table[2 * slot], table[2 * slot + 1] = values[i], i
-    is_full[0] = _slot(table, 2, bits, free, free) < 0
 
 
 @Kernel
 def _look_up(
-    task: int, keys: Pointer, table: Pointer, out: Pointer, count: int, bits: int, tasks: int
+    task: int, keys: Pointer, table: Pointer, out: Pointer, failed: Pointer, count: int, bits: int, tasks: int
 ) -> None:
+    if failed[0]:
+        return
     is_large = 1 << bits > CACHED_SLOTS
     for i in range(count * task // tasks, count * (task + 1) // tasks):
         if is_large:
@@ -153,5 +160,8 @@ def _look_up(
         key = keys[i]
         slot = _home(key, bits)
         if table[2 * slot] != key:
-            slot = max(0, _slot(table, 2, bits, key, key))
+            slot = _slot(table, 2, bits, key, keys[0])
+            if slot < 0 or table[2 * slot] != key:
+                failed[0] = 1
+                return
         out[i] = table[2 * slot + 1]
