@@ -9,10 +9,7 @@ import pytest
 import scipy.stats
 
 import nbtensor as nbt
-from nbtensor import ragged
-from nbtensor._ops.histogram import histogram
-from nbtensor._ops.ranking import rankdata
-from nbtensor._ops.sort import lexsort
+from nbtensor import histogram, lexsort, ragged, rankdata
 
 pl = pytest.importorskip("polars")
 

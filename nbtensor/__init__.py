@@ -83,6 +83,7 @@ from nbtensor._ops.exponential import exp, expm1, log, log1p, log2, log10, logad
 from nbtensor._ops.finite_differences import gradient
 from nbtensor._ops.float_arithmetic import divmod, fabs, float_power, fmax, fmin, fmod, heaviside, modf
 from nbtensor._ops.float_parts import angle, conj, copysign, imag, nextafter, real, signbit
+from nbtensor._ops.histogram import digitize, histogram
 from nbtensor._ops.hyperbolic import acosh, asinh, atanh, cosh, sinh, tanh
 from nbtensor._ops.index import index_add, nonzero, take, take_along_axis
 from nbtensor._ops.join import concat, split, stack, unstack
@@ -117,6 +118,7 @@ from nbtensor._ops.norm import normalize
 from nbtensor._ops.polynomials import polyval
 from nbtensor._ops.products import dot, inner, kron, outer, tensordot, vdot, vecdot
 from nbtensor._ops.quantile import median, nanmedian, nanpercentile, nanquantile, percentile, quantile
+from nbtensor._ops.ranking import rankdata
 from nbtensor._ops.reduction import all, any, argmax, argmin, max, min, prod, sum
 from nbtensor._ops.repetition import meshgrid, pad, repeat, roll, tile
 from nbtensor._ops.replacement import nan_to_num, select
@@ -125,7 +127,7 @@ from nbtensor._ops.search import bincount, count_nonzero, interp, isin, one_hot,
 from nbtensor._ops.selection import clip, maximum, minimum, relu, where
 from nbtensor._ops.sliding_windows import sliding_window_view
 from nbtensor._ops.softmax import log_softmax, logsumexp, softmax
-from nbtensor._ops.sort import argsort, sort, top_k
+from nbtensor._ops.sort import argsort, lexsort, sort, top_k
 from nbtensor._ops.spacing import geomspace, linspace, logspace
 from nbtensor._ops.special import digamma, erf, erfc, lgamma
 from nbtensor._ops.stacking import (
@@ -209,31 +211,31 @@ __all__ = [
     "column_stack", "complex64", "complex128", "concat", "concatenate", "cond", "conj", "conjugate",
     "convolve", "copy", "copysign", "corrcoef", "correlate", "cos", "cosh", "count_nonzero", "cov", "cross",
     "cuda", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "custom_vjp", "deg2rad", "degrees",
-    "diag", "diagonal", "diff", "digamma", "divide", "divmod", "dot", "dsplit", "dstack", "e", "einsum",
-    "elementwise", "empty", "empty_cache", "empty_like", "equal", "erf", "erfc", "exp", "exp2", "expand_dims",
-    "explain", "expm1", "eye", "fabs", "fft", "finfo", "fix", "flip", "fliplr", "flipud", "float16",
-    "float32", "float64", "float_power", "floor", "floor_divide", "fmax", "fmin", "fmod", "frexp",
+    "diag", "diagonal", "diff", "digamma", "digitize", "divide", "divmod", "dot", "dsplit", "dstack", "e",
+    "einsum", "elementwise", "empty", "empty_cache", "empty_like", "equal", "erf", "erfc", "exp", "exp2",
+    "expand_dims", "explain", "expm1", "eye", "fabs", "fft", "finfo", "fix", "flip", "fliplr", "flipud",
+    "float16", "float32", "float64", "float_power", "floor", "floor_divide", "fmax", "fmin", "fmod", "frexp",
     "from_dlpack", "full", "full_like", "fuse", "geomspace", "get_num_threads", "grad", "gradient", "greater",
-    "greater_equal", "heaviside", "hessian", "hsplit", "hstack", "hypot", "iinfo", "imag", "index_add", "inf",
-    "inner", "int8", "int16", "int32", "int64", "interp", "invert", "io", "is_shared", "isclose", "isdtype",
-    "isfinite", "isin", "isinf", "isnan", "jacobian", "jvp", "kron", "ldexp", "left_shift", "less",
-    "less_equal", "lgamma", "linalg", "linspace", "load", "log", "log1p", "log2", "log10", "log_softmax",
-    "logaddexp", "logaddexp2", "logical_and", "logical_not", "logical_or", "logical_xor", "logspace",
-    "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid", "min",
-    "minimum", "mod", "modf", "moveaxis", "multiply", "nan", "nan_to_num", "nanargmax", "nanargmin",
-    "nancumprod", "nancumsum", "nanmax", "nanmean", "nanmedian", "nanmin", "nanpercentile", "nanprod",
-    "nanquantile", "nanstd", "nansum", "nanvar", "nearest", "negative", "newaxis", "nextafter", "njit", "nn",
-    "no_grad", "nonzero", "normalize", "not_equal", "one_hot", "ones", "ones_like", "optim", "outer", "pad",
-    "percentile", "permute_dims", "pi", "polyval", "positive", "pow", "power", "prange", "prod", "quant",
-    "quantile", "rad2deg", "radians", "ragged", "random", "ravel", "real", "reciprocal", "relu", "remainder",
-    "repeat", "reshape", "result_type", "right_shift", "rint", "roll", "rot90", "round", "rsqrt", "save",
-    "scan", "searchsorted", "select", "set_num_threads", "sigmoid", "sign", "signbit", "sin", "sinc", "sinh",
-    "sliding_window_view", "softmax", "softplus", "sort", "sparse", "special", "split", "sqrt", "square",
-    "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
-    "tensordot", "tile", "to_shared", "top_k", "trace", "transpose", "trapezoid", "tril", "triu",
-    "true_divide", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts",
-    "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vdot", "vecdot", "vjp", "vmap",
-    "vsplit", "vstack", "where", "while_loop", "zeros", "zeros_like",
+    "greater_equal", "heaviside", "hessian", "histogram", "hsplit", "hstack", "hypot", "iinfo", "imag",
+    "index_add", "inf", "inner", "int8", "int16", "int32", "int64", "interp", "invert", "io", "is_shared",
+    "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan", "jacobian", "jvp", "kron", "ldexp",
+    "left_shift", "less", "less_equal", "lexsort", "lgamma", "linalg", "linspace", "load", "log", "log1p",
+    "log2", "log10", "log_softmax", "logaddexp", "logaddexp2", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "logspace", "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "median",
+    "meshgrid", "min", "minimum", "mod", "modf", "moveaxis", "multiply", "nan", "nan_to_num", "nanargmax",
+    "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean", "nanmedian", "nanmin", "nanpercentile",
+    "nanprod", "nanquantile", "nanstd", "nansum", "nanvar", "nearest", "negative", "newaxis", "nextafter",
+    "njit", "nn", "no_grad", "nonzero", "normalize", "not_equal", "one_hot", "ones", "ones_like", "optim",
+    "outer", "pad", "percentile", "permute_dims", "pi", "polyval", "positive", "pow", "power", "prange",
+    "prod", "quant", "quantile", "rad2deg", "radians", "ragged", "random", "rankdata", "ravel", "real",
+    "reciprocal", "relu", "remainder", "repeat", "reshape", "result_type", "right_shift", "rint", "roll",
+    "rot90", "round", "rsqrt", "save", "scan", "searchsorted", "select", "set_num_threads", "sigmoid", "sign",
+    "signbit", "sin", "sinc", "sinh", "sliding_window_view", "softmax", "softplus", "sort", "sparse",
+    "special", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take",
+    "take_along_axis", "tan", "tanh", "tensordot", "tile", "to_shared", "top_k", "trace", "transpose",
+    "trapezoid", "tril", "triu", "true_divide", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all",
+    "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vdot", "vecdot",
+    "vjp", "vmap", "vsplit", "vstack", "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip
 
 _MODULES = (

@@ -5,11 +5,8 @@ import pytest
 import scipy.stats
 
 import nbtensor as nbt
-from nbtensor import ragged
+from nbtensor import digitize, histogram, lexsort, ragged, rankdata
 from nbtensor._kernels.cpu import hashing
-from nbtensor._ops.histogram import digitize, histogram
-from nbtensor._ops.ranking import rankdata
-from nbtensor._ops.sort import lexsort
 from tests.checks import assert_close, assert_same, guarded, tracked
 from tests.fusion.replays import replayed
 

@@ -31,14 +31,14 @@ _SAME_UFUNCS = """
 _SAME_FUNCTIONS = """
     all allclose amax amin angle any append argmax argmin argsort around astype atleast_1d atleast_2d
     atleast_3d average bincount block broadcast_arrays broadcast_to column_stack concat convolve copy corrcoef
-    correlate count_nonzero cov cross cumprod cumsum cumulative_prod cumulative_sum diag diagonal diff dot
-    dstack einsum empty_like expand_dims flip fliplr flipud full_like geomspace gradient hstack imag inner
-    interp isclose isin kron logspace matrix_transpose max mean median meshgrid min moveaxis nan_to_num
-    nanargmax nanargmin nancumprod nancumsum nanmax nanmean nanmedian nanmin nanpercentile nanprod nanquantile
-    nanstd nansum nanvar nonzero ones_like outer pad percentile polyval prod quantile real repeat result_type
-    roll rot90 round searchsorted select sinc sort squeeze stack std sum swapaxes take take_along_axis
-    tensordot tile trace transpose trapezoid tril triu unique_all unique_counts unique_inverse unique_values
-    unstack var vdot vstack zeros_like
+    correlate count_nonzero cov cross cumprod cumsum cumulative_prod cumulative_sum diag diagonal diff
+    digitize dot dstack einsum empty_like expand_dims flip fliplr flipud full_like geomspace gradient
+    histogram hstack imag inner interp isclose isin kron lexsort logspace matrix_transpose max mean median
+    meshgrid min moveaxis nan_to_num nanargmax nanargmin nancumprod nancumsum nanmax nanmean nanmedian nanmin
+    nanpercentile nanprod nanquantile nanstd nansum nanvar nonzero ones_like outer pad percentile polyval prod
+    quantile real repeat result_type roll rot90 round searchsorted select sinc sort squeeze stack std sum
+    swapaxes take take_along_axis tensordot tile trace transpose trapezoid tril triu unique_all unique_counts
+    unique_inverse unique_values unstack var vdot vstack zeros_like
 """
 _SAME_LINALG = """
     cholesky cross det diagonal eigh eigvalsh inv matmul matrix_norm matrix_power matrix_transpose norm qr

@@ -13,13 +13,13 @@ from nbtensor._core import targets
 from nbtensor._core.apply import apply, check, common_device, refusal
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, TensorState, as_tensor, as_tensors, device_of, wrap
-from nbtensor._ops.creation import linspace
 from nbtensor._ops.cumulative import diff
 from nbtensor._ops.float_parts import imag, real
 from nbtensor._ops.groups import Groups
 from nbtensor._ops.join import stack
 from nbtensor._ops.search import searchsorted
 from nbtensor._ops.selection import where
+from nbtensor._ops.spacing import linspace
 from nbtensor._ops.views import flip
 
 if TYPE_CHECKING:

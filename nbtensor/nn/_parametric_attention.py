@@ -15,7 +15,7 @@ from nbtensor.nn._module import Module
 from nbtensor.nn._parameter import normal
 from nbtensor.nn.functional._arguments import sizes
 from nbtensor.ragged import Ragged, segment_argmax, segment_softmax
-from nbtensor.ragged._segments import Segments, spread
+from nbtensor.ragged._segments import Segments
 
 # The gradient is a straight-through estimate: each chosen score is treated as if it were the weight.
 _CHOICE = Primitive(
@@ -76,5 +76,5 @@ class ParametricAttention(Module):
         if not self.hard:
             return segment_softmax(scores, rows.lengths)
         segments = Segments(rows.lengths, scores, "ParametricAttention")
-        chosen = segments.positions()[:, None] == spread(segment_argmax(scores, rows.lengths), segments)
+        chosen = segments.positions()[:, None] == segments.spread(segment_argmax(scores, rows.lengths))
         return apply(_CHOICE, scores, chosen.astype(scores.dtype))

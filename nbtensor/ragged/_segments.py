@@ -117,7 +117,3 @@ _SPREAD = Primitive(
     lambda g, segments: segments.total(g),
     shape=lambda x, *, segments: ((int(segments.bounds[-1]), *x.shape[1:]), x.dtype),
 )
-
-
-def spread(x: Tensor, segments: Segments) -> Tensor:
-    return segments.spread(x)

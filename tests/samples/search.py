@@ -3,9 +3,7 @@ import functools
 import numpy as np
 
 import nbtensor as nbt
-from nbtensor._ops.histogram import digitize, histogram
-from nbtensor._ops.ranking import rankdata
-from nbtensor._ops.sort import lexsort
+from nbtensor import digitize, histogram, lexsort, rankdata
 from tests.samples.row import EVERY, INEXACT, Call, Row
 
 
