@@ -186,3 +186,29 @@ def test_strides_need_not_be_whole_elements(path):
     z = np.arange(81 * 141, dtype=np.float32).reshape(81, 141)[:, 1:].view(np.complex64)
     assert_same(nbt.asarray(z).T.copy(), z.T)
     assert_same(nbt.asarray(z) + z[::-1], z + z[::-1])
+
+
+def test_python_numbers_and_clipping():
+    assert nbt.grad(lambda z: abs(z) ** 2)(3 + 4j) == pytest.approx(6 + 8j)
+    w = tracked([3j, 4])
+    squared_size(w).backward()
+    assert nbt.nn.utils.clip_grad_norm_([w], 1.0).item() == pytest.approx(10)
+    np.testing.assert_allclose(w.grad.numpy(), [0.6j, 0.8], 1e-6)
+
+
+def test_an_infinite_part_leaves_the_other_alone():
+    assert nbt.nan_to_num([complex(np.nan, np.inf)], posinf=np.inf).item() == complex(0, np.inf)
+
+
+def test_a_fused_function_writes_to_a_strided_argument_once():
+    def change(z):
+        z.imag[...] += 1
+        z *= 2
+        z[...] = z[::-1]
+        return z * 1
+
+    fused = nbt.fuse(change, strict=True)
+    for _ in range(2):
+        ours, theirs = (np.arange(6.0) + 0j for _ in range(2))
+        assert_same(fused(nbt.asarray(ours)[::2]), change(theirs[::2]))
+        np.testing.assert_array_equal(ours, theirs)

@@ -1,5 +1,6 @@
 """Sparse matrices: shared memory, what SciPy may do to it, threads, and the compiler."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -254,3 +255,11 @@ def test_solve_refuses_a_singular_matrix_and_gives_nan_for_one_that_is_not_finit
             sparse.solve(scipy.sparse.csr_array(dense), np.ones(2))
     assert_same(sparse.solve(scipy.sparse.csr_array([[0, 2], [1, 0]]), [2, 3]), [3.0, 1.0])
     assert_same(sparse.solve(scipy.sparse.csr_array([[np.inf, 2], [1, 0]]), [2, 3]), [np.nan, np.nan])
+
+
+def test_a_shallow_copy_notices_scipys_sort():
+    matrix = scipy.sparse.csr_array(([1.0, 2.0], [1, 0], [0, 2]), (1, 2))
+    doubled = copy.copy(2 * sparse.asarray(matrix))
+    matrix.sort_indices()
+    with pytest.raises(ValueError, match="sorted the indices"):
+        doubled @ [1.0, 10.0]

@@ -204,7 +204,9 @@ class Schedule:
                     own.is_aligned, self.moved[own] = False, memory
                     taken.add(own)
                     continue
-            self._copy(self._graph.view(value, window), memory, window)
+            # Not simplified, which could lead back to the input that is being overwritten.
+            part = self._graph.shared(Kind.VIEW, window.shape, value.dtype, [value], window.plain())
+            self._copy(part, memory, window)
 
     def _reads(self, step: Kernel | Symbol, nests: dict[Kernel, Nest]) -> list[Memory]:
         if isinstance(step, Kernel):

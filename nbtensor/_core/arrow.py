@@ -29,7 +29,7 @@ def as_array(value: Any, op: str) -> tuple[Array, bool]:
 
     A producer's own `__array__` goes first. It needs no pyarrow, and knows what its nulls and tables mean.
     """
-    if not hasattr(value, "__array__") or _has_rows(value):
+    if not hasattr(value, "__array__") or _converts_badly(value):
         return _joined(library(op), _column(value, op), op)
     if (array := np.asarray(value)).dtype.kind not in "OUS":
         return array.view(), True
@@ -40,11 +40,13 @@ def as_array(value: Any, op: str) -> tuple[Array, bool]:
     return _joined(library(op), column, op)
 
 
-def _has_rows(value: Any) -> bool:
-    """Whether it is pyarrow's, and `__array__` would make an object of each row."""
+def _converts_badly(value: Any) -> bool:
+    """Whether it is pyarrow's, and `__array__` would make an object of each row, or fill in nulls."""
     pa = sys.modules.get("pyarrow")
     if pa is None or not isinstance(value, pa.Array | pa.ChunkedArray):
         return False
+    if isinstance(value, pa.ChunkedArray) and pa.types.is_dictionary(value.type):
+        return bool(value.null_count)
     return pa.types.is_fixed_size_list(getattr(value.type, "storage_type", value.type))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -73,10 +74,18 @@ class Flags:
         return "\n".join(f"  {name.upper()} : {getattr(self, name)}" for name in self._NAMES)
 
 
+def _on_elements(compare: Callable[[Any, Any], Any]) -> Any:
+    return lambda flat, other: compare(flat._tensor.ravel(), other[:] if isinstance(other, Flat) else other)
+
+
 class Flat:
-    """The elements in C order, to read or assign by index in any layout."""
+    """The elements in C order, to read, compare or assign by index in any layout."""
 
     __slots__ = ("_tensor",)
+
+    __eq__, __ne__ = _on_elements(operator.eq), _on_elements(operator.ne)
+    __lt__, __le__ = _on_elements(operator.lt), _on_elements(operator.le)
+    __gt__, __ge__ = _on_elements(operator.gt), _on_elements(operator.ge)
 
     def __init__(self, x: Tensor) -> None:
         self._tensor = x

@@ -41,6 +41,7 @@ _CREATORS: dict[Any, Callable[..., Tensor]] = {  # which come here for the tenso
     np.ones: creation.ones,
     np.zeros: creation.zeros,
 }
+_ALWAYS_OURS = ("cbrt", "erf", "erfc", "expit", "expm1", "gammaln", "log1p", "psi")  # of SciPy's ufuncs
 _READ_NO_VALUES = ("empty_like", "ones_like", "zeros_like")
 _HINTS = ("kind", "optimize", "overwrite_input")  # options that do not change the result
 _NOT_OURS = (TypeError, ValueError, IndexError)  # NumPy may take what we do not, or else has its own error
@@ -57,7 +58,7 @@ def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, /, *inputs: Any, **opti
         (options["out"],) = options["out"]
     ours = _table().TABLE.get(ufunc)
     if ours is None and getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc:
-        ours = _table().SCIPY_UFUNCS.get(ufunc.__name__)
+        ours = _from_special(ufunc.__name__, inputs, operands)
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
     if ours is not None and method == "__call__" and options.keys() <= {"out", "axis"}:
         with _attempt(x):
@@ -68,6 +69,13 @@ def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, /, *inputs: Any, **opti
             function = inspect.unwrap(ours)  # which must not defer to NumPy for a step that is untracked
             return getattr(Ufunc(ufunc, function, name), method)(*inputs, **given)
     return _in_numpy(x, getattr(ufunc, method), name, inputs, options, options.get("out"))
+
+
+def _from_special(name: str, inputs: tuple[Any, ...], operands: tuple[Any, ...]) -> Any:
+    """SciPy has its own dtypes for small integers, halves and mixed operands, and its own scalars."""
+    kinds = {x.dtype.char if isinstance(x, TensorState) and x.shape else None for x in inputs}
+    is_ours = kinds in ({"f"}, {"d"}) or name in _ALWAYS_OURS or is_beyond_numpy([operands])
+    return _table().SCIPY_UFUNCS.get(name) if is_ours else None
 
 
 def is_beyond_numpy(values: list[Any]) -> bool:
@@ -83,7 +91,10 @@ def array_function(
     if not all(issubclass(kind, TensorState | np.ndarray) for kind in types):
         return NotImplemented
     named = dict(zip(_positional(function), arguments, strict=False)) | options
-    if (ours := _table().TABLE.get(function)) is not None:
+    is_masked = "where" in named or "initial" in named  # which takes us several ops
+    if (ours := _table().TABLE.get(function)) and (
+        not is_masked or is_beyond_numpy([arguments, *options.values()])
+    ):
         with _attempt(x, TypeError) if function.__name__ in WRITERS else _attempt(x):
             return _respelled(ours, function, arguments, options)
     elif function in _CREATORS and is_beyond_numpy([x, arguments]):

@@ -22,23 +22,22 @@ nbt: Any = importlib.import_module("nbtensor")
 
 _SAME_UFUNCS = """
     abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_invert bitwise_left_shift bitwise_or
-    bitwise_right_shift bitwise_xor cbrt ceil conj copysign cos cosh divide divmod equal exp expm1 float_power
-    floor floor_divide fmax fmin fmod greater greater_equal hypot isfinite isinf isnan less less_equal log
-    log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor matmul maximum minimum multiply
-    negative nextafter not_equal positive pow reciprocal remainder rint sign signbit sin sinh sqrt square
-    subtract tan tanh trunc vecdot
+    bitwise_right_shift bitwise_xor cbrt ceil conj copysign cos cosh divide equal exp expm1 floor floor_divide
+    greater greater_equal hypot isfinite isinf isnan less less_equal log log10 log1p log2 logaddexp
+    logical_and logical_not logical_or logical_xor matmul maximum minimum multiply negative nextafter
+    not_equal positive pow reciprocal remainder rint sign signbit sin sinh sqrt square subtract tan tanh trunc
+    vecdot
 """
 _SAME_FUNCTIONS = """
-    all allclose amax amin angle any append argmax argmin argsort around astype atleast_1d atleast_2d
-    atleast_3d average bincount block broadcast_arrays broadcast_to column_stack concat convolve copy corrcoef
-    correlate count_nonzero cov cross cumprod cumsum cumulative_prod cumulative_sum diag diagonal diff
-    digitize dot dstack einsum empty_like expand_dims flip fliplr flipud full_like geomspace gradient
-    histogram hstack imag inner interp isclose isin kron lexsort logspace matrix_transpose max mean median
-    meshgrid min moveaxis nan_to_num nanargmax nanargmin nancumprod nancumsum nanmax nanmean nanmedian nanmin
-    nanpercentile nanprod nanquantile nanstd nansum nanvar nonzero ones_like outer pad percentile polyval prod
-    quantile real repeat result_type roll rot90 round searchsorted select sinc sort squeeze stack std sum
-    swapaxes take take_along_axis tensordot tile trace transpose trapezoid tril triu unique_all unique_counts
-    unique_inverse unique_values unstack var vdot vstack zeros_like
+    all allclose amax amin any append argmax argmin argsort around astype atleast_1d atleast_2d atleast_3d
+    bincount block broadcast_arrays broadcast_to column_stack concat copy count_nonzero cross cumprod cumsum
+    cumulative_prod cumulative_sum diag diagonal diff dot dstack einsum empty_like expand_dims flip fliplr
+    flipud full_like geomspace gradient histogram hstack imag interp isclose isin lexsort logspace
+    matrix_transpose max mean median meshgrid min moveaxis nanargmax nanargmin nancumprod nancumsum nanmax
+    nanmean nanmedian nanmin nanpercentile nanprod nanquantile nanstd nansum nanvar nonzero ones_like outer
+    pad percentile prod quantile real repeat result_type roll rot90 round searchsorted sort squeeze stack std
+    sum swapaxes take take_along_axis tensordot tile trace transpose trapezoid tril triu unique_all
+    unique_counts unique_inverse unique_values unstack var vstack zeros_like
 """
 _SAME_LINALG = """
     cholesky cross det diagonal eigh eigvalsh inv matmul matrix_norm matrix_power matrix_transpose norm qr
@@ -46,9 +45,11 @@ _SAME_LINALG = """
 """
 _SPLITS = "array_split dsplit hsplit split vsplit"
 
-# NumPy keeps these where it can: it is as quick, or has its own dtype for small integers or order for ties.
+# NumPy keeps these where it can. It gives scalars, and has its own dtypes and order for ties.
 _FALLBACKS = {
-    nbt: "deg2rad degrees exp2 fabs fix frexp heaviside ldexp linspace logaddexp2 modf rad2deg radians",
+    nbt: "angle average convolve corrcoef correlate cov deg2rad degrees digitize divmod exp2 fabs fix "
+    "float_power fmax fmin fmod frexp heaviside inner kron ldexp linspace logaddexp2 modf nan_to_num "
+    "polyval rad2deg radians select sinc vdot",
     numpy_writers: " ".join(numpy_writers.WRITERS),
     formulas: "ediff1d matvec ptp unwrap vecmat",
     polynomials: "poly polyadd polyder polyfit polyint polymul polysub vander",

@@ -15,7 +15,7 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensors
 from nbtensor._kernels.scalar.fold import Fold, accumulator, summing
 from nbtensor._kernels.scalar.program import formula
-from nbtensor._ops.float_parts import conjugated
+from nbtensor._ops.float_parts import conjugated, from_parts
 from nbtensor._ops.views import flip
 
 if TYPE_CHECKING:
@@ -126,9 +126,10 @@ def _vectors(x: TensorLike, y: TensorLike, mode: str, op: str, least_ndim: int) 
 def _slid(x: Tensor, taps: Tensor, mode: str, overhang: int) -> Tensor:
     """`taps` is the shorter. In mode "same", so many of them start before `x`."""
     if x.dtype.kind == "c":
-        return _slid(x.real, taps, mode, overhang) + 1j * _slid(x.imag, taps, mode, overhang)
+        a, b = _slid(x.real, taps, mode, overhang), _slid(x.imag, taps, mode, overhang)
+        return from_parts(a.real - b.imag, a.imag + b.real) if taps.dtype.kind == "c" else from_parts(a, b)
     if taps.dtype.kind == "c":
-        return _slid(x, taps.real, mode, overhang) + 1j * _slid(x, taps.imag, mode, overhang)
+        return from_parts(_slid(x, taps.real, mode, overhang), _slid(x, taps.imag, mode, overhang))
     spare = len(taps) - 1
     before, extra = {"full": (spare, spare), "same": (overhang, 0), "valid": (0, -spare)}[mode]
     return apply(_CORRELATE, x, taps, start=-before, count=len(x) + extra)

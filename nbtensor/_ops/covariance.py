@@ -14,7 +14,7 @@ from nbtensor._ops.arithmetic import sqrt
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import full, zeros
 from nbtensor._ops.diagonals import diagonal
-from nbtensor._ops.float_parts import conjugated
+from nbtensor._ops.float_parts import conjugated, from_parts
 from nbtensor._ops.join import concat
 from nbtensor._ops.moments import mean
 from nbtensor._ops.reduction import count, sum
@@ -125,7 +125,7 @@ def corrcoef(
         return c / c
     deviations = sqrt(diagonal(c).real)
     c = c / deviations[:, None] / deviations
-    return _within_one(c.real) + 1j * _within_one(c.imag) if c.dtype.kind == "c" else _within_one(c)
+    return from_parts(_within_one(c.real), _within_one(c.imag)) if c.dtype.kind == "c" else _within_one(c)
 
 
 def _within_one(x: Tensor) -> Tensor:

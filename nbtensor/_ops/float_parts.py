@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nbtensor._base import dtypes
-from nbtensor._base.dtypes import DType, Kind
+from nbtensor._base.dtypes import Array, DType, Kind
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor
@@ -16,7 +16,7 @@ from nbtensor._ops.chain import chain, flat
 from nbtensor._ops.creation import zeros_like
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.selection import where
-from nbtensor._ops.signatures import common, floating
+from nbtensor._ops.signatures import common, floating, real_floating
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -89,6 +89,23 @@ def conj(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 def conjugated(x: Tensor) -> Tensor:
     """`conj`, or a real `x` itself."""
     return conj(x) if x.dtype.kind == "c" else x
+
+
+def _joined(x: Array, y: Array) -> Array:
+    out = np.empty(np.broadcast_shapes(x.shape, y.shape), np.result_type(x, 1j))
+    out.real, out.imag = x, y
+    return out
+
+
+def _joining(*kinds: Kind) -> list[DType]:
+    dtype = dtypes.computed(real_floating(*kinds)[0])
+    return [dtype, dtype, np.result_type(dtype, 1j)]
+
+
+# `x + 1j * y`, except that an infinite `y` makes no NaN.
+from_parts = Elementwise(
+    "complex", "complex(x, y)", _joined, lambda g: g, lambda g: g * 1j, signature=_joining
+).binary
 
 
 def _angle_signature(kind: Kind) -> list[DType]:

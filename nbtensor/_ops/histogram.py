@@ -14,7 +14,7 @@ from nbtensor._core.apply import apply, check, common_device, refusal
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, TensorState, as_tensor, as_tensors, device_of, wrap
 from nbtensor._ops.cumulative import diff
-from nbtensor._ops.float_parts import imag, real
+from nbtensor._ops.float_parts import from_parts, imag, real
 from nbtensor._ops.groups import Groups
 from nbtensor._ops.join import stack
 from nbtensor._ops.search import searchsorted
@@ -135,7 +135,7 @@ def _slots(x: Tensor, edges: Tensor, is_even: bool) -> Tensor:
 
 def _totals(weights: Tensor, groups: Groups) -> Tensor:
     if weights.dtype.kind == "c":
-        return groups.total(real(weights)) + 1j * groups.total(imag(weights))
+        return from_parts(groups.total(real(weights)), groups.total(imag(weights)))
     return groups.total(weights)
 
 

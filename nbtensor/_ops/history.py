@@ -25,6 +25,7 @@ from nbtensor._core.primitive import Part, Primitive, narrowing
 from nbtensor._core.state import storage_of, wrap
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._ops.creation import zeros
+from nbtensor._ops.float_parts import from_parts
 from nbtensor._ops.index import GATHER, rechecked
 from nbtensor._ops.join import stack
 from nbtensor._ops.selection import where
@@ -227,7 +228,7 @@ _TO_PAIRS = Primitive(
     lambda kernels, z: kernels.elementwise.concatenate(
         [z.real[..., None], z.imag[..., None]], z.ndim, z.real.dtype
     ),
-    lambda g: g[..., 0] - 1j * g[..., 1],
+    lambda g: from_parts(g[..., 0], -g[..., 1]),
 )
 _FROM_PAIRS = Primitive("setitem", _from_pairs, lambda g: stack([g.real, -g.imag], -1))
 

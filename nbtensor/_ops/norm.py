@@ -18,6 +18,7 @@ from nbtensor._ops.arithmetic import sign
 from nbtensor._ops.chain import chain, flat
 from nbtensor._ops.diagonals import matrices
 from nbtensor._ops.factorizations import svdvals
+from nbtensor._ops.float_parts import from_parts
 from nbtensor._ops.reduction import Reduction, kept, shared_among
 from nbtensor._ops.selection import maximum, where
 from nbtensor._ops.views import moveaxis
@@ -141,7 +142,7 @@ def normalize(x: TensorLike, /, axis: Axes = -1, *, ord: float = 2) -> Tensor:
     if x.dtype.kind == "c":  # first to a size at which the norm cannot overflow or underflow
         peaks = vector_norm(maximum(abs(x.real), abs(x.imag)), axis=axes, keepdims=True, ord=math.inf)
         peaks = where(peaks == 0, 1, peaks)
-        x = x.real / peaks + 1j * (x.imag / peaks)
+        x = from_parts(x.real / peaks, x.imag / peaks)
         norms = vector_norm(x, axis=axes, keepdims=True, ord=order)
         return x / where(norms == 0, 1, norms)
     return apply(_NORMALIZE, x.astype(dtypes.averaged(x.dtype), copy=False), axes=axes, order=order)

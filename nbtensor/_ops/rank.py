@@ -51,6 +51,11 @@ def _cofactors_rule(g: Tensor, x: Tensor, determinant: Tensor, out: Tensor) -> T
     message = "det: only its first derivative is available at a singular matrix"
     check(~_is_regular(determinant), refusal(NotImplementedError, message))
     inverse = inv(x).mT
+    # The two terms below cancel by Skeel's condition number, which ignores the scales of rows, or columns.
+    a, b = abs(x.detach()), abs(inverse.detach()).mT
+    by_rows, by_columns = matrix_norm(b @ a, ord=math.inf), matrix_norm(a @ b, ord=1)
+    limit = 1 / (16 * np.finfo(x.dtype).eps)
+    check((by_rows > limit) & (by_columns > limit), refusal(NotImplementedError, message))
     return sum(g * out, (-2, -1), keepdims=True) * inverse - out @ g.mT @ inverse
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from nbtensor._base import dtypes, shapes
 from nbtensor._core.state import TensorLike, as_tensor, as_tensors
 from nbtensor._ops.data_types import finfo
+from nbtensor._ops.float_parts import from_parts
 from nbtensor._ops.selection import where
 
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ def nan_to_num(
     most = float(finfo(x.dtype).max)
     fills = nan, most if posinf is None else posinf, -most if neginf is None else neginf
     if x.dtype.kind == "c":
-        result = _replaced(x.real, fills) + 1j * _replaced(x.imag, fills)
+        result = from_parts(_replaced(x.real, fills), _replaced(x.imag, fills))
     else:
         result = _replaced(x, fills)
     if copy:

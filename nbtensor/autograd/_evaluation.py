@@ -155,7 +155,7 @@ class Evaluation:
         return (array if array.flags.writeable else np.array(array))[()]
 
     def _stand_in(self, leaf: Any) -> Tensor:
-        x = as_tensor(leaf, self.op, dtype=dtypes.float64)
+        x = as_tensor(leaf, self.op, dtype=dtypes.complex128 if type(leaf) is complex else dtypes.float64)
         if not dtypes.is_inexact(x.dtype):
             raise RuntimeError(f"{self.op}: an argument has dtype {x.dtype}, which has no gradients")
         stand_in = x.detach()

@@ -85,6 +85,7 @@ def _gradients(parameters: Tensor | Iterable[Tensor], op: str) -> list[Tensor]:
 
 def _norm(g: Tensor, order: float) -> Tensor:
     """As float64."""
+    g = abs(g) if g.dtype.kind == "c" else g
     if g.dtype == float64 or order != 2:
         return vector_norm(g if order == math.inf else g.astype(float64, copy=False), ord=order).astype(
             float64

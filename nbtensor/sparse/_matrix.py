@@ -158,6 +158,9 @@ class SparseMatrix:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise TypeError("a SparseMatrix is no dense array; use its data, @, sparse.solve or toarray()")
 
+    def __copy__(self) -> SparseMatrix:
+        return _made(self._data, self._pattern, self._origin, self._shares_data, self._factors)
+
     def __reduce__(self) -> tuple[Any, ...]:
         indices, indptr, columns, transposed = self._current("pickle")
         return _rebuild, (self._data, indices, indptr, columns, transposed)

@@ -13,7 +13,7 @@ from tests.checks import assert_close, assert_same, tracked
 def test_nothing_is_tracked_unless_asked():
     assert not (nbt.ones(2) * 2).requires_grad
     assert not (tracked([1.0]) > 0).requires_grad
-    with pytest.raises(TypeError, match="only real float"):
+    with pytest.raises(TypeError, match="only float and complex"):
         tracked([1])
 
 

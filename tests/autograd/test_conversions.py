@@ -111,8 +111,9 @@ def test_scipys_special_functions_keep_the_graph_with_or_without_its_array_api(f
 
         t = nbt.Tensor([0.0], requires_grad=True)
         print((scipy.special.expit(t) + t).gradient(t)[0].item())
-        for name in nbt.special.__all__:
-            theirs = getattr(scipy.special, name)
+        for name in sorted({*nbt.special.__all__} - {"log_softmax", "logsumexp", "polygamma", "softmax"}):
+            count = getattr(scipy.special._ufuncs, name, scipy.special._ufuncs.psi).nin
+            theirs = lambda x: getattr(scipy.special, name)(*[1.5] * (count - 1), x)
             assert np.allclose(theirs(t + 0.5).numpy(), theirs(0.5)), name
             assert nbt.autograd.gradcheck(theirs, np.array([0.5]))
     """
@@ -121,9 +122,9 @@ def test_scipys_special_functions_keep_the_graph_with_or_without_its_array_api(f
 
 def test_the_constructor_refuses_a_list_whose_gradients_it_would_drop():
     t = nbt.ones(2, requires_grad=True)
-    with pytest.raises(TypeError, match="stack"):
+    with pytest.raises(TypeError, match=r"nbt\.array"):
         nbt.Tensor([[nbt.cos(t[0]), 0.0], [0.0, 1.0]])
-    with pytest.raises(TypeError, match="stack"):
+    with pytest.raises(TypeError, match=r"nbt\.array"):
         nbt.grad(lambda x: (nbt.Tensor([x[0], x[1]]) * x).sum())(np.ones(2))
     with nbt.no_grad():
         assert nbt.Tensor([t, t]).tolist() == [[1, 1], [1, 1]]

@@ -146,3 +146,8 @@ def test_without_pyarrow_polars_comes_in_and_the_way_out_says_what_to_install():
             print(x.tolist(), error)
     """
     assert run_python(code).startswith("[[1, 2]] export to Arrow: the Arrow protocol needs pyarrow; pip")
+
+
+def test_nulls_in_a_chunked_dictionary_are_not_filled_in():
+    with pytest.raises(TypeError, match="nulls"):
+        nbt.asarray(pa.chunked_array([pa.array([5, 7, None]).dictionary_encode()]))

@@ -117,3 +117,32 @@ def test_odd_containers_and_outs_reach_numpy():
     with pytest.raises(TypeError, match="would drop"):
         np.var(tracked([[1.0], [5]]), 0, None, whole, mean=np.zeros((1, 1)))
     assert whole.tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        np.average,
+        lambda x: np.vdot(x, x),
+        lambda x: np.digitize(1.5, x),
+        lambda x: np.sum(x, where=[True, False, True]),
+        lambda x: np.min(x, initial=1),
+        lambda x: scipy.special.gamma(x[2]),
+    ],
+)
+def test_untracked_tensors_get_numpys_scalars_where_numpy_serves_them(call):
+    array = np.array([1.0, 2.0, 4.0])
+    found = call(nbt.asarray(array))
+    assert (type(found), found) == (type(call(array)), call(array))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32"])
+def test_scipys_ufuncs_keep_their_dtypes_on_untracked_tensors(dtype):
+    array = np.array([10, 30], dtype)
+    for call in (scipy.special.gamma, lambda x: scipy.special.gammainc(2, x)):
+        assert_close(call(nbt.asarray(array)), call(array))
+
+
+def test_flat_compares_by_element():
+    x = nbt.arange(4).reshape(2, 2).T
+    assert (x.flat == 2).tolist() == (x.flat > x.T.flat).tolist() == [False, True, False, False]

@@ -318,3 +318,10 @@ def test_a_defective_matrix_has_no_gradient_of_its_eigenvalues():
 def test_the_gradient_of_qr_needs_full_rank():
     with pytest.raises(np.linalg.LinAlgError, match="qr"):
         nbt.grad(lambda x: linalg.qr(x).Q.sum())(np.diag([1.0, 0]))
+
+
+def test_the_curvature_of_det_is_refused_only_where_rounding_would_decide_it():
+    curvature = nbt.grad(lambda a: nbt.grad(nbt.linalg.det)(a)[0, 0])
+    with pytest.raises(NotImplementedError, match="singular"):
+        curvature(np.arange(1.0, 10).reshape(3, 3) / 10)
+    np.testing.assert_allclose(curvature(np.diag([1.0, 1e-30, 2.0])), np.diag([0, 2, 1e-30]))
