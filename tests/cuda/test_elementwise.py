@@ -82,7 +82,7 @@ def test_every_half_widens_and_every_tie_rounds_to_even(half):
 def test_special_values(name, dtype):
     values = np.array(SPECIAL, dtype)
     function = getattr(nbt, name)
-    operands = (values[:, None], values) if function.__code__.co_argcount == 2 else (values,)
+    operands = (values[:, None], values) if function.__code__.co_posonlyargcount == 2 else (values,)
     scale = 1 if name == "lgamma" else np.finfo(dtype).tiny  # NVIDIA bounds no relative error near its zeros
     assert_as_on_cpu(function, *operands, ulps=8, scale=scale)
 
