@@ -43,6 +43,12 @@ def _product(x: Scalar, y: Scalar, factor: Scalar) -> Scalar:
 
 
 @jitable
+def _unless_lost(x: Scalar, z: Scalar) -> Scalar:
+    """NaN if only the imaginary part of `z` is not finite, even where `x` has underflowed to 0."""
+    return select(abs(z.real) < like(x, math.inf), x + (z.imag - z.imag), x)
+
+
+@jitable
 def _on_ellipse(across: Scalar, up: Scalar, factor: Scalar, angle: Scalar) -> Scalar:
     """`factor * (across * cos(angle) + i * up * sin(angle))`. An infinity stays one at any angle."""
     sine, cosine = _sine_and_cosine(angle)
@@ -125,6 +131,7 @@ def complex_exp(z: Scalar) -> Scalar:
     """A large exponential is taken as two factors, since a part may be finite where it is not."""
     is_large = z.real > constant(z.real, NORMAL_REACH)
     size = exp(select(is_large, z.real * like(z.real, 0.5), z.real))
+    size = _unless_lost(size, z)
     return _on_ellipse(size, size, select(is_large, size, 1), z.imag)
 
 
@@ -133,7 +140,7 @@ def complex_expm1(z: Scalar) -> Scalar:
     grown, one = complex_exp(z), like(z.real, 1)
     sine, _ = _sine_and_cosine(z.imag * like(one, 0.5))
     fall = (sine + sine) * sine  # of the cosine, from 1
-    near = expm1(z.real) * (one - fall) - fall
+    near = expm1(z.real) * (one - fall) + (like(one, 0) - fall)  # which is never -0
     return complex(select(abs(z.real) < one, near, grown.real - one), grown.imag)
 
 
@@ -203,9 +210,9 @@ def complex_tanh(z: Scalar) -> Scalar:
     (odd, even, factor), (sine, cosine) = _sinh_and_cosh(z.real), _sine_and_cosine(z.imag)
     is_large, one = abs(z.real) > like(odd, ONE_SIDED), like(odd, 1)
     scale = select(is_large, (one / (odd * factor)) / (odd * factor), one / (odd * odd + cosine * cosine))
-    is_flat = is_large & ((sine == sine) | (abs(z.real) == like(odd, math.inf)))
-    real = select(is_flat, math.copysign(one, z.real), _product(odd, even, scale) * (one + (sine - sine)))
-    return complex(select(z.real == like(odd, 0), z.real, real), _product(sine * cosine, scale, one))
+    real = _unless_lost(select(is_large, math.copysign(one, z.real), odd * even * scale), z)
+    imaginary = _product(sine * cosine, _unless_lost(scale, z), one)
+    return complex(select(z.real == like(odd, 0), z.real, real), imaginary)
 
 
 @jitable
