@@ -20,7 +20,7 @@ test-cuda: $(VENV)/compiler-installed
 	$(BIN)/python -m pytest -m gpu --sm90 $(ARGS)
 
 # The kernels as they compile for any x86-64, with Numba's bounds checks, and then for one with AVX2 only.
-KERNEL_TESTS = $(BIN)/python -m pytest -n auto --maxprocesses 8 tests/kernels tests/quant tests/ops/test_cases.py tests/ops/test_against_numpy.py tests/nn/test_functional.py tests/test_ragged.py tests/fusion/test_fuse.py tests/fusion/test_elementwise.py
+KERNEL_TESTS = $(BIN)/python -m pytest -n auto --maxprocesses 8 tests/kernels tests/quant tests/ops/test_cases.py tests/ops/test_against_numpy.py tests/nn/test_functional.py tests/test_ragged.py tests/test_complex.py tests/fusion/test_fuse.py tests/fusion/test_elementwise.py
 test-processors: $(VENV)/dev-installed
 	NUMBA_CPU_NAME=generic NUMBA_BOUNDSCHECK=1 $(KERNEL_TESTS)
 	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c $(KERNEL_TESTS)

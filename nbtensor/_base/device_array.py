@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.dtypes import Array, DType
+from nbtensor._base.dtypes import Array, DType, real_of
 from nbtensor._base.shapes import Shape
 
 _dense_strides = functools.lru_cache(maxsize=1024)(shapes.dense_strides)
@@ -69,7 +69,7 @@ class DeviceArray:
 
     @property
     def real(self) -> DeviceArray:
-        return self.view(np.dtype(self.dtype.char.lower())) if self.dtype.kind == "c" else self.view()
+        return self.view(real_of(self.dtype))
 
     @property
     def imag(self) -> DeviceArray:

@@ -103,7 +103,7 @@ class _Plan:
             node = {"quantized": names, "scheme": form.scheme.name, "shape": form.shape}
             node |= {"axis": form.axes, "block_size": form.block_size}
         elif entry.dtype.kind == "c":
-            names = [self._added(name, (*entry.shape, 2), np.dtype(entry.dtype.char.lower()))]
+            names = [self._added(name, (*entry.shape, 2), dtypes.real_of(entry.dtype))]
             node = {"pairs": names[0]} | ({"requires_grad": True} if entry.requires_grad else {})
         else:
             names = [self._added(name, entry.shape, entry.dtype)]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base.device_array import DeviceArray
-from nbtensor._base.dtypes import DType
+from nbtensor._base.dtypes import DType, real_of
 
 
 class Placeholder(DeviceArray):
@@ -47,7 +47,7 @@ class Placeholder(DeviceArray):
 
     @property
     def real(self) -> DeviceArray:
-        return super().view(np.dtype(self.dtype.char.lower()) if self.dtype.kind == "c" else None)
+        return super().view(real_of(self.dtype))
 
     @property
     def mT(self) -> DeviceArray:
