@@ -73,7 +73,7 @@ def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, /, *inputs: Any, **opti
 
 def _from_special(name: str, inputs: tuple[Any, ...], operands: tuple[Any, ...]) -> Any:
     """SciPy has its own dtypes for small integers, halves and mixed operands, and its own scalars."""
-    kinds = {x.dtype.char if isinstance(x, TensorState) and x.shape else None for x in inputs}
+    kinds = {x._array.dtype.char if isinstance(x, TensorState) and x._array.ndim else None for x in inputs}
     is_ours = kinds in ({"f"}, {"d"}) or name in _ALWAYS_OURS or is_beyond_numpy([operands])
     return _table().SCIPY_UFUNCS.get(name) if is_ours else None
 

@@ -63,8 +63,8 @@ def _radices(length: int) -> list[int]:
 def _twiddles(count: int, dtype: DType) -> Array:
     """The roots of unity, clockwise. Whole quarter turns are taken out of each angle, and so are exact."""
     quarters, rest = np.divmod(8 * np.arange(count) + count, 2 * count)
-    turned = np.exp(-0.25j * np.pi * ((rest - count) / count))
-    return (np.array([1, -1j, -1, 1j])[quarters % 4] * turned).astype(dtype)
+    rotations = np.exp(-0.25j * np.pi * ((rest - count) / count))
+    return (np.array([1, -1j, -1, 1j])[quarters % 4] * rotations).astype(dtype)
 
 
 @jitable
@@ -81,7 +81,7 @@ def _put(p: Pointer, k: int, width: int, z: Scalar) -> None:
 
 
 @jitable
-def _turned(z: Scalar, w: Scalar) -> Scalar:
+def _twiddled(z: Scalar, w: Scalar) -> Scalar:
     return complex(fma(z.real, w.real, -z.imag * w.imag), fma(z.real, w.imag, z.imag * w.real))
 
 
@@ -91,9 +91,9 @@ def _conjugate(z: Scalar) -> Scalar:
 
 
 @jitable
-def _unmixed(z: Scalar, mirrored: Scalar, w: Scalar) -> Scalar:
+def _split_step(z: Scalar, mirrored: Scalar, w: Scalar) -> Scalar:
     """Twice a frequency of a real signal, from two of the complex one that holds its samples in pairs."""
-    return z + _conjugate(mirrored) + over_i(_turned(z - _conjugate(mirrored), w))
+    return z + _conjugate(mirrored) + over_i(_twiddled(z - _conjugate(mirrored), w))
 
 
 @functools.cache
@@ -117,7 +117,7 @@ def _kernel(family: str, dtype: DType) -> Kernel:
                     mirrored = gather_lanes(advance(x, length - k), starts)
                     if k == 0:
                         z, mirrored = like(z, z.real), like(z, mirrored.real)
-                    z = _unmixed(_conjugate(z), _conjugate(mirrored), twiddles[k])
+                    z = _split_step(_conjugate(z), _conjugate(mirrored), twiddles[k])
                 elif is_inverse:
                     z = _conjugate(z)
                 _put(source, k, width, z)
@@ -137,7 +137,7 @@ def _kernel(family: str, dtype: DType) -> Kernel:
             for k in range(length + writes_half):
                 if writes_half:
                     mirrored = _get(source, select(k == 0, 0, length - k), width)
-                    z = _unmixed(_get(source, select(k == length, 0, k), width), mirrored, twiddles[k])
+                    z = _split_step(_get(source, select(k == length, 0, k), width), mirrored, twiddles[k])
                 else:
                     z = _conjugate(_get(source, k, width)) if is_inverse else _get(source, k, width)
                 z = complex_scaled(z, scale * 0.5 if writes_half else scale)
@@ -153,7 +153,7 @@ def _pass(radix: int, dtype: DType) -> Function:
     inner = [f"a{j} = get(x, q + stride * (p + {j} * rest), {width})" for j in range(radix)]
     inner += _butterfly(radix)
     inner += [
-        f"put(y, q + stride * ({radix} * p + {j}), {width}, {f'turned(b{j}, w{j})' if j else 'b0'})"
+        f"put(y, q + stride * ({radix} * p + {j}), {width}, {f'twiddled(b{j}, w{j})' if j else 'b0'})"
         for j in range(radix)
     ]
     body = [
@@ -164,7 +164,7 @@ def _pass(radix: int, dtype: DType) -> Function:
         *(f"        {line}" for line in inner),
     ]
     return define(
-        "one_pass(source, target, twiddles, rest, stride)", body, get=_get, put=_put, turned=_turned
+        "one_pass(source, target, twiddles, rest, stride)", body, get=_get, put=_put, twiddled=_twiddled
     )
 
 

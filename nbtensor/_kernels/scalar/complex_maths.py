@@ -43,13 +43,13 @@ def _product(x: Scalar, y: Scalar, factor: Scalar) -> Scalar:
 
 
 @jitable
-def _unless_lost(x: Scalar, z: Scalar) -> Scalar:
+def _with_nan_of_angle(x: Scalar, z: Scalar) -> Scalar:
     """NaN if only the imaginary part of `z` is not finite, even where `x` has underflowed to 0."""
     return select(abs(z.real) < like(x, math.inf), x + (z.imag - z.imag), x)
 
 
 @jitable
-def _on_ellipse(across: Scalar, up: Scalar, factor: Scalar, angle: Scalar) -> Scalar:
+def _times_cos_and_sin(across: Scalar, up: Scalar, factor: Scalar, angle: Scalar) -> Scalar:
     """`factor * (across * cos(angle) + i * up * sin(angle))`. An infinity stays one at any angle."""
     sine, cosine = _sine_and_cosine(angle)
     is_lost = (cosine != cosine) & (abs(across) == like(across, math.inf))
@@ -131,8 +131,8 @@ def complex_exp(z: Scalar) -> Scalar:
     """A large exponential is taken as two factors, since a part may be finite where it is not."""
     is_large = z.real > constant(z.real, NORMAL_REACH)
     size = exp(select(is_large, z.real * like(z.real, 0.5), z.real))
-    size = _unless_lost(size, z)
-    return _on_ellipse(size, size, select(is_large, size, 1), z.imag)
+    size = _with_nan_of_angle(size, z)
+    return _times_cos_and_sin(size, size, select(is_large, size, 1), z.imag)
 
 
 @jitable
@@ -196,13 +196,13 @@ def _sinh_and_cosh(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
 @jitable
 def complex_sinh(z: Scalar) -> Scalar:
     odd, even, factor = _sinh_and_cosh(z.real)
-    return _on_ellipse(odd, even, factor, z.imag)
+    return _times_cos_and_sin(odd, even, factor, z.imag)
 
 
 @jitable
 def complex_cosh(z: Scalar) -> Scalar:
     odd, even, factor = _sinh_and_cosh(z.real)
-    return _on_ellipse(even, odd, factor, z.imag)
+    return _times_cos_and_sin(even, odd, factor, z.imag)
 
 
 @jitable
@@ -210,8 +210,8 @@ def complex_tanh(z: Scalar) -> Scalar:
     (odd, even, factor), (sine, cosine) = _sinh_and_cosh(z.real), _sine_and_cosine(z.imag)
     is_large, one = abs(z.real) > like(odd, ONE_SIDED), like(odd, 1)
     scale = select(is_large, (one / (odd * factor)) / (odd * factor), one / (odd * odd + cosine * cosine))
-    real = _unless_lost(select(is_large, math.copysign(one, z.real), odd * even * scale), z)
-    imaginary = _product(sine * cosine, _unless_lost(scale, z), one)
+    real = _with_nan_of_angle(select(is_large, math.copysign(one, z.real), odd * even * scale), z)
+    imaginary = _product(sine * cosine, _with_nan_of_angle(scale, z), one)
     return complex(select(z.real == like(odd, 0), z.real, real), imaginary)
 
 
@@ -234,7 +234,7 @@ def complex_tan(z: Scalar) -> Scalar:
 
 
 @jitable
-def _drawn_in(z: Scalar) -> tuple[Scalar, Scalar]:
+def _range_reduced(z: Scalar) -> tuple[Scalar, Scalar]:
     """Far out, these functions follow a logarithm. This gives a nearer `z`, and what that loses."""
     near, is_far = complex_scaled(_direction(z), LIFT), (abs(z) > like(z.real, LIFT)) & (z == z)
     loss = log(abs(complex_scaled(z, 1 / LIFT))) - log(abs(near) / like(z.real, LIFT))
@@ -244,7 +244,7 @@ def _drawn_in(z: Scalar) -> tuple[Scalar, Scalar]:
 @jitable
 def _roots(z: Scalar) -> tuple[Scalar, Scalar, Scalar]:
     """With the imaginary part of `asin(z)`."""
-    (z, loss), one = _drawn_in(z), like(z.real, 1)
+    (z, loss), one = _range_reduced(z), like(z.real, 1)
     p, q = complex_sqrt(complex(one - z.real, -z.imag)), complex_sqrt(complex(one + z.real, z.imag))
     return p, q, math.asinh(p.real * q.imag - p.imag * q.real) + math.copysign(loss, z.imag)
 
@@ -252,7 +252,7 @@ def _roots(z: Scalar) -> tuple[Scalar, Scalar, Scalar]:
 @jitable
 def complex_asin(z: Scalar) -> Scalar:
     p, q, height = _roots(z)
-    return complex(math.atan2(_drawn_in(z)[0].real, (p * q).real), height)
+    return complex(math.atan2(_range_reduced(z)[0].real, (p * q).real), height)
 
 
 @jitable
