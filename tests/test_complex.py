@@ -5,6 +5,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor._kernels.cpu import tuning
+from nbtensor._ops.float_parts import from_parts
 from tests.checks import assert_close, assert_gradients, assert_same, tracked
 from tests.control.plain import PLAIN
 from tests.fusion.replays import assert_alike, replayed
@@ -212,3 +213,8 @@ def test_a_fused_function_writes_to_a_strided_argument_once():
         ours, theirs = (np.arange(6.0) + 0j for _ in range(2))
         assert_same(fused(nbt.asarray(ours)[::2]), change(theirs[::2]))
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_real_tensor_gets_a_real_gradient_through_joined_parts():
+    x = nbt.Tensor([1.0, 2.0])
+    assert_same(nbt.grad(lambda x: squared_size(from_parts(x, x * x)))(x).round(9), np.array([6.0, 36.0]))

@@ -204,7 +204,8 @@ class Elementwise:
         patience = tuning.patience(working[0]) if plain else 1
         loop = self._loops[kinds] = Loop(Program(inputs, (step,)), ufunc, hasty, compiles, {}, {}, patience)
         loop.small["loop"] = loop
-        if compiles and all(kind is inputs[0] for kind in kinds):
+        turns_complex = dtype.kind == "c" != inputs[0].kind  # then the walk must take a cotangent's real part
+        if compiles and all(kind is inputs[0] for kind in kinds) and not turns_complex:
             self._plain[inputs[0]] = loop
         return loop
 
