@@ -20,6 +20,7 @@ from tests.samples import TABLE
     ],
 )
 def test_vmap(row, dtype):
+    entry._entry.cache_clear()  # the rows share one code object, and so what its guards have learnt
     assert_row_batches(row, dtype, "cpu")
 
 

@@ -75,8 +75,10 @@ def masked(name, **options):
     """A row for `where`, with the mask as an operand, so that it is a tensor too."""
 
     def over(module):
+        function = getattr(module, name)
+
         def reduced(x, mask):
-            return getattr(module, name)(x, 1, where=mask, **options)
+            return function(x, 1, where=mask, **options)
 
         reduced.__name__ = f"masked_{name}"
         return reduced
