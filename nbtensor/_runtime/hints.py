@@ -29,5 +29,10 @@ def rare_range(count: int) -> range:
 
 
 @intrinsic
+def unrolled_range(count: int) -> range:
+    """For a loop of constant length, with no `break` or `continue`, whose counter is to be a constant too."""
+
+
+@intrinsic
 def extreme(x: Scalar, y: Scalar, which: str) -> Scalar:
     """The "maximum" or "minimum" of two floats, or NaN if either is. A chain of these can run in vectors."""

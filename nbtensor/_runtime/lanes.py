@@ -4,6 +4,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from nbtensor._runtime.jit import Pointer, Scalar, intrinsic
 
 
@@ -30,6 +32,11 @@ def any_lane(mask: Scalar) -> Scalar:
 @intrinsic
 def fold_lanes(x: Scalar, combine: str) -> Scalar:
     """The "add", "multiply" or "max" of the lanes, in a fixed tree."""
+
+
+@intrinsic
+def transposed_lanes(rows: Sequence[Scalar]) -> Sequence[Scalar]:
+    """The columns of a square of vectors."""
 
 
 @intrinsic

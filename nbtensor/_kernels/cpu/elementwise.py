@@ -17,7 +17,6 @@ from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tiles, tuning
 from nbtensor._kernels.cpu.move import stream
-from nbtensor._kernels.cpu.nest import register_bytes
 from nbtensor._kernels.cpu.tiles import (
     ACCESS,
     AT,
@@ -296,7 +295,7 @@ def _loop(program: Program) -> Function:
     """
     kinds, names = (*program.inputs, program.dtype), [f"v{k}" for k in range(len(program.inputs))]
     widest = max(computed(dtype).itemsize for dtype in (*kinds, *(step.dtype for step in program.steps)))
-    width = min(SHORT_ROW, REGISTERS * register_bytes() // widest)
+    width = min(SHORT_ROW, REGISTERS * tuning.register_bytes() // widest)
     exact = define(f"exact({', '.join(names)})", [*program.statements(), f"return {program.result}"])
     lines = ["i = min(start, columns - count)"]
     for k, dtype in enumerate(program.inputs):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nbtensor._base.dtypes import DType, float32, float64
-from nbtensor._kernels.cpu import nest, tuning
+from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.scalar.nest import Launch
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def launch(a: Operand, b: Operand, out: Operand) -> Launch | None:
         (_weighted_sum, kept, summed, out, vector, FEWEST_SUMS),
     ):
         size = matrix.shape[along]
-        lanes = min(nest.register_bytes() // dtype.itemsize, 1 << size.bit_length() - 1)
+        lanes = min(tuning.register_bytes() // dtype.itemsize, 1 << size.bit_length() - 1)
         is_dense = matrix.strides[along] == adjacent.strides[kept] == dtype.itemsize
         if is_dense and size > 2 and fewest <= -(-size // lanes) <= MOST_REGISTERS:
             starts = [*map(str, range(0, size - lanes, lanes)), "last"]

@@ -6,7 +6,6 @@ alone, so results are the same at any thread count.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 
@@ -100,19 +99,11 @@ def _schedule(nest: Nest) -> tuple[list[int], int | None, list[int]]:
 def _width(nest: Nest, vector_axis: int | None) -> int:
     """Several registers' worth, so that the processor has independent work while a result is on its way."""
     sizes = [x.dtype.itemsize for x in nest.values if x.axes and isinstance(x, Computed | Load)] or [4]
-    in_register = register_bytes() // (8 if 2 * sizes.count(8) > len(sizes) else 4)
+    in_register = tuning.register_bytes() // (8 if 2 * sizes.count(8) > len(sizes) else 4)
     registers = 0 if vector_axis is None else -(-nest.sizes[vector_axis] // in_register)
     if registers == 1 or (registers == 3 and nest.sizes[vector_axis or 0] < LONG):  # so none is left idle
         return in_register
     return in_register * (4 if any(isinstance(x, Final) for x in nest.values) else 2)
-
-
-@functools.cache
-def register_bytes() -> int:
-    from nbtensor._runtime import disk_cache  # which loads LLVM
-
-    features = disk_cache.processor()[1].split(",")
-    return 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
 
 
 def _packed(nest: Nest, load: Load, vector_axis: int | None) -> list[Launch]:

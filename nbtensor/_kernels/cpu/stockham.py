@@ -13,7 +13,6 @@ import numpy as np
 
 from nbtensor._base.dtypes import Array, DType, int64, real_of
 from nbtensor._kernels.cpu import tuning
-from nbtensor._kernels.cpu.nest import register_bytes
 from nbtensor._kernels.scalar.complex_maths import complex_scaled, over_i
 from nbtensor._kernels.scalar.program import define
 from nbtensor._runtime import native
@@ -47,7 +46,7 @@ def transform(family: str, x: Array, out: Array, axis: int, scale: float) -> Non
 
 
 def _width(dtype: DType) -> int:
-    return register_bytes() // real_of(dtype).itemsize
+    return tuning.register_bytes() // real_of(dtype).itemsize
 
 
 def _radices(length: int) -> list[int]:

@@ -115,6 +115,15 @@ def processor() -> str:
     return disk_cache.processor()[0]
 
 
+@functools.cache
+def register_bytes() -> int:
+    """Of one vector register of that processor."""
+    from nbtensor._runtime import disk_cache
+
+    features = disk_cache.processor()[1].split(",")
+    return 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
+
+
 def simd_sort_bytes() -> int:
     """The longest row to give NumPy's sort. On Zen 4 it takes up to four times as long as our radix sort."""
     return 1 << 13 if processor() == "znver4" else 1 << 37

@@ -71,6 +71,7 @@ BUILTINS |= {getattr(math, name): functools.partial(libm, name) for name in IN_L
 BUILTINS |= {
     abs: _abs,
     complex: Emitter.complex,
+    len: lambda _, items: len(items),
     min: functools.partial(_extreme, "<"),
     max: functools.partial(_extreme, ">"),
     math.sqrt: lambda e, x: _llvm("sqrt", e, *_floats(e, x)),
@@ -215,6 +216,13 @@ def advance(e: Emitter, p: Register, count: Any) -> Any:
 
 
 @_builtin
+def prefetch(e: Emitter, address: Any) -> None:
+    for_reading, into_every_level, as_data = (e.cast(flag, int32) for flag in (0, 3, 1))
+    target = BUILTINS[intrinsics.pointer](e, address, int64)
+    e.call("llvm.prefetch.p0", None, target, for_reading, into_every_level, as_data)
+
+
+@_builtin
 def call(e: Emitter, address: Any, *arguments: Any) -> Any:
     target = BUILTINS[intrinsics.pointer](e, address, int64)
     return e.emit(f"call i64 {target.name}({', '.join(str(e.cast(x, int64)) for x in arguments)})", int64)
@@ -308,6 +316,18 @@ def fold_lanes(e: Emitter, x: Register, combine: str) -> Any:
         )
         x = e.cast(found, x.dtype)
     return x
+
+
+@_builtin
+def transposed_lanes(e: Emitter, rows: tuple[Register, ...]) -> Any:
+    """Each step swaps the off-diagonal quarters of squares that are half as wide as the last step's."""
+    count = side = len(rows)
+    while side := side // 2:
+        low = [k + (count - side) * bool(k & side) for k in range(count)]
+        rows = tuple(
+            e.picked(rows[r & ~side], [k + (r & side) for k in low], rows[r | side]) for r in range(count)
+        )
+    return rows
 
 
 @_builtin

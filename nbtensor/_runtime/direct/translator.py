@@ -1,7 +1,7 @@
 """From the syntax of a function to LLVM IR. Each call is inlined, and constants stay Python values.
 
 A variable keeps the type that it had before a loop or a branch, and one that is first set within does not
-outlive it.
+outlive it. A list comprehension over a constant range gives a tuple, whose items can stay in registers.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from nbtensor._base.dtypes import bool_, int64, uint8
 from nbtensor._runtime.direct import complex_numbers
 from nbtensor._runtime.direct.builtins import Divergent
 from nbtensor._runtime.direct.emitter import Emitter, Register, dtype_of, lanes_of
-from nbtensor._runtime.hints import rare_range
+from nbtensor._runtime.hints import rare_range, unrolled_range
 from nbtensor._runtime.jit import ByKind, Function, Jitable
 
 _OPERATORS: dict[type, tuple[str, Callable[..., Any]]] = {
@@ -218,6 +218,11 @@ class _Call:
     def _For(self, node: Any) -> None:
         """Over a range whose step is positive. On a GPU, constant bounds let arrays stay in registers."""
         bounds = [self._visit(x) for x in node.iter.args]
+        if self._visit(node.iter.func) is unrolled_range:
+            for number in range(*bounds):
+                self.variables[node.target.id] = number
+                self._block(node.body)
+            return
         start, stop, step = [*([0, *bounds] if len(bounds) == 1 else bounds), 1][:3]
         self._spill_assigned(node)
         counter, top, end = self._spilled(self.e.cast(start, int64)), self.e.label(), self.e.label()
@@ -250,6 +255,14 @@ class _Call:
 
     def _Tuple(self, node: ast.Tuple) -> Any:
         return tuple(map(self._visit, node.elts))
+
+    def _ListComp(self, node: Any) -> Any:
+        (loop,), outer, items = node.generators, self.variables, []
+        for number in range(*map(self._visit, loop.iter.args)):
+            self.variables = outer | {loop.target.id: number}
+            items.append(self._visit(node.elt))
+        self.variables = outer
+        return tuple(items)
 
     def _Name(self, node: ast.Name) -> Any:
         if node.id in self.variables:

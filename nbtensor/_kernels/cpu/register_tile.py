@@ -1,0 +1,46 @@
+"""The innermost loop of a float matrix product: a few rows of sums that stay in the vector registers."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Sequence
+
+from nbtensor._base.dtypes import DType
+from nbtensor._kernels.cpu import tuning
+from nbtensor._runtime.hints import unrolled_range
+from nbtensor._runtime.intrinsics import advance, fma
+from nbtensor._runtime.jit import Pointer, Scalar, jitable
+from nbtensor._runtime.lanes import load_lanes, spread
+
+ROWS = 6
+UNROLL = 4  # terms for each test of the loop's counter
+
+
+def width_for(dtype: DType) -> int:
+    """The elements in a row of sums: four registers where the processor has 32, and two where it has 16."""
+    has_32 = tuning.register_bytes() == 64 or platform.machine().lower() in ("aarch64", "arm64")
+    return (4 if has_32 else 2) * tuning.register_bytes() // dtype.itemsize
+
+
+@jitable
+def _add_term(sums: Sequence[Scalar], starts: Sequence[Pointer], at: int, line: Scalar, width: int) -> Scalar:
+    return [fma(spread(starts[r][at], width), line, sums[r]) for r in range(len(sums))]
+
+
+@jitable
+def multiply_tile(
+    sums: Sequence[Scalar], starts: Sequence[Pointer], across: int, b: Pointer, pitch: int, depth: int,
+    width: int,
+) -> Sequence[Scalar]:  # fmt: skip
+    """Vectors of `width` lanes: `sums[r]` plus each `starts[r][k * across]` times the line at `b[k * pitch]`.
+
+    The terms are added in order, so a sum does not depend on the tile that it is in.
+    """
+    at = 0
+    for _ in range(depth // UNROLL):
+        for k in unrolled_range(UNROLL):
+            sums = _add_term(sums, starts, at + k * across, load_lanes(b, k * pitch, width, width), width)
+        at, b = at + UNROLL * across, advance(b, UNROLL * pitch)
+    for k in range(depth % UNROLL):
+        sums = _add_term(sums, starts, at + k * across, load_lanes(b, k * pitch, width, width), width)
+    return sums
