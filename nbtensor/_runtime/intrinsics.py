@@ -153,28 +153,6 @@ def transpose_block(target: Pointer, target_pitch: int, source: Pointer, source_
     """Transpose 4 x 4 elements in registers. A pitch is the distance between rows, in elements."""
 
 
-PRODUCT_ROWS = 6  # lines of sums that fit the vector registers of AVX2
-
-
-@intrinsic
-def multiply_block(
-    out: Pointer,
-    pitch: int,
-    a: Pointer,
-    down: int,
-    across: int,
-    rows: int,
-    b: Pointer,
-    b_pitch: int,
-    depth: int,
-    add: bool,
-) -> None:
-    """Store or add `a @ b` in up to `PRODUCT_ROWS` `rows` of 64 bytes, summing in registers.
-
-    `b` has `depth` rows. Strides are in elements.
-    """
-
-
 @intrinsic
 def multiply_by_tables(
     out: Pointer,

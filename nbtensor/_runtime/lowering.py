@@ -12,7 +12,6 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils, errors
 
-from nbtensor._runtime.intrinsics import PRODUCT_ROWS
 from nbtensor._runtime.jit import Function
 
 I1, I16, I32, I64 = map(ir.IntType, (1, 16, 32, 64))
@@ -288,55 +287,6 @@ def transpose_block(target: Any, target_pitch: Any, source: Any, source_pitch: A
             builder.store(values, row(to, to_pitch, i), align=1)
 
     return types.void(target, WORD, source, WORD), emit
-
-
-@lowers
-def multiply_block(
-    out: Any,
-    pitch: Any,
-    a: Any,
-    down: Any,
-    across: Any,
-    rows: Any,
-    b: Any,
-    b_pitch: Any,
-    depth: Any,
-    add: Any,
-) -> Any:
-    def emit(context: Any, builder: Any, *values: Any) -> None:
-        to, pitch, left, down, across, rows, right, right_pitch, depth, add = values
-        element, lanes = context.get_data_type(out.dtype), 512 // out.dtype.bitwidth
-        zero = ir.Constant(ir.VectorType(element, lanes), None)
-        signature = ir.FunctionType(zero.type, [zero.type] * 3)
-        name = f"llvm.fmuladd.v{lanes}f{out.dtype.bitwidth}"
-        multiply_add = cgutils.get_or_insert_function(builder.module, signature, name)
-
-        def line(p: Any, i: Any, step: Any) -> Any:
-            return _vector_at(builder, builder.gep(p, [builder.mul(i, step)]), element, lanes)
-
-        def repeated(value: Any) -> Any:
-            first = builder.insert_element(zero, value, I32(0))
-            return builder.shuffle_vector(first, zero, ir.Constant(ir.VectorType(I32, lanes), None))
-
-        last, sums = builder.sub(rows, I64(1)), []
-        for i in map(I64, range(PRODUCT_ROWS)):
-            row = builder.select(builder.icmp_signed("<", i, last), i, last)
-            sums.append(
-                (builder.gep(left, [builder.mul(row, down)]), cgutils.alloca_once_value(builder, zero))
-            )
-        with cgutils.for_range(builder, depth) as loop:
-            factor = builder.load(line(right, loop.index, right_pitch), align=1)
-            for row, total in sums:
-                weight = repeated(builder.load(builder.gep(row, [builder.mul(loop.index, across)])))
-                builder.store(builder.call(multiply_add, [weight, factor, builder.load(total)]), total)
-        for i, (_, total) in enumerate(sums):
-            target = line(to, I64(i), pitch)
-            with builder.if_then(builder.icmp_signed("<", I64(i), rows), likely=True):
-                with builder.if_then(add):
-                    builder.store(builder.fadd(builder.load(total), builder.load(target, align=1)), total)
-                builder.store(builder.load(total), target, align=1)
-
-    return types.void(out, WORD, a, WORD, WORD, WORD, b, WORD, WORD, types.boolean), emit
 
 
 @lowers

@@ -14,9 +14,10 @@ from nbtensor._base.dtypes import Array, DType, int64
 from nbtensor._kernels.cpu import elementwise, statistics, tuning
 from nbtensor._kernels.cpu.bands import ACROSS, EXTENT, MOVER, Bands, band_at, bands_of, stager
 from nbtensor._kernels.cpu.move import LINE
+from nbtensor._kernels.cpu.register_tile import ROWS
 from nbtensor._kernels.layout import Window
 from nbtensor._runtime import buffer_pool
-from nbtensor._runtime.intrinsics import PRODUCT_ROWS, address_of, advance, call, multiply_by_tables, pointer
+from nbtensor._runtime.intrinsics import address_of, advance, call, multiply_by_tables, pointer
 from nbtensor._runtime.jit import ConstPointer, Function, Pointer
 from nbtensor._runtime.kernel import Kernel, Scratch, address
 from nbtensor._runtime.native import native
@@ -33,11 +34,11 @@ def correlate(
     (groups, outputs, inputs), size = weight.shape[:3], x.itemsize
     bands, depth = _bands(x, inputs, windows, out), math.prod(weight.shape[2:])
     units, work = len(x) * groups * bands.per_image, out.size * depth // 16
-    parts = min(-(-outputs // PRODUCT_ROWS), -(-2 * tuning.task_count(work, get_num_threads()) // units))
+    parts = min(-(-outputs // ROWS), -(-2 * tuning.task_count(work, get_num_threads()) // units))
     filters = np.minimum(np.arange(outputs + 1), outputs - 1) * depth * size
     bias = np.zeros(groups * outputs, x.dtype) if bias is None else elementwise.contiguous(bias)
     tables = bands.record, _layouts(x, inputs, out, outputs), filters, np.arange(depth) * size, bands.taps
-    scratch = Scratch(x.dtype, bands.staged), Scratch(x.dtype, PRODUCT_ROWS * bands.run)
+    scratch = Scratch(x.dtype, bands.staged), Scratch(x.dtype, ROWS * bands.run)
     sizes, tasks = (
         (groups, outputs, depth, bands.per_image, bands.run, size),
         tuning.task_count(work, units * parts),
@@ -53,9 +54,7 @@ def weight_gradient(x: Array, g: Array, windows: tuple[Window, Window], groups: 
     depth, pieces = len(bands.taps) - 1, len(x) * bands.per_image
     shape, work = (groups, depth + 1 & -2, width), g.size * depth // 16
     segments = max(1, min(pieces, SEGMENTS, PARTIAL_BYTES // (math.prod(shape) * size)))
-    parts = min(
-        -(-depth // PRODUCT_ROWS), -(-tuning.task_count(work, get_num_threads()) // (segments * groups))
-    )
+    parts = min(-(-depth // ROWS), -(-tuning.task_count(work, get_num_threads()) // (segments * groups)))
     sums, pitch = buffer_pool.empty((segments, *shape), x.dtype), width | LINE // size  # so rows share no set
     tables = bands.record, _layouts(x, inputs, g, outputs), bands.taps, np.arange(SWEEP) * pitch * size
     scratch = (
@@ -98,21 +97,21 @@ def _product(dtype: DType) -> Function:
         while line < lines:
             width, row, right = 4 if lines - line >= 4 else min(2, lines - line), 0, b + line * LINE
             while row < rows:
-                tall, starts = rows - row >= PRODUCT_ROWS - 1, advance(pointer(a_rows, np.int64), row)
+                tall, starts = rows - row >= ROWS - 1, advance(pointer(a_rows, np.int64), row)
                 to = advance(pointer(out, item), row * pitch + line * lanes)
                 if tall and width == 4:
-                    multiply_by_tables(to, pitch, a, starts, across, right, down, depth, PRODUCT_ROWS, 4)
+                    multiply_by_tables(to, pitch, a, starts, across, right, down, depth, ROWS, 4)
                 elif tall and width == 2:
-                    multiply_by_tables(to, pitch, a, starts, across, right, down, depth, PRODUCT_ROWS, 2)
+                    multiply_by_tables(to, pitch, a, starts, across, right, down, depth, ROWS, 2)
                 elif tall:
-                    multiply_by_tables(to, pitch, a, starts, across, right, down, depth, PRODUCT_ROWS, 1)
+                    multiply_by_tables(to, pitch, a, starts, across, right, down, depth, ROWS, 1)
                 elif width == 4:
                     multiply_by_tables(to, pitch, a, starts, across, right, down, depth, 2, 4)
                 elif width == 2:
                     multiply_by_tables(to, pitch, a, starts, across, right, down, depth, 2, 2)
                 else:
                     multiply_by_tables(to, pitch, a, starts, across, right, down, depth, 2, 1)
-                row += PRODUCT_ROWS if tall else 2
+                row += ROWS if tall else 2
             line += width
 
     return product
@@ -127,7 +126,7 @@ def _correlate(
     parts: int, units: int, tasks: int,
 ) -> None:  # fmt: skip
     """A vector holds neighbouring pixels. It runs on through the padding, whose sums are dropped."""
-    blocks, pitch = (outputs + PRODUCT_ROWS - 1) // PRODUCT_ROWS, record[ACROSS + EXTENT]
+    blocks, pitch = (outputs + ROWS - 1) // ROWS, record[ACROSS + EXTENT]
     for unit in range(units * task // tasks, units * (task + 1) // tasks):
         part, group, image = unit % parts, unit // parts // bands % groups, unit // parts // bands // groups
         top, left, rows, columns = band_at(record, unit // parts % bands)
@@ -142,7 +141,7 @@ def _correlate(
         )
         lines = (((rows - 1) * pitch + columns) * size + LINE - 1) // LINE
         for block in range(blocks * part // parts, blocks * (part + 1) // parts):
-            first, count = block * PRODUCT_ROWS, min(PRODUCT_ROWS, outputs - block * PRODUCT_ROWS)
+            first, count = block * ROWS, min(ROWS, outputs - block * ROWS)
             for r in range(count + 1 & -2):
                 start = bias[group * outputs + min(first + r, outputs - 1)]
                 for i in range(r * run, r * run + run):
@@ -165,11 +164,11 @@ def _weight_gradient(
     segments: int, parts: int, tasks: int,
 ) -> None:  # fmt: skip
     """A vector holds neighbouring output channels, so the gradient of each band is first turned."""
-    blocks, units = (depth + PRODUCT_ROWS - 1) // PRODUCT_ROWS, segments * groups * parts
+    blocks, units = (depth + ROWS - 1) // ROWS, segments * groups * parts
     for unit in range(units * task // tasks, units * (task + 1) // tasks):
         part, group, segment = unit % parts, unit // parts % groups, unit // parts // groups
-        first = blocks * part // parts * PRODUCT_ROWS
-        count = min(depth, blocks * (part + 1) // parts * PRODUCT_ROWS) - first
+        first = blocks * part // parts * ROWS
+        count = min(depth, blocks * (part + 1) // parts * ROWS) - first
         own, cleared = advance(sums, (unit // parts * (depth + 1 & -2) + first) * width), 0
         for i in range((count + 1 & -2) * width):
             own[i] = 0

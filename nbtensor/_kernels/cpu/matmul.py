@@ -1,7 +1,7 @@
-"""Matrix products, which go to NumPy and so, for floats, to BLAS, unless they are thin.
+"""Matrix products, by our own kernels where those are quicker, and else by NumPy and so, for floats, by BLAS.
 
 After a product, BLAS's threads spin for about a tenth of a second, and halve the speed of the kernels
-that follow. So products of middling size are cut up and run on our own threads, one BLAS call on each.
+that follow. So what it gets of middling size is cut up and run on our own threads, one call on each.
 """
 
 from __future__ import annotations
@@ -14,8 +14,10 @@ from nbtensor._base import shapes
 from nbtensor._base.disturbances import no_fork
 from nbtensor._base.dtypes import Array, DType, float32, float64, int64, is_half
 from nbtensor._base.quiet import quiet
-from nbtensor._kernels.cpu import elementwise, statistics, thin_product, tuning
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cpu import elementwise, row_dots, statistics, tiled_product, tuning
 from nbtensor._kernels.cpu.reduce import reduce
+from nbtensor._kernels.cpu.tiled_product import FEW_ROWS
 from nbtensor._kernels.scalar.fold import accumulator, summing
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime import blas_threads, buffer_pool
@@ -29,25 +31,70 @@ from nbtensor._runtime.thread_count import get_num_threads
 # A record holds the three arrays' addresses, then these: what NumPy's loop takes, and the cut's strides.
 SIZES, STRIDES, STEPS = 3, 7, 16
 
+FEW_VECTORS = 5  # up to which dot products are quicker than packing the matrix
+NARROW = 8  # shorter rows of the result fill no register, and storing them costs more than a few terms do
 THIN = 256  # below this inner size, mirroring half a symmetric result costs more than computing it
 
 
-def matmul(a: Array, b: Array, dtype: DType) -> Array:
-    """Of stacks of matrices."""
+def matmul(a: Array, b: Array, dtype: DType, bias: Array | None = None) -> Array:
+    """Of stacks of matrices. `bias` is a vector that is added to each row."""
     if is_half(dtype):
-        return elementwise.copy(matmul(a, b, float32), dtype)
+        return elementwise.copy(matmul(a, b, float32, bias), dtype)
     shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     work = math.prod(shape) * a.shape[-1]
+    if work >= tuning.shared_products[0] and _suits_registers(a, b, dtype, work):
+        return _in_registers(a, b, dtype, bias)
+    return _biased(_by_library(a, b, dtype, shape, work), bias)
+
+
+def _biased(out: Array, bias: Array | None) -> Array:
+    if bias is None:
+        return out
+    return elementwise.evaluate(formula("x + y", (out.dtype, bias.dtype), out.dtype), [out, bias], out)
+
+
+def _suits_registers(a: Array, b: Array, dtype: DType, work: int) -> bool:
+    """BLAS has no halves, and is slow when one side is short. Otherwise it is as quick on the largest."""
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    if dtype.kind != "f" or depth == 1 or rows == columns == 1:
+        return False
+    if is_half((b if b.size >= a.size else a).dtype):
+        return True
+    if min(rows, columns) == 1:
+        return _are_dots(a, b) or _are_dots(b.mT, a.mT)
+    if columns < NARROW and depth < 4 * NARROW:
+        return False
+    return min(rows, columns) <= FEW_ROWS or (tuning.tiles_beat_blas() and work <= tuning.shared_products[1])
+
+
+def _are_dots(a: Array, b: Array) -> bool:
+    """Whether `a` is a few vectors, and the columns of `b` are long runs in memory."""
+    return a.ndim == b.ndim == 2 and len(a) <= FEW_VECTORS and len(b) >= 32 and b.strides[0] == b.itemsize
+
+
+def _in_registers(a: Array, b: Array, dtype: DType, bias: Array | None) -> Array:
+    """The right operand is the one that may stay in halves, and the one that a few rows stream past.
+
+    If the left is better for that, this is the transpose of a smaller product.
+    """
+    is_streamed = b.shape[-1] <= FEW_ROWS and a.strides[-2] == a.itemsize
+    if a.size > b.size and (is_half(a.dtype) or is_streamed or _are_dots(b.mT, a.mT)):
+        return _biased(elementwise.contiguous(_in_registers(b.mT, a.mT, dtype, None).mT), bias)
+    a, b = _for_blas(a, dtype), _for_blas(b, b.dtype if is_half(b.dtype) else dtype)
+    if _are_dots(a, b):
+        return _biased(row_dots.multiply(elementwise.contiguous(a), b), bias)
+    if bias is not None and (bias.dtype != dtype or bias.strides != (dtype.itemsize,)):
+        bias = elementwise.copy(bias, dtype)
+    return tiled_product.multiply(a, b, bias)
+
+
+def _by_library(a: Array, b: Array, dtype: DType, shape: Shape, work: int) -> Array:
     if dtype.kind in "fiu" and work >= tuning.shared_products[0] and shape[-2:] == (1, 1):
         return _dot_products(a, b.mT, dtype)
     if dtype.kind == "f" and work >= tuning.shared_products[0] and a.shape[-1] == 1:  # BLAS is slow at these
         product = formula("x * y + like(x, 0)", (a.dtype, b.dtype), dtype, dtype)
         return elementwise.evaluate(product, [a, b], buffer_pool.empty(shape, dtype))
     a, b = _for_blas(a, dtype), _for_blas(b, dtype)
-    if dtype.kind == "f" and work >= tuning.shared_products[0]:
-        _prepare(dtype)
-        if thin_product.suits(a, b):
-            return thin_product.multiply(a, b)
     if a.shape[-1] < THIN and address(a) == address(b):  # NumPy would take `a @ a.T` as symmetric
         b = elementwise.copy(b)
     out = buffer_pool.empty(shape, dtype)
@@ -59,6 +106,7 @@ def matmul(a: Array, b: Array, dtype: DType) -> Array:
     if stacks is None:
         with no_fork():
             return quiet().run(np.matmul, a, b, out)
+    _prepare(dtype)
     most = max(1, min(get_num_threads(), work // tuning.product_task))
     with no_fork():
         blas_threads.borrow(lambda threads: _share(stacks, min(threads, most)))

@@ -12,7 +12,7 @@ from nbtensor._runtime.intrinsics import advance, fma
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.lanes import load_lanes, spread
 
-ROWS = 6
+ROWS = 6  # of sums, which with their operands fill the 16 vector registers of AVX2
 UNROLL = 4  # terms for each test of the loop's counter
 
 

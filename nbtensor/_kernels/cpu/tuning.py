@@ -50,16 +50,17 @@ lone_scatter_bytes = 1 << 20
 shared_products = (1 << 18, 1 << 32)
 product_task = 1 << 22
 
+# A tiled product takes so many terms of each sum at a time, and packs so many bytes of the right operand.
+# Six rows of those terms should stay in the first-level cache, and those bytes in the second.
+product_blocks = (256, 1 << 18)
+tiled_task = 1 << 19  # its `product_task`, which is less since no thread of BLAS has to be held back
+
 # Sides of a matrix from which LAPACK may start BLAS's threads, and up to which a program calls it with no
 # Python between. Larger ones gain by those threads, and a step in Python costs them nothing.
 recorded_lapack = (48, 96)
 
 # Elements up to which a program calls NumPy's FFT with no Python between. SciPy's is quicker on more.
 recorded_fft = 1 << 13
-
-# A product skips BLAS if its least size has at least so many elements, and at most so many bytes, and the
-# other two sizes reach the third of these.
-thin_products = (4, 64, 64)
 
 # A band of a convolution has at most so many results for each channel, and about so many bytes of input.
 band = (1 << 10, 1 << 19)
@@ -122,6 +123,11 @@ def register_bytes() -> int:
 
     features = disk_cache.processor()[1].split(",")
     return 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
+
+
+def tiles_beat_blas() -> bool:
+    """They do with AVX2 and AVX-512. Elsewhere BLAS may have a matrix unit, as on Apple's processors."""
+    return register_bytes() >= 32
 
 
 def simd_sort_bytes() -> int:

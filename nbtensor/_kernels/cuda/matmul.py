@@ -25,8 +25,11 @@ from nbtensor._runtime.jit import Function
 LARGEST = 2**31 - 1  # of cuBLAS's sizes
 
 
-def matmul(a: DeviceArray, b: DeviceArray, dtype: DType) -> DeviceArray:
-    """Of stacks of matrices."""
+def matmul(a: DeviceArray, b: DeviceArray, dtype: DType, bias: DeviceArray | None = None) -> DeviceArray:
+    """Of stacks of matrices. `bias` is a vector that is added to each row."""
+    if bias is not None:
+        out = matmul(a, b, dtype)
+        return elementwise.evaluate(formula("x + y", (dtype, bias.dtype), dtype), [out, bias], out)
     stack = shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2])
     rows, depth, columns = *a.shape[-2:], b.shape[-1]
     shape, count = (*stack, rows, columns), math.prod(stack)

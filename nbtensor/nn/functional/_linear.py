@@ -11,7 +11,6 @@ from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import apply, check, common_device, refusal
 from nbtensor._core.primitive import Part, Primitive
 from nbtensor._core.state import TensorLike, as_tensors
-from nbtensor._kernels.scalar.program import formula
 from nbtensor._ops.index import check_index, rechecked
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
@@ -19,12 +18,7 @@ from nbtensor.nn.functional._arguments import floats, require_shape
 
 
 def _product(kernels: Any, x: Array, weight: Array, *bias: Array) -> Array:
-    out = kernels.matmul.matmul(x, weight.swapaxes(0, 1), x.dtype)
-    return (
-        kernels.elementwise.evaluate(formula("x + y", (x.dtype,) * 2, x.dtype), [out, *bias], out)
-        if bias
-        else out
-    )
+    return kernels.matmul.matmul(x, weight.swapaxes(0, 1), x.dtype, *bias)
 
 
 def _traced_product(trace: Any, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor | None:
