@@ -29,6 +29,11 @@ def scaled_erfc(t: mp.mpf) -> mp.mpf:
     return mp.erfc(x) * mp.exp(x * x)
 
 
+def scaled_tail(t: mp.mpf) -> mp.mpf:
+    x = 3 * (1 + t) / (1 - t)
+    return mp.ncdf(-x) * mp.exp(x * x / 2)
+
+
 def beyond(start: float, shift: float, function: Curve) -> Curve:
     """`function` from `start` on, in the variable that `floats.mapped` gives."""
     return lambda t: function(2 * (start + shift) / (1 - t) - shift)
@@ -127,6 +132,7 @@ FITS = [
     ),
     ("ERF", "erf(x) / x - 1, in x**2", lambda z: mp.erf(root(z)) / root(z) - 1, (0, 1), (6, 12)),
     ("ERFC", "erfc(x) * exp(x**2), in (x - 2) / (x + 2)", scaled_erfc, (-mp.mpf(1) / 3, 0.5), (6, 15)),
+    ("NORMAL_TAIL", "ncdf(-x) * exp(x**2 / 2), in (x - 3) / (x + 3)", scaled_tail, (-1, 0.5), (8, 19)),
     *(
         (
             f"ERFCX{n}",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,15 +10,16 @@ import numpy as np
 
 from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.diagnostics import PerformanceWarning, warn
-from nbtensor._base.dtypes import DType
+from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.windows import Window
 from nbtensor._compile import scalars
+from nbtensor._compile.epilogue import Epilogue, epilogue_of
 from nbtensor._compile.schedule import Kernel, Schedule, Update
 from nbtensor._core import targets
 from nbtensor._graph import loops
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.products import window_of
-from nbtensor._graph.symbols import Kind, Loop, Symbol, base_of, loop_of
+from nbtensor._graph.symbols import Call, Kind, Loop, Symbol, base_of, loop_of
 from nbtensor._kernels import cpu, cuda
 from nbtensor._kernels.scalar.nest import Launch, Memory
 
@@ -138,10 +140,17 @@ class Commands:
         for x in (x for x in schedule.symbols if x.kind is Kind.RESULT):
             results.setdefault(x.inputs[0], {})[x.detail] = operand_of(x, memories)
         self._moved |= schedule.moved
-        for step in reversed(schedule.steps):
-            if isinstance(step, Kernel):
+        steps = list(schedule.steps)
+        while steps:
+            if isinstance(step := steps.pop(), Kernel):
                 step.outputs = [out for out in step.outputs if out.place.memory in needed]
-                found += self._fused(step, needed, depth)[::-1] if step.outputs else []
+                if steps and (epilogue := self._epilogue(step, steps[-1], memories, needed)):
+                    found += self._product(steps.pop(), epilogue, memories, needed, depth)[::-1]
+                elif step.outputs:
+                    found += self._fused(step, needed, depth)[::-1]
+                continue
+            if step.kind is Kind.MATMUL:
+                found += self._product(step, Epilogue(), memories, needed, depth)[::-1]
                 continue
             operands = [operand_of(x, memories) for x in step.inputs]
             if (loop := loop_of(step)) is not None:
@@ -150,17 +159,34 @@ class Commands:
                 found += self._loop(step, loop, own, depth)[::-1]
                 continue
             needed.update(x.memory for x in operands)
-            if step.kind is Kind.MATMUL:
-                arrays = [
-                    cpu.loop_launches.Operand.through(*x) for x in (*operands, operand_of(step, memories))
-                ]
-                found.append(Native(cpu.loop_launches.product(arrays), CPU))
-                self.steps.append(Step((step.name,), step.shape, None, depth=depth))
-            elif step.detail.flagged:
+            if step.detail.flagged:
                 found += _on_host(Check(operands[0].memory, step.detail.function, operands[1:]))[::-1]
             else:
                 found += self._call(step, operands, results.get(step, {}), depth)[::-1]
         return found[::-1]
+
+    def _epilogue(
+        self, kernel: Kernel, before: Kernel | Symbol, memories: Mapping[Symbol, Memory], needed: set[Memory]
+    ) -> Epilogue | None:
+        """If `before` is a product that only `kernel` reads, and the result takes no other's place."""
+        if isinstance(before, Kernel) or before.kind is not Kind.MATMUL or memories[before] in needed:
+            return None
+        found = epilogue_of(kernel, before)
+        target = found and self.resolved(kernel.outputs[0].place.memory)
+        return found if found and target is memories.get(found.ops[-1]) else None
+
+    def _product(
+        self, x: Any, epilogue: Epilogue, memories: Mapping[Symbol, Memory], needed: set[Memory], depth: int
+    ) -> list[Command]:
+        def multiply(a: Array, b: Array, bias: Array | None = None) -> Array:
+            row = None if bias is None else bias.reshape(-1)
+            return cpu.matmul.matmul(a, b, x.dtype, row, epilogue.activation)
+
+        operands = [operand_of(y, memories) for y in (*x.inputs, epilogue.bias) if y is not None]
+        needed.update(y.memory for y in operands)
+        result = Operand(memories[(x, *epilogue.ops)[-1]], Window.whole(x.shape), x.dtype)
+        call = dataclasses.replace(x, kind=Kind.CALL, detail=Call(multiply, False, False))
+        return self._call(call, operands, {0: result}, depth, _shown(epilogue.ops))
 
     def _fused(self, kernel: Kernel, needed: set[Memory], depth: int) -> list[Command]:
         device, nest = kernel.outputs[0].place.memory.device, kernel.nest()
@@ -176,7 +202,12 @@ class Commands:
         return [Native(x, device, nest.work()) for x in launches]
 
     def _call(
-        self, call: Symbol, operands: list[Operand], results: dict[int, Operand], depth: int
+        self,
+        call: Symbol,
+        operands: list[Operand],
+        results: dict[int, Operand],
+        depth: int,
+        then: tuple[str, ...] = (),
     ) -> list[Command]:
         """As launches, if it stays on one device and needs no values in Python."""
         function, device, steps = call.detail.function, call.device if is_cuda(call.device) else CPU, None
@@ -185,7 +216,7 @@ class Commands:
             wanted = {k: (x.memory, x.window.shape, x.dtype) for k, x in results.items()}
             steps = recorder.record(function, operands, wanted)
         shape = next((x.window.shape for x in results.values()), ())
-        self.steps.append(Step((call.name,), shape, None, steps is None, depth))
+        self.steps.append(Step((call.name, *then), shape, None, steps is None, depth))
         if steps is None and not depth:
             return [InPython(function, operands, results, call.name)]
         if steps is None:

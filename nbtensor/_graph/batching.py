@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbtensor._base import shapes
-from nbtensor._base.dtypes import Array, bool_, int64
+from nbtensor._base.dtypes import Array, DType, bool_, int64
 from nbtensor._base.windows import Window
 from nbtensor._core.targets import kernels_of, on_host
 from nbtensor._graph import loops, products
@@ -156,20 +156,20 @@ class Batcher:
         graph, shape, (a, b) = self.graph, (self.size, *x.shape), (left.symbol, right.symbol)
         if not right.is_batched and len(b.shape) == 2:
             rows = graph.view(a, Window.whole((a.size // a.shape[-1], a.shape[-1])))
-            return graph.view(self._product(rows, b), Window.whole(shape))
+            return graph.view(self._product(rows, b, x.dtype), Window.whole(shape))
         if not left.is_batched and len(x.shape) == 2 and x.shape[1] == 1:
             rows = graph.view(b, Window.whole(b.shape[:2]))
-            return graph.view(self._product(rows, self._moved(a, 0, 1)), Window.whole(shape))
-        return self._product(self._aligned(left, len(x.shape)), self._aligned(right, len(x.shape)))
+            return graph.view(self._product(rows, self._moved(a, 0, 1), x.dtype), Window.whole(shape))
+        return self._product(self._aligned(left, len(x.shape)), self._aligned(right, len(x.shape)), x.dtype)
 
-    def _product(self, a: Symbol, b: Symbol) -> Symbol:
-        if (found := products.product(self.graph, a, b, a.dtype)) is not None:
+    def _product(self, a: Symbol, b: Symbol, dtype: DType) -> Symbol:
+        if (found := products.product(self.graph, a, b, dtype)) is not None:
             return found
         shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-        function = functools.partial(kernels_of(a.device).matmul.matmul, dtype=a.dtype)
-        return self.graph.call(
-            Call(function, False, False, stacks=True), [a, b], [(shape, a.dtype)], a.device
-        )[0]
+        function = functools.partial(kernels_of(a.device).matmul.matmul, dtype=dtype)
+        return self.graph.call(Call(function, False, False, stacks=True), [a, b], [(shape, dtype)], a.device)[
+            0
+        ]
 
     # Calls
 

@@ -1,4 +1,4 @@
-"""A matrix product in the graph: for BLAS if that pays, and else as a sum that fuses with its neighbours."""
+"""A matrix product in the graph: as a step of its own if that pays, and else as a sum that fuses."""
 
 from __future__ import annotations
 
@@ -46,7 +46,10 @@ def product(graph: Builder, a: Symbol, b: Symbol, dtype: DType) -> Symbol | None
     if dtypes.is_half(dtype):
         single = product(graph, a, b, float32)
         return single and graph.copy(single, dtype)
-    operands = [_for_blas(graph, x, dtype) for x in (a, b)]
+    larger = max(b, a, key=lambda x: x.size)
+    operands = [
+        _for_blas(graph, x, x.dtype if x is larger and dtypes.is_half(x.dtype) else dtype) for x in (a, b)
+    ]
     stacks = [window_of(x).broadcast((*shape[:-2], *x.shape[-2:])) for x in operands]
     if len(coalesce(axes_of(shape[:-2], tuple((w.shape[:-2], w.strides[:-2]) for w in stacks)))) > 1:
         return None

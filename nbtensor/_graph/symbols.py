@@ -29,7 +29,9 @@ class Kind(enum.Enum):
     GATHER = enum.auto()  # the first axis that its indices, which are within range, pick from
     LOOP = enum.auto()  # a scalar loop over broadcast inputs: its `LoopBody`, and which variable this is
     WRITE = enum.auto()  # a dense symbol, with values put where its `Write` and its indices say
-    MATMUL = enum.auto()  # of two stacks of matrices that BLAS can read
+    MATMUL = (
+        enum.auto()
+    )  # of two stacks of matrices whose rows or columns are runs in memory. They may be halves
     CALL = enum.auto()  # a `Call` of the library, or of a `Loop`
     RESULT = enum.auto()  # of a call, by number
 

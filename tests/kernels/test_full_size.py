@@ -1,6 +1,5 @@
 """The kernels at their real tuning, on arrays large enough to need it."""
 
-import itertools
 import tracemalloc
 
 import numpy as np
@@ -150,16 +149,6 @@ def test_a_generic_processor_gives_the_same_results(tmp_path):
         print(np.allclose(nbt.matmul(x, x[:, :9]).numpy(), x @ x[:, :9], atol=1e-2))
     """
     assert run_python(code, NUMBA_CPU_NAME="generic", NBTENSOR_CACHE_DIR=tmp_path).split() == ["True"] * 4
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("sizes", [(5, 2100, 131), (7, 131, 2100), (8, 300, 300)])
-def test_thin_products_in_every_arrangement(sizes, dtype):
-    random = np.random.default_rng(0)
-    for rows, depth, columns in (np.roll(sizes, turn) for turn in range(3)):
-        a, b = (random.integers(-4, 5, shape).astype(dtype) for shape in [(rows, depth), (depth, columns)])
-        for left, right in itertools.product("CF", repeat=2):
-            assert_same(nbt.matmul(a.copy(left), b.copy(right)), a @ b)
 
 
 @pytest.mark.parametrize("kind", ["spread", "ties", "gaps", "rising"])

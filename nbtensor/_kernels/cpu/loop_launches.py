@@ -11,7 +11,6 @@ import numpy as np
 
 from nbtensor._base.dtypes import DType
 from nbtensor._base.shapes import Shape
-from nbtensor._base.windows import Window
 from nbtensor._kernels.cpu import narrow_product, tuning
 from nbtensor._kernels.layout import Axis, axes_of, coalesce
 from nbtensor._kernels.scalar.nest import Launch, Memory
@@ -41,11 +40,6 @@ class Operand(NamedTuple):
     shape: Shape
     strides: Shape
     dtype: DType
-
-    @staticmethod
-    def through(memory: Memory, window: Window, dtype: DType) -> Operand:
-        strides = tuple(stride * dtype.itemsize for stride in window.strides)
-        return Operand(memory, window.offset * dtype.itemsize, window.shape, strides, dtype)
 
 
 def product(operands: Sequence[Operand]) -> Launch | None:

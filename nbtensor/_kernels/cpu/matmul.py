@@ -19,7 +19,7 @@ from nbtensor._kernels.cpu import elementwise, row_dots, statistics, tiled_produ
 from nbtensor._kernels.cpu.reduce import reduce
 from nbtensor._kernels.cpu.tiled_product import FEW_ROWS
 from nbtensor._kernels.scalar.fold import accumulator, summing
-from nbtensor._kernels.scalar.program import formula
+from nbtensor._kernels.scalar.program import Program, formula
 from nbtensor._runtime import blas_threads, buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call
 from nbtensor._runtime.jit import Pointer
@@ -36,21 +36,23 @@ NARROW = 8  # shorter rows of the result fill no register, and storing them cost
 THIN = 256  # below this inner size, mirroring half a symmetric result costs more than computing it
 
 
-def matmul(a: Array, b: Array, dtype: DType, bias: Array | None = None) -> Array:
-    """Of stacks of matrices. `bias` is a vector that is added to each row."""
+def matmul(
+    a: Array, b: Array, dtype: DType, bias: Array | None = None, activation: Program | None = None
+) -> Array:
+    """Of stacks of matrices. The vector `bias` is added to each row, and then `activation` is applied."""
     if is_half(dtype):
-        return elementwise.copy(matmul(a, b, float32, bias), dtype)
+        return elementwise.copy(matmul(a, b, float32, bias, activation), dtype)
     shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     work = math.prod(shape) * a.shape[-1]
     if work >= tuning.shared_products[0] and _suits_registers(a, b, dtype, work):
-        return _in_registers(a, b, dtype, bias)
-    return _biased(_by_library(a, b, dtype, shape, work), bias)
+        return _in_registers(a, b, dtype, bias, activation)
+    return _finished(_by_library(a, b, dtype, shape, work), bias, activation)
 
 
-def _biased(out: Array, bias: Array | None) -> Array:
-    if bias is None:
-        return out
-    return elementwise.evaluate(formula("x + y", (out.dtype, bias.dtype), out.dtype), [out, bias], out)
+def _finished(out: Array, bias: Array | None, activation: Program | None) -> Array:
+    if bias is not None:
+        elementwise.evaluate(formula("x + y", (out.dtype, bias.dtype), out.dtype), [out, bias], out)
+    return out if activation is None else elementwise.evaluate(activation, [out], out)
 
 
 def _suits_registers(a: Array, b: Array, dtype: DType, work: int) -> bool:
@@ -72,20 +74,22 @@ def _are_dots(a: Array, b: Array) -> bool:
     return a.ndim == b.ndim == 2 and len(a) <= FEW_VECTORS and len(b) >= 32 and b.strides[0] == b.itemsize
 
 
-def _in_registers(a: Array, b: Array, dtype: DType, bias: Array | None) -> Array:
+def _in_registers(a: Array, b: Array, dtype: DType, bias: Array | None, activation: Program | None) -> Array:
     """The right operand is the one that may stay in halves, and the one that a few rows stream past.
 
     If the left is better for that, this is the transpose of a smaller product.
     """
     is_streamed = b.shape[-1] <= FEW_ROWS and a.strides[-2] == a.itemsize
     if a.size > b.size and (is_half(a.dtype) or is_streamed or _are_dots(b.mT, a.mT)):
-        return _biased(elementwise.contiguous(_in_registers(b.mT, a.mT, dtype, None).mT), bias)
+        return _finished(
+            elementwise.contiguous(_in_registers(b.mT, a.mT, dtype, None, None).mT), bias, activation
+        )
     a, b = _for_blas(a, dtype), _for_blas(b, b.dtype if is_half(b.dtype) else dtype)
     if _are_dots(a, b):
-        return _biased(row_dots.multiply(elementwise.contiguous(a), b), bias)
+        return _finished(row_dots.multiply(elementwise.contiguous(a), b), bias, activation)
     if bias is not None and (bias.dtype != dtype or bias.strides != (dtype.itemsize,)):
         bias = elementwise.copy(bias, dtype)
-    return tiled_product.multiply(a, b, bias)
+    return tiled_product.multiply(a, b, bias, activation)
 
 
 def _by_library(a: Array, b: Array, dtype: DType, shape: Shape, work: int) -> Array:

@@ -19,6 +19,7 @@ from nbtensor._kernels.cpu import panels, tuning
 from nbtensor._kernels.cpu.move import LINE
 from nbtensor._kernels.cpu.register_tile import ROWS, multiply_tile, width_for
 from nbtensor._kernels.layout import Axis, Layouts, axes_of, coalesce
+from nbtensor._kernels.scalar.program import Program, scalar_function
 from nbtensor._runtime import buffer_pool, native
 from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, call, pointer, prefetch, select
@@ -50,15 +51,16 @@ class _Plan(NamedTuple):
     scratch: tuple[Scratch, Scratch]
 
 
-def multiply(a: Array, b: Array, bias: Array | None = None) -> Array:
-    """`a @ b + bias` for stacks of matrices with adjacent elements in their rows or columns.
+def multiply(a: Array, b: Array, bias: Array | None = None, activation: Program | None = None) -> Array:
+    """`activation(a @ b + bias)` for stacks of matrices with adjacent elements in their rows or columns.
 
     `b` may be of halves. `bias` is a dense vector.
     """
     plan = _plan(((a.shape, a.strides), (b.shape, b.strides)), a.dtype, b.dtype, get_num_threads())
     out = buffer_pool.empty(plan.shape, a.dtype)
     addresses = address(a), address(b), address(out), 0 if bias is None else address(bias)
-    _KERNEL.run(plan.tasks, plan.words, *addresses, *plan.scratch)
+    activate = 0 if activation is None else _activator(activation)
+    _KERNEL.run(plan.tasks, plan.words, *addresses, activate, *plan.scratch)
     return out
 
 
@@ -189,9 +191,32 @@ def _strip(dtype: DType, is_packed: bool, in_place: bool) -> Function:
     return strip
 
 
+@direct
+def _activator(program: Program) -> Function:
+    scalar, width, function = program.dtype.type, width_for(program.dtype), scalar_function(program)
+
+    def activate(out: int, pitch: int, rows: int, columns: int) -> None:
+        for row in range(rows):
+            line = advance(pointer(out, scalar), row * pitch)
+            for k in range(0, columns, width):
+                count = min(width, columns - k)
+                store_lanes(line, k, count, spread(function(load_lanes(line, k, count, width)), width))
+
+    return activate
+
+
 @jitable
 def _block(
-    plan: Pointer, out: int, rows: int, columns: int, a: int, b: int, bias: int, strips: int, right: int
+    plan: Pointer,
+    out: int,
+    rows: int,
+    columns: int,
+    a: int,
+    b: int,
+    bias: int,
+    activate: int,
+    strips: int,
+    right: int,
 ) -> None:
     size, strip_size = plan[SIZE], plan[SWEEP] * STRIP + LINE // plan[SIZE]
     rest = select(plan[MULTIPLY_IN_PLACE] != 0, columns % plan[WIDTH], columns)
@@ -213,12 +238,22 @@ def _block(
             if lying:
                 call(plan[MULTIPLY_IN_PLACE], words, target, height, lying, left, source, depth, k, shift)
             if rest:
-                target, own_shift = target + lying * size, select(shift != 0, shift + lying * size, 0)
-                call(plan[MULTIPLY], words, target, height, rest, left, right, depth, k, own_shift)
+                end, end_shift = target + lying * size, select(shift != 0, shift + lying * size, 0)
+                call(plan[MULTIPLY], words, end, height, rest, left, right, depth, k, end_shift)
+            if activate and k + depth == plan[DEPTH]:
+                call(activate, target, plan[COLUMNS], height, columns)
 
 
 def _run(
-    task: int, plan: ConstPointer, a: int, b: int, out: int, bias: int, left: Pointer, right: Pointer
+    task: int,
+    plan: ConstPointer,
+    a: int,
+    b: int,
+    out: int,
+    bias: int,
+    activate: int,
+    left: Pointer,
+    right: Pointer,
 ) -> None:
     rows, columns, height, breadth = plan[TOTAL_ROWS], plan[COLUMNS], plan[HEIGHT], plan[BREADTH]
     tall, wide, size = (rows + height - 1) // height, (columns + breadth - 1) // breadth, plan[SIZE]
@@ -232,7 +267,7 @@ def _run(
             matrix //= axis[0]
         _block(
             plan, target, min(height, rows - row), min(breadth, columns - column), own_a, own_b,
-            select(bias != 0, bias + column * size, 0), address_of(left), address_of(right),
+            select(bias != 0, bias + column * size, 0), activate, address_of(left), address_of(right),
         )  # fmt: skip
 
 

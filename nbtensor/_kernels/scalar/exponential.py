@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from nbtensor._kernels.scalar.coefficients import ERF, ERFC, EXP, TANH
+from nbtensor._kernels.scalar.coefficients import ERF, ERFC, EXP, NORMAL_TAIL, TANH
 from nbtensor._kernels.scalar.floats import (
     LN2_HIGH,
     LN2_LOW,
@@ -25,6 +25,7 @@ UNDERFLOW = (-104.0, -746.0)  # exp is 0 below this
 OVERFLOW = (89.0, 710.0)  # and infinite above this
 NORMAL_REACH = (87.0, 708.0)  # and a normal number within this of 0
 SATURATION = 40.0  # beyond this, expm1 of a negative number is -1
+BELL_HEIGHT = 1 / math.sqrt(2 * math.pi)
 HEADROOM = 64  # binary places by which `exp_nonpositive` keeps `2**n` clear of the subnormals
 
 WHOLE_EXP = tuple((1.0, 1.0, *tail) for tail in EXP)
@@ -107,6 +108,20 @@ def erf(x: Scalar) -> Scalar:
 
 
 @jitable
+def _bell(x: Scalar) -> Scalar:
+    return exp_nonpositive(x * x * like(x, -0.5))
+
+
+@jitable
 def normal_below(x: Scalar) -> Scalar:
     """The standard normal distribution function, to a few ulp of 1."""
-    return fma(erf(x * like(x, math.sqrt(0.5))), 0.5, 0.5)
+    size, three = _at_most(abs(x), 9), like(x, 3)
+    tail = _bell(x) * polynomial((size - three) / (size + three), for_width(x, NORMAL_TAIL))
+    return select(x < like(x, 0), tail, like(x, 1) - tail)
+
+
+@jitable
+def gelu_slope(x: Scalar) -> Scalar:
+    """Of `x * normal_below(x)`. Its two terms share one exponential."""
+    x = _at_most(_at_least(x, -SATURATION), SATURATION)
+    return fma(x * like(x, BELL_HEIGHT), _bell(x), normal_below(x))

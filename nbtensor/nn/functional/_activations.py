@@ -109,15 +109,19 @@ def _tanh_gelu_rule(g: Tensor, x: Tensor) -> Tensor:
     )
 
 
-_BELOW = Elementwise(
-    "gelu", "normal_below(x)", None, lambda g, x: chain(g, _density(x)), signature=real_floating
+_GELU_SLOPE = Elementwise(
+    "gelu",
+    "gelu_slope(x)",
+    None,
+    lambda g, x: chain(g, chain(_density(x), 2 - x * x)),
+    signature=real_floating,
 )
 _GELUS = {
     "none": Elementwise(
         "gelu",
         "chain(normal_below(x), x)",
         None,
-        lambda g, x: chain(g, _BELOW(x) + chain(_density(x), x)),
+        lambda g, x: chain(g, _GELU_SLOPE(x)),
         signature=real_floating,
     ),
     "tanh": Elementwise(

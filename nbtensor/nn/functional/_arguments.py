@@ -19,6 +19,13 @@ Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 def floats(op: str, *values: Any, widen: bool = True) -> tuple[list[Any], DType]:
     """The values, which may be None, in the type to compute in, and the float type of the result."""
+    tensors, dtype = given_floats(op, *values)
+    working = dtypes.computed(dtype) if widen else dtype
+    return [None if x is None else narrowed(x, working) for x in tensors], dtype
+
+
+def given_floats(op: str, *values: Any) -> tuple[list[Any], DType]:
+    """`floats`, with each value in the type that it has."""
     device = device_of(values)
     tensors = [None if value is None else as_tensor(value, op, device) for value in values]
     given = [x for x in tensors if x is not None]
@@ -26,8 +33,7 @@ def floats(op: str, *values: Any, widen: bool = True) -> tuple[list[Any], DType]
     kinds = {x.dtype for x in given}
     dtype = dtypes.floating(kinds.pop() if len(kinds) == 1 else dtypes.promoted(*kinds))
     dtypes.require_real(dtype, op)
-    working = dtypes.computed(dtype) if widen else dtype
-    return [None if x is None else narrowed(x, working) for x in tensors], dtype
+    return tensors, dtype
 
 
 def narrowed(x: Tensor, dtype: DType) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from nbtensor._base import shapes
+from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import apply, check, common_device, refusal
@@ -14,7 +14,7 @@ from nbtensor._core.state import TensorLike, as_tensors
 from nbtensor._ops.index import check_index, rechecked
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import floats, require_shape
+from nbtensor.nn.functional._arguments import given_floats, narrowed, require_shape
 
 
 def _product(kernels: Any, x: Array, weight: Array, *bias: Array) -> Array:
@@ -46,7 +46,10 @@ def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None
     >>> nbt.nn.functional.linear([1.0, 2.0], [[1.0, 1.0], [0.0, 3.0]], [10.0, 20.0])
     Tensor([13., 26.])
     """
-    (x, matrix, shift), _ = floats("linear", input, weight, bias, widen=False)
+    (x, matrix, shift), dtype = given_floats("linear", input, weight, bias)
+    # The product widens half weights a part at a time.
+    x, matrix = narrowed(x, dtype), matrix if dtypes.is_half(matrix.dtype) else narrowed(matrix, dtype)
+    shift = None if shift is None else narrowed(shift, dtype)
     if matrix.ndim != 2 or x.shape[-1:] != matrix.shape[1:]:
         raise ValueError(
             "linear: an input (..., inputs) needs a weight (outputs, inputs), "
