@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import DType, float32
 from nbtensor._base.windows import Window
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.symbols import Kind, Symbol
-from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.layout import axes_of, coalesce
 from nbtensor._kernels.scalar.fold import accumulator, summing
 from nbtensor._kernels.scalar.program import formula
@@ -37,11 +34,7 @@ def product(graph: Builder, a: Symbol, b: Symbol, dtype: DType) -> Symbol | None
         terms = formula("x * y", (a.dtype, b.dtype), wide, wide)
         found = graph.fold(summing(terms, "x", dtype), [left, right], (len(shape) - 1,))
         return graph.view(found, Window.whole(shape))
-    if (
-        not dtypes.is_float(dtype)
-        or is_cuda(a.device)
-        or math.prod(shape) * depth > tuning.shared_products[1]
-    ):
+    if not dtypes.is_float(dtype) or is_cuda(a.device):
         return None
     if dtypes.is_half(dtype):
         single = product(graph, a, b, float32)

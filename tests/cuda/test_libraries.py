@@ -42,6 +42,13 @@ def test_products_in_every_layout(dtype, shapes):
         assert_agrees(left(a) @ right(b), nbt.matmul(a, b), ulps=1 if a.itemsize == 2 else 16, scale=4)
 
 
+def test_half_weights_are_widened_in_parts(sizes):
+    sizes(widened=40)
+    x, w, bias = sample("float32", 3, 8), sample("float16", 13, 8), sample("float32", 13)
+    found = nbt.nn.functional.linear(*map(dense, (x, w, bias)))
+    assert_agrees(found, nbt.nn.functional.linear(x, w, bias), ulps=16, scale=4)
+
+
 def test_float32_products_are_not_rounded_to_tf32():
     a = np.full((256, 256), 1 + 2.0**-15, np.float32)
     assert_agrees(dense(a) @ nbt.eye(256, dtype=nbt.float32, device="cuda"), a)

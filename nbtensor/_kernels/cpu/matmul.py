@@ -44,7 +44,7 @@ def matmul(
         return elementwise.copy(matmul(a, b, float32, bias, activation), dtype)
     shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     work = math.prod(shape) * a.shape[-1]
-    if work >= tuning.shared_products[0] and _suits_registers(a, b, dtype, work):
+    if work >= tuning.shared_products[0] and _suits_registers(a, b, dtype):
         return _in_registers(a, b, dtype, bias, activation)
     return _finished(_by_library(a, b, dtype, shape, work), bias, activation)
 
@@ -55,8 +55,8 @@ def _finished(out: Array, bias: Array | None, activation: Program | None) -> Arr
     return out if activation is None else elementwise.evaluate(activation, [out], out)
 
 
-def _suits_registers(a: Array, b: Array, dtype: DType, work: int) -> bool:
-    """BLAS has no halves, and is slow when one side is short. Otherwise it is as quick on the largest."""
+def _suits_registers(a: Array, b: Array, dtype: DType) -> bool:
+    """BLAS has no halves, and on any processor is slow when one side is short."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     if dtype.kind != "f" or depth == 1 or rows == columns == 1:
         return False
@@ -66,7 +66,7 @@ def _suits_registers(a: Array, b: Array, dtype: DType, work: int) -> bool:
         return _are_dots(a, b) or _are_dots(b.mT, a.mT)
     if columns < NARROW and depth < 4 * NARROW:
         return False
-    return min(rows, columns) <= FEW_ROWS or (tuning.tiles_beat_blas() and work <= tuning.shared_products[1])
+    return min(rows, columns) <= FEW_ROWS or tuning.tiles_beat_blas()
 
 
 def _are_dots(a: Array, b: Array) -> bool:
@@ -145,11 +145,12 @@ def _dot_products(a: Array, b: Array, dtype: DType) -> Array:
 
 
 def _as_stacks(a: Array, b: Array, out: Array) -> list[Array] | None:
-    """Views with one leading axis, if those that they have merge into one."""
+    """With one leading axis. That may take a copy, but none is made of what is broadcast."""
     stack = out.shape[:-2]
+    may_copy = None if a.shape[:-2] == b.shape[:-2] else False
     a, b = (np.broadcast_to(x, stack + x.shape[-2:]) if x.shape[:-2] != stack else x for x in (a, b))
     try:
-        return [x.reshape((-1, *x.shape[-2:]), copy=False) for x in (a, b, out)]
+        return [x.reshape((-1, *x.shape[-2:]), copy=may_copy) for x in (a, b, out)]
     except ValueError:
         return None
 

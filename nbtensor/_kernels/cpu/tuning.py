@@ -45,8 +45,9 @@ packed_argsort = np._core._multiarray_umath.__cpu_features__.get("AVX512_SKX", F
 # Float64 totals of a smaller target stay in cache, so rows are added into them without grouping.
 lone_scatter_bytes = 1 << 20
 
-# Multiply-adds in the matrix products that run on our threads. BLAS starts no threads for smaller ones,
-# and larger ones outlast its spinning. `product_task` is the least worth waking a thread for.
+# Multiply-adds from which a matrix product runs on our threads, and up to which it does so if BLAS has it.
+# BLAS starts no threads for smaller ones, and larger ones outlast its spinning.
+# `product_task` is the least worth waking a thread for.
 shared_products = (1 << 18, 1 << 32)
 product_task = 1 << 22
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from nbtensor._base import shapes
 from nbtensor._base.device_array import DeviceArray
-from nbtensor._base.dtypes import DType, bool_, float64
+from nbtensor._base.dtypes import DType, bool_, float64, is_half
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise, tuning
 from nbtensor._kernels.cuda.reduce import reduce
@@ -39,6 +39,16 @@ def matmul(a: DeviceArray, b: DeviceArray, dtype: DType, bias: DeviceArray | Non
         fold = summing(formula("x * y", (a.dtype, b.dtype), accumulator(dtype), dtype), "x", dtype)
         factors = a[..., None].broadcast((*stack, rows, depth, columns)), b[..., None, :, :]
         return reduce(fold, factors, (len(stack) + 1,)).reshape(shape)
+    if (
+        b.ndim == 2
+        and b.dtype != dtype
+        and is_half(b.dtype)
+        and columns > (step := -(-tuning.widened // depth))
+    ):
+        out = a.gpu.empty(shape, dtype)
+        for start in range(0, columns, step):
+            elementwise.assign(out[..., start : start + step], matmul(a, b[:, start : start + step], dtype))
+        return out
     a, b = (x if x.dtype == dtype else elementwise.copy(x, dtype) for x in (a, b))
     if b.ndim == 2 and a.c_contiguous and count * rows <= LARGEST:  # one large product is quicker than many
         a, stack, rows, count = a.reshape((count * rows, depth)), (), count * rows, 1

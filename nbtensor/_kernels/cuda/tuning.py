@@ -25,6 +25,9 @@ narrow_positions = 2**31 - 1
 # Elements of an image that a convolution unfolds at a time.
 unfolded = 1 << 25
 
+# Elements of a matrix of halves that are widened at a time, for a product with wider floats.
+widened = 1 << 25
+
 _planners: list[Any] = []
 
 
