@@ -74,6 +74,14 @@ def exp_nonpositive(x: Scalar) -> Scalar:
 
 
 @jitable
+def exp_flushed(x: Scalar) -> Scalar:
+    """exp for `x <= 0`, with 0 in place of the subnormals, which slow some processors' products."""
+    n, r = _split(x)
+    power = polynomial(r, for_width(x, WHOLE_EXP)) * power_of_two(x, n)
+    return select(x < -constant(x, NORMAL_REACH), like(x, 0), power)
+
+
+@jitable
 def expm1(x: Scalar) -> Scalar:
     n, r = _split(_at_most(_at_least(x, -SATURATION), for_width(x, OVERFLOW)))
     small = fma(r * r, polynomial(r, for_width(x, EXP)), r)

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
+import numbers
+from typing import Any
 
 from nbtensor._base import dtypes, shapes
-from nbtensor._core.apply import common_device
-from nbtensor._core.state import TensorLike, as_tensor
-from nbtensor._ops.creation import arange
-from nbtensor._ops.selection import where
-from nbtensor._ops.softmax import softmax
+from nbtensor._base.dtypes import DType
+from nbtensor._base.shapes import Shape
+from nbtensor._core.apply import apply_several, common_device
+from nbtensor._core.state import TensorLike, as_tensor, device_of
+from nbtensor._kernels.scalar.attention import Settings
+from nbtensor._ops.views import moveaxis
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import floats, narrowed
-from nbtensor.nn.functional._dropout import dropout
-from nbtensor.nn.functional._masked_products import scores_of, weighted_sum
+from nbtensor.nn.functional._arguments import floats, fraction, narrowed
+from nbtensor.nn.functional._blocked_attention import ATTENTION, composed
+from nbtensor.nn.functional._dropout import new_seed
+
+_OP = "scaled_dot_product_attention"
 
 
 def scaled_dot_product_attention(
@@ -24,10 +29,13 @@ def scaled_dot_product_attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Return ``softmax(query @ key.mT * scale) @ value``, for (..., length, width). All the scores are held.
+    """Return ``softmax(query @ key.mT * scale) @ value``, for (..., length, width).
+
+    The scores are never held, so the memory for this and for its gradient is linear in the lengths. They are
+    held for the gradient of a mask, in forward mode, and for second derivatives.
 
     Parameters
     ----------
@@ -49,42 +57,73 @@ def scaled_dot_product_attention(
     Tensor([[2.],
             [3.]])
     """
-    op = "scaled_dot_product_attention"
-    (q, k, v), dtype = floats(op, query, key, value)
+    q, k, v, dtype = _operands(query, key, value)
     if (
         min(q.ndim, k.ndim, v.ndim) < 2 + enable_gqa
         or q.shape[-1] != k.shape[-1]
         or k.shape[-2] != v.shape[-2]
     ):
         raise ValueError(
-            f"{op}: needs (..., queries, width), (..., keys, width) and (..., keys, any), "
+            f"{_OP}: needs (..., queries, width), (..., keys, width) and (..., keys, any), "
             f"not {q.shape}, {k.shape} and {v.shape}"
         )
     if enable_gqa:
-        if any(not x.shape[-3] or q.shape[-3] % x.shape[-3] for x in (k, v)):
-            raise ValueError(f"{op}: the heads of {k.shape} and {v.shape} must divide those of {q.shape}")
-        k, v = (x.repeat(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    shapes.broadcast(op, q.shape[:-2], k.shape[:-2], v.shape[:-2])
-    q = q * (1 / math.sqrt(max(1, q.shape[-1])) if scale is None else scale)
-    if attn_mask is None and not is_causal:
-        return narrowed(dropout(softmax(q @ k.mT), dropout_p) @ v, dtype)
-    q = narrowed(q, k.dtype)  # a NumPy scalar as the scale may have widened it
-    scores, seen = scores_of(q, k), None
-    if attn_mask is not None:
-        seen = as_tensor(attn_mask, op, q.device)
-        common_device([q, seen], op)
-        if not (seen.dtype.kind == "b" or dtypes.is_float(seen.dtype)):
-            raise TypeError(f"{op}: the mask must be bools or floats, not {seen.dtype}; convert with astype")
-        if not shapes.broadcasts_to(seen.shape, scores.shape):
-            raise ValueError(
-                f"{op}: a mask of shape {seen.shape} does not fit scores of shape {scores.shape}"
-            )
-        if seen.dtype.kind != "b":
-            scores, seen = scores + narrowed(seen, q.dtype), narrowed(seen, q.dtype) != -math.inf
-    if is_causal:
-        earlier = arange(k.shape[-2], device=q.device) <= arange(q.shape[-2], device=q.device)[:, None]
-        seen = earlier if seen is None else seen & earlier
-    assert seen is not None
-    looks = (seen if seen.ndim else seen[None]).any(-1, keepdims=True)
-    weights = softmax(where(seen, scores, narrowed(where(looks, -math.inf, 0.0), q.dtype)))
-    return narrowed(where(looks, weighted_sum(dropout(weights, dropout_p), v), 0), dtype)
+        k, v = _grouped(q, k, v)
+    if scale is None:
+        scale = 1 / math.sqrt(max(1, q.shape[-1]))
+    elif not isinstance(scale, numbers.Real):
+        q, scale = narrowed(q * scale, q.dtype), 1.0
+    stacks = [(*x.shape[:-3], q.shape[-3]) if enable_gqa else x.shape[:-2] for x in (q, k, v)]
+    rank = len(shapes.broadcast(_OP, *stacks)) + 2
+    scores = *shapes.broadcast(_OP, *stacks[:2]), q.shape[-2], k.shape[-2]
+    inputs = [q, k, v] if attn_mask is None else [q, k, v, _mask(attn_mask, q, scores)]
+    inputs = [x if x.ndim == rank else x[(None,) * (rank - x.ndim)] for x in inputs]
+    if dropout := fraction(dropout_p, "dropout_p", _OP):
+        inputs.append(new_seed(q.device))
+    settings = Settings(float(scale), bool(is_causal), dropout, scores, _axis_of_queries(q))
+    if q.size and k.size and v.size:
+        out = apply_several(ATTENTION, *inputs, settings=settings)[0]
+    else:
+        out = composed(*inputs, settings=settings)
+    if (
+        out.dtype != dtype or out.requires_grad
+    ):  # the gradient reads `out`, so the caller gets one to write to
+        out = out.astype(dtype)
+    return out if settings.axis == -2 else moveaxis(out, settings.axis, -2)
+
+
+def _operands(*given: Any) -> tuple[Tensor, Tensor, Tensor, DType]:
+    """In the type to compute in, but for keys and values of half precision, and the type of the result."""
+    device = device_of(given)
+    q, k, v = (as_tensor(x, _OP, device) for x in given)
+    if dtypes.is_half(k.dtype) and k.dtype == v.dtype and q.dtype in (k.dtype, dtypes.float32):
+        common_device([q, k, v], _OP)
+        return narrowed(q, dtypes.float32), k, v, q.dtype
+    (q, k, v), dtype = floats(_OP, q, k, v)
+    return q, k, v, dtype
+
+
+def _grouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The kernels take one size of group, so keys and values with two are repeated until they agree."""
+    heads = k.shape[-3], v.shape[-3]
+    if any(not count or q.shape[-3] % count for count in heads):
+        raise ValueError(f"{_OP}: the heads of {k.shape} and {v.shape} must divide those of {q.shape}")
+    common = math.lcm(*heads) if q.shape[-3] else 0
+    k, v = (x if x.shape[-3] in (1, common) else x.repeat(common // x.shape[-3], -3) for x in (k, v))
+    return k, v
+
+
+def _mask(given: TensorLike, q: Tensor, scores: Shape) -> Tensor:
+    mask = as_tensor(given, _OP, q.device)
+    common_device([q, mask], _OP)
+    if not (mask.dtype.kind == "b" or dtypes.is_float(mask.dtype)):
+        raise TypeError(f"{_OP}: the mask must be bools or floats, not {mask.dtype}; convert with astype")
+    if not shapes.broadcasts_to(mask.shape, scores):
+        raise ValueError(f"{_OP}: a mask of shape {mask.shape} does not fit scores of shape {scores}")
+    return mask
+
+
+def _axis_of_queries(q: Tensor) -> int:
+    """In the result's memory. Heads that were split from one row of `q` can be joined again with no copy."""
+    is_split = q.ndim > 2 and min(q.shape[-3:-1]) > 1 and 0 < q._array.strides[-3] < q._array.strides[-2]
+    return -3 if is_split else -2

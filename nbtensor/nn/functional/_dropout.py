@@ -57,6 +57,14 @@ _DROPOUT: Primitive = Primitive(
 )
 
 
+def new_seed(device: str) -> Tensor:
+    return generator.integers(2**63, device=device)
+
+
+def seeded_dropout(x: Tensor, seed: Tensor, p: float) -> Tensor:
+    return apply(_DROPOUT, x, seed, p=p)
+
+
 def dropout(input: TensorLike, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """In `training`, return `input` with each element zeroed with chance `p`, and the rest over ``1 - p``.
 
@@ -69,4 +77,4 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True, inplace: b
     ((x,), _), p = floats("dropout", input, widen=False), fraction(p, "p", "dropout")
     if not training or not p:
         return x
-    return delivered(apply(_DROPOUT, x, generator.integers(2**63, device=x.device), p=p), input, inplace)
+    return delivered(seeded_dropout(x, new_seed(x.device), p), input, inplace)

@@ -1,0 +1,183 @@
+"""What attention's kernels share on every target: a table of the operands' layouts, and the scalar steps.
+
+A *head* here is one matrix of keys with its values. Its *rows* are all the queries that look at it, over every
+leading axis along which keys and values are shared. So grouped heads and broadcast batches are the same case.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._base.dtypes import Array, DType
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.layout import Axis, Layouts, coalesce
+from nbtensor._kernels.scalar.exponential import exp_flushed
+from nbtensor._kernels.scalar.keys import random_bits
+from nbtensor._runtime.intrinsics import advance, like, select
+from nbtensor._runtime.jit import Pointer, Scalar, jitable
+
+# The operands. Arrays have strides in bytes. The last three are counters: of a score for dropout, of a query,
+# and of a key.
+QUERY, KEY, VALUE, MASK, OUT, GRAD, SCORE_NUMBER, QUERY_NUMBER, KEY_NUMBER = range(OPERANDS := 9)
+
+# The table. DOWN and ACROSS have the strides of each operand's last two axes. AXES has a size and strides for
+# each leading axis, from the innermost: first the SHARED ones, then those that count the heads.
+QUERIES, KEYS, WIDTH, VALUE_WIDTH, ROWS, SHARED, UNSHARED, IS_CAUSAL, MASKING, DROP_BELOW, DOWN = range(11)
+ACROSS, AXES = DOWN + OPERANDS, DOWN + 2 * OPERANDS
+UNMASKED, BOOLEAN, ADDITIVE = range(3)
+
+
+class Settings(NamedTuple):
+    """Dropout numbers the scores in C order over the shape `scores`, as `dropout` would.
+
+    The result has its axis of queries at `axis`, which is negative.
+    """
+
+    scale: float
+    is_causal: bool
+    dropout: float
+    scores: Shape
+    axis: int
+
+    @property
+    def gain(self) -> float:
+        """Of the weights that dropout keeps."""
+        return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
+
+
+class Plan(NamedTuple):
+    table: Array
+    heads: int
+    rows: int  # of each head
+
+
+def stack_of(*arrays: Any) -> Shape:
+    """The leading axes of arrays of one rank, where a size that divides another is shared by neighbours."""
+    return tuple([min(sizes) and max(sizes) for sizes in zip(*[x.shape[:-2] for x in arrays], strict=True)])
+
+
+def result_types(q: Any, k: Any, v: Any, *_: Any, settings: Settings) -> list[tuple[Shape, DType]]:
+    """Of the result, and of the greatest score and the inverse sum of exponentials for each query."""
+    stack, queries, at = stack_of(q, k, v), q.shape[-2], q.ndim + settings.axis
+    return [((*stack[:at], queries, *stack[at:], v.shape[-1]), q.dtype), ((*stack, queries, 2), q.dtype)]
+
+
+def gradient_types(q: Any, k: Any, v: Any, *_: Any, settings: Settings) -> list[tuple[Shape, DType]]:
+    """Those of keys and values are summed over the axes along which both are shared."""
+    stacks = stack_of(q, k, v), *[stack_of(k, v)] * 2
+    return [(stack + x.shape[-2:], q.dtype) for stack, x in zip(stacks, (q, k, v), strict=True)]
+
+
+def plan_for(q: Any, k: Any, v: Any, mask: Any, out: Any, grad: Any, settings: Settings) -> Plan:
+    """`mask` is None if there is none, and `grad` is None on the way forward."""
+    masking = UNMASKED if mask is None else BOOLEAN if mask.dtype.kind == "b" else ADDITIVE
+    layouts = tuple([((), ()) if x is None else (x.shape, x.strides) for x in (q, k, v, mask, out, grad)])
+    return _plan(layouts, stack_of(q, k, v), None if grad is None else stack_of(k, v), masking, settings)
+
+
+@functools.lru_cache(maxsize=512)
+def _plan(given: Layouts, stack: Shape, keyed: Shape | None, masking: int, settings: Settings) -> Plan:
+    (queries, width), (keys, value_width) = given[QUERY][0][-2:], given[VALUE][0][-2:]
+    counted = settings.scores, (*stack, queries, 1), () if keyed is None else (*keyed, keys, 1)
+    results = [(_queries_last(a, settings.axis), _queries_last(b, settings.axis)) for a, b in given[OUT:]]
+    layouts = [*given[:OUT], *results, *((own, shapes.dense_strides(own)) for own in counted)]
+    rank = len(stack) + 2
+    sizes = [(1,) * (rank - len(own)) + own for own, _ in layouts]
+    strides = [shapes.broadcast_strides(own, steps, rank) for own, steps in layouts]
+    axes = []
+    for k, size in enumerate(stack):  # an axis of grouped heads is two: the groups, and the heads of each
+        pairs = [(own[k], steps[k]) for own, steps in zip(sizes, strides, strict=True)]
+        groups = min([own for own, _ in pairs if own > 1], default=1)
+        axes.append(Axis(groups, tuple(step * (own // groups) for own, step in pairs)))
+        axes.append(Axis(size // groups, tuple(step * (own == size) for own, step in pairs)))
+    shared = [axis for axis in axes if not any(axis.strides[k] for k in (KEY, VALUE, KEY_NUMBER))]
+    shared, unshared = coalesce(shared), coalesce([axis for axis in axes if axis not in shared])
+    rows = queries * math.prod(axis.size for axis in shared)
+    table = [queries, keys, width, value_width, rows, len(shared), len(unshared), settings.is_causal, masking]
+    table += [round(settings.dropout * 2**32), *(steps[k] for k in (-2, -1) for steps in strides)]
+    table += [word for axis in (unshared + shared)[::-1] for word in (axis.size, *axis.strides)]
+    return Plan(np.array(table, np.int64), math.prod(axis.size for axis in unshared), rows)
+
+
+def _queries_last(items: Shape, axis: int) -> Shape:
+    return items and (*items[:axis], *items[axis + 1 : -1], items[axis], items[-1])
+
+
+def kinds_of(q: Any, k: Any, mask: Any) -> tuple[str, str, str]:
+    """What a kernel is compiled for: the names of the types of its sums, its keys, and an additive mask."""
+    added = mask if mask is not None and dtypes.is_float(mask.dtype) else q
+    return q.dtype.type.__name__, k.dtype.type.__name__, added.dtype.type.__name__
+
+
+@jitable
+def _moved(places: Sequence[int], axes: Pointer, count: int, number: int) -> Sequence[int]:
+    for _ in range(count):
+        index, number = (
+            np.int64(np.uint64(number) % np.uint64(axes[0])),
+            np.uint64(number) // np.uint64(axes[0]),
+        )
+        places = [places[k] + index * axes[1 + k] for k in range(OPERANDS)]
+        axes = advance(axes, 1 + OPERANDS)
+    return places
+
+
+@jitable
+def head_places(table: Pointer, origins: Sequence[int], head: int) -> Sequence[int]:
+    """Where each operand starts for this head."""
+    return _moved(origins, advance(table, AXES + table[SHARED] * (1 + OPERANDS)), table[UNSHARED], head)
+
+
+@jitable
+def row_places(table: Pointer, head: Sequence[int], row: int) -> tuple[Sequence[int], int]:
+    """Where each operand starts for this row of a head, and which query of its sequence that is."""
+    sequence = np.int64(np.uint64(row) // np.uint64(table[QUERIES]))
+    query, places = (
+        row - sequence * table[QUERIES],
+        _moved(head, advance(table, AXES), table[SHARED], sequence),
+    )
+    return [places[k] + query * table[DOWN + k] for k in range(OPERANDS)], query
+
+
+@jitable
+def keys_seen(table: Pointer, query: int) -> int:
+    """How many, from the first on, but for the mask."""
+    return select(table[IS_CAUSAL] != 0, min(table[KEYS], query + 1), table[KEYS])
+
+
+@jitable
+def hidden(x: Scalar) -> Scalar:
+    """The score of a key that may not be looked at."""
+    return like(x, -math.inf)
+
+
+@jitable
+def masked(score: Scalar, bias: Scalar) -> Scalar:
+    return select(bias == hidden(bias), bias, score + bias)
+
+
+@jitable
+def shift_for(peak: Scalar) -> Scalar:
+    """What to take from the scores before their exponentials, so that hidden ones give 0 even if all are."""
+    return select(peak == hidden(peak), like(peak, 0), peak)
+
+
+@jitable
+def inverse_of(total: Scalar) -> Scalar:
+    return select(total == like(total, 0), total, like(total, 1) / total)
+
+
+@jitable
+def weight_of(score: Scalar, shift: Scalar, inverse: Scalar) -> Scalar:
+    """The softmax again. It is 0 for a hidden score, even in a row that holds NaN."""
+    return select(score == hidden(score), like(score, 0), exp_flushed(score - shift) * inverse)
+
+
+@jitable
+def is_dropped(table: Pointer, seed: int, score_number: Scalar) -> Scalar:
+    return random_bits(seed, score_number) < table[DROP_BELOW]

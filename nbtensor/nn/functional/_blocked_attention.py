@@ -1,0 +1,133 @@
+"""Attention and its gradient as primitives, whose kernels go block by block and never hold the scores.
+
+Their inputs have one rank. The `extras` are the mask, if any, and then dropout's seed, if any. Other
+derivatives are those of `composed`, which does hold the scores.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbtensor._base.dtypes import Array
+from nbtensor._core.apply import apply_several
+from nbtensor._core.primitive import Primitive
+from nbtensor._kernels.scalar.attention import Settings, gradient_types, result_types, stack_of
+from nbtensor._ops.creation import arange
+from nbtensor._ops.selection import where
+from nbtensor._ops.softmax import softmax
+from nbtensor._ops.views import broadcast_to, moveaxis
+from nbtensor._tensor import Tensor
+from nbtensor.autograd._transforms import vjp
+from nbtensor.nn.functional._arguments import narrowed
+from nbtensor.nn.functional._dropout import seeded_dropout
+from nbtensor.nn.functional._masked_products import scores_of, weighted_sum
+
+
+def _mask_and_seed(extras: Sequence[Any], settings: Settings) -> tuple[Any, Any]:
+    return extras[0] if len(extras) > bool(settings.dropout) else None, extras[
+        -1
+    ] if settings.dropout else None
+
+
+def composed(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor, settings: Settings) -> Tensor:
+    """`ATTENTION`, in tensor ops."""
+    (mask, seed), heads = _mask_and_seed(extras, settings), stack_of(q, k, v)[-1:]
+    k, v = (
+        x.repeat(heads[0] // x.shape[-3], -3) if heads and 1 < x.shape[-3] < heads[0] else x for x in (k, v)
+    )
+    scores, seen = scores_of(q * settings.scale, narrowed(k, q.dtype)), mask
+    if mask is not None and mask.dtype.kind != "b":
+        scores, seen = scores + narrowed(mask, q.dtype), narrowed(mask, q.dtype) != -math.inf
+    if settings.is_causal:
+        earlier = arange(k.shape[-2], device=q.device) <= arange(q.shape[-2], device=q.device)[:, None]
+        seen = earlier if seen is None else seen & earlier
+    if seen is None:
+        weights = softmax(scores)
+    else:
+        blind = where(
+            seen.any(-1, keepdims=True), -math.inf, 0.0
+        )  # so that a row of hidden scores is not NaN
+        weights = where(seen, softmax(where(seen, scores, narrowed(blind, q.dtype))), 0)
+    weights = weights if seed is None else seeded_dropout(weights, seed, settings.dropout)
+    return moveaxis(weighted_sum(weights, narrowed(v, q.dtype)), -2, settings.axis)
+
+
+def _pulled_back(
+    function: Callable[..., Any], inputs: Sequence[Tensor], positions: Sequence[int], cotangent: Any
+) -> list[Tensor]:
+    """The gradients of the `inputs` at `positions`."""
+
+    def of_chosen(*chosen: Tensor) -> Any:
+        given = dict(zip(positions, chosen, strict=True))
+        return function(*[given.get(k, x) for k, x in enumerate(inputs)])
+
+    return list(vjp(of_chosen, *[inputs[k] for k in positions])[1](cotangent))
+
+
+def _rule(
+    g: Tensor, q: Tensor, k: Tensor, v: Tensor, extras: list[Tensor], attended: Tensor, sums: Tensor,
+    settings: Settings, positions: tuple[int, ...],
+) -> list[Tensor]:  # fmt: skip
+    if max(positions) > 2:  # the gradient of a mask is that of the scores
+        return _pulled_back(functools.partial(composed, settings=settings), [q, k, v, *extras], positions, g)
+    found = apply_several(_GRADIENT, q, k, v, g, attended, sums, *extras, settings=settings)
+    return [found[position] for position in positions]
+
+
+def _second_rule(
+    cotangents: list[Any], q: Tensor, k: Tensor, v: Tensor, g: Tensor, extras: list[Tensor], settings: Settings,
+    positions: tuple[int, ...],
+) -> list[Tensor]:  # fmt: skip
+    wanted = [position for position in range(3) if cotangents[position] is not None]
+
+    def gradients(q: Tensor, k: Tensor, v: Tensor, g: Tensor, *extras: Tensor) -> list[Tensor]:
+        types = gradient_types(q, k, v, settings=settings)
+        spread = [
+            broadcast_to(narrowed(x, dtype), shape)
+            for x, (shape, dtype) in zip((q, k, v), types, strict=True)
+        ]
+        return _pulled_back(functools.partial(composed, settings=settings), [*spread, *extras], wanted, g)
+
+    places = [position if position < 4 else position - 2 for position in positions]
+    return _pulled_back(
+        gradients, [q, k, v, g, *extras], places, [cotangents[position] for position in wanted]
+    )
+
+
+def _attend(kernels: Any, q: Array, k: Array, v: Array, *extras: Array, settings: Settings) -> Any:
+    return kernels.attention.attend(q, k, v, *_mask_and_seed(extras, settings), settings)
+
+
+def _gradients(
+    kernels: Any, q: Array, k: Array, v: Array, g: Array, attended: Array, sums: Array, *extras: Array,
+    settings: Settings,
+) -> Any:  # fmt: skip
+    saved = attended, kernels.elementwise.contiguous(sums)
+    return kernels.attention_gradient.gradients(
+        q, k, v, *_mask_and_seed(extras, settings), g, *saved, settings
+    )
+
+
+ATTENTION = Primitive(
+    "scaled_dot_product_attention",
+    _attend,
+    *[_rule] * 4,
+    results=("attended", "sums"),
+    auxiliary=True,
+    stacks=True,
+    shape=result_types,
+)
+_GRADIENT = Primitive(
+    "attention_gradient",
+    _gradients,
+    *[_second_rule] * 4,
+    None,
+    None,
+    _second_rule,
+    results=...,
+    stacks=True,
+    shape=gradient_types,
+)
