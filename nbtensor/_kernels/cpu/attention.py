@@ -123,7 +123,7 @@ def _kernel(tile: Tile, in_place: bool, kind: str, added: str) -> Kernel:
                             values, value_wide, table, head, at.VALUE, first, keys, value_width, kind, tile
                         )
                         is_copied = True
-                    blocks.dot_panels(scores, pitch, rows, panels, wide, width, start, stop, tile)
+                    blocks.dot_panels(scores, pitch, rows, panels, wide, width, start, stop, False, tile)
                     down = value_wide * size
                     lines = address_of(values) + start * down
                 blocks.hide(scores, bias, pitch, table, own, first, start, stop, tile)
@@ -134,7 +134,7 @@ def _kernel(tile: Tile, in_place: bool, kind: str, added: str) -> Kernel:
                     _drop(scores, pitch, table, pointer(seed, np.int64)[0], own, first, start, stop, tile)
                 weights, stored = advance(scores, start), kind if in_place else tile.kind
                 blocks.add_product(
-                    totals, value_wide, weights, pitch, 1, lines, down, stored, stop - start, tile
+                    totals, value_wide, weights, pitch, 1, (lines, down, stored), stop - start, tile
                 )
         for r in range(count):
             own, state = advance(places, r * SLOTS), advance(running, 2 * lanes * r)

@@ -7,7 +7,7 @@ and odd sizes. Keys lie along the lanes. A `kind` is the name of a dtype.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,6 +23,8 @@ WIDEST = 32  # lanes of a tile; wider ones would mostly be padding for narrow he
 LIMIT, SLOTS = at.OPERANDS, at.OPERANDS + 1  # a row's places are followed by the number of keys it sees
 STORED = {"bool": np.uint8, "float16": np.uint16, "bfloat16": np.uint16, "float32": np.float32, "float64": np.float64}  # fmt: skip
 BYTES = {kind: np.dtype(stored).itemsize for kind, stored in STORED.items()}
+
+Lines: TypeAlias = tuple[int, int, str]  # the address of a matrix, its pitch in bytes, and its kind
 
 
 class Tile(NamedTuple):
@@ -191,62 +193,53 @@ def hide(
 @jitable
 def dot_panels(
     out: Pointer, pitch: int, rows: Pointer, panels: Pointer, padding: int, depth: int, start: int, stop: int,
-    tile: Tile,
+    zero_wins: bool, tile: Tile,
 ) -> None:  # fmt: skip
     """The dot products of a tile of `rows` with these keys in `panels`. Both are `padding` long."""
-    width, starts = tile.width, [advance(rows, r * padding) for r in range(tile.rows)]
-    for j in range(start & -width, stop, width):
-        zeros = [spread(tile.zero, width) for r in range(tile.rows)]
-        sums = register_tile.multiply_tile(
-            zeros, starts, 1, advance(panels, j * padding), width, depth, width
-        )
+    for j in range(start & -tile.width, stop, tile.width):
+        lines = address_of(advance(panels, j * padding)), tile.width * BYTES[tile.kind], tile.kind
+        sums = _product(rows, padding, 1, lines, depth, zero_wins, tile)
         for r in unrolled_range(tile.rows):
-            store_lanes(out, r * pitch + j, width, sums[r])
+            store_lanes(out, r * pitch + j, tile.width, sums[r])
 
 
 @jitable
 def add_product(
-    out: Pointer, length: int, a: Pointer, down: int, across: int, b: int, pitch: int, kind: str, depth: int,
-    tile: Tile,
-) -> None:  # fmt: skip
-    """Add `a @ b` to a tile of rows of this padded `length`. A zero in either wins over NaN and infinity.
-
-    `b` is an address, and its `pitch` is in bytes. Only sums that turn out NaN are taken again with that care.
-    """
-    width, starts = tile.width, [advance(a, r * down) for r in range(tile.rows)]
-    zeros = [spread(tile.zero, width) for r in range(tile.rows)]
+    out: Pointer, length: int, a: Pointer, down: int, across: int, b: Lines, depth: int, tile: Tile
+) -> None:
+    """Add `a @ b` to a tile of rows of this padded `length`. A zero in either wins over NaN and infinity."""
+    (address, pitch, kind), width = b, tile.width
     for c in range(0, length, width):
-        sums, lines = zeros, b + c * BYTES[kind]
-        if kind == tile.kind:
-            first = pointer(lines, STORED[kind])
-            sums = register_tile.multiply_tile(
-                sums, starts, across, first, pitch // BYTES[kind], depth, width
-            )
-        else:
-            for k in range(depth):
-                line = read(lines + k * pitch, kind, width)
-                sums = [fma(line, starts[r][k * across], sums[r]) for r in range(tile.rows)]
-        probe = sums[0]
-        for r in unrolled_range(1, tile.rows):
-            probe += sums[r]
-        if rarely(any_lane(probe != probe)):
-            _add_carefully(advance(out, c), length, a, down, across, lines, pitch, kind, depth, tile)
-        else:
-            for r in unrolled_range(tile.rows):
-                total = load_lanes(out, r * length + c, width, width) + sums[r]
-                store_lanes(out, r * length + c, width, total)
+        sums = _product(a, down, across, (address + c * BYTES[kind], pitch, kind), depth, True, tile)
+        for r in unrolled_range(tile.rows):
+            store_lanes(out, r * length + c, width, load_lanes(out, r * length + c, width, width) + sums[r])
 
 
 @jitable
-def _add_carefully(
-    out: Pointer, length: int, a: Pointer, down: int, across: int, b: int, pitch: int, kind: str, depth: int,
-    tile: Tile,
-) -> None:  # fmt: skip
-    width = tile.width
-    for r in range(tile.rows):
-        total = spread(tile.zero, width)
+def _product(
+    a: Pointer, down: int, across: int, b: Lines, depth: int, zero_wins: bool, tile: Tile
+) -> Sequence[Scalar]:
+    """One tile of `a @ b`. If `zero_wins`, sums that turn out NaN are taken again without the zeros' terms."""
+    (address, pitch, kind), width, rows = b, tile.width, tile.rows
+    starts, sums = [advance(a, r * down) for r in range(rows)], [spread(tile.zero, width) for r in range(rows)]
+    if kind == tile.kind:
+        first = pointer(address, STORED[kind])
+        sums = register_tile.multiply_tile(sums, starts, across, first, pitch // BYTES[kind], depth, width)
+    else:
         for k in range(depth):
-            factor, line = a[r * down + k * across], read(b + k * pitch, kind, width)
-            if factor != tile.zero:
-                total = select(line == tile.zero, total, fma(line, factor, total))
-        store_lanes(out, r * length, width, load_lanes(out, r * length, width, width) + total)
+            line = read(address + k * pitch, kind, width)
+            sums = [fma(line, starts[r][k * across], sums[r]) for r in range(rows)]
+    if zero_wins:
+        probe, again = sums[0], on_stack(STORED[tile.kind], rows * width)
+        for n in unrolled_range(1, rows):
+            probe += sums[n]
+        if rarely(any_lane(probe != probe)):
+            for r in range(rows):
+                total = spread(tile.zero, width)
+                for k in range(depth):
+                    factor, line = a[r * down + k * across], read(address + k * pitch, kind, width)
+                    if factor != tile.zero:
+                        total = select(line == tile.zero, total, fma(line, factor, total))
+                store_lanes(again, r * width, width, total)
+            sums = [load_lanes(again, r * width, width, width) for r in range(rows)]
+    return sums

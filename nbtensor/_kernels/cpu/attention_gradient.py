@@ -120,9 +120,9 @@ def _kernel(tile: Tile, kind: str, added: str) -> Kernel:
                         rows_g, value_wide, table, own, at.GRAD, tile.rows, value_width, one, tile
                     )
                     if start < stop:
-                        blocks.dot_panels(scores, pitch, rows_q, key_panels, wide, width, start, stop, tile)
+                        blocks.dot_panels(scores, pitch, rows_q, key_panels, wide, width, start, stop, False, tile)
                         blocks.dot_panels(
-                            pulls, pitch, rows_g, value_panels, value_wide, value_width, start, stop, tile
+                            pulls, pitch, rows_g, value_panels, value_wide, value_width, start, stop, True, tile
                         )
                         blocks.hide(scores, bias, pitch, table, own, first, start, stop, tile)
                     for n in range(tile.rows):
@@ -137,9 +137,7 @@ def _kernel(tile: Tile, kind: str, added: str) -> Kernel:
                             advance(pulls, start),
                             pitch,
                             1,
-                            lines,
-                            wide * size,
-                            tile.kind,
+                            (lines, wide * size, tile.kind),
                             stop - start,
                             tile,
                         )
@@ -232,5 +230,5 @@ def _add_transposed(
         if low < high:
             terms, lines = advance(a, low * pitch + j), address_of(b) + low * step
             blocks.add_product(
-                advance(out, j * length), length, terms, 1, pitch, lines, step, tile.kind, high - low, tile
+                advance(out, j * length), length, terms, 1, pitch, (lines, step, tile.kind), high - low, tile
             )
