@@ -221,7 +221,10 @@ def _product(
 ) -> Sequence[Scalar]:
     """One tile of `a @ b`. If `zero_wins`, sums that turn out NaN are taken again without the zeros' terms."""
     (address, pitch, kind), width, rows = b, tile.width, tile.rows
-    starts, sums = [advance(a, r * down) for r in range(rows)], [spread(tile.zero, width) for r in range(rows)]
+    starts, sums = (
+        [advance(a, r * down) for r in range(rows)],
+        [spread(tile.zero, width) for r in range(rows)],
+    )
     if kind == tile.kind:
         first = pointer(address, STORED[kind])
         sums = register_tile.multiply_tile(sums, starts, across, first, pitch // BYTES[kind], depth, width)

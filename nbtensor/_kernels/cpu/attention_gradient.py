@@ -120,9 +120,20 @@ def _kernel(tile: Tile, kind: str, added: str) -> Kernel:
                         rows_g, value_wide, table, own, at.GRAD, tile.rows, value_width, one, tile
                     )
                     if start < stop:
-                        blocks.dot_panels(scores, pitch, rows_q, key_panels, wide, width, start, stop, False, tile)
                         blocks.dot_panels(
-                            pulls, pitch, rows_g, value_panels, value_wide, value_width, start, stop, True, tile
+                            scores, pitch, rows_q, key_panels, wide, width, start, stop, False, tile
+                        )
+                        blocks.dot_panels(
+                            pulls,
+                            pitch,
+                            rows_g,
+                            value_panels,
+                            value_wide,
+                            value_width,
+                            start,
+                            stop,
+                            True,
+                            tile,
                         )
                         blocks.hide(scores, bias, pitch, table, own, first, start, stop, tile)
                     for n in range(tile.rows):

@@ -31,6 +31,7 @@ from nbtensor._runtime.thread_count import get_num_threads
 
 STRIP = 8  # elements for each term in a packed strip of the left operand, of which `ROWS` are used
 CHUNK = 16 * ROWS  # rows of it that are packed together, so that whole cache lines are used
+PACKING = 14  # multiply-adds that take as long as packing one element
 
 # So few rows do little arithmetic for each byte, and read the right operand where it lies. Each term is then
 # another stream for the processor to follow, so they take fewer at a time, and ask for bytes this far ahead.
@@ -122,13 +123,13 @@ def _blocks(
     """The height and breadth with which the last thread should finish soonest.
 
     Each block packs its own operands, so large ones cost least. Small ones let a quick thread take over from
-    a slow one. A thread is taken to lag by a third of a block.
+    a slow one. A thread is taken to lag by a tenth of a block.
     """
 
     def time(block: tuple[int, int]) -> float:
         height, breadth = block
-        turns = -(-count * -(-rows // height) * -(-columns // breadth) // threads) + (threads > 1) / 3
-        return turns * (height * breadth + 8 * breadth + (8 if packs_left else 2) * height)
+        turns = -(-count * -(-rows // height) * -(-columns // breadth) // threads) + (threads > 1) / 10
+        return turns * (height * breadth + PACKING * (breadth + height / (1 if packs_left else 4)))
 
     fewest, cuts = -(-columns // (max(1, most_panels) * width)), range(4 * threads)
     heights = {_rounded_up(-(-rows // (1 + k)), ROWS) for k in cuts}
