@@ -329,6 +329,30 @@ def mlp(normal, random):
 
 
 @workload
+def transformer(normal, random):
+    """The gradient of three blocks of width 160, on 12 sequences of 144 tokens."""
+    batch, length, width, heads = 12, 144, 160, 5
+
+    def loss(f, table, *rest):
+        *weights, tokens, labels = rest
+        x = f.embedding(tokens, table)
+        for mix, out, up, down in zip(*[iter(weights)] * 4, strict=True):
+            mixed = (
+                f.linear(f.layer_norm(x, (width,)), mix).reshape(batch, length, 3 * heads, -1).swapaxes(1, 2)
+            )
+            parts = [mixed[:, start : start + heads] for start in range(0, 3 * heads, heads)]
+            seen = f.scaled_dot_product_attention(*parts, is_causal=True)
+            x = x + f.linear(seen.swapaxes(1, 2).reshape(x.shape), out)
+            x = x + f.linear(f.gelu(f.linear(f.layer_norm(x, (width,)), up)), down)
+        return f.cross_entropy(f.linear(x, table).reshape(batch * length, -1), labels)
+
+    block = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+    weights = [normal(*shape) / 30 for shape in [(96, width), *block * 3]]
+    tokens = random.integers(96, size=(batch, length + 1))
+    return [*weights, tokens[:, :-1].copy(), tokens[:, 1:].ravel()], training(loss, len(weights))
+
+
+@workload
 @within(0.005)
 def conv_net(normal, random):
     def loss(f, first, second, third, x, labels):

@@ -1,8 +1,8 @@
 """Float matrix products in register tiles.
 
 A task packs a block of the right operand into the second-level cache, and passes six rows of the left at a
-time across it. BLAS would also pack the left and clear the result, which on a layer's sizes costs a fifth of
-the time. Each sum takes its terms in the same order however the work is cut, so threads change no bit.
+time across it. Unlike BLAS, it reads those where they lie if it can, and never clears the result.
+Each sum takes its terms in the same order however the work is cut, so threads change no bit.
 """
 
 from __future__ import annotations
