@@ -16,7 +16,7 @@ class Adam(Optimizer):
     Parameters
     ----------
     params
-        Tensors, or dicts with "params" and any of the other settings.
+        Tensors, pairs of a name and a tensor, or dicts with "params" and any of the other settings.
     betas
         How much of each of the two means a step keeps.
     weight_decay

@@ -26,7 +26,7 @@ from nbtensor._ops.float_parts import imag, real
 from nbtensor._ops.write import overwrite
 from nbtensor._tensor import Tensor
 
-Parameters: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]]
+Parameters: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 _INNER = {"add_param_group", "defaults", "load_state_dict", "param_groups", "state", "state_dict"}
 
 
@@ -37,6 +37,7 @@ class Optimizer:
     ----------
     param_groups
         Dicts, each with a list of "params" and the settings for them, which may be changed at any time.
+        Parameters that came with names, as from `named_parameters()`, have those in "param_names".
     state
         For each parameter, a dict of what its steps have gathered.
     """
@@ -60,12 +61,7 @@ class Optimizer:
         name = type(self).__name__
         if not isinstance(param_group, Mapping) or isinstance(param_group.get("params", set()), set):
             raise TypeError(f"{name}: a group is a dict with a list of 'params', not {param_group!r:.60}")
-        params = param_group["params"]
-        group = {
-            **self.defaults,
-            **param_group,
-            "params": [params] if isinstance(params, Tensor) else list(params),
-        }
+        group = {**self.defaults, **param_group, **_listed(param_group["params"], name)}
         for x in group["params"]:
             if not isinstance(x, Tensor) or not dtypes.is_inexact(x.dtype):
                 raise TypeError(f"{name}: parameters must be float or complex tensors, not {x!r:.60}")
@@ -74,6 +70,8 @@ class Optimizer:
         every = [*self._parameters(), *group["params"]]
         if len(set(every)) < len(every):
             raise ValueError(f"{name}: a parameter is listed twice, and would take two steps")
+        if len({"param_names" in each for each in (*self.param_groups, group) if each["params"]}) > 1:
+            raise ValueError(f"{name}: name the parameters of all groups, or of none")
         self._check(group)
         self.param_groups.append(group)
 
@@ -148,7 +146,7 @@ class Optimizer:
             ", ".join(
                 [
                     f"{len(group['params'])} parameters",
-                    *(f"{k}={v!r}" for k, v in group.items() if k != "params"),
+                    *(f"{k}={v!r}" for k, v in group.items() if k not in ("params", "param_names")),
                 ]
             )
             for group in self.param_groups
@@ -235,6 +233,17 @@ def require_within(optimizer: Optimizer, limit: float = math.inf, **settings: An
             raise ValueError(
                 f"{type(optimizer).__name__}: {name} must be from 0 to below {limit}, not {value!r}"
             )
+
+
+def _listed(params: Any, op: str) -> dict[str, list[Any]]:
+    """A group's "params", and if they are pairs of a name and a tensor, its "param_names"."""
+    items = [params] if isinstance(params, Tensor) else list(params)
+    pairs = [x for x in items if isinstance(x, tuple) and len(x) == 2 and isinstance(x[0], str)]
+    if not pairs:
+        return {"params": items}
+    if len(pairs) < len(items):
+        raise ValueError(f"{op}: name all the parameters of a group, or none")
+    return {"params": [x for _, x in pairs], "param_names": [name for name, _ in pairs]}
 
 
 def _states(x: Tensor, state: dict[str, Any], names: tuple[str, ...]) -> list[Tensor]:

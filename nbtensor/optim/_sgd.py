@@ -15,7 +15,7 @@ class SGD(Optimizer):
     Parameters
     ----------
     params
-        Tensors, or dicts with "params" and any of the other settings.
+        Tensors, pairs of a name and a tensor, or dicts with "params" and any of the other settings.
     dampening
         The share of each new gradient, after the first, that is left out of that sum.
     weight_decay
