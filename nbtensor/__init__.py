@@ -165,6 +165,8 @@ from nbtensor._ops.views import (
     swapaxes,
     transpose,
 )
+from nbtensor._pytorch.calls import hint_module as _hint_module
+from nbtensor._pytorch.hints import refuse_name as _refuse_name
 from nbtensor._runtime.thread_count import get_num_threads, set_num_threads
 from nbtensor._tensor import Tensor
 
@@ -271,10 +273,13 @@ if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in __all__ and name != "distributed":  # which needs an extra, so `*` leaves it out
-            raise AttributeError(f"module 'nbtensor' has no attribute {name!r}")
+            _refuse_name(__name__, name)
         if name in _MODULES:
             return _imported(f"nbtensor.{name}")
         if name == "bfloat16":
             return _dtypes.bfloat16()
         module = _imported(f"nbtensor.{_HOMES.get(name, 'autograd._transforms')}")
         return globals().setdefault(name, getattr(module, name))
+
+
+_hint_module(globals())

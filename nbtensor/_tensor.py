@@ -53,6 +53,7 @@ from nbtensor._ops import (
 )
 from nbtensor._ops.layout import Order
 from nbtensor._ops.sort import top_k
+from nbtensor._pytorch.hints import hint_attributes
 
 Unary: TypeAlias = Callable[["Tensor"], "Tensor"]
 Binary: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
@@ -494,6 +495,9 @@ class Tensor(TensorState):
     sort = ndarray_methods.sort
     trace = chosen_axes.trace
     view = ndarray_methods.view
+
+
+hint_attributes(Tensor)
 
 
 def _unpacked(values: tuple[Any, ...]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from nbtensor._base import devices
+from nbtensor._pytorch.calls import hint_module as _hint_module
 from nbtensor._runtime.cuda import gpu
 
 __all__ = ["device_count", "device_name", "is_available", "synchronize"]
@@ -61,3 +62,6 @@ def _gpu(device: str, op: str) -> gpu.Gpu:
     if not devices.is_cuda(device):
         raise ValueError(f"{op}: needs a GPU such as 'cuda', not {device!r}")
     return gpu.gpu_for(device)
+
+
+_hint_module(globals())

@@ -25,6 +25,7 @@ from nbtensor._ops.float_parts import conjugated
 from nbtensor._ops.join import concat
 from nbtensor._ops.repetition import roll
 from nbtensor._ops.views import broadcast_to, sliced
+from nbtensor._pytorch.calls import hint_module as _hint_module
 from nbtensor._tensor import Tensor
 
 __all__ = [
@@ -397,3 +398,5 @@ _PRIMITIVES: dict[str, Primitive] = {
     "rfft": _primitive("rfft", _rfft_rule),
     "irfft": _primitive("irfft", _irfft_rule),
 }
+
+_hint_module(globals())

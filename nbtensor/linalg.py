@@ -18,6 +18,7 @@ from nbtensor._ops.rank import cond, det, matrix_rank, pinv, slogdet
 from nbtensor._ops.solvers import inv, matrix_power, solve
 from nbtensor._ops.triangular import solve_triangular
 from nbtensor._ops.views import matrix_transpose
+from nbtensor._pytorch.calls import hint_module as _hint_module
 
 __all__ = [
     "LinAlgError",
@@ -59,3 +60,5 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
+
+_hint_module(globals())

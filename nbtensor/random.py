@@ -21,6 +21,7 @@ from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import arange
 from nbtensor._ops.data_types import finfo, result_type
 from nbtensor._ops.index import take
+from nbtensor._pytorch.calls import hint_module as _hint_module
 from nbtensor._runtime import buffer_pool
 from nbtensor._tensor import Tensor
 
@@ -401,3 +402,6 @@ def _plain(state: Any) -> Any:
     if isinstance(state, dict):
         return {name: _plain(value) for name, value in state.items()}
     return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+_hint_module(globals())

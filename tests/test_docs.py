@@ -45,6 +45,7 @@ def test_manual_examples(page, client):
         nbt.linalg,
         nbt.nn,
         nbt.nn.functional,
+        nbt.nn.init,
         nbt.nn.utils,
         nbt.quant,
         nbt.ragged,

@@ -51,8 +51,10 @@ class Knowledge:
         if kind not in self._classes:
             self._classes.add(kind)
             for value in vars(kind).values():
-                if isinstance(function := getattr(value, "fget", value), types.FunctionType):
+                function: Any = getattr(value, "fget", value)
+                while isinstance(function, types.FunctionType):
                     self.by_libraries |= names_in(function.__code__)
+                    function = getattr(function, "__wrapped__", None)
 
     @property
     def reflects(self) -> bool:

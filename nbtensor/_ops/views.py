@@ -82,7 +82,8 @@ def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
     x = as_tensor(x, "permute_dims")
     order = shapes.as_ordered_axes(axes, x.ndim, "permute_dims")
     if len(order) != x.ndim:
-        raise ValueError(f"permute_dims: {axes} does not list every axis of shape {x.shape}")
+        remedy = "; to exchange two axes, as PyTorch's transpose does, use swapaxes" * (len(order) == 2)
+        raise ValueError(f"permute_dims: {axes} does not list every axis of shape {x.shape}{remedy}")
     return apply(_PERMUTE, x, axes=order)
 
 

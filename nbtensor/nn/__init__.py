@@ -1,7 +1,8 @@
 """Layers, losses and modules, with PyTorch's names, arguments and first weights."""
 
-from nbtensor.nn import functional, utils
-from nbtensor.nn._containers import ModuleList, Sequential
+from nbtensor._pytorch.calls import hint_module as _hint_module
+from nbtensor.nn import functional, init, utils
+from nbtensor.nn._containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from nbtensor.nn._convolution import Conv1d, Conv2d
 from nbtensor.nn._linear import Embedding, Linear
 from nbtensor.nn._losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, MSELoss, NLLLoss
@@ -59,9 +60,12 @@ __all__ = [
     "MaxPool1d",
     "MaxPool2d",
     "Module",
+    "ModuleDict",
     "ModuleList",
     "NLLLoss",
     "Parameter",
+    "ParameterDict",
+    "ParameterList",
     "ParametricAttention",
     "RMSNorm",
     "ReLU",
@@ -73,8 +77,11 @@ __all__ = [
     "Tanh",
     "functional",
     "get_rng_state",
+    "init",
     "manual_seed",
     "set_rng_state",
     "unused_parameters",
     "utils",
 ]
+
+_hint_module(globals())

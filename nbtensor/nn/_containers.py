@@ -1,60 +1,122 @@
-"""Modules that hold others in order."""
+"""Modules that hold other modules or parameters, by position or by name."""
 
 from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
+from nbtensor._tensor import Tensor
 from nbtensor.nn._module import Module
+from nbtensor.nn._parameter import Parameter
+
+Item = TypeVar("Item")
 
 
-class _Series(Module):
-    def append(self, module: Module) -> Self:
-        """Add a module at the end."""
+class _Container(Module, Generic[Item]):
+    """Its items are those of its attributes that are of `_kind`, in the order they were set."""
+
+    _kind: ClassVar[type] = Module
+
+    def __len__(self) -> int:
+        return len(self._items())
+
+    def _items(self) -> dict[str, Item]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, self._kind)}
+
+    def _named(self, name: str, item: Any) -> None:
+        if self._kind is Parameter and isinstance(item, Tensor) and not isinstance(item, Parameter):
+            item = Parameter(item)
+        if not isinstance(item, self._kind):
+            raise TypeError(f"{type(self).__name__}: holds {self._kind.__name__.lower()}s, not {item!r:.60}")
+        self._add(name, item, self._kind)
+
+
+class _Series(_Container[Item]):
+    def append(self, module: Item) -> Self:
+        """Add an item at the end."""
         self._named(str(next(k for k in itertools.count(len(self)) if str(k) not in vars(self))), module)
         return self
 
-    def extend(self, modules: Iterable[Module]) -> Self:
-        """Add modules at the end."""
+    def extend(self, modules: Iterable[Item]) -> Self:
+        """Add items at the end."""
         for module in list(modules):
             self.append(module)
         return self
 
-    def __iadd__(self, modules: Iterable[Module]) -> Self:
-        return self.extend(modules)
+    def __iadd__(self, items: Iterable[Item]) -> Self:
+        return self.extend(items)
 
-    def __len__(self) -> int:
-        return len(self._names())
-
-    def __iter__(self) -> Iterator[Module]:
-        return iter([getattr(self, name) for name in self._names()])
+    def __iter__(self) -> Iterator[Item]:
+        return iter(self._items().values())
 
     def __getitem__(self, index: int | slice) -> Any:
         if not isinstance(index, slice):
             return getattr(self, self._name_at(index))
-        part = {name: getattr(self, name) for name in self._names()[index]}
-        return Sequential(part) if isinstance(self, Sequential) else ModuleList(part.values())
+        part: dict[str, Any] = dict(list(self._items().items())[index])
+        if isinstance(self, Sequential):
+            return Sequential(part)
+        return (ModuleList if self._kind is Module else ParameterList)(part.values())
 
-    def __setitem__(self, index: int, module: Module) -> None:
-        self._named(self._name_at(index), module)
-
-    def _names(self) -> list[str]:
-        return [name for name, value in vars(self).items() if isinstance(value, Module)]
+    def __setitem__(self, index: int, item: Item) -> None:
+        self._named(self._name_at(index), item)
 
     def _name_at(self, index: int) -> str:
-        if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"index {index} is out of range for {len(self)} modules")
-        return self._names()[index]
-
-    def _named(self, name: str, module: Module) -> None:
-        if not isinstance(module, Module):
-            raise TypeError(f"{type(self).__name__}: holds modules, not {module!r:.60}")
-        self.add_module(name, module)
+        names = list(self._items())
+        if not -len(names) <= operator.index(index) < len(names):
+            raise IndexError(f"index {index} is out of range for {len(names)} {self._kind.__name__.lower()}s")
+        return names[index]
 
 
-class ModuleList(_Series):
+class _Table(_Container[Item]):
+    def keys(self) -> KeysView[str]:
+        """Return the names, as they are now."""
+        return self._items().keys()
+
+    def values(self) -> ValuesView[Item]:
+        """Return the items, as they are now."""
+        return self._items().values()
+
+    def items(self) -> ItemsView[str, Item]:
+        """Return the items with their names, as they are now."""
+        return self._items().items()
+
+    def update(self, items: Mapping[str, Item] | Iterable[tuple[str, Item]], /) -> None:
+        """Set the items of a dict, or pairs of a name and an item."""
+        for name, item in dict(items).items():
+            self[name] = item
+
+    def pop(self, key: str) -> Item:
+        """Remove an item, and return it."""
+        item = self[key]
+        delattr(self, key)
+        return item
+
+    def clear(self) -> None:
+        """Remove all items."""
+        for name in self:
+            delattr(self, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items())
+
+    def __contains__(self, key: str) -> bool:
+        return isinstance(vars(self).get(key), self._kind)
+
+    def __getitem__(self, key: str) -> Item:
+        if key not in self:
+            raise KeyError(key)
+        return vars(self)[key]
+
+    def __setitem__(self, key: str, item: Item) -> None:
+        self._named(key, item)
+
+    def __delitem__(self, key: str) -> None:
+        self.pop(key)
+
+
+class ModuleList(_Series[Module]):
     """A list whose modules its owner finds.
 
     Examples
@@ -67,7 +129,22 @@ class ModuleList(_Series):
         self.extend(modules or ())
 
 
-class Sequential(_Series):
+class ParameterList(_Series[Tensor]):
+    """A list whose parameters its owner finds. Any other tensor is copied into a `Parameter`.
+
+    Examples
+    --------
+    >>> nbt.nn.ParameterList([nbt.ones(2)])[0]
+    Parameter([1., 1.], requires_grad=True)
+    """
+
+    _kind = Parameter
+
+    def __init__(self, values: Iterable[Tensor] | None = None) -> None:
+        self.extend(() if values is None else values)
+
+
+class Sequential(_Series[Module]):
     """Modules that each take the result of the last. One dict gives them names.
 
     Examples
@@ -88,3 +165,38 @@ class Sequential(_Series):
         for module in self:
             input = module(input)
         return input
+
+
+class ModuleDict(_Table[Module]):
+    """A dict whose modules its owner finds. They are its attributes too, so no key may name a method.
+
+    Examples
+    --------
+    >>> heads = nbt.nn.ModuleDict({"age": nbt.nn.Linear(4, 1, bias=False)})
+    >>> heads["age"] is heads.age, list(heads.state_dict())
+    (True, ['age.weight'])
+    """
+
+    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
+        self.update(modules or {})
+
+
+class ParameterDict(_Table[Tensor]):
+    """`ModuleDict` for parameters. Any other tensor is copied into a `Parameter`.
+
+    As in PyTorch, the items of a plain dict are added in the order of their sorted names.
+
+    Examples
+    --------
+    >>> list(nbt.nn.ParameterDict({"gain": nbt.ones(2)}).named_parameters())
+    [('gain', Parameter([1., 1.], requires_grad=True))]
+    """
+
+    _kind = Parameter
+
+    def __init__(self, parameters: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | None = None) -> None:
+        self.update(parameters or {})
+
+    def update(self, items: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]], /) -> None:
+        """Set items in PyTorch's order, by which an optimizer's saved state finds them."""
+        super().update(sorted(items.items()) if type(items) is dict else items)

@@ -14,6 +14,7 @@ from nbtensor._backward import clear_gradients
 from nbtensor._base import devices, dtypes
 from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._exchange.dlpack import from_dlpack
+from nbtensor._pytorch.hints import Hinted, hint_attributes
 from nbtensor._tensor import Tensor
 from nbtensor.nn._parameter import Parameter, replace
 from nbtensor.quant import QuantizedTensor, quantize
@@ -27,7 +28,7 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-class Module:
+class Module(Hinted):
     """The base of layers and models. Set attributes in `__init__`, and define `forward`.
 
     Modules in a plain list or dict are not found; use `ModuleList`. What is shared is listed once, but is in
@@ -285,6 +286,9 @@ class Module:
         for module, name in holders:
             if (new := by_id.get(id(vars(module)[name]))) is not None:
                 setattr(module, name, new)
+
+
+hint_attributes(Module)
 
 
 def _joined(path: str, name: str) -> str:

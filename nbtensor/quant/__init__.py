@@ -1,5 +1,6 @@
 """Quantization: storing floats as small codes and a few scales, and computing with those."""
 
+from nbtensor._pytorch.calls import hint_module as _hint_module
 from nbtensor.quant._gguf_blocks import to_gguf
 from nbtensor.quant._linear import linear
 from nbtensor.quant._quantize import dequantize, error, fake_quantize, quantize
@@ -15,3 +16,5 @@ __all__ = [
     "quantize",
     "to_gguf",
 ]
+
+_hint_module(globals())

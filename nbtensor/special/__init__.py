@@ -6,6 +6,7 @@ from nbtensor._ops.exponential import sigmoid as expit
 from nbtensor._ops.special import digamma, erf, erfc
 from nbtensor._ops.special import digamma as psi
 from nbtensor._ops.special import lgamma as gammaln
+from nbtensor._pytorch.calls import hint_module as _hint_module
 from nbtensor.special._bessel import (
     i0,
     i0e,
@@ -90,3 +91,5 @@ __all__ = [
     "y1",
     "yv",
 ]
+
+_hint_module(globals())

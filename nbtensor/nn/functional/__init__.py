@@ -3,6 +3,7 @@
 from nbtensor._ops.exponential import sigmoid
 from nbtensor._ops.hyperbolic import tanh
 from nbtensor._ops.softmax import log_softmax, softmax
+from nbtensor._pytorch.calls import hint_module as _hint_module
 from nbtensor.nn.functional._activations import elu, gelu, leaky_relu, relu, silu, softplus
 from nbtensor.nn.functional._attention import scaled_dot_product_attention
 from nbtensor.nn.functional._class_losses import cross_entropy, nll_loss
@@ -56,3 +57,5 @@ __all__ = [
     "softplus",
     "tanh",
 ]
+
+_hint_module(globals())

@@ -1,0 +1,1 @@
+"""Errors that answer PyTorch's spelling of something with ours."""

@@ -1,0 +1,321 @@
+"""First weights. Each function fills a tensor in place, records no gradient, and returns the tensor.
+
+Draws come from the stream that `nn.manual_seed` restarts, or from `generator`, and are the same on every
+device. A weight has the shape (outputs, inputs, ...). Its fan-in is the inputs times the size of any further
+axes, and its fan-out the outputs times that.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Literal, TypeVar
+
+import numpy as np
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._base.disturbances import imported
+from nbtensor._core.grad_mode import no_grad
+from nbtensor._core.state import TensorLike
+from nbtensor._ops.creation import eye
+from nbtensor._ops.factorizations import qr
+from nbtensor._ops.selection import where
+from nbtensor._tensor import Tensor
+from nbtensor.nn import _random
+from nbtensor.random import Generator
+
+__all__ = [
+    "calculate_gain",
+    "constant_",
+    "dirac_",
+    "eye_",
+    "kaiming_normal_",
+    "kaiming_uniform_",
+    "normal_",
+    "ones_",
+    "orthogonal_",
+    "trunc_normal_",
+    "uniform_",
+    "xavier_normal_",
+    "xavier_uniform_",
+    "zeros_",
+]
+
+Filled = TypeVar("Filled", bound=Tensor)
+Mode = Literal["fan_in", "fan_out"]
+
+_LINEAR = ["linear", "sigmoid", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))]
+_GAINS = dict.fromkeys(_LINEAR, 1.0) | {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 0.75}
+
+
+def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
+    """Return the factor on a weight's spread that makes up for the activation after it.
+
+    `param` is the slope of "leaky_relu", by default 0.01.
+
+    Examples
+    --------
+    >>> nbt.nn.init.calculate_gain("leaky_relu", 1.0)
+    1.0
+    """
+    if nonlinearity == "leaky_relu":
+        if isinstance(param, bool) or not isinstance(param, numbers.Real | None):
+            raise ValueError(f"calculate_gain: the slope must be a number, not {param!r:.60}")
+        return math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
+    if nonlinearity not in _GAINS:
+        raise ValueError(f"calculate_gain: {nonlinearity!r} is not one of leaky_relu, {', '.join(_GAINS)}")
+    return _GAINS[nonlinearity]
+
+
+def constant_(tensor: Filled, val: float) -> Filled:
+    """Fill with `val`.
+
+    Examples
+    --------
+    >>> nbt.nn.init.constant_(nbt.nn.Linear(3, 2).bias, 0.5)
+    Parameter([0.5, 0.5], dtype=float32, requires_grad=True)
+    """
+    _require(tensor, "constant_")
+    with no_grad():
+        tensor.fill(val)
+    return tensor
+
+
+def zeros_(tensor: Filled) -> Filled:
+    """Fill with 0.
+
+    Examples
+    --------
+    >>> nbt.nn.init.zeros_(nbt.empty(2))
+    Tensor([0., 0.])
+    """
+    _require(tensor, "zeros_")
+    return constant_(tensor, 0)
+
+
+def ones_(tensor: Filled) -> Filled:
+    """Fill with 1.
+
+    Examples
+    --------
+    >>> nbt.nn.init.ones_(nbt.empty(2))
+    Tensor([1., 1.])
+    """
+    _require(tensor, "ones_")
+    return constant_(tensor, 1)
+
+
+def eye_(tensor: Filled) -> Filled:
+    """Fill a matrix with ones on its diagonal and zeros elsewhere.
+
+    Examples
+    --------
+    >>> nbt.nn.init.eye_(nbt.empty((2, 3))).tolist()
+    [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]
+    """
+    _require(tensor, "eye_", 2, 2)
+    return _stored(tensor, eye(*tensor.shape, dtype=tensor.dtype, device=tensor.device))
+
+
+def dirac_(tensor: Filled, groups: int = 1) -> Filled:
+    """Fill a convolution's weight so that each group passes on as many of its channels as it can.
+
+    Examples
+    --------
+    >>> nbt.nn.init.dirac_(nbt.empty((2, 1, 3))).tolist()
+    [[[0.0, 1.0, 0.0]], [[0.0, 0.0, 0.0]]]
+    """
+    _require(tensor, "dirac_", 3, 5)
+    outputs, inputs, *window = tensor.shape
+    if shapes.as_int(groups, "groups", "dirac_") < 1 or outputs % groups:
+        raise ValueError(f"dirac_: {outputs} output channels do not make {groups} groups")
+    taps = np.zeros(tensor.shape, bool)
+    if tensor.size:
+        taps[:, :, *(size // 2 for size in window)] = np.tile(np.eye(outputs // groups, inputs), (groups, 1))
+    return _stored(tensor, taps)
+
+
+def uniform_(tensor: Filled, a: float = 0.0, b: float = 1.0, generator: Generator | None = None) -> Filled:
+    """Fill with numbers spread evenly from `a` to `b`.
+
+    Examples
+    --------
+    >>> nbt.nn.init.uniform_(nbt.empty(100), 2, 3).min() >= 2
+    Tensor(True)
+    """
+    return _uniform(tensor, a, b, generator, "uniform_")
+
+
+def normal_(
+    tensor: Filled, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None
+) -> Filled:
+    """Fill with normal numbers.
+
+    Examples
+    --------
+    >>> nbt.nn.init.normal_(nbt.empty(10_000), std=0.02).std().round(2)
+    Tensor(0.02)
+    """
+    return _normal(tensor, mean, std, generator, "normal_")
+
+
+def trunc_normal_(
+    tensor: Filled,
+    mean: float = 0.0,
+    std: float = 1.0,
+    a: float = -2.0,
+    b: float = 2.0,
+    generator: Generator | None = None,
+) -> Filled:
+    """Fill with those normal numbers that lie from `a` to `b`. The bounds are not in units of `std`.
+
+    Examples
+    --------
+    >>> nbt.nn.init.trunc_normal_(nbt.empty(1000)).max() <= 2
+    Tensor(True)
+    """
+    source = _source(tensor, generator, "trunc_normal_")
+    if not (std > 0 and a < b):
+        raise ValueError(f"trunc_normal_: needs std above 0 and a below b, not std={std}, a={a} and b={b}")
+    # The inverse of the distribution function is accurate only in its lower tail, so mirror the upper one.
+    scale = -std if a > mean else std
+    low, high = sorted(math.erfc((mean - end) / scale / math.sqrt(2)) / 2 for end in (a, b))
+    if not low < high:
+        raise ValueError(f"trunc_normal_: with mean {mean} and std {std}, no draw lies from {a} to {b}")
+    chances = source.uniform(low, high, tensor.shape, device=tensor.device)
+    return _stored(tensor, (mean + scale * imported("nbtensor.special").ndtri(chances)).clip(a, b))
+
+
+def xavier_uniform_(tensor: Filled, gain: float = 1.0, generator: Generator | None = None) -> Filled:
+    """Fill evenly within ``gain * sqrt(6 / (fan_in + fan_out))`` of zero.
+
+    Examples
+    --------
+    >>> nbt.nn.init.xavier_uniform_(nbt.empty((200, 400))).max().round(3)
+    Tensor(0.1)
+    """
+    bound = math.sqrt(3) * _xavier_spread(tensor, gain, "xavier_uniform_")
+    return _uniform(tensor, -bound, bound, generator, "xavier_uniform_")
+
+
+def xavier_normal_(tensor: Filled, gain: float = 1.0, generator: Generator | None = None) -> Filled:
+    """Fill with normal numbers of standard deviation ``gain * sqrt(2 / (fan_in + fan_out))``.
+
+    Examples
+    --------
+    >>> nbt.nn.init.xavier_normal_(nbt.empty((100, 100))).std().round(2)
+    Tensor(0.1)
+    """
+    return _normal(tensor, 0.0, _xavier_spread(tensor, gain, "xavier_normal_"), generator, "xavier_normal_")
+
+
+def kaiming_uniform_(
+    tensor: Filled,
+    a: float = 0,
+    mode: Mode = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Generator | None = None,
+) -> Filled:
+    """Fill evenly within ``calculate_gain(nonlinearity, a) * sqrt(3 / fan)`` of zero.
+
+    "fan_in" keeps the variance of the activations from layer to layer, and "fan_out" that of the gradients.
+
+    Examples
+    --------
+    >>> nbt.nn.init.kaiming_uniform_(nbt.empty((100, 600))).max().round(3)
+    Tensor(0.1)
+    """
+    bound = math.sqrt(3) * _kaiming_spread(tensor, calculate_gain(nonlinearity, a), mode, "kaiming_uniform_")
+    return _uniform(tensor, -bound, bound, generator, "kaiming_uniform_")
+
+
+def kaiming_normal_(
+    tensor: Filled,
+    a: float = 0,
+    mode: Mode = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Generator | None = None,
+) -> Filled:
+    """Fill with normal numbers of the standard deviation that `kaiming_uniform_` gives.
+
+    Examples
+    --------
+    >>> nbt.nn.init.kaiming_normal_(nbt.empty((100, 200))).std().round(2)
+    Tensor(0.1)
+    """
+    spread = _kaiming_spread(tensor, calculate_gain(nonlinearity, a), mode, "kaiming_normal_")
+    return _normal(tensor, 0.0, spread, generator, "kaiming_normal_")
+
+
+def orthogonal_(tensor: Filled, gain: float = 1, generator: Generator | None = None) -> Filled:
+    """Fill with orthogonal rows of length `gain`, or such columns if those are fewer.
+
+    All axes but the first count as one.
+
+    Examples
+    --------
+    >>> w = nbt.nn.init.orthogonal_(nbt.empty((2, 5)))
+    >>> abs(w @ w.T).round(9).tolist()
+    [[1.0, 0.0], [0.0, 1.0]]
+    """
+    source = _source(tensor, generator, "orthogonal_")
+    _require(tensor, "orthogonal_", 2)
+    rows, columns = len(tensor), math.prod(tensor.shape[1:])
+    q, r = qr(source.standard_normal((max(rows, columns), min(rows, columns))))
+    q = q * where(r.diagonal() < 0, -gain, gain)  # LAPACK's choice of signs would favour some matrices
+    return _stored(tensor, (q.T if rows < columns else q).reshape(tensor.shape).to(tensor.device))
+
+
+def _require(tensor: Tensor, op: str, fewest: int = 0, most: float = math.inf) -> None:
+    """That it is a tensor, with so many axes."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{op}: fills a tensor, such as layer.weight, not a {type(tensor).__name__}")
+    if not fewest <= tensor.ndim <= most:
+        more = "" if most == fewest else " or more" if most == math.inf else f" to {most}"
+        raise ValueError(f"{op}: needs {fewest}{more} axes, not shape {tensor.shape}")
+
+
+def _source(tensor: Tensor, generator: Generator | None, op: str) -> Generator:
+    """The stream from which to fill a tensor, which must be of floats."""
+    _require(tensor, op)
+    if not dtypes.is_float(tensor.dtype):
+        raise TypeError(f"{op}: draws real floats, not {tensor.dtype}")
+    if not isinstance(generator, Generator | None):
+        raise TypeError(f"{op}: needs a generator from nbt.random.default_rng, not {generator!r:.60}")
+    return generator or _random.generator
+
+
+def _stored(tensor: Filled, values: TensorLike) -> Filled:
+    with no_grad():
+        tensor[...] = values
+    return tensor
+
+
+def _uniform(tensor: Filled, low: float, high: float, generator: Generator | None, op: str) -> Filled:
+    source = _source(tensor, generator, op)
+    if not -math.inf < low <= high < math.inf:
+        raise ValueError(f"{op}: cannot draw evenly from {low} to {high}")
+    return _stored(tensor, source.uniform(low, high, tensor.shape, dtype=tensor.dtype, device=tensor.device))
+
+
+def _normal(tensor: Filled, mean: float, std: float, generator: Generator | None, op: str) -> Filled:
+    source = _source(tensor, generator, op)
+    if not std >= 0:
+        raise ValueError(f"{op}: the standard deviation cannot be {std}")
+    return _stored(tensor, source.normal(mean, std, tensor.shape, dtype=tensor.dtype, device=tensor.device))
+
+
+def _fans(tensor: Tensor, op: str) -> dict[str, int]:
+    _require(tensor, op, 2)
+    outputs, inputs, *window = (max(size, 1) for size in tensor.shape)  # an empty weight may get any spread
+    return {"fan_in": inputs * math.prod(window), "fan_out": outputs * math.prod(window)}
+
+
+def _xavier_spread(tensor: Tensor, gain: float, op: str) -> float:
+    return gain * math.sqrt(2 / sum(_fans(tensor, op).values()))
+
+
+def _kaiming_spread(tensor: Tensor, gain: float, mode: str, op: str) -> float:
+    if mode not in (fans := _fans(tensor, op)):
+        raise ValueError(f"{op}: mode must be 'fan_in' or 'fan_out', not {mode!r}")
+    return gain / math.sqrt(fans[mode])
