@@ -24,6 +24,7 @@ _TRIANGLES = ("diag", "tril", "triu")  # whose `k` is a diagonal
 _MISPLACED: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys(["empty", "ones", "zeros"], ("dtype", lambda value: type(value) is int)),
     **dict.fromkeys(["max", "min"], ("axis", lambda value: isinstance(value, TensorState))),
+    **dict.fromkeys(["mean", "sum"], ("dtype", lambda value: type(value) is bool)),
     "flatten": ("order", lambda value: type(value) is int),
     "to": ("device", lambda value: not isinstance(value, str)),
 }
@@ -118,14 +119,18 @@ def _refuse(function: FunctionType, given: dict[str, Any]) -> None:
     """Make the call that does not fit, and add what to write to Python's own error."""
     code, extra, unknown = function.__code__, given["_extra"], given["_unknown"]
     positional = code.co_varnames[: code.co_argcount if extra else code.co_posonlyargcount]
-    keywords = [name for name in _keywords(code) if name not in positional and given[name] is not _MISSING]
+    keywords = {name: given[name] for name in _keywords(code) if not extra and given[name] is not _MISSING}
     try:
-        function(*map(given.get, positional), *extra, **{name: given[name] for name in keywords}, **unknown)
+        function(*map(given.get, positional), *extra, **keywords, **unknown)
     except TypeError as error:
-        rows = [row for row in _rows[function] if any(f"{name}=" in row for name in unknown)]
-        if not rows and (extra or KEYWORDS.keys() & unknown):
-            rows = _rows[function]
-        raise TypeError(f"{error}{_renames(code, unknown)}{advice(rows)}") from None
+        renames, known = _renames(code, unknown), _rows[function]
+        # Where renaming alone would give NumPy's result in silence, as for `std`, a row with `dim=` says so.
+        rows = [
+            row for row in known if any(f"{name}=" in row for name in (*unknown, *["dim"] * bool(renames)))
+        ]
+        if not (rows or renames) and (extra or KEYWORDS.keys() & unknown):
+            rows = known
+        raise TypeError(f"{error}{renames}{advice(rows)}") from None
 
 
 def _renames(code: CodeType, unknown: dict[str, Any]) -> str:

@@ -19,6 +19,8 @@ KEYWORDS = {
     "diagonal": ("k",),
     "p": ("ord",),
     "shifts": ("shift",),
+    "size": ("shape",),
+    "steps": ("num",),
 }
 
 # Methods there, and functions alone here.
@@ -97,6 +99,7 @@ SPELLINGS = {
     "x.unique()": "nbt.unique_values(x)",
     "torch.bucketize(x, y[0])": "nbt.searchsorted(y[0], x)",
     # Reductions
+    **{f"x.{name}(1, True)": f"x.{name}(1, keepdims=True)" for name in ("mean", "sum")},
     "x.max(dim=1)": "x.max(axis=1), x.argmax(axis=1)",
     "x.min(dim=1)": "x.min(axis=1), x.argmin(axis=1)",
     "torch.max(x, y)": "nbt.maximum(x, y)",
@@ -111,6 +114,7 @@ SPELLINGS = {
     "x.var(unbiased=False)": "x.var()",
     "x.median()": 'nbt.quantile(x, 0.5, method="lower")',
     "x.norm(p=2, dim=1)": "nbt.linalg.vector_norm(x, ord=2, axis=1)",
+    "x.softmax(1, dtype=torch.float64)": "x.astype(nbt.float64).softmax(1)",
     # Arithmetic
     **{f"x.{name}()": f"nbt.{name}(x)" for name in _UNARY.split()},
     **{f"x.{name}(y)": f"nbt.{name}(x, y)" for name in _BINARY.split()},
@@ -168,6 +172,7 @@ SPELLINGS = {
     "torch.from_numpy(array)": "nbt.asarray(array)",
     "torch.FloatTensor([1, 2])": "nbt.Tensor([1, 2], nbt.float32)",
     "torch.LongTensor([1, 2])": "nbt.Tensor([1, 2], nbt.int64)",
+    "torch.arange(start=1, end=9)": "nbt.arange(1, 9)",
     "torch.Size([2, 3])": "(2, 3)",
     "torch.is_tensor(x)": "isinstance(x, nbt.Tensor)",
     **{f"torch.{name}(2, 3)": f"nbt.{name}((2, 3), nbt.float32)" for name in ("empty", "ones", "zeros")},

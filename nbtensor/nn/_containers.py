@@ -128,6 +128,14 @@ class ModuleList(_Series[Module]):
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         self.extend(modules or ())
 
+    def insert(self, index: int, module: Module) -> None:
+        """Add a module before `index`. Those after it get the next numbers as their names."""
+        modules = list(self)
+        modules.insert(index, module)
+        self.append(module)
+        for k, each in enumerate(modules):
+            self[k] = each
+
 
 class ParameterList(_Series[Tensor]):
     """A list whose parameters its owner finds. Any other tensor is copied into a `Parameter`.

@@ -1,4 +1,4 @@
-"""Dicts of modules, and lists and dicts of parameters."""
+"""Lists and dicts of modules and of parameters."""
 
 import collections
 import copy
@@ -37,6 +37,16 @@ def test_a_module_dict_holds_only_modules():
     for name in ("keys", "a.b", "", 0):
         with pytest.raises(ValueError, match="ModuleDict: the name"):
             held[name] = nn.ReLU()
+
+
+def test_inserting_renumbers_a_module_list():
+    a, b, c = nn.ReLU(), nn.Tanh(), nn.GELU()
+    held = nn.ModuleList([a])
+    held.insert(0, b)
+    held.insert(-1, c)
+    with pytest.raises(TypeError, match="holds modules"):
+        held.insert(0, None)
+    assert list(held.named_children()) == [("0", b), ("1", c), ("2", a)]
 
 
 def test_a_parameter_list():
