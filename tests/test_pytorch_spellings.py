@@ -145,7 +145,7 @@ def test_every_keyword_that_is_suggested_exists():
         ("model[0].weight.numel()", AttributeError, "write `x.size`"),
         # Other mistakes get no advice.
         ("x.max(axes=1)", TypeError, "max() got an unexpected keyword argument 'axes'"),
-        ("x.softmax(0, 1)", TypeError, "takes from 1 to 2 positional arguments but 3 were given"),
+        ("x.log_softmax(0, 1)", TypeError, "takes from 1 to 2 positional arguments but 3 were given"),
         ("nbt.swapaxes(x, 0)", TypeError, "missing 1 required positional argument: 'axis2'"),
         ("x.to('tpu')", ValueError, "or 'cuda:N'"),
         ("x.nothing", AttributeError, "'Tensor' object has no attribute 'nothing'"),

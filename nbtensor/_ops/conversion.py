@@ -184,7 +184,8 @@ def to(x: Tensor, /, device: str) -> Tensor:
     >>> nbt.Tensor([1, 2]).to("CPU:1")
     Tensor([1, 2], device='cpu:1')
     """
-    return convert(x, None, devices.as_device(device, "to"), None, False, "to")
+    place = device if device is x._device else devices.as_device(device, "to")
+    return convert(x, None, place, None, False, "to")
 
 
 def detach(x: Tensor, /) -> Tensor:

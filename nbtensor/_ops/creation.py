@@ -25,9 +25,8 @@ if TYPE_CHECKING:
 def created(data: Array, device: str | None, requires_grad: bool, op: str) -> Tensor:
     dtypes.as_dtype(data.dtype, op)
     place = _device(device, op)
-    return requires_grad_(
-        wrap(targets.placed(data, place) if data.device == "cpu" else data, place), requires_grad
-    )
+    x = wrap(targets.placed(data, place) if data.device == "cpu" else data, place)
+    return requires_grad_(x, requires_grad) if requires_grad else x
 
 
 def as_count(value: Any, what: str, op: str) -> int:

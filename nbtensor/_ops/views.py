@@ -139,7 +139,7 @@ def expand_dims(x: TensorLike, /, axis: int | Sequence[int] = 0) -> Tensor:
     """
     x = as_tensor(x, "expand_dims")
     added, sizes = shapes.as_ints(axis, "axis", "expand_dims"), list(x.shape)
-    for place in shapes.as_axes(added, x.ndim + len(added), "expand_dims"):
+    for place in shapes.as_axes(axis, len(sizes) + len(added), "expand_dims"):
         sizes.insert(place, 1)
     return apply(_RESHAPE, x, shape=tuple(sizes))
 
@@ -249,10 +249,8 @@ def swapaxes(x: TensorLike, /, axis1: int, axis2: int) -> Tensor:
     (4, 3, 2)
     """
     x = as_tensor(x, "swapaxes")
-    order, first, second = (
-        list(range(x.ndim)),
-        *(shapes.as_axis(axis, x.ndim, "swapaxes") for axis in (axis1, axis2)),
-    )
+    order = list(range(ndim := x.ndim))
+    first, second = shapes.as_axis(axis1, ndim, "swapaxes"), shapes.as_axis(axis2, ndim, "swapaxes")
     order[first], order[second] = second, first
     return apply(_PERMUTE, x, axes=tuple(order))
 

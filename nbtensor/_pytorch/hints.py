@@ -58,7 +58,7 @@ def refuse_name(module: str, name: str) -> NoReturn:
 class _Unlisted(type):
     """A class that shows no attributes to `dir`, `help` or `inspect`, which all read `__dict__`."""
 
-    __dict__ = property(lambda cls: {})  # type: ignore[assignment]
+    __dict__ = property(lambda cls: {})  # type: ignore[misc]
 
 
 class _Absent:

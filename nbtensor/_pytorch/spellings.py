@@ -172,7 +172,6 @@ SPELLINGS = {
     "torch.from_numpy(array)": "nbt.asarray(array)",
     "torch.FloatTensor([1, 2])": "nbt.Tensor([1, 2], nbt.float32)",
     "torch.LongTensor([1, 2])": "nbt.Tensor([1, 2], nbt.int64)",
-    "torch.arange(start=1, end=9)": "nbt.arange(1, 9)",
     "torch.Size([2, 3])": "(2, 3)",
     "torch.is_tensor(x)": "isinstance(x, nbt.Tensor)",
     **{f"torch.{name}(2, 3)": f"nbt.{name}((2, 3), nbt.float32)" for name in ("empty", "ones", "zeros")},

@@ -22,7 +22,7 @@ class _Container(Module, Generic[Item]):
     def __len__(self) -> int:
         return len(self._items())
 
-    def _items(self) -> dict[str, Item]:
+    def _items(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if isinstance(value, self._kind)}
 
     def _named(self, name: str, item: Any) -> None:

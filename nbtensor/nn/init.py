@@ -131,7 +131,8 @@ def dirac_(tensor: Filled, groups: int = 1) -> Filled:
         raise ValueError(f"dirac_: {outputs} output channels do not make {groups} groups")
     taps = np.zeros(tensor.shape, bool)
     if tensor.size:
-        taps[:, :, *(size // 2 for size in window)] = np.tile(np.eye(outputs // groups, inputs), (groups, 1))
+        centre = [size // 2 for size in window]
+        taps[:, :, *centre] = np.tile(np.eye(outputs // groups, inputs), (groups, 1))
     return _stored(tensor, taps)
 
 
