@@ -2,11 +2,12 @@
 
 from nbtensor.nn import functional, utils
 from nbtensor.nn._containers import ModuleList, Sequential
-from nbtensor.nn._convolution import Conv1d, Conv2d
+from nbtensor.nn._convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from nbtensor.nn._linear import Embedding, Linear
-from nbtensor.nn._losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, MSELoss, NLLLoss
+from nbtensor.nn._losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, KLDivLoss, MSELoss, NLLLoss
 from nbtensor.nn._module import Module
-from nbtensor.nn._normalization import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
+from nbtensor.nn._multihead_attention import MultiheadAttention
+from nbtensor.nn._normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from nbtensor.nn._parameter import Parameter
 from nbtensor.nn._parametric_attention import ParametricAttention
 from nbtensor.nn._plain import (
@@ -29,13 +30,17 @@ from nbtensor.nn._plain import (
     Softmax,
     Softplus,
     Tanh,
+    Upsample,
 )
 from nbtensor.nn._random import get_rng_state, manual_seed, set_rng_state
+from nbtensor.nn._recurrent import GRU, LSTM, GRUCell, LSTMCell
 from nbtensor.nn._unused import unused_parameters
 
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "AvgPool1d",
@@ -46,11 +51,17 @@ __all__ = [
     "BatchNorm2d",
     "Conv1d",
     "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",
     "Flatten",
+    "GRUCell",
+    "GroupNorm",
     "Identity",
+    "KLDivLoss",
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -60,6 +71,7 @@ __all__ = [
     "MaxPool2d",
     "Module",
     "ModuleList",
+    "MultiheadAttention",
     "NLLLoss",
     "Parameter",
     "ParametricAttention",
@@ -71,6 +83,7 @@ __all__ = [
     "Softmax",
     "Softplus",
     "Tanh",
+    "Upsample",
     "functional",
     "get_rng_state",
     "manual_seed",

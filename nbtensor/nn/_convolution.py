@@ -16,8 +16,16 @@ from nbtensor.nn._module import Module
 from nbtensor.nn._parameter import uniform
 from nbtensor.nn.functional._arguments import Sizes, require_images, sizes
 from nbtensor.nn.functional._convolution import Padding, margins
+from nbtensor.nn.functional._transposed_convolution import least_sizes
 
 MODES: dict[str, Any] = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+def _channels(inputs: int, outputs: int, groups: int, op: str) -> shapes.Shape:
+    counts = shapes.as_shape((inputs, outputs, groups), op)
+    if not groups or inputs % groups or outputs % groups:
+        raise ValueError(f"{op}: {groups} groups do not divide {inputs} and {outputs} channels")
+    return counts
 
 
 class _Convolution(Module):
@@ -39,11 +47,7 @@ class _Convolution(Module):
         dtype: DTypeLike | None = None,
     ) -> None:
         op, axes = type(self).__name__, self._axes
-        self.in_channels, self.out_channels, self.groups = shapes.as_shape(
-            (in_channels, out_channels, groups), op
-        )
-        if not groups or in_channels % groups or out_channels % groups:
-            raise ValueError(f"{op}: {groups} groups do not divide {in_channels} and {out_channels} channels")
+        self.in_channels, self.out_channels, self.groups = _channels(in_channels, out_channels, groups, op)
         if padding_mode not in MODES:
             raise ValueError(
                 f"{op}: padding_mode must be one of {', '.join(map(repr, MODES))}, not {padding_mode!r}"
@@ -93,6 +97,87 @@ class Conv2d(_Convolution):
     --------
     >>> nbt.nn.Conv2d(3, 8, 3, stride=2, padding=1)(nbt.ones((2, 3, 8, 8), nbt.float32)).shape
     (2, 8, 4, 4)
+    """
+
+    _axes = 2
+
+
+class _TransposedConvolution(Module):
+    _axes: int
+    _shown = (*_Convolution._shown, "output_padding")
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Sizes = 1,
+        padding_mode: str = "zeros",
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        op, axes = type(self).__name__, self._axes
+        self.in_channels, self.out_channels, self.groups = _channels(in_channels, out_channels, groups, op)
+        if padding_mode != "zeros":
+            raise ValueError(f"{op}: padding_mode must be 'zeros', not {padding_mode!r}")
+        self.kernel_size, self.padding_mode = sizes(kernel_size, axes, "kernel_size", op), padding_mode
+        self.stride, self.dilation = sizes(stride, axes, "stride", op), sizes(dilation, axes, "dilation", op)
+        self.padding = sizes(padding, axes, "padding", op, 0)
+        self.output_padding = sizes(output_padding, axes, "output_padding", op, 0)
+        shape = in_channels, out_channels // groups, *self.kernel_size
+        self.weight = uniform(shape, math.prod(shape[1:]), device, dtype)
+        self.bias = uniform((out_channels,), math.prod(shape[1:]), device, dtype) if bias else None
+
+    def forward(self, input: TensorLike, output_size: Sizes | None = None) -> Tensor:
+        """`output_size`, of the whole result or of its last axes, takes the place of `output_padding`."""
+        x = as_tensor(input, type(self).__name__, self.weight.device)
+        extra = self.output_padding if output_size is None else self._padding_for(x, output_size)
+        convolve = functional.conv_transpose1d if self._axes == 1 else functional.conv_transpose2d
+        return convolve(
+            x, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation
+        )
+
+    def _padding_for(self, x: Tensor, output_size: Sizes) -> list[int]:
+        op, axes = type(self).__name__, self._axes
+        require_images(x, axes, op)
+        wanted = shapes.as_ints(output_size, "output_size", op)
+        least = least_sizes(x.shape[-axes:], self.kernel_size, self.stride, self.padding, self.dilation)
+        most = tuple(size + step - 1 for size, step in zip(least, self.stride, strict=True))
+        if len(wanted) not in (axes, x.ndim) or not all(
+            low <= size <= high for low, size, high in zip(least, wanted[-axes:], most, strict=True)
+        ):
+            raise ValueError(
+                f"{op}: for an input of shape {x.shape}, output_size must be from {least} to {most}, "
+                f"not {output_size!r}"
+            )
+        return [size - low for size, low in zip(wanted[-axes:], least, strict=True)]
+
+
+class ConvTranspose1d(_TransposedConvolution):
+    """`ConvTranspose2d` for sequences (batch, channels, length).
+
+    Examples
+    --------
+    >>> nbt.nn.ConvTranspose1d(8, 3, 5)(nbt.ones((2, 8, 16), nbt.float32)).shape
+    (2, 3, 20)
+    """
+
+    _axes = 1
+
+
+class ConvTranspose2d(_TransposedConvolution):
+    """`functional.conv_transpose2d`. `weight` and `bias` start within one over the root of a filter's size.
+
+    Examples
+    --------
+    >>> layer, x = nbt.nn.ConvTranspose2d(8, 3, 3, stride=2, padding=1), nbt.ones((2, 8, 4, 4), nbt.float32)
+    >>> layer(x).shape, layer(x, output_size=(8, 8)).shape
+    ((2, 3, 7, 7), (2, 3, 8, 8))
     """
 
     _axes = 2

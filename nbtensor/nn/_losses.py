@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, Literal
+
 from nbtensor._core.state import TensorLike
 from nbtensor._tensor import Tensor
 from nbtensor.nn import functional
@@ -12,7 +14,7 @@ from nbtensor.nn.functional._arguments import Reduction
 class _Loss(Module):
     _shown: tuple[str, ...] = ("reduction",)
 
-    def __init__(self, reduction: Reduction, **weights: TensorLike | None) -> None:
+    def __init__(self, reduction: Any, **weights: TensorLike | None) -> None:
         self.reduction = reduction
         for name, weight in weights.items():
             self.register_buffer(name, weight)
@@ -93,3 +95,18 @@ class BCEWithLogitsLoss(_Loss):
         return functional.binary_cross_entropy_with_logits(
             input, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
         )
+
+
+class KLDivLoss(_Loss):
+    """`functional.kl_div` as a module."""
+
+    _shown = ("reduction", "log_target")
+
+    def __init__(
+        self, *, reduction: Reduction | Literal["batchmean"] = "mean", log_target: bool = False
+    ) -> None:
+        super().__init__(reduction)
+        self.log_target = log_target
+
+    def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
+        return functional.kl_div(input, target, reduction=self.reduction, log_target=self.log_target)

@@ -70,6 +70,39 @@ class RMSNorm(Module):
         return functional.rms_norm(input, self.normalized_shape, self.weight, self.eps)
 
 
+class GroupNorm(Module):
+    """`functional.group_norm`, with a `weight` of ones and a `bias` of zeros if `affine`.
+
+    Examples
+    --------
+    >>> nbt.nn.GroupNorm(2, 4, eps=0)([[1.0, 3.0, 50.0, 10.0]])
+    Tensor([[-1.,  1.,  1., -1.]], requires_grad=True)
+    """
+
+    _shown = ("num_groups", "num_channels", "eps", "affine", "bias")
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        self.num_groups, self.num_channels = shapes.as_shape((num_groups, num_channels), "GroupNorm")
+        if not num_groups or num_channels % num_groups:
+            raise ValueError(f"GroupNorm: {num_groups} groups do not divide {num_channels} channels")
+        self.eps, self.affine = eps, affine
+        self.weight = filled((num_channels,), 1, device, dtype) if affine else None
+        self.bias = filled((num_channels,), 0, device, dtype) if affine and bias else None
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
 class _BatchNorm(Module):
     _ranks: tuple[int, ...]
     _shown = ("num_features", "eps", "momentum", "affine", "track_running_stats")

@@ -52,7 +52,7 @@ def filled(shape: Shape, value: float, device: str | None, dtype: DTypeLike | No
     return Parameter(full(shape, value, dtype or dtypes.float32, device=device))
 
 
-def uniform(shape: Shape, inputs: int, device: str | None, dtype: DTypeLike | None) -> Parameter:
+def uniform(shape: Shape, inputs: float, device: str | None, dtype: DTypeLike | None) -> Parameter:
     """Within one over the root of `inputs`, as PyTorch starts weights and biases."""
     bound = inputs**-0.5 if inputs else 0.0
     return Parameter(generator.uniform(-bound, bound, shape, dtype=dtype or dtypes.float32, device=device))

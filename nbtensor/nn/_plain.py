@@ -13,6 +13,7 @@ from nbtensor._tensor import Tensor
 from nbtensor.nn import functional
 from nbtensor.nn._module import Module
 from nbtensor.nn.functional._arguments import Sizes, fraction
+from nbtensor.nn.functional._interpolation import Factors
 
 
 class _Plain(Module):
@@ -241,3 +242,19 @@ class AdaptiveAvgPool2d(_Plain):
 
     def forward(self, input: TensorLike) -> Tensor:
         return functional.adaptive_avg_pool2d(input, self.output_size)
+
+
+@dataclass(eq=False, repr=False)
+class Upsample(_Plain):
+    """`functional.interpolate` as a layer."""
+
+    size: Sizes | None = None
+    scale_factor: Factors | None = None
+    mode: str = "nearest"
+    align_corners: bool | None = None
+    recompute_scale_factor: bool | None = None
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return functional.interpolate(
+            input, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor
+        )

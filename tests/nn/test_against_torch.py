@@ -54,6 +54,9 @@ LAYERS = [
         layer("Conv2d", 4, 4, 3, padding=2, groups=4, padding_mode=mode, inputs=IMAGES)
         for mode in ("reflect", "replicate")
     ),
+    layer("ConvTranspose1d", 4, 6, 4, 3, 2, 1, inputs=[normal(4, 9)]),
+    layer("ConvTranspose2d", 4, 6, (3, 2), (2, 3), (1, 0), (1, 2), 2, inputs=IMAGES),
+    layer("Upsample", (5, 20), None, "bicubic", True, inputs=IMAGES),
     layer("MaxPool1d", 3, 2, 1, 2, inputs=SEQUENCES),
     layer("MaxPool2d", 2, ceil_mode=True, inputs=[IMAGES[0].round()]),
     layer("AvgPool1d", 4, 3, 2, True, inputs=SEQUENCES),
@@ -63,6 +66,9 @@ LAYERS = [
     layer("LayerNorm", (9, 11), inputs=IMAGES),
     layer("LayerNorm", 6, 0.1, False, inputs=ROWS),
     layer("RMSNorm", 21, inputs=SEQUENCES),
+    layer("GroupNorm", 2, 4, inputs=IMAGES),
+    layer("GroupNorm", 2, 6, bias=False, inputs=ROWS),
+    layer("GroupNorm", 1, 4, 0.1, False, inputs=SEQUENCES),
     layer("BatchNorm1d", 6, momentum=None, inputs=ROWS),
     layer("BatchNorm1d", 4, affine=False, track_running_stats=False, inputs=SEQUENCES),
     layer("BatchNorm2d", 4, inputs=IMAGES),
@@ -76,6 +82,8 @@ LAYERS = [
     layer("CrossEntropyLoss", label_smoothing=0.2, inputs=[*ROWS, CHANCES[0]]),
     layer("NLLLoss", reduction="sum", inputs=[*ROWS, LABELS]),
     layer("MSELoss", inputs=list(CHANCES)),
+    layer("KLDivLoss", reduction="batchmean", inputs=[*ROWS, CHANCES[0]]),
+    layer("KLDivLoss", reduction="none", log_target=True, inputs=list(-CHANCES)),
     layer("BCELoss", inputs=list(CHANCES)),
     layer("BCEWithLogitsLoss", inputs=[*ROWS, CHANCES[0]]),
 ]
@@ -102,7 +110,8 @@ def test_layers(name, arguments, options, inputs, dtype, path):
 
 def test_every_layer_is_compared():
     layers = {name for name in nn.__all__ if isinstance(getattr(nn, name), type)}
-    assert layers - {case.id for case in LAYERS} == {
+    elsewhere = {"GRU", "GRUCell", "LSTM", "LSTMCell", "MultiheadAttention"}  # which give several results
+    assert layers - {case.id for case in LAYERS} - elsewhere == {
         "Module",
         "ModuleList",
         "Parameter",

@@ -1,7 +1,8 @@
-"""Layer, RMS and batch norm of contiguous float32 or float64.
+"""Layer, RMS, group and batch norm of contiguous float32 or float64.
 
-Arrays are (rows, length), with a weight for each column, or (batch, channels, length), with one for each
-channel. A row or a channel stays in cache through all its passes, while the next is fetched.
+The rank tells which. (rows, length) has a weight for each column. (batch, channels, length) and
+(batch, groups, channels, length) have one for each channel. What is standardized together lies in runs of
+that length, and stays in cache through all its passes, while the next is fetched.
 """
 
 from __future__ import annotations
@@ -32,8 +33,8 @@ SEGMENTS = 32  # that fewer rows are cut into, by size alone
 
 def standardize(x: Array, weight: Array, bias: Array, axes: Shape, eps: float, centred: bool) -> list[Array]:
     """The result, and the mean and variance of each group."""
-    out, (runs, groups, length) = buffer_pool.empty(x.shape, x.dtype), (1, *x.shape)[-3:]
-    if x.ndim == 3 and length < SHORTEST_RUN:
+    out, (runs, groups, length) = buffer_pool.empty(x.shape, x.dtype), _sizes(x)
+    if x.ndim > 2 and length < SHORTEST_RUN:
         return [
             out,
             *_in_passes(recipes.forward(x.dtype, centred), [x, weight, bias, np.array(eps)], axes, out),
@@ -43,7 +44,7 @@ def standardize(x: Array, weight: Array, bias: Array, axes: Shape, eps: float, c
         tuning.task_count(x.size, groups),
     )
     arrays = x, weight, bias, out, moments, Scratch(x.dtype, CHUNK)
-    _forward(x.ndim == 3).run(tasks, *arrays, runs, groups, length, eps, centred, _streamed(x), tasks)
+    _forward(x.ndim).run(tasks, *arrays, runs, groups, length, weight.size, eps, centred, _streamed(x), tasks)
     return [out, *moments]
 
 
@@ -51,22 +52,31 @@ def gradients(
     x: Array, g: Array, weight: Array, moments: Sequence[Array], axes: Shape, eps: float, centred: bool
 ) -> list[Array]:
     """That of `x`, and where they come with it, those of the weight and the bias."""
-    out, (runs, groups, length) = buffer_pool.empty(x.shape, x.dtype), (1, *x.shape)[-3:]
-    if x.ndim == 3 and length < SHORTEST_RUN:
+    out, (runs, groups, length) = buffer_pool.empty(x.shape, x.dtype), _sizes(x)
+    if x.ndim > 2 and length < SHORTEST_RUN:
         _in_passes(
             recipes.backward(x.dtype, centred, True), [x, g, weight, np.array(eps), *moments], axes, out
         )
         return [out]
-    share = 1 if x.ndim == 3 else min(SEGMENT_ROWS, max(8, groups // SEGMENTS))
+    share = 1 if x.ndim > 2 else min(SEGMENT_ROWS, max(8, groups // SEGMENTS))
     segments = -(-groups // share)
-    sums = buffer_pool.empty((segments, 2, 1 if x.ndim == 3 else length), x.dtype)
+    sums = buffer_pool.empty((segments, 2, (length, 1, runs)[x.ndim - 2]), x.dtype)
     arrays, tasks = (
         (x, g, weight, *moments, out, sums, Scratch(x.dtype, CHUNK)),
         tuning.task_count(x.size, segments),
     )
-    _backward(x.ndim == 3).run(tasks, *arrays, runs, groups, length, eps, centred, _streamed(x), share, tasks)
+    _backward(x.ndim).run(
+        tasks, *arrays, runs, groups, length, weight.size, eps, centred, _streamed(x), share, tasks
+    )
+    if x.ndim == 4:
+        sums = sums.reshape((len(x), -1, 2, runs))
     totals = sums if x.ndim == 3 else statistics.total(sums, (0,), x.dtype)
-    return [out, *(totals[:, k].reshape(weight.shape).copy() for k in range(2))]
+    return [out, *(elementwise.copy(totals[..., k, :]).reshape(weight.shape) for k in range(2))]
+
+
+def _sizes(x: Array) -> Shape:
+    """The runs in a group, the groups, and the length of a run."""
+    return (x.shape[2], len(x) * x.shape[1], x.shape[3]) if x.ndim == 4 else (1, *x.shape)[-3:]
 
 
 def _in_passes(recipe: Recipe, arrays: Sequence[Array], axes: Shape, out: Array) -> list[Array]:
@@ -83,33 +93,42 @@ def _bytes(p: Pointer, count: int) -> int:
     return address_of(advance(p, count)) - address_of(p)
 
 
+@jitable
+def _run(rank: int, runs: int, groups: int, group: int, r: int) -> int:
+    """The place of a group's run `r` among all runs."""
+    return group * runs + r if rank == 4 else r * groups + group
+
+
 @kernel_family
-def _forward(by_channel: bool) -> Function:
+def _forward(rank: int) -> Function:
     def run(
         task: int, x: Pointer, weight: Pointer, bias: Pointer, out: Pointer, moments: Pointer, spare: Pointer,
-        runs: int, groups: int, length: int, eps: float, centred: int, streamed: int, tasks: int,
+        runs: int, groups: int, length: int, weights: int,
+        eps: float, centred: int, streamed: int, tasks: int,
     ) -> None:  # fmt: skip
+        ahead = _run(rank, runs, groups, 1, 0) * length
         for group in range(groups * task // tasks, groups * (task + 1) // tasks):
             total = square = 0.0
             for r in range(runs if centred else 0):
-                row = advance(x, (r * groups + group) * length)
+                row = advance(x, _run(rank, runs, groups, group, r) * length)
                 for i in range(length):
                     total = add_in_any_order(total, np.float64(row[i]))
             mean = total / (runs * length)
             for r in range(runs):
-                row = advance(x, (r * groups + group) * length)
+                row = advance(x, _run(rank, runs, groups, group, r) * length)
                 for i in range(length):
                     square = add_in_any_order(square, (row[i] - mean) * (row[i] - mean))
             moments[group], moments[groups + group] = mean, square / (runs * length)
             inverse = 1 / math.sqrt(moments[groups + group] + eps)
             for r in range(runs):
+                channel = (group * runs + r) % weights if rank == 4 else group
                 for chunk in range((length + CHUNK - 1) // CHUNK):
                     start, count = chunk * CHUNK, min(CHUNK, length - chunk * CHUNK)
-                    at = (r * groups + group) * length + start
-                    fetch(address_of(advance(x, at + length)), _bytes(x, count))
+                    at = _run(rank, runs, groups, group, r) * length + start
+                    fetch(address_of(advance(x, at + ahead)), _bytes(x, count))
                     target = spare if streamed else advance(out, at)
                     for i in range(count):
-                        k = group if by_channel else start + i
+                        k = start + i if rank == 2 else channel
                         target[i] = like(x[0], (x[at + i] - mean) * inverse) * weight[k] + bias[k]
                     if streamed:
                         stream(address_of(advance(out, at)), address_of(spare), _bytes(x, count))
@@ -119,13 +138,15 @@ def _forward(by_channel: bool) -> Function:
 
 
 @kernel_family
-def _backward(by_channel: bool) -> Function:
+def _backward(rank: int) -> Function:
     def run(
         task: int, x: Pointer, g: Pointer, weight: Pointer, means: Pointer, variances: Pointer, out: Pointer,
         sums: Pointer, spare: Pointer,
-        runs: int, groups: int, length: int, eps: float, centred: int, streamed: int, share: int, tasks: int,
+        runs: int, groups: int, length: int, weights: int,
+        eps: float, centred: int, streamed: int, share: int, tasks: int,
     ) -> None:  # fmt: skip
-        segments, width, zero = (groups + share - 1) // share, 1 if by_channel else length, like(x[0], 0)
+        segments, ahead = (groups + share - 1) // share, _run(rank, runs, groups, 1, 0) * length
+        width, zero = length if rank == 2 else 1 if rank == 3 else runs, like(x[0], 0)
         for group in range(
             segments * task // tasks * share, min(groups, segments * (task + 1) // tasks * share)
         ):
@@ -135,12 +156,13 @@ def _backward(by_channel: bool) -> Function:
             for i in range(0 if group % share else 2 * width):
                 for_weight[i] = 0
             for r in range(runs):
+                run_shift = run_slope = 0.0
                 for chunk in range((length + CHUNK - 1) // CHUNK):
                     start, plain, scaled = chunk * CHUNK, zero, zero
-                    at = (r * groups + group) * length + start
+                    at = _run(rank, runs, groups, group, r) * length + start
                     for i in range(min(CHUNK, length - start)):
                         standard, pull = like(zero, (x[at + i] - mean) * inverse), g[at + i]
-                        if not by_channel:
+                        if rank == 2:
                             for_weight[start + i] += pull * standard
                             for_bias[start + i] += pull
                             pull *= weight[start + i]
@@ -148,8 +170,16 @@ def _backward(by_channel: bool) -> Function:
                             add_in_any_order(plain, pull),
                             add_in_any_order(scaled, pull * standard),
                         )
-                    shift, slope = shift + plain, slope + scaled
-            if by_channel:
+                    run_shift, run_slope = run_shift + plain, run_slope + scaled
+                if rank == 4:
+                    for_weight[r], for_bias[r], gain = (
+                        run_slope,
+                        run_shift,
+                        weight[(group * runs + r) % weights],
+                    )
+                    run_shift, run_slope = run_shift * gain, run_slope * gain
+                shift, slope = shift + run_shift, slope + run_slope
+            if rank == 3:
                 for_weight[0], for_bias[0] = slope, shift
                 shift, slope = shift * weight[group], slope * weight[group]
             less, tilt = (
@@ -157,14 +187,15 @@ def _backward(by_channel: bool) -> Function:
                 like(zero, slope / (runs * length)),
             )
             for r in range(runs):
+                channel = (group * runs + r) % weights if rank == 4 else group
                 for chunk in range((length + CHUNK - 1) // CHUNK):
                     start, count = chunk * CHUNK, min(CHUNK, length - chunk * CHUNK)
-                    at = (r * groups + group) * length + start
-                    fetch(address_of(advance(x, at + length)), _bytes(x, count))
-                    fetch(address_of(advance(g, at + length)), _bytes(x, count))
+                    at = _run(rank, runs, groups, group, r) * length + start
+                    fetch(address_of(advance(x, at + ahead)), _bytes(x, count))
+                    fetch(address_of(advance(g, at + ahead)), _bytes(x, count))
                     target = spare if streamed else advance(out, at)
                     for i in range(count):
-                        pull = g[at + i] * weight[group if by_channel else start + i]
+                        pull = g[at + i] * weight[start + i if rank == 2 else channel]
                         standard = like(zero, (x[at + i] - mean) * inverse)
                         target[i] = (pull - less - standard * tilt) * like(zero, inverse)
                     if streamed:

@@ -1,4 +1,4 @@
-"""Layer, RMS and batch norm of contiguous float32 or float64. Rows stay in registers through a recipe."""
+"""Layer, RMS, group and batch norm of contiguous floats. Rows stay in registers through a recipe."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What layer, RMS and batch norm share: `(x - mean) / sqrt(variance + eps) * weight + bias`, as recipes.
+"""What the norms of layers share: `(x - mean) / sqrt(variance + eps) * weight + bias`, as recipes.
 
 Means and variances are float64, and so is each value until it has been scaled. Without `centred`, the mean
 is 0. Every fold takes the size of a group as its parameter.

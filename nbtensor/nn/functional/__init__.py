@@ -8,11 +8,13 @@ from nbtensor.nn.functional._attention import scaled_dot_product_attention
 from nbtensor.nn.functional._class_losses import cross_entropy, nll_loss
 from nbtensor.nn.functional._convolution import conv1d, conv2d
 from nbtensor.nn.functional._dropout import dropout
+from nbtensor.nn.functional._interpolation import interpolate
 from nbtensor.nn.functional._linear import embedding, linear
-from nbtensor.nn.functional._normalization import batch_norm, layer_norm, rms_norm
+from nbtensor.nn.functional._normalization import batch_norm, group_norm, layer_norm, rms_norm
 from nbtensor.nn.functional._pair_losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
+    kl_div,
     mse_loss,
 )
 from nbtensor.nn.functional._pooling import (
@@ -23,6 +25,7 @@ from nbtensor.nn.functional._pooling import (
     max_pool1d,
     max_pool2d,
 )
+from nbtensor.nn.functional._transposed_convolution import conv_transpose1d, conv_transpose2d
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -34,11 +37,16 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "conv1d",
     "conv2d",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "cross_entropy",
     "dropout",
     "elu",
     "embedding",
     "gelu",
+    "group_norm",
+    "interpolate",
+    "kl_div",
     "layer_norm",
     "leaky_relu",
     "linear",

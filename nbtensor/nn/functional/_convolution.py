@@ -27,8 +27,8 @@ def _grouped(weight: Array, groups: int) -> Array:
     return weight.reshape((groups, len(weight) // groups, *weight.shape[1:]))
 
 
-def _cleared(kernels: Any, out: Array) -> Array:
-    return kernels.elementwise.assign(out, np.zeros((), out.dtype))
+def _cleared(kernels: Any, out: Array, *bias: Array) -> Array:
+    return kernels.elementwise.assign(out, bias[0][:, None, None] if bias else np.zeros((), out.dtype))
 
 
 def _forward(
@@ -38,22 +38,22 @@ def _forward(
     if out.size and x.size:
         kernels.convolution.correlate(x, _grouped(weight, groups), bias[0] if bias else None, windows, out)
         return out
-    return kernels.elementwise.assign(out, bias[0][:, None, None]) if bias else _cleared(kernels, out)
+    return _cleared(kernels, out, *bias)
 
 
 def _to_input(
-    kernels: Any, pull: Array, weight: Array, *, windows: Windows, groups: int, shape: Shape
+    kernels: Any, pull: Array, weight: Array, *bias: Array, windows: Windows, groups: int, shape: Shape
 ) -> Array:
     """Inputs that are a stride apart meet the same taps, so each such set is a convolution with those."""
     out, turned = targets.empty(shape, pull.dtype, pull.device), _grouped(weight, groups).swapaxes(1, 2)
     if not (out.size and pull.size):
-        return _cleared(kernels, out)
+        return _cleared(kernels, out, *bias)
     for rows, columns in itertools.product(*map(_phases, windows, shape[2:])):
         part, taps, backward = out[..., rows[0], columns[0]], (rows[1], columns[1]), (rows[2], columns[2])
         if backward[0].size and backward[1].size:
-            kernels.convolution.correlate(pull, turned[..., *taps], None, backward, part)
+            kernels.convolution.correlate(pull, turned[..., *taps], bias[0] if bias else None, backward, part)
         else:
-            _cleared(kernels, part)
+            _cleared(kernels, part, *bias)
     return out
 
 
@@ -88,22 +88,23 @@ def _shape(x: Array, *_: Array, shape: Shape, **__: Any) -> tuple[Shape, np.dtyp
 _FORWARD: Primitive = Primitive(
     "conv",
     _forward,
-    lambda g, weight, windows, groups, shapes: _apply(_TO_INPUT, g, weight, windows, groups, shapes[0]),
+    lambda g, weight, windows, groups, shapes: _apply(TO_INPUT, g, weight, windows, groups, shapes[0]),
     lambda g, x, windows, groups, shapes: _apply(_TO_WEIGHT, x, g, windows, groups, shapes[1]),
     lambda g: g.sum((0, 2, 3)),
     shape=_shape,
 )
-_TO_INPUT: Primitive = Primitive(
+TO_INPUT: Primitive = Primitive(
     "conv",
     _to_input,
     lambda g, weight, windows, groups, shapes: _apply(_FORWARD, g, weight, windows, groups, shapes[0]),
     lambda g, pull, windows, groups, shapes: _apply(_TO_WEIGHT, g, pull, windows, groups, shapes[1]),
+    lambda g: g.sum((0, 2, 3)),
     shape=_shape,
 )
 _TO_WEIGHT: Primitive = Primitive(
     "conv",
     _to_weight,
-    lambda g, pull, windows, groups, shapes: _apply(_TO_INPUT, pull, g, windows, groups, shapes[0]),
+    lambda g, pull, windows, groups, shapes: _apply(TO_INPUT, pull, g, windows, groups, shapes[0]),
     lambda g, x, windows, groups, shapes: _apply(_FORWARD, x, g, windows, groups, shapes[1]),
     shape=_shape,
 )
@@ -201,7 +202,7 @@ def _convolved(
         )
     require_shape(bias, weight.shape[:1], "the bias", op)
     strides, dilations = sizes(stride, axes, "stride", op), sizes(dilation, axes, "dilation", op)
-    windows, results = [Window(1, 1, 1, 0)] * (2 - axes), [1] * (2 - axes)
+    windows, results = [], []
     for k, (before, after) in enumerate(margins(padding, kernel, strides, dilations, op)):
         windows.append(Window(kernel[k], strides[k], dilations[k], -before))
         results.append((before + x.shape[k - axes] + after - windows[-1].span) // strides[k] + 1)
@@ -209,12 +210,24 @@ def _convolved(
         raise ValueError(
             f"{op}: a window of {kernel} with dilation {dilations} is larger than the padded {x.shape}"
         )
-    images = x if x.ndim == axes + 2 else x[None]
-    operands = [images, weight] if axes == 2 else [images[:, :, None], weight[:, :, None]]
-    shape = len(images), len(weight), *results
-    out = apply(
-        _FORWARD, *operands, *[bias] * (bias is not None), windows=tuple(windows), groups=groups, shape=shape
-    )
-    return narrowed(
-        out if x.ndim == 4 else out.reshape(*x.shape[: -axes - 1], len(weight), *results[-axes:]), dtype
-    )
+    return narrowed(over_images(_FORWARD, x, weight, bias, windows, groups, (len(weight), *results)), dtype)
+
+
+def over_images(
+    primitive: Primitive,
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
+    windows: list[Window],
+    groups: int,
+    each: Shape,
+) -> Tensor:
+    """Apply it to sequences or images, in a batch or alone. `each` is the shape of the result for one."""
+    images = x if x.ndim == weight.ndim else x[None]
+    shape = len(images), *each
+    if len(windows) == 1:
+        images, weight, windows = images[:, :, None], weight[:, :, None], [Window(1, 1, 1, 0), *windows]
+        shape = len(images), each[0], 1, each[1]
+    operands = [images, weight, *[bias] * (bias is not None)]
+    out = apply(primitive, *operands, windows=tuple(windows), groups=groups, shape=shape)
+    return out if x.ndim == 4 else out.reshape(*x.shape[: -len(each)], *each)

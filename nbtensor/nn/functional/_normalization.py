@@ -1,4 +1,4 @@
-"""Layer, RMS and batch norm, which are one op over different axes."""
+"""Layer, RMS, group and batch norm, which are one op over different axes."""
 
 from __future__ import annotations
 
@@ -156,6 +156,37 @@ def rms_norm(
     Tensor([0.2, 1.4])
     """
     return _over_rows("rms_norm", input, normalized_shape, weight, None, eps)
+
+
+def group_norm(
+    input: TensorLike,
+    num_groups: int,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Return `layer_norm` over each group of neighbouring channels, in each of (batch, channels, ...).
+
+    `weight` and `bias` have an element for each channel.
+
+    Examples
+    --------
+    >>> nbt.nn.functional.group_norm([[1.0, 3.0, 50.0, 10.0]], 2, eps=0)
+    Tensor([[-1.,  1.,  1., -1.]])
+    """
+    op = "group_norm"
+    (x, weight, bias), dtype = floats(op, input, weight, bias)
+    groups = shapes.as_int(num_groups, "num_groups", op)
+    if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
+        raise ValueError(
+            f"{op}: needs (batch, channels, ...) whose channels make {groups} groups, not {x.shape}"
+        )
+    require_shape(weight, x.shape[1:2], "the weight", op)
+    require_shape(bias, x.shape[1:2], "the bias", op)
+    runs = x.reshape(len(x), groups, x.shape[1] // groups, math.prod(x.shape[2:]))
+    affine = _affine(x, weight, bias, (1, *runs.shape[1:3], 1))
+    out = apply_several(_MEASURED, runs, *affine, axes=(2, 3), eps=_eps(eps, op), centred=True)[0]
+    return narrowed(out.reshape(x.shape), dtype)
 
 
 def batch_norm(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import DType
@@ -10,7 +10,7 @@ from nbtensor._core.apply import check, refusal
 from nbtensor._core.state import TensorLike, as_tensor, device_of
 from nbtensor._ops.chain import chain, chain_over
 from nbtensor._ops.elementwise import Elementwise
-from nbtensor._ops.exponential import log, log1p, sigmoid, softplus
+from nbtensor._ops.exponential import exp, log, log1p, sigmoid, softplus
 from nbtensor._ops.selection import maximum
 from nbtensor._ops.signatures import real_floating
 from nbtensor._tensor import Tensor
@@ -101,6 +101,52 @@ def binary_cross_entropy_with_logits(
     x, y, dtype = _pair(op, input, target)
     losses = _LOGISTIC(x, y, 1 if pos_weight is None else _factor(pos_weight, x, op))
     return reduced(_weighted(losses, weight, op), reduction, dtype, op)
+
+
+_DIVERGENCE = Elementwise(
+    "kl_div",
+    "chain(y, log(y) - x)",
+    None,
+    lambda g, y: chain(g, -y),
+    lambda g, x, y: chain(g, log(y) - x + 1),
+    signature=real_floating,
+)
+_LOG_DIVERGENCE = Elementwise(
+    "kl_div",
+    "chain(exp(y), y - x)",
+    None,
+    lambda g, y: chain(g, -exp(y)),
+    lambda g, x, y: chain(g, chain(exp(y), y - x + 1)),
+    signature=real_floating,
+)
+
+
+def kl_div(
+    input: TensorLike,
+    target: TensorLike,
+    *,
+    reduction: Reduction | Literal["batchmean"] = "mean",
+    log_target: bool = False,
+) -> Tensor:
+    """Return ``target * (log(target) - input)``, for log-probabilities `input`. A target of 0 gives 0.
+
+    "batchmean" divides the sum by the length of the first axis, and so gives the mean Kullback-Leibler
+    divergence of the rows. "mean" divides by the number of elements. With `log_target`, the target is
+    log-probabilities too. Use that if it needs a gradient, since the slope at a probability of 0 is infinite.
+
+    Examples
+    --------
+    >>> nbt.nn.functional.kl_div(nbt.log([[0.5, 0.5]]), [[1.0, 0.0]], reduction="batchmean")
+    Tensor(0.69314718)
+    """
+    op = "kl_div"
+    x, y, dtype = _pair(op, input, target)
+    if reduction not in ("batchmean", "mean", "sum", "none"):
+        raise ValueError(f"{op}: reduction must be 'batchmean', 'mean', 'sum' or 'none', not {reduction!r}")
+    losses = (_LOG_DIVERGENCE if log_target else _DIVERGENCE).binary(x, y)
+    if reduction == "batchmean":
+        return narrowed(losses.sum() / (len(x) if x.ndim else 1), dtype)
+    return reduced(losses, reduction, dtype, op)
 
 
 def _pair(op: str, input: Any, target: Any) -> tuple[Tensor, Tensor, DType]:

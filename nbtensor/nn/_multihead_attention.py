@@ -1,0 +1,223 @@
+"""Attention with several heads, and the projections around it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+
+from numpy.typing import DTypeLike
+
+from nbtensor._base import dtypes
+from nbtensor._base.shapes import Shape
+from nbtensor._core.apply import common_device
+from nbtensor._core.state import TensorLike, as_tensor, device_of
+from nbtensor._ops.creation import arange
+from nbtensor._ops.join import concat, split
+from nbtensor._ops.repetition import pad
+from nbtensor._ops.selection import where
+from nbtensor._ops.views import broadcast_to
+from nbtensor._tensor import Tensor
+from nbtensor.nn import functional
+from nbtensor.nn._linear import Linear
+from nbtensor.nn._module import Module
+from nbtensor.nn._parameter import Parameter, filled, normal, uniform
+from nbtensor.nn.functional._arguments import floats, fraction, narrowed, sizes
+
+OP = "MultiheadAttention"
+
+
+class MultiheadAttention(Module):
+    """Projects queries, keys and values, attends in `num_heads` parts of the width, and projects the result.
+
+    Inputs are (length, batch, width), or with `batch_first` (batch, length, width), or (length, width). The
+    projections in start by Xavier's rule, and the biases as zeros.
+
+    Parameters
+    ----------
+    dropout
+        Of the attention weights, while in training.
+    add_bias_kv, add_zero_attn
+        Append a learned key and value, and a key and value of zeros. No mask hides them.
+    kdim, vdim
+        The widths of the keys and the values, if they are not `embed_dim`.
+
+    Examples
+    --------
+    >>> layer, x = nbt.nn.MultiheadAttention(8, 2, batch_first=True), nbt.ones((1, 3, 8), nbt.float32)
+    >>> out, weights = layer(x, x, x, key_padding_mask=[[False, False, True]])
+    >>> out.shape, weights[0, 0].tolist()
+    ((1, 3, 8), [0.5, 0.5, 0.0])
+    """
+
+    _shown = ("embed_dim", "num_heads", "dropout", "batch_first")
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        (width,), (self.num_heads,) = (
+            sizes(embed_dim, 1, "embed_dim", OP),
+            sizes(num_heads, 1, "num_heads", OP),
+        )
+        if width % num_heads:
+            raise ValueError(f"{OP}: {num_heads} heads do not divide an embed_dim of {width}")
+        self.embed_dim, self.head_dim = width, width // self.num_heads
+        (self.kdim,) = sizes(width if kdim is None else kdim, 1, "kdim", OP)
+        (self.vdim,) = sizes(width if vdim is None else vdim, 1, "vdim", OP)
+        self.dropout = fraction(dropout, "dropout", OP)
+        self.add_zero_attn, self.batch_first = add_zero_attn, batch_first
+
+        def xavier(outputs: int, inputs: int) -> Parameter:
+            return uniform((outputs, inputs), (outputs + inputs) / 6, device, dtype)
+
+        packed = self.kdim == self.vdim == width
+        self.in_proj_weight = xavier(3 * width, width) if packed else None
+        self.q_proj_weight, self.k_proj_weight, self.v_proj_weight = (
+            None if packed else xavier(width, inputs) for inputs in (width, self.kdim, self.vdim)
+        )
+        self.in_proj_bias = filled((3 * width,), 0, device, dtype) if bias else None
+        self.out_proj = Linear(width, width, False, device, dtype)
+        self.out_proj.bias = filled((width,), 0, device, dtype) if bias else None
+        self.bias_k, self.bias_v = (
+            normal((1, 1, width), width**-0.5, device, dtype) if add_bias_kv else None for _ in range(2)
+        )
+
+    def forward(
+        self,
+        query: TensorLike,
+        key: TensorLike,
+        value: TensorLike,
+        key_padding_mask: TensorLike | None = None,
+        need_weights: bool = True,
+        attn_mask: TensorLike | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the result, shaped like `query`, and the attention weights or None.
+
+        A mask is true where a query may NOT look, unlike that of `scaled_dot_product_attention`, or it is
+        floats to add to the scores. A query that may look nowhere has weights of zero.
+
+        Parameters
+        ----------
+        key_padding_mask
+            Of (batch, keys).
+        need_weights
+            Pass False unless you use them. That is quicker, and does not hold all the scores.
+        attn_mask
+            Of (queries, keys), or (batch * heads, queries, keys).
+        average_attn_weights
+            Give (batch, queries, keys), and not (batch, heads, queries, keys).
+        is_causal
+            Also, query `i` looks only at keys up to `i`. It needs no `attn_mask`.
+        """
+        q, k, v = map(self._heads, self._projected(query, key, value))
+        extra = (self.bias_k is not None) + bool(self.add_zero_attn)
+        masks = _masks(q, k, key_padding_mask, attn_mask)
+        if is_causal and (need_weights or extra):
+            rows, columns = (arange(x.shape[-2], device=q.device) for x in (q, k))
+            masks, is_causal = [*masks, columns > rows[:, None]], False
+        if extra:
+            k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
+            masks = [pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, extra)]) for mask in masks]
+        mask, p = _merged(masks, dtypes.computed(q.dtype)), self.dropout if self.training else 0.0
+        if need_weights:
+            out, weights = _with_weights(q, k, v, mask, p, average_attn_weights)
+        else:
+            out, weights = functional.scaled_dot_product_attention(q, k, v, mask, p, is_causal), None
+        out = out.swapaxes(-2, -3) if self.batch_first or out.ndim == 3 else out.transpose(2, 0, 1, 3)
+        return self.out_proj(out.reshape(*out.shape[:-2], self.embed_dim)), weights
+
+    def _projected(self, query: TensorLike, key: TensorLike, value: TensorLike) -> list[Tensor]:
+        device = device_of([query, key, value, self.in_proj_weight, self.q_proj_weight])
+        inputs = q, k, v = [as_tensor(x, OP, device) for x in (query, key, value)]
+        widths, batch = (self.embed_dim, self.kdim, self.vdim), 0 if self.batch_first else 1
+        if (
+            (q.ndim, k.ndim) not in ((2, 2), (3, 3))
+            or k.shape[:-1] != v.shape[:-1]
+            or tuple(x.shape[-1] for x in inputs) != widths
+            or (q.ndim == 3 and q.shape[batch] != k.shape[batch])
+        ):
+            axes = "batch, length" if self.batch_first else "length, batch"
+            raise ValueError(
+                f"{OP}: needs query, key and value of ({axes}, width) or (length, width), with widths "
+                f"{widths} and a value for each key, not {q.shape}, {k.shape} and {v.shape}"
+            )
+        weight, bias = self.in_proj_weight, self.in_proj_bias
+        if weight is not None and query is key is value:
+            return list(split(functional.linear(q, weight, bias), 3, -1))
+        apart = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+        weights, biases = (
+            apart if weight is None else split(weight, 3),
+            [None] * 3 if bias is None else split(bias, 3),
+        )
+        return [*map(functional.linear, inputs, weights, biases)]
+
+    def _heads(self, x: Tensor) -> Tensor:
+        """As (batch, heads, length, width), or without the batch."""
+        x = x.reshape(*x.shape[:-1], self.num_heads, self.head_dim)
+        return x.swapaxes(-2, -3) if self.batch_first or x.ndim == 3 else x.transpose(1, 2, 0, 3)
+
+    def _extended(self, x: Tensor, learned: Tensor | None) -> Tensor:
+        if learned is not None:
+            row = learned.reshape(self.num_heads, 1, self.head_dim)
+            x = concat([x, broadcast_to(row, (*x.shape[:-2], 1, self.head_dim))], axis=-2)
+        return pad(x, [(0, 0)] * (x.ndim - 2) + [(0, 1), (0, 0)]) if self.add_zero_attn else x
+
+
+def _masks(q: Tensor, k: Tensor, padding: TensorLike | None, pairs: TensorLike | None) -> list[Tensor]:
+    """Those that are given, in shapes that broadcast to the scores."""
+    (*batch, heads, queries, _), keys, masks = q.shape, k.shape[-2], []
+    if padding is not None:
+        masks.append(_mask(padding, "key_padding_mask", q, (*batch, keys)).reshape(*batch, 1, 1, keys))
+    if pairs is not None:
+        mask = _mask(pairs, "attn_mask", q, (queries, keys), (math.prod(batch) * heads, queries, keys))
+        masks.append(mask if mask.ndim == 2 else mask.reshape(*batch, heads, queries, keys))
+    return masks
+
+
+def _mask(value: TensorLike, name: str, q: Tensor, *allowed: Shape) -> Tensor:
+    mask = as_tensor(value, OP, q.device)
+    common_device([q, mask], OP)
+    if not (mask.dtype.kind == "b" or dtypes.is_float(mask.dtype)):
+        raise TypeError(f"{OP}: {name} must be bools or floats, not {mask.dtype}; convert with astype")
+    if mask.shape not in allowed:
+        raise ValueError(f"{OP}: {name} must have shape {' or '.join(map(str, allowed))}, not {mask.shape}")
+    return mask
+
+
+def _merged(masks: list[Tensor], dtype: dtypes.DType) -> Tensor | None:
+    """One mask as `scaled_dot_product_attention` takes it: true where a query may look, or floats."""
+    hiding = [mask for mask in masks if mask.dtype.kind == "b"]
+    terms = [narrowed(mask, dtype) for mask in masks if mask.dtype.kind != "b"]
+    seen = ~functools.reduce(operator.or_, hiding) if hiding else None
+    if not terms:
+        return seen
+    total = functools.reduce(operator.add, terms)
+    return total if seen is None else where(seen, total, -math.inf)
+
+
+def _with_weights(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, average: bool
+) -> tuple[Tensor, Tensor]:
+    (q, k, v), dtype = floats(OP, q, k, v)
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    if mask is None:
+        weights = functional.softmax(scores)
+    else:
+        terms = narrowed(where(mask, 0.0, -math.inf) if mask.dtype.kind == "b" else mask, q.dtype)
+        looks = (terms != -math.inf).any(-1, keepdims=True)
+        weights = functional.softmax(scores + where(looks, terms, 0)) * narrowed(looks, q.dtype)
+    weights = functional.dropout(weights, p)
+    return narrowed(weights @ v, dtype), narrowed(weights.mean(-3) if average else weights, dtype)

@@ -1,0 +1,98 @@
+"""The steps of recurrent layers, and the `scan` that takes one along a sequence."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from nbtensor._core.apply import apply
+from nbtensor._core.primitive import Primitive, like_first
+from nbtensor._core.tracing import tracing
+from nbtensor._ops.exponential import sigmoid
+from nbtensor._ops.hyperbolic import tanh
+from nbtensor._ops.join import concat, split
+from nbtensor._tensor import Tensor
+from nbtensor.nn.functional._linear import linear
+
+State: TypeAlias = tuple[Tensor, ...]  # whose first is also the output
+
+LONGEST_PIECE = 64  # steps. Longer pieces mean fewer calls, but more traces to make
+
+
+class Weights(NamedTuple):
+    """Of one layer in one direction, in PyTorch's order."""
+
+    weight_ih: Tensor
+    weight_hh: Tensor
+    bias_ih: Tensor | None
+    bias_hh: Tensor | None
+    weight_hr: Tensor | None
+
+
+Step: TypeAlias = Callable[[Tensor, State, Weights], State]
+"""Takes the input's part of the gates, and gives the next state."""
+
+
+def lstm_step(inputs: Tensor, state: State, weights: Weights) -> State:
+    h, c = state
+    admit, keep, new, emit = split(inputs + linear(h, weights.weight_hh, weights.bias_hh), 4, -1)
+    c = sigmoid(keep) * c + sigmoid(admit) * tanh(new)
+    h = sigmoid(emit) * tanh(c)
+    return h if weights.weight_hr is None else linear(h, weights.weight_hr), c
+
+
+def gru_step(inputs: Tensor, state: State, weights: Weights) -> State:
+    (h,) = state
+    reset, update, new = zip(
+        split(inputs, 3, -1), split(linear(h, weights.weight_hh, weights.bias_hh), 3, -1), strict=True
+    )
+    candidate = tanh(new[0] + sigmoid(reset[0] + reset[1]) * new[1])
+    return (candidate + sigmoid(update[0] + update[1]) * (h - candidate),)
+
+
+def recur(step: Step, x: Tensor, state: State, weights: Weights) -> tuple[State, Tensor]:
+    """The last state and all outputs, for `x` of (length, batch, width).
+
+    A trace serves one shape. So outside `fuse`, the sequence goes in pieces whose lengths are powers of two,
+    and a few traces serve every length.
+    """
+    if tracing() is not None:
+        return _scanned(step, x, state, weights)
+    x, outputs = apply(_DENSE, x), []
+    for piece in _pieces(x):
+        state, output = _compiled(step, piece.shape, weights.weight_hh.shape)(step, piece, state, weights)
+        outputs.append(output)
+    return state, apply(_DENSE, concat(outputs) if outputs[1:] else outputs[0])
+
+
+def _pieces(x: Tensor) -> Iterator[Tensor]:
+    start = 0
+    while start < len(x):
+        size = min(LONGEST_PIECE, 1 << (len(x) - start).bit_length() - 1)
+        yield x[start : start + size]
+        start += size
+
+
+# A copy in C order, whose gradient is one too. In other layouts the strides can depend on the length.
+_DENSE: Primitive = Primitive(
+    "copy", lambda kernels, x: kernels.elementwise.copy(x), lambda g: apply(_DENSE, g), shape=like_first
+)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(*_: Any) -> Callable[..., tuple[State, Tensor]]:
+    """One for each kind and size of piece, since a fused function keeps few traces."""
+    from nbtensor._compile.fuse import fuse  # which would double the time to import `nn`
+
+    return fuse(_scanned)
+
+
+def _scanned(step: Step, x: Tensor, state: State, weights: Weights) -> tuple[State, Tensor]:
+    from nbtensor._control.scan import scan
+
+    def body(state: State, inputs: Tensor) -> tuple[State, Tensor]:
+        state = step(inputs, state, weights)
+        return state, state[0]
+
+    return scan(body, state, linear(x, weights.weight_ih, weights.bias_ih))

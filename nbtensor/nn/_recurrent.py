@@ -1,0 +1,246 @@
+"""Recurrent layers, and their single steps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from nbtensor._base.dtypes import DType
+from nbtensor._base.shapes import Shape
+from nbtensor._core.state import TensorLike
+from nbtensor._ops.creation import zeros
+from nbtensor._ops.join import concat, stack
+from nbtensor._tensor import Tensor
+from nbtensor.nn import functional
+from nbtensor.nn._module import Module
+from nbtensor.nn._parameter import uniform
+from nbtensor.nn._recurrence import State, Step, Weights, gru_step, lstm_step, recur
+from nbtensor.nn.functional._arguments import floats, fraction, narrowed, require_shape, sizes
+
+STEPS: dict[str, Step] = {"LSTM": lstm_step, "GRU": gru_step}
+GATES = {"LSTM": 4, "GRU": 3}
+
+
+class _Recurrent(Module):
+    """It has a set of `Weights` for each suffix of their names."""
+
+    mode: str
+    proj_size = 0
+
+    def __init__(self, input_size: int, hidden_size: int, bias: bool) -> None:
+        (self.input_size,) = sizes(input_size, 1, "input_size", type(self).__name__)
+        (self.hidden_size,) = sizes(hidden_size, 1, "hidden_size", type(self).__name__)
+        self.bias = bias
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
+
+    def _add_weights(self, suffix: str, inputs: int, device: str | None, dtype: DTypeLike | None) -> None:
+        hidden, projected = self.hidden_size, self.proj_size
+        rows = GATES[self.mode] * hidden
+        bias = (rows,) if self.bias else None
+        shapes = (rows, inputs), (rows, projected or hidden), bias, bias, projected and (projected, hidden)
+        for name, shape in zip(Weights._fields, shapes, strict=True):
+            setattr(self, name + suffix, uniform(shape, hidden, device, dtype) if shape else None)
+
+    def _operands(
+        self, input: TensorLike, hx: Any, suffixes: list[str]
+    ) -> tuple[Tensor, list[Tensor], list[Weights], DType]:
+        """The input, any given state and the weights in the type to compute in, and the result's type."""
+        op, count = type(self).__name__, len(Weights._fields)
+        if self.mode == "LSTM" and not (hx is None or (isinstance(hx, tuple | list) and len(hx) == 2)):
+            raise TypeError(f"{op}: hx must be the pair (h, c), not a {type(hx).__name__}")
+        state = [] if hx is None else hx if self.mode == "LSTM" else [hx]
+        own = [getattr(self, name + suffix) for suffix in suffixes for name in Weights._fields]
+        (x, *rest), dtype = floats(op, input, *own, *state)
+        return x, rest[len(own) :], [Weights(*rest[k : k + count]) for k in range(0, len(own), count)], dtype
+
+    def _first_state(self, given: list[Tensor], leading: Shape, x: Tensor) -> State:
+        widths = [self.proj_size or self.hidden_size, *[self.hidden_size] * (self.mode == "LSTM")]
+        if not given:
+            return tuple(zeros((*leading, width), x.dtype, device=x.device) for width in widths)
+        for part, name, width in zip(given, "hc", widths, strict=False):
+            require_shape(part, (*leading, width), f"the state {name}", type(self).__name__)
+        return tuple(given)
+
+
+class _Cell(_Recurrent):
+    _shown = ("input_size", "hidden_size", "bias")
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias)
+        self._add_weights("", input_size, device, dtype)
+
+    def _stepped(self, input: TensorLike, hx: Any) -> list[Tensor]:
+        x, given, (weights,), dtype = self._operands(input, hx, [""])
+        if x.ndim not in (1, 2) or x.shape[-1] != self.input_size:
+            raise ValueError(
+                f"{type(self).__name__}: needs (batch, {self.input_size}), or one of those, not {x.shape}"
+            )
+        inputs = functional.linear(x, weights.weight_ih, weights.bias_ih)
+        state = STEPS[self.mode](inputs, self._first_state(given, x.shape[:-1], x), weights)
+        return [narrowed(part, dtype) for part in state]
+
+
+class LSTMCell(_Cell):
+    """One step of `LSTM`, from an input (batch, input_size) and a state ``(h, c)`` to the next state.
+
+    Examples
+    --------
+    >>> h, c = nbt.nn.LSTMCell(3, 8)(nbt.ones((2, 3), nbt.float32))
+    >>> h.shape
+    (2, 8)
+    """
+
+    mode = "LSTM"
+
+    def forward(
+        self, input: TensorLike, hx: tuple[TensorLike, TensorLike] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        h, c = self._stepped(input, hx)
+        return h, c
+
+
+class GRUCell(_Cell):
+    """One step of `GRU`, from an input (batch, input_size) and a state to the next state.
+
+    Examples
+    --------
+    >>> nbt.nn.GRUCell(3, 8)(nbt.ones((2, 3), nbt.float32)).shape
+    (2, 8)
+    """
+
+    mode = "GRU"
+
+    def forward(self, input: TensorLike, hx: TensorLike | None = None) -> Tensor:
+        return self._stepped(input, hx)[0]
+
+
+class _Layers(_Recurrent):
+    _shown: tuple[str, ...] = (*_Cell._shown, "num_layers", "batch_first", "dropout", "bidirectional")
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias)
+        op = type(self).__name__
+        (self.num_layers,), self.dropout = (
+            sizes(num_layers, 1, "num_layers", op),
+            fraction(dropout, "dropout", op),
+        )
+        (self.proj_size,) = sizes(proj_size, 1, "proj_size", op, 0)
+        if proj_size and self.mode != "LSTM":
+            raise ValueError(f"{op}: only an LSTM takes a proj_size")
+        if proj_size >= hidden_size:
+            raise ValueError(f"{op}: proj_size {proj_size} must be less than hidden_size {hidden_size}")
+        self.batch_first, self.bidirectional = batch_first, bool(bidirectional)
+        directions = 1 + self.bidirectional
+        for k, suffix in enumerate(self._suffixes()):
+            inputs = input_size if k < directions else directions * (proj_size or hidden_size)
+            self._add_weights(suffix, inputs, device, dtype)
+
+    def _suffixes(self) -> list[str]:
+        directions = ("", "_reverse") if self.bidirectional else ("",)
+        return [f"_l{layer}{direction}" for layer in range(self.num_layers) for direction in directions]
+
+    def _run(self, input: TensorLike, hx: Any) -> list[Tensor]:
+        """The outputs, and then the last state."""
+        x, given, weights, dtype = self._operands(input, hx, self._suffixes())
+        turned, is_alone = self.batch_first and x.ndim == 3, x.ndim == 2
+        if x.ndim not in (2, 3) or x.shape[-1] != self.input_size or not x.shape[1 if turned else 0]:
+            axes, width = "batch, length" if self.batch_first else "length, batch", self.input_size
+            raise ValueError(
+                f"{type(self).__name__}: needs ({axes}, {width}) or (length, {width}), with at least one "
+                f"step, not {x.shape}"
+            )
+        x = x.swapaxes(0, 1) if turned else x
+        firsts = self._first_state(given, (len(weights), *x.shape[1:-1]), x)
+        if is_alone:
+            x, firsts = x[:, None], tuple(part[:, None] for part in firsts)
+        x, lasts = self._through_layers(x, firsts, weights)
+        results = [x.swapaxes(0, 1) if turned else x, *lasts]
+        return [narrowed(part[:, 0] if is_alone else part, dtype) for part in results]
+
+    def _through_layers(self, x: Tensor, firsts: State, weights: list[Weights]) -> tuple[Tensor, State]:
+        step, directions, lasts = STEPS[self.mode], 1 + self.bidirectional, []
+        for layer in range(self.num_layers):
+            x, outputs = functional.dropout(x, self.dropout, self.training) if layer else x, []
+            for k, backward in enumerate(range(directions), layer * directions):
+                last, out = recur(
+                    step, x[::-1] if backward else x, tuple(part[k] for part in firsts), weights[k]
+                )
+                outputs.append(out[::-1] if backward else out)
+                lasts.append(last)
+            x = concat(outputs, axis=-1) if self.bidirectional else outputs[0]
+        return x, tuple(stack(parts) for parts in zip(*lasts, strict=True))
+
+
+class LSTM(_Layers):
+    """Long short-term memory, as compiled loops. It gives ``outputs, (h, c)``, from an input and ``(h, c)``.
+
+    The input is (length, batch, input_size), or with `batch_first` (batch, length, input_size), or (length,
+    input_size). The outputs are likewise, and are the last layer's `h` at each step. Each part of the state
+    is (layers * directions, batch, hidden_size), and by default starts as zeros. The weights start within
+    one over the root of `hidden_size`, and their rows are the input, forget, cell and output gates.
+
+    Parameters
+    ----------
+    dropout
+        Between the layers, while in training.
+    bidirectional
+        Each layer also runs backward, with weights of its own, and its two outputs lie side by side.
+    proj_size
+        If not 0, `h` is projected to this width at each step.
+
+    Examples
+    --------
+    >>> outputs, (h, c) = nbt.nn.LSTM(3, 8, num_layers=2)(nbt.ones((16, 4, 3), nbt.float32))
+    >>> outputs.shape, h.shape
+    ((16, 4, 8), (2, 4, 8))
+    """
+
+    mode = "LSTM"
+    _shown = (*_Layers._shown, "proj_size")
+
+    def forward(
+        self, input: TensorLike, hx: tuple[TensorLike, TensorLike] | None = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        outputs, h, c = self._run(input, hx)
+        return outputs, (h, c)
+
+
+class GRU(_Layers):
+    """Gated recurrent units. They are used like `LSTM`, but the state is `h` alone, with no `proj_size`.
+
+    The rows of the weights are the reset, update and new gates. The reset gate scales the product of `h`.
+
+    Examples
+    --------
+    >>> outputs, h = nbt.nn.GRU(3, 8, bidirectional=True)(nbt.ones((16, 3), nbt.float32))
+    >>> outputs.shape, h.shape
+    ((16, 16), (2, 8))
+    """
+
+    mode = "GRU"
+
+    def forward(self, input: TensorLike, hx: TensorLike | None = None) -> tuple[Tensor, Tensor]:
+        outputs, h = self._run(input, hx)
+        return outputs, h

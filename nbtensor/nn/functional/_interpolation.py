@@ -1,0 +1,142 @@
+"""Resizing sequences, images and volumes, one axis after another."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from nbtensor._base import dtypes
+from nbtensor._base.dtypes import Array
+from nbtensor._base.shapes import Shape
+from nbtensor._core import targets
+from nbtensor._core.apply import apply
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._ops.index import take
+from nbtensor._tensor import Tensor
+from nbtensor.nn.functional._arguments import Sizes, floats, narrowed, sizes
+from nbtensor.nn.functional._filters import Band, bands, nearest
+
+Factors: TypeAlias = float | Sequence[float]
+
+OP = "interpolate"
+BLOCKY = ("nearest", "nearest-exact", "area")
+SMOOTH = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # and how many axes each resizes
+
+
+def _resized(x: Array, *, axis: int, band: Band, **_: Any) -> tuple[Shape, dtypes.DType]:
+    return (*x.shape[:axis], band.spans.shape[1], *x.shape[axis + 1 :]), x.dtype
+
+
+def _resampled(kernels: Any, x: Array, *, axis: int, band: Band, adjoint: Band) -> Array:
+    shape, dtype = _resized(x, axis=axis, band=band)
+    if not x.size:
+        return targets.empty(shape, dtype, x.device)
+    blocks = kernels.elementwise.contiguous(x).reshape((math.prod(shape[:axis]), x.shape[axis], -1))
+    return kernels.resample.resample(blocks, *band).reshape(shape)
+
+
+_RESAMPLE: Primitive = Primitive(
+    OP,
+    _resampled,
+    lambda g, axis, band, adjoint: apply(_RESAMPLE, g, axis=axis, band=adjoint, adjoint=band),
+    stacks=True,
+    shape=_resized,
+)
+
+
+def interpolate(
+    input: TensorLike,
+    size: Sizes | None = None,
+    scale_factor: Factors | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    """Return (batch, channels, ...) with its 1 to 3 further axes resized, to `size` or by `scale_factor`.
+
+    Parameters
+    ----------
+    mode
+        "nearest" takes the sample under the start of each result, and "nearest-exact" that under its centre.
+        Those two keep any dtype, and the others give floats. "area" averages the samples that a result
+        covers. "linear" is for one axis, "bilinear" and "bicubic" for two, and "trilinear" for three.
+    align_corners
+        For the last four modes: line up the centres of the outermost samples, and not their outer edges.
+    recompute_scale_factor
+        Space the results by the ratio of the sizes, which are rounded down, and not by `scale_factor`.
+    antialias
+        For "bilinear" and "bicubic": widen the filter when shrinking, so that every sample counts.
+
+    Examples
+    --------
+    >>> nbt.nn.functional.interpolate([[[0.0, 4.0]]], scale_factor=2, mode="linear")
+    Tensor([[[0., 1., 3., 4.]]])
+    >>> nbt.nn.functional.interpolate([[[7, 9]]], 4)
+    Tensor([[[7, 7, 9, 9]]])
+    """
+    x = as_tensor(input, OP)
+    _check_mode(x, mode, align_corners, antialias)
+    lengths, (counts, steps) = x.shape[2:], _sizes_and_steps(x, size, scale_factor, recompute_scale_factor)
+    if align_corners:
+        steps = [(n - 1) / (m - 1) if m > 1 else 0.0 for n, m in zip(lengths, counts, strict=True)]
+    elif mode.endswith("linear") or antialias:  # PyTorch leaves alone an axis that keeps its size
+        steps = [1.0 if n == m else step for n, m, step in zip(lengths, counts, steps, strict=True)]
+    if mode.startswith("nearest") and not dtypes.is_float(x.dtype):
+        for axis, line in enumerate(zip(lengths, counts, steps, strict=True), 2):
+            x = take(x, nearest(mode, *line), axis=axis)
+        return x
+    (x,), dtype = floats(OP, x)
+    # The last axis costs the most for each element, so it goes when there are fewest.
+    shrinking = [k for k in range(len(counts)) if counts[k] < lengths[k]]
+    growing = [
+        k for k in range(len(counts)) if k not in shrinking and (counts[k], steps[k]) != (lengths[k], 1)
+    ]
+    for k in [*shrinking, *reversed(growing)] or [0]:
+        band, adjoint = bands(mode, lengths[k], counts[k], steps[k], bool(align_corners), bool(antialias))
+        x = apply(_RESAMPLE, x, axis=k + 2, band=band, adjoint=adjoint)
+    return narrowed(x, dtype)
+
+
+def _check_mode(x: Tensor, mode: str, align_corners: bool | None, antialias: bool) -> None:
+    if mode not in (*BLOCKY, *SMOOTH):
+        raise ValueError(
+            f"{OP}: mode must be one of {', '.join(map(repr, (*BLOCKY, *SMOOTH)))}, not {mode!r}"
+        )
+    if x.ndim - 2 not in ((1, 2, 3) if mode in BLOCKY else (SMOOTH[mode],)) or 0 in x.shape[2:]:
+        raise ValueError(
+            f"{OP}: mode {mode!r} needs (batch, channels) and {SMOOTH.get(mode, '1 to 3')} more sizes "
+            f"from 1 on, not shape {x.shape}"
+        )
+    if align_corners is not None and mode in BLOCKY:
+        raise ValueError(f"{OP}: mode {mode!r} takes no align_corners")
+    if antialias and SMOOTH.get(mode) != 2:
+        raise ValueError(f"{OP}: antialias needs mode 'bilinear' or 'bicubic', not {mode!r}")
+
+
+def _sizes_and_steps(x: Tensor, size: Any, scale: Any, recompute: bool | None) -> tuple[Shape, list[float]]:
+    """For each resized axis: how many results there are, and how many samples apart."""
+    lengths = x.shape[2:]
+    if (size is None) == (scale is None):
+        raise ValueError(f"{OP}: give either size or scale_factor")
+    if size is None:
+        factors = list(scale) if isinstance(scale, Sequence) else [scale] * len(lengths)
+        if len(factors) != len(lengths) or not all(
+            isinstance(factor, numbers.Real) and 1 <= length * float(factor) < math.inf
+            for length, factor in zip(lengths, factors, strict=True)
+        ):
+            raise ValueError(
+                f"{OP}: scale_factor must be a number, or one for each of the sizes {lengths}, that leaves "
+                f"each at least 1, not {scale!r}"
+            )
+        counts = tuple(int(length * float(factor)) for length, factor in zip(lengths, factors, strict=True))
+        if not recompute:
+            return counts, [1 / float(factor) for factor in factors]
+    elif recompute:
+        raise ValueError(f"{OP}: recompute_scale_factor needs scale_factor, not size")
+    else:
+        counts = sizes(size, len(lengths), "size", OP)
+    return counts, [length / count for length, count in zip(lengths, counts, strict=True)]
