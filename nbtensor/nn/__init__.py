@@ -7,7 +7,7 @@ from nbtensor.nn._linear import Embedding, Linear
 from nbtensor.nn._losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, MSELoss, NLLLoss
 from nbtensor.nn._module import Module
 from nbtensor.nn._normalization import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
-from nbtensor.nn._parameter import Parameter
+from nbtensor.nn._parameter import Parameter, skip_init
 from nbtensor.nn._parametric_attention import ParametricAttention
 from nbtensor.nn._plain import (
     ELU,
@@ -30,6 +30,7 @@ from nbtensor.nn._plain import (
     Softplus,
     Tanh,
 )
+from nbtensor.nn._quantize import quantize
 from nbtensor.nn._random import get_rng_state, manual_seed, set_rng_state
 from nbtensor.nn._unused import unused_parameters
 
@@ -74,7 +75,9 @@ __all__ = [
     "functional",
     "get_rng_state",
     "manual_seed",
+    "quantize",
     "set_rng_state",
+    "skip_init",
     "unused_parameters",
     "utils",
 ]

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from numpy.typing import DTypeLike
 
+from nbtensor import quant
 from nbtensor._base import shapes
 from nbtensor._core.state import TensorLike
 from nbtensor._tensor import Tensor
 from nbtensor.nn import functional
 from nbtensor.nn._module import Module
 from nbtensor.nn._parameter import normal, uniform
+from nbtensor.nn.functional._arguments import narrowed
 from nbtensor.nn.functional._linear import padding_row
 
 
 class Linear(Module):
     """`functional.linear`, with a `weight` and a `bias` that start within one over the root of `in_features`.
+
+    After `quantize`, `weight` is a quantized tensor, and this is `quant.linear` with `self.activations`.
 
     Examples
     --------
@@ -22,7 +28,9 @@ class Linear(Module):
     (5, 2)
     """
 
+    activations: Literal["float", "int8"] = "float"
     _shown = ("in_features", "out_features", "bias")
+    _quantizable = ("weight",)
 
     def __init__(
         self,
@@ -37,11 +45,15 @@ class Linear(Module):
         self.bias = uniform((out_features,), in_features, device, dtype) if bias else None
 
     def forward(self, input: TensorLike) -> Tensor:
+        if isinstance(self.weight, quant.QuantizedTensor):
+            return quant.linear(input, self.weight, self.bias, self.activations)
         return functional.linear(input, self.weight, self.bias)
 
 
 class Embedding(Module):
     """`functional.embedding`, with a `weight` that starts standard normal, and zero in row `padding_idx`.
+
+    After `quantize`, `weight` is a quantized tensor, of which a call decodes only the rows that it names.
 
     Examples
     --------
@@ -50,6 +62,7 @@ class Embedding(Module):
     """
 
     _shown = ("num_embeddings", "embedding_dim", "padding_idx")
+    _quantizable = ("weight",)
 
     def __init__(
         self,
@@ -69,4 +82,5 @@ class Embedding(Module):
             self.weight.data[self.padding_idx] = 0
 
     def forward(self, input: TensorLike) -> Tensor:
-        return functional.embedding(input, self.weight, self.padding_idx)
+        rows = functional.embedding(input, self.weight, self.padding_idx)
+        return narrowed(rows, self._weight_dtype) if isinstance(self.weight, quant.QuantizedTensor) else rows

@@ -13,11 +13,12 @@ from nbtensor import _display
 from nbtensor._backward import clear_gradients
 from nbtensor._base import devices, dtypes
 from nbtensor._core.state import TensorLike, as_tensor
-from nbtensor._exchange.dlpack import from_dlpack
 from nbtensor._tensor import Tensor
-from nbtensor.nn._parameter import Parameter, replace
-from nbtensor.quant import QuantizedTensor, quantize
-from nbtensor.quant._quantized_tensor import made
+from nbtensor.nn import _hooks, _loading
+from nbtensor.nn._hooks import Hook, RemovableHandle
+from nbtensor.nn._parameter import Parameter, convert
+from nbtensor.nn._ties import joined
+from nbtensor.quant import QuantizedTensor
 
 
 class IncompatibleKeys(NamedTuple):
@@ -50,18 +51,28 @@ class Module:
     training = True
     _buffers: Mapping[str, bool] = {}  # and whether each is saved
     _shown: tuple[str, ...] = ()  # the attributes that the repr gives
+    _quantizable: tuple[str, ...] = ()  # the matrices that `forward` also takes as quantized tensors
+    _weight_dtype = dtypes.float32  # that those would have as floats
+    _forward_pre_hooks: tuple[Hook, ...] = ()
+    _forward_hooks: tuple[Hook, ...] = ()
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
         """What a call computes."""
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if self._forward_pre_hooks or self._forward_hooks:
+            return _hooks.call_with_hooks(self, arguments, options)
         return self.forward(*arguments, **options)
 
     def __setattr__(self, name: str, value: Any) -> None:
         held = vars(self).get(name)
-        kind = Tensor if name in self._buffers else Parameter if isinstance(held, Parameter) else object
-        if not (value is None or isinstance(value, kind)):
+        is_parameter = isinstance(held, Parameter) or (name in self._quantizable and held is not None)
+        kind = Tensor if name in self._buffers else Parameter if is_parameter else object
+        if name in self._quantizable and isinstance(value, QuantizedTensor):
+            if isinstance(held, Parameter) and held.dtype != self._weight_dtype:
+                self._weight_dtype = held.dtype
+        elif not (value is None or isinstance(value, kind)):
             raise TypeError(
                 f"{type(self).__name__}.{name} must stay a {kind.__name__}, "
                 f"not become a {type(value).__name__}; "
@@ -91,6 +102,40 @@ class Module:
     def add_module(self, name: str, module: Module | None) -> None:
         """Set an attribute whose name is computed."""
         self._add(name, module, Module)
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call ``hook(module, args)`` before each `forward`. A result other than None replaces `args`.
+
+        With `with_kwargs` it is ``hook(module, args, kwargs)``, and such a result is ``(args, kwargs)``.
+        Hooks run in the order they were registered, but `prepend` puts this one first.
+        """
+        entry = Hook(hook, bool(with_kwargs))
+        return _hooks.register(self, "_forward_pre_hooks", entry, prepend, "register_forward_pre_hook")
+
+    def register_forward_hook(
+        self,
+        hook: Callable[..., Any],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool = False,
+        always_call: bool = False,
+    ) -> RemovableHandle:
+        """Call ``hook(module, args, output)`` after `forward`. A result other than None replaces `output`.
+
+        With `with_kwargs` it is ``hook(module, args, kwargs, output)``. With `always_call` it also runs
+        after an error, when `output` may be None.
+
+        Examples
+        --------
+        >>> layer = nbt.nn.ReLU()
+        >>> with layer.register_forward_hook(lambda module, args, output: output * 10):
+        ...     layer([-1.0, 2.0])
+        Tensor([ 0., 20.])
+        """
+        entry = Hook(hook, bool(with_kwargs), bool(always_call))
+        return _hooks.register(self, "_forward_hooks", entry, prepend, "register_forward_hook")
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """Yield the modules that are attributes of this one, with their names."""
@@ -134,10 +179,19 @@ class Module:
             for name, x in self._tensors("", True, Module._saved_names)
         }
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> IncompatibleKeys:
         """Copy in tensors, arrays or quantized tensors, keeping this module's dtypes and devices.
 
-        A quantized attribute takes a quantized tensor as it is, and quantizes floats in its own format.
+        A layer that `quantize` can change takes a quantized tensor as it is, as does a quantized attribute.
+        One that is quantized already quantizes floats in its own format. `num_batches_tracked` may be absent.
+
+        Parameters
+        ----------
+        assign
+            Share the memory of the given tensors, with their dtypes and devices, rather than copy them.
+            Parameters stay the same objects, so ties hold.
 
         Raises
         ------
@@ -149,26 +203,7 @@ class Module:
             raise TypeError(
                 f"load_state_dict: needs a dict, such as nbt.load gives, not {type(state_dict).__name__}"
             )
-        own, ready = Module.state_dict(self), {}
-        keys = IncompatibleKeys(
-            [k for k in own if k not in state_dict], [k for k in state_dict if k not in own]
-        )
-        faults = [f"{name!r} is missing" for name in keys.missing_keys if strict]
-        faults += [f"{name!r} is not in the module" for name in keys.unexpected_keys if strict]
-        for name in (name for name in own if name in state_dict):
-            try:
-                ready[name] = _fitted(state_dict[name], own[name])
-            except (TypeError, ValueError) as error:
-                faults.append(f"{name!r} {error}")
-        if faults:
-            raise RuntimeError(
-                "\n  ".join([f"load_state_dict: this does not fit the {type(self).__name__}:", *faults])
-            )
-        for name, values in ready.items():
-            if isinstance(values, Tensor):
-                own[name][...] = values
-        self._replace_quantized({id(own[name]): values for name, values in ready.items()})
-        return keys
+        return IncompatibleKeys(*_loading.load(self, state_dict, strict, assign))
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` here and in all modules within, which dropout and batch norm go by."""
@@ -200,9 +235,10 @@ class Module:
         for x in (*self.parameters(), *self.buffers()):
             wanted = kind if kind is not None and dtypes.is_float(x.dtype) else x.dtype
             if wanted != x.dtype or place not in (None, x.device):
-                replace(x, Tensor(x, wanted, device=place))
-        held = _distinct(self._tensors("", True, Module._quantized_names))
-        self._replace_quantized({id(x): x.to(place) for _, x in held if place not in (None, x.device)})
+                convert(x, wanted, place or x.device)
+        moved: dict[QuantizedTensor, QuantizedTensor] = {}
+        for module in self.modules():
+            module._convert_codes(moved, place, kind)
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -225,6 +261,10 @@ class Module:
     def extra_repr(self) -> str:
         """Return the settings that the repr shows."""
         values = {name: getattr(self, name) for name in self._shown}
+        for name in self._quantizable:
+            if isinstance(x := getattr(self, name), QuantizedTensor):
+                values |= {"scheme": x.scheme} | ({"block_size": x.block_size} if x.block_size else {})
+                values |= {"activations": "int8"} if getattr(self, "activations", None) == "int8" else {}
         return ", ".join(f"{k}={v is not None if k == 'bias' else v!r}" for k, v in values.items())
 
     def __repr__(self) -> str:
@@ -238,7 +278,8 @@ class Module:
 
     def _repr_html_(self) -> str:
         def count(module: Module) -> str:
-            return f"{sum(x.size for x in module.parameters()):,}"
+            held = (x for _, x in _distinct(module._tensors("", True, Module._saved_names)))
+            return f"{sum(x.size for x in held if isinstance(x, Parameter | QuantizedTensor)):,}"
 
         rows = [
             (name, type(module).__name__, module.extra_repr(), count(module))
@@ -259,36 +300,30 @@ class Module:
         yield name, self
         for key, value in list(vars(self).items()):
             if isinstance(value, Module):
-                yield from value._tree(_joined(name, key))
+                yield from value._tree(joined(name, key))
 
     def _tensors(
         self, prefix: str, recurse: bool, names: Callable[[Module], Any]
     ) -> Iterator[tuple[str, Any]]:
         for path, module in self._tree(prefix) if recurse else [(prefix, self)]:
-            yield from (
-                (_joined(path, k), x) for k in names(module) if (x := vars(module).get(k)) is not None
-            )
+            yield from ((joined(path, k), x) for k in names(module) if (x := vars(module).get(k)) is not None)
 
     def _parameter_names(self) -> list[str]:
         return [name for name, value in vars(self).items() if isinstance(value, Parameter)]
 
-    def _quantized_names(self) -> list[str]:
-        return [name for name, value in vars(self).items() if isinstance(value, QuantizedTensor)]
-
     def _saved_names(self) -> list[str]:
-        buffers = [name for name, saved in self._buffers.items() if saved]
-        return self._parameter_names() + buffers + self._quantized_names()
+        weights = [name for name, x in vars(self).items() if isinstance(x, Parameter | QuantizedTensor)]
+        return weights + [name for name, saved in self._buffers.items() if saved]
 
-    def _replace_quantized(self, by_id: Mapping[int, Any]) -> None:
-        """Quantized tensors are frozen, so each attribute that holds an old one is set. Ties are kept."""
-        holders = [(module, name) for module in self.modules() for name in module._quantized_names()]
-        for module, name in holders:
-            if (new := by_id.get(id(vars(module)[name]))) is not None:
-                setattr(module, name, new)
-
-
-def _joined(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
+    def _convert_codes(self, moved: dict[QuantizedTensor, Any], place: str | None, kind: Any) -> None:
+        """Quantized tensors are frozen, so each is replaced, by what `moved` has for it if it is tied."""
+        own = vars(self)
+        for name, x in list(own.items()):
+            if isinstance(x, QuantizedTensor):
+                if place not in (None, x.device):
+                    own[name] = moved[x] = moved[x] if x in moved else x.to(place)
+                if kind is not None and kind != self._weight_dtype and name in self._quantizable:
+                    self._weight_dtype = kind
 
 
 def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -297,31 +332,3 @@ def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         if id(value) not in seen:
             seen.add(id(value))
             yield name, value
-
-
-def _fitted(value: Any, target: Tensor | QuantizedTensor) -> Tensor | QuantizedTensor:
-    """A copy that is ready to be stored, and that no earlier store can change."""
-    try:
-        if hasattr(value, "__dlpack__") and hasattr(value, "detach"):  # as PyTorch's has, even for bfloat16
-            value = from_dlpack(value.detach())
-        x = value if isinstance(value, QuantizedTensor) else as_tensor(value, "reading it")
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise TypeError(f"is a {type(value).__name__} ({error})") from None
-    if x.shape != target.shape:
-        raise ValueError(f"has shape {x.shape}, but the module's has {target.shape}")
-    if isinstance(target, QuantizedTensor):
-        return _fitted_quantized(x, target)
-    x = x.dequantize() if isinstance(x, QuantizedTensor) else x
-    if not dtypes.same_kind(x.dtype, target.dtype):
-        raise TypeError(f"is {x.dtype}, but the module's is {target.dtype}")
-    if not target._array.flags.writeable:
-        raise ValueError("is read-only in the module")
-    return Tensor(x, target.dtype, device=target.device)
-
-
-def _fitted_quantized(x: Tensor | QuantizedTensor, target: QuantizedTensor) -> QuantizedTensor:
-    if isinstance(x, QuantizedTensor):
-        return made(x._format, [Tensor(part, device=target.device) for part in x._parts])
-    if not dtypes.is_float(x.dtype):  # such as bare codes, which would be taken for values
-        raise TypeError(f"is {x.dtype}, but the module's is quantized, and needs floats or a QuantizedTensor")
-    return quantize(x.to(target.device), target.scheme, target.axis, target.block_size, target.offset is None)

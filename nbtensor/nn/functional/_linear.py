@@ -16,6 +16,7 @@ from nbtensor._ops.index import check_index, rechecked
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import floats, require_shape
+from nbtensor.quant import QuantizedTensor
 
 
 def _product(kernels: Any, x: Array, weight: Array, *bias: Array) -> Array:
@@ -78,8 +79,12 @@ _EMBEDDING = Primitive(
 )
 
 
-def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = None) -> Tensor:
+def embedding(
+    input: TensorLike, weight: TensorLike | QuantizedTensor, padding_idx: int | None = None
+) -> Tensor:
     """Return the rows of `weight` that `input` names. Row `padding_idx` gets no gradient.
+
+    Of a quantized `weight`, only those rows are decoded, as float32.
 
     Examples
     --------
@@ -87,7 +92,8 @@ def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = N
     Tensor([[2., 3.],
             [2., 3.]])
     """
-    index, table = as_tensors((input, weight), "embedding")
+    is_quantized = isinstance(weight, QuantizedTensor)
+    index, table = as_tensors((input, weight.codes if is_quantized else weight), "embedding")
     common_device((index, table), "embedding")
     if table.ndim != 2:
         raise ValueError(f"embedding: the weight must be a matrix, not of shape {table.shape}")
@@ -98,7 +104,8 @@ def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = N
         least = index.min()
         check(least < 0, refusal(IndexError, "embedding: index {} is negative"), least)
     check_index(index, len(table), 0, "embedding")
-    return apply(_EMBEDDING, table, index, padding=padding_row(padding_idx, len(table), "embedding"))
+    padding = padding_row(padding_idx, len(table), "embedding")
+    return weight[index].dequantize() if is_quantized else apply(_EMBEDDING, table, index, padding=padding)
 
 
 def padding_row(padding_idx: int | None, rows: int, op: str) -> int | None:
