@@ -18,14 +18,19 @@ def fill_line(to: Pointer, value: Scalar) -> None:
     """Store `FILLED` copies of a float32."""
 
 
-@intrinsic
-def pack_nibbles(to: Pointer, source: Pointer, distance: int, high_first: bool) -> None:
-    """Put bytes below 16 that are `distance` apart, 1 or 16, two to a byte."""
+def top_place(j: int, bits: int) -> tuple[int, int]:
+    """The byte, and the bit in it, at which a run of 5- or 6-bit codes has what code `j` has above 4 bits."""
+    return (j >> 3, j & 7) if bits == 5 else (j & 7, 2 * (j >> 3))
 
 
 @intrinsic
-def unpack_nibbles(to: Pointer, source: Pointer, distance: int, high_first: bool) -> None:
-    """The reverse of `pack_nibbles`."""
+def pack_codes(to: Pointer, source: Pointer, bits: int, distance: int, high_first: bool) -> None:
+    """Pack bytes of 4 to 6 `bits`: any top bits, then the nibbles that are `distance` apart in pairs."""
+
+
+@intrinsic
+def unpack_codes(to: Pointer, source: Pointer, bits: int, distance: int, high_first: bool) -> None:
+    """The reverse of `pack_codes`. Both read all that they need before they write."""
 
 
 @intrinsic

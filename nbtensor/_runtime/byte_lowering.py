@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from nbtensor._runtime.byte_intrinsics import FILLED, LANES, NIBBLES
+from nbtensor._runtime.byte_intrinsics import FILLED, LANES, NIBBLES, top_place
 from nbtensor._runtime.lowering import I16, I32, I64, SINGLE, WORD, Lowerings, constant, external
 
 BYTE_LOWERINGS = Lowerings()
@@ -117,31 +118,56 @@ def _halves(distance: Any, high_first: Any) -> list[int]:
     return seconds + firsts if constant(high_first) else firsts + seconds
 
 
+def _tops(bits: Any) -> tuple[list[int], list[list[int]]]:
+    """The byte that has each code's top bits, and for each of those bits, its mask there for each code."""
+    places = [top_place(j, constant(bits)) for j in range(NIBBLES)]
+    masks = [[1 << shift + k for _, shift in places] for k in range(constant(bits) - 4)]
+    return [byte for byte, _ in places], masks
+
+
+def _moved_bits(builder: Any, x: Any, tested: Sequence[int], placed: Sequence[int]) -> Any:
+    """`placed` in the lanes that have their `tested` bit. x86 cannot shift each byte by its own count."""
+    found = builder.icmp_unsigned("!=", builder.and_(x, x.type(list(tested))), _all(x, 0))
+    return builder.select(found, x.type(list(placed)), _all(x, 0))
+
+
 @lowers
-def pack_nibbles(to: Any, source: Any, distance: Any, high_first: Any) -> Any:
-    order = _halves(distance, high_first)
+def pack_codes(to: Any, source: Any, bits: Any, distance: Any, high_first: Any) -> Any:
+    order, (owners, masks) = _halves(distance, high_first), _tops(bits)
+    top_bytes, by_owner = NIBBLES * len(masks) // 8, sorted(range(NIBBLES), key=owners.__getitem__)
 
     def emit(_: Any, builder: Any, to: Any, source: Any, *forms: Any) -> None:
         codes = _load(builder, source, I8, NIBBLES)
+        if masks:
+            moved = (_moved_bits(builder, codes, [16 << k] * NIBBLES, mask) for k, mask in enumerate(masks))
+            tops, sharing = functools.reduce(builder.or_, moved), NIBBLES // top_bytes
+            fields = (_picked(builder, by_owner[k::sharing], tops) for k in range(sharing))
+            _store(builder, functools.reduce(builder.or_, fields), to)
+            codes = builder.and_(codes, _all(codes, 15))
         low, high = (
             _picked(builder, order[: NIBBLES // 2], codes),
             _picked(builder, order[NIBBLES // 2 :], codes),
         )
-        _store(builder, builder.or_(low, builder.shl(high, _all(high, 4))), to)
+        _store(builder, builder.or_(low, builder.shl(high, _all(high, 4))), builder.gep(to, [I64(top_bytes)]))
 
-    return types.void(to, source, distance, high_first), emit
+    return types.void(to, source, bits, distance, high_first), emit
 
 
 @lowers
-def unpack_nibbles(to: Any, source: Any, distance: Any, high_first: Any) -> Any:
-    order = _halves(distance, high_first)
+def unpack_codes(to: Any, source: Any, bits: Any, distance: Any, high_first: Any) -> Any:
+    order, (owners, masks) = _halves(distance, high_first), _tops(bits)
+    top_bytes = NIBBLES * len(masks) // 8
 
     def emit(_: Any, builder: Any, to: Any, source: Any, *forms: Any) -> None:
-        pairs = _load(builder, source, I8, NIBBLES // 2)
+        pairs = _load(builder, builder.gep(source, [I64(top_bytes)]), I8, NIBBLES // 2)
         low, high = builder.and_(pairs, _all(pairs, 15)), builder.lshr(pairs, _all(pairs, 4))
-        _store(builder, _picked(builder, [order.index(k) for k in range(NIBBLES)], low, high), to)
+        codes = _picked(builder, [order.index(k) for k in range(NIBBLES)], low, high)
+        for k, mask in enumerate(masks):
+            tops = _picked(builder, owners, _load(builder, source, I8, top_bytes))
+            codes = builder.or_(codes, _moved_bits(builder, tops, mask, [16 << k] * NIBBLES))
+        _store(builder, codes, to)
 
-    return types.void(to, source, distance, high_first), emit
+    return types.void(to, source, bits, distance, high_first), emit
 
 
 @lowers

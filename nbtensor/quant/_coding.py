@@ -19,6 +19,7 @@ from nbtensor._kernels.recording import is_clear
 from nbtensor._kernels.scalar.fold import Fold, extreme_of, out_of_range, summing
 from nbtensor._kernels.scalar.program import Program, Step, formula
 from nbtensor._kernels.schemes.scheme import Scheme
+from nbtensor.quant import _packing
 from nbtensor.quant._format import Format
 
 FACTORS = tuple(0.95**k for k in range(24))  # of clipping, that the search tries: from 1 down to 0.3
@@ -51,15 +52,12 @@ def encode_by(x: Array, form: Format, codes: Array, *scales: Array) -> None:
     program = formula(scheme.encoded(form.shifted), (x.dtype, *[float32] * len(scales)), scheme.code, float32)
     if not x.size:
         return
-    loose = codes if scheme.bits == 8 else _unpacked_like(codes)
-    for _, (values, out, *given) in form.views([x, _within(loose, form)], scales):
+    loose = _packing.loose_like(codes, scheme) if scheme.packed else codes
+    within = loose[..., : form.shape[-1]] if scheme.packed else codes
+    for _, (values, out, *given) in form.views([x, within], scales):
         evaluate(program, [values, *given], out)
-    if scheme.bits == 4:
-        kernels_for(x.device).elementwise.assign(
-            loose[..., form.shape[-1] :], np.array(scheme.padding, uint8)
-        )
-        low, high, pairs = _halves(loose, codes, scheme)
-        evaluate(formula("x | y << 4", (uint8, uint8), uint8), [low, high], pairs)
+    if scheme.packed:
+        _packing.pack(loose, form.shape[-1], codes, scheme)
 
 
 def decode(form: Format, codes: Array, *scales: Array) -> Array:
@@ -72,12 +70,8 @@ def decode(form: Format, codes: Array, *scales: Array) -> Array:
     rows = form.as_rows([codes, *scales], to_read=True)
     if not out.size or (rows and kernels.quantize.decode_rows(rows, out.reshape((-1, rows.length)))):
         return out
-    if scheme.bits == 4:
-        loose = _unpacked_like(codes)
-        *halves, pairs = _halves(loose, codes, scheme)
-        for half, expression in zip(halves, ("x & 15", "x >> 4"), strict=True):
-            kernels.elementwise.evaluate(formula(expression, (uint8,), uint8), [pairs], half)
-        codes = _within(loose, form)
+    if scheme.packed:
+        codes = _packing.unpacked(codes, form.shape[-1], scheme)
     if scheme.scale != float32:
         scales = (kernels.elementwise.evaluate(scheme.from_scale, scales),)
     program = formula(scheme.decoded(form.shifted), (scheme.code, *[float32] * len(scales)), float32)
@@ -142,20 +136,3 @@ def _squared_error(scheme: Scheme, source: DType, shifted: bool) -> Fold:
         Step("(x - y) * (x - y)", (0, 5), (float64, float64), float64),
     )
     return summing(Program((source, *[float32] * 3), steps), "x", float64)
-
-
-def _unpacked_like(codes: Array) -> Array:
-    return targets.empty((*codes.shape[:-1], 2 * codes.shape[-1]), uint8, codes.device)
-
-
-def _within(loose: Array, form: Format) -> Array:
-    """Without the padding."""
-    return loose[..., : form.shape[-1]] if form.shape else loose
-
-
-def _halves(loose: Array, codes: Array, scheme: Scheme) -> tuple[Array, Array, Array]:
-    """Views of one shape: the codes for the low halves of the bytes, those for the high, and the bytes."""
-    lead, distance = codes.shape[:-1], scheme.pair_distance
-    apart = loose.reshape((*lead, -1, 2, distance))
-    low, high = (apart[..., k ^ scheme.high_first, :] for k in (0, 1))
-    return low, high, codes.reshape((*lead, -1, distance))

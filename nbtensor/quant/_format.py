@@ -56,7 +56,7 @@ class Format(NamedTuple):
             raise ValueError(
                 f"{op}: blocks need a positive size and one axis, got {block_size} and axis={axis}"
             )
-        if scheme.gguf_type and (block_size, axes) != (scheme.block_size, (len(shape) - 1,)):
+        if scheme.fixed_blocks and (block_size, axes) != (scheme.block_size, (len(shape) - 1,)):
             raise ValueError(
                 f"{op}: {name} has blocks of {scheme.block_size} along the last axis, and no others"
             )
@@ -65,8 +65,10 @@ class Format(NamedTuple):
                 f"{op}: {name} needs a last axis that is a multiple of {block_size}, not shape {shape}"
             )
         if shifted and not scheme.lowest:
-            raise ValueError(f"{op}: {name} is always symmetric; int8 and int4 can have an offset")
-        if scheme.bits == 4 and not shape:
+            raise ValueError(
+                f"{op}: {name} is always symmetric; int4, int5, int6 and int8 can have an offset"
+            )
+        if scheme.packed and not shape:
             raise ValueError(f"{op}: {name} packs its codes along the last axis, so it needs one")
         return Format(scheme, shape, axes, block_size, shifted)
 
@@ -76,7 +78,7 @@ class Format(NamedTuple):
     ) -> Format:
         """`of`, for data that exists, to which no default applies."""
         form = Format.of(name, shape, axes, block_size, shifted, op)
-        if form.scheme.gguf_type and block_size is None:
+        if form.scheme.fixed_blocks and block_size is None:
             raise ValueError(f"{op}: {name} needs a block_size of {form.block_size}")
         return form if block_size else form._replace(block_size=None)
 

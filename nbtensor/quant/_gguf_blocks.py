@@ -13,7 +13,7 @@ from nbtensor.quant._quantized_tensor import QuantizedTensor, checked, made
 
 
 def to_gguf(quantized: QuantizedTensor, /) -> Array:
-    """Return the bytes of a "q8_0", "q4_0" or "mxfp4" tensor as GGUF has them, in a NumPy array of rows.
+    """Return the bytes of a "q8_0", "q5_0", "q4_0" or "mxfp4" tensor as GGUF has them, as NumPy rows.
 
     Examples
     --------
@@ -22,7 +22,7 @@ def to_gguf(quantized: QuantizedTensor, /) -> Array:
     """
     scheme = checked(quantized, "the argument", "to_gguf")._format.scheme
     if not scheme.gguf_type or quantized.shape[-1] % (scheme.block_size or 1):
-        raise ValueError(f"to_gguf: needs whole blocks of q8_0, q4_0 or mxfp4, not {quantized!r}")
+        raise ValueError(f"to_gguf: needs whole blocks of q8_0, q5_0, q4_0 or mxfp4, not {quantized!r}")
     codes, scale = (np.ascontiguousarray(targets.on_host(part)) for part in quantized._arrays())
     codes = codes.view(uint8).reshape(*scale.shape, _code_bytes(scheme))
     blocks = np.concatenate([scale[..., None].view(uint8), codes], -1)

@@ -49,14 +49,15 @@ def quantize(
     Parameters
     ----------
     scheme
-        "int8", "int4", "fp8_e4m3", "fp8_e5m2", "nf4", "mxfp4", "q8_0" or "q4_0".
+        "int8", "int6", "int5", "int4", "fp8_e4m3", "fp8_e5m2", "nf4", "mxfp4", "q8_0", "q6_0", "q5_0" or
+        "q4_0".
     axis
         The axes along which values share a scale. The default gives each row one, and None the whole tensor.
     block_size
         Cut that one axis into blocks of this many values, each with its own scale. The last may be short.
-        It is 64 by default for "nf4", and always 32, along the last axis, for the last three schemes.
+        It is 64 by default for "nf4", and always 32, along the last axis, for the last five schemes.
     symmetric
-        If true, zero is exact. If not, the codes of "int8" or "int4" run from a group's least value to its
+        If true, zero is exact. If not, the codes of "int4" to "int8" run from a group's least value to its
         greatest, which needs an offset.
     clip
         The share of each group's range that the codes cover. "mse" takes the share, from 1 down to 0.3, that
@@ -105,7 +106,7 @@ _ENCODE = Primitive("quantize", _encoded, results=..., shape=lambda *_, form, sh
 
 
 def _given_scales(form: Format, x: Tensor, clip: object, scale: Any, offset: Any) -> list[Tensor]:
-    if form.scheme.gguf_type:
+    if form.scheme.fixed_blocks:
         raise ValueError(f"quantize: {form.scheme} measures each block, and takes no scale")
     if scale is None or clip != 1 or (form.shifted and offset is None):
         raise ValueError(

@@ -38,10 +38,10 @@ class QuantizedTensor:
     scheme
         The name of the format.
     codes
-        A byte for each value, or for each two along the last axis if the scheme has 4 bits.
+        A byte for each value, or if the scheme has fewer than 8 bits, those packed along the last axis.
     scale
         It has size 1 along `axis`, or with `block_size`, one entry for each block. It is float32, but float16
-        for "q8_0" and "q4_0", and for "mxfp4" a uint8 that stands for ``2**(scale - 127)``.
+        for "q4_0" to "q8_0", and for "mxfp4" a uint8 that stands for ``2**(scale - 127)``.
     offset
         float32 in the shape of `scale`, or None if the quantization is symmetric.
     axis
@@ -144,7 +144,7 @@ class QuantizedTensor:
             scales = [scale[rows] for scale in scales]
         elif block_size is None:
             scales = [scale.reshape((1,) * lead + scale.shape[1:]) for scale in scales]
-        elif form.scheme.gguf_type:
+        elif form.scheme.fixed_blocks:
             raise IndexError(f"{self.scheme} cannot be cut within its blocks; dequantize() it")
         elif (
             isinstance(rows, slice)
@@ -173,7 +173,7 @@ class QuantizedTensor:
 
     def _repr_html_(self) -> str | None:
         """A matrix shows its values, of which only a few rows are decoded."""
-        if self.ndim != 2 or not self.size or (0 in self.axis and self._format.scheme.gguf_type):
+        if self.ndim != 2 or not self.size or (0 in self.axis and self._format.scheme.fixed_blocks):
             return None
         return _display.grid(repr(self), self[_display.shown_rows(len(self))].dequantize(), len(self))
 
@@ -221,7 +221,7 @@ def made(form: Format, parts: Sequence[Tensor]) -> QuantizedTensor:
         offset=parts[2] if form.shifted else None,
         axis=form.axes,
         block_size=form.block_size,
-        length=form.shape[-1] if form.scheme.bits == 4 else None,
+        length=form.shape[-1] if form.scheme.packed else None,
     )
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from nbtensor._kernels.schemes import SCHEMES, nf4
 
 NAMES = list(SCHEMES)
-GGUF = {name: gguf.GGMLQuantizationType[name.upper()] for name in ("q8_0", "q4_0", "mxfp4")}
+GGUF = {name: gguf.GGMLQuantizationType[name.upper()] for name in ("q8_0", "q5_0", "q4_0", "mxfp4")}
+BLOCKS = [*GGUF, "q6_0"]  # which are always of 32
 FLOAT8 = {"fp8_e4m3": ml_dtypes.float8_e4m3fn, "fp8_e5m2": ml_dtypes.float8_e5m2}
 
 
@@ -17,8 +18,11 @@ def normal(*shape, seed=0):
 
 def round_trip(x, name, axis=-1):
     """Of float32 groups over `axis`, none of them all zeros."""
-    if name in ("q8_0", "q4_0"):
+    if name in ("q8_0", "q5_0", "q4_0"):
         return gguf.quants.dequantize(gguf.quants.quantize(x, GGUF[name]), GGUF[name])
+    if name == "q6_0":
+        step = np.take_along_axis(x, np.abs(x).argmax(axis, keepdims=True), axis) / -32
+        return (np.floor(x * (1 / step) + 32.5).clip(0, 63) - 32) * step.astype(np.float16)
     peak = np.abs(x).max(axis, keepdims=True)
     if name == "nf4":
         levels = np.float32(nf4.LEVELS)
@@ -26,7 +30,9 @@ def round_trip(x, name, axis=-1):
     if name == "mxfp4":
         scale = np.ldexp(np.float32(1), np.frexp(peak)[1] - 3)
         return (x / scale).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).astype(np.float32) * scale
-    top = np.float32({"int8": 127, "int4": 7, "fp8_e4m3": 448, "fp8_e5m2": 57344}[name])
+    top = np.float32(
+        {"int8": 127, "int6": 31, "int5": 15, "int4": 7, "fp8_e4m3": 448, "fp8_e5m2": 57344}[name]
+    )
     steps = (x / (peak / top)).clip(-top, top)
     return (steps.astype(FLOAT8[name]).astype(np.float32) if name in FLOAT8 else np.rint(steps)) * (
         peak / top

@@ -11,7 +11,7 @@ import nbtensor as nbt
 from nbtensor import quant
 from nbtensor.quant import _linear
 from tests.checks import assert_same, guarded, run_python, tracked
-from tests.quant.references import GGUF, normal
+from tests.quant.references import BLOCKS, normal
 
 WEIGHTS = [
     ("int8", {}),
@@ -21,7 +21,9 @@ WEIGHTS = [
     ("int4", {}),
     ("int4", {"block_size": 96, "symmetric": False}),
     ("int4", {"block_size": 10}),
+    ("int5", {"block_size": 64, "symmetric": False}),
     ("q8_0", {}),
+    ("q6_0", {}),
     ("q4_0", {}),
     ("nf4", {}),
 ]
@@ -35,7 +37,7 @@ def exact(x, weights):
 @pytest.mark.parametrize("activations", ["float", "int8"])
 @pytest.mark.parametrize("vectors", [1, 3, 70, 600])
 def test_products_are_those_of_the_dequantized_weights(name, options, activations, vectors, parallel):
-    for outputs, inputs in ((53, 928 if name in GGUF else 931), (5, 32)):
+    for outputs, inputs in ((53, 928 if name in BLOCKS else 931), (5, 32)):
         x, weights = normal(vectors, inputs, seed=1), quant.quantize(normal(outputs, inputs), name, **options)
         out = quant.linear(x, weights, activations=activations)
         assert out.dtype == nbt.float32
@@ -136,7 +138,8 @@ def test_bad_arguments_are_refused():
 
 @pytest.mark.parametrize("at_end", [False, True])
 @pytest.mark.parametrize(
-    ("name", "length"), [("int8", 67), ("int4", 33), ("int4", 161), ("q4_0", 96), ("mxfp4", 37)]
+    ("name", "length"),
+    [("int8", 67), ("int4", 33), ("int4", 161), ("int5", 70), ("q4_0", 96), ("q6_0", 96), ("mxfp4", 37)],
 )
 def test_kernels_stay_within_codes_and_scales(name, length, at_end):
     plain = quant.quantize(guarded(normal(49, length), at_end), name)

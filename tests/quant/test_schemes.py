@@ -10,9 +10,9 @@ import pytest
 import nbtensor as nbt
 from nbtensor import quant
 from tests.checks import assert_same, tracked
-from tests.quant.references import FLOAT8, GGUF, NAMES, blockwise, normal, round_trip
+from tests.quant.references import BLOCKS, FLOAT8, GGUF, NAMES, blockwise, normal, round_trip
 
-FREE = [name for name in NAMES if name not in GGUF]  # in their choice of groups
+FREE = [name for name in NAMES if name not in BLOCKS]  # in their choice of groups
 every = pytest.mark.parametrize("name", NAMES)
 layouts = pytest.mark.parametrize("layout", [np.ascontiguousarray, np.asfortranarray])
 
@@ -25,7 +25,7 @@ def test_values_are_those_of_the_reference(name, layout, parallel):
     assert_same(q.dequantize(), blockwise(x, name, q.block_size or 1088))
 
 
-@pytest.mark.parametrize("name", ["int4", "nf4", "fp8_e4m3"])
+@pytest.mark.parametrize("name", ["int4", "int5", "int6", "nf4", "fp8_e4m3"])
 @pytest.mark.parametrize("length", [1, 33, 70, 4099])
 def test_any_axes_blocks_and_odd_lengths(name, length):
     x = normal(3, 5, length)
@@ -41,7 +41,7 @@ def test_mxfp4_pads_a_short_block():
     assert_same(q.dequantize(), blockwise(normal(2, 37), "mxfp4", 32))
 
 
-@pytest.mark.parametrize("name", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("name", ["q8_0", "q5_0", "q4_0"])
 @layouts
 def test_gguf_schemes_match_its_package_byte_for_byte(name, layout):
     x = normal(600, 128)
@@ -82,8 +82,33 @@ def test_four_bits_are_packed_as_each_format_says(layout):
     assert codes("mxfp4", [6, *[0] * 15, -0.5])[:2] == [0x97, 0]
 
 
+@pytest.mark.parametrize("bits", [5, 6])
+@layouts
+def test_five_and_six_bits_are_packed_in_runs_with_their_top_bits_first(bits, layout):
+    top = 2 ** (bits - 1) - 1
+    levels = np.random.default_rng(0).integers(-top, top + 1, (3, 70))
+    levels[:, 0] = top
+    runs = np.pad(levels % 2**bits, ((0, 0), (0, 26))).reshape(3, 3, 32)
+    tops = np.zeros((3, 3, 4 * (bits - 4)), int)
+    for j in range(32):
+        byte, bit = (j // 8, j % 8) if bits == 5 else (j % 8, 2 * (j // 8))
+        tops[..., byte] += runs[..., j] // 16 << bit
+    expected = np.concatenate([tops, runs[..., :16] % 16 + runs[..., 16:] % 16 * 16], -1)
+    q = quant.quantize(layout(np.float32(levels)), f"int{bits}")
+    assert_same(q.codes, np.uint8(expected).reshape(3, -1))
+
+
 @pytest.mark.parametrize(
-    ("name", "bits"), [("int4", 4.125), ("nf4", 4.5), ("q4_0", 4.5), ("mxfp4", 4.25), ("q8_0", 8.5)]
+    ("name", "bits"),
+    [
+        ("int4", 4.125),
+        ("int5", 5.125),
+        ("nf4", 4.5),
+        ("q4_0", 4.5),
+        ("q6_0", 6.5),
+        ("mxfp4", 4.25),
+        ("q8_0", 8.5),
+    ],
 )
 def test_the_size_is_what_the_format_takes(name, bits):
     q = quant.quantize(normal(4, 256), name)
@@ -91,13 +116,14 @@ def test_the_size_is_what_the_format_takes(name, bits):
     assert f"{name!r}, shape=(4, 256)" in repr(q) and f"bits_per_value={bits}," in repr(q)
 
 
+@pytest.mark.parametrize("bits", [4, 5])
 @layouts
-def test_asymmetric_int4_spans_the_range(layout):
+def test_asymmetric_integers_span_the_range(bits, layout):
     x = normal(4, 64) + 3
-    q = quant.quantize(layout(x), "int4", block_size=32, symmetric=False)
+    q = quant.quantize(layout(x), f"int{bits}", block_size=32, symmetric=False)
     gaps = abs(q.dequantize() - x).reshape(4, 2, 32)
     assert (gaps.max(2) <= q.scale * 0.5001).all()
-    np.testing.assert_allclose(q.scale, np.ptp(x.reshape(4, 2, 32), 2) / 15, 1e-6)
+    np.testing.assert_allclose(q.scale, np.ptp(x.reshape(4, 2, 32), 2) / (2**bits - 1), 1e-6)
 
 
 @every
@@ -174,6 +200,7 @@ def test_the_search_finds_each_groups_least_error(name, symmetric):
     [
         ("q4_0", {"axis": 0}, "blocks of 32 along the last axis"),
         ("mxfp4", {"block_size": 16}, "blocks of 32"),
+        ("q6_0", {"block_size": 8}, "blocks of 32"),
         ("q8_0", {}, "multiple of 32"),
         ("nf4", {"symmetric": False}, "always symmetric"),
         ("int8", {"clip": 0}, "clip must be"),

@@ -67,7 +67,8 @@ def begin(rows: Pointer, own: Pointer) -> None:
 @native
 def loader(scheme: Scheme) -> Function:
     """The function that takes in `count` rows from `first` on, and puts their norms at `norms`, if not 0."""
-    packed, flip, unpack = scheme.bits == 4, scheme.integer_flip, unpacker(scheme)
+    packed, flip, unpack = scheme.packed, scheme.integer_flip, unpacker(scheme)
+    zero = 1 << scheme.bits - 1
     scale, factor_of = in_memory(scheme.scale).type, scalar_function(scheme.from_scale)
 
     def load(description: int, scratch: int, first: int, count: int, norms: int) -> None:
@@ -80,7 +81,7 @@ def loader(scheme: Scheme) -> Function:
             if packed:
                 unpack(codes, length, row)
                 for i in range(length):
-                    row[i] = (row[i] ^ flip) - 8
+                    row[i] = (row[i] ^ flip) - zero
             else:
                 for i in range(length):
                     row[i] = codes[i]

@@ -14,7 +14,7 @@ from nbtensor._base.dtypes import Array, float32, int64
 from nbtensor._kernels.cpu.move import fetch
 from nbtensor._kernels.scalar.program import Program, formula, in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
-from nbtensor._runtime.byte_intrinsics import FILLED, NIBBLES, fill_line, unpack_nibbles
+from nbtensor._runtime.byte_intrinsics import FILLED, NIBBLES, fill_line, pack_codes, unpack_codes
 from nbtensor._runtime.intrinsics import address_of, advance, pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
 from nbtensor._runtime.kernel import Scratch, address
@@ -59,20 +59,43 @@ def spreader(program: Program) -> Function:
 
 
 @functools.cache
+def packer(scheme: Scheme) -> Function:
+    bits, distance, high_first = scheme.bits, scheme.pair_distance, int(scheme.high_first)
+    size, run, padding = scheme.bytes_for(NIBBLES), scheme.run, scheme.padding
+
+    @jitable
+    def pack(loose: Pointer, count: int, out: Pointer) -> None:
+        """`count` codes, from a byte each. It overwrites those, and may write past them."""
+        whole, rest = count // NIBBLES, count % NIBBLES
+        for k in range(whole):
+            pack_codes(advance(out, k * size), advance(loose, k * NIBBLES), bits, distance, high_first)
+        if rest:
+            last = advance(loose, whole * NIBBLES)
+            for i in range(rest, NIBBLES):
+                last[i] = padding
+            pack_codes(last, last, bits, distance, high_first)
+            for i in range((rest + run - 1) // run * run * bits // 8):
+                out[whole * size + i] = last[i]
+
+    return pack
+
+
+@functools.cache
 def unpacker(scheme: Scheme) -> Function:
-    distance, high_first = scheme.pair_distance, int(scheme.high_first)
+    bits, distance, high_first = scheme.bits, scheme.pair_distance, int(scheme.high_first)
+    size, run = scheme.bytes_for(NIBBLES), scheme.run
 
     @jitable
     def unpack(codes: Pointer, count: int, out: Pointer) -> None:
-        """`count` codes of 4 bits, one to a byte. It may write past them, but reads no byte without one."""
-        whole = count // NIBBLES
+        """`count` packed codes, one to a byte. It may write past them, but reads only their runs."""
+        whole, rest = count // NIBBLES, count % NIBBLES
         for k in range(whole):
-            unpack_nibbles(advance(out, k * NIBBLES), advance(codes, k * NIBBLES // 2), distance, high_first)
-        if count > whole * NIBBLES:
+            unpack_codes(advance(out, k * NIBBLES), advance(codes, k * size), bits, distance, high_first)
+        if rest:
             last = advance(out, whole * NIBBLES)
-            for i in range(max(distance, (count - whole * NIBBLES + 1) // 2)):
-                last[i] = codes[whole * NIBBLES // 2 + i]
-            unpack_nibbles(last, last, distance, high_first)
+            for i in range((rest + run - 1) // run * run * bits // 8):
+                last[i] = codes[whole * size + i]
+            unpack_codes(last, last, bits, distance, high_first)
 
     return unpack
 
@@ -80,7 +103,7 @@ def unpacker(scheme: Scheme) -> Function:
 @native
 def decoder(scheme: Scheme, shifted: bool) -> Function:
     """The function that decodes `count` values of a row, from a multiple of `NIBBLES` on, to `out`."""
-    code, scale, packed, bits = scheme.code.type, in_memory(scheme.scale).type, scheme.bits == 4, scheme.bits
+    code, scale, packed, bits = scheme.code.type, in_memory(scheme.scale).type, scheme.packed, scheme.bits
     spread_scales, spread_offsets, unpack = (
         spreader(scheme.from_scale),
         spreader(Program((float32,))),

@@ -44,7 +44,7 @@ def with_bytes(x: Array, steps: Array, rows: CodedRows) -> Array | None:
         return None
     count, scheme = len(rows.codes), rows.scheme
     out = buffer_pool.empty((len(x), count), float32)
-    if len(x) <= FEW_BYTES:
+    if len(x) <= FEW_BYTES and not scheme.top_bytes:
         others, biases = _beside_codes(x, scheme)
         scratch = Scratch(float32, 4 * others.shape[1]), Scratch(int8, LINE)
         tasks = tuning.task_count(rows.codes.size, count)

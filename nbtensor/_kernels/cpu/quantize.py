@@ -12,12 +12,12 @@ import numpy as np
 
 from nbtensor._base.dtypes import Array, DType, float32
 from nbtensor._kernels.cpu import tuning
-from nbtensor._kernels.cpu.coded import LENGTH, PIECE, ROWS, decoder, described, spreader, workspace
+from nbtensor._kernels.cpu.coded import LENGTH, PIECE, ROWS, decoder, described, packer, spreader, workspace
 from nbtensor._kernels.cpu.move import fetch, stream
 from nbtensor._kernels.scalar.keys import exact_key, from_key
 from nbtensor._kernels.scalar.program import Program, formula, in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
-from nbtensor._runtime.byte_intrinsics import FILLED, NIBBLES, pack_nibbles
+from nbtensor._runtime.byte_intrinsics import FILLED, NIBBLES
 from nbtensor._runtime.intrinsics import address_of, advance, call, fence, from_bits, select, to_bits
 from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch, kernel_family
@@ -134,12 +134,7 @@ def _encode(scheme: Scheme, source: DType, shifted: bool) -> Function:
         formula(scheme.encoded(shifted), (source, float32, float32), scheme.code, float32)
     )
     scale_of, size = scalar_function(scheme.to_scale), source.itemsize
-    packed, distance, high_first, padding = (
-        scheme.bits == 4,
-        scheme.pair_distance,
-        int(scheme.high_first),
-        scheme.padding,
-    )
+    packed, bits, pack = scheme.packed, scheme.bits, packer(scheme)
 
     def run(
         task: int, x: Pointer, codes: Pointer, scales: Pointer, offsets: Pointer,
@@ -168,26 +163,11 @@ def _encode(scheme: Scheme, source: DType, shifted: bool) -> Function:
                 spread(highs, block, start, many, steps)
                 if shifted:
                     spread(lows, block, start, many, shifts)
-                target = unpacked if packed else advance(codes, row * pitch + first + start)
+                place = advance(codes, row * pitch + (first + start) * bits // 8)
+                target = unpacked if packed else place
                 for i in range(many):
                     target[i] = code_of(values[start + i], steps[i], shifts[i])
                 if packed:
-                    target, whole = (
-                        advance(codes, row * pitch + (first + start) // 2),
-                        many // NIBBLES * NIBBLES,
-                    )
-                    for k in range(many // NIBBLES):
-                        pack_nibbles(
-                            advance(target, k * NIBBLES // 2),
-                            advance(unpacked, k * NIBBLES),
-                            distance,
-                            high_first,
-                        )
-                    if many > whole:
-                        for i in range(many, whole + NIBBLES):
-                            unpacked[i] = padding
-                        pack_nibbles(unpacked, advance(unpacked, whole), distance, high_first)
-                        for i in range(max(distance, (many - whole + 1) // 2)):
-                            target[whole // 2 + i] = unpacked[i]
+                    pack(unpacked, many, place)
 
     return run

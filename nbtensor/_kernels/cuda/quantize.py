@@ -1,18 +1,19 @@
 """Quantizing and dequantizing rows whose groups are runs, in one trip through memory.
 
-Codes of 8 bits take a `Recipe`. For those of 4 bits, a thread takes 32 values, which it can pack by itself.
+Codes of 8 bits take a `Recipe`. For narrower ones, a thread takes 32 values, which it can pack by itself.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import DType, float32, float64, int32, uint8
 from nbtensor._kernels.cuda import tuning
-from nbtensor._kernels.cuda.coded import fits, four_values, words_of
+from nbtensor._kernels.cuda.coded import fits, four_values, place_of_top, words_of
 from nbtensor._kernels.cuda.operands import bits_of
 from nbtensor._kernels.cuda.rows import run
 from nbtensor._kernels.cuda.team import totals_for
@@ -48,7 +49,7 @@ def encode_rows(x: DeviceArray, rows: CodedRows, clip: float) -> bool:
     scheme, codes, scale, offset, length, block = rows
     if length % block:
         return False
-    if scheme.bits == 8:
+    if not scheme.packed:
         recipe, groups = _recipe(scheme, x.dtype, offset is not None), (x.size // block, block)
         kept = [part.reshape((-1, 1)) for part in (scale, offset) if part is not None]
         run(recipe, [x.reshape(groups), np.array(clip, float32)], (1,), codes.reshape(groups), kept=kept)
@@ -56,7 +57,7 @@ def encode_rows(x: DeviceArray, rows: CodedRows, clip: float) -> bool:
     bits = tuning.bits_for(block // RUN)
     if block != RUN << bits or block > RUN * THREADS or x.address % VECTOR_BYTES:
         return False
-    kernel, threads = _encode_nibbles(scheme, x.dtype, offset is not None), x.size // RUN
+    kernel, threads = _encode_packed(scheme, x.dtype, offset is not None), x.size // RUN
     kernel.run(
         x.gpu,
         tuning.parts(threads, THREADS),
@@ -99,7 +100,7 @@ def _recipe(scheme: Scheme, source: DType, shifted: bool) -> Recipe:
 
 
 @kernel_family
-def _encode_nibbles(scheme: Scheme, source: DType, shifted: bool) -> Function:
+def _encode_packed(scheme: Scheme, source: DType, shifted: bool) -> Function:
     """A group has `2**bits` threads. One with a signed peak has just one."""
     number, join = scalar_function(formula("x", (source,), float32, float32)), totals_for("max", int32).join
     step_of, offset_of = scalar_function(scheme.step_program(shifted)), scalar_function(scheme.offset_program)
@@ -107,10 +108,12 @@ def _encode_nibbles(scheme: Scheme, source: DType, shifted: bool) -> Function:
     element, width, size = in_memory(source).type, VECTOR_BYTES // source.itemsize, source.itemsize
     scale_type, scale_of = in_memory(scheme.scale).type, scalar_function(scheme.to_scale)
     distance, signed, first_shift = scheme.pair_distance, scheme.signed_peak, 4 * scheme.high_first
-    half = RUN // 2
+    code_bits, top_bytes, run_bytes = scheme.bits, scheme.top_bytes, scheme.bytes_for(RUN)
+    stored = math.gcd(run_bytes, VECTOR_BYTES)  # bytes at a time, to which each run is aligned
 
     def kernel(threads: int, bits: int, clip: int, x: int, codes: int, scales: int, offsets: int) -> None:
-        values, pairs, scratch = registers(element, RUN), registers(np.uint8, half), shared(np.int32, THREADS)
+        values, own = registers(element, RUN), registers(np.uint8, run_bytes)
+        scratch = shared(np.int32, THREADS)
         i, zero, factor = (
             block_index() * THREADS + thread_index(),
             np.int64(0),
@@ -133,11 +136,19 @@ def _encode_nibbles(scheme: Scheme, source: DType, shifted: bool) -> Function:
         step, offset = step_of(low, high, factor), offset_of(low, high, factor) if shifted else np.float32(0)
         if i >= threads:
             return
-        for k in range(half):
+        for k in range(top_bytes):
+            own[k] = 0
+        for k in range(RUN // 2):
             first = k + k // distance * distance
             one, other = code_of(values[first], step, offset), code_of(values[first + distance], step, offset)
-            pairs[k] = one << first_shift | other << 4 - first_shift
-        store(codes + i * half, pairs, 0, half)
+            own[top_bytes + k] = (one & 15) << first_shift | (other & 15) << 4 - first_shift
+            if top_bytes:
+                byte, bit = place_of_top(first, code_bits)
+                own[byte] |= one >> 4 << bit
+                byte, bit = place_of_top(first + distance, code_bits)
+                own[byte] |= other >> 4 << bit
+        for u in range(run_bytes // stored):
+            store(codes + i * run_bytes + u * stored, own, u * stored, stored)
         if i & (1 << bits) - 1 == 0:
             pointer(scales, scale_type)[i >> bits] = scale_of(step)
             if shifted:

@@ -20,18 +20,18 @@ class Scheme:
     encode: Function  # the code of a value, given that
     level: Function
     _: KW_ONLY
-    bits: int  # 4 or 8
+    bits: int  # 4, 5, 6 or 8
     code: DType = uint8
     scale: DType = float32  # as it is stored; uint8 holds an exponent of two
     block_size: int | None = None  # by default
     lowest: int = 0  # the least of the integer codes that go with an offset, if there can be one
     signed_peak: bool = False  # `step` takes the first value of the largest size, with its sign
-    integer_flip: int | None = (
-        None  # if levels are integers: the bits to invert in 4 of them to get level + 8
-    )
-    gguf_type: int | None = None  # then blocks are always of `block_size`, along the last axis
+    # If levels are integers: the bits to invert in a packed code to get its level + 2**(bits - 1).
+    integer_flip: int | None = None
+    gguf_type: int | None = None
 
-    # Two codes of 4 bits share a byte. They are `pair_distance` apart along the last axis, 1 or 16.
+    # The low 4 bits of two packed codes share a byte. They are `pair_distance` apart along the last axis, 1
+    # or 16. Codes of 5 or 6 bits take 16, and each run of 32 starts with their top bits, as `top_place` says.
     pair_distance: int = 1
     high_first: bool = False
     padding: int = 0  # the code that fills the last bytes of a row
@@ -42,9 +42,28 @@ class Scheme:
     def __repr__(self) -> str:
         return self.name
 
+    @property
+    def packed(self) -> bool:
+        return self.bits < 8
+
+    @property
+    def fixed_blocks(self) -> bool:
+        """Whether groups are always of `block_size` along the last axis, with scales that it measures."""
+        return self.scale != float32
+
+    @property
+    def run(self) -> int:
+        """How many codes are packed together. A row is padded to whole runs."""
+        return 2 * self.pair_distance if self.packed else 1
+
+    @property
+    def top_bytes(self) -> int:
+        """Those of a run that come before its nibbles."""
+        return self.run * (self.bits % 4) // 8
+
     def bytes_for(self, length: int) -> int:
         """Of a row of codes."""
-        return length if self.bits == 8 else -(-length // (2 * self.pair_distance)) * self.pair_distance
+        return -(-length // self.run) * self.run * self.bits // 8
 
     def encoded(self, shifted: bool) -> str:
         """Source for the code of x, with the step y, and if `shifted`, the offset z."""

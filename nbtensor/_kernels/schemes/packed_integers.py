@@ -1,0 +1,40 @@
+"""int4, int5 and int6: integers in two's complement, whose lowest is used only with an offset."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nbtensor._kernels.scalar.quantize import nearest_code, step_for
+from nbtensor._kernels.schemes.scheme import Scheme
+from nbtensor._runtime.jit import Scalar, jitable
+
+
+def _scheme(bits: int, pair_distance: int) -> Scheme:
+    sign, mask = 1 << bits - 1, (1 << bits) - 1
+    top = sign - 1
+
+    @jitable
+    def step(peak: Scalar) -> Scalar:
+        return step_for(peak, top, top)
+
+    @jitable
+    def encode(x: Scalar, step: Scalar) -> Scalar:
+        return np.uint8(nearest_code(x / step, -top, top) & mask)
+
+    @jitable
+    def level(code: Scalar) -> Scalar:
+        return np.float32(np.int8((code ^ sign) - sign))
+
+    return Scheme(
+        f"int{bits}",
+        step,
+        encode,
+        level,
+        bits=bits,
+        lowest=-sign,
+        integer_flip=sign,
+        pair_distance=pair_distance,
+    )
+
+
+INT4, INT5, INT6 = _scheme(4, pair_distance=1), _scheme(5, pair_distance=16), _scheme(6, pair_distance=16)
