@@ -32,6 +32,7 @@ from nbtensor.nn._plain import (
 )
 from nbtensor.nn._quantize import quantize
 from nbtensor.nn._random import get_rng_state, manual_seed, set_rng_state
+from nbtensor.nn._report import quantization_report
 from nbtensor.nn._unused import unused_parameters
 
 __all__ = [
@@ -75,6 +76,7 @@ __all__ = [
     "functional",
     "get_rng_state",
     "manual_seed",
+    "quantization_report",
     "quantize",
     "set_rng_state",
     "skip_init",

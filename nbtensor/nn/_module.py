@@ -17,7 +17,7 @@ from nbtensor._tensor import Tensor
 from nbtensor.nn import _hooks, _loading
 from nbtensor.nn._hooks import Hook, RemovableHandle
 from nbtensor.nn._parameter import Parameter, convert
-from nbtensor.nn._ties import joined
+from nbtensor.nn._ties import error_attribute, joined
 from nbtensor.quant import QuantizedTensor
 
 
@@ -84,6 +84,8 @@ class Module:
             )
         if isinstance(value, Parameter) and name in self._buffers:
             self._buffers = {key: saved for key, saved in self._buffers.items() if key != name}
+        if name in self._quantizable:
+            vars(self).pop(error_attribute(name), None)
         super().__setattr__(name, value)
 
     if TYPE_CHECKING:

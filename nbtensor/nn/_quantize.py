@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import gc
+import math
+import numbers
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 from nbtensor._base.diagnostics import NbtensorWarning, warn
 from nbtensor._base.shapes import Axes
 from nbtensor._core.targets import empty_cache
 from nbtensor._core.tracing import leave_trace
+from nbtensor.nn._budget import cheapest
+from nbtensor.nn._calibration import batches_of
+from nbtensor.nn._candidates import Candidate, candidates_for, costs_of
 from nbtensor.nn._module import Module
 from nbtensor.nn._recipes import Recipe, Settings, matching, overriding, recipes_for
-from nbtensor.nn._ties import Entry, entries_of
+from nbtensor.nn._ties import Entry, entries_of, error_attribute, listed
 from nbtensor.quant import QuantizedTensor
 
 Model = TypeVar("Model", bound=Module)
-
-NAMES_SHOWN = 4
 
 
 def quantize(
@@ -32,6 +35,9 @@ def quantize(
     activations: Literal["float", "int8"] | None = None,
     keep: str | Iterable[str] = (),
     overrides: Mapping[str, Settings] | None = None,
+    calibration: Iterable[Any] | None = None,
+    budget: float | None = None,
+    metric: Literal["kl", "mse"] | None = None,
 ) -> Model:
     """Quantize the weights of the `Linear` and `Embedding` layers in `module`, in place, and return it.
 
@@ -44,13 +50,23 @@ def quantize(
     Parameters
     ----------
     scheme, axis, block_size, symmetric, clip
-        As in `quant.quantize`. A scheme of None leaves floats as they are.
+        As in `quant.quantize`. A scheme may also be None, for floats, or a dict of these arguments and
+        `activations`, or a list of such candidates. With no `budget`, a layer takes the first that fits it.
     activations
         As in `quant.linear`. By default each layer keeps its own, which is "float" at first.
     keep
         Patterns, such as "*.head", for the names of weights or modules that stay as they are.
     overrides
-        For each such pattern, another scheme, or a dict of the arguments above. The first that matches holds.
+        For each such pattern, what takes the place of `scheme`. The first that matches holds.
+    calibration
+        Batches of sample inputs, which the module runs on in eval mode. A tuple or dict is several arguments.
+        Weights are then rounded so that their errors offset each other on such inputs.
+    budget
+        The most bytes that the module's state may take. Each layer gets the candidate that leaves the least
+        estimated error in the output. `quantization_report` shows them.
+    metric
+        That error: "kl" for the KL divergence of logits, or "mse" for the mean squared error. By default it is
+        "kl" if the output has a value for each row of an `Embedding`, as a language model's does.
 
     Examples
     --------
@@ -70,9 +86,15 @@ def quantize(
     entries = entries_of(module)
     main = recipes_for(scheme, [Recipe(None, axis, block_size, symmetric, clip, activations)])
     choices = _choices(entries, main, activations, keep, {} if overrides is None else overrides)
-    chosen = {entry: recipes[0] for entry, recipes in choices.items()}
-    codes = {entry: _rounded(entry, recipe) for entry, recipe in chosen.items() if recipe.scheme is not None}
-    _install(chosen, codes)
+    batches = _batches(calibration, metric, choices)
+    if budget is None:
+        choices = {entry: recipes[:1] for entry, recipes in choices.items()}
+    else:
+        sizes, room = _sizes(entries, choices, budget)
+    candidates, metric = candidates_for(module, choices, batches, metric)
+    options = list(candidates.values())
+    picks = [0] * len(options) if budget is None else cheapest(sizes, costs_of(options), room)
+    _install({entry: candidates[entry][k] for entry, k in zip(candidates, picks, strict=True)}, metric)
     return module
 
 
@@ -101,7 +123,7 @@ def _choices(
         else:
             choices[entry] = fitting
     if left:
-        reasons = "; ".join(f"{_listed(group)}, {reason}" for reason, group in left.items())
+        reasons = "; ".join(f"{listed(group)}, {reason}" for reason, group in left.items())
         if not any(recipe.scheme for recipes in choices.values() for recipe in recipes):
             raise ValueError(f"quantize: no layer can be quantized: {reasons}")
         warn(f"quantize: these stay as they are, which keep= says in silence: {reasons}", NbtensorWarning)
@@ -117,7 +139,7 @@ def _overridden(
     for pattern, settings in overrides.items():
         recipes, found = overriding(settings, main, activations), matching(pattern, weights, "overrides")
         if not found:
-            raise ValueError(f"quantize: the override {pattern!r} matches no layer of {_listed(weights)}")
+            raise ValueError(f"quantize: the override {pattern!r} matches no layer of {listed(weights)}")
         asked = dict.fromkeys(found, recipes) | asked
     return asked
 
@@ -126,31 +148,43 @@ def _kept(entries: list[Entry], keep: Any) -> set[Entry]:
     kept: set[Entry] = set()
     for pattern in keep if isinstance(keep, Iterable) and not isinstance(keep, str | Module) else [keep]:
         if not (found := matching(pattern, entries, "keep")):
-            raise ValueError(f"quantize: keep {pattern!r} matches none of {_listed(entries)}")
+            raise ValueError(f"quantize: keep {pattern!r} matches none of {listed(entries)}")
         kept.update(found)
     return kept
 
 
-def _listed(entries: Sequence[Entry]) -> str:
-    names = ", ".join(repr(entry.names[0]) for entry in entries[:NAMES_SHOWN])
-    return names + f" and {len(entries) - NAMES_SHOWN} more" * (len(entries) > NAMES_SHOWN)
+def _batches(calibration: Any, metric: str | None, choices: Mapping[Entry, list[Recipe]]) -> list[Any]:
+    if metric not in (None, "kl", "mse") or (metric and calibration is None):
+        raise ValueError(f"quantize: a metric needs calibration, and is 'kl' or 'mse'; got {metric!r}")
+    if calibration is None:
+        return []
+    for entry, recipes in choices.items():
+        if any(recipe.scheme and recipe.format_for(entry.value.shape).axes != (1,) for recipe in recipes):
+            raise ValueError("quantize: calibration needs scales that run along the rows, with axis=-1")
+    return batches_of(calibration)
 
 
-def _rounded(entry: Entry, recipe: Recipe) -> QuantizedTensor:
-    try:
-        return recipe.rounded(entry.value)
-    except ValueError as error:
-        reason = str(error).removeprefix("quantize: ")
+def _sizes(entries: list[Entry], choices: Mapping[Entry, list[Recipe]], budget: Any) -> tuple[list[Any], int]:
+    """The bytes that each choice takes, and how many the rest of the state leaves for them."""
+    if isinstance(budget, bool) or not (isinstance(budget, numbers.Real) and math.isfinite(budget)):
+        raise TypeError(f"quantize: budget must be a number of bytes, not {budget!r:.60}")
+    sizes = [[recipe.nbytes_for(entry.value) for recipe in recipes] for entry, recipes in choices.items()]
+    rest = sum(entry.value.nbytes for entry in entries if entry not in choices)
+    if (least := rest + sum(map(min, sizes))) > (most := math.floor(budget)):
         raise ValueError(
-            f"quantize: in {entry.names[0]!r}, {reason}; keep= leaves a layer as it is"
-        ) from None
+            f"quantize: the budget is {most:,} bytes, but the smallest of these schemes need {least:,}, "
+            f"of which {rest:,} are not quantized"
+        )
+    return sizes, most - rest
 
 
-def _install(chosen: Mapping[Entry, Recipe], codes: Mapping[Entry, QuantizedTensor]) -> None:
-    floats = {entry: weakref.ref(entry.value) for entry in codes}
-    for entry, recipe in chosen.items():
-        if entry in codes:
-            entry.set(codes[entry])
+def _install(chosen: Mapping[Entry, Candidate], metric: str | None) -> None:
+    floats = {entry: weakref.ref(entry.value) for entry, x in chosen.items() if x.codes is not None}
+    for entry, (recipe, codes, error, cost) in chosen.items():
+        if codes is not None:
+            entry.set(codes)
+            for layer, attribute in entry.places:
+                setattr(layer, error_attribute(attribute), (error, cost, None if cost is None else metric))
         if recipe.activations and isinstance(entry.value, QuantizedTensor):
             for layer in (layer for layer, _ in entry.places if hasattr(layer, "activations")):
                 layer.activations = recipe.activations
@@ -165,7 +199,7 @@ def _warn_of_broken_ties(alive: Mapping[int, Entry]) -> None:
     untied = {alive[id(x)]: None for module in modules for x in vars(module).values() if id(x) in alive}
     if untied:
         warn(
-            f"quantize: a module outside this one shared {_listed([*untied])}, and still has the floats; "
+            f"quantize: a module outside this one shared {listed([*untied])}, and still has the floats; "
             "quantize one that holds both, to keep them tied",
             NbtensorWarning,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,8 @@ from nbtensor.quant import QuantizedTensor
 
 if TYPE_CHECKING:
     from nbtensor.nn._module import Module
+
+NAMES_SHOWN = 4
 
 
 @dataclass(eq=False)
@@ -49,7 +52,7 @@ def entries_of(root: Module) -> list[Entry]:
             entry.names.append(joined(path, attribute))
             entry.places.append((module, attribute))
         for attribute in (name for name in own if name not in module._quantizable):
-            for x in _tensors_in(own[attribute]):
+            for x in tensors_in(own[attribute]):
                 float_holders.setdefault(_memory_of(x), joined(path, attribute))
     for entry in entries.values():
         if isinstance(entry.value, Tensor):
@@ -61,11 +64,25 @@ def joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
-    items = (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-    )
-    return [x for x in items if isinstance(x, Tensor)]
+def listed(entries: Sequence[Entry]) -> str:
+    names = ", ".join(repr(entry.names[0]) for entry in entries[:NAMES_SHOWN])
+    return names + f" and {len(entries) - NAMES_SHOWN} more" * (len(entries) > NAMES_SHOWN)
+
+
+def error_attribute(weight: str) -> str:
+    """Where a layer keeps what `quantize` measured of this weight, until that is replaced."""
+    return f"_{weight}_error"
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Those in nested lists, tuples and dicts, which may hold themselves."""
+    waiting, seen = [value], set[int]()
+    while waiting:
+        if isinstance(value := waiting.pop(), Tensor):
+            yield value
+        elif isinstance(value, dict | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            waiting += value.values() if isinstance(value, dict) else value
 
 
 def _memory_of(x: Tensor) -> int:

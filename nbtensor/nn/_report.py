@@ -1,0 +1,96 @@
+"""What each layer of a module costs, in bytes and in accuracy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nbtensor import _display
+from nbtensor.nn._module import Module
+from nbtensor.nn._ties import Entry, entries_of, error_attribute
+
+
+class LayerReport(NamedTuple):
+    """One weight. `error` and `cost` are None unless `quantize` measured them."""
+
+    name: str  # the first, if it is tied
+    shape: tuple[int, ...]
+    scheme: str  # or its dtype, if it is not quantized
+    nbytes: int
+    error: float | None  # the norm of the change in the weights, over theirs
+    cost: float | None  # what it is estimated to add to the metric
+
+
+@dataclass(frozen=True, repr=False)
+class QuantizationReport:
+    """The result of `quantization_report`. It prints as a table."""
+
+    layers: list[LayerReport]
+    nbytes: int  # of the whole state dict, with what is tied counted once
+    metric: str | None  # of the costs: "kl" or "mse"
+
+    @property
+    def cost(self) -> float | None:
+        """The sum of the layers' costs."""
+        return self.metric and sum(layer.cost or 0.0 for layer in self.layers)  # type: ignore[return-value]
+
+    def __repr__(self) -> str:
+        rows = self._cells()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = (zip(row, "<<<>>>", widths, strict=False) for row in rows)
+        return "\n".join(
+            "  ".join(f"{x:{side}{width}}" for x, side, width in line).rstrip() for line in lines
+        )
+
+    def _repr_html_(self) -> str:
+        head, *rows = self._cells()
+        return _display.table(f"{self.nbytes:,} bytes", head, rows)
+
+    def _cells(self) -> list[list[str]]:
+        def text(value: float | None, spec: str) -> str:
+            return "" if value is None else format(value, spec)
+
+        rows = [
+            [x.name, str(x.shape), x.scheme, f"{x.nbytes:,}", text(x.error, ".2%"), text(x.cost, ".1e")]
+            for x in self.layers
+        ]
+        rest = self.nbytes - sum(layer.nbytes for layer in self.layers)
+        table = [
+            ["Weight", "Shape", "Scheme", "Bytes", "Error", str(self.metric).upper()],
+            *rows,
+            ["All else", "", "", f"{rest:,}", "", ""],
+            ["Total", "", "", f"{self.nbytes:,}", "", text(self.cost, ".1e")],
+        ]
+        return [row if self.metric else row[:-1] for row in table]
+
+
+def quantization_report(module: Module) -> QuantizationReport:
+    """Return the scheme and size of each weight that `quantize` can change, and the errors that it measured.
+
+    The result prints as a table. Its `layers` are named tuples of `name`, `shape`, `scheme`, `nbytes`, `error`
+    and `cost`. `error` is the weights' relative error. `cost` is what calibration expects the layer to add to
+    `metric`. The report's own `nbytes` is that of the whole state, which is what a budget limits.
+
+    Examples
+    --------
+    >>> nbt.nn.manual_seed(0)
+    >>> nbt.nn.quantization_report(nbt.nn.quantize(nbt.nn.Linear(64, 10), "q4_0"))
+    Weight    Shape     Scheme  Bytes  Error
+    weight    (10, 64)  q4_0      360  6.30%
+    All else                       40
+    Total                         400
+    """
+    if not isinstance(module, Module):
+        raise TypeError(f"quantization_report: needs a Module, not {type(module).__name__}")
+    entries = entries_of(module)
+    found = [_layer(entry) for entry in entries if entry.is_layer_weight]
+    metric = next((metric for _, metric in found if metric), None)
+    layers = [layer if own == metric else layer._replace(cost=None) for layer, own in found]
+    return QuantizationReport(layers, sum(entry.value.nbytes for entry in entries), metric)
+
+
+def _layer(entry: Entry) -> tuple[LayerReport, str | None]:
+    x, (module, attribute) = entry.value, entry.places[0]
+    error, cost, metric = vars(module).get(error_attribute(attribute), (None, None, None))
+    scheme = x.scheme if hasattr(x, "scheme") else x.dtype.name
+    return LayerReport(entry.names[0], x.shape, scheme, x.nbytes, error, cost), metric
