@@ -9,7 +9,7 @@ from nbtensor.nn._losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, KL
 from nbtensor.nn._module import Module
 from nbtensor.nn._multihead_attention import MultiheadAttention
 from nbtensor.nn._normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
-from nbtensor.nn._parameter import Parameter
+from nbtensor.nn._parameter import Parameter, skip_init
 from nbtensor.nn._parametric_attention import ParametricAttention
 from nbtensor.nn._plain import (
     ELU,
@@ -33,8 +33,10 @@ from nbtensor.nn._plain import (
     Tanh,
     Upsample,
 )
+from nbtensor.nn._quantize import quantize
 from nbtensor.nn._random import get_rng_state, manual_seed, set_rng_state
 from nbtensor.nn._recurrent import GRU, LSTM, GRUCell, LSTMCell
+from nbtensor.nn._report import quantization_report
 from nbtensor.nn._unused import unused_parameters
 
 __all__ = [
@@ -92,7 +94,10 @@ __all__ = [
     "get_rng_state",
     "init",
     "manual_seed",
+    "quantization_report",
+    "quantize",
     "set_rng_state",
+    "skip_init",
     "unused_parameters",
     "utils",
 ]
