@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -22,6 +23,7 @@ from nbtensor._ops.factorizations import qr
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
 from nbtensor.nn import _random
+from nbtensor.nn._parameter import UninitializedParameter
 from nbtensor.random import Generator
 
 __all__ = [
@@ -114,7 +116,7 @@ def eye_(tensor: Filled) -> Filled:
     [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]
     """
     _require(tensor, "eye_", 2, 2)
-    return _stored(tensor, eye(*tensor.shape, dtype=tensor.dtype, device=tensor.device))
+    return _stored(tensor, lambda: eye(*tensor.shape, dtype=tensor.dtype, device=tensor.device))
 
 
 def dirac_(tensor: Filled, groups: int = 1) -> Filled:
@@ -133,7 +135,7 @@ def dirac_(tensor: Filled, groups: int = 1) -> Filled:
     if tensor.size:
         centre = [size // 2 for size in window]
         taps[:, :, *centre] = np.tile(np.eye(outputs // groups, inputs), (groups, 1))
-    return _stored(tensor, taps)
+    return _stored(tensor, lambda: taps)
 
 
 def uniform_(tensor: Filled, a: float = 0.0, b: float = 1.0, generator: Generator | None = None) -> Filled:
@@ -183,8 +185,12 @@ def trunc_normal_(
     low, high = sorted(math.erfc((mean - end) / scale / math.sqrt(2)) / 2 for end in (a, b))
     if not low < high:
         raise ValueError(f"trunc_normal_: with mean {mean} and std {std}, no draw lies from {a} to {b}")
-    chances = source.uniform(low, high, tensor.shape, device=tensor.device)
-    return _stored(tensor, (mean + scale * imported("nbtensor.special").ndtri(chances)).clip(a, b))
+
+    def draw() -> Tensor:
+        chances = source.uniform(low, high, tensor.shape, device=tensor.device)
+        return (mean + scale * imported("nbtensor.special").ndtri(chances)).clip(a, b)
+
+    return _stored(tensor, draw)
 
 
 def xavier_uniform_(tensor: Filled, gain: float = 1.0, generator: Generator | None = None) -> Filled:
@@ -262,9 +268,13 @@ def orthogonal_(tensor: Filled, gain: float = 1, generator: Generator | None = N
     source = _source(tensor, generator, "orthogonal_")
     _require(tensor, "orthogonal_", 2)
     rows, columns = len(tensor), math.prod(tensor.shape[1:])
-    q, r = qr(source.standard_normal((max(rows, columns), min(rows, columns))))
-    q = q * where(r.diagonal() < 0, -gain, gain)  # LAPACK's choice of signs would favour some matrices
-    return _stored(tensor, (q.T if rows < columns else q).reshape(tensor.shape).to(tensor.device))
+
+    def draw() -> Tensor:
+        q, r = qr(source.standard_normal((max(rows, columns), min(rows, columns))))
+        q = q * where(r.diagonal() < 0, -gain, gain)  # LAPACK's choice of signs would favour some matrices
+        return (q.T if rows < columns else q).reshape(tensor.shape).to(tensor.device)
+
+    return _stored(tensor, draw)
 
 
 def _require(tensor: Tensor, op: str, fewest: int = 0, most: float = math.inf) -> None:
@@ -286,9 +296,10 @@ def _source(tensor: Tensor, generator: Generator | None, op: str) -> Generator:
     return generator or _random.generator
 
 
-def _stored(tensor: Filled, values: TensorLike) -> Filled:
+def _stored(tensor: Filled, make: Callable[[], TensorLike]) -> Filled:
+    """Nothing is drawn for a parameter that `skip_init` made, which ignores a write or refuses it."""
     with no_grad():
-        tensor[...] = values
+        tensor[...] = 0 if isinstance(tensor, UninitializedParameter) else make()
     return tensor
 
 
@@ -296,14 +307,18 @@ def _uniform(tensor: Filled, low: float, high: float, generator: Generator | Non
     source = _source(tensor, generator, op)
     if not -math.inf < low <= high < math.inf:
         raise ValueError(f"{op}: cannot draw evenly from {low} to {high}")
-    return _stored(tensor, source.uniform(low, high, tensor.shape, dtype=tensor.dtype, device=tensor.device))
+    return _stored(
+        tensor, lambda: source.uniform(low, high, tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    )
 
 
 def _normal(tensor: Filled, mean: float, std: float, generator: Generator | None, op: str) -> Filled:
     source = _source(tensor, generator, op)
     if not std >= 0:
         raise ValueError(f"{op}: the standard deviation cannot be {std}")
-    return _stored(tensor, source.normal(mean, std, tensor.shape, dtype=tensor.dtype, device=tensor.device))
+    return _stored(
+        tensor, lambda: source.normal(mean, std, tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    )
 
 
 def _fans(tensor: Tensor, op: str) -> dict[str, int]:

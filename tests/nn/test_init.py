@@ -76,6 +76,16 @@ def test_an_empty_tensor(name):
     assert getattr(init, name)(nbt.empty(shape)).shape == shape
 
 
+@pytest.mark.parametrize("name", FILLS)
+def test_nothing_is_drawn_under_skip_init(name):
+    fill, state = getattr(init, name), nn.get_rng_state()
+    with nn.skip_init():
+        weight = fill((nn.Linear(3, 2) if name == "eye_" else nn.Conv1d(2, 2, 3)).weight)
+    assert nn.get_rng_state() == state
+    with pytest.raises(RuntimeError, match="skip_init"):
+        fill(weight)
+
+
 def test_a_layer_starts_as_pytorchs_rule_says():
     weight = seeded(lambda _: nn.Conv2d(3, 4, 2).weight, None)
     assert_close(seeded(lambda w: init.kaiming_uniform_(w, 5**0.5), nbt.empty_like(weight)), weight.numpy())
