@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -133,8 +133,8 @@ def dirac_(tensor: Filled, groups: int = 1) -> Filled:
         raise ValueError(f"dirac_: {outputs} output channels do not make {groups} groups")
     taps = np.zeros(tensor.shape, bool)
     if tensor.size:
-        centre = [size // 2 for size in window]
-        taps[:, :, *centre] = np.tile(np.eye(outputs // groups, inputs), (groups, 1))
+        centre: Any = (..., *(size // 2 for size in window))
+        taps[centre] = np.tile(np.eye(outputs // groups, inputs), (groups, 1))
     return _stored(tensor, lambda: taps)
 
 
