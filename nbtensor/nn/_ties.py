@@ -1,0 +1,90 @@
+"""The tensors of a module's state, each with every place that holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from nbtensor._tensor import Tensor
+from nbtensor.nn._parameter import Parameter, UninitializedParameter
+from nbtensor.quant import QuantizedTensor
+
+if TYPE_CHECKING:
+    from nbtensor.nn._module import Module
+
+NAMES_SHOWN = 4
+
+
+@dataclass(eq=False)
+class Entry:
+    """One tensor of the state dict. It has several names if it is tied."""
+
+    value: Any
+    names: list[str] = field(default_factory=list)
+    places: list[tuple[Module, str]] = field(default_factory=list)  # a module and its attribute, by name
+    float_holder: str | None = None  # the name of something that holds it and cannot hold codes
+
+    @property
+    def is_layer_weight(self) -> bool:
+        return any(attribute in module._quantizable for module, attribute in self.places)
+
+    @property
+    def takes_codes(self) -> bool:
+        """Whether a quantized tensor can take its place, and leave nothing holding the old values."""
+        is_weight = isinstance(self.value, Parameter) and self.float_holder is None
+        return is_weight or isinstance(self.value, QuantizedTensor)
+
+    def set(self, codes: QuantizedTensor) -> None:
+        for module, attribute in self.places:
+            setattr(module, attribute, codes)
+        self.value = codes
+
+
+def entries_of(root: Module) -> list[Entry]:
+    """In the order of the state dict."""
+    entries: dict[int, Entry] = {}
+    float_holders: dict[int, str] = {}
+    for path, module in root._tree(""):
+        own = vars(module)
+        for attribute in (name for name in module._saved_names() if own.get(name) is not None):
+            entry = entries.setdefault(id(own[attribute]), Entry(own[attribute]))
+            entry.names.append(joined(path, attribute))
+            entry.places.append((module, attribute))
+        for attribute in (name for name in own if name not in module._quantizable):
+            for x in tensors_in(own[attribute]):
+                float_holders.setdefault(_memory_of(x), joined(path, attribute))
+    for entry in entries.values():
+        if isinstance(entry.value, Tensor):
+            entry.float_holder = float_holders.get(_memory_of(entry.value))
+    return list(entries.values())
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def listed(entries: Sequence[Entry]) -> str:
+    names = ", ".join(repr(entry.names[0]) for entry in entries[:NAMES_SHOWN])
+    return names + f" and {len(entries) - NAMES_SHOWN} more" * (len(entries) > NAMES_SHOWN)
+
+
+def error_attribute(weight: str) -> str:
+    """Where a layer keeps what `quantize` measured of this weight, until that is replaced."""
+    return f"_{weight}_error"
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Those in nested lists, tuples and dicts, which may hold themselves."""
+    waiting, seen = [value], set[int]()
+    while waiting:
+        if isinstance(value := waiting.pop(), Tensor):
+            yield value
+        elif isinstance(value, dict | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            waiting += value.values() if isinstance(value, dict) else value
+
+
+def _memory_of(x: Tensor) -> int:
+    """A key that a tensor shares with its views."""
+    return id(x if isinstance(x, UninitializedParameter) else x._storage or x)
