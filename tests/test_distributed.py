@@ -91,6 +91,7 @@ def test_nearest(client, metric):
     ("scheme", "options"),
     [
         ("q4_0", {}),
+        ("int5", {"axis": 0}),
         ("int8", {"axis": None}),
         ("int4", {"axis": 0, "symmetric": False, "clip": 0.9}),
         ("int4", {"axis": 0, "symmetric": False, "clip": "mse"}),

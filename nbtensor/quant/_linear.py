@@ -19,8 +19,8 @@ from nbtensor._ops.creation import full, zeros
 from nbtensor._ops.repetition import pad
 from nbtensor._tensor import Tensor
 from nbtensor.quant import _coding
+from nbtensor.quant._complaint import complaint
 from nbtensor.quant._format import Format
-from nbtensor.quant._quantize import complaint
 from nbtensor.quant._quantized_tensor import QuantizedTensor, checked, made
 
 DECODED = {"cpu": 1 << 21, "cuda": 1 << 25}  # values of the weights that are held as floats at a time

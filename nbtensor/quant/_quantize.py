@@ -8,8 +8,6 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array, float32, float64
 from nbtensor._base.shapes import Axes
@@ -26,7 +24,8 @@ from nbtensor._ops.data_types import finfo
 from nbtensor._ops.norm import vector_norm
 from nbtensor._ops.views import broadcast_to
 from nbtensor._tensor import Tensor
-from nbtensor.quant import _coding
+from nbtensor.quant import _coding, _compensation
+from nbtensor.quant._complaint import complaint
 from nbtensor.quant._format import Format
 from nbtensor.quant._quantized_tensor import QuantizedTensor, checked, made
 
@@ -41,6 +40,7 @@ def quantize(
     clip: float | Literal["mse"] = 1.0,
     scale: TensorLike | None = None,
     offset: TensorLike | None = None,
+    calibration: TensorLike | None = None,
 ) -> QuantizedTensor:
     """Round `x` to the codes of `scheme`, with one scale for each group of values.
 
@@ -63,7 +63,11 @@ def quantize(
         The share of each group's range that the codes cover. "mse" takes the share, from 1 down to 0.3, that
         leaves the group with the least squared error.
     scale, offset
-        Use these, such as the attributes of a quantized calibration set, rather than measure `x`.
+        Use these, such as the attributes of another quantized tensor, rather than measure `x`.
+    calibration
+        Sample inputs, of shape (..., inputs), of a layer whose weights are `x`, of shape (outputs, inputs).
+        Codes then make up for each other's errors, so that ``calibration @ x.T`` changes little (GPTQ).
+        Scales are searched for too, unless they or a `clip` below 1 are given. Groups must lie along rows.
 
     Raises
     ------
@@ -86,7 +90,10 @@ def quantize(
     x = x if dtypes.is_float(x.dtype) else x.astype(float32)
     scales = [] if scale is None and offset is None else _given_scales(form, x, clip, scale, offset)
     share = None if clip == "mse" else float(clip)
-    return made(form, apply_several(_ENCODE, x, *scales, form=form, share=share))
+    if calibration is None:
+        return made(form, apply_several(_ENCODE, x, *scales, form=form, share=share))
+    gram = _gram_of(calibration, x, form)
+    return made(form, apply_several(_COMPENSATE, x, gram, *scales, form=form, clip=clip))
 
 
 def _encoded(_: Any, x: Array, *scales: Array, form: Format, share: float | None) -> Sequence[Array]:
@@ -103,6 +110,30 @@ def _encoded(_: Any, x: Array, *scales: Array, form: Format, share: float | None
 
 
 _ENCODE = Primitive("quantize", _encoded, results=..., shape=lambda *_, form, share: [*form.parts().values()])
+
+
+def _gram_of(calibration: TensorLike, x: Tensor, form: Format) -> Tensor:
+    samples = as_tensor(calibration, "quantize", x.device).detach()
+    common_device([x, samples], "quantize")
+    dtypes.require_real(samples.dtype, "quantize")
+    _compensation.require_rows(form)
+    count = math.prod(samples.shape[:-1])
+    if samples.shape[-1:] != x.shape[1:] or not count:
+        raise ValueError(
+            f"quantize: weights of shape {x.shape} need calibration inputs of shape (..., {x.shape[1]}), "
+            f"and at least one, not {samples.shape}"
+        )
+    wide = samples.astype(float64, copy=False).reshape(count, x.shape[1])
+    return wide.T @ wide
+
+
+def _compensated(_: Any, x: Array, gram: Array, *scales: Array, form: Format, clip: Any) -> Sequence[Array]:
+    return _compensation.encode(x, _compensation.factored(gram), form, clip, *scales)
+
+
+_COMPENSATE = Primitive(
+    "quantize", _compensated, results=..., shape=lambda *_, form, clip: [*form.parts().values()]
+)
 
 
 def _given_scales(form: Format, x: Tensor, clip: object, scale: Any, offset: Any) -> list[Tensor]:
@@ -125,17 +156,6 @@ def _given_scales(form: Format, x: Tensor, clip: object, scale: Any, offset: Any
         check(~usable, refusal(ValueError, "quantize: scales must be positive, and they and offsets finite"))
         scales.append(broadcast_to(given, form.scale_shape))
     return scales
-
-
-def complaint(x: Tensor, scheme: str) -> str:
-    """Which value cannot be quantized, and why."""
-    values = x.astype(float32, copy=False)
-    finite = isfinite(values)
-    place, need = finite.argmin(), "finite as a float32"
-    if finite.all():
-        place, need = abs(values).argmax(), f"smaller, as {scheme} keeps its scales in float16"
-    where = tuple(map(int, np.unravel_index(int(place), x.shape)))
-    return f"the value at {where} is {x[where].item()}, and must be {need}"
 
 
 def dequantize(quantized: QuantizedTensor, /) -> Tensor:

@@ -49,6 +49,19 @@ def test_searched_and_given_scales(options):
     assert_quantizes(sample("float32", 9, 33), "int4", **options)
 
 
+def test_short_runs_of_five_bits_with_offsets():
+    assert_quantizes(sample("float32", 9, 44), "int5", symmetric=False)
+
+
+def test_calibrated_weights_stay_on_their_device():
+    def parts(w, x):
+        q = nbt.quant.quantize(w, "q4_0", calibration=x)
+        return q.codes, q.scale
+
+    inputs = np.rint(4 * sample("float32", 50, 64, seed=1))  # whose products are exact
+    assert_as_on_cpu(parts, sample("float32", 9, 64), inputs)
+
+
 @pytest.mark.parametrize("name", ["int8", "q4_0", "mxfp4"])
 def test_a_value_that_is_not_finite_is_located(name):
     x = np.ones((3, 64), np.float32)
@@ -79,6 +92,15 @@ def test_nearest(metric):
         )
 
     assert_as_on_cpu(search, sample("float32", 13, 32, seed=1), sample("float32", 700, 32), ulps=64)
+
+
+def test_products_with_six_bits():
+    def product(x, w):
+        return nbt.quant.linear(x, nbt.quant.quantize(w, "q6_0"))
+
+    assert_as_on_cpu(
+        product, sample("float32", 3, 672, seed=1), sample("float32", 21, 672), ulps=64, scale=26
+    )
 
 
 def test_moving_saving_and_loading(tmp_path):

@@ -38,7 +38,7 @@ def assert_finds(queries, corpus, k, metric):
 
 
 @metrics
-@pytest.mark.parametrize("name", [None, "int8", "int4", "q8_0", "nf4"])
+@pytest.mark.parametrize("name", [None, "int8", "int4", "q8_0", "q6_0", "nf4"])
 @pytest.mark.parametrize(("many", "k"), [(3, 1), (100, 7), (20, 40)])
 def test_the_best_rows_are_found(metric, name, many, k, parallel):
     corpus = normal(1500, 64) * np.exp(normal(1500, 1, seed=2) / 4)

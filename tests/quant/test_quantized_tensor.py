@@ -15,6 +15,8 @@ X = normal(6, 4, 64)
 FORMATS = [
     ("q4_0", {}),
     ("int4", {"symmetric": False}),
+    ("q6_0", {}),
+    ("int5", {"axis": 0}),
     ("int8", {"axis": None}),
     ("int8", {"axis": 0}),
     ("nf4", {"axis": 0, "block_size": 2}),
@@ -74,6 +76,13 @@ def test_pickles_and_moves(name, options):
     moved = pickle.loads(pickle.dumps(q)).to("cpu:1")
     assert moved.device == "cpu:1"
     assert_same(moved.dequantize(), q.dequantize().numpy())
+
+
+@formats
+def test_saves_and_loads(name, options, tmp_path):
+    q = quant.quantize(X, name, **options)
+    nbt.save(tmp_path / "f", {"q": q})
+    assert_same(nbt.load(tmp_path / "f")["q"].dequantize(), q.dequantize().numpy())
 
 
 def test_a_pickle_from_before_codes_were_packed_opens():

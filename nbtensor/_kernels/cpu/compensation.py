@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -28,8 +29,8 @@ REGISTERS = 2  # of rows at a time. More hide the latency of a sum, and take lon
 
 def best_scales(
     values: Array, energy: Array, shares: Array, scheme: Scheme, shifted: bool, block: int
-) -> Array:
-    """The scale and the offset of each group, as float32 that can be stored exactly.
+) -> list[Array]:
+    """The scale, and if `shifted` the offset, of each group, as float32 that can be stored exactly.
 
     They cover the first of the `shares` of its range whose squared errors, times `energy`, are the least.
     """
@@ -38,21 +39,25 @@ def best_scales(
     tasks = tuning.task_count(values.size * len(shares), -(-rows // width))
     arrays = values, energy, shares, *out, Scratch(float32, block * width)
     _search(scheme, shifted).run(tasks, *arrays, len(shares), length, rows, block, tasks)
-    return out
+    return list(out[: 1 + shifted])
 
 
 def codes_of(
-    values: Array, scales: Array, order: Array, feedback: Array, scheme: Scheme, shifted: bool, block: int
+    values: Array, scales: Sequence[Array], order: Array, feedback: Array, scheme: Scheme, block: int
 ) -> Array:
-    """A byte for each value. Input `order[j]` first gains `feedback[j, k]` of the error of each `order[k]`."""
+    """A byte for each value. Input `order[j]` first gains `feedback[j, k]` of the error of `order[k]`.
+
+    `scales` are as `best_scales` gives them, and only the part of `feedback` below its diagonal is read.
+    """
     (length, rows), width = values.shape, _width()
     codes, errors = buffer_pool.empty(values.shape, scheme.code), buffer_pool.empty(values.shape, float32)
     tasks, scratch = tuning.task_count(8 * BAND * rows, -(-rows // width)), Scratch(float32, BAND * width)
+    kernel = _round(scheme, len(scales) == 2)
     for start in range(0, length, BAND):
         band = slice(start, start + BAND)
         carried = matmul.matmul(feedback[band, :start], errors[:start], float32)
-        arrays = values, *scales, order[band], feedback[band, band], carried, codes, errors[band], scratch
-        _round(scheme, shifted).run(tasks, *arrays, len(carried), length, rows, block, tasks)
+        given = values, scales[0], scales[-1], order[band], feedback[band, band], carried
+        kernel.run(tasks, *given, codes, errors[band], scratch, len(carried), length, rows, block, tasks)
     return codes
 
 
