@@ -52,6 +52,6 @@ def _planes(loose: Array, codes: Array, scheme: Scheme) -> list[tuple[int, list[
     planes = [(0, [pairs[..., k ^ scheme.high_first, :] for k in (0, 1)], runs[..., top_bytes:])]
     if top_bytes:
         eights = loose.reshape((*lead, -1, 4, 8))
-        by_byte = eights if scheme.bits == 5 else eights.mT
+        by_byte = eights if scheme.bits == 5 else eights.swapaxes(-1, -2)
         planes.append((4, [by_byte[..., k] for k in range(by_byte.shape[-1])], runs[..., :top_bytes]))
     return planes

@@ -93,13 +93,20 @@ def test_outputs_on_other_inputs_are_far_nearer_than_by_plain_rounding(name):
 
 def test_dead_repeated_and_too_few_inputs():
     w, x = normal(40, 96), inputs(20, 96)
-    x[:, 5], x[:, 7:9] = 0, 1e6 * x[:, 6:7]
+    x[:, 5], x[:, 7:9] = 0, x[:, 6:7]
     q = quant.quantize(w, "int4", scale=0.5, calibration=x)
     plain = quant.quantize(w, "int4", scale=0.5)
     assert_same(q.dequantize()[:, 5], plain.dequantize()[:, 5].numpy())
     assert output_error(w, q, x) < output_error(w, plain, x)
     assert quant.error(w, q).relative < 2 * quant.error(w, plain).relative
     assert_same(quant.quantize(w, "int4", scale=0.5, calibration=0 * x).codes, plain.codes.numpy())
+
+
+def test_one_huge_sample_does_not_spoil_the_others():
+    w, x, unseen = normal(40, 96), inputs(600, 96), inputs(500, 96, seed=2)
+    x[0, 7:9] = 1e6
+    q = quant.quantize(w, "q4_0", calibration=x)
+    assert output_error(w, q, unseen) < output_error(w, quant.quantize(w, "q4_0"), unseen)
 
 
 @pytest.mark.parametrize("power", [-100, 100])
