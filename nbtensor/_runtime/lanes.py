@@ -35,6 +35,11 @@ def fold_lanes(x: Scalar, combine: str) -> Scalar:
 
 
 @intrinsic
+def sums_of_four(vectors: Sequence[Scalar]) -> Scalar:
+    """Four lanes, with the sums of four vectors of at least that width. They share their shuffles."""
+
+
+@intrinsic
 def transposed_lanes(rows: Sequence[Scalar]) -> Sequence[Scalar]:
     """The columns of a square of vectors."""
 

@@ -8,6 +8,7 @@ cache. A few rows would not repay the copies, so they read keys and values where
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,226 +16,204 @@ import numpy as np
 from nbtensor._base.dtypes import Array, int64
 from nbtensor._kernels.cpu import attention_blocks as blocks
 from nbtensor._kernels.cpu import tuning
-from nbtensor._kernels.cpu.attention_blocks import BYTES, SLOTS, STORED, Tile, padded, round_up
+from nbtensor._kernels.cpu.attention_blocks import (
+    PITCH,
+    SLOTS,
+    Lines,
+    Matrix,
+    Span,
+    Tile,
+    padded,
+    part,
+    round_up,
+    row,
+)
 from nbtensor._kernels.scalar import attention as at
 from nbtensor._kernels.scalar.arithmetic import chain
+from nbtensor._kernels.scalar.attention import BYTES, STORED
 from nbtensor._kernels.scalar.exponential import exp_flushed
 from nbtensor._runtime import buffer_pool, native
 from nbtensor._runtime.hints import unrolled_range
-from nbtensor._runtime.intrinsics import address_of, advance, fma, like, pointer, prefetch, select
+from nbtensor._runtime.intrinsics import advance, fma, like, pointer, prefetch, select
 from nbtensor._runtime.jit import ConstPointer, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch, address
-from nbtensor._runtime.lanes import fold_lanes, lane_numbers, load_lanes, spread, store_lanes
+from nbtensor._runtime.lanes import fold_lanes, lane_numbers, load_lanes, spread, store_lanes, sums_of_four
 
 FEW = 16  # rows of a head, up to which its keys are read in place
-REGISTERS = 12  # for sums, of the 16 that AVX2 has
-TERMS = 32  # multiply-adds that take about as long as one element of an elementwise op
+FEW_AT_ONCE = 3  # of those rows, which with four keys fill the registers of AVX2
+PEAK, NEW_PEAK, TOTALS = 0, 1, 16  # a row's running state: its greatest score, and a vector of partial sums
 
 
-def attend(q: Array, k: Array, v: Array, mask: Any, seed: Any, settings: at.Settings) -> list[Array]:
-    """The arrays of `result_types`. No size is 0 but the width of the keys."""
-    return forward(q, k, v, mask, seed, settings, FEW)
-
-
-def forward(
-    q: Array, k: Array, v: Array, mask: Any, seed: Any, settings: at.Settings, few: int
+def attend(
+    q: Array, k: Array, v: Array, mask: Any, seed: Any, settings: at.Settings, few: int = FEW
 ) -> list[Array]:
+    """The arrays of `result_types`. No operand is empty."""
     out, sums = [buffer_pool.empty(*pair) for pair in at.result_types(q, k, v, settings=settings)]
     table, heads, rows = at.plan_for(q, k, v, mask, out, None, settings)
-    kinds, (keys, width), value_width = at.kinds_of(q, k, mask), k.shape[-2:], v.shape[-1]
+    (kind, *others), (keys, width), value_width = at.kinds_of(q, k, mask), k.shape[-2:], v.shape[-1]
     is_dense = k.strides[-1] == v.strides[-1] == k.itemsize
-    tile, in_place = _tile_for(kinds[0], rows if rows <= few and is_dense else 0, width, value_width)
-    most = tuning.task_count(heads * rows * keys * (width + value_width) // TERMS, heads * rows)
-    row_block, key_block = tuning.attention_blocks[0]
-    row_block = round_up(rows if in_place else min(row_block, -(-heads * rows // most), rows), tile.rows)
-    key_block = round_up(min(key_block, keys), blocks.WIDEST)
-    wide, value_wide, pitch = (
-        round_up(width, tile.width),
-        round_up(value_width, tile.width),
-        key_block + blocks.WIDEST,
+    tile, in_place = _tile_for(kind, rows if rows <= few and is_dense else 0, width, value_width)
+    most = tuning.task_count(
+        heads * max(rows, FEW) * keys * (width + value_width) // blocks.TERMS, heads * rows
     )
-    copied = 0 if in_place else key_block
+    row_block, key_block = tuning.attention_blocks[0]
+    row_block = round_up(
+        rows if in_place else min(row_block, rows, max(FEW, heads * rows // most)), tile.rows
+    )
+    key_block = round_up(min(key_block, keys, blocks.MOST_KEYS), blocks.WIDEST)
+    wide = round_up(max(width, value_width), tile.width)
     lengths = (
-        row_block * wide, row_block * value_wide, row_block * 2 * tile.lanes, 2 * tile.rows * pitch,
-        copied * wide, copied * max(wide, value_wide),
-    )  # fmt: skip
-    _kernel(tile, in_place, *kinds[1:]).run(
-        heads * -(-rows // row_block), table, *[0 if x is None else address(x) for x in (q, k, v, mask, out, seed)],
-        sums, settings.scale, settings.gain, row_block, key_block, Scratch(int64, row_block * SLOTS),
-        *[Scratch(q.dtype, length) for length in lengths], threads=most,
+        *[row_block * wide] * 2,
+        row_block * (TOTALS + tile.pair),
+        *[tile.rows * PITCH] * 2,
+        *[0 if in_place else key_block * wide] * 2,
+    )
+    addresses = [0 if x is None else address(x) for x in (q, k, v, mask, out, seed)]
+    _kernel(tile, in_place, *others).run(
+        heads * -(-rows // row_block), table, *addresses, sums, settings.scale, settings.gain, row_block, key_block,
+        Scratch(int64, row_block * SLOTS), *[Scratch(q.dtype, length) for length in lengths], threads=most,
     )  # fmt: skip
     return [out, sums]
 
 
 @functools.lru_cache(maxsize=512)
 def _tile_for(kind: str, few_rows: int, width: int, value_width: int) -> tuple[Tile, bool]:
-    """And whether it reads in place, for which keys and values must be whole registers."""
+    """And whether it reads in place, for which keys and values must be whole vectors."""
     tile = Tile.of(kind)
-    if not few_rows or width % tile.lanes or value_width % tile.lanes:
+    lanes = max(4, tile.lanes)
+    if not few_rows or width % lanes or value_width % lanes:
         return tile, False
-    rows = -(-few_rows // -(-few_rows // 4))
-    return tile._replace(
-        rows=rows, width=min(value_width & -value_width, (4 if rows < 4 else 2) * tile.lanes)
-    ), True
+    rows = -(-few_rows // -(-few_rows // FEW_AT_ONCE))
+    widest = lanes * (2 if rows == FEW_AT_ONCE else 4)
+    return tile._replace(rows=rows, width=min(value_width & -value_width, widest), lanes=lanes), True
 
 
 @functools.cache
 def _kernel(tile: Tile, in_place: bool, kind: str, added: str) -> Kernel:
-    lanes, size = tile.lanes, BYTES[tile.kind]
-
     def attend(
         task: int, table: ConstPointer, q: int, k: int, v: int, mask: int, out: int, seed: int, sums: Pointer,
-        scale: float, gain: float, row_block: int, key_block: int, places: Pointer, queries: Pointer,
-        results: Pointer, running: Pointer, scores: Pointer, panels: Pointer, values: Pointer,
+        scale: float, gain: float, row_block: int, key_block: int, places: Any, queries: Any, results: Any,
+        running: Any, scores: Any, bias: Any, panels: Pointer, copies: Pointer,
     ) -> None:  # fmt: skip
-        width, value_width, pitch = table[at.WIDTH], table[at.VALUE_WIDTH], key_block + blocks.WIDEST
-        wide, value_wide = padded(width, tile.width), padded(value_width, tile.width)
-        parts, bias = (table[at.ROWS] + row_block - 1) // row_block, advance(scores, tile.rows * pitch)
-        head = at.head_places(table, (q, k, v, mask, out, 0, 0, 0, 0), task // parts)
-        first_row = (parts - 1 - task % parts) * row_block  # later rows see more keys, so they start first
-        count = min(row_block, table[at.ROWS] - first_row)
-        seen = blocks.place_rows(places, table, head, first_row, count, tile)
-        factor = like(tile.zero, scale)
-        blocks.copy_queries(
-            queries, wide, table, places, at.QUERY, padded(count, tile.rows), width, factor, tile
-        )
-        for r in range(padded(count, tile.rows)):
-            _start(advance(results, r * value_wide), value_wide, advance(running, 2 * lanes * r), tile)
+        wide, value_wide = padded(table[at.WIDTH], tile.width), padded(table[at.VALUE_WIDTH], tile.width)
+        places, running = Matrix(places, SLOTS), Matrix(running, TOTALS + tile.pair)
+        queries, results = Matrix(queries, wide), Matrix(results, value_wide)
+        scores, bias = Matrix(scores, PITCH), Matrix(bias, PITCH * table[at.MASK_VARIES])
+        parts = (table[at.ROWS] + row_block - 1) // row_block
+        origins = q, k, v, mask, out, 0, 0, 0, 0
+        head, following = [at.head_places(table, origins, task // parts + n) for n in range(2)]
+        top = (parts - 1 - task % parts) * row_block  # later rows see more keys, so they start first
+        count = min(row_block, table[at.ROWS] - top)
+        seen = blocks.place_rows(places, table, head, top, count, tile)
+        blocks.copy_queries(queries, table, places, at.QUERY, padded(count, tile.rows), scale, tile)
+        _start(results, running, padded(count, tile.rows), tile)
         for first in range(0, seen, key_block):
-            keys, is_copied = min(key_block, seen - first), False
+            block, is_copied = Span(first, 0, min(key_block, seen - first)), False
             for r in range(0, count, tile.rows):
-                own, rows, totals = (
-                    advance(places, r * SLOTS),
-                    advance(queries, r * wide),
-                    advance(results, r * value_wide),
-                )
-                start, stop = blocks.visible(bias, pitch, table, own, first, keys, added, tile)
-                if start >= stop:
+                own = part(places, r, 0)
+                span = blocks.visible(bias, table, own, block, added, tile)
+                if span.start >= span.stop:
                     continue
                 if in_place:
-                    _dot_keys(scores, pitch, rows, wide, table, head, first, start, stop, kind, tile)
+                    _dot_keys(scores, part(queries, r, 0), table, head, span, kind, tile)
                     down = table[at.DOWN + at.VALUE]
-                    lines = head[at.VALUE] + (first + start) * down
+                    values = Lines(head[at.VALUE] + (first + span.start) * down, down, kind)
                 else:
+                    if (parts == 1) & (first == 0):
+                        blocks.fetch(table, following, (at.QUERY, at.KEY, at.VALUE, at.OUT), r, tile)
                     if not is_copied:
-                        blocks.copy_keys(values, wide, table, head, at.KEY, first, keys, width, kind, tile)
-                        blocks.transpose_keys(panels, values, wide, keys, tile)
-                        blocks.copy_keys(
-                            values, value_wide, table, head, at.VALUE, first, keys, value_width, kind, tile
-                        )
+                        blocks.copy_keys(Matrix(copies, wide), table, head, at.KEY, block, kind, tile)
+                        blocks.transpose_keys(panels, Matrix(copies, wide), block.stop, tile)
+                        blocks.copy_keys(Matrix(copies, value_wide), table, head, at.VALUE, block, kind, tile)
                         is_copied = True
-                    blocks.dot_panels(scores, pitch, rows, panels, wide, width, start, stop, False, tile)
-                    down = value_wide * size
-                    lines = address_of(values) + start * down
-                blocks.hide(scores, bias, pitch, table, own, first, start, stop, tile)
-                _exponentiate(
-                    scores, pitch, start, stop, advance(running, 2 * lanes * r), totals, value_wide, tile
-                )
+                    blocks.dot_panels(scores, part(queries, r, 0), panels, table[at.WIDTH], span, False, tile)
+                    values = blocks.lines_of(Matrix(copies, value_wide), span.start, tile)
+                blocks.hide(scores, bias, table, own, span, tile)
+                _exponentiate(scores, span, part(running, r, 0), part(results, r, 0), tile)
                 if table[at.DROP_BELOW]:
-                    _drop(scores, pitch, table, pointer(seed, np.int64)[0], own, first, start, stop, tile)
-                weights, stored = advance(scores, start), kind if in_place else tile.kind
-                blocks.add_product(
-                    totals, value_wide, weights, pitch, 1, (lines, down, stored), stop - start, tile
-                )
+                    _drop(scores, span, table, own, pointer(seed, np.int64)[0], tile)
+                weights, depth = part(scores, 0, span.start), span.stop - span.start
+                blocks.add_product(part(results, r, 0), weights, 1, values, depth, tile)
         for r in range(count):
-            own, state = advance(places, r * SLOTS), advance(running, 2 * lanes * r)
-            inverse = at.inverse_of(fold_lanes(load_lanes(state, lanes, lanes, lanes), "add"))
-            sums[2 * own[at.QUERY_NUMBER]], sums[2 * own[at.QUERY_NUMBER] + 1] = (
-                at.shift_for(state[0]),
-                inverse,
-            )
-            for c in range(0, value_width, lanes):
-                line = load_lanes(results, r * value_wide + c, lanes, lanes) * (inverse * like(inverse, gain))
-                store_lanes(pointer(own[at.OUT], STORED[tile.kind]), c, min(lanes, value_width - c), line)
+            _finish(row(places, r), row(running, r), row(results, r), table[at.VALUE_WIDTH], sums, gain, tile)
 
     return Kernel(attend, (tile, in_place, kind, added), native.DIRECT)
 
 
 @jitable
-def _start(result: Pointer, length: int, running: Pointer, tile: Tile) -> None:
-    """A row's `running` state is a vector of its greatest score, and one of sums of exponentials."""
-    lanes, zeros = tile.lanes, spread(tile.zero, tile.lanes)
-    for c in range(0, length, lanes):
-        store_lanes(result, c, lanes, zeros)
-    store_lanes(running, 0, lanes, spread(at.hidden(tile.zero), lanes))
-    store_lanes(running, lanes, lanes, zeros)
+def _start(results: Matrix, running: Matrix, count: int, tile: Tile) -> None:
+    blocks.fill(results.data, 0, count * results.pitch, tile.zero, tile.width)
+    for r in range(count):
+        row(running, r)[PEAK] = at.hidden(tile.zero)
+        store_lanes(row(running, r), TOTALS, tile.pair, spread(tile.zero, tile.pair))
 
 
 @jitable
 def _dot_keys(
-    scores: Pointer, pitch: int, queries: Pointer, wide: int, table: Pointer, head: Any, first: int, start: int,
-    stop: int, kind: str, tile: Tile,
-) -> None:  # fmt: skip
-    """Of a tile of rows with keys where they lie, several at a time. Their values are fetched meanwhile."""
-    lanes, rows, group = tile.lanes, tile.rows, 4 if 4 * tile.rows <= REGISTERS else 2
-    down, value_down = table[at.DOWN + at.KEY], table[at.DOWN + at.VALUE]
-    for j in range(start, stop, group):
-        keys = [head[at.KEY] + (first + min(j + n, stop - 1)) * down for n in range(group)]
-        sums = [spread(tile.zero, lanes) for n in range(rows * group)]
-        for c in range(0, table[at.WIDTH], lanes):
-            lines = [blocks.read(keys[n] + c * BYTES[kind], kind, lanes) for n in range(group)]
-            own = [load_lanes(queries, r * wide + c, lanes, lanes) for r in range(rows)]
-            sums = [fma(lines[n // rows], own[n % rows], sums[n]) for n in range(rows * group)]
-        for c in range(0, table[at.VALUE_WIDTH] * BYTES[kind], 64):
-            for n in unrolled_range(group):
-                prefetch(head[at.VALUE] + (first + j + n) * value_down + c)
-        for n in unrolled_range(rows * group):
-            scores[n % rows * pitch + j + n // rows] = fold_lanes(sums[n], "add")
-
-
-@jitable
-def _exponentiate(
-    scores: Pointer,
-    pitch: int,
-    start: int,
-    stop: int,
-    running: Pointer,
-    results: Pointer,
-    length: int,
-    tile: Tile,
+    scores: Matrix, queries: Matrix, table: Pointer, head: Sequence[int], span: Span, kind: str, tile: Tile
 ) -> None:
+    """Of a tile of rows with keys where they lie, four at a time. Their values are fetched meanwhile."""
+    lanes, rows, down, value_down = tile.lanes, tile.rows, table[at.DOWN + at.KEY], table[at.DOWN + at.VALUE]
+    for j in range(span.start, span.stop, 4):
+        keys = [head[at.KEY] + (span.first + min(j + n, span.stop - 1)) * down for n in range(4)]
+        sums = [[spread(tile.zero, lanes) for n in range(4)] for r in range(rows)]
+        for c in range(0, table[at.WIDTH], lanes):
+            own = [load_lanes(row(queries, r), c, lanes, lanes) for r in range(rows)]
+            lines = [blocks.read(keys[n] + c * BYTES[kind], kind, lanes) for n in range(4)]
+            terms = [[fma(lines[n], own[r], sums[r][n]) for r in range(rows)] for n in range(4)]
+            sums = [[terms[n][r] for n in range(4)] for r in range(rows)]
+        for c in range(0, table[at.VALUE_WIDTH] * BYTES[kind], 64):
+            for n in unrolled_range(4):
+                prefetch(head[at.VALUE] + (span.first + j + n) * value_down + c)
+        for r in unrolled_range(rows):
+            store_lanes(row(scores, r), j, 4, sums_of_four(sums[r]))
+
+
+@jitable
+def _exponentiate(scores: Matrix, span: Span, running: Matrix, results: Matrix, tile: Tile) -> None:
     """Turn a tile's scores into exponentials. Where a row's peak rises, what it has summed so far shrinks."""
-    lanes, rows = tile.lanes, tile.rows
-    peaks = [load_lanes(running, 2 * lanes * r, lanes, lanes) for r in range(rows)]
-    for j in range(start, stop, lanes):
-        peaks = [max(peaks[r], load_lanes(scores, r * pitch + j, lanes, lanes)) for r in range(rows)]
-    tops = [fold_lanes(peaks[r], "max") for r in range(rows)]
+    lanes, pair, rows = tile.lanes, tile.pair, tile.rows
+    peaks = [spread(row(running, r)[PEAK], pair) for r in range(rows)]
+    for j in range(span.start, span.stop, pair):
+        peaks = [max(peaks[r], load_lanes(row(scores, r), j, pair, pair)) for r in range(rows)]
     for r in unrolled_range(rows):
-        running[2 * lanes * r + 1] = tops[r]
+        row(running, r)[NEW_PEAK] = fold_lanes(peaks[r], "max")
     for r in range(rows):
-        state = advance(running, 2 * lanes * r)
-        before, peak = state[0], state[1]
-        shift, total = at.shift_for(peak), load_lanes(state, lanes, lanes, lanes)
+        state, own, result = row(running, r), row(scores, r), row(results, r)
+        before, peak, total = state[PEAK], state[NEW_PEAK], load_lanes(state, TOTALS, pair, pair)
         if (before < peak) & (before > at.hidden(before)):
-            total = _shrunk(total, advance(results, r * length), length, exp_flushed(before - peak), lanes)
-        for j in range(r * pitch + start, r * pitch + stop, lanes):
-            powers = exp_flushed(load_lanes(scores, j, lanes, lanes) - shift)
-            store_lanes(scores, j, lanes, powers)
-            total += powers
-        store_lanes(state, 0, lanes, spread(peak, lanes))
-        store_lanes(state, lanes, lanes, total)
+            factor = spread(exp_flushed(before - peak), lanes)
+            for c in range(0, results.pitch, lanes):
+                store_lanes(result, c, lanes, chain(factor, load_lanes(result, c, lanes, lanes)))
+            total *= exp_flushed(before - peak)
+        shift, rest = at.shift_for(peak), span.start + (padded(span.stop, pair) - span.start & -2 * pair)
+        for j in range(span.start, rest, 2 * pair):  # four registers hide the polynomial's latency
+            store_lanes(own, j, 2 * pair, exp_flushed(load_lanes(own, j, 2 * pair, 2 * pair) - shift))
+            total = total + load_lanes(own, j, pair, pair) + load_lanes(own, j + pair, pair, pair)
+        if rest < span.stop:
+            store_lanes(own, rest, pair, exp_flushed(load_lanes(own, rest, pair, pair) - shift))
+            total += load_lanes(own, rest, pair, pair)
+        state[PEAK] = peak
+        store_lanes(state, TOTALS, pair, total)
 
 
 @jitable
-def _shrunk(total: Scalar, result: Pointer, length: int, factor: Scalar, lanes: int) -> Scalar:
-    for c in range(0, length, lanes):
-        store_lanes(result, c, lanes, chain(factor, load_lanes(result, c, lanes, lanes)))
-    return total * factor
-
-
-@jitable
-def _drop(
-    weights: Pointer, pitch: int, table: Pointer, seed: int, places: Pointer, first: int, start: int, stop: int,
-    tile: Tile,
-) -> None:  # fmt: skip
-    lanes = tile.lanes
+def _drop(weights: Matrix, span: Span, table: Pointer, places: Matrix, seed: int, tile: Tile) -> None:
+    pair = tile.pair
     for r in range(tile.rows):
-        numbers = places[r * SLOTS + at.SCORE_NUMBER] + first + lane_numbers(lanes)
-        for j in range(start, stop, lanes):
-            line = load_lanes(weights, r * pitch + j, lanes, lanes)
-            store_lanes(
-                weights,
-                r * pitch + j,
-                lanes,
-                select(at.is_dropped(table, seed, numbers + j), tile.zero, line),
-            )
+        own, numbers = row(weights, r), row(places, r)[at.SCORE_NUMBER] + span.first + lane_numbers(pair)
+        for j in range(span.start, span.stop, pair):
+            kept = select(at.is_dropped(table, seed, numbers + j), tile.zero, 1)
+            store_lanes(own, j, pair, load_lanes(own, j, pair, pair) * kept)
+
+
+@jitable
+def _finish(
+    places: Pointer, state: Pointer, result: Pointer, length: int, sums: Pointer, gain: Scalar, tile: Tile
+) -> None:
+    lanes, saved = tile.lanes, advance(sums, 2 * places[at.QUERY_NUMBER])
+    inverse = at.inverse_of(fold_lanes(load_lanes(state, TOTALS, tile.pair, tile.pair), "add"))
+    saved[0], saved[1] = at.shift_for(state[PEAK]), inverse
+    target, factor = pointer(places[at.OUT], STORED[tile.kind]), inverse * like(inverse, gain)
+    for c in range(0, length, lanes):
+        store_lanes(target, c, min(lanes, length - c), load_lanes(result, c, lanes, lanes) * factor)

@@ -66,7 +66,7 @@ band = (1 << 10, 1 << 19)
 
 # The queries and the keys in a block of attention, forward and then backward. All that a block reads and
 # writes should fit the second-level cache.
-attention_blocks = ((192, 256), (96, 96))
+attention_blocks = ((384, 256), (144, 192))
 
 # Elements that one piece of a ragged segment may have. Longer segments are cut, so that threads share them.
 segment_piece = 1 << 15

@@ -22,6 +22,9 @@ busy_threads = 1 << 17
 # Rows up to this long are sorted with positions of 32 bits, which move faster.
 narrow_positions = 2**31 - 1
 
+# Blocks of attention that fill a large card. With fewer, the keys are cut into segments.
+attention_blocks = 256
+
 # Elements of an image that a convolution unfolds at a time.
 unfolded = 1 << 25
 

@@ -18,8 +18,9 @@ from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.layout import Axis, Layouts, coalesce
 from nbtensor._kernels.scalar.exponential import exp_flushed
+from nbtensor._kernels.scalar.halves import from_bfloat16, from_float16
 from nbtensor._kernels.scalar.keys import random_bits
-from nbtensor._runtime.intrinsics import advance, like, select
+from nbtensor._runtime.intrinsics import advance, like, pointer, select
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 
 # The operands. Arrays have strides in bytes. The last three are counters: of a score for dropout, of a query,
@@ -28,9 +29,15 @@ QUERY, KEY, VALUE, MASK, OUT, GRAD, SCORE_NUMBER, QUERY_NUMBER, KEY_NUMBER = ran
 
 # The table. DOWN and ACROSS have the strides of each operand's last two axes. AXES has a size and strides for
 # each leading axis, from the innermost: first the SHARED ones, then those that count the heads.
-QUERIES, KEYS, WIDTH, VALUE_WIDTH, ROWS, SHARED, UNSHARED, IS_CAUSAL, MASKING, DROP_BELOW, DOWN = range(11)
+QUERIES, KEYS, WIDTH, VALUE_WIDTH, ROWS, SHARED, UNSHARED = range(7)
+IS_CAUSAL, MASKING, MASK_VARIES, DROP_BELOW, DOWN = range(7, 12)  # a mask may vary from row to row
 ACROSS, AXES = DOWN + OPERANDS, DOWN + 2 * OPERANDS
 UNMASKED, BOOLEAN, ADDITIVE = range(3)
+
+# By `kind`, which is the name of a dtype
+STORED: dict[str, Any] = {"bool": np.uint8, "float32": np.float32, "float64": np.float64}
+STORED |= {"float16": np.uint16, "bfloat16": np.uint16}
+BYTES = {kind: np.dtype(stored).itemsize for kind, stored in STORED.items()}
 
 
 class Settings(NamedTuple):
@@ -99,8 +106,10 @@ def _plan(given: Layouts, stack: Shape, keyed: Shape | None, masking: int, setti
     shared = [axis for axis in axes if not any(axis.strides[k] for k in (KEY, VALUE, KEY_NUMBER))]
     shared, unshared = coalesce(shared), coalesce([axis for axis in axes if axis not in shared])
     rows = queries * math.prod(axis.size for axis in shared)
-    table = [queries, keys, width, value_width, rows, len(shared), len(unshared), settings.is_causal, masking]
-    table += [round(settings.dropout * 2**32), *(steps[k] for k in (-2, -1) for steps in strides)]
+    table = [queries, keys, width, value_width, rows, len(shared), len(unshared)]
+    varies = any([strides[MASK][-2], *(axis.strides[MASK] for axis in shared)])
+    table += [settings.is_causal, masking, varies, round(settings.dropout * 2**32)]
+    table += [steps[k] for k in (-2, -1) for steps in strides]
     table += [word for axis in (unshared + shared)[::-1] for word in (axis.size, *axis.strides)]
     return Plan(np.array(table, np.int64), math.prod(axis.size for axis in unshared), rows)
 
@@ -148,6 +157,21 @@ def row_places(table: Pointer, head: Sequence[int], row: int) -> tuple[Sequence[
 def keys_seen(table: Pointer, query: int) -> int:
     """How many, from the first on, but for the mask."""
     return select(table[IS_CAUSAL] != 0, min(table[KEYS], query + 1), table[KEYS])
+
+
+@jitable
+def widened(stored: Scalar, kind: str) -> Scalar:
+    """A number as a float, and a bool as what a mask adds."""
+    if kind == "bool":
+        return select(stored, np.float32(0), -math.inf)
+    if kind == "float16":
+        return from_float16(stored)
+    return from_bfloat16(stored) if kind == "bfloat16" else stored
+
+
+@jitable
+def element(address: int, kind: str) -> Scalar:
+    return widened(pointer(address, STORED[kind])[0], kind)
 
 
 @jitable

@@ -319,6 +319,20 @@ def fold_lanes(e: Emitter, x: Register, combine: str) -> Any:
 
 
 @_builtin
+def sums_of_four(e: Emitter, vectors: tuple[Register, ...]) -> Any:
+    count = vectors[0].lanes
+    evens = [start + k for start in range(0, count, 4) for k in (0, 2, count, count + 2)]
+
+    def paired(a: Register, b: Register) -> Register:
+        return e.binary("+", e.picked(a, evens, b), e.picked(a, [k + 1 for k in evens], b))
+
+    x = paired(paired(*vectors[:2]), paired(*vectors[2:]))
+    while (half := x.lanes // 2) >= 4:
+        x = e.binary("+", e.picked(x, range(half)), e.picked(x, range(half, 2 * half)))
+    return x
+
+
+@_builtin
 def transposed_lanes(e: Emitter, rows: tuple[Register, ...]) -> Any:
     """Each step swaps the off-diagonal quarters of squares that are half as wide as the last step's."""
     count = side = len(rows)

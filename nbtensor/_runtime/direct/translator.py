@@ -2,6 +2,7 @@
 
 A variable keeps the type that it had before a loop or a branch, and one that is first set within does not
 outlive it. A list comprehension over a constant range gives a tuple, whose items can stay in registers.
+A named tuple can be made and passed on, but no loop or branch may give its variable another.
 """
 
 from __future__ import annotations
@@ -59,6 +60,8 @@ def _called(e: Emitter, function: Any, arguments: Sequence[Any]) -> Any:
     if isinstance(function, type) and issubclass(function, np.generic):
         (value,) = arguments
         return e.cast(value, np.dtype(function))
+    if isinstance(function, type) and issubclass(function, tuple):
+        return function(*arguments)
     if function is abs and dtype_of(arguments[0]).kind == "c":
         function = complex_numbers.absolute
     if isinstance(function, ByKind):

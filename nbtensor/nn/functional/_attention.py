@@ -76,8 +76,9 @@ def scaled_dot_product_attention(
     stacks = [(*x.shape[:-3], q.shape[-3]) if enable_gqa else x.shape[:-2] for x in (q, k, v)]
     rank = len(shapes.broadcast(_OP, *stacks)) + 2
     scores = *shapes.broadcast(_OP, *stacks[:2]), q.shape[-2], k.shape[-2]
-    inputs = [q, k, v] if attn_mask is None else [q, k, v, _mask(attn_mask, q, scores)]
-    inputs = [x if x.ndim == rank else x[(None,) * (rank - x.ndim)] for x in inputs]
+    inputs = [x if x.ndim == rank else x[(None,) * (rank - x.ndim)] for x in (q, k, v)]
+    if attn_mask is not None:
+        inputs.append(_mask(attn_mask, q, scores))
     if dropout := fraction(dropout_p, "dropout_p", _OP):
         inputs.append(new_seed(q.device))
     settings = Settings(float(scale), bool(is_causal), dropout, scores, _axis_of_queries(q))
@@ -120,7 +121,7 @@ def _mask(given: TensorLike, q: Tensor, scores: Shape) -> Tensor:
         raise TypeError(f"{_OP}: the mask must be bools or floats, not {mask.dtype}; convert with astype")
     if not shapes.broadcasts_to(mask.shape, scores):
         raise ValueError(f"{_OP}: a mask of shape {mask.shape} does not fit scores of shape {scores}")
-    return mask
+    return mask if mask.ndim else mask[None]
 
 
 def _axis_of_queries(q: Tensor) -> int:

@@ -1,6 +1,6 @@
 """Attention and its gradient as primitives, whose kernels go block by block and never hold the scores.
 
-Their inputs have one rank. The `extras` are the mask, if any, and then dropout's seed, if any. Other
+Queries, keys and values have one rank. The `extras` are the mask, if any, and then dropout's seed, if any. Other
 derivatives are those of `composed`, which does hold the scores.
 """
 

@@ -1,0 +1,168 @@
+"""Attention, by a softmax that runs over one tile of keys at a time, so that the scores are never held.
+
+A block owns a tile of a head's rows. Where those are too few to fill the card, as when a token is decoded, the
+keys are cut into segments, whose results a second kernel merges in order.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._kernels.cuda import attention_tiles as tiles
+from nbtensor._kernels.cuda import tuning
+from nbtensor._kernels.cuda.attention_tiles import Source, Tile
+from nbtensor._kernels.cuda.operands import bits_of
+from nbtensor._kernels.cuda.walk import words_on
+from nbtensor._kernels.scalar import attention as at
+from nbtensor._kernels.scalar.arithmetic import chain
+from nbtensor._kernels.scalar.attention import STORED
+from nbtensor._kernels.scalar.exponential import exp_flushed
+from nbtensor._runtime.cuda.intrinsics import block_index, thread_index
+from nbtensor._runtime.cuda.kernel import THREADS, direct, kernel_family, resident
+from nbtensor._runtime.intrinsics import advance, from_bits, like, pointer, select
+from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
+
+
+def attend(
+    q: DeviceArray, k: DeviceArray, v: DeviceArray, mask: Any, seed: Any, settings: at.Settings
+) -> list[DeviceArray]:
+    """The arrays of `result_types`. No operand is empty."""
+    gpu, (keys, columns) = q.gpu, v.shape[-2:]
+    out, sums = [gpu.empty(*pair) for pair in at.result_types(q, k, v, settings=settings)]
+    words, heads, rows = at.plan_for(q, k, v, mask, out, None, settings)
+    table, tile = words_on(gpu, tuple(words.tolist())), Tile.of(at.kinds_of(q, k, mask), columns)
+    blocks = heads * tuning.parts(rows, tile.size) * tuning.parts(columns, tile.across * tile.size)
+    span = tuning.parts(keys, tile.size * max(1, tuning.attention_blocks // blocks)) * tile.size
+    segments, gain = tuning.parts(keys, span), bits_of(settings.gain)
+    partial = gpu.empty((heads * rows, segments, columns + 2), q.dtype) if segments > 1 else 0
+    arrays = [0 if x is None else x for x in (q, k, v, mask, out, seed)]
+    _attend(tile).run(
+        gpu, blocks * segments, table, *arrays, sums, partial, bits_of(settings.scale), gain, segments, span
+    )
+    if segments > 1:
+        _merge(tile.kind).run(
+            gpu, tuning.parts(out.size, THREADS), table, out, sums, partial, gain, segments, out.size
+        )
+    return [out, sums]
+
+
+@kernel_family
+def _attend(tile: Tile) -> Function:
+    side, size, number = tile.side, tile.size, STORED[tile.kind]
+    area, wide = side * side, tile.across * size
+
+    def run(
+        words: int, q: int, k: int, v: int, mask: int, out: int, seed: int, sums: int, partial: int, scale: int,
+        gain: int, segments: int, span: int,
+    ) -> None:  # fmt: skip
+        table = pointer(words, np.int64)
+        rows, columns = table[at.ROWS], table[at.VALUE_WIDTH]
+        down, across = (rows + size - 1) // size, (columns + wide - 1) // wide
+        segment, rest = block_index() % segments, block_index() // segments
+        left, top = rest % across * wide, (down - 1 - rest // across % down) * size  # the longest start first
+        block = tiles.block_for(table, (q, k, v, mask, out, 0, 0, 0, 0), rest // across // down, tile)
+        tiles.place_rows(block, top, tile)
+        results, peaks, totals = (
+            tiles.cleared(tile.across * area, tile),
+            tiles.cleared(side, tile),
+            tiles.cleared(side, tile),
+        )
+        bias, one = tiles.cleared(area, tile), number(1)
+        for i in range(side):
+            peaks[i] = at.hidden(one)
+        stop = min((segment + 1) * span, tiles.most_keys_seen(table, top, tile))
+        for first in range(segment * span, stop, size):
+            if not tiles.load_bias(bias, block, first, first, False, tile):
+                continue
+            queries = Source(at.QUERY, 0, tiles.number_from(scale, tile))
+            scores = tiles.dots(block, queries, Source(at.KEY, first, one), rows - top, False, tile)
+            _exponentiate(scores, bias, peaks, totals, results, tile)
+            if table[at.DROP_BELOW]:
+                for n in range(area):
+                    is_dropped = tiles.is_dropped(block, pointer(seed, np.int64)[0], first, n, False, tile)
+                    scores[n] = select(is_dropped, tile.zero, scores[n])
+            values, depth = Source(at.VALUE, first, one), min(size, stop - first)
+            tiles.add_weighted(results, scores, block, values, left, rows - top, depth, tile)
+        for i in range(side):
+            r, total = tiles.own(i, tile), tiles.team_total(totals[i], "add")
+            query, is_first = (
+                tiles.place(block, at.QUERY_NUMBER, r, tile),
+                (left == 0) & (tiles.other(0) == 0),
+            )
+            target, factor = pointer(tiles.place(block, at.OUT, r, tile), number), one
+            if top + r < rows:
+                if segments > 1:
+                    target = advance(pointer(partial, number), (query * segments + segment) * (columns + 2))
+                    if is_first:
+                        target[columns], target[columns + 1] = peaks[i], total
+                else:
+                    factor = _finish(advance(pointer(sums, number), 2 * query), peaks[i], total, is_first)
+                    factor *= tiles.number_from(gain, tile)
+                for m in range(tile.across * side):
+                    n = m // side * area + i * side + m % side
+                    if left + tiles.column(n, tile) < columns:
+                        target[left + tiles.column(n, tile)] = results[n] * factor
+
+    return direct(resident(2, run))
+
+
+@jitable
+def _exponentiate(
+    scores: Pointer, bias: Pointer, peaks: Pointer, totals: Pointer, results: Pointer, tile: Tile
+) -> None:
+    """Turn a thread's scores into exponentials. Where a row's peak rises, what it has summed so far shrinks."""
+    side = tile.side
+    for i in range(side):
+        own, peak = advance(scores, i * side), peaks[i]
+        for j in range(side):
+            own[j] = at.masked(own[j], bias[i * side + j])
+            peak = max(peak, own[j])
+        peak = tiles.team_total(peak, "max")
+        factor, peaks[i] = exp_flushed(peaks[i] - at.shift_for(peak)), peak
+        totals[i] *= factor
+        for j in range(side):
+            own[j] = exp_flushed(own[j] - at.shift_for(peak))
+            totals[i] += own[j]
+            for t in range(tile.across):
+                results[(t * side + i) * side + j] = chain(factor, results[(t * side + i) * side + j])
+
+
+@jitable
+def _finish(saved: Pointer, peak: Scalar, total: Scalar, saves: bool) -> Scalar:
+    """The factor for a row's results."""
+    if saves:
+        saved[0], saved[1] = at.shift_for(peak), at.inverse_of(total)
+    return at.inverse_of(total)
+
+
+@kernel_family
+def _merge(kind: str) -> Function:
+    """A thread for each result. A row's record for a segment is its sums, its peak and its total."""
+    number = STORED[kind]
+
+    def run(words: int, out: int, sums: int, partial: int, gain: int, segments: int, size: int) -> None:
+        table, index = pointer(words, np.int64), block_index() * THREADS + thread_index()
+        if index >= size:
+            return
+        rows, columns = table[at.ROWS], table[at.VALUE_WIDTH]
+        head = at.head_places(table, (0, 0, 0, 0, out, 0, 0, 0, 0), index // columns // rows)
+        places, c, pitch = (
+            at.row_places(table, head, index // columns % rows)[0],
+            index % columns,
+            columns + 2,
+        )
+        records = advance(pointer(partial, number), places[at.QUERY_NUMBER] * segments * pitch)
+        peak, total, result = at.hidden(number(0)), number(0), number(0)
+        for n in range(segments):
+            peak = max(peak, records[n * pitch + columns])
+        for n in range(segments):
+            factor = exp_flushed(records[n * pitch + columns] - at.shift_for(peak))
+            total += factor * records[n * pitch + columns + 1]
+            result += chain(factor, records[n * pitch + c])
+        inverse = _finish(advance(pointer(sums, number), 2 * places[at.QUERY_NUMBER]), peak, total, c == 0)
+        pointer(places[at.OUT], number)[c] = result * inverse * like(result, from_bits(np.float64(0), gain))
+
+    return direct(run)

@@ -1,0 +1,188 @@
+"""The gradients of attention, with the scores computed again tile by tile.
+
+In one kernel a block owns some queries, and in the next some keys and their values. That takes the scores
+twice, but each sum has one owner, and so needs no atomics.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._kernels.cuda import attention_tiles as tiles
+from nbtensor._kernels.cuda import tuning
+from nbtensor._kernels.cuda.attention_tiles import Block, Source, Tile
+from nbtensor._kernels.cuda.operands import bits_of
+from nbtensor._kernels.cuda.walk import words_on
+from nbtensor._kernels.scalar import attention as at
+from nbtensor._kernels.scalar.arithmetic import chain_either
+from nbtensor._kernels.scalar.attention import STORED
+from nbtensor._runtime.cuda.intrinsics import barrier, block_index
+from nbtensor._runtime.cuda.kernel import direct, kernel_family, resident
+from nbtensor._runtime.hints import rare_range
+from nbtensor._runtime.intrinsics import advance, pointer, select
+from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
+
+
+class _Saved(NamedTuple):
+    """What turns scores into weights and their gradients. `sums` and `means` go by the number of a query."""
+
+    sums: Pointer
+    means: Pointer
+    seed: int
+    gain: Scalar
+
+
+def gradients(
+    q: DeviceArray, k: DeviceArray, v: DeviceArray, mask: Any, seed: Any, grad: DeviceArray, out: DeviceArray,
+    sums: DeviceArray, settings: at.Settings,
+) -> list[DeviceArray]:  # fmt: skip
+    """The arrays of `gradient_types`. `out` and the contiguous `sums` are what `attend` gave."""
+    gpu, (keys, width) = q.gpu, k.shape[-2:]
+    for_q, for_k, for_v = [gpu.empty(*pair) for pair in at.gradient_types(q, k, v, settings=settings)]
+    words, heads, rows = at.plan_for(q, k, v, mask, out, grad, settings)
+    arguments = (
+        words_on(gpu, tuple(words.tolist())), *[0 if x is None else x for x in (q, k, v, mask, out, grad, seed)],
+        sums, gpu.empty(sums.shape[:-1], q.dtype), bits_of(settings.scale), bits_of(settings.gain),
+    )  # fmt: skip
+    for family, lines, columns, results in (
+        (_for_queries, rows, width, [for_q]),
+        (_for_keys, keys, max(width, v.shape[-1]), [for_k, for_v]),
+    ):
+        tile = Tile.of(at.kinds_of(q, k, mask), columns)
+        down, across = tuning.parts(lines, tile.size), tuning.parts(columns, tile.across * tile.size)
+        family(tile).run(gpu, heads * down * across, *arguments, down, across, *results)
+    return [for_q, for_k, for_v]
+
+
+@kernel_family
+def _for_queries(tile: Tile) -> Function:
+    """It also finds the `means`."""
+    size, area, number = tile.size, tile.side * tile.side, STORED[tile.kind]
+
+    def run(
+        words: int, q: int, k: int, v: int, mask: int, out: int, grad: int, seed: int, sums: int, means: int,
+        scale: int, gain: int, down: int, across: int, for_q: int,
+    ) -> None:  # fmt: skip
+        table, rest = pointer(words, np.int64), block_index() // across
+        left, top = block_index() % across * tile.across * size, (down - 1 - rest % down) * size
+        block = tiles.block_for(table, (q, k, v, mask, out, grad, 0, 0, 0), rest // down, tile)
+        saved = _Saved(pointer(sums, number), pointer(means, number), seed, tiles.number_from(gain, tile))
+        count, factor, one = table[at.ROWS] - top, tiles.number_from(scale, tile), number(1)
+        tiles.place_rows(block, top, tile)
+        _find_means(block, saved.means, tile)
+        results, bias = tiles.cleared(tile.across * area, tile), tiles.cleared(area, tile)
+        stop = tiles.most_keys_seen(table, top, tile)
+        for first in range(0, stop, size):
+            if not tiles.load_bias(bias, block, first, first, False, tile):
+                continue
+            keys = Source(at.KEY, first, one)
+            weights = tiles.dots(block, Source(at.QUERY, 0, factor), keys, count, False, tile)
+            _weigh(weights, bias, block, saved, False, tile)
+            slopes = tiles.dots(
+                block, Source(at.GRAD, 0, one), Source(at.VALUE, first, one), count, True, tile
+            )
+            _differentiate(weights, slopes, block, saved, first, False, tile)
+            tiles.add_weighted(results, slopes, block, keys, left, count, min(size, stop - first), tile)
+        for n in range(tile.across * area):
+            r, c = tiles.own(n % area // tile.side, tile), left + tiles.column(n, tile)
+            if (r < count) & (c < table[at.WIDTH]):
+                query = tiles.place(block, at.QUERY_NUMBER, r, tile)
+                pointer(for_q, number)[query * table[at.WIDTH] + c] = results[n] * factor
+
+    return direct(resident(2, run))
+
+
+@kernel_family
+def _for_keys(tile: Tile) -> Function:
+    size, area, number = tile.size, tile.side * tile.side, STORED[tile.kind]
+
+    def run(
+        words: int, q: int, k: int, v: int, mask: int, out: int, grad: int, seed: int, sums: int, means: int,
+        scale: int, gain: int, down: int, across: int, for_k: int, for_v: int,
+    ) -> None:  # fmt: skip
+        table, rest = pointer(words, np.int64), block_index() // across
+        left, first = block_index() % across * tile.across * size, rest % down * size
+        block = tiles.block_for(table, (q, k, v, mask, out, grad, 0, 0, 0), rest // down, tile)
+        saved = _Saved(pointer(sums, number), pointer(means, number), seed, tiles.number_from(gain, tile))
+        count, one, bias = table[at.KEYS] - first, number(1), tiles.cleared(area, tile)
+        queries, grads = Source(at.QUERY, 0, tiles.number_from(scale, tile)), Source(at.GRAD, 0, one)
+        key_sums, value_sums = (
+            tiles.cleared(tile.across * area, tile),
+            tiles.cleared(tile.across * area, tile),
+        )
+        for top in range(0, table[at.ROWS], size):
+            if tiles.most_keys_seen(table, top, tile) <= first:
+                continue
+            tiles.place_rows(block, top, tile)
+            if not tiles.load_bias(bias, block, first, top, True, tile):
+                continue
+            weights = tiles.dots(block, Source(at.KEY, first, one), queries, count, False, tile)
+            _weigh(weights, bias, block, saved, True, tile)
+            slopes = tiles.dots(block, Source(at.VALUE, first, one), grads, count, True, tile)
+            _differentiate(weights, slopes, block, saved, first, True, tile)
+            depth = min(size, table[at.ROWS] - top)
+            tiles.add_weighted(value_sums, weights, block, grads, left, count, depth, tile)
+            tiles.add_weighted(key_sums, slopes, block, queries, left, count, depth, tile)
+        key = block.head[at.KEY_NUMBER] + first
+        _store(pointer(for_k, number), key, table[at.WIDTH], key_sums, left, count, tile)
+        _store(pointer(for_v, number), key, table[at.VALUE_WIDTH], value_sums, left, count, tile)
+
+    return direct(resident(1, run))
+
+
+@jitable
+def _find_means(block: Block, means: Pointer, tile: Tile) -> None:
+    """Under each row's weights, of their gradients: the dot product of its result with the gradient of that.
+
+    Blocks that share a row write the same bits.
+    """
+    table = block.table
+    for i in rare_range(tile.side):
+        r, total = tiles.own(i, tile), tile.zero
+        for c in range(tiles.other(0), table[at.VALUE_WIDTH], tiles.TEAM):
+            grad = at.element(
+                tiles.place(block, at.GRAD, r, tile) + c * table[at.ACROSS + at.GRAD], tile.kind
+            )
+            out = at.element(tiles.place(block, at.OUT, r, tile) + c * table[at.ACROSS + at.OUT], tile.kind)
+            total += chain_either(grad, out)
+        total = tiles.team_total(total, "add")
+        if tiles.other(0) == 0:
+            means[tiles.place(block, at.QUERY_NUMBER, r, tile)] = total
+    barrier()
+
+
+@jitable
+def _query_of(block: Block, n: int, owns_keys: bool, tile: Tile) -> int:
+    return tiles.place(block, at.QUERY_NUMBER, tiles.pair_of(n, owns_keys, tile)[0], tile)
+
+
+@jitable
+def _weigh(scores: Pointer, bias: Pointer, block: Block, saved: _Saved, owns_keys: bool, tile: Tile) -> None:
+    for n in range(tile.side * tile.side):
+        sums = advance(saved.sums, 2 * _query_of(block, n, owns_keys, tile))
+        scores[n] = at.weight_of(at.masked(scores[n], bias[n]), sums[0], sums[1])
+
+
+@jitable
+def _differentiate(
+    weights: Pointer, pulls: Pointer, block: Block, saved: _Saved, first: int, owns_keys: bool, tile: Tile
+) -> None:
+    """Apply dropout to the weights, and turn their gradients into those of the scores."""
+    for n in range(tile.side * tile.side):
+        weight, pull = weights[n], pulls[n]
+        if block.table[at.DROP_BELOW]:
+            is_dropped = tiles.is_dropped(block, pointer(saved.seed, np.int64)[0], first, n, owns_keys, tile)
+            weights[n] = select(is_dropped, tile.zero, weight * saved.gain)
+            pull = select(is_dropped, tile.zero, pull * saved.gain)
+        pulls[n] = chain_either(weight, pull - saved.means[_query_of(block, n, owns_keys, tile)])
+
+
+@jitable
+def _store(result: Pointer, key: int, length: int, sums: Pointer, left: int, count: int, tile: Tile) -> None:
+    for n in range(tile.across * tile.side * tile.side):
+        line, c = tiles.own(n // tile.side % tile.side, tile), left + tiles.column(n, tile)
+        if (line < count) & (c < length):
+            result[(key + line) * length + c] = sums[n]

@@ -1,0 +1,265 @@
+"""The steps on a tile of attention, which its forward and its backward kernels share.
+
+A block owns some rows, or some keys, and meets the others a square tile at a time. Its threads are 16 teams of
+16. A team owns `side` neighbouring lines of the tile, and each of its threads has every 16th score of those in
+registers. Operands pass through shared memory, where a thread reads 16 bytes at a time with no conflicts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtensor._kernels.scalar import attention as at
+from nbtensor._kernels.scalar.attention import BYTES, STORED
+from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES, barrier, registers, shared, swap, thread_index
+from nbtensor._runtime.cuda.kernel import THREADS
+from nbtensor._runtime.hints import rare_range, rarely, unrolled_range
+from nbtensor._runtime.intrinsics import advance, fma, from_bits, like, select
+from nbtensor._runtime.jit import Pointer, Scalar, jitable
+
+TEAM_BITS, TEAM = 4, 16
+LIMIT = at.OPERANDS  # a row's places are followed by the number of keys that it sees
+
+
+class Tile(NamedTuple):
+    """The kinds of the sums, of keys and values, and of an additive mask.
+
+    A tile is `size` square, and a block sums `across` tiles of its result's columns.
+    """
+
+    kind: str
+    stored: str
+    added: str
+    zero: Any
+    side: int
+    size: int
+    across: int
+
+    @staticmethod
+    def of(kinds: tuple[str, str, str], columns: int) -> Tile:
+        side = VECTOR_BYTES // BYTES[kinds[0]]
+        return Tile(*kinds, STORED[kinds[0]](0), side, TEAM * side, 1 if columns <= TEAM * side else 2)
+
+
+class Block(NamedTuple):
+    """A block's table, the places of its head, and its shared memory."""
+
+    table: Pointer
+    head: Sequence[int]
+    places: Pointer  # of a tile of rows, operand by operand
+    operands: Pointer
+    weights: Pointer
+    flag: Pointer
+
+
+class Source(NamedTuple):
+    """A tile of lines of an operand. Keys and values are those from `first` on."""
+
+    operand: int
+    first: int
+    factor: Scalar
+
+
+@jitable
+def block_for(table: Pointer, origins: Sequence[int], head: int, tile: Tile) -> Block:
+    number, size, flag = STORED[tile.kind], tile.size, shared(np.int64, 1)
+    operands, weights = (
+        shared(number, size * (size + 2 * tile.side)),
+        shared(number, size * (size + tile.side)),
+    )
+    flag[0] = -1
+    places = shared(np.int64, size * (at.OPERANDS + 1))
+    return Block(table, at.head_places(table, origins, head), places, operands, weights, flag)
+
+
+@jitable
+def number_from(bits: int, tile: Tile) -> Scalar:
+    return like(tile.zero, from_bits(np.float64(0), bits))
+
+
+@jitable
+def own(i: int, tile: Tile) -> int:
+    """The line of a tile that has this thread's scores `[i, :]`."""
+    return (thread_index() >> TEAM_BITS) * tile.side + i
+
+
+@jitable
+def other(j: int) -> int:
+    """The column that has its scores `[:, j]`."""
+    return (thread_index() & TEAM - 1) + TEAM * j
+
+
+@jitable
+def column(n: int, tile: Tile) -> int:
+    """Within a block's result, that of this thread's sum `n`. Its line is `own(n // side % side)`."""
+    side = tile.side
+    return n // (side * side) * tile.size + (thread_index() & TEAM - 1) * side + n % side
+
+
+@jitable
+def place(block: Block, operand: int, r: int, tile: Tile) -> int:
+    return block.places[operand * tile.size + r]
+
+
+@jitable
+def cleared(count: int, tile: Tile) -> Pointer:
+    values = registers(STORED[tile.kind], count)
+    for n in range(count):
+        values[n] = 0
+    return values
+
+
+@jitable
+def team_total(x: Scalar, combine: str) -> Scalar:
+    for bit in unrolled_range(TEAM_BITS):
+        x = max(x, swap(x, 1 << bit)) if combine == "max" else x + swap(x, 1 << bit)
+    return x
+
+
+@jitable
+def place_rows(block: Block, top: int, tile: Tile) -> None:
+    """Note where a tile of rows is. Any past the last repeat it, and see no keys."""
+    r, rows = thread_index(), block.table[at.ROWS]
+    barrier()
+    if r < tile.size:
+        places, query = at.row_places(block.table, block.head, min(top + r, rows - 1))
+        for k in unrolled_range(at.OPERANDS):
+            block.places[k * tile.size + r] = places[k]
+        block.places[LIMIT * tile.size + r] = at.keys_seen(block.table, query) * (top + r < rows)
+    barrier()
+
+
+@jitable
+def most_keys_seen(table: Pointer, top: int, tile: Tile) -> int:
+    """By a tile of rows."""
+    return at.keys_seen(table, min(top % table[at.QUERIES] + tile.size, table[at.QUERIES]) - 1)
+
+
+@jitable
+def pair_of(n: int, owns_keys: bool, tile: Tile) -> tuple[int, int]:
+    """The row and the key, within a tile, of this thread's score `n`."""
+    i, j = own(n // tile.side, tile), other(n % tile.side)
+    return (j, i) if owns_keys else (i, j)
+
+
+@jitable
+def load_bias(bias: Pointer, block: Block, first: int, turn: int, owns_keys: bool, tile: Tile) -> bool:
+    """What the masks add to this thread's scores, and whether the block sees any. Each `turn` is new."""
+    table, sees = block.table, False
+    masking, step, last = table[at.MASKING], table[at.ACROSS + at.MASK], table[at.KEYS] - 1
+    for n in range(tile.side * tile.side):
+        r, key = pair_of(n, owns_keys, tile)
+        address, added = place(block, at.MASK, r, tile) + min(first + key, last) * step, tile.zero
+        if masking == at.BOOLEAN:
+            added = at.element(address, "bool")
+        elif masking == at.ADDITIVE:
+            added = at.element(address, tile.added)
+        bias[n] = select(first + key < place(block, LIMIT, r, tile), added, at.hidden(added))
+        sees |= bias[n] != at.hidden(added)
+    if sees:
+        block.flag[0] = turn
+    barrier()
+    return block.flag[0] == turn
+
+
+@jitable
+def is_dropped(block: Block, seed: int, first: int, n: int, owns_keys: bool, tile: Tile) -> bool:
+    r, key = pair_of(n, owns_keys, tile)
+    return at.is_dropped(block.table, seed, place(block, at.SCORE_NUMBER, r, tile) + first + key)
+
+
+@jitable
+def length_of(block: Block, source: Source) -> int:
+    return block.table[at.WIDTH if source.operand <= at.KEY else at.VALUE_WIDTH]
+
+
+@jitable
+def _stage(target: Pointer, columns: int, block: Block, source: Source, left: int, tile: Tile) -> None:
+    """Copy so many columns from `left` on, with zeros past the last. All the loads are in flight together."""
+    table, operand, step = block.table, source.operand, THREADS // columns
+    count, length, line = tile.size // step, length_of(block, source), thread_index() // columns
+    values, c = registers(STORED[tile.kind], count), thread_index() % columns
+    offset = min(left + c, length - 1) * table[at.ACROSS + operand]
+    for n in range(count):
+        if operand == at.KEY or operand == at.VALUE:  # noqa: PLR1714
+            key = min(source.first + line + n * step, table[at.KEYS] - 1)
+            values[n] = at.element(block.head[operand] + key * table[at.DOWN + operand] + offset, tile.stored)
+        else:
+            values[n] = at.element(place(block, operand, line + n * step, tile) + offset, tile.kind)
+    for n in range(count):
+        scaled = select(left + c < length, values[n] * source.factor, 0)
+        target[(line + n * step) * (columns + tile.side) + c] = scaled
+
+
+@jitable
+def dots(block: Block, owned: Source, others: Source, count: int, zero_wins: bool, tile: Tile) -> Pointer:
+    """This thread's dot products of the first `count` lines of `owned` with those of `others`."""
+    side, chunk, length = tile.side, tile.size // 2, length_of(block, owned)
+    pitch, sums = chunk + side, cleared(side * side, tile)
+    second = advance(block.operands, tile.size * pitch)
+    for left in range(0, length, chunk):
+        barrier()
+        _stage(block.operands, chunk, block, owned, left, tile)
+        _stage(second, chunk, block, others, left, tile)
+        barrier()
+        if own(0, tile) < count:
+            a, b = advance(block.operands, own(0, tile) * pitch), advance(second, other(0) * pitch)
+            _add_product(sums, (a, pitch, b, TEAM * pitch, 1), min(chunk, length - left), zero_wins, tile)
+    return sums
+
+
+@jitable
+def add_weighted(
+    sums: Pointer,
+    weights: Pointer,
+    block: Block,
+    others: Source,
+    left: int,
+    count: int,
+    depth: int,
+    tile: Tile,
+) -> None:
+    """Add the tile's `weights` times the first `depth` lines of `others`, from column `left` on."""
+    side, pitch = tile.side, tile.size + tile.side
+    barrier()
+    for n in range(side * side):
+        block.weights[own(n // side, tile) * pitch + other(n % side)] = weights[n]
+    for t in unrolled_range(tile.across):
+        if left + t * tile.size < length_of(block, others):
+            if t:
+                barrier()
+            _stage(block.operands, tile.size, block, others, left + t * tile.size, tile)
+            barrier()
+            if own(0, tile) < count:
+                a, b = advance(block.weights, own(0, tile) * pitch), advance(block.operands, column(0, tile))
+                _add_product(advance(sums, t * side * side), (a, pitch, b, 1, pitch), depth, True, tile)
+
+
+@jitable
+def _add_product(sums: Pointer, factors: Any, depth: int, zero_wins: bool, tile: Tile) -> None:
+    """Of `a[i * pitch + k]` and `b[j * across + k * down]`, which are padded to a whole step of `k`.
+
+    If `zero_wins`, sums that turn out NaN are taken again without zeros' terms.
+    """
+    (a, pitch, b, across, down), side = factors, tile.side
+    found, is_nan = cleared(side * side, tile), False
+    for step in range((depth + side - 1) // side):
+        for u in range(side):
+            for n in range(side * side):
+                k = step * side + u
+                found[n] = fma(a[n // side * pitch + k], b[n % side * across + k * down], found[n])
+    if zero_wins:
+        for n in range(side * side):
+            is_nan |= found[n] != found[n]
+        if rarely(is_nan):
+            for n in range(side * side):
+                found[n] = 0
+            for k in rare_range(depth):
+                for n in range(side * side):
+                    x, y = a[n // side * pitch + k], b[n % side * across + k * down]
+                    found[n] = select((x == tile.zero) | (y == tile.zero), found[n], fma(x, y, found[n]))
+    for n in range(side * side):
+        sums[n] += found[n]
