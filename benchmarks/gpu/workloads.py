@@ -123,6 +123,14 @@ def _perceptron(normal, random):
     return [*layers, normal(512, 256), normal(512, 16)]
 
 
+def _attention(xp, q, k, v):
+    return xp.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=q.shape[-2] > 1, enable_gqa=True)
+
+
+def _heads(queries, keys):
+    return lambda normal, random: [normal(4, 16, n, 64) for n in (queries, keys, keys)]
+
+
 WORKLOADS = {
     "add_eight": alike(lambda normal, random: [normal(8), normal(8)], lambda xp, x, y: x + y),
     "add": alike(two, lambda xp, x, y: x + y),
@@ -166,6 +174,11 @@ WORKLOADS = {
         lambda normal, random: [normal(ROWS // 4, COLUMNS), normal(COLUMNS, COLUMNS)],
         lambda xp, x, y: x @ y,
         "bfloat16",
+    ),
+    "causal_attention": Workload(_heads(ROWS // 8, ROWS // 8), _attention, _attention, None),
+    "attention_of_one_token": Workload(_heads(1, ROWS), _attention, _attention, None),
+    "attention_gradient": fused_gradient(
+        _heads(ROWS // 8, ROWS // 8), lambda xp, *qkv: (_attention(xp, *qkv) ** 2).sum(), 3
     ),
     "fused_chain": fused(two, lambda xp, x, y: xp.tanh(x * y + 1) * xp.exp(-x * x) + xp.sqrt(y * y + 2)),
     "fused_kernel_sum": fused(

@@ -14,7 +14,15 @@ import numpy as np
 
 from nbtensor._kernels.scalar import attention as at
 from nbtensor._kernels.scalar.attention import BYTES, STORED
-from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES, barrier, registers, shared, swap, thread_index
+from nbtensor._runtime.cuda.intrinsics import (
+    VECTOR_BYTES,
+    barrier,
+    load,
+    registers,
+    shared,
+    swap,
+    thread_index,
+)
 from nbtensor._runtime.cuda.kernel import THREADS
 from nbtensor._runtime.hints import rare_range, rarely, unrolled_range
 from nbtensor._runtime.intrinsics import advance, fma, from_bits, like, select
@@ -184,7 +192,7 @@ def _stage(target: Pointer, columns: int, block: Block, source: Source, left: in
     values, c = registers(STORED[tile.kind], count), thread_index() % columns
     offset = min(left + c, length - 1) * table[at.ACROSS + operand]
     for n in range(count):
-        if operand == at.KEY or operand == at.VALUE:  # noqa: PLR1714
+        if operand == at.KEY or operand == at.VALUE:
             key = min(source.first + line + n * step, table[at.KEYS] - 1)
             values[n] = at.element(block.head[operand] + key * table[at.DOWN + operand] + offset, tile.stored)
         else:
@@ -207,7 +215,7 @@ def dots(block: Block, owned: Source, others: Source, count: int, zero_wins: boo
         barrier()
         if own(0, tile) < count:
             a, b = advance(block.operands, own(0, tile) * pitch), advance(second, other(0) * pitch)
-            _add_product(sums, (a, pitch, b, TEAM * pitch, 1), min(chunk, length - left), zero_wins, tile)
+            _add_product(sums, a, b, pitch, True, min(chunk, length - left), zero_wins, tile)
     return sums
 
 
@@ -235,31 +243,39 @@ def add_weighted(
             barrier()
             if own(0, tile) < count:
                 a, b = advance(block.weights, own(0, tile) * pitch), advance(block.operands, column(0, tile))
-                _add_product(advance(sums, t * side * side), (a, pitch, b, 1, pitch), depth, True, tile)
+                _add_product(advance(sums, t * side * side), a, b, pitch, False, depth, True, tile)
 
 
 @jitable
-def _add_product(sums: Pointer, factors: Any, depth: int, zero_wins: bool, tile: Tile) -> None:
-    """Of `a[i * pitch + k]` and `b[j * across + k * down]`, which are padded to a whole step of `k`.
+def _add_product(
+    sums: Pointer, a: Pointer, b: Pointer, pitch: int, is_transposed: bool, depth: int, zero_wins: bool,
+    tile: Tile,
+) -> None:  # fmt: skip
+    """Add this thread's part of `a @ b`, or of `a @ b.T`. Both are padded to a whole vector of terms.
 
     If `zero_wins`, sums that turn out NaN are taken again without zeros' terms.
     """
-    (a, pitch, b, across, down), side = factors, tile.side
-    found, is_nan = cleared(side * side, tile), False
-    for step in range((depth + side - 1) // side):
+    side, area = tile.side, tile.side * tile.side
+    across, down = (TEAM * pitch, 1) if is_transposed else (1, pitch)
+    found, x, y, is_nan = cleared(area, tile), cleared(area, tile), cleared(area, tile), False
+    for k in range(0, depth, side):
+        for i in range(side):
+            load(x, i * side, advance(a, i * pitch + k), side)
+            load(y, i * side, advance(b, i * (across if is_transposed else down) + k * down), side)
         for u in range(side):
-            for n in range(side * side):
-                k = step * side + u
-                found[n] = fma(a[n // side * pitch + k], b[n % side * across + k * down], found[n])
+            for n in range(area):
+                term = y[n % side * side + u] if is_transposed else y[u * side + n % side]
+                found[n] = fma(x[n // side * side + u], term, found[n])
     if zero_wins:
-        for n in range(side * side):
+        for n in range(area):
             is_nan |= found[n] != found[n]
         if rarely(is_nan):
-            for n in range(side * side):
+            for n in range(area):
                 found[n] = 0
             for k in rare_range(depth):
-                for n in range(side * side):
-                    x, y = a[n // side * pitch + k], b[n % side * across + k * down]
-                    found[n] = select((x == tile.zero) | (y == tile.zero), found[n], fma(x, y, found[n]))
-    for n in range(side * side):
+                for n in range(area):
+                    left, right = a[n // side * pitch + k], b[n % side * across + k * down]
+                    is_zero = (left == tile.zero) | (right == tile.zero)
+                    found[n] = select(is_zero, found[n], fma(left, right, found[n]))
+    for n in range(area):
         sums[n] += found[n]

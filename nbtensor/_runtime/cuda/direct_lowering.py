@@ -31,7 +31,8 @@ def builtins_with(global_pointer: Callable[[Emitter, Register, DType, int], Regi
     @builtins.add
     def load(e: Emitter, to: Register, start: Any, address: Any, count: int) -> None:
         size, model = count * to.dtype.itemsize, e.cast(0, to.dtype, count)
-        source = global_pointer(e, e.cast(address, int64), to.dtype, size)
+        is_shared = isinstance(address, Register) and address.is_pointer
+        source = address if is_shared else global_pointer(e, e.cast(address, int64), to.dtype, size)
         e.store(e.advance(to, start), e.emit(f"load {model.type}, {source}, align {size}", to.dtype, count))
 
     @builtins.add

@@ -44,7 +44,10 @@ def shared(scalar_type: Any, count: int) -> Pointer:
 
 @intrinsic
 def load(to: Pointer, start: int, address: int, count: int) -> None:
-    """Read `count` elements into `to[start:]` as one vector, from an address aligned to its size."""
+    """Read `count` elements into `to[start:]` as one vector, from an address aligned to its size.
+
+    A direct kernel may give a pointer into shared memory instead.
+    """
 
 
 @intrinsic
