@@ -16,7 +16,7 @@ MINIATURE = {
     "product_task": 1,
     "thin_products": (2, 24, 4),
     "band": (12, 256),
-    "attention_blocks": ((6, 32), (6, 32)),
+    "attention_blocks": ((18, 32), (12, 32)),
     "segment_piece": 8,
     "cache_bytes": lambda: 0,
 }

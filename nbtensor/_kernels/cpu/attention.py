@@ -53,13 +53,10 @@ def attend(
     (kind, *others), (keys, width), value_width = at.kinds_of(q, k, mask), k.shape[-2:], v.shape[-1]
     is_dense = k.strides[-1] == v.strides[-1] == k.itemsize
     tile, in_place = _tile_for(kind, rows if rows <= few and is_dense else 0, width, value_width)
-    most = tuning.task_count(
-        heads * max(rows, FEW) * keys * (width + value_width) // blocks.TERMS, heads * rows
-    )
+    work = heads * max(rows, FEW) * keys * (width + value_width)  # a few rows wait for memory instead
+    most = tuning.task_count(work // blocks.TERMS, heads * rows)
     row_block, key_block = tuning.attention_blocks[0]
-    row_block = round_up(
-        rows if in_place else min(row_block, rows, max(FEW, heads * rows // most)), tile.rows
-    )
+    row_block = round_up(min(rows, max(few, min(row_block, heads * rows // most))), tile.rows)
     key_block = round_up(min(key_block, keys, blocks.MOST_KEYS), blocks.WIDEST)
     wide = round_up(max(width, value_width), tile.width)
     lengths = (
@@ -68,10 +65,11 @@ def attend(
         *[tile.rows * PITCH] * 2,
         *[0 if in_place else key_block * wide] * 2,
     )
+    scratch = [Scratch(int64, row_block * SLOTS), *[Scratch(q.dtype, length) for length in lengths]]
     addresses = [0 if x is None else address(x) for x in (q, k, v, mask, out, seed)]
     _kernel(tile, in_place, *others).run(
-        heads * -(-rows // row_block), table, *addresses, sums, settings.scale, settings.gain, row_block, key_block,
-        Scratch(int64, row_block * SLOTS), *[Scratch(q.dtype, length) for length in lengths], threads=most,
+        heads * -(-rows // row_block), table, *addresses, sums, settings.scale, settings.gain, row_block,
+        key_block, *scratch, threads=most,
     )  # fmt: skip
     return [out, sums]
 

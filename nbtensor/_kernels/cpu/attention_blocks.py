@@ -149,7 +149,7 @@ def copy_queries(
 
 @jitable
 def fetch(table: Pointer, head: Sequence[int], operands: Sequence[int], top: int, tile: Tile) -> None:
-    """Start loading a tile of rows of each operand. Short heads would otherwise wait for memory half the time."""
+    """Start loading a tile of rows of each operand. Short heads spend much of their time waiting."""
     for k in unrolled_range(len(operands)):
         length = table[at.WIDTH if operands[k] <= at.KEY else at.VALUE_WIDTH]
         down, across = table[at.DOWN + operands[k]], table[at.ACROSS + operands[k]]

@@ -1,7 +1,7 @@
 """Attention, by a softmax that runs over one tile of keys at a time, so that the scores are never held.
 
-A block owns a tile of a head's rows. Where those are too few to fill the card, as when a token is decoded, the
-keys are cut into segments, whose results a second kernel merges in order.
+A block owns a tile of a head's rows. Where those are too few to fill the card, as when a token is decoded,
+the keys are cut into segments, whose results a second kernel merges in order.
 """
 
 from __future__ import annotations
@@ -55,8 +55,8 @@ def _attend(tile: Tile) -> Function:
     area, wide = side * side, tile.across * size
 
     def run(
-        words: int, q: int, k: int, v: int, mask: int, out: int, seed: int, sums: int, partial: int, scale: int,
-        gain: int, segments: int, span: int,
+        words: int, q: int, k: int, v: int, mask: int, out: int, seed: int, sums: int, partial: int,
+        scale: int, gain: int, segments: int, span: int,
     ) -> None:  # fmt: skip
         table = pointer(words, np.int64)
         rows, columns = table[at.ROWS], table[at.VALUE_WIDTH]
@@ -65,12 +65,8 @@ def _attend(tile: Tile) -> Function:
         left, top = rest % across * wide, (down - 1 - rest // across % down) * size  # the longest start first
         block = tiles.block_for(table, (q, k, v, mask, out, 0, 0, 0, 0), rest // across // down, tile)
         tiles.place_rows(block, top, tile)
-        results, peaks, totals = (
-            tiles.cleared(tile.across * area, tile),
-            tiles.cleared(side, tile),
-            tiles.cleared(side, tile),
-        )
-        bias, one = tiles.cleared(area, tile), number(1)
+        results, bias = tiles.cleared(tile.across * area, tile), tiles.cleared(area, tile)
+        peaks, totals, one = tiles.cleared(side, tile), tiles.cleared(side, tile), number(1)
         for i in range(side):
             peaks[i] = at.hidden(one)
         stop = min((segment + 1) * span, tiles.most_keys_seen(table, top, tile))
@@ -88,10 +84,8 @@ def _attend(tile: Tile) -> Function:
             tiles.add_weighted(results, scores, block, values, left, rows - top, depth, tile)
         for i in range(side):
             r, total = tiles.own(i, tile), tiles.team_total(totals[i], "add")
-            query, is_first = (
-                tiles.place(block, at.QUERY_NUMBER, r, tile),
-                (left == 0) & (tiles.other(0) == 0),
-            )
+            query = tiles.place(block, at.QUERY_NUMBER, r, tile)
+            is_first = (left == 0) & (tiles.other(0) == 0)
             target, factor = pointer(tiles.place(block, at.OUT, r, tile), number), one
             if top + r < rows:
                 if segments > 1:
@@ -113,7 +107,7 @@ def _attend(tile: Tile) -> Function:
 def _exponentiate(
     scores: Pointer, bias: Pointer, peaks: Pointer, totals: Pointer, results: Pointer, tile: Tile
 ) -> None:
-    """Turn a thread's scores into exponentials. Where a row's peak rises, what it has summed so far shrinks."""
+    """Turn a thread's scores into exponentials. Where a row's peak rises, its sums so far shrink."""
     side = tile.side
     for i in range(side):
         own, peak = advance(scores, i * side), peaks[i]

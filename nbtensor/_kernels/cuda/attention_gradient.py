@@ -44,9 +44,12 @@ def gradients(
     for_q, for_k, for_v = [gpu.empty(*pair) for pair in at.gradient_types(q, k, v, settings=settings)]
     words, heads, rows = at.plan_for(q, k, v, mask, out, grad, settings)
     arguments = (
-        words_on(gpu, tuple(words.tolist())), *[0 if x is None else x for x in (q, k, v, mask, out, grad, seed)],
-        sums, gpu.empty(sums.shape[:-1], q.dtype), bits_of(settings.scale), bits_of(settings.gain),
-    )  # fmt: skip
+        words_on(gpu, tuple(words.tolist())),
+        *[0 if x is None else x for x in (q, k, v, mask, out, grad, seed, sums)],
+        gpu.empty(sums.shape[:-1], q.dtype),
+        bits_of(settings.scale),
+        bits_of(settings.gain),
+    )
     for family, lines, columns, results in (
         (_for_queries, rows, width, [for_q]),
         (_for_keys, keys, max(width, v.shape[-1]), [for_k, for_v]),

@@ -1,8 +1,8 @@
 """The steps on a tile of attention, which its forward and its backward kernels share.
 
-A block owns some rows, or some keys, and meets the others a square tile at a time. Its threads are 16 teams of
-16. A team owns `side` neighbouring lines of the tile, and each of its threads has every 16th score of those in
-registers. Operands pass through shared memory, where a thread reads 16 bytes at a time with no conflicts.
+A block owns some rows, or some keys, and meets the others a square tile at a time. Its threads are 16 teams
+of 16. A team owns `side` neighbouring lines of the tile, and each of its threads has every 16th score of
+those in registers. Operands pass through shared memory, whose rows are padded against bank conflicts.
 """
 
 from __future__ import annotations

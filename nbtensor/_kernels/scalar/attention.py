@@ -1,7 +1,7 @@
 """What attention's kernels share on every target: a table of the operands' layouts, and the scalar steps.
 
-A *head* here is one matrix of keys with its values. Its *rows* are all the queries that look at it, over every
-leading axis along which keys and values are shared. So grouped heads and broadcast batches are the same case.
+A *head* here is one matrix of keys with its values. Its *rows* are all the queries that look at it, over
+every leading axis along which keys and values are shared. So grouped heads and broadcast batches are alike.
 """
 
 from __future__ import annotations

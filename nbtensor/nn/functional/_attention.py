@@ -43,12 +43,19 @@ def scaled_dot_product_attention(
         Of (..., queries, keys): true where a query may look, or floats to add to the scores. A query that may
         look nowhere gives zeros. NaN or infinity in a key or value reaches neither the result nor the
         gradient of a query that may not look at it.
+    dropout_p
+        The chance that a weight is dropped, whether in training or not. `nn.manual_seed` repeats the draws.
     is_causal
         Also, query `i` looks only at keys up to `i`.
     scale
         By default one over the root of the width.
     enable_gqa
         Neighbouring heads of `query`, on the third axis from the end, share one of `key` and `value`.
+
+    Notes
+    -----
+    If the heads of `query` lie side by side in memory, as after ``reshape(batch, length, heads, -1)`` and
+    ``swapaxes(1, 2)``, so do those of the result, which then joins them again with no copy.
 
     Examples
     --------

@@ -1,7 +1,7 @@
 """Attention and its gradient as primitives, whose kernels go block by block and never hold the scores.
 
-Queries, keys and values have one rank. The `extras` are the mask, if any, and then dropout's seed, if any. Other
-derivatives are those of `composed`, which does hold the scores.
+Queries, keys and values have one rank. The `extras` are the mask, if any, and then dropout's seed, if any.
+Other derivatives are those of `composed`, which does hold the scores.
 """
 
 from __future__ import annotations
@@ -15,7 +15,8 @@ from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import apply_several
 from nbtensor._core.primitive import Primitive
 from nbtensor._kernels.scalar.attention import Settings, gradient_types, result_types, stack_of
-from nbtensor._ops.creation import arange
+from nbtensor._ops.chain import chain
+from nbtensor._ops.creation import arange, ones
 from nbtensor._ops.selection import where
 from nbtensor._ops.softmax import softmax
 from nbtensor._ops.views import broadcast_to, moveaxis
@@ -27,9 +28,8 @@ from nbtensor.nn.functional._masked_products import scores_of, weighted_sum
 
 
 def _mask_and_seed(extras: Sequence[Any], settings: Settings) -> tuple[Any, Any]:
-    return extras[0] if len(extras) > bool(settings.dropout) else None, extras[
-        -1
-    ] if settings.dropout else None
+    mask = extras[0] if len(extras) > bool(settings.dropout) else None
+    return mask, extras[-1] if settings.dropout else None
 
 
 def composed(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor, settings: Settings) -> Tensor:
@@ -47,11 +47,11 @@ def composed(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor, settings: Setting
     if seen is None:
         weights = softmax(scores)
     else:
-        blind = where(
-            seen.any(-1, keepdims=True), -math.inf, 0.0
-        )  # so that a row of hidden scores is not NaN
-        weights = where(seen, softmax(where(seen, scores, narrowed(blind, q.dtype))), 0)
-    weights = weights if seed is None else seeded_dropout(weights, seed, settings.dropout)
+        hidden = where(seen.any(-1, keepdims=True), -math.inf, 0.0)  # a whole row of -inf would give NaN
+        weights = where(seen, softmax(where(seen, scores, narrowed(hidden, q.dtype))), 0)
+    if seed is not None:  # the inputs may have been broadcast since the scores were numbered
+        kept = seeded_dropout(ones(settings.scores, q.dtype, device=q.device), seed, settings.dropout)
+        weights = chain(kept, weights)
     return moveaxis(weighted_sum(weights, narrowed(v, q.dtype)), -2, settings.axis)
 
 
@@ -78,9 +78,10 @@ def _rule(
 
 
 def _second_rule(
-    cotangents: list[Any], q: Tensor, k: Tensor, v: Tensor, g: Tensor, extras: list[Tensor], settings: Settings,
-    positions: tuple[int, ...],
+    cotangents: list[Any], q: Tensor, k: Tensor, v: Tensor, g: Tensor, extras: list[Tensor],
+    settings: Settings, positions: tuple[int, ...],
 ) -> list[Tensor]:  # fmt: skip
+    """`attended` and `sums` only spare the kernel work, so their share goes straight to the inputs."""
     wanted = [position for position in range(3) if cotangents[position] is not None]
 
     def gradients(q: Tensor, k: Tensor, v: Tensor, g: Tensor, *extras: Tensor) -> list[Tensor]:
@@ -91,10 +92,8 @@ def _second_rule(
         ]
         return _pulled_back(functools.partial(composed, settings=settings), [*spread, *extras], wanted, g)
 
-    places = [position if position < 4 else position - 2 for position in positions]
-    return _pulled_back(
-        gradients, [q, k, v, g, *extras], places, [cotangents[position] for position in wanted]
-    )
+    places = [min(position, 4) for position in positions]  # the mask follows `g` here
+    return _pulled_back(gradients, [q, k, v, g, *extras], places, [cotangents[n] for n in wanted])
 
 
 def _attend(kernels: Any, q: Array, k: Array, v: Array, *extras: Array, settings: Settings) -> Any:

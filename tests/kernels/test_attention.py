@@ -230,7 +230,7 @@ def test_second_derivatives_of_grouped_heads_with_dropout():
         nbt.nn.manual_seed(0)
         return attention(q.swapaxes(0, 1), k, v, normal(3, 5) > -1, 0.2, enable_gqa=True)
 
-    assert_gradients(attend, [normal(3, 4, 2), normal(2, 2, 5, 2), normal(1, 5, 3)], 2)
+    assert_gradients(attend, [normal(3, 4, 2), normal(2, 5, 2), normal(2, 1, 5, 3)], 2)
 
 
 def test_gradients_for_each_example_of_keys_that_they_share():
