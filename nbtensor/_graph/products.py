@@ -1,8 +1,6 @@
-"""A matrix product in the graph: for BLAS if that pays, and else as a sum that fuses with its neighbours."""
+"""A matrix product in the graph: as a step of its own if that pays, and else as a sum that fuses."""
 
 from __future__ import annotations
-
-import math
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.devices import is_cuda
@@ -10,7 +8,6 @@ from nbtensor._base.dtypes import DType, float32
 from nbtensor._base.windows import Window
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.symbols import Kind, Symbol
-from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.layout import axes_of, coalesce
 from nbtensor._kernels.scalar.fold import accumulator, summing
 from nbtensor._kernels.scalar.program import formula
@@ -37,16 +34,15 @@ def product(graph: Builder, a: Symbol, b: Symbol, dtype: DType) -> Symbol | None
         terms = formula("x * y", (a.dtype, b.dtype), wide, wide)
         found = graph.fold(summing(terms, "x", dtype), [left, right], (len(shape) - 1,))
         return graph.view(found, Window.whole(shape))
-    if (
-        not dtypes.is_float(dtype)
-        or is_cuda(a.device)
-        or math.prod(shape) * depth > tuning.shared_products[1]
-    ):
+    if not dtypes.is_float(dtype) or is_cuda(a.device):
         return None
     if dtypes.is_half(dtype):
         single = product(graph, a, b, float32)
         return single and graph.copy(single, dtype)
-    operands = [_for_blas(graph, x, dtype) for x in (a, b)]
+    larger = max(b, a, key=lambda x: x.size)
+    operands = [
+        _for_blas(graph, x, x.dtype if x is larger and dtypes.is_half(x.dtype) else dtype) for x in (a, b)
+    ]
     stacks = [window_of(x).broadcast((*shape[:-2], *x.shape[-2:])) for x in operands]
     if len(coalesce(axes_of(shape[:-2], tuple((w.shape[:-2], w.strides[:-2]) for w in stacks)))) > 1:
         return None

@@ -28,6 +28,9 @@ attention_blocks = 256
 # Elements of an image that a convolution unfolds at a time.
 unfolded = 1 << 25
 
+# Elements of a matrix of halves that are widened at a time, for a product with wider floats.
+widened = 1 << 25
+
 _planners: list[Any] = []
 
 

@@ -5,26 +5,20 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from nbtensor._base import shapes
+from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import apply, check, common_device, refusal
 from nbtensor._core.primitive import Part, Primitive
 from nbtensor._core.state import TensorLike, as_tensors
-from nbtensor._kernels.scalar.program import formula
 from nbtensor._ops.index import check_index, rechecked
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import floats, require_shape
+from nbtensor.nn.functional._arguments import given_floats, narrowed, require_shape
 
 
 def _product(kernels: Any, x: Array, weight: Array, *bias: Array) -> Array:
-    out = kernels.matmul.matmul(x, weight.swapaxes(0, 1), x.dtype)
-    return (
-        kernels.elementwise.evaluate(formula("x + y", (x.dtype,) * 2, x.dtype), [out, *bias], out)
-        if bias
-        else out
-    )
+    return kernels.matmul.matmul(x, weight.swapaxes(0, 1), x.dtype, *bias)
 
 
 def _traced_product(trace: Any, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor | None:
@@ -52,7 +46,10 @@ def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None
     >>> nbt.nn.functional.linear([1.0, 2.0], [[1.0, 1.0], [0.0, 3.0]], [10.0, 20.0])
     Tensor([13., 26.])
     """
-    (x, matrix, shift), _ = floats("linear", input, weight, bias, widen=False)
+    (x, matrix, shift), dtype = given_floats("linear", input, weight, bias)
+    # The product widens half weights a part at a time.
+    x, matrix = narrowed(x, dtype), matrix if dtypes.is_half(matrix.dtype) else narrowed(matrix, dtype)
+    shift = None if shift is None else narrowed(shift, dtype)
     if matrix.ndim != 2 or x.shape[-1:] != matrix.shape[1:]:
         raise ValueError(
             "linear: an input (..., inputs) needs a weight (outputs, inputs), "
