@@ -36,6 +36,7 @@ from nbtensor._runtime.lanes import fold_lanes, lane_numbers, load_lanes, spread
 
 ENOUGH_TASKS = 32  # in a round. More would suit more threads, and take more rounds
 LEAST_BLOCKS = 2  # in a part
+FETCHED = at.QUERY, at.KEY, at.VALUE, at.OUT, at.GRAD  # of the next head
 
 
 class _Saved(NamedTuple):
@@ -122,9 +123,7 @@ def _kernel(tile: Tile, kind: str, added: str) -> Kernel:
                 for r in range(0, count, tile.rows):
                     own, scores, pulls = part(places, r, 0), part(weights, r, 0), part(slopes, r, 0)
                     if (parts == 1) & (first == 0):
-                        blocks.fetch(
-                            table, following, (at.QUERY, at.KEY, at.VALUE, at.OUT, at.GRAD), top + r, tile
-                        )
+                        blocks.fetch(table, following, FETCHED, top + r, tile)
                     span = blocks.visible(bias, table, own, block, added, tile)
                     spans[r], spans[r + 1] = span.start, span.stop
                     if span.start < span.stop:

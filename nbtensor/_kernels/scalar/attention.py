@@ -125,12 +125,15 @@ def kinds_of(q: Any, k: Any, mask: Any) -> tuple[str, str, str]:
 
 
 @jitable
+def _divmod(number: int, size: int) -> tuple[Scalar, Scalar]:
+    quotient = np.int64(np.uint64(number) // np.uint64(size))
+    return quotient, number - quotient * size
+
+
+@jitable
 def _moved(places: Sequence[int], axes: Pointer, count: int, number: int) -> Sequence[int]:
     for _ in range(count):
-        index, number = (
-            np.int64(np.uint64(number) % np.uint64(axes[0])),
-            np.uint64(number) // np.uint64(axes[0]),
-        )
+        number, index = _divmod(number, axes[0])
         places = [places[k] + index * axes[1 + k] for k in range(OPERANDS)]
         axes = advance(axes, 1 + OPERANDS)
     return places
@@ -145,11 +148,8 @@ def head_places(table: Pointer, origins: Sequence[int], head: int) -> Sequence[i
 @jitable
 def row_places(table: Pointer, head: Sequence[int], row: int) -> tuple[Sequence[int], int]:
     """Where each operand starts for this row of a head, and which query of its sequence that is."""
-    sequence = np.int64(np.uint64(row) // np.uint64(table[QUERIES]))
-    query, places = (
-        row - sequence * table[QUERIES],
-        _moved(head, advance(table, AXES), table[SHARED], sequence),
-    )
+    sequence, query = _divmod(row, table[QUERIES])
+    places = _moved(head, advance(table, AXES), table[SHARED], sequence)
     return [places[k] + query * table[DOWN + k] for k in range(OPERANDS)], query
 
 

@@ -93,10 +93,8 @@ def scaled_dot_product_attention(
         out = apply_several(ATTENTION, *inputs, settings=settings)[0]
     else:
         out = composed(*inputs, settings=settings)
-    if (
-        out.dtype != dtype or out.requires_grad
-    ):  # the gradient reads `out`, so the caller gets one to write to
-        out = out.astype(dtype)
+    if out.dtype != dtype or out.requires_grad:
+        out = out.astype(dtype)  # a copy, which the caller may write to although the gradient reads `out`
     return out if settings.axis == -2 else moveaxis(out, settings.axis, -2)
 
 
