@@ -25,7 +25,7 @@ def product_shape(x: Any, y: Any, **_: Any) -> tuple[shapes.Shape, dtypes.DType]
     return (*stack, x.shape[-2], y.shape[-1]), dtypes.promoted(x.dtype, y.dtype)
 
 
-_MATMUL = Primitive(
+MATMUL = Primitive(
     "matmul",
     lambda kernels, x, y: kernels.matmul.matmul(x, y, dtypes.promoted(x.dtype, y.dtype)),
     lambda g, y: g @ y.mT,
@@ -53,6 +53,6 @@ def matmul(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Ten
         shapes.broadcast("matmul", x.shape[:-2], y.shape[:-2])
     except ValueError:
         raise ValueError(f"matmul: the leading axes of {x.shape} and {y.shape} do not broadcast") from None
-    product = apply(_MATMUL, x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y)
+    product = apply(MATMUL, x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y)
     dropped = [-2] * (x.ndim == 1) + [-1] * (y.ndim == 1)
     return delivered(product.squeeze(dropped) if dropped else product, out, "matmul")

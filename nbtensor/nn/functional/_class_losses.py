@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nbtensor._base import dtypes
-from nbtensor._base.dtypes import Array, float64, int64
+from nbtensor._base.dtypes import Array, float64, int64, uint64
 from nbtensor._core import targets
 from nbtensor._core.apply import apply_several, check, common_device
 from nbtensor._core.grad_mode import is_recording
@@ -94,7 +94,10 @@ def cross_entropy(
         return samples.reduced(-chain(shares * weights, log_softmax(x, 1)).sum(1))
     labels, counts = samples.labelled(ignore_index)
     if x.size:
-        losses = apply_several(_SURPRISE, x, gather_along(x.detach(), labels, 1), labels)[0][:, 0]
+        losses = apply_several(_SURPRISE, x, gather_along(x.detach(), labels, 1), labels)[0]
+        if counts is None and not smoothing and reduction != "none":  # so the spare axis does no harm
+            return samples.reduced(losses)
+        losses = losses[:, 0]
     else:
         losses = x.sum(1)
     losses = _counted(losses, counts)
@@ -154,7 +157,12 @@ class _Samples:
         )
         given = narrowed(self.target, int64)
         plain = self.weight is None and given.size and not 0 <= ignore_index < x.shape[1]
-        if plain and tracing() is None and given.min().item() >= 0 and given.max().item() < x.shape[1]:
+        # As unsigned integers, negative labels are the greatest.
+        if (
+            plain
+            and tracing() is None
+            and wrap(given._array.view(uint64), x.device).max().item() < x.shape[1]
+        ):
             return given[:, None].copy(), None
         counted = given != ignore_index
         labels = given * counted

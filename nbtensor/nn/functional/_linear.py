@@ -12,6 +12,7 @@ from nbtensor._core.apply import apply, check, common_device, refusal
 from nbtensor._core.primitive import Part, Primitive
 from nbtensor._core.state import TensorLike, as_tensors
 from nbtensor._ops.index import check_index, rechecked
+from nbtensor._ops.matmul import MATMUL
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import given_floats, narrowed, require_shape
@@ -31,8 +32,8 @@ def _traced_product(trace: Any, x: Tensor, weight: Tensor, *bias: Tensor) -> Ten
 _LINEAR = Primitive(
     "linear",
     _product,
-    lambda g, weight: g @ weight,
-    lambda g, x: g.mT @ x,
+    lambda g, weight: apply(MATMUL, g, weight),
+    lambda g, x: apply(MATMUL, g.mT, x),
     lambda g: g,
     shape=lambda x, weight, *_: ((len(x), len(weight)), x.dtype),
     lowering=_traced_product,
