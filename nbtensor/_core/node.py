@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbtensor._core.primitive import Primitive, Saves, Share
 from nbtensor._core.state import alias, storage_of
-from nbtensor._core.storage import Saved
+from nbtensor._core.storage import SURVIVES, Saved
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -63,16 +63,17 @@ class Node:
         """Keep what the rules need."""
         saved: Any = self.saved
         parents: Any = self.parents
+        reader = SURVIVES if self.primitive is not None and self.primitive.copies_on_write else self.number
         for name, place in wanted:
             if type(place) is int and place >= 0:
                 x = inputs[place]
-                saved[name] = Saved(x._array, x._storage or storage_of(x), parents[place], self.number)
+                saved[name] = Saved(x._array, x._storage or storage_of(x), parents[place], reader)
             elif not isinstance(place, slice):
                 x = out if place is None else out[~place]
-                saved[name] = Saved(x._array, storage_of(x), None, None)
+                saved[name] = Saved(x._array, storage_of(x), None, reader if reader == SURVIVES else None)
             else:
                 pairs = zip(inputs[place], parents[place], strict=True)
-                saved[name] = [Saved(x._array, storage_of(x), node, self.number) for x, node in pairs]
+                saved[name] = [Saved(x._array, storage_of(x), node, reader) for x, node in pairs]
 
     def share(self, result: Tensor, position: int, total: int) -> Node:
         """A node for one of the `total` results of this one."""

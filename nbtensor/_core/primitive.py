@@ -59,7 +59,8 @@ class Primitive:
 
     A view is `one_to_one` if it shows no element twice and exists in every layout. With `consumes`, the
     rules get a gradient of their own in C order, and the last may write to it. Without `replays`, the result
-    was computed elsewhere, and `forward` only names the inputs.
+    was computed elsewhere, and `forward` only names the inputs. With `copies_on_write`, a later write to what
+    the rules saved makes a copy of it, and so does not stop the gradient.
 
     With `results`, `forward` gives several arrays, which rules can ask for by these names. An ellipsis leaves
     them unnamed. A rule then takes a list of cotangents, with None for zero. With `auxiliary`, only the first
@@ -90,6 +91,7 @@ class Primitive:
         one_to_one: bool = False,
         consumes: bool = False,
         replays: bool = True,
+        copies_on_write: bool = False,
         results: tuple[str, ...] | EllipsisType = (),
         auxiliary: bool = False,
         stacks: bool = False,
@@ -101,6 +103,7 @@ class Primitive:
         self.name, self.forward, self.replays, self.tangent = name, forward, replays, tangent
         self.view, self.one_to_one, self.consumes = view or one_to_one, one_to_one, consumes
         self.results, self.auxiliary, self.shape, self.lowering = results, auxiliary, shape, lowering
+        self.copies_on_write = copies_on_write
         self.stacks, self.batching, code = stacks, batching, forward.__code__
         inputs = code.co_varnames[1 : code.co_argcount] if inputs is None else inputs
         places: dict[str, int | slice | None] = {name: k for k, name in enumerate(inputs)}

@@ -28,6 +28,7 @@ COPIED_BYTES = 1 << 20  # below this, a copy costs little beside the op
 SAMPLES = 509
 SPARE_ROOM = 64
 OVERLAP_EFFORT = 1000  # steps in the search for a shared element, after which there is taken to be one
+SURVIVES = -1  # as the reader of a saved value: any write first moves it to memory of its own
 
 _tidying = threading.Lock()
 if hasattr(os, "register_at_fork"):
@@ -64,7 +65,8 @@ class Storage:
             return
         struck = []
         for saved in self._living():
-            if (whole or saved.memory.size >= target.size) and overlap(saved.memory, target):
+            is_at_risk = saved.reader != SURVIVES and (whole or saved.memory.size >= target.size)
+            if is_at_risk and overlap(saved.memory, target):
                 struck.append(saved)
             else:
                 saved.move_out()

@@ -54,3 +54,19 @@ def test_a_trace_made_on_finite_values_still_hides_nan():
             fused(nbt.ones((3, 1)), nbt.Tensor([[2], [4], [last]]), nbt.Tensor([True, True, False])).item()
             == 3
         )
+
+
+def test_the_operands_and_the_result_may_be_overwritten_before_the_gradient():
+    arrays = [np.random.default_rng(0).normal(size=(heads, 5, 4)) for heads in (4, 2, 2)]
+
+    def loss(overwrites, *leaves):
+        operands = [x * 1 for x in leaves]
+        out = attention(*operands, is_causal=True, enable_gqa=True)
+        total = (out * 1 * arrays[0]).sum()
+        for x in (*operands, out) if overwrites else ():
+            x[...] = 7
+        return total
+
+    found, expected = (nbt.grad(loss, (1, 2, 3))(way, *map(nbt.asarray, arrays)) for way in (True, False))
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours.numpy(), theirs.numpy())

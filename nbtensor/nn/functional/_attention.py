@@ -11,6 +11,7 @@ from nbtensor._base.dtypes import DType
 from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import apply_several, common_device
 from nbtensor._core.state import TensorLike, as_tensor, device_of
+from nbtensor._core.tracing import tracing
 from nbtensor._kernels.scalar.attention import Settings
 from nbtensor._ops.views import moveaxis
 from nbtensor._tensor import Tensor
@@ -93,8 +94,8 @@ def scaled_dot_product_attention(
         out = apply_several(ATTENTION, *inputs, settings=settings)[0]
     else:
         out = composed(*inputs, settings=settings)
-    if out.dtype != dtype or out.requires_grad:
-        out = out.astype(dtype)  # a copy, which the caller may write to although the gradient reads `out`
+    if out.dtype != dtype or (out.requires_grad and tracing() is not None):
+        out = out.astype(dtype)  # a copy, since the caller may write to it after a fused call has saved it
     return out if settings.axis == -2 else moveaxis(out, settings.axis, -2)
 
 

@@ -116,6 +116,7 @@ ATTENTION = Primitive(
     *[_rule] * 4,
     results=("attended", "sums"),
     auxiliary=True,
+    copies_on_write=True,
     stacks=True,
     shape=result_types,
 )
