@@ -151,7 +151,7 @@ def filled(shape: Shape, value: float, device: str | None, dtype: DTypeLike | No
     return Parameter(full(shape, value, dtype or dtypes.float32, device=device))
 
 
-def uniform(shape: Shape, inputs: int, device: str | None, dtype: DTypeLike | None) -> Parameter:
+def uniform(shape: Shape, inputs: float, device: str | None, dtype: DTypeLike | None) -> Parameter:
     """Within one over the root of `inputs`, as PyTorch starts weights and biases."""
     if _skipping.get():
         return _uninitialized(shape, device, dtype)
