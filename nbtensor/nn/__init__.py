@@ -1,7 +1,8 @@
 """Layers, losses and modules, with PyTorch's names, arguments and first weights."""
 
-from nbtensor.nn import functional, utils
-from nbtensor.nn._containers import ModuleList, Sequential
+from nbtensor._pytorch.calls import hint_module as _hint_module
+from nbtensor.nn import functional, init, utils
+from nbtensor.nn._containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from nbtensor.nn._convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from nbtensor.nn._linear import Embedding, Linear
 from nbtensor.nn._losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, KLDivLoss, MSELoss, NLLLoss
@@ -72,10 +73,13 @@ __all__ = [
     "MaxPool1d",
     "MaxPool2d",
     "Module",
+    "ModuleDict",
     "ModuleList",
     "MultiheadAttention",
     "NLLLoss",
     "Parameter",
+    "ParameterDict",
+    "ParameterList",
     "ParametricAttention",
     "RMSNorm",
     "ReLU",
@@ -88,6 +92,7 @@ __all__ = [
     "Upsample",
     "functional",
     "get_rng_state",
+    "init",
     "manual_seed",
     "quantization_report",
     "quantize",
@@ -96,3 +101,5 @@ __all__ = [
     "unused_parameters",
     "utils",
 ]
+
+_hint_module(globals())
