@@ -13,7 +13,6 @@ import numpy as np
 
 from nbtensor._base.dtypes import Array, float32
 from nbtensor._kernels.cpu import matmul, tuning
-from nbtensor._kernels.cpu.nest import register_bytes
 from nbtensor._kernels.scalar.program import formula, scalar_function
 from nbtensor._kernels.scalar.quantize import SMALLEST_NORMAL
 from nbtensor._kernels.schemes.scheme import Scheme
@@ -62,7 +61,7 @@ def codes_of(
 
 
 def _width() -> int:
-    return REGISTERS * register_bytes() // float32.itemsize
+    return REGISTERS * tuning.register_bytes() // float32.itemsize
 
 
 def _coder(scheme: Scheme, shifted: bool) -> tuple[Function, Function]:
