@@ -17,6 +17,7 @@ MINIATURE = {
     "product_blocks": (8, 1 << 10),
     "tiled_task": 1,
     "band": (12, 256),
+    "attention_blocks": ((6, 32), (6, 32)),
     "segment_piece": 8,
     "cache_bytes": lambda: 0,
 }
