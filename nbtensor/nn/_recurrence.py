@@ -30,38 +30,54 @@ class Weights(NamedTuple):
     weight_hr: Tensor | None
 
 
-Step: TypeAlias = Callable[[Tensor, State, Weights], State]
-"""Takes the input's part of the gates, and gives the next state."""
+class Unit(NamedTuple):
+    """A kind of recurrent unit."""
+
+    gates: int
+    states: str  # a letter for each part of the state
+    inputs: Callable[[Tensor, Weights], Tensor]  # the input's share of the gates, for all steps at once
+    step: Callable[[Tensor, State, Weights], State]
 
 
-def lstm_step(inputs: Tensor, state: State, weights: Weights) -> State:
+def _lstm_inputs(x: Tensor, weights: Weights) -> Tensor:
+    first, second = weights.bias_ih, weights.bias_hh
+    return linear(x, weights.weight_ih, None if first is None or second is None else first + second)
+
+
+def _lstm_step(inputs: Tensor, state: State, weights: Weights) -> State:
     h, c = state
-    admit, keep, new, emit = split(inputs + linear(h, weights.weight_hh, weights.bias_hh), 4, -1)
-    c = sigmoid(keep) * c + sigmoid(admit) * tanh(new)
-    h = sigmoid(emit) * tanh(c)
+    input_gate, forget_gate, candidate, output_gate = split(inputs + linear(h, weights.weight_hh), 4, -1)
+    c = sigmoid(forget_gate) * c + sigmoid(input_gate) * tanh(candidate)
+    h = sigmoid(output_gate) * tanh(c)
     return h if weights.weight_hr is None else linear(h, weights.weight_hr), c
 
 
-def gru_step(inputs: Tensor, state: State, weights: Weights) -> State:
+def _gru_inputs(x: Tensor, weights: Weights) -> Tensor:
+    return linear(x, weights.weight_ih, weights.bias_ih)
+
+
+def _gru_step(inputs: Tensor, state: State, weights: Weights) -> State:
     (h,) = state
-    reset, update, new = zip(
-        split(inputs, 3, -1), split(linear(h, weights.weight_hh, weights.bias_hh), 3, -1), strict=True
-    )
-    candidate = tanh(new[0] + sigmoid(reset[0] + reset[1]) * new[1])
-    return (candidate + sigmoid(update[0] + update[1]) * (h - candidate),)
+    x_reset, x_update, x_new = split(inputs, 3, -1)
+    h_reset, h_update, h_new = split(linear(h, weights.weight_hh, weights.bias_hh), 3, -1)
+    candidate = tanh(x_new + sigmoid(x_reset + h_reset) * h_new)
+    return (candidate + sigmoid(x_update + h_update) * (h - candidate),)
 
 
-def recur(step: Step, x: Tensor, state: State, weights: Weights) -> tuple[State, Tensor]:
+LSTM_UNIT, GRU_UNIT = Unit(4, "hc", _lstm_inputs, _lstm_step), Unit(3, "h", _gru_inputs, _gru_step)
+
+
+def recur(unit: Unit, x: Tensor, state: State, weights: Weights) -> tuple[State, Tensor]:
     """The last state and all outputs, for `x` of (length, batch, width).
 
     A trace serves one shape. So outside `fuse`, the sequence goes in pieces whose lengths are powers of two,
     and a few traces serve every length.
     """
     if tracing() is not None:
-        return _scanned(step, x, state, weights)
+        return _scanned(unit, x, state, weights)
     x, outputs = apply(_DENSE, x), []
     for piece in _pieces(x):
-        state, output = _compiled(step, piece.shape, weights.weight_hh.shape)(step, piece, state, weights)
+        state, output = _compiled(unit, piece.shape, weights.weight_hh.shape)(unit, piece, state, weights)
         outputs.append(output)
     return state, apply(_DENSE, concat(outputs) if outputs[1:] else outputs[0])
 
@@ -88,11 +104,11 @@ def _compiled(*_: Any) -> Callable[..., tuple[State, Tensor]]:
     return fuse(_scanned)
 
 
-def _scanned(step: Step, x: Tensor, state: State, weights: Weights) -> tuple[State, Tensor]:
+def _scanned(unit: Unit, x: Tensor, state: State, weights: Weights) -> tuple[State, Tensor]:
     from nbtensor._control.scan import scan
 
     def body(state: State, inputs: Tensor) -> tuple[State, Tensor]:
-        state = step(inputs, state, weights)
+        state = unit.step(inputs, state, weights)
         return state, state[0]
 
-    return scan(body, state, linear(x, weights.weight_ih, weights.bias_ih))
+    return scan(body, state, unit.inputs(x, weights))

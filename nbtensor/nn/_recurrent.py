@@ -15,17 +15,18 @@ from nbtensor._tensor import Tensor
 from nbtensor.nn import functional
 from nbtensor.nn._module import Module
 from nbtensor.nn._parameter import uniform
-from nbtensor.nn._recurrence import State, Step, Weights, gru_step, lstm_step, recur
+from nbtensor.nn._recurrence import GRU_UNIT, LSTM_UNIT, State, Unit, Weights, recur
 from nbtensor.nn.functional._arguments import floats, fraction, narrowed, require_shape, sizes
 
-STEPS: dict[str, Step] = {"LSTM": lstm_step, "GRU": gru_step}
-GATES = {"LSTM": 4, "GRU": 3}
+
+def _is_pair(hx: Any) -> bool:
+    return isinstance(hx, tuple | list) and len(hx) == 2 and all(part is not None for part in hx)
 
 
 class _Recurrent(Module):
     """It has a set of `Weights` for each suffix of their names."""
 
-    mode: str
+    _unit: Unit
     proj_size = 0
 
     def __init__(self, input_size: int, hidden_size: int, bias: bool) -> None:
@@ -38,7 +39,7 @@ class _Recurrent(Module):
 
     def _add_weights(self, suffix: str, inputs: int, device: str | None, dtype: DTypeLike | None) -> None:
         hidden, projected = self.hidden_size, self.proj_size
-        rows = GATES[self.mode] * hidden
+        rows = self._unit.gates * hidden
         bias = (rows,) if self.bias else None
         shapes = (rows, inputs), (rows, projected or hidden), bias, bias, projected and (projected, hidden)
         for name, shape in zip(Weights._fields, shapes, strict=True):
@@ -49,19 +50,20 @@ class _Recurrent(Module):
     ) -> tuple[Tensor, list[Tensor], list[Weights], DType]:
         """The input, any given state and the weights in the type to compute in, and the result's type."""
         op, count = type(self).__name__, len(Weights._fields)
-        if self.mode == "LSTM" and not (hx is None or (isinstance(hx, tuple | list) and len(hx) == 2)):
-            raise TypeError(f"{op}: hx must be the pair (h, c), not a {type(hx).__name__}")
-        state = [] if hx is None else hx if self.mode == "LSTM" else [hx]
+        state = [] if hx is None else hx if self._unit is LSTM_UNIT else [hx]
+        if self._unit is LSTM_UNIT and hx is not None and not _is_pair(hx):
+            raise TypeError(f"{op}: hx must be the pair of tensors (h, c), not {hx!r:.60}")
         own = [getattr(self, name + suffix) for suffix in suffixes for name in Weights._fields]
         (x, *rest), dtype = floats(op, input, *own, *state)
         return x, rest[len(own) :], [Weights(*rest[k : k + count]) for k in range(0, len(own), count)], dtype
 
     def _first_state(self, given: list[Tensor], leading: Shape, x: Tensor) -> State:
-        widths = [self.proj_size or self.hidden_size, *[self.hidden_size] * (self.mode == "LSTM")]
+        widths = {"h": self.proj_size or self.hidden_size, "c": self.hidden_size}
+        shapes = {name: (*leading, widths[name]) for name in self._unit.states}
         if not given:
-            return tuple(zeros((*leading, width), x.dtype, device=x.device) for width in widths)
-        for part, name, width in zip(given, "hc", widths, strict=False):
-            require_shape(part, (*leading, width), f"the state {name}", type(self).__name__)
+            return tuple(zeros(shape, x.dtype, device=x.device) for shape in shapes.values())
+        for part, (name, shape) in zip(given, shapes.items(), strict=True):
+            require_shape(part, shape, f"the state {name}", type(self).__name__)
         return tuple(given)
 
 
@@ -85,9 +87,8 @@ class _Cell(_Recurrent):
             raise ValueError(
                 f"{type(self).__name__}: needs (batch, {self.input_size}), or one of those, not {x.shape}"
             )
-        inputs = functional.linear(x, weights.weight_ih, weights.bias_ih)
-        state = STEPS[self.mode](inputs, self._first_state(given, x.shape[:-1], x), weights)
-        return [narrowed(part, dtype) for part in state]
+        unit, state = self._unit, self._first_state(given, x.shape[:-1], x)
+        return [narrowed(part, dtype) for part in unit.step(unit.inputs(x, weights), state, weights)]
 
 
 class LSTMCell(_Cell):
@@ -100,7 +101,7 @@ class LSTMCell(_Cell):
     (2, 8)
     """
 
-    mode = "LSTM"
+    _unit = LSTM_UNIT
 
     def forward(
         self, input: TensorLike, hx: tuple[TensorLike, TensorLike] | None = None
@@ -118,7 +119,7 @@ class GRUCell(_Cell):
     (2, 8)
     """
 
-    mode = "GRU"
+    _unit = GRU_UNIT
 
     def forward(self, input: TensorLike, hx: TensorLike | None = None) -> Tensor:
         return self._stepped(input, hx)[0]
@@ -147,7 +148,7 @@ class _Layers(_Recurrent):
             fraction(dropout, "dropout", op),
         )
         (self.proj_size,) = sizes(proj_size, 1, "proj_size", op, 0)
-        if proj_size and self.mode != "LSTM":
+        if proj_size and self._unit is not LSTM_UNIT:
             raise ValueError(f"{op}: only an LSTM takes a proj_size")
         if proj_size >= hidden_size:
             raise ValueError(f"{op}: proj_size {proj_size} must be less than hidden_size {hidden_size}")
@@ -180,13 +181,12 @@ class _Layers(_Recurrent):
         return [narrowed(part[:, 0] if is_alone else part, dtype) for part in results]
 
     def _through_layers(self, x: Tensor, firsts: State, weights: list[Weights]) -> tuple[Tensor, State]:
-        step, directions, lasts = STEPS[self.mode], 1 + self.bidirectional, []
+        directions, lasts = 1 + self.bidirectional, []
         for layer in range(self.num_layers):
             x, outputs = functional.dropout(x, self.dropout, self.training) if layer else x, []
             for k, backward in enumerate(range(directions), layer * directions):
-                last, out = recur(
-                    step, x[::-1] if backward else x, tuple(part[k] for part in firsts), weights[k]
-                )
+                first = tuple(part[k] for part in firsts)
+                last, out = recur(self._unit, x[::-1] if backward else x, first, weights[k])
                 outputs.append(out[::-1] if backward else out)
                 lasts.append(last)
             x = concat(outputs, axis=-1) if self.bidirectional else outputs[0]
@@ -217,7 +217,7 @@ class LSTM(_Layers):
     ((16, 4, 8), (2, 4, 8))
     """
 
-    mode = "LSTM"
+    _unit = LSTM_UNIT
     _shown = (*_Layers._shown, "proj_size")
 
     def forward(
@@ -239,7 +239,7 @@ class GRU(_Layers):
     ((16, 16), (2, 8))
     """
 
-    mode = "GRU"
+    _unit = GRU_UNIT
 
     def forward(self, input: TensorLike, hx: TensorLike | None = None) -> tuple[Tensor, Tensor]:
         outputs, h = self._run(input, hx)

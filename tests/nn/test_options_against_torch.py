@@ -136,7 +136,10 @@ def test_interpolate(mode, path):
         calls = (
             lambda x, m=m, o=options: m.functional.interpolate(x, mode=mode, **o) for m in (nn, torch.nn)
         )
-        assert_agree(*calls, normal(2, 3, *lengths), ulps=1e4)
+        if mode.startswith("nearest"):  # where PyTorch breaks ties by the dtype
+            assert_agree(*calls, normal(2, 3, *lengths).astype("float32"))
+        else:
+            assert_agree(*calls, normal(2, 3, *lengths), ulps=1e4)
 
 
 @pytest.mark.parametrize(

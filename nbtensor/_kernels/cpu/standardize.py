@@ -107,16 +107,17 @@ def _forward(rank: int) -> Function:
         eps: float, centred: int, streamed: int, tasks: int,
     ) -> None:  # fmt: skip
         ahead = _run(rank, runs, groups, 1, 0) * length
+        stretches, stretch = (1, runs * length) if rank == 4 else (runs, length)  # where runs adjoin
         for group in range(groups * task // tasks, groups * (task + 1) // tasks):
             total = square = 0.0
-            for r in range(runs if centred else 0):
+            for r in range(stretches if centred else 0):
                 row = advance(x, _run(rank, runs, groups, group, r) * length)
-                for i in range(length):
+                for i in range(stretch):
                     total = add_in_any_order(total, np.float64(row[i]))
             mean = total / (runs * length)
-            for r in range(runs):
+            for r in range(stretches):
                 row = advance(x, _run(rank, runs, groups, group, r) * length)
-                for i in range(length):
+                for i in range(stretch):
                     square = add_in_any_order(square, (row[i] - mean) * (row[i] - mean))
             moments[group], moments[groups + group] = mean, square / (runs * length)
             inverse = 1 / math.sqrt(moments[groups + group] + eps)

@@ -36,7 +36,7 @@ def bands(
 
 
 def nearest(mode: str, length: int, count: int, step: float) -> Array:
-    """The source of each result. Rounding decides ties, so it is in float32 like PyTorch's."""
+    """The source of each result. Rounding decides ties, and follows PyTorch's for float32."""
     places = (np.arange(count) + (mode == "nearest-exact") / 2) * np.float32(step)
     return np.minimum(places.astype(np.float32).astype(np.int64), length - 1)
 

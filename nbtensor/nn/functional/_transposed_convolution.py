@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from nbtensor._base import shapes
 from nbtensor._base.shapes import Shape
 from nbtensor._core.state import TensorLike
 from nbtensor._kernels.layout import Window
+from nbtensor._ops.views import moveaxis
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import Sizes, floats, narrowed, require_images, require_shape, sizes
 from nbtensor.nn.functional._convolution import TO_INPUT, over_images
@@ -98,9 +100,23 @@ def _transposed(
         raise ValueError(
             f"{op}: output_padding {extras} must be less than the stride {steps} or the dilation {gaps}"
         )
-    least = least_sizes(x.shape[-axes:], kernel, steps, cuts, gaps)
+    lengths = x.shape[-axes:]
+    least = least_sizes(lengths, kernel, steps, cuts, gaps)
     results = [size + extra for size, extra in zip(least, extras, strict=True)]
-    if min(*results, *x.shape[-axes:]) < 1:
+    if min(*results, *lengths) < 1:
         raise ValueError(f"{op}: an input of shape {x.shape} with padding {cuts} leaves no result")
+    if groups == 1 and not any(cuts + extras) and max(gaps) == 1 and (steps == kernel or max(lengths) == 1):
+        return narrowed(_side_by_side(x, weight, bias), dtype)
     windows = [*map(Window, kernel, steps, gaps, (-cut for cut in cuts))]
     return narrowed(over_images(TO_INPUT, x, weight, bias, windows, groups, (outputs, *results)), dtype)
+
+
+def _side_by_side(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Where the filters of neighbouring pixels just meet, each pixel's part of the result is one product."""
+    axes, (channels, outputs, *kernel) = weight.ndim - 2, weight.shape
+    batch, lengths, taps = x.shape[: -axes - 1], x.shape[-axes:], math.prod(kernel)
+    pixels = moveaxis(x, -axes - 1, -1).reshape(math.prod(batch + lengths), channels)
+    parts = (pixels @ weight.reshape(channels, outputs * taps)).reshape(*batch, *lengths, outputs, *kernel)
+    woven = moveaxis(parts, tuple(range(-2 * axes - 1, -axes - 1)), tuple(range(-2 * axes, 0, 2)))
+    out = woven.reshape(*batch, outputs, *(n * size for n, size in zip(lengths, kernel, strict=True)))
+    return out if bias is None else out + bias.reshape(outputs, *[1] * axes)

@@ -1,0 +1,84 @@
+"""Layers of float32 beside PyTorch's, with the same weights: the value, and that with all gradients."""
+
+import numpy as np
+import pytest
+
+import nbtensor as nbt
+
+pytestmark = pytest.mark.benchmark(max_time=0.3, min_rounds=3)
+
+
+def plain(layer, x):
+    return layer(x)
+
+
+def outputs(layer, x):
+    return layer(x)[0]
+
+
+def attended(layer, x):
+    return layer(x, x, x, need_weights=False)[0]
+
+
+def divergence(layer, x):
+    return layer(x, abs(x.detach()))
+
+
+# How to make each from a library's `nn`, the shape of its input, and how to call it.
+LAYERS = {
+    "lstm": (lambda nn: nn.LSTM(128, 256, 2), (100, 32, 128), outputs),
+    "lstm-narrow": (lambda nn: nn.LSTM(32, 64, batch_first=True, bidirectional=True), (64, 50, 32), outputs),
+    "gru": (lambda nn: nn.GRU(128, 256, 2), (100, 32, 128), outputs),
+    "gru-one-sequence": (lambda nn: nn.GRU(64, 256), (100, 64), outputs),
+    "multihead": (lambda nn: nn.MultiheadAttention(256, 8, batch_first=True), (16, 128, 256), attended),
+    "group-norm": (lambda nn: nn.GroupNorm(32, 128), (8, 128, 64, 64), plain),
+    "transposed-4x4": (lambda nn: nn.ConvTranspose2d(128, 64, 4, 2, 1), (16, 128, 16, 16), plain),
+    "transposed-2x2": (lambda nn: nn.ConvTranspose2d(128, 64, 2, 2), (4, 128, 64, 64), plain),
+    "nearest": (lambda nn: nn.Upsample(scale_factor=2), (8, 64, 64, 64), plain),
+    "bilinear": (lambda nn: nn.Upsample(scale_factor=2, mode="bilinear"), (8, 64, 64, 64), plain),
+    "bicubic": (lambda nn: nn.Upsample(scale_factor=2, mode="bicubic"), (8, 64, 64, 64), plain),
+    "kl-div": (lambda nn: nn.KLDivLoss(reduction="batchmean"), (256, 8000), divergence),
+}
+
+
+def normal(shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def prepared(name, library):
+    """The library, its layer and its input. Their result is checked against ours."""
+    make, shape, call = LAYERS[name]
+    ours, x = make(nbt.nn), nbt.Tensor(normal(shape), requires_grad=True)
+    if library == "nbtensor":
+        return nbt, ours, x
+    torch = pytest.importorskip("torch")
+    theirs, y = make(torch.nn), torch.tensor(normal(shape), requires_grad=True)
+    ours.load_state_dict(theirs.state_dict())
+    np.testing.assert_allclose(call(ours, x).numpy(), call(theirs, y).detach().numpy(), 1e-4, 1e-4)
+    return torch, theirs, y
+
+
+@pytest.mark.parametrize("library", ["nbtensor", "torch"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_value(benchmark, name, library):
+    (module, layer, x), call = prepared(name, library), LAYERS[name][2]
+    benchmark.group = f"layer {name}"
+    with module.no_grad():
+        call(layer, x)
+        benchmark(call, layer, x)
+
+
+@pytest.mark.parametrize("library", ["nbtensor", "torch"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_gradient(benchmark, name, library):
+    (module, layer, x), call = prepared(name, library), LAYERS[name][2]
+    cotangent = module.asarray(normal(tuple(call(layer, x).shape)))
+
+    def gradient():
+        layer.zero_grad()
+        x.grad = None
+        call(layer, x).backward(cotangent)
+
+    benchmark.group = f"layer {name} gradient"
+    gradient()
+    benchmark(gradient)
