@@ -14,8 +14,10 @@ MINIATURE = {
     "bucket_size": 8,
     "shared_products": (1, 1 << 32),
     "product_task": 1,
-    "thin_products": (2, 24, 4),
+    "product_blocks": (8, 1 << 10),
+    "tiled_task": 1,
     "band": (12, 256),
+    "attention_blocks": ((6, 32), (6, 32)),
     "segment_piece": 8,
     "cache_bytes": lambda: 0,
 }

@@ -45,10 +45,16 @@ packed_argsort = np._core._multiarray_umath.__cpu_features__.get("AVX512_SKX", F
 # Float64 totals of a smaller target stay in cache, so rows are added into them without grouping.
 lone_scatter_bytes = 1 << 20
 
-# Multiply-adds in the matrix products that run on our threads. BLAS starts no threads for smaller ones,
-# and larger ones outlast its spinning. `product_task` is the least worth waking a thread for.
+# Multiply-adds from which a matrix product runs on our threads, and up to which it does so if BLAS has it.
+# BLAS starts no threads for smaller ones, and larger ones outlast its spinning.
+# `product_task` is the least worth waking a thread for.
 shared_products = (1 << 18, 1 << 32)
 product_task = 1 << 22
+
+# A tiled product takes so many terms of each sum at a time, and packs so many bytes of the right operand.
+# Six rows of those terms should stay in the first-level cache, and those bytes in the second.
+product_blocks = (256, 1 << 18)
+tiled_task = 1 << 19  # its `product_task`, which is less since no thread of BLAS has to be held back
 
 # Sides of a matrix from which LAPACK may start BLAS's threads, and up to which a program calls it with no
 # Python between. Larger ones gain by those threads, and a step in Python costs them nothing.
@@ -57,12 +63,12 @@ recorded_lapack = (48, 96)
 # Elements up to which a program calls NumPy's FFT with no Python between. SciPy's is quicker on more.
 recorded_fft = 1 << 13
 
-# A product skips BLAS if its least size has at least so many elements, and at most so many bytes, and the
-# other two sizes reach the third of these.
-thin_products = (4, 64, 64)
-
 # A band of a convolution has at most so many results for each channel, and about so many bytes of input.
 band = (1 << 10, 1 << 19)
+
+# The queries and the keys in a block of attention, forward and then backward. All that a block reads and
+# writes should fit the second-level cache.
+attention_blocks = ((192, 256), (96, 96))
 
 # Elements that one piece of a ragged segment may have. Longer segments are cut, so that threads share them.
 segment_piece = 1 << 15
@@ -113,6 +119,20 @@ def processor() -> str:
     from nbtensor._runtime import disk_cache  # which loads LLVM
 
     return disk_cache.processor()[0]
+
+
+@functools.cache
+def register_bytes() -> int:
+    """Of one vector register of that processor."""
+    from nbtensor._runtime import disk_cache
+
+    features = disk_cache.processor()[1].split(",")
+    return 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
+
+
+def tiles_beat_blas() -> bool:
+    """They do with AVX2 and AVX-512. Elsewhere BLAS may have a matrix unit, as on Apple's processors."""
+    return register_bytes() >= 32
 
 
 def simd_sort_bytes() -> int:
