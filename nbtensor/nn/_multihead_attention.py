@@ -157,12 +157,9 @@ class MultiheadAttention(Module):
         weight, bias = self.in_proj_weight, self.in_proj_bias
         if weight is not None and query is key is value:
             return list(split(functional.linear(q, weight, bias), 3, -1))
-        apart = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        weights, biases = (
-            apart if weight is None else split(weight, 3),
-            [None] * 3 if bias is None else split(bias, 3),
-        )
-        return [*map(functional.linear, inputs, weights, biases)]
+        apart: Any = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+        weights = apart if weight is None else split(weight, 3)
+        return [*map(functional.linear, inputs, weights, [None] * 3 if bias is None else split(bias, 3))]
 
     def _heads(self, x: Tensor) -> Tensor:
         """As (batch, heads, length, width), or without the batch."""

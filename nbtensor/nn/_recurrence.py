@@ -35,36 +35,32 @@ class Unit(NamedTuple):
 
     gates: int
     states: str  # a letter for each part of the state
-    inputs: Callable[[Tensor, Weights], Tensor]  # the input's share of the gates, for all steps at once
-    step: Callable[[Tensor, State, Weights], State]
+    step: Callable[[Tensor, State, Weights], State]  # from the input's product with `weight_ih`
 
 
-def _lstm_inputs(x: Tensor, weights: Weights) -> Tensor:
-    first, second = weights.bias_ih, weights.bias_hh
-    return linear(x, weights.weight_ih, None if first is None or second is None else first + second)
+def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
+    """Within a step this fuses with its neighbours. Outside, it would be a pass over all steps' gates."""
+    return x if bias is None else x + bias
 
 
 def _lstm_step(inputs: Tensor, state: State, weights: Weights) -> State:
     h, c = state
-    input_gate, forget_gate, candidate, output_gate = split(inputs + linear(h, weights.weight_hh), 4, -1)
+    gates = _biased(inputs, weights.bias_ih) + _biased(linear(h, weights.weight_hh), weights.bias_hh)
+    input_gate, forget_gate, candidate, output_gate = split(gates, 4, -1)
     c = sigmoid(forget_gate) * c + sigmoid(input_gate) * tanh(candidate)
     h = sigmoid(output_gate) * tanh(c)
     return h if weights.weight_hr is None else linear(h, weights.weight_hr), c
 
 
-def _gru_inputs(x: Tensor, weights: Weights) -> Tensor:
-    return linear(x, weights.weight_ih, weights.bias_ih)
-
-
 def _gru_step(inputs: Tensor, state: State, weights: Weights) -> State:
     (h,) = state
-    x_reset, x_update, x_new = split(inputs, 3, -1)
-    h_reset, h_update, h_new = split(linear(h, weights.weight_hh, weights.bias_hh), 3, -1)
+    x_reset, x_update, x_new = split(_biased(inputs, weights.bias_ih), 3, -1)
+    h_reset, h_update, h_new = split(_biased(linear(h, weights.weight_hh), weights.bias_hh), 3, -1)
     candidate = tanh(x_new + sigmoid(x_reset + h_reset) * h_new)
     return (candidate + sigmoid(x_update + h_update) * (h - candidate),)
 
 
-LSTM_UNIT, GRU_UNIT = Unit(4, "hc", _lstm_inputs, _lstm_step), Unit(3, "h", _gru_inputs, _gru_step)
+LSTM_UNIT, GRU_UNIT = Unit(4, "hc", _lstm_step), Unit(3, "h", _gru_step)
 
 
 def recur(unit: Unit, x: Tensor, state: State, weights: Weights) -> tuple[State, Tensor]:
@@ -111,4 +107,4 @@ def _scanned(unit: Unit, x: Tensor, state: State, weights: Weights) -> tuple[Sta
         state = unit.step(inputs, state, weights)
         return state, state[0]
 
-    return scan(body, state, unit.inputs(x, weights))
+    return scan(body, state, linear(x, weights.weight_ih))

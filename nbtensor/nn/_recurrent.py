@@ -87,8 +87,8 @@ class _Cell(_Recurrent):
             raise ValueError(
                 f"{type(self).__name__}: needs (batch, {self.input_size}), or one of those, not {x.shape}"
             )
-        unit, state = self._unit, self._first_state(given, x.shape[:-1], x)
-        return [narrowed(part, dtype) for part in unit.step(unit.inputs(x, weights), state, weights)]
+        inputs, state = functional.linear(x, weights.weight_ih), self._first_state(given, x.shape[:-1], x)
+        return [narrowed(part, dtype) for part in self._unit.step(inputs, state, weights)]
 
 
 class LSTMCell(_Cell):

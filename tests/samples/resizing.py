@@ -57,7 +57,7 @@ ROWS = [
         conv_transpose,
         lambda make: [
             Call(make(2, 4, 3, 5), make(4, 3, 3, 2), make(6), (2, 1), (1, 0), (1, 1), 2, (1, 2)),
-            Call(make(2, 3, 2, 4), make(3, 2, 2, 3), make(2), (2, 3)),
+            Call(make(2, 3, 1, 1), make(3, 2, 2, 3), make(2)),
         ],
         Call(IMAGE, IMAGE),
         Call(IMAGE, np.ones((2, 1, 1, 1)), padding=2),

@@ -17,7 +17,7 @@ class Band(NamedTuple):
     weights: Array
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=32)
 def bands(
     mode: str, length: int, count: int, step: float, corners: bool, antialias: bool
 ) -> tuple[Band, Band]:

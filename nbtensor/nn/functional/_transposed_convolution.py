@@ -9,7 +9,6 @@ from nbtensor._base import shapes
 from nbtensor._base.shapes import Shape
 from nbtensor._core.state import TensorLike
 from nbtensor._kernels.layout import Window
-from nbtensor._ops.views import moveaxis
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import Sizes, floats, narrowed, require_images, require_shape, sizes
 from nbtensor.nn.functional._convolution import TO_INPUT, over_images
@@ -105,18 +104,15 @@ def _transposed(
     results = [size + extra for size, extra in zip(least, extras, strict=True)]
     if min(*results, *lengths) < 1:
         raise ValueError(f"{op}: an input of shape {x.shape} with padding {cuts} leaves no result")
-    if groups == 1 and not any(cuts + extras) and max(gaps) == 1 and (steps == kernel or max(lengths) == 1):
-        return narrowed(_side_by_side(x, weight, bias), dtype)
+    if max(groups, *lengths, *gaps) == 1 and not any(cuts + extras):
+        return narrowed(_from_one_pixel(x, weight, bias), dtype)
     windows = [*map(Window, kernel, steps, gaps, (-cut for cut in cuts))]
     return narrowed(over_images(TO_INPUT, x, weight, bias, windows, groups, (outputs, *results)), dtype)
 
 
-def _side_by_side(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Where the filters of neighbouring pixels just meet, each pixel's part of the result is one product."""
-    axes, (channels, outputs, *kernel) = weight.ndim - 2, weight.shape
-    batch, lengths, taps = x.shape[: -axes - 1], x.shape[-axes:], math.prod(kernel)
-    pixels = moveaxis(x, -axes - 1, -1).reshape(math.prod(batch + lengths), channels)
-    parts = (pixels @ weight.reshape(channels, outputs * taps)).reshape(*batch, *lengths, outputs, *kernel)
-    woven = moveaxis(parts, tuple(range(-2 * axes - 1, -axes - 1)), tuple(range(-2 * axes, 0, 2)))
-    out = woven.reshape(*batch, outputs, *(n * size for n, size in zip(lengths, kernel, strict=True)))
-    return out if bias is None else out + bias.reshape(outputs, *[1] * axes)
+def _from_one_pixel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A matrix product, as in the first layer of a generator. Windows would lie mostly over padding."""
+    axes = weight.ndim - 2
+    batch, filters = x.shape[: -axes - 1], weight.reshape(len(weight), math.prod(weight.shape[1:]))
+    out = (x.reshape(x.shape[:-axes]) @ filters).reshape(*batch, *weight.shape[1:])
+    return out if bias is None else out + bias.reshape(len(bias), *[1] * axes)
