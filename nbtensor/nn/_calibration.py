@@ -1,8 +1,8 @@
 """Measuring, on sample inputs, how much an error in each weight changes a module's output.
 
-To second order, an error `e` in row `i` of a weight adds `(g[i] * (e @ x)) ** 2` for each input `x`, where `g`
-is the gradient at the layer's output of a random projection of the module's. Taking the share of `g` that falls
-on each row to be the same for all inputs leaves one Gram matrix, of the inputs weighted by the norms of `g`.
+An error `e` in row `i` of a weight adds `(g[i] * (e @ x)) ** 2` to the metric for an input `x`, where `g` is
+the gradient, at the layer's output, of a random projection of the module's. If each row is taken to get the
+same share of `g` for all inputs, that leaves one Gram matrix: of the inputs, weighted by the norms of `g`.
 """
 
 from __future__ import annotations
@@ -30,9 +30,7 @@ from nbtensor.nn._ties import Entry, tensors_in
 from nbtensor.random import Generator
 
 GRAM_BYTES = 1 << 30  # that are held at once. A model that needs more runs its batches again for each part
-EVEN_SHARE = (
-    0.1  # of a Gram matrix, in which all inputs count alike, since one projection's gradients are noisy
-)
+EVEN_SHARE = 0.1  # of a Gram matrix, in which all inputs count alike, as one projection's gradient is noisy
 
 
 class Sensitivity(NamedTuple):
@@ -68,7 +66,7 @@ def groups_of(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
 def measured(
     module: Module, entries: Sequence[Entry], batches: Sequence[Any], metric: str | None
 ) -> tuple[dict[Entry, Sensitivity], str | None]:
-    """For those of `entries` that the batches reach. Also the metric, which the outputs choose if it is None."""
+    """For those of `entries` that the batches reach. Also the metric, which by default the output sets."""
     totals, random, count = dict[Entry, _Totals](), Generator(0), 0
     with _calibrating(module, entries, batches):
         for batch in batches:
@@ -166,11 +164,11 @@ class _Uses(Observer):
     ) -> None:
         if primitive.name in ("linear", "embedding"):
             weight, x = inputs[:2] if primitive.name == "embedding" else (inputs[1], inputs[0])
-            if weight in self.weights and x.size:
+            if weight in self.weights and weight.size and x.size:
                 with no_grad(), observed_by():  # a copy, since the module may go on to overwrite it
                     self.found.append(_Use(self.weights[weight], x.copy(), node))
-        elif (primitive.view or primitive.name == "copy") and inputs[0] in self.weights:
-            if out.shape[1:] == inputs[0].shape[1:]:  # some of its rows, or a cast
+        elif primitive.view or primitive.name == "copy":
+            if inputs[0] in self.weights and out.shape[1:] == inputs[0].shape[1:]:  # some rows, or a cast
                 self.weights[out] = self.weights[inputs[0]]
 
 

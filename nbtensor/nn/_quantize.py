@@ -20,6 +20,7 @@ from nbtensor.nn._module import Module
 from nbtensor.nn._recipes import Recipe, Settings, matching, overriding, recipes_for
 from nbtensor.nn._ties import Entry, entries_of, error_attribute, listed
 from nbtensor.quant import QuantizedTensor
+from nbtensor.quant._compensation import require_rows
 
 Model = TypeVar("Model", bound=Module)
 
@@ -65,8 +66,8 @@ def quantize(
         The most bytes that the module's state may take. Each layer gets the candidate that leaves the least
         estimated error in the output. `quantization_report` shows them.
     metric
-        That error: "kl" for the KL divergence of logits, or "mse" for the mean squared error. By default it is
-        "kl" if the output has a value for each row of an `Embedding`, as a language model's does.
+        That error: "kl" for the KL divergence of logits, or "mse" for the mean squared error. The default
+        is "kl" if the output has a value for each row of an `Embedding`, as a language model's does.
 
     Examples
     --------
@@ -126,7 +127,9 @@ def _choices(
         reasons = "; ".join(f"{listed(group)}, {reason}" for reason, group in left.items())
         if not any(recipe.scheme for recipes in choices.values() for recipe in recipes):
             raise ValueError(f"quantize: no layer can be quantized: {reasons}")
-        warn(f"quantize: these stay as they are, which keep= says in silence: {reasons}", NbtensorWarning)
+        warn(
+            f"quantize: these stay as they are: {reasons}; keep= leaves them with no warning", NbtensorWarning
+        )
     return choices
 
 
@@ -159,8 +162,8 @@ def _batches(calibration: Any, metric: str | None, choices: Mapping[Entry, list[
     if calibration is None:
         return []
     for entry, recipes in choices.items():
-        if any(recipe.scheme and recipe.format_for(entry.value.shape).axes != (1,) for recipe in recipes):
-            raise ValueError("quantize: calibration needs scales that run along the rows, with axis=-1")
+        for recipe in (recipe for recipe in recipes if recipe.scheme):
+            require_rows(recipe.format_for(entry.value.shape))
     return batches_of(calibration)
 
 

@@ -32,7 +32,7 @@ class QuantizationReport:
     @property
     def cost(self) -> float | None:
         """The sum of the layers' costs."""
-        return self.metric and sum(layer.cost or 0.0 for layer in self.layers)  # type: ignore[return-value]
+        return sum(layer.cost or 0.0 for layer in self.layers) if self.metric else None
 
     def __repr__(self) -> str:
         rows = self._cells()
@@ -67,9 +67,9 @@ class QuantizationReport:
 def quantization_report(module: Module) -> QuantizationReport:
     """Return the scheme and size of each weight that `quantize` can change, and the errors that it measured.
 
-    The result prints as a table. Its `layers` are named tuples of `name`, `shape`, `scheme`, `nbytes`, `error`
-    and `cost`. `error` is the weights' relative error. `cost` is what calibration expects the layer to add to
-    `metric`. The report's own `nbytes` is that of the whole state, which is what a budget limits.
+    The result prints as a table. Its `layers` are named tuples of `name`, `shape`, `scheme`, `nbytes`,
+    `error` and `cost`. `error` is the weights' relative error, and `cost` what calibration expects them to
+    add to the report's `metric`. Its own `nbytes` is that of the whole state, which a budget limits.
 
     Examples
     --------

@@ -182,7 +182,7 @@ def test_a_layer_that_calibration_misses_is_rounded_plainly_with_a_warning():
     [
         ({"calibration": []}, "no batches"),
         ({"calibration": 3}, "must be batches"),
-        ({"calibration": X, "axis": 0}, "along the rows"),
+        ({"calibration": X, "axis": 0}, "groups along its last axis"),
         ({"calibration": X, "metric": "l1"}, "'kl' or 'mse'"),
         ({"metric": "kl"}, "needs calibration"),
         ({"budget": "1MB"}, "number of bytes"),

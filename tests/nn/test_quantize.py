@@ -268,6 +268,16 @@ def test_skipped_weights_draw_nothing_and_refuse_to_compute(tmp_path):
             use()
 
 
+def test_a_constructor_may_set_weights_that_are_skipped():
+    with nn.skip_init():
+        weight = nn.Linear(3, 2).weight
+        nn.init.xavier_uniform_(nn.init.zeros_(weight))
+    with pytest.raises(RuntimeError, match="skip_init"):
+        nn.init.zeros_(weight)
+    weight.data = np.ones((2, 3))
+    assert weight.sum().item() == 6
+
+
 def test_skipped_weights_load_with_the_type_and_place_they_were_given_since():
     with nn.skip_init():
         model = copy.deepcopy(Tiny()).to("cpu:1", nbt.float64)
