@@ -167,9 +167,12 @@ class _Uses(Observer):
             if weight in self.weights and weight.size and x.size:
                 with no_grad(), observed_by():  # a copy, since the module may go on to overwrite it
                     self.found.append(_Use(self.weights[weight], x.copy(), node))
-        elif primitive.view or primitive.name == "copy":
-            if inputs[0] in self.weights and out.shape[1:] == inputs[0].shape[1:]:  # some rows, or a cast
-                self.weights[out] = self.weights[inputs[0]]
+        elif (
+            (primitive.view or primitive.name == "copy")
+            and inputs[0] in self.weights
+            and out.shape[1:] == inputs[0].shape[1:]
+        ):  # some of its rows, or a cast
+            self.weights[out] = self.weights[inputs[0]]
 
 
 class _Use(NamedTuple):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbtensor._base import dtypes
 from nbtensor._core.state import as_tensor, storage_of
+from nbtensor._core.targets import empty_cache
 from nbtensor._exchange.dlpack import from_dlpack
 from nbtensor._tensor import Tensor
 from nbtensor.nn._parameter import UninitializedParameter, replace
@@ -41,6 +42,8 @@ def load(module: Module, state: Mapping[str, Any], strict: bool, assign: bool) -
         _copy_aliases(ready)
     for entry, value in ready.items():
         _store(entry, value, assign)
+    if any(isinstance(value, QuantizedTensor) for value in ready.values()):
+        empty_cache()  # or it would hold on to the floats that were replaced
     return missing, unexpected
 
 

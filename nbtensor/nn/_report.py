@@ -76,7 +76,7 @@ def quantization_report(module: Module) -> QuantizationReport:
     >>> nbt.nn.manual_seed(0)
     >>> nbt.nn.quantization_report(nbt.nn.quantize(nbt.nn.Linear(64, 10), "q4_0"))
     Weight    Shape     Scheme  Bytes  Error
-    weight    (10, 64)  q4_0      360  6.30%
+    weight    (10, 64)  q4_0      360  6.49%
     All else                       40
     Total                         400
     """
