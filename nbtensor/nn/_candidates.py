@@ -90,6 +90,6 @@ def _error_and_cost(
         gaps = codes[part].dequantize() - values
         distance = math.hypot(distance, vector_norm(gaps).item())
         size = math.hypot(size, vector_norm(values).item())
-        if rows is not None:
+        if gram is not None and rows is not None:
             cost += ((gaps @ gram * gaps).sum(1) * rows[part]).sum().item()
     return distance / (size or 1), None if rows is None else cost

@@ -92,10 +92,10 @@ def quantize(
         choices = {entry: recipes[:1] for entry, recipes in choices.items()}
     else:
         sizes, room = _sizes(entries, choices, budget)
-    candidates, metric = candidates_for(module, choices, batches, metric)
+    candidates, measured_by = candidates_for(module, choices, batches, metric)
     options = list(candidates.values())
     picks = [0] * len(options) if budget is None else cheapest(sizes, costs_of(options), room)
-    _install({entry: candidates[entry][k] for entry, k in zip(candidates, picks, strict=True)}, metric)
+    _install({entry: candidates[entry][k] for entry, k in zip(candidates, picks, strict=True)}, measured_by)
     return module
 
 
@@ -173,7 +173,7 @@ def _sizes(entries: list[Entry], choices: Mapping[Entry, list[Recipe]], budget: 
         raise TypeError(f"quantize: budget must be a number of bytes, not {budget!r:.60}")
     sizes = [[recipe.nbytes_for(entry.value) for recipe in recipes] for entry, recipes in choices.items()]
     rest = sum(entry.value.nbytes for entry in entries if entry not in choices)
-    if (least := rest + sum(map(min, sizes))) > (most := math.floor(budget)):
+    if (least := rest + sum(map(min, sizes))) > (most := math.floor(float(budget))):
         raise ValueError(
             f"quantize: the budget is {most:,} bytes, but the smallest of these schemes need {least:,}, "
             f"of which {rest:,} are not quantized"

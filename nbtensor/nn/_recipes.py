@@ -54,7 +54,7 @@ class Recipe(NamedTuple):
 def recipes_for(settings: Settings, defaults: Sequence[Recipe]) -> list[Recipe]:
     """Checked. What a setting does not say is as in `defaults`."""
     recipes = []
-    for setting in settings if isinstance(settings, list | tuple) else [settings]:
+    for setting in _as_list(settings):
         fields = {"scheme": setting} if setting is None or isinstance(setting, str) else setting
         if not isinstance(fields, Mapping):
             raise TypeError(
@@ -63,8 +63,6 @@ def recipes_for(settings: Settings, defaults: Sequence[Recipe]) -> list[Recipe]:
         for key in (key for key in fields if key not in Recipe._fields):
             raise TypeError(f"quantize: unknown option {key!r}; use {', '.join(Recipe._fields)}")
         recipes += [default._replace(**fields) for default in defaults]
-    if not recipes:
-        raise ValueError("quantize: the list of schemes is empty")
     for recipe in recipes:
         if recipe.activations not in (None, "float", "int8"):
             raise ValueError(f"quantize: activations must be 'float' or 'int8', not {recipe.activations!r}")
@@ -75,15 +73,20 @@ def recipes_for(settings: Settings, defaults: Sequence[Recipe]) -> list[Recipe]:
 
 def overriding(settings: Settings, main: Sequence[Recipe], activations: str | None) -> list[Recipe]:
     """A setting that names no scheme amends the `main` ones. One that does starts afresh."""
-    listed = settings if isinstance(settings, list | tuple) else [settings]
-    if not listed:
-        raise ValueError("quantize: the list of schemes is empty")
     fresh = [Recipe(None, activations=activations)]
     return [
         recipe
-        for x in listed
+        for x in _as_list(settings)
         for recipe in recipes_for([x], main if isinstance(x, Mapping) and "scheme" not in x else fresh)
     ]
+
+
+def _as_list(settings: Settings) -> list[Any]:
+    if not isinstance(settings, list | tuple):
+        return [settings]
+    if not settings:
+        raise ValueError("quantize: the list of schemes is empty")
+    return list(settings)
 
 
 def matching(pattern: Any, entries: Iterable[Entry], argument: str) -> list[Entry]:

@@ -89,8 +89,9 @@ def embedding(
     Tensor([[2., 3.],
             [2., 3.]])
     """
-    is_quantized = isinstance(weight, QuantizedTensor)
-    index, table = as_tensors((input, weight.codes if is_quantized else weight), "embedding")
+    index, table = as_tensors(
+        (input, weight.codes if isinstance(weight, QuantizedTensor) else weight), "embedding"
+    )
     common_device((index, table), "embedding")
     if table.ndim != 2:
         raise ValueError(f"embedding: the weight must be a matrix, not of shape {table.shape}")
@@ -102,7 +103,9 @@ def embedding(
         check(least < 0, refusal(IndexError, "embedding: index {} is negative"), least)
     check_index(index, len(table), 0, "embedding")
     padding = padding_row(padding_idx, len(table), "embedding")
-    return weight[index].dequantize() if is_quantized else apply(_EMBEDDING, table, index, padding=padding)
+    if isinstance(weight, QuantizedTensor):
+        return weight[index].dequantize()
+    return apply(_EMBEDDING, table, index, padding=padding)
 
 
 def padding_row(padding_idx: int | None, rows: int, op: str) -> int | None:
