@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from nbtensor._base import shapes
@@ -98,9 +99,20 @@ def _transposed(
         raise ValueError(
             f"{op}: output_padding {extras} must be less than the stride {steps} or the dilation {gaps}"
         )
-    least = least_sizes(x.shape[-axes:], kernel, steps, cuts, gaps)
+    lengths = x.shape[-axes:]
+    least = least_sizes(lengths, kernel, steps, cuts, gaps)
     results = [size + extra for size, extra in zip(least, extras, strict=True)]
-    if min(*results, *x.shape[-axes:]) < 1:
+    if min(*results, *lengths) < 1:
         raise ValueError(f"{op}: an input of shape {x.shape} with padding {cuts} leaves no result")
+    if max(groups, *lengths, *gaps) == 1 and not any(cuts + extras):
+        return narrowed(_from_one_pixel(x, weight, bias), dtype)
     windows = [*map(Window, kernel, steps, gaps, (-cut for cut in cuts))]
     return narrowed(over_images(TO_INPUT, x, weight, bias, windows, groups, (outputs, *results)), dtype)
+
+
+def _from_one_pixel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A matrix product, as in the first layer of a generator. Windows would lie mostly over padding."""
+    axes = weight.ndim - 2
+    batch, filters = x.shape[: -axes - 1], weight.reshape(len(weight), math.prod(weight.shape[1:]))
+    out = (x.reshape(x.shape[:-axes]) @ filters).reshape(*batch, *weight.shape[1:])
+    return out if bias is None else out + bias.reshape(len(bias), *[1] * axes)
