@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from typing import Any
+from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
+from nbtensor import quant
 from nbtensor._base import dtypes
 from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import common_device
-from nbtensor._core.state import TensorLike, as_tensor, device_of
+from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._ops.creation import arange
 from nbtensor._ops.join import concat, split
 from nbtensor._ops.repetition import pad
@@ -51,7 +52,9 @@ class MultiheadAttention(Module):
     ((1, 3, 8), [0.5, 0.5, 0.0])
     """
 
+    activations: Literal["float", "int8"] = "float"
     _shown = ("embed_dim", "num_heads", "dropout", "batch_first")
+    _quantizable = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
     def __init__(
         self,
@@ -141,8 +144,7 @@ class MultiheadAttention(Module):
         return self.out_proj(out.reshape(*out.shape[:-2], self.embed_dim)), weights
 
     def _projected(self, query: TensorLike, key: TensorLike, value: TensorLike) -> list[Tensor]:
-        device = device_of([query, key, value, self.in_proj_weight, self.q_proj_weight])
-        inputs = q, k, v = [as_tensor(x, OP, device) for x in (query, key, value)]
+        inputs = q, k, v = [as_tensor(x, OP, self.out_proj.weight.device) for x in (query, key, value)]
         widths, batch = (self.embed_dim, self.kdim, self.vdim), 0 if self.batch_first else 1
         if (
             (q.ndim, k.ndim) not in ((2, 2), (3, 3))
@@ -157,10 +159,16 @@ class MultiheadAttention(Module):
             )
         weight, bias = self.in_proj_weight, self.in_proj_bias
         if weight is not None and query is key is value:
-            return list(split(functional.linear(q, weight, bias), 3, -1))
+            return list(split(self._linear(q, weight, bias), 3, -1))
         apart: Any = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        weights = apart if weight is None else split(weight, 3)
-        return [*map(functional.linear, inputs, weights, [None] * 3 if bias is None else split(bias, 3))]
+        width = self.embed_dim
+        weights = apart if weight is None else [weight[k * width : (k + 1) * width] for k in range(3)]
+        return [*map(self._linear, inputs, weights, [None] * 3 if bias is None else split(bias, 3))]
+
+    def _linear(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        if isinstance(weight, quant.QuantizedTensor):
+            return quant.linear(x, weight, bias, self.activations)
+        return functional.linear(x, weight, bias)
 
     def _heads(self, x: Tensor) -> Tensor:
         """As (batch, heads, length, width), or without the batch."""

@@ -40,7 +40,7 @@ def quantize(
     budget: float | None = None,
     metric: Literal["kl", "mse"] | None = None,
 ) -> Model:
-    """Quantize the weights of the `Linear` and `Embedding` layers in `module`, in place, and return it.
+    """Quantize the weights of the `Linear`, `Embedding` and attention layers in `module`, and return it.
 
     Each layer stays the same object, and its `weight` becomes a `QuantizedTensor`. Tied weights stay tied.
     Gradients still flow to inputs and biases. If this raises, nothing has changed.

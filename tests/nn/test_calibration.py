@@ -212,3 +212,16 @@ def test_a_report_follows_copies_and_moves_and_forgets_replaced_weights():
     assert nn.quantization_report(copy.deepcopy(small).to("cpu:1")) == report
     small.load_state_dict(Tiny().state_dict())
     assert {layer[4:] for layer in nn.quantization_report(small).layers} == {(None, None)}
+
+
+@pytest.mark.parametrize("kdim", [32, 64])
+def test_attention_is_quantized_with_all_its_projections(kdim):
+    layer, keys = nn.MultiheadAttention(32, 2, kdim=kdim, vdim=kdim), np.tile(X[:9], kdim // 32)
+    batches = [(X[9:20], keys, keys)] + [(keys,) * 3] * (kdim == 32)
+    small = quantized(layer, "q8_0", calibration=batches)
+    report, state = nn.quantization_report(small), small.state_dict()
+    assert all(x.scheme == "q8_0" and x.cost for x in report.layers) and len(report.layers) == kdim // 16
+    layer.load_state_dict({name: x.dequantize() if x.ndim == 2 else x for name, x in state.items()})
+    for batch in batches:
+        np.testing.assert_allclose(small(*batch)[0].numpy(), layer(*batch)[0].numpy(), atol=1e-4)
+    assert_same(functional.linear(X, small.out_proj.weight, small.out_proj.bias), small.out_proj(X))

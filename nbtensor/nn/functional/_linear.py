@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from nbtensor import quant
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Shape
@@ -40,14 +41,18 @@ _LINEAR = Primitive(
 )
 
 
-def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
+def linear(input: TensorLike, weight: TensorLike | QuantizedTensor, bias: TensorLike | None = None) -> Tensor:
     """Return ``input @ weight.T + bias``, for a `weight` of shape (outputs, inputs).
+
+    With a quantized `weight`, this is `quant.linear`.
 
     Examples
     --------
     >>> nbt.nn.functional.linear([1.0, 2.0], [[1.0, 1.0], [0.0, 3.0]], [10.0, 20.0])
     Tensor([13., 26.])
     """
+    if isinstance(weight, QuantizedTensor):
+        return quant.linear(input, weight, bias)
     (x, matrix, shift), dtype = given_floats("linear", input, weight, bias)
     # The product widens half weights a part at a time.
     x, matrix = narrowed(x, dtype), matrix if dtypes.is_half(matrix.dtype) else narrowed(matrix, dtype)
