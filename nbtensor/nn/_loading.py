@@ -89,7 +89,8 @@ def _copy_aliases(ready: dict[Entry, Tensor | QuantizedTensor]) -> None:
 def _store(entry: Entry, value: Tensor | QuantizedTensor, assign: bool) -> None:
     target = entry.value
     if isinstance(value, QuantizedTensor):
-        if entry.takes_codes:
+        # A float weight that is written to stays a parameter, which an optimizer may already hold.
+        if entry.takes_codes and (assign or isinstance(target, QuantizedTensor | UninitializedParameter)):
             parts = (x.detach() if assign else Tensor(x, device=target.device) for x in value._parts)
             return entry.set(made(value._format, list(parts)))
         value = value.dequantize().astype(target.dtype, copy=False)

@@ -187,8 +187,9 @@ class Module(Hinted):
     ) -> IncompatibleKeys:
         """Copy in tensors, arrays or quantized tensors, keeping this module's dtypes and devices.
 
-        A layer that `quantize` can change takes a quantized tensor as it is, as does a quantized attribute.
-        One that is quantized already quantizes floats in its own format. `num_batches_tracked` may be absent.
+        A quantized tensor is decoded into a float parameter. But a layer that `quantize` can change takes it
+        as it is with `assign`, or if it was made under `skip_init`. A quantized weight also takes it as it
+        is, and quantizes floats in its own format. `num_batches_tracked` may be absent.
 
         Parameters
         ----------

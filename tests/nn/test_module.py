@@ -82,7 +82,7 @@ def test_loading_copies_and_takes_arrays_quantized_tensors_and_its_own_tensors_s
     keys = layers.load_state_dict(state | {"0.bias": layers[1].bias, "1.bias": layers[0].bias}, strict=False)
     assert (keys, layers[0].bias.tolist(), layers[1].bias.tolist()) == (([], ["other"]), second, first)
     assert_same(layers[0].weight, X)
-    assert_same(layers[1].weight.codes, state["1.weight"].codes)
+    assert_same(layers[1].weight, state["1.weight"].dequantize())
 
 
 def test_moving_keeps_the_objects_their_gradients_and_their_hooks():

@@ -1,6 +1,7 @@
 """Modules whose layers have quantized weights, and loading them."""
 
 import copy
+import itertools
 import pickle
 import tracemalloc
 
@@ -203,8 +204,15 @@ def test_copies_and_moves_keep_ties_and_the_float_type(clone):
     assert (twin(TOKENS).dtype, twin.to(nbt.float32)(TOKENS).dtype) == ("float64", "float32")
 
 
-@pytest.mark.parametrize("assign", [False, True])
-@pytest.mark.parametrize("make", [Tiny, nn.skip_init()(lambda: Tiny()), lambda: nn.quantize(Tiny(), "int8")])
+@pytest.mark.parametrize(
+    ("make", "assign"),
+    [
+        (Tiny, True),
+        *itertools.product(
+            [nn.skip_init()(lambda: Tiny()), lambda: nn.quantize(Tiny(), "int8")], [False, True]
+        ),
+    ],
+)
 def test_a_quantized_checkpoint_loads_as_it_is(tmp_path, make, assign):
     model, fresh = nn.quantize(Tiny(), "q4_0", keep="body.2", overrides={"embed": "q8_0"}), make()
     nbt.save(tmp_path / "f", model.state_dict())
