@@ -43,12 +43,19 @@ def scaled_dot_product_attention(
         Of (..., queries, keys): true where a query may look, or floats to add to the scores. A query that may
         look nowhere gives zeros. NaN or infinity in a key or value reaches neither the result nor the
         gradient of a query that may not look at it.
+    dropout_p
+        The chance that a weight is dropped, whether in training or not. `nn.manual_seed` repeats the draws.
     is_causal
         Also, query `i` looks only at keys up to `i`.
     scale
         By default one over the root of the width.
     enable_gqa
         Neighbouring heads of `query`, on the third axis from the end, share one of `key` and `value`.
+
+    Notes
+    -----
+    If the heads of `query` lie side by side in memory, as after ``reshape(batch, length, heads, -1)`` and
+    ``swapaxes(1, 2)``, so do those of the result, which then joins them again with no copy.
 
     Examples
     --------
@@ -76,8 +83,9 @@ def scaled_dot_product_attention(
     stacks = [(*x.shape[:-3], q.shape[-3]) if enable_gqa else x.shape[:-2] for x in (q, k, v)]
     rank = len(shapes.broadcast(_OP, *stacks)) + 2
     scores = *shapes.broadcast(_OP, *stacks[:2]), q.shape[-2], k.shape[-2]
-    inputs = [q, k, v] if attn_mask is None else [q, k, v, _mask(attn_mask, q, scores)]
-    inputs = [x if x.ndim == rank else x[(None,) * (rank - x.ndim)] for x in inputs]
+    inputs = [x if x.ndim == rank else x[(None,) * (rank - x.ndim)] for x in (q, k, v)]
+    if attn_mask is not None:
+        inputs.append(_mask(attn_mask, q, scores))
     if dropout := fraction(dropout_p, "dropout_p", _OP):
         inputs.append(new_seed(q.device))
     settings = Settings(float(scale), bool(is_causal), dropout, scores, _axis_of_queries(q))
@@ -85,10 +93,8 @@ def scaled_dot_product_attention(
         out = apply_several(ATTENTION, *inputs, settings=settings)[0]
     else:
         out = composed(*inputs, settings=settings)
-    if (
-        out.dtype != dtype or out.requires_grad
-    ):  # the gradient reads `out`, so the caller gets one to write to
-        out = out.astype(dtype)
+    if out.dtype != dtype or out.requires_grad:
+        out = out.astype(dtype)  # a copy, which the caller may write to although the gradient reads `out`
     return out if settings.axis == -2 else moveaxis(out, settings.axis, -2)
 
 
@@ -120,7 +126,7 @@ def _mask(given: TensorLike, q: Tensor, scores: Shape) -> Tensor:
         raise TypeError(f"{_OP}: the mask must be bools or floats, not {mask.dtype}; convert with astype")
     if not shapes.broadcasts_to(mask.shape, scores):
         raise ValueError(f"{_OP}: a mask of shape {mask.shape} does not fit scores of shape {scores}")
-    return mask
+    return mask if mask.ndim else mask[None]
 
 
 def _axis_of_queries(q: Tensor) -> int:
