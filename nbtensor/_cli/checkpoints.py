@@ -1,51 +1,50 @@
-"""`nbtensor inspect`, `nbtensor convert` and `nbtensor quantize`."""
+"""`nbtensor inspect` and `nbtensor convert`, and what `nbtensor quantize` shares with them."""
 
 from __future__ import annotations
 
-import dataclasses
-import fnmatch
 import math
 import os
 import sys
 import zipfile
-from collections.abc import Sequence, Sized
-from typing import IO, Any, NamedTuple
+from collections.abc import Mapping, Sequence, Sized
+from pathlib import Path
+from typing import IO, Any
 
-import numpy as np
-from tqdm import tqdm
+from nbtensor.io import (
+    _atomic,
+    _formats,
+    _gguf,
+    _gguf_metadata,
+    _gguf_writer,
+    _llama,
+    _mxnet,
+    _native,
+    _numpy_files,
+    _safetensors,
+    _suffixes,
+)
+from nbtensor.io._source import Contents, Deferred, Entry, mapped
 
-from nbtensor import quant
-from nbtensor._base import dtypes
-from nbtensor._base.dtypes import float32
-from nbtensor._core.targets import empty_cache
-from nbtensor._kernels.schemes import SCHEMES
-from nbtensor._tensor import Tensor
-from nbtensor.io import _atomic, _formats, _mxnet, _native, _numpy_files, _safetensors, _suffixes
-from nbtensor.io._source import Contents, Deferred, Entry, Value, mapped
-from nbtensor.quant._format import Format
-
-SUFFIXES = {
-    suffix: kind for suffix, kind in _suffixes.FORMATS.items() if kind in ("safetensors", "npz", "mxnet")
-}
-SHORTEST_ROW = 32
+WRITTEN = "safetensors", "npz", "mxnet", "gguf"
+SUFFIXES = {suffix: kind for suffix, kind in _suffixes.FORMATS.items() if kind in WRITTEN}
 
 
 def inspect(path: str) -> None:
     """List a file from its header. Nothing large is read."""
     with _formats.opened(path) as contents:
-        leaves = _leaves(contents.tree)
+        leaves = leaves_of(contents.tree)
     entries = [leaf for _, leaf in leaves if isinstance(leaf, Entry)]
-    width = _width(leaves)
+    width = name_width(leaves)
     for name, leaf in leaves:
         about = (
-            f"{leaf.kind:<10}{_size(leaf.nbytes):>10}  {leaf.shape}"
+            f"{leaf.kind:<10}{size_text(leaf.nbytes):>10}  {leaf.shape}"
             if isinstance(leaf, Entry | Deferred)
             else f"{leaf!r:.60}"
         )
         print(f"{plain(name):<{width}}  {plain(about)}")
     values, size = sum(math.prod(entry.shape) for entry in entries), sum(entry.nbytes for entry in entries)
     count = f"{len(entries):,} tensor{'s' * (len(entries) != 1)}"
-    print(f"{contents.format}: {count}, {values:,} values, {_size(size)}")
+    print(f"{contents.format}: {count}, {values:,} values, {size_text(size)}")
 
 
 def convert(source: str, target: str, kind: str | None) -> None:
@@ -53,9 +52,13 @@ def convert(source: str, target: str, kind: str | None) -> None:
     kind, target = kind or SUFFIXES.get(os.path.splitext(target)[1].lower()), os.path.expanduser(target)
     if kind is None:
         raise ValueError(f"{target!r} ends with none of {', '.join(SUFFIXES)}; choose its format with --to")
-    with _formats.opened(source) as contents, _replacing(target, contents) as file:
-        count = sum(isinstance(leaf, Entry) for _, leaf in _leaves(contents.tree))
-        if kind == "safetensors":
+    with _formats.opened(source) as contents, replacing(target, contents) as file:
+        count = sum(isinstance(leaf, Entry) for _, leaf in leaves_of(contents.tree))
+        if kind == "gguf":
+            model = for_gguf(source, contents)
+            _gguf_writer.write(file, model.entries, model.metadata)
+            count = len(model.entries)
+        elif kind == "safetensors":
             _write_safetensors(file, contents)
         elif kind == "npz":
             _numpy_files.write_npz(file, _flat(contents.tree, kind))
@@ -65,20 +68,58 @@ def convert(source: str, target: str, kind: str | None) -> None:
                 zipfile.is_zipfile(os.path.expanduser(source)) or not isinstance(contents.tree, dict)
             )
             _mxnet.write(file, [*entries.values()], [] if listed else [*entries])
-    print(f"Wrote {plain(target)}: {count:,} tensor{'s' * (count != 1)}, {_size(os.path.getsize(target))}")
+    if kind == "gguf":
+        warn_unless_model(target, model)
+    elif kind != "safetensors" and (
+        contents.format == _gguf.FORMAT or _gguf_metadata.PACKED_KEY in contents.metadata
+    ):
+        warn(f"{kind} holds only tensors, so the metadata and any vocabulary are left out")
+    print(
+        f"Wrote {plain(target)}: {count:,} tensor{'s' * (count != 1)}, {size_text(os.path.getsize(target))}"
+    )
+
+
+def for_gguf(source: str, contents: Contents) -> _llama.Converted:
+    """A directory with a config.json is a model to convert for llama.cpp. Other tensors stay as they are."""
+    entries, folder = _flat(contents.tree, "GGUF"), Path(source).expanduser()
+    if (folder / "config.json").is_file():
+        model = _llama.converted(entries, folder)
+    else:
+        model = _llama.Converted(entries, _gguf_metadata.from_texts(contents.metadata), {})
+    if isinstance(model.metadata.get(_gguf_metadata.ALIGNMENT), str):  # as safetensors may have it
+        del model.metadata[_gguf_metadata.ALIGNMENT]
+    for name, entry in model.entries.items():
+        _gguf_writer.type_of(model.origins.get(name, name), entry)
+    return model
+
+
+def warn_unless_model(target: str, model: _llama.Converted) -> None:
+    if _gguf_metadata.ARCHITECTURE not in model.metadata:
+        warn(f"{target!r} has only tensors; for llama.cpp to run it, convert a directory with a config.json")
+
+
+def warn(message: str) -> None:
+    print(f"nbtensor: warning: {plain(message)}", file=sys.stderr)
+
+
+def texts(contents: Contents) -> Mapping[str, str]:
+    """The metadata, as safetensors can hold it."""
+    return (
+        _gguf_metadata.as_texts(contents.metadata) if contents.format == _gguf.FORMAT else contents.metadata
+    )
 
 
 def _write_safetensors(file: IO[bytes], contents: Contents) -> None:
     """In our format, which has checksums, unless that would rename or retype a tensor of safetensors."""
-    leaves = _leaves(contents.tree)
+    leaves = leaves_of(contents.tree)
     raws = {name: leaf.raw for name, leaf in leaves if isinstance(leaf, Entry) and leaf.raw}
     if len(raws) == len(leaves) and not all(_native.has_type(raw.code) for raw in raws.values()):
         _safetensors.write_raw(file, raws, contents.metadata)
     else:
-        _native.write(file, mapped(contents.tree, _resolved), contents.metadata)
+        _native.write(file, mapped(contents.tree, resolved), texts(contents))
 
 
-def _resolved(name: str, leaf: Any) -> Any:
+def resolved(name: str, leaf: Any) -> Any:
     """A leaf that our format can hold."""
     if isinstance(leaf, Deferred) and leaf.kind == "bytes":
         raise ValueError(f"{name!r} is a file in the archive, not an array, and safetensors cannot hold it")
@@ -87,7 +128,7 @@ def _resolved(name: str, leaf: Any) -> Any:
 
 def _flat(tree: Any, kind: str) -> dict[str, Entry]:
     """By name. The items of a list get NumPy's names."""
-    leaves = _leaves(tree)
+    leaves = leaves_of(tree)
     for name, leaf in leaves:
         if not isinstance(leaf, Entry):
             raise ValueError(f"{name!r} is not a tensor, and {kind} holds nothing else; write safetensors")
@@ -102,103 +143,10 @@ def _unnamed(items: Sized) -> list[str]:
     return [f"arr_{k}" for k in range(len(items))]
 
 
-def _replacing(target: str, contents: Contents) -> Any:
+def replacing(target: str, contents: Contents) -> Any:
     if os.path.exists(target) and any(os.path.samefile(target, path) for path in contents.files):
         raise ValueError(f"{target!r} is the input, which would be lost; name another output")
     return _atomic.replacing(target)
-
-
-class Recipe(NamedTuple):
-    """What `quantize` does to each tensor. `keep` are patterns of names."""
-
-    scheme: str
-    block_size: int | None
-    symmetric: bool
-    clip: Any
-    keep: Sequence[str]
-
-    def format_for(self, name: str, entry: Entry) -> Format | str:
-        """Or why the tensor stays as it is."""
-        if entry.form or not dtypes.is_float(entry.dtype):
-            return "quantized already" if entry.form else "not floats"
-        if len(entry.shape) < 2 or any(fnmatch.fnmatchcase(name, pattern) for pattern in self.keep):
-            return "not a matrix" if len(entry.shape) < 2 else "as asked"
-        axis = -1 if self.block_size or SCHEMES[self.scheme].block_size else _row_axes(entry.shape)
-        try:
-            form = Format.of(self.scheme, entry.shape, axis, self.block_size, not self.symmetric, "quantize")
-        except ValueError:
-            return "not whole blocks"
-        smaller = (
-            dataclasses.replace(entry, form=form, stored_as=None).nbytes
-            < math.prod(entry.shape) * entry.dtype.itemsize
-        )
-        return form if smaller else "would not shrink"
-
-
-def _row_axes(shape: Sequence[int]) -> range:
-    """The last axis, or for the short ones of a convolution's filters, all but the first."""
-    return range(1 if shape[-1] < SHORTEST_ROW else len(shape) - 1, len(shape))
-
-
-def quantize(source: str, target: str, recipe: Recipe) -> None:
-    """One tensor at a time is read, quantized and written."""
-    quant.quantize(
-        np.zeros((0, 32)), recipe.scheme, -1, recipe.block_size, recipe.symmetric, clip=recipe.clip
-    )
-    target = os.path.expanduser(target)
-    if message := _suffixes.mismatch(target, "safetensors"):
-        print(f"nbtensor: warning: {plain(message)}", file=sys.stderr)
-    with _formats.opened(source) as contents:
-        leaves = [(name, leaf) for name, leaf in _leaves(contents.tree) if isinstance(leaf, Entry)]
-        for pattern in recipe.keep:
-            if not any(fnmatch.fnmatchcase(name, pattern) for name, _ in leaves):
-                raise ValueError(
-                    f"--keep {pattern!r} matches no tensor; `nbtensor inspect` lists their names"
-                )
-        before, width = sum(entry.nbytes for _, entry in leaves), _width(leaves)
-        bar = tqdm(total=before, unit="B", unit_scale=True, leave=False, disable=None)
-
-        def converted(name: str, entry: Any) -> Any:
-            if not isinstance(entry, Entry):
-                return _resolved(name, entry)
-            form = recipe.format_for(name, entry)
-
-            def read() -> Value:
-                value, remark = _quantized(name, entry.read(), form, recipe.clip)
-                remark += f" (decoded from {entry.kind}, which our files lack)" * bool(entry.stored_as)
-                bar.write(
-                    f"{plain(name):<{width}}{_size(entry.nbytes):>11}{_size(value.nbytes):>11}  {remark}"
-                )
-                bar.update(entry.nbytes)
-                empty_cache()  # the next tensor is seldom of the same size
-                return value
-
-            return (
-                dataclasses.replace(entry, read=read)
-                if isinstance(form, str)
-                else Entry(entry.shape, float32, read, form)
-            )
-
-        with bar, _replacing(target, contents) as file:
-            bar.write(f"{'Tensor':<{width}}{'Before':>11}{'After':>11}  Relative error")
-            _native.write(file, mapped(contents.tree, converted), contents.metadata)
-    before, after = sum(map(os.path.getsize, contents.files)), os.path.getsize(target)
-    print(f"Wrote {plain(target)}: {_size(after)}, {after / before:.1%} of {_size(before)}")
-
-
-def _quantized(name: str, value: Value, form: Format | str, clip: Any) -> tuple[Value, str]:
-    if isinstance(form, str):
-        return value, f"kept: {form}"
-    assert isinstance(value, Tensor)
-    try:
-        result = quant.quantize(
-            value, form.scheme.name, form.axes, form.block_size, not form.shifted, clip=clip
-        )
-    except ValueError as error:
-        raise ValueError(
-            f"in {name!r}, {str(error).removeprefix('quantize: ')}; --keep leaves a tensor as it is"
-        ) from None
-    return result, f"{quant.error(value, result).relative:.2%}"
 
 
 def plain(text: str) -> str:
@@ -208,16 +156,16 @@ def plain(text: str) -> str:
     return visible.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def _leaves(tree: Any) -> list[tuple[str, Any]]:
+def leaves_of(tree: Any) -> list[tuple[str, Any]]:
     leaves: list[tuple[str, Any]] = []
     mapped(tree, lambda name, leaf: leaves.append((name, leaf)))
     return leaves
 
 
-def _width(leaves: Sequence[tuple[str, Any]]) -> int:
+def name_width(leaves: Sequence[tuple[str, Any]]) -> int:
     return min(70, max([len("Tensor"), *(len(plain(name)) for name, _ in leaves)]))
 
 
-def _size(count: int) -> str:
+def size_text(count: int) -> str:
     power = min(4, (len(str(count)) - 1) // 3)
     return f"{count / 1000**power:.1f} {'kMGT'[power - 1]}B" if power else f"{count} B"

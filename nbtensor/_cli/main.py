@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import nbtensor
-from nbtensor._cli import checkpoints, demo, installation, timings
+from nbtensor._cli import checkpoints, demo, installation, quantize, timings
 from nbtensor._kernels.schemes import SCHEMES
 
 FILES = "safetensors (or a directory or index of shards), .npy, .npz, GGUF or MXNet's .params"
@@ -59,18 +59,21 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("file", metavar="FILE", help=FILES)
     command.set_defaults(run=lambda options: checkpoints.inspect(options.file))
 
-    command = commands.add_parser("convert", help="write a file as safetensors, .npz or MXNet's .params")
+    command = commands.add_parser(
+        "convert", help="write a file as safetensors, GGUF, .npz or MXNet's .params"
+    )
     command.add_argument("source", metavar="IN", help=FILES)
     command.add_argument("target", metavar="OUT", help="the file to write")
-    command.add_argument(
-        "--to", choices=dict.fromkeys(checkpoints.SUFFIXES.values()), help="(default: by the suffix)"
-    )
+    command.add_argument("--to", choices=checkpoints.WRITTEN, help="(default: by the suffix)")
     command.set_defaults(run=lambda options: checkpoints.convert(options.source, options.target, options.to))
 
     command = commands.add_parser("quantize", help="shrink the float matrices of a checkpoint")
     command.add_argument("source", metavar="IN", help=FILES)
+    command.add_argument("target", metavar="OUT", help="the safetensors or GGUF file to write")
     command.add_argument(
-        "target", metavar="OUT", help="the safetensors file to write, which nbtensor.load reads"
+        "--to",
+        choices=("safetensors", "gguf"),
+        help="(default: gguf if OUT ends in .gguf and GGUF can hold the result, else safetensors)",
     )
     command.add_argument("--scheme", choices=SCHEMES, default="int8", help="(default: int8)")
     command.add_argument(
@@ -106,7 +109,7 @@ def _demo(options: argparse.Namespace) -> None:
 
 
 def _quantize(options: argparse.Namespace) -> None:
-    recipe = checkpoints.Recipe(
+    recipe = quantize.Recipe(
         options.scheme, options.block_size, not options.asymmetric, options.clip, options.keep
     )
-    checkpoints.quantize(options.source, options.target, recipe)
+    quantize.run(options.source, options.target, recipe, options.to)

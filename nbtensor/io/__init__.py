@@ -1,5 +1,5 @@
 """Saving and loading."""
 
-from nbtensor.io._trees import load, save
+from nbtensor.io._trees import load, load_metadata, save, save_gguf
 
-__all__ = ["load", "save"]
+__all__ = ["load", "load_metadata", "save", "save_gguf"]

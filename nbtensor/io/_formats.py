@@ -42,6 +42,8 @@ def read_bytes(data: Any) -> Any:
 def _guarded(path: str | os.PathLike[str], _: str, leaf: Any) -> Any:
     if isinstance(leaf, Entry) and leaf.raw:
         leaf = dataclasses.replace(leaf, raw=leaf.raw._replace(read=_naming(path)(leaf.raw.read)))
+    if isinstance(leaf, Entry) and (raw := leaf.in_gguf):
+        leaf = dataclasses.replace(leaf, in_gguf=raw._replace(read=_naming(path)(raw.read)))
     if isinstance(leaf, Entry | Deferred):
         return dataclasses.replace(leaf, read=_naming(path)(leaf.read))
     return leaf

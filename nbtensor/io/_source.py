@@ -31,7 +31,7 @@ MAX_AXES = 64  # NumPy's limit
 
 
 class Raw(NamedTuple):
-    """A tensor as a safetensors file has it: its type code, its shape and its bytes."""
+    """A tensor as a safetensors or GGUF file has it: its type code, its shape and its bytes."""
 
     code: str
     shape: Shape
@@ -49,6 +49,7 @@ class Entry:
     requires_grad: bool = False
     stored_as: tuple[str, int] | None = None  # the type and bytes in the file, where reading converts them
     raw: Raw | None = None  # of a tensor in another library's safetensors file
+    in_gguf: Raw | None = None  # of a tensor in a GGUF file
 
     @property
     def kind(self) -> str:
@@ -81,7 +82,7 @@ class Contents(NamedTuple):
 
     format: str
     tree: Any
-    metadata: Mapping[str, str] = {}
+    metadata: Mapping[str, Any] = {}  # text, except in GGUF
     files: Sequence[Path] = ()
 
 

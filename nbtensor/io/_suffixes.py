@@ -21,7 +21,7 @@ WRITERS = {
     "npz": "np.savez or `nbtensor convert`",
     "mxnet": "nbtensor.compat.mxnet.nd.save or `nbtensor convert`",
     "npy": "np.save",
-    "gguf": "gguf.GGUFWriter and nbtensor.quant.to_gguf",
+    "gguf": "nbtensor.io.save_gguf or `nbtensor convert`",
     "pytorch": "torch.save",
 }
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from nbtensor._base.diagnostics import FormatWarning, warn
 from nbtensor._base.dtypes import float32
 from nbtensor._core.state import as_tensor
 from nbtensor._tensor import Tensor
-from nbtensor.io import _atomic, _formats, _native, _suffixes
+from nbtensor.io import _atomic, _formats, _gguf_metadata, _gguf_writer, _llama, _native, _suffixes
 from nbtensor.io._source import Deferred, Entry, mapped
 from nbtensor.quant import QuantizedTensor
 
@@ -43,6 +45,62 @@ def save(path: str | os.PathLike[str], tensors: Any) -> None:
             _native.write(file, tree, {})
     except RecursionError:
         raise ValueError("save: a list or dict holds itself, or is nested too deeply") from None
+
+
+def save_gguf(
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, Any],
+    metadata: Mapping[str, Any] | None = None,
+    *,
+    pretrained: str | os.PathLike[str] | None = None,
+) -> None:
+    """Write a dict of tensors as GGUF, atomically. It needs the `gguf` extra.
+
+    Quantized tensors keep their codes and scales. They must be "q8_0", "q5_0", "q4_0" or "mxfp4", or
+    "q6_0", which is written as Q8_0.
+
+    Parameters
+    ----------
+    metadata
+        Strings, numbers and lists of them, as `load_metadata` gives. NumPy's values keep their types.
+        "general.file_type" is set from the tensors.
+    pretrained
+        The directory of a Hugging Face Llama, whose state dict `tensors` is. The file then gets the names,
+        order of rows, settings and vocabulary that llama.cpp needs to run it. `metadata` overrides those.
+
+    Raises
+    ------
+    ValueError
+        If GGUF cannot hold a tensor, or llama.cpp would not run the model correctly. No file has changed.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "model.gguf")
+    ...     nbt.io.save_gguf(path, {"weight": nbt.quant.quantize(nbt.ones((2, 32)), "q8_0")})
+    ...     nbt.load(path)["weight"].scheme
+    'q8_0'
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"save_gguf: the path comes first, and cannot be a {type(path).__name__}")
+    for what, given in (("tensors", tensors), ("metadata", {} if metadata is None else metadata)):
+        if not isinstance(given, Mapping):
+            raise TypeError(f"save_gguf: {what} must be a dict, not a {type(given).__name__}")
+    entries, settings = {name: _as_entry(name, value) for name, value in dict(tensors).items()}, {}
+    for name, entry in entries.items():
+        if not isinstance(name, str) or not isinstance(entry, Entry):
+            raise TypeError(f"save_gguf: needs tensors under strings, not {entry!r:.60} under {name!r:.60}")
+    if message := _suffixes.mismatch(path, "gguf"):
+        warn(f"save_gguf: {message}", FormatWarning)
+    try:
+        if pretrained is not None:
+            entries, settings, _ = _llama.converted(entries, Path(pretrained).expanduser())
+        with _atomic.replacing(path) as file:
+            _gguf_writer.write(file, entries, {**settings, **(metadata or {})})
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"save_gguf: {str(error).removeprefix('save: ')}") from None
 
 
 def _as_entry(name: str, value: Any) -> Any:
@@ -95,3 +153,22 @@ def load(
 
     with _formats.opened(path, mmap, verify) as contents:
         return mapped(contents.tree, read)
+
+
+def load_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return the metadata of a file that `load` opens. No tensor is read.
+
+    In GGUF, a number is a NumPy scalar of its exact type, and an array is a NumPy vector, a list of strings
+    or a tuple of arrays. So it is in safetensors that were converted from GGUF. Other safetensors have
+    only strings, and other formats have nothing.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     nbt.io.save_gguf(pathlib.Path(folder, "a.gguf"), {}, {"layers": 30, "tokens": ["a", "b"]})
+    ...     nbt.io.load_metadata(pathlib.Path(folder, "a.gguf"))
+    {'layers': np.uint32(30), 'tokens': ['a', 'b']}
+    """
+    with _formats.opened(path) as contents:
+        return _gguf_metadata.from_texts(contents.metadata)

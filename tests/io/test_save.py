@@ -210,7 +210,7 @@ def test_64_axes_come_back_from_other_formats(tmp_path):
     [
         ("x.npy", "np.save"),
         ("X.NPZ", "np.savez"),
-        ("x.gguf", "GGUFWriter"),
+        ("x.gguf", "save_gguf"),
         ("x.params", "nd.save"),
         ("x.pt", "torch.save"),
     ],

@@ -1,0 +1,136 @@
+"""GGUF's metadata, as Python values whose types say those in the file.
+
+A number is a NumPy scalar, and an array is a NumPy vector, a list of strings, or a tuple of arrays.
+The `gguf` package neither writes an empty array nor keeps the types in a nested one, so they are packed here.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base.dtypes import Array, float32
+from nbtensor._tensor import Tensor
+from nbtensor.io._source import Buffered, Cursor
+
+STRING, ARRAY = 8, 9
+NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), map(np.dtype, "BbHhIif?Qqd"), strict=True))
+CODES = {dtype.name: code for code, dtype in NUMBERS.items()}
+ARCHITECTURE, ALIGNMENT = "general.architecture", "general.alignment"
+FILE_TYPE, QUANTIZATION_VERSION = "general.file_type", "general.quantization_version"
+SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"
+PACKED_KEY = "nbtensor.gguf"  # in the metadata of safetensors, which holds only text
+
+
+class Header(Cursor):
+    def text(self, errors: str = "surrogateescape") -> str:
+        """Some vocabularies have tokens that are not UTF-8, and those must keep their bytes."""
+        if (length := self.count(1)) > 1 << 26:
+            raise ValueError(f"its header is damaged: it claims a string of {length:,} bytes")
+        return self.taken(length).decode(errors=errors)
+
+    def pairs(self) -> dict[str, Any]:
+        """Their count, and then each key, type and value."""
+        return {self.text(): self._value(self.number("I")) for _ in range(self.count(13))}
+
+    def _value(self, kind: int) -> Any:
+        if kind == STRING:
+            return self.text()
+        if kind != ARRAY:
+            return self._numbers(kind, 1)[0]
+        element = self.number("I")
+        if element not in (STRING, ARRAY):
+            return self._numbers(element, self.number("Q"))
+        items = [self._value(element) for _ in range(self.count(8))]
+        return items if element == STRING else tuple(items)
+
+    def _numbers(self, kind: int, count: int) -> Array:
+        if kind not in NUMBERS:
+            raise ValueError(f"its header is damaged: it has a value of the unknown type {kind}")
+        return np.frombuffer(self.taken(count * NUMBERS[kind].itemsize), NUMBERS[kind]).copy()
+
+
+def packed(metadata: Mapping[str, Any]) -> bytes:
+    """The pairs as a file has them, without their count."""
+    pieces = []
+    for key, value in metadata.items():
+        if not isinstance(key, str):
+            raise TypeError(f"the keys of GGUF's metadata are strings, not {key!r:.60}")
+        try:
+            kind, data = _packed(value)
+        except (TypeError, ValueError, OverflowError, RecursionError):
+            raise TypeError(
+                f"GGUF cannot hold the metadata {key!r}, which is {value!r:.60}; it takes strings, real "
+                "numbers and bools, and lists of one such kind"
+            ) from None
+        pieces += [_packed(key)[1], struct.pack("<I", kind), data]
+    return b"".join(pieces)
+
+
+def _packed(value: Any) -> tuple[int, bytes]:
+    if isinstance(value, str):
+        data = value.encode(errors="surrogateescape")
+        return STRING, struct.pack("<Q", len(data)) + data
+    if isinstance(value, np.ndarray) and value.dtype.kind in "UT":
+        return _packed(value.tolist())
+    if isinstance(value, list | tuple) and not (
+        value and isinstance(value[0], int | float | np.number | np.bool)
+    ):
+        items = [_packed(item) for item in value]
+        (element,) = {kind for kind, _ in items} or {STRING if isinstance(value, list) else ARRAY}
+        return ARRAY, struct.pack("<IQ", element, len(items)) + b"".join(data for _, data in items)
+    numbers = _typed(value)
+    if numbers.ndim > 1:
+        return _packed(tuple(numbers))
+    if (kind := CODES.get(numbers.dtype.name)) is None:
+        raise TypeError
+    data = numbers.astype(NUMBERS[kind]).tobytes()
+    return (ARRAY, struct.pack("<IQ", kind, numbers.size) + data) if numbers.ndim else (kind, data)
+
+
+def _typed(value: Any) -> Array:
+    """Python's numbers get the types that llama.cpp asks for: uint32, int32 in a list, and float32."""
+    numbers = np.asarray(value)
+    if isinstance(value[0] if isinstance(value, list | tuple) else value, np.generic | np.ndarray | Tensor):
+        return numbers
+    if numbers.dtype.kind == "f":
+        return numbers.astype(float32)
+    narrow = (np.int32,) if numbers.ndim else (np.uint32, np.int32)
+    fitting = (
+        kind for kind in narrow if numbers.dtype.kind == "i" and (numbers.astype(kind) == numbers).all()
+    )
+    return numbers.astype(next(fitting, numbers.dtype))
+
+
+def as_texts(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """For safetensors: each string and number as text, and then all of it, exactly, under one more key."""
+    texts = {
+        _valid(key): _valid(value) if isinstance(value, str) else str(value.item())
+        for key, value in metadata.items()
+        if isinstance(value, str | np.generic)
+    }
+    return texts | {
+        PACKED_KEY: base64.b64encode(struct.pack("<Q", len(metadata)) + packed(metadata)).decode()
+    }
+
+
+def from_texts(texts: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `as_texts`. Keys that another program has added stay text."""
+    if PACKED_KEY not in texts:
+        return dict(texts)
+    try:
+        with contextlib.ExitStack() as stack:
+            exact = Header(Buffered(base64.b64decode(texts[PACKED_KEY]), stack), 0, "it").pairs()
+    except (TypeError, ValueError, RecursionError):
+        raise ValueError(f"the GGUF metadata under {PACKED_KEY!r} is damaged") from None
+    known = {PACKED_KEY, *map(_valid, exact)}
+    return exact | {key: text for key, text in texts.items() if key not in known}
+
+
+def _valid(text: str) -> str:
+    return text.encode(errors="surrogateescape").decode(errors="replace")

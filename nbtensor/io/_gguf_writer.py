@@ -1,0 +1,114 @@
+"""Writing GGUF through the `gguf` package, a tensor at a time."""
+
+from __future__ import annotations
+
+import collections
+import fnmatch
+import math
+from collections.abc import Mapping
+from typing import IO, Any
+
+import numpy as np
+
+from nbtensor._base.dtypes import Array, int8, uint8
+from nbtensor._core import targets
+from nbtensor._ops.creation import ones_like
+from nbtensor.io import _gguf
+from nbtensor.io._gguf_metadata import ALIGNMENT, FILE_TYPE, QUANTIZATION_VERSION, SPLIT_KEYS, packed
+from nbtensor.io._source import Entry
+from nbtensor.quant import QuantizedTensor, to_gguf
+from nbtensor.quant._quantized_tensor import made
+
+BLOCK = 32
+SCHEMES = ("q8_0", "q5_0", "q4_0", "mxfp4")  # each is the GGUF type of that name
+TYPES = {scheme: scheme.upper() for scheme in SCHEMES} | {"q6_0": "Q8_0"}
+TYPES |= {dtype: name for name, dtype in _gguf.PLAIN.items()}
+# llama.cpp adds these or reads them value by value, or else, as with a router, rounding costs too much.
+FLOAT_WEIGHTS = (
+    *("*norm*", "*position_embd*", "*pos_embd*", "token_types.*", "*rel_b.*", "*rel_pos*", "*ffn_gate_inp*"),
+    *("*conv*", "*patch_embd*", "*patch_merger*", "*altup*", "*laurel*", "per_layer_model_proj.*"),
+    *("*time_mix_first.*", "*time_mix_?[012].*", "*time_mix_decay*", "*_mix_lerp*", "*sam.ne*"),
+)
+
+
+def stays_float(name: str) -> bool:
+    """Whether llama.cpp needs this tensor of a model unquantized."""
+    return not name.endswith("weight") or any(fnmatch.fnmatchcase(name, part) for part in FLOAT_WEIGHTS)
+
+
+def type_of(name: str, entry: Entry) -> str:
+    """The GGUF type that holds the tensor exactly."""
+    if entry.in_gguf:
+        return entry.in_gguf.code
+    kind = entry.form.scheme.name if entry.form else entry.dtype.name
+    if kind not in TYPES:
+        held = f"{', '.join(SCHEMES)} and q6_0" if entry.form else "floats and signed integers"
+        raise ValueError(f"{name!r} is {kind}, which GGUF cannot hold; it takes {held}")
+    if entry.form and entry.shape[-1] % BLOCK:
+        raise ValueError(f"{name!r} has shape {entry.shape}, but GGUF needs whole blocks of {BLOCK}")
+    return TYPES[kind]
+
+
+def write(file: IO[bytes], entries: Mapping[str, Entry], metadata: Mapping[str, Any]) -> None:
+    """Each entry is read, written and dropped in turn. One that is from a GGUF file keeps its bytes."""
+    gguf = _gguf.package()
+    types = {name: type_of(name, entry) for name, entry in entries.items()}
+    metadata = {key: value for key, value in metadata.items() if key not in SPLIT_KEYS}
+    if not all(entry.in_gguf for entry in entries.values()):
+        metadata = _with_file_type(
+            metadata, [types[name] for name in entries if len(entries[name].shape) > 1]
+        )
+    pairs, writer = packed(metadata), gguf.GGUFWriter(file.name, "")
+    writer.data_alignment, writer.kv_data = _alignment(metadata), [metadata]  # of which it takes the count
+    for name, entry in entries.items():
+        kind = gguf.GGMLQuantizationType[types[name]]
+        block, size = gguf.GGML_QUANT_SIZES[kind]
+        writer.add_tensor_info(name, entry.shape, entry.dtype, math.prod(entry.shape) // block * size, kind)
+    try:
+        writer.write_header_to_file()
+        writer.fout[0].write(pairs)
+        writer.state = gguf.WriterState.KV_DATA
+        writer.write_ti_data_to_file()
+        writer.write_padding(writer.fout[0], writer.fout[0].tell())
+        for entry in entries.values():
+            writer.write_tensor_data(_bytes_of(entry))
+    finally:
+        writer.close()
+
+
+def _alignment(metadata: Mapping[str, Any]) -> int:
+    alignment = metadata.get(ALIGNMENT, _gguf.DEFAULT_ALIGNMENT)
+    if not isinstance(alignment, int | np.integer) or isinstance(alignment, bool) or alignment < 1:
+        raise ValueError(f"the metadata {ALIGNMENT!r} must be a positive integer, not {alignment!r:.40}")
+    return int(alignment)
+
+
+def _with_file_type(metadata: dict[str, Any], matrices: list[str]) -> dict[str, Any]:
+    """The file type names the commonest type of matrix. A mix of K-quants keeps the name that it has."""
+    gguf = _gguf.package()
+    if any(kind not in _gguf.PLAIN for kind in matrices):
+        metadata = metadata | {QUANTIZATION_VERSION: gguf.GGML_QUANT_VERSION}
+    elif FILE_TYPE not in metadata:
+        return metadata
+    for kind, _ in collections.Counter(matrices).most_common(1):
+        name = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}.get(kind, f"MOSTLY_{kind}")
+        if name in gguf.LlamaFileType.__members__:
+            return metadata | {FILE_TYPE: gguf.LlamaFileType[name].value}
+    return metadata
+
+
+def _bytes_of(entry: Entry) -> Array:
+    if entry.in_gguf:
+        return entry.in_gguf.read()
+    value = entry.read()
+    if isinstance(value, QuantizedTensor):
+        return to_gguf(_as_q8_0(value) if value.scheme == "q6_0" else value)
+    return np.ascontiguousarray(targets.on_host(value._array)).reshape(-1).view(uint8)
+
+
+def _as_q8_0(x: QuantizedTensor) -> QuantizedTensor:
+    """The same levels and scales, with a byte for each level."""
+    levels = made(x._format, [x.codes, ones_like(x.scale)]).dequantize().astype(int8)
+    return QuantizedTensor(
+        scheme="q8_0", codes=levels, scale=x.scale, offset=None, axis=x.axis, block_size=x.block_size
+    )
