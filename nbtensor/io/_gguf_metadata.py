@@ -19,8 +19,9 @@ from nbtensor._tensor import Tensor
 from nbtensor.io._source import Buffered, Cursor
 
 STRING, ARRAY = 8, 9
-NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), map(np.dtype, "BbHhIif?Qqd"), strict=True))
-CODES = {dtype.name: code for code, dtype in NUMBERS.items()}
+CODES = {"uint8": 0, "int8": 1, "uint16": 2, "int16": 3, "uint32": 4, "int32": 5, "float32": 6, "bool": 7}
+CODES |= {"uint64": 10, "int64": 11, "float64": 12}
+NUMBERS = {code: np.dtype(name) for name, code in CODES.items()}
 ARCHITECTURE, ALIGNMENT = "general.architecture", "general.alignment"
 FILE_TYPE, QUANTIZATION_VERSION = "general.file_type", "general.quantization_version"
 SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"

@@ -21,8 +21,8 @@ from nbtensor.quant._quantized_tensor import made
 
 BLOCK = 32
 SCHEMES = ("q8_0", "q5_0", "q4_0", "mxfp4")  # each is the GGUF type of that name
-TYPES = {scheme: scheme.upper() for scheme in SCHEMES} | {"q6_0": "Q8_0"}
-TYPES |= {dtype: name for name, dtype in _gguf.PLAIN.items()}
+BLOCK_TYPES = {scheme: scheme.upper() for scheme in SCHEMES} | {"q6_0": "Q8_0"}
+PLAIN_TYPES = {dtype: name for name, dtype in _gguf.PLAIN.items()}
 # llama.cpp adds these or reads them value by value, or else, as with a router, rounding costs too much.
 FLOAT_WEIGHTS = (
     *("*norm*", "*position_embd*", "*pos_embd*", "token_types.*", "*rel_b.*", "*rel_pos*", "*ffn_gate_inp*"),
@@ -40,13 +40,13 @@ def type_of(name: str, entry: Entry) -> str:
     """The GGUF type that holds the tensor exactly."""
     if entry.in_gguf:
         return entry.in_gguf.code
-    kind = entry.form.scheme.name if entry.form else entry.dtype.name
-    if kind not in TYPES:
-        held = f"{', '.join(SCHEMES)} and q6_0" if entry.form else "floats and signed integers"
-        raise ValueError(f"{name!r} is {kind}, which GGUF cannot hold; it takes {held}")
+    kind, types = (entry.form.scheme.name, BLOCK_TYPES) if entry.form else (entry.dtype.name, PLAIN_TYPES)
+    if kind not in types:
+        what = f"quantized as {kind}" if entry.form else kind
+        raise ValueError(f"{name!r} is {what}, which GGUF cannot hold; it takes {', '.join(types)}")
     if entry.form and entry.shape[-1] % BLOCK:
         raise ValueError(f"{name!r} has shape {entry.shape}, but GGUF needs whole blocks of {BLOCK}")
-    return TYPES[kind]
+    return types[kind]
 
 
 def write(file: IO[bytes], entries: Mapping[str, Entry], metadata: Mapping[str, Any]) -> None:
