@@ -117,7 +117,9 @@ def download(name=NAME):
 def load(name=NAME):
     """Return the model, in float32 and frozen, and its tokenizer."""
     folder = download(name)
-    model = Llama(SimpleNamespace(**json.loads((folder / "config.json").read_bytes())))
+    config = SimpleNamespace(**json.loads((folder / "config.json").read_bytes()))
+    with nn.skip_init():
+        model = Llama(config)
     weights = nbt.load(folder, mmap=True)
     model.load_state_dict(weights | {"lm_head.weight": weights["model.embed_tokens.weight"]})
     return model.requires_grad_(False).eval(), Tokenizer.from_file(str(folder / "tokenizer.json"))

@@ -94,7 +94,8 @@ def for_gguf(source: str, contents: Contents) -> _llama.Converted:
 
 
 def warn_unless_model(target: str, model: _llama.Converted) -> None:
-    if _gguf_metadata.ARCHITECTURE not in model.metadata:
+    """Metadata that is all text lacks the numbers and the vocabulary that llama.cpp needs."""
+    if all(isinstance(value, str) for value in model.metadata.values()):
         warn(f"{target!r} has only tensors; for llama.cpp to run it, convert a directory with a config.json")
 
 

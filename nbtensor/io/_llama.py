@@ -18,6 +18,7 @@ from nbtensor.io._source import Entry, Value
 from nbtensor.quant import QuantizedTensor
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+ROPE_DEFAULTS = {"rope_theta": 10000.0, "partial_rotary_factor": 1, "rope_type": "default"}
 
 
 class Converted(NamedTuple):
@@ -35,7 +36,7 @@ class Config:
         if (kind := settings.get("model_type")) != "llama":
             raise ValueError(f"its architecture is {kind!r}, and only 'llama' is converted for llama.cpp")
         self.settings = settings = {key: value for key, value in settings.items() if value is not None}
-        self.rope = {"rope_theta": 10000.0, "partial_rotary_factor": 1, "rope_type": "default"} | settings
+        self.rope: dict[str, Any] = ROPE_DEFAULTS | settings
         for key in ("rope_parameters", "rope_scaling"):  # the newer and the older name
             rope = settings.get(key, {})
             self.rope |= ({"rope_type": rope["type"]} if "type" in rope else {}) | rope
@@ -175,8 +176,11 @@ def _same(a: Value, b: Value) -> bool:
 
 
 def _rearranged(name: str, entry: Entry, head_width: int) -> Entry:
-    """Hugging Face rotates each row in the first half of a head with one in the second, and llama.cpp
-    rotates neighbours. Whole rows move, so no code or scale changes. llama.cpp needs vectors in float32."""
+    """With the rows in llama.cpp's order, and in float32 if it is a vector.
+
+    Hugging Face rotates each row in the first half of a head with one in the second, and llama.cpp rotates
+    neighbours. Whole rows move, so no code or scale changes.
+    """
     as_float32 = len(entry.shape) == 1 or entry.dtype == float64
 
     def read() -> Value:

@@ -87,7 +87,7 @@ def save_gguf(
     for what, given in (("tensors", tensors), ("metadata", {} if metadata is None else metadata)):
         if not isinstance(given, Mapping):
             raise TypeError(f"save_gguf: {what} must be a dict, not a {type(given).__name__}")
-    entries, settings = {name: _as_entry(name, value) for name, value in dict(tensors).items()}, {}
+    entries = {name: _as_entry(name, value) for name, value in dict(tensors).items()}
     for name, entry in entries.items():
         if not isinstance(name, str) or not isinstance(entry, Entry):
             raise TypeError(f"save_gguf: needs tensors under strings, not {entry!r:.60} under {name!r:.60}")
@@ -96,8 +96,9 @@ def save_gguf(
     try:
         if pretrained is not None:
             entries, settings, _ = _llama.converted(entries, Path(pretrained).expanduser())
+            metadata = {**settings, **(metadata or {})}
         with _atomic.replacing(path) as file:
-            _gguf_writer.write(file, entries, {**settings, **(metadata or {})})
+            _gguf_writer.write(file, entries, metadata or {})
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"save_gguf: {str(error).removeprefix('save: ')}") from None
