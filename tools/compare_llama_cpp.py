@@ -20,7 +20,7 @@ import llama
 import prose
 
 LENGTH = 512  # tokens in a chunk, whose second half llama.cpp scores
-CALIBRATION_CHUNKS, HELD_OUT_CHUNKS = 8, 4
+CALIBRATION_CHUNKS, HELD_OUT_CHUNKS = 4, 4
 CHUNKED = "-c", LENGTH, "-b", LENGTH, "--chunks"
 FILES = {"plain.gguf": "Q4_K_M", "weighted.gguf": "Q4_K_M with an importance matrix", "ours.gguf": "nbtensor"}
 
