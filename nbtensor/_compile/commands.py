@@ -107,7 +107,18 @@ class Jump(NamedTuple):
         return [self.flag, *self.holds]
 
 
-Command: TypeAlias = Native | InPython | Check | Jump
+class Undo(NamedTuple):
+    """A call that Python makes only if a later command raises."""
+
+    function: Callable[..., Any]
+    operands: Sequence[Operand]
+    device: str = CPU
+
+    def memories(self) -> list[Memory]:
+        return [x.memory for x in self.operands]
+
+
+Command: TypeAlias = Native | InPython | Check | Jump | Undo
 
 
 def operand_of(x: Symbol, memories: Mapping[Symbol, Memory]) -> Operand:
@@ -156,6 +167,8 @@ class Commands:
                 ]
                 found.append(Native(cpu.loop_launches.product(arrays), CPU))
                 self.steps.append(Step((step.name,), step.shape, None, depth=depth))
+            elif step.detail.undoes:
+                found.append(Undo(step.detail.function, operands))
             elif step.detail.flagged:
                 found += _on_host(Check(operands[0].memory, step.detail.function, operands[1:]))[::-1]
             else:

@@ -19,7 +19,7 @@ from nbtensor._base.disturbances import no_fork
 from nbtensor._base.dtypes import Array, DType, uint8
 from nbtensor._base.shapes import Shape
 from nbtensor._compile.arena import ALIGNMENT, GPU_ALIGNMENT, offsets_for
-from nbtensor._compile.commands import Check, Command, Commands, InPython, Jump, Native, Operand, operand_of
+from nbtensor._compile.commands import Check, Command, Commands, InPython, Jump, Native, Operand, Undo, operand_of
 from nbtensor._compile.schedule import Schedule, Update
 from nbtensor._core import targets
 from nbtensor._graph import loops
@@ -53,8 +53,13 @@ class Program:
         self._commands = Commands(schedule, [schedule.memories[x.symbol] for x in self._sources])
         self.steps = self._commands.steps
         self.listing = functools.partial(listing, schedule.symbols, schedule.results)
-        self.run = self._function(self._commands.commands)
-        del self._sources, self._schedule, self._commands, self._homes, self._written
+        self._undos: list[Undo] = []
+        self._undone: dict[int, int] = {}  # how many of those precede each command, by its id
+        for command in self._commands.commands:
+            self._undos += [command] if isinstance(command, Undo) else []
+            self._undone[id(command)] = len(self._undos)
+        self.run = self._function([x for x in self._commands.commands if not isinstance(x, Undo)])
+        del self._sources, self._schedule, self._commands, self._homes, self._written, self._undos, self._undone
 
     def _used_by(self, command: Command) -> list[Memory]:
         return [*map(self._commands.resolved, command.memories())]
@@ -66,6 +71,7 @@ class Program:
     def _function(self, commands: list[Command]) -> Callable[..., tuple[Array, ...]]:
         schedule, homes = self._schedule, self._homes
         memories, uses = schedule.memories, [*map(self._used_by, commands)]
+        uses.append([memory for undo in self._undos for memory in self._used_by(undo)])
         for k, source in enumerate(self._sources):
             homes[memories[source.symbol]] = f"a{k}", -source.window.offset * source.symbol.dtype.itemsize
         made = [x.memory for step in commands if isinstance(step, InPython) for x in step.results.values()]
@@ -84,7 +90,7 @@ class Program:
             if not isinstance(command, InPython):
                 native.append(command)
                 continue
-            lines += self._native(native) + self._in_python(command)
+            lines += self._native(native) + self._undoing(command, self._in_python(command))
             for spent in (*native, command):
                 names = {homes[memory][0] for memory in self._used_by(spent)}
                 lines += [
@@ -98,6 +104,7 @@ class Program:
         lines = [
             *copies_in,
             *first,
+            *self._undo_function(),
             *lines,
             *self._native(native),
             *copies_out,
@@ -231,7 +238,8 @@ class Program:
                 table.append(executor.Command(kind, words))
             elif isinstance(command, Check):
                 table.append(executor.Command(executor.CHECK, self._address(command.flag)))
-                remedies += [f"    if failed == {number}:", f"        {self._remedy(command)}"]
+                remedy = self._undoing(command, [self._remedy(command)])
+                remedies += [f"    if failed == {number}:", *(f"        {line}" for line in remedy)]
                 resumptions[number] = number + command.skips
         on_gpu = {
             self._homes[x][0]: is_cuda(x.device) for command in commands for x in self._used_by(command)
@@ -255,8 +263,22 @@ class Program:
         rest = call(f"{self._constant(runner)}(failed)")
         return [f"failed = {first}", "while failed:", *remedies, f"    failed = {rest}"]
 
+    def _call(self, command: Check | Undo) -> str:
+        """Source for its function, and then its arguments."""
+        return ", ".join([self._constant(command.function), *map(self._array, command.operands)])
+
+    def _undo_function(self) -> list[str]:
+        calls = "".join(f"({self._call(undo)}), " for undo in self._undos)
+        return [f"undo = lambda count: call_backward([{calls}][:count])"] if calls else []
+
+    def _undoing(self, command: Command, lines: list[str]) -> list[str]:
+        """The `lines` of `command`, such that an error in them takes back the writes so far."""
+        if not (count := self._undone[id(command)]):
+            return lines
+        return ["try:", *(f"    {x}" for x in lines), "except BaseException:", f"    undo({count})", "    raise"]
+
     def _remedy(self, check: Check) -> str:
-        call = ", ".join([self._constant(check.function), *map(self._array, check.operands)])
+        call = self._call(check)
         if check.results is None:
             return f"report({call})"
         return f"redo({{{', '.join(f'{k}: {self._array(x)}' for k, x in check.results.items())}}}, {call})"
@@ -293,6 +315,11 @@ def _report(function: Callable[..., Any], *arrays: Array) -> None:
     raise RuntimeError("fuse: a tensor changed while it was being checked")
 
 
+def _call_backward(calls: Sequence[Sequence[Any]]) -> None:
+    for function, *arrays in reversed(calls):
+        function(*arrays)
+
+
 def _redo(results: dict[int, Array], function: Callable[..., Any], *arrays: Array) -> None:
     found = function(*arrays)
     for number, target in results.items():
@@ -311,6 +338,7 @@ def _conformed(found: Any, number: int, name: str, shape: Shape, dtype: DType) -
 _SCOPE: dict[str, Any] = {
     "SERIAL": executor.SERIAL,
     "aligned": _aligned,
+    "call_backward": _call_backward,
     "conformed": _conformed,
     "control": executor.control,
     "cuda": cuda,

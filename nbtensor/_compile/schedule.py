@@ -2,26 +2,29 @@
 
 Symbols are taken in the order of the program. Each joins the latest kernel that has the same loops and reads
 the same arrays, if all that it needs is ready by then. The caller's memory is written only after the last
-step that can fail.
+step that can fail, but for small writes to a large tensor, which are undone if one does.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nbtensor._base.devices import CPU, is_cuda
+from nbtensor._base.dtypes import bool_
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._compile.lowering import Conflict, Lowering
 from nbtensor._compile.storage import StoragePlan
-from nbtensor._graph.builder import Builder
-from nbtensor._graph.symbols import FUSED, Kind, Symbol, ancestors, base_of, loop_of
+from nbtensor._graph.builder import Builder, store
+from nbtensor._graph.symbols import FUSED, Call, Kind, Symbol, ancestors, base_of, loop_of
 from nbtensor._kernels.scalar.nest import Memory, Nest, Output, Place
 
 MOST_OPS, MOST_OUTPUTS, MOST_LEAVES = 192, 12, 128  # in a kernel that others join
+UNDO_COST = 4, 1024  # of saving what a write replaces, in elements copied: for each element, and in all
 
 
 class Update(NamedTuple):
@@ -61,6 +64,7 @@ class Schedule:
         self.memories: dict[Symbol, Memory] = {}
         self.moved: dict[Memory, Memory] = {}  # those that take the place of an input
         self._inputs: set[Memory] = set()
+        self._snapshots: dict[Symbol, Symbol] = {}
         self._graph, self._positions = graph, dict[Symbol, int]()
         self._latest: dict[tuple[Any, Shape], Kernel] = {}  # to have met a symbol, for each space
         chains = [link for update in updates for link in _chain(update)]
@@ -143,13 +147,35 @@ class Schedule:
     def _taken(self, base: Symbol, x: Symbol) -> Memory:
         """Memory with the values of `base`, for the write or loop `x` to change."""
         memory = self.memories[base]
-        is_ours = memory not in self._inputs or ((x, base) in self._chains and x.number > self._safe_from)
+        is_safe = x.number > self._safe_from
+        is_ours = memory not in self._inputs or ((x, base) in self._chains and (is_safe or _is_small(x)))
         is_shared = x.kind is Kind.CALL and [*map(base_of, x.inputs)].count(base) > 1
         if base.kind is Kind.CONSTANT or not is_ours or is_shared or self._plan.last_read[base] > x.number:
             memory = Memory(memory.nbytes, memory.device)
             if base.kind is not Kind.EMPTY and base.size:
                 self._copy(base, memory, Window.whole(base.shape))
+        elif memory in self._inputs and not is_safe:
+            self._prepare_undo(x)
         return memory
+
+    def _prepare_undo(self, x: Symbol) -> None:
+        """Save what the write `x` is about to replace in the caller's memory, and where."""
+        (base, values, *indices), write, graph = x.inputs, x.detail, self._graph
+        old = target = graph.new(Kind.VIEW, write.window.shape, x.dtype, x.device, [base], write.window)
+        if indices:
+            old = graph.new(Kind.GATHER, values.shape, x.dtype, x.device, [target, *indices], write.axis)
+        restore = functools.partial(store, write._replace(adds=False), x.device)
+        operands = [target, *map(self._snapshot, (old, *indices))]
+        call = Call(restore, False, False, undoes=True)
+        self.steps.append(graph.new(Kind.CALL, (), bool_, x.device, operands, call))
+
+    def _snapshot(self, x: Symbol) -> Symbol:
+        """A copy of `x`, which no other step reads or writes."""
+        if x not in self._snapshots:
+            own = self._snapshots[x] = self._graph.apart(x)
+            self._copy(x, memory := _memory_for(own), Window.whole(x.shape))
+            self.memories[own] = memory
+        return self._snapshots[x]
 
     def _write(self, x: Symbol) -> None:
         base, *operands = x.inputs
@@ -235,6 +261,12 @@ def _chain(update: Update) -> list[tuple[Symbol, Symbol, Symbol]]:
         links.append((x, op, op.inputs[place]))
         x = op.inputs[place]
     return links if x is update.symbol else []
+
+
+def _is_small(x: Symbol) -> bool:
+    """Whether it is a write that costs less to make undoable than its whole target does to copy."""
+    each, fixed = UNDO_COST
+    return x.kind is Kind.WRITE and each * x.inputs[1].size + fixed < x.size
 
 
 def _is_hazard(nest: Nest) -> bool:

@@ -304,14 +304,9 @@ class Builder:
     def _written_by_library(
         self, base: Symbol, write: Write, values: Symbol, indices: list[Symbol]
     ) -> Symbol:
-        kernels = kernels_of(base.device)
-
         def written(dense: Array, source: Array, *picks: Array) -> Array:
-            target = write.window.onto(out := kernels.elementwise.copy(dense))
-            if picks:
-                kernels.index.scatter(target, write.axis, picks, source, write.adds)
-            else:
-                kernels.elementwise.assign(target, source)
+            out = kernels_of(base.device).elementwise.copy(dense)
+            store(write, base.device, write.window.onto(out), source, *picks)
             return out
 
         return self.call(written, [base, values, *indices], [(base.shape, base.dtype)], base.device)[0]
@@ -377,6 +372,14 @@ class Builder:
             self.effects.append(symbol)
             symbol.scope = self.scope
         return symbol
+
+
+def store(write: Write, device: str, target: Array, source: Array, *picks: Array) -> None:
+    """Make `write` with the library's kernels. `target` is what its window shows."""
+    if picks:
+        kernels_of(device).index.scatter(target, write.axis, picks, source, write.adds)
+    else:
+        kernels_of(device).elementwise.assign(target, source)
 
 
 def _fills(x: Symbol, window: Window) -> bool:

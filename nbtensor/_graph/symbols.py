@@ -51,6 +51,7 @@ class Call(NamedTuple):
     stacks: bool = False  # as for a `Primitive`
     batching: Any = None  # likewise
     is_unbatched: bool = False  # so `vmap` has put it into a loop over the examples
+    undoes: bool = False  # a write, and so is made only if a later step raises
 
 
 @dataclass(eq=False)

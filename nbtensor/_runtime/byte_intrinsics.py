@@ -49,15 +49,3 @@ def crowded_pairs(weights: int) -> Scalar:
 
     Without VNNI, x86 adds each two products in 16 bits, which saturate if the weights add up beyond 128.
     """
-
-
-@intrinsic
-def dot_bytes(
-    codes: int, lines: int, others: int, biases: Pointer, factors: Pointer, bits: int, flip: int
-) -> Scalar:
-    """The float32 dot product of `lines` x 64 bytes of codes with signed bytes, from -127 on, at `others`.
-
-    Each 32 products are scaled by the next of `factors`. Codes of 8 bits are signed. Those of 4 are unsigned,
-    once the bits of `flip` are inverted. For each line of these there are 64 `others` for the low halves and
-    64 for the high, and 16 int32 `biases`, each of which is added to the products of four bytes.
-    """

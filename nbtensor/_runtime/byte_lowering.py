@@ -16,7 +16,6 @@ from nbtensor._runtime.lowering import I16, I32, I64, SINGLE, WORD, Lowerings, c
 BYTE_LOWERINGS = Lowerings()
 lowers = BYTE_LOWERINGS.add
 I8 = ir.IntType(8)
-AHEAD = 1024  # bytes between asking memory for codes and reading them
 
 
 def _at(builder: Any, p: Any, element: Any, count: int) -> Any:
@@ -232,43 +231,3 @@ def crowded_pairs(weights: Any) -> Any:
         return builder.zext(builder.bitcast(beyond, I32), I64)
 
     return WORD(WORD), emit
-
-
-@lowers
-def dot_bytes(codes: Any, lines: Any, others: Any, biases: Any, factors: Any, bits: Any, flip: Any) -> Any:
-    runs, inverted = 16 // constant(bits), constant(flip)  # of 32 values, in a line
-
-    def emit(
-        context: Any, builder: Any, codes: Any, lines: Any, others: Any, biases: Any, factors: Any, *_: Any
-    ) -> Any:
-        products, floats = _Products(context), ir.VectorType(SINGLE, 16)
-        total = cgutils.alloca_once_value(builder, floats(None))
-        with cgutils.for_range(builder, lines) as loop:
-            later = builder.inttoptr(_ahead(builder, codes, loop.index, 64, AHEAD), cgutils.voidptr_t)
-            external(builder, "llvm.prefetch.p0", ir.VoidType(), later, I32(0), I32(3), I32(1))
-            line = _load(builder, _ahead(builder, codes, loop.index, 64), I8, 64)
-            first = _load(builder, _ahead(builder, others, loop.index, 32 * runs), I8, 64)
-            if runs == 2:  # the sign moves to the other side, so that two products fit 16 bits
-                negative = builder.icmp_signed("<", line, line.type(None))
-                size, signed = (
-                    builder.select(negative, builder.sub(v.type(None), v), v) for v in (line, first)
-                )
-                sums = products.added(builder, ir.VectorType(I32, 16)(None), (size, signed))
-            else:
-                line = builder.xor(line, _all(line, 17 * inverted))
-                low, high = builder.and_(line, _all(line, 15)), builder.lshr(line, _all(line, 4))
-                second = _load(builder, _ahead(builder, others, loop.index, 128, 64), I8, 64)
-                start = _load(builder, builder.gep(biases, [builder.mul(loop.index, I64(16))]), I32, 16)
-                sums = products.added(builder, start, (low, first), (high, second))
-            scales = _load(builder, builder.gep(factors, [builder.mul(loop.index, I64(runs))]), SINGLE, runs)
-            spread = _picked(builder, [lane * runs // 16 for lane in range(16)], scales)
-            terms = builder.sitofp(sums, floats), spread, builder.load(total)
-            builder.store(external(builder, "llvm.fmuladd.v16f32", floats, *terms), total)
-        rest = builder.load(total)
-        while (half := rest.type.count // 2) >= 1:
-            rest = builder.fadd(
-                _picked(builder, range(half), rest), _picked(builder, range(half, 2 * half), rest)
-            )
-        return builder.extract_element(rest, I32(0))
-
-    return types.float32(WORD, WORD, WORD, biases, factors, bits, flip), emit

@@ -16,13 +16,13 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, wrap
 from nbtensor._kernels.schemes import SCHEMES
 from nbtensor._ops.creation import full, zeros
-from nbtensor._ops.repetition import pad
 from nbtensor._tensor import Tensor
 from nbtensor.quant import _coding
 from nbtensor.quant._format import Format
 from nbtensor.quant._quantize import complaint
 from nbtensor.quant._quantized_tensor import QuantizedTensor, checked, made
 
+ACTIVATION_BLOCK = 32  # values that share a scale, if the weights are in blocks
 DECODED = {"cpu": 1 << 21, "cuda": 1 << 25}  # values of the weights that are held as floats at a time
 
 
@@ -39,8 +39,9 @@ def linear(
     Parameters
     ----------
     activations
-        "int8" first rounds each vector of `x` as `fake_quantize` does. With the schemes of integers, the CPU
-        then multiplies integers, which is quicker.
+        "int8" first rounds `x` as `fake_quantize` does: with a scale for each 32 values if the weights are in
+        blocks, and else for each vector. With the schemes of integers, the CPU then multiplies integers,
+        which is quicker.
 
     Examples
     --------
@@ -91,16 +92,12 @@ def _times_transpose(kernels: Any, x: Array, *parts: Array, form: Format, rounde
         return zeros((len(x), form.shape[0]), float32, device=x.device)._array
     rows = form.as_rows(parts, to_read=True)
     if rounded:
-        steps = Format(SCHEMES["int8"], x.shape, (1,), None, False)
+        steps = Format(SCHEMES["int8"], x.shape, (1,), form.block_size and ACTIVATION_BLOCK, False)
         codes = _coding.encode(x, steps, 1.0)
         if not _coding.is_finite(codes[1]):
             raise ValueError(f"linear: for int8 activations, {complaint(_tensor(x), 'int8')}")
         if rows and (product := kernels.linear.with_bytes(*codes, rows)) is not None:
-            if rows.offset is None:
-                return product
-            with observed_by():
-                sums = _group_sums(_tensor(_coding.decode(steps, *codes)), rows.block)
-                return (_tensor(product) + sums @ _tensor(rows.offset).T)._array
+            return product
         x = _coding.decode(steps, *codes)
     if rows and (product := kernels.linear.with_floats(kernels.elementwise.contiguous(x), rows)) is not None:
         return product
@@ -109,10 +106,6 @@ def _times_transpose(kernels: Any, x: Array, *parts: Array, form: Format, rounde
         for part, chunk in _chunks(_weights(form, parts)):
             out[:, part] = _tensor(x) @ chunk.dequantize().T
     return out._array
-
-
-def _group_sums(x: Tensor, block: int) -> Tensor:
-    return pad(x, ((0, 0), (0, -x.shape[1] % block))).reshape(len(x), -1, block).sum(2)
 
 
 def _times(_: Any, g: Array, *parts: Array, form: Format) -> Array:

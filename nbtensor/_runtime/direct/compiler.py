@@ -9,6 +9,7 @@ from llvmlite import binding as llvm
 
 from nbtensor._runtime import disk_cache
 from nbtensor._runtime.direct.builtins import BUILTINS, FOR_SCALARS
+from nbtensor._runtime.direct.byte_builtins import BYTE_BUILTINS
 from nbtensor._runtime.direct.emitter import Emitter
 from nbtensor._runtime.direct.translator import translated
 from nbtensor._runtime.jit import Function
@@ -49,7 +50,7 @@ def _optimized(function: Function, symbol: str) -> Any:
     emitter = Emitter(
         llvm.get_process_triple(),
         disk_cache.processor()[1],
-        BUILTINS | FOR_SCALARS if is_scalar else BUILTINS,
+        BUILTINS | (FOR_SCALARS if is_scalar else BYTE_BUILTINS),
     )
     module = llvm.parse_assembly(translated(emitter, function, symbol))
     module.data_layout = str(_machine().target_data)

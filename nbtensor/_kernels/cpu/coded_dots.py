@@ -1,0 +1,213 @@
+"""Dot products of a few vectors with quantized rows, which read the codes once, at the memory's speed.
+
+A few rows go together, a run of 32 codes at a time, so that they share the loads of the vectors and no sum
+waits for its last term. The codes become floats, or meet int8 vectors, in registers.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from nbtensor._base.dtypes import Array, float32
+from nbtensor._kernels.cpu import elementwise, tuning
+from nbtensor._kernels.cpu.coded import (
+    BLOCK,
+    CODES,
+    LENGTH,
+    OFFSETS,
+    PITCH,
+    ROWS,
+    SCALE_PITCH,
+    SCALES,
+    described,
+)
+from nbtensor._kernels.cpu.move import LINE
+from nbtensor._kernels.scalar.program import in_memory, scalar_function
+from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
+from nbtensor._runtime import buffer_pool, native
+from nbtensor._runtime.byte_intrinsics import NIBBLES
+from nbtensor._runtime.byte_lanes import dot_quads, load_codes, look_up_nibbles, shuffles_bytes, some_lanes
+from nbtensor._runtime.hints import rarely, unrolled_range
+from nbtensor._runtime.intrinsics import address_of, advance, fma, on_stack, pointer, prefetch
+from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, jitable
+from nbtensor._runtime.kernel import Kernel
+from nbtensor._runtime.lanes import fold_lanes, lane_numbers, load_lanes, spread
+
+RUN = NIBBLES
+QUADS = RUN // 4
+MOST_VECTORS = 4  # that meet the rows in one pass
+import os
+AHEAD = int(os.environ.get("AH",2048))  # bytes between asking memory for codes and reading them
+TASK = int(os.environ.get("TASK",1))
+
+
+def suits(rows: CodedRows) -> bool:
+    """Whether no run of codes has two scales."""
+    return rows.block == rows.length or rows.block % RUN == 0
+
+
+def multiply(x: Array, rows: CodedRows, steps: Array | None = None) -> Array:
+    """`x @ rows.T`, for a contiguous matrix of float32, or of int8 from -127 on that has `steps`.
+
+    There is a step for each vector, or for each run of it. The rows must then be integers.
+    """
+    count, passes = len(rows.codes), -(-len(x) // MOST_VECTORS)
+    if rows.length % RUN:
+        x = elementwise.padded(x, (len(x), rows.length + -rows.length % RUN))
+    out, vectors = buffer_pool.empty((len(x), count), float32), -(-len(x) // passes)
+    kernel = _kernel(rows.scheme, rows.offset is not None, steps is not None, vectors)
+    tasks = tuning.task_count(count * rows.length // TASK, -(-count // _height(vectors)))
+    steps = x if steps is None else steps
+    kernel.run(tasks, described(rows), x, steps, out, *x.shape, steps.shape[1], tasks)
+    return out
+
+
+def _height(vectors: int) -> int:
+    """The rows that go together. Their sums and scales must fit the registers."""
+    return 4 if vectors < 3 else 2
+
+
+@functools.cache
+def levels_of(scheme: Scheme) -> Function:
+    """The function that gives the levels of the run at an address, as a vector of floats."""
+    bits, distance, high_first = scheme.bits, scheme.pair_distance, scheme.high_first
+    code, level = scheme.code.type, scheme.level
+
+    @jitable
+    def levels(address: int) -> Scalar:
+        if bits == 8:
+            return level(load_lanes(pointer(address, code), 0, RUN, RUN))
+        codes = load_codes(address, bits, distance, high_first)
+        if bits == 4 and shuffles_bytes():
+            return look_up_nibbles(level(np.uint8(lane_numbers(16))), codes)
+        return level(codes)
+
+    return levels
+
+
+@jitable
+def _added(total: Scalar, a: Scalar, b: Scalar, start: int, width: int) -> Scalar:
+    """`total` and the products of two runs from lane `start` on, `width` at a time."""
+    for first in unrolled_range(start, RUN, width):
+        total = fma(some_lanes(a, first, width), some_lanes(b, first, width), total)
+    return total
+
+
+# A term adds the product of a run of codes and a run of a vector, the `line`, to the lanes of a total.
+
+
+def _float_term(scheme: Scheme, shifted: bool, width: int, scales_last: bool) -> Function:
+    levels = levels_of(scheme)
+
+    @jitable
+    def term(total: Scalar, codes: int, scale: Scalar, offset: Scalar, line: Scalar, step: Scalar) -> Scalar:
+        found = levels(codes)
+        if scales_last:
+            first = some_lanes(found, 0, width) * some_lanes(line, 0, width)
+            return fma(_added(first, found, line, width, width), some_lanes(scale, 0, width), total)
+        return _added(total, fma(found, scale, offset) if shifted else found * scale, line, 0, width)
+
+    return term
+
+
+def _integer_term(scheme: Scheme, shifted: bool) -> Function:
+    bits, distance, high_first = scheme.bits, scheme.pair_distance, scheme.high_first
+    flip, zero = scheme.integer_flip, 1 << scheme.bits - 1
+
+    @jitable
+    def term(total: Scalar, codes: int, scale: Scalar, offset: Scalar, line: Scalar, step: Scalar) -> Scalar:
+        if bits == 8:
+            sums = dot_quads(load_lanes(pointer(codes, np.int8), 0, RUN, RUN), line)
+        else:
+            raised = np.uint8(load_codes(codes, bits, distance, high_first) ^ flip)
+            sums = np.int32(dot_quads(raised, line) - dot_quads(spread(np.uint8(zero), RUN), line))
+        if shifted:
+            total = fma(np.float32(dot_quads(spread(np.uint8(1), RUN), line)), offset * step, total)
+        return fma(np.float32(sums), some_lanes(scale, 0, QUADS) * step, total)
+
+    return term
+
+
+@jitable
+def _staged(start: int, count: int) -> int:
+    """The address of a whole run, which has these bytes and then zeros."""
+    run = on_stack(np.uint8, RUN)
+    for i in range(RUN):
+        run[i] = pointer(start, np.uint8)[i] if i < count else 0
+    return address_of(run)
+
+
+def _tile(scheme: Scheme, shifted: bool, vectors: int, width: int, term: Function) -> Function:
+    """The function that gives the sum of the terms for each of its own rows, and within that each vector."""
+    scale, factor_of = in_memory(scheme.scale).type, scalar_function(scheme.from_scale)
+    height, size, is_fixed = _height(vectors), scheme.bytes_for(RUN), scheme.fixed_blocks
+
+    @jitable
+    def add_run(
+        sums: Sequence[Scalar], codes: Sequence[int], scales: Sequence[Scalar], offsets: Sequence[Scalar],
+        x: Pointer, runs: int, steps: Pointer, step_pitch: int, run: int,
+    ) -> Sequence[Scalar]:  # fmt: skip
+        lines = [load_lanes(x, (m * runs + run) * RUN, RUN, RUN) for m in range(vectors)]
+        own = [steps[m * step_pitch + run * (step_pitch > 1)] for m in range(vectors)]
+        return [
+            term(sums[k], codes[k // vectors], scales[k // vectors], offsets[k // vectors], lines[k % vectors], own[k % vectors])
+            for k in range(len(sums))
+        ]  # fmt: skip
+
+    @jitable
+    def tile(rows: Pointer, own: Sequence[int], x: Pointer, steps: Pointer, step_pitch: int) -> Sequence[Scalar]:
+        pitch, runs = rows[PITCH], (rows[LENGTH] + RUN - 1) // RUN
+        starts = [rows[CODES] + own[r] * pitch for r in range(height)]
+        groups = [own[r] * rows[SCALE_PITCH] for r in range(height)]
+        sums = [spread(np.float32(0), width) for _ in range(height * vectors)]
+        share, later = 1 if is_fixed else (rows[BLOCK] + RUN - 1) // RUN, starts[0] + height * pitch + AHEAD
+        all_scales, all_offsets = pointer(rows[SCALES], scale), pointer(rows[OFFSETS], np.float32)
+        for first in range(0, runs, share):
+            scales = [factor_of(spread(all_scales[groups[r]], RUN)) for r in range(height)]
+            offsets = [all_offsets[groups[r]] if shifted else 0 for r in range(height)]
+            all_scales, all_offsets = advance(all_scales, 1), advance(all_offsets, 1)
+            run, stop = first, min(first + share, pitch // size)
+            while is_fixed or run < stop:
+                for line in unrolled_range(0, height * size, LINE):
+                    prefetch(later + run * height * size + line)
+                codes = [starts[r] + run * size for r in range(height)]
+                sums, run = add_run(sums, codes, scales, offsets, x, runs, steps, step_pitch, run), run + 1
+                if is_fixed:
+                    break
+            if not is_fixed and run < min(first + share, runs):
+                codes = [_staged(starts[r] + run * size, pitch - run * size) for r in range(height)]
+                sums = add_run(sums, codes, scales, offsets, x, runs, steps, step_pitch, run)
+        return [fold_lanes(sums[k], "add") for k in range(len(sums))]
+
+    return tile
+
+
+@functools.cache
+def _kernel(scheme: Scheme, shifted: bool, rounded: bool, vectors: int) -> Kernel:
+    """One float vector is scaled after each run is summed. If those sums overflow, the levels are instead."""
+    height, width = _height(vectors), QUADS if rounded else max(8, tuning.register_bytes() // 4)
+    term = _integer_term(scheme, shifted) if rounded else _float_term(scheme, shifted, width, False)
+    scales_last = vectors == 1 and not (rounded or shifted)
+    careful = _tile(scheme, shifted, vectors, width, term)
+    quick = _tile(scheme, False, 1, width, _float_term(scheme, False, width, True)) if scales_last else careful
+
+    def run(
+        task: int, rows: ConstPointer, x: Pointer, steps: Pointer, out: Pointer,
+        many: int, pitch: int, step_pitch: int, tasks: int,
+    ) -> None:  # fmt: skip
+        count, tiles = rows[ROWS], (rows[ROWS] + height - 1) // height
+        for tile in range(tiles * task // tasks, tiles * (task + 1) // tasks):
+            own = [min(tile * height + r, count - 1) for r in range(height)]
+            for wanted in range(0, many, vectors):
+                first = min(wanted, many - vectors)
+                sums = quick(rows, own, advance(x, first * pitch), advance(steps, first * step_pitch), step_pitch)
+                if scales_last and rarely(not abs(sums[0] + sums[1] + sums[2] + sums[3]) < math.inf):
+                    sums = careful(rows, own, x, steps, step_pitch)
+                for k in unrolled_range(len(sums)):
+                    out[(first + k % vectors) * count + own[k // vectors]] = sums[k]
+
+    return Kernel(run, (scheme, shifted, rounded, vectors, AHEAD), native.DIRECT)

@@ -1,0 +1,122 @@
+"""The LLVM behind `byte_lanes`, which says what each does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbtensor._base.dtypes import DType, float32, int8, int16, int32, int64, uint8, uint16
+from nbtensor._runtime import byte_lanes
+from nbtensor._runtime.byte_intrinsics import NIBBLES, top_place
+from nbtensor._runtime.direct.emitter import Emitter, Register, type_of
+
+BYTE_BUILTINS: dict[Any, Callable[..., Any]] = {}
+
+
+def _builtin(function: Callable[..., Any]) -> None:
+    BYTE_BUILTINS[getattr(byte_lanes, function.__name__)] = function
+
+
+def _vector(values: Sequence[int], dtype: DType) -> Register:
+    return Register(f"<{', '.join(f'{type_of(dtype)} {x}' for x in values)}>", dtype, len(values))
+
+
+def _op(e: Emitter, name: str, a: Register, b: Any) -> Register:
+    """In the type of `a`, where `Emitter.binary` would widen."""
+    return e.emit(f"{name} {a}, {e.cast(b, a.dtype, a.lanes).name}", a.dtype, a.lanes)
+
+
+def _viewed(e: Emitter, x: Register, dtype: DType) -> Register:
+    lanes = x.lanes * x.dtype.itemsize // dtype.itemsize
+    return e.emit(f"bitcast {x} to {type_of(dtype, lanes)}", dtype, lanes)
+
+
+def _load(e: Emitter, address: Any, count: int) -> Register:
+    start = e.emit(f"inttoptr {e.cast(address, int64)} to ptr", uint8, is_pointer=True)
+    return e.load(start, e.cast(0, uint8, count))
+
+
+def _shifted_words(e: Emitter, name: str, x: Register, counts: Sequence[int]) -> Register:
+    """x86 shifts each four bytes by a count of their own, but not each byte."""
+    return _viewed(e, _op(e, name, _viewed(e, x, int32), _vector(counts, int32)), uint8)
+
+
+def _nibbles(e: Emitter, pairs: Register, distance: int, high_first: bool) -> Register:
+    if distance == 1:
+        wide = e.cast(pairs, uint16)
+        low, high = (_op(e, "lshr", wide, 4), _op(e, "shl", wide, 8)) if high_first else (wide, _op(e, "shl", wide, 4))
+        return _op(e, "and", _viewed(e, _op(e, "or", low, high), uint8), 15)
+    counts = [4 * (half != high_first) for half in (0, 1) for _ in range(4)]
+    return _op(e, "and", _shifted_words(e, "lshr", e.picked(pairs, [*range(NIBBLES // 2)] * 2), counts), 15)
+
+
+def _tops(e: Emitter, address: Any, bits: int) -> Register:
+    """The bits of each code above its nibble, in their places."""
+    owners, shifts = zip(*(top_place(j, bits) for j in range(NIBBLES)), strict=True)
+    size = max(owners) + 1
+    repeated = e.picked(_load(e, address, size), [*range(size)] * (NIBBLES // size))
+    if bits == 6:  # four codes in a row have the same shift
+        return _op(e, "shl", _op(e, "and", _shifted_words(e, "lshr", repeated, shifts[::4]), 3), 4)
+    masks = _vector([1 << shift for shift in shifts], uint8)
+    is_set = e.compare("==", _op(e, "and", e.picked(repeated, owners), masks), masks)
+    return e.select(is_set, e.cast(16, uint8), 0)
+
+
+@_builtin
+def load_codes(e: Emitter, address: Any, bits: int, distance: int, high_first: bool) -> Any:
+    pairs = _load(e, e.binary("+", address, NIBBLES * (bits - 4) // 8), NIBBLES // 2)
+    low = _nibbles(e, pairs, distance, high_first)
+    return low if bits == 4 else _op(e, "or", low, _tops(e, address, bits))
+
+
+@_builtin
+def some_lanes(e: Emitter, x: Register, first: int, width: int) -> Any:
+    return e.picked(x, range(first, first + width))
+
+
+@_builtin
+def dot_quads(e: Emitter, a: Register, b: Register) -> Any:
+    zeros, features = e.cast(0, int32, a.lanes // 4), {*e.features}
+    if "+avx2" not in features:
+        products = _op(e, "mul", e.cast(a, int16), b)
+        pairs = _op(e, "add", *(e.picked(products, range(k, a.lanes, 2)) for k in range(2)))
+        halves = (e.cast(e.picked(pairs, range(k, pairs.lanes, 2)), int32) for k in range(2))
+        return _op(e, "add", *halves)
+    if a.dtype == int8:  # the first factor must be unsigned, so its sign moves to the other
+        a, b = (e.call("llvm.x86.avx2.psign.b", x, x, a) for x in (a, b))
+    if "+avxvnni" in features or {"+avx512vnni", "+avx512vl"} <= features:
+        return e.call("llvm.x86.avx512.vpdpbusd.256", zeros, zeros, a, b)
+    ones = e.cast(1, int16, a.lanes // 2)
+    return e.call("llvm.x86.avx2.pmadd.wd", zeros, e.call("llvm.x86.avx2.pmadd.ub.sw", ones, a, b), ones)
+
+
+@_builtin
+def shuffles_bytes(e: Emitter) -> Any:
+    return "+avx2" in e.features
+
+
+@_builtin
+def look_up_nibbles(e: Emitter, table: Register, codes: Register) -> Any:
+    """Each byte of the floats is looked up apart, unless it is always 0, and they are then interleaved.
+
+    That happens within each half of a register, so the codes are first dealt to the halves by fours.
+    """
+    dealt, planes = _viewed(e, e.picked(_viewed(e, codes, int32), (0, 2, 4, 6, 1, 3, 5, 7)), uint8), []
+    for k in range(4):
+        plane = e.picked(_viewed(e, table, uint8), [*range(k, 64, 4)] * 2)
+        is_used = e.call("llvm.vector.reduce.or.v32i8", e.cast(0, uint8), plane)
+        planes.append(e.select(is_used, e.call("llvm.x86.avx2.pshuf.b", dealt, plane, dealt), 0))
+    lows, highs = (_interleaved(e, *planes[k : k + 2], uint16) for k in (0, 2))
+    pairs = (_interleaved(e, *pair, float32) for pair in zip(lows, highs, strict=True))
+    first, second = (e.picked(a, range(16), b) for a, b in pairs)
+    return e.picked(first, range(32), second)
+
+
+def _interleaved(e: Emitter, low: Register, high: Register, dtype: DType) -> list[Register]:
+    """As x86 unpacks two registers into two of the wider `dtype`."""
+    count, quarter = low.lanes, low.lanes // 4
+    orders = (
+        [k + side for half in (0, count // 2) for k in range(half + start, half + start + quarter) for side in (0, count)]
+        for start in (0, quarter)
+    )
+    return [_viewed(e, e.picked(low, order, high), dtype) for order in orders]
