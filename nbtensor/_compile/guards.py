@@ -168,8 +168,7 @@ class Guards:
         if kind in (list, collections.deque) and self.knowledge.taken_from(route) == {"append"}:
             return self.logs.append((value, len(value), route))
         if kind is dict and (keys := self.knowledge.taken_from(route)) and all(key[0] == "[" for key in keys):
-            self.check(f"type(items := {source}) is not dict", route)
-            self.lines.append(f"{(variable := f'v{len(self.lines)}')} = items")
+            self.check(f"type({(variable := f'v{len(self.lines)}')} := {source}) is not dict", route)
             return self._named(variable, value, sorted(key[1:-1] for key in keys), route, True)
         if issubclass(kind, np.ndarray):
             self.routes[id(value)].append(route)

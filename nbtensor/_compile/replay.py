@@ -14,8 +14,10 @@ from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import Array
 from nbtensor._base.windows import Window
 from nbtensor._compile.derivative import Derivative, require_separable, unrelated
+from nbtensor._compile.guard_loops import rolled
 from nbtensor._compile.guards import Guards, Miss
 from nbtensor._compile.knowledge import Route
+from nbtensor._compile.overlap import overlap_test
 from nbtensor._compile.program import Program
 from nbtensor._compile.purity import is_immutable, is_transparent
 from nbtensor._compile.schedule import Update
@@ -29,7 +31,7 @@ from nbtensor._graph.abstract import Buffer, Source, is_abstract, vector_of, vie
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.symbols import Symbol
 from nbtensor._graph.trace import Trace, Unrepeatable
-from nbtensor._ops.history import address, base_of
+from nbtensor._ops.history import base_of
 from nbtensor._tensor import Tensor
 
 WORTH_TRACING = 1 << 20  # elements for each op, from which a trace costs less than fusion saves
@@ -318,10 +320,12 @@ class Replay:
         scope |= _SCOPE
         lines = [f"def unchecked({', '.join(self._needed)}):", *_indented(body)]
         if is_kept:
+            count = len(guards.lines)
             self._guard_aliases([source for source in sources if source.is_written])
+            last = guards.lines[count:]
             checks = [
                 "try:",
-                *_indented(guards.lines),
+                *_indented([*rolled(guards.lines[:count], [*last, *body], scope, guards.constant), *last]),
                 "except Exception:",
                 f"    return {guards.constant(Miss('what it reads', None))}",
             ]
@@ -377,9 +381,9 @@ class Replay:
                 for k, (_, x) in enumerate(pairs)
                 if x.size
             ]
-            guards.check(
-                f"overlap(({''.join(f'{x}, ' for x in arrays)}), {guards.constant(spans)})", Route(ALIASED)
-            )
+            on_host = all(isinstance(x, np.ndarray) for _, x in pairs)
+            test = guards.constant(overlap_test(spans, on_host))
+            guards.check(f"{test}({', '.join(arrays)})", Route(ALIASED))
 
 
 def _holds_nothing(value: Any) -> bool:
@@ -388,19 +392,6 @@ def _holds_nothing(value: Any) -> bool:
         return is_immutable(value)
     cells = [cell.cell_contents for cell in value.__closure__ or ()]
     return is_immutable((*cells, value.__defaults__, *(value.__kwdefaults__ or {}).values()))
-
-
-def _overlap(arrays: Sequence[Array], spans: Sequence[tuple[int, int, int, bool]]) -> bool:
-    """Whether the memory of an array that is written meets that of another."""
-    pairs = zip(map(address, arrays), spans, strict=True)
-    end = end_of_written = 0
-    for start, stop, is_written in sorted(
-        [(at + low, at + high + size, flag) for at, (low, high, size, flag) in pairs]
-    ):
-        if start < (end if is_written else end_of_written):
-            return True
-        end, end_of_written = max(end, stop), stop if is_written else end_of_written
-    return False
 
 
 def _is_record(kind: type) -> bool:
@@ -424,6 +415,6 @@ def _indented(lines: Sequence[str]) -> list[str]:
 
 _SCOPE: dict[str, Any] = {
     "Storage": Storage, "Tensor": Tensor, "alias": alias, "base_of": base_of, "is_recording": is_recording,
-    "new": object.__new__, "node_of": node_of, "overlap": _overlap, "rebuilt": _rebuilt,
+    "new": object.__new__, "node_of": node_of, "rebuilt": _rebuilt,
     "storage_of": storage_of, "vector_of": vector_of, "viewed": viewed, "wrap": wrap,
 }  # fmt: skip

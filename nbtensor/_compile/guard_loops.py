@@ -1,0 +1,115 @@
+"""Rolling guards up into loops, one for all the objects that are checked alike.
+
+A model has hundreds of layers of a few kinds. Flat code for them is slow to compile, and too long to stay in
+the cache while the program streams its weights through.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+FEWEST = 8  # objects that are worth a loop
+
+_VARIABLE = re.compile(r"\bv(\d+)(?:_array)?\b")
+_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\b(v\d+(?:_array)?|c\d+)\b( :?= )?|[{}]""")
+
+
+class _Block(NamedTuple):
+    """The lines that check one object. In `template`, fields number its `names`."""
+
+    template: str
+    names: list[str]
+    defined: set[str]
+
+    @property
+    def inputs(self) -> list[str]:
+        return [name for name in self.names if name[0] == "v" and name not in self.defined]
+
+
+def rolled(lines: Sequence[str], later: Iterable[str], scope: dict[str, Any], constant: Callable[[Any], str]) -> list[str]:
+    """Lines that make the same checks, and set the variables that the `later` ones use.
+
+    They may fail at another check first, but no object is looked into before its own type is known.
+    """
+    if len(lines) < FEWEST**2:
+        return list(lines)
+    groups = _groups(_blocks(lines))
+    needed = {found[0] for line in later for found in _VARIABLE.finditer(line)}
+    needed.update(name for group in groups if len(group) < FEWEST for block in group for name in block.inputs)
+    listed = needed.union(name for group in groups for block in group for name in block.inputs)
+    places: dict[str, tuple[str, int]] = {}  # the list that a loop has put each variable in, and where
+    found = []
+    for number, group in enumerate(groups):
+        if len(group) < FEWEST:
+            found += [line for block in group for line in block.template.format(*block.names).split("\n")]
+            continue
+        group.sort(key=lambda block: [places.get(name, ("", 0)) for name in block.inputs])
+        fields, inputs, outputs = [], {}, {}
+        for k, names in enumerate(zip(*(block.names for block in group), strict=True)):
+            if names[0][0] == "c":
+                values = tuple(scope[name] for name in names)
+                is_shared = all(value is values[0] for value in values)
+                fields.append(names[0] if is_shared else f"{constant(values)}[row]")
+                continue
+            fields.append(f"x{k}")
+            if names[0] not in group[0].defined:
+                inputs[f"x{k}"] = _column(names, places)
+            elif not listed.isdisjoint(names):
+                outputs[f"x{k}"] = f"list{number}_{k}", names
+        found += [f"{column} = []" for column, _ in outputs.values()]
+        found.append(f"for row, {', '.join(inputs)} in zip(range({len(group)}), {', '.join(inputs.values())}):")
+        found += [f"    {line}" for line in group[0].template.format(*fields).split("\n")]
+        found += [f"    {column}.append({field})" for field, (column, _) in outputs.items()]
+        for column, names in outputs.values():
+            places |= {name: (column, row) for row, name in enumerate(names)}
+            found += [] if needed.isdisjoint(names) else [f"{', '.join(names)} = {column}"]
+    return found
+
+
+def _blocks(lines: Sequence[str]) -> list[_Block]:
+    """A line goes with the latest object that it reads. Variables are numbered in the order of their lines."""
+    owned = collections.defaultdict(list)
+    for line in lines:
+        tokens = _TOKEN.findall(line)
+        defined = {name for name, sets in tokens if sets}
+        read = (name for name, _ in tokens if name[:1] == "v" and name not in defined)
+        owned[max((int(name[1:].removesuffix("_array")) for name in read), default=-1)].append(line)
+    return [_block("\n".join(owned[owner])) for owner in sorted(owned)]
+
+
+def _block(text: str) -> _Block:
+    numbers, defined = dict[str, int](), set[str]()
+
+    def field(token: re.Match[str]) -> str:
+        name, sets = token.groups("")
+        if not name:
+            return token[0].replace("{", "{{").replace("}", "}}")
+        if sets:
+            defined.add(name)
+        return f"{{{numbers.setdefault(name, len(numbers))}}}{sets}"
+
+    return _Block(_TOKEN.sub(field, text), list(numbers), defined)
+
+
+def _groups(blocks: Sequence[_Block]) -> list[list[_Block]]:
+    """Of blocks that differ only in their names. Each comes after those that define its inputs."""
+    depths, groups = dict[str, int](), collections.defaultdict(list)
+    for block in blocks:
+        depth = 1 + max((depths[name] for name in block.inputs), default=0)
+        depths |= dict.fromkeys(block.defined, depth)
+        groups[depth, block.template, *(name[0] for name in block.names)].append(block)
+    return [groups[key] for key in sorted(groups, key=lambda key: key[0])]
+
+
+def _column(names: Sequence[str], places: dict[str, tuple[str, int]]) -> str:
+    """Source for a list of these variables, in which runs from an earlier list are slices."""
+    parts = []
+    steps = ((places.get(name, (None, 0)), k, name) for k, name in enumerate(names))
+    for (column, _), run in itertools.groupby(steps, lambda step: (step[0][0], step[0][1] - step[1])):
+        ((_, first), _, name), *rest = run
+        parts.append(name if column is None else f"*{column}[{first}:{first + 1 + len(rest)}]")
+    return f"[{', '.join(parts)}]"
