@@ -53,6 +53,7 @@ class Source:
     array: Array
     window: Window  # of `array`, onto `symbol`
     symbol: Symbol
+    span: tuple[int, int]  # of `array` in memory
     snapshot: Array | None = None  # of the vector when it was first read, if NumPy may write it meanwhile
     is_written: bool = False
 

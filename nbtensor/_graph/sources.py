@@ -58,10 +58,7 @@ class Sources:
                 self.trace.abandon("it uses a view that cannot be found again; pass that as an argument")
             elif any(stride % data.itemsize for stride in data.strides):
                 self.trace.abandon("a tensor's strides are not whole elements; copy it")
-            elif any(
-                b.source and b.source.is_written and _overlap(b.source.array, data)
-                for b in self.buffers.values()
-            ):
+            elif any(other.is_written for other in self._meeting(_span(data))):
                 self.trace.abandon(_ALIASED)
             if self.trace.is_abandoned:
                 return x
@@ -69,6 +66,11 @@ class Sources:
             stand_in = self.stand_ins[id(x)] = alias(_over(buffer, data), self.storage_for(buffer), x._device)
             stand_in._node = node
         return self.stand_ins[id(x)]
+
+    def _meeting(self, span: tuple[int, int]) -> list[Source]:
+        """Those with memory in this span."""
+        (low, high), sources = span, [buffer.source for buffer in self.buffers.values()]
+        return [x for x in sources if x and x.span[0] < high and low < x.span[1]]
 
     def _require_known(self, x: Tensor) -> None:
         if id(x) not in self.tensors:
@@ -106,7 +108,7 @@ class Sources:
         window = window_of(data)
         size = window.ends()[1] + 1 if data.size else 0
         symbol = self.trace.graph.new(Kind.INPUT, (size,), data.dtype, device)
-        source = Source(owner, data, window, symbol)
+        source = Source(owner, data, window, symbol, _span(data))
         if isinstance(data, np.ndarray) and (
             owner is data or any(_overlap(data, other) for other in self.arrays)
         ):
@@ -162,8 +164,7 @@ class Sources:
             return (
                 "it writes to a tensor from outside whose gradient is tracked; return the new values instead"
             )
-        others = [other.source for other in self.buffers.values() if other is not buffer and other.source]
-        if not source.is_written and any(_overlap(source.array, other.array) for other in others):
+        if not source.is_written and any(other is not source for other in self._meeting(source.span)):
             return _ALIASED
         return None
 
@@ -196,14 +197,16 @@ def _root(array: Array) -> Array:
 
 
 def _span(array: Array) -> tuple[int, int]:
-    """In bytes."""
+    """In bytes. That of an empty array meets no other."""
+    if not array.size:
+        return 0, 0
     low, high = Window(address(array), array.shape, array.strides).ends()
     return low, high + array.itemsize
 
 
 def _overlap(a: Array, b: Array) -> bool:
     (first, stop), (low, high) = _span(a), _span(b)
-    return bool(a.size and b.size) and first < high and low < stop
+    return first < high and low < stop
 
 
 def _same_bits(a: Array, b: Array) -> bool:

@@ -4,6 +4,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from nbtensor._runtime.jit import Scalar, intrinsic
 
 
@@ -15,6 +17,11 @@ def load_codes(address: int, bits: int, distance: int, high_first: bool) -> Scal
 @intrinsic
 def some_lanes(x: Scalar, first: int, width: int) -> Scalar:
     """`width` lanes of `x`, from the `first` on."""
+
+
+@intrinsic
+def view_lanes(x: Scalar, scalar_type: Any) -> Scalar:
+    """The bytes of `x` as a vector of another type."""
 
 
 @intrinsic

@@ -186,7 +186,7 @@ def multiply_bytes(sums: Any, panel: Any, weights: Any, pitch: Any, quads: Any, 
     ) -> None:
         products = _Products(context)
         lanes = products.lanes
-        tall = min(height, 6 if lanes == 16 else 3)  # rows of four vectors that fit the registers
+        tall = min(height, 6 if lanes == 16 else 3 if products.vnni else 2)  # rows that fit the registers
 
         def tile(top: int, left: int) -> None:
             cells = [(r, c) for r in range(top, top + tall) for c in range(left, left + 4 * lanes, lanes)]

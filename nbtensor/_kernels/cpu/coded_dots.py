@@ -40,9 +40,7 @@ from nbtensor._runtime.lanes import fold_lanes, lane_numbers, load_lanes, spread
 RUN = NIBBLES
 QUADS = RUN // 4
 MOST_VECTORS = 4  # that meet the rows in one pass
-import os
-AHEAD = int(os.environ.get("AH",2048))  # bytes between asking memory for codes and reading them
-TASK = int(os.environ.get("TASK",1))
+AHEAD = 512  # bytes beyond the next rows, that memory is asked for
 
 
 def suits(rows: CodedRows) -> bool:
@@ -55,15 +53,18 @@ def multiply(x: Array, rows: CodedRows, steps: Array | None = None) -> Array:
 
     There is a step for each vector, or for each run of it. The rows must then be integers.
     """
-    count, passes = len(rows.codes), -(-len(x) // MOST_VECTORS)
-    if rows.length % RUN:
-        x = elementwise.padded(x, (len(x), rows.length + -rows.length % RUN))
+    x, count, passes = whole_runs(x), len(rows.codes), -(-len(x) // MOST_VECTORS)
     out, vectors = buffer_pool.empty((len(x), count), float32), -(-len(x) // passes)
     kernel = _kernel(rows.scheme, rows.offset is not None, steps is not None, vectors)
-    tasks = tuning.task_count(count * rows.length // TASK, -(-count // _height(vectors)))
+    tasks = tuning.task_count(count * rows.length, -(-count // _height(vectors)))
     steps = x if steps is None else steps
     kernel.run(tasks, described(rows), x, steps, out, *x.shape, steps.shape[1], tasks)
     return out
+
+
+def whole_runs(x: Array) -> Array:
+    """With zeros after each vector, if it needs them."""
+    return elementwise.padded(x, (len(x), x.shape[1] + lack)) if (lack := -x.shape[1] % RUN) else x
 
 
 def _height(vectors: int) -> int:
@@ -145,6 +146,7 @@ def _tile(scheme: Scheme, shifted: bool, vectors: int, width: int, term: Functio
     """The function that gives the sum of the terms for each of its own rows, and within that each vector."""
     scale, factor_of = in_memory(scheme.scale).type, scalar_function(scheme.from_scale)
     height, size, is_fixed = _height(vectors), scheme.bytes_for(RUN), scheme.fixed_blocks
+    scale_size = scheme.scale.itemsize
 
     @jitable
     def add_run(
@@ -166,6 +168,8 @@ def _tile(scheme: Scheme, shifted: bool, vectors: int, width: int, term: Functio
         sums = [spread(np.float32(0), width) for _ in range(height * vectors)]
         share, later = 1 if is_fixed else (rows[BLOCK] + RUN - 1) // RUN, starts[0] + height * pitch + AHEAD
         all_scales, all_offsets = pointer(rows[SCALES], scale), pointer(rows[OFFSETS], np.float32)
+        for line in range(0, height * rows[SCALE_PITCH] * scale_size, LINE):
+            prefetch(address_of(advance(all_scales, groups[0] + 2 * height * rows[SCALE_PITCH])) + line)
         for first in range(0, runs, share):
             scales = [factor_of(spread(all_scales[groups[r]], RUN)) for r in range(height)]
             offsets = [all_offsets[groups[r]] if shifted else 0 for r in range(height)]
@@ -210,4 +214,4 @@ def _kernel(scheme: Scheme, shifted: bool, rounded: bool, vectors: int) -> Kerne
                 for k in unrolled_range(len(sums)):
                     out[(first + k % vectors) * count + own[k // vectors]] = sums[k]
 
-    return Kernel(run, (scheme, shifted, rounded, vectors, AHEAD), native.DIRECT)
+    return Kernel(run, (scheme, shifted, rounded, vectors), native.DIRECT)

@@ -1,6 +1,7 @@
 """Products of float32 vectors, or int8 ones, with quantized rows, straight from their codes.
 
-A few vectors take dot products, which read the codes once at the memory's speed. Many take `byte_tiles`.
+A few vectors take `coded_dots`, and many take `coded_tiles`. Where each side has one scale for a whole row,
+`byte_tiles` is quicker still, since its sums stay integers.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from nbtensor._base.dtypes import Array, float32
-from nbtensor._kernels.cpu import byte_tiles, coded_dots, elementwise, scores, tuning
+from nbtensor._kernels.cpu import byte_tiles, coded_dots, coded_tiles, elementwise, scores, tuning
 from nbtensor._kernels.cpu.byte_tiles import CHUNK, SUMS, begin
 from nbtensor._kernels.cpu.coded import ROWS, described
 from nbtensor._kernels.cpu.move import mover
@@ -19,15 +20,18 @@ from nbtensor._runtime.intrinsics import address_of, advance, call, pointer
 from nbtensor._runtime.jit import ConstPointer, Pointer
 from nbtensor._runtime.kernel import Kernel
 
-FEW_FLOATS, FEW_BYTES = 12, 24  # vectors up to which dot products are the quicker way
+FEW_FLOATS, FEW_BYTES = 8, 5  # vectors up to which dot products are the quicker way
+MANY_BYTES = 96  # vectors from which they fill enough of the lanes of `byte_tiles`
 PANELS = 8  # that meet a chunk of rows once it is loaded
 
 
 def with_floats(x: Array, rows: CodedRows) -> Array | None:
     """`x @ rows.T` for a contiguous float32 matrix, or None if decoding the rows for BLAS is quicker."""
-    if not coded_dots.suits(rows):
-        return scores.scores_of(x, rows)
-    return coded_dots.multiply(x, rows) if len(x) <= FEW_FLOATS else None
+    if len(x) > FEW_FLOATS and coded_tiles.suits(rows):
+        return coded_tiles.multiply(x, rows)
+    if len(x) <= 2 * FEW_FLOATS and coded_dots.suits(rows):
+        return coded_dots.multiply(x, rows)
+    return scores.scores_of(x, rows)
 
 
 def with_bytes(x: Array, steps: Array, rows: CodedRows) -> Array | None:
@@ -35,10 +39,18 @@ def with_bytes(x: Array, steps: Array, rows: CodedRows) -> Array | None:
 
     There is a step for each vector, or for each 32 of its values.
     """
-    if not byte_tiles.suits(rows):
+    if rows.scheme.integer_flip is None or not coded_dots.suits(rows):
         return None
-    if len(x) <= FEW_BYTES or rows.offset is not None or steps.shape[1] > 1:
+    if len(x) <= FEW_BYTES:
         return coded_dots.multiply(x, rows, steps)
+    if rows.offset is not None:
+        return None
+    if coded_tiles.suits(rows) and (steps.shape[1] > 1 or len(x) < MANY_BYTES):
+        return coded_tiles.multiply(x, rows, steps)
+    return _by_byte_tiles(x, steps, rows) if steps.shape[1] == 1 and byte_tiles.suits(rows) else None
+
+
+def _by_byte_tiles(x: Array, steps: Array, rows: CodedRows) -> Array:
     count, scheme = len(rows.codes), rows.scheme
     out = buffer_pool.empty((len(x), count), float32)
     panels, padded = byte_tiles.panels_of(x), elementwise.padded(steps[:, 0], (len(x) + LANES,))

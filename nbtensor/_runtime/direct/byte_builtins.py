@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from nbtensor._base.dtypes import DType, float32, int8, int16, int32, int64, uint8, uint16
 from nbtensor._runtime import byte_lanes
 from nbtensor._runtime.byte_intrinsics import NIBBLES, top_place
@@ -72,6 +74,11 @@ def load_codes(e: Emitter, address: Any, bits: int, distance: int, high_first: b
 @_builtin
 def some_lanes(e: Emitter, x: Register, first: int, width: int) -> Any:
     return e.picked(x, range(first, first + width))
+
+
+@_builtin
+def view_lanes(e: Emitter, x: Register, scalar_type: Any) -> Any:
+    return _viewed(e, x, np.dtype(scalar_type))
 
 
 @_builtin

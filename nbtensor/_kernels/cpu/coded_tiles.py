@@ -1,0 +1,183 @@
+"""Products of many vectors with quantized rows, in register tiles.
+
+A task decodes a few rows into panels in the cache, one row to a lane, and passes the vectors across them. For
+int8 vectors the panels hold bytes, four to a lane, with the rows' scales after each run of them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nbtensor._base.dtypes import Array, float32
+from nbtensor._kernels.cpu import coded_dots, register_tile, tuning
+from nbtensor._kernels.cpu.coded import BLOCK, CODES, OFFSETS, PITCH, ROWS, SCALE_PITCH, SCALES, described
+from nbtensor._kernels.cpu.coded_dots import QUADS, RUN, levels_of, whole_runs
+from nbtensor._kernels.scalar.program import in_memory, scalar_function
+from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
+from nbtensor._runtime import buffer_pool, native
+from nbtensor._runtime.byte_lanes import dot_quads, load_codes, some_lanes, view_lanes
+from nbtensor._runtime.hints import unrolled_range
+from nbtensor._runtime.intrinsics import address_of, advance, call, fma, pointer, prefetch
+from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, jitable
+from nbtensor._runtime.kernel import Kernel, Scratch
+from nbtensor._runtime.lanes import load_lanes, spread, store_lanes, transposed_lanes
+
+SIDE = 8  # rows that are decoded together, and transposed in registers
+PANELS = 2  # that a vector meets while it is in the first-level cache
+SWEEP = 24  # runs in a panel, at most
+BATCH = 384  # vectors for which the rows are decoded once
+
+
+class _Tile(NamedTuple):
+    """`height` vectors meet `width` rows, in `parts` vectors of sums each. A run of a panel has `size` words."""
+
+    height: int
+    width: int
+    parts: int
+    size: int
+
+    @staticmethod
+    def of(rounded: bool) -> _Tile:
+        if rounded:
+            return _Tile(4, 2 * SIDE, 2, (QUADS + 1) * 2 * SIDE)
+        return _Tile(register_tile.ROWS, width := register_tile.width_for(float32), 1, RUN * width)
+
+
+def suits(rows: CodedRows) -> bool:
+    """Whether they are in whole runs, each with one scale."""
+    return coded_dots.suits(rows) and rows.codes.shape[1] % rows.scheme.bytes_for(RUN) == 0
+
+
+def multiply(x: Array, rows: CodedRows, steps: Array | None = None) -> Array:
+    """As `coded_dots.multiply`. With `steps`, the rows must have no offsets."""
+    x, count, rounded = whole_runs(x), len(rows.codes), steps is not None
+    tile, runs, out = _Tile.of(rounded), x.shape[1] // RUN, buffer_pool.empty((len(x), count), float32)
+    sweep, batch = _evenly(runs, SWEEP), -(-_evenly(len(x), BATCH) // tile.height) * tile.height
+    units = -(-count // (PANELS * tile.width)) * -(-len(x) // batch)
+    tasks, steps = tuning.task_count(out.size * runs, units), x if steps is None else steps
+    arrays = described(rows), x, steps, out, Scratch(float32, PANELS * sweep * tile.size)
+    pack = _packer(rows.scheme, rows.offset is not None, rounded)
+    _kernel(rounded).run(tasks, *arrays, pack, len(x), batch, runs, sweep, steps.shape[1], units, tasks)
+    return out
+
+
+def _evenly(total: int, most: int) -> int:
+    """The size of the fewest like parts."""
+    return -(-total // -(-total // most))
+
+
+@native.direct
+def _packer(scheme: Scheme, shifted: bool, rounded: bool) -> Function:
+    """The function that fills a panel with `runs` from the `first`, of rows from `top`. The last row repeats."""
+    scale, factor_of, levels = in_memory(scheme.scale).type, scalar_function(scheme.from_scale), levels_of(scheme)
+    bits, distance, high_first, flip = scheme.bits, scheme.pair_distance, scheme.high_first, scheme.integer_flip
+    (_, width, _, size), run_bytes = _Tile.of(rounded), scheme.bytes_for(RUN)
+
+    @jitable
+    def quads(codes: int) -> Scalar:
+        if bits == 8:
+            return load_lanes(pointer(codes, np.float32), 0, QUADS, QUADS)
+        raised = load_codes(codes, bits, distance, high_first) ^ flip
+        return view_lanes(np.int8(raised - (1 << bits - 1)), np.float32)
+
+    @jitable
+    def values(rows: Pointer, codes: int, group: int, factor: Scalar) -> Scalar:
+        if shifted:
+            return fma(levels(codes), factor, pointer(rows[OFFSETS], np.float32)[group])
+        return levels(codes) * factor
+
+    @jitable
+    def store_square(out: Pointer, lines: Sequence[Scalar], first: int) -> None:
+        terms = transposed_lanes([some_lanes(lines[r], first, SIDE) for r in range(SIDE)])
+        for k in unrolled_range(SIDE):
+            store_lanes(out, (first + k) * width, SIDE, terms[k])
+
+    def pack(description: int, panel: int, top: int, first: int, runs: int) -> None:
+        rows = pointer(description, np.int64)
+        share, scales = (rows[BLOCK] + RUN - 1) // RUN, pointer(rows[SCALES], scale)
+        for lane in range(0, width, SIDE):
+            own = [min(top + lane + r, rows[ROWS] - 1) for r in range(SIDE)]
+            starts = [rows[CODES] + own[r] * rows[PITCH] for r in range(SIDE)]
+            for run in range(first, first + runs):
+                out = advance(pointer(panel, np.float32), (run - first) * size + lane)
+                codes = [starts[r] + run * run_bytes for r in range(SIDE)]
+                groups = [own[r] * rows[SCALE_PITCH] + run // share for r in range(SIDE)]
+                factors = [factor_of(scales[groups[r]]) for r in range(SIDE)]
+                for r in unrolled_range(SIDE):
+                    prefetch(codes[r] + SIDE * rows[PITCH])
+                if rounded:
+                    store_square(out, [quads(codes[r]) for r in range(SIDE)], 0)
+                    for r in unrolled_range(SIDE):
+                        out[QUADS * width + r] = factors[r]
+                else:
+                    lines = [values(rows, codes[r], groups[r], factors[r]) for r in range(SIDE)]
+                    for start in unrolled_range(0, RUN, SIDE):
+                        store_square(out, lines, start)
+
+    return pack
+
+
+@jitable
+def _integer_tile(
+    sums: Sequence[Scalar], starts: Sequence[Pointer], steps: Sequence[Pointer], stride: int, panel: Pointer,
+    runs: int,
+) -> Sequence[Scalar]:  # fmt: skip
+    for run in range(runs):
+        totals = [spread(np.int32(0), SIDE) for _ in range(len(sums))]
+        for quad in range(run * QUADS, run * QUADS + QUADS):
+            lines = [view_lanes(load_lanes(panel, part * SIDE, SIDE, SIDE), np.int8) for part in range(2)]
+            fours = [spread(pointer(address_of(starts[m]), np.int32)[quad], SIDE) for m in range(len(starts))]
+            found = [dot_quads(lines[k % 2], view_lanes(fours[k // 2], np.int8)) for k in range(len(sums))]
+            totals, panel = [np.int32(totals[k] + found[k]) for k in range(len(sums))], advance(panel, 2 * SIDE)
+        scales = [load_lanes(panel, k % 2 * SIDE, SIDE, SIDE) * steps[k // 2][run * stride] for k in range(len(sums))]
+        sums = [fma(np.float32(totals[k]), scales[k], sums[k]) for k in range(len(sums))]
+        panel = advance(panel, 2 * SIDE)
+    return sums
+
+
+@functools.cache
+def _kernel(rounded: bool) -> Kernel:
+    height, width, parts, size = _Tile.of(rounded)
+    lanes, multiply_floats = width // parts, register_tile.multiply_tile
+
+    @jitable
+    def store(out: Pointer, pitch: int, sums: Sequence[Scalar], vectors: int, count: int, adds: bool) -> None:
+        for k in unrolled_range(len(sums)):
+            at, some, total = k // parts * pitch + k % parts * lanes, min(lanes, count - k % parts * lanes), sums[k]
+            if k // parts < vectors and some > 0:
+                if adds:
+                    total += load_lanes(out, at, some, lanes)
+                store_lanes(out, at, some, total)
+
+    def run(
+        task: int, rows: ConstPointer, x: Pointer, steps: Pointer, out: Pointer, panels: Pointer, pack: int,
+        many: int, batch: int, runs: int, sweep: int, step_pitch: int, units: int, tasks: int,
+    ) -> None:  # fmt: skip
+        count, stride = rows[ROWS], np.int64(step_pitch > 1)
+        blocks = (count + PANELS * width - 1) // (PANELS * width)
+        zeros = [spread(np.float32(0), lanes) for _ in range(height * parts)]
+        for unit in range(units * task // tasks, units * (task + 1) // tasks):
+            top, begin = unit % blocks * PANELS * width, unit // blocks * batch
+            used = min(PANELS, (count - top + width - 1) // width)
+            for first in range(0, runs, sweep):
+                depth = min(sweep, runs - first)
+                for p in range(used):
+                    panel = advance(panels, p * sweep * size)
+                    call(pack, address_of(rows), address_of(panel), top + p * width, first, depth)
+                for vector in range(begin, min(many, begin + batch), height):
+                    own = [min(vector + m, many - 1) for m in range(height)]
+                    starts = [advance(x, (own[m] * runs + first) * RUN) for m in range(height)]
+                    factors = [advance(steps, own[m] * step_pitch + first * stride) for m in range(height)]
+                    for p in range(used):
+                        panel, row = advance(panels, p * sweep * size), top + p * width
+                        if rounded:
+                            sums = _integer_tile(zeros, starts, factors, stride, panel, depth)
+                        else:
+                            sums = multiply_floats(zeros, starts, 1, panel, width, depth * RUN, width)
+                        store(advance(out, vector * count + row), count, sums, many - vector, count - row, first > 0)
+
+    return Kernel(run, (rounded,), native.DIRECT)
