@@ -18,8 +18,8 @@ from nbtensor._kernels.schemes import SCHEMES
 from nbtensor._ops.creation import full, zeros
 from nbtensor._tensor import Tensor
 from nbtensor.quant import _coding
+from nbtensor.quant._complaint import complaint
 from nbtensor.quant._format import Format
-from nbtensor.quant._quantize import complaint
 from nbtensor.quant._quantized_tensor import QuantizedTensor, checked, made
 
 ACTIVATION_BLOCK = 32  # values that share a scale, if the weights are in blocks
