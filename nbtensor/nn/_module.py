@@ -13,6 +13,7 @@ from nbtensor import _display
 from nbtensor._backward import clear_gradients
 from nbtensor._base import devices, dtypes
 from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._pytorch.hints import Hinted, hint_attributes
 from nbtensor._tensor import Tensor
 from nbtensor.nn import _hooks, _loading
 from nbtensor.nn._hooks import Hook, RemovableHandle
@@ -28,7 +29,7 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-class Module:
+class Module(Hinted):
     """The base of layers and models. Set attributes in `__init__`, and define `forward`.
 
     Modules in a plain list or dict are not found; use `ModuleList`. What is shared is listed once, but is in
@@ -326,6 +327,9 @@ class Module:
                     own[name] = moved[x] = moved[x] if x in moved else x.to(place)
                 if kind is not None and kind != self._weight_dtype and name in self._quantizable:
                     self._weight_dtype = kind
+
+
+hint_attributes(Module)
 
 
 def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
