@@ -13,8 +13,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 FEWEST = 8  # objects that are worth a loop
+FEWEST_LINES = 100  # that are worth looking through
 
-_VARIABLE = re.compile(r"\bv(\d+)(?:_array)?\b")
+_Places = dict[str, tuple[str, int]]  # the list that a loop has put each variable in, and where
+
+_VARIABLE = re.compile(r"\bv\d+(?:_array)?\b")
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\b(v\d+(?:_array)?|c\d+)\b( :?= )?|[{}]""")
 
 
@@ -30,44 +33,54 @@ class _Block(NamedTuple):
         return [name for name in self.names if name[0] == "v" and name not in self.defined]
 
 
-def rolled(lines: Sequence[str], later: Iterable[str], scope: dict[str, Any], constant: Callable[[Any], str]) -> list[str]:
+def rolled(
+    lines: Sequence[str], later: Iterable[str], scope: dict[str, Any], constant: Callable[[Any], str]
+) -> list[str]:
     """Lines that make the same checks, and set the variables that the `later` ones use.
 
     They may fail at another check first, but no object is looked into before its own type is known.
     """
-    if len(lines) < FEWEST**2:
+    if len(lines) < FEWEST_LINES:
         return list(lines)
     groups = _groups(_blocks(lines))
-    needed = {found[0] for line in later for found in _VARIABLE.finditer(line)}
+    needed = {name for line in later for name in _VARIABLE.findall(line)}
     needed.update(name for group in groups if len(group) < FEWEST for block in group for name in block.inputs)
     listed = needed.union(name for group in groups for block in group for name in block.inputs)
-    places: dict[str, tuple[str, int]] = {}  # the list that a loop has put each variable in, and where
-    found = []
-    for number, group in enumerate(groups):
+    found, places = list[str](), _Places()
+
+    def varying(names: Sequence[str]) -> str:
+        values = tuple(scope[name] for name in names)
+        return names[0] if all(value is values[0] for value in values) else f"{constant(values)}[row]"
+
+    for group in groups:
         if len(group) < FEWEST:
             found += [line for block in group for line in block.template.format(*block.names).split("\n")]
             continue
         group.sort(key=lambda block: [places.get(name, ("", 0)) for name in block.inputs])
-        fields, inputs, outputs = [], {}, {}
-        for k, names in enumerate(zip(*(block.names for block in group), strict=True)):
-            if names[0][0] == "c":
-                values = tuple(scope[name] for name in names)
-                is_shared = all(value is values[0] for value in values)
-                fields.append(names[0] if is_shared else f"{constant(values)}[row]")
-                continue
-            fields.append(f"x{k}")
-            if names[0] not in group[0].defined:
-                inputs[f"x{k}"] = _column(names, places)
-            elif not listed.isdisjoint(names):
-                outputs[f"x{k}"] = f"list{number}_{k}", names
-        found += [f"{column} = []" for column, _ in outputs.values()]
-        found.append(f"for row, {', '.join(inputs)} in zip(range({len(group)}), {', '.join(inputs.values())}):")
-        found += [f"    {line}" for line in group[0].template.format(*fields).split("\n")]
-        found += [f"    {column}.append({field})" for field, (column, _) in outputs.items()]
-        for column, names in outputs.values():
+        lines, outputs = _loop(group, places, listed, varying)
+        found += lines
+        for column, names in outputs.items():
             places |= {name: (column, row) for row, name in enumerate(names)}
             found += [] if needed.isdisjoint(names) else [f"{', '.join(names)} = {column}"]
     return found
+
+
+def _loop(
+    group: Sequence[_Block], places: _Places, listed: set[str], varying: Callable[[Sequence[str]], str]
+) -> tuple[list[str], dict[str, Sequence[str]]]:
+    """Its lines, and the lists that it fills, with the variables that each stands for."""
+    first, fields, inputs, appends = group[0], list[str](), dict[str, str](), list[str]()
+    outputs: dict[str, Sequence[str]] = {}
+    for k, names in enumerate(zip(*(block.names for block in group), strict=True)):
+        fields.append(varying(names) if names[0][0] == "c" else f"x{k}")
+        if names[0] in first.inputs:
+            inputs[f"x{k}"] = _column(names, places)
+        elif not listed.isdisjoint(names):
+            outputs[column := f"{names[0]}_list"] = names
+            appends.append(f"{column}.append(x{k})")
+    head = f"for row, {', '.join(inputs)} in zip(range({len(group)}), {', '.join(inputs.values())}):"
+    body = [*first.template.format(*fields).split("\n"), *appends]
+    return [*(f"{column} = []" for column in outputs), head, *(f"    {line}" for line in body)], outputs
 
 
 def _blocks(lines: Sequence[str]) -> list[_Block]:
@@ -105,7 +118,7 @@ def _groups(blocks: Sequence[_Block]) -> list[list[_Block]]:
     return [groups[key] for key in sorted(groups, key=lambda key: key[0])]
 
 
-def _column(names: Sequence[str], places: dict[str, tuple[str, int]]) -> str:
+def _column(names: Sequence[str], places: _Places) -> str:
     """Source for a list of these variables, in which runs from an earlier list are slices."""
     parts = []
     steps = ((places.get(name, (None, 0)), k, name) for k, name in enumerate(names))

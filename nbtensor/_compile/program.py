@@ -19,7 +19,17 @@ from nbtensor._base.disturbances import no_fork
 from nbtensor._base.dtypes import Array, DType, uint8
 from nbtensor._base.shapes import Shape
 from nbtensor._compile.arena import ALIGNMENT, GPU_ALIGNMENT, offsets_for
-from nbtensor._compile.commands import Check, Command, Commands, InPython, Jump, Native, Operand, Undo, operand_of
+from nbtensor._compile.commands import (
+    Check,
+    Command,
+    Commands,
+    InPython,
+    Jump,
+    Native,
+    Operand,
+    Undo,
+    operand_of,
+)
 from nbtensor._compile.schedule import Schedule, Update
 from nbtensor._core import targets
 from nbtensor._graph import loops
@@ -59,7 +69,15 @@ class Program:
             self._undos += [command] if isinstance(command, Undo) else []
             self._undone[id(command)] = len(self._undos)
         self.run = self._function([x for x in self._commands.commands if not isinstance(x, Undo)])
-        del self._sources, self._schedule, self._commands, self._homes, self._written, self._undos, self._undone
+        del (
+            self._sources,
+            self._schedule,
+            self._commands,
+            self._homes,
+            self._written,
+            self._undos,
+            self._undone,
+        )
 
     def _used_by(self, command: Command) -> list[Memory]:
         return [*map(self._commands.resolved, command.memories())]
@@ -275,7 +293,13 @@ class Program:
         """The `lines` of `command`, such that an error in them takes back the writes so far."""
         if not (count := self._undone[id(command)]):
             return lines
-        return ["try:", *(f"    {x}" for x in lines), "except BaseException:", f"    undo({count})", "    raise"]
+        return [
+            "try:",
+            *(f"    {x}" for x in lines),
+            "except BaseException:",
+            f"    undo({count})",
+            "    raise",
+        ]
 
     def _remedy(self, check: Check) -> str:
         call = self._call(check)

@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 
 from nbtensor._runtime.byte_intrinsics import FILLED, LANES, NIBBLES, top_place
-from nbtensor._runtime.lowering import I16, I32, I64, SINGLE, WORD, Lowerings, constant, external
+from nbtensor._runtime.lowering import I16, I32, I64, WORD, Lowerings, constant, external
 
 BYTE_LOWERINGS = Lowerings()
 lowers = BYTE_LOWERINGS.add

@@ -64,9 +64,7 @@ def linear(
             raise ValueError(f"linear: the bias has shape {bias.shape}, but there are {len(weights)} outputs")
     weights._arrays()  # which checks them
     vectors = x if x.dtype == float32 else x.astype(float32)
-    vectors = vectors if x.ndim == 2 else vectors.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     out = apply(_FORWARD, vectors, *weights._parts, form=weights._format, rounded=activations == "int8")
-    out = out if x.ndim == 2 else out.reshape(*x.shape[:-1], len(weights))
     return (out if bias is None else out + bias).astype(
         x.dtype if dtypes.is_float(x.dtype) else float32, copy=False
     )
@@ -87,9 +85,19 @@ def _tensor(array: Array) -> Tensor:
     return wrap(array, sys.intern(array.device))
 
 
+def _matrix(kernels: Any, x: Array) -> Array:
+    """Its vectors, as contiguous rows."""
+    return kernels.elementwise.contiguous(x).reshape((math.prod(x.shape[:-1]), x.shape[-1]))
+
+
 def _times_transpose(kernels: Any, x: Array, *parts: Array, form: Format, rounded: bool) -> Array:
+    shape = (*x.shape[:-1], form.shape[0])
     if not x.size or 0 in form.shape:
-        return zeros((len(x), form.shape[0]), float32, device=x.device)._array
+        return zeros(shape, float32, device=x.device)._array
+    return _product(kernels, _matrix(kernels, x), parts, form, rounded).reshape(shape)
+
+
+def _product(kernels: Any, x: Array, parts: Sequence[Array], form: Format, rounded: bool) -> Array:
     rows = form.as_rows(parts, to_read=True)
     if rounded:
         steps = Format(SCHEMES["int8"], x.shape, (1,), form.block_size and ACTIVATION_BLOCK, False)
@@ -99,7 +107,7 @@ def _times_transpose(kernels: Any, x: Array, *parts: Array, form: Format, rounde
         if rows and (product := kernels.linear.with_bytes(*codes, rows)) is not None:
             return product
         x = _coding.decode(steps, *codes)
-    if rows and (product := kernels.linear.with_floats(kernels.elementwise.contiguous(x), rows)) is not None:
+    if rows and (product := kernels.linear.with_floats(x, rows)) is not None:
         return product
     out = _tensor(targets.empty((len(x), form.shape[0]), float32, x.device))
     with observed_by():
@@ -108,23 +116,31 @@ def _times_transpose(kernels: Any, x: Array, *parts: Array, form: Format, rounde
     return out._array
 
 
-def _times(_: Any, g: Array, *parts: Array, form: Format) -> Array:
-    out = full((len(g), form.shape[1]), 0, float32, device=g.device)
+def _times(kernels: Any, g: Array, *parts: Array, form: Format) -> Array:
+    vectors = _tensor(_matrix(kernels, g))
+    out = full((len(vectors), form.shape[1]), 0, float32, device=g.device)
     with observed_by():
         for part, chunk in _chunks(_weights(form, parts)):
-            out += _tensor(g)[:, part] @ chunk.dequantize()
-    return out._array
+            out += vectors[:, part] @ chunk.dequantize()
+    return out._array.reshape((*g.shape[:-1], form.shape[1]))
+
+
+def _batching(flags: Sequence[bool], size: int, **_: Any) -> Any:
+    """Examples that share the weights are just more vectors."""
+    return None if any(flags[1:]) else (flags, {})
 
 
 _FORWARD: Primitive = Primitive(
     "linear",
     _times_transpose,
     lambda g, parts, form: apply(_BACKWARD, g, *parts, form=form),
-    shape=lambda x, *_, form, rounded: ((len(x), form.shape[0]), float32),
+    shape=lambda x, *_, form, rounded: ((*x.shape[:-1], form.shape[0]), float32),
+    batching=_batching,
 )
 _BACKWARD: Primitive = Primitive(
     "linear",
     _times,
     lambda g, parts, form: apply(_FORWARD, g, *parts, form=form, rounded=False),
-    shape=lambda g, *_, form: ((len(g), form.shape[1]), float32),
+    shape=lambda g, *_, form: ((*g.shape[:-1], form.shape[1]), float32),
+    batching=_batching,
 )

@@ -29,7 +29,9 @@ WEIGHTS = [
 ]
 
 
-def exact(x, weights):
+def exact(x, weights, activations="float"):
+    if activations == "int8":
+        x = quant.fake_quantize(x, "int8", block_size=weights.block_size and 32)
     return nbt.asarray(x, "float64").numpy() @ weights.dequantize().numpy().astype(np.float64).T
 
 
@@ -41,19 +43,60 @@ def test_products_are_those_of_the_dequantized_weights(name, options, activation
         x, weights = normal(vectors, inputs, seed=1), quant.quantize(normal(outputs, inputs), name, **options)
         out = quant.linear(x, weights, activations=activations)
         assert out.dtype == nbt.float32
-        rounded = quant.fake_quantize(x, "int8") if activations == "int8" else x
-        np.testing.assert_allclose(out, exact(rounded, weights), 1e-5, 1e-5 * inputs**0.5)
+        np.testing.assert_allclose(out, exact(x, weights, activations), 1e-5, 1e-5 * inputs**0.5)
+
+
+@pytest.mark.parametrize("name", ["q5_0", "int6", "mxfp4", "fp8_e4m3"])
+@pytest.mark.parametrize("vectors", [1, 16])
+def test_each_code_of_the_other_schemes_is_decoded_exactly(name, vectors):
+    weights, picks = quant.quantize(normal(70, 64), name), np.eye(64, dtype=np.float32)
+    found = [quant.linear(picks[k : k + vectors], weights) for k in range(0, 64, vectors)]
+    np.testing.assert_array_equal(nbt.concat(found), weights.dequantize().T)
+
+
+@pytest.mark.parametrize("activations", ["float", "int8"])
+def test_every_count_of_vectors_gives_the_same_bits_on_any_threads(activations, parallel):
+    weights = quant.quantize(normal(35, 96), "q8_0")
+    for count in (*range(1, 11), 400):
+        x = normal(count, 96, seed=count)
+        nbt.set_num_threads(3)
+        out = quant.linear(x, weights, None, activations)
+        np.testing.assert_allclose(out, exact(x, weights, activations), 0, 1e-4)
+        nbt.set_num_threads(1)
+        assert_same(quant.linear(x, weights, None, activations), out.numpy())
+
+
+@pytest.mark.parametrize(("name", "expected"), [("q8_0", 1016), ("int8", 0)])
+def test_an_outlier_among_int8_activations_coarsens_only_its_own_block(name, expected):
+    x, table = np.float32([1e4, *[0] * 31, *[0.25] * 32]), np.float32([[0] * 32 + [127] * 32])
+    np.testing.assert_allclose(quant.linear(x, quant.quantize(table, name), None, "int8"), [expected], 1e-6)
+
+
+@pytest.mark.parametrize("name", ["q8_0", "int8"])
+def test_sums_do_not_overflow_before_they_are_scaled(name):
+    x, weights = normal(1, 64, seed=1) * np.float32(1e37), quant.quantize(normal(9, 64) / 100, name)
+    np.testing.assert_allclose(quant.linear(x, weights), exact(x, weights), 0, 1e31)
+    x[0, 40] = np.nan
+    assert nbt.isnan(quant.linear(x, weights)).all()
+
+
+def test_examples_under_vmap_meet_the_weights_together():
+    x, weights = nbt.Tensor(normal(4, 2, 64, seed=1)), quant.quantize(normal(5, 64), "q8_0")
+    slope = nbt.grad(lambda x: nbt.square(quant.linear(x, weights)).sum())
+    mapped = nbt.vmap(slope, in_axes=1, out_axes=1)
+    np.testing.assert_allclose(mapped(x), slope(x), 0, 1e-3)
+    assert not any(step.loop for step in nbt.explain(nbt.fuse(mapped), x).steps)
 
 
 CHECK_EXTREMES = """
-    codes = np.random.default_rng(0).choice(np.int8([-128, -127, 0, 1, 64, 65, 127]), (50, 200))
-    x = np.random.default_rng(1).choice(np.float32([-127, 127, 3]), (70, 200))
-    for name, held in (("int8", codes), ("int4", codes.view(np.uint8)[:, :100])):
+    codes = np.random.default_rng(0).choice(np.int8([-128, -127, 0, 1, 64, 65, 127]), (50, 192))
+    x = np.random.default_rng(1).choice(np.float32([-127, 127, 3]), (100, 192))
+    for name, held in (("int8", codes), ("int4", codes.view(np.uint8)[:, :96])):
         weights = nbt.quant.QuantizedTensor(
             scheme=name, codes=nbt.asarray(held), scale=nbt.ones((50, 1), "float32"), offset=None,
-            axis=(1,), block_size=None, length=200 if name == "int4" else None,
+            axis=(1,), block_size=None, length=192 if name == "int4" else None,
         )
-        for part in (x, x[:2]):
+        for part in (x, x[:20], x[:2]):
             product = nbt.quant.linear(part, weights, activations="int8").numpy()
             print((product == part @ weights.dequantize().numpy().T).all())
 """
@@ -67,7 +110,7 @@ def test_integer_products_never_saturate(features):
         "avx2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"},
         "generic": {"NUMBA_CPU_NAME": "generic"},
     }
-    assert run_python(CHECK_EXTREMES, **settings.get(features, {})).split() == ["True"] * 4
+    assert run_python(CHECK_EXTREMES, **settings.get(features, {})).split() == ["True"] * 6
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="of x86")
@@ -149,7 +192,7 @@ def test_kernels_stay_within_codes_and_scales(name, length, at_end):
         products = [quant.linear(x, weights, activations=kind) for kind in ("float", "int8")]
         return weights.dequantize(), *products, *nbt.nearest(x, weights, 2)
 
-    for many in (1, 20):
+    for many in (1, 20, 100):
         x = guarded(normal(many, length, seed=1), at_end)
         for ours, theirs in zip(
             results(dataclasses.replace(plain, **parts), x), results(plain, x), strict=True

@@ -156,16 +156,22 @@ def _tile(scheme: Scheme, shifted: bool, vectors: int, width: int, term: Functio
         lines = [load_lanes(x, (m * runs + run) * RUN, RUN, RUN) for m in range(vectors)]
         own = [steps[m * step_pitch + run * (step_pitch > 1)] for m in range(vectors)]
         return [
-            term(sums[k], codes[k // vectors], scales[k // vectors], offsets[k // vectors], lines[k % vectors], own[k % vectors])
+            term(
+                sums[k], codes[k // vectors], scales[k // vectors], offsets[k // vectors],
+                lines[k % vectors], own[k % vectors],
+            )
             for k in range(len(sums))
         ]  # fmt: skip
 
     @jitable
-    def tile(rows: Pointer, own: Sequence[int], x: Pointer, steps: Pointer, step_pitch: int) -> Sequence[Scalar]:
+    def tile(
+        rows: Pointer, own: Sequence[int], x: Pointer, steps: Pointer, step_pitch: int
+    ) -> Sequence[Scalar]:
         pitch, runs = rows[PITCH], (rows[LENGTH] + RUN - 1) // RUN
         starts = [rows[CODES] + own[r] * pitch for r in range(height)]
         groups = [own[r] * rows[SCALE_PITCH] for r in range(height)]
         sums = [spread(np.float32(0), width) for _ in range(height * vectors)]
+        # With fixed blocks a group is one run, and the loop over its runs compiles to nothing.
         share, later = 1 if is_fixed else (rows[BLOCK] + RUN - 1) // RUN, starts[0] + height * pitch + AHEAD
         all_scales, all_offsets = pointer(rows[SCALES], scale), pointer(rows[OFFSETS], np.float32)
         for line in range(0, height * rows[SCALE_PITCH] * scale_size, LINE):
@@ -197,7 +203,9 @@ def _kernel(scheme: Scheme, shifted: bool, rounded: bool, vectors: int) -> Kerne
     term = _integer_term(scheme, shifted) if rounded else _float_term(scheme, shifted, width, False)
     scales_last = vectors == 1 and not (rounded or shifted)
     careful = _tile(scheme, shifted, vectors, width, term)
-    quick = _tile(scheme, False, 1, width, _float_term(scheme, False, width, True)) if scales_last else careful
+    quick = (
+        _tile(scheme, False, 1, width, _float_term(scheme, False, width, True)) if scales_last else careful
+    )
 
     def run(
         task: int, rows: ConstPointer, x: Pointer, steps: Pointer, out: Pointer,
@@ -208,7 +216,9 @@ def _kernel(scheme: Scheme, shifted: bool, rounded: bool, vectors: int) -> Kerne
             own = [min(tile * height + r, count - 1) for r in range(height)]
             for wanted in range(0, many, vectors):
                 first = min(wanted, many - vectors)
-                sums = quick(rows, own, advance(x, first * pitch), advance(steps, first * step_pitch), step_pitch)
+                sums = quick(
+                    rows, own, advance(x, first * pitch), advance(steps, first * step_pitch), step_pitch
+                )
                 if scales_last and rarely(not abs(sums[0] + sums[1] + sums[2] + sums[3]) < math.inf):
                     sums = careful(rows, own, x, steps, step_pitch)
                 for k in unrolled_range(len(sums)):

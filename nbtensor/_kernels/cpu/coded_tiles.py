@@ -33,7 +33,7 @@ BATCH = 384  # vectors for which the rows are decoded once
 
 
 class _Tile(NamedTuple):
-    """`height` vectors meet `width` rows, in `parts` vectors of sums each. A run of a panel has `size` words."""
+    """`height` vectors meet `width` rows, in `parts` sums each. A run of a panel has `size` words."""
 
     height: int
     width: int
@@ -72,9 +72,18 @@ def _evenly(total: int, most: int) -> int:
 
 @native.direct
 def _packer(scheme: Scheme, shifted: bool, rounded: bool) -> Function:
-    """The function that fills a panel with `runs` from the `first`, of rows from `top`. The last row repeats."""
-    scale, factor_of, levels = in_memory(scheme.scale).type, scalar_function(scheme.from_scale), levels_of(scheme)
-    bits, distance, high_first, flip = scheme.bits, scheme.pair_distance, scheme.high_first, scheme.integer_flip
+    """The function that fills a panel with `runs` from the `first`, of the rows from `top` on."""
+    scale, factor_of, levels = (
+        in_memory(scheme.scale).type,
+        scalar_function(scheme.from_scale),
+        levels_of(scheme),
+    )
+    bits, distance, high_first, flip = (
+        scheme.bits,
+        scheme.pair_distance,
+        scheme.high_first,
+        scheme.integer_flip,
+    )
     (_, width, _, size), run_bytes = _Tile.of(rounded), scheme.bytes_for(RUN)
 
     @jitable
@@ -132,8 +141,14 @@ def _integer_tile(
             lines = [view_lanes(load_lanes(panel, part * SIDE, SIDE, SIDE), np.int8) for part in range(2)]
             fours = [spread(pointer(address_of(starts[m]), np.int32)[quad], SIDE) for m in range(len(starts))]
             found = [dot_quads(lines[k % 2], view_lanes(fours[k // 2], np.int8)) for k in range(len(sums))]
-            totals, panel = [np.int32(totals[k] + found[k]) for k in range(len(sums))], advance(panel, 2 * SIDE)
-        scales = [load_lanes(panel, k % 2 * SIDE, SIDE, SIDE) * steps[k // 2][run * stride] for k in range(len(sums))]
+            totals, panel = (
+                [np.int32(totals[k] + found[k]) for k in range(len(sums))],
+                advance(panel, 2 * SIDE),
+            )
+        scales = [
+            load_lanes(panel, k % 2 * SIDE, SIDE, SIDE) * steps[k // 2][run * stride]
+            for k in range(len(sums))
+        ]
         sums = [fma(np.float32(totals[k]), scales[k], sums[k]) for k in range(len(sums))]
         panel = advance(panel, 2 * SIDE)
     return sums
@@ -147,7 +162,11 @@ def _kernel(rounded: bool) -> Kernel:
     @jitable
     def store(out: Pointer, pitch: int, sums: Sequence[Scalar], vectors: int, count: int, adds: bool) -> None:
         for k in unrolled_range(len(sums)):
-            at, some, total = k // parts * pitch + k % parts * lanes, min(lanes, count - k % parts * lanes), sums[k]
+            at, some, total = (
+                k // parts * pitch + k % parts * lanes,
+                min(lanes, count - k % parts * lanes),
+                sums[k],
+            )
             if k // parts < vectors and some > 0:
                 if adds:
                     total += load_lanes(out, at, some, lanes)
@@ -178,6 +197,13 @@ def _kernel(rounded: bool) -> Kernel:
                             sums = _integer_tile(zeros, starts, factors, stride, panel, depth)
                         else:
                             sums = multiply_floats(zeros, starts, 1, panel, width, depth * RUN, width)
-                        store(advance(out, vector * count + row), count, sums, many - vector, count - row, first > 0)
+                        store(
+                            advance(out, vector * count + row),
+                            count,
+                            sums,
+                            many - vector,
+                            count - row,
+                            first > 0,
+                        )
 
     return Kernel(run, (rounded,), native.DIRECT)

@@ -46,7 +46,11 @@ def _shifted_words(e: Emitter, name: str, x: Register, counts: Sequence[int]) ->
 def _nibbles(e: Emitter, pairs: Register, distance: int, high_first: bool) -> Register:
     if distance == 1:
         wide = e.cast(pairs, uint16)
-        low, high = (_op(e, "lshr", wide, 4), _op(e, "shl", wide, 8)) if high_first else (wide, _op(e, "shl", wide, 4))
+        low, high = (
+            (_op(e, "lshr", wide, 4), _op(e, "shl", wide, 8))
+            if high_first
+            else (wide, _op(e, "shl", wide, 4))
+        )
         return _op(e, "and", _viewed(e, _op(e, "or", low, high), uint8), 15)
     counts = [4 * (half != high_first) for half in (0, 1) for _ in range(4)]
     return _op(e, "and", _shifted_words(e, "lshr", e.picked(pairs, [*range(NIBBLES // 2)] * 2), counts), 15)
@@ -123,7 +127,12 @@ def _interleaved(e: Emitter, low: Register, high: Register, dtype: DType) -> lis
     """As x86 unpacks two registers into two of the wider `dtype`."""
     count, quarter = low.lanes, low.lanes // 4
     orders = (
-        [k + side for half in (0, count // 2) for k in range(half + start, half + start + quarter) for side in (0, count)]
+        [
+            k + side
+            for half in (0, count // 2)
+            for k in range(half + start, half + start + quarter)
+            for side in (0, count)
+        ]
         for start in (0, quarter)
     )
     return [_viewed(e, e.picked(low, order, high), dtype) for order in orders]
