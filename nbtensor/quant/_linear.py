@@ -16,13 +16,13 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, wrap
 from nbtensor._kernels.schemes import SCHEMES
 from nbtensor._ops.creation import full, zeros
-from nbtensor._ops.repetition import pad
 from nbtensor._tensor import Tensor
 from nbtensor.quant import _coding
 from nbtensor.quant._complaint import complaint
 from nbtensor.quant._format import Format
 from nbtensor.quant._quantized_tensor import QuantizedTensor, checked, made
 
+ACTIVATION_BLOCK = 32  # values that share a scale, if the weights are in blocks
 DECODED = {"cpu": 1 << 21, "cuda": 1 << 25}  # values of the weights that are held as floats at a time
 
 
@@ -39,8 +39,9 @@ def linear(
     Parameters
     ----------
     activations
-        "int8" first rounds each vector of `x` as `fake_quantize` does. With the schemes of integers, the CPU
-        then multiplies integers, which is quicker.
+        "int8" first rounds `x` as `fake_quantize` does: with a scale for each 32 values if the weights are in
+        blocks, and else for each vector. With the schemes of integers, the CPU then multiplies integers,
+        which is quicker.
 
     Examples
     --------
@@ -63,9 +64,7 @@ def linear(
             raise ValueError(f"linear: the bias has shape {bias.shape}, but there are {len(weights)} outputs")
     weights._arrays()  # which checks them
     vectors = x if x.dtype == float32 else x.astype(float32)
-    vectors = vectors if x.ndim == 2 else vectors.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     out = apply(_FORWARD, vectors, *weights._parts, form=weights._format, rounded=activations == "int8")
-    out = out if x.ndim == 2 else out.reshape(*x.shape[:-1], len(weights))
     return (out if bias is None else out + bias).astype(
         x.dtype if dtypes.is_float(x.dtype) else float32, copy=False
     )
@@ -86,23 +85,29 @@ def _tensor(array: Array) -> Tensor:
     return wrap(array, sys.intern(array.device))
 
 
+def _matrix(kernels: Any, x: Array) -> Array:
+    """Its vectors, as contiguous rows."""
+    return kernels.elementwise.contiguous(x).reshape((math.prod(x.shape[:-1]), x.shape[-1]))
+
+
 def _times_transpose(kernels: Any, x: Array, *parts: Array, form: Format, rounded: bool) -> Array:
+    shape = (*x.shape[:-1], form.shape[0])
     if not x.size or 0 in form.shape:
-        return zeros((len(x), form.shape[0]), float32, device=x.device)._array
+        return zeros(shape, float32, device=x.device)._array
+    return _product(kernels, _matrix(kernels, x), parts, form, rounded).reshape(shape)
+
+
+def _product(kernels: Any, x: Array, parts: Sequence[Array], form: Format, rounded: bool) -> Array:
     rows = form.as_rows(parts, to_read=True)
     if rounded:
-        steps = Format(SCHEMES["int8"], x.shape, (1,), None, False)
+        steps = Format(SCHEMES["int8"], x.shape, (1,), form.block_size and ACTIVATION_BLOCK, False)
         codes = _coding.encode(x, steps, 1.0)
         if not _coding.is_finite(codes[1]):
             raise ValueError(f"linear: for int8 activations, {complaint(_tensor(x), 'int8')}")
         if rows and (product := kernels.linear.with_bytes(*codes, rows)) is not None:
-            if rows.offset is None:
-                return product
-            with observed_by():
-                sums = _group_sums(_tensor(_coding.decode(steps, *codes)), rows.block)
-                return (_tensor(product) + sums @ _tensor(rows.offset).T)._array
+            return product
         x = _coding.decode(steps, *codes)
-    if rows and (product := kernels.linear.with_floats(kernels.elementwise.contiguous(x), rows)) is not None:
+    if rows and (product := kernels.linear.with_floats(x, rows)) is not None:
         return product
     out = _tensor(targets.empty((len(x), form.shape[0]), float32, x.device))
     with observed_by():
@@ -111,27 +116,31 @@ def _times_transpose(kernels: Any, x: Array, *parts: Array, form: Format, rounde
     return out._array
 
 
-def _group_sums(x: Tensor, block: int) -> Tensor:
-    return pad(x, ((0, 0), (0, -x.shape[1] % block))).reshape(len(x), -1, block).sum(2)
-
-
-def _times(_: Any, g: Array, *parts: Array, form: Format) -> Array:
-    out = full((len(g), form.shape[1]), 0, float32, device=g.device)
+def _times(kernels: Any, g: Array, *parts: Array, form: Format) -> Array:
+    vectors = _tensor(_matrix(kernels, g))
+    out = full((len(vectors), form.shape[1]), 0, float32, device=g.device)
     with observed_by():
         for part, chunk in _chunks(_weights(form, parts)):
-            out += _tensor(g)[:, part] @ chunk.dequantize()
-    return out._array
+            out += vectors[:, part] @ chunk.dequantize()
+    return out._array.reshape((*g.shape[:-1], form.shape[1]))
+
+
+def _batching(flags: Sequence[bool], size: int, **_: Any) -> Any:
+    """Examples that share the weights are just more vectors."""
+    return None if any(flags[1:]) else (flags, {})
 
 
 _FORWARD: Primitive = Primitive(
     "linear",
     _times_transpose,
     lambda g, parts, form: apply(_BACKWARD, g, *parts, form=form),
-    shape=lambda x, *_, form, rounded: ((len(x), form.shape[0]), float32),
+    shape=lambda x, *_, form, rounded: ((*x.shape[:-1], form.shape[0]), float32),
+    batching=_batching,
 )
 _BACKWARD: Primitive = Primitive(
     "linear",
     _times,
     lambda g, parts, form: apply(_FORWARD, g, *parts, form=form, rounded=False),
-    shape=lambda g, *_, form: ((len(g), form.shape[1]), float32),
+    shape=lambda g, *_, form: ((*g.shape[:-1], form.shape[1]), float32),
+    batching=_batching,
 )
