@@ -38,7 +38,7 @@ lint: $(VENV)/dev-installed
 docs: $(VENV)/dev-installed
 	$(BIN)/python -m tools.reference
 
-# Runs each notebook into build/notebooks, or with SAVE=1, in place. The last downloads a model of 90 MB.
+# Runs each notebook into build/notebooks, or with SAVE=1, in place. The last two download models of 90 and 270 MB.
 notebooks: $(VENV)/notebooks-installed
 	PATH="$(abspath $(BIN)):$$PATH" jupyter nbconvert --to notebook --execute notebooks/*.ipynb \
 		--ExecutePreprocessor.record_timing=False $(if $(SAVE),--inplace,--output-dir build/notebooks)
