@@ -110,11 +110,12 @@ def _block(text: str) -> _Block:
 
 def _groups(blocks: Sequence[_Block]) -> list[list[_Block]]:
     """Of blocks that differ only in their names. Each comes after those that define its inputs."""
-    depths, groups = dict[str, int](), collections.defaultdict(list)
+    depths = dict[str, int]()
+    groups = collections.defaultdict[tuple[int, str, str], list[_Block]](list)
     for block in blocks:
         depth = 1 + max((depths[name] for name in block.inputs), default=0)
         depths |= dict.fromkeys(block.defined, depth)
-        groups[depth, block.template, *(name[0] for name in block.names)].append(block)
+        groups[depth, block.template, "".join(name[0] for name in block.names)].append(block)
     return [groups[key] for key in sorted(groups, key=lambda key: key[0])]
 
 

@@ -117,7 +117,7 @@ def look_up_nibbles(e: Emitter, table: Register, codes: Register) -> Any:
         plane = e.picked(_viewed(e, table, uint8), [*range(k, 64, 4)] * 2)
         is_used = e.call("llvm.vector.reduce.or.v32i8", e.cast(0, uint8), plane)
         planes.append(e.select(is_used, e.call("llvm.x86.avx2.pshuf.b", dealt, plane, dealt), 0))
-    lows, highs = (_interleaved(e, *planes[k : k + 2], uint16) for k in (0, 2))
+    lows, highs = (_interleaved(e, planes[k], planes[k + 1], uint16) for k in (0, 2))
     pairs = (_interleaved(e, *pair, float32) for pair in zip(lows, highs, strict=True))
     first, second = (e.picked(a, range(16), b) for a, b in pairs)
     return e.picked(first, range(32), second)
