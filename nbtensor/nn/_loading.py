@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbtensor._base import dtypes
 from nbtensor._core.state import as_tensor, storage_of
+from nbtensor._core.targets import empty_cache
 from nbtensor._exchange.dlpack import from_dlpack
 from nbtensor._tensor import Tensor
 from nbtensor.nn._parameter import UninitializedParameter, replace
@@ -41,6 +42,8 @@ def load(module: Module, state: Mapping[str, Any], strict: bool, assign: bool) -
         _copy_aliases(ready)
     for entry, value in ready.items():
         _store(entry, value, assign)
+    if any(isinstance(value, QuantizedTensor) for value in ready.values()):
+        empty_cache()  # or it would hold on to the floats that were replaced
     return missing, unexpected
 
 
@@ -86,7 +89,8 @@ def _copy_aliases(ready: dict[Entry, Tensor | QuantizedTensor]) -> None:
 def _store(entry: Entry, value: Tensor | QuantizedTensor, assign: bool) -> None:
     target = entry.value
     if isinstance(value, QuantizedTensor):
-        if entry.takes_codes:
+        # A float weight that is written to stays a parameter, which an optimizer may already hold.
+        if entry.takes_codes and (assign or isinstance(target, QuantizedTensor | UninitializedParameter)):
             parts = (x.detach() if assign else Tensor(x, device=target.device) for x in value._parts)
             return entry.set(made(value._format, list(parts)))
         value = value.dequantize().astype(target.dtype, copy=False)

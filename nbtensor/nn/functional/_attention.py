@@ -11,6 +11,7 @@ from nbtensor._base.dtypes import DType
 from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import apply_several, common_device
 from nbtensor._core.state import TensorLike, as_tensor, device_of
+from nbtensor._core.tracing import tracing
 from nbtensor._kernels.scalar.attention import Settings
 from nbtensor._ops.views import moveaxis
 from nbtensor._tensor import Tensor
@@ -43,12 +44,19 @@ def scaled_dot_product_attention(
         Of (..., queries, keys): true where a query may look, or floats to add to the scores. A query that may
         look nowhere gives zeros. NaN or infinity in a key or value reaches neither the result nor the
         gradient of a query that may not look at it.
+    dropout_p
+        The chance that a weight is dropped, whether in training or not. `nn.manual_seed` repeats the draws.
     is_causal
         Also, query `i` looks only at keys up to `i`.
     scale
         By default one over the root of the width.
     enable_gqa
         Neighbouring heads of `query`, on the third axis from the end, share one of `key` and `value`.
+
+    Notes
+    -----
+    If the heads of `query` lie side by side in memory, as after ``reshape(batch, length, heads, -1)`` and
+    ``swapaxes(1, 2)``, so do those of the result, which then joins them again with no copy.
 
     Examples
     --------
@@ -86,10 +94,8 @@ def scaled_dot_product_attention(
         out = apply_several(ATTENTION, *inputs, settings=settings)[0]
     else:
         out = composed(*inputs, settings=settings)
-    if (
-        out.dtype != dtype or out.requires_grad
-    ):  # the gradient reads `out`, so the caller gets one to write to
-        out = out.astype(dtype)
+    if out.dtype != dtype or (out.requires_grad and tracing() is not None):
+        out = out.astype(dtype)  # a copy, since the caller may write to it after a fused call has saved it
     return out if settings.axis == -2 else moveaxis(out, settings.axis, -2)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from nbtensor import quant
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Shape
@@ -12,6 +13,7 @@ from nbtensor._core.apply import apply, check, common_device, refusal
 from nbtensor._core.primitive import Part, Primitive
 from nbtensor._core.state import TensorLike, as_tensors
 from nbtensor._ops.index import check_index, rechecked
+from nbtensor._ops.matmul import MATMUL
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import given_floats, narrowed, require_shape
@@ -31,22 +33,26 @@ def _traced_product(trace: Any, x: Tensor, weight: Tensor, *bias: Tensor) -> Ten
 _LINEAR = Primitive(
     "linear",
     _product,
-    lambda g, weight: g @ weight,
-    lambda g, x: g.mT @ x,
+    lambda g, weight: apply(MATMUL, g, weight),
+    lambda g, x: apply(MATMUL, g.mT, x),
     lambda g: g,
     shape=lambda x, weight, *_: ((len(x), len(weight)), x.dtype),
     lowering=_traced_product,
 )
 
 
-def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
+def linear(input: TensorLike, weight: TensorLike | QuantizedTensor, bias: TensorLike | None = None) -> Tensor:
     """Return ``input @ weight.T + bias``, for a `weight` of shape (outputs, inputs).
+
+    With a quantized `weight`, this is `quant.linear`.
 
     Examples
     --------
     >>> nbt.nn.functional.linear([1.0, 2.0], [[1.0, 1.0], [0.0, 3.0]], [10.0, 20.0])
     Tensor([13., 26.])
     """
+    if isinstance(weight, QuantizedTensor):
+        return quant.linear(input, weight, bias)
     (x, matrix, shift), dtype = given_floats("linear", input, weight, bias)
     # The product widens half weights a part at a time.
     x, matrix = narrowed(x, dtype), matrix if dtypes.is_half(matrix.dtype) else narrowed(matrix, dtype)
@@ -89,8 +95,9 @@ def embedding(
     Tensor([[2., 3.],
             [2., 3.]])
     """
-    is_quantized = isinstance(weight, QuantizedTensor)
-    index, table = as_tensors((input, weight.codes if is_quantized else weight), "embedding")
+    index, table = as_tensors(
+        (input, weight.codes if isinstance(weight, QuantizedTensor) else weight), "embedding"
+    )
     common_device((index, table), "embedding")
     if table.ndim != 2:
         raise ValueError(f"embedding: the weight must be a matrix, not of shape {table.shape}")
@@ -102,7 +109,9 @@ def embedding(
         check(least < 0, refusal(IndexError, "embedding: index {} is negative"), least)
     check_index(index, len(table), 0, "embedding")
     padding = padding_row(padding_idx, len(table), "embedding")
-    return weight[index].dequantize() if is_quantized else apply(_EMBEDDING, table, index, padding=padding)
+    if isinstance(weight, QuantizedTensor):
+        return weight[index].dequantize()
+    return apply(_EMBEDDING, table, index, padding=padding)
 
 
 def padding_row(padding_idx: int | None, rows: int, op: str) -> int | None:
