@@ -84,7 +84,7 @@ def _loop(
 
 
 def _blocks(lines: Sequence[str]) -> list[_Block]:
-    """A line goes with the latest object that it reads. Variables are numbered in the order of their lines."""
+    """A line goes with the latest object that it reads. Variables are numbered in the order they are set."""
     owned = collections.defaultdict(list)
     for line in lines:
         tokens = _TOKEN.findall(line)
