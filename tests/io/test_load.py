@@ -109,10 +109,11 @@ def test_gguf(tmp_path, mmap):
     write_gguf(tmp_path / "f")
     found = nbt.load(tmp_path / "f", mmap=mmap)
     assert_same(found.pop("half"), RAMP.astype(np.float16))
-    assert [getattr(value, "scheme", None) for value in found.values()] == [*GGUF, None, None]
+    schemes = {name: value.scheme for name, value in found.items() if hasattr(value, "scheme")}
+    assert schemes == {"Q8_0": "q8_0", "Q4_0": "q4_0", "MXFP4": "mxfp4"} and len(found) == len(GGUF) + 2
     for name, value in found.items():
         kind = gguf.GGMLQuantizationType[name]
-        values = value.dequantize() if name.lower() in GGUF else value.astype("float32")
+        values = value.dequantize() if name in schemes else value.astype("float32")
         assert_same(values, gguf.quants.dequantize(gguf.quants.quantize(RAMP, kind), kind))
 
 
