@@ -47,6 +47,20 @@ def test_stacks_broadcast_and_may_be_strided(parallel, left, right):
     assert_same(nbt.matmul(a[::-1, ..., :35], b[..., 5:, ::2]), a[::-1, ..., :35] @ b[..., 5:, ::2])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("rows", [1, 7])
+def test_the_axes_of_stacks_may_lie_in_any_order(parallel, rows, dtype):
+    a, b = integers(3, rows + 1, 34), integers(3, 34, 20, dtype=dtype)
+
+    def laid(x, order):
+        return x.transpose(order).copy().transpose(np.argsort(order))
+
+    for first, second in itertools.product(itertools.permutations(range(3)), repeat=2):
+        left, right = laid(a, first)[:, :rows], laid(b, second)
+        for x, y in [(left, right), (left, right[0]), (right.mT, left.mT), (laid(left, first), right)]:
+            assert_same(nbt.matmul(x, y), x @ y)
+
+
 def test_nan_and_infinity_reach_only_their_own_sums(parallel):
     a, b = integers(20, 33), integers(33, 21)
     a[-1, -1], b[3, -1], b[-1, 2] = np.nan, np.inf, -np.inf

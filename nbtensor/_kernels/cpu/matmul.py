@@ -84,7 +84,7 @@ def _in_registers(a: Array, b: Array, dtype: DType, bias: Array | None, activati
         return _finished(
             elementwise.contiguous(_in_registers(b.mT, a.mT, dtype, None, None).mT), bias, activation
         )
-    a, b = _for_blas(a, dtype), _for_blas(b, b.dtype if is_half(b.dtype) else dtype)
+    a, b = _with_runs(a, dtype), _with_runs(b, b.dtype if is_half(b.dtype) else dtype)
     if _are_dots(a, b):
         return _finished(row_dots.multiply(elementwise.contiguous(a), b), bias, activation)
     if bias is not None and (bias.dtype != dtype or bias.strides != (dtype.itemsize,)):
@@ -98,7 +98,7 @@ def _by_library(a: Array, b: Array, dtype: DType, shape: Shape, work: int) -> Ar
     if dtype.kind == "f" and work >= tuning.shared_products[0] and a.shape[-1] == 1:  # BLAS is slow at these
         product = formula("x * y + like(x, 0)", (a.dtype, b.dtype), dtype, dtype)
         return elementwise.evaluate(product, [a, b], buffer_pool.empty(shape, dtype))
-    a, b = _for_blas(a, dtype), _for_blas(b, dtype)
+    a, b = _with_runs(a, dtype), _with_runs(b, dtype)
     if a.shape[-1] < THIN and address(a) == address(b):  # NumPy would take `a @ a.T` as symmetric
         b = elementwise.copy(b)
     out = buffer_pool.empty(shape, dtype)
@@ -202,14 +202,12 @@ def _multiply(task: int, record: Pointer, own: Pointer, which: int, tasks: int, 
     call(loop, address_of(own), address_of(advance(own, SIZES)), address_of(advance(record, STRIDES)), 0)
 
 
-def _for_blas(x: Array, dtype: DType) -> Array:
-    """`x` with adjacent elements in its rows or columns, without which NumPy falls back to a plain loop."""
-    if x.dtype == dtype:
-        (rows, columns), (down, across), size = x.shape[-2:], x.strides[-2:], x.itemsize
-        if (
-            x.flags.forc
-            or (across == size and down >= columns * size)
-            or (down == size and across >= rows * size)
-        ):
-            return x
-    return elementwise.copy(x, dtype)
+def _with_runs(x: Array, dtype: DType) -> Array:
+    """`x` with adjacent elements in its rows or columns, which BLAS and our kernels both need.
+
+    The stride of an axis of size 1 says nothing, since an axis of the stack may take its place.
+    """
+    (rows, columns), (down, across), size = x.shape[-2:], x.strides[-2:], x.itemsize
+    by_rows = (across == size or columns == 1) and (rows == 1 or down >= columns * size)
+    by_columns = rows > 1 and down == size and across >= rows * size
+    return x if x.dtype == dtype and (by_rows or by_columns) else elementwise.copy(x, dtype)

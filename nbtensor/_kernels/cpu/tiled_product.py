@@ -81,6 +81,7 @@ def _plan(layouts: Layouts, dtype: DType, right: DType, threads: int) -> _Plan:
     sweep = _rounded_up(-(-depth // sweeps), panels.SQUARE)
     panel = sweep * width + LINE // size  # the spare line keeps the panels in different sets of the cache
     packs_left = across != size and depth > 1
+    assert down == size or not packs_left
     work = count * (rows + ROWS) * depth * (columns + width)
     wanted = max(1, min(threads, work // tuning.tiled_task))
     height, breadth = _blocks(

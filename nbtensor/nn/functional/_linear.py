@@ -29,15 +29,20 @@ def _traced_product(trace: Any, x: Tensor, weight: Tensor, *bias: Tensor) -> Ten
     return out + bias[0] if bias and out is not None else out
 
 
-# The weight's gradient comes out laid as the weight is, which `x @ weight.T` would not give.
-_LINEAR = Primitive(
-    "linear",
-    _product,
-    lambda g, weight: apply(MATMUL, g, weight),
-    lambda g, x: apply(MATMUL, g.mT, x),
-    lambda g: g,
-    shape=lambda x, weight, *_: ((len(x), len(weight)), x.dtype),
-    lowering=_traced_product,
+# The weight's gradient comes out laid as the weight is, which `x @ weight.T` would not give. A weight of
+# halves counts as converted, so a later write to it leaves the gradient alone.
+_LINEAR, _WIDENING_LINEAR = (
+    Primitive(
+        "linear",
+        _product,
+        lambda g, weight: apply(MATMUL, g, weight),
+        lambda g, x: apply(MATMUL, g.mT, x),
+        lambda g: g,
+        copies_on_write=widens,
+        shape=lambda x, weight, *_: ((len(x), len(weight)), x.dtype),
+        lowering=_traced_product,
+    )
+    for widens in (False, True)
 )
 
 
@@ -64,7 +69,8 @@ def linear(input: TensorLike, weight: TensorLike | QuantizedTensor, bias: Tensor
         )
     require_shape(shift, matrix.shape[:1], "the bias", "linear")
     rows = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    out = apply(_LINEAR, rows, matrix) if shift is None else apply(_LINEAR, rows, matrix, shift)
+    primitive = _LINEAR if matrix.dtype == dtype else _WIDENING_LINEAR
+    out = apply(primitive, rows, matrix) if shift is None else apply(primitive, rows, matrix, shift)
     return out if x.ndim == 2 else out.reshape(*x.shape[:-1], len(matrix))
 
 
