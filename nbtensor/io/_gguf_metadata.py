@@ -100,6 +100,8 @@ def _typed(value: Any) -> Array:
     if isinstance(value[0] if isinstance(value, list | tuple) else value, np.generic | np.ndarray | Tensor):
         return numbers
     if numbers.dtype.kind == "f":
+        if numbers.ndim and all(isinstance(x, int) for x in value):  # of which one is beyond int64
+            return np.array(value, np.uint64) if min(value) >= 0 else numbers.astype(object)
         return numbers.astype(float32)
     narrow = (np.int32,) if numbers.ndim else (np.uint32, np.int32)
     fitting = (

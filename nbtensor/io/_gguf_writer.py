@@ -58,8 +58,10 @@ def write(file: IO[bytes], entries: Mapping[str, Entry], metadata: Mapping[str, 
         metadata = _with_file_type(
             metadata, [types[name] for name in entries if len(entries[name].shape) > 1]
         )
+    alignment = _alignment(metadata)
+    metadata |= {ALIGNMENT: np.uint32(alignment)} if ALIGNMENT in metadata else {}
     pairs, writer = packed(metadata), gguf.GGUFWriter(file.name, "")
-    writer.data_alignment, writer.kv_data = _alignment(metadata), [metadata]  # of which it takes the count
+    writer.data_alignment, writer.kv_data = alignment, [metadata]  # of which it takes the count
     for name, entry in entries.items():
         kind = gguf.GGMLQuantizationType[types[name]]
         block, size = gguf.GGML_QUANT_SIZES[kind]
@@ -70,16 +72,19 @@ def write(file: IO[bytes], entries: Mapping[str, Entry], metadata: Mapping[str, 
         writer.state = gguf.WriterState.KV_DATA
         writer.write_ti_data_to_file()
         writer.write_padding(writer.fout[0], writer.fout[0].tell())
-        for entry in entries.values():
-            writer.write_tensor_data(_bytes_of(entry))
+        for (
+            entry
+        ) in entries.values():  # the package's own way, `tofile`, misses a disk that fills near the end
+            writer.write_padding(writer.fout[0], writer.fout[0].write(_bytes_of(entry).data))
     finally:
         writer.close()
 
 
 def _alignment(metadata: Mapping[str, Any]) -> int:
     alignment = metadata.get(ALIGNMENT, _gguf.DEFAULT_ALIGNMENT)
-    if not isinstance(alignment, int | np.integer) or isinstance(alignment, bool) or alignment < 1:
-        raise ValueError(f"the metadata {ALIGNMENT!r} must be a positive integer, not {alignment!r:.40}")
+    is_integer = isinstance(alignment, int | np.integer) and not isinstance(alignment, bool)
+    if not (is_integer and 0 < alignment < 1 << 32 and int(alignment).bit_count() == 1):
+        raise ValueError(f"the metadata {ALIGNMENT!r} must be a power of two, not {alignment!r:.40}")
     return int(alignment)
 
 

@@ -92,10 +92,12 @@ def converted(entries: Mapping[str, Entry], folder: Path) -> Converted:
 
 
 def _converted(entries: Mapping[str, Entry], folder: Path) -> Converted:
-    gguf, config = _gguf.package(), Config(_json(folder / "config.json"))
+    gguf, config = _gguf.package(), Config(given := _json(folder / "config.json"))
     writer = gguf.GGUFWriter(None, "llama")  # which knows the key and the type of each setting
     _add_settings(writer, config)
-    _vocabulary.add(writer, _json(folder / "tokenizer.json"), folder, config.tokens)
+    _vocabulary.add(
+        writer, _json(folder / "tokenizer.json"), folder, config.tokens, given.get("eos_token_id")
+    )
     metadata = {
         key: numbers.type(item.value) if (numbers := _gguf_metadata.NUMBERS.get(item.type)) else item.value
         for key, item in writer.kv_data[0].items()

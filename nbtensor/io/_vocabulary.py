@@ -22,8 +22,11 @@ PRE_TOKENIZERS = {
 }
 
 
-def add(writer: Any, tokenizer: dict[str, Any], folder: Path, size: int) -> None:
-    """`size` is the number of rows in the embedding, which may have some to spare."""
+def add(writer: Any, tokenizer: dict[str, Any], folder: Path, size: int, ends: Any) -> None:
+    """`size` is the number of rows in the embedding, which may have some to spare.
+
+    `ends` is the configuration's `eos_token_id`, which the `gguf` package passes over if it is a list.
+    """
     gguf = _gguf.package()
     writer.add_tokenizer_model(gguf.BpeVocab.tokenizer_model)
     writer.add_tokenizer_pre(_pre_tokenizer(tokenizer))
@@ -34,6 +37,8 @@ def add(writer: Any, tokenizer: dict[str, Any], folder: Path, size: int) -> None
     if not special.merges:
         raise ValueError("its tokenizer has no merges")
     special.add_special_token.setdefault("bos", False)  # or llama.cpp goes by the pre-tokenizer
+    if isinstance(ends, list) and ends:
+        special.special_token_ids.setdefault("eos", ends[0])
     special.add_to_gguf(writer, quiet=True)
 
 

@@ -12,12 +12,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbtensor._base import dtypes, trees
+from nbtensor._base.diagnostics import NbtensorWarning, warn
 from nbtensor._base.dtypes import float32
 from nbtensor._core.apply import node_of
 from nbtensor._core.grad_mode import no_grad, recording
 from nbtensor._core.node import Node, ancestry
 from nbtensor._core.observers import Observer, observed_by
 from nbtensor._core.primitive import Primitive
+from nbtensor._ops.comparison import isfinite
 from nbtensor._ops.creation import eye, zeros
 from nbtensor._ops.index import index_add
 from nbtensor._ops.selection import where
@@ -77,7 +79,7 @@ def measured(
                 seeds, terms = _seeds(outputs, metric, random)
                 count += terms
                 nodes = {use.node for use in uses.found if use.node}
-                gradients = Walk(ancestry(list(seeds)), nodes).run(seeds, free=True) if seeds else {}
+                gradients = _gradients(seeds, nodes)
                 del outputs, seeds
                 while uses.found:
                     entry, x, node = uses.found.pop()
@@ -94,8 +96,8 @@ def _calibrating(module: Module, entries: Sequence[Entry], batches: Sequence[Any
     Afterwards nothing is tracked that was not before, such as a cache that the module has written.
     """
     training = [inner for inner in module.modules() if inner.training]
-    held = [*batches, *(value for inner in module.modules() for value in vars(inner).values())]
-    untracked = [x for x in tensors_in(held) if not x.requires_grad]
+    held = [*batches, *map(vars, module.modules())]
+    tracked = {x for x in tensors_in(held, in_objects=True) if x.requires_grad}
     try:
         for inner in training:
             inner.training = False
@@ -105,9 +107,11 @@ def _calibrating(module: Module, entries: Sequence[Entry], batches: Sequence[Any
     finally:
         for inner in training:
             inner.training = True
-        for x in untracked:
-            if not isinstance(x, UninitializedParameter):
+        for x in tensors_in(held, in_objects=True):
+            if x.requires_grad and x not in tracked and not isinstance(x, UninitializedParameter):
                 x._node = None
+                if x._base is not None and x._base not in tracked:  # or the view would follow it
+                    x._base._node = None
 
 
 def _outputs(module: Module, batch: Any) -> list[Tensor]:
@@ -117,6 +121,15 @@ def _outputs(module: Module, batch: Any) -> list[Tensor]:
         result = module(*batch) if isinstance(batch, tuple) else module(batch)
     leaves = trees.leaves_of(getattr(result, "logits", result))
     return [x for x in leaves if isinstance(x, Tensor) and x.requires_grad and dtypes.is_float(x.dtype)]
+
+
+def _gradients(seeds: dict[Node, Tensor], nodes: set[Node]) -> dict[Node, Tensor]:
+    """There are none if the module was written for inference alone, and overwrites what they need."""
+    try:
+        return Walk(ancestry(list(seeds)), nodes).run(seeds, free=True) if seeds else {}
+    except RuntimeError as error:
+        warn(f"quantize: calibration goes by the layers' inputs alone, since {error}", NbtensorWarning)
+        return {}
 
 
 def _metric_for(module: Module, output: Tensor) -> str:
@@ -199,6 +212,9 @@ class _Totals:
         if not self.is_weighted:
             self.gram[...], self.is_weighted = 0, True
         squares = g.astype(float32, copy=False).square()
+        squares = where(
+            isfinite(squares), squares, 0
+        )  # as at a singular point, which says nothing of the rest
         norms = squares.sum(-1)
         if is_product:
             x = x * ((1 - EVEN_SHARE) * norms + EVEN_SHARE * norms.mean()).sqrt()[:, None]

@@ -14,16 +14,17 @@ from nbtensor.nn._parameter import Parameter
 Item = TypeVar("Item")
 
 
+def _items_of(container: _Container[Any]) -> dict[str, Any]:
+    return {name: value for name, value in vars(container).items() if isinstance(value, container._kind)}
+
+
 class _Container(Module, Generic[Item]):
     """Its items are those of its attributes that are of `_kind`, in the order they were set."""
 
     _kind: ClassVar[type] = Module
 
     def __len__(self) -> int:
-        return len(self._items())
-
-    def _items(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, self._kind)}
+        return len(_items_of(self))
 
     def _named(self, name: str, item: Any) -> None:
         if self._kind is Parameter and isinstance(item, Tensor) and not isinstance(item, Parameter):
@@ -49,12 +50,12 @@ class _Series(_Container[Item]):
         return self.extend(items)
 
     def __iter__(self) -> Iterator[Item]:
-        return iter(self._items().values())
+        return iter(_items_of(self).values())
 
     def __getitem__(self, index: int | slice) -> Any:
         if not isinstance(index, slice):
             return getattr(self, self._name_at(index))
-        part: dict[str, Any] = dict(list(self._items().items())[index])
+        part: dict[str, Any] = dict(list(_items_of(self).items())[index])
         if isinstance(self, Sequential):
             return Sequential(part)
         return (ModuleList if self._kind is Module else ParameterList)(part.values())
@@ -63,7 +64,7 @@ class _Series(_Container[Item]):
         self._named(self._name_at(index), item)
 
     def _name_at(self, index: int) -> str:
-        names = list(self._items())
+        names = list(_items_of(self))
         if not -len(names) <= operator.index(index) < len(names):
             raise IndexError(f"index {index} is out of range for {len(names)} {self._kind.__name__.lower()}s")
         return names[index]
@@ -72,15 +73,15 @@ class _Series(_Container[Item]):
 class _Table(_Container[Item]):
     def keys(self) -> KeysView[str]:
         """Return the names, as they are now."""
-        return self._items().keys()
+        return _items_of(self).keys()
 
     def values(self) -> ValuesView[Item]:
         """Return the items, as they are now."""
-        return self._items().values()
+        return _items_of(self).values()
 
     def items(self) -> ItemsView[str, Item]:
         """Return the items with their names, as they are now."""
-        return self._items().items()
+        return _items_of(self).items()
 
     def update(self, items: Mapping[str, Item] | Iterable[tuple[str, Item]], /) -> None:
         """Set the items of a dict, or pairs of a name and an item."""
@@ -99,7 +100,7 @@ class _Table(_Container[Item]):
             delattr(self, name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._items())
+        return iter(_items_of(self))
 
     def __contains__(self, key: str) -> bool:
         return isinstance(vars(self).get(key), self._kind)

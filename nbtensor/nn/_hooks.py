@@ -55,14 +55,14 @@ def call_with_hooks(module: Module, arguments: tuple[Any, ...], options: dict[st
 
     output, started = None, set[int]()
     try:
-        for hook in module._forward_pre_hooks:
+        for hook in module._hooks_before_forward:
             arguments, options = _before(hook, module, arguments, options)
         output = module.forward(*arguments, **options)
-        for hook in module._forward_hooks:
+        for hook in module._hooks_after_forward:
             started.add(id(hook))
             output = after(hook)
     except Exception:
-        for hook in module._forward_hooks:
+        for hook in module._hooks_after_forward:
             if hook.always_call and id(hook) not in started:
                 output = after(hook)
         raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from nbtensor._core.targets import empty_cache
 from nbtensor._exchange.dlpack import from_dlpack
 from nbtensor._tensor import Tensor
 from nbtensor.nn._parameter import UninitializedParameter, replace
-from nbtensor.nn._ties import Entry, entries_of
+from nbtensor.nn._ties import Entry, entries_of, warn_of_broken_ties
 from nbtensor.quant import QuantizedTensor, quantize
 from nbtensor.quant._quantized_tensor import made
 
@@ -40,8 +41,11 @@ def load(module: Module, state: Mapping[str, Any], strict: bool, assign: bool) -
         )
     if not assign:
         _copy_aliases(ready)
+    before = {entry: weakref.ref(entry.value) for entry in ready}
     for entry, value in ready.items():
         _store(entry, value, assign)
+    replaced = {entry: reference for entry, reference in before.items() if reference() is not entry.value}
+    warn_of_broken_ties(replaced, "load_state_dict", "the old values")
     if any(isinstance(value, QuantizedTensor) for value in ready.values()):
         empty_cache()  # or it would hold on to the floats that were replaced
     return missing, unexpected

@@ -54,21 +54,23 @@ class Module(Hinted):
     _shown: tuple[str, ...] = ()  # the attributes that the repr gives
     _quantizable: tuple[str, ...] = ()  # the matrices that `forward` also takes as quantized tensors
     _weight_dtype = dtypes.float32  # that those would have as floats
-    _forward_pre_hooks: tuple[Hook, ...] = ()
-    _forward_hooks: tuple[Hook, ...] = ()
+    _hooks_before_forward: tuple[Hook, ...] = ()
+    _hooks_after_forward: tuple[Hook, ...] = ()
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
         """What a call computes."""
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if self._forward_pre_hooks or self._forward_hooks:
+        if self._hooks_before_forward or self._hooks_after_forward:
             return _hooks.call_with_hooks(self, arguments, options)
         return self.forward(*arguments, **options)
 
     def __setattr__(self, name: str, value: Any) -> None:
         held = vars(self).get(name)
-        is_parameter = isinstance(held, Parameter) or (name in self._quantizable and held is not None)
+        is_parameter = isinstance(
+            held, (Parameter | QuantizedTensor) if name in self._quantizable else Parameter
+        )
         kind = Tensor if name in self._buffers else Parameter if is_parameter else object
         if name in self._quantizable and isinstance(value, QuantizedTensor):
             if isinstance(held, Parameter) and held.dtype != self._weight_dtype:
@@ -115,7 +117,7 @@ class Module(Hinted):
         Hooks run in the order they were registered, but `prepend` puts this one first.
         """
         entry = Hook(hook, bool(with_kwargs))
-        return _hooks.register(self, "_forward_pre_hooks", entry, prepend, "register_forward_pre_hook")
+        return _hooks.register(self, "_hooks_before_forward", entry, prepend, "register_forward_pre_hook")
 
     def register_forward_hook(
         self,
@@ -138,7 +140,7 @@ class Module(Hinted):
         Tensor([ 0., 20.])
         """
         entry = Hook(hook, bool(with_kwargs), bool(always_call))
-        return _hooks.register(self, "_forward_hooks", entry, prepend, "register_forward_hook")
+        return _hooks.register(self, "_hooks_after_forward", entry, prepend, "register_forward_hook")
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """Yield the modules that are attributes of this one, with their names."""
@@ -266,7 +268,7 @@ class Module(Hinted):
         """Return the settings that the repr shows."""
         values = {name: getattr(self, name) for name in self._shown}
         for name in self._quantizable:
-            if isinstance(x := getattr(self, name), QuantizedTensor):
+            if isinstance(x := getattr(self, name, None), QuantizedTensor):
                 values |= {"scheme": x.scheme} | ({"block_size": x.block_size} if x.block_size else {})
                 values |= {"activations": "int8"} if getattr(self, "activations", None) == "int8" else {}
         return ", ".join(f"{k}={v is not None if k == 'bias' else v!r}" for k, v in values.items())

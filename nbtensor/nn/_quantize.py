@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import math
 import numbers
 import weakref
@@ -18,7 +17,7 @@ from nbtensor.nn._calibration import batches_of
 from nbtensor.nn._candidates import Candidate, candidates_for, costs_of
 from nbtensor.nn._module import Module
 from nbtensor.nn._recipes import Recipe, Settings, matching, overriding, recipes_for
-from nbtensor.nn._ties import Entry, entries_of, error_attribute, listed
+from nbtensor.nn._ties import Entry, entries_of, error_attribute, listed, warn_of_broken_ties
 from nbtensor.quant import QuantizedTensor
 from nbtensor.quant._compensation import require_rows
 
@@ -192,17 +191,4 @@ def _install(chosen: Mapping[Entry, Candidate], metric: str | None) -> None:
             for layer in (layer for layer, _ in entry.places if hasattr(layer, "activations")):
                 layer.activations = recipe.activations
     empty_cache()  # or it would hold on to the floats
-    if alive := {id(x): entry for entry, reference in floats.items() if (x := reference()) is not None}:
-        _warn_of_broken_ties(alive)
-
-
-def _warn_of_broken_ties(alive: Mapping[int, Entry]) -> None:
-    """A module does not know its owner, so a tie to a layer outside it shows only in a search of the heap."""
-    modules = (x for x in gc.get_objects() if issubclass(type(x), Module))
-    untied = {alive[id(x)]: None for module in modules for x in vars(module).values() if id(x) in alive}
-    if untied:
-        warn(
-            f"quantize: a module outside this one shared {listed([*untied])}, and still has the floats; "
-            "quantize one that holds both, to keep them tied",
-            NbtensorWarning,
-        )
+    warn_of_broken_ties(floats, "quantize", "the floats")

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import gc
+import inspect
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from nbtensor._base.diagnostics import NbtensorWarning, warn
+from nbtensor._pytorch.hints import Hinted
 from nbtensor._tensor import Tensor
 from nbtensor.nn._parameter import Parameter, UninitializedParameter
 from nbtensor.quant import QuantizedTensor
@@ -60,6 +65,19 @@ def entries_of(root: Module) -> list[Entry]:
     return list(entries.values())
 
 
+def warn_of_broken_ties(replaced: Mapping[Entry, weakref.ref[Any]], op: str, what: str) -> None:
+    """A module does not know its owner, so a tie to a layer outside it shows only in a search of the heap."""
+    alive = {id(x): entry for entry, reference in replaced.items() if (x := reference()) is not None}
+    modules = (x for x in (gc.get_objects() if alive else ()) if issubclass(type(x), Hinted))
+    held = (x for module in modules for x in getattr(module, "__dict__", {}).values())
+    if untied := {alive[id(x)]: None for x in held if id(x) in alive}:
+        warn(
+            f"{op}: a module outside this one shared {listed([*untied])}, and still has {what}; "
+            "use one that holds both, to keep them tied",
+            NbtensorWarning,
+        )
+
+
 def joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
@@ -74,8 +92,8 @@ def error_attribute(weight: str) -> str:
     return f"_{weight}_error"
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Those in nested lists, tuples and dicts, which may hold themselves."""
+def tensors_in(value: Any, in_objects: bool = False) -> Iterator[Tensor]:
+    """Those in nested lists, tuples, dicts and perhaps other objects, any of which may hold itself."""
     waiting, seen = [value], set[int]()
     while waiting:
         if isinstance(value := waiting.pop(), Tensor):
@@ -83,6 +101,8 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
         elif isinstance(value, dict | list | tuple) and id(value) not in seen:
             seen.add(id(value))
             waiting += value.values() if isinstance(value, dict) else value
+        elif in_objects and hasattr(value, "__dict__") and not (callable(value) or inspect.ismodule(value)):
+            waiting.append(vars(value))
 
 
 def _memory_of(x: Tensor) -> int:

@@ -15,7 +15,7 @@ import nbtensor as nbt
 from nbtensor._cli.main import main
 from nbtensor.io import load_metadata, save_gguf
 from nbtensor.quant import quantize
-from tests.checks import assert_same
+from tests.checks import assert_same, run_python
 from tests.io.test_commands import failure
 from tests.io.test_shards import write_gguf_shards
 from tests.quant.references import normal
@@ -158,7 +158,7 @@ def test_plain_tensors_and_pythons_values():
         (lambda: {"w": WEIGHT > 0}, None, ValueError, "'w' is bool"),
         (lambda: {"step": 3}, None, TypeError, "tensors under strings"),
         (lambda: [WEIGHT], None, TypeError, "must be a dict"),
-        (dict, {"general.alignment": 0}, ValueError, "positive integer"),
+        (dict, {"general.alignment": 48}, ValueError, "power of two"),
         (dict, {1: 1}, TypeError, "keys"),
         *(
             (dict, {"a": x}, TypeError, "metadata 'a'")
@@ -231,3 +231,29 @@ def test_one_tensor_is_held_at_a_time():
         assert tracemalloc.get_traced_memory()[1] < 3 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_a_disk_that_fills_near_the_end_leaves_the_old_file(tmp_path):
+    resource = pytest.importorskip("resource")
+    path, tensors = tmp_path / "model.gguf", {"weight": WEIGHT, "norm": normal(576)}
+    save_gguf(path, tensors)
+    whole, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    code = f"""
+        import resource
+        tensors = nbt.load({str(path)!r})
+        resource.setrlimit(resource.RLIMIT_FSIZE, ({len(whole) - 100}, {limits[1]}))
+        try:
+            nbt.io.save_gguf({str(path)!r}, tensors)
+        except OSError:
+            print("refused")
+    """
+    assert run_python(code) == "refused"
+    assert path.read_bytes() == whole
+
+
+def test_metadata_gets_the_types_that_hold_it(tmp_path):
+    save_gguf(
+        tmp_path / "a.gguf", {"weight": WEIGHT}, {"general.alignment": np.int64(64), "ids": [2**63 + 1, 1]}
+    )
+    assert gguf.GGUFReader(tmp_path / "a.gguf").alignment == 64
+    assert load_metadata(tmp_path / "a.gguf")["ids"].tolist() == [2**63 + 1, 1]

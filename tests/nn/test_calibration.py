@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import types
 
 import numpy as np
 import pytest
@@ -225,3 +226,36 @@ def test_attention_is_quantized_with_all_its_projections(kdim):
     for batch in batches:
         np.testing.assert_allclose(small(*batch)[0].numpy(), layer(*batch)[0].numpy(), atol=1e-4)
     assert_same(functional.linear(X, small.out_proj.weight, small.out_proj.bias), small.out_proj(X))
+
+
+class Stepped(nn.Module):
+    def __init__(self, between):
+        self.first, self.second, self.between = nn.Linear(32, 32, bias=False), nn.Linear(32, 32), between
+
+    def forward(self, x, *rest):
+        return self.second(self.between(self.first(x), *rest))
+
+
+def test_a_cache_in_an_object_is_left_untracked():
+    def remember(x, cache):
+        cache.rows[...], cache.last = x, x[-1]
+        return x + cache.rows.mean(0)
+
+    cache = types.SimpleNamespace(rows=nbt.zeros(X.shape, nbt.float32))
+    nn.quantize(Stepped(remember), "q8_0", calibration=[(X, cache)])
+    assert not (cache.rows.requires_grad or cache.last.requires_grad)
+
+
+def test_a_module_with_no_usable_gradient_is_still_calibrated():
+    def overwrite(x):
+        x = x.tanh()
+        x *= 2
+        return x
+
+    model = Stepped(overwrite).requires_grad_(False)
+    with pytest.warns(nbt.NbtensorWarning, match="inputs alone"):
+        small = nn.quantize(copy.deepcopy(model), "q4_0", calibration=X)
+    assert mse(model, small) < mse(model, nn.quantize(copy.deepcopy(model), "q4_0"))
+    padded, model = np.concatenate([X, 0 * X[:1]]), Stepped(lambda x: (x**2).sqrt())
+    small = nn.quantize(copy.deepcopy(model), "q4_0", calibration=padded)
+    assert mse(model, small) < mse(model, nn.quantize(copy.deepcopy(model), "q4_0"))

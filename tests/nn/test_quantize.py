@@ -297,3 +297,20 @@ def test_skipped_weights_load_with_the_type_and_place_they_were_given_since():
     assert (weight.dtype, weight.device) == ("float64", "cpu:1")
     assert weight.requires_grad and not model.body[0].weight.requires_grad
     assert_close(model(TOKENS).to("cpu"), source.to(nbt.float64)(TOKENS))
+
+
+def test_loading_codes_into_one_side_of_a_tie_warns():
+    model, other = (nn.quantize(Tiny(), "q8_0") for _ in range(2))
+    with pytest.warns(
+        nbt.NbtensorWarning, match="load_state_dict: a module outside this one shared 'weight'"
+    ):
+        model.embed.load_state_dict(other.embed.state_dict())
+
+
+def test_a_weight_that_is_computed_may_be_set_at_each_call():
+    layer = nn.Linear(4, 4, bias=False)
+    del layer.weight
+    assert repr(layer).startswith("Linear(")
+    for gain in (1.0, 2.0):
+        layer.weight = gain * nbt.eye(4)
+        assert layer(nbt.ones(4)).tolist() == [gain] * 4
