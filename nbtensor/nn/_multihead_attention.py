@@ -144,7 +144,8 @@ class MultiheadAttention(Module):
         return self.out_proj(out.reshape(*out.shape[:-2], self.embed_dim)), weights
 
     def _projected(self, query: TensorLike, key: TensorLike, value: TensorLike) -> list[Tensor]:
-        inputs = q, k, v = [as_tensor(x, OP, self.out_proj.weight.device) for x in (query, key, value)]
+        device = (self.q_proj_weight if self.in_proj_weight is None else self.in_proj_weight).device
+        inputs = q, k, v = [as_tensor(x, OP, device) for x in (query, key, value)]
         widths, batch = (self.embed_dim, self.kdim, self.vdim), 0 if self.batch_first else 1
         if (
             (q.ndim, k.ndim) not in ((2, 2), (3, 3))

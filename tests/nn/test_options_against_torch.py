@@ -7,7 +7,10 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor import nn
-from tests.nn.test_against_torch import assert_agree, normal, torch
+
+torch = pytest.importorskip("torch")
+
+from tests.nn.test_against_torch import assert_agree, normal  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(dropout option adds|mismatched key_padding_mask|oneDNN)")
 
