@@ -190,7 +190,7 @@ class _Uses(Observer):
 
 class _Use(NamedTuple):
     entry: Entry
-    x: Tensor  # rows of inputs, or the integers that an embedding looked up
+    x: Tensor  # inputs, or the integers that an embedding looked up
     node: Node | None
 
 
@@ -204,6 +204,8 @@ class _Totals:
 
     def add(self, x: Tensor, g: Tensor | None) -> None:
         is_product, width = dtypes.is_float(x.dtype), len(self.gram)
+        if is_product:
+            x, g = x.reshape(-1, width), None if g is None else g.reshape(-1, g.shape[-1])
         if g is None:
             if is_product and not self.is_weighted:
                 x = x.astype(float32, copy=False)

@@ -43,6 +43,9 @@ def matmul(
     if is_half(dtype):
         return elementwise.copy(matmul(a, b, float32, bias, activation), dtype)
     shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    if a.ndim > b.ndim == 2 and a.flags.c_contiguous:  # one large product is quicker than many
+        rows = a.reshape((math.prod(shape[:-1]), a.shape[-1]))
+        return matmul(rows, b, dtype, bias, activation).reshape(shape)
     work = math.prod(shape) * a.shape[-1]
     if work >= tuning.shared_products[0] and _suits_registers(a, b, dtype):
         return _in_registers(a, b, dtype, bias, activation)

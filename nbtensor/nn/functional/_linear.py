@@ -12,6 +12,7 @@ from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import apply, check, common_device, refusal
 from nbtensor._core.primitive import Part, Primitive
 from nbtensor._core.state import TensorLike, as_tensors
+from nbtensor._core.tracing import tracing
 from nbtensor._ops.index import check_index, rechecked
 from nbtensor._ops.matmul import MATMUL
 from nbtensor._ops.selection import where
@@ -21,25 +22,52 @@ from nbtensor.quant import QuantizedTensor
 
 
 def _product(kernels: Any, x: Array, weight: Array, *bias: Array) -> Array:
-    return kernels.matmul.matmul(x, weight.swapaxes(0, 1), x.dtype, *bias)
+    out = kernels.matmul.matmul(_rows(kernels, x), weight.swapaxes(0, 1), x.dtype, *bias)
+    return out.reshape((*x.shape[:-1], len(weight)))
+
+
+def _rows(kernels: Any, x: Array) -> Array:
+    return x if x.ndim == 2 else _as_matrix(kernels.elementwise.contiguous(x))
+
+
+def _as_matrix(x: Any) -> Any:
+    return x.reshape((math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 def _traced_product(trace: Any, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor | None:
-    out = trace.matmul(x, weight.mT)
-    return out + bias[0] if bias and out is not None else out
+    if (out := trace.matmul(_as_matrix(x), weight.mT)) is None:
+        return None
+    return (out + bias[0] if bias else out).reshape(*x.shape[:-1], len(weight))
 
 
-# The weight's gradient comes out laid as the weight is, which `x @ weight.T` would not give. A weight of
-# halves counts as converted, so a later write to it leaves the gradient alone.
+def _inputs_gradient(g: Tensor, weight: Tensor) -> Tensor:
+    if g.ndim == 2 or (tracing() is None and g._array.flags.c_contiguous):
+        return apply(MATMUL, g, weight)
+    return apply(MATMUL, _as_matrix(g), weight).reshape(*g.shape[:-1], weight.shape[1])
+
+
+def _weight_gradient(g: Tensor, x: Tensor) -> Tensor:
+    """Laid as the weight is, unlike a gradient through `weight.T`. Only a trace gets its views for free."""
+    return apply(_OUTER_SUM, g, x) if tracing() is None else apply(MATMUL, _as_matrix(g).mT, _as_matrix(x))
+
+
+_OUTER_SUM: Primitive = Primitive(
+    "matmul",
+    lambda kernels, y, x: kernels.matmul.matmul(_rows(kernels, y).swapaxes(0, 1), _rows(kernels, x), x.dtype),
+    lambda g, x: apply(_LINEAR, x, g),
+    lambda g, y: _inputs_gradient(y, g),
+)
+
+# A weight of halves counts as converted, so a later write to it leaves the gradient alone.
 _LINEAR, _WIDENING_LINEAR = (
     Primitive(
         "linear",
         _product,
-        lambda g, weight: apply(MATMUL, g, weight),
-        lambda g, x: apply(MATMUL, g.mT, x),
+        _inputs_gradient,
+        _weight_gradient,
         lambda g: g,
         copies_on_write=widens,
-        shape=lambda x, weight, *_: ((len(x), len(weight)), x.dtype),
+        shape=lambda x, weight, *_: ((*x.shape[:-1], len(weight)), x.dtype),
         lowering=_traced_product,
     )
     for widens in (False, True)
@@ -68,10 +96,10 @@ def linear(input: TensorLike, weight: TensorLike | QuantizedTensor, bias: Tensor
             f"not {x.shape} and {matrix.shape}"
         )
     require_shape(shift, matrix.shape[:1], "the bias", "linear")
-    rows = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    rows = x if x.ndim > 1 else x[None]
     primitive = _LINEAR if matrix.dtype == dtype else _WIDENING_LINEAR
     out = apply(primitive, rows, matrix) if shift is None else apply(primitive, rows, matrix, shift)
-    return out if x.ndim == 2 else out.reshape(*x.shape[:-1], len(matrix))
+    return out if x.ndim > 1 else out.reshape(len(matrix))
 
 
 def _embedding_rule(g: Tensor, index: Tensor, shapes: list[Shape], padding: int | None) -> Part:
