@@ -144,7 +144,7 @@ class MultiheadAttention(Module):
         return self.out_proj(out.reshape(*out.shape[:-2], self.embed_dim)), weights
 
     def _projected(self, query: TensorLike, key: TensorLike, value: TensorLike) -> list[Tensor]:
-        device = (self.q_proj_weight if self.in_proj_weight is None else self.in_proj_weight).device
+        device = next(x.device for x in (self.in_proj_weight, self.q_proj_weight) if x is not None)
         inputs = q, k, v = [as_tensor(x, OP, device) for x in (query, key, value)]
         widths, batch = (self.embed_dim, self.kdim, self.vdim), 0 if self.batch_first else 1
         if (

@@ -59,6 +59,7 @@ _OUTER_SUM: Primitive = Primitive(
 )
 
 # A weight of halves counts as converted, so a later write to it leaves the gradient alone.
+_LINEAR: Primitive
 _LINEAR, _WIDENING_LINEAR = (
     Primitive(
         "linear",
