@@ -149,3 +149,11 @@ def test_what_only_resembles_an_activation_keeps_its_meaning(parallel, function)
     assert_close(
         nbt.fuse(function)(nbt.Tensor(x), nbt.Tensor(w)), function(nbt.Tensor(x), nbt.Tensor(w)).numpy()
     )
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, nbt.fuse])
+def test_a_product_of_halves_is_rounded_only_after_its_bias(transform):
+    x, w, bias = (
+        nbt.full(shape, value, nbt.float16) for shape, value in [((4, 64), 32), ((8, 64), 32), (8, -1024)]
+    )
+    assert_same(transform(functional.linear)(x, w, bias), np.full((4, 8), 64512, np.float16))

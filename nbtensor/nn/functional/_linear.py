@@ -35,9 +35,11 @@ def _as_matrix(x: Any) -> Any:
 
 
 def _traced_product(trace: Any, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor | None:
-    if (out := trace.matmul(_as_matrix(x), weight.mT)) is None:
+    """Halves are rounded once, after the bias, as the CPU's kernel rounds them."""
+    rows = narrowed(_as_matrix(x), dtypes.computed(x.dtype))
+    if (out := trace.matmul(rows, weight.mT)) is None:
         return None
-    return (out + bias[0] if bias else out).reshape(*x.shape[:-1], len(weight))
+    return narrowed(out + bias[0] if bias else out, x.dtype).reshape(*x.shape[:-1], len(weight))
 
 
 def _inputs_gradient(g: Tensor, weight: Tensor) -> Tensor:
