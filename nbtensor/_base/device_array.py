@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -17,7 +18,7 @@ from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array, DType, real_of
 from nbtensor._base.shapes import Shape
 
-_dense_strides = functools.lru_cache(maxsize=1024)(shapes.dense_strides)
+dense_strides = functools.lru_cache(maxsize=1024)(shapes.dense_strides)
 
 
 class DeviceArray:
@@ -30,7 +31,7 @@ class DeviceArray:
         self, gpu: Any, owner: object, address: int, shape: Shape, dtype: DType, strides: Shape | None = None
     ) -> None:
         self.gpu, self.owner, self.address, self.shape, self.dtype = gpu, owner, address, shape, dtype
-        self.strides = _dense_strides(shape, dtype.itemsize) if strides is None else strides
+        self.strides = dense_strides(shape, dtype.itemsize) if strides is None else strides
         self.size, self.writeable = math.prod(shape), True
 
     @property
@@ -56,16 +57,11 @@ class DeviceArray:
 
     @property
     def c_contiguous(self) -> bool:
-        dense = _dense_strides(self.shape, self.dtype.itemsize)
-        return (
-            self.strides == dense
-            or not self.size
-            or _moves(self.shape, self.strides) == _moves(self.shape, dense)
-        )
+        return _is_dense(self.shape, self.strides, self.dtype.itemsize)
 
     @property
     def forc(self) -> bool:
-        return self.c_contiguous or self.transpose(range(self.ndim)[::-1]).c_contiguous
+        return self.c_contiguous or _is_dense(self.shape[::-1], self.strides[::-1], self.dtype.itemsize)
 
     @property
     def real(self) -> DeviceArray:
@@ -90,7 +86,8 @@ class DeviceArray:
         return view
 
     def transpose(self, axes: Sequence[int]) -> DeviceArray:
-        return self.restrided([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
+        shape, strides = self.shape, self.strides
+        return self.restrided([shape[axis] for axis in axes], [strides[axis] for axis in axes])
 
     def swapaxes(self, first: int, second: int) -> DeviceArray:
         order = list(range(self.ndim))
@@ -111,7 +108,7 @@ class DeviceArray:
         if -1 in sizes:
             sizes[sizes.index(-1)] = self.size // -math.prod(sizes)
         if self.c_contiguous:
-            return self.restrided(sizes, _dense_strides(tuple(sizes), self.itemsize))
+            return self.restrided(sizes, dense_strides(tuple(sizes), self.itemsize))
         old, strides = _moves(self.shape, self.strides), []
         left, stride = 1, self.itemsize  # of the run of old axes that is being cut into new ones
         for size in reversed(sizes):
@@ -125,26 +122,36 @@ class DeviceArray:
         return self.restrided(sizes, strides[::-1])
 
     def __getitem__(self, key: Any) -> DeviceArray:
-        """By checked integers, slices, None and an ellipsis."""
+        """By integers, slices, None and an ellipsis. A bad key raises what it would in NumPy."""
         items = key if isinstance(key, tuple) else (key,)
-        skipped = self.ndim - sum(item is not None and item is not ... for item in items)
-        rest, offset = list(zip(self.shape, self.strides, strict=True)), 0
-        axes: list[tuple[int, int]] = []
+        sizes, steps, axis, offset, has_ellipsis = self.shape, self.strides, 0, 0, False
+        shape: Shape = ()
+        strides: Shape = ()
         for item in items:
-            if item is None:
-                axes.append((1, 0))
-            elif item is ...:
-                axes, rest = axes + rest[:skipped], rest[skipped:]
+            if item is ...:
+                if has_ellipsis:
+                    raise IndexError("an index can have only one ellipsis")
+                has_ellipsis, stop = True, axis + len(sizes) + 1 - len(items) + items.count(None)
+                if stop > axis:
+                    shape, strides, axis = shape + sizes[axis:stop], strides + steps[axis:stop], stop
+            elif item is None:
+                shape, strides = (*shape, 1), (*strides, 0)
+            elif axis == len(sizes):
+                raise IndexError(f"too many indices for shape {sizes}")
+            elif type(item) is slice:
+                picked, stride = range(sizes[axis])[item], steps[axis]
+                if count := len(picked):
+                    offset += picked.start * stride
+                shape += (count,)
+                strides += (stride * picked.step if count > 1 else stride,)
+                axis += 1
             else:
-                size, stride = rest.pop(0)
-                picked = range(size)[item]
-                if isinstance(picked, int):
-                    offset += picked * stride
-                else:
-                    offset += picked.start * stride if picked else 0
-                    axes.append((len(picked), stride * picked.step if len(picked) > 1 else stride))
-        axes += rest
-        return self.restrided([size for size, _ in axes], [stride for _, stride in axes], offset)
+                index, size = item if type(item) is int else _as_int(item), sizes[axis]
+                if not -size <= index < size:
+                    raise IndexError(f"index {index} is out of bounds for axis {axis} with size {size}")
+                offset += index % size * steps[axis]
+                axis += 1
+        return self.restrided(shape + sizes[axis:], strides + steps[axis:], offset)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -179,6 +186,17 @@ def outline_of(x: DeviceArray) -> Array:
         "version": 3,
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=x)).view(x.dtype)
+
+
+def _as_int(item: Any) -> int:
+    if isinstance(item, bool) or not hasattr(item, "__index__"):
+        raise IndexError(f"indices must be integers, slices, ... or None, not {item!r}")
+    return operator.index(item)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_dense(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    return 0 in shape or _moves(shape, strides) == _moves(shape, dense_strides(shape, itemsize))
 
 
 def _moves(shape: Shape, strides: Shape) -> list[tuple[int, int]]:

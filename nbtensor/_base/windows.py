@@ -19,8 +19,9 @@ class Window(NamedTuple):
     strides: Shape
 
     @staticmethod
+    @functools.lru_cache(maxsize=4096)
     def whole(shape: Shape) -> Window:
-        return _whole(shape)
+        return Window(0, shape, shapes.dense_strides(shape)).plain()
 
     def onto(self, dense: Array) -> Array:
         strides = [stride * dense.itemsize for stride in self.strides]
@@ -28,29 +29,26 @@ class Window(NamedTuple):
 
     def plain(self) -> Window:
         """With strides of 0 where they do not matter, so that equal windows compare equal."""
-        return Window(
-            self.offset, self.shape, shapes.broadcast_strides(self.shape, self.strides, len(self.shape))
-        )
+        return self.broadcast(self.shape) if 1 in self.shape else self
 
     def ends(self) -> tuple[int, int]:
         """The lowest and the highest element."""
-        spans = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        return self.offset + sum(min(0, n) for n in spans), self.offset + sum(max(0, n) for n in spans)
+        low, high = _reach(self.shape, self.strides)
+        return self.offset + low, self.offset + high
 
     def broadcast(self, shape: Shape) -> Window:
-        return Window(self.offset, shape, shapes.broadcast_strides(self.shape, self.strides, len(shape)))
+        return Window(self.offset, shape, _broadcast_strides(self.shape, self.strides, len(shape)))
 
     def transposed(self, order: Shape) -> Window:
         return Window(self.offset, *(tuple(part[axis] for axis in order) for part in self[1:]))
 
     def memory_order(self) -> Shape | None:
         """The order of axes in which it runs through memory with no gap, if there is one."""
-        order = tuple(sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]))
-        return order if self.transposed(order).is_dense else None
+        return _memory_order(self.shape, self.strides)
 
     @property
     def is_dense(self) -> bool:
-        return self.plain().strides == _whole(self.shape).strides
+        return self.plain().strides == Window.whole(self.shape).strides
 
     def coordinates(self, base: Shape) -> tuple[Shape, tuple[Shape, ...]] | None:
         """Where it starts in an array of shape `base`, and the step that each of its axes takes there.
@@ -60,9 +58,21 @@ class Window(NamedTuple):
         return _coordinates(self, base)
 
 
+# The windows of a long loop differ mostly in their offsets, so these are cached without those.
+
+_broadcast_strides = functools.lru_cache(maxsize=4096)(shapes.broadcast_strides)
+
+
+@functools.lru_cache(maxsize=4096)
+def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
+    spans = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum(min(0, n) for n in spans), sum(max(0, n) for n in spans)
+
+
 @functools.lru_cache(maxsize=1024)
-def _whole(shape: Shape) -> Window:
-    return Window(0, shape, shapes.dense_strides(shape)).plain()
+def _memory_order(shape: Shape, strides: Shape) -> Shape | None:
+    order = tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
+    return order if Window(0, shape, strides).transposed(order).is_dense else None
 
 
 @functools.lru_cache(maxsize=4096)

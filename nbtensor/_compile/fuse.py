@@ -189,7 +189,7 @@ class Fused(Generic[Parameters, Result]):
         flags: list[Any],
     ) -> Any:
         contents, replay = captured_arrays.contents_of(guards), None
-        is_repeatable = guards.obstacle is None
+        is_repeatable, trace.caller = guards.obstacle is None, sys._getframe()
         with traced_by(trace):
             try:
                 with _watching(guards.fallbacks, ran := set[types.CodeType]()):

@@ -5,7 +5,9 @@ Views, aliasing and the bookkeeping of autograd work on layouts alone, so they n
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -27,6 +29,11 @@ if TYPE_CHECKING:
 _addresses = itertools.count()
 _FIRST_ADDRESS, _SPACING, _ADDRESSES = 1 << 60, 1 << 40, 1 << 22  # beyond any real memory
 
+ESCAPED = (
+    "fuse: a tensor from within a traced function has no values, and was used after the call "
+    "or in another thread; return it from the function instead"
+)
+
 
 @dataclass(eq=False, slots=True)
 class Buffer:
@@ -41,8 +48,14 @@ class Buffer:
 
     @staticmethod
     def holding(trace: Trace, value: Symbol) -> Buffer:
-        address = _FIRST_ADDRESS + next(_addresses) % _ADDRESSES * _SPACING
-        return Buffer(trace, value, address, scope=trace.graph.scope)
+        return Buffer(
+            trace,
+            value,
+            next(_addresses) % _ADDRESSES * _SPACING + _FIRST_ADDRESS,
+            None,
+            None,
+            trace.graph.scope,
+        )
 
 
 @dataclass(eq=False, slots=True)
@@ -63,14 +76,19 @@ class Source:
 
 
 class AbstractArray(DeviceArray):
-    """Its `owner` is a `Buffer`."""
+    """Its `owner` is a `Buffer`. While that holds the symbol `whole`, this shows just that."""
 
-    __slots__ = ("_strides",)
+    __slots__ = ("_strides", "whole")
 
     owner: Buffer
 
-    def __init__(self, buffer: Buffer, address: int, shape: Shape, dtype: DType, strides: Any = None) -> None:
-        super().__init__(None, buffer, address, shape, dtype, strides)
+    def __init__(
+        self, buffer: Buffer, address: int, shape: Shape, dtype: DType, strides: Shape, writeable: bool = True
+    ) -> None:
+        self.gpu, self.owner, self.address = None, buffer, address
+        self.shape, self.dtype, self._strides = shape, dtype, strides
+        self.size, self.writeable = math.prod(shape), writeable
+        self.whole: Symbol | None = None
 
     @property
     def device(self) -> str:
@@ -81,10 +99,7 @@ class AbstractArray(DeviceArray):
     def strides(self) -> Shape:
         """Every kernel reads these first, and must not go on to the address."""
         if tracing() is not self.owner.trace:
-            raise RuntimeError(
-                "fuse: a tensor from within a traced function has no values, and was used after the call "
-                "or in another thread; return it from the function instead"
-            )
+            raise RuntimeError(ESCAPED)
         return self._strides
 
     @strides.setter
@@ -94,13 +109,13 @@ class AbstractArray(DeviceArray):
     @property
     def window(self) -> Window:
         size = self.dtype.itemsize
-        offset = (self.address - self.owner.address) // size
-        return Window(offset, self.shape, tuple([stride // size for stride in self._strides]))
+        strides = self._strides and _in_elements(self._strides, size)
+        return Window((self.address - self.owner.address) // size, self.shape, strides)
 
     def restrided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> AbstractArray:
-        view = AbstractArray(self.owner, self.address + offset, tuple(shape), self.dtype, tuple(strides))
-        view.writeable = self.writeable
-        return view
+        return AbstractArray(
+            self.owner, self.address + offset, tuple(shape), self.dtype, tuple(strides), self.writeable
+        )
 
     def real_array(self) -> Array:
         """Once its buffer has memory."""
@@ -117,6 +132,11 @@ class AbstractArray(DeviceArray):
                 "NumPy reads a tensor's values; compute with nbtensor's functions", [self]
             )
         return np.array(self.real_array(), dtype, copy=copy)
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_elements(strides: Shape, itemsize: int) -> Shape:
+    return tuple([stride // itemsize for stride in strides])
 
 
 def is_abstract(array: object) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import operator
@@ -18,7 +19,7 @@ from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._core.targets import kernels_of
-from nbtensor._graph.symbols import FUSED, Call, Kind, Scope, Symbol, Write, ancestors
+from nbtensor._graph.symbols import FUSED, Call, Kind, Scope, Symbol, Write, ancestors, base_of
 from nbtensor._kernels.scalar.fold import Fold, accumulator
 from nbtensor._kernels.scalar.program import Program, Step, cast, formula
 
@@ -33,6 +34,7 @@ class Builder:
         self.name = ""  # of the op that is being traced
         self.effects: list[Symbol] = []
         self.scope: Scope | None = None
+        self.size = 0  # how many symbols it has made
         self._known: dict[Hashable, Symbol] = {}
 
     def new(
@@ -44,12 +46,13 @@ class Builder:
         inputs: Sequence[Symbol] = (),
         detail: Any = None,
     ) -> Symbol:
+        self.size += 1
         return Symbol(kind, shape, dtype, device, tuple(inputs), detail, self.name, next(_numbers))
 
     def shared(self, kind: Kind, shape: Shape, dtype: DType, inputs: Sequence[Symbol], detail: Any) -> Symbol:
         if 0 in shape:
             return self.new(Kind.EMPTY, shape, dtype, inputs[0].device)
-        key = kind, shape, dtype, detail, *inputs
+        key = kind, shape, dtype, detail, (inputs := tuple(inputs))
         if (symbol := self._known.get(key)) is None:
             symbol = self._known[key] = self.new(kind, shape, dtype, inputs[0].device, inputs, detail)
         return symbol
@@ -59,9 +62,9 @@ class Builder:
         if array.size != 1:
             return self.new(Kind.CONSTANT, array.shape, array.dtype, device, (), np.asarray(array, order="C"))
         key = array.dtype, array.shape, array.tobytes(), device
-        if key not in self._known:
-            self._known[key] = self.new(Kind.CONSTANT, array.shape, array.dtype, device, (), array)
-        return self._known[key]
+        if (symbol := self._known.get(key)) is None:
+            symbol = self._known[key] = self.new(Kind.CONSTANT, array.shape, array.dtype, device, (), array)
+        return symbol
 
     def known(self, x: Symbol) -> Array | None:
         """The value of a constant, or of a view of one."""
@@ -98,9 +101,9 @@ class Builder:
 
     def view(self, base: Symbol, window: Window, dtype: DType | None = None) -> Symbol:
         """`window` counts the elements of `base` in C order, as `dtype`."""
-        dtype, window = dtype or base.dtype, window.plain()
+        dtype, window = base.dtype if dtype is None else dtype, window.plain()
         if dtype == base.dtype:
-            if window == Window.whole(base.shape):
+            if not window.offset and window == Window.whole(base.shape):
                 return base
             if _fills(base, window):
                 return self.broadcast(base.inputs[1], window.shape)
@@ -113,7 +116,7 @@ class Builder:
             return self.view(
                 base.inputs[0], window._replace(offset=window.offset + base.detail.offset), dtype
             )
-        return self.shared(Kind.VIEW, window.shape, dtype, [base], window)
+        return self.shared(Kind.VIEW, window.shape, dtype, (base,), window)
 
     def reviewed(self, x: Symbol, change: Callable[[Window], Window]) -> Symbol:
         """`x` through a changed window."""
@@ -131,11 +134,9 @@ class Builder:
 
     def dense(self, x: Symbol) -> Symbol:
         """A dense symbol, of any shape, with the elements of `x` in C order."""
-        if (
-            x.kind is Kind.VIEW
-            and x.detail.is_dense
-            and (x.size, x.dtype) == (x.inputs[0].size, x.inputs[0].dtype)
-        ):
+        if x.kind is not Kind.VIEW:
+            return x
+        if x.size == x.inputs[0].size and x.dtype == x.inputs[0].dtype and x.detail.is_dense:
             return x.inputs[0]
         return self.copy(x)
 
@@ -158,11 +159,15 @@ class Builder:
     # Arithmetic
 
     def map(self, step: Step, operands: Sequence[Symbol], ufunc: Callable[..., Any] | None = None) -> Symbol:
-        shape = shapes.broadcast(self.name, *[x.shape for x in operands])
-        if ufunc is not None and math.prod(shape) <= FOLDED:
-            arrays = list(itertools.takewhile(lambda array: array is not None, map(self.known, operands)))
-            if len(arrays) == len(operands):
-                return self.constant(np.array(quiet().run(ufunc, *arrays), step.dtype), operands[0].device)
+        shape, may_be_known = operands[0].shape, ufunc is not None
+        for x in operands:
+            if x.shape and x.shape != shape:
+                shape = shapes.broadcast(self.name, *[x.shape for x in operands])
+            if may_be_known and x.size:
+                may_be_known = base_of(x).kind is Kind.CONSTANT
+        if may_be_known and math.prod(shape) <= FOLDED:
+            found = quiet().run(ufunc, *map(self.known, operands))  # type: ignore[arg-type]
+            return self.constant(np.array(found, step.dtype), operands[0].device)
         return self.shared(Kind.MAP, shape, step.dtype, operands, step)
 
     def evaluate(self, program: Program, operands: Sequence[Symbol]) -> Symbol:
@@ -176,7 +181,7 @@ class Builder:
             ):
                 registers.append(own[0])
             else:
-                registers.append(self.map(step._replace(registers=tuple(range(len(own)))), own))
+                registers.append(self.map(_alone(step), own))
         return registers[-1]
 
     def fold(self, fold: Fold, operands: Sequence[Symbol], axes: Shape, parameter: float = 0.0) -> Symbol:
@@ -236,8 +241,9 @@ class Builder:
         is_safe: bool = False,
     ) -> Symbol:  # fmt: skip
         """`base`, with `values` stored or added in `window`, at `indices` from `axis` on."""
-        window = window.plain()
-        shape = indexing.gathered_shape(window.shape, axis, [index.shape for index in indices])
+        window, shape = window.plain(), window.shape
+        if indices:
+            shape = indexing.gathered_shape(shape, axis, [index.shape for index in indices])
         if 0 in shape or not base.size:
             return base
         values = values if values.dtype == base.dtype else self.converted(values, base.dtype)
@@ -247,6 +253,9 @@ class Builder:
             base = base.inputs[0]
         if not indices and values.is_expanded and (merged := self._merged(base, window, values)):
             return merged
+        if not (indices or adds):
+            inputs = [base, self.broadcast(values, shape)]
+            return self.shared(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))
         repeats = any(index.size > 1 for index in indices)
         if adds and indices and not repeats and base.dtype.kind in "fVciu":  # so it costs its own size alone
             old, wide = (
@@ -350,7 +359,7 @@ class Builder:
             if is_shared and all(source in found for source in x.inputs):
                 inputs = [found[source] for source in x.inputs]
                 if x in symbols:
-                    self._known.setdefault((x.kind, x.shape, x.dtype, x.detail, *inputs), given[x])
+                    self._known.setdefault((x.kind, x.shape, x.dtype, x.detail, tuple(inputs)), given[x])
                 elif x not in given:
                     found[x] = self.rebuilt(x, inputs)
         self.name = name
@@ -380,6 +389,12 @@ def store(write: Write, device: str, target: Array, source: Array, *picks: Array
         kernels_of(device).index.scatter(target, write.axis, picks, source, write.adds)
     else:
         kernels_of(device).elementwise.assign(target, source)
+
+
+@functools.cache
+def _alone(step: Step) -> Step:
+    """`step` of a program, as the only one."""
+    return step._replace(registers=tuple(range(len(step.registers))))
 
 
 def _fills(x: Symbol, window: Window) -> bool:

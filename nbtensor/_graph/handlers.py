@@ -19,7 +19,7 @@ _UNRELATED = {
 }  # fmt: skip
 
 
-def is_within_try(outermost: FrameType) -> bool:
+def is_within_try(outermost: FrameType | None) -> bool:
     """Whether code between here and `outermost`, other than our own, is in a `try` that has an `except`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not outermost:

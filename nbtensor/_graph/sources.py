@@ -157,7 +157,9 @@ class Sources:
     def refusal(self, buffer: Buffer, recorded: bool) -> str | None:
         """Why a replay could not write to this buffer."""
         source: Any = buffer.source
-        if source.owner is source.array or any(_overlap(source.array, other) for other in self.arrays):
+        if not source.is_written and (
+            source.owner is source.array or any(_overlap(source.array, other) for other in self.arrays)
+        ):
             return "it writes to a tensor over a NumPy array that it can also reach; use the tensor alone"
         node = self.stand_ins[id(source.owner)]._node
         if recorded or not (node is None or node.is_leaf):
@@ -185,9 +187,9 @@ CHANGED_BY_NUMPY = "it changes a captured NumPy array; make that a tensor with n
 
 
 def _over(buffer: Buffer, array: Array) -> Any:
-    view = AbstractArray(buffer, address(array), array.shape, array.dtype, array.strides)
-    view.writeable = array.flags.writeable
-    return view
+    return AbstractArray(
+        buffer, address(array), array.shape, array.dtype, array.strides, array.flags.writeable
+    )
 
 
 def _root(array: Array) -> Array:

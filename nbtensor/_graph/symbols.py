@@ -6,6 +6,7 @@ import enum
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -34,6 +35,8 @@ class Kind(enum.Enum):
     )  # of two stacks of matrices whose rows or columns are runs in memory. They may be halves
     CALL = enum.auto()  # a `Call` of the library, or of a `Loop`
     RESULT = enum.auto()  # of a call, by number
+
+    __hash__ = object.__hash__  # that of an enum is written in Python
 
 
 class Write(NamedTuple):
@@ -108,7 +111,7 @@ class LoopBody:
     nexts: tuple[int, ...]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, init=False, slots=True)
 class Symbol:
     kind: Kind
     shape: Shape
@@ -122,13 +125,21 @@ class Symbol:
     room: int = field(init=False)  # the elements of the largest array in memory that it is computed from
     scope: Scope | None = None  # the innermost that it depends on
 
-    def __post_init__(self) -> None:
-        for x in self.inputs:
-            if x.scope is not None and (self.scope is None or x.scope.depth > self.scope.depth):
-                self.scope = x.scope
-        self.size = self.room = math.prod(self.shape)
-        if self.kind in FUSED or self.kind is Kind.VIEW:
-            self.room = max([x.room for x in self.inputs], default=1)
+    def __init__(
+        self, kind: Kind, shape: Shape, dtype: DType, device: str, inputs: tuple[Symbol, ...], detail: Any,
+        name: str, number: int, scope: Scope | None = None,
+    ) -> None:  # fmt: skip
+        room = 0 if inputs else 1
+        for x in inputs:
+            if x.room > room:
+                room = x.room
+            if x.scope is not None and (scope is None or x.scope.depth > scope.depth):
+                scope = x.scope
+        self.kind, self.shape, self.dtype = kind, shape, dtype
+        self.device, self.inputs, self.detail = device, inputs, detail
+        self.name, self.number, self.scope = name, number, scope
+        self.size = size = math.prod(shape)
+        self.room = room if kind in _WITHOUT_MEMORY else size
 
     @property
     def is_expanded(self) -> bool:
@@ -137,6 +148,7 @@ class Symbol:
 
 
 FUSED = frozenset({Kind.IOTA, Kind.MAP, Kind.FOLD, Kind.GATHER, Kind.LOOP})  # which need no memory
+_WITHOUT_MEMORY = FUSED | {Kind.VIEW}
 
 
 def base_of(x: Symbol) -> Symbol:
@@ -153,15 +165,15 @@ def draws(effect: Symbol) -> bool:
     return any(map(draws, loop.effects)) if loop else not effect.detail.flagged
 
 
-def ancestors(roots: Iterable[Symbol], stop: Callable[[Symbol], bool] = lambda _: False) -> list[Symbol]:
+def ancestors(roots: Iterable[Symbol], stop: Callable[[Symbol], bool] | None = None) -> list[Symbol]:
     """`roots` and what they are computed from, but nothing behind where to `stop`, in the program's order."""
     found = list(seen := dict.fromkeys(roots))
     for symbol in found:  # which grows meanwhile
-        for source in () if stop(symbol) else symbol.inputs:
+        for source in () if stop and stop(symbol) else symbol.inputs:
             if source not in seen:
                 seen[source] = None
                 found.append(source)
-    return sorted(found, key=lambda symbol: symbol.number)
+    return sorted(found, key=operator.attrgetter("number"))
 
 
 def listing(symbols: Sequence[Symbol], results: Sequence[Symbol]) -> str:

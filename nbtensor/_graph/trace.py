@@ -10,14 +10,15 @@ abandoned. What has been traced is run, every tensor gets real memory, and the f
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nbtensor._base import dtypes, shapes
+from nbtensor._base.device_array import dense_strides
 from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.diagnostics import Location, user_location
 from nbtensor._base.dtypes import Array, DType
@@ -27,12 +28,12 @@ from nbtensor._core.grad_mode import recording
 from nbtensor._core.node import next_number
 from nbtensor._core.observers import observed_by, observers
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import alias, storage_of, wrap
+from nbtensor._core.state import alias, is_tracked, storage_of, wrap
 from nbtensor._core.storage import Saved, Storage
 from nbtensor._core.targets import kernels_of, on_host
 from nbtensor._core.tracing import stop_tracing, traced_by
 from nbtensor._graph import products
-from nbtensor._graph.abstract import AbstractArray, Buffer, Source, is_abstract
+from nbtensor._graph.abstract import ESCAPED, AbstractArray, Buffer, Source, is_abstract
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.handlers import is_within_try
 from nbtensor._graph.sources import Sources
@@ -45,6 +46,8 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 LARGE = 1 << 18  # elements
+
+_result_layout = functools.lru_cache(maxsize=1024)(result_layout)
 
 
 class Obstacle(RuntimeError):
@@ -87,7 +90,8 @@ class Trace:
         self.walks_graph = False  # with `backward` or `gradient`, which can see past the arguments
         self.undos: list[Callable[[], Any]] = []  # for `roll_back`
         self._holders: list[weakref.ref[Any]] = []  # the tensors and saved values with abstract arrays
-        self._caller = sys._getframe(1)  # which goes on to call the function
+        self.caller: FrameType | None = None  # which calls the function
+        self._is_lowering = False
         sources.trace = self
 
     # Between tensors and symbols
@@ -126,8 +130,12 @@ class Trace:
 
     def array_for(self, symbol: Symbol) -> Any:
         """In a buffer of its own."""
-        buffer = Buffer.holding(self, self.graph.dense(symbol))
-        return AbstractArray(buffer, buffer.address, symbol.shape, symbol.dtype)
+        buffer, shape, dtype = Buffer.holding(self, self.graph.dense(symbol)), symbol.shape, symbol.dtype
+        array = AbstractArray(
+            buffer, buffer.address, shape, dtype, shape and dense_strides(shape, dtype.itemsize)
+        )
+        array.whole = symbol
+        return array
 
     def tensor_for(self, symbol: Symbol) -> Tensor:
         return wrap(self.array_for(symbol), symbol.device)
@@ -137,19 +145,23 @@ class Trace:
         for observer in observers():
             if observer.needs_every_op:
                 self.abandon("it watches its own ops, as with detect_anomaly; put the block around the call")
-        if not self.is_abandoned and is_within_try(self._caller):
+        if not (self.is_abandoned or self._is_lowering) and is_within_try(self.caller):
             self.abandon("it may catch the error of an op, which comes later; put the `try` around the call")
         for x in tensors:
-            self.lifted(x)
+            array: Any = x._array
+            if type(array) is not AbstractArray or array.owner.trace is not self:
+                self.lifted(x)
         if self.is_abandoned:
             stop_tracing()
         return not self.is_abandoned
 
     def lifted(self, x: Tensor) -> Tensor:
         """`x`, or if it is real, the abstract tensor that stands for it."""
-        if not is_abstract(x._array):
+        array: Any = x._array
+        if type(array) is not AbstractArray:
             return x if self.is_abandoned else self.sources.stand_in(x)
-        assert x._array.strides is not None  # which raises for a tensor of another trace
+        if array.owner.trace is not self:
+            raise RuntimeError(ESCAPED)
         return x
 
     def borrowed(self, array: Array, dtype: DType, device: str) -> Tensor:
@@ -161,11 +173,15 @@ class Trace:
         return alias(data, self.sources.storage_for(data.owner), CPU).to(device)
 
     def read(self, array: AbstractArray) -> Symbol:
-        if array.owner.source is not None:
+        buffer = array.owner
+        if buffer.source is None:
+            if (scope := buffer.value.scope) is not None and scope.is_closed:
+                raise scope.escape()
+            if array.whole is buffer.value:
+                return buffer.value
+        elif buffer.source.snapshot is not None:
             self.sources.refresh(array)
-        elif (scope := array.owner.value.scope) is not None and scope.is_closed:
-            raise scope.escape()
-        return self.graph.view(array.owner.value, array.window, array.dtype)
+        return self.graph.view(buffer.value, array.window, array.dtype)
 
     def symbol_of(self, x: Tensor) -> Symbol:
         return self.read(self.lifted(x)._array)  # type: ignore[arg-type]
@@ -195,10 +211,12 @@ class Trace:
 
     def apply(self, primitive: Primitive, given: Sequence[Tensor], options: dict[str, Any]) -> Any:
         """For tensors that it `takes`."""
-        device, inputs = eager.common_device(given, primitive.name), [*map(self.lifted, given)]
         if primitive.view:
-            out = eager.view_of(inputs[0], primitive.forward(None, inputs[0]._array, **options))
-            return eager.noted(primitive, out, inputs, options)
+            x = self.lifted(given[0])
+            return eager.noted(
+                primitive, eager.view_of(x, primitive.forward(None, x._array, **options)), (x,), options
+            )
+        device, inputs = eager.common_device(given, primitive.name), [self.lifted(x) for x in given]
         outer, self.graph.name = self.graph.name, self.graph.name or primitive.name
         try:
             found = self._lowered(primitive, inputs, options) or self._called(
@@ -218,10 +236,22 @@ class Trace:
     def _lowered(
         self, primitive: Primitive, inputs: list[Tensor], options: dict[str, Any]
     ) -> list[Tensor] | None:
-        if primitive.lowering is None or not all(x.size for x in inputs):
+        if primitive.lowering is None:
             return None
-        with recording(False), observed_by():
-            found = primitive.lowering(self, *inputs, **options)
+        is_watched = bool(observers())
+        for x in inputs:
+            if not x._array.size:
+                return None
+            is_watched = is_watched or is_tracked(x)
+        outer, self._is_lowering = self._is_lowering, True
+        try:
+            if is_watched:
+                with recording(False), observed_by():
+                    found = primitive.lowering(self, *inputs, **options)
+            else:  # the same, but quicker
+                found = primitive.lowering(self, *inputs, **options)
+        finally:
+            self._is_lowering = outer
         if found is None:
             return None
         results = found if primitive.results else [found]  # which are new memory, but may be views of that
@@ -252,10 +282,12 @@ class Trace:
 
     def map(self, step: Step, operands: Sequence[Tensor], ufunc: Callable[..., Any] | None = None) -> Tensor:
         """The result is laid out as that of an eager op is."""
-        arrays, symbols = [x._array for x in operands], [*map(self.symbol_of, operands)]
-        if all(array.ndim < 2 for array in arrays) or is_cuda(operands[0].device):
-            return self.tensor_for(self.graph.map(step, symbols, ufunc))
-        shape, order = result_layout(tuple((array.shape, array.strides) for array in arrays))
+        symbols, has_order, order = [], False, None
+        for x in operands:
+            symbols.append(symbol := self.symbol_of(x))
+            has_order = has_order or len(symbol.shape) > 1
+        if has_order and not is_cuda(operands[0].device):
+            shape, order = _result_layout(tuple([(x._array.shape, x._array.strides) for x in operands]))
         if order is None:
             return self.tensor_for(self.graph.map(step, symbols, ufunc))
         logical, inverse = tuple(shape[axis] for axis in order), shapes.inverse_order(order)
@@ -304,7 +336,7 @@ class Trace:
             return
         if self.graph.scope not in (None, array.owner.scope):
             self.abandon("it writes to a tensor from outside; return the new values, or write to a copy")
-        elif shapes.may_overlap_itself(array):
+        elif array.size > 1 and shapes.may_overlap_itself(array):
             self.abandon("a write goes to elements that overlap; write to a copy")
         elif array.owner.source is not None and (reason := self.sources.refusal(array.owner, recorded)):
             self.abandon(reason)
@@ -367,7 +399,7 @@ class Trace:
     def close(self) -> None:
         """Its buffers refer to it, so the arguments would otherwise live until the next collection."""
         self.is_abandoned = True
-        del self.sources, self.graph, self.undos, self._caller
+        del self.sources, self.graph, self.undos, self.caller
 
     # Giving up
 
