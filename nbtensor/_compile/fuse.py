@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import sys
 import types
 from collections.abc import Callable, Collection, Sequence
@@ -16,9 +17,10 @@ from nbtensor._base.diagnostics import Location, PerformanceWarning, warn
 from nbtensor._base.scopes import Scope, calls
 from nbtensor._compile import captured_arrays
 from nbtensor._compile.guards import Guards, Miss
+from nbtensor._compile.interpreter import run_so_far
 from nbtensor._compile.knowledge import Knowledge
 from nbtensor._compile.purity import is_immutable, same
-from nbtensor._compile.replay import ALIASED, Replay, run_so_far
+from nbtensor._compile.replay import ALIASED, Replay
 from nbtensor._core.apply import node_of
 from nbtensor._core.observers import observed_by, observers
 from nbtensor._core.state import as_tensor, device_of
@@ -34,6 +36,8 @@ MOST_TRACES = 32  # of one function; the one that has gone unused for longest is
 MOST_MISSES = 8  # in a row, for Python values that keep changing, before tracing is taken to be in vain
 MOST_CHANGES = 3  # traces in a row may change what they read, as a first call that makes its state does
 PLAIN_CALLS = 5000  # after which a function that could not replay is given another try
+MOST_SYMBOLS = 500_000  # in one trace, which then takes tens of seconds and most of a GB to compile
+STRICT_FACTOR = 10  # of that for a strict function, whose user would rather wait than run it plainly
 
 report: ContextVar[list[Any] | None] = ContextVar("nbtensor_report", default=None)  # for `explain`
 
@@ -69,11 +73,7 @@ class Fused(Generic[Parameters, Result]):
                     return result
                 break
             else:
-                if (
-                    self._plain_calls
-                    and not (options or self._plain_flags)
-                    and np.ndarray not in map(type, arguments)
-                ):
+                if self._plain_calls and _flags((*arguments, *options.values())) == self._plain_flags:
                     self._plain_calls -= 1
                     return self._function(*arguments, **options)
         device = device_of([*arguments, *options.values()])
@@ -124,7 +124,7 @@ class Fused(Generic[Parameters, Result]):
                 )
                 return result
             miss = miss or result
-        flags = [x for x in (*arguments, *options.values()) if type(x) in (bool, str)]
+        flags = _flags((*arguments, *options.values())) or []
         if self._plain_calls and flags == self._plain_flags:
             self._plain_calls -= 1
             _note(Event(f"ran plainly, because {self._obstacle}"))
@@ -137,7 +137,9 @@ class Fused(Generic[Parameters, Result]):
                 )
             )
             _catch_up(guards.tensors)
-            trace = Trace(Sources(guards.tensors, guards.arrays, guards.owners), run_so_far, self._strict)
+            most = math.inf if self._needs_trace else MOST_SYMBOLS * (STRICT_FACTOR if self._strict else 1)
+            sources = Sources(guards.tensors, guards.arrays, guards.owners)
+            trace = Trace(sources, run_so_far, self._strict, most)
             try:
                 return self._traced(trace, guards, arguments, options, flags)
             finally:
@@ -192,8 +194,9 @@ class Fused(Generic[Parameters, Result]):
         is_repeatable, trace.caller = guards.obstacle is None, sys._getframe()
         with traced_by(trace):
             try:
-                with _watching(guards.fallbacks, ran := set[types.CodeType]()):
+                with _watching(trace, guards.fallbacks, ran := set[types.CodeType]()):
                     result = self._run(arguments, options)
+                trace.abandon_if_too_long(_start_of(self._function))
                 if not trace.is_abandoned:
                     escaped, changed = self._effects(guards, trace, arguments, options)
                     is_repeatable &= not (changed or ran)
@@ -253,6 +256,17 @@ class Traced(Fused[..., Any]):
     _needs_trace = True
 
 
+def _flags(values: Sequence[Any]) -> list[Any] | None:
+    """The arguments that may switch off what made a function give up. None if an array must be converted."""
+    flags = []
+    for x in values:
+        if (kind := type(x)) is bool or kind is str:
+            flags.append(x)
+        elif kind is not Tensor and isinstance(x, np.ndarray):
+            return None
+    return flags
+
+
 def _catch_up(tensors: Sequence[Tensor]) -> None:
     """A view gets a new node after a write. Made during a trace, that would count as one of the trace's."""
     for x in tensors:
@@ -260,11 +274,13 @@ def _catch_up(tensors: Sequence[Tensor]) -> None:
             node_of(x)
 
 
-def _watching(codes: set[types.CodeType], ran: set[types.CodeType]) -> contextlib.AbstractContextManager[Any]:
-    """Within the block, those of `codes` that run are added to `ran`."""
+def _watching(trace: Trace, codes: set[types.CodeType], ran: set[types.CodeType]) -> contextlib.AbstractContextManager[Any]:
+    """Within the block, those of `codes` that run are added to `ran`, for as long as the trace lasts."""
 
     def watch(frame: types.FrameType, *_: Any) -> None:
-        if frame.f_code in codes:
+        if trace.is_abandoned:
+            stop()
+        elif frame.f_code in codes:
             ran.add(frame.f_code)
 
     install = sys.settrace if sys.gettrace() is None else sys.setprofile  # the first sees far fewer events

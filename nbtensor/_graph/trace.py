@@ -10,6 +10,7 @@ abandoned. What has been traced is run, every tensor gets real memory, and the f
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -35,6 +36,7 @@ from nbtensor._core.tracing import stop_tracing, traced_by
 from nbtensor._graph import products
 from nbtensor._graph.abstract import ESCAPED, AbstractArray, Buffer, Source, is_abstract
 from nbtensor._graph.builder import Builder
+from nbtensor._graph.growth import Growth
 from nbtensor._graph.handlers import is_within_try
 from nbtensor._graph.sources import Sources
 from nbtensor._graph.symbols import FUSED, Call, Kind, Symbol, ancestors, base_of
@@ -78,10 +80,13 @@ class Unrepeatable(Exception):
 
 
 class Trace:
-    """`run` computes the symbols that it is given. If told to, it also makes the writes so far."""
+    """`run` computes the symbols that it is given. If told to, it also makes the writes so far.
+
+    The trace is abandoned once its graph has more than `most` symbols.
+    """
 
     def __init__(
-        self, sources: Sources, run: Callable[[Trace, list[Symbol], bool], list[Array]], strict: bool = False
+        self, sources: Sources, run: Callable[[Trace, list[Symbol], bool], list[Array]], strict: bool = False, most: float = math.inf
     ) -> None:
         self.graph, self.sources, self._run, self._strict = Builder(), sources, run, strict
         self.first_node = next_number()
@@ -91,7 +96,7 @@ class Trace:
         self.undos: list[Callable[[], Any]] = []  # for `roll_back`
         self._holders: list[weakref.ref[Any]] = []  # the tensors and saved values with abstract arrays
         self.caller: FrameType | None = None  # which calls the function
-        self._is_lowering = False
+        self._is_lowering, self._growth = False, Growth(most)
         sources.trace = self
 
     # Between tensors and symbols
@@ -145,8 +150,12 @@ class Trace:
         for observer in observers():
             if observer.needs_every_op:
                 self.abandon("it watches its own ops, as with detect_anomaly; put the block around the call")
-        if not (self.is_abandoned or self._is_lowering) and is_within_try(self.caller):
-            self.abandon("it may catch the error of an op, which comes later; put the `try` around the call")
+        if not (self.is_abandoned or self._is_lowering):
+            graph, growth = self.graph, self._growth
+            if is_within_try(self.caller):
+                self.abandon(_CATCHES)
+            elif graph.size > growth.watched and graph.scope is None and growth.must_stop(graph.size):
+                self.abandon_if_too_long()
         for x in tensors:
             array: Any = x._array
             if type(array) is not AbstractArray or array.owner.trace is not self:
@@ -399,6 +408,7 @@ class Trace:
     def close(self) -> None:
         """Its buffers refer to it, so the arguments would otherwise live until the next collection."""
         self.is_abandoned = True
+        self._growth.end()
         del self.sources, self.graph, self.undos, self.caller
 
     # Giving up
@@ -409,11 +419,16 @@ class Trace:
         if self._strict:
             raise self.obstacle
 
-    def abandon(self, reason: str, keeping: Sequence[AbstractArray] = ()) -> None:
+    def abandon_if_too_long(self, location: Location | None = None) -> None:
+        if self.graph.size > self._growth.most:
+            remedy = "write its long loops with nbt.scan, or compile them with nbt.njit"
+            self.abandon(f"its trace has more than {self._growth.most:,} values; {remedy}", (), location)
+
+    def abandon(self, reason: str, keeping: Sequence[AbstractArray] = (), location: Location | None = None) -> None:
         if not self.is_abandoned:
             if (scope := self.graph.scope) is not None:
                 raise Untraceable(scope.op, reason)
-            self.mark_uncacheable(reason)
+            self.mark_uncacheable(reason, location)
             self.materialize(keeping)
         stop_tracing()
 
@@ -434,6 +449,8 @@ class Trace:
         except BaseException:
             self.roll_back()
             raise
+        finally:
+            self._growth.end()
         for buffer, memory in zip(inner, memories, strict=True):
             buffer.memory = memory
         for buffer in buffers:
@@ -467,6 +484,7 @@ class Trace:
             holder._storage.exposed = True
 
 
+_CATCHES = "it may catch the error of an op, which comes later; put the `try` around the call"
 _STEERS = (
     "a tensor's value steers Python; use nbt.where, nbt.cond or nbt.while_loop, or read the value outside"
 )

@@ -1,0 +1,164 @@
+"""Running a long graph just once, symbol by symbol on the eager kernels, where a compile would never pay."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+from nbtensor._base.dtypes import Array, float64
+from nbtensor._base.windows import Window
+from nbtensor._compile import replay
+from nbtensor._compile.program import Program
+from nbtensor._core import targets
+from nbtensor._core.state import storage_of
+from nbtensor._graph.abstract import Source, viewed
+from nbtensor._graph.builder import Builder, store
+from nbtensor._graph.symbols import Kind, Symbol, ancestors, loop_of
+from nbtensor._graph.trace import Trace
+from nbtensor._kernels.scalar import program as scalar
+from nbtensor._kernels.scalar.fold import Fold
+
+MOST_COMPILED = 10_000  # symbols, whose schedule takes about as long as loading the eager kernels may
+LARGEST_BROADCAST = 1 << 24  # elements, above which it needs fusion to stay out of memory
+
+
+def run_so_far(trace: Trace, symbols: list[Symbol], with_effects: bool) -> list[Array]:
+    """`replay.run_so_far`, which compiles, unless the graph is long."""
+    if trace.graph.size <= MOST_COMPILED:
+        return replay.run_so_far(trace, symbols, with_effects)
+    buffers = {x.source: x for x in trace.sources.buffers.values() if x.source}
+    written = [source for source in buffers if source.is_written and with_effects]
+    results = [*symbols, *(buffers[source].value for source in written)]
+    needed = ancestors([*results, *trace.graph.effects * with_effects])
+    if len(needed) <= MOST_COMPILED or any(
+        x.size > LARGEST_BROADCAST and x.is_expanded and x.kind is not Kind.VIEW for x in needed
+    ):
+        return replay.run_so_far(trace, symbols, with_effects)
+    given = {x.symbol: x.vector if x.snapshot is None else x.snapshot for x in buffers}
+    found = _Interpreter(needed, results, given).run()
+    for source, vector in zip(written, found[len(symbols) :], strict=True):
+        storage_of(source.owner).announce(source.array, True, None)  # type: ignore[arg-type]
+        values = viewed(vector, source.window, source.array.dtype)
+        targets.kernels_of(source.symbol.device).elementwise.assign(source.array, values)
+    return found[: len(symbols)]
+
+
+class _Interpreter:
+    """A symbol has memory until its last use, which takes that over if it is a write."""
+
+    def __init__(
+        self, symbols: Sequence[Symbol], results: Sequence[Symbol], given: dict[Symbol, Array]
+    ) -> None:
+        self._results, self._arrays = results, dict[Symbol, Any](given)
+        self._steps: list[tuple[Symbol, Sequence[Symbol]]] = []
+        self._uses = collections.Counter(results)  # that are still to come
+        self._views: dict[Symbol, set[Symbol]] = {}  # that will still read each symbol's memory
+        latest: dict[Any, Symbol] = {}
+        for x in symbols:
+            inputs = x.inputs
+            if x.kind is Kind.VIEW:
+                self._views.setdefault(inputs[0], set()).add(x)
+            elif x.kind is not Kind.INPUT:
+                if x.kind is Kind.WRITE and len(inputs) == 2 and not x.detail.adds:
+                    # The graph skips a write that this one repeats. To follow it instead needs no copy.
+                    key = inputs[0], x.detail
+                    inputs, latest[key] = (latest.get(key, inputs[0]), inputs[1]), x
+                self._steps.append((x, inputs))
+                for source in inputs:
+                    self._uses[source] += 1
+
+    def run(self) -> list[Array]:
+        """Each result is dense, and has memory of its own."""
+        for x, inputs in self._steps:
+            if x.kind is Kind.WRITE:
+                self._arrays[x] = target = self._taken(inputs[0])
+                store(x.detail, x.device, viewed(target, x.detail.window, x.dtype), *map(self._array, inputs[1:]))
+                inputs = inputs[1:]
+            else:
+                self._arrays[x] = _value(x, [*map(self._array, inputs)])
+            for source in inputs:
+                self._release(source)
+        return [self._taken(x) for x in self._results]
+
+    def _array(self, x: Symbol) -> Array:
+        found = self._arrays.get(x)
+        return viewed(self._arrays[x.inputs[0]], x.detail, x.dtype) if found is None else found
+
+    def _release(self, x: Symbol) -> None:
+        self._uses[x] -= 1
+        if self._uses[x]:
+            return
+        if x not in self._arrays:
+            self._views[x.inputs[0]].remove(x)
+            x = x.inputs[0]
+        if not (self._uses[x] or self._views.get(x)):
+            del self._arrays[x]
+
+    def _taken(self, x: Symbol) -> Array:
+        """Use `x` for memory that may be written: its own if nothing else needs that, or only small views."""
+        array, views = self._array(x), self._views.get(x, ())
+        copy = targets.kernels_of(x.device).elementwise.copy
+        if x.kind in _BORROWED or self._uses[x] > 1 or sum(view.size for view in views) > x.size:
+            array = copy(array)
+        else:
+            for view in self._views.pop(x, ()):
+                self._arrays[view] = copy(self._array(view))
+        self._release(x)
+        return array
+
+
+_BORROWED = (Kind.INPUT, Kind.CONSTANT, Kind.VIEW)
+
+
+def _value(x: Symbol, arrays: list[Any]) -> Any:
+    """Of a call, a list of its results."""
+    kind, kernels = x.kind, targets.kernels_of(x.device)
+    if kind is Kind.MAP:
+        program = scalar.Program(tuple([source.dtype for source in x.inputs]), (x.detail,))
+        return _dense(kernels.elementwise.evaluate(program, arrays), x)
+    if kind is Kind.FOLD:
+        finish = scalar.formula("x", (x.dtype, float64), x.dtype)
+        fold = Fold(scalar.Program((x.dtype,)), x.detail[0], finish)
+        return _dense(kernels.reduce.reduce(fold, arrays, x.detail[1]), x)
+    if kind is Kind.GATHER:
+        return _dense(kernels.index.gather(arrays[0], x.detail, arrays[1:]), x)
+    if kind is Kind.MATMUL:
+        return _dense(kernels.matmul.matmul(*arrays, x.dtype), x)
+    if kind is Kind.CONSTANT:
+        return targets.placed(x.detail, x.device)
+    if kind is Kind.EMPTY:
+        return targets.empty(x.shape, x.dtype, x.device)
+    if kind is Kind.IOTA:
+        return targets.arange(x.size, x.device).reshape(x.shape)
+    if kind is Kind.RESULT:
+        return _dense(arrays[0][x.detail], x)
+    if kind is Kind.LOOP or loop_of(x):
+        return _compiled(x, arrays)
+    if not x.detail.flagged:
+        found = x.detail.function(*arrays)
+        return found if isinstance(found, tuple | list) else [found]
+    if targets.on_host(arrays[0]):
+        x.detail.function(*arrays[1:])
+    return []
+
+
+def _dense(array: Array, x: Symbol) -> Array:
+    if array.flags.c_contiguous and array.flags.writeable:
+        return array
+    return targets.kernels_of(x.device).elementwise.copy(array)
+
+
+def _compiled(x: Symbol, arrays: Sequence[Array]) -> Any:
+    """A loop has no eager kernel, so it is a program of its own."""
+    graph, sources = Builder(), []
+    for source, array in zip(x.inputs, arrays, strict=True):
+        array = targets.kernels_of(source.device).elementwise.contiguous(array)
+        symbol = graph.new(Kind.INPUT, source.shape, source.dtype, source.device)
+        sources.append(Source(array, array, Window.whole(source.shape), symbol, (0, 0)))
+    results = [own := graph.rebuilt(x, [source.symbol for source in sources])]
+    if (loop := loop_of(x)) is not None:
+        results = [graph.new(Kind.RESULT, y.shape, y.dtype, y.device, [own], k) for k, y in enumerate(loop.nexts)]
+    program = Program(graph, sources, results, [])
+    found = program.run(*[sources[k].array for k in program.inputs])
+    return found if loop else found[0]

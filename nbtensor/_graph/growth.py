@@ -1,0 +1,48 @@
+"""What a trace does as its graph grows long: it spares the collector, and in the end it stops."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from types import FrameType
+
+from nbtensor._base.diagnostics import package_of
+
+LONG = 5000  # symbols, from which passes of the collector over them are a good part of the time
+YOUNG_OBJECTS = 200_000  # between two of its passes from then on, where Python's default is some hundreds
+
+
+class Growth:
+    """Call `must_stop` at each op once the graph has more symbols than `watched`, and `end` at last."""
+
+    def __init__(self, most: float) -> None:
+        self.most, self.watched = most, min(most, LONG)
+        self._threshold: int | None = None  # of the collector, if this has changed it
+        self._entry: FrameType | None = None
+
+    def must_stop(self, size: int) -> bool:
+        """Whether the graph is too long, and this op is the first of a call from the user's code.
+
+        Later in a call, the library may count on the trace that it found at the start.
+        """
+        if self.watched < self.most:
+            self.watched = self.most
+            if 0 < (threshold := gc.get_threshold()[0]) < YOUNG_OBJECTS:
+                self._threshold = threshold
+                gc.set_threshold(YOUNG_OBJECTS)
+        if size <= self.most:
+            return False
+        entry = sys._getframe()
+        while entry.f_back is not None and _is_library(entry.f_back):
+            entry = entry.f_back
+        self._entry = self._entry or entry
+        return entry is not self._entry
+
+    def end(self) -> None:
+        if self._threshold is not None and gc.get_threshold()[0] == YOUNG_OBJECTS:
+            gc.set_threshold(self._threshold)
+        self._threshold = self._entry = None
+
+
+def _is_library(frame: FrameType) -> bool:
+    return (package := package_of(frame)) in ("nbtensor", "numpy") or package in sys.stdlib_module_names
