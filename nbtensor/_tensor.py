@@ -6,7 +6,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any, ClassVar, NoReturn, SupportsIndex, TypeAlias, TypeVar
+from typing import Any, ClassVar, NoReturn, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,6 +18,7 @@ from nbtensor._base.diagnostics import GradientWarning, warn
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._core.conversions import note_conversion
 from nbtensor._core.grad_mode import is_recording, recording, written_in_transform
+from nbtensor._core.mode import TRACE, ambient
 from nbtensor._core.state import TensorLike, TensorState, is_tracked, storage_of
 from nbtensor._core.storage import owner_of
 from nbtensor._core.targets import on_host
@@ -47,37 +48,24 @@ from nbtensor._ops import (
     search,
     selection,
     softmax,
+    subscripts,
     trigonometric,
     views,
     write,
 )
 from nbtensor._ops.layout import Order
+from nbtensor._ops.operators import forward, operators, reflected
 from nbtensor._ops.sort import top_k
 from nbtensor._pytorch.hints import hint_attributes
 
 Unary: TypeAlias = Callable[["Tensor"], "Tensor"]
 Binary: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
 Division: TypeAlias = Callable[["Tensor", TensorLike], tuple["Tensor", "Tensor"]]
-Result = TypeVar("Result")
 
-_OPERANDS = (TensorState, int, float, complex, np.ndarray, np.generic, list, tuple, range)
 _DROPPED = (
     "a tensor that is being differentiated became a {}, which drops its gradient; compute with nbtensor's "
     "functions and assign into tensors, or call {} if that is meant"
 )
-
-
-def _operator(function: Callable[..., Result]) -> Callable[[Tensor, TensorLike], Result]:
-    """`function` as an operator, which lets a foreign type on the other side have its turn."""
-    return lambda x, y: function(x, y) if isinstance(y, _OPERANDS) else NotImplemented
-
-
-def _reflected(function: Callable[..., Result]) -> Callable[[Tensor, TensorLike], Result]:
-    return lambda x, y: function(y, x) if isinstance(y, _OPERANDS) else NotImplemented
-
-
-def _in_place(function: Callable[..., Tensor]) -> Binary:
-    return lambda x, y: function(x, y, out=x)
 
 
 class Tensor(TensorState):
@@ -153,7 +141,7 @@ class Tensor(TensorState):
     @property
     def T(self) -> Tensor:
         """A view with the axes in reverse order."""
-        return self.transpose()
+        return views.transpose(self)
 
     @property
     def mT(self) -> Tensor:
@@ -264,9 +252,9 @@ class Tensor(TensorState):
         return format(self._scalar("a formatted number"), spec) if spec else repr(self)
 
     def __len__(self) -> int:
-        if not self.ndim:
+        if not self._array.ndim:
             raise TypeError("a 0-d tensor has no length")
-        return self.shape[0]
+        return self._array.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
@@ -275,7 +263,7 @@ class Tensor(TensorState):
         return value is not None and not isinstance(value, str) and bool(comparison.equal(self, value).any())
 
     def __bool__(self) -> bool:
-        if self.size != 1:
+        if self._array.size != 1:
             raise ValueError(f"the truth of a tensor of shape {self.shape} is ambiguous; use any() or all()")
         return bool(self._read().item())
 
@@ -296,7 +284,7 @@ class Tensor(TensorState):
         return round(self._scalar("rounded to an int")) if ndigits is None else self.round(ndigits)
 
     def __index__(self) -> int:
-        if self.dtype.kind not in "iu":
+        if self._array.dtype.kind not in "iu":
             raise TypeError(f"a tensor of {self.dtype} cannot be an index")
         return self._scalar("an index")
 
@@ -309,12 +297,14 @@ class Tensor(TensorState):
         return written_in_transform() is not None
 
     def _scalar(self, what: str) -> Any:
-        if self.ndim:
+        if self._array.ndim:
             raise TypeError(f"only a 0-d tensor can be {what}, not one of shape {self.shape}")
         return self._read().item()
 
     def _read(self) -> Array:
-        return on_host(self._array)
+        return (
+            self._array if type(self._array) is np.ndarray and not ambient()[TRACE] else on_host(self._array)
+        )
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if self._drops_gradient():
@@ -379,59 +369,33 @@ class Tensor(TensorState):
     _stack = staticmethod(join.stack)
     _store = write.store
 
-    __getitem__: ClassVar[Callable[[Tensor, Any], Tensor]] = index.getitem
-    __setitem__ = write.setitem
+    __getitem__: ClassVar[Callable[[Tensor, Any], Tensor]] = subscripts.getitem
+    __setitem__ = subscripts.setitem
     __neg__: ClassVar[Unary] = arithmetic.negative
     __pos__: ClassVar[Unary] = arithmetic.positive
     __abs__: ClassVar[Unary] = arithmetic.abs
     __invert__: ClassVar[Unary] = logic.bitwise_invert
-    __eq__: ClassVar[Binary] = _operator(comparison.equal)  # type: ignore[assignment]
-    __ne__: ClassVar[Binary] = _operator(comparison.not_equal)  # type: ignore[assignment]
-    __lt__: ClassVar[Binary] = _operator(comparison.less)
-    __le__: ClassVar[Binary] = _operator(comparison.less_equal)
-    __gt__: ClassVar[Binary] = _operator(comparison.greater)
-    __ge__: ClassVar[Binary] = _operator(comparison.greater_equal)
-    __add__: ClassVar[Binary] = _operator(arithmetic.ADD.binary)
-    __radd__: ClassVar[Binary] = _reflected(arithmetic.add)
-    __iadd__: ClassVar[Binary] = _in_place(arithmetic.add)
-    __sub__: ClassVar[Binary] = _operator(arithmetic.SUBTRACT.binary)
-    __rsub__: ClassVar[Binary] = _reflected(arithmetic.subtract)
-    __isub__: ClassVar[Binary] = _in_place(arithmetic.subtract)
-    __mul__: ClassVar[Binary] = _operator(arithmetic.MULTIPLY.binary)
-    __rmul__: ClassVar[Binary] = _reflected(arithmetic.multiply)
-    __imul__: ClassVar[Binary] = _in_place(arithmetic.multiply)
-    __truediv__: ClassVar[Binary] = _operator(arithmetic.DIVIDE.binary)
-    __rtruediv__: ClassVar[Binary] = _reflected(arithmetic.divide)
-    __itruediv__: ClassVar[Binary] = _in_place(arithmetic.divide)
-    __floordiv__: ClassVar[Binary] = _operator(arithmetic.FLOOR_DIVIDE.binary)
-    __rfloordiv__: ClassVar[Binary] = _reflected(arithmetic.floor_divide)
-    __ifloordiv__: ClassVar[Binary] = _in_place(arithmetic.floor_divide)
-    __mod__: ClassVar[Binary] = _operator(arithmetic.REMAINDER.binary)
-    __rmod__: ClassVar[Binary] = _reflected(arithmetic.remainder)
-    __imod__: ClassVar[Binary] = _in_place(arithmetic.remainder)
-    __divmod__: ClassVar[Division] = _operator(float_arithmetic.divmod)
-    __rdivmod__: ClassVar[Division] = _reflected(float_arithmetic.divmod)
-    __pow__: ClassVar[Binary] = _operator(arithmetic.pow)
-    __rpow__: ClassVar[Binary] = _reflected(arithmetic.pow)
-    __ipow__: ClassVar[Binary] = _in_place(arithmetic.pow)
-    __and__: ClassVar[Binary] = _operator(logic.BITWISE_AND.binary)
-    __rand__: ClassVar[Binary] = _reflected(logic.bitwise_and)
-    __iand__: ClassVar[Binary] = _in_place(logic.bitwise_and)
-    __or__: ClassVar[Binary] = _operator(logic.BITWISE_OR.binary)
-    __ror__: ClassVar[Binary] = _reflected(logic.bitwise_or)
-    __ior__: ClassVar[Binary] = _in_place(logic.bitwise_or)
-    __xor__: ClassVar[Binary] = _operator(logic.BITWISE_XOR.binary)
-    __rxor__: ClassVar[Binary] = _reflected(logic.bitwise_xor)
-    __ixor__: ClassVar[Binary] = _in_place(logic.bitwise_xor)
-    __lshift__: ClassVar[Binary] = _operator(logic.BITWISE_LEFT_SHIFT.binary)
-    __rlshift__: ClassVar[Binary] = _reflected(logic.bitwise_left_shift)
-    __ilshift__: ClassVar[Binary] = _in_place(logic.bitwise_left_shift)
-    __rshift__: ClassVar[Binary] = _operator(logic.BITWISE_RIGHT_SHIFT.binary)
-    __rrshift__: ClassVar[Binary] = _reflected(logic.bitwise_right_shift)
-    __irshift__: ClassVar[Binary] = _in_place(logic.bitwise_right_shift)
-    __matmul__: ClassVar[Binary] = _operator(matmul.matmul)
-    __rmatmul__: ClassVar[Binary] = _reflected(matmul.matmul)
-    __imatmul__: ClassVar[Binary] = _in_place(matmul.matmul)
+    __eq__: ClassVar[Binary] = forward(comparison.equal, comparison.EQUAL)  # type: ignore[assignment]
+    __ne__: ClassVar[Binary] = forward(comparison.not_equal, comparison.NOT_EQUAL)  # type: ignore[assignment]
+    __lt__: ClassVar[Binary] = forward(comparison.less, comparison.LESS)
+    __le__: ClassVar[Binary] = forward(comparison.less_equal, comparison.LESS_EQUAL)
+    __gt__: ClassVar[Binary] = forward(comparison.greater, comparison.GREATER)
+    __ge__: ClassVar[Binary] = forward(comparison.greater_equal, comparison.GREATER_EQUAL)
+    __add__, __radd__, __iadd__ = operators(arithmetic.add, arithmetic.ADD)
+    __sub__, __rsub__, __isub__ = operators(arithmetic.subtract, arithmetic.SUBTRACT)
+    __mul__, __rmul__, __imul__ = operators(arithmetic.multiply, arithmetic.MULTIPLY)
+    __truediv__, __rtruediv__, __itruediv__ = operators(arithmetic.divide, arithmetic.DIVIDE)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = operators(arithmetic.floor_divide, arithmetic.FLOOR_DIVIDE)
+    __mod__, __rmod__, __imod__ = operators(arithmetic.remainder, arithmetic.REMAINDER)
+    __and__, __rand__, __iand__ = operators(logic.bitwise_and, logic.BITWISE_AND)
+    __or__, __ror__, __ior__ = operators(logic.bitwise_or, logic.BITWISE_OR)
+    __xor__, __rxor__, __ixor__ = operators(logic.bitwise_xor, logic.BITWISE_XOR)
+    __lshift__, __rlshift__, __ilshift__ = operators(logic.bitwise_left_shift, logic.BITWISE_LEFT_SHIFT)
+    __rshift__, __rrshift__, __irshift__ = operators(logic.bitwise_right_shift, logic.BITWISE_RIGHT_SHIFT)
+    __pow__, __rpow__, __ipow__ = operators(arithmetic.pow)
+    __matmul__, __rmatmul__, __imatmul__ = operators(matmul.matmul)
+    __divmod__: ClassVar[Division] = forward(float_arithmetic.divmod)
+    __rdivmod__: ClassVar[Division] = reflected(float_arithmetic.divmod)
 
     base = ndarray_attributes.base
     flags = ndarray_attributes.flags

@@ -98,7 +98,7 @@ class Walk:
         for node, positions in reversed(self.edges.items()):
             if positions and not (by_ops or node.hooks or node in targets):
                 loop = node.options.get("loop")
-                small = loop and (node.options is loop.small or _is_small(node, positions))
+                small = loop and _is_small(node, positions)
                 if small and (rules := loop.fused.get(positions) or small_rules(node, positions)):
                     run[node] = rules
                     continue

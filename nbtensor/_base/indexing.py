@@ -14,6 +14,9 @@ from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Shape
 
 VALID = "integers, slices, ..., None, and integer or boolean arrays"
+FAULTS = (IndexError, OverflowError, TypeError, ValueError)  # that an array raises for a bad key or value
+BASIC = frozenset({int, slice, type(None), type(...), np.int64, np.int32})  # the items that give a view
+_BOUNDS = frozenset({int, type(None), np.int64, np.int32})
 _ARRAYS: Any = (np.ndarray, DeviceArray)
 
 
@@ -32,6 +35,17 @@ class Selection(NamedTuple):
     order: Shape = ()
     axis: int = 0
     picks: tuple[Pick, ...] = ()
+
+
+def is_constant(items: Sequence[Any]) -> bool:
+    """Whether they are all basic, and no slice has a bound that could change, as an array could."""
+    for item in items:
+        if type(item) is slice:
+            if not _BOUNDS.issuperset((type(item.start), type(item.stop), type(item.step))):
+                return False
+        elif type(item) not in BASIC:
+            return False
+    return True
 
 
 def as_index(item: Any, op: str) -> Array:

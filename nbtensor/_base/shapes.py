@@ -124,8 +124,12 @@ def may_overlap_itself(array: np.ndarray[Any, Any]) -> bool:
     """Whether two elements might share memory. False is certain; True is not."""
     if array.flags.forc:
         return False
-    reach = array.itemsize
-    for stride, size in sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1):
+    return _may_overlap(array.shape, array.strides, array.itemsize)
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_overlap(shape: Shape, strides: Shape, reach: int) -> bool:
+    for stride, size in sorted((abs(s), n) for s, n in zip(strides, shape, strict=True) if n > 1):
         if stride < reach:
             return True
         reach += stride * (size - 1)

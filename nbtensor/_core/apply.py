@@ -5,26 +5,40 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import Array
 from nbtensor._core.grad_mode import is_recording
+from nbtensor._core.mode import ambient
 from nbtensor._core.node import Node
 from nbtensor._core.observers import observers
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import alias, is_tracked, storage_of, wrap
+from nbtensor._core.state import is_tracked, untraced, untraced_view, wrap
 from nbtensor._core.targets import kernels_of
-from nbtensor._core.tracing import tracing, tracing_with
+from nbtensor._core.tracing import tracing_with
+from nbtensor._kernels import cpu
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
 def apply(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> Tensor:
-    if (trace := tracing()) is not None and trace.takes(inputs):
+    trace, watching, recording = ambient()
+    if trace is not None and trace.takes(inputs):
         return trace.apply(primitive, inputs, options)
-    first = inputs[0]
-    device = first._device if len(inputs) == 1 else common_device(inputs, primitive.name)
-    data = primitive.forward(kernels_of(device), *[x._array for x in inputs], **options)
-    return noted(primitive, view_of(first, data) if primitive.view else wrap(data, device), inputs, options)
+    device, arrays, may_track = inputs[0]._device, [], False
+    for x in inputs:
+        arrays.append(x._array)
+        if x._device is not device:
+            common_device(inputs, primitive.name)
+        if x._node is not None or (x._base is not None and x._base._node is not None):
+            may_track = recording
+    data = primitive.forward(cpu if device is CPU else kernels_of(device), *arrays, **options)
+    out = untraced_view(inputs[0], data, recording) if primitive.view else untraced(data, device)
+    if may_track and data.dtype.kind in "fVc":
+        out._node = node_for(primitive, out, inputs, options)
+    for observer in watching:
+        observer.on_op(primitive, out, inputs, options, out._node)
+    return out
 
 
 def apply_several(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> tuple[Tensor, ...]:
@@ -54,21 +68,22 @@ def refusal(kind: type[Exception], message: str) -> Callable[..., NoReturn]:
 
 
 def view_of(x: Tensor, data: Array) -> Tensor:
-    out = alias(data, storage_of(x), x._device)
-    if is_recording() or not is_tracked(x):  # else it is as good as detached
-        out._base = x if x._base is None else x._base
+    trace, _, recording = ambient()
+    out = untraced_view(x, data, recording)
+    if trace is not None:
+        trace.adopt(out)
     return out
 
 
 def noted(primitive: Primitive, out: Tensor, inputs: Sequence[Tensor], options: dict[str, Any]) -> Tensor:
     """The second half of `apply`, for a result that has been computed."""
-    if is_recording():
-        for x in inputs:
-            if (x._node is not None or x._base is not None) and out._array.dtype.kind in "fVc":
-                out._node = record(primitive, out, inputs, options)
-                return out
-    for observer in observers():
-        observer.on_op(primitive, out, inputs, options, None)
+    _, watching, recording = ambient()
+    for x in inputs if recording else ():
+        if x._node is not None or (x._base is not None and x._base._node is not None):
+            out._node = node_for(primitive, out, inputs, options) if out._array.dtype.kind in "fVc" else None
+            break
+    for observer in watching:
+        observer.on_op(primitive, out, inputs, options, out._node)
     return out
 
 
@@ -94,6 +109,16 @@ def split(node: Node, results: Sequence[Tensor]) -> None:
 
 
 def record(primitive: Primitive, out: Any, inputs: Sequence[Tensor], options: dict[str, Any]) -> Node | None:
+    """`node_for`, which the observers are told of."""
+    node = node_for(primitive, out, inputs, options)
+    for observer in observers():
+        observer.on_op(primitive, out, inputs, options, node)
+    return node
+
+
+def node_for(
+    primitive: Primitive, out: Any, inputs: Sequence[Tensor], options: dict[str, Any]
+) -> Node | None:
     """The node that says `out` is `primitive` of `inputs`, or None if no gradient would flow."""
     rules, node, tracked, k = primitive.rules, None, 0, 0
     last = len(rules) - 1
@@ -115,8 +140,6 @@ def record(primitive: Primitive, out: Any, inputs: Sequence[Tensor], options: di
             node.save(out, inputs, wanted)
         if primitive.needs_shapes:
             node.shapes = [x._array.shape for x in inputs]
-    for observer in observers():
-        observer.on_op(primitive, out, inputs, options, node)
     return node
 
 

@@ -7,9 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from nbtensor._base.scopes import Scope, decorating, setting
-
-_recording = ContextVar("nbtensor_recording", default=True)
-is_recording = _recording.get
+from nbtensor._core.mode import RECORDING, ambient, having
 
 _written: ContextVar[MutableMapping[int, Any] | None] = ContextVar("nbtensor_written", default=None)
 written_in_transform = _written.get  # None, unless a transform such as `grad` is running its function
@@ -20,8 +18,12 @@ def gathering_writes(written: MutableMapping[int, Any]) -> Scope:
     return setting(_written, written)
 
 
+def is_recording() -> bool:
+    return ambient()[RECORDING]
+
+
 def recording(enabled: bool) -> Scope:
-    return setting(_recording, enabled)
+    return having(RECORDING, enabled)
 
 
 @decorating

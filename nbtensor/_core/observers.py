@@ -1,12 +1,12 @@
-"""Tools that watch the ops of a block of code. Each thread and each async task has its own."""
+"""Tools that watch the ops of a block of code."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from nbtensor._base.scopes import Scope, setting
+from nbtensor._base.scopes import Scope
+from nbtensor._core.mode import OBSERVERS, ambient, having
 
 if TYPE_CHECKING:
     from nbtensor._core.node import Node
@@ -31,10 +31,10 @@ class Observer:
         """One of the rules of `node` has run."""
 
 
-_observers: ContextVar[tuple[Observer, ...]] = ContextVar("nbtensor_observers", default=())
-observers = _observers.get
+def observers() -> tuple[Observer, ...]:
+    return ambient()[OBSERVERS]
 
 
 def observed_by(*watching: Observer) -> Scope:
     """Within the block, these are the only observers."""
-    return setting(_observers, watching)
+    return having(OBSERVERS, watching)

@@ -15,6 +15,7 @@ from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.quiet import quiet
 from nbtensor._core import arrow
+from nbtensor._core.mode import TRACE, ambient
 from nbtensor._core.storage import Storage
 from nbtensor._core.targets import placed
 from nbtensor._core.tracing import lifted, tracing
@@ -54,12 +55,18 @@ class TensorState:
         _tensor_class = _tensor_class or cls
 
 
-def wrap(data: Array, device: str = CPU) -> Tensor:
-    """A tensor over an array that nothing else refers to."""
+def untraced(data: Array, device: str = CPU) -> Tensor:
+    """`wrap`, for a caller that has seen that there is no trace."""
     tensor: Tensor = _new(_tensor_class)
     tensor._array, tensor._device, tensor._version = data, device, 0
     tensor._storage = tensor._node = tensor._base = None
-    if (trace := tracing()) is not None:
+    return tensor
+
+
+def wrap(data: Array, device: str = CPU) -> Tensor:
+    """A tensor over an array that nothing else refers to."""
+    tensor = untraced(data, device)
+    if (trace := ambient()[TRACE]) is not None:
         trace.adopt(tensor)
     return tensor
 
@@ -69,8 +76,18 @@ def alias(data: Array, storage: Storage, device: str) -> Tensor:
     tensor: Tensor = _new(_tensor_class)
     tensor._array, tensor._device, tensor._node, tensor._base = data, device, None, None
     tensor._storage, tensor._version = storage, storage.version
-    if (trace := tracing()) is not None:
+    if (trace := ambient()[TRACE]) is not None:
         trace.adopt(tensor)
+    return tensor
+
+
+def untraced_view(x: Tensor, data: Array, recording: bool) -> Tensor:
+    """A tensor over a view of the array of `x`. Unless ops are recorded, it is detached from any graph."""
+    tensor: Tensor = _new(_tensor_class)
+    tensor._array, tensor._device, tensor._node = data, x._device, None
+    tensor._storage = storage = x._storage or storage_of(x)
+    tensor._version = storage.version
+    tensor._base = (x if x._base is None else x._base) if recording or not is_tracked(x) else None
     return tensor
 
 
@@ -97,7 +114,9 @@ def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None
     """
     if isinstance(value, TensorState):
         return value  # type: ignore[return-value]
-    if type(value) is not np.ndarray and _is_sequence(value) and (held := _live_tensor(value)) is not None:
+    if type(value) is np.ndarray:
+        return _sharing(value, value.view(), op, device)
+    if _is_sequence(value) and (held := _live_tensor(value)) is not None:
         return _stacked(value, held, op, dtype)
     if isinstance(value, list | tuple | range | int | float | complex) and not isinstance(value, np.generic):
         try:
@@ -110,12 +129,17 @@ def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None
         from nbtensor._runtime.cuda import exchange
 
         return foreign(exchange.imported(value, op))
-    elif type(value) is not np.ndarray and arrow.is_producer(value):
+    elif arrow.is_producer(value):
         array, borrowed = arrow.as_array(value, op)
     else:
         array, borrowed = np.asarray(value).view(), not isinstance(value, np.generic)
     if array.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
         raise TypeError(f"{op}: cannot make a tensor of numbers from {value!r:.60}")
+    return _sharing(value, array, op, device, borrowed)
+
+
+def _sharing(value: Any, array: Array, op: str, device: str, borrowed: bool = True) -> Tensor:
+    """A tensor over `array`, which shows `value`, and if it is `borrowed` has the same memory."""
     native = dtypes.as_dtype(array.dtype, op)
     if (trace := tracing()) is not None and (borrowed or isinstance(value, np.generic)):
         return trace.borrowed(value if isinstance(value, np.ndarray) else array, native, device)
@@ -144,6 +168,11 @@ def foreign(array: Any) -> Tensor:
 
 def as_tensors(values: Any, op: str, out: Tensor | None = None) -> list[Tensor]:
     """Each of `values` as a tensor. Those that are not yet go to the first that is, or else to `out`."""
+    for value in values:
+        if not isinstance(value, TensorState):
+            break
+    else:
+        return list(values)
     device = device_of(values if out is None else (*values, out))
     return [as_tensor(value, op, device) for value in values]
 

@@ -102,13 +102,13 @@ class Saved:
         self.fingerprint: bytes | None = None
         self.overwritten = False
         self.watch(storage)
-        if (trace := tracing()) is not None:
+        if type(array) is not np.ndarray and (trace := tracing()) is not None:
             trace.adopt(self)
 
     def watch(self, storage: Storage) -> None:
         self.storage = storage
-        storage.saved.append(weakref.ref(self))
-        if len(storage.saved) > storage.room:
+        (others := storage.saved).append(weakref.ref(self))
+        if len(others) > storage.room:
             storage.tidy()
         if storage.exposed:
             self.protect()

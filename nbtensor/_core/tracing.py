@@ -1,39 +1,42 @@
-"""Whether a function is being traced. Each thread and each async task has its own answer."""
+"""Whether a function is being traced."""
 
 from __future__ import annotations
 
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from nbtensor._base.scopes import Scope, setting
+from nbtensor._base.scopes import Scope
+from nbtensor._core.mode import TRACE, ambient, change, having
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
-_trace: ContextVar[Any] = ContextVar("nbtensor_trace", default=None)
-tracing = _trace.get  # gives the `_graph.trace.Trace`, or None
+
+def tracing() -> Any:
+    """The `_graph.trace.Trace`, or None."""
+    return ambient()[TRACE]
 
 
 def traced_by(trace: Any) -> Scope:
-    return setting(_trace, trace)
+    return having(TRACE, trace)
 
 
 def stop_tracing() -> None:
-    _trace.set(None)
+    change(TRACE, None)
 
 
 def tracing_with(*tensors: Tensor) -> Any:
     """The trace, if there is one and it can take all these tensors."""
-    trace = tracing()
+    trace = ambient()[TRACE]
     return trace if trace is not None and trace.takes(tensors) else None
 
 
 def lifted(x: Tensor) -> Tensor:
     """`x`, or under a trace, the tensor that stands for it."""
-    return x if tracing() is None or (trace := tracing_with(x)) is None else trace.lifted(x)
+    trace = ambient()[TRACE]
+    return x if trace is None or not trace.takes((x,)) else trace.lifted(x)
 
 
 def leave_trace(reason: str) -> None:
     """Give every tensor real memory, and go on plainly. `reason` says what the function did, and a remedy."""
-    if (trace := tracing()) is not None:
+    if (trace := ambient()[TRACE]) is not None:
         trace.abandon(reason)

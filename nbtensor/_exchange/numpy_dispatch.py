@@ -41,6 +41,7 @@ _CREATORS: dict[Any, Callable[..., Tensor]] = {  # which come here for the tenso
     np.ones: creation.ones,
     np.zeros: creation.zeros,
 }
+_ARRAYS = (TensorState, np.ndarray)
 _ALWAYS_OURS = ("cbrt", "erf", "erfc", "expit", "expm1", "gammaln", "log1p", "psi")  # of SciPy's ufuncs
 _READ_NO_VALUES = ("empty_like", "ones_like", "zeros_like")
 _HINTS = ("kind", "optimize", "overwrite_input")  # options that do not change the result
@@ -48,22 +49,24 @@ _NOT_OURS = (TypeError, ValueError, IndexError)  # NumPy may take what we do not
 
 
 def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
-    operands = (*inputs, *options.get("out", ()))
-    if any(
-        hasattr(value, "__array_ufunc__") and not isinstance(value, TensorState | np.ndarray)
-        for value in operands
-    ):
-        return NotImplemented
-    if len(options.get("out", ())) == 1:
+    operands = (*inputs, *options.get("out", ())) if options else inputs
+    for value in operands:
+        if not isinstance(value, _ARRAYS) and hasattr(value, "__array_ufunc__"):
+            return NotImplemented
+    if options and len(options.get("out", ())) == 1:
         (options["out"],) = options["out"]
     ours = _table().TABLE.get(ufunc)
     if ours is None and getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc:
         ours = _from_special(ufunc.__name__, inputs, operands)
-    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-    if ours is not None and method == "__call__" and options.keys() <= {"out", "axis"}:
-        with _attempt(x):
+    if ours is not None and method == "__call__" and (not options or options.keys() <= {"out", "axis"}):
+        try:
             return ours(*inputs, **options)
-    elif ours is not None and is_beyond_numpy([operands, *options.values()]):
+        except _NOT_OURS:
+            if is_cuda(x._device):
+                raise
+        ours = None
+    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+    if ours is not None and is_beyond_numpy([operands, *options.values()]):
         with _attempt(x, TypeError):
             given = {key: value for key, value in options.items() if value is not np._NoValue}
             function = inspect.unwrap(ours)  # which must not defer to NumPy for a step that is untracked

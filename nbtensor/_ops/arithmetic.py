@@ -141,11 +141,11 @@ def pow(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor
     >>> nbt.pow([2, 3], 3)
     Tensor([ 8, 27])
     """
-    base = x if type(x) in dtypes.WEAK else as_tensor(x, "pow")
-    floats = isinstance(base, TensorState) and dtypes.is_inexact(base.dtype)
-    if floats and out is None and type(y) in (int, float) and y in _POWERS:
-        return _POWERS[y](base)
-    (base, exponent), loop, _ = POW.bind((base, y))
+    base = x if isinstance(x, TensorState) or type(x) in dtypes.WEAK else as_tensor(x, "pow")
+    if isinstance(base, TensorState) and base._array.dtype.kind in "fVc":
+        is_common = out is None and type(y) in (int, float) and y in _POWERS
+        return _POWERS[y](base) if is_common else POW.binary(x, y, out)
+    (base, exponent), loop = POW.bind((base, y))
     if loop.program.dtype.kind == "i" and exponent.size:
         message = "pow: integers cannot be raised to negative integer powers; convert to a float type"
         check((exponent.min() if exponent.ndim else exponent) < 0, refusal(ValueError, message))

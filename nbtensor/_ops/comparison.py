@@ -36,7 +36,7 @@ def _compare(op: Elementwise, x: Any, y: Any, out: Tensor | None) -> Tensor:
         return op(math.inf if x > 0 else -math.inf, as_tensor(y, op.name), out=out)
 
 
-_EQUAL = _comparison("equal", "==", np.equal)
+EQUAL = _comparison("equal", "==", np.equal)
 
 
 def equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -47,10 +47,10 @@ def equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tens
     >>> nbt.equal([1, 2, 3], 2)
     Tensor([False,  True, False])
     """
-    return _compare(_EQUAL, x, y, out)
+    return _compare(EQUAL, x, y, out)
 
 
-_NOT_EQUAL = _comparison("not_equal", "!=", np.not_equal)
+NOT_EQUAL = _comparison("not_equal", "!=", np.not_equal)
 
 
 def not_equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -61,10 +61,10 @@ def not_equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> 
     >>> nbt.not_equal([1, 2, 3], 2)
     Tensor([ True, False,  True])
     """
-    return _compare(_NOT_EQUAL, x, y, out)
+    return _compare(NOT_EQUAL, x, y, out)
 
 
-_LESS = _comparison("less", "<", np.less)
+LESS = _comparison("less", "<", np.less)
 
 
 def less(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -75,10 +75,10 @@ def less(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tenso
     >>> nbt.less([1, 2, 3], 2)
     Tensor([ True, False, False])
     """
-    return _compare(_LESS, x, y, out)
+    return _compare(LESS, x, y, out)
 
 
-_LESS_EQUAL = _comparison("less_equal", "<=", np.less_equal)
+LESS_EQUAL = _comparison("less_equal", "<=", np.less_equal)
 
 
 def less_equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -89,10 +89,10 @@ def less_equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) ->
     >>> nbt.less_equal([1, 2, 3], 2)
     Tensor([ True,  True, False])
     """
-    return _compare(_LESS_EQUAL, x, y, out)
+    return _compare(LESS_EQUAL, x, y, out)
 
 
-_GREATER = _comparison("greater", ">", np.greater)
+GREATER = _comparison("greater", ">", np.greater)
 
 
 def greater(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -103,10 +103,10 @@ def greater(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Te
     >>> nbt.greater([1, 2, 3], 2)
     Tensor([False, False,  True])
     """
-    return _compare(_GREATER, x, y, out)
+    return _compare(GREATER, x, y, out)
 
 
-_GREATER_EQUAL = _comparison("greater_equal", ">=", np.greater_equal)
+GREATER_EQUAL = _comparison("greater_equal", ">=", np.greater_equal)
 
 
 def greater_equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -117,7 +117,7 @@ def greater_equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None)
     >>> nbt.greater_equal([1, 2, 3], 2)
     Tensor([False,  True,  True])
     """
-    return _compare(_GREATER_EQUAL, x, y, out)
+    return _compare(GREATER_EQUAL, x, y, out)
 
 
 _ISNAN = Elementwise("isnan", "x != x", np.isnan, takes_complex=True)

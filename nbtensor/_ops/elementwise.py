@@ -3,51 +3,26 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nbtensor._base import dtypes, shapes
-from nbtensor._base.devices import CPU, is_cuda
+from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import WEAK, Array, DType, Kind
-from nbtensor._base.quiet import quiet
-from nbtensor._core.apply import apply, noted, record
-from nbtensor._core.grad_mode import is_recording
-from nbtensor._core.observers import observers
+from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive, Rule
 from nbtensor._core.state import TensorState, as_target, as_tensor, device_of, wrap
 from nbtensor._core.targets import kernels_of, placed
-from nbtensor._core.tracing import tracing, tracing_with
-from nbtensor._kernels import cpu
-from nbtensor._kernels.cpu import tuning
+from nbtensor._core.tracing import tracing_with
 from nbtensor._kernels.scalar.program import OPERAND_NAMES, Program, Shortcut, Step
+from nbtensor._ops import eager
+from nbtensor._ops.loop import Loop
 from nbtensor._ops.signatures import Signature, ufunc_signature
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
-
-
-_BOUND_BY_MEMORY = {
-    np.add, np.subtract, np.multiply, np.divide, np.negative, np.absolute, np.square,
-    np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal,
-    np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert,
-}  # fmt: skip
-
-
-@dataclass(frozen=True, slots=True)
-class Loop:
-    """An op for certain dtypes: as a scalar program, and if NumPy gives the same, as a NumPy call."""
-
-    program: Program
-    ufunc: Callable[..., Any] | None
-    hasty: Callable[..., Any] | None
-    compiles: bool  # if not, `ufunc` serves every size
-    fused: dict[Any, Any]  # what `fused_rules` has made of its rules, by position
-    small: dict[str, Any]  # the options of each node whose operands are small, alike, and on the CPU
-    patience: int  # how many times `tuning.small_size` NumPy keeps up for, on operands of one shape
 
 
 class Elementwise:
@@ -82,102 +57,37 @@ class Elementwise:
         )
         self._widens, self._scalar_call, self._hasty = widens, scalar_call, hasty
         self._takes_complex = takes_complex or (isinstance(expression, dict) and "c" in expression)
-        self._loops: dict[tuple[Kind, ...], Loop] = {}
-        self._plain: dict[DType, Loop] = {}  # for operands that all have one dtype
+        self.loops: dict[tuple[Kind | None, ...], Loop] = {}
+        self.unary, self.binary = eager.unary(self), eager.binary(self, lambda x, y, out: self(x, y, out=out))
 
     def __call__(self, *values: Any, out: Tensor | None = None) -> Tensor:
+        """For any operands, in any mode. `unary` and `binary` give the same, and are quicker on the CPU."""
         if out is not None:
             return as_target(out, self.name)._compute(self, values)
-        if tracing() is None and not observers() and (data := self._untracked(values)) is not None:
-            return wrap(data)
-        operands, loop, size = self.bind(values)
-        return apply(self.primitive, *operands, loop=loop, size=size)
+        operands, loop = self.bind(values)
+        return apply(self.primitive, *operands, loop=loop)
 
-    # The next two do the same. They take a short way for tensors of one dtype and shape, where `bind`
-    # would cost more than many a loop.
-
-    def unary(self, x: Any, out: Tensor | None = None) -> Tensor:
-        if out is None is tracing() and isinstance(x, TensorState):
-            a = x._array
-            if loop := self._plain.get(a.dtype):
-                if 0 < a.size < tuning.small_size and a.ndim and loop.ufunc and x._device is CPU:
-                    result, options = wrap(quiet().run(loop.ufunc, a)), loop.small
-                else:
-                    result, options = _computed(loop, x._device, a), {"loop": loop}
-                if x._node is not None and is_recording():
-                    result._node = record(self.primitive, result, (x,), options)  # type: ignore[arg-type]
-                    return result
-                if x._base is None and not observers():
-                    return result
-                return noted(self.primitive, result, (x,), options)  # type: ignore[arg-type]
-        return self(x, out=out)
-
-    def binary(self, x: Any, y: Any, out: Tensor | None = None) -> Tensor:
-        if out is None is tracing() and isinstance(x, TensorState) and isinstance(y, TensorState):
-            a, b, device = x._array, y._array, x._device
-            alike = a.dtype is b.dtype and a.shape == b.shape and device is y._device
-            if alike and (loop := self._plain.get(a.dtype)):
-                if 0 < a.size < tuning.small_size and a.ndim and loop.ufunc and device is CPU:
-                    result, options = wrap(quiet().run(loop.ufunc, a, b)), loop.small
-                else:
-                    result, options = _computed(loop, device, a, b), {"loop": loop}
-                if (x._node is not None or y._node is not None) and is_recording():
-                    result._node = record(self.primitive, result, (x, y), options)  # type: ignore[arg-type]
-                    return result
-                if x._base is y._base is None and not observers():
-                    return result
-                return noted(self.primitive, result, (x, y), options)  # type: ignore[arg-type]
-        return self(x, y, out=out)
-
-    def _untracked(self, values: tuple[Any, ...]) -> Array | None:
-        """The result for Python numbers and untracked tensors on the CPU, whose loop is known. Else None."""
+    def bind(self, values: Sequence[Any], out: Tensor | None = None) -> tuple[list[Tensor], Loop]:
+        """The operands as tensors, and the loop for their dtypes."""
         kinds: list[Kind] = []
-        arrays, sizes = [], set()
-        for value in values:
-            if isinstance(value, TensorState):
-                if value._device is not CPU or value._node or (value._base is not None and value._base._node):
-                    return None
-                value = value._array
-                kinds.append(value.dtype)
-                sizes.add(value.shape)
-            else:
-                kinds.append(type(value))
-            arrays.append(value)
-        loop = self._loops.get(tuple(kinds))
-        if loop is None or not loop.compiles or not sizes:
-            return None
-        for k, kind in enumerate(kinds):
-            if type(kind) is type:
-                arrays[k] = _scalar(arrays[k], loop.program.inputs[k], self.name)
-        if len(sizes) == 1:
-            size = math.prod(sizes.pop()) // loop.patience
-        else:
-            size = math.prod(shapes.broadcast(self.name, *[a.shape for a in arrays]))
-        return cpu.elementwise.compute(loop.program, loop.ufunc, arrays, size)
-
-    def bind(self, values: Sequence[Any], out: Tensor | None = None) -> tuple[list[Tensor], Loop, int]:
-        """The operands as tensors, the loop for their dtypes, and the size that decides how it is run."""
-        kinds: list[Kind] = []
-        operands, sizes = list(values), set()
+        operands, device = list(values), device_of(values if out is None else (*values, out))
         for k, value in enumerate(values):
             if type(value) in WEAK:
                 kinds.append(type(value))
                 continue
             if not isinstance(value, TensorState):
-                operands[k] = value = as_tensor(value, self.name, device_of((*values, out)))
-            kinds.append(value.dtype)
-            sizes.add(value.shape)
-        loop = self._loops.get(tuple(kinds)) or self._resolve(tuple(kinds))
+                operands[k] = value = as_tensor(value, self.name, device)
+            kinds.append(value._array.dtype)
+        loop = self.loops.get(tuple(kinds)) or self._resolve(tuple(kinds))
         for k, kind in enumerate(kinds):
             if type(kind) is type:
-                device = device_of((*operands, out))
-                number = _scalar(values[k], loop.program.inputs[k], self.name)
-                operands[k] = wrap(placed(number, device), device)
+                device = device_of((*operands, out))  # an operand may have been another library's, on a GPU
+                operands[k] = wrap(placed(loop.number(k, values[k]), device), device)
         if not loop.compiles and is_cuda(device_of(operands)):
             what = " of complex numbers" * (self.expression is not None)
             kernels_of(device_of(operands)).operands.unsupported(self.name + what)
-        shape = sizes.pop() if len(sizes) == 1 else shapes.broadcast(self.name, *[x.shape for x in operands])
-        return operands, loop, math.prod(shape) if loop.compiles else -1
+        shapes.broadcast(self.name, *[x._array.shape for x in operands])
+        return operands, loop
 
     def _resolve(self, kinds: tuple[Kind, ...]) -> Loop:
         given = tuple(map(np.dtype, kinds)) if all(isinstance(kind, type) for kind in kinds) else kinds
@@ -200,14 +110,7 @@ class Elementwise:
         if ufunc is not None and inputs != working:
             ufunc = functools.partial(_converting, ufunc, working, dtype)
         hasty = self._hasty if self._hasty and inputs == working else ufunc
-        plain = isinstance(ufunc, np.ufunc) and ufunc in _BOUND_BY_MEMORY
-        patience = tuning.patience(working[0]) if plain else 1
-        loop = self._loops[kinds] = Loop(Program(inputs, (step,)), ufunc, hasty, compiles, {}, {}, patience)
-        loop.small["loop"] = loop
-        turns_complex = dtype.kind == "c" != inputs[0].kind  # then the walk must take a cotangent's real part
-        if compiles and all(kind is inputs[0] for kind in kinds) and not turns_complex:
-            self._plain[inputs[0]] = loop
-        return loop
+        return self.loops.setdefault(kinds, Loop(self.name, Program(inputs, (step,)), ufunc, hasty, compiles))
 
     def _expression_for(self, working: Sequence[DType]) -> str:
         if not self._takes_complex and any(dtype.kind == "c" for dtype in working):
@@ -228,22 +131,15 @@ def evaluated(program: Program, *operands: Tensor) -> Tensor:
     return wrap(kernels_of(device).elementwise.evaluate(program, [x._array for x in operands]), device)
 
 
-def _computed(loop: Loop, device: str, *arrays: Array) -> Tensor:
-    """For arrays of one shape."""
-    size = arrays[0].size // loop.patience
-    return wrap(kernels_of(device).elementwise.compute(loop.program, loop.ufunc, arrays, size), device)
+def _forward(kernels: Any, *arrays: Array, loop: Loop) -> Array:
+    return loop.compute(kernels, *arrays)
 
 
-def _forward(kernels: Any, *arrays: Array, loop: Loop, size: int | None = None) -> Array:
-    size = arrays[0].size if size is None else size
-    return kernels.elementwise.compute(loop.program, loop.ufunc, arrays, size)
-
-
-def _shape(*arrays: Array, loop: Loop, size: int | None = None) -> tuple[shapes.Shape, DType]:
+def _shape(*arrays: Array, loop: Loop) -> tuple[shapes.Shape, DType]:
     return shapes.broadcast("elementwise", *[x.shape for x in arrays]), loop.program.dtype
 
 
-def _lowered(trace: Any, *operands: Tensor, loop: Loop, size: int | None = None) -> Tensor | None:
+def _lowered(trace: Any, *operands: Tensor, loop: Loop) -> Tensor | None:
     return trace.map(loop.program.steps[0], operands, loop.ufunc) if loop.compiles else None
 
 
@@ -254,10 +150,3 @@ def _converting(ufunc: Callable[..., Any], working: Sequence[DType], dtype: DTyp
     ]
     found = ufunc(*converted)
     return found.astype(dtype, copy=False) if getattr(found, "ndim", 0) else np.asarray(found, dtype)
-
-
-def _scalar(value: float, dtype: DType, op: str) -> Array:
-    try:
-        return quiet().run(np.array, value, dtype)
-    except OverflowError:
-        raise OverflowError(f"{op}: {value} does not fit {dtype}; convert the tensor with astype") from None

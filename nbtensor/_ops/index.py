@@ -40,8 +40,7 @@ def _gathered_again(g: Tensor, indices: list[Tensor], axis: int) -> Tensor:
     return apply(GATHER, g, *rechecked(indices, g.shape, axis), axis=axis)
 
 
-_PLAIN_BOUNDS = {int, type(None)}
-_SLICE = narrowing("getitem", lambda _, x, *, key: x[key])
+SLICE = narrowing("getitem", lambda _, x, *, key: x[key])
 GATHER = Primitive(
     "getitem",
     lambda kernels, x, *indices, axis: kernels.index.gather(x, axis, indices),
@@ -87,7 +86,7 @@ class Selected:
         plain = [item._array if isinstance(item, TensorState) else item for item in items]
         selection = indexing.parse(plain, x.shape, op)
         try:
-            self.view = apply(_SLICE, x, key=selection.view)
+            self.view = apply(SLICE, x, key=selection.view)
         except (TypeError, ValueError) as error:  # of a slice's own fields
             raise type(error)(f"{op}: {error}") from None
         self.axis, self._named = selection.axis, [pick.axis for pick in selection.picks]
@@ -126,21 +125,14 @@ class Selected:
 
 
 def _plain_view(x: Tensor, key: Any) -> Tensor | None:
-    """The short way for a key with no arrays. NumPy checks it, and the long way names any fault."""
+    """A key with no arrays need not be parsed. The array checks it, and parsing then names any fault."""
     items = key if type(key) is tuple else (key,)
-    for item in items:
-        if type(item) is not slice:
-            plain = type(item) is int or item is None or item is ...
-        else:
-            plain = {type(item.start), type(item.stop), type(item.step)} <= _PLAIN_BOUNDS
-        if not plain:
-            return None
-    if x._device is CPU and tracing() is None:
-        try:
-            return apply(_SLICE, x, key=items if ... in items else (*items, ...))
-        except (IndexError, OverflowError, TypeError, ValueError):
-            pass
-    return None
+    if x._device is not CPU or not indexing.is_constant(items):
+        return None
+    try:
+        return apply(SLICE, x, key=items if ... in items else (*items, ...))
+    except indexing.FAULTS:
+        return None
 
 
 def _is_one_pick(key: Tensor, x: Tensor) -> bool:
@@ -150,9 +142,7 @@ def _is_one_pick(key: Tensor, x: Tensor) -> bool:
 
 
 def getitem(x: Tensor, key: Any, /) -> Tensor:
-    """Index as NumPy does. Integers and slices give views; integer arrays and masks give copies."""
-    if type(key) is int and (shape := x.shape) and -shape[0] <= key < shape[0]:
-        return apply(_SLICE, x, key=(key, ...))
+    """`x[key]`, for any key and in any mode."""
     selected = Selected(x, key, "getitem")
     if not selected.picks:
         return selected.view

@@ -96,7 +96,9 @@ def transpose(x: TensorLike, /, axes: Sequence[int] | None = None) -> Tensor:
     (4, 3, 2)
     """
     x = as_tensor(x, "transpose")
-    return permute_dims(x, range(x.ndim)[::-1] if axes is None else axes)
+    return (
+        apply(_PERMUTE, x, axes=tuple(range(x._array.ndim)[::-1])) if axes is None else permute_dims(x, axes)
+    )
 
 
 def matrix_transpose(x: TensorLike, /) -> Tensor:

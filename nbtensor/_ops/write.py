@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
-    """Assign as NumPy does. Where an index repeats, the last value wins."""
+    """`x[key] = value`, for any key and in any mode."""
     selected = Selected(x, key, "setitem")
     target, axis = selected.view, selected.axis
     source = as_tensor(value, "setitem", x.device, x.dtype)
@@ -102,12 +102,12 @@ def _assign(target: Tensor, source: Tensor, recorded: bool) -> None:
 
 def compute_into(out: Tensor, op: Elementwise, values: Sequence[Any]) -> Tensor:
     """`op` with `out=`, and so the in-place operators."""
-    operands, loop, size = op.bind(values, out)
-    shape = shapes.broadcast(op.name, *[x.shape for x in operands])
+    operands, loop = op.bind(values, out)
+    shape = shapes.broadcast(op.name, *[x._array.shape for x in operands])
     _check_fit(shape, loop.program.dtype, out, op.name)
     recorded = _admit(out, operands, op.name)
     if recorded or observers() or tracing() or shapes.may_overlap_itself(out._array) or shape != out.shape:
-        _assign(out, apply(op.primitive, *operands, loop=loop, size=size), recorded)
+        _assign(out, apply(op.primitive, *operands, loop=loop), recorded)
     else:
         program = loop.program
         if program.dtype != out.dtype:
@@ -116,7 +116,7 @@ def compute_into(out: Tensor, op: Elementwise, values: Sequence[Any]) -> Tensor:
         _write(
             out,
             lambda: kernels_for(out.device).elementwise.compute(
-                program, loop.ufunc, arrays, size, out._array
+                program, loop.ufunc, arrays, loop.effort(arrays), out._array
             ),
         )
     return out

@@ -1,0 +1,44 @@
+"""The ambient state that an op must heed, which one look-up gives. Each thread and async task has its own."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable
+from contextvars import ContextVar, Token
+from typing import Any, TypeAlias
+
+from nbtensor._base.scopes import Scope
+
+Mode: TypeAlias = tuple[Any, tuple[Any, ...], bool]
+"""The trace or None, the observers, and whether ops are recorded. A plain tuple is the quickest to unpack."""
+
+TRACE, OBSERVERS, RECORDING = range(3)
+
+_mode: ContextVar[Mode] = ContextVar("nbtensor_mode", default=(None, (), True))
+ambient: Callable[[], Mode] = _mode.get
+
+_modes = iter(ambient, None)  # each item is the mode at that moment
+
+# From two modes laid end to end, each makes the first with one field of the second.
+_TAKING = [operator.itemgetter(*[k + 3 * (k == field) for k in range(3)]) for field in range(3)]
+
+
+def having(field: int, value: Any) -> Scope:
+    """The scope in which one field has `value`.
+
+    Leaving it restores that field alone, since a generator can leave its scopes out of turn.
+    """
+    tokens: list[Token[Mode]] = []
+    entered = map(operator.add, _modes, itertools.repeat((value,) * 3))
+    restored = map(operator.itemgetter(1), zip(map(_mode.reset, iter(tokens.pop, None)), _modes, strict=True))
+    left = map(operator.add, _modes, restored)
+    return Scope(
+        map(tokens.append, map(_mode.set, map(_TAKING[field], entered))),
+        map(_mode.set, map(_TAKING[field], left)),
+    )
+
+
+def change(field: int, value: Any) -> None:
+    """Give one field `value` until its scope ends."""
+    _mode.set(_TAKING[field](ambient() + (value,) * 3))

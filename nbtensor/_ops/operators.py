@@ -1,0 +1,41 @@
+"""Python's operators, made from the functions that they stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from nbtensor._core.state import TensorLike, TensorState
+from nbtensor._ops import eager
+from nbtensor._ops.elementwise import Elementwise
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+Operator: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
+
+_OPERANDS = (TensorState, int, float, complex, np.ndarray, np.generic, list, tuple, range)
+
+
+def forward(function: Callable[..., Any], op: Elementwise | None = None) -> Callable[..., Any]:
+    """It lets a foreign type on the other side have its turn. `op` is the record behind `function`."""
+
+    def general(x: Tensor, y: Any, _: None = None) -> Any:
+        return function(x, y) if isinstance(y, _OPERANDS) else NotImplemented
+
+    return general if op is None else eager.binary(op, general)
+
+
+def reflected(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, y: function(y, x) if isinstance(y, _OPERANDS) else NotImplemented
+
+
+def operators(
+    function: Callable[..., Tensor], op: Elementwise | None = None
+) -> tuple[Operator, Operator, Operator]:
+    """The forward, reflected and in-place forms."""
+    if op is None:
+        return forward(function), reflected(function), lambda x, y: function(x, y, out=x)
+    return forward(function, op), reflected(op.binary), eager.in_place(op, function)

@@ -1,0 +1,161 @@
+"""`x[key]` and `x[key] = value`.
+
+On the CPU, when no trace or observer watches, NumPy itself takes the common keys. Any other, and whatever
+NumPy refuses, goes to the general function, which parses the key and names the fault.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbtensor._base import indexing, shapes
+from nbtensor._base.devices import CPU
+from nbtensor._base.dtypes import WEAK, Array
+from nbtensor._base.indexing import BASIC, FAULTS
+from nbtensor._base.quiet import quiet
+from nbtensor._core.apply import node_for
+from nbtensor._core.mode import ambient
+from nbtensor._core.state import TensorLike, TensorState, storage_of, untraced, untraced_view
+from nbtensor._kernels import cpu
+from nbtensor._kernels.cpu import tuning
+from nbtensor._ops import index, write
+from nbtensor._ops.history import same_elements
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+_REST = (...,)  # which makes even a single element a view
+_PLAIN = BASIC - {type(...)}
+
+
+def getitem(x: Tensor, key: Any, /) -> Tensor:
+    """Index as NumPy does. Integers and slices give views; integer arrays and masks give copies."""
+    trace, watching, recording = ambient()
+    if not (trace or watching) and x._device is CPU:
+        items = key if type(key) is tuple else (key,)
+        for item in items:
+            if type(item) not in _PLAIN:
+                basic = items if item is ... and BASIC.issuperset(map(type, items)) else None
+                break
+        else:
+            basic = items + _REST
+        may_track = recording and (x._node is not None or (x._base is not None and x._base._node is not None))
+        try:
+            if basic is None:
+                if not may_track and (data := _picked(x._array, items)) is not None:
+                    return untraced(data)
+            elif not may_track:
+                return untraced_view(x, x._array[basic], recording)
+            elif indexing.is_constant(basic):
+                view = untraced_view(x, x._array[basic], True)
+                view._node = node_for(index.SLICE, view, (x,), {"key": basic})
+                return view
+        except FAULTS:
+            pass
+    return index.getitem(x, key)
+
+
+def _picked(a: Array, items: tuple[Any, ...]) -> Array | None:
+    """The copy that one small index or mask gives, or that 0-d indices give among basic items. Else None."""
+    key: Any = []
+    for item in items:
+        if type(item) in _PLAIN:
+            key.append(item)
+        elif not isinstance(item, TensorState) or item._device is not CPU:
+            return None
+        elif (pick := item._array).ndim:
+            if (kind := pick.dtype.kind) == "b":
+                is_small = pick.shape == a.shape and a.size < tuning.small_size
+            else:  # NumPy would take a huge unsigned index for a negative one
+                is_small = kind == "i" and pick.size * a.size < tuning.small_size * len(a)
+            return a[pick] if is_small and len(items) == 1 else None
+        elif pick.dtype.kind in "iu":
+            key.append(int(pick))
+        else:
+            return None
+    view = a[*key, ...]
+    return view.copy() if view.size < tuning.small_size else None
+
+
+def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
+    """Assign as NumPy does. Where an index repeats, the last value wins."""
+    trace, watching, _ = ambient()
+    source: Any = value
+    other: Any = value if isinstance(value, TensorState) else x
+    storage = x._storage or storage_of(x)
+    if not (
+        trace
+        or watching
+        or not (x._device is CPU is other._device and x._node is None is other._node)
+        or (x._base is not None and x._base._node is not None)
+        or (other._base is not None and other._base._node is not None)
+        or storage.saved  # which may be told of a write only once that has been checked
+    ):
+        a = x._array
+        items = key if type(key) is tuple else (key,)
+        for item in items:
+            if type(item) not in _PLAIN:
+                basic = items if item is ... and BASIC.issuperset(map(type, items)) else None
+                break
+        else:
+            basic = items + _REST
+        storage.version += 1
+        try:
+            source = source._array if other is value else _number(value, a.dtype)
+            if source is None:
+                pass
+            elif basic is None:
+                if _masked(a, key, source):
+                    return
+            elif (
+                (target := a[basic]).size < tuning.small_size
+                and source.dtype is a.dtype
+                and (not source.ndim or other._storage is None or source.strides == target.strides)
+            ):  # NumPy can be wrong where lines with unequal strides overlap
+                target[...] = source
+                return
+            elif _assigned(target, source, other._storage is not None):
+                return
+        except FAULTS:
+            pass
+        storage.version -= 1
+    write.setitem(x, key, value)
+
+
+def _number(value: Any, dtype: np.dtype[Any]) -> Array | None:
+    if type(value) in WEAK:
+        return quiet().run(np.array, value, dtype)
+    return np.asarray(value) if type(value) is dtype.type else None
+
+
+def _assigned(target: Array, source: Array, may_overlap: bool) -> bool:
+    """`target[...] = source`, unless that needs a copy or is at fault."""
+    if not target.flags.writeable or source.dtype.kind == "c" != target.dtype.kind:
+        return False
+    if source.shape != target.shape and not shapes.broadcasts_to(source.shape, target.shape):
+        return False
+    if may_overlap and np.may_share_memory(source, target):
+        if target.size >= tuning.small_size:
+            return same_elements(source, target)  # as at the end of `x[i] += y`
+        source = source.copy()
+    cpu.elementwise.assign(target, source)
+    return True
+
+
+def _masked(a: Array, key: Any, source: Array) -> bool:
+    """`a[key] = source` for a mask of the whole, unless a kernel would be quicker or something overlaps."""
+    if not isinstance(key, TensorState) or key._device is not CPU or source.dtype is not a.dtype:
+        return False
+    mask = key._array
+    if (
+        mask.dtype.kind != "b"
+        or mask.shape != a.shape
+        or not (source.ndim == 1 or a.size < tuning.small_size)
+    ):
+        return False
+    if np.may_share_memory(a, source) or np.may_share_memory(a, mask):
+        return False
+    a[mask] = source
+    return True
