@@ -5,18 +5,33 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from nbtensor._base import shapes
+import numpy as np
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
-from nbtensor._core.state import TensorLike, as_tensors
+from nbtensor._core.apply import apply
+from nbtensor._core.primitive import Primitive
+from nbtensor._core.state import TensorLike, TensorState, as_tensors
+from nbtensor._kernels.cpu import tuning
+from nbtensor._ops.chain import chain
+from nbtensor._ops.contraction import PRODUCTS
 from nbtensor._ops.float_parts import conj
 from nbtensor._ops.join import stack, unstack
-from nbtensor._ops.matmul import matmul
+from nbtensor._ops.matmul import BY_RANKS, matmul
 from nbtensor._ops.views import moveaxis
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
+
+
+_DOT = PRODUCTS["k", "k"]
+
+
+def _pair(x: Any, y: Any, op: str) -> Sequence[Tensor]:
+    return (x, y) if isinstance(x, TensorState) and isinstance(y, TensorState) else as_tensors((x, y), op)  # type: ignore[return-value]
 
 
 def tensordot(x: TensorLike, y: TensorLike, /, axes: int | Sequence[int | Sequence[int]] = 2) -> Tensor:
@@ -59,10 +74,25 @@ def dot(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.dot([1, 2], [3, 4])
     Tensor(11)
     """
-    x, y = as_tensors((x, y), "dot")
-    if not x.ndim or not y.ndim:
+    x, y = _pair(x, y, "dot")
+    left, right = x._array.shape, y._array.shape
+    if not left or not right:
         return x * y
+    if len(left) <= 2 >= len(right) and left[-1] == right[0]:
+        return apply(BY_RANKS[len(left) - 1][len(right) - 1], x, y)
     return _contracted(x, y, (x.ndim - 1,), (max(0, y.ndim - 2),), "dot")
+
+
+_OUTER = (
+    Primitive(  # of small vectors on the host. Its rules are those of `multiply`, where zero wins over NaN
+        "outer",
+        lambda _, x, y: quiet().run(np.multiply, x[:, None], y),
+        lambda g, y: chain(g, y).sum(1),
+        lambda g, x: chain(g, x[:, None]),
+        shape=lambda x, y: ((x.size, y.size), dtypes.promoted(x.dtype, y.dtype)),
+        lowering=lambda _, x, y: x[:, None] * y,
+    )
+)
 
 
 def outer(x: TensorLike, y: TensorLike, /) -> Tensor:
@@ -74,7 +104,11 @@ def outer(x: TensorLike, y: TensorLike, /) -> Tensor:
     Tensor([[10, 20],
             [20, 40]])
     """
-    x, y = as_tensors((x, y), "outer")
+    x, y = _pair(x, y, "outer")
+    a, b = x._array, y._array
+    is_small = type(a) is np.ndarray and 0 < a.size * b.size < tuning.small_size
+    if is_small and a.ndim == b.ndim == 1 and a.itemsize > 2 < b.itemsize:
+        return apply(_OUTER, x, y)
     return x.reshape(x.size, 1) * y.reshape(y.size)
 
 
@@ -86,8 +120,13 @@ def inner(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.inner([[1, 2], [3, 4]], [1, 10])
     Tensor([21, 43])
     """
-    x, y = as_tensors((x, y), "inner")
-    return _contracted(x, y, (x.ndim - 1,), (y.ndim - 1,), "inner") if x.ndim and y.ndim else x * y
+    x, y = _pair(x, y, "inner")
+    left, right = x._array.shape, y._array.shape
+    if not left or not right:
+        return x * y
+    if len(left) <= 2 >= len(right) and left[-1] == right[-1]:
+        return apply(PRODUCTS["ik"[-len(left) :], "jk"[-len(right) :]], x, y)
+    return _contracted(x, y, (x.ndim - 1,), (y.ndim - 1,), "inner")
 
 
 def vdot(x: TensorLike, y: TensorLike, /) -> Tensor:
@@ -98,8 +137,10 @@ def vdot(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.vdot([[1, 2], [3, 4]], [[1, 1], [0, 1]])
     Tensor(7)
     """
-    x, y = as_tensors((x, y), "vdot")
-    return vecdot(*_vectors(x.reshape(-1), y.reshape(-1), 0, "vdot"))
+    x, y = _pair(x, y, "vdot")
+    if x._array.ndim != 1 or x._array.shape != y._array.shape:
+        x, y = _vectors(x.reshape(-1), y.reshape(-1), 0, "vdot")
+    return apply(_DOT, conj(x) if x._array.dtype.kind == "c" else x, y)
 
 
 def kron(x: TensorLike, y: TensorLike, /) -> Tensor:
@@ -125,8 +166,11 @@ def vecdot(x: TensorLike, y: TensorLike, /, *, axis: int = -1) -> Tensor:
     >>> nbt.vecdot([[1, 2], [3, 4]], [1, 1])
     Tensor([3, 7])
     """
-    x, y = _vectors(x, y, axis, "vecdot")
-    return matmul((conj(x) if x.dtype.kind == "c" else x)[..., None, :], y[..., None])[..., 0, 0]
+    x, y = _pair(x, y, "vecdot")
+    shape = x._array.shape
+    if not (type(axis) is int and axis == -1 and shape and y._array.shape in (shape, shape[-1:])):
+        x, y = _vectors(x, y, axis, "vecdot")
+    return apply(_DOT, conj(x) if x._array.dtype.kind == "c" else x, y)
 
 
 def cross(x: TensorLike, y: TensorLike, /, *, axis: int = -1) -> Tensor:

@@ -157,3 +157,26 @@ def test_a_product_of_halves_is_rounded_only_after_its_bias(transform):
         nbt.full(shape, value, nbt.float16) for shape, value in [((4, 64), 32), ((8, 64), 32), (8, -1024)]
     )
     assert_same(transform(functional.linear)(x, w, bias), np.full((4, 8), 64512, np.float16))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128", "int64", "bool"])
+@pytest.mark.parametrize("name", ["matmul", "dot", "inner", "vdot", "outer"])
+def test_small_operands_may_be_strided_reversed_or_empty(name, dtype):
+    square = integers(6, 6, dtype=dtype) * (1 + 2j if dtype == "complex128" else True)
+    for n in (0, 1, 3):
+        vectors = [square[1, :n], square[:n, 2], square[3, ::-2][:n], np.broadcast_to(square[0, 0], n)]
+        matrices = [square[:n, :n], square[:n, :n].T, square[::-2, ::2][:n, :n]]
+        for a, b in itertools.product(vectors + matrices * (name != "vdot"), repeat=2):
+            assert_same(getattr(nbt, name)(a, b), getattr(np, name)(a, b))
+
+
+@pytest.mark.filterwarnings("error")
+def test_small_products_are_quiet_and_skip_no_zero():
+    for left, right in [((1,), (1,)), ((1,), (1, 3)), ((3, 1), (1, 1)), ((2,), (2, 3)), ((3, 2), (2,))]:
+        assert nbt.isnan(nbt.zeros(left) @ nbt.full(right, np.inf)).all()
+        assert nbt.isnan(nbt.full(left, np.inf) @ nbt.zeros(right)).all()
+        assert nbt.isinf(nbt.full(left, 1e300) @ nbt.full(right, 1e300)).all()
+
+
+def test_an_unused_part_of_an_outer_product_leaks_no_nan():
+    assert_same(nbt.grad(lambda x: nbt.outer(x, [np.inf, 2.0])[:, 1].sum())(nbt.ones(2)), [2.0, 2.0])

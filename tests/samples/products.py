@@ -28,6 +28,11 @@ def pairs(*cases, **options):
     return lambda make: [Call(make(*a), make(*b), *rest, **options) for a, b, *rest in cases]
 
 
+def vectors(make):
+    along_rows = pairs(((2, 3, 4), (4,)), ((4,), (3, 4)), ((3, 4), (3, 4)))
+    return pairs(((3, 4), (3, 1)), ((2, 3, 4), (3, 4)), axis=-2)(make) + along_rows(make)
+
+
 def sums(make):
     return [Call(subscripts, *(make(*shape) for shape in shapes)) for subscripts, *shapes in SUMS]
 
@@ -36,7 +41,9 @@ ROWS = [
     Row(
         nbt.dot,
         np.dot,
-        pairs(((4,), (4,)), ((), (3,)), ((2, 3, 4), (4,)), ((2, 4), (3, 4, 5))),
+        pairs(
+            ((4,), (4,)), ((4,), (4, 3)), ((2, 4), (4,)), ((), (3,)), ((2, 3, 4), (4,)), ((2, 4), (3, 4, 5))
+        ),
         KINDS,
         bad=UNEQUAL,
     ),
@@ -48,7 +55,7 @@ ROWS = [
         KINDS,
         bad=[*UNEQUAL, (ValueError, Call([1], [1], 2))],
     ),
-    Row(nbt.vecdot, np.vecdot, pairs(((3, 4), (3, 1)), ((2, 3, 4), (3, 4)), axis=-2), KINDS, bad=UNEQUAL),
+    Row(nbt.vecdot, np.vecdot, vectors, KINDS, bad=UNEQUAL),
     Row(
         nbt.linalg.cross,
         np.linalg.cross,
