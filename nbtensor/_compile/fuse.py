@@ -196,6 +196,7 @@ class Fused(Generic[Parameters, Result]):
             try:
                 with _watching(trace, guards.fallbacks, ran := set[types.CodeType]()):
                     result = self._run(arguments, options)
+                trace.pick_selections()
                 trace.abandon_if_too_long(_start_of(self._function))
                 if not trace.is_abandoned:
                     escaped, changed = self._effects(guards, trace, arguments, options)
@@ -274,7 +275,9 @@ def _catch_up(tensors: Sequence[Tensor]) -> None:
             node_of(x)
 
 
-def _watching(trace: Trace, codes: set[types.CodeType], ran: set[types.CodeType]) -> contextlib.AbstractContextManager[Any]:
+def _watching(
+    trace: Trace, codes: set[types.CodeType], ran: set[types.CodeType]
+) -> contextlib.AbstractContextManager[Any]:
     """Within the block, those of `codes` that run are added to `ran`, for as long as the trace lasts."""
 
     def watch(frame: types.FrameType, *_: Any) -> None:

@@ -73,7 +73,12 @@ class _Interpreter:
         for x, inputs in self._steps:
             if x.kind is Kind.WRITE:
                 self._arrays[x] = target = self._taken(inputs[0])
-                store(x.detail, x.device, viewed(target, x.detail.window, x.dtype), *map(self._array, inputs[1:]))
+                store(
+                    x.detail,
+                    x.device,
+                    viewed(target, x.detail.window, x.dtype),
+                    *map(self._array, inputs[1:]),
+                )
                 inputs = inputs[1:]
             else:
                 self._arrays[x] = _value(x, [*map(self._array, inputs)])
@@ -158,7 +163,9 @@ def _compiled(x: Symbol, arrays: Sequence[Array]) -> Any:
         sources.append(Source(array, array, Window.whole(source.shape), symbol, (0, 0)))
     results = [own := graph.rebuilt(x, [source.symbol for source in sources])]
     if (loop := loop_of(x)) is not None:
-        results = [graph.new(Kind.RESULT, y.shape, y.dtype, y.device, [own], k) for k, y in enumerate(loop.nexts)]
+        results = [
+            graph.new(Kind.RESULT, y.shape, y.dtype, y.device, [own], k) for k, y in enumerate(loop.nexts)
+        ]
     program = Program(graph, sources, results, [])
     found = program.run(*[sources[k].array for k in program.inputs])
     return found if loop else found[0]

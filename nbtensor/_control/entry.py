@@ -21,6 +21,8 @@ NUMBERS = (bool, int, float, complex)
 
 def traced(op: str, function: Callable[..., Any], user: Any, *arguments: Any) -> Any:
     """`function(user, *arguments)`, in the trace that is active, or else as a fused function of its own."""
+    if (trace := tracing()) is not None:
+        trace.pick_selections()
     if tracing_with(*[x for x in leaves_of(arguments) if isinstance(x, Tensor)]) is not None:
         return function(user, *arguments)
     code: Any = user.__code__ if hasattr(user, "__code__") else type(user)

@@ -13,7 +13,7 @@ from nbtensor._compile.fuse import Fused
 from nbtensor._core.apply import check, node_of, refusal
 from nbtensor._core.node import ancestry, next_number
 from nbtensor._core.state import as_tensor, device_of
-from nbtensor._core.tracing import lifted, tracing_with
+from nbtensor._core.tracing import lifted, tracing, tracing_with
 from nbtensor._frontend.elementwise_frame import ElementwiseFrame
 from nbtensor._frontend.numbers import Numbers
 from nbtensor._frontend.source import source_of
@@ -47,9 +47,9 @@ class ScalarFunction(Fused[..., Any]):
             as_tensor(x, name, device, real if type(x) is float else None) if type(x) in dtypes.WEAK else x
             for x in given
         ]
-        tracing_with(
-            *[x for x in given if isinstance(x, Tensor)]
-        )  # which may abandon a trace, and so comes first
+        if (trace := tracing()) is not None:  # these may abandon it, and so come first
+            trace.pick_selections()
+            tracing_with(*[x for x in given if isinstance(x, Tensor)])
         return self._call(given[: len(arguments)], dict(zip(options, given[len(arguments) :], strict=True)))
 
     def _run(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:

@@ -33,9 +33,9 @@ from nbtensor._core.state import alias, is_tracked, storage_of, wrap
 from nbtensor._core.storage import Saved, Storage
 from nbtensor._core.targets import kernels_of, on_host
 from nbtensor._core.tracing import stop_tracing, traced_by
-from nbtensor._graph import products
+from nbtensor._graph import products, selections, untracked
 from nbtensor._graph.abstract import ESCAPED, AbstractArray, Buffer, Source, is_abstract
-from nbtensor._graph.builder import Builder
+from nbtensor._graph.builder import FOLDED, Builder
 from nbtensor._graph.growth import Growth
 from nbtensor._graph.handlers import is_within_try
 from nbtensor._graph.sources import Sources
@@ -86,7 +86,11 @@ class Trace:
     """
 
     def __init__(
-        self, sources: Sources, run: Callable[[Trace, list[Symbol], bool], list[Array]], strict: bool = False, most: float = math.inf
+        self,
+        sources: Sources,
+        run: Callable[[Trace, list[Symbol], bool], list[Array]],
+        strict: bool = False,
+        most: float = math.inf,
     ) -> None:
         self.graph, self.sources, self._run, self._strict = Builder(), sources, run, strict
         self.first_node = next_number()
@@ -95,6 +99,7 @@ class Trace:
         self.walks_graph = False  # with `backward` or `gradient`, which can see past the arguments
         self.undos: list[Callable[[], Any]] = []  # for `roll_back`
         self._holders: list[weakref.ref[Any]] = []  # the tensors and saved values with abstract arrays
+        self.selections = weakref.WeakValueDictionary[int, Any]()  # by id
         self.caller: FrameType | None = None  # which calls the function
         self._is_lowering, self._growth = False, Growth(most)
         sources.trace = self
@@ -195,6 +200,12 @@ class Trace:
     def symbol_of(self, x: Tensor) -> Symbol:
         return self.read(self.lifted(x)._array)  # type: ignore[arg-type]
 
+    def pick_selections(self) -> None:
+        """Give each living `x[mask]` its array now, since the trace could not be abandoned for that later."""
+        while self.selections:
+            if type(x := self.selections.popitem()[1]) is selections.Selection:
+                x.pick()
+
     def known(self, array: Any) -> Array | None:
         """Its values, if they come from constants and captured NumPy arrays alone. Those are then guarded."""
         if type(array) is not AbstractArray or self.is_abandoned:
@@ -216,7 +227,12 @@ class Trace:
         self.abandon(_STEERS, [array] if type(array) is AbstractArray else [])
         return array.real_array() if type(array) is AbstractArray else array
 
-    # Ops
+    # Ops. The first four give None or False for what they leave to the general way.
+
+    getitem = untracked.getitem
+    setitem = untracked.setitem
+    elementwise = untracked.elementwise
+    reduced = selections.reduced
 
     def apply(self, primitive: Primitive, given: Sequence[Tensor], options: dict[str, Any]) -> Any:
         """For tensors that it `takes`."""
@@ -270,7 +286,7 @@ class Trace:
         self, primitive: Primitive, inputs: list[Tensor], options: dict[str, Any], device: str
     ) -> list[Tensor] | None:
         types = primitive.shape and primitive.shape(*[x._array for x in inputs], **options)
-        if types is not None:
+        if types is not None and not self._is_constant(inputs, types if primitive.results else [types]):
             function = functools.partial(primitive.forward, kernels_of(device), **options)
             call = Call(
                 function, False, True, op=primitive.name, stacks=primitive.stacks, batching=primitive.batching
@@ -289,21 +305,29 @@ class Trace:
             found = primitive.forward(kernels_of(CPU), *arrays, **options)
         return [wrap(array, device) for array in (found if primitive.results else [found])]
 
+    def _is_constant(self, inputs: list[Tensor], types: Sequence[tuple[Shape, DType]]) -> bool:
+        """Whether an op with results of these `types` can read nothing, as the product of empty vectors."""
+        is_small = all(math.prod(shape) <= FOLDED for shape, _ in types)
+        return is_small and all(not x._array.size and x._device is CPU for x in inputs)
+
     def map(self, step: Step, operands: Sequence[Tensor], ufunc: Callable[..., Any] | None = None) -> Tensor:
-        """The result is laid out as that of an eager op is."""
-        symbols, has_order, order = [], False, None
-        for x in operands:
-            symbols.append(symbol := self.symbol_of(x))
-            has_order = has_order or len(symbol.shape) > 1
-        if has_order and not is_cuda(operands[0].device):
-            shape, order = _result_layout(tuple([(x._array.shape, x._array.strides) for x in operands]))
+        symbols, arrays = [self.symbol_of(x) for x in operands], [x._array for x in operands]
+        return wrap(self.mapped(step, symbols, arrays, ufunc), operands[0]._device)
+
+    def mapped(self, step: Step, symbols: Sequence[Symbol], arrays: Sequence[Any], ufunc: Any) -> Any:
+        """An array laid out as the result of an eager op on `arrays` is. None among them is a number."""
+        order = None
+        for x in symbols:
+            if len(x.shape) > 1 and not is_cuda(x.device):
+                shape, order = _result_layout(tuple([(a.shape, a.strides) for a in arrays if a is not None]))
+                break
         if order is None:
-            return self.tensor_for(self.graph.map(step, symbols, ufunc))
+            return self.array_for(self.graph.map(step, symbols, ufunc))
         logical, inverse = tuple(shape[axis] for axis in order), shapes.inverse_order(order)
         turned = [
             self.graph.reviewed(x, lambda own: own.broadcast(logical).transposed(inverse)) for x in symbols
         ]
-        return wrap(self.array_for(self.graph.map(step, turned, ufunc)).transpose(order), operands[0].device)
+        return self.array_for(self.graph.map(step, turned, ufunc)).transpose(order)
 
     def evaluate(self, program: Program, operands: Sequence[Tensor]) -> Tensor:
         return self.tensor_for(self.graph.evaluate(program, [*map(self.symbol_of, operands)]))
@@ -332,8 +356,9 @@ class Trace:
         return x.size > LARGE and not symbol.is_expanded and base_of(symbol).kind not in FUSED
 
     def matmul(self, x: Tensor, y: Tensor) -> Tensor | None:
-        dtype = dtypes.promoted(x.dtype, y.dtype)
-        found = products.product(self.graph, self.symbol_of(x), self.symbol_of(y), dtype)
+        a, b = self.symbol_of(x), self.symbol_of(y)
+        dtype = a.dtype if a.dtype is b.dtype else dtypes.promoted(a.dtype, b.dtype)
+        found = products.product(self.graph, a, b, dtype)
         return None if found is None else self.tensor_for(found)
 
     # Effects
@@ -341,24 +366,31 @@ class Trace:
     def admit(self, target: Tensor, recorded: bool) -> None:
         """Abandon the trace unless a replay can make this write."""
         array: Any = self.lifted(target)._array
-        if self.is_abandoned:
-            return
+        if not self.is_abandoned:
+            self.admits(array, recorded)
+
+    def admits(self, array: Any, recorded: bool) -> bool:
         if self.graph.scope not in (None, array.owner.scope):
             self.abandon("it writes to a tensor from outside; return the new values, or write to a copy")
         elif array.size > 1 and shapes.may_overlap_itself(array):
             self.abandon("a write goes to elements that overlap; write to a copy")
         elif array.owner.source is not None and (reason := self.sources.refusal(array.owner, recorded)):
             self.abandon(reason)
+        return not self.is_abandoned
 
     def write(self, target: Tensor, values: Tensor, axis: int, indices: Sequence[Tensor], adds: bool) -> None:
         array: Any = self.lifted(target)._array
-        buffer, picks, source = array.owner, [*map(self.symbol_of, indices)], self.symbol_of(values)
-        outer, self.graph.name = self.graph.name, self.graph.name or "setitem"
-        written = self.graph.write(
-            self.graph.recast(buffer.value, array.dtype), array.window, source, axis, picks, adds
+        picks = [*map(self.symbol_of, indices)]
+        self.store(array, self.symbol_of(values), axis, picks, adds)
+
+    def store(self, array: Any, values: Symbol, axis: int, picks: Sequence[Symbol], adds: bool) -> None:
+        graph, buffer = self.graph, array.owner
+        outer, graph.name = graph.name, graph.name or "setitem"
+        written = graph.write(
+            graph.recast(buffer.value, array.dtype), array.window, values, axis, picks, adds
         )
-        buffer.value = self.graph.recast(written, buffer.value.dtype)
-        self.graph.name = outer
+        buffer.value = graph.recast(written, buffer.value.dtype)
+        graph.name = outer
         if buffer.source is not None:
             buffer.source.is_written = True
 
@@ -384,6 +416,8 @@ class Trace:
         device: str = "cpu",
     ) -> list[Tensor] | None:
         """Call `function` at this point of each replay, for its effect on `owners`. Else give None."""
+        for x in operands:
+            self.lifted(x)
         for owner in [owner for owner in owners if id(owner) not in self.sources.owners][:1]:
             self.abandon(
                 f"{name}: its {type(owner).__name__} is made or read within the function; do that outside"
@@ -424,7 +458,9 @@ class Trace:
             remedy = "write its long loops with nbt.scan, or compile them with nbt.njit"
             self.abandon(f"its trace has more than {self._growth.most:,} values; {remedy}", (), location)
 
-    def abandon(self, reason: str, keeping: Sequence[AbstractArray] = (), location: Location | None = None) -> None:
+    def abandon(
+        self, reason: str, keeping: Sequence[AbstractArray] = (), location: Location | None = None
+    ) -> None:
         if not self.is_abandoned:
             if (scope := self.graph.scope) is not None:
                 raise Untraceable(scope.op, reason)
@@ -458,6 +494,7 @@ class Trace:
         for key, array in arrays.items():
             self._settle(alive[key], array.real_array(), array.owner.source)
         self._holders.clear()
+        self.pick_selections()
 
     def roll_back(self) -> None:
         """The tensors will never get values, so take them out of gradients and of our own objects."""

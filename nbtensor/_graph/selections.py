@@ -1,0 +1,187 @@
+"""`x[mask]` in a trace, for as long as nothing needs its length, which depends on values.
+
+It is kept as all of `x`, beside the mask. Elementwise ops work on all of that, a reduction skips what the
+mask leaves out, and `y[mask] = ...` is a `where`. Anything else reads the tensor's array, and that makes the
+elements be picked after all, which abandons the trace unless the mask is known. So no shape is ever guessed.
+
+Only untracked tensors are kept so: one that was picked late could not be the target of a gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from nbtensor._base import dtypes, indexing, shapes
+from nbtensor._base.diagnostics import Location, user_location
+from nbtensor._base.dtypes import WEAK, DType
+from nbtensor._core.apply import check, refusal
+from nbtensor._core.grad_mode import is_recording
+from nbtensor._core.state import TensorState, is_tracked, wrap
+from nbtensor._core.tracing import tracing
+from nbtensor._graph.symbols import Symbol
+from nbtensor._ops import moments, reduction
+from nbtensor._ops.selection import where
+from nbtensor._tensor import Tensor
+
+if TYPE_CHECKING:
+    from nbtensor._graph.trace import Trace
+    from nbtensor._ops.elementwise import Elementwise
+
+_SKIPPING: dict[str, Callable[..., Tensor]] = {  # the reductions that take a mask as `where`
+    "all": reduction.all, "any": reduction.any, "max": reduction.max, "mean": moments.mean,
+    "min": reduction.min, "prod": reduction.prod, "std": moments.std, "sum": reduction.sum, "var": moments.var,
+}  # fmt: skip
+
+
+class Mask(NamedTuple):
+    """As it was when it picked, at `location`. Two with one `symbol` pick alike."""
+
+    symbol: Symbol
+    tensor: Tensor
+    location: Location
+
+    def over(self, x: Tensor) -> Tensor:
+        """Ready to broadcast against `x`, whose leading axes it covers."""
+        return self.tensor[..., *[None] * (x.ndim - self.tensor.ndim)]
+
+
+class Selection(Tensor):
+    """Stands for `_whole[_mask.tensor]`. Once its array is read, it is an ordinary tensor."""
+
+    def __init__(self, trace: Trace, whole: Tensor, mask: Mask) -> None:
+        self._whole, self._mask, self._device, self._version = whole, mask, whole._device, 0
+        self._storage = self._node = self._base = None
+        trace.selections[id(self)] = self
+
+    @property
+    def _array(self) -> Any:  # type: ignore[override]
+        self.pick()
+        return self._array
+
+    @property
+    def dtype(self) -> DType:
+        return self._whole.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._whole.ndim - self._mask.tensor.ndim + 1
+
+    def astype(self, *arguments: Any, **options: Any) -> Tensor:
+        if (trace := tracing()) is None or len(arguments) != 1 or options:
+            return Tensor.astype(self, *arguments, **options)
+        return Selection(trace, self._whole.astype(*arguments), self._mask)
+
+    def pick(self) -> None:
+        whole, mask = self._whole, self._mask.tensor
+        if (trace := tracing()) is not None:
+            if (known := trace.known(mask._array)) is None:
+                trace.abandon(_DEPENDS, (), self._mask.location)
+                return self.pick() if type(self) is Selection else None
+            mask = wrap(known, mask._device)
+        array = whole[mask]._array
+        del self._whole, self._mask
+        self.__class__ = Tensor  # type: ignore[assignment]
+        self._array = array  # type: ignore[misc]
+        return trace and trace.adopt(self)
+
+
+def selected(trace: Trace, x: Tensor, key: Any) -> Tensor | None:
+    """`x[key]`, if that can wait. A mask that is a constant picks at once, which leaves less to compute."""
+    if trace.graph.scope is not None or _is_recorded(x) or (found := _split(trace, x, key)) is None:
+        return None
+    view, symbol = found
+    if trace.graph.known(symbol) is not None:
+        return None
+    return Selection(trace, trace.copy(view, None), Mask(symbol, trace.tensor_for(symbol), user_location()))
+
+
+def assigned(trace: Trace, x: Tensor, key: Any, value: Selection) -> bool:
+    """`x[key] = value`, if that is by the mask that made `value`. Else do nothing."""
+    if (found := _split(trace, x, key)) is None or type(value) is not Selection:
+        return False
+    (view, symbol), whole, mask = found, value._whole, value._mask
+    if symbol is not mask.symbol or whole.ndim != view.ndim or whole.dtype.kind == "c" != x.dtype.kind:
+        return False
+    if not shapes.broadcasts_to(whole.shape, view.shape):
+        return False
+    view[...] = where(mask.over(view), whole.astype(x.dtype, copy=False), view)
+    return True
+
+
+def _split(trace: Trace, x: Tensor, key: Any) -> tuple[Tensor, Symbol] | None:
+    """If `key` is a mask and then only integers and slices: the view that those give, and the mask."""
+    mask, *rest = key if type(key) is tuple and key else (key,)
+    if not (isinstance(mask, Tensor) and mask.dtype.kind == "b" and mask._device is x._device):
+        return None
+    if not indexing.is_constant(tuple(rest)) or not trace.takes((x, mask)):
+        return None
+    if not (mask.ndim and x.size and mask.shape == x.shape[: mask.ndim]):
+        return None
+    try:
+        return x[*[slice(None)] * mask.ndim, *rest], trace.symbol_of(mask)
+    except indexing.FAULTS:
+        return None
+
+
+def mapped(trace: Trace, op: Elementwise, values: Sequence[Any], out: Any) -> Tensor | None:
+    """`op`, if its operands are selections by one mask, or are the same for all the elements picked."""
+    first = next(x for x in (*values, out) if type(x) is Selection)
+    mask, ndim, wholes = first._mask, first.ndim, list[Any]()
+    if not trace.takes([x for x in values if isinstance(x, Tensor) and type(x) is not Selection]):
+        return None
+    for x in (*values, *[out] * (out is not None)):
+        if type(x) is Selection and x._mask.symbol is mask.symbol and x.ndim == ndim:
+            wholes.append(x._whole)
+        elif x is not out and type(x) is not Selection and _is_shared(x, ndim):
+            wholes.append(x)
+        else:
+            return None
+    try:
+        whole = op(*wholes) if out is None else op(*wholes[:-1], out=wholes[-1])
+    except ValueError:  # whose message would give shapes that the user never made
+        return None
+    return Selection(trace, whole, mask) if out is None else out
+
+
+def _is_recorded(x: Tensor) -> bool:
+    return is_recording() and is_tracked(x)
+
+
+def _is_shared(x: Any, ndim: int) -> bool:
+    if isinstance(x, TensorState):
+        return x._array.ndim < ndim and not _is_recorded(x)  # type: ignore[arg-type]
+    return type(x) in WEAK or (isinstance(x, np.ndarray | np.generic) and x.ndim < ndim)
+
+
+def reduced(
+    trace: Trace,
+    op: reduction.Reduction,
+    x: Tensor,
+    axes: shapes.Shape,
+    keepdims: bool,
+    options: dict[str, Any],
+) -> Tensor | None:
+    """`op` over `axes`, if `x` is a selection and that needs no length."""
+    if type(x) is not Selection or not trace.takes(()) or not x._whole.size:
+        return None
+    whole, mask, extra = x._whole, x._mask, x._mask.tensor.ndim - 1
+    later = tuple(axis + extra for axis in axes if axis)
+    if 0 not in axes:
+        return Selection(trace, op(whole, later, keepdims, **options), mask)
+    if op.name not in _SKIPPING:
+        return None
+    if op.by_order:
+        dtypes.require_real(x.dtype, op.name)
+        message = f"{op.name}: the mask picks no elements, so there is no {op.name}imum"
+        check(~mask.tensor.any(), refusal(ValueError, message))
+        options = {"initial": dtypes.limits(x.dtype)[op.name == "min"]}
+    found = _SKIPPING[op.name](
+        whole, (*range(extra + 1), *later), keepdims=keepdims, where=mask.over(whole), **options
+    )
+    return found.reshape(found.shape[extra:]) if keepdims else found
+
+
+_DEPENDS = "the shape that a mask gives depends on values; keep shapes fixed with nbt.where"
