@@ -15,22 +15,25 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbtensor._base.devices import is_cuda
+from nbtensor._base.devices import CPU, is_cuda
+from nbtensor._base.quiet import silence
 from nbtensor._core.apply import apply
 from nbtensor._core.grad_mode import is_recording, recording
+from nbtensor._core.mode import ambient, set_mode
 from nbtensor._core.node import Node
-from nbtensor._core.observers import observed_by, observers
+from nbtensor._core.observers import observed_by
 from nbtensor._core.primitive import Part, Share
-from nbtensor._core.state import as_tensor, is_tracked, wrap
+from nbtensor._core.state import as_tensor, is_tracked, untraced, wrap
 from nbtensor._core.storage import Saved
 from nbtensor._core.targets import kernels_for, placed
 from nbtensor._core.tracing import tracing
+from nbtensor._kernels import cpu
 from nbtensor._kernels.cpu import tuning
 from nbtensor._ops.arithmetic import ADD
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import zeros
 from nbtensor._ops.float_parts import conjugated
-from nbtensor._ops.fused_rules import elementwise_part, small_rules
+from nbtensor._ops.fused_rules import elementwise_part, rules_on_arrays
 from nbtensor._ops.join import concat
 from nbtensor._ops.write import scatter
 
@@ -49,22 +52,24 @@ class Walk:
         edges = self.edges
         for node in nodes:
             parents = node.parents
-            if 0 < len(parents) <= 2:
-                leading = _LEADING[parents[0] in edges][len(parents) == 2 and parents[1] in edges]
+            if (count := len(parents)) == 2:
+                leading = _LEADING[parents[0] in edges][parents[1] in edges]
+            elif count == 1:
+                leading = (0,) if parents[0] in edges else ()
             else:
-                leading = tuple(k for k, parent in enumerate(parents) if parent in edges)
+                leading = tuple([k for k, parent in enumerate(parents) if parent in edges])
             if leading or node in targets:
                 edges[node] = leading
 
     def check(self) -> None:
         """Raise unless every rule on the way can run."""
         for node, positions in self.edges.items():
-            doubtful = node.saved is None
-            for saved in node.saved.values() if node.saved else ():
-                doubtful = (
-                    doubtful or type(saved) is not Saved or saved.overwritten or bool(saved.fingerprint)
-                )
-            if doubtful and positions:
+            if node.saved:
+                for saved in node.saved.values():
+                    if type(saved) is not Saved or saved.overwritten or saved.fingerprint:
+                        node.check(positions)
+                        break
+            elif node.saved is None:
                 node.check(positions)
 
     def run(
@@ -80,38 +85,36 @@ class Walk:
         With `skip_zeros`, a gradient that is one constant zero goes no further.
         """
         self.check()
-        watching = observers()
-        with recording(create_graph), observed_by():
-            if tracing() is not None:
+        trace, watching, _ = ambient()
+        if trace is not None:
+            with recording(create_graph), observed_by():
                 return self._gradients(_Totals(seeds), create_graph, free, False, watching)
-            quiet = contextvars.copy_context()  # which an interrupt cannot leave in force, unlike `errstate`
-        quiet.run(np.seterr, all="ignore")
-        return quiet.run(self._gradients, _Totals(seeds), create_graph, free, skip_zeros, watching)
+        own = contextvars.copy_context()  # which an interrupt cannot leave in force, unlike `errstate`
+        own.run(set_mode, (None, (), create_graph))
+        own.run(silence)
+        return own.run(self._gradients, _Totals(seeds), create_graph, free, skip_zeros, watching)
 
     def _gradients(
         self, totals: _Totals, tracked: bool, free: bool, skip_zeros: bool, watching: Sequence[Any]
     ) -> dict[Node, Tensor]:
-        found, targets = {}, self.targets
-        run: dict[Node, Any] = {}  # small elementwise ops that wait to be passed together, and their rules
+        found, targets, arrays = {}, self.targets, totals.arrays
         cache: dict[Any, Any] = {}
-        by_ops = tracked or bool(watching) or tracing() is not None
+        takes_arrays = not (tracked or watching or tracing())
         for node, positions in reversed(self.edges.items()):
-            if positions and not (by_ops or node.hooks or node in targets):
-                loop = node.options.get("loop")
-                small = loop and _is_small(node, positions)
-                if small and (rules := loop.fused.get(positions) or small_rules(node, positions)):
-                    run[node] = rules
-                    continue
-            if run:
-                _pass_small(run, totals, cache, free)
-            if node not in totals:
+            if node not in arrays and node not in totals:
                 continue
-            if node.hooks:
-                totals.replace(node, _hooked(node, totals[node]))
-            if node in targets:
-                found[node] = totals[node].copy() if positions else totals.own(node)
-            if positions and not (skip_zeros and is_zero(totals[node])):
-                self._pass(node, positions, totals, tracked, cache, watching)
+            is_watched = node.hooks or node in targets
+            if is_watched or not (
+                takes_arrays and _passed_on_arrays(node, positions, totals, cache, skip_zeros)
+            ):
+                if node in arrays:
+                    totals.gather(node)
+                if node.hooks:
+                    totals.replace(node, _hooked(node, totals[node]))
+                if node in targets:
+                    found[node] = totals[node].copy() if positions else totals.own(node)
+                if positions and not (skip_zeros and is_zero(totals[node])):
+                    self._pass(node, positions, totals, tracked, cache, watching)
             if free and node.saved:
                 node.saved = None
         return found
@@ -141,19 +144,20 @@ class Walk:
             spent = owned and all(part is not total for part in parts)
             parts.append(elementwise_part(node, positions[-1], total, cache, spent, self._is_closed))
         for position, part in zip(positions, parts, strict=True):
+            parent = node.parents[position]
             if type(part) is Share:
-                totals.add_share(node.parents[position], part)
+                totals.add_share(parent, part)
                 continue
             for observer in watching:
                 observer.on_gradient(node, _joined(total), part.values if type(part) is Part else part)
             if type(part) is Part:
-                totals.add_part(*self._passed_on(node.parents[position], part))
+                totals.add_part(*self._passed_on(parent, part))
             else:
-                part = _conformed(part, node.parents[position])
+                part = _conformed(part, parent)
                 same = part is total or (not tracked and node.primitive.view and _is_all_of(part, total))
-                totals.add(node.parents[position], part, handed_on if same else part._storage is None)
+                totals.add(parent, part, handed_on if same else part._storage is None)
                 for observer in watching:  # infinities can cancel in the sum
-                    observer.on_gradient(node, part, totals[node.parents[position]])
+                    observer.on_gradient(node, part, totals[parent])
 
     @functools.cached_property
     def _is_closed(self) -> bool:
@@ -174,6 +178,12 @@ class _Totals(dict[Node, "Tensor"]):
     def __init__(self, seeds: dict[Node, Tensor]) -> None:
         super().__init__(seeds)
         self.owned: set[Node] = set()
+        self.arrays: dict[Node, Any] = {}  # more terms of small totals, as NumPy's arrays or scalars
+        self.fresh: set[Node] = set()  # like `owned`, for those
+
+    def gather(self, node: Node) -> None:
+        """Make the tensor for `node` its whole total."""
+        self.add(node, untraced(np.asarray(self.arrays.pop(node)), node.device), node in self.fresh)
 
     def replace(self, node: Node, total: Tensor) -> None:
         self[node] = total
@@ -252,38 +262,47 @@ def is_zero(total: Tensor) -> bool:
     return not isinstance(total, list) and total.size == 1 and not is_tracked(total) and not total
 
 
-def _is_small(node: Any, positions: tuple[int, ...]) -> bool:
-    """Whether this elementwise op is small, and changed no shape or dtype."""
-    if not 0 < math.prod(node.shape) < tuning.small_size or is_cuda(node.device):
-        return False
-    for position in positions:
-        parent = node.parents[position]
-        if parent.shape != node.shape or parent.dtype is not node.dtype:
+def _passed_on_arrays(
+    node: Any, positions: tuple[int, ...], totals: _Totals, cache: dict[Any, Any], skip_zeros: bool
+) -> bool:
+    """`Walk._pass` for a small elementwise op or view, where tensors would take most of the time."""
+    arrays, options, parents = totals.arrays, node.options, node.parents
+    if loop := options.get("loop"):
+        rules = loop.fused[positions] if positions in loop.fused else rules_on_arrays(node, positions)
+        if rules is None:
             return False
+    elif (
+        not node.primitive.one_to_one
+        or skip_zeros
+        or not (parents[0].shape and math.prod(parents[0].shape) < tuning.small_size)
+        or parents[0].dtype is not node.dtype
+    ):
+        return False
+    if node not in totals:
+        g = arrays.pop(node)
+    elif totals[node]._device is CPU and totals[node]._array.size < tuning.small_size:
+        g = totals.pop(node)._array[()]
+        g = g + arrays.pop(node) if node in arrays else g
+    else:
+        return False
+    if not loop:
+        if (parent := parents[0]) not in totals.fresh or not arrays[parent].flags.c_contiguous:
+            totals.fresh.add(parent)
+            arrays[parent] = (
+                arrays[parent].copy() if parent in arrays else np.zeros(parent.shape, parent.dtype)
+            )
+        region = node.primitive.forward(cpu, arrays[parent], **options)
+        if node.shape:
+            region += g
+        else:
+            region[()] += g
+        return True
+    for position, part in rules(g, node.saved, cache):
+        if (parent := parents[position]).shape == node.shape:
+            arrays[parent] = arrays[parent] + part if parent in arrays else part
+        else:
+            totals.add(parent, _conformed(untraced(np.asarray(part)), parent), False)
     return True
-
-
-def _pass_small(run: dict[Any, Any], totals: _Totals, cache: dict[Any, Any], free: bool) -> None:
-    """`Walk._pass` for each of `run`, which it empties, on bare arrays: tensors would cost most of the time.
-
-    The hasty rules go first. A NaN of theirs would reach the end of the run, and then the careful ones go.
-    """
-    starts = {node: totals.pop(node)._array for node in run if node in totals}
-    for attempt in range(2):
-        loose = dict(starts)
-        for node, rules in run.items():
-            if (g := loose.pop(node, None)) is not None:
-                parents = node.parents
-                for position, part in rules[attempt](g, node.saved, cache):
-                    parent = parents[position]
-                    loose[parent] = loose[parent] + part if parent in loose else part
-        if not any(np.count_nonzero(g != g) for g in loose.values()):
-            break
-    for node, g in loose.items():
-        totals.add(node, wrap(np.asarray(g), node.device), False)
-    for node in run if free else ():
-        node.saved = None if node.saved else node.saved
-    run.clear()
 
 
 def _hooked(node: Node, total: Tensor) -> Tensor:
@@ -300,6 +319,8 @@ def _hooked(node: Node, total: Tensor) -> Tensor:
 
 def _conformed(part: Tensor, node: Node) -> Tensor:
     """A rule's result with the shape, dtype and device of its tensor: broadcasting is undone here."""
+    if part._array.dtype is node.dtype and part._array.shape == node.shape and part._device is node.device:
+        return part
     if part._array.dtype.kind == "c" != node.dtype.kind:
         part = part.real
     if part._array.shape != node.shape:

@@ -12,6 +12,8 @@ def as_device(device: str, op: str) -> str:
     """The one spelling of `device`, interned so that devices compare by identity."""
     if not isinstance(device, str):
         raise TypeError(f"{op}: a device is a string such as 'cpu', not {device!r}")
+    if device == CPU:
+        return CPU
     match = re.fullmatch(r"(cpu|cuda)(?::([0-9]+))?", device.lower())
     if match is None:
         raise ValueError(f"{op}: unknown device {device!r}; use 'cpu', 'cuda' or 'cuda:N'")

@@ -11,3 +11,9 @@ _ignoring.run(np.seterr, all="ignore")
 
 # Use as `quiet().run(function, *arguments)`. Each call needs a copy: a context admits one thread.
 quiet = _ignoring.copy
+
+
+def silence() -> None:
+    """Make the current context quiet for good, so call this in a copy."""
+    for variable, value in _ignoring.items():
+        variable.set(value)

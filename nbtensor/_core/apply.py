@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -19,6 +20,8 @@ from nbtensor._kernels import cpu
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
+
+_shape_of = operator.attrgetter("_array.shape")
 
 
 def apply(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> Tensor:
@@ -139,7 +142,7 @@ def node_for(
         if wanted := primitive.saves[tracked] if tracked in primitive.saves else primitive.saves_for(tracked):
             node.save(out, inputs, wanted)
         if primitive.needs_shapes:
-            node.shapes = [x._array.shape for x in inputs]
+            node.shapes = [*map(_shape_of, inputs)]
     return node
 
 

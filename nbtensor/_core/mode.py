@@ -39,6 +39,4 @@ def having(field: int, value: Any) -> Scope:
     )
 
 
-def change(field: int, value: Any) -> None:
-    """Give one field `value` until its scope ends."""
-    _mode.set(_TAKING[field](ambient() + (value,) * 3))
+set_mode = _mode.set  # until a scope or the context ends

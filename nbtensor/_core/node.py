@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
+from weakref import ref
 
 from nbtensor._core.primitive import Primitive, Saves, Share
 from nbtensor._core.state import alias, storage_of
@@ -51,8 +51,8 @@ class Node:
         parents: Sequence[Node | None] = (),
         options: Any = None,
     ) -> None:
-        self.number, self.tensor = next_number(), weakref.ref(tensor)
         data = tensor._array
+        self.number, self.tensor = next_number(), ref(tensor)
         self.shape, self.dtype, self.device = data.shape, data.dtype, tensor._device
         self.primitive, self.parents, self.options = primitive, parents, options
         self.saved: dict[str, Any] | None = {}  # by name, a `Saved` or a list of them; None once freed
@@ -133,16 +133,12 @@ class Node:
         results = []
         for position in positions:
             rule, needs, _ = self.rules[position]
-            result = rule(
-                g,
-                *[
-                    spent if name == "spent" else self.argument(name, positions, tracked, cache)
-                    for name in needs
-                ],
-            )
+            arguments = []
+            for name in needs:
+                arguments.append(spent if name == "spent" else self.argument(name, positions, tracked, cache))
             if "positions" in needs:
-                return result
-            results.append(result)
+                return rule(g, *arguments)
+            results.append(rule(g, *arguments))
         return results
 
     def argument(self, name: str, positions: Sequence[int], tracked: bool, cache: dict[Any, Any]) -> Any:

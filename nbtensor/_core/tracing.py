@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from nbtensor._base.scopes import Scope
-from nbtensor._core.mode import TRACE, ambient, change, having
+from nbtensor._core.mode import TRACE, ambient, having, set_mode
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -21,7 +21,7 @@ def traced_by(trace: Any) -> Scope:
 
 
 def stop_tracing() -> None:
-    change(TRACE, None)
+    set_mode((None, *ambient()[1:]))
 
 
 def tracing_with(*tensors: Tensor) -> Any:

@@ -6,6 +6,7 @@ those of a plain product and quotient, so second derivatives stay right where th
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,7 @@ chain: Callable[[Any, Any], Tensor] = Elementwise(
     lambda g, y: chain(g, y),
     lambda g, x: chain_either(g, x),
     signature=floating,
-    hasty=np.multiply,
+    unmasked=operator.mul,
     takes_complex=True,
 ).binary
 
@@ -35,7 +36,7 @@ chain_over: Callable[[Any, Any], Tensor] = Elementwise(
     lambda g, y: chain_over(g, y),
     lambda g, y, out: -chain_either(g, chain_over(out, y)),
     signature=floating,
-    hasty=np.divide,
+    unmasked=operator.truediv,
     takes_complex=True,
 ).binary
 
@@ -47,7 +48,7 @@ chain_either: Callable[[Any, Any], Tensor] = Elementwise(
     lambda g, y: chain_either(g, y),
     lambda g, x: chain_either(g, x),
     signature=floating,
-    hasty=np.multiply,
+    unmasked=operator.mul,
     takes_complex=True,
 ).binary
 

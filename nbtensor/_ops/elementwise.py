@@ -32,7 +32,7 @@ class Elementwise:
     arrays, and all if there is no expression. `signature` maps the operands' kinds to the dtypes that they
     are computed in, then the result's. By default it is that of `ufunc`. Unless `widens` is false,
     halves are computed as float32. With `scalar_call`, the float expression calls the C library and
-    cannot vectorize, so the CPU's threads run the ufunc's own loop, which often does. `hasty` is
+    cannot vectorize, so the CPU's threads run the ufunc's own loop, which often does. `unmasked` is
     quicker than `ufunc`, and gives the same or else NaN. Complex numbers have an expression only under
     the kind "c", or if `takes_complex` says that the general one holds for them.
     """
@@ -47,7 +47,7 @@ class Elementwise:
         shortcut: Shortcut | None = None,
         widens: bool = True,
         scalar_call: bool = False,
-        hasty: np.ufunc | None = None,
+        unmasked: Callable[..., Any] | None = None,
         takes_complex: bool = False,
     ) -> None:
         self.name, self.expression, self.ufunc, self.shortcut = name, expression, ufunc, shortcut
@@ -55,7 +55,7 @@ class Elementwise:
         self.primitive = Primitive(
             name, _forward, *rules, inputs=OPERAND_NAMES, stacks=True, shape=_shape, lowering=_lowered
         )
-        self._widens, self._scalar_call, self._hasty = widens, scalar_call, hasty
+        self._widens, self._scalar_call, self._unmasked = widens, scalar_call, unmasked
         self._takes_complex = takes_complex or (isinstance(expression, dict) and "c" in expression)
         self.loops: dict[tuple[Kind | None, ...], Loop] = {}
         self.unary, self.binary = eager.unary(self), eager.binary(self, lambda x, y, out: self(x, y, out=out))
@@ -109,8 +109,10 @@ class Elementwise:
             step = step._replace(ufunc=getattr(ufunc, "__name__", None))
         if ufunc is not None and inputs != working:
             ufunc = functools.partial(_converting, ufunc, working, dtype)
-        hasty = self._hasty if self._hasty and inputs == working else ufunc
-        return self.loops.setdefault(kinds, Loop(self.name, Program(inputs, (step,)), ufunc, hasty, compiles))
+        unmasked = self._unmasked if inputs == working else None
+        return self.loops.setdefault(
+            kinds, Loop(self.name, Program(inputs, (step,)), ufunc, unmasked, compiles)
+        )
 
     def _expression_for(self, working: Sequence[DType]) -> str:
         if not self._takes_complex and any(dtype.kind == "c" for dtype in working):

@@ -33,7 +33,7 @@ class Fused:
     program: Program
     constants: list[Array]  # the program's last inputs
     on_numpy: Callable[..., Array] | None  # has them as defaults
-    hasty: Callable[..., Array] | None  # gives the same, or else NaN
+    unmasked: Callable[..., Array] | None  # is quicker, and gives the same or else NaN
 
 
 def fused_rule(node: Node, position: int) -> Fused | None:
@@ -45,25 +45,35 @@ def fused_rule(node: Node, position: int) -> Fused | None:
     return loop.fused[position]
 
 
-def small_rules(node: Any, positions: tuple[int, ...]) -> list[Callable[..., Any]]:
-    """The rules at `positions` as one function `(gradient, saved, cache)` on NumPy: hasty, then careful.
+def rules_on_arrays(node: Any, positions: tuple[int, ...]) -> Callable[..., Any] | None:
+    """The rules at `positions` as one function `(gradient, saved, cache)` on NumPy's arrays and scalars.
 
-    It gives each position with its part. There are none if a rule needs a kernel or changes the dtype.
+    It gives each position with its part. Each is first tried with plain products, and if that holds a NaN,
+    computed again with zeros masked. There is none if a rule needs a kernel or changes the dtype.
     """
-    known, calls, hasty, careful = node.options["loop"].fused, [], {}, {}
-    if positions not in known:
-        for position in positions:
-            fused = fused_rule(node, position)
-            if fused is None or fused.on_numpy is None or fused.program.dtype != node.dtype:
-                return known.setdefault(positions, [])
-            hasty[f"rule{position}"], careful[f"rule{position}"] = fused.hasty, fused.on_numpy
-            arguments = ", ".join(["g", *(f"saved[{name!r}].load(cache)" for name in fused.needs)])
-            calls.append(
-                f"({position}, rule{position}({arguments}))" if fused.program.steps else f"({position}, g)"
-            )
-        source = f"lambda g, saved, cache: ({', '.join(calls)},)"
-        known[positions] = [eval(source, scope) for scope in (hasty, careful)]
-    return known[positions]
+    loop, lines, parts = node.options["loop"], [], []
+    scope: dict[str, Any] = {"has_nan": _has_nan}
+    for k in positions:
+        fused = fused_rule(node, k)
+        if (
+            fused is None
+            or fused.on_numpy is None
+            or not fused.program.dtype == node.dtype == loop.program.inputs[k]
+        ):
+            return loop.fused.setdefault(positions, None)
+        parts.append(f"({k}, part{k})" if fused.program.steps else f"({k}, g)")
+        if fused.program.steps:
+            scope[f"plain{k}"], scope[f"masked{k}"] = fused.unmasked or fused.on_numpy, fused.on_numpy
+            arguments = ", ".join(["g", *(f"saved[{name!r}].load(cache)[()]" for name in fused.needs)])
+            lines.append(f"part{k} = plain{k}({arguments})")
+            if fused.unmasked:
+                lines.append(f"if has_nan(part{k}): part{k} = masked{k}({arguments})")
+    exec("\n    ".join(["def rules(g, saved, cache):", *lines, f"return {', '.join(parts)},"]), scope)
+    return loop.fused.setdefault(positions, scope["rules"])
+
+
+def _has_nan(x: Any) -> bool:
+    return b"\1" in (x != x).tobytes() if type(x) is np.ndarray else x != x
 
 
 def elementwise_part(
@@ -134,8 +144,10 @@ def _fuse(rule: Rule, needs: tuple[str, ...], dtypes: list[DType]) -> Fused | No
     values, loops = [x._array for x in constants], [op.loop for op in tracer.ops]
     if not all(loop.ufunc for loop in loops):
         return Fused(needs, program, values, None, None)
-    careful, hasty = [loop.ufunc for loop in loops], [loop.hasty for loop in loops]
-    return Fused(needs, program, values, _chained(program, careful, values), _chained(program, hasty, values))
+    exact = [loop.on_scalars or loop.ufunc for loop in loops]
+    plain = [loop.unmasked or own for loop, own in zip(loops, exact, strict=True)]
+    unmasked = None if plain == exact else _chained(program, plain, values)
+    return Fused(needs, program, values, _chained(program, exact, values), unmasked)
 
 
 def _chained(program: Program, ufuncs: list[Any], constants: list[Array]) -> Callable[..., Array]:
@@ -149,5 +161,5 @@ def _chained(program: Program, ufuncs: list[Any], constants: list[Array]) -> Cal
         lines.append(f"v{count + k} = {call}")
     scope: dict[str, Any] = {f"ufunc{k}": ufunc for k, ufunc in enumerate(ufuncs)}
     exec("\n    ".join([*lines, f"return {program.result}"]), scope)
-    scope["chained"].__defaults__ = tuple(constants)
+    scope["chained"].__defaults__ = tuple(constant[()] for constant in constants)
     return scope["chained"]

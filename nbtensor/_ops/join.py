@@ -48,6 +48,20 @@ _CONCAT = Primitive(
 )
 
 
+def _stacked(kernels: Any, *parts: Array, axis: int, dtype: DType) -> Array:
+    key = (*[slice(None)] * axis, None)
+    return kernels.elementwise.concatenate([part[key] for part in parts], axis, dtype)
+
+
+_STACK = Primitive(
+    "stack",
+    _stacked,
+    lambda g, positions, axis: [g[*[slice(None)] * axis, k] for k in positions],
+    shape=lambda *parts, axis, dtype: ((*parts[0].shape[:axis], len(parts), *parts[0].shape[axis:]), dtype),
+    lowering=lambda _, *parts, axis, dtype: concat([expand_dims(x, axis) for x in parts], axis, dtype=dtype),
+)
+
+
 def concat(
     tensors: Iterable[TensorLike], /, axis: int | None = 0, *, dtype: DTypeLike | None = None
 ) -> Tensor:
@@ -73,11 +87,17 @@ def joined(parts: list[Tensor], axis: int | None, dtype: DTypeLike | None, op: s
                 f"{op}: shapes {parts[0].shape} and {part.shape} may differ only along axis {axis}"
             )
     bounds = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
-    given = {part.dtype for part in parts}
-    wanted = dtypes.promoted(*given) if dtype is None else dtypes.as_dtype(dtype, op)
-    if dtype is not None and not all(dtypes.same_kind(own, wanted) for own in given):
+    return apply(_CONCAT, *parts, axis=axis, dtype=_common_dtype(parts, dtype, op), bounds=bounds)
+
+
+def _common_dtype(parts: list[Tensor], dtype: DTypeLike | None, op: str) -> DType:
+    given = {part._array.dtype for part in parts}
+    if dtype is None:
+        return given.pop() if len(given) == 1 else dtypes.promoted(*given)
+    wanted = dtypes.as_dtype(dtype, op)
+    if not all(dtypes.same_kind(own, wanted) for own in given):
         raise TypeError(f"{op}: cannot store {dtypes.promoted(*given)} in {wanted}; convert with astype")
-    return apply(_CONCAT, *parts, axis=axis, dtype=wanted, bounds=bounds)
+    return wanted
 
 
 def stack(tensors: Iterable[TensorLike], /, axis: int = 0, *, dtype: DTypeLike | None = None) -> Tensor:
@@ -90,11 +110,12 @@ def stack(tensors: Iterable[TensorLike], /, axis: int = 0, *, dtype: DTypeLike |
             [2, 4]])
     """
     parts = parts_of(tensors, "stack")
+    shape = parts[0]._array.shape
     for part in parts:
-        if part.shape != parts[0].shape:
-            raise ValueError(f"stack: shapes must be equal, got {parts[0].shape} and {part.shape}")
-    axis = shapes.as_axis(axis, parts[0].ndim + 1, "stack")
-    return joined([expand_dims(part, axis) for part in parts], axis, dtype, "stack")
+        if part._array.shape != shape:
+            raise ValueError(f"stack: shapes must be equal, got {shape} and {part.shape}")
+    axis = shapes.as_axis(axis, len(shape) + 1, "stack")
+    return apply(_STACK, *parts, axis=axis, dtype=_common_dtype(parts, dtype, "stack"))
 
 
 def unstack(x: TensorLike, /, axis: int = 0) -> tuple[Tensor, ...]:

@@ -36,12 +36,13 @@ class Loop:
     """
 
     __slots__ = (
-        "compiles", "fused", "hasty", "is_closed", "name", "numbers", "on_scalars", "options", "patience",
-        "program", "ufunc",
+        "compiles", "fused", "is_closed", "name", "numbers", "on_scalars", "options", "patience",
+        "program", "ufunc", "unmasked",
     )  # fmt: skip
 
-    def __init__(self, name: str, program: Program, ufunc: Any, hasty: Any, compiles: bool) -> None:
-        self.name, self.program, self.ufunc, self.hasty, self.compiles = name, program, ufunc, hasty, compiles
+    def __init__(self, name: str, program: Program, ufunc: Any, unmasked: Any, compiles: bool) -> None:
+        self.name, self.program, self.ufunc, self.compiles = name, program, ufunc, compiles
+        self.unmasked = unmasked
         self.on_scalars = (
             _OPERATORS.get(ufunc) if all(dtype.kind in "fiub" for dtype in program.inputs) else None
         )
