@@ -268,8 +268,7 @@ def _passed_on_arrays(
     """`Walk._pass` for a small elementwise op or view, where tensors would take most of the time."""
     arrays, options, parents = totals.arrays, node.options, node.parents
     if loop := options.get("loop"):
-        rules = loop.fused[positions] if positions in loop.fused else rules_on_arrays(node, positions)
-        if rules is None:
+        if not (rules := loop.fused.get(positions) or rules_on_arrays(node, positions)):
             return False
     elif (
         not node.primitive.one_to_one

@@ -38,14 +38,14 @@ def as_ints(values: Any, what: str, op: str) -> tuple[int, ...]:
 
 def as_shape(shape: int | Sequence[int], op: str) -> Shape:
     sizes = as_ints(shape, "a size", op)
-    if any(size < 0 for size in sizes):
+    if sizes and min(sizes) < 0:
         raise ValueError(f"{op}: sizes cannot be negative, got shape {sizes}")
     return sizes
 
 
 def as_axis(axis: int, ndim: int, op: str) -> int:
     """`axis` counted from the front."""
-    axis = as_int(axis, "axis", op)
+    axis = axis if type(axis) is int else as_int(axis, "axis", op)
     if not -ndim <= axis < ndim:
         raise AxisError(axis, ndim, op)
     return axis % ndim
@@ -68,6 +68,8 @@ def _distinct_axes(axes: tuple[int, ...], ndim: int, op: str) -> tuple[int, ...]
 
 def as_axes(axes: Axes, ndim: int, op: str) -> tuple[int, ...]:
     """Distinct axes counted from the front, in rising order. None is all of them."""
+    if axes is None:
+        return tuple(range(ndim))
     if type(axes) is int and -ndim <= axes < ndim:
         return (axes % ndim,)
     return tuple(sorted(as_ordered_axes(axes, ndim, op)))
@@ -101,6 +103,7 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
     return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
+@functools.lru_cache(maxsize=1024)
 def broadcast_strides(shape: Shape, strides: Shape, ndim: int) -> Shape:
     """The strides of an array once it is broadcast to `ndim` axes."""
     own = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
@@ -115,7 +118,8 @@ def dense_strides(shape: Shape, itemsize: int = 1) -> Shape:
     return tuple(strides)
 
 
-def inverse_order(order: Sequence[int]) -> tuple[int, ...]:
+@functools.lru_cache(maxsize=1024)
+def inverse_order(order: tuple[int, ...]) -> tuple[int, ...]:
     """The permutation of axes that undoes `order`."""
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 

@@ -13,7 +13,8 @@ from nbtensor._core.mode import ambient
 from nbtensor._core.node import Node
 from nbtensor._core.observers import observers
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import is_tracked, untraced, untraced_view, wrap
+from nbtensor._core.state import is_tracked, storage_of, untraced, untraced_view, wrap
+from nbtensor._core.storage import SURVIVES, Saved
 from nbtensor._core.targets import kernels_of
 from nbtensor._core.tracing import tracing_with
 from nbtensor._kernels import cpu
@@ -123,27 +124,41 @@ def node_for(
     primitive: Primitive, out: Any, inputs: Sequence[Tensor], options: dict[str, Any]
 ) -> Node | None:
     """The node that says `out` is `primitive` of `inputs`, or None if no gradient would flow."""
-    rules, node, tracked, k = primitive.rules, None, 0, 0
-    last = len(rules) - 1
     parents: list[Node | None] = []
-    for x in inputs:
-        parent = None
-        if rules[k] is not None:
+    rules, bits, tracked = primitive.rules, primitive.bits, 0
+    if (extra := len(inputs) - len(rules)) > 0:  # which share the last rule
+        rules, bits = rules + rules[-1:] * extra, bits + bits[-1:] * extra
+    for k, x in enumerate(inputs):
+        if rules[k] is None:
+            parents.append(None)
+        else:
             if x._storage is not None and x._storage.version != x._version:
                 x._catch_up()
-            if (parent := x._node) is not None:
-                tracked |= 1 << k
-        parents.append(parent)
-        if k < last:
-            k += 1
-    if tracked:
-        node = Node(out[0] if primitive.results else out, primitive, parents, options)
-        node.rules = rules if len(parents) <= last + 1 else rules + rules[-1:] * (len(parents) - last - 1)
-        if wanted := primitive.saves[tracked] if tracked in primitive.saves else primitive.saves_for(tracked):
-            node.save(out, inputs, wanted)
-        if primitive.needs_shapes:
-            node.shapes = [*map(_shape_of, inputs)]
+            parents.append(x._node)
+            if x._node is not None:
+                tracked |= bits[k]
+    if not tracked:
+        return None
+    node = Node(out[0] if primitive.results else out, primitive, parents, options)
+    node.rules = rules
+    if primitive.needs_shapes:
+        node.shapes = [*map(_shape_of, inputs)]
+    saved: Any = node.saved
+    reader = SURVIVES if primitive.copies_on_write else node.number
+    for name, place in primitive.saves[tracked]:
+        if type(place) is int and place >= 0:
+            x = inputs[place]
+            saved[name] = Saved(x._array, x._storage or storage_of(x), parents[place], reader)
+        elif not isinstance(place, slice):
+            x = out if place is None else out[~place]
+            saved[name] = Saved(x._array, storage_of(x), None, reader if reader == SURVIVES else None)
+        else:
+            saved[name] = _all_saved(inputs[place], parents[place], reader)
     return node
+
+
+def _all_saved(inputs: Sequence[Tensor], nodes: Sequence[Node | None], reader: int) -> list[Saved]:
+    return [Saved(x._array, storage_of(x), node, reader) for x, node in zip(inputs, nodes, strict=True)]
 
 
 def node_of(tensor: Tensor) -> Node | None:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
-from nbtensor._core.primitive import Primitive, Saves, Share
-from nbtensor._core.state import alias, storage_of
-from nbtensor._core.storage import SURVIVES, Saved
+from nbtensor._core.primitive import Primitive, Share
+from nbtensor._core.state import alias
+from nbtensor._core.storage import Saved
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -58,22 +58,6 @@ class Node:
         self.saved: dict[str, Any] | None = {}  # by name, a `Saved` or a list of them; None once freed
         self.hooks: dict[object, Callable[[Tensor], Any]] | None = None
         self.origin: str | None = None  # the user's line, if `detect_anomaly` saw it
-
-    def save(self, out: Any, inputs: Sequence[Tensor], wanted: Saves) -> None:
-        """Keep what the rules need."""
-        saved: Any = self.saved
-        parents: Any = self.parents
-        reader = SURVIVES if self.primitive is not None and self.primitive.copies_on_write else self.number
-        for name, place in wanted:
-            if type(place) is int and place >= 0:
-                x = inputs[place]
-                saved[name] = Saved(x._array, x._storage or storage_of(x), parents[place], reader)
-            elif not isinstance(place, slice):
-                x = out if place is None else out[~place]
-                saved[name] = Saved(x._array, storage_of(x), None, reader if reader == SURVIVES else None)
-            else:
-                pairs = zip(inputs[place], parents[place], strict=True)
-                saved[name] = [Saved(x._array, storage_of(x), node, reader) for x, node in pairs]
 
     def share(self, result: Tensor, position: int, total: int) -> Node:
         """A node for one of the `total` results of this one."""

@@ -112,14 +112,20 @@ class Primitive:
         made = {name: ~k for k, name in enumerate(results)} if isinstance(results, tuple) else {}
         self.rules = [_described(rule, {**places, "out": None, **made}) if rule else None for rule in rules]
         self.rules += [None] * (len(places) - len(rules))
-        self.saves: dict[int, Saves] = {}  # by the inputs that are tracked: a bit for each rule
+        self.bits = [1 << k for k in range(len(self.rules))]
+        self.saves = _SavesByInputs(self.rules)
         self.needs_shapes = any("shapes" in rule.needs for rule in self.rules if rule)
 
-    def saves_for(self, tracked: int) -> Saves:
-        rules = [rule for k, rule in enumerate(self.rules) if rule and tracked >> k & 1]
-        return self.saves.setdefault(
-            tracked, tuple(dict(pair for rule in rules for pair in rule.saves).items())
-        )
+
+class _SavesByInputs(dict[int, Saves]):
+    """What must be saved, by the inputs that are tracked: a bit for each rule."""
+
+    def __init__(self, rules: list[Derivative | None]) -> None:
+        self._rules = rules
+
+    def __missing__(self, tracked: int) -> Saves:
+        rules = [rule for k, rule in enumerate(self._rules) if rule and tracked >> k & 1]
+        return self.setdefault(tracked, tuple(dict(pair for rule in rules for pair in rule.saves).items()))
 
 
 def like_first(x: Any, *_: Any, **__: Any) -> tuple[tuple[int, ...], Any]:

@@ -9,9 +9,9 @@ from __future__ import annotations
 import functools
 import os
 import threading
-import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
+from weakref import ref
 
 import numpy as np
 from numpy.exceptions import TooHardError
@@ -45,7 +45,7 @@ class Storage:
     def __init__(self, exposed: bool = False) -> None:
         self.version = 0
         self.exposed = exposed  # another library can write it
-        self.saved: list[weakref.ref[Saved]] = []
+        self.saved: list[ref[Saved]] = []
         self.room = SPARE_ROOM  # in that list, before it is cleared of the dead
 
     def expose(self) -> None:
@@ -97,18 +97,20 @@ class Saved:
 
     def __init__(self, array: Array, storage: Storage, node: Node | None, reader: int | None) -> None:
         self.array = self.memory = array
-        self.node = node
-        self.reader = reader
+        self.node, self.reader, self.storage = node, reader, storage
         self.fingerprint: bytes | None = None
         self.overwritten = False
-        self.watch(storage)
+        if storage.exposed or len(storage.saved) >= storage.room:
+            self.watch(storage)
+        else:  # which is all that `watch` would do
+            storage.saved.append(ref(self))
         if type(array) is not np.ndarray and (trace := tracing()) is not None:
             trace.adopt(self)
 
     def watch(self, storage: Storage) -> None:
         self.storage = storage
-        (others := storage.saved).append(weakref.ref(self))
-        if len(others) > storage.room:
+        storage.saved.append(ref(self))
+        if len(storage.saved) > storage.room:
             storage.tidy()
         if storage.exposed:
             self.protect()

@@ -81,7 +81,7 @@ def binary(op: Elementwise, general: Callable[[Any, Any, Any], Any]) -> Callable
                 data = asarray(quiet().run(loop.on_scalars, a[()], b[()]))
             elif loop.ufunc and (
                 (size := a.size) * b.size < tuning.small_size  # however they broadcast
-                or (size < tuning.small_size * loop.patience and (not b.ndim or a.shape == b.shape))
+                or (size < tuning.small_size and a.shape == b.shape)
             ):
                 data = asarray(quiet().run(loop.ufunc, a, b))
             else:
@@ -121,7 +121,7 @@ def in_place(op: Elementwise, general: Callable[..., Tensor]) -> Callable[[Tenso
             trace
             or watching
             or not (loop and loop.is_closed and x._device is CPU is other._device)
-            or a.size >= tuning.small_size * loop.patience
+            or a.size >= tuning.small_size
             or storage.saved  # which may be told of a write only once that has been checked
             or (recording and (x._node is not None or (x._base is not None and x._base._node is not None)))
             or (recording and (other._node is not None or (other._base is not None and other._base._node)))

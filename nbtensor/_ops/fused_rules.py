@@ -52,7 +52,10 @@ def rules_on_arrays(node: Any, positions: tuple[int, ...]) -> Callable[..., Any]
     computed again with zeros masked. There is none if a rule needs a kernel or changes the dtype.
     """
     loop, lines, parts = node.options["loop"], [], []
-    scope: dict[str, Any] = {"has_nan": _has_nan}
+    if positions in loop.fused:
+        return loop.fused[positions]
+    needs: dict[str, None] = {}
+    scope: dict[str, Any] = {"has_nan": _has_nan, "ndarray": np.ndarray}
     for k in positions:
         fused = fused_rule(node, k)
         if (
@@ -64,16 +67,23 @@ def rules_on_arrays(node: Any, positions: tuple[int, ...]) -> Callable[..., Any]
         parts.append(f"({k}, part{k})" if fused.program.steps else f"({k}, g)")
         if fused.program.steps:
             scope[f"plain{k}"], scope[f"masked{k}"] = fused.unmasked or fused.on_numpy, fused.on_numpy
-            arguments = ", ".join(["g", *(f"saved[{name!r}].load(cache)[()]" for name in fused.needs)])
+            arguments = ", ".join(["g", *(f"saved_{name}" for name in fused.needs)])
+            needs.update(dict.fromkeys(fused.needs))
             lines.append(f"part{k} = plain{k}({arguments})")
             if fused.unmasked:
                 lines.append(f"if has_nan(part{k}): part{k} = masked{k}({arguments})")
-    exec("\n    ".join(["def rules(g, saved, cache):", *lines, f"return {', '.join(parts)},"]), scope)
+    loads = [f"saved_{name} = saved[{name!r}].load(cache)" for name in needs]
+    if needs:  # arithmetic on scalars is several times quicker than on 0-d arrays
+        loads.append(f"if type(g) is not ndarray: {'; '.join(f'saved_{x} = saved_{x}[()]' for x in needs)}")
+    exec("\n    ".join(["def rules(g, saved, cache):", *loads, *lines, f"return {', '.join(parts)},"]), scope)
     return loop.fused.setdefault(positions, scope["rules"])
 
 
 def _has_nan(x: Any) -> bool:
-    return b"\1" in (x != x).tobytes() if type(x) is np.ndarray else x != x
+    """NumPy's `argmax` stops at a NaN, and takes a third of the time of `isnan` and `any`."""
+    if type(x) is np.ndarray:
+        x = x.item(x.argmax()) if x.size else 0
+    return x != x
 
 
 def elementwise_part(

@@ -84,4 +84,7 @@ class Loop:
                 if shape:
                     return math.prod(shapes.broadcast(self.name, *[a.shape for a in arrays]))
                 shape = own
+        for array in arrays:
+            if not array.flags.c_contiguous:
+                return math.prod(shape)
         return math.prod(shape) // self.patience

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.shapes import Axes
+from nbtensor._base.dtypes import Array
+from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, as_tensors
@@ -37,9 +39,7 @@ def reshape(x: TensorLike, /, shape: int | Sequence[int], *, copy: bool | None =
             [2, 3]])
     """
     x, sizes = as_tensor(x, "reshape"), shapes.as_ints(shape, "a size", "reshape")
-    known, unknown = math.prod([size for size in sizes if size != -1]), sizes.count(-1)
-    fits = known > 0 and x.size % known == 0 if unknown else known == x.size
-    if not fits or unknown > 1 or min(sizes, default=0) < -1:
+    if not _holds(sizes, x._array.size):
         raise ValueError(f"reshape: cannot reshape {x.shape} into {sizes}")
     if not copy and not x._array.flags.c_contiguous:
         try:
@@ -49,6 +49,13 @@ def reshape(x: TensorLike, /, shape: int | Sequence[int], *, copy: bool | None =
                 raise ValueError(f"reshape: this layout cannot become {sizes} without a copy") from None
             copy = True
     return apply(_RESHAPE, x.copy() if copy else x, shape=sizes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _holds(sizes: Shape, count: int) -> bool:
+    known, unknown = math.prod([size for size in sizes if size != -1]), sizes.count(-1)
+    fits = known > 0 and count % known == 0 if unknown else known == count
+    return fits and unknown <= 1 and min(sizes, default=0) >= -1
 
 
 def ravel(x: TensorLike, /) -> Tensor:
@@ -162,9 +169,16 @@ def squeeze(x: TensorLike, /, axis: Axes = None) -> Tensor:
     return apply(_RESHAPE, x, shape=shapes.collapsed(x.shape, axes, keepdims=False))
 
 
-_BROADCAST = Primitive(
-    "broadcast_to", lambda _, x, *, shape: np.broadcast_to(x, shape), lambda g: g, view=True
-)
+def _broadcast(_: Any, x: Array, *, shape: Shape) -> Array:
+    """A view over the buffer of a dense array takes a third of the time of NumPy's function."""
+    if type(x) is not np.ndarray or not x.flags.c_contiguous or x.dtype.kind == "V" or not x.size:
+        return np.broadcast_to(x, shape)
+    view: Array = np.ndarray(shape, x.dtype, x, 0, shapes.broadcast_strides(x.shape, x.strides, len(shape)))
+    view.flags.writeable = False
+    return view
+
+
+_BROADCAST = Primitive("broadcast_to", _broadcast, lambda g: g, view=True)
 
 
 def broadcast_to(x: TensorLike, /, shape: int | Sequence[int]) -> Tensor:
@@ -182,9 +196,14 @@ def broadcast_to(x: TensorLike, /, shape: int | Sequence[int]) -> Tensor:
     return apply(_BROADCAST, x, shape=sizes)
 
 
+@functools.lru_cache(maxsize=1024)
+def _reversing(ndim: int, axes: Shape) -> tuple[Any, ...]:
+    return (*(slice(None, None, -1 if k in axes else 1) for k in range(ndim)), ...)
+
+
 _FLIP = Primitive(
     "flip",
-    lambda _, x, *, axes: x[*(slice(None, None, -1 if k in axes else 1) for k in range(x.ndim)), ...],
+    lambda _, x, *, axes: x[_reversing(x.ndim, axes)],
     lambda g, axes: flip(g, axes),
     one_to_one=True,
 )
@@ -199,7 +218,7 @@ def flip(x: TensorLike, /, axis: Axes = None) -> Tensor:
     Tensor([3, 2, 1])
     """
     x = as_tensor(x, "flip")
-    return apply(_FLIP, x, axes=shapes.as_axes(axis, x.ndim, "flip"))
+    return apply(_FLIP, x, axes=shapes.as_axes(axis, x._array.ndim, "flip"))
 
 
 def flipud(x: TensorLike, /) -> Tensor:
