@@ -2,15 +2,15 @@
 
 The pool remembers the blocks that it handed out last. Every view of a block refers to it, so one that
 only the pool refers to is idle, and one that the pool forgets is freed with its last view. A finalizer
-could say the same, at a greater cost. Each step on the pool is one dict operation, so it needs no lock.
+could say the same, at a greater cost. A thread has a block if its view is the only one, so none needs a lock.
 """
 
 from __future__ import annotations
 
-import math
-import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from math import prod
+from sys import getrefcount
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,31 +26,31 @@ ALIGNMENT = 64
 Result = TypeVar("Result")
 
 
-class _Block(NamedTuple):
-    size: int
-    memory: NDArray[np.uint8]
-    offset: int  # of the first aligned byte
+class _Block:
+    __slots__ = ("memory", "offset", "size")
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.memory: NDArray[np.uint8] = np.empty(size + ALIGNMENT, np.uint8)
+        self.offset = -self.memory.ctypes.data % ALIGNMENT  # of the first aligned byte
 
     def references(self) -> int:
-        return sys.getrefcount(self.memory)
+        return getrefcount(self.memory)
 
 
-_IDLE = _Block(0, np.empty(0, np.uint8), 0).references()
-_blocks: dict[int, _Block] = {}  # by id, with the latest last
+_IDLE = _Block(0).references()
+_blocks: list[_Block] = []  # the latest first, since it is likeliest to be in cache
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """An uninitialised C-ordered array."""
     if recorders and (recording := recorder()):
         return recording.empty(shape, dtype)
-    size = math.prod(shape) * dtype.itemsize
+    size = prod(shape) * dtype.itemsize
     if size < POOLED_BYTES:
         return np.empty(shape, dtype)
-    block = _reuse(size) or _allocate(size)
-    array: NDArray[Any] = np.ndarray(shape, dtype, block.memory, block.offset)
-    if block.size <= CAPACITY:
-        _blocks[id(block)] = block  # only now that it has a view, so no other thread finds it idle
-    return array
+    array = _reused(shape, dtype, size)
+    return _allocate(shape, dtype, size) if array is None else array
 
 
 def reclaiming(function: Callable[..., Result], /, *arguments: Any, **options: Any) -> Result:
@@ -74,30 +74,37 @@ def release() -> None:
 
 def idle_bytes() -> int:
     """How much memory waits for reuse."""
-    return sum(block.size for block in _blocks.copy().values() if block.references() == _IDLE)
+    return sum(block.size for block in _blocks.copy() if block.references() == _IDLE)
 
 
-def _reuse(size: int) -> _Block | None:
-    """Take an idle block out of the pool. The latest is likeliest to be in cache."""
-    most = size * SLACK
-    for block in reversed(_blocks.copy().values()):
-        if size <= block.size <= most and block.references() == _IDLE:
-            taken = _blocks.pop(id(block), None)
-            if taken and taken.references() == _IDLE:  # another thread may have used it meanwhile
-                return taken
+def _reused(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> NDArray[Any] | None:
+    for block in _blocks:
+        if getrefcount(block.memory) == _IDLE and size <= block.size <= size * SLACK:
+            array: NDArray[Any] = np.ndarray(shape, dtype, block.memory, block.offset)
+            if getrefcount(block.memory) == _IDLE + 1:  # else another thread has found it too
+                try:  # noqa: SIM105, as `suppress` would double the cost of this function
+                    _blocks.remove(block)
+                except ValueError:  # it was forgotten meanwhile
+                    pass
+                _blocks.insert(0, block)
+                return array
     return None
 
 
-def _allocate(size: int) -> _Block:
+def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> NDArray[Any]:
     if size <= CAPACITY:
         _make_room(size)
-    memory: NDArray[Any] = reclaiming(np.empty, size + ALIGNMENT, np.uint8)
-    return _Block(size, memory, -memory.ctypes.data % ALIGNMENT)
+    block = reclaiming(_Block, size)
+    array: NDArray[Any] = np.ndarray(shape, dtype, block.memory, block.offset)
+    if size <= CAPACITY:
+        _blocks.insert(0, block)  # only now that it has a view, so no other thread finds it idle
+    return array
 
 
 def _make_room(size: int) -> None:
     """Forget the oldest blocks, until one of `size` fits."""
-    for count, block in enumerate(reversed(_blocks.copy().values()), 2):
+    for count, block in enumerate(_blocks):
         size += block.size
-        if count > MAX_BLOCKS or size > CAPACITY:
-            _blocks.pop(id(block), None)
+        if count + 2 > MAX_BLOCKS or size > CAPACITY:
+            del _blocks[count:]
+            return

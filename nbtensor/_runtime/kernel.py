@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import struct
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -13,31 +11,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor._base.device_array import DeviceArray
-from nbtensor._runtime import buffer_pool, native, thread_pool
-from nbtensor._runtime.intrinsics import pointer
+from nbtensor._runtime import native
+from nbtensor._runtime import python_abi as abi
+from nbtensor._runtime.intrinsics import call, pointer
 from nbtensor._runtime.jit import Function, jitable
+from nbtensor._runtime.launcher import CAPACITY, SCRATCH, caller_of, launch, needing, run_tasks
+from nbtensor._runtime.python_abi import BODY, data_of
 from nbtensor._runtime.recorders import recorder, recorders
 from nbtensor._runtime.thread_count import get_num_threads
 
-KEPT_SCRATCH = 1 << 20  # bytes
-
-_kept = threading.local()
-_DATA_FIELD = object.__basicsize__  # NumPy's ABI puts an array's data pointer right after the header
 _word_at = ctypes.c_ssize_t.from_address
-_BYTE = np.dtype(np.uint8)
 
 
 def address(array: NDArray[Any]) -> int:
     """`array.ctypes.data`, at a fifth of the cost."""
     if recorders and (recording := recorder()):
         return recording.address(array)
-    return _word_at(id(array) + _DATA_FIELD).value
-
-
-@jitable
-def data_of(array_id: int) -> int:
-    """`address`, in a kernel, of a live array whose `id` is given. That spares Python the work."""
-    return pointer(array_id + _DATA_FIELD, np.int64)[0]
+    return _word_at(id(array) + BODY).value
 
 
 class Scratch(NamedTuple):
@@ -47,7 +37,11 @@ class Scratch(NamedTuple):
     length: int
 
 
-LATE = object()
+class _Late(int):
+    pass
+
+
+LATE = _Late()
 """An argument that points to the int64 values given at each launch."""
 
 
@@ -66,47 +60,30 @@ class Kernel:
         self._constants = {
             k for k, x in enumerate(names) if function.__annotations__.get(x) == "ConstPointer"
         }
-        self._compiled: dict[tuple[Any, ...], tuple[int, Callable[..., bytes]]] = {}
+        self._by_kinds: dict[tuple[Any, ...], int] = {}
+        self._by_signature: dict[bytes, int] = {}  # the same, by a key that is quicker to make
 
     def run(self, tasks: int, *arguments: Any, threads: int | None = None) -> None:
         """Run tasks 0 to `tasks - 1` on at most `threads` threads. With no tasks, just compile."""
-        self.bind(*arguments).run(tasks, threads=threads)
+        if recorders and recorder():
+            return self.bind(*arguments).run(tasks, threads=threads)
+        pack, launcher = _builtins()
+        signature, words, share = pack(*arguments)
+        if (function := self._by_signature.get(signature)) is None:
+            function = self._by_signature[signature] = self._compiled(arguments)
+        return launch(launcher, threads, function, tasks, share, words)
 
     def bind(self, *arguments: Any) -> Launch:
         """Compile for these arguments and pack them, once for any number of launches."""
-        kinds: list[Any] = []
-        words: list[int | float] = []
-        share = 0
-        for argument in arguments:
-            kind = type(argument)
-            if kind is np.ndarray:
-                kinds.append(argument.dtype)
-                words.append(_word_at(id(argument) + _DATA_FIELD).value)
-            elif kind is Scratch:
-                kinds.append((argument.dtype,))
-                words.append(share)
-                share += (argument.length * argument.dtype.itemsize + 127) & -64
-            elif kind is int:
-                kinds.append("int")
-                words.append(argument)
-            elif argument is LATE:
-                kinds.append("late")
-                words.append(0)
-            elif isinstance(argument, DeviceArray):  # which stands for an array in a recording
-                kinds.append(argument.dtype)
-                words.append(recorder().address(argument))
-            else:
-                kinds.append("float" if kind is float else "int")
-                words.append(argument)
-        signature = tuple(kinds)
-        function, pack = self._compiled.get(signature) or self._compile(signature)
-        return Launch(function, pack(*words, share), share, arguments, self._constants)
+        values = [recorder().address(x) if isinstance(x, DeviceArray) else x for x in arguments]
+        _, words, share = _builtins()[0](*values)
+        return Launch(self._compiled(arguments), words, share, arguments, self._constants)
 
-    def _compile(self, kinds: tuple[Any, ...]) -> tuple[int, Callable[..., bytes]]:
-        function = native.load(f"{self._description}{kinds!r}", lambda: self._entry(kinds), self._compiler)
-        codes = "".join("d" if str(kind) == "float" else "q" for kind in kinds)
-        self._compiled[kinds] = function, struct.Struct(f"{codes}q").pack
-        return self._compiled[kinds]
+    def _compiled(self, arguments: tuple[Any, ...]) -> int:
+        if (kinds := tuple(map(_kind, arguments))) not in self._by_kinds:
+            description = f"{self._description}{kinds!r}"
+            self._by_kinds[kinds] = native.load(description, lambda: self._entry(kinds), self._compiler)
+        return self._by_kinds[kinds]
 
     def _entry(self, kinds: tuple[Any, ...]) -> Function:
         """What the pool calls. The arguments are followed by `Launch.share` and what `Launch.run` adds."""
@@ -147,28 +124,91 @@ class Launch(NamedTuple):
     constants: set[int]  # the places of those that it only reads
 
     def run(self, tasks: int, *late: int, threads: int | None = None) -> None:
-        threads = min(tasks, threads or tasks, get_num_threads()) or 1
         if recorders and (recording := recorder()):
-            return recording.launch(self, tasks, threads)
-        start, _memory = _scratch(threads * self.share)
-        words = self.words + _packer(len(late))(start, *late)
-        return thread_pool.run(self.function, words, tasks, threads)
+            return recording.launch(self, tasks, min(tasks, threads or tasks, get_num_threads()) or 1)
+        return launch(_builtins()[1], threads, self.function, tasks, self.share, self.words, *late)
+
+
+def _kind(argument: Any) -> Any:
+    if type(argument) is np.ndarray or isinstance(argument, DeviceArray):  # the latter in a recording
+        return argument.dtype
+    if type(argument) is Scratch:
+        return (argument.dtype,)
+    return "late" if argument is LATE else "float" if type(argument) is float else "int"
 
 
 @functools.cache
-def _packer(count: int) -> Callable[..., bytes]:
-    return struct.Struct(f"{count + 1}q").pack
+def _builtins() -> tuple[Callable[..., tuple[bytes, bytes, int]], Callable[..., int]]:
+    return abi.builtin(_pack(), id(np.ndarray), id(Scratch), id(float)), abi.builtin(_launch())
 
 
-def _scratch(size: int) -> tuple[int, NDArray[Any]]:
-    """An aligned address, and the array that owns it. Each calling thread keeps a small one for reuse."""
-    kept = getattr(_kept, "scratch", None)
-    if kept is None or len(kept[1]) < size + 64:
-        memory = buffer_pool.empty((size + 64,), _BYTE)
-        kept = address(memory) + 63 & -64, memory
-        if size <= KEPT_SCRATCH:
-            _kept.scratch = kept
-    return kept
+@native.direct
+def _pack() -> Function:
+    """From a kernel's arguments to a key that fixes their kinds, and a launch's `words` and `share`."""
+
+    def pack(bound: int, arguments: int, count: int) -> int:
+        (api, types), given, share = abi.tables_of(bound), pointer(arguments, np.int64), 0
+        result = call(api[abi.NEW_TUPLE], 3)
+        if not result:
+            return 0
+        for k in range(2):
+            made = call(api[abi.NEW_BYTES], 0, 8 * (count + k))
+            if not made:
+                call(api[abi.DISCARD], result)
+                return 0
+            call(api[abi.SET_ITEM], result, k, made)
+        key = pointer(call(api[abi.BYTES_START], call(api[abi.GET_ITEM], result, 0)), np.int64)
+        words = pointer(call(api[abi.BYTES_START], call(api[abi.GET_ITEM], result, 1)), np.int64)
+        for k in range(count):
+            key[k] = kind = abi.type_of(given[k])
+            if kind == types[0]:
+                key[k], words[k] = abi.number_and_size(abi.dtype_of(given[k]))[0], data_of(given[k])
+            elif kind == types[1]:
+                number, size = abi.number_and_size(call(api[abi.GET_ITEM], given[k], 0))
+                key[k], words[k] = ~number, share
+                share += call(api[abi.INT_VALUE], call(api[abi.GET_ITEM], given[k], 1)) * size + 127 & -64
+            elif kind == types[2]:
+                words[k] = abi.float_bits(given[k])
+            else:
+                words[k] = call(api[abi.INT_VALUE], given[k])
+        words[count] = share
+        call(api[abi.SET_ITEM], result, 2, call(api[abi.NEW_INT], share))
+        if call(api[abi.FAILED]):
+            call(api[abi.DISCARD], result)
+            return 0
+        return result
+
+    return pack
+
+
+@native.direct
+def _launch() -> Function:
+    """The launcher of `(function, tasks, share, words, *late)`. The scratch's address follows the words."""
+
+    def launcher(bound: int, arguments: int, count: int) -> int:
+        api, given = abi.tables_of(bound)[0], pointer(arguments, np.int64)
+        context, threads = caller_of(api, given)
+        function, tasks, share = [call(api[abi.INT_VALUE], given[k]) for k in range(2, 5)]
+        length = call(api[abi.BYTES_SIZE], given[5]) >> 3
+        used = 8 * (length + count) + 63 & -64
+        if call(api[abi.FAILED]):
+            return 0
+        if used > context[CAPACITY]:
+            return needing(api, used, 1)
+        words, own = (
+            pointer(call(api[abi.BYTES_START], given[5]), np.int64),
+            pointer(context[SCRATCH], np.int64),
+        )
+        for k in range(length):
+            own[k] = words[k]
+        own[length] = context[SCRATCH] + used
+        for k in range(6, count):
+            own[length + k - 5] = call(api[abi.INT_VALUE], given[k])
+        if call(api[abi.FAILED]):
+            return 0
+        return run_tasks(api, context, function, tasks, threads, used, share)
+
+    return launcher
 
 
 def kernel_family(factory: Callable[..., Function]) -> Callable[..., Kernel]:

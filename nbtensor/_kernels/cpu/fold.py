@@ -6,46 +6,43 @@ the fold's phases through one compiled function.
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
+from nbtensor._base.dtypes import computed
 from nbtensor._kernels.cpu import tuning
+from nbtensor._kernels.cpu.move import LINE
 from nbtensor._kernels.cpu.tiles import AT, COLUMN_STEP, PITCH, SLOT
 from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.program import Program, define, in_memory, loaded, stored
-from nbtensor._runtime.intrinsics import add_in_any_order, like, multiply_in_any_order, pointer, select
-from nbtensor._runtime.jit import Function, Pointer, Scalar, by_kind, jitable
-from nbtensor._runtime.native import native
+from nbtensor._runtime import lanes
+from nbtensor._runtime.hints import unrolled_range
+from nbtensor._runtime.intrinsics import like, pointer, select
+from nbtensor._runtime.jit import Function, Scalar, jitable
+from nbtensor._runtime.lanes import first_lanes, fold_lanes, lane_numbers, load_lanes, spread, store_lanes
+from nbtensor._runtime.native import direct
 
 # ALONG folds each row into a total, and ACROSS each column. MERGE takes in another set of totals.
 START, ALONG, ACROSS, MERGE, FINISH = range(5)
 
-BLOCK = 256  # argmax notes the best block of this many, and searches only that one for the position
+REGISTERS = 4  # of totals, so that each addition need not wait for the last
+# Rows that ACROSS takes between loading totals and storing them, if each is a stream from memory, and if
+# they are short.
+BANDS = (4, 16)
 # Rows this long are read as four streams, which use more of the memory's bandwidth. Short streams use less,
 # and so does any number but one on AMD's processors.
 STREAMED = 1 << 15
+AHEAD = 4096  # bytes by which ALONG prefetches, since the processor's own prefetcher stops at each page
 NOWHERE = 2**63 - 1
 
 
 @jitable
-def _wrapping_add(a: Scalar, b: Scalar) -> Scalar:
-    return a + b
+def _add(a: Scalar, b: Scalar) -> Scalar:
+    return like(a, a + b)
 
 
 @jitable
-def _wrapping_multiply(a: Scalar, b: Scalar) -> Scalar:
-    return a * b
-
-
-@jitable
-def _float_add(a: Scalar, b: Scalar) -> Scalar:
-    return add_in_any_order(a, b)
-
-
-@jitable
-def _float_multiply(a: Scalar, b: Scalar) -> Scalar:
-    return multiply_in_any_order(a, b)
+def _multiply(a: Scalar, b: Scalar) -> Scalar:
+    return like(a, a * b)
 
 
 @jitable
@@ -53,27 +50,35 @@ def _greater(a: Scalar, b: Scalar) -> Scalar:
     return select(a > b, a, b)
 
 
-COMBINE = {
-    "add": by_kind(f=_float_add, iu=_wrapping_add),
-    "multiply": by_kind(f=_float_multiply, iu=_wrapping_multiply),
-    "max": _greater,
-}
+COMBINE = {"add": _add, "multiply": _multiply, "max": _greater}
 
 
-@functools.cache
-def _reader(program: Program) -> tuple[Function, Function]:
-    """`row_of(frame, row)`, the pointers to a row of each input, and `term(pointers, column)`."""
+def _reader(program: Program) -> tuple[int, Function, Function, Function]:
+    """The lanes of a vector, and three functions.
+
+    `row_of(frame, row)` points to a row of each input. `terms(pointers, column, count)` gives a vector of
+    them, and `ahead(pointers, column)` prefetches the first input.
+    """
+    widest = max(computed(x).itemsize for x in (*program.inputs, *(step.dtype for step in program.steps)))
+    width = min(64, REGISTERS * tuning.register_bytes() // widest)
     pointers = "".join(
         f"pointer(frame[{SLOT * k + AT}] + row * frame[{SLOT * k + PITCH}], np.{in_memory(dtype)}), "
         for k, dtype in enumerate(program.inputs)
     )
-    loads = [f"v{k} = {loaded(dtype, f'p[{k}][i]')}" for k, dtype in enumerate(program.inputs)]
-    row_of = define("row_of(frame, row)", [f"return ({pointers})"])
-    term = define("term(p, i)", [*loads, *program.statements(), f"return {program.result}"])
-    return jitable(row_of), jitable(term)
+    loads = [
+        f"v{k} = {loaded(dtype, f'load_lanes(p[{k}], i, count, {width})')}"
+        for k, dtype in enumerate(program.inputs)
+    ]
+    body = [*loads, *program.statements(), f"return spread({program.result}, {width})"]
+    fetches = [
+        f"prefetch(address_of(advance(p[0], i)) + {AHEAD + offset})"
+        for offset in range(0, width * program.inputs[0].itemsize, LINE)
+    ]
+    row_of, ahead = define("row_of(frame, row)", [f"return ({pointers})"]), define("ahead(p, i)", fetches)
+    return width, jitable(row_of), jitable(define("terms(p, i, count)", body, **vars(lanes))), jitable(ahead)
 
 
-@native
+@direct
 def phases(fold: Fold) -> Function:
     """The function `(phase, frame, totals, other, rows, columns, extra)`, over addresses.
 
@@ -86,100 +91,119 @@ def phases(fold: Fold) -> Function:
 
 def _combining(fold: Fold) -> Function:
     assert fold.finish is not None
-    row_of, term = _reader(fold.terms)
-    combine, total_type, result_type = (
-        COMBINE[fold.combine],
-        fold.terms.dtype.type,
-        in_memory(fold.finish.dtype).type,
-    )
-    start = np.iinfo(total_type).min if fold.combine == "max" else int(fold.combine == "multiply")
-    finish = jitable(
-        define(
-            "finish(v0, v1)",
-            [*fold.finish.statements(), f"return {stored(fold.finish.dtype, fold.finish.result)}"],
-        )
-    )
+    width, row_of, terms, ahead = _reader(fold.terms)
+    combine, total_type, how = COMBINE[fold.combine], fold.terms.dtype.type, fold.combine
+    result_type = in_memory(fold.finish.dtype).type
+    start = np.iinfo(total_type).min if how == "max" else int(how == "multiply")
+    result = f"return spread({stored(fold.finish.dtype, fold.finish.result)}, {width})"
+    finish = jitable(define("finish(v0, v1)", [*fold.finish.statements(), result], **vars(lanes)))
     streams = not tuning.processor().startswith("znver")
 
     def run(phase: int, at: int, state: int, other: int, rows: int, columns: int, extra: int) -> None:
-        frame, totals = pointer(at, np.int64), pointer(state, total_type)
-        if phase == START:
-            for i in range(columns):
-                totals[i] = start
-        elif phase == ALONG:
-            part = columns >> 7 << 5 if streams and columns >= STREAMED else 0
+        frame, totals, nothing = (
+            pointer(at, np.int64),
+            pointer(state, total_type),
+            spread(total_type(start), width),
+        )
+        if phase == ALONG:
+            whole, part = columns & -width, columns >> 2 & -width if streams and columns >= STREAMED else 0
             for row in range(rows):
-                p, total = row_of(frame, row), total_type(start)
-                for i in range(part):
-                    first = combine(term(p, i), term(p, i + part))
-                    second = combine(term(p, i + 2 * part), term(p, i + 3 * part))
-                    total = combine(total, combine(first, second))
-                for i in range(4 * part, columns):
-                    total = combine(total, term(p, i))
-                totals[row * other] = combine(totals[row * other], total)
-        elif phase == ACROSS:
-            for group in range(rows >> 2):
-                p, q = row_of(frame, 4 * group), row_of(frame, 4 * group + 1)
-                r, s = row_of(frame, 4 * group + 2), row_of(frame, 4 * group + 3)
-                for i in range(columns):
-                    four = combine(combine(term(p, i), term(q, i)), combine(term(r, i), term(s, i)))
-                    totals[i] = combine(totals[i], four)
-            for row in range(rows & -4, rows):
-                p = row_of(frame, row)
-                for i in range(columns):
-                    totals[i] = combine(totals[i], term(p, i))
-        elif phase == MERGE:
-            for i in range(columns):
-                totals[i] = combine(totals[i], pointer(other, total_type)[i])
-        else:
-            parameter = pointer(extra, np.float64)[0]
-            for i in range(columns):
-                pointer(other, result_type)[i] = finish(totals[i], parameter)
+                p, total = row_of(frame, row), nothing
+                if streams:
+                    for i in range(0, part, width):
+                        for stream in range(4):
+                            total = combine(total, terms(p, i + stream * part, width))
+                for i in range(4 * part, whole, width):
+                    ahead(p, i)
+                    total = combine(total, terms(p, i, width))
+                if whole < columns:
+                    rest = terms(p, whole, columns - whole)
+                    total = combine(total, select(first_lanes(columns - whole, width), rest, nothing))
+                totals[row * other] = combine(totals[row * other], fold_lanes(total, how))
+            return
+        band = BANDS[0] if columns > 4 * width else BANDS[1]
+        for top in range(0, rows, band):
+            done = 0
+            if (phase == ACROSS) & (band == BANDS[0]) & (top + band <= rows):  # the usual case, unrolled
+                lines, done = [row_of(frame, top + k) for k in range(BANDS[0])], columns & -width
+                for i in range(0, done, width):
+                    own = terms(lines[0], i, width)
+                    for k in unrolled_range(1, BANDS[0]):
+                        own = combine(own, terms(lines[k], i, width))
+                    store_lanes(totals, i, width, combine(load_lanes(totals, i, width, width), own))
+            for i in range(done, columns, width):
+                count = min(columns - i, width)
+                total = load_lanes(totals, i, count, width)
+                if phase == ACROSS:
+                    own = nothing
+                    for row in range(top, min(top + band, rows)):
+                        own = combine(own, terms(row_of(frame, row), i, count))
+                    total = combine(total, own)
+                elif phase == START:
+                    total = nothing
+                elif phase == MERGE:
+                    total = combine(total, load_lanes(pointer(other, total_type), i, count, width))
+                else:
+                    found = finish(total, pointer(extra, np.float64)[0])
+                    store_lanes(pointer(other, result_type), i, count, found)
+                store_lanes(totals, i, count, total)
 
     return run
 
 
 @jitable
-def _offer(keys: Pointer, positions: Pointer, i: int, key: Scalar, position: int) -> None:
-    best, where = keys[i], positions[i]
-    better = (key > best) | ((key == best) & (position < where))
-    keys[i], positions[i] = select(better, key, best), select(better, like(where, position), where)
+def _better(best: Scalar, where: Scalar, key: Scalar, position: Scalar) -> tuple[Scalar, Scalar]:
+    wins = (key > best) | ((key == best) & (position < where))
+    return select(wins, key, best), select(wins, position, where)
 
 
 def _locating(fold: Fold) -> Function:
-    row_of, term = _reader(fold.terms)
-    key_type, counter = fold.terms.dtype.type, SLOT * len(fold.terms.inputs)
+    """Along a row, each lane keeps its best key and the vector in which it first met that."""
+    width, row_of, terms, ahead = _reader(fold.terms)
+    key_type, counter = fold.terms.dtype.type, SLOT * (len(fold.terms.inputs) + 1)
     lowest = np.iinfo(key_type).min
 
     def run(phase: int, at: int, state: int, other: int, rows: int, columns: int, extra: int) -> None:
         frame, keys = pointer(at, np.int64), pointer(state, key_type)
-        positions = pointer(state + extra, np.int64)
+        positions, nothing = pointer(state + extra, np.int64), spread(key_type(lowest), width)
         origin, down, across = frame[counter + AT], frame[counter + PITCH], frame[counter + COLUMN_STEP]
-        if phase == START:
-            for i in range(columns):
-                keys[i], positions[i] = lowest, NOWHERE
-        elif phase == ALONG:
+        if phase == ALONG:
+            whole = columns & -width
             for row in range(rows):
-                p, best, found = row_of(frame, row), key_type(lowest), 0
-                for block in range((columns + BLOCK - 1) // BLOCK):
-                    peak = key_type(lowest)
-                    for i in range(block * BLOCK, min(columns, block * BLOCK + BLOCK)):
-                        peak = _greater(peak, term(p, i))
-                    best, found = _greater(best, peak), select(peak > best, block * BLOCK, found)
-                first = np.int32(BLOCK)
-                for i in range(min(BLOCK, columns - found)):
-                    first = min(first, select(term(p, found + i) == best, np.int32(i), BLOCK))
-                _offer(keys, positions, row * other, best, origin + row * down + (found + first) * across)
-        elif phase == ACROSS:
-            for row in range(rows):
-                p = row_of(frame, row)
-                for i in range(columns):
-                    _offer(keys, positions, i, term(p, i), origin + row * down)
-        elif phase == MERGE:
-            for i in range(columns):
-                _offer(keys, positions, i, pointer(other, key_type)[i], pointer(other + extra, np.int64)[i])
-        else:
-            for i in range(columns):
-                pointer(other, np.int64)[i] = positions[i]
+                p, best, met = row_of(frame, row), nothing, spread(np.int32(0), width)
+                for i in range(0, whole, width):
+                    ahead(p, i)
+                    key = terms(p, i, width)
+                    best, met = _greater(key, best), select(key > best, spread(np.int32(i), width), met)
+                if whole < columns:
+                    key = select(first_lanes(columns - whole, width), terms(p, whole, columns - whole), nothing)
+                    best, met = _greater(key, best), select(key > best, spread(np.int32(whole), width), met)
+                peak, places = fold_lanes(best, "max"), np.int32(met + np.int32(lane_numbers(width)))
+                first = ~fold_lanes(select(best == peak, ~places, spread(np.int32(-(2**31)), width)), "max")
+                place, position = row * other, origin + row * down + first * across
+                keys[place], positions[place] = _better(keys[place], positions[place], peak, position)
+            return
+        band = BANDS[0] if columns > 4 * width else BANDS[1]
+        for top in range(0, rows, band):
+            for i in range(0, columns, width):
+                count = min(columns - i, width)
+                best, where = load_lanes(keys, i, count, width), load_lanes(positions, i, count, width)
+                if phase == START:
+                    best, where = nothing, spread(NOWHERE, width)
+                elif phase == FINISH:
+                    store_lanes(pointer(other, np.int64), i, count, where)
+                elif phase == MERGE:
+                    key = load_lanes(pointer(other, key_type), i, count, width)
+                    best, where = _better(
+                        best, where, key, load_lanes(pointer(other + extra, np.int64), i, count, width)
+                    )
+                else:  # positions rise down a tile, so within it the first of equal keys stays
+                    peak, met = nothing, spread(np.int32(top), width)
+                    for row in range(top, min(top + band, rows)):
+                        key = terms(row_of(frame, row), i, count)
+                        peak, met = _greater(key, peak), select(key > peak, spread(np.int32(row), width), met)
+                    best, where = _better(best, where, peak, origin + np.int64(met) * down)
+                store_lanes(keys, i, count, best)
+                store_lanes(positions, i, count, where)
 
     return run

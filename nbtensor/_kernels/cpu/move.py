@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from nbtensor._base.dtypes import SIGNED
-from nbtensor._runtime.intrinsics import advance, pointer, prefetch, stream_line, transpose_block
+from nbtensor._kernels.cpu import tuning
+from nbtensor._runtime.hints import unrolled_range
+from nbtensor._runtime.intrinsics import bit_width, pointer, prefetch, stream_line
 from nbtensor._runtime.jit import Function, jitable
-from nbtensor._runtime.native import native
+from nbtensor._runtime.lanes import load_lanes, spread, store_lanes, stream_lanes, transposed_lanes
+from nbtensor._runtime.native import direct
 
 LINE = 64  # bytes in a cache line
-SQUARE = 16  # a transpose finishes one of this side at a time, so that it uses whole cache lines
+SQUARE = 16  # the longest side of a square that is transposed in registers
 SHORT_RUN = 16  # a loop over fewer elements than this costs more to start than to run
 
 
@@ -34,64 +39,110 @@ def stream(target: int, source: int, size: int) -> None:
         pointer(target, np.uint8)[i] = pointer(source, np.uint8)[i]
 
 
-def _move_pairs(
-    to: int, to_row: int, to_column: int, at: int, at_row: int, at_column: int, rows: int, columns: int
-) -> None:
-    """For items of two words. A band of `SQUARE` columns keeps the cache lines of a transpose."""
-    band = SQUARE if abs(at_row) < abs(at_column) or abs(to_row) < abs(to_column) else columns
-    for start in range((columns + band - 1) // max(band, 1)):
+@direct
+def streamer() -> Function:
+    """`stream` for each of `rows` rows of `size` bytes."""
+    width = LINE // 8
+
+    def stream_rows(to: int, to_row: int, at: int, at_row: int, rows: int, size: int) -> None:
         for r in range(rows):
-            for c in range(start * band, min(columns, start * band + band)):
-                source = pointer(at + r * at_row + c * at_column, np.int64)
-                target = pointer(to + r * to_row + c * to_column, np.int64)
-                target[0], target[1] = source[0], source[1]
+            target, source = to + r * to_row, at + r * at_row
+            head = min(size, -target & (LINE - 1))
+            end = head + (size - head & -LINE)
+            _copy_run(target, source, head, np.uint8, LINE, 1)
+            for i in range(head, end, LINE):
+                line = load_lanes(pointer(source + i, np.int64), 0, width, width)
+                stream_lanes(pointer(target + i, np.int64), 0, width, line)
+            _copy_run(target + end, source + end, size - end, np.uint8, LINE, 1)
+
+    return stream_rows
 
 
-@native
+@jitable
+def _transpose(to: int, to_row: int, at: int, at_column: int, rows: int, columns: int, item: Any, side: int) -> None:
+    """By squares in registers, which overlap at the edges. The target's rows are written in order."""
+    size = bit_width(item(0)) // 8
+    for top in range(0, rows, side):
+        r = min(top, rows - side)
+        for left in range(0, columns, side):
+            c = min(left, columns - side)
+            source, target = at + c * at_column + r * size, to + r * to_row + c * size
+            square = transposed_lanes(
+                [load_lanes(pointer(source + k * at_column, item), 0, side, side) for k in range(side)]
+            )
+            for k in unrolled_range(side):
+                store_lanes(pointer(target + k * to_row, item), 0, side, square[k])
+
+
+@jitable
+def _copy_run(to: int, at: int, count: int, item: Any, width: int, step: int) -> None:
+    """Adjacent elements, from adjacent ones or, if `step` is 0, from one."""
+    target, source, part = pointer(to, item), pointer(at, item), min(count, width)
+    for start in range(0, count, width):
+        i = min(start, count - part)
+        store_lanes(target, i, part, load_lanes(source, i, part, width) if step else spread(source[0], width))
+
+
+@direct
 def mover(size: int) -> Function:
     """A copy of `rows` x `columns` items of `size` bytes. Strides are in bytes."""
-    if size not in SIGNED:
-        return _move_pairs
-    item = SIGNED[size].type
+    item, words = SIGNED[min(size, 8)].type, max(1, size // 8)
+    width = tuning.register_bytes() * words // size
+    side = min(SQUARE, width) if words == 1 else 0
+    small_side = 4 if side > 4 else 0
+    pair = SIGNED[2 * size].type if size < 8 else None
+    short_run = 4 if tuning.masks_are_free() else max(4, width // words)
 
     def move(
         to: int, to_row: int, to_column: int, at: int, at_row: int, at_column: int, rows: int, columns: int
     ) -> None:
-        is_even = (to_row | at_column) % size == 0  # complex numbers need only be aligned as their parts are
-        if to_column == size and at_row == size and at_column != 0 and is_even and min(rows, columns) >= 4:
-            to_pitch, at_pitch = to_row // size, at_column // size
-            # The side with the longer pitch is read or written in order, since its lines evict each other.
-            by_rows = abs(to_pitch) > abs(at_pitch)
-            outer, inner = (rows, columns) if by_rows else (columns, rows)
-            for band in range((outer + SQUARE - 1) // SQUARE):
-                for square in range((inner + SQUARE - 1) // SQUARE):
-                    for block in range(SQUARE * SQUARE // 16):  # at an edge, they overlap
-                        i = min(band * SQUARE + block // (SQUARE // 4) * 4, outer - 4)
-                        j = min(square * SQUARE + block % (SQUARE // 4) * 4, inner - 4)
-                        r, c = (i, j) if by_rows else (j, i)
-                        source = advance(pointer(at, item), c * at_pitch + r)
-                        transpose_block(
-                            advance(pointer(to, item), r * to_pitch + c), to_pitch, source, at_pitch
-                        )
-            return
+        if abs(to_row) == size and to_column != size and rows > 1:
+            rows, columns = columns, rows
+            to_row, to_column, at_row, at_column = to_column, to_row, at_column, at_row
+        if to_column == size:
+            if at_row == size and at_column != 0 and at_column != size:
+                if side and min(rows, columns) >= side:
+                    return _transpose(to, to_row, at, at_column, rows, columns, item, side)
+                if small_side and min(rows, columns) >= small_side:
+                    return _transpose(to, to_row, at, at_column, rows, columns, item, small_side)
+            if columns >= short_run and at_column == size:
+                for r in range(rows):
+                    _copy_run(to + r * to_row, at + r * at_row, columns * words, item, width, 1)
+                return None
+            if words == 1 and columns >= short_run and at_column == 0:
+                for r in range(rows):
+                    _copy_run(to + r * to_row, at + r * at_row, columns, item, width, 0)
+                return None
+            if pair and columns > width and at_column == 2 * size:  # the low halves of wider integers
+                for r in range(rows):
+                    target, source = pointer(to + r * to_row, item), pointer(at + r * at_row, pair)
+                    for start in range(0, columns - 1, width):
+                        i = min(start, columns - 1 - width)
+                        store_lanes(target, i, width, load_lanes(source, i, width, width))
+                    target[columns - 1] = pointer(at + r * at_row, item)[2 * columns - 2]
+                return None
         if columns < min(rows, SHORT_RUN):
             rows, columns = columns, rows
             to_row, to_column, at_row, at_column = to_column, to_row, at_column, at_row
-        for r in range(rows):
-            target, source = pointer(to + r * to_row, item), pointer(at + r * at_row, item)
-            if to_column == size and at_column == size:
-                for c in range(columns):
-                    target[c] = source[c]
-            elif to_column == size and at_column == 2 * size:
-                for c in range(columns):
-                    target[c] = source[2 * c]
-            elif to_column == size and at_column == 0:
-                value = source[0]
-                for c in range(columns):
-                    target[c] = value
-            else:
-                for c in range(columns):
-                    value = pointer(at + r * at_row + c * at_column, item)[0]
-                    pointer(to + r * to_row + c * to_column, item)[0] = value
+        # A band of a transpose uses whole cache lines on both sides.
+        band = SQUARE if words > 1 and abs(at_row) < abs(at_column) else max(columns, 1)
+        for left in range(0, columns, band):
+            count = min(band, columns - left)
+            for r in range(rows):
+                here, there = at + r * at_row + left * at_column, to + r * to_row + left * to_column
+                for _ in range(count >> 2):
+                    for _ in unrolled_range(4):
+                        _copy_item(there, here, item, words)
+                        here, there = here + at_column, there + to_column
+                for _ in range(count & 3):
+                    _copy_item(there, here, item, words)
+                    here, there = here + at_column, there + to_column
+        return None
 
     return move
+
+
+@jitable
+def _copy_item(to: int, at: int, item: Any, words: int) -> None:
+    for k in unrolled_range(words):
+        pointer(to, item)[k] = pointer(at, item)[k]

@@ -7,8 +7,8 @@ cut into segments, by size alone, so the order of every sum is the same at any t
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,48 +18,48 @@ from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tiles, tuning
 from nbtensor._kernels.cpu.fold import ACROSS, ALONG, FINISH, MERGE, START, phases
 from nbtensor._kernels.cpu.tiles import (
-    BUFFER,
-    COLUMN_STEP,
     COLUMN_STRIDE,
-    DIRECT,
-    ITEMSIZE,
-    MOVER,
     OPERANDS,
-    ORIGIN,
+    RANK,
+    REDUCED,
     ROW_STRIDE,
+    SIZE,
     SLOT,
-    STAGED,
-    STAGED_ROW,
-    Tiling,
-    begin,
-    locate,
+    STRIDES,
+    TASK_SIZE,
+    axis_of,
+    quotient,
     record_of,
-    stage,
 )
-from nbtensor._kernels.layout import Axis, Layouts, axes_of, coalesce
 from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._runtime import buffer_pool
-from nbtensor._runtime.intrinsics import address_of, advance, atomic_add, call, pointer
-from nbtensor._runtime.jit import Pointer
-from nbtensor._runtime.kernel import LATE, Kernel, Launch, data_of
+from nbtensor._runtime import python_abi as abi
+from nbtensor._runtime.intrinsics import address_of, advance, atomic_add, call, pointer, select
+from nbtensor._runtime.jit import Function, Pointer, jitable
+from nbtensor._runtime.launcher import CAPACITY, SCRATCH, caller_of, launch, needing, run_tasks
+from nbtensor._runtime.native import direct
 from nbtensor._runtime.recorders import recorder, recorders
 
 SHORT_AXIS = 32  # an axis shorter than this fills no vector loop, so tiles are turned to run along another
+MASKED_AXIS = 12  # the same, where part of a vector costs no more than a whole one
 MAX_TASKS = 128  # segments are cut until groups and segments number this many
-PARTIAL_BYTES = 1 << 20  # or until their totals take this much memory
+PARTIAL_BYTES = 1 << 19  # or until their totals take this much memory
+NEVER = 2**63 - 1
+
+# The driver's fields in the table. A group is DEPTH tiles. A tile's totals take PLANE bytes, and with their
+# positions STATE bytes. At SHARED is a counter for each group, and then the state of each segment.
+FOLD, LOCATES, LONG_AXIS, PARAMETER, GROUPS, SEGMENTS, DEPTH, PLANE, STATE, SHARED = range(
+    tiles.OWN, tiles.OWN + 10
+)
 
 
 def reduce(fold: Fold, arrays: Sequence[Array], axes: Shape, parameter: float = 0.0) -> Array:
     """Fold `arrays`, which broadcast to the first and are not empty, over `axes`. Those stay, as size 1."""
     if recorders and (recording := recorder()):
         return recording.reduce(fold, arrays, axes, parameter)
-    plan = _plan(fold, tuple([(a.shape, a.strides) for a in arrays]), axes)
-    out = buffer_pool.empty(plan.shape, plan.dtype)
-    shared = np.empty(plan.shared_words, np.float64)  # the parameter, a counter for each group, the partials
-    shared[: plan.counters + 1] = 0
-    shared[0] = parameter
-    tasks = tuning.task_count(arrays[0].size, plan.pieces)
-    plan.launch.run(tasks, tasks, id(shared), *map(id, arrays), 0, id(out))
+    launcher, dtype = _launcher(fold)
+    out = buffer_pool.empty(shapes.collapsed(arrays[0].shape, axes), dtype)
+    launch(launcher, None, float(parameter), *arrays, out)
     return out
 
 
@@ -80,123 +80,127 @@ def slabs(shape: Shape, axes: Shape) -> Iterator[tuple[Any, ...]]:
             yield (*key[:axis], slice(start, start + step), *key[axis + 1 :])
 
 
-class _Plan(NamedTuple):
-    launch: Launch
-    shape: Shape
-    dtype: DType
-    pieces: int
-    counters: int
-    shared_words: int
-
-
 @tuning.planner
-def _plan(fold: Fold, layouts: Layouts, reduced: Shape) -> _Plan:
-    """Two operands follow the inputs: a counter, whose address is the position in C order, and the result."""
-    locating, dtype = fold.finish is None, int64 if fold.finish is None else fold.finish.dtype
-    shape, itemsizes, itemsize = layouts[0][0], [kind.itemsize for kind in fold.terms.inputs], dtype.itemsize
-    kept_shape = shapes.collapsed(shape, reduced)
-    folded = tuple(size if axis in reduced and locating else 1 for axis, size in enumerate(shape))
-    operands = list(layouts)
-    operands += [
-        (folded, shapes.dense_strides(folded)),
-        (kept_shape, shapes.dense_strides(kept_shape, itemsize)),
-    ]
-    axes = axes_of(shape, tuple(operands), reduced)
-    axes = coalesce(sorted(axes, key=lambda axis: (axis.reduced, -abs(axis.strides[0]))))
-    unit = Axis(1, (0,) * len(operands))
-    axes = [unit, *axes, unit._replace(reduced=True)]  # so that there is always one of each kind
-
-    tiling, access = _tiling(axes, itemsizes)
-    rows_kept = not axes[tiling.row_axis].reduced
-    along = axes[tiling.column_axis].reduced
-    totals = (tiling.rows if rows_kept else 1) if along else tiling.columns
-    plane = (8 * totals + 63) & -64  # bytes of a tile's totals
-    state = 2 * plane if locating else plane  # and of their positions too
-    depth = math.prod(n for n, axis in zip(tiling.grid(), axes, strict=True) if axis.reduced)  # tiles a group
-    groups = math.prod(tiling.grid()) // depth
-    worthwhile = math.prod(shape) // (groups * tuning.task_size)
-    segments = max(1, min(depth, MAX_TASKS // groups, worthwhile, PARTIAL_BYTES // (groups * state)))
-    table, scratch = tiles.build_table(
-        tiling, [*itemsizes, 1, itemsize], [*access, DIRECT, DIRECT], plane + state
-    )
-    sizes, phase = (groups, segments, depth, plane, state), ALONG if along else ACROSS
-    launch = _drive.bind(table, scratch, *sizes, phases(fold), phase, rows_kept, LATE)
-    counters = groups if segments > 1 else 0
-    return _Plan(
-        launch, kept_shape, dtype, groups * segments, counters, 9 + counters * (1 + segments * state // 8)
-    )
+def _launcher(fold: Fold) -> tuple[Callable[..., int], DType]:
+    """Two operands follow the inputs: the result, and a counter, whose address is the position in C order."""
+    dtype = int64 if fold.finish is None else fold.finish.dtype
+    sizes = [kind.itemsize for kind in fold.terms.inputs]
+    own = phases(fold), fold.finish is None, MASKED_AXIS if tuning.masks_are_free() else SHORT_AXIS
+    model = tiles.model(_drive(), [*sizes, dtype.itemsize, dtype.itemsize], tuning.task_size, 0, *own)
+    model[tiles.TILE_SIZE] = max(1, tuning.tile_bytes // max(sizes))
+    return abi.builtin(_launch(), *model), dtype
 
 
-def _tiling(axes: list[Axis], itemsizes: list[int]) -> tuple[Tiling, list[int]]:
+@direct
+def _launch() -> Function:
+    def launch(bound: int, arguments: int, count: int) -> int:
+        (api, model), given = abi.tables_of(bound), pointer(arguments, np.int64)
+        context, threads = caller_of(api, given)
+        table, used = pointer(context[SCRATCH], np.int64), tiles.table_bytes(model, given[3])
+        if used > context[CAPACITY]:
+            return needing(api, used, 1)
+        counter, step = model[OPERANDS] - 1, model[LOCATES]
+        elements = tiles.read(table, model, advance(given, 3), counter, 0)
+        for back in range(table[RANK]):
+            axis = axis_of(table, table[RANK] - 1 - back)
+            if axis[REDUCED]:
+                axis[STRIDES + counter], step = step, step * axis[SIZE]
+        tiles.arrange(table, 0)
+        tiles.add_axis(table, 1, 1)  # so that there is always one of each kind
+        _lay_out(table, elements)
+        table[PARAMETER], table[SHARED] = abi.float_bits(given[2]), context[SCRATCH] + used
+        pieces = table[GROUPS] * table[SEGMENTS]
+        if table[SEGMENTS] > 1:
+            used += tiles.whole_lines(8 * table[GROUPS]) + pieces * table[STATE]
+            for group in range(select(used <= context[CAPACITY], table[GROUPS], 0)):
+                pointer(table[SHARED], np.int64)[group] = 0
+        table[tiles.FRAMES] = context[SCRATCH] + used
+        tasks = table[tiles.TASKS] = tiles.task_count(table, elements, pieces, threads)
+        return run_tasks(api, context, table[tiles.DRIVER], tasks, threads, used, table[tiles.SHARE])
+
+    return launch
+
+
+@jitable
+def _fastest(table: Pointer, other: int, only_reduced: bool, long: int) -> int:
+    """The first input's fastest axis that is `long`, or else the longest. It is not the `other`."""
+    found, best = 0, NEVER
+    for position in range(table[RANK]):
+        axis = axis_of(table, position)
+        stride = select(axis[STRIDES] != 0, abs(axis[STRIDES]), NEVER // 2)
+        cost = select(axis[SIZE] >= long, stride, NEVER - axis[SIZE])
+        if (cost < best) & (position != other) & ((axis[REDUCED] != 0) | (not only_reduced)):
+            found, best = position, cost
+    return found
+
+
+@jitable
+def _lay_out(table: Pointer, elements: int) -> None:
     """Columns run along the first input's fastest long axis. A tile always spans a reduced axis."""
+    column_axis = _fastest(table, -1, False, table[LONG_AXIS])
+    along = axis_of(table, column_axis)[REDUCED] != 0
+    row, column = tiles.span(table, _fastest(table, column_axis, not along, 2), column_axis)
+    share = select(along, quotient(elements, MAX_TASKS), 0)
+    most = min(max(share, 2 * table[TASK_SIZE]), 16 * table[TASK_SIZE])
+    for k in range(table[OPERANDS] - 2):
+        record = record_of(table, k)
+        if record[COLUMN_STRIDE] != record[tiles.ITEMSIZE]:
+            record[tiles.ACCESS] = select(record[ROW_STRIDE] != 0, tiles.STAGED, tiles.STAGED_ROW)
+            most = 4 * table[tiles.TILE_SIZE]
+    turned = (row[STRIDES] != 0) & (abs(row[STRIDES]) < abs(column[STRIDES]))
+    least_rows = min(row[SIZE], select(turned, SHORT_AXIS, select(along, 1, 4)))
+    widest = min(quotient(most, least_rows), select(along, most, max(table[tiles.TILE_SIZE], table[TASK_SIZE] >> 3)))
+    columns = tiles.even_span(column[SIZE], widest, 64)
+    rows = tiles.even_span(row[SIZE], max(least_rows, quotient(most, columns) & -4), 4)
+    tiles.cut(table, rows, columns)
 
-    def fastest(candidates: list[int], long: int) -> int:
-        worthwhile = [k for k in candidates if axes[k].size >= long]
-        if not worthwhile:
-            return max(candidates, key=lambda k: axes[k].size)
-        return min(worthwhile, key=lambda k: abs(axes[k].strides[0]) or math.inf)
-
-    everything = list(range(len(axes)))
-    column_axis = fastest(everything, SHORT_AXIS)
-    column = axes[column_axis]
-    row_axis = fastest([k for k in everything if k != column_axis and (column.reduced or axes[k].reduced)], 2)
-    row = axes[row_axis]
-    access = [
-        DIRECT if across == size else STAGED if down else STAGED_ROW
-        for down, across, size in zip(row.strides, column.strides, itemsizes, strict=False)
-    ]
-    staged = 4 * tuning.tile_bytes // max(itemsizes)
-    share = math.prod(axis.size for axis in axes) // MAX_TASKS if column.reduced else 0
-    direct = min(max(share, 2 * tuning.task_size), 16 * tuning.task_size)
-    elements = max(1, direct if set(access) == {DIRECT} else staged)
-    turned = 0 < abs(row.strides[0]) < abs(column.strides[0])
-    least_rows = min(row.size, SHORT_AXIS if turned else 1 if column.reduced else 4)
-    widest = elements // least_rows if column.reduced else min(elements // least_rows, tuning.tile_bytes // 4)
-    columns = tiles.even_span(column.size, widest)
-    rows = min(row.size, max(least_rows, (elements // columns) & -4))
-    return Tiling(axes, row_axis, column_axis, rows, columns), access
+    totals, depth = select(along, select(row[REDUCED] != 0, 1, rows), columns), 1
+    for position in range(table[RANK]):
+        depth *= select(axis_of(table, position)[REDUCED] != 0, axis_of(table, position)[tiles.EXTENT], 1)
+    groups, plane = quotient(table[tiles.TILES], depth), tiles.whole_lines(8 * totals)
+    state = plane << table[LOCATES]
+    limit = min(MAX_TASKS, min(quotient(elements, table[TASK_SIZE]), quotient(PARTIAL_BYTES, state)))
+    table[SEGMENTS] = max(1, min(depth, quotient(limit, groups)))
+    table[GROUPS], table[DEPTH], table[PLANE], table[STATE] = groups, depth, plane, state
+    table[tiles.SHARE] += plane + state  # a tile's results and totals end each frame
 
 
-@Kernel
-def _drive(
-    task: int,
-    table: Pointer,
-    frame: Pointer,
-    groups: int,
-    segments: int,
-    depth: int,
-    plane: int,
-    state_bytes: int,
-    fold: int,
-    phase: int,
-    rows_kept: int,
-    late: Pointer,
-) -> None:
-    tasks, shared, arrays = late[0], pointer(data_of(late[1]), np.int64), advance(late, 2)
-    partials = address_of(shared) + 8 * (1 + groups) + 63 & -64
-    extra = plane if state_bytes > plane else address_of(shared)
-    inputs, at = table[OPERANDS] - 2, address_of(frame)
-    record = record_of(table, inputs + 1)
-    results, size = at + record[BUFFER], record[ITEMSIZE]
-    begin(table, frame)
-    frame[SLOT * inputs + COLUMN_STEP] = record_of(table, inputs)[COLUMN_STRIDE]
-    for piece in range(groups * segments * task // tasks, groups * segments * (task + 1) // tasks):
-        group, segment = piece // segments, piece % segments
-        state = partials + piece * state_bytes if segments > 1 else results + plane
-        first, count = depth * segment // segments, 0
-        for tile in range(first, depth * (segment + 1) // segments):
-            rows, columns = locate(table, arrays, group * depth + tile, frame)
-            if tile == first:
-                count = columns if phase == ACROSS else rows if rows_kept else 1
-                call(fold, START, at, state, 0, 1, count, extra)
-            stage(table, frame, inputs, rows, columns)
-            call(fold, phase, at, state, rows_kept, rows, columns, extra)
-        if segments > 1:
-            if atomic_add(shared, 1 + group, 1) < segments - 1:
-                continue  # the last segment to end merges them all, in order
-            state -= segment * state_bytes
-            for other in range(1, segments):
-                call(fold, MERGE, at, state, state + other * state_bytes, 1, count, extra)
-        call(fold, FINISH, at, state, results, 1, count, extra)
-        stride = record[COLUMN_STRIDE] if phase == ACROSS else record[ROW_STRIDE]
-        call(record[MOVER], frame[SLOT * (inputs + 1) + ORIGIN], 0, stride, results, 0, size, 1, count)
+@direct
+def _drive() -> Function:
+    def drive(address: int, task: int, thread: int) -> None:
+        table = pointer(address, np.int64)
+        frame, inputs, fold = tiles.begin(table, thread), table[OPERANDS] - 2, table[FOLD]
+        segments, depth, plane, state_bytes = table[SEGMENTS], table[DEPTH], table[PLANE], table[STATE]
+        at, record = address_of(frame), record_of(table, inputs)
+        results = at + table[tiles.SHARE] - plane - state_bytes
+        partials = table[SHARED] + tiles.whole_lines(8 * table[GROUPS])
+        extra = select(table[LOCATES] != 0, plane, address + 8 * PARAMETER)
+        phase = select(axis_of(table, table[tiles.COLUMN_AXIS])[REDUCED] != 0, ALONG, ACROSS)
+        rows_kept = 1 - axis_of(table, table[tiles.ROW_AXIS])[REDUCED]
+        frame[SLOT * (inputs + 1) + tiles.COLUMN_STEP] = record_of(table, inputs + 1)[COLUMN_STRIDE]
+        first_piece, stop = tiles.own_part(table, table[GROUPS] * segments, task)
+        for piece in range(first_piece, stop):
+            group = quotient(piece, segments)
+            segment = piece - group * segments
+            state = partials + piece * state_bytes if segments > 1 else results + plane
+            first, count = quotient(depth * segment, segments), 0
+            for tile in range(first, quotient(depth * (segment + 1), segments)):
+                rows, columns = tiles.locate(table, group * depth + tile, frame)
+                if tile == first:
+                    count = columns if phase == ACROSS else rows if rows_kept else 1
+                    call(fold, START, at, state, 0, 1, count, extra)
+                tiles.stage(table, frame, inputs, rows, columns)
+                call(fold, phase, at, state, rows_kept, rows, columns, extra)
+            if segments > 1:
+                if atomic_add(pointer(table[SHARED], np.int64), group, 1) < segments - 1:
+                    continue  # the last segment to end merges them all, in order
+                state -= segment * state_bytes
+                for other in range(1, segments):
+                    call(fold, MERGE, at, state, state + other * state_bytes, 1, count, extra)
+            target, size = frame[SLOT * inputs + tiles.ORIGIN], record[tiles.ITEMSIZE]
+            stride = record[COLUMN_STRIDE] if phase == ACROSS else record[ROW_STRIDE]
+            call(fold, FINISH, at, state, select(stride == size, target, results), 1, count, extra)
+            if stride != size:
+                call(record[tiles.MOVER], target, 0, stride, results, 0, size, 1, count)
+
+    return drive

@@ -3,125 +3,237 @@
 Inner loops see only rows of adjacent elements. An operand that lies otherwise (strided, transposed,
 broadcast along the row) is first staged: copied into a buffer that stays in cache. The layout is
 data, a table of integers, so no shape, rank or stride ever needs code of its own.
+
+Compiled code fills that table at each launch. That is quicker than looking it up by layout in Python, and
+a loop whose shapes keep changing pays no more than any other.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from nbtensor._base.dtypes import Array, int64
-from nbtensor._kernels.cpu.move import mover
-from nbtensor._kernels.layout import Axis
-from nbtensor._runtime.intrinsics import address_of, advance, call, like
+from nbtensor._kernels.cpu import tuning
+from nbtensor._kernels.cpu.move import LINE, mover
+from nbtensor._runtime.intrinsics import address_of, advance, call, pointer, select
 from nbtensor._runtime.jit import Pointer, jitable
-from nbtensor._runtime.kernel import Scratch, data_of
+from nbtensor._runtime.python_abi import data_of, layout_of
 
-# The table starts with these fields. Then come the grid's extents, and a record for each operand.
-OPERANDS, RANK, ROW_AXIS, COLUMN_AXIS, ROWS, COLUMNS, TILE_ROWS, TILE_COLUMNS, HEADER = range(9)
+# The table starts with these fields, and a driver's own go from OWN to HEADER. Then come a record for each
+# operand, and one for each axis, outermost first. A thread's frame is at `FRAMES + thread * SHARE`.
+OPERANDS, DRIVER, TILE_SIZE, TASK_SIZE, WIDTH, RANK, ROW_AXIS, COLUMN_AXIS = range(8)
+TILE_ROWS, TILE_COLUMNS, TILES, TASKS, FRAMES, SHARE, OWN = range(8, 15)
+HEADER = OWN + 11
 
-# An operand's record. After these fields come its strides from tile to tile, in bytes.
-ITEMSIZE, ROW_STRIDE, COLUMN_STRIDE, ACCESS, BUFFER, MOVER, RECORD = range(7)
+# An operand's record.
+ITEMSIZE, MOVER, DATA, ROW_STRIDE, COLUMN_STRIDE, ACCESS, BUFFER, RECORD = range(8)
 
-# How the inner loop reaches an operand: where it lies, as a staged tile, or as one staged row.
-DIRECT, STAGED, STAGED_ROW = range(3)
+# An axis's record. Each operand has a stride, in bytes: to the next element, and after `cut` to the next tile.
+SIZE, REDUCED, EXTENT, STRIDES = range(4)
 
-# A thread's scratch starts with a slot for each operand. Inner loops read the first three fields.
+# How the inner loop reaches an operand: where it lies, as a staged tile, as one staged row, or as one staged
+# vector for each row, along which it is broadcast.
+DIRECT, STAGED, STAGED_ROW, SPREAD = range(4)
+
+# A thread's frame starts with a slot for each operand. Inner loops read the first three fields.
 AT, PITCH, COLUMN_STEP, ORIGIN, STAGED_FROM, STAGED_SHAPE, SLOT = range(7)
 
 
-class Tiling(NamedTuple):
-    """Which two of the `axes`, outermost first, a tile spans, and how far."""
-
-    axes: list[Axis]
-    row_axis: int
-    column_axis: int
-    rows: int
-    columns: int
-
-    def steps(self) -> list[int]:
-        """How far a tile reaches along each axis."""
-        spans = {self.row_axis: self.rows, self.column_axis: self.columns}
-        return [spans.get(k, 1) for k in range(len(self.axes))]
-
-    def grid(self) -> list[int]:
-        return [-(-axis.size // step) for axis, step in zip(self.axes, self.steps(), strict=True)]
-
-
-def padded(axes: list[Axis], operands: int) -> list[Axis]:
-    """`axes`, with enough of size 1 in front that a tile has two to span."""
-    return [Axis(1, (0,) * operands)] * (2 - len(axes)) + axes
-
-
-def even_span(size: int, limit: int) -> int:
-    """A span of at most `limit` that cuts `size` into nearly equal parts, of whole vectors if it can."""
-    if size <= limit:
-        return size
-    span = math.ceil(size / math.ceil(size / max(1, limit)))
-    return max(1, min(limit, (span + 63) & -64))
-
-
-def build_table(
-    tiling: Tiling, itemsizes: Sequence[int], access: Sequence[int], buffer_bytes: int = 0
-) -> tuple[Array, Scratch]:
-    """The table for `tiling`, and the scratch that a thread needs to walk it.
-
-    With `buffer_bytes`, the last operand gets a buffer of that size, whatever its access.
-    """
-    axes, steps = tiling.axes, tiling.steps()
-    row, column = axes[tiling.row_axis], axes[tiling.column_axis]
-    table = [len(itemsizes), len(axes), tiling.row_axis, tiling.column_axis, row.size, column.size]
-    table += [tiling.rows, tiling.columns, *tiling.grid()]
-    used = _whole_lines(8 * SLOT * len(itemsizes))
-    for k, itemsize in enumerate(itemsizes):
-        table += [itemsize, row.strides[k], column.strides[k], access[k], used, mover(itemsize)]
-        table += [axis.strides[k] * step for axis, step in zip(axes, steps, strict=True)]
-        staged_rows = {DIRECT: 0, STAGED: tiling.rows, STAGED_ROW: 1}[access[k]]
-        used += _whole_lines(staged_rows * tiling.columns * itemsize)
-    return np.array(table, int64), Scratch(int64, (used + buffer_bytes) // 8)
-
-
-def _whole_lines(size: int) -> int:
-    return (size + 63) & -64
+def model(driver: int, itemsizes: Sequence[int], task_size: int, width: int, *own: int) -> list[int]:
+    """The part of the table that no layout changes. `width` is that of a SPREAD vector."""
+    words = [0] * HEADER
+    words[:RANK] = len(itemsizes), driver, max(1, tuning.tile_bytes // max(itemsizes)), task_size, width
+    words[OWN : OWN + len(own)] = own
+    for itemsize in itemsizes:
+        words += [itemsize, mover(itemsize), *[0] * (RECORD - 2)]
+    return words
 
 
 @jitable
 def record_of(table: Pointer, operand: int) -> Pointer:
-    return advance(table, HEADER + table[RANK] + operand * (RECORD + table[RANK]))
+    return advance(table, HEADER + RECORD * operand)
 
 
 @jitable
-def begin(table: Pointer, frame: Pointer) -> None:
-    """Note that this thread's buffers hold nothing yet."""
+def axis_of(table: Pointer, axis: int) -> Pointer:
+    return advance(table, HEADER + RECORD * table[OPERANDS] + axis * (STRIDES + table[OPERANDS]))
+
+
+@jitable
+def whole_lines(size: int) -> int:
+    return size + LINE - 1 & -LINE
+
+
+@jitable
+def quotient(a: int, b: int) -> int:
+    """`a // b`, where neither is negative."""
+    return np.int64(np.uint64(a) // np.uint64(b))
+
+
+@jitable
+def even_span(size: int, limit: int, unit: int) -> int:
+    """A span of at most `limit` that cuts `size` into nearly equal parts, of whole `unit`s if it can.
+
+    They are even in number, which threads share better.
+    """
+    if size <= limit:
+        return size
+    parts = quotient(size + max(1, limit) - 1, max(1, limit)) + 1 & -2
+    return max(1, min(limit, quotient(size + parts - 1, parts) + unit - 1 & -unit))
+
+
+# Filling the table
+
+
+@jitable
+def table_bytes(model: Pointer, array: int) -> int:
+    """Enough for the axes of `array`, and for two more of size 1."""
+    return whole_lines(address_of(axis_of(model, layout_of(array)[0] + 2)) - address_of(model))
+
+
+@jitable
+def add_axis(table: Pointer, size: int, reduced: int) -> Pointer:
+    """An innermost axis, along which nothing moves yet."""
+    axis = axis_of(table, table[RANK])
+    axis[SIZE], axis[REDUCED], table[RANK] = size, reduced, table[RANK] + 1
+    for k in range(table[OPERANDS]):
+        axis[STRIDES + k] = 0
+    return axis
+
+
+@jitable
+def read(table: Pointer, model: Pointer, arrays: Pointer, count: int, lead: int) -> int:
+    """Start the table for `count` arrays that broadcast to number `lead`, and return how large that is.
+
+    The first axis has size 1, and no other has. One is reduced if the last array lacks it.
+    """
+    for k in range(HEADER + RECORD * model[OPERANDS]):
+        table[k] = model[k]
+    (rank, shape, _), elements = layout_of(arrays[lead]), 1
+    for position in range(-1, rank):
+        size = shape[position] if position >= 0 else 1
+        elements *= size
+        if (size == 1) & (position >= 0):
+            continue
+        axis = add_axis(table, size, 0)
+        for k in range(count):
+            own_rank, sizes, strides = layout_of(arrays[k])
+            own = position + own_rank - rank
+            present = position >= 0 and own >= 0 and sizes[own] == size
+            axis[STRIDES + k], axis[REDUCED] = strides[own] if present else 0, (size > 1) & (not present)
+            record_of(table, k)[DATA] = data_of(arrays[k])
+    return elements
+
+
+@jitable
+def arrange(table: Pointer, lead: int) -> None:
+    """Order the axes as they are in the memory of operand `lead`, with the reduced ones last.
+
+    Then merge the neighbours that every operand crosses in even steps.
+    """
+    words = STRIDES + table[OPERANDS]
+    for last in range(2, table[RANK]):
+        for back in range(last - 1):
+            outer, inner = axis_of(table, last - back - 1), axis_of(table, last - back)
+            is_slower = abs(inner[STRIDES + lead]) > abs(outer[STRIDES + lead])
+            if not select(outer[REDUCED] == inner[REDUCED], is_slower, outer[REDUCED] != 0):
+                break
+            for k in range(words):
+                outer[k], inner[k] = inner[k], outer[k]
+    kept = 1
+    for position in range(1, table[RANK]):
+        outer, inner = axis_of(table, kept - 1), axis_of(table, position)
+        merges = (kept > 1) & (outer[REDUCED] == inner[REDUCED])
+        for k in range(STRIDES, words):
+            merges &= outer[k] == inner[k] * inner[SIZE]
+        size, target = inner[SIZE] * select(merges, outer[SIZE], 1), select(merges, kept - 1, kept)
+        for k in range(words):
+            axis_of(table, target)[k] = inner[k]
+        axis_of(table, target)[SIZE], kept = size, target + 1
+    table[RANK] = kept
+
+
+@jitable
+def span(table: Pointer, row_axis: int, column_axis: int) -> tuple[Pointer, Pointer]:
+    """Make these the two axes of a tile, and return their records."""
+    table[ROW_AXIS], table[COLUMN_AXIS] = row_axis, column_axis
+    row, column = axis_of(table, row_axis), axis_of(table, column_axis)
+    for k in range(table[OPERANDS]):
+        record = record_of(table, k)
+        record[ROW_STRIDE], record[COLUMN_STRIDE] = row[STRIDES + k], column[STRIDES + k]
+    return row, column
+
+
+@jitable
+def cut(table: Pointer, rows: int, columns: int) -> None:
+    """Lay out the grid of such tiles, and a frame, once each operand has its ACCESS."""
+    table[TILE_ROWS], table[TILE_COLUMNS], table[TILES] = rows, columns, 1
+    for position in range(table[RANK]):
+        axis = axis_of(table, position)
+        step = select(position == table[ROW_AXIS], rows, select(position == table[COLUMN_AXIS], columns, 1))
+        axis[EXTENT] = quotient(axis[SIZE] + step - 1, step)
+        table[TILES] *= axis[EXTENT]
+        for k in range(table[OPERANDS]):
+            axis[STRIDES + k] *= step
+    table[SHARE] = whole_lines(8 * SLOT * table[OPERANDS])
+    for k in range(table[OPERANDS]):
+        record = record_of(table, k)
+        count, length = _staged(table, record, rows, columns)
+        record[BUFFER] = table[SHARE]
+        table[SHARE] += select(record[ACCESS] == DIRECT, 0, whole_lines(count * length * record[ITEMSIZE]))
+
+
+@jitable
+def _staged(table: Pointer, record: Pointer, rows: int, columns: int) -> tuple[int, int]:
+    """The rows and columns in an operand's buffer."""
+    is_spread = record[ACCESS] == SPREAD
+    has_rows = (record[ACCESS] == STAGED) | (is_spread & (record[ROW_STRIDE] != 0))
+    return select(has_rows, rows, 1), select(is_spread, table[WIDTH], columns)
+
+
+@jitable
+def task_count(table: Pointer, elements: int, limit: int, threads: int) -> int:
+    """As `tuning.task_count`, and the same for each thread if there are enough."""
+    tasks = max(1, min(min(limit, quotient(elements, table[TASK_SIZE])), tuning.TASKS_PER_THREAD * threads))
+    return tasks if tasks < threads else quotient(tasks, threads) * threads
+
+
+# Walking it
+
+
+@jitable
+def begin(table: Pointer, thread: int) -> Pointer:
+    """This thread's frame, whose buffers hold nothing yet."""
+    frame = pointer(table[FRAMES] + thread * table[SHARE], np.int64)
     for k in range(table[OPERANDS]):
         frame[SLOT * k + STAGED_SHAPE] = 0
+    return frame
 
 
 @jitable
-def locate(table: Pointer, arrays: Pointer, tile: int, frame: Pointer) -> tuple[int, int]:
-    """Set each operand's ORIGIN to the corner of `tile`, and return the tile's rows and columns.
+def own_part(table: Pointer, count: int, task: int) -> tuple[int, int]:
+    """Where the part of `task` starts and stops, among `count` things."""
+    return quotient(count * task, table[TASKS]), quotient(count * (task + 1), table[TASKS])
 
-    `arrays` holds the id of each operand, or 0 for one that only counts positions.
-    """
-    rows, columns = table[TILE_ROWS], table[TILE_COLUMNS]
+
+@jitable
+def locate(table: Pointer, tile: int, frame: Pointer) -> tuple[int, int]:
+    """Set each operand's ORIGIN to the corner of `tile`, and return the tile's rows and columns."""
+    rows, columns, position = table[TILE_ROWS], table[TILE_COLUMNS], table[RANK]
     for k in range(table[OPERANDS]):
-        frame[SLOT * k + ORIGIN] = data_of(arrays[k]) if arrays[k] else 0
-    for axis in range(table[RANK] - 1, -1, -1):
-        extent, position = table[HEADER + axis], tile
-        if tile < extent:
-            tile = 0
-        else:
-            tile = like(tile, np.uint64(tile) // np.uint64(extent))
-            position -= tile * extent
+        frame[SLOT * k + ORIGIN] = record_of(table, k)[DATA]
+    while tile:
+        position -= 1
+        axis = axis_of(table, position)
+        outer = 0 if tile < axis[EXTENT] else quotient(tile, axis[EXTENT])
+        index, tile = tile - outer * axis[EXTENT], outer
         for k in range(table[OPERANDS]):
-            frame[SLOT * k + ORIGIN] += position * record_of(table, k)[RECORD + axis]
-        if axis == table[ROW_AXIS]:
-            rows = min(rows, table[ROWS] - position * rows)
-        elif axis == table[COLUMN_AXIS]:
-            columns = min(columns, table[COLUMNS] - position * columns)
+            frame[SLOT * k + ORIGIN] += index * axis[STRIDES + k]
+        if position == table[ROW_AXIS]:
+            rows = min(rows, axis[SIZE] - index * rows)
+        elif position == table[COLUMN_AXIS]:
+            columns = min(columns, axis[SIZE] - index * columns)
     return rows, columns
 
 
@@ -133,14 +245,11 @@ def stage(table: Pointer, frame: Pointer, inputs: int, rows: int, columns: int) 
         if record[ACCESS] == DIRECT:
             slot[AT], slot[PITCH] = slot[ORIGIN], record[ROW_STRIDE]
             continue
-        size, origin, shape = record[ITEMSIZE], slot[ORIGIN], rows << 32 | columns
-        slot[AT] = address_of(frame) + record[BUFFER]
-        slot[PITCH] = columns * size if record[ACCESS] == STAGED else 0
+        count, length = _staged(table, record, rows, columns)
+        size, origin, shape = record[ITEMSIZE], slot[ORIGIN], count << 32 | length
+        slot[AT], slot[PITCH] = address_of(frame) + record[BUFFER], select(count > 1, length * size, 0)
         # A broadcast operand is often the same from one tile to the next.
         if k < inputs and (slot[STAGED_SHAPE] != shape or slot[STAGED_FROM] != origin):
             slot[STAGED_FROM], slot[STAGED_SHAPE] = origin, shape
-            count = rows if record[ACCESS] == STAGED else 1
-            row_stride, column_stride = record[ROW_STRIDE], record[COLUMN_STRIDE]
-            call(
-                record[MOVER], slot[AT], slot[PITCH], size, origin, row_stride, column_stride, count, columns
-            )
+            down, across = record[ROW_STRIDE], record[COLUMN_STRIDE]
+            call(record[MOVER], slot[AT], slot[PITCH], size, origin, down, across, count, length)

@@ -130,6 +130,11 @@ def register_bytes() -> int:
     return 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
 
 
+def masks_are_free() -> bool:
+    """Whether a part of a vector is loaded and stored as quickly as a whole one."""
+    return register_bytes() == 64
+
+
 def tiles_beat_blas() -> bool:
     """They do with AVX2 and AVX-512. Elsewhere BLAS may have a matrix unit, as on Apple's processors."""
     return register_bytes() >= 32

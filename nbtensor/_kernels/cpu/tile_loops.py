@@ -1,0 +1,311 @@
+"""The compiled half of `elementwise`.
+
+One launcher lays out the tiles and one driver walks them, for all programs. Each adds only a flat loop.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+
+import numpy as np
+
+from nbtensor._base.dtypes import computed
+from nbtensor._base.shapes import Shape
+from nbtensor._kernels.cpu import tiles, tuning
+from nbtensor._kernels.cpu.move import streamer
+from nbtensor._kernels.cpu.tiles import (
+    ACCESS,
+    AT,
+    COLUMN_STEP,
+    COLUMN_STRIDE,
+    DIRECT,
+    ITEMSIZE,
+    OPERANDS,
+    ORIGIN,
+    PITCH,
+    RANK,
+    ROW_STRIDE,
+    SIZE,
+    SLOT,
+    SPREAD,
+    STAGED,
+    STAGED_ROW,
+    STRIDES,
+    axis_of,
+    even_span,
+    quotient,
+    record_of,
+)
+from nbtensor._kernels.scalar.program import Program, define, in_memory, loaded, stored
+from nbtensor._runtime import lanes
+from nbtensor._runtime import python_abi as abi
+from nbtensor._runtime.intrinsics import address_of, advance, call, fence, on_stack, pointer, select
+from nbtensor._runtime.jit import Function, Pointer, jitable
+from nbtensor._runtime.launcher import CAPACITY, SCRATCH, caller_of, needing, run_tasks
+from nbtensor._runtime.native import direct
+from nbtensor._runtime.numpy_loops import ufunc_loop
+
+SHORT_ROW = 64  # rows shorter than this may be staged end to end, and looped over as one
+MASKED_ROW = 8  # but not from this length on, if part of a vector costs less than staging
+REGISTERS = 4  # that a vector fills, so that the processor has independent work
+SMALL_TILE = 256  # elements below which walking to a tile costs as much as its work
+TRANSPOSED_TILE = (128, 256)  # fits the second-level cache, and reads long runs in both directions
+TRANSPOSED_ROW = 8  # shorter rows gain nothing from that
+MOST_AXES = 64  # NumPy's limit
+
+# The driver's fields in the table. A plain copy has neither our LOOP nor NumPy's.
+LOOP, UFUNC, UFUNC_DATA, STREAMER, CACHE_BYTES, LEAST_ROW, FLAT, STREAMED, IN_PLACE = range(
+    tiles.OWN, tiles.OWN + 9
+)
+
+
+@tuning.planner
+def launcher(program: Program) -> Callable[..., int]:
+    """For `launch`, with the inputs and then the result."""
+    sizes = [dtype.itemsize for dtype in (*program.inputs, program.dtype)]
+    loop, ufunc, width, steps = 0, (0, 0), 0, program.steps
+    if len(steps) == 1 and steps[0].ufunc and steps[0].registers == tuple(range(len(program.inputs))):
+        ufunc = ufunc_loop(getattr(np, steps[0].ufunc), *[program.dtype] * len(sizes))
+    elif steps:
+        loop, width = _loop(program), _width(program)
+    is_light = _is_light(program)
+    least_row = 0 if not steps else MASKED_ROW if is_light and tuning.masks_are_free() else SHORT_ROW
+    task_size = tuning.task_size * 4 // min(4, max(sizes)) if is_light else max(1, tuning.task_size // 4)
+    own = loop, *ufunc, streamer(), tuning.cache_bytes(), least_row
+    return abi.builtin(_launch(), *tiles.model(_drive(), sizes, task_size, width, *own))
+
+
+@functools.cache
+def plain_shape() -> Callable[..., Shape | int]:
+    """A function from arrays to their broadcast shape, or to 0 if that fails or one is not in row order."""
+    return abi.builtin(_plain_shape())
+
+
+def _is_light(program: Program) -> bool:
+    """Whether it does so little that memory sets its speed."""
+    heavy = r"\b(?!select|like|abs|maximum|minimum|chain|u?int\d|float\d|bool)[a-z]\w*\(|//|%|\*\*"
+    return not any(step.ufunc or step.shortcut or re.search(heavy, step.expression) for step in program.steps)
+
+
+@direct
+def _plain_shape() -> Function:
+    def plain_shape(bound: int, arguments: int, count: int) -> int:
+        api, arrays = abi.tables_of(bound)[0], pointer(arguments, np.int64)
+        backward, rank = on_stack(np.int64, MOST_AXES), 0
+        for k in range(count):
+            (own_rank, sizes, strides), faster = abi.layout_of(arrays[k]), 0
+            for back in range(own_rank):
+                size, stride = sizes[own_rank - 1 - back], abs(strides[own_rank - 1 - back])
+                if back == rank or backward[back] == 1:
+                    backward[back], rank = size, max(rank, back + 1)
+                if size != 1 and (size != backward[back] or (stride > 0) & (stride < faster)):
+                    return call(api[abi.NEW_INT], 0)
+                faster = select(size != 1, max(faster, stride), faster)
+        shape = call(api[abi.NEW_TUPLE], rank)
+        for axis in range(select(shape != 0, rank, 0)):
+            size = call(api[abi.NEW_INT], backward[rank - 1 - axis])
+            if not size:
+                call(api[abi.DISCARD], shape)
+                return 0
+            call(api[abi.SET_ITEM], shape, axis, size)
+        return shape
+
+    return plain_shape
+
+
+@direct
+def _launch() -> Function:
+    def launch(bound: int, arguments: int, count: int) -> int:
+        (api, model), given = abi.tables_of(bound), pointer(arguments, np.int64)
+        context, threads = caller_of(api, given)
+        table, used = pointer(context[SCRATCH], np.int64), tiles.table_bytes(model, given[count - 1])
+        if used > context[CAPACITY]:
+            return needing(api, used, 1)
+        out = model[OPERANDS] - 1
+        elements = tiles.read(table, model, advance(given, 2), out + 1, out)
+        tiles.arrange(table, out)
+        if table[RANK] == 1:
+            tiles.add_axis(table, 1, 0)
+        is_serial = _survey(table)
+        _lay_out(table)
+        table[tiles.FRAMES] = context[SCRATCH] + used
+        tasks = table[tiles.TASKS] = 1 if is_serial else tiles.task_count(table, elements, table[tiles.TILES], threads)
+        return run_tasks(api, context, table[tiles.DRIVER], tasks, threads, used, table[tiles.SHARE])
+
+    return launch
+
+
+@jitable
+def _survey(table: Pointer) -> bool:
+    """Set IN_PLACE and STREAMED. Return whether results land on each other, so that their order matters."""
+    out, touched, in_place, is_serial = table[OPERANDS] - 1, 0, False, False
+    for k in range(out + 1):
+        size = record_of(table, k)[ITEMSIZE]
+        for position in range(table[RANK]):
+            axis = axis_of(table, position)
+            size *= select(axis[STRIDES + k] != 0, axis[SIZE], 1)
+            is_serial |= (k == out) & (axis[SIZE] > 1) & (axis[STRIDES + k] == 0)
+        touched += size
+        in_place |= (k < out) & (record_of(table, k)[tiles.DATA] == record_of(table, out)[tiles.DATA])
+    table[IN_PLACE], table[STREAMED] = in_place, (touched > table[CACHE_BYTES]) & (not in_place)
+    return is_serial
+
+
+@jitable
+def _row_axis(table: Pointer) -> tuple[int, bool]:
+    """The axis next to the columns, or else an input's fastest, and whether it is that."""
+    last = table[RANK] - 1
+    row_axis, column = last - 1, axis_of(table, last)
+    for k in range(select(column[SIZE] >= TRANSPOSED_ROW, table[OPERANDS], 0)):
+        least = abs(column[STRIDES + k])
+        for position in range(last):
+            stride = abs(axis_of(table, position)[STRIDES + k])
+            if (stride > 0) & (stride < least):
+                row_axis, least = position, stride
+        if least < abs(column[STRIDES + k]) and axis_of(table, row_axis)[SIZE] * column[SIZE] >= SMALL_TILE // 4:
+            return row_axis, True
+        row_axis = last - 1
+    if axis_of(table, row_axis)[SIZE] * column[SIZE] < SMALL_TILE:
+        for position in range(last):
+            if axis_of(table, position)[SIZE] > axis_of(table, row_axis)[SIZE]:
+                row_axis = position
+    return row_axis, False
+
+
+@jitable
+def _lay_out(table: Pointer) -> None:
+    """Choose the tile, whose columns run along the result's fastest axis, and how to reach each operand."""
+    row_axis, is_turned = _row_axis(table)
+    row, column = tiles.span(table, row_axis, table[RANK] - 1)
+    length, small, out = column[SIZE], table[tiles.TILE_SIZE], record_of(table, table[OPERANDS] - 1)
+    is_copy = (table[LOOP] | table[UFUNC]) == 0
+    flat = (length < min(SHORT_ROW, small)) & (row[SIZE] > 1)
+    for k in range(table[OPERANDS]):  # rows that could be read where they are would be staged for each tile
+        record = record_of(table, k)
+        has_gaps = (record[ROW_STRIDE] != 0) & (record[ROW_STRIDE] != length * record[ITEMSIZE])
+        flat &= not (has_gaps & (record[COLUMN_STRIDE] == record[ITEMSIZE]) & (length >= table[LEAST_ROW]))
+    is_dense = flat & (out[ROW_STRIDE] == length * out[ITEMSIZE])
+    table[FLAT] = flat
+    table[STREAMED] &= (out[COLUMN_STRIDE] == out[ITEMSIZE]) & (is_dense | (length >= min(SHORT_ROW, small)))
+    most = most_columns = most_rows = max(small, table[tiles.TASK_SIZE])
+    for k in range(table[OPERANDS]):
+        record, is_input = record_of(table, k), k < table[OPERANDS] - 1
+        size, down, across = record[ITEMSIZE], record[ROW_STRIDE], record[COLUMN_STRIDE]
+        record[ACCESS] = DIRECT
+        if (across == size) & ((not flat) | (down == length * size)) & (is_input | (not table[STREAMED])):
+            continue
+        if is_copy & (not table[STREAMED]) & (not (is_input & is_dense & (down == 0))):  # it is moved at once
+            most = select(length < SHORT_ROW, small, most)
+        elif is_input & (across == 0) & (table[tiles.WIDTH] > 0) & ((not flat) | (down == 0)):
+            record[ACCESS] = SPREAD
+            most_rows = max(1, quotient(small, table[tiles.WIDTH])) if down else most_rows
+        elif is_input & (down == 0) & (not flat):
+            record[ACCESS], most_columns = STAGED_ROW, small
+        else:
+            record[ACCESS], most = STAGED, small
+    rows, columns = 0, 0
+    if is_turned & (not flat):
+        rows = even_span(row[SIZE], TRANSPOSED_TILE[0], 16)
+        columns = even_span(length, max(TRANSPOSED_TILE[1], quotient(small, rows)), SHORT_ROW)
+    else:
+        columns = even_span(length, min(most, most_columns), SHORT_ROW)
+        rows = even_span(row[SIZE], min(most_rows, quotient(most, columns)), 16 if is_turned else 1)
+    tiles.cut(table, rows, columns)
+
+
+@direct
+def _drive() -> Function:
+    def drive(address: int, task: int, thread: int) -> None:
+        table = pointer(address, np.int64)
+        frame, inputs = tiles.begin(table, thread), table[OPERANDS] - 1
+        record, out = record_of(table, inputs), advance(frame, SLOT * inputs)
+        size, down, across = record[ITEMSIZE], record[ROW_STRIDE], record[COLUMN_STRIDE]
+        for k in range(inputs):
+            frame[SLOT * k + COLUMN_STEP] = select(record_of(table, k)[ACCESS] == SPREAD, 0, -1)
+        out[COLUMN_STEP] = table[IN_PLACE]
+        first, stop = tiles.own_part(table, table[tiles.TILES], task)
+        for tile in range(first, stop):
+            rows, columns = tiles.locate(table, tile, frame)
+            tiles.stage(table, frame, inputs, rows, columns)
+            lines, length = (1, rows * columns) if table[FLAT] else (rows, columns)
+            step = size
+            if table[LOOP]:
+                call(table[LOOP], address_of(frame), lines, length)
+            elif table[UFUNC]:
+                _call_ufunc(table, frame, size, lines, length)
+            else:
+                out[AT], out[PITCH] = frame[AT], frame[PITCH]
+                step = record_of(table, 0)[COLUMN_STRIDE] if record_of(table, 0)[ACCESS] == DIRECT else size
+            if table[LOOP] | table[UFUNC] and record[ACCESS] == DIRECT:
+                continue
+            if (down == columns * size) & (out[PITCH] == down) & (across == size) & (step == size):
+                rows, columns = 1, rows * columns
+            if table[STREAMED]:
+                call(table[STREAMER], out[ORIGIN], down, out[AT], out[PITCH], rows, columns * size)
+            else:
+                call(record[tiles.MOVER], out[ORIGIN], down, across, out[AT], out[PITCH], step, rows, columns)
+        if table[STREAMED]:
+            fence()
+
+    return drive
+
+
+@jitable
+def _call_ufunc(table: Pointer, frame: Pointer, size: int, rows: int, columns: int) -> None:
+    length, pointers, strides = [on_stack(np.int64, 3) for _ in range(3)]  # for at most three operands
+    length[0] = columns
+    for row in range(rows):
+        for k in range(table[OPERANDS]):
+            pointers[k], strides[k] = frame[SLOT * k + AT] + row * frame[SLOT * k + PITCH], size
+        call(table[UFUNC], address_of(pointers), address_of(length), address_of(strides), table[UFUNC_DATA])
+
+
+def _width(program: Program) -> int:
+    kinds = (*program.inputs, *(step.dtype for step in program.steps))
+    return min(SHORT_ROW, REGISTERS * tuning.register_bytes() // max(computed(x).itemsize for x in kinds))
+
+
+@direct
+def _loop(program: Program) -> Function:
+    """The loop over one tile. The last vector of a row steps back so as to be whole, unless it is in place.
+
+    It tries any shortcuts first, and does a vector again where one did not hold. An input's COLUMN_STEP
+    masks the column, so one that is SPREAD stays at its only vector.
+    """
+    kinds, names = (*program.inputs, program.dtype), [f"v{k}" for k in range(len(program.inputs))]
+    width = _width(program)
+    exact = define(f"exact({', '.join(names)})", [*program.statements(), f"return {program.result}"])
+
+    def vector(count: str | int) -> list[str]:
+        lines = [
+            f"v{k} = {loaded(dtype, f'load_lanes(p{k}, i & step{k}, {count}, {width})')}"
+            for k, dtype in enumerate(program.inputs)
+        ]
+        if any(step.shortcut for step in program.steps):
+            lines += ["valid = True", *program.statements(shortcuts=True), "if any_lane(not valid):"]
+            lines.append(f"    {program.result} = exact({', '.join(names)})")
+        else:
+            lines += program.statements()
+        result = f"spread({stored(program.dtype, program.result)}, {width})"
+        return [f"        {x}" for x in (*lines, f"store_lanes(p{len(names)}, i, {count}, {result})")]
+
+    is_split = _is_light(program)  # then masks would be much of the work, and a second loop compiles quickly
+    body = [
+        "frame = pointer(at, np.int64)",
+        *(
+            f"at{k}, pitch{k}, step{k} = {', '.join(f'frame[{SLOT * k + x}]' for x in (AT, PITCH, COLUMN_STEP))}"
+            for k in range(len(kinds))
+        ),
+        f"last = select(step{len(names)} != 0, columns, max(0, columns - {width}))",
+        f"whole = columns & -{width}" if is_split else "whole = 0",
+        "for row in range(rows):",
+        *(f"    p{k} = pointer(at{k} + row * pitch{k}, np.{in_memory(x)})" for k, x in enumerate(kinds)),
+        *([f"    for i in range(0, whole, {width}):", *vector(width)] if is_split else []),
+        f"    for start in range(whole, columns, {width}):",
+        "        i = min(start, last)",
+        f"        count = min(columns - i, {width})",
+        *vector("count"),
+    ]
+    return define("loop(at, rows, columns)", body, exact=jitable(exact), **vars(lanes))
