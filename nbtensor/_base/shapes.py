@@ -118,8 +118,7 @@ def dense_strides(shape: Shape, itemsize: int = 1) -> Shape:
     return tuple(strides)
 
 
-@functools.lru_cache(maxsize=1024)
-def inverse_order(order: tuple[int, ...]) -> tuple[int, ...]:
+def inverse_order(order: Sequence[int]) -> tuple[int, ...]:
     """The permutation of axes that undoes `order`."""
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
