@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import narrowing
-from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._core.state import TensorLike, as_tensor, wrap
+from nbtensor._core.tracing import tracing
 from nbtensor._ops.creation import arange, zeros
 from nbtensor._ops.reduction import sum
 from nbtensor._ops.selection import where
@@ -18,6 +21,9 @@ from nbtensor._ops.views import with_axes
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
+
+
+SMALL_MASK = 1 << 10  # elements below which the mask of a triangle is kept, since making one takes four ops
 
 
 def _diagonal(_: Any, x: Array, *, key: int) -> Array:
@@ -100,7 +106,15 @@ def matrices(x: TensorLike, op: str) -> Tensor:
     return with_axes(x, 2, op)
 
 
+@functools.lru_cache(maxsize=64)
+def small_triangle(rows: int, columns: int, k: int) -> Array:
+    """True up to diagonal `k`. It is shared, and so must not be written."""
+    return np.tri(rows, columns, k, bool)
+
+
 def _up_to(x: Tensor, k: int) -> Tensor:
     rows, columns = x.shape[-2:]
     k = min(max(k, -rows), columns)
+    if rows * columns < SMALL_MASK and type(x._array) is np.ndarray and tracing() is None:
+        return wrap(small_triangle(rows, columns, k), x._device)
     return arange(columns, device=x.device) <= arange(k, rows + k, device=x.device)[:, None]

@@ -10,30 +10,59 @@ import numpy as np
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
-from nbtensor._core.state import TensorLike, as_tensors, wrap
+from nbtensor._core.state import TensorLike, TensorState, as_tensors, wrap
 from nbtensor._ops.diagonals import matrices
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def lapack_operand(x: TensorLike, op: str, square: bool = True) -> Tensor:
+_LAPACK_CODES = "fdFD"  # of the dtypes that it takes
+
+
+def lapack_operand(x: Any, op: str, square: bool = True) -> Tensor:
     """`x` as matrices of single or double precision."""
-    x = matrices(x, op)
-    if square and x.shape[-1] != x.shape[-2]:
-        raise np.linalg.LinAlgError(f"{op}: needs square matrices, got shape {x.shape}")
-    return x.astype(dtypes.computed(dtypes.averaged(x.dtype)), copy=False)
+    a: Any = x if isinstance(x, TensorState) and x._array.ndim >= 2 else matrices(x, op)
+    shape, dtype = a._array.shape, a._array.dtype
+    if square and shape[-1] != shape[-2]:
+        raise np.linalg.LinAlgError(f"{op}: needs square matrices, got shape {shape}")
+    return a if dtype.char in _LAPACK_CODES else a.astype(dtypes.computed(dtypes.averaged(dtype)))
 
 
 def in_precision_of(given: TensorLike, result: Tensor) -> Tensor:
     """`result`, rounded again if `given` was of half precision."""
-    dtype = getattr(given, "dtype", None)
+    dtype = getattr(given._array if isinstance(given, TensorState) else given, "dtype", None)
     return result.astype(dtype) if isinstance(dtype, np.dtype) and dtypes.is_half(dtype) else result
 
 
 def tensor_over(x: Array) -> Tensor:
     """For a forward function that is written in ops."""
     return wrap(x, sys.intern(x.device))
+
+
+def equations(a: Any, b: Any, op: str, square: bool = True, axis: int = -2) -> tuple[Tensor, Tensor, DType]:
+    """Matrices and right sides in one dtype that LAPACK takes, and the dtype of the solution.
+
+    `axis` is the one of `a` that counts the equations.
+    """
+    if not (isinstance(a, TensorState) and isinstance(b, TensorState)):
+        a, b = as_tensors((a, b), op)
+    dtype = a._array.dtype
+    if dtype is not b._array.dtype or dtype.char not in _LAPACK_CODES:
+        dtype = dtypes.averaged(dtypes.promoted(dtype, b.dtype))
+        a, b = a.astype(dtype, copy=False), b.astype(dtypes.computed(dtype), copy=False)
+    a = lapack_operand(a, op, square)
+    left, right = a._array.shape, b._array.shape
+    if not right or right[-2 if len(right) > 1 else 0] != left[axis]:
+        raise ValueError(f"{op}: a right side of shape {right} does not fit matrices of shape {left}")
+    if len(right) > 2:
+        shapes.broadcast(op, left[:-2], right[:-2])
+    return a, b, dtype
+
+
+def vector_shape(a: Array, b: Array, **_: Any) -> tuple[Shape, DType]:
+    """The shape rule of a solver whose right sides are vectors along the last axis of `b`."""
+    return shapes.broadcast("solve", a.shape[:-2], b.shape[:-1]) + b.shape[-1:], b.dtype
 
 
 class System(NamedTuple):
@@ -46,18 +75,7 @@ class System(NamedTuple):
 
     @staticmethod
     def of(a: TensorLike, b: TensorLike, op: str, *, square: bool = True, axis: int = -2) -> System:
-        """`axis` is the one of `a` that counts the equations."""
-        a, b = as_tensors((a, b), op)
-        dtype = dtypes.averaged(dtypes.promoted(a.dtype, b.dtype))
-        a, b = (
-            lapack_operand(a.astype(dtype, copy=False), op, square),
-            b.astype(dtypes.computed(dtype), copy=False),
-        )
-        if not b.ndim or b.shape[max(-2, -b.ndim)] != a.shape[axis]:
-            raise ValueError(
-                f"{op}: a right side of shape {b.shape} does not fit matrices of shape {a.shape}"
-            )
-        shapes.broadcast(op, a.shape[:-2], b.shape[:-2])
+        a, b, dtype = equations(a, b, op, square, axis)
         return System(a, b[:, None] if b.ndim == 1 else b, dtype, b.ndim == 1)
 
     def delivered(self, solution: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array
+from nbtensor._base.quiet import quiet
 from nbtensor._core.apply import apply, apply_several, check, refusal
 from nbtensor._core.primitive import Primitive, like_first
 from nbtensor._core.state import TensorLike, as_tensor
@@ -35,12 +37,18 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
+def _per_matrix(g: Tensor) -> Tensor:
+    return g[..., None, None] if g._array.ndim else g
+
+
 def _is_regular(determinant: Tensor) -> Tensor:
     return (determinant != 0) & (abs(determinant) < math.inf)
 
 
-def _cofactors(_: Any, x: Array, determinant: Array) -> Array:
+def _cofactors(kernels: Any, x: Array, determinant: Array) -> Array:
     """Without an inverse, they come from the singular values."""
+    if type(x) is np.ndarray and x.ndim == 2 and (value := determinant.item()) and cmath.isfinite(value):
+        return quiet().run(np.multiply, determinant, kernels.linalg.call("inv", x).T)
     if is_clear((~_is_regular(tensor_over(determinant))).any()._array):
         return (tensor_over(determinant)[..., None, None] * inv(tensor_over(x)).mT)._array
     u, s, vh = svd(tensor_over(x))
@@ -62,7 +70,7 @@ def _cofactors_rule(g: Tensor, x: Tensor, determinant: Tensor, out: Tensor) -> T
 _DET = Primitive(
     "det",
     lambda kernels, x: kernels.linalg.call("det", x),
-    lambda g, x, out: chain(g[..., None, None], apply(_COFACTORS, x, out.detach())),
+    lambda g, x, out: chain(_per_matrix(g), apply(_COFACTORS, x, out.detach())),
     stacks=True,
     shape=lambda x: (x.shape[:-2], x.dtype),
 )
@@ -96,7 +104,7 @@ _SLOGDET, _COMPLEX_SLOGDET = (
     Primitive(
         "slogdet",
         lambda kernels, x: kernels.linalg.call("slogdet", x)[::-1],
-        _complex_slogdet_rule if is_complex else lambda g, x: chain(g[..., None, None], inv(x).mT),
+        _complex_slogdet_rule if is_complex else lambda g, x: chain(_per_matrix(g), inv(x).mT),
         results=("logabsdet", "sign"),
         auxiliary=not is_complex,
         stacks=True,

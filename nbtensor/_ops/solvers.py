@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,15 +14,17 @@ from nbtensor._core.apply import apply
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.primitive import Primitive, like_first
 from nbtensor._core.state import TensorLike, is_tracked
+from nbtensor._ops.contraction import PRODUCTS, product_shape
 from nbtensor._ops.creation import eye
 from nbtensor._ops.diagonals import matrices
 from nbtensor._ops.lu import factorized, solved
-from nbtensor._ops.matmul import product_shape
 from nbtensor._ops.matrix_operands import (
     System,
+    equations,
     in_precision_of,
     lapack_operand,
     tensor_over,
+    vector_shape,
 )
 from nbtensor._ops.views import broadcast_to
 
@@ -33,18 +35,28 @@ if TYPE_CHECKING:
 REUSED = 256  # rows above which factorizing again for the gradient costs more than the ops that spare it
 
 
-def _solve_rule(g: Tensor, x: Tensor, out: Tensor, positions: Sequence[int]) -> list[Tensor]:
-    by_right = solve(x.mT, g)
-    return [by_right if position else -by_right @ out.mT for position in positions]
+def _solver(outer: Primitive, forward: Callable[..., Array], **fields: Any) -> Primitive:
+    """`outer` multiplies a solution by the transpose of another."""
+
+    def rule(g: Tensor, x: Tensor, out: Tensor, positions: Sequence[int]) -> list[Tensor]:
+        by_right = apply(primitive, x.mT, g)
+        return [by_right if position else apply(outer, -by_right, out) for position in positions]
+
+    primitive = Primitive("solve", forward, rule, rule, **fields)
+    return primitive
 
 
-_SOLVE = Primitive(
-    "solve",
+_SOLVE = _solver(
+    PRODUCTS["ik", "jk"],
     lambda kernels, x, y: kernels.linalg.call("solve", x, y),
-    _solve_rule,
-    _solve_rule,
     stacks=True,
     shape=product_shape,
+)
+_SOLVE_VECTOR = _solver(
+    PRODUCTS["i", "j"],
+    lambda kernels, x, y: kernels.linalg.call("solve", x, y[..., None])[..., 0],
+    shape=vector_shape,
+    lowering=lambda _, x, y: apply(_SOLVE, x, y[..., None])[..., 0],
 )
 
 
@@ -79,22 +91,24 @@ def solve(x: TensorLike, y: TensorLike, /) -> Tensor:
     >>> nbt.linalg.solve([[2.0, 0.0], [1.0, 1.0]], [2.0, 3.0])
     Tensor([1., 2.])
     """
-    a, b, *_ = system = System.of(x, y, "solve")
+    a, b, dtype = equations(x, y, "solve")
     if (
-        a.shape[-1] <= REUSED
+        a._array.shape[-1] <= REUSED
         or is_cuda(a.device)
         or not (is_recording() and (is_tracked(a) or is_tracked(b)))
     ):
-        return system.delivered(apply(_SOLVE, a, b))
+        found = apply(_SOLVE if b._array.ndim > 1 else _SOLVE_VECTOR, a, b)
+        return found if found._array.dtype is dtype else found.astype(dtype, copy=False)
+    system = System(a, b[:, None] if b.ndim == 1 else b, dtype, b.ndim == 1)
     wide = a.detach().astype(dtypes.promoted(a.dtype, dtypes.float64), copy=False)  # as NumPy has it
     lu, pivots = factorized(wide, "solve")
-    return system.delivered(apply(_FACTORED, a, b, lu, pivots[..., None], transposed=False))
+    return system.delivered(apply(_FACTORED, a, system.b, lu, pivots[..., None], transposed=False))
 
 
 _INV = Primitive(
     "inv",
     lambda kernels, x: kernels.linalg.call("inv", x),
-    lambda g, out: -(out.mT @ g @ out.mT),
+    lambda g, out: -apply(PRODUCTS["ik", "jk"], apply(PRODUCTS["ki", "kj"], out, g), out),
     stacks=True,
     shape=like_first,
 )

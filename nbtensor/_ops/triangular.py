@@ -7,16 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import apply, check, refusal
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike
+from nbtensor._core.tracing import tracing
+from nbtensor._ops.contraction import PRODUCTS, product_shape
 from nbtensor._ops.diagonals import diagonal, tril, triu
 from nbtensor._ops.float_parts import conjugated
 from nbtensor._ops.join import stack
 from nbtensor._ops.matrix_operands import (
-    System,
+    equations,
     rows_shape,
     trans_of,
+    vector_shape,
 )
 from nbtensor._ops.views import broadcast_to
 
@@ -25,14 +29,6 @@ if TYPE_CHECKING:
 
 
 UNROLLED = 6  # rows up to which a trace writes out the substitution, so that it fuses or becomes scalar code
-
-
-def _triangular_rule(
-    g: Tensor, a: Tensor, out: Tensor, lower: bool, unit: bool, positions: Sequence[int]
-) -> list[Tensor]:
-    by_right = apply(_TRIANGULAR, a.mT, g, lower=not lower, unit=unit)
-    triangle, offset = (tril, -unit) if lower else (triu, +unit)
-    return [by_right if position else triangle(-by_right.mT @ out, offset) for position in positions]
 
 
 def _unrolled(_: Any, a: Tensor, b: Tensor, *, lower: bool, unit: bool) -> Tensor | None:
@@ -48,23 +44,54 @@ def _unrolled(_: Any, a: Tensor, b: Tensor, *, lower: bool, unit: bool) -> Tenso
     return stack([found[i] for i in range(size)], -1)
 
 
-_TRIANGULAR: Primitive = Primitive(  # whose right sides and solutions are rows
-    "solve_triangular",
-    lambda kernels, a, b, *, lower, unit: kernels.solvers.solve_triangular(a, b, lower, unit),
-    _triangular_rule,
-    _triangular_rule,
-    stacks=True,
-    shape=rows_shape,
-    lowering=_unrolled,
+_BY_ROWS = (
+    Primitive(  # which is how the kernels take right sides. Only a lowering uses it, so it has no rules
+        "solve_triangular",
+        lambda kernels, a, b, *, lower, unit: kernels.solvers.solve_triangular(a, b, lower, unit),
+        stacks=True,
+        shape=rows_shape,
+        lowering=_unrolled,
+    )
 )
 
 
+def _solver(is_vector: bool) -> Primitive:
+    """For right sides that are vectors along the last axis, or else the columns of matrices."""
+    outer = PRODUCTS["i", "j"] if is_vector else PRODUCTS["ik", "jk"]
+
+    def forward(kernels: Any, a: Array, b: Array, *, lower: bool, unit: bool) -> Array:
+        if is_vector:
+            return kernels.solvers.solve_triangular(a, b[..., None, :], lower, unit)[..., 0, :]
+        return kernels.solvers.solve_triangular(a, b.swapaxes(-2, -1), lower, unit).swapaxes(-2, -1)
+
+    def lowering(_: Any, a: Tensor, b: Tensor, **options: bool) -> Tensor:
+        rows = apply(_BY_ROWS, a, b[..., None, :] if is_vector else b.mT, **options)
+        return rows[..., 0, :] if is_vector else rows.mT
+
+    def rule(
+        g: Tensor, a: Tensor, out: Tensor, lower: bool, unit: bool, positions: Sequence[int]
+    ) -> list[Tensor]:
+        by_right = apply(primitive, a.mT, g, lower=not lower, unit=unit)
+        triangle, offset = (tril, -unit) if lower else (triu, +unit)
+        return [by_right if k else triangle(apply(outer, -by_right, out), offset) for k in positions]
+
+    shape = vector_shape if is_vector else product_shape
+    primitive = Primitive("solve_triangular", forward, rule, rule, shape=shape, lowering=lowering)
+    return primitive
+
+
+_BY_COLUMNS, _BY_VECTORS = _solver(False), _solver(True)
+
+
 def substituted(a: Tensor, b: Tensor, *, lower: bool, unit: bool = False) -> Tensor:
-    """`solve_triangular`, for matrices of one dtype that are known to fit and to be regular."""
-    return apply(_TRIANGULAR, a, b.mT, lower=lower, unit=unit).mT
+    """`solve_triangular`, for operands of one dtype that are known to fit and to be regular."""
+    return apply(_BY_COLUMNS if b._array.ndim > 1 else _BY_VECTORS, a, b, lower=lower, unit=unit)
 
 
 def check_regular(triangle: Tensor, op: str) -> None:
+    data = triangle._array
+    if type(data) is np.ndarray and data.ndim == 2 and tracing() is None and all(data.diagonal().tolist()):
+        return
     check(diagonal(triangle.detach()) == 0, refusal(np.linalg.LinAlgError, f"{op}: a matrix is singular"))
 
 
@@ -87,12 +114,13 @@ def solve_triangular(
     >>> nbt.linalg.solve_triangular([[2.0, 0.0], [1.0, 1.0]], [2.0, 3.0], lower=True)
     Tensor([1., 2.])
     """
-    if not isinstance(lower, bool | np.bool_):  # SciPy has `trans` in this place
+    if not isinstance(lower, (bool, np.bool_)):  # SciPy has `trans` in this place
         raise TypeError(f"solve_triangular: lower must be True or False, not {lower!r}; pass trans by name")
-    system, (turns, conjugates) = System.of(a, b, "solve_triangular"), trans_of(trans, "solve_triangular")
+    matrix, right, dtype = equations(a, b, "solve_triangular")
+    turns, conjugates = trans_of(trans, "solve_triangular")
     if not unit_diagonal:
-        check_regular(system.a, "solve_triangular")
-    a = conjugated(system.a) if conjugates else system.a
-    return system.delivered(
-        substituted(a.mT if turns else a, system.b, lower=bool(lower) != turns, unit=bool(unit_diagonal))
-    )
+        check_regular(matrix, "solve_triangular")
+    if turns:
+        matrix = (conjugated(matrix) if conjugates else matrix).mT
+    found = substituted(matrix, right, lower=bool(lower) != turns, unit=bool(unit_diagonal))
+    return found if found._array.dtype is dtype else found.astype(dtype, copy=False)

@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
+import contextvars
+import math
 from typing import Any
 
 import numpy as np
+from numpy.linalg import _umath_linalg as loops
 
 from nbtensor._base.disturbances import no_fork
-from nbtensor._base.dtypes import Array
+from nbtensor._base.dtypes import Array, real_of
 from nbtensor._base.quiet import quiet
-from nbtensor._kernels.cpu import lapack, solvers
+from nbtensor._kernels.cpu import lapack, solvers, tuning
 from nbtensor._kernels.layout import READ_LOWER_TRIANGLE
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.recorders import recorder
 
 REFUSE_NON_FINITE = ("eig", "eigvals")  # NumPy raises LinAlgError for them
+
+# The loops within those of NumPy's functions whose Python takes longer than a small matrix does.
+_LOOPS = {
+    "cholesky": loops.cholesky_lo,
+    "det": loops.det,
+    "inv": loops.inv,
+    "slogdet": loops.slogdet,
+    "solve": loops.solve,
+}
+_strict = contextvars.Context()  # a loop reports that LAPACK failed as an invalid operation
+_strict.run(np.seterr, all="ignore", invalid="raise")
 
 
 def call(name: str, x: Array, *rest: Array, **options: Any) -> Any:
@@ -25,6 +39,8 @@ def call(name: str, x: Array, *rest: Array, **options: Any) -> Any:
     """
     if recorder():
         return lapack.call(name, x, *rest, **options)
+    if name in _LOOPS and (found := _strict.copy().run(_small, _LOOPS[name], x, rest)) is not None:
+        return found
     return buffer_pool.reclaiming(_guarded, name, x, rest, options)
 
 
@@ -35,6 +51,26 @@ def svd(x: Array, **options: bool) -> Any:
     if not recorder() and np.isnan(values).any():
         np.copyto(values, np.abs(x).max((-2, -1))[..., None], where=np.isnan(values))
     return result
+
+
+def _small(loop: np.ufunc, x: Array, rest: tuple[Array, ...]) -> Any:
+    """What NumPy's function gives, which computes in double precision. None unless all goes well.
+
+    The matrices must be too small for BLAS's threads, which a fork would have to wait for.
+    """
+    last, dtype = rest[0] if rest else x, x.dtype
+    if not 0 < x.size < tuning.small_size > last.size or max(last.shape[-2:]) > tuning.recorded_lapack[0]:
+        return None
+    try:
+        if not abs(np.vdot(x, x)) < math.inf:
+            return None
+        is_double = dtype.char in "dD"
+        found = loop(x if is_double else x.astype(np.promote_types(dtype, np.float64)), *rest)
+    except FloatingPointError:
+        return None
+    if type(found) is tuple:
+        return np.asarray(found[0], dtype), np.asarray(found[1], real_of(dtype))
+    return np.asarray(found, dtype)
 
 
 def _guarded(name: str, x: Array, rest: tuple[Array, ...], options: dict[str, Any]) -> Any:

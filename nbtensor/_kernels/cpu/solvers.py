@@ -6,6 +6,7 @@ sides are then just more rows, and tasks take some each.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base import shapes
+from nbtensor._base.disturbances import imported
 from nbtensor._base.dtypes import Array, DType, float64, int64, uint8
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise, tuning
-from nbtensor._kernels.cpu.fortran import SHARE, for_each
+from nbtensor._kernels.cpu.fortran import SHARE, THREADED, for_each
 from nbtensor._kernels.cpu.reduce import reduce
 from nbtensor._kernels.recording import is_clear
 from nbtensor._kernels.scalar.fold import truth_of
@@ -37,6 +39,8 @@ LONE_LU, LONE_CHOLESKY = 256, 1024
 
 def solve_triangular(a: Array, b: Array, lower: bool, unit: bool) -> Array:
     """For each row of `b`, the row `z` with `a @ z` equal to it."""
+    if type(a) is type(b) is np.ndarray and a.ndim == b.ndim == 2 and a.size < THREADED > b.size > 0:
+        return _solve_small(a, b, lower, unit)
     out, size = _right_sides(a, b), a.shape[-1]
     if not out.size:
         return out
@@ -52,6 +56,21 @@ def solve_triangular(a: Array, b: Array, lower: bool, unit: bool) -> Array:
     else:
         for_each("trsm", a.dtype, len(items), "L", *flags, size, rows, 1.0, a, pitch, items, size)
     return out
+
+
+def _solve_small(a: Array, b: Array, lower: bool, unit: bool) -> Array:
+    """By SciPy's own wrappers, which cost less than a launch. They copy `b`, and `a` if they must."""
+    is_turned, (trsv, trsm) = a.strides[1] == a.itemsize, _wrappers(a.dtype)
+    if is_turned:
+        a, lower = a.T, not lower
+    if len(b) == 1:
+        return trsv(a, b[0], 1, 0, lower, is_turned, unit)[None]
+    return trsm(1.0, a, b.T, 0, lower, is_turned, unit).T
+
+
+@functools.cache
+def _wrappers(dtype: DType) -> Any:
+    return imported("scipy.linalg.blas").get_blas_funcs(("trsv", "trsm"), dtype=dtype)
 
 
 def factorizer(name: str, x: Array) -> Callable[[Array], Any] | None:
