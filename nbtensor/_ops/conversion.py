@@ -8,13 +8,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from nbtensor._base import devices, dtypes, shapes
+from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import Array
 from nbtensor._core import targets
 from nbtensor._core.apply import apply, node_of, noted
+from nbtensor._core.mode import ambient
 from nbtensor._core.node import Node
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike, alias, as_tensor, is_tracked, storage_of, wrap
+from nbtensor._core.state import TensorLike, alias, as_tensor, is_tracked, storage_of, untraced, wrap
 from nbtensor._core.tracing import leave_trace, lifted, tracing, tracing_with
+from nbtensor._kernels import cpu
 from nbtensor._ops.layout import Order, axes_in, is_dense
 
 if TYPE_CHECKING:
@@ -141,7 +144,10 @@ def astype(
     x, dtype = as_tensor(x, "astype"), dtypes.as_dtype(dtype, "astype")
     if casting != "unsafe" and not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(f"astype: cannot cast {x.dtype} to {dtype} by the rule {casting!r}")
-    result = convert(x, dtype, device, copy or None, False, "astype")
+    if device is None and x._array.dtype.kind != "c":
+        result = _copied(x, dtype, x._device) if copy or dtype != x._array.dtype else x
+    else:
+        result = convert(x, dtype, device, copy or None, False, "astype")
     if order == "K" or is_dense(result, axes := axes_in(x, order, "astype")):
         return result
     return _copied_in(result, axes)
@@ -169,11 +175,16 @@ def _copied_in(x: Tensor, axes: shapes.Shape) -> Tensor:
 
 
 def _copied(x: Tensor, dtype: dtypes.DType | None, device: str) -> Tensor:
-    if tracing_with(x) is not None:
+    trace, watching, _ = ambient()
+    if trace is None and device is CPU is x._device:
+        result = untraced(cpu.elementwise.copy(x._array, dtype))
+        if x._node is None is x._base and not watching:
+            return result
+    elif tracing_with(x) is not None:
         return apply(_COPY, x, dtype=dtype, device=device)
-    return noted(
-        _COPY, wrap(targets.moved(x._array, dtype, device), device), (x,), {"dtype": dtype, "device": device}
-    )
+    else:
+        result = wrap(targets.moved(x._array, dtype, device), device)
+    return noted(_COPY, result, (x,), {"dtype": dtype, "device": device})
 
 
 def to(x: Tensor, /, device: str) -> Tensor:
@@ -215,7 +226,7 @@ def requires_grad_(x: Tensor, /, requires_grad: bool = True) -> Tensor:
             raise RuntimeError("requires_grad_: a computed tensor cannot leave its graph; use detach()")
         x._node = None
     elif not is_tracked(x):
-        if not dtypes.is_inexact(x.dtype):
+        if not dtypes.is_inexact(x._array.dtype):
             raise TypeError(
                 f"only float and complex tensors can require gradients, not {x.dtype}; convert with astype"
             )

@@ -11,9 +11,11 @@ from numpy.typing import DTypeLike
 from nbtensor._base import devices, dtypes, shapes
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._core import targets
-from nbtensor._core.state import TensorLike, as_tensor, is_tracked, wrap
+from nbtensor._core.mode import TRACE, ambient
+from nbtensor._core.state import TensorLike, as_tensor, is_tracked, untraced, wrap
 from nbtensor._core.targets import kernels_for
 from nbtensor._core.tracing import tracing
+from nbtensor._kernels import cpu
 from nbtensor._ops.conversion import convert, requires_grad_
 from nbtensor._ops.views import broadcast_to
 from nbtensor._runtime import buffer_pool
@@ -43,10 +45,28 @@ def _dtype(dtype: DTypeLike | None, op: str) -> DType | None:
     return None if dtype is None else dtypes.as_dtype(dtype, op)
 
 
+def _is_host(device: str | None) -> bool:
+    """Whether a tensor for `device` is a NumPy array, which nothing else need be told of."""
+    return (device is None or device is devices.CPU) and ambient()[TRACE] is None
+
+
+def _new(data: Array, requires_grad: bool) -> Tensor:
+    return requires_grad_(untraced(data), requires_grad) if requires_grad else untraced(data)
+
+
+def _always_fits(value: Any) -> bool:
+    """Whether it is a number that every dtype takes, and so needs no check."""
+    return (type(value) is int or type(value) is float) and 0 <= value < 128
+
+
 def _filled(
     shape: Any, value: Any, dtype: DTypeLike | None, device: str | None, requires_grad: bool, op: str
 ) -> Tensor:
-    sizes, fill = shapes.as_shape(shape, op), convert(value, dtype, device, None, False, op)
+    sizes = shapes.as_shape(shape, op)
+    if _is_host(device) and _always_fits(value):
+        kind = dtypes.as_dtype(type(value) if dtype is None else dtype, op)
+        return _new(cpu.elementwise.full_of(sizes, value, kind), requires_grad)
+    fill = convert(value, dtype, device, None, False, op)
     if fill.ndim or is_tracked(fill) or tracing():
         return convert(broadcast_to(fill, sizes), None, None, True, requires_grad, op)
     return created(
@@ -57,8 +77,10 @@ def _filled(
 def _filled_like(
     x: TensorLike, value: Any, dtype: DTypeLike | None, device: str | None, requires_grad: bool, op: str
 ) -> Tensor:
-    x = as_tensor(x, op)
-    return _filled(x.shape, value, x.dtype if dtype is None else dtype, device or x.device, requires_grad, op)
+    a = (x := as_tensor(x, op))._array
+    if dtype is None and _is_host(device or x._device) and _always_fits(value):
+        return _new(cpu.elementwise.full_of(a.shape, value, a.dtype), requires_grad)
+    return _filled(a.shape, value, a.dtype if dtype is None else dtype, device or x._device, requires_grad, op)
 
 
 def empty(
@@ -75,16 +97,10 @@ def empty(
     >>> nbt.empty((2, 3)).shape
     (2, 3)
     """
-    return created(
-        targets.empty(
-            shapes.as_shape(shape, "empty"),
-            _dtype(dtype, "empty") or dtypes.float64,
-            _device(device, "empty"),
-        ),
-        device,
-        requires_grad,
-        "empty",
-    )
+    sizes, kind = shapes.as_shape(shape, "empty"), _dtype(dtype, "empty") or dtypes.float64
+    if _is_host(device):
+        return _new(buffer_pool.empty(sizes, kind), requires_grad)
+    return created(targets.empty(sizes, kind, _device(device, "empty")), device, requires_grad, "empty")
 
 
 def zeros(
@@ -101,14 +117,11 @@ def zeros(
     >>> nbt.zeros(2, nbt.float32)
     Tensor([0., 0.], dtype=float32)
     """
-    if devices.is_cuda(_device(device, "zeros")) or tracing():
+    is_host = _is_host(device)
+    if not is_host and (devices.is_cuda(_device(device, "zeros")) or tracing()):
         return _filled(shape, 0.0, dtype, device, requires_grad, "zeros")
-    return created(
-        buffer_pool.reclaiming(np.zeros, shapes.as_shape(shape, "zeros"), _dtype(dtype, "zeros")),
-        device,
-        requires_grad,
-        "zeros",
-    )
+    data = buffer_pool.reclaiming(np.zeros, shapes.as_shape(shape, "zeros"), _dtype(dtype, "zeros"))
+    return _new(data, requires_grad) if is_host else created(data, device, requires_grad, "zeros")
 
 
 def ones(
@@ -161,10 +174,11 @@ def empty_like(
     >>> nbt.empty_like([1, 2]).shape
     (2,)
     """
-    x = as_tensor(x, "empty_like")
-    return empty(
-        x.shape, x.dtype if dtype is None else dtype, device=device or x.device, requires_grad=requires_grad
-    )
+    a = (x := as_tensor(x, "empty_like"))._array
+    if dtype is None and _is_host(device or x._device):
+        return _new(buffer_pool.empty(a.shape, a.dtype), requires_grad)
+    kind = a.dtype if dtype is None else dtype
+    return empty(a.shape, kind, device=device or x._device, requires_grad=requires_grad)
 
 
 def zeros_like(

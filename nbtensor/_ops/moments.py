@@ -11,16 +11,17 @@ from numpy.typing import DTypeLike
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import float64
 from nbtensor._base.shapes import Axes, Shape
+from nbtensor._core.apply import apply
 from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._kernels.cpu import small_statistics
 from nbtensor._kernels.scalar.fold import summing
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._ops.arithmetic import sqrt
 from nbtensor._ops.chain import chain, chain_over
 from nbtensor._ops.masking import as_mask, masked
-from nbtensor._ops.reduction import Reduction, count, delivered, kept, sum, total_type
+from nbtensor._ops.reduction import SPREAD, Reduction, aligned, count, delivered, sum, total_type
 from nbtensor._ops.selection import where
 from nbtensor._ops.trigonometric import hypot
-from nbtensor._ops.views import broadcast_to
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -41,8 +42,9 @@ def _traced_variance(trace: Any, x: Tensor, axes: Shape, correction: float, fini
 _MEAN = Reduction(
     "mean",
     lambda kernels, x, axes: kernels.statistics.mean(x, axes, dtypes.averaged(x.dtype)),
-    lambda g, shapes, axes: broadcast_to(kept(g, shapes[0], axes) / count(shapes[0], axes), shapes[0]),
+    lambda g, shapes, axes: apply(SPREAD, g / count(shapes[0], axes), shape=shapes[0], axes=axes),
     lowering=traced_mean,
+    small=lambda source, axes, keepdims: small_statistics.mean(source, axes, keepdims, dtypes.averaged(source)),
     dtype=dtypes.averaged,
 )
 
@@ -97,8 +99,9 @@ def _deviations(x: Tensor, axes: Shape, correction: float) -> Tensor:
 _VAR = Reduction(
     "var",
     lambda kernels, x, axes, correction: kernels.statistics.variance(x, axes, correction, root=False),
-    lambda g, x, axes, correction: chain(2 * kept(g, x.shape, axes), _deviations(x, axes, correction)),
+    lambda g, x, axes, correction: chain(2 * aligned(g, x.shape, axes), _deviations(x, axes, correction)),
     lowering=_traced_variance,
+    small=functools.partial(small_statistics.variance, root=False),
     dtype=dtypes.averaged,
 )
 
@@ -137,9 +140,10 @@ _STD = Reduction(
     "std",
     lambda kernels, x, axes, correction: kernels.statistics.variance(x, axes, correction, root=True),
     lambda g, x, out, axes, correction: chain(
-        kept(chain_over(g, where(out == 0, math.inf, out)), x.shape, axes), _deviations(x, axes, correction)
+        aligned(chain_over(g, where(out == 0, math.inf, out)), x.shape, axes), _deviations(x, axes, correction)
     ),
     lowering=functools.partial(_traced_variance, finish="math.sqrt(x / y)"),
+    small=functools.partial(small_statistics.variance, root=True),
     dtype=dtypes.averaged,
 )
 
@@ -174,10 +178,12 @@ def std(
 
 def for_moment(x: TensorLike, dtype: DTypeLike | None, op: str) -> Tensor:
     """`x` as the `dtype` option of a mean or variance."""
-    x, wanted = as_tensor(x, op), total_type(x, dtype, None, op)
-    if wanted is not None and wanted.kind not in "fVc":
+    x = as_tensor(x, op)
+    if dtype is None:
+        return x
+    if (wanted := total_type(x, dtype, None, op)) is None or wanted.kind not in "fVc":
         raise TypeError(f"{op}: dtype must be a float or complex type, not {wanted}")
-    return x if wanted is None else x.astype(wanted, copy=False)
+    return x.astype(wanted, copy=False)
 
 
 def either_correction(correction: float, ddof: float, op: str) -> float:

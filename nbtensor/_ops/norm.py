@@ -19,7 +19,7 @@ from nbtensor._ops.chain import chain, flat
 from nbtensor._ops.diagonals import matrices
 from nbtensor._ops.factorizations import svdvals
 from nbtensor._ops.float_parts import from_parts
-from nbtensor._ops.reduction import Reduction, kept, shared_among
+from nbtensor._ops.reduction import Reduction, aligned, kept, shared_among
 from nbtensor._ops.selection import maximum, where
 from nbtensor._ops.views import moveaxis
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 def _norm_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape, order: float) -> Tensor:
-    g, out = kept(g, x.shape, axes), kept(out, x.shape, axes)
+    g, out = aligned(g, x.shape, axes), aligned(out, x.shape, axes)
     if order == 0:
         return flat(x)
     if order == 1:
@@ -205,10 +205,10 @@ def norm(
 
 
 def _sizes(x: Tensor) -> Tensor:
-    return abs(x) if x.dtype.kind == "c" else x
+    return abs(x) if x._array.dtype.kind == "c" else x
 
 
 def _order(ord: Any, op: str) -> float:
-    if not isinstance(ord, numbers.Real) or ord != ord:
+    if not (type(ord) in (int, float) or isinstance(ord, numbers.Real)) or ord != ord:
         raise ValueError(f"{op}: the order of a vector norm must be a number, not {ord!r}")
     return float(ord)

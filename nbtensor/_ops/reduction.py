@@ -9,16 +9,22 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from nbtensor._base import dtypes, shapes
+from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import Array
+from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Axes, Shape
-from nbtensor._core.apply import apply
+from nbtensor._core.apply import apply, node_for
+from nbtensor._core.mode import ambient
 from nbtensor._core.primitive import Primitive, Rule
-from nbtensor._core.state import TensorLike, as_target, as_tensor, wrap
+from nbtensor._core.state import TensorLike, TensorState, as_target, as_tensor, untraced, wrap
+from nbtensor._kernels import cpu
+from nbtensor._kernels.cpu import small_statistics, tuning
 from nbtensor._kernels.scalar.fold import Fold, extreme_of, position_of, totalling, truth_of
 from nbtensor._kernels.scalar.nest_writer import UNROLLED
 from nbtensor._kernels.scalar.program import Program, formula
@@ -28,17 +34,23 @@ from nbtensor._ops.creation import ones_like
 from nbtensor._ops.join import concat
 from nbtensor._ops.masking import as_initial, masked
 from nbtensor._ops.selection import maximum, minimum, where
-from nbtensor._ops.views import broadcast_to, permute_dims
+from nbtensor._ops.views import permute_dims
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
+
+
+MOST_PLANS = 256  # of one reduction
+
+_Plan: TypeAlias = tuple[Shape, dict[str, Any], Any]  # the axes, a node's options, and the result of `small`
 
 
 class Reduction:
     """`kernel(kernels, x, axes, **options)` keeps the reduced axes. `rule` may ask for `axes`.
 
     So does `lowering(trace, x, axes, **options)`. `dtype` gives the result's from that of `x`, unless there
-    is an option of that name.
+    is an option of that name. `small(dtype, axes, keepdims, **options)` gives a function that does the same
+    to a small array on the host, with no more to work out.
     """
 
     def __init__(
@@ -50,6 +62,7 @@ class Reduction:
         lowering: Callable[..., Tensor | None] = lambda *_, **__: None,
         dtype: Callable[[dtypes.DType], dtypes.DType] = lambda dtype: dtype,
         by_order: bool = False,
+        small: Callable[..., Callable[[Array], Array]] | None = None,
     ) -> None:
         def forward(kernels: Any, x: Array, *, axes: Shape, keepdims: bool, **options: Any) -> Array:
             out = kernel(kernels, x, axes, **options)
@@ -62,19 +75,41 @@ class Reduction:
             out = lowering(trace, x, axes, **options)
             return out if keepdims or out is None else out.squeeze(axes)
 
-        self.name, self.by_order = name, by_order
+        self.name, self.by_order, self._kernel, self._small = name, by_order, kernel, small
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
         self.primitive = Primitive(name, forward, rule, stacks=True, shape=shape, lowering=lowered)
 
     def __call__(
         self, x: TensorLike, axis: Axes, keepdims: bool, out: Tensor | None = None, **options: Any
     ) -> Tensor:
-        x = as_tensor(x, self.name)
-        axes = shapes.as_axes(axis, x.ndim, self.name)
+        tensor: Any = x if isinstance(x, TensorState) else as_tensor(x, self.name)
+        given = axis if axis is None or type(axis) is int else shapes.as_ints(axis, "axis", self.name)
+        a, (trace, watching, recording) = tensor._array, ambient()
+        key = a.dtype, a.ndim, given, not keepdims, *options.values()
+        axes, settled, reducer = self._plans.get(key) or self._plan(key, options)
+        if trace or watching or out is not None or tensor._device is not CPU or not a.size:
+            if self.by_order and not count(a.shape, axes):
+                raise ValueError(f"{self.name}: shape {a.shape} has no elements along axis {axis}")
+            return delivered(apply(self.primitive, tensor, **settled), out, self.name)
+        if reducer and a.size < tuning.small_size:
+            data = quiet().run(reducer, a)
+        else:
+            data = self._kernel(cpu, a, axes, **options)
+            data = data if keepdims else data.squeeze(axes)
+        result = untraced(data)
+        if recording and (tensor._node is not None or tensor._base is not None) and data.dtype.kind in "fVc":
+            result._node = node_for(self.primitive, result, (tensor,), settled)
+        return result
+
+    def _plan(self, key: tuple[Any, ...], options: dict[str, Any]) -> _Plan:
+        source, axes, keepdims = key[0], shapes.as_axes(key[2], key[1], self.name), not key[3]
         if self.by_order:
-            dtypes.require_real(x.dtype, self.name)
-            if not count(x.shape, axes):
-                raise ValueError(f"{self.name}: shape {x.shape} has no elements along axis {axis}")
-        return delivered(apply(self.primitive, x, axes=axes, keepdims=keepdims, **options), out, self.name)
+            dtypes.require_real(source, self.name)
+        if len(self._plans) >= MOST_PLANS:
+            self._plans.clear()
+        reducer = self._small and self._small(source, axes, keepdims, **options)
+        plan = self._plans[key] = axes, {"axes": axes, "keepdims": keepdims, **options}, reducer
+        return plan
 
     def starting_from(
         self,
@@ -124,14 +159,37 @@ def count(shape: Shape, axes: Shape) -> int:
 
 def kept(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
     """A result or its gradient with the reduced axes back in place, so that it broadcasts to `shape`."""
-    return reduced if reduced.ndim == len(shape) else reduced.reshape(shapes.collapsed(shape, axes))
+    return reduced if reduced._array.ndim == len(shape) else reduced.reshape(shapes.collapsed(shape, axes))
+
+
+def aligned(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
+    """`kept`, unless it broadcasts as it is, because only leading axes are missing."""
+    return reduced if not axes or axes[-1] == len(axes) - 1 else kept(reduced, shape, axes)
+
+
+def _spread(_: Any, g: Array, *, shape: Shape, axes: Shape) -> Array:
+    g = g.reshape(shapes.collapsed(shape, axes))
+    if type(g) is not np.ndarray or not g.flags.c_contiguous or g.dtype.kind == "V":  # so it has no buffer
+        return np.broadcast_to(g, shape)
+    view: Array = np.ndarray(shape, g.dtype, g, 0, [0 if k in axes else n for k, n in enumerate(g.strides)])
+    view.setflags(False)
+    return view
+
+
+SPREAD = Primitive(
+    "broadcast_to",
+    _spread,
+    lambda g, shapes, axes: sum(g, axes, keepdims=len(shapes[0]) == g.ndim),
+    view=True,
+)
+"""A result or its gradient, repeated along the reduced axes."""
 
 
 def shared_among(winners: Tensor, g: Tensor, axes: Shape) -> Tensor:
     """`g`, split evenly among the `winners` along `axes`."""
     return where(
         winners,
-        kept(g, winners.shape, axes) / sum(winners, axes, dtype=dtypes.computed(g.dtype), keepdims=True),
+        aligned(g, winners.shape, axes) / sum(winners, axes, dtype=dtypes.computed(g.dtype), keepdims=True),
         0,
     )
 
@@ -143,6 +201,10 @@ def _traced_total(trace: Any, x: Tensor, axes: Shape, dtype: Any, combine: Any =
     if (dtype.kind, combine) == ("c", "multiply") or (risky and not trace.is_expanded(x)):
         return None
     return trace.fold(totalling(x.dtype, dtype, combine), [x], axes)
+
+
+def _small_total(source: dtypes.DType, axes: Shape, keepdims: bool, dtype: Any, combine: Any = "add") -> Any:
+    return small_statistics.total(source, axes, keepdims, dtype or dtypes.summed(source), combine)
 
 
 def traced_extreme(trace: Any, x: Tensor, axes: Shape, largest: bool = True) -> Tensor:
@@ -169,9 +231,10 @@ def _traced_position(trace: Any, x: Tensor, axes: Shape, largest: bool) -> Tenso
 _SUM = Reduction(
     "sum",
     lambda kernels, x, axes, dtype: kernels.statistics.total(x, axes, dtype or dtypes.summed(x.dtype)),
-    lambda g, shapes, axes: broadcast_to(kept(g, shapes[0], axes), shapes[0]),
+    lambda g, shapes, axes: apply(SPREAD, g, shape=shapes[0], axes=axes),
     lowering=_traced_total,
     dtype=dtypes.summed,
+    small=_small_total,
 )
 
 
@@ -197,7 +260,7 @@ def sum(
     >>> nbt.sum([1, nbt.nan, 2], initial=10, where=[True, False, True])
     Tensor(13.)
     """
-    dtype = total_type(x, dtype, out, "sum")
+    dtype = None if dtype is None is out else total_type(x, dtype, out, "sum")
     if where is True and initial is None:
         return _SUM(x, axis, keepdims, out, dtype=dtype)
     return _SUM.starting_from(initial, add, masked(x, where, 0, "sum"), axis, keepdims, out, dtype=dtype)
@@ -232,6 +295,7 @@ _PROD = Reduction(
     _product_rule,
     lowering=functools.partial(_traced_total, combine="multiply"),
     dtype=dtypes.summed,
+    small=functools.partial(_small_total, combine="multiply"),
 )
 
 
@@ -260,7 +324,7 @@ def prod(
 
 
 def _extreme_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape) -> Tensor:
-    return shared_among((x == kept(out, x.shape, axes)) | (x != x), g, axes)
+    return shared_among((x == aligned(out, x.shape, axes)) | (x != x), g, axes)
 
 
 _MAX = Reduction(
@@ -268,6 +332,7 @@ _MAX = Reduction(
     lambda kernels, x, axes: kernels.statistics.extreme(x, axes, largest=True),
     _extreme_rule,
     lowering=traced_extreme,
+    small=functools.partial(small_statistics.extreme, largest=True),
     by_order=True,
 )
 
@@ -300,6 +365,7 @@ _MIN = Reduction(
     lambda kernels, x, axes: kernels.statistics.extreme(x, axes, largest=False),
     _extreme_rule,
     lowering=functools.partial(traced_extreme, largest=False),
+    small=functools.partial(small_statistics.extreme, largest=False),
     by_order=True,
 )
 
@@ -331,6 +397,7 @@ _ARGMAX = Reduction(
     "argmax",
     position_kernel("statistics", largest=True),
     lowering=functools.partial(_traced_position, largest=True),
+    small=functools.partial(small_statistics.position_of_extreme, largest=True),
     dtype=lambda _: dtypes.int64,
     by_order=True,
 )
@@ -353,6 +420,7 @@ _ARGMIN = Reduction(
     "argmin",
     position_kernel("statistics", largest=False),
     lowering=functools.partial(_traced_position, largest=False),
+    small=functools.partial(small_statistics.position_of_extreme, largest=False),
     dtype=lambda _: dtypes.int64,
     by_order=True,
 )
@@ -375,6 +443,7 @@ _ANY = Reduction(
     "any",
     lambda kernels, x, axes: kernels.statistics.truth(x, axes, every=False),
     lowering=lambda trace, x, axes: trace.fold(truth_of(x.dtype, False), [x], axes),
+    small=functools.partial(small_statistics.truth, every=False),
     dtype=lambda _: dtypes.bool_,
 )
 
@@ -402,6 +471,7 @@ _ALL = Reduction(
     "all",
     lambda kernels, x, axes: kernels.statistics.truth(x, axes, every=True),
     lowering=lambda trace, x, axes: trace.fold(truth_of(x.dtype, True), [x], axes),
+    small=functools.partial(small_statistics.truth, every=True),
     dtype=lambda _: dtypes.bool_,
 )
 

@@ -58,6 +58,8 @@ def compute(
         return evaluate(program, arrays, out)
     if size < 0:  # so of any size
         result = np.asarray(buffer_pool.reclaiming(quiet().run, ufunc, *arrays))
+    elif out is not None and type(ufunc) is np.ufunc and len(program.steps) == 1:  # so it has that dtype
+        return quiet().run(ufunc, *arrays, out)
     else:
         result = np.asarray(quiet().run(ufunc, *arrays))
     return result if out is None else assign(out, result)
@@ -68,20 +70,31 @@ def assign(target: Array, source: Array) -> Array:
     if recorders and (recording := recorder()):
         return recording.assign(target, source)
     size = target.size
-    if target.flags.c_contiguous and source.flags.c_contiguous and source.size in (1, size):
-        slow = source.dtype != target.dtype and (is_half(target.dtype) or is_half(source.dtype))
-        size = size if slow else -(-size // min(tuning.patience(target.dtype), tuning.patience(source.dtype)))
-    if tuning.left_to_numpy(size):
-        quiet().run(np.copyto, target, source, "unsafe")
-    elif source.dtype == target.dtype:
-        evaluate(Program((source.dtype,)), [source], target)
+    if size and size >= tuning.small_size:
+        program, patience = _conversion(source.dtype, target.dtype)
+        is_plain = target.flags.c_contiguous and source.flags.c_contiguous and source.size in (1, size)
+        if not is_plain or size >= tuning.small_size * patience:
+            return evaluate(program, [source], target)
+    if source.dtype is target.dtype:
+        target[...] = source
     else:
-        evaluate(cast(source.dtype, target.dtype), [source], target)
+        quiet().run(np.copyto, target, source, "unsafe")
     return target
+
+
+@tuning.planner
+def _conversion(source: DType, target: DType) -> tuple[Program, int]:
+    """And how long NumPy keeps up on contiguous arrays."""
+    if source == target:
+        return Program((source,)), tuning.patience(source)
+    is_slow = is_half(source) or is_half(target)
+    return cast(source, target), 1 if is_slow else min(tuning.patience(source), tuning.patience(target))
 
 
 def copy(x: Array, dtype: DType | None = None) -> Array:
     """A copy of `x` in C order."""
+    if x.size < tuning.small_size and not recorders:
+        return x.copy() if dtype is None else quiet().run(x.astype, dtype, "C")
     return assign(buffer_pool.empty(x.shape, dtype or x.dtype), x)
 
 
@@ -99,6 +112,15 @@ def widened(x: Array) -> Array:
 
 def full(shape: Shape, value: Array) -> Array:
     return assign(buffer_pool.empty(shape, value.dtype), value)
+
+
+def full_of(shape: Shape, number: float, dtype: DType) -> Array:
+    """`full`, for a Python number that fits."""
+    out = buffer_pool.empty(shape, dtype)
+    if recorders or out.size >= tuning.small_size:
+        return assign(out, np.array(number, dtype))
+    out.fill(number)
+    return out
 
 
 def padded(x: Array, shape: Shape) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -13,7 +14,7 @@ from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise
 from nbtensor._kernels.cpu.reduce import reduce, slabs
 from nbtensor._kernels.cpu.statistics import is_within
-from nbtensor._kernels.scalar.fold import extreme_of, summing
+from nbtensor._kernels.scalar.fold import Fold, extreme_of, summing
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.recorders import preparation
@@ -23,23 +24,23 @@ SAFE_NORM = 2.0**-450
 
 
 def vector_norm(x: Array, axes: Shape, order: float) -> Array:
-    dtype, shape = dtypes.averaged(x.dtype), shapes.collapsed(x.shape, axes)
+    dtype = dtypes.averaged(x.dtype)
     if not x.size:
-        return elementwise.full(shape, np.array(0 if order >= 0 else np.inf, dtype))
+        return elementwise.full(shapes.collapsed(x.shape, axes), np.array(0 if order >= 0 else np.inf, dtype))
     if math.isinf(order):
         return _extreme_size(x, axes, order > 0, dtype)
     if order in (0, 1):
         terms = formula("abs(x)" if order else "x != 0", (x.dtype,), float64, float64)
         return reduce(summing(terms, "x", dtype), [x], axes)
     if order == 2:
-        out = reduce(
-            summing(formula("x * x", (x.dtype,), float64, float64), "math.sqrt(x)", dtype), [x], axes
-        )
+        out = reduce(_root_of_squares(x.dtype), [x], axes)
         if x.dtype != float64:  # the square of any other type fits float64
             return out
         _prepare_rescue()
+        if is_within(out, SAFE_NORM):
+            return out
     else:
-        out = buffer_pool.empty(shape, dtype)
+        out = buffer_pool.empty(shapes.collapsed(x.shape, axes), dtype)
     for key in slabs(x.shape, axes):
         part = out[key]
         if order != 2:
@@ -68,6 +69,11 @@ def normalize(x: Array, axes: Shape, order: float) -> Array:
             norms = np.where(unusable, vector_norm(part, axes, order), norms)
         elementwise.evaluate(divide, [part, norms], target)
     return out
+
+
+@functools.cache
+def _root_of_squares(source: DType) -> Fold:
+    return summing(formula("x * x", (source,), float64, float64), "math.sqrt(x)", dtypes.averaged(source))
 
 
 def _extreme_size(x: Array, axes: Shape, largest: bool, dtype: DType) -> Array:

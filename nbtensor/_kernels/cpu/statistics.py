@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Literal
@@ -13,11 +14,11 @@ from nbtensor._base.dtypes import Array, DType, float64
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise, tuning
-from nbtensor._kernels.cpu.elementwise import widened
+from nbtensor._kernels.cpu import small_statistics as small
 from nbtensor._kernels.cpu.reduce import reduce, slabs
 from nbtensor._kernels.recording import is_clear
 from nbtensor._kernels.scalar.fold import (
-    accumulator,
+    Fold,
     extreme_of,
     out_of_range,
     position_of,
@@ -31,68 +32,71 @@ from nbtensor._runtime import buffer_pool
 
 def total(x: Array, axes: Shape, dtype: DType, combine: Literal["add", "multiply"] = "add") -> Array:
     """The sum or product of `x` as `dtype`."""
-    if x.dtype.kind == "c" and combine == "add" and not tuning.left_to_numpy(x.size):
-        return _by_parts(total, x, axes, dtype)
     if not tuning.left_to_numpy(x.size, x.dtype, dtype):
         out = reduce(totalling(x.dtype, dtype, combine), [x], axes)
         # Vector lanes can leave the range where the product in order would not, and then it is taken so.
         if combine == "add" or not dtypes.is_float(dtype) or is_within(out, 0):
             return out
-    return quiet().run(_small_total, np.add if combine == "add" else np.multiply, x, axes, dtype)
+    elif x.dtype.kind == "c" and combine == "add" and not tuning.left_to_numpy(x.size):
+        return _by_parts(total, x, axes, dtype)
+    return quiet().run(small.total(x.dtype, axes, True, dtype, combine), x)
 
 
 def mean(x: Array, axes: Shape, dtype: DType) -> Array:
-    count = _count(x, axes)
-    if x.dtype.kind == "c" and not tuning.left_to_numpy(x.size):
+    if tuning.left_to_numpy(x.size):
+        return quiet().run(small.mean(x.dtype, axes, True, dtype), x)
+    if x.dtype.kind == "c":
         return _by_parts(mean, x, axes, dtype)
-    if tuning.left_to_numpy(x.size, x.dtype):
-        return quiet().run(
-            lambda: np.asarray(_small_total(np.add, x, axes, accumulator(dtype)) / count, dtype)
-        )
-    return reduce(summing(formula("x", (x.dtype,), float64, float64), "x / y", dtype), [x], axes, count)
+    return reduce(_averaging(x.dtype, dtype), [x], axes, _count(x, axes))
 
 
 def variance(x: Array, axes: Shape, correction: float, root: bool) -> Array:
     """In two passes, which lose nothing to a large mean. With `root`, the standard deviation."""
-    dtype, freedom = dtypes.averaged(x.dtype), max(_count(x, axes) - correction, 0.0)
     if tuning.left_to_numpy(x.size, x.dtype):
-        return quiet().run(_small_variance, x, axes, freedom, root, dtype)
-    squares = formula("(x - y) * (x - y)", (x.dtype, float64), float64, float64)
-    fold = summing(squares, "math.sqrt(x / y)" if root else "x / y", dtype)
-    out = buffer_pool.empty(shapes.collapsed(x.shape, axes), dtype)
+        return quiet().run(small.variance(x.dtype, axes, True, correction, root), x)
+    count, fold = _count(x, axes), _deviating(x.dtype, root)
+
+    def of_slab(part: Array) -> Array:
+        centre = reduce(_averaging(x.dtype, float64), [part], axes, count)
+        return reduce(fold, [part, centre], axes, max(count - correction, 0.0))
+
+    if x.size <= tuning.slab_results * count:
+        return of_slab(x)
+    out = buffer_pool.empty(shapes.collapsed(x.shape, axes), dtypes.averaged(x.dtype))
     for key in slabs(x.shape, axes):
-        part = x[key]
-        centre = reduce(
-            summing(formula("x", (x.dtype,), float64, float64), "x / y", float64),
-            [part],
-            axes,
-            _count(x, axes),
-        )
-        out[key] = reduce(fold, [part, centre], axes, freedom)
+        out[key] = of_slab(x[key])
     return out
 
 
 def extreme(x: Array, axes: Shape, largest: bool) -> Array:
     if tuning.left_to_numpy(x.size, x.dtype):
-        return np.asarray(
-            (np.maximum if largest else np.minimum).reduce(widened(x), axes, keepdims=True), x.dtype
-        )
+        return quiet().run(small.extreme(x.dtype, axes, True, largest), x)
     return reduce(extreme_of(Program((x.dtype,)), largest), [x], axes)
 
 
 def position_of_extreme(x: Array, axes: Shape, largest: bool) -> Array:
     """Over one axis or all of them. The first NaN wins, and else the first extreme."""
     if tuning.left_to_numpy(x.size, x.dtype):
-        axis = axes[0] if len(axes) == 1 else None
-        return np.asarray((np.argmax if largest else np.argmin)(widened(x), axis, keepdims=True), np.int64)
+        return small.position_of_extreme(x.dtype, axes, True, largest)(x)
     return reduce(position_of(x.dtype, largest), [x], axes)
 
 
 def truth(x: Array, axes: Shape, every: bool) -> Array:
     """Whether any element is true, or every one."""
     if tuning.left_to_numpy(x.size, x.dtype):
-        return np.asarray(quiet().run(np.all if every else np.any, x, axes, keepdims=True))
+        return quiet().run(small.truth(x.dtype, axes, True, every), x)
     return reduce(truth_of(x.dtype, every), [x], axes)
+
+
+@functools.cache
+def _averaging(source: DType, dtype: DType) -> Fold:
+    return summing(formula("x", (source,), float64, float64), "x / y", dtype)
+
+
+@functools.cache
+def _deviating(source: DType, root: bool) -> Fold:
+    squares = formula("(x - y) * (x - y)", (source, float64), float64, float64)
+    return summing(squares, "math.sqrt(x / y)" if root else "x / y", dtypes.averaged(source))
 
 
 def _count(x: Array, axes: Shape) -> float:
@@ -107,21 +111,13 @@ def _by_parts(linear: Callable[..., Array], x: Array, axes: Shape, dtype: DType)
     return out
 
 
-def _small_total(ufunc: np.ufunc, x: Array, axes: Shape, dtype: DType) -> Array:
-    terms = x if np.can_cast(x.dtype, dtype) else x.astype(dtype)
-    return np.asarray(ufunc.reduce(terms, axes, accumulator(dtype), keepdims=True)).astype(dtype, copy=False)
-
-
-def _small_variance(x: Array, axes: Shape, freedom: float, root: bool, dtype: DType) -> Array:
-    deviations = widened(x) - mean(x, axes, float64)
-    result = _small_total(np.add, np.asarray(deviations * deviations), axes, float64) / freedom
-    return np.asarray(np.sqrt(result) if root else result, dtype)
-
-
 def is_within(x: Array, floor: float = -1) -> bool:
     """Whether each element is finite, and larger than `floor` in size. A recording has each replay check."""
     if x.dtype.kind == "c":
         return is_within(x.real, floor) and is_within(x.imag, floor)
     if tuning.left_to_numpy(x.size):
-        return bool(np.isfinite(x).all() and (floor < 0 or (np.abs(x) > floor).all()))
+        if x.size == 1:
+            return bool(floor < abs(x.item()) < math.inf)
+        finite = np.count_nonzero(np.isfinite(x)) == x.size
+        return bool(finite and (floor < 0 or np.count_nonzero(np.abs(x) > floor) == x.size))
     return is_clear(reduce(out_of_range(Program((x.dtype,)), floor), [x], tuple(range(x.ndim))))

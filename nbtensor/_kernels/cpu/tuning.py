@@ -19,7 +19,7 @@ Planner = TypeVar("Planner", bound=Callable[..., Any])
 # Below this many elements, NumPy's own loop serves where its results are ours: it needs no compile,
 # and is done before a kernel's launch would be.
 small_size = 1 << 13
-PLAIN_BYTES = 64  # so many bytes of a copy, or of arithmetic with no broadcast, count as one of those
+PLAIN_BYTES = 32  # so many bytes of a copy or of plain arithmetic count as one of those, if all is contiguous
 
 # The least work worth a task of its own, in elements. Less spreads small jobs over more threads,
 # and spends more on claiming tasks.
@@ -100,12 +100,15 @@ def left_to_numpy(elements: int, *dtypes: DType) -> bool:
     """Whether it is complex, or too small for a kernel. In a recording, a launch is always cheap."""
     if elements < small_size and not (recorders and recorder()):
         return True
-    return not elements or "c" in [dtype.kind for dtype in dtypes]
+    for dtype in dtypes:
+        if dtype.kind == "c":
+            return True
+    return not elements
 
 
 def patience(dtype: DType) -> int:
     """How many times `small_size` NumPy keeps up for, where memory is the only limit."""
-    return PLAIN_BYTES // dtype.itemsize
+    return max(1, PLAIN_BYTES // dtype.itemsize)
 
 
 def task_count(elements: int, limit: int) -> int:
