@@ -65,6 +65,11 @@ def imported(name: str) -> Any:
         return importlib.import_module(name)
 
 
+def numba_lock() -> Any:
+    """The lock that Numba holds while it compiles, or None if nothing has imported Numba."""
+    return getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None)
+
+
 def _before_fork() -> None:
     _gate.acquire()
     while others := [held for held, thread in _busy.copy().items() if thread != threading.get_ident()]:
@@ -75,10 +80,9 @@ def _before_fork() -> None:
             threading.Event().wait(PATIENCE / 10)
             _gate.acquire()
     # The user's own functions may be compiling, under the lock that ours need.
-    numba_lock = getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None)
-    if numba_lock is not None:
-        numba_lock.acquire()
-        _held_across_fork.append(numba_lock)
+    if lock := numba_lock():
+        lock.acquire()
+        _held_across_fork.append(lock)
 
 
 def _after_fork() -> None:

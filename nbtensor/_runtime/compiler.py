@@ -19,7 +19,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload
 
 from nbtensor._runtime.byte_lowering import BYTE_LOWERINGS
-from nbtensor._runtime.direct.compiler import target_machine
+from nbtensor._runtime.direct.compiler import machine
 from nbtensor._runtime.jit import Function
 from nbtensor._runtime.linker import Linker
 from nbtensor._runtime.lowering import LOWERINGS, Lowerings
@@ -93,7 +93,7 @@ def _optimized(function: Function, symbol: str) -> Any:
 
 @functools.cache
 def _target_machine() -> Any:
-    return target_machine(*cpu_target.target_context.codegen().magic_tuple())
+    return (cpu_target.target_context.codegen(), machine())[1]
 
 
 @contextlib.contextmanager

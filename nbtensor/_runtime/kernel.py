@@ -58,7 +58,7 @@ class Kernel:
     """
 
     def __init__(
-        self, function: Function, variant: tuple[Hashable, ...] = (), compiler: str = native.NUMBA
+        self, function: Function, variant: tuple[Hashable, ...] = (), compiler: str = native.VECTORIZER
     ) -> None:
         self._function, self._compiler = function, compiler
         self._description = f"{function.__module__}.{function.__qualname__}{variant!r}"

@@ -11,13 +11,14 @@ from typing import Any
 from nbtensor._base.disturbances import undisturbed
 from nbtensor._runtime.jit import Function
 
-NUMBA, DIRECT = "nbtensor._runtime.compiler", "nbtensor._runtime.direct.compiler"
+# For scalar loops that LLVM is to vectorize, and for code that is in explicit vectors or needs none.
+VECTORIZER, DIRECT = "nbtensor._runtime.direct.vectorizer", "nbtensor._runtime.direct.compiler"
 
 compiling = threading.RLock()  # held while code is made or loaded
 _addresses: dict[str, int] = {}
 
 
-def native(factory: Callable[..., Function], compiler: str = NUMBA) -> Callable[..., int]:
+def native(factory: Callable[..., Function], compiler: str = VECTORIZER) -> Callable[..., int]:
     """Turn a factory of functions into one that returns the address of their machine code.
 
     The function that it makes takes 64-bit integers and returns nothing. The factory's name and the
@@ -33,11 +34,11 @@ def native(factory: Callable[..., Function], compiler: str = NUMBA) -> Callable[
 
 
 def direct(factory: Callable[..., Function]) -> Callable[..., int]:
-    """`native`, for code that needs neither type inference nor a vectorizer, and so not Numba."""
+    """`native`, for code that needs no vectorizer, and whose variables keep their first types."""
     return native(factory, DIRECT)
 
 
-def load(description: str, make: Callable[[], Function], compiler: str = NUMBA) -> int:
+def load(description: str, make: Callable[[], Function], compiler: str = VECTORIZER) -> int:
     """The address of the function that `description` identifies and `make` would return.
 
     `compiler` names a module with `object_code`, which is imported only if the code is not on disk.

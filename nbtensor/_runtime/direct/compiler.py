@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 from llvmlite import binding as llvm
 
+from nbtensor._base.disturbances import numba_lock
 from nbtensor._runtime import disk_cache
 from nbtensor._runtime.direct.builtins import BUILTINS, FOR_SCALARS
 from nbtensor._runtime.direct.byte_builtins import BYTE_BUILTINS
@@ -20,25 +23,49 @@ X86_TUNING = "-prefer-256-bit,+prefer-no-gather,+prefer-no-scatter"
 
 def object_code(function: Function, symbol: str) -> bytes:
     """Compile `function`, from 64-bit integers to one or nothing, as the C function `symbol`."""
-    return bytes(_machine().emit_object(_optimized(function, symbol)))
+    return bytes(machine().emit_object(_optimized(function, symbol)))
 
 
 def assembly(function: Function) -> str:
     """The assembly of what `object_code` compiles, for reading while tuning."""
-    return str(_machine().emit_assembly(_optimized(function, "kernel")))
+    return str(machine().emit_assembly(_optimized(function, "kernel")))
 
 
-def target_machine(triple: str, cpu: str, features: str) -> Any:
-    target = llvm.Target.from_triple(triple)
+@functools.cache
+def machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target, (cpu, features) = llvm.Target.from_triple(llvm.get_process_triple()), disk_cache.processor()
     relocation = "static" if target.name.startswith("x86") else "pic" if "ppc" in target.name else "default"
     if target.name.startswith("x86"):
         features = ",".join(filter(None, (features, X86_TUNING)))
     return target.create_target_machine(cpu, features, opt=3, reloc=relocation, jit=True)
 
 
-@functools.cache
-def _machine() -> Any:
-    return target_machine(llvm.get_process_triple(), *disk_cache.processor())
+def parsed(function: Function, symbol: str, builtins: Mapping[Any, Function], infers: bool = False) -> Any:
+    """The LLVM module in which `symbol` is `function`, with these additions to `BUILTINS`."""
+    e = Emitter(llvm.get_process_triple(), disk_cache.processor()[1], {**BUILTINS, **builtins}, infers)
+    module = llvm.parse_assembly(translated(e, function, symbol))
+    module.data_layout = str(machine().target_data)
+    module.verify()
+    return module
+
+
+def vectorized(module: Any, **settings: tuple[str, str]) -> Any:
+    """`module` after all of LLVM's passes. Each setting has its value for these, and then LLVM's default.
+
+    Settings are global, so Numba's lock keeps them from a compile of the user's in another thread.
+    """
+    builder = llvm.create_pass_builder(machine(), llvm.create_pipeline_tuning_options(speed_level=3))
+    with numba_lock() or contextlib.nullcontext():
+        try:
+            for name, (ours, _) in settings.items():
+                llvm.set_option("", f"--{name.replace('_', '-')}={ours}")
+            builder.getModulePassManager().run(module, builder)
+        finally:
+            for name, (_, default) in settings.items():
+                llvm.set_option("", f"--{name.replace('_', '-')}={default}")
+    return module
 
 
 def _optimized(function: Function, symbol: str) -> Any:
@@ -46,33 +73,15 @@ def _optimized(function: Function, symbol: str) -> Any:
 
     NewGVN is not among them: it gains nothing that we can measure, and aborts on some long kernels.
     """
-    is_scalar = hasattr(function, "is_scalar")
-    emitter = Emitter(
-        llvm.get_process_triple(),
-        disk_cache.processor()[1],
-        BUILTINS | (FOR_SCALARS if is_scalar else BYTE_BUILTINS),
-    )
-    module = llvm.parse_assembly(translated(emitter, function, symbol))
-    module.data_layout = str(_machine().target_data)
-    module.verify()
-    if is_scalar:
-        return _vectorized(module)
+    if hasattr(function, "is_scalar"):
+        # LLVM would test for overlap once for a whole nest of loops, which the rows of a stencil fail.
+        return vectorized(parsed(function, symbol, FOR_SCALARS), hoist_runtime_checks=("false", "true"))
+    module = parsed(function, symbol, BYTE_BUILTINS)
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     passes.add_instruction_combine_pass()
     passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options(2)))
-    return module
-
-
-def _vectorized(module: Any) -> Any:
-    """LLVM would test for overlap once for a whole nest of loops, which the rows of a stencil fail."""
-    builder = llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options(speed_level=3))
-    try:
-        llvm.set_option("", "--hoist-runtime-checks=false")
-        builder.getModulePassManager().run(module, builder)
-    finally:
-        llvm.set_option("", "--hoist-runtime-checks=true")
+    passes.run(module, llvm.create_pass_builder(machine(), llvm.create_pipeline_tuning_options(2)))
     return module

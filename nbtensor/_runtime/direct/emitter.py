@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor._base.dtypes import DType, bool_, complex128, float64, int32, int64, real_of, uint64
+from nbtensor._base.dtypes import DType, bool_, complex128, float64, int32, int64, real_of, uint8, uint64
 
 _FLOATS = {2: "half", 4: "float", 8: "double"}
 _ON_FLOATS = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
@@ -76,11 +76,14 @@ def lanes_of(*values: Any) -> int:
 class Emitter:
     """Operands are registers or Python numbers. `features` are the processor's, as LLVM lists them.
 
-    `builtins` say what the intrinsics are on this target.
+    `builtins` say what the intrinsics are on this target. If it `infers`, the code means what it does in
+    Numba: variables widen as they must, signed integers are assumed not to overflow, and no division traps.
     """
 
-    def __init__(self, triple: str, features: str, builtins: Mapping[Any, Callable[..., Any]]) -> None:
-        self.triple, self.features, self.builtins = triple, features.split(","), builtins
+    def __init__(
+        self, triple: str, features: str, builtins: Mapping[Any, Callable[..., Any]], infers: bool = False
+    ) -> None:
+        self.triple, self.features, self.builtins, self.infers = triple, features.split(","), builtins, infers
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}  # of functions and global variables, by name
         self.shared_bytes = 0  # that a CUDA kernel has declared
@@ -110,8 +113,8 @@ class Emitter:
 
     def on_stack(self, model: Register, count: int = 1) -> Register:
         """A place for `count` values like `model`."""
-        name = f"%s{next(self._numbers)}"
-        self._stack.append(f"{name} = alloca {model.type}" + f", i64 {count}" * (count > 1))
+        name, alignment = f"%s{next(self._numbers)}", ", align 64" * (self.infers and count > 1)
+        self._stack.append(f"{name} = alloca {model.type}" + f", i64 {count}" * (count > 1) + alignment)
         return Register(name, model.dtype, 1, True)
 
     def store(self, place: Register, value: Register) -> None:
@@ -120,6 +123,15 @@ class Emitter:
     def load(self, place: Register, model: Register) -> Register:
         name = self.emit(f"load {model.type}, {place}{self._access(place, model)}", model.dtype).name
         return Register(name, model.dtype, model.lanes, model.is_pointer, model.space)
+
+    def read(self, p: Register, index: Any) -> Register:
+        """`p[index]`. A bool is a byte in memory."""
+        stored = self.load(self.advance(p, index), self.cast(0, uint8 if p.dtype == bool_ else p.dtype))
+        return self.cast(stored, p.dtype)
+
+    def write(self, p: Register, index: Any, value: Any) -> None:
+        value = self.cast(value, p.dtype)
+        self.store(self.advance(p, index), self.cast(value, uint8) if p.dtype == bool_ else value)
 
     def _access(self, place: Register, model: Register) -> str:
         """To LLVM, each space is a type of its own."""
@@ -153,6 +165,10 @@ class Emitter:
             self.declarations[loop] = f"{loop} = distinct !{{{loop}, {hints}}}"
             hint = f", !llvm.loop {loop}"
         self.lines += [f"br label %{target}{hint}", f"{then or self.label()}:"]
+
+    def start(self, label: str) -> None:
+        """Go on in the block of this name, from one that nothing reaches."""
+        self.lines += ["unreachable", f"{label}:"]
 
     def branch(self, condition: Register, otherwise: str) -> None:
         """Go on in a new block if `condition` holds."""
@@ -249,7 +265,8 @@ class Emitter:
         if dtype.kind == "c":
             pairs = zip(self.parts(first), self.parts(second), strict=True)
             return self.complex(*(self.select(condition, *pair) for pair in pairs))
-        return self.emit(f"select {self.cast(condition, bool_)}, {first}, {second}", dtype, lanes)
+        text = f"select {self.cast(condition, bool_)}, {first}, {second}"
+        return self.emit(text, dtype, lanes, first.is_pointer)
 
     def compare(self, operator: str, a: Any, b: Any) -> Register:
         a, b = self.alike(dtype := np.promote_types(dtype_of(a), dtype_of(b)), a, b)
@@ -262,15 +279,31 @@ class Emitter:
 
     def binary(self, operator: str, a: Any, b: Any) -> Register:
         dtype = _result_type(operator, dtype_of(a), dtype_of(b))
+        if operator in ("//", "%") and dtype.kind != "f":
+            return self._divided(operator, dtype, a, b)
         a, b = self.alike(dtype, a, b)
-        if operator in ("//", "%") and dtype.kind == "i":
-            return self._floored(a, b)[operator == "%"]
         if dtype.kind == "f":
             name = _ON_FLOATS[operator]
         else:
-            rest = {">>": "ashr" if dtype.kind == "i" else "lshr", "//": "udiv", "%": "urem"}
-            name = (_ON_INTEGERS | rest)[operator]
+            name = ("ashr" if dtype.kind == "i" else "lshr") if operator == ">>" else _ON_INTEGERS[operator]
+            name += " nsw" * (self.infers and dtype.kind == "i" and operator in "+-*")
         return self.emit(f"{name} {a}, {b.name}", dtype, a.lanes)
+
+    def _divided(self, operator: str, dtype: DType, a: Any, b: Any) -> Register:
+        if type(b) is int and b > 0 and b.bit_count() == 1:
+            a = self.cast(a, dtype)
+            return self.binary("&", a, self.cast(b - 1, dtype)) if operator == "%" else self.binary(">>", a, b.bit_length() - 1)
+        may_trap = self.infers and (isinstance(b, Register) or b in (0, -1))
+        a, b = self.alike(dtype, a, b)
+        if may_trap:  # then the result is 0
+            traps = self.compare("==", b, self.cast(0, dtype))
+            if dtype.kind == "i":
+                overflows = self.binary("&", self.compare("==", a, -(2**63)), self.compare("==", b, -1))
+                traps = self.binary("|", traps, overflows)
+            a, b = self.select(traps, self.cast(0, dtype), a), self.select(traps, self.cast(1, dtype), b)
+        if dtype.kind == "i":
+            return self._floored(a, b)[operator == "%"]
+        return self.emit(f"{'urem' if operator == '%' else 'udiv'} {a}, {b.name}", dtype, a.lanes)
 
     def _floored(self, a: Register, b: Register) -> tuple[Register, Register]:
         quotient, rest = (self.emit(f"{name} {a}, {b.name}", int64, a.lanes) for name in ("sdiv", "srem"))

@@ -1,0 +1,141 @@
+"""Where paths of control meet, and the variables on them become LLVM's phi nodes.
+
+A model is a value in which each number that depends on the path is a register with no name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from nbtensor._runtime.direct.emitter import Emitter, Register, dtype_of, lanes_of
+
+Variables: TypeAlias = dict[str, Any]
+
+_NUMBERS = (Register, int, float, complex, np.number, np.bool_)
+
+
+class _Mismatch(Exception):
+    """No one type holds both values."""
+
+
+def model_of(value: Any) -> Any:
+    return _mapped(_blank, value)
+
+
+def conformed(e: Emitter, value: Any, model: Any) -> Any:
+    """`value`, converted to the types of `model`."""
+    return _mapped(lambda m, x: e.cast(x, m.dtype, m.lanes) if _is_blank(m) else x, model, value)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def merged(first: Variables, second: Variables, promotes: bool) -> Variables:
+    """Models for both. A variable is left out if either lacks it, or if its two values share no type.
+
+    With `promotes`, two dtypes give their common type, as in Numba. Otherwise they give the first.
+    """
+
+    def common(a: Any, b: Any) -> Any:
+        if a is b or (type(a) is type(b) and isinstance(a, (int, str)) and a == b):
+            return a
+        a, b = _blank(a), _blank(b)
+        if not (isinstance(a, Register) and isinstance(b, Register)):
+            raise _Mismatch
+        if (a.is_pointer or b.is_pointer) and (a.is_pointer, a.dtype) != (b.is_pointer, b.dtype):
+            raise _Mismatch
+        dtype = np.promote_types(a.dtype, b.dtype) if promotes else a.dtype
+        return Register("", dtype, lanes_of(a, b), a.is_pointer, a.space if a.space == b.space else None)
+
+    models = {}
+    for name, value in first.items():
+        if name in second:
+            try:
+                models[name] = value if value is second[name] else _mapped(common, value, second[name])
+            except _Mismatch:
+                continue
+    return models
+
+
+class Join:
+    """A block with several ways in. Each jump is written last, when the types to convert to are known."""
+
+    def __init__(self, e: Emitter) -> None:
+        self.e = e
+        self.edges: list[tuple[int, Variables, str]] = []  # each with its line, and a loop's hints
+
+    def jump(self, variables: Variables, hints: str = "") -> None:
+        """End the current block, and start one that nothing reaches."""
+        self.edges.append((len(self.e.lines), dict(variables), hints))
+        self.e.lines += ["", f"{self.e.label()}:"]
+
+    def close(self, promotes: bool) -> Variables | None:
+        """Go on in this block, after its last `jump`. Return its variables, or None if nothing reaches it."""
+        if not self.edges:
+            return None
+        (line, models, _), *others = self.edges
+        if not others and line == len(self.e.lines) - 2:
+            del self.e.lines[line:]
+            return models
+        for _, variables, _ in others:
+            models = merged(models, variables, promotes)
+        variables = self.enter(models)
+        self.seal()
+        return variables
+
+    def enter(self, models: Variables) -> Variables:
+        """Go on in this block, to which more may `jump` before `seal`."""
+        e, self._label = self.e, self.e.label()
+        e.lines += ["unreachable", f"{self._label}:", ""]
+        self._line = len(e.lines) - 1
+        self._models = {name: x for name, x in models.items() if any(map(_is_blank, leaves(x)))}
+        self._phis = _mapped(
+            lambda x: replace(x, name=f"%{e.label()}") if _is_blank(x) else x, tuple(self._models.values())
+        )
+        return models | dict(zip(self._models, self._phis, strict=True))
+
+    def seal(self) -> None:
+        e, lines, models = self.e, self.e.lines, tuple(self._models.values())
+        columns = []
+        for line, variables, hints in self.edges:
+            e.lines = []
+            values = conformed(e, tuple(variables[name] for name in self._models), models)
+            e.jump(origin := e.label(), origin)
+            e.jump(self._label, hints=hints)
+            lines[line] = "\n".join(e.lines[:-1])
+            columns.append([(x, origin) for x in leaves(values)])
+        e.lines = lines
+        lines[self._line] = "\n".join(
+            f"{phi.name} = phi {phi.type} {', '.join(f'[{x.name}, %{origin}]' for x, origin in sources)}"
+            for model, phi, *sources in zip(leaves(models), leaves(self._phis), *columns, strict=True)
+            if _is_blank(model)
+        )
+
+
+def _is_blank(x: Any) -> bool:
+    return isinstance(x, Register) and not x.name
+
+
+def _blank(x: Any) -> Any:
+    if isinstance(x, Register):
+        return Register("", x.dtype, x.lanes, x.is_pointer, x.space)
+    return Register("", dtype_of(x)) if isinstance(x, _NUMBERS) else x
+
+
+def _mapped(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """`function` of the leaves of nested tuples."""
+    if not isinstance(first, tuple):
+        return function(first, *others)
+    if not all(isinstance(other, tuple) and len(other) == len(first) for other in others):
+        raise _Mismatch
+    items = (_mapped(function, *parts) for parts in zip(first, *others, strict=True))
+    return tuple(items) if type(first) is tuple else type(first)(*items)

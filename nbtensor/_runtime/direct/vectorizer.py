@@ -1,0 +1,27 @@
+"""Object code for kernels that are written as scalar loops, which LLVM turns into vectors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbtensor._runtime.direct.byte_builtins import BYTE_BUILTINS
+from nbtensor._runtime.direct.compiler import machine, parsed, vectorized
+from nbtensor._runtime.jit import Function
+
+# Vectors in flight in each loop. LLVM would pick 1 for long polynomials, which then wait on each step.
+INTERLEAVE = 4
+
+
+def object_code(function: Function, symbol: str) -> bytes:
+    """Compile `function`, from 64-bit integers to one or nothing, as the C function `symbol`."""
+    return bytes(machine().emit_object(_optimized(function, symbol)))
+
+
+def assembly(function: Function) -> str:
+    """The assembly of what `object_code` compiles, for reading while tuning."""
+    return str(machine().emit_assembly(_optimized(function, "kernel")))
+
+
+def _optimized(function: Function, symbol: str) -> Any:
+    module = parsed(function, symbol, BYTE_BUILTINS, infers=True)
+    return vectorized(module, force_vector_interleave=(str(INTERLEAVE), "0"))
