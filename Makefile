@@ -19,10 +19,10 @@ test-fused: $(VENV)/dev-installed
 test-cuda: $(VENV)/compiler-installed
 	$(BIN)/python -m pytest -m gpu --sm90 $(ARGS)
 
-# The kernels as they compile for any x86-64, with Numba's bounds checks, and then for one with AVX2 only.
+# The kernels as they compile for any x86-64, and then for one with AVX2 only.
 KERNEL_TESTS = $(BIN)/python -m pytest -n auto --maxprocesses 8 tests/kernels tests/quant tests/ops/test_cases.py tests/ops/test_against_numpy.py tests/nn/test_functional.py tests/test_ragged.py tests/test_complex.py tests/fusion/test_fuse.py tests/fusion/test_elementwise.py
 test-processors: $(VENV)/dev-installed
-	NUMBA_CPU_NAME=generic NUMBA_BOUNDSCHECK=1 $(KERNEL_TESTS)
+	NUMBA_CPU_NAME=generic $(KERNEL_TESTS)
 	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c $(KERNEL_TESTS)
 
 # A wheel, and the last commit by its git URL, each run the demo outside the checkout.
@@ -40,7 +40,7 @@ docs: $(VENV)/dev-installed
 
 # Runs each notebook into build/notebooks, or with SAVE=1, in place. The last two download models of 90 and 270 MB.
 notebooks: $(VENV)/notebooks-installed
-	PATH="$(abspath $(BIN)):$$PATH" jupyter nbconvert --to notebook --execute notebooks/*.ipynb \
+	NBTENSOR_PROGRESS=0 PATH="$(abspath $(BIN)):$$PATH" jupyter nbconvert --to notebook --execute notebooks/*.ipynb \
 		--ExecutePreprocessor.record_timing=False $(if $(SAVE),--inplace,--output-dir build/notebooks)
 
 # These two variables hold NumPy's BLAS below its best. Pass options to pytest in ARGS.

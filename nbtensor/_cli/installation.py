@@ -13,7 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 import nbtensor as nbt
-from nbtensor._runtime import disk_cache, thread_count
+from nbtensor._runtime import disk_cache, progress, thread_count
 from nbtensor._runtime.cuda import gpu
 
 PACKAGES = ("numpy", "numba", "llvmlite", "scipy", "numba-cuda", "dask", "gguf")
@@ -70,6 +70,7 @@ def warm(dtypes: Sequence[str], device: str) -> None:
     if not os.access(folder, os.W_OK):
         raise PermissionError(f"{folder} cannot be written; set NBTENSOR_CACHE_DIR to a directory that can")
     values = np.random.default_rng(0).standard_normal((SIDE, SIDE))
+    progress.silence()  # the bar says as much
     with tqdm([(dtype, name) for dtype in dtypes for name in COMMON], unit="op", disable=None) as bar:
         for dtype, name in bar:
             bar.set_description(f"{dtype} {name}")

@@ -20,7 +20,7 @@ from nbtensor._frontend.typed.options import float_positions, options_of
 from nbtensor._frontend.typed.signatures import FIXED, kind_of, still_hold
 from nbtensor._frontend.typed.translation import Settings, Translation, translated
 from nbtensor._njit.op import tracked_among
-from nbtensor._runtime import native
+from nbtensor._runtime import native, progress
 
 STACK_BUDGET = 512 << 20
 _IGNORED = {"cache", "debug", "error_model", "forceinline", "inline", "nogil", "nopython"}
@@ -121,7 +121,7 @@ class Compiled:
         if found is None or not still_hold(found.captures, arrays, numbers):
             del arrays[counts[0] :], numbers[counts[1] :]
             named = dict(zip(self._signature.parameters, kinds, strict=True))
-            with undisturbed(), native.compiling, traced_by(None):
+            with undisturbed(), native.compiling, progress.reported(), traced_by(None):
                 try:
                     found = translated(self._function, named, device, self._settings, dict(leaders))
                 except CannotCompile as error:

@@ -23,7 +23,7 @@ from nbtensor._njit.memory import Located, Memory, NoRoom, OverBudget
 from nbtensor._njit.program import Program
 from nbtensor._njit.rewriting import pinned
 from nbtensor._njit.tangents import tangent_program
-from nbtensor._runtime import buffer_pool, native
+from nbtensor._runtime import buffer_pool, native, progress
 
 Positions = tuple[int, ...]
 FIRST_ROOM = 1 << 20  # bytes for the local arrays and saved values of a GPU's threads
@@ -65,7 +65,7 @@ def _once(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def cached(self: Routine, *key: Hashable) -> Any:
         if (found := self.made.get((method, key))) is None:
-            with undisturbed(), native.compiling:
+            with undisturbed(), native.compiling, progress.reported():
                 found = self.made.setdefault((method, key), method(self, *key))
         return found
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import importlib.metadata
 import os
 import struct
 import sys
@@ -153,18 +152,15 @@ def processor() -> tuple[str, str]:
 def _environment() -> bytes:
     """A digest of everything, beside a kernel's description, that its machine code depends on."""
     facts = [
-        sys.implementation.cache_tag,  # Numba compiles bytecode
+        sys.implementation.cache_tag,  # for its syntax and bytecode
         sysconfig.get_config_var("EXT_SUFFIX"),  # the ABI, which tells free-threaded and debug builds apart
         object.__basicsize__,  # kernels find an array's data pointer after the object header
         struct.calcsize("P"),
         np.__version__,  # for its ABI, and for the constants that it computes
-        importlib.metadata.version("numba"),
         llvmlite.__version__,
         llvm.llvm_version_info,
         llvm.get_process_triple(),
         processor(),
-        os.environ.get("NUMBA_ENABLE_AVX"),
-        os.environ.get("NUMBA_BOUNDSCHECK"),
     ]
     digest = hashlib.sha256(repr(facts).encode())
     for folder in COMPILED_SOURCES:

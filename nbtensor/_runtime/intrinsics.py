@@ -1,4 +1,4 @@
-"""What kernels need and Python cannot say. `lowering` holds the LLVM for each."""
+"""What kernels need and Python cannot say. `direct` holds the LLVM for each."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 from nbtensor._runtime.jit import Pointer, Scalar, intrinsic
 
-# Numba widens `float32 * 0.5` and `int8 + int8` to 64 bits, which halves the vector lanes or worse.
+# As in Numba, `float32 * 0.5` and `int8 + int8` widen to 64 bits, which halves the vector lanes or worse.
 # These keep the type of their first number.
 
 

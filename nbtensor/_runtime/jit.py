@@ -1,4 +1,4 @@
-"""Markers for code that Numba compiles. They import nothing, so kernel modules load without Numba."""
+"""Markers for code that is compiled. They import nothing, so kernel modules load without a compiler."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def jitable(function: Function) -> Function:
 
 
 def intrinsic(declaration: Function) -> Function:
-    """Declare a function whose machine code comes from its namesake in `lowering`."""
+    """Declare a function whose machine code comes from its namesake in a compiler's builtins."""
     return Intrinsic(declaration)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from nbtensor._base.disturbances import undisturbed
+from nbtensor._runtime import progress
 from nbtensor._runtime.jit import Function
 
 # For scalar loops that LLVM is to vectorize, and for code that is in explicit vectors or needs none.
@@ -64,7 +65,8 @@ def _link(description: str, make: Callable[[], Function], compiler: str) -> int:
     symbol = f"nbtensor_{key}"
     code = disk_cache.load(key)
     if code is None:
-        code = importlib.import_module(compiler).object_code(make(), symbol)
+        with progress.reported():
+            code = importlib.import_module(compiler).object_code(make(), symbol)
         disk_cache.store(key, code)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()

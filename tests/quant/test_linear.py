@@ -121,8 +121,8 @@ def test_integer_products_never_saturate(features):
 def test_vnni_is_used_where_there_is_some(cpu, features, register):
     code = """
         from nbtensor._kernels.cpu import byte_tiles
-        from nbtensor._runtime import compiler
-        print(compiler.assembly(byte_tiles.multiplier.__wrapped__()))
+        from nbtensor._runtime.direct import vectorizer
+        print(vectorizer.assembly(byte_tiles.multiplier.__wrapped__()))
     """
     assembly = run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
     assert re.search(f"vpdpbusd.*{register}", assembly) and "pmaddubsw" not in assembly

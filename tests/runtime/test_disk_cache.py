@@ -14,7 +14,7 @@ from nbtensor._runtime import disk_cache
 from nbtensor._runtime.cuda import nvidia
 from tests.checks import output_of, run_python, start_python
 
-ADD = "print((nbt.asarray(np.ones(50_000)) + 1).numpy().sum(), 'numba' in sys.modules)"
+ADD = "print((nbt.asarray(np.ones(50_000)) + 1).numpy().sum(), 'nbtensor._runtime.direct' in sys.modules)"
 KEY = "k" * 40
 
 
@@ -37,7 +37,7 @@ def test_racing_processes_fill_a_cache_that_later_ones_use_and_repair(folder):
     racers = [start_python(ADD) for _ in range(8)]
     assert all(output_of(racer).startswith("100000.0") for racer in racers)
     assert run_python(ADD) == "100000.0 False"
-    kernel = max(folder.iterdir(), key=os.path.getsize)  # the scheduler's smaller files need no Numba
+    kernel = max(folder.iterdir(), key=os.path.getsize)
     kernel.write_bytes(kernel.read_bytes()[:100])
     assert run_python(ADD) == "100000.0 True"
     assert run_python(ADD) == "100000.0 False"

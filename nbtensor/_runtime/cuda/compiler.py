@@ -20,11 +20,21 @@ from numba.cuda import dispatcher
 from numba.cuda.cudadrv import libs
 from numba.cuda.extending import intrinsic, overload
 
+from nbtensor._runtime.cuda.linker import Linker
 from nbtensor._runtime.cuda.lowering import lowerings_with
+from nbtensor._runtime.cuda.scalar_lowering import (
+    I1,
+    I16,
+    I32,
+    I64,
+    SINGLE,
+    WORD,
+    Lowerings,
+    constant,
+    external,
+)
 from nbtensor._runtime.intrinsics import from_bits, to_bits
 from nbtensor._runtime.jit import Function, Scalar
-from nbtensor._runtime.linker import Linker
-from nbtensor._runtime.lowering import I1, I16, I32, I64, SINGLE, WORD, Lowerings, constant, external
 
 GLOBAL_SPACE, SHARED_SPACE = 1, 3
 EVERY_LANE = 0xFFFFFFFF

@@ -9,8 +9,8 @@ from llvmlite import ir
 from numba import types
 
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
+from nbtensor._runtime.cuda.scalar_lowering import I32, I64, LOWERINGS, WORD, Lowerings, constant
 from nbtensor._runtime.jit import Function
-from nbtensor._runtime.lowering import I32, I64, LOWERINGS, WORD, Lowerings, constant
 
 
 def lowerings_with(global_pointer: Function) -> Lowerings:

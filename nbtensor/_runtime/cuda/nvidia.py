@@ -17,7 +17,7 @@ from nbtensor._base import dtypes
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.disturbances import imported, undisturbed
 from nbtensor._base.dtypes import Array
-from nbtensor._runtime import native
+from nbtensor._runtime import native, progress
 from nbtensor._runtime.cuda import blas, driver, images
 from nbtensor._runtime.cuda.gpu import MAX_ARGUMENTS, Gpu, Loaded
 from nbtensor._runtime.jit import Function
@@ -200,8 +200,9 @@ class Nvidia(Gpu):
         with undisturbed(), native.compiling:
             key = disk_cache.key_for(f"{description} {most_threads} {self.capability} {_compiler_version()}")
             if (image := disk_cache.load(key)) is None:
-                code = images.ptx(make(), name, most_threads, self.capability)
-                disk_cache.store(key, image := images.assembled(code, self.capability))
+                with progress.reported():
+                    code = images.ptx(make(), name, most_threads, self.capability)
+                    disk_cache.store(key, image := images.assembled(code, self.capability))
         return image
 
     @contextlib.contextmanager
@@ -236,6 +237,6 @@ def _compiler_version() -> str:
     toolkit = ("nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
     return " ".join(
         f"{name} {package.version}"
-        for name in ("numba-cuda", "cuda-bindings", *toolkit)
+        for name in ("numba", "numba-cuda", "cuda-bindings", *toolkit)
         for package in importlib.metadata.distributions(name=name)
     )

@@ -8,7 +8,9 @@ exchange. NumPy and SciPy stand in for NVIDIA's libraries.
 from __future__ import annotations
 
 import ctypes
+import functools
 import importlib
+import importlib.metadata
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -66,7 +68,9 @@ class Simulator(Gpu):
         ctypes.memmove(target.ctypes.data, address, target.nbytes)
 
     def load(self, name: str, description: str, make: Callable[[], Function], most_threads: int) -> Loaded:
-        step = native.load(f"simulated {description}", make, f"{__name__}_compiler")
+        step = native.load(
+            f"simulated by Numba {_numba_version()}: {description}", make, f"{__name__}_compiler"
+        )
         run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(_scheduler())
         count = make().__code__.co_argcount
 
@@ -180,6 +184,11 @@ def _run_warp(state: Pointer, step: int, first: int, order: int) -> int:
                     record[ANSWER] |= np.int64(_record(state, first + other)[VALUE] == record[VALUE]) << other
         if reason <= BARRIER or state[DIVERGED]:
             return reason
+
+
+@functools.cache
+def _numba_version() -> str:
+    return importlib.metadata.version("numba")
 
 
 @native.native

@@ -11,14 +11,16 @@ from typing import Any
 from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
 
-from nbtensor._runtime import compiler
-from nbtensor._runtime.cuda import simulator, simulator_direct
+from nbtensor._runtime.cuda import simulator, simulator_direct, simulator_numba
 from nbtensor._runtime.cuda.intrinsics import SHARED_BYTES
 from nbtensor._runtime.cuda.lowering import lowerings_with
+from nbtensor._runtime.cuda.scalar_lowering import I64, WORD, constant, external
+from nbtensor._runtime.direct.compiler import machine
 from nbtensor._runtime.jit import Function
-from nbtensor._runtime.lowering import I64, WORD, constant, external
 
+FOREIGN_PREFIXES = ("numba", "_numba", "NRT", "Py", "_Py")
 GLUED = ("nbtensor_field", "nbtensor_suspend")
 for _name in GLUED:
     llvm.add_symbol(_name, 1)  # Numba links a copy of its own, which is never run
@@ -77,7 +79,7 @@ def object_code(function: Function, symbol: str) -> bytes:
     if hasattr(function, "is_direct"):
         module = simulator_direct.lowered(function, "kernel")
     else:
-        module = compiler.lowered(function, "kernel", _linker)
+        module = simulator_numba.lowered(function, "kernel", _linker)
     glue = GLUE.format(
         simulator=simulator,
         symbol=symbol,
@@ -91,8 +93,16 @@ def object_code(function: Function, symbol: str) -> bytes:
     module.link_in(llvm.parse_assembly(glue))
     for name in ("kernel", *GLUED):
         module.get_function(name).linkage = "internal"
-    compiler.optimize(module, fully=False)  # wide vectors would need more alignment than a frame has
-    return compiler.machine_code(module, function.__qualname__)
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    # Wide vectors would need more alignment than a frame has.
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    builder = llvm.create_pass_builder(machine(), options)
+    with global_compiler_lock:
+        builder.getModulePassManager().run(module, builder)
+    needed = [f.name for f in module.functions if f.is_declaration and f.name.startswith(FOREIGN_PREFIXES)]
+    if needed:
+        raise RuntimeError(f"{function.__qualname__} may raise or allocate: it calls {', '.join(needed)}")
+    return bytes(machine().emit_object(module))
 
 
 def _field(builder: Any, number: int) -> Any:
@@ -192,4 +202,4 @@ def peers_of(byte: Any) -> Any:
     return types.int32(types.int32), _vote(simulator.MATCH)
 
 
-_linker = compiler.linker_with(_lowerings)
+_linker = simulator_numba.linker_with(_lowerings)

@@ -40,6 +40,8 @@ def builtin(function: Callable[..., Any]) -> None:
 
 def _floats(e: Emitter, *values: Any) -> list[Register]:
     kinds = {dtype_of(x) for x in values}
+    if e.infers and len(values) > 1 and any(kind.kind != "f" and kind.itemsize < 4 for kind in kinds):
+        raise TypeError("convert a narrow integer to a float before passing it to a function of two floats")
     return e.alike(float32 if kinds == {float32} else float64, *values)
 
 

@@ -15,7 +15,19 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor._base.dtypes import DType, bool_, complex128, float64, int32, int64, real_of, uint8, uint64
+from nbtensor._base.dtypes import (
+    DType,
+    bool_,
+    complex128,
+    float32,
+    float64,
+    int32,
+    int64,
+    real_of,
+    uint8,
+    uint16,
+    uint64,
+)
 
 _FLOATS = {2: "half", 4: "float", 8: "double"}
 _ON_FLOATS = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
@@ -279,6 +291,8 @@ class Emitter:
 
     def binary(self, operator: str, a: Any, b: Any) -> Register:
         dtype = _result_type(operator, dtype_of(a), dtype_of(b))
+        if self.infers and dtype == float32 and uint16 in (dtype_of(a), dtype_of(b)):
+            dtype = float64  # the one pair on which Numba and NumPy differ
         if operator in ("//", "%") and dtype.kind != "f":
             return self._divided(operator, dtype, a, b)
         a, b = self.alike(dtype, a, b)
@@ -292,7 +306,11 @@ class Emitter:
     def _divided(self, operator: str, dtype: DType, a: Any, b: Any) -> Register:
         if type(b) is int and b > 0 and b.bit_count() == 1:
             a = self.cast(a, dtype)
-            return self.binary("&", a, self.cast(b - 1, dtype)) if operator == "%" else self.binary(">>", a, b.bit_length() - 1)
+            return (
+                self.binary("&", a, self.cast(b - 1, dtype))
+                if operator == "%"
+                else self.binary(">>", a, b.bit_length() - 1)
+            )
         may_trap = self.infers and (isinstance(b, Register) or b in (0, -1))
         a, b = self.alike(dtype, a, b)
         if may_trap:  # then the result is 0

@@ -82,7 +82,9 @@ class Expressions:
     def _Attribute(self, node: ast.Attribute) -> Any:
         if isinstance(owner := self._visit(node.value), Register):
             which = ("real", "imag").index(node.attr)
-            return (self.e.parts(owner) if owner.dtype.kind == "c" else (owner, self.e.cast(0, owner.dtype)))[which]
+            return (self.e.parts(owner) if owner.dtype.kind == "c" else (owner, self.e.cast(0, owner.dtype)))[
+                which
+            ]
         return getattr(owner, node.attr)
 
     def _Subscript(self, node: ast.Subscript) -> Any:

@@ -28,7 +28,11 @@ class _Products:
         if self.vnni:
             return e.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total, total, unsigned, signed)
         if self.saturates:
-            steps = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if lanes == 16 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+            steps = (
+                ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
+                if lanes == 16
+                else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+            )
             ones = e.cast(1, int16, 2 * lanes)
             twos = e.call(f"llvm.x86.{steps[0]}", ones, unsigned, signed)
             return _op(e, "add", total, e.call(f"llvm.x86.{steps[1]}", total, twos, ones))
@@ -62,7 +66,9 @@ def _moved_bits(e: Emitter, x: Register, tested: Sequence[int], placed: Sequence
 
 
 @builtin
-def pack_codes(e: Emitter, to: Register, source: Register, bits: int, distance: int, high_first: bool) -> None:
+def pack_codes(
+    e: Emitter, to: Register, source: Register, bits: int, distance: int, high_first: bool
+) -> None:
     order, (owners, masks) = _halves(distance, high_first), _tops(bits)
     top_bytes, by_owner = NIBBLES * len(masks) // 8, sorted(range(NIBBLES), key=owners.__getitem__)
     codes, either = e.load(source, e.cast(0, uint8, NIBBLES)), functools.partial(_op, e, "or")
@@ -76,11 +82,15 @@ def pack_codes(e: Emitter, to: Register, source: Register, bits: int, distance: 
 
 
 @builtin
-def unpack_codes(e: Emitter, to: Register, source: Register, bits: int, distance: int, high_first: bool) -> None:
+def unpack_codes(
+    e: Emitter, to: Register, source: Register, bits: int, distance: int, high_first: bool
+) -> None:
     order, (owners, masks) = _halves(distance, high_first), _tops(bits)
     top_bytes = NIBBLES * len(masks) // 8
     pairs = e.load(e.advance(source, top_bytes), e.cast(0, uint8, NIBBLES // 2))
-    codes = e.picked(_op(e, "and", pairs, 15), [order.index(k) for k in range(NIBBLES)], _op(e, "lshr", pairs, 4))
+    codes = e.picked(
+        _op(e, "and", pairs, 15), [order.index(k) for k in range(NIBBLES)], _op(e, "lshr", pairs, 4)
+    )
     for k, mask in enumerate(masks):
         tops = e.picked(e.load(source, e.cast(0, uint8, top_bytes)), owners)
         codes = _op(e, "or", codes, _moved_bits(e, tops, mask, [16 << k] * NIBBLES))

@@ -152,7 +152,7 @@ class _Call(Expressions):
         return self._repeat(node, lambda: (self._test(node.test), {}), "")
 
     def _For(self, node: Any) -> bool:
-        """Over a range whose step is positive or constant. On a GPU, constant bounds keep arrays in registers."""
+        """The step is positive or constant. On a GPU, constant bounds let arrays stay in registers."""
         e, kind, name = self.e, self._visit(node.iter.func), node.target.id
         bounds = [self._visit(x) for x in node.iter.args]
         if kind is unrolled_range:
@@ -179,7 +179,9 @@ class _Call(Expressions):
         self.variables.pop(counter, None)
         return ends
 
-    def _repeat(self, node: Any, advance: Callable[[], tuple[Any, Variables]], hints: str, *counter: str) -> bool:
+    def _repeat(
+        self, node: Any, advance: Callable[[], tuple[Any, Variables]], hints: str, *counter: str
+    ) -> bool:
         """`advance` gives the condition of an iteration, and its own variables.
 
         The loop is written again if an iteration leaves a variable with another type than it found.
