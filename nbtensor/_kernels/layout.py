@@ -51,7 +51,7 @@ def result_layout(layouts: Layouts) -> tuple[Shape, Shape | None]:
     }
     if len(orders) != 1 or orders == {tuple(long_axes)}:
         return shape, None
-    order = [axis for axis in range(len(shape)) if axis not in long_axes] + list(orders.pop())
+    order = (*(axis for axis in range(len(shape)) if axis not in long_axes), *orders.pop())
     return tuple(shape[axis] for axis in order), shapes.inverse_order(order)
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -14,13 +15,15 @@ from nbtensor._core.apply import apply, common_device
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, TensorState, as_tensor, as_tensors, device_of
 from nbtensor._ops.conversion import convert
-from nbtensor._ops.creation import empty
+from nbtensor._ops.creation import empty, full
 from nbtensor._ops.index import take
 from nbtensor._ops.join import concat
 from nbtensor._ops.views import broadcast_arrays, broadcast_to, expand_dims, sliced
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
+
+FILLED_WHOLE = 1 << 16  # elements up to which filling all of a padded tensor costs less than each border
 
 
 def tile(x: TensorLike, repetitions: int | Sequence[int], /) -> Tensor:
@@ -118,11 +121,16 @@ def pad(
         raise ValueError(
             f"pad: mode must be 'constant', 'edge', 'reflect', 'symmetric' or 'wrap', not {mode!r}"
         )
-    widths = _pairs(as_tensor(pad_width, "pad"), x.ndim, "pad_width").tolist()
-    fills = _pairs(convert(constant_values, x.dtype, x.device, None, False, "pad"), x.ndim, "constant_values")
-    spans = [(*shapes.as_shape(pair, "pad"), size) for pair, size in zip(widths, x.shape, strict=True)]
-    out = empty([sum(span) for span in spans], x.dtype, device=x.device)
+    spans = [(*pair, size) for pair, size in zip(_widths(pad_width, x.ndim), x.shape, strict=True)]
+    fill = convert(constant_values, x.dtype, x.device, None, False, "pad")
+    fills = _pairs(fill, x.ndim, "constant_values") if fill.ndim else None
+    shape = [sum(span) for span in spans]
     inner = [slice(before, before + size) for before, _, size in spans]
+    if mode == "constant" and fills is None and math.prod(shape) <= FILLED_WHOLE:
+        out = full(shape, fill)
+        out[*inner] = x
+        return out
+    out = empty(shape, x.dtype, device=x.device)
     out[*inner] = x
     for axis, (before, after, size) in enumerate(spans):
         if mode != "constant" and not size and before + after:
@@ -132,11 +140,17 @@ def pad(
         band = out[*[slice(None)] * (axis + 1), *inner[axis + 1 :]]  # whole along the axes that are done
         for k, end in enumerate((slice(0, before), slice(before + size, None))):
             if mode == "constant":
-                band[*[slice(None)] * axis, end] = fills[axis, k]
-            elif size:
+                band[*[slice(None)] * axis, end] = fill if fills is None else fills[axis, k]
+            elif (before, after)[k]:
                 sources = np.pad(np.arange(before, before + size), (before, after), mode)[end]
                 band[*[slice(None)] * axis, end] = take(band, sources, axis)
     return out
+
+
+def _widths(given: Any, ndim: int) -> list[shapes.Shape]:
+    if type(given) is int:
+        return [shapes.as_shape((given, given), "pad")] * ndim
+    return [shapes.as_shape(pair, "pad") for pair in _pairs(as_tensor(given, "pad"), ndim, "pad_width").tolist()]
 
 
 def _pairs(given: Tensor, ndim: int, what: str) -> Tensor:

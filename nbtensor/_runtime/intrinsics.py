@@ -149,11 +149,6 @@ def stream_line(target: int, source: int) -> None:
 
 
 @intrinsic
-def transpose_block(target: Pointer, target_pitch: int, source: Pointer, source_pitch: int) -> None:
-    """Transpose 4 x 4 elements in registers. A pitch is the distance between rows, in elements."""
-
-
-@intrinsic
 def multiply_by_tables(
     out: Pointer,
     pitch: int,

@@ -45,6 +45,11 @@ def transposed_lanes(rows: Sequence[Scalar]) -> Sequence[Scalar]:
 
 
 @intrinsic
+def picked_lanes(vectors: Sequence[Scalar], numbers: Sequence[int]) -> Scalar:
+    """A vector as wide as each of these, from their lanes laid end to end. The `numbers` are constants."""
+
+
+@intrinsic
 def load_lanes(p: Pointer, offset: int, count: int, width: int) -> Scalar:
     """`count` elements from `p[offset]` on. The other lanes are not read, and hold any value."""
 

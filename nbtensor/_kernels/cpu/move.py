@@ -11,11 +11,12 @@ from nbtensor._kernels.cpu import tuning
 from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import bit_width, pointer, prefetch, stream_line
 from nbtensor._runtime.jit import Function, jitable
-from nbtensor._runtime.lanes import load_lanes, spread, store_lanes, stream_lanes, transposed_lanes
+from nbtensor._runtime.lanes import load_lanes, picked_lanes, spread, store_lanes, stream_lanes, transposed_lanes
 from nbtensor._runtime.native import direct
 
 LINE = 64  # bytes in a cache line
 SQUARE = 16  # the longest side of a square that is transposed in registers
+CHANNELS = 4  # up to so many interleaved planes are merged and split by shuffles
 SHORT_RUN = 16  # a loop over fewer elements than this costs more to start than to run
 
 
@@ -71,6 +72,9 @@ def _transpose(to: int, to_row: int, at: int, at_column: int, rows: int, columns
                 [load_lanes(pointer(source + k * at_column, item), 0, side, side) for k in range(side)]
             )
             for k in unrolled_range(side):
+                if side * size >= LINE // 2:  # so many streams are more than the processor follows
+                    prefetch(target + k * to_row + 2 * LINE)
+                    prefetch(source + k * at_column + LINE)
                 store_lanes(pointer(target + k * to_row, item), 0, side, square[k])
 
 
@@ -83,6 +87,28 @@ def _copy_run(to: int, at: int, count: int, item: Any, width: int, step: int) ->
         store_lanes(target, i, part, load_lanes(source, i, part, width) if step else spread(source[0], width))
 
 
+@jitable
+def _every_nth(to: int, at: int, count: int, item: Any, width: int, n: int) -> None:
+    """The last element goes alone, since what follows it may not be memory."""
+    target, source = pointer(to, item), pointer(at, item)
+    for start in range(0, count - 1, width):
+        i = min(start, count - 1 - width)
+        runs = [load_lanes(source, n * i + k * width, width, width) for k in range(n)]
+        store_lanes(target, i, width, picked_lanes(runs, [n * k for k in range(width)]))
+    target[count - 1] = source[n * (count - 1)]
+
+
+@jitable
+def _interleave(to: int, at: int, apart: int, count: int, item: Any, width: int, n: int) -> None:
+    """From `n` planes to adjacent groups of `n`, as the channels of pixels are."""
+    for start in range(0, count, width):
+        i = min(start, count - width)
+        planes = [load_lanes(pointer(at + k * apart, item), i, width, width) for k in range(n)]
+        for part in unrolled_range(n):
+            numbers = [k % n * width + k // n for k in range(part * width, part * width + width)]
+            store_lanes(pointer(to, item), n * i + part * width, width, picked_lanes(planes, numbers))
+
+
 @direct
 def mover(size: int) -> Function:
     """A copy of `rows` x `columns` items of `size` bytes. Strides are in bytes."""
@@ -90,7 +116,7 @@ def mover(size: int) -> Function:
     width = tuning.register_bytes() * words // size
     side = min(SQUARE, width) if words == 1 else 0
     small_side = 4 if side > 4 else 0
-    pair = SIGNED[2 * size].type if size < 8 else None
+    most_channels = CHANNELS if words == 1 else 0
     short_run = 4 if tuning.masks_are_free() else max(4, width // words)
 
     def move(
@@ -100,7 +126,10 @@ def mover(size: int) -> Function:
             rows, columns = columns, rows
             to_row, to_column, at_row, at_column = to_column, to_row, at_column, at_row
         if to_column == size:
-            if at_row == size and at_column != 0 and at_column != size:
+            for n in unrolled_range(2, most_channels + 1):
+                if (columns == n) & (to_row == n * size) & (at_row == size) & (rows >= width):
+                    return _interleave(to, at, at_column, rows, item, width, n)
+            if at_row == size and abs(at_column) > most_channels * size:
                 if side and min(rows, columns) >= side:
                     return _transpose(to, to_row, at, at_column, rows, columns, item, side)
                 if small_side and min(rows, columns) >= small_side:
@@ -113,14 +142,11 @@ def mover(size: int) -> Function:
                 for r in range(rows):
                     _copy_run(to + r * to_row, at + r * at_row, columns, item, width, 0)
                 return None
-            if pair and columns > width and at_column == 2 * size:  # the low halves of wider integers
-                for r in range(rows):
-                    target, source = pointer(to + r * to_row, item), pointer(at + r * at_row, pair)
-                    for start in range(0, columns - 1, width):
-                        i = min(start, columns - 1 - width)
-                        store_lanes(target, i, width, load_lanes(source, i, width, width))
-                    target[columns - 1] = pointer(at + r * at_row, item)[2 * columns - 2]
-                return None
+            for n in unrolled_range(2, most_channels + 1):
+                if (at_column == n * size) & (columns > width):
+                    for r in range(rows):
+                        _every_nth(to + r * to_row, at + r * at_row, columns, item, width, n)
+                    return None
         if columns < min(rows, SHORT_RUN):
             rows, columns = columns, rows
             to_row, to_column, at_row, at_column = to_column, to_row, at_column, at_row

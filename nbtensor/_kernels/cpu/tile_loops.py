@@ -196,7 +196,9 @@ def _lay_out(table: Pointer) -> None:
         record[ACCESS] = DIRECT
         if (across == size) & ((not flat) | (down == length * size)) & (is_input | (not table[STREAMED])):
             continue
-        if is_copy & (not table[STREAMED]) & (not (is_input & is_dense & (down == 0))):  # it is moved at once
+        # A copy goes from where it lies, unless its tile repeats, or is transposed and then scattered.
+        gains = (is_dense & (down == 0)) | (is_turned & (out[COLUMN_STRIDE] != size))
+        if is_copy & (not table[STREAMED]) & (not (is_input & gains)):
             most = select(length < SHORT_ROW, small, most)
         elif is_input & (across == 0) & (table[tiles.WIDTH] > 0) & ((not flat) | (down == 0)):
             record[ACCESS] = SPREAD

@@ -72,6 +72,15 @@ def transposed_lanes(e: Emitter, rows: tuple[Register, ...]) -> Any:
 
 
 @builtin
+def picked_lanes(e: Emitter, vectors: tuple[Register, ...], numbers: tuple[int, ...]) -> Any:
+    width = vectors[0].lanes
+    found = e.picked(vectors[0], [n % width for n in numbers])
+    for k, x in enumerate(vectors[1:], 1):
+        found = e.picked(found, [width + n % width if n // width == k else i for i, n in enumerate(numbers)], x)
+    return found
+
+
+@builtin
 def load_lanes(e: Emitter, p: Register, offset: Any, count: Any, width: int) -> Any:
     if p.dtype.kind == "c":
         parts = BUILTINS[lanes.load_lanes](e, *_run_of_parts(e, p, offset, count), 2 * width)

@@ -23,20 +23,6 @@ def stream_line(e: Emitter, target: Any, source: Any) -> None:
 
 
 @builtin
-def transpose_block(
-    e: Emitter, target: Register, target_pitch: Any, source: Register, source_pitch: Any
-) -> None:
-    model = e.cast(0, source.dtype, 4)
-    rows = [e.load(e.advance(source, e.binary("*", source_pitch, i)), model) for i in range(4)]
-    for _ in range(2):  # interleaving the halves twice is a transpose
-        rows = [
-            e.picked(rows[i], lanes, rows[i + 2]) for i in range(2) for lanes in ([0, 4, 1, 5], [2, 6, 3, 7])
-        ]
-    for i, row in enumerate(rows):
-        e.store(e.advance(target, e.binary("*", target_pitch, i)), row)
-
-
-@builtin
 def multiply_by_tables(
     e: Emitter, out: Register, pitch: Any, a: Any, a_rows: Register, a_steps: Register,
     b: Any, b_steps: Register, depth: Any, rows: int, lines: int,
