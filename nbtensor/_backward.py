@@ -60,10 +60,12 @@ def backward(output: Tensor, /, gradient: TensorLike | None = None, retain_graph
     found = Walk(nodes, {*held, *hooked}).run({root: seed}, free=not retain_graph)
     with _accumulating, recording(False):
         for node, x in held.items():
-            if x.grad is None:
-                x.grad = conjugated(found[node])
-            else:
+            if x.grad is not None:
                 x.grad += conjugated(found[node])
+            elif tracing() is None:  # so that the checks of the property are not needed
+                x._grad = conjugated(found[node])
+            else:
+                x.grad = conjugated(found[node])
 
 
 def gradient(
@@ -146,7 +148,7 @@ def tracked_node(x: Tensor, what: str, op: str) -> Node:
         trace.walks_graph = True
     if not isinstance(x, TensorState):
         raise TypeError(f"{op}: {what} must be a Tensor, not {type(x).__name__}")
-    if not is_inexact(x.dtype):
+    if not is_inexact(x._array.dtype):
         raise RuntimeError(f"{op}: {what} has dtype {x.dtype}, which has no gradients; use astype")
     if (node := node_of(x)) is None:
         raise RuntimeError(
@@ -157,11 +159,11 @@ def tracked_node(x: Tensor, what: str, op: str) -> Node:
 
 def seed_for(output: Tensor, gradient: TensorLike | None, op: str) -> Tensor:
     if gradient is None:
-        if output.size != 1:
+        if (data := output._array).size != 1:
             raise RuntimeError(f"{op}: the output has shape {output.shape}; sum it, or pass gradient=")
-        if output.dtype.kind == "c":
+        if data.dtype.kind == "c":
             raise RuntimeError(f"{op}: the output is complex; take its real part or abs, or pass gradient=")
-        return wrap(placed(np.ones(output.shape, output.dtype), output.device), output.device)
+        return wrap(placed(np.array(1, data.dtype, ndmin=data.ndim), output._device), output._device)
     seed = as_tensor(gradient, op, output.device)
     common_device([output, seed], op)
     if seed.shape != output.shape:

@@ -18,7 +18,6 @@ from nbtensor._base.diagnostics import GradientWarning, warn
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._core.conversions import note_conversion
 from nbtensor._core.grad_mode import is_recording, recording, written_in_transform
-from nbtensor._core.mode import TRACE, ambient
 from nbtensor._core.state import TensorLike, TensorState, is_tracked, storage_of
 from nbtensor._core.storage import owner_of
 from nbtensor._core.targets import on_host
@@ -265,7 +264,7 @@ class Tensor(TensorState):
     def __bool__(self) -> bool:
         if self._array.size != 1:
             raise ValueError(f"the truth of a tensor of shape {self.shape} is ambiguous; use any() or all()")
-        return bool(self._read().item())
+        return bool(on_host(self._array).item())
 
     def __int__(self) -> int:
         return int(self._scalar("an int"))
@@ -286,7 +285,7 @@ class Tensor(TensorState):
     def __index__(self) -> int:
         if self._array.dtype.kind not in "iu":
             raise TypeError(f"a tensor of {self.dtype} cannot be an index")
-        return self._scalar("an index")
+        return self._scalar("an index") if self._array.ndim else on_host(self._array).item()
 
     def _drops_gradient(self) -> bool:
         """Whether a conversion is within a transform. Elsewhere it is noted, for `backward` to judge."""
@@ -302,9 +301,7 @@ class Tensor(TensorState):
         return self._read().item()
 
     def _read(self) -> Array:
-        return (
-            self._array if type(self._array) is np.ndarray and not ambient()[TRACE] else on_host(self._array)
-        )
+        return on_host(self._array)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if self._drops_gradient():

@@ -47,6 +47,8 @@ def bfloat16() -> DType:
 
 def as_dtype(dtype: DTypeLike, op: str) -> DType:
     """`dtype` in the machine's byte order, or a TypeError if tensors cannot hold it."""
+    if isinstance(dtype, np.dtype) and (known := _NATIVE.get(dtype)) is not None:
+        return known
     given = bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
     if not given.isnative:
         given = given.newbyteorder("=")
@@ -116,6 +118,7 @@ def promoted(*kinds: Kind) -> DType:
     )[0]
 
 
+@functools.cache
 def same_kind(source: DType, target: DType) -> bool:
     """Whether a result of `source` may be stored in `target` without being asked to cast."""
     return np.can_cast(computed(source), computed(target), "same_kind")

@@ -12,6 +12,7 @@ import numpy as np
 from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
+from nbtensor._core.mode import TRACE, ambient
 from nbtensor._core.tracing import leave_trace, tracing
 from nbtensor._kernels import cpu, cuda
 from nbtensor._runtime import buffer_pool
@@ -58,7 +59,7 @@ def placed(array: Array, device: str) -> Array:
 
 def on_host(array: Array) -> Array:
     """`array`, or a copy of it if it is on a GPU."""
-    if (trace := tracing()) is not None:
+    if (trace := ambient()[TRACE]) is not None:
         array = trace.values_of(array)
     return array if type(array) is np.ndarray else kernels_of(array.device).memory.download(array)
 

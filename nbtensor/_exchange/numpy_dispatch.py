@@ -91,8 +91,9 @@ def is_beyond_numpy(values: list[Any]) -> bool:
 def array_function(
     x: Tensor, function: Any, types: Iterable[type], arguments: Any, options: dict[str, Any], /
 ) -> Any:
-    if not all(issubclass(kind, TensorState | np.ndarray) for kind in types):
-        return NotImplemented
+    for kind in types:
+        if not issubclass(kind, _ARRAYS):
+            return NotImplemented
     named = dict(zip(_positional(function), arguments, strict=False)) | options
     is_masked = "where" in named or "initial" in named  # which takes us several ops
     if (ours := _table().TABLE.get(function)) and (

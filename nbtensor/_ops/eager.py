@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy import asarray
 
+from nbtensor._base import shapes
 from nbtensor._base.devices import CPU
-from nbtensor._base.dtypes import WEAK, Kind
+from nbtensor._base.dtypes import WEAK, Array, Kind
 from nbtensor._base.quiet import quiet
 from nbtensor._core.apply import node_for
 from nbtensor._core.mode import ambient
-from nbtensor._core.state import TensorState, storage_of, untraced
+from nbtensor._core.state import TensorState, as_tensor, storage_of, untraced
 from nbtensor._kernels import cpu
 from nbtensor._kernels.cpu import tuning
 
@@ -65,12 +66,16 @@ def binary(op: Elementwise, general: Callable[[Any, Any, Any], Any]) -> Callable
             return general(x, y, out)
         try:
             if not isinstance(x, TensorState):
+                if type(x) is np.ndarray:
+                    return run(as_tensor(x, op.name, y._device), y)
                 b, loop = y._array, loops[NUMBERS[type(x)], y._array.dtype]
                 a, first = loop.number(0, x), y
                 second = y
             elif isinstance(y, TensorState):
                 a, b = x._array, y._array
                 loop, first, second = loops[a.dtype, b.dtype], x, y
+            elif type(y) is np.ndarray:
+                return run(x, as_tensor(y, op.name, x._device))
             else:
                 a, loop = x._array, loops[x._array.dtype, NUMBERS[type(y)]]
                 b, first = loop.number(1, y), x
@@ -121,16 +126,20 @@ def in_place(op: Elementwise, general: Callable[..., Tensor]) -> Callable[[Tenso
             trace
             or watching
             or not (loop and loop.is_closed and x._device is CPU is other._device)
-            or a.size >= tuning.small_size
             or storage.saved  # which may be told of a write only once that has been checked
             or (recording and (x._node is not None or (x._base is not None and x._base._node is not None)))
             or (recording and (other._node is not None or (other._base is not None and other._base._node)))
         ):
             return general(x, y, out=x)
         b = y._array if y is other else loop.number(1, y)
+        is_large = a.size >= tuning.small_size
+        if is_large and not _can_overwrite(a, b):
+            return general(x, y, out=x)
         storage.version += 1
         try:
-            if a.ndim or b.ndim:
+            if is_large:
+                cpu.elementwise.evaluate(loop.program, (a, b), a)
+            elif a.ndim or b.ndim:
                 quiet().run(loop.ufunc, a, b, a)  # which first copies an operand that overlaps
             else:
                 a[()] = quiet().run(loop.on_scalars, a[()], b[()])
@@ -141,3 +150,9 @@ def in_place(op: Elementwise, general: Callable[..., Tensor]) -> Callable[[Tenso
         return general(x, y, out=x)
 
     return run
+
+
+def _can_overwrite(a: Array, b: Array) -> bool:
+    """Whether a kernel may write to `a` while it reads both."""
+    fits = not b.ndim or b.shape == a.shape or shapes.broadcasts_to(b.shape, a.shape)
+    return fits and a.flags.writeable and not (shapes.may_overlap_itself(a) or np.may_share_memory(a, b))

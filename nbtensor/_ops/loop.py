@@ -43,10 +43,12 @@ class Loop:
     def __init__(self, name: str, program: Program, ufunc: Any, unmasked: Any, compiles: bool) -> None:
         self.name, self.program, self.ufunc, self.compiles = name, program, ufunc, compiles
         self.unmasked = unmasked
-        self.on_scalars = (
+        self.on_scalars = _OPERATORS.get(ufunc)
             _OPERATORS.get(ufunc) if all(dtype.kind in "fiub" for dtype in program.inputs) else None
         )
-        self.is_closed = bool(self.on_scalars) and program.dtype == program.inputs[0]  # so it can be in place
+        self.is_closed = (
+            bool(compiles and self.on_scalars) and program.dtype == program.inputs[0]
+        )  # so it can be in place
         self.patience = (
             tuning.patience(program.steps[0].operand_dtypes[0]) if ufunc in _BOUND_BY_MEMORY else 1
         )
@@ -65,7 +67,7 @@ class Loop:
         except OverflowError:
             message = f"{self.name}: {value} does not fit {dtype}; convert the tensor with astype"
             raise OverflowError(message) from None
-        if dtype.kind in "iub" or (value and dtype.kind != "c"):  # as a key, -0.0 would be taken for 0.0
+        if type(value) is int or (value and dtype.kind != "c"):  # as a key, -0.0 would be taken for 0.0
             if len(kept) >= MOST_NUMBERS:
                 kept.clear()
             kept[value] = array

@@ -69,7 +69,8 @@ def _picked(a: Array, items: tuple[Any, ...]) -> Array | None:
             if (kind := pick.dtype.kind) == "b":
                 is_small = pick.shape == a.shape and a.size < tuning.small_size
             else:  # NumPy would take a huge unsigned index for a negative one
-                is_small = kind == "i" and pick.size * a.size < tuning.small_size * len(a)
+                is_index = kind == "i" or (kind == "u" and pick.itemsize < 8)
+                is_small = is_index and pick.size * a.size < tuning.small_size * len(a)
             return a[pick] if is_small and len(items) == 1 else None
         elif pick.dtype.kind in "iu":
             key.append(int(pick))
