@@ -126,6 +126,18 @@ def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
+@functools.cache
+def _operand_count(ours: Any) -> int | None:
+    """How many arguments it takes by position, or None for any number."""
+    kinds = [parameter.kind for parameter in _parameters(ours).values()]
+    return (
+        None
+        if inspect.Parameter.VAR_POSITIONAL in kinds
+        else kinds.count(inspect.Parameter.POSITIONAL_ONLY) or 1
+    )
+
+
+@functools.cache
 def _positional(function: Any) -> list[str]:
     return [
         name
@@ -136,11 +148,10 @@ def _positional(function: Any) -> list[str]:
 
 def _respelled(ours: Any, theirs: Any, arguments: Any, options: dict[str, Any]) -> Any:
     """Call `ours` with operands by position, and by name the options that do not just repeat a default."""
+    if (count := _operand_count(ours)) is not None and len(arguments) <= count and not options:
+        return ours(*arguments)
     names, own, options = _positional(theirs), _parameters(ours), dict(options)
-    if len(arguments) <= len(names) and all(
-        parameter.kind != parameter.VAR_POSITIONAL for parameter in own.values()
-    ):
-        count = sum(parameter.kind == parameter.POSITIONAL_ONLY for parameter in own.values()) or 1
+    if len(arguments) <= len(names) and count is not None:
         options |= dict(zip(names, arguments, strict=False))
         arguments = [options.pop(name) for name in itertools.takewhile(options.__contains__, names[:count])]
     for name, value in list(options.items()):

@@ -44,8 +44,6 @@ class Loop:
         self.name, self.program, self.ufunc, self.compiles = name, program, ufunc, compiles
         self.unmasked = unmasked
         self.on_scalars = _OPERATORS.get(ufunc)
-            _OPERATORS.get(ufunc) if all(dtype.kind in "fiub" for dtype in program.inputs) else None
-        )
         self.is_closed = (
             bool(compiles and self.on_scalars) and program.dtype == program.inputs[0]
         )  # so it can be in place
