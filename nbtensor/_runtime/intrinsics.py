@@ -1,4 +1,4 @@
-"""What kernels need and Python cannot say. `lowering` holds the LLVM for each."""
+"""What kernels need and Python cannot say. `direct` holds the LLVM for each."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 from nbtensor._runtime.jit import Pointer, Scalar, intrinsic
 
-# Numba widens `float32 * 0.5` and `int8 + int8` to 64 bits, which halves the vector lanes or worse.
+# As in Numba, `float32 * 0.5` and `int8 + int8` widen to 64 bits, which halves the vector lanes or worse.
 # These keep the type of their first number.
 
 
@@ -146,11 +146,6 @@ def prefetch(address: int) -> None:
 @intrinsic
 def stream_line(target: int, source: int) -> None:
     """Copy 64 bytes to an aligned address, around the cache. Follow the last one with `fence`."""
-
-
-@intrinsic
-def transpose_block(target: Pointer, target_pitch: int, source: Pointer, source_pitch: int) -> None:
-    """Transpose 4 x 4 elements in registers. A pitch is the distance between rows, in elements."""
 
 
 @intrinsic
