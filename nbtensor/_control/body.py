@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from nbtensor._base.dtypes import DType
 from nbtensor._base.shapes import Shape
 from nbtensor._compile.template import Template, between
+from nbtensor._control.entry import traced_once
 from nbtensor._core.apply import node_of, record
 from nbtensor._core.grad_mode import gathering_writes, is_recording
 from nbtensor._core.node import Node, next_number
@@ -176,14 +177,15 @@ def named(op: str) -> Iterator[None]:
 
 
 def attach(op: str, results: Sequence[Tensor | None], inputs: Sequence[Tensor], rules: Derivatives) -> None:
-    """Make `results` one node, which saves the `inputs`."""
+    """Make `results` one node, which saves the `inputs`. Its rules may outlive a trace that is abandoned."""
 
     def gradients(g: list[Tensor | None], inputs: list[Tensor], positions: Sequence[int]) -> list[Tensor]:
-        found = rules.pull_back(g, inputs, positions)
+        found = traced_once(lambda: rules.pull_back(g, inputs, positions))
         return [found[k] if k in found else zeros_like(inputs[k]) for k in positions]
 
     def tangents(given: dict[int, Tensor], named: Callable[[str], Any]) -> list[Tensor | None]:
-        return rules.push_forward(given, named("inputs"))
+        inputs = named("inputs")
+        return traced_once(lambda: rules.push_forward(given, inputs))
 
     trace: Any = tracing()
     given = [x for x in results if x is not None]

@@ -62,6 +62,22 @@ def _within_trace(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
+def traced_once(function: Callable[[], Any]) -> Any:
+    """`function()`, in the trace that is active, or else in one that is not kept."""
+    return function() if tracing() is not None else Traced(_called)(_Opaque(function))
+
+
+class _Opaque:
+    """A function that guards do not look into, for a trace that is used once."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.function = function
+
+
+def _called(opaque: _Opaque) -> Any:
+    return opaque.function()
+
+
 def require_function(function: Any, op: str, name: str) -> None:
     if not callable(function):
         raise TypeError(f"{op}: {name} must be a function, not {type(function).__name__}")

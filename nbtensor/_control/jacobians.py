@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base import dtypes
-from nbtensor._compile.fuse import Traced
+from nbtensor._control.entry import traced_once
 from nbtensor._control.vmap import over_examples
 from nbtensor._core.observers import observers
 from nbtensor._core.state import wrap
@@ -125,16 +125,5 @@ def _together(
     if at.has_hooks or not (is_traced or (is_worthwhile and at.is_plain and not observers())):
         return None
     with contextlib.suppress(Untraceable):
-        return stacks() if is_traced else Traced(_called)(_Opaque(stacks))
+        return traced_once(stacks)
     return None
-
-
-class _Opaque:
-    """A function that guards do not look into, for a trace that is used once."""
-
-    def __init__(self, function: Callable[[], Any]) -> None:
-        self.function = function
-
-
-def _called(opaque: _Opaque) -> Any:
-    return opaque.function()

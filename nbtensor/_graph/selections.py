@@ -31,8 +31,9 @@ if TYPE_CHECKING:
     from nbtensor._ops.elementwise import Elementwise
 
 _SKIPPING: dict[str, Callable[..., Tensor]] = {  # the reductions that take a mask as `where`
-    "all": reduction.all, "any": reduction.any, "max": reduction.max, "mean": moments.mean,
-    "min": reduction.min, "prod": reduction.prod, "std": moments.std, "sum": reduction.sum, "var": moments.var,
+    "all": reduction.all, "any": reduction.any, "max": reduction.max, "min": reduction.min,
+    "prod": reduction.prod, "sum": reduction.sum, "mean": moments.mean, "std": moments.std,
+    "var": moments.var,
 }  # fmt: skip
 
 
@@ -160,15 +161,16 @@ def reduced(
     trace: Trace,
     op: reduction.Reduction,
     x: Tensor,
-    axes: shapes.Shape,
+    axis: shapes.Axes,
     keepdims: bool,
     options: dict[str, Any],
 ) -> Tensor | None:
-    """`op` over `axes`, if `x` is a selection and that needs no length."""
+    """`op` along `axis`, if `x` is a selection and that needs no length."""
     if type(x) is not Selection or not trace.takes(()) or not x._whole.size:
         return None
     whole, mask, extra = x._whole, x._mask, x._mask.tensor.ndim - 1
-    later = tuple(axis + extra for axis in axes if axis)
+    axes = shapes.as_axes(axis, x.ndim, op.name)
+    later = tuple(k + extra for k in axes if k)
     if 0 not in axes:
         return Selection(trace, op(whole, later, keepdims, **options), mask)
     if op.name not in _SKIPPING:

@@ -70,7 +70,9 @@ def setitem(trace: Trace, x: Tensor, key: Any, value: Any) -> bool:
 def elementwise(trace: Trace, op: Elementwise, values: Sequence[Any], out: Any) -> Tensor | None:
     if trace.selections and Selection in map(type, (*values, out)):
         return selections.mapped(trace, op, values, out)
-    kinds, arrays, device = [], [], None
+    kinds: list[Any] = []
+    arrays: list[Any] = []
+    device = None
     for x in values:
         if type(x) in WEAK:
             kinds.append(type(x))

@@ -60,12 +60,10 @@ def test_what_needs_a_trace_is_traced_to_its_end():
             carry = carry + x
         return carry, None
 
-    def function(xs):
-        return nbt.scan(body, 0.0, xs)[0] * 2
-
-    assert function(nbt.ones(3)).item() == 720
+    function = nbt.value_and_grad(lambda xs: nbt.scan(body, 0.0, xs)[0] * 2)
     with pytest.warns(nbt.PerformanceWarning, match="more than 100"):
-        assert nbt.fuse(function)(nbt.ones(3)).item() == 720
+        for value, slope in function(nbt.ones(3)), nbt.fuse(function)(nbt.ones(3)):
+            assert (value.item(), slope.tolist()) == (720, [240] * 3)
 
 
 def test_every_kind_of_symbol_is_run_and_gradients_hold():

@@ -93,7 +93,7 @@ def test_a_mask_of_constants_gives_a_length_that_replays():
 def test_the_extreme_of_nothing_raises_in_a_replay():
     fused = nbt.fuse(lambda x: x[x > 0].max(), strict=True)
     assert fused(nbt.Tensor([-1, 2])).item() == 2
-    with pytest.raises(ValueError, match="max: .* no elements"):
+    with pytest.raises(ValueError, match=r"max: .* no elements"):
         fused(nbt.Tensor([-1, -2]))
 
 
