@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-fused test-cuda test-processors test-install lint notebooks docs bench bench-report bench-cuda conformance
+.PHONY: demo test test-fused test-cuda test-processors test-install lint notebooks docs bench bench-report bench-npbench bench-cuda conformance
 
 demo: $(VENV)/installed
 	$(BIN)/nbtensor demo
@@ -55,6 +55,11 @@ bench-report: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks.report build/bench.json
 	$(BIN)/python -m benchmarks.fusion
 	$(BIN)/python -m benchmarks.njit_report build/bench.json
+
+# SUITE is a checkout of spcl/npbench. Rewrites its table in docs/performance.md, unless ARGS names programs.
+bench-npbench: $(VENV)/dev-installed
+	$(if $(SUITE),,$(error give the suite's directory: make bench-npbench SUITE=path))
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.npbench $(SUITE) $(ARGS)
 
 # On a GPU. EXTRA is cuda12 for a driver older than 580.
 EXTRA ?= cuda13

@@ -267,6 +267,7 @@ def _passed_on_arrays(
 ) -> bool:
     """`Walk._pass` for a small elementwise op or view, where tensors would take most of the time."""
     arrays, options, parents = totals.arrays, node.options, node.parents
+    rules: Any = None
     if loop := options.get("loop"):
         if not (rules := loop.fused.get(positions) or rules_on_arrays(node, positions)):
             return False

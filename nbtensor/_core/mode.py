@@ -6,14 +6,16 @@ import itertools
 import operator
 from collections.abc import Callable
 from contextvars import ContextVar, Token
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from nbtensor._base.scopes import Scope
 
 Mode: TypeAlias = tuple[Any, tuple[Any, ...], bool]
 """The trace or None, the observers, and whether ops are recorded. A plain tuple is the quickest to unpack."""
 
-TRACE, OBSERVERS, RECORDING = range(3)
+TRACE: Final = 0
+OBSERVERS: Final = 1
+RECORDING: Final = 2
 
 _mode: ContextVar[Mode] = ContextVar("nbtensor_mode", default=(None, (), True))
 ambient: Callable[[], Mode] = _mode.get

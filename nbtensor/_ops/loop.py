@@ -32,7 +32,8 @@ _BOUND_BY_MEMORY = {*_OPERATORS, np.negative, np.absolute, np.square, np.invert}
 class Loop:
     """An op for certain dtypes: as a scalar program, and if NumPy gives the same, as a NumPy call.
 
-    Unless it `compiles`, `ufunc` serves every size.
+    Unless it `compiles`, `ufunc` serves every size. If it `is_closed`, it is an operator whose result has the
+    dtype of its first operand, and so can take its place.
     """
 
     __slots__ = (
@@ -43,10 +44,8 @@ class Loop:
     def __init__(self, name: str, program: Program, ufunc: Any, unmasked: Any, compiles: bool) -> None:
         self.name, self.program, self.ufunc, self.compiles = name, program, ufunc, compiles
         self.unmasked = unmasked
-        self.on_scalars = _OPERATORS.get(ufunc)
-        self.is_closed = (
-            bool(compiles and self.on_scalars) and program.dtype == program.inputs[0]
-        )  # so it can be in place
+        self.on_scalars: Any = _OPERATORS.get(ufunc)
+        self.is_closed = compiles and ufunc in _OPERATORS and program.dtype == program.inputs[0]
         self.patience = (
             tuning.patience(program.steps[0].operand_dtypes[0]) if ufunc in _BOUND_BY_MEMORY else 1
         )

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbtensor._core.state import TensorLike, TensorState
+from nbtensor._core.state import TensorState
 from nbtensor._ops import eager
 from nbtensor._ops.elementwise import Elementwise
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
-
-Operator: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
 
 _OPERANDS = (TensorState, int, float, complex, np.ndarray, np.generic, list, tuple, range)
 
@@ -32,10 +30,5 @@ def reflected(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, y: function(y, x) if isinstance(y, _OPERANDS) else NotImplemented
 
 
-def operators(
-    function: Callable[..., Tensor], op: Elementwise | None = None
-) -> tuple[Operator, Operator, Operator]:
-    """The forward, reflected and in-place forms."""
-    if op is None:
-        return forward(function), reflected(function), lambda x, y: function(x, y, out=x)
-    return forward(function, op), reflected(op.binary), eager.in_place(op, function)
+def in_place(function: Callable[..., Tensor], op: Elementwise | None = None) -> Callable[..., Tensor]:
+    return (lambda x, y: function(x, y, out=x)) if op is None else eager.in_place(op, function)
