@@ -170,7 +170,7 @@ os.utime = tempfile.mkstemp = refuse
 """
     assert start_python(read_only + ADD).communicate() == ("100000.0 False\n", "")
     output, errors = start_python(read_only + ADD.replace("+ 1", "* 2")).communicate()
-    assert output == "100000.0 False\n" and errors.count("PerformanceWarning") == 1 and "Read-only" in errors
+    assert output == "100000.0 True\n" and errors.count("PerformanceWarning") == 1 and "Read-only" in errors
 
 
 def test_warm_runs_every_common_op(capsys):
