@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
+from weakref import ref
 
-from nbtensor._core.primitive import Primitive, Saves, Share
-from nbtensor._core.state import alias, storage_of
-from nbtensor._core.storage import SURVIVES, Saved
+from nbtensor._core.primitive import Primitive, Share
+from nbtensor._core.state import alias
+from nbtensor._core.storage import Saved
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -51,29 +51,13 @@ class Node:
         parents: Sequence[Node | None] = (),
         options: Any = None,
     ) -> None:
-        self.number, self.tensor = next_number(), weakref.ref(tensor)
         data = tensor._array
+        self.number, self.tensor = next_number(), ref(tensor)
         self.shape, self.dtype, self.device = data.shape, data.dtype, tensor._device
         self.primitive, self.parents, self.options = primitive, parents, options
         self.saved: dict[str, Any] | None = {}  # by name, a `Saved` or a list of them; None once freed
         self.hooks: dict[object, Callable[[Tensor], Any]] | None = None
         self.origin: str | None = None  # the user's line, if `detect_anomaly` saw it
-
-    def save(self, out: Any, inputs: Sequence[Tensor], wanted: Saves) -> None:
-        """Keep what the rules need."""
-        saved: Any = self.saved
-        parents: Any = self.parents
-        reader = SURVIVES if self.primitive is not None and self.primitive.copies_on_write else self.number
-        for name, place in wanted:
-            if type(place) is int and place >= 0:
-                x = inputs[place]
-                saved[name] = Saved(x._array, x._storage or storage_of(x), parents[place], reader)
-            elif not isinstance(place, slice):
-                x = out if place is None else out[~place]
-                saved[name] = Saved(x._array, storage_of(x), None, reader if reader == SURVIVES else None)
-            else:
-                pairs = zip(inputs[place], parents[place], strict=True)
-                saved[name] = [Saved(x._array, storage_of(x), node, reader) for x, node in pairs]
 
     def share(self, result: Tensor, position: int, total: int) -> Node:
         """A node for one of the `total` results of this one."""
@@ -133,16 +117,12 @@ class Node:
         results = []
         for position in positions:
             rule, needs, _ = self.rules[position]
-            result = rule(
-                g,
-                *[
-                    spent if name == "spent" else self.argument(name, positions, tracked, cache)
-                    for name in needs
-                ],
-            )
+            arguments = []
+            for name in needs:
+                arguments.append(spent if name == "spent" else self.argument(name, positions, tracked, cache))
             if "positions" in needs:
-                return result
-            results.append(result)
+                return rule(g, *arguments)
+            results.append(rule(g, *arguments))
         return results
 
     def argument(self, name: str, positions: Sequence[int], tracked: bool, cache: dict[Any, Any]) -> Any:
