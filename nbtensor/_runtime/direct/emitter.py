@@ -35,7 +35,7 @@ _ON_INTEGERS = {"+": "add", "-": "sub", "*": "mul", "&": "and", "|": "or", "^": 
 _PREDICATES = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # never changed, but a frozen one takes thrice as long to make
 class Register:
     """A number, a vector of several `lanes`, or with `is_pointer`, the address of numbers of `dtype`.
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import linecache
+import re
 from typing import Any
 
 
@@ -12,7 +14,7 @@ def definition(function: Any) -> ast.FunctionDef:
     """A generated function has its text as the attribute `source`."""
     if hasattr(function, "source"):
         return ast.parse(function.source).body[0]
-    return _definitions(function.__code__.co_filename)[function.__code__.co_firstlineno]
+    return _parsed(function.__code__.co_filename, function.__code__.co_firstlineno)
 
 
 def assigned(statements: list[Any]) -> set[str]:
@@ -29,10 +31,13 @@ def assigned(statements: list[Any]) -> set[str]:
 
 
 @functools.cache
-def _definitions(file: str) -> dict[int, ast.FunctionDef]:
-    """By their first lines."""
-    nodes: list[Any] = [ast.parse("".join(linecache.getlines(file)))]
-    for node in nodes:  # which grows meanwhile, by statements alone
-        nodes += [*getattr(node, "body", ()), *getattr(node, "orelse", ())]
-    functions = (node for node in nodes if isinstance(node, ast.FunctionDef))
-    return {min([node.lineno, *(x.lineno for x in node.decorator_list)]): node for node in functions}
+def _parsed(file: str, number: int) -> Any:
+    """The function that starts at this line. Parsing all of each file would take as long as translating."""
+    first, *rest = linecache.getlines(file)[number - 1 :]
+    margin = len(first) - len(first.lstrip())
+    header = next(k for k, line in enumerate([first, *rest]) if line.startswith("def ", margin))
+    is_inside = re.compile(rf" {{{margin + 1}}}|\s*($|#|\))").match
+    text = "".join([first, *rest[:header], *itertools.takewhile(is_inside, rest[header:])])
+    # Blank lines keep the numbering, and an `if` lets a nested function keep its indentation.
+    nested: Any = ast.parse("\n" * (number - 2) + ("if True:\n" if margin else "\n") + text).body[0]
+    return nested.body[0] if margin else nested

@@ -23,6 +23,8 @@ from nbtensor._runtime.hints import rare_range, unrolled_range
 from nbtensor._runtime.jit import Function
 
 _UNROLLED = '!{!"llvm.loop.unroll.full"}'
+# Unrolling by a count that is known only at run time takes a third of a compile, and gains next to nothing.
+_PLAIN = '!{!"llvm.loop.unroll.runtime.disable"}'
 _ROLLED = '!{!"llvm.loop.unroll.disable"}, !{!"llvm.loop.vectorize.enable", i1 false}'
 
 
@@ -175,7 +177,8 @@ class _Call(Expressions):
         self.variables.pop(name, None)
         self.variables[counter] = e.cast(start, int64)
         unrolls = e.triple.startswith("nvptx") and not any(isinstance(x, Register) for x in bounds)
-        ends = self._repeat(node, advance, _ROLLED if kind is rare_range else _UNROLLED * unrolls, counter)
+        hints = _ROLLED if kind is rare_range else _PLAIN if e.infers else _UNROLLED * unrolls
+        ends = self._repeat(node, advance, hints, counter)
         self.variables.pop(counter, None)
         return ends
 
