@@ -8,8 +8,11 @@ from nbtensor._base.dtypes import SIGNED, Array, bool_, int64, uint8
 from nbtensor._kernels.cpu import elementwise, tuning
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime import buffer_pool
+from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.jit import Pointer
 from nbtensor._runtime.kernel import Kernel
+
+UNROLL = 4  # elements for each test of the loop's counter
 
 
 def compress(x: Array, mask: Array) -> Array:
@@ -57,7 +60,11 @@ def _compact(
     i, stop, k, full = size * task // tasks, size * (task + 1) // tasks, starts[task], starts[task + 1]
     while k < full and i < stop:
         steps = min(full - k, stop - i)  # so many cannot run into the next task's part
-        for j in range(i, i + steps):
+        for j in range(i, i + steps - UNROLL + 1, UNROLL):
+            for n in unrolled_range(UNROLL):
+                out[k] = x[j + n]
+                k += flags[j + n] != 0
+        for j in range(i + steps - steps % UNROLL, i + steps):
             out[k] = x[j]
             k += flags[j] != 0
         i += steps

@@ -141,7 +141,7 @@ FOR_SCALARS = {
 def lookup(e: Emitter, table: tuple[float, ...], index: Any) -> Any:
     entries, bit = [e.cast(entry, float32) for entry in table], 1
     while len(entries) > 1:
-        odd = e.cast(e.binary("&", index, bit), bool_)
+        odd = e.cast(e.cast(e.binary("&", index, bit), int32), bool_)  # in lanes as wide as the entries'
         entries, bit = (
             [e.select(odd, b, a) for a, b in zip(entries[::2], entries[1::2], strict=True)],
             2 * bit,
