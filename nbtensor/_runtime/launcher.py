@@ -24,8 +24,9 @@ from nbtensor._runtime.thread_count import MAX_THREADS, get_num_threads
 KEPT_SCRATCH = 1 << 20  # bytes for each thread, beyond which the memory of a launch goes back to the pool
 LEAST_SCRATCH = 1 << 15
 
-# A context starts with these. The pool was ASKED for so many threads, and has so many READY.
-SCRATCH, CAPACITY, RUN_JOB, BOARD, ASKED, READY, CONTEXT_WORDS = range(7)
+# A context starts with these. The pool was ASKED for so many threads, and has so many READY. TURN is a
+# bit that launchers may flip, to go each way in turn.
+SCRATCH, CAPACITY, RUN_JOB, BOARD, ASKED, READY, TURN, CONTEXT_WORDS = range(8)
 
 
 class _Caller(threading.local):
@@ -48,7 +49,7 @@ def _enlarged(old: Array, size: int, threads: int) -> Array:
     board, ready = thread_pool.board(threads)
     context = buffer_pool.empty((CONTEXT_WORDS + size // 8 + 9,), int64)
     start = context.ctypes.data + 8 * CONTEXT_WORDS + 63 & -64
-    context[:CONTEXT_WORDS] = start, size, scheduler.run_job(), board, threads, ready
+    context[:CONTEXT_WORDS] = start, size, scheduler.run_job(), board, threads, ready, 0
     if size <= KEPT_SCRATCH * threads:
         _caller.context = context
     return context

@@ -57,7 +57,7 @@ def _reader(program: Program) -> tuple[int, Function, Function, Function]:
     """The lanes of a vector, and three functions.
 
     `row_of(frame, row)` points to a row of each input. `terms(pointers, column, count)` gives a vector of
-    them, and `ahead(pointers, column)` prefetches the first input.
+    them, and `ahead(pointers, column, distance)` prefetches the first input so many bytes on.
     """
     widest = max(computed(x).itemsize for x in (*program.inputs, *(step.dtype for step in program.steps)))
     width = min(64, REGISTERS * tuning.register_bytes() // widest)
@@ -65,16 +65,16 @@ def _reader(program: Program) -> tuple[int, Function, Function, Function]:
         f"pointer(frame[{SLOT * k + AT}] + row * frame[{SLOT * k + PITCH}], np.{in_memory(dtype)}), "
         for k, dtype in enumerate(program.inputs)
     )
-    loads = [
-        f"v{k} = {loaded(dtype, f'load_lanes(p[{k}], i, count, {width})')}"
-        for k, dtype in enumerate(program.inputs)
-    ]
+    loads = []
+    for k, dtype in enumerate(program.inputs):  # out of cache, AMD's masked loads are slow even with every lane
+        whole, part = (f"load_lanes(p[{k}], i, {count}, {width})" for count in (width, "count"))
+        loads += [f"v{k} = {whole} if count == {width} else {part}", f"v{k} = {loaded(dtype, f'v{k}')}"]
     body = [*loads, *program.statements(), f"return spread({program.result}, {width})"]
     fetches = [
-        f"prefetch(address_of(advance(p[0], i)) + {AHEAD + offset})"
+        f"prefetch(address_of(advance(p[0], i)) + distance + {offset})"
         for offset in range(0, width * program.inputs[0].itemsize, LINE)
     ]
-    row_of, ahead = define("row_of(frame, row)", [f"return ({pointers})"]), define("ahead(p, i)", fetches)
+    row_of, ahead = define("row_of(frame, row)", [f"return ({pointers})"]), define("ahead(p, i, distance)", fetches)
     return width, jitable(row_of), jitable(define("terms(p, i, count)", body, **vars(lanes))), jitable(ahead)
 
 
@@ -114,9 +114,10 @@ def _combining(fold: Fold) -> Function:
                         for stream in range(4):
                             total = combine(total, terms(p, i + stream * part, width))
                 for i in range(4 * part, whole, width):
-                    ahead(p, i)
+                    ahead(p, i, AHEAD)
                     total = combine(total, terms(p, i, width))
                 if whole < columns:
+                    ahead(p, whole, AHEAD)
                     rest = terms(p, whole, columns - whole)
                     total = combine(total, select(first_lanes(columns - whole, width), rest, nothing))
                 totals[row * other] = combine(totals[row * other], fold_lanes(total, how))
@@ -127,6 +128,8 @@ def _combining(fold: Fold) -> Function:
             if (phase == ACROSS) & (band == BANDS[0]) & (top + band <= rows):  # the usual case, unrolled
                 lines, done = [row_of(frame, top + k) for k in range(BANDS[0])], columns & -width
                 for i in range(0, done, width):
+                    for k in unrolled_range(BANDS[0]):
+                        ahead(lines[k], i, band * frame[PITCH])
                     own = terms(lines[0], i, width)
                     for k in unrolled_range(1, BANDS[0]):
                         own = combine(own, terms(lines[k], i, width))
@@ -137,6 +140,7 @@ def _combining(fold: Fold) -> Function:
                 if phase == ACROSS:
                     own = nothing
                     for row in range(top, min(top + band, rows)):
+                        ahead(row_of(frame, row), i, max(AHEAD, band * frame[PITCH]))
                         own = combine(own, terms(row_of(frame, row), i, count))
                     total = combine(total, own)
                 elif phase == START:
@@ -172,10 +176,11 @@ def _locating(fold: Fold) -> Function:
             for row in range(rows):
                 p, best, met = row_of(frame, row), nothing, spread(np.int32(0), width)
                 for i in range(0, whole, width):
-                    ahead(p, i)
+                    ahead(p, i, AHEAD)
                     key = terms(p, i, width)
                     best, met = _greater(key, best), select(key > best, spread(np.int32(i), width), met)
                 if whole < columns:
+                    ahead(p, whole, AHEAD)
                     key = select(first_lanes(columns - whole, width), terms(p, whole, columns - whole), nothing)
                     best, met = _greater(key, best), select(key > best, spread(np.int32(whole), width), met)
                 peak, places = fold_lanes(best, "max"), np.int32(met + np.int32(lane_numbers(width)))
@@ -200,6 +205,7 @@ def _locating(fold: Fold) -> Function:
                 else:  # positions rise down a tile, so within it the first of equal keys stays
                     peak, met = nothing, spread(np.int32(top), width)
                     for row in range(top, min(top + band, rows)):
+                        ahead(row_of(frame, row), i, max(AHEAD, band * frame[PITCH]))
                         key = terms(row_of(frame, row), i, count)
                         peak, met = _greater(key, peak), select(key > peak, spread(np.int32(row), width), met)
                     best, where = _better(best, where, peak, origin + np.int64(met) * down)

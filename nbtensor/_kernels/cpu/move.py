@@ -81,10 +81,13 @@ def _transpose(to: int, to_row: int, at: int, at_column: int, rows: int, columns
 @jitable
 def _copy_run(to: int, at: int, count: int, item: Any, width: int, step: int) -> None:
     """Adjacent elements, from adjacent ones or, if `step` is 0, from one."""
-    target, source, part = pointer(to, item), pointer(at, item), min(count, width)
+    target, source = pointer(to, item), pointer(at, item)
+    if count < width:
+        store_lanes(target, 0, count, load_lanes(source, 0, count, width) if step else spread(source[0], width))
+        return
     for start in range(0, count, width):
-        i = min(start, count - part)
-        store_lanes(target, i, part, load_lanes(source, i, part, width) if step else spread(source[0], width))
+        i = min(start, count - width)
+        store_lanes(target, i, width, load_lanes(source, i, width, width) if step else spread(source[0], width))
 
 
 @jitable

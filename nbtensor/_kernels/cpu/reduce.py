@@ -41,9 +41,10 @@ from nbtensor._runtime.native import direct
 from nbtensor._runtime.recorders import recorder, recorders
 
 SHORT_AXIS = 32  # an axis shorter than this fills no vector loop, so tiles are turned to run along another
-MASKED_AXIS = 12  # the same, where part of a vector costs no more than a whole one
+MASKED_AXIS = 16  # the same for an axis that is kept, where part of a vector costs no more than a whole one
 MAX_TASKS = 128  # segments are cut until groups and segments number this many
 PARTIAL_BYTES = 1 << 19  # or until their totals take this much memory
+MERGE_SHARE = 16  # or a byte for so many elements, since one thread merges them
 NEVER = 2**63 - 1
 
 # The driver's fields in the table. A group is DEPTH tiles. A tile's totals take PLANE bytes, and with their
@@ -115,20 +116,21 @@ def _launch() -> Function:
             for group in range(select(used <= context[CAPACITY], table[GROUPS], 0)):
                 pointer(table[SHARED], np.int64)[group] = 0
         table[tiles.FRAMES] = context[SCRATCH] + used
-        tasks = table[tiles.TASKS] = tiles.task_count(table, elements, pieces, threads)
+        tasks = tiles.share_out(table, context, elements, pieces, threads)
         return run_tasks(api, context, table[tiles.DRIVER], tasks, threads, used, table[tiles.SHARE])
 
     return launch
 
 
 @jitable
-def _fastest(table: Pointer, other: int, only_reduced: bool, long: int) -> int:
-    """The first input's fastest axis that is `long`, or else the longest. It is not the `other`."""
+def _fastest(table: Pointer, other: int, only_reduced: bool, long_kept: int, long_reduced: int) -> int:
+    """The first input's fastest axis that is so long, or else the longest. It is not the `other`."""
     found, best = 0, NEVER
     for position in range(table[RANK]):
         axis = axis_of(table, position)
         stride = select(axis[STRIDES] != 0, abs(axis[STRIDES]), NEVER // 2)
-        cost = select(axis[SIZE] >= long, stride, NEVER - axis[SIZE])
+        is_long = axis[SIZE] >= select(axis[REDUCED] != 0, long_reduced, long_kept)
+        cost = select(is_long, stride, NEVER - axis[SIZE])
         if (cost < best) & (position != other) & ((axis[REDUCED] != 0) | (not only_reduced)):
             found, best = position, cost
     return found
@@ -137,9 +139,9 @@ def _fastest(table: Pointer, other: int, only_reduced: bool, long: int) -> int:
 @jitable
 def _lay_out(table: Pointer, elements: int) -> None:
     """Columns run along the first input's fastest long axis. A tile always spans a reduced axis."""
-    column_axis = _fastest(table, -1, False, table[LONG_AXIS])
+    column_axis = _fastest(table, -1, False, table[LONG_AXIS], SHORT_AXIS)
     along = axis_of(table, column_axis)[REDUCED] != 0
-    row, column = tiles.span(table, _fastest(table, column_axis, not along, 2), column_axis)
+    row, column = tiles.span(table, _fastest(table, column_axis, not along, 2, 2), column_axis)
     share = select(along, quotient(elements, MAX_TASKS), 0)
     most = min(max(share, 2 * table[TASK_SIZE]), 16 * table[TASK_SIZE])
     for k in range(table[OPERANDS] - 2):
@@ -160,6 +162,7 @@ def _lay_out(table: Pointer, elements: int) -> None:
     groups, plane = quotient(table[tiles.TILES], depth), tiles.whole_lines(8 * totals)
     state = plane << table[LOCATES]
     limit = min(MAX_TASKS, min(quotient(elements, table[TASK_SIZE]), quotient(PARTIAL_BYTES, state)))
+    limit = min(limit, max(2, quotient(elements, MERGE_SHARE * state) & -2))
     table[SEGMENTS] = max(1, min(depth, quotient(limit, groups)))
     table[GROUPS], table[DEPTH], table[PLANE], table[STATE] = groups, depth, plane, state
     table[tiles.SHARE] += plane + state  # a tile's results and totals end each frame

@@ -1,6 +1,6 @@
 """sort and argsort along the last axis. Both work on integer keys, which settle NaN and direction.
 
-sort gives the keys to NumPy's SIMD sort, a part for each task. argsort does that with each key and its
+sort gives the keys to NumPy's SIMD sort, by rows or by `merge_sort`. argsort does that with each key and its
 position packed into 64 bits. Where they do not fit, or that sort is slow, our radix sort takes its place.
 """
 
@@ -9,16 +9,19 @@ from __future__ import annotations
 import numpy as np
 
 from nbtensor._base.dtypes import SIGNED, Array, DType, float32, int32, int64, is_half
-from nbtensor._kernels.cpu import elementwise, partition, radix, tuning
+from nbtensor._kernels.cpu import elementwise, merge_sort, partition, radix, tuning
 from nbtensor._kernels.scalar.keys import from_key, sort_key
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime import buffer_pool
-from nbtensor._runtime.intrinsics import address_of, advance, call, like, to_bits
+from nbtensor._runtime.intrinsics import address_of, advance, call, like, select, to_bits
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch
 from nbtensor._runtime.numpy_loops import sort_loop
 from nbtensor._runtime.recorders import preparation
 from nbtensor._runtime.thread_count import get_num_threads
+
+BATCH = 2048  # elements of short rows that become keys at once, so that those loops fill their vectors
+_NO_BOUNDS = np.empty(0, int64)
 
 
 def sort(x: Array, descending: bool) -> Array:
@@ -32,20 +35,24 @@ def sort(x: Array, descending: bool) -> Array:
     length, key, flip = x.shape[-1], radix_key(x.dtype), -int(descending)
     rows, keys = x.size // length, out.view(key).reshape(-1, length)
     tasks, simd = tuning.task_count(8 * x.size, rows), length * x.itemsize <= tuning.simd_sort_bytes()
-    _prepare(x.dtype)
+    pieces = min(get_num_threads(), length // tuning.bucket_size)
+    _prepare_sort(x.dtype)
 
     def method(longest: int) -> tuple[int, int, Scratch, Scratch]:
         room = 0 if simd else longest
         return simd * sort_loop(key), radix.sorter(key), Scratch(int64, room), radix.workspace(room)
 
-    if length > tuning.long_row and (rows < 2 * get_num_threads() or not simd):
+    if simd and pieces > 1 and rows < 2 * pieces and rows % get_num_threads():
+        for row, target in zip(x.reshape(keys.shape), keys, strict=True):
+            merge_sort.sort(row, target, flip, pieces)
+    elif not simd and length > tuning.long_row:
         for row, target in zip(_keys(x, descending, key), keys, strict=True):
             bounds = partition.partition(row, target, None)
             buckets, longest = len(bounds) - 1, int(np.diff(bounds).max())
             arguments = x, target, bounds, buckets, 0, flip, buckets, *method(longest)
             _sort_values.run(buckets, *arguments, threads=2 * length // longest)
     else:
-        _sort_values.run(tasks, x, keys, np.empty(0, int64), rows, length, flip, tasks, *method(length))
+        _sort_values.run(tasks, x, keys, _NO_BOUNDS, rows, length, flip, tasks, *method(length))
     if x.dtype.kind == "f":
         _restore_ties.run(tasks, x, out, rows, length, flip, tasks)
     return out
@@ -59,7 +66,7 @@ def argsort(x: Array, descending: bool) -> Array:
     keys = _keys(x, descending, radix_key(x.dtype))
     (rows, length), order = keys.shape, out.reshape(keys.shape)
     sorter = radix.sorter(keys.dtype)
-    _prepare(x.dtype)
+    _prepare_buckets(x.dtype)
     _prepare_argsort(keys.dtype)
     packable = keys.itemsize == 4 and length <= 1 << 32
     if packable and tuning.packed_argsort and 32 * length <= tuning.simd_sort_bytes():  # it loses sooner
@@ -95,8 +102,15 @@ def radix_key(dtype: DType) -> DType:
 
 
 @preparation
-def _prepare(dtype: DType) -> None:
+def _prepare_sort(dtype: DType) -> None:
     """Compile what long rows need at the first sort, so that no later length causes a wait."""
+    merge_sort.sort(np.zeros(2, dtype), np.empty(2, radix_key(dtype)), 0, 2)
+    if tuning.simd_sort_bytes() < tuning.cache_bytes():
+        _prepare_buckets(dtype)
+
+
+@preparation
+def _prepare_buckets(dtype: DType) -> None:
     keys = _keys(np.zeros(1, dtype), False, radix_key(dtype))[0]
     partition.partition(keys, keys.copy(), None)
 
@@ -135,21 +149,20 @@ def _sort_values(
     workspace: Pointer,
 ) -> None:
     """Parts are rows of `x`, or if `length` is 0, buckets of keys. Sorted, they turn back into numbers."""
-    for part in range(parts * task // tasks, parts * (task + 1) // tasks):
-        start, count = _span(part, length, bounds)
-        for i in range(start, start + length):
+    batch, stop = BATCH // length + 1 if length else 1, parts * (task + 1) // tasks
+    for first in range(parts * task // tasks, stop, batch):
+        last = min(stop, first + batch)
+        for i in range(first * length, last * length):
             keys[i] = sort_key(x[i], flip)
-        if not loop:
-            call(
-                sorter,
-                address_of(advance(keys, start)),
-                address_of(unused_order),
-                count,
-                address_of(workspace),
-            )
-        elif count > 1:
-            call(loop, address_of(advance(keys, start)), count, 0)
-        for i in range(start, start + count):
+        for part in range(first, last):
+            start, count = _span(part, length, bounds)
+            at = address_of(advance(keys, start))
+            if not loop:
+                call(sorter, at, address_of(unused_order), count, address_of(workspace))
+            elif count > 1:
+                call(loop, at, count, 0)
+        start, count = _span(first, length, bounds)
+        for i in range(start, start + count * (last - first)):
             keys[i] = to_bits(from_key(x[0], keys[i], flip))
 
 
@@ -205,17 +218,18 @@ def _first_from(row: Pointer, length: int, value: Scalar, flip: int) -> int:
     start, key = 0, sort_key(value, flip)
     while length > 0:
         half = length >> 1
-        if sort_key(row[start + half], flip) < key:
-            start, length = start + half + 1, length - half - 1
-        else:
-            length = half
+        is_less = sort_key(row[start + half], flip) < key
+        start, length = select(is_less, start + half + 1, start), select(is_less, length - half - 1, half)
     return start
 
 
 @Kernel
 def _restore_ties(task: int, x: Pointer, out: Pointer, rows: int, length: int, flip: int, tasks: int) -> None:
     """Both zeros share a key, as do all NaNs. Put back the very numbers, in the order they came."""
-    for r in range(rows * task // tasks, rows * (task + 1) // tasks):
+    first, stop, has_ties = rows * task // tasks, rows * (task + 1) // tasks, length > BATCH
+    for i in range(first * length, select(has_ties, 0, stop * length)):  # quicker than searching short rows
+        has_ties |= not abs(x[i]) > 0
+    for r in range(first, select(has_ties, stop, 0)):
         source, row = advance(x, r * length), advance(out, r * length)
         zeros = _first_from(row, length, like(row[0], 0), flip)
         if row[length - 1] == row[length - 1] and (zeros == length or row[zeros] != 0):

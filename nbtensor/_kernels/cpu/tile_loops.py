@@ -131,7 +131,7 @@ def _launch() -> Function:
         is_serial = _survey(table)
         _lay_out(table)
         table[tiles.FRAMES] = context[SCRATCH] + used
-        tasks = table[tiles.TASKS] = 1 if is_serial else tiles.task_count(table, elements, table[tiles.TILES], threads)
+        tasks = tiles.share_out(table, context, elements, 1 if is_serial else table[tiles.TILES], threads)
         return run_tasks(api, context, table[tiles.DRIVER], tasks, threads, used, table[tiles.SHARE])
 
     return launch
@@ -280,20 +280,25 @@ def _loop(program: Program) -> Function:
     width = _width(program)
     exact = define(f"exact({', '.join(names)})", [*program.statements(), f"return {program.result}"])
 
-    def vector(count: str | int) -> list[str]:
-        lines = [
-            f"v{k} = {loaded(dtype, f'load_lanes(p{k}, i & step{k}, {count}, {width})')}"
-            for k, dtype in enumerate(program.inputs)
-        ]
+    def either(access: str, is_whole: bool) -> str:
+        """Out of cache, AMD's masked loads and stores are several times as slow, even with every lane."""
+        full, part = access.format(count=width), access.format(count="count")
+        return full if is_whole else f"({full}) if count == {width} else ({part})"
+
+    def vector(is_whole: bool) -> list[str]:
+        loads = "".join(f"load_lanes(p{k}, i & step{k}, {{count}}, {width}), " for k in range(len(names)))
+        lines = [f"{', '.join(names)}, = {either(loads, is_whole)}"]
+        lines += [f"{name} = {loaded(dtype, name)}" for name, dtype in zip(names, program.inputs, strict=True)]
         if any(step.shortcut for step in program.steps):
             lines += ["valid = True", *program.statements(shortcuts=True), "if any_lane(not valid):"]
             lines.append(f"    {program.result} = exact({', '.join(names)})")
         else:
             lines += program.statements()
-        result = f"spread({stored(program.dtype, program.result)}, {width})"
-        return [f"        {x}" for x in (*lines, f"store_lanes(p{len(names)}, i, {count}, {result})")]
+        lines.append(f"result = spread({stored(program.dtype, program.result)}, {width})")
+        lines.append(either(f"store_lanes(p{len(names)}, i, {{count}}, result)", is_whole))
+        return [f"        {line}" for line in lines]
 
-    is_split = _is_light(program)  # then masks would be much of the work, and a second loop compiles quickly
+    is_split = _is_light(program)  # then tests would be much of the work, and a second loop compiles quickly
     body = [
         "frame = pointer(at, np.int64)",
         *(
@@ -304,10 +309,10 @@ def _loop(program: Program) -> Function:
         f"whole = columns & -{width}" if is_split else "whole = 0",
         "for row in range(rows):",
         *(f"    p{k} = pointer(at{k} + row * pitch{k}, np.{in_memory(x)})" for k, x in enumerate(kinds)),
-        *([f"    for i in range(0, whole, {width}):", *vector(width)] if is_split else []),
+        *([f"    for i in range(0, whole, {width}):", *vector(True)] if is_split else []),
         f"    for start in range(whole, columns, {width}):",
         "        i = min(start, last)",
         f"        count = min(columns - i, {width})",
-        *vector("count"),
+        *vector(False),
     ]
     return define("loop(at, rows, columns)", body, exact=jitable(exact), **vars(lanes))

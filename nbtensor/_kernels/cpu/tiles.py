@@ -18,12 +18,14 @@ from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.move import LINE, mover
 from nbtensor._runtime.intrinsics import address_of, advance, call, pointer, select
 from nbtensor._runtime.jit import Pointer, jitable
+from nbtensor._runtime.launcher import TURN
 from nbtensor._runtime.python_abi import data_of, layout_of
 
 # The table starts with these fields, and a driver's own go from OWN to HEADER. Then come a record for each
 # operand, and one for each axis, outermost first. A thread's frame is at `FRAMES + thread * SHARE`.
+# Tasks go backward within each run of REVERSED.
 OPERANDS, DRIVER, TILE_SIZE, TASK_SIZE, WIDTH, RANK, ROW_AXIS, COLUMN_AXIS = range(8)
-TILE_ROWS, TILE_COLUMNS, TILES, TASKS, FRAMES, SHARE, OWN = range(8, 15)
+TILE_ROWS, TILE_COLUMNS, TILES, TASKS, REVERSED, FRAMES, SHARE, OWN = range(8, 16)
 HEADER = OWN + 11
 
 # An operand's record.
@@ -193,10 +195,19 @@ def _staged(table: Pointer, record: Pointer, rows: int, columns: int) -> tuple[i
 
 
 @jitable
-def task_count(table: Pointer, elements: int, limit: int, threads: int) -> int:
-    """As `tuning.task_count`, and the same for each thread if there are enough."""
+def share_out(table: Pointer, context: Pointer, elements: int, limit: int, threads: int) -> int:
+    """Set and return the number of tasks: as `tuning.task_count`, and the same for each thread.
+
+    In every other launch each thread takes its own backward. It then starts on the memory that it touched
+    last, which is still in its cache, whereas going the same way would evict each part just before its turn.
+    """
     tasks = max(1, min(min(limit, quotient(elements, table[TASK_SIZE])), tuning.TASKS_PER_THREAD * threads))
-    return tasks if tasks < threads else quotient(tasks, threads) * threads
+    each = max(1, quotient(tasks, threads))
+    table[TASKS], table[REVERSED] = min(tasks, each * threads), 1
+    if each > 1:
+        context[TURN] ^= 1
+        table[REVERSED] = select(context[TURN] == 1, each, 1)
+    return table[TASKS]
 
 
 # Walking it
@@ -214,6 +225,8 @@ def begin(table: Pointer, thread: int) -> Pointer:
 @jitable
 def own_part(table: Pointer, count: int, task: int) -> tuple[int, int]:
     """Where the part of `task` starts and stops, among `count` things."""
+    run = table[REVERSED]
+    task = (2 * quotient(task, run) + 1) * run - 1 - task
     return quotient(count * task, table[TASKS]), quotient(count * (task + 1), table[TASKS])
 
 

@@ -34,7 +34,8 @@ slab_results = 1 << 16
 # Lengths of row that the fused kernels take. Shorter ones fill no vector, and longer ones no cache.
 fused_rows = (32, 1 << 16)
 
-# Rows longer than this are dealt into buckets of about `bucket_size` before they are sorted.
+# Rows longer than this are dealt into buckets of about `bucket_size` before they are radix-sorted or
+# argsorted. That is also the shortest piece of a row that is sorted apart and merged.
 long_row = 1 << 16
 bucket_size = 1 << 13
 
