@@ -42,10 +42,17 @@ def _kept(shape: Shape, labels: str) -> Shape:
     return shape[:-2] + shape[-2:-1] * ("i" in labels) + shape[-1:] * ("j" in labels)
 
 
+def _are_small_rows(x: Array, y: Array) -> bool:
+    """Whether NumPy's `vecdot` serves. It would conjugate complex numbers, and sum halves in halves."""
+    is_real = x.dtype is y.dtype and x.dtype.char in "fd"
+    return is_real and x.size < tuning.small_size and (y.ndim == 1 or x.shape == y.shape)
+
+
 def _forward(left: str, right: str) -> Callable[..., Array]:
     """Single small operands go straight to NumPy, unless they are halves, which it would sum in halves."""
     left_rank, right_rank, summed, both = len(left), len(right), left.find("k"), left + right
     turns_left, turns_right, is_whole = left == "ki", right == "jk", "i" in left and "j" in right
+    is_dot, dropped = both == "kk", (..., *(slice(None) if label in both else 0 for label in "ij"))
     ndarray, dot, asarray = np.ndarray, np.ndarray.dot, np.asarray
 
     def forward(kernels: Any, x: Array, y: Array) -> Array:
@@ -63,11 +70,13 @@ def _forward(left: str, right: str) -> Callable[..., Array]:
                 # `dot` is quicker to call, but takes one term for a scale, and skips it if that is zero.
                 multiply = dot if depth > 1 else np.matmul
                 return asarray(quiet().run(multiply, x.T if turns_left else x, y.T if turns_right else y))
+        elif is_dot and type(x) is ndarray and _are_small_rows(x, y):
+            return quiet().run(np.vecdot, x, y)
         a, b = _as_matrices(x, left, "ik"), _as_matrices(y, right, "kj")
         out = kernels.matmul.matmul(
             a, b, x.dtype if x.dtype is y.dtype else dtypes.promoted(x.dtype, y.dtype)
         )
-        return out if is_whole else out.reshape(_kept(out.shape, both))
+        return out if is_whole else out[dropped]
 
     return forward
 

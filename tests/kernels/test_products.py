@@ -180,3 +180,29 @@ def test_small_products_are_quiet_and_skip_no_zero():
 
 def test_an_unused_part_of_an_outer_product_leaks_no_nan():
     assert_same(nbt.grad(lambda x: nbt.outer(x, [np.inf, 2.0])[:, 1].sum())(nbt.ones(2)), [2.0, 2.0])
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_products_with_a_vector_stay_within_their_operands(parallel, dtype, at_end):
+    for stack, rows, depth in itertools.product([(), (3,)], (1, 3, 9, 150), (2, 37, 700)):
+        a, v = integers(*stack, rows, depth, dtype=dtype), integers(*stack, 1, depth, dtype=dtype)
+        for x in guarded(a, at_end), guarded(a.mT, at_end).mT:
+            for y in guarded(v, at_end), v[..., ::-1], v[(0,) * len(stack)]:
+                assert_same(nbt.matmul(x, y.mT), x @ y.mT)
+                assert_same(nbt.matmul(y, x.mT), y @ x.mT)
+                assert_same(nbt.vecdot(x, y), np.vecdot(x, y))
+            assert_same(nbt.vecdot(x, x), np.vecdot(x, x))
+            assert_same(nbt.vecdot(x[..., ::-1, :], x), np.vecdot(x[..., ::-1, :], x))
+
+
+def test_long_sums_with_a_vector_are_accurate_at_any_thread_count():
+    a = RANDOM.random((3 << 20,), np.float32)
+    pairs = [(a, a), (a.reshape(3, -1), a[: 1 << 20]), (a[: 1 << 20], a.reshape(-1, 3))]
+    for x, y in [*pairs, (a[:3000], a[:3_000_000].reshape(3000, -1)), (a[:300], a[:300_000].reshape(300, -1))]:
+        found = set()
+        for threads in (1, 2, 5):
+            nbt.set_num_threads(threads)
+            found.add(nbt.matmul(x, y).tobytes())
+        assert len(found) == 1
+        np.testing.assert_allclose(nbt.matmul(x, y).numpy(), x.astype(float) @ y.astype(float), rtol=2e-6)

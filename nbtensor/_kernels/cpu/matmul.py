@@ -1,64 +1,143 @@
-"""Matrix products, by our own kernels where those are quicker, and else by NumPy and so, for floats, by BLAS.
-
-After a product, BLAS's threads spin for about a tenth of a second, and halve the speed of the kernels
-that follow. So what it gets of middling size is cut up and run on our own threads, one call on each.
-"""
+"""Matrix products: the choice between our own kernels and NumPy's, which is made once for each layout."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.disturbances import no_fork
-from nbtensor._base.dtypes import Array, DType, float32, float64, int64, is_half
-from nbtensor._base.quiet import quiet
+from nbtensor._base.dtypes import Array, DType, float32, float64, is_half
 from nbtensor._base.shapes import Shape
-from nbtensor._kernels.cpu import elementwise, row_dots, statistics, tiled_product, tuning
+from nbtensor._kernels.cpu import (
+    elementwise,
+    library_product,
+    row_dots,
+    statistics,
+    tiled_product,
+    tuning,
+    vector_product,
+)
 from nbtensor._kernels.cpu.reduce import reduce
 from nbtensor._kernels.cpu.tiled_product import FEW_ROWS
 from nbtensor._kernels.scalar.fold import accumulator, summing
 from nbtensor._kernels.scalar.program import Program, formula
-from nbtensor._runtime import blas_threads, buffer_pool
-from nbtensor._runtime.intrinsics import address_of, advance, call
-from nbtensor._runtime.jit import Pointer
-from nbtensor._runtime.kernel import Kernel, Scratch, address
-from nbtensor._runtime.numpy_loops import ufunc_loop
-from nbtensor._runtime.recorders import preparation, recorder
+from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.thread_count import get_num_threads
-
-# A record holds the three arrays' addresses, then these: what NumPy's loop takes, and the cut's strides.
-SIZES, STRIDES, STEPS = 3, 7, 16
 
 FEW_VECTORS = 5  # up to which dot products are quicker than packing the matrix
 NARROW = 8  # shorter rows of the result fill no register, and storing them costs more than a few terms do
-THIN = 256  # below this inner size, mirroring half a symmetric result costs more than computing it
+
+Route: TypeAlias = Callable[[Array, Array, Any, Any], Array]  # of the operands, the bias and the activation
+
+
+class _Operand(NamedTuple):
+    shape: Shape
+    strides: Shape
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def mT(self) -> _Operand:
+        shape, strides = ((*own[:-2], own[-1], own[-2]) for own in self[:2])
+        return _Operand(shape, strides, self.dtype)
+
+    @property
+    def is_dense(self) -> bool:
+        dense = shapes.dense_strides(self.shape, self.dtype.itemsize)
+        return all(n == 1 or own == wanted for n, own, wanted in zip(*self[:2], dense, strict=True))
+
+    def has_runs(self, dtype: DType) -> bool:
+        """Whether it is of `dtype`, with adjacent elements in its rows or columns, as kernels need.
+
+        The stride of an axis of size 1 says nothing, since an axis of the stack may take its place.
+        """
+        (rows, columns), (down, across), size = self.shape[-2:], self.strides[-2:], self.dtype.itemsize
+        by_rows = (across == size or columns == 1) and (rows == 1 or down >= columns * size)
+        by_columns = rows > 1 and down == size and across >= rows * size
+        return self.dtype == dtype and (by_rows or by_columns)
 
 
 def matmul(
     a: Array, b: Array, dtype: DType, bias: Array | None = None, activation: Program | None = None
 ) -> Array:
     """Of stacks of matrices. The vector `bias` is added to each row, and then `activation` is applied."""
+    route = _route(a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, dtype, get_num_threads())
+    return route(a, b, bias, activation)
+
+
+@tuning.planner
+def _route(*key: Any) -> Route:
+    a, b, (dtype, threads) = _Operand(*key[:3]), _Operand(*key[3:6]), key[6:]
     if is_half(dtype):
-        return elementwise.copy(matmul(a, b, float32, bias, activation), dtype)
+        return lambda x, y, *rest: elementwise.copy(matmul(x, y, float32, *rest), dtype)
     shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    if a.ndim > b.ndim == 2 and a.flags.c_contiguous:  # one large product is quicker than many
-        rows = a.reshape((math.prod(shape[:-1]), a.shape[-1]))
-        return matmul(rows, b, dtype, bias, activation).reshape(shape)
-    work = math.prod(shape) * a.shape[-1]
-    if work >= tuning.shared_products[0] and _suits_registers(a, b, dtype):
-        return _in_registers(a, b, dtype, bias, activation)
-    return _finished(_by_library(a, b, dtype, shape, work), bias, activation)
+    depth, work = a.shape[-1], math.prod(shape) * a.shape[-1]
+    is_large = work >= tuning.shared_products[0]
+    # BLAS is as quick at one small matrix. It is slow at a stack, and wakes its threads for a long dot.
+    is_one_matrix = 1 < math.prod(shape) == max(shape[-2:])
+    is_worthwhile = depth > 1 and work > 0 and (is_large or (work >= tuning.small_size and not is_one_matrix))
+    has_vector = 1 in shape[-2:] and a.dtype == b.dtype == dtype and dtype.kind == "f"
+    if is_worthwhile and has_vector and (route := _by_vectors(a, b, shape, threads)):
+        return route
+    if len(a.shape) > len(b.shape) == 2 and a.is_dense:  # one large product is quicker than many
+        rows = math.prod(shape[:-1]), depth
+        return lambda x, y, *rest: matmul(x.reshape(rows), y, dtype, *rest).reshape(shape)
+    if is_large and _suits_registers(a, b, dtype):
+        return _in_registers(a, b, dtype, threads)
+    if is_large and dtype.kind in "fiu" and shape[-2:] == (1, 1):
+        return _finishing(lambda x, y: _dot_products(x, y.mT, dtype))
+    if is_large and dtype.kind == "f" and depth == 1:  # BLAS is slow at these
+        product = formula("x * y + like(x, 0)", (a.dtype, b.dtype), dtype, dtype)
+        return _finishing(lambda x, y: elementwise.evaluate(product, [x, y], buffer_pool.empty(shape, dtype)))
+    multiply = _finishing(lambda x, y: library_product.multiply(x, y, dtype, shape, work))
+    return _copying(multiply, None if a.has_runs(dtype) else dtype, None if b.has_runs(dtype) else dtype)
 
 
-def _finished(out: Array, bias: Array | None, activation: Program | None) -> Array:
-    if bias is not None:
-        elementwise.evaluate(formula("x + y", (out.dtype, bias.dtype), out.dtype), [out, bias], out)
-    return out if activation is None else elementwise.evaluate(activation, [out], out)
+def _finishing(multiply: Callable[[Array, Array], Array]) -> Route:
+    def route(a: Array, b: Array, bias: Array | None, activation: Program | None) -> Array:
+        out = multiply(a, b)
+        if bias is not None:
+            elementwise.evaluate(formula("x + y", (out.dtype, bias.dtype), out.dtype), [out, bias], out)
+        return out if activation is None else elementwise.evaluate(activation, [out], out)
+
+    return route
 
 
-def _suits_registers(a: Array, b: Array, dtype: DType) -> bool:
+def _copying(route: Route, left: DType | None, right: DType | None) -> Route:
+    """`route`, on a dense copy of each operand that is given a dtype."""
+    if left is None and right is None:
+        return route
+    return lambda a, b, *rest: route(
+        a if left is None else elementwise.copy(a, left),
+        b if right is None else elementwise.copy(b, right),
+        *rest,
+    )
+
+
+def _copied(x: _Operand, dtype: DType | None) -> _Operand:
+    return x if dtype is None else _Operand(x.shape, shapes.dense_strides(x.shape, dtype.itemsize), dtype)
+
+
+def _by_vectors(a: _Operand, b: _Operand, shape: Shape, threads: int) -> Route | None:
+    """An operand that is much the smaller may be copied, if its terms are not adjacent."""
+    dtype = a.dtype
+    for left, right in (
+        (None, None),
+        (dtype if 4 * a.size <= b.size else None, dtype if 4 * b.size <= a.size else None),
+    ):
+        layouts = _copied(a, left)[:2], _copied(b, right)[:2]
+        if (multiply := vector_product.planned(layouts, shape, dtype, threads)) is not None:
+            return _copying(_finishing(multiply), left, right)
+    return None
+
+
+def _suits_registers(a: _Operand, b: _Operand, dtype: DType) -> bool:
     """BLAS has no halves, and on any processor is slow when one side is short."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     if dtype.kind != "f" or depth == 1 or rows == columns == 1:
@@ -72,52 +151,27 @@ def _suits_registers(a: Array, b: Array, dtype: DType) -> bool:
     return min(rows, columns) <= FEW_ROWS or tuning.tiles_beat_blas()
 
 
-def _are_dots(a: Array, b: Array) -> bool:
+def _are_dots(a: _Operand, b: _Operand) -> bool:
     """Whether `a` is a few vectors, and the columns of `b` are long runs in memory."""
-    return a.ndim == b.ndim == 2 and len(a) <= FEW_VECTORS and len(b) >= 32 and b.strides[0] == b.itemsize
+    is_few = len(a.shape) == len(b.shape) == 2 and a.shape[0] <= FEW_VECTORS
+    return is_few and b.shape[0] >= 32 and b.strides[0] == b.dtype.itemsize
 
 
-def _in_registers(a: Array, b: Array, dtype: DType, bias: Array | None, activation: Program | None) -> Array:
+def _in_registers(a: _Operand, b: _Operand, dtype: DType, threads: int) -> Route:
     """The right operand is the one that may stay in halves, and the one that a few rows stream past.
 
     If the left is better for that, this is the transpose of a smaller product.
     """
-    is_streamed = b.shape[-1] <= FEW_ROWS and a.strides[-2] == a.itemsize
+    is_streamed = b.shape[-1] <= FEW_ROWS and a.strides[-2] == a.dtype.itemsize
     if a.size > b.size and (is_half(a.dtype) or is_streamed or _are_dots(b.mT, a.mT)):
-        return _finished(
-            elementwise.contiguous(_in_registers(b.mT, a.mT, dtype, None, None).mT), bias, activation
-        )
-    a, b = _with_runs(a, dtype), _with_runs(b, b.dtype if is_half(b.dtype) else dtype)
+        turned = _in_registers(b.mT, a.mT, dtype, threads)
+        return _finishing(lambda x, y: elementwise.contiguous(turned(y.mT, x.mT, None, None).mT))
+    wanted = b.dtype if is_half(b.dtype) else dtype
+    left, right = None if a.has_runs(dtype) else dtype, None if b.has_runs(wanted) else wanted
+    a, b = _copied(a, left), _copied(b, right)
     if _are_dots(a, b):
-        return _finished(row_dots.multiply(elementwise.contiguous(a), b), bias, activation)
-    if bias is not None and (bias.dtype != dtype or bias.strides != (dtype.itemsize,)):
-        bias = elementwise.copy(bias, dtype)
-    return tiled_product.multiply(a, b, bias, activation)
-
-
-def _by_library(a: Array, b: Array, dtype: DType, shape: Shape, work: int) -> Array:
-    if dtype.kind in "fiu" and work >= tuning.shared_products[0] and shape[-2:] == (1, 1):
-        return _dot_products(a, b.mT, dtype)
-    if dtype.kind == "f" and work >= tuning.shared_products[0] and a.shape[-1] == 1:  # BLAS is slow at these
-        product = formula("x * y + like(x, 0)", (a.dtype, b.dtype), dtype, dtype)
-        return elementwise.evaluate(product, [a, b], buffer_pool.empty(shape, dtype))
-    a, b = _with_runs(a, dtype), _with_runs(b, dtype)
-    if a.shape[-1] < THIN and address(a) == address(b):  # NumPy would take `a @ a.T` as symmetric
-        b = elementwise.copy(b)
-    out = buffer_pool.empty(shape, dtype)
-    if work < tuning.shared_products[0] or (recorder() and work <= tuning.shared_products[1]):
-        return quiet().run(np.matmul, a, b, out)
-    stacks = _as_stacks(a, b, out) if dtype.kind == "f" and work <= tuning.shared_products[1] else None
-    if recording := recorder():
-        recording.refuse()  # BLAS's own threads serve these best, and a step in Python costs them nothing
-    if stacks is None:
-        with no_fork():
-            return quiet().run(np.matmul, a, b, out)
-    _prepare(dtype)
-    most = max(1, min(get_num_threads(), work // tuning.product_task))
-    with no_fork():
-        blas_threads.borrow(lambda threads: _share(stacks, min(threads, most)))
-    return out
+        return _copying(_finishing(row_dots.multiply), left if a.is_dense else dtype, right)
+    return _copying(tiled_product.planned((a[:2], b[:2]), dtype, wanted, threads), left, right)
 
 
 def chain_matmul(a: Array, b: Array, either: bool) -> Array:
@@ -145,72 +199,3 @@ def _dot_products(a: Array, b: Array, dtype: DType) -> Array:
     wide = accumulator(dtype)
     fold = summing(formula("x * y", (a.dtype, b.dtype), wide, wide), "x", dtype)
     return reduce(fold, np.broadcast_arrays(a, b), (max(a.ndim, b.ndim) - 1,))
-
-
-def _as_stacks(a: Array, b: Array, out: Array) -> list[Array] | None:
-    """With one leading axis. That may take a copy, but none is made of what is broadcast."""
-    stack = out.shape[:-2]
-    may_copy = None if a.shape[:-2] == b.shape[:-2] else False
-    a, b = (np.broadcast_to(x, stack + x.shape[-2:]) if x.shape[:-2] != stack else x for x in (a, b))
-    try:
-        return [x.reshape((-1, *x.shape[-2:]), copy=may_copy) for x in (a, b, out)]
-    except ValueError:
-        return None
-
-
-@preparation
-def _prepare(dtype: DType) -> None:
-    """Compile outside `in_use`: a fork waits for both, in no fixed order."""
-    _share([np.ones((1, 1, 1), dtype) for _ in range(3)], 1)
-
-
-def _share(stacks: list[Array], tasks: int) -> None:
-    """Cut along the stack if it is long enough, and else along the longer side of the result."""
-    a, b, out = stacks
-    count, rows, columns = out.shape
-    sizes, strides = (count, rows, a.shape[2], columns), [x.strides[0] for x in stacks]
-    if count >= 4 * tasks:
-        which, steps = 0, strides
-    elif rows >= columns:
-        which, steps = 1, [a.strides[1], 0, out.strides[1]]
-    else:
-        which, steps = 3, [0, b.strides[2], out.strides[2]]
-    record = [
-        *map(address, stacks),
-        *sizes,
-        *strides,
-        *a.strides[1:],
-        *b.strides[1:],
-        *out.strides[1:],
-        *steps,
-    ]
-    tasks = min(tasks, sizes[which])
-    _multiply.run(
-        tasks,
-        np.array(record, int64),
-        Scratch(int64, STRIDES),
-        which,
-        tasks,
-        ufunc_loop(np.matmul, *[out.dtype] * 3)[0],
-    )
-
-
-@Kernel
-def _multiply(task: int, record: Pointer, own: Pointer, which: int, tasks: int, loop: int) -> None:
-    size = record[SIZES + which]
-    start, stop = size * task // tasks, size * (task + 1) // tasks
-    for k in range(STRIDES):
-        own[k] = record[k] + start * record[STEPS + k] if k < SIZES else record[k]
-    own[SIZES + which] = stop - start
-    call(loop, address_of(own), address_of(advance(own, SIZES)), address_of(advance(record, STRIDES)), 0)
-
-
-def _with_runs(x: Array, dtype: DType) -> Array:
-    """`x` with adjacent elements in its rows or columns, which BLAS and our kernels both need.
-
-    The stride of an axis of size 1 says nothing, since an axis of the stack may take its place.
-    """
-    (rows, columns), (down, across), size = x.shape[-2:], x.strides[-2:], x.itemsize
-    by_rows = (across == size or columns == 1) and (rows == 1 or down >= columns * size)
-    by_columns = rows > 1 and down == size and across >= rows * size
-    return x if x.dtype == dtype and (by_rows or by_columns) else elementwise.copy(x, dtype)

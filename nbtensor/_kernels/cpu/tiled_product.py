@@ -8,14 +8,13 @@ Each sum takes its terms in the same order however the work is cut, so threads c
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array, DType, int64, uint8
-from nbtensor._base.shapes import Shape
-from nbtensor._kernels.cpu import panels, tuning
+from nbtensor._kernels.cpu import elementwise, panels, tuning
 from nbtensor._kernels.cpu.move import LINE
 from nbtensor._kernels.cpu.register_tile import ROWS, multiply_tile, width_for
 from nbtensor._kernels.layout import Axis, Layouts, axes_of, coalesce
@@ -27,7 +26,6 @@ from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, jitab
 from nbtensor._runtime.kernel import Kernel, Scratch, address
 from nbtensor._runtime.lanes import load_lanes, spread, store_lanes
 from nbtensor._runtime.native import direct
-from nbtensor._runtime.thread_count import get_num_threads
 
 STRIP = 8  # elements for each term in a packed strip of the left operand, of which `ROWS` are used
 CHUNK = 16 * ROWS  # rows of it that are packed together, so that whole cache lines are used
@@ -45,28 +43,11 @@ FEW_ROWS, SHORT_SWEEP, LEAD = 3 * ROWS, 24, 256
 ) = range(22)  # fmt: skip
 
 
-class _Plan(NamedTuple):
-    shape: Shape
-    tasks: int
-    words: Array
-    scratch: tuple[Scratch, Scratch]
+def planned(layouts: Layouts, dtype: DType, right: DType, threads: int) -> Callable[..., Array]:
+    """The function `activation(a @ b + bias)`, for stacks with adjacent elements in their rows or columns.
 
-
-def multiply(a: Array, b: Array, bias: Array | None = None, activation: Program | None = None) -> Array:
-    """`activation(a @ b + bias)` for stacks of matrices with adjacent elements in their rows or columns.
-
-    `b` may be of halves. `bias` is a dense vector.
+    `b` is of the dtype `right`, which may be of halves. The vector `bias` and `activation` may be None.
     """
-    plan = _plan(((a.shape, a.strides), (b.shape, b.strides)), a.dtype, b.dtype, get_num_threads())
-    out = buffer_pool.empty(plan.shape, a.dtype)
-    addresses = address(a), address(b), address(out), 0 if bias is None else address(bias)
-    activate = 0 if activation is None else _activator(activation)
-    _KERNEL.run(plan.tasks, plan.words, *addresses, activate, *plan.scratch)
-    return out
-
-
-@tuning.planner
-def _plan(layouts: Layouts, dtype: DType, right: DType, threads: int) -> _Plan:
     ((*_, rows, depth), left_strides), ((*_, columns), right_strides) = layouts
     stacks = tuple((own[:-2], strides[:-2]) for own, strides in layouts)
     stack = shapes.broadcast("matmul", *(own for own, _ in stacks))
@@ -115,7 +96,17 @@ def _plan(layouts: Layouts, dtype: DType, right: DType, threads: int) -> _Plan:
     ]
     strips = (sweep * STRIP + LINE // size) * CHUNK // ROWS * packs_left
     scratch = Scratch(uint8, strips * size), Scratch(uint8, breadth // width * panel * size)
-    return _Plan(shape, tasks, np.array(words, int64), scratch)
+    plan = np.array(words, int64)
+
+    def multiply(a: Array, b: Array, bias: Array | None, activation: Program | None) -> Array:
+        if bias is not None and (bias.dtype != dtype or bias.strides != (size,)):
+            bias = elementwise.copy(bias, dtype)
+        out = buffer_pool.empty(shape, dtype)
+        addresses = address(a), address(b), address(out), 0 if bias is None else address(bias)
+        _KERNEL.run(tasks, plan, *addresses, 0 if activation is None else _activator(activation), *scratch)
+        return out
+
+    return multiply
 
 
 def _blocks(
