@@ -58,6 +58,7 @@ def planned(layouts: Layouts, dtype: DType, right: DType, threads: int) -> Calla
     is_by_rows, count = columns == 1 or column_bytes == right.itemsize, math.prod(x.size for x in axes)
 
     (most_terms, block_bytes), is_short = tuning.product_blocks, is_by_rows and rows <= FEW_ROWS
+    block_bytes *= 2 if tuning.register_bytes() == 64 else 1  # as the second-level cache is twice as large
     sweeps = -(-depth // (min(most_terms, SHORT_SWEEP) if is_short and columns > 4 * width else most_terms))
     sweep = _rounded_up(-(-depth // sweeps), panels.SQUARE)
     panel = sweep * width + LINE // size  # the spare line keeps the panels in different sets of the cache
@@ -140,6 +141,19 @@ def _strip(dtype: DType, is_packed: bool, in_place: bool) -> Function:
     widths = 1 if in_place else (width * size // tuning.register_bytes()).bit_length()
 
     @jitable
+    def store(
+        out: Pointer, pitch: int, rows: int, columns: int, sums: Scalar, adds: int, bias: int, lanes: int
+    ) -> None:
+        for r in unrolled_range(ROWS):
+            if r < rows:
+                total = sums[r]
+                if adds:
+                    total += load_lanes(out, r * pitch, columns, lanes)
+                if bias:
+                    total += load_lanes(pointer(bias, scalar), 0, columns, lanes)
+                store_lanes(out, r * pitch, columns, total)
+
+    @jitable
     def tile(
         plan: Pointer, out: Pointer, rows: int, columns: int, starts: Scalar, panel: Pointer, depth: int,
         adds: int, bias: int, lanes: int,
@@ -153,14 +167,10 @@ def _strip(dtype: DType, is_packed: bool, in_place: bool) -> Function:
                         prefetch(address_of(advance(panel, k * right_pitch)) + line + LEAD)
         zeros = [spread(scalar(0), lanes) for _ in range(ROWS)]
         sums = multiply_tile(zeros, starts, STRIP if is_packed else 1, panel, right_pitch, depth, lanes)
-        for r in unrolled_range(ROWS):
-            if r < rows:
-                total = sums[r]
-                if adds:
-                    total += load_lanes(out, r * pitch, columns, lanes)
-                if bias:
-                    total += load_lanes(pointer(bias, scalar), 0, columns, lanes)
-                store_lanes(out, r * pitch, columns, total)
+        if lanes == width and columns == width:  # a mask slows a store, even if it has every lane
+            store(out, pitch, rows, width, sums, adds, bias, lanes)
+        else:
+            store(out, pitch, rows, columns, sums, adds, bias, lanes)
 
     def strip(
         words: int, out: int, rows: int, columns: int, left: int, right: int, depth: int, adds: int, bias: int

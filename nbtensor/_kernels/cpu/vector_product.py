@@ -47,7 +47,8 @@ def planned(
         (outer.strides[k], inner.strides[k], term)
         for k, term in enumerate((left_strides[-1], right_strides[-2]))
     ]
-    if is_swapped := inner.strides[0] != size and inner.strides[1] == size:
+    first, second = inner.strides
+    if is_swapped := first == 0 or first != size == second:  # so that the matrix is on the left
         strides.reverse()
     (_, step, term), (_, other_step, other_term) = strides
     if any(stride % size for own in strides for stride in own):
@@ -107,6 +108,8 @@ def _along(dtype: DType) -> Kernel:
             [advance(y, r * y_step) for r in range(TOGETHER)],
         )
         for k in range(0, whole, lanes):
+            for r in unrolled_range(TOGETHER):
+                prefetch(address_of(advance(xs[r], k + TOGETHER * x_step)))
             sums = [
                 fma(load_lanes(xs[r], k, lanes, lanes), load_lanes(ys[r], k, lanes, lanes), sums[r])
                 for r in range(TOGETHER)
