@@ -27,6 +27,7 @@ from nbtensor._core.state import as_tensor, device_of
 from nbtensor._core.tracing import traced_by, tracing
 from nbtensor._graph.sources import CHANGED_BY_NUMPY, Sources
 from nbtensor._graph.trace import Obstacle, Trace, Unrepeatable
+from nbtensor._runtime import progress
 from nbtensor._tensor import Tensor
 
 Parameters = ParamSpec("Parameters")
@@ -222,7 +223,8 @@ class Fused(Generic[Parameters, Result]):
         is_kept = is_repeatable and trace.obstacle is None
         if replay is not None:
             trace.sources.restore_gradients()
-            first = replay.finish(is_kept)
+            with progress.reported():
+                first = replay.finish(is_kept)
             _note(Event(None, replay.program))
             result = first()
             if is_kept:

@@ -29,12 +29,12 @@ from nbtensor._core.grad_mode import recording
 from nbtensor._core.node import next_number
 from nbtensor._core.observers import observed_by, observers
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import alias, is_tracked, storage_of, wrap
-from nbtensor._core.storage import Saved, Storage
+from nbtensor._core.state import alias, is_tracked, wrap
+from nbtensor._core.storage import Saved
 from nbtensor._core.targets import kernels_of, on_host
 from nbtensor._core.tracing import stop_tracing, traced_by
-from nbtensor._graph import products, selections, untracked
-from nbtensor._graph.abstract import ESCAPED, AbstractArray, Buffer, Source, is_abstract
+from nbtensor._graph import holders, products, selections, untracked
+from nbtensor._graph.abstract import ESCAPED, AbstractArray, Buffer, is_abstract
 from nbtensor._graph.builder import FOLDED, Builder
 from nbtensor._graph.growth import Growth
 from nbtensor._graph.handlers import is_within_try
@@ -48,6 +48,9 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 LARGE = 1 << 18  # elements
+KEPT = (
+    1 << 16
+)  # elements, up to which a value that was computed while tracing stays in the graph as a constant
 
 _result_layout = functools.lru_cache(maxsize=1024)(result_layout)
 
@@ -217,8 +220,15 @@ class Trace:
             return None
         if not self.sources.guard_values({x for x in behind if x.kind is Kind.INPUT}):
             return None
+        # The living tensors on the way become constants, or a loop would be run from its start at each step.
+        small = {x for x in behind if x.size <= KEPT and x.kind not in (Kind.CONSTANT, Kind.EMPTY)}
+        alive = holders.living(self._holders) if self.graph.scope is None else []
+        kept = {x.owner: None for _, x in alive if x.owner.source is None and x.owner.value in small}
         with traced_by(None):
-            return on_host(self._run(self, [symbol], False)[0])
+            found, *others = map(on_host, self._run(self, [symbol, *(x.value for x in kept)], False))
+        for buffer, values in zip(kept, others, strict=True):
+            buffer.value = self.graph.constant(values, buffer.value.device)
+        return found
 
     def values_of(self, array: Any) -> Array:
         """A real array for Python to read."""
@@ -472,13 +482,8 @@ class Trace:
         """Run the graph, and give real memory to each tensor and saved value that is still alive."""
         stop_tracing()
         self.is_abandoned = True
-        alive = {id(holder): holder for reference in self._holders if (holder := reference()) is not None}
-        held = {
-            key: holder.array if type(holder) is Saved else holder._array for key, holder in alive.items()
-        }
-        arrays = {key: array for key, array in held.items() if type(array) is AbstractArray}
-        arrays = {key: array for key, array in arrays.items() if array.owner.value.scope is None}
-        buffers = dict.fromkeys(array.owner for array in (*arrays.values(), *keeping))
+        alive = holders.living(self._holders)
+        buffers = dict.fromkeys([*(array.owner for _, array in alive), *(array.owner for array in keeping)])
         inner = [buffer for buffer in buffers if buffer.source is None]
         try:
             memories = self._run(self, [buffer.value for buffer in inner], True)
@@ -491,8 +496,8 @@ class Trace:
             buffer.memory = memory
         for buffer in buffers:
             buffer.memory = buffer.memory if buffer.source is None else buffer.source.vector
-        for key, array in arrays.items():
-            self._settle(alive[key], array.real_array(), array.owner.source)
+        for holder, array in alive:
+            holders.settle(holder, array, self.sources.stand_ins)
         self._holders.clear()
         self.pick_selections()
 
@@ -501,24 +506,6 @@ class Trace:
         self.sources.restore_gradients()
         for undo in reversed(self.undos):
             undo()
-
-    def _settle(self, holder: Any, data: Array, source: Source | None) -> None:
-        owner: Any = source and source.owner
-        storage = (
-            None if source is None else Storage(True) if type(owner) is np.ndarray else storage_of(owner)
-        )
-        if type(holder) is Saved:
-            holder.array = holder.memory = data
-            if storage is not None:
-                holder.watch(storage)
-            return
-        holder._array = data
-        if storage is not None and type(owner) is not np.ndarray:
-            holder._storage, holder._version = storage, storage.version
-            if holder._base is not None and holder._base is self.sources.stand_ins.get(id(owner)):
-                holder._base = owner if owner._base is None else owner._base
-        elif storage is not None:
-            holder._storage.exposed = True
 
 
 _CATCHES = "it may catch the error of an op, which comes later; put the `try` around the call"

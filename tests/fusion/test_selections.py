@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
+from nbtensor._compile import replay
+from nbtensor._graph.symbols import ancestors
 from tests.fusion.replays import assert_alike, replayed
 
 
@@ -88,6 +90,21 @@ def test_a_mask_of_constants_gives_a_length_that_replays():
     fused = nbt.fuse(function, strict=True)
     fused(nbt.zeros(5000))
     assert_alike(replayed(fused, nbt.arange(5000.0)), function(nbt.arange(5000.0)))
+
+
+def test_a_loop_that_constants_steer_is_not_run_from_its_start_at_each_step(monkeypatch):
+    def function(x):
+        counts = nbt.arange(5000)
+        while len(counts[counts > 4990]):
+            counts = counts - 1
+        return x + counts
+
+    lengths, run = [], replay.run_so_far
+    monkeypatch.setattr(
+        replay, "run_so_far", lambda *given: lengths.append(len(ancestors(given[1]))) or run(*given)
+    )
+    assert_alike(nbt.fuse(function, strict=True)(nbt.zeros(5000)), function(nbt.zeros(5000)))
+    assert len(lengths) == 10 and lengths[-1] == lengths[1]
 
 
 def test_the_extreme_of_nothing_raises_in_a_replay():

@@ -1,0 +1,44 @@
+"""The tensors and saved values of a trace, which must be given real memory if it is abandoned."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbtensor._core.state import storage_of
+from nbtensor._core.storage import Saved, Storage
+from nbtensor._graph.abstract import AbstractArray
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+def living(references: list[weakref.ref[Any]]) -> list[tuple[Any, AbstractArray]]:
+    """Each that has an abstract array outside any scope, once, with that. The dead leave the list."""
+    alive = {id(holder): holder for reference in references if (holder := reference()) is not None}
+    references[:] = map(weakref.ref, alive.values())
+    pairs = [(holder, holder.array if type(holder) is Saved else holder._array) for holder in alive.values()]
+    return [
+        (x, array) for x, array in pairs if type(array) is AbstractArray and array.owner.value.scope is None
+    ]
+
+
+def settle(holder: Any, array: AbstractArray, stand_ins: dict[int, Tensor]) -> None:
+    """Replace its `array`, whose buffer has memory now. Over an argument's, it shares the storage too."""
+    data, source = array.real_array(), array.owner.source
+    owner: Any = source and source.owner
+    storage = None if source is None else Storage(True) if type(owner) is np.ndarray else storage_of(owner)
+    if type(holder) is Saved:
+        holder.array = holder.memory = data
+        if storage is not None:
+            holder.watch(storage)
+        return
+    holder._array = data
+    if storage is not None and type(owner) is not np.ndarray:
+        holder._storage, holder._version = storage, storage.version
+        if holder._base is not None and holder._base is stand_ins.get(id(owner)):
+            holder._base = owner if owner._base is None else owner._base
+    elif storage is not None:
+        holder._storage.exposed = True
