@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nbtensor._base.dtypes import Array
-from nbtensor._base.quiet import quiet
 from nbtensor._core.apply import apply
-from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.primitive import Primitive, like_first
-from nbtensor._core.state import TensorLike, wrap
-from nbtensor._core.tracing import tracing
+from nbtensor._core.state import TensorLike
 from nbtensor._kernels import cpu
-from nbtensor._kernels.cpu import tuning
 from nbtensor._ops.diagonals import SMALL_MASK, small_triangle, tril
 from nbtensor._ops.matrix_operands import (
     System,
@@ -32,21 +28,18 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def _small_rule(g: Array, factor: Array) -> Array:
-    """`_cholesky_rule` on bare arrays, for one real matrix: its twenty ops would cost most of the time."""
+def _on_arrays(g: Array, _: Any, out: Array) -> list[Array] | None:
+    if g.ndim > 2 or g.dtype.kind == "c" or not 1 < g.size < SMALL_MASK:
+        return None
     solve, size = cpu.solvers.solve_triangular, len(g)
     is_lower, is_below = small_triangle(size, size, 0), small_triangle(size, size, -1)
-    inner = factor.T.dot(np.where(is_lower, g, 0))
-    half = solve(factor.T, np.where(is_lower, inner, inner.T), False, False)
-    whole = solve(factor.T, half.T, False, False) / 2
-    return np.where(is_below, whole + whole.T, np.where(is_lower, whole, 0))
+    inner = out.T.dot(np.where(is_lower, g, 0))
+    half = solve(out.T, np.where(is_lower, inner, inner.T), False, False)
+    whole = solve(out.T, half.T, False, False) / 2
+    return [np.where(is_below, whole + whole.T, np.where(is_lower, whole, 0))]
 
 
 def _cholesky_rule(g: Tensor, out: Tensor) -> Tensor:
-    data = out._array
-    is_small = type(data) is np.ndarray and data.ndim == 2 and data.size < min(tuning.small_size, SMALL_MASK)
-    if is_small and data.dtype.kind == "f" and tracing() is None and not is_recording():
-        return wrap(quiet().run(_small_rule, g._array, data), g._device)
     inner = adjoint(hermitian(out.mT @ tril(g)))  # which is the same matrix, laid out as BLAS wants it
     half = substituted(out.mT, inner, lower=False)
     return folded(substituted(out.mT, adjoint(half), lower=False)) / 2
@@ -59,6 +52,7 @@ _CHOLESKY = Primitive(
     stacks=True,
     shape=like_first,
 )
+_CHOLESKY.on_arrays = _on_arrays
 
 
 def cholesky(x: TensorLike, /, *, upper: bool = False) -> Tensor:

@@ -7,7 +7,7 @@ another one, so neither a product nor its gradient needs a view op.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import wrap
+from nbtensor._kernels import cpu
 from nbtensor._kernels.cpu import tuning
 
 if TYPE_CHECKING:
@@ -89,10 +90,33 @@ def _labelled(first: str, second: str, result: str) -> tuple[str, str]:
     )
 
 
+def _factors(own: str, other: str, result: str, is_left: bool) -> tuple[bool, str, str]:
+    """Of the gradient of the operand labelled `own`: whether the cotangent is the first, and their labels."""
+    leads = own[0] in result if len(own) == 2 else is_left
+    return (True, result, other) if leads else (False, other, result)
+
+
+def _on_arrays(left: str, right: str, result: str) -> Callable[..., list[Array] | None]:
+    ways = []
+    for own, other, is_left in (left, right, True), (right, left, False):
+        leads, first, second = _factors(own, other, result, is_left)
+        ways.append((leads, _forward(*_labelled(first, second, own))))
+
+    def rules(g: Array, positions: Sequence[int], x: Any = None, y: Any = None) -> list[Array] | None:
+        if g.ndim > len(result):
+            return None
+        parts = []
+        for position in positions:
+            (leads, forward), factor = ways[position], x if position else y
+            parts.append(forward(cpu, g, factor) if leads else forward(cpu, factor, g))
+        return parts
+
+    return rules
+
+
 def _pullback(own: str, other: str, result: str, is_left: bool) -> Callable[[Tensor, Tensor, Shape], Tensor]:
     """For the operand labelled `own`: a function of the cotangent, the other operand, and its own shape."""
-    leads = own[0] in result if len(own) == 2 else is_left  # whether the cotangent is the left factor
-    first, second = (result, other) if leads else (other, result)
+    leads, first, second = _factors(own, other, result, is_left)
     key = _labelled(first, second, own)
     rests = ["".join(label for label in labels if label in own) for labels in (first, second)]
     merged = _labelled("*" + rests[0], "*" + rests[1], own)
@@ -129,7 +153,7 @@ def _primitive(left: str, right: str) -> Primitive:
             out = apply(MATMUL, a, b)
         return out if len(result) == 2 else wrap(out._array.reshape(_kept(out.shape, both)), x._device)
 
-    return Primitive(
+    primitive = Primitive(
         "matmul",
         _forward(left, right),
         lambda g, y, shapes: by_left(g, y, shapes[0]),
@@ -138,6 +162,8 @@ def _primitive(left: str, right: str) -> Primitive:
         shape=shape,
         lowering=lowering,
     )
+    primitive.on_arrays = _on_arrays(left, right, result)
+    return primitive
 
 
 PRODUCTS = {

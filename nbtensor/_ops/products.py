@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import itertools
 import math
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbtensor._base import dtypes, shapes
+from nbtensor._base.dtypes import Array
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import apply
@@ -83,16 +85,21 @@ def dot(x: TensorLike, y: TensorLike, /) -> Tensor:
     return _contracted(x, y, (x.ndim - 1,), (max(0, y.ndim - 2),), "dot")
 
 
-_OUTER = (
-    Primitive(  # of small vectors on the host. Its rules are those of `multiply`, where zero wins over NaN
-        "outer",
-        lambda _, x, y: quiet().run(np.multiply, x[:, None], y),
-        lambda g, y: chain(g, y).sum(1),
-        lambda g, x: chain(g, x[:, None]),
-        shape=lambda x, y: ((x.size, y.size), dtypes.promoted(x.dtype, y.dtype)),
-        lowering=lambda _, x, y: x[:, None] * y,
-    )
+def _outer_on_arrays(g: Array, positions: Sequence[int], x: Any = None, y: Any = None) -> list[Array] | None:
+    parts = [x @ g if position else g @ y for position in positions]
+    return parts if all(cmath.isfinite(part.dot(part)) for part in parts) else None
+
+
+# Of small vectors on the host. Its rules are those of `multiply`, in which a zero cotangent wins over NaN.
+_OUTER = Primitive(
+    "outer",
+    lambda _, x, y: quiet().run(np.multiply, x[:, None], y),
+    lambda g, y: chain(g, y).sum(1),
+    lambda g, x: chain(g, x[:, None]),
+    shape=lambda x, y: ((x.size, y.size), dtypes.promoted(x.dtype, y.dtype)),
+    lowering=lambda _, x, y: x[:, None] * y,
 )
+_OUTER.on_arrays = _outer_on_arrays
 
 
 def outer(x: TensorLike, y: TensorLike, /) -> Tensor:

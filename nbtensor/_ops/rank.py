@@ -14,6 +14,7 @@ from nbtensor._base.quiet import quiet
 from nbtensor._core.apply import apply, apply_several, check, refusal
 from nbtensor._core.primitive import Primitive, like_first
 from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._kernels import cpu
 from nbtensor._kernels.recording import is_clear
 from nbtensor._ops.chain import chain
 from nbtensor._ops.creation import eye
@@ -74,6 +75,7 @@ _DET = Primitive(
     stacks=True,
     shape=lambda x: (x.shape[:-2], x.dtype),
 )
+_DET.on_arrays = lambda g, _, x, out: None if g.ndim or not g else [g * _cofactors(cpu, x, out)]
 _COFACTORS: Primitive = Primitive("det", _cofactors, _cofactors_rule, shape=like_first)
 
 

@@ -14,6 +14,7 @@ from nbtensor._core.apply import apply
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.primitive import Primitive, like_first
 from nbtensor._core.state import TensorLike, is_tracked
+from nbtensor._kernels import cpu
 from nbtensor._ops.contraction import PRODUCTS, product_shape
 from nbtensor._ops.creation import eye
 from nbtensor._ops.diagonals import matrices
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
 
 REUSED = 256  # rows above which factorizing again for the gradient costs more than the ops that spare it
 
+_TURNED_LEFT, _TURNED_RIGHT = PRODUCTS["ki", "kj"], PRODUCTS["ik", "jk"]  # `x.mT @ y` and `x @ y.mT`
+
 
 def _solver(outer: Primitive, forward: Callable[..., Array], **fields: Any) -> Primitive:
     """`outer` multiplies a solution by the transpose of another."""
@@ -42,12 +45,17 @@ def _solver(outer: Primitive, forward: Callable[..., Array], **fields: Any) -> P
         by_right = apply(primitive, x.mT, g)
         return [by_right if position else apply(outer, -by_right, out) for position in positions]
 
+    def on_arrays(g: Array, positions: Sequence[int], x: Array, out: Array) -> list[Array]:
+        by_right = forward(cpu, x.mT, g)
+        return [by_right if position else outer.forward(cpu, -by_right, out) for position in positions]
+
     primitive = Primitive("solve", forward, rule, rule, **fields)
+    primitive.on_arrays = on_arrays
     return primitive
 
 
 _SOLVE = _solver(
-    PRODUCTS["ik", "jk"],
+    _TURNED_RIGHT,
     lambda kernels, x, y: kernels.linalg.call("solve", x, y),
     stacks=True,
     shape=product_shape,
@@ -108,10 +116,11 @@ def solve(x: TensorLike, y: TensorLike, /) -> Tensor:
 _INV = Primitive(
     "inv",
     lambda kernels, x: kernels.linalg.call("inv", x),
-    lambda g, out: -apply(PRODUCTS["ik", "jk"], apply(PRODUCTS["ki", "kj"], out, g), out),
+    lambda g, out: -apply(_TURNED_RIGHT, apply(_TURNED_LEFT, out, g), out),
     stacks=True,
     shape=like_first,
 )
+_INV.on_arrays = lambda g, _, out: [-_TURNED_RIGHT.forward(cpu, _TURNED_LEFT.forward(cpu, out, g), out)]
 
 
 def inv(x: TensorLike, /) -> Tensor:

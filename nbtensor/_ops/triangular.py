@@ -12,8 +12,9 @@ from nbtensor._core.apply import apply, check, refusal
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike
 from nbtensor._core.tracing import tracing
+from nbtensor._kernels import cpu
 from nbtensor._ops.contraction import PRODUCTS, product_shape
-from nbtensor._ops.diagonals import diagonal, tril, triu
+from nbtensor._ops.diagonals import SMALL_MASK, diagonal, small_triangle, tril, triu
 from nbtensor._ops.float_parts import conjugated
 from nbtensor._ops.join import stack
 from nbtensor._ops.matrix_operands import (
@@ -75,8 +76,23 @@ def _solver(is_vector: bool) -> Primitive:
         triangle, offset = (tril, -unit) if lower else (triu, +unit)
         return [by_right if k else triangle(apply(outer, -by_right, out), offset) for k in positions]
 
+    def on_arrays(
+        g: Array, positions: Sequence[int], a: Array, out: Array, lower: bool, unit: bool
+    ) -> list[Array] | None:
+        if (size := a.shape[-1]) ** 2 >= SMALL_MASK:
+            return None
+        by_right = forward(cpu, a.mT, g, lower=not lower, unit=unit)
+        is_read = small_triangle(size, size, -unit)
+        return [
+            by_right
+            if k
+            else np.where(is_read if lower else is_read.T, outer.forward(cpu, -by_right, out), 0)
+            for k in positions
+        ]
+
     shape = vector_shape if is_vector else product_shape
     primitive = Primitive("solve_triangular", forward, rule, rule, shape=shape, lowering=lowering)
+    primitive.on_arrays = on_arrays
     return primitive
 
 

@@ -325,3 +325,28 @@ def test_the_curvature_of_det_is_refused_only_where_rounding_would_decide_it():
     with pytest.raises(NotImplementedError, match="singular"):
         curvature(np.arange(1.0, 10).reshape(3, 3) / 10)
     np.testing.assert_allclose(curvature(np.diag([1.0, 1e-30, 2.0])), np.diag([0, 2, 1e-30]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: a @ b @ b,
+        lambda a, b: nbt.outer(b, b @ a),
+        lambda a, b: linalg.solve(a, b) @ linalg.solve(a, a.T),
+        lambda a, b: linalg.inv(a) * linalg.det(a) * b,
+        lambda a, b: b @ linalg.cholesky(a),
+        lambda a, b: linalg.solve_triangular(a, b, unit_diagonal=True),
+        lambda a, b: linalg.solve_triangular(a, a * b, True, trans=1),
+    ],
+)
+def test_small_gradients_are_the_same_with_and_without_a_graph(function, dtype):
+    a = nbt.Tensor([[4.0, 1, -1], [2, 5, 0], [1, -2, 6]], dtype, requires_grad=True)
+    b = nbt.Tensor([1.0, -2, 3], requires_grad=True)
+    out = function(a, b)
+    weights = nbt.arange(1, out.size + 1).reshape(out.shape)
+    expected = out.gradient(a, b, gradient=weights, create_graph=True)
+    out.backward(weights)
+    for x, wanted in zip((a, b), expected, strict=True):
+        assert x.grad.dtype == x.dtype
+        np.testing.assert_allclose(x.grad.numpy(), wanted.detach().numpy(), rtol=1e-5, atol=1e-5)
