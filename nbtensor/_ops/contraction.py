@@ -25,6 +25,8 @@ from nbtensor._kernels.cpu import tuning
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
+COPIED = 1 << 11  # elements up to which copying them costs less than finding out whether that is needed
+
 
 def product_shape(x: Any, y: Any, **_: Any) -> tuple[Shape, DType]:
     """The shape rule for stacks of matrices."""
@@ -41,6 +43,11 @@ def _as_matrices(x: Array, labels: str, wanted: str) -> Array:
 def _kept(shape: Shape, labels: str) -> Shape:
     """The shape of a stack of matrices, with only those of its axes `i` and `j` that are among `labels`."""
     return shape[:-2] + shape[-2:-1] * ("i" in labels) + shape[-1:] * ("j" in labels)
+
+
+def _suits_blas(x: Array) -> bool:
+    least = min(x.strides)
+    return least > 0 if x.ndim == 1 else least == x.itemsize
 
 
 def _are_small_rows(x: Array, y: Array) -> bool:
@@ -68,8 +75,12 @@ def _forward(left: str, right: str) -> Callable[..., Array]:
                 if pairs < tuning.small_size:
                     return quiet().run(np.multiply, x[:, None] if is_whole else x, y)
             elif pairs < tuning.shared_products[0] * (depth := x.shape[summed]) and depth < tuning.small_size:
-                # `dot` is quicker to call, but takes one term for a scale, and skips it if that is zero.
-                multiply = dot if depth > 1 else np.matmul
+                # `dot` is quicker to call. But it copies a slice of a matrix, and takes one term for a scale,
+                # which it skips if that is zero.
+                is_large = not is_dot and x.size + y.size > COPIED
+                multiply = (
+                    np.matmul if depth == 1 or (is_large and _suits_blas(x) and _suits_blas(y)) else dot
+                )
                 return asarray(quiet().run(multiply, x.T if turns_left else x, y.T if turns_right else y))
         elif is_dot and type(x) is ndarray and _are_small_rows(x, y):
             return quiet().run(np.vecdot, x, y)
