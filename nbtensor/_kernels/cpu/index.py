@@ -12,7 +12,7 @@ from nbtensor._base import indexing, shapes
 from nbtensor._base.dtypes import SIGNED, Array, DType, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise, ordered_scatter, tuning
-from nbtensor._kernels.cpu.move import LINE, fetch, stream
+from nbtensor._kernels.cpu.move import LINE, copy_run, fetch, stream
 from nbtensor._kernels.cpu.picks import AHEAD, FETCHED_BYTES, access_of, offset_of
 from nbtensor._kernels.cpu.reduce import reduce
 from nbtensor._kernels.scalar.fold import extreme_of
@@ -112,7 +112,8 @@ def repeated(counts: Array) -> Array:
 
 @kernel_family
 def _gather(size: int) -> Function:
-    item = SIGNED[size].type
+    item, width = SIGNED[size].type, tuning.register_bytes()
+    shortest = 0 if tuning.masks_are_free() else width
 
     def run(
         task: int,
@@ -143,9 +144,8 @@ def _gather(size: int) -> Function:
                 source, row = origin + offset_of(picks[k], wrap, stride), advance(target, k * inner)
                 if streamed:
                     stream(address_of(row), source, inner * size)
-                elif inner_stride == size:
-                    for i in range(inner):
-                        row[i] = pointer(source, item)[i]
+                elif inner_stride == size and inner * size >= shortest:
+                    copy_run(address_of(row), source, inner * size, np.uint8, width, 1)
                 else:
                     for i in range(inner):
                         row[i] = pointer(source + i * inner_stride, item)[0]

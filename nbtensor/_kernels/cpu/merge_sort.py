@@ -12,13 +12,14 @@ import numpy as np
 
 from nbtensor._base.dtypes import SIGNED, Array, DType
 from nbtensor._kernels.cpu import tuning
+from nbtensor._kernels.cpu.rows import load_until, store_until
 from nbtensor._kernels.scalar.keys import from_key, sort_key
 from nbtensor._runtime import buffer_pool, native
 from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, call, like, select, to_bits
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel
-from nbtensor._runtime.lanes import first_lanes, load_lanes, picked_lanes, spread, store_lanes
+from nbtensor._runtime.lanes import picked_lanes, spread
 from nbtensor._runtime.numpy_loops import sort_loop
 
 REGISTERS = 2  # in a vector, since each step of the network waits for the last
@@ -51,22 +52,6 @@ def _taken(a: Pointer, a_length: int, b: Pointer, b_length: int, count: int) -> 
 
 
 @jitable
-def _padded(p: Pointer, start: int, stop: int, highest: Scalar, width: int) -> Scalar:
-    if stop - start >= width:
-        return load_lanes(p, start, width, width)
-    count = max(0, stop - start)
-    return select(first_lanes(count, width), load_lanes(p, start, count, width), spread(highest, width))
-
-
-@jitable
-def _store(p: Pointer, start: int, stop: int, x: Scalar, width: int) -> None:
-    if stop - start >= width:
-        store_lanes(p, start, width, x)
-    else:
-        store_lanes(p, start, stop - start, x)
-
-
-@jitable
 def _sorted(x: Scalar, width: int, steps: int) -> Scalar:
     """Of lanes that rise and then fall, or a rotation of such."""
     for step in unrolled_range(1, steps + 1):
@@ -90,8 +75,8 @@ def _kernel(dtype: DType) -> Kernel:
             return
         if not run:
             for k in range(start, stop, width):
-                numbers = _padded(x, k, stop, x[0], width)
-                _store(target, k, stop, sort_key(numbers, like(highest, flip)), width)
+                numbers = load_until(x, k, stop, x[0], width)
+                store_until(target, k, stop, sort_key(numbers, like(highest, flip)), width)
             call(loop, address_of(advance(target, start)), stop - start, 0)
             return
         left = start - start % (2 * run)
@@ -100,16 +85,16 @@ def _kernel(dtype: DType) -> Kernel:
         i = left + _taken(pair[0], pair[1], pair[2], pair[3], start - left)
         i_stop = left + _taken(pair[0], pair[1], pair[2], pair[3], stop - left)
         j, j_stop = middle + start - i, middle + stop - i_stop
-        waiting, i = _padded(source, i, i_stop, highest, width), i + width
+        waiting, i = load_until(source, i, i_stop, highest, width), i + width
         for k in range(start, stop, width):
             is_less = source[min(i, length - 1)] <= source[min(j, length - 1)]
             from_left = (j >= j_stop) | ((i < i_stop) & is_less)
-            fresh = _padded(source, select(from_left, i, j), select(from_left, i_stop, j_stop), highest, width)
+            fresh = load_until(source, select(from_left, i, j), select(from_left, i_stop, j_stop), highest, width)
             i, j = i + select(from_left, width, 0), j + select(from_left, 0, width)
             fresh = picked_lanes((fresh,), [width - 1 - lane for lane in range(width)])
             least, waiting = _sorted(min(waiting, fresh), width, steps), _sorted(max(waiting, fresh), width, steps)
             if 2 * run >= length:
                 least = to_bits(from_key(spread(x[0], width), least, like(highest, flip)))
-            _store(target, k, stop, least, width)
+            store_until(target, k, stop, least, width)
 
     return Kernel(run, (dtype,), native.DIRECT)

@@ -11,7 +11,7 @@ from nbtensor._kernels.cpu import tuning
 from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import bit_width, pointer, prefetch, stream_line
 from nbtensor._runtime.jit import Function, jitable
-from nbtensor._runtime.lanes import load_lanes, picked_lanes, spread, store_lanes, stream_lanes, transposed_lanes
+from nbtensor._runtime.lanes import load_lanes, picked_lanes, spread, store_lanes, transposed_lanes
 from nbtensor._runtime.native import direct
 
 LINE = 64  # bytes in a cache line
@@ -31,30 +31,22 @@ def fetch(start: int, size: int) -> None:
 def stream(target: int, source: int, size: int) -> None:
     """Copy `size` bytes, writing the whole cache lines among them straight to memory."""
     head = min(size, -target & (LINE - 1))
-    lines = (size - head) >> 6
-    for i in range(head):
-        pointer(target, np.uint8)[i] = pointer(source, np.uint8)[i]
-    for line in range(lines):
-        stream_line(target + head + line * LINE, source + head + line * LINE)
-    for i in range(head + lines * LINE, size):
-        pointer(target, np.uint8)[i] = pointer(source, np.uint8)[i]
+    end = head + (size - head & -LINE)
+    if head:
+        copy_run(target, source, head, np.uint8, LINE, 1)
+    for i in range(head, end, LINE):
+        stream_line(target + i, source + i)
+    if end < size:
+        copy_run(target + end, source + end, size - end, np.uint8, LINE, 1)
 
 
 @direct
 def streamer() -> Function:
     """`stream` for each of `rows` rows of `size` bytes."""
-    width = LINE // 8
 
     def stream_rows(to: int, to_row: int, at: int, at_row: int, rows: int, size: int) -> None:
         for r in range(rows):
-            target, source = to + r * to_row, at + r * at_row
-            head = min(size, -target & (LINE - 1))
-            end = head + (size - head & -LINE)
-            _copy_run(target, source, head, np.uint8, LINE, 1)
-            for i in range(head, end, LINE):
-                line = load_lanes(pointer(source + i, np.int64), 0, width, width)
-                stream_lanes(pointer(target + i, np.int64), 0, width, line)
-            _copy_run(target + end, source + end, size - end, np.uint8, LINE, 1)
+            stream(to + r * to_row, at + r * at_row, size)
 
     return stream_rows
 
@@ -79,7 +71,7 @@ def _transpose(to: int, to_row: int, at: int, at_column: int, rows: int, columns
 
 
 @jitable
-def _copy_run(to: int, at: int, count: int, item: Any, width: int, step: int) -> None:
+def copy_run(to: int, at: int, count: int, item: Any, width: int, step: int) -> None:
     """Adjacent elements, from adjacent ones or, if `step` is 0, from one."""
     target, source = pointer(to, item), pointer(at, item)
     if count < width:
@@ -139,11 +131,11 @@ def mover(size: int) -> Function:
                     return _transpose(to, to_row, at, at_column, rows, columns, item, small_side)
             if columns >= short_run and at_column == size:
                 for r in range(rows):
-                    _copy_run(to + r * to_row, at + r * at_row, columns * words, item, width, 1)
+                    copy_run(to + r * to_row, at + r * at_row, columns * words, item, width, 1)
                 return None
             if words == 1 and columns >= short_run and at_column == 0:
                 for r in range(rows):
-                    _copy_run(to + r * to_row, at + r * at_row, columns, item, width, 0)
+                    copy_run(to + r * to_row, at + r * at_row, columns, item, width, 0)
                 return None
             for n in unrolled_range(2, most_channels + 1):
                 if (at_column == n * size) & (columns > width):

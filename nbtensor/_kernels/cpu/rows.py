@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 
-from nbtensor._base.dtypes import Array
+from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.scalar.keys import exact_key, from_key
+from nbtensor._runtime.intrinsics import select
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
+from nbtensor._runtime.lanes import first_lanes, fold_lanes, load_lanes, spread, store_lanes
 
 CHUNK = 256  # elements of arithmetic between two requests to memory, so that the two overlap
 
@@ -21,10 +23,33 @@ def row_length(x: Array, axes: Shape) -> int:
     return length if trailing and shortest <= length <= longest else 0
 
 
+def width_of(dtype: DType) -> int:
+    """The lanes of two registers, which give the processor independent work and waste little at a row's end."""
+    return 2 * tuning.register_bytes() // dtype.itemsize
+
+
 @jitable
-def extreme_in(row: Pointer, length: int, flip: int) -> Scalar:
-    """The greatest element, or the least if `flip` is -1. NaN wins both ways."""
-    best = exact_key(row[0], flip)
-    for i in range(length):
-        best = max(best, exact_key(row[i], flip))
-    return from_key(row[0], best, flip)
+def load_until(p: Pointer, start: int, stop: int, filler: Scalar, width: int) -> Scalar:
+    """A vector from `p[start]` on, with `filler` from `stop` on. Masks are slow, so a whole one has none."""
+    if stop - start >= width:
+        return load_lanes(p, start, width, width)
+    count = max(0, stop - start)
+    return select(first_lanes(count, width), load_lanes(p, start, count, width), spread(filler, width))
+
+
+@jitable
+def store_until(p: Pointer, start: int, stop: int, x: Scalar, width: int) -> None:
+    if stop - start >= width:
+        store_lanes(p, start, width, x)
+    else:
+        store_lanes(p, start, stop - start, x)
+
+
+@jitable
+def greatest_in(row: Pointer, length: int, width: int) -> Scalar:
+    """NaN wins."""
+    first = row[0]
+    best = spread(exact_key(first, 0), width)
+    for i in range(0, length, width):
+        best = max(best, exact_key(load_until(row, i, length, first, width), 0))
+    return from_key(first, fold_lanes(best, "max"), 0)

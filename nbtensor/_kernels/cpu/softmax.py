@@ -6,6 +6,7 @@ takes a maximum, a sum and an elementwise pass.
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -16,15 +17,16 @@ from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise, tuning
 from nbtensor._kernels.cpu.move import fetch, stream
 from nbtensor._kernels.cpu.reduce import reduce, slabs
-from nbtensor._kernels.cpu.rows import CHUNK, extreme_in, row_length
+from nbtensor._kernels.cpu.rows import CHUNK, greatest_in, load_until, row_length, store_until, width_of
 from nbtensor._kernels.scalar.arithmetic import chain_either
 from nbtensor._kernels.scalar.exponential import exp_nonpositive
 from nbtensor._kernels.scalar.fold import extreme_of, summing
 from nbtensor._kernels.scalar.program import Program, formula
-from nbtensor._runtime import buffer_pool
-from nbtensor._runtime.intrinsics import add_in_any_order, address_of, advance, fence, like
-from nbtensor._runtime.jit import Function, Pointer
-from nbtensor._runtime.kernel import Kernel, Scratch, kernel_family
+from nbtensor._runtime import buffer_pool, native
+from nbtensor._runtime.intrinsics import address_of, advance, fence, like
+from nbtensor._runtime.jit import Pointer
+from nbtensor._runtime.kernel import Kernel, Scratch
+from nbtensor._runtime.lanes import fold_lanes, spread
 from nbtensor._runtime.recorders import preparation
 
 
@@ -52,7 +54,7 @@ def softmax_gradient(grad: Array, out: Array, axes: Shape, in_place: bool) -> Ar
         _prepare_gradient(out.dtype)
         if (length := row_length(out, axes)) and grad.flags.c_contiguous:
             tasks = tuning.task_count(out.size, out.size // length)
-            _gradient_rows.run(tasks, grad, out, result, out.size // length, length, tasks)
+            _gradient_rows(out.dtype).run(tasks, grad, out, result, out.size // length, length, tasks)
         else:
             _gradient_in_passes(grad, out, axes, result)
     return result
@@ -73,7 +75,7 @@ def peak_and_log_sum(x: Array, axes: Shape) -> tuple[Array, Array]:
         return _peak_and_sum(x, axes, "log(x)", float64)
     peaks, logs = (buffer_pool.empty(shapes.collapsed(x.shape, axes), dtype) for dtype in (x.dtype, float64))
     tasks = tuning.task_count(x.size, peaks.size)
-    _log_sum_rows.run(tasks, x, peaks, logs, peaks.size, length, x.itemsize, tasks)
+    _log_sum_rows(x.dtype).run(tasks, x, peaks, logs, peaks.size, length, tasks)
     return peaks, logs
 
 
@@ -109,77 +111,83 @@ def _prepare(dtype: DType, logarithm: bool) -> None:
 def _prepare_gradient(dtype: DType) -> None:
     one = np.ones(1, dtype)
     _gradient_in_passes(one, one, (0,), one.copy())
-    _gradient_rows.run(0, one, one, one, 0, 0, 0)
+    _gradient_rows(dtype).run(0, one, one, one, 0, 0, 0)
 
 
 def _run_rows(x: Array, out: Array, length: int, logarithm: bool) -> None:
     rows, streamed = x.size // length, 2 * x.nbytes > tuning.cache_bytes()
     tasks = tuning.task_count(x.size, rows)
-    _softmax_rows(logarithm).run(tasks, x, out, Scratch(x.dtype, length), rows, length, tasks, streamed)
+    _softmax_rows(x.dtype, logarithm).run(tasks, x, out, Scratch(x.dtype, length), rows, length, tasks, streamed)
 
 
-@kernel_family
-def _softmax_rows(logarithm: bool) -> Function:
+@functools.cache
+def _softmax_rows(dtype: DType, logarithm: bool) -> Kernel:
     """While one row's exponentials are computed, the next row is fetched and the last one written."""
+    width, size = width_of(dtype), dtype.itemsize
 
     def run(
         task: int, x: Pointer, out: Pointer, spare: Pointer, rows: int, length: int, tasks: int, streamed: int
     ) -> None:
-        size = address_of(advance(x, 1)) - address_of(x)
         first, stop = rows * task // tasks, rows * (task + 1) // tasks
         for r in range(first, stop):
             row, target = advance(x, r * length), spare if streamed else advance(out, r * length)
-            peak, total = extreme_in(row, length, 0), 0.0
-            for chunk in range((length + CHUNK - 1) // CHUNK):
-                start, part = chunk * CHUNK, like(peak, 0)
-                count = min(CHUNK, length - start)
-                fetch(address_of(advance(row, length + start)), count * size)
+            peak, total = greatest_in(row, length, width), spread(0.0, width)
+            for start in range(0, length, CHUNK):
+                end, part = min(length, start + CHUNK), spread(like(peak, 0), width)
+                fetch(address_of(advance(row, length + start)), (end - start) * size)
                 if streamed and r > first:
                     earlier = advance(out, (r - 1) * length + start)
-                    stream(address_of(earlier), address_of(advance(spare, start)), count * size)
-                for i in range(start, start + count):
-                    power = exp_nonpositive(row[i] - peak)
-                    target[i] = row[i] - peak if logarithm else power
-                    part = add_in_any_order(part, power)
+                    stream(address_of(earlier), address_of(advance(spare, start)), (end - start) * size)
+                for i in range(start, end, width):
+                    lowered = load_until(row, i, end, like(peak, -math.inf), width) - peak
+                    power = exp_nonpositive(lowered)
+                    store_until(target, i, end, lowered if logarithm else power, width)
+                    part += power
                 total += part
-            adjustment = like(peak, math.log(total) if logarithm else 1 / total)
-            for i in range(length):
-                target[i] = target[i] - adjustment if logarithm else target[i] * adjustment
+            whole = fold_lanes(total, "add")
+            adjustment = like(peak, math.log(whole) if logarithm else 1 / whole)
+            for i in range(0, length, width):
+                y = load_until(target, i, length, adjustment, width)
+                store_until(target, i, length, y - adjustment if logarithm else y * adjustment, width)
         if streamed:
             stream(address_of(advance(out, (stop - 1) * length)), address_of(spare), length * size)
             fence()
 
-    return run
+    return Kernel(run, (dtype, logarithm), native.DIRECT)
 
 
-@Kernel
-def _gradient_rows(
-    task: int, grad: Pointer, out: Pointer, result: Pointer, rows: int, length: int, tasks: int
-) -> None:
-    for r in range(rows * task // tasks, rows * (task + 1) // tasks):
-        total = 0.0
-        for i in range(r * length, (r + 1) * length):
-            total = add_in_any_order(total, np.float64(chain_either(out[i], grad[i])))
-        mean = like(out[0], total)
-        if address_of(result) == address_of(grad):  # LLVM's vector loop steps aside if two pointers alias
-            for i in range(r * length, (r + 1) * length):
-                grad[i] = chain_either(out[i], grad[i] - mean)
-        else:
-            for i in range(r * length, (r + 1) * length):
-                result[i] = chain_either(out[i], grad[i] - mean)
+@functools.cache
+def _gradient_rows(dtype: DType) -> Kernel:
+    width, number = width_of(dtype), dtype.type
+
+    def run(task: int, grad: Pointer, out: Pointer, result: Pointer, rows: int, length: int, tasks: int) -> None:
+        zero = number(0)
+        for r in range(rows * task // tasks, rows * (task + 1) // tasks):
+            start, end, total = r * length, (r + 1) * length, spread(0.0, width)
+            for i in range(start, end, width):
+                total += chain_either(load_until(out, i, end, zero, width), load_until(grad, i, end, zero, width))
+            mean = number(fold_lanes(total, "add"))
+            for i in range(start, end, width):
+                y, g = load_until(out, i, end, zero, width), load_until(grad, i, end, zero, width)
+                store_until(result, i, end, chain_either(y, g - mean), width)
+
+    return Kernel(run, (dtype,), native.DIRECT)
 
 
-@Kernel
-def _log_sum_rows(
-    task: int, x: Pointer, peaks: Pointer, logs: Pointer, rows: int, length: int, size: int, tasks: int
-) -> None:
-    for r in range(rows * task // tasks, rows * (task + 1) // tasks):
-        row = advance(x, r * length)
-        peak, total = extreme_in(row, length, 0), 0.0
-        for chunk in range((length + CHUNK - 1) // CHUNK):
-            start, part = chunk * CHUNK, like(peak, 0)
-            fetch(address_of(advance(row, length + start)), min(CHUNK, length - start) * size)
-            for i in range(start, min(length, start + CHUNK)):
-                part = add_in_any_order(part, exp_nonpositive(row[i] - peak))
-            total += part
-        peaks[r], logs[r] = peak, math.log(total)
+@functools.cache
+def _log_sum_rows(dtype: DType) -> Kernel:
+    width, size = width_of(dtype), dtype.itemsize
+
+    def run(task: int, x: Pointer, peaks: Pointer, logs: Pointer, rows: int, length: int, tasks: int) -> None:
+        for r in range(rows * task // tasks, rows * (task + 1) // tasks):
+            row = advance(x, r * length)
+            peak, total = greatest_in(row, length, width), spread(0.0, width)
+            for start in range(0, length, CHUNK):
+                end, part = min(length, start + CHUNK), spread(like(peak, 0), width)
+                fetch(address_of(advance(row, length + start)), (end - start) * size)
+                for i in range(start, end, width):
+                    part += exp_nonpositive(load_until(row, i, end, like(peak, -math.inf), width) - peak)
+                total += part
+            peaks[r], logs[r] = peak, math.log(fold_lanes(total, "add"))
+
+    return Kernel(run, (dtype,), native.DIRECT)
