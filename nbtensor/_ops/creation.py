@@ -80,7 +80,9 @@ def _filled_like(
     a = (x := as_tensor(x, op))._array
     if dtype is None and _is_host(device or x._device) and _always_fits(value):
         return _new(cpu.elementwise.full_of(a.shape, value, a.dtype), requires_grad)
-    return _filled(a.shape, value, a.dtype if dtype is None else dtype, device or x._device, requires_grad, op)
+    return _filled(
+        a.shape, value, a.dtype if dtype is None else dtype, device or x._device, requires_grad, op
+    )
 
 
 def empty(

@@ -44,7 +44,9 @@ _MEAN = Reduction(
     lambda kernels, x, axes: kernels.statistics.mean(x, axes, dtypes.averaged(x.dtype)),
     lambda g, shapes, axes: apply(SPREAD, g / count(shapes[0], axes), shape=shapes[0], axes=axes),
     lowering=traced_mean,
-    small=lambda source, axes, keepdims: small_statistics.mean(source, axes, keepdims, dtypes.averaged(source)),
+    small=lambda source, axes, keepdims: small_statistics.mean(
+        source, axes, keepdims, dtypes.averaged(source)
+    ),
     dtype=dtypes.averaged,
 )
 
@@ -140,7 +142,8 @@ _STD = Reduction(
     "std",
     lambda kernels, x, axes, correction: kernels.statistics.variance(x, axes, correction, root=True),
     lambda g, x, out, axes, correction: chain(
-        aligned(chain_over(g, where(out == 0, math.inf, out)), x.shape, axes), _deviations(x, axes, correction)
+        aligned(chain_over(g, where(out == 0, math.inf, out)), x.shape, axes),
+        _deviations(x, axes, correction),
     ),
     lowering=functools.partial(_traced_variance, finish="math.sqrt(x / y)"),
     small=functools.partial(small_statistics.variance, root=True),

@@ -172,7 +172,7 @@ def _spread(_: Any, g: Array, *, shape: Shape, axes: Shape) -> Array:
     if type(g) is not np.ndarray or not g.flags.c_contiguous or g.dtype.kind == "V":  # so it has no buffer
         return np.broadcast_to(g, shape)
     view: Array = np.ndarray(shape, g.dtype, g, 0, [0 if k in axes else n for k, n in enumerate(g.strides)])
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 

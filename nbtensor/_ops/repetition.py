@@ -150,7 +150,9 @@ def pad(
 def _widths(given: Any, ndim: int) -> list[shapes.Shape]:
     if type(given) is int:
         return [shapes.as_shape((given, given), "pad")] * ndim
-    return [shapes.as_shape(pair, "pad") for pair in _pairs(as_tensor(given, "pad"), ndim, "pad_width").tolist()]
+    return [
+        shapes.as_shape(pair, "pad") for pair in _pairs(as_tensor(given, "pad"), ndim, "pad_width").tolist()
+    ]
 
 
 def _pairs(given: Tensor, ndim: int, what: str) -> Tensor:

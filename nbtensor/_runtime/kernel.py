@@ -37,14 +37,6 @@ class Scratch(NamedTuple):
     length: int
 
 
-class _Late(int):
-    pass
-
-
-LATE = _Late()
-"""An argument that points to the int64 values given at each launch."""
-
-
 class Kernel:
     """A function `(task, *arguments)` that runs once for each task, on any thread, in any order.
 
@@ -86,15 +78,13 @@ class Kernel:
         return self._by_kinds[kinds]
 
     def _entry(self, kinds: tuple[Any, ...]) -> Function:
-        """What the pool calls. The arguments are followed by `Launch.share` and what `Launch.run` adds."""
+        """What the pool calls. The arguments are followed by `Launch.share` and the address of the scratch."""
         unpacked, count = [], len(kinds)
         for slot, kind in enumerate(kinds):
             if type(kind) is tuple:
                 unpacked.append(f"pointer(scratch + words[{slot}], np.{kind[0].name})")
             elif isinstance(kind, np.dtype):
                 unpacked.append(f"pointer(words[{slot}], np.{kind.name})")
-            elif kind == "late":
-                unpacked.append(f"pointer(arguments + {8 * count + 16}, np.int64)")
             else:
                 unpacked.append(f"pointer(arguments, np.{kind}64)[{slot}]")
         source = (
@@ -123,10 +113,10 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]  # kept alive
     constants: set[int]  # the places of those that it only reads
 
-    def run(self, tasks: int, *late: int, threads: int | None = None) -> None:
+    def run(self, tasks: int, *, threads: int | None = None) -> None:
         if recorders and (recording := recorder()):
             return recording.launch(self, tasks, min(tasks, threads or tasks, get_num_threads()) or 1)
-        return launch(_builtins()[1], threads, self.function, tasks, self.share, self.words, *late)
+        return launch(_builtins()[1], threads, self.function, tasks, self.share, self.words)
 
 
 def _kind(argument: Any) -> Any:
@@ -134,7 +124,7 @@ def _kind(argument: Any) -> Any:
         return argument.dtype
     if type(argument) is Scratch:
         return (argument.dtype,)
-    return "late" if argument is LATE else "float" if type(argument) is float else "int"
+    return "float" if type(argument) is float else "int"
 
 
 @functools.cache
@@ -183,14 +173,14 @@ def _pack() -> Function:
 
 @native.direct
 def _launch() -> Function:
-    """The launcher of `(function, tasks, share, words, *late)`. The scratch's address follows the words."""
+    """The launcher of `(function, tasks, share, words)`. The scratch's address follows the words."""
 
     def launcher(bound: int, arguments: int, count: int) -> int:
         api, given = abi.tables_of(bound)[0], pointer(arguments, np.int64)
         context, threads = caller_of(api, given)
         function, tasks, share = [call(api[abi.INT_VALUE], given[k]) for k in range(2, 5)]
         length = call(api[abi.BYTES_SIZE], given[5]) >> 3
-        used = 8 * (length + count) + 63 & -64
+        used = 8 * length + 8 + 63 & -64
         if call(api[abi.FAILED]):
             return 0
         if used > context[CAPACITY]:
@@ -202,10 +192,6 @@ def _launch() -> Function:
         for k in range(length):
             own[k] = words[k]
         own[length] = context[SCRATCH] + used
-        for k in range(6, count):
-            own[length + k - 5] = call(api[abi.INT_VALUE], given[k])
-        if call(api[abi.FAILED]):
-            return 0
         return run_tasks(api, context, function, tasks, threads, used, share)
 
     return launcher

@@ -83,8 +83,6 @@ class HostRecorder(Recorder):
         words = struct.unpack(f"{len(launch.words) // 8}q", launch.words)
         pairs = [*map(self.pair, words), (Memory(threads * launch.share, CPU), 0)]
         for k, argument in enumerate(launch.arguments):
-            if argument is kernel.LATE:
-                self.refuse()
             if type(argument) is float:
                 pairs[k] = ZERO_SLOT, words[k]
             elif type(argument) is np.ndarray and argument.size:

@@ -59,7 +59,7 @@ def compute(
     if size < 0:  # so of any size
         result = np.asarray(buffer_pool.reclaiming(quiet().run, ufunc, *arrays))
     elif out is not None and type(ufunc) is np.ufunc and len(program.steps) == 1:  # so it has that dtype
-        return quiet().run(ufunc, *arrays, out)
+        return quiet().run(ufunc, *arrays, out=out)
     else:
         result = np.asarray(quiet().run(ufunc, *arrays))
     return result if out is None else assign(out, result)

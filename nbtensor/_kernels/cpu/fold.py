@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from nbtensor._base.dtypes import computed
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.move import LINE
 from nbtensor._kernels.cpu.tiles import AT, COLUMN_STEP, PITCH, SLOT
+from nbtensor._kernels.cpu.vector_loop import width_of
 from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.program import Program, define, in_memory, loaded, stored
 from nbtensor._runtime import lanes
@@ -24,7 +24,6 @@ from nbtensor._runtime.native import direct
 # ALONG folds each row into a total, and ACROSS each column. MERGE takes in another set of totals.
 START, ALONG, ACROSS, MERGE, FINISH = range(5)
 
-REGISTERS = 4  # of totals, so that each addition need not wait for the last
 # Rows that ACROSS takes between loading totals and storing them, if each is a stream from memory, and if
 # they are short.
 BANDS = (4, 16)
@@ -59,14 +58,15 @@ def _reader(program: Program) -> tuple[int, Function, Function, Function]:
     `row_of(frame, row)` points to a row of each input. `terms(pointers, column, count)` gives a vector of
     them, and `ahead(pointers, column, distance)` prefetches the first input so many bytes on.
     """
-    widest = max(computed(x).itemsize for x in (*program.inputs, *(step.dtype for step in program.steps)))
-    width = min(64, REGISTERS * tuning.register_bytes() // widest)
+    width = width_of(program)
     pointers = "".join(
         f"pointer(frame[{SLOT * k + AT}] + row * frame[{SLOT * k + PITCH}], np.{in_memory(dtype)}), "
         for k, dtype in enumerate(program.inputs)
     )
     loads = []
-    for k, dtype in enumerate(program.inputs):  # out of cache, AMD's masked loads are slow even with every lane
+    for k, dtype in enumerate(
+        program.inputs
+    ):  # out of cache, AMD's masked loads are slow even with every lane
         whole, part = (f"load_lanes(p[{k}], i, {count}, {width})" for count in (width, "count"))
         loads += [f"v{k} = {whole} if count == {width} else {part}", f"v{k} = {loaded(dtype, f'v{k}')}"]
     body = [*loads, *program.statements(), f"return spread({program.result}, {width})"]
@@ -74,7 +74,10 @@ def _reader(program: Program) -> tuple[int, Function, Function, Function]:
         f"prefetch(address_of(advance(p[0], i)) + distance + {offset})"
         for offset in range(0, width * program.inputs[0].itemsize, LINE)
     ]
-    row_of, ahead = define("row_of(frame, row)", [f"return ({pointers})"]), define("ahead(p, i, distance)", fetches)
+    row_of, ahead = (
+        define("row_of(frame, row)", [f"return ({pointers})"]),
+        define("ahead(p, i, distance)", fetches),
+    )
     return width, jitable(row_of), jitable(define("terms(p, i, count)", body, **vars(lanes))), jitable(ahead)
 
 
@@ -181,7 +184,9 @@ def _locating(fold: Fold) -> Function:
                     best, met = _greater(key, best), select(key > best, spread(np.int32(i), width), met)
                 if whole < columns:
                     ahead(p, whole, AHEAD)
-                    key = select(first_lanes(columns - whole, width), terms(p, whole, columns - whole), nothing)
+                    key = select(
+                        first_lanes(columns - whole, width), terms(p, whole, columns - whole), nothing
+                    )
                     best, met = _greater(key, best), select(key > best, spread(np.int32(whole), width), met)
                 peak, places = fold_lanes(best, "max"), np.int32(met + np.int32(lane_numbers(width)))
                 first = ~fold_lanes(select(best == peak, ~places, spread(np.int32(-(2**31)), width)), "max")

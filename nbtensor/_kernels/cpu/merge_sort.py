@@ -11,8 +11,7 @@ import functools
 import numpy as np
 
 from nbtensor._base.dtypes import SIGNED, Array, DType
-from nbtensor._kernels.cpu import tuning
-from nbtensor._kernels.cpu.rows import load_until, store_until
+from nbtensor._kernels.cpu.rows import load_until, store_until, width_of
 from nbtensor._kernels.scalar.keys import from_key, sort_key
 from nbtensor._runtime import buffer_pool, native
 from nbtensor._runtime.hints import unrolled_range
@@ -21,8 +20,6 @@ from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel
 from nbtensor._runtime.lanes import picked_lanes, spread
 from nbtensor._runtime.numpy_loops import sort_loop
-
-REGISTERS = 2  # in a vector, since each step of the network waits for the last
 
 
 def sort(x: Array, keys: Array, flip: int, pieces: int) -> None:
@@ -63,11 +60,19 @@ def _sorted(x: Scalar, width: int, steps: int) -> Scalar:
 
 @functools.cache
 def _kernel(dtype: DType) -> Kernel:
-    key_type, width = SIGNED[dtype.itemsize].type, REGISTERS * tuning.register_bytes() // dtype.itemsize
+    key_type, width = SIGNED[dtype.itemsize].type, width_of(dtype)
     steps, greatest = width.bit_length() - 1, np.iinfo(key_type).max
 
     def run(
-        task: int, x: Pointer, source: Pointer, target: Pointer, length: int, piece: int, run: int, flip: int, loop: int
+        task: int,
+        x: Pointer,
+        source: Pointer,
+        target: Pointer,
+        length: int,
+        piece: int,
+        run: int,
+        flip: int,
+        loop: int,
     ) -> None:
         """Sort a piece if `run` is 0. Else merge the sorted runs of that length in pairs."""
         start, stop, highest = task * piece, min(length, task * piece + piece), key_type(greatest)
@@ -89,10 +94,15 @@ def _kernel(dtype: DType) -> Kernel:
         for k in range(start, stop, width):
             is_less = source[min(i, length - 1)] <= source[min(j, length - 1)]
             from_left = (j >= j_stop) | ((i < i_stop) & is_less)
-            fresh = load_until(source, select(from_left, i, j), select(from_left, i_stop, j_stop), highest, width)
+            fresh = load_until(
+                source, select(from_left, i, j), select(from_left, i_stop, j_stop), highest, width
+            )
             i, j = i + select(from_left, width, 0), j + select(from_left, 0, width)
             fresh = picked_lanes((fresh,), [width - 1 - lane for lane in range(width)])
-            least, waiting = _sorted(min(waiting, fresh), width, steps), _sorted(max(waiting, fresh), width, steps)
+            least, waiting = (
+                _sorted(min(waiting, fresh), width, steps),
+                _sorted(max(waiting, fresh), width, steps),
+            )
             if 2 * run >= length:
                 least = to_bits(from_key(spread(x[0], width), least, like(highest, flip)))
             store_until(target, k, stop, least, width)

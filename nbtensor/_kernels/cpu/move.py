@@ -52,7 +52,9 @@ def streamer() -> Function:
 
 
 @jitable
-def _transpose(to: int, to_row: int, at: int, at_column: int, rows: int, columns: int, item: Any, side: int) -> None:
+def _transpose(
+    to: int, to_row: int, at: int, at_column: int, rows: int, columns: int, item: Any, side: int
+) -> None:
     """By squares in registers, which overlap at the edges. The target's rows are written in order."""
     size = bit_width(item(0)) // 8
     for top in range(0, rows, side):
@@ -75,11 +77,15 @@ def copy_run(to: int, at: int, count: int, item: Any, width: int, step: int) -> 
     """Adjacent elements, from adjacent ones or, if `step` is 0, from one."""
     target, source = pointer(to, item), pointer(at, item)
     if count < width:
-        store_lanes(target, 0, count, load_lanes(source, 0, count, width) if step else spread(source[0], width))
+        store_lanes(
+            target, 0, count, load_lanes(source, 0, count, width) if step else spread(source[0], width)
+        )
         return
     for start in range(0, count, width):
         i = min(start, count - width)
-        store_lanes(target, i, width, load_lanes(source, i, width, width) if step else spread(source[0], width))
+        store_lanes(
+            target, i, width, load_lanes(source, i, width, width) if step else spread(source[0], width)
+        )
 
 
 @jitable

@@ -24,7 +24,7 @@ def row_length(x: Array, axes: Shape) -> int:
 
 
 def width_of(dtype: DType) -> int:
-    """The lanes of two registers, which give the processor independent work and waste little at a row's end."""
+    """The lanes of two registers, which give the processor independent work and waste little of a row."""
     return 2 * tuning.register_bytes() // dtype.itemsize
 
 

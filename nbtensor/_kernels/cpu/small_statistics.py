@@ -57,7 +57,9 @@ def variance(source: DType, axes: Shape, keepdims: bool, correction: float, root
         count = x.size / (totals.size or 1)
         deviations -= totals / count
         deviations *= deviations
-        result = _sum(deviations, axes, None, None, keepdims) / (count - correction if count > correction else 0.0)
+        result = _sum(deviations, axes, None, None, keepdims) / (
+            count - correction if count > correction else 0.0
+        )
         return asarray(np.sqrt(result) if root else result, dtype)
 
     return reducer

@@ -117,7 +117,9 @@ def _prepare_gradient(dtype: DType) -> None:
 def _run_rows(x: Array, out: Array, length: int, logarithm: bool) -> None:
     rows, streamed = x.size // length, 2 * x.nbytes > tuning.cache_bytes()
     tasks = tuning.task_count(x.size, rows)
-    _softmax_rows(x.dtype, logarithm).run(tasks, x, out, Scratch(x.dtype, length), rows, length, tasks, streamed)
+    _softmax_rows(x.dtype, logarithm).run(
+        tasks, x, out, Scratch(x.dtype, length), rows, length, tasks, streamed
+    )
 
 
 @functools.cache
@@ -160,12 +162,16 @@ def _softmax_rows(dtype: DType, logarithm: bool) -> Kernel:
 def _gradient_rows(dtype: DType) -> Kernel:
     width, number = width_of(dtype), dtype.type
 
-    def run(task: int, grad: Pointer, out: Pointer, result: Pointer, rows: int, length: int, tasks: int) -> None:
+    def run(
+        task: int, grad: Pointer, out: Pointer, result: Pointer, rows: int, length: int, tasks: int
+    ) -> None:
         zero = number(0)
         for r in range(rows * task // tasks, rows * (task + 1) // tasks):
             start, end, total = r * length, (r + 1) * length, spread(0.0, width)
             for i in range(start, end, width):
-                total += chain_either(load_until(out, i, end, zero, width), load_until(grad, i, end, zero, width))
+                total += chain_either(
+                    load_until(out, i, end, zero, width), load_until(grad, i, end, zero, width)
+                )
             mean = number(fold_lanes(total, "add"))
             for i in range(start, end, width):
                 y, g = load_until(out, i, end, zero, width), load_until(grad, i, end, zero, width)

@@ -1,19 +1,17 @@
 """The compiled half of `elementwise`.
 
-One launcher lays out the tiles and one driver walks them, for all programs. Each adds only a flat loop.
+One launcher lays out the tiles and one driver walks them, for all programs. Each adds only a `vector_loop`.
 """
 
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable
 
 import numpy as np
 
-from nbtensor._base.dtypes import computed
 from nbtensor._base.shapes import Shape
-from nbtensor._kernels.cpu import tiles, tuning
+from nbtensor._kernels.cpu import tiles, tuning, vector_loop
 from nbtensor._kernels.cpu.move import streamer
 from nbtensor._kernels.cpu.tiles import (
     ACCESS,
@@ -38,8 +36,7 @@ from nbtensor._kernels.cpu.tiles import (
     quotient,
     record_of,
 )
-from nbtensor._kernels.scalar.program import Program, define, in_memory, loaded, stored
-from nbtensor._runtime import lanes
+from nbtensor._kernels.scalar.program import Program
 from nbtensor._runtime import python_abi as abi
 from nbtensor._runtime.intrinsics import address_of, advance, call, fence, on_stack, pointer, select
 from nbtensor._runtime.jit import Function, Pointer, jitable
@@ -49,7 +46,6 @@ from nbtensor._runtime.numpy_loops import ufunc_loop
 
 SHORT_ROW = 64  # rows shorter than this may be staged end to end, and looped over as one
 MASKED_ROW = 8  # but not from this length on, if part of a vector costs less than staging
-REGISTERS = 4  # that a vector fills, so that the processor has independent work
 SMALL_TILE = 256  # elements below which walking to a tile costs as much as its work
 TRANSPOSED_TILE = (128, 256)  # fits the second-level cache, and reads long runs in both directions
 TRANSPOSED_ROW = 8  # shorter rows gain nothing from that
@@ -69,8 +65,8 @@ def launcher(program: Program) -> Callable[..., int]:
     if len(steps) == 1 and steps[0].ufunc and steps[0].registers == tuple(range(len(program.inputs))):
         ufunc = ufunc_loop(getattr(np, steps[0].ufunc), *[program.dtype] * len(sizes))
     elif steps:
-        loop, width = _loop(program), _width(program)
-    is_light = _is_light(program)
+        loop, width = vector_loop.loop(program), vector_loop.width_of(program)
+    is_light = vector_loop.is_light(program)
     least_row = 0 if not steps else MASKED_ROW if is_light and tuning.masks_are_free() else SHORT_ROW
     task_size = tuning.task_size * 4 // min(4, max(sizes)) if is_light else max(1, tuning.task_size // 4)
     own = loop, *ufunc, streamer(), tuning.cache_bytes(), least_row
@@ -81,12 +77,6 @@ def launcher(program: Program) -> Callable[..., int]:
 def plain_shape() -> Callable[..., Shape | int]:
     """A function from arrays to their broadcast shape, or to 0 if that fails or one is not in row order."""
     return abi.builtin(_plain_shape())
-
-
-def _is_light(program: Program) -> bool:
-    """Whether it does so little that memory sets its speed."""
-    heavy = r"\b(?!select|like|abs|maximum|minimum|chain|u?int\d|float\d|bool)[a-z]\w*\(|//|%|\*\*"
-    return not any(step.ufunc or step.shortcut or re.search(heavy, step.expression) for step in program.steps)
 
 
 @direct
@@ -164,7 +154,10 @@ def _row_axis(table: Pointer) -> tuple[int, bool]:
             stride = abs(axis_of(table, position)[STRIDES + k])
             if (stride > 0) & (stride < least):
                 row_axis, least = position, stride
-        if least < abs(column[STRIDES + k]) and axis_of(table, row_axis)[SIZE] * column[SIZE] >= SMALL_TILE // 4:
+        if (
+            least < abs(column[STRIDES + k])
+            and axis_of(table, row_axis)[SIZE] * column[SIZE] >= SMALL_TILE // 4
+        ):
             return row_axis, True
         row_axis = last - 1
     if axis_of(table, row_axis)[SIZE] * column[SIZE] < SMALL_TILE:
@@ -262,57 +255,3 @@ def _call_ufunc(table: Pointer, frame: Pointer, size: int, rows: int, columns: i
         for k in range(table[OPERANDS]):
             pointers[k], strides[k] = frame[SLOT * k + AT] + row * frame[SLOT * k + PITCH], size
         call(table[UFUNC], address_of(pointers), address_of(length), address_of(strides), table[UFUNC_DATA])
-
-
-def _width(program: Program) -> int:
-    kinds = (*program.inputs, *(step.dtype for step in program.steps))
-    return min(SHORT_ROW, REGISTERS * tuning.register_bytes() // max(computed(x).itemsize for x in kinds))
-
-
-@direct
-def _loop(program: Program) -> Function:
-    """The loop over one tile. The last vector of a row steps back so as to be whole, unless it is in place.
-
-    It tries any shortcuts first, and does a vector again where one did not hold. An input's COLUMN_STEP
-    masks the column, so one that is SPREAD stays at its only vector.
-    """
-    kinds, names = (*program.inputs, program.dtype), [f"v{k}" for k in range(len(program.inputs))]
-    width = _width(program)
-    exact = define(f"exact({', '.join(names)})", [*program.statements(), f"return {program.result}"])
-
-    def either(access: str, is_whole: bool) -> str:
-        """Out of cache, AMD's masked loads and stores are several times as slow, even with every lane."""
-        full, part = access.format(count=width), access.format(count="count")
-        return full if is_whole else f"({full}) if count == {width} else ({part})"
-
-    def vector(is_whole: bool) -> list[str]:
-        loads = "".join(f"load_lanes(p{k}, i & step{k}, {{count}}, {width}), " for k in range(len(names)))
-        lines = [f"{', '.join(names)}, = {either(loads, is_whole)}"]
-        lines += [f"{name} = {loaded(dtype, name)}" for name, dtype in zip(names, program.inputs, strict=True)]
-        if any(step.shortcut for step in program.steps):
-            lines += ["valid = True", *program.statements(shortcuts=True), "if any_lane(not valid):"]
-            lines.append(f"    {program.result} = exact({', '.join(names)})")
-        else:
-            lines += program.statements()
-        lines.append(f"result = spread({stored(program.dtype, program.result)}, {width})")
-        lines.append(either(f"store_lanes(p{len(names)}, i, {{count}}, result)", is_whole))
-        return [f"        {line}" for line in lines]
-
-    is_split = _is_light(program)  # then tests would be much of the work, and a second loop compiles quickly
-    body = [
-        "frame = pointer(at, np.int64)",
-        *(
-            f"at{k}, pitch{k}, step{k} = {', '.join(f'frame[{SLOT * k + x}]' for x in (AT, PITCH, COLUMN_STEP))}"
-            for k in range(len(kinds))
-        ),
-        f"last = select(step{len(names)} != 0, columns, max(0, columns - {width}))",
-        f"whole = columns & -{width}" if is_split else "whole = 0",
-        "for row in range(rows):",
-        *(f"    p{k} = pointer(at{k} + row * pitch{k}, np.{in_memory(x)})" for k, x in enumerate(kinds)),
-        *([f"    for i in range(0, whole, {width}):", *vector(True)] if is_split else []),
-        f"    for start in range(whole, columns, {width}):",
-        "        i = min(start, last)",
-        f"        count = min(columns - i, {width})",
-        *vector(False),
-    ]
-    return define("loop(at, rows, columns)", body, exact=jitable(exact), **vars(lanes))

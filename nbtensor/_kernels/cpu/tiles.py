@@ -31,7 +31,7 @@ HEADER = OWN + 11
 # An operand's record.
 ITEMSIZE, MOVER, DATA, ROW_STRIDE, COLUMN_STRIDE, ACCESS, BUFFER, RECORD = range(8)
 
-# An axis's record. Each operand has a stride, in bytes: to the next element, and after `cut` to the next tile.
+# An axis's record. Each operand has a stride in bytes: to the next element, and after `cut` the next tile.
 SIZE, REDUCED, EXTENT, STRIDES = range(4)
 
 # How the inner loop reaches an operand: where it lies, as a staged tile, as one staged row, or as one staged

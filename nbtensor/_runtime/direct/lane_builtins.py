@@ -76,7 +76,9 @@ def picked_lanes(e: Emitter, vectors: tuple[Register, ...], numbers: tuple[int, 
     width = vectors[0].lanes
     found = e.picked(vectors[0], [n % width for n in numbers])
     for k, x in enumerate(vectors[1:], 1):
-        found = e.picked(found, [width + n % width if n // width == k else i for i, n in enumerate(numbers)], x)
+        found = e.picked(
+            found, [width + n % width if n // width == k else i for i, n in enumerate(numbers)], x
+        )
     return found
 
 

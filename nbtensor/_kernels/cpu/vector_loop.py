@@ -1,0 +1,79 @@
+"""The loop of a scalar program over the rows of one tile, in explicit vectors."""
+
+from __future__ import annotations
+
+import re
+
+from nbtensor._base.dtypes import computed
+from nbtensor._kernels.cpu import tuning
+from nbtensor._kernels.cpu.tiles import AT, COLUMN_STEP, PITCH, SLOT
+from nbtensor._kernels.scalar.program import Program, define, in_memory, loaded, stored
+from nbtensor._runtime import lanes
+from nbtensor._runtime.jit import Function, jitable
+from nbtensor._runtime.native import direct
+
+REGISTERS = 4  # that a vector fills, so that the processor has independent work
+MOST_LANES = 64  # more would be wasted on short rows
+
+
+def is_light(program: Program) -> bool:
+    """Whether it does so little that memory sets its speed."""
+    heavy = r"\b(?!select|like|abs|maximum|minimum|chain|u?int\d|float\d|bool)[a-z]\w*\(|//|%|\*\*"
+    return not any(step.ufunc or step.shortcut or re.search(heavy, step.expression) for step in program.steps)
+
+
+def width_of(program: Program) -> int:
+    kinds = (*program.inputs, *(step.dtype for step in program.steps))
+    return min(MOST_LANES, REGISTERS * tuning.register_bytes() // max(computed(x).itemsize for x in kinds))
+
+
+@direct
+def loop(program: Program) -> Function:
+    """The loop over one tile. The last vector of a row steps back so as to be whole, unless it is in place.
+
+    It tries any shortcuts first, and does a vector again where one did not hold. An input's COLUMN_STEP
+    masks the column, so one that is SPREAD stays at its only vector. The result's says if it is in place.
+    """
+    kinds, names = (*program.inputs, program.dtype), [f"v{k}" for k in range(len(program.inputs))]
+    width = width_of(program)
+    exact = define(f"exact({', '.join(names)})", [*program.statements(), f"return {program.result}"])
+
+    def either(access: str, is_whole: bool) -> str:
+        """Out of cache, AMD's masked loads and stores are several times as slow, even with every lane."""
+        full, part = access.format(count=width), access.format(count="count")
+        return full if is_whole else f"({full}) if count == {width} else ({part})"
+
+    def vector(is_whole: bool) -> list[str]:
+        loads = "".join(f"load_lanes(p{k}, i & step{k}, {{count}}, {width}), " for k in range(len(names)))
+        lines = [f"{', '.join(names)}, = {either(loads, is_whole)}"]
+        lines += [
+            f"{name} = {loaded(dtype, name)}" for name, dtype in zip(names, program.inputs, strict=True)
+        ]
+        if any(step.shortcut for step in program.steps):
+            lines += ["valid = True", *program.statements(shortcuts=True), "if any_lane(not valid):"]
+            lines.append(f"    {program.result} = exact({', '.join(names)})")
+        else:
+            lines += program.statements()
+        lines.append(f"result = spread({stored(program.dtype, program.result)}, {width})")
+        lines.append(either(f"store_lanes(p{len(names)}, i, {{count}}, result)", is_whole))
+        return [f"        {line}" for line in lines]
+
+    is_split = is_light(program)  # then tests would be much of the work, and a second loop compiles quickly
+    body = [
+        "frame = pointer(at, np.int64)",
+        *(
+            f"{name}{k} = frame[{SLOT * k + field}]"
+            for k in range(len(kinds))
+            for name, field in (("at", AT), ("pitch", PITCH), ("step", COLUMN_STEP))
+        ),
+        f"last = select(step{len(names)} != 0, columns, max(0, columns - {width}))",
+        f"whole = columns & -{width}" if is_split else "whole = 0",
+        "for row in range(rows):",
+        *(f"    p{k} = pointer(at{k} + row * pitch{k}, np.{in_memory(x)})" for k, x in enumerate(kinds)),
+        *([f"    for i in range(0, whole, {width}):", *vector(True)] if is_split else []),
+        f"    for start in range(whole, columns, {width}):",
+        "        i = min(start, last)",
+        f"        count = min(columns - i, {width})",
+        *vector(False),
+    ]
+    return define("loop(at, rows, columns)", body, exact=jitable(exact), **vars(lanes))
