@@ -131,7 +131,7 @@ def _in_any_order(instruction: str, e: Emitter, x: Any, y: Any) -> Any:
 BUILTINS[intrinsics.add_in_any_order] = functools.partial(_in_any_order, "fadd reassoc")
 BUILTINS[intrinsics.multiply_in_any_order] = functools.partial(_in_any_order, "fmul reassoc")
 
-FOR_SCALARS = {
+FOR_SCALARS: dict[Any, Callable[..., Any]] = {
     intrinsics.polynomial: _shallow_polynomial,  # where one result often leads to the next
     intrinsics.add_in_any_order: functools.partial(_in_any_order, "fadd reassoc nsz"),
 }
