@@ -142,7 +142,7 @@ def pow(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor
     Tensor([ 8, 27])
     """
     base = x if isinstance(x, TensorState) or type(x) in dtypes.WEAK else as_tensor(x, "pow")
-    if isinstance(base, TensorState) and base._array.dtype.kind in "fVc":
+    if isinstance(base, TensorState) and base.dtype.kind in "fVc":
         is_common = out is None and type(y) in (int, float) and y in _POWERS
         return _POWERS[y](base) if is_common else POW.binary(x, y, out)
     (base, exponent), loop = POW.bind((base, y))

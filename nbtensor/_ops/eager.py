@@ -115,6 +115,8 @@ def in_place(op: Elementwise, general: Callable[..., Tensor]) -> Callable[[Tenso
 
     def run(x: Tensor, y: Any) -> Tensor:
         trace, watching, recording = ambient()
+        if trace or watching:
+            return general(x, y, out=x)
         a: Any = x._array
         if isinstance(y, TensorState):
             other: Any = y
@@ -123,9 +125,7 @@ def in_place(op: Elementwise, general: Callable[..., Tensor]) -> Callable[[Tenso
             other, loop = x, loops.get((a.dtype, NUMBERS.get(type(y))))
         storage = x._storage or storage_of(x)
         if (
-            trace
-            or watching
-            or not (loop and loop.is_closed and x._device is CPU is other._device)
+            not (loop and loop.is_closed and x._device is CPU is other._device)
             or storage.saved  # which may be told of a write only once that has been checked
             or (recording and (x._node is not None or (x._base is not None and x._base._node is not None)))
             or (recording and (other._node is not None or (other._base is not None and other._base._node)))

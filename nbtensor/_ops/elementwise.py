@@ -15,7 +15,7 @@ from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive, Rule
 from nbtensor._core.state import TensorState, as_target, as_tensor, device_of, wrap
 from nbtensor._core.targets import kernels_of, placed
-from nbtensor._core.tracing import tracing_with
+from nbtensor._core.tracing import tracing, tracing_with
 from nbtensor._kernels.scalar.program import OPERAND_NAMES, Program, Shortcut, Step
 from nbtensor._ops import eager
 from nbtensor._ops.loop import Loop
@@ -62,6 +62,8 @@ class Elementwise:
 
     def __call__(self, *values: Any, out: Tensor | None = None) -> Tensor:
         """For any operands, in any mode. `unary` and `binary` give the same, and are quicker on the CPU."""
+        if (trace := tracing()) is not None and (found := trace.elementwise(self, values, out)) is not None:
+            return found
         if out is not None:
             return as_target(out, self.name)._compute(self, values)
         operands, loop = self.bind(values)

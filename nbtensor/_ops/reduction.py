@@ -84,7 +84,10 @@ class Reduction:
     ) -> Tensor:
         tensor: Any = x if isinstance(x, TensorState) else as_tensor(x, self.name)
         given = axis if axis is None or type(axis) is int else shapes.as_ints(axis, "axis", self.name)
-        a, (trace, watching, recording) = tensor._array, ambient()
+        trace, watching, recording = ambient()
+        if trace and (found := trace.reduced(self, tensor, given, keepdims, options)) is not None:
+            return delivered(found, out, self.name)
+        a = tensor._array
         key = a.dtype, a.ndim, given, not keepdims, *options.values()
         axes, settled, reducer = self._plans.get(key) or self._plan(key, options)
         if trace or watching or out is not None or tensor._device is not CPU or not a.size:

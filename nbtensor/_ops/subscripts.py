@@ -54,6 +54,8 @@ def getitem(x: Tensor, key: Any, /) -> Tensor:
                 return view
         except FAULTS:
             pass
+    elif trace and (found := trace.getitem(x, key)) is not None:
+        return found
     return index.getitem(x, key)
 
 
@@ -122,6 +124,8 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
         except FAULTS:
             pass
         storage.version -= 1
+    elif trace and trace.setitem(x, key, value):
+        return
     write.setitem(x, key, value)
 
 
