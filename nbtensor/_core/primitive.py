@@ -77,8 +77,12 @@ class Primitive:
     Forward mode needs no `tangent`, but may be quicker with one. It takes a dict of tangents by position, and
     a function that gives what the rules name, or "zero" in the type of the result. For several results it
     gives a list.
+
+    `on_arrays(g, positions, **named)` may be set to the rules in terms of NumPy's arrays, for a small op on
+    the CPU whose gradient is not recorded. It gets the options and what was saved, and gives a list or None.
     """
 
+    on_arrays: Callable[..., Sequence[Any] | None] | None = None
     custom: tuple[Any, ...] = ()  # the user's own functions that its rules call, and values that those get
 
     def __init__(

@@ -1,0 +1,189 @@
+"""The cotangents that a reverse walk has added up so far."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbtensor._base.devices import CPU, is_cuda
+from nbtensor._core.apply import apply
+from nbtensor._core.grad_mode import is_recording
+from nbtensor._core.node import Node
+from nbtensor._core.primitive import Part, Share
+from nbtensor._core.state import is_tracked, untraced, wrap
+from nbtensor._core.targets import kernels_for, placed
+from nbtensor._core.tracing import tracing
+from nbtensor._kernels import cpu
+from nbtensor._kernels.cpu import tuning
+from nbtensor._ops.arithmetic import ADD
+from nbtensor._ops.conversion import convert
+from nbtensor._ops.creation import zeros
+from nbtensor._ops.fused_rules import rules_on_arrays
+from nbtensor._ops.write import scatter
+
+if TYPE_CHECKING:
+    from nbtensor._tensor import Tensor
+
+
+class Totals(dict[Node, "Tensor"]):
+    """The gradients so far. Those that nothing else refers to are owned, and are added to in place."""
+
+    def __init__(self, seeds: dict[Node, Tensor]) -> None:
+        super().__init__(seeds)
+        self.owned: set[Node] = set()
+        self.arrays: dict[Node, Any] = {}  # more terms of small totals, as NumPy's arrays or scalars
+        self.fresh: set[Node] = set()  # like `owned`, for those
+
+    def whole(self, node: Node) -> Tensor:
+        """The total of `node`, with the terms that were arrays."""
+        if node in self.arrays:
+            self.add(node, untraced(np.asarray(self.arrays.pop(node))), node in self.fresh)
+        return self[node]
+
+    def replace(self, node: Node, total: Tensor) -> None:
+        self[node] = total
+        self.owned.discard(node)
+
+    def own(self, node: Node, dense: bool = False) -> Tensor:
+        """The total of `node`, in memory that may be written. With `dense`, in C order."""
+        if node not in self:
+            self[node] = _zeros_for(node)
+        elif node not in self.owned or (dense and not self[node]._array.flags.c_contiguous):
+            self[node] = self[node].copy()
+        self.owned.add(node)
+        return self[node]
+
+    def add(self, node: Node, part: Tensor, owned: bool) -> None:
+        total = self.get(node)
+        if total is None:
+            self[node] = part
+        elif (
+            part._array.size >= tuning.small_size and node in self.owned and part._node is total._node is None
+        ):
+            total += part
+            return
+        else:
+            self[node], owned = ADD.binary(total, part), True
+        if owned:
+            self.owned.add(node)
+
+    def add_share(self, node: Node, share: Share) -> None:
+        """The total of an op with several results is a list."""
+        values, position, count = share
+        total: Any = self.setdefault(node, [None] * count)  # type: ignore[arg-type]
+        total[position] = values[...] if total[position] is None else total[position] + values
+
+    def add_part(self, node: Node, part: Part) -> None:
+        values, steps, axis, indices = part
+        values = values.real if values._array.dtype.kind == "c" != node.dtype.kind else values
+        is_first, region = node not in self, self.own(node, dense=True)
+        small = values.size < tuning.small_size and not is_cuda(node.device) and tracing() is None
+        if small and not (indices or is_tracked(region) or is_tracked(values)):
+            array = region._array
+            for primitive, options in steps:
+                array = primitive.forward(kernels_for(node.device), array, **options)
+            array += values._array
+            return
+        for primitive, options in steps:
+            region = apply(primitive, region, **options)
+        if not indices and is_first and tracing() is not None:
+            region[...] = values
+        elif not indices:
+            region += values
+        else:
+            recorded = is_recording() and (is_tracked(values) or is_tracked(region))
+            scatter(region, axis, indices, values, recorded, add=True)
+
+    def passed_on_arrays(
+        self, node: Any, positions: tuple[int, ...], cache: dict[Any, Any], skip_zeros: bool
+    ) -> bool:
+        """Add what the total of a small op gives to those of its parents, or else do nothing.
+
+        Tensors would take most of the time. This needs an elementwise op, a view, or rules `on_arrays`.
+        """
+        arrays, parents = self.arrays, node.parents
+        if node not in self:
+            g = arrays[node]
+        elif node.device is not CPU or node.primitive.results or self[node]._array.size >= tuning.small_size:
+            return False
+        else:
+            g = self[node]._array[()] + arrays[node] if node in arrays else self[node]._array[()]
+        if loop := node.options.get("loop"):
+            if not (rules := loop.fused.get(positions) or rules_on_arrays(node, positions)):
+                return False
+            for position, part in rules(g, node.saved, cache):
+                if (parent := parents[position]).shape == node.shape:
+                    arrays[parent] = arrays[parent] + part if parent in arrays else part
+                else:
+                    self._add_array(parent, part)
+        elif skip_zeros or not (
+            self._added_through(node, g)
+            if node.primitive.one_to_one
+            else self._ruled(node, positions, g, cache)
+        ):
+            return False
+        self.pop(node, None)
+        arrays.pop(node, None)
+        return True
+
+    def _add_array(self, node: Node, part: Any) -> None:
+        if part.shape == node.shape and part.dtype is node.dtype:
+            self.arrays[node] = self.arrays[node] + part if node in self.arrays else part
+        else:
+            self.add(node, unbroadcast(untraced(np.asarray(part)), node), False)
+
+    def _added_through(self, view: Any, g: Any) -> bool:
+        """The rule of a view that shows each element once is to add through the same view."""
+        arrays, (node,) = self.arrays, view.parents
+        if not node.shape or math.prod(node.shape) >= tuning.small_size or node.dtype is not view.dtype:
+            return False
+        if node not in self.fresh or not arrays[node].flags.c_contiguous:
+            self.fresh.add(node)
+            arrays[node] = arrays[node].copy() if node in arrays else np.zeros(node.shape, node.dtype)
+        region = view.primitive.forward(cpu, arrays[node], **view.options)
+        if view.shape:
+            region += g
+        else:
+            region[()] += g
+        return True
+
+    def _ruled(self, node: Any, positions: tuple[int, ...], g: Any, cache: dict[Any, Any]) -> bool:
+        if not node.primitive.on_arrays:
+            return False
+        for position in positions:
+            if math.prod(node.parents[position].shape) >= tuning.small_size:
+                return False
+        named = dict(node.options)
+        for name, saved in node.saved.items():
+            named[name] = saved.load(cache)
+        if (parts := node.primitive.on_arrays(np.asarray(g), positions, **named)) is None:
+            return False
+        for position, part in zip(positions, parts, strict=True):
+            self._add_array(node.parents[position], part)
+        return True
+
+
+def _zeros_for(node: Node) -> Tensor:
+    if tracing() is not None:
+        return zeros(node.shape, node.dtype, device=node.device)
+    zero = placed(np.zeros((), node.dtype), node.device)
+    return wrap(kernels_for(node.device).elementwise.full(node.shape, zero), node.device)
+
+
+def unbroadcast(part: Tensor, node: Node) -> Tensor:
+    """A rule's result with the shape, dtype and device of its tensor: broadcasting is undone here."""
+    if part._array.dtype is node.dtype and part._array.shape == node.shape and part._device is node.device:
+        return part
+    if part._array.dtype.kind == "c" != node.dtype.kind:
+        part = part.real
+    if part._array.shape != node.shape:
+        extra = part.ndim - len(node.shape)
+        spread = [k for k, size in enumerate(node.shape, extra) if size == 1]
+        part = part.sum((*range(extra), *spread), keepdims=not extra)
+        if part.shape != node.shape:
+            part = part.reshape(node.shape)
+    if part._array.dtype != node.dtype or part._device is not node.device:
+        part = convert(part, node.dtype, node.device, None, False, "backward")
+    return part
