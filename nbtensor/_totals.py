@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nbtensor._base.devices import CPU, is_cuda
+from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import apply
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.node import Node
@@ -129,10 +131,11 @@ class Totals(dict[Node, "Tensor"]):
         return True
 
     def _add_array(self, node: Node, part: Any) -> None:
-        if part.shape == node.shape and part.dtype is node.dtype:
-            self.arrays[node] = self.arrays[node] + part if node in self.arrays else part
-        else:
-            self.add(node, unbroadcast(untraced(np.asarray(part)), node), False)
+        if part.dtype is not node.dtype or (part.shape != node.shape and part.dtype.char not in "dD"):
+            part = unbroadcast(untraced(np.asarray(part)), node)._array[()]
+        elif part.shape != node.shape:  # NumPy's sum is as accurate as ours in double precision alone
+            part = np.add.reduce(part, _spread_axes(part.ndim, node.shape)).reshape(node.shape)
+        self.arrays[node] = self.arrays[node] + part if node in self.arrays else part
 
     def _added_through(self, view: Any, g: Any) -> bool:
         """The rule of a view that shows each element once is to add through the same view."""
@@ -172,6 +175,13 @@ def _zeros_for(node: Node) -> Tensor:
     return wrap(kernels_for(node.device).elementwise.full(node.shape, zero), node.device)
 
 
+@functools.lru_cache(maxsize=1024)
+def _spread_axes(ndim: int, shape: Shape) -> Shape:
+    """Those along which `shape` may have been broadcast to `ndim` axes."""
+    extra = ndim - len(shape)
+    return (*range(extra), *[k for k, size in enumerate(shape, extra) if size == 1])
+
+
 def unbroadcast(part: Tensor, node: Node) -> Tensor:
     """A rule's result with the shape, dtype and device of its tensor: broadcasting is undone here."""
     if part._array.dtype is node.dtype and part._array.shape == node.shape and part._device is node.device:
@@ -179,9 +189,7 @@ def unbroadcast(part: Tensor, node: Node) -> Tensor:
     if part._array.dtype.kind == "c" != node.dtype.kind:
         part = part.real
     if part._array.shape != node.shape:
-        extra = part.ndim - len(node.shape)
-        spread = [k for k, size in enumerate(node.shape, extra) if size == 1]
-        part = part.sum((*range(extra), *spread), keepdims=not extra)
+        part = part.sum(_spread_axes(part.ndim, node.shape), keepdims=part.ndim == len(node.shape))
         if part.shape != node.shape:
             part = part.reshape(node.shape)
     if part._array.dtype != node.dtype or part._device is not node.device:

@@ -103,9 +103,12 @@ def transpose(x: TensorLike, /, axes: Sequence[int] | None = None) -> Tensor:
     (4, 3, 2)
     """
     x = as_tensor(x, "transpose")
-    return (
-        apply(_PERMUTE, x, axes=tuple(range(x._array.ndim)[::-1])) if axes is None else permute_dims(x, axes)
-    )
+    return apply(_PERMUTE, x, axes=_reversed(x._array.ndim)) if axes is None else permute_dims(x, axes)
+
+
+@functools.cache
+def _reversed(ndim: int) -> Shape:
+    return tuple(range(ndim)[::-1])
 
 
 def matrix_transpose(x: TensorLike, /) -> Tensor:
