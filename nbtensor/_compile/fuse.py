@@ -37,7 +37,7 @@ MOST_TRACES = 32  # of one function; the one that has gone unused for longest is
 MOST_MISSES = 8  # in a row, for Python values that keep changing, before tracing is taken to be in vain
 MOST_CHANGES = 3  # traces in a row may change what they read, as a first call that makes its state does
 PLAIN_CALLS = 5000  # after which a function that could not replay is given another try
-MOST_SYMBOLS = 500_000  # in one trace, which then takes tens of seconds and most of a GB to compile
+MOST_SYMBOLS = 500_000  # in one trace, whose first call then takes about 20 seconds and 1 GB
 STRICT_FACTOR = 10  # of that for a strict function, whose user would rather wait than run it plainly
 
 report: ContextVar[list[Any] | None] = ContextVar("nbtensor_report", default=None)  # for `explain`
