@@ -78,7 +78,7 @@ class Kernel:
         return self._by_kinds[kinds]
 
     def _entry(self, kinds: tuple[Any, ...]) -> Function:
-        """What the pool calls. The arguments are followed by `Launch.share` and the address of the scratch."""
+        """What the pool calls. After the arguments come `Launch.share` and the address of the scratch."""
         unpacked, count = [], len(kinds)
         for slot, kind in enumerate(kinds):
             if type(kind) is tuple:

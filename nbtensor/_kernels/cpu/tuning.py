@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from nbtensor._base.disturbances import undisturbed
 from nbtensor._base.dtypes import DType
 from nbtensor._runtime.recorders import recorder, recorders
 from nbtensor._runtime.thread_count import get_num_threads
@@ -118,19 +119,22 @@ def task_count(elements: int, limit: int) -> int:
 
 
 @functools.cache
+def _name_and_features() -> tuple[str, str]:
+    with undisturbed():
+        from nbtensor._runtime import disk_cache  # which loads LLVM
+
+        return disk_cache.processor()
+
+
 def processor() -> str:
     """LLVM's name for the one that kernels are compiled for."""
-    from nbtensor._runtime import disk_cache  # which loads LLVM
-
-    return disk_cache.processor()[0]
+    return _name_and_features()[0]
 
 
 @functools.cache
 def register_bytes() -> int:
     """Of one vector register of that processor."""
-    from nbtensor._runtime import disk_cache
-
-    features = disk_cache.processor()[1].split(",")
+    features = _name_and_features()[1].split(",")
     return 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
 
 
