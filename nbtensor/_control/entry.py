@@ -21,6 +21,8 @@ NUMBERS = (bool, int, float, complex)
 
 def traced(op: str, function: Callable[..., Any], user: Any, *arguments: Any) -> Any:
     """`function(user, *arguments)`, in the trace that is active, or else as a fused function of its own."""
+    if (trace := tracing()) is not None:
+        trace.pick_selections()
     if tracing_with(*[x for x in leaves_of(arguments) if isinstance(x, Tensor)]) is not None:
         return function(user, *arguments)
     code: Any = user.__code__ if hasattr(user, "__code__") else type(user)
@@ -58,6 +60,22 @@ def _within_trace(function: Callable[..., Any], *arguments: Any) -> Any:
     if tracing_with(*[x for x in leaves_of(arguments[1:]) if isinstance(x, Tensor)]) is None:
         raise RuntimeError("a tensor whose strides are not whole elements cannot be traced; copy it")
     return function(*arguments)
+
+
+def traced_once(function: Callable[[], Any]) -> Any:
+    """`function()`, in the trace that is active, or else in one that is not kept."""
+    return function() if tracing() is not None else Traced(_called)(_Opaque(function))
+
+
+class _Opaque:
+    """A function that guards do not look into, for a trace that is used once."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.function = function
+
+
+def _called(opaque: _Opaque) -> Any:
+    return opaque.function()
 
 
 def require_function(function: Any, op: str, name: str) -> None:
