@@ -197,11 +197,12 @@ def cross(x: TensorLike, y: TensorLike, /, *, axis: int = -1) -> Tensor:
 
 def _vectors(x: TensorLike, y: TensorLike, axis: int, op: str) -> list[Tensor]:
     """Both with `axis` last."""
-    pair = [
-        t if shapes.as_axis(axis, t.ndim, op) == t.ndim - 1 else moveaxis(t, axis, -1)
-        for t in as_tensors((x, y), op)
-    ]
+    pair = []
+    for t in _pair(x, y, op):
+        later = t.ndim - 1 - shapes.as_axis(axis, t.ndim, op)
+        pair.append(t if not later else t.mT if later == 1 else moveaxis(t, axis, -1))
     if pair[0].shape[-1] != pair[1].shape[-1]:
         raise ValueError(f"{op}: the vectors have {pair[0].shape[-1]} and {pair[1].shape[-1]} elements")
-    shapes.broadcast(op, pair[0].shape, pair[1].shape)
+    if pair[0].shape != pair[1].shape:
+        shapes.broadcast(op, pair[0].shape, pair[1].shape)
     return pair

@@ -15,6 +15,7 @@ import numpy as np
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import panels, tuning
+from nbtensor._kernels.cpu.move import LINE
 from nbtensor._kernels.layout import Axis, Layouts, axes_of, coalesce
 from nbtensor._runtime import buffer_pool, native
 from nbtensor._runtime.hints import unrolled_range
@@ -27,9 +28,10 @@ TOGETHER = 4  # registers of sums, so that none waits for its last result
 PIECES = 32  # sums are cut into segments until there are so many pieces to share among threads
 SEGMENT = 8  # times `tuning.task_size` is the least work that is worth a segment, and the merge that follows
 LONGEST = 1 << 13  # additions in a row to one total, which keeps rounding errors small
-BAND = 1 << 14  # bytes of the lines that are added in registers, and the most of one line that a piece has
+WIDEST = 1 << 17  # bytes of neighbouring sums in a piece, which should stay in the second-level cache
+BAND = 1 << 14  # bytes of the lines that are added in registers before they join those sums
 FEWEST_LINES, MOST_LINES = 8, 256  # in such a band
-LEAD = 1024  # bytes between asking memory for a line and reading it
+LEAD = 1024  # bytes between asking memory for data and reading it, or half that in each of a band's lines
 
 
 def planned(
@@ -65,7 +67,7 @@ def planned(
         segments = min(PIECES // outer.size, affordable // 4, depth // (16 * FEWEST_LINES))
         segments = max(segments, -(-depth // (LONGEST * FEWEST_LINES)))
         span = _rounded_up(-(-depth // segments), FEWEST_LINES)
-        cuts = max(-(-threads // (outer.size * segments)), -(-inner.size * size // BAND))
+        cuts = max(-(-threads // (outer.size * segments)), -(-inner.size * size // WIDEST))
         breadth = _rounded_up(-(-inner.size // cuts), width)
     else:
         return None
@@ -182,6 +184,8 @@ def _across(dtype: DType, is_weighted: bool) -> Kernel:
         for j in range(0, whole, width):
             sums, p, q = spread(scalar(0), width), advance(x, j), advance(y, 0 if is_weighted else j)
             for _ in range(lines):
+                for line in unrolled_range(0, width * size, LINE):
+                    prefetch(address_of(p) + line + LEAD // 2)
                 sums = added(sums, p, q, width, width)
                 p, q = advance(p, x_term), advance(q, y_term)
             if adds:
