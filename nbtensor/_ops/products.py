@@ -29,7 +29,24 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-_DOT = PRODUCTS["k", "k"]
+_DOT, _SCALE = PRODUCTS["k", "k"], PRODUCTS["", "j"]
+
+_CONJUGATE_DOT = Primitive(  # on the host, where it spares a pass over `x`
+    "vecdot",
+    lambda _, x, y: np.asarray(quiet().run(np.vecdot, x, y)),
+    lambda g, y: conj(apply(_SCALE, g, y)),
+    lambda g, x: apply(_SCALE, g, conj(x)),
+    shape=_DOT.shape,
+    lowering=lambda _, x, y: apply(_DOT, conj(x), y),
+)
+
+
+def _conjugate_dot(x: Tensor, y: Tensor) -> Tensor:
+    """BLAS would wake its threads for long vectors."""
+    a = x._array
+    if type(a) is np.ndarray and a.dtype is y._array.dtype and 0 < a.shape[-1] < tuning.small_size:
+        return apply(_CONJUGATE_DOT, x, y)
+    return apply(_DOT, conj(x), y)
 
 
 def _pair(x: Any, y: Any, op: str) -> Sequence[Tensor]:
@@ -147,7 +164,7 @@ def vdot(x: TensorLike, y: TensorLike, /) -> Tensor:
     x, y = _pair(x, y, "vdot")
     if x._array.ndim != 1 or x._array.shape != y._array.shape:
         x, y = _vectors(x.reshape(-1), y.reshape(-1), 0, "vdot")
-    return apply(_DOT, conj(x) if x._array.dtype.kind == "c" else x, y)
+    return _conjugate_dot(x, y) if x._array.dtype.kind == "c" else apply(_DOT, x, y)
 
 
 def kron(x: TensorLike, y: TensorLike, /) -> Tensor:
@@ -177,7 +194,7 @@ def vecdot(x: TensorLike, y: TensorLike, /, *, axis: int = -1) -> Tensor:
     shape = x._array.shape
     if not (type(axis) is int and axis == -1 and shape and y._array.shape in (shape, shape[-1:])):
         x, y = _vectors(x, y, axis, "vecdot")
-    return apply(_DOT, conj(x) if x._array.dtype.kind == "c" else x, y)
+    return _conjugate_dot(x, y) if x._array.dtype.kind == "c" else apply(_DOT, x, y)
 
 
 def cross(x: TensorLike, y: TensorLike, /, *, axis: int = -1) -> Tensor:

@@ -90,7 +90,7 @@ def _route(*key: Any) -> Route:
         return lambda x, y, *rest: matmul(x.reshape(rows), y, dtype, *rest).reshape(shape)
     if is_large and _suits_registers(a, b, dtype):
         return _in_registers(a, b, dtype, threads)
-    if is_large and dtype.kind in "fiu" and shape[-2:] == (1, 1):
+    if (is_large or is_worthwhile) and dtype.kind in "fiu" and shape[-2:] == (1, 1):
         return _finishing(lambda x, y: _dot_products(x, y.mT, dtype))
     if is_large and dtype.kind == "f" and depth == 1:  # BLAS is slow at these
         product = formula("x * y + like(x, 0)", (a.dtype, b.dtype), dtype, dtype)
