@@ -25,6 +25,7 @@ from nbtensor._kernels.cpu.tiled_product import FEW_ROWS
 from nbtensor._kernels.scalar.fold import accumulator, summing
 from nbtensor._kernels.scalar.program import Program, formula
 from nbtensor._runtime import buffer_pool
+from nbtensor._runtime.recorders import recorder, recorders
 from nbtensor._runtime.thread_count import get_num_threads
 
 FEW_VECTORS = 5  # up to which dot products are quicker than packing the matrix
@@ -67,21 +68,24 @@ def matmul(
     a: Array, b: Array, dtype: DType, bias: Array | None = None, activation: Program | None = None
 ) -> Array:
     """Of stacks of matrices. The vector `bias` is added to each row, and then `activation` is applied."""
-    route = _route(a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, dtype, get_num_threads())
+    threads, is_recorded = get_num_threads(), bool(recorders and recorder())
+    route = _route(a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, dtype, threads, is_recorded)
     return route(a, b, bias, activation)
 
 
 @tuning.planner
 def _route(*key: Any) -> Route:
-    a, b, (dtype, threads) = _Operand(*key[:3]), _Operand(*key[3:6]), key[6:]
+    a, b, (dtype, threads, is_recorded) = _Operand(*key[:3]), _Operand(*key[3:6]), key[6:]
     if is_half(dtype):
         return lambda x, y, *rest: elementwise.copy(matmul(x, y, float32, *rest), dtype)
     shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     depth, work = a.shape[-1], math.prod(shape) * a.shape[-1]
     is_large = work >= tuning.shared_products[0]
     # BLAS is as quick at one small matrix. It is slow at a stack, and wakes its threads for a long dot.
-    is_one_matrix = 1 < math.prod(shape) == max(shape[-2:])
-    is_worthwhile = depth > 1 and work > 0 and (is_large or (work >= tuning.small_size and not is_one_matrix))
+    least = tuning.small_size
+    if 1 < math.prod(shape) == max(shape[-2:]):  # in a program a launch is free, so two tasks are enough
+        least = 4 * tuning.task_size if is_recorded else tuning.shared_products[0]
+    is_worthwhile = depth > 1 and work > 0 and (is_large or work >= least)
     has_vector = 1 in shape[-2:] and a.dtype == b.dtype == dtype and dtype.kind == "f"
     if is_worthwhile and has_vector and (route := _by_vectors(a, b, shape, threads)):
         return route
