@@ -23,6 +23,7 @@ from nbtensor._ops.contraction import PRODUCTS
 from nbtensor._ops.float_parts import conj
 from nbtensor._ops.join import stack, unstack
 from nbtensor._ops.matmul import BY_RANKS, matmul
+from nbtensor._ops.reduction import sum
 from nbtensor._ops.views import moveaxis
 
 if TYPE_CHECKING:
@@ -111,7 +112,7 @@ def _outer_on_arrays(g: Array, positions: Sequence[int], x: Any = None, y: Any =
 _OUTER = Primitive(
     "outer",
     lambda _, x, y: quiet().run(np.multiply, x[:, None], y),
-    lambda g, y: chain(g, y).sum(1),
+    lambda g, y: sum(chain(g, y), 1),
     lambda g, x: chain(g, x[:, None]),
     shape=lambda x, y: ((x.size, y.size), dtypes.promoted(x.dtype, y.dtype)),
     lowering=lambda _, x, y: x[:, None] * y,
