@@ -23,13 +23,31 @@ from nbtensor._ops.contraction import PRODUCTS
 from nbtensor._ops.float_parts import conj
 from nbtensor._ops.join import stack, unstack
 from nbtensor._ops.matmul import BY_RANKS, matmul
+from nbtensor._ops.reduction import sum
 from nbtensor._ops.views import moveaxis
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-_DOT = PRODUCTS["k", "k"]
+_DOT, _SCALE = PRODUCTS["k", "k"], PRODUCTS["", "j"]
+
+_CONJUGATE_DOT = Primitive(  # on the host, where it spares a pass over `x`
+    "vecdot",
+    lambda _, x, y: np.asarray(quiet().run(np.vecdot, x, y)),
+    lambda g, y: conj(apply(_SCALE, g, y)),
+    lambda g, x: apply(_SCALE, g, conj(x)),
+    shape=_DOT.shape,
+    lowering=lambda _, x, y: apply(_DOT, conj(x), y),
+)
+
+
+def _conjugate_dot(x: Tensor, y: Tensor) -> Tensor:
+    """BLAS would wake its threads for long vectors."""
+    a = x._array
+    if type(a) is np.ndarray and a.dtype is y._array.dtype and 0 < a.shape[-1] < tuning.small_size:
+        return apply(_CONJUGATE_DOT, x, y)
+    return apply(_DOT, conj(x), y)
 
 
 def _pair(x: Any, y: Any, op: str) -> Sequence[Tensor]:
@@ -94,7 +112,7 @@ def _outer_on_arrays(g: Array, positions: Sequence[int], x: Any = None, y: Any =
 _OUTER = Primitive(
     "outer",
     lambda _, x, y: quiet().run(np.multiply, x[:, None], y),
-    lambda g, y: chain(g, y).sum(1),
+    lambda g, y: sum(chain(g, y), 1),
     lambda g, x: chain(g, x[:, None]),
     shape=lambda x, y: ((x.size, y.size), dtypes.promoted(x.dtype, y.dtype)),
     lowering=lambda _, x, y: x[:, None] * y,
@@ -147,7 +165,7 @@ def vdot(x: TensorLike, y: TensorLike, /) -> Tensor:
     x, y = _pair(x, y, "vdot")
     if x._array.ndim != 1 or x._array.shape != y._array.shape:
         x, y = _vectors(x.reshape(-1), y.reshape(-1), 0, "vdot")
-    return apply(_DOT, conj(x) if x._array.dtype.kind == "c" else x, y)
+    return _conjugate_dot(x, y) if x._array.dtype.kind == "c" else apply(_DOT, x, y)
 
 
 def kron(x: TensorLike, y: TensorLike, /) -> Tensor:
@@ -177,7 +195,7 @@ def vecdot(x: TensorLike, y: TensorLike, /, *, axis: int = -1) -> Tensor:
     shape = x._array.shape
     if not (type(axis) is int and axis == -1 and shape and y._array.shape in (shape, shape[-1:])):
         x, y = _vectors(x, y, axis, "vecdot")
-    return apply(_DOT, conj(x) if x._array.dtype.kind == "c" else x, y)
+    return _conjugate_dot(x, y) if x._array.dtype.kind == "c" else apply(_DOT, x, y)
 
 
 def cross(x: TensorLike, y: TensorLike, /, *, axis: int = -1) -> Tensor:
@@ -197,11 +215,12 @@ def cross(x: TensorLike, y: TensorLike, /, *, axis: int = -1) -> Tensor:
 
 def _vectors(x: TensorLike, y: TensorLike, axis: int, op: str) -> list[Tensor]:
     """Both with `axis` last."""
-    pair = [
-        t if shapes.as_axis(axis, t.ndim, op) == t.ndim - 1 else moveaxis(t, axis, -1)
-        for t in as_tensors((x, y), op)
-    ]
+    pair = []
+    for t in _pair(x, y, op):
+        later = t.ndim - 1 - shapes.as_axis(axis, t.ndim, op)
+        pair.append(t if not later else t.mT if later == 1 else moveaxis(t, axis, -1))
     if pair[0].shape[-1] != pair[1].shape[-1]:
         raise ValueError(f"{op}: the vectors have {pair[0].shape[-1]} and {pair[1].shape[-1]} elements")
-    shapes.broadcast(op, pair[0].shape, pair[1].shape)
+    if pair[0].shape != pair[1].shape:
+        shapes.broadcast(op, pair[0].shape, pair[1].shape)
     return pair
