@@ -14,8 +14,8 @@ from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.windows import Window
 from nbtensor._compile import scalars
 from nbtensor._compile.epilogue import Epilogue, epilogue_of
+from nbtensor._compile.patterns import Instance, Pattern, Usage
 from nbtensor._compile.schedule import Kernel, Schedule, Update
-from nbtensor._core import targets
 from nbtensor._graph import loops
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.products import window_of
@@ -134,6 +134,7 @@ class Commands:
         self.steps: list[Step] = []
         self.aligned: set[Memory] = set()  # which recorded kernels read by vectors
         self._moved: dict[Memory, Memory] = {}
+        self._shown: dict[tuple[Pattern, Usage], Step] = {}
         self.commands = self._of(schedule, inputs, 0)
         self.steps.reverse()
 
@@ -154,11 +155,10 @@ class Commands:
         steps = list(schedule.steps)
         while steps:
             if isinstance(step := steps.pop(), Kernel):
-                step.outputs = [out for out in step.outputs if out.place.memory in needed]
                 if steps and (epilogue := self._epilogue(step, steps[-1], memories, needed)):
                     found += self._product(steps.pop(), epilogue, memories, needed, depth)[::-1]
-                elif step.outputs:
-                    found += self._fused(step, needed, depth)[::-1]
+                elif not needed.isdisjoint(step.outputs.values()):
+                    found += self._fused(step, schedule.instance(step), needed, depth)[::-1]
                 continue
             if step.kind is Kind.MATMUL:
                 found += self._product(step, Epilogue(), memories, needed, depth)[::-1]
@@ -184,9 +184,9 @@ class Commands:
         """If `before` is a product that only `kernel` reads, and the result takes no other's place."""
         if isinstance(before, Kernel) or before.kind is not Kind.MATMUL or memories[before] in needed:
             return None
-        found = epilogue_of(kernel, before)
-        target = found and self.resolved(kernel.outputs[0].place.memory)
-        return found if found and target is memories.get(found.ops[-1]) else None
+        kept = [self.resolved(memory) for memory in kernel.outputs.values() if memory in needed]
+        found = epilogue_of(kernel, before) if len(kept) == 1 else None
+        return found if found and kept[0] is memories.get(found.ops[-1]) else None
 
     def _product(
         self, x: Any, epilogue: Epilogue, memories: Mapping[Symbol, Memory], needed: set[Memory], depth: int
@@ -201,18 +201,26 @@ class Commands:
         call = dataclasses.replace(x, kind=Kind.CALL, detail=Call(multiply, False, False))
         return self._call(call, operands, {0: result}, depth, _shown(epilogue.ops))
 
-    def _fused(self, kernel: Kernel, needed: set[Memory], depth: int) -> list[Command]:
-        device, nest = kernel.outputs[0].place.memory.device, kernel.nest()
-        read = {self.resolved(load.place.memory) for load in nest.loads}
-        nest.is_in_place = any(self.resolved(out.place.memory) in read for out in nest.outputs)
-        nest.is_repeated = depth > 0
-        needed.update(load.place.memory for load in nest.loads)
-        launches = targets.kernels_of(device).nest.launches(nest)
-        source = "\n\n".join(x.source for x in launches)
-        self.steps.append(Step(_shown(kernel.body) or ("copy",), kernel.shape, source, depth=depth))
+    def _fused(self, kernel: Kernel, instance: Instance, needed: set[Memory], depth: int) -> list[Command]:
+        pattern, operands, outputs = instance.pattern, instance.operands, kernel.outputs.values()
+        kept = tuple([memory in needed for memory in outputs])
+        read = [operands[k][0] for k in pattern.reads(kept)]
+        places = {*map(self.resolved, read)}
+        usage = Usage(
+            kept,
+            any([memory in needed and self.resolved(memory) in places for memory in outputs]),
+            depth > 0,
+            tuple([x.nbytes if x.is_aligned and x not in places else 0 for x in outputs]),
+        )
+        needed.update(read)
+        code, device = pattern.code(usage), operands[0][0].device
+        if (step := self._shown.get((pattern, usage))) is None:
+            step = Step(_shown(instance.body) or ("copy",), kernel.shape, code.source, depth=depth)
+            self._shown[pattern, usage] = step
+        self.steps.append(step)
         if is_cuda(device):
-            return [Native(cuda.commands.fused(x, device), device) for x in launches]
-        return [Native(x, device, nest.work()) for x in launches]
+            return [Native(cuda.commands.fused(x, device), device) for x in code.bound(operands)]
+        return [Native(x, device, code.work) for x in code.bound(operands)]
 
     def _call(
         self,

@@ -24,7 +24,7 @@ class Epilogue(NamedTuple):
 
 def epilogue_of(kernel: Kernel, product: Symbol) -> Epilogue | None:
     """None unless all that `kernel` does is such a chain of ops, from `product` to one result."""
-    if product.size * product.inputs[0].shape[-1] < tuning.shared_products[0] or len(kernel.outputs) != 1:
+    if product.size * product.inputs[0].shape[-1] < tuning.shared_products[0]:
         return None
     ops, bias, steps = sorted(kernel.body, key=lambda x: x.number), None, list[Step]()
     for last, x in itertools.pairwise([product, *ops]):

@@ -34,17 +34,16 @@ ZERO: Linear = (0, ())
 LITERALS = (0, 1, -1, 2, 0.5)  # are written into the code. Other numbers are read, so kernels serve them all
 
 
-class Conflict(Exception):
-    """A symbol is read by the kernel that stores it, but not at the element that is being stored."""
-
-
 class Lowering:
-    """Of symbols that share the loops over `space`. Those that have `memories` are read from there."""
+    """Of symbols that share the loops over `space`. Those that have `memories` are read from there.
+
+    A view may have one of its own. An output may read an earlier one only at the element being stored.
+    """
 
     def __init__(self, space: Shape, memories: Mapping[Symbol, Memory]) -> None:
         self.sizes, self.space, self._memories = dict(enumerate(space)), range(len(space)), memories
         self._values: dict[Any, Any] = {}  # all that has been made, by what it depends on
-        self._own: dict[Memory, Output] = {}
+        self._own: dict[Memory, Value] = {}
         self._marks = itertools.count(-1, -1)
 
     def output(self, x: Symbol, memory: Memory) -> Output:
@@ -55,12 +54,8 @@ class Lowering:
         index = self._whole(source.shape)
         value = self._value(source, index, is_root=source is x)
         place = _place(memory, Window.whole(x.shape), _broadcast(index, x.shape))
-        self._own[memory] = Output(value, place, x.detail[0] if x.kind is Kind.FOLD else None)
-        return self._own[memory]
-
-    def copied(self, x: Symbol, memory: Memory, window: Window) -> Output:
-        index = self._whole(x.shape)
-        return Output(self._value(x, index), _place(memory, window, index))
+        self._own[memory] = value
+        return Output(value, place, x.detail[0] if x.kind is Kind.FOLD else None)
 
     def _written(self, x: Symbol, memory: Memory) -> Output:
         (window, axis, adds), (_, values, *indices) = x.detail, x.inputs
@@ -89,12 +84,10 @@ class Lowering:
 
     def _define(self, x: Symbol, index: Index, is_root: bool) -> Steps:
         base, window = (x.inputs[0], x.detail) if x.kind is Kind.VIEW else (x, Window.whole(x.shape))
-        if base.kind is Kind.CONSTANT and base.dtype == x.dtype and _is_uniform(base):
-            number = base.detail.item(0)
-            if type(number) is not complex and number in LITERALS and repr(number) != "-0.0":
-                return self._values.setdefault((x.dtype, number), Literal(x.dtype, frozenset(), number))
-        if base in self._memories and not is_root:
-            return self._load(_place(self._memories[base], window, index), x.dtype)
+        if base.kind is Kind.CONSTANT and base.dtype == x.dtype and (literal := literal_of(base)):
+            return self._values.setdefault((x.dtype, literal), Literal(x.dtype, frozenset(), literal))
+        if not is_root and (memory := self._memories.get(x) or self._memories.get(base)):
+            return self._own.get(memory) or self._load(_place(memory, window, index), x.dtype)
         if x.kind is Kind.VIEW:
             start, steps = window.coordinates(base.shape) or ((), ())  # without them, the base is stored
             moved = [_sum(start[k], index, [step[k] for step in steps]) for k in range(len(start))]
@@ -117,10 +110,6 @@ class Lowering:
         return self._final(x.detail[0], operands, x.detail[1])
 
     def _load(self, place: Place, dtype: DType) -> Value:
-        if (own := self._own.get(place.memory)) is not None:
-            if own.combine or (own.place, own.value.dtype) != (place, dtype):
-                raise Conflict
-            return own.value
         return self._values.setdefault((place, dtype), Load(dtype, place.axes, place))
 
     def _total(self, x: Symbol, index: Index) -> Steps:
@@ -157,12 +146,13 @@ class Lowering:
         return repeat.finals.setdefault(number, Final(first.dtype, first.axes - {repeat.mark}, repeat))
 
 
-def _is_uniform(constant: Symbol) -> bool:
-    """As is one that was computed from broadcast numbers while tracing."""
+def literal_of(constant: Symbol) -> str | None:
+    """Source for its one number. A constant that was computed from broadcast numbers has it many times."""
     if not 0 < constant.size <= FOLDED:
-        return False
-    data = constant.detail.tobytes()
-    return data == data[: constant.dtype.itemsize] * constant.size
+        return None
+    data, number = constant.detail.tobytes(), constant.detail.item(0)
+    is_plain = type(number) is not complex and number in LITERALS and repr(number) != "-0.0"
+    return str(number) if is_plain and data == data[: constant.dtype.itemsize] * constant.size else None
 
 
 def _sum(start: int, index: Sequence[Linear], factors: Sequence[int]) -> Linear:

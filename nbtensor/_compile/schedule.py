@@ -7,24 +7,28 @@ step that can fail, but for small writes to a large tensor, which are undone if 
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.dtypes import bool_
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
-from nbtensor._compile.lowering import Conflict, Lowering
+from nbtensor._compile.footprints import border_of
+from nbtensor._compile.overwrites import in_sequence
+from nbtensor._compile.patterns import Instance, Patterns
 from nbtensor._compile.storage import StoragePlan
 from nbtensor._graph.builder import Builder, store
-from nbtensor._graph.symbols import FUSED, Call, Kind, Symbol, ancestors, base_of, loop_of
-from nbtensor._kernels.scalar.nest import Memory, Nest, Output, Place
+from nbtensor._graph.symbols import FUSED, Call, Kind, Symbol, Write, ancestors, base_of, loop_of
+from nbtensor._kernels.scalar.nest import Memory
 
 MOST_OPS, MOST_OUTPUTS, MOST_LEAVES = 192, 12, 128  # in a kernel that others join
 UNDO_COST = 4, 1024  # of saving what a write replaces, in elements copied: for each element, and in all
+BORDERED = 1 << 11, 1 << 20  # elements that a write must have, on the CPU and a GPU, to be worth more steps
 
 
 class Update(NamedTuple):
@@ -35,17 +39,27 @@ class Update(NamedTuple):
     value: Symbol
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Kernel:
-    lowering: Lowering
+    """`parts` say how each of the `outputs` would be computed alone."""
+
     shape: Shape
     position: int
-    outputs: list[Output] = field(default_factory=list)
-    body: set[Symbol] = field(default_factory=set)
-    leaves: set[Symbol] = field(default_factory=set)
+    outputs: dict[Symbol, Memory]
+    parts: list[Instance]
+    body: set[Symbol]
+    leaves: set[Symbol]
 
-    def nest(self) -> Nest:
-        return Nest(self.lowering.sizes, self.lowering.space, self.outputs)
+    def admits(self, part: Instance) -> bool:
+        """It may read an output of this kernel only at the element that is being stored."""
+        if len(self.parts) == MOST_OUTPUTS or len(self.body.union(part.body)) > MOST_OPS:
+            return False
+        return len(self.leaves.union(part.leaves)) <= MOST_LEAVES and all(
+            x.kind is not Kind.FOLD and load.is_in_step_with(earlier.store())
+            for (x, memory), earlier in zip(self.outputs.items(), self.parts, strict=True)
+            if x in part.leaves
+            for load in part.loads(memory)
+        )
 
 
 class Schedule:
@@ -65,33 +79,56 @@ class Schedule:
         self.moved: dict[Memory, Memory] = {}  # those that take the place of an input
         self._inputs: set[Memory] = set()
         self._snapshots: dict[Symbol, Symbol] = {}
+        self._undo_costs: dict[Memory, int] = collections.defaultdict(int)
         self._graph, self._positions = graph, dict[Symbol, int]()
+        self._births: dict[Memory, int] = {}  # the position of the step that first writes each
+        self._patterns = Patterns(self.memories)
         self._latest: dict[tuple[Any, Shape], Kernel] = {}  # to have met a symbol, for each space
-        chains = [link for update in updates for link in _chain(update)]
-        self._chains, self._written = {link[1:] for link in chains}, {link[0] for link in chains}
-        self.results = self._distinct(results)
-        graph.name = "setitem"
-        values = [x.value if x.value.kind not in _UNOWNED else graph.apart(x.value) for x in updates]
-        updates = [update._replace(value=value) for update, value in zip(updates, values, strict=True)]
-        self.symbols = ancestors([*self.results, *values, *graph.effects])
-        for x in (x for x in self.symbols if x.scope is not None):
+        symbols = ancestors([*results, *(update.value for update in updates), *graph.effects])
+        for x in (x for x in symbols if x.scope is not None):
             raise x.scope.escape()  # type: ignore[union-attr]
-        assert given is None or all(x in given for x in self.symbols if x.kind is Kind.INPUT)
-        self._plan = StoragePlan(self.symbols, [*self.results, *values])
+        assert given is None or all(x in given for x in symbols if x.kind is Kind.INPUT)
+        self.symbols, changed = in_sequence(symbols)
+        updates = [x._replace(value=changed.get(x.value, x.value)) for x in updates]
+        self._chains: set[tuple[Symbol, Symbol]] = set()
+        self._written: dict[Symbol, Symbol] = {}  # the input whose memory each may be in
+        for update in updates:
+            for value, op, base in _chain(update):
+                self._chains.add((op, base))
+                self._written[value] = update.symbol
+        self.results = self._distinct([changed.get(x, x) for x in results])
+        updates = [*map(self._owned, updates)]
+        self._finals = {update.value for update in updates}
+        self._plan = StoragePlan(self.symbols, [*self.results, *self._finals])
         fallible = [x.number for x in self.symbols if x.kind is Kind.CALL and x.detail.may_raise]
         self._safe_from = max(fallible, default=-1) if given is None else -1
-        for x in _hoisted(self.symbols):
-            if x in self._plan.stored:
-                self._add(x)
+        graph.name, stored = "", self._plan.stored
+        for x in _hoisted([x for x in self.symbols if x in stored]):
+            self._add(x)
         self._commit(updates)
+
+    def instance(self, kernel: Kernel) -> Instance:
+        if len(kernel.parts) == 1:
+            return kernel.parts[0]
+        return self._patterns.instance(_space(kernel.shape), kernel.outputs)
+
+    def _apart(self, x: Symbol, name: str) -> Symbol:
+        self._graph.name = name
+        self.symbols.append(own := self._graph.apart(x))
+        return own
+
+    def _owned(self, update: Update) -> Update:
+        """With a value that is in the memory of no other input."""
+        x = update.value
+        is_shared = x.kind in _UNOWNED or self._written.get(x, update.symbol) is not update.symbol
+        return update._replace(value=self._apart(x, "setitem")) if is_shared else update
 
     def _distinct(self, results: Sequence[Symbol]) -> list[Symbol]:
         """Each with memory of its own."""
         found: dict[Symbol, None] = {}
-        self._graph.name = "copy"
         for x in results:
             shared = x in found or x.kind in _UNOWNED or x in self._written
-            found[self._graph.apart(x) if shared else x] = None
+            found[self._apart(x, "copy") if shared else x] = None
         return list(found)
 
     def _add(self, x: Symbol) -> None:
@@ -101,7 +138,10 @@ class Schedule:
         if x.kind is Kind.RESULT and x.inputs[0] in self.carried:
             memory = self.carried[x.inputs[0]][x.detail]
         elif (loop := loop_of(x)) is not None:
-            self.carried[x] = [self._taken(first, x) for first in x.inputs[: len(loop.nexts)]]
+            self.carried[x] = [
+                self.memories[first] if self._may_change(first, x) else self._duplicate(first)
+                for first in x.inputs[: len(loop.nexts)]
+            ]
         if x.kind in FUSED:
             self._fuse(x, memory)
         elif x.kind in (Kind.MATMUL, Kind.CALL):
@@ -110,58 +150,66 @@ class Schedule:
         else:
             self._positions[x] = self._positions[x.inputs[0]] if x.inputs else -1
         self.memories[x] = memory
+        if x.kind is not Kind.EMPTY:
+            self._births.setdefault(memory, self._positions[x])
         if x.kind is Kind.INPUT:
             self._inputs.add(memory)
         return None
 
-    def _kernel(self, shape: Shape) -> Kernel:
-        kernel = Kernel(Lowering(_space(shape), self.memories), shape, len(self.steps))
+    def _kernel(self, shape: Shape, x: Symbol, memory: Memory, part: Instance | None = None) -> Kernel:
+        part = part or self._patterns.instance(_space(shape), {x: memory})
+        kernel = Kernel(shape, len(self.steps), {x: memory}, [part], set(part.body), set(part.leaves))
+        self._births.setdefault(memory, kernel.position)
         self.steps.append(kernel)
         return kernel
 
     def _fuse(self, x: Symbol, memory: Memory) -> None:
-        shape, body, leaves = (
-            (x.inputs[0] if x.kind is Kind.FOLD else x).shape,
-            self._plan.body[x],
-            self._plan.leaves[x],
-        )
-        space = _space(shape)
-        met = [y for y in (*body, *leaves) if y.size > 1] if space else [x.device]
-        ready = max([self._positions[leaf] for leaf in leaves], default=-1)
-        candidates = [self._latest[y, space] for y in met if (y, space) in self._latest]
+        shape = (x.inputs[0] if x.kind is Kind.FOLD else x).shape
+        part = self._patterns.instance(space := _space(shape), {x: memory})
+        met = [(y, space) for y in (*part.body, *part.leaves) if y.size > 1] if space else [(x.device, space)]
+        ready = max([self._positions[leaf] for leaf in part.leaves], default=-1)
+        candidates = [self._latest[key] for key in met if key in self._latest]
         kernel = max(candidates, key=lambda kernel: kernel.position, default=None)
-        try:
-            if kernel is None or kernel.position < ready or len(kernel.outputs) == MOST_OUTPUTS:
-                raise Conflict
-            if len(kernel.body | body) > MOST_OPS or len(kernel.leaves | leaves) > MOST_LEAVES:
-                raise Conflict
-            kernel.outputs.append(kernel.lowering.output(x, memory))
-        except Conflict:
-            kernel = self._kernel(shape)
-            kernel.outputs.append(kernel.lowering.output(x, memory))
-        kernel.body |= body
-        kernel.leaves |= leaves
+        if kernel is None or kernel.position < ready or not kernel.admits(part):
+            kernel = self._kernel(shape, x, memory, part)
+        else:
+            kernel.outputs[x] = memory
+            kernel.parts.append(part)
+            kernel.body.update(part.body)
+            kernel.leaves.update(part.leaves)
         self._positions[x] = kernel.position
-        self._latest |= {(y, space): kernel for y in met}
+        self._latest |= dict.fromkeys(met, kernel)
 
-    def _taken(self, base: Symbol, x: Symbol) -> Memory:
-        """Memory with the values of `base`, for the write or loop `x` to change."""
+    def _may_change(self, base: Symbol, x: Symbol) -> bool:
+        """Whether the write or loop `x` may take over the memory of `base`."""
         memory = self.memories[base]
-        is_safe = x.number > self._safe_from
-        is_ours = memory not in self._inputs or ((x, base) in self._chains and (is_safe or _is_small(x)))
-        is_shared = x.kind is Kind.CALL and [*map(base_of, x.inputs)].count(base) > 1
-        if base.kind is Kind.CONSTANT or not is_ours or is_shared or self._plan.last_read[base] > x.number:
-            memory = Memory(memory.nbytes, memory.device)
-            if base.kind is not Kind.EMPTY and base.size:
-                self._copy(base, memory, Window.whole(base.shape))
-        elif memory in self._inputs and not is_safe:
-            self._prepare_undo(x)
+        if base.kind is Kind.CONSTANT or self._plan.last_read[base] > x.number:
+            return False
+        if x.kind is Kind.CALL and [*map(base_of, x.inputs)].count(base) > 1:
+            return False
+        if memory not in self._inputs:
+            return True
+        if (x, base) not in self._chains or x.number > self._safe_from:
+            return (x, base) in self._chains
+        return x.kind is Kind.WRITE and self._undo_costs[memory] + _undo_cost(x) < x.size
+
+    def _duplicate(self, base: Symbol, parts: Sequence[Window] | None = None) -> Memory:
+        """New memory with the values of `base`, or only with those in `parts`."""
+        memory = Memory(self.memories[base].nbytes, self.memories[base].device)
+        if base.kind is not Kind.EMPTY and base.size:
+            for window in [Window.whole(base.shape)] if parts is None else parts:
+                self._copy(self._view(base, window), memory, window)
         return memory
+
+    def _view(self, x: Symbol, window: Window) -> Symbol:
+        """It is not simplified, which could lead back to values that have been overwritten."""
+        return self._graph.new(Kind.VIEW, window.shape, x.dtype, x.device, [x], window)
 
     def _prepare_undo(self, x: Symbol) -> None:
         """Save what the write `x` is about to replace in the caller's memory, and where."""
         (base, values, *indices), write, graph = x.inputs, x.detail, self._graph
-        old = target = graph.new(Kind.VIEW, write.window.shape, x.dtype, x.device, [base], write.window)
+        self._undo_costs[self.memories[base]] += _undo_cost(x)
+        old = target = self._view(base, write.window)
         if indices:
             old = graph.new(Kind.GATHER, values.shape, x.dtype, x.device, [target, *indices], write.axis)
         restore = functools.partial(store, write._replace(adds=False), x.device)
@@ -179,65 +227,55 @@ class Schedule:
 
     def _write(self, x: Symbol) -> None:
         base, *operands = x.inputs
-        memory = self._taken(base, x)
-        kernel = self._kernel(operands[0].shape)
-        kernel.outputs.append(kernel.lowering.output(x, memory))
-        if _is_hazard(kernel.nest()):  # so what it reads is computed first
-            self.steps.pop()
-            own = [self._graph.apart(operand) for operand in operands]
+        memory, shape, part = self.memories[base], operands[0].shape, None
+        is_in_place = self._may_change(base, x)
+        if is_in_place:
+            part = self._patterns.instance(_space(shape), {x: memory})
+        is_hazard = part is not None and operands[0].size > 1 and base in part.leaves and _is_hazard(part)
+        if is_hazard and x not in self._finals and _border(x) is not None:
+            is_in_place = is_hazard = False  # so two arrays take turns, and only a border is copied
+        if not is_in_place:
+            memory, part = self._duplicate(base, _border(x)), None
+        elif memory in self._inputs and x.number <= self._safe_from:
+            self._prepare_undo(x)
+        written = x
+        if is_hazard:  # so what it reads is computed first
+            own = [*map(self._graph.apart, operands)]
             for operand in own:
-                self._plan.stored.add(operand)
-                self._plan.add(operand)
                 self._add(operand)
-            kernel = self._kernel(operands[0].shape)
-            staged = self._graph.new(x.kind, x.shape, x.dtype, x.device, [base, *own], x.detail)
-            kernel.outputs.append(kernel.lowering.output(staged, memory))
-        kernel.body |= self._plan.body[x]
-        self.memories[x], self._positions[x] = memory, kernel.position
+            written, part = Symbol(x.kind, x.shape, x.dtype, x.device, (base, *own), x.detail, x.name, x.number), None
+        self._positions[x] = self._kernel(shape, written, memory, part).position
+        self.memories[x] = memory
 
     def _copy(self, x: Symbol, memory: Memory, window: Window) -> None:
-        kernel = self._kernel(x.shape)
-        kernel.outputs.append(kernel.lowering.copied(x, memory, window))
+        blank = self._graph.new(Kind.EMPTY, (memory.nbytes // x.dtype.itemsize,), x.dtype, x.device)
+        write = self._graph.new(Kind.WRITE, blank.shape, x.dtype, x.device, [blank, x], Write(window, 0, False))
+        self._kernel(x.shape, write, memory)
 
     def _commit(self, updates: Sequence[Update]) -> None:
-        """A kernel stores straight into an input if nothing can tell. Else a copy comes at the end."""
-        nests = {step: step.nest() for step in self.steps if isinstance(step, Kernel)}
-        last_reads = {memory: k for k, step in enumerate(self.steps) for memory in self._reads(step, nests)}
-        fallible = [
-            k
-            for k, x in enumerate(self.steps)
-            if isinstance(x, Symbol) and x.number <= self._safe_from and x.kind is Kind.CALL
-        ]
+        """A new value is made in its input's own memory if nothing can tell. Else a copy comes at the end."""
+        last_reads, last_fallible = dict[Memory, int](), 0
+        for k, step in enumerate(self.steps if updates else ()):
+            for x in step.leaves if isinstance(step, Kernel) else map(base_of, step.inputs):
+                last_reads[self.memories[x]] = k
+            if isinstance(step, Symbol) and step.kind is Kind.CALL and step.number <= self._safe_from:
+                last_fallible = k
         taken = {self.memories[x] for x in self.results}
         for symbol, window, value in updates:
-            memory, own = (
-                self.memories.setdefault(symbol, self._given.get(symbol) or _memory_for(symbol)),
-                self.memories[value],
-            )
-            position = self._positions[value]
-            if own is memory:
+            memory = self.memories.setdefault(symbol, self._given.get(symbol) or _memory_for(symbol))
+            if (own := self.memories[value]) is memory:
                 continue
+            birth = self._births.get(own, -1)
             if (
-                value.kind in FUSED - {Kind.FOLD}
-                and own not in taken
+                own not in taken
                 and math.prod(window.shape) == symbol.size
+                and birth >= max(last_fallible, last_reads.get(memory, 0))
+                and _may_replace(self.steps[birth], own, memory)
             ):
-                kernel: Any = self.steps[position]
-                (place,) = (out.place for out in kernel.outputs if out.place.memory is own)
-                reads = [x.place for x in nests[kernel].loads if x.place.memory is memory]
-                is_late = position >= max([*fallible[-1:], last_reads.get(memory, 0)])
-                if is_late and all(read[1:] == place[1:] for read in reads):
-                    own.is_aligned, self.moved[own] = False, memory
-                    taken.add(own)
-                    continue
-            # Not simplified, which could lead back to the input that is being overwritten.
-            part = self._graph.shared(Kind.VIEW, window.shape, value.dtype, [value], window.plain())
-            self._copy(part, memory, window)
-
-    def _reads(self, step: Kernel | Symbol, nests: dict[Kernel, Nest]) -> list[Memory]:
-        if isinstance(step, Kernel):
-            return [load.place.memory for load in nests[step].loads]
-        return [self.memories[base_of(x)] for x in step.inputs]
+                own.is_aligned, self.moved[own] = False, memory
+                taken.add(own)
+            else:
+                self._copy(self._view(value, window.plain()), memory, window)
 
 
 _UNOWNED = (Kind.INPUT, Kind.CONSTANT, Kind.VIEW)
@@ -263,34 +301,32 @@ def _chain(update: Update) -> list[tuple[Symbol, Symbol, Symbol]]:
     return links if x is update.symbol else []
 
 
-def _is_small(x: Symbol) -> bool:
-    """Whether it is a write that costs less to make undoable than its whole target does to copy."""
+def _undo_cost(write: Symbol) -> int:
     each, fixed = UNDO_COST
-    return x.kind is Kind.WRITE and each * x.inputs[1].size + fixed < x.size
+    return each * write.inputs[1].size + fixed
 
 
-def _is_hazard(nest: Nest) -> bool:
+def _border(write: Symbol) -> list[Window] | None:
+    """What it leaves of its base, if that is so little that it pays to copy nothing else."""
+    size = write.inputs[1].size
+    if len(write.inputs) > 2 or write.detail.adds or size < max(BORDERED[is_cuda(write.device)], write.size * 0.6):
+        return None
+    return border_of(write.detail.window, write.size)
+
+
+def _is_hazard(write: Instance) -> bool:
     """Whether it might read an element after writing it."""
-    target = nest.outputs[0].place
-    for load in nest.loads:
-        if (place := load.place).memory is target.memory and (
-            place.picks or place != target or load.dtype != nest.outputs[0].value.dtype
-        ):
-            (low, high), (first, last) = _ends(nest, place), _ends(nest, target)
-            if (
-                place.picks
-                or target.picks
-                or load.dtype != nest.outputs[0].value.dtype
-                or (low <= last and first <= high)
-            ):
-                return True
-    return False
+    target = write.store()
+    return any(not x.is_in_step_with(target) and x.may_meet(target) for x in write.loads(target.memory))
 
 
-def _ends(nest: Nest, place: Place) -> tuple[int, int]:
-    return Window(
-        place.offset, *zip(*[(nest.sizes.get(a, 1), n) for a, n in place.strides], (1, 0), strict=True)
-    ).ends()
+def _may_replace(step: Kernel | Symbol, own: Memory, memory: Memory) -> bool:
+    """Whether `step` can store into `memory` instead of `own`."""
+    if not isinstance(step, Kernel):
+        return False
+    x, part = next(pair for pair in zip(step.outputs, step.parts, strict=True) if step.outputs[pair[0]] is own)
+    loads = [load for other in step.parts for load in other.loads(memory)]
+    return x.kind is not Kind.FOLD and all(load.is_in_step_with(part.store()) for load in loads)
 
 
 def _hoisted(symbols: list[Symbol]) -> list[Symbol]:
@@ -301,4 +337,6 @@ def _hoisted(symbols: list[Symbol]) -> list[Symbol]:
             if x.inputs:
                 break
             early.add(x)
+    if not early:
+        return symbols
     return sorted(symbols, key=lambda x: not (x in early or (x.kind is Kind.RESULT and x.inputs[0] in early)))

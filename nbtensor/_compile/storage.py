@@ -6,9 +6,12 @@ What broadcasting has expanded gets memory only if it is asked for, or if comput
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Collection, Sequence
 
+from nbtensor._base.devices import is_cuda
+from nbtensor._base.shapes import Shape
 from nbtensor._graph.symbols import FUSED, Kind, Symbol, base_of, loop_of
 from nbtensor._kernels.scalar.nest import COSTLY_STEP, cost_of
 
@@ -17,86 +20,170 @@ CHEAP = 4  # steps that cost no more than storing their result and reading it ba
 SMALL = 1 << 16  # elements that stay in cache, so that storing them is cheap even if they are expanded
 TINY = 1 << 11  # likewise for the first-level cache, where a store costs less than any costly op
 MOST_COPIES = 16  # of one expanded op in a kernel, as when it is read at several shifts
+RECOMPUTED = 24  # steps for each element that a stencil may repeat, to spare a temporary and a pass over it
+
+_VIEW, _WRITE, _GATHER, _FOLD, _MATMUL, _CALL = (
+    Kind[name] for name in ("VIEW", "WRITE", "GATHER", "FOLD", "MATMUL", "CALL")
+)
+_NONE: frozenset[Symbol] = frozenset()
 
 
 class StoragePlan:
-    """For each symbol but a view, `body` are the ops that it takes, back to the stored `leaves`."""
+    """The `stored` symbols, and for each the number of the symbol that reads it last."""
 
     def __init__(self, symbols: Sequence[Symbol], required: Collection[Symbol]) -> None:
         self.stored: set[Symbol] = set(required)
-        self.body: dict[Symbol, frozenset[Symbol]] = {}
-        self.leaves: dict[Symbol, frozenset[Symbol]] = {}
         self.last_read: dict[Symbol, float] = dict.fromkeys(required, math.inf)
+        self._body: dict[Symbol, frozenset[Symbol]] = {}  # the ops that each takes
+        self._leaves: dict[Symbol, frozenset[Symbol]] = {}  # the stored symbols that those read
         self._uses: dict[Symbol, list[tuple[Symbol, Symbol]]] = collections.defaultdict(list)
         self._overwritten: dict[Symbol, int] = {}
-        self._costs: dict[Symbol, int] = {}
+        self._readers: dict[Symbol, set[Symbol]] = {}  # of each that is stored only because it is shared
         self._copies: dict[Symbol, int] = {}
         self._rooms: dict[Symbol, int] = {}
         for x in symbols:
             self._note_uses(x)
         for x in symbols:
-            self.add(x)
+            if x.kind is not _VIEW:
+                self._add(x)
+        for x, readers in reversed(self._readers.items()):
+            if len(readers) == 1:
+                self._inline(x, *readers)
 
     def _note_uses(self, x: Symbol) -> None:
-        if x.kind is Kind.VIEW:
-            if x.dtype != x.inputs[0].dtype or x.detail.coordinates(x.inputs[0].shape) is None:
-                self.stored.add(x.inputs[0])
-            return
-        for position, source in enumerate(x.inputs):
-            self._uses[base := base_of(source)].append((x, source))
-            addressed = x.kind is Kind.WRITE or (x.kind is Kind.GATHER and not source.is_expanded)
-            if x.kind in (Kind.MATMUL, Kind.CALL) or (addressed and not position):
+        if (kind := x.kind) is _VIEW:
+            base = x.inputs[0]
+            if base.kind in FUSED and (x.dtype != base.dtype or x.detail.coordinates(base.shape) is None):
                 self.stored.add(base)
-        loop = loop_of(x)
-        for base in x.inputs[: len(loop.nexts) if loop else x.kind is Kind.WRITE]:
-            self._overwritten.setdefault(base, x.number)
-
-    def add(self, x: Symbol) -> None:
-        """Its inputs have been added."""
-        if x.kind is Kind.VIEW:
             return
-        sources = {base_of(source) for source in x.inputs}
-        inner = [source for source in sources if source not in self.stored]
-        self.body[x] = frozenset([x]).union(*[self.body[source] for source in inner])
-        self.leaves[x] = frozenset(sources.difference(inner)).union(
-            *[self.leaves[source] for source in inner]
-        )
-        self._costs[x] = _cost(x)
-        self._rooms[x] = max([self._rooms[source] for source in sources], default=1)
-        if x.kind not in FUSED or x in self.stored or self._is_worth_storing(x, inner):
-            self.stored.add(x)
-            self._rooms[x] = x.size
-            for leaf in self.leaves[x]:
-                self.last_read[leaf] = max(self.last_read.get(leaf, 0), x.number)
+        for source in x.inputs:
+            self._uses[source.inputs[0] if source.kind is _VIEW else source].append((x, source))
+        if kind is _WRITE:
+            self.stored.add(base_of(x.inputs[0]))
+            self._overwritten.setdefault(x.inputs[0], x.number)
+        elif kind is _GATHER and not x.inputs[0].is_expanded:
+            self.stored.add(base_of(x.inputs[0]))
+        elif kind is _MATMUL or kind is _CALL:
+            self.stored.update(map(base_of, x.inputs))
+            for base in x.inputs[: len(loop.nexts)] if (loop := loop_of(x)) else ():
+                self._overwritten.setdefault(base, x.number)
 
-    def _is_worth_storing(self, x: Symbol, inner: list[Symbol]) -> bool:
-        uses, body, leaves = self._uses[x], self.body[x], self.leaves[x]
-        expanded = x.size > self._rooms[x] > 1
-        if len(body) >= LONGEST * (4 if expanded else 1) or len(leaves) >= LONGEST:
+    def _add(self, x: Symbol) -> None:
+        """Its inputs have been added."""
+        body, leaves, room, stored = frozenset([x]), _NONE, 0, self.stored
+        for source in x.inputs:
+            base = source.inputs[0] if source.kind is _VIEW else source
+            if base in stored:
+                leaves |= {base}
+            else:
+                body, leaves = body | self._body[base], leaves | self._leaves[base]
+            room = max(room, self._rooms[base])
+        self._body[x], self._leaves[x], self._rooms[x] = body, leaves, room if x.inputs else 1
+        if x in stored or x.kind not in FUSED or self._is_worth_storing(x):
+            stored.add(x)
+            self._rooms[x] = x.size
+            self._note_reads(x, leaves)
+
+    def _note_reads(self, x: Symbol, leaves: Collection[Symbol]) -> None:
+        for leaf in leaves:
+            if self.last_read.get(leaf, -1) < x.number:
+                self.last_read[leaf] = x.number
+            if leaf in self._readers:
+                self._readers[leaf].add(x)
+
+    def _cost(self, x: Symbol) -> int:
+        return sum([_cost(y) for y in self._body[x] if y.size > 1 or x.size == 1])
+
+    def _expiry(self, x: Symbol) -> float:
+        """The number of the first symbol to overwrite what it is computed from."""
+        found = [self._overwritten[leaf] for leaf in self._leaves[x] if leaf in self._overwritten]
+        return min(found) if found else math.inf
+
+    def _is_worth_storing(self, x: Symbol) -> bool:
+        uses, expanded = self._uses[x], x.size > self._rooms[x] > 1
+        if len(self._body[x]) >= LONGEST * (4 if expanded else 1) or len(self._leaves[x]) >= LONGEST:
             return True
-        cost = sum(self._costs[y] for y in body if y.size > 1 or x.size == 1)
-        shared, spread = len(set(uses)) > 1, max(max(user.size, view.size) for user, view in uses) // x.size
+        shared, widest, scattered = False, 0, False
+        for use in uses:
+            user, view = use
+            shared, widest = shared or use != uses[0], max(widest, view.size, _loops_of(user))
+            scattered = scattered or (user.kind is _WRITE and len(user.inputs) > 2)  # in scalar code
+        spread = widest // x.size
         if expanded:
-            ways = {
-                view if user.kind is not Kind.FOLD or user.size <= self._rooms[x] else user
-                for user, view in uses
-            }
-            self._copies[x] = len(ways) * max([self._copies.get(source, 1) for source in inner], default=1)
-            repeated = (shared and x.size <= SMALL and cost > (1 if x.size <= TINY else 4) * COSTLY_STEP) or (
-                spread > MOST_COPIES and cost > CHEAP
-            )
-            return repeated or self._copies[x] > MOST_COPIES
-        expires = min([self._overwritten.get(leaf, math.inf) for leaf in leaves], default=math.inf)
-        if (
-            x.kind is Kind.FOLD or x.number < expires < uses[-1][0].number
-        ):  # so that the write can be in place
+            return self._is_worth_expanding(x, shared, spread)
+        if x.kind is _FOLD or x.number < self._expiry(x) < uses[-1][0].number:  # for a write in place
             return True
+        if not (shared or scattered or spread > 1):
+            return False
         if x.size == 1:
-            return shared and cost > 2 * COSTLY_STEP
-        scattered = any(
-            user.kind is Kind.WRITE and len(user.inputs) > 2 for user, _ in uses
-        )  # in scalar code
-        return cost > CHEAP and (shared or scattered or spread > 1)
+            # A step of its own costs a launch on a GPU, and may come between kernels that could merge.
+            is_free = spread == 1 and not is_cuda(x.device)
+            return shared and self._cost(x) > (CHEAP if is_free else 2 * COSTLY_STEP)
+        if self._cost(x) <= CHEAP:
+            return False
+        if not scattered and spread <= 1:
+            self._readers[x] = set()
+        return True
+
+    def _is_worth_expanding(self, x: Symbol, shared: bool, spread: int) -> bool:
+        ways = {
+            view if user.kind is not _FOLD or user.size <= self._rooms[x] else user
+            for user, view in self._uses[x]
+        }
+        inner = [self._copies.get(y, 1) for y in map(base_of, x.inputs) if y not in self.stored]
+        self._copies[x], cost = len(ways) * max(inner, default=1), self._cost(x)
+        repeated = (shared and x.size <= SMALL and cost > (1 if x.size <= TINY else 4) * COSTLY_STEP) or (
+            spread > MOST_COPIES and cost > CHEAP
+        )
+        return repeated or self._copies[x] > MOST_COPIES
+
+    def _inline(self, x: Symbol, reader: Symbol) -> None:
+        """Take the memory from a shared symbol if its one reader is a write or a stencil, and that pays."""
+        body, leaves = self._body[reader] | self._body[x], self._leaves[reader] - {x} | self._leaves[x]
+        if len(body) >= LONGEST or len(leaves) >= LONGEST or _loops_of(reader) > x.size:
+            return
+        copies = _shifts(x, reader, self._body[reader])
+        if copies < (1 if reader.kind is _WRITE else 2) or (copies - 1) * self._cost(x) > RECOMPUTED:
+            return
+        if self._expiry(x) < reader.number + (copies > 1):  # or the reader would overwrite its own input
+            return
+        self.stored.remove(x)
+        self._body[reader], self._leaves[reader] = body, leaves
+        for leaf in self._leaves[x] & self._readers.keys():
+            self._readers[leaf].remove(x)
+        self._note_reads(reader, self._leaves[x])
+
+
+def _shifts(x: Symbol, reader: Symbol, body: Collection[Symbol]) -> int:
+    """At how many places `reader` needs `x` for one element. It is 0 unless all between is elementwise."""
+    shifts: dict[Symbol, set[Shape]] = collections.defaultdict(set)
+    shifts[reader].add(())
+    for y in sorted(body, key=lambda y: -y.number):
+        if y.kind is _FOLD or y.kind is _GATHER:
+            return 0
+        for source in y.inputs:
+            if (base := base_of(source)) is x or base in body:
+                start = _corner(source)
+                if start is None:
+                    return 0
+                pairs = [itertools.zip_longest(own, start, fillvalue=0) for own in shifts[y]]
+                shifts[base].update(tuple(map(sum, own)) for own in pairs)
+    return len(shifts[x])
+
+
+def _corner(x: Symbol) -> Shape | None:
+    """Where it starts in its base, if it is a box there."""
+    if x.kind is not _VIEW:
+        return (0,) * len(x.shape)
+    start, steps = x.detail.coordinates(x.inputs[0].shape)
+    moves = [step for step in steps if any(step)]
+    is_box = all(step.count(1) == 1 == len(step) - step.count(0) for step in moves)
+    return start if is_box and moves == sorted(moves, reverse=True) else None
+
+
+def _loops_of(x: Symbol) -> int:
+    """How many elements are computed for it."""
+    return x.inputs[1].size if x.kind is _WRITE else x.size
 
 
 def _cost(x: Symbol) -> int:

@@ -5,6 +5,7 @@ Sizes, strides and offsets are not part of its code, but for axes so short that 
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -27,10 +28,15 @@ def is_transcendental(step: Step) -> bool:
 
 
 def cost_of(step: Step) -> int:
-    return 0 if step.expression == "x" else COSTLY_STEP if _COSTLY.search(step.expression) else 1
+    return _cost_of(step.expression)
 
 
-@dataclass(eq=False)
+@functools.cache
+def _cost_of(expression: str) -> int:
+    return 0 if expression == "x" else COSTLY_STEP if _COSTLY.search(expression) else 1
+
+
+@dataclass(eq=False, slots=True)
 class Memory:
     """A buffer of a compiled program, before it has an address."""
 
@@ -69,7 +75,7 @@ class Value:
 
 @dataclass(eq=False)
 class Literal(Value):
-    number: Any
+    number: str
 
 
 @dataclass(eq=False)

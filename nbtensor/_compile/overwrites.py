@@ -1,0 +1,60 @@
+"""Ending the life of an array's old values, so that the writes of a loop can be in place.
+
+The builder takes two shortcuts that let an unread write disappear. A read of the window that was just written
+gets the written values, and a second write to that window starts from what was there before the first. Where
+the first write stays, both would keep an old array alive, and so both are taken back here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nbtensor._graph.symbols import Kind, Symbol, Write, base_of, loop_of
+
+_MAP, _FOLD, _WRITE, _CALL = Kind.MAP, Kind.FOLD, Kind.WRITE, Kind.CALL
+
+
+def in_sequence(symbols: Sequence[Symbol]) -> tuple[list[Symbol], dict[Symbol, Symbol]]:
+    """The new symbols in order, and the one that stands for each that has changed."""
+    found, changed = list[Symbol](), dict[Symbol, Symbol]()
+    latest: dict[tuple[Symbol, Write], Symbol] = {}  # write to a window of each base
+    holders: dict[Symbol, Symbol] = {}  # for written values, the write that has them
+    views: dict[Symbol, Symbol] = {}  # of what each write has written
+    overwritten: set[Symbol] = set()
+    for old in symbols:
+        kind, inputs, key = old.kind, [changed.get(source, source) for source in old.inputs], None
+        if kind is _WRITE:
+            if len(inputs) == 2 and not old.detail.adds:
+                key = inputs[0], old.detail
+                inputs[0] = inputs[0] if inputs[0].kind is Kind.EMPTY else latest.get(key, inputs[0])
+            overwritten.add(inputs[0])
+        elif kind is _CALL and (loop := loop_of(old)) is not None:
+            overwritten.update(inputs[: len(loop.nexts)])
+        if holders and (kind is _MAP or kind is _WRITE or kind is _FOLD):
+            for k in range(kind is _WRITE, len(inputs)):
+                if (write := holders.get(inputs[k])) is not None and write not in overwritten:
+                    if write not in views:
+                        views[write] = _written_by(write)
+                        found.append(views[write])
+                    inputs[k] = views[write]
+        x, sources = old, tuple(inputs)
+        if sources != old.inputs:
+            x = changed[old] = Symbol(kind, x.shape, x.dtype, x.device, sources, x.detail, x.name, x.number)
+        found.append(x)
+        if key is not None:
+            latest[key] = x
+            if _is_worth_reading_back(x):
+                holders[x.inputs[1]] = x
+    return found, changed
+
+
+def _is_worth_reading_back(write: Symbol) -> bool:
+    """It is not for constants and broadcasts, which cost less, or from elements that lie apart."""
+    values, base = write.inputs[1], base_of(write.inputs[1])
+    is_run = values.size == 1 or 1 in write.detail.window.strides
+    return is_run and base.kind is not Kind.CONSTANT and base.size >= values.size
+
+
+def _written_by(write: Symbol) -> Symbol:
+    window = write.detail.window
+    return Symbol(Kind.VIEW, window.shape, write.dtype, write.device, (write,), window, "", write.number)
