@@ -63,7 +63,7 @@ class Native(NamedTuple):
     work: int | None = None
 
     def memories(self) -> list[Memory]:
-        return [word for word in self.launch.words if isinstance(word, Memory)]
+        return [word for word in self.launch.words if type(word) is Memory]
 
 
 class InPython(NamedTuple):
@@ -144,6 +144,9 @@ class Commands:
             memory = self._moved[memory]
         return memory
 
+    def all_resolved(self, memories: list[Memory]) -> list[Memory]:
+        return memories if self._moved.keys().isdisjoint(memories) else [*map(self.resolved, memories)]
+
     def _of(self, schedule: Schedule, inputs: Sequence[Memory], depth: int) -> list[Command]:
         """What is never read is not stored, so this goes from the last step to the first."""
         memories, found = schedule.memories, list[Command]()
@@ -205,7 +208,7 @@ class Commands:
         pattern, operands, outputs = instance.pattern, instance.operands, kernel.outputs.values()
         kept = tuple([memory in needed for memory in outputs])
         read = [operands[k][0] for k in pattern.reads(kept)]
-        places = {*map(self.resolved, read)}
+        places = self.all_resolved(read)
         usage = Usage(
             kept,
             any([memory in needed and self.resolved(memory) in places for memory in outputs]),

@@ -64,23 +64,21 @@ class Program:
         self.steps = self._commands.steps
         self.listing = functools.partial(listing, schedule.symbols, schedule.results)
         self._undos: list[Undo] = []
-        self._undone: dict[int, int] = {}  # how many of those precede each command, by its id
+        self._undone: dict[int, int] = {}  # how many of those precede each command that may raise, by its id
+        self._uses: dict[int, list[Memory]] = {}  # likewise by each command
+        self._addresses: dict[Memory, tuple[int, int]] = {}
         for command in self._commands.commands:
-            self._undos += [command] if isinstance(command, Undo) else []
-            self._undone[id(command)] = len(self._undos)
+            self._uses[id(command)] = self._commands.all_resolved(command.memories())
+            if isinstance(command, Undo):
+                self._undos.append(command)
+            elif not isinstance(command, Native):
+                self._undone[id(command)] = len(self._undos)
         self.run = self._function([x for x in self._commands.commands if not isinstance(x, Undo)])
-        del (
-            self._sources,
-            self._schedule,
-            self._commands,
-            self._homes,
-            self._written,
-            self._undos,
-            self._undone,
-        )
+        del self._sources, self._schedule, self._commands, self._homes, self._written
+        del self._undos, self._undone, self._uses, self._addresses
 
     def _used_by(self, command: Command) -> list[Memory]:
-        return [*map(self._commands.resolved, command.memories())]
+        return self._uses[id(command)]
 
     def _constant(self, value: Any) -> str:
         self._scope[name := f"c{len(self._scope)}"] = value
@@ -102,7 +100,7 @@ class Program:
         self._place_constants(dict.fromkeys(itertools.chain(*uses)))
         (first, last), (copies_in, copies_out) = self._place_intermediates(uses), self._realignment()
         kept = {homes[memories[x]][0] for x in schedule.results}
-        last_uses = {homes[memory][0]: k for k, used in enumerate(uses) for memory in used}
+        last_uses = {homes[memory][0]: k for k, used in enumerate(uses if made else ()) for memory in used}
         native: list[Command] = []
         for k, command in enumerate(commands):
             if not isinstance(command, InPython):
@@ -211,10 +209,11 @@ class Program:
         window = window._replace(offset=window.offset + offset // x.dtype.itemsize)
         return f"viewed({name}, {self._constant(window)}, {self._constant(x.dtype)})"
 
-    def _address(self, memory: Memory, offset: int = 0) -> list[int]:
+    def _address(self, memory: Memory) -> tuple[int, int]:
         """As a slot, and an offset in bytes."""
         name, start = self._homes[self._commands.resolved(memory)]
-        return [self._slot(name), start + offset]
+        self._addresses[memory] = address = self._slot(name), start
+        return address
 
     def _slot(self, name: str) -> int:
         return self._slots.setdefault(name, executor.FRAME_SLOT + len(self._slots))
@@ -222,8 +221,11 @@ class Program:
     def _words(self, launch: Launch) -> list[int]:
         words = list(launch.words)
         for k, word in enumerate(words):
-            if isinstance(word, Memory):
-                words[k : k + 2] = self._address(word, words[k + 1])
+            if type(word) is int:
+                continue
+            if type(word) is Memory:
+                words[k], start = self._addresses.get(word) or self._address(word)
+                words[k + 1] += start
             elif isinstance(word, DeviceArray):  # a constant, which lives as long as the program
                 words[k] = self._scope[self._constant(word)].address
         return words
@@ -234,7 +236,7 @@ class Program:
         """One call of the executor, and another wherever the work moves to a second GPU."""
         lines, start, device = list[str](), 0, CPU
         for k, command in enumerate(commands):
-            if is_cuda(command.device) and command.device != device:
+            if command.device != device and is_cuda(command.device):
                 if is_cuda(device):
                     if sum(-1 if x.distance < 0 else 1 for x in commands[:k] if isinstance(x, Jump)):
                         raise NotImplementedError(
@@ -259,9 +261,8 @@ class Program:
                 remedy = self._undoing(command, [self._remedy(command)])
                 remedies += [f"    if failed == {number}:", *(f"        {line}" for line in remedy)]
                 resumptions[number] = number + command.skips
-        on_gpu = {
-            self._homes[x][0]: is_cuda(x.device) for command in commands for x in self._used_by(command)
-        }
+        used = dict.fromkeys(itertools.chain(*map(self._used_by, commands)))
+        on_gpu = {self._homes[x][0]: is_cuda(x.device) for x in used}
         on_gpu.pop("frame", None)
         slots = [self._slot(name) * (-1 if on_gpu[name] else 1) for name in on_gpu]
         arrays = [name + ".address" * on_gpu[name] for name in on_gpu]

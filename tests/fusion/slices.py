@@ -38,7 +38,7 @@ def _statement(rng, earlier):
     first, second = rng.sample(NAMES, 2)
     return rng.choice(
         [
-            f"{target} = {x}",
+            f"{target} = read({x})",
             f"{target} = 0.5 * ({x} + {y})",
             f"{target} = 0.5 * ({x} + {y})",
             f"{target} -= 0.25 * {x}",
@@ -64,11 +64,12 @@ def source_for(seed):
 
 def assert_like_numpy(seed, device="cpu"):
     """In what it returns and in what it leaves in its arguments, when traced and when replayed."""
-    exec(source := source_for(seed), scope := {})
-    fused, rng = nbt.fuse(scope["program"], strict=True), np.random.default_rng(seed)
+    exec(source := source_for(seed), traced := {"read": lambda x: x})
+    exec(source, plain := {"read": np.copy})  # NumPy misses that a row and a column overlap
+    fused, rng = nbt.fuse(traced["program"], strict=True), np.random.default_rng(seed)
     for _ in range(2):
         arrays = list(rng.normal(size=(len(NAMES), SIDE, SIDE)))
         tensors = [nbt.Tensor(x.copy(), device=device) for x in arrays]
-        ours, theirs = fused(*tensors), scope["program"](*arrays)
+        ours, theirs = fused(*tensors), plain["program"](*arrays)
         for x, y in zip(itertools.chain(ours, tensors), itertools.chain(theirs, arrays), strict=True):
             np.testing.assert_allclose(x.to("cpu").numpy(), y, 1e-12, 1e-12, err_msg=source)
