@@ -23,6 +23,7 @@ from nbtensor._graph.symbols import Call, Kind, Loop, Symbol, base_of, loop_of
 from nbtensor._kernels import cpu, cuda
 from nbtensor._kernels.scalar.nest import Launch, Memory
 
+UNROLLED_USES = 8  # of one kernel, from which it is taken to be in a loop
 COMMAND_WORK = 64  # what a command costs beside its elements, in cheap steps on one
 
 
@@ -212,7 +213,7 @@ class Commands:
         usage = Usage(
             kept,
             any([memory in needed and self.resolved(memory) in places for memory in outputs]),
-            depth > 0,
+            depth > 0 or pattern.uses >= UNROLLED_USES,
             tuple([x.nbytes if x.is_aligned and x not in places else 0 for x in outputs]),
         )
         needed.update(read)

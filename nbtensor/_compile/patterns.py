@@ -62,6 +62,7 @@ class Pattern:
         self._placeholders = [Memory(0, memory.device) for memory, _ in operands]
         self._numbers = {memory: k for k, memory in enumerate(self._placeholders)}
         self._homes = {x: self._placeholders[k] for x, k in homes.items()}
+        self.uses = 0
         self._codes: dict[Usage, Code] = {}
         self._nests: dict[tuple[bool, ...], Nest] = {}
         self._reads: dict[tuple[bool, ...], list[int]] = {}
@@ -187,4 +188,5 @@ class Patterns:
                 key.append(numbers[source])
         if (pattern := self._known.get(whole := tuple(key))) is None:
             pattern = self._known[whole] = Pattern(space, [*outputs], homes, [*operands])
+        pattern.uses += 1
         return Instance(pattern, [*operands], body, leaves)

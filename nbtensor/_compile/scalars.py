@@ -22,8 +22,9 @@ from nbtensor._compile import small_matrices
 from nbtensor._compile.statements import Statements
 from nbtensor._graph.symbols import Kind, Loop, Symbol, base_of, loop_of
 from nbtensor._kernels.scalar.nest import Launch, Memory, is_transcendental
+from nbtensor._kernels.scalar.nest_calls import is_for_numpy, through_numpy
 from nbtensor._kernels.scalar.nest_writer import merged
-from nbtensor._kernels.scalar.program import in_memory, loaded, spelled, stored
+from nbtensor._kernels.scalar.program import Step, in_memory, loaded, spelled, stored
 from nbtensor._runtime import executor
 
 TINY = 64  # elements, as among the terms of a product of 4 by 4 matrices
@@ -228,7 +229,7 @@ class _Writer:
         if x.kind is Kind.MAP:
             registers, kinds = x.detail.registers, [x.inputs[k].dtype for k in x.detail.registers]
             return _each(
-                lambda *own: self.code.value(spelled(x.detail, [*zip(own, kinds, strict=True)], False)[0]),
+                lambda *own: self._step(x.detail, own, kinds),
                 *[np.broadcast_to(inputs[k], x.shape) for k in registers],
             )
         if x.kind is not Kind.FOLD:
@@ -237,6 +238,18 @@ class _Writer:
         rows = np.moveaxis(inputs[0], axes, range(len(axes))).reshape(-1, *x.shape)
         join = functools.partial(_each, lambda a, b: self.code.value(merged(combine, x.dtype, a, b)))
         return functools.reduce(join, [rows[k, ...] for k in range(len(rows))])
+
+    def _step(self, step: Step, operands: Sequence[str], kinds: Sequence[DType]) -> str:
+        if is_cuda(self.device) or not is_for_numpy(step):
+            return self.code.value(spelled(step, [*zip(operands, kinds, strict=True)], False)[0])
+        lines, result = through_numpy(step, operands, 1, f"call{len(self.code)}", self._word)
+        for line in lines:
+            self.code.effect(line)
+        return self.code.value(result, is_pure=False)
+
+    def _word(self, number: int) -> str:
+        self.words.append(number)
+        return f"words[{len(self.words) - 1}]"
 
     def _places(self, window: Window, axis: int, indices: Sequence[Array]) -> Array:
         """Source for the position of each element that is picked."""

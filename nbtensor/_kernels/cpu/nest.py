@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Sequence
 
 from nbtensor._kernels.cpu import tuning
-from nbtensor._kernels.scalar.nest import Computed, Final, Launch, Load, Memory, Nest, Output, Place
+from nbtensor._kernels.scalar.nest import Computed, Final, Launch, Load, Memory, Nest, Output, Place, cost_of
 from nbtensor._kernels.scalar.nest_writer import UNROLLED, Block, Writer, combined, identity, merged
 from nbtensor._kernels.scalar.program import define
 from nbtensor._runtime import lanes
@@ -22,6 +22,7 @@ STEPS_PER_ELEMENT = 16  # of the work that `tuning.task_size` counts
 IN_LOOPS = 8  # times smaller a task may be in a loop, where the workers never fall asleep
 LONG = 16  # an axis from this length on fills its vectors
 IN_CACHE = 1 << 10  # elements, up to which the order of reading them costs nothing
+LANE_STEPS = 4  # scalar steps that cost as much as moving one element to or from a lane
 REUSED = 4  # times that an array is read, from which it pays to copy it into the order of the loops
 
 
@@ -93,7 +94,25 @@ def _schedule(nest: Nest) -> tuple[list[int], int | None, list[int]]:
     inner = []
     if kept and not in_order and nest.size_of(nest.space) <= IN_CACHE and all(vector_axis in x for x in kept):
         inner = [axis for axis in outer if not any(axis in x for x in kept)]
-    return [*(axis for axis in outer if axis not in inner), vector_axis, *inner], vector_axis, unrolled
+    loops = [*(axis for axis in outer if axis not in inner), vector_axis, *inner]
+    return loops, None if _is_mostly_strided(nest, vector_axis) else vector_axis, unrolled
+
+
+def _is_mostly_strided(nest: Nest, axis: int) -> bool:
+    """Whether moving elements in and out of lanes would cost more than vectors save, as for a column."""
+    values = [x for x in nest.values if axis in x.axes]
+    if nest.over or any(x.dtype.itemsize < 4 or isinstance(x, Final) for x in values):
+        return False
+    if any(out.is_folded for out in nest.outputs) and nest.size_of(nest.space) > IN_CACHE:
+        return False  # since each term would wait for the last
+    places = [x.place for x in nest.loads if _reads(nest, x.place) < REUSED] + [x.place for x in nest.outputs]
+    steps = len(nest.outputs) + sum(cost_of(x.step) if isinstance(x, Computed) else 1 for x in values)
+    return steps <= LANE_STEPS * sum(x.stride(axis) not in (0, 1) for x in places)
+
+
+def _reads(nest: Nest, place: Place) -> int:
+    """Of each element."""
+    return nest.size_of(axis for axis in nest.space if not place.stride(axis))
 
 
 def _width(nest: Nest, vector_axis: int | None) -> int:
@@ -109,8 +128,7 @@ def _width(nest: Nest, vector_axis: int | None) -> int:
 def _packed(nest: Nest, load: Load, vector_axis: int | None) -> list[Launch]:
     """Copy an array that is read many times, if its elements lie apart along the vectors."""
     place, axes = load.place, [axis for axis, _ in load.place.strides if axis in nest.sizes]
-    reads = nest.size_of(axis for axis in nest.space if axis not in axes)
-    if place.stride(vector_axis) in (0, 1) or place.picks or place.memory is None or reads < REUSED:
+    if place.stride(vector_axis) in (0, 1) or place.picks or not place.memory or _reads(nest, place) < REUSED:
         return []
     axes.sort(key=lambda axis: axis == vector_axis)
     steps = list(itertools.accumulate([1, *(nest.sizes[axis] for axis in axes[::-1])], int.__mul__))

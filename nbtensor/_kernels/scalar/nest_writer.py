@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from nbtensor._base import dtypes
+from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import DType
 from nbtensor._base.graphs import ordered
 from nbtensor._kernels.scalar.nest import (
@@ -26,6 +27,7 @@ from nbtensor._kernels.scalar.nest import (
     Total,
     Value,
 )
+from nbtensor._kernels.scalar.nest_calls import is_for_numpy, through_numpy
 from nbtensor._kernels.scalar.program import in_memory, loaded, spelled, stored
 
 UNROLLED = 4  # an axis up to this long is written out, as for the coordinates of points
@@ -75,6 +77,7 @@ class Writer:
 
     def __init__(self, nest: Nest, lanes: int, address: Callable[[Writer, Memory], str]) -> None:
         self.nest, self.lanes, self._address = nest, lanes, address
+        self.is_on_host = not is_cuda(nest.outputs[0].place.memory.device)
         self.words: list[Any] = []
         self.head: list[str] = []
         self.overlapped: int | None = None  # an axis whose last vector steps back so as to be whole
@@ -226,6 +229,11 @@ class Writer:
 
     def _computed(self, name: str, value: Computed, home: Block) -> None:
         operands, shortcut = [(self.source(x, home), x.dtype) for x in value.operands], value.step.shortcut
+        if self.is_on_host and is_for_numpy(value.step):
+            lanes = self.lanes if home.vector_axis in value.axes else 1
+            lines, result = through_numpy(value.step, [x for x, _ in operands], lanes, name, self.word)
+            home.lines += [*lines, f"{name} = {result}"]
+            return
         exact = f"{name} = {spelled(value.step, operands, False)[0]}"
         if shortcut and shortcut.vital and home.vector_axis in value.axes:
             quick, holds = spelled(value.step, operands, True)
