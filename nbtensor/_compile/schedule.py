@@ -191,7 +191,8 @@ class Schedule:
             return True
         if (x, base) not in self._chains or x.number > self._safe_from:
             return (x, base) in self._chains
-        return x.kind is Kind.WRITE and self._undo_costs[memory] + _undo_cost(x) < x.size
+        # Many small writes may cost more to make undoable than a copy there and back does.
+        return x.kind is Kind.WRITE and _undo_cost(x) < x.size and self._undo_costs[memory] < 2 * x.size
 
     def _duplicate(self, base: Symbol, parts: Sequence[Window] | None = None) -> Memory:
         """New memory with the values of `base`, or only with those in `parts`."""

@@ -19,8 +19,8 @@ from nbtensor._base.dtypes import Array, int64
 from nbtensor._runtime import scheduler, thread_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call, pointer
 from nbtensor._runtime.jit import Function
-from nbtensor._runtime.kernel import data_of
 from nbtensor._runtime.native import direct
+from nbtensor._runtime.python_abi import bound_to, data_of
 from nbtensor._runtime.thread_count import get_num_threads
 
 # The frame starts with the slots. These hold the words of the running kernel, a status, the plan, Python's
@@ -34,7 +34,6 @@ RELEASE, ACQUIRE, TO_INT, FROM_INT, SIGNALS, CLOCK, POLL, COMMANDS, FIRST, COUNT
 FUNCTION, TASKS, WORDS, LIMIT, MOST_THREADS, COMMAND = range(6)  # in a command
 CHECK, JUMP_IF, JUMP_UNLESS = range(3)  # in place of a function
 RUN_JOB, BOARD, THREADS, BLAS_THREADS = range(4)  # in the control
-FAST_CALL = 0x80  # Python's flag for a function that takes an array of arguments
 
 INTERRUPTED = 1 << 32  # the status once a signal handler has raised
 WORK_BETWEEN_POLLS = 1 << 20  # in cheap steps on one element
@@ -65,7 +64,7 @@ def runner(slots: Sequence[int], commands: Sequence[Command], skipped: int = 0) 
         table.append(command.threads or command.tasks)
         start += len(command.words)
     plan = np.array([*table, *(word for command in commands for word in command.words)], int64)
-    return _new_function(ctypes.addressof(_definition()), plan, None)
+    return bound_to(_execute(), plan)
 
 
 def control(blas_threads: int = 1) -> Array:
@@ -130,24 +129,6 @@ def _execute() -> Function:
     return execute
 
 
-class _Definition(ctypes.Structure):
-    """Python's PyMethodDef."""
-
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
-
-
-@functools.cache
-def _definition() -> _Definition:
-    definition = _Definition(b"execute", _execute(), FAST_CALL, None)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # its functions may outlive this module
-    return definition
-
-
 @functools.cache
 def _interpreter() -> list[Any]:
     """What a plan starts with."""
@@ -155,8 +136,3 @@ def _interpreter() -> list[Any]:
     clock = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None).clock
     functions = [*(getattr(ctypes.pythonapi, name) for name in names.split()), clock]
     return [*(ctypes.cast(function, ctypes.c_void_p).value for function in functions), _poll()]
-
-
-_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
