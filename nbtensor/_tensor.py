@@ -18,7 +18,6 @@ from nbtensor._base.diagnostics import GradientWarning, warn
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._core.conversions import note_conversion
 from nbtensor._core.grad_mode import is_recording, recording, written_in_transform
-from nbtensor._core.mode import TRACE, ambient
 from nbtensor._core.state import TensorLike, TensorState, is_tracked, storage_of
 from nbtensor._core.storage import owner_of
 from nbtensor._core.targets import on_host
@@ -54,7 +53,7 @@ from nbtensor._ops import (
     write,
 )
 from nbtensor._ops.layout import Order
-from nbtensor._ops.operators import forward, operators, reflected
+from nbtensor._ops.operators import forward, in_place, reflected
 from nbtensor._ops.sort import top_k
 from nbtensor._pytorch.hints import hint_attributes
 
@@ -265,7 +264,7 @@ class Tensor(TensorState):
     def __bool__(self) -> bool:
         if self._array.size != 1:
             raise ValueError(f"the truth of a tensor of shape {self.shape} is ambiguous; use any() or all()")
-        return bool(self._read().item())
+        return bool(on_host(self._array).item())
 
     def __int__(self) -> int:
         return int(self._scalar("an int"))
@@ -286,7 +285,7 @@ class Tensor(TensorState):
     def __index__(self) -> int:
         if self._array.dtype.kind not in "iu":
             raise TypeError(f"a tensor of {self.dtype} cannot be an index")
-        return self._scalar("an index")
+        return self._scalar("an index") if self._array.ndim else on_host(self._array).item()
 
     def _drops_gradient(self) -> bool:
         """Whether a conversion is within a transform. Elsewhere it is noted, for `backward` to judge."""
@@ -302,9 +301,7 @@ class Tensor(TensorState):
         return self._read().item()
 
     def _read(self) -> Array:
-        return (
-            self._array if type(self._array) is np.ndarray and not ambient()[TRACE] else on_host(self._array)
-        )
+        return on_host(self._array)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if self._drops_gradient():
@@ -381,19 +378,45 @@ class Tensor(TensorState):
     __le__: ClassVar[Binary] = forward(comparison.less_equal, comparison.LESS_EQUAL)
     __gt__: ClassVar[Binary] = forward(comparison.greater, comparison.GREATER)
     __ge__: ClassVar[Binary] = forward(comparison.greater_equal, comparison.GREATER_EQUAL)
-    __add__, __radd__, __iadd__ = operators(arithmetic.add, arithmetic.ADD)
-    __sub__, __rsub__, __isub__ = operators(arithmetic.subtract, arithmetic.SUBTRACT)
-    __mul__, __rmul__, __imul__ = operators(arithmetic.multiply, arithmetic.MULTIPLY)
-    __truediv__, __rtruediv__, __itruediv__ = operators(arithmetic.divide, arithmetic.DIVIDE)
-    __floordiv__, __rfloordiv__, __ifloordiv__ = operators(arithmetic.floor_divide, arithmetic.FLOOR_DIVIDE)
-    __mod__, __rmod__, __imod__ = operators(arithmetic.remainder, arithmetic.REMAINDER)
-    __and__, __rand__, __iand__ = operators(logic.bitwise_and, logic.BITWISE_AND)
-    __or__, __ror__, __ior__ = operators(logic.bitwise_or, logic.BITWISE_OR)
-    __xor__, __rxor__, __ixor__ = operators(logic.bitwise_xor, logic.BITWISE_XOR)
-    __lshift__, __rlshift__, __ilshift__ = operators(logic.bitwise_left_shift, logic.BITWISE_LEFT_SHIFT)
-    __rshift__, __rrshift__, __irshift__ = operators(logic.bitwise_right_shift, logic.BITWISE_RIGHT_SHIFT)
-    __pow__, __rpow__, __ipow__ = operators(arithmetic.pow)
-    __matmul__, __rmatmul__, __imatmul__ = operators(matmul.matmul)
+    __add__: ClassVar[Binary] = forward(arithmetic.add, arithmetic.ADD)
+    __radd__: ClassVar[Binary] = reflected(arithmetic.ADD.binary)
+    __iadd__: ClassVar[Binary] = in_place(arithmetic.add, arithmetic.ADD)
+    __sub__: ClassVar[Binary] = forward(arithmetic.subtract, arithmetic.SUBTRACT)
+    __rsub__: ClassVar[Binary] = reflected(arithmetic.SUBTRACT.binary)
+    __isub__: ClassVar[Binary] = in_place(arithmetic.subtract, arithmetic.SUBTRACT)
+    __mul__: ClassVar[Binary] = forward(arithmetic.multiply, arithmetic.MULTIPLY)
+    __rmul__: ClassVar[Binary] = reflected(arithmetic.MULTIPLY.binary)
+    __imul__: ClassVar[Binary] = in_place(arithmetic.multiply, arithmetic.MULTIPLY)
+    __truediv__: ClassVar[Binary] = forward(arithmetic.divide, arithmetic.DIVIDE)
+    __rtruediv__: ClassVar[Binary] = reflected(arithmetic.DIVIDE.binary)
+    __itruediv__: ClassVar[Binary] = in_place(arithmetic.divide, arithmetic.DIVIDE)
+    __floordiv__: ClassVar[Binary] = forward(arithmetic.floor_divide, arithmetic.FLOOR_DIVIDE)
+    __rfloordiv__: ClassVar[Binary] = reflected(arithmetic.FLOOR_DIVIDE.binary)
+    __ifloordiv__: ClassVar[Binary] = in_place(arithmetic.floor_divide, arithmetic.FLOOR_DIVIDE)
+    __mod__: ClassVar[Binary] = forward(arithmetic.remainder, arithmetic.REMAINDER)
+    __rmod__: ClassVar[Binary] = reflected(arithmetic.REMAINDER.binary)
+    __imod__: ClassVar[Binary] = in_place(arithmetic.remainder, arithmetic.REMAINDER)
+    __and__: ClassVar[Binary] = forward(logic.bitwise_and, logic.BITWISE_AND)
+    __rand__: ClassVar[Binary] = reflected(logic.BITWISE_AND.binary)
+    __iand__: ClassVar[Binary] = in_place(logic.bitwise_and, logic.BITWISE_AND)
+    __or__: ClassVar[Binary] = forward(logic.bitwise_or, logic.BITWISE_OR)
+    __ror__: ClassVar[Binary] = reflected(logic.BITWISE_OR.binary)
+    __ior__: ClassVar[Binary] = in_place(logic.bitwise_or, logic.BITWISE_OR)
+    __xor__: ClassVar[Binary] = forward(logic.bitwise_xor, logic.BITWISE_XOR)
+    __rxor__: ClassVar[Binary] = reflected(logic.BITWISE_XOR.binary)
+    __ixor__: ClassVar[Binary] = in_place(logic.bitwise_xor, logic.BITWISE_XOR)
+    __lshift__: ClassVar[Binary] = forward(logic.bitwise_left_shift, logic.BITWISE_LEFT_SHIFT)
+    __rlshift__: ClassVar[Binary] = reflected(logic.BITWISE_LEFT_SHIFT.binary)
+    __ilshift__: ClassVar[Binary] = in_place(logic.bitwise_left_shift, logic.BITWISE_LEFT_SHIFT)
+    __rshift__: ClassVar[Binary] = forward(logic.bitwise_right_shift, logic.BITWISE_RIGHT_SHIFT)
+    __rrshift__: ClassVar[Binary] = reflected(logic.BITWISE_RIGHT_SHIFT.binary)
+    __irshift__: ClassVar[Binary] = in_place(logic.bitwise_right_shift, logic.BITWISE_RIGHT_SHIFT)
+    __pow__: ClassVar[Binary] = forward(arithmetic.pow)
+    __rpow__: ClassVar[Binary] = reflected(arithmetic.pow)
+    __ipow__: ClassVar[Binary] = in_place(arithmetic.pow)
+    __matmul__: ClassVar[Binary] = forward(matmul.matmul)
+    __rmatmul__: ClassVar[Binary] = reflected(matmul.matmul)
+    __imatmul__: ClassVar[Binary] = in_place(matmul.matmul)
     __divmod__: ClassVar[Division] = forward(float_arithmetic.divmod)
     __rdivmod__: ClassVar[Division] = reflected(float_arithmetic.divmod)
 
