@@ -11,6 +11,7 @@ import numpy as np
 from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.diagnostics import PerformanceWarning, warn
 from nbtensor._base.dtypes import Array, DType
+from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._compile import scalars
 from nbtensor._compile.epilogue import Epilogue, epilogue_of
@@ -135,7 +136,7 @@ class Commands:
         self.steps: list[Step] = []
         self.aligned: set[Memory] = set()  # which recorded kernels read by vectors
         self._moved: dict[Memory, Memory] = {}
-        self._shown: dict[tuple[Pattern, Usage], Step] = {}
+        self._shown: dict[tuple[Pattern, Usage, Shape], Step] = {}
         self.commands = self._of(schedule, inputs, 0)
         self.steps.reverse()
 
@@ -214,17 +215,18 @@ class Commands:
             kept,
             any([memory in needed and self.resolved(memory) in places for memory in outputs]),
             depth > 0 or pattern.uses >= UNROLLED_USES,
-            tuple([x.nbytes if x.is_aligned and x not in places else 0 for x in outputs]),
+            tuple([cpu.nest.is_streamable(x) and x not in places for x in outputs]),
         )
         needed.update(read)
         code, device = pattern.code(usage), operands[0][0].device
-        if (step := self._shown.get((pattern, usage))) is None:
+        if (step := self._shown.get(key := (pattern, usage, kernel.shape))) is None:
             step = Step(_shown(instance.body) or ("copy",), kernel.shape, code.source, depth=depth)
-            self._shown[pattern, usage] = step
+            self._shown[key] = step
         self.steps.append(step)
+        launches = code.bound(operands, instance.length)
         if is_cuda(device):
-            return [Native(cuda.commands.fused(x, device), device) for x in code.bound(operands)]
-        return [Native(x, device, code.work) for x in code.bound(operands)]
+            return [Native(cuda.commands.fused(x, device), device) for x in launches]
+        return [Native(x, device, code.work) for x in launches]
 
     def _call(
         self,

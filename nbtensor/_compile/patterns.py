@@ -1,17 +1,21 @@
 """Generating each distinct kernel once. The steps of an unrolled loop differ only in where their arrays are.
 
 So a kernel is lowered over placeholders for its operands, and each use puts its own addresses in their words.
+In a triangular loop the length differs too. So a lone loop on the CPU is planned for the longest of a range
+of lengths, and each use gives its own.
 """
 
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import DType
 from nbtensor._base.shapes import Shape
-from nbtensor._compile.footprints import Access
+from nbtensor._compile.footprints import Access, Loops
 from nbtensor._compile.lowering import Lowering, literal_of
 from nbtensor._core import targets
 from nbtensor._graph.symbols import Kind, Symbol
@@ -19,7 +23,17 @@ from nbtensor._kernels.scalar.nest import Launch, Memory, Nest, Place
 
 Address: TypeAlias = tuple[Memory, int]  # with an offset in bytes
 
-_VIEW, _WRITE, _CONSTANT = Kind.VIEW, Kind.WRITE, Kind.CONSTANT
+RANGED = range(33, 1 << 15)  # lengths. Shorter loops have code of their own, and longer ones exact shares
+
+_VIEW, _WRITE, _CONSTANT, _FOLD = Kind.VIEW, Kind.WRITE, Kind.CONSTANT, Kind.FOLD
+
+
+class Longest(int):
+    """The last of a range of lengths. No power of two, and so no vector's width, is within a range."""
+
+    @staticmethod
+    def of(length: int) -> Longest:
+        return Longest(length | (1 << length.bit_length() - 3) - 1)
 
 
 class Usage(NamedTuple):
@@ -28,23 +42,27 @@ class Usage(NamedTuple):
     kept: tuple[bool, ...]  # which outputs something reads
     is_in_place: bool
     is_repeated: bool
-    streamable: tuple[int, ...]  # for each output, the size of its memory if that is aligned and not read
+    streamable: tuple[bool, ...]  # which outputs may bypass the cache
 
 
 class Code(NamedTuple):
-    """Launches over placeholders. Each word for one is noted with the operand's number and a distance."""
+    """Launches over placeholders. Each comes with the places of the words for a length, and of those for
+    an operand, with its number and a distance from it.
+    """
 
-    launches: list[tuple[Launch, list[tuple[int, int, int]]]]
+    launches: list[tuple[Launch, list[int], list[tuple[int, int, int]]]]
     scratch: list[Memory]  # which are numbered after the operands
     source: str
     work: int
 
-    def bound(self, operands: Sequence[Address]) -> list[Launch]:
+    def bound(self, operands: Sequence[Address], length: int) -> list[Launch]:
         if self.scratch:
             operands = [*operands, *((Memory(x.nbytes, x.device), 0) for x in self.scratch)]
         found = []
-        for launch, patches in self.launches:
+        for launch, lengths, patches in self.launches:
             words = launch.words.copy()
+            for k in lengths:
+                words[k] = length
             for k, number, distance in patches:
                 words[k], offset = operands[number]
                 words[k + 1] = offset + distance
@@ -104,8 +122,8 @@ class Pattern:
         nest = self._nest(usage.kept)
         del self._nests[usage.kept]  # which the target changes
         nest.is_in_place, nest.is_repeated = usage.is_in_place, usage.is_repeated
-        for x, size in zip(self._outputs, usage.streamable, strict=True):
-            self._homes[x].nbytes = size
+        for x, is_streamable in zip(self._outputs, usage.streamable, strict=True):
+            self._homes[x].nbytes = sys.maxsize * is_streamable
         numbers, launches = dict(self._numbers), []
         for launch in targets.kernels_of(self._placeholders[0].device).nest.launches(nest):
             patches = []
@@ -114,8 +132,9 @@ class Pattern:
                     number = numbers.setdefault(word, len(numbers))
                     start = self._offsets[number] if word in self._numbers else 0
                     patches.append((k, number, launch.words[k + 1] - start))
-            launches.append((launch, patches))
-        source = "\n\n".join([launch.source for launch, _ in launches])
+            lengths = [k for k, word in enumerate(launch.words) if type(word) is Longest]
+            launches.append((launch, lengths, patches))
+        source = "\n\n".join([launch.source for launch, *_ in launches])
         return Code(launches, [*numbers][len(self._numbers) :], source, nest.work())
 
 
@@ -126,18 +145,20 @@ class Instance(NamedTuple):
     operands: list[Address]
     body: list[Symbol]
     leaves: list[Symbol]
+    length: int  # of its loop, if the pattern is for a range, and else 0
 
     def store(self) -> Access:
-        number, offset, *rest = self.pattern.accesses[0]
-        return Access(self.operands[number][0], self.operands[number][1] + offset, *rest)
+        return self._access(*self.pattern.accesses[0])
 
     def loads(self, memory: Memory) -> list[Access]:
         """Those from `memory`."""
-        return [
-            Access(memory, self.operands[number][1] + offset, *rest)
-            for number, offset, *rest in self.pattern.accesses[1:]
-            if self.operands[number][0] is memory
-        ]
+        return [self._access(*x) for x in self.pattern.accesses[1:] if self.operands[x[0]][0] is memory]
+
+    def _access(self, number: int, distance: int, loops: Loops, dtype: DType, is_picked: bool) -> Access:
+        if self.length:
+            loops = tuple([(axis, size if axis else self.length, stride) for axis, size, stride in loops])
+        memory, offset = self.operands[number]
+        return Access(memory, offset + distance, loops, dtype, is_picked)
 
 
 class Patterns:
@@ -153,7 +174,11 @@ class Patterns:
 
         That is for a kernel that computes a symbol at several shifts, which then reach the same elements.
         """
-        memories, found, key = self._memories, [*outputs], list[Any]([space, is_exact])
+        memories, found, length = self._memories, [*outputs], 0
+        if len(space) == 1 and space[0] in RANGED and not is_cuda(found[0].device):
+            length = space[0]
+        planned = (Longest.of(length),) if length else space
+        key: list[Any] = [planned, is_exact]
         numbers = {x: k for k, x in enumerate(found)}
         operands: dict[Address, int] = {}
         homes, body, leaves = dict[Symbol, int](), list[Symbol](), list[Symbol]()
@@ -162,31 +187,41 @@ class Patterns:
             key += memory.device, offset if is_exact else not offset
             homes[x] = operands.setdefault((memory, 0 if is_exact else offset * x.dtype.itemsize), len(homes))
         for x in found:  # which grows meanwhile
-            kind, detail, sources = x.kind, x.detail, x.inputs
+            kind, shape, detail, sources = x.kind, x.shape, x.detail, x.inputs
+            if length and x.size == length:
+                shape = _without(length, shape)
             base = sources[0] if kind is _VIEW else x
             if base in memories and base not in outputs:
                 leaves.append(base)
                 if base.kind is _CONSTANT and base.dtype == x.dtype and (literal := self._literal_of(base)):
-                    key.append((x.shape, x.dtype, literal))
+                    key.append((shape, x.dtype, literal))
                     continue
                 offset, strides = (detail.offset, detail.strides) if kind is _VIEW else (0, None)
                 address = memories[base], 0 if is_exact else offset * x.dtype.itemsize
                 homes[x] = operands.setdefault(address, len(operands))
-                key.append((x.shape, x.dtype, homes[x], strides, is_exact and offset))
+                key.append((shape, x.dtype, homes[x], strides, is_exact and offset))
                 continue
             if kind is not _VIEW:
                 body.append(x)
             elif detail.offset and not is_exact:
                 return self.instance(space, outputs, True)
             if kind is _WRITE:
-                detail, sources = (detail.window[1:], detail[1:]), sources[1:]
-            key.append((kind, x.shape, x.dtype, detail, x.name))
+                shape, detail, sources = (), (detail.window.strides, detail[1:]), sources[1:]
+            elif kind is _VIEW:
+                detail = detail.offset, detail.strides
+            elif kind is _FOLD and x not in outputs:  # whose loops are its own, and so of exact lengths
+                detail = detail, sources[0].shape
+            key.append((kind, shape, x.dtype, detail, x.name))
             for source in sources:
                 if source not in numbers:
                     numbers[source] = len(found)
                     found.append(source)
                 key.append(numbers[source])
         if (pattern := self._known.get(whole := tuple(key))) is None:
-            pattern = self._known[whole] = Pattern(space, [*outputs], homes, [*operands])
+            pattern = self._known[whole] = Pattern(planned, [*outputs], homes, [*operands])
         pattern.uses += 1
-        return Instance(pattern, [*operands], body, leaves)
+        return Instance(pattern, [*operands], body, leaves, length)
+
+
+def _without(length: int, shape: Shape) -> Shape:
+    return tuple([-1 if size == length else size for size in shape])

@@ -243,10 +243,13 @@ def _may_store_twice(nest: Nest) -> bool:
     return not (nest.is_in_place or any(out.combine or _is_streamed(nest, out) for out in nest.outputs))
 
 
+def is_streamable(memory: Memory) -> bool:
+    return memory.is_aligned and memory.nbytes > tuning.cache_bytes() // 2
+
+
 def _is_streamed(nest: Nest, out: Output) -> bool:
     """Whether it is one long run that would only push everything else out of the cache."""
     memory = out.place.memory
     flat = len(nest.space) == 1 and not out.place.offset and out.place.stride(nest.space[0]) == 1
     is_read = any(load.place.memory is memory for load in nest.loads)
-    large = memory.nbytes > tuning.cache_bytes() // 2 and memory.is_aligned
-    return flat and large and not (out.combine or is_read or out.place.picks)
+    return flat and is_streamable(memory) and not (out.combine or is_read or out.place.picks)
