@@ -31,6 +31,7 @@ from nbtensor._kernels.scalar.nest_calls import is_for_numpy, through_numpy
 from nbtensor._kernels.scalar.program import in_memory, loaded, spelled, stored
 
 UNROLLED = 4  # an axis up to this long is written out, as for the coordinates of points
+PEELED = 16  # lines, up to which a loop is written twice, since masked accesses are slow to come from memory
 
 
 class Block:
@@ -127,9 +128,14 @@ class Writer:
                 inner.lines.append(f"{j}, count{axis} = {first}, {self.lanes}")
                 yield inner
         elif by_vectors:
-            with block.nested(f"for {j} in range({start}, {stop}, {self.lanes})", [axis], axis) as inner:
-                inner.lines.append(f"count{axis} = min({self.lanes}, {stop} - {j})")
-                yield inner
+            yield (inner := Block(block, [axis], axis))
+            parts = [(start, stop, f"min({self.lanes}, {stop} - {j})")]
+            if len(inner.lines) <= PEELED:
+                block.lines.append(f"whole{axis} = {stop} - max({stop} - {start}, 0) % {self.lanes}")
+                parts = [(start, f"whole{axis}", str(self.lanes)), (f"whole{axis}", stop, f"{stop} - {j}")]
+            for first, last, count in parts:
+                block.lines.append(f"for {j} in range({first}, {last}, {self.lanes}):")
+                block.lines += [f"    {line}" for line in (f"count{axis} = {count}", *inner.lines)]
         else:
             with block.nested(f"for {j} in range({start}, {stop})", [axis]) as inner:
                 yield inner
