@@ -233,7 +233,8 @@ class Schedule:
         if is_in_place:
             part = self._patterns.instance(_space(shape), {x: memory})
         is_hazard = part is not None and operands[0].size > 1 and base in part.leaves and _is_hazard(part)
-        if is_hazard and x not in self._finals and _border(x) is not None:
+        ends_here = x in self._finals and memory in self._inputs
+        if is_hazard and not ends_here and _border(x) is not None:
             is_in_place = is_hazard = False  # so two arrays take turns, and only a border is copied
         if not is_in_place:
             memory, part = self._duplicate(base, _border(x)), None
@@ -244,13 +245,18 @@ class Schedule:
             own = [*map(self._graph.apart, operands)]
             for operand in own:
                 self._add(operand)
-            written, part = Symbol(x.kind, x.shape, x.dtype, x.device, (base, *own), x.detail, x.name, x.number), None
+            written, part = (
+                Symbol(x.kind, x.shape, x.dtype, x.device, (base, *own), x.detail, x.name, x.number),
+                None,
+            )
         self._positions[x] = self._kernel(shape, written, memory, part).position
         self.memories[x] = memory
 
     def _copy(self, x: Symbol, memory: Memory, window: Window) -> None:
         blank = self._graph.new(Kind.EMPTY, (memory.nbytes // x.dtype.itemsize,), x.dtype, x.device)
-        write = self._graph.new(Kind.WRITE, blank.shape, x.dtype, x.device, [blank, x], Write(window, 0, False))
+        write = self._graph.new(
+            Kind.WRITE, blank.shape, x.dtype, x.device, [blank, x], Write(window, 0, False)
+        )
         self._kernel(x.shape, write, memory)
 
     def _commit(self, updates: Sequence[Update]) -> None:
@@ -310,7 +316,11 @@ def _undo_cost(write: Symbol) -> int:
 def _border(write: Symbol) -> list[Window] | None:
     """What it leaves of its base, if that is so little that it pays to copy nothing else."""
     size = write.inputs[1].size
-    if len(write.inputs) > 2 or write.detail.adds or size < max(BORDERED[is_cuda(write.device)], write.size * 0.6):
+    if (
+        len(write.inputs) > 2
+        or write.detail.adds
+        or size < max(BORDERED[is_cuda(write.device)], write.size * 0.6)
+    ):
         return None
     return border_of(write.detail.window, write.size)
 
@@ -325,7 +335,9 @@ def _may_replace(step: Kernel | Symbol, own: Memory, memory: Memory) -> bool:
     """Whether `step` can store into `memory` instead of `own`."""
     if not isinstance(step, Kernel):
         return False
-    x, part = next(pair for pair in zip(step.outputs, step.parts, strict=True) if step.outputs[pair[0]] is own)
+    x, part = next(
+        pair for pair in zip(step.outputs, step.parts, strict=True) if step.outputs[pair[0]] is own
+    )
     loads = [load for other in step.parts for load in other.loads(memory)]
     return x.kind is not Kind.FOLD and all(load.is_in_step_with(part.store()) for load in loads)
 

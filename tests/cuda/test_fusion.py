@@ -11,6 +11,7 @@ from tests.fusion.functions import CASES
 from tests.fusion.graphs import GRAPHS, assert_fuses
 from tests.fusion.programs import PROGRAMS, assert_runs_alike
 from tests.fusion.replays import assert_alike, assert_trains_alike
+from tests.fusion.slices import assert_like_numpy
 
 pytestmark = pytest.mark.gpu
 
@@ -34,6 +35,11 @@ def test_random_graphs(graph):
 @given(PROGRAMS)
 def test_random_programs(description):
     assert_runs_alike(description, "cuda")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_slice_assignments(seed):
+    assert_like_numpy(seed, "cuda")
 
 
 def test_a_training_step():
