@@ -15,8 +15,9 @@ from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._compile import scalars
 from nbtensor._compile.epilogue import Epilogue, epilogue_of
+from nbtensor._compile.kernel import Kernel
 from nbtensor._compile.patterns import Instance, Pattern, Usage
-from nbtensor._compile.schedule import Kernel, Schedule, Update
+from nbtensor._compile.schedule import Schedule, Update
 from nbtensor._graph import loops
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.products import window_of
@@ -213,7 +214,7 @@ class Commands:
         places = self.all_resolved(read)
         usage = Usage(
             kept,
-            any([memory in needed and self.resolved(memory) in places for memory in outputs]),
+            any(memory in needed and self.resolved(memory) in places for memory in outputs),
             depth > 0 or pattern.uses >= UNROLLED_USES,
             tuple([cpu.nest.is_streamable(x) and x not in places for x in outputs]),
         )

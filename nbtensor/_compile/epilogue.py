@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nbtensor._compile.schedule import Kernel
+from nbtensor._compile.kernel import Kernel
 from nbtensor._graph.products import window_of
 from nbtensor._graph.symbols import Kind, Symbol, base_of
 from nbtensor._kernels.cpu import tuning

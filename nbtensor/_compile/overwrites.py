@@ -26,7 +26,8 @@ def in_sequence(symbols: Sequence[Symbol]) -> tuple[list[Symbol], dict[Symbol, S
         if kind is _WRITE:
             if len(inputs) == 2 and not old.detail.adds:
                 key = inputs[0], old.detail
-                inputs[0] = inputs[0] if inputs[0].kind is Kind.EMPTY else latest.get(key, inputs[0])
+                if key in latest and latest[key] not in overwritten and inputs[0].kind is not Kind.EMPTY:
+                    inputs[0] = latest[key]
             overwritten.add(inputs[0])
         elif kind is _CALL and (loop := loop_of(old)) is not None:
             overwritten.update(inputs[: len(loop.nexts)])
@@ -43,16 +44,10 @@ def in_sequence(symbols: Sequence[Symbol]) -> tuple[list[Symbol], dict[Symbol, S
         found.append(x)
         if key is not None:
             latest[key] = x
-            if _is_worth_reading_back(x):
-                holders[x.inputs[1]] = x
+            values, base = x.inputs[1], base_of(x.inputs[1])
+            if base.kind is not Kind.CONSTANT and base.size >= values.size:  # a broadcast costs less to read
+                holders[values] = x
     return found, changed
-
-
-def _is_worth_reading_back(write: Symbol) -> bool:
-    """It is not for constants and broadcasts, which cost less, or from elements that lie apart."""
-    values, base = write.inputs[1], base_of(write.inputs[1])
-    is_run = values.size == 1 or 1 in write.detail.window.strides
-    return is_run and base.kind is not Kind.CONSTANT and base.size >= values.size
 
 
 def _written_by(write: Symbol) -> Symbol:

@@ -154,6 +154,11 @@ class Instance(NamedTuple):
         """Those from `memory`."""
         return [self._access(*x) for x in self.pattern.accesses[1:] if self.operands[x[0]][0] is memory]
 
+    def is_hazard(self) -> bool:
+        """Whether it might read an element after writing it."""
+        target = self.store()
+        return any(not x.is_in_step_with(target) and x.may_meet(target) for x in self.loads(target.memory))
+
     def _access(self, number: int, distance: int, loops: Loops, dtype: DType, is_picked: bool) -> Access:
         if self.length:
             loops = tuple([(axis, size if axis else self.length, stride) for axis, size, stride in loops])

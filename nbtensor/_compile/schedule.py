@@ -1,8 +1,9 @@
 """From a graph to a list of steps over memories: which symbols share a kernel, and which writes are in place.
 
 Symbols are taken in the order of the program. Each joins the latest kernel that has the same loops and reads
-the same arrays, if all that it needs is ready by then. The caller's memory is written only after the last
-step that can fail, but for small writes to a large tensor, which are undone if one does.
+the same arrays, if all that it needs is ready by then. A write has a kernel of its own. The caller's memory
+is written only after the last step that can fail, but for small writes to a large tensor, which are undone if
+one does.
 """
 
 from __future__ import annotations
@@ -11,7 +12,6 @@ import collections
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nbtensor._base.devices import CPU, is_cuda
@@ -19,6 +19,7 @@ from nbtensor._base.dtypes import bool_
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._compile.footprints import border_of
+from nbtensor._compile.kernel import Kernel
 from nbtensor._compile.overwrites import in_sequence
 from nbtensor._compile.patterns import Instance, Patterns
 from nbtensor._compile.storage import StoragePlan
@@ -26,7 +27,6 @@ from nbtensor._graph.builder import Builder, store
 from nbtensor._graph.symbols import FUSED, Call, Kind, Symbol, Write, ancestors, base_of, loop_of
 from nbtensor._kernels.scalar.nest import Memory
 
-MOST_OPS, MOST_OUTPUTS, MOST_LEAVES = 192, 12, 128  # in a kernel that others join
 UNDO_COST = 4, 1024  # of saving what a write replaces, in elements copied: for each element, and in all
 BORDERED = 1 << 11, 1 << 20  # elements that a write must have, on the CPU and a GPU, to be worth more steps
 
@@ -37,29 +37,6 @@ class Update(NamedTuple):
     symbol: Symbol
     window: Window
     value: Symbol
-
-
-@dataclass(eq=False, slots=True)
-class Kernel:
-    """`parts` say how each of the `outputs` would be computed alone."""
-
-    shape: Shape
-    position: int
-    outputs: dict[Symbol, Memory]
-    parts: list[Instance]
-    body: set[Symbol]
-    leaves: set[Symbol]
-
-    def admits(self, part: Instance) -> bool:
-        """It may read an output of this kernel only at the element that is being stored."""
-        if len(self.parts) == MOST_OUTPUTS or len(self.body.union(part.body)) > MOST_OPS:
-            return False
-        return len(self.leaves.union(part.leaves)) <= MOST_LEAVES and all(
-            x.kind is not Kind.FOLD and load.is_in_step_with(earlier.store())
-            for (x, memory), earlier in zip(self.outputs.items(), self.parts, strict=True)
-            if x in part.leaves
-            for load in part.loads(memory)
-        )
 
 
 class Schedule:
@@ -173,10 +150,7 @@ class Schedule:
         if kernel is None or kernel.position < ready or not kernel.admits(part):
             kernel = self._kernel(shape, x, memory, part)
         else:
-            kernel.outputs[x] = memory
-            kernel.parts.append(part)
-            kernel.body.update(part.body)
-            kernel.leaves.update(part.leaves)
+            kernel.join(x, memory, part)
         self._positions[x] = kernel.position
         self._latest |= dict.fromkeys(met, kernel)
 
@@ -232,7 +206,7 @@ class Schedule:
         is_in_place = self._may_change(base, x)
         if is_in_place:
             part = self._patterns.instance(_space(shape), {x: memory})
-        is_hazard = part is not None and operands[0].size > 1 and base in part.leaves and _is_hazard(part)
+        is_hazard = part is not None and operands[0].size > 1 and base in part.leaves and part.is_hazard()
         ends_here = x in self._finals and memory in self._inputs
         if is_hazard and not ends_here and _border(x) is not None:
             is_in_place = is_hazard = False  # so two arrays take turns, and only a border is copied
@@ -277,7 +251,8 @@ class Schedule:
                 own not in taken
                 and math.prod(window.shape) == symbol.size
                 and birth >= max(last_fallible, last_reads.get(memory, 0))
-                and _may_replace(self.steps[birth], own, memory)
+                and isinstance(first := self.steps[birth], Kernel)
+                and first.may_redirect(own, memory)
             ):
                 own.is_aligned, self.moved[own] = False, memory
                 taken.add(own)
@@ -323,23 +298,6 @@ def _border(write: Symbol) -> list[Window] | None:
     ):
         return None
     return border_of(write.detail.window, write.size)
-
-
-def _is_hazard(write: Instance) -> bool:
-    """Whether it might read an element after writing it."""
-    target = write.store()
-    return any(not x.is_in_step_with(target) and x.may_meet(target) for x in write.loads(target.memory))
-
-
-def _may_replace(step: Kernel | Symbol, own: Memory, memory: Memory) -> bool:
-    """Whether `step` can store into `memory` instead of `own`."""
-    if not isinstance(step, Kernel):
-        return False
-    x, part = next(
-        pair for pair in zip(step.outputs, step.parts, strict=True) if step.outputs[pair[0]] is own
-    )
-    loads = [load for other in step.parts for load in other.loads(memory)]
-    return x.kind is not Kind.FOLD and all(load.is_in_step_with(part.store()) for load in loads)
 
 
 def _hoisted(symbols: list[Symbol]) -> list[Symbol]:

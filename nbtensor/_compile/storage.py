@@ -13,18 +13,18 @@ from collections.abc import Collection, Sequence
 from nbtensor._base.devices import is_cuda
 from nbtensor._base.shapes import Shape
 from nbtensor._graph.symbols import FUSED, Kind, Symbol, base_of, loop_of
-from nbtensor._kernels.scalar.nest import COSTLY_STEP, cost_of
+from nbtensor._kernels.scalar.nest import COSTLY_STEP, cost_of, is_transcendental
 
 LONGEST = 96  # ops behind one stored symbol; the time to compile a kernel grows faster than its length
 CHEAP = 4  # steps that cost no more than storing their result and reading it back
 SMALL = 1 << 16  # elements that stay in cache, so that storing them is cheap even if they are expanded
 TINY = 1 << 11  # likewise for the first-level cache, where a store costs less than any costly op
 MOST_COPIES = 16  # of one expanded op in a kernel, as when it is read at several shifts
+MOST_COSTLY = 8  # functions such as `exp` of lone numbers in a CPU kernel. A further step costs less than one
 RECOMPUTED = 24  # steps for each element that a stencil may repeat, to spare a temporary and a pass over it
 
-_VIEW, _WRITE, _GATHER, _FOLD, _MATMUL, _CALL = (
-    Kind[name] for name in ("VIEW", "WRITE", "GATHER", "FOLD", "MATMUL", "CALL")
-)
+_VIEW, _MAP, _WRITE, _GATHER, _FOLD = Kind.VIEW, Kind.MAP, Kind.WRITE, Kind.GATHER, Kind.FOLD
+_MATMUL, _CALL = Kind.MATMUL, Kind.CALL
 _NONE: frozenset[Symbol] = frozenset()
 
 
@@ -103,6 +103,8 @@ class StoragePlan:
         uses, expanded = self._uses[x], x.size > self._rooms[x] > 1
         if len(self._body[x]) >= LONGEST * (4 if expanded else 1) or len(self._leaves[x]) >= LONGEST:
             return True
+        if x.size == 1 and len(self._body[x]) > MOST_COSTLY and is_slow_to_compile(self._body[x]):
+            return True
         shared, widest, scattered = False, 0, False
         for use in uses:
             user, view = use
@@ -154,6 +156,12 @@ class StoragePlan:
         self._note_reads(reader, self._leaves[x])
 
 
+def is_slow_to_compile(body: Collection[Symbol]) -> bool:
+    """Whether these ops on lone numbers had better be cut into several kernels, which may then be alike."""
+    costly = [x for x in body if x.kind is _MAP and is_transcendental(x.detail)]
+    return len(costly) > MOST_COSTLY and not is_cuda(costly[0].device)
+
+
 def _shifts(x: Symbol, reader: Symbol, body: Collection[Symbol]) -> int:
     """At how many places `reader` needs `x` for one element. It is 0 unless all between is elementwise."""
     shifts: dict[Symbol, set[Shape]] = collections.defaultdict(set)
@@ -187,6 +195,6 @@ def _loops_of(x: Symbol) -> int:
 
 
 def _cost(x: Symbol) -> int:
-    if x.kind is Kind.MAP:
+    if x.kind is _MAP:
         return cost_of(x.detail)
     return {Kind.IOTA: 0, Kind.GATHER: CHEAP, Kind.FOLD: COSTLY_STEP}.get(x.kind, 8 * COSTLY_STEP)

@@ -109,6 +109,14 @@ def test_steps_share_their_planning(function, monkeypatch):
     assert counts[1][0] <= counts[0][0] + 32 and counts[0][0] < len(steps) / 2 and counts[1][1] <= 24
 
 
+def test_a_long_chain_of_numbers_needs_a_few_short_kernels():
+    def traced(a, b, c):
+        b += sum(np.tanh(a[i, i]) for i in range(SIDE))
+
+    sources = {step.source for step in explained(traced)}
+    assert len(sources) <= 4 and max(source.count("tanh") for source in sources) < 10
+
+
 def test_a_range_of_lengths_is_shared_among_tasks(parallel):
     def tapered(a, b, c):
         for i in range(33, 42):

@@ -24,11 +24,16 @@ COSTLY_STEP, REPEAT_TURNS = 12, 8  # in cheap steps, and a guess at the iteratio
 
 
 def is_transcendental(step: Step) -> bool:
-    return any(name != "/" for name in _COSTLY.findall(step.expression))
+    return _is_transcendental(step.expression)
 
 
 def cost_of(step: Step) -> int:
     return _cost_of(step.expression)
+
+
+@functools.cache
+def _is_transcendental(expression: str) -> bool:
+    return any(name != "/" for name in _COSTLY.findall(expression))
 
 
 @functools.cache
