@@ -5,6 +5,7 @@ Sizes, strides and offsets are not part of its code, but for axes so short that 
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -23,14 +24,24 @@ COSTLY_STEP, REPEAT_TURNS = 12, 8  # in cheap steps, and a guess at the iteratio
 
 
 def is_transcendental(step: Step) -> bool:
-    return any(name != "/" for name in _COSTLY.findall(step.expression))
+    return _is_transcendental(step.expression)
 
 
 def cost_of(step: Step) -> int:
-    return 0 if step.expression == "x" else COSTLY_STEP if _COSTLY.search(step.expression) else 1
+    return _cost_of(step.expression)
 
 
-@dataclass(eq=False)
+@functools.cache
+def _is_transcendental(expression: str) -> bool:
+    return any(name != "/" for name in _COSTLY.findall(expression))
+
+
+@functools.cache
+def _cost_of(expression: str) -> int:
+    return 0 if expression == "x" else COSTLY_STEP if _COSTLY.search(expression) else 1
+
+
+@dataclass(eq=False, slots=True)
 class Memory:
     """A buffer of a compiled program, before it has an address."""
 
@@ -69,7 +80,7 @@ class Value:
 
 @dataclass(eq=False)
 class Literal(Value):
-    number: Any
+    number: str
 
 
 @dataclass(eq=False)

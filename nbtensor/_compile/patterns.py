@@ -1,0 +1,232 @@
+"""Generating each distinct kernel once. The steps of an unrolled loop differ only in where their arrays are.
+
+So a kernel is lowered over placeholders for its operands, and each use puts its own addresses in their words.
+In a triangular loop the length differs too. So a lone loop on the CPU is planned for the longest of a range
+of lengths, and each use gives its own.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from nbtensor._base.devices import is_cuda
+from nbtensor._base.dtypes import DType
+from nbtensor._base.shapes import Shape
+from nbtensor._compile.footprints import Access, Loops
+from nbtensor._compile.lowering import Lowering, literal_of
+from nbtensor._core import targets
+from nbtensor._graph.symbols import Kind, Symbol
+from nbtensor._kernels.scalar.nest import Launch, Memory, Nest, Place
+
+Address: TypeAlias = tuple[Memory, int]  # with an offset in bytes
+
+RANGED = range(33, 1 << 15)  # lengths. Shorter loops have code of their own, and longer ones exact shares
+
+_VIEW, _WRITE, _CONSTANT, _FOLD = Kind.VIEW, Kind.WRITE, Kind.CONSTANT, Kind.FOLD
+
+
+class Longest(int):
+    """The last of a range of lengths. No power of two, and so no vector's width, is within a range."""
+
+    @staticmethod
+    def of(length: int) -> Longest:
+        return Longest(length | (1 << length.bit_length() - 3) - 1)
+
+
+class Usage(NamedTuple):
+    """What the code of a kernel depends on besides its symbols. Most is known only once all is scheduled."""
+
+    kept: tuple[bool, ...]  # which outputs something reads
+    is_in_place: bool
+    is_repeated: bool
+    streamable: tuple[bool, ...]  # which outputs may bypass the cache
+
+
+class Code(NamedTuple):
+    """Launches over placeholders. Each comes with the places of the words for a length, and of those for
+    an operand, with its number and a distance from it.
+    """
+
+    launches: list[tuple[Launch, list[int], list[tuple[int, int, int]]]]
+    scratch: list[Memory]  # which are numbered after the operands
+    source: str
+    work: int
+
+    def bound(self, operands: Sequence[Address], length: int) -> list[Launch]:
+        if self.scratch:
+            operands = [*operands, *((Memory(x.nbytes, x.device), 0) for x in self.scratch)]
+        found = []
+        for launch, lengths, patches in self.launches:
+            words = launch.words.copy()
+            for k in lengths:
+                words[k] = length
+            for k, number, distance in patches:
+                words[k], offset = operands[number]
+                words[k + 1] = offset + distance
+            found.append(Launch(launch.source, words, *launch[2:]))
+        return found
+
+
+class Pattern:
+    """It is made from its first use. `homes` numbers the operand of each output and of each stored input."""
+
+    def __init__(
+        self, space: Shape, outputs: Sequence[Symbol], homes: dict[Symbol, int], operands: Sequence[Address]
+    ) -> None:
+        self._space, self._outputs, self._offsets = space, outputs, [offset for _, offset in operands]
+        self._placeholders = [Memory(0, memory.device) for memory, _ in operands]
+        self._numbers = {memory: k for k, memory in enumerate(self._placeholders)}
+        self._homes = {x: self._placeholders[k] for x, k in homes.items()}
+        self.uses = 0
+        self._codes: dict[Usage, Code] = {}
+        self._nests: dict[tuple[bool, ...], Nest] = {}
+        self._reads: dict[tuple[bool, ...], list[int]] = {}
+
+    def _nest(self, kept: tuple[bool, ...]) -> Nest:
+        if kept not in self._nests:
+            lowering = Lowering(self._space, self._homes)
+            outputs = [lowering.output(x, self._homes[x]) for x in self._outputs]
+            outputs = [out for out, is_kept in zip(outputs, kept, strict=True) if is_kept]
+            self._nests[kept], self._sizes = Nest(lowering.sizes, lowering.space, outputs), lowering.sizes
+        return self._nests[kept]
+
+    @functools.cached_property
+    def accesses(self) -> list[tuple[Any, ...]]:
+        """The store of its one output, and then the loads. Each has an operand's number for a memory."""
+        nest = self._nest((True,))
+
+        def access(place: Place, dtype: DType) -> tuple[Any, ...]:
+            number, size = self._numbers[place.memory], dtype.itemsize
+            loops = tuple([(axis, self._sizes[axis], stride * size) for axis, stride in place.strides])
+            return number, place.offset * size - self._offsets[number], loops, dtype, bool(place.picks)
+
+        loads = [access(x.place, x.dtype) for x in nest.loads if x.place.memory is not None]
+        return [access(nest.outputs[0].place, nest.outputs[0].value.dtype), *loads]
+
+    def reads(self, kept: tuple[bool, ...]) -> list[int]:
+        """The operands that these outputs need."""
+        if kept not in self._reads:
+            memories = {x.place.memory for x in self._nest(kept).loads}
+            self._reads[kept] = [k for memory, k in self._numbers.items() if memory in memories]
+        return self._reads[kept]
+
+    def code(self, usage: Usage) -> Code:
+        if (code := self._codes.get(usage)) is None:
+            code = self._codes[usage] = self._generated(usage)
+        return code
+
+    def _generated(self, usage: Usage) -> Code:
+        nest = self._nest(usage.kept)
+        del self._nests[usage.kept]  # which the target changes
+        nest.is_in_place, nest.is_repeated = usage.is_in_place, usage.is_repeated
+        for x, is_streamable in zip(self._outputs, usage.streamable, strict=True):
+            self._homes[x].nbytes = sys.maxsize * is_streamable
+        numbers, launches = dict(self._numbers), []
+        for launch in targets.kernels_of(self._placeholders[0].device).nest.launches(nest):
+            patches = []
+            for k, word in enumerate(launch.words):
+                if type(word) is Memory:
+                    number = numbers.setdefault(word, len(numbers))
+                    start = self._offsets[number] if word in self._numbers else 0
+                    patches.append((k, number, launch.words[k + 1] - start))
+            lengths = [k for k, word in enumerate(launch.words) if type(word) is Longest]
+            launches.append((launch, lengths, patches))
+        source = "\n\n".join([launch.source for launch, *_ in launches])
+        return Code(launches, [*numbers][len(self._numbers) :], source, nest.work())
+
+
+class Instance(NamedTuple):
+    """A use of a pattern. It computes the symbols in `body` from the stored `leaves`."""
+
+    pattern: Pattern
+    operands: list[Address]
+    body: list[Symbol]
+    leaves: list[Symbol]
+    length: int  # of its loop, if the pattern is for a range, and else 0
+
+    def store(self) -> Access:
+        return self._access(*self.pattern.accesses[0])
+
+    def loads(self, memory: Memory) -> list[Access]:
+        """Those from `memory`."""
+        return [self._access(*x) for x in self.pattern.accesses[1:] if self.operands[x[0]][0] is memory]
+
+    def is_hazard(self) -> bool:
+        """Whether it might read an element after writing it."""
+        target = self.store()
+        return any(not x.is_in_step_with(target) and x.may_meet(target) for x in self.loads(target.memory))
+
+    def _access(self, number: int, distance: int, loops: Loops, dtype: DType, is_picked: bool) -> Access:
+        if self.length:
+            loops = tuple([(axis, size if axis else self.length, stride) for axis, size, stride in loops])
+        memory, offset = self.operands[number]
+        return Access(memory, offset + distance, loops, dtype, is_picked)
+
+
+class Patterns:
+    """Of one schedule, whose stored symbols have `memories`."""
+
+    def __init__(self, memories: Mapping[Symbol, Memory]) -> None:
+        self._memories = memories
+        self._known: dict[Hashable, Pattern] = {}
+        self._literal_of = functools.cache(literal_of)
+
+    def instance(self, space: Shape, outputs: Mapping[Symbol, Memory], is_exact: bool = False) -> Instance:
+        """Each offset into a memory makes an operand of its own, unless it `is_exact`.
+
+        That is for a kernel that computes a symbol at several shifts, which then reach the same elements.
+        """
+        memories, found, length = self._memories, [*outputs], 0
+        if len(space) == 1 and space[0] in RANGED and not is_cuda(found[0].device):
+            length = space[0]
+        planned = (Longest.of(length),) if length else space
+        key: list[Any] = [planned, is_exact]
+        numbers = {x: k for k, x in enumerate(found)}
+        operands: dict[Address, int] = {}
+        homes, body, leaves = dict[Symbol, int](), list[Symbol](), list[Symbol]()
+        for x, memory in outputs.items():
+            offset = x.detail.window.offset if x.kind is _WRITE else 0
+            key += memory.device, offset if is_exact else not offset
+            homes[x] = operands.setdefault((memory, 0 if is_exact else offset * x.dtype.itemsize), len(homes))
+        for x in found:  # which grows meanwhile
+            kind, shape, detail, sources = x.kind, x.shape, x.detail, x.inputs
+            if length and x.size == length:
+                shape = _without(length, shape)
+            base = sources[0] if kind is _VIEW else x
+            if base in memories and base not in outputs:
+                leaves.append(base)
+                if base.kind is _CONSTANT and base.dtype == x.dtype and (literal := self._literal_of(base)):
+                    key.append((shape, x.dtype, literal))
+                    continue
+                offset, strides = (detail.offset, detail.strides) if kind is _VIEW else (0, None)
+                address = memories[base], 0 if is_exact else offset * x.dtype.itemsize
+                homes[x] = operands.setdefault(address, len(operands))
+                key.append((shape, x.dtype, homes[x], strides, is_exact and offset))
+                continue
+            if kind is not _VIEW:
+                body.append(x)
+            elif detail.offset and not is_exact:
+                return self.instance(space, outputs, True)
+            if kind is _WRITE:
+                shape, detail, sources = (), (detail.window.strides, detail[1:]), sources[1:]
+            elif kind is _VIEW:
+                detail = detail.offset, detail.strides
+            elif kind is _FOLD and x not in outputs:  # whose loops are its own, and so of exact lengths
+                detail = detail, sources[0].shape
+            key.append((kind, shape, x.dtype, detail, x.name))
+            for source in sources:
+                if source not in numbers:
+                    numbers[source] = len(found)
+                    found.append(source)
+                key.append(numbers[source])
+        if (pattern := self._known.get(whole := tuple(key))) is None:
+            pattern = self._known[whole] = Pattern(planned, [*outputs], homes, [*operands])
+        pattern.uses += 1
+        return Instance(pattern, [*operands], body, leaves, length)
+
+
+def _without(length: int, shape: Shape) -> Shape:
+    return tuple([-1 if size == length else size for size in shape])
