@@ -5,12 +5,14 @@ Weights are (groups, outputs, inputs, rows, columns). No array is empty.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._kernels.cuda import elementwise, matmul, tuning
 from nbtensor._kernels.layout import Window
+from nbtensor._kernels.phases import correlate_by_phases
 from nbtensor._kernels.scalar.program import formula
 
 BY_CHANNEL = (1, 0, 2, 3)
@@ -33,6 +35,9 @@ def correlate(
             elementwise.evaluate(
                 formula("x + y", (x.dtype,) * 2, x.dtype), [sums, bias[:, None, None, None]], target
             )
+
+
+correlate_transposed = functools.partial(correlate_by_phases, correlate, elementwise.assign)
 
 
 def weight_gradient(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -44,31 +42,13 @@ def _forward(
 def _to_input(
     kernels: Any, pull: Array, weight: Array, *bias: Array, windows: Windows, groups: int, shape: Shape
 ) -> Array:
-    """Inputs that are a stride apart meet the same taps, so each such set is a convolution with those."""
-    out, turned = targets.empty(shape, pull.dtype, pull.device), _grouped(weight, groups).swapaxes(1, 2)
+    out = targets.empty(shape, pull.dtype, pull.device)
     if not (out.size and pull.size):
         return _cleared(kernels, out, *bias)
-    for rows, columns in itertools.product(*map(_phases, windows, shape[2:])):
-        part, taps, backward = out[..., rows[0], columns[0]], (rows[1], columns[1]), (rows[2], columns[2])
-        if backward[0].size and backward[1].size:
-            kernels.convolution.correlate(pull, turned[..., *taps], bias[0] if bias else None, backward, part)
-        else:
-            _cleared(kernels, part, *bias)
+    kernels.convolution.correlate_transposed(
+        pull, _grouped(weight, groups), bias[0] if bias else None, windows, out
+    )
     return out
-
-
-def _phases(window: Window, length: int) -> list[tuple[slice, slice, Window]]:
-    """Along one axis: each set of inputs, its taps from last to first, and their window over the results."""
-    size, stride, dilation, start = window
-    phases, step = [], stride // math.gcd(stride, dilation)
-    for phase in range(min(stride, length)):
-        taps = [k for k in range(size) if (phase - start - k * dilation) % stride == 0]
-        last = max(taps, default=0)
-        backward = Window(
-            len(taps), 1, step * dilation // stride, (phase - start - last * dilation) // stride
-        )
-        phases.append((slice(phase, None, stride), slice(last, None, -step), backward))
-    return phases
 
 
 def _to_weight(kernels: Any, x: Array, pull: Array, *, windows: Windows, groups: int, shape: Shape) -> Array:
