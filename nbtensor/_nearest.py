@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
-
-import numpy as np
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.devices import is_cuda
@@ -17,11 +15,7 @@ from nbtensor._core.grad_mode import is_recording, no_grad
 from nbtensor._core.observers import observed_by
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, device_of, is_tracked, wrap
-from nbtensor._core.targets import kernels_for
-from nbtensor._kernels.cpu.scores import FEW, scores_of
-from nbtensor._kernels.schemes.scheme import CodedRows
-from nbtensor._ops.arithmetic import sqrt
-from nbtensor._ops.comparison import isfinite
+from nbtensor._kernels.cpu.scores import FEW
 from nbtensor._ops.creation import empty, zeros
 from nbtensor._ops.data_types import finfo
 from nbtensor._ops.index import gather_along, nonzero
@@ -37,6 +31,7 @@ Metric: TypeAlias = Literal["dot", "cosine", "l2"]
 Corpus: TypeAlias = "Tensor | QuantizedTensor"
 
 QUERIES = 1024  # that are searched for at a time
+LARGEST_HEAP = 1 << 14  # a greater `k` is quicker to sort
 HELD = {False: 1 << 20, True: 1 << 26}  # scores or values of the corpus, on the host and on a GPU
 
 
@@ -91,6 +86,8 @@ def nearest(
     )
     flat = normalize(flat) if metric == "cosine" else flat
     parts, form = (rows._parts, rows._format) if isinstance(rows, QuantizedTensor) else ([rows], None)
+    if isinstance(rows, QuantizedTensor):
+        rows._arrays()  # which checks them
     with no_grad():
         values, indices = apply_several(_NEAREST, flat, *parts, form=form, k=k, metric=metric)
     if is_recording() and (is_tracked(flat) or (isinstance(rows, Tensor) and is_tracked(rows))):
@@ -102,16 +99,42 @@ def nearest(
     )
 
 
-def _nearest(_: Any, queries: Array, *parts: Array, form: Any, k: int, metric: str) -> tuple[Array, Array]:
+def _nearest(
+    kernels: Any, queries: Array, *parts: Array, form: Any, k: int, metric: str
+) -> tuple[Array, Array]:
+    if len(queries) <= QUERIES and (found := _by_kernels(kernels, queries, parts, form, k, metric)):
+        return found
     flat, *tensors = (wrap(array, sys.intern(array.device)) for array in (queries, *parts))
-    rows = tensors[0] if form is None else made(form, tensors)
     values, indices = (empty((len(flat), k), kind, device=flat.device) for kind in (flat.dtype, int64))
     with observed_by():
         for start in range(0, len(flat) if k else 0, QUERIES):
             part = slice(start, start + QUERIES)
-            scores, indices[part] = _search(flat[part], rows, k, metric)
-            values[part] = 0 - scores if metric == "l2" else scores
+            if len(queries) > QUERIES:
+                found = _nearest(kernels, queries[part], *parts, form=form, k=k, metric=metric)
+                values[part], indices[part] = (wrap(array, flat.device) for array in found)
+            else:
+                scores, indices[part] = _search(
+                    flat, tensors[0] if form is None else made(form, tensors), k, metric
+                )
+                values[part] = 0 - scores if metric == "l2" else scores
     return values._array, indices._array
+
+
+def _by_kernels(
+    kernels: Any, queries: Array, parts: Sequence[Array], form: Any, k: int, metric: str
+) -> tuple[Array, Array] | None:
+    """None unless one of the CPU's kernels can read the corpus where it lies, and finds `k` scores."""
+    if (
+        is_cuda(queries.device)
+        or queries.dtype != float32
+        or not (k and queries.size and parts[0].flags.c_contiguous)
+    ):
+        return None
+    rows = form.as_rows(parts, to_read=True) if form else parts[0] if parts[0].dtype == float32 else None
+    if rows is None or k > LARGEST_HEAP or (len(queries) > FEW and not form):
+        return None
+    kernel = kernels.nearest if len(queries) > FEW else kernels.streamed_search
+    return kernel.search(kernels.elementwise.contiguous(queries), rows, k, metric)
 
 
 _NEAREST = Primitive(
@@ -124,10 +147,6 @@ _NEAREST = Primitive(
 
 def _search(queries: Tensor, corpus: Corpus, k: int, metric: str) -> tuple[Tensor, Tensor]:
     """The highest scores and their indices. For "l2", a score is minus the distance."""
-    if isinstance(corpus, QuantizedTensor) and (found := _by_integers(queries, corpus, k, metric)):
-        return found
-    if _is_direct(queries, corpus):
-        return _scan(corpus, k, len(queries), lambda chunk: _directly(queries, chunk, metric))
     if metric == "l2":
         return _by_distance(queries, corpus, k)
     if metric == "dot" and isinstance(corpus, QuantizedTensor):
@@ -138,40 +157,6 @@ def _search(queries: Tensor, corpus: Corpus, k: int, metric: str) -> tuple[Tenso
         return queries @ (normalize(rows) if metric == "cosine" else rows).T
 
     return _scan(corpus, k, max(queries.shape), products)
-
-
-def _is_direct(queries: Tensor, corpus: Corpus) -> bool:
-    """Whether the CPU's kernel for a few queries can read the corpus where it lies."""
-    if is_cuda(corpus.device) or len(queries) > FEW or queries.dtype != float32 or not corpus.size:
-        return False
-    if isinstance(corpus, QuantizedTensor):
-        return corpus.codes._array.flags.c_contiguous and _coded_rows(corpus) is not None
-    return corpus.dtype == float32 and corpus._array.flags.c_contiguous
-
-
-def _directly(queries: Tensor, chunk: Corpus, metric: str) -> Tensor:
-    rows: Any = _coded_rows(chunk) if isinstance(chunk, QuantizedTensor) else chunk._array
-    found: Any = scores_of(np.ascontiguousarray(queries._array), rows, metric)
-    return wrap(found, queries.device)
-
-
-def _coded_rows(corpus: QuantizedTensor) -> CodedRows | None:
-    return corpus._format.as_rows(corpus._arrays(), to_read=True)
-
-
-def _by_integers(
-    queries: Tensor, corpus: QuantizedTensor, k: int, metric: str
-) -> tuple[Tensor, Tensor] | None:
-    if is_cuda(corpus.device) or not corpus.codes._array.flags.c_contiguous or not isfinite(queries).all():
-        return None
-    kernels, rows = kernels_for(corpus.device), _coded_rows(corpus)
-    found = rows and kernels.nearest.search(kernels.elementwise.contiguous(queries._array), rows, k, metric)
-    if not found:
-        return None
-    scores, indices = _best(wrap(found[0], corpus.device), wrap(found[1], corpus.device), k)
-    if (indices < 0).any():  # too few scores were finite
-        return None
-    return (-sqrt(abs(scores)) if metric == "l2" else scores), indices
 
 
 def _by_distance(queries: Tensor, corpus: Corpus, k: int) -> tuple[Tensor, Tensor]:

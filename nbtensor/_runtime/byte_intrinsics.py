@@ -10,7 +10,6 @@ from nbtensor._runtime.jit import Pointer, Scalar, intrinsic
 
 NIBBLES = 32  # that are packed or unpacked at a time
 FILLED = 16
-TILE_ROWS, LANES = 6, 64  # of the sums that `multiply_bytes` keeps in registers
 
 
 @intrinsic
@@ -31,21 +30,3 @@ def pack_codes(to: Pointer, source: Pointer, bits: int, distance: int, high_firs
 @intrinsic
 def unpack_codes(to: Pointer, source: Pointer, bits: int, distance: int, high_first: bool) -> None:
     """The reverse of `pack_codes`. Both read all that they need before they write."""
-
-
-@intrinsic
-def multiply_bytes(
-    sums: Pointer, panel: int, weights: int, pitch: int, quads: int, add: bool, rows: int
-) -> None:
-    """Store or add `rows` x `LANES` int32 sums of products, for 1 row of signed `weights` or `TILE_ROWS`.
-
-    For each of `quads` groups of four weights, the panel has four unsigned bytes for each lane.
-    """
-
-
-@intrinsic
-def crowded_pairs(weights: int) -> Scalar:
-    """A bit for each of 32 pairs of weights that `multiply_bytes` may get wrong.
-
-    Without VNNI, x86 adds each two products in 16 bits, which saturate if the weights add up beyond 128.
-    """

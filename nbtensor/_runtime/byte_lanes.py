@@ -33,10 +33,48 @@ def dot_quads(a: Scalar, b: Scalar) -> Scalar:
 
 
 @intrinsic
+def add_quads(total: Scalar, unsigned: Scalar, signed: Scalar) -> Scalar:
+    """Each int32 of `total`, plus the four products of the bytes in its place. There are at least eight.
+
+    Where that `saturates`, each two products must add up within 16 bits.
+    """
+
+
+@intrinsic
+def saturates() -> bool:
+    """Whether `add_quads` does, as on x86 without VNNI."""
+
+
+@intrinsic
+def crowded_pairs(signed: Scalar) -> Scalar:
+    """A bit for each pair of these bytes whose sum is beyond 128, so that `add_quads` may saturate."""
+
+
+@intrinsic
+def lane_bits(mask: Scalar) -> Scalar:
+    """An integer with a bit for each of up to 64 lanes."""
+
+
+@intrinsic
+def lowest_bit(n: int) -> Scalar:
+    """The place of the lowest bit that is set. There must be one."""
+
+
+@intrinsic
 def shuffles_bytes() -> bool:
     """Whether the processor has what `look_up_nibbles` needs."""
 
 
 @intrinsic
-def look_up_nibbles(table: Scalar, codes: Scalar) -> Scalar:
-    """`table[codes]`, for a constant vector of 16 float32, and one of 32 bytes."""
+def permutes_floats() -> bool:
+    """Whether one register holds the table of `look_up_nibbles`, which then need not be a constant."""
+
+
+@intrinsic
+def look_up_nibbles(table: Scalar, address: int, distance: int, high_first: bool) -> Scalar:
+    """`table[codes]`, for a constant vector of 16 float32, and the 4-bit codes that `load_codes` would give."""
+
+
+@intrinsic
+def picked_lanes(a: Scalar, b: Scalar, lanes: tuple[int, ...]) -> Scalar:
+    """These lanes of `a`, which `b` continues."""

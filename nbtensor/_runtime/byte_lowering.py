@@ -8,10 +8,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
-from nbtensor._runtime.byte_intrinsics import FILLED, LANES, NIBBLES, top_place
-from nbtensor._runtime.lowering import I16, I32, I64, WORD, Lowerings, constant, external
+from nbtensor._runtime.byte_intrinsics import FILLED, NIBBLES, top_place
+from nbtensor._runtime.lowering import I16, I32, I64, Lowerings, constant, external
 
 BYTE_LOWERINGS = Lowerings()
 lowers = BYTE_LOWERINGS.add
@@ -167,67 +166,3 @@ def unpack_codes(to: Any, source: Any, bits: Any, distance: Any, high_first: Any
         _store(builder, codes, to)
 
     return types.void(to, source, bits, distance, high_first), emit
-
-
-@lowers
-def multiply_bytes(sums: Any, panel: Any, weights: Any, pitch: Any, quads: Any, add: Any, rows: Any) -> Any:
-    height = constant(rows)
-
-    def emit(
-        context: Any,
-        builder: Any,
-        sums: Any,
-        panel: Any,
-        weights: Any,
-        pitch: Any,
-        quads: Any,
-        add: Any,
-        _: Any,
-    ) -> None:
-        products = _Products(context)
-        lanes = products.lanes
-        tall = min(height, 6 if lanes == 16 else 3 if products.vnni else 2)  # rows that fit the registers
-
-        def tile(top: int, left: int) -> None:
-            cells = [(r, c) for r in range(top, top + tall) for c in range(left, left + 4 * lanes, lanes)]
-            totals = {
-                cell: cgutils.alloca_once_value(builder, ir.VectorType(I32, lanes)(None)) for cell in cells
-            }
-            with cgutils.for_range(builder, quads) as loop:
-                for r, c in cells:
-                    at = _ahead(builder, _ahead(builder, weights, pitch, r), loop.index, 4)
-                    quad = _repeated(
-                        builder, builder.load(builder.inttoptr(at, I32.as_pointer()), align=1), lanes
-                    )
-                    line = _load(builder, _ahead(builder, panel, loop.index, 4 * LANES, 4 * c), I8, 4 * lanes)
-                    pair = line, builder.bitcast(quad, line.type)
-                    builder.store(products.added(builder, builder.load(totals[r, c]), pair), totals[r, c])
-            places = {(r, c): builder.gep(sums, [I64(r * LANES + c)]) for r, c in cells}
-            with builder.if_then(add):
-                for cell, total in totals.items():
-                    builder.store(
-                        builder.add(builder.load(total), _load(builder, places[cell], I32, lanes)), total
-                    )
-            for cell, total in totals.items():
-                _store(builder, builder.load(total), places[cell])
-
-        for left in range(0, LANES, 4 * lanes):
-            for top in range(0, height, tall):
-                tile(top, left)
-
-    return types.void(sums, WORD, WORD, WORD, WORD, types.boolean, rows), emit
-
-
-@lowers
-def crowded_pairs(weights: Any) -> Any:
-    def emit(context: Any, builder: Any, weights: Any) -> Any:
-        if not _Products(context).saturates:
-            return I64(0)
-        pairs = _load(builder, weights, I16, 32)
-        sums = builder.add(
-            *(builder.ashr(v, _all(v, 8)) for v in (pairs, builder.shl(pairs, _all(pairs, 8))))
-        )
-        beyond = builder.icmp_unsigned(">", builder.add(sums, _all(sums, 128)), _all(sums, 256))
-        return builder.zext(builder.bitcast(beyond, I32), I64)
-
-    return WORD(WORD), emit

@@ -116,12 +116,12 @@ def test_integer_products_never_saturate(features):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="of x86")
 @pytest.mark.parametrize(
     ("cpu", "features", "register"),
-    [("cascadelake", "+avx512bw,+avx512vnni", "zmm"), ("alderlake", "+avx2,+avxvnni", "ymm")],
+    [("cascadelake", "+avx2,+avx512f,+avx512vl,+avx512bw,+avx512vnni", "zmm"), ("alderlake", "+avx2,+avxvnni", "ymm")],
 )
 def test_vnni_is_used_where_there_is_some(cpu, features, register):
     code = """
         from nbtensor._kernels.cpu import byte_tiles
-        from nbtensor._runtime import compiler
+        from nbtensor._runtime.direct import compiler
         print(compiler.assembly(byte_tiles.multiplier.__wrapped__()))
     """
     assembly = run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)

@@ -30,7 +30,17 @@ from nbtensor._kernels.scalar.program import in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 from nbtensor._runtime import buffer_pool, native
 from nbtensor._runtime.byte_intrinsics import NIBBLES
-from nbtensor._runtime.byte_lanes import dot_quads, load_codes, look_up_nibbles, shuffles_bytes, some_lanes
+from nbtensor._runtime.byte_lanes import (
+    add_quads,
+    dot_quads,
+    load_codes,
+    look_up_nibbles,
+    permutes_floats,
+    picked_lanes,
+    shuffles_bytes,
+    some_lanes,
+    view_lanes,
+)
 from nbtensor._runtime.hints import rarely, unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, fma, on_stack, pointer, prefetch
 from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, jitable
@@ -82,12 +92,28 @@ def levels_of(scheme: Scheme) -> Function:
     def levels(address: int) -> Scalar:
         if bits == 8:
             return level(load_lanes(pointer(address, code), 0, RUN, RUN))
-        codes = load_codes(address, bits, distance, high_first)
         if bits == 4 and shuffles_bytes():
-            return look_up_nibbles(level(np.uint8(lane_numbers(16))), codes)
-        return level(codes)
+            return look_up_nibbles(level(np.uint8(lane_numbers(16))), address, distance, high_first)
+        return level(load_codes(address, bits, distance, high_first))
 
     return levels
+
+
+@functools.cache
+def values_of(scheme: Scheme, shifted: bool) -> Function:
+    """`levels_of`, times a scale and plus any offset. Where it can, it scales the 16 levels and not the run."""
+    bits, distance, high_first = scheme.bits, scheme.pair_distance, scheme.high_first
+    level, levels = scheme.level, levels_of(scheme)
+
+    @jitable
+    def values(address: int, scale: Scalar, offset: Scalar) -> Scalar:
+        if bits == 4 and permutes_floats():
+            table, factor = level(np.uint8(lane_numbers(16))), some_lanes(spread(scale, RUN), 0, 16)
+            table = fma(table, factor, offset) if shifted else table * factor
+            return look_up_nibbles(table, address, distance, high_first)
+        return fma(levels(address), scale, offset) if shifted else levels(address) * scale
+
+    return values
 
 
 @jitable
@@ -102,15 +128,15 @@ def _added(total: Scalar, a: Scalar, b: Scalar, start: int, width: int) -> Scala
 
 
 def _float_term(scheme: Scheme, shifted: bool, width: int, scales_last: bool) -> Function:
-    levels = levels_of(scheme)
+    levels, values = levels_of(scheme), values_of(scheme, shifted)
 
     @jitable
     def term(total: Scalar, codes: int, scale: Scalar, offset: Scalar, line: Scalar, step: Scalar) -> Scalar:
-        found = levels(codes)
         if scales_last:
+            found = levels(codes)
             first = some_lanes(found, 0, width) * some_lanes(line, 0, width)
             return fma(_added(first, found, line, width, width), some_lanes(scale, 0, width), total)
-        return _added(total, fma(found, scale, offset) if shifted else found * scale, line, 0, width)
+        return _added(total, values(codes, scale, offset), line, 0, width)
 
     return term
 
@@ -134,7 +160,7 @@ def _integer_term(scheme: Scheme, shifted: bool) -> Function:
 
 
 @jitable
-def _staged(start: int, count: int) -> int:
+def staged_run(start: int, count: int) -> int:
     """The address of a whole run, which has these bytes and then zeros."""
     run = on_stack(np.uint8, RUN)
     for i in range(RUN):
@@ -142,11 +168,91 @@ def _staged(start: int, count: int) -> int:
     return address_of(run)
 
 
-def _tile(scheme: Scheme, shifted: bool, vectors: int, width: int, term: Function) -> Function:
+def _span() -> int:
+    """The runs of 4-bit codes that fill a register."""
+    return max(2, tuning.register_bytes() // (RUN // 2))
+
+
+def _nibble_tile(scheme: Scheme, vectors: int) -> Function:
+    """`_tile` for int8 vectors and 4-bit blocks of one run, over as many whole spans as a row has.
+
+    The codes stay where they are. The vectors' halves of runs are dealt to meet the low nibbles and the high.
+    """
+    height, span, half, flip = _height(vectors), _span(), RUN // 2, scheme.integer_flip
+    scale, factor_of, size, width = (
+        in_memory(scheme.scale).type,
+        scalar_function(scheme.from_scale),
+        span * half,
+        4 * span,
+    )
+    orders = [
+        tuple(k // 4 * 8 + k % 4 + 4 * (side != scheme.high_first) for k in range(width)) for side in (0, 1)
+    ]
+    owners = tuple(k // 4 for k in range(width))
+
+    @jitable
+    def dealt(x: Pointer) -> tuple[Scalar, Scalar, Scalar]:
+        """The two halves, and minus what the codes' zero adds to their products."""
+        a, b = [view_lanes(load_lanes(x, k * size, size, size), np.int32) for k in range(2)]
+        low, high = [view_lanes(picked_lanes(a, b, orders[k]), np.int8) for k in range(2)]
+        zero = spread(np.uint8(8), size)
+        return low, high, np.int32(-add_quads(add_quads(spread(np.int32(0), width), zero, low), zero, high))
+
+    @jitable
+    def products(codes: Scalar, line: Sequence[Scalar]) -> Scalar:
+        low, high = np.uint8((codes & 15) ^ flip), np.uint8((codes >> 4) ^ flip)
+        return np.float32(add_quads(add_quads(line[2], low, line[0]), high, line[1]))
+
+    @jitable
+    def for_quads(factors: Scalar) -> Scalar:
+        return picked_lanes(factors, factors, owners)
+
+    @jitable
+    def tile(
+        rows: Pointer, own: Sequence[int], x: Pointer, steps: Pointer, step_pitch: int
+    ) -> Sequence[Scalar]:
+        pitch, runs = rows[PITCH], rows[LENGTH] // RUN
+        starts = [pointer(rows[CODES] + own[r] * pitch, np.uint8) for r in range(height)]
+        scales = [advance(pointer(rows[SCALES], scale), own[r] * rows[SCALE_PITCH]) for r in range(height)]
+        sums, later = (
+            [spread(np.float32(0), width) for _ in range(height * vectors)],
+            address_of(starts[0]) + height * pitch + AHEAD,
+        )
+        for run in range(0, runs - span + 1, span):
+            for line in unrolled_range(0, height * size, LINE):
+                prefetch(later + run * height * half + line)
+            prefetch(address_of(advance(scales[0], height * (2 * runs + run))))
+            lines = [dealt(advance(x, (m * runs + run) * RUN)) for m in range(vectors)]
+            own_steps = [
+                for_quads(load_lanes(steps, m * step_pitch + run, span, span)) for m in range(vectors)
+            ]
+            codes = [load_lanes(starts[r], run * half, size, size) for r in range(height)]
+            factors = [for_quads(factor_of(load_lanes(scales[r], run, span, span))) for r in range(height)]
+            sums = [
+                fma(
+                    products(codes[k // vectors], lines[k % vectors]),
+                    factors[k // vectors] * own_steps[k % vectors],
+                    sums[k],
+                )
+                for k in range(len(sums))
+            ]
+        return [
+            np.float32(some_lanes(sums[k], 0, QUADS) + some_lanes(sums[k], QUADS, QUADS))
+            if width > QUADS
+            else sums[k]
+            for k in range(len(sums))
+        ]
+
+    return tile
+
+
+def _tile(
+    scheme: Scheme, shifted: bool, vectors: int, width: int, term: Function, spans: Function | None = None
+) -> Function:
     """The function that gives the sum of the terms for each of its own rows, and within that each vector."""
     scale, factor_of = in_memory(scheme.scale).type, scalar_function(scheme.from_scale)
     height, size, is_fixed = _height(vectors), scheme.bytes_for(RUN), scheme.fixed_blocks
-    scale_size = scheme.scale.itemsize
+    scale_size, span, has_spans = scheme.scale.itemsize, _span(), spans is not None
 
     @jitable
     def add_run(
@@ -174,9 +280,13 @@ def _tile(scheme: Scheme, shifted: bool, vectors: int, width: int, term: Functio
         # With fixed blocks a group is one run, and the loop over its runs compiles to nothing.
         share, later = 1 if is_fixed else (rows[BLOCK] + RUN - 1) // RUN, starts[0] + height * pitch + AHEAD
         all_scales, all_offsets = pointer(rows[SCALES], scale), pointer(rows[OFFSETS], np.float32)
-        for line in range(0, height * rows[SCALE_PITCH] * scale_size, LINE):
-            prefetch(address_of(advance(all_scales, groups[0] + 2 * height * rows[SCALE_PITCH])) + line)
-        for first in range(0, runs, share):
+        done = runs // span * span if has_spans else 0
+        if has_spans:
+            sums, all_scales = spans(rows, own, x, steps, step_pitch), advance(all_scales, done)
+        else:
+            for line in range(0, height * rows[SCALE_PITCH] * scale_size, LINE):
+                prefetch(address_of(advance(all_scales, groups[0] + 2 * height * rows[SCALE_PITCH])) + line)
+        for first in range(done, runs, share):
             scales = [factor_of(spread(all_scales[groups[r]], RUN)) for r in range(height)]
             offsets = [all_offsets[groups[r]] if shifted else 0 for r in range(height)]
             all_scales, all_offsets = advance(all_scales, 1), advance(all_offsets, 1)
@@ -189,7 +299,7 @@ def _tile(scheme: Scheme, shifted: bool, vectors: int, width: int, term: Functio
                 if is_fixed:
                     break
             if not is_fixed and run < min(first + share, runs):
-                codes = [_staged(starts[r] + run * size, pitch - run * size) for r in range(height)]
+                codes = [staged_run(starts[r] + run * size, pitch - run * size) for r in range(height)]
                 sums = add_run(sums, codes, scales, offsets, x, runs, steps, step_pitch, run)
         return [fold_lanes(sums[k], "add") for k in range(len(sums))]
 
@@ -202,7 +312,8 @@ def _kernel(scheme: Scheme, shifted: bool, rounded: bool, vectors: int) -> Kerne
     height, width = _height(vectors), QUADS if rounded else max(8, tuning.register_bytes() // 4)
     term = _integer_term(scheme, shifted) if rounded else _float_term(scheme, shifted, width, False)
     scales_last = vectors == 1 and not (rounded or shifted)
-    careful = _tile(scheme, shifted, vectors, width, term)
+    spans = _nibble_tile(scheme, vectors) if rounded and scheme.bits == 4 and scheme.fixed_blocks else None
+    careful = _tile(scheme, shifted, vectors, width, term, spans)
     quick = (
         _tile(scheme, False, 1, width, _float_term(scheme, False, width, True)) if scales_last else careful
     )

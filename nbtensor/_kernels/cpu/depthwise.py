@@ -9,8 +9,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-import numpy as np
-
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import statistics, tuning

@@ -9,19 +9,20 @@ from __future__ import annotations
 import numpy as np
 
 from nbtensor._base.dtypes import Array, float32
-from nbtensor._kernels.cpu import byte_tiles, coded_dots, coded_tiles, elementwise, scores, tuning
-from nbtensor._kernels.cpu.byte_tiles import CHUNK, SUMS, begin
+from nbtensor._kernels.cpu import byte_tiles, coded_dots, coded_tiles, scores, tuning
+from nbtensor._kernels.cpu.byte_tiles import CHUNK, LANES, SIDE, SUMS, begin
 from nbtensor._kernels.cpu.coded import ROWS, described
-from nbtensor._kernels.cpu.move import mover
+from nbtensor._kernels.cpu.move import LINE
 from nbtensor._kernels.schemes.scheme import CodedRows
-from nbtensor._runtime import buffer_pool
-from nbtensor._runtime.byte_intrinsics import LANES
-from nbtensor._runtime.intrinsics import address_of, advance, call, pointer
+from nbtensor._runtime import buffer_pool, native
+from nbtensor._runtime.hints import unrolled_range
+from nbtensor._runtime.intrinsics import address_of, advance, call, pointer, prefetch
 from nbtensor._runtime.jit import ConstPointer, Pointer
 from nbtensor._runtime.kernel import Kernel
+from nbtensor._runtime.lanes import load_lanes, store_lanes, transposed_lanes
 
 FEW_FLOATS, FEW_BYTES = 8, 5  # vectors up to which dot products are the quicker way
-MANY_BYTES = 96  # vectors from which they fill enough of the lanes of `byte_tiles`
+MANY_BYTES = {64: 12, 32: 40, 16: 40}  # by the registers' size: vectors that fill enough of a panel of bytes
 PANELS = 8  # that meet a chunk of rows once it is loaded
 
 
@@ -31,7 +32,7 @@ def with_floats(x: Array, rows: CodedRows) -> Array | None:
         return coded_tiles.multiply(x, rows)
     if len(x) <= 2 * FEW_FLOATS and coded_dots.suits(rows):
         return coded_dots.multiply(x, rows)
-    return scores.scores_of(x, rows)
+    return scores.products(x, rows)
 
 
 def with_bytes(x: Array, steps: Array, rows: CodedRows) -> Array | None:
@@ -45,55 +46,46 @@ def with_bytes(x: Array, steps: Array, rows: CodedRows) -> Array | None:
         return coded_dots.multiply(x, rows, steps)
     if rows.offset is not None:
         return None
-    if coded_tiles.suits(rows) and (steps.shape[1] > 1 or len(x) < MANY_BYTES):
+    if coded_tiles.suits(rows) and (steps.shape[1] > 1 or len(x) < MANY_BYTES[tuning.register_bytes()]):
         return coded_tiles.multiply(x, rows, steps)
     return _by_byte_tiles(x, steps, rows) if steps.shape[1] == 1 and byte_tiles.suits(rows) else None
 
 
 def _by_byte_tiles(x: Array, steps: Array, rows: CodedRows) -> Array:
-    count, scheme = len(rows.codes), rows.scheme
-    out = buffer_pool.empty((len(x), count), float32)
-    panels, padded = byte_tiles.panels_of(x), elementwise.padded(steps[:, 0], (len(x) + LANES,))
-    units = -(-count // CHUNK) * -(-len(panels) // PANELS)
+    count, panels = len(rows.codes), byte_tiles.panels_of(x)
+    out, units = buffer_pool.empty((len(x), count), float32), -(-count // CHUNK) * -(-len(panels) // PANELS)
     tasks = tuning.task_count(out.size * rows.length // 16, units)
-    functions = byte_tiles.loader(scheme), byte_tiles.multiplier(), mover(4)
-    arrays = described(rows), panels, padded, out, byte_tiles.scratch_for(rows)
-    _byte_products.run(tasks, *arrays, *functions, len(x), panels[0].nbytes, LANES, units, tasks)
+    arrays = described(rows), panels, steps, out, byte_tiles.scratch_for(rows)
+    functions = byte_tiles.loader(rows.scheme), byte_tiles.multiplier()
+    _BYTE_PRODUCTS.run(tasks, *arrays, *functions, len(x), panels.strides[0], units, tasks)
     return out
 
 
-@Kernel
 def _byte_products(
     task: int, rows: ConstPointer, panels: Pointer, steps: Pointer, out: Pointer, own: Pointer,
-    load: int, multiply: int, move: int, vectors: int, panel_bytes: int, lanes: int, units: int, tasks: int,
+    load: int, multiply: int, vectors: int, panel_bytes: int, units: int, tasks: int,
 ) -> None:  # fmt: skip
     begin(rows, own)
     total, chunks, sums = rows[ROWS], (rows[ROWS] + CHUNK - 1) // CHUNK, pointer(own[SUMS], np.float32)
     for unit in range(units * task // tasks, units * (task + 1) // tasks):
-        first, batch = unit % chunks * CHUNK, unit // chunks * PANELS
+        first, batch = unit % chunks * CHUNK, unit // chunks * PANELS * LANES
         count = min(CHUNK, total - first)
         call(load, address_of(rows), address_of(own), first, count, 0)
-        for panel in range(batch, min(batch + PANELS, (vectors + LANES - 1) // LANES)):
-            call(
-                multiply,
-                address_of(rows),
-                address_of(own),
-                count,
-                address_of(panels) + panel * panel_bytes,
-                lanes,
-            )
-            for r in range(count):
-                for m in range(lanes):
-                    sums[r * LANES + m] *= steps[panel * LANES + m]
-            target = address_of(advance(out, panel * LANES * total + first))
-            call(
-                move,
-                target,
-                4 * total,
-                4,
-                own[SUMS],
-                4,
-                4 * LANES,
-                min(LANES, vectors - panel * LANES),
-                count,
-            )
+        for start in range(batch, min(batch + PANELS * LANES, vectors), LANES):
+            many, target = min(LANES, vectors - start), advance(out, start * total + first)
+            for m in range(many):
+                for line in unrolled_range(0, 4 * CHUNK + LINE, LINE):
+                    prefetch(address_of(advance(target, m * total)) + line)
+            panel = address_of(panels) + start // LANES * panel_bytes
+            call(multiply, address_of(rows), address_of(own), count, panel)
+            for m in range(0, many, SIDE):
+                factors = load_lanes(steps, start + m, min(SIDE, many - m), SIDE)
+                for r in range(0, count, SIDE):
+                    lines = [load_lanes(sums, (r + k) * LANES + m, SIDE, SIDE) * factors for k in range(SIDE)]
+                    lines = transposed_lanes(lines)
+                    for k in unrolled_range(SIDE):
+                        if m + k < many:
+                            store_lanes(target, (m + k) * total + r, min(SIDE, count - r), lines[k])
+
+
+_BYTE_PRODUCTS = Kernel(_byte_products, compiler=native.DIRECT)

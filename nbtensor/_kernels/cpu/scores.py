@@ -1,4 +1,4 @@
-"""Scores of a few float32 vectors against every row of a matrix, which is read from memory once."""
+"""Scores of float32 vectors against one row at a time, which may first be decoded to the cache."""
 
 from __future__ import annotations
 
@@ -6,81 +6,62 @@ import math
 
 import numpy as np
 
-from nbtensor._base.dtypes import Array, float32, int64
+from nbtensor._base.dtypes import Array, float32
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.coded import decoder, described, workspace
-from nbtensor._kernels.cpu.move import fetch
 from nbtensor._kernels.schemes.scheme import CodedRows
 from nbtensor._runtime import buffer_pool
-from nbtensor._runtime.intrinsics import add_in_any_order, address_of, advance, call, like, pointer
+from nbtensor._runtime.intrinsics import add_in_any_order, address_of, advance, call, fma, select
 from nbtensor._runtime.jit import ConstPointer, Pointer, Scalar, jitable
-from nbtensor._runtime.kernel import Kernel, Scratch, address
+from nbtensor._runtime.kernel import Kernel, Scratch
+from nbtensor._runtime.lanes import first_lanes, fold_lanes, load_lanes, spread
 
 METRICS = ("dot", "cosine", "l2")
 DOT, COSINE, L2 = range(3)
-FEW = 10  # vectors up to which this is quicker than a matrix product
+FEW = 10  # vectors up to which reading each row once is quicker than a matrix product
 SAFE = 2.0**80  # a sum of squares within this factor of 1 has lost nothing to the range of float32
-AHEAD = 4096  # bytes between asking memory for a row and reading it
+WIDTH = 16
 
 
-def scores_of(x: Array, rows: CodedRows | Array, metric: str = "dot") -> Array | None:
-    """For contiguous matrices, or None if `x` has too many rows. They need norm 1 for cosines.
-
-    The score for "l2" is minus the distance.
-    """
+def products(x: Array, rows: CodedRows) -> Array | None:
+    """`x @ rows.T` for a contiguous matrix and groups of any size, or None if `x` has too many rows."""
     if len(x) > FEW:
         return None
-    if isinstance(rows, CodedRows):
-        count, source, decode = (
-            len(rows.codes),
-            described(rows),
-            decoder(rows.scheme, rows.offset is not None),
-        )
-    else:
-        count, source, decode = len(rows), np.array([address(rows)], int64), 0
+    count, decode = len(rows.codes), decoder(rows.scheme, rows.offset is not None)
     (vectors, length), out = x.shape, buffer_pool.empty((len(x), count), float32)
     tasks, scratch = tuning.task_count(count * length, count), (Scratch(float32, length), workspace())
-    _scores.run(tasks, source, x, out, *scratch, decode, count, length, vectors, METRICS.index(metric), tasks)
+    _products.run(tasks, described(rows), x, out, *scratch, decode, count, length, vectors, tasks)
     return out
 
 
-@jitable
-def dot(a: Pointer, b: Pointer, length: int, total: Scalar) -> Scalar:
-    """Added to `total`, and computed in its type."""
-    for i in range(length):
-        total = add_in_any_order(total, like(total, a[i]) * b[i])
-    return total
-
-
-@jitable
-def squared_distance(a: Pointer, b: Pointer, length: int, total: Scalar) -> Scalar:
-    for i in range(length):
-        gap = like(total, a[i]) - b[i]
-        total = add_in_any_order(total, gap * gap)
-    return total
-
-
 @Kernel
-def _scores(
-    task: int, source: ConstPointer, x: Pointer, out: Pointer, decoded: Pointer, spare: Pointer,
-    decode: int, count: int, length: int, vectors: int, metric: int, tasks: int,
+def _products(
+    task: int, rows: ConstPointer, x: Pointer, out: Pointer, row: Pointer, spare: Pointer,
+    decode: int, count: int, length: int, vectors: int, tasks: int,
 ) -> None:  # fmt: skip
     for r in range(count * task // tasks, count * (task + 1) // tasks):
-        row = decoded if decode else advance(pointer(source[0], np.float32), r * length)
-        if decode:
-            call(decode, address_of(source), r, 0, length, address_of(row), address_of(spare))
-        else:
-            fetch(address_of(row) + AHEAD, min(4 * length, AHEAD))
-        square = dot(row, row, length, np.float32(0)) if metric == COSINE else np.float32(1)
+        call(decode, address_of(rows), r, 0, length, address_of(row), address_of(spare))
         for m in range(vectors):
-            vector = advance(x, m * length)
-            if metric == L2:
-                total = np.float64(squared_distance(vector, row, length, np.float32(0)))
-                if not 1 / SAFE < total < SAFE:
-                    total = squared_distance(vector, row, length, 0.0)
-                out[m * count + r] = -math.sqrt(total)
-            elif 1 / SAFE < square < SAFE:
-                out[m * count + r] = dot(vector, row, length, np.float32(0)) / math.sqrt(square)
-            else:
-                norm = math.sqrt(dot(row, row, length, 0.0))
-                out[m * count + r] = dot(vector, row, length, 0.0) / (norm if norm else 1.0)
+            vector, total = advance(x, m * length), np.float32(0)
+            for i in range(length):
+                total = add_in_any_order(total, vector[i] * row[i])
+            out[m * count + r] = total
+
+
+@jitable
+def widened(p: Pointer, first: int, length: int) -> Scalar:
+    """`WIDTH` elements as float64, with zeros from `length` on."""
+    count = min(WIDTH, length - first)
+    return np.float64(select(first_lanes(count, WIDTH), load_lanes(p, first, count, WIDTH), 0))
+
+
+@jitable
+def precise_score(query: Pointer, row: Pointer, length: int, metric: int) -> Scalar:
+    """Summed in float64, so nothing overflows. Cosines need a query of norm 1, and "l2" is minus the distance."""
+    dots, squares = spread(0.0, WIDTH), spread(0.0, WIDTH)
+    for i in range(0, length, WIDTH):
+        a, b = widened(query, i, length), widened(row, i, length)
+        gap = select(metric == L2, a - b, b)
+        dots, squares = fma(a, b, dots), fma(gap, gap, squares)
+    dot, norm = fold_lanes(dots, "add"), math.sqrt(fold_lanes(squares, "add"))
+    return np.float32(-norm if metric == L2 else dot / norm if metric == COSINE and norm != 0 else dot)

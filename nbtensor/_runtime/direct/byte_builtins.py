@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor._base.dtypes import DType, float32, int8, int16, int32, int64, uint8, uint16
+from nbtensor._base.dtypes import DType, bool_, float32, int8, int16, int32, int64, uint8, uint16
 from nbtensor._runtime import byte_lanes
 from nbtensor._runtime.byte_intrinsics import NIBBLES, top_place
 from nbtensor._runtime.direct.emitter import Emitter, Register, type_of
@@ -86,19 +86,77 @@ def view_lanes(e: Emitter, x: Register, scalar_type: Any) -> Any:
 
 
 @_builtin
+def picked_lanes(e: Emitter, a: Register, b: Register, lanes: tuple[int, ...]) -> Any:
+    return e.picked(a, lanes, b)
+
+
+def _joined(e: Emitter, low: Register, high: Register) -> Register:
+    return e.picked(low, range(2 * low.lanes), high)
+
+
+def _has_vnni(e: Emitter) -> bool:
+    return {"+avx512vnni", "+avx512vl"} <= {*e.features} or (
+        "+avxvnni" in e.features and "+avx512bw" not in e.features
+    )
+
+
+def _add_quads(e: Emitter, total: Register, unsigned: Register, signed: Register) -> Register:
+    lanes = total.lanes
+    if lanes > (16 if "+avx512bw" in e.features else 8):
+        halves = (
+            [e.picked(x, range(k * x.lanes // 2, (k + 1) * x.lanes // 2)) for x in (total, unsigned, signed)]
+            for k in range(2)
+        )
+        return _joined(e, *(_add_quads(e, *half) for half in halves))
+    if _has_vnni(e):
+        return e.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total, total, unsigned, signed)
+    if "+avx2" in e.features:
+        names = (
+            ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+            if lanes == 8
+            else ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
+        )
+        ones = e.cast(1, int16, 2 * lanes)
+        pairs = e.call(f"llvm.x86.{names[0]}", ones, unsigned, signed)
+        return _op(e, "add", total, e.call(f"llvm.x86.{names[1]}", total, pairs, ones))
+    products = _op(e, "mul", e.cast(unsigned, int16), signed)
+    for k in range(4):
+        total = _op(e, "add", total, e.picked(products, range(k, 4 * lanes, 4)))
+    return total
+
+
+BYTE_BUILTINS[byte_lanes.add_quads] = _add_quads
+
+
+@_builtin
 def dot_quads(e: Emitter, a: Register, b: Register) -> Any:
-    zeros, features = e.cast(0, int32, a.lanes // 4), {*e.features}
-    if "+avx2" not in features:
-        products = _op(e, "mul", e.cast(a, int16), b)
-        pairs = _op(e, "add", *(e.picked(products, range(k, a.lanes, 2)) for k in range(2)))
-        halves = (e.cast(e.picked(pairs, range(k, pairs.lanes, 2)), int32) for k in range(2))
-        return _op(e, "add", *halves)
-    if a.dtype == int8:  # the first factor must be unsigned, so its sign moves to the other
+    if a.dtype == int8 and "+avx2" in e.features:  # the first factor must be unsigned, so its sign moves
         a, b = (e.call("llvm.x86.avx2.psign.b", x, x, a) for x in (a, b))
-    if "+avxvnni" in features or {"+avx512vnni", "+avx512vl"} <= features:
-        return e.call("llvm.x86.avx512.vpdpbusd.256", zeros, zeros, a, b)
-    ones = e.cast(1, int16, a.lanes // 2)
-    return e.call("llvm.x86.avx2.pmadd.wd", zeros, e.call("llvm.x86.avx2.pmadd.ub.sw", ones, a, b), ones)
+    return _add_quads(e, e.cast(0, int32, a.lanes // 4), a, b)
+
+
+@_builtin
+def saturates(e: Emitter) -> Any:
+    return "+avx2" in e.features and not _has_vnni(e)
+
+
+@_builtin
+def crowded_pairs(e: Emitter, signed: Register) -> Any:
+    pairs = _viewed(e, signed, int16)
+    sums = _op(e, "add", _op(e, "ashr", pairs, 8), _op(e, "ashr", _op(e, "shl", pairs, 8), 8))
+    beyond = e.compare(">", _viewed(e, _op(e, "add", sums, 128), uint16), e.cast(256, uint16))
+    return BYTE_BUILTINS[byte_lanes.lane_bits](e, beyond)
+
+
+@_builtin
+def lane_bits(e: Emitter, mask: Register) -> Any:
+    bits = e.emit(f"bitcast {mask} to i{mask.lanes}", int64)
+    return bits if mask.lanes == 64 else e.emit(f"zext i{mask.lanes} {bits.name} to i64", int64)
+
+
+@_builtin
+def lowest_bit(e: Emitter, n: Register) -> Any:
+    return e.call("llvm.cttz.i64", n, n, e.cast(True, bool_))
 
 
 @_builtin
@@ -107,7 +165,25 @@ def shuffles_bytes(e: Emitter) -> Any:
 
 
 @_builtin
-def look_up_nibbles(e: Emitter, table: Register, codes: Register) -> Any:
+def permutes_floats(e: Emitter) -> Any:
+    return "+avx512f" in e.features
+
+
+@_builtin
+def look_up_nibbles(e: Emitter, table: Register, address: Any, distance: int, high_first: bool) -> Any:
+    if "+avx512f" not in e.features:
+        return _shuffled(e, table, _nibbles(e, _load(e, address, NIBBLES // 2), distance, high_first))
+    if distance == 1:  # the permutation reads only the low four bits of each lane
+        pairs = (e.cast(_load(e, e.binary("+", address, k), 8), int64) for k in (0, 8))
+        both = ((_op(e, "lshr", x, 4 * high_first), _op(e, "shl", x, 28 + 4 * high_first)) for x in pairs)
+        halves = [_viewed(e, _op(e, "or", *pair), int32) for pair in both]
+    else:
+        wide = e.cast(_load(e, address, NIBBLES // 2), int32)
+        halves = [_op(e, "lshr", wide, 4 * (half != high_first)) for half in (0, 1)]
+    return _joined(e, *(e.call("llvm.x86.avx512.permvar.sf.512", table, table, x) for x in halves))
+
+
+def _shuffled(e: Emitter, table: Register, codes: Register) -> Register:
     """Each byte of the floats is looked up apart, unless it is always 0, and they are then interleaved.
 
     That happens within each half of a register, so the codes are first dealt to the halves by fours.

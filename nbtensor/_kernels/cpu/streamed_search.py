@@ -1,0 +1,230 @@
+"""The best rows of a corpus for a few queries, in one pass at the speed of the memory.
+
+Four rows at a time are decoded in registers and scored in float32. Only a score that beats a query's k-th best
+so far leaves the registers. One that may have lost something to the range of float32 is summed again.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from nbtensor._base.dtypes import Array, float32, int64
+from nbtensor._kernels.cpu import coded_dots, heaps, tuning
+from nbtensor._kernels.cpu.coded import (
+    BLOCK,
+    CODES,
+    LENGTH,
+    OFFSETS,
+    PITCH,
+    ROWS,
+    SCALE_PITCH,
+    SCALES,
+    decoder,
+    described,
+    workspace,
+)
+from nbtensor._kernels.cpu.coded_dots import RUN, levels_of, staged_run, values_of, whole_runs
+from nbtensor._kernels.cpu.heaps import empty, offer
+from nbtensor._kernels.cpu.move import LINE
+from nbtensor._kernels.cpu.scores import COSINE, DOT, L2, METRICS, SAFE, precise_score
+from nbtensor._kernels.scalar.program import in_memory, scalar_function
+from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
+from nbtensor._runtime import native
+from nbtensor._runtime.byte_lanes import some_lanes
+from nbtensor._runtime.hints import rarely, unrolled_range
+from nbtensor._runtime.intrinsics import address_of, advance, call, fma, on_stack, pointer, prefetch, select
+from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, jitable
+from nbtensor._runtime.kernel import Kernel, Scratch, address
+from nbtensor._runtime.lanes import (
+    any_lane,
+    first_lanes,
+    gather_lanes,
+    lane_numbers,
+    load_lanes,
+    spread,
+    store_lanes,
+    sums_of_four,
+)
+from nbtensor._runtime.thread_count import get_num_threads
+
+HEIGHT = 4  # rows that go together
+AHEAD = 2048  # bytes beyond the next rows, that memory is asked for
+TASKS_PER_THREAD = 4  # each fills heaps of its own
+
+
+def search(queries: Array, rows: CodedRows | Array, k: int, metric: str) -> tuple[Array, Array] | None:
+    """As `nearest.search`, for rows of any scheme or a contiguous float32 matrix."""
+    (many, length), scheme, decode = queries.shape, None, 0
+    if isinstance(rows, CodedRows):
+        count, source, shifted = len(rows.codes), described(rows), rows.offset is not None
+        decode, scheme = decoder(rows.scheme, shifted), rows.scheme if coded_dots.suits(rows) else None
+        form = (scheme, shifted, rows.block == length) if scheme else (None, False, True)
+    else:
+        count, form = len(rows), (None, False, True)
+        source = np.array([address(rows), 0, 0, count, length, length, 4 * length, 0], int64)
+    most = 5 if tuning.register_bytes() == 64 else 2  # whose sums fit the registers
+    vectors, wanted = -(-many // -(-many // most)), TASKS_PER_THREAD * get_num_threads()
+    tasks = tuning.task_count(count * length // 4, min(wanted, count // (16 * k)))
+    found, flag = heaps.for_tasks(many, tasks, k), heaps.new_flag()
+    arrays = source, whole_runs(queries), *found, flag, Scratch(float32, HEIGHT * length), workspace()
+    _kernel(*form, METRICS.index(metric), vectors).run(tasks, *arrays, decode, many, k, tasks)
+    return heaps.merged(*found, flag, metric == "l2")
+
+
+def _reader(scheme: Scheme | None, shifted: bool, scales_last: bool) -> Function:
+    """The function that gives the run at an address, of which so many bytes exist."""
+    if scheme is None:
+
+        @jitable
+        def floats(start: int, size: int, scale: Scalar, offset: Scalar, is_whole: bool) -> Scalar:
+            return load_lanes(pointer(start, np.float32), 0, RUN if is_whole else size >> 2, RUN)
+
+        return floats
+    levels, values = levels_of(scheme), values_of(scheme, shifted)
+
+    @jitable
+    def read(start: int, size: int, scale: Scalar, offset: Scalar, is_whole: bool) -> Scalar:
+        codes = start if is_whole else staged_run(start, size)
+        return levels(codes) if scales_last else values(codes, scale, offset)
+
+    return read
+
+
+def _tile(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, vectors: int) -> Function:
+    """The function that gives the sums of four rows: for each vector, and then their squares for cosines."""
+    width, columns = max(8, tuning.register_bytes() // 4), vectors + (metric == COSINE)
+    is_coded, is_fixed = scheme is not None, scheme is not None and scheme.fixed_blocks
+    scales_last = is_coded and one_group and not shifted and metric != L2
+    read, size = _reader(scheme, shifted, scales_last), scheme.bytes_for(RUN) if scheme else 4 * RUN
+    scale, factor_of = (
+        (in_memory(scheme.scale).type, scalar_function(scheme.from_scale)) if scheme else (None, None)
+    )
+
+    @jitable
+    def term(total: Scalar, values: Scalar, line: Scalar) -> Scalar:
+        a, b = (values - line, values - line) if metric == L2 else (values, line)
+        for first in unrolled_range(0, RUN, width):
+            total = fma(some_lanes(a, first, width), some_lanes(b, first, width), total)
+        return total
+
+    @jitable
+    def add_run(sums: Sequence[Scalar], values: Sequence[Scalar], x: Pointer, pitch: int) -> Sequence[Scalar]:
+        lines = [load_lanes(x, m * pitch, RUN, RUN) for m in range(vectors)]
+        return [
+            term(
+                sums[k],
+                values[k // columns],
+                lines[k % columns] if k % columns < vectors else values[k // columns],
+            )
+            for k in range(len(sums))
+        ]
+
+    @jitable
+    def tile(rows: Pointer, top: int, start: int, pitch: int, x: Pointer, x_pitch: int) -> Sequence[Scalar]:
+        length, last = rows[LENGTH], min(HEIGHT, rows[ROWS] - top) - 1
+        starts = [start + min(r, last) * pitch for r in range(HEIGHT)]
+        groups = [(top + min(r, last)) * rows[SCALE_PITCH] for r in range(HEIGHT)]
+        sums = [spread(np.float32(0), width) for _ in range(HEIGHT * columns)]
+        all_offsets, later = pointer(rows[OFFSETS], np.float32), start + HEIGHT * pitch + AHEAD
+        share = 1 if is_fixed else (rows[BLOCK if is_coded else LENGTH] + RUN - 1) // RUN
+        whole, runs, group = length // RUN, (length + RUN - 1) // RUN, 0
+        for first in range(0, runs, share):
+            scales = offsets = groups
+            if is_coded and not scales_last:
+                scales = [
+                    factor_of(spread(pointer(rows[SCALES], scale)[groups[r] + group], RUN))
+                    for r in range(HEIGHT)
+                ]
+            if shifted:
+                offsets = [all_offsets[groups[r] + group] for r in range(HEIGHT)]
+            run, stop, group = first, min(first + share, whole), group + 1
+            while run < stop:
+                for line in unrolled_range(0, HEIGHT * size, LINE):
+                    prefetch(later + run * HEIGHT * size + line)
+                values = [
+                    read(starts[r] + run * size, size, scales[r], offsets[r], True) for r in range(HEIGHT)
+                ]
+                sums, run = add_run(sums, values, advance(x, run * RUN), x_pitch), run + 1
+                if is_fixed:
+                    break
+            if run == whole and run < min(first + share, runs):
+                rest, kept = pitch - run * size, first_lanes(length - run * RUN, RUN)
+                values = [
+                    read(starts[r] + run * size, rest, scales[r], offsets[r], False) for r in range(HEIGHT)
+                ]
+                sums = add_run(
+                    sums, [select(kept, values[r], 0) for r in range(HEIGHT)], advance(x, run * RUN), x_pitch
+                )
+        totals = [sums_of_four([sums[r * columns + m] for r in range(HEIGHT)]) for m in range(columns)]
+        if scales_last:
+            places = (top + min(lane_numbers(HEIGHT), last)) * rows[SCALE_PITCH]
+            factors = factor_of(gather_lanes(pointer(rows[SCALES], scale), places))
+            totals = [
+                totals[m] * factors * factors if m == vectors else totals[m] * factors for m in range(columns)
+            ]
+        return totals
+
+    return tile
+
+
+@functools.cache
+def _kernel(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, vectors: int) -> Kernel:
+    """With no `scheme` it reads floats, which `decode` makes first unless that is 0."""
+    tile, reads_floats = _tile(scheme, shifted, one_group, metric, vectors), scheme is None
+
+    @jitable
+    def scored(totals: Sequence[Scalar], m: int) -> tuple[Scalar, Scalar]:
+        """The scores for one vector, and whether each must be summed again."""
+        if metric == DOT:
+            return totals[m], ~(abs(totals[m]) < np.float32(math.inf))
+        squares = totals[vectors if metric == COSINE else m]
+        is_safe = (squares > np.float32(1 / SAFE)) & (squares < np.float32(SAFE))
+        return totals[m] / math.sqrt(squares) if metric == COSINE else -math.sqrt(squares), ~is_safe
+
+    def run(
+        task: int, rows: ConstPointer, x: Pointer, scores: Pointer, indices: Pointer, flag: Pointer,
+        decoded: Pointer, spare: Pointer, decode: int, many: int, k: int, tasks: int,
+    ) -> None:  # fmt: skip
+        count, length, tiles = rows[ROWS], rows[LENGTH], (rows[ROWS] + HEIGHT - 1) // HEIGHT
+        x_pitch, found, flag[0] = (length + RUN - 1) // RUN * RUN, on_stack(np.float32, HEIGHT * vectors), 0
+        for query in range(many):
+            empty(
+                advance(scores, (query * tasks + task) * k), advance(indices, (query * tasks + task) * k), k
+            )
+        for top in range(tiles * task // tasks * HEIGHT, tiles * (task + 1) // tasks * HEIGHT, HEIGHT):
+            start, pitch, height = rows[CODES] + top * rows[PITCH], rows[PITCH], min(HEIGHT, count - top)
+            if reads_floats and decode:
+                start, pitch = address_of(decoded), 4 * length
+                for r in range(height):
+                    call(decode, address_of(rows), top + r, 0, length, start + r * pitch, address_of(spare))
+            for wanted in range(0, many, vectors):
+                first, is_hopeful = min(wanted, many - vectors), False
+                totals = tile(rows, top, start, pitch, advance(x, first * x_pitch), x_pitch)
+                for m in unrolled_range(vectors):
+                    four, is_doubtful = scored(totals, m)
+                    store_lanes(found, m * HEIGHT, HEIGHT, select(~is_doubtful, four, math.nan))
+                    is_hopeful |= any_lane(is_doubtful | (four > scores[((first + m) * tasks + task) * k]))
+                if rarely(is_hopeful):
+                    for query in range(wanted, first + vectors):
+                        for r in range(height):
+                            score, heap = found[(query - first) * HEIGHT + r], (query * tasks + task) * k
+                            if score != score:
+                                row = pointer(start + r * pitch, np.float32) if reads_floats else decoded
+                                if not reads_floats:
+                                    call(
+                                        decode,
+                                        address_of(rows),
+                                        top + r,
+                                        0,
+                                        length,
+                                        address_of(row),
+                                        address_of(spare),
+                                    )
+                                score = precise_score(advance(x, query * x_pitch), row, length, metric)
+                            offer(advance(scores, heap), advance(indices, heap), k, score, top + r)
+
+    return Kernel(run, (scheme, shifted, one_group, metric, vectors), native.DIRECT)
