@@ -64,39 +64,34 @@ def nearest(
     rows = (
         corpus if isinstance(corpus, QuantizedTensor) else as_tensor(corpus, "nearest", device_of([queries]))
     )
-    queries, k = as_tensor(queries, "nearest", rows.device), shapes.as_int(k, "k", "nearest")
-    common_device([queries, rows.codes if isinstance(rows, QuantizedTensor) else rows], "nearest")
+    form, parts = rows._checked() if isinstance(rows, QuantizedTensor) else (None, [rows])
+    queries, k = as_tensor(queries, "nearest", parts[0]._device), shapes.as_int(k, "k", "nearest")
+    common_device([queries, parts[0]], "nearest")
+    shape, sizes, given = queries.shape, rows.shape, queries.dtype
     if metric not in ("dot", "cosine", "l2"):
         raise ValueError(f"nearest: metric must be 'dot', 'cosine' or 'l2', not {metric!r}")
-    if rows.ndim != 2 or queries.shape[-1:] != rows.shape[1:]:
+    if len(sizes) != 2 or shape[-1:] != sizes[1:]:
         raise ValueError(
-            "nearest: needs queries (..., size) and a corpus (rows, size), "
-            f"not {queries.shape} and {rows.shape}"
+            f"nearest: needs queries (..., size) and a corpus (rows, size), not {shape} and {sizes}"
         )
-    if not 0 <= k <= len(rows):
-        raise ValueError(f"nearest: k must be from 0 to the {len(rows)} rows of the corpus, not {k}")
-    dtype = (
-        float32
-        if isinstance(rows, QuantizedTensor)
-        else dtypes.floating(dtypes.promoted(queries.dtype, rows.dtype))
-    )
-    dtypes.require_real(dtypes.promoted(queries.dtype, dtype), "nearest")
-    flat = queries.astype(dtypes.computed(dtype), copy=False).reshape(
-        math.prod(queries.shape[:-1]), rows.shape[1]
-    )
+    if not 0 <= k <= sizes[0]:
+        raise ValueError(f"nearest: k must be from 0 to the {sizes[0]} rows of the corpus, not {k}")
+    dtypes.require_real(given, "nearest")
+    dtype = float32 if form else dtypes.floating(dtypes.promoted(given, parts[0].dtype))
+    dtypes.require_real(dtype, "nearest")
+    flat = queries if given == (working := dtypes.computed(dtype)) else queries.astype(working)
+    flat = flat if len(shape) == 2 else flat.reshape(math.prod(shape[:-1]), sizes[1])
     flat = normalize(flat) if metric == "cosine" else flat
-    parts, form = (rows._parts, rows._format) if isinstance(rows, QuantizedTensor) else ([rows], None)
-    if isinstance(rows, QuantizedTensor):
-        rows._arrays()  # which checks them
     with no_grad():
         values, indices = apply_several(_NEAREST, flat, *parts, form=form, k=k, metric=metric)
     if is_recording() and (is_tracked(flat) or (isinstance(rows, Tensor) and is_tracked(rows))):
         chosen = _decoded(rows[indices.copy()], flat.dtype)
         tracked = _scores(flat[:, None], normalize(chosen) if metric == "cosine" else chosen, metric)
         values = -tracked if metric == "l2" else tracked
-    return Nearest(
-        *(part.reshape(*queries.shape[:-1], k) for part in (values.astype(dtype, copy=False), indices))
-    )
+    values = values if dtype == working else values.astype(dtype)
+    if len(shape) == 2:
+        return Nearest(values, indices)
+    return Nearest(values.reshape(*shape[:-1], k), indices.reshape(*shape[:-1], k))
 
 
 def _nearest(

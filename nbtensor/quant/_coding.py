@@ -19,9 +19,11 @@ from nbtensor._kernels.recording import is_clear
 from nbtensor._kernels.scalar.fold import Fold, extreme_of, out_of_range, summing
 from nbtensor._kernels.scalar.program import Program, Step, formula
 from nbtensor._kernels.schemes.scheme import Scheme
+from nbtensor._runtime.recorders import recorder
 from nbtensor.quant import _packing
 from nbtensor.quant._format import Format
 
+FEW_SCALES = 1 << 13  # that NumPy checks before a kernel would start
 FACTORS = tuple(0.95**k for k in range(24))  # of clipping, that the search tries: from 1 down to 0.3
 
 
@@ -78,6 +80,12 @@ def decode(form: Format, codes: Array, *scales: Array) -> Array:
     for _, (target, *operands) in form.views([out, codes], scales):
         kernels.elementwise.evaluate(program, operands, target)
     return out
+
+
+def scales_are_finite(scale: Array, scheme: Scheme) -> bool:
+    if type(scale) is np.ndarray and scale.dtype.kind == "f" and scale.size <= FEW_SCALES and not recorder():
+        return bool(np.isfinite(scale).all())
+    return is_finite(scale, scheme.from_scale)
 
 
 def is_finite(x: Array, values: Program | None = None) -> bool:

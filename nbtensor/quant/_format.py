@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nbtensor._base import dtypes, shapes
@@ -94,13 +95,9 @@ class Format(NamedTuple):
             -(-size // self.block_size) if k in self.axes else size for k, size in enumerate(self.shape)
         )
 
-    def parts(self) -> dict[str, tuple[Shape, DType]]:
+    def parts(self) -> Mapping[str, tuple[Shape, DType]]:
         """The arrays that hold the data."""
-        parts = {
-            "codes": (self.codes_shape, self.scheme.code),
-            "scale": (self.scale_shape, self.scheme.scale),
-        }
-        return parts | ({"offset": (self.scale_shape, float32)} if self.shifted else {})
+        return _parts(self)
 
     def views(self, values: Sequence[Array], scales: Sequence[Array]) -> Iterator[tuple[Shape, list[Array]]]:
         """The axes of a group, and parts that broadcast of arrays shaped as the values and the scales."""
@@ -115,17 +112,30 @@ class Format(NamedTuple):
 
     def as_rows(self, parts: Sequence[Array], to_read: bool) -> CodedRows | None:
         """None unless there are values, and each group is a run of them in C order."""
-        ndim = len(self.shape)
-        if not (math.prod(self.shape) and self.axes and self.axes == tuple(range(self.axes[0], ndim))):
+        if (sizes := _row_sizes(self, to_read)) is None:
             return None
-        one_scale = to_read and self.block_size is None and len(self.axes) == ndim
-        length = self.shape[-1] if one_scale else math.prod(self.shape[self.axes[0] :])
-        if length > self.shape[-1] and self.codes_shape[-1] * 8 > self.shape[-1] * self.scheme.bits:
-            return None  # padding comes between
-        block, dense = (
-            min(length, self.block_size or length),
-            kernels_for(parts[0].device).elementwise.contiguous,
-        )
-        codes = dense(parts[0]).reshape((-1, self.scheme.bytes_for(length)))
-        scale, *offset = (dense(part).reshape((-1, -(-length // block))) for part in parts[1:])
-        return CodedRows(self.scheme, codes, scale, offset[0] if offset else None, length, block)
+        length, block, pitch, groups = sizes
+        dense = kernels_for(parts[0].device).elementwise.contiguous
+        codes, scale = dense(parts[0]).reshape((-1, pitch)), dense(parts[1]).reshape((-1, groups))
+        offset = dense(parts[2]).reshape((-1, groups)) if self.shifted else None
+        return CodedRows(self.scheme, codes, scale, offset, length, block)
+
+
+@functools.lru_cache(maxsize=256)
+def _parts(form: Format) -> Mapping[str, tuple[Shape, DType]]:
+    parts = {"codes": (form.codes_shape, form.scheme.code), "scale": (form.scale_shape, form.scheme.scale)}
+    return parts | ({"offset": (form.scale_shape, float32)} if form.shifted else {})
+
+
+@functools.lru_cache(maxsize=256)
+def _row_sizes(form: Format, to_read: bool) -> Shape | None:
+    """The values in a row and in a group, and the bytes and groups in a row."""
+    scheme, shape, axes, block_size, _ = form
+    if not (math.prod(shape) and axes and axes == tuple(range(axes[0], len(shape)))):
+        return None
+    one_scale = to_read and block_size is None and len(axes) == len(shape)
+    length = shape[-1] if one_scale else math.prod(shape[axes[0] :])
+    if length > shape[-1] and form.codes_shape[-1] * 8 > shape[-1] * scheme.bits:
+        return None  # padding comes between
+    block = min(length, block_size or length)
+    return length, block, scheme.bytes_for(length), -(-length // block)

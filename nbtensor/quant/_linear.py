@@ -49,25 +49,25 @@ def linear(
     >>> nbt.quant.linear([2.0, 1.0], weights)
     Tensor([ 254., -125.])
     """
-    x = as_tensor(x, "linear", checked(weights, "the weights", "linear").device)
-    dtypes.require_real(x.dtype, "linear")
+    form, parts = checked(weights, "the weights", "linear")._checked()
+    x = as_tensor(x, "linear", parts[0]._device)
+    given, shape = x._array.dtype, x._array.shape
+    dtypes.require_real(given, "linear")
     if activations not in ("float", "int8"):
         raise ValueError(f"linear: activations must be 'float' or 'int8', not {activations!r}")
-    if weights.ndim != 2 or x.shape[-1:] != weights.shape[1:]:
+    if len(form.shape) != 2 or shape[-1:] != form.shape[1:]:
         raise ValueError(
-            f"linear: needs weights of shape (outputs, inputs) for (..., inputs), "
-            f"not {weights.shape} for {x.shape}"
+            f"linear: needs weights of shape (outputs, inputs) for (..., inputs), not {form.shape} for {shape}"
         )
+    dtype = given if dtypes.is_float(given) else float32
     if bias is not None:
-        bias = as_tensor(bias, "linear", x.device, x.dtype if dtypes.is_float(x.dtype) else float32)
-        if not shapes.broadcasts_to(bias.shape, weights.shape[:1]):
+        bias = as_tensor(bias, "linear", x.device, dtype)
+        if not shapes.broadcasts_to(bias.shape, form.shape[:1]):
             raise ValueError(f"linear: the bias has shape {bias.shape}, but there are {len(weights)} outputs")
-    weights._arrays()  # which checks them
-    vectors = x if x.dtype == float32 else x.astype(float32)
-    out = apply(_FORWARD, vectors, *weights._parts, form=weights._format, rounded=activations == "int8")
-    return (out if bias is None else out + bias).astype(
-        x.dtype if dtypes.is_float(x.dtype) else float32, copy=False
-    )
+    vectors = x if given == float32 else x.astype(float32)
+    out = apply(_FORWARD, vectors, *parts, form=form, rounded=activations == "int8")
+    out = out if bias is None else out + bias
+    return out if out._array.dtype == dtype else out.astype(dtype)
 
 
 def _chunks(weights: QuantizedTensor) -> Iterator[tuple[slice, QuantizedTensor]]:
@@ -102,7 +102,7 @@ def _product(kernels: Any, x: Array, parts: Sequence[Array], form: Format, round
     if rounded:
         steps = Format(SCHEMES["int8"], x.shape, (1,), form.block_size and ACTIVATION_BLOCK, False)
         codes = _coding.encode(x, steps, 1.0)
-        if not _coding.is_finite(codes[1]):
+        if not _coding.scales_are_finite(codes[1], steps.scheme):
             raise ValueError(f"linear: for int8 activations, {complaint(_tensor(x), 'int8')}")
         if rows and (product := kernels.linear.with_bytes(*codes, rows)) is not None:
             return product

@@ -84,7 +84,7 @@ def quantize(
     """
     x = as_tensor(x, "quantize").detach()
     form = Format.of(scheme, x.shape, axis, block_size, not symmetric or offset is not None, "quantize")
-    if not (clip == "mse" or (isinstance(clip, numbers.Real) and 0 < float(clip) <= 1)):
+    if not (clip == "mse" or (isinstance(clip, (float, numbers.Real)) and 0 < float(clip) <= 1)):
         raise ValueError(f"quantize: clip must be above 0 and at most 1, or 'mse', not {clip!r}")
     dtypes.require_real(x.dtype, "quantize")
     x = x if dtypes.is_float(x.dtype) else x.astype(float32)
@@ -103,7 +103,7 @@ def _encoded(_: Any, x: Array, *scales: Array, form: Format, share: float | None
         _coding.encode_by(x, form, *parts)
     else:
         parts = _coding.encode(x, form, share)
-        finite = _coding.is_finite(parts[1], form.scheme.from_scale)
+        finite = _coding.scales_are_finite(parts[1], form.scheme)
     if not finite:
         raise ValueError(f"quantize: {complaint(wrap(x, sys.intern(x.device)), form.scheme.name)}")
     return parts

@@ -62,19 +62,20 @@ class QuantizedTensor:
 
     def __post_init__(self) -> None:
         """The parts become tensors, in their full shapes."""
-        device, names = device_of(self._parts), ("codes", "scale", "offset")
-        for name, part in zip(names, self._parts, strict=False):
-            object.__setattr__(self, name, as_tensor(part, "QuantizedTensor", device))
-        self._arrays()
-        shape = self._format.scale_shape
-        for name, part in zip(names[1:], self._parts[1:], strict=False):
-            if part.shape != shape:
+        given, names = self._parts, ("codes", "scale", "offset")
+        for name, part in zip(names, given, strict=False):
+            if not isinstance(part, Tensor):
+                object.__setattr__(self, name, as_tensor(part, "QuantizedTensor", device_of(given)))
+        form, parts = self._checked()
+        for (name, (shape, _)), part in zip(form.parts().items(), parts, strict=True):
+            if part._array.shape != shape:
                 object.__setattr__(self, name, broadcast_to(part, shape))
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the values."""
-        return self.codes.shape if self.length is None else (*self.codes.shape[:-1], self.length)
+        shape = self.codes._array.shape
+        return shape if self.length is None else (*shape[:-1], self.length)
 
     @property
     def ndim(self) -> int:
@@ -103,9 +104,9 @@ class QuantizedTensor:
 
     def dequantize(self) -> Tensor:
         """Return the values that the codes stand for, as float32."""
-        self._arrays()  # which checks them
+        form, parts = self._checked()
         with no_grad():
-            return apply(_DECODE, *self._parts, form=self._format)
+            return apply(_DECODE, *parts, form=form)
 
     def to(self, device: str, /) -> QuantizedTensor:
         """Return these codes on `device`."""
@@ -187,26 +188,34 @@ class QuantizedTensor:
     def _parts(self) -> list[Tensor]:
         return [self.codes, self.scale] if self.offset is None else [self.codes, self.scale, self.offset]
 
-    def _arrays(self) -> list[Array]:
-        """The parts in their full shapes. Kernels check nothing, so this does."""
-        arrays = []
-        common_device(self._parts, "QuantizedTensor")
-        for (name, (shape, dtype)), part in zip(self._format.parts().items(), self._parts, strict=True):
-            fits = part.shape == shape or (name != "codes" and shapes.broadcasts_to(part.shape, shape))
-            if part.dtype != dtype or not fits:
+    def _checked(self) -> tuple[Format, list[Tensor]]:
+        """`_format` and `_parts`, once they agree. Kernels check nothing, so this does."""
+        form, parts = self._format, self._parts
+        common_device(parts, "QuantizedTensor")
+        for (name, (shape, dtype)), part in zip(form.parts().items(), parts, strict=True):
+            own = part._array
+            if own.dtype != dtype or not (
+                own.shape == shape or (name != "codes" and shapes.broadcasts_to(own.shape, shape))
+            ):
                 raise ValueError(
                     f"QuantizedTensor: {self.scheme} values of shape {self.shape} need {name} of {dtype} "
                     f"in shape {shape}, not of {part.dtype} in {part.shape}"
                 )
-            arrays.append(part._array if part.shape == shape else np.broadcast_to(part._array, shape))
-        return arrays
+        return form, parts
+
+    def _arrays(self) -> list[Array]:
+        """The parts in their full shapes."""
+        form, parts = self._checked()
+        return _in_full(form, [part._array for part in parts])
+
+
+def _in_full(form: Format, parts: Sequence[Array]) -> list[Array]:
+    pairs = zip(parts, form.parts().values(), strict=True)
+    return [x if x.shape == shape else np.broadcast_to(x, shape) for x, (shape, _) in pairs]
 
 
 def _decoded(_: Any, *parts: Array, form: Format) -> Array:
-    pairs = zip(parts, form.parts().values(), strict=True)
-    return _coding.decode(
-        form, *(x if x.shape == shape else np.broadcast_to(x, shape) for x, (shape, _) in pairs)
-    )
+    return _coding.decode(form, *_in_full(form, parts))
 
 
 _DECODE = Primitive("dequantize", _decoded, shape=lambda *_, form: (form.shape, np.dtype(np.float32)))

@@ -116,7 +116,10 @@ def test_integer_products_never_saturate(features):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="of x86")
 @pytest.mark.parametrize(
     ("cpu", "features", "register"),
-    [("cascadelake", "+avx2,+avx512f,+avx512vl,+avx512bw,+avx512vnni", "zmm"), ("alderlake", "+avx2,+avxvnni", "ymm")],
+    [
+        ("cascadelake", "+avx2,+avx512f,+avx512vl,+avx512bw,+avx512vnni", "zmm"),
+        ("alderlake", "+avx2,+avxvnni", "ymm"),
+    ],
 )
 def test_vnni_is_used_where_there_is_some(cpu, features, register):
     code = """

@@ -31,22 +31,33 @@ def encode_rows(x: Array, rows: CodedRows, clip: float) -> bool:
     A group with a value that is not finite in float32 gets a scale that is not finite either.
     """
     scheme, codes, scale, offset, length, block = rows
-    count, pitch = codes.shape
+    if (plan := _plan(scheme, x.dtype, offset is not None, *codes.shape, length, block)) is None:
+        return False
+    kernel, units, arguments = plan
+    arrays = [_as_stored(x), codes, scale := _as_stored(scale), scale if offset is None else offset]
+    tasks = tuning.task_count(x.size, units)
+    kernel.run(tasks, *arrays, *arguments, float(clip), tasks)
+    return True
+
+
+def _as_stored(x: Array) -> Array:
+    return x if x.itemsize != 2 else x.view(in_memory(x.dtype))
+
+
+@tuning.planner
+def _plan(
+    scheme: Scheme, source: DType, shifted: bool, count: int, pitch: int, length: int, block: int
+) -> tuple[Kernel, int, tuple[Scratch | int, ...]] | None:
     if length % block == 0 and pitch * 8 == length * scheme.bits and length % (2 * scheme.pair_distance) == 0:
-        count, length = 1, x.size  # nothing marks where a row ends
+        count, length = 1, count * length  # nothing marks where a row ends
     segment = math.lcm(block, NIBBLES)
     segment = min(length, segment * max(1, SEGMENT // segment))
     if segment > tuning.fused_rows[1]:
-        return False
+        return None
     units, groups = count * -(-length // segment), Scratch(float32, -(-segment // block))
-    tasks, values = tuning.task_count(x.size, units), Scratch(float32, PIECE + FILLED)
-    arrays = [
-        part.view(in_memory(part.dtype)) for part in (x, codes, scale, scale if offset is None else offset)
-    ]
+    values = Scratch(float32, PIECE + FILLED)
     scratch = groups, groups, values, values, Scratch(scheme.code, PIECE + NIBBLES)
-    kernel = _encode(scheme, x.dtype, offset is not None)
-    kernel.run(tasks, *arrays, *scratch, units, length, block, segment, pitch, float(clip), tasks)
-    return True
+    return _encode(scheme, source, shifted), units, (*scratch, units, length, block, segment, pitch)
 
 
 def decode_rows(rows: CodedRows, out: Array) -> bool:

@@ -66,11 +66,11 @@ def search(queries: Array, rows: CodedRows | Array, k: int, metric: str) -> tupl
     else:
         count, form = len(rows), (None, False, True)
         source = np.array([address(rows), 0, 0, count, length, length, 4 * length, 0], int64)
-    most = 5 if tuning.register_bytes() == 64 else 2  # whose sums fit the registers
+    most = 4 + (metric == "dot") if tuning.register_bytes() == 64 else 2  # whose sums fit the registers
     vectors, wanted = -(-many // -(-many // most)), TASKS_PER_THREAD * get_num_threads()
     tasks = tuning.task_count(count * length // 4, min(wanted, count // (16 * k)))
     found, flag = heaps.for_tasks(many, tasks, k), heaps.new_flag()
-    arrays = source, whole_runs(queries), *found, flag, Scratch(float32, HEIGHT * length), workspace()
+    arrays = source, whole_runs(queries), *found, flag, Scratch(float32, HEIGHT * length + RUN), workspace()
     _kernel(*form, METRICS.index(metric), vectors).run(tasks, *arrays, decode, many, k, tasks)
     return heaps.merged(*found, flag, metric == "l2")
 
@@ -80,16 +80,20 @@ def _reader(scheme: Scheme | None, shifted: bool, scales_last: bool) -> Function
     if scheme is None:
 
         @jitable
-        def floats(start: int, size: int, scale: Scalar, offset: Scalar, is_whole: bool) -> Scalar:
+        def floats(
+            start: int, size: int, scales: Pointer, offsets: Pointer, group: int, is_whole: bool
+        ) -> Scalar:
             return load_lanes(pointer(start, np.float32), 0, RUN if is_whole else size >> 2, RUN)
 
         return floats
     levels, values = levels_of(scheme), values_of(scheme, shifted)
 
     @jitable
-    def read(start: int, size: int, scale: Scalar, offset: Scalar, is_whole: bool) -> Scalar:
+    def read(start: int, size: int, scales: Pointer, offsets: Pointer, group: int, is_whole: bool) -> Scalar:
         codes = start if is_whole else staged_run(start, size)
-        return levels(codes) if scales_last else values(codes, scale, offset)
+        return (
+            levels(codes) if scales_last else values(codes, scales[group], offsets[group] if shifted else 0)
+        )
 
     return read
 
@@ -101,7 +105,7 @@ def _tile(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, ve
     scales_last = is_coded and one_group and not shifted and metric != L2
     read, size = _reader(scheme, shifted, scales_last), scheme.bytes_for(RUN) if scheme else 4 * RUN
     scale, factor_of = (
-        (in_memory(scheme.scale).type, scalar_function(scheme.from_scale)) if scheme else (None, None)
+        (in_memory(scheme.scale).type, scalar_function(scheme.from_scale)) if scheme else (np.float32, None)
     )
 
     @jitable
@@ -124,41 +128,50 @@ def _tile(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, ve
         ]
 
     @jitable
-    def tile(rows: Pointer, top: int, start: int, pitch: int, x: Pointer, x_pitch: int) -> Sequence[Scalar]:
+    def scales_of(rows: Pointer, groups: Sequence[int], room: Pointer) -> Sequence[Pointer]:
+        """As float32. Narrower ones are widened into `room` by whole vectors."""
+        stored = [advance(pointer(rows[SCALES], scale), groups[r]) for r in range(HEIGHT)]
+        if not is_fixed:
+            return stored
+        count = (rows[LENGTH] + RUN - 1) // RUN
+        for r in unrolled_range(HEIGHT):
+            for k in range(0, count, width):
+                prefetch(address_of(advance(stored[r], 8 * HEIGHT * count + k)))
+                some = load_lanes(stored[r], k, min(width, count - k), width)
+                store_lanes(room, r * count + k, width, factor_of(some))
+        return [advance(room, r * count) for r in range(HEIGHT)]
+
+    @jitable
+    def tile(
+        rows: Pointer, top: int, start: int, pitch: int, x: Pointer, x_pitch: int, room: Pointer
+    ) -> Sequence[Scalar]:
         length, last = rows[LENGTH], min(HEIGHT, rows[ROWS] - top) - 1
         starts = [start + min(r, last) * pitch for r in range(HEIGHT)]
         groups = [(top + min(r, last)) * rows[SCALE_PITCH] for r in range(HEIGHT)]
-        sums = [spread(np.float32(0), width) for _ in range(HEIGHT * columns)]
-        all_offsets, later = pointer(rows[OFFSETS], np.float32), start + HEIGHT * pitch + AHEAD
-        share = 1 if is_fixed else (rows[BLOCK if is_coded else LENGTH] + RUN - 1) // RUN
-        whole, runs, group = length // RUN, (length + RUN - 1) // RUN, 0
-        for first in range(0, runs, share):
-            scales = offsets = groups
-            if is_coded and not scales_last:
-                scales = [
-                    factor_of(spread(pointer(rows[SCALES], scale)[groups[r] + group], RUN))
-                    for r in range(HEIGHT)
-                ]
-            if shifted:
-                offsets = [all_offsets[groups[r] + group] for r in range(HEIGHT)]
-            run, stop, group = first, min(first + share, whole), group + 1
-            while run < stop:
-                for line in unrolled_range(0, HEIGHT * size, LINE):
-                    prefetch(later + run * HEIGHT * size + line)
-                values = [
-                    read(starts[r] + run * size, size, scales[r], offsets[r], True) for r in range(HEIGHT)
-                ]
-                sums, run = add_run(sums, values, advance(x, run * RUN), x_pitch), run + 1
-                if is_fixed:
-                    break
-            if run == whole and run < min(first + share, runs):
-                rest, kept = pitch - run * size, first_lanes(length - run * RUN, RUN)
-                values = [
-                    read(starts[r] + run * size, rest, scales[r], offsets[r], False) for r in range(HEIGHT)
-                ]
-                sums = add_run(
-                    sums, [select(kept, values[r], 0) for r in range(HEIGHT)], advance(x, run * RUN), x_pitch
-                )
+        scales = scales_of(rows, groups, room)
+        offsets = [advance(pointer(rows[OFFSETS], np.float32), groups[r]) for r in range(HEIGHT)]
+        sums, later = (
+            [spread(np.float32(0), width) for _ in range(HEIGHT * columns)],
+            start + HEIGHT * pitch + AHEAD,
+        )
+        whole, share, group, left = length // RUN, (rows[BLOCK] + RUN - 1) // RUN, 0, rows[BLOCK]
+        for run in range(whole):
+            for line in unrolled_range(0, HEIGHT * size, LINE):
+                prefetch(later + run * HEIGHT * size + line)
+            own = run if is_fixed else 0 if one_group else group
+            values = [
+                read(starts[r] + run * size, size, scales[r], offsets[r], own, True) for r in range(HEIGHT)
+            ]
+            sums = add_run(sums, values, advance(x, run * RUN), x_pitch)
+            group, left = group + (left == RUN), select(left == RUN, share * RUN, left - RUN)
+        if whole * RUN < length:
+            rest, kept = pitch - whole * size, first_lanes(length - whole * RUN, RUN)
+            own = 0 if one_group else whole // share
+            values = [
+                read(starts[r] + whole * size, rest, scales[r], offsets[r], own, False) for r in range(HEIGHT)
+            ]
+            values = [select(kept, values[r], 0) for r in range(HEIGHT)]
+            sums = add_run(sums, values, advance(x, whole * RUN), x_pitch)
         totals = [sums_of_four([sums[r * columns + m] for r in range(HEIGHT)]) for m in range(columns)]
         if scales_last:
             places = (top + min(lane_numbers(HEIGHT), last)) * rows[SCALE_PITCH]
@@ -203,7 +216,7 @@ def _kernel(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, 
                     call(decode, address_of(rows), top + r, 0, length, start + r * pitch, address_of(spare))
             for wanted in range(0, many, vectors):
                 first, is_hopeful = min(wanted, many - vectors), False
-                totals = tile(rows, top, start, pitch, advance(x, first * x_pitch), x_pitch)
+                totals = tile(rows, top, start, pitch, advance(x, first * x_pitch), x_pitch, decoded)
                 for m in unrolled_range(vectors):
                     four, is_doubtful = scored(totals, m)
                     store_lanes(found, m * HEIGHT, HEIGHT, select(~is_doubtful, four, math.nan))

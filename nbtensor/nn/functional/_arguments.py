@@ -6,11 +6,14 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from nbtensor._base import dtypes, shapes
-from nbtensor._base.dtypes import DType
+from nbtensor._base.dtypes import DType, float32, float64, int64, uint64
 from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import common_device
 from nbtensor._core.state import as_tensor, device_of
+from nbtensor._core.tracing import tracing
 from nbtensor._tensor import Tensor
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -19,9 +22,22 @@ Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 def floats(op: str, *values: Any, widen: bool = True) -> tuple[list[Any], DType]:
     """The values, which may be None, in the type to compute in, and the float type of the result."""
+    if (dtype := shared_float(values)) is not None:
+        return [*values], dtype
     tensors, dtype = given_floats(op, *values)
     working = dtypes.computed(dtype) if widen else dtype
     return [None if x is None else narrowed(x, working) for x in tensors], dtype
+
+
+def shared_float(values: Sequence[Any]) -> DType | None:
+    """float32 or float64, if all but None are tensors of that on one device, and so need no conversion."""
+    if not isinstance(first := values[0], Tensor):
+        return None
+    dtype, device = first._array.dtype, first._device
+    for x in values:
+        if x is not None and not (isinstance(x, Tensor) and x._array.dtype is dtype and x._device is device):
+            return None
+    return dtype if dtype is float32 or dtype is float64 else None
 
 
 def given_floats(op: str, *values: Any) -> tuple[list[Any], DType]:
@@ -37,11 +53,13 @@ def given_floats(op: str, *values: Any) -> tuple[list[Any], DType]:
 
 
 def narrowed(x: Tensor, dtype: DType) -> Tensor:
-    return x if x.dtype == dtype else x.astype(dtype)
+    return x if x._array.dtype == dtype else x.astype(dtype)
 
 
 def sizes(value: Any, count: int, what: str, op: str, least: int = 1) -> Shape:
     """One integer for each of `count` axes."""
+    if type(value) is int and value >= least:
+        return (value,) * count
     given = shapes.as_ints(value, what, op)
     if len(given) not in (1, count) or min(given) < least:
         many = "an integer" if count == 1 else f"1 or {count} integers"
@@ -50,22 +68,30 @@ def sizes(value: Any, count: int, what: str, op: str, least: int = 1) -> Shape:
 
 
 def fraction(value: Any, what: str, op: str) -> float:
-    if not (isinstance(value, numbers.Real) and 0 <= float(value) <= 1):
+    if not (isinstance(value, (float, numbers.Real)) and 0 <= float(value) <= 1):
         raise ValueError(f"{op}: {what} must be from 0 to 1, not {value!r}")
     return float(value)
 
 
 def require_shape(x: Tensor | None, shape: Shape, what: str, op: str) -> None:
-    if x is not None and x.shape != shape:
+    if x is not None and x._array.shape != shape:
         raise ValueError(f"{op}: {what} must have shape {shape}, not {x.shape}")
 
 
 def require_images(x: Tensor, axes: int, op: str) -> None:
-    if x.ndim not in (axes + 1, axes + 2):
+    if x._array.ndim not in (axes + 1, axes + 2):
         spatial = "length" if axes == 1 else "height, width"
         raise ValueError(
             f"{op}: the input must be (batch, channels, {spatial}), or one of those, not {x.shape}"
         )
+
+
+def are_below(indices: Tensor, count: int) -> bool:
+    """Whether a look at these on the host shows int64 from 0 up to `count`. There must be some."""
+    array = indices._array
+    if type(array) is not np.ndarray or array.dtype != int64 or tracing() is not None:
+        return False
+    return bool(np.maximum.reduce(array.view(uint64), None) < count)  # negative ones are then the greatest
 
 
 def delivered(result: Tensor, x: Any, inplace: bool) -> Tensor:

@@ -4,22 +4,37 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from nbtensor._base import dtypes
+from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import Array, float64, int64, uint64
+from nbtensor._base.quiet import quiet
 from nbtensor._core import targets
 from nbtensor._core.apply import apply_several, check, common_device
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, device_of, wrap
 from nbtensor._core.tracing import tracing
+from nbtensor._kernels import cpu
 from nbtensor._kernels.scalar.program import Program, named
 from nbtensor._ops.chain import chain
+from nbtensor._ops.creation import arange
 from nbtensor._ops.elementwise import evaluated
 from nbtensor._ops.index import gather_along
 from nbtensor._ops.selection import where
 from nbtensor._ops.softmax import log_softmax, softmax, traced_peak_and_sum
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import Reduction, floats, fraction, narrowed, reduced, require_shape
+from nbtensor.nn.functional._arguments import (
+    Reduction,
+    are_below,
+    floats,
+    fraction,
+    narrowed,
+    reduced,
+    require_shape,
+    shared_float,
+)
 
 
 def _surprise_of(dtype: dtypes.DType) -> Program:
@@ -59,6 +74,35 @@ _SURPRISE = Primitive(
 )
 
 
+def _total(kernels: Any, x: Array, labels: Array, *, divisor: int) -> tuple[Array, ...]:
+    losses, *saved = kernels.cross_entropy.losses(x, labels)
+    return quiet().run(lambda: np.array(np.add.reduce(losses) / divisor, x.dtype)), *saved
+
+
+def _total_rule(g: Tensor, x: Tensor, parts: Tensor, kept: Tensor, divisor: int) -> Tensor:
+    if is_recording() or tracing() is not None or not x._array.flags.c_contiguous:
+        return chain(g / divisor, softmax(x, 1) - (arange(x.shape[1]) == kept[:, None]))
+    return wrap(cpu.cross_entropy.gradient(x._array, parts._array, kept._array, g._array, divisor), CPU)
+
+
+# The usual case on the host as one op: the sum over a matrix of scores, with labels that all count 1.
+_TOTAL = Primitive("cross_entropy", _total, _total_rule, results=("total", "parts", "kept"), auxiliary=True)
+
+
+def _is_usual(x: Any, labels: Any, ignore_index: int) -> bool:
+    if shared_float([x]) is None or not isinstance(labels, Tensor) or x._device is not CPU:
+        return False
+    scores, given = x._array, labels._array
+    if (
+        scores.ndim != 2
+        or given.shape != scores.shape[:1]
+        or not scores.size
+        or 0 <= ignore_index < scores.shape[1]
+    ):
+        return False
+    return are_below(labels, scores.shape[1]) and scores.flags.c_contiguous and given.flags.c_contiguous
+
+
 def cross_entropy(
     input: TensorLike,
     target: TensorLike,
@@ -87,6 +131,14 @@ def cross_entropy(
     Tensor([6.93147181e-01, 1.00000000e+03])
     """
     op, smoothing = "cross_entropy", fraction(label_smoothing, "label_smoothing", "cross_entropy")
+    if (
+        weight is None
+        and not smoothing
+        and reduction in ("mean", "sum")
+        and _is_usual(input, target, ignore_index)
+    ):
+        pair: Any = input, target
+        return apply_several(_TOTAL, *pair, divisor=len(pair[0]._array) if reduction == "mean" else 1)[0]
     samples = _Samples(op, input, target, weight, reduction)
     x, weights = samples.x, samples.class_weights
     if dtypes.is_float(samples.target.dtype) and samples.target.shape == x.shape:

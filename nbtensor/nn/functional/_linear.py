@@ -17,13 +17,13 @@ from nbtensor._ops.index import check_index, rechecked
 from nbtensor._ops.matmul import MATMUL
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import given_floats, narrowed, require_shape
+from nbtensor.nn.functional._arguments import are_below, given_floats, narrowed, require_shape, shared_float
 from nbtensor.quant import QuantizedTensor
 
 
 def _product(kernels: Any, x: Array, weight: Array, *bias: Array) -> Array:
     out = kernels.matmul.matmul(_rows(kernels, x), weight.swapaxes(0, 1), x.dtype, *bias)
-    return out.reshape((*x.shape[:-1], len(weight)))
+    return out if x.ndim == 2 else out.reshape((*x.shape[:-1], len(weight)))
 
 
 def _rows(kernels: Any, x: Array) -> Array:
@@ -43,7 +43,7 @@ def _traced_product(trace: Any, x: Tensor, weight: Tensor, *bias: Tensor) -> Ten
 
 
 def _inputs_gradient(g: Tensor, weight: Tensor) -> Tensor:
-    if g.ndim == 2 or (tracing() is None and g._array.flags.c_contiguous):
+    if g._array.ndim == 2 or (tracing() is None and g._array.flags.c_contiguous):
         return apply(MATMUL, g, weight)
     return apply(MATMUL, _as_matrix(g), weight).reshape(*g.shape[:-1], weight.shape[1])
 
@@ -89,20 +89,30 @@ def linear(input: TensorLike, weight: TensorLike | QuantizedTensor, bias: Tensor
     """
     if isinstance(weight, QuantizedTensor):
         return quant.linear(input, weight, bias)
-    (x, matrix, shift), dtype = given_floats("linear", input, weight, bias)
-    # The product widens half weights a part at a time.
-    x, matrix = narrowed(x, dtype), matrix if dtypes.is_half(matrix.dtype) else narrowed(matrix, dtype)
-    shift = None if shift is None else narrowed(shift, dtype)
-    if matrix.ndim != 2 or x.shape[-1:] != matrix.shape[1:]:
+    values: Any = input, weight, bias
+    (x, matrix, shift), primitive = (
+        (values, _LINEAR) if shared_float(values) is not None else _converted(*values)
+    )
+    shape, sizes = x._array.shape, matrix._array.shape
+    if len(sizes) != 2 or shape[-1:] != sizes[1:]:
         raise ValueError(
-            "linear: an input (..., inputs) needs a weight (outputs, inputs), "
-            f"not {x.shape} and {matrix.shape}"
+            f"linear: an input (..., inputs) needs a weight (outputs, inputs), not {shape} and {sizes}"
         )
-    require_shape(shift, matrix.shape[:1], "the bias", "linear")
-    rows = x if x.ndim > 1 else x[None]
-    primitive = _LINEAR if matrix.dtype == dtype else _WIDENING_LINEAR
-    out = apply(primitive, rows, matrix) if shift is None else apply(primitive, rows, matrix, shift)
-    return out if x.ndim > 1 else out.reshape(len(matrix))
+    rows = x if len(shape) > 1 else x[None]
+    if shift is None:
+        out = apply(primitive, rows, matrix)
+    else:
+        require_shape(shift, sizes[:1], "the bias", "linear")
+        out = apply(primitive, rows, matrix, shift)
+    return out if len(shape) > 1 else out.reshape(sizes[0])
+
+
+def _converted(input: Any, weight: Any, bias: Any) -> tuple[list[Any], Primitive]:
+    """The product widens half weights a part at a time."""
+    (x, matrix, shift), dtype = given_floats("linear", input, weight, bias)
+    matrix = matrix if dtypes.is_half(matrix.dtype) else narrowed(matrix, dtype)
+    operands = [narrowed(x, dtype), matrix, None if shift is None else narrowed(shift, dtype)]
+    return operands, _LINEAR if matrix.dtype == dtype else _WIDENING_LINEAR
 
 
 def _embedding_rule(g: Tensor, index: Tensor, shapes: list[Shape], padding: int | None) -> Part:
@@ -141,10 +151,10 @@ def embedding(
     if index.size and index.dtype.kind not in "iu":
         raise TypeError(f"embedding: the input must be integers, not {index.dtype}")
     index = index if index.size else index.astype("int64")
-    if index.size:
+    if index.size and not are_below(index, len(table)):
         least = index.min()
         check(least < 0, refusal(IndexError, "embedding: index {} is negative"), least)
-    check_index(index, len(table), 0, "embedding")
+        check_index(index, len(table), 0, "embedding")
     padding = padding_row(padding_idx, len(table), "embedding")
     if isinstance(weight, QuantizedTensor):
         return weight[index].dequantize()

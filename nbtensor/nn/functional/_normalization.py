@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.dtypes import Array, float64
+from nbtensor._base.devices import CPU
+from nbtensor._base.dtypes import Array, DType, float64
 from nbtensor._base.shapes import Shape
 from nbtensor._core import targets
 from nbtensor._core.apply import apply, apply_several, common_device
@@ -17,7 +20,7 @@ from nbtensor._core.grad_mode import is_recording, no_grad
 from nbtensor._core.primitive import Primitive, like_first
 from nbtensor._core.state import TensorLike, as_tensor, wrap
 from nbtensor._core.targets import kernels_for
-from nbtensor._core.tracing import tracing_with
+from nbtensor._core.tracing import tracing, tracing_with
 from nbtensor._kernels.scalar import standardize as recipes
 from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.recipe import Recipe
@@ -26,6 +29,8 @@ from nbtensor._ops.creation import full
 from nbtensor._ops.data_types import finfo
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import Sizes, floats, fraction, narrowed, require_shape
+
+KEPT_CONSTANT = 1 << 14  # elements, up to which a default weight or bias is made only once
 
 
 def _applied(
@@ -48,11 +53,25 @@ def _traced_applied(trace: Any, x: Tensor, *rest: Tensor, eps: float) -> Tensor:
 def _measured(
     kernels: Any, x: Array, weight: Array, bias: Array, *, axes: Shape, eps: float, centred: bool
 ) -> Any:
+    """A weight of one axis lies along the last of `x`, and the others are then so many rows."""
     if x.size:
-        arrays = map(kernels.elementwise.contiguous, (x, weight, bias))
-        return kernels.standardize.standardize(*arrays, axes, eps, centred)
+        arrays = [*map(kernels.elementwise.contiguous, (x, weight, bias))]
+        if weight.ndim > 1:
+            return kernels.standardize.standardize(*arrays, axes, eps, centred)
+        out, mean, variance = kernels.standardize.standardize(*_as_rows(arrays), (1,), eps, centred)
+        column = *x.shape[:-1], 1
+        return out.reshape(x.shape), mean.reshape(column), variance.reshape(column)
     moments = (targets.placed(np.ones(shapes.collapsed(x.shape, axes)), x.device) for _ in range(2))
     return targets.empty(x.shape, x.dtype, x.device), *moments
+
+
+def _as_rows(arrays: Sequence[Array]) -> list[Array]:
+    return [x.reshape((-1, x.shape[-1])) for x in arrays]
+
+
+def _spread(x: Array, weight: Array) -> Shape:
+    """The axes of `x` along which the weight is the same."""
+    return tuple(k for k, size in enumerate((1,) * (x.ndim - weight.ndim) + weight.shape) if size == 1)
 
 
 def _followed(trace: Any, recipe: Recipe, operands: list[Tensor], axes: Shape) -> list[Tensor]:
@@ -79,7 +98,7 @@ def _rule(
     g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, variance: Tensor,
     axes: Shape, eps: float, centred: bool, positions: tuple[int, ...],
 ) -> list[Tensor]:  # fmt: skip
-    if is_recording() or not x.size:
+    if is_recording() or not x._array.size:
         moved = x - x.mean(axes, keepdims=True) if centred else x
         inverse, pull = rsqrt((moved * moved).mean(axes, keepdims=True) + eps), g * weight
         standard, even = moved * inverse, pull - pull.mean(axes, keepdims=True) if centred else pull
@@ -88,19 +107,26 @@ def _rule(
     if (trace := tracing_with(x, g, weight, mean, variance)) is not None:
         operands = [x, g, weight, as_tensor(eps, "norm", x.device), mean, variance]
         found = _followed(trace, recipes.backward(x.dtype, centred, True), operands, axes)
-        spread = tuple(k for k, size in enumerate(weight.shape) if size == 1)
+        spread = _spread(x._array, weight._array)
         for_weight = trace.fold(
             recipes.weight_gradient(x.dtype), [x, mean, found[recipes.INVERSE], g], spread
         )
         return [(found[-1], for_weight, g)[position] for position in positions]
-    kernels = kernels_for(x.device)
-    arrays = [kernels.elementwise.contiguous(part._array) for part in (x, g, weight)]
-    found = kernels.standardize.gradients(*arrays, (mean._array, variance._array), axes, eps, centred)
+    kernels, sizes = kernels_for(x._device), (x._array.shape, *[weight._array.shape] * 2)
+    arrays = [
+        *map(
+            kernels.elementwise.contiguous, (x._array, g._array, weight._array, mean._array, variance._array)
+        )
+    ]
+    if len(sizes[1]) == 1:
+        arrays, axes = _as_rows(arrays), (1,)
+    found = kernels.standardize.gradients(*arrays[:3], arrays[3:], axes, eps, centred)
     if len(found) == 1 and 1 in positions:
-        parts = [arrays[0], mean._array, _inverse(kernels, variance._array, eps), arrays[1]]
-        spread = tuple(k for k, size in enumerate(weight.shape) if size == 1)
-        found.append(kernels.reduce.reduce(recipes.weight_gradient(x.dtype), parts, spread))
-    return [wrap(found[position], x.device) if position < len(found) else g for position in positions]
+        parts = [arrays[0], arrays[3], _inverse(kernels, arrays[4], eps), arrays[1]]
+        found.append(
+            kernels.reduce.reduce(recipes.weight_gradient(x.dtype), parts, _spread(arrays[0], arrays[2]))
+        )
+    return [wrap(found[k].reshape(sizes[k]), x._device) if k < len(found) else g for k in positions]
 
 
 # The first measures the mean and the variance of x, and the second is given them.
@@ -247,28 +273,41 @@ def _over_rows(
     op: str, input: Any, normalized_shape: Sizes, weight: Any, bias: Any, eps: float | None
 ) -> Tensor:
     (x, weight, bias), dtype = floats(op, input, weight, bias)
-    shape = shapes.as_shape(normalized_shape, op)
-    if not shape or x.shape[-len(shape) :] != shape:
-        raise ValueError(f"{op}: the input's shape {x.shape} does not end with {shape}")
+    shape, own = shapes.as_shape(normalized_shape, op), x._array.shape
+    if not shape or own[-len(shape) :] != shape:
+        raise ValueError(f"{op}: the input's shape {own} does not end with {shape}")
     require_shape(weight, shape, "the weight", op)
     require_shape(bias, shape, "the bias", op)
-    rows = x.reshape(math.prod(x.shape[: -len(shape)]), math.prod(shape))
-    affine, floor = (
-        _affine(x, weight, bias, (1, rows.shape[1])),
-        finfo(x.dtype).eps if eps is None else _eps(eps, op),
-    )
-    out = apply_several(_MEASURED, rows, *affine, axes=(1,), eps=floor, centred=op == "layer_norm")[0]
-    return narrowed(out.reshape(x.shape), dtype)
+    length, floor = math.prod(shape), finfo(x.dtype).eps if eps is None else _eps(eps, op)
+    rows = x if len(shape) == 1 else x.reshape(*own[: -len(shape)], length)
+    affine, axes = _affine(x, weight, bias, (length,)), (len(own) - len(shape),)
+    out = apply_several(_MEASURED, rows, *affine, axes=axes, eps=floor, centred=op == "layer_norm")[0]
+    return narrowed(out if rows is x else out.reshape(own), dtype)
 
 
 def _affine(x: Tensor, weight: Any, bias: Any, shape: Shape) -> list[Tensor]:
     return [
-        full(shape, default, x.dtype, device=x.device) if part is None else part.reshape(shape)
+        _constant(x, shape, default)
+        if part is None
+        else part
+        if part._array.shape == shape
+        else part.reshape(shape)
         for part, default in ((weight, 1), (bias, 0))
     ]
 
 
+def _constant(x: Tensor, shape: Shape, value: int) -> Tensor:
+    if x._device is CPU and tracing() is None and math.prod(shape) <= KEPT_CONSTANT:
+        return wrap(_kept_constant(shape, value, x._array.dtype), CPU)
+    return full(shape, value, x.dtype, device=x.device)
+
+
+@functools.lru_cache(maxsize=32)
+def _kept_constant(shape: Shape, value: int, dtype: DType) -> Array:
+    return np.full(shape, value, dtype)
+
+
 def _eps(eps: Any, op: str) -> float:
-    if not (isinstance(eps, numbers.Real) and float(eps) >= 0):
+    if not (isinstance(eps, (float, numbers.Real)) and float(eps) >= 0):
         raise ValueError(f"{op}: eps must be a number from 0 on, not {eps!r}")
     return float(eps)
