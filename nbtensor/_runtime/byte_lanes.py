@@ -72,7 +72,7 @@ def permutes_floats() -> bool:
 
 @intrinsic
 def look_up_nibbles(table: Scalar, address: int, distance: int, high_first: bool) -> Scalar:
-    """`table[codes]`, for a constant vector of 16 float32, and the 4-bit codes that `load_codes` would give."""
+    """`table[codes]`, for a constant vector of 16 float32, and the 4-bit codes of `load_codes`."""
 
 
 @intrinsic

@@ -73,6 +73,23 @@ def test_kernels_stay_within_their_input(at_end, path):
         assert_same(ours, theirs)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("classes", [3, 32, 70])
+def test_cross_entropy_as_one_op_matches_its_parts(reduction, classes, path):
+    scores, labels = normal(9, classes) * 30, nbt.arange(9) * 17 % classes
+    scores[0, 1], scores[1, 0] = -np.inf, 1e30
+    x = nbt.asarray(guarded(scores, True), requires_grad=True)
+    parts = getattr(functional.cross_entropy(x, labels, reduction="none"), reduction)()
+    whole = functional.cross_entropy(x, labels, reduction=reduction)
+    labels[:] = 0  # which the gradient has a copy of
+    np.testing.assert_allclose(whole.detach(), parts.detach(), 1e-6)
+    np.testing.assert_allclose((3 * whole).gradient(x)[0], (3 * parts).gradient(x)[0], 1e-5, 1e-7)
+    assert_gradients(lambda x: functional.cross_entropy(x, nbt.arange(2)), [normal(2, classes).astype(float)])
+    for spoiler in (np.nan, np.inf):
+        scores[2, -1] = spoiler
+        assert nbt.isnan(functional.cross_entropy(nbt.asarray(scores), labels))
+
+
 def test_max_pooling_at_ties_nan_and_minus_infinity():
     x = tracked([[-np.inf, -np.inf, 1, 1, 0, np.nan]])
     out = functional.max_pool1d(x, 2, 1, 1)

@@ -46,6 +46,12 @@ def test_products_are_those_of_the_dequantized_weights(name, options, activation
         np.testing.assert_allclose(out, exact(x, weights, activations), 1e-5, 1e-5 * inputs**0.5)
 
 
+@pytest.mark.parametrize("inputs", [64, 128, 224])
+def test_blocks_of_nibbles_need_not_fill_whole_registers(inputs):
+    x, weights = normal(2, inputs, seed=1), quant.quantize(normal(7, inputs), "q4_0")
+    np.testing.assert_allclose(quant.linear(x, weights, None, "int8"), exact(x, weights, "int8"), 0, 1e-4)
+
+
 @pytest.mark.parametrize("name", ["q5_0", "int6", "mxfp4", "fp8_e4m3"])
 @pytest.mark.parametrize("vectors", [1, 16])
 def test_each_code_of_the_other_schemes_is_decoded_exactly(name, vectors):

@@ -76,6 +76,33 @@ def test_squares_beyond_the_range_of_float32(metric, size, many, quantized):
 
 
 @metrics
+@pytest.mark.parametrize(
+    ("name", "length", "options"),
+    [
+        ("q4_0", 160, {}),
+        ("int8", 150, {"block_size": 64, "symmetric": False}),
+        ("int8", 50, {"block_size": 10}),
+    ],
+)
+def test_a_few_queries_meet_any_groups(metric, name, length, options, parallel):
+    corpus = quant.quantize(normal(333, length), name, **options)
+    assert_finds(normal(7, length, seed=3), corpus, 4, metric)
+
+
+@pytest.mark.parametrize("many", [1, 20])
+def test_a_row_is_at_no_distance_from_itself(many):
+    corpus = quant.quantize(normal(200, 45), "int8")
+    found = nbt.nearest(corpus[:many].dequantize(), corpus, 1, "l2")
+    assert found.values.tolist() == [[0]] * many and found.indices[:, 0].tolist() == [*range(many)]
+
+
+@pytest.mark.parametrize("many", [1, 20])
+def test_each_row_may_beat_all_before_it(many, parallel):
+    corpus = quant.quantize(np.arange(1, 3001, dtype=np.float32)[:, None] * np.float32([1, 1, 0]), "int8")
+    assert_finds(np.abs(normal(many, 3, seed=1)), corpus, 37, "dot")
+
+
+@metrics
 def test_nan_comes_last(metric):
     corpus = normal(5, 3)
     corpus[1, 0] = np.nan

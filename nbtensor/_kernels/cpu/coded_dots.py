@@ -101,7 +101,7 @@ def levels_of(scheme: Scheme) -> Function:
 
 @functools.cache
 def values_of(scheme: Scheme, shifted: bool) -> Function:
-    """`levels_of`, times a scale and plus any offset. Where it can, it scales the 16 levels and not the run."""
+    """`levels_of`, times a scale and plus any offset. Where it can, it scales the table of 16 levels."""
     bits, distance, high_first = scheme.bits, scheme.pair_distance, scheme.high_first
     level, levels = scheme.level, levels_of(scheme)
 

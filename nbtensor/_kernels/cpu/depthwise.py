@@ -1,7 +1,7 @@
 """Convolution in many narrow groups, such as a depthwise one, over `lane_bands`.
 
-Every lane is used however small the image is, and a stride, a dilation or a transpose changes only the tables.
-All arrays are contiguous.
+Every lane is used however small the image is, and a stride, a dilation or a transpose changes only the
+tables. All arrays are contiguous.
 """
 
 from __future__ import annotations
@@ -138,7 +138,7 @@ def _correlation(dtype: DType) -> Kernel:
         )
         area, first = record[DOWN + RESULTS] * width, units * task // tasks
         group_size = record[INPUTS] * record[DOWN + LENGTH] * record[ACROSS + LENGTH]
-        # Small images are too short for the processor to see them as streams, so each tile asks for its share.
+        # The processor sees no stream in a small image, so each tile asks memory for a share of the next.
         whole = (bands == 1) * lanes * size
         shares = whole * group_size // (outputs * tile_count), whole * area // tile_count
         for unit in range(first, units * (task + 1) // tasks):

@@ -176,7 +176,9 @@ def _locating(fold: Fold) -> Function:
                     key = terms(p, i, width)
                     best, met = _greater(key, best), select(key > best, spread(np.int32(i), width), met)
                 if whole < columns:
-                    key = select(first_lanes(columns - whole, width), terms(p, whole, columns - whole), nothing)
+                    key = select(
+                        first_lanes(columns - whole, width), terms(p, whole, columns - whole), nothing
+                    )
                     best, met = _greater(key, best), select(key > best, spread(np.int32(whole), width), met)
                 peak, places = fold_lanes(best, "max"), np.int32(met + np.int32(lane_numbers(width)))
                 first = ~fold_lanes(select(best == peak, ~places, spread(np.int32(-(2**31)), width)), "max")

@@ -24,8 +24,8 @@ from nbtensor._runtime.native import direct
 TILE = 7  # results that are summed together. With their weight, that is eight loads for each tap.
 LEAD = 256  # bytes between asking memory for a line of a channel and transposing it
 
-# A record has these words, and then these for each of the two axes. A band of results is `BAND` long. It reads
-# `EXTENT` pixels, from `ORIGIN` for the first band, and `STEP` further on for each later one.
+# A record has these words, and then these for each of the two axes. A band of results is `BAND` long. It
+# reads `EXTENT` pixels, from `ORIGIN` for the first band, and `STEP` further on for each later one.
 GROUPS, INPUTS, OUTPUTS, WEIGHTS, OUTPUT_PITCH, BANDS, GATHER, SCATTER, DOWN = range(9)
 LENGTH, RESULTS, BAND, EXTENT, ORIGIN, STEP, STRIDE, FIELDS = range(8)
 ACROSS = DOWN + FIELDS
@@ -179,7 +179,7 @@ def scatterer(dtype: DType) -> Function:
 
 @direct
 def stager(dtype: DType) -> Function:
-    """The function that copies a band of `used` groups. It `pads` unless the last band had the same number."""
+    """The function that copies a band of `used` groups. Unless it `pads`, the last padding must fit."""
     item, lanes, size = dtype.type, lanes_for(dtype), dtype.itemsize
 
     @jitable

@@ -23,7 +23,7 @@ from nbtensor._runtime.lanes import load_lanes, store_lanes, transposed_lanes
 
 FEW_FLOATS, FEW_BYTES = 8, 5  # vectors up to which dot products are the quicker way
 MANY_BYTES = {64: 12, 32: 40, 16: 40}  # by the registers' size: vectors that fill enough of a panel of bytes
-PANELS = 8  # that meet a chunk of rows once it is loaded
+BATCH_BYTES = 1 << 19  # of the panels that meet a chunk of rows, and should stay in the second-level cache
 
 
 def with_floats(x: Array, rows: CodedRows) -> Array | None:
@@ -53,25 +53,26 @@ def with_bytes(x: Array, steps: Array, rows: CodedRows) -> Array | None:
 
 def _by_byte_tiles(x: Array, steps: Array, rows: CodedRows) -> Array:
     count, panels = len(rows.codes), byte_tiles.panels_of(x)
-    out, units = buffer_pool.empty((len(x), count), float32), -(-count // CHUNK) * -(-len(panels) // PANELS)
+    out, together = buffer_pool.empty((len(x), count), float32), max(4, BATCH_BYTES // panels.strides[0])
+    units = -(-count // CHUNK) * -(-len(panels) // together)
     tasks = tuning.task_count(out.size * rows.length // 16, units)
     arrays = described(rows), panels, steps, out, byte_tiles.scratch_for(rows)
     functions = byte_tiles.loader(rows.scheme), byte_tiles.multiplier()
-    _BYTE_PRODUCTS.run(tasks, *arrays, *functions, len(x), panels.strides[0], units, tasks)
+    _BYTE_PRODUCTS.run(tasks, *arrays, *functions, len(x), panels.strides[0], together, units, tasks)
     return out
 
 
 def _byte_products(
     task: int, rows: ConstPointer, panels: Pointer, steps: Pointer, out: Pointer, own: Pointer,
-    load: int, multiply: int, vectors: int, panel_bytes: int, units: int, tasks: int,
+    load: int, multiply: int, vectors: int, panel_bytes: int, together: int, units: int, tasks: int,
 ) -> None:  # fmt: skip
     begin(rows, own)
     total, chunks, sums = rows[ROWS], (rows[ROWS] + CHUNK - 1) // CHUNK, pointer(own[SUMS], np.float32)
     for unit in range(units * task // tasks, units * (task + 1) // tasks):
-        first, batch = unit % chunks * CHUNK, unit // chunks * PANELS * LANES
+        first, batch = unit % chunks * CHUNK, unit // chunks * together * LANES
         count = min(CHUNK, total - first)
         call(load, address_of(rows), address_of(own), first, count, 0)
-        for start in range(batch, min(batch + PANELS * LANES, vectors), LANES):
+        for start in range(batch, min(batch + together * LANES, vectors), LANES):
             many, target = min(LANES, vectors - start), advance(out, start * total + first)
             for m in range(many):
                 for line in unrolled_range(0, 4 * CHUNK + LINE, LINE):

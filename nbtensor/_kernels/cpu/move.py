@@ -59,7 +59,9 @@ def streamer() -> Function:
 
 
 @jitable
-def _transpose(to: int, to_row: int, at: int, at_column: int, rows: int, columns: int, item: Any, side: int) -> None:
+def _transpose(
+    to: int, to_row: int, at: int, at_column: int, rows: int, columns: int, item: Any, side: int
+) -> None:
     """By squares in registers, which overlap at the edges. The target's rows are written in order."""
     size = bit_width(item(0)) // 8
     for top in range(0, rows, side):

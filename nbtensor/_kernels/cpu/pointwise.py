@@ -1,7 +1,7 @@
 """Convolution with windows of one pixel: a matrix product in which one axis runs through all the images.
 
-So small images still fill the register tiles. Images are contiguous (batch, channels, pixels), and weights are
-(groups, outputs, inputs). Sums are in an order that sizes alone decide.
+So small images still fill the register tiles. Images are contiguous (batch, channels, pixels), and weights
+are (groups, outputs, inputs). Sums are in an order that sizes alone decide.
 """
 
 from __future__ import annotations
@@ -261,19 +261,13 @@ def _correlation(dtype: DType) -> Kernel:
                     own, height = advance(filters, (top + row) * inputs + k), min(ROWS, rows - row)
                     if plan[PACK]:
                         if row % CHUNK == 0:
-                            source, count = advance(filters, k * outputs + top + row), min(CHUNK, rows - row)
-                            call(
-                                plan[PACK],
-                                address_of(strips),
-                                strip_size,
-                                address_of(source),
-                                outputs,
-                                count,
-                                depth,
-                            )
+                            source = address_of(advance(filters, k * outputs + top + row))
+                            count = min(CHUNK, rows - row)
+                            call(plan[PACK], address_of(strips), strip_size, source, outputs, count, depth)
                         own = advance(strips, row % CHUNK // ROWS * strip_size)
+                    totals = advance(sums, row * plan[PITCH] * (sweep < inputs))
                     strip(
-                        plan, advance(target, row * pixels), advance(sums, row * plan[PITCH] * (sweep < inputs)),
+                        plan, advance(target, row * pixels), totals,
                         height, columns, pixel, own, right, depth, k > 0, k + depth == inputs,
                         (bias + (channel + row) * size) * (bias != 0),
                     )  # fmt: skip

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from nbtensor._base.dtypes import SIGNED, Array, float64, int32, int64
+from nbtensor._base.dtypes import SIGNED, Array, DType, float64, int32, int64
+from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.bands import (
     ACROSS,
@@ -38,22 +40,25 @@ def sums(x: Array, tables: Sequence[Array]) -> Array:
 def peaks(x: Array, tables: Sequence[Array], windows: tuple[Window, Window]) -> tuple[Array, Array]:
     """And their places within each plane. Each tap of the window is one vector loop over a band."""
     out, places = (buffer_pool.empty((len(x), *map(len, tables)), dtype) for dtype in (x.dtype, int64))
-    bands, width = bands_of((1, *x.shape[1:]), x.strides, x.itemsize, windows, out.shape[1:]), x.shape[2]
-    down, across = (window.start + np.arange(window.size) * window.dilation for window in windows)
-    arrays = (
-        x,
-        out,
-        places,
-        *tables,
-        bands.record,
-        bands.taps // x.itemsize,
-        (down[:, None] * width + across).ravel(),
-    )
-    scratch = Scratch(x.dtype, bands.staged), Scratch(x.dtype, bands.run), Scratch(int32, bands.run)
-    units, lowest = len(x) * bands.per_image, np.array(-np.inf, x.dtype).view(SIGNED[x.itemsize]).item()
-    tasks, sizes = tuning.task_count(x.size, units), (len(bands.taps) - 1, bands.per_image, bands.run, units)
-    _peaks.run(tasks, *arrays, *scratch, stager(x.itemsize), lowest, *sizes, tasks)
+    plan = _plan(x.shape, x.strides, x.dtype, windows, out.shape[1:])
+    tasks = tuning.task_count(x.size, plan[-1])
+    _peaks.run(tasks, x, out, places, *tables, *plan, tasks)
     return out, places
+
+
+@tuning.planner
+def _plan(
+    shape: Shape, strides: Shape, dtype: DType, windows: tuple[Window, Window], results: Shape
+) -> tuple[Any, ...]:
+    """The arguments of `_peaks` that sizes decide."""
+    size = dtype.itemsize
+    bands = bands_of((1, *shape[1:]), strides, size, windows, results)
+    down, across = (window.start + np.arange(window.size) * window.dilation for window in windows)
+    tables = bands.record, bands.taps // size, (down[:, None] * shape[2] + across).ravel()
+    scratch = Scratch(dtype, bands.staged), Scratch(dtype, bands.run), Scratch(int32, bands.run)
+    lowest = np.array(-np.inf, dtype).view(SIGNED[size]).item()
+    sizes = len(bands.taps) - 1, bands.per_image, bands.run, shape[0] * bands.per_image
+    return *tables, *scratch, stager(size), lowest, *sizes
 
 
 def returned(g: Array, places: Array, tables: Sequence[Array]) -> Array:

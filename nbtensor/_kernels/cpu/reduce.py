@@ -149,7 +149,9 @@ def _lay_out(table: Pointer, elements: int) -> None:
             most = 4 * table[tiles.TILE_SIZE]
     turned = (row[STRIDES] != 0) & (abs(row[STRIDES]) < abs(column[STRIDES]))
     least_rows = min(row[SIZE], select(turned, SHORT_AXIS, select(along, 1, 4)))
-    widest = min(quotient(most, least_rows), select(along, most, max(table[tiles.TILE_SIZE], table[TASK_SIZE] >> 3)))
+    widest = min(
+        quotient(most, least_rows), select(along, most, max(table[tiles.TILE_SIZE], table[TASK_SIZE] >> 3))
+    )
     columns = tiles.even_span(column[SIZE], widest, 64)
     rows = tiles.even_span(row[SIZE], max(least_rows, quotient(most, columns) & -4), 4)
     tiles.cut(table, rows, columns)

@@ -57,7 +57,7 @@ def widened(p: Pointer, first: int, length: int) -> Scalar:
 
 @jitable
 def precise_score(query: Pointer, row: Pointer, length: int, metric: int) -> Scalar:
-    """Summed in float64, so nothing overflows. Cosines need a query of norm 1, and "l2" is minus the distance."""
+    """Summed in float64. Cosines need a query of norm 1, and the score for "l2" is minus the distance."""
     dots, squares = spread(0.0, WIDTH), spread(0.0, WIDTH)
     for i in range(0, length, WIDTH):
         a, b = widened(query, i, length), widened(row, i, length)

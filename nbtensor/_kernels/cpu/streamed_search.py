@@ -1,7 +1,7 @@
 """The best rows of a corpus for a few queries, in one pass at the speed of the memory.
 
-Four rows at a time are decoded in registers and scored in float32. Only a score that beats a query's k-th best
-so far leaves the registers. One that may have lost something to the range of float32 is summed again.
+Four rows at a time are decoded in registers and scored in float32. Only a score that beats a query's k-th
+best so far leaves the registers. One that may have lost something to the range of float32 is summed again.
 """
 
 from __future__ import annotations

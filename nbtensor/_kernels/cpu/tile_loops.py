@@ -131,7 +131,9 @@ def _launch() -> Function:
         is_serial = _survey(table)
         _lay_out(table)
         table[tiles.FRAMES] = context[SCRATCH] + used
-        tasks = table[tiles.TASKS] = 1 if is_serial else tiles.task_count(table, elements, table[tiles.TILES], threads)
+        tasks = table[tiles.TASKS] = (
+            1 if is_serial else tiles.task_count(table, elements, table[tiles.TILES], threads)
+        )
         return run_tasks(api, context, table[tiles.DRIVER], tasks, threads, used, table[tiles.SHARE])
 
     return launch
@@ -164,7 +166,10 @@ def _row_axis(table: Pointer) -> tuple[int, bool]:
             stride = abs(axis_of(table, position)[STRIDES + k])
             if (stride > 0) & (stride < least):
                 row_axis, least = position, stride
-        if least < abs(column[STRIDES + k]) and axis_of(table, row_axis)[SIZE] * column[SIZE] >= SMALL_TILE // 4:
+        if (
+            least < abs(column[STRIDES + k])
+            and axis_of(table, row_axis)[SIZE] * column[SIZE] >= SMALL_TILE // 4
+        ):
             return row_axis, True
         row_axis = last - 1
     if axis_of(table, row_axis)[SIZE] * column[SIZE] < SMALL_TILE:
