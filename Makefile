@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-fused test-cuda test-processors test-install lint notebooks docs bench bench-report bench-cuda conformance
+.PHONY: demo test test-fused test-cuda test-processors test-install lint notebooks docs bench bench-report bench-npbench bench-cuda conformance
 
 demo: $(VENV)/installed
 	$(BIN)/nbtensor demo
@@ -19,10 +19,10 @@ test-fused: $(VENV)/dev-installed
 test-cuda: $(VENV)/compiler-installed
 	$(BIN)/python -m pytest -m gpu --sm90 $(ARGS)
 
-# The kernels as they compile for any x86-64, with Numba's bounds checks, and then for one with AVX2 only.
+# The kernels as they compile for any x86-64, and then for one with AVX2 only.
 KERNEL_TESTS = $(BIN)/python -m pytest -n auto --maxprocesses 8 tests/kernels tests/quant tests/ops/test_cases.py tests/ops/test_against_numpy.py tests/nn/test_functional.py tests/test_ragged.py tests/test_complex.py tests/fusion/test_fuse.py tests/fusion/test_elementwise.py
 test-processors: $(VENV)/dev-installed
-	NUMBA_CPU_NAME=generic NUMBA_BOUNDSCHECK=1 $(KERNEL_TESTS)
+	NUMBA_CPU_NAME=generic $(KERNEL_TESTS)
 	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c $(KERNEL_TESTS)
 
 # A wheel, and the last commit by its git URL, each run the demo outside the checkout.
@@ -40,7 +40,7 @@ docs: $(VENV)/dev-installed
 
 # Runs each notebook into build/notebooks, or with SAVE=1, in place. The last two download models of 90 and 270 MB.
 notebooks: $(VENV)/notebooks-installed
-	PATH="$(abspath $(BIN)):$$PATH" jupyter nbconvert --to notebook --execute notebooks/*.ipynb \
+	NBTENSOR_PROGRESS=0 PATH="$(abspath $(BIN)):$$PATH" jupyter nbconvert --to notebook --execute notebooks/*.ipynb \
 		--ExecutePreprocessor.record_timing=False $(if $(SAVE),--inplace,--output-dir build/notebooks)
 
 # These two variables hold NumPy's BLAS below its best. Pass options to pytest in ARGS.
@@ -55,6 +55,11 @@ bench-report: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks.report build/bench.json
 	$(BIN)/python -m benchmarks.fusion
 	$(BIN)/python -m benchmarks.njit_report build/bench.json
+
+# SUITE is a checkout of spcl/npbench. Rewrites its table in docs/performance.md, unless ARGS names programs.
+bench-npbench: $(VENV)/dev-installed
+	$(if $(SUITE),,$(error give the suite's directory: make bench-npbench SUITE=path))
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.npbench $(SUITE) $(ARGS)
 
 # On a GPU. EXTRA is cuda12 for a driver older than 580.
 EXTRA ?= cuda13

@@ -1,4 +1,4 @@
-"""Products with quantized weights beside float32's, and a decoder's step under `fuse`."""
+"""Products with quantized weights beside float32's, search, and a decoder's step under `fuse`."""
 
 import functools
 
@@ -38,6 +38,16 @@ def test_linear(benchmark, vectors, outputs, scheme, activations):
     found = benchmark(product((outputs, 4096), scheme, activations), x)
     expected = x.numpy() @ normal(outputs, 4096).numpy().T
     assert np.linalg.norm(found.numpy() - expected) < 0.12 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("scheme", ["float32", "int8", "q4_0"])
+@pytest.mark.parametrize("metric", ["dot", "cosine", "l2"])
+@pytest.mark.parametrize(("queries", "rows"), [(1, 10_000), (1, 400_000), (4, 400_000)])
+def test_search(benchmark, queries, rows, metric, scheme):
+    corpus = normal(rows, 384) if scheme == "float32" else quant.quantize(normal(rows, 384), scheme)
+    benchmark.group = f"nearest: {queries} x 384 x {rows}, {metric}"
+    found = benchmark(nbt.nearest, normal(rows, 384)[:queries], corpus, 10, metric)
+    assert found.indices[:, 0].tolist() == [*range(queries)]
 
 
 @pytest.mark.parametrize(("scheme", "activations"), [("q8_0", "float"), ("q8_0", "int8"), ("q4_0", "int8")])

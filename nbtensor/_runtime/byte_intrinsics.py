@@ -1,8 +1,4 @@
-"""Vectors of bytes, for the CPU's kernels on quantized data. `byte_lowering` holds the LLVM for each.
-
-Products use VNNI, else AVX-512 or AVX2, else plain vector arithmetic. Arguments that choose a form are
-constants.
-"""
+"""Packing codes, for the CPU's kernels on quantized data. Arguments that choose a form are constants."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbtensor._base.dtypes import Array, float32
-from nbtensor._kernels.cpu import elementwise, tuning
+from nbtensor._kernels.cpu import elementwise, nibble_dots, tuning
 from nbtensor._kernels.cpu.coded import (
     BLOCK,
     CODES,
@@ -168,91 +168,16 @@ def staged_run(start: int, count: int) -> int:
     return address_of(run)
 
 
-def _span() -> int:
-    """The runs of 4-bit codes that fill a register."""
-    return max(2, tuning.register_bytes() // (RUN // 2))
-
-
-def _nibble_tile(scheme: Scheme, vectors: int) -> Function:
-    """`_tile` for int8 vectors and 4-bit blocks of one run, over as many whole spans as a row has.
-
-    The codes stay where they are. The vectors' halves of runs are dealt to meet the low nibbles and the high.
-    """
-    height, span, half, flip = _height(vectors), _span(), RUN // 2, scheme.integer_flip
-    scale, factor_of, size, width = (
-        in_memory(scheme.scale).type,
-        scalar_function(scheme.from_scale),
-        span * half,
-        4 * span,
-    )
-    orders = [
-        tuple(k // 4 * 8 + k % 4 + 4 * (side != scheme.high_first) for k in range(width)) for side in (0, 1)
-    ]
-    owners = tuple(k // 4 for k in range(width))
-
-    @jitable
-    def dealt(x: Pointer) -> tuple[Scalar, Scalar, Scalar]:
-        """The two halves, and minus what the codes' zero adds to their products."""
-        a, b = [view_lanes(load_lanes(x, k * size, size, size), np.int32) for k in range(2)]
-        low, high = [view_lanes(picked_lanes(a, b, orders[k]), np.int8) for k in range(2)]
-        zero = spread(np.uint8(8), size)
-        return low, high, np.int32(-add_quads(add_quads(spread(np.int32(0), width), zero, low), zero, high))
-
-    @jitable
-    def products(codes: Scalar, line: Sequence[Scalar]) -> Scalar:
-        low, high = np.uint8((codes & 15) ^ flip), np.uint8((codes >> 4) ^ flip)
-        return np.float32(add_quads(add_quads(line[2], low, line[0]), high, line[1]))
-
-    @jitable
-    def for_quads(factors: Scalar) -> Scalar:
-        return picked_lanes(factors, factors, owners)
-
-    @jitable
-    def tile(
-        rows: Pointer, own: Sequence[int], x: Pointer, steps: Pointer, step_pitch: int
-    ) -> Sequence[Scalar]:
-        pitch, runs = rows[PITCH], rows[LENGTH] // RUN
-        starts = [pointer(rows[CODES] + own[r] * pitch, np.uint8) for r in range(height)]
-        scales = [advance(pointer(rows[SCALES], scale), own[r] * rows[SCALE_PITCH]) for r in range(height)]
-        sums, later = (
-            [spread(np.float32(0), width) for _ in range(height * vectors)],
-            address_of(starts[0]) + height * pitch + AHEAD,
-        )
-        for run in range(0, runs - span + 1, span):
-            for line in unrolled_range(0, height * size, LINE):
-                prefetch(later + run * height * half + line)
-            prefetch(address_of(advance(scales[0], height * (2 * runs + run))))
-            lines = [dealt(advance(x, (m * runs + run) * RUN)) for m in range(vectors)]
-            own_steps = [
-                for_quads(load_lanes(steps, m * step_pitch + run, span, span)) for m in range(vectors)
-            ]
-            codes = [load_lanes(starts[r], run * half, size, size) for r in range(height)]
-            factors = [for_quads(factor_of(load_lanes(scales[r], run, span, span))) for r in range(height)]
-            sums = [
-                fma(
-                    products(codes[k // vectors], lines[k % vectors]),
-                    factors[k // vectors] * own_steps[k % vectors],
-                    sums[k],
-                )
-                for k in range(len(sums))
-            ]
-        return [
-            np.float32(some_lanes(sums[k], 0, QUADS) + some_lanes(sums[k], QUADS, QUADS))
-            if width > QUADS
-            else sums[k]
-            for k in range(len(sums))
-        ]
-
-    return tile
-
-
 def _tile(
     scheme: Scheme, shifted: bool, vectors: int, width: int, term: Function, spans: Function | None = None
 ) -> Function:
-    """The function that gives the sum of the terms for each of its own rows, and within that each vector."""
+    """The function that gives the sum of the terms for each of its own rows, and within that each vector.
+
+    `spans` is a quicker one for all but the last few runs.
+    """
     scale, factor_of = in_memory(scheme.scale).type, scalar_function(scheme.from_scale)
     height, size, is_fixed = _height(vectors), scheme.bytes_for(RUN), scheme.fixed_blocks
-    scale_size, span, has_spans = scheme.scale.itemsize, _span(), spans is not None
+    scale_size, span, has_spans = scheme.scale.itemsize, nibble_dots.span_of_runs(), spans is not None
 
     @jitable
     def add_run(
@@ -312,7 +237,8 @@ def _kernel(scheme: Scheme, shifted: bool, rounded: bool, vectors: int) -> Kerne
     height, width = _height(vectors), QUADS if rounded else max(8, tuning.register_bytes() // 4)
     term = _integer_term(scheme, shifted) if rounded else _float_term(scheme, shifted, width, False)
     scales_last = vectors == 1 and not (rounded or shifted)
-    spans = _nibble_tile(scheme, vectors) if rounded and scheme.bits == 4 and scheme.fixed_blocks else None
+    has_spans = rounded and scheme.bits == 4 and scheme.fixed_blocks
+    spans = nibble_dots.tile_for(scheme, height, vectors, AHEAD) if has_spans else None
     careful = _tile(scheme, shifted, vectors, width, term, spans)
     quick = (
         _tile(scheme, False, 1, width, _float_term(scheme, False, width, True)) if scales_last else careful

@@ -1,0 +1,69 @@
+"""The LLVM behind `byte_intrinsics`, which says what each does."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from nbtensor._base.dtypes import bool_, float32, int8, int16, int32, int64, uint8, uint16
+from nbtensor._runtime.byte_intrinsics import FILLED, NIBBLES, top_place
+from nbtensor._runtime.direct.builtins import builtin
+from nbtensor._runtime.direct.byte_builtins import _op, _vector, _viewed
+from nbtensor._runtime.direct.emitter import Emitter, Register
+from nbtensor._runtime.direct.tile_builtins import load_at
+
+
+@builtin
+def fill_line(e: Emitter, to: Register, value: Any) -> None:
+    e.store(to, e.cast(value, float32, FILLED))
+
+
+def _halves(distance: int, high_first: bool) -> list[int]:
+    """Which codes go in the low halves of the bytes, and then which in the high."""
+    firsts = [k for k in range(NIBBLES) if not k & distance]
+    seconds = [k + distance for k in firsts]
+    return seconds + firsts if high_first else firsts + seconds
+
+
+def _tops(bits: int) -> tuple[list[int], list[list[int]]]:
+    """The byte that has each code's top bits, and for each of those bits, its mask there for each code."""
+    places = [top_place(j, bits) for j in range(NIBBLES)]
+    return [byte for byte, _ in places], [[1 << shift + k for _, shift in places] for k in range(bits - 4)]
+
+
+def _moved_bits(e: Emitter, x: Register, tested: Sequence[int], placed: Sequence[int]) -> Register:
+    """`placed` in the lanes that have their `tested` bit. x86 cannot shift each byte by its own count."""
+    return e.select(_op(e, "and", x, _vector(tested, uint8)), _vector(placed, uint8), 0)
+
+
+@builtin
+def pack_codes(
+    e: Emitter, to: Register, source: Register, bits: int, distance: int, high_first: bool
+) -> None:
+    order, (owners, masks) = _halves(distance, high_first), _tops(bits)
+    top_bytes, by_owner = NIBBLES * len(masks) // 8, sorted(range(NIBBLES), key=owners.__getitem__)
+    codes, either = e.load(source, e.cast(0, uint8, NIBBLES)), functools.partial(_op, e, "or")
+    if masks:
+        moved = (_moved_bits(e, codes, [16 << k] * NIBBLES, mask) for k, mask in enumerate(masks))
+        tops, sharing = functools.reduce(either, moved), NIBBLES // top_bytes
+        e.store(to, functools.reduce(either, (e.picked(tops, by_owner[k::sharing]) for k in range(sharing))))
+        codes = _op(e, "and", codes, 15)
+    low, high = e.picked(codes, order[: NIBBLES // 2]), e.picked(codes, order[NIBBLES // 2 :])
+    e.store(e.advance(to, top_bytes), either(low, _op(e, "shl", high, 4)))
+
+
+@builtin
+def unpack_codes(
+    e: Emitter, to: Register, source: Register, bits: int, distance: int, high_first: bool
+) -> None:
+    order, (owners, masks) = _halves(distance, high_first), _tops(bits)
+    top_bytes = NIBBLES * len(masks) // 8
+    pairs = e.load(e.advance(source, top_bytes), e.cast(0, uint8, NIBBLES // 2))
+    codes = e.picked(
+        _op(e, "and", pairs, 15), [order.index(k) for k in range(NIBBLES)], _op(e, "lshr", pairs, 4)
+    )
+    for k, mask in enumerate(masks):
+        tops = e.picked(e.load(source, e.cast(0, uint8, top_bytes)), owners)
+        codes = _op(e, "or", codes, _moved_bits(e, tops, mask, [16 << k] * NIBBLES))
+    e.store(to, codes)
