@@ -31,15 +31,12 @@ from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 from nbtensor._runtime import buffer_pool, native
 from nbtensor._runtime.byte_intrinsics import NIBBLES
 from nbtensor._runtime.byte_lanes import (
-    add_quads,
     dot_quads,
     load_codes,
     look_up_nibbles,
     permutes_floats,
-    picked_lanes,
     shuffles_bytes,
     some_lanes,
-    view_lanes,
 )
 from nbtensor._runtime.hints import rarely, unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, fma, on_stack, pointer, prefetch

@@ -5,46 +5,32 @@ The codes stay where they are. The vectors' halves of runs are dealt to meet the
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from nbtensor._base.dtypes import Array, float32
-from nbtensor._kernels.cpu import elementwise, tuning
+from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.coded import (
-    BLOCK,
     CODES,
     LENGTH,
-    OFFSETS,
     PITCH,
-    ROWS,
     SCALE_PITCH,
     SCALES,
-    described,
 )
 from nbtensor._kernels.cpu.move import LINE
 from nbtensor._kernels.scalar.program import in_memory, scalar_function
-from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
-from nbtensor._runtime import buffer_pool, native
+from nbtensor._kernels.schemes.scheme import Scheme
 from nbtensor._runtime.byte_intrinsics import NIBBLES
 from nbtensor._runtime.byte_lanes import (
     add_quads,
-    dot_quads,
-    load_codes,
-    look_up_nibbles,
-    permutes_floats,
     picked_lanes,
-    shuffles_bytes,
     some_lanes,
     view_lanes,
 )
-from nbtensor._runtime.hints import rarely, unrolled_range
-from nbtensor._runtime.intrinsics import address_of, advance, fma, on_stack, pointer, prefetch
-from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, jitable
-from nbtensor._runtime.kernel import Kernel
-from nbtensor._runtime.lanes import fold_lanes, lane_numbers, load_lanes, spread
+from nbtensor._runtime.hints import unrolled_range
+from nbtensor._runtime.intrinsics import address_of, advance, fma, pointer, prefetch
+from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
+from nbtensor._runtime.lanes import load_lanes, spread
 
 RUN, QUADS = NIBBLES, NIBBLES // 4
 
@@ -122,5 +108,3 @@ def tile_for(scheme: Scheme, height: int, vectors: int, ahead: int) -> Function:
         ]
 
     return tile
-
-

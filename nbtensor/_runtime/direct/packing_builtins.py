@@ -6,12 +6,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from nbtensor._base.dtypes import bool_, float32, int8, int16, int32, int64, uint8, uint16
+from nbtensor._base.dtypes import float32, uint8
 from nbtensor._runtime.byte_intrinsics import FILLED, NIBBLES, top_place
 from nbtensor._runtime.direct.builtins import builtin
-from nbtensor._runtime.direct.byte_builtins import _op, _vector, _viewed
+from nbtensor._runtime.direct.byte_builtins import _op, _vector
 from nbtensor._runtime.direct.emitter import Emitter, Register
-from nbtensor._runtime.direct.tile_builtins import load_at
 
 
 @builtin
