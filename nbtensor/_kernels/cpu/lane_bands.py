@@ -6,6 +6,7 @@ The tables here count in vectors. A band is padded, and has a plane for each cha
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -145,34 +146,45 @@ def gatherer(dtype: DType) -> Function:
     """
     item, lanes = dtype.type, lanes_for(dtype)
 
+    @jitable
+    def square(to: Pointer, places: Pointer, starts: Sequence[Pointer], i: int, count: int) -> None:
+        for k in unrolled_range(lanes):
+            prefetch(address_of(advance(starts[k], i)) + LEAD)
+        pixels = transposed_lanes([load_lanes(starts[k], i, count, lanes) for k in range(lanes)])
+        for k in unrolled_range(lanes):
+            if k < count:
+                store_lanes(to, places[i + k] * lanes, lanes, pixels[k])
+
     def gather(to: int, places: int, source: int, pitch: int, used: int, count: int) -> None:
         starts = [advance(pointer(source, item), min(k, used - 1) * pitch) for k in range(lanes)]
         for i in range(0, count, lanes):
-            some, own = min(lanes, count - i), advance(pointer(places, np.int64), i)
-            for k in unrolled_range(lanes):
-                prefetch(address_of(advance(starts[k], i)) + LEAD)
-            pixels = transposed_lanes([load_lanes(starts[k], i, some, lanes) for k in range(lanes)])
-            for k in unrolled_range(lanes):
-                if k < some:
-                    store_lanes(pointer(to, item), own[k] * lanes, lanes, pixels[k])
+            if count >= lanes:  # the last square overlaps the one before, since masks are slow
+                square(pointer(to, item), pointer(places, np.int64), starts, min(i, count - lanes), lanes)
+            else:
+                square(pointer(to, item), pointer(places, np.int64), starts, 0, count)
 
     return gather
 
 
 @direct
 def scatterer(dtype: DType) -> Function:
-    """The reverse of `gatherer`, from adjacent vectors. It reads a whole number of squares."""
+    """The reverse of `gatherer`, from adjacent vectors. It reads at least one square."""
     item, lanes = dtype.type, lanes_for(dtype)
+
+    @jitable
+    def square(to: Pointer, pitch: int, source: Pointer, used: int, i: int, count: int) -> None:
+        runs = transposed_lanes([load_lanes(source, (i + k) * lanes, lanes, lanes) for k in range(lanes)])
+        for k in unrolled_range(lanes):
+            if k < used:
+                prefetch(address_of(advance(to, k * pitch + i)) + LEAD)
+                store_lanes(to, k * pitch + i, count, runs[k])
 
     def scatter(to: int, pitch: int, source: int, used: int, count: int) -> None:
         for i in range(0, count, lanes):
-            some, own = min(lanes, count - i), advance(pointer(source, item), i * lanes)
-            runs = transposed_lanes([load_lanes(own, k * lanes, lanes, lanes) for k in range(lanes)])
-            for k in unrolled_range(lanes):
-                if k < used:
-                    target = advance(pointer(to, item), k * pitch + i)
-                    prefetch(address_of(target) + LEAD)
-                    store_lanes(target, 0, some, runs[k])
+            if count >= lanes:
+                square(pointer(to, item), pitch, pointer(source, item), used, min(i, count - lanes), lanes)
+            else:
+                square(pointer(to, item), pitch, pointer(source, item), used, 0, count)
 
     return scatter
 

@@ -161,7 +161,10 @@ def _tile(dtype: DType) -> Function:
                             total += load_lanes(pointer(earlier, item), r * plan[PITCH], columns, lanes)
                         if bias:
                             total += pointer(bias, item)[r]
-                        store_lanes(pointer(out, item), r * pitch, columns, total)
+                        if columns == lanes:  # masks are slow outside the cache
+                            store_lanes(pointer(out, item), r * pitch, lanes, total)
+                        else:
+                            store_lanes(pointer(out, item), r * pitch, columns, total)
 
     return tile
 
@@ -191,9 +194,12 @@ def _correlation(dtype: DType) -> Kernel:
                 for r in unrolled_range(square):
                     for line in unrolled_range(0, width * size, LINE):
                         prefetch(address_of(advance(lines[r], image + pixel + square * pixels)) + line)
-                    store_lanes(
-                        to, (k + r + 1) * width - room, room, read(lines[r], image + pixel, count, width)
-                    )
+                    if count == width:
+                        store_lanes(to, (k + r) * width, width, read(lines[r], image + pixel, width, width))
+                    else:
+                        store_lanes(
+                            to, (k + r + 1) * width - room, room, read(lines[r], image + pixel, count, width)
+                        )
                 column, pixel = column + count, pixel + count
                 if pixel == pixels:
                     pixel, image = 0, image + image_size

@@ -66,11 +66,20 @@ def search(queries: Array, rows: CodedRows | Array, k: int, metric: str) -> tupl
     else:
         count, form = len(rows), (None, False, True)
         source = np.array([address(rows), 0, 0, count, length, length, 4 * length, 0], int64)
+    if count < HEIGHT:
+        return None
     most = 4 + (metric == "dot") if tuning.register_bytes() == 64 else 2  # whose sums fit the registers
     vectors, wanted = -(-many // -(-many // most)), TASKS_PER_THREAD * get_num_threads()
     tasks = tuning.task_count(count * length // 4, min(wanted, count // (16 * k)))
     found, flag = heaps.for_tasks(many, tasks, k), heaps.new_flag()
-    arrays = source, whole_runs(queries), *found, flag, Scratch(float32, HEIGHT * length + RUN), workspace()
+    arrays = (
+        source,
+        whole_runs(queries),
+        *found,
+        flag,
+        Scratch(float32, (HEIGHT + 1) * length + RUN),
+        workspace(),
+    )
     _kernel(*form, METRICS.index(metric), vectors).run(tasks, *arrays, decode, many, k, tasks)
     return heaps.merged(*found, flag, metric == "l2")
 
@@ -128,28 +137,30 @@ def _tile(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, ve
         ]
 
     @jitable
-    def scales_of(rows: Pointer, groups: Sequence[int], room: Pointer) -> Sequence[Pointer]:
-        """As float32. Narrower ones are widened into `room` by whole vectors."""
-        stored = [advance(pointer(rows[SCALES], scale), groups[r]) for r in range(HEIGHT)]
+    def widened(stored: Pointer, count: int, room: Pointer) -> Pointer:
+        """Scales that are not float32 become so in `room`, by whole vectors."""
         if not is_fixed:
             return stored
-        count = (rows[LENGTH] + RUN - 1) // RUN
-        for r in unrolled_range(HEIGHT):
-            for k in range(0, count, width):
-                prefetch(address_of(advance(stored[r], 8 * HEIGHT * count + k)))
-                some = load_lanes(stored[r], k, min(width, count - k), width)
-                store_lanes(room, r * count + k, width, factor_of(some))
-        return [advance(room, r * count) for r in range(HEIGHT)]
+        whole = count & -width
+        for k in range(0, whole, width):
+            prefetch(address_of(advance(stored, 8 * count + k)))
+            store_lanes(room, k, width, factor_of(load_lanes(stored, k, width, width)))
+        if whole < count:
+            store_lanes(room, whole, width, factor_of(load_lanes(stored, whole, count - whole, width)))
+        return room
 
     @jitable
     def tile(
         rows: Pointer, top: int, start: int, pitch: int, x: Pointer, x_pitch: int, room: Pointer
     ) -> Sequence[Scalar]:
-        length, last = rows[LENGTH], min(HEIGHT, rows[ROWS] - top) - 1
-        starts = [start + min(r, last) * pitch for r in range(HEIGHT)]
-        groups = [(top + min(r, last)) * rows[SCALE_PITCH] for r in range(HEIGHT)]
-        scales = scales_of(rows, groups, room)
-        offsets = [advance(pointer(rows[OFFSETS], np.float32), groups[r]) for r in range(HEIGHT)]
+        length, step = rows[LENGTH], rows[SCALE_PITCH]
+        starts, stored = (
+            [start + r * pitch for r in range(HEIGHT)],
+            advance(pointer(rows[SCALES], scale), top * step),
+        )
+        first = widened(stored, (HEIGHT - 1) * step + (length + RUN - 1) // RUN, room)
+        scales = [advance(first, r * step) for r in range(HEIGHT)]
+        offsets = [advance(pointer(rows[OFFSETS], np.float32), (top + r) * step) for r in range(HEIGHT)]
         sums, later = (
             [spread(np.float32(0), width) for _ in range(HEIGHT * columns)],
             start + HEIGHT * pitch + AHEAD,
@@ -163,7 +174,8 @@ def _tile(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, ve
                 read(starts[r] + run * size, size, scales[r], offsets[r], own, True) for r in range(HEIGHT)
             ]
             sums = add_run(sums, values, advance(x, run * RUN), x_pitch)
-            group, left = group + (left == RUN), select(left == RUN, share * RUN, left - RUN)
+            if not (is_fixed or one_group):
+                group, left = group + (left == RUN), select(left == RUN, share * RUN, left - RUN)
         if whole * RUN < length:
             rest, kept = pitch - whole * size, first_lanes(length - whole * RUN, RUN)
             own = 0 if one_group else whole // share
@@ -174,8 +186,7 @@ def _tile(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, ve
             sums = add_run(sums, values, advance(x, whole * RUN), x_pitch)
         totals = [sums_of_four([sums[r * columns + m] for r in range(HEIGHT)]) for m in range(columns)]
         if scales_last:
-            places = (top + min(lane_numbers(HEIGHT), last)) * rows[SCALE_PITCH]
-            factors = factor_of(gather_lanes(pointer(rows[SCALES], scale), places))
+            factors = factor_of(gather_lanes(stored, lane_numbers(HEIGHT) * step))
             totals = [
                 totals[m] * factors * factors if m == vectors else totals[m] * factors for m in range(columns)
             ]
@@ -188,6 +199,15 @@ def _tile(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, ve
 def _kernel(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, vectors: int) -> Kernel:
     """With no `scheme` it reads floats, which `decode` makes first unless that is 0."""
     tile, reads_floats = _tile(scheme, shifted, one_group, metric, vectors), scheme is None
+
+    @jitable
+    def again(rows: Pointer, row: int, query: Pointer, decode: int, room: Pointer, spare: Pointer) -> Scalar:
+        """The score in float64. `room` has space for a row beyond those of a tile."""
+        values = pointer(rows[CODES] + row * rows[PITCH], np.float32)
+        if decode:
+            values = advance(room, HEIGHT * rows[LENGTH])
+            call(decode, address_of(rows), row, 0, rows[LENGTH], address_of(values), address_of(spare))
+        return precise_score(query, values, rows[LENGTH], metric)
 
     @jitable
     def scored(totals: Sequence[Scalar], m: int) -> tuple[Scalar, Scalar]:
@@ -208,11 +228,12 @@ def _kernel(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, 
             empty(
                 advance(scores, (query * tasks + task) * k), advance(indices, (query * tasks + task) * k), k
             )
-        for top in range(tiles * task // tasks * HEIGHT, tiles * (task + 1) // tasks * HEIGHT, HEIGHT):
-            start, pitch, height = rows[CODES] + top * rows[PITCH], rows[PITCH], min(HEIGHT, count - top)
+        for new in range(tiles * task // tasks * HEIGHT, tiles * (task + 1) // tasks * HEIGHT, HEIGHT):
+            top = min(new, count - HEIGHT)  # the last tile overlaps the one before, as the last vectors do
+            start, pitch = rows[CODES] + top * rows[PITCH], rows[PITCH]
             if reads_floats and decode:
                 start, pitch = address_of(decoded), 4 * length
-                for r in range(height):
+                for r in range(HEIGHT):
                     call(decode, address_of(rows), top + r, 0, length, start + r * pitch, address_of(spare))
             for wanted in range(0, many, vectors):
                 first, is_hopeful = min(wanted, many - vectors), False
@@ -223,21 +244,12 @@ def _kernel(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, 
                     is_hopeful |= any_lane(is_doubtful | (four > scores[((first + m) * tasks + task) * k]))
                 if rarely(is_hopeful):
                     for query in range(wanted, first + vectors):
-                        for r in range(height):
+                        for r in range(new - top, HEIGHT):
                             score, heap = found[(query - first) * HEIGHT + r], (query * tasks + task) * k
                             if score != score:
-                                row = pointer(start + r * pitch, np.float32) if reads_floats else decoded
-                                if not reads_floats:
-                                    call(
-                                        decode,
-                                        address_of(rows),
-                                        top + r,
-                                        0,
-                                        length,
-                                        address_of(row),
-                                        address_of(spare),
-                                    )
-                                score = precise_score(advance(x, query * x_pitch), row, length, metric)
+                                score = again(
+                                    rows, top + r, advance(x, query * x_pitch), decode, decoded, spare
+                                )
                             offer(advance(scores, heap), advance(indices, heap), k, score, top + r)
 
     return Kernel(run, (scheme, shifted, one_group, metric, vectors), native.DIRECT)
