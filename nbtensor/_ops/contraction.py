@@ -7,7 +7,7 @@ another one, so neither a product nor its gradient needs a view op.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,10 +19,13 @@ from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import wrap
+from nbtensor._kernels import cpu
 from nbtensor._kernels.cpu import tuning
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
+
+COPIED = 1 << 11  # elements up to which copying them costs less than finding out whether that is needed
 
 
 def product_shape(x: Any, y: Any, **_: Any) -> tuple[Shape, DType]:
@@ -40,6 +43,11 @@ def _as_matrices(x: Array, labels: str, wanted: str) -> Array:
 def _kept(shape: Shape, labels: str) -> Shape:
     """The shape of a stack of matrices, with only those of its axes `i` and `j` that are among `labels`."""
     return shape[:-2] + shape[-2:-1] * ("i" in labels) + shape[-1:] * ("j" in labels)
+
+
+def _suits_blas(x: Array) -> bool:
+    least = min(x.strides)
+    return least > 0 if x.ndim == 1 else least == x.itemsize
 
 
 def _are_small_rows(x: Array, y: Array) -> bool:
@@ -67,8 +75,12 @@ def _forward(left: str, right: str) -> Callable[..., Array]:
                 if pairs < tuning.small_size:
                     return quiet().run(np.multiply, x[:, None] if is_whole else x, y)
             elif pairs < tuning.shared_products[0] * (depth := x.shape[summed]) and depth < tuning.small_size:
-                # `dot` is quicker to call, but takes one term for a scale, and skips it if that is zero.
-                multiply = dot if depth > 1 else np.matmul
+                # `dot` is quicker to call. But it copies a slice of a matrix, and takes one term for a scale,
+                # which it skips if that is zero.
+                is_large = not is_dot and x.size + y.size > COPIED
+                multiply = (
+                    np.matmul if depth == 1 or (is_large and _suits_blas(x) and _suits_blas(y)) else dot
+                )
                 return asarray(quiet().run(multiply, x.T if turns_left else x, y.T if turns_right else y))
         elif is_dot and type(x) is ndarray and _are_small_rows(x, y):
             return quiet().run(np.vecdot, x, y)
@@ -89,10 +101,33 @@ def _labelled(first: str, second: str, result: str) -> tuple[str, str]:
     )
 
 
+def _factors(own: str, other: str, result: str, is_left: bool) -> tuple[bool, str, str]:
+    """Of the gradient of the operand labelled `own`: whether the cotangent is the first, and their labels."""
+    leads = own[0] in result if len(own) == 2 else is_left
+    return (True, result, other) if leads else (False, other, result)
+
+
+def _on_arrays(left: str, right: str, result: str) -> Callable[..., list[Array] | None]:
+    ways = []
+    for own, other, is_left in (left, right, True), (right, left, False):
+        leads, first, second = _factors(own, other, result, is_left)
+        ways.append((leads, _forward(*_labelled(first, second, own))))
+
+    def rules(g: Array, positions: Sequence[int], x: Any = None, y: Any = None) -> list[Array] | None:
+        if g.ndim > len(result):
+            return None
+        parts = []
+        for position in positions:
+            (leads, forward), factor = ways[position], x if position else y
+            parts.append(forward(cpu, g, factor) if leads else forward(cpu, factor, g))
+        return parts
+
+    return rules
+
+
 def _pullback(own: str, other: str, result: str, is_left: bool) -> Callable[[Tensor, Tensor, Shape], Tensor]:
     """For the operand labelled `own`: a function of the cotangent, the other operand, and its own shape."""
-    leads = own[0] in result if len(own) == 2 else is_left  # whether the cotangent is the left factor
-    first, second = (result, other) if leads else (other, result)
+    leads, first, second = _factors(own, other, result, is_left)
     key = _labelled(first, second, own)
     rests = ["".join(label for label in labels if label in own) for labels in (first, second)]
     merged = _labelled("*" + rests[0], "*" + rests[1], own)
@@ -129,7 +164,7 @@ def _primitive(left: str, right: str) -> Primitive:
             out = apply(MATMUL, a, b)
         return out if len(result) == 2 else wrap(out._array.reshape(_kept(out.shape, both)), x._device)
 
-    return Primitive(
+    primitive = Primitive(
         "matmul",
         _forward(left, right),
         lambda g, y, shapes: by_left(g, y, shapes[0]),
@@ -138,6 +173,8 @@ def _primitive(left: str, right: str) -> Primitive:
         shape=shape,
         lowering=lowering,
     )
+    primitive.on_arrays = _on_arrays(left, right, result)
+    return primitive
 
 
 PRODUCTS = {
