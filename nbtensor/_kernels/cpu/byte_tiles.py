@@ -130,10 +130,10 @@ def loader(scheme: Scheme) -> Function:
 
     @jitable
     def total_of(row: Pointer, first: int, stop: int) -> Scalar:
-        totals = [spread(np.int32(0), RUN // 4) for _ in range(2)]
+        earlier = later = spread(np.int32(0), RUN // 4)  # two sums take turns, so neither waits
         for i in range(first, stop, RUN):
-            totals = totals[1], add_quads(totals[0], spread(np.uint8(1), RUN), load_lanes(row, i, RUN, RUN))
-        return fold_lanes(np.int32(totals[0] + totals[1]), "add")
+            earlier, later = later, add_quads(earlier, spread(np.uint8(1), RUN), load_lanes(row, i, RUN, RUN))
+        return fold_lanes(np.int32(earlier + later), "add")
 
     @jitable
     def square_of(row: Pointer, first: int, stop: int) -> Scalar:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -166,7 +167,7 @@ def staged_run(start: int, count: int) -> int:
 
 
 def _tile(
-    scheme: Scheme, shifted: bool, vectors: int, width: int, term: Function, spans: Function | None = None
+    scheme: Scheme, shifted: bool, vectors: int, width: int, term: Function, spans: Any = None
 ) -> Function:
     """The function that gives the sum of the terms for each of its own rows, and within that each vector.
 

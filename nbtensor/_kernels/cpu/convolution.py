@@ -30,7 +30,7 @@ def correlate_transposed(x: Array, weight: Array, bias: Array | None, windows: W
 def weight_gradient(x: Array, g: Array, windows: Windows, groups: int) -> Array:
     """As (groups, outputs, inputs * rows * columns)."""
     shape = groups, g.shape[1] // groups, x.shape[1] // groups, windows[0].size, windows[1].size
-    if bands := depthwise.bands_for(x, shape, windows, g, False):
+    if bands := depthwise.bands_for(x, shape, windows, g, False, depthwise.NARROW_FOR_WEIGHTS):
         return depthwise.weight_gradient(contiguous(x), contiguous(g), groups, bands)
     if (pixels := _pixels(x, windows, g)) is not None:
         return pointwise.weight_gradient(pixels, _flattened(contiguous(g)), groups)
@@ -40,7 +40,7 @@ def weight_gradient(x: Array, g: Array, windows: Windows, groups: int) -> Array:
 def _by_lanes(
     x: Array, weight: Array, bias: Array | None, windows: Windows, out: Array, transposed: bool
 ) -> bool:
-    if bands := depthwise.bands_for(x, weight.shape, windows, out, transposed):
+    if bands := depthwise.bands_for(x, weight.shape, windows, out, transposed, depthwise.NARROW):
         depthwise.correlate(contiguous(x), contiguous(weight), _dense(bias), bands, out)
     return bands is not None
 

@@ -44,17 +44,18 @@ from nbtensor._runtime.jit import ConstPointer, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch, address
 from nbtensor._runtime.lanes import load_lanes, spread, store_lanes
 
-NARROW = 16  # pairs of an input and an output in a group, up to which lanes are best spent on groups
+# Pairs of an input and an output in a group, up to which lanes are best spent on groups.
+NARROW, NARROW_FOR_WEIGHTS = 16, 64
 TAPS = 9  # whose gradients are summed together
 UNITS = 16  # that the weights' gradient is cut into, if it has fewer vectors of groups than that
 
 
 def bands_for(
-    x: Array, weight: Shape, windows: tuple[Window, Window], out: Array, transposed: bool
+    x: Array, weight: Shape, windows: tuple[Window, Window], out: Array, transposed: bool, most: int
 ) -> LaneBands | None:
-    """None unless the groups are narrow, and fill half of a vector."""
+    """None unless the groups have at `most` so many pairs, and fill half of a vector."""
     groups, outputs, inputs = weight[:3]
-    if inputs * outputs > NARROW or 2 * groups < lanes_for(x.dtype) or groups == 1:
+    if inputs * outputs > most or 2 * groups < lanes_for(x.dtype) or groups == 1:
         return None
     return lane_bands(x.shape[2:], weight, windows, out.shape[2:], transposed, x.dtype)
 

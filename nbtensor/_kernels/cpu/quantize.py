@@ -31,7 +31,9 @@ def encode_rows(x: Array, rows: CodedRows, clip: float) -> bool:
     A group with a value that is not finite in float32 gets a scale that is not finite either.
     """
     scheme, codes, scale, offset, length, block = rows
-    if (plan := _plan(scheme, x.dtype, offset is not None, *codes.shape, length, block)) is None:
+    if (
+        plan := _plan(scheme, x.dtype, offset is not None, len(codes), codes.shape[1], length, block)
+    ) is None:
         return False
     kernel, units, arguments = plan
     arrays = [_as_stored(x), codes, scale := _as_stored(scale), scale if offset is None else offset]

@@ -31,7 +31,7 @@ from nbtensor._kernels.cpu.coded_dots import RUN, levels_of, staged_run, values_
 from nbtensor._kernels.cpu.heaps import empty, offer
 from nbtensor._kernels.cpu.move import LINE
 from nbtensor._kernels.cpu.scores import COSINE, DOT, L2, METRICS, SAFE, precise_score
-from nbtensor._kernels.scalar.program import in_memory, scalar_function
+from nbtensor._kernels.scalar.program import Program, in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 from nbtensor._runtime import native
 from nbtensor._runtime.byte_lanes import some_lanes
@@ -113,9 +113,8 @@ def _tile(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, ve
     is_coded, is_fixed = scheme is not None, scheme is not None and scheme.fixed_blocks
     scales_last = is_coded and one_group and not shifted and metric != L2
     read, size = _reader(scheme, shifted, scales_last), scheme.bytes_for(RUN) if scheme else 4 * RUN
-    scale, factor_of = (
-        (in_memory(scheme.scale).type, scalar_function(scheme.from_scale)) if scheme else (np.float32, None)
-    )
+    scale = in_memory(scheme.scale).type if scheme else np.float32
+    factor_of = scalar_function(scheme.from_scale if scheme else Program((float32,)))
 
     @jitable
     def term(total: Scalar, values: Scalar, line: Scalar) -> Scalar:
