@@ -108,7 +108,9 @@ class Totals(dict[Node, "Tensor"]):
         arrays, parents = self.arrays, node.parents
         if node not in self:
             g = arrays[node]
-        elif node.device is not CPU or node.primitive.results or self[node]._array.size >= tuning.small_size:
+        elif (
+            node.device is not CPU or type(self[node]) is list or self[node]._array.size >= tuning.small_size
+        ):
             return False
         else:
             g = self[node]._array[()] + arrays[node] if node in arrays else self[node]._array[()]
