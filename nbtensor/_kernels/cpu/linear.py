@@ -22,7 +22,7 @@ from nbtensor._runtime.kernel import Kernel
 from nbtensor._runtime.lanes import load_lanes, store_lanes, transposed_lanes
 
 FEW_FLOATS, FEW_BYTES = 8, 5  # vectors up to which dot products are the quicker way
-MANY_BYTES = {64: 12, 32: 40, 16: 40}  # by the registers' size: vectors that fill enough of a panel of bytes
+MANY_BYTES = {64: 12, 32: 48, 16: 48}  # by the registers' size: vectors that fill enough of a panel of bytes
 BATCH_BYTES = 1 << 19  # of the panels that meet a chunk of rows, and should stay in the second-level cache
 
 
