@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
+from nbtensor._kernels.cpu import tuning
 from nbtensor._runtime import buffer_pool
 from tests.checks import assert_gradients, assert_same, tracked
 
@@ -179,8 +180,8 @@ def stepped(steps, create_graph, layout):
 
 @pytest.mark.parametrize("layout", "CF")
 @pytest.mark.parametrize("order", [1, 2])
-def test_the_work_of_a_time_stepping_loop_is_linear_in_its_steps(order, layout, monkeypatch, sizes):
-    sizes(small_size=0)  # so that all memory comes from the pool
+def test_the_work_of_a_time_stepping_loop_is_linear_in_its_steps(order, layout, monkeypatch):
+    monkeypatch.setattr(tuning, "small_size", 0)  # so that all memory comes from the pool
     allocated, empty = [], buffer_pool.empty
     monkeypatch.setattr(
         buffer_pool, "empty", lambda shape, dtype: allocated.append(np.prod(shape)) or empty(shape, dtype)
