@@ -193,6 +193,7 @@ def test_the_work_of_a_time_stepping_loop_is_linear_in_its_steps(order, layout, 
         assert (slope if order == 1 else slope.gradient(rate)[0]).item() != 0
         return sum(allocated)
 
+    elements(200)  # the first launches also take scratch memory, which they keep
     assert elements(200) < 4.2 * elements(50)
 
 
