@@ -120,8 +120,10 @@ def lane_bands(
         record += length, count, periods * axis.period, axis.extent(periods), axis.origin
         record += periods * axis.stride, axis.stride
     ramp, run = np.arange(max(plane, height * width, record[WEIGHTS])), max(1, min(image[1], pitch))
-    tables = record, ramp, ramp // run * pitch + ramp % run, terms, np.vstack(tiles)
-    return LaneBands(*(np.array(x, int64) for x in tables), per_image, inputs * plane, height * width)  # type: ignore[call-arg]
+    return LaneBands(
+        np.array(record, int64), ramp, ramp // run * pitch + ramp % run, np.array(terms, int64),
+        np.vstack(tiles), per_image, inputs * plane, height * width,
+    )  # fmt: skip
 
 
 def _taps(phase: Phase, size: int, origin: int) -> list[tuple[int, int]]:
