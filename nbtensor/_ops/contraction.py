@@ -77,9 +77,9 @@ def _forward(left: str, right: str) -> Callable[..., Array]:
             elif pairs < tuning.shared_products[0] * (depth := x.shape[summed]) and depth < tuning.small_size:
                 # `dot` is quicker to call. But it copies a slice of a matrix, and takes one term for a scale,
                 # which it skips if that is zero.
-                is_large = not is_dot and x.size + y.size > COPIED
+                is_sliced = not is_dot and x.size + y.size > COPIED and not (x.flags.forc and y.flags.forc)
                 multiply = (
-                    np.matmul if depth == 1 or (is_large and _suits_blas(x) and _suits_blas(y)) else dot
+                    np.matmul if depth == 1 or (is_sliced and _suits_blas(x) and _suits_blas(y)) else dot
                 )
                 return asarray(quiet().run(multiply, x.T if turns_left else x, y.T if turns_right else y))
         elif is_dot and type(x) is ndarray and _are_small_rows(x, y):
