@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nbtensor._compile.schedule import Kernel
+from nbtensor._compile.kernel import Kernel
 from nbtensor._graph.products import window_of
 from nbtensor._graph.symbols import Kind, Symbol, base_of
 from nbtensor._kernels.cpu import tuning
@@ -24,7 +24,7 @@ class Epilogue(NamedTuple):
 
 def epilogue_of(kernel: Kernel, product: Symbol) -> Epilogue | None:
     """None unless all that `kernel` does is such a chain of ops, from `product` to one result."""
-    if product.size * product.inputs[0].shape[-1] < tuning.shared_products[0] or len(kernel.outputs) != 1:
+    if product.size * product.inputs[0].shape[-1] < tuning.shared_products[0]:
         return None
     ops, bias, steps = sorted(kernel.body, key=lambda x: x.number), None, list[Step]()
     for last, x in itertools.pairwise([product, *ops]):

@@ -27,6 +27,7 @@ from nbtensor._core.state import as_tensor, device_of
 from nbtensor._core.tracing import traced_by, tracing
 from nbtensor._graph.sources import CHANGED_BY_NUMPY, Sources
 from nbtensor._graph.trace import Obstacle, Trace, Unrepeatable
+from nbtensor._runtime import progress
 from nbtensor._tensor import Tensor
 
 Parameters = ParamSpec("Parameters")
@@ -36,7 +37,7 @@ MOST_TRACES = 32  # of one function; the one that has gone unused for longest is
 MOST_MISSES = 8  # in a row, for Python values that keep changing, before tracing is taken to be in vain
 MOST_CHANGES = 3  # traces in a row may change what they read, as a first call that makes its state does
 PLAIN_CALLS = 5000  # after which a function that could not replay is given another try
-MOST_SYMBOLS = 500_000  # in one trace, which then takes tens of seconds and most of a GB to compile
+MOST_SYMBOLS = 500_000  # in one trace, whose first call then takes about 20 seconds and 1 GB
 STRICT_FACTOR = 10  # of that for a strict function, whose user would rather wait than run it plainly
 
 report: ContextVar[list[Any] | None] = ContextVar("nbtensor_report", default=None)  # for `explain`
@@ -222,7 +223,8 @@ class Fused(Generic[Parameters, Result]):
         is_kept = is_repeatable and trace.obstacle is None
         if replay is not None:
             trace.sources.restore_gradients()
-            first = replay.finish(is_kept)
+            with progress.reported():
+                first = replay.finish(is_kept)
             _note(Event(None, replay.program))
             result = first()
             if is_kept:

@@ -46,6 +46,12 @@ def test_products_are_those_of_the_dequantized_weights(name, options, activation
         np.testing.assert_allclose(out, exact(x, weights, activations), 1e-5, 1e-5 * inputs**0.5)
 
 
+@pytest.mark.parametrize("inputs", [64, 128, 224])
+def test_blocks_of_nibbles_need_not_fill_whole_registers(inputs):
+    x, weights = normal(2, inputs, seed=1), quant.quantize(normal(7, inputs), "q4_0")
+    np.testing.assert_allclose(quant.linear(x, weights, None, "int8"), exact(x, weights, "int8"), 0, 1e-4)
+
+
 @pytest.mark.parametrize("name", ["q5_0", "int6", "mxfp4", "fp8_e4m3"])
 @pytest.mark.parametrize("vectors", [1, 16])
 def test_each_code_of_the_other_schemes_is_decoded_exactly(name, vectors):
@@ -116,13 +122,16 @@ def test_integer_products_never_saturate(features):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="of x86")
 @pytest.mark.parametrize(
     ("cpu", "features", "register"),
-    [("cascadelake", "+avx512bw,+avx512vnni", "zmm"), ("alderlake", "+avx2,+avxvnni", "ymm")],
+    [
+        ("cascadelake", "+avx2,+avx512f,+avx512vl,+avx512bw,+avx512vnni", "zmm"),
+        ("alderlake", "+avx2,+avxvnni", "ymm"),
+    ],
 )
 def test_vnni_is_used_where_there_is_some(cpu, features, register):
     code = """
         from nbtensor._kernels.cpu import byte_tiles
-        from nbtensor._runtime.direct import vectorizer
-        print(vectorizer.assembly(byte_tiles.multiplier.__wrapped__()))
+        from nbtensor._runtime.direct import compiler
+        print(compiler.assembly(byte_tiles.multiplier.__wrapped__()))
     """
     assembly = run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
     assert re.search(f"vpdpbusd.*{register}", assembly) and "pmaddubsw" not in assembly

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from nbtensor._base import dtypes
+from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import DType
 from nbtensor._base.graphs import ordered
 from nbtensor._kernels.scalar.nest import (
@@ -26,9 +27,11 @@ from nbtensor._kernels.scalar.nest import (
     Total,
     Value,
 )
+from nbtensor._kernels.scalar.nest_calls import is_for_numpy, through_numpy
 from nbtensor._kernels.scalar.program import in_memory, loaded, spelled, stored
 
 UNROLLED = 4  # an axis up to this long is written out, as for the coordinates of points
+PEELED = 16  # lines, up to which a loop is written twice, since masked accesses are slow to come from memory
 
 
 class Block:
@@ -75,6 +78,7 @@ class Writer:
 
     def __init__(self, nest: Nest, lanes: int, address: Callable[[Writer, Memory], str]) -> None:
         self.nest, self.lanes, self._address = nest, lanes, address
+        self.is_on_host = not is_cuda(nest.outputs[0].place.memory.device)
         self.words: list[Any] = []
         self.head: list[str] = []
         self.overlapped: int | None = None  # an axis whose last vector steps back so as to be whole
@@ -124,9 +128,14 @@ class Writer:
                 inner.lines.append(f"{j}, count{axis} = {first}, {self.lanes}")
                 yield inner
         elif by_vectors:
-            with block.nested(f"for {j} in range({start}, {stop}, {self.lanes})", [axis], axis) as inner:
-                inner.lines.append(f"count{axis} = min({self.lanes}, {stop} - {j})")
-                yield inner
+            yield (inner := Block(block, [axis], axis))
+            parts = [(start, stop, f"min({self.lanes}, {stop} - {j})")]
+            if len(inner.lines) <= PEELED:
+                block.lines.append(f"whole{axis} = {stop} - max({stop} - {start}, 0) % {self.lanes}")
+                parts = [(start, f"whole{axis}", str(self.lanes)), (f"whole{axis}", stop, f"{stop} - {j}")]
+            for first, last, count in parts:
+                block.lines.append(f"for {j} in range({first}, {last}, {self.lanes}):")
+                block.lines += [f"    {line}" for line in (f"count{axis} = {count}", *inner.lines)]
         else:
             with block.nested(f"for {j} in range({start}, {stop})", [axis]) as inner:
                 yield inner
@@ -226,6 +235,11 @@ class Writer:
 
     def _computed(self, name: str, value: Computed, home: Block) -> None:
         operands, shortcut = [(self.source(x, home), x.dtype) for x in value.operands], value.step.shortcut
+        if self.is_on_host and is_for_numpy(value.step):
+            lanes = self.lanes if home.vector_axis in value.axes else 1
+            lines, result = through_numpy(value.step, [x for x, _ in operands], lanes, name, self.word)
+            home.lines += [*lines, f"{name} = {result}"]
+            return
         exact = f"{name} = {spelled(value.step, operands, False)[0]}"
         if shortcut and shortcut.vital and home.vector_axis in value.axes:
             quick, holds = spelled(value.step, operands, True)

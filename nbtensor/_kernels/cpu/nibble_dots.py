@@ -1,0 +1,110 @@
+"""The inner loop of `coded_dots` for int8 vectors and 4-bit blocks of one run, a whole register at a time.
+
+The codes stay where they are. The vectors' halves of runs are dealt to meet the low nibbles and the high.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nbtensor._kernels.cpu import tuning
+from nbtensor._kernels.cpu.coded import (
+    CODES,
+    LENGTH,
+    PITCH,
+    SCALE_PITCH,
+    SCALES,
+)
+from nbtensor._kernels.cpu.move import LINE
+from nbtensor._kernels.scalar.program import in_memory, scalar_function
+from nbtensor._kernels.schemes.scheme import Scheme
+from nbtensor._runtime.byte_intrinsics import NIBBLES
+from nbtensor._runtime.byte_lanes import (
+    add_quads,
+    picked_lanes,
+    some_lanes,
+    view_lanes,
+)
+from nbtensor._runtime.hints import unrolled_range
+from nbtensor._runtime.intrinsics import address_of, advance, fma, pointer, prefetch
+from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
+from nbtensor._runtime.lanes import load_lanes, spread
+
+RUN, QUADS = NIBBLES, NIBBLES // 4
+
+
+def span_of_runs() -> int:
+    """The runs of 4-bit codes that fill a register."""
+    return max(2, tuning.register_bytes() // (RUN // 2))
+
+
+def tile_for(scheme: Scheme, height: int, vectors: int, ahead: int) -> Function:
+    """The function that gives `QUADS` lanes of sums for each row and vector, over the rows' whole spans."""
+    span, half, flip = span_of_runs(), RUN // 2, scheme.integer_flip
+    scale, factor_of, size, width = (
+        in_memory(scheme.scale).type,
+        scalar_function(scheme.from_scale),
+        span * half,
+        4 * span,
+    )
+    orders = [
+        tuple(k // 4 * 8 + k % 4 + 4 * (side != scheme.high_first) for k in range(width)) for side in (0, 1)
+    ]
+    owners = tuple(k // 4 for k in range(width))
+
+    @jitable
+    def dealt(x: Pointer) -> tuple[Scalar, Scalar, Scalar]:
+        """The two halves, and minus what the codes' zero adds to their products."""
+        a, b = [view_lanes(load_lanes(x, k * size, size, size), np.int32) for k in range(2)]
+        low, high = [view_lanes(picked_lanes(a, b, orders[k]), np.int8) for k in range(2)]
+        zero = spread(np.uint8(8), size)
+        return low, high, np.int32(-add_quads(add_quads(spread(np.int32(0), width), zero, low), zero, high))
+
+    @jitable
+    def products(codes: Scalar, line: Sequence[Scalar]) -> Scalar:
+        low, high = np.uint8((codes & 15) ^ flip), np.uint8((codes >> 4) ^ flip)
+        return np.float32(add_quads(add_quads(line[2], low, line[0]), high, line[1]))
+
+    @jitable
+    def for_quads(factors: Scalar) -> Scalar:
+        return picked_lanes(factors, factors, owners)
+
+    @jitable
+    def tile(
+        rows: Pointer, own: Sequence[int], x: Pointer, steps: Pointer, step_pitch: int
+    ) -> Sequence[Scalar]:
+        pitch, runs = rows[PITCH], rows[LENGTH] // RUN
+        starts = [pointer(rows[CODES] + own[r] * pitch, np.uint8) for r in range(height)]
+        scales = [advance(pointer(rows[SCALES], scale), own[r] * rows[SCALE_PITCH]) for r in range(height)]
+        sums, later = (
+            [spread(np.float32(0), width) for _ in range(height * vectors)],
+            address_of(starts[0]) + height * pitch + ahead,
+        )
+        for run in range(0, runs - span + 1, span):
+            for line in unrolled_range(0, height * size, LINE):
+                prefetch(later + run * height * half + line)
+            prefetch(address_of(advance(scales[0], height * (2 * runs + run))))
+            lines = [dealt(advance(x, (m * runs + run) * RUN)) for m in range(vectors)]
+            own_steps = [
+                for_quads(load_lanes(steps, m * step_pitch + run, span, span)) for m in range(vectors)
+            ]
+            codes = [load_lanes(starts[r], run * half, size, size) for r in range(height)]
+            factors = [for_quads(factor_of(load_lanes(scales[r], run, span, span))) for r in range(height)]
+            sums = [
+                fma(
+                    products(codes[k // vectors], lines[k % vectors]),
+                    factors[k // vectors] * own_steps[k % vectors],
+                    sums[k],
+                )
+                for k in range(len(sums))
+            ]
+        return [
+            np.float32(some_lanes(sums[k], 0, QUADS) + some_lanes(sums[k], QUADS, QUADS))
+            if width > QUADS
+            else sums[k]
+            for k in range(len(sums))
+        ]
+
+    return tile
