@@ -166,7 +166,8 @@ class _Call(Expressions):
         if kind not in (range, rare_range):
             raise TypeError(f"a kernel loops over a range, and not `{ast.unparse(node.iter)}`")
         start, stop, step = [*([0, *bounds] if len(bounds) == 1 else bounds), 1][:3]
-        dtype, counter = _counter_dtype(bounds) if e.infers else int64, e.label()
+        dtype = _counter_dtype(bounds) if e.infers else int64
+        counter = f"#{e.label()}"  # which no variable of the function can be called
         comparison = "<" if isinstance(step, Register) or step > 0 else ">"
 
         def advance() -> tuple[Any, Variables]:
