@@ -101,3 +101,9 @@ def test_pieces_of_a_row_are_merged_in_order(monkeypatch, threads):
         x[::5] = np.iinfo(x.dtype).max  # which also pads the last vector
         for row in (x, np.sort(x), np.sort(x)[::-1]):
             assert_same(nbt.sort(guarded(row, at_end=True)), np.sort(x))
+
+
+@pytest.mark.parametrize("density", [0, 0.001, 0.02, 0.5, 1])
+def test_a_mask_picks_the_same_however_sparse_it_is(kernels, density):
+    x, mask = np.arange(10_001.0), np.random.default_rng(4).random(10_001) < density
+    assert_same(nbt.asarray(x)[guarded(mask, at_end=True)], x[mask])

@@ -11,8 +11,10 @@ from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.jit import Pointer
 from nbtensor._runtime.kernel import Kernel
+from nbtensor._runtime.lanes import any_lane, load_lanes
 
 UNROLL = 4  # elements for each test of the loop's counter
+BLOCK = 64  # elements that are skipped at once where none is picked
 
 
 def compress(x: Array, mask: Array) -> Array:
@@ -59,7 +61,9 @@ def _compact(
 ) -> None:
     i, stop, k, full = size * task // tasks, size * (task + 1) // tasks, starts[task], starts[task + 1]
     while k < full and i < stop:
-        steps = min(full - k, stop - i)  # so many cannot run into the next task's part
+        while i + BLOCK <= stop and not any_lane(load_lanes(flags, i, BLOCK, BLOCK) != 0):
+            i += BLOCK
+        steps = min(min(full - k, stop - i), 2 * BLOCK)  # so many cannot run into the next task's part
         for j in range(i, i + steps - UNROLL + 1, UNROLL):
             for n in unrolled_range(UNROLL):
                 out[k] = x[j + n]
