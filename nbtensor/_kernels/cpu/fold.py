@@ -30,7 +30,7 @@ BANDS = (4, 16)
 # Rows this long are read as four streams, which use more of the memory's bandwidth. Short streams use less,
 # and so does any number but one on AMD's processors.
 STREAMED = 1 << 15
-AHEAD = 4096  # bytes by which ALONG prefetches, since the processor's own prefetcher stops at each page
+AHEAD = 1 << 14  # bytes by which rows are prefetched, since the processor's own prefetcher stops at each page
 NOWHERE = 2**63 - 1
 
 
