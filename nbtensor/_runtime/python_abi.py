@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor._runtime.intrinsics import advance, pointer
-from nbtensor._runtime.jit import Pointer, jitable
+from nbtensor._runtime.jit import Pointer, Scalar, jitable
 
 BODY = object.__basicsize__  # where an object's own fields start
 FAST_CALL = 0x80  # Python's flag for a function that takes an array of arguments
@@ -68,7 +68,7 @@ def data_of(array: int) -> int:
 
 
 @jitable
-def layout_of(array: int) -> tuple[int, Pointer, Pointer]:
+def layout_of(array: int) -> tuple[Scalar, Pointer, Pointer]:
     """The number of axes, their sizes and their strides."""
     fields = pointer(array + BODY, np.int64)
     rank = np.int64(pointer(array + BODY + 8, np.int32)[0])
@@ -81,7 +81,7 @@ def dtype_of(array: int) -> int:
 
 
 @jitable
-def number_and_size(dtype: int) -> tuple[int, int]:
+def number_and_size(dtype: int) -> tuple[Scalar, int]:
     """`dtype.num` and `dtype.itemsize`."""
     return np.int64(pointer(dtype + BODY, np.int32)[3]), pointer(dtype + BODY, np.int64)[3]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy import asarray
@@ -21,14 +21,15 @@ from nbtensor._kernels.scalar.fold import accumulator
 Reducer: TypeAlias = Callable[[Array], Array]
 
 _cached = functools.lru_cache(maxsize=1024)
-_sum = np.add.reduce
+_sum: Any = np.add.reduce  # the stubs refuse its options by position, which is quicker
 
 
 @_cached
 def total(
     source: DType, axes: Shape, keepdims: bool, dtype: DType, combine: Literal["add", "multiply"] = "add"
 ) -> Reducer:
-    reduce, wide = (np.add if combine == "add" else np.multiply).reduce, accumulator(dtype)
+    reduce: Any = (np.add if combine == "add" else np.multiply).reduce
+    wide = accumulator(dtype)
     if not np.can_cast(source, dtype):
         return lambda x: asarray(reduce(x.astype(dtype), axes, wide, None, keepdims)).astype(dtype)
     if wide == dtype:
@@ -67,7 +68,7 @@ def variance(source: DType, axes: Shape, keepdims: bool, correction: float, root
 
 @_cached
 def extreme(source: DType, axes: Shape, keepdims: bool, largest: bool) -> Reducer:
-    reduce = (np.maximum if largest else np.minimum).reduce
+    reduce: Any = (np.maximum if largest else np.minimum).reduce
     if dtypes.is_half(source):
         return lambda x: asarray(reduce(x.astype(float32), axes, None, None, keepdims), source)
     return lambda x: asarray(reduce(x, axes, None, None, keepdims))
@@ -76,7 +77,8 @@ def extreme(source: DType, axes: Shape, keepdims: bool, largest: bool) -> Reduce
 @_cached
 def position_of_extreme(source: DType, axes: Shape, keepdims: bool, largest: bool) -> Reducer:
     """Over one axis or all of them."""
-    find, axis = np.ndarray.argmax if largest else np.ndarray.argmin, axes[0] if len(axes) == 1 else None
+    find: Any = np.ndarray.argmax if largest else np.ndarray.argmin
+    axis = axes[0] if len(axes) == 1 else None
     if dtypes.is_half(source):
         return lambda x: asarray(find(x.astype(float32), axis, keepdims=keepdims), np.int64)
     return lambda x: asarray(find(x, axis, keepdims=keepdims), np.int64)
@@ -84,5 +86,5 @@ def position_of_extreme(source: DType, axes: Shape, keepdims: bool, largest: boo
 
 @_cached
 def truth(source: DType, axes: Shape, keepdims: bool, every: bool) -> Reducer:
-    reduce = (np.logical_and if every else np.logical_or).reduce
+    reduce: Any = (np.logical_and if every else np.logical_or).reduce
     return lambda x: asarray(reduce(x, axes, dtypes.bool_, None, keepdims))

@@ -17,7 +17,7 @@ import numpy as np
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.move import LINE, mover
 from nbtensor._runtime.intrinsics import address_of, advance, call, pointer, select
-from nbtensor._runtime.jit import Pointer, jitable
+from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.launcher import TURN
 from nbtensor._runtime.python_abi import data_of, layout_of
 
@@ -68,7 +68,7 @@ def whole_lines(size: int) -> int:
 
 
 @jitable
-def quotient(a: int, b: int) -> int:
+def quotient(a: int, b: int) -> Scalar:
     """`a // b`, where neither is negative."""
     return np.int64(np.uint64(a) // np.uint64(b))
 
