@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -105,39 +106,36 @@ class Totals(dict[Node, "Tensor"]):
 
         Tensors would take most of the time. This needs an elementwise op, a view, or rules `on_arrays`.
         """
-        arrays, parents = self.arrays, node.parents
-        if node not in self:
+        arrays, is_array = self.arrays, node not in self
+        if is_array:
             g = arrays[node]
-        elif (
-            node.device is not CPU or type(self[node]) is list or self[node]._array.size >= tuning.small_size
-        ):
-            return False
         else:
-            g = self[node]._array[()] + arrays[node] if node in arrays else self[node]._array[()]
-        if loop := node.options.get("loop"):
-            if not (rules := loop.fused.get(positions) or rules_on_arrays(node, positions)):
+            total: Any = self[node]
+            if node.device is not CPU or type(total) is list or total._array.size >= tuning.small_size:
                 return False
-            for position, part in rules(g, node.saved, cache):
-                if (parent := parents[position]).shape == node.shape:
-                    arrays[parent] = arrays[parent] + part if parent in arrays else part
-                else:
-                    self._add_array(parent, part)
-        elif skip_zeros or not (
-            self._added_through(node, g)
-            if node.primitive.one_to_one
-            else self._ruled(node, positions, g, cache)
-        ):
+            g = total._array[()] + arrays[node] if node in arrays else total._array[()]
+        if loop := node.options.get("loop"):
+            rules = loop.fused.get(positions) or rules_on_arrays(node, positions)
+            parts = rules and rules(g, node.saved, cache)
+        elif skip_zeros:
             return False
-        self.pop(node, None)
-        arrays.pop(node, None)
+        elif node.primitive.on_arrays:
+            parts = _ruled(node, positions, g, cache)
+        else:
+            parts = () if node.primitive.one_to_one and self._added_through(node, g) else None
+        if parts is None:
+            return False
+        for k, part in enumerate(parts):
+            parent = node.parents[positions[k]]
+            if part.shape != parent.shape or part.dtype is not parent.dtype:
+                part = _unbroadcast_array(part, parent)
+            arrays[parent] = arrays[parent] + part if parent in arrays else part
+        if is_array:
+            del arrays[node]
+        else:
+            del self[node]
+            arrays.pop(node, None)
         return True
-
-    def _add_array(self, node: Node, part: Any) -> None:
-        if part.dtype is not node.dtype or (part.shape != node.shape and part.dtype.char not in "dD"):
-            part = unbroadcast(untraced(np.asarray(part)), node)._array[()]
-        elif part.shape != node.shape:  # NumPy's sum is as accurate as ours in double precision alone
-            part = np.add.reduce(part, _spread_axes(part.ndim, node.shape)).reshape(node.shape)
-        self.arrays[node] = self.arrays[node] + part if node in self.arrays else part
 
     def _added_through(self, view: Any, g: Any) -> bool:
         """The rule of a view that shows each element once is to add through the same view."""
@@ -154,20 +152,22 @@ class Totals(dict[Node, "Tensor"]):
             region[()] += g
         return True
 
-    def _ruled(self, node: Any, positions: tuple[int, ...], g: Any, cache: dict[Any, Any]) -> bool:
-        if not node.primitive.on_arrays:
-            return False
-        for position in positions:
-            if math.prod(node.parents[position].shape) >= tuning.small_size:
-                return False
-        named = dict(node.options)
-        for name, saved in node.saved.items():
-            named[name] = saved.load(cache)
-        if (parts := node.primitive.on_arrays(np.asarray(g), positions, **named)) is None:
-            return False
-        for position, part in zip(positions, parts, strict=True):
-            self._add_array(node.parents[position], part)
-        return True
+
+def _ruled(node: Any, positions: tuple[int, ...], g: Any, cache: dict[Any, Any]) -> Sequence[Any] | None:
+    for position in positions:
+        if math.prod(node.parents[position].shape) >= tuning.small_size:
+            return None
+    named = {**node.options, "shapes": node.shapes} if node.primitive.needs_shapes else {**node.options}
+    for name, saved in node.saved.items():
+        named[name] = saved.load(cache)
+    return node.primitive.on_arrays(np.asarray(g), positions, **named)
+
+
+def _unbroadcast_array(part: Any, node: Node) -> Any:
+    """NumPy's sum is as accurate as ours in double precision alone."""
+    if part.dtype is node.dtype and part.dtype.char in "dD":
+        return np.add.reduce(part, _spread_axes(part.ndim, node.shape)).reshape(node.shape)
+    return unbroadcast(untraced(np.asarray(part)), node)._array[()]
 
 
 def _zeros_for(node: Node) -> Tensor:

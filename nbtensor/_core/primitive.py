@@ -79,7 +79,8 @@ class Primitive:
     gives a list.
 
     `on_arrays(g, positions, **named)` may be set to the rules in terms of NumPy's arrays, for a small op on
-    the CPU whose gradient is not recorded. It gets the options and what was saved, and gives a list or None.
+    the CPU whose gradient is not recorded. It gets the options and what the rules name. It gives a list, or
+    None to leave the work to those rules.
     """
 
     on_arrays: Callable[..., Sequence[Any] | None] | None = None

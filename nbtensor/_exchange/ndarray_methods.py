@@ -15,7 +15,7 @@ from nbtensor._core.tracing import leave_trace
 from nbtensor._ops import sort as ordering
 from nbtensor._ops.creation import arange
 from nbtensor._ops.index import IndexMode, as_indices
-from nbtensor._ops.reduction import delivered
+from nbtensor._ops.reducing import delivered
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor

@@ -13,13 +13,13 @@ from nbtensor._base import dtypes, indexing, shapes
 from nbtensor._base.shapes import Axes
 from nbtensor._core.state import TensorLike, as_target, as_tensor, as_tensors, device_of
 from nbtensor._core.tracing import tracing
-from nbtensor._ops import nan_reduction, reduction, selection
+from nbtensor._ops import nan_reduction, reducing, reduction, selection
 from nbtensor._ops.creation import full
 from nbtensor._ops.cumulative import cumprod, cumsum
 from nbtensor._ops.index import Selected
 from nbtensor._ops.join import concat, stack
 from nbtensor._ops.masking import as_initial, as_mask, masked
-from nbtensor._ops.reduction import delivered
+from nbtensor._ops.reducing import delivered
 from nbtensor._ops.softmax import logsumexp
 from nbtensor._ops.views import broadcast_arrays, broadcast_to, moveaxis
 from nbtensor._ops.write import update_at
@@ -228,7 +228,7 @@ class Ufunc:
 def _rows(x: Tensor, axes: shapes.Shape) -> Tensor:
     """`x` with the `axes` merged into the first."""
     rest = shapes.collapsed(x.shape, axes, keepdims=False)
-    return moveaxis(x, axes, range(len(axes))).reshape((reduction.count(x.shape, axes), *rest))
+    return moveaxis(x, axes, range(len(axes))).reshape((reducing.count(x.shape, axes), *rest))
 
 
 def _picked(

@@ -29,6 +29,7 @@ from nbtensor._tensor import Tensor
 if TYPE_CHECKING:
     from nbtensor._graph.trace import Trace
     from nbtensor._ops.elementwise import Elementwise
+    from nbtensor._ops.reducing import Reduction
 
 _SKIPPING: dict[str, Callable[..., Tensor]] = {  # the reductions that take a mask as `where`
     "all": reduction.all, "any": reduction.any, "max": reduction.max, "min": reduction.min,
@@ -159,7 +160,7 @@ def _is_shared(x: Any, ndim: int) -> bool:
 
 def reduced(
     trace: Trace,
-    op: reduction.Reduction,
+    op: Reduction,
     x: Tensor,
     axis: shapes.Axes,
     keepdims: bool,

@@ -113,7 +113,9 @@ def _on_arrays(left: str, right: str, result: str) -> Callable[..., list[Array] 
         leads, first, second = _factors(own, other, result, is_left)
         ways.append((leads, _forward(*_labelled(first, second, own))))
 
-    def rules(g: Array, positions: Sequence[int], x: Any = None, y: Any = None) -> list[Array] | None:
+    def rules(
+        g: Array, positions: Sequence[int], x: Any = None, y: Any = None, shapes: Any = None
+    ) -> list[Array] | None:
         if g.ndim > len(result):
             return None
         parts = []

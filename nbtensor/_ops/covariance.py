@@ -17,7 +17,8 @@ from nbtensor._ops.diagonals import diagonal
 from nbtensor._ops.float_parts import conjugated, from_parts
 from nbtensor._ops.join import concat
 from nbtensor._ops.moments import mean
-from nbtensor._ops.reduction import count, sum
+from nbtensor._ops.reducing import count
+from nbtensor._ops.reduction import sum
 from nbtensor._ops.rounding import round
 from nbtensor._ops.stacking import atleast_2d
 from nbtensor._ops.views import broadcast_to, permute_dims

@@ -13,7 +13,8 @@ from nbtensor._core.state import TensorLike, as_tensor, as_tensors, device_of
 from nbtensor._ops.chain import chain
 from nbtensor._ops.creation import full, ones_like
 from nbtensor._ops.join import concat
-from nbtensor._ops.reduction import delivered, sum, total_type
+from nbtensor._ops.reducing import delivered
+from nbtensor._ops.reduction import sum, total_type
 from nbtensor._ops.views import broadcast_to, flip, moveaxis, reshape, sliced
 
 if TYPE_CHECKING:

@@ -48,7 +48,7 @@ def fused_rule(node: Node, position: int) -> Fused | None:
 def rules_on_arrays(node: Any, positions: tuple[int, ...]) -> Callable[..., Any] | None:
     """The rules at `positions` as one function `(gradient, saved, cache)` on NumPy's arrays and scalars.
 
-    It gives each position with its part. Each is first tried with plain products, and if that holds a NaN,
+    It gives a part for each. That is first tried with plain products, and if that holds a NaN,
     computed again with zeros masked. There is none if a rule needs a kernel or changes the dtype.
     """
     loop, lines, parts = node.options["loop"], [], []
@@ -64,7 +64,7 @@ def rules_on_arrays(node: Any, positions: tuple[int, ...]) -> Callable[..., Any]
             or not fused.program.dtype == node.dtype == loop.program.inputs[k]
         ):
             return loop.fused.setdefault(positions, None)
-        parts.append(f"({k}, part{k})" if fused.program.steps else f"({k}, g)")
+        parts.append(f"part{k}" if fused.program.steps else "g")
         if fused.program.steps:
             scope[f"plain{k}"], scope[f"masked{k}"] = fused.unmasked or fused.on_numpy, fused.on_numpy
             arguments = ", ".join(["g", *(f"saved_{name}" for name in fused.needs)])

@@ -8,7 +8,7 @@ from nbtensor._base import shapes
 from nbtensor._core.apply import apply
 from nbtensor._core.state import TensorLike, TensorState, as_tensors
 from nbtensor._ops.contraction import MATMUL, PRODUCTS, product_shape
-from nbtensor._ops.reduction import delivered
+from nbtensor._ops.reducing import delivered
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor

@@ -6,6 +6,7 @@ import functools
 import math
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from nbtensor._base import dtypes, shapes
@@ -19,7 +20,8 @@ from nbtensor._kernels.scalar.program import formula
 from nbtensor._ops.arithmetic import sqrt
 from nbtensor._ops.chain import chain, chain_over
 from nbtensor._ops.masking import as_mask, masked
-from nbtensor._ops.reduction import SPREAD, Reduction, aligned, count, delivered, sum, total_type
+from nbtensor._ops.reducing import SPREAD, Reduction, aligned, count, delivered, repeated
+from nbtensor._ops.reduction import sum, total_type
 from nbtensor._ops.selection import where
 from nbtensor._ops.trigonometric import hypot
 
@@ -48,6 +50,9 @@ _MEAN = Reduction(
         source, axes, keepdims, dtypes.averaged(source)
     ),
     dtype=dtypes.averaged,
+)
+_MEAN.primitive.on_arrays = lambda g, _, shapes, axes, **__: (
+    [repeated(np.asarray(g / count(shapes[0], axes)), shapes[0], axes)] if g.itemsize > 2 else None
 )
 
 

@@ -17,18 +17,8 @@ from nbtensor._ops.comparison import isnan
 from nbtensor._ops.cumulative import cumprod, cumsum
 from nbtensor._ops.masking import masked
 from nbtensor._ops.moments import either_correction, for_moment, mean, std, var
-from nbtensor._ops.reduction import (
-    Reduction,
-    argmax,
-    argmin,
-    kept,
-    max,
-    min,
-    position_kernel,
-    prod,
-    shared_among,
-    sum,
-)
+from nbtensor._ops.reducing import Reduction, kept, position_kernel
+from nbtensor._ops.reduction import argmax, argmin, max, min, prod, shared_among, sum
 from nbtensor._ops.selection import maximum, minimum, where
 
 if TYPE_CHECKING:

@@ -19,7 +19,8 @@ from nbtensor._ops.chain import chain, flat
 from nbtensor._ops.diagonals import matrices
 from nbtensor._ops.factorizations import svdvals
 from nbtensor._ops.float_parts import from_parts
-from nbtensor._ops.reduction import Reduction, aligned, kept, shared_among
+from nbtensor._ops.reducing import Reduction, aligned, kept
+from nbtensor._ops.reduction import shared_among
 from nbtensor._ops.selection import maximum, where
 from nbtensor._ops.views import moveaxis
 

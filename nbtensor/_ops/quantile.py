@@ -17,7 +17,8 @@ from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import full, zeros_like
 from nbtensor._ops.index import gather_along
 from nbtensor._ops.join import concat
-from nbtensor._ops.reduction import count, delivered, sum
+from nbtensor._ops.reducing import count, delivered
+from nbtensor._ops.reduction import sum
 from nbtensor._ops.rounding import ceil, floor, round
 from nbtensor._ops.search import between
 from nbtensor._ops.selection import where

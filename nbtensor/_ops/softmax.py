@@ -18,7 +18,8 @@ from nbtensor._kernels.scalar.fold import summing
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._ops.chain import chain, chain_either
 from nbtensor._ops.exponential import exp
-from nbtensor._ops.reduction import Reduction, kept, traced_extreme
+from nbtensor._ops.reducing import Reduction, kept
+from nbtensor._ops.reduction import traced_extreme
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor

@@ -76,6 +76,7 @@ _PERMUTE = Primitive(
     lambda g, axes: permute_dims(g, shapes.inverse_order(axes)),
     one_to_one=True,
 )
+_PERMUTE.on_arrays = lambda g, _, axes: [g.T if axes == (1, 0) else g.transpose(shapes.inverse_order(axes))]
 
 
 def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
