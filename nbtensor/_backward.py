@@ -94,12 +94,15 @@ def gradient(
     wanted = [tracked_node(target, f"target {k}", "gradient") for k, target in enumerate(targets)]
     root = tracked_node(output, "the output", "gradient")
     seed = seed_for(output, gradient, "gradient")
-    nodes = ancestry([root], min((node.number for node in wanted), default=0))
+    nodes = ancestry([root], min([node.number for node in wanted], default=0))
     warn_of_conversions(nodes, ends_step=not create_graph)
     walk = Walk(nodes, set(wanted))
-    for k in (k for k, node in enumerate(wanted) if node not in walk.edges):
-        raise RuntimeError(f"gradient: the output was not computed from target {k}; leave it out")
+    for k, node in enumerate(wanted):
+        if node not in walk.edges:
+            raise RuntimeError(f"gradient: the output was not computed from target {k}; leave it out")
     found = walk.run({root: seed}, create_graph=create_graph)
+    if "c" not in [node.dtype.kind for node in wanted]:
+        return [found[node] for node in wanted]
     with recording(create_graph):
         return [conjugated(found[node]) for node in wanted]
 

@@ -127,7 +127,11 @@ class Totals(dict[Node, "Tensor"]):
             return False
         for k, part in enumerate(parts):
             parent = node.parents[positions[k]]
-            if part.shape != parent.shape or part.dtype is not parent.dtype:
+            if (
+                (node.shape != parent.shape)
+                if loop
+                else (part.shape != parent.shape or part.dtype is not parent.dtype)
+            ):
                 part = _unbroadcast_array(part, parent)
             arrays[parent] = arrays[parent] + part if parent in arrays else part
         if is_array:

@@ -124,28 +124,37 @@ def node_for(
     primitive: Primitive, out: Any, inputs: Sequence[Tensor], options: dict[str, Any]
 ) -> Node | None:
     """The node that says `out` is `primitive` of `inputs`, or None if no gradient would flow."""
-    parents: list[Node | None] = []
-    rules, bits, tracked = primitive.rules, primitive.bits, 0
-    if (extra := len(inputs) - len(rules)) > 0:  # which share the last rule
-        rules, bits = rules + rules[-1:] * extra, bits + bits[-1:] * extra
-    for k, x in enumerate(inputs):
-        if rules[k] is None:
-            parents.append(None)
-        else:
-            if x._storage is not None and x._storage.version != x._version:
-                x._catch_up()
-            parents.append(x._node)
-            if x._node is not None:
-                tracked |= bits[k]
+    rules, tracked = primitive.rules, 0
+    if len(inputs) == 1:  # as most ops have, for which a loop would cost more than its body
+        if (x := inputs[0])._storage is not None and x._storage.version != x._version and rules[0]:
+            x._catch_up()
+        parents, tracked = [x._node], rules[0] and x._node and 1
+    else:
+        parents, bit = [], 1
+        if (extra := len(inputs) - len(rules)) > 0:  # which share the last rule, and its bit
+            rules = rules + rules[-1:] * extra
+        for x in inputs:
+            if rules[len(parents)] is None:
+                parents.append(None)
+            else:
+                if x._storage is not None and x._storage.version != x._version:
+                    x._catch_up()
+                parents.append(x._node)
+                if x._node is not None:
+                    tracked |= bit
+            if bit < primitive.last_bit:
+                bit += bit
     if not tracked:
         return None
     node = Node(out[0] if primitive.results else out, primitive, parents, options)
     node.rules = rules
     if primitive.needs_shapes:
         node.shapes = [*map(_shape_of, inputs)]
-    saved: Any = node.saved
+    if not (wanted := primitive.saves[tracked]):
+        return node
+    node.saved = saved = {}
     reader = SURVIVES if primitive.copies_on_write else node.number
-    for name, place in primitive.saves[tracked]:
+    for name, place in wanted:
         if type(place) is int and place >= 0:
             x = inputs[place]
             saved[name] = Saved(x._array, x._storage or storage_of(x), parents[place], reader)

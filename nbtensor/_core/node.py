@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import ref
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 next_number = itertools.count().__next__
+_number_of = operator.attrgetter("number")
+_NOTHING: Any = types.MappingProxyType({})
 
 
 class Node:
@@ -55,7 +58,7 @@ class Node:
         self.number, self.tensor = next_number(), ref(tensor)
         self.shape, self.dtype, self.device = data.shape, data.dtype, tensor._device
         self.primitive, self.parents, self.options = primitive, parents, options
-        self.saved: dict[str, Any] | None = {}  # by name, a `Saved` or a list of them; None once freed
+        self.saved: dict[str, Any] | None = _NOTHING  # by name, a `Saved` or a list of them; None once freed
         self.hooks: dict[object, Callable[[Tensor], Any]] | None = None
         self.origin: str | None = None  # the user's line, if `detect_anomaly` saw it
 
@@ -159,10 +162,10 @@ def _sharing(name: str) -> Primitive:
 
 def ancestry(roots: Sequence[Node], floor: int = 0) -> list[Node]:
     """`roots`, and their ancestors from number `floor` on, with parents first."""
-    seen, pending = {None, *roots}, list(roots)
+    seen, pending = {None, *roots}, list(dict.fromkeys(roots))
     for node in pending:  # which grows meanwhile
         for parent in node.parents:
             if parent not in seen and parent.number >= floor:  # type: ignore[union-attr]
                 seen.add(parent)
                 pending.append(parent)  # type: ignore[arg-type]
-    return sorted(dict.fromkeys(pending), key=operator.attrgetter("number"))
+    return sorted(pending, key=_number_of)

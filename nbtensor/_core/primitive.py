@@ -117,7 +117,7 @@ class Primitive:
         made = {name: ~k for k, name in enumerate(results)} if isinstance(results, tuple) else {}
         self.rules = [_described(rule, {**places, "out": None, **made}) if rule else None for rule in rules]
         self.rules += [None] * (len(places) - len(rules))
-        self.bits = [1 << k for k in range(len(self.rules))]
+        self.last_bit = 1 << len(self.rules) >> 1
         self.saves = _SavesByInputs(self.rules)
         self.needs_shapes = any("shapes" in rule.needs for rule in self.rules if rule)
 

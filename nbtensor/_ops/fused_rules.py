@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._core.observers import Observer, observed_by
@@ -55,7 +56,7 @@ def rules_on_arrays(node: Any, positions: tuple[int, ...]) -> Callable[..., Any]
     if positions in loop.fused:
         return loop.fused[positions]
     needs: dict[str, None] = {}
-    scope: dict[str, Any] = {"has_nan": _has_nan, "ndarray": np.ndarray}
+    scope: dict[str, Any] = {"has_nan": _has_nan, "ndarray": ndarray}
     for k in positions:
         fused = fused_rule(node, k)
         if (
@@ -81,7 +82,7 @@ def rules_on_arrays(node: Any, positions: tuple[int, ...]) -> Callable[..., Any]
 
 def _has_nan(x: Any) -> bool:
     """NumPy's `argmax` stops at a NaN, and takes a third of the time of `isnan` and `any`."""
-    if type(x) is np.ndarray:
+    if type(x) is ndarray:
         x = x.item(x.argmax()) if x.size else 0
     return x != x
 
