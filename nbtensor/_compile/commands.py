@@ -18,6 +18,7 @@ from nbtensor._compile.epilogue import Epilogue, epilogue_of
 from nbtensor._compile.kernel import Kernel
 from nbtensor._compile.patterns import Instance, Pattern, Usage
 from nbtensor._compile.schedule import Schedule, Update
+from nbtensor._core.observers import Observer, observed_by
 from nbtensor._graph import loops
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.products import window_of
@@ -242,7 +243,8 @@ class Commands:
         if not call.detail.has_effect and all(x.device == call.device for x in call.inputs):
             recorder = cuda.commands.recorder_for(device) if is_cuda(device) else cpu.commands.HostRecorder()
             wanted = {k: (x.memory, x.window.shape, x.dtype) for k, x in results.items()}
-            steps = recorder.record(function, operands, wanted)
+            with observed_by(Observer()):  # which keeps ops off the short ways that hand arrays to NumPy
+                steps = recorder.record(function, operands, wanted)
         shape = next((x.window.shape for x in results.values()), ())
         self.steps.append(Step((call.name, *then), shape, None, steps is None, depth))
         if steps is None and not depth:

@@ -80,7 +80,7 @@ class Reduction:
             if self.by_order and not count(a.shape, axes):
                 raise ValueError(f"{self.name}: shape {a.shape} has no elements along axis {axis}")
             return delivered(apply(self.primitive, tensor, **settled), out, self.name)
-        if reducer and a.size < tuning.small_size and type(a) is np.ndarray:  # as it is not in a recording
+        if reducer and a.size < tuning.small_size:
             data = quiet().run(reducer, a)
         else:
             data = self._kernel(cpu, a, axes, **options)
