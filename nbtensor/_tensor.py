@@ -251,9 +251,9 @@ class Tensor(TensorState):
         return format(self._scalar("a formatted number"), spec) if spec else repr(self)
 
     def __len__(self) -> int:
-        if not self._array.ndim:
+        if not (shape := self.shape):
             raise TypeError("a 0-d tensor has no length")
-        return self._array.shape[0]
+        return shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))

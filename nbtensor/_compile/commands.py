@@ -308,6 +308,7 @@ def _on_host(command: Check | Jump) -> list[Command]:
 
 
 def _shown(symbols: Any) -> tuple[str, ...]:
-    """A reduction is listed once, and conversions on the way to an op are not."""
-    ops = [x for x in symbols if x.name and (x.kind is not Kind.MAP or x.detail.expression != "x")]
+    """A reduction is listed once, and the constants, views and conversions on the way to an op are not."""
+    named = [x for x in symbols if x.name and x.kind not in (Kind.CONSTANT, Kind.VIEW)]
+    ops = [x for x in named if x.kind is not Kind.MAP or x.detail.expression != "x"]
     return tuple(x.name for x in sorted(ops, key=lambda x: x.number))

@@ -63,6 +63,12 @@ class Lowering:
         stop = len(index) - (len(window.shape) - axis - len(indices))
         picks = [(0, ((self._value(k, _broadcast(index[axis:stop], k.shape)), 1),)) for k in indices]
         place = _place(memory, window, (*index[:axis], *picks, *index[stop:]), keeps_picks=True)
+        # An axis along which the indices stay the same must still run in order, so it is given a pick too.
+        steady = (
+            sorted({own for _, terms in index[axis:stop] for own, _ in terms} - place.axes) if picks else []
+        )
+        counters = [(self._load(Place(None, 0, ((own, 1),)), int64), 0) for own in steady]
+        place = place._replace(picks=(*place.picks, *counters))
         return Output(self._value(values, index), place, "add" if adds else None)
 
     def _whole(self, shape: Shape) -> Index:

@@ -36,6 +36,7 @@ _SKIPPING: dict[str, Callable[..., Tensor]] = {  # the reductions that take a ma
     "prod": reduction.prod, "sum": reduction.sum, "mean": moments.mean, "std": moments.std,
     "var": moments.var,
 }  # fmt: skip
+_RAISING = ("nanargmax", "nanargmin")  # which would raise for a row that the mask leaves out
 
 
 class Mask(NamedTuple):
@@ -172,6 +173,8 @@ def reduced(
     whole, mask, extra = x._whole, x._mask, x._mask.tensor.ndim - 1
     axes = shapes.as_axes(axis, x.ndim, op.name)
     later = tuple(k + extra for k in axes if k)
+    if op.name in _RAISING:
+        return None
     if 0 not in axes:
         return Selection(trace, op(whole, later, keepdims, **options), mask)
     if op.name not in _SKIPPING:

@@ -251,3 +251,17 @@ def test_a_parameter_group_that_is_captured_is_read_after_the_step():
 
     with runs_plainly("SGD"):
         assert [step(nbt.ones(())).item() for _ in range(3)] == [0.5, 0.25, 0.125]
+
+
+@pytest.mark.parametrize("place", [0, 3])
+@pytest.mark.parametrize("row", [(), (20,)])
+def test_a_scatter_whose_indices_are_all_the_same(place, row):
+    def scattered(x, values, k):
+        index, written = nbt.broadcast_to(k, (30,)), x.copy()
+        written[index] = values
+        slope = nbt.grad(lambda x: (x[[place] * 30] * values).sum())(x)
+        return written, slope, nbt.index_add(x, [place] * 30, values)
+
+    values = nbt.asarray(np.random.default_rng(0).normal(size=(30, *row)))
+    arguments = nbt.zeros((7, *row)), values, nbt.Tensor(place)
+    assert_alike(nbt.fuse(scattered, strict=True)(*arguments), scattered(*arguments))

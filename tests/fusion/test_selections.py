@@ -128,3 +128,9 @@ def test_gradients_pass_a_masked_write_and_reach_what_was_picked():
     assert_alike(nbt.fuse(written, strict=True)(x, y), written(x, y))
     with pytest.warns(nbt.PerformanceWarning, match="depends on values"):
         assert_alike(nbt.fuse(picked)(x, y), picked(x, y))
+
+
+def test_a_row_that_the_mask_leaves_out_raises_nothing():
+    fused = nbt.fuse(lambda x: nbt.nanargmax(x[~nbt.isnan(x).all(1)], axis=1).sum())
+    with pytest.warns(nbt.PerformanceWarning, match="mask"):
+        assert fused(nbt.Tensor([[1.0, 2.0], [np.nan, np.nan]])).item() == 1

@@ -111,7 +111,7 @@ def test_a_new_shape_or_rank_compiles_nothing():
             nbt.quant.quantize(x, "int8", axis), nbt.linalg.vector_norm(x, axis=axis)
 
         work((400, 400), 1)
-        nbt.quant.quantize(nbt.ones((3, 4), nbt.float32), "int8", 0)  # by columns, it is made of other ops
+        nbt.quant.quantize(nbt.ones((3, 9000), nbt.float32), "int8", 0)  # by columns, it is made of other ops
         before = native.loaded()
         cases = [((200_000,), 0), ((50_000, 3), 1), ((300, 400), 0), ((9, 8, 7, 6, 50), 2), ((3,), 0)]
         for shape, axis in cases:

@@ -75,7 +75,7 @@ def test_running_out_of_memory(monkeypatch):
     with pytest.raises(MemoryError, match="local array"):
         nbt.njit(lambda n: np.ones(n)[-1])(1 << 50)
 
-    def refuse(size):
+    def refuse(*_):
         raise MemoryError
 
     x = nbt.ones(600, requires_grad=True)

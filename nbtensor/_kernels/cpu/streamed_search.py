@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbtensor._base.dtypes import Array, float32, int64
-from nbtensor._kernels.cpu import coded_dots, heaps, tuning
+from nbtensor._kernels.cpu import coded_dots, elementwise, heaps, tuning
 from nbtensor._kernels.cpu.coded import (
     BLOCK,
     CODES,
@@ -65,8 +65,10 @@ def search(queries: Array, rows: CodedRows | Array, k: int, metric: str) -> tupl
         form = (scheme, shifted, rows.block == length) if scheme else (None, False, True)
     else:
         count, form = len(rows), (None, False, True)
+        if count < HEIGHT:  # so that a row gets the same score in a small shard as in a large one
+            rows = elementwise.padded(rows, (HEIGHT, length))
         source = np.array([address(rows), 0, 0, count, length, length, 4 * length, 0], int64)
-    if count < HEIGHT:
+    if count < HEIGHT and isinstance(rows, CodedRows):
         return None
     most = 4 + (metric == "dot") if tuning.register_bytes() == 64 else 2  # whose sums fit the registers
     vectors, wanted = -(-many // -(-many // most)), TASKS_PER_THREAD * get_num_threads()
@@ -228,7 +230,7 @@ def _kernel(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, 
                 advance(scores, (query * tasks + task) * k), advance(indices, (query * tasks + task) * k), k
             )
         for new in range(tiles * task // tasks * HEIGHT, tiles * (task + 1) // tasks * HEIGHT, HEIGHT):
-            top = min(new, count - HEIGHT)  # the last tile overlaps the one before, as the last vectors do
+            top = max(0, min(new, count - HEIGHT))  # the last tile overlaps the one before
             start, pitch = rows[CODES] + top * rows[PITCH], rows[PITCH]
             if reads_floats and decode:
                 start, pitch = address_of(decoded), 4 * length
@@ -243,7 +245,7 @@ def _kernel(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, 
                     is_hopeful |= any_lane(is_doubtful | (four > scores[((first + m) * tasks + task) * k]))
                 if rarely(is_hopeful):
                     for query in range(wanted, first + vectors):
-                        for r in range(new - top, HEIGHT):
+                        for r in range(new - top, min(HEIGHT, count)):
                             score, heap = found[(query - first) * HEIGHT + r], (query * tasks + task) * k
                             if score != score:
                                 score = again(
