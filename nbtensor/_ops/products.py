@@ -39,6 +39,7 @@ _CONJUGATE_DOT = Primitive(  # on the host, where it spares a pass over `x`
     lambda g, x: apply(_SCALE, g, conj(x)),
     shape=_DOT.shape,
     lowering=lambda _, x, y: apply(_DOT, conj(x), y),
+    copies_on_write=True,  # as the product with a conjugated copy allows
 )
 
 
