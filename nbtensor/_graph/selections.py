@@ -73,9 +73,11 @@ class Selection(Tensor):
         return self._whole.ndim - self._mask.tensor.ndim + 1
 
     def astype(self, *arguments: Any, **options: Any) -> Tensor:
-        if (trace := tracing()) is None or len(arguments) != 1 or options:
-            return Tensor.astype(self, *arguments, **options)
-        return Selection(trace, self._whole.astype(*arguments), self._mask)
+        if (trace := tracing()) is not None and len(arguments) == 1 and not options:
+            whole = self._whole.astype(*arguments)
+            if type(self) is Selection:  # that op may have abandoned the trace, which picks
+                return Selection(trace, whole, self._mask)
+        return Tensor.astype(self, *arguments, **options)
 
     def pick(self) -> None:
         whole, mask = self._whole, self._mask.tensor
@@ -85,6 +87,8 @@ class Selection(Tensor):
                 return self.pick() if type(self) is Selection else None
             mask = wrap(known, mask._device)
         array = whole[mask]._array
+        if type(self) is not Selection:  # that abandoned the trace, which has picked
+            return None
         del self._whole, self._mask
         self.__class__ = Tensor  # type: ignore[assignment]
         self._array = array  # type: ignore[misc]

@@ -134,3 +134,17 @@ def test_a_row_that_the_mask_leaves_out_raises_nothing():
     fused = nbt.fuse(lambda x: nbt.nanargmax(x[~nbt.isnan(x).all(1)], axis=1).sum())
     with pytest.warns(nbt.PerformanceWarning, match="mask"):
         assert fused(nbt.Tensor([[1.0, 2.0], [np.nan, np.nan]])).item() == 1
+
+
+@pytest.mark.parametrize("use", [len, lambda picked: picked.astype(nbt.float32).sum()])
+def test_a_trace_may_be_abandoned_by_an_op_on_a_selection(use):
+    def function(x):
+        picked = x[nbt.asarray(signs) > 0]
+        try:
+            return use(picked) * picked.sum()
+        except ValueError:
+            return picked
+
+    signs, x = np.array([1.0, -1.0, 2.0]), nbt.Tensor([3.0, 4.0, 5.0])
+    with pytest.warns(nbt.PerformanceWarning, match="try"):
+        assert_alike(nbt.fuse(function)(x), function(x))
