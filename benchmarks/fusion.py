@@ -157,6 +157,9 @@ def chain_of_10000(normal, random):
     return [normal(8)], program(unrolled(10_000))
 
 
+EAGER = ("add", "sort", "conv_net", "transformer")  # whose first calls are timed too
+
+
 def first_call(name, library):
     from benchmarks.test_workloads import bound, built
 
@@ -181,7 +184,7 @@ def first_calls():
 
         rows = [
             [name, *(seconds(name, library) for library in ("nbtensor", "nbtensor", "jax"))]
-            for name in (*KERNELS, "logistic_gradient", *LOOPS, "chain_of_1000", "chain_of_10000")
+            for name in (*KERNELS, "logistic_gradient", *LOOPS, "chain_of_1000", "chain_of_10000", *EAGER)
         ]
     return report.table(["Seconds", "nbtensor", "Again, from disk", "jax.jit"], rows)
 
