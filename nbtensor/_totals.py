@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy import asarray
 
 from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.shapes import Shape
@@ -42,7 +43,7 @@ class Totals(dict[Node, "Tensor"]):
     def whole(self, node: Node) -> Tensor:
         """The total of `node`, with the terms that were arrays."""
         if node in self.arrays:
-            self.add(node, untraced(np.asarray(self.arrays.pop(node))), node in self.fresh)
+            self.add(node, untraced(asarray(self.arrays.pop(node))), node in self.fresh)
         return self[node]
 
     def replace(self, node: Node, total: Tensor) -> None:
@@ -144,7 +145,7 @@ class Totals(dict[Node, "Tensor"]):
     def _added_through(self, view: Any, g: Any) -> bool:
         """The rule of a view that shows each element once is to add through the same view."""
         arrays, (node,) = self.arrays, view.parents
-        if not node.shape or math.prod(node.shape) >= tuning.small_size or node.dtype is not view.dtype:
+        if not node.shape or prod(node.shape) >= tuning.small_size or node.dtype is not view.dtype:
             return False
         if node not in self.fresh or not arrays[node].flags.c_contiguous:
             self.fresh.add(node)
@@ -159,19 +160,21 @@ class Totals(dict[Node, "Tensor"]):
 
 def _ruled(node: Any, positions: tuple[int, ...], g: Any, cache: dict[Any, Any]) -> Sequence[Any] | None:
     for position in positions:
-        if math.prod(node.parents[position].shape) >= tuning.small_size:
+        if prod(node.parents[position].shape) >= tuning.small_size:
             return None
-    named = {**node.options, "shapes": node.shapes} if node.primitive.needs_shapes else {**node.options}
-    for name, saved in node.saved.items():
-        named[name] = saved.load(cache)
-    return node.primitive.on_arrays(np.asarray(g), positions, **named)
+    named = node.options.copy()
+    if node.primitive.needs_shapes:
+        named["shapes"] = node.shapes
+    for name in node.saved:
+        named[name] = node.saved[name].load(cache)
+    return node.primitive.on_arrays(asarray(g), positions, **named)
 
 
 def _unbroadcast_array(part: Any, node: Node) -> Any:
     """NumPy's sum is as accurate as ours in double precision alone."""
     if part.dtype is node.dtype and part.dtype.char in "dD":
         return np.add.reduce(part, _spread_axes(part.ndim, node.shape)).reshape(node.shape)
-    return unbroadcast(untraced(np.asarray(part)), node)._array[()]
+    return unbroadcast(untraced(asarray(part)), node)._array[()]
 
 
 def _zeros_for(node: Node) -> Tensor:
