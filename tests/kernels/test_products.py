@@ -199,7 +199,11 @@ def test_products_with_a_vector_stay_within_their_operands(parallel, dtype, at_e
 def test_long_sums_with_a_vector_are_accurate_at_any_thread_count():
     a = RANDOM.random((3 << 20,), np.float32)
     pairs = [(a, a), (a.reshape(3, -1), a[: 1 << 20]), (a[: 1 << 20], a.reshape(-1, 3))]
-    for x, y in [*pairs, (a[:3000], a[:3_000_000].reshape(3000, -1)), (a[:300], a[:300_000].reshape(300, -1))]:
+    for x, y in [
+        *pairs,
+        (a[:3000], a[:3_000_000].reshape(3000, -1)),
+        (a[:300], a[:300_000].reshape(300, -1)),
+    ]:
         found = set()
         for threads in (1, 2, 5):
             nbt.set_num_threads(threads)
