@@ -128,7 +128,7 @@ def node_for(
     if len(inputs) == 1:  # as most ops have, for which a loop would cost more than its body
         if (x := inputs[0])._storage is not None and x._storage.version != x._version and rules[0]:
             x._catch_up()
-        parents, tracked = [x._node], rules[0] and x._node and 1
+        parents, tracked = [x._node], 1 if rules[0] and x._node else 0
     else:
         parents, bit = [], 1
         if (extra := len(inputs) - len(rules)) > 0:  # which share the last rule, and its bit
@@ -152,7 +152,8 @@ def node_for(
         node.shapes = [*map(_shape_of, inputs)]
     if not (wanted := primitive.saves[tracked]):
         return node
-    node.saved = saved = {}
+    saved: dict[str, Any] = {}
+    node.saved = saved
     reader = SURVIVES if primitive.copies_on_write else node.number
     for name, place in wanted:
         if type(place) is int and place >= 0:
