@@ -15,7 +15,7 @@ from nbtensor._kernels.cuda.operands import unsupported
 from nbtensor._kernels.cuda.reduce import reduce
 from nbtensor._kernels.layout import READ_LOWER_TRIANGLE
 from nbtensor._kernels.scalar.fold import extreme_of
-from nbtensor._kernels.scalar.program import formula
+from nbtensor._kernels.scalar.program import formula, named
 
 
 def call(name: str, x: DeviceArray, *rest: DeviceArray, **options: Any) -> Any:
@@ -25,14 +25,12 @@ def call(name: str, x: DeviceArray, *rest: DeviceArray, **options: Any) -> Any:
     """
     if name in ("eig", "eigvals"):
         unsupported(name)
+    if name in READ_LOWER_TRIANGLE and x.size:
+        x = _hermitian(x)
     if not x.size or np.isfinite(memory.download(_peaks(x, tuple(range(x.ndim))))).all():
         return _cusolver(name, x, *rest, **options)
-    rows, columns = memory.arange(x.shape[-2], x.device)[:, None], memory.arange(x.shape[-1], x.device)
-    if name in READ_LOWER_TRIANGLE:
-        lower = formula("select(y >= z, x, like(x, 0))", (x.dtype, int64, int64), x.dtype)
-        x = elementwise.evaluate(lower, [x, rows, columns])
     peaks = _peaks(x, (x.ndim - 2, x.ndim - 1))
-    identity = elementwise.evaluate(formula("x == y", (int64, int64), x.dtype), [rows, columns])
+    identity = elementwise.evaluate(formula("x == y", (int64, int64), x.dtype), _rows_and_columns(x))
     result = _cusolver(name, _unless_finite(peaks, x, identity), *rest, **options)
 
     def blanked(part: DeviceArray) -> DeviceArray:
@@ -71,6 +69,26 @@ def _cusolver(name: str, *arrays: DeviceArray, **options: Any) -> Any:
     except np.linalg.LinAlgError as error:
         cause = {"cholesky": "not positive definite", "solve": "singular", "inv": "singular"}.get(name)
         raise np.linalg.LinAlgError(f"{name}: {f'a matrix is {cause}' if cause else error}") from None
+
+
+def _hermitian(x: DeviceArray) -> DeviceArray:
+    """The matrices that the lower triangles stand for.
+
+    LAPACK ignores the imaginary parts of a diagonal, but cuSOLVER needs them to be zero. One that is not
+    finite moves to the real part, so that it gives NaN as on the CPU.
+    """
+    diagonal, above = "x", "y"
+    if x.dtype.kind == "c":
+        diagonal = "complex(x.real + (x.imag - x.imag), like(x.real, 0))"
+        above = "complex(y.real, -y.imag)"
+    expression = f"select(row == column, {diagonal}, select(row > column, x, {above}))"
+    program = named(expression, x.dtype, x=x.dtype, y=x.dtype, row=int64, column=int64)
+    swapped = x.transpose((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+    return elementwise.evaluate(program, [x, swapped, *_rows_and_columns(x)])
+
+
+def _rows_and_columns(x: DeviceArray) -> list[DeviceArray]:
+    return [memory.arange(x.shape[-2], x.device)[:, None], memory.arange(x.shape[-1], x.device)]
 
 
 def _peaks(x: DeviceArray, axes: Shape) -> DeviceArray:
