@@ -88,7 +88,8 @@ def moved(array: Array, dtype: DType | None, device: str) -> Array:
 def empty_cache() -> None:
     """Give the memory that nbtensor keeps for reuse back to the system, on the host and on each GPU in use.
 
-    Up to 1 GiB of freed results is kept on the host, which makes later large results much cheaper.
+    Up to 1 GiB of freed results is kept on the host, which makes later large results much cheaper. On a
+    GPU, this also frees the workspace of cuBLAS.
 
     Examples
     --------

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
+from nbtensor._kernels.cuda import memory
+from nbtensor._runtime.cuda import gpu
 from tests.cuda.checks import (
     as_tuple,
     assert_agrees,
@@ -65,6 +67,30 @@ def test_factors_multiply_back(shape):
     )
     assert_agrees((q @ r, u * s[..., None, :] @ vh), (a, a), ulps=200)
     assert_agrees(vectors * values[..., None, :] @ vectors.mT, a @ a.mT, ulps=1000)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+@pytest.mark.parametrize("name", ["cholesky", "eigh", "eigvalsh"])
+def test_cusolver_gets_the_hermitian_matrix_of_the_lower_triangle(name, dtype, monkeypatch):
+    def noting(module, name, arrays, options):
+        given.append(memory.download(arrays[0]))
+        return call(module, name, arrays, options)
+
+    a = sample(dtype, 2, 4, 4) + 9 * np.eye(4)
+    given, call = [], gpu.gpu_for("cuda").call
+    monkeypatch.setattr(gpu.gpu_for("cuda"), "call", noting)
+    assert_as_on_cpu(lambda a: as_tuple(getattr(nbt.linalg, name)(a))[0], a, ulps=64, layout=spaced)
+    np.testing.assert_array_equal(given, [np.tril(a, -1) + np.tril(a, -1).mT.conj() + a.real * np.eye(4)])
+    if dtype == "complex128":
+        a[0, 1, 1] = complex(9, np.inf)
+        assert_as_on_cpu(lambda a: as_tuple(getattr(nbt.linalg, name)(a))[0], a, ulps=64, layout=spaced)
+
+
+def test_products_go_on_after_the_handle_is_freed():
+    product, a = nbt.fuse(lambda a: a @ a + 1, strict=True), sample("float64", 40, 40)
+    for _ in range(3):
+        assert_agrees((product(dense(a)), dense(a) @ a), (a @ a + 1, a @ a), ulps=64, scale=8)
+        nbt.empty_cache()
 
 
 def test_a_singular_matrix_raises():

@@ -39,7 +39,7 @@ def fused(launch: Launch, device: str) -> Launch:
 
 def read_byte(source: Memory, target: Memory) -> Launch:
     """To the host, once earlier work is done."""
-    return _call(gpu_for(source.device), "cuMemcpyDtoH_v2", 0, [(target, 0), (source, 0), (ZERO_SLOT, 1)])
+    return _call(gpu_for(source.device), "cuMemcpyDtoH_v2", [(target, 0), (source, 0), (ZERO_SLOT, 1)])
 
 
 def recorder_for(device: str) -> Recorder:
@@ -54,10 +54,12 @@ def _launch(gpu: Gpu, kernel: int, blocks: int, threads: int, pairs: Sequence[tu
     )
 
 
-def _call(gpu: Gpu, name: str, failure: int, pairs: Sequence[tuple[Any, int]]) -> Launch:
-    """`failure` is added to a status that is not zero."""
-    arguments = ", ".join(f"slots[words[{k}]] + words[{k + 1}]" for k in range(1, 2 * len(pairs), 2))
-    source = f"status = np.uint32(call(words[0], {arguments}))\n"
+def _call(gpu: Gpu, name: str, pairs: Sequence[tuple[Any, int]]) -> Launch:
+    """Of the driver or of cuBLAS. For cuBLAS, the first pair is the address of its handle."""
+    arguments, failure = [f"slots[words[{k}]] + words[{k + 1}]" for k in range(1, 2 * len(pairs), 2)], 0
+    if name in blas.PARAMETERS:
+        arguments[0], failure = f"pointer({arguments[0]}, np.int64)[0]", blas.FAILED
+    source = f"status = np.uint32(call(words[0], {', '.join(arguments)}))\n"
     source += f"slots[{STATUS_SLOT}] = status + {failure} * (status != 0)"
     return Launch(source, [_address_of(gpu, name), *(word for pair in pairs for word in pair)], 1)
 
@@ -101,8 +103,8 @@ class _Recorder(Gpu, Recorder):
 
     def multiply(self, a: blas.Matrices, b: blas.Matrices, out: DeviceArray) -> None:
         arrays = {x.array.address: x.array for x in (a, b)}  # which may be constants, to be kept alive
-        words = self._gpu.blas_handle(), *(arrays.get(word, word) for word in blas.arguments(a, b, out))
-        self.steps.append(_call(self._gpu, blas.MULTIPLY, blas.FAILED, [*map(self._pair, words)]))
+        words = [self._gpu.blas_handle_address(), *(arrays.get(x, x) for x in blas.arguments(a, b, out))]
+        self.steps.append(_call(self._gpu, blas.MULTIPLY, [*map(self._pair, words)]))
 
     def _pair(self, argument: int | DeviceArray) -> tuple[Any, Any]:
         """A constant takes the place of its address, so that it stays alive."""

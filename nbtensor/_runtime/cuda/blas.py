@@ -21,6 +21,7 @@ ANY_ALGORITHM = -1
 _STACK = c_void_p, c_int, c_int, c_int64  # its address, type, pitch and step
 PARAMETERS: dict[str, list[Any]] = {
     "cublasCreate_v2": [ctypes.POINTER(c_void_p)],
+    "cublasDestroy_v2": [c_void_p],
     "cublasSetMathMode": [c_void_p, c_int],
     MULTIPLY: [c_void_p, *[c_int] * 5, c_void_p, *_STACK, *_STACK, c_void_p, *_STACK, *[c_int] * 3],
 }

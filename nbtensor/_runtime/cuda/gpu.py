@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import ctypes
 import math
 import os
 import threading
@@ -45,6 +46,7 @@ class Gpu(abc.ABC):
     def __init__(self, device: str, number: int) -> None:
         self.device, self.number = device, number
         self._lock = threading.Lock()  # threads share one cuBLAS handle, and so its workspace
+        self._shared_handle: ctypes.c_void_p | None = None  # once a compiled program has a product
 
     @abc.abstractmethod
     def allocate(self, size: int) -> tuple[int, object]:
@@ -68,7 +70,7 @@ class Gpu(abc.ABC):
 
     @abc.abstractmethod
     def blas_handle(self) -> int:
-        """For cuBLAS's functions."""
+        """For cuBLAS's functions, until `empty_cache` frees it. Call it with the lock, within `current`."""
 
     @abc.abstractmethod
     def error(self, status: int) -> Exception:
@@ -89,14 +91,22 @@ class Gpu(abc.ABC):
 
     def multiply(self, a: blas.Matrices, b: blas.Matrices, out: DeviceArray) -> None:
         """Fill the dense stack `out` with the products. Halves are summed in float32."""
-        arguments = self.blas_handle(), *blas.arguments(a, b, out)
         with self._lock, self.current():
-            if status := self.function(blas.MULTIPLY)(*arguments):
+            if status := self.function(blas.MULTIPLY)(self.blas_handle(), *blas.arguments(a, b, out)):
                 raise self.error(blas.FAILED + status)
+
+    def blas_handle_address(self) -> int:
+        """Where `execute` leaves the handle for its commands, which outlive any one handle."""
+        with self._lock:
+            if self._shared_handle is None:
+                self._shared_handle = ctypes.c_void_p()
+            return ctypes.addressof(self._shared_handle)
 
     def execute(self, run: Callable[..., int], *arguments: Any) -> int:
         """Call a runner of the executor, whose commands work on this GPU."""
         with self._lock, self.current():
+            if self._shared_handle is not None:
+                self._shared_handle.value = self.blas_handle()
             if (outcome := run(*arguments)) < 0:
                 raise self.error(-outcome)
         return outcome
@@ -108,7 +118,7 @@ class Gpu(abc.ABC):
         """Make later work on the stream `then` wait for what the stream `first` has been given."""
 
     def empty_cache(self) -> None:  # noqa: B027
-        """Free the memory that is kept for reuse."""
+        """Free the memory that is kept for reuse, and cuBLAS's handle with its workspace."""
 
     def empty(self, shape: Shape, dtype: DType) -> DeviceArray:
         size = math.prod(shape) * dtype.itemsize

@@ -101,9 +101,8 @@ class Nvidia(Gpu):
             driver.result_of("cuDeviceGetAttribute", driver.CAPABILITY_MAJOR, handle),
             driver.result_of("cuDeviceGetAttribute", driver.CAPABILITY_MINOR, handle),
         )
-        self._context = driver.result_of(
-            "cuDevicePrimaryCtxRetain", handle
-        )  # the one that other libraries use
+        # The primary context is the one that other libraries use too.
+        self._context = driver.result_of("cuDevicePrimaryCtxRetain", handle)
 
     def allocate(self, size: int) -> tuple[int, object]:
         cuda = self._cupy.cuda
@@ -149,11 +148,12 @@ class Nvidia(Gpu):
 
     def blas_handle(self) -> int:
         if not self._blas:
-            with self.current():
-                handle = ctypes.c_void_p()
-                status = self.function("cublasCreate_v2")(ctypes.byref(handle))
-                if status := status or self.function("cublasSetMathMode")(handle, blas.FULL_PRECISION_SUMS):
-                    raise self.error(blas.FAILED + status)
+            handle = ctypes.c_void_p()
+            if status := self.function("cublasCreate_v2")(ctypes.byref(handle)):
+                raise self.error(blas.FAILED + status)
+            if status := self.function("cublasSetMathMode")(handle, blas.FULL_PRECISION_SUMS):
+                self.function("cublasDestroy_v2")(handle)
+                raise self.error(blas.FAILED + status)
             self._blas = handle.value or 0
         return self._blas
 
@@ -191,6 +191,10 @@ class Nvidia(Gpu):
                 driver.call("cuEventDestroy_v2", event)
 
     def empty_cache(self) -> None:
+        with self._lock, self.current():
+            handle, self._blas = self._blas, 0
+            if handle and (status := self.function("cublasDestroy_v2")(handle)):  # which waits for its work
+                raise self.error(blas.FAILED + status)
         with self._in_cupy():
             self._cupy.get_default_memory_pool().free_all_blocks()
 
