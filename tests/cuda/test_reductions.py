@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, fetched, sample, spaced, turned
+from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, fetched, sample, shifted, spaced, turned
 
 pytestmark = pytest.mark.gpu
 
@@ -76,8 +76,9 @@ def test_products_survive_any_grouping_of_their_factors():
         (9, 4096),
         (5, 8000),
         (3, 16384),
-        (64, 16388),
-        (2, 40_000),
+        (4, 16388),
+        (3, 50_257),
+        (2, 70_000),
     ],
 )
 def test_softmax_and_its_gradient_over_rows_of_every_length(shape):
@@ -89,6 +90,26 @@ def test_softmax_and_its_gradient_over_rows_of_every_length(shape):
     exact = p * (weights - (p * weights).sum(1, keepdims=True))
     (slope,) = chances.gradient(x, gradient=weights)
     assert (np.abs(fetched(slope) - exact) <= 2**-21 * p * np.abs(weights).max()).all()
+
+
+@pytest.mark.parametrize("length", [1001, 4096, 50_257])
+def test_the_address_of_rows_changes_no_bit(length):
+    x = 4 * sample("float32", 2 + 40_000 // length, length)
+    assert_agrees(nbt.softmax(shifted(x)), fetched(nbt.softmax(dense(x))))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+def test_a_running_peak_survives_hard_rows(dtype):
+    """Eight rows of an odd length start at every place in a vector."""
+    x = sample("float32", 8, 33_001)
+    x[0, :30_000] = x[1] = -np.inf
+    x[2], x[3, -1], x[4, 17_000], x[5, 0] = np.linspace(-1, 1, x.shape[1]), 60, np.inf, np.nan
+    x[6] -= 1e30
+    x[7, ::2] = -np.inf
+    with np.errstate(invalid="ignore"):
+        ulps = 1 if dtype == "bfloat16" else 16
+        assert_as_on_cpu(lambda x: x.softmax(), x.astype(nbt.result_type(dtype)), ulps=ulps, scale=0)
+        assert_as_on_cpu(lambda x: x.logsumexp(1), x.astype(nbt.result_type(dtype)), ulps=ulps)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
@@ -103,7 +124,7 @@ def test_recipes_fused_and_in_passes(dtype, axis):
             nbt.linalg.vector_norm(x, axis=axis),
         )
 
-    assert_as_on_cpu(recipes, sample(dtype, 160, 256), ulps=1 if dtype == "bfloat16" else 16)
+    assert_as_on_cpu(recipes, sample(dtype, 160, 256 + 3 * axis), ulps=1 if dtype == "bfloat16" else 16)
 
 
 @pytest.mark.parametrize(

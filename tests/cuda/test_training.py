@@ -36,7 +36,7 @@ def test_a_convolution_in_parts(sizes, unfolded):
     )
 
 
-@pytest.mark.parametrize("shape", [(70, 512), (5, 1001), (64, 20_000)])
+@pytest.mark.parametrize("shape", [(70, 512), (5, 1001), (35, 1001), (4, 20_000), (5, 20_001)])
 def test_layer_norm_of_rows_in_registers_and_beyond(shape):
     arrays = (
         sample("float32", *shape),

@@ -11,6 +11,7 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import DType, float64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise, rows
+from nbtensor._kernels.cuda.row_kernel import powers
 from nbtensor._kernels.scalar.fold import Fold, extreme_of, summing
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._kernels.scalar.recipe import Recipe, Stage
@@ -43,8 +44,7 @@ def peak_and_log_sum(x: DeviceArray, axes: Shape) -> list[DeviceArray]:
 
 def _sum_of_powers(source: DType, finish: str, dtype: DType) -> Stage:
     """Of `x` less the stage before."""
-    powers = formula("exp_nonpositive(x - y)", (source, dtypes.computed(source)), float64)
-    return Stage(summing(powers, finish, dtype), (0, 1))
+    return Stage(summing(powers(source), finish, dtype), (0, 1))
 
 
 @functools.cache

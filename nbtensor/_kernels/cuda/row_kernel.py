@@ -1,0 +1,242 @@
+"""The source of the kernel that takes a row through all the stages of a `Recipe`.
+
+Where rows are no multiple of a vector, the elements before a row's first whole vector and after its last are
+peeled off, one to a thread. Passes over a long row change direction, so each starts with what is in cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtensor._base import dtypes
+from nbtensor._base.dtypes import DType, float64
+from nbtensor._kernels.cuda import team, tuning
+from nbtensor._kernels.cuda.operands import CONSTANT, Reader, block, generated, loop
+from nbtensor._kernels.scalar.fold import Fold
+from nbtensor._kernels.scalar.program import Program, formula, in_memory, stored
+from nbtensor._kernels.scalar.recipe import Recipe
+from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
+from nbtensor._runtime.jit import Function, jitable
+
+# A sum of `powers` of one peak, as that of another. It is in float64, so that no error builds up.
+_RESCALED = formula("select(x == 0, x, x * exp_nonpositive(y - z))", (float64,) * 3, float64)
+
+
+class RowLayout(NamedTuple):
+    """Arrays are numbered as the recipe's operands, with the result after them."""
+
+    threads: int  # in a block
+    held: bool  # a row fits its team's registers
+    peeled: bool
+    repeated: tuple[int, ...]  # arrays that have one row for all
+    misaligned: tuple[int, ...]  # arrays whose vectors are moved an element at a time
+
+
+def powers(source: DType) -> Program:
+    """The terms of a softmax. A long row's sum of them shares a pass with their peak, the stage before."""
+    return formula("exp_nonpositive(x - y)", (source, dtypes.computed(source)), float64)
+
+
+def _rows(recipe: Recipe, reader: Reader, layout: RowLayout) -> Function:
+    source = _Source(recipe, reader, layout)
+    parameters = [f"parameter{k}" for k in source.stages]
+    arguments = ", ".join([*parameters, reader.parameters, source.out, *(f"kept{k}" for k in recipe.kept)])
+    return generated(f"run(rows, length, bits, {arguments})", source.body(), **source.names)
+
+
+kernel_for = kernel_family(_rows)
+
+
+class _Source:
+    """Stage `k` leaves its result in `s{k}`. A thread's vector `u` is the row's vector `j`, of `count`."""
+
+    def __init__(self, recipe: Recipe, reader: Reader, layout: RowLayout) -> None:
+        self.recipe, self.reader, self.layout, self.inputs = recipe, reader, layout, len(reader.kinds)
+        self.stages, self.out = dict(enumerate(recipe.stages, self.inputs)), f"a{self.inputs}"
+        self.arrays = [k for k, mode in enumerate(reader.modes) if mode != CONSTANT]
+        self.names: dict[str, Any] = {}
+        self.passes = 0
+
+    def body(self) -> list[str]:
+        lines = self._start()
+        for k, (work, operands) in self.stages.items():
+            if not isinstance(work, Fold):
+                lines.append(f"s{k} = {self._computed(work, operands)}")
+            elif self._is_online(k + 1):
+                lines += [*self._peak_and_sum(k), *self._joined(k)]
+            elif self._is_online(k):
+                lines += [self._rescaled(k, f"s{k - 1}"), *self._joined(k)]
+            else:
+                lines += [
+                    self._cleared(k),
+                    *self._pass(lambda each, k=k: self._fold(k, each)),
+                    *self._joined(k),
+                ]
+            if k in self.recipe.kept:
+                kind = self.stages[k].dtype
+                place = f"pointer(kept{k}, np.{in_memory(kind)})[row]"
+                lines += block("if (rank == 0) & (row < rows)", f"{place} = {stored(kind, f's{k}')}")
+        return lines if self.recipe.last is None else lines + self._pass(self._results)
+
+    def _start(self) -> list[str]:
+        (threads, held, peeled, repeated, _), reader, width = self.layout, self.reader, self.reader.width
+        lines = [
+            *[f"bits = {tuning.bits_for(threads)}"] * (threads > THREADS),
+            "rank = first = np.int32(thread_index() & (1 << bits) - 1)",
+            f"row = block_index() * ({threads} >> bits) + (thread_index() >> bits)",
+            "start, tag = min(row, rows - 1) * length, np.int64(0)",
+            f"head = -start & {width - 1 if peeled else 0}",
+            f"count = np.int32(length - head >> {tuning.bits_for(width)})",
+            "last = np.int32(count - 1)",
+            *reader._replace(vectors=reader.vectors + peeled).declarations(),
+        ]
+        for k in self.arrays:
+            size = reader.kinds[k].itemsize
+            lines.append(f"body{k} = a{k} + ({0 if k in repeated else 'start'} + head) * {size}")
+        if peeled:  # the peeled element is kept as the start of one more vector
+            lines.append(f"edge = select(rank < head, rank - head, count * {width} + rank - head)")
+            for k in self.arrays:
+                address = f"body{k} + min(edge, length - head - 1) * {reader.kinds[k].itemsize}"
+                lines.append(f"load(r{k}, {reader.vectors * width}, {address}, 1)")
+        return lines + self._loads() if held else lines
+
+    def _over_vectors(self, *lines: str) -> list[str]:
+        return loop("u", self.reader.vectors, "j = np.int32(first + (u << bits))", *lines)
+
+    def _loads(self) -> list[str]:
+        width, lines = self.reader.width, []
+        for k in self.arrays:
+            size = self.reader.kinds[k].itemsize
+            address = f"body{k} + np.uint32(min(j, last)) * np.int64({width * size})"
+            if k in self.layout.misaligned:
+                lines += loop("e", width, f"load(r{k}, u * {width} + e, {address} + e * {size}, 1)")
+            else:
+                lines.append(f"load(r{k}, u * {width}, {address}, {width})")
+        return self._over_vectors(*lines)
+
+    def _pass(self, work: Callable[[_Each], list[str]]) -> list[str]:
+        """`work` on the peeled elements, and then on the vectors, as many at a time as a thread holds."""
+        width, vectors, lines = self.reader.width, self.reader.vectors, []
+        if self.layout.peeled:
+            edge = _Each(lambda *lines: [f"u = {vectors}", *lines], 1, "True", "edge")
+            lines += block("if edge < length - head", *work(edge))
+        on_vectors = work(_Each(self._over_vectors, width, "j < count", f"j * {width}"))
+        if self.layout.held:
+            return lines + on_vectors
+        step, is_backward = vectors * self.layout.threads, self.passes % 2
+        self.passes += 1
+        turn = f"last & {-step}" if is_backward else "0"
+        return [
+            *lines,
+            f"first = np.int32(rank + ({turn}))",
+            *block(
+                f"while {'first >= 0' if is_backward else 'first < count'}",
+                *self._loads(),
+                *on_vectors,
+                f"first = np.int32(first {'-' if is_backward else '+'} {step})",
+            ),
+        ]
+
+    def _called(self, program: Program, *sources: str) -> str:
+        """As a function of its own, since each program gives its variables other types."""
+        parameters = ", ".join(f"v{k}" for k in range(len(sources)))
+        function = generated(f"stage({parameters})", [*program.statements(), f"return {program.result}"])
+        self.names[name := f"stage{len(self.names)}"] = jitable(function)
+        return f"{name}({', '.join(sources)})"
+
+    def _computed(self, program: Program, operands: Sequence[int]) -> str:
+        return self._called(
+            program, *(self.reader.value(k) if k < self.inputs else f"s{k}" for k in operands)
+        )
+
+    def _fold_at(self, k: int) -> tuple[Fold, team.Totals]:
+        work = self.stages[k].work
+        assert isinstance(work, Fold)
+        return work, team.totals_for(work.combine, work.terms.dtype)
+
+    def _cleared(self, k: int) -> str:
+        totals = self._fold_at(k)[1]
+        assert not totals.tagged
+        self.names |= {f"START{k}": totals.start, f"merge{k}": totals.merge, f"join{k}": totals.join}
+        return f"total{k}, scratch{k} = START{k}, shared(np.{totals.dtype}, {self.layout.threads})"
+
+    def _fold(self, k: int, each: _Each) -> list[str]:
+        work, totals = self._fold_at(k)
+        term = f"np.{totals.dtype}({self._computed(work.terms, self.stages[k].operands)})"
+        return each.vector(
+            f"part{k} = START{k}",
+            *loop("e", each.width, f"part{k} = merge{k}(part{k}, tag, {term}, tag)[0]"),
+            f"total{k} = merge{k}(total{k}, tag, select({each.is_within}, part{k}, START{k}), tag)[0]",
+        )
+
+    def _finished(self, k: int) -> str:
+        finish = self._fold_at(k)[0].finish
+        assert finish is not None
+        return self._called(finish, f"np.{finish.inputs[0]}(total{k})", f"from_bits(0.0, parameter{k})")
+
+    def _joined(self, k: int) -> list[str]:
+        return [
+            f"total{k} = join{k}(total{k}, tag, tag, bits, scratch{k}, scratch{k})[0]",
+            f"s{k} = {self._finished(k)}",
+        ]
+
+    def _is_online(self, k: int) -> bool:
+        """Whether stage `k` sums `powers`, and takes them in the pass that finds their peak."""
+        if self.layout.held or k not in self.stages:
+            return False
+        work, operands = self.stages[k]
+        return (
+            isinstance(work, Fold) and work.terms == powers(self.reader.kinds[0]) and operands == (0, k - 1)
+        )
+
+    def _peak_and_sum(self, k: int) -> list[str]:
+        """Each thread sums below its own peak so far. That stays finite, so that -inf adds 0 and not NaN."""
+        kind = self.stages[k].dtype
+        self.names["LOWEST"] = np.finfo(kind).min
+
+        def work(each: _Each) -> list[str]:
+            return [
+                *self._fold(k, each),
+                f"s{k} = max({self._finished(k)}, LOWEST)",
+                self._rescaled(k + 1, f"s{k}"),
+                f"peak = s{k}",
+                *self._fold(k + 1, each),
+            ]
+
+        return [self._cleared(k), self._cleared(k + 1), "peak = LOWEST", *self._pass(work)]
+
+    def _rescaled(self, k: int, peak: str) -> str:
+        return f"total{k} = " + self._called(
+            _RESCALED, f"total{k}", "np.float64(peak)", f"np.float64({peak})"
+        )
+
+    def _results(self, each: _Each) -> list[str]:
+        assert self.recipe.last is not None
+        last, operands = self.recipe.last
+        assert isinstance(last, Program)
+        size, element = last.dtype.itemsize, stored(last.dtype, self._computed(last, operands))
+        address = f"{self.out} + (start + head + {each.place}) * {size}"
+        if self.inputs in self.layout.misaligned:
+            stores = loop("e", each.width, f"store({address} + e * {size}, results, e, 1)")
+        else:
+            stores = [f"store({address}, results, 0, {each.width})"]
+        return each.vector(
+            *block(
+                f"if ({each.is_within}) & (row < rows)",
+                f"results = registers(np.{in_memory(last.dtype)}, {each.width})",
+                *loop("e", each.width, f"results[e] = {element}"),
+                *stores,
+            )
+        )
+
+
+class _Each(NamedTuple):
+    """Source for the vectors that a thread holds, or for its peeled element."""
+
+    vector: Callable[..., list[str]]  # which repeats its lines for each
+    width: int
+    is_within: str  # the row
+    place: str  # of the first element, from the row's first whole vector
