@@ -13,7 +13,7 @@ import numpy as np
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._kernels.cuda import attention_tiles as tiles
 from nbtensor._kernels.cuda import tuning
-from nbtensor._kernels.cuda.attention_tiles import Source, Tile
+from nbtensor._kernels.cuda.attention_tiles import Block, Source, Tile
 from nbtensor._kernels.cuda.operands import bits_of
 from nbtensor._kernels.cuda.walk import words_on
 from nbtensor._kernels.scalar import attention as at
@@ -65,17 +65,17 @@ def _attend(tile: Tile) -> Function:
         left, top = rest % across * wide, (down - 1 - rest // across % down) * size  # the longest start first
         block = tiles.block_for(table, (q, k, v, mask, out, 0, 0, 0, 0), rest // across // down, tile)
         tiles.place_rows(block, top, tile)
-        results, bias = tiles.cleared(tile.across * area, tile), tiles.cleared(area, tile)
+        results = tiles.cleared(tile.across * area, tile)
         peaks, totals, one = tiles.cleared(side, tile), tiles.cleared(side, tile), number(1)
         for i in range(side):
             peaks[i] = at.hidden(one)
         stop = min((segment + 1) * span, tiles.most_keys_seen(table, top, tile))
         for first in range(segment * span, stop, size):
-            if not tiles.load_bias(bias, block, first, first, False, tile):
+            if not tiles.load_bias(block, first, first, False, tile):
                 continue
             queries = Source(at.QUERY, 0, tiles.number_from(scale, tile))
             scores = tiles.dots(block, queries, Source(at.KEY, first, one), rows - top, False, tile)
-            _exponentiate(scores, bias, peaks, totals, results, tile)
+            _exponentiate(scores, block, peaks, totals, results, tile)
             if table[at.DROP_BELOW]:
                 for n in range(area):
                     is_dropped = tiles.is_dropped(block, pointer(seed, np.int64)[0], first, n, False, tile)
@@ -105,14 +105,14 @@ def _attend(tile: Tile) -> Function:
 
 @jitable
 def _exponentiate(
-    scores: Pointer, bias: Pointer, peaks: Pointer, totals: Pointer, results: Pointer, tile: Tile
+    scores: Pointer, block: Block, peaks: Pointer, totals: Pointer, results: Pointer, tile: Tile
 ) -> None:
     """Turn a thread's scores into exponentials. Where a row's peak rises, its sums so far shrink."""
     side = tile.side
     for i in range(side):
         own, peak = advance(scores, i * side), peaks[i]
         for j in range(side):
-            own[j] = at.masked(own[j], bias[i * side + j])
+            own[j] = at.masked(own[j], tiles.slot(block, i * side + j, tile)[0])
             peak = max(peak, own[j])
         peak = tiles.team_total(peak, "max")
         factor, peaks[i] = exp_flushed(peaks[i] - at.shift_for(peak)), peak

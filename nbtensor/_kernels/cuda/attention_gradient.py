@@ -76,18 +76,18 @@ def _for_queries(tile: Tile) -> Function:
         count, factor, one = table[at.ROWS] - top, tiles.number_from(scale, tile), number(1)
         tiles.place_rows(block, top, tile)
         _find_means(block, saved.means, tile)
-        results, bias = tiles.cleared(tile.across * area, tile), tiles.cleared(area, tile)
+        results = tiles.cleared(tile.across * area, tile)
         stop = tiles.most_keys_seen(table, top, tile)
         for first in range(0, stop, size):
-            if not tiles.load_bias(bias, block, first, first, False, tile):
+            if not tiles.load_bias(block, first, first, False, tile):
                 continue
             keys = Source(at.KEY, first, one)
-            weights = tiles.dots(block, Source(at.QUERY, 0, factor), keys, count, False, tile)
-            _weigh(weights, bias, block, saved, False, tile)
+            scores = tiles.dots(block, Source(at.QUERY, 0, factor), keys, count, False, tile)
+            _weigh(scores, block, saved, False, tile)
             slopes = tiles.dots(
                 block, Source(at.GRAD, 0, one), Source(at.VALUE, first, one), count, True, tile
             )
-            _differentiate(weights, slopes, block, saved, first, False, tile)
+            _differentiate(slopes, block, saved, first, False, tile)
             tiles.add_weighted(results, slopes, block, keys, left, count, min(size, stop - first), tile)
         for n in range(tile.across * area):
             r, c = tiles.own(n % area // tile.side, tile), left + tiles.column(n, tile)
@@ -110,7 +110,7 @@ def _for_keys(tile: Tile) -> Function:
         left, first = block_index() % across * tile.across * size, rest % down * size
         block = tiles.block_for(table, (q, k, v, mask, out, grad, 0, 0, 0), rest // down, tile)
         saved = _Saved(pointer(sums, number), pointer(means, number), seed, tiles.number_from(gain, tile))
-        count, one, bias = table[at.KEYS] - first, number(1), tiles.cleared(area, tile)
+        count, one = table[at.KEYS] - first, number(1)
         queries, grads = Source(at.QUERY, 0, tiles.number_from(scale, tile)), Source(at.GRAD, 0, one)
         key_sums, value_sums = (
             tiles.cleared(tile.across * area, tile),
@@ -120,12 +120,12 @@ def _for_keys(tile: Tile) -> Function:
             if tiles.most_keys_seen(table, top, tile) <= first:
                 continue
             tiles.place_rows(block, top, tile)
-            if not tiles.load_bias(bias, block, first, top, True, tile):
+            if not tiles.load_bias(block, first, top, True, tile):
                 continue
-            weights = tiles.dots(block, Source(at.KEY, first, one), queries, count, False, tile)
-            _weigh(weights, bias, block, saved, True, tile)
+            scores = tiles.dots(block, Source(at.KEY, first, one), queries, count, False, tile)
+            _weigh(scores, block, saved, True, tile)
             slopes = tiles.dots(block, Source(at.VALUE, first, one), grads, count, True, tile)
-            _differentiate(weights, slopes, block, saved, first, True, tile)
+            weights = _differentiate(slopes, block, saved, first, True, tile)
             depth = min(size, table[at.ROWS] - top)
             tiles.add_weighted(value_sums, weights, block, grads, left, count, depth, tile)
             tiles.add_weighted(key_sums, slopes, block, queries, left, count, depth, tile)
@@ -163,24 +163,29 @@ def _query_of(block: Block, n: int, owns_keys: bool, tile: Tile) -> int:
 
 
 @jitable
-def _weigh(scores: Pointer, bias: Pointer, block: Block, saved: _Saved, owns_keys: bool, tile: Tile) -> None:
+def _weigh(scores: Pointer, block: Block, saved: _Saved, owns_keys: bool, tile: Tile) -> None:
+    """Replace the bias in each of this thread's slots by the weight."""
     for n in range(tile.side * tile.side):
         sums = advance(saved.sums, 2 * _query_of(block, n, owns_keys, tile))
-        scores[n] = at.weight_of(at.masked(scores[n], bias[n]), sums[0], sums[1])
+        slot = tiles.slot(block, n, tile)
+        slot[0] = at.weight_of(at.masked(scores[n], slot[0]), sums[0], sums[1])
 
 
 @jitable
 def _differentiate(
-    weights: Pointer, pulls: Pointer, block: Block, saved: _Saved, first: int, owns_keys: bool, tile: Tile
-) -> None:
-    """Apply dropout to the weights, and turn their gradients into those of the scores."""
+    pulls: Pointer, block: Block, saved: _Saved, first: int, owns_keys: bool, tile: Tile
+) -> Pointer:
+    """Turn the gradients of the weights into those of the scores, and return the weights after dropout."""
+    weights = tiles.cleared(tile.side * tile.side, tile)
     for n in range(tile.side * tile.side):
-        weight, pull = weights[n], pulls[n]
+        weight, pull = tiles.slot(block, n, tile)[0], pulls[n]
+        weights[n] = weight
         if block.table[at.DROP_BELOW]:
             is_dropped = tiles.is_dropped(block, pointer(saved.seed, np.int64)[0], first, n, owns_keys, tile)
             weights[n] = select(is_dropped, tile.zero, weight * saved.gain)
             pull = select(is_dropped, tile.zero, pull * saved.gain)
         pulls[n] = chain_either(weight, pull - saved.means[_query_of(block, n, owns_keys, tile)])
+    return weights
 
 
 @jitable

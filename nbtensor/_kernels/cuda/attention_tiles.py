@@ -154,10 +154,20 @@ def pair_of(n: int, owns_keys: bool, tile: Tile) -> tuple[int, int]:
 
 
 @jitable
-def load_bias(bias: Pointer, block: Block, first: int, turn: int, owns_keys: bool, tile: Tile) -> bool:
-    """What the masks add to this thread's scores, and whether the block sees any. Each `turn` is new."""
+def slot(block: Block, n: int, tile: Tile) -> Pointer:
+    """The place in the tile of weights for this thread's score `n`.
+
+    Until its weight is known, it keeps what would otherwise take a register throughout a product.
+    """
+    return advance(block.weights, own(n // tile.side, tile) * (tile.size + tile.side) + other(n % tile.side))
+
+
+@jitable
+def load_bias(block: Block, first: int, turn: int, owns_keys: bool, tile: Tile) -> bool:
+    """Put what the masks add to each score in its `slot`. Does the block see any? Each `turn` is new."""
     table, sees = block.table, False
     masking, step, last = table[at.MASKING], table[at.ACROSS + at.MASK], table[at.KEYS] - 1
+    barrier()
     for n in range(tile.side * tile.side):
         r, key = pair_of(n, owns_keys, tile)
         address, added = place(block, at.MASK, r, tile) + min(first + key, last) * step, tile.zero
@@ -165,8 +175,9 @@ def load_bias(bias: Pointer, block: Block, first: int, turn: int, owns_keys: boo
             added = at.element(address, "bool")
         elif masking == at.ADDITIVE:
             added = at.element(address, tile.added)
-        bias[n] = select(first + key < place(block, LIMIT, r, tile), added, at.hidden(added))
-        sees |= bias[n] != at.hidden(added)
+        bias = select(first + key < place(block, LIMIT, r, tile), added, at.hidden(added))
+        slot(block, n, tile)[0] = bias
+        sees |= bias != at.hidden(added)
     if sees:
         block.flag[0] = turn
     barrier()
@@ -234,7 +245,7 @@ def add_weighted(
     side, pitch = tile.side, tile.size + tile.side
     barrier()
     for n in range(side * side):
-        block.weights[own(n // side, tile) * pitch + other(n % side)] = weights[n]
+        slot(block, n, tile)[0] = weights[n]
     for t in unrolled_range(tile.across):
         if left + t * tile.size < length_of(block, others):
             if t:
@@ -257,7 +268,8 @@ def _add_product(
     """
     side, area = tile.side, tile.side * tile.side
     across, down = (TEAM * pitch, 1) if is_transposed else (1, pitch)
-    found, x, y, is_nan = cleared(area, tile), cleared(area, tile), cleared(area, tile), False
+    found = cleared(area, tile) if zero_wins else sums
+    x, y, is_nan = cleared(area, tile), cleared(area, tile), False
     for k in range(0, depth, side):
         for i in range(side):
             load(x, i * side, advance(a, i * pitch + k), side)
@@ -277,5 +289,5 @@ def _add_product(
                     left, right = a[n // side * pitch + k], b[n % side * across + k * down]
                     is_zero = (left == tile.zero) | (right == tile.zero)
                     found[n] = select(is_zero, found[n], fma(left, right, found[n]))
-    for n in range(area):
-        sums[n] += found[n]
+        for n in range(area):
+            sums[n] += found[n]
