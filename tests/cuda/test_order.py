@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
+from nbtensor._kernels.cuda import sort
 from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, sample
 
 pytestmark = pytest.mark.gpu
@@ -45,6 +46,11 @@ def test_lengths_around_a_tile(shape):
 def test_blocks_that_take_several_tiles_and_wide_positions(sizes):
     sizes(enough_blocks=6, narrow_positions=0)
     assert_sorts(awkward("float32", 50_001), True)
+
+
+def test_many_spans_have_their_counts_summed_beforehand(monkeypatch):
+    monkeypatch.setattr(sort, "FEW_SPANS", 2)
+    assert_sorts(awkward("float32", 2, 20_000), False)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "bfloat16", "float32", "int64", "float64"])

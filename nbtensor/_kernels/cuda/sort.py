@@ -1,7 +1,8 @@
 """Stable sort and argsort along the last axis, by radix, one byte at a time from the lowest.
 
 Rows that fit a tile are sorted in shared memory, several to a block, with their row number as the last digit.
-Longer rows take a pass through memory for each byte: count, sum, and deal each tile out in sorted runs.
+Longer rows take a pass through memory for each byte. One launch counts the digits in each span of a row, and
+another deals each tile out in sorted runs. Where spans are many, a launch between them sums their counts.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import SIGNED, DType, int32, int64
 from nbtensor._kernels.cuda import elementwise, scan, tuning
 from nbtensor._kernels.cuda.radix import COUNTERS, DIGITS, WARPS, digit_of, first_item, key_function, ranker
-from nbtensor._kernels.cuda.team import WARP_BITS
+from nbtensor._kernels.cuda.team import BLOCK_BITS, WARP_BITS, totals_for
 from nbtensor._kernels.cuda.walk import divisor, quotient
 from nbtensor._runtime.cuda.intrinsics import (
     WARP,
@@ -27,7 +28,9 @@ from nbtensor._runtime.cuda.intrinsics import (
 )
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family, resident
 from nbtensor._runtime.intrinsics import advance, pointer, select
-from nbtensor._runtime.jit import Function, jitable
+from nbtensor._runtime.jit import Function, Pointer, jitable
+
+FEW_SPANS = 128  # whose counts each block adds up for itself, in less time than a launch takes
 
 
 def sort(x: DeviceArray, descending: bool) -> DeviceArray:
@@ -69,16 +72,17 @@ def _sort(
     tile = THREADS * _items(x.dtype, position)
     span = tuning.parts(length, tile * tuning.parts(tuning.enough_blocks, 2 * rows)) * tile
     spans, positions = tuning.parts(length, span), 0
-    counts = gpu.empty((rows, DIGITS * spans), int64)
+    is_summed = spans > FEW_SPANS
+    counts = gpu.empty((rows, DIGITS, spans) if is_summed else (rows, spans, DIGITS), int64)
     for turn in range(passes):
-        layout = length, span, spans, 8 * turn, flip
+        layout = length, span, spans, int(is_summed), 8 * turn, flip
         _count_digits(x.dtype).run(gpu, rows * spans, *layout, x, counts)
-        ends, last = scan.scan(counts, 1, int64, False), turn == passes - 1
+        sums, last = scan.scan(counts, 2, int64, False) if is_summed else counts, turn == passes - 1
         dealt: Any = outputs
         if not last:
             dealt = gpu.empty(x.shape, x.dtype), 0 if order is None else gpu.empty(x.shape, position)
         _deal(x.dtype, position, order is not None).run(
-            gpu, rows * spans, *layout, ends, x, positions, *dealt, int(last)
+            gpu, rows * spans, *layout, sums, x, positions, *dealt, int(last)
         )
         x, positions = dealt
 
@@ -124,19 +128,45 @@ def _sort_tiles(dtype: DType) -> Function:
 
 @jitable
 def _stretch(length: int, span: int, spans: int) -> tuple[int, int, int, int]:
-    """This block's row, where its span starts and stops in that, and where thread `d` counts digit `d`."""
+    """This block's row, the number of its span, and where that starts and stops in the row."""
     row = block_index() // spans
     part = block_index() - row * spans
-    return row, part * span, min(length, part * span + span), (row * DIGITS + thread_index()) * spans + part
+    return row, part, part * span, min(length, part * span + span)
+
+
+@jitable
+def _slot(row: int, part: int, spans: int, is_summed: int) -> int:
+    """Where thread `d` counts digit `d`. Whichever kernel adds the counts up then reads them side by side."""
+    digit = thread_index()
+    return row * spans * DIGITS + select(is_summed != 0, digit * spans + part, part * DIGITS + digit)
+
+
+_join = totals_for("add", int64).join
+
+
+@jitable
+def _first_place(counts: Pointer, row: int, part: int, spans: int, is_summed: int, scratch: Pointer) -> int:
+    """For thread `d`, the place in the row of this span's first element with digit `d`."""
+    total = earlier = zero = np.int64(0)
+    if is_summed:
+        total = counts[_slot(row, spans - 1, spans, 1)]
+        earlier = counts[_slot(row, part - 1, spans, 1)] if part else zero
+    else:
+        for other in range(spans):
+            count = counts[_slot(row, other, spans, 0)]
+            total, earlier = total + count, earlier + select(other < part, count, zero)
+    return earlier + _join(total, zero, zero, np.int64(BLOCK_BITS), scratch, scratch)[2]
 
 
 @kernel_family
 def _count_digits(dtype: DType) -> Function:
     item, key, items = SIGNED[dtype.itemsize].type, key_function(dtype), _items(dtype)
 
-    def run(length: int, span: int, spans: int, shift: int, flip: int, x: int, out: int) -> None:
+    def run(
+        length: int, span: int, spans: int, is_summed: int, shift: int, flip: int, x: int, out: int
+    ) -> None:
         own, counts, thread = registers(item, items), shared(np.int32, COUNTERS), thread_index()
-        row, start, stop, slot = _stretch(length, span, spans)
+        row, part, start, stop = _stretch(length, span, spans)
         for warp in range(WARPS):
             counts[warp * DIGITS + thread] = 0
         barrier()
@@ -155,14 +185,14 @@ def _count_digits(dtype: DType) -> Function:
         total = 0
         for warp in range(WARPS):
             total += counts[warp * DIGITS + thread]
-        pointer(out, np.int64)[slot] = total
+        pointer(out, np.int64)[_slot(row, part, spans, is_summed)] = total
 
     return run
 
 
 @kernel_family
 def _deal(dtype: DType, position: DType, ordering: bool) -> Function:
-    """`ends` are the counts' running sums. The first pass has no `positions`, and the `last` widens them."""
+    """The first pass has no `positions`, and the `last` widens them."""
     item, index, key, items = (
         SIGNED[dtype.itemsize].type,
         position.type,
@@ -171,21 +201,28 @@ def _deal(dtype: DType, position: DType, ordering: bool) -> Function:
     )
     rank, tile = ranker(items), THREADS * items
 
+    @jitable
+    def fetch(to: Pointer, source: Pointer, left: int) -> None:
+        """At constant offsets. Clamped ones would each take registers, of which there are none to spare."""
+        for u in range(items):
+            to[u] = 0
+            if np.int32(u * WARP) < left:
+                to[u] = source[u * WARP]
+
     def run(
-        length: int, span: int, spans: int, shift: int, flip: int, ends: int,
+        length: int, span: int, spans: int, is_summed: int, shift: int, flip: int, sums: int,
         x: int, positions: int, out: int, out_positions: int, last: int,
     ) -> None:  # fmt: skip
-        own, places = registers(item, items), registers(np.int32, items)
+        own, origins, places = registers(item, items), registers(index, items), registers(np.int32, items)
         tile_values, tile_positions = shared(item, tile), shared(index, tile)
         counts, scratch = shared(np.int32, COUNTERS), shared(np.int32, THREADS)
         shifts, thread, first = shared(np.int64, DIGITS), thread_index(), first_item(items)
-        row, start, stop, slot = _stretch(length, span, spans)
-        cursor = row * length + (pointer(ends, np.int64)[slot - 1] if thread or start else 0)
+        row, part, start, stop = _stretch(length, span, spans)
+        cursor = row * length + _first_place(pointer(sums, np.int64), row, part, spans, is_summed, shifts)
         while start < stop:
             origin, count = row * length + start, np.int32(min(stop - start, tile))
             left = np.int32(count - first)
-            for u in range(items):
-                own[u] = pointer(x, item)[origin + min(np.int32(first + u * WARP), np.int32(count - 1))]
+            fetch(own, advance(pointer(x, item), origin + first), left)
             for u in range(items):
                 places[u] = select(u * WARP < left, digit_of(key(own[u], flip), shift), DIGITS - 1)
             many, place = rank(places, counts, scratch)
@@ -193,9 +230,9 @@ def _deal(dtype: DType, position: DType, ordering: bool) -> Function:
             for u in range(items):
                 tile_values[places[u]] = own[u]
             if ordering and positions:
+                fetch(origins, advance(pointer(positions, index), origin + first), left)
                 for u in range(items):
-                    i = min(np.int32(first + u * WARP), np.int32(count - 1))
-                    tile_positions[places[u]] = pointer(positions, index)[origin + i]
+                    tile_positions[places[u]] = origins[u]
             elif ordering:
                 for u in range(items):
                     tile_positions[places[u]] = start + first + u * WARP
