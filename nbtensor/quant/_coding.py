@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import Array, DType, float32, float64, int32, uint8
 from nbtensor._base.shapes import Shape
 from nbtensor._core import targets
 from nbtensor._core.targets import kernels_for
-from nbtensor._kernels.recording import is_clear
+from nbtensor._kernels.recording import Recorder, is_clear
 from nbtensor._kernels.scalar.fold import Fold, extreme_of, out_of_range, summing
 from nbtensor._kernels.scalar.program import Program, Step, formula
 from nbtensor._kernels.schemes.scheme import Scheme
@@ -91,7 +92,12 @@ def scales_are_finite(scale: Array, scheme: Scheme) -> bool:
 def is_finite(x: Array, values: Program | None = None) -> bool:
     """Whether all of `x`, or of what `values` makes of it, is finite as a float32."""
     fold = out_of_range((values or Program((x.dtype,))).then("x", float32, float32))
-    return not x.size or is_clear(kernels_for(x.device).reduce.reduce(fold, [x], tuple(range(x.ndim))))
+    if not x.size:
+        return True
+    reductions = kernels_for(x.device).reduce
+    if is_cuda(x.device) and not isinstance(getattr(x, "gpu", None), Recorder):
+        return not reductions.greatest(fold.terms, x)
+    return is_clear(reductions.reduce(fold, [x], tuple(range(x.ndim))))
 
 
 def _programs(form: Format) -> list[Program]:

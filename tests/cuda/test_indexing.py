@@ -63,17 +63,17 @@ def test_several_indices(key, layout):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int64", "float16", "float32", "complex64"])
-@pytest.mark.parametrize("shape", [(70_000,), (70, 33)])
+@pytest.mark.parametrize("shape", [(70_000,), (70, 33), (70, 16)])
 def test_scatter_add_gives_the_bits_of_the_cpu(dtype, shape):
     assert_as_on_cpu(
         nbt.index_add, sample(dtype, *shape), picks(shape[0], 5000), sample(dtype, 5000, *shape[1:], seed=1)
     )
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-def test_scatter_add_into_busy_places_is_right_and_repeats(axis):
+@pytest.mark.parametrize(("axis", "size"), [(0, 6), (1, 6), (0, 7)])
+def test_scatter_add_into_busy_places_is_right_and_repeats(axis, size):
     index = np.random.default_rng(0).permutation(np.repeat(np.arange(6), [1, 255, 257, 0, 768, 9000]))
-    x, values = np.ones((6, 6)), np.moveaxis(sample("float64", index.size, 6), 0, axis)
+    x, values = np.ones((6, size)), np.moveaxis(sample("float64", index.size, size), 0, axis)
     first, second = (nbt.index_add(dense(x), index, values, axis) for _ in range(2))
     assert_agrees(first, fetched(second))
     assert_agrees(first, nbt.index_add(x, index, values, axis), ulps=4000)
@@ -91,9 +91,9 @@ def test_masks(dtype, share):
     assert_as_on_cpu(masked, sample(dtype, 301, 111), np.random.default_rng(0).random((301, 111)) < share)
 
 
-@pytest.mark.parametrize("bad", [300, -301])
-def test_an_index_out_of_bounds_raises_before_any_write(bad):
-    x, index = nbt.zeros(300, device="cuda"), picks(300, 50_000)
+@pytest.mark.parametrize(("bad", "dtype"), [(300, "int64"), (-301, "int16"), (2**64 - 1, "uint64")])
+def test_an_index_out_of_bounds_raises_before_any_write(bad, dtype):
+    x, index = nbt.zeros(300, device="cuda"), (picks(300, 50_000) % 300).astype(dtype)
     index[40_000] = bad
     with pytest.raises(IndexError, match=f"index {bad} is out of bounds for axis 0 with size 300"):
         x[dense(index)] = 1

@@ -10,16 +10,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from nbtensor._base import indexing
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import SIGNED, DType, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise, memory, ordered_scatter, scan, search, statistics, tuning
 from nbtensor._kernels.cuda.operands import block, generated, loop
-from nbtensor._kernels.cuda.reduce import reduce
+from nbtensor._kernels.cuda.reduce import greatest
 from nbtensor._kernels.cuda.walk import locator, table_for
 from nbtensor._kernels.layout import Axis, Layouts, axes_of, coalesce
-from nbtensor._kernels.scalar.fold import extreme_of
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime.cuda.gpu import Gpu
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
@@ -30,17 +31,18 @@ MOVES = 4  # that a thread has in flight
 
 
 def check(index: DeviceArray, size: int, axis: int, op: str) -> None:
-    """Raise IndexError unless all of `index` fits an axis of `size`. This waits for the GPU."""
-    if not index.size:
-        return
-    distance, every = (
-        formula("select(x < like(x, 0), ~x, x)", (index.dtype,), index.dtype),
-        tuple(range(index.ndim)),
-    )
-    farthest = memory.download(reduce(extreme_of(distance, True), [index], every)).item()
-    if farthest >= size:
-        greatest = memory.download(statistics.extreme(index, every, True)).item()
-        culprit = farthest if greatest == farthest else ~farthest
+    """Raise IndexError unless all of `index` fits an axis of `size`.
+
+    This waits for the GPU: only so can the call that was given a bad index raise, before anything is written.
+    """
+    is_signed = index.dtype.kind == "i"
+    distance = "select(x < 0, ~x, x)" if is_signed else f"select(x < 0, {np.iinfo(int64).max}, x)"
+    if index.size and greatest(formula(distance, (index.dtype,), int64, int64), index) >= size:
+        least, most = (
+            memory.download(statistics.extreme(index, tuple(range(index.ndim)), largest)).item()
+            for largest in (False, True)
+        )
+        culprit = most if most >= ~least else least
         raise IndexError(f"{op}: index {culprit} is out of bounds for axis {axis} with size {size}")
 
 

@@ -19,14 +19,15 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import SIGNED, DType, int32, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise, sort, tuning
+from nbtensor._kernels.cuda.operands import MOST_LANES, in_vectors
 from nbtensor._kernels.cuda.walk import locator, table_for
-from nbtensor._kernels.layout import axes_of, coalesce, reach
+from nbtensor._kernels.layout import Axis, axes_of, coalesce, reach
 from nbtensor._kernels.scalar.fold import accumulator
 from nbtensor._kernels.scalar.program import cast, formula, in_memory, scalar_function
-from nbtensor._runtime.cuda.intrinsics import block_index, registers, thread_index
-from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
+from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES, block_index, load, registers, store, thread_index
+from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family, resident
 from nbtensor._runtime.intrinsics import pointer
-from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
+from nbtensor._runtime.jit import Function, Pointer, jitable
 
 CHUNK = 256  # picks; a run no longer than this is added one by one, as on the CPU
 
@@ -48,7 +49,7 @@ def scatter(
         values = elementwise.copy(values).reshape((*before, count, *after))
     rest = values.size // count
 
-    def table(picks: int) -> DeviceArray:
+    def axes_for(picks: int) -> list[Axis]:
         """For the target and the values, a counter of the picks, and one of the other axes."""
         others, line = (*before, 1, *after), (*[1] * len(before), picks, *[1] * len(after))
         layouts = (
@@ -57,19 +58,30 @@ def scatter(
             (line, (1,) * len(line)),
             (others, shapes.dense_strides(others)),
         )
-        return table_for(gpu, coalesce(axes_of((*before, picks, *after), layouts)), 4)
+        return coalesce(axes_of((*before, picks, *after), layouts))
+
+    start, stride = target.address + lowest, values.strides[axis]
+    width = _width(axes_for(count), target.itemsize, start, unit, values.address, stride)
+
+    def launch(kernel: Kernel, picks: int, *arguments: Any) -> None:
+        axes, size = axes_for(picks), picks * rest // width
+        table = table_for(gpu, [*axes[:-1], *(in_vectors(inner, width) for inner in axes[-1:])], 4)
+        kernel.run(gpu, tuning.parts(size, THREADS), size, table, keys, order, values, stride, *arguments)
 
     chunks, kind = count // CHUNK * add, target.dtype if add else SIGNED.get(target.itemsize, target.dtype)
     sums = gpu.empty((chunks, rest), _total_type(kind))
-    common = keys, order, values, values.strides[axis], sums, rest
     if chunks:
-        _chunk_sums(kind, keys.dtype).run(
-            gpu, tuning.parts(sums.size, THREADS), sums.size, table(chunks), *common
-        )
-    place = target.address + lowest, unit, count
-    _write(kind, keys.dtype, add).run(
-        gpu, tuning.parts(values.size, THREADS), values.size, table(count), *common, *place
-    )
+        launch(_chunk_sums(kind, keys.dtype, width), chunks, sums, rest)
+    launch(_write(kind, keys.dtype, add, width), count, sums, rest, start, unit, count)
+
+
+def _width(axes: Sequence[Axis], size: int, *offsets: int) -> int:
+    """The neighbours that a thread takes as one vector. Each has its own sum, so this changes no result."""
+    if math.prod(axis.size for axis in axes) < max(2, tuning.small_size):
+        return 1
+    width, outer = min(MOST_LANES, VECTOR_BYTES // size), [n for axis in axes[:-1] for n in axis.strides[:2]]
+    is_aligned = math.gcd(axes[-1].size * size, *offsets, *outer) % (width * size) == 0
+    return width if is_aligned and axes[-1].strides == (size, size, 0, 1) else 1
 
 
 def _sorted_places(
@@ -96,33 +108,41 @@ def _total_type(kind: DType) -> DType:
 
 
 @functools.cache
-def _adder(kind: DType) -> Function:
+def _adder(kind: DType, width: int) -> Function:
     item, wide = in_memory(kind).type, _total_type(kind).type
     widen = scalar_function(cast(kind, _total_type(kind)))
 
     @jitable
-    def added(total: Scalar, order: int, source: int, stride: int, start: int, stop: int) -> Scalar:
+    def add_picks(totals: Pointer, order: int, source: int, stride: int, start: int, stop: int) -> None:
+        items = registers(item, width)
         for j in range(start, stop):
-            total = wide(total + widen(pointer(source + pointer(order, np.int64)[j] * stride, item)[0]))
-        return total
+            load(items, 0, source + pointer(order, np.int64)[j] * stride, width)
+            for e in range(width):
+                totals[e] = wide(totals[e] + widen(items[e]))
 
-    return added
+    return add_picks
 
 
 @kernel_family
-def _chunk_sums(kind: DType, key: DType) -> Function:
-    wide, key_type, added = _total_type(kind).type, key.type, _adder(kind)
+def _chunk_sums(kind: DType, key: DType, width: int) -> Function:
+    wide, key_type, add_picks = _total_type(kind).type, key.type, _adder(kind, width)
 
     def run(
         size: int, table: int, keys: int, order: int, values: int, stride: int, sums: int, rest: int
     ) -> None:
-        i, at = block_index() * THREADS + thread_index(), registers(np.int64, 4)
+        i, at, totals = (
+            block_index() * THREADS + thread_index(),
+            registers(np.int64, 4),
+            registers(wide, width),
+        )
         _locate(table, i, 0, size - 1, at)
         first, places = at[2] * CHUNK, pointer(keys, key_type)
         if i < size and places[first] == places[first + CHUNK - 1]:
-            pointer(sums, wide)[at[2] * rest + at[3]] = added(
-                wide(0), order, values + at[1], stride, first, first + CHUNK
-            )
+            for e in range(width):
+                totals[e] = wide(0)
+            add_picks(totals, order, values + at[1], stride, first, first + CHUNK)
+            for e in range(width):
+                pointer(sums, wide)[at[2] * rest + at[3] + e] = totals[e]
 
     return run
 
@@ -141,10 +161,10 @@ def _end_of_run(places: Pointer, start: int, count: int) -> int:
 
 
 @kernel_family
-def _write(kind: DType, key: DType, add: bool) -> Function:
-    item, key_type, added, total_type = in_memory(kind).type, key.type, _adder(kind), _total_type(kind)
+def _write(kind: DType, key: DType, add: bool, width: int) -> Function:
+    item, key_type, total_type = in_memory(kind).type, key.type, _total_type(kind)
     wide, widen = total_type.type, scalar_function(cast(kind, total_type))
-    narrow = scalar_function(cast(total_type, kind))
+    narrow, add_picks = scalar_function(cast(total_type, kind)), _adder(kind, width)
 
     def run(
         size: int, table: int, keys: int, order: int, values: int, stride: int, sums: int, rest: int,
@@ -156,16 +176,27 @@ def _write(kind: DType, key: DType, add: bool) -> Function:
         neighbour = j - 1 if add else j + 1
         if i >= size or (0 <= neighbour < count and places[neighbour] == places[j]):
             return
-        place = pointer(target + at[0] + places[j] * unit, item)
-        if not add:
-            place[0] = pointer(source + pointer(order, np.int64)[j] * stride, item)[0]
-            return
-        total, end = widen(place[0]), _end_of_run(places, j, count)
-        if end - j > CHUNK:
-            total = added(total, order, source, stride, j, j + CHUNK - 1 & -CHUNK)
-            for chunk in range((j + CHUNK - 1) // CHUNK, end // CHUNK):
-                total = wide(total + pointer(sums, wide)[chunk * rest + at[3]])
-            j = end & -CHUNK
-        place[0] = narrow(added(total, order, source, stride, j, end))
+        place, items, totals = (
+            target + at[0] + places[j] * unit,
+            registers(item, width),
+            registers(wide, width),
+        )
+        if add:
+            load(items, 0, place, width)
+            end = _end_of_run(places, j, count)
+            for e in range(width):
+                totals[e] = widen(items[e])
+            if end - j > CHUNK:
+                add_picks(totals, order, source, stride, j, j + CHUNK - 1 & -CHUNK)
+                for chunk in range((j + CHUNK - 1) // CHUNK, end // CHUNK):
+                    for e in range(width):
+                        totals[e] = wide(totals[e] + pointer(sums, wide)[chunk * rest + at[3] + e])
+                j = end & -CHUNK
+            add_picks(totals, order, source, stride, j, end)
+            for e in range(width):
+                items[e] = narrow(totals[e])
+        else:
+            load(items, 0, source + pointer(order, np.int64)[j] * stride, width)
+        store(place, items, 0, width)
 
-    return run
+    return resident(4, run)

@@ -10,9 +10,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from nbtensor._base import shapes
 from nbtensor._base.device_array import DeviceArray
-from nbtensor._base.dtypes import int64
+from nbtensor._base.dtypes import float64, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import team, tuning
 from nbtensor._kernels.cuda.operands import (
@@ -31,7 +33,7 @@ from nbtensor._kernels.cuda.operands import (
 from nbtensor._kernels.cuda.walk import locator, table_for
 from nbtensor._kernels.layout import Axis, axes_of, coalesce
 from nbtensor._kernels.scalar.fold import Fold
-from nbtensor._kernels.scalar.program import Program, in_memory, stored
+from nbtensor._kernels.scalar.program import Program, formula, in_memory, stored
 from nbtensor._runtime.cuda.gpu import Gpu
 from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
 from nbtensor._runtime.jit import Function
@@ -56,6 +58,23 @@ def reduce(fold: Fold, arrays: Sequence[Any], axes: Shape, parameter: float = 0.
         kernel.run(gpu, blocks, *arguments, 0, *words, parts, tags)
         inputs, axes, merging = [tags, parts] if totals.tagged else [parts], (0,), True
         fold = fold._replace(terms=Program(tuple(x.dtype for x in inputs)))
+
+
+def greatest(terms: Program, x: DeviceArray) -> int:
+    """Of signed integer `terms` over all of `x`, which is not empty.
+
+    This waits for the GPU, so the host may as well join the segments, which spares the second launch.
+    """
+    gpu, dtype = x.gpu, team.totals_for("max", terms.dtype).dtype
+    fold, (forms, words) = (
+        Fold(terms, "max", formula("x", (dtype, float64), dtype)),
+        gathered([x.view()], gpu),
+    )
+    kernel, blocks, segments, arguments = _plan(gpu, fold, forms, tuple(range(x.ndim)), False)
+    parts = gpu.empty((segments,), dtype)
+    kernel.run(gpu, blocks, *arguments, 0, *words, parts, 0)
+    gpu.read(parts.address, found := np.empty(parts.shape, parts.dtype))
+    return int(found.max())
 
 
 @tuning.planner
