@@ -19,7 +19,7 @@ from nbtensor._core.node import Node
 from nbtensor._core.observers import observed_by
 from nbtensor._core.primitive import Part, Share
 from nbtensor._core.state import as_tensor, is_tracked
-from nbtensor._core.storage import Saved
+from nbtensor._core.storage import Saved, are_unchanged
 from nbtensor._core.tracing import tracing
 from nbtensor._ops.float_parts import conjugated
 from nbtensor._ops.fused_rules import elementwise_part
@@ -52,13 +52,17 @@ class Walk:
 
     def check(self) -> None:
         """Raise unless every rule on the way can run."""
+        postponed: list[Saved] = []
         for node, positions in self.edges.items():
             if node.saved:
                 for saved in node.saved.values():
-                    if type(saved) is not Saved or saved.overwritten or saved.fingerprint:
-                        node.check(positions)
+                    if type(saved) is not Saved or saved.overwritten or saved.fingerprint is not None:
+                        node.check(positions, postponed)
                         break
             elif node.saved is None:
+                node.check(positions)
+        if postponed and not are_unchanged(postponed):
+            for node, positions in self.edges.items():  # one at a time, to name the op
                 node.check(positions)
 
     def run(

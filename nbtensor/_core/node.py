@@ -84,8 +84,8 @@ class Node:
         """The numbers of this node and its ancestors, from `floor` on."""
         return {node.number for node in ancestry([self], floor)}
 
-    def check(self, positions: Sequence[int]) -> None:
-        """Raise unless the rules for the inputs at `positions` can run."""
+    def check(self, positions: Sequence[int], postponed: list[Saved] | None = None) -> None:
+        """Raise unless the rules for the inputs at `positions` can run. See `Saved.is_intact`."""
         for position in positions:
             for name, place in self.rules[position].saves:
                 if self.saved is None:
@@ -96,7 +96,9 @@ class Node:
                     )
                 saved = self.saved[name]
                 if not (
-                    all(part.is_intact() for part in saved) if type(saved) is list else saved.is_intact()
+                    all(part.is_intact(postponed) for part in saved)
+                    if type(saved) is list
+                    else saved.is_intact(postponed)
                 ):
                     what = (
                         "its result"

@@ -1,7 +1,8 @@
 """Knowing whether a value that a derivative needs is still the one that the op saw.
 
 Our own writes announce themselves to the values saved from their storage. NumPy's cannot be seen, so
-memory that NumPy can write is copied when it is saved, or if it is large, sampled.
+memory that NumPy can write is copied when it is saved, or if it is large, sampled. On a GPU, the samples
+stay there and are compared there, so that a backward pass waits once and a forward pass not at all.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
@@ -18,7 +19,7 @@ from numpy.exceptions import TooHardError
 
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array
-from nbtensor._core.targets import duplicate, kernels_for, on_host, placed
+from nbtensor._core.targets import duplicate, kernels_for
 from nbtensor._core.tracing import tracing
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ class Saved:
     def __init__(self, array: Array, storage: Storage, node: Node | None, reader: int | None) -> None:
         self.array = self.memory = array
         self.node, self.reader, self.storage = node, reader, storage
-        self.fingerprint: bytes | None = None
+        self.fingerprint: bytes | Array | None = None
         self.overwritten = False
         if storage.exposed or len(storage.saved) >= storage.room:
             self.watch(storage)
@@ -125,14 +126,31 @@ class Saved:
             self.fingerprint = _fingerprint(self.array)
 
     def move_out(self) -> None:
-        self.overwritten = not self.is_intact()
+        if type(self.fingerprint) is bytes or tracing() is not None:  # else the copy is compared later
+            self.overwritten, self.fingerprint = not self.is_intact(), None
         self.array = self.memory = duplicate(self.array) if self.array is self.memory else self.array
-        self.storage, self.fingerprint = Storage(), None
+        self.storage = Storage()
 
-    def is_intact(self) -> bool:
-        return not self.overwritten and (
-            self.fingerprint is None or self.fingerprint == _fingerprint(self.array)
-        )
+    def is_intact(self, postponed: list[Saved] | None = None) -> bool:
+        """If finding out would wait for a GPU, it joins any list of the `postponed`, for `are_unchanged`."""
+        if self.overwritten or self.fingerprint is None:
+            return not self.overwritten
+        if type(self.fingerprint) is bytes:
+            return self.fingerprint == _fingerprint(self.array)
+        if postponed is None:
+            return are_unchanged([self])
+        postponed.append(self)
+        return True
+
+
+def are_unchanged(values: Sequence[Saved]) -> bool:
+    """For values whose samples are on GPUs. This waits once for each GPU."""
+    by_device: dict[str, list[Any]] = {}
+    for saved in dict.fromkeys(values):
+        by_device.setdefault(saved.array.device, []).append((saved.array, saved.fingerprint))
+    return all(
+        kernels_for(device).fingerprint.all_match(pairs, _sampled) for device, pairs in by_device.items()
+    )
 
 
 def owner_of(array: Any) -> Any:
@@ -154,9 +172,7 @@ def _sampled(size: int) -> Array:
     return np.sort(np.append(shapes.scattered(SAMPLES, size), size - 1))
 
 
-def _fingerprint(array: Array) -> bytes:
-    places = _sampled(array.size)
-    if type(array) is np.ndarray:
-        return (array.reshape(-1) if array.flags.c_contiguous else array.flat)[places].tobytes()
-    indices = [placed(index, array.device) for index in np.unravel_index(places, array.shape)]
-    return on_host(kernels_for(array.device).index.gather(array, 0, indices)).tobytes()
+def _fingerprint(array: Array) -> bytes | Array:
+    if type(array) is not np.ndarray:
+        return kernels_for(array.device).fingerprint.taken(array, _sampled)
+    return (array.reshape(-1) if array.flags.c_contiguous else array.flat)[_sampled(array.size)].tobytes()

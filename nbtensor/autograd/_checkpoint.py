@@ -12,7 +12,7 @@ from nbtensor._core.node import Node
 from nbtensor._core.observers import Observer, observed_by, observers
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import storage_of
-from nbtensor._core.storage import Saved, Storage
+from nbtensor._core.storage import Saved, Storage, are_unchanged
 from nbtensor._core.targets import kernels_for
 from nbtensor._core.tracing import tracing
 from nbtensor._tensor import Tensor
@@ -97,7 +97,7 @@ class _Recomputed:
     def storage(self) -> Storage:
         return Storage()
 
-    def is_intact(self) -> bool:
+    def is_intact(self, postponed: list[Saved] | None = None) -> bool:
         return True  # the tape's inputs are checked once, when it is replayed
 
     def load(self, cache: dict[Any, Any]) -> Array:
@@ -105,7 +105,10 @@ class _Recomputed:
         if self.tape not in cache:
             for tape in [tape for tape in cache if tape.number > self.tape.number]:
                 del cache[tape]
-            if not all(saved.is_intact() for saved in self.tape.outside):
+            postponed: list[Saved] = []
+            if not (
+                all(saved.is_intact(postponed) for saved in self.tape.outside) and are_unchanged(postponed)
+            ):
                 raise RuntimeError("checkpoint: an input has been overwritten since; write to a copy instead")
             cache[self.tape] = self.tape.replay()
         return cache[self.tape][self.step]

@@ -174,6 +174,24 @@ def test_a_write_from_outside_never_gives_a_wrong_gradient(size):
         assert loss.gradient(w)[0].tolist() == [1] * size
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("culprit", [None, "multiply", "divide"])
+def test_samples_name_the_op_whose_input_changed_even_after_it_has_moved(dtype, culprit):
+    """Our own write to another part of the memory moves the saved values out of it."""
+    memory, w = nbt.ones((2, 600, 513), dtype, device="cuda"), nbt.ones((), device="cuda", requires_grad=True)
+    outside, (a, b) = through_interface(memory), memory[:, ::-1, 1:]
+    loss = nbt.real((w * a.T).sum() + (w / b).sum())
+    if culprit:
+        outside[int(culprit == "divide")] += 1j if dtype == "complex128" else 1
+    memory[..., 0] = 7
+    outside[...] = 9
+    if culprit:
+        with pytest.raises(RuntimeError, match=f"gradient of {culprit} needs .* overwritten"):
+            loss.backward()
+    else:
+        assert loss.gradient(w)[0].item() == 2 * a.size
+
+
 @pytest.mark.parametrize("name", ["cupy", "torch"])
 def test_other_libraries_share_both_ways(name):
     library, x = real(name), nbt.zeros((3, 4), nbt.float32, device="cuda")
