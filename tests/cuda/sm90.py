@@ -1,21 +1,31 @@
 """Compiling for an H100 with no GPU, and what must hold for the code of every kernel."""
 
 import re
+from typing import NamedTuple
 
 CAPABILITY = (9, 0)
 FLOAT64_ARITHMETIC = re.compile(r"^\s*(?:@\S+\s+)?(?!ld\.|st\.|mov\.|selp\.|\.reg)\S*\.f64.*", re.MULTILINE)
 WIDE_TYPE = re.compile(r"'(float64|complex128|u?int(32|64))'")  # which promotes to float64
+REPORT = re.compile(r"(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL)
 
-checked = set()
+
+class Compiled(NamedTuple):
+    """A kernel's PTX, and what each of its threads needs."""
+
+    code: str
+    stack: int  # bytes of local memory, for spills and for arrays that could not stay in registers
+    spilled: int
+    registers: int
+
+
+_checked = {}
 
 
 def compiling(load):
     """`Simulator.load`, after the kernel has been compiled and checked."""
 
     def both(gpu, name, description, make, threads):
-        if description not in checked:
-            check(name, description, make, threads)
-            checked.add(description)
+        check(name, description, make, threads)
         return load(gpu, name, description, make, threads)
 
     return both
@@ -24,14 +34,30 @@ def compiling(load):
 def check(name, description, make, threads):
     from nbtensor._runtime.cuda import images
 
-    code = images.ptx(make(), name, threads, CAPABILITY)
-    assert images.assembled(code, CAPABILITY).startswith(b"\x7fELF"), description
-    assert ".extern" not in code, description
-    if name in ("nbtensor_elementwise", "nbtensor_by_vectors", "nbtensor_transposed") and _is_narrow(
-        description
-    ):
-        assert not FLOAT64_ARITHMETIC.findall(code), description
-    return code
+    if description not in _checked:
+        code = images.ptx(make(), name, threads, CAPABILITY)
+        assert ".extern" not in code, description
+        if name in ("nbtensor_elementwise", "nbtensor_by_vectors", "nbtensor_transposed") and _is_narrow(
+            description
+        ):
+            assert not FLOAT64_ARITHMETIC.findall(code), description
+        _checked[description] = assembled(code)
+    return _checked[description]
+
+
+def assembled(code):
+    """As `images.assembled` does it, but for the log. NVIDIA's cache is off, since a hit logs nothing."""
+    from cuda.bindings import nvjitlink
+
+    source, options = code.encode() + b"\0", ["-arch=sm_{}{}".format(*CAPABILITY), "-verbose", "-no-cache"]
+    handle = nvjitlink.create(len(options), options)
+    try:
+        nvjitlink.add_data(handle, nvjitlink.InputType.PTX, source, len(source), "kernel")
+        nvjitlink.complete(handle)
+        nvjitlink.get_info_log(handle, log := bytearray(nvjitlink.get_info_log_size(handle)))
+    finally:
+        nvjitlink.destroy(handle)
+    return Compiled(code, *map(int, REPORT.search(log.decode()).groups()))
 
 
 def _is_narrow(description):
