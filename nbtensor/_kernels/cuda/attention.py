@@ -71,7 +71,7 @@ def _attend(tile: Tile) -> Function:
             peaks[i] = at.hidden(one)
         stop = min((segment + 1) * span, tiles.most_keys_seen(table, top, tile))
         for first in range(segment * span, stop, size):
-            if not tiles.load_bias(block, first, first, False, tile):
+            if not tiles.load_bias(block, first, False, tile):
                 continue
             queries = Source(at.QUERY, 0, tiles.number_from(scale, tile))
             scores = tiles.dots(block, queries, Source(at.KEY, first, one), rows - top, False, tile)

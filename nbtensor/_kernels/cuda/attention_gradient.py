@@ -79,7 +79,7 @@ def _for_queries(tile: Tile) -> Function:
         results = tiles.cleared(tile.across * area, tile)
         stop = tiles.most_keys_seen(table, top, tile)
         for first in range(0, stop, size):
-            if not tiles.load_bias(block, first, first, False, tile):
+            if not tiles.load_bias(block, first, False, tile):
                 continue
             keys = Source(at.KEY, first, one)
             scores = tiles.dots(block, Source(at.QUERY, 0, factor), keys, count, False, tile)
@@ -120,7 +120,7 @@ def _for_keys(tile: Tile) -> Function:
             if tiles.most_keys_seen(table, top, tile) <= first:
                 continue
             tiles.place_rows(block, top, tile)
-            if not tiles.load_bias(block, first, top, True, tile):
+            if not tiles.load_bias(block, first, True, tile):
                 continue
             scores = tiles.dots(block, Source(at.KEY, first, one), queries, count, False, tile)
             _weigh(scores, block, saved, True, tile)

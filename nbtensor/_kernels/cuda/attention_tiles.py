@@ -60,7 +60,7 @@ class Block(NamedTuple):
     places: Pointer  # of a tile of rows, operand by operand
     operands: Pointer
     weights: Pointer
-    flag: Pointer
+    flags: Pointer  # one for each team
 
 
 class Source(NamedTuple):
@@ -73,14 +73,13 @@ class Source(NamedTuple):
 
 @jitable
 def block_for(table: Pointer, origins: Sequence[int], head: int, tile: Tile) -> Block:
-    number, size, flag = STORED[tile.kind], tile.size, shared(np.int64, 1)
+    number, size, flags = STORED[tile.kind], tile.size, shared(np.uint8, TEAM)
     operands, weights = (
         shared(number, size * (size + 2 * tile.side)),
         shared(number, size * (size + tile.side)),
     )
-    flag[0] = -1
     places = shared(np.int64, size * (at.OPERANDS + 1))
-    return Block(table, at.head_places(table, origins, head), places, operands, weights, flag)
+    return Block(table, at.head_places(table, origins, head), places, operands, weights, flags)
 
 
 @jitable
@@ -163,8 +162,8 @@ def slot(block: Block, n: int, tile: Tile) -> Pointer:
 
 
 @jitable
-def load_bias(block: Block, first: int, turn: int, owns_keys: bool, tile: Tile) -> bool:
-    """Put what the masks add to each score in its `slot`. Does the block see any? Each `turn` is new."""
+def load_bias(block: Block, first: int, owns_keys: bool, tile: Tile) -> bool:
+    """Put what the masks add to each score in its `slot`, and say whether the block sees any."""
     table, sees = block.table, False
     masking, step, last = table[at.MASKING], table[at.ACROSS + at.MASK], table[at.KEYS] - 1
     barrier()
@@ -178,10 +177,14 @@ def load_bias(block: Block, first: int, turn: int, owns_keys: bool, tile: Tile) 
         bias = select(first + key < place(block, LIMIT, r, tile), added, at.hidden(added))
         slot(block, n, tile)[0] = bias
         sees |= bias != at.hidden(added)
-    if sees:
-        block.flag[0] = turn
+    team_sees, flags = team_total(np.int32(sees), "max"), registers(np.uint8, TEAM)
+    if other(0) == 0:
+        block.flags[thread_index() >> TEAM_BITS] = team_sees
     barrier()
-    return block.flag[0] == turn
+    load(flags, 0, block.flags, TEAM)
+    for team in range(TEAM):
+        sees |= flags[team] != 0
+    return sees
 
 
 @jitable
