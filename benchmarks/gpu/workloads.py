@@ -131,6 +131,40 @@ def _heads(queries, keys):
     return lambda normal, random: [normal(4, 16, n, 64) for n in (queries, keys, keys)]
 
 
+def _coded_layer(vectors, rows, bits):
+    """Vectors, and the codes and scales of weights: int8 by rows, or int4 in blocks of 32."""
+
+    def inputs(normal, random):
+        codes = (normal(rows, COLUMNS * bits // 8) * 30).clip(-127, 127).astype("int8")
+        scale = abs(normal(rows, 1 if bits == 8 else COLUMNS // 32))
+        return [normal(vectors, COLUMNS), codes if bits == 8 else codes.view("uint8"), scale]
+
+    return inputs
+
+
+def _int8_linear(xp, x, codes, scale):
+    weights = xp.quant.QuantizedTensor(
+        scheme="int8", codes=codes, scale=scale, offset=None, axis=(1,), block_size=None
+    )
+    return xp.quant.linear(x, weights, activations="int8")
+
+
+def _torch_int8_linear(xp, x, codes, scale):
+    """Its integer product takes no fewer than 17 vectors."""
+    step = x.abs().amax(1, keepdim=True) / 127
+    rounded = (x / step).round().to(xp.int8)
+    if len(x) < 32:
+        rounded = xp.nn.functional.pad(rounded, (0, 0, 0, 32 - len(x)))
+    return xp._int_mm(rounded, codes.T)[: len(x)] * step * scale.T
+
+
+def _int4_linear(xp, x, codes, scale):
+    weights = xp.quant.QuantizedTensor(
+        scheme="int4", codes=codes, scale=scale, offset=None, axis=(1,), block_size=32, length=COLUMNS
+    )
+    return xp.quant.linear(x, weights, activations="int8")
+
+
 WORKLOADS = {
     "add_eight": alike(lambda normal, random: [normal(8), normal(8)], lambda xp, x, y: x + y),
     "add": alike(two, lambda xp, x, y: x + y),
@@ -175,6 +209,12 @@ WORKLOADS = {
         lambda xp, x, y: x @ y,
         "bfloat16",
     ),
+    "int8_linear_of_one_vector": Workload(
+        _coded_layer(1, 2 * ROWS, 8), _int8_linear, _torch_int8_linear, None
+    ),
+    "int8_linear": Workload(_coded_layer(ROWS // 16, ROWS // 4, 8), _int8_linear, _torch_int8_linear, None),
+    "int4_linear_of_one_vector": Workload(_coded_layer(1, 2 * ROWS, 4), _int4_linear, None, None),
+    "int4_linear": Workload(_coded_layer(ROWS // 16, ROWS // 4, 4), _int4_linear, None, None),
     "causal_attention": Workload(_heads(ROWS // 8, ROWS // 8), _attention, _attention, None),
     "attention_of_one_token": Workload(_heads(1, ROWS), _attention, _attention, None),
     "attention_gradient": fused_gradient(

@@ -3,10 +3,19 @@
 import re
 from typing import NamedTuple
 
+from nbtensor._runtime.cuda.kernel import THREADS
+
 CAPABILITY = (9, 0)
 FLOAT64_ARITHMETIC = re.compile(r"^\s*(?:@\S+\s+)?(?!ld\.|st\.|mov\.|selp\.|\.reg)\S*\.f64.*", re.MULTILINE)
 WIDE_TYPE = re.compile(r"'(float64|complex128|u?int(32|64))'")  # which promotes to float64
 REPORT = re.compile(r"(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL)
+
+# No kernel may use local memory, with two exceptions. NVIDIA's sine and cosine reduce huge angles in a local
+# array, by this table, on a path that is seldom taken.
+LARGE_ANGLES = "__cudart_i2opi"
+# And a kernel whose registers are rationed, so that more threads fit, may spill a few bytes in a variant that
+# no benchmark launches: with tagged totals, say, or with a row of float64 that only just fits.
+RATIONED_SPILL = 256
 
 
 class Compiled(NamedTuple):
@@ -41,7 +50,11 @@ def check(name, description, make, threads):
             description
         ):
             assert not FLOAT64_ARITHMETIC.findall(code), description
-        _checked[description] = assembled(code)
+        kernel = assembled(code)
+        assert ".local" not in code or LARGE_ANGLES in code, f"an array left its registers: {description}"
+        is_rationed = ".minnctapersm" in code or threads > THREADS
+        assert kernel.spilled <= RATIONED_SPILL * is_rationed, f"{kernel.spilled} bytes spill: {description}"
+        _checked[description] = kernel
     return _checked[description]
 
 

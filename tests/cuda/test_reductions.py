@@ -1,9 +1,12 @@
 """Reductions, row kernels and scans, over teams of every size and over segments."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import nbtensor as nbt
+from nbtensor.nn.functional import cross_entropy
 from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, fetched, sample, shifted, spaced, turned
 
 pytestmark = pytest.mark.gpu
@@ -110,6 +113,17 @@ def test_a_running_peak_survives_hard_rows(dtype):
         ulps = 1 if dtype == "bfloat16" else 16
         assert_as_on_cpu(lambda x: x.softmax(), x.astype(nbt.result_type(dtype)), ulps=ulps, scale=0)
         assert_as_on_cpu(lambda x: x.logsumexp(1), x.astype(nbt.result_type(dtype)), ulps=ulps)
+
+
+@pytest.mark.parametrize("shape", [(41, 1003), (5, 50_257)])
+def test_cross_entropy_and_quantization_of_rows_with_ends_to_peel(shape):
+    x, labels = 4 * sample("float32", *shape), np.arange(shape[0]) * 7
+    x[0, -1] = x[1, 0] = 30
+    assert_as_on_cpu(functools.partial(cross_entropy, reduction="none"), x, labels, ulps=4)
+    assert_as_on_cpu(lambda x: nbt.quant.quantize(x, "int8").codes, x)
+    x[-1, -1] = np.inf
+    with pytest.raises(ValueError, match=rf"the value at \({shape[0] - 1}, {shape[1] - 1}\) is inf"):
+        nbt.quant.quantize(dense(x), "int8")
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])

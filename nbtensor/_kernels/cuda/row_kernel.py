@@ -6,6 +6,7 @@ peeled off, one to a thread. Passes over a long row change direction, so each st
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -72,7 +73,7 @@ class _Source:
             else:
                 lines += [
                     self._cleared(k),
-                    *self._pass(lambda each, k=k: self._fold(k, each)),
+                    *self._pass(functools.partial(self._fold, k)),
                     *self._joined(k),
                 ]
             if k in self.recipe.kept:
