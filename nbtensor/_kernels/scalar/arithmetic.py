@@ -72,14 +72,20 @@ def sign(x: Scalar) -> Scalar:
 
 
 @jitable
+def _shift_count(y: Scalar) -> Scalar:
+    """Without this mask, LLVM's CUDA back end drops the test of a count, and reads its low 32 bits alone."""
+    return y & like(y, 63)
+
+
+@jitable
 def shift_left(x: Scalar, y: Scalar) -> Scalar:
-    return select(np.uint64(y) < np.uint64(64), like(x, x << y), 0)
+    return select(np.uint64(y) < np.uint64(64), like(x, x << _shift_count(y)), 0)
 
 
 @jitable
 def shift_right(x: Scalar, y: Scalar) -> Scalar:
     emptied = select(x < like(x, 0), like(x, -1), 0)
-    return select(np.uint64(y) < np.uint64(64), like(x, x >> y), emptied)
+    return select(np.uint64(y) < np.uint64(64), like(x, x >> _shift_count(y)), emptied)
 
 
 @jitable
