@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-fused test-cuda test-processors test-install lint notebooks docs bench bench-report bench-npbench bench-cuda conformance
+.PHONY: demo test test-fused test-cuda test-processors test-platforms test-install lint notebooks docs bench bench-report bench-npbench bench-cuda conformance
 
 demo: $(VENV)/installed
 	$(BIN)/nbtensor demo
@@ -24,6 +24,10 @@ KERNEL_TESTS = $(BIN)/python -m pytest -n auto --maxprocesses 8 tests/kernels te
 test-processors: $(VENV)/dev-installed
 	NUMBA_CPU_NAME=generic $(KERNEL_TESTS)
 	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c $(KERNEL_TESTS)
+
+# The smoke suite on Linux arm64 and on Windows, under emulators. As root on Debian, it installs them.
+test-platforms:
+	tests/platforms/emulate.sh
 
 # A wheel, and the last commit by its git URL, each run the demo outside the checkout.
 test-install:

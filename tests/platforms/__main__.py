@@ -1,0 +1,87 @@
+"""Run the checks in two new processes that share an empty cache. The second must compile nothing."""
+
+import argparse
+import faulthandler
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+PATIENCE = 900  # seconds after which one check counts as hung
+
+
+def run_once(names):
+    """The digest of each check's results, or None where it failed."""
+    import nbtensor as nbt
+    from tests.platforms import compiler, kernels, system  # noqa: F401, as they register their checks
+    from tests.platforms.check import CHECKS
+
+    if unknown := set(names) - CHECKS.keys():
+        sys.exit(f"There is no check named {', '.join(unknown)}. Choose from: {' '.join(CHECKS)}")
+    faulthandler.enable()
+    warnings.simplefilter("error")
+    digests = dict.fromkeys(names or CHECKS)
+    for name in digests:
+        nbt.set_num_threads(2)
+        faulthandler.dump_traceback_later(PATIENCE, exit=True)
+        start = time.monotonic()
+        try:
+            digests[name] = CHECKS[name]()
+        except Exception:
+            traceback.print_exc()
+        print(
+            f"{'ok' if digests[name] else 'FAILED':7}{name:28}{time.monotonic() - start:6.1f} s", flush=True
+        )
+    return digests
+
+
+def run_twice(names):
+    """What went wrong."""
+    with tempfile.TemporaryDirectory() as folder:
+        cache, report, runs = Path(folder, "kernels"), Path(folder, "digests.json"), []
+        for title in ("With an empty cache", "From the cache"):
+            print(f"{title}, on {platform.system()} {platform.machine()}:", flush=True)
+            command = [sys.executable, "-m", "tests.platforms", "--once", "--report", report, *names]
+            if status := subprocess.run(
+                command, env=os.environ | {"NBTENSOR_CACHE_DIR": str(cache)}
+            ).returncode:
+                return [f"the run ended with status {status}"]
+            # A kernel that was compiled again would be a new file under the old name.
+            runs.append(
+                (json.loads(report.read_text()), {(x.name, x.stat().st_ino) for x in cache.iterdir()})
+            )
+    (first, compiled), (second, kept) = runs
+    faults = [f"{name} gave other bits from the cache" for name in first if first[name] != second[name]]
+    if kept != compiled:
+        faults.append(f"the second run compiled {len(kept - compiled)} kernels")
+    if not faults:
+        print(
+            f"{len(first)} checks passed twice with the same bits, on {len(compiled)} kernels compiled once."
+        )
+    return faults
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.platforms", description=__doc__)
+    parser.add_argument("names", nargs="*", help="the checks to run, by default all")
+    parser.add_argument("--once", action="store_true", help="run in this process, with the usual cache")
+    parser.add_argument("--report", type=Path, help="where a single run writes its digests")
+    options = parser.parse_args()
+    if options.once:
+        digests = run_once(options.names)
+        faults = [name for name, digest in digests.items() if not digest]
+        if options.report:
+            options.report.write_text(json.dumps(digests))
+    else:
+        faults = run_twice(options.names)
+    sys.exit(f"Failed: {'; '.join(faults)}." if faults else 0)
+
+
+if __name__ == "__main__":
+    main()
