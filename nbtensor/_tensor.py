@@ -316,6 +316,9 @@ class Tensor(TensorState):
 
     @property
     def _numba_type_(self) -> Any:
+        from nbtensor._runtime import versions
+
+        versions.require("numba")
         from nbtensor._exchange import numba_type
 
         return numba_type.type_of(self.__array__())

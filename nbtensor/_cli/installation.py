@@ -13,7 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 import nbtensor as nbt
-from nbtensor._runtime import disk_cache, progress, thread_count
+from nbtensor._runtime import disk_cache, progress, thread_count, versions
 from nbtensor._runtime.cuda import gpu
 
 PACKAGES = ("numpy", "numba", "llvmlite", "scipy", "numba-cuda", "dask", "gguf")
@@ -58,6 +58,8 @@ def info() -> None:
         "Cache": _cache(),
         "GPU": _gpus(),
     }
+    if mismatch := versions.mismatch(*versions.BOUNDS):
+        rows["Problem"] = mismatch
     for label, text in rows.items():
         print(f"{label:10}{text}")
 

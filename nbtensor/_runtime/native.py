@@ -58,8 +58,9 @@ def loaded() -> list[str]:
 def _link(description: str, make: Callable[[], Function], compiler: str) -> int:
     from llvmlite import binding as llvm
 
-    from nbtensor._runtime import disk_cache
+    from nbtensor._runtime import disk_cache, symbols, versions
 
+    versions.require("llvmlite")
     engine = _engine()
     key = disk_cache.key_for(description)
     symbol = f"nbtensor_{key}"
@@ -68,9 +69,28 @@ def _link(description: str, make: Callable[[], Function], compiler: str) -> int:
         with progress.reported():
             code = importlib.import_module(compiler).object_code(make(), symbol)
         disk_cache.store(key, code)
+    if missing := sorted(name for name in symbols.undefined(code) if not _bind(name)):
+        raise RuntimeError(
+            f"a kernel cannot be loaded: it calls {', '.join(missing)}, which the C library of this "
+            f"{llvm.get_process_triple()} system lacks. Please report this, with the output of "
+            f"`nbtensor info`. The kernel is {description:.300}"
+        )
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return int(engine.get_function_address(symbol))
+
+
+@functools.cache
+def _bind(name: str) -> bool:
+    """Give the engine this function of the C library, if there is one. It then looks nowhere else."""
+    from llvmlite import binding as llvm
+
+    from nbtensor._runtime import symbols
+
+    if address := symbols.address(name):
+        module = llvm.parse_assembly(f'declare void @"{name}"()')
+        _engine().add_global_mapping(module.get_function(name), address)
+    return bool(address)
 
 
 @functools.cache

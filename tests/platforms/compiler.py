@@ -22,20 +22,28 @@ def fused_training_step():
     yield from with_gradients(loss, reference, normal(128, 64), normal(64, 48) / 8, normal(48))
 
 
-def _of_the_c_library(xp, u):
-    rounded = xp.floor(u) + xp.ceil(u) + xp.round(u) + xp.trunc(u) + u % 0.3
-    circular = xp.tan(u) + xp.sin(1e9 * u) + xp.cos(1e9 * u) + xp.asin(u) + xp.acos(u) + xp.atan2(u, 1 - u)
-    hyperbolic = xp.sinh(u) + xp.cosh(u) + xp.asinh(u) + xp.acosh(2 + u) + xp.atanh(u) + xp.hypot(u, 1 - u)
-    return rounded + circular + hyperbolic + abs(u) ** 1.7 + xp.cbrt(u) + xp.log10(2 + u) + xp.log2(2 + u)
+def _of_the_c_library(u, out):
+    """LLVM turns some of these powers into calls of other functions."""
+    for i in range(len(u)):
+        x, y = u[i], u[-1 - i] + 2
+        values = (
+            np.tan(x), np.sin(x * 2**30), np.cos(x * 2**30), np.arcsin(x), np.arccos(x), np.arctan(x),
+            np.arctan2(x, y), np.sinh(x), np.cosh(x), np.arcsinh(x), np.arccosh(y), np.arctanh(x),
+            np.hypot(x, y), np.cbrt(x), np.log10(y), np.log2(y), math.erfc(x), math.lgamma(y), y % x,
+            y**x, 2**x, 10**x, 2.0 ** (i % 4), np.floor(x), np.ceil(x), np.rint(x), np.trunc(y),
+        )  # fmt: skip
+        for k in range(len(values)):
+            out[k, i] = values[k]
 
 
 @check()
 def c_library():
     """Windows has two C runtimes, whose last bits differ."""
-    fused = nbt.fuse(lambda u: _of_the_c_library(nbt, u), strict=True)
     for dtype in (np.float32, np.float64):
-        u = np.linspace(-0.9, 0.9, 2000, dtype=dtype)
-        yield fused(Tensor(u)), _of_the_c_library(np, u)
+        u, ours, expected = np.linspace(-0.9, 0.9, 200, dtype=dtype), *np.zeros((2, 27, 200), dtype)
+        nbt.njit(_of_the_c_library)(u, ours)
+        _of_the_c_library(u, expected)
+        yield ours, expected
 
 
 @check()
