@@ -144,8 +144,15 @@ def processor() -> tuple[str, str]:
     """The name and the features that code is compiled for. Where both are chosen, any machine can use it."""
     name, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
     if features is None:
-        features = "" if str(name).lower() == "generic" else llvm.get_host_cpu_features().flatten()
+        features = "" if str(name).lower() == "generic" else _host_features()
     return name or llvm.get_host_cpu_name(), features
+
+
+def _host_features() -> str:
+    """LLVM does not report Arm's dot products. NumPy asks the system, and every Arm Mac has them."""
+    is_arm_mac = llvm.get_process_triple().startswith(("arm64-apple", "aarch64-apple"))
+    has_dots = is_arm_mac or np._core._multiarray_umath.__cpu_features__.get("ASIMDDP")  # type: ignore[attr-defined]
+    return ",".join(filter(None, (llvm.get_host_cpu_features().flatten(), "+dotprod" if has_dots else "")))
 
 
 @functools.cache
