@@ -11,13 +11,14 @@ import mmap
 import os
 import sys
 import weakref
-from ctypes import c_int, c_size_t, c_ssize_t, c_void_p
+from ctypes import c_int, c_size_t, c_ssize_t, c_uint32, c_void_p
 
 import numpy as np
 
 from nbtensor._base.dtypes import Array
 
 MAP_FAILED = c_void_p(-1).value
+GENERIC_READ, SHARE_ALL = 1 << 31, 7  # on Windows: an access right, and what other handles may do
 
 
 class MemoryMap:
@@ -41,8 +42,21 @@ class MemoryMap:
 def read_only(descriptor: int, size: int) -> Array:
     """The first `size` bytes of a file, which may then be closed."""
     if sys.platform == "win32":  # where a mapping holds a handle, of which there are millions
-        return np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
+        with open(_renamable(descriptor), "rb", buffering=0) as file:
+            return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
     return np.asarray(MemoryMap(descriptor, size, writeable=False))
+
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _renamable(descriptor: int) -> int:
+        """Another descriptor of the file, which unlike Python's lets it be renamed and deleted meanwhile."""
+        reopen = ctypes.WinDLL("kernel32", use_last_error=True).ReOpenFile
+        reopen.argtypes, reopen.restype = (c_void_p, c_uint32, c_uint32, c_uint32), c_ssize_t
+        if (handle := reopen(msvcrt.get_osfhandle(descriptor), GENERIC_READ, SHARE_ALL, 0)) == -1:
+            raise ctypes.WinError(ctypes.get_last_error())
+        return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
 
 
 @functools.cache

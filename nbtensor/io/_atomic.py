@@ -7,6 +7,7 @@ import errno
 import os
 import secrets
 import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -35,7 +36,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(temporary, target)
+        _replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # not every system can sync a directory
@@ -44,3 +45,21 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def _replace(new: Path, target: Path) -> None:
+    """Windows replaces no file that is mapped, but lets it be moved aside, and deleted once it is closed."""
+    try:
+        os.replace(new, target)
+    except PermissionError:
+        if sys.platform == "win32" and target.is_file():
+            old = target.rename(new.with_suffix(".old"))
+            try:
+                new.rename(target)
+            except BaseException:
+                old.rename(target)
+                raise
+            with contextlib.suppress(OSError):
+                os.close(os.open(old, os.O_RDONLY | os.O_TEMPORARY))
+        else:
+            raise
