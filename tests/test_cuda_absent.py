@@ -7,6 +7,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor._cli.main import main
+from nbtensor._runtime import versions
 from nbtensor._runtime.cuda import driver, gpu, nvidia
 from tests.checks import run_python
 
@@ -63,6 +64,15 @@ def test_either_search_may_find_libnvvm(searches):
     assert (nbt.cuda.is_available(), nvidia.libnvvm()) == (True, "toolkit/libnvvm.so")
     quick.load_nvidia_dynamic_lib = lambda name: SimpleNamespace(abs_path="wheel/libnvvm.so")
     assert (nbt.cuda.is_available(), nvidia.libnvvm()) == (True, "wheel/libnvvm.so")
+
+
+def test_a_gpu_with_an_unknown_release_of_numba_cuda_is_not_available(searches, monkeypatch):
+    searches[0].load_nvidia_dynamic_lib = lambda name: SimpleNamespace(abs_path="wheel/libnvvm.so")
+    monkeypatch.setitem(sys.modules, "numba_cuda", SimpleNamespace(__version__="9.0.1"))
+    monkeypatch.setattr(versions, "require", versions.require.__wrapped__)
+    assert not nbt.cuda.is_available()
+    with pytest.raises(RuntimeError, match=r"found numba-cuda 9\.0\.1.*pip install"):
+        nbt.ones(2, device="cuda")
 
 
 def test_the_demo_says_it_too_and_shows_no_traceback(capsys):

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import importlib
 
+from nbtensor._runtime import versions
 from nbtensor._runtime.jit import Function
 
 
 def ptx(function: Function, name: str, threads: int, capability: tuple[int, int]) -> str:
     """Compile `function`, which takes 64-bit integers, as the kernel `name` for blocks of up to `threads`."""
+    versions.require(*versions.BOUNDS)
     compiler = "direct_compiler" if hasattr(function, "is_direct") else "compiler"
     return importlib.import_module(f"{__package__}.{compiler}").ptx(function, name, threads, capability)
 

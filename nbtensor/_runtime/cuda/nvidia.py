@@ -17,7 +17,7 @@ from nbtensor._base import dtypes
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.disturbances import imported, undisturbed
 from nbtensor._base.dtypes import Array
-from nbtensor._runtime import native, progress
+from nbtensor._runtime import native, progress, versions
 from nbtensor._runtime.cuda import blas, driver, images
 from nbtensor._runtime.cuda.gpu import MAX_ARGUMENTS, Gpu, Loaded
 from nbtensor._runtime.jit import Function
@@ -43,6 +43,7 @@ def count() -> int:
         ) from None
     if lacks or not found:
         raise RuntimeError(f"device 'cuda' needs {lacks or 'an NVIDIA GPU'}. {SIMULATE}")
+    versions.require(*versions.BOUNDS)
     libnvvm()
     return found
 
