@@ -96,3 +96,16 @@ def count_bits(bits: Scalar) -> Scalar:
 @intrinsic
 def byte_of(x: Scalar, shift: int) -> Scalar:
     """The 8 bits of an integer from `shift` on, as an int32. Numba's own shift would take 64 bits."""
+
+
+# Words of four bytes, in a direct kernel. The first byte is the lowest.
+
+
+@intrinsic
+def dp4a(a: Scalar, b: Scalar, total: Scalar) -> Scalar:
+    """`total` plus the dot product of the signed bytes of two words, as an int32."""
+
+
+@intrinsic
+def pick_bytes(a: Scalar, b: Scalar, picks: tuple[int, int, int, int]) -> Scalar:
+    """The word of these bytes, numbered by constants from 0 to 3 in `a`, and from 4 to 7 in `b`."""

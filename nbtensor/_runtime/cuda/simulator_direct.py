@@ -10,6 +10,7 @@ from llvmlite import binding as llvm
 from nbtensor._base.dtypes import SIGNED, DType, int64
 from nbtensor._runtime import disk_cache
 from nbtensor._runtime.cuda import simulator
+from nbtensor._runtime.cuda.byte_lowering import byte_builtins
 from nbtensor._runtime.cuda.direct_lowering import builtins_with
 from nbtensor._runtime.cuda.intrinsics import SHARED_BYTES
 from nbtensor._runtime.direct.emitter import Emitter, Register
@@ -21,7 +22,7 @@ _WORD = Register("", int64)
 
 def lowered(function: Function, symbol: str) -> Any:
     """The LLVM module in which `symbol` is `function`."""
-    e = Emitter(llvm.get_process_triple(), disk_cache.processor()[1], _builtins)
+    e = Emitter(llvm.get_process_triple(), disk_cache.processor()[1], _builtins | byte_builtins(None))
     return llvm.parse_assembly(translated(e, function, symbol))
 
 
