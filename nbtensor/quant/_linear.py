@@ -40,8 +40,8 @@ def linear(
     ----------
     activations
         "int8" first rounds `x` as `fake_quantize` does: with a scale for each 32 values if the weights are in
-        blocks, and else for each vector. With the schemes of integers, the CPU then multiplies integers,
-        which is quicker.
+        blocks, and else for each vector. With the schemes of integers, it then multiplies integers, on the
+        CPU and on CUDA.
 
     Examples
     --------

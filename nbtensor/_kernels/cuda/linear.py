@@ -1,4 +1,7 @@
-"""Products of a few float32 vectors with quantized rows, straight from their codes, a warp to a row."""
+"""Products of float32 vectors, or int8 ones, with quantized rows, straight from their codes.
+
+A few float vectors take a warp to a row. Int8 ones take `byte_dots`, or if they are many, `byte_tiles`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,8 @@ import numpy as np
 
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import float32
-from nbtensor._kernels.cuda import tuning
+from nbtensor._kernels.cuda import byte_dots, byte_runs, byte_tiles, elementwise, tuning
+from nbtensor._kernels.cuda.byte_runs import RUN
 from nbtensor._kernels.cuda.coded import fits, four_values, words_of
 from nbtensor._kernels.cuda.team import WARP_BITS, totals_for
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
@@ -26,6 +30,7 @@ from nbtensor._runtime.jit import Function
 FEW = 8  # vectors up to which this is quicker than decoding the rows for cuBLAS
 QUADS = 4  # that a thread has in flight
 VALUES = 4 * QUADS
+FULL_CARD = 128  # tiles that a large card runs side by side, so that fewer take no less time
 
 
 def with_floats(x: DeviceArray, rows: CodedRows) -> DeviceArray | None:
@@ -40,8 +45,26 @@ def with_floats(x: DeviceArray, rows: CodedRows) -> DeviceArray | None:
     return out
 
 
-def with_bytes(x: DeviceArray, steps: DeviceArray, rows: CodedRows) -> None:
-    """There is no integer kernel, so the rounded values go as floats."""
+def with_bytes(x: DeviceArray, steps: DeviceArray, rows: CodedRows) -> DeviceArray | None:
+    """`x * steps @ rows.T` for a new matrix of int8 from -127 on. None if the rows are not runs of integers.
+
+    There is a step for each vector, or for each 32 of its values.
+    """
+    if not byte_runs.suits(rows):
+        return None
+    out, runs = x.gpu.empty((len(x), len(rows.codes)), float32), tuning.parts(rows.length, RUN)
+    if rows.length < runs * RUN:
+        padded = elementwise.filled(x.gpu, (len(x), runs * RUN), 0, x.dtype)
+        elementwise.assign(padded[:, : rows.length], x)
+        x = padded
+    (byte_tiles if _tiles_are_quicker(*out.shape, runs) else byte_dots).multiply(x, steps, rows, out)
+    return out
+
+
+def _tiles_are_quicker(many: int, count: int, runs: int) -> bool:
+    """By the products that each way has room for. Dots load four times as much, so theirs count twice."""
+    tiles = max(FULL_CARD, byte_tiles.tiles_for(many, count)) * byte_tiles.ROWS * byte_tiles.VECTORS * runs
+    return many > byte_dots.MOST_VECTORS and tiles < 2 * many * count * tuning.parts(runs, WARP) * WARP
 
 
 @kernel_family

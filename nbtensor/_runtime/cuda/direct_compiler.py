@@ -12,6 +12,7 @@ from llvmlite import binding as llvm
 
 from nbtensor._base.disturbances import imported
 from nbtensor._base.dtypes import SIGNED, DType, int32, int64, uint16, uint32
+from nbtensor._runtime.cuda.byte_lowering import byte_builtins
 from nbtensor._runtime.cuda.direct_lowering import builtins_with
 from nbtensor._runtime.direct.builtins import IN_LIBM, libm
 from nbtensor._runtime.direct.emitter import Emitter, Register, type_of
@@ -27,7 +28,7 @@ EVERY_LANE, LAST_LANE = -1, 31
 def ptx(function: Function, name: str, threads: int, capability: tuple[int, int]) -> str:
     """As `images.ptx`."""
     machine = _machine(min(capability, NEWEST))
-    e = Emitter(TRIPLE, "+bfloat16" * (capability >= (8, 0)), _builtins)
+    e = Emitter(TRIPLE, "+bfloat16" * (capability >= (8, 0)), _builtins | byte_builtins(capability))
     bounds = f'"nvvm.maxntid"="{threads}"'
     if hasattr(function, "resident"):
         bounds += f' "nvvm.minctasm"="{function.resident}"'

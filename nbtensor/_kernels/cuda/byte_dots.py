@@ -1,0 +1,97 @@
+"""Integer products of a few int8 vectors with quantized rows, which read the codes once and store no copy.
+
+A warp takes a few rows, which share its loads of the vectors. Its threads take neighbouring runs, so together
+they read whole lines of memory, and each has the loads of all its rows in flight at once.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._kernels.cuda import byte_runs, tuning
+from nbtensor._kernels.cuda.byte_runs import RUN, WORDS, Method, Rows
+from nbtensor._kernels.cuda.coded import words_of
+from nbtensor._kernels.cuda.team import WARP_BITS
+from nbtensor._kernels.schemes.scheme import CodedRows
+from nbtensor._runtime.cuda.intrinsics import WARP, block_index, registers, swap, thread_index
+from nbtensor._runtime.cuda.kernel import direct, kernel_family, resident
+from nbtensor._runtime.hints import unrolled_range
+from nbtensor._runtime.intrinsics import pointer, select
+from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
+
+THREADS = 128  # in a block: few, so that a small matrix still spreads over the card
+HEIGHT = 4  # rows of a warp
+MOST_VECTORS = WARP // HEIGHT  # that meet them in one pass, which leaves each thread one sum to store
+BLOCK_ROWS = HEIGHT * THREADS // WARP
+
+
+def multiply(x: DeviceArray, steps: DeviceArray, rows: CodedRows, out: DeviceArray) -> None:
+    """Fill `out` with `x * steps @ rows.T`, for vectors that are padded with zeros to whole runs.
+
+    There is a step for each vector, or for each of its runs.
+    """
+    (many, count), runs = out.shape, x.shape[1] // RUN
+    passes = tuning.parts(many, MOST_VECTORS)
+    kernel = _byte_dots(Method.of(rows, steps), tuning.parts(many, passes))
+    sizes = many, count, runs, steps.shape[1], passes
+    blocks = passes * tuning.parts(count, BLOCK_ROWS)
+    kernel.run(x.gpu, blocks, *sizes, x, steps, out, *words_of(rows), threads=THREADS)
+
+
+@jitable
+def _own_total(sums: Pointer, count: int) -> Scalar:
+    """Add up each of `count` sums over the warp, and give number `lane * count // WARP`.
+
+    Partners keep a half of their sums each, so it takes about one shuffle for each sum, and not five.
+    """
+    for level in unrolled_range(1, WARP_BITS + 1):
+        half, bit = count >> level, WARP >> level
+        is_upper = thread_index() & bit != 0
+        for k in unrolled_range(half):
+            lower, upper = sums[k], sums[k + half]
+            sums[k] = select(is_upper, upper, lower) + swap(select(is_upper, lower, upper), bit)
+        if not half:
+            sums[0] += swap(sums[0], bit)
+    return sums[0]
+
+
+@kernel_family
+def _byte_dots(method: Method, vectors: int) -> Function:
+    area, number, factor = HEIGHT << tuning.bits_for(vectors), type(method.zero), method.factor
+    sharers = WARP // area  # threads that end with the same total
+
+    def run(
+        many: int, count: int, runs: int, step_pitch: int, passes: int, x: int, steps: int, out: int,
+        codes: int, scales: int, offsets: int, pitch: int, scale_pitch: int, reciprocal: int, shift: int,
+    ) -> None:  # fmt: skip
+        rows = Rows(codes, scales, offsets, pitch, scale_pitch, reciprocal, shift)
+        band, turn = byte_runs.divided(block_index(), passes)  # the passes over a band find it in the cache
+        top, lane = band * BLOCK_ROWS + thread_index() // WARP * HEIGHT, thread_index() % WARP
+        first = min(turn * vectors, many - vectors)  # the last pass may overlap the one before
+        own, sums = [min(top + r, count - 1) for r in range(HEIGHT)], registers(number, area)
+        for n in unrolled_range(area):
+            sums[n] = 0
+        lines, own_steps = x + first * runs * RUN, pointer(steps + 4 * first * step_pitch, np.float32)
+        # Places within a pass have 32 bits, or the compiler would keep two addresses for each vector.
+        run = np.uint32(lane)
+        while run < runs:
+            held = [byte_runs.load_codes(rows, own[r], run, method) for r in range(HEIGHT)]
+            groups = [byte_runs.load_scales(rows, own[r], run, method) for r in range(HEIGHT)]
+            levels = [byte_runs.unpacked(held[r], method) for r in range(HEIGHT)]
+            at, step_at = run, np.uint32(min(run, step_pitch - 1))
+            for m in unrolled_range(vectors):
+                line, step = byte_runs.load_words(lines + at * RUN, WORDS), own_steps[step_at]
+                at, step_at = np.uint32(at + runs), np.uint32(step_at + step_pitch)
+                for r in unrolled_range(HEIGHT):
+                    n, (scale, offset) = m * HEIGHT + r, groups[r]
+                    sums[n] = byte_runs.added(sums[n], levels[r], factor(scale), offset, line, step, method)
+            run += WARP
+        total, place = _own_total(sums, area), lane // sharers
+        row, vector = top + place % HEIGHT, first + place // HEIGHT
+        if lane % sharers == 0 and row < count and turn * vectors <= vector < first + vectors:
+            result = byte_runs.finished(total, rows, row, steps, vector, method)
+            pointer(out, np.float32)[vector * count + row] = result
+
+    would_spill = method.width == 1 or (method.shifted and vectors > 4)  # from 128 registers
+    return resident(2 if would_spill else 4, direct(run))

@@ -1,0 +1,183 @@
+"""Integer products of a run of 32 codes with a run of an int8 vector, for `byte_dots` and `byte_tiles`.
+
+A narrow level goes to the top of a byte, where its sign is the byte's. So it needs no sign extension, nor a
+correction for its zero point, and one shift of each sum takes out the spare bits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nbtensor._base.device_array import DeviceArray
+from nbtensor._kernels.cuda.walk import quotient
+from nbtensor._kernels.scalar.program import in_memory, scalar_function
+from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
+from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES, dp4a, load, pick_bytes, registers
+from nbtensor._runtime.hints import unrolled_range
+from nbtensor._runtime.intrinsics import fma, pointer
+from nbtensor._runtime.jit import Function, Scalar, jitable
+
+RUN = 32  # values
+WORDS = RUN // 4  # of a run, at a byte a value
+ONES = 0x01010101
+LONGEST_SUM = 1 << 17  # products of -128 and 127 that fit an int32
+
+
+class Method(NamedTuple):
+    """Codes are read `width` bytes at a time.
+
+    If `whole_rows`, a sum stays an integer to the end of its row. Otherwise that of each run is scaled.
+    """
+
+    scheme: Scheme
+    shifted: bool
+    width: int
+    whole_rows: bool
+
+    @staticmethod
+    def of(rows: CodedRows, steps: DeviceArray) -> Method:
+        shifted, one_group = rows.offset is not None, rows.block == rows.length and steps.shape[1] == 1
+        width = math.gcd(VECTOR_BYTES, rows.scheme.bytes_for(RUN), rows.codes.shape[1], rows.codes.address)
+        whole_rows = one_group and not shifted and rows.length <= LONGEST_SUM
+        return Method(rows.scheme, shifted, width if width >= 4 else 1, whole_rows)
+
+    @property
+    def zero(self) -> Scalar:
+        """With which a sum starts."""
+        return np.int32(0) if self.whole_rows else np.float32(0)
+
+    @property
+    def stored_scale(self) -> type:
+        return in_memory(self.scheme.scale).type
+
+    @property
+    def factor(self) -> Function:
+        """The function from a scale as it is stored to a float32."""
+        return scalar_function(self.scheme.from_scale)
+
+
+class Rows(NamedTuple):
+    """What `coded.words_of` gives a kernel."""
+
+    codes: int
+    scales: int
+    offsets: int
+    pitch: int
+    scale_pitch: int
+    reciprocal: int
+    shift: int
+
+
+def suits(rows: CodedRows) -> bool:
+    """Whether their levels are integers, and no run has two scales."""
+    return rows.scheme.integer_flip is not None and (rows.block == rows.length or rows.block % RUN == 0)
+
+
+@jitable
+def load_words(address: int, count: int) -> Sequence[Scalar]:
+    """In vectors, from the GPU's memory."""
+    words = registers(np.uint32, count)
+    for k in unrolled_range(0, count, 4):
+        load(words, k, address + 4 * k, 4)
+    return [words[k] for k in range(count)]
+
+
+@jitable
+def load_codes(rows: Rows, row: int, run: int, method: Method) -> Sequence[Scalar]:
+    """The words of a run. Where a row ends within it, its last bytes repeat, and will meet zeros."""
+    scheme, width = method.scheme, method.width
+    size, start = 4 * scheme.bits, rows.codes + row * rows.pitch
+    last = np.uint32(min(rows.pitch - run * size, size) - width)
+    words, may_end = registers(np.uint32, scheme.bits), scheme.run < RUN and not scheme.fixed_blocks
+    for k in unrolled_range(0, size, width):
+        address = start + run * size + (min(np.uint32(k), last) if may_end else k)
+        if width == 1:
+            words[k // 4] = (words[k // 4] if k % 4 else 0) | pointer(address, np.uint8)[0] << 8 * (k % 4)
+        else:
+            load(words, k // 4, address, width // 4)
+    return [words[k] for k in range(scheme.bits)]
+
+
+@jitable
+def load_scales(rows: Rows, row: int, run: int, method: Method) -> tuple[Scalar, Scalar]:
+    """The scale of a run, as it is stored, and its offset."""
+    group = run if method.scheme.fixed_blocks else quotient(run * RUN, rows.reciprocal, rows.shift)
+    group += row * rows.scale_pitch
+    offset = pointer(rows.offsets, np.float32)[group] if method.shifted else np.float32(0)
+    return pointer(rows.scales, method.stored_scale)[group], offset
+
+
+@jitable
+def _nibbles(word: Scalar, upper: int, bits: int) -> Scalar:
+    """The lower or upper half of each byte, as the low 4 of its top `bits`."""
+    moved = word >> bits - 4 if upper else word << 8 - bits
+    return np.uint32(moved & (15 << 8 - bits) * ONES)
+
+
+@jitable
+def _four_levels(codes: Sequence[Scalar], k: int, scheme: Scheme) -> Scalar:
+    bits = scheme.bits
+    if bits == 8:
+        return codes[k]
+    if scheme.pair_distance == 1:
+        first, word = k % 2 * 2, codes[k // 2]
+        even, odd = _nibbles(word, scheme.high_first, bits), _nibbles(word, not scheme.high_first, bits)
+        four = pick_bytes(even, odd, (first, first + 4, first + 1, first + 5))
+    else:
+        four = _nibbles(codes[scheme.top_bytes // 4 + k % 4], k // 4 != scheme.high_first, bits)
+    if bits == 5:  # the product takes each of four bits to the top of a byte
+        four |= (codes[0] >> 4 * k & 15) * 0x10204080 & 0x80 * ONES
+    if bits == 6:
+        four |= codes[k % 2] << 6 - k // 2 * 2 & 0xC0 * ONES
+    return np.uint32(four ^ (scheme.integer_flip << 8 - bits ^ 0x80) * ONES)
+
+
+@jitable
+def unpacked(codes: Sequence[Scalar], method: Method) -> Sequence[Scalar]:
+    """The levels of a run, in order, each at the top of a byte."""
+    return [_four_levels(codes, k, method.scheme) for k in range(WORDS)]
+
+
+@jitable
+def _dot(a: Sequence[Scalar], b: Sequence[Scalar], total: Scalar) -> Scalar:
+    for k in unrolled_range(WORDS):
+        total = dp4a(a[k], b[k], total)
+    return total
+
+
+@jitable
+def _widened(total: Scalar, method: Method) -> Scalar:
+    return np.float32(np.int32(total >> 8 - method.scheme.bits))
+
+
+@jitable
+def added(
+    total: Scalar, levels: Sequence[Scalar], scale: Scalar, offset: Scalar, line: Sequence[Scalar],
+    step: Scalar, method: Method,
+) -> Scalar:  # fmt: skip
+    """`total` plus the product of a run of a row and one of a vector, the `line`."""
+    if method.whole_rows:
+        return _dot(levels, line, total)
+    if method.shifted:
+        total = fma(np.float32(_dot([ONES for _ in range(WORDS)], line, 0)), offset * step, total)
+    return fma(_widened(_dot(levels, line, 0), method), scale * step, total)
+
+
+@jitable
+def finished(total: Scalar, rows: Rows, row: int, steps: int, vector: int, method: Method) -> Scalar:
+    """The float32 for the sum over a row."""
+    if not method.whole_rows:
+        return total
+    scale = method.factor(load_scales(rows, row, 0, method)[0])
+    return _widened(total, method) * (scale * pointer(steps, np.float32)[vector])
+
+
+@jitable
+def divided(block: int, size: int) -> tuple[int, int]:
+    """`divmod` for the number of a block. It fits 32 bits, which a GPU divides without a subroutine."""
+    whole = np.int64(np.uint32(block) // np.uint32(size))
+    return whole, block - whole * size
