@@ -93,5 +93,6 @@ def _byte_dots(method: Method, vectors: int) -> Function:
             result = byte_runs.finished(total, rows, row, steps, vector, method)
             pointer(out, np.float32)[vector * count + row] = result
 
-    would_spill = method.width == 1 or (method.shifted and vectors > 4)  # from 128 registers
-    return resident(2 if would_spill else 4, direct(run))
+    # Given a bound, the assembler starts as many loads as it has registers for. Single bytes would spill.
+    blocks = 2 if method.shifted and vectors > 4 else 3
+    return direct(run) if method.width == 1 else resident(blocks, direct(run))

@@ -123,6 +123,9 @@ def _four_levels(codes: Sequence[Scalar], k: int, scheme: Scheme) -> Scalar:
     bits = scheme.bits
     if bits == 8:
         return codes[k]
+    flip = scheme.integer_flip ^ 1 << bits - 1  # that gives two's complement
+    if bits == 4:  # which takes one instruction for eight codes
+        codes, flip = [np.uint32(codes[j] ^ flip * 0x11 * ONES) for j in range(4)], 0
     if scheme.pair_distance == 1:
         first, word = k % 2 * 2, codes[k // 2]
         even, odd = _nibbles(word, scheme.high_first, bits), _nibbles(word, not scheme.high_first, bits)
@@ -133,7 +136,7 @@ def _four_levels(codes: Sequence[Scalar], k: int, scheme: Scheme) -> Scalar:
         four |= (codes[0] >> 4 * k & 15) * 0x10204080 & 0x80 * ONES
     if bits == 6:
         four |= codes[k % 2] << 6 - k // 2 * 2 & 0xC0 * ONES
-    return np.uint32(four ^ (scheme.integer_flip << 8 - bits ^ 0x80) * ONES)
+    return np.uint32(four ^ (flip << 8 - bits) * ONES)
 
 
 @jitable
