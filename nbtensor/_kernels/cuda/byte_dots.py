@@ -74,7 +74,7 @@ def _byte_dots(method: Method, vectors: int) -> Function:
             sums[n] = 0
         lines, own_steps = x + first * runs * RUN, pointer(steps + 4 * first * step_pitch, np.float32)
         # Places within a pass have 32 bits, or the compiler would keep two addresses for each vector.
-        run = np.uint32(lane)
+        run: Scalar = np.uint32(lane)
         while run < runs:
             held = [byte_runs.load_codes(rows, own[r], run, method) for r in range(HEIGHT)]
             groups = [byte_runs.load_scales(rows, own[r], run, method) for r in range(HEIGHT)]

@@ -123,7 +123,7 @@ def _four_levels(codes: Sequence[Scalar], k: int, scheme: Scheme) -> Scalar:
     bits = scheme.bits
     if bits == 8:
         return codes[k]
-    flip = scheme.integer_flip ^ 1 << bits - 1  # that gives two's complement
+    flip = (scheme.integer_flip or 0) ^ 1 << bits - 1  # that gives two's complement
     if bits == 4:  # which takes one instruction for eight codes
         codes, flip = [np.uint32(codes[j] ^ flip * 0x11 * ONES) for j in range(4)], 0
     if scheme.pair_distance == 1:
@@ -182,5 +182,5 @@ def finished(total: Scalar, rows: Rows, row: int, steps: int, vector: int, metho
 @jitable
 def divided(block: int, size: int) -> tuple[int, int]:
     """`divmod` for the number of a block. It fits 32 bits, which a GPU divides without a subroutine."""
-    whole = np.int64(np.uint32(block) // np.uint32(size))
+    whole: Scalar = np.int64(np.uint32(block) // np.uint32(size))
     return whole, block - whole * size

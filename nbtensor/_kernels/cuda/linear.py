@@ -57,7 +57,8 @@ def with_bytes(x: DeviceArray, steps: DeviceArray, rows: CodedRows) -> DeviceArr
         padded = elementwise.filled(x.gpu, (len(x), runs * RUN), 0, x.dtype)
         elementwise.assign(padded[:, : rows.length], x)
         x = padded
-    (byte_tiles if _tiles_are_quicker(*out.shape, runs) else byte_dots).multiply(x, steps, rows, out)
+    way = byte_tiles if _tiles_are_quicker(len(x), len(rows.codes), runs) else byte_dots
+    way.multiply(x, steps, rows, out)
     return out
 
 
