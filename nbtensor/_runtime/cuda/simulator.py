@@ -21,7 +21,7 @@ from nbtensor._base import dtypes
 from nbtensor._base.device_array import DeviceArray, outline_of
 from nbtensor._base.dtypes import Array
 from nbtensor._base.quiet import quiet
-from nbtensor._runtime import native
+from nbtensor._runtime import native, versions
 from nbtensor._runtime.cuda import blas, driver
 from nbtensor._runtime.cuda.gpu import MAX_ARGUMENTS, MAX_BLOCKS, MAX_THREADS, Gpu, Loaded
 from nbtensor._runtime.cuda.intrinsics import SHARED_BYTES, VECTOR_BYTES, WARP
@@ -68,6 +68,7 @@ class Simulator(Gpu):
         ctypes.memmove(target.ctypes.data, address, target.nbytes)
 
     def load(self, name: str, description: str, make: Callable[[], Function], most_threads: int) -> Loaded:
+        versions.require("numba")
         step = native.load(
             f"simulated by Numba {_numba_version()}: {description}", make, f"{__name__}_compiler"
         )
