@@ -28,16 +28,21 @@ def view_lanes(x: Scalar, scalar_type: Any) -> Scalar:
 def dot_quads(a: Scalar, b: Scalar) -> Scalar:
     """For two vectors of 32 bytes, the int32 sum of each four products.
 
-    `a` is int8, or uint8 up to 128. `b` is int8 from -127 on.
+    `a` is int8, or uint8 up to 127. `b` is int8 from -127 on.
     """
 
 
 @intrinsic
 def add_quads(total: Scalar, unsigned: Scalar, signed: Scalar) -> Scalar:
-    """Each int32 of `total`, plus the four products of the bytes in its place. There are at least eight.
+    """Each int32 of `total`, plus the four products of the bytes in its place. They fill whole registers.
 
     Where that `saturates`, each two products must add up within 16 bits.
     """
+
+
+@intrinsic
+def multiplies_signed() -> bool:
+    """Whether `add_quads` reads `unsigned` as int8 too, as on Arm. It must then be from -127 on."""
 
 
 @intrinsic

@@ -197,4 +197,4 @@ def fence() -> None:
 
 @intrinsic
 def pause() -> None:
-    """In a waiting loop, leave the core to its other hardware thread for a moment."""
+    """In a waiting loop, rest for some tens of cycles, and leave the core to any other hardware thread."""

@@ -50,6 +50,14 @@ def picked_lanes(vectors: Sequence[Scalar], numbers: Sequence[int]) -> Scalar:
 
 
 @intrinsic
+def settled(x: Scalar) -> Scalar:
+    """A float or a vector of them, which is computed before any load that follows.
+
+    For Arm, LLVM would start many loads early, and spill sums to make room for them. Elsewhere it does nothing.
+    """
+
+
+@intrinsic
 def load_lanes(p: Pointer, offset: int, count: int, width: int) -> Scalar:
     """`count` elements from `p[offset]` on. The other lanes are not read, and hold any value."""
 

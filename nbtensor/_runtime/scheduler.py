@@ -3,6 +3,19 @@
 A job is a C function `(arguments, task, thread)` and a number of tasks. Each thread starts on its
 own share of them, so it meets the same memory on every call, and then takes from the others'. The
 caller is thread 0, and waits only for workers that are inside a task.
+
+Every atomic here is sequentially consistent. Arm reorders plain reads and writes, so each rests on one:
+
+- A job. The caller writes the board, the seats and the arguments before it swaps TICKET, and a worker reads
+  them only after it has loaded that ticket.
+- Its results. A worker writes them before it lowers INSIDE, and the caller returns once it has loaded 0 there.
+  TAKEN hands the board on to the next caller in the same way.
+- Closing. The caller clears TICKET and then loads INSIDE, while a worker raises INSIDE and then loads TICKET.
+  One of them must see the other's write, so no late worker reads a board that is being rewritten.
+- Sleep. A worker sets ASLEEP and then loads TICKET, while its waker loads ASLEEP after the ticket is set. Again
+  one sees the other, and only one of them can swap ASLEEP back, so each wait has exactly one signal.
+
+Acquire and release would do for the first two. The last two order a write before a read, which takes more.
 """
 
 from __future__ import annotations
@@ -23,7 +36,8 @@ BOARD_WORDS = 3 * LINE
 # Then one line for each thread.
 NEXT_TASK, ASLEEP, SEMAPHORE, BOARD, NUMBER = range(5)
 
-# A waiting thread looks this many times between offers of its core to others: about a microsecond.
+# A waiting thread looks this many times between offers of its core to others: about a microsecond, on x86
+# and on Arm alike, since `pause` takes some tens of cycles on both.
 LOOKS = 64
 # A worker sleeps after this many offers, about a millisecond.
 # More bridges longer gaps between ops, and wastes more.

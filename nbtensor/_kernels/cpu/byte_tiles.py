@@ -15,7 +15,7 @@ import numpy as np
 from nbtensor._base.dtypes import Array, int32, int64
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.coded import BLOCK, CODES, LENGTH, PITCH, SCALE_PITCH, SCALES
-from nbtensor._kernels.cpu.coded_dots import RUN, staged_run
+from nbtensor._kernels.cpu.coded_dots import RUN, quads_per_load, staged_run
 from nbtensor._kernels.cpu.move import LINE
 from nbtensor._kernels.scalar.program import in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
@@ -25,7 +25,9 @@ from nbtensor._runtime.byte_lanes import (
     crowded_pairs,
     load_codes,
     lowest_bit,
+    multiplies_signed,
     saturates,
+    some_lanes,
     view_lanes,
 )
 from nbtensor._runtime.hints import unrolled_range
@@ -51,7 +53,10 @@ def suits(rows: CodedRows) -> bool:
 
 
 def panels_of(codes: Array) -> Array:
-    """The rows of a contiguous int8 matrix, plus 128, as (panel, quad, lane) of four bytes each."""
+    """The rows of a contiguous matrix of int8 from -127 on, as (panel, quad, lane) of four bytes each.
+
+    Unless the processor `multiplies_signed`, 128 is added to them, and `BIASES` take that out of the sums.
+    """
     (many, length), count = codes.shape, -(-len(codes) // LANES)
     panels = buffer_pool.empty((count, -(-length // RUN) * SIDE, LANES), int32)
     tasks = tuning.task_count(codes.size // 8, count)
@@ -61,13 +66,13 @@ def panels_of(codes: Array) -> Array:
 
 def _pack(task: int, codes: Pointer, panels: Pointer, many: int, length: int, count: int, tasks: int) -> None:
     """Spare lanes repeat the last vector. Spare quads hold anything, since they meet zeros."""
-    runs = (length + RUN - 1) // RUN
+    runs, flip = (length + RUN - 1) // RUN, 0 if multiplies_signed() else 128
     for vector in range(count * task // tasks * LANES, count * (task + 1) // tasks * LANES, SIDE):
         starts = [advance(codes, min(vector + r, many - 1) * length) for r in range(SIDE)]
         out = advance(panels, vector // LANES * runs * SIDE * LANES + vector % LANES)
         for run in range(runs):
             some = min(RUN, length - run * RUN)
-            raised = [np.uint8(load_lanes(starts[r], run * RUN, some, RUN) ^ 128) for r in range(SIDE)]
+            raised = [np.uint8(load_lanes(starts[r], run * RUN, some, RUN) ^ flip) for r in range(SIDE)]
             quads = transposed_lanes([view_lanes(raised[r], np.int32) for r in range(SIDE)])
             for k in unrolled_range(SIDE):
                 store_lanes(out, (run * SIDE + k) * LANES, SIDE, quads[k])
@@ -152,7 +157,8 @@ def loader(scheme: Scheme) -> Function:
             scales, square = advance(pointer(rows[SCALES], scale), (first + r) * rows[SCALE_PITCH]), 0.0
             for g in range(groups):
                 start, stop, factor = g * block, min(length, g * block + block), factor_of(scales[g])
-                pointer(own[BIASES], np.int32)[r * groups + g] = 128 * total_of(row, start, stop)
+                bias = 0 if multiplies_signed() else 128 * total_of(row, start, stop)
+                pointer(own[BIASES], np.int32)[r * groups + g] = bias
                 pointer(own[FACTORS], np.float32)[r * groups + g] = factor
                 if norms:
                     square += np.float64(factor) * factor * square_of(row, start, stop)
@@ -173,8 +179,8 @@ def loader(scheme: Scheme) -> Function:
 @native.direct
 def multiplier() -> Function:
     """The function that leaves the float32 products of `count` loaded rows with a panel at `SUMS`."""
-    is_wide = tuning.register_bytes() == 64
-    lanes = LANES if is_wide else LANES // 2
+    is_wide, is_arm = tuning.register_bytes() == 64, tuning.is_arm()
+    lanes, together = LANES if is_wide else LANES // 4 if is_arm else LANES // 2, quads_per_load()
 
     @jitable
     def added(total: Scalar, panel: int, quad: Scalar, width: int) -> Scalar:
@@ -184,8 +190,11 @@ def multiplier() -> Function:
     @jitable
     def tile(sums: Sequence[Scalar], panel: int, weights: int, pitch: int, quads: int) -> Sequence[Scalar]:
         starts = [pointer(weights + r * pitch, np.int32) for r in range(len(sums))]
-        for k in range(quads):
-            sums = [added(sums[r], panel + k * 4 * LANES, starts[r][k], lanes) for r in range(len(sums))]
+        for first in range(0, quads, together):  # any beyond the end of a row are zeros
+            held = [load_lanes(starts[r], first, together, together) for r in range(len(sums))]
+            for k in unrolled_range(together):
+                line = panel + (first + k) * 4 * LANES
+                sums = [added(sums[r], line, some_lanes(held[r], k, 1), lanes) for r in range(len(sums))]
         return sums
 
     @jitable
@@ -205,7 +214,9 @@ def multiplier() -> Function:
         groups, width, totals = own[GROUPS], own[WIDTH], pointer(own[TOTALS], np.int32)
         counts, all_sums = pointer(own[COUNTS], np.int32), pointer(own[SUMS], np.float32)
         biases, factors = pointer(own[BIASES], np.int32), pointer(own[FACTORS], np.float32)
-        height = 6 if is_wide else 2 if saturates() else 3  # rows whose sums fit the registers
+        height = (
+            6 if is_wide else 4 if is_arm else 2 if saturates() else 3
+        )  # rows whose sums fit the registers
         for g in range(groups):
             first, stop = g * step, min(own[QUADS], g * step + step)
             for quad in range(first, stop, SWEEP):

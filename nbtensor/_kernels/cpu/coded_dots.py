@@ -43,7 +43,7 @@ from nbtensor._runtime.hints import rarely, unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, fma, on_stack, pointer, prefetch
 from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel
-from nbtensor._runtime.lanes import fold_lanes, lane_numbers, load_lanes, spread
+from nbtensor._runtime.lanes import fold_lanes, lane_numbers, load_lanes, settled, spread
 
 RUN = NIBBLES
 QUADS = RUN // 4
@@ -73,6 +73,16 @@ def multiply(x: Array, rows: CodedRows, steps: Array | None = None) -> Array:
 def whole_runs(x: Array) -> Array:
     """With zeros after each vector, if it needs them."""
     return elementwise.padded(x, (len(x), x.shape[1] + lack)) if (lack := -x.shape[1] % RUN) else x
+
+
+def quads_per_load() -> int:
+    """Of the operand that a tile broadcasts. x86 does that in the load, and Arm from any lane of a register."""
+    return 4 if tuning.is_arm() else 1
+
+
+def float_lanes(sums: int) -> int:
+    """In each of so many. Two narrow registers to a sum hide the latency of a few, and would spill many."""
+    return max(4 if tuning.is_arm() and sums > 4 else 8, tuning.register_bytes() // 4)
 
 
 def _height(vectors: int) -> int:
@@ -133,13 +143,19 @@ def _float_term(scheme: Scheme, shifted: bool, width: int, scales_last: bool) ->
         if scales_last:
             found = levels(codes)
             first = some_lanes(found, 0, width) * some_lanes(line, 0, width)
-            return fma(_added(first, found, line, width, width), some_lanes(scale, 0, width), total)
+            return settled(fma(_added(first, found, line, width, width), some_lanes(scale, 0, width), total))
         return _added(total, values(codes, scale, offset), line, 0, width)
 
     return term
 
 
-def _integer_term(scheme: Scheme, shifted: bool) -> Function:
+@jitable
+def narrowed(sums: Scalar, width: int) -> Scalar:
+    """The `QUADS` int32 of a run, in `width` lanes."""
+    return sums if width == QUADS else np.int32(some_lanes(sums, 0, width) + some_lanes(sums, width, width))
+
+
+def _integer_term(scheme: Scheme, shifted: bool, width: int) -> Function:
     bits, distance, high_first = scheme.bits, scheme.pair_distance, scheme.high_first
     flip, zero = scheme.integer_flip, 1 << scheme.bits - 1
 
@@ -151,8 +167,9 @@ def _integer_term(scheme: Scheme, shifted: bool) -> Function:
             raised = np.uint8(load_codes(codes, bits, distance, high_first) ^ flip)
             sums = np.int32(dot_quads(raised, line) - dot_quads(spread(np.uint8(zero), RUN), line))
         if shifted:
-            total = fma(np.float32(dot_quads(spread(np.uint8(1), RUN), line)), offset * step, total)
-        return fma(np.float32(sums), some_lanes(scale, 0, QUADS) * step, total)
+            plain = narrowed(dot_quads(spread(np.uint8(1), RUN), line), width)
+            total = fma(np.float32(plain), offset * step, total)
+        return fma(np.float32(narrowed(sums, width)), some_lanes(scale, 0, width) * step, total)
 
     return term
 
@@ -232,8 +249,9 @@ def _tile(
 @functools.cache
 def _kernel(scheme: Scheme, shifted: bool, rounded: bool, vectors: int) -> Kernel:
     """One float vector is scaled after each run is summed. If those sums overflow, the levels are instead."""
-    height, width = _height(vectors), QUADS if rounded else max(8, tuning.register_bytes() // 4)
-    term = _integer_term(scheme, shifted) if rounded else _float_term(scheme, shifted, width, False)
+    height = _height(vectors)
+    width = nibble_dots.sum_lanes() if rounded else float_lanes(height * vectors)
+    term = _integer_term(scheme, shifted, width) if rounded else _float_term(scheme, shifted, width, False)
     scales_last = vectors == 1 and not (rounded or shifted)
     has_spans = rounded and scheme.bits == 4 and scheme.fixed_blocks
     spans = nibble_dots.tile_for(scheme, height, vectors, AHEAD) if has_spans else None

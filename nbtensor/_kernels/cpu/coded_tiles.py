@@ -15,7 +15,7 @@ import numpy as np
 from nbtensor._base.dtypes import Array, float32
 from nbtensor._kernels.cpu import coded_dots, register_tile, tuning
 from nbtensor._kernels.cpu.coded import BLOCK, CODES, OFFSETS, PITCH, ROWS, SCALE_PITCH, SCALES, described
-from nbtensor._kernels.cpu.coded_dots import QUADS, RUN, levels_of, whole_runs
+from nbtensor._kernels.cpu.coded_dots import QUADS, RUN, levels_of, quads_per_load, whole_runs
 from nbtensor._kernels.scalar.program import in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 from nbtensor._runtime import buffer_pool, native
@@ -133,18 +133,21 @@ def _packer(scheme: Scheme, shifted: bool, rounded: bool) -> Function:
 @jitable
 def _integer_tile(
     sums: Sequence[Scalar], starts: Sequence[Pointer], steps: Sequence[Pointer], stride: int, panel: Pointer,
-    runs: int,
+    runs: int, together: int,
 ) -> Sequence[Scalar]:  # fmt: skip
+    words = [pointer(address_of(starts[m]), np.int32) for m in range(len(starts))]
     for run in range(runs):
         totals = [spread(np.int32(0), SIDE) for _ in range(len(sums))]
-        for quad in range(run * QUADS, run * QUADS + QUADS):
-            lines = [view_lanes(load_lanes(panel, part * SIDE, SIDE, SIDE), np.int8) for part in range(2)]
-            fours = [spread(pointer(address_of(starts[m]), np.int32)[quad], SIDE) for m in range(len(starts))]
-            found = [dot_quads(lines[k % 2], view_lanes(fours[k // 2], np.int8)) for k in range(len(sums))]
-            totals, panel = (
-                [np.int32(totals[k] + found[k]) for k in range(len(sums))],
-                advance(panel, 2 * SIDE),
-            )
+        for first in range(run * QUADS, run * QUADS + QUADS, together):
+            held = [load_lanes(words[m], first, together, together) for m in range(len(starts))]
+            for quad in unrolled_range(together):
+                lines = [view_lanes(load_lanes(panel, part * SIDE, SIDE, SIDE), np.int8) for part in range(2)]
+                fours = [spread(some_lanes(held[m], quad, 1), SIDE) for m in range(len(starts))]
+                found = [
+                    dot_quads(lines[k % 2], view_lanes(fours[k // 2], np.int8)) for k in range(len(sums))
+                ]
+                totals = [np.int32(totals[k] + found[k]) for k in range(len(sums))]
+                panel = advance(panel, 2 * SIDE)
         scales = [
             load_lanes(panel, k % 2 * SIDE, SIDE, SIDE) * steps[k // 2][run * stride]
             for k in range(len(sums))
@@ -157,7 +160,7 @@ def _integer_tile(
 @functools.cache
 def _kernel(rounded: bool) -> Kernel:
     height, width, parts, size = _Tile.of(rounded)
-    lanes, multiply_floats = width // parts, register_tile.multiply_tile
+    lanes, multiply_floats, together = width // parts, register_tile.multiply_tile, quads_per_load()
 
     @jitable
     def store(out: Pointer, pitch: int, sums: Sequence[Scalar], vectors: int, count: int, adds: bool) -> None:
@@ -194,7 +197,7 @@ def _kernel(rounded: bool) -> Kernel:
                     for p in range(used):
                         panel, row = advance(panels, p * sweep * size), top + p * width
                         if rounded:
-                            sums = _integer_tile(zeros, starts, factors, stride, panel, depth)
+                            sums = _integer_tile(zeros, starts, factors, stride, panel, depth, together)
                         else:
                             sums = multiply_floats(zeros, starts, 1, panel, width, depth * RUN, width)
                         store(

@@ -37,11 +37,16 @@ RUN, QUADS = NIBBLES, NIBBLES // 4
 
 def span_of_runs() -> int:
     """The runs of 4-bit codes that fill a register."""
-    return max(2, tuning.register_bytes() // (RUN // 2))
+    return 1 if tuning.is_arm() else max(2, tuning.register_bytes() // (RUN // 2))
+
+
+def sum_lanes() -> int:
+    """In which the products of int8 vectors are summed: one for each quad of a run, or else one register."""
+    return QUADS // 2 if tuning.is_arm() else QUADS
 
 
 def tile_for(scheme: Scheme, height: int, vectors: int, ahead: int) -> Function:
-    """The function that gives `QUADS` lanes of sums for each row and vector, over the rows' whole spans."""
+    """The function that gives `sum_lanes` of sums for each row and vector, over the rows' whole spans."""
     span, half, flip = span_of_runs(), RUN // 2, scheme.integer_flip
     scale, factor_of, size, width = (
         in_memory(scheme.scale).type,
@@ -69,7 +74,7 @@ def tile_for(scheme: Scheme, height: int, vectors: int, ahead: int) -> Function:
 
     @jitable
     def for_quads(factors: Scalar) -> Scalar:
-        return picked_lanes(factors, factors, owners)
+        return picked_lanes(factors, factors, owners) if span > 1 else spread(factors, width)
 
     @jitable
     def tile(

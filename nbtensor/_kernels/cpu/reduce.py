@@ -196,7 +196,7 @@ def _drive() -> Function:
                     call(fold, START, at, state, 0, 1, count, extra)
                 tiles.stage(table, frame, inputs, rows, columns)
                 call(fold, phase, at, state, rows_kept, rows, columns, extra)
-            if segments > 1:
+            if segments > 1:  # the count releases this segment's state, and acquires those of the others
                 if atomic_add(pointer(table[SHARED], np.int64), group, 1) < segments - 1:
                     continue  # the last segment to end merges them all, in order
                 state -= segment * state_bytes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import platform
 from collections.abc import Sequence
 
 from nbtensor._base.dtypes import DType
@@ -10,7 +9,7 @@ from nbtensor._kernels.cpu import tuning
 from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import advance, fma
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
-from nbtensor._runtime.lanes import load_lanes, spread
+from nbtensor._runtime.lanes import load_lanes, settled, spread
 
 ROWS = 6  # of sums, which with their operands fill the 16 vector registers of AVX2
 UNROLL = 4  # terms for each test of the loop's counter
@@ -18,13 +17,12 @@ UNROLL = 4  # terms for each test of the loop's counter
 
 def width_for(dtype: DType) -> int:
     """The elements in a row of sums: four registers where the processor has 32, and two where it has 16."""
-    has_32 = tuning.register_bytes() == 64 or platform.machine().lower() in ("aarch64", "arm64")
-    return (4 if has_32 else 2) * tuning.register_bytes() // dtype.itemsize
+    return tuning.register_count() // 8 * tuning.register_bytes() // dtype.itemsize
 
 
 @jitable
 def _add_term(sums: Sequence[Scalar], starts: Sequence[Pointer], at: int, line: Scalar, width: int) -> Scalar:
-    return [fma(spread(starts[r][at], width), line, sums[r]) for r in range(len(sums))]
+    return [settled(fma(spread(settled(starts[r][at]), width), line, sums[r])) for r in range(len(sums))]
 
 
 @jitable

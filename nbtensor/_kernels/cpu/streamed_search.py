@@ -111,7 +111,8 @@ def _reader(scheme: Scheme | None, shifted: bool, scales_last: bool) -> Function
 
 def _tile(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, vectors: int) -> Function:
     """The function that gives the sums of four rows: for each vector, and then their squares for cosines."""
-    width, columns = max(8, tuning.register_bytes() // 4), vectors + (metric == COSINE)
+    columns = vectors + (metric == COSINE)
+    width = coded_dots.float_lanes(HEIGHT * columns)
     is_coded, is_fixed = scheme is not None, scheme is not None and scheme.fixed_blocks
     scales_last = is_coded and one_group and not shifted and metric != L2
     read, size = _reader(scheme, shifted, scales_last), scheme.bytes_for(RUN) if scheme else 4 * RUN

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import glob
+import platform
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -132,10 +133,20 @@ def processor() -> str:
 
 
 @functools.cache
+def is_arm() -> bool:
+    return platform.machine().lower() in ("aarch64", "arm64")
+
+
+@functools.cache
 def register_bytes() -> int:
     """Of one vector register of that processor."""
     features = _name_and_features()[1].split(",")
     return 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
+
+
+def register_count() -> int:
+    """How many vector registers it has."""
+    return 32 if register_bytes() == 64 or is_arm() else 16
 
 
 def masks_are_free() -> bool:

@@ -181,7 +181,7 @@ def is_single(e: Emitter, x: Any) -> Any:
 
 @builtin
 def converts_halves(e: Emitter) -> Any:
-    return "+f16c" in e.features or e.triple.startswith(("aarch64", "arm64"))
+    return "+f16c" in e.features or e.is_arm
 
 
 @builtin
@@ -274,6 +274,8 @@ def fence(e: Emitter) -> None:
 def pause(e: Emitter) -> None:
     if e.triple.startswith("x86"):
         e.call("llvm.x86.sse2.pause", None)
+    elif e.is_arm:  # `yield` does nothing on a core with one hardware thread, and `isb` waits as `pause` does
+        e.call("llvm.aarch64.isb", None, e.cast(15, int32))  # 15 is `sy`, its only defined option
 
 
 # Hints

@@ -77,7 +77,7 @@ def load_codes(e: Emitter, address: Any, bits: int, distance: int, high_first: b
 
 @_builtin
 def some_lanes(e: Emitter, x: Register, first: int, width: int) -> Any:
-    return e.picked(x, range(first, first + width))
+    return x if width == x.lanes else e.picked(x, range(first, first + width))
 
 
 @_builtin
@@ -102,12 +102,14 @@ def _has_vnni(e: Emitter) -> bool:
 
 def _add_quads(e: Emitter, total: Register, unsigned: Register, signed: Register) -> Register:
     lanes = total.lanes
-    if lanes > (16 if "+avx512bw" in e.features else 8):
+    if lanes > (16 if "+avx512bw" in e.features else 4 if e.is_arm else 8):
         halves = (
             [e.picked(x, range(k * x.lanes // 2, (k + 1) * x.lanes // 2)) for x in (total, unsigned, signed)]
             for k in range(2)
         )
         return _joined(e, *(_add_quads(e, *half) for half in halves))
+    if e.is_arm:
+        return _add_signed_quads(e, total, e.cast(unsigned, int8), signed)
     if _has_vnni(e):
         return e.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total, total, unsigned, signed)
     if "+avx2" in e.features:
@@ -125,7 +127,22 @@ def _add_quads(e: Emitter, total: Register, unsigned: Register, signed: Register
     return total
 
 
+def _add_signed_quads(e: Emitter, total: Register, a: Register, b: Register) -> Register:
+    """In one of Arm's registers. Its `usdot` would take unsigned bytes, but is no quicker, and much rarer."""
+    if "+dotprod" in e.features:
+        return e.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total, total, a, b)
+    products = _op(e, "mul", e.cast(a, int16), b)
+    low, high = (e.picked(products, range(k, k + 8)) for k in (0, 8))
+    pairs = e.call("llvm.aarch64.neon.addp.v8i16", low, low, high)  # only two of -128 * -128 would overflow
+    return _op(e, "add", total, e.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", total, pairs))
+
+
 BYTE_BUILTINS[byte_lanes.add_quads] = _add_quads
+
+
+@_builtin
+def multiplies_signed(e: Emitter) -> Any:
+    return e.is_arm
 
 
 @_builtin
@@ -161,7 +178,7 @@ def lowest_bit(e: Emitter, n: Register) -> Any:
 
 @_builtin
 def shuffles_bytes(e: Emitter) -> Any:
-    return "+avx2" in e.features
+    return "+avx2" in e.features or e.is_arm
 
 
 @_builtin
@@ -186,29 +203,25 @@ def look_up_nibbles(e: Emitter, table: Register, address: Any, distance: int, hi
 def _shuffled(e: Emitter, table: Register, codes: Register) -> Register:
     """Each byte of the floats is looked up apart, unless it is always 0, and they are then interleaved.
 
-    That happens within each half of a register, so the codes are first dealt to the halves by fours.
+    That happens within each 16 bytes, so on x86 the codes are first dealt to a register's halves by fours.
     """
-    dealt, planes = _viewed(e, e.picked(_viewed(e, codes, int32), (0, 2, 4, 6, 1, 3, 5, 7)), uint8), []
+    if not e.is_arm:
+        codes = _viewed(e, e.picked(_viewed(e, codes, int32), (0, 2, 4, 6, 1, 3, 5, 7)), uint8)
+    elif codes.lanes > 16:
+        return _joined(e, *(_shuffled(e, table, e.picked(codes, range(k, k + 16))) for k in (0, 16)))
+    shuffle, planes = "llvm.aarch64.neon.tbl1.v16i8" if e.is_arm else "llvm.x86.avx2.pshuf.b", []
     for k in range(4):
-        plane = e.picked(_viewed(e, table, uint8), [*range(k, 64, 4)] * 2)
-        is_used = e.call("llvm.vector.reduce.or.v32i8", e.cast(0, uint8), plane)
-        planes.append(e.select(is_used, e.call("llvm.x86.avx2.pshuf.b", dealt, plane, dealt), 0))
+        plane = e.picked(_viewed(e, table, uint8), [*range(k, 64, 4)] * (codes.lanes // 16))
+        is_used = e.call(f"llvm.vector.reduce.or.v{codes.lanes}i8", e.cast(0, uint8), plane)
+        planes.append(e.select(is_used, e.call(shuffle, codes, plane, codes), 0))
     lows, highs = (_interleaved(e, planes[k], planes[k + 1], uint16) for k in (0, 2))
-    pairs = (_interleaved(e, *pair, float32) for pair in zip(lows, highs, strict=True))
-    first, second = (e.picked(a, range(16), b) for a, b in pairs)
-    return e.picked(first, range(32), second)
+    return _joined(e, *(_joined(e, *_interleaved(e, *x, float32)) for x in zip(lows, highs, strict=True)))
 
 
 def _interleaved(e: Emitter, low: Register, high: Register, dtype: DType) -> list[Register]:
-    """As x86 unpacks two registers into two of the wider `dtype`."""
-    count, quarter = low.lanes, low.lanes // 4
+    """Two registers as two of the wider `dtype`, from the first and the second half of each 16 bytes."""
+    count, half = low.lanes, 8 // low.dtype.itemsize
     orders = (
-        [
-            k + side
-            for half in (0, count // 2)
-            for k in range(half + start, half + start + quarter)
-            for side in (0, count)
-        ]
-        for start in (0, quarter)
+        [k + side for k in range(count) if k // half % 2 == which for side in (0, count)] for which in (0, 1)
     )
     return [_viewed(e, e.picked(low, order, high), dtype) for order in orders]

@@ -102,6 +102,10 @@ class Emitter:
         self._stack: list[str] = []
         self._numbers = itertools.count()
 
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
     def module(self, symbol: str, parameters: list[Register], result: str) -> str:
         head = f"define {result} @{symbol}({', '.join(map(str, parameters))}) nounwind {{"
         lines = [head, *self._stack, *self.lines, "}", *self.declarations.values(), "!0 = !{i32 1}"]

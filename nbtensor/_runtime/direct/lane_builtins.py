@@ -83,6 +83,17 @@ def picked_lanes(e: Emitter, vectors: tuple[Register, ...], numbers: tuple[int, 
 
 
 @builtin
+def settled(e: Emitter, x: Register) -> Any:
+    if not e.is_arm:
+        return x
+    if x.lanes * x.dtype.itemsize > 16:
+        half = x.lanes // 2
+        low, high = (BUILTINS[lanes.settled](e, e.picked(x, range(k, k + half))) for k in (0, half))
+        return e.picked(low, range(x.lanes), high)
+    return e.emit(f'call {x.type} asm sideeffect "", "=w,0,~{{memory}}"({x})', x.dtype, x.lanes)
+
+
+@builtin
 def load_lanes(e: Emitter, p: Register, offset: Any, count: Any, width: int) -> Any:
     if p.dtype.kind == "c":
         parts = BUILTINS[lanes.load_lanes](e, *_run_of_parts(e, p, offset, count), 2 * width)
