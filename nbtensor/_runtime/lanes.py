@@ -53,7 +53,7 @@ def picked_lanes(vectors: Sequence[Scalar], numbers: Sequence[int]) -> Scalar:
 def settled(x: Scalar) -> Scalar:
     """A float or a vector of them, which is computed before any load that follows.
 
-    For Arm, LLVM would start many loads early, and spill sums to make room for them. Elsewhere it does nothing.
+    On Arm, LLVM would start many loads early, and spill sums to make room. Elsewhere this does nothing.
     """
 
 

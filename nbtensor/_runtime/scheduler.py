@@ -8,12 +8,12 @@ Every atomic here is sequentially consistent. Arm reorders plain reads and write
 
 - A job. The caller writes the board, the seats and the arguments before it swaps TICKET, and a worker reads
   them only after it has loaded that ticket.
-- Its results. A worker writes them before it lowers INSIDE, and the caller returns once it has loaded 0 there.
+- Its results. A worker writes them before it lowers INSIDE, and the caller returns once it loads 0 there.
   TAKEN hands the board on to the next caller in the same way.
 - Closing. The caller clears TICKET and then loads INSIDE, while a worker raises INSIDE and then loads TICKET.
   One of them must see the other's write, so no late worker reads a board that is being rewritten.
-- Sleep. A worker sets ASLEEP and then loads TICKET, while its waker loads ASLEEP after the ticket is set. Again
-  one sees the other, and only one of them can swap ASLEEP back, so each wait has exactly one signal.
+- Sleep. A worker sets ASLEEP and then loads TICKET, while its waker loads ASLEEP after the ticket is set.
+  Again one sees the other, and only one can swap ASLEEP back, so each wait has exactly one signal.
 
 Acquire and release would do for the first two. The last two order a write before a read, which takes more.
 """

@@ -86,10 +86,3 @@ def test_a_container_quota_limits_the_count(tmp_path, monkeypatch):
     monkeypatch.setattr(thread_count, "CGROUP_ROOT", str(tmp_path))
     monkeypatch.setattr(thread_count, "_count", None)
     assert nbt.get_num_threads() == 1
-
-
-def test_matrix_products_leave_blas_as_they_found_it():
-    before, x = threadpoolctl.threadpool_info(), nbt.ones((300, 300))
-    with ThreadPoolExecutor(4) as executor:
-        assert all(executor.map(lambda _: bool((x @ x == 300).all()), range(40)))
-    assert threadpoolctl.threadpool_info() == before

@@ -76,12 +76,12 @@ def whole_runs(x: Array) -> Array:
 
 
 def quads_per_load() -> int:
-    """Of the operand that a tile broadcasts. x86 does that in the load, and Arm from any lane of a register."""
+    """Of the operand that a tile broadcasts. x86 does that as it loads, and Arm from a register's lane."""
     return 4 if tuning.is_arm() else 1
 
 
 def float_lanes(sums: int) -> int:
-    """In each of so many. Two narrow registers to a sum hide the latency of a few, and would spill many."""
+    """Of each of so many sums. On Arm, two registers each hide the latency of a few, but would spill many."""
     return max(4 if tuning.is_arm() and sums > 4 else 8, tuning.register_bytes() // 4)
 
 

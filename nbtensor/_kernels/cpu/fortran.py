@@ -55,7 +55,8 @@ def for_each(name: str, dtype: DType, count: int, *arguments: Any, is_large: boo
     for x in (*arguments, *[0] * (MOST_ARGUMENTS - len(arguments))):
         words += _described(x, dtype)
     launch = Launch(_caller(), struct.pack(f"{len(words)}q", *words), 0, (), set())
-    is_held = not is_large and max(x.size for x in arrays) >= THREADED
+    takes_many = any(x is SHARE for x in arguments)
+    is_held = not is_large and max(x.size // (1 if takes_many else len(x)) for x in arrays) >= THREADED
     if recording := recorder():
         if is_large:
             recording.refuse()

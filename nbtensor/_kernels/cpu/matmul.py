@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -24,7 +25,7 @@ from nbtensor._kernels.cpu.reduce import reduce
 from nbtensor._kernels.cpu.tiled_product import FEW_ROWS
 from nbtensor._kernels.scalar.fold import accumulator, summing
 from nbtensor._kernels.scalar.program import Program, formula
-from nbtensor._runtime import buffer_pool
+from nbtensor._runtime import blas_threads, buffer_pool
 from nbtensor._runtime.recorders import recorder, recorders
 from nbtensor._runtime.thread_count import get_num_threads
 
@@ -103,6 +104,10 @@ def _route(*key: Any) -> Route:
     return _copying(multiply, None if a.has_runs(dtype) else dtype, None if b.has_runs(dtype) else dtype)
 
 
+if hasattr(os, "register_at_fork"):  # a child must not inherit routes to Accelerate
+    os.register_at_fork(after_in_child=tuning.forget_plans)
+
+
 def _finishing(multiply: Callable[[Array, Array], Array]) -> Route:
     def route(a: Array, b: Array, bias: Array | None, activation: Program | None) -> Array:
         out = multiply(a, b)
@@ -142,7 +147,7 @@ def _by_vectors(a: _Operand, b: _Operand, shape: Shape, threads: int) -> Route |
 
 
 def _suits_registers(a: _Operand, b: _Operand, dtype: DType) -> bool:
-    """BLAS has no halves, and on any processor is slow when one side is short."""
+    """BLAS has no halves, is slow when a side is short, and suits our threads only if we can hold its own."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     if dtype.kind != "f" or depth == 1 or rows == columns == 1:
         return False
@@ -151,8 +156,16 @@ def _suits_registers(a: _Operand, b: _Operand, dtype: DType) -> bool:
     if min(rows, columns) == 1:
         return _are_dots(a, b) or _are_dots(b.mT, a.mT)
     if columns < NARROW and depth < 4 * NARROW:
+        return not blas_threads.can_hold()
+    if min(rows, columns) <= FEW_ROWS:
+        return True
+    if (
+        tuning.is_arm()
+        and rows * depth * columns >= tuning.matrix_unit_work
+        and blas_threads.has_accelerate()
+    ):
         return False
-    return min(rows, columns) <= FEW_ROWS or tuning.tiles_beat_blas()
+    return tuning.tiles_match_blas() or not blas_threads.can_hold()
 
 
 def _are_dots(a: _Operand, b: _Operand) -> bool:

@@ -54,6 +54,10 @@ lone_scatter_bytes = 1 << 20
 shared_products = (1 << 18, 1 << 32)
 product_task = 1 << 22
 
+# Multiply-adds in one matrix from which Apple's BLAS keeps a product, since only it reaches the matrix unit.
+# Smaller ones, and stacks of them, do better on all the cores.
+matrix_unit_work = 1 << 22
+
 # A tiled product takes so many terms of each sum at a time, and packs so many bytes of the right operand.
 # Six rows of those terms should stay in the first-level cache, and those bytes in the second.
 product_blocks = (256, 1 << 18)
@@ -154,9 +158,9 @@ def masks_are_free() -> bool:
     return register_bytes() == 64
 
 
-def tiles_beat_blas() -> bool:
-    """They do with AVX2 and AVX-512. Elsewhere BLAS may have a matrix unit, as on Apple's processors."""
-    return register_bytes() >= 32
+def tiles_match_blas() -> bool:
+    """Whether ours use the vector instructions that BLAS would. For a generic x86 it may find wider ones."""
+    return register_bytes() >= 32 or is_arm()
 
 
 def simd_sort_bytes() -> int:
