@@ -93,7 +93,7 @@ def _called_by(caller: str) -> list[Any]:
 def _reaches(module: ctypes.CDLL, library: Any) -> bool:
     """A symbol that is sought in a module is also sought in the libraries that it is linked to."""
     for name in getattr(library, "check_symbols", ()):
-        found, own = (ctypes.cast(getattr(x, name, None), ctypes.c_void_p) for x in (module, library.dynlib))
+        found, own = (ctypes.cast(getattr(x, name, 0), ctypes.c_void_p) for x in (module, library.dynlib))
         if own.value and found.value == own.value:
             return True
     return False
