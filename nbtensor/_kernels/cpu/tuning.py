@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import glob
+import platform
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -52,6 +53,10 @@ lone_scatter_bytes = 1 << 20
 # `product_task` is the least worth waking a thread for.
 shared_products = (1 << 18, 1 << 32)
 product_task = 1 << 22
+
+# Multiply-adds in one matrix from which Apple's BLAS keeps a product, since only it reaches the matrix unit.
+# Smaller ones, and stacks of them, do better on all the cores.
+matrix_unit_work = 1 << 22
 
 # A tiled product takes so many terms of each sum at a time, and packs so many bytes of the right operand.
 # Six rows of those terms should stay in the first-level cache, and those bytes in the second.
@@ -132,10 +137,20 @@ def processor() -> str:
 
 
 @functools.cache
+def is_arm() -> bool:
+    return platform.machine().lower() in ("aarch64", "arm64")
+
+
+@functools.cache
 def register_bytes() -> int:
     """Of one vector register of that processor."""
     features = _name_and_features()[1].split(",")
     return 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
+
+
+def register_count() -> int:
+    """How many vector registers it has."""
+    return 32 if register_bytes() == 64 or is_arm() else 16
 
 
 def masks_are_free() -> bool:
@@ -143,9 +158,9 @@ def masks_are_free() -> bool:
     return register_bytes() == 64
 
 
-def tiles_beat_blas() -> bool:
-    """They do with AVX2 and AVX-512. Elsewhere BLAS may have a matrix unit, as on Apple's processors."""
-    return register_bytes() >= 32
+def tiles_match_blas() -> bool:
+    """Whether ours use the vector instructions that BLAS would. For a generic x86 it may find wider ones."""
+    return register_bytes() >= 32 or is_arm()
 
 
 def simd_sort_bytes() -> int:
