@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,7 +40,10 @@ def machine() -> Any:
     relocation = "static" if target.name.startswith("x86") else "pic" if "ppc" in target.name else "default"
     if target.name.startswith("x86"):
         features = ",".join(filter(None, (features, X86_TUNING)))
-    return target.create_target_machine(cpu, features, opt=3, reloc=relocation, jit=True)
+    # On Arm the large model spends four instructions on the address of each constant. The small one is safe
+    # there, since llvmlite keeps an object's sections together, and calls leave it through stubs.
+    model = "small" if target.name == "aarch64" and sys.platform == "linux" else "jitdefault"
+    return target.create_target_machine(cpu, features, opt=3, reloc=relocation, codemodel=model, jit=True)
 
 
 def parsed(function: Function, symbol: str, builtins: Mapping[Any, Function], infers: bool = False) -> Any:
