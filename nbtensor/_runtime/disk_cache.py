@@ -81,6 +81,9 @@ def _write(key: str, code: bytes) -> None:
                 raise PermissionError(f"other users could change the files in {folder}")
             file.write(_checksum(key, code) + code)
         os.replace(temporary, folder / f"{key}.kernel")
+    except PermissionError:
+        if load(key) is None:  # else another process was first, and Windows replaces no file that is open
+            raise
     finally:
         Path(temporary).unlink(missing_ok=True)
 

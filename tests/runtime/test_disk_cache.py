@@ -52,6 +52,14 @@ def test_a_damaged_file_is_a_miss(folder, damage):
     assert disk_cache.load(KEY) is None
 
 
+def test_storing_a_kernel_that_another_process_is_reading_gives_no_warning(folder, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_warned", False)
+    disk_cache.store(KEY, b"code")
+    with open(folder / f"{KEY}.kernel", "rb"):
+        disk_cache.store(KEY, b"code")
+    assert [path.name for path in folder.iterdir()] == [f"{KEY}.kernel"]
+
+
 def test_a_file_under_another_name_is_a_miss(folder):
     disk_cache.store(KEY, b"code")
     (folder / f"{KEY}.kernel").rename(folder / "other.kernel")
@@ -128,6 +136,7 @@ def test_another_cuda_toolkit_has_other_keys(tmp_path, monkeypatch):
     assert "13.0.88" in version_with("13.0.88") and "13.1.80" in version_with("13.1.80")
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs the Unix user database")
 def test_a_user_with_no_home_loses_only_time(monkeypatch):
     for name in ("HOME", "XDG_CACHE_HOME", "NBTENSOR_CACHE_DIR"):
         monkeypatch.delenv(name, raising=False)
@@ -153,6 +162,7 @@ def test_the_least_recently_used_files_make_room(folder, monkeypatch):
     assert sorted(path.name[:3] for path in folder.iterdir()) == ["aaa", "ccc", "ddd", "not"]
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs Unix permissions")
 def test_a_warmed_cache_serves_every_user_when_it_is_read_only(folder):
     warming = """
         from nbtensor._cli import installation, main
