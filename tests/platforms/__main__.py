@@ -44,26 +44,22 @@ def run_once(names):
 def run_twice(names):
     """What went wrong."""
     with tempfile.TemporaryDirectory() as folder:
-        cache, report, runs = Path(folder, "kernels"), Path(folder, "digests.json"), []
-        for title in ("With an empty cache", "From the cache"):
+        cache, report, digests, files = Path(folder, "kernels"), Path(folder, "digests.json"), [], []
+        environment = os.environ | {"NBTENSOR_CACHE_DIR": str(cache)}
+        for title, flags in (("With an empty cache", []), ("From the cache, beside Numba", ["--numba"])):
             print(f"{title}, on {platform.system()} {platform.machine()}:", flush=True)
-            command = [sys.executable, "-m", "tests.platforms", "--once", "--report", report, *names]
-            if status := subprocess.run(
-                command, env=os.environ | {"NBTENSOR_CACHE_DIR": str(cache)}
-            ).returncode:
+            command = [sys.executable, "-m", __package__, "--once", "--report", report, *flags, *names]
+            if status := subprocess.run(command, env=environment).returncode:
                 return [f"the run ended with status {status}"]
+            digests.append(json.loads(report.read_text()))
             # A kernel that was compiled again would be a new file under the old name.
-            runs.append(
-                (json.loads(report.read_text()), {(x.name, x.stat().st_ino) for x in cache.iterdir()})
-            )
-    (first, compiled), (second, kept) = runs
+            files.append({(path.name, path.stat().st_ino) for path in cache.iterdir()})
+    first, second = digests
     faults = [f"{name} gave other bits from the cache" for name in first if first[name] != second[name]]
-    if kept != compiled:
-        faults.append(f"the second run compiled {len(kept - compiled)} kernels")
+    if compiled := files[1] - files[0]:
+        faults.append(f"the second run compiled {len(compiled)} kernels")
     if not faults:
-        print(
-            f"{len(first)} checks passed twice with the same bits, on {len(compiled)} kernels compiled once."
-        )
+        print(f"Passed: {len(first)} checks, {len(files[0])} kernels, and the same bits from the cache.")
     return faults
 
 
@@ -72,7 +68,12 @@ def main():
     parser.add_argument("names", nargs="*", help="the checks to run, by default all")
     parser.add_argument("--once", action="store_true", help="run in this process, with the usual cache")
     parser.add_argument("--report", type=Path, help="where a single run writes its digests")
+    parser.add_argument("--numba", action="store_true", help="first let Numba give LLVM its own symbols")
     options = parser.parse_args()
+    if options.numba:
+        import numba
+
+        numba.njit(lambda x: x)(0)
     if options.once:
         digests = run_once(options.names)
         faults = [name for name, digest in digests.items() if not digest]

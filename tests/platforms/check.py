@@ -12,7 +12,7 @@ CHECKS = {}
 
 
 def check(*modules):
-    """Register it. By its end, kernels must have been loaded from the modules, or functions, of these names."""
+    """Register it. By its end, kernels must have been loaded from modules or functions of these names."""
 
     def register(pairs):
         def run():

@@ -1,5 +1,8 @@
 """Each family of CPU kernels, on arrays large enough to reach it with the usual thresholds."""
 
+import os
+import platform
+
 import numpy as np
 import scipy.linalg
 import scipy.sparse
@@ -7,6 +10,7 @@ import scipy.special
 
 import nbtensor as nbt
 from nbtensor import Tensor, quant, ragged
+from nbtensor._runtime import disk_cache
 from nbtensor.nn import functional
 from tests.platforms.check import check, integers, normal, wide, with_gradients
 from tests.samples import layers, resizing
@@ -140,6 +144,12 @@ def float_products():
     yield normal(600) @ Tensor(normal(600, 500)), wide(normal(600)) @ normal(600, 500)
 
 
+@check("library_product")
+def shared_blas():
+    a, b = normal(60_000, 20), normal(20, 5)  # too narrow for a register tile
+    yield Tensor(a) @ b, wide(a) @ b
+
+
 @check("quantize", "coded", "compensation")
 def quantization():
     x = normal(128, 256)
@@ -161,6 +171,23 @@ def quantized_products():
             rounded = wide(quant.fake_quantize(x, "int8", block_size=block))
             yield quant.linear(x, weights), x @ decoded
             yield quant.linear(x, weights, activations="int8"), rounded @ decoded
+    weights = quant.quantize(normal(128, 256), "nf4")  # whose levels are looked up in a register
+    yield quant.linear(normal(2, 256), weights), normal(2, 256) @ wide(weights.dequantize()).T
+
+
+@check("byte_tiles", "coded_tiles", "coded_dots")
+def extreme_bytes():
+    """Sums of these overflow 16 bits, which some instructions for byte products would saturate."""
+    codes = np.int8([-128, -128, 127, 1])[integers(4, 50, 192)]
+    x, scale = np.float32([-127, -127, 127])[integers(3, 100, 192)], nbt.ones((50, 1), "float32")
+    weights = quant.QuantizedTensor(
+        scheme="int8", codes=Tensor(codes), scale=scale, offset=None, axis=(1,), block_size=None, length=None
+    )
+    for part in (x, x[:20], x[:2]):
+        yield quant.linear(part, weights, activations="int8"), part @ wide(codes).T, 0
+    if platform.machine().lower() in ("aarch64", "arm64") and "NUMBA_CPU_NAME" not in os.environ:
+        has_dots = np._core._multiarray_umath.__cpu_features__["ASIMDDP"]
+        assert "+dotprod" in disk_cache.processor()[1] or not has_dots
 
 
 @check("streamed_search", "nearest", "heaps")
@@ -204,7 +231,7 @@ def linear_algebra():
     for matrix in (a, a + 1j * a.T):
         yield nbt.linalg.lu_solve(nbt.linalg.lu_factor(matrix), b), np.linalg.solve(matrix, b)
     yield nbt.linalg.cholesky(a @ a.T), np.linalg.cholesky(a @ a.T)
-    bands = wide(normal(3, 150)) + [[0], [9], [0]]
+    bands = wide(normal(3, 150)) + np.array([[0], [9], [0]])
     yield nbt.linalg.solve_banded((1, 1), bands, b), scipy.linalg.solve_banded((1, 1), bands, b)
     small = a[:20, :20]
     solved, spectrum = nbt.fuse(lambda m, v: (nbt.linalg.solve(m, v), nbt.linalg.eigvalsh(m)), strict=True)(
