@@ -79,7 +79,7 @@ def test_failures_are_one_line_and_lose_nothing(checkpoint, capsys):
     assert "always symmetric" in failure(capsys, "quantize", "in", "out", "--scheme", "nf4", "--asymmetric")
     assert "matches no tensor" in failure(capsys, "quantize", "in", "out", "--keep", "W")
     assert "in 'w', the value at (0, 0) is nan" in failure(capsys, "quantize", "bad", "out")
-    assert "No such file" in failure(capsys, "inspect", "absent")
+    assert "'absent'" in failure(capsys, "inspect", "absent")
     assert (nbt.load("out"), sorted(os.listdir())) == (1, ["bad", "in", "out"])
 
 
@@ -95,7 +95,7 @@ def test_memory_is_set_by_the_largest_tensor(checkpoint):
 
 
 def test_the_input_is_known_under_a_tilde(checkpoint, capsys, monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
     assert "is the input" in failure(capsys, "quantize", "in", "~/in")
 
 

@@ -96,6 +96,7 @@ def test_a_full_disk_or_a_kill_leaves_the_old_file_whole(tmp_path, action):
         assert child.returncode < 0
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs Unix permissions, and the right to make links")
 def test_a_link_is_followed_and_permissions_are_kept(tmp_path):
     nbt.save(tmp_path / "f", 1)
     (tmp_path / "f").chmod(0o640)

@@ -10,7 +10,7 @@ import scipy.special
 
 import nbtensor as nbt
 from nbtensor import Tensor, quant, ragged
-from nbtensor._runtime import disk_cache
+from nbtensor._runtime import blas_threads, disk_cache
 from nbtensor.nn import functional
 from tests.platforms.check import check, integers, normal, wide, with_gradients
 from tests.samples import layers, resizing
@@ -148,6 +148,8 @@ def float_products():
 def shared_blas():
     a, b = normal(60_000, 20), normal(20, 5)  # too narrow for a register tile
     yield Tensor(a) @ b, wide(a) @ b
+    if np.show_config("dicts")["Build Dependencies"]["blas"]["name"] == "scipy-openblas":  # as in most wheels
+        assert blas_threads.can_hold()
 
 
 @check("quantize", "coded", "compensation")
