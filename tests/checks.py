@@ -65,7 +65,8 @@ def assert_gradients(function, arrays, order=1, seed=0):
 
 
 def start_python(code, **environment):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | {k: str(v) for k, v in environment.items()}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path} | {k: str(v) for k, v in environment.items()}
     source = "import sys, numpy as np, nbtensor as nbt\n" + textwrap.dedent(code)
     pipe = subprocess.PIPE
     return subprocess.Popen(

@@ -213,7 +213,10 @@ def test_threads_work_at_once():
 
 
 def test_a_new_process_reads_kernels_from_disk_and_imports_no_compiler(tmp_path):
-    code = "print((nbt.ones(5, device='cuda') * 2).tolist()[0], 'numba' in sys.modules)"
+    code = """
+        value = (nbt.ones(5, device="cuda") * 2).tolist()[0]
+        print(value, any(name in sys.modules for name in ("numba", "nbtensor._runtime.direct.translator")))
+    """
     environment = {"NBTENSOR_CACHE_DIR": tmp_path, "NUMBA_ENABLE_CUDASIM": int(gpu.is_simulated())}
     assert [run_python(code, **environment) for _ in range(2)] == ["2.0 True", "2.0 False"]
 
