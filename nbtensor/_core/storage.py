@@ -126,10 +126,11 @@ class Saved:
             self.fingerprint = _fingerprint(self.array)
 
     def move_out(self) -> None:
+        """A copy of sampled memory stays exposed: it may hold a write that the samples have missed."""
+        self.storage = Storage(self.fingerprint is not None)
         if type(self.fingerprint) is bytes or tracing() is not None:  # else the copy is compared later
             self.overwritten, self.fingerprint = not self.is_intact(), None
         self.array = self.memory = duplicate(self.array) if self.array is self.memory else self.array
-        self.storage = Storage()
 
     def is_intact(self, postponed: list[Saved] | None = None) -> bool:
         """If finding out would wait for a GPU, it joins any list of the `postponed`, for `are_unchanged`."""

@@ -192,6 +192,15 @@ def test_samples_name_the_op_whose_input_changed_even_after_it_has_moved(dtype, 
         assert loss.gradient(w)[0].item() == 2 * a.size
 
 
+def test_an_index_that_changed_between_the_samples_is_checked_even_after_it_has_moved():
+    memory, w = nbt.zeros(2**17 + 1, nbt.int64, device="cuda"), nbt.ones(3, device="cuda", requires_grad=True)
+    outside, loss = through_interface(memory), w[memory[:-1]].sum()
+    outside[1] = 3
+    memory[-1] = 1
+    with pytest.raises(IndexError, match="backward: index 3 is out of bounds"):
+        loss.backward()
+
+
 @pytest.mark.parametrize("name", ["cupy", "torch"])
 def test_other_libraries_share_both_ways(name):
     library, x = real(name), nbt.zeros((3, 4), nbt.float32, device="cuda")
