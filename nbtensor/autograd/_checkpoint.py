@@ -13,7 +13,7 @@ from nbtensor._core.observers import Observer, observed_by, observers
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import storage_of
 from nbtensor._core.storage import Saved, Storage, are_unchanged
-from nbtensor._core.targets import kernels_for
+from nbtensor._core.targets import duplicate, kernels_for
 from nbtensor._core.tracing import tracing
 from nbtensor._tensor import Tensor
 
@@ -46,6 +46,18 @@ def checkpoint(f: Callable[Parameters, Result], /) -> Callable[Parameters, Resul
             return f(*arguments, **options)
 
     return checkpointed
+
+
+class _Input(Saved):
+    """A value from outside. Integers are copied, never sampled, since a replay uses indices unchecked."""
+
+    __slots__ = ()
+
+    def protect(self) -> None:
+        if self.array.dtype.kind in "iu":
+            self.array = duplicate(self.array)
+        else:
+            super().protect()
 
 
 class _Step(NamedTuple):
@@ -141,7 +153,7 @@ class _Recorder(Observer):
                 sources.append(self.steps[parent])
                 tape.last_use[self.steps[parent]] = step
             else:
-                tape.outside.append(Saved(x._array, storage_of(x), None, node.number))
+                tape.outside.append(_Input(x._array, storage_of(x), None, node.number))
                 sources.append(tape.outside[-1])
         tape.steps.append(_Step(primitive, sources, options, node.device))
         self.steps[node] = step

@@ -141,6 +141,16 @@ def test_a_checkpoint_differentiates_twice_and_notices_a_changed_input():
         y.backward()
 
 
+@pytest.mark.parametrize("exported_first", [True, False])
+def test_a_checkpoint_never_replays_an_index_that_numpy_has_changed(exported_first):
+    index, w = nbt.zeros(2**17, nbt.int64), tracked(np.ones(3))
+    outside = index.numpy() if exported_first else None
+    y = checkpoint(lambda w: nbt.sin(w[index]).sum())(w)
+    (outside if exported_first else index.numpy())[1] = 1 << 40  # which is not among the samples
+    with pytest.raises(IndexError, match="backward: index 1099511627776 is out of bounds"):
+        y.backward()
+
+
 def peak_bytes(work):
     nbt.empty_cache()
     tracemalloc.start()
