@@ -181,11 +181,11 @@ if _typing.TYPE_CHECKING:  # `__getattr__` loads these on first use
     from nbtensor._control.while_loop import while_loop
     from nbtensor._frontend.njit import njit, prange
     from nbtensor._frontend.scalar_function import elementwise
-    from nbtensor._nearest import nearest
-    from nbtensor._sharing import is_shared, to_shared
     from nbtensor.autograd._custom import custom_vjp
     from nbtensor.autograd._transforms import grad, jvp, value_and_grad, vjp
     from nbtensor.io import load, save
+    from nbtensor.io._shared_memory import is_shared, to_shared
+    from nbtensor.quant._nearest import nearest
 
     bfloat16: _dtypes.DType
 
@@ -245,8 +245,8 @@ _MODULES = (
     "sparse", "special",
 )  # fmt: skip
 _HOMES = {
-    "is_shared": "_sharing",
-    "to_shared": "_sharing",
+    "is_shared": "io._shared_memory",
+    "to_shared": "io._shared_memory",
     "custom_vjp": "autograd._custom",
     "cond": "_control.cond",
     "hessian": "_control.jacobians",
@@ -260,7 +260,7 @@ _HOMES = {
     "explain": "_compile.explanation",
     "fuse": "_compile.fuse",
     "load": "io",
-    "nearest": "_nearest",
+    "nearest": "quant._nearest",
     "save": "io",
 }
 

@@ -11,7 +11,6 @@ from typing import Any, ClassVar, NoReturn, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nbtensor import _backward, _display
 from nbtensor._base import dtypes
 from nbtensor._base.devices import is_cuda
 from nbtensor._base.diagnostics import GradientWarning, warn
@@ -22,7 +21,15 @@ from nbtensor._core.state import TensorLike, TensorState, is_tracked, storage_of
 from nbtensor._core.storage import owner_of
 from nbtensor._core.targets import on_host
 from nbtensor._core.tracing import leave_trace, tracing
-from nbtensor._exchange import arrow, cuda_array, dlpack, ndarray_attributes, ndarray_methods, numpy_dispatch
+from nbtensor._exchange import (
+    arrow,
+    cuda_array,
+    display,
+    dlpack,
+    ndarray_attributes,
+    ndarray_methods,
+    numpy_dispatch,
+)
 from nbtensor._ops import (
     arithmetic,
     chosen_axes,
@@ -56,6 +63,7 @@ from nbtensor._ops.layout import Order
 from nbtensor._ops.operators import forward, in_place, reflected
 from nbtensor._ops.sort import top_k
 from nbtensor._pytorch.hints import hint_attributes
+from nbtensor._reverse import backward as _backward
 
 Unary: TypeAlias = Callable[["Tensor"], "Tensor"]
 Binary: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
@@ -362,8 +370,8 @@ class Tensor(TensorState):
     __dlpack__ = dlpack.to_dlpack
     __dlpack_device__ = dlpack.place_of
     __hash__ = object.__hash__
-    __repr__: ClassVar[Callable[[Tensor], str]] = _display.as_text
-    _repr_html_ = _display.as_html
+    __repr__: ClassVar[Callable[[Tensor], str]] = display.as_text
+    _repr_html_ = display.as_html
     _catch_up = history.catch_up
     _compute = write.compute_into
     _stack = staticmethod(join.stack)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nbtensor._base import devices
 from nbtensor._pytorch.calls import hint_module as _hint_module
-from nbtensor._runtime.cuda import gpu
+from nbtensor._runtime.cuda import discovery, gpu
 
 __all__ = ["device_count", "device_name", "is_available", "synchronize"]
 
@@ -31,7 +31,7 @@ def device_count() -> int:
     --------
     >>> gpus = [f"cuda:{number}" for number in range(nbt.cuda.device_count())]
     """
-    return gpu.count()
+    return discovery.count()
 
 
 def device_name(device: str = "cuda") -> str:
@@ -53,7 +53,7 @@ def synchronize(device: str | None = None) -> None:
     --------
     >>> nbt.cuda.synchronize()
     """
-    for each in list(gpu.opened.values()) if device is None else [_gpu(device, "synchronize")]:
+    for each in list(discovery.opened.values()) if device is None else [_gpu(device, "synchronize")]:
         each.synchronize()
 
 
@@ -61,7 +61,7 @@ def _gpu(device: str, op: str) -> gpu.Gpu:
     device = devices.as_device(device, op)
     if not devices.is_cuda(device):
         raise ValueError(f"{op}: needs a GPU such as 'cuda', not {device!r}")
-    return gpu.gpu_for(device)
+    return discovery.gpu_for(device)
 
 
 _hint_module(globals())

@@ -8,7 +8,7 @@ import pytest
 import nbtensor as nbt
 from nbtensor._cli.main import main
 from nbtensor._runtime import versions
-from nbtensor._runtime.cuda import driver, gpu, nvidia
+from nbtensor._runtime.cuda import discovery, driver, nvidia
 from tests.checks import run_python
 
 
@@ -18,7 +18,7 @@ def _no_driver(monkeypatch):
         raise OSError("no such library")
 
     monkeypatch.delenv("NUMBA_ENABLE_CUDASIM", raising=False)
-    monkeypatch.setattr(gpu, "opened", {})
+    monkeypatch.setattr(discovery, "opened", {})
     monkeypatch.setattr(driver, "function", missing)
     monkeypatch.setattr(nvidia, "PACKAGES", ("no_such_package",))
 

@@ -10,7 +10,7 @@ import tempfile
 
 import nbtensor as nbt
 from nbtensor._cli import installation
-from nbtensor._runtime.cuda import gpu, nvidia
+from nbtensor._runtime.cuda import discovery, nvidia
 
 PACKAGES = re.compile(r"cuda-|cupy|nvidia-(cublas|nvvm|nvjitlink)|torch$|pytest$|pytest-xdist")
 
@@ -23,7 +23,7 @@ def main() -> None:
     installation.info()
     if not nbt.cuda.is_available():
         sys.exit("No GPU can be used, for the reason above.")
-    if not gpu.is_simulated():
+    if not discovery.is_simulated():
         print(f"{'libNVVM':10}{nvidia.libnvvm()}")
     with tempfile.TemporaryDirectory() as empty:  # so that the kernel cannot come from the cache
         os.environ["NBTENSOR_CACHE_DIR"] = empty

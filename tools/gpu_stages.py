@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from nbtensor._runtime import thread_count
-from nbtensor._runtime.cuda import gpu
+from nbtensor._runtime.cuda import discovery
 from tools import journal
 
 LIMIT = 480  # seconds, for the probe and the stage together
@@ -77,7 +77,7 @@ def main() -> int:
         status, f"failed with status {status}"
     )
     print(f"Stage {options.stage} {ending} after {time.monotonic() - start:.0f} s.")
-    if gpu.is_simulated():
+    if discovery.is_simulated():
         print("This ran on the simulator, not on a GPU.")
     return status
 

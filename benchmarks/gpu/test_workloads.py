@@ -7,7 +7,7 @@ import pytest
 
 import nbtensor as nbt
 from benchmarks.gpu import workloads
-from nbtensor._runtime.cuda import gpu
+from nbtensor._runtime.cuda import discovery
 
 ROUNDS = {"iterations": 10, "rounds": 9, "warmup_rounds": 2}
 
@@ -29,7 +29,7 @@ class EventClock:
 
 
 pytestmark = [
-    pytest.mark.skipif(gpu.is_simulated() or not nbt.cuda.is_available(), reason="needs a real GPU"),
+    pytest.mark.skipif(discovery.is_simulated() or not nbt.cuda.is_available(), reason="needs a real GPU"),
     pytest.mark.benchmark(timer=EventClock()),
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),  # the other libraries', about their own code
 ]

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 import nbtensor as nbt
 from nbtensor._runtime import disk_cache, progress, thread_count, versions
-from nbtensor._runtime.cuda import gpu
+from nbtensor._runtime.cuda import discovery
 
 PACKAGES = ("numpy", "numba", "llvmlite", "scipy", "numba-cuda", "dask", "gguf")
 FEATURES = ("avx", "avx2", "fma", "f16c", "avxvnni", "avx512f", "avx512vnni", "neon", "dotprod", "sve")
@@ -108,5 +108,5 @@ def _gpus() -> str:
         nbt.empty(0, device="cuda")
     except (ImportError, RuntimeError) as error:
         return f"none ({error})"
-    names = [nbt.cuda.device_name(f"cuda:{k}") for k in range(gpu.count())]
+    names = [nbt.cuda.device_name(f"cuda:{k}") for k in range(discovery.count())]
     return ", ".join(names)

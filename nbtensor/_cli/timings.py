@@ -10,7 +10,7 @@ import numpy as np
 import nbtensor as nbt
 from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import Array
-from nbtensor._runtime.cuda.gpu import is_simulated
+from nbtensor._runtime.cuda.discovery import is_simulated
 
 SIDE = 2000
 

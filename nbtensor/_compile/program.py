@@ -39,7 +39,7 @@ from nbtensor._graph.symbols import Kind, Symbol, listing
 from nbtensor._kernels import cpu, cuda
 from nbtensor._kernels.scalar.nest import Launch, Memory
 from nbtensor._runtime import blas_threads, buffer_pool, executor
-from nbtensor._runtime.cuda.gpu import gpu_for
+from nbtensor._runtime.cuda.discovery import gpu_for
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
 
 

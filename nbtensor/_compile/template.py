@@ -22,8 +22,8 @@ from nbtensor._graph.abstract import AbstractArray
 from nbtensor._graph.symbols import Symbol
 from nbtensor._graph.trace import Trace
 from nbtensor._ops.creation import zeros
+from nbtensor._reverse.walk import Walk
 from nbtensor._tensor import Tensor
-from nbtensor._walk import Walk
 from nbtensor.autograd._sweep import sweep
 
 

@@ -95,7 +95,7 @@ def empty_cache() -> None:
     --------
     >>> nbt.empty_cache()
     """
-    from nbtensor._runtime.cuda.gpu import opened
+    from nbtensor._runtime.cuda.discovery import opened
 
     buffer_pool.release()
     for gpu in list(opened.values()):

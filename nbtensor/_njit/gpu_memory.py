@@ -19,7 +19,7 @@ from nbtensor._njit.source import GPU_BLOCK
 from nbtensor._runtime import workspace
 from nbtensor._runtime.cuda import intrinsics
 from nbtensor._runtime.cuda import workspace as on_gpu
-from nbtensor._runtime.cuda.gpu import gpu_for
+from nbtensor._runtime.cuda.discovery import gpu_for
 from nbtensor._runtime.cuda.kernel import direct, kernel_family
 from nbtensor._runtime.jit import Function
 

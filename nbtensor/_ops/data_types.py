@@ -137,7 +137,7 @@ class NamespaceInfo:
         return devices.CPU
 
     def devices(self) -> tuple[str, ...]:
-        from nbtensor._runtime.cuda.gpu import count
+        from nbtensor._runtime.cuda.discovery import count
 
         return (devices.CPU, *(devices.as_device(f"cuda:{number}", "devices") for number in range(count())))
 

@@ -23,8 +23,8 @@ from nbtensor._core.tracing import tracing
 from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import ones_like, zeros_like
 from nbtensor._ops.float_parts import conjugated
+from nbtensor._reverse.walk import Walk
 from nbtensor._tensor import Tensor
-from nbtensor._walk import Walk
 from nbtensor.autograd._sweep import is_quick, sweep
 
 _PROBE = object()  # marks a leaf whose value has no effect on the tangents that are found by it

@@ -8,9 +8,9 @@ import itertools
 import os
 from pathlib import Path
 
-from nbtensor._backward import tracked_node
 from nbtensor._core.apply import node_of
 from nbtensor._core.node import Node, ancestry
+from nbtensor._reverse.backward import tracked_node
 from nbtensor._tensor import Tensor
 
 BOX, GAP = (132, 38), (20, 24)  # width and height, in pixels

@@ -19,8 +19,8 @@ from nbtensor._core.tracing import tracing
 from nbtensor._ops.creation import empty, ones, zeros
 from nbtensor._ops.fused_rules import elementwise_part
 from nbtensor._ops.views import broadcast_to
+from nbtensor._reverse.walk import Walk, is_zero
 from nbtensor._tensor import Tensor
-from nbtensor._walk import Walk, is_zero
 
 
 def is_quick(walk: Walk) -> bool:

@@ -11,10 +11,10 @@ from distributed import Client
 import nbtensor as nbt
 from nbtensor._base import dtypes, shapes
 from nbtensor._core.state import TensorLike
-from nbtensor._nearest import Metric, Nearest
 from nbtensor._ops.sort import TopK
 from nbtensor.distributed._chunks import refuse_tracked
 from nbtensor.distributed._shards import Shards, by_rows, client_for, combined, lazy, task
+from nbtensor.quant._nearest import Metric, Nearest
 
 
 class _Best(NamedTuple):

@@ -23,8 +23,8 @@ from nbtensor._ops.comparison import isfinite
 from nbtensor._ops.creation import eye, zeros
 from nbtensor._ops.index import index_add
 from nbtensor._ops.selection import where
+from nbtensor._reverse.walk import Walk
 from nbtensor._tensor import Tensor
-from nbtensor._walk import Walk
 from nbtensor.nn._linear import Embedding
 from nbtensor.nn._module import Module
 from nbtensor.nn._parameter import UninitializedParameter

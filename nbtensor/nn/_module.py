@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nbtensor import _display
-from nbtensor._backward import clear_gradients
 from nbtensor._base import devices, dtypes
 from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._exchange import display
 from nbtensor._pytorch.hints import Hinted, hint_attributes
+from nbtensor._reverse.backward import clear_gradients
 from nbtensor._tensor import Tensor
 from nbtensor.nn import _hooks, _loading
 from nbtensor.nn._hooks import Hook, RemovableHandle
@@ -293,7 +293,7 @@ class Module(Hinted):
             if name
         ]
         caption = f"{type(self).__name__}({self.extra_repr()}), {count(self)} parameters"
-        return _display.table(caption, ["Name", "Module", "Settings", "Parameters"] if rows else [], rows)
+        return display.table(caption, ["Name", "Module", "Settings", "Parameters"] if rows else [], rows)
 
     def _add(self, name: str, value: Any, kind: type) -> None:
         if not (value is None or isinstance(value, kind)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nbtensor import _display
+from nbtensor._exchange import display
 from nbtensor.nn._module import Module
 from nbtensor.nn._ties import Entry, entries_of, error_attribute
 
@@ -44,7 +44,7 @@ class QuantizationReport:
 
     def _repr_html_(self) -> str:
         head, *rows = self._cells()
-        return _display.table(f"{self.nbytes:,} bytes", head, rows)
+        return display.table(f"{self.nbytes:,} bytes", head, rows)
 
     def _cells(self) -> list[list[str]]:
         def text(value: float | None, spec: str) -> str:

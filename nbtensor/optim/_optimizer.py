@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nbtensor._backward import clear_gradients
 from nbtensor._base import dtypes, shapes
 from nbtensor._core.grad_mode import no_grad, recording
 from nbtensor._core.state import as_tensor
@@ -24,6 +23,7 @@ from nbtensor._ops.creation import zeros
 from nbtensor._ops.elementwise import evaluated
 from nbtensor._ops.float_parts import imag, real
 from nbtensor._ops.write import overwrite
+from nbtensor._reverse.backward import clear_gradients
 from nbtensor._tensor import Tensor
 
 Parameters: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]

@@ -10,13 +10,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from nbtensor import _display
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import apply, common_device
 from nbtensor._core.grad_mode import no_grad
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import as_tensor, device_of, wrap
+from nbtensor._exchange import display
 from nbtensor._ops import join
 from nbtensor._ops.creation import arange
 from nbtensor._ops.views import broadcast_to
@@ -176,7 +176,7 @@ class QuantizedTensor:
         """A matrix shows its values, of which only a few rows are decoded."""
         if self.ndim != 2 or not self.size or (0 in self.axis and self._format.scheme.fixed_blocks):
             return None
-        return _display.grid(repr(self), self[_display.shown_rows(len(self))].dequantize(), len(self))
+        return display.grid(repr(self), self[display.shown_rows(len(self))].dequantize(), len(self))
 
     @property
     def _format(self) -> Format:

@@ -6,7 +6,7 @@ import pytest
 import scipy.optimize
 
 import nbtensor as nbt
-from nbtensor._walk import Walk
+from nbtensor._reverse.walk import Walk
 from tests.checks import assert_same, tracked
 
 Point = collections.namedtuple("Point", "x y")

@@ -8,7 +8,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor._kernels.cuda import tuning
-from nbtensor._runtime.cuda import gpu, simulator
+from nbtensor._runtime.cuda import discovery, simulator
 from tests.cuda import sm90
 
 _turns = itertools.count()
@@ -19,7 +19,7 @@ def _gpu(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.config.getoption("--sm90"):
             patch.delenv("NUMBA_ENABLE_CUDASIM", raising=False)  # which would disable Numba's own compiler
-            patch.setattr(gpu, "is_simulated", lambda: True)
+            patch.setattr(discovery, "is_simulated", lambda: True)
             patch.setattr(simulator.Simulator, "load", sm90.compiling(simulator.Simulator.load))
         if not nbt.cuda.is_available():
             pytest.skip("no GPU; NUMBA_ENABLE_CUDASIM=1 or --sm90 runs these on the simulator")

@@ -9,7 +9,7 @@ import pytest
 
 import nbtensor as nbt
 from benchmarks.gpu.workloads import WORKLOADS
-from nbtensor._runtime.cuda import gpu
+from nbtensor._runtime.cuda import discovery, gpu
 from nbtensor._runtime.cuda.simulator import ALIGNMENT, Simulator
 
 DEVICE = "cuda:9"
@@ -58,7 +58,7 @@ _dry = DryGpu()  # one for all tests, since fused functions keep their kernels
 @contextlib.contextmanager
 def running():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(gpu.opened, DEVICE, _dry)
+        patch.setitem(discovery.opened, DEVICE, _dry)
         _dry.events, _dry.kernels = [], {}
         yield _dry
 

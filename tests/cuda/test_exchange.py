@@ -9,7 +9,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor._base import capsules, dtypes
-from nbtensor._runtime.cuda import gpu
+from nbtensor._runtime.cuda import discovery
 from tests.cuda.checks import (
     Interface,
     assert_agrees,
@@ -41,7 +41,7 @@ def through_interface(x, **changes):
 
 
 def real(name):
-    if gpu.is_simulated():
+    if discovery.is_simulated():
         pytest.skip("needs a real GPU")
     library = pytest.importorskip(name)
     if not library.cuda.is_available():
@@ -53,7 +53,7 @@ def real(name):
 def waits(monkeypatch):
     """The pairs of streams that were put in order."""
     pairs = []
-    monkeypatch.setattr(gpu.gpu_for("cuda"), "order", lambda *pair: pairs.append(pair))
+    monkeypatch.setattr(discovery.gpu_for("cuda"), "order", lambda *pair: pairs.append(pair))
     return pairs
 
 

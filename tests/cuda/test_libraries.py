@@ -7,7 +7,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor._kernels.cuda import memory
-from nbtensor._runtime.cuda import gpu
+from nbtensor._runtime.cuda import discovery
 from tests.cuda.checks import (
     as_tuple,
     assert_agrees,
@@ -77,8 +77,8 @@ def test_cusolver_gets_the_hermitian_matrix_of_the_lower_triangle(name, dtype, m
         return call(module, name, arrays, options)
 
     a = sample(dtype, 2, 4, 4) + 9 * np.eye(4)
-    given, call = [], gpu.gpu_for("cuda").call
-    monkeypatch.setattr(gpu.gpu_for("cuda"), "call", noting)
+    given, call = [], discovery.gpu_for("cuda").call
+    monkeypatch.setattr(discovery.gpu_for("cuda"), "call", noting)
     assert_as_on_cpu(lambda a: as_tuple(getattr(nbt.linalg, name)(a))[0], a, ulps=64, layout=spaced)
     np.testing.assert_array_equal(given, [np.tril(a, -1) + np.tril(a, -1).mT.conj() + a.real * np.eye(4)])
     if dtype == "complex128":

@@ -10,7 +10,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor._cli import demo
-from nbtensor._runtime.cuda import gpu
+from nbtensor._runtime.cuda import discovery
 from tests.checks import run_python
 from tests.cuda.checks import (
     Interface,
@@ -217,12 +217,12 @@ def test_a_new_process_reads_kernels_from_disk_and_imports_no_compiler(tmp_path)
         value = (nbt.ones(5, device="cuda") * 2).tolist()[0]
         print(value, any(name in sys.modules for name in ("numba", "nbtensor._runtime.direct.translator")))
     """
-    environment = {"NBTENSOR_CACHE_DIR": tmp_path, "NUMBA_ENABLE_CUDASIM": int(gpu.is_simulated())}
+    environment = {"NBTENSOR_CACHE_DIR": tmp_path, "NUMBA_ENABLE_CUDASIM": int(discovery.is_simulated())}
     assert [run_python(code, **environment) for _ in range(2)] == ["2.0 True", "2.0 False"]
 
 
 def test_offsets_and_positions_beyond_32_bits():
-    if gpu.is_simulated():  # pages that are never touched take no memory
+    if discovery.is_simulated():  # pages that are never touched take no memory
         memory = np.zeros(2**32 + 2**20, np.int8)
         x = nbt.asarray(Interface(memory.ctypes.data, memory.shape, "|i1", owner=memory))
     else:
@@ -240,6 +240,6 @@ def test_offsets_and_positions_beyond_32_bits():
 
 
 def test_the_demo_learns(monkeypatch, capsys):
-    if gpu.is_simulated():
+    if discovery.is_simulated():
         monkeypatch.setattr(demo, "STEPS", 3)
     assert demo.run("cuda") == pytest.approx(demo.run("cpu"), abs=0.01)

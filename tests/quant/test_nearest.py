@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from nbtensor import _nearest, quant
+from nbtensor import quant
+from nbtensor.quant import _nearest
 from tests.checks import assert_gradients, assert_same
 from tests.quant.references import normal
 

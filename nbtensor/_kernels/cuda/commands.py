@@ -15,7 +15,8 @@ from nbtensor._kernels.cuda import elementwise, nest
 from nbtensor._kernels.recording import Recorder
 from nbtensor._kernels.scalar.nest import Launch, Memory
 from nbtensor._runtime.cuda import blas
-from nbtensor._runtime.cuda.gpu import Gpu, Loaded, gpu_for, recorder
+from nbtensor._runtime.cuda.discovery import gpu_for, recorder
+from nbtensor._runtime.cuda.gpu import Gpu, Loaded
 from nbtensor._runtime.cuda.kernel import THREADS
 from nbtensor._runtime.executor import STATUS_SLOT, ZERO_SLOT
 from nbtensor._runtime.jit import Function

@@ -10,7 +10,7 @@ from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise
 from nbtensor._kernels.cuda.operands import Constant
 from nbtensor._runtime import buffer_pool
-from nbtensor._runtime.cuda.gpu import gpu_for
+from nbtensor._runtime.cuda.discovery import gpu_for
 from nbtensor._runtime.cuda.intrinsics import block_index, thread_index
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.intrinsics import pointer

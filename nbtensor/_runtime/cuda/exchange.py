@@ -6,7 +6,8 @@ from typing import Any
 
 from nbtensor._base import capsules, devices, dtypes
 from nbtensor._base.device_array import DeviceArray
-from nbtensor._runtime.cuda.gpu import OUR_STREAM, gpu_for, provider
+from nbtensor._runtime.cuda.discovery import gpu_for, provider
+from nbtensor._runtime.cuda.gpu import OUR_STREAM
 
 
 def is_on_gpu(x: Any) -> bool:

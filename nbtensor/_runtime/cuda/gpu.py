@@ -1,4 +1,4 @@
-"""What the kernels ask of a GPU, and how one is found. `nvidia` and `simulator` each provide it.
+"""What the kernels ask of a GPU. `nvidia` and `simulator` each provide it.
 
 All work goes to the legacy default stream, which is PyTorch's and CuPy's default too. So memory may be
 freed as soon as the last launch that uses it has been made.
@@ -10,10 +10,8 @@ import abc
 import contextlib
 import ctypes
 import math
-import os
 import threading
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,9 +26,6 @@ from nbtensor._runtime.jit import Function
 MAX_BLOCKS, MAX_THREADS = 2**31 - 1, 1024
 MAX_ARGUMENTS = 4095
 OUR_STREAM = 1  # as the driver, DLPack and the CUDA array interface all number it
-
-opened: dict[str, Gpu] = {}
-recorder: ContextVar[Gpu | None] = ContextVar("nbtensor_recorder", default=None)  # which stands for its GPU
 
 
 class Loaded(NamedTuple):
@@ -137,38 +132,3 @@ class Gpu(abc.ABC):
         if out.size:
             self.write(out.address, buffer_pool.reclaiming(np.ascontiguousarray, array))
         return out
-
-
-def gpu_for(device: str) -> Gpu:
-    """Raises RuntimeError, which says what is missing, if there is no such GPU."""
-    if (standing_in := recorder.get()) is not None:
-        return standing_in
-    if device not in opened:
-        number, (kind, found) = int(device[5:] or 0), provider()
-        if number >= found:
-            raise RuntimeError(f"there is no device {device!r}: the GPUs are numbered from 0 to {found - 1}")
-        opened.setdefault(device, kind(device, number))
-    return opened[device]
-
-
-def provider() -> tuple[type[Gpu], int]:
-    """The kind of GPU that there is, and how many."""
-    if is_simulated():
-        from nbtensor._runtime.cuda import simulator
-
-        return simulator.Simulator, simulator.COUNT
-    from nbtensor._runtime.cuda import nvidia
-
-    return nvidia.Nvidia, nvidia.count()
-
-
-def count() -> int:
-    """How many GPUs can be used."""
-    try:
-        return provider()[1]
-    except RuntimeError:
-        return 0
-
-
-def is_simulated() -> bool:
-    return os.environ.get("NUMBA_ENABLE_CUDASIM", "0").strip() not in ("", "0")

@@ -15,7 +15,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor._kernels.cuda import tuning
-from nbtensor._runtime.cuda import blas, gpu, images, nvidia
+from nbtensor._runtime.cuda import blas, discovery, gpu, images, nvidia
 from nbtensor._runtime.cuda import driver as bindings
 from tests.cuda.checks import Interface
 from tests.runtime.cuda import stand_in
@@ -55,7 +55,7 @@ def installed(tmp_path_factory):
         for name, module in {**stand_in.cupy_modules(driver), "cuda.pathfinder": finder}.items():
             patch.setitem(sys.modules, name, module)
         patch.delenv("NUMBA_ENABLE_CUDASIM", raising=False)
-        patch.setattr(gpu, "opened", {})
+        patch.setattr(discovery, "opened", {})
         patch.setattr(bindings, "library", lambda: library)
         patch.setattr(nvidia, "PACKAGES", ())
         patch.setattr(nvidia.Nvidia, "load", load_both)
@@ -87,7 +87,7 @@ def test_the_stand_in_has_each_function_that_we_call():
 
 def test_gpus_are_counted_and_named(driver):
     assert (nbt.cuda.device_count(), nbt.cuda.device_name("cuda:1")) == (2, "Stand-in 1")
-    assert gpu.gpu_for("cuda").capability == tuple(stand_in.CAPABILITY.values())
+    assert discovery.gpu_for("cuda").capability == tuple(stand_in.CAPABILITY.values())
 
 
 @pytest.mark.parametrize(("size", "copy"), [(5, "cuMemcpyHtoDAsync_v2"), (10_000, "cuMemcpyHtoD_v2")])
@@ -115,7 +115,7 @@ def test_another_library_keeps_the_gpu_that_it_chose(driver, device, before, aft
     np.testing.assert_array_equal(on_host(product), -MATRIX @ MATRIX)
     driver.thread.context = before
     nbt.cuda.synchronize(device)
-    assert (driver.waits, driver.thread.context) == ([("host", gpu.gpu_for(device).number)], after)
+    assert (driver.waits, driver.thread.context) == ([("host", discovery.gpu_for(device).number)], after)
 
 
 def test_each_thread_finds_its_context_and_all_share_one_handle(driver):

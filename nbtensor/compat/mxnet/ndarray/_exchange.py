@@ -14,7 +14,7 @@ from nbtensor._base import capsules
 from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.diagnostics import FormatWarning, warn
 from nbtensor._core.state import alias, storage_of
-from nbtensor._runtime.cuda.gpu import opened
+from nbtensor._runtime.cuda.discovery import opened
 from nbtensor.compat.mxnet._state import State, wrapped
 from nbtensor.compat.mxnet.base import translated
 from nbtensor.compat.mxnet.context import cpu, gpu

@@ -19,7 +19,7 @@ from nbtensor._core.targets import placed
 from nbtensor._core.tracing import tracing
 from nbtensor._ops.creation import zeros_like
 from nbtensor._ops.float_parts import conjugated
-from nbtensor._walk import Walk
+from nbtensor._reverse.walk import Walk
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor

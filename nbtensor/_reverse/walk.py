@@ -24,7 +24,7 @@ from nbtensor._core.tracing import tracing
 from nbtensor._ops.float_parts import conjugated
 from nbtensor._ops.fused_rules import elementwise_part
 from nbtensor._ops.join import concat
-from nbtensor._totals import Totals, unbroadcast
+from nbtensor._reverse.totals import Totals, unbroadcast
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
