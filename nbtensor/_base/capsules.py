@@ -1,7 +1,7 @@
 """The fields of a DLPack capsule.
 
-NumPy makes and takes the capsules. It knows neither bfloat16 nor GPUs, so we change those fields around it.
-Its array over a GPU's memory is never held by a variable: see `outline_of`.
+NumPy makes and takes the capsules. It knows neither bfloat16 nor GPUs, so we patch those fields before and
+after it runs. No variable ever holds NumPy's array over a GPU's memory: see `outline_of`.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ from nbtensor._base import dtypes
 from nbtensor._base.device_array import DeviceArray, outline_of
 from nbtensor._base.dtypes import Array
 
-HOST, CUDA, CUDA_MANAGED = 1, 2, 13  # types of device
-UNSIGNED, BFLOAT = 1, 4  # and of element
-_START = {b"dltensor": 0, b"dltensor_versioned": 32}  # of the fields, in what each kind of capsule points to
+HOST, CUDA, CUDA_MANAGED = 1, 2, 13  # DLPack's codes for devices
+UNSIGNED, BFLOAT = 1, 4  # and for element types
+_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}  # the offset of the fields, by capsule name
 
 _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -27,7 +27,7 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 
 
 def address_in(capsule: Any) -> int:
-    """Of whatever any capsule holds."""
+    """The pointer that a capsule of any name holds."""
     return _pointer_in(capsule, _name_of(capsule))
 
 
@@ -44,60 +44,60 @@ class _Fields(ctypes.Structure):
 
 def exported(array: Array | DeviceArray, **options: Any) -> Any:
     """A capsule over `array`, on the host or on a GPU."""
-    brain = array.dtype.kind == "V"
-    if brain:
+    is_bfloat16 = array.dtype.kind == "V"
+    if is_bfloat16:
         array = array.view(np.dtype(np.uint16))
     if isinstance(array, DeviceArray):
         capsule = outline_of(array).__dlpack__(**options)
         _fields(capsule).device_type, _fields(capsule).device_number = CUDA, array.gpu.number
     else:
         capsule = array.__dlpack__(**options)
-    if brain:
+    if is_bfloat16:
         _fields(capsule).code = BFLOAT
     return capsule
 
 
 def imported(producer: Any, **options: Any) -> Array:
     """NumPy's view of the memory of `producer`, which is on the host."""
-    with _Source(producer, None) as source:
+    with _PatchedProducer(producer, None) as source:
         array = np.from_dlpack(source, **options)
-    return array.view(dtypes.bfloat16()) if source.brain else array
+    return array.view(dtypes.bfloat16()) if source.is_bfloat16 else array
 
 
 def imported_on(gpu: Any, producer: Any, stream: int) -> DeviceArray:
     """A view of the memory of `producer`, which is on `gpu`, for use on `stream`."""
-    with _Source(producer, stream) as source:
+    with _PatchedProducer(producer, stream) as source:
         # The bound method keeps NumPy's array alive, and printing it reads no element.
         attribute: Callable[[str], Any] = np.from_dlpack(source).__getattribute__
     address, read_only = attribute("__array_interface__")["data"]
-    dtype = dtypes.bfloat16() if source.brain else attribute("dtype")
+    dtype = dtypes.bfloat16() if source.is_bfloat16 else attribute("dtype")
     array = DeviceArray(gpu, attribute, address, attribute("shape"), dtype, attribute("strides"))
     array.writeable = not read_only
     return array
 
 
-class _Source:
-    """A producer as NumPy can take it. A capsule that NumPy refuses gets its true fields back."""
+class _PatchedProducer:
+    """Wraps a producer, and patches its capsules for NumPy. One that NumPy refuses gets its fields back."""
 
     def __init__(self, producer: Any, stream: int | None) -> None:
-        self.producer, self.stream, self.brain = producer, stream, False
+        self.producer, self.stream, self.is_bfloat16 = producer, stream, False
         self.changed: list[tuple[Any, int, int]] = []
 
-    def __enter__(self) -> _Source:
+    def __enter__(self) -> _PatchedProducer:
         return self
 
     def __exit__(self, *_: object) -> None:
         for capsule, device_type, code in self.changed:
-            if _name_of(capsule) in _START:  # a consumer renames the capsule that it takes
+            if _name_of(capsule) in _OFFSETS:  # a consumer renames the capsule that it takes
                 _fields(capsule).device_type, _fields(capsule).code = device_type, code
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self.producer.__dlpack__(**options | ({"stream": self.stream} if self.stream else {}))
-        if _name_of(capsule) in _START:
+        if _name_of(capsule) in _OFFSETS:
             fields = _fields(capsule)
             self.changed.append((capsule, fields.device_type, fields.code))
             if (fields.code, fields.bits) == (BFLOAT, 16):
-                fields.code, self.brain = UNSIGNED, True
+                fields.code, self.is_bfloat16 = UNSIGNED, True
             if self.stream:
                 fields.device_type = HOST
         return capsule
@@ -108,14 +108,14 @@ class _Source:
 
 def _fields(capsule: Any) -> _Fields:
     name = _name_of(capsule)
-    return _Fields.from_address(_pointer_in(capsule, name) + _START[name])
+    return _Fields.from_address(_pointer_in(capsule, name) + _OFFSETS[name])
 
 
 class Loose:
-    """A bare capsule, as a producer that can be asked once."""
+    """A producer that hands over one existing capsule, which can be consumed only once."""
 
     def __init__(self, capsule: Any) -> None:
-        if type(capsule).__name__ != "PyCapsule" or _name_of(capsule) not in _START:
+        if type(capsule).__name__ != "PyCapsule" or _name_of(capsule) not in _OFFSETS:
             raise ValueError("this is not a DLPack capsule, or it has been used already")
         self.capsule = capsule
 

@@ -1,6 +1,6 @@
-"""An array in a GPU's memory: an address and a layout, with NumPy's ways of viewing it.
+"""An array in a GPU's memory: an address and a layout, with NumPy's methods for making views.
 
-It has no arithmetic, and NumPy refuses it, so no work can drift to the host unseen.
+It has no arithmetic, and NumPy refuses it, so no computation can fall back to the host unnoticed.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class DeviceArray:
 
     @property
     def flags(self) -> DeviceArray:
-        """It is its own flags: `writeable` and the next two."""
+        """Stands for `ndarray.flags`, since the array itself has `writeable`, `c_contiguous` and `forc`."""
         return self
 
     @property
@@ -69,7 +69,7 @@ class DeviceArray:
 
     @property
     def imag(self) -> DeviceArray:
-        """Of a complex array."""
+        """A view of the imaginary parts. The array must be complex."""
         return self.real.restrided(self.shape, self.strides, self.itemsize // 2)
 
     def restrided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> DeviceArray:
@@ -80,7 +80,7 @@ class DeviceArray:
         return view
 
     def view(self, dtype: DType | None = None) -> DeviceArray:
-        """With `dtype`, of the first bytes of each element."""
+        """A view with the same strides. A narrower `dtype` shows the first bytes of each element."""
         view = self.restrided(self.shape, self.strides)
         view.dtype = self.dtype if dtype is None else dtype
         return view
@@ -109,8 +109,9 @@ class DeviceArray:
             sizes[sizes.index(-1)] = self.size // -math.prod(sizes)
         if self.c_contiguous:
             return self.restrided(sizes, dense_strides(tuple(sizes), self.itemsize))
-        old, strides = _moves(self.shape, self.strides), []
-        left, stride = 1, self.itemsize  # of the run of old axes that is being cut into new ones
+        old, strides = _squeezed(self.shape, self.strides), []
+        # Old axes are merged from the right until the next new size divides what is `left` of them.
+        left, stride = 1, self.itemsize
         for size in reversed(sizes):
             while left % size:
                 more, step = old.pop()
@@ -122,7 +123,7 @@ class DeviceArray:
         return self.restrided(sizes, strides[::-1])
 
     def __getitem__(self, key: Any) -> DeviceArray:
-        """By integers, slices, None and an ellipsis. A bad key raises what it would in NumPy."""
+        """Basic indexing, by integers, slices, None and an ellipsis. A bad key raises as in NumPy."""
         items = key if isinstance(key, tuple) else (key,)
         sizes, steps, axis, offset, has_ellipsis = self.shape, self.strides, 0, 0, False
         shape: Shape = ()
@@ -163,17 +164,17 @@ class DeviceArray:
         raise TypeError(f"NumPy cannot read memory on {self.device}; copy the tensor with .to('cpu')")
 
     def __array_function__(self, function: Any, _: Any, arguments: Any, options: dict[str, Any]) -> Any:
-        """The functions of NumPy that read layouts alone."""
+        """Supports only the functions of NumPy that read an array's layout and none of its elements."""
         if function is np.broadcast_to:
             return self.broadcast(arguments[1])
         if function in (np.shares_memory, np.may_share_memory):
-            # Past NumPy's dispatcher, which is a Python function and would have the outlines as arguments.
+            # This skips NumPy's dispatcher, a Python function whose arguments a traceback could print.
             return function._implementation(*map(outline_of, arguments), **options)
         return self.__array__()
 
 
 def outline_of(x: DeviceArray) -> Array:
-    """A NumPy array at the same address. To read or print one over a real GPU's memory is to crash.
+    """A NumPy array at the same address. Reading or printing it crashes the process, if the GPU is real.
 
     Tracebacks print variables and arguments. So unless the GPU is simulated, pass the result straight to a
     function that is written in C, and never assign it or pass it to Python code.
@@ -196,8 +197,9 @@ def _as_int(item: Any) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _is_dense(shape: Shape, strides: Shape, itemsize: int) -> bool:
-    return 0 in shape or _moves(shape, strides) == _moves(shape, dense_strides(shape, itemsize))
+    return 0 in shape or _squeezed(shape, strides) == _squeezed(shape, dense_strides(shape, itemsize))
 
 
-def _moves(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
+def _squeezed(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
+    """The size and stride of each axis whose size is not 1."""
     return [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]

@@ -9,7 +9,7 @@ CPU = "cpu"
 
 
 def as_device(device: str, op: str) -> str:
-    """The one spelling of `device`, interned so that devices compare by identity."""
+    """The canonical spelling of `device`, interned so that devices compare by identity."""
     if not isinstance(device, str):
         raise TypeError(f"{op}: a device is a string such as 'cpu', not {device!r}")
     if device == CPU:

@@ -28,7 +28,7 @@ class FormatWarning(NbtensorWarning):
 
 
 class PerformanceWarning(NbtensorWarning):
-    """The result is right, but it takes a much slower way than it could."""
+    """The result is right, but it was computed much more slowly than it could be."""
 
 
 class Location(NamedTuple):

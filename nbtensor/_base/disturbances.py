@@ -1,8 +1,8 @@
-"""Keeping a fork or a Ctrl-C from cutting into work that would never recover.
+"""Critical sections, which a fork or a Ctrl-C must wait for.
 
-A child has none of its parent's other threads, so the locks of their imports and compiles would stay held.
-OpenBLAS stops its threads at a fork, which hangs a call that is using them. And Numba cannot be imported a
-second time.
+A forked child has none of its parent's other threads, so it could never take the locks that they held to
+import or compile. OpenBLAS stops its threads at a fork, which hangs a call that is using them. And an import
+of Numba that has been interrupted cannot be repeated.
 """
 
 from __future__ import annotations
@@ -19,7 +19,9 @@ from typing import Any
 
 from nbtensor._base.scopes import Scope, calls
 
-PATIENCE = 0.1  # seconds for which a waiting fork keeps new work from starting, as the old may need it
+# A waiting fork keeps new sections from starting, but lets them in after this many seconds, in case a running
+# section is waiting for one of them.
+RETRY_SECONDS = 0.1
 
 _gate = threading.RLock()  # held across a fork
 _busy: dict[Any, int] = {}  # the locks that a fork must wait for, each with the thread that holds it
@@ -38,29 +40,30 @@ def no_fork() -> Scope:
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    """`no_fork`, and Ctrl-C waits for the end too, unless it is pressed again."""
-    theirs: Any = signal.getsignal(signal.SIGINT)
-    defers, frames = threading.current_thread() is threading.main_thread() and callable(theirs), list[Any]()
+    """Like `no_fork`, and also defers Ctrl-C to the end of the block, unless it is pressed twice."""
+    handler: Any = signal.getsignal(signal.SIGINT)
+    defers = threading.current_thread() is threading.main_thread() and callable(handler)
+    frames: list[Any] = []  # where the deferred interrupt arrived
 
-    def note(number: int, frame: Any) -> None:
+    def defer(number: int, frame: Any) -> None:
         if frames:
-            theirs(number, frames.pop())
+            handler(number, frames.pop())
         frames.append(frame)
 
     try:
         if defers:
-            signal.signal(signal.SIGINT, note)
+            signal.signal(signal.SIGINT, defer)
         with no_fork():
             yield
     finally:
         if defers:
-            signal.signal(signal.SIGINT, theirs)
+            signal.signal(signal.SIGINT, handler)
         if frames:
-            theirs(signal.SIGINT, frames.pop())
+            handler(signal.SIGINT, frames.pop())
 
 
 def imported(name: str) -> Any:
-    """A module that is loaded on first use, by whichever thread that is."""
+    """Import a module lazily. This is safe in any thread, and against forks and Ctrl-C."""
     with undisturbed():
         return importlib.import_module(name)
 
@@ -73,11 +76,11 @@ def numba_lock() -> Any:
 def _before_fork() -> None:
     _gate.acquire()
     while others := [held for held, thread in _busy.copy().items() if thread != threading.get_ident()]:
-        if others[0].acquire(timeout=PATIENCE):
+        if others[0].acquire(timeout=RETRY_SECONDS):
             others[0].release()
         else:
             _gate.release()
-            threading.Event().wait(PATIENCE / 10)
+            threading.Event().wait(RETRY_SECONDS / 10)
             _gate.acquire()
     # The user's own functions may be compiling, under the lock that ours need.
     if lock := numba_lock():

@@ -17,7 +17,8 @@ from nbtensor._base.disturbances import imported
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
-Kind: TypeAlias = DType | type  # the types in WEAK stand for Python's numbers, which adapt to tensors
+# A dtype, or one of the types in WEAK for a Python number, which takes its precision from the other operands.
+Kind: TypeAlias = DType | type
 
 bool_: DType = np.dtype(np.bool_)
 int8: DType = np.dtype(np.int8)
@@ -87,7 +88,7 @@ def computed(dtype: DType) -> DType:
 
 
 def floating(dtype: DType) -> DType:
-    """What `exp` and its kin give: for integers, the narrowest of float32 and float64 that holds them."""
+    """The result type of functions such as `exp`. Integers get float32 if it holds them, or else float64."""
     return dtype if dtype.kind in "fVc" else np.promote_types(dtype, float32)
 
 
@@ -102,17 +103,17 @@ def summed(dtype: DType) -> DType:
 
 
 def resolved(rule: Callable[..., Sequence[DType]], kinds: Sequence[Kind]) -> Sequence[DType]:
-    """The dtypes that `rule`, which knows only NumPy's own, picks for `kinds`."""
-    brains = [kind for kind in kinds if isinstance(kind, np.dtype) and kind.kind == "V"]
-    if not brains:
+    """Apply a promotion `rule` of NumPy's to `kinds`, which may include bfloat16."""
+    bfloats = [kind for kind in kinds if isinstance(kind, np.dtype) and kind.kind == "V"]
+    if not bfloats:
         return rule(*kinds)
     stand_in = float32 if any(kind is float16 for kind in kinds) else float16
-    chosen = rule(*(stand_in if kind is brains[0] else kind for kind in kinds))
-    return [brains[0] if dtype == float16 else dtype for dtype in chosen]
+    chosen = rule(*(stand_in if kind is bfloats[0] else kind for kind in kinds))
+    return [bfloats[0] if dtype == float16 else dtype for dtype in chosen]
 
 
 def promoted(*kinds: Kind) -> DType:
-    """The common dtype."""
+    """The dtype that all of `kinds` promote to."""
     return resolved(
         lambda *kinds: [np.result_type(*(k() if isinstance(k, type) else k for k in kinds))], kinds
     )[0]

@@ -1,4 +1,4 @@
-"""Ordering the nodes of a graph, at any depth."""
+"""Topological sorting, without recursion, so that a graph may have any depth."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ Item = TypeVar("Item", bound=Hashable)
 
 
 def ordered(roots: Iterable[Item], sources: Callable[[Item], Iterable[Item]]) -> list[Item]:
-    """`roots` and all that they come from, each after its sources."""
+    """`roots` and their ancestors, each after its sources."""
     found: dict[Item, None] = {}
     for root in roots:
         pending = [] if root in found else [(root, iter(sources(root)))]

@@ -1,4 +1,4 @@
-"""NumPy's index syntax, taken apart into a view and the index arrays that pick from it."""
+"""NumPy's index syntax, split into its basic part, which gives a view, and its advanced indices."""
 
 from __future__ import annotations
 
@@ -14,18 +14,18 @@ from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Shape
 
 VALID = "integers, slices, ..., None, and integer or boolean arrays"
-FAULTS = (IndexError, OverflowError, TypeError, ValueError)  # that an array raises for a bad key or value
+FAULTS = (IndexError, OverflowError, TypeError, ValueError)  # raised for a bad key or value
 BASIC = frozenset({int, slice, type(None), type(...), np.int64, np.int32})  # the items that give a view
 _BOUNDS = frozenset({int, type(None), np.int64, np.int32})
 _ARRAYS: Any = (np.ndarray, DeviceArray)
 
 
 class Pick(NamedTuple):
-    """An integer array, or a mask with all its axes, and where in the key it stood."""
+    """An advanced index: an integer array, or a mask of any number of axes."""
 
     array: Array
-    item: int  # of the key
-    axis: int  # of the indexed array
+    item: int  # its position in the key
+    axis: int  # the first axis of the indexed array that it applies to
 
 
 class Selection(NamedTuple):
@@ -38,7 +38,7 @@ class Selection(NamedTuple):
 
 
 def is_constant(items: Sequence[Any]) -> bool:
-    """Whether they are all basic, and no slice has a bound that could change, as an array could."""
+    """Whether all the items are basic, and no slice has a mutable bound, such as a 0-d array."""
     for item in items:
         if type(item) is slice:
             if not _BOUNDS.issuperset((type(item.start), type(item.stop), type(item.step))):
@@ -49,7 +49,7 @@ def is_constant(items: Sequence[Any]) -> bool:
 
 
 def as_index(item: Any, op: str) -> Array:
-    """An integer or boolean array. An empty list counts as integers."""
+    """`item` as an integer or boolean array. An empty list counts as integers."""
     array: Any = item if isinstance(item, DeviceArray) else np.asarray(item)
     if not array.size and isinstance(item, list | tuple | range):
         return array.astype(np.int64)
@@ -62,7 +62,7 @@ def as_index(item: Any, op: str) -> Array:
 
 
 def parse(key: Sequence[Any], shape: Shape, op: str) -> Selection:
-    """Check all of `key` but the values in its arrays."""
+    """Split and check `key`. The values in its arrays are not checked against their bounds."""
     items = [_classified(item, op) for item in key]
     ellipses = sum(item is ... for item in items)
     if ellipses > 1:
@@ -105,14 +105,14 @@ def parse(key: Sequence[Any], shape: Shape, op: str) -> Selection:
         ndim += len(shape) - used
     if not picks:
         return Selection(tuple(view))
-    if places[-1] - places[0] == len(places) - 1:  # side by side, their result stays where they are
+    if places[-1] - places[0] == len(places) - 1:  # adjacent indices leave their result in place
         return Selection(tuple(view), tuple(range(ndim)), picked[0], tuple(picks))
     rest = [k for k in range(ndim) if k not in picked]
     return Selection(tuple(view), (*picked, *rest), 0, tuple(picks))
 
 
 def gathered_shape(shape: Shape, axis: int, index_shapes: Sequence[Shape], op: str = "index") -> Shape:
-    """The shape of what indices for the axes from `axis` on pick."""
+    """The shape of the result of advanced indexing, where the indices apply to the axes from `axis` on."""
     try:
         picked = shapes.broadcast(op, *index_shapes)
     except ValueError:
@@ -135,4 +135,4 @@ def _classified(item: Any, op: str) -> Any:
 def _axes_used(item: Any) -> int:
     if isinstance(item, _ARRAYS) and item.dtype.kind == "b":
         return item.ndim
-    return item is not None and item is not ...
+    return 0 if item is None or item is ... else 1

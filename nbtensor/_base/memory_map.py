@@ -25,7 +25,7 @@ class MemoryMap:
     """The first `size` bytes of a file on POSIX, for `np.asarray`. They are unmapped with their last view."""
 
     def __init__(self, descriptor: int, size: int, writeable: bool) -> None:
-        protection = mmap.PROT_READ | mmap.PROT_WRITE * writeable
+        protection = mmap.PROT_READ | (mmap.PROT_WRITE if writeable else 0)
         self.address: int = _libc().mmap(None, size, protection, mmap.MAP_SHARED, descriptor, 0)
         if self.address == MAP_FAILED:
             raise OSError(code := ctypes.get_errno(), os.strerror(code))
@@ -41,7 +41,7 @@ class MemoryMap:
 
 def read_only(descriptor: int, size: int) -> Array:
     """The first `size` bytes of a file, which may then be closed."""
-    if sys.platform == "win32":  # where a mapping holds a handle, of which there are millions
+    if sys.platform == "win32":  # a mapping holds a handle there, but a process may have millions
         with open(_renamable(descriptor), "rb", buffering=0) as file:
             return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
     return np.asarray(MemoryMap(descriptor, size, writeable=False))

@@ -1,8 +1,8 @@
-"""``with`` blocks that change ambient state, and that Ctrl-C cannot leave half done.
+"""``with`` blocks that change context-local state, and that Ctrl-C cannot leave half done.
 
 Python raises KeyboardInterrupt between bytecodes. If `__enter__` or `__exit__` were written in Python, it
-could strike after the one had changed the state, or before the other had restored it. So both are put
-together from callables written in C, which run to their end.
+could arrive after the one had changed the state, or before the other had restored it. So both are composed
+from callables written in C, such as `map` and `functools.partial`, which an interrupt cannot split.
 """
 
 from __future__ import annotations
@@ -35,9 +35,9 @@ _ADVANCE = "{.advance!s:.0}".format
 
 
 class Scope:
-    """Entering advances the iterator `entries` by one item, and leaving advances `exits`.
+    """A context manager. Entering advances the iterator `entries` by one item, and leaving advances `exits`.
 
-    Neither may run Python code. A scope from a `decorating` function also decorates.
+    Neither iterator may run Python code. A scope that a `decorating` function returns is also a decorator.
     """
 
     __slots__ = ("_enter", "_exit", "renew")
@@ -116,12 +116,12 @@ def setting(variable: ContextVar[Any], value: Any) -> Scope:
 
 
 def calls(*functions: Callable[[], Any]) -> Iterator[Any]:
-    """An iterator that calls each of `functions` for each item."""
+    """An endless iterator that calls all of `functions` in order, each time that it is advanced."""
     return zip(*[map(operator.call, itertools.repeat(function)) for function in functions], strict=True)
 
 
 def decorating(make: Callable[Parameters, Scope]) -> Callable[Parameters, Scope]:
-    """Let the scopes of `make` decorate functions. It is called again for each call of those."""
+    """Let the scopes that `make` returns decorate functions. Each call of one gets a new scope."""
 
     @functools.wraps(make)
     def made(*arguments: Parameters.args, **options: Parameters.kwargs) -> Scope:

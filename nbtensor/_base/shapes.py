@@ -67,7 +67,7 @@ def _distinct_axes(axes: tuple[int, ...], ndim: int, op: str) -> tuple[int, ...]
 
 
 def as_axes(axes: Axes, ndim: int, op: str) -> tuple[int, ...]:
-    """Distinct axes counted from the front, in rising order. None is all of them."""
+    """Distinct axes counted from the front, in ascending order. None is all of them."""
     if axes is None:
         return tuple(range(ndim))
     if type(axes) is int and -ndim <= axes < ndim:
@@ -124,14 +124,15 @@ def inverse_order(order: Sequence[int]) -> tuple[int, ...]:
 
 
 def may_overlap_itself(array: np.ndarray[Any, Any]) -> bool:
-    """Whether two elements might share memory. False is certain; True is not."""
+    """Whether two elements might share memory. The answer may be a false positive, but no false negative."""
     if array.flags.forc:
         return False
     return _may_overlap(array.shape, array.strides, array.itemsize)
 
 
 @functools.lru_cache(maxsize=1024)
-def _may_overlap(shape: Shape, strides: Shape, reach: int) -> bool:
+def _may_overlap(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    reach = itemsize  # the bytes that the axes with smaller strides span
     for stride, size in sorted((abs(s), n) for s, n in zip(strides, shape, strict=True) if n > 1):
         if stride < reach:
             return True
@@ -149,5 +150,5 @@ def restrided(array: np.ndarray[Any, Any], shape: Shape, strides: Sequence[int])
 
 
 def scattered(count: int, size: int) -> np.ndarray[Any, Any]:
-    """Positions to sample, in steps of the golden ratio, which falls in with no period of the data."""
+    """`count` positions below `size`. Steps of the golden ratio do not alias with periodic data."""
     return (np.arange(count) * 0.6180339887498949 % 1 * size).astype(np.int64)

@@ -1,7 +1,7 @@
 """Arrays in memory that several processes map.
 
 The memory has no name: `multiprocessing` passes its descriptor, and the system frees it when the last process
-that has it lets go or dies. So nothing is left behind, and the size of /dev/shm does not matter.
+that has it closes it or dies. So nothing is left behind, and the size of /dev/shm does not matter.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from nbtensor._base.shapes import Shape
 
 
 class Block(MemoryMap):
-    """It keeps one descriptor, to send to other processes."""
+    """A writeable mapping that keeps a descriptor, to send to other processes."""
 
     def __init__(self, descriptor: int, size: int) -> None:
         super().__init__(descriptor, size, writeable=True)
@@ -32,7 +32,7 @@ class Block(MemoryMap):
         return Sendable(self, array)
 
 
-# By file, so that a process maps each once, and can see which of its arrays overlap.
+# Keyed by device and inode, so that a process maps each once, and can see which of its arrays overlap.
 _blocks: weakref.WeakValueDictionary[tuple[int, int], Block] = weakref.WeakValueDictionary()
 
 
@@ -48,7 +48,7 @@ def empty(shape: Shape, dtype: DType) -> Array:
 
 
 def _mapped(descriptor: int, size: int = 0) -> Block:
-    """This closes `descriptor`."""
+    """Map the file, after resizing it if `size` is given, and close `descriptor`."""
     try:
         if size:
             os.ftruncate(descriptor, size)
@@ -84,7 +84,7 @@ def _rebuild_block(handle: Any) -> Block:
 
 def _reduce_view(sent: Sendable) -> tuple[Any, ...]:
     array = sent.array
-    offset = (array.ctypes.data - sent.block.address) * bool(array.size)
+    offset = array.ctypes.data - sent.block.address if array.size else 0
     return _rebuild_view, (sent.block, array.shape, array.dtype, offset, array.strides, array.flags.writeable)
 
 

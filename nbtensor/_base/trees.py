@@ -1,4 +1,4 @@
-"""Nested lists, tuples and dicts, taken apart into their leaves and put together again."""
+"""Pytrees: nested lists, tuples and dicts, which are flattened into their leaves and rebuilt."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    """`tree` with `function` applied to each leaf. A list of plain numbers is one leaf, and None is none."""
+    """`tree` with `function` applied to each leaf. A list of plain numbers is one leaf, and None has none."""
     if isinstance(tree, dict):
         items = {key: mapped(function, value) for key, value in tree.items()}
         return items if hasattr(tree, "default_factory") else type(tree)(items)
@@ -23,10 +23,10 @@ def leaves_of(tree: Any) -> list[Any]:
     return found
 
 
-def rebuilt(model: Any, leaves: Iterable[Any]) -> Any:
-    """The tree that has the structure of `model`, and these leaves."""
+def rebuilt(template: Any, leaves: Iterable[Any]) -> Any:
+    """The tree that has the structure of `template`, and these leaves."""
     remaining = iter(leaves)
-    return mapped(lambda _: next(remaining), model)
+    return mapped(lambda _: next(remaining), template)
 
 
 def paths_of(tree: Any) -> list[str]:
@@ -39,36 +39,41 @@ def paths_of(tree: Any) -> list[str]:
     return [] if tree is None else [""]
 
 
-def spread_over(model: Any, outline: Any, what: str) -> list[Any]:
-    """For each leaf of `model`, what stands in `outline` at its place or above it."""
-    if not isinstance(outline, list | tuple | dict):
-        return [outline] * len(leaves_of(model))
-    if isinstance(outline, dict) and isinstance(model, dict) and outline.keys() == model.keys():
-        pairs = [(value, outline[key]) for key, value in model.items()]
-    elif isinstance(outline, list | tuple) and isinstance(model, list | tuple) and len(outline) == len(model):
-        pairs = [] if _is_array(model) else [*zip(model, outline, strict=True)]
+def spread_over(template: Any, prefix: Any, what: str) -> list[Any]:
+    """Broadcast `prefix`, which is a prefix of the tree `template`, to one value for each leaf."""
+    if not isinstance(prefix, list | tuple | dict):
+        return [prefix] * len(leaves_of(template))
+    if isinstance(prefix, dict) and isinstance(template, dict) and prefix.keys() == template.keys():
+        pairs = [(value, prefix[key]) for key, value in template.items()]
+    elif (
+        isinstance(prefix, list | tuple)
+        and isinstance(template, list | tuple)
+        and len(prefix) == len(template)
+    ):
+        pairs = [] if _is_array(template) else [*zip(template, prefix, strict=True)]
     else:
         pairs = []
-    if not pairs and (model or outline if isinstance(model, list | tuple | dict) else True):
-        raise ValueError(f"{what} has {outline!r:.60} for something that is not nested like that")
+    both_are_empty = isinstance(template, list | tuple | dict) and not template and not prefix
+    if not pairs and not both_are_empty:
+        raise ValueError(f"{what} has {prefix!r:.60} for something that is not nested like that")
     return [leaf for value, part in pairs for leaf in spread_over(value, part, what)]
 
 
-def matching(model: Any, tree: Any, what: str) -> Iterator[Any]:
-    """What stands in `tree` where `model` has its leaves. None stands for all those below it."""
+def matching(template: Any, tree: Any, what: str) -> Iterator[Any]:
+    """The values of `tree` at the leaves of `template`. A None in `tree` gives None for every leaf below it."""
     if tree is None:
-        yield from (None for _ in leaves_of(model))
-    elif isinstance(model, dict):
-        if not isinstance(tree, dict) or tree.keys() != model.keys():
-            raise ValueError(f"{what} must have a dict with the keys {list(model)}, not {tree!r:.60}")
-        for key, value in model.items():
+        yield from (None for _ in leaves_of(template))
+    elif isinstance(template, dict):
+        if not isinstance(tree, dict) or tree.keys() != template.keys():
+            raise ValueError(f"{what} must have a dict with the keys {[*template]}, not {tree!r:.60}")
+        for key, value in template.items():
             yield from matching(value, tree[key], what)
-    elif isinstance(model, list | tuple) and not _is_array(model):
-        if not isinstance(tree, list | tuple) or len(tree) != len(model):
-            raise ValueError(f"{what} must have a list or tuple of {len(model)}, not {tree!r:.60}")
-        for value, other in zip(model, tree, strict=True):
+    elif isinstance(template, list | tuple) and not _is_array(template):
+        if not isinstance(tree, list | tuple) or len(tree) != len(template):
+            raise ValueError(f"{what} must have a list or tuple of {len(template)}, not {tree!r:.60}")
+        for value, other in zip(template, tree, strict=True):
             yield from matching(value, other, what)
-    elif model is not None:
+    elif template is not None:
         yield tree
 
 

@@ -1,4 +1,4 @@
-"""A view, as a window onto the elements of a dense array."""
+"""The geometry of a strided view, apart from any memory."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from nbtensor._base.shapes import Shape
 
 
 class Window(NamedTuple):
-    """Counted in elements."""
+    """Which elements of a C-contiguous array a view shows. The offset and the strides count elements."""
 
     offset: int
     shape: Shape
@@ -24,15 +24,16 @@ class Window(NamedTuple):
         return Window(0, shape, shapes.dense_strides(shape)).plain()
 
     def onto(self, dense: Array) -> Array:
+        """This view of the array `dense`."""
         strides = [stride * dense.itemsize for stride in self.strides]
         return shapes.restrided(dense.reshape(-1)[self.offset :], self.shape, strides)
 
     def plain(self) -> Window:
-        """With strides of 0 where they do not matter, so that equal windows compare equal."""
+        """The canonical form, with a stride of 0 on each axis of size 1, so equal views compare equal."""
         return self.broadcast(self.shape) if 1 in self.shape else self
 
     def ends(self) -> tuple[int, int]:
-        """The lowest and the highest element."""
+        """The offsets of its lowest and its highest element."""
         low, high = _reach(self.shape, self.strides)
         return self.offset + low, self.offset + high
 
@@ -43,7 +44,7 @@ class Window(NamedTuple):
         return Window(self.offset, *(tuple(part[axis] for axis in order) for part in self[1:]))
 
     def memory_order(self) -> Shape | None:
-        """The order of axes in which it runs through memory with no gap, if there is one."""
+        """The permutation of its axes that makes it C-contiguous, if there is one."""
         return _memory_order(self.shape, self.strides)
 
     @property
@@ -53,7 +54,7 @@ class Window(NamedTuple):
     def coordinates(self, base: Shape) -> tuple[Shape, tuple[Shape, ...]] | None:
         """Where it starts in an array of shape `base`, and the step that each of its axes takes there.
 
-        None if the steps are not even, as when it merges axes.
+        None if the steps are not constant, as when it merges axes.
         """
         return _coordinates(self, base)
 

@@ -1,4 +1,4 @@
-"""The door that ops pass through: it picks the target, runs the op and records the graph."""
+"""Dispatch: `apply` hands an op to the trace, or runs it on its device's kernels and records its node."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ _shape_of = operator.attrgetter("_array.shape")
 
 
 def apply(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> Tensor:
-    trace, watching, recording = ambient()
+    """Run an op with one result. Every small op pays for this, so `is_tracked` and others are inlined."""
+    trace, active_observers, recording = ambient()
     if trace is not None and trace.takes(inputs):
         return trace.apply(primitive, inputs, options)
     device, arrays, may_track = inputs[0]._device, [], False
@@ -40,13 +41,13 @@ def apply(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> Tensor:
     out = untraced_view(inputs[0], data, recording) if primitive.view else untraced(data, device)
     if may_track and data.dtype.kind in "fVc":
         out._node = node_for(primitive, out, inputs, options)
-    for observer in watching:
+    for observer in active_observers:
         observer.on_op(primitive, out, inputs, options, out._node)
     return out
 
 
 def apply_several(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> tuple[Tensor, ...]:
-    """`apply`, for a primitive that has `results`."""
+    """Run an op that has several `results`."""
     if (trace := tracing_with(*inputs)) is not None:
         return trace.apply(primitive, inputs, options)
     device = common_device(inputs, primitive.name)
@@ -55,7 +56,10 @@ def apply_several(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> t
 
 
 def check(wrong: Tensor, report: Callable[..., Any], *operands: Tensor) -> None:
-    """If any of `wrong` is true, `report` gets the `operands`, and raises. A replay checks again."""
+    """If any element of `wrong` is true, call `report(*operands)`, which raises.
+
+    Unlike an `if`, this can be traced, so that a compiled function repeats the check at each call.
+    """
     if (trace := tracing_with(wrong, *operands)) is not None:
         trace.check(wrong, report, operands)
     elif wrong.size and wrong.any():
@@ -63,7 +67,7 @@ def check(wrong: Tensor, report: Callable[..., Any], *operands: Tensor) -> None:
 
 
 def refusal(kind: type[Exception], message: str) -> Callable[..., NoReturn]:
-    """A report for `check`. The values of the operands fill the braces in `message`."""
+    """A `report` for `check` that raises `kind`. The values of the operands fill the braces in `message`."""
 
     def report(*operands: Tensor) -> NoReturn:
         raise kind(message.format(*[x.tolist() for x in operands]))
@@ -80,13 +84,13 @@ def view_of(x: Tensor, data: Array) -> Tensor:
 
 
 def noted(primitive: Primitive, out: Tensor, inputs: Sequence[Tensor], options: dict[str, Any]) -> Tensor:
-    """The second half of `apply`, for a result that has been computed."""
-    _, watching, recording = ambient()
+    """Record the node of a result that the caller has computed itself, and tell the observers."""
+    _, active_observers, recording = ambient()
     for x in inputs if recording else ():
         if x._node is not None or (x._base is not None and x._base._node is not None):
             out._node = node_for(primitive, out, inputs, options) if out._array.dtype.kind in "fVc" else None
             break
-    for observer in watching:
+    for observer in active_observers:
         observer.on_op(primitive, out, inputs, options, out._node)
     return out
 
@@ -106,14 +110,14 @@ def noted_several(
 
 
 def split(node: Node, results: Sequence[Tensor]) -> None:
-    """Make each float among `results` a share of `node`."""
+    """Give each float among `results` a node of its own, whose one parent is `node`."""
     for k, result in enumerate(results):
         if result._array.dtype.kind in "fVc":
             result._node = node.share(result, k, len(results))
 
 
 def record(primitive: Primitive, out: Any, inputs: Sequence[Tensor], options: dict[str, Any]) -> Node | None:
-    """`node_for`, which the observers are told of."""
+    """Make the node as `node_for` does, and tell the observers."""
     node = node_for(primitive, out, inputs, options)
     for observer in observers():
         observer.on_op(primitive, out, inputs, options, node)
@@ -123,15 +127,15 @@ def record(primitive: Primitive, out: Any, inputs: Sequence[Tensor], options: di
 def node_for(
     primitive: Primitive, out: Any, inputs: Sequence[Tensor], options: dict[str, Any]
 ) -> Node | None:
-    """The node that says `out` is `primitive` of `inputs`, or None if no gradient would flow."""
-    rules, tracked = primitive.rules, 0
-    if len(inputs) == 1:  # as most ops have, for which a loop would cost more than its body
+    """The node for `out = primitive(*inputs)` with its saved values, or None if no gradient would flow."""
+    rules, tracked = primitive.rules, 0  # `tracked` has a bit for each rule whose input needs a gradient
+    if len(inputs) == 1:  # the commonest case, where a loop would cost more than its body
         if (x := inputs[0])._storage is not None and x._storage.version != x._version and rules[0]:
             x._catch_up()
         parents, tracked = [x._node], 1 if rules[0] and x._node else 0
     else:
         parents, bit = [], 1
-        if (extra := len(inputs) - len(rules)) > 0:  # which share the last rule, and its bit
+        if (extra := len(inputs) - len(rules)) > 0:  # these share the last rule, and its bit
             rules = rules + rules[-1:] * extra
         for x in inputs:
             if rules[len(parents)] is None:
@@ -172,7 +176,7 @@ def _all_saved(inputs: Sequence[Tensor], nodes: Sequence[Node | None], reader: i
 
 
 def node_of(tensor: Tensor) -> Node | None:
-    """The node for the values that `tensor` holds now."""
+    """The node for the values that `tensor` holds now. A view gets a new one after a write to its base."""
     if tensor._storage is not None and tensor._storage.version != tensor._version:
         tensor._catch_up()
     return tensor._node

@@ -1,4 +1,4 @@
-"""Arrow's arrays as NumPy's. pyarrow reads the capsules, and keeps the memory alive."""
+"""Converting Arrow's arrays to NumPy's. pyarrow reads the capsules, and keeps the memory alive."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def is_producer(value: Any) -> bool:
 def as_array(value: Any, op: str) -> tuple[Array, bool]:
     """The values, and whether their memory may be the producer's.
 
-    A producer's own `__array__` goes first. It needs no pyarrow, and knows what its nulls and tables mean.
+    A producer's own `__array__` comes first. It needs no pyarrow, and knows what its nulls and tables mean.
     """
     if not hasattr(value, "__array__") or _converts_badly(value):
         return _joined(library(op), _column(value, op), op)
@@ -35,7 +35,7 @@ def as_array(value: Any, op: str) -> tuple[Array, bool]:
         return array.view(), True
     try:
         column = _column(value, op)
-    except (ImportError, NotImplementedError, TypeError, ValueError):  # so Arrow has no more to say of it
+    except (ImportError, NotImplementedError, TypeError, ValueError):  # so Arrow cannot do better
         return array, True
     return _joined(library(op), column, op)
 

@@ -2,7 +2,8 @@
 
 The conversion itself is harmless, and printing and plotting do it all the time. It drops a term of the
 gradient only if its result comes back into the graph, as a constant. So it is noted when it happens, and
-`backward` warns if the graph that it walks has taken in a constant since.
+`backward` warns if a constant has entered its graph since. Conversions that are plainly deliberate, or for
+display, are recognized from the caller's bytecode and left out.
 """
 
 from __future__ import annotations
@@ -28,24 +29,25 @@ from nbtensor._core.node import Node, ancestry, next_number
 
 # Called by these names in the user's own code, a conversion is as deliberate as `numpy()`.
 DELIBERATE = {"array", "asanyarray", "asarray", "ascontiguousarray", "complex", "float", "float32", "float64"}
-PREDICATES = {"isclose", "isfinite", "isinf", "isnan"}  # whose results have no gradient to lose
-# What goes to functions of these names, or what these modules convert, is shown or logged.
+PREDICATES = {"isclose", "isfinite", "isinf", "isnan"}  # their results have no gradient to lose
+# A value that is passed to a function with one of these names is only displayed or logged.
 PRINTERS = {"debug", "dumps", "format", "info", "print", "set_description", "set_postfix", "warning", "write"}
-# These names may also be mathematics, so they count only if the result is discarded.
+# These names may also be mathematical functions, so they count only if the result is discarded.
 LOGGERS = {"add_scalar", "critical", "dump", "error", "log", "set_title", "title", "writerow"}
+# These modules convert values only to display or log them.
 REPORTERS = (
     "IPython.core.formatters", "PIL", "altair", "bokeh", "logging", "matplotlib", "mlflow", "numpy.testing",
     "pandas", "plotly", "rich", "seaborn", "sklearn.metrics", "tensorboard", "tensorboardX",
     "torch.utils.tensorboard", "tqdm", "wandb",
 )  # fmt: skip
 ARITHMETIC = ("_arith_method", "dot")  # where pandas computes with a tensor, rather than keeping it
-MOST_NOTED = 64  # lines, in a thread that never calls `backward`
+MOST_NOTED = 64  # the most lines that are remembered, for a thread that never calls `backward`
 
 
 class _Note(NamedTuple):
-    number: int  # of the next node
+    number: int  # nodes from this number on were made after the conversion
     location: Location
-    leaves: frozenset[Node]  # whose gradients may lack a term
+    leaves: frozenset[Node]  # their gradients may lack a term
 
     def has_living_leaf(self) -> bool:
         return any(leaf.tensor() is not None for leaf in self.leaves)
@@ -54,14 +56,14 @@ class _Note(NamedTuple):
 class _Notes(threading.local):
     def __init__(self) -> None:
         self.lines: dict[tuple[str, int], _Note] = {}
-        self.walked = -1  # results up to this number belong to earlier steps
+        self.walked = -1  # nodes up to this number belong to earlier training steps
 
 
 _notes = _Notes()
 
 
 def note_conversion(node: Node) -> None:
-    """The values of the tensor with this node are leaving the graph."""
+    """Note that the tensor with this node is being converted to plain numbers."""
     if (node.number <= _notes.walked and not node.is_leaf) or len(_notes.lines) >= MOST_NOTED:
         return
     frame: FrameType | None = sys._getframe(1)
@@ -84,7 +86,10 @@ def note_conversion(node: Node) -> None:
 
 
 def warn_of_conversions(nodes: Sequence[Node], ends_step: bool = True) -> None:
-    """`nodes`, which have their parents first, are about to be walked. A recorded walk ends no step."""
+    """Warn before a backward pass over `nodes`, which are in topological order.
+
+    A pass with `create_graph` does not end the training step, so the notes that it does not warn of are kept.
+    """
     if ends_step:
         _notes.walked = nodes[-1].number
     if not _notes.lines:
@@ -116,11 +121,11 @@ def _is_reported(libraries: Sequence[FrameType]) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _is_deliberate(code: CodeType, offset: int, of_leaf: bool) -> bool:
-    """Whether the instruction at `offset` is the user's own conversion, a test, or a leaf's record."""
+    """Whether the instruction at `offset` is an explicit conversion or a predicate, or stores a leaf."""
     steps, current = _instructions(code, offset)
     if (callee := _callee(current, steps)) in DELIBERATE:  # but a list of tensors is a computation
         return not any(step.opname in ("BUILD_LIST", "BUILD_TUPLE") for step in _argument(current, steps))
-    names = [step.argval for step in steps if _holds(current, step) and step.opname.startswith("LOAD")]
+    names = [step.argval for step in steps if _contains(current, step) and step.opname.startswith("LOAD")]
     return (
         callee in PREDICATES
         or ("map", "float") in itertools.pairwise(names)
@@ -134,23 +139,23 @@ def _is_text(code: CodeType, offset: int) -> bool:
     steps, current = _instructions(code, offset)
     return any(
         step.opname.startswith("FORMAT")
-        or (step.argrepr == "%" and (step is current or _holds(previous, current)))  # its right operand
+        or (step.argrepr == "%" and (step is current or _contains(previous, current)))  # its right operand
         or _callee(step, steps) in PRINTERS
         or (following.opname == "POP_TOP" and _callee(step, steps) in LOGGERS)
         for previous, step, following in zip(steps, steps[1:], steps[2:], strict=False)
-        if step.offset >= current.offset and _holds(step, current)
+        if step.offset >= current.offset and _contains(step, current)
     )
 
 
 def _instructions(code: CodeType, offset: int) -> tuple[list[dis.Instruction], dis.Instruction]:
-    """All of them, and the one at `offset`."""
+    """All the instructions of `code`, and the one at `offset`."""
     steps = list(dis.get_instructions(code))
     return steps, [step for step in steps if step.offset <= offset][-1]
 
 
 def _argument(call: dis.Instruction, steps: list[dis.Instruction]) -> list[dis.Instruction]:
     """The instructions whose source is the whole first argument of `call`."""
-    inside = [step for step in steps if _holds(call, step) and _span(step)[0] > _span(call)[0]]
+    inside = [step for step in steps if _contains(call, step) and _span(step)[0] > _span(call)[0]]
     start = min((_span(step)[0] for step in inside), default=None)
     widest = max((_span(step) for step in inside if _span(step)[0] == start), default=None)
     return [step for step in inside if _span(step) == widest]
@@ -163,7 +168,8 @@ def _callee(call: dis.Instruction, steps: list[dis.Instruction]) -> str | None:
     return names[-1] if names and "CALL" in call.opname else None
 
 
-def _holds(outer: dis.Instruction, inner: dis.Instruction) -> bool:
+def _contains(outer: dis.Instruction, inner: dis.Instruction) -> bool:
+    """Whether the source text of `outer` contains that of `inner`."""
     return _span(outer)[0] <= _span(inner)[0] and _span(inner)[1] <= _span(outer)[1]
 
 

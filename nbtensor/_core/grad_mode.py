@@ -14,7 +14,7 @@ written_in_transform = _written.get  # None, unless a transform such as `grad` i
 
 
 def gathering_writes(written: MutableMapping[int, Any]) -> Scope:
-    """The scope of a transform, in which `written` gathers the tensors that recorded writes change."""
+    """The scope of a transform, in which `written` collects the tensors that tracked writes change."""
     return setting(_written, written)
 
 

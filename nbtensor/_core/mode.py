@@ -1,4 +1,4 @@
-"""The ambient state that an op must heed, which one look-up gives. Each thread and async task has its own."""
+"""The context-local state that every op reads, in one look-up. Each thread and async task has its own."""
 
 from __future__ import annotations
 
@@ -22,14 +22,15 @@ ambient: Callable[[], Mode] = _mode.get
 
 _modes = iter(ambient, None)  # each item is the mode at that moment
 
-# From two modes laid end to end, each makes the first with one field of the second.
+# For each field: given two modes joined into one tuple, it returns the first with that field from the second.
 _TAKING = [operator.itemgetter(*[k + 3 * (k == field) for k in range(3)]) for field in range(3)]
 
 
 def having(field: int, value: Any) -> Scope:
     """The scope in which one field has `value`.
 
-    Leaving it restores that field alone, since a generator can leave its scopes out of turn.
+    Leaving it restores that field alone, since a generator can leave its scopes out of order. It is built
+    from `map` objects, for the reason that `_base.scopes` gives.
     """
     tokens: list[Token[Mode]] = []
     entered = map(operator.add, _modes, itertools.repeat((value,) * 3))

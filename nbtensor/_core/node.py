@@ -1,4 +1,4 @@
-"""A node of the graph: one recorded op, with edges to the nodes of its inputs."""
+"""A node of the autograd graph, like PyTorch's `grad_fn`: an op, with edges to the nodes of its inputs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ _NOTHING: Any = types.MappingProxyType({})
 class Node:
     """Nodes hold arrays and other nodes, but no tensor strongly, so a graph has no cycles.
 
-    A node's `number` is above those of its parents. A leaf has no primitive.
+    A node's `number` is above those of its parents, so sorting by it gives a topological order.
+    A leaf has no primitive.
     """
 
     __slots__ = (
@@ -44,8 +45,8 @@ class Node:
         "tensor",
     )
 
-    rules: list[Any]  # of each input
-    shapes: list[tuple[int, ...]]  # likewise, if a rule needs them
+    rules: list[Any]  # the `Derivative` of each input, or None
+    shapes: list[tuple[int, ...]]  # of the inputs, set only if a rule needs them
 
     def __init__(
         self,
@@ -63,9 +64,9 @@ class Node:
         self.origin: str | None = None  # the user's line, if `detect_anomaly` saw it
 
     def share(self, result: Tensor, position: int, total: int) -> Node:
-        """A node for one of the `total` results of this one."""
-        node = Node(result, _sharing(self.name), [self], {"position": position, "total": total})
-        node.rules = _sharing(self.name).rules
+        """A node for the result at `position`, among the `total` results of this node's op."""
+        node = Node(result, _result_selector(self.name), [self], {"position": position, "total": total})
+        node.rules = _result_selector(self.name).rules
         return node
 
     @property
@@ -74,7 +75,7 @@ class Node:
 
     @property
     def is_share(self) -> bool:
-        return self.primitive is not None and self.primitive is _sharing(self.primitive.name)
+        return self.primitive is not None and self.primitive is _result_selector(self.primitive.name)
 
     @property
     def name(self) -> str:
@@ -95,29 +96,20 @@ class Node:
                         "or detach() a tensor that is reused from an earlier step"
                     )
                 saved = self.saved[name]
-                if not (
-                    all(part.is_intact(postponed) for part in saved)
-                    if type(saved) is list
-                    else saved.is_intact(postponed)
-                ):
-                    what = (
-                        "its result"
-                        if place is None or (type(place) is int and place < 0)
-                        else "an input"
-                        if type(saved) is list
-                        else f"its input {name}"
-                    )
+                values = saved if type(saved) is list else [saved]
+                if not all(value.is_intact(postponed) for value in values):
                     raise RuntimeError(
-                        f"the gradient of {self.name} needs {what}, which has been overwritten since; "
-                        "write to a copy instead"
+                        f"the gradient of {self.name} needs {_describe(name, place)}, which has been "
+                        "overwritten since; write to a copy instead"
                     )
 
     def pull_back(
         self, positions: Sequence[int], g: Tensor, tracked: bool, cache: dict[Any, Any], spent: bool = False
     ) -> list[Any]:
-        """What the rules give for the inputs at `positions`. With `tracked`, saved values bring their graphs.
+        """Run the rules on the cotangent `g`, and return the cotangents of the inputs at `positions`.
 
-        `cache` lasts for one walk, and holds values that were recomputed rather than saved.
+        With `tracked`, saved values keep their nodes, so that the results can be differentiated again.
+        `cache` lasts for one backward pass, and holds the values that checkpoints have recomputed.
         """
         results = []
         for position in positions:
@@ -131,18 +123,19 @@ class Node:
         return results
 
     def argument(self, name: str, positions: Sequence[int], tracked: bool, cache: dict[Any, Any]) -> Any:
+        """The value of a rule's parameter `name`."""
         saved = self.saved.get(name) if self.saved else None
         if saved is None:
-            return (
-                self.shapes if name == "shapes" else positions if name == "positions" else self.options[name]
-            )
+            if name == "shapes":
+                return self.shapes
+            return positions if name == "positions" else self.options[name]
         if type(saved) is list:
             return [self._restored(part, part.node if tracked else None, cache) for part in saved]
         primitive: Any = self.primitive
-        if not tracked or primitive.results is ... or name not in primitive.results:
-            return self._restored(
-                saved, None if not tracked else self if name == "out" else saved.node, cache
-            )
+        if not tracked:
+            return self._restored(saved, None, cache)
+        if primitive.results is ... or name not in primitive.results:
+            return self._restored(saved, self if name == "out" else saved.node, cache)
         position = primitive.results.index(name)
         result = self._restored(saved, None if position else self, cache)
         if not primitive.auxiliary:
@@ -155,17 +148,25 @@ class Node:
         return tensor
 
 
+def _describe(name: str, place: int | slice | None) -> str:
+    """A saved value, as an error message names it."""
+    if isinstance(place, slice):
+        return "an input"
+    return "its result" if place is None or place < 0 else f"its input {name}"
+
+
 @functools.cache
-def _sharing(name: str) -> Primitive:
+def _result_selector(name: str) -> Primitive:
+    """The op that selects one of the results of the op `name`."""
     return Primitive(
         name, lambda _, x: None, lambda g, position, total: Share(g, position, total), replays=False
     )
 
 
 def ancestry(roots: Sequence[Node], floor: int = 0) -> list[Node]:
-    """`roots`, and their ancestors from number `floor` on, with parents first."""
+    """`roots`, and their ancestors from number `floor` on, in topological order."""
     seen, pending = {None, *roots}, list(dict.fromkeys(roots))
-    for node in pending:  # which grows meanwhile
+    for node in pending:  # the loop appends to it
         for parent in node.parents:
             if parent not in seen and parent.number >= floor:  # type: ignore[union-attr]
                 seen.add(parent)

@@ -1,4 +1,4 @@
-"""Tools that watch the ops of a block of code."""
+"""Callbacks for each op in a block of code, on which `detect_anomaly` and `checkpoint` are built."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Observer:
-    needs_every_op = True  # with its values, so that a fused function runs plainly
+    needs_every_op = True  # and its values, so a fused function falls back to eager execution
 
     def on_op(
         self,
@@ -35,6 +35,6 @@ def observers() -> tuple[Observer, ...]:
     return ambient()[OBSERVERS]
 
 
-def observed_by(*watching: Observer) -> Scope:
+def observed_by(*active: Observer) -> Scope:
     """Within the block, these are the only observers."""
-    return having(OBSERVERS, watching)
+    return having(OBSERVERS, active)

@@ -10,23 +10,27 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 Rule: TypeAlias = Callable[..., Any]
-"""Takes the result's gradient, and returns one input's in tensor ops: a `Part`, or a tensor that may be
-left broadcast. It must be linear in that gradient, since forward mode is its derivative.
+"""A vector-Jacobian product: it takes the result's cotangent, and returns one input's.
 
-Its other parameters name what it needs, and nothing else is saved: an input, an option, `out`,
-`shapes` (of the inputs), or `spent` (whether it may overwrite the gradient). A rule that names `positions`
-serves all those inputs at once, with a list.
+It is written in tensor ops, so it can be differentiated itself. It returns a tensor, which may still be
+broadcast, or a `Part`. It must be linear in the cotangent, since forward mode is
+derived from it.
+
+Its other parameters name what it needs, and nothing else is saved: an input, an option, `out`, `shapes` (of
+the inputs), or `spent` (whether it may write to the cotangent). A rule that names `positions` serves
+all the inputs at those positions in one call, and returns a list.
 """
 
 
 Saves: TypeAlias = tuple[tuple[str, int | slice | None], ...]
-"""Names, each with its place among the inputs. None is the result, and `~k` is number `k` of several."""
+"""The values to save: each name, and its input's position. None is the result, and `~k` is result `k`."""
 
 
 class Part(NamedTuple):
-    """A gradient that is zero but for `values`. It is added in place, at a cost of its own size alone.
+    """A cotangent that is zero except at a slice or at indices, where it has `values`.
 
-    `steps` are the view ops that lead there from the input. `indices` then pick from `axis` on.
+    It is added in place, so it costs its own size and not the input's. `steps` are the view ops that lead
+    from the input to the slice. `indices` then apply to the axes from `axis` on.
     """
 
     values: Tensor
@@ -52,39 +56,56 @@ class Derivative(NamedTuple):
 
 
 class Primitive:
-    """`forward(kernels, *arrays, **options)` must return new memory, or with `view`, a view of its input.
+    """An op. Only `name`, `forward` and the `rules` are needed for eager code.
 
-    Inputs take their names from `forward` unless `inputs` gives them. A starred one takes all the rest,
-    which share the last rule. A rule of None, or a missing one, means that no gradient flows.
+    Parameters
+    ----------
+    forward
+        `forward(kernels, *arrays, **options)` computes the result with the package of `kernels` for the
+        arrays' device. It must return new memory, unless the op is a `view`.
+    rules
+        A `Rule` for each input. With None, or with no rule, no gradient flows to that input.
+    inputs
+        The names by which rules ask for inputs. By default they are the parameters of `forward`, where a
+        starred one takes all the remaining inputs, which share the last rule.
+    view, one_to_one
+        The result is a view of the first input. A one-to-one view shows no element twice, and can be made of
+        an array in any layout.
+    consumes
+        The rules get a C-contiguous cotangent that nothing else refers to, and the last may write to it.
+    replays
+        False if the result was computed elsewhere, so that `forward` only names the inputs.
+    copies_on_write
+        A later write to a saved value copies it first, and so does not make the gradient raise.
+    results, auxiliary
+        `forward` returns several arrays, which rules can ask for by these names. An ellipsis leaves them
+        unnamed. A rule then takes a list of cotangents, with None for zero. If the later results are
+        `auxiliary`, only the first has a gradient, and rules take its cotangent alone.
+    lowering, shape
+        For the compiler, which first tries `lowering(trace, *tensors, **options)`. That expresses the op in
+        simpler ones, or returns None. Otherwise the compiled program calls `forward`, and
+        `shape(*arrays, **options)` must give the shape and dtype of the result, or a list of them, without
+        reading any element. An op with neither can be traced only on constants.
+    stacks, batching
+        For `vmap`, which loops over the batch if it has neither. With `stacks`, `forward` accepts more
+        leading axes on all its inputs, once its options `axis` and `axes` are shifted. Or else
+        `batching(flags, size, **options)` is told which inputs are batched, and returns which must be, and
+        the options that change.
+    tangent
+        A Jacobian-vector product, which is optional but may make forward mode quicker. It takes a dict of
+        tangents by position, and a function that returns what a rule could name, or "zero" in the result's
+        type. For several results it returns a list.
 
-    A view is `one_to_one` if it shows no element twice and exists in every layout. With `consumes`, the
-    rules get a gradient of their own in C order, and the last may write to it. Without `replays`, the result
-    was computed elsewhere, and `forward` only names the inputs. With `copies_on_write`, a later write to what
-    the rules saved makes a copy of it, and so does not stop the gradient.
-
-    With `results`, `forward` gives several arrays, which rules can ask for by these names. An ellipsis leaves
-    them unnamed. A rule then takes a list of cotangents, with None for zero. With `auxiliary`, only the first
-    result has a gradient, and rules take its cotangent alone.
-
-    A trace first tries `lowering(trace, *tensors, **options)`, which writes the op in simpler ones, or gives
-    None. Else the program calls `forward`, and `shape(*arrays, **options)` gives the shape and dtype of the
-    result, or a list of them, from layouts alone. Without that, the op can be traced only on constants.
-
-    With `stacks`, `forward` takes more leading axes on all its inputs, once its options `axis` and `axes` are
-    moved along. Or `batching(flags, size, **options)` is told which inputs hold examples, and gives which
-    must, and the options that then change. With neither, `vmap` makes a loop of the calls.
-
-    Forward mode needs no `tangent`, but may be quicker with one. It takes a dict of tangents by position, and
-    a function that gives what the rules name, or "zero" in the type of the result. For several results it
-    gives a list.
-
-    `on_arrays(g, positions, **named)` may be set to the rules in terms of NumPy's arrays, for a small op on
-    the CPU whose gradient is not recorded. It gets the options and what the rules name. It gives a list, or
-    None to leave the work to those rules.
+    Attributes
+    ----------
+    on_arrays
+        An optional fast path, `on_arrays(g, positions, **named)`: the rules in terms of NumPy's arrays, for
+        a small op on the CPU without `create_graph`. It gets the options and what the rules name. It returns
+        a list, or None to fall back to the rules.
     """
 
     on_arrays: Callable[..., Sequence[Any] | None] | None = None
-    custom: tuple[Any, ...] = ()  # the user's own functions that its rules call, and values that those get
+    custom: tuple[Any, ...] = ()  # the user's functions that its rules call, and their extra arguments
 
     def __init__(
         self,
@@ -109,7 +130,8 @@ class Primitive:
         self.view, self.one_to_one, self.consumes = view or one_to_one, one_to_one, consumes
         self.results, self.auxiliary, self.shape, self.lowering = results, auxiliary, shape, lowering
         self.copies_on_write = copies_on_write
-        self.stacks, self.batching, code = stacks, batching, forward.__code__
+        self.stacks, self.batching = stacks, batching
+        code = forward.__code__
         inputs = code.co_varnames[1 : code.co_argcount] if inputs is None else inputs
         places: dict[str, int | slice | None] = {name: k for k, name in enumerate(inputs)}
         if code.co_flags & _STARRED and len(inputs) == code.co_argcount - 1:
@@ -117,13 +139,13 @@ class Primitive:
         made = {name: ~k for k, name in enumerate(results)} if isinstance(results, tuple) else {}
         self.rules = [_described(rule, {**places, "out": None, **made}) if rule else None for rule in rules]
         self.rules += [None] * (len(places) - len(rules))
-        self.last_bit = 1 << len(self.rules) >> 1
+        self.last_bit = 1 << len(self.rules) >> 1  # the last rule's bit in the keys of `saves`
         self.saves = _SavesByInputs(self.rules)
         self.needs_shapes = any("shapes" in rule.needs for rule in self.rules if rule)
 
 
 class _SavesByInputs(dict[int, Saves]):
-    """What must be saved, by the inputs that are tracked: a bit for each rule."""
+    """What must be saved. The key has a bit for each rule whose input needs a gradient."""
 
     def __init__(self, rules: list[Derivative | None]) -> None:
         self._rules = rules
@@ -155,4 +177,4 @@ def _described(rule: Rule, places: dict[str, int | slice | None]) -> Derivative:
 
 
 LINK = Primitive("argument", lambda _, x: x, lambda g: g, tangent=lambda given, _: given[0])
-"""Gives a tensor a node of its own, as a function's argument has within a transform."""
+"""The identity. A transform applies it to give each argument of its function a node of its own."""

@@ -40,8 +40,8 @@ class TensorState:
     _device: str
     _storage: Storage | None  # made when the memory is first shared, saved or written
     _node: Node | None  # where gradients for this tensor go
-    _base: Tensor | None  # of a view: the tensor that writes through it are recorded on
-    _version: int  # of the storage, when `_node` was last known to describe it
+    _base: Tensor | None  # for a view, the tensor that it shows, on which writes through it are recorded
+    _version: int  # the storage's version when `_node` was last known to be current
 
     def _become(self, other: Tensor) -> None:
         other = lifted(other)
@@ -56,7 +56,7 @@ class TensorState:
 
 
 def untraced(data: Array, device: str = CPU) -> Tensor:
-    """`wrap`, for a caller that has seen that there is no trace."""
+    """Like `wrap`, but quicker, for a caller that knows that no trace is active."""
     tensor: Tensor = _new(_tensor_class)
     tensor._array, tensor._device, tensor._version = data, device, 0
     tensor._storage = tensor._node = tensor._base = None
@@ -115,8 +115,8 @@ def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None
     if isinstance(value, TensorState):
         return value  # type: ignore[return-value]
     if type(value) is np.ndarray:
-        return _sharing(value, value.view(), op, device)
-    if _is_sequence(value) and (held := _live_tensor(value)) is not None:
+        return _from_array(value, value.view(), op, device)
+    if _is_sequence(value) and (held := _first_unconvertible(value)) is not None:
         return _stacked(value, held, op, dtype)
     if isinstance(value, list | tuple | range | int | float | complex) and not isinstance(value, np.generic):
         try:
@@ -135,11 +135,11 @@ def as_tensor(value: Any, op: str, device: str = CPU, dtype: DType | None = None
         array, borrowed = np.asarray(value).view(), not isinstance(value, np.generic)
     if array.dtype.kind in "OUS" and not isinstance(value, np.ndarray):
         raise TypeError(f"{op}: cannot make a tensor of numbers from {value!r:.60}")
-    return _sharing(value, array, op, device, borrowed)
+    return _from_array(value, array, op, device, borrowed)
 
 
-def _sharing(value: Any, array: Array, op: str, device: str, borrowed: bool = True) -> Tensor:
-    """A tensor over `array`, which shows `value`, and if it is `borrowed` has the same memory."""
+def _from_array(value: Any, array: Array, op: str, device: str, borrowed: bool = True) -> Tensor:
+    """A tensor over `array`, which has the contents of `value`. If `borrowed`, it has its memory too."""
     native = dtypes.as_dtype(array.dtype, op)
     if (trace := tracing()) is not None and (borrowed or isinstance(value, np.generic)):
         return trace.borrowed(value if isinstance(value, np.ndarray) else array, native, device)
@@ -167,7 +167,7 @@ def foreign(array: Any) -> Tensor:
 
 
 def as_tensors(values: Any, op: str, out: Tensor | None = None) -> list[Tensor]:
-    """Each of `values` as a tensor. Those that are not yet go to the first that is, or else to `out`."""
+    """Each of `values` as a tensor. New ones go to the device of the first tensor, or else of `out`."""
     for value in values:
         if not isinstance(value, TensorState):
             break
@@ -197,18 +197,18 @@ def _is_sequence(value: Any) -> bool:
     return not any(hasattr(value, n) for n in ("shape", "__array_interface__", "__cuda_array_interface__"))
 
 
-def _live_tensor(values: Any) -> Tensor | None:
+def _first_unconvertible(values: Any) -> Tensor | None:
     """The first tensor in nested sequences that NumPy could not convert without loss."""
     if not {int, float, complex, bool}.issuperset(map(type, values)):
         for value in values:
-            found: Any = _live_tensor(value) if _is_sequence(value) else value
-            if isinstance(found, TensorState) and _is_live(found):  # type: ignore[arg-type]
+            found: Any = _first_unconvertible(value) if _is_sequence(value) else value
+            if isinstance(found, TensorState) and _is_unconvertible(found):  # type: ignore[arg-type]
                 return found  # type: ignore[return-value]
     return None
 
 
-def _is_live(x: Tensor) -> bool:
-    """NumPy also fails on a list of 0-d tensors of bfloat16."""
+def _is_unconvertible(x: Tensor) -> bool:
+    """Whether NumPy would lose its gradient or its trace, or would fail, as on CUDA and on 0-d bfloat16."""
     return is_cuda(x._device) or is_tracked(x) or tracing() is not None or x.dtype.kind == "V"
 
 

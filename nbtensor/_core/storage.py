@@ -1,8 +1,9 @@
-"""Knowing whether a value that a derivative needs is still the one that the op saw.
+"""Detecting writes to the values that are saved for a gradient, as PyTorch's version counter does.
 
-Our own writes announce themselves to the values saved from their storage. NumPy's cannot be seen, so
-memory that NumPy can write is copied when it is saved, or if it is large, sampled. On a GPU, the samples
-stay there and are compared there, so that a backward pass waits once and a forward pass not at all.
+Our own writes notify the values that were saved from their storage. Another library's writes cannot be seen,
+so memory that is exposed to one is copied when it is saved. If it is large, it gets a fingerprint instead: a
+sample of its elements, which the backward pass compares. On a GPU, fingerprints stay there and are compared
+there, so that a backward pass waits once and a forward pass not at all.
 """
 
 from __future__ import annotations
@@ -26,15 +27,15 @@ if TYPE_CHECKING:
     from nbtensor._core.node import Node
 
 COPIED_BYTES = 1 << 20  # below this, a copy costs little beside the op
-SAMPLES = 509
-SPARE_ROOM = 64
-OVERLAP_EFFORT = 1000  # steps in the search for a shared element, after which there is taken to be one
-SURVIVES = -1  # as the reader of a saved value: any write first moves it to memory of its own
+SAMPLES = 509  # elements in a fingerprint: more would catch smaller writes, and cost each saved value more
+SPARE_ROOM = 64  # dead references that a storage may gather, beyond as many as it has live ones
+OVERLAP_EFFORT = 1000  # steps in NumPy's search for a shared element, after which we assume an overlap
+SURVIVES = -1  # as a saved value's `reader`, this means that it is copied before any write
 
-_tidying = threading.Lock()
+_pruning = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_tidying.acquire, after_in_parent=_tidying.release, after_in_child=_tidying.release
+        before=_pruning.acquire, after_in_parent=_pruning.release, after_in_child=_pruning.release
     )
 
 
@@ -47,7 +48,7 @@ class Storage:
         self.version = 0
         self.exposed = exposed  # another library can write it
         self.saved: list[ref[Saved]] = []
-        self.room = SPARE_ROOM  # in that list, before it is cleared of the dead
+        self.room = SPARE_ROOM  # the length at which that list is pruned of dead references
 
     def expose(self) -> None:
         if not self.exposed:
@@ -56,33 +57,34 @@ class Storage:
                 saved.protect()
 
     def announce(self, target: Array, whole: bool, write: Node | None) -> None:
-        """Count a write that is about to change the `whole` of `target`, or some of it.
+        """Prepare for a write to `target`: to all of it if `whole`, and otherwise to some of its elements.
 
-        Saved values that it misses move to memory of their own, so that no later write need look at them.
-        So do those that the ops leading to a recorded `write` have read. The others are lost.
+        Saved values that the write misses are copied out, so that no later write need look at them. So are
+        those that an ancestor of the node `write` has read, as in `x[1:] *= x[:-1]`. The others are marked as
+        overwritten, and raise if a gradient needs them.
         """
         self.version += 1
         if not self.saved:
             return
-        struck = []
+        hit = []
         for saved in self._living():
             is_at_risk = saved.reader != SURVIVES and (whole or saved.memory.size >= target.size)
             if is_at_risk and overlap(saved.memory, target):
-                struck.append(saved)
+                hit.append(saved)
             else:
                 saved.move_out()
-        readers = [saved.reader for saved in struck if saved.reader is not None]
-        leading = write.lineage(min(readers)) if write and readers else set()
-        for saved in struck:
-            if saved.reader in leading:
+        readers = [saved.reader for saved in hit if saved.reader is not None]
+        ancestors = write.lineage(min(readers)) if write and readers else set()
+        for saved in hit:
+            if saved.reader in ancestors:
                 saved.move_out()
             else:
                 saved.overwritten = True
         self.saved.clear()
 
-    def tidy(self) -> None:
-        if not _tidying.locked():
-            with _tidying:  # other threads may append meanwhile, but not tidy
+    def prune(self) -> None:
+        if not _pruning.locked():
+            with _pruning:  # other threads may append meanwhile, but not prune
                 seen = self.saved.copy()
                 self.saved[: len(seen)] = [reference for reference in seen if reference()]
                 self.room = 2 * len(self.saved) + SPARE_ROOM
@@ -92,7 +94,10 @@ class Storage:
 
 
 class Saved:
-    """An array kept for a derivative, the node that made it, and the number of the one that read it."""
+    """An array that a rule needs. `node` computed it, and `reader` is the number of the node that saved it.
+
+    `memory` is the array in its storage. `array` is the same, or a copy that other libraries cannot write.
+    """
 
     __slots__ = ("__weakref__", "array", "fingerprint", "memory", "node", "overwritten", "reader", "storage")
 
@@ -103,7 +108,7 @@ class Saved:
         self.overwritten = False
         if storage.exposed or len(storage.saved) >= storage.room:
             self.watch(storage)
-        else:  # which is all that `watch` would do
+        else:  # this is all that `watch` would do
             storage.saved.append(ref(self))
         if type(array) is not np.ndarray and (trace := tracing()) is not None:
             trace.adopt(self)
@@ -112,7 +117,7 @@ class Saved:
         self.storage = storage
         storage.saved.append(ref(self))
         if len(storage.saved) > storage.room:
-            storage.tidy()
+            storage.prune()
         if storage.exposed:
             self.protect()
 
@@ -120,20 +125,24 @@ class Saved:
         return self.array
 
     def protect(self) -> None:
+        """Guard against writes by another library."""
         if self.array.nbytes < COPIED_BYTES:
             self.array = duplicate(self.array)
         else:
             self.fingerprint = _fingerprint(self.array)
 
     def move_out(self) -> None:
-        """A copy of sampled memory stays exposed: it may hold a write that the samples have missed."""
+        """Leave the storage, for a copy.
+
+        A copy of fingerprinted memory stays exposed, since it may hold a write that the fingerprint missed.
+        """
         self.storage = Storage(self.fingerprint is not None)
         if type(self.fingerprint) is bytes or tracing() is not None:  # else the copy is compared later
             self.overwritten, self.fingerprint = not self.is_intact(), None
         self.array = self.memory = duplicate(self.array) if self.array is self.memory else self.array
 
     def is_intact(self, postponed: list[Saved] | None = None) -> bool:
-        """If finding out would wait for a GPU, it joins any list of the `postponed`, for `are_unchanged`."""
+        """Whether it is unchanged. A check that would wait for a GPU is added to `postponed` instead."""
         if self.overwritten or self.fingerprint is None:
             return not self.overwritten
         if type(self.fingerprint) is bytes:
@@ -145,7 +154,7 @@ class Saved:
 
 
 def are_unchanged(values: Sequence[Saved]) -> bool:
-    """For values whose samples are on GPUs. This waits once for each GPU."""
+    """Whether all these fingerprints on GPUs still match. This waits once for each GPU."""
     by_device: dict[str, list[Any]] = {}
     for saved in dict.fromkeys(values):
         by_device.setdefault(saved.array.device, []).append((saved.array, saved.fingerprint))

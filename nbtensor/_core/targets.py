@@ -1,6 +1,6 @@
 """Which kernels serve a device, and getting arrays onto one.
 
-The data of a tensor on a GPU is a `DeviceArray`. It views as an ndarray does, and is typed as one here.
+The data of a tensor on a GPU is a `DeviceArray`. It makes views as an ndarray does, and is typed as one.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def kernels_of(device: str) -> Any:
 
 
 def kernels_for(device: str) -> Any:
-    """`kernels_of`, to run on the data of tensors. Call it before reading that, since it ends any trace."""
+    """The kernels for `device`, for real data. This ends any trace, so call it before using `_array`."""
     if tracing() is not None:
         leave_trace("it calls an op that needs its tensors' values; call that outside")
     return cuda if device[1] == "u" else cpu
@@ -33,25 +33,21 @@ def kernels_for(device: str) -> Any:
 def empty(shape: Shape, dtype: DType, device: str) -> Array:
     if (trace := tracing()) is not None:
         return trace.empty(shape, dtype, device)
-    return (
-        kernels_for(device).memory.empty(shape, dtype, device)
-        if is_cuda(device)
-        else buffer_pool.empty(shape, dtype)
-    )
+    if is_cuda(device):
+        return kernels_for(device).memory.empty(shape, dtype, device)
+    return buffer_pool.empty(shape, dtype)
 
 
 def arange(count: int, device: str) -> Array:
     if (trace := tracing()) is not None:
         return trace.iota((count,), device)
-    return (
-        kernels_for(device).memory.arange(count, device)
-        if is_cuda(device)
-        else buffer_pool.reclaiming(np.arange, count)
-    )
+    if is_cuda(device):
+        return kernels_for(device).memory.arange(count, device)
+    return buffer_pool.reclaiming(np.arange, count)
 
 
 def placed(array: Array, device: str) -> Array:
-    """An array of the host's as the data of a tensor on `device`. For a GPU, that is a copy."""
+    """A host array as the data of a tensor on `device`. For a GPU, that is a copy."""
     if not is_cuda(device) or tracing() is not None:  # a trace makes it a constant
         return array
     return kernels_of(device).memory.upload(array, device)
@@ -65,18 +61,16 @@ def on_host(array: Array) -> Array:
 
 
 def duplicate(array: Array) -> Array:
-    """A copy beside `array`. On the host, that compiles nothing."""
+    """A copy on the same device. On the host NumPy makes it, so nothing is compiled."""
     if (trace := tracing()) is not None and (copy := trace.duplicate(array)) is not None:
         return copy
-    return (
-        buffer_pool.reclaiming(array.copy)
-        if type(array) is np.ndarray
-        else kernels_of(array.device).elementwise.copy(array)
-    )
+    if type(array) is np.ndarray:
+        return buffer_pool.reclaiming(array.copy)
+    return kernels_of(array.device).elementwise.copy(array)
 
 
 def moved(array: Array, dtype: DType | None, device: str) -> Array:
-    """A copy as `dtype` on `device`. One from a GPU to another passes through the host."""
+    """A copy as `dtype` on `device`. A copy between two GPUs passes through the host."""
     kernels = kernels_for(array.device)
     if array.device == (device if is_cuda(device) else CPU):
         return kernels.elementwise.copy(array, dtype)

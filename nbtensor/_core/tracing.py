@@ -31,12 +31,12 @@ def tracing_with(*tensors: Tensor) -> Any:
 
 
 def lifted(x: Tensor) -> Tensor:
-    """`x`, or under a trace, the tensor that stands for it."""
+    """`x`, or under a trace, the traced tensor that stands for it."""
     trace = ambient()[TRACE]
     return x if trace is None or not trace.takes((x,)) else trace.lifted(x)
 
 
 def leave_trace(reason: str) -> None:
-    """Give every tensor real memory, and go on plainly. `reason` says what the function did, and a remedy."""
+    """Abandon any trace, and continue eagerly. `reason` says what the function did, and how to avoid it."""
     if (trace := ambient()[TRACE]) is not None:
         trace.abandon(reason)

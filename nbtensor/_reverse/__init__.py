@@ -1,1 +1,3 @@
-"""Reverse-mode differentiation: the walk from a result back to its inputs, and the methods that start it."""
+"""Reverse-mode differentiation. `backward` has the methods that users call, `walk` runs the rules in reverse
+topological order, and `cotangents` adds up what they return.
+"""

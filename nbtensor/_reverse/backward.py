@@ -1,4 +1,4 @@
-"""The methods of a tensor that start a reverse walk, or take part in one."""
+"""The methods of a tensor that start a backward pass, and its hooks."""
 
 from __future__ import annotations
 
@@ -41,9 +41,10 @@ def backward(output: Tensor, /, gradient: TensorLike | None = None, retain_graph
     Parameters
     ----------
     gradient
-        The weight of each element. It is needed unless there is only one.
+        The cotangent of this tensor: the vector in the vector-Jacobian product. It is needed unless the
+        tensor has one element.
     retain_graph
-        Keep the values that the graph has saved, so that it can be walked again.
+        Keep the values that the graph has saved, so that `backward` can run on it again.
 
     Examples
     --------
@@ -75,14 +76,17 @@ def gradient(
     gradient: TensorLike | None = None,
     create_graph: bool = False,
 ) -> list[Tensor]:
-    """Return the gradient of this tensor by each of `targets`. No `grad` changes, and nothing is freed.
+    """Return the gradient of this tensor with respect to each of `targets`.
+
+    Unlike `backward`, this changes no `grad`, and keeps the graph.
 
     Parameters
     ----------
     gradient
-        The weight of each element. It is needed unless there is only one.
+        The cotangent of this tensor: the vector in the vector-Jacobian product. It is needed unless the
+        tensor has one element.
     create_graph
-        Track the results, so that they can be differentiated in turn.
+        Record the backward pass, so that its results can be differentiated again.
 
     Examples
     --------

@@ -1,6 +1,6 @@
-"""The reverse walk: from an output's gradient to those of the tensors that it was computed from.
+"""The backward pass: from an output's cotangent to those of the tensors that it was computed from.
 
-Within the walk, the cotangent of a complex `x + iy` is `dL/dx - i dL/dy`. A holomorphic op then has the rule
+Within the pass, the cotangent of a complex `x + iy` is `dL/dx - i dL/dy`. A holomorphic op then has the rule
 that it has for real numbers, with no conjugate. Users see the conjugate of that, so whatever takes a
 gradient from them or hands one to them passes it through `conjugated`.
 """
@@ -24,34 +24,35 @@ from nbtensor._core.tracing import tracing
 from nbtensor._ops.float_parts import conjugated
 from nbtensor._ops.fused_rules import elementwise_part
 from nbtensor._ops.join import concat
-from nbtensor._reverse.totals import Totals, unbroadcast
+from nbtensor._reverse.cotangents import Cotangents, unbroadcast
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
-_LEADING: Any = (((), (1,)), ((0,), (0, 1)))  # which of two inputs lead on, looked up for speed
+# The positions of the inputs that need gradients, by whether each of two does. A look-up is quickest.
+_POSITIONS: Any = (((), (1,)), ((0,), (0, 1)))
 
 
 class Walk:
-    """The ways through `nodes`, which have their parents first, that lead to `targets`."""
+    """A backward pass over those of `nodes` that depend on `targets`. `nodes` are in topological order."""
 
     def __init__(self, nodes: Sequence[Node], targets: Collection[Node]) -> None:
         self.targets = targets
-        self.edges: dict[Node, tuple[int, ...]] = {}  # for each node on a way, the inputs that lead on
+        self.edges: dict[Node, tuple[int, ...]] = {}  # for each of those, which inputs need gradients
         edges = self.edges
         for node in nodes:
             parents = node.parents
             if (count := len(parents)) == 2:
-                leading = _LEADING[parents[0] in edges][parents[1] in edges]
+                needed = _POSITIONS[parents[0] in edges][parents[1] in edges]
             elif count == 1:
-                leading = (0,) if parents[0] in edges else ()
+                needed = (0,) if parents[0] in edges else ()
             else:
-                leading = tuple([k for k, parent in enumerate(parents) if parent in edges])
-            if leading or node in targets:
-                edges[node] = leading
+                needed = tuple([k for k, parent in enumerate(parents) if parent in edges])
+            if needed or node in targets:
+                edges[node] = needed
 
     def check(self) -> None:
-        """Raise unless every rule on the way can run."""
+        """Raise if a rule needs a saved value that has been freed or overwritten."""
         postponed: list[Saved] = []
         for node, positions in self.edges.items():
             if node.saved:
@@ -73,26 +74,27 @@ class Walk:
         free: bool = False,
         skip_zeros: bool = False,
     ) -> dict[Node, Tensor]:
-        """The gradient of each target that is reached, in memory of its own.
+        """The cotangent of each target that the `seeds` reach, in memory that nothing else refers to.
 
-        With `skip_zeros`, a gradient that is one constant zero goes no further.
+        With `free`, saved values are released as the pass goes. With `skip_zeros`, a cotangent that is a
+        single untracked zero is not propagated.
         """
         self.check()
-        trace, watching, _ = ambient()
+        trace, observers, _ = ambient()
         if trace is not None:
             with recording(create_graph), observed_by():
-                return self._gradients(Totals(seeds), create_graph, free, False, watching)
-        own = contextvars.copy_context()  # which an interrupt cannot leave in force, unlike `errstate`
+                return self._gradients(Cotangents(seeds), create_graph, free, False, observers)
+        own = contextvars.copy_context()  # an interrupt cannot leave it in force, unlike `errstate`
         own.run(set_mode, (None, (), create_graph))
         own.run(silence)
-        return own.run(self._gradients, Totals(seeds), create_graph, free, skip_zeros, watching)
+        return own.run(self._gradients, Cotangents(seeds), create_graph, free, skip_zeros, observers)
 
     def _gradients(
-        self, totals: Totals, tracked: bool, free: bool, skip_zeros: bool, watching: Sequence[Any]
+        self, totals: Cotangents, tracked: bool, free: bool, skip_zeros: bool, observers: Sequence[Any]
     ) -> dict[Node, Tensor]:
         found, targets, arrays = {}, self.targets, totals.arrays
         cache: dict[Any, Any] = {}
-        takes_arrays = not (tracked or watching or tracing())
+        takes_arrays = not (tracked or observers or tracing())
         for node, positions in reversed(self.edges.items()):
             if node not in arrays and node not in totals:
                 continue
@@ -102,62 +104,62 @@ class Walk:
                 total = totals.whole(node)
                 found[node] = total.copy() if positions else totals.own(node)
             if positions and not (
-                takes_arrays and totals.passed_on_arrays(node, positions, cache, skip_zeros)
+                takes_arrays and totals.propagate_on_arrays(node, positions, cache, skip_zeros)
             ):
                 total = totals.whole(node)
                 if not (skip_zeros and is_zero(total)):
-                    self._pass(node, positions, totals, tracked, cache, watching)
+                    self._propagate(node, positions, totals, tracked, cache, observers)
             if free and node.saved:
                 node.saved = None
         return found
 
-    def _pass(
+    def _propagate(
         self,
         node: Any,
         positions: tuple[int, ...],
-        totals: Totals,
+        totals: Cotangents,
         tracked: bool,
         cache: dict[Any, Any],
-        watching: Sequence[Any],
+        observers: Sequence[Any],
     ) -> None:
-        """Add what the total of `node` gives to those of its parents."""
+        """Run the rules of `node` on its total, and add the results to those of its parents."""
         if node.primitive.consumes:
             totals.own(node, dense=True)
         total = totals.pop(node)
-        owned = node in totals.owned and not watching
-        handed_on = node.primitive.consumes or (owned and len(positions) == 1)
+        owned = node in totals.owned and not observers
+        is_exclusive = node.primitive.consumes or (owned and len(positions) == 1)
         if tracked or "loop" not in node.options or tracing() is not None:
-            parts = node.pull_back(positions, total, tracked, cache, handed_on and not tracked)
+            parts = node.pull_back(positions, total, tracked, cache, is_exclusive and not tracked)
         else:
             parts = [
-                elementwise_part(node, position, total, cache, False, self._is_closed)
+                elementwise_part(node, position, total, cache, False, self._runs_no_user_code)
                 for position in positions[:-1]
             ]
             spent = owned and all(part is not total for part in parts)
-            parts.append(elementwise_part(node, positions[-1], total, cache, spent, self._is_closed))
+            parts.append(elementwise_part(node, positions[-1], total, cache, spent, self._runs_no_user_code))
         for position, part in zip(positions, parts, strict=True):
             parent = node.parents[position]
             if type(part) is Share:
                 totals.add_share(parent, part)
                 continue
-            for observer in watching:
+            for observer in observers:
                 observer.on_gradient(node, _joined(total), part.values if type(part) is Part else part)
             if type(part) is Part:
-                totals.add_part(*self._passed_on(parent, part))
+                totals.add_part(*self._through_views(parent, part))
             else:
                 part = unbroadcast(part, parent)
                 same = part is total or (not tracked and node.primitive.view and _is_all_of(part, total))
-                totals.add(parent, part, handed_on if same else part._storage is None)
-                for observer in watching:  # infinities can cancel in the sum
+                totals.add(parent, part, is_exclusive if same else part._storage is None)
+                for observer in observers:  # infinities can cancel in the sum
                     observer.on_gradient(node, part, totals[parent])
 
     @functools.cached_property
-    def _is_closed(self) -> bool:
-        """Whether none of the user's code runs on the way, so that no saved value can change meanwhile."""
+    def _runs_no_user_code(self) -> bool:
+        """Whether the pass calls no hook or custom rule, so that no saved value can change during it."""
         return not any(node.hooks or (node.primitive and not node.primitive.replays) for node in self.edges)
 
-    def _passed_on(self, node: Any, part: Part) -> tuple[Node, Part]:
-        """`part`, handed through views to the tensor that they show, so that theirs are never filled."""
+    def _through_views(self, node: Any, part: Part) -> tuple[Node, Part]:
+        """Move `part` through views to their base, so that the views need no dense cotangents."""
         while node.primitive and node.primitive.one_to_one and node not in self.targets and not node.hooks:
             part = part._replace(steps=((node.primitive, node.options), *part.steps))
             node = node.parents[0]

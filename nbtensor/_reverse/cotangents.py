@@ -1,4 +1,4 @@
-"""The cotangents that a reverse walk has added up so far."""
+"""Accumulating cotangents during a backward pass, and undoing broadcasting."""
 
 from __future__ import annotations
 
@@ -31,19 +31,23 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-class Totals(dict[Node, "Tensor"]):
-    """The gradients so far. Those that nothing else refers to are owned, and are added to in place."""
+class Cotangents(dict[Node, "Tensor"]):
+    """The sum so far of each node's cotangents.
+
+    A sum that nothing else refers to is `owned`, and is added to in place. Small ops on the CPU pass their
+    cotangents as bare NumPy arrays, which is much quicker. Those are summed apart, in `arrays`.
+    """
 
     def __init__(self, seeds: dict[Node, Tensor]) -> None:
         super().__init__(seeds)
         self.owned: set[Node] = set()
-        self.arrays: dict[Node, Any] = {}  # more terms of small totals, as NumPy's arrays or scalars
-        self.fresh: set[Node] = set()  # like `owned`, for those
+        self.arrays: dict[Node, Any] = {}
+        self.owned_arrays: set[Node] = set()  # the nodes whose `arrays` may be written
 
     def whole(self, node: Node) -> Tensor:
-        """The total of `node`, with the terms that were arrays."""
+        """The total of `node`, including its terms in `arrays`."""
         if node in self.arrays:
-            self.add(node, untraced(asarray(self.arrays.pop(node))), node in self.fresh)
+            self.add(node, untraced(asarray(self.arrays.pop(node))), node in self.owned_arrays)
         return self[node]
 
     def replace(self, node: Node, total: Tensor) -> None:
@@ -51,7 +55,7 @@ class Totals(dict[Node, "Tensor"]):
         self.owned.discard(node)
 
     def own(self, node: Node, dense: bool = False) -> Tensor:
-        """The total of `node`, in memory that may be written. With `dense`, in C order."""
+        """The total of `node`, in memory that may be written. With `dense`, it is C-contiguous."""
         if node not in self:
             self[node] = _zeros_for(node)
         elif node not in self.owned or (dense and not self[node]._array.flags.c_contiguous):
@@ -74,7 +78,7 @@ class Totals(dict[Node, "Tensor"]):
             self.owned.add(node)
 
     def add_share(self, node: Node, share: Share) -> None:
-        """The total of an op with several results is a list."""
+        """For an op with several results, whose total is a list with a cotangent or None for each."""
         values, position, count = share
         total: Any = self.setdefault(node, [None] * count)  # type: ignore[arg-type]
         total[position] = values[...] if total[position] is None else total[position] + values
@@ -100,12 +104,12 @@ class Totals(dict[Node, "Tensor"]):
             recorded = is_recording() and (is_tracked(values) or is_tracked(region))
             scatter(region, axis, indices, values, recorded, add=True)
 
-    def passed_on_arrays(
+    def propagate_on_arrays(
         self, node: Any, positions: tuple[int, ...], cache: dict[Any, Any], skip_zeros: bool
     ) -> bool:
-        """Add what the total of a small op gives to those of its parents, or else do nothing.
+        """The fast path: run the rules of a small op on bare arrays, and add the results to its parents.
 
-        Tensors would take most of the time. This needs an elementwise op, a view, or rules `on_arrays`.
+        It takes elementwise ops, views, and ops with rules `on_arrays`. For others it returns False.
         """
         arrays, is_array = self.arrays, node not in self
         if is_array:
@@ -121,9 +125,9 @@ class Totals(dict[Node, "Tensor"]):
         elif skip_zeros:
             return False
         elif node.primitive.on_arrays:
-            parts = _ruled(node, positions, g, cache)
+            parts = _run_array_rules(node, positions, g, cache)
         else:
-            parts = () if node.primitive.one_to_one and self._added_through(node, g) else None
+            parts = () if node.primitive.one_to_one and self._add_through_view(node, g) else None
         if parts is None:
             return False
         for k, part in enumerate(parts):
@@ -142,13 +146,13 @@ class Totals(dict[Node, "Tensor"]):
             arrays.pop(node, None)
         return True
 
-    def _added_through(self, view: Any, g: Any) -> bool:
-        """The rule of a view that shows each element once is to add through the same view."""
+    def _add_through_view(self, view: Any, g: Any) -> bool:
+        """The rule of a one-to-one view: add `g` to the same view of its parent's total."""
         arrays, (node,) = self.arrays, view.parents
         if not node.shape or prod(node.shape) >= tuning.small_size or node.dtype is not view.dtype:
             return False
-        if node not in self.fresh or not arrays[node].flags.c_contiguous:
-            self.fresh.add(node)
+        if node not in self.owned_arrays or not arrays[node].flags.c_contiguous:
+            self.owned_arrays.add(node)
             arrays[node] = arrays[node].copy() if node in arrays else np.zeros(node.shape, node.dtype)
         region = view.primitive.forward(cpu, arrays[node], **view.options)
         if view.shape:
@@ -158,7 +162,9 @@ class Totals(dict[Node, "Tensor"]):
         return True
 
 
-def _ruled(node: Any, positions: tuple[int, ...], g: Any, cache: dict[Any, Any]) -> Sequence[Any] | None:
+def _run_array_rules(
+    node: Any, positions: tuple[int, ...], g: Any, cache: dict[Any, Any]
+) -> Sequence[Any] | None:
     for position in positions:
         if prod(node.parents[position].shape) >= tuning.small_size:
             return None
@@ -171,9 +177,9 @@ def _ruled(node: Any, positions: tuple[int, ...], g: Any, cache: dict[Any, Any])
 
 
 def _unbroadcast_array(part: Any, node: Node) -> Any:
-    """NumPy's sum is as accurate as ours in double precision alone."""
+    """`unbroadcast` for a bare array. NumPy's sum is as accurate as ours only in double precision."""
     if part.dtype is node.dtype and part.dtype.char in "dD":
-        return np.add.reduce(part, _spread_axes(part.ndim, node.shape)).reshape(node.shape)
+        return np.add.reduce(part, _broadcast_axes(part.ndim, node.shape)).reshape(node.shape)
     return unbroadcast(untraced(asarray(part)), node)._array[()]
 
 
@@ -185,20 +191,20 @@ def _zeros_for(node: Node) -> Tensor:
 
 
 @functools.lru_cache(maxsize=1024)
-def _spread_axes(ndim: int, shape: Shape) -> Shape:
-    """Those along which `shape` may have been broadcast to `ndim` axes."""
+def _broadcast_axes(ndim: int, shape: Shape) -> Shape:
+    """The axes along which `shape` may have been broadcast to `ndim` axes."""
     extra = ndim - len(shape)
     return (*range(extra), *[k for k, size in enumerate(shape, extra) if size == 1])
 
 
 def unbroadcast(part: Tensor, node: Node) -> Tensor:
-    """A rule's result with the shape, dtype and device of its tensor: broadcasting is undone here."""
+    """Sum a rule's result over the axes that were broadcast, and give it the dtype and device of `node`."""
     if part._array.dtype is node.dtype and part._array.shape == node.shape and part._device is node.device:
         return part
     if part._array.dtype.kind == "c" != node.dtype.kind:
         part = part.real
     if part._array.shape != node.shape:
-        part = part.sum(_spread_axes(part.ndim, node.shape), keepdims=part.ndim == len(node.shape))
+        part = part.sum(_broadcast_axes(part.ndim, node.shape), keepdims=part.ndim == len(node.shape))
         if part.shape != node.shape:
             part = part.reshape(node.shape)
     if part._array.dtype != node.dtype or part._device is not node.device:
