@@ -9,7 +9,8 @@ import time
 
 import numpy as np
 
-from benchmarks import report
+from benchmarks import loops, report  # noqa: F401, as `loops` registers its workloads
+from benchmarks.calls import bound, built
 from benchmarks.workloads import Prepared, program, workload
 
 KERNELS = "fused_chain", "kernel_sum", "likelihood_gradient", "kepler_gradient"
@@ -161,8 +162,6 @@ EAGER = ("add", "sort", "conv_net", "transformer")  # whose first calls are time
 
 
 def first_call(name, library):
-    from benchmarks.test_workloads import bound, built
-
     inputs, functions = built(name)
     call, start = bound(library, functions[library], inputs), time.perf_counter()
     call()
@@ -171,8 +170,6 @@ def first_call(name, library):
 
 def first_calls():
     """Each in a new process. The cache starts empty for each row."""
-    from benchmarks.test_workloads import built
-
     with tempfile.TemporaryDirectory() as folder:
 
         def seconds(name, library):

@@ -7,7 +7,7 @@ import pytest
 import scipy.linalg
 
 import nbtensor as nbt
-from benchmarks.test_workloads import SETTLING_SECONDS
+from benchmarks.calls import SETTLING_SECONDS
 
 pytestmark = pytest.mark.benchmark(max_time=0.3, min_rounds=5, warmup=True, warmup_iterations=3)
 

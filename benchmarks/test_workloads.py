@@ -1,7 +1,5 @@
 """Each workload under each library, grouped by workload, with the memory's speed as the ceiling."""
 
-import functools
-import importlib
 import importlib.util
 import time
 
@@ -10,36 +8,15 @@ import pytest
 
 import nbtensor as nbt
 from benchmarks import fusion, loops  # noqa: F401  (which add their rows)
-from benchmarks.workloads import WORKLOADS, Prepared
+from benchmarks.calls import SETTLING_SECONDS, bound, built
+from benchmarks.workloads import WORKLOADS
 
 LIBRARIES = [name for name in ("nbtensor", "numpy", "torch", "jax") if importlib.util.find_spec(name)]
-SETTLING_SECONDS = 0.2  # for the last library's threads to stop spinning
 
 pytestmark = [
     pytest.mark.benchmark(max_time=0.5, min_rounds=5, warmup=True, warmup_iterations=3),
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:::torch"),  # about PyTorch's own code
 ]
-
-
-@functools.lru_cache(maxsize=1)
-def built(name):
-    random = np.random.default_rng(0)
-    return WORKLOADS[name](lambda *shape: random.standard_normal(shape, np.float32), random)
-
-
-def bound(library, function, inputs):
-    """The call to time, on the library's own copy of the inputs."""
-    module = importlib.import_module(library)
-    if library == "jax":
-        arrays, compiled = (
-            map(module.numpy.array, inputs),
-            module.jit(functools.partial(function, module.numpy)),
-        )
-        return functools.partial(lambda *arrays: compiled(*arrays).block_until_ready(), *arrays)
-    arrays = [module.asarray(array.copy()) for array in inputs]
-    if isinstance(function, Prepared):
-        return function.make(module, *arrays)
-    return functools.partial(function, module, *arrays)
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
