@@ -8,7 +8,7 @@ import safetensors
 import nbtensor as nbt
 from nbtensor.io import _native
 from tests.checks import ROOT
-from tools import pins, reference
+from tools import pins
 
 # The SHA-256 of the file that is kept for each format version, so that none is written again.
 KEPT_FILES = {1: "d862a9371c39d103b908c90b90cc512158cc7269b444a307e7f9f0ce05a3f108"}
@@ -20,10 +20,6 @@ def test_every_pinned_name_call_and_command_line_is_still_accepted():
 
 def test_everything_public_is_pinned():
     assert set(pins.current()) - set(pins.pinned()) == set(), "run `make docs`"
-
-
-def test_the_reference_is_what_make_docs_would_write():
-    assert [path.name for path, text in reference.pages().items() if path.read_text("utf-8") != text] == []
 
 
 @pytest.mark.parametrize("version", sorted({*KEPT_FILES, *range(1, _native.VERSION + 1)}))

@@ -4,6 +4,7 @@ import numpy as np
 import scipy.linalg
 
 import nbtensor as nbt
+from tests.samples import textbook
 from tests.samples.row import FLOATS, INEXACT, Call, Row
 
 NOT_SQUARE = [(np.linalg.LinAlgError, Call(np.ones((2, 3)))), (ValueError, Call(np.ones(2)))]
@@ -44,7 +45,13 @@ def as_complex(reference):
 
 
 def same(name, calls, dtypes=INEXACT, **options):
-    return Row(getattr(nbt.linalg, name), getattr(np.linalg, name), calls, dtypes, **options)
+    """Against the textbook's formula where there is one.
+
+    Factors whose signs are arbitrary are compared with NumPy's, which shows only that ours follow its
+    conventions. `tests/ops/test_factorizations.py` checks them against their definitions.
+    """
+    reference = getattr(textbook, name, None) or getattr(np.linalg, name)
+    return Row(getattr(nbt.linalg, name), reference, calls, dtypes, **options)
 
 
 def lean(function, reference, calls, bad=(), dtypes=("float64", "complex128"), **options):
