@@ -42,7 +42,6 @@ _CREATORS: dict[Any, Callable[..., Tensor]] = {  # which come here for the tenso
     np.zeros: creation.zeros,
 }
 _ARRAYS = (TensorState, np.ndarray)
-_ALWAYS_OURS = ("cbrt", "erf", "erfc", "expit", "expm1", "gammaln", "log1p", "psi")  # of SciPy's ufuncs
 _READ_NO_VALUES = ("empty_like", "ones_like", "zeros_like")
 _HINTS = ("kind", "optimize", "overwrite_input")  # options that do not change the result
 _NOT_OURS = (TypeError, ValueError, IndexError)  # NumPy may take what we do not, or else has its own error
@@ -77,7 +76,7 @@ def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, /, *inputs: Any, **opti
 def _from_special(name: str, inputs: tuple[Any, ...], operands: tuple[Any, ...]) -> Any:
     """SciPy has its own dtypes for small integers, halves and mixed operands, and its own scalars."""
     kinds = {x._array.dtype.char if isinstance(x, TensorState) and x._array.ndim else None for x in inputs}
-    is_ours = kinds in ({"f"}, {"d"}) or name in _ALWAYS_OURS or is_beyond_numpy([operands])
+    is_ours = kinds in ({"f"}, {"d"}) or name in _table().SCIPY_ALWAYS_OURS or is_beyond_numpy([operands])
     return _table().SCIPY_UFUNCS.get(name) if is_ours else None
 
 

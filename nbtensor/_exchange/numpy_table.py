@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -15,41 +16,20 @@ import numpy as np
 from nbtensor._exchange import numpy_writers
 from nbtensor._exchange.numpy_dispatch import is_beyond_numpy
 from nbtensor._ops import formulas, polynomials, rearrangement
+from nbtensor._ops.elementwise import RECORDS
 from nbtensor._ops.layout import arranged
 
 # The module that gathers all the ops is above this one, and is complete before any tensor reaches NumPy.
 nbt: Any = importlib.import_module("nbtensor")
 
-_SAME_UFUNCS = """
-    abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_invert bitwise_left_shift bitwise_or
-    bitwise_right_shift bitwise_xor cbrt ceil conj copysign cos cosh divide equal exp expm1 floor floor_divide
-    greater greater_equal hypot isfinite isinf isnan less less_equal log log10 log1p log2 logaddexp
-    logical_and logical_not logical_or logical_xor matmul maximum minimum multiply negative nextafter
-    not_equal positive pow reciprocal remainder rint sign signbit sin sinh sqrt square subtract tan tanh trunc
-    vecdot
-"""
-_SAME_FUNCTIONS = """
-    all allclose amax amin any append argmax argmin argsort around astype atleast_1d atleast_2d atleast_3d
-    bincount block broadcast_arrays broadcast_to column_stack concat copy count_nonzero cross cumprod cumsum
-    cumulative_prod cumulative_sum diag diagonal diff dot dstack einsum empty_like expand_dims flip fliplr
-    flipud full_like geomspace gradient histogram hstack imag interp isclose isin lexsort logspace
-    matrix_transpose max mean median meshgrid min moveaxis nanargmax nanargmin nancumprod nancumsum nanmax
-    nanmean nanmedian nanmin nanpercentile nanprod nanquantile nanstd nansum nanvar nonzero ones_like outer
-    pad percentile prod quantile real repeat result_type roll rot90 round searchsorted sort squeeze stack std
-    sum swapaxes take take_along_axis tensordot tile trace transpose trapezoid tril triu unique_all
-    unique_counts unique_inverse unique_values unstack var vstack zeros_like
-"""
-_SAME_LINALG = """
-    cholesky cross det diagonal eigh eigvalsh inv matmul matrix_norm matrix_power matrix_transpose norm qr
-    slogdet solve svdvals tensordot trace vecdot vector_norm
-"""
+_NOT_DISPATCHED = ("can_cast", "matrix_rank", "save")  # NumPy's run, although we have these names too
 _SPLITS = "array_split dsplit hsplit split vsplit"
 
-# NumPy keeps these where it can. It gives scalars, and has its own dtypes and order for ties.
-_FALLBACKS = {
-    nbt: "angle average convolve corrcoef correlate cov deg2rad degrees digitize divmod exp2 fabs fix "
-    "float_power fmax fmin fmod frexp heaviside inner kron ldexp linspace logaddexp2 modf nan_to_num "
-    "polyval rad2deg radians select sinc vdot",
+# NumPy serves these functions where it can, since it returns scalars, and has its own dtypes and order for
+# ties. An elementwise op says the same with `numpy_first` in its record.
+_NUMPY_FIRST = {
+    nbt: "average convolve corrcoef correlate cov digitize divmod fix float_power inner kron linspace "
+    "nan_to_num polyval select vdot",
     numpy_writers: " ".join(numpy_writers.WRITERS),
     formulas: "ediff1d matvec ptp unwrap vecmat",
     polynomials: "poly polyadd polyder polyfit polyint polymul polysub vander",
@@ -58,6 +38,10 @@ _FALLBACKS = {
 }
 
 SCIPY_UFUNCS = {name: getattr(nbt.special, name) for name in nbt.special.__all__}
+
+# Those of SciPy's ufuncs that are also in our main namespace serve every dtype.
+_MAIN = {inspect.unwrap(x) for x in vars(nbt).values() if inspect.isfunction(x)}
+SCIPY_ALWAYS_OURS = {name for name, ours in SCIPY_UFUNCS.items() if inspect.unwrap(ours) in _MAIN}
 
 
 def _if_needed(ours: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,6 +55,18 @@ def _if_needed(ours: Callable[..., Any]) -> Callable[..., Any]:
 
     call.defers = True  # type: ignore[attr-defined]  # for the page that lists these
     return call
+
+
+def _namesakes(theirs: Any, ours: Any) -> dict[Any, Callable[..., Any]]:
+    """Pair each function of a NumPy module that dispatches with our public function of the same name."""
+    pairs = {}
+    for name in ours.__all__:
+        function = vars(theirs).get(name)
+        if isinstance(function, np.ufunc | type(np.sum)) and name not in _NOT_DISPATCHED:
+            own = getattr(ours, name)
+            record = RECORDS.get(own.__name__)
+            pairs[function] = _if_needed(own) if record and record.numpy_first else own
+    return pairs
 
 
 def _as_list(ours: Callable[..., Any]) -> Callable[..., Any]:
@@ -95,13 +91,13 @@ def _lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
 
 
 TABLE: dict[Any, Callable[..., Any]] = {
-    **{getattr(np, name): getattr(nbt, name) for name in (_SAME_UFUNCS + _SAME_FUNCTIONS).split()},
-    **{getattr(np.linalg, name): getattr(nbt.linalg, name) for name in _SAME_LINALG.split()},
+    **_namesakes(np, nbt),
+    **_namesakes(np.linalg, nbt.linalg),
     **{getattr(np.fft, name): getattr(nbt.fft, name) for name in nbt.fft.__all__},
     **{getattr(np, name): _as_list(getattr(nbt, name)) for name in _SPLITS.split()},
     **{
         getattr(np, name): _if_needed(getattr(home, name))
-        for home, names in _FALLBACKS.items()
+        for home, names in _NUMPY_FIRST.items()
         for name in names.split()
         if hasattr(np, name)  # matvec and vecmat need NumPy 2.2
     },

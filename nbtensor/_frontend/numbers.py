@@ -18,6 +18,7 @@ import nbtensor as nbt
 from nbtensor._base.dtypes import DType, bool_, int64
 from nbtensor._core.state import as_tensor
 from nbtensor._ops.arithmetic import POW
+from nbtensor._ops.elementwise import RECORDS
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
 
@@ -31,13 +32,10 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Is: operator.is_, ast.IsNot: operator.is_not, ast.MatMult: operator.matmul,
 }  # fmt: skip
 
-# The functions of `math` and NumPy that have a namesake here, but for NumPy's "arc".
-ON_FLOATS = {
-    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "copysign", "cos", "cosh", "erf",
-    "erfc", "exp", "expm1", "isfinite", "isinf", "isnan", "lgamma", "log", "log10", "log1p", "log2",
-    "logaddexp", "rsqrt", "sigmoid", "sin", "sinh", "softplus", "sqrt", "tan", "tanh",
-}  # fmt: skip
-ON_ANY = {"abs", "ceil", "clip", "floor", "maximum", "minimum", "relu", "round", "sign", "square", "trunc"}
+# The public ops that scalar code may call, by their own names or as their namesakes in `math` and NumPy.
+_PUBLIC_OPS = [op for name, op in RECORDS.items() if name in vars(nbt)]
+ON_FLOATS = {op.name for op in _PUBLIC_OPS if op.on_numbers == "float"}
+ON_ANY = {op.name for op in _PUBLIC_OPS if op.on_numbers == "any"}
 ON_PYTHON_VALUES = (abs, bool, divmod, enumerate, float, int, len, max, min, pow, range, reversed, round, zip)
 _ON_TRUTHS = (operator.invert, operator.add, operator.mul)
 LONGEST_POWER = 64  # up to which a whole exponent goes by multiplying
@@ -152,11 +150,12 @@ class Numbers:
             given = values[0] if isinstance(values[0], tuple) else values
             extreme = nbt.maximum if function is np.max else nbt.minimum
             return self._from_numpy(functools.reduce(extreme, self._alike(given, self.kind(*given))))
+        if isinstance(function, np.ufunc) and name in vars(nbt) and not hasattr(self, f"_call_{name}"):
+            name = getattr(nbt, name).__name__  # such as "acos" for "arccos"
         found = self._function(name, values, of_math, builtin)
         return found if of_math or builtin else self._from_numpy(found)
 
     def _function(self, name: str, values: list[Any], of_math: bool, builtin: bool) -> Any:
-        name = {"absolute": "abs", "rint": "round", "power": "pow"}.get(name, name.replace("arc", "a"))
         if special := getattr(self, f"_call_{name}", None):
             return (
                 special(*values)

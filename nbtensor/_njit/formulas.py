@@ -7,6 +7,7 @@ same arithmetic and the same derivative rules as the rest of the library.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,29 +19,21 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import wrap
 from nbtensor._core.tracing import traced_by
 from nbtensor._ops.chain import flat
-from nbtensor._ops.elementwise import Elementwise
+from nbtensor._ops.elementwise import RECORDS, Elementwise
 from nbtensor._ops.fused_rules import OpRecorder
 from nbtensor._ops.selection import where
 from nbtensor._ops.signatures import common
 
-# These cost less to compute again than to store and load.
-CHEAP = {
-    "above", "abs", "add", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
-    "bitwise_right_shift", "bitwise_xor", "cast", "ceil", "chain", "chain_either", "chain_over", "clip",
-    "copysign", "divide", "equal", "floor", "floor_divide", "greater", "greater_equal", "isfinite", "isinf",
-    "isnan", "less", "less_equal", "logical_and", "logical_not", "logical_or", "logical_xor", "max",
-    "maximum", "min", "minimum", "multiply", "nan_max", "nan_min", "negative", "not_equal", "reciprocal",
-    "remainder", "round", "share", "sign", "sqrt", "square", "subtract", "trunc", "where",
-}  # fmt: skip
-
 
 class Formula(NamedTuple):
-    """`expression` is in x, y and z."""
+    """An elementwise op for certain dtypes, with facts from its record. `expression` is in x, y and z."""
 
     name: str
     expression: str
     primitive: Primitive | None = None
     ufunc: Callable[..., Any] | None = None
+    cheap: bool = False
+    unvectorized: str | None = None
 
     def has_slope(self, position: int) -> bool:
         """Whether the derivative by this operand may be other than zero."""
@@ -49,7 +42,7 @@ class Formula(NamedTuple):
         return (derivative := self.primitive.rules[position]) is not None and derivative.rule is not flat
 
 
-CAST = Formula("cast", "x")
+CAST = Formula("cast", "x", cheap=True)
 
 
 class Step(NamedTuple):
@@ -89,8 +82,10 @@ def _step(op: Any, registers: tuple[int, ...]) -> Step:
         return Step(CAST, registers, (op.inputs[0].dtype,), op.result.dtype)
     if not op.loop.compiles:
         raise TypeError(f"{op.primitive.name} has no compiled form")
-    step = op.loop.program.steps[0]
-    formula = Formula(op.primitive.name, step.expression, op.primitive, op.loop.ufunc)
+    step, record = op.loop.program.steps[0], op.loop.op
+    formula = Formula(
+        record.name, step.expression, op.primitive, op.loop.ufunc, record.cheap, record.unvectorized
+    )
     return Step(formula, registers, step.operand_dtypes, step.dtype)
 
 
@@ -117,6 +112,7 @@ def _choice(
         lambda g, x, y: where(second(x, y), 0, g),
         lambda g, x, y: where(second(x, y), g, 0),
         signature=common,
+        cheap=True,
     )
 
 
@@ -133,6 +129,9 @@ nan_larger = _choice(
 )
 
 # An addition within a long sum, whose terms the compiler may add in any order, and so in vectors.
+# It is not `cheap`: recomputed, it could give other bits, and the sweeps could take different branches.
 unordered_add = Elementwise(
-    "add", {"f": "add_in_any_order(x, y)", "": "x + y"}, np.add, _unchanged, _unchanged
+    "add", {"f": "add_in_any_order(x, y)", "": "x + y"}, np.add, _unchanged, _unchanged, operator=operator.add
 )
+
+CHEAP = {"cast", *(name for name, op in RECORDS.items() if op.cheap), "max", "min"}

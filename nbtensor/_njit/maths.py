@@ -6,27 +6,21 @@ are up to twice as quick. The choice comes before any derivative, so that all sw
 
 from __future__ import annotations
 
-import re
-
+from nbtensor._kernels.scalar.cost import expression_cost
 from nbtensor._njit.formulas import unordered_add
 from nbtensor._njit.program import Block, Failure, Kind, Op, Program
 from nbtensor._njit.saving import frame_of
 from nbtensor._njit.versioning import linear_indices
 
-ONE_AT_A_TIME = {name: f"math.{name}(x)" for name in ("cbrt", "expm1", "log", "log2")} | {
-    "exp": "math.exp(x) if rarely(not exp_is_normal(x)) else exp_when_normal(x)"
-}
-_CALLS = re.compile(r"\*\*|\b(sin|cos|tan|floor_divmod|gamma|polygamma)\(|math\.(?!sqrt|copysign)")
-
 
 def choose_maths(program: Program) -> None:
     chosen: dict[Block, bool] = {}
     for op in program.body.walk():
-        if op.kind is Kind.COMPUTE and op.detail.name in ONE_AT_A_TIME:
+        if op.kind is Kind.COMPUTE and op.detail.unvectorized:
             if (body := frame_of(op.block)) not in chosen:
                 chosen[body] = body.owner is not None and _may_run_in_vectors(body.owner)
             if not chosen[body]:
-                op.detail = op.detail._replace(expression=ONE_AT_A_TIME[op.detail.name])
+                op.detail = op.detail._replace(expression=op.detail.unvectorized)
 
 
 def _may_run_in_vectors(loop: Op) -> bool:
@@ -37,7 +31,7 @@ def _may_run_in_vectors(loop: Op) -> bool:
             isinstance(op.detail, Failure) and op not in unchecked
         ):
             return False
-        if op.kind is Kind.COMPUTE and _CALLS.search(op.detail.expression):
+        if op.kind is Kind.COMPUTE and not expression_cost(op.detail.expression).vectorizes:
             return False
     stores = {(*op.inputs[:2],) for op in ops if op.writes}
     written = {pointer for pointer, _ in stores}

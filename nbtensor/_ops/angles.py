@@ -19,7 +19,9 @@ from nbtensor._ops.trigonometric import cos
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
-_DEG2RAD = Elementwise("deg2rad", f"x * like(x, {math.pi / 180})", np.deg2rad, lambda g: deg2rad(g))
+_DEG2RAD = Elementwise(
+    "deg2rad", f"x * like(x, {math.pi / 180})", np.deg2rad, lambda g: deg2rad(g), numpy_first=True
+)
 
 
 def deg2rad(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -33,7 +35,9 @@ def deg2rad(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _DEG2RAD.unary(x, out)
 
 
-_RAD2DEG = Elementwise("rad2deg", f"x * like(x, {180 / math.pi})", np.rad2deg, lambda g: rad2deg(g))
+_RAD2DEG = Elementwise(
+    "rad2deg", f"x * like(x, {180 / math.pi})", np.rad2deg, lambda g: rad2deg(g), numpy_first=True
+)
 
 
 def rad2deg(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -72,6 +76,7 @@ _SINC = Elementwise(
     _sinc,
     _sinc_rule,
     signature=lambda kind: [dtypes.averaged(np.dtype(kind))] * 2,
+    numpy_first=True,
 )
 
 

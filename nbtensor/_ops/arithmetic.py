@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -21,7 +22,9 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-ADD = Elementwise("add", "x + y", np.add, lambda g: g, lambda g: g, takes_complex=True)
+ADD = Elementwise(
+    "add", "x + y", np.add, lambda g: g, lambda g: g, takes_complex=True, cheap=True, operator=operator.add
+)
 
 
 def add(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -36,7 +39,16 @@ def add(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor
     return ADD.binary(x, y, out)
 
 
-SUBTRACT = Elementwise("subtract", "x - y", np.subtract, lambda g: g, lambda g: -g, takes_complex=True)
+SUBTRACT = Elementwise(
+    "subtract",
+    "x - y",
+    np.subtract,
+    lambda g: g,
+    lambda g: -g,
+    takes_complex=True,
+    cheap=True,
+    operator=operator.sub,
+)
 
 
 def subtract(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -51,7 +63,14 @@ def subtract(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> T
 
 
 MULTIPLY = Elementwise(
-    "multiply", "x * y", np.multiply, lambda g, y: chain(g, y), lambda g, x: chain(g, x), takes_complex=True
+    "multiply",
+    "x * y",
+    np.multiply,
+    lambda g, y: chain(g, y),
+    lambda g, x: chain(g, x),
+    takes_complex=True,
+    cheap=True,
+    operator=operator.mul,
 )
 
 
@@ -73,6 +92,9 @@ DIVIDE = Elementwise(
     lambda g, y: chain_over(g, y),
     lambda g, y, out: -chain(g, out / y),
     takes_complex=True,
+    cheap=True,
+    operator=operator.truediv,
+    on_numbers="never",
 )
 
 
@@ -87,7 +109,7 @@ def divide(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Ten
     return DIVIDE.binary(x, y, out)
 
 
-FLOOR_DIVIDE = Elementwise("floor_divide", "floor_divmod(x, y)[0]", np.floor_divide, flat, flat)
+FLOOR_DIVIDE = Elementwise("floor_divide", "floor_divmod(x, y)[0]", np.floor_divide, flat, flat, cheap=True)
 
 
 def floor_divide(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -102,7 +124,12 @@ def floor_divide(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) 
 
 
 REMAINDER = Elementwise(
-    "remainder", "floor_divmod(x, y)[1]", np.remainder, lambda g: g, lambda g, x, y: -chain(g, x // y)
+    "remainder",
+    "floor_divmod(x, y)[1]",
+    np.remainder,
+    lambda g: g,
+    lambda g, x, y: -chain(g, x // y),
+    cheap=True,
 )
 
 
@@ -152,7 +179,9 @@ def pow(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor
     return POW(x, y, out=out)
 
 
-_NEGATIVE = Elementwise("negative", "-x", np.negative, lambda g: -g, takes_complex=True)
+_NEGATIVE = Elementwise(
+    "negative", "-x", np.negative, lambda g: -g, takes_complex=True, cheap=True, memory_bound=True
+)
 
 
 def negative(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -186,6 +215,9 @@ _ABS = Elementwise(
     np.absolute,
     lambda g, x: chain(g, sign(x.conj() if x.dtype.kind == "c" else x)),
     takes_complex=True,
+    cheap=True,
+    memory_bound=True,
+    on_numbers="any",
 )
 
 
@@ -200,7 +232,14 @@ def abs(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _ABS.unary(x, out)
 
 
-_SIGN = Elementwise("sign", {"u": "x != 0", "c": "complex_sign(x)", "": "sign(x)"}, np.sign, flat)
+_SIGN = Elementwise(
+    "sign",
+    {"u": "x != 0", "c": "complex_sign(x)", "": "sign(x)"},
+    np.sign,
+    flat,
+    cheap=True,
+    on_numbers="any",
+)
 
 
 def sign(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -217,7 +256,16 @@ def sign(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _SIGN.unary(x, out)
 
 
-_SQUARE = Elementwise("square", "x * x", np.square, lambda g, x: chain(g, x + x), takes_complex=True)
+_SQUARE = Elementwise(
+    "square",
+    "x * x",
+    np.square,
+    lambda g, x: chain(g, x + x),
+    takes_complex=True,
+    cheap=True,
+    memory_bound=True,
+    on_numbers="any",
+)
 
 
 def square(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -232,7 +280,11 @@ def square(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 
 _SQRT = Elementwise(
-    "sqrt", {"c": "complex_sqrt(x)", "": "math.sqrt(x)"}, np.sqrt, lambda g, out: chain_over(g, out + out)
+    "sqrt",
+    {"c": "complex_sqrt(x)", "": "math.sqrt(x)"},
+    np.sqrt,
+    lambda g, out: chain_over(g, out + out),
+    cheap=True,
 )
 
 
@@ -267,7 +319,9 @@ def rsqrt(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _RSQRT.unary(x, out)
 
 
-_CBRT = Elementwise("cbrt", "cbrt(x)", np.cbrt, lambda g, out: chain_over(g, 3 * out * out))
+_CBRT = Elementwise(
+    "cbrt", "cbrt(x)", np.cbrt, lambda g, out: chain_over(g, 3 * out * out), unvectorized="math.cbrt(x)"
+)
 
 
 def cbrt(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -288,6 +342,8 @@ _RECIPROCAL = Elementwise(
     lambda g, out: -chain(g, out * out),
     signature=floating,
     takes_complex=True,
+    cheap=True,
+    on_numbers="never",
 )
 
 

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
 LN2 = math.log(2)
 
-_EXP2 = Elementwise("exp2", "like(x, 2) ** x", np.exp2, lambda g, out: chain(g, out * LN2), scalar_call=True)
+_EXP2 = Elementwise(
+    "exp2", "like(x, 2) ** x", np.exp2, lambda g, out: chain(g, out * LN2), scalar_call=True, numpy_first=True
+)
 
 
 def exp2(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -41,6 +43,7 @@ _LOGADDEXP2 = Elementwise(
     lambda g, x, y: chain(g, sigmoid((x - y) * LN2)),
     lambda g, x, y: chain(g, sigmoid((y - x) * LN2)),
     scalar_call=True,
+    numpy_first=True,
 )
 
 
@@ -70,7 +73,9 @@ def _scaled(number: Kind, exponent: Kind) -> list[DType]:
     return [dtype, dtypes.int64, dtype]
 
 
-_LDEXP = Elementwise("ldexp", _scaling(), np.ldexp, lambda g, y: ldexp(g, y), None, signature=_scaled)
+_LDEXP = Elementwise(
+    "ldexp", _scaling(), np.ldexp, lambda g, y: ldexp(g, y), None, signature=_scaled, numpy_first=True
+)
 
 
 def ldexp(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -96,6 +101,7 @@ _EXPONENT = Elementwise(
     f" select(abs(x) < 1, (to_bits(abs(x) * {2.0**64}) >> 52) - 64, to_bits(abs(x)) >> 52) - 1022)",
     lambda x: np.where(np.isfinite(x), np.frexp(x)[1], 0),
     signature=_exponent_of,
+    numpy_first=True,
 )
 
 

@@ -27,6 +27,7 @@ chain: Callable[[Any, Any], Tensor] = Elementwise(
     signature=floating,
     unmasked=operator.mul,
     takes_complex=True,
+    cheap=True,
 ).binary
 
 chain_over: Callable[[Any, Any], Tensor] = Elementwise(
@@ -38,6 +39,7 @@ chain_over: Callable[[Any, Any], Tensor] = Elementwise(
     signature=floating,
     unmasked=operator.truediv,
     takes_complex=True,
+    cheap=True,
 ).binary
 
 # A zero on either side wins, as when one factor is a gradient of the first pass, and the other of the second.
@@ -50,6 +52,7 @@ chain_either: Callable[[Any, Any], Tensor] = Elementwise(
     signature=floating,
     unmasked=operator.mul,
     takes_complex=True,
+    cheap=True,
 ).binary
 
 

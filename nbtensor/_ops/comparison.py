@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,12 +18,14 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def _comparison(name: str, operator: str, ufunc: np.ufunc) -> Elementwise:
+def _comparison(name: str, symbol: str, ufunc: np.ufunc, compare: Callable[[Any, Any], Any]) -> Elementwise:
     return Elementwise(
         name,
-        {"mixed": f"compare_mixed(x, y) {operator} 0", "": f"x {operator} y"},
+        {"mixed": f"compare_mixed(x, y) {symbol} 0", "": f"x {symbol} y"},
         ufunc,
-        takes_complex=operator in ("==", "!="),
+        takes_complex=symbol in ("==", "!="),
+        cheap=True,
+        operator=compare,
     )
 
 
@@ -36,7 +40,7 @@ def _compare(op: Elementwise, x: Any, y: Any, out: Tensor | None) -> Tensor:
         return op(math.inf if x > 0 else -math.inf, as_tensor(y, op.name), out=out)
 
 
-EQUAL = _comparison("equal", "==", np.equal)
+EQUAL = _comparison("equal", "==", np.equal, operator.eq)
 
 
 def equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -50,7 +54,7 @@ def equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tens
     return _compare(EQUAL, x, y, out)
 
 
-NOT_EQUAL = _comparison("not_equal", "!=", np.not_equal)
+NOT_EQUAL = _comparison("not_equal", "!=", np.not_equal, operator.ne)
 
 
 def not_equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -64,7 +68,7 @@ def not_equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> 
     return _compare(NOT_EQUAL, x, y, out)
 
 
-LESS = _comparison("less", "<", np.less)
+LESS = _comparison("less", "<", np.less, operator.lt)
 
 
 def less(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -78,7 +82,7 @@ def less(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tenso
     return _compare(LESS, x, y, out)
 
 
-LESS_EQUAL = _comparison("less_equal", "<=", np.less_equal)
+LESS_EQUAL = _comparison("less_equal", "<=", np.less_equal, operator.le)
 
 
 def less_equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -92,7 +96,7 @@ def less_equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) ->
     return _compare(LESS_EQUAL, x, y, out)
 
 
-GREATER = _comparison("greater", ">", np.greater)
+GREATER = _comparison("greater", ">", np.greater, operator.gt)
 
 
 def greater(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -106,7 +110,7 @@ def greater(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Te
     return _compare(GREATER, x, y, out)
 
 
-GREATER_EQUAL = _comparison("greater_equal", ">=", np.greater_equal)
+GREATER_EQUAL = _comparison("greater_equal", ">=", np.greater_equal, operator.ge)
 
 
 def greater_equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -120,7 +124,7 @@ def greater_equal(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None)
     return _compare(GREATER_EQUAL, x, y, out)
 
 
-_ISNAN = Elementwise("isnan", "x != x", np.isnan, takes_complex=True)
+_ISNAN = Elementwise("isnan", "x != x", np.isnan, takes_complex=True, cheap=True, on_numbers="float")
 
 
 def isnan(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -142,6 +146,8 @@ _ISINF = Elementwise(
         "": "False",
     },
     np.isinf,
+    cheap=True,
+    on_numbers="float",
 )
 
 
@@ -164,6 +170,8 @@ _ISFINITE = Elementwise(
         "": "True",
     },
     np.isfinite,
+    cheap=True,
+    on_numbers="float",
 )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -25,16 +25,52 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-class Elementwise:
-    """An op over the operands x, y and z, with one rule for each that gradients flow to.
+RECORDS: dict[str, Elementwise] = {}
+"""The records by name. Public ops are defined first, so an internal variant never displaces one."""
 
-    `expression` is scalar code, or a dict of it by dtype kind. `ufunc` serves small
-    arrays, and all if there is no expression. `signature` maps the operands' kinds to the dtypes that they
-    are computed in, then the result's. By default it is that of `ufunc`. Unless `widens` is false,
-    halves are computed as float32. With `scalar_call`, the float expression calls the C library and
-    cannot vectorize, so the CPU's threads run the ufunc's own loop, which often does. `unmasked` is
-    quicker than `ufunc`, and gives the same or else NaN. Complex numbers have an expression only under
-    the kind "c", or if `takes_complex` says that the general one holds for them.
+
+class Elementwise:
+    """The record of an elementwise op over the operands x, y, z and w. Every path derives from it.
+
+    Parameters
+    ----------
+    name
+        The name in error messages. For a public op it is also the name of the exported function.
+    expression
+        Scalar code, which may call any public function of `_kernels/scalar`. A dict gives it by dtype kind,
+        with "" for the default and "mixed" for signed with unsigned integers. With None, `ufunc` serves
+        every size.
+    ufunc
+        The NumPy function for small arrays, or None to compile for every size.
+    rules
+        The derivative rule for each operand, or None for one that has no gradient.
+    signature
+        Maps the operands' kinds to the dtypes that they are computed in, followed by the result's dtype.
+        The default is that of `ufunc`.
+    takes_complex
+        The default expression also holds for complex numbers. Otherwise they need one under the kind "c".
+    widens
+        float16 and bfloat16 are computed as float32.
+    on_numbers
+        How `nbt.elementwise` and `nbt.njit` pass numbers to the op: "float" converts integers first, "any"
+        keeps them, and "never" leaves the op out. The default is "float" if the signature converts integers.
+    numpy_first
+        NumPy's namesake keeps its own results, unless a tensor is tracked, traced or on a GPU.
+    shortcut
+        A faster expression for common values.
+    scalar_call
+        The float expression calls the C library and cannot be vectorized, so the CPU's threads run the
+        ufunc's own loop, which often is.
+    unvectorized
+        An expression that is faster one element at a time, for `njit`'s loops that cannot be vectorized.
+    cheap
+        The reverse sweep of `njit` computes the result again, since that costs less than storing it.
+    operator
+        The Python operator that equals `ufunc` on NumPy's scalars, where it costs a fifth as much.
+    memory_bound
+        NumPy's loop is as fast as memory, so it serves larger arrays than usual. `operator` implies this.
+    unmasked
+        A faster `ufunc` that does not mask zeros, and so gives either the same result or NaN.
     """
 
     def __init__(
@@ -44,13 +80,22 @@ class Elementwise:
         ufunc: Callable[..., Any] | None,
         *rules: Rule | None,
         signature: Signature | None = None,
-        shortcut: Shortcut | None = None,
-        widens: bool = True,
-        scalar_call: bool = False,
-        unmasked: Callable[..., Any] | None = None,
         takes_complex: bool = False,
+        widens: bool = True,
+        on_numbers: Literal["float", "any", "never"] | None = None,
+        numpy_first: bool = False,
+        shortcut: Shortcut | None = None,
+        scalar_call: bool = False,
+        unvectorized: str | None = None,
+        cheap: bool = False,
+        operator: Callable[[Any, Any], Any] | None = None,
+        memory_bound: bool = False,
+        unmasked: Callable[..., Any] | None = None,
     ) -> None:
         self.name, self.expression, self.ufunc, self.shortcut = name, expression, ufunc, shortcut
+        self.numpy_first, self.unvectorized, self.cheap = numpy_first, unvectorized, cheap
+        self.operator, self.memory_bound = operator, memory_bound or operator is not None
+        self._on_numbers, self._operand_count = on_numbers, len(rules)
         self.signature = signature or functools.partial(ufunc_signature, ufunc)
         self.primitive = Primitive(
             name, _forward, *rules, inputs=OPERAND_NAMES, stacks=True, shape=_shape, lowering=_lowered
@@ -59,6 +104,20 @@ class Elementwise:
         self._takes_complex = takes_complex or (isinstance(expression, dict) and "c" in expression)
         self.loops: dict[tuple[Kind | None, ...], Loop] = {}
         self.unary, self.binary = eager.unary(self), eager.binary(self, lambda x, y, out: self(x, y, out=out))
+        RECORDS.setdefault(name, self)
+
+    @property
+    def on_numbers(self) -> str:
+        """The option `on_numbers`, with its default worked out from the signature."""
+        if self._on_numbers is not None:
+            return self._on_numbers
+        if self.expression is None or not self._operand_count:
+            return "never"
+        try:
+            resolved = self.signature(*[dtypes.int64] * self._operand_count)
+        except TypeError:
+            return "never"
+        return "float" if all(dtype.kind == "f" for dtype in resolved) else "never"
 
     def __call__(self, *values: Any, out: Tensor | None = None) -> Tensor:
         """For any operands, in any mode. `unary` and `binary` give the same, and are quicker on the CPU."""
@@ -112,9 +171,7 @@ class Elementwise:
         if ufunc is not None and inputs != working:
             ufunc = functools.partial(_converting, ufunc, working, dtype)
         unmasked = self._unmasked if inputs == working else None
-        return self.loops.setdefault(
-            kinds, Loop(self.name, Program(inputs, (step,)), ufunc, unmasked, compiles)
-        )
+        return self.loops.setdefault(kinds, Loop(self, Program(inputs, (step,)), ufunc, unmasked, compiles))
 
     def _expression_for(self, working: Sequence[DType]) -> str:
         if not self._takes_complex and any(dtype.kind == "c" for dtype in working):

@@ -32,6 +32,7 @@ _EXP = Elementwise(
     np.exp,
     lambda g, out: chain(g, out),
     shortcut=Shortcut("exp_when_normal(x)", "exp_is_normal(x)"),
+    unvectorized="math.exp(x) if rarely(not exp_is_normal(x)) else exp_when_normal(x)",
 )
 
 
@@ -61,6 +62,7 @@ _EXPM1 = Elementwise(
     _expm1,
     lambda g, x: chain(g, exp(x)),
     signature=floating,
+    unvectorized="math.expm1(x)",
 )
 
 
@@ -82,6 +84,7 @@ _LOG = Elementwise(
     lambda g, x: chain_over(g, x),
     signature=floating,
     shortcut=Shortcut("log_of_normal(x)", "is_positive_normal(x)"),
+    unvectorized="math.log(x)",
 )
 
 
@@ -130,6 +133,7 @@ _LOG2 = Elementwise(
     {"c": "complex_scaled(complex_log(x), 1 / math.log(2.0))", "": "log2(x)"},
     np.log2,
     lambda g, x: chain_over(g, x * math.log(2)),
+    unvectorized="math.log2(x)",
 )
 
 

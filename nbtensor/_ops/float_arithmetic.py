@@ -18,7 +18,7 @@ from nbtensor._ops.signatures import real_floating
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
-_FABS = Elementwise("fabs", "abs(x)", np.fabs, lambda g, x: chain(g, sign(x)))
+_FABS = Elementwise("fabs", "abs(x)", np.fabs, lambda g, x: chain(g, sign(x)), numpy_first=True)
 
 
 def fabs(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -39,6 +39,7 @@ def _skipping_nan(ufunc: np.ufunc, comparison: str) -> Elementwise:
         ufunc,
         lambda g, x, y, out: where(x == y, g / 2, where(x == out, g, 0)),
         lambda g, x, y, out: where(x == y, g / 2, where(y == out, g, 0)),
+        numpy_first=True,
     )
 
 
@@ -78,6 +79,7 @@ _FMOD = Elementwise(
     np.fmod,
     lambda g: g,
     lambda g, x, y, out: -chain(g, round((x - out) / y)),
+    numpy_first=True,
 )
 
 
@@ -109,6 +111,8 @@ _FRACTION = Elementwise(
     lambda x: np.modf(x)[0],
     lambda g: g,
     signature=real_floating,
+    on_numbers="never",
+    numpy_first=True,
 )
 
 
@@ -144,6 +148,7 @@ _HEAVISIDE = Elementwise(
     np.heaviside,
     flat,
     lambda g, x: where(x == 0, g, 0),
+    numpy_first=True,
 )
 
 

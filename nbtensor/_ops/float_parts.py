@@ -37,7 +37,12 @@ def signbit(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 
 _COPYSIGN = Elementwise(
-    "copysign", "math.copysign(x, y)", np.copysign, lambda g, x, out: chain(g, sign(x) * sign(out)), flat
+    "copysign",
+    "math.copysign(x, y)",
+    np.copysign,
+    lambda g, x, out: chain(g, sign(x) * sign(out)),
+    flat,
+    cheap=True,
 )
 
 
@@ -118,6 +123,8 @@ _ANGLE = Elementwise(
     np.angle,
     lambda g, x: chain(g, where(x == 0, 0, -1j / x)) if x.dtype.kind == "c" else flat(g),
     signature=_angle_signature,
+    on_numbers="never",
+    numpy_first=True,
 )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,7 +19,7 @@ def _truths(*kinds: Kind) -> list[DType]:
     return [bool_] * (len(kinds) + 1)
 
 
-_LOGICAL_AND = Elementwise("logical_and", "x & y", np.logical_and, signature=_truths)
+_LOGICAL_AND = Elementwise("logical_and", "x & y", np.logical_and, signature=_truths, cheap=True)
 
 
 def logical_and(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -32,7 +33,7 @@ def logical_and(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -
     return _LOGICAL_AND.binary(x, y, out)
 
 
-_LOGICAL_OR = Elementwise("logical_or", "x | y", np.logical_or, signature=_truths)
+_LOGICAL_OR = Elementwise("logical_or", "x | y", np.logical_or, signature=_truths, cheap=True)
 
 
 def logical_or(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -46,7 +47,7 @@ def logical_or(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) ->
     return _LOGICAL_OR.binary(x, y, out)
 
 
-_LOGICAL_XOR = Elementwise("logical_xor", "x ^ y", np.logical_xor, signature=_truths)
+_LOGICAL_XOR = Elementwise("logical_xor", "x ^ y", np.logical_xor, signature=_truths, cheap=True)
 
 
 def logical_xor(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -60,7 +61,7 @@ def logical_xor(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -
     return _LOGICAL_XOR.binary(x, y, out)
 
 
-_LOGICAL_NOT = Elementwise("logical_not", "not x", np.logical_not, signature=_truths)
+_LOGICAL_NOT = Elementwise("logical_not", "not x", np.logical_not, signature=_truths, cheap=True)
 
 
 def logical_not(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -74,7 +75,7 @@ def logical_not(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _LOGICAL_NOT.unary(x, out)
 
 
-BITWISE_AND = Elementwise("bitwise_and", "x & y", np.bitwise_and)
+BITWISE_AND = Elementwise("bitwise_and", "x & y", np.bitwise_and, cheap=True, operator=operator.and_)
 
 
 def bitwise_and(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -88,7 +89,7 @@ def bitwise_and(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -
     return BITWISE_AND.binary(x, y, out)
 
 
-BITWISE_OR = Elementwise("bitwise_or", "x | y", np.bitwise_or)
+BITWISE_OR = Elementwise("bitwise_or", "x | y", np.bitwise_or, cheap=True, operator=operator.or_)
 
 
 def bitwise_or(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -102,7 +103,7 @@ def bitwise_or(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) ->
     return BITWISE_OR.binary(x, y, out)
 
 
-BITWISE_XOR = Elementwise("bitwise_xor", "x ^ y", np.bitwise_xor)
+BITWISE_XOR = Elementwise("bitwise_xor", "x ^ y", np.bitwise_xor, cheap=True, operator=operator.xor)
 
 
 def bitwise_xor(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -116,7 +117,9 @@ def bitwise_xor(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -
     return BITWISE_XOR.binary(x, y, out)
 
 
-_BITWISE_INVERT = Elementwise("bitwise_invert", {"b": "not x", "": "~x"}, np.invert)
+_BITWISE_INVERT = Elementwise(
+    "bitwise_invert", {"b": "not x", "": "~x"}, np.invert, cheap=True, memory_bound=True
+)
 
 
 def bitwise_invert(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -130,7 +133,9 @@ def bitwise_invert(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _BITWISE_INVERT.unary(x, out)
 
 
-BITWISE_LEFT_SHIFT = Elementwise("bitwise_left_shift", "shift_left(x, y)", np.left_shift)
+BITWISE_LEFT_SHIFT = Elementwise(
+    "bitwise_left_shift", "shift_left(x, y)", np.left_shift, cheap=True, operator=operator.lshift
+)
 
 
 def bitwise_left_shift(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -144,7 +149,9 @@ def bitwise_left_shift(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = 
     return BITWISE_LEFT_SHIFT.binary(x, y, out)
 
 
-BITWISE_RIGHT_SHIFT = Elementwise("bitwise_right_shift", "shift_right(x, y)", np.right_shift)
+BITWISE_RIGHT_SHIFT = Elementwise(
+    "bitwise_right_shift", "shift_right(x, y)", np.right_shift, cheap=True, operator=operator.rshift
+)
 
 
 def bitwise_right_shift(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,17 +15,10 @@ from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.scalar.program import Program
 
-MOST_NUMBERS = 64  # that are kept for one operand, so that the literals of a loop are converted once
+if TYPE_CHECKING:
+    from nbtensor._ops.elementwise import Elementwise
 
-# On NumPy's scalars each operator gives the same, at a fifth of the ufunc's cost.
-_OPERATORS: dict[Any, Callable[..., Any]] = {
-    np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul, np.divide: operator.truediv,
-    np.equal: operator.eq, np.not_equal: operator.ne, np.less: operator.lt, np.less_equal: operator.le,
-    np.greater: operator.gt, np.greater_equal: operator.ge,
-    np.bitwise_and: operator.and_, np.bitwise_or: operator.or_, np.bitwise_xor: operator.xor,
-    np.left_shift: operator.lshift, np.right_shift: operator.rshift,
-}  # fmt: skip
-_BOUND_BY_MEMORY = {*_OPERATORS, np.negative, np.absolute, np.square, np.invert}
+MOST_NUMBERS = 64  # that are kept for one operand, so that the literals of a loop are converted once
 
 
 class Loop:
@@ -37,18 +29,19 @@ class Loop:
     """
 
     __slots__ = (
-        "compiles", "fused", "is_closed", "name", "numbers", "on_scalars", "options", "patience",
-        "program", "ufunc", "unmasked",
+        "compiles", "fused", "is_closed", "name", "numbers", "numpy_cutoff_factor", "on_scalars", "op",
+        "options", "program", "ufunc", "unmasked",
     )  # fmt: skip
 
-    def __init__(self, name: str, program: Program, ufunc: Any, unmasked: Any, compiles: bool) -> None:
-        self.name, self.program, self.ufunc, self.compiles = name, program, ufunc, compiles
-        self.unmasked = unmasked
-        self.on_scalars: Any = _OPERATORS.get(ufunc)
-        self.is_closed = compiles and ufunc in _OPERATORS and program.dtype == program.inputs[0]
-        self.patience = (
-            tuning.patience(program.steps[0].operand_dtypes[0]) if ufunc in _BOUND_BY_MEMORY else 1
-        )
+    def __init__(self, op: Elementwise, program: Program, ufunc: Any, unmasked: Any, compiles: bool) -> None:
+        self.op, self.name, self.program, self.compiles = op, op.name, program, compiles
+        self.ufunc, self.unmasked = ufunc, unmasked
+        is_direct = ufunc is op.ufunc  # rather than a wrapper that converts the operands first
+        self.on_scalars: Any = op.operator if is_direct else None
+        self.is_closed = compiles and self.on_scalars is not None and program.dtype == program.inputs[0]
+        self.numpy_cutoff_factor = 1
+        if is_direct and op.memory_bound:
+            self.numpy_cutoff_factor = tuning.patience(program.steps[0].operand_dtypes[0])
         self.options = {"loop": self}  # of a node
         self.numbers: list[dict[Any, Array]] = [{} for _ in program.inputs]
         self.fused: dict[Any, Any] = {}  # what `fused_rules` has made of its rules, by position
@@ -86,4 +79,4 @@ class Loop:
         for array in arrays:
             if not array.flags.c_contiguous:
                 return math.prod(shape)
-        return math.prod(shape) // self.patience
+        return math.prod(shape) // self.numpy_cutoff_factor

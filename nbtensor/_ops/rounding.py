@@ -22,7 +22,15 @@ def _rounding(name: str, ufunc: np.ufunc) -> Elementwise:
     def rounded(x: Array) -> Array:
         return ufunc(x) if x.dtype.kind in "fc" else x.copy()
 
-    return Elementwise(name, {"f": f"whole(x, {ufunc.__name__!r})", "": "x"}, rounded, flat, signature=common)
+    return Elementwise(
+        name,
+        {"f": f"whole(x, {ufunc.__name__!r})", "": "x"},
+        rounded,
+        flat,
+        signature=common,
+        cheap=True,
+        on_numbers="any",
+    )
 
 
 _FLOOR = _rounding("floor", np.floor)

@@ -30,6 +30,7 @@ _WHERE = Elementwise(
     lambda g, x: where(x, 0, g),
     signature=_choosing,
     takes_complex=True,
+    cheap=True,
 )
 
 
@@ -53,7 +54,7 @@ def _step(name: str, tie: float) -> Elementwise:
         return np.where(x > y, 1, np.where(x == y, tie, np.where(x < y, 0, np.nan))).astype(x.dtype)
 
     code = f"select(x > y, like(x, 1), select(x == y, like(x, {tie}), select(x < y, like(x, 0), math.nan)))"
-    return Elementwise(name, code, step, signature=floating)
+    return Elementwise(name, code, step, signature=floating, cheap=True)
 
 
 _share, _above = _step("share", 0.5), _step("above", 0)
@@ -65,6 +66,8 @@ _MAXIMUM = Elementwise(
     np.maximum,
     lambda g, x, y: chain(g, _share(x, y)),
     lambda g, x, y: chain(g, _share(y, x)),
+    cheap=True,
+    on_numbers="any",
 )
 
 
@@ -85,6 +88,8 @@ _MINIMUM = Elementwise(
     np.minimum,
     lambda g, x, y: chain(g, _share(y, x)),
     lambda g, x, y: chain(g, _share(x, y)),
+    cheap=True,
+    on_numbers="any",
 )
 
 
@@ -105,6 +110,7 @@ _RELU = Elementwise(
     lambda x: np.maximum(x, x.dtype.type(0)),
     lambda g, out: chain(g, _above(out, 0)),
     signature=common,
+    on_numbers="any",
 )
 
 
@@ -127,6 +133,8 @@ _CLIP = Elementwise(
     lambda g, x, y, z: where((x < y) & (y <= z), g, 0),
     lambda g, x, y, z: where((x > z) | (y > z), g, 0),
     signature=common,
+    cheap=True,
+    on_numbers="any",
 )
 
 

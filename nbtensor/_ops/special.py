@@ -14,22 +14,14 @@ from nbtensor._base.dtypes import DType, Kind, float64
 from nbtensor._core.primitive import Rule
 from nbtensor._core.state import TensorLike
 from nbtensor._kernels import cpu
-from nbtensor._kernels.scalar import polygamma
-from nbtensor._kernels.scalar.program import FUNCTIONS, Shortcut
+from nbtensor._kernels.scalar.program import Shortcut
 from nbtensor._ops.chain import chain
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.exponential import exp
 from nbtensor._ops.signatures import floating, real_floating
-from nbtensor._runtime.jit import Function
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
-
-
-def call_of(function: Function, arguments: str = "x") -> str:
-    """Scalar code that calls a jitable function, which this puts in its scope."""
-    FUNCTIONS[function.__name__] = function
-    return f"{function.__name__}({arguments})"
 
 
 def compiled(
@@ -108,16 +100,18 @@ def lgamma(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 @functools.cache
 def digamma_derivative(order: int) -> Elementwise:
-    """The op for a positive order."""
+    """Return the op that computes the derivative of `digamma` of this positive order."""
+    from nbtensor._kernels.scalar import polygamma  # here, since importing nbtensor needs no scalar maths
+
     return compiled(
         "polygamma",
-        call_of(polygamma.polygamma, f"x, {polygamma.constants(order)}"),
+        f"polygamma(x, {polygamma.constants(order)})",
         lambda g, x: chain(g, digamma_derivative(order + 1)(x)),
         wide=True,
     )
 
 
-_DIGAMMA = compiled("digamma", call_of(polygamma.digamma), lambda g, x: chain(g, digamma_derivative(1)(x)))
+_DIGAMMA = compiled("digamma", "digamma(x)", lambda g, x: chain(g, digamma_derivative(1)(x)))
 
 
 def digamma(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:

@@ -15,7 +15,7 @@ from nbtensor._ops.chain import chain
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.exponential import exp
 from nbtensor._ops.selection import where
-from nbtensor._ops.special import call_of, compiled, from_scipy, refused
+from nbtensor._ops.special import compiled, from_scipy, refused
 from nbtensor._tensor import Tensor
 
 SERIES_REACH = 0.1  # within which five terms of the series of `j1(x) / x` are exact
@@ -36,7 +36,7 @@ def _expansion(turn: int, derivative: int) -> Elementwise:
     """A derivative of `kve` or `ive` far out, as an op of the order and the argument."""
     return compiled(
         "bessel_expansion",
-        call_of(bessel.bessel_expansion, f"x, y, {turn}, {derivative}"),
+        f"bessel_expansion(x, y, {turn}, {derivative})",
         _by_order("kve" if turn > 0 else "ive"),
         lambda g, x, y: chain(g, _expansion(turn, derivative + 1)(x, y)),
     )
@@ -117,7 +117,7 @@ def y1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _Y1.unary(x, out)
 
 
-_I0 = compiled("i0", call_of(bessel.bessel_i, "x, 0"), lambda g, x: chain(g, i1(x)))
+_I0 = compiled("i0", "bessel_i(x, 0)", lambda g, x: chain(g, i1(x)))
 
 
 def i0(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -131,9 +131,7 @@ def i0(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _I0.unary(x, out)
 
 
-_I1 = compiled(
-    "i1", call_of(bessel.bessel_i, "x, 1"), lambda g, x, out: chain(g, i0(x) - _over_x(out, x, _series(x, 1)))
-)
+_I1 = compiled("i1", "bessel_i(x, 1)", lambda g, x, out: chain(g, i0(x) - _over_x(out, x, _series(x, 1))))
 
 
 def i1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -151,7 +149,7 @@ def _i0e_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     return chain(g, sign(x) * _scaled_slope(-1, 0.0, abs(x), i1e(abs(x)) - out))
 
 
-_I0E = compiled("i0e", call_of(bessel.scaled_bessel_i, "x, 0"), _i0e_rule)
+_I0E = compiled("i0e", "scaled_bessel_i(x, 0)", _i0e_rule)
 
 
 def i0e(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -170,7 +168,7 @@ def _i1e_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     return chain(g, _scaled_slope(-1, 1.0, abs(x), i0e(x) - quotient - abs(out)))
 
 
-_I1E = compiled("i1e", call_of(bessel.scaled_bessel_i, "x, 1"), _i1e_rule)
+_I1E = compiled("i1e", "scaled_bessel_i(x, 1)", _i1e_rule)
 
 
 def i1e(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -184,7 +182,7 @@ def i1e(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _I1E.unary(x, out)
 
 
-_K0 = compiled("k0", call_of(bessel.bessel_k, "x, 0"), lambda g, x: -chain(g, k1(x)))
+_K0 = compiled("k0", "bessel_k(x, 0)", lambda g, x: -chain(g, k1(x)))
 
 
 def k0(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -198,7 +196,7 @@ def k0(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _K0.unary(x, out)
 
 
-_K1 = compiled("k1", call_of(bessel.bessel_k, "x, 1"), lambda g, x, out: -chain(g, k0(x) + out / x))
+_K1 = compiled("k1", "bessel_k(x, 1)", lambda g, x, out: -chain(g, k0(x) + out / x))
 
 
 def k1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -214,7 +212,7 @@ def k1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 _K0E = compiled(
     "k0e",
-    call_of(bessel.scaled_bessel_k, "x, 0"),
+    "scaled_bessel_k(x, 0)",
     lambda g, x, out: chain(g, _scaled_slope(1, 0.0, x, out - k1e(x))),
 )
 
@@ -232,7 +230,7 @@ def k0e(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 _K1E = compiled(
     "k1e",
-    call_of(bessel.scaled_bessel_k, "x, 1"),
+    "scaled_bessel_k(x, 1)",
     lambda g, x, out: chain(g, _scaled_slope(1, 1.0, x, out * (1 - 1 / x) - k0e(x))),
 )
 

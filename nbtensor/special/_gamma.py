@@ -7,23 +7,21 @@ import numpy as np
 import nbtensor as nbt
 from nbtensor._base import dtypes
 from nbtensor._core.state import TensorLike, as_tensor, device_of
-from nbtensor._kernels.scalar import gamma as scalar
-from nbtensor._kernels.scalar import polygamma as scalar_polygamma
 from nbtensor._kernels.scalar.program import Shortcut
 from nbtensor._ops.chain import chain
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.selection import where
-from nbtensor._ops.special import call_of, compiled, digamma, digamma_derivative, from_scipy, refused
+from nbtensor._ops.special import compiled, digamma, digamma_derivative, from_scipy, refused
 from nbtensor._tensor import Tensor
 
 HIGHEST_COMPILED_ORDER = 20  # of polygamma. Each has a kernel of its own, whose work grows as its square.
 
 _GAMMA = compiled(
     "gamma",
-    call_of(scalar.gamma),
+    "gamma(x)",
     lambda g, x, out: chain(g, out * digamma(x)),
     wide=True,
-    shortcut=Shortcut(call_of(scalar.gamma_when_near), call_of(scalar.gamma_is_near), vital=True),
+    shortcut=Shortcut("gamma_when_near(x)", "gamma_is_near(x)", vital=True),
 )
 
 
@@ -41,23 +39,23 @@ def gamma(z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 # digamma(x + y) - digamma(x), without the cancellation where x is far larger than y.
 digamma_rise: Elementwise = compiled(
     "digamma_rise",
-    call_of(scalar_polygamma.digamma_rise, "x, y"),
+    "digamma_rise(x, y)",
     lambda g, x, y: chain(g, digamma_derivative(1)(x + y) - digamma_derivative(1)(x)),
     lambda g, x, y: chain(g, digamma_derivative(1)(x + y)),
     wide=True,
     shortcut=Shortcut(
-        call_of(scalar_polygamma.digamma_rise_of_shapes, "x, y"),
-        call_of(scalar.are_shapes, "x, y"),
+        "digamma_rise_of_shapes(x, y)",
+        "are_shapes(x, y)",
         vital=True,
     ),
 )
 _BETALN = compiled(
     "betaln",
-    call_of(scalar.log_beta, "x, y"),
+    "log_beta(x, y)",
     lambda g, x, y: -chain(g, digamma_rise(x, y)),
     lambda g, x, y: -chain(g, digamma_rise(y, x)),
     wide=True,
-    shortcut=Shortcut(call_of(scalar.log_beta_of_shapes, "x, y"), "are_shapes(x, y)", vital=True),
+    shortcut=Shortcut("log_beta_of_shapes(x, y)", "are_shapes(x, y)", vital=True),
 )
 
 
@@ -74,7 +72,7 @@ def betaln(a: TensorLike, b: TensorLike, /, *, out: Tensor | None = None) -> Ten
 
 _BETA = compiled(
     "beta",
-    call_of(scalar.beta, "x, y"),
+    "beta(x, y)",
     lambda g, x, y, out: -chain(g, out * digamma_rise(x, y)),
     lambda g, x, y, out: -chain(g, out * digamma_rise(y, x)),
     wide=True,

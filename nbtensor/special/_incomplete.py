@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from nbtensor._core.primitive import Rule
 from nbtensor._core.state import TensorLike
-from nbtensor._kernels.scalar import incomplete
 from nbtensor._ops.chain import chain, chain_over
 from nbtensor._ops.exponential import log, log1p
 from nbtensor._ops.selection import where
-from nbtensor._ops.special import call_of, compiled, digamma, from_scipy, refused
+from nbtensor._ops.special import compiled, digamma, from_scipy, refused
 from nbtensor._tensor import Tensor
 from nbtensor.special._gamma import digamma_rise
 
@@ -24,20 +23,20 @@ def _gamma_score(a: Tensor, x: Tensor, density: Tensor) -> Tensor:
 
 _gamma_density = compiled(
     "gamma_density",
-    call_of(incomplete.gamma_density, "x, y"),
+    "gamma_density(x, y)",
     lambda g, x, y, out: chain(g, _gamma_score(x, y, out)),
     lambda g, x, y, out: chain(g, out * (chain_over(x - 1, y) - 1)),
     wide=True,
 )
 _gamma_curvature = compiled(
     "gammainc_curvature",
-    call_of(incomplete.gamma_shape_slope, "x, y, 2"),
+    "gamma_shape_slope(x, y, 2)",
     *_third_order("gammainc"),
     wide=True,
 )
 _gamma_slope = compiled(
     "gammainc_slope",
-    call_of(incomplete.gamma_shape_slope, "x, y, 1"),
+    "gamma_shape_slope(x, y, 1)",
     lambda g, x, y: chain(g, _gamma_curvature(x, y)),
     lambda g, x, y: chain(g, _gamma_score(x, y, _gamma_density(x, y))),
     wide=True,
@@ -83,7 +82,7 @@ def _beta_score(a: Tensor, b: Tensor, logarithm: Tensor, density: Tensor) -> Ten
 
 _beta_density = compiled(
     "beta_density",
-    call_of(incomplete.beta_density, "x, y, z"),
+    "beta_density(x, y, z)",
     lambda g, x, y, z, out: chain(g, _beta_score(x, y, log(z), out)),
     lambda g, x, y, z, out: chain(g, _beta_score(y, x, log1p(0.0 - z), out)),
     lambda g, x, y, z, out: chain(g, out * (chain_over(x - 1, z) - chain_over(y - 1, 1 - z))),
@@ -99,13 +98,13 @@ def _beta_slope_by_x(g: Tensor, x: Tensor, y: Tensor, z: Tensor, w: Tensor) -> T
 # Their last operand says how many of the derivatives are by b, so that one kernel serves both shapes.
 _beta_curvature = compiled(
     "betainc_curvature",
-    call_of(incomplete.beta_shape_slope, "x, y, z, w, 2"),
+    "beta_shape_slope(x, y, z, w, 2)",
     *_third_order("betainc"),
     wide=True,
 )
 _beta_slope = compiled(
     "betainc_slope",
-    call_of(incomplete.beta_shape_slope, "x, y, z, w, 1"),
+    "beta_shape_slope(x, y, z, w, 1)",
     lambda g, x, y, z, w: chain(g, _beta_curvature(x, y, z, w)),
     lambda g, x, y, z, w: chain(g, _beta_curvature(x, y, z, w + 1)),
     _beta_slope_by_x,

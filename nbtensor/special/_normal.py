@@ -5,17 +5,16 @@ from __future__ import annotations
 import math
 
 from nbtensor._core.state import TensorLike
-from nbtensor._kernels.scalar import normal
 from nbtensor._ops.chain import chain, chain_either, chain_over
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.exponential import exp
-from nbtensor._ops.special import call_of, compiled
+from nbtensor._ops.special import compiled
 from nbtensor._tensor import Tensor
 
 _density: Elementwise = compiled(
-    "normal_density", call_of(normal.normal_density), lambda g, x, out: -chain(g, chain_either(out, x))
+    "normal_density", "normal_density(x)", lambda g, x, out: -chain(g, chain_either(out, x))
 )
-_NDTR = compiled("ndtr", call_of(normal.normal_cdf), lambda g, x: chain(g, _density(x)))
+_NDTR = compiled("ndtr", "normal_cdf(x)", lambda g, x: chain(g, _density(x)))
 
 
 def ndtr(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -31,15 +30,15 @@ def ndtr(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 _mean_gap: Elementwise = compiled(
     "normal_mean_gap",
-    call_of(normal.normal_mean_gap),
+    "normal_mean_gap(x)",
     lambda g, x, out: chain(g, 1 - chain_either(_inverse_mills(x), out)),
 )
 _inverse_mills: Elementwise = compiled(
     "inverse_mills",
-    call_of(normal.log_normal_cdf_slope),
+    "log_normal_cdf_slope(x)",
     lambda g, x, out: -chain(g, chain(out, _mean_gap(x))),
 )
-_LOG_NDTR = compiled("log_ndtr", call_of(normal.log_normal_cdf), lambda g, x: chain(g, _inverse_mills(x)))
+_LOG_NDTR = compiled("log_ndtr", "log_normal_cdf(x)", lambda g, x: chain(g, _inverse_mills(x)))
 
 
 def log_ndtr(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -53,7 +52,7 @@ def log_ndtr(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _LOG_NDTR.unary(x, out)
 
 
-_NDTRI = compiled("ndtri", call_of(normal.normal_quantile), lambda g, out: chain_over(g, _density(out)))
+_NDTRI = compiled("ndtri", "normal_quantile(x)", lambda g, out: chain_over(g, _density(out)))
 
 
 def ndtri(p: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -71,7 +70,7 @@ def _inverse_slope(out: Tensor) -> Tensor:
     return exp(out * out) * (math.sqrt(math.pi) / 2)
 
 
-_ERFINV = compiled("erfinv", call_of(normal.erfinv), lambda g, out: chain(g, _inverse_slope(out)))
+_ERFINV = compiled("erfinv", "erfinv(x)", lambda g, out: chain(g, _inverse_slope(out)))
 
 
 def erfinv(y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -85,7 +84,7 @@ def erfinv(y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _ERFINV.unary(y, out)
 
 
-_ERFCINV = compiled("erfcinv", call_of(normal.erfcinv), lambda g, out: -chain(g, _inverse_slope(out)))
+_ERFCINV = compiled("erfcinv", "erfcinv(x)", lambda g, out: -chain(g, _inverse_slope(out)))
 
 
 def erfcinv(y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -102,13 +101,11 @@ def erfcinv(y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 # The recurrence among the derivatives cancels for large x, so it gives only the third and later ones.
 _curvature: Elementwise = compiled(
     "erfcx_curvature",
-    call_of(normal.erfcx_curvature),
+    "erfcx_curvature(x)",
     lambda g, x, out: chain(g, 2 * x * out + 4 * _slope(x)),
 )
-_slope: Elementwise = compiled(
-    "erfcx_slope", call_of(normal.erfcx_slope), lambda g, x: chain(g, _curvature(x))
-)
-_ERFCX = compiled("erfcx", call_of(normal.erfcx), lambda g, x: chain(g, _slope(x)))
+_slope: Elementwise = compiled("erfcx_slope", "erfcx_slope(x)", lambda g, x: chain(g, _curvature(x)))
+_ERFCX = compiled("erfcx", "erfcx(x)", lambda g, x: chain(g, _slope(x)))
 
 
 def erfcx(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
-
 from nbtensor._base.dtypes import computed
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.tiles import AT, COLUMN_STEP, PITCH, SLOT
+from nbtensor._kernels.scalar.cost import Cost, expression_cost
 from nbtensor._kernels.scalar.program import Program, define, in_memory, loaded, stored
 from nbtensor._runtime import lanes
 from nbtensor._runtime.jit import Function, jitable
@@ -17,9 +16,11 @@ MOST_LANES = 64  # more would be wasted on short rows
 
 
 def is_light(program: Program) -> bool:
-    """Whether it does so little that memory sets its speed."""
-    heavy = r"\b(?!select|like|abs|maximum|minimum|chain|u?int\d|float\d|bool)[a-z]\w*\(|//|%|\*\*"
-    return not any(step.ufunc or step.shortcut or re.search(heavy, step.expression) for step in program.steps)
+    """Return whether the program does so little arithmetic that memory sets its speed."""
+    return not any(
+        step.ufunc or step.shortcut or expression_cost(step.expression).level > Cost.TRIVIAL
+        for step in program.steps
+    )
 
 
 def width_of(program: Program) -> int:

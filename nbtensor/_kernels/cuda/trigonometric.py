@@ -11,6 +11,7 @@ import numpy as np
 
 from nbtensor._kernels.scalar.coefficients import COS, SIN
 from nbtensor._kernels.scalar.floats import nearest_multiple
+from nbtensor._kernels.scalar.scope import public_functions
 from nbtensor._runtime.intrinsics import fma, is_single, like, multiply_high, polynomial, select, to_bits
 from nbtensor._runtime.jit import Scalar, jitable
 
@@ -72,4 +73,5 @@ def tan(x: Scalar) -> Scalar:
     return like(x, sine / cosine) if is_single(x) else math.tan(x)
 
 
-FUNCTIONS = {"sin": sin, "cos": cos, "tan": tan}
+FUNCTIONS = public_functions(globals())
+"""In a CUDA kernel, each public function above takes the place of its namesake in `_kernels/scalar`."""

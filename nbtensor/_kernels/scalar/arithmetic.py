@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from nbtensor._kernels.scalar.cost import Cost, costs
 from nbtensor._runtime.intrinsics import fmod, like, select, to_bits, whole
 from nbtensor._runtime.jit import Scalar, by_kind, jitable
 
@@ -40,9 +41,12 @@ def _float_divmod(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
     return select(quotient - below > like(x, 0.5), below + like(x, 1), below), rest
 
 
-floor_divmod = by_kind(i=_signed_divmod, u=_unsigned_divmod, f=_float_divmod)
+floor_divmod = costs(Cost.TRANSCENDENTAL, vectorizes=False)(
+    by_kind(i=_signed_divmod, u=_unsigned_divmod, f=_float_divmod)
+)
 
 
+@costs(Cost.TRANSCENDENTAL)
 @jitable
 def integer_power(x: Scalar, y: Scalar) -> Scalar:
     """By repeated squaring, wrapping on overflow."""
@@ -53,12 +57,14 @@ def integer_power(x: Scalar, y: Scalar) -> Scalar:
     return result
 
 
+@costs(Cost.TRIVIAL)
 @jitable
 def maximum(x: Scalar, y: Scalar) -> Scalar:
     """The larger, or NaN if either is."""
     return select((x > y) | (x != x), x, y)
 
 
+@costs(Cost.TRIVIAL)
 @jitable
 def minimum(x: Scalar, y: Scalar) -> Scalar:
     """The smaller, or NaN if either is."""
@@ -95,12 +101,14 @@ def compare_mixed(x: Scalar, y: Scalar) -> Scalar:
     return select(x < like(x, 0), -1, select(y < like(y, 0), 1, np.int64(a > b) - np.int64(a < b)))
 
 
+@costs(Cost.TRIVIAL)
 @jitable
 def chain(gradient: Scalar, slope: Scalar) -> Scalar:
     """`gradient * slope`, but zero wherever the gradient is, even if the slope is infinite or NaN."""
     return select(gradient == like(gradient, 0), like(gradient, 0), gradient * slope)
 
 
+@costs(Cost.TRIVIAL)
 @jitable
 def chain_either(x: Scalar, y: Scalar) -> Scalar:
     """`x * y`, but zero wherever either is."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 
 from nbtensor._kernels.scalar import coefficients
+from nbtensor._kernels.scalar.cost import Cost, costs
 from nbtensor._kernels.scalar.exponential import exp
 from nbtensor._kernels.scalar.floats import mapped
 from nbtensor._kernels.scalar.logarithm import log
@@ -85,6 +86,7 @@ def _add_terms(
     return total, term
 
 
+@costs(Cost.TRANSCENDENTAL)
 @jitable
 def bessel_expansion(v: Scalar, x: Scalar, sign: int, derivative: int) -> Scalar:
     """A derivative of Hankel's expansion, term by term: that of `kve` if `sign` is 1, and of `ive` if -1."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 
+from nbtensor._kernels.scalar.cost import Cost, costs
 from nbtensor._kernels.scalar.exponential import NORMAL_REACH, exp, expm1
 from nbtensor._kernels.scalar.floats import constant
 from nbtensor._kernels.scalar.logarithm import log, log1p
@@ -98,6 +99,7 @@ def _direction(z: Scalar) -> Scalar:
     )
 
 
+@costs(Cost.TRANSCENDENTAL)
 @jitable
 def complex_sign(z: Scalar) -> Scalar:
     """Two infinite parts give NaN, as in NumPy."""
@@ -113,6 +115,7 @@ def complex_sign(z: Scalar) -> Scalar:
     return unit
 
 
+@costs(Cost.TRANSCENDENTAL)
 @jitable
 def complex_sqrt(z: Scalar) -> Scalar:
     a, b, lift = z.real, z.imag, _lift(z)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 
 from nbtensor._kernels.scalar.coefficients import ERF, ERFC, EXP, NORMAL_TAIL, TANH
+from nbtensor._kernels.scalar.cost import Cost, costs
 from nbtensor._kernels.scalar.floats import (
     LN2_HIGH,
     LN2_LOW,
@@ -128,6 +129,7 @@ def normal_below(x: Scalar) -> Scalar:
     return select(x < like(x, 0), tail, like(x, 1) - tail)
 
 
+@costs(Cost.MODERATE)  # below its real cost, so that a fused gradient recomputes it rather than stores it
 @jitable
 def gelu_slope(x: Scalar) -> Scalar:
     """Of `x * normal_below(x)`. Its two terms share one exponential."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from nbtensor._kernels.scalar.coefficients import GAMMA, STIRLING
+from nbtensor._kernels.scalar.cost import Cost, costs
 from nbtensor._kernels.scalar.exponential import exp
 from nbtensor._kernels.scalar.floats import mapped
 from nbtensor._kernels.scalar.logarithm import log, log1p
@@ -57,6 +58,7 @@ def gamma_when_near(x: Scalar) -> Scalar:
     return select(rises, product, _gamma_sign(x)) / select(rises, reciprocal, reciprocal * product)
 
 
+@costs(Cost.TRANSCENDENTAL, vectorizes=False)
 @jitable
 def gamma(x: Scalar) -> Scalar:
     """Far out it is Stirling's formula, with the power in two halves, since the whole overflows too soon."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from nbtensor._kernels.scalar.cost import Cost, costs
 from nbtensor._kernels.scalar.floats import MAGNITUDE_MASK
 from nbtensor._runtime.intrinsics import bit_width, for_width, from_bits, like, select, to_bits
 from nbtensor._runtime.jit import Scalar, by_kind, jitable
@@ -76,6 +77,7 @@ exact_key = by_kind(f=_float_key, i=_signed_key, u=_unsigned_key, b=_bool_key)
 from_key = by_kind(f=_float_from_key, ib=_signed_from_key, u=_unsigned_from_key)
 
 
+@costs(Cost.TRANSCENDENTAL)
 @jitable
 def random_bits(key: Scalar, position: Scalar) -> Scalar:
     """32 bits, as an int64: those of SplitMix64 at this `position` of the stream that `key` starts."""

@@ -5,40 +5,30 @@ Sizes, strides and offsets are not part of its code, but for axes so short that 
 
 from __future__ import annotations
 
-import functools
 import math
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nbtensor._base.dtypes import DType
 from nbtensor._base.graphs import ordered
+from nbtensor._kernels.scalar.cost import Cost, expression_cost
 from nbtensor._kernels.scalar.program import Step
 
-_COSTLY = re.compile(
-    r"/|\*\*|exp|log|sin|cos|tan|sqrt|cbrt|erf|gamma|hypot|sigmoid|normal|divmod|power|random"
-    r"|complex_|bessel|beta"
-)
-COSTLY_STEP, REPEAT_TURNS = 12, 8  # in cheap steps, and a guess at the iterations of a loop
+COSTLY_STEP = 12  # the cost of a division or a transcendental function, in cheap steps
+ASSUMED_ITERATIONS = 8  # of a `Repeat`, whose real count is known only at run time
 
 
 def is_transcendental(step: Step) -> bool:
-    return _is_transcendental(step.expression)
+    return expression_cost(step.expression).level is Cost.TRANSCENDENTAL
 
 
 def cost_of(step: Step) -> int:
-    return _cost_of(step.expression)
-
-
-@functools.cache
-def _is_transcendental(expression: str) -> bool:
-    return any(name != "/" for name in _COSTLY.findall(expression))
-
-
-@functools.cache
-def _cost_of(expression: str) -> int:
-    return 0 if expression == "x" else COSTLY_STEP if _COSTLY.search(expression) else 1
+    """Estimate the time of a step, in cheap steps. A plain conversion is free."""
+    if step.expression == "x":
+        return 0
+    cost = expression_cost(step.expression)
+    return COSTLY_STEP if cost.divides or cost.level is Cost.TRANSCENDENTAL else 1
 
 
 @dataclass(eq=False, slots=True)
@@ -179,7 +169,8 @@ class Nest:
         costs = [(x.axes, cost_of(x.step) if isinstance(x, Computed) else 2) for x in self.values]
         costs += [(frozenset(self.space), 2)] * len(self.outputs)
         return sum(
-            cost * self.size_of(axes) * REPEAT_TURNS ** (min(axes, default=0) < 0) for axes, cost in costs
+            cost * self.size_of(axes) * ASSUMED_ITERATIONS ** (min(axes, default=0) < 0)
+            for axes, cost in costs
         )
 
 

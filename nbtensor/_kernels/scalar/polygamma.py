@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from nbtensor._kernels.scalar.coefficients import COS, DIGAMMA_FAR, DIGAMMA_NEAR, SIN
+from nbtensor._kernels.scalar.cost import Cost, costs
 from nbtensor._kernels.scalar.floats import constant, mapped
 from nbtensor._kernels.scalar.gamma import is_pole
 from nbtensor._kernels.scalar.logarithm import log, log1p
@@ -73,6 +74,7 @@ def _power(x: Scalar, exponent: int) -> Scalar:
     return found
 
 
+@costs(Cost.TRANSCENDENTAL, vectorizes=False)
 @jitable
 def polygamma(
     x: Scalar, order: int, factorial: float, series: tuple[float, ...], cotangent: tuple[float, ...]

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtensor._base.dtypes import DType, float32, is_float, is_half, uint8, uint16
-from nbtensor._runtime.jit import CompiledOnly, Function, jitable
+from nbtensor._kernels.scalar.scope import FUNCTIONS as FUNCTIONS
+from nbtensor._kernels.scalar.scope import scalar_scope
+from nbtensor._runtime.jit import Function, jitable
 
 OPERAND_NAMES = "xyzw"
 _EVERY_NAME = (*OPERAND_NAMES, *(f"x{k}" for k in range(4, 12)))
-FUNCTIONS: dict[str, Any] = {}  # more names that expressions may use, from special functions and quantization
 
 
 class Shortcut(NamedTuple):
@@ -142,32 +143,7 @@ def stored(dtype: DType, value: str) -> str:
 
 def define(signature: str, body: Sequence[str], **names: Any) -> Any:
     """The function with this signature and these lines, with all the scalar maths and `names` in scope."""
-    from nbtensor._kernels.scalar import (
-        arithmetic,
-        complex_maths,
-        exponential,
-        halves,
-        keys,
-        logarithm,
-        quantize,
-        trigonometric,
-    )
-    from nbtensor._runtime import intrinsics
-
-    scope: dict[str, Any] = {"__name__": __name__, "np": np, "math": math}
-    for module in (
-        intrinsics,
-        arithmetic,
-        complex_maths,
-        exponential,
-        halves,
-        keys,
-        logarithm,
-        quantize,
-        trigonometric,
-    ):
-        scope |= {key: value for key, value in vars(module).items() if isinstance(value, CompiledOnly)}
-    scope |= FUNCTIONS | names
+    scope: dict[str, Any] = {"__name__": __name__, "np": np, "math": math} | scalar_scope() | names
     exec(source := "\n    ".join([f"def {signature}:", *body]), scope)
     function = scope[signature.partition("(")[0]]
     function.source = source

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from nbtensor._kernels.scalar.cost import Cost, costs
 from nbtensor._kernels.scalar.floats import nearest_multiple
 from nbtensor._runtime.intrinsics import fma, from_bits, like, select, to_bits
 from nbtensor._runtime.jit import Scalar, jitable
@@ -79,6 +80,7 @@ def small_float(x: Scalar, exponent_bits: int, mantissa_bits: int, largest: int)
     return np.uint8(code | select(to_bits(x) < 0, np.int32(1 << exponent_bits + mantissa_bits), 0))
 
 
+@costs(Cost.TRANSCENDENTAL)  # above its real cost, so that a fused kernel prefers to store the scales
 @jitable
 def from_exponent(exponent: Scalar) -> Scalar:
     """`2**(exponent - 127)`, and NaN for 255."""

@@ -11,6 +11,7 @@ import math
 import numpy as np
 
 from nbtensor._kernels.scalar.coefficients import COS, SIN
+from nbtensor._kernels.scalar.cost import Cost, costs
 from nbtensor._kernels.scalar.floats import nearest_multiple
 from nbtensor._runtime.intrinsics import bit_width, fma, for_width, like, polynomial, select, to_bits
 from nbtensor._runtime.jit import Scalar, jitable
@@ -53,16 +54,19 @@ def cos_within_reach(x: Scalar) -> Scalar:
     return _turned_sin(abs(x), 1)
 
 
+@costs(Cost.TRANSCENDENTAL, vectorizes=False)
 @jitable
 def sin(x: Scalar) -> Scalar:
     return sin_within_reach(x) if within_reach(x) else math.sin(x)
 
 
+@costs(Cost.TRANSCENDENTAL, vectorizes=False)
 @jitable
 def cos(x: Scalar) -> Scalar:
     return cos_within_reach(x) if within_reach(x) else math.cos(x)
 
 
+@costs(Cost.TRANSCENDENTAL, vectorizes=False)
 @jitable
 def tan(x: Scalar) -> Scalar:
     return math.tan(x)
