@@ -142,7 +142,7 @@ class Tensor(TensorState):
 
     @property
     def device(self) -> str:
-        """Where the elements are."""
+        """The device that holds the elements, such as "cpu" or "cuda"."""
         return self._device
 
     @property
@@ -186,7 +186,7 @@ class Tensor(TensorState):
 
     @property
     def grad(self) -> Tensor | None:
-        """The gradient that `backward` has added up. Set it to None to start afresh."""
+        """The gradient that `backward` has accumulated. Set it to None to reset it."""
         if (trace := tracing()) is not None:
             trace.note_grad(self, True)
         return self._grad
@@ -205,7 +205,7 @@ class Tensor(TensorState):
 
     @property
     def data(self) -> NoReturn:
-        """Only a `Parameter` has this. Were it a plain attribute, assigning would change nothing."""
+        """Raise AttributeError: only a `Parameter` has `data`. Use `detach()` or `numpy()` instead."""
         raise AttributeError("a Tensor has no data; use detach() or numpy()")
 
     @data.setter
@@ -231,7 +231,7 @@ class Tensor(TensorState):
         return self._read().tobytes(order)
 
     def reshape(self, *shape: int | Sequence[int], order: Order = "C", copy: bool | None = None) -> Tensor:
-        """Return `nbtensor.reshape` of this tensor. Sizes may be given one by one. "F" goes by columns."""
+        """Return `nbtensor.reshape` of this tensor. Sizes may be given one by one. "F" is column-major."""
         if order == "C":
             return views.reshape(self, _unpacked(shape), copy=copy)
         return layout.reshaped(self, _unpacked(shape), order, copy)
@@ -246,7 +246,7 @@ class Tensor(TensorState):
         return x.reshape(-1).copy() if x._array.flags.c_contiguous else x.reshape(-1, copy=True)
 
     def ravel(self, order: Order = "C") -> Tensor:
-        """Return the elements along one axis, as a view if that can be."""
+        """Return the elements along one axis, as a view if possible."""
         return views.reshape(layout.arranged(self, order, "ravel"), -1)
 
     def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
@@ -296,7 +296,7 @@ class Tensor(TensorState):
         return self._scalar("an index") if self._array.ndim else on_host(self._array).item()
 
     def _drops_gradient(self) -> bool:
-        """Whether a conversion is within a transform. Elsewhere it is noted, for `backward` to judge."""
+        """Return whether a conversion drops a transform's gradient. Elsewhere, note it for `backward`."""
         if not (is_recording() and is_tracked(self)):
             return False
         if written_in_transform() is None and (node := self._node or self._base._node):  # type: ignore[union-attr]
@@ -335,11 +335,11 @@ class Tensor(TensorState):
         """Pickles hold the values, the gradient and the user's attributes, but no graph."""
         leave_trace("it pickles a tensor or makes a deep copy; use copy()")
         if operator.index(protocol) >= 5 and not is_cuda(self._device):
-            storage_of(self).expose()  # a buffer that goes out of band may come back as this very memory
+            storage_of(self).expose()  # a buffer that goes out of band may come back sharing this memory
         return self._reduced(on_host(self._array), self._grad)
 
     def __sizeof__(self) -> int:
-        """With the elements, so that Dask knows what a chunk weighs."""
+        """Include the elements, so that Dask knows the size of a chunk."""
         return object.__sizeof__(self) + self.nbytes
 
     def __copy__(self) -> Tensor:
@@ -368,7 +368,7 @@ class Tensor(TensorState):
     __arrow_c_stream__ = arrow.stream_capsule
     __cuda_array_interface__ = property(cuda_array.interface)
     __dlpack__ = dlpack.to_dlpack
-    __dlpack_device__ = dlpack.place_of
+    __dlpack_device__ = dlpack.dlpack_device
     __hash__ = object.__hash__
     __repr__: ClassVar[Callable[[Tensor], str]] = display.as_text
     _repr_html_ = display.as_html

@@ -1,1 +1,1 @@
-"""How tensors meet other libraries: NumPy's functions, DLPack, and Numba."""
+"""How tensors meet other libraries: NumPy's dispatch and methods, DLPack, Arrow, Numba and notebooks."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbtensor._base.devices import is_cuda
 from nbtensor._core.arrow import library
-from nbtensor._core.state import is_tracked
+from nbtensor._exchange.dlpack import require_untracked
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -34,7 +34,7 @@ def stream_capsule(x: Tensor, /, requested_schema: Any = None) -> Any:
 
 
 def _types(x: Tensor) -> list[Any]:
-    """Of the items along each axis."""
+    """Return the Arrow type of the items along each axis, outermost first."""
     if not x.ndim:
         raise TypeError(f"{_OP}: a 0-d tensor has no rows; use item(), or reshape it")
     if x.dtype.kind in "cV":
@@ -47,8 +47,7 @@ def _types(x: Tensor) -> list[Any]:
 
 
 def _column(x: Tensor) -> Any:
-    if is_tracked(x):
-        raise BufferError("a tracked tensor cannot be exported, as its gradient would be lost; detach() it")
+    require_untracked(x)
     if is_cuda(x.device):
         raise TypeError(f"{_OP}: the tensor is on {x.device}; copy it with .to('cpu')")
     types, pa = _types(x), library(_OP)

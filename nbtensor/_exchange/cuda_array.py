@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from nbtensor._base.devices import is_cuda
-from nbtensor._core.state import is_tracked
+from nbtensor._exchange.dlpack import require_untracked
 from nbtensor._ops.conversion import exported
 
 if TYPE_CHECKING:
@@ -13,13 +13,12 @@ if TYPE_CHECKING:
 
 
 def interface(x: Tensor) -> dict[str, Any]:
-    """Version 3. The consumer waits for the stream that it names."""
+    """Return version 3 of the interface. The consumer must synchronize with the stream that it names."""
     if not is_cuda(x.device) or x.dtype.kind == "V":
         raise AttributeError(
             "__cuda_array_interface__ is for tensors on a GPU, and has no bfloat16; use DLPack"
         )
-    if is_tracked(x):
-        raise BufferError("a tracked tensor cannot be exported, as its gradient would be lost; detach() it")
+    require_untracked(x)
     from nbtensor._runtime.cuda.gpu import OUR_STREAM
 
     array: Any = exported(x)

@@ -1,4 +1,4 @@
-"""Tensors as text, and as HTML for notebooks. Of a large one, only the edges that are shown are read."""
+"""Tensors as text, and as HTML for notebooks. Only the displayed edges of a large tensor are read."""
 
 from __future__ import annotations
 
@@ -40,26 +40,28 @@ def as_text(x: Tensor) -> str:
         fields.append(f"shape={x.shape}")
     if x.dtype not in (dtypes.bool_, dtypes.int64, dtypes.float64, dtypes.complex128) or not x.size:
         fields.append(f"dtype={x.dtype}")
-    return f"{name}({', '.join(fields + _remarks(x))})"
+    return f"{name}({', '.join(fields + _extra_fields(x))})"
 
 
 def as_html(x: Tensor) -> str | None:
-    """A real matrix is a grid. For the rest there is none, so the notebook shows the text."""
+    """Return a real matrix as an HTML table. Other tensors give None, so the notebook shows their text."""
     if x.ndim != 2 or not x.size or x.dtype.kind == "c":
         return None
-    return grid(", ".join([f"{type(x).__name__} of shape {x.shape}", x.dtype.name, *_remarks(x)]), x, len(x))
+    return grid(
+        ", ".join([f"{type(x).__name__} of shape {x.shape}", x.dtype.name, *_extra_fields(x)]), x, len(x)
+    )
 
 
 def shown_rows(count: int) -> list[int]:
-    """The positions that a grid needs. If some are left out, the middle one stands for those."""
+    """Return the positions that a grid displays. If some are left out, the middle one stands for them."""
     return [*range(count)] if count <= 2 * EDGE + 1 else [*range(EDGE + 1), *range(count - EDGE, count)]
 
 
 def grid(caption: str, x: Tensor, height: int) -> str:
-    """Tinted by size. `x` has all the rows of a matrix of that `height`, or just its `shown_rows`."""
+    """Return a table tinted by magnitude. `x` has all `height` rows of a matrix, or only its `shown_rows`."""
     values = _edges(x._array, EDGE)
-    sizes = np.abs(values.astype(np.float64))
-    peak = float(sizes[np.isfinite(sizes)].max(initial=0)) or 1.0
+    magnitudes = np.abs(values.astype(np.float64))
+    largest = float(magnitudes[np.isfinite(magnitudes)].max(initial=0)) or 1.0
     rows, columns = (
         ["…" if k == EDGE and count > 2 * EDGE + 1 else str(k) for k in shown_rows(count)]
         for count in (height, x.shape[1])
@@ -67,7 +69,7 @@ def grid(caption: str, x: Tensor, height: int) -> str:
 
     def cell(value: Any) -> str:
         number = float(value)
-        strength = 0.0 if np.isnan(number) else 0.45 * min(abs(number) / peak, 1)
+        strength = 0.0 if np.isnan(number) else 0.45 * min(abs(number) / largest, 1)
         text = f"{number:.4g}" if dtypes.is_float(x.dtype) else value
         return f'<td style="background: rgba({TINTS[number > 0]}, {strength:.2f})">{text}</td>'
 
@@ -79,14 +81,14 @@ def grid(caption: str, x: Tensor, height: int) -> str:
     return _framed(caption, ["", *columns], lines)
 
 
-def table(caption: str, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(caption: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     style = "text-align: left; white-space: pre"
     lines = ["".join(f'<td style="{style}">{html.escape(text)}</td>' for text in row) for row in rows]
-    return _framed(caption, heads, lines, style)
+    return _framed(caption, headers, lines, style)
 
 
-def _framed(caption: str, heads: Sequence[str], lines: Iterable[str], style: str = "") -> str:
-    head = "".join(f'<th style="{style}">{html.escape(text)}</th>' for text in heads)
+def _framed(caption: str, headers: Sequence[str], lines: Iterable[str], style: str = "") -> str:
+    head = "".join(f'<th style="{style}">{html.escape(text)}</th>' for text in headers)
     body = "".join(f"<tr>{line}</tr>" for line in lines)
     return (
         f"<div><code>{html.escape(caption)}</code>"
@@ -94,12 +96,13 @@ def _framed(caption: str, heads: Sequence[str], lines: Iterable[str], style: str
     )
 
 
-def _remarks(x: Tensor) -> list[str]:
-    return [f"device={x.device!r}"] * (x.device is not CPU) + ["requires_grad=True"] * x.requires_grad
+def _extra_fields(x: Tensor) -> list[str]:
+    fields = [] if x.device is CPU else [f"device={x.device!r}"]
+    return [*fields, "requires_grad=True"] if x.requires_grad else fields
 
 
 def _edges(data: Any, edge: int) -> Array:
-    """On the host: that many slices at each end of each axis, and one for the gap."""
+    """Copy to the host `edge` slices from each end of each axis, and one more that stands for the gap."""
     for axis in (axis for axis, size in enumerate(data.shape) if size > 2 * edge + 1):
         ends = [
             data[*[slice(None)] * axis, part]

@@ -1,4 +1,4 @@
-"""DLPack, both ways, on the host and on GPUs."""
+"""Export and import through DLPack, on the host and on GPUs."""
 
 from __future__ import annotations
 
@@ -16,10 +16,16 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-UNORDERED = -1  # the stream of a consumer that sees to the order itself
+UNORDERED = -1  # the stream that a consumer names if it does its own synchronization
 
 
-def place_of(x: Tensor, /) -> tuple[int, int]:
+def require_untracked(x: Tensor) -> None:
+    """Refuse to export the memory of a tensor that requires gradients, by any protocol."""
+    if is_tracked(x):
+        raise BufferError("a tracked tensor cannot be exported, as its gradient would be lost; detach() it")
+
+
+def dlpack_device(x: Tensor, /) -> tuple[int, int]:
     """Return DLPack's type and number for the device."""
     return (capsules.CUDA, int(x.device[5:] or 0)) if is_cuda(x.device) else (capsules.HOST, 0)
 
@@ -34,15 +40,15 @@ def to_dlpack(
     copy: bool | None = None,
 ) -> Any:
     """Return a DLPack capsule over the same memory."""
-    if is_tracked(x) and not copy:
-        raise BufferError("a tracked tensor cannot be exported, as its gradient would be lost; detach() it")
+    if not copy:
+        require_untracked(x)
     leave_trace(EXPORTED)
     if not is_cuda(x.device):
         array = x._array if copy else x.numpy()
         return capsules.exported(
             array, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
         )
-    if dl_device is not None and tuple(dl_device) != place_of(x):
+    if dl_device is not None and tuple(dl_device) != dlpack_device(x):
         if copy is False or tuple(dl_device) != (capsules.HOST, 0):
             raise BufferError(
                 f"a tensor on {x.device} cannot be exported to {dl_device}; move it with .to(device)"

@@ -20,7 +20,7 @@ Value = TypeVar("Value")
 
 
 class Attribute(Generic[Value]):
-    """A property that gives way to an instance's own attribute, since programs may use these names too."""
+    """A property that an instance attribute can shadow, since programs may use these names themselves."""
 
     def __init__(self, getter: Callable[[Tensor], Value]) -> None:
         self.fget, self.__doc__ = getter, getter.__doc__
@@ -58,7 +58,9 @@ class Flags:
     @writeable.setter
     def writeable(self, value: bool) -> None:
         leave_trace("it sets flags.writeable; set it outside")
-        if value and not self.writeable and is_cuda(self._tensor.device):  # the memory may be a stranger's
+        if (
+            value and not self.writeable and is_cuda(self._tensor.device)
+        ):  # another library may own the memory
             raise ValueError("flags: a read-only tensor on a GPU stays so; write to a copy instead")
         data = self._tensor._array.view()  # other tensors may hold the same array
         data.flags.writeable = bool(value)
@@ -112,14 +114,14 @@ class Flat:
 
 @Attribute
 def base(x: Tensor) -> Tensor | None:
-    """The tensor of which this is a view, or None. One that is detached from its source has none."""
+    """The tensor of which this is a view, or None. A view that is detached from its source has no base."""
     leave_trace("it reads a tensor's base, which may differ between calls; read it outside")
     return x._base
 
 
 @Attribute
 def flags(x: Tensor) -> Flags:
-    """Whether it is `c_contiguous`, `f_contiguous` and `writeable`. The last can be set."""
+    """The flags `c_contiguous`, `f_contiguous` and `writeable`, of which the last can be set."""
     return Flags(x)
 
 

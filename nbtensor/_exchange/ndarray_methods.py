@@ -1,4 +1,4 @@
-"""The methods of an ndarray that are not one of our functions as it stands. They have NumPy's parameters."""
+"""The ndarray methods that differ from our functions of the same name. They have NumPy's parameters."""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ if TYPE_CHECKING:
 
 
 def element(x: Tensor, index: int | Sequence[int], op: str = "item") -> Tensor:
-    """A view of the element at one index for each axis, or at one that counts in C order."""
-    places = shapes.as_ints(index, "an index", op)
-    if len(places) == 1:
-        if not -x.size <= places[0] < x.size:
-            raise IndexError(f"{op}: index {places[0]} is out of bounds for size {x.size}")
-        return x[_unraveled(places[0], x.shape)]
-    if len(places) != x.ndim:
-        raise ValueError(f"{op}: shape {x.shape} needs 1 or {x.ndim} indices, not {len(places)}")
-    return x[places]
+    """Return a view of one element, given an index for each axis or one flat index in C order."""
+    indices = shapes.as_ints(index, "an index", op)
+    if len(indices) == 1:
+        if not -x.size <= indices[0] < x.size:
+            raise IndexError(f"{op}: index {indices[0]} is out of bounds for size {x.size}")
+        return x[_unraveled(indices[0], x.shape)]
+    if len(indices) != x.ndim:
+        raise ValueError(f"{op}: shape {x.shape} needs 1 or {x.ndim} indices, not {len(indices)}")
+    return x[indices]
 
 
 def _unraveled(position: Any, shape: shapes.Shape) -> tuple[Any, ...]:
@@ -93,7 +93,7 @@ def argsort(
 
 
 def argpartition(x: Tensor, /, kth: int | Sequence[int], axis: int | None = -1) -> Tensor:
-    """Return `argsort`, which puts element `kth` in its place along with all others. `top_k` is quicker."""
+    """Return `argsort`, which puts element `kth` in its place along with all others. `top_k` is faster."""
     size = x.size if axis is None else x.shape[shapes.as_axis(axis, x.ndim, "argpartition")]
     if not all(-size <= k < size for k in shapes.as_ints(kth, "kth", "argpartition")):
         raise ValueError(f"argpartition: kth {kth} is out of bounds for size {size}")

@@ -1,6 +1,7 @@
-"""NumPy's functions on tensors. Ours serve where they can, and keep the graph.
+"""`__array_ufunc__` and `__array_function__`: NumPy's functions run our ops, which keep the graph.
 
-Otherwise NumPy's own runs on the tensors' memory, unless that would drop a gradient.
+Where we have no op for a call, NumPy's own function runs on the tensors' memory, unless that would drop a
+gradient.
 """
 
 from __future__ import annotations
@@ -24,14 +25,14 @@ from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.state import TensorState, as_tensor, is_tracked
 from nbtensor._core.tracing import tracing
 from nbtensor._exchange.numpy_writers import WRITERS
-from nbtensor._exchange.ufunc_methods import Ufunc
+from nbtensor._exchange.ufunc_methods import UfuncMethods
 from nbtensor._ops import conversion, creation
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-_CREATORS: dict[Any, Callable[..., Tensor]] = {  # which come here for the tensor that is given as `like`
+_CREATORS: dict[Any, Callable[..., Tensor]] = {  # these dispatch on their argument `like`
     np.arange: creation.arange,
     np.array: conversion.array,
     np.asarray: conversion.asarray,
@@ -43,8 +44,8 @@ _CREATORS: dict[Any, Callable[..., Tensor]] = {  # which come here for the tenso
 }
 _ARRAYS = (TensorState, np.ndarray)
 _READ_NO_VALUES = ("empty_like", "ones_like", "zeros_like")
-_HINTS = ("kind", "optimize", "overwrite_input")  # options that do not change the result
-_NOT_OURS = (TypeError, ValueError, IndexError)  # NumPy may take what we do not, or else has its own error
+_IGNORED_OPTIONS = ("kind", "optimize", "overwrite_input")  # options that do not change the result
+_FALLBACK_ERRORS = (TypeError, ValueError, IndexError)  # NumPy may accept such a call, or has its own error
 
 
 def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
@@ -56,34 +57,37 @@ def array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, /, *inputs: Any, **opti
         (options["out"],) = options["out"]
     ours = _table().TABLE.get(ufunc)
     if ours is None and getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc:
-        ours = _from_special(ufunc.__name__, inputs, operands)
+        ours = _scipy_counterpart(ufunc.__name__, inputs, operands)
     if ours is not None and method == "__call__" and (not options or options.keys() <= {"out", "axis"}):
         try:
             return ours(*inputs, **options)
-        except _NOT_OURS:
+        except _FALLBACK_ERRORS:
             if is_cuda(x._device):
                 raise
         ours = None
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-    if ours is not None and is_beyond_numpy([operands, *options.values()]):
-        with _attempt(x, TypeError):
+    if ours is not None and needs_our_ops([operands, *options.values()]):
+        with _fallback_on_error(x, TypeError):
             given = {key: value for key, value in options.items() if value is not np._NoValue}
-            function = inspect.unwrap(ours)  # which must not defer to NumPy for a step that is untracked
-            return getattr(Ufunc(ufunc, function, name), method)(*inputs, **given)
-    return _in_numpy(x, getattr(ufunc, method), name, inputs, options, options.get("out"))
+            function = inspect.unwrap(ours)  # an untracked intermediate must not fall back to NumPy
+            return getattr(UfuncMethods(ufunc, function, name), method)(*inputs, **given)
+    return _run_in_numpy(x, getattr(ufunc, method), name, inputs, options, options.get("out"))
 
 
-def _from_special(name: str, inputs: tuple[Any, ...], operands: tuple[Any, ...]) -> Any:
-    """SciPy has its own dtypes for small integers, halves and mixed operands, and its own scalars."""
+def _scipy_counterpart(name: str, inputs: tuple[Any, ...], operands: tuple[Any, ...]) -> Any:
+    """Return our function for a SciPy ufunc, or None where SciPy should keep its own dtypes and scalars.
+
+    Those differ from ours for small integers, halves, mixed operands and 0-d results.
+    """
     kinds = {x._array.dtype.char if isinstance(x, TensorState) and x._array.ndim else None for x in inputs}
-    is_ours = kinds in ({"f"}, {"d"}) or name in _table().SCIPY_ALWAYS_OURS or is_beyond_numpy([operands])
+    is_ours = kinds in ({"f"}, {"d"}) or name in _table().SCIPY_ALWAYS_OURS or needs_our_ops([operands])
     return _table().SCIPY_UFUNCS.get(name) if is_ours else None
 
 
-def is_beyond_numpy(values: list[Any]) -> bool:
-    """Whether NumPy would lose a graph, a trace or a GPU. If not, its one loop beats our several ops."""
+def needs_our_ops(values: list[Any]) -> bool:
+    """Return whether NumPy would lose a graph, a trace or a GPU. If not, its one loop beats several ops."""
     tensors: list[Tensor] = []
-    _replaced(values, tensors.append)
+    _map_tensors(values, tensors.append)
     return tracing() is not None or any(is_tracked(x) or is_cuda(x.device) for x in tensors)
 
 
@@ -94,22 +98,24 @@ def array_function(
         if not issubclass(kind, _ARRAYS):
             return NotImplemented
     named = dict(zip(_positional(function), arguments, strict=False)) | options
-    is_masked = "where" in named or "initial" in named  # which takes us several ops
+    is_masked = "where" in named or "initial" in named  # these options take us several ops
     if (ours := _table().TABLE.get(function)) and (
-        not is_masked or is_beyond_numpy([arguments, *options.values()])
+        not is_masked or needs_our_ops([arguments, *options.values()])
     ):
-        with _attempt(x, TypeError) if function.__name__ in WRITERS else _attempt(x):
-            return _respelled(ours, function, arguments, options)
-    elif function in _CREATORS and is_beyond_numpy([x, arguments]):
-        with _attempt(x):
-            return _respelled(_CREATORS[function], function, arguments, options | {"device": x.device})
-    theirs = getattr(function, "_implementation", function)  # which does not come back here
-    return _in_numpy(x, theirs, function.__name__, arguments, options, named.get("out"))
+        with _fallback_on_error(x, TypeError) if function.__name__ in WRITERS else _fallback_on_error(x):
+            return _call_with_our_parameters(ours, function, arguments, options)
+    elif function in _CREATORS and needs_our_ops([x, arguments]):
+        with _fallback_on_error(x):
+            return _call_with_our_parameters(
+                _CREATORS[function], function, arguments, options | {"device": x.device}
+            )
+    theirs = getattr(function, "_implementation", function)  # this skips dispatch, so it cannot recurse
+    return _run_in_numpy(x, theirs, function.__name__, arguments, options, named.get("out"))
 
 
-def _attempt(x: Tensor, *errors: type[Exception]) -> contextlib.suppress:
-    """NumPy cannot take over on a GPU, so there our own error is the one to show."""
-    return contextlib.suppress(*() if is_cuda(x.device) else errors or _NOT_OURS)
+def _fallback_on_error(x: Tensor, *errors: type[Exception]) -> contextlib.suppress:
+    """Suppress our error so that NumPy can take over, except on a GPU, where it cannot."""
+    return contextlib.suppress(*() if is_cuda(x.device) else errors or _FALLBACK_ERRORS)
 
 
 @functools.cache
@@ -121,19 +127,17 @@ def _table() -> Any:
 def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(function).parameters
-    except ValueError:  # as for functions in C, in older NumPy
+    except ValueError:  # functions written in C have no signature in older NumPy
         return {}
 
 
 @functools.cache
 def _operand_count(ours: Any) -> int | None:
-    """How many arguments it takes by position, or None for any number."""
+    """Return how many arguments our function takes by position, or None for any number."""
     kinds = [parameter.kind for parameter in _parameters(ours).values()]
-    return (
-        None
-        if inspect.Parameter.VAR_POSITIONAL in kinds
-        else kinds.count(inspect.Parameter.POSITIONAL_ONLY) or 1
-    )
+    if inspect.Parameter.VAR_POSITIONAL in kinds:
+        return None
+    return kinds.count(inspect.Parameter.POSITIONAL_ONLY) or 1
 
 
 @functools.cache
@@ -145,7 +149,7 @@ def _positional(function: Any) -> list[str]:
     ]
 
 
-def _respelled(ours: Any, theirs: Any, arguments: Any, options: dict[str, Any]) -> Any:
+def _call_with_our_parameters(ours: Any, theirs: Any, arguments: Any, options: dict[str, Any]) -> Any:
     """Call `ours` with operands by position, and by name the options that do not just repeat a default."""
     if (count := _operand_count(ours)) is not None and len(arguments) <= count and not options:
         return ours(*arguments)
@@ -156,12 +160,15 @@ def _respelled(ours: Any, theirs: Any, arguments: Any, options: dict[str, Any]) 
     for name, value in list(options.items()):
         default = getattr(_parameters(theirs).get(name), "default", None)
         repeats = value is default or (type(value) in (str, int) and value == default)
-        if value is np._NoValue or (name not in own and (repeats or name in _HINTS)):
+        if value is np._NoValue or (name not in own and (repeats or name in _IGNORED_OPTIONS)):
             del options[name]
     return ours(*arguments, **options)
 
 
-def _in_numpy(x: Tensor, function: Any, name: str, arguments: Any, options: dict[str, Any], out: Any) -> Any:
+def _run_in_numpy(
+    x: Tensor, function: Any, name: str, arguments: Any, options: dict[str, Any], out: Any
+) -> Any:
+    """Run NumPy's own function on the tensors' memory, or raise if that would drop a gradient."""
     tensors = [x]
 
     def memory(tensor: Tensor) -> Array:
@@ -173,10 +180,8 @@ def _in_numpy(x: Tensor, function: Any, name: str, arguments: Any, options: dict
         return tensor.numpy()
 
     target = next(iter(arguments), x) if name in WRITERS or name.endswith(".at") else out
-    arguments, plain = (
-        _replaced(arguments, memory),
-        {key: _replaced(value, memory) for key, value in options.items()},
-    )
+    arguments = _map_tensors(arguments, memory)
+    plain = {key: _map_tensors(value, memory) for key, value in options.items()}
     tracked = is_recording() and name not in _READ_NO_VALUES and any(map(is_tracked, tensors))
     if tracked and isinstance(target, np.ndarray):
         raise TypeError(
@@ -184,10 +189,10 @@ def _in_numpy(x: Tensor, function: Any, name: str, arguments: Any, options: dict
             "make the target a tensor, as with nbt.zeros or np.zeros_like(tensor)"
         )
     if tracked and target is not None:
-        raise _dropped(name)
+        raise _dropped_gradient_error(name)
     result = function(*arguments, **plain)
     if tracked and _may_hold_floats(result):
-        raise _dropped(name)
+        raise _dropped_gradient_error(name)
     if isinstance(out, tuple):
         return tuple(
             _as_tensors(made, tensors) if given is None else given
@@ -196,18 +201,18 @@ def _in_numpy(x: Tensor, function: Any, name: str, arguments: Any, options: dict
     return _as_tensors(result, tensors) if out is None else out
 
 
-def _dropped(name: str) -> TypeError:
+def _dropped_gradient_error(name: str) -> TypeError:
     return TypeError(
         f"{name}: nbtensor has no such function for these arguments, and NumPy's would drop the gradient; "
         "use nbtensor's ops, or detach() the tensors"
     )
 
 
-def _replaced(value: Any, change: Callable[[Any], Any]) -> Any:
+def _map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, TensorState):
         return change(value)
     if isinstance(value, list | tuple | collections.deque):
-        return (tuple if isinstance(value, tuple) else list)(_replaced(item, change) for item in value)
+        return (tuple if isinstance(value, tuple) else list)(_map_tensors(item, change) for item in value)
     return value
 
 
@@ -220,7 +225,7 @@ def _may_hold_floats(result: Any) -> bool:
 
 
 def _as_tensors(result: Any, sources: list[Tensor]) -> Any:
-    """An array over the memory of one of `sources` becomes a view of it, so that writes are recorded."""
+    """Wrap NumPy's results. An array over a source's memory becomes its view, so writes are recorded."""
     if isinstance(result, list | tuple):
         parts = [_as_tensors(part, sources) for part in result]
         return result._make(parts) if hasattr(result, "_make") else type(result)(parts)

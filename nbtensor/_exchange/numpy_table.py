@@ -1,6 +1,6 @@
-"""Which of our functions serves each of NumPy's. A lambda has NumPy's parameters, where ours differ.
+"""Which of our functions serves each of NumPy's. By default it is the one of the same name.
 
-A call that does not fit what stands here is left to NumPy.
+A lambda adapts NumPy's parameters where ours differ. A call that does not fit its entry is left to NumPy.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor._exchange import numpy_writers
-from nbtensor._exchange.numpy_dispatch import is_beyond_numpy
+from nbtensor._exchange.numpy_dispatch import needs_our_ops
 from nbtensor._ops import formulas, polynomials, rearrangement
 from nbtensor._ops.elementwise import RECORDS
 from nbtensor._ops.layout import arranged
@@ -45,11 +45,11 @@ SCIPY_ALWAYS_OURS = {name for name, ours in SCIPY_UFUNCS.items() if inspect.unwr
 
 
 def _if_needed(ours: Callable[..., Any]) -> Callable[..., Any]:
-    """`ours` for tensors that are tracked, traced or on a GPU. Others are left to NumPy."""
+    """Wrap `ours` to serve only tensors that are tracked, traced or on a GPU, and leave others to NumPy."""
 
     @functools.wraps(ours)
     def call(*arguments: Any, **options: Any) -> Any:
-        if not is_beyond_numpy([*arguments, *options.values()]):
+        if not needs_our_ops([*arguments, *options.values()]):
             raise TypeError(f"{ours.__name__}: NumPy serves these tensors")
         return ours(*arguments, **options)
 
@@ -74,7 +74,7 @@ def _as_list(ours: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _real_if_all_are(a: Any, values: Any, *rest: Any) -> list[Any]:
-    """As NumPy gives the eigenvalues of a real matrix."""
+    """Return real results if a real matrix has only real eigenvalues, as NumPy does."""
     is_real = a.dtype.kind != "c" and not values.imag.any()
     return [x.real if is_real else x for x in (values, *rest)]
 

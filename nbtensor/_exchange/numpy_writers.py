@@ -1,4 +1,4 @@
-"""NumPy's functions that write into their first argument, with its parameters, through our one writer."""
+"""NumPy's functions that write into their first argument, as recorded writes with NumPy's parameters."""
 
 from __future__ import annotations
 
@@ -48,10 +48,8 @@ def put(a: Tensor, ind: TensorLike, v: TensorLike, mode: IndexMode = "raise") ->
 
 def put_along_axis(arr: Tensor, indices: TensorLike, values: TensorLike, axis: int) -> None:
     x = as_target(arr, "put_along_axis")
-    index, axis = (
-        as_tensor(indices, "put_along_axis", x.device),
-        shapes.as_axis(axis, x.ndim, "put_along_axis"),
-    )
+    index = as_tensor(indices, "put_along_axis", x.device)
+    axis = shapes.as_axis(axis, x.ndim, "put_along_axis")
     if index.dtype.kind not in "iu":
         raise IndexError(f"put_along_axis: indices must be integers, not {index.dtype}")
     if index.ndim != x.ndim:

@@ -27,8 +27,8 @@ from nbtensor._ops.write import update_at
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
-_TOTALS = {np.add: reduction.sum, np.multiply: reduction.prod}
-_RUNNING_TOTALS = {np.add: cumsum, np.multiply: cumprod}
+_REDUCTIONS = {np.add: reduction.sum, np.multiply: reduction.prod}
+_SCANS = {np.add: cumsum, np.multiply: cumprod}
 _EXTREMES = {
     np.maximum: reduction.max,
     np.minimum: reduction.min,
@@ -42,8 +42,8 @@ _FOLDS: dict[Any, Callable[..., Tensor]] = {
 }
 
 
-class Ufunc:
-    """One of NumPy's ufuncs, on the `function` of ours that serves it. NumPy still picks the dtypes."""
+class UfuncMethods:
+    """The methods of a NumPy ufunc, built on our `function` for it. NumPy still resolves the dtypes."""
 
     def __init__(self, ufunc: Any, function: Callable[..., Tensor], name: str) -> None:
         self.ufunc, self.function, self.name = ufunc, function, name
@@ -81,7 +81,7 @@ class Ufunc:
     def _masked(
         self, operands: list[Tensor], mask: Tensor, dtype: dtypes.DType, out: Tensor | None
     ) -> Tensor:
-        """What is not picked becomes 1 first, so that it can neither raise nor reach a gradient."""
+        """Replace masked-out operands by 1 first, so that they can neither raise nor reach a gradient."""
         shape = shapes.broadcast(self.name, mask.shape, *[x.shape for x in operands])
         result = self.function(*[masked(broadcast_to(x, shape), mask, 1, self.name) for x in operands])
         rest = as_tensor(0, self.name, mask.device, dtype) if out is None else out
@@ -104,25 +104,29 @@ class Ufunc:
     ) -> Tensor:
         x, dtype = self._reducible(x, dtype, out)
         axes = shapes.as_axes(None if not x.ndim and axis in (0, -1) else axis, x.ndim, self.name)
-        if self.ufunc in _TOTALS:
-            result = _TOTALS[self.ufunc](x, axes, dtype, None, keepdims, initial, where)
+        if self.ufunc in _REDUCTIONS:
+            result = _REDUCTIONS[self.ufunc](x, axes, dtype, None, keepdims, initial, where)
         elif self.ufunc in _EXTREMES:
             result = _EXTREMES[self.ufunc](x.astype(dtype, copy=False), axes, None, keepdims, initial, where)
         else:
             x = x.astype(dtype, copy=False)
             start = None if initial is None else as_initial(initial, x, self.name)
-            reduced = (self._in_pairs if self.is_associative else self._in_turn)(x, axes, start, where)
+            reduced = (self._reduce_pairwise if self.is_associative else self._reduce_sequentially)(
+                x, axes, start, where
+            )
             result = reduced.reshape(shapes.collapsed(x.shape, axes, keepdims))
         return delivered(result, out, self.name)
 
     def _reducible(self, x: TensorLike, dtype: DTypeLike | None, out: Tensor | None) -> tuple[Tensor, Any]:
-        """`x`, and the type that it is reduced in."""
+        """Return `x` as a tensor, and the dtype in which it is reduced."""
         x = as_tensor(x, self.name, device_of([out]))
         given = None if out is None else as_target(out, self.name).dtype, x.dtype, None
         signature = None if dtype is None else dtypes.as_dtype(dtype, self.name), None, None
         return x, self.ufunc.resolve_dtypes(given, signature=signature, casting="unsafe", reduction=True)[0]
 
-    def _in_pairs(self, x: Tensor, axes: shapes.Shape, start: Tensor | None, where: TensorLike) -> Tensor:
+    def _reduce_pairwise(
+        self, x: Tensor, axes: shapes.Shape, start: Tensor | None, where: TensorLike
+    ) -> Tensor:
         identity = np.array(self.ufunc.identity).astype(x.dtype).item()
         rows = _rows(masked(x, where, identity, self.name), axes)
         if not len(rows):
@@ -134,7 +138,9 @@ class Ufunc:
             rows = concat([pairs, rows[-1:]]) if len(rows) % 2 else pairs
         return self.function(identity if start is None else start, rows[0])
 
-    def _in_turn(self, x: Tensor, axes: shapes.Shape, start: Tensor | None, where: TensorLike) -> Tensor:
+    def _reduce_sequentially(
+        self, x: Tensor, axes: shapes.Shape, start: Tensor | None, where: TensorLike
+    ) -> Tensor:
         if len(axes) > 1:
             raise ValueError(f"{self.name}: the result depends on order, so it takes one axis, not {axes}")
         rows = _rows(masked(x, where, 1, self.name), axes)
@@ -142,7 +148,7 @@ class Ufunc:
             raise ValueError(f"{self.name}: it has no identity, so a mask or an empty axis needs initial")
         mask = None if where is True else _rows(as_mask(where, x.shape, x.device, self.name), axes)
         total = (rows[0] if start is None else broadcast_to(start, rows.shape[1:])).copy()
-        for k in range(start is None, len(rows)):
+        for k in range(1 if start is None else 0, len(rows)):
             following = self.function(total, rows[k])
             total = following if mask is None else selection.where(mask[k], following, total)
         return total
@@ -152,20 +158,20 @@ class Ufunc:
     ) -> Tensor:
         x, dtype = self._reducible(x, dtype, out)
         axis = shapes.as_axis(axis, x.ndim, self.name)
-        if self.ufunc in _RUNNING_TOTALS:
-            return _RUNNING_TOTALS[self.ufunc](x, axis, dtype=dtype, out=out)
+        if self.ufunc in _SCANS:
+            return _SCANS[self.ufunc](x, axis, dtype=dtype, out=out)
         rows = moveaxis(x.astype(dtype, copy=False), axis, 0)
         if self.is_associative or not len(rows):
-            totals = self._scanned(rows)
+            totals = self._prefix_scan(rows)
         else:
             totals = stack(itertools.accumulate(rows, self.function))
         return delivered(moveaxis(totals, 0, axis), out, self.name)
 
-    def _scanned(self, rows: Tensor) -> Tensor:
-        """The running totals of pairs are the odd ones, and each even one is a step further."""
+    def _prefix_scan(self, rows: Tensor) -> Tensor:
+        """Scan recursively: the scan of pairs gives the odd positions, and one more step gives the even."""
         totals = rows.copy()
         if len(rows) > 1:
-            totals[1::2] = odd = self._scanned(self.function(rows[:-1:2], rows[1::2]))
+            totals[1::2] = odd = self._prefix_scan(self.function(rows[:-1:2], rows[1::2]))
             totals[2::2] = self.function(odd[: (len(rows) - 1) // 2], rows[2::2])
         return totals
 
@@ -178,7 +184,7 @@ class Ufunc:
         dtype: DTypeLike | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """Each segment starts as its first row, and takes in the others through `at`."""
+        """Start each segment from its first row, and combine the other rows into it with `at`."""
         x, dtype = self._reducible(x, dtype, out)
         rows = moveaxis(x.astype(dtype, copy=False), axis := shapes.as_axis(axis, x.ndim, self.name), 0)
         starts = indexing.as_index(as_tensor(indices, self.name).tolist(), self.name).astype(np.int64)
@@ -193,52 +199,58 @@ class Ufunc:
         return delivered(moveaxis(totals, 0, axis), out, self.name)
 
     def at(self, x: Tensor, key: Any, /, *operands: TensorLike) -> None:
-        target, picks, values = _picked(as_target(x, self.name), key, operands, self.name)
+        target, picks, values = _indexed_operands(as_target(x, self.name), key, operands, self.name)
         if self.ufunc in (np.add, np.subtract) and x.dtype.kind != "b":
             if not dtypes.same_kind(values[0].dtype, x.dtype):
                 raise TypeError(f"{self.name}: cannot store a result of {values[0].dtype} in {x.dtype}")
             terms = values[0].astype(x.dtype, copy=False)
             return update_at(target, picks, terms if self.ufunc is np.add else -terms, self.name, add=True)
-        places = picks[0].astype(dtypes.int64) % max(len(target), 1)
+        targets = picks[0].astype(dtypes.int64) % max(len(target), 1)
         for pick, size in zip(picks[1:], target.shape[1:], strict=False):
-            places = places * size + pick.astype(dtypes.int64) % max(size, 1)
+            targets = targets * size + pick.astype(dtypes.int64) % max(size, 1)
         if self.is_associative:
-            order = places.argsort()
+            order = targets.argsort()
             terms = values[0][order].astype(dtypes.promoted(x.dtype, values[0].dtype), copy=False)
-            rounds = [(order, [self._scanned_by(places[order], terms)])]  # the last pick of a place wins
+            rounds = [
+                (order, [self._segmented_scan(targets[order], terms)])
+            ]  # the last write to a target wins
         else:
-            rounds = [(turn, [value[turn] for value in values]) for turn in _turns(places)]
+            rounds = [
+                (chosen, [value[chosen] for value in values]) for chosen in _collision_free_rounds(targets)
+            ]
         for chosen, others in rounds:
             here = tuple(pick[chosen] for pick in picks)
             update_at(target, here, self.function(target[here], *others), self.name)
         return None
 
-    def _scanned_by(self, groups: Tensor, rows: Tensor) -> Tensor:
-        """The running totals within each of the sorted `groups`, by doubling."""
-        groups, reach = groups[:, *[None] * (rows.ndim - 1)], 1
-        while reach < len(rows):
-            together = groups[reach:] == groups[:-reach]
+    def _segmented_scan(self, groups: Tensor, rows: Tensor) -> Tensor:
+        """Return the inclusive scan within each of the sorted `groups`, by Hillis-Steele doubling."""
+        groups, distance = groups[:, *[None] * (rows.ndim - 1)], 1
+        while distance < len(rows):
+            together = groups[distance:] == groups[:-distance]
             if tracing() is None and not together.any():
                 break
-            joined = selection.where(together, self.function(rows[:-reach], rows[reach:]), rows[reach:])
-            rows, reach = concat([rows[:reach], joined]), 2 * reach
+            joined = selection.where(
+                together, self.function(rows[:-distance], rows[distance:]), rows[distance:]
+            )
+            rows, distance = concat([rows[:distance], joined]), 2 * distance
         return rows
 
 
 def _rows(x: Tensor, axes: shapes.Shape) -> Tensor:
-    """`x` with the `axes` merged into the first."""
+    """Return `x` with `axes` merged into one leading axis."""
     rest = shapes.collapsed(x.shape, axes, keepdims=False)
     return moveaxis(x, axes, range(len(axes))).reshape((reducing.count(x.shape, axes), *rest))
 
 
-def _picked(
+def _indexed_operands(
     x: Tensor, key: Any, operands: tuple[TensorLike, ...], op: str
 ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-    """A view of `x`, vectors of indices for its first axes, and the `operands` with a row for each pick."""
+    """Return a view of `x`, index vectors for its leading axes, and `operands` with a row for each index."""
     selected = Selected(x, key, op)
     view, axis, picks = selected.view, selected.axis, selected.indices()
     shape = indexing.gathered_shape(view.shape, axis, [pick.shape for pick in picks])
-    if not picks:  # the whole view is picked once
+    if not picks:  # a basic index selects the whole view once
         view, picks = view[None], [full((), 0, dtypes.int64, device=x.device)]
     picks = list(broadcast_arrays(*picks))
     rows = []
@@ -252,9 +264,12 @@ def _picked(
     return target, [pick.ravel() for pick in picks], rows
 
 
-def _turns(places: Tensor) -> list[Any]:
-    """The picks that are first at their place, then those that are second, and so on. It reads the values."""
-    known = np.array(places.tolist(), np.int64)
+def _collision_free_rounds(targets: Tensor) -> list[Any]:
+    """Group the updates into rounds with distinct targets: first occurrences, second ones, and so on.
+
+    It reads the values of `targets`, which ends a trace.
+    """
+    known = np.array(targets.tolist(), np.int64)
     order = known.argsort(stable=True)
     ranks = np.arange(len(order)) - np.searchsorted(known[order], known[order])
     return np.split(order[ranks.argsort(stable=True)], np.bincount(ranks).cumsum()[:-1])

@@ -1,6 +1,6 @@
-"""Python's arithmetic, on tensors that stand for its numbers.
+"""Python's arithmetic for `elementwise`, on tensors that stand for Python's numbers.
 
-Integers are int64, and floats all have one type. An operation on plain Python values stays in Python.
+Integers are int64, and all floats have one dtype. An operation on plain Python values stays in Python.
 """
 
 from __future__ import annotations
@@ -37,16 +37,18 @@ _PUBLIC_OPS = [op for name, op in RECORDS.items() if name in vars(nbt)]
 ON_FLOATS = {op.name for op in _PUBLIC_OPS if op.on_numbers == "float"}
 ON_ANY = {op.name for op in _PUBLIC_OPS if op.on_numbers == "any"}
 ON_PYTHON_VALUES = (abs, bool, divmod, enumerate, float, int, len, max, min, pow, range, reversed, round, zip)
-_ON_TRUTHS = (operator.invert, operator.add, operator.mul)
-LONGEST_POWER = 64  # up to which a whole exponent goes by multiplying
+_DIFFER_ON_NUMPY_BOOLS = (operator.invert, operator.add, operator.mul)
+LONGEST_POWER = 64  # an integer exponent up to this is computed by repeated squaring
 
 
 class Numbers:
+    """The operators and functions of one traced call, whose floats have the dtype `real`."""
+
     def __init__(self, real: DType, device: str) -> None:
         self.real, self.device = real, device
         self._naturals: set[Tensor] = set()  # integers that are known not to be negative
-        self._of_numpy: set[Tensor] = set()  # NumPy's scalars, whose bools are not integers as Python's are
-        self._unbounded: dict[Tensor, Tensor] = {}  # rounded floats, by the int64 that may not hold them
+        self._numpy_scalars: set[Tensor] = set()  # their bools, unlike Python's, are not integers
+        self._unbounded: dict[Tensor, Tensor] = {}  # the rounded float behind an int64, which may overflow
 
     def is_natural(self, value: Any) -> bool:
         return value in self._naturals if isinstance(value, Tensor) else isinstance(value, int) and value >= 0
@@ -55,9 +57,11 @@ class Numbers:
         self._naturals.add(value)
 
     def kind(self, *values: Any) -> DType:
-        """The type that holds all of these."""
+        """Return the dtype that holds all of these values."""
         kinds = {value.dtype.kind if isinstance(value, Tensor) else _kind_of(value) for value in values}
-        return self.real if kinds & {"f", "V"} else int64 if kinds != {"b"} else bool_
+        if kinds & {"f", "V"}:
+            return self.real
+        return bool_ if kinds == {"b"} else int64
 
     def tensor(self, value: Any, dtype: DType | None = None) -> Tensor:
         dtype = dtype or self.kind(value)
@@ -66,20 +70,24 @@ class Numbers:
         return as_tensor(value, "elementwise", self.device, dtype).astype(dtype, copy=False)
 
     def truth(self, value: Any) -> Any:
-        return bool(value) if not isinstance(value, Tensor) else value if value.dtype == bool_ else value != 0
+        if not isinstance(value, Tensor):
+            return bool(value)
+        return value if value.dtype == bool_ else value != 0
 
     def negated(self, value: Any) -> Any:
         return ~self.truth(value) if isinstance(value, Tensor) else not value
 
     def both(self, a: Any, b: Any) -> Any:
-        """Of two truths."""
-        return (a & b if isinstance(b, Tensor) else b and a) if isinstance(a, Tensor) else a and b
+        """Return the logical and of two conditions, each a tensor or a Python bool."""
+        if not isinstance(a, Tensor):
+            return a and b
+        return a & b if isinstance(b, Tensor) else b and a
 
     def choice(self, condition: Tensor, a: Any, b: Any) -> Any:
         if a is b or (type(a) is type(b) is not Tensor and isinstance(a, int | float) and repr(a) == repr(b)):
             return a
         if not isinstance(a, tuple) and not isinstance(b, tuple):
-            return where(condition, *self._alike((a, b), self.kind(a, b)))
+            return where(condition, *self._converted((a, b), self.kind(a, b)))
         if not (isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b)):
             raise TypeError("the ways through this give different numbers of values")
         return tuple(map(functools.partial(self.choice, condition), a, b))
@@ -95,17 +103,19 @@ class Numbers:
             raise TypeError("this operator is not for numbers")
         if function is operator.not_:
             return self.negated(*values)
-        of_numpy = any(isinstance(x, Tensor) and x in self._of_numpy for x in values)
-        if function in _ON_TRUTHS and self.kind(*values) == bool_:
-            if of_numpy:
-                return self._from_numpy(function(*self._alike(values, bool_)))
-            if function is operator.invert and any(x.dtype == bool_ for x in self._of_numpy):
+        from_numpy = any(isinstance(x, Tensor) and x in self._numpy_scalars for x in values)
+        if function in _DIFFER_ON_NUMPY_BOOLS and self.kind(*values) == bool_:
+            if from_numpy:
+                return self._from_numpy(function(*self._converted(values, bool_)))
+            if function is operator.invert and any(x.dtype == bool_ for x in self._numpy_scalars):
                 raise TypeError("`~` differs for the bools of Python and of NumPy; write `not`")
         found = self._arithmetic(function, values)
-        return self._from_numpy(found) if of_numpy else found
+        return self._from_numpy(found) if from_numpy else found
 
     def _from_numpy(self, value: Any) -> Any:
-        self._of_numpy.update([value] if isinstance(value, Tensor) else ())
+        """Mark `value` as standing for a NumPy scalar, and return it."""
+        if isinstance(value, Tensor):
+            self._numpy_scalars.add(value)
         return value
 
     def _arithmetic(self, function: Callable[..., Any], values: tuple[Any, ...]) -> Any:
@@ -117,7 +127,7 @@ class Numbers:
             dtype = int64
         if function is operator.pow:
             return self._power(*values, dtype=dtype)
-        found = function(*self._alike(values, dtype))
+        found = function(*self._converted(values, dtype))
         if function in (operator.add, operator.mul, operator.floordiv, operator.mod) and all(
             map(self.is_natural, values)
         ):
@@ -125,21 +135,15 @@ class Numbers:
         return found
 
     def call(self, function: Any, values: list[Any], options: dict[str, Any]) -> Any:
-        """Of a function of `math`, NumPy, nbtensor or Python itself. Any other gives NotImplemented."""
+        """Call a function of `math`, NumPy, nbtensor or Python itself. Any other gives NotImplemented."""
         if options:
             return NotImplemented
         name = getattr(function, "__name__", "")
-        of_math = getattr(math, name, None) is function
-        ours, builtin = (
-            getattr(nbt, name, None) is function,
-            any(function is known for known in ON_PYTHON_VALUES),
-        )
-        if not (
-            of_math
-            or ours
-            or builtin
-            or (getattr(np, name, None) is function and not name.startswith("rand"))
-        ):
+        from_math = getattr(math, name, None) is function
+        ours = getattr(nbt, name, None) is function
+        builtin = any(function is known for known in ON_PYTHON_VALUES)
+        from_numpy = getattr(np, name, None) is function and not name.startswith("rand")
+        if not (from_math or ours or builtin or from_numpy):
             return NotImplemented
         if not ours and (name in ("enumerate", "len", "reversed", "zip") or not _has_tensor(values)):
             found = function(*values)
@@ -149,45 +153,39 @@ class Numbers:
                 return NotImplemented
             given = values[0] if isinstance(values[0], tuple) else values
             extreme = nbt.maximum if function is np.max else nbt.minimum
-            return self._from_numpy(functools.reduce(extreme, self._alike(given, self.kind(*given))))
+            return self._from_numpy(functools.reduce(extreme, self._converted(given, self.kind(*given))))
         if isinstance(function, np.ufunc) and name in vars(nbt) and not hasattr(self, f"_call_{name}"):
             name = getattr(nbt, name).__name__  # such as "acos" for "arccos"
-        found = self._function(name, values, of_math, builtin)
-        return found if of_math or builtin else self._from_numpy(found)
+        found = self._function(name, values, from_math, builtin)
+        return found if from_math or builtin else self._from_numpy(found)
 
-    def _function(self, name: str, values: list[Any], of_math: bool, builtin: bool) -> Any:
+    def _function(self, name: str, values: list[Any], from_math: bool, builtin: bool) -> Any:
+        if name == "pow" and from_math:
+            return self.operate(operator.pow, *self._converted(values, self.real))
         if special := getattr(self, f"_call_{name}", None):
-            return (
-                special(*values)
-                if name != "pow" or not of_math
-                else self.operate(operator.pow, *self._alike(values, self.real))
-            )
+            return special(*values)
         if name not in ON_FLOATS | ON_ANY or (name == "round" and len(values) > 1):
             return NotImplemented
-        found = getattr(nbt, name)(
-            *(self.tensor(x, self.real if name in ON_FLOATS else self.kind(0, *values)) for x in values)
-        )
-        return (
-            self._whole(found)
-            if name in ("ceil", "floor", "round", "trunc") and (of_math or builtin)
-            else found
-        )
+        dtype = self.real if name in ON_FLOATS else self.kind(0, *values)  # the 0 makes bools integers
+        found = getattr(nbt, name)(*(self.tensor(x, dtype) for x in values))
+        returns_int = name in ("ceil", "floor", "round", "trunc") and (from_math or builtin)
+        return self._as_integer(found) if returns_int else found
 
-    def _whole(self, rounded: Tensor) -> Tensor:
-        whole = self.tensor(rounded, int64)
+    def _as_integer(self, rounded: Tensor) -> Tensor:
+        integer = self.tensor(rounded, int64)
         if rounded.dtype == self.real:
-            self._unbounded[whole] = rounded
-        return whole
+            self._unbounded[integer] = rounded
+        return integer
 
-    def _alike(self, values: Any, dtype: DType) -> list[Tensor]:
-        self.kind(*values)
+    def _converted(self, values: Any, dtype: DType) -> list[Tensor]:
+        self.kind(*values)  # raises for anything that is not a real number
         return [self.tensor(value, dtype) for value in values]
 
     def _power(self, base: Any, exponent: Any, *, dtype: DType) -> Any:
         if isinstance(exponent, Tensor) or not (
             exponent == 0.5 or (exponent % 1 == 0 and abs(exponent) <= LONGEST_POWER)
         ):
-            return POW(*self._alike((base, exponent), dtype))
+            return POW(*self._converted((base, exponent), dtype))
         if exponent == 0.5 or exponent < 0:
             base = self.tensor(base, self.real)
             return nbt.sqrt(base) if exponent > 0 else 1 / self._power(base, -exponent, dtype=self.real)
@@ -201,16 +199,18 @@ class Numbers:
 
     def _call_min(self, *values: Any, first: Callable[..., Any] = operator.lt) -> Any:
         given = values[0] if len(values) == 1 else values
-        return functools.reduce(lambda a, b: self._picked(self.operate(first, b, a), b, a), given)
+        return functools.reduce(lambda a, b: self._selected(self.operate(first, b, a), b, a), given)
 
     def _call_max(self, *values: Any) -> Any:
         return self._call_min(*values, first=operator.gt)
 
     def _call_where(self, condition: Any, a: Any, b: Any) -> Any:
-        return self._picked(self.truth(condition), a, b)
+        return self._selected(self.truth(condition), a, b)
 
-    def _picked(self, condition: Any, a: Any, b: Any) -> Any:
-        return self.choice(condition, a, b) if isinstance(condition, Tensor) else a if condition else b
+    def _selected(self, condition: Any, a: Any, b: Any) -> Any:
+        if isinstance(condition, Tensor):
+            return self.choice(condition, a, b)
+        return a if condition else b
 
     def _call_log(self, x: Any, base: Any = None) -> Any:
         found = nbt.log(self.tensor(x, self.real))
@@ -235,10 +235,10 @@ class Numbers:
         return self.tensor(x, self.real)
 
     def _call_int(self, x: Any) -> Any:
-        return self._whole(nbt.trunc(x) if x.dtype == self.real else x)
+        return self._as_integer(nbt.trunc(x) if x.dtype == self.real else x)
 
     def _call_hypot(self, *values: Any) -> Any:
-        return functools.reduce(nbt.hypot, self._alike(values if values[1:] else (*values, 0), self.real))
+        return functools.reduce(nbt.hypot, self._converted(values if values[1:] else (*values, 0), self.real))
 
     def _call_bool(self, x: Any) -> Any:
         return self.truth(x)
@@ -247,7 +247,9 @@ class Numbers:
 def _kind_of(value: Any) -> str:
     if not isinstance(value, int | float):
         raise TypeError(f"a {type(value).__name__} is not a real number")
-    return "b" if isinstance(value, bool) else "i" if isinstance(value, int) else "f"
+    if isinstance(value, bool):
+        return "b"
+    return "i" if isinstance(value, int) else "f"
 
 
 def _has_tensor(values: Any) -> bool:
@@ -255,11 +257,9 @@ def _has_tensor(values: Any) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """With Python's numbers for NumPy's, and tuples for sequences."""
+    """Convert NumPy's numbers to Python's, and sequences to tuples, at any depth."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
-    return (
-        tuple(map(plain, value))
-        if isinstance(value, list | enumerate | zip | reversed) or type(value) is tuple
-        else value
-    )
+    if isinstance(value, list | enumerate | zip | reversed) or type(value) is tuple:
+        return tuple(map(plain, value))
+    return value

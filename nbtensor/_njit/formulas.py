@@ -1,7 +1,7 @@
-"""The library's elementwise ops and their rules, as steps on scalars.
+"""The library's elementwise ops and their derivative rules, as steps on scalars.
 
-A function of tensors is run once on empty stand-ins, and the ops that it calls are noted. So a loop has the
-same arithmetic and the same derivative rules as the rest of the library.
+A function of tensors runs once on empty placeholders, and the ops that it calls are recorded. So a loop has
+the same arithmetic and the same derivative rules as the rest of the library.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class Formula(NamedTuple):
     unvectorized: str | None = None
 
     def has_slope(self, position: int) -> bool:
-        """Whether the derivative by this operand may be other than zero."""
+        """Return whether the derivative with respect to this operand may be nonzero."""
         if self.primitive is None:
             return True
         return (derivative := self.primitive.rules[position]) is not None and derivative.rule is not flat
@@ -53,7 +53,7 @@ class Step(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """Registers are numbered: the arguments, the constants, then one a step."""
+    """A straight-line program. Its registers are the arguments, the constants, and then one for each step."""
 
     constants: tuple[Any, ...]
     steps: tuple[Step, ...]
@@ -62,15 +62,15 @@ class Steps(NamedTuple):
 
 @functools.cache
 def steps_of(function: Callable[..., Any], dtypes: tuple[DType, ...]) -> Steps:
-    """What `function` does to scalars of these dtypes."""
+    """Return the steps that `function` performs on scalars of these dtypes."""
     recorder = OpRecorder()
     with traced_by(None), observed_by(recorder):
-        given = [wrap(np.ones(0, dtype)) for dtype in dtypes]
-        result = function(*given)
-    made = [op.result for op in recorder.ops]
-    known = {*given, *made}
+        arguments = [wrap(np.ones(0, dtype)) for dtype in dtypes]
+        result = function(*arguments)
+    produced = [op.result for op in recorder.ops]
+    known = {*arguments, *produced}
     constants = [*dict.fromkeys(x for op in recorder.ops for x in op.inputs if x not in known)]
-    registers = {x: k for k, x in enumerate([*given, *constants, *made])}
+    registers = {x: k for k, x in enumerate([*arguments, *constants, *produced])}
     steps = [_step(op, tuple(registers[x] for x in op.inputs)) for op in recorder.ops]
     return Steps(tuple(x._array[()] for x in constants), tuple(steps), registers[result])
 
@@ -90,7 +90,7 @@ def _step(op: Any, registers: tuple[int, ...]) -> Step:
 
 
 def rule_of(formula: Formula, position: int, operands: Sequence[Any], out: Any) -> tuple[Any, list[Any]]:
-    """The rule for one operand, and what it takes after the cotangent."""
+    """Return the derivative rule for one operand, and its arguments after the cotangent."""
     derivative: Any = formula.primitive and formula.primitive.rules[position]
     if derivative is None:
         return _unchanged, []
@@ -104,7 +104,7 @@ def _unchanged(g: Any) -> Any:
 def _choice(
     name: str, expression: str | dict[str, str], second: Callable[[Any, Any], Any]
 ) -> Callable[..., Any]:
-    """The op that gives y where `second` holds, and else x. Only what it gives has a gradient."""
+    """Return the op that selects y where `second` holds, and else x. Only that operand gets a gradient."""
     return Elementwise(
         name,
         expression,
@@ -118,7 +118,7 @@ def _choice(
 
 _SMALLER, _LARGER = "select(y < x, y, x)", "select(y > x, y, x)"
 
-# Python's `min` and `max`, and the steps of NumPy's, through which NaN passes.
+# Python's `min` and `max`, and one step of NumPy's reductions, which propagate NaN.
 smaller = _choice("min", _SMALLER, lambda x, y: y < x)
 larger = _choice("max", _LARGER, lambda x, y: y > x)
 nan_smaller = _choice(
@@ -128,7 +128,7 @@ nan_larger = _choice(
     "nan_max", {"f": "extreme(x, y, 'maximum')", "": _LARGER}, lambda x, y: (y > x) | (y != y)
 )
 
-# An addition within a long sum, whose terms the compiler may add in any order, and so in vectors.
+# An addition within a long sum, whose terms the compiler may add in any order, and so vectorize.
 # It is not `cheap`: recomputed, it could give other bits, and the sweeps could take different branches.
 unordered_add = Elementwise(
     "add", {"f": "add_in_any_order(x, y)", "": "x + y"}, np.add, _unchanged, _unchanged, operator=operator.add

@@ -1,7 +1,8 @@
-"""Choosing between our maths functions and the C library's, for each place in a program.
+"""Choose between our maths functions and the C library's, for each place in a program.
 
-Ours are inlined, so a loop that holds them can run in vectors. One element at a time, some of the C library's
-are up to twice as quick. The choice comes before any derivative, so that all sweeps compute the same bits.
+Ours are inlined, so a loop that holds them can be vectorized. In scalar code, some of the C library's are up
+to twice as fast, and an op's record names those as `unvectorized`. The choice is made before differentiation,
+so that all sweeps compute the same bits.
 """
 
 from __future__ import annotations
@@ -14,16 +15,17 @@ from nbtensor._njit.versioning import linear_indices
 
 
 def choose_maths(program: Program) -> None:
-    chosen: dict[Block, bool] = {}
+    is_vectorized: dict[Block, bool] = {}
     for op in program.body.walk():
         if op.kind is Kind.COMPUTE and op.detail.unvectorized:
-            if (body := frame_of(op.block)) not in chosen:
-                chosen[body] = body.owner is not None and _may_run_in_vectors(body.owner)
-            if not chosen[body]:
+            if (body := frame_of(op.block)) not in is_vectorized:
+                is_vectorized[body] = body.owner is not None and _may_vectorize(body.owner)
+            if not is_vectorized[body]:
                 op.detail = op.detail._replace(expression=op.detail.unvectorized)
 
 
-def _may_run_in_vectors(loop: Op) -> bool:
+def _may_vectorize(loop: Op) -> bool:
+    """Guess whether LLVM will vectorize a loop: innermost, with no calls, checks or dependences."""
     (body,) = loop.blocks
     ops, unchecked = [*body.walk()], linear_indices(body)
     for op in ops:

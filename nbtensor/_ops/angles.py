@@ -1,4 +1,4 @@
-"""Degrees and radians, and the sine over its angle."""
+"""Conversion between degrees and radians, and the sinc function."""
 
 from __future__ import annotations
 
@@ -51,13 +51,13 @@ def rad2deg(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _RAD2DEG.unary(x, out)
 
 
-# The slope of sinc over x, as a series in x**2 from its highest term. It is exact to rounding within `_NEAR`.
+# sinc'(x) / x as a series in x**2, highest term first. It is exact to rounding for abs(x) < _NEAR.
 _SERIES = [2 * k * (-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(8, 0, -1)]
 _NEAR = 0.2
 
 
 def _sinc_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
-    """The closed form cancels near 0."""
+    """Use a Taylor series near 0, where the closed form loses its digits to cancellation."""
     x = x.astype(g.dtype, copy=False)
     square = x * x
     series = functools.reduce(

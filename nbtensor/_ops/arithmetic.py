@@ -113,7 +113,7 @@ FLOOR_DIVIDE = Elementwise("floor_divide", "floor_divmod(x, y)[0]", np.floor_div
 
 
 def floor_divide(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
-    """Return ``x // y``, rounded down. An integer over zero gives 0.
+    """Return ``x // y``, rounded down. Integer division by zero gives 0.
 
     Examples
     --------
@@ -145,7 +145,7 @@ def remainder(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> 
 
 
 def _exponent_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
-    """At base 0 the slope is 0 for every exponent from 0 up. A logarithm of 1 keeps higher orders finite."""
+    """At base 0 the derivative is 0 for exponents from 0 up. Taking log(1) keeps higher orders finite."""
     base = where((x == 0) & (abs(out) <= 1), 1, x.astype(g.dtype))
     return chain(g, chain(out, log(base)))
 
@@ -222,7 +222,7 @@ _ABS = Elementwise(
 
 
 def abs(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
-    """Return the size of each element. The gradient at 0 is 0.
+    """Return the absolute value of each element. The gradient at 0 is 0.
 
     Examples
     --------
@@ -251,8 +251,8 @@ def sign(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     Tensor([-1.,  0.,  1.])
     """
     if isinstance(x, TensorState) and x.dtype.kind == "c" and is_recording() and is_tracked(x):
-        size = abs(x)  # the derivative is no product with one number, so it cannot be the op's own rule
-        return where((size > 0) & (size < np.inf), x / size, _SIGN(x), out=out)
+        magnitude = abs(x)  # sign is not holomorphic, so the op's own rule cannot give this derivative
+        return where((magnitude > 0) & (magnitude < np.inf), x / magnitude, _SIGN(x), out=out)
     return _SIGN.unary(x, out)
 
 
@@ -358,7 +358,7 @@ def reciprocal(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _RECIPROCAL.unary(x, out)
 
 
-# Powers that need no logarithm.
+# Common exponents, which have faster ops than the general power.
 _POWERS: dict[object, Callable[[TensorLike], Tensor]] = {
     1: positive,
     2: square,

@@ -58,8 +58,8 @@ def logaddexp2(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) ->
     return _LOGADDEXP2.binary(x, y, out)
 
 
-def _scaling() -> str:
-    """Code for `x * 2**y`, in three normal factors. The largest goes last, so only that one can round."""
+def _ldexp_expression() -> str:
+    """Return code for `x * 2**y` with three normal factors. The largest is last, so only it can round."""
     factors, rest = "", "y"
     for _ in range(3):
         part = f"minimum(maximum({rest}, for_width(x, (-126, -1022))), for_width(x, (127, 1023)))"
@@ -68,13 +68,19 @@ def _scaling() -> str:
     return f"x{factors}"
 
 
-def _scaled(number: Kind, exponent: Kind) -> list[DType]:
+def _ldexp_signature(number: Kind, exponent: Kind) -> list[DType]:
     dtype = ufunc_signature(np.ldexp, dtypes.float64 if isinstance(number, type) else number, exponent)[-1]
     return [dtype, dtypes.int64, dtype]
 
 
 _LDEXP = Elementwise(
-    "ldexp", _scaling(), np.ldexp, lambda g, y: ldexp(g, y), None, signature=_scaled, numpy_first=True
+    "ldexp",
+    _ldexp_expression(),
+    np.ldexp,
+    lambda g, y: ldexp(g, y),
+    None,
+    signature=_ldexp_signature,
+    numpy_first=True,
 )
 
 
@@ -89,8 +95,8 @@ def ldexp(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tens
     return _LDEXP.binary(x, y, out)
 
 
-def _exponent_of(kind: Kind) -> list[DType]:
-    """In float64, where only its own subnormals need lifting."""
+def _exponent_signature(kind: Kind) -> list[DType]:
+    """Compute in float64, where the subnormals of narrower floats are normal numbers."""
     real_floating(kind)
     return [dtypes.float64, dtypes.int32]
 
@@ -100,13 +106,13 @@ _EXPONENT = Elementwise(
     "select((x == 0) | ~(abs(x) < math.inf), 0,"
     f" select(abs(x) < 1, (to_bits(abs(x) * {2.0**64}) >> 52) - 64, to_bits(abs(x)) >> 52) - 1022)",
     lambda x: np.where(np.isfinite(x), np.frexp(x)[1], 0),
-    signature=_exponent_of,
+    signature=_exponent_signature,
     numpy_first=True,
 )
 
 
 def frexp(x: TensorLike, /) -> tuple[Tensor, Tensor]:
-    """Return the mantissa, whose size is from 0.5 up to 1, and the exponent, from which `ldexp` makes `x`.
+    """Return the mantissa, of magnitude from 0.5 up to 1, and the exponent, from which `ldexp` makes `x`.
 
     Examples
     --------

@@ -1,7 +1,7 @@
-"""The chain rule's product, in which a zero gradient wins over an infinite or NaN slope.
+"""The chain rule's product, in which a zero cotangent masks an infinite or NaN derivative.
 
-That keeps the branch that `where` did not take from leaking NaN. The derivatives of these ops are
-those of a plain product and quotient, so second derivatives stay right where the gradient is zero.
+That keeps the branch that `where` did not take from leaking NaN. The derivatives of these ops are those of a
+plain product and quotient, so second derivatives stay right where the cotangent is zero.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ chain_over: Callable[[Any, Any], Tensor] = Elementwise(
     cheap=True,
 ).binary
 
-# A zero on either side wins, as when one factor is a gradient of the first pass, and the other of the second.
+# A zero on either side masks the other. In a second derivative, both factors are cotangents.
 chain_either: Callable[[Any, Any], Tensor] = Elementwise(
     "chain_either",
     "chain_either(x, y)",
@@ -57,5 +57,5 @@ chain_either: Callable[[Any, Any], Tensor] = Elementwise(
 
 
 def flat(g: Tensor) -> Tensor:
-    """The rule of a step function."""
+    """The derivative rule of a piecewise constant function, which gives zero."""
     return chain(0.0, g)

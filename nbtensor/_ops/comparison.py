@@ -32,7 +32,7 @@ def _comparison(name: str, symbol: str, ufunc: np.ufunc, compare: Callable[[Any,
 def _compare(op: Elementwise, x: Any, y: Any, out: Tensor | None) -> Tensor:
     try:
         return op.binary(x, y, out)
-    except OverflowError:  # a Python integer beyond the other's range, where infinity compares the same
+    except OverflowError:  # a Python integer beyond the other dtype's range compares as infinity does
         if type(x) is int and type(y) is int:
             return op(x > y, x < y, out=out)
         if type(y) is int:

@@ -1,8 +1,8 @@
-"""Elementwise ops on the CPU when no trace or observer watches.
+"""The fast path of elementwise ops on the CPU, for when no trace or observer is active.
 
-On small arrays Python's own work is most of their cost. So each looks up the mode once, finds its `Loop` by
-the operands' dtypes, and lets NumPy check the shapes. What has no loop yet, and whatever NumPy refuses, goes
-to the general function, which makes the loop or names the fault.
+On small arrays, Python's overhead is most of an op's cost. So each function here reads the mode once, finds
+its `ElementwiseLoop` by the operands' dtypes, and lets NumPy check the shapes. If there is no loop yet, or
+NumPy refuses the operands, it falls back to the general function, which builds the loop or raises the error.
 """
 
 from __future__ import annotations
@@ -30,15 +30,16 @@ if TYPE_CHECKING:
 NUMBERS: dict[type, Kind] = {kind: kind for kind in WEAK} | {
     kind: np.dtype(kind) for kind in (np.float32, np.float64, np.int32, np.int64, np.complex128)
 }
-"""The kind of each type of number that is common in programs."""
+"""The kind, for type promotion, of each common type of number."""
 
 
 def unary(op: Elementwise) -> Callable[..., Tensor]:
+    """Return the fast path of an op with one operand."""
     loops, primitive = op.loops, op.primitive
 
     def run(x: Any, out: Tensor | None = None) -> Tensor:
-        trace, watching, recording = ambient()
-        if trace or watching or out is not None or not isinstance(x, TensorState) or x._device is not CPU:
+        trace, observed, recording = ambient()
+        if trace or observed or out is not None or not isinstance(x, TensorState) or x._device is not CPU:
             return op(x, out=out)
         a = x._array
         if (loop := loops.get((a.dtype,))) is None:
@@ -57,12 +58,12 @@ def unary(op: Elementwise) -> Callable[..., Tensor]:
 
 
 def binary(op: Elementwise, general: Callable[[Any, Any, Any], Any]) -> Callable[..., Tensor]:
-    """`general(x, y, out)` gives the same, for any operands."""
+    """Return the fast path of an op with two operands. It falls back to `general(x, y, out)`."""
     loops, primitive = op.loops, op.primitive
 
     def run(x: Any, y: Any, out: Tensor | None = None) -> Tensor:
-        trace, watching, recording = ambient()
-        if trace or watching or out is not None:
+        trace, observed, recording = ambient()
+        if trace or observed or out is not None:
             return general(x, y, out)
         try:
             if not isinstance(x, TensorState):
@@ -85,7 +86,7 @@ def binary(op: Elementwise, general: Callable[[Any, Any, Any], Any]) -> Callable
             elif not (a.ndim or b.ndim) and loop.on_scalars and tuning.small_size:
                 data = asarray(quiet().run(loop.on_scalars, a[()], b[()]))
             elif loop.ufunc and (
-                (size := a.size) * b.size < tuning.small_size  # however they broadcast
+                (size := a.size) * b.size < tuning.small_size  # which bounds the broadcast size
                 or (size < tuning.small_size and a.shape == b.shape)
             ):
                 data = asarray(quiet().run(loop.ufunc, a, b))
@@ -110,12 +111,12 @@ def binary(op: Elementwise, general: Callable[[Any, Any, Any], Any]) -> Callable
 
 
 def in_place(op: Elementwise, general: Callable[..., Tensor]) -> Callable[[Tensor, Any], Tensor]:
-    """The operator `x += y` or its like. `general(x, y, out=x)` gives the same, for any operands."""
+    """Return the fast path of an operator such as `x += y`. It falls back to `general(x, y, out=x)`."""
     loops = op.loops
 
     def run(x: Tensor, y: Any) -> Tensor:
-        trace, watching, recording = ambient()
-        if trace or watching:
+        trace, observed, recording = ambient()
+        if trace or observed:
             return general(x, y, out=x)
         a: Any = x._array
         if isinstance(y, TensorState):
@@ -125,8 +126,8 @@ def in_place(op: Elementwise, general: Callable[..., Tensor]) -> Callable[[Tenso
             other, loop = x, loops.get((a.dtype, NUMBERS.get(type(y))))
         storage = x._storage or storage_of(x)
         if (
-            not (loop and loop.is_closed and x._device is CPU is other._device)
-            or storage.saved  # which may be told of a write only once that has been checked
+            not (loop and loop.can_run_in_place and x._device is CPU is other._device)
+            or storage.saved  # saved values must not hear of a write before it has been checked
             or (recording and (x._node is not None or (x._base is not None and x._base._node is not None)))
             or (recording and (other._node is not None or (other._base is not None and other._base._node)))
         ):
@@ -140,7 +141,7 @@ def in_place(op: Elementwise, general: Callable[..., Tensor]) -> Callable[[Tenso
             if is_large:
                 cpu.elementwise.evaluate(loop.program, (a, b), a)
             elif a.ndim or b.ndim:
-                quiet().run(loop.ufunc, a, b, a)  # which first copies an operand that overlaps
+                quiet().run(loop.ufunc, a, b, a)  # NumPy copies an operand that overlaps the output
             else:
                 a[()] = quiet().run(loop.on_scalars, a[()], b[()])
         except ValueError:
@@ -153,6 +154,6 @@ def in_place(op: Elementwise, general: Callable[..., Tensor]) -> Callable[[Tenso
 
 
 def _can_overwrite(a: Array, b: Array) -> bool:
-    """Whether a kernel may write to `a` while it reads both."""
+    """Return whether a kernel may write to `a` while it reads both arrays."""
     fits = not b.ndim or b.shape == a.shape or shapes.broadcasts_to(b.shape, a.shape)
     return fits and a.flags.writeable and not (shapes.may_overlap_itself(a) or np.may_share_memory(a, b))

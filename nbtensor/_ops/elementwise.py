@@ -18,7 +18,7 @@ from nbtensor._core.targets import kernels_of, placed
 from nbtensor._core.tracing import tracing, tracing_with
 from nbtensor._kernels.scalar.program import OPERAND_NAMES, Program, Shortcut, Step
 from nbtensor._ops import eager
-from nbtensor._ops.loop import Loop
+from nbtensor._ops.loop import ElementwiseLoop
 from nbtensor._ops.signatures import Signature, ufunc_signature
 
 if TYPE_CHECKING:
@@ -102,8 +102,9 @@ class Elementwise:
         )
         self._widens, self._scalar_call, self._unmasked = widens, scalar_call, unmasked
         self._takes_complex = takes_complex or (isinstance(expression, dict) and "c" in expression)
-        self.loops: dict[tuple[Kind | None, ...], Loop] = {}
-        self.unary, self.binary = eager.unary(self), eager.binary(self, lambda x, y, out: self(x, y, out=out))
+        self.loops: dict[tuple[Kind | None, ...], ElementwiseLoop] = {}
+        self.unary = eager.unary(self)
+        self.binary = eager.binary(self, lambda x, y, out: self(x, y, out=out))
         RECORDS.setdefault(name, self)
 
     @property
@@ -120,7 +121,7 @@ class Elementwise:
         return "float" if all(dtype.kind == "f" for dtype in resolved) else "never"
 
     def __call__(self, *values: Any, out: Tensor | None = None) -> Tensor:
-        """For any operands, in any mode. `unary` and `binary` give the same, and are quicker on the CPU."""
+        """Run the op on any operands, in any mode. `unary` and `binary` are its fast paths on the CPU."""
         if (trace := tracing()) is not None and (found := trace.elementwise(self, values, out)) is not None:
             return found
         if out is not None:
@@ -128,8 +129,8 @@ class Elementwise:
         operands, loop = self.bind(values)
         return apply(self.primitive, *operands, loop=loop)
 
-    def bind(self, values: Sequence[Any], out: Tensor | None = None) -> tuple[list[Tensor], Loop]:
-        """The operands as tensors, and the loop for their dtypes."""
+    def bind(self, values: Sequence[Any], out: Tensor | None = None) -> tuple[list[Tensor], ElementwiseLoop]:
+        """Return the operands as tensors, and the loop for their dtypes."""
         kinds: list[Kind] = []
         operands, device = list(values), device_of(values if out is None else (*values, out))
         for k, value in enumerate(values):
@@ -142,15 +143,16 @@ class Elementwise:
         loop = self.loops.get(tuple(kinds)) or self._resolve(tuple(kinds))
         for k, kind in enumerate(kinds):
             if type(kind) is type:
-                device = device_of((*operands, out))  # an operand may have been another library's, on a GPU
+                device = device_of((*operands, out))  # an operand may be another library's GPU array
                 operands[k] = wrap(placed(loop.number(k, values[k]), device), device)
         if not loop.compiles and is_cuda(device_of(operands)):
-            what = " of complex numbers" * (self.expression is not None)
+            what = "" if self.expression is None else " of complex numbers"
             kernels_of(device_of(operands)).operands.unsupported(self.name + what)
         shapes.broadcast(self.name, *[x._array.shape for x in operands])
         return operands, loop
 
-    def _resolve(self, kinds: tuple[Kind, ...]) -> Loop:
+    def _resolve(self, kinds: tuple[Kind, ...]) -> ElementwiseLoop:
+        """Build and cache the loop for these kinds, each a dtype or the type of a Python number."""
         given = tuple(map(np.dtype, kinds)) if all(isinstance(kind, type) for kind in kinds) else kinds
         try:
             *promoted, dtype = dtypes.resolved(self.signature, given)
@@ -161,7 +163,8 @@ class Elementwise:
             listed = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
             raise TypeError(f"{self.name}: not defined for {listed}; convert with astype") from None
         working = tuple(map(dtypes.computed, promoted) if self._widens else promoted)
-        numbers = promoted if dtype.kind == "b" else working  # so that a half equals the literal it came from
+        # A comparison rounds Python numbers first, so that a float16 equals the literal that it came from.
+        numbers = promoted if dtype.kind == "b" else working
         inputs = tuple(w if isinstance(kind, type) else kind for kind, w in zip(kinds, numbers, strict=True))
         shortcut = None if working[0].kind == "c" else self.shortcut
         step = Step(self._expression_for(working), tuple(range(len(kinds))), working, dtype, shortcut)
@@ -171,7 +174,9 @@ class Elementwise:
         if ufunc is not None and inputs != working:
             ufunc = functools.partial(_converting, ufunc, working, dtype)
         unmasked = self._unmasked if inputs == working else None
-        return self.loops.setdefault(kinds, Loop(self, Program(inputs, (step,)), ufunc, unmasked, compiles))
+        return self.loops.setdefault(
+            kinds, ElementwiseLoop(self, Program(inputs, (step,)), ufunc, unmasked, compiles)
+        )
 
     def _expression_for(self, working: Sequence[DType]) -> str:
         if not self._takes_complex and any(dtype.kind == "c" for dtype in working):
@@ -185,26 +190,27 @@ class Elementwise:
 
 
 def evaluated(program: Program, *operands: Tensor) -> Tensor:
-    """A scalar program over broadcast operands, with no gradient."""
+    """Run a scalar program over broadcast operands, and record no gradient."""
     if (trace := tracing_with(*operands)) is not None:
         return trace.evaluate(program, operands)
     device = operands[0].device
     return wrap(kernels_of(device).elementwise.evaluate(program, [x._array for x in operands]), device)
 
 
-def _forward(kernels: Any, *arrays: Array, loop: Loop) -> Array:
+def _forward(kernels: Any, *arrays: Array, loop: ElementwiseLoop) -> Array:
     return loop.compute(kernels, *arrays)
 
 
-def _shape(*arrays: Array, loop: Loop) -> tuple[shapes.Shape, DType]:
+def _shape(*arrays: Array, loop: ElementwiseLoop) -> tuple[shapes.Shape, DType]:
     return shapes.broadcast("elementwise", *[x.shape for x in arrays]), loop.program.dtype
 
 
-def _lowered(trace: Any, *operands: Tensor, loop: Loop) -> Tensor | None:
+def _lowered(trace: Any, *operands: Tensor, loop: ElementwiseLoop) -> Tensor | None:
     return trace.map(loop.program.steps[0], operands, loop.ufunc) if loop.compiles else None
 
 
 def _converting(ufunc: Callable[..., Any], working: Sequence[DType], dtype: DType, *arrays: Array) -> Array:
+    """Call `ufunc` on the arrays converted to the `working` dtypes, and return `dtype`."""
     converted = [
         a != 0 if kind.kind == "b" else a.astype(kind, copy=False)
         for a, kind in zip(arrays, working, strict=True)

@@ -1,4 +1,4 @@
-"""Exponentials, logarithms and the curves made of them.
+"""Exponentials, logarithms and the activations built on them.
 
 exp, expm1, log, log1p and sigmoid are within 3 ulp everywhere. Integers give floats.
 """
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def _rounded_log(x: Array) -> Array:
-    """NumPy's float32 logarithm can be out by more than 3 ulp."""
+    """Compute float32 in float64, since NumPy's float32 logarithm can be off by more than 3 ulp."""
     return np.log(x, dtype=np.float64).astype(x.dtype) if x.dtype == np.float32 else np.log(x)
 
 
@@ -48,12 +48,10 @@ def exp(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 
 def _expm1(x: Array) -> Array:
-    """NumPy's gives NaN for complex numbers whose exponential is defined."""
-    return (
-        np.where(np.isfinite(x) & (x != 0), np.expm1(x), np.exp(x) - 1)
-        if x.dtype.kind == "c"
-        else np.expm1(x)
-    )
+    """Correct NumPy's expm1, which gives NaN for some complex numbers whose exponential is defined."""
+    if x.dtype.kind != "c":
+        return np.expm1(x)
+    return np.where(np.isfinite(x) & (x != 0), np.expm1(x), np.exp(x) - 1)
 
 
 _EXPM1 = Elementwise(
@@ -100,7 +98,7 @@ def log(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 
 def _log1p(x: Array) -> Array:
-    """NumPy's loses the real part for small complex numbers."""
+    """Correct NumPy's log1p, which loses the real part for small complex numbers."""
     found = np.log1p(x)
     if x.dtype.kind != "c":
         return found
@@ -173,7 +171,7 @@ _LOGADDEXP = Elementwise(
     "logaddexp(x, y)",
     np.logaddexp,
     lambda g, x, y: chain(g, sigmoid(x - y)),
-    lambda g, x, y: chain(g, sigmoid(-(x - y))),  # the difference that the op has, for a kernel to share
+    lambda g, x, y: chain(g, sigmoid(-(x - y))),  # a fused kernel shares `x - y` with the op itself
 )
 
 

@@ -1,4 +1,4 @@
-"""The parts of a number: its sign, its last place, and its real and imaginary parts."""
+"""The parts of a number: its sign, its neighbouring floats, and its real and imaginary parts."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ _COPYSIGN = Elementwise(
 
 
 def copysign(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
-    """Return the size of `x` with the sign of `y`.
+    """Return the magnitude of `x` with the sign of `y`.
 
     Examples
     --------
@@ -92,24 +92,29 @@ def conj(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 
 def conjugated(x: Tensor) -> Tensor:
-    """`conj`, or a real `x` itself."""
+    """Return `conj(x)`, or `x` itself with no copy if it is real."""
     return conj(x) if x.dtype.kind == "c" else x
 
 
-def _joined(x: Array, y: Array) -> Array:
+def _complex_from_parts(x: Array, y: Array) -> Array:
     out = np.empty(np.broadcast_shapes(x.shape, y.shape), np.result_type(x, 1j))
     out.real, out.imag = x, y
     return out
 
 
-def _joining(*kinds: Kind) -> list[DType]:
+def _complex_signature(*kinds: Kind) -> list[DType]:
     dtype = dtypes.computed(real_floating(*kinds)[0])
     return [dtype, dtype, np.result_type(dtype, 1j)]
 
 
 # `x + 1j * y`, except that an infinite `y` makes no NaN.
 from_parts = Elementwise(
-    "complex", "complex(x, y)", _joined, lambda g: g, lambda g: g * 1j, signature=_joining
+    "complex",
+    "complex(x, y)",
+    _complex_from_parts,
+    lambda g: g,
+    lambda g: g * 1j,
+    signature=_complex_signature,
 ).binary
 
 

@@ -1,4 +1,4 @@
-"""What serves NumPy's functions that are short formulas. None is public in nbtensor itself."""
+"""NumPy functions that are short formulas over our ops. They serve NumPy's dispatch, and are not public."""
 
 from __future__ import annotations
 
@@ -37,16 +37,17 @@ def ediff1d(x: TensorLike, /, to_end: TensorLike | None = None, to_begin: Tensor
 def unwrap(
     x: TensorLike, /, discont: float | None = None, axis: int = -1, *, period: float = math.tau
 ) -> Tensor:
-    """Whole periods are counted, and taken off at the end, so their rounding does not add up."""
+    """Count whole periods, and subtract them only at the end, so that their rounding does not accumulate."""
     x = as_tensor(x, "unwrap", device_of([period]))
     dtype = (x[:0] * period).dtype
     dtypes.require_real(dtype, "unwrap")
     x = x.astype(dtypes.computed(dtypes.averaged(dtype)), copy=False)
     jumps = diff(x.detach(), axis=axis)
-    turns = ceil(abs(jumps) / period - 0.5) * sign(jumps)
-    turns = turns if discont is None else where(abs(jumps) < discont, 0, turns)
-    turns = where(isinf(jumps), math.nan, turns)
-    return (x - cumulative_sum(turns, axis, include_initial=True) * period).astype(dtype, copy=False)
+    periods = ceil(abs(jumps) / period - 0.5) * sign(jumps)
+    if discont is not None:
+        periods = where(abs(jumps) < discont, 0, periods)
+    periods = where(isinf(jumps), math.nan, periods)
+    return (x - cumulative_sum(periods, axis, include_initial=True) * period).astype(dtype, copy=False)
 
 
 def matvec(x: TensorLike, y: TensorLike, /) -> Tensor:

@@ -1,7 +1,7 @@
-"""The rule of an elementwise op as one scalar program, for when its result need not be differentiated.
+"""The derivative rule of an elementwise op as one scalar program, for when no graph of it is needed.
 
-The rule is run once on stand-ins, and the elementwise ops that it calls are joined. Large arrays then
-pass through memory once, and small ones skip the bookkeeping of each op.
+The rule runs once on empty placeholder tensors, and the elementwise ops that it calls are joined. Large
+arrays then pass through memory once, and small ones skip the bookkeeping of each op.
 """
 
 from __future__ import annotations
@@ -27,18 +27,18 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
-class Fused:
-    """A rule over the gradient and the saved values that it `needs`. With no steps, it gives the gradient."""
+class FusedRule:
+    """A rule as a program over the cotangent and the saved values in `needs`. No steps means identity."""
 
     needs: tuple[str, ...]
     program: Program
     constants: list[Array]  # the program's last inputs
-    on_numpy: Callable[..., Array] | None  # has them as defaults
-    unmasked: Callable[..., Array] | None  # is quicker, and gives the same or else NaN
+    on_numpy: Callable[..., Array] | None  # takes the constants as default arguments
+    unmasked: Callable[..., Array] | None  # a faster `on_numpy`, which gives the same result or NaN
 
 
-def fused_rule(node: Node, position: int) -> Fused | None:
-    """That of an input of an elementwise op, or None if it calls other kinds of op."""
+def fused_rule(node: Node, position: int) -> FusedRule | None:
+    """Return the fused rule for one input of an elementwise op, or None if it calls other kinds of op."""
     loop, (rule, needs, saves) = node.options["loop"], node.rules[position]
     if position not in loop.fused:
         dtypes = [node.dtype if place is None else loop.program.inputs[place] for _, place in saves]
@@ -47,12 +47,12 @@ def fused_rule(node: Node, position: int) -> Fused | None:
 
 
 def rules_on_arrays(node: Any, positions: tuple[int, ...]) -> Callable[..., Any] | None:
-    """The rules at `positions` as one function `(gradient, saved, cache)` on NumPy's arrays and scalars.
+    """Return the rules at `positions` as one function `(cotangent, saved, cache)` on NumPy's values.
 
-    It gives a part for each. That is first tried with plain products, and if that holds a NaN,
-    computed again with zeros masked. There is none if a rule needs a kernel or changes the dtype.
+    That function returns a cotangent for each position. It tries plain multiplication first, and on NaN
+    computes again with zero masking. The result is None if a rule needs a kernel or changes the dtype.
     """
-    loop, lines, parts = node.options["loop"], [], []
+    loop, lines, results = node.options["loop"], [], []
     if positions in loop.fused:
         return loop.fused[positions]
     needs: dict[str, None] = {}
@@ -65,7 +65,7 @@ def rules_on_arrays(node: Any, positions: tuple[int, ...]) -> Callable[..., Any]
             or not fused.program.dtype == node.dtype == loop.program.inputs[k]
         ):
             return loop.fused.setdefault(positions, None)
-        parts.append(f"part{k}" if fused.program.steps else "g")
+        results.append(f"part{k}" if fused.program.steps else "g")
         if fused.program.steps:
             scope[f"plain{k}"], scope[f"masked{k}"] = fused.unmasked or fused.on_numpy, fused.on_numpy
             arguments = ", ".join(["g", *(f"saved_{name}" for name in fused.needs)])
@@ -74,9 +74,11 @@ def rules_on_arrays(node: Any, positions: tuple[int, ...]) -> Callable[..., Any]
             if fused.unmasked:
                 lines.append(f"if has_nan(part{k}): part{k} = masked{k}({arguments})")
     loads = [f"saved_{name} = saved[{name!r}].load(cache)" for name in needs]
-    if needs:  # arithmetic on scalars is several times quicker than on 0-d arrays
+    if needs:  # arithmetic on scalars is several times faster than on 0-d arrays
         loads.append(f"if type(g) is not ndarray: {'; '.join(f'saved_{x} = saved_{x}[()]' for x in needs)}")
-    exec("\n    ".join(["def rules(g, saved, cache):", *loads, *lines, f"return {', '.join(parts)},"]), scope)
+    exec(
+        "\n    ".join(["def rules(g, saved, cache):", *loads, *lines, f"return {', '.join(results)},"]), scope
+    )
     return loop.fused.setdefault(positions, scope["rules"])
 
 
@@ -88,19 +90,28 @@ def _has_nan(x: Any) -> bool:
 
 
 def elementwise_part(
-    node: Any, position: int, g: Tensor, cache: dict[Any, Any], spent: bool = False, lends: bool = False
+    node: Any,
+    position: int,
+    g: Tensor,
+    cache: dict[Any, Any],
+    may_overwrite: bool = False,
+    may_alias: bool = False,
 ) -> Tensor:
-    """What a rule of an elementwise op gives, in one pass if it can.
+    """Apply the rule for one input of an elementwise op to `g`, in one pass over memory if possible.
 
-    A `spent` `g` may be overwritten. With `lends`, the result may be the memory of a saved value.
+    With `may_overwrite`, the result may reuse the memory of `g`. With `may_alias`, it may be a saved value.
     """
     fused = fused_rule(node, position)
     if fused is None or not fused.program.steps or any(step.ufunc for step in fused.program.steps):
         return node.pull_back([position], g, False, cache)[0]
     arrays = [g._array, *[node.saved[name].load(cache) for name in fused.needs], *fused.constants]
-    if lends and fused.program.steps[0].expression == "chain(x, y)" and _is_times_one(fused.program, arrays):
+    if (
+        may_alias
+        and fused.program.steps[0].expression == "chain(x, y)"
+        and _is_times_one(fused.program, arrays)
+    ):
         return alias(arrays[1], Storage(), g.device)
-    out = g._array if spent and fused.program.dtype == g.dtype else None
+    out = g._array if may_overwrite and fused.program.dtype == g.dtype else None
     return wrap(
         kernels_for(g.device).elementwise.compute(fused.program, fused.on_numpy, arrays, g.size, out),
         g.device,
@@ -108,23 +119,25 @@ def elementwise_part(
 
 
 def _is_times_one(program: Program, arrays: list[Array]) -> bool:
-    """Whether a product changes nothing, as under the sum that ends a loss. Then it needs no pass."""
+    """Return whether the cotangent is a broadcast 1, as below a final sum, so the product is a no-op."""
     if len(program.steps) > 1 or len(arrays) != 2 or type(g := arrays[0]) is not np.ndarray:
         return False
     alike = (g.shape, program.dtype) == (arrays[1].shape, arrays[1].dtype)
     return alike and g.size > 1 and not any(g.strides) and g.flat[0] == 1
 
 
-class NotedOp(NamedTuple):
+class RecordedOp(NamedTuple):
     primitive: Primitive
     result: Tensor
     inputs: Sequence[Tensor]
-    loop: Any  # None, unless it is elementwise
+    loop: Any  # None unless the op is elementwise
 
 
 class OpRecorder(Observer):
+    """An observer that lists the ops which run while it is active."""
+
     def __init__(self) -> None:
-        self.ops: list[NotedOp] = []
+        self.ops: list[RecordedOp] = []
 
     def on_op(
         self,
@@ -134,35 +147,37 @@ class OpRecorder(Observer):
         options: dict[str, Any],
         node: Node | None,
     ) -> None:
-        self.ops.append(NotedOp(primitive, out, inputs, options.get("loop")))
+        self.ops.append(RecordedOp(primitive, out, inputs, options.get("loop")))
 
 
-def _fuse(rule: Rule, needs: tuple[str, ...], dtypes: list[DType]) -> Fused | None:
-    given, tracer = [wrap(np.ones(0, dtype)) for dtype in dtypes], OpRecorder()
-    with observed_by(tracer):
-        result = rule(*given)
-    made = [op.result for op in tracer.ops]
-    if (made or given)[-1] is not result or not all(op.loop and op.loop.compiles for op in tracer.ops):
+def _fuse(rule: Rule, needs: tuple[str, ...], dtypes: list[DType]) -> FusedRule | None:
+    arguments, recorder = [wrap(np.ones(0, dtype)) for dtype in dtypes], OpRecorder()
+    with observed_by(recorder):
+        result = rule(*arguments)
+    produced = [op.result for op in recorder.ops]
+    if (produced or arguments)[-1] is not result or not all(
+        op.loop and op.loop.compiles for op in recorder.ops
+    ):
         return None
-    known = {*given, *made}
-    constants = list(dict.fromkeys(x for op in tracer.ops for x in op.inputs if x not in known))
-    registers = {x: k for k, x in enumerate(given + constants + made)}
+    known = {*arguments, *produced}
+    constants = list(dict.fromkeys(x for op in recorder.ops for x in op.inputs if x not in known))
+    registers = {x: k for k, x in enumerate(arguments + constants + produced)}
     steps = [
         loop.program.steps[0]._replace(registers=tuple(registers[x] for x in inputs))
-        for _, _, inputs, loop in tracer.ops
+        for _, _, inputs, loop in recorder.ops
     ]
-    program = Program(tuple(x.dtype for x in given + constants), tuple(steps))
-    values, loops = [x._array for x in constants], [op.loop for op in tracer.ops]
+    program = Program(tuple(x.dtype for x in arguments + constants), tuple(steps))
+    values, loops = [x._array for x in constants], [op.loop for op in recorder.ops]
     if not all(loop.ufunc for loop in loops):
-        return Fused(needs, program, values, None, None)
+        return FusedRule(needs, program, values, None, None)
     exact = [loop.on_scalars or loop.ufunc for loop in loops]
     plain = [loop.unmasked or own for loop, own in zip(loops, exact, strict=True)]
     unmasked = None if plain == exact else _chained(program, plain, values)
-    return Fused(needs, program, values, _chained(program, exact, values), unmasked)
+    return FusedRule(needs, program, values, _chained(program, exact, values), unmasked)
 
 
 def _chained(program: Program, ufuncs: list[Any], constants: list[Array]) -> Callable[..., Array]:
-    """The function that calls one of `ufuncs` for each step."""
+    """Generate the function that calls one of `ufuncs` for each step of the program."""
     count = len(program.inputs)
     if len(ufuncs) == 1 and not constants and program.steps[0].registers == tuple(range(count)):
         return ufuncs[0]

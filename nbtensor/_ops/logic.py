@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def _truths(*kinds: Kind) -> list[DType]:
+def _boolean_signature(*kinds: Kind) -> list[DType]:
     return [bool_] * (len(kinds) + 1)
 
 
-_LOGICAL_AND = Elementwise("logical_and", "x & y", np.logical_and, signature=_truths, cheap=True)
+_LOGICAL_AND = Elementwise("logical_and", "x & y", np.logical_and, signature=_boolean_signature, cheap=True)
 
 
 def logical_and(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -33,7 +33,7 @@ def logical_and(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -
     return _LOGICAL_AND.binary(x, y, out)
 
 
-_LOGICAL_OR = Elementwise("logical_or", "x | y", np.logical_or, signature=_truths, cheap=True)
+_LOGICAL_OR = Elementwise("logical_or", "x | y", np.logical_or, signature=_boolean_signature, cheap=True)
 
 
 def logical_or(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -47,7 +47,7 @@ def logical_or(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) ->
     return _LOGICAL_OR.binary(x, y, out)
 
 
-_LOGICAL_XOR = Elementwise("logical_xor", "x ^ y", np.logical_xor, signature=_truths, cheap=True)
+_LOGICAL_XOR = Elementwise("logical_xor", "x ^ y", np.logical_xor, signature=_boolean_signature, cheap=True)
 
 
 def logical_xor(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -61,7 +61,7 @@ def logical_xor(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -
     return _LOGICAL_XOR.binary(x, y, out)
 
 
-_LOGICAL_NOT = Elementwise("logical_not", "not x", np.logical_not, signature=_truths, cheap=True)
+_LOGICAL_NOT = Elementwise("logical_not", "not x", np.logical_not, signature=_boolean_signature, cheap=True)
 
 
 def logical_not(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""What an elementwise op works out once for each combination of dtypes."""
+"""What an elementwise op resolves once for each combination of operand dtypes."""
 
 from __future__ import annotations
 
@@ -18,18 +18,19 @@ from nbtensor._kernels.scalar.program import Program
 if TYPE_CHECKING:
     from nbtensor._ops.elementwise import Elementwise
 
-MOST_NUMBERS = 64  # that are kept for one operand, so that the literals of a loop are converted once
+MAX_CACHED_NUMBERS = 64  # for each operand, so that the literals in a user's loop are converted only once
 
 
-class Loop:
-    """An op for certain dtypes: as a scalar program, and if NumPy gives the same, as a NumPy call.
+class ElementwiseLoop:
+    """An op specialized to its operands' dtypes, like one of a NumPy ufunc's typed loops.
 
-    Unless it `compiles`, `ufunc` serves every size. If it `is_closed`, it is an operator whose result has the
-    dtype of its first operand, and so can take its place.
+    It holds the op as a scalar `program`, and as a NumPy `ufunc` if that gives the same values. If `compiles`
+    is false, the ufunc serves every size. `can_run_in_place` holds for an operator whose result has the dtype
+    of its first operand.
     """
 
     __slots__ = (
-        "compiles", "fused", "is_closed", "name", "numbers", "numpy_cutoff_factor", "on_scalars", "op",
+        "can_run_in_place", "compiles", "fused", "name", "numbers", "numpy_cutoff_factor", "on_scalars", "op",
         "options", "program", "ufunc", "unmasked",
     )  # fmt: skip
 
@@ -38,18 +39,20 @@ class Loop:
         self.ufunc, self.unmasked = ufunc, unmasked
         is_direct = ufunc is op.ufunc  # rather than a wrapper that converts the operands first
         self.on_scalars: Any = op.operator if is_direct else None
-        self.is_closed = compiles and self.on_scalars is not None and program.dtype == program.inputs[0]
+        self.can_run_in_place = (
+            compiles and self.on_scalars is not None and program.dtype == program.inputs[0]
+        )
         self.numpy_cutoff_factor = 1
         if is_direct and op.memory_bound:
             self.numpy_cutoff_factor = tuning.patience(program.steps[0].operand_dtypes[0])
-        self.options = {"loop": self}  # of a node
+        self.options = {"loop": self}  # the options of every autograd node that this loop records
         self.numbers: list[dict[Any, Array]] = [{} for _ in program.inputs]
-        self.fused: dict[Any, Any] = {}  # what `fused_rules` has made of its rules, by position
+        self.fused: dict[Any, Any] = {}  # the cache of `fused_rules`, by operand position
 
     def number(self, position: int, value: Any) -> Array:
-        """A Python or NumPy number as the 0-d array for that operand. Nothing may write to it."""
-        kept = self.numbers[position]
-        if (array := kept.get(value)) is not None:
+        """Return a Python or NumPy number as a shared 0-d array for that operand. Never write to it."""
+        cached = self.numbers[position]
+        if (array := cached.get(value)) is not None:
             return array
         dtype = self.program.inputs[position]
         try:
@@ -58,16 +61,16 @@ class Loop:
             message = f"{self.name}: {value} does not fit {dtype}; convert the tensor with astype"
             raise OverflowError(message) from None
         if type(value) is int or (value and dtype.kind != "c"):  # as a key, -0.0 would be taken for 0.0
-            if len(kept) >= MOST_NUMBERS:
-                kept.clear()
-            kept[value] = array
+            if len(cached) >= MAX_CACHED_NUMBERS:
+                cached.clear()
+            cached[value] = array
         return array
 
     def compute(self, kernels: Any, *arrays: Array) -> Array:
         return kernels.elementwise.compute(self.program, self.ufunc, arrays, self.effort(arrays))
 
     def effort(self, arrays: Sequence[Array]) -> int:
-        """The size that decides whether NumPy runs it on these. It is -1 if there is no kernel."""
+        """Return the size that is compared with the cutoff below which NumPy runs, or -1 with no kernel."""
         if not self.compiles:
             return -1
         shape: Shape = ()

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def as_mask(picked: TensorLike, shape: Shape, device: str, op: str) -> Tensor:
-    """The checked option `where`, broadcast to `shape`."""
+    """Check the option `where`, and broadcast it to `shape`."""
     mask = as_tensor(picked, op, device, dtypes.bool_)
     if mask.dtype.kind != "b":
         raise TypeError(f"{op}: where must be bools, not {mask.dtype}")
@@ -26,7 +26,7 @@ def as_mask(picked: TensorLike, shape: Shape, device: str, op: str) -> Tensor:
 
 
 def masked(x: TensorLike, picked: TensorLike, fill: float, op: str) -> Tensor:
-    """`x`, with `fill` where it is not `picked`. An infinite `fill` stands for that limit of the dtype."""
+    """Return `x` with `fill` where `picked` is false. An infinite `fill` means that limit of the dtype."""
     if picked is True:
         return as_tensor(x, op)
     x = as_tensor(x, op, device_of([picked]))
@@ -36,7 +36,7 @@ def masked(x: TensorLike, picked: TensorLike, fill: float, op: str) -> Tensor:
 
 
 def as_initial(initial: TensorLike, result: Tensor, op: str) -> Tensor:
-    """The checked option `initial`, which takes the dtype of the `result`."""
+    """Check the option `initial`, and convert it to the dtype of `result`."""
     start = as_tensor(initial, op, result.device, result.dtype)
     if start.ndim:
         raise ValueError(f"{op}: initial must be one number, not of shape {start.shape}")

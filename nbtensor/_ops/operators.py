@@ -1,4 +1,4 @@
-"""Python's operators, made from the functions that they stand for."""
+"""Python's operator methods, built from the functions that they stand for."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _OPERANDS = (TensorState, int, float, complex, np.ndarray, np.generic, list, tup
 
 
 def forward(function: Callable[..., Any], op: Elementwise | None = None) -> Callable[..., Any]:
-    """It lets a foreign type on the other side have its turn. `op` is the record behind `function`."""
+    """Return a method such as `__add__`. `op` is the record behind `function`, and enables the fast path.
+
+    The method returns NotImplemented for a foreign type, so that Python tries that type's reflected method.
+    """
 
     def general(x: Tensor, y: Any, _: None = None) -> Any:
         return function(x, y) if isinstance(y, _OPERANDS) else NotImplemented
@@ -27,8 +30,10 @@ def forward(function: Callable[..., Any], op: Elementwise | None = None) -> Call
 
 
 def reflected(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a method such as `__radd__`."""
     return lambda x, y: function(y, x) if isinstance(y, _OPERANDS) else NotImplemented
 
 
 def in_place(function: Callable[..., Tensor], op: Elementwise | None = None) -> Callable[..., Tensor]:
+    """Return a method such as `__iadd__`."""
     return (lambda x, y: function(x, y, out=x)) if op is None else eager.in_place(op, function)

@@ -79,9 +79,9 @@ _ROUND = _rounding("round", np.rint)
 
 
 def round(x: TensorLike, /, decimals: int = 0, *, out: Tensor | None = None) -> Tensor:
-    """Round to the nearest whole number, and halves to the even one.
+    """Round to the nearest whole number, with ties to the even one.
 
-    With `decimals`, real numbers keep so many places after the point. -1 rounds to tens.
+    With `decimals`, real numbers keep that many places after the point. -1 rounds to tens.
 
     Examples
     --------
@@ -90,7 +90,8 @@ def round(x: TensorLike, /, decimals: int = 0, *, out: Tensor | None = None) -> 
     """
     if not (places := shapes.as_int(decimals, "decimals", "round")):
         return _ROUND.unary(x, out)
-    x, scale = as_tensors([x], "round", out)[0], 10.0 ** min(abs(places), 308)
+    (x,) = as_tensors([x], "round", out)
+    scale = 10.0 ** min(abs(places), 308)
     dtypes.require_real(x.dtype, "round to decimals")
     if x.dtype.kind == "b":
         raise TypeError("round: bools have no decimals; convert with astype")

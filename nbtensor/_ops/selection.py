@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def _choosing(condition: Kind, *kinds: Kind) -> list[DType]:
+def _where_signature(condition: Kind, *kinds: Kind) -> list[DType]:
     return [dtypes.bool_, *common(*kinds)]
 
 
@@ -28,7 +28,7 @@ _WHERE = Elementwise(
     None,
     lambda g, x: where(x, g, 0),
     lambda g, x: where(x, 0, g),
-    signature=_choosing,
+    signature=_where_signature,
     takes_complex=True,
     cheap=True,
 )
@@ -48,7 +48,7 @@ def where(condition: TensorLike, x: TensorLike, y: TensorLike, /, *, out: Tensor
 
 
 def _step(name: str, tie: float) -> Elementwise:
-    """The slope of `maximum` in x: 1 above y, `tie` at it, 0 below it, and NaN if either is."""
+    """Return the op for d maximum(x, y) / dx: 1 above y, `tie` at it, 0 below it, and NaN for a NaN."""
 
     def step(x: Array, y: Array) -> Array:
         return np.where(x > y, 1, np.where(x == y, tie, np.where(x < y, 0, np.nan))).astype(x.dtype)
@@ -57,15 +57,16 @@ def _step(name: str, tie: float) -> Elementwise:
     return Elementwise(name, code, step, signature=floating, cheap=True)
 
 
-_share, _above = _step("share", 0.5), _step("above", 0)
+_step_half_at_tie = _step("share", 0.5)
+_step_zero_at_tie = _step("above", 0)
 
 
 _MAXIMUM = Elementwise(
     "maximum",
     "maximum(x, y)",
     np.maximum,
-    lambda g, x, y: chain(g, _share(x, y)),
-    lambda g, x, y: chain(g, _share(y, x)),
+    lambda g, x, y: chain(g, _step_half_at_tie(x, y)),
+    lambda g, x, y: chain(g, _step_half_at_tie(y, x)),
     cheap=True,
     on_numbers="any",
 )
@@ -86,8 +87,8 @@ _MINIMUM = Elementwise(
     "minimum",
     "minimum(x, y)",
     np.minimum,
-    lambda g, x, y: chain(g, _share(y, x)),
-    lambda g, x, y: chain(g, _share(x, y)),
+    lambda g, x, y: chain(g, _step_half_at_tie(y, x)),
+    lambda g, x, y: chain(g, _step_half_at_tie(x, y)),
     cheap=True,
     on_numbers="any",
 )
@@ -108,7 +109,7 @@ _RELU = Elementwise(
     "relu",
     "maximum(x, like(x, 0))",
     lambda x: np.maximum(x, x.dtype.type(0)),
-    lambda g, out: chain(g, _above(out, 0)),
+    lambda g, out: chain(g, _step_zero_at_tie(out, 0)),
     signature=common,
     on_numbers="any",
 )
@@ -158,11 +159,11 @@ def clip(
     x = as_tensor(x, "clip", device_of((min, max, out)))
     dtype = dtypes.promoted(x.dtype, *(_kind(bound) for bound in (min, max) if bound is not None))
     dtypes.require_real(dtype, "clip")
-    least, most = dtypes.limits(dtype)
-    if min is None or (type(min) is int and min < least):
-        min = least
-    if max is None or (type(max) is int and max > most):
-        max = most
+    lowest, highest = dtypes.limits(dtype)
+    if min is None or (type(min) is int and min < lowest):
+        min = lowest
+    if max is None or (type(max) is int and max > highest):
+        max = highest
     return _CLIP(x, min, max, out=out)
 
 

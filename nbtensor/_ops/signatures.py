@@ -1,4 +1,4 @@
-"""From the kinds of an op's operands to the dtypes that they are computed in, and then the result's."""
+"""Signatures: functions from the kinds of an op's operands to their working dtypes and the result's."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Signature: TypeAlias = Callable[..., Sequence[DType]]
 
 
 def ufunc_signature(ufunc: Any, *kinds: Kind) -> Sequence[DType]:
-    """NumPy's choice, but with float32 for small integers, where it would take float16."""
+    """Resolve dtypes as NumPy does, but use float32 for small integers, where it would take float16."""
     chosen = ufunc.resolve_dtypes((*kinds, None))
     if any(kind is dtypes.float16 for kind in kinds):
         return chosen
@@ -25,7 +25,7 @@ def floating(*kinds: Kind) -> Sequence[DType]:
 
 
 def real_floating(*kinds: Kind) -> Sequence[DType]:
-    """`floating`, for an op that complex numbers do not have."""
+    """The `floating` signature, for an op that is not defined on complex numbers."""
     dtypes.require_real(dtypes.promoted(*kinds), "")
     return floating(*kinds)
 

@@ -1,4 +1,4 @@
-"""The special functions of the main namespace, and the records from which `nbtensor.special` makes more.
+"""The special functions of the main namespace, and the record builders that `nbtensor.special` uses.
 
 The error function is within 3 ulp everywhere.
 """
@@ -27,20 +27,24 @@ if TYPE_CHECKING:
 def compiled(
     name: str, expression: str, *rules: Rule, wide: bool = False, shortcut: Shortcut | None = None
 ) -> Elementwise:
-    """An op on real numbers that NumPy lacks. If `wide`, it works in float64 and rounds once."""
-    signature = _widened if wide else real_floating
+    """Return the record of a real op that NumPy lacks. If `wide`, it works in float64 and rounds once."""
+    signature = _float64_signature if wide else real_floating
     return Elementwise(name, expression, None, *rules, signature=signature, shortcut=shortcut)
 
 
 def from_scipy(name: str, *rules: Rule, ufunc: str | None = None) -> Elementwise:
-    """An op that runs the float64 loop of a ufunc of SciPy's, by default its namesake. CUDA has none."""
+    """Return the record of a CPU-only op that runs a SciPy ufunc in float64, by default its namesake."""
     return Elementwise(
-        name, None, lambda *x: cpu.scipy_loops.evaluate(ufunc or name, *x), *rules, signature=_widened
+        name,
+        None,
+        lambda *x: cpu.scipy_loops.evaluate(ufunc or name, *x),
+        *rules,
+        signature=_float64_signature,
     )
 
 
 def refused(message: str) -> Rule:
-    """The rule for a derivative that exists, and that we cannot give."""
+    """Return a rule that raises, for a derivative that exists but is not implemented."""
 
     def rule(g: Tensor) -> NoReturn:
         raise NotImplementedError(message)
@@ -48,15 +52,15 @@ def refused(message: str) -> Rule:
     return rule
 
 
-def _widened(*kinds: Kind) -> Sequence[DType]:
+def _float64_signature(*kinds: Kind) -> Sequence[DType]:
     return [*[float64] * len(kinds), real_floating(*kinds)[-1]]
 
 
-def _bell(x: Tensor) -> Tensor:
+def _erf_derivative(x: Tensor) -> Tensor:
     return exp(-x * x) * (2 / math.sqrt(math.pi))
 
 
-_ERF = Elementwise("erf", "erf(x)", None, lambda g, x: chain(g, _bell(x)), signature=floating)
+_ERF = Elementwise("erf", "erf(x)", None, lambda g, x: chain(g, _erf_derivative(x)), signature=floating)
 
 
 def erf(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -70,7 +74,9 @@ def erf(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _ERF.unary(x, out)
 
 
-_ERFC = Elementwise("erfc", "math.erfc(x)", None, lambda g, x: -chain(g, _bell(x)), signature=floating)
+_ERFC = Elementwise(
+    "erfc", "math.erfc(x)", None, lambda g, x: -chain(g, _erf_derivative(x)), signature=floating
+)
 
 
 def erfc(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -88,7 +94,7 @@ _LGAMMA = Elementwise("lgamma", "math.lgamma(x)", None, lambda g, x: chain(g, di
 
 
 def lgamma(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
-    """Return the logarithm of the size of the gamma function.
+    """Return the logarithm of the absolute value of the gamma function.
 
     Examples
     --------

@@ -31,7 +31,7 @@ _MISPLACED: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 _SOURCE = """
 def wrapper({parameters}, **_unknown):
-    if {misfits}:
+    if {mismatches}:
         _refuse(_unhinted, locals())
     try:
         return _unhinted({arguments})
@@ -57,14 +57,13 @@ def hint_module(scope: dict[str, Any]) -> None:
         for name, method in list(vars(kind).items()):
             if name == "__init__" or not name.startswith("_"):
                 path = f"{kind.__name__}.{name}"
-                if (
-                    found := _hinted(method, rows_of(kind.__name__, name), kind.__module__, path)
-                ) is not method:
+                found = _hinted(method, rows_of(kind.__name__, name), kind.__module__, path)
+                if found is not method:
                     setattr(kind, name, found)
 
 
 def _hinted(function: Any, rows: list[str], module: str, path: str) -> Any:
-    """The one wrapper of `function`, if it needs one. Pickles find a new one at `path` in `module`."""
+    """Return the single wrapper of `function`, if it needs one. Pickles find it at `path` in `module`."""
     if type(function) is not FunctionType or function.__code__.co_flags & inspect.CO_VARKEYWORDS:
         return function
     if function not in _wrappers:
@@ -81,7 +80,7 @@ def _keywords(code: CodeType) -> tuple[str, ...]:
 
 
 def _wrapped(function: FunctionType) -> FunctionType:
-    """It has no closure, so the guards of `fuse` take it for fixed, as they do the function."""
+    """Generate the wrapper. It has no closure, so the guards of `fuse` treat it as constant."""
     code, defaults, options = function.__code__, function.__defaults__ or (), function.__kwdefaults__ or {}
     positional = code.co_varnames[: code.co_argcount]
     named = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
@@ -106,17 +105,21 @@ def _compiled(
     named: tuple[str, ...],
     required: tuple[str, ...],
 ) -> CodeType:
-    parameters = [*positional[:slash], *["/"] * bool(slash), *positional[slash:], "*_extra", *named]
-    misfits = ["_unknown", *["_extra"] * (not takes_more), *(f"{name} is _MISSING" for name in required)]
-    arguments = [*positional, *["*_extra"] * takes_more, *(f"{name}={name}" for name in named)]
+    parameters = [*positional, "*_extra", *named]
+    if slash:
+        parameters.insert(slash, "/")
+    mismatches = ["_unknown"] if takes_more else ["_unknown", "_extra"]
+    mismatches += [f"{name} is _MISSING" for name in required]
+    arguments = [*positional, "*_extra"] if takes_more else [*positional]
+    arguments += [f"{name}={name}" for name in named]
     source = _SOURCE.format(
-        parameters=", ".join(parameters), misfits=" or ".join(misfits), arguments=", ".join(arguments)
+        parameters=", ".join(parameters), mismatches=" or ".join(mismatches), arguments=", ".join(arguments)
     )
     return compile(source, "<nbtensor's check of arguments>", "exec").co_consts[0]
 
 
 def _refuse(function: FunctionType, given: dict[str, Any]) -> None:
-    """Make the call that does not fit, and add what to write to Python's own error."""
+    """Make the call that does not fit, and append our spelling to Python's own error."""
     code, extra, unknown = function.__code__, given["_extra"], given["_unknown"]
     positional = code.co_varnames[: code.co_argcount if extra else code.co_posonlyargcount]
     keywords = {name: given[name] for name in _keywords(code) if not extra and given[name] is not _MISSING}
@@ -124,10 +127,9 @@ def _refuse(function: FunctionType, given: dict[str, Any]) -> None:
         function(*map(given.get, positional), *extra, **keywords, **unknown)
     except TypeError as error:
         renames, known = _renames(code, unknown), _rows[function]
-        # Where renaming alone would give NumPy's result in silence, as for `std`, a row with `dim=` says so.
-        rows = [
-            row for row in known if any(f"{name}=" in row for name in (*unknown, *["dim"] * bool(renames)))
-        ]
+        # If renaming alone would silently change the result, as for `std`, a row with `dim=` says so.
+        names = [*unknown, "dim"] if renames else [*unknown]
+        rows = [row for row in known if any(f"{name}=" in row for name in names)]
         if not (rows or renames) and (extra or KEYWORDS.keys() & unknown):
             rows = known
         raise TypeError(f"{error}{renames}{advice(rows)}") from None

@@ -1,4 +1,4 @@
-"""The rows of the table by name, and errors that show them for the names that we lack."""
+"""Look up PyTorch's spellings by name, and show them in the errors for names that we lack."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ PREFIXES = {
 
 
 def _place(row: str) -> tuple[str, str]:
-    """The prefix and the name under which a row is filed."""
+    """Return the prefix and the name under which a row of the table is filed."""
     head, _, rest = row.partition("(")
     prefix, _, name = head.rpartition(".")
     if prefix not in PREFIXES.values():  # it is in a module that we lack
@@ -34,23 +34,23 @@ for _row in SPELLINGS:
 
 
 def rows_of(owner: str, name: str) -> list[str]:
-    """PyTorch's spellings that use this name of a module or class."""
+    """Return PyTorch's spellings that use this name of a module or class."""
     return _ROWS.get((PREFIXES.get(owner), name), [])
 
 
 def advice(rows: list[str]) -> str:
-    """The end of a message, which says what to write for each."""
+    """Return the end of an error message, which says what to write for each row."""
     text = "".join(f"; for PyTorch's `{row}`, write `{SPELLINGS[row]}`" for row in rows)
-    return text + ", with `rng = nbt.random.default_rng(seed)`" * ("rng." in text)
+    return f"{text}, with `rng = nbt.random.default_rng(seed)`" if "rng." in text else text
 
 
 def _missing(message: str, name: str, rows: list[str]) -> AttributeError:
-    """Given a `name` but no object, Python adds no guess of its own, such as `squeeze` for `unsqueeze`."""
+    """Pass `name` with no object, so that Python adds no guess such as `squeeze` for `unsqueeze`."""
     return AttributeError(message + advice(rows), name=name) if rows else AttributeError(message)
 
 
 def refuse_name(module: str, name: str) -> NoReturn:
-    """Most of PyTorch's methods are functions there too, so one row serves for both."""
+    """Raise for a missing name. Most of PyTorch's methods are functions too, so one row serves both."""
     rows = rows_of(module, name) or (rows_of("Tensor", name) if module == "nbtensor" else [])
     raise _missing(f"module {module!r} has no attribute {name!r}", name, rows)
 
@@ -62,7 +62,7 @@ class _Unlisted(type):
 
 
 class _Absent:
-    """An attribute that raises when read. An instance's own wins, and so does any other base's."""
+    """An attribute that raises when read, unless the instance or another base class defines it."""
 
     def __init__(self, owner: str) -> None:
         self.owner = owner

@@ -6,7 +6,7 @@ it. `x` is a tensor, and `model` a module. Errors show the rows of a name that w
 
 from __future__ import annotations
 
-# Each keyword, with those that may stand for it here.
+# Each of PyTorch's keywords, with the keywords that may stand for it here.
 KEYWORDS = {
     "dim": ("axis", "axes"),
     "dims": ("axes", "axis"),
@@ -23,7 +23,7 @@ KEYWORDS = {
     "steps": ("num",),
 }
 
-# Methods there, and functions alone here.
+# These are methods in PyTorch, but only functions here.
 _UNARY = (
     "acos asin atan ceil cosh diag diff erf erfc expm1 floor isfinite isinf isnan lgamma log10 log1p log2 "
     "logical_not nan_to_num nanmean nansum reciprocal rsqrt sign sinh tan tril triu trunc"
@@ -76,7 +76,7 @@ SPELLINGS = {
     "x.split([1, 2], dim=1)": "nbt.split(x, np.cumsum([1, 2])[:-1], axis=1)",
     "torch.split(x, 2, dim=1)": "nbt.split(x, range(2, x.shape[1], 2), axis=1)",
     "x.unbind(1)": "nbt.unstack(x, 1)",
-    # Picking
+    # Indexing
     "x.masked_fill(mask, 0)": "nbt.where(mask, 0, x)",
     "x.masked_fill_(mask, 0)": "x[nbt.broadcast_to(mask, x.shape)] = 0",
     "x.masked_select(mask)": "x[mask]",

@@ -1,4 +1,4 @@
-"""Bessel functions of a real argument. Their derivatives are their neighbours in order."""
+"""Bessel functions of a real argument. Their derivatives come from the neighbouring orders."""
 
 from __future__ import annotations
 
@@ -18,27 +18,27 @@ from nbtensor._ops.selection import where
 from nbtensor._ops.special import compiled, from_scipy, refused
 from nbtensor._tensor import Tensor
 
-SERIES_REACH = 0.1  # within which five terms of the series of `j1(x) / x` are exact
+SERIES_RADIUS = 0.1  # within this, five terms of the series of `j1(x) / x` are exact to rounding
 
 
-def _series(x: Tensor, turn: int) -> Tensor:
-    """`i1(x) / x` near 0, or `j1(x) / x` if `turn` is -1. Unlike the quotient, it has derivatives at 0."""
-    square = x * x * (turn / 4)
+def _series(x: Tensor, square_sign: int) -> Tensor:
+    """Return `i1(x) / x` near 0, or `j1(x) / x` if `square_sign` is -1, as a series that is smooth at 0."""
+    square = x * x * (square_sign / 4)
     return 0.5 + square * (1 / 4 + square * (1 / 24 + square * (1 / 288 + square * (1 / 5760))))
 
 
 def _over_x(value: Tensor, x: Tensor, series: Tensor) -> Tensor:
-    return where(abs(x) < SERIES_REACH, series, value / x)
+    return where(abs(x) < SERIES_RADIUS, series, value / x)
 
 
 @functools.cache
-def _expansion(turn: int, derivative: int) -> Elementwise:
-    """A derivative of `kve` or `ive` far out, as an op of the order and the argument."""
+def _expansion(kind: int, derivative: int) -> Elementwise:
+    """Return the op (order, x) for a derivative of `kve` (`kind` 1) or `ive` (`kind` -1) at large x."""
     return compiled(
         "bessel_expansion",
-        f"bessel_expansion(x, y, {turn}, {derivative})",
-        _by_order("kve" if turn > 0 else "ive"),
-        lambda g, x, y: chain(g, _expansion(turn, derivative + 1)(x, y)),
+        f"bessel_expansion(x, y, {kind}, {derivative})",
+        _refused_order_rule("kve" if kind > 0 else "ive"),
+        lambda g, x, y: chain(g, _expansion(kind, derivative + 1)(x, y)),
     )
 
 
@@ -46,18 +46,21 @@ def _is_far(v: Any, x: Tensor) -> Tensor:
     return x > bessel.HANKEL_START + 0.5 * v * v
 
 
-def _scaled_slope(turn: int, v: Any, x: Tensor, difference: Tensor) -> Tensor:
-    """That of `kve` if `turn` is 1, and of `ive` if -1, at a positive `x`. `difference` cancels far out."""
-    return where(_is_far(v, x), _expansion(turn, 1)(v, x), difference)
+def _scaled_derivative(kind: int, v: Any, x: Tensor, difference: Tensor) -> Tensor:
+    """Return the derivative of `kve` (`kind` 1) or `ive` (`kind` -1) at a positive `x`.
+
+    `difference` is its closed form, which cancels for large `x`, where the asymptotic expansion takes over.
+    """
+    return where(_is_far(v, x), _expansion(kind, 1)(v, x), difference)
 
 
 def _neighbours(function: Callable[..., Tensor], v: Tensor, x: Tensor, sign: int) -> Tensor:
-    """Half the sum or difference of those one order down and up, which the type of `v` may not hold."""
+    """Return half the sum or difference of orders `v - 1` and `v + 1`, which are taken in float64."""
     v = v.astype(float64, copy=False)
     return (function(v - 1, x) + sign * function(v + 1, x)) * 0.5
 
 
-def _by_order(name: str) -> Rule:
+def _refused_order_rule(name: str) -> Rule:
     return refused(f"{name}: there is no derivative by the order; detach() it")
 
 
@@ -146,7 +149,7 @@ def i1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 
 def _i0e_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
-    return chain(g, sign(x) * _scaled_slope(-1, 0.0, abs(x), i1e(abs(x)) - out))
+    return chain(g, sign(x) * _scaled_derivative(-1, 0.0, abs(x), i1e(abs(x)) - out))
 
 
 _I0E = compiled("i0e", "scaled_bessel_i(x, 0)", _i0e_rule)
@@ -165,7 +168,7 @@ def i0e(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 def _i1e_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     quotient = _over_x(out, x, _series(x, 1) * exp(-abs(x)))
-    return chain(g, _scaled_slope(-1, 1.0, abs(x), i0e(x) - quotient - abs(out)))
+    return chain(g, _scaled_derivative(-1, 1.0, abs(x), i0e(x) - quotient - abs(out)))
 
 
 _I1E = compiled("i1e", "scaled_bessel_i(x, 1)", _i1e_rule)
@@ -213,7 +216,7 @@ def k1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 _K0E = compiled(
     "k0e",
     "scaled_bessel_k(x, 0)",
-    lambda g, x, out: chain(g, _scaled_slope(1, 0.0, x, out - k1e(x))),
+    lambda g, x, out: chain(g, _scaled_derivative(1, 0.0, x, out - k1e(x))),
 )
 
 
@@ -231,7 +234,7 @@ def k0e(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 _K1E = compiled(
     "k1e",
     "scaled_bessel_k(x, 1)",
-    lambda g, x, out: chain(g, _scaled_slope(1, 1.0, x, out * (1 - 1 / x) - k0e(x))),
+    lambda g, x, out: chain(g, _scaled_derivative(1, 1.0, x, out * (1 - 1 / x) - k0e(x))),
 )
 
 
@@ -246,7 +249,7 @@ def k1e(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _K1E.unary(x, out)
 
 
-_JV = from_scipy("jv", _by_order("jv"), lambda g, x, y: chain(g, _neighbours(jv, x, y, -1)))
+_JV = from_scipy("jv", _refused_order_rule("jv"), lambda g, x, y: chain(g, _neighbours(jv, x, y, -1)))
 
 
 def jv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -260,7 +263,7 @@ def jv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _JV.binary(v, z, out)
 
 
-_YV = from_scipy("yv", _by_order("yv"), lambda g, x, y: chain(g, _neighbours(yv, x, y, -1)))
+_YV = from_scipy("yv", _refused_order_rule("yv"), lambda g, x, y: chain(g, _neighbours(yv, x, y, -1)))
 
 
 def yv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -274,7 +277,7 @@ def yv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _YV.binary(v, z, out)
 
 
-_IV = from_scipy("iv", _by_order("iv"), lambda g, x, y: chain(g, _neighbours(iv, x, y, 1)))
+_IV = from_scipy("iv", _refused_order_rule("iv"), lambda g, x, y: chain(g, _neighbours(iv, x, y, 1)))
 
 
 def iv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -290,11 +293,11 @@ def iv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 def _ive_rule(g: Tensor, x: Tensor, y: Tensor, out: Tensor) -> Tensor:
     difference = _neighbours(ive, x, y, 1) - sign(y) * out
-    mirror = sign(y) * sign(out)  # a negative argument has a whole order, and so an even or odd function
+    mirror = sign(y) * sign(out)  # a negative argument needs an integer order, so ive is even or odd
     return chain(g, where(_is_far(x, abs(y)), mirror * _expansion(-1, 1)(x, abs(y)), difference))
 
 
-_IVE = from_scipy("ive", _by_order("ive"), _ive_rule)
+_IVE = from_scipy("ive", _refused_order_rule("ive"), _ive_rule)
 
 
 def ive(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -308,7 +311,7 @@ def ive(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor
     return _IVE.binary(v, z, out)
 
 
-_KV = from_scipy("kv", _by_order("kv"), lambda g, x, y: chain(g, -_neighbours(kv, x, y, 1)))
+_KV = from_scipy("kv", _refused_order_rule("kv"), lambda g, x, y: chain(g, -_neighbours(kv, x, y, 1)))
 
 
 def kv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -324,8 +327,8 @@ def kv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 _KVE = from_scipy(
     "kve",
-    _by_order("kve"),
-    lambda g, x, y, out: chain(g, _scaled_slope(1, x, y, out - _neighbours(kve, x, y, 1))),
+    _refused_order_rule("kve"),
+    lambda g, x, y, out: chain(g, _scaled_derivative(1, x, y, out - _neighbours(kve, x, y, 1))),
 )
 
 

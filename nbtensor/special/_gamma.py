@@ -14,7 +14,7 @@ from nbtensor._ops.selection import where
 from nbtensor._ops.special import compiled, digamma, digamma_derivative, from_scipy, refused
 from nbtensor._tensor import Tensor
 
-HIGHEST_COMPILED_ORDER = 20  # of polygamma. Each has a kernel of its own, whose work grows as its square.
+HIGHEST_COMPILED_ORDER = 20  # of polygamma: each order has its own kernel, whose work is quadratic in it
 
 _GAMMA = compiled(
     "gamma",
@@ -60,7 +60,7 @@ _BETALN = compiled(
 
 
 def betaln(a: TensorLike, b: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
-    """Return the logarithm of the size of `beta`, accurately even if one argument dwarfs the other.
+    """Return the logarithm of ``abs(beta(a, b))``, accurately even if one argument dwarfs the other.
 
     Examples
     --------
@@ -112,6 +112,9 @@ def polygamma(n: TensorLike, x: TensorLike) -> Tensor:
     device = device_of((n, x))
     x, n = as_tensor(x, "polygamma", device), as_tensor(n, "polygamma", device)
     dtypes.require_real(nbt.result_type(n, x), "polygamma")
-    after, wide = n.astype(dtypes.float64) + 1, x.astype(dtypes.float64, copy=False)
-    found = where(after == 1, digamma(wide), (-1.0) ** after * gamma(after) * _zeta(after, wide))
+    zeta_order = n.astype(dtypes.float64) + 1
+    wide = x.astype(dtypes.float64, copy=False)
+    found = where(
+        zeta_order == 1, digamma(wide), (-1.0) ** zeta_order * gamma(zeta_order) * _zeta(zeta_order, wide)
+    )
     return found.astype(dtypes.floating(x.dtype), copy=False)

@@ -17,7 +17,7 @@ def _third_order(name: str) -> list[Rule]:
 
 
 def _gamma_score(a: Tensor, x: Tensor, density: Tensor) -> Tensor:
-    """The density's derivative by the shape."""
+    """Return the derivative of the gamma density with respect to its shape `a`."""
     return chain(density, log(x) - digamma(a))
 
 
@@ -76,7 +76,7 @@ def gammaincc(a: TensorLike, x: TensorLike, /, *, out: Tensor | None = None) -> 
 
 
 def _beta_score(a: Tensor, b: Tensor, logarithm: Tensor, density: Tensor) -> Tensor:
-    """The density's derivative by `a`, which is the exponent of what has this logarithm."""
+    """Return the derivative of the beta density with respect to `a`, the exponent of `exp(logarithm)`."""
     return chain(density, logarithm + digamma_rise(a, b))
 
 
@@ -95,7 +95,7 @@ def _beta_slope_by_x(g: Tensor, x: Tensor, y: Tensor, z: Tensor, w: Tensor) -> T
     return chain(g, where(w == 0, _beta_score(x, y, log(z), density), _beta_score(y, x, log1p(-z), density)))
 
 
-# Their last operand says how many of the derivatives are by b, so that one kernel serves both shapes.
+# The last operand counts the derivatives with respect to b, so that one kernel serves both shapes.
 _beta_curvature = compiled(
     "betainc_curvature",
     "beta_shape_slope(x, y, z, w, 2)",

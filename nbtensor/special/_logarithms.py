@@ -17,7 +17,7 @@ from nbtensor._tensor import Tensor
 
 _LOGIT = compiled(
     "logit",
-    # Near a half, the quotient would round away what distinguishes it from 1.
+    # Near 0.5 the quotient is close to 1, and its logarithm would lose digits.
     "select(x < like(x, 0.25), log(x / (like(x, 1) - x)), log1p(fma(x, 2, -1) / (like(x, 1) - x)))",
     lambda g, x: chain_over(g, x * (1 - x)),
 )
@@ -57,7 +57,7 @@ _XLOGY = compiled(
 
 
 def xlogy(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
-    """Return ``x * log(y)``, but 0 where `x` is 0, unless `y` is NaN. The gradient by `y` is 0 there too.
+    """Return ``x * log(y)``, but 0 where `x` is 0, unless `y` is NaN. The gradient for `y` is 0 there too.
 
     Examples
     --------
@@ -138,7 +138,7 @@ def logsumexp(
     """Return ``log(sum(b * exp(a)))`` over `axis`, or over all elements.
 
     A weight of 0 leaves its element out. A negative sum gives NaN, or with `return_sign`, the logarithm of
-    its size and then its sign.
+    its absolute value and then its sign.
 
     Examples
     --------
@@ -148,13 +148,14 @@ def logsumexp(
     if b is None and not return_sign:
         return nbt.logsumexp(a, axis, keepdims=keepdims)
     a = as_tensor(a, "logsumexp", device_of((a, b)))
-    weights = b if isinstance(b, int | float) else 1 if b is None else as_tensor(b, "logsumexp", a.device)
+    b = 1 if b is None else b
+    weights = b if isinstance(b, int | float) else as_tensor(b, "logsumexp", a.device)
     dtype = dtypes.floating(nbt.result_type(a, weights))
     dtypes.require_real(dtype, "logsumexp")
     a = a.astype(dtypes.computed(dtype), copy=False)
     counted = where(nbt.not_equal(weights, nbt.zeros((), a.dtype, device=a.device)), a.detach(), -math.inf)
-    peak = nbt.logsumexp(counted, axis, keepdims=True)  # which, unlike the maximum, an empty axis has
-    peak = where(nbt.isfinite(peak), peak, 0)
-    total = chain(weights, exp(a - peak)).sum(axis, keepdims=keepdims)
-    found = (log(abs(total) if return_sign else total) + peak.reshape(total.shape)).astype(dtype, copy=False)
+    shift = nbt.logsumexp(counted, axis, keepdims=True)  # unlike a maximum, defined on an empty axis
+    shift = where(nbt.isfinite(shift), shift, 0)
+    total = chain(weights, exp(a - shift)).sum(axis, keepdims=keepdims)
+    found = (log(abs(total) if return_sign else total) + shift.reshape(total.shape)).astype(dtype, copy=False)
     return (found, nbt.sign(total.detach()).astype(dtype, copy=False)) if return_sign else found

@@ -25,7 +25,7 @@ class Capsules:
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "float16", "float32", "float64"])
 @pytest.mark.parametrize("array", [CUBE[:, 0, 0], CUBE % 3, CUBE.T[::-1], CUBE[:0], CUBE[:, :0]])
-def test_any_layout_goes_there_and_back(dtype, array):
+def test_any_layout_survives_a_round_trip(dtype, array):
     x = nbt.asarray(array.astype(dtype))
     column = pa.array(x)
     column.validate(full=True)

@@ -43,7 +43,7 @@ def test_what_is_masked_out_reaches_neither_value_nor_gradient(name):
 
 
 @pytest.mark.parametrize("name", STARTED + MOMENTS)
-def test_a_slice_with_nothing_picked_has_no_gradient(name):
+def test_a_slice_that_is_fully_masked_has_no_gradient(name):
     for array, mask in [(X, [[False], [True], [True]]), (X[:, :0], True)]:
         with warnings.catch_warnings(action="ignore"):
             expected = getattr(np, name)(array, 1, where=mask, **options_of(name))
@@ -66,7 +66,7 @@ def test_initial_may_be_tracked_or_nan():
     assert_same(nbt.nanmax([[1.0], [5]], 1, initial=np.nan, where=[[True], [False]]), [1, np.nan])
 
 
-def test_complex_numbers_have_a_real_spread():
+def test_complex_numbers_have_a_real_variance():
     z = X + 1j * X[::-1]
     assert_close(nbt.var(z, 1, where=MASK), np.var(z, 1, where=MASK))
 

@@ -59,7 +59,7 @@ def test_protocol_5_sends_the_buffer_out_of_band(dtype):
     assert len(stream) < 500 and y.dtype == x.dtype and np.shares_memory(x.numpy(), y.numpy())
 
 
-def test_a_write_through_an_out_of_band_twin_spoils_no_gradient():
+def test_a_write_through_an_out_of_band_copy_corrupts_no_gradient():
     w, x, buffers = tracked(1.0), nbt.ones(2), []
     loss = (w * x).sum()
     pickle.loads(pickle.dumps(x, 5, buffer_callback=buffers.append), buffers=buffers)[0] = 9

@@ -118,7 +118,7 @@ def test_base_tells_a_view_from_a_copy_also_when_fused():
         assert [fused(y).tolist() for y in (nbt.ones(2), x[0])] == [[1, 1], [0, 0]]
 
 
-def test_a_tensor_can_be_locked():
+def test_a_tensor_can_be_made_read_only():
     x = nbt.zeros(2)
     other = x.detach()
     x.flags.writeable = False
@@ -153,7 +153,7 @@ def test_setting_a_part_fuses_and_batches():
     assert_transforms(call, X)
 
 
-def test_a_view_as_another_dtype_shares_bytes_but_spoils_no_gradient():
+def test_a_view_as_another_dtype_shares_bytes_but_corrupts_no_gradient():
     w, x = tracked([1.0]), nbt.Tensor([2.0])
     loss = (w * x).sum()
     x.view(np.uint8)[:] = 0

@@ -87,7 +87,7 @@ def nested(make_array):
 
 
 def argsort(x, axis=-1, descending=False):
-    """By ranks, which can be negated whatever the dtype. NaN stays last."""
+    """Sort by ranks, which can be negated whatever the dtype. NaN stays last."""
     ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
     return np.argsort(np.where(x == x, -ranks if descending else ranks, x.size), axis, stable=True)
 

@@ -7,7 +7,7 @@ from tests.samples.row import Call, Row
 
 
 def wide(reference):
-    """Computed in float64, and given the type of the first float argument."""
+    """Compute in float64, and return the dtype of the first float argument."""
 
     def run(*arguments, **options):
         floats = [a for a in arguments if isinstance(a, np.ndarray) and a.dtype.kind == "f"]
@@ -18,7 +18,7 @@ def wide(reference):
 
 
 def windows(x, kernel, stride, padding, dilation, fill):
-    """Of the last axes, as (..., results, taps)."""
+    """Return the windows of the last axes, as (..., results, taps)."""
     padded = np.pad(x, [(0, 0)] * (x.ndim - len(kernel)) + [(p, p) for p in padding], constant_values=fill)
     spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilation, strict=True)]
     every = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(-len(kernel), 0)))
@@ -105,7 +105,7 @@ def attention(q, k, v, mask=True, is_causal=False):
 
 
 def dropout(x, p):
-    """With the same mask at each call."""
+    """Use the same mask at each call."""
     nbt.nn.manual_seed(0)
     return functional.dropout(x, p)
 

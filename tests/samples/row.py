@@ -22,13 +22,15 @@ class Call:
 
 @dataclass
 class Row:
+    """One op's samples: the calls to make, and a NumPy reference to compare them with."""
+
     function: Callable
     reference: Callable  # the same call on NumPy arrays
     calls: Callable  # takes a `Make`, and returns a list of `Call`
     dtypes: tuple = FLOATS
-    order: int = 2  # of the derivatives to check
+    order: int = 2  # the highest order of derivative to check
     bad: tuple = ()  # pairs of an exception and a `Call`
-    domain: tuple = (-2, 2)  # of random floats
+    domain: tuple = (-2, 2)  # the range of the random floats
     halves: bool = True  # whether half precision gives what float32 does, rounded
 
     @property
@@ -59,7 +61,7 @@ class Make:
         )
 
     def gappy(self, *shape):
-        """With NaN in about a fifth of the places."""
+        """Return random values with NaN in about a fifth of the positions."""
         values = self(*shape)
         if self.dtype.kind in "fV":
             values[self.random.random(shape) < 0.2] = np.nan
@@ -73,7 +75,7 @@ class Make:
 
 
 def over_floats(row, call):
-    """The call as a real function of real arrays, and those arrays. A complex number counts as two."""
+    """Return the call as a real function of real arrays, and those arrays. A complex array counts as two."""
     places = [k for k, a in enumerate(call.arguments) if isinstance(a, np.ndarray) and a.dtype.kind in "fc"]
 
     def parts(values):
@@ -95,7 +97,7 @@ def over_floats(row, call):
 
 
 def in_float64(reference, result=lambda dtype: dtype if dtype.kind == "f" else np.float64):
-    """`reference` computed in float64, and given the dtype that `result` picks for the first argument's."""
+    """Wrap `reference` to compute in float64, and return the dtype that `result` gives for its input's."""
 
     def run(x, *arguments, **options):
         return np.asarray(reference(x.astype(np.float64), *arguments, **options)).astype(result(x.dtype))

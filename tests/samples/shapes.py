@@ -42,7 +42,7 @@ def products(make):
 
 
 def sized(function):
-    """`function`, with the values that it leaves unset replaced."""
+    """Wrap `function` to replace the values that it leaves uninitialized."""
 
     def run(*arguments):
         result = function(*arguments)

@@ -11,8 +11,8 @@ from nbtensor._runtime import lanes
 from nbtensor._runtime.jit import Function, jitable
 from nbtensor._runtime.native import direct
 
-REGISTERS = 4  # that a vector fills, so that the processor has independent work
-MOST_LANES = 64  # more would be wasted on short rows
+REGISTERS = 4  # per vector: more give the processor independent work, and take longer to compile
+MAX_LANES = 64  # more would be wasted on short rows
 
 
 def is_light(program: Program) -> bool:
@@ -25,28 +25,29 @@ def is_light(program: Program) -> bool:
 
 def width_of(program: Program) -> int:
     kinds = (*program.inputs, *(step.dtype for step in program.steps))
-    return min(MOST_LANES, REGISTERS * tuning.register_bytes() // max(computed(x).itemsize for x in kinds))
+    return min(MAX_LANES, REGISTERS * tuning.register_bytes() // max(computed(x).itemsize for x in kinds))
 
 
 @direct
 def loop(program: Program) -> Function:
-    """The loop over one tile. The last vector of a row steps back so as to be whole, unless it is in place.
+    """Generate the loop over one tile. A row's last vector overlaps the one before, unless it is in place.
 
-    It tries any shortcuts first, and does a vector again where one did not hold. An input's COLUMN_STEP
-    masks the column, so one that is SPREAD stays at its only vector. The result's says if it is in place.
+    The loop tries any shortcuts first, and recomputes a vector in which one did not hold. An input's
+    COLUMN_STEP is a mask for the column, so a broadcast input stays at its only vector. The result's
+    COLUMN_STEP says whether the op is in place.
     """
     kinds, names = (*program.inputs, program.dtype), [f"v{k}" for k in range(len(program.inputs))]
     width = width_of(program)
     exact = define(f"exact({', '.join(names)})", [*program.statements(), f"return {program.result}"])
 
-    def either(access: str, is_whole: bool) -> str:
-        """Out of cache, AMD's masked loads and stores are several times as slow, even with every lane."""
+    def masked_if_partial(access: str, is_full: bool) -> str:
+        """Mask only partial vectors: out of cache, AMD's masked accesses are several times as slow."""
         full, part = access.format(count=width), access.format(count="count")
-        return full if is_whole else f"({full}) if count == {width} else ({part})"
+        return full if is_full else f"({full}) if count == {width} else ({part})"
 
-    def vector(is_whole: bool) -> list[str]:
+    def vector(is_full: bool) -> list[str]:
         loads = "".join(f"load_lanes(p{k}, i & step{k}, {{count}}, {width}), " for k in range(len(names)))
-        lines = [f"{', '.join(names)}, = {either(loads, is_whole)}"]
+        lines = [f"{', '.join(names)}, = {masked_if_partial(loads, is_full)}"]
         lines += [
             f"{name} = {loaded(dtype, name)}" for name, dtype in zip(names, program.inputs, strict=True)
         ]
@@ -56,10 +57,10 @@ def loop(program: Program) -> Function:
         else:
             lines += program.statements()
         lines.append(f"result = spread({stored(program.dtype, program.result)}, {width})")
-        lines.append(either(f"store_lanes(p{len(names)}, i, {{count}}, result)", is_whole))
+        lines.append(masked_if_partial(f"store_lanes(p{len(names)}, i, {{count}}, result)", is_full))
         return [f"        {line}" for line in lines]
 
-    is_split = is_light(program)  # then tests would be much of the work, and a second loop compiles quickly
+    is_split = is_light(program)  # tests for a partial vector would then cost more than a second loop
     body = [
         "frame = pointer(at, np.int64)",
         *(

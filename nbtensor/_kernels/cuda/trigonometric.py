@@ -1,6 +1,7 @@
-"""sin, cos and tan of float32 with no float64 arithmetic, which most cards run 64 times slower.
+"""sin, cos and tan of float32 with no float64 arithmetic, which most GPUs run 64 times slower.
 
-`x = n pi/2 + r` is solved by three fused multiply-adds, or beyond `REACH`, in integers.
+Range reduction solves `x = n pi/2 + r` with three fused multiply-adds (Cody-Waite), or beyond `REACH`, in
+integer arithmetic (Payne-Hanek).
 """
 
 from __future__ import annotations
@@ -24,23 +25,23 @@ FIRST, SECOND, THIRD = (word - (word >> 63 << 64) for word in TWO_OVER_PI)
 
 @jitable
 def _window(high: int, low: int, skipped: int) -> Scalar:
-    """The 64 bits of two words that follow the first `skipped`."""
+    """Return the 64 bits of two words that follow the first `skipped`."""
     return high << skipped | np.int64(np.uint64(low) >> np.uint64(1)) >> 63 - skipped
 
 
 @jitable
 def _reduced_far(size: Scalar) -> tuple[Scalar, Scalar]:
-    """Bits of 2/pi that would add only whole turns are skipped, and the next 128 multiply the mantissa."""
+    """Skip the bits of 2/pi that would add only full periods, and multiply the mantissa by the next 128."""
     bits = to_bits(size)
     mantissa, skipped = bits & 0x7FFFFF | 0x800000, (bits >> 23) - 150 - 2 + 64
     first = select(skipped < 64, 0, select(skipped < 128, FIRST, SECOND))
     second = select(skipped < 64, FIRST, select(skipped < 128, SECOND, THIRD))
     third = select(skipped < 64, SECOND, select(skipped < 128, THIRD, 0))
-    turns = mantissa * _window(first, second, skipped & 63)
-    turns += multiply_high(mantissa, _window(second, third, skipped & 63))
-    rest = turns << 2  # of a quarter turn, from -1/2 to 1/2
+    phase = mantissa * _window(first, second, skipped & 63)
+    phase += multiply_high(mantissa, _window(second, third, skipped & 63))
+    rest = phase << 2  # in units of pi/2, from -1/2 to 1/2
     r = np.float32(multiply_high(abs(rest), QUARTER_PI)) * np.float32(2.0**-62)
-    return np.int32((turns >> 62) + (rest < 0)), select(rest < 0, -r, r) + (size - size)
+    return np.int32((phase >> 62) + (rest < 0)), select(rest < 0, -r, r) + (size - size)
 
 
 @jitable

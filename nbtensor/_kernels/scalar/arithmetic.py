@@ -1,4 +1,4 @@
-"""Arithmetic where the machine's answer is not NumPy's, or where the machine would trap."""
+"""Scalar arithmetic where the machine's answer is not NumPy's, or where the machine would trap."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from nbtensor._runtime.jit import Scalar, by_kind, jitable
 def _signed_divmod(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
     if y == 0:
         return 0, 0
-    if y == -1:  # the least integer over -1 traps
+    if y == -1:  # dividing the most negative integer by -1 would trap
         return 0 - x, 0
     return x // y, x % y
 
@@ -37,7 +37,7 @@ def _float_divmod(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
         rest, quotient = rest + y, quotient - like(x, 1)
     if quotient == zero:
         return math.copysign(zero, x / y), rest
-    below = whole(quotient, "floor")  # the quotient is an integer but for rounding
+    below = whole(quotient, "floor")  # the quotient is an integer up to rounding error
     return select(quotient - below > like(x, 0.5), below + like(x, 1), below), rest
 
 
@@ -49,7 +49,7 @@ floor_divmod = costs(Cost.TRANSCENDENTAL, vectorizes=False)(
 @costs(Cost.TRANSCENDENTAL)
 @jitable
 def integer_power(x: Scalar, y: Scalar) -> Scalar:
-    """By repeated squaring, wrapping on overflow."""
+    """Raise to a power by repeated squaring, wrapping on overflow."""
     base, exponent, result = np.uint64(x), np.uint64(y), np.uint64(1)
     while exponent:
         result = select(exponent & np.uint64(1) != 0, result * base, result)
@@ -60,14 +60,14 @@ def integer_power(x: Scalar, y: Scalar) -> Scalar:
 @costs(Cost.TRIVIAL)
 @jitable
 def maximum(x: Scalar, y: Scalar) -> Scalar:
-    """The larger, or NaN if either is."""
+    """Return the larger, or NaN if either is NaN."""
     return select((x > y) | (x != x), x, y)
 
 
 @costs(Cost.TRIVIAL)
 @jitable
 def minimum(x: Scalar, y: Scalar) -> Scalar:
-    """The smaller, or NaN if either is."""
+    """Return the smaller, or NaN if either is NaN."""
     return select((x < y) | (x != x), x, y)
 
 
@@ -96,7 +96,7 @@ def shift_right(x: Scalar, y: Scalar) -> Scalar:
 
 @jitable
 def compare_mixed(x: Scalar, y: Scalar) -> Scalar:
-    """The sign of `x - y` for an int64 and a uint64 in either order, which no one type holds."""
+    """Return the sign of `x - y` for an int64 and a uint64 in either order. No one type holds both."""
     a, b = np.uint64(to_bits(x)), np.uint64(to_bits(y))
     return select(x < like(x, 0), -1, select(y < like(y, 0), 1, np.int64(a > b) - np.int64(a < b)))
 
@@ -104,12 +104,12 @@ def compare_mixed(x: Scalar, y: Scalar) -> Scalar:
 @costs(Cost.TRIVIAL)
 @jitable
 def chain(gradient: Scalar, slope: Scalar) -> Scalar:
-    """`gradient * slope`, but zero wherever the gradient is, even if the slope is infinite or NaN."""
+    """Return `gradient * slope`, but zero where the gradient is, even if the slope is infinite or NaN."""
     return select(gradient == like(gradient, 0), like(gradient, 0), gradient * slope)
 
 
 @costs(Cost.TRIVIAL)
 @jitable
 def chain_either(x: Scalar, y: Scalar) -> Scalar:
-    """`x * y`, but zero wherever either is."""
+    """Return `x * y`, but zero where either factor is zero."""
     return select(y == like(y, 0), like(x, 0), chain(x, y))

@@ -1,7 +1,8 @@
 """What attention's kernels share on every target: a table of the operands' layouts, and the scalar steps.
 
-A *head* here is one matrix of keys with its values. Its *rows* are all the queries that look at it, over
-every leading axis along which keys and values are shared. So grouped heads and broadcast batches are alike.
+A *head* here is one matrix of keys with its values. Its *rows* are all the queries that attend to it, over
+every leading axis along which keys and values are shared. So grouped-query heads and broadcast batches are
+handled alike.
 """
 
 from __future__ import annotations
@@ -34,16 +35,17 @@ IS_CAUSAL, MASKING, MASK_VARIES, DROP_BELOW, DOWN = range(7, 12)  # a mask may v
 ACROSS, AXES = DOWN + OPERANDS, DOWN + 2 * OPERANDS
 UNMASKED, BOOLEAN, ADDITIVE = range(3)
 
-# By `kind`, which is the name of a dtype
+# The stored type and size of each `kind`, which is the name of a dtype.
 STORED: dict[str, Any] = {"bool": np.uint8, "float32": np.float32, "float64": np.float64}
 STORED |= {"float16": np.uint16, "bfloat16": np.uint16}
 BYTES = {kind: np.dtype(stored).itemsize for kind, stored in STORED.items()}
 
 
 class Settings(NamedTuple):
-    """Dropout numbers the scores in C order over the shape `scores`, as `dropout` would.
+    """The options of one attention call.
 
-    The result has its axis of queries at `axis`, which is negative.
+    Dropout numbers the scores in C order over the shape `scores`, as `dropout` would. The result has its axis
+    of queries at `axis`, which is negative.
     """
 
     scale: float
@@ -54,7 +56,7 @@ class Settings(NamedTuple):
 
     @property
     def gain(self) -> float:
-        """Of the weights that dropout keeps."""
+        """The factor that scales the weights which dropout keeps."""
         return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
 
 
@@ -65,25 +67,27 @@ class Plan(NamedTuple):
 
 
 def stack_of(*arrays: Any) -> Shape:
-    """The leading axes of arrays of one rank, where a size that divides another is shared by neighbours."""
+    """Return the common batch shape of arrays of one rank. A size that divides another forms groups."""
     return tuple([min(sizes) and max(sizes) for sizes in zip(*[x.shape[:-2] for x in arrays], strict=True)])
 
 
 def result_types(q: Any, k: Any, v: Any, *_: Any, settings: Settings) -> list[tuple[Shape, DType]]:
-    """Of the result, and of the greatest score and the inverse sum of exponentials for each query."""
+    """Return shapes and dtypes: of the result, and of each query's maximum score and inverse softmax sum."""
     stack, queries, at = stack_of(q, k, v), q.shape[-2], q.ndim + settings.axis
     return [((*stack[:at], queries, *stack[at:], v.shape[-1]), q.dtype), ((*stack, queries, 2), q.dtype)]
 
 
 def gradient_types(q: Any, k: Any, v: Any, *_: Any, settings: Settings) -> list[tuple[Shape, DType]]:
-    """Those of keys and values are summed over the axes along which both are shared."""
+    """Return the gradients' shapes and dtypes. Those of keys and values are summed over shared axes."""
     stacks = stack_of(q, k, v), *[stack_of(k, v)] * 2
     return [(stack + x.shape[-2:], q.dtype) for stack, x in zip(stacks, (q, k, v), strict=True)]
 
 
 def plan_for(q: Any, k: Any, v: Any, mask: Any, out: Any, grad: Any, settings: Settings) -> Plan:
-    """`mask` is None if there is none, and `grad` is None on the way forward."""
-    masking = UNMASKED if mask is None else BOOLEAN if mask.dtype.kind == "b" else ADDITIVE
+    """Return the layout table. `mask` is None if there is none, and `grad` is None in the forward pass."""
+    masking = UNMASKED
+    if mask is not None:
+        masking = BOOLEAN if mask.dtype.kind == "b" else ADDITIVE
     layouts = tuple([((), ()) if x is None else (x.shape, x.strides) for x in (q, k, v, mask, out, grad)])
     return _plan(layouts, stack_of(q, k, v), None if grad is None else stack_of(k, v), masking, settings)
 
@@ -119,7 +123,7 @@ def _queries_last(items: Shape, axis: int) -> Shape:
 
 
 def kinds_of(q: Any, k: Any, mask: Any) -> tuple[str, str, str]:
-    """What a kernel is compiled for: the names of the types of its sums, its keys, and an additive mask."""
+    """Return the dtype names that a kernel is compiled for: of its sums, its keys, and an additive mask."""
     added = mask if mask is not None and dtypes.is_float(mask.dtype) else q
     return q.dtype.type.__name__, k.dtype.type.__name__, added.dtype.type.__name__
 
@@ -141,13 +145,13 @@ def _moved(places: Sequence[int], axes: Pointer, count: int, number: int) -> Seq
 
 @jitable
 def head_places(table: Pointer, origins: Sequence[int], head: int) -> Sequence[int]:
-    """Where each operand starts for this head."""
+    """Return the address at which each operand starts for this head."""
     return _moved(origins, advance(table, AXES + table[SHARED] * (1 + OPERANDS)), table[UNSHARED], head)
 
 
 @jitable
 def row_places(table: Pointer, head: Sequence[int], row: int) -> tuple[Sequence[int], int]:
-    """Where each operand starts for this row of a head, and which query of its sequence that is."""
+    """Return each operand's address for this row of a head, and the query's index in its sequence."""
     sequence, query = _divmod(row, table[QUERIES])
     places = _moved(head, advance(table, AXES), table[SHARED], sequence)
     return [places[k] + query * table[DOWN + k] for k in range(OPERANDS)], query
@@ -155,13 +159,13 @@ def row_places(table: Pointer, head: Sequence[int], row: int) -> tuple[Sequence[
 
 @jitable
 def keys_seen(table: Pointer, query: int) -> int:
-    """How many, from the first on, but for the mask."""
+    """Return how many leading keys the query may attend to, before any explicit mask is applied."""
     return select(table[IS_CAUSAL] != 0, min(table[KEYS], query + 1), table[KEYS])
 
 
 @jitable
 def widened(stored: Scalar, kind: str) -> Scalar:
-    """A number as a float, and a bool as what a mask adds."""
+    """Return a stored number as a float, or a stored bool as an additive mask."""
     if kind == "bool":
         return select(stored, np.float32(0), -math.inf)
     if kind == "float16":
@@ -176,7 +180,7 @@ def element(address: int, kind: str) -> Scalar:
 
 @jitable
 def hidden(x: Scalar) -> Scalar:
-    """The score of a key that may not be looked at."""
+    """Return the score of a masked key."""
     return like(x, -math.inf)
 
 
@@ -186,9 +190,9 @@ def masked(score: Scalar, bias: Scalar) -> Scalar:
 
 
 @jitable
-def shift_for(peak: Scalar) -> Scalar:
-    """What to take from the scores before their exponentials, so that hidden ones give 0 even if all are."""
-    return select(peak == hidden(peak), like(peak, 0), peak)
+def shift_for(maximum: Scalar) -> Scalar:
+    """Return what to subtract from scores before exp, so that masked ones give 0 even if all are masked."""
+    return select(maximum == hidden(maximum), like(maximum, 0), maximum)
 
 
 @jitable
@@ -198,7 +202,7 @@ def inverse_of(total: Scalar) -> Scalar:
 
 @jitable
 def weight_of(score: Scalar, shift: Scalar, inverse: Scalar) -> Scalar:
-    """The softmax again. It is 0 for a hidden score, even in a row that holds NaN."""
+    """Recompute a softmax weight. It is 0 for a masked score, even in a row that holds NaN."""
     return select(score == hidden(score), like(score, 0), exp_flushed(score - shift) * inverse)
 
 

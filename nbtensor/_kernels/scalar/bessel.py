@@ -1,6 +1,7 @@
-"""The modified Bessel functions of orders 0 and 1, with no branch. `order` is a constant.
+"""The modified Bessel functions of orders 0 and 1, without branches. `order` is a compile-time constant.
 
-Near 0 they are power series, and from there on, one polynomial times `exp(x) / sqrt(x)` or its like.
+Near 0 each is a power series. Further out it is one polynomial times `exp(x) / sqrt(x)` or `exp(-x) /
+sqrt(x)`.
 """
 
 from __future__ import annotations
@@ -18,9 +19,10 @@ from nbtensor._runtime.jit import Scalar, jitable
 I_NEAR, I_FAR = (coefficients.I0_NEAR, coefficients.I1_NEAR), (coefficients.I0_FAR, coefficients.I1_FAR)
 K_NEAR, K_FAR = (coefficients.K0_NEAR, coefficients.K1_NEAR), (coefficients.K0_FAR, coefficients.K1_FAR)
 LN2 = math.log(2)
-I_LIMIT, K_LIMIT = math.sqrt(0.5 / math.pi), math.sqrt(math.pi / 2)  # of the scaled functions, times sqrt(x)
-RUN = 8  # terms of Hankel's expansion in a loop. LLVM would not unroll, and so vectorize, a longer one.
-HANKEL_START = 25.0  # three runs are enough from this plus `v**2 / 2` on
+# The limits at infinity of the scaled functions times sqrt(x).
+I_LIMIT, K_LIMIT = math.sqrt(0.5 / math.pi), math.sqrt(math.pi / 2)
+TERMS_PER_LOOP = 8  # of Hankel's expansion: LLVM would not unroll a longer loop, and so not vectorize it
+HANKEL_START = 25.0  # three such loops are accurate for `x > HANKEL_START + v**2 / 2`
 
 
 @jitable
@@ -42,7 +44,7 @@ def _i_far(x: Scalar, order: int) -> Scalar:
 
 @jitable
 def bessel_i(x: Scalar, order: int) -> Scalar:
-    root = exp(abs(x) * like(x, 0.5))  # of the exponential, which itself overflows before the result does
+    root = exp(abs(x) * like(x, 0.5))  # exp(x) itself would overflow before the result does
     far = select(abs(x) == like(x, math.inf), x if order else abs(x), _i_far(x, order) * root * root)
     return select(abs(x) < like(x, 8), _i_near(x, order), far)
 
@@ -77,7 +79,7 @@ def scaled_bessel_k(x: Scalar, order: int) -> Scalar:
 def _add_terms(
     total: Scalar, term: Scalar, first: int, v: Scalar, u: Scalar, derivative: int
 ) -> tuple[Scalar, Scalar]:
-    for step in range(RUN):
+    for step in range(TERMS_PER_LOOP):
         half, weight = like(u, first + step) + like(u, 0.5), like(u, 1)
         for j in range(derivative):
             weight *= -half - like(u, j)
@@ -89,11 +91,11 @@ def _add_terms(
 @costs(Cost.TRANSCENDENTAL)
 @jitable
 def bessel_expansion(v: Scalar, x: Scalar, sign: int, derivative: int) -> Scalar:
-    """A derivative of Hankel's expansion, term by term: that of `kve` if `sign` is 1, and of `ive` if -1."""
+    """Differentiate Hankel's asymptotic expansion term by term, for `kve` (`sign` 1) or `ive` (-1)."""
     u, lead = like(x, sign) / x, like(x, K_LIMIT if sign > 0 else I_LIMIT) / math.sqrt(x)
     total, term = _add_terms(lead - lead, lead, 0, v, u, derivative)
-    total, term = _add_terms(total, term, RUN, v, u, derivative)
-    total, term = _add_terms(total, term, 2 * RUN, v, u, derivative)
+    total, term = _add_terms(total, term, TERMS_PER_LOOP, v, u, derivative)
+    total, term = _add_terms(total, term, 2 * TERMS_PER_LOOP, v, u, derivative)
     for _ in range(derivative):
         total /= x
     return total

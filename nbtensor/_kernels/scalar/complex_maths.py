@@ -1,6 +1,6 @@
-"""The elementary functions of complex numbers, with NumPy's branch cuts. Only the direct compiler takes them.
+"""The elementary functions of complex numbers, with NumPy's branch cuts, for the direct compiler only.
 
-Each is accurate to a few ulp of the size of its result. Signed zeros pick the side of a cut.
+Each is accurate to a few ulp of the magnitude of its result. Signed zeros pick the side of a cut.
 """
 
 from __future__ import annotations
@@ -22,10 +22,10 @@ from nbtensor._runtime.intrinsics import like, select, whole
 from nbtensor._runtime.jit import Scalar, jitable
 from nbtensor._runtime.lanes import any_lane
 
-EXTREME = 2.0**100  # beyond this size or its reciprocal, a number is scaled before `abs` is taken
-LIFT = 2.0**30  # by the square of this
+EXTREME = 2.0**100  # a number above this, or below its reciprocal, is rescaled before `abs` is taken
+RESCALE = 2.0**30  # the square root of the rescaling factor
 ONE_SIDED = 22.0  # from here on, exp(-x) is lost in a sum with exp(x)
-MULTIPLIED_OUT = 100  # whole exponents below this size are exact, as in NumPy
+MAX_EXACT_EXPONENT = 100  # smaller integer exponents use repeated multiplication, as in NumPy
 
 
 @jitable
@@ -38,23 +38,25 @@ def _sine_and_cosine(x: Scalar) -> tuple[Scalar, Scalar]:
 
 @jitable
 def _product(x: Scalar, y: Scalar, factor: Scalar) -> Scalar:
-    """A zero wins over an infinity or NaN, so that a real argument gives a real result."""
+    """Multiply, with a zero masking an infinity or NaN, so that a real argument gives a real result."""
     found, zero = x * y * factor, like(x, 0)
     return select((found != found) & ((x == zero) | (y == zero)), zero, found)
 
 
 @jitable
 def _with_nan_of_angle(x: Scalar, z: Scalar) -> Scalar:
-    """NaN if only the imaginary part of `z` is not finite, even where `x` has underflowed to 0."""
+    """Return `x`, or NaN if only the imaginary part of `z` is not finite, even if `x` underflowed to 0."""
     return select(abs(z.real) < like(x, math.inf), x + (z.imag - z.imag), x)
 
 
 @jitable
-def _times_cos_and_sin(across: Scalar, up: Scalar, factor: Scalar, angle: Scalar) -> Scalar:
-    """`factor * (across * cos(angle) + i * up * sin(angle))`. An infinity stays one at any angle."""
+def _times_cos_and_sin(real: Scalar, imaginary: Scalar, factor: Scalar, angle: Scalar) -> Scalar:
+    """Return `factor * (real * cos(angle) + i * imaginary * sin(angle))`, keeping infinities infinite."""
     sine, cosine = _sine_and_cosine(angle)
-    is_lost = (cosine != cosine) & (abs(across) == like(across, math.inf))
-    return complex(select(is_lost, abs(across), _product(across, cosine, factor)), _product(up, sine, factor))
+    is_lost = (cosine != cosine) & (abs(real) == like(real, math.inf))
+    return complex(
+        select(is_lost, abs(real), _product(real, cosine, factor)), _product(imaginary, sine, factor)
+    )
 
 
 @jitable
@@ -73,16 +75,16 @@ def complex_scaled(z: Scalar, factor: Scalar) -> Scalar:
 
 
 @jitable
-def _lift(z: Scalar) -> Scalar:
-    """The root of a factor that keeps `abs(z)` from overflowing or being subnormal."""
+def _rescaling(z: Scalar) -> Scalar:
+    """Return the square root of a factor that keeps `abs(z)` from overflowing or being subnormal."""
     size, one = max(abs(z.real), abs(z.imag)), like(z.real, 1)
-    small = select(size < like(size, 1 / EXTREME), like(size, LIFT), one)
-    return select(size > like(size, EXTREME), like(size, 1 / LIFT), small)
+    small = select(size < like(size, 1 / EXTREME), like(size, RESCALE), one)
+    return select(size > like(size, EXTREME), like(size, 1 / RESCALE), small)
 
 
 @jitable
 def _direction(z: Scalar) -> Scalar:
-    """`z` over its larger part, even if that is infinite."""
+    """Return `z` divided by its larger part, even if that is infinite."""
     a, b, one, infinity = z.real, z.imag, like(z.real, 1), like(z.real, math.inf)
     size = max(abs(a), abs(b))
     return complex(
@@ -118,9 +120,9 @@ def complex_sign(z: Scalar) -> Scalar:
 @costs(Cost.TRANSCENDENTAL)
 @jitable
 def complex_sqrt(z: Scalar) -> Scalar:
-    a, b, lift = z.real, z.imag, _lift(z)
-    lifted, zero, infinity = complex_scaled(z, lift * lift), like(a, 0), like(a, math.inf)
-    large = math.sqrt((abs(lifted.real) + abs(lifted)) * like(a, 0.5)) / lift
+    a, b, scale = z.real, z.imag, _rescaling(z)
+    scaled, zero, infinity = complex_scaled(z, scale * scale), like(a, 0), like(a, math.inf)
+    large = math.sqrt((abs(scaled.real) + abs(scaled)) * like(a, 0.5)) / scale
     large = select(abs(b) == infinity, infinity, large)
     small = select(large == zero, zero, select(abs(b) == infinity, infinity, abs(b) / (large + large)))
     return complex(select(a < zero, small, large), math.copysign(select(a < zero, large, small), b))
@@ -142,7 +144,7 @@ def complex_exp(z: Scalar) -> Scalar:
 def complex_expm1(z: Scalar) -> Scalar:
     grown, one = complex_exp(z), like(z.real, 1)
     sine, _ = _sine_and_cosine(z.imag * like(one, 0.5))
-    fall = (sine + sine) * sine  # of the cosine, from 1
+    fall = (sine + sine) * sine  # 1 - cos(z.imag)
     near = expm1(z.real) * (one - fall) + (like(one, 0) - fall)  # which is never -0
     return complex(select(abs(z.real) < one, near, grown.real - one), grown.imag)
 
@@ -150,11 +152,11 @@ def complex_expm1(z: Scalar) -> Scalar:
 @jitable
 def complex_log(z: Scalar) -> Scalar:
     large, small = max(abs(z.real), abs(z.imag)), min(abs(z.real), abs(z.imag))
-    lift, one = _lift(z), like(large, 1)
-    size = abs(complex_scaled(z, lift * lift))
+    scale, one = _rescaling(z), like(large, 1)
+    size = abs(complex_scaled(z, scale * scale))
     near = like(one, 0.5) * log1p((large - one) * (large + one) + small * small)
     is_near = abs(size - one) < like(one, 0.25)
-    return complex(select(is_near, near, log(size) - log(lift * lift)), math.atan2(z.imag, z.real))
+    return complex(select(is_near, near, log(size) - log(scale * scale)), math.atan2(z.imag, z.real))
 
 
 @jitable
@@ -168,7 +170,7 @@ def complex_log1p(z: Scalar) -> Scalar:
 @jitable
 def complex_pow(z: Scalar, w: Scalar) -> Scalar:
     zero, result = like(z.real, 0), like(z, 1)
-    if (w.imag == zero) & (abs(w.real) < like(zero, MULTIPLIED_OUT)) & (whole(w.real, "floor") == w.real):
+    if (w.imag == zero) & (abs(w.real) < like(zero, MAX_EXACT_EXPONENT)) & (whole(w.real, "floor") == w.real):
         count = like(0, abs(w.real))
         while count:
             result = select(count & 1 == 1, result * z, result)
@@ -186,7 +188,7 @@ def complex_pow(z: Scalar, w: Scalar) -> Scalar:
 
 @jitable
 def _sinh_and_cosh(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
-    """Both are to be multiplied by the third result, so that neither overflows early."""
+    """Return sinh, cosh and a factor to multiply both by, so that neither overflows early."""
     size, one, half = abs(x), like(x, 1), like(x, 0.5)
     is_large = size > like(x, ONE_SIDED)
     rise = expm1(select(is_large, size * half, size))
@@ -238,15 +240,15 @@ def complex_tan(z: Scalar) -> Scalar:
 
 @jitable
 def _range_reduced(z: Scalar) -> tuple[Scalar, Scalar]:
-    """Far out, these functions follow a logarithm. This gives a nearer `z`, and what that loses."""
-    near, is_far = complex_scaled(_direction(z), LIFT), (abs(z) > like(z.real, LIFT)) & (z == z)
-    loss = log(abs(complex_scaled(z, 1 / LIFT))) - log(abs(near) / like(z.real, LIFT))
+    """Return a smaller `z` and the logarithm of the ratio, since the inverses grow like log far out."""
+    near, is_far = complex_scaled(_direction(z), RESCALE), (abs(z) > like(z.real, RESCALE)) & (z == z)
+    loss = log(abs(complex_scaled(z, 1 / RESCALE))) - log(abs(near) / like(z.real, RESCALE))
     return select(is_far, near, z), select(is_far, loss, 0)
 
 
 @jitable
 def _roots(z: Scalar) -> tuple[Scalar, Scalar, Scalar]:
-    """With the imaginary part of `asin(z)`."""
+    """Return the square roots of `1 - z` and `1 + z`, and the imaginary part of `asin(z)`."""
     (z, loss), one = _range_reduced(z), like(z.real, 1)
     p, q = complex_sqrt(complex(one - z.real, -z.imag)), complex_sqrt(complex(one + z.real, z.imag))
     return p, q, math.asinh(p.real * q.imag - p.imag * q.real) + math.copysign(loss, z.imag)
@@ -281,10 +283,12 @@ def complex_atanh(z: Scalar) -> Scalar:
     a, b, one = abs(z.real), z.imag, like(z.real, 1)
     gap = abs(complex(one - a, b))
     ratio = like(a, 4) * (a / gap) / gap
-    size = select(gap < like(a, 1 / LIFT), log(like(a, 4)) - like(a, 2) * log(gap), log1p(ratio))
+    size = select(gap < like(a, 1 / RESCALE), log(like(a, 4)) - like(a, 2) * log(gap), log1p(ratio))
     real = select(gap == like(a, math.inf), like(a, 0), like(a, 0.25) * size)
     angle = like(a, 0.5) * math.atan2(b + b, (one - a) * (one + a) - b * b)
-    angle = select((gap > like(a, LIFT * LIFT)) & (b == b), math.copysign(like(a, math.pi / 2), b), angle)
+    angle = select(
+        (gap > like(a, RESCALE * RESCALE)) & (b == b), math.copysign(like(a, math.pi / 2), b), angle
+    )
     return complex(math.copysign(real, z.real), angle)
 
 

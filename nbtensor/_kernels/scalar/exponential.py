@@ -26,15 +26,15 @@ UNDERFLOW = (-104.0, -746.0)  # exp is 0 below this
 OVERFLOW = (89.0, 710.0)  # and infinite above this
 NORMAL_REACH = (87.0, 708.0)  # and a normal number within this of 0
 SATURATION = 40.0  # beyond this, expm1 of a negative number is -1
-BELL_HEIGHT = 1 / math.sqrt(2 * math.pi)
-HEADROOM = 64  # binary places by which `exp_nonpositive` keeps `2**n` clear of the subnormals
+NORMAL_DENSITY_AT_ZERO = 1 / math.sqrt(2 * math.pi)
+HEADROOM = 64  # the bits by which `exp_nonpositive` keeps `2**n` clear of the subnormals
 
-WHOLE_EXP = tuple((1.0, 1.0, *tail) for tail in EXP)
-SHRUNK_EXP = tuple(tuple(c * 2.0**-HEADROOM for c in terms) for terms in WHOLE_EXP)
+FULL_EXP = tuple((1.0, 1.0, *tail) for tail in EXP)
+SCALED_EXP = tuple(tuple(c * 2.0**-HEADROOM for c in terms) for terms in FULL_EXP)
 
 
 @jitable
-def _split(x: Scalar) -> tuple[Scalar, Scalar]:
+def _range_reduced(x: Scalar) -> tuple[Scalar, Scalar]:
     steps, n = nearest_multiple(x, LOG2_E)
     return n, fma(steps, -constant(x, LN2_LOW), fma(steps, -constant(x, LN2_HIGH), x))
 
@@ -51,9 +51,9 @@ def _at_most(x: Scalar, bound: Scalar) -> Scalar:
 
 @jitable
 def exp(x: Scalar) -> Scalar:
-    n, r = _split(_at_most(_at_least(x, for_width(x, UNDERFLOW)), for_width(x, OVERFLOW)))
+    n, r = _range_reduced(_at_most(_at_least(x, for_width(x, UNDERFLOW)), for_width(x, OVERFLOW)))
     half = like(n, n >> 1)  # scaling in two steps reaches the subnormals and infinity
-    return polynomial(r, for_width(x, WHOLE_EXP)) * power_of_two(x, half) * power_of_two(x, n - half)
+    return polynomial(r, for_width(x, FULL_EXP)) * power_of_two(x, half) * power_of_two(x, n - half)
 
 
 @jitable
@@ -63,29 +63,29 @@ def exp_is_normal(x: Scalar) -> bool:
 
 @jitable
 def exp_when_normal(x: Scalar) -> Scalar:
-    """With no clamp, and scaled by adding to the exponent's bits."""
-    n, r = _split(x)
-    return from_bits(x, to_bits(polynomial(r, for_width(x, WHOLE_EXP))) + (n << for_width(x, MANTISSA_BITS)))
+    """Return exp where `exp_is_normal`. It needs no clamp, and scales by adding to the exponent bits."""
+    n, r = _range_reduced(x)
+    return from_bits(x, to_bits(polynomial(r, for_width(x, FULL_EXP))) + (n << for_width(x, MANTISSA_BITS)))
 
 
 @jitable
 def exp_nonpositive(x: Scalar) -> Scalar:
-    """exp for `x <= 0`, which needs one clamp and one scaling fewer."""
-    n, r = _split(_at_least(x, for_width(x, UNDERFLOW)))
-    return polynomial(r, for_width(x, SHRUNK_EXP)) * power_of_two(x, n + HEADROOM)
+    """Return exp for `x <= 0`, which needs one clamp and one scaling fewer."""
+    n, r = _range_reduced(_at_least(x, for_width(x, UNDERFLOW)))
+    return polynomial(r, for_width(x, SCALED_EXP)) * power_of_two(x, n + HEADROOM)
 
 
 @jitable
 def exp_flushed(x: Scalar) -> Scalar:
-    """exp for `x <= 0`, with 0 in place of the subnormals, which slow some processors' products."""
-    n, r = _split(x)
-    power = polynomial(r, for_width(x, WHOLE_EXP)) * power_of_two(x, n)
+    """Return exp for `x <= 0`, with subnormals flushed to 0, since they slow some processors' products."""
+    n, r = _range_reduced(x)
+    power = polynomial(r, for_width(x, FULL_EXP)) * power_of_two(x, n)
     return select(x < -constant(x, NORMAL_REACH), like(x, 0), power)
 
 
 @jitable
 def expm1(x: Scalar) -> Scalar:
-    n, r = _split(_at_most(_at_least(x, -SATURATION), for_width(x, OVERFLOW)))
+    n, r = _range_reduced(_at_most(_at_least(x, -SATURATION), for_width(x, OVERFLOW)))
     small = fma(r * r, polynomial(r, for_width(x, EXP)), r)
     half_scale = power_of_two(x, n - 1)  # 2**n itself may overflow where the result does not
     half = fma(half_scale, small, half_scale - like(x, 0.5))
@@ -117,21 +117,21 @@ def erf(x: Scalar) -> Scalar:
 
 
 @jitable
-def _bell(x: Scalar) -> Scalar:
+def _gaussian(x: Scalar) -> Scalar:
     return exp_nonpositive(x * x * like(x, -0.5))
 
 
 @jitable
 def normal_below(x: Scalar) -> Scalar:
-    """The standard normal distribution function, to a few ulp of 1."""
+    """Return the standard normal distribution function, with an absolute error of a few ulp of 1."""
     size, three = _at_most(abs(x), 9), like(x, 3)
-    tail = _bell(x) * polynomial((size - three) / (size + three), for_width(x, NORMAL_TAIL))
+    tail = _gaussian(x) * polynomial((size - three) / (size + three), for_width(x, NORMAL_TAIL))
     return select(x < like(x, 0), tail, like(x, 1) - tail)
 
 
 @costs(Cost.MODERATE)  # below its real cost, so that a fused gradient recomputes it rather than stores it
 @jitable
 def gelu_slope(x: Scalar) -> Scalar:
-    """Of `x * normal_below(x)`. Its two terms share one exponential."""
+    """Return the derivative of `x * normal_below(x)`. Its two terms share one exponential."""
     x = _at_most(_at_least(x, -SATURATION), SATURATION)
-    return fma(x * like(x, BELL_HEIGHT), _bell(x), normal_below(x))
+    return fma(x * like(x, NORMAL_DENSITY_AT_ZERO), _gaussian(x), normal_below(x))

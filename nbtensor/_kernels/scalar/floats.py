@@ -1,4 +1,4 @@
-"""The IEEE formats, as (float32, float64) pairs for `for_width`, and tricks on their bits."""
+"""Constants of the IEEE formats, as (float32, float64) pairs for `for_width`, and bit manipulation."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ LOG2_E = 1.4426950408889634
 
 @jitable
 def constant(x: Scalar, pair: tuple[float, float]) -> Scalar:
-    """The member of `pair` for the precision of `x`, in the type of `x`."""
+    """Return the member of `pair` for the precision of `x`, in the type of `x`."""
     return like(x, for_width(x, pair))
 
 
 @jitable
 def nearest_multiple(x: Scalar, inverse_step: float) -> tuple[Scalar, Scalar]:
-    """How many steps `x` is from zero, to the nearest, as a float and as an integer."""
+    """Return `round(x * inverse_step)`, both as a float and as an integer."""
     rounder = constant(x, ROUNDER)
     shifted = fma(x, inverse_step, rounder)
     return shifted - rounder, like(to_bits(x), to_bits(shifted) - to_bits(rounder))
@@ -35,11 +35,11 @@ def nearest_multiple(x: Scalar, inverse_step: float) -> tuple[Scalar, Scalar]:
 
 @jitable
 def power_of_two(x: Scalar, exponent: Scalar) -> Scalar:
-    """`2**exponent` in the type of `x`, for an exponent in its normal range."""
+    """Return `2**exponent` in the type of `x`, for an exponent in its normal range."""
     return from_bits(x, (exponent + for_width(x, EXPONENT_BIAS)) << for_width(x, MANTISSA_BITS))
 
 
 @jitable
 def mapped(x: Scalar, start: float, shift: float) -> Scalar:
-    """From -1 at `start` to 1 at infinity: the variable in which one polynomial covers a whole tail."""
+    """Map `x` from [start, inf] to [-1, 1], so that one polynomial can cover a whole tail."""
     return like(x, 1) - like(x, 2 * (start + shift)) / (x + like(x, shift))

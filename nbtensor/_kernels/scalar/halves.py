@@ -1,7 +1,7 @@
 """float16 and bfloat16, which are 16 bits in memory and float32 in registers.
 
 Where the processor has no instruction, a conversion is plain arithmetic on bits, which vectorizes too.
-They round to the nearest, ties to even.
+Conversions round to the nearest value, with ties to even.
 """
 
 from __future__ import annotations
@@ -23,18 +23,18 @@ from nbtensor._runtime.jit import Scalar, jitable
 
 INFINITY = 0x7F800000
 REBIAS = (127 - 15) << 23
-HALF_NORMAL = (127 - 14) << 23  # the bits of float16's least normal number, as a float32
+HALF_NORMAL = (127 - 14) << 23  # the bits of float16's smallest normal number, as a float32
 HALF_OVERFLOW = (127 + 16) << 23
 
 
 @jitable
-def _single(bits: Scalar) -> Scalar:
+def _float32_from_bits(bits: Scalar) -> Scalar:
     return from_bits(np.float32(0), bits)
 
 
 @jitable
-def _single_bits(x: Scalar) -> Scalar:
-    """The bits of `x` as a float32, rounded to odd, so that rounding again does no harm."""
+def _float32_bits(x: Scalar) -> Scalar:
+    """Return the bits of `x` as a float32, rounded to odd, so that a second rounding adds no error."""
     rounded, exact = np.float32(x), np.float64(x)
     if is_single(x):
         return to_bits(rounded)
@@ -47,18 +47,18 @@ def from_float16(bits: Scalar) -> Scalar:
     if converts_halves():
         return widen_half(bits)
     size = np.int32((bits & 0x7FFF) << 13)
-    subnormal = to_bits(_single(size + HALF_NORMAL) - _single(HALF_NORMAL))
+    subnormal = to_bits(_float32_from_bits(size + HALF_NORMAL) - _float32_from_bits(HALF_NORMAL))
     normal = np.int32(size + select(size >= np.int32(0x7C00 << 13), np.int32(2 * REBIAS), REBIAS))
-    return _single(select(size < np.int32(1 << 23), subnormal, normal) | (bits & 0x8000) << 16)
+    return _float32_from_bits(select(size < np.int32(1 << 23), subnormal, normal) | (bits & 0x8000) << 16)
 
 
 @jitable
 def to_float16(x: Scalar) -> Scalar:
-    bits = _single_bits(x)
+    bits = _float32_bits(x)
     if converts_halves():
-        return narrow_half(_single(bits))
+        return narrow_half(_float32_from_bits(bits))
     size, half = np.int32(bits & 0x7FFFFFFF), np.float32(0.5)
-    subnormal = np.int32(to_bits(_single(size) + half) - to_bits(half))  # the add rounds
+    subnormal = np.int32(to_bits(_float32_from_bits(size) + half) - to_bits(half))  # the add rounds
     normal = np.int32(size - REBIAS + 0xFFF + (size >> 13 & 1)) >> 13
     special = select(size > np.int32(INFINITY), np.int32(0x7E00), 0x7C00)
     finite = select(size < np.int32(HALF_NORMAL), subnormal, normal)
@@ -67,14 +67,14 @@ def to_float16(x: Scalar) -> Scalar:
 
 @jitable
 def from_bfloat16(bits: Scalar) -> Scalar:
-    return _single(bits << 16)
+    return _float32_from_bits(bits << 16)
 
 
 @jitable
 def to_bfloat16(x: Scalar) -> Scalar:
-    bits = _single_bits(x)
+    bits = _float32_bits(x)
     if converts_bfloat16():
-        return narrow_bfloat16(_single(bits))
+        return narrow_bfloat16(_float32_from_bits(bits))
     rounded = np.int32(bits + 0x7FFF + (bits >> 16 & 1))
     return np.uint16(
         select(np.int32(bits & 0x7FFFFFFF) > np.int32(INFINITY), np.int32(bits | 1 << 22), rounded) >> 16

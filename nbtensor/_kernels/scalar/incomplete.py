@@ -1,8 +1,8 @@
 """Derivatives of the regularized incomplete gamma and beta functions, in float64.
 
-Those by the shapes have no closed form. The usual series and continued fractions are run on hyper-dual
-numbers, which carry a value, its derivatives along two directions, and the one along both. Near the mean
-that takes some `sqrt(a)` steps.
+The derivatives with respect to the shape parameters have no closed form. So the usual series and continued
+fractions run on hyper-dual numbers, which carry a value, its derivatives along two directions, and the mixed
+second derivative. Near the mean that takes about `sqrt(a)` iterations.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from nbtensor._runtime.jit import Scalar, jitable
 Dual: TypeAlias = tuple[Scalar, Scalar, Scalar, Scalar]
 
 TOLERANCE = 2.0**-56
-MOST_STEPS = 1e7  # beyond which the result is NaN. That serves shapes up to about 1e12.
+MAX_ITERATIONS = 1e7  # after these the result is NaN; they are enough for shapes up to about 1e12
 LARGEST = 1e308
 
 
@@ -57,42 +57,42 @@ def _exp(value: Scalar, first: Scalar, second: Scalar, both: Scalar) -> Dual:
 
 
 @jitable
-def _matters(term: Dual, total: Dual, order: int) -> bool:
-    """Each part counts, since a whole shape ends the fraction's value but not its derivatives."""
+def _not_converged(term: Dual, total: Dual, order: int) -> bool:
+    """Test every component, since an integer shape ends the fraction's value but not its derivatives."""
     found = (abs(term[0]) > TOLERANCE * abs(total[0])) | (abs(term[1]) > TOLERANCE * abs(total[1]))
     rest = (abs(term[2]) > TOLERANCE * abs(total[2])) | (abs(term[3]) > TOLERANCE * abs(total[3]))
     return found | rest if order > 1 else found
 
 
 @jitable
-def _next(term: Dual, ratio: Dual, numerator: Dual, denominator: Dual) -> tuple[Dual, Dual]:
-    """Steed's step, which sums a continued fraction by the differences of its convergents."""
+def _steed_step(term: Dual, ratio: Dual, numerator: Dual, denominator: Dual) -> tuple[Dual, Dual]:
+    """Take a step of Steed's method, which sums a continued fraction by its convergents' differences."""
     carried = _times(numerator, ratio)
     following = _inverse(_plus(denominator, carried))
     return _times(term, _linear(_times(carried, following), -1.0, 0.0)), following
 
 
 @jitable
-def _part(p: Dual, order: int, steps: Scalar) -> Scalar:
-    return select(steps < MOST_STEPS, p[3] if order > 1 else p[1], math.nan)
+def _derivative(p: Dual, order: int, steps: Scalar) -> Scalar:
+    return select(steps < MAX_ITERATIONS, p[3] if order > 1 else p[1], math.nan)
 
 
 @jitable
 def _deviance(a: Scalar, excess: Scalar, ratio: Scalar) -> Scalar:
-    """`m - a - a log(m / a)`, from `m - a` and `m / a`. It is small where its terms are large."""
+    """Return `m - a - a log(m / a)` from `m - a` and `m / a`. It is small where its terms are large."""
     near = abs(excess) < a / 2
     return excess - a * select(near, log1p(excess / a), log(select(ratio < LARGEST, ratio, LARGEST)))
 
 
 @jitable
 def _log_gamma_powers(a: Scalar, x: Scalar) -> Scalar:
-    """The logarithm of `x**a exp(-x) / gamma(a + 1)`."""
+    """Return the logarithm of `x**a exp(-x) / gamma(a + 1)`."""
     return -_deviance(a, x - a, x / a) - stirling_error(a) - 0.5 * log(a) - LOG_ROOT_TWO_PI
 
 
 @jitable
 def _at_edge(shape: Scalar, at_one: Scalar) -> Scalar:
-    """A density where it goes as the power `shape - 1` of zero."""
+    """Return the limit at 0 of a density that behaves like `x**(shape - 1)`."""
     return select(shape < 1, math.inf, select(shape == 1, at_one, 0.0))
 
 
@@ -104,34 +104,36 @@ def gamma_density(a: Scalar, x: Scalar) -> Scalar:
 
 @jitable
 def gamma_shape_slope(a: Scalar, x: Scalar, order: int) -> Scalar:
-    """The first or second derivative of gammainc by `a`."""
+    """Return the first or second derivative of gammainc with respect to `a`."""
     if not ((a > 0) & (a < math.inf) & (x > 0) & (x < math.inf)):
         return select((a > 0) & (x >= 0) & (x != a), 0.0, math.nan)
     shape, slope, n = (a, 1.0, 1.0, 0.0), log(x) - digamma_of_positive(a + 1), 1.0
     factor = _exp(_log_gamma_powers(a, x), slope, slope, -trigamma(a + 1))
     if x < a + 1:
         term = total = (1.0, 0.0, 0.0, 0.0)
-        while _matters(term, total, order) and n < MOST_STEPS:
+        while _not_converged(term, total, order) and n < MAX_ITERATIONS:
             term = _times(term, _linear(_inverse(_shifted(shape, n)), x, 0.0))
             total, n = _plus(total, term), n + 1
-        return _part(_times(factor, total), order, n)
+        return _derivative(_times(factor, total), order, n)
     base = (x - a, -1.0, -1.0, 0.0)
     change = ratio = fraction = _inverse(_shifted(base, 1.0))
-    while _matters(change, fraction, order) and n < MOST_STEPS:
-        change, ratio = _next(change, ratio, _linear(_shifted(shape, -n), n, 0.0), _shifted(base, 2 * n + 1))
+    while _not_converged(change, fraction, order) and n < MAX_ITERATIONS:
+        change, ratio = _steed_step(
+            change, ratio, _linear(_shifted(shape, -n), n, 0.0), _shifted(base, 2 * n + 1)
+        )
         fraction, n = _plus(fraction, change), n + 1
-    return -_part(_times(factor, _times(shape, fraction)), order, n)
+    return -_derivative(_times(factor, _times(shape, fraction)), order, n)
 
 
 @jitable
 def _shortfall(a: Scalar, b: Scalar, x: Scalar) -> Scalar:
-    """`a - (a + b) x`, with no use of a rounded `1 - x`."""
+    """Return `a - (a + b) x`, without using a rounded `1 - x`."""
     return select(x < 0.5, fma(-b, x, fma(-a, x, a)), fma(a, 1 - x, -b * x))
 
 
 @jitable
 def _log_beta_powers(a: Scalar, b: Scalar, x: Scalar) -> Scalar:
-    """The logarithm of `x**a (1 - x)**b / beta(a, b)`, times `(a + b) / (a b)`."""
+    """Return the logarithm of `x**a (1 - x)**b / beta(a, b) * (a + b) / (a b)`."""
     total, shortfall = a + b, _shortfall(a, b, x)
     deviance = _deviance(a, -shortfall, x * (total / a)) + _deviance(b, shortfall, (1 - x) * (total / b))
     errors = stirling_error(total) - stirling_error(a) - stirling_error(b)
@@ -146,8 +148,8 @@ def beta_density(a: Scalar, b: Scalar, x: Scalar) -> Scalar:
 
 
 @jitable
-def _share(a: Dual, b: Dual) -> Dual:
-    """`b / (a + b)`, where each direction moves one of them by 1. The quotient rule would cancel."""
+def _fraction_of_sum(a: Dual, b: Dual) -> Dual:
+    """Return `b / (a + b)`, where each direction moves one of them by 1. The quotient rule would cancel."""
     r = 1 / (a[0] + b[0])
     first, second = (a[0] * b[1] - b[0] * a[1]) * r * r, (a[0] * b[2] - b[0] * a[2]) * r * r
     return b[0] * r, first, second, -(first + second) * r
@@ -157,24 +159,24 @@ def _share(a: Dual, b: Dual) -> Dual:
 def _beta_fraction(
     a: Dual, b: Dual, x: Scalar, y: Scalar, shortfall: Scalar, order: int
 ) -> tuple[Dual, Scalar]:
-    """The even part of the usual one, written in `shortfall` so that `x` near 1 loses nothing."""
+    """Sum the even part of the usual continued fraction, in `shortfall`, so `x` near 1 loses nothing."""
     total, n = _plus(a, b), 1.0
     gap = (shortfall + 1, a[1] * y - b[1] * x, a[2] * y - b[2] * x, 0.0)
     rising, below = (1.0, 0.0, 0.0, 0.0), _inverse(_shifted(a, 1.0))
     change = ratio = fraction = _times(_shifted(a, 1.0), _inverse(gap))
-    while _matters(change, fraction, order) and n < MOST_STEPS:
+    while _not_converged(change, fraction, order) and n < MAX_ITERATIONS:
         falling = _times(_linear(_shifted(b, -n), n * x, 0.0), below)
         numerator = _times(_times(rising, below), _times(falling, _linear(_shifted(total, n - 1), x, 0.0)))
         rising, below = _shifted(a, n), _inverse(_shifted(a, 2 * n + 1))
         denominator = _plus(_shifted(falling, n), _times(_times(rising, below), _shifted(gap, n * (1 + y))))
-        change, ratio = _next(change, ratio, numerator, denominator)
+        change, ratio = _steed_step(change, ratio, numerator, denominator)
         fraction, n = _plus(fraction, change), n + 1
-    return _times(fraction, _share(a, b)), n
+    return _times(fraction, _fraction_of_sum(a, b)), n
 
 
 @jitable
 def beta_shape_slope(a: Scalar, b: Scalar, x: Scalar, by_b: Scalar, order: int) -> Scalar:
-    """The first or second derivative of betainc: so many times by `b`, and the rest by `a`."""
+    """Return a derivative of betainc of order 1 or 2: `by_b` times by `b`, and the rest by `a`."""
     if not (are_shapes(a, b) & (x > 0) & (x < 1)):
         return select(are_shapes(a, b) & ((x == 0) | (x == 1)), 0.0, math.nan)
     starts_with_a, ends_with_b = by_b < order, by_b > 0
@@ -189,4 +191,4 @@ def beta_shape_slope(a: Scalar, b: Scalar, x: Scalar, by_b: Scalar, order: int) 
     if shortfall + 1 < 2 * x:  # beyond (a + 1) / (a + b + 2), where the other tail converges sooner
         p, q, x, y, shortfall, sign = q, p, y, x, -shortfall, -1.0
     fraction, steps = _beta_fraction(p, q, x, y, shortfall, order)
-    return sign * _part(_times(factor, fraction), order, steps)
+    return sign * _derivative(_times(factor, fraction), order, steps)

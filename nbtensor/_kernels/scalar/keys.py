@@ -1,7 +1,7 @@
-"""Order as integers: each number maps to a signed integer of its width that sorts as it does.
+"""Sort keys: each number maps to a signed integer of its width that sorts as the number does.
 
-Integer minima and maxima vectorize where float ones do not, and radix sort needs bits. `flip` is 0
-for rising order and -1 for falling. NaN has the highest key either way, whatever its sign.
+Integer minima and maxima vectorize where float ones do not, and radix sort needs bits. `flip` is 0 for
+ascending order and -1 for descending. NaN has the highest key either way, whatever its sign.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from nbtensor._runtime.jit import Scalar, by_kind, jitable
 
 @jitable
 def _mirror_negatives(bits: Scalar) -> Scalar:
-    """Turns sign and magnitude into two's complement order, and back."""
+    """Convert between sign-and-magnitude order and two's complement order, in either direction."""
     return like(bits, bits ^ (bits >> (bit_width(bits) - 1)) & for_width(bits, MAGNITUDE_MASK))
 
 
@@ -28,7 +28,7 @@ def _float_key(x: Scalar, flip: int) -> Scalar:
 
 @jitable
 def number_key(x: Scalar, flip: int) -> Scalar:
-    """`exact_key` for a float, but with NaN lowest. `from_key` turns that back into a NaN."""
+    """Return `exact_key` of a float, but with NaN lowest. `from_key` turns that back into a NaN."""
     bits = to_bits(x)
     return select(x == x, like(bits, _mirror_negatives(bits) ^ flip), ~for_width(x, MAGNITUDE_MASK))
 
@@ -72,7 +72,7 @@ def _unsigned_from_key(model: Scalar, key: Scalar, flip: int) -> Scalar:
 # For sorting: the two zeros tie.
 sort_key = by_kind(f=_float_key_of_value, i=_signed_key, u=_unsigned_key, b=_bool_key)
 
-# For minima and maxima: the zeros differ, so that `from_key` gives back the very number.
+# For minima and maxima: the zeros differ, so that `from_key` gives back exactly the same number.
 exact_key = by_kind(f=_float_key, i=_signed_key, u=_unsigned_key, b=_bool_key)
 from_key = by_kind(f=_float_from_key, ib=_signed_from_key, u=_unsigned_from_key)
 
@@ -80,7 +80,7 @@ from_key = by_kind(f=_float_from_key, ib=_signed_from_key, u=_unsigned_from_key)
 @costs(Cost.TRANSCENDENTAL)
 @jitable
 def random_bits(key: Scalar, position: Scalar) -> Scalar:
-    """32 bits, as an int64: those of SplitMix64 at this `position` of the stream that `key` starts."""
+    """Return 32 random bits as an int64: SplitMix64 at this `position` of the stream seeded by `key`."""
     mixed = np.uint64(key) + np.uint64(position) * np.uint64(-0x61C8864680B583EB)
     mixed = (mixed ^ mixed >> np.uint64(30)) * np.uint64(-0x40A7B892E31B1A47)
     mixed = (mixed ^ mixed >> np.uint64(27)) * np.uint64(-0x6B2FB644ECCEEE15)

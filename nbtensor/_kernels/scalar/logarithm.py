@@ -24,13 +24,13 @@ from nbtensor._runtime.intrinsics import fma, for_width, from_bits, like, polyno
 from nbtensor._runtime.jit import Scalar, jitable
 
 ROOT_HALF = math.sqrt(0.5)
-LIFT = 54  # binary places that make any subnormal normal
-ROOT_LIFT = 2.0 ** (LIFT // 3)
+SUBNORMAL_SHIFT = 54  # scaling by 2 to this power makes any subnormal normal
+CUBE_ROOT_SCALE = 2.0 ** (SUBNORMAL_SHIFT // 3)
 
 
 @jitable
 def _split_normal(x: Scalar) -> tuple[Scalar, Scalar]:
-    """`n` and `log(1 + f)`, for a positive normal `x`."""
+    """Return `n` and `log(1 + f)`, for a positive normal `x`."""
     bits, shift = to_bits(x), for_width(x, MANTISSA_BITS)
     n = like(bits, bits - to_bits(like(x, ROOT_HALF))) >> shift
     f = from_bits(x, bits - (n << shift)) - like(x, 1)
@@ -43,8 +43,8 @@ def _split_normal(x: Scalar) -> tuple[Scalar, Scalar]:
 @jitable
 def _split(x: Scalar) -> tuple[Scalar, Scalar]:
     subnormal = x < constant(x, SMALLEST_NORMAL)
-    n, fraction = _split_normal(select(subnormal, x * like(x, 2.0**LIFT), x))
-    return n - select(subnormal, like(x, LIFT), 0), fraction
+    n, fraction = _split_normal(select(subnormal, x * like(x, 2.0**SUBNORMAL_SHIFT), x))
+    return n - select(subnormal, like(x, SUBNORMAL_SHIFT), 0), fraction
 
 
 @jitable
@@ -93,21 +93,21 @@ def log1p(x: Scalar) -> Scalar:
 
 @jitable
 def logaddexp(x: Scalar, y: Scalar) -> Scalar:
-    decay = exp_nonpositive(-abs(x - y))  # as in its slope, `sigmoid`, so that a fused kernel shares it
-    return select(x > y, x, y) + log1p(select(x == y, like(x, 1), decay))  # infinities have no difference
+    decay = exp_nonpositive(-abs(x - y))  # a fused kernel shares this with the derivative, `sigmoid`
+    return select(x > y, x, y) + log1p(select(x == y, like(x, 1), decay))  # inf - inf would be NaN
 
 
 @jitable
 def ratio_power(ratio: Scalar, exponent: Scalar) -> Scalar:
-    """`ratio**exponent` where that is at most 1. The error is a few ulp of 1, which suits a sum with 1."""
+    """Return `ratio**exponent` where that is at most 1, to a few ulp of 1, which suits a sum with 1."""
     return exp_nonpositive(exponent * log(ratio))
 
 
 @jitable
 def cbrt(x: Scalar) -> Scalar:
-    """One Newton step from `exp(log(x) / 3)`. Its residual is taken away from the ends of the range."""
+    """Take one Newton step from `exp(log(x) / 3)`, after scaling `x` away from the ends of the range."""
     size = abs(x)
-    scale = select(size < like(x, 1), like(x, ROOT_LIFT), 1 / ROOT_LIFT)
+    scale = select(size < like(x, 1), like(x, CUBE_ROOT_SCALE), 1 / CUBE_ROOT_SCALE)
     cube = size * (scale * scale * scale)
     root = exp_when_normal(log_of_normal(cube) * like(x, 1 / 3))
     square = root * root

@@ -1,6 +1,6 @@
-"""A fused kernel before it has a target: scalar values over numbered axes, which become nested loops.
+"""A fused kernel as a target-independent loop nest: a graph of scalar values over numbered axes.
 
-Sizes, strides and offsets are not part of its code, but for axes so short that they are unrolled.
+Sizes, strides and offsets are not part of its code, except for axes so short that they are unrolled.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class Memory:
 
 
 class Place(NamedTuple):
-    """The element of `memory` at `offset`, plus a stride for each step along an axis or by a picked index."""
+    """An address: `offset` into `memory`, plus a stride for each axis and each gather index in `picks`."""
 
     memory: Any
     offset: int
@@ -59,7 +59,7 @@ class Place(NamedTuple):
 
 @dataclass(eq=False)
 class Value:
-    """It varies along `axes`, among which is a negative number for each `Repeat` that it is within."""
+    """A scalar that varies along `axes`. Each enclosing `Repeat` counts as an axis with a negative number."""
 
     dtype: DType
     axes: frozenset[int]
@@ -75,7 +75,7 @@ class Literal(Value):
 
 @dataclass(eq=False)
 class Load(Value):
-    """With no memory, it is the element's position."""
+    """The element at a place. If the place has no memory, the value is the element's position instead."""
 
     place: Place
 
@@ -94,7 +94,7 @@ class Computed(Value):
 
 @dataclass(eq=False)
 class Total(Value):
-    """The "add", "multiply" or "max" of a term over more axes."""
+    """The reduction of `term` along the axes `over`. `combine` is "add", "multiply" or "max"."""
 
     term: Value
     combine: str
@@ -106,17 +106,19 @@ class Total(Value):
 
 @dataclass(eq=False)
 class Repeat:
-    """While the first of `carried` is true, they all take the values of `nexts`."""
+    """A while loop. `carried` start as `firsts`, and become `nexts` while the first of them is true."""
 
     mark: int
     carried: list[Value]
     firsts: list[Value]
     nexts: list[Value]
-    finals: dict[int, Value] = field(default_factory=dict)  # those that are used
+    finals: dict[int, Value] = field(default_factory=dict)  # only those that are used
 
 
 @dataclass(eq=False)
 class Final(Value):
+    """A carried value of a `Repeat`, after the loop has ended."""
+
     repeat: Repeat
 
     def sources(self) -> Sequence[Value]:
@@ -124,7 +126,7 @@ class Final(Value):
 
 
 class Output(NamedTuple):
-    """With `combine`, the value is folded over the axes that `place` lacks, or with picks, added there."""
+    """A store. With `combine`, it reduces over the axes that `place` lacks, or with picks, scatter-adds."""
 
     value: Value
     place: Place
@@ -136,14 +138,14 @@ class Output(NamedTuple):
 
 
 class Nest:
-    """`space` are the loops that the outputs share, outermost first. Other axes belong to a `Total`.
+    """A loop nest. `space` has the axes that the outputs share, outermost first. Others belong to a `Total`.
 
-    Neighbouring axes that every access crosses in even steps are merged: the inner one gets the length of
-    both, and the outer is left with no size.
+    Neighbouring axes are coalesced if every access is contiguous across them: the inner one gets the length
+    of both, and the outer is left with no size.
     """
 
-    is_repeated = False  # by a loop around it
-    is_in_place = True  # unless it is known that no output is in memory that it reads
+    is_repeated = False  # whether a loop around the kernel launches it many times
+    is_in_place = True  # False once it is known that no output shares memory with a load
 
     def __init__(self, sizes: dict[int, int], space: Sequence[int], outputs: Sequence[Output]) -> None:
         self.sizes, self.outputs = dict(sizes), list(outputs)
@@ -165,23 +167,25 @@ class Nest:
         return math.prod([self.sizes.get(axis, 1) for axis in axes])
 
     def work(self) -> int:
-        """A guess at the time, in cheap steps on one element."""
+        """Estimate the running time, in cheap steps on one element."""
         costs = [(x.axes, cost_of(x.step) if isinstance(x, Computed) else 2) for x in self.values]
         costs += [(frozenset(self.space), 2)] * len(self.outputs)
-        return sum(
-            cost * self.size_of(axes) * ASSUMED_ITERATIONS ** (min(axes, default=0) < 0)
-            for axes, cost in costs
-        )
+        total = 0
+        for axes, cost in costs:
+            is_in_repeat = min(axes, default=0) < 0
+            total += cost * self.size_of(axes) * (ASSUMED_ITERATIONS if is_in_repeat else 1)
+        return total
 
 
 class Launch(NamedTuple):
-    """The body of a kernel, and the numbers that it reads as `words`.
+    """The body of a kernel, and the integer arguments that it reads as `words`.
 
-    A word that is a memory stands for its address. `tasks` are the CPU's tasks, or a GPU's blocks.
+    A word that is a `Memory` stands for its address. `tasks` counts the CPU's tasks, or a GPU's thread
+    blocks.
     """
 
     source: str
     words: list[Any]
     tasks: int
     calls_blas: bool = False
-    threads: int = 0  # the most that may share its tasks, if it has scratch memory for each
+    threads: int = 0  # the limit on threads, if the kernel has scratch memory for each

@@ -1,7 +1,7 @@
-"""Calling NumPy's loop from a generated CPU kernel, for a step that would call the C library for each lane.
+"""Call NumPy's loop from a generated CPU kernel, for a step that would call the C library for each lane.
 
-That loop is often in vectors. Lone numbers take it too, so that a value has the same bits wherever it is
-computed again, as the gradient of a maximum needs.
+NumPy's loop is often vectorized. Scalars use it too, so that a value has the same bits wherever it is
+recomputed, as the gradient of a maximum needs.
 """
 
 from __future__ import annotations
@@ -21,10 +21,11 @@ def is_for_numpy(step: Step) -> bool:
 def through_numpy(
     step: Step, operands: Sequence[str], lanes: int, name: str, word: Callable[[int], str]
 ) -> tuple[list[str], str]:
-    """The lines that make the call, and source for its result. Their variables start with `name`."""
-    count, size, data, table = len(operands) + 1, step.dtype.itemsize, f"{name}_data", f"{name}_table"
+    """Return the lines that make the call, and source for its result. Variables start with `name`."""
+    count, size = len(operands) + 1, step.dtype.itemsize
+    data, table = f"{name}_data", f"{name}_table"
     loop, extra = map(word, ufunc_loop(getattr(np, str(step.ufunc)), *[step.dtype] * count))
-    pitch = 2 * lanes  # NumPy takes arrays that touch for ones that overlap, and then goes lane by lane
+    pitch = 2 * lanes  # NumPy treats adjacent arrays as overlapping, and would then not vectorize
     entries = [*(f"address_of({data}) + {k * pitch * size}" for k in range(count)), lanes, *[size] * count]
     lines = [f"{data} = on_stack(np.{step.dtype}, {count * pitch})"]
     lines.append(f"{table} = on_stack(np.int64, {len(entries)})")

@@ -1,6 +1,6 @@
-"""Source code for the values of a nest. Each is computed in the outermost loop that it can be, and once.
+"""Source code for the values of a loop nest. Each is computed once, hoisted as far out as possible.
 
-On the CPU, one of the loops around a value may go by vectors. What varies along its axis is then a vector.
+On the CPU, one of the loops around a value may be vectorized. What varies along its axis is then a vector.
 """
 
 from __future__ import annotations
@@ -30,8 +30,10 @@ from nbtensor._kernels.scalar.nest import (
 from nbtensor._kernels.scalar.nest_calls import is_for_numpy, through_numpy
 from nbtensor._kernels.scalar.program import in_memory, loaded, spelled, stored
 
-UNROLLED = 4  # an axis up to this long is written out, as for the coordinates of points
-PEELED = 16  # lines, up to which a loop is written twice, since masked accesses are slow to come from memory
+UNROLLED = 4  # an axis up to this long is unrolled, as for the coordinates of points
+# A loop body up to this long is written twice, for full vectors and for the remainder. That takes longer to
+# compile, but masked accesses are slow when they miss the cache.
+MAX_PEELED_LINES = 16
 
 
 class Block:
@@ -45,6 +47,7 @@ class Block:
         self.known: dict[Value, str] = {}
 
     def home(self, value: Value) -> Block:
+        """Return the outermost body in which `value` can be computed."""
         block = self
         while block.parent is not None and value.axes <= block.parent.axes:
             block = block.parent
@@ -57,14 +60,16 @@ class Block:
     def nested(
         self, head: str | None, axes: Sequence[int], vector_axis: int | None = None
     ) -> Iterator[Block]:
-        """What is hoisted out of it meanwhile comes before it. With no `head`, it is no loop."""
+        """Open an inner body. Lines hoisted out of it come before it. With no `head`, it is not a loop."""
         inner = Block(self, axes, vector_axis)
         yield inner
         self.lines += inner.lines if head is None else [f"{head}:", *(f"    {line}" for line in inner.lines)]
 
 
 def identity(combine: str, dtype: DType) -> str:
-    return f"np.{dtype}({int(dtypes.limits(dtype)[0]) if combine == 'max' else int(combine == 'multiply')})"
+    if combine == "max":
+        return f"np.{dtype}({int(dtypes.limits(dtype)[0])})"
+    return f"np.{dtype}({1 if combine == 'multiply' else 0})"
 
 
 def merged(combine: str, dtype: DType, total: str, term: str) -> str:
@@ -74,14 +79,14 @@ def merged(combine: str, dtype: DType, total: str, term: str) -> str:
 
 
 class Writer:
-    """The caller writes the loops of the nest's space. `address` gives source for that of a memory."""
+    """Writes a nest's values, while the caller writes its loops. `address` gives source for an address."""
 
     def __init__(self, nest: Nest, lanes: int, address: Callable[[Writer, Memory], str]) -> None:
         self.nest, self.lanes, self._address = nest, lanes, address
         self.is_on_host = not is_cuda(nest.outputs[0].place.memory.device)
         self.words: list[Any] = []
         self.head: list[str] = []
-        self.overlapped: int | None = None  # an axis whose last vector steps back so as to be whole
+        self.overlapped: int | None = None  # an axis whose last vector overlaps the one before, to be full
         self._names: dict[Hashable, str] = {}
         self._numbers = itertools.count()
         merged_away = {axis for x in nest.values for axis in x.axes if axis >= 0 and axis not in nest.sizes}
@@ -93,14 +98,14 @@ class Writer:
     def name(self) -> str:
         return f"v{next(self._numbers)}"
 
-    # Words
+    # Kernel arguments
 
     def word(self, word: Any) -> str:
         self.words.append(word)
         return f"words[{len(self.words) - 1}]"
 
     def parameter(self, name: str, number: int, key: Hashable = None) -> str:
-        """A variable for `number`, which is the same for the same `name` and `key`."""
+        """Return the variable that holds `number`. Calls with the same `name` and `key` share it."""
         if (name, key) not in self._names:
             variable = self._names[name, key] = name if key is None else f"{name}_{len(self.words)}"
             self.head.append(f"{variable} = {self.word(number)}")
@@ -119,18 +124,18 @@ class Writer:
     # Loops
 
     @contextlib.contextmanager
-    def loop(self, block: Block, axis: int, by_vectors: bool, bounds: Sequence[str] = ()) -> Iterator[Block]:
-        """Over `axis`, from a start to a stop."""
+    def loop(self, block: Block, axis: int, vectorized: bool, bounds: Sequence[str] = ()) -> Iterator[Block]:
+        """Open a loop over `axis`, whole or within `bounds`, which are source for a start and a stop."""
         j, (start, stop) = f"j{axis}", bounds or ("0", self.size(axis))
-        if by_vectors and axis == self.overlapped:
+        if vectorized and axis == self.overlapped:
             with block.nested(f"for k{axis} in range({start}, {stop}, {self.lanes})", [axis], axis) as inner:
                 first = f"min(k{axis}, {self.size(axis)} - {self.lanes})"
                 inner.lines.append(f"{j}, count{axis} = {first}, {self.lanes}")
                 yield inner
-        elif by_vectors:
+        elif vectorized:
             yield (inner := Block(block, [axis], axis))
             parts = [(start, stop, f"min({self.lanes}, {stop} - {j})")]
-            if len(inner.lines) <= PEELED:
+            if len(inner.lines) <= MAX_PEELED_LINES:
                 block.lines.append(f"whole{axis} = {stop} - max({stop} - {start}, 0) % {self.lanes}")
                 parts = [(start, f"whole{axis}", str(self.lanes)), (f"whole{axis}", stop, f"{stop} - {j}")]
             for first, last, count in parts:
@@ -141,7 +146,7 @@ class Writer:
                 yield inner
 
     def unrolled(self, block: Block, axes: Sequence[int]) -> Iterator[tuple[Block, dict[int, int]]]:
-        """A block for each element of `axes`, with its indices."""
+        """Yield a body for each element of `axes`, with its indices."""
         if not axes:
             yield block, {}
             return
@@ -152,11 +157,11 @@ class Writer:
                     yield inner, {axes[0]: k} | indices
 
     def active(self, block: Block) -> str:
-        """Which lanes hold elements."""
+        """Return source for the mask of the lanes that hold elements."""
         return f"first_lanes(count{block.vector_axis}, {self.lanes})"
 
     def accumulate(self, block: Block, total: str, term: Value, combine: str, masked: bool) -> None:
-        """With `masked`, the lanes will be folded, and so must hold nothing but terms."""
+        """Add `term` to an accumulator. `masked` skips inactive lanes, as a reduction across lanes needs."""
         more = merged(combine, term.dtype, total, self.source(term, block))
         block.lines.append(
             f"{total} = {f'select({self.active(block)}, {more}, {total})' if masked else more}"
@@ -165,7 +170,7 @@ class Writer:
     # Memory
 
     def _offset(self, place: Place, block: Block, each_lane: bool) -> str:
-        """Of the first lane, or of each. Those past the end repeat the last element."""
+        """Return source for the offset of the first lane, or of each. Inactive lanes repeat the last."""
         terms = []
         for axis, stride in place.strides:
             if axis in self.nest.sizes:
@@ -179,35 +184,37 @@ class Writer:
         return " + ".join(terms) or "0"
 
     def _access(self, place: Place, block: Block) -> str:
-        """Whether the lanes meet "one" element, a "run" of them, or elements "apart"."""
+        """Return how the lanes access memory: "broadcast", "contiguous" or "gathered"."""
         axis = block.vector_axis
         if axis not in place.axes:
-            return "one"
-        return (
-            "run" if place.stride(axis) == 1 and not any(axis in x.axes for x, _ in place.picks) else "apart"
-        )
+            return "broadcast"
+        if place.stride(axis) == 1 and not any(axis in x.axes for x, _ in place.picks):
+            return "contiguous"
+        return "gathered"
 
     def load(self, place: Place, dtype: DType, block: Block) -> str:
         access = self._access(place, block)
         if place.memory is None:
             return f"{self.parameter('start', place.offset, place)} + {self._offset(place, block, True)}"
-        p, offset = self.pointer(place, dtype), self._offset(place, block, access == "apart")
-        if access == "run":
+        p, offset = self.pointer(place, dtype), self._offset(place, block, access == "gathered")
+        if access == "contiguous":
             return loaded(dtype, f"load_lanes({p}, {offset}, count{block.vector_axis}, {self.lanes})")
-        return loaded(dtype, f"{p}[{offset}]" if access == "one" else f"gather_lanes({p}, {offset})")
+        return loaded(dtype, f"{p}[{offset}]" if access == "broadcast" else f"gather_lanes({p}, {offset})")
 
     def store(self, place: Place, dtype: DType, value: str, block: Block, streamed: bool = False) -> str:
         access, count = self._access(place, block), f"count{block.vector_axis}"
-        p, offset = self.pointer(place, dtype), self._offset(place, block, access == "apart")
-        if access == "one":
+        p, offset = self.pointer(place, dtype), self._offset(place, block, access == "gathered")
+        if access == "broadcast":
             return f"{p}[{offset}] = {stored(dtype, value)}"
-        way = "scatter" if access == "apart" else "stream" if streamed else "store"
+        way = "stream" if streamed else "store"
+        if access == "gathered":
+            way = "scatter"
         return f"{way}_lanes({p}, {offset}, {count}, spread({stored(dtype, value)}, {self.lanes}))"
 
     # Values
 
     def source(self, value: Value, block: Block) -> str:
-        """The variable for `value`, once the lines that it needs have been added."""
+        """Return the variable for `value`, after adding the lines that compute it."""
 
         def sources(value: Value) -> Sequence[Value]:
             return value.sources() if isinstance(value, Computed | Load) and not block.find(value) else ()
@@ -242,8 +249,8 @@ class Writer:
             return
         exact = f"{name} = {spelled(value.step, operands, False)[0]}"
         if shortcut and shortcut.vital and home.vector_axis in value.axes:
-            quick, holds = spelled(value.step, operands, True)
-            home.lines += [f"{name} = {quick}", f"if any_lane(not {holds}):", f"    {exact}"]
+            fast, holds = spelled(value.step, operands, True)
+            home.lines += [f"{name} = {fast}", f"if any_lane(not {holds}):", f"    {exact}"]
         else:
             home.lines.append(exact)
 
@@ -263,7 +270,7 @@ class Writer:
         home.lines.append(f"{result} = {f'fold_lanes({name}, {value.combine!r})' if own_vectors else name}")
 
     def _repeat(self, repeat: Repeat, home: Block) -> None:
-        """A vector goes on until its last lane is done."""
+        """Write a while loop. A vector keeps iterating until its last lane is done."""
         used, is_vector = _needed(repeat), home.vector_axis in repeat.carried[0].axes
         names, firsts = [self.name() for _ in used], [self.source(repeat.firsts[k], home) for k in used]
         if is_vector:
@@ -286,7 +293,7 @@ class Writer:
 
 
 def _needed(repeat: Repeat) -> list[int]:
-    """Which of the carried values lead to the condition or to a result."""
+    """Return the positions of the carried values that the condition or a result depends on."""
     nexts = dict(zip(repeat.carried, repeat.nexts, strict=True))
     seen, pending = set(), [repeat.carried[k] for k in (0, *repeat.finals)]
     while pending:
@@ -297,9 +304,9 @@ def _needed(repeat: Repeat) -> list[int]:
 
 
 def combined(nest: Nest, out: Output, order: Sequence[int], segment: int) -> tuple[Output, Nest]:
-    """`out`, folded into scratch memory with its axes in `order`, and the nest that finishes it from there.
+    """Split a reduction in two: `out` redirected to scratch memory, and the nest that finishes it.
 
-    The scratch has a part for each step along the axis `segment`.
+    The scratch has its axes in `order`, and holds a partial result for each index of the axis `segment`.
     """
     axes, strides, size = [segment, *(axis for axis in order if axis in out.place.axes)], {}, 1
     for axis in reversed(axes):

@@ -14,13 +14,13 @@ from nbtensor._kernels.scalar.logarithm import ROOT_HALF, log
 from nbtensor._runtime.intrinsics import fma, for_width, like, polynomial, select
 from nbtensor._runtime.jit import Scalar, jitable
 
-ERF_SLOPE = 2 / math.sqrt(math.pi)  # at 0
-PEAK = 1 / math.sqrt(2 * math.pi)  # of the density
+ERF_SLOPE_AT_ZERO = 2 / math.sqrt(math.pi)
+DENSITY_AT_ZERO = 1 / math.sqrt(2 * math.pi)
 
 
 @jitable
 def _exp_of_square(x: Scalar, factor: float) -> Scalar:
-    """`exp(factor * x**2)` for a power of two. What the square rounds away would cost hundreds of ulp."""
+    """Return `exp(factor * x**2)` for a power of two, correcting the square's rounding (hundreds of ulp)."""
     size = select(abs(x) > like(x, 64), like(x, 64), abs(x))
     square = size * size
     return exp(square * like(x, factor)) * fma(fma(size, size, -square), factor, 1)
@@ -28,9 +28,9 @@ def _exp_of_square(x: Scalar, factor: float) -> Scalar:
 
 @jitable
 def _decay(size: Scalar, at_zero: float, rest: tuple[tuple[float, ...], ...]) -> Scalar:
-    """The size of derivative n of erfcx, times `(size + 1)**n`."""
-    share = select(size < like(size, math.inf), size / (size + like(size, 4)), 1)
-    return fma(share, polynomial(fma(share, 2, -1), for_width(size, rest)), at_zero) / (size + like(size, 1))
+    """Return the magnitude of the nth derivative of erfcx, times `(size + 1)**n`."""
+    ratio = select(size < like(size, math.inf), size / (size + like(size, 4)), 1)
+    return fma(ratio, polynomial(fma(ratio, 2, -1), for_width(size, rest)), at_zero) / (size + like(size, 1))
 
 
 @jitable
@@ -41,9 +41,9 @@ def erfcx(x: Scalar) -> Scalar:
 
 @jitable
 def erfcx_slope(x: Scalar) -> Scalar:
-    """The closed form cancels for positive `x`."""
-    closed = fma(x + x, erfcx(x), -ERF_SLOPE)
-    return select(x < like(x, 0), closed, -_decay(abs(x), ERF_SLOPE, ERFCX1) / (x + like(x, 1)))
+    """Use the closed form only for negative `x`, since it cancels for positive `x`."""
+    closed = fma(x + x, erfcx(x), -ERF_SLOPE_AT_ZERO)
+    return select(x < like(x, 0), closed, -_decay(abs(x), ERF_SLOPE_AT_ZERO, ERFCX1) / (x + like(x, 1)))
 
 
 @jitable
@@ -54,12 +54,12 @@ def erfcx_curvature(x: Scalar) -> Scalar:
 
 @jitable
 def normal_density(x: Scalar) -> Scalar:
-    return _exp_of_square(x, -0.5) * like(x, PEAK)
+    return _exp_of_square(x, -0.5) * like(x, DENSITY_AT_ZERO)
 
 
 @jitable
 def _scaled_tail(x: Scalar) -> Scalar:
-    """The mass beyond `abs(x)`, over `exp(-x**2 / 2)`."""
+    """Return the probability beyond `abs(x)`, divided by `exp(-x**2 / 2)`."""
     return like(x, 0.5) * _decay(abs(x) * like(x, ROOT_HALF), 1.0, ERFCX0)
 
 
@@ -82,23 +82,28 @@ def log_normal_cdf(x: Scalar) -> Scalar:
 
 @jitable
 def log_normal_cdf_slope(x: Scalar) -> Scalar:
-    """The inverse Mills ratio."""
+    """Return the inverse Mills ratio."""
     is_left = x < like(x, 0)
-    return select(is_left, like(x, PEAK), normal_density(x)) / select(is_left, _scaled_tail(x), normal_cdf(x))
+    return select(is_left, like(x, DENSITY_AT_ZERO), normal_density(x)) / select(
+        is_left, _scaled_tail(x), normal_cdf(x)
+    )
 
 
 @jitable
 def normal_mean_gap(x: Scalar) -> Scalar:
-    """How far `x` is above the mean of what lies below it: `x` plus the inverse Mills ratio."""
+    """Return `x - E[X
+
+    X < x]`, which is `x` plus the inverse Mills ratio.
+    """
     size = abs(x) * like(x, ROOT_HALF)
-    ratio = _decay(size, ERF_SLOPE, ERFCX1) / _decay(size, 1.0, ERFCX0)
+    ratio = _decay(size, ERF_SLOPE_AT_ZERO, ERFCX1) / _decay(size, 1.0, ERFCX0)
     left = select(size < like(x, math.inf), ratio * like(x, ROOT_HALF) / (size + like(x, 1)), 0)
     return select(x < like(x, 0), left, x + log_normal_cdf_slope(x))
 
 
 @jitable
 def _inverse(x: Scalar, tail: Scalar) -> Scalar:
-    """erfinv of `x`. The caller has `tail = 1 - abs(x)` with more digits than a subtraction would give."""
+    """Return erfinv(x). `tail` is `1 - abs(x)`, with more digits than a subtraction would give."""
     w = -log(tail * (like(x, 2) - tail))
     root = math.sqrt(w)
     near = x * polynomial(w - like(x, 3), for_width(x, ERFINV_NEAR))

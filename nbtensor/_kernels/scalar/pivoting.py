@@ -1,4 +1,4 @@
-"""From the row exchanges of an LU factorization to the order that they leave."""
+"""Convert the pivots of an LU factorization into a permutation of the rows."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from nbtensor._runtime.jit import Pointer, jitable
 
 @jitable
 def permute(order: Pointer, pivots: Pointer, size: int, inverse: int) -> None:
-    """Step `k` exchanges rows `k` and `pivots[k]`, which is kept in range whatever it holds."""
+    """Apply the pivots in order. Step `k` swaps rows `k` and `pivots[k]`, which is clamped into range."""
     for k in range(size):
         order[k] = k
     for step in range(size):

@@ -14,10 +14,10 @@ from nbtensor._kernels.scalar.logarithm import log, log1p
 from nbtensor._runtime.intrinsics import fma, for_width, like, polynomial, select, whole
 from nbtensor._runtime.jit import Scalar, jitable
 
-BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # the even ones
+BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2 to B16
 LATER_TERMS = tuple(b / (2 * k) for k, b in enumerate(BERNOULLI[1:], 2))  # of digamma's series, from x**-4
 LATER_SLOPES = BERNOULLI[1:]
-FAR = 10  # from where that series is exact in float64. Each further order needs 2 more.
+SERIES_START = 10  # that series is exact in float64 from here on, and from 2 later for each order
 
 # Digamma's positive root, in two parts.
 ROOT_HIGH = (1.4616321325302124, 1.4616321449683622)
@@ -25,7 +25,7 @@ ROOT_LOW = (1.2438149945e-08, 9.549995429965697e-17)
 
 
 def constants(order: int) -> str:
-    """Source for the arguments of `polygamma` that follow the first."""
+    """Return source for the arguments of `polygamma` that follow the first."""
     series = tuple(
         b * math.factorial(2 * k + order - 1) / math.factorial(2 * k) for k, b in enumerate(BERNOULLI, 1)
     )
@@ -37,7 +37,7 @@ def constants(order: int) -> str:
 
 @jitable
 def _cotangent(x: Scalar) -> Scalar:
-    """Of `pi * x`, whose whole quarter turns are taken off exactly."""
+    """Return `cot(pi * x)`. The argument is reduced exactly, before it is multiplied by pi."""
     r = x - whole(x, "rint")
     is_steep = abs(r) < like(x, 0.25)
     angle = like(x, math.pi) * select(is_steep, r, math.copysign(like(x, 0.5), r) - r)
@@ -49,7 +49,7 @@ def _cotangent(x: Scalar) -> Scalar:
 
 @jitable
 def digamma_of_positive(x: Scalar) -> Scalar:
-    """Below 2 its root is a factor, so that it has no cancellation there."""
+    """Below 2, factor out digamma's root, so that there is no cancellation near it."""
     one, inverse = like(x, 1), like(x, 1) / x
     z = select(x < one, x + one, x)
     factor = polynomial(z - like(x, 1.5), for_width(x, DIGAMMA_NEAR))
@@ -79,8 +79,8 @@ def _power(x: Scalar, exponent: int) -> Scalar:
 def polygamma(
     x: Scalar, order: int, factorial: float, series: tuple[float, ...], cotangent: tuple[float, ...]
 ) -> Scalar:
-    """Of float64, from order 1 on: the asymptotic series further out, and the recurrence back from there."""
-    z, steps, sign = select(x < 0, 1 - x, x), FAR + 2 * (order - 1), 1.0 if order % 2 else -1.0
+    """Evaluate the asymptotic series at a larger argument, and recur back. For float64 and `order >= 1`."""
+    z, steps, sign = select(x < 0, 1 - x, x), SERIES_START + 2 * (order - 1), 1.0 if order % 2 else -1.0
     u = 1 / (z + steps)
     total = (1 / order + u * (0.5 + u * polynomial(u * u, series) / factorial)) * _power(u, order)
     for k in range(steps):
@@ -101,20 +101,20 @@ def _later_terms(u: Scalar) -> Scalar:
 
 @jitable
 def digamma_rise_of_shapes(a: Scalar, b: Scalar) -> Scalar:
-    """Each term is a multiple of `b`, so a far larger `a` cancels nothing."""
-    u, v = 1 / (a + FAR), 1 / (a + b + FAR)
+    """Sum terms that are each a multiple of `b`, so that a far larger `a` causes no cancellation."""
+    u, v = 1 / (a + SERIES_START), 1 / (a + b + SERIES_START)
     middle = (u + v) / 2
     by_slope = b * polynomial(middle * middle, LATER_SLOPES) * _power(middle, 5)
     later = select(abs(b * u) < 1e-5, by_slope, _later_terms(u) - _later_terms(v))
     total = log1p(b * u) + b * u * v * (0.5 + middle / 6) + later
-    for k in range(FAR):
+    for k in range(SERIES_START):
         total += b / (a + b + k) / (a + k)
     return total
 
 
 @jitable
 def digamma_rise(a: Scalar, b: Scalar) -> Scalar:
-    """`digamma(a + b) - digamma(a)`, of float64."""
+    """Return `digamma(a + b) - digamma(a)`, for float64."""
     if (a > 0) & (b > -a / 2) & (a + b < math.inf):
         return digamma_rise_of_shapes(a, b)
     return digamma(a + b) - digamma(a)

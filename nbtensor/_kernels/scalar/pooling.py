@@ -1,4 +1,4 @@
-"""One window of a plane. `rows` and `columns` each point to the first index that it has, and how many."""
+"""The sum over one pooling window. `rows` and `columns` each point to a start index and a count."""
 
 from __future__ import annotations
 

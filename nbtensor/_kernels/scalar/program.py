@@ -23,22 +23,22 @@ _EVERY_NAME = (*OPERAND_NAMES, *(f"x{k}" for k in range(4, 12)))
 
 
 class Shortcut(NamedTuple):
-    """A quicker expression, and the condition under which it gives the same."""
+    """A faster expression, and the condition under which it gives the same result."""
 
     expression: str
     condition: str
-    vital: bool = False  # if nothing else vectorizes
+    vital: bool = False  # the full expression cannot be vectorized, so fused kernels use this too
 
 
 class Step(NamedTuple):
-    """`expression`, in x, y, z and w, over the `registers` converted to `operand_dtypes`."""
+    """An `expression` in x, y, z and w, which are the `registers` converted to `operand_dtypes`."""
 
     expression: str
     registers: tuple[int, ...]
     operand_dtypes: tuple[DType, ...]
     dtype: DType
     shortcut: Shortcut | None = None
-    ufunc: str | None = None  # NumPy's loop that serves the CPU better, if this step stands alone
+    ufunc: str | None = None  # the name of a NumPy ufunc whose loop is faster on the CPU
 
 
 class Program(NamedTuple):
@@ -61,14 +61,14 @@ class Program(NamedTuple):
         return f"v{len(self.inputs) + len(self.steps) - 1}"
 
     def then(self, expression: str, dtype: DType, working: DType | None = None) -> Program:
-        """This program followed by `expression`, in which x is its result as `working`."""
+        """Return this program followed by `expression`, in which x is its result as `working`."""
         step = Step(expression, (len(self.inputs) + len(self.steps) - 1,), (working or self.dtype,), dtype)
         return Program(self.inputs, (*self.steps, step))
 
     def statements(self, shortcuts: bool = False) -> list[str]:
-        """Python source that computes the result from the variables v0, v1 and so on.
+        """Return Python source that computes the result from the variables v0, v1 and so on.
 
-        With `shortcuts`, it takes them, and clears the variable `valid` where one does not apply.
+        With `shortcuts`, the source uses them, and clears the variable `valid` where one does not apply.
         """
         dtypes = [*self.inputs, *(step.dtype for step in self.steps)]
         lines = []
@@ -79,7 +79,7 @@ class Program(NamedTuple):
             if shortcuts and step.shortcut:
                 expression = step.shortcut.expression
                 lines.append(f"valid &= {step.shortcut.condition}")
-            if target < len(dtypes) - 1 or not is_half(step.dtype):  # else it is rounded as it is stored
+            if target < len(dtypes) - 1 or not is_half(step.dtype):  # a final half is rounded by its store
                 expression = _rounded(expression, step.dtype)
             lines.append(f"v{target} = {expression}")
         return lines
@@ -89,21 +89,21 @@ class Program(NamedTuple):
 def formula(
     expression: str, inputs: tuple[DType, ...], dtype: DType, working: DType | None = None
 ) -> Program:
-    """The program of one step, on inputs converted to `working` if that is given."""
+    """Return the program of one step, on inputs that are converted to `working` if that is given."""
     operands = inputs if working is None else (working,) * len(inputs)
     return Program(inputs, (Step(expression, tuple(range(len(inputs))), operands, dtype),))
 
 
 @functools.cache
 def named(expression: str, dtype: DType, /, **inputs: DType) -> Program:
-    """`formula`, for inputs that are too many to go by letters."""
+    """Return a `formula` whose inputs go by these names, for when x, y, z and w are too few."""
     return formula(
         renamed(expression, dict(zip(inputs, _EVERY_NAME, strict=False))), tuple(inputs.values()), dtype
     )
 
 
 def spelled(step: Step, operands: Sequence[tuple[str, DType]], shortcut: bool) -> tuple[str, str | None]:
-    """Source for the result of `step` on these expressions, and for the condition of any shortcut."""
+    """Return source for `step` applied to these expressions, and for the condition of any shortcut."""
     triples = zip(_EVERY_NAME, operands, step.operand_dtypes, strict=False)
     names = {name: _converted(source, dtype, wanted) for name, (source, dtype), wanted in triples}
     expression, condition = step.shortcut[:2] if shortcut and step.shortcut else (step.expression, None)
@@ -111,11 +111,12 @@ def spelled(step: Step, operands: Sequence[tuple[str, DType]], shortcut: bool) -
 
 
 def renamed(expression: str, names: dict[str, str]) -> str:
+    """Replace whole names in an expression, but not attributes."""
     return re.sub(r"(?<!\.)\b\w+", lambda word: names.get(word[0], word[0]), expression)
 
 
 def _rounded(expression: str, dtype: DType) -> str:
-    """This also undoes Numba's widening."""
+    """Return source that converts to `dtype`, which also undoes the widening of Numba's typing rules."""
     return loaded(dtype, stored(dtype, expression)) if is_half(dtype) else f"np.{dtype.name}({expression})"
 
 
@@ -125,24 +126,24 @@ def cast(source: DType, target: DType) -> Program:
 
 
 def in_memory(dtype: DType) -> DType:
-    """What a pointer to `dtype` points to. A bool is a byte, and true if that is not zero."""
+    """Return the type in which `dtype` is stored. A bool is a byte, which is true if it is not zero."""
     return uint8 if dtype.kind == "b" else uint16 if is_half(dtype) else dtype
 
 
 def loaded(dtype: DType, element: str) -> str:
-    """Source for the value of `element`, which is read from memory."""
+    """Return source that converts `element` from its stored type to its type in registers."""
     if is_half(dtype):
         return f"from_{dtype.name}({element})"
     return f"{element} != 0" if dtype.kind == "b" else element
 
 
 def stored(dtype: DType, value: str) -> str:
-    """Source for what goes into memory for `value`."""
+    """Return source that converts `value` to the type in which it is stored."""
     return f"to_{dtype.name}({value})" if is_half(dtype) else value
 
 
 def define(signature: str, body: Sequence[str], **names: Any) -> Any:
-    """The function with this signature and these lines, with all the scalar maths and `names` in scope."""
+    """Build a function from a signature and lines, with all the scalar maths and `names` in scope."""
     scope: dict[str, Any] = {"__name__": __name__, "np": np, "math": math} | scalar_scope() | names
     exec(source := "\n    ".join([f"def {signature}:", *body]), scope)
     function = scope[signature.partition("(")[0]]
@@ -152,7 +153,7 @@ def define(signature: str, body: Sequence[str], **names: Any) -> Any:
 
 @functools.cache
 def scalar_function(program: Program) -> Function:
-    """`program` for a kernel to call, from what is in memory to what goes there."""
+    """Return `program` as a function for a kernel to call. It takes and returns stored types."""
     names = [f"a{k}" for k in range(len(program.inputs))]
     body = [f"v{k} = {loaded(dtype, names[k])}" for k, dtype in enumerate(program.inputs)]
     body += [*program.statements(), f"return {stored(program.dtype, program.result)}"]

@@ -1,4 +1,4 @@
-"""The arithmetic that schemes of quantization share. Values, steps and offsets are float32."""
+"""The arithmetic that quantization schemes share. Values, steps (scales) and offsets are float32."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 
 @jitable
 def step_for(span: Scalar, steps: int, top: int) -> Scalar:
-    """One of `steps` in `span`, such that `top` of them are finite. It is 1 for no span, and NaN for NaN."""
+    """Return `span / steps`, adjusted so that `top` steps are finite. A span of 0 gives 1, and NaN NaN."""
     wide = np.float64(span)
     step = np.float32(wide / steps)
     # A subnormal step is coarse: rounded down, it would leave the extremes out of reach.
@@ -28,13 +28,13 @@ def step_for(span: Scalar, steps: int, top: int) -> Scalar:
 
 @jitable
 def shifted_step(low: Scalar, high: Scalar, clip: Scalar, lowest: int) -> Scalar:
-    """Codes from `lowest` to `-lowest - 1` span the middle `clip` of the way from `low` to `high`."""
+    """Return the step of codes `lowest` to `-lowest - 1` over the middle `clip` of `low` to `high`."""
     return step_for((np.float64(high) - np.float64(low)) * clip, -2 * lowest - 1, -lowest - 1)
 
 
 @jitable
 def offset_for(low: Scalar, high: Scalar, clip: Scalar, lowest: int) -> Scalar:
-    """The value of code 0. A flat group is all code 0, so that it comes back exactly."""
+    """Return the value of code 0. A constant group is all code 0, so that it comes back exactly."""
     start = np.float64(low) + (np.float64(high) - np.float64(low)) * (1.0 - clip) / 2
     return np.float32(
         start - select(low == high, 0.0, lowest) * np.float64(shifted_step(low, high, clip, lowest))
@@ -43,7 +43,7 @@ def offset_for(low: Scalar, high: Scalar, clip: Scalar, lowest: int) -> Scalar:
 
 @jitable
 def shifted_value(level: Scalar, scale: Scalar, offset: Scalar) -> Scalar:
-    """Rounded once, and kept finite where the last step of a group passes the largest float32."""
+    """Return `level * scale + offset`, rounded once, and clamped to the finite range of float32."""
     return np.float32(clamped(np.float64(level) * scale + offset, -LARGEST, LARGEST))
 
 
@@ -55,25 +55,23 @@ def clamped(x: Scalar, low: float, high: float) -> Scalar:
 
 @jitable
 def nearest_code(x: Scalar, low: int, high: int) -> Scalar:
-    """Ties go to even."""
+    """Round to the nearest integer from `low` to `high`, with ties to even."""
     return np.int8(nearest_multiple(clamped(x, low, high), 1.0)[1])
 
 
 @jitable
 def times_inverse(x: Scalar, step: Scalar) -> Scalar:
-    """`x * (1 / step)`, or 0 if that inverse is infinite. Adding zero keeps later sums from fusing."""
+    """Return `x * (1 / step)`, or 0 if that inverse is infinite. Adding 0 keeps later sums from fusing."""
     inverse = like(x, 1) / step
     return fma(x, select(abs(inverse) < like(x, math.inf), inverse, 0), 0)
 
 
 @jitable
 def small_float(x: Scalar, exponent_bits: int, mantissa_bits: int, largest: int) -> Scalar:
-    """The bits of the nearest such float, ties to even, and at most `largest` in size."""
+    """Return the bits of the nearest such float, with ties to even, and at most `largest` in magnitude."""
     size, bias, dropped = clamped(abs(x), 0, largest), (1 << exponent_bits - 1) - 1, 23 - mantissa_bits
-    bits, rounder = (
-        to_bits(size),
-        from_bits(x, 128 - bias + dropped << 23),
-    )  # whose last place is the least step
+    bits = to_bits(size)
+    rounder = from_bits(x, 128 - bias + dropped << 23)  # its ulp is the smallest step of the small float
     subnormal = np.int32(to_bits(size + rounder) - to_bits(rounder))
     normal = np.int32(bits - (127 - bias << 23) + (1 << dropped - 1) - 1 + (bits >> dropped & 1)) >> dropped
     code = select(bits < np.int32(128 - bias << 23), subnormal, normal)
@@ -83,6 +81,6 @@ def small_float(x: Scalar, exponent_bits: int, mantissa_bits: int, largest: int)
 @costs(Cost.TRANSCENDENTAL)  # above its real cost, so that a fused kernel prefers to store the scales
 @jitable
 def from_exponent(exponent: Scalar) -> Scalar:
-    """`2**(exponent - 127)`, and NaN for 255."""
+    """Return `2**(exponent - 127)`, and NaN for 255."""
     power = from_bits(np.float32(0), max(np.int32(exponent << 23), np.int32(1 << 22)))
     return select(exponent == 255, np.float32(math.nan), power)

@@ -1,7 +1,7 @@
 """sin and cos, each within 3 ulp.
 
-`x = n pi/2 + r` is solved in float64, with pi/2 in short parts whose products with `n` are exact.
-Beyond `REACH` they are not, and the C library takes over.
+Cody-Waite range reduction solves `x = n pi/2 + r` in float64, with pi/2 in short parts whose products with
+`n` are exact. Beyond `REACH` they are not, and the C library takes over.
 """
 
 from __future__ import annotations
@@ -23,14 +23,14 @@ HALF_PI_TAIL = (2.0222662487111665e-21, 8.4784276603689e-32)  # two more parts, 
 
 
 @jitable
-def _turned_sin(size: Scalar, quarter_turns: int) -> Scalar:
-    """`sin(size + quarter_turns * pi/2)`, for `0 <= size <= REACH`."""
+def _shifted_sin(size: Scalar, quadrants: int) -> Scalar:
+    """Return `sin(size + quadrants * pi/2)`, for `0 <= size <= REACH`."""
     wide = np.float64(size)
     steps, n = nearest_multiple(wide, 2 / math.pi)
     wide = fma(steps, -for_width(size, HALF_PI_NEXT), fma(steps, -HALF_PI_HEAD, wide))
     if bit_width(size) == 64:
         wide = fma(steps, -HALF_PI_TAIL[1], fma(steps, -HALF_PI_TAIL[0], wide))
-    r, quadrant = like(size, wide), like(to_bits(size), n + quarter_turns)
+    r, quadrant = like(size, wide), like(to_bits(size), n + quadrants)
     square = r * r
     sine = fma(r * square, polynomial(square, for_width(r, SIN)), r)
     cosine = fma(square, polynomial(square, for_width(r, COS)), 1)
@@ -45,13 +45,13 @@ def within_reach(x: Scalar) -> bool:
 
 @jitable
 def sin_within_reach(x: Scalar) -> Scalar:
-    value = _turned_sin(abs(x), 0)
+    value = _shifted_sin(abs(x), 0)
     return select(to_bits(x) < 0, -value, value)
 
 
 @jitable
 def cos_within_reach(x: Scalar) -> Scalar:
-    return _turned_sin(abs(x), 1)
+    return _shifted_sin(abs(x), 1)
 
 
 @costs(Cost.TRANSCENDENTAL, vectorizes=False)

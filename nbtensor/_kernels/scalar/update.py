@@ -9,9 +9,10 @@ from nbtensor._kernels.scalar.program import in_memory, loaded, stored
 
 
 class Update(NamedTuple):
-    """`lines` change the parameter p and the `states`, given the gradient g and the `numbers`.
+    """Lines of code that update the parameter p and the `states`, from the gradient g and the `numbers`.
 
-    All are of one type, float32 for a parameter of half precision, so the lines hold no literals.
+    All of these have one type, which is float32 for a parameter of half precision. So the lines must hold no
+    literals, which would widen it.
     """
 
     lines: tuple[str, ...]
@@ -20,14 +21,14 @@ class Update(NamedTuple):
 
     @property
     def arguments(self) -> str:
-        """Of a kernel: addresses, and then the numbers as the bits of float64s."""
+        """The kernel's parameter list: addresses, and then the numbers as the bits of float64s."""
         return ", ".join(f"{name}_" for name in ("p", "g", *self.states, *self.numbers))
 
     def preamble(self, dtype: DType) -> list[str]:
         return [f"{name} = np.{computed(dtype)}(from_bits(0.0, {name}_))" for name in self.numbers]
 
     def statements(self, dtype: DType) -> list[str]:
-        """For element i."""
+        """Return the lines that load element i, update it and store it."""
         kinds = {"g": dtype, "p": dtype} | dict.fromkeys(self.states, computed(dtype))
         places = {name: f"pointer({name}_, np.{in_memory(kind)})[i]" for name, kind in kinds.items()}
         reads = [f"{name} = {loaded(kind, places[name])}" for name, kind in kinds.items()]
