@@ -211,9 +211,8 @@ class UfuncMethods:
         if self.is_associative:
             order = targets.argsort()
             terms = values[0][order].astype(dtypes.promoted(x.dtype, values[0].dtype), copy=False)
-            rounds = [
-                (order, [self._segmented_scan(targets[order], terms)])
-            ]  # the last write to a target wins
+            # Of several writes to one target the last wins, and that one holds the whole segment.
+            rounds = [(order, [self._segmented_scan(targets[order], terms)])]
         else:
             rounds = [
                 (chosen, [value[chosen] for value in values]) for chosen in _collision_free_rounds(targets)
