@@ -11,15 +11,15 @@ from tests.exchange.transformed import assert_as_numpy, assert_transforms
 
 X = np.random.default_rng(0).uniform(0.5, 2, (3, 4))
 MASK = np.array([[1, 0, 1, 1], [0, 1, 1, 1], [1, 1, 1, 0]], bool)
-STARTED = ["sum", "prod", "max", "min", "nansum", "nanprod", "nanmax", "nanmin"]
+WITH_INITIAL = ["sum", "prod", "max", "min", "nansum", "nanprod", "nanmax", "nanmin"]
 MOMENTS = ["mean", "var", "std", "nanmean", "nanvar", "nanstd"]
 
 
 def options_of(name):
-    return {"initial": 1.25} if name in STARTED else {"ddof": 1} if name[-3:] in ("var", "std") else {}
+    return {"initial": 1.25} if name in WITH_INITIAL else {"ddof": 1} if name[-3:] in ("var", "std") else {}
 
 
-@pytest.mark.parametrize("name", [*STARTED, *MOMENTS, "any", "all"])
+@pytest.mark.parametrize("name", [*WITH_INITIAL, *MOMENTS, "any", "all"])
 @pytest.mark.parametrize("dtype", ["float32", "int8", "bool"])
 def test_values_and_dtypes_are_numpys(name, dtype):
     array = (X * 3 - 2).astype(int).astype(dtype)
@@ -31,18 +31,18 @@ def test_values_and_dtypes_are_numpys(name, dtype):
             assert_close(getattr(nbt.asarray(array), name)(**options), expected)
 
 
-@pytest.mark.parametrize("name", STARTED + MOMENTS)
+@pytest.mark.parametrize("name", WITH_INITIAL + MOMENTS)
 def test_what_is_masked_out_reaches_neither_value_nor_gradient(name):
     def call(x):
         return getattr(np, name)(x, 1, where=MASK, **options_of(name))
 
     assert_as_numpy(call, X)
-    clean, spoiled = tracked(X), tracked(np.where(MASK, X, [np.nan, np.inf, 0, -np.inf]))
-    assert_same(call(spoiled), call(clean))
-    assert_same(call(spoiled).sum().gradient(spoiled)[0], call(clean).sum().gradient(clean)[0])
+    clean, corrupted = tracked(X), tracked(np.where(MASK, X, [np.nan, np.inf, 0, -np.inf]))
+    assert_same(call(corrupted), call(clean))
+    assert_same(call(corrupted).sum().gradient(corrupted)[0], call(clean).sum().gradient(clean)[0])
 
 
-@pytest.mark.parametrize("name", STARTED + MOMENTS)
+@pytest.mark.parametrize("name", WITH_INITIAL + MOMENTS)
 def test_a_slice_that_is_fully_masked_has_no_gradient(name):
     for array, mask in [(X, [[False], [True], [True]]), (X[:, :0], True)]:
         with warnings.catch_warnings(action="ignore"):

@@ -17,7 +17,7 @@ LAYOUTS = [
 
 
 def after(change):
-    """`change` made to a copy that is not in C order."""
+    """Return a call that applies `change` to a copy that is not in C order."""
 
     def call(x):
         x = x.copy().T

@@ -7,7 +7,7 @@ from tests.checks import assert_close, assert_gradients, tracked
 
 
 def assert_as_numpy(call, array):
-    """In value, and against finite differences in both modes and to second order."""
+    """Compare values with NumPy, and derivatives with finite differences in both modes, to second order."""
     expected = np.asarray(call(array))
     assert_close(call(tracked(array)), expected)
     if expected.dtype.kind == "f":

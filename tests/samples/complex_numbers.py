@@ -5,7 +5,7 @@ import numpy as np
 import nbtensor as nbt
 from tests.samples.row import Call, Row
 
-OF_ONE = """
+UNARY = """
     abs acos acosh asin asinh atan atanh cos cosh exp expm1 log log10 log1p log2 negative reciprocal sign sin
     sinh sqrt square tan tanh
 """
@@ -33,7 +33,7 @@ def along(make):
 
 
 ROWS = [
-    *(row(name, one) for name in OF_ONE.split()),
+    *(row(name, one) for name in UNARY.split()),
     *(row(name, one, order=0) for name in ("isfinite", "isinf", "isnan")),
     row("rsqrt", one, lambda x: x**-0.5),
     row("subtract", two),
