@@ -1,12 +1,13 @@
-"""The library's elementwise ops and their rules, as steps on scalars.
+"""The library's elementwise ops and their derivative rules, as steps on scalars.
 
-A function of tensors is run once on empty stand-ins, and the ops that it calls are noted. So a loop has the
-same arithmetic and the same derivative rules as the rest of the library.
+A function of tensors runs once on empty placeholders, and the ops that it calls are recorded. So a loop has
+the same arithmetic and the same derivative rules as the rest of the library.
 """
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,38 +19,30 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import wrap
 from nbtensor._core.tracing import traced_by
 from nbtensor._ops.chain import flat
-from nbtensor._ops.elementwise import Elementwise
+from nbtensor._ops.elementwise import RECORDS, Elementwise
 from nbtensor._ops.fused_rules import OpRecorder
 from nbtensor._ops.selection import where
 from nbtensor._ops.signatures import common
 
-# These cost less to compute again than to store and load.
-CHEAP = {
-    "above", "abs", "add", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
-    "bitwise_right_shift", "bitwise_xor", "cast", "ceil", "chain", "chain_either", "chain_over", "clip",
-    "copysign", "divide", "equal", "floor", "floor_divide", "greater", "greater_equal", "isfinite", "isinf",
-    "isnan", "less", "less_equal", "logical_and", "logical_not", "logical_or", "logical_xor", "max",
-    "maximum", "min", "minimum", "multiply", "nan_max", "nan_min", "negative", "not_equal", "reciprocal",
-    "remainder", "round", "share", "sign", "sqrt", "square", "subtract", "trunc", "where",
-}  # fmt: skip
-
 
 class Formula(NamedTuple):
-    """`expression` is in x, y and z."""
+    """An elementwise op for certain dtypes, with facts from its record. `expression` is in x, y and z."""
 
     name: str
     expression: str
     primitive: Primitive | None = None
     ufunc: Callable[..., Any] | None = None
+    cheap: bool = False
+    unvectorized: str | None = None
 
     def has_slope(self, position: int) -> bool:
-        """Whether the derivative by this operand may be other than zero."""
+        """Return whether the derivative with respect to this operand may be nonzero."""
         if self.primitive is None:
             return True
         return (derivative := self.primitive.rules[position]) is not None and derivative.rule is not flat
 
 
-CAST = Formula("cast", "x")
+CAST = Formula("cast", "x", cheap=True)
 
 
 class Step(NamedTuple):
@@ -60,7 +53,7 @@ class Step(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """Registers are numbered: the arguments, the constants, then one a step."""
+    """A straight-line program. Its registers are the arguments, the constants, and then one for each step."""
 
     constants: tuple[Any, ...]
     steps: tuple[Step, ...]
@@ -69,15 +62,15 @@ class Steps(NamedTuple):
 
 @functools.cache
 def steps_of(function: Callable[..., Any], dtypes: tuple[DType, ...]) -> Steps:
-    """What `function` does to scalars of these dtypes."""
+    """Return the steps that `function` performs on scalars of these dtypes."""
     recorder = OpRecorder()
     with traced_by(None), observed_by(recorder):
-        given = [wrap(np.ones(0, dtype)) for dtype in dtypes]
-        result = function(*given)
-    made = [op.result for op in recorder.ops]
-    known = {*given, *made}
+        arguments = [wrap(np.ones(0, dtype)) for dtype in dtypes]
+        result = function(*arguments)
+    produced = [op.result for op in recorder.ops]
+    known = {*arguments, *produced}
     constants = [*dict.fromkeys(x for op in recorder.ops for x in op.inputs if x not in known)]
-    registers = {x: k for k, x in enumerate([*given, *constants, *made])}
+    registers = {x: k for k, x in enumerate([*arguments, *constants, *produced])}
     steps = [_step(op, tuple(registers[x] for x in op.inputs)) for op in recorder.ops]
     return Steps(tuple(x._array[()] for x in constants), tuple(steps), registers[result])
 
@@ -89,13 +82,15 @@ def _step(op: Any, registers: tuple[int, ...]) -> Step:
         return Step(CAST, registers, (op.inputs[0].dtype,), op.result.dtype)
     if not op.loop.compiles:
         raise TypeError(f"{op.primitive.name} has no compiled form")
-    step = op.loop.program.steps[0]
-    formula = Formula(op.primitive.name, step.expression, op.primitive, op.loop.ufunc)
+    step, record = op.loop.program.steps[0], op.loop.op
+    formula = Formula(
+        record.name, step.expression, op.primitive, op.loop.ufunc, record.cheap, record.unvectorized
+    )
     return Step(formula, registers, step.operand_dtypes, step.dtype)
 
 
 def rule_of(formula: Formula, position: int, operands: Sequence[Any], out: Any) -> tuple[Any, list[Any]]:
-    """The rule for one operand, and what it takes after the cotangent."""
+    """Return the derivative rule for one operand, and its arguments after the cotangent."""
     derivative: Any = formula.primitive and formula.primitive.rules[position]
     if derivative is None:
         return _unchanged, []
@@ -109,7 +104,7 @@ def _unchanged(g: Any) -> Any:
 def _choice(
     name: str, expression: str | dict[str, str], second: Callable[[Any, Any], Any]
 ) -> Callable[..., Any]:
-    """The op that gives y where `second` holds, and else x. Only what it gives has a gradient."""
+    """Return the op that selects y where `second` holds, and else x. Only that operand gets a gradient."""
     return Elementwise(
         name,
         expression,
@@ -117,12 +112,13 @@ def _choice(
         lambda g, x, y: where(second(x, y), 0, g),
         lambda g, x, y: where(second(x, y), g, 0),
         signature=common,
+        cheap=True,
     )
 
 
 _SMALLER, _LARGER = "select(y < x, y, x)", "select(y > x, y, x)"
 
-# Python's `min` and `max`, and the steps of NumPy's, through which NaN passes.
+# Python's `min` and `max`, and one step of NumPy's reductions, which propagate NaN.
 smaller = _choice("min", _SMALLER, lambda x, y: y < x)
 larger = _choice("max", _LARGER, lambda x, y: y > x)
 nan_smaller = _choice(
@@ -132,7 +128,10 @@ nan_larger = _choice(
     "nan_max", {"f": "extreme(x, y, 'maximum')", "": _LARGER}, lambda x, y: (y > x) | (y != y)
 )
 
-# An addition within a long sum, whose terms the compiler may add in any order, and so in vectors.
+# An addition within a long sum, whose terms the compiler may add in any order, and so vectorize.
+# It is not `cheap`: recomputed, it could give other bits, and the sweeps could take different branches.
 unordered_add = Elementwise(
-    "add", {"f": "add_in_any_order(x, y)", "": "x + y"}, np.add, _unchanged, _unchanged
+    "add", {"f": "add_in_any_order(x, y)", "": "x + y"}, np.add, _unchanged, _unchanged, operator=operator.add
 )
+
+CHEAP = {"cast", *(name for name, op in RECORDS.items() if op.cheap), "max", "min"}

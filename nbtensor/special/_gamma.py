@@ -7,23 +7,21 @@ import numpy as np
 import nbtensor as nbt
 from nbtensor._base import dtypes
 from nbtensor._core.state import TensorLike, as_tensor, device_of
-from nbtensor._kernels.scalar import gamma as scalar
-from nbtensor._kernels.scalar import polygamma as scalar_polygamma
 from nbtensor._kernels.scalar.program import Shortcut
 from nbtensor._ops.chain import chain
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.selection import where
-from nbtensor._ops.special import call_of, compiled, digamma, digamma_derivative, from_scipy, refused
+from nbtensor._ops.special import compiled, digamma, digamma_derivative, from_scipy, refused
 from nbtensor._tensor import Tensor
 
-HIGHEST_COMPILED_ORDER = 20  # of polygamma. Each has a kernel of its own, whose work grows as its square.
+HIGHEST_COMPILED_ORDER = 20  # of polygamma: each order has its own kernel, whose work is quadratic in it
 
 _GAMMA = compiled(
     "gamma",
-    call_of(scalar.gamma),
+    "gamma(x)",
     lambda g, x, out: chain(g, out * digamma(x)),
     wide=True,
-    shortcut=Shortcut(call_of(scalar.gamma_when_near), call_of(scalar.gamma_is_near), vital=True),
+    shortcut=Shortcut("gamma_when_near(x)", "gamma_is_near(x)", vital=True),
 )
 
 
@@ -41,28 +39,28 @@ def gamma(z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 # digamma(x + y) - digamma(x), without the cancellation where x is far larger than y.
 digamma_rise: Elementwise = compiled(
     "digamma_rise",
-    call_of(scalar_polygamma.digamma_rise, "x, y"),
+    "digamma_rise(x, y)",
     lambda g, x, y: chain(g, digamma_derivative(1)(x + y) - digamma_derivative(1)(x)),
     lambda g, x, y: chain(g, digamma_derivative(1)(x + y)),
     wide=True,
     shortcut=Shortcut(
-        call_of(scalar_polygamma.digamma_rise_of_shapes, "x, y"),
-        call_of(scalar.are_shapes, "x, y"),
+        "digamma_rise_of_shapes(x, y)",
+        "are_shapes(x, y)",
         vital=True,
     ),
 )
 _BETALN = compiled(
     "betaln",
-    call_of(scalar.log_beta, "x, y"),
+    "log_beta(x, y)",
     lambda g, x, y: -chain(g, digamma_rise(x, y)),
     lambda g, x, y: -chain(g, digamma_rise(y, x)),
     wide=True,
-    shortcut=Shortcut(call_of(scalar.log_beta_of_shapes, "x, y"), "are_shapes(x, y)", vital=True),
+    shortcut=Shortcut("log_beta_of_shapes(x, y)", "are_shapes(x, y)", vital=True),
 )
 
 
 def betaln(a: TensorLike, b: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
-    """Return the logarithm of the size of `beta`, accurately even if one argument dwarfs the other.
+    """Return the logarithm of ``abs(beta(a, b))``, accurately even if one argument dwarfs the other.
 
     Examples
     --------
@@ -74,7 +72,7 @@ def betaln(a: TensorLike, b: TensorLike, /, *, out: Tensor | None = None) -> Ten
 
 _BETA = compiled(
     "beta",
-    call_of(scalar.beta, "x, y"),
+    "beta(x, y)",
     lambda g, x, y, out: -chain(g, out * digamma_rise(x, y)),
     lambda g, x, y, out: -chain(g, out * digamma_rise(y, x)),
     wide=True,
@@ -114,6 +112,9 @@ def polygamma(n: TensorLike, x: TensorLike) -> Tensor:
     device = device_of((n, x))
     x, n = as_tensor(x, "polygamma", device), as_tensor(n, "polygamma", device)
     dtypes.require_real(nbt.result_type(n, x), "polygamma")
-    after, wide = n.astype(dtypes.float64) + 1, x.astype(dtypes.float64, copy=False)
-    found = where(after == 1, digamma(wide), (-1.0) ** after * gamma(after) * _zeta(after, wide))
+    zeta_order = n.astype(dtypes.float64) + 1
+    wide = x.astype(dtypes.float64, copy=False)
+    found = where(
+        zeta_order == 1, digamma(wide), (-1.0) ** zeta_order * gamma(zeta_order) * _zeta(zeta_order, wide)
+    )
     return found.astype(dtypes.floating(x.dtype), copy=False)
