@@ -1,10 +1,10 @@
-"""The mean and the spread about it. Both are accumulated in float64, and the spread takes two passes."""
+"""The mean, the variance and the standard deviation. All are accumulated in float64."""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,10 +15,9 @@ from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core.apply import apply
 from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._kernels.cpu import small_statistics
-from nbtensor._kernels.scalar.fold import summing
-from nbtensor._kernels.scalar.program import formula
 from nbtensor._ops.arithmetic import sqrt
 from nbtensor._ops.chain import chain, chain_over
+from nbtensor._ops.definition import Definition, Expr, mapped, sum_of
 from nbtensor._ops.masking import as_mask, masked
 from nbtensor._ops.reducing import SPREAD, Reduction, aligned, count, delivered, repeated
 from nbtensor._ops.reduction import sum, total_type
@@ -29,27 +28,16 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def traced_mean(trace: Any, x: Tensor, axes: Shape, dtype: dtypes.DType | None = None) -> Tensor:
-    wide = dtypes.promoted(x.dtype, float64)
-    fold = summing(formula("x", (x.dtype,), wide, wide), "x / y", dtype or dtypes.averaged(x.dtype))
-    return trace.fold(fold, [x], axes, count(x.shape, axes))
-
-
-def _traced_variance(trace: Any, x: Tensor, axes: Shape, correction: float, finish: str = "x / y") -> Tensor:
-    squares = formula("(x - y) * (x - y)", (x.dtype, float64), float64, float64)
-    operands, freedom = [x, traced_mean(trace, x, axes, float64)], max(count(x.shape, axes) - correction, 0.0)
-    return trace.fold(summing(squares, finish, dtypes.averaged(x.dtype)), operands, axes, freedom)
+def _mean_of(x: Expr, dtype: dtypes.DType) -> Expr:
+    return sum_of(x, "x / y", dtype, parameter=lambda count: count)
 
 
 _MEAN = Reduction(
     "mean",
-    lambda kernels, x, axes: kernels.statistics.mean(x, axes, dtypes.averaged(x.dtype)),
+    Definition(lambda x: _mean_of(x, dtypes.averaged(x.dtype))),
     lambda g, shapes, axes: apply(SPREAD, g / count(shapes[0], axes), shape=shapes[0], axes=axes),
-    lowering=traced_mean,
-    small=lambda source, axes, keepdims: small_statistics.mean(
-        source, axes, keepdims, dtypes.averaged(source)
-    ),
-    dtype=dtypes.averaged,
+    linear=True,
+    small=small_statistics.mean,
 )
 _MEAN.primitive.on_arrays = lambda g, _, shapes, axes, **__: (
     [repeated(np.asarray(g / count(shapes[0], axes)), shapes[0], axes)] if g.itemsize > 2 else None
@@ -81,7 +69,7 @@ def mean(
 
 
 def _masked_mean(x: Tensor, mask: Tensor, axis: Axes, keepdims: bool, op: str) -> Tensor:
-    """In double precision."""
+    """Return the mean of the elements that `mask` picks, in double precision."""
     axes, wide = shapes.as_axes(axis, x.ndim, op), dtypes.promoted(x.dtype, float64)
     return sum(masked(x, mask, 0, op), axes, wide, keepdims=keepdims) / sum(mask, axes, keepdims=keepdims)
 
@@ -92,24 +80,35 @@ def _masked_variance(
     mask = as_mask(picked, x.shape, x.device, op)
     deviations = where(mask, x - _masked_mean(x, mask, axis, True, op), 0)
     squares = deviations.real**2 + deviations.imag**2 if x.dtype.kind == "c" else deviations**2
-    freedom = (sum(mask, axis, keepdims=keepdims) - correction).clip(0)
-    variance = sum(squares, axis, keepdims=keepdims) / freedom
+    degrees_of_freedom = (sum(mask, axis, keepdims=keepdims) - correction).clip(0)
+    variance = sum(squares, axis, keepdims=keepdims) / degrees_of_freedom
     result = where(variance == 0, 0, sqrt(variance)) if op == "std" else variance
     return result.astype(dtypes.real_of(dtypes.averaged(x.dtype)), copy=False)
 
 
+def _variance(x: Expr, correction: float, root: bool) -> Expr:
+    """The two-pass algorithm, which loses nothing to a large mean. With `root`, the standard deviation."""
+    squares = mapped("(x - y) * (x - y)", x, _mean_of(x, float64), working=float64)
+    finish = "math.sqrt(x / y)" if root else "x / y"
+    return sum_of(squares, finish, dtypes.averaged(x.dtype), lambda count: max(count - correction, 0.0))
+
+
+def variance_of_empty(correction: float) -> float:
+    """Return 0 over the degrees of freedom, of which there are none unless the correction is negative."""
+    return 0.0 if correction < 0 else math.nan
+
+
 def _deviations(x: Tensor, axes: Shape, correction: float) -> Tensor:
-    """Half the slope of the variance."""
+    """Return half the derivative of the variance with respect to `x`."""
     return (x - mean(x, axes, keepdims=True)) / max(count(x.shape, axes) - correction, 0)
 
 
 _VAR = Reduction(
     "var",
-    lambda kernels, x, axes, correction: kernels.statistics.variance(x, axes, correction, root=False),
+    Definition(functools.partial(_variance, root=False)),
     lambda g, x, axes, correction: chain(2 * aligned(g, x.shape, axes), _deviations(x, axes, correction)),
-    lowering=_traced_variance,
+    empty=variance_of_empty,
     small=functools.partial(small_statistics.variance, root=False),
-    dtype=dtypes.averaged,
 )
 
 
@@ -125,9 +124,9 @@ def var(
     correction: float = 0,
     where: TensorLike = True,
 ) -> Tensor:
-    """Return the variance: the squared deviations, summed and divided by their number less `correction`.
+    """Return the variance: the sum of the squared deviations from the mean, over ``N - correction``.
 
-    `ddof` is NumPy's name for `correction`.
+    ``N`` is the number of elements. `ddof` is NumPy's name for `correction`.
 
     Examples
     --------
@@ -145,14 +144,13 @@ def var(
 
 _STD = Reduction(
     "std",
-    lambda kernels, x, axes, correction: kernels.statistics.variance(x, axes, correction, root=True),
+    Definition(functools.partial(_variance, root=True)),
     lambda g, x, out, axes, correction: chain(
         aligned(chain_over(g, where(out == 0, math.inf, out)), x.shape, axes),
         _deviations(x, axes, correction),
     ),
-    lowering=functools.partial(_traced_variance, finish="math.sqrt(x / y)"),
+    empty=variance_of_empty,
     small=functools.partial(small_statistics.variance, root=True),
-    dtype=dtypes.averaged,
 )
 
 
@@ -185,7 +183,7 @@ def std(
 
 
 def for_moment(x: TensorLike, dtype: DTypeLike | None, op: str) -> Tensor:
-    """`x` as the `dtype` option of a mean or variance."""
+    """Return `x` as a tensor, cast to the `dtype` option of a mean or variance if that is given."""
     x = as_tensor(x, op)
     if dtype is None:
         return x

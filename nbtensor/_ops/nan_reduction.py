@@ -1,4 +1,4 @@
-"""Reductions that skip NaN. A slice with nothing else has a sum of 0, and a mean or extreme of NaN."""
+"""Reductions that skip NaN. A slice that is all NaN has a sum of 0, and a mean, maximum or minimum of NaN."""
 
 from __future__ import annotations
 
@@ -10,13 +10,18 @@ from typing import TYPE_CHECKING
 from numpy.typing import DTypeLike
 
 from nbtensor._base import dtypes, shapes
+from nbtensor._base.dtypes import float64
 from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._kernels.cpu import small_statistics
+from nbtensor._kernels.scalar.fold import extreme_number, summing
+from nbtensor._kernels.scalar.program import formula
 from nbtensor._ops.chain import chain, chain_over
 from nbtensor._ops.comparison import isnan
 from nbtensor._ops.cumulative import cumprod, cumsum
+from nbtensor._ops.definition import Definition, Expr, constant, folded, mapped, sum_of
 from nbtensor._ops.masking import masked
-from nbtensor._ops.moments import either_correction, for_moment, mean, std, var
+from nbtensor._ops.moments import either_correction, for_moment, mean, std, var, variance_of_empty
 from nbtensor._ops.reducing import Reduction, kept, position_kernel
 from nbtensor._ops.reduction import argmax, argmin, max, min, prod, shared_among, sum
 from nbtensor._ops.selection import maximum, minimum, where
@@ -25,7 +30,7 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def _has_no_nan(x: TensorLike, op: str) -> bool:
+def _cannot_hold_nan(x: TensorLike, op: str) -> bool:
     dtype = as_tensor(x, op).dtype
     dtypes.require_real(dtype, op)
     return not dtypes.is_float(dtype)
@@ -35,11 +40,21 @@ def _counts(x: Tensor, axes: Shape, correction: float = 0) -> Tensor:
     return (sum(~isnan(x), axes, dtype=dtypes.computed(x.dtype), keepdims=True) - correction).clip(0)
 
 
+def _nansum_of(x: Expr, dtype: dtypes.DType = float64) -> Expr:
+    return sum_of(mapped("select(x == x, x, 0)", x), dtype=dtype)
+
+
+def _count_of(x: Expr) -> Expr:
+    """Count the elements that are not NaN."""
+    return folded(summing(formula("x == x", (x.dtype,), dtypes.int64), "x", float64), x)
+
+
 _NANSUM = Reduction(
     "nansum",
-    lambda kernels, x, axes: kernels.skipping.total(x, axes),
+    Definition(lambda x: _nansum_of(x, x.dtype)),
     lambda g, x, axes: where(isnan(x), 0, kept(g, x.shape, axes)),
-    lowering=lambda trace, x, axes: sum(_replaced(x, 0), axes, keepdims=True),
+    empty=0,
+    small=small_statistics.nansum,
 )
 
 
@@ -53,7 +68,7 @@ def nansum(
     initial: TensorLike | None = None,
     where: TensorLike = True,
 ) -> Tensor:
-    """Return the `sum` of what is not NaN.
+    """Return the `sum` of the elements that are not NaN.
 
     Examples
     --------
@@ -61,8 +76,8 @@ def nansum(
     Tensor(3.)
     """
     x = masked(x, where, 0, "nansum")
-    if _has_no_nan(x, "nansum") or dtype is not None or out is not None or initial is not None:
-        return sum(_replaced(x, 0), axis, dtype, out, keepdims, initial)
+    if _cannot_hold_nan(x, "nansum") or dtype is not None or out is not None or initial is not None:
+        return sum(_nan_replaced(x, 0), axis, dtype, out, keepdims, initial)
     return _NANSUM(x, axis, keepdims, out)
 
 
@@ -76,14 +91,14 @@ def nanprod(
     initial: TensorLike | None = None,
     where: TensorLike = True,
 ) -> Tensor:
-    """Return the `prod` of what is not NaN.
+    """Return the `prod` of the elements that are not NaN.
 
     Examples
     --------
     >>> nbt.nanprod([3.0, nbt.nan, 2.0])
     Tensor(6.)
     """
-    return prod(_replaced(masked(x, where, 1, "nanprod"), 1), axis, dtype, out, keepdims, initial)
+    return prod(_nan_replaced(masked(x, where, 1, "nanprod"), 1), axis, dtype, out, keepdims, initial)
 
 
 def nancumsum(
@@ -96,7 +111,7 @@ def nancumsum(
     >>> nbt.nancumsum([2.0, nbt.nan, 3.0])
     Tensor([2., 2., 5.])
     """
-    return cumsum(_replaced(as_tensor(x, "nancumsum"), 0), axis, dtype=dtype, out=out)
+    return cumsum(_nan_replaced(as_tensor(x, "nancumsum"), 0), axis, dtype=dtype, out=out)
 
 
 def nancumprod(
@@ -109,17 +124,18 @@ def nancumprod(
     >>> nbt.nancumprod([2.0, nbt.nan, 3.0])
     Tensor([2., 2., 6.])
     """
-    return cumprod(_replaced(as_tensor(x, "nancumprod"), 1), axis, dtype=dtype, out=out)
+    return cumprod(_nan_replaced(as_tensor(x, "nancumprod"), 1), axis, dtype=dtype, out=out)
 
 
-def _replaced(x: Tensor, value: int) -> Tensor:
+def _nan_replaced(x: Tensor, value: int) -> Tensor:
     return where(isnan(x), value, x) if x.dtype.kind in "fVc" else x
 
 
 _NANMEAN = Reduction(
     "nanmean",
-    lambda kernels, x, axes: kernels.skipping.mean(x, axes),
+    Definition(lambda x: mapped("x / y", _nansum_of(x), _count_of(x), dtype=x.dtype)),
     lambda g, x, axes: where(isnan(x), 0, chain_over(kept(g, x.shape, axes), _counts(x, axes))),
+    small=small_statistics.nanmean,
 )
 
 
@@ -133,7 +149,7 @@ def nanmean(
     *,
     where: TensorLike = True,
 ) -> Tensor:
-    """Return the `mean` of what is not NaN.
+    """Return the `mean` of the elements that are not NaN.
 
     Examples
     --------
@@ -141,30 +157,42 @@ def nanmean(
     Tensor(1.5)
     """
     x = for_moment(x, dtype, "nanmean")
-    if _has_no_nan(x, "nanmean"):
+    if _cannot_hold_nan(x, "nanmean"):
         return mean(x, axis, keepdims=keepdims, out=out, where=where)
     return _NANMEAN(masked(x, where, math.nan, "nanmean"), axis, keepdims, out)
 
 
-def _spread_rule(g: Tensor, x: Tensor, axes: Shape, correction: float) -> Tensor:
-    """Half the gradient of the variance."""
+def _nanvar(x: Expr, correction: float, root: bool) -> Expr:
+    """The two-pass algorithm. With `root`, the standard deviation."""
+    count = _count_of(x)
+    centre = mapped("x / y", _nansum_of(x), count)
+    squares = mapped("select(x == x, (x - y) * (x - y), 0)", x, centre, working=float64)
+    variance = "x / select(y > z, y - z, math.nan)"
+    result = f"math.sqrt({variance})" if root else variance
+    return mapped(result, sum_of(squares), count, constant(correction), dtype=x.dtype)
+
+
+def _half_variance_gradient(g: Tensor, x: Tensor, axes: Shape, correction: float) -> Tensor:
     deviations = where(isnan(x), 0, x - nanmean(x, axes, keepdims=True))
-    return where(
-        isnan(x), 0, chain(chain_over(kept(g, x.shape, axes), _counts(x, axes, correction)), deviations)
-    )
+    scale = chain_over(kept(g, x.shape, axes), _counts(x, axes, correction))
+    return where(isnan(x), 0, chain(scale, deviations))
 
 
 _NANVAR = Reduction(
     "nanvar",
-    lambda kernels, x, axes, correction: kernels.skipping.variance(x, axes, correction, root=False),
-    lambda g, x, axes, correction: _spread_rule(2 * g, x, axes, correction),
+    Definition(functools.partial(_nanvar, root=False)),
+    lambda g, x, axes, correction: _half_variance_gradient(2 * g, x, axes, correction),
+    empty=variance_of_empty,
+    small=functools.partial(small_statistics.nanvar, root=False),
 )
 _NANSTD = Reduction(
     "nanstd",
-    lambda kernels, x, axes, correction: kernels.skipping.variance(x, axes, correction, root=True),
-    lambda g, x, out, axes, correction: _spread_rule(
+    Definition(functools.partial(_nanvar, root=True)),
+    lambda g, x, out, axes, correction: _half_variance_gradient(
         chain_over(g, where(out == 0, math.inf, out)), x, axes, correction
     ),
+    empty=variance_of_empty,
+    small=functools.partial(small_statistics.nanvar, root=True),
 )
 
 
@@ -180,7 +208,9 @@ def nanvar(
     correction: float = 0,
     where: TensorLike = True,
 ) -> Tensor:
-    """Return the `var` of what is not NaN. It is NaN where that is no more elements than `correction`.
+    """Return the `var` of the elements that are not NaN.
+
+    The result is NaN where their number is at most `correction`.
 
     Examples
     --------
@@ -188,7 +218,7 @@ def nanvar(
     Tensor(4.)
     """
     x, correction = for_moment(x, dtype, "nanvar"), either_correction(correction, ddof, "nanvar")
-    if _has_no_nan(x, "nanvar"):
+    if _cannot_hold_nan(x, "nanvar"):
         return var(x, axis, correction=correction, keepdims=keepdims, out=out, where=where)
     return _NANVAR(masked(x, where, math.nan, "nanvar"), axis, keepdims, out, correction=correction)
 
@@ -205,7 +235,9 @@ def nanstd(
     correction: float = 0,
     where: TensorLike = True,
 ) -> Tensor:
-    """Return the `std` of what is not NaN. It is NaN where that is no more elements than `correction`.
+    """Return the `std` of the elements that are not NaN.
+
+    The result is NaN where their number is at most `correction`.
 
     Examples
     --------
@@ -213,7 +245,7 @@ def nanstd(
     Tensor(2.)
     """
     x, correction = for_moment(x, dtype, "nanstd"), either_correction(correction, ddof, "nanstd")
-    if _has_no_nan(x, "nanstd"):
+    if _cannot_hold_nan(x, "nanstd"):
         return std(x, axis, correction=correction, keepdims=keepdims, out=out, where=where)
     return _NANSTD(masked(x, where, math.nan, "nanstd"), axis, keepdims, out, correction=correction)
 
@@ -226,12 +258,22 @@ def _skipping_nan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Ten
     return where(isnan(x), y, where(isnan(y), x, combine(x, y)))
 
 
-_NANMAX = Reduction(
-    "nanmax",
-    lambda kernels, x, axes: kernels.skipping.extreme(x, axes, largest=True),
-    _extreme_rule,
-    by_order=True,
-)
+def _extremum(name: str, largest: bool) -> Reduction:
+    return Reduction(
+        name,
+        Definition(lambda x: folded(extreme_number(x.dtype, largest), x)),
+        _extreme_rule,
+        compares=True,
+        small=functools.partial(small_statistics.nanmax, largest=largest),
+    )
+
+
+def _position(name: str, largest: bool) -> Reduction:
+    kernel = position_kernel(largest, skips_nan=True)
+    return Reduction(name, None, compares=True, kernel=kernel, dtype=lambda _: dtypes.int64)
+
+
+_NANMAX = _extremum("nanmax", largest=True)
 
 
 def nanmax(
@@ -243,14 +285,14 @@ def nanmax(
     initial: TensorLike | None = None,
     where: TensorLike = True,
 ) -> Tensor:
-    """Return the `max` of what is not NaN.
+    """Return the `max` of the elements that are not NaN.
 
     Examples
     --------
     >>> nbt.nanmax([1.0, nbt.nan, 2.0])
     Tensor(2.)
     """
-    if _has_no_nan(x, "nanmax"):
+    if _cannot_hold_nan(x, "nanmax"):
         return max(x, axis, out, keepdims, initial, where)
     if where is True and initial is None:
         return _NANMAX(x, axis, keepdims, out)
@@ -258,35 +300,25 @@ def nanmax(
     return _NANMAX.starting_from(initial, combine, x, axis, keepdims, out)
 
 
-_NANARGMAX = Reduction(
-    "nanargmax",
-    position_kernel("skipping", largest=True),
-    dtype=lambda _: dtypes.int64,
-    by_order=True,
-)
+_NANARGMAX = _position("nanargmax", largest=True)
 
 
 def nanargmax(
     x: TensorLike, /, axis: int | None = None, out: Tensor | None = None, *, keepdims: bool = False
 ) -> Tensor:
-    """Return the `argmax` of what is not NaN. A slice with nothing else raises ValueError.
+    """Return the `argmax` of the elements that are not NaN. An all-NaN slice raises ValueError.
 
     Examples
     --------
     >>> nbt.nanargmax([nbt.nan, 1.0, 2.0])
     Tensor(2)
     """
-    if _has_no_nan(x, "nanargmax"):
+    if _cannot_hold_nan(x, "nanargmax"):
         return argmax(x, axis, keepdims=keepdims, out=out)
     return _NANARGMAX(x, None if axis is None else shapes.as_int(axis, "axis", "nanargmax"), keepdims, out)
 
 
-_NANMIN = Reduction(
-    "nanmin",
-    lambda kernels, x, axes: kernels.skipping.extreme(x, axes, largest=False),
-    _extreme_rule,
-    by_order=True,
-)
+_NANMIN = _extremum("nanmin", largest=False)
 
 
 def nanmin(
@@ -298,14 +330,14 @@ def nanmin(
     initial: TensorLike | None = None,
     where: TensorLike = True,
 ) -> Tensor:
-    """Return the `min` of what is not NaN.
+    """Return the `min` of the elements that are not NaN.
 
     Examples
     --------
     >>> nbt.nanmin([1.0, nbt.nan, 2.0])
     Tensor(1.)
     """
-    if _has_no_nan(x, "nanmin"):
+    if _cannot_hold_nan(x, "nanmin"):
         return min(x, axis, out, keepdims, initial, where)
     if where is True and initial is None:
         return _NANMIN(x, axis, keepdims, out)
@@ -313,24 +345,19 @@ def nanmin(
     return _NANMIN.starting_from(initial, combine, x, axis, keepdims, out)
 
 
-_NANARGMIN = Reduction(
-    "nanargmin",
-    position_kernel("skipping", largest=False),
-    dtype=lambda _: dtypes.int64,
-    by_order=True,
-)
+_NANARGMIN = _position("nanargmin", largest=False)
 
 
 def nanargmin(
     x: TensorLike, /, axis: int | None = None, out: Tensor | None = None, *, keepdims: bool = False
 ) -> Tensor:
-    """Return the `argmin` of what is not NaN. A slice with nothing else raises ValueError.
+    """Return the `argmin` of the elements that are not NaN. An all-NaN slice raises ValueError.
 
     Examples
     --------
     >>> nbt.nanargmin([nbt.nan, 1.0, 2.0])
     Tensor(1)
     """
-    if _has_no_nan(x, "nanargmin"):
+    if _cannot_hold_nan(x, "nanargmin"):
         return argmin(x, axis, keepdims=keepdims, out=out)
     return _NANARGMIN(x, None if axis is None else shapes.as_int(axis, "axis", "nanargmin"), keepdims, out)

@@ -7,15 +7,15 @@ import numbers
 from typing import TYPE_CHECKING, Any, Literal
 
 from nbtensor._base import dtypes, shapes
-from nbtensor._base.dtypes import float64
+from nbtensor._base.dtypes import Array, float64
 from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive, like_first
 from nbtensor._core.state import TensorLike, as_tensor
-from nbtensor._kernels.scalar.fold import extreme_of, summing
-from nbtensor._kernels.scalar.program import formula
+from nbtensor._kernels import cpu
 from nbtensor._ops.arithmetic import sign
 from nbtensor._ops.chain import chain, flat
+from nbtensor._ops.definition import Definition, Expr, constant, converted, extremum_of, mapped, sum_of
 from nbtensor._ops.diagonals import matrices
 from nbtensor._ops.factorizations import svdvals
 from nbtensor._ops.float_parts import from_parts
@@ -42,58 +42,54 @@ def _norm_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape, order: float) -> 
     return chain(g, chain(sign(ratio), abs(ratio) ** (order - 1)))
 
 
-def _peak(trace: Any, x: Tensor, axes: Shape, largest: bool, dtype: dtypes.DType) -> Tensor:
-    return trace.fold(extreme_of(formula("abs(x)", (x.dtype,), dtype, dtype), largest), [x], axes)
+# The squares of float64 stay in range once they are scaled by this function of the largest magnitude. It
+# gives a power of two, so the scaling is exact.
+_SAFE_SCALE = f"select(x > {2.0**480}, {2.0**-600}, select(x < {2.0**-400}, {2.0**600}, 1.0))"
+_UNSCALED = f"x * select(y < 1, {2.0**600}, select(y > 1, {2.0**-600}, 1.0))"  # x over that scale, y
 
 
-def _in_range(trace: Any, x: Tensor, axes: Shape) -> tuple[Tensor, Tensor]:
-    """Powers of two that keep the squares of float64s in range, and their inverses."""
-    peak, huge = _peak(trace, x, axes, True, float64), 2.0**600
-    choice = f"select(x > {2.0**480}, {{}}, select(x < {2.0**-400}, {{}}, 1.0))"
-    down, up = (formula(choice.format(k, 1 / k), (float64,), float64) for k in (1 / huge, huge))
-    return trace.evaluate(down, [peak]), trace.evaluate(up, [peak])
+def _magnitudes(x: Expr, dtype: dtypes.DType = float64) -> Expr:
+    return mapped("abs(x)", x, dtype=dtype, working=dtype)
 
 
-def _root_of_squares(trace: Any, x: Tensor, axes: Shape, dtype: dtypes.DType) -> Tensor:
-    return trace.fold(
-        summing(formula("x * x", (x.dtype,), float64, float64), "math.sqrt(x)", dtype), [x], axes
-    )
+def _sum_of_squares(x: Expr, finish: str, dtype: dtypes.DType = float64) -> Expr:
+    """The square of any dtype but float64 fits float64."""
+    return sum_of(mapped("x * x", x, working=float64), finish, dtype)
 
 
-def _traced_norm(trace: Any, x: Tensor, axes: Shape, order: float) -> Tensor:
+@Definition
+def _vector_norm(x: Expr, order: float) -> Expr:
     dtype = dtypes.averaged(x.dtype)
     if math.isinf(order):
-        return _peak(trace, x, axes, order > 0, dtype)
-    if order in (0, 1):
-        terms = formula("abs(x)" if order else "x != 0", (x.dtype,), float64, float64)
-        return trace.fold(summing(terms, "x", dtype), [x], axes)
+        return extremum_of(_magnitudes(x, dtype), largest=order > 0)
+    if order == 0:
+        return sum_of(mapped("x != 0", x, working=float64), dtype=dtype)
+    if order == 1:
+        return sum_of(_magnitudes(x), dtype=dtype)
     if order == 2 and x.dtype != float64:
-        return _root_of_squares(trace, x, axes, dtype)
+        return _sum_of_squares(x, "math.sqrt(x)", dtype)
     if order == 2:
-        scale, inverse = _in_range(trace, x, axes)
-        return _root_of_squares(trace, x * scale, axes, dtype) * inverse
-    peak = _peak(trace, x, axes, order > 0, dtypes.computed(dtype))
-    terms = formula("ratio_power(abs(x) / y, z)", (x.dtype, peak.dtype, float64), float64, float64)
-    root = trace.fold(
-        summing(terms, "x**y", float64), [x, peak, as_tensor(order, "norm", x.device)], axes, 1 / order
-    )
-    return where((peak > 0) & (peak < math.inf), peak * root, peak).astype(dtype, copy=False)
+        scale = extremum_of(_magnitudes(x), finish=_SAFE_SCALE)
+        return mapped(_UNSCALED, _sum_of_squares(mapped("x * y", x, scale), "math.sqrt(x)"), scale)
+    # Divide by the element that dominates the sum, so that no power is above 1.
+    dominant = extremum_of(_magnitudes(x, dtypes.computed(dtype)), largest=order > 0)
+    powers = mapped("ratio_power(abs(x) / y, z)", x, dominant, constant(order), working=float64)
+    root = sum_of(powers, "x**y", parameter=lambda _: 1 / order)
+    return mapped("select((x > 0) & (x < math.inf), x * y, x)", dominant, root, dtype=dtype, working=float64)
 
 
-def _traced_normalize(trace: Any, x: Tensor, *, axes: Shape, order: float) -> Tensor | None:
-    if order != 2:
-        return None
-    scaled = x * _in_range(trace, x, axes)[0] if x.dtype == float64 else x
-    norms = _root_of_squares(trace, scaled, axes, float64)
-    return (scaled / where(norms == 0, 1, where(norms == math.inf, math.nan, norms))).astype(x.dtype)
+def _vector_norm_kernel(kernels: Any, x: Array, axes: Shape, order: float) -> Array:
+    if kernels is cpu:
+        return kernels.norm.vector_norm(x, axes, order, fallback=_vector_norm.run_on_cpu)
+    return _vector_norm.run(kernels, [x], axes, order=order)
 
 
 _VECTOR_NORM = Reduction(
     "vector_norm",
-    lambda kernels, x, axes, order: kernels.norm.vector_norm(x, axes, order),
+    _vector_norm,
     _norm_rule,
-    lowering=_traced_norm,
-    dtype=dtypes.averaged,
+    empty=lambda order: 0 if order >= 0 else math.inf,
+    kernel=_vector_norm_kernel,
 )
 
 
@@ -101,14 +97,16 @@ def vector_norm(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False, 
     """Return ``sum(abs(x) ** ord) ** (1 / ord)`` over `axis`, with no overflow or underflow on the way.
 
     Order 0 counts the elements that are not zero. Orders ``inf`` and ``-inf`` give the greatest and
-    least size. The gradient at a zero vector is zero.
+    least magnitude. The gradient at a zero vector is zero.
 
     Examples
     --------
     >>> nbt.linalg.vector_norm(nbt.Tensor([3e20, 4e20], nbt.float32))
     Tensor(5.e+20, dtype=float32)
     """
-    return _VECTOR_NORM(_sizes(as_tensor(x, "vector_norm")), axis, keepdims, order=_order(ord, "vector_norm"))
+    x = as_tensor(x, "vector_norm")
+    x = abs(x) if x._array.dtype.kind == "c" else x
+    return _VECTOR_NORM(x, axis, keepdims, order=_order(ord, "vector_norm"))
 
 
 def _normalize_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape, order: float) -> Tensor:
@@ -117,13 +115,40 @@ def _normalize_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape, order: float
     return (g - along) / where(norms == 0, math.inf, norms)
 
 
+@Definition
+def _normalize(x: Expr, order: float) -> Expr:
+    """The norm itself is never formed, since it could overflow where the direction is well defined."""
+    if order == 2 and x.dtype != float64:
+        reciprocal = _sum_of_squares(
+            x, "select(x == 0, 1.0, select(x < math.inf, 1 / math.sqrt(x), math.nan))"
+        )
+        unit = mapped("x * y", x, reciprocal, dtype=dtypes.computed(x.dtype), working=float64)
+        return converted(unit, x.dtype)
+    if order == 2:
+        scaled = mapped("x * y", x, extremum_of(_magnitudes(x), finish=_SAFE_SCALE))
+        divisor = _sum_of_squares(scaled, "select(x == 0, 1.0, select(x < math.inf, math.sqrt(x), math.nan))")
+        return mapped("x / y", scaled, divisor)
+    # The two selects serve an infinite order, where the power of 1 would be NaN, and the root of NaN 1.
+    maximum = extremum_of(_magnitudes(x))
+    power = "select(abs(x) == y, y / y, ratio_power(abs(x) / y, z))"
+    powers = mapped(power, x, maximum, constant(order), working=float64)
+    root = sum_of(powers, "select(x == x, x**y, x)", parameter=lambda _: 1 / order)
+    return mapped("select(y == 0, x, x / y / z)", x, maximum, root, dtype=x.dtype, working=float64)
+
+
+def _normalize_kernel(kernels: Any, x: Array, *, axes: Shape, order: float) -> Array:
+    if kernels is cpu:
+        return kernels.norm.normalize(x, axes, order, fallback=_vector_norm.run_on_cpu)
+    return _normalize.run(kernels, [x], axes, order=order)
+
+
+def _lower_normalize(trace: Any, x: Tensor, *, axes: Shape, order: float) -> Tensor | None:
+    """Leave other orders to the eager kernel, which on the CPU needs no powers for orders 1 and infinity."""
+    return _normalize.lower(trace, [x], axes, order=order) if order == 2 else None
+
+
 _NORMALIZE = Primitive(
-    "normalize",
-    lambda kernels, x, *, axes, order: kernels.norm.normalize(x, axes, order),
-    _normalize_rule,
-    stacks=True,
-    shape=like_first,
-    lowering=_traced_normalize,
+    "normalize", _normalize_kernel, _normalize_rule, stacks=True, shape=like_first, lowering=_lower_normalize
 )
 
 
@@ -140,10 +165,10 @@ def normalize(x: TensorLike, /, axis: Axes = -1, *, ord: float = 2) -> Tensor:
     if order <= 0:
         raise ValueError(f"normalize: ord must be positive, not {ord}")
     axes = shapes.as_axes(axis, x.ndim, "normalize")
-    if x.dtype.kind == "c":  # first to a size at which the norm cannot overflow or underflow
-        peaks = vector_norm(maximum(abs(x.real), abs(x.imag)), axis=axes, keepdims=True, ord=math.inf)
-        peaks = where(peaks == 0, 1, peaks)
-        x = from_parts(x.real / peaks, x.imag / peaks)
+    if x.dtype.kind == "c":  # first scale it so that the norm cannot overflow or underflow
+        maxima = vector_norm(maximum(abs(x.real), abs(x.imag)), axis=axes, keepdims=True, ord=math.inf)
+        maxima = where(maxima == 0, 1, maxima)
+        x = from_parts(x.real / maxima, x.imag / maxima)
         norms = vector_norm(x, axis=axes, keepdims=True, ord=order)
         return x / where(norms == 0, 1, norms)
     return apply(_NORMALIZE, x.astype(dtypes.averaged(x.dtype), copy=False), axes=axes, order=order)
@@ -158,7 +183,7 @@ def matrix_norm(
     ----------
     ord
         "fro" is the root of the summed squares, and "nuc" the sum of the singular values. 1 and ``inf``
-        are the greatest sum of sizes in a column and in a row, and 2 is the greatest singular value.
+        are the greatest sum of magnitudes in a column and in a row, and 2 is the greatest singular value.
         Their negatives take the least.
 
     Examples
@@ -172,8 +197,8 @@ def matrix_norm(
     if ord == "fro":
         return vector_norm(x, axis=(-2, -1), keepdims=keepdims)
     summed = -2 if ord in (1, -1) else -1
-    sizes = svdvals(x) if ord in ("nuc", 2, -2) else vector_norm(x, axis=summed, ord=1)
-    out = vector_norm(sizes, axis=-1, ord=1 if isinstance(ord, str) else math.copysign(math.inf, ord))
+    magnitudes = svdvals(x) if ord in ("nuc", 2, -2) else vector_norm(x, axis=summed, ord=1)
+    out = vector_norm(magnitudes, axis=-1, ord=1 if isinstance(ord, str) else math.copysign(math.inf, ord))
     return out[..., None, None] if keepdims else out
 
 
@@ -203,10 +228,6 @@ def norm(
         raise ValueError(f"norm: needs 1 or 2 axes, got {len(axes)} of shape {x.shape}; use vector_norm")
     out = matrix_norm(moveaxis(x, axes, (-2, -1)), ord=ord)
     return kept(out, x.shape, axes) if keepdims else out
-
-
-def _sizes(x: Tensor) -> Tensor:
-    return abs(x) if x._array.dtype.kind == "c" else x
 
 
 def _order(ord: Any, op: str) -> float:

@@ -1,4 +1,4 @@
-"""The record from which a reduction gets its checks, its kernels and its gradient."""
+"""The record from which a reduction gets its checks, its kernels and its gradient, and helpers for rules."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import Array
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Axes, Shape
+from nbtensor._core import targets
 from nbtensor._core.apply import apply, node_for
 from nbtensor._core.mode import ambient
 from nbtensor._core.primitive import Primitive, Rule
@@ -20,48 +21,88 @@ from nbtensor._core.state import TensorLike, TensorState, as_target, as_tensor, 
 from nbtensor._kernels import cpu
 from nbtensor._kernels.cpu import tuning
 from nbtensor._ops.arithmetic import add
+from nbtensor._ops.definition import Definition
 from nbtensor._ops.masking import as_initial
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-MOST_PLANS = 256  # of one reduction
+MAX_PLANS = 256  # cached for one reduction
 
-_Plan: TypeAlias = tuple[Shape, dict[str, Any], Any]  # the axes, a node's options, and the result of `small`
+# The axes, the options of the primitive, and the function that `small` returned.
+_Plan: TypeAlias = tuple[Shape, dict[str, Any], Any]
 
 
 class Reduction:
-    """`kernel(kernels, x, axes, **options)` keeps the reduced axes. `rule` may ask for `axes`.
+    """An op that reduces some axes of one tensor. Calling it checks the arguments and records the gradient.
 
-    So does `lowering(trace, x, axes, **options)`. `dtype` gives the result's from that of `x`, unless there
-    is an option of that name. `small(dtype, axes, keepdims, **options)` gives a function that does the same
-    to a small array on the host, with no more to work out.
+    Most need only a `definition` and a `rule`. Every function here leaves the reduced axes with size 1, but
+    for `small`.
+
+    Parameters
+    ----------
+    definition
+        What the op computes, on every target and in a trace. Without one, give `kernel` and `dtype`.
+    rule
+        The derivative rule, which may ask for `axes` and the options.
+    empty
+        The result for a slice with no elements, or a function of the options that returns it.
+    compares
+        Whether the op orders its elements, as max does. It then refuses complex numbers and empty slices.
+    linear
+        Whether a complex result is the op on the real part and on the imaginary part.
+    small
+        A fast path that uses NumPy and compiles nothing. `small(dtype, axes, keepdims, **options)` returns a
+        function that reduces a small array on the host.
+    kernel
+        `kernel(kernels, x, axes, **options)` replaces the definition in eager code. It gets an empty `x` only
+        if there is no definition.
+    lowering
+        `lowering(trace, x, axes, **options)` replaces the definition in a trace. If it returns None, the
+        compiled program calls the eager kernel.
+    dtype
+        Returns the dtype of the result from that of `x`. An option of that name overrides it.
     """
 
     def __init__(
         self,
         name: str,
-        kernel: Callable[..., Array],
+        definition: Definition | None,
         rule: Rule | None = None,
         *,
-        lowering: Callable[..., Tensor | None] = lambda *_, **__: None,
-        dtype: Callable[[dtypes.DType], dtypes.DType] = lambda dtype: dtype,
-        by_order: bool = False,
+        empty: float | Callable[..., float] = math.nan,
+        compares: bool = False,
+        linear: bool = False,
         small: Callable[..., Callable[[Array], Array]] | None = None,
+        kernel: Callable[..., Array] | None = None,
+        lowering: Callable[..., Tensor | None] | None = None,
+        dtype: Callable[[dtypes.DType], dtypes.DType] | None = None,
     ) -> None:
         def forward(kernels: Any, x: Array, *, axes: Shape, keepdims: bool, **options: Any) -> Array:
-            out = kernel(kernels, x, axes, **options)
+            out = self._compute(kernels, x, axes, options)
             return out if keepdims else out.squeeze(axes)
 
         def shape(x: Array, *, axes: Shape, keepdims: bool, **options: Any) -> tuple[Shape, dtypes.DType]:
-            return shapes.collapsed(x.shape, axes, keepdims), options.get("dtype") or dtype(x.dtype)
+            return shapes.collapsed(x.shape, axes, keepdims), self._result_dtype(x.dtype, options)
 
         def lowered(trace: Any, x: Tensor, *, axes: Shape, keepdims: bool, **options: Any) -> Tensor | None:
-            out = lowering(trace, x, axes, **options)
+            out = None
+            if lowering:
+                out = lowering(trace, x, axes, **options)
+            elif definition:
+                out = definition.lower(trace, [x], axes, **options)
             return out if keepdims or out is None else out.squeeze(axes)
 
-        self.name, self.by_order, self._kernel, self._small = name, by_order, kernel, small
+        self.name, self.by_order = name, compares
+        self._definition: Any = definition
+        self._empty, self._linear, self._small, self._kernel, self._dtype = (
+            empty,
+            linear,
+            small,
+            kernel,
+            dtype,
+        )
         self._plans: dict[tuple[Any, ...], _Plan] = {}
         self.primitive = Primitive(name, forward, rule, stacks=True, shape=shape, lowering=lowered)
 
@@ -75,30 +116,63 @@ class Reduction:
             return delivered(found, out, self.name)
         a = tensor._array
         key = a.dtype, a.ndim, given, not keepdims, *options.values()
-        axes, settled, reducer = self._plans.get(key) or self._plan(key, options)
+        axes, all_options, reducer = self._plans.get(key) or self._plan(key, options)
         if trace or watching or out is not None or tensor._device is not CPU or not a.size:
             if self.by_order and not count(a.shape, axes):
                 raise ValueError(f"{self.name}: shape {a.shape} has no elements along axis {axis}")
-            return delivered(apply(self.primitive, tensor, **settled), out, self.name)
+            return delivered(apply(self.primitive, tensor, **all_options), out, self.name)
         if reducer and a.size < tuning.small_size:
             data = quiet().run(reducer, a)
         else:
-            data = self._kernel(cpu, a, axes, **options)
+            data = self._compute(cpu, a, axes, options)
             data = data if keepdims else data.squeeze(axes)
         result = untraced(data)
         if recording and (tensor._node is not None or tensor._base is not None) and data.dtype.kind in "fVc":
-            result._node = node_for(self.primitive, result, (tensor,), settled)
+            result._node = node_for(self.primitive, result, (tensor,), all_options)
         return result
 
     def _plan(self, key: tuple[Any, ...], options: dict[str, Any]) -> _Plan:
-        source, axes, keepdims = key[0], shapes.as_axes(key[2], key[1], self.name), not key[3]
+        source, ndim, axis, drops_axes = key[:4]
+        axes, keepdims = shapes.as_axes(axis, ndim, self.name), not drops_axes
         if self.by_order:
             dtypes.require_real(source, self.name)
-        if len(self._plans) >= MOST_PLANS:
+        if len(self._plans) >= MAX_PLANS:
             self._plans.clear()
         reducer = self._small and self._small(source, axes, keepdims, **options)
         plan = self._plans[key] = axes, {"axes": axes, "keepdims": keepdims, **options}, reducer
         return plan
+
+    def _compute(self, kernels: Any, x: Array, axes: Shape, options: dict[str, Any]) -> Array:
+        if self._kernel and (x.size or not self._definition):
+            return self._kernel(kernels, x, axes, **options)
+        if not x.size:
+            return self._result_of_empty(kernels, x, axes, options)
+        is_complex = x.dtype.kind == "c"
+        # The CPU's folds take no complex numbers.
+        if (
+            kernels is cpu
+            and self._small
+            and (tuning.left_to_numpy(x.size) or (is_complex and not self._linear))
+        ):
+            return quiet().run(self._small(x.dtype, axes, True, **options), x)
+        if is_complex and self._linear:
+            return kernels.statistics.by_parts(
+                lambda part: self._compute(kernels, part, axes, options), x, axes, x.dtype
+            )
+        return self._definition.run(kernels, [x], axes, **options)
+
+    def _result_of_empty(self, kernels: Any, x: Array, axes: Shape, options: dict[str, Any]) -> Array:
+        out = targets.empty(shapes.collapsed(x.shape, axes), self._result_dtype(x.dtype, options), x.device)
+        if out.size:
+            value = self._empty(**options) if callable(self._empty) else self._empty
+            by_parts = self._linear and out.dtype.kind == "c"
+            kernels.elementwise.assign(out, np.array(complex(value, value) if by_parts else value, out.dtype))
+        return out
+
+    def _result_dtype(self, source: dtypes.DType, options: dict[str, Any]) -> dtypes.DType:
+        if self._dtype:
+            return options.get("dtype") or self._dtype(source)
+        return self._definition.result_dtype(source, **options)
 
     def starting_from(
         self,
@@ -110,7 +184,7 @@ class Reduction:
         out: Tensor | None,
         **options: Any,
     ) -> Tensor:
-        """The reduction, with `initial` joined to each result by `combine`."""
+        """Return the reduction, with `initial` combined into each result. `x` has already been masked."""
         if initial is None:
             if self.by_order:
                 raise ValueError(f"{self.name}: where needs initial, for a slice in which it picks nothing")
@@ -123,15 +197,19 @@ class Reduction:
 
 
 def delivered(result: Tensor, out: Tensor | None, op: str) -> Tensor:
-    """`result`, or `out` with that stored in it."""
+    """Return `result`, or if `out` is given, store the result there and return `out`."""
     return result if out is None else as_target(out, op)._store(result, op)
 
 
-def position_kernel(module: str, largest: bool) -> Callable[..., Array]:
-    """The kernels look along one axis or all of them. Under `vmap`, "all" leaves out the first ones."""
+def position_kernel(largest: bool, skips_nan: bool = False) -> Callable[..., Array]:
+    """Return the `kernel` of argmax or one of its relatives.
+
+    The targets search one axis or all of them. Under `vmap`, "all" leaves out the leading batch axes, so the
+    others are flattened into one.
+    """
 
     def kernel(kernels: Any, x: Array, axes: Shape) -> Array:
-        find = getattr(kernels, module).position_of_extreme
+        find = kernels.statistics.nanargmax if skips_nan else kernels.statistics.argmax
         if len(axes) in (1, x.ndim):
             return find(x, axes, largest)
         kept = x.shape[: x.ndim - len(axes)]
@@ -142,24 +220,25 @@ def position_kernel(module: str, largest: bool) -> Callable[..., Array]:
 
 
 def count(shape: Shape, axes: Shape) -> int:
-    """How many elements go into each result."""
+    """Return the number of elements that go into each result."""
     return math.prod([shape[axis] for axis in axes])
 
 
 def kept(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
-    """A result or its gradient with the reduced axes back in place, so that it broadcasts to `shape`."""
+    """Return a result or its cotangent as with `keepdims`, so that it broadcasts to the input's `shape`."""
     return reduced if reduced._array.ndim == len(shape) else reduced.reshape(shapes.collapsed(shape, axes))
 
 
 def aligned(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
-    """`kept`, unless it broadcasts as it is, because only leading axes are missing."""
+    """Make `reduced` broadcast to `shape`. Unlike `kept`, do nothing if only leading axes are missing."""
     return reduced if not axes or axes[-1] == len(axes) - 1 else kept(reduced, shape, axes)
 
 
 def repeated(g: Array, shape: Shape, axes: Shape) -> Array:
-    """The array of `SPREAD`."""
+    """Return a read-only view that broadcasts the reduced array `g` along `axes`, to `shape`."""
     g = g.reshape(shapes.collapsed(shape, axes))
-    if type(g) is not np.ndarray or not g.flags.c_contiguous or g.dtype.kind == "V":  # so it has no buffer
+    # The quick way, below, needs an array that exports a contiguous buffer.
+    if type(g) is not np.ndarray or not g.flags.c_contiguous or g.dtype.kind == "V":
         return np.broadcast_to(g, shape)
     view: Array = np.ndarray(shape, g.dtype, g, 0, [0 if k in axes else n for k, n in enumerate(g.strides)])
     view.setflags(write=False)
@@ -172,4 +251,4 @@ SPREAD = Primitive(
     lambda g, shapes, axes: g.sum(axes, keepdims=len(shapes[0]) == g.ndim),
     view=True,
 )
-"""A result or its gradient, repeated along the reduced axes."""
+"""Broadcasts a result or its cotangent along the reduced axes. It is the transpose of a sum."""

@@ -1,7 +1,7 @@
-"""Reductions. `axis` is one axis, several, or None for all. With `keepdims` they stay, as size 1.
+"""Reductions. `axis` is one axis, several, or None for all. With `keepdims` they stay, with size 1.
 
-`where` picks the elements that count, and `initial` is one more. Floats are accumulated in float64, in an
-order that does not depend on the number of threads.
+`where` picks the elements that count, and `initial` is the starting value. Floats are accumulated in float64,
+in an order that does not depend on the number of threads.
 """
 
 from __future__ import annotations
@@ -13,16 +13,18 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import DTypeLike
 
 from nbtensor._base import dtypes, shapes
+from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core.apply import apply
 from nbtensor._core.state import TensorLike, as_target, as_tensor, wrap
 from nbtensor._kernels.cpu import small_statistics
-from nbtensor._kernels.scalar.fold import Fold, extreme_of, position_of, totalling, truth_of
+from nbtensor._kernels.scalar.fold import Fold, position_of, totalling, truth_of
 from nbtensor._kernels.scalar.nest_writer import UNROLLED
 from nbtensor._kernels.scalar.program import Program, formula
 from nbtensor._ops.arithmetic import add, multiply
 from nbtensor._ops.chain import chain
 from nbtensor._ops.creation import ones_like
+from nbtensor._ops.definition import Definition, Expr, extremum_of, folded
 from nbtensor._ops.join import concat
 from nbtensor._ops.masking import masked
 from nbtensor._ops.reducing import (
@@ -42,7 +44,7 @@ if TYPE_CHECKING:
 
 
 def shared_among(winners: Tensor, g: Tensor, axes: Shape) -> Tensor:
-    """`g`, split evenly among the `winners` along `axes`."""
+    """Split the cotangent `g` evenly among the elements that the mask `winners` picks along `axes`."""
     return where(
         winners,
         aligned(g, winners.shape, axes) / sum(winners, axes, dtype=dtypes.computed(g.dtype), keepdims=True),
@@ -50,47 +52,27 @@ def shared_among(winners: Tensor, g: Tensor, axes: Shape) -> Tensor:
     )
 
 
-def _traced_total(trace: Any, x: Tensor, axes: Shape, dtype: Any, combine: Any = "add") -> Tensor | None:
-    """A long product of floats is left to the library, which notices if a partial one leaves the range."""
-    dtype = dtype or dtypes.summed(x.dtype)
-    risky = combine == "multiply" and dtypes.is_float(dtype) and count(x.shape, axes) > UNROLLED
-    if (dtype.kind, combine) == ("c", "multiply") or (risky and not trace.is_expanded(x)):
-        return None
-    return trace.fold(totalling(x.dtype, dtype, combine), [x], axes)
+@Definition
+def _sum(x: Expr, dtype: Any) -> Expr:
+    return folded(totalling(x.dtype, dtype or dtypes.summed(x.dtype), "add"), x)
+
+
+def _total_kernel(kernels: Any, x: Array, axes: Shape, dtype: Any, combine: Any = "add") -> Array:
+    """Run the same fold through `total`, which also takes complex numbers and checks a product's range."""
+    return kernels.statistics.total(x, axes, dtype or dtypes.summed(x.dtype), combine)
 
 
 def _small_total(source: dtypes.DType, axes: Shape, keepdims: bool, dtype: Any, combine: Any = "add") -> Any:
     return small_statistics.total(source, axes, keepdims, dtype or dtypes.summed(source), combine)
 
 
-def traced_extreme(trace: Any, x: Tensor, axes: Shape, largest: bool = True) -> Tensor:
-    return trace.fold(extreme_of(Program((x.dtype,)), largest), [x], axes)
-
-
-def _traced_position(trace: Any, x: Tensor, axes: Shape, largest: bool) -> Tensor:
-    """A short key and its position fit one integer. A long one takes a second pass."""
-    int64, float64 = dtypes.int64, dtypes.float64
-    keys = trace.evaluate(position_of(x.dtype, largest).terms, [x])
-    places = wrap(trace.iota(tuple(n if k in axes else 1 for k, n in enumerate(x.shape)), x.device), x.device)
-    if keys.dtype.itemsize <= 4 and places.size < 1 << 32:
-        terms = formula("(x << 32) + (4294967295 - y)", (keys.dtype, int64), int64, int64)
-        return trace.fold(
-            Fold(terms, "max", formula("~x & 4294967295", (int64, float64), int64)), [keys, places], axes
-        )
-    terms = formula(f"select(x == y, -z, {-(1 << 62)})", (keys.dtype, keys.dtype, int64), int64)
-    best = trace.fold(
-        Fold(Program((keys.dtype,)), "max", formula("x", (keys.dtype, float64), keys.dtype)), [keys], axes
-    )
-    return trace.fold(Fold(terms, "max", formula("-x", (int64, float64), int64)), [keys, best, places], axes)
-
-
 _SUM = Reduction(
     "sum",
-    lambda kernels, x, axes, dtype: kernels.statistics.total(x, axes, dtype or dtypes.summed(x.dtype)),
+    _sum,
     lambda g, shapes, axes: apply(SPREAD, g, shape=shapes[0], axes=axes),
-    lowering=_traced_total,
-    dtype=dtypes.summed,
+    empty=0,
     small=_small_total,
+    kernel=_total_kernel,
 )
 _SUM.primitive.on_arrays = lambda g, _, shapes, axes, **__: [repeated(g, shapes[0], axes)]
 
@@ -107,8 +89,8 @@ def sum(
 ) -> Tensor:
     """Return the sum. Integers and bools give 64-bit integers, unless `dtype` says otherwise.
 
-    Only the elements that the mask `where` picks count, and `initial` is one more. The others reach neither
-    the result nor the gradient, even if they are NaN.
+    Only the elements that the mask `where` picks count. The others reach neither the result nor the gradient,
+    even if they are NaN. `initial` is added to each sum.
 
     Examples
     --------
@@ -117,10 +99,16 @@ def sum(
     >>> nbt.sum([1, nbt.nan, 2], initial=10, where=[True, False, True])
     Tensor(13.)
     """
-    dtype = None if dtype is None is out else total_type(x, dtype, out, "sum")
+    if dtype is not None or out is not None:
+        dtype = total_type(x, dtype, out, "sum")
     if where is True and initial is None:
         return _SUM(x, axis, keepdims, out, dtype=dtype)
     return _SUM.starting_from(initial, add, masked(x, where, 0, "sum"), axis, keepdims, out, dtype=dtype)
+
+
+@Definition
+def _product(x: Expr, dtype: Any) -> Expr:
+    return folded(totalling(x.dtype, dtype or dtypes.summed(x.dtype), "multiply"), x)
 
 
 def _product_rule(g: Tensor, x: Tensor, axes: Shape) -> Tensor:
@@ -133,7 +121,10 @@ def _product_rule(g: Tensor, x: Tensor, axes: Shape) -> Tensor:
 
 
 def products_of_others(x: Tensor) -> Tensor:
-    """Along the last axis, by halving. Nothing is divided, so zeros are no trouble at any order."""
+    """Return, for each element, the product of the others along the last axis.
+
+    It recurses on the product of the two halves. Nothing is divided, so zeros are safe at any order.
+    """
     size = x.shape[-1]
     if size <= 1:
         return ones_like(x)
@@ -144,15 +135,23 @@ def products_of_others(x: Tensor) -> Tensor:
     return concat([rest * right, rest * left], -1)
 
 
+def _lower_product(trace: Any, x: Tensor, axes: Shape, dtype: Any) -> Tensor | None:
+    """Leave a long product of floats to the eager kernel, which notices if a partial product overflows."""
+    dtype = dtype or dtypes.summed(x.dtype)
+    is_long = dtypes.is_float(dtype) and count(x.shape, axes) > UNROLLED
+    if dtype.kind == "c" or (is_long and not trace.is_expanded(x)):
+        return None
+    return _product.lower(trace, [x], axes, dtype=dtype)
+
+
 _PROD = Reduction(
     "prod",
-    lambda kernels, x, axes, dtype: kernels.statistics.total(
-        x, axes, dtype or dtypes.summed(x.dtype), "multiply"
-    ),
+    _product,
     _product_rule,
-    lowering=functools.partial(_traced_total, combine="multiply"),
-    dtype=dtypes.summed,
+    empty=1,
     small=functools.partial(_small_total, combine="multiply"),
+    kernel=functools.partial(_total_kernel, combine="multiply"),
+    lowering=_lower_product,
 )
 
 
@@ -184,14 +183,17 @@ def _extreme_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape) -> Tensor:
     return shared_among((x == aligned(out, x.shape, axes)) | (x != x), g, axes)
 
 
-_MAX = Reduction(
-    "max",
-    lambda kernels, x, axes: kernels.statistics.extreme(x, axes, largest=True),
-    _extreme_rule,
-    lowering=traced_extreme,
-    small=functools.partial(small_statistics.extreme, largest=True),
-    by_order=True,
-)
+def _extremum(name: str, largest: bool) -> Reduction:
+    return Reduction(
+        name,
+        Definition(lambda x: extremum_of(x, largest)),
+        _extreme_rule,
+        compares=True,
+        small=functools.partial(small_statistics.extreme, largest=largest),
+    )
+
+
+_MAX = _extremum("max", largest=True)
 
 
 def max(
@@ -217,14 +219,7 @@ def max(
     return _MAX.starting_from(initial, maximum, masked(x, where, -math.inf, "max"), axis, keepdims, out)
 
 
-_MIN = Reduction(
-    "min",
-    lambda kernels, x, axes: kernels.statistics.extreme(x, axes, largest=False),
-    _extreme_rule,
-    lowering=functools.partial(traced_extreme, largest=False),
-    small=functools.partial(small_statistics.extreme, largest=False),
-    by_order=True,
-)
+_MIN = _extremum("min", largest=False)
 
 
 def min(
@@ -250,20 +245,47 @@ def min(
     return _MIN.starting_from(initial, minimum, masked(x, where, math.inf, "min"), axis, keepdims, out)
 
 
-_ARGMAX = Reduction(
-    "argmax",
-    position_kernel("statistics", largest=True),
-    lowering=functools.partial(_traced_position, largest=True),
-    small=functools.partial(small_statistics.position_of_extreme, largest=True),
-    dtype=lambda _: dtypes.int64,
-    by_order=True,
-)
+def _lower_position(trace: Any, x: Tensor, axes: Shape, largest: bool) -> Tensor:
+    """Write argmax with maxima of integer sort keys, since a graph has no fold that gives a position.
+
+    A key of up to 32 bits is packed into one integer with its position. A longer one takes a second pass.
+    """
+    int64, float64 = dtypes.int64, dtypes.float64
+    keys = trace.evaluate(position_of(x.dtype, largest).terms, [x])
+    reduced_shape = tuple(n if k in axes else 1 for k, n in enumerate(x.shape))
+    positions = wrap(trace.iota(reduced_shape, x.device), x.device)
+    if keys.dtype.itemsize <= 4 and positions.size < 1 << 32:
+        packed = formula("(x << 32) + (4294967295 - y)", (keys.dtype, int64), int64, int64)
+        unpacked = formula("~x & 4294967295", (int64, float64), int64)
+        return trace.fold(Fold(packed, "max", unpacked), [keys, positions], axes)
+    greatest = Fold(Program((keys.dtype,)), "max", formula("x", (keys.dtype, float64), keys.dtype))
+    best = trace.fold(greatest, [keys], axes)
+    negated = formula(f"select(x == y, -z, {-(1 << 62)})", (keys.dtype, keys.dtype, int64), int64)
+    first = Fold(negated, "max", formula("-x", (int64, float64), int64))
+    return trace.fold(first, [keys, best, positions], axes)
+
+
+def _position(name: str, largest: bool) -> Reduction:
+    return Reduction(
+        name,
+        None,
+        compares=True,
+        small=functools.partial(small_statistics.argmax, largest=largest),
+        kernel=position_kernel(largest),
+        lowering=functools.partial(_lower_position, largest=largest),
+        dtype=lambda _: dtypes.int64,
+    )
+
+
+_ARGMAX = _position("argmax", largest=True)
 
 
 def argmax(
     x: TensorLike, /, axis: int | None = None, out: Tensor | None = None, *, keepdims: bool = False
 ) -> Tensor:
-    """Return the index of the first greatest element, or of the first NaN. None counts in C order.
+    """Return the index of the first greatest element, or of the first NaN.
+
+    With no `axis`, the index is into the flattened tensor.
 
     Examples
     --------
@@ -273,20 +295,15 @@ def argmax(
     return _ARGMAX(x, None if axis is None else shapes.as_int(axis, "axis", "argmax"), keepdims, out)
 
 
-_ARGMIN = Reduction(
-    "argmin",
-    position_kernel("statistics", largest=False),
-    lowering=functools.partial(_traced_position, largest=False),
-    small=functools.partial(small_statistics.position_of_extreme, largest=False),
-    dtype=lambda _: dtypes.int64,
-    by_order=True,
-)
+_ARGMIN = _position("argmin", largest=False)
 
 
 def argmin(
     x: TensorLike, /, axis: int | None = None, out: Tensor | None = None, *, keepdims: bool = False
 ) -> Tensor:
-    """Return the index of the first least element, or of the first NaN. None counts in C order.
+    """Return the index of the first least element, or of the first NaN.
+
+    With no `axis`, the index is into the flattened tensor.
 
     Examples
     --------
@@ -298,10 +315,9 @@ def argmin(
 
 _ANY = Reduction(
     "any",
-    lambda kernels, x, axes: kernels.statistics.truth(x, axes, every=False),
-    lowering=lambda trace, x, axes: trace.fold(truth_of(x.dtype, False), [x], axes),
+    Definition(lambda x: folded(truth_of(x.dtype, every=False), x)),
+    empty=False,
     small=functools.partial(small_statistics.truth, every=False),
-    dtype=lambda _: dtypes.bool_,
 )
 
 
@@ -314,7 +330,7 @@ def any(
     *,
     where: TensorLike = True,
 ) -> Tensor:
-    """Return whether any element is other than zero.
+    """Return whether any element is nonzero.
 
     Examples
     --------
@@ -326,10 +342,9 @@ def any(
 
 _ALL = Reduction(
     "all",
-    lambda kernels, x, axes: kernels.statistics.truth(x, axes, every=True),
-    lowering=lambda trace, x, axes: trace.fold(truth_of(x.dtype, True), [x], axes),
+    Definition(lambda x: folded(truth_of(x.dtype, every=True), x)),
+    empty=True,
     small=functools.partial(small_statistics.truth, every=True),
-    dtype=lambda _: dtypes.bool_,
 )
 
 
@@ -342,7 +357,7 @@ def all(
     *,
     where: TensorLike = True,
 ) -> Tensor:
-    """Return whether every element is other than zero.
+    """Return whether every element is nonzero.
 
     Examples
     --------
@@ -353,7 +368,7 @@ def all(
 
 
 def total_type(x: TensorLike, dtype: DTypeLike | None, out: Tensor | None, op: str) -> dtypes.DType | None:
-    """The checked `dtype` option of a sum or product. A float `out` widens it."""
+    """Check the `dtype` option of a sum or product. With none, an inexact `out` may widen the result."""
     if dtype is None:
         if out is None or as_target(out, op).dtype.kind not in "fVc":
             return None

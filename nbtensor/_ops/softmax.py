@@ -2,78 +2,90 @@
 
 from __future__ import annotations
 
-import functools
+import math
 from typing import TYPE_CHECKING, Any
 
 from nbtensor._base import dtypes, shapes
-from nbtensor._base.dtypes import float64
+from nbtensor._base.dtypes import Array, float64
 from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core.apply import apply
 from nbtensor._core.grad_mode import is_recording
-from nbtensor._core.primitive import Primitive, like_first
+from nbtensor._core.primitive import Primitive, Rule, like_first
 from nbtensor._core.state import TensorLike, as_tensor, wrap
 from nbtensor._core.targets import kernels_for
 from nbtensor._core.tracing import tracing
-from nbtensor._kernels.scalar.fold import summing
-from nbtensor._kernels.scalar.program import formula
+from nbtensor._kernels import cpu
 from nbtensor._ops.chain import chain, chain_either
+from nbtensor._ops.definition import (
+    Definition,
+    Expr,
+    converted,
+    extremum_of,
+    mapped,
+    sum_of,
+    unchecked_maximum_of,
+)
 from nbtensor._ops.exponential import exp
 from nbtensor._ops.reducing import Reduction, kept
-from nbtensor._ops.reduction import traced_extreme
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
+def _exponentials(x: Expr, maximum: Expr) -> Expr:
+    """On long rows, a GPU sums this very expression in the pass that finds the maximum (online softmax)."""
+    return mapped("exp_nonpositive(x - y)", x, maximum, dtype=maximum.dtype)
+
+
+@Definition
+def _softmax(x: Expr, logarithm: bool) -> Expr:
+    working = dtypes.computed(x.dtype)
+    maximum = unchecked_maximum_of(converted(x, working))  # a NaN that this misses still reaches the sum
+    exponentials = _exponentials(x, maximum)
+    if logarithm:
+        return mapped("x - y - z", x, maximum, sum_of(exponentials, "log(x)", working), dtype=x.dtype)
+    reciprocal = sum_of(exponentials, f"np.{working}(1) / np.{working}(x)", working)
+    return mapped("x * y", exponentials, reciprocal, dtype=x.dtype)
+
+
+def _softmax_primitive(name: str, logarithm: bool, rule: Rule) -> Primitive:
+    def forward(kernels: Any, x: Array, *, axes: Shape) -> Array:
+        if kernels is cpu:
+            return kernels.softmax.softmax(x, axes, logarithm, fallback=_softmax.run_on_cpu)
+        return _softmax.run(kernels, [x], axes, logarithm=logarithm)
+
+    def lowering(trace: Any, x: Tensor, *, axes: Shape) -> Tensor | None:
+        return None if trace.is_large(x) else _softmax.lower(trace, [x], axes, logarithm=logarithm)
+
+    return Primitive(name, forward, rule, stacks=True, shape=like_first, lowering=lowering)
+
+
+@Definition
+def _softmax_gradient(out: Expr, g: Expr) -> Expr:
+    weighted_mean = sum_of(mapped("chain_either(x, y)", out, g), dtype=dtypes.computed(out.dtype))
+    return mapped("chain_either(x, y - z)", out, g, weighted_mean, dtype=out.dtype)
+
+
 def _softmax_rule(g: Tensor, out: Tensor, axes: Shape, spent: bool) -> Tensor:
-    if not is_recording() and tracing() is None:
-        return wrap(
-            kernels_for(g.device).softmax.softmax_gradient(g._array, out._array, axes, spent), g.device
+    if is_recording() or tracing() is not None:
+        return chain_either(out, g - chain_either(out, g).sum(axes, keepdims=True))
+    kernels = kernels_for(g.device)
+    if kernels is cpu:
+        data = kernels.softmax.softmax_gradient(
+            g._array, out._array, axes, spent, _softmax_gradient.run_on_cpu
         )
-    return chain_either(out, g - chain_either(out, g).sum(axes, keepdims=True))
+    else:
+        data = _softmax_gradient.run(kernels, [out._array, g._array], axes, g._array if spent else None)
+    return wrap(data, g.device)
 
 
-def traced_peak_and_sum(trace: Any, x: Tensor, axes: Shape, finish: str, dtype: dtypes.DType) -> list[Tensor]:
-    """The maximum, and `finish` of the sum of the exponentials below it."""
-    peak = traced_extreme(trace, x, axes)
-    powers = trace.evaluate(formula("exp_nonpositive(x - y)", (x.dtype, x.dtype), x.dtype), [x, peak])
-    return [
-        peak,
-        trace.fold(summing(formula("x", (x.dtype,), float64), finish, dtype), [powers], axes),
-        powers,
-    ]
-
-
-def _traced_softmax(trace: Any, x: Tensor, *, axes: Shape, logarithm: bool = False) -> Tensor | None:
-    if trace.is_large(x):
-        return None
-    wide = x.astype(dtypes.computed(x.dtype), copy=False)
-    peak, total, powers = traced_peak_and_sum(
-        trace, wide, axes, "log(x)" if logarithm else "1 / x", wide.dtype
-    )
-    return (wide - peak - total if logarithm else powers * total).astype(x.dtype, copy=False)
-
-
-def _traced_logsumexp(trace: Any, x: Tensor, axes: Shape) -> Tensor:
-    wide = x.astype(dtypes.computed(x.dtype), copy=False)
-    joined = formula("select(abs(x) < math.inf, x + y, x)", (wide.dtype, float64), x.dtype, float64)
-    return trace.evaluate(joined, traced_peak_and_sum(trace, wide, axes, "log(x)", float64)[:2])
-
-
-_SOFTMAX = Primitive(
-    "softmax",
-    lambda kernels, x, *, axes: kernels.softmax.softmax(x, axes, False),
-    _softmax_rule,
-    stacks=True,
-    shape=like_first,
-    lowering=_traced_softmax,
-)
+_SOFTMAX = _softmax_primitive("softmax", False, _softmax_rule)
 
 
 def softmax(x: TensorLike, /, axis: Axes = -1) -> Tensor:
     """Return ``exp(x)`` scaled to sum to 1 along `axis`.
 
-    An element of ``-inf`` gives exactly 0. A slice with nothing else, or with ``inf`` or NaN, gives NaN.
+    An element of ``-inf`` gives exactly 0. A slice that is all ``-inf``, or holds ``inf`` or NaN, gives NaN.
 
     Examples
     --------
@@ -84,13 +96,8 @@ def softmax(x: TensorLike, /, axis: Axes = -1) -> Tensor:
     return apply(_SOFTMAX, x, axes=shapes.as_axes(axis, x.ndim, "softmax"))
 
 
-_LOG_SOFTMAX = Primitive(
-    "log_softmax",
-    lambda kernels, x, *, axes: kernels.softmax.softmax(x, axes, True),
-    lambda g, out, axes: g - chain(g.sum(axes, keepdims=True), exp(out)),
-    stacks=True,
-    shape=like_first,
-    lowering=functools.partial(_traced_softmax, logarithm=True),
+_LOG_SOFTMAX = _softmax_primitive(
+    "log_softmax", True, lambda g, out, axes: g - chain(g.sum(axes, keepdims=True), exp(out))
 )
 
 
@@ -106,11 +113,35 @@ def log_softmax(x: TensorLike, /, axis: Axes = -1) -> Tensor:
     return apply(_LOG_SOFTMAX, x, axes=shapes.as_axes(axis, x.ndim, "log_softmax"))
 
 
+@Definition
+def logsumexp_terms(x: Expr) -> tuple[Expr, Expr]:
+    """The maximum, and `log(sum(exp(x - maximum)))` as float64. Cross entropy needs the two apart."""
+    maximum = extremum_of(converted(x, dtypes.computed(x.dtype)))
+    return maximum, sum_of(_exponentials(x, maximum), "log(x)")
+
+
+def maximum_and_log_sum(kernels: Any, x: Array, axes: Shape) -> Any:
+    """Compute `logsumexp_terms` for an array of float32 or float64 that is not empty."""
+    if kernels is cpu:
+        return kernels.softmax.maximum_and_log_sum(x, axes, fallback=logsumexp_terms.run_on_cpu)
+    return logsumexp_terms.run(kernels, [x], axes)
+
+
+def traced_peak_and_sum(trace: Any, x: Tensor, axes: Shape, *_: Any) -> Any:
+    return logsumexp_terms.lower(trace, [x], axes)
+
+
+@Definition
+def _logsumexp(x: Expr) -> Expr:
+    maximum, log_sum = logsumexp_terms.function(x)
+    return mapped("select(abs(x) < math.inf, x + y, x)", maximum, log_sum, dtype=x.dtype, working=float64)
+
+
 _LOGSUMEXP = Reduction(
     "logsumexp",
-    lambda kernels, x, axes: kernels.softmax.logsumexp(x, axes),
+    _logsumexp,
     lambda g, x, axes: chain(kept(g, x.shape, axes), softmax(x, axes)),
-    lowering=_traced_logsumexp,
+    empty=-math.inf,
 )
 
 

@@ -1,20 +1,22 @@
-"""Vector norms that neither overflow nor underflow on the way. Reduced axes stay, as size 1."""
+"""Fast paths for vector norms, which skip the scaling that guards against overflow and check the result.
+
+`fallback` runs the definition of `vector_norm`, which does scale. Reduced axes stay, with size 1.
+"""
 
 from __future__ import annotations
 
-import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
-from nbtensor._base import dtypes, shapes
-from nbtensor._base.dtypes import Array, DType, float64
-from nbtensor._base.quiet import quiet
+from nbtensor._base import dtypes
+from nbtensor._base.dtypes import Array, float64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise
 from nbtensor._kernels.cpu.reduce import reduce, slabs
 from nbtensor._kernels.cpu.statistics import is_within
-from nbtensor._kernels.scalar.fold import Fold, extreme_of, summing
+from nbtensor._kernels.scalar.fold import summing
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.recorders import preparation
@@ -22,76 +24,46 @@ from nbtensor._runtime.recorders import preparation
 # A float64 2-norm above this has lost nothing that matters to squares that underflowed.
 SAFE_NORM = 2.0**-450
 
+_UNSCALED_NORM = summing(formula("x * x", (float64,), float64, float64), "math.sqrt(x)", float64)
 
-def vector_norm(x: Array, axes: Shape, order: float) -> Array:
-    dtype = dtypes.averaged(x.dtype)
-    if not x.size:
-        return elementwise.full(shapes.collapsed(x.shape, axes), np.array(0 if order >= 0 else np.inf, dtype))
-    if math.isinf(order):
-        return _extreme_size(x, axes, order > 0, dtype)
-    if order in (0, 1):
-        terms = formula("abs(x)" if order else "x != 0", (x.dtype,), float64, float64)
-        return reduce(summing(terms, "x", dtype), [x], axes)
-    if order == 2:
-        out = reduce(_root_of_squares(x.dtype), [x], axes)
-        if x.dtype != float64:  # the square of any other type fits float64
-            return out
-        _prepare_rescue()
-        if is_within(out, SAFE_NORM):
-            return out
-    else:
-        out = buffer_pool.empty(shapes.collapsed(x.shape, axes), dtype)
+
+def vector_norm(x: Array, axes: Shape, order: float, fallback: Callable[..., Array]) -> Array:
+    """Return the norms of `x`, which is not empty. A float64 2-norm that stays in range takes one pass."""
+    if order != 2 or x.dtype != float64:
+        return fallback([x], axes, order=order)
+    out = reduce(_UNSCALED_NORM, [x], axes)
+    _prepare(fallback)
+    if is_within(out, SAFE_NORM):
+        return out
     for key in slabs(x.shape, axes):
-        part = out[key]
-        if order != 2:
-            part[...] = _scaled_norm(x[key], axes, order)
-        elif not is_within(part, SAFE_NORM):
-            unsafe = ~((part > SAFE_NORM) & (part < math.inf))
-            np.copyto(part, _scaled_norm(x[key], axes, order), where=unsafe)
+        norms = out[key]
+        if not is_within(norms, SAFE_NORM):
+            unsafe = ~((norms > SAFE_NORM) & (norms < math.inf))
+            np.copyto(norms, fallback([x[key]], axes, order=order), where=unsafe)
     return out
 
 
-def normalize(x: Array, axes: Shape, order: float) -> Array:
-    """A float array over its norms. Where those are 0 it is left as it is."""
+def normalize(x: Array, axes: Shape, order: float, fallback: Callable[..., Array]) -> Array:
+    """Return a float array divided by its norms, in its own precision. A zero vector is left as it is."""
     if dtypes.is_half(x.dtype):
-        return elementwise.copy(normalize(elementwise.widened(x), axes, order), x.dtype)
+        return elementwise.copy(normalize(elementwise.widened(x), axes, order, fallback), x.dtype)
     out = buffer_pool.empty(x.shape, x.dtype)
     divide = formula("x / select(y == 0, like(y, 1), y)", (x.dtype, x.dtype), x.dtype)
+    tiny = float(np.finfo(x.dtype).smallest_normal)
     for key in slabs(x.shape, axes) if x.size else ():
         part, target = x[key], out[key]
-        norms = vector_norm(part, axes, order)
-        if (
-            not is_within(norms, tiny := float(np.finfo(x.dtype).smallest_normal))
-            and (unusable := np.isinf(norms) | ((norms > 0) & (norms < tiny))).any()
-        ):  # the direction is still well defined, so bring those vectors into range
-            peaks = np.where(unusable, _extreme_size(part, axes, True, x.dtype), 1)
-            part = elementwise.evaluate(divide, [part, peaks], target)
-            norms = np.where(unusable, vector_norm(part, axes, order), norms)
+        norms = vector_norm(part, axes, order, fallback)
+        if not is_within(norms, tiny):
+            unusable = np.isinf(norms) | ((norms > 0) & (norms < tiny))
+            if unusable.any():  # the direction is still well defined, so scale those vectors into range
+                maxima = np.where(unusable, fallback([part], axes, order=math.inf), 1)
+                part = elementwise.evaluate(divide, [part, maxima], target)
+                norms = np.where(unusable, vector_norm(part, axes, order, fallback), norms)
         elementwise.evaluate(divide, [part, norms], target)
     return out
 
 
-@functools.cache
-def _root_of_squares(source: DType) -> Fold:
-    return summing(formula("x * x", (source,), float64, float64), "math.sqrt(x)", dtypes.averaged(source))
-
-
-def _extreme_size(x: Array, axes: Shape, largest: bool, dtype: DType) -> Array:
-    return reduce(extreme_of(formula("abs(x)", (x.dtype,), dtype, dtype), largest), [x], axes)
-
-
-def _scaled_norm(x: Array, axes: Shape, order: float) -> Array:
-    """The norm of `x` over its dominant element, times that element."""
-    dtype = dtypes.averaged(x.dtype)
-    peak = _extreme_size(x, axes, order > 0, dtypes.computed(dtype))
-    power = "(x / y) * (x / y)" if order == 2 else "ratio_power(abs(x) / y, z)"
-    terms = formula(power, (x.dtype, peak.dtype, float64), float64, float64)
-    root = reduce(summing(terms, "x**y", float64), [x, peak, np.array(float(order))], axes, 1 / order)
-    ordinary = (peak > 0) & (peak < math.inf)
-    return quiet().run(lambda: np.where(ordinary, peak * root, peak).astype(dtype))
-
-
 @preparation
-def _prepare_rescue() -> None:
-    """Compile the careful 2-norm with the quick one, so that no later value causes a wait."""
-    _scaled_norm(np.ones(1), (0,), 2)
+def _prepare(fallback: Callable[..., Array]) -> None:
+    """Compile the scaled 2-norm with the unscaled one, so that no later value causes a wait."""
+    fallback([np.ones(1)], (0,), order=2.0)

@@ -1,7 +1,7 @@
-"""`statistics` by NumPy's loops, for arrays that are too small for a kernel, and for complex ones.
+"""Reductions by NumPy's loops, for arrays that are too small for a kernel, and for complex ones.
 
-Each function settles all that depends on the dtype and the axes, and gives a function of the array, to be
-run under `quiet`. That makes as few calls as it can, since they are most of the cost.
+Each function works out everything that depends on the dtype and the axes, and returns a reducer: a function
+of the array, to be run under `quiet`. A reducer makes as few calls as it can, since they dominate its cost.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from nbtensor._kernels.scalar.fold import accumulator
 Reducer: TypeAlias = Callable[[Array], Array]
 
 _cached = functools.lru_cache(maxsize=1024)
-_sum: Any = np.add.reduce  # the stubs refuse its options by position, which is quicker
+_sum: Any = np.add.reduce  # options are quicker to pass by position, which NumPy's stubs refuse
 
 
 @_cached
@@ -38,7 +38,8 @@ def total(
 
 
 @_cached
-def mean(source: DType, axes: Shape, keepdims: bool, dtype: DType) -> Reducer:
+def mean(source: DType, axes: Shape, keepdims: bool) -> Reducer:
+    dtype = dtypes.averaged(source)
     wide = accumulator(dtype)
 
     def reducer(x: Array) -> Array:
@@ -58,9 +59,8 @@ def variance(source: DType, axes: Shape, keepdims: bool, correction: float, root
         count = x.size / (totals.size or 1)
         deviations -= totals / count
         deviations *= deviations
-        result = _sum(deviations, axes, None, None, keepdims) / (
-            count - correction if count > correction else 0.0
-        )
+        degrees_of_freedom = count - correction if count > correction else 0.0
+        result = _sum(deviations, axes, None, None, keepdims) / degrees_of_freedom
         return asarray(np.sqrt(result) if root else result, dtype)
 
     return reducer
@@ -75,8 +75,8 @@ def extreme(source: DType, axes: Shape, keepdims: bool, largest: bool) -> Reduce
 
 
 @_cached
-def position_of_extreme(source: DType, axes: Shape, keepdims: bool, largest: bool) -> Reducer:
-    """Over one axis or all of them."""
+def argmax(source: DType, axes: Shape, keepdims: bool, largest: bool) -> Reducer:
+    """Return a reducer for argmax, or argmin unless `largest`, over one axis or all of them."""
     find: Any = np.ndarray.argmax if largest else np.ndarray.argmin
     axis = axes[0] if len(axes) == 1 else None
     if dtypes.is_half(source):
@@ -88,3 +88,39 @@ def position_of_extreme(source: DType, axes: Shape, keepdims: bool, largest: boo
 def truth(source: DType, axes: Shape, keepdims: bool, every: bool) -> Reducer:
     reduce: Any = (np.logical_and if every else np.logical_or).reduce
     return lambda x: asarray(reduce(x, axes, dtypes.bool_, None, keepdims))
+
+
+@_cached
+def nansum(source: DType, axes: Shape, keepdims: bool) -> Reducer:
+    return lambda x: asarray(np.nansum(x.astype(float64), axes, keepdims=keepdims), source)
+
+
+@_cached
+def nanmean(source: DType, axes: Shape, keepdims: bool) -> Reducer:
+    def reducer(x: Array) -> Array:
+        counts = _sum(~np.isnan(x), axes, None, None, keepdims)
+        return asarray(np.nansum(x.astype(float64), axes, keepdims=keepdims) / counts, source)
+
+    return reducer
+
+
+@_cached
+def nanvar(source: DType, axes: Shape, keepdims: bool, correction: float, root: bool) -> Reducer:
+    def reducer(x: Array) -> Array:
+        wide, present = x.astype(float64), ~np.isnan(x)
+        counts = _sum(present, axes, None, None, True)
+        deviations = wide - np.nansum(wide, axes, keepdims=True) / counts
+        squares = np.sum(np.square(deviations), axes, keepdims=True, where=present)
+        result = squares / np.where(counts > correction, counts - correction, np.nan)
+        result = asarray(np.sqrt(result) if root else result, source)
+        return result if keepdims else result.squeeze(axes)
+
+    return reducer
+
+
+@_cached
+def nanmax(source: DType, axes: Shape, keepdims: bool, largest: bool) -> Reducer:
+    """Return a reducer for nanmax, or nanmin unless `largest`."""
+    reduce: Any = (np.fmax if largest else np.fmin).reduce
+    working = dtypes.computed(source)
+    return lambda x: asarray(reduce(x.astype(working, copy=False), axes, None, None, keepdims), source)

@@ -1,13 +1,15 @@
-"""softmax, log_softmax and logsumexp.
+"""Fast paths for softmax and its relatives, on contiguous rows that fit the cache.
 
-Rows that fit the cache take one fused kernel, and so one trip through memory. Every other layout
-takes a maximum, a sum and an elementwise pass.
+One kernel makes all the passes over a row, so the data crosses memory once. Every other layout goes to
+`fallback`, which runs the op's definition.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from nbtensor._base.dtypes import Array, DType, float64, is_half
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise, tuning
 from nbtensor._kernels.cpu.move import fetch, stream
-from nbtensor._kernels.cpu.reduce import reduce, slabs
+from nbtensor._kernels.cpu.reduce import reduce
 from nbtensor._kernels.cpu.rows import CHUNK, greatest_in, load_until, row_length, store_until, width_of
 from nbtensor._kernels.scalar.arithmetic import chain_either
 from nbtensor._kernels.scalar.exponential import exp_nonpositive
@@ -30,92 +32,74 @@ from nbtensor._runtime.lanes import fold_lanes, spread
 from nbtensor._runtime.recorders import preparation
 
 
-def softmax(x: Array, axes: Shape, logarithm: bool) -> Array:
-    """Of a float array. With `logarithm`, log_softmax."""
+def softmax(x: Array, axes: Shape, logarithm: bool, fallback: Callable[..., Array]) -> Array:
+    """Return the softmax of a float array, or with `logarithm` its log_softmax."""
     if is_half(x.dtype):
-        return elementwise.copy(softmax(elementwise.widened(x), axes, logarithm), x.dtype)
+        return elementwise.copy(softmax(elementwise.widened(x), axes, logarithm, fallback), x.dtype)
     out = buffer_pool.empty(x.shape, x.dtype)
     if not x.size:
         return out
-    _prepare(x.dtype, logarithm)
+    _prepare(x.dtype, logarithm, fallback)
     if length := row_length(x, axes):
         _run_rows(x, out, length, logarithm)
-    else:
-        for key in slabs(x.shape, axes):
-            _in_passes(x[key], axes, out[key], logarithm)
-    return out
+        return out
+    return fallback([x], axes, out, logarithm=logarithm)
 
 
-def softmax_gradient(grad: Array, out: Array, axes: Shape, in_place: bool) -> Array:
-    """`out * (grad - sum(grad * out))`, in which a zero factor wins over an infinite or NaN one."""
+def softmax_gradient(
+    grad: Array, out: Array, axes: Shape, in_place: bool, fallback: Callable[..., Array]
+) -> Array:
+    """Return `out * (grad - sum(grad * out))`, in which a zero factor wins over an infinite or NaN one."""
     grad, out = elementwise.widened(grad), elementwise.widened(out)
     result = grad if in_place else buffer_pool.empty(out.shape, out.dtype)
-    if out.size:
-        _prepare_gradient(out.dtype)
-        if (length := row_length(out, axes)) and grad.flags.c_contiguous:
-            tasks = tuning.task_count(out.size, out.size // length)
-            _gradient_rows(out.dtype).run(tasks, grad, out, result, out.size // length, length, tasks)
-        else:
-            _gradient_in_passes(grad, out, axes, result)
-    return result
+    if not out.size:
+        return result
+    _prepare_gradient(out.dtype, fallback)
+    if (length := row_length(out, axes)) and grad.flags.c_contiguous:
+        tasks = tuning.task_count(out.size, out.size // length)
+        _gradient_rows(out.dtype).run(tasks, grad, out, result, out.size // length, length, tasks)
+        return result
+    return fallback([out, grad], axes, result)
 
 
-def logsumexp(x: Array, axes: Shape) -> Array:
-    """Of a float array."""
-    out = elementwise.full(shapes.collapsed(x.shape, axes), np.array(-np.inf, x.dtype))
-    joined = formula("select(abs(x) < math.inf, x + y, x)", (x.dtype, float64), x.dtype, float64)
-    for key in slabs(x.shape, axes) if x.size else ():
-        elementwise.evaluate(joined, _peak_and_sum(x[key], axes, "log(x)", float64), out[key])
-    return out
-
-
-def peak_and_log_sum(x: Array, axes: Shape) -> tuple[Array, Array]:
-    """The two parts of `logsumexp`, the second as float64, for float32 or float64 that is not empty."""
+def maximum_and_log_sum(x: Array, axes: Shape, fallback: Callable[..., Any]) -> Any:
+    """Return the two terms of logsumexp, the second as float64. `x` is float32 or float64, and not empty."""
     if not (length := row_length(x, axes)):
-        return _peak_and_sum(x, axes, "log(x)", float64)
-    peaks, logs = (buffer_pool.empty(shapes.collapsed(x.shape, axes), dtype) for dtype in (x.dtype, float64))
-    tasks = tuning.task_count(x.size, peaks.size)
-    _log_sum_rows(x.dtype).run(tasks, x, peaks, logs, peaks.size, length, tasks)
-    return peaks, logs
+        return fallback([x], axes)
+    shape = shapes.collapsed(x.shape, axes)
+    maxima, logs = buffer_pool.empty(shape, x.dtype), buffer_pool.empty(shape, float64)
+    tasks = tuning.task_count(x.size, maxima.size)
+    _log_sum_rows(x.dtype).run(tasks, x, maxima, logs, maxima.size, length, tasks)
+    return maxima, logs
 
 
-def _peak_and_sum(x: Array, axes: Shape, finish: str, dtype: DType) -> tuple[Array, Array]:
-    peak = reduce(extreme_of(Program((x.dtype,)), True), [x], axes)
-    terms = formula("exp_nonpositive(x - y)", (x.dtype, x.dtype), float64)
-    return peak, reduce(summing(terms, finish, dtype), [x, peak], axes)
+def peak_and_log_sum(x: Array, axes: Shape) -> Any:
+    def in_passes(arrays: list[Array], axes: Shape) -> tuple[Array, Array]:
+        maximum = reduce(extreme_of(Program((x.dtype,)), True), arrays, axes)
+        terms = formula("exp_nonpositive(x - y)", (x.dtype, x.dtype), float64)
+        return maximum, reduce(summing(terms, "log(x)", float64), [x, maximum], axes)
 
-
-def _in_passes(x: Array, axes: Shape, out: Array, logarithm: bool) -> None:
-    finish, last = ("log(x)", "x - y - z") if logarithm else ("1 / x", "exp_nonpositive(x - y) * z")
-    program = formula(last, (x.dtype,) * 3, x.dtype)
-    elementwise.evaluate(program, [x, *_peak_and_sum(x, axes, finish, x.dtype)], out)
-
-
-def _gradient_in_passes(grad: Array, out: Array, axes: Shape, result: Array) -> None:
-    dtype = out.dtype
-    mean = reduce(
-        summing(formula("chain_either(x, y)", (dtype, dtype), float64), "x", dtype), [out, grad], axes
-    )
-    elementwise.evaluate(formula("chain_either(x, y - z)", (dtype,) * 3, dtype), [out, grad, mean], result)
+    return maximum_and_log_sum(x, axes, in_passes)
 
 
 @preparation
-def _prepare(dtype: DType, logarithm: bool) -> None:
+def _prepare(dtype: DType, logarithm: bool, fallback: Callable[..., Array]) -> None:
     """Compile both paths at first use, so that no later shape causes a wait."""
     one = np.ones(1, dtype)
-    _in_passes(one, (0,), one.copy(), logarithm)
+    fallback([one], (0,), logarithm=logarithm)
     _run_rows(one, one.copy(), 1, logarithm)
 
 
 @preparation
-def _prepare_gradient(dtype: DType) -> None:
+def _prepare_gradient(dtype: DType, fallback: Callable[..., Array]) -> None:
     one = np.ones(1, dtype)
-    _gradient_in_passes(one, one, (0,), one.copy())
+    fallback([one, one], (0,))
     _gradient_rows(dtype).run(0, one, one, one, 0, 0, 0)
 
 
 def _run_rows(x: Array, out: Array, length: int, logarithm: bool) -> None:
-    rows, streamed = x.size // length, 2 * x.nbytes > tuning.cache_bytes()
+    rows = x.size // length
+    streamed = 2 * x.nbytes > tuning.cache_bytes()
     tasks = tuning.task_count(x.size, rows)
     _softmax_rows(x.dtype, logarithm).run(
         tasks, x, out, Scratch(x.dtype, length), rows, length, tasks, streamed
@@ -124,35 +108,46 @@ def _run_rows(x: Array, out: Array, length: int, logarithm: bool) -> None:
 
 @functools.cache
 def _softmax_rows(dtype: DType, logarithm: bool) -> Kernel:
-    """While one row's exponentials are computed, the next row is fetched and the last one written."""
+    """Three passes over a row in cache: its maximum, the exponentials and their sum, and the scaling.
+
+    While one row's exponentials are computed, the next row is prefetched. With `streamed`, a row is built in
+    `scratch`, and goes out by non-temporal stores while the next is computed.
+    """
     width, size = width_of(dtype), dtype.itemsize
 
     def run(
-        task: int, x: Pointer, out: Pointer, spare: Pointer, rows: int, length: int, tasks: int, streamed: int
+        task: int,
+        x: Pointer,
+        out: Pointer,
+        scratch: Pointer,
+        rows: int,
+        length: int,
+        tasks: int,
+        streamed: int,
     ) -> None:
         first, stop = rows * task // tasks, rows * (task + 1) // tasks
         for r in range(first, stop):
-            row, target = advance(x, r * length), spare if streamed else advance(out, r * length)
-            peak, total = greatest_in(row, length, width), spread(0.0, width)
+            row, target = advance(x, r * length), scratch if streamed else advance(out, r * length)
+            maximum, total = greatest_in(row, length, width), spread(0.0, width)
             for start in range(0, length, CHUNK):
-                end, part = min(length, start + CHUNK), spread(like(peak, 0), width)
+                end, chunk_sum = min(length, start + CHUNK), spread(like(maximum, 0), width)
                 fetch(address_of(advance(row, length + start)), (end - start) * size)
                 if streamed and r > first:
                     earlier = advance(out, (r - 1) * length + start)
-                    stream(address_of(earlier), address_of(advance(spare, start)), (end - start) * size)
+                    stream(address_of(earlier), address_of(advance(scratch, start)), (end - start) * size)
                 for i in range(start, end, width):
-                    lowered = load_until(row, i, end, like(peak, -math.inf), width) - peak
-                    power = exp_nonpositive(lowered)
-                    store_until(target, i, end, lowered if logarithm else power, width)
-                    part += power
-                total += part
-            whole = fold_lanes(total, "add")
-            adjustment = like(peak, math.log(whole) if logarithm else 1 / whole)
+                    shifted = load_until(row, i, end, like(maximum, -math.inf), width) - maximum
+                    exponential = exp_nonpositive(shifted)
+                    store_until(target, i, end, shifted if logarithm else exponential, width)
+                    chunk_sum += exponential
+                total += chunk_sum
+            row_sum = fold_lanes(total, "add")
+            adjustment = like(maximum, math.log(row_sum) if logarithm else 1 / row_sum)
             for i in range(0, length, width):
                 y = load_until(target, i, length, adjustment, width)
                 store_until(target, i, length, y - adjustment if logarithm else y * adjustment, width)
         if streamed:
-            stream(address_of(advance(out, (stop - 1) * length)), address_of(spare), length * size)
+            stream(address_of(advance(out, (stop - 1) * length)), address_of(scratch), length * size)
             fence()
 
     return Kernel(run, (dtype, logarithm), native.DIRECT)
@@ -160,6 +155,7 @@ def _softmax_rows(dtype: DType, logarithm: bool) -> Kernel:
 
 @functools.cache
 def _gradient_rows(dtype: DType) -> Kernel:
+    """Two passes over a row in cache: the sum of `grad * out`, and then the result."""
     width, number = width_of(dtype), dtype.type
 
     def run(
@@ -182,18 +178,23 @@ def _gradient_rows(dtype: DType) -> Kernel:
 
 @functools.cache
 def _log_sum_rows(dtype: DType) -> Kernel:
+    """Two passes over a row in cache: its maximum, and the sum of exponentials. The next is prefetched."""
     width, size = width_of(dtype), dtype.itemsize
 
-    def run(task: int, x: Pointer, peaks: Pointer, logs: Pointer, rows: int, length: int, tasks: int) -> None:
+    def run(
+        task: int, x: Pointer, maxima: Pointer, logs: Pointer, rows: int, length: int, tasks: int
+    ) -> None:
         for r in range(rows * task // tasks, rows * (task + 1) // tasks):
             row = advance(x, r * length)
-            peak, total = greatest_in(row, length, width), spread(0.0, width)
+            maximum, total = greatest_in(row, length, width), spread(0.0, width)
             for start in range(0, length, CHUNK):
-                end, part = min(length, start + CHUNK), spread(like(peak, 0), width)
+                end, chunk_sum = min(length, start + CHUNK), spread(like(maximum, 0), width)
                 fetch(address_of(advance(row, length + start)), (end - start) * size)
                 for i in range(start, end, width):
-                    part += exp_nonpositive(load_until(row, i, end, like(peak, -math.inf), width) - peak)
-                total += part
-            peaks[r], logs[r] = peak, math.log(fold_lanes(total, "add"))
+                    chunk_sum += exp_nonpositive(
+                        load_until(row, i, end, like(maximum, -math.inf), width) - maximum
+                    )
+                total += chunk_sum
+            maxima[r], logs[r] = maximum, math.log(fold_lanes(total, "add"))
 
     return Kernel(run, (dtype,), native.DIRECT)

@@ -1,72 +1,59 @@
-"""Sums, extremes and moments. Reduced axes stay, as size 1. Floats are accumulated in float64."""
+"""Reductions that other kernels call, or that need more than a definition. Reduced axes keep size 1."""
 
 from __future__ import annotations
 
-import functools
-import math
+from collections.abc import Callable
 from typing import Literal
 
-from nbtensor._base import dtypes, shapes
+import numpy as np
+
 from nbtensor._base.device_array import DeviceArray
-from nbtensor._base.dtypes import DType, bool_, float64
+from nbtensor._base.dtypes import DType
 from nbtensor._base.shapes import Shape
-from nbtensor._kernels.cuda import elementwise, rows
+from nbtensor._kernels.cuda import elementwise, memory
 from nbtensor._kernels.cuda.operands import unsupported
 from nbtensor._kernels.cuda.reduce import reduce
-from nbtensor._kernels.scalar.fold import Fold, extreme_of, position_of, summing, totalling, truth_of
-from nbtensor._kernels.scalar.program import Program, formula
-from nbtensor._kernels.scalar.recipe import Recipe, Stage
+from nbtensor._kernels.scalar.fold import (
+    extreme_number,
+    extreme_of,
+    position_of,
+    position_of_number,
+    totalling,
+)
+from nbtensor._kernels.scalar.program import Program
 
 
 def total(
     x: DeviceArray, axes: Shape, dtype: DType, combine: Literal["add", "multiply"] = "add"
 ) -> DeviceArray:
-    """The sum or product of `x` as `dtype`."""
+    """Return the sum or product of `x` as `dtype`. Floats are accumulated in float64."""
     if dtype.kind != "c":
         return reduce(totalling(x.dtype, dtype, combine), [x], axes)
     if combine == "multiply":
         unsupported("prod of complex numbers")
-    return elementwise.by_parts(lambda part: total(part, axes, part.dtype), x, dtype)
+    return by_parts(lambda part: total(part, axes, part.dtype), x, axes, dtype)
 
 
-def mean(x: DeviceArray, axes: Shape, dtype: DType) -> DeviceArray:
-    if dtype.kind == "c":
-        return elementwise.by_parts(lambda part: mean(part, axes, part.dtype), x, dtype)
-    return reduce(_averaging(x.dtype, dtype), [x], axes, _count(x, axes))
-
-
-def variance(x: DeviceArray, axes: Shape, correction: float, root: bool) -> DeviceArray:
-    """In two passes, which lose nothing to a large mean. With `root`, the standard deviation."""
-    count = _count(x, axes)
-    return rows.run(_variance(x.dtype, root), [x], axes, None, (count, max(count - correction, 0.0)))[0]
+def by_parts(
+    linear: Callable[[DeviceArray], DeviceArray], x: DeviceArray, axes: Shape, dtype: DType
+) -> DeviceArray:
+    """Apply a linear reduction of floats to the real and imaginary parts of `x`, as the complex `dtype`."""
+    return elementwise.by_parts(linear, x, dtype)
 
 
 def extreme(x: DeviceArray, axes: Shape, largest: bool) -> DeviceArray:
     return reduce(extreme_of(Program((x.dtype,)), largest), [x], axes)
 
 
-def position_of_extreme(x: DeviceArray, axes: Shape, largest: bool) -> DeviceArray:
-    """Over one axis or all of them. The first NaN wins, and else the first extreme."""
+def argmax(x: DeviceArray, axes: Shape, largest: bool) -> DeviceArray:
+    """Return argmax, or argmin unless `largest`, over one axis or all of them. The first NaN wins."""
     return reduce(position_of(x.dtype, largest), [x], axes)
 
 
-def truth(x: DeviceArray, axes: Shape, every: bool) -> DeviceArray:
-    """Whether any element is true, or every one."""
-    if not x.size:
-        return elementwise.filled(x.gpu, shapes.collapsed(x.shape, axes), every, bool_)
-    return reduce(truth_of(x.dtype, every), [x], axes)
-
-
-def _count(x: DeviceArray, axes: Shape) -> float:
-    return float(math.prod([x.shape[axis] for axis in axes]))
-
-
-def _averaging(source: DType, dtype: DType) -> Fold:
-    return summing(formula("x", (source,), float64, float64), "x / y", dtype)
-
-
-@functools.cache
-def _variance(source: DType, root: bool) -> Recipe:
-    squares = formula("(x - y) * (x - y)", (source, float64), float64, float64)
-    spread = summing(squares, "math.sqrt(x / y)" if root else "x / y", dtypes.averaged(source))
-    return Recipe((Stage(_averaging(source, float64), (0,)), Stage(spread, (0, 1))), kept=(2,))
+def nanargmax(x: DeviceArray, axes: Shape, largest: bool) -> DeviceArray:
+    """Return nanargmax, or nanargmin unless `largest`, over one axis or all of them."""
+    if x.size:
+        extremes = reduce(extreme_number(x.dtype, largest), [x], axes)
+        if np.isnan(memory.download(extreme(extremes, tuple(range(x.ndim)), True))).any():
+            raise ValueError(f"nanarg{'max' if largest else 'min'}: a slice holds nothing but NaN")
+    return reduce(position_of_number(x.dtype, largest), [x], axes)

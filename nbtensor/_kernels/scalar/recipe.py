@@ -1,4 +1,4 @@
-"""Work of several stages over the same axes, such as softmax: folds whose results feed later ones."""
+"""A computation of several stages over the same axes, such as softmax, in which folds feed later stages."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from nbtensor._runtime.jit import Function
 
 
 class Stage(NamedTuple):
-    """`work` on `operands`, which count through the arrays and then the results of the earlier stages.
+    """`work` applied to `operands`, which number the input arrays and then the results of earlier stages.
 
-    A program here takes constants and results only, so it too gives one value for each row.
+    Among a recipe's `stages`, a program reads only constants and earlier results, so like a fold it gives one
+    value for each row.
     """
 
     work: Fold | Program
@@ -27,7 +28,11 @@ class Stage(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """The operands numbered in `kept` are returned. `last` is a program over every element."""
+    """The stages that run on each row, and the numbers of the operands that are `kept` as results.
+
+    `last` is an elementwise program, which gives a result of the input's shape. `_ops/definition.py` builds
+    recipes from expressions, which spares numbering the operands.
+    """
 
     stages: tuple[Stage, ...]
     last: Stage | None = None
@@ -43,7 +48,10 @@ def in_passes(
     out: Any,
     parameters: Sequence[float],
 ) -> list[Any]:
-    """Run each stage by itself, on a target's `reduce` and `evaluate`. There is a parameter for each."""
+    """Run each stage as one call of a target's `reduce` or `evaluate`, and return the kept results.
+
+    `parameters` has one value for each stage. The result of `recipe.last` goes to `out`.
+    """
     values = list(arrays)
     for (work, operands), parameter in zip(recipe.stages, parameters, strict=True):
         inputs = [values[k] for k in operands]
