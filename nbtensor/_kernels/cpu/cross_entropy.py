@@ -1,4 +1,4 @@
-"""Cross entropy of contiguous rows of scores with one label each, and its gradient, in a launch each."""
+"""Cross entropy of contiguous rows of logits with one label each, and its gradient, in one launch each."""
 
 from __future__ import annotations
 
@@ -17,15 +17,16 @@ from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel
 from nbtensor._runtime.lanes import first_lanes, fold_lanes, lane_numbers, load_lanes, spread, store_lanes
 
-WIDTH = 16
+WIDTH = 16  # lanes in a vector
 
 
 def losses(x: Array, labels: Array) -> tuple[Array, Array, Array]:
-    """The float64 losses, and for `gradient` each row's peak and log-sum, and a copy of the labels.
+    """Return the float64 losses, and for `gradient`, each row's maximum and log-sum and a copy of the labels.
 
-    Those must be contiguous, and among the classes.
+    The labels must be contiguous, and within the number of classes.
     """
-    (rows, length), tasks = x.shape, tuning.task_count(x.size, len(x))
+    rows, length = x.shape
+    tasks = tuning.task_count(x.size, rows)
     found = (
         buffer_pool.empty((rows,), float64),
         buffer_pool.empty((rows, 2), x.dtype),
@@ -36,63 +37,67 @@ def losses(x: Array, labels: Array) -> tuple[Array, Array, Array]:
 
 
 def gradient(x: Array, parts: Array, labels: Array, g: Array, divisor: int) -> Array:
-    """Of the sum of the losses over `divisor`, whose own gradient is the one element of `g`."""
+    """Return the gradient of `sum(losses) / divisor`, whose cotangent is the one element of `g`."""
     out, tasks = buffer_pool.empty(x.shape, x.dtype), tuning.task_count(x.size, len(x))
     _backward(x.dtype).run(tasks, x, parts, labels, g, out, *x.shape, divisor, tasks)
     return out
 
 
 @jitable
-def _last(row: Pointer, length: int) -> Scalar:
-    """What whole vectors leave of a row, and then minus infinity."""
+def _tail(row: Pointer, length: int) -> Scalar:
+    """Load the elements that follow a row's last whole vector, padded with minus infinity."""
     count = length % WIDTH
     return select(first_lanes(count, WIDTH), load_lanes(row, length - count, count, WIDTH), -math.inf)
 
 
 @functools.cache
 def _forward(dtype: DType) -> Kernel:
+    """Two passes over a row in cache: its maximum, and the sum of exponentials. The next is prefetched."""
+
     def run(
-        task: int, x: Pointer, labels: Pointer, out: Pointer, parts: Pointer, kept: Pointer,
+        task: int, x: Pointer, labels: Pointer, out: Pointer, parts: Pointer, saved_labels: Pointer,
         rows: int, length: int, tasks: int,
     ) -> None:  # fmt: skip
         whole = length - length % WIDTH
         for r in range(rows * task // tasks, rows * (task + 1) // tasks):
             row = advance(x, r * length)
-            peaks = last = _last(row, length)
+            maxima = last = _tail(row, length)
             for i in range(0, whole, WIDTH):
-                peaks = max(peaks, load_lanes(row, i, WIDTH, WIDTH))
-            peak = fold_lanes(peaks, "max")
-            totals = np.float64(exp_nonpositive(last - peak))
+                maxima = max(maxima, load_lanes(row, i, WIDTH, WIDTH))
+            maximum = fold_lanes(maxima, "max")
+            totals = np.float64(exp_nonpositive(last - maximum))
             for i in range(0, whole, WIDTH):
                 prefetch(address_of(advance(row, length + i)))
-                totals += exp_nonpositive(load_lanes(row, i, WIDTH, WIDTH) - peak)
-            rest = math.log(fold_lanes(totals, "add"))
-            out[r], kept[r] = np.float64(peak) - row[labels[r]] + rest, labels[r]
-            parts[2 * r], parts[2 * r + 1] = peak, rest
+                totals += exp_nonpositive(load_lanes(row, i, WIDTH, WIDTH) - maximum)
+            log_sum = math.log(fold_lanes(totals, "add"))
+            out[r], saved_labels[r] = np.float64(maximum) - row[labels[r]] + log_sum, labels[r]
+            parts[2 * r], parts[2 * r + 1] = maximum, log_sum
 
     return Kernel(run, (dtype,), native.DIRECT)
 
 
 @functools.cache
 def _backward(dtype: DType) -> Kernel:
+    """One pass: recompute the softmax from the saved maximum and log-sum, and subtract 1 at the label."""
+
     @jitable
-    def slopes(x: Scalar, parts: Pointer, label: int, pull: Scalar) -> Scalar:
+    def gradients(x: Scalar, parts: Pointer, label: int, scale: Scalar) -> Scalar:
         is_label = np.int32(lane_numbers(WIDTH)) == np.int32(max(-1, min(label, WIDTH)))
-        return chain(spread(pull, WIDTH), exp_nonpositive(x - parts[0] - parts[1]) - like(x, is_label))
+        return chain(spread(scale, WIDTH), exp_nonpositive(x - parts[0] - parts[1]) - like(x, is_label))
 
     def run(
         task: int, x: Pointer, parts: Pointer, labels: Pointer, g: Pointer, out: Pointer,
         rows: int, length: int, divisor: int, tasks: int,
     ) -> None:  # fmt: skip
-        whole, pull = length - length % WIDTH, like(x[0], g[0] / divisor)
+        whole, scale = length - length % WIDTH, like(x[0], g[0] / divisor)
         for r in range(rows * task // tasks, rows * (task + 1) // tasks):
             row, target, own = advance(x, r * length), advance(out, r * length), advance(parts, 2 * r)
             for i in range(0, whole, WIDTH):
                 store_lanes(
-                    target, i, WIDTH, slopes(load_lanes(row, i, WIDTH, WIDTH), own, labels[r] - i, pull)
+                    target, i, WIDTH, gradients(load_lanes(row, i, WIDTH, WIDTH), own, labels[r] - i, scale)
                 )
             store_lanes(
-                target, whole, length - whole, slopes(_last(row, length), own, labels[r] - whole, pull)
+                target, whole, length - whole, gradients(_tail(row, length), own, labels[r] - whole, scale)
             )
 
     return Kernel(run, (dtype,), native.DIRECT)

@@ -1,7 +1,7 @@
-"""The inner loops of reductions, with the scalar program inlined into each.
+"""The vectorized inner loops of reductions, with the scalar program inlined into each.
 
-A fold keeps one running total for each result that a tile feeds. `reduce` walks the tiles and calls
-the fold's phases through one compiled function.
+A fold keeps an accumulator for each result that a tile feeds. `reduce` walks the tiles, and calls the fold's
+phases through one compiled function.
 """
 
 from __future__ import annotations
@@ -21,17 +21,20 @@ from nbtensor._runtime.jit import Function, Scalar, jitable
 from nbtensor._runtime.lanes import first_lanes, fold_lanes, lane_numbers, load_lanes, spread, store_lanes
 from nbtensor._runtime.native import direct
 
-# ALONG folds each row into a total, and ACROSS each column. MERGE takes in another set of totals.
+# START clears the accumulators. ALONG folds each row of a tile into one, and ACROSS each column. MERGE adds
+# another segment's accumulators, and FINISH writes the results.
 START, ALONG, ACROSS, MERGE, FINISH = range(5)
 
-# Rows that ACROSS takes between loading totals and storing them, if each is a stream from memory, and if
-# they are short.
+# Rows that ACROSS folds between loading accumulators and storing them. The first number is for long rows,
+# each of which is a stream from memory, and the second for short ones.
 BANDS = (4, 16)
-# Rows this long are read as four streams, which use more of the memory's bandwidth. Short streams use less,
-# and so does any number but one on AMD's processors.
-STREAMED = 1 << 15
-AHEAD = 1 << 14  # bytes by which rows are prefetched, since the processor's own prefetcher stops at each page
-NOWHERE = 2**63 - 1
+# Rows this long are read as four streams, which use more of the memory's bandwidth. Shorter streams use
+# less of it, and on AMD's processors one stream is always quickest.
+MULTI_STREAM_LENGTH = 1 << 15
+PREFETCH_BYTES = (
+    1 << 14
+)  # bytes by which rows are prefetched, since the processor's own prefetcher stops at each page
+NO_POSITION = 2**63 - 1
 
 
 @jitable
@@ -53,10 +56,11 @@ COMBINE = {"add": _add, "multiply": _multiply, "max": _greater}
 
 
 def _reader(program: Program) -> tuple[int, Function, Function, Function]:
-    """The lanes of a vector, and three functions.
+    """Return the number of lanes in a vector, and three functions that read a tile.
 
-    `row_of(frame, row)` points to a row of each input. `terms(pointers, column, count)` gives a vector of
-    them, and `ahead(pointers, column, distance)` prefetches the first input so many bytes on.
+    `row_of(frame, row)` returns a pointer to that row of each input. `terms(pointers, column, count)` returns
+    a vector of the program's results. `ahead(pointers, column, distance)` prefetches the first input
+    `distance` bytes further on.
     """
     width = width_of(program)
     pointers = "".join(
@@ -64,9 +68,8 @@ def _reader(program: Program) -> tuple[int, Function, Function, Function]:
         for k, dtype in enumerate(program.inputs)
     )
     loads = []
-    for k, dtype in enumerate(
-        program.inputs
-    ):  # out of cache, AMD's masked loads are slow even with every lane
+    # Whole vectors are loaded unmasked. Out of cache, AMD's masked loads are slow even with all lanes on.
+    for k, dtype in enumerate(program.inputs):
         whole, part = (f"load_lanes(p[{k}], i, {count}, {width})" for count in (width, "count"))
         loads += [f"v{k} = {whole} if count == {width} else {part}", f"v{k} = {loaded(dtype, f'v{k}')}"]
     body = [*loads, *program.statements(), f"return spread({program.result}, {width})"]
@@ -74,25 +77,25 @@ def _reader(program: Program) -> tuple[int, Function, Function, Function]:
         f"prefetch(address_of(advance(p[0], i)) + distance + {offset})"
         for offset in range(0, width * program.inputs[0].itemsize, LINE)
     ]
-    row_of, ahead = (
-        define("row_of(frame, row)", [f"return ({pointers})"]),
-        define("ahead(p, i, distance)", fetches),
-    )
+    row_of = define("row_of(frame, row)", [f"return ({pointers})"])
+    ahead = define("ahead(p, i, distance)", fetches)
     return width, jitable(row_of), jitable(define("terms(p, i, count)", body, **vars(lanes))), jitable(ahead)
 
 
 @direct
 def phases(fold: Fold) -> Function:
-    """The function `(phase, frame, totals, other, rows, columns, extra)`, over addresses.
+    """Return the function `(phase, frame, totals, other, rows, columns, extra)`, which takes addresses.
 
-    For START, MERGE and FINISH, `columns` counts the totals. `other` is the totals to merge, or where
-    results go. For ALONG it is 1 if each row has a total of its own, and 0 if all share one. `extra`
-    points to the parameter of `finish`; for argmax it is the distance from totals to their positions.
+    For START, MERGE and FINISH, `columns` counts the accumulators. For MERGE `other` points to those to
+    merge, and for FINISH to where the results go. For ALONG it is 1 if each row has an accumulator of its
+    own, and 0 if all share one. `extra` points to the parameter of `finish`. For argmax, it is the distance
+    in bytes from the keys to their positions.
     """
     return _locating(fold) if fold.combine == "argmax" else _combining(fold)
 
 
 def _combining(fold: Fold) -> Function:
+    """Return the phases of a sum, product or maximum."""
     assert fold.finish is not None
     width, row_of, terms, ahead = _reader(fold.terms)
     combine, total_type, how = COMBINE[fold.combine], fold.terms.dtype.type, fold.combine
@@ -103,26 +106,29 @@ def _combining(fold: Fold) -> Function:
     streams = not tuning.processor().startswith("znver")
 
     def run(phase: int, at: int, state: int, other: int, rows: int, columns: int, extra: int) -> None:
-        frame, totals, nothing = (
+        frame, totals, identity = (
             pointer(at, np.int64),
             pointer(state, total_type),
             spread(total_type(start), width),
         )
         if phase == ALONG:
-            whole, part = columns & -width, columns >> 2 & -width if streams and columns >= STREAMED else 0
+            whole, part = (
+                columns & -width,
+                columns >> 2 & -width if streams and columns >= MULTI_STREAM_LENGTH else 0,
+            )
             for row in range(rows):
-                p, total = row_of(frame, row), nothing
+                p, total = row_of(frame, row), identity
                 if streams:
                     for i in range(0, part, width):
                         for stream in range(4):
                             total = combine(total, terms(p, i + stream * part, width))
                 for i in range(4 * part, whole, width):
-                    ahead(p, i, AHEAD)
+                    ahead(p, i, PREFETCH_BYTES)
                     total = combine(total, terms(p, i, width))
                 if whole < columns:
-                    ahead(p, whole, AHEAD)
+                    ahead(p, whole, PREFETCH_BYTES)
                     rest = terms(p, whole, columns - whole)
-                    total = combine(total, select(first_lanes(columns - whole, width), rest, nothing))
+                    total = combine(total, select(first_lanes(columns - whole, width), rest, identity))
                 totals[row * other] = combine(totals[row * other], fold_lanes(total, how))
             return
         band = BANDS[0] if columns > 4 * width else BANDS[1]
@@ -141,13 +147,13 @@ def _combining(fold: Fold) -> Function:
                 count = min(columns - i, width)
                 total = load_lanes(totals, i, count, width)
                 if phase == ACROSS:
-                    own = nothing
+                    own = identity
                     for row in range(top, min(top + band, rows)):
-                        ahead(row_of(frame, row), i, max(AHEAD, band * frame[PITCH]))
+                        ahead(row_of(frame, row), i, max(PREFETCH_BYTES, band * frame[PITCH]))
                         own = combine(own, terms(row_of(frame, row), i, count))
                     total = combine(total, own)
                 elif phase == START:
-                    total = nothing
+                    total = identity
                 elif phase == MERGE:
                     total = combine(total, load_lanes(pointer(other, total_type), i, count, width))
                 else:
@@ -165,33 +171,41 @@ def _better(best: Scalar, where: Scalar, key: Scalar, position: Scalar) -> tuple
 
 
 def _locating(fold: Fold) -> Function:
-    """Along a row, each lane keeps its best key and the vector in which it first met that."""
+    """Return the phases of argmax. Along a row, each lane keeps its best key and where it first occurred."""
     width, row_of, terms, ahead = _reader(fold.terms)
     key_type, counter = fold.terms.dtype.type, SLOT * (len(fold.terms.inputs) + 1)
     lowest = np.iinfo(key_type).min
 
     def run(phase: int, at: int, state: int, other: int, rows: int, columns: int, extra: int) -> None:
         frame, keys = pointer(at, np.int64), pointer(state, key_type)
-        positions, nothing = pointer(state + extra, np.int64), spread(key_type(lowest), width)
+        positions, identity = pointer(state + extra, np.int64), spread(key_type(lowest), width)
         origin, down, across = frame[counter + AT], frame[counter + PITCH], frame[counter + COLUMN_STEP]
         if phase == ALONG:
             whole = columns & -width
             for row in range(rows):
-                p, best, met = row_of(frame, row), nothing, spread(np.int32(0), width)
+                p, best, found_at = row_of(frame, row), identity, spread(np.int32(0), width)
                 for i in range(0, whole, width):
-                    ahead(p, i, AHEAD)
+                    ahead(p, i, PREFETCH_BYTES)
                     key = terms(p, i, width)
-                    best, met = _greater(key, best), select(key > best, spread(np.int32(i), width), met)
-                if whole < columns:
-                    ahead(p, whole, AHEAD)
-                    key = select(
-                        first_lanes(columns - whole, width), terms(p, whole, columns - whole), nothing
+                    best, found_at = (
+                        _greater(key, best),
+                        select(key > best, spread(np.int32(i), width), found_at),
                     )
-                    best, met = _greater(key, best), select(key > best, spread(np.int32(whole), width), met)
-                peak, places = fold_lanes(best, "max"), np.int32(met + np.int32(lane_numbers(width)))
-                first = ~fold_lanes(select(best == peak, ~places, spread(np.int32(-(2**31)), width)), "max")
+                if whole < columns:
+                    ahead(p, whole, PREFETCH_BYTES)
+                    key = select(
+                        first_lanes(columns - whole, width), terms(p, whole, columns - whole), identity
+                    )
+                    best, found_at = (
+                        _greater(key, best),
+                        select(key > best, spread(np.int32(whole), width), found_at),
+                    )
+                best_key, places = fold_lanes(best, "max"), np.int32(found_at + np.int32(lane_numbers(width)))
+                first = ~fold_lanes(
+                    select(best == best_key, ~places, spread(np.int32(-(2**31)), width)), "max"
+                )
                 place, position = row * other, origin + row * down + first * across
-                keys[place], positions[place] = _better(keys[place], positions[place], peak, position)
+                keys[place], positions[place] = _better(keys[place], positions[place], best_key, position)
             return
         band = BANDS[0] if columns > 4 * width else BANDS[1]
         for top in range(0, rows, band):
@@ -199,7 +213,7 @@ def _locating(fold: Fold) -> Function:
                 count = min(columns - i, width)
                 best, where = load_lanes(keys, i, count, width), load_lanes(positions, i, count, width)
                 if phase == START:
-                    best, where = nothing, spread(NOWHERE, width)
+                    best, where = identity, spread(NO_POSITION, width)
                 elif phase == FINISH:
                     store_lanes(pointer(other, np.int64), i, count, where)
                 elif phase == MERGE:
@@ -207,13 +221,16 @@ def _locating(fold: Fold) -> Function:
                     best, where = _better(
                         best, where, key, load_lanes(pointer(other + extra, np.int64), i, count, width)
                     )
-                else:  # positions rise down a tile, so within it the first of equal keys stays
-                    peak, met = nothing, spread(np.int32(top), width)
+                else:  # positions increase down a tile, so within it the first of equal keys wins
+                    best_key, found_at = identity, spread(np.int32(top), width)
                     for row in range(top, min(top + band, rows)):
-                        ahead(row_of(frame, row), i, max(AHEAD, band * frame[PITCH]))
+                        ahead(row_of(frame, row), i, max(PREFETCH_BYTES, band * frame[PITCH]))
                         key = terms(row_of(frame, row), i, count)
-                        peak, met = _greater(key, peak), select(key > peak, spread(np.int32(row), width), met)
-                    best, where = _better(best, where, peak, origin + np.int64(met) * down)
+                        best_key, found_at = (
+                            _greater(key, best_key),
+                            select(key > best_key, spread(np.int32(row), width), found_at),
+                        )
+                    best, where = _better(best, where, best_key, origin + np.int64(found_at) * down)
                 store_lanes(keys, i, count, best)
                 store_lanes(positions, i, count, where)
 

@@ -1,7 +1,8 @@
-"""Any fold over any axes of broadcast arrays.
+"""The driver that runs any fold over any axes of broadcast arrays.
 
-Tiles that feed the same results form a group. When groups are too few to share among threads, each is
-cut into segments, by size alone, so the order of every sum is the same at any thread count.
+The input is cut into 2-D tiles, and tiles that feed the same results form a group. When there are too few
+groups to occupy the threads, each is cut into segments. The cuts depend on sizes alone, so the order of every
+sum is the same at any thread count.
 """
 
 from __future__ import annotations
@@ -40,12 +41,12 @@ from nbtensor._runtime.launcher import CAPACITY, SCRATCH, caller_of, launch, nee
 from nbtensor._runtime.native import direct
 from nbtensor._runtime.recorders import recorder, recorders
 
-SHORT_AXIS = 32  # an axis shorter than this fills no vector loop, so tiles are turned to run along another
-MASKED_AXIS = 16  # the same for an axis that is kept, where part of a vector costs no more than a whole one
+SHORT_AXIS = 32  # a shorter axis cannot fill a vector loop, so tiles are transposed to run along another
+MASKED_AXIS = 16  # the same for a kept axis, on processors where a masked vector costs no extra
 MAX_TASKS = 128  # segments are cut until groups and segments number this many
 PARTIAL_BYTES = 1 << 19  # or until their totals take this much memory
-MERGE_SHARE = 16  # or a byte for so many elements, since one thread merges them
-NEVER = 2**63 - 1
+MERGE_SHARE = 16  # or one byte for this many input elements, since a single thread merges them
+INT64_MAX = 2**63 - 1
 
 # The driver's fields in the table. A group is DEPTH tiles. A tile's totals take PLANE bytes, and with their
 # positions STATE bytes. At SHARED is a counter for each group, and then the state of each segment.
@@ -55,7 +56,7 @@ FOLD, LOCATES, LONG_AXIS, PARAMETER, GROUPS, SEGMENTS, DEPTH, PLANE, STATE, SHAR
 
 
 def reduce(fold: Fold, arrays: Sequence[Array], axes: Shape, parameter: float = 0.0) -> Array:
-    """Fold `arrays`, which broadcast to the first and are not empty, over `axes`. Those stay, as size 1."""
+    """Fold `arrays` over `axes`, which stay with size 1. They broadcast to the first, and are not empty."""
     if recorders and (recording := recorder()):
         return recording.reduce(fold, arrays, axes, parameter)
     launcher, dtype = _launcher(fold)
@@ -65,9 +66,9 @@ def reduce(fold: Fold, arrays: Sequence[Array], axes: Shape, parameter: float = 
 
 
 def slabs(shape: Shape, axes: Shape) -> Iterator[tuple[Any, ...]]:
-    """Keys that cut an array into parts with all of `axes` and few results each.
+    """Yield keys that cut an array into slabs, each with the whole of `axes` and only some results.
 
-    Work that takes several passes goes slab by slab, so what it keeps between them stays small.
+    A reduction of several passes goes slab by slab, so the intermediates between its passes stay small.
     """
     kept = [axis for axis, size in enumerate(shape) if axis not in axes and size > 1]
     results = math.prod(shape[axis] for axis in kept)
@@ -83,7 +84,11 @@ def slabs(shape: Shape, axes: Shape) -> Iterator[tuple[Any, ...]]:
 
 @tuning.planner
 def _launcher(fold: Fold) -> tuple[Callable[..., int], DType]:
-    """Two operands follow the inputs: the result, and a counter, whose address is the position in C order."""
+    """Return the launcher of `fold`, and the dtype of its result.
+
+    Two operands follow the inputs: the result, and a counter whose address is the flat index that argmax
+    reports.
+    """
     dtype = int64 if fold.finish is None else fold.finish.dtype
     sizes = [kind.itemsize for kind in fold.terms.inputs]
     own = phases(fold), fold.finish is None, MASKED_AXIS if tuning.masks_are_free() else SHORT_AXIS
@@ -94,6 +99,8 @@ def _launcher(fold: Fold) -> tuple[Callable[..., int], DType]:
 
 @direct
 def _launch() -> Function:
+    """Return the built-in function that reads the arrays' layouts, plans the tiles and runs the tasks."""
+
     def launch(bound: int, arguments: int, count: int) -> int:
         (api, model), given = abi.tables_of(bound), pointer(arguments, np.int64)
         context, threads = caller_of(api, given)
@@ -107,7 +114,7 @@ def _launch() -> Function:
             if axis[REDUCED]:
                 axis[STRIDES + counter], step = step, step * axis[SIZE]
         tiles.arrange(table, 0)
-        tiles.add_axis(table, 1, 1)  # so that there is always one of each kind
+        tiles.add_axis(table, 1, 1)  # so that there is always a reduced axis and a kept one
         _lay_out(table, elements)
         table[PARAMETER], table[SHARED] = abi.float_bits(given[2]), context[SCRATCH] + used
         pieces = table[GROUPS] * table[SEGMENTS]
@@ -124,13 +131,16 @@ def _launch() -> Function:
 
 @jitable
 def _fastest(table: Pointer, other: int, only_reduced: bool, long_kept: int, long_reduced: int) -> int:
-    """The first input's fastest axis that is so long, or else the longest. It is not the `other`."""
-    found, best = 0, NEVER
+    """Return the first input's axis of least stride among the long ones, or else its longest axis.
+
+    An axis is long from `long_kept` or `long_reduced` elements on. The axis `other` is excluded.
+    """
+    found, best = 0, INT64_MAX
     for position in range(table[RANK]):
         axis = axis_of(table, position)
-        stride = select(axis[STRIDES] != 0, abs(axis[STRIDES]), NEVER // 2)
+        stride = select(axis[STRIDES] != 0, abs(axis[STRIDES]), INT64_MAX // 2)
         is_long = axis[SIZE] >= select(axis[REDUCED] != 0, long_reduced, long_kept)
-        cost = select(is_long, stride, NEVER - axis[SIZE])
+        cost = select(is_long, stride, INT64_MAX - axis[SIZE])
         if (cost < best) & (position != other) & ((axis[REDUCED] != 0) | (not only_reduced)):
             found, best = position, cost
     return found
@@ -138,7 +148,10 @@ def _fastest(table: Pointer, other: int, only_reduced: bool, long_kept: int, lon
 
 @jitable
 def _lay_out(table: Pointer, elements: int) -> None:
-    """Columns run along the first input's fastest long axis. A tile always spans a reduced axis."""
+    """Choose the tiles and the segments.
+
+    Columns run along the first input's fastest long axis, and a tile always spans a reduced axis.
+    """
     column_axis = _fastest(table, -1, False, table[LONG_AXIS], SHORT_AXIS)
     along = axis_of(table, column_axis)[REDUCED] != 0
     row, column = tiles.span(table, _fastest(table, column_axis, not along, 2, 2), column_axis)
@@ -149,8 +162,8 @@ def _lay_out(table: Pointer, elements: int) -> None:
         if record[COLUMN_STRIDE] != record[tiles.ITEMSIZE]:
             record[tiles.ACCESS] = select(record[ROW_STRIDE] != 0, tiles.STAGED, tiles.STAGED_ROW)
             most = 4 * table[tiles.TILE_SIZE]
-    turned = (row[STRIDES] != 0) & (abs(row[STRIDES]) < abs(column[STRIDES]))
-    least_rows = min(row[SIZE], select(turned, SHORT_AXIS, select(along, 1, 4)))
+    transposed = (row[STRIDES] != 0) & (abs(row[STRIDES]) < abs(column[STRIDES]))
+    least_rows = min(row[SIZE], select(transposed, SHORT_AXIS, select(along, 1, 4)))
     widest = min(
         quotient(most, least_rows), select(along, most, max(table[tiles.TILE_SIZE], table[TASK_SIZE] >> 3))
     )
@@ -167,11 +180,13 @@ def _lay_out(table: Pointer, elements: int) -> None:
     limit = min(limit, max(2, quotient(elements, MERGE_SHARE * state) & -2))
     table[SEGMENTS] = max(1, min(depth, quotient(limit, groups)))
     table[GROUPS], table[DEPTH], table[PLANE], table[STATE] = groups, depth, plane, state
-    table[tiles.SHARE] += plane + state  # a tile's results and totals end each frame
+    table[tiles.SHARE] += plane + state  # each thread's frame ends with a tile's results and totals
 
 
 @direct
 def _drive() -> Function:
+    """Return the task, which folds the tiles of its groups or segments, and writes their results."""
+
     def drive(address: int, task: int, thread: int) -> None:
         table = pointer(address, np.int64)
         frame, inputs, fold = tiles.begin(table, thread), table[OPERANDS] - 2, table[FOLD]
@@ -196,7 +211,7 @@ def _drive() -> Function:
                     call(fold, START, at, state, 0, 1, count, extra)
                 tiles.stage(table, frame, inputs, rows, columns)
                 call(fold, phase, at, state, rows_kept, rows, columns, extra)
-            if segments > 1:  # the count releases this segment's state, and acquires those of the others
+            if segments > 1:  # the atomic add releases this segment's totals, and acquires the others'
                 if atomic_add(pointer(table[SHARED], np.int64), group, 1) < segments - 1:
                     continue  # the last segment to end merges them all, in order
                 state -= segment * state_bytes

@@ -1,7 +1,8 @@
-"""Any fold over any axes of broadcast arrays.
+"""The kernel that runs any fold over any axes of broadcast arrays.
 
-Neighbouring threads read neighbouring memory, whether that is along a total or across totals. When totals are
-too few to fill the card, each is cut into segments, whose parts a second launch folds.
+Loads are coalesced: neighbouring threads read neighbouring memory, whether that runs along a reduced axis or
+a kept one. When there are too few results to fill the GPU, each is cut into segments, whose partial results a
+second launch folds.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ from nbtensor._runtime.jit import Function
 
 
 def reduce(fold: Fold, arrays: Sequence[Any], axes: Shape, parameter: float = 0.0) -> DeviceArray:
-    """Fold `arrays`, which broadcast to the first, over `axes`. Those stay, as size 1."""
+    """Fold `arrays`, which broadcast to the first, over `axes`. The reduced axes stay, with size 1."""
     gpu, shape = arrays[0].gpu, shapes.collapsed(arrays[0].shape, axes)
     out = gpu.empty(shape, int64 if fold.finish is None else fold.finish.dtype)
     if not out.size:
@@ -61,15 +62,13 @@ def reduce(fold: Fold, arrays: Sequence[Any], axes: Shape, parameter: float = 0.
 
 
 def greatest(terms: Program, x: DeviceArray) -> int:
-    """Of signed integer `terms` over all of `x`, which is not empty.
+    """Return the maximum of the signed integer `terms` over all of `x`, which is not empty.
 
-    This waits for the GPU, so the host may as well join the segments, which spares the second launch.
+    This synchronizes with the GPU anyway, so the host merges the segments, which saves the second launch.
     """
     gpu, dtype = x.gpu, team.totals_for("max", terms.dtype).dtype
-    fold, (forms, words) = (
-        Fold(terms, "max", formula("x", (dtype, float64), dtype)),
-        gathered([x.view()], gpu),
-    )
+    fold = Fold(terms, "max", formula("x", (dtype, float64), dtype))
+    forms, words = gathered([x.view()], gpu)
     kernel, blocks, segments, arguments = _plan(gpu, fold, forms, tuple(range(x.ndim)), False)
     parts = gpu.empty((segments,), dtype)
     kernel.run(gpu, blocks, *arguments, 0, *words, parts, 0)
@@ -81,18 +80,22 @@ def greatest(terms: Program, x: DeviceArray) -> int:
 def _plan(
     gpu: Gpu, fold: Fold, forms: tuple[Form, ...], reduced: Shape, merging: bool
 ) -> tuple[Kernel, int, int, tuple[Any, ...]]:
-    """One more operand follows the inputs: the number of the result."""
+    """Return the kernel, its numbers of thread blocks and of segments, and its leading arguments.
+
+    One more operand follows the inputs: the flat index of the result.
+    """
     shape, kinds = forms[0][0], fold.terms.inputs
     kept_shape, unit = shapes.collapsed(shape, reduced), Axis(1, (0,) * (len(forms) + 1))
     axes = axes_of(shape, (*layouts_of(forms), (kept_shape, shapes.dense_strides(kept_shape))), reduced)
     by_stride = sorted(axes, key=lambda axis: -abs(axis.strides[0]))
     kept = coalesce([axis for axis in by_stride if not axis.reduced]) or [unit]
-    folded = coalesce([axis for axis in (axes if fold.finish is None else by_stride) if axis.reduced]) or [
-        unit
-    ]
+    in_order = axes if fold.finish is None else by_stride  # argmax counts positions in C order
+    folded = coalesce([axis for axis in in_order if axis.reduced]) or [unit]
     across = 0 < abs(kept[-1].strides[0]) < (abs(folded[-1].strides[0]) or math.inf)
-    along, width, large = kept if across else folded, 1, math.prod(shape) >= max(1, tuning.small_size)
+    along = kept if across else folded
+    large = math.prod(shape) >= max(1, tuning.small_size)
     inner, count = along[-1], math.prod(axis.size for axis in folded)
+    width = 1
     if large and not merging:
         width = widest(kinds, forms, inner, [axis for axis in kept + folded if axis is not inner])
         width = 1 if inner.size % width else width
@@ -108,11 +111,20 @@ def _plan(
 
 @kernel_family
 def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool) -> Function:
-    """With `across`, each element of a vector has its own total. With `even`, one stride leads along it."""
+    """Each thread accumulates a strided share of a result's elements, and then its team joins the totals.
+
+    With `across`, vectors run along a kept axis, so each element of a vector has its own accumulator. With
+    `even`, the reduced axes are one axis with a constant stride. With `merging`, the inputs are the partial
+    results of an earlier launch.
+    """
     totals, operands = team.totals_for(fold.combine, fold.terms.dtype), len(reader.kinds) + 1
     own, slot = (reader.width, "e") if across else (1, "0")
-    tag = "j" if across else f"j * {reader.width} + e"
-    tag = "v0" if merging and totals.tagged else tag if fold.finish is None else "np.int64(0)"
+    if merging and totals.tagged:
+        tag = "v0"
+    elif fold.finish is None:
+        tag = "j" if across else f"j * {reader.width} + e"
+    else:
+        tag = "np.int64(0)"
 
     def offset(k: int) -> str:
         return f"base[{k}] + " + (f"min(j, stop - 1) * step{k}" if even else f"at[u * {operands} + {k}]")
@@ -130,7 +142,8 @@ def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool)
             f"pointer(out, np.{in_memory(kind)})[place] = {stored(kind, fold.finish.result)}",
         ]
     part = [f"pointer(out, np.{totals.dtype})[place] = total"]
-    part += ["pointer(out_tags, np.int64)[place] = tag"] * totals.tagged
+    if totals.tagged:
+        part.append("pointer(out_tags, np.int64)[place] = tag")
     term = f"select(j < stop, np.{totals.dtype}({fold.terms.result}), START)"
     body = [
         f"values, tags = registers(np.{totals.dtype}, {own}), registers(np.int64, {own})",
@@ -159,11 +172,11 @@ def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool)
             f"first += {reader.vectors} * lanes",
         ),
         *loop(
-            "turn",
+            "index",
             own,
             "total, tag, _, _ = join(values[0], tags[0], low, high, team_values, team_tags)",
             *loop("e", own - 1, "values[e], tags[e] = values[e + 1], tags[e + 1]"),
-            f"place = segment * size + base[{operands - 1}] + turn * spacing",
+            f"place = segment * size + base[{operands - 1}] + index * spacing",
             *block(
                 "if (rank == 0) & (result < results)",
                 *block("if segments > 1", *part),

@@ -1,7 +1,7 @@
-"""What the norms of layers share: `(x - mean) / sqrt(variance + eps) * weight + bias`, as recipes.
+"""The recipes of normalization layers: `(x - mean) / sqrt(variance + eps) * weight + bias`.
 
-Means and variances are float64, and so is each value until it has been scaled. Without `centred`, the mean
-is 0. Every fold takes the size of a group as its parameter.
+Means and variances are float64, and so is each value until it has been scaled. Without `centred`, as in RMS
+norm, the mean is 0. Every fold takes the size of a group as its parameter.
 """
 
 from __future__ import annotations
@@ -13,36 +13,42 @@ from nbtensor._kernels.scalar.fold import Fold, summing
 from nbtensor._kernels.scalar.program import Program, formula, named
 from nbtensor._kernels.scalar.recipe import Recipe, Stage
 
-X, EPS, MEAN, VARIANCE, INVERSE = 0, 3, 4, 5, 6  # the places of these among the operands
+X, EPS, MEAN, VARIANCE, INVERSE = 0, 3, 4, 5, 6  # the numbers of these among a recipe's operands
 STANDARD = "like(x, (x - mean) * inverse)"
 INVERSE_OF = formula("1 / math.sqrt(x + y)", (float64, float64), float64)
 
 
 def affine(dtype: DType) -> Program:
+    """Return the program for the result, from x, the mean, the inverse deviation, the weight and the bias."""
     return _over_standard(f"{STANDARD} * weight + bias", dtype, dtype, weight=dtype, bias=dtype)
 
 
 @functools.cache
 def forward(dtype: DType, centred: bool) -> Recipe:
-    """Of x, the weight, the bias and eps. It keeps the mean and the variance."""
+    """Return the recipe whose inputs are x, the weight, the bias and eps. It keeps mean and variance."""
     return Recipe(_moments(dtype, centred), Stage(affine(dtype), (X, MEAN, INVERSE, 1, 2)), (MEAN, VARIANCE))
 
 
 @functools.cache
 def backward(dtype: DType, centred: bool, measured: bool) -> Recipe:
-    """For the gradient of x, from x, the result's gradient, the weight, eps and any `measured` moments."""
+    """Return the recipe for the gradient of x.
+
+    Its inputs are x, the cotangent, the weight and eps. If `measured`, the mean and the variance follow, and
+    otherwise it recomputes them.
+    """
     operands, others = (X, MEAN, INVERSE, 1, 2), {"g": dtype, "weight": dtype}
     shift = _averaging(_over_standard("g * weight" if centred else "0", float64, dtype, **others))
     slope = _averaging(_over_standard(f"g * weight * {STANDARD}", float64, dtype, **others))
     last = f"(g * weight - like(x, shift) - {STANDARD} * like(x, slope)) * like(x, inverse)"
+    moments = _moments(dtype, centred)[2 if measured else 0 :]
     return Recipe(
-        (*_moments(dtype, centred)[2 * measured :], Stage(shift, operands), Stage(slope, operands)),
+        (*moments, Stage(shift, operands), Stage(slope, operands)),
         Stage(_over_standard(last, dtype, dtype, **others, shift=float64, slope=float64), (*operands, 7, 8)),
     )
 
 
 def weight_gradient(dtype: DType) -> Fold:
-    """Of x, the mean, the inverse and the result's gradient."""
+    """Return the fold for the weight's gradient, from x, the mean, the inverse deviation and `g`."""
     return summing(_over_standard(f"g * {STANDARD}", float64, dtype, g=dtype), "x", dtype)
 
 
