@@ -1,1 +1,1 @@
-"""The ops, one file a family. Each public function stands beside its derivative rule."""
+"""The ops, with one file for each family. Each public function is beside its derivative rule."""

@@ -1,4 +1,4 @@
-"""Banded and tridiagonal systems, in time and memory that grow with the bands, for derivatives too."""
+"""Banded and tridiagonal systems. Time and memory are linear in the size, for derivatives too."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ _FACTORS = Primitive(
 
 
 def _band_products(left: Tensor, right: Tensor, below: int, above: int) -> Tensor:
-    """The bands of `left.mT @ right`, with zeros in the corners that lie outside the matrix."""
+    """Return the bands of `left.mT @ right`, with zeros in the corners that lie outside the matrix."""
     size, device = left.shape[-1], left.device
     rows = arange(-above, below + 1, device=device)[:, None] + arange(size, device=device)
     is_inside = (rows >= 0) & (rows < size)
@@ -57,12 +57,13 @@ def _banded_rule(
     g: Tensor, bands: Tensor, factors: Tensor, pivots: Tensor, out: Tensor,
     below: int, above: int, transposed: bool, positions: Sequence[int],
 ) -> list[Tensor]:  # fmt: skip
-    by_right = apply(_BANDED, bands, g, factors, pivots, below=below, above=above, transposed=not transposed)
-    pair = (out, by_right) if transposed else (by_right, out)
-    return [by_right if position else -_band_products(*pair, below, above) for position in positions]
+    for_b = apply(_BANDED, bands, g, factors, pivots, below=below, above=above, transposed=not transposed)
+    pair = (out, for_b) if transposed else (for_b, out)
+    return [for_b if position else -_band_products(*pair, below, above) for position in positions]
 
 
-_BANDED: Primitive = Primitive(  # whose right sides and solutions are rows
+# Its right-hand sides and solutions are rows.
+_BANDED: Primitive = Primitive(
     "solve_banded",
     lambda kernels, bands, b, factors, pivots, **options: kernels.solvers.solve_banded(
         factors, pivots, b, **options
@@ -78,14 +79,14 @@ def _solution(system: System, below: int, above: int, op: str) -> Tensor:
     factors, pivots, failures = apply_several(_FACTORS, system.a.detach(), below=below, above=above)
     check(failures != 0, refusal(np.linalg.LinAlgError, f"{op}: a matrix is singular"))
     rows = apply(_BANDED, system.a, system.b.mT, factors, pivots, below=below, above=above, transposed=False)
-    return system.delivered(rows.mT)
+    return system.as_result(rows.mT)
 
 
 def solve_banded(l_and_u: tuple[int, int], ab: TensorLike, b: TensorLike, /) -> Tensor:
     """Return the `z` for which ``a @ z == b``, where `a` is banded, and `b` is one vector, or matrices.
 
     `a` has `l` diagonals below the main one and `u` above, and ``ab[u + i - j, j]`` holds ``a[i, j]``.
-    The corners of `ab` that this leaves over are not read. A singular matrix raises LinAlgError.
+    The corners of `ab` that lie outside the matrix are not read. A singular matrix raises LinAlgError.
 
     Examples
     --------
@@ -106,8 +107,8 @@ def solve_banded(l_and_u: tuple[int, int], ab: TensorLike, b: TensorLike, /) -> 
 def solve_tridiagonal(dl: TensorLike, d: TensorLike, du: TensorLike, b: TensorLike, /) -> Tensor:
     """Return the `z` for which ``a @ z == b``, where `a` has the diagonal `d`, `dl` below it and `du` above.
 
-    Those two are shorter than `d` by one. If they are as long, the first of `dl` and the last of `du` are not
-    read, so that equation `i` has the coefficients at `i`. `b` is one vector, or matrices.
+    `dl` and `du` are shorter than `d` by one. If they are as long, the first of `dl` and the last of `du` are
+    not read, so that equation `i` has its coefficients at index `i`. `b` is one vector, or matrices.
 
     Examples
     --------

@@ -19,16 +19,17 @@ from nbtensor._ops.matrix_operands import (
 )
 from nbtensor._ops.matrix_rules import (
     adjoint,
-    folded,
     hermitian,
+    lower_triangle_gradient,
 )
-from nbtensor._ops.triangular import check_regular, substituted
+from nbtensor._ops.triangular import check_nonsingular, solve_triangle
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
 def _on_arrays(g: Array, _: Any, out: Array) -> list[Array] | None:
+    """Apply `_cholesky_rule` with NumPy, to one small real matrix."""
     if g.ndim > 2 or g.dtype.kind == "c" or not 1 < g.size < SMALL_MASK:
         return None
     solve, size = cpu.solvers.solve_triangular, len(g)
@@ -40,9 +41,9 @@ def _on_arrays(g: Array, _: Any, out: Array) -> list[Array] | None:
 
 
 def _cholesky_rule(g: Tensor, out: Tensor) -> Tensor:
-    inner = adjoint(hermitian(out.mT @ tril(g)))  # which is the same matrix, laid out as BLAS wants it
-    half = substituted(out.mT, inner, lower=False)
-    return folded(substituted(out.mT, adjoint(half), lower=False)) / 2
+    inner = adjoint(hermitian(out.mT @ tril(g)))  # `adjoint` changes only the layout, to suit BLAS
+    half = solve_triangle(out.mT, inner, lower=False)
+    return lower_triangle_gradient(solve_triangle(out.mT, adjoint(half), lower=False)) / 2
 
 
 _CHOLESKY = Primitive(
@@ -58,7 +59,8 @@ _CHOLESKY.on_arrays = _on_arrays
 def cholesky(x: TensorLike, /, *, upper: bool = False) -> Tensor:
     """Return the lower triangular `L` with ``L @ L.mT == x``, or with `upper`, its conjugate transpose.
 
-    Only that triangle of `x` is read, and gets a gradient. One that is not positive definite raises.
+    Only that triangle of `x` is read, and gets a gradient. A matrix that is not positive definite raises
+    LinAlgError.
 
     Examples
     --------
@@ -95,8 +97,8 @@ def cho_solve(c_and_lower: tuple[TensorLike, bool], b: TensorLike, /) -> Tensor:
     if not isinstance(c_and_lower, tuple | list) or len(c_and_lower) != 2 or np.ndim(c_and_lower[1]):
         raise TypeError("cho_solve: needs a pair of a factor and whether it is lower, as cho_factor returns")
     system = System.of(c_and_lower[0], b, "cho_solve")
-    check_regular(system.a, "cho_solve")
+    check_nonsingular(system.a, "cho_solve")
     factor = system.a if c_and_lower[1] else adjoint(system.a)
-    return system.delivered(
-        substituted(adjoint(factor), substituted(factor, system.b, lower=True), lower=False)
+    return system.as_result(
+        solve_triangle(adjoint(factor), solve_triangle(factor, system.b, lower=True), lower=False)
     )

@@ -1,4 +1,4 @@
-"""NumPy's forms of three functions of `linalg`, which work on any axes, and by default on other ones."""
+"""NumPy's top-level `diagonal`, `trace` and `cross`, which take any axes, unlike those of `linalg`."""
 
 from __future__ import annotations
 
@@ -72,9 +72,9 @@ def cross(
     """
     x, y = as_tensors((x, y), "cross")
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
-    found = products.cross(_moved(x, axisa), _moved(y, axisb))
+    found = products.cross(_axis_last(x, axisa), _axis_last(y, axisb))
     return moveaxis(found, -1, shapes.as_axis(axisc, found.ndim, "cross"))
 
 
-def _moved(x: Tensor, axis: int) -> Tensor:
+def _axis_last(x: Tensor, axis: int) -> Tensor:
     return moveaxis(x, shapes.as_axis(axis, x.ndim, "cross"), -1)

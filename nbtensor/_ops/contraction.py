@@ -25,7 +25,8 @@ from nbtensor._kernels.cpu import tuning
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
-COPIED = 1 << 11  # elements up to which copying them costs less than finding out whether that is needed
+# Up to this many elements, letting `dot` copy the operands costs less than checking whether it would.
+MAX_COPIED_SIZE = 1 << 11
 
 
 def product_shape(x: Any, y: Any, **_: Any) -> tuple[Shape, DType]:
@@ -37,12 +38,14 @@ def product_shape(x: Any, y: Any, **_: Any) -> tuple[Shape, DType]:
 def _as_matrices(x: Array, labels: str, wanted: str) -> Array:
     if len(labels) == 2:
         return x if labels == wanted else x.swapaxes(-2, -1)
-    return x[..., None, None] if not labels else x[..., None] if labels == wanted[0] else x[..., None, :]
+    if not labels:
+        return x[..., None, None]
+    return x[..., None] if labels == wanted[0] else x[..., None, :]
 
 
-def _kept(shape: Shape, labels: str) -> Shape:
-    """The shape of a stack of matrices, with only those of its axes `i` and `j` that are among `labels`."""
-    return shape[:-2] + shape[-2:-1] * ("i" in labels) + shape[-1:] * ("j" in labels)
+def _result_shape(shape: Shape, labels: str) -> Shape:
+    """Return the shape of a stack of matrices, without those of its axes `i` and `j` that `labels` lacks."""
+    return (*shape[:-2], *(size for label, size in zip("ij", shape[-2:], strict=True) if label in labels))
 
 
 def _suits_blas(x: Array) -> bool:
@@ -51,16 +54,23 @@ def _suits_blas(x: Array) -> bool:
 
 
 def _are_small_rows(x: Array, y: Array) -> bool:
-    """Whether NumPy's `vecdot` serves. It would conjugate complex numbers, and sum halves in halves."""
+    """Return whether to use NumPy's `vecdot`, which conjugates complex numbers and sums halves as halves."""
     is_real = x.dtype is y.dtype and x.dtype.char in "fd"
     return is_real and x.size < tuning.small_size and (y.ndim == 1 or x.shape == y.shape)
 
 
 def _forward(left: str, right: str) -> Callable[..., Array]:
-    """Single small operands go straight to NumPy, unless they are halves, which it would sum in halves."""
-    left_rank, right_rank, summed, both = len(left), len(right), left.find("k"), left + right
-    turns_left, turns_right, is_whole = left == "ki", right == "jk", "i" in left and "j" in right
-    is_dot, dropped = both == "kk", (..., *(slice(None) if label in both else 0 for label in "ij"))
+    """Return the forward function of the product with these labels.
+
+    Small operands with no stack go straight to NumPy, except half-precision ones, which it would accumulate
+    in half precision.
+    """
+    left_rank, right_rank = len(left), len(right)
+    summed = left.find("k")  # the axis of the left operand, or -1
+    transposes_left, transposes_right = left == "ki", right == "jk"
+    gives_matrix = "i" in left and "j" in right
+    is_dot = left == right == "k"
+    dropped = (..., *(slice(None) if label in left + right else 0 for label in "ij"))
     ndarray, dot, asarray = np.ndarray, np.ndarray.dot, np.asarray
 
     def forward(kernels: Any, x: Array, y: Array) -> Array:
@@ -68,50 +78,59 @@ def _forward(left: str, right: str) -> Callable[..., Array]:
             type(x) is ndarray
             and x.ndim == left_rank
             and y.ndim == right_rank
-            and x.itemsize > 2 < y.itemsize
+            and x.itemsize > 2
+            and y.itemsize > 2
         ):
             pairs = x.size * y.size
             if summed < 0:
                 if pairs < tuning.small_size:
-                    return quiet().run(np.multiply, x[:, None] if is_whole else x, y)
+                    return quiet().run(np.multiply, x[:, None] if gives_matrix else x, y)
             elif pairs < tuning.shared_products[0] * (depth := x.shape[summed]) and depth < tuning.small_size:
-                # `dot` is quicker to call. But it copies a slice of a matrix, and takes one term for a scale,
-                # which it skips if that is zero.
-                is_sliced = not is_dot and x.size + y.size > COPIED and not (x.flags.forc and y.flags.forc)
+                # `dot` is quicker to call than `matmul`. But it copies a sliced matrix, and it treats a sum
+                # of one term as a scaling, which it skips if the factor is zero, so that a NaN is lost.
+                is_sliced = (
+                    not is_dot and x.size + y.size > MAX_COPIED_SIZE and not (x.flags.forc and y.flags.forc)
+                )
                 multiply = (
                     np.matmul if depth == 1 or (is_sliced and _suits_blas(x) and _suits_blas(y)) else dot
                 )
-                return asarray(quiet().run(multiply, x.T if turns_left else x, y.T if turns_right else y))
+                return asarray(
+                    quiet().run(multiply, x.T if transposes_left else x, y.T if transposes_right else y)
+                )
         elif is_dot and type(x) is ndarray and _are_small_rows(x, y):
             return quiet().run(np.vecdot, x, y)
         a, b = _as_matrices(x, left, "ik"), _as_matrices(y, right, "kj")
         out = kernels.matmul.matmul(
             a, b, x.dtype if x.dtype is y.dtype else dtypes.promoted(x.dtype, y.dtype)
         )
-        return out if is_whole else out[dropped]
+        return out if gives_matrix else out[dropped]
 
     return forward
 
 
 def _labelled(first: str, second: str, result: str) -> tuple[str, str]:
-    """The key in `PRODUCTS` for operands with any labels. The result has those of the first one first."""
+    """Return the key in `PRODUCTS` for operands with any labels. In `result`, those of `first` come first."""
     return (
         "".join("i" if label in result else "k" for label in first),
         "".join("j" if label in result else "k" for label in second),
     )
 
 
-def _factors(own: str, other: str, result: str, is_left: bool) -> tuple[bool, str, str]:
-    """Of the gradient of the operand labelled `own`: whether the cotangent is the first, and their labels."""
-    leads = own[0] in result if len(own) == 2 else is_left
-    return (True, result, other) if leads else (False, other, result)
+def _gradient_factors(own: str, other: str, result: str, is_left: bool) -> tuple[bool, str, str]:
+    """Describe the product that gives the gradient of the operand labelled `own`.
+
+    Return whether the cotangent is its left factor, and the labels of its left and right factors.
+    """
+    cotangent_first = own[0] in result if len(own) == 2 else is_left
+    return (True, result, other) if cotangent_first else (False, other, result)
 
 
 def _on_arrays(left: str, right: str, result: str) -> Callable[..., list[Array] | None]:
-    ways = []
+    """Return the product's rules on NumPy arrays, for small cotangents with no stack."""
+    gradient_products = []
     for own, other, is_left in (left, right, True), (right, left, False):
-        leads, first, second = _factors(own, other, result, is_left)
-        ways.append((leads, _forward(*_labelled(first, second, own))))
+        cotangent_first, first, second = _gradient_factors(own, other, result, is_left)
+        gradient_products.append((cotangent_first, _forward(*_labelled(first, second, own))))
 
     def rules(
         g: Array, positions: Sequence[int], x: Any = None, y: Any = None, shapes: Any = None
@@ -120,23 +139,26 @@ def _on_arrays(left: str, right: str, result: str) -> Callable[..., list[Array] 
             return None
         parts = []
         for position in positions:
-            (leads, forward), factor = ways[position], x if position else y
-            parts.append(forward(cpu, g, factor) if leads else forward(cpu, factor, g))
+            (cotangent_first, forward), factor = gradient_products[position], x if position else y
+            parts.append(forward(cpu, g, factor) if cotangent_first else forward(cpu, factor, g))
         return parts
 
     return rules
 
 
 def _pullback(own: str, other: str, result: str, is_left: bool) -> Callable[[Tensor, Tensor, Shape], Tensor]:
-    """For the operand labelled `own`: a function of the cotangent, the other operand, and its own shape."""
-    leads, first, second = _factors(own, other, result, is_left)
+    """Return the rule for the operand labelled `own`.
+
+    The rule takes the cotangent, the other operand, and the shape of this one.
+    """
+    cotangent_first, first, second = _gradient_factors(own, other, result, is_left)
     key = _labelled(first, second, own)
     rests = ["".join(label for label in labels if label in own) for labels in (first, second)]
     merged = _labelled("*" + rests[0], "*" + rests[1], own)
     can_merge = first.endswith(rests[0]) and second.endswith(rests[1])
 
     def pull_back(g: Tensor, factor: Tensor, shape: Shape) -> Tensor:
-        a, b = (g, factor) if leads else (factor, g)
+        a, b = (g, factor) if cotangent_first else (factor, g)
         if g._array.ndim > len(result) and can_merge and len(shape) == len(own) and a.size and b.size:
             # The whole stack shares this operand, so it takes one product, and not a stack of them to sum.
             a, b = (
@@ -151,11 +173,11 @@ def _pullback(own: str, other: str, result: str, is_left: bool) -> Callable[[Ten
 def _primitive(left: str, right: str) -> Primitive:
     both, is_plain = left + right, (left, right) == ("ik", "kj")
     result = both.replace("k", "")
-    by_left, by_right = _pullback(left, right, result, True), _pullback(right, left, result, False)
+    left_rule, right_rule = _pullback(left, right, result, True), _pullback(right, left, result, False)
 
     def shape(x: Array, y: Array) -> tuple[Shape, DType]:
         whole, dtype = product_shape(_as_matrices(x, left, "ik"), _as_matrices(y, right, "kj"))
-        return _kept(whole, both), dtype
+        return _result_shape(whole, both), dtype
 
     def lowering(trace: Any, x: Tensor, y: Tensor) -> Tensor | None:
         if is_plain:
@@ -164,13 +186,15 @@ def _primitive(left: str, right: str) -> Primitive:
         b = y if right == "kj" else wrap(_as_matrices(y._array, right, "kj"), y._device)
         if (out := trace.matmul(a, b)) is None:
             out = apply(MATMUL, a, b)
-        return out if len(result) == 2 else wrap(out._array.reshape(_kept(out.shape, both)), x._device)
+        return (
+            out if len(result) == 2 else wrap(out._array.reshape(_result_shape(out.shape, both)), x._device)
+        )
 
     primitive = Primitive(
         "matmul",
         _forward(left, right),
-        lambda g, y, shapes: by_left(g, y, shapes[0]),
-        lambda g, x, shapes: by_right(g, x, shapes[1]),
+        lambda g, y, shapes: left_rule(g, y, shapes[0]),
+        lambda g, x, shapes: right_rule(g, x, shapes[1]),
         stacks=is_plain,
         shape=shape,
         lowering=lowering,
@@ -186,6 +210,6 @@ PRODUCTS = {
     for right in rights
     if left or right
 }
-"""By the labels of the two operands. All have the name "matmul"."""
+"""The primitives, keyed by the labels of their two operands. All have the name "matmul"."""
 
 MATMUL = PRODUCTS["ik", "kj"]

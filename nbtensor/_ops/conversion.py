@@ -80,7 +80,7 @@ def array(
     device: str | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Return `asarray`, but by default a copy. Gradients flow through it, as they do not through `Tensor`.
+    """Convert `data` as `asarray` does, but copy by default. Unlike with `Tensor(data)`, gradients flow.
 
     `order` is the layout, as in `copy`. Leading axes of size 1 are added until there are `ndmin` axes.
 
@@ -105,6 +105,7 @@ def array(
 def convert(
     data: Any, dtype: DTypeLike | None, device: str | None, copy: bool | None, requires_grad: bool, op: str
 ) -> Tensor:
+    """Implement `asarray`, naming `op` in errors."""
     wanted = None if dtype is None else dtypes.as_dtype(dtype, op)
     place = None if device is None else devices.as_device(device, op)
     x = as_tensor(data, op, place or devices.CPU, wanted)
@@ -156,7 +157,8 @@ def astype(
 def copy(x: TensorLike, /, order: Order = "C") -> Tensor:
     """Return a copy, through which gradients flow.
 
-    Its layout is "C" for rows, "F" for columns, "A" for "F" only if `x` has that, or "K" for that of `x`.
+    `order` is its layout: "C" is row-major, "F" column-major, "A" column-major only if `x` is, and "K" as
+    close to that of `x` as possible.
 
     Examples
     --------
@@ -168,7 +170,7 @@ def copy(x: TensorLike, /, order: Order = "C") -> Tensor:
 
 
 def _copied_in(x: Tensor, axes: shapes.Shape) -> Tensor:
-    """A copy whose memory has the `axes` in this order."""
+    """Return a copy whose memory has the `axes` in this order, from slowest to fastest."""
     if axes == tuple(range(x.ndim)):
         return copy(x)
     return copy(x.transpose(axes)).transpose(shapes.inverse_order(axes))
@@ -178,7 +180,7 @@ def _copied(x: Tensor, dtype: dtypes.DType | None, device: str) -> Tensor:
     trace, watching, _ = ambient()
     if trace is None and device is CPU is x._device:
         result = untraced(cpu.elementwise.copy(x._array, dtype))
-        if x._node is None is x._base and not watching:
+        if x._node is None and x._base is None and not watching:
             return result
     elif tracing_with(x) is not None:
         return apply(_COPY, x, dtype=dtype, device=device)
@@ -200,7 +202,7 @@ def to(x: Tensor, /, device: str) -> Tensor:
 
 
 def detach(x: Tensor, /) -> Tensor:
-    """Return an untracked tensor over the same memory.
+    """Return a tensor over the same memory that does not require gradients.
 
     Examples
     --------
@@ -235,7 +237,7 @@ def requires_grad_(x: Tensor, /, requires_grad: bool = True) -> Tensor:
 
 
 def numpy(x: Tensor, /) -> Array:
-    """Return a NumPy array over the same memory. It is read-only if the tensor is tracked.
+    """Return a NumPy array over the same memory. It is read-only if the tensor requires gradients.
 
     A tensor on a GPU raises TypeError.
 
@@ -252,7 +254,7 @@ def numpy(x: Tensor, /) -> Array:
 
 
 def exported(x: Tensor) -> Array:
-    """The data of `x` for another library, which may write to it unless `x` is tracked."""
+    """Return the data of `x` for another library, which may write to it unless `x` requires gradients."""
     leave_trace(EXPORTED)
     data = x._array.view()
     if is_tracked(x):

@@ -23,11 +23,12 @@ if TYPE_CHECKING:
 
 Mode = Literal["full", "same", "valid"]
 
-BAND = 512  # results that share a range of taps, where that is long. Fewer skip more padding, in more calls.
+# Near the ends, results are computed in bands of this many. Shorter bands skip more padding, in more calls.
+BAND = 512
 
 
 def _products(dtype: DType, padded: bool) -> Fold:
-    """Padding is -0.0, and is skipped, since its product with an infinity or a NaN would spoil the sum."""
+    """Return the fold that sums products. It skips padding, marked by -0.0, since 0 times infinity is NaN."""
     wide, term = accumulator(dtype), "x * y"
     if padded and dtypes.is_float(dtype):
         term = f"select(to_bits(x) == {-(2**63)}, 0.0, x * y)"
@@ -35,14 +36,15 @@ def _products(dtype: DType, padded: bool) -> Fold:
 
 
 def _band(kernels: Any, x: Array, taps: Array, start: int, count: int) -> Array:
+    """Return `count` results of `_correlation`, from a sliding-window view of `x`, padded if need be."""
     size, dtype = x.shape[-1], x.dtype
     skipped = max(0, 1 - start - count)  # taps that meet only padding
     taps, start = taps[..., skipped : size - start], start + skipped
-    reach = count + taps.shape[-1] - 1
-    before, x = max(0, -start), x[..., max(0, start) : start + reach]
-    if padded := x.shape[-1] < reach:
+    needed = count + taps.shape[-1] - 1
+    before, x = max(0, -start), x[..., max(0, start) : start + needed]
+    if padded := x.shape[-1] < needed:
         line = kernels.elementwise.assign(
-            targets.empty((*x.shape[:-1], reach), dtype, x.device), np.array(-0.0).astype(dtype)
+            targets.empty((*x.shape[:-1], needed), dtype, x.device), np.array(-0.0).astype(dtype)
         )
         no_negative_zero = formula("x + like(x, 0)" if dtypes.is_float(dtype) else "x", (dtype,), dtype)
         kernels.elementwise.evaluate(no_negative_zero, [x], line[..., before : before + x.shape[-1]])
@@ -55,7 +57,7 @@ def _correlation(kernels: Any, x: Array, taps: Array, *, start: int, count: int)
     """`out[i]` is the sum of `x[start + i + j] * taps[j]` over each `j` that stays within `x`."""
     taps, inner = kernels.elementwise.contiguous(taps), x.shape[-1] - taps.shape[-1] - start + 1
     cuts = {0, count}
-    if count > BAND:  # so that the middle is not copied, and the ends skip most of their padding
+    if count > BAND:  # cut so that the middle is not copied, and the ends skip most of their padding
         cuts |= {*range(0, -start, BAND), *range(inner, count, BAND), -start}
     bands = [
         _band(kernels, x, taps, start + first, last - first)
@@ -82,8 +84,8 @@ def convolve(x: TensorLike, y: TensorLike, /, mode: Mode = "full") -> Tensor:
     Parameters
     ----------
     mode
-        "full" has every shift at which they meet, "same" the middle of that in the length of the longer,
-        and "valid" the shifts at which the shorter lies within the longer.
+        "full" gives every shift at which the vectors overlap. "same" gives the middle of that, as long as
+        the longer vector. "valid" gives the shifts at which the shorter lies within the longer.
 
     Examples
     --------
@@ -91,7 +93,7 @@ def convolve(x: TensorLike, y: TensorLike, /, mode: Mode = "full") -> Tensor:
     Tensor([ 1, 12, 23, 30])
     """
     x, y = sorted(_vectors(x, y, mode, "convolve", 0), key=len, reverse=True)
-    return _slid(x, flip(y), mode, len(y) // 2)
+    return _correlate_vectors(x, flip(y), mode, len(y) // 2)
 
 
 def correlate(x: TensorLike, y: TensorLike, /, mode: Mode = "valid") -> Tensor:
@@ -104,8 +106,8 @@ def correlate(x: TensorLike, y: TensorLike, /, mode: Mode = "valid") -> Tensor:
     """
     x, y = _vectors(x, y, mode, "correlate", 1)
     if len(x) >= len(y):
-        return _slid(x, conjugated(y), mode, len(y) // 2)
-    return _slid(flip(conjugated(y)), flip(x), mode, (len(x) - 1) // 2)
+        return _correlate_vectors(x, conjugated(y), mode, len(y) // 2)
+    return _correlate_vectors(flip(conjugated(y)), flip(x), mode, (len(x) - 1) // 2)
 
 
 def _vectors(x: TensorLike, y: TensorLike, mode: str, op: str, least_ndim: int) -> list[Tensor]:
@@ -123,13 +125,18 @@ def _vectors(x: TensorLike, y: TensorLike, mode: str, op: str, least_ndim: int) 
     ]
 
 
-def _slid(x: Tensor, taps: Tensor, mode: str, overhang: int) -> Tensor:
-    """`taps` is the shorter. In mode "same", so many of them start before `x`."""
+def _correlate_vectors(x: Tensor, taps: Tensor, mode: str, overhang: int) -> Tensor:
+    """Correlate `x` with the shorter vector `taps`. In mode "same", `overhang` taps start before `x`."""
     if x.dtype.kind == "c":
-        a, b = _slid(x.real, taps, mode, overhang), _slid(x.imag, taps, mode, overhang)
+        a, b = (
+            _correlate_vectors(x.real, taps, mode, overhang),
+            _correlate_vectors(x.imag, taps, mode, overhang),
+        )
         return from_parts(a.real - b.imag, a.imag + b.real) if taps.dtype.kind == "c" else from_parts(a, b)
     if taps.dtype.kind == "c":
-        return from_parts(_slid(x, taps.real, mode, overhang), _slid(x, taps.imag, mode, overhang))
-    spare = len(taps) - 1
-    before, extra = {"full": (spare, spare), "same": (overhang, 0), "valid": (0, -spare)}[mode]
+        return from_parts(
+            _correlate_vectors(x, taps.real, mode, overhang), _correlate_vectors(x, taps.imag, mode, overhang)
+        )
+    overlap = len(taps) - 1
+    before, extra = {"full": (overlap, overlap), "same": (overhang, 0), "valid": (0, -overlap)}[mode]
     return apply(_CORRELATE, x, taps, start=-before, count=len(x) + extra)

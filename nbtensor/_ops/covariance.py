@@ -38,7 +38,8 @@ def average(
 ) -> Any:
     """Return the mean with `weights`, which have the shape of `x`, or of its axes `axis`.
 
-    With `returned`, the sums of the weights follow in a tuple. One that is zero raises ZeroDivisionError.
+    With `returned`, the result is a pair of that and the sums of the weights. Weights that sum to zero raise
+    ZeroDivisionError.
 
     Examples
     --------
@@ -49,11 +50,9 @@ def average(
     axes = shapes.as_ordered_axes(axis, x.ndim, "average")
     if weights is None:
         found = mean(x, axes, keepdims=keepdims)
-        return (
-            (found, full(found.shape, count(x.shape, axes), found.dtype, device=x.device))
-            if returned
-            else found
-        )
+        if not returned:
+            return found
+        return found, full(found.shape, count(x.shape, axes), found.dtype, device=x.device)
     weights = as_tensor(weights, "average", x.device)
     if weights.shape != x.shape:
         if axis is None:
@@ -89,9 +88,9 @@ def cov(
     rowvar
         Each row is a variable, and each column an observation. If false, it is the other way round.
     bias, ddof
-        The divisor is the number of observations less `ddof`, which by default is 1, or with `bias`, 0.
+        The divisor is the number of observations minus `ddof`, which by default is 1, or with `bias`, 0.
     fweights, aweights
-        For each observation, how many times it was made, and how much it counts.
+        For each observation, its frequency and its relative importance.
 
     Examples
     --------
@@ -130,12 +129,12 @@ def corrcoef(
 
 
 def _within_one(x: Tensor) -> Tensor:
-    """What is beyond is rounding, so it is taken off as a constant, which keeps every derivative."""
+    """Clip to [-1, 1] without changing any derivative, since an excess is only rounding error."""
     return x + (x.detach().clip(-1, 1) - x.detach())
 
 
 def _variables(x: Any, y: Any, rowvar: bool, dtype: DTypeLike | None, device: str, op: str) -> Tensor:
-    """One in each row."""
+    """Return the variables of `x` and `y` as the rows of one matrix."""
     given = [as_tensor(t, op, device) for t in ((x,) if y is None else (x, y))]
     if any(t.ndim > 2 for t in given):
         raise ValueError(
@@ -173,11 +172,11 @@ def _covariance(
 ) -> Tensor:
     if not len(rows):
         return zeros((0, 0), device=rows.device)
-    dtype, freedom = rows.dtype, max(rows.shape[1] - ddof, 0)
+    dtype = rows.dtype
     rows = rows.astype(dtypes.computed(dtype), copy=False)
     if weights is None:
         centred = rows - mean(rows, 1, keepdims=True)
-        found = centred @ conjugated(centred).T / freedom
+        found = centred @ conjugated(centred).T / max(rows.shape[1] - ddof, 0)
     else:
         centred, total = rows - average(rows, 1, weights, keepdims=True), sum(weights)
         lost = ddof if importance is None else ddof * sum(weights * importance) / total

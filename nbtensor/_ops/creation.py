@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 
 def created(data: Array, device: str | None, requires_grad: bool, op: str) -> Tensor:
+    """Wrap a new array as a tensor on `device`, uploading it if need be."""
     dtypes.as_dtype(data.dtype, op)
     place = _device(device, op)
     x = wrap(targets.placed(data, place) if data.device == "cpu" else data, place)
@@ -46,7 +47,7 @@ def _dtype(dtype: DTypeLike | None, op: str) -> DType | None:
 
 
 def _is_host(device: str | None) -> bool:
-    """Whether a tensor for `device` is a NumPy array, which nothing else need be told of."""
+    """Return whether a tensor for `device` is a plain NumPy array, outside any trace."""
     return (device is None or device is devices.CPU) and ambient()[TRACE] is None
 
 
@@ -55,7 +56,7 @@ def _new(data: Array, requires_grad: bool) -> Tensor:
 
 
 def _always_fits(value: Any) -> bool:
-    """Whether it is a number that every dtype takes, and so needs no check."""
+    """Return whether `value` is a number that every dtype can hold, and so needs no range check."""
     return (type(value) is int or type(value) is float) and 0 <= value < 128
 
 
@@ -92,7 +93,7 @@ def empty(
     device: str | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Return a tensor whose values are not set.
+    """Return a tensor of uninitialized memory.
 
     Examples
     --------
@@ -151,7 +152,7 @@ def full(
     device: str | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Return a tensor filled with `fill_value`, whose type it has by default.
+    """Return a tensor filled with `fill_value`. By default the dtype is that of `fill_value`.
 
     Examples
     --------
@@ -169,7 +170,7 @@ def empty_like(
     device: str | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Return `empty` with the shape, dtype and device of `x`.
+    """Return an uninitialized tensor with the shape, dtype and device of `x`.
 
     Examples
     --------
@@ -228,7 +229,7 @@ def full_like(
     device: str | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Return `fill_value` with the shape, dtype and device of `x`.
+    """Return a tensor filled with `fill_value`, with the shape, dtype and device of `x`.
 
     Examples
     --------
@@ -248,7 +249,7 @@ def arange(
     device: str | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Return the numbers from `start` up to, but without, `stop`. One bound alone is the stop.
+    """Return the numbers from `start` up to, but not including, `stop`. A single bound is the stop.
 
     Examples
     --------

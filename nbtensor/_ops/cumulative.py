@@ -1,4 +1,4 @@
-"""Running totals, differences and integrals along one axis."""
+"""Cumulative sums and products, differences and integrals along one axis."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nbtensor._ops.chain import chain
 from nbtensor._ops.creation import full, ones_like
 from nbtensor._ops.join import concat
 from nbtensor._ops.reducing import delivered
-from nbtensor._ops.reduction import sum, total_type
+from nbtensor._ops.reduction import sum, total_dtype
 from nbtensor._ops.views import broadcast_to, flip, moveaxis, reshape, sliced
 
 if TYPE_CHECKING:
@@ -39,24 +39,29 @@ def cumulative_sum(
     include_initial: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Return the running sums along `axis`, which a vector may leave out. Dtypes are those of `sum`.
+    """Return the cumulative sums along `axis`, which is optional for a vector. Dtypes are those of `sum`.
 
-    With `include_initial`, they start with a 0.
+    With `include_initial`, the result starts with a 0.
 
     Examples
     --------
     >>> nbt.cumulative_sum([1, 2, 3], include_initial=True)
     Tensor([0, 1, 3, 6])
     """
-    return _running(_CUMULATIVE_SUM, x, axis, dtype, 0 if include_initial else None, out)
+    return _cumulative(_CUMULATIVE_SUM, x, axis, dtype, 0 if include_initial else None, out)
 
 
 def _product_rule(g: Tensor, x: Tensor, out: Tensor, axis: int) -> Tensor:
-    """Solves `later[i] = g[i] + x[i + 1] * later[i + 1]` by doubling, and divides by nothing."""
-    later, factors, reach = moveaxis(g, axis, 0), moveaxis(x, axis, 0)[1:].astype(g.dtype, copy=False), 1
-    while reach < len(later):
-        later = concat([later[:-reach] + chain(later[reach:], factors), later[-reach:]])
-        factors, reach = factors[:-reach] * factors[reach:], 2 * reach
+    """Solve the recurrence `later[i] = g[i] + x[i + 1] * later[i + 1]` by recursive doubling.
+
+    Nothing is divided, so zeros in `x` are safe.
+    """
+    later = moveaxis(g, axis, 0)
+    factors = moveaxis(x, axis, 0)[1:].astype(g.dtype, copy=False)
+    distance = 1
+    while distance < len(later):
+        later = concat([later[:-distance] + chain(later[distance:], factors), later[-distance:]])
+        factors, distance = factors[:-distance] * factors[distance:], 2 * distance
     products = moveaxis(out, axis, 0)
     return moveaxis(chain(later, concat([ones_like(products[:1]), products[:-1]])), 0, axis)
 
@@ -79,22 +84,22 @@ def cumulative_prod(
     include_initial: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Return the running products along `axis`, which a vector may leave out. Dtypes are those of `prod`.
+    """Return the cumulative products along `axis`, which is optional for a vector. Dtypes follow `prod`.
 
-    With `include_initial`, they start with a 1.
+    With `include_initial`, the result starts with a 1.
 
     Examples
     --------
     >>> nbt.cumulative_prod([1, 2, 3])
     Tensor([1, 2, 6])
     """
-    return _running(_CUMULATIVE_PROD, x, axis, dtype, 1 if include_initial else None, out)
+    return _cumulative(_CUMULATIVE_PROD, x, axis, dtype, 1 if include_initial else None, out)
 
 
 def cumsum(
     x: TensorLike, /, axis: int | None = None, *, dtype: DTypeLike | None = None, out: Tensor | None = None
 ) -> Tensor:
-    """Return `cumulative_sum`, as NumPy spells it. None flattens first.
+    """Return the cumulative sums along `axis`, as NumPy does. With no `axis`, `x` is flattened first.
 
     Examples
     --------
@@ -107,7 +112,7 @@ def cumsum(
 def cumprod(
     x: TensorLike, /, axis: int | None = None, *, dtype: DTypeLike | None = None, out: Tensor | None = None
 ) -> Tensor:
-    """Return `cumulative_prod`, as NumPy spells it. None flattens first.
+    """Return the cumulative products along `axis`, as NumPy does. With no `axis`, `x` is flattened first.
 
     Examples
     --------
@@ -117,7 +122,7 @@ def cumprod(
     return cumulative_prod(reshape(x, -1) if axis is None else x, axis, dtype=dtype, out=out)
 
 
-def _running(
+def _cumulative(
     primitive: Primitive,
     x: TensorLike,
     axis: int | None,
@@ -131,7 +136,7 @@ def _running(
         raise ValueError(f"{op}: needs an axis for shape {x.shape}")
     x = x if x.ndim else x[None]
     axis = shapes.as_axis(0 if axis is None else axis, x.ndim, op)
-    result = apply(primitive, x, axis=axis, dtype=total_type(x, dtype, out, op) or dtypes.summed(x.dtype))
+    result = apply(primitive, x, axis=axis, dtype=total_dtype(x, dtype, out, op) or dtypes.summed(x.dtype))
     if initial is not None:
         result = concat(
             [full(shapes.collapsed(x.shape, (axis,)), initial, result.dtype, device=x.device), result], axis
@@ -147,9 +152,9 @@ def diff(
     prepend: TensorLike | None = None,
     append: TensorLike | None = None,
 ) -> Tensor:
-    """Return each element less the one before it along `axis`, `n` times over. Bools give where they differ.
+    """Return the differences of neighbours along `axis`, taken `n` times. Bools give where they differ.
 
-    `prepend` and `append` are joined to `x` first.
+    `prepend` and `append` are concatenated to `x` first.
 
     Examples
     --------
@@ -171,7 +176,7 @@ def diff(
 
 
 def trapezoid(y: TensorLike, /, x: TensorLike | None = None, dx: TensorLike = 1.0, axis: int = -1) -> Tensor:
-    """Return the integral of the straight lines through `y` along `axis`, at the points `x` or `dx` apart.
+    """Integrate `y` along `axis` by the trapezoidal rule, with samples at the points `x`, or `dx` apart.
 
     Examples
     --------

@@ -87,10 +87,11 @@ def isdtype(dtype: DTypeLike, kind: str | DType | tuple[str | DType, ...]) -> bo
     True
     """
     given, kinds = np.dtype(dtype), kind if isinstance(kind, tuple) else (kind,)
-    for name in (name for name in kinds if isinstance(name, str) and name not in _KINDS):
-        raise ValueError(
-            f"isdtype: the kind must be a dtype or one of {', '.join(map(repr, _KINDS))}, not {name!r}"
-        )
+    for name in kinds:
+        if isinstance(name, str) and name not in _KINDS:
+            raise ValueError(
+                f"isdtype: the kind must be a dtype or one of {', '.join(map(repr, _KINDS))}, not {name!r}"
+            )
     return any(given.kind in _KINDS[name] if isinstance(name, str) else given == name for name in kinds)
 
 
@@ -128,7 +129,7 @@ def _dtype_of(value: Any, op: str) -> DType:
 
 
 class NamespaceInfo:
-    """What the Array API standard lets a caller ask. It lists only the standard's dtypes."""
+    """The inspection API of the Array API standard. It lists only the standard's dtypes."""
 
     def capabilities(self) -> dict[str, bool | int]:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}

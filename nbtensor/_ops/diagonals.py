@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-SMALL_MASK = 1 << 10  # elements below which the mask of a triangle is kept, since making one takes four ops
+SMALL_MASK = 1 << 10  # triangular masks with fewer elements are cached, since making one takes four ops
 
 
 def _diagonal(_: Any, x: Array, *, key: int) -> Array:
@@ -86,7 +86,7 @@ def tril(x: TensorLike, /, k: int = 0) -> Tensor:
             [3, 4]])
     """
     x = matrices(x, "tril")
-    return where(_up_to(x, shapes.as_int(k, "k", "tril")), x, x.dtype.type(0))
+    return where(_lower_mask(x, shapes.as_int(k, "k", "tril")), x, x.dtype.type(0))
 
 
 def triu(x: TensorLike, /, k: int = 0) -> Tensor:
@@ -99,20 +99,21 @@ def triu(x: TensorLike, /, k: int = 0) -> Tensor:
             [0, 4]])
     """
     x = matrices(x, "triu")
-    return where(_up_to(x, shapes.as_int(k, "k", "triu") - 1), x.dtype.type(0), x)
+    return where(_lower_mask(x, shapes.as_int(k, "k", "triu") - 1), x.dtype.type(0), x)
 
 
 def matrices(x: TensorLike, op: str) -> Tensor:
+    """Return `x` as a tensor, which must have at least two axes."""
     return with_axes(x, 2, op)
 
 
 @functools.lru_cache(maxsize=64)
 def small_triangle(rows: int, columns: int, k: int) -> Array:
-    """True up to diagonal `k`. It is shared, and so must not be written."""
+    """Return a mask that is true on and below diagonal `k`. It is cached, and so must not be written."""
     return np.tri(rows, columns, k, bool)
 
 
-def _up_to(x: Tensor, k: int) -> Tensor:
+def _lower_mask(x: Tensor, k: int) -> Tensor:
     rows, columns = x.shape[-2:]
     k = min(max(k, -rows), columns)
     if rows * columns < SMALL_MASK and type(x._array) is np.ndarray and tracing() is None:

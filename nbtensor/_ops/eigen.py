@@ -24,13 +24,13 @@ from nbtensor._ops.matrix_operands import (
     lapack_operand,
 )
 from nbtensor._ops.matrix_rules import (
-    added,
     adjoint,
     check_phases,
     factors_of,
-    folded,
     hermitian,
+    lower_triangle_gradient,
     over_gaps,
+    sum_of_rules,
 )
 from nbtensor._ops.selection import where
 from nbtensor._ops.solvers import inv
@@ -50,12 +50,17 @@ def _eigh_rule(g: list[Tensor | None], values: Tensor, vectors: Tensor) -> Tenso
     if vectors.dtype.kind == "c" and g[1] is not None:
         check_phases("eigh", g[1], vectors)
     own = conjugated(vectors)
-    inner = added(g, lambda g: own * g[..., None, :], lambda g: own @ over_gaps(vectors.mT @ g, values))
-    return folded(inner @ vectors.mT)
+    inner = sum_of_rules(
+        g, lambda g: own * g[..., None, :], lambda g: own @ over_gaps(vectors.mT @ g, values)
+    )
+    return lower_triangle_gradient(inner @ vectors.mT)
 
 
 def _eigh_tangent(given: dict[int, Tensor], named: Callable[[str], Tensor]) -> list[Tensor]:
-    """In which no vector turns its phase. The rule cannot give this, since it refuses most cotangents."""
+    """Return the tangents for which no eigenvector changes its phase.
+
+    They cannot be derived from the reverse rule, which raises for cotangents that depend on the phase.
+    """
     vectors = named("vectors")
     inner = adjoint(vectors) @ hermitian(given[0]) @ vectors
     return [diagonal(inner).real, vectors @ over_gaps(inner, named("values"))]
@@ -82,7 +87,7 @@ _EIGVALSH = Primitive(
 
 
 def eigh(x: TensorLike, /) -> Eigen:
-    """Return the eigenvalues, in rising order, and eigenvectors of a symmetric or Hermitian matrix.
+    """Return the eigenvalues, in ascending order, and eigenvectors of a symmetric or Hermitian matrix.
 
     Only the lower triangle of `x` is read, and gets a gradient. The phase of a complex eigenvector is
     arbitrary, so the gradient of a result that depends on it raises.
@@ -112,24 +117,22 @@ def eigvalsh(x: TensorLike, /) -> Tensor:
     return in_precision_of(x, apply(_EIGVALSH, a))
 
 
-def _normalized(g: Tensor, vectors: Tensor) -> Tensor:
-    """The cotangent from before LAPACK scaled each vector to length 1, and made its largest element real."""
-    sizes = abs(vectors.detach().real)
-    is_largest = arange(g.shape[-1], device=g.device)[:, None] == sizes.argmax(-2, keepdims=True)
-    along, largest = (
-        (g * vectors).sum(-2, keepdims=True),
-        where(is_largest, vectors.real, 0).sum(-2, keepdims=True),
-    )
+def _before_normalization(g: Tensor, vectors: Tensor) -> Tensor:
+    """Pull `g` back through LAPACK's scaling of each vector to length 1, with a real largest element."""
+    magnitudes = abs(vectors.detach().real)
+    is_largest = arange(g.shape[-1], device=g.device)[:, None] == magnitudes.argmax(-2, keepdims=True)
+    along = (g * vectors).sum(-2, keepdims=True)
+    largest = where(is_largest, vectors.real, 0).sum(-2, keepdims=True)
     return g - along.real * conjugated(vectors) - where(is_largest, along.imag / largest, 0) * 1j
 
 
 def _eig_rule(g: list[Tensor | None], values: Tensor, vectors: Tensor) -> Tensor:
-    inner = added(
+    inner = sum_of_rules(
         g,
         lambda g: g[..., None] * vectors.mT,
-        lambda g: over_gaps(vectors.mT @ _normalized(g, vectors), values) @ vectors.mT,
+        lambda g: over_gaps(vectors.mT @ _before_normalization(g, vectors), values) @ vectors.mT,
     )
-    left = inv(vectors).mT  # whose lengths are the condition numbers of the values
+    left = inv(vectors).mT  # the left eigenvectors, whose norms are the eigenvalues' condition numbers
     message = "eig: a matrix has too few independent eigenvectors, and so has no gradient"
     check(
         abs(left.detach()) > float(np.finfo(left.dtype).eps) ** -0.75, refusal(np.linalg.LinAlgError, message)
@@ -137,23 +140,23 @@ def _eig_rule(g: list[Tensor | None], values: Tensor, vectors: Tensor) -> Tensor
     return left @ inner
 
 
-def _complex(x: Array) -> DType:
+def _complex_dtype(x: Array) -> DType:
     return dtypes.promoted(x.dtype, complex)
 
 
 _EIG = Primitive(
     "eig",
-    lambda kernels, x: [part.astype(_complex(x), copy=False) for part in kernels.linalg.call("eig", x)],
+    lambda kernels, x: [part.astype(_complex_dtype(x), copy=False) for part in kernels.linalg.call("eig", x)],
     _eig_rule,
     results=("values", "vectors"),
     stacks=True,
-    shape=lambda x: [(x.shape[:-1], _complex(x)), (x.shape, _complex(x))],
+    shape=lambda x: [(x.shape[:-1], _complex_dtype(x)), (x.shape, _complex_dtype(x))],
 )
 _EIGVALS = Primitive(
     "eigvals",
-    lambda kernels, x: kernels.linalg.call("eigvals", x).astype(_complex(x), copy=False),
+    lambda kernels, x: kernels.linalg.call("eigvals", x).astype(_complex_dtype(x), copy=False),
     stacks=True,
-    shape=lambda x: (x.shape[:-1], _complex(x)),
+    shape=lambda x: (x.shape[:-1], _complex_dtype(x)),
 )
 
 

@@ -26,13 +26,13 @@ class _Term(NamedTuple):
     labels: str  # one for each axis
 
     def arranged(self, *groups: Sequence[str]) -> Tensor:
-        """With the axes of each group of labels merged into one."""
+        """Return the tensor with the axes of each group of labels merged into one, in the groups' order."""
         places = [[self.labels.index(label) for label in group] for group in groups]
         moved = permute_dims(self.tensor, [axis for group in places for axis in group])
         return moved.reshape([math.prod(self.tensor.shape[axis] for axis in group) for group in places])
 
     def only(self, wanted: Iterable[str]) -> _Term:
-        """Summed over its other labels."""
+        """Return the term summed over the labels that are not `wanted`."""
         dropped = [axis for axis, label in enumerate(self.labels) if label not in wanted]
         if not dropped:
             return self
@@ -72,12 +72,12 @@ def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
 
 
 def _parsed(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:
-    """The labels of each operand and of the result, with spare letters for an ellipsis."""
+    """Return the labels of each operand and of the result, with unused letters in place of an ellipsis."""
     left, arrow, output = subscripts.replace(" ", "").partition("->")
     inputs = left.split(",")
     if not all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", part) for part in (*inputs, output)):
         raise ValueError(
-            f"einsum: {subscripts!r} may hold only letters, commas, '->', and one '...' an operand"
+            f"einsum: {subscripts!r} may hold only letters, commas, '->', and one '...' per operand"
         )
     if len(inputs) != len(ranks):
         raise ValueError(f"einsum: {subscripts!r} names {len(inputs)} operands, but got {len(ranks)}")
@@ -85,17 +85,17 @@ def _parsed(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:
     for part, span, rank in zip(inputs, spans, ranks, strict=True):
         if span < 0 or (span and "..." not in part):
             raise ValueError(f"einsum: {part!r} does not fit an operand with {rank} axes")
-    spare = "".join(sorted(set(string.ascii_letters) - set(subscripts)))[: max(spans)]
+    unused = "".join(sorted(set(string.ascii_letters) - set(subscripts)))[: max(spans)]
     if not arrow:
         output = "..." + "".join(
             sorted(label for label in left if label.isalpha() and left.count(label) == 1)
         )
-    if len(spare) < max(spans) or (spare and "..." not in output):
+    if len(unused) < max(spans) or (unused and "..." not in output):
         raise ValueError(f"einsum: the result of {subscripts!r} has no place for the axes of '...'")
     inputs = [
-        part.replace("...", spare[len(spare) - span :]) for part, span in zip(inputs, spans, strict=True)
+        part.replace("...", unused[len(unused) - span :]) for part, span in zip(inputs, spans, strict=True)
     ]
-    output = output.replace("...", spare)
+    output = output.replace("...", unused)
     if len(set(output)) < len(output) or not set(output) <= set("".join(inputs)):
         raise ValueError(f"einsum: the result of {subscripts!r} must name letters of the operands, once each")
     return inputs, output
@@ -114,7 +114,7 @@ def _sizes(inputs: list[str], tensors: list[Tensor]) -> dict[str, int]:
 
 
 def _simplified(x: Tensor, labels: str, sizes: dict[str, int]) -> _Term:
-    """Without repeated labels, and without the axes that broadcast."""
+    """Return a term with no repeated labels, by taking diagonals, and without the axes that broadcast."""
     for label in dict.fromkeys(labels):
         while labels.count(label) > 1:
             x = diagonal(moveaxis(x, (labels.index(label), labels.rindex(label)), (-2, -1)))
@@ -133,7 +133,7 @@ def _path(terms: list[_Term], output: str) -> list[Any]:
 
 
 def _product(a: _Term, b: _Term, later: str, sizes: dict[str, int]) -> _Term:
-    """Summed over the labels that are not needed `later`."""
+    """Multiply two terms, and sum over the labels that are not needed `later`."""
     a, b = a.only(later + b.labels), b.only(later + a.labels)
     batch = [label for label in a.labels if label in b.labels and label in later]
     inner = [label for label in a.labels if label in b.labels and label not in later]

@@ -27,25 +27,26 @@ from nbtensor._ops.matrix_operands import (
     lapack_operand,
 )
 from nbtensor._ops.matrix_rules import (
-    added,
     adjoint,
     check_phases,
     factors_of,
     hermitian,
     over_gaps,
+    sum_of_rules,
 )
 from nbtensor._ops.selection import where
-from nbtensor._ops.triangular import check_regular, substituted
+from nbtensor._ops.triangular import check_nonsingular, solve_triangle
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def _with_last(x: Array, *sizes: int) -> Shape:
+def _stacked_shape(x: Array, *sizes: int) -> Shape:
     return (*x.shape[:-2], *sizes)
 
 
-def _leading(g: Tensor, count: int, op: str, option: str) -> Tensor:
+def _leading_columns(g: Tensor, count: int, op: str, option: str) -> Tensor:
+    """Return the first `count` columns of the cotangent `g`, and raise if the others are not zero."""
     message = f"{op}: the extra columns that {option} adds are arbitrary, and have no gradient"
     check(g[..., count:] != 0, refusal(RuntimeError, message))
     return g[..., :count]
@@ -59,34 +60,34 @@ class QR(NamedTuple):
 
 
 def _through_qr(inner: Tensor, rest: Tensor, q: Tensor, r: Tensor) -> Tensor:
-    """The gradient of the matrix `q @ r`, where `r` is square."""
-    check_regular(r, "the gradient of qr")
-    return substituted(conjugated(r), (rest + q @ hermitian(inner)).mT, lower=False).mT
+    """Return the gradient of the matrix `q @ r`, where `r` is square."""
+    check_nonsingular(r, "the gradient of qr")
+    return solve_triangle(conjugated(r), (rest + q @ hermitian(inner)).mT, lower=False).mT
 
 
 def _q_rule(g: Tensor, x: Tensor, q: Tensor, r: Tensor) -> Tensor:
     rank = min(x.shape[-2:])
-    g, q = _leading(g, rank, "qr", "mode='complete'"), q[..., :rank]
+    g, q = _leading_columns(g, rank, "qr", "mode='complete'"), q[..., :rank]
     return concat([_through_qr(-adjoint(g) @ q, g, q, r[..., :rank, :rank]), zeros_like(x[..., rank:])], -1)
 
 
 def _r_rule(g: Tensor, x: Tensor, q: Tensor, r: Tensor) -> Tensor:
     rank = min(x.shape[-2:])
     g, q, r = triu(g)[..., :rank, :], q[..., :rank], r[..., :rank, :]
-    by_q = x[..., rank:] @ adjoint(g[..., rank:])  # the columns beyond the square are `adjoint(q) @ x`
-    inner = r[..., :rank] @ adjoint(g[..., :rank]) - adjoint(by_q) @ q
-    return concat([_through_qr(inner, by_q, q, r[..., :rank]), q @ g[..., rank:]], -1)
+    g_q = x[..., rank:] @ adjoint(g[..., rank:])  # the columns beyond the square are `adjoint(q) @ x`
+    inner = r[..., :rank] @ adjoint(g[..., :rank]) - adjoint(g_q) @ q
+    return concat([_through_qr(inner, g_q, q, r[..., :rank]), q @ g[..., rank:]], -1)
 
 
 def _qr_rule(g: list[Tensor | None], x: Tensor, q: Tensor, r: Tensor) -> Tensor:
     x, q, r = map(conjugated, (x, q, r))
-    return added(g, lambda g: _q_rule(g, x, q, r), lambda g: _r_rule(g, x, q, r))
+    return sum_of_rules(g, lambda g: _q_rule(g, x, q, r), lambda g: _r_rule(g, x, q, r))
 
 
 def _qr_shapes(x: Array, *, mode: str) -> list[tuple[Shape, DType]]:
     rows, columns = x.shape[-2:]
     inner = rows if mode == "complete" else min(rows, columns)
-    return [(_with_last(x, rows, inner), x.dtype), (_with_last(x, inner, columns), x.dtype)]
+    return [(_stacked_shape(x, rows, inner), x.dtype), (_stacked_shape(x, inner, columns), x.dtype)]
 
 
 _QR = Primitive(
@@ -128,32 +129,36 @@ def _over_squared_gaps(g: Tensor, s: Tensor) -> Tensor:
 
 
 def _phases(along: Tensor, s: Tensor) -> Tensor:
-    """A pair of complex vectors shares a change of phase equally."""
+    """Return the term for a change of phase, which a pair of complex singular vectors shares equally."""
     return chain_over(diagonal(along).imag, 2 * s)[..., None, :] * 1j
 
 
 def _vectors_rule(g: Tensor, u: Tensor, s: Tensor, vh: Tensor, has_phases: bool) -> Tensor:
-    """For the gradient of `u`. That of `vh` is the same, on the adjoints."""
+    """Return the gradient that comes through `u`. On the adjoints, it gives the one through `vh`."""
     along, row = adjoint(u) @ g, s[..., None, :]
-    turns = _over_squared_gaps(along, s)
-    slope = u @ ((turns + adjoint(turns)) * row)
-    slope = slope + u * _phases(along, s) if has_phases else slope
-    return (slope + chain_over(g - u @ along, row) if u.shape[-2] > s.shape[-1] else slope) @ vh
+    rotations = _over_squared_gaps(along, s)
+    gradient = u @ ((rotations + adjoint(rotations)) * row)
+    gradient = gradient + u * _phases(along, s) if has_phases else gradient
+    return (gradient + chain_over(g - u @ along, row) if u.shape[-2] > s.shape[-1] else gradient) @ vh
 
 
 def _svd_rule(g: list[Tensor | None], u: Tensor, s: Tensor, vh: Tensor) -> Tensor:
     rank = s.shape[-1]
     u, vh = conjugated(u[..., :rank]), conjugated(vh[..., :rank, :])
-    by_u, by_v = (
-        None if pull is None else _leading(pull, rank, "svd", "full_matrices=True")
-        for pull in (g[0], None if g[2] is None else adjoint(g[2]))
+    g_u, g_v = (
+        None if cotangent is None else _leading_columns(cotangent, rank, "svd", "full_matrices=True")
+        for cotangent in (g[0], None if g[2] is None else adjoint(g[2]))
     )
-    used = [(pull, vectors) for pull, vectors in ((by_u, conjugated(u)), (by_v, vh.mT)) if pull is not None]
+    used = [
+        (cotangent, vectors)
+        for cotangent, vectors in ((g_u, conjugated(u)), (g_v, vh.mT))
+        if cotangent is not None
+    ]
     if u.dtype.kind == "c" and used:
         check_phases("svd", *(concat(parts, -2) for parts in zip(*used, strict=True)))
-    has_phases = u.dtype.kind == "c" and len(used) == 2  # else that check has shown their terms to be zero
-    return added(
-        [by_u, g[1], by_v],
+    has_phases = u.dtype.kind == "c" and len(used) == 2  # otherwise the check has shown those terms to be 0
+    return sum_of_rules(
+        [g_u, g[1], g_v],
         lambda g: _vectors_rule(g, u, s, vh, has_phases),
         lambda g: u * where(s == 0, 0, g)[..., None, :] @ vh,
         lambda g: adjoint(_vectors_rule(g, adjoint(vh), s, adjoint(u), has_phases)),
@@ -161,7 +166,7 @@ def _svd_rule(g: list[Tensor | None], u: Tensor, s: Tensor, vh: Tensor) -> Tenso
 
 
 def _vectors_tangent(moved: Tensor, full: Tensor, s: Tensor) -> Tensor:
-    """Of the vectors on one side, from the matrix's tangent times those on the other."""
+    """Return the tangent of one side's vectors. `moved` is the matrix's tangent times the other side's."""
     u, row = full[..., : s.shape[-1]], s[..., None, :]
     along = adjoint(u) @ moved
     found = u @ _over_squared_gaps(along * row + adjoint(along * row), s) + u * _phases(along, s)
@@ -170,7 +175,10 @@ def _vectors_tangent(moved: Tensor, full: Tensor, s: Tensor) -> Tensor:
 
 
 def _svd_tangent(given: dict[int, Tensor], named: Callable[[str], Tensor]) -> list[Tensor]:
-    """The rule cannot give this for complex matrices, since it refuses most cotangents."""
+    """Return the tangents of the factors of a complex matrix.
+
+    They cannot be derived from the reverse rule, which raises for cotangents that depend on the phase.
+    """
     u, s, v = named("u"), named("s"), adjoint(named("vh"))
     left, right = given[0] @ v[..., : s.shape[-1]], adjoint(given[0]) @ u[..., : s.shape[-1]]
     values = where(s == 0, 0, (conjugated(u[..., : s.shape[-1]]) * left).real.sum(-2))
@@ -179,8 +187,11 @@ def _svd_tangent(given: dict[int, Tensor], named: Callable[[str], Tensor]) -> li
 
 def _svd_shapes(x: Array, *, full: bool) -> list[tuple[Shape, DType]]:
     (rows, columns), rank = x.shape[-2:], min(x.shape[-2:])
-    u, vh = _with_last(x, rows, rows if full else rank), _with_last(x, columns if full else rank, columns)
-    return [(u, x.dtype), (_with_last(x, rank), dtypes.real_of(x.dtype)), (vh, x.dtype)]
+    u, vh = (
+        _stacked_shape(x, rows, rows if full else rank),
+        _stacked_shape(x, columns if full else rank, columns),
+    )
+    return [(u, x.dtype), (_stacked_shape(x, rank), dtypes.real_of(x.dtype)), (vh, x.dtype)]
 
 
 _SVD, _COMPLEX_SVD = (
@@ -204,7 +215,7 @@ _SVDVALS = Primitive(
 
 
 def svd(x: TensorLike, /, full_matrices: bool = True) -> SVD:
-    """Return orthonormal `U` and `Vh`, and the singular values `S` in falling order.
+    """Return orthonormal `U` and `Vh`, and the singular values `S` in descending order.
 
     With `full_matrices` the first two are square. Without it, ``U * S[..., None, :] @ Vh`` is `x`. The phase
     of a pair of complex vectors is arbitrary, so the gradient of a result that depends on it raises.
@@ -220,7 +231,7 @@ def svd(x: TensorLike, /, full_matrices: bool = True) -> SVD:
 
 
 def svdvals(x: TensorLike, /) -> Tensor:
-    """Return the singular values of `svd` alone. One that is 0 passes on no gradient.
+    """Return the singular values of `svd` alone. A singular value of 0 passes on no gradient.
 
     Examples
     --------

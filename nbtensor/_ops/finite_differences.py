@@ -1,4 +1,4 @@
-"""Slopes of sampled values."""
+"""Numerical derivatives of sampled values."""
 
 from __future__ import annotations
 
@@ -16,14 +16,15 @@ if TYPE_CHECKING:
 
 
 def gradient(f: TensorLike, /, *spacings: TensorLike, axis: Axes = None, edge_order: int = 1) -> Any:
-    """Return the slopes of the samples `f` by central differences: a tensor for one axis, else a tuple.
+    """Differentiate the samples `f` by central differences: a tensor for one axis, else a tuple.
 
     This is NumPy's function. For the derivative of a function, see `grad`.
 
     Parameters
     ----------
     spacings
-        For each axis, the distance between samples or a vector of their coordinates. One distance serves all.
+        For each axis, the distance between samples or a vector of their coordinates. A single distance
+        applies to every axis.
     edge_order
         1 or 2: the order of the one-sided differences at the ends.
 

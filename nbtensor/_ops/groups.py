@@ -1,4 +1,4 @@
-"""Rows in groups by integer ids, and the ops on them: folding each group, and spreading a row over it."""
+"""Rows grouped by integer ids, and the ops on them: reducing each group, and gathering a row per member."""
 
 from __future__ import annotations
 
@@ -26,29 +26,29 @@ if TYPE_CHECKING:
 
 
 class Grouping(Protocol):
-    """A way of dealing the rows of a tensor into groups."""
+    """A partition of the rows of a tensor into groups."""
 
     def total(self, x: Tensor, dtype: DType | None = None) -> Tensor:
-        """The sum of each group."""
+        """Return the sum of each group."""
 
     def extreme(self, x: Tensor, largest: bool) -> Tensor:
-        """The greatest or least of each group, or NaN. That of an empty one is `worst`."""
+        """Return the maximum or minimum of each group, or NaN. An empty group gives `extreme_identity`."""
 
     def spread(self, x: Tensor) -> Tensor:
-        """Each row of `x`, once for each row of its group."""
+        """Given a row for each group, return for each original row that of its group."""
 
     def counts(self, ndim: int) -> Tensor:
-        """The rows in each group, to broadcast against a result of `ndim` axes."""
+        """Return the number of rows in each group, to broadcast against a result of `ndim` axes."""
 
     def positions(self) -> Tensor:
-        """The numbers by which the rows are named to the user."""
+        """Return the index that `segment_argmax` reports for each row."""
 
     def by_ids(self) -> Groups:
-        """The same groups, for the ops that only that form has."""
+        """Return the same partition as `Groups`, for the ops that only that class has."""
 
 
 class Groups:
-    """Row `i` is in group `ids[i]`, which is known to be from 0 up to `size`."""
+    """A `Grouping` in which row `i` is in group `ids[i]`. The ids are known to be in `range(size)`."""
 
     def __init__(self, ids: Tensor, size: int) -> None:
         self.ids, self.size = ids, size
@@ -58,7 +58,7 @@ class Groups:
         return self._fold(_SUM, totalling(x.dtype, dtype, "add"), x)
 
     def extreme(self, x: Tensor, largest: bool) -> Tensor:
-        return self._fold(_EXTREME, extreme_or_worst(x.dtype, largest), x)
+        return self._fold(_EXTREME, extreme_or_identity(x.dtype, largest), x)
 
     def spread(self, x: Tensor) -> Tensor:
         return apply(_SPREAD, x, self.ids)
@@ -73,12 +73,12 @@ class Groups:
         return self
 
     def squares(self, x: Tensor) -> Tensor:
-        """The sum of each group's squared deviations from its mean, in float64."""
+        """Return the sum of each group's squared deviations from its mean, in float64."""
         terms = formula("(x - y) * (x - y)", (x.dtype, float64), float64, float64)
         return self._fold(_SQUARES, summing(terms, "x", float64), x, means(x.detach(), self))
 
     def top_k(self, x: Tensor, k: int, largest: bool) -> Tensor:
-        """The rows of the best in each column, as (size, k, ...), with -1 where a group has too few."""
+        """Return the indices of each group's best rows by column, as (size, k, ...), padded with -1."""
         if not (x.size and k):
             return full((self.size, k, *x.shape[1:]), -1, int64, device=x.device)
         return apply(_TOP_K, x, self.ids, size=self.size, k=k, largest=largest)
@@ -94,23 +94,23 @@ class Groups:
 
 
 def means(x: Tensor, groups: Grouping) -> Tensor:
-    """In float64. That of an empty group is 0."""
+    """Return the mean of each group in float64. An empty group gives 0."""
     return groups.total(x, float64) / groups.counts(x.ndim).clip(1)
 
 
-def worst(dtype: DType, largest: bool) -> float:
-    """The value that no other loses to."""
+def extreme_identity(dtype: DType, largest: bool) -> float:
+    """Return the identity of the maximum, which is the lowest value of `dtype`, or that of the minimum."""
     return dtypes.limits(dtype)[not largest]
 
 
 @functools.cache
-def extreme_or_worst(dtype: DType, largest: bool) -> Fold:
-    """`extreme_of`, which for no elements gives `worst`. The lowest key of an integer is that already."""
+def extreme_or_identity(dtype: DType, largest: bool) -> Fold:
+    """Return `extreme_of`, changed to give `extreme_identity` for no elements, as integers already do."""
     fold = extreme_of(Program((dtype,)), largest)
     if dtype.kind in "iu":
         return fold
     number, flip = f"np.{dtypes.computed(dtype)}", 0 if largest else -1
-    floor = f"exact_key({number}({str(worst(dtype, largest)).replace('inf', 'math.inf')}), {flip})"
+    floor = f"exact_key({number}({str(extreme_identity(dtype, largest)).replace('inf', 'math.inf')}), {flip})"
     finish = f"from_key({number}(0), max(x, {floor}), {flip})"
     return fold._replace(finish=formula(finish, (fold.terms.dtype, float64), dtype))
 
@@ -122,7 +122,7 @@ def extreme_rule(g: Tensor, x: Tensor, out: Tensor, groups: Grouping) -> Tensor:
 
 
 def _squares_rule(g: Tensor, x: Tensor, ids: Tensor, size: int) -> Tensor:
-    """The means are found again, so that this has a derivative of its own."""
+    """The means are recomputed, so that the rule can itself be differentiated."""
     groups = _saved(ids, size)
     return chain(groups.spread(2 * g), x - groups.spread(means(x, groups)))
 
@@ -138,7 +138,9 @@ def _matrix(kernels: Any, x: Array) -> Array:
 def _folded(kernels: Any, x: Array, ids: Array, *centers: Array, size: int, fold: Fold) -> Array:
     shape, dtype = _folded_shape(x, size=size, fold=fold)
     if not x.size:
-        blank = 0 if fold.combine == "add" else worst(dtype, fold == extreme_or_worst(dtype, True))
+        blank = (
+            0 if fold.combine == "add" else extreme_identity(dtype, fold == extreme_or_identity(dtype, True))
+        )
         return kernels.elementwise.assign(targets.empty(shape, dtype, x.device), np.array(blank, dtype))
     matrices = [_matrix(kernels, array) for array in (x, *centers)]
     return kernels.groups.fold_groups(fold, kernels.elementwise.contiguous(ids), size, *matrices).reshape(

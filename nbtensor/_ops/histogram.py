@@ -1,4 +1,4 @@
-"""Dealing values into bins. NumPy works out the edges, from the two ends alone, so they are its very own."""
+"""Histograms. NumPy computes the edges of the bins from the two ends alone, so they match its own exactly."""
 
 from __future__ import annotations
 
@@ -68,8 +68,8 @@ def histogram(
     """Return how many of `x` are in each bin, or the sum of their `weights`, and the edges of the bins.
 
     `bins` is a number of equal bins over `range`, which by default is that of `x`, or the name of one of
-    NumPy's rules for that number, or the edges. A bin has its left edge, and the last has both. With
-    `density` the integral over the bins is 1. Gradients flow to the weights, and through the edges.
+    NumPy's rules for that number, or the edges. A bin includes its left edge, and the last both edges.
+    With `density` the integral over the bins is 1. Gradients flow to the weights, and through the edges.
 
     Examples
     --------
@@ -90,7 +90,9 @@ def histogram(
     edges = _even_edges(x, bins, range) if is_even else _given_edges(x, bins)
     groups = Groups(_slots(x, edges, is_even), len(edges) + 1)
     totals = (groups.counts(1) if weights is None else _totals(weights.reshape(-1), groups))[1:-1]
-    return totals / diff(edges).astype(float64) / totals.sum() if density else totals, edges
+    if density:
+        totals = totals / diff(edges).astype(float64) / totals.sum()
+    return totals, edges
 
 
 def _even_edges(x: Tensor, bins: Any, range: Any) -> Tensor:
@@ -108,7 +110,7 @@ def _even_edges(x: Tensor, bins: Any, range: Any) -> Tensor:
 
 
 def _ends(range: Any, device: str) -> Any:
-    """As a tensor, unless both are Python's numbers, which adapt to the type of the values."""
+    """Return `range` as a tensor, unless both ends are Python numbers, which adapt to the values' dtype."""
     if not hasattr(range, "__len__") or len(range) != 2:
         raise ValueError(f"histogram: range must be a pair of numbers, not {range!r:.60}")
     if all(type(end) in dtypes.WEAK for end in range):
@@ -121,12 +123,12 @@ def _given_edges(x: Tensor, bins: Any) -> Tensor:
     edges = _vector(as_tensor(bins, "histogram", x.device), x, "histogram").copy()
     if not edges.size:
         raise ValueError("histogram: needs at least one edge")
-    check(~(edges[:-1] <= edges[1:]), refusal(ValueError, "histogram: the edges must not fall, or be NaN"))
+    check(~(edges[:-1] <= edges[1:]), refusal(ValueError, "histogram: edges must not decrease or be NaN"))
     return edges
 
 
 def _slots(x: Tensor, edges: Tensor, is_even: bool) -> Tensor:
-    """The bins count from 1, between a slot on either side for the values that are in none."""
+    """Return each value's bin, counted from 1. The first and last slots take values that are in no bin."""
     if is_even and not is_cuda(x.device):
         dtype = dtypes.computed(edges.dtype)
         return apply(_EVEN_BINS, edges.astype(dtype, copy=False), x.astype(dtype, copy=False))
@@ -140,9 +142,9 @@ def _totals(weights: Tensor, groups: Groups) -> Tensor:
 
 
 def digitize(x: TensorLike, bins: TensorLike, /, right: bool = False) -> Tensor:
-    """Return the bin of each of `x`, among edges that rise or fall. 0 is before the first.
+    """Return the bin of each element of `x`, given monotonic edges. Bin 0 is before the first edge.
 
-    A bin has its lower edge, or with `right`, its upper one.
+    A bin includes its lower edge, or with `right`, its upper one.
 
     Examples
     --------
@@ -153,7 +155,7 @@ def digitize(x: TensorLike, bins: TensorLike, /, right: bool = False) -> Tensor:
     dtypes.require_real(x.dtype, "digitize")
     edges = _vector(edges, x, "digitize")
     rises, falls = (edges[:-1] <= edges[1:]).all(), (edges[:-1] >= edges[1:]).all()
-    check(~(rises | falls), refusal(ValueError, "digitize: the edges must rise or fall, with no NaN"))
+    check(~(rises | falls), refusal(ValueError, "digitize: the edges must be monotonic, with no NaN"))
     below = searchsorted(where(rises, edges, flip(edges)), x, "left" if right else "right")
     return where(rises, below, len(edges) - below)
 

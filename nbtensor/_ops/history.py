@@ -1,7 +1,8 @@
-"""Writes as the graph sees them: a new value of the base tensor, from which its views are derived afresh.
+"""In-place writes as autograd sees them.
 
-A view is located in its base by a window onto the base's elements in C order. On the way back, the
-gradient of the base is changed in place within that window, so a write costs only its own size.
+A write gives the base tensor a new node, and the nodes of its views are derived from that when they are next
+used. A view is located in its base by a `Window` onto the base's elements in C order. In the backward pass,
+the gradient of the base is changed in place within that window, so a write costs only its own size.
 """
 
 from __future__ import annotations
@@ -44,6 +45,7 @@ def address(array: Any) -> int:
 
 
 def same_elements(a: Array, b: Array) -> bool:
+    """Return whether the arrays are views of the same memory in the same layout."""
     return a is b or (
         a.shape == b.shape and (address(a), a.strides, a.dtype) == (address(b), b.strides, b.dtype)
     )
@@ -52,11 +54,11 @@ def same_elements(a: Array, b: Array) -> bool:
 def record_write(
     target: Tensor, source: Tensor, axis: int, indices: Sequence[Tensor], add: bool = False
 ) -> Node | None:
-    """The node of the base of `target`, once `source` is assigned or added at `indices`, from `axis` on."""
+    """Return the new node of `target`'s base, once `source` is set or added at `indices` from `axis` on."""
     base = base_of(target)
     if (written := written_in_transform()) is not None:
         written[id(base)] = base
-    if target.dtype != base.dtype:  # part of a complex tensor
+    if target.dtype != base.dtype:  # the real or imaginary part of a complex tensor
         part = wrap(target._array, target.device)
         part._base = pairs = _as_pairs(base)
         pairs._node = record_write(part, source, axis, indices, add)
@@ -89,7 +91,7 @@ def catch_up(x: Tensor) -> None:
 
 
 def _as_pairs(z: Tensor) -> Tensor:
-    """The memory of a complex tensor as floats, with one more axis."""
+    """View a complex tensor as floats, with a last axis for the real and imaginary parts."""
     floats = z._array.real
     pairs = wrap(shapes.restrided(floats, (*z.shape, 2), (*floats.strides, floats.itemsize)), z.device)
     pairs._node = record(_TO_PAIRS, pairs, [z], {})
@@ -102,11 +104,12 @@ def _from_pairs(kernels: Any, pairs: Array) -> Array:
 
 
 def _derived(view: Tensor, base: Tensor) -> Node | None:
+    """Return a node that computes `view` from the current value of `base`."""
     base = base if view.dtype == base.dtype else _as_pairs(base)
     if not shapes.may_overlap_itself(view._array) and (window := _window(view._array, base._array)):
         return record(_WINDOW, view, [base], {"key": window})
     return record(
-        _PICK,
+        _GATHER_FLAT,
         view,
         [base, wrap(targets.placed(_positions(view._array, base._array), view.device), view.device)],
         {},
@@ -116,7 +119,7 @@ def _derived(view: Tensor, base: Tensor) -> Node | None:
 _WINDOW = narrowing(
     "view", lambda kernels, x, *, key: key.onto(x if x.flags.c_contiguous else kernels.elementwise.copy(x))
 )
-_PICK = Primitive(
+_GATHER_FLAT = Primitive(
     "view",
     lambda kernels, x, index: kernels.index.gather(kernels.elementwise.contiguous(x).reshape(-1), 0, [index]),
     lambda g, index, shapes: Part(g, ((_WINDOW, {"key": _flat(shapes[0])}),), 0, [index]),
@@ -124,7 +127,7 @@ _PICK = Primitive(
 
 
 def through(window: Window, x: Tensor) -> Tensor:
-    """A view of the dense `x`."""
+    """Return the view of the contiguous tensor `x` that `window` describes."""
     return apply(_WINDOW, x, key=window)
 
 
@@ -138,11 +141,9 @@ def _written(
     add: bool,
     spent: bool = False,
 ) -> Array:
-    """What the writer does, to a copy unless `x` is `spent`."""
-    values, out = (
-        kernels.elementwise.copy(source, x.dtype),
-        x if spent and x.flags.c_contiguous else kernels.elementwise.copy(x),
-    )
+    """Return `x` after the write. It is made on a copy, unless `x` is `spent` and may be overwritten."""
+    values = kernels.elementwise.copy(source, x.dtype)
+    out = x if spent and x.flags.c_contiguous else kernels.elementwise.copy(x)
     if indices:
         kernels.index.scatter(window.onto(out), axis, indices, values, add)
     else:
@@ -151,20 +152,21 @@ def _written(
 
 
 def _winners(kernels: Any, *indices: Array, sizes: Shape) -> Array:
-    """Which picks no later one repeats."""
+    """Return a mask of the writes that survive: those whose index no later write repeats."""
     shape = shapes.broadcast("setitem", *(index.shape for index in indices))
     device = indices[0].device
-    turns, last = targets.arange(math.prod(shape), device).reshape(shape), targets.empty(sizes, int64, device)
-    kernels.index.scatter(last, 0, indices, turns, add=False)
-    pair = kernels.index.gather(last, 0, indices), turns
-    return kernels.elementwise.compute(formula("x == y", (int64, int64), bool_), np.equal, pair, turns.size)
+    order = targets.arange(math.prod(shape), device).reshape(shape)
+    last = targets.empty(sizes, int64, device)
+    kernels.index.scatter(last, 0, indices, order, add=False)
+    pair = kernels.index.gather(last, 0, indices), order
+    return kernels.elementwise.compute(formula("x == y", (int64, int64), bool_), np.equal, pair, order.size)
 
 
-def _traced_winners(trace: Any, *indices: Tensor, sizes: Shape) -> Tensor:
+def _lower_winners(trace: Any, *indices: Tensor, sizes: Shape) -> Tensor:
     shape, device = shapes.broadcast("setitem", *(index.shape for index in indices)), indices[0].device
-    turns, last = wrap(trace.iota(shape, device), device), wrap(trace.empty(sizes, int64, device), device)
-    trace.write(last, turns, 0, indices, False)
-    return trace.gather(last, 0, indices) == turns
+    order, last = wrap(trace.iota(shape, device), device), wrap(trace.empty(sizes, int64, device), device)
+    trace.write(last, order, 0, indices, False)
+    return trace.gather(last, 0, indices) == order
 
 
 def _source_rule(g: Tensor, indices: list[Tensor], window: Window, axis: int, add: bool) -> Tensor:
@@ -184,7 +186,7 @@ def _base_rule(g: Tensor, indices: list[Tensor], window: Window, axis: int, add:
     return g
 
 
-def _traced_write(
+def _lower_write(
     trace: Any, source: Tensor, x: Tensor, *indices: Tensor, window: Window, axis: int, add: bool
 ) -> Tensor:
     out = trace.copy(x, None)
@@ -193,7 +195,7 @@ def _traced_write(
 
 
 def _write_tangent(given: dict[int, Tensor], named: Callable[[str], Any]) -> Tensor:
-    """The same write, of one tangent to the other."""
+    """Make the same write, of the source's tangent into the base's."""
     zero, options = named("zero"), {name: named(name) for name in ("window", "axis", "add")}
     source = given[0] if 0 in given else zeros((), zero.dtype, device=zero.device)
     return apply(_WRITE, source, given.get(1, zero), *named("indices"), **options)
@@ -203,7 +205,7 @@ _WINNERS = Primitive(
     "setitem",
     _winners,
     shape=lambda *indices, sizes: (shapes.broadcast("setitem", *(x.shape for x in indices)), bool_),
-    lowering=_traced_winners,
+    lowering=_lower_winners,
 )
 _WRITE = Primitive(
     "setitem",
@@ -213,7 +215,7 @@ _WRITE = Primitive(
     None,
     consumes=True,
     shape=lambda source, x, *_, **__: (x.shape, x.dtype),
-    lowering=_traced_write,
+    lowering=_lower_write,
     tangent=_write_tangent,
 )
 _REPLACE = Primitive(
@@ -238,7 +240,10 @@ def _flat(shape: Shape) -> Window:
 
 
 def _window(view: Array, base: Array) -> Window | None:
-    """None if `view` does not cross `base` in even steps, as when it merges axes that are not in C order."""
+    """Locate `view` in the C order of `base`.
+
+    Return None if no constant strides do that, as when the view merges axes that are not in C order.
+    """
     if not view.size:
         return Window(0, view.shape, (0,) * view.ndim)
     offset = address(view) - address(base)
@@ -246,7 +251,7 @@ def _window(view: Array, base: Array) -> Window | None:
         return Window(
             offset // base.itemsize, view.shape, tuple(stride // base.itemsize for stride in view.strides)
         )
-    moves = [stride * (size > 1) for stride, size in zip(view.strides, view.shape, strict=True)]
+    moves = [stride if size > 1 else 0 for stride, size in zip(view.strides, view.shape, strict=True)]
     places = _coordinates(offset + np.array([0, *moves]), base)
     first, steps = places[:, 0], places[:, 1:] - places[:, :1]
     reaches = steps * (np.array(view.shape, int64) - 1)
@@ -257,7 +262,7 @@ def _window(view: Array, base: Array) -> Window | None:
 
 
 def _positions(view: Array, base: Array) -> Array:
-    """Where each element of `view` is in `base`, counted in C order."""
+    """Return the flat index in `base` of each element of `view`."""
     lines: Sequence[Array] = np.indices(view.shape, sparse=True)
     offsets = np.full(view.shape, address(view) - address(base), int64)
     for line, stride in zip(lines, view.strides, strict=True):
@@ -266,7 +271,7 @@ def _positions(view: Array, base: Array) -> Array:
 
 
 def _coordinates(offsets: Array, base: Array) -> Array:
-    """For each axis of `base`, the indices of the elements that are so many bytes on from its first."""
+    """Return, for each axis of `base`, the indices of the elements at these byte `offsets` from its first."""
     axes = [
         (axis, stride, size)
         for axis, (stride, size) in enumerate(zip(base.strides, base.shape, strict=True))

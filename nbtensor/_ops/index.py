@@ -24,12 +24,16 @@ if TYPE_CHECKING:
 IndexMode: TypeAlias = Literal["raise", "wrap", "clip"]
 
 
-def _spread(kernels: Any, x: Array, *indices: Array, axis: int, shape: Shape) -> Array:
+def _scatter_add(kernels: Any, x: Array, *indices: Array, axis: int, shape: Shape) -> Array:
     return kernels.index.added(np.zeros((), x.dtype), axis, indices, x, shape)
 
 
 def rechecked(indices: list[Tensor], shape: Shape, axis: int) -> list[Tensor]:
-    """Saved indices, made safe for a kernel: NumPy may have changed a large array where no sample looks."""
+    """Check saved indices again before a kernel uses them, and return them.
+
+    NumPy may have written to the memory of an exported array, and the fingerprint of a large one covers only
+    a sample of it.
+    """
     for k, index in enumerate(indices, axis):
         if storage_of(index).exposed:
             check_index(index, shape[k], k, "backward")
@@ -52,26 +56,30 @@ GATHER = Primitive(
     ),
     lowering=lambda trace, x, *indices, axis: trace.gather(x, axis, indices),
 )
-SPREAD = Primitive(
+SCATTER_ADD = Primitive(
     "getitem",
-    _spread,
+    _scatter_add,
     _gathered_again,
     shape=lambda x, *_, axis, shape: (shape, x.dtype),
 )
 
 
 def _compress_rule(g: Tensor, mask: Tensor) -> Tensor:
-    return apply(SPREAD, g, *nonzero(reshape(mask, -1)), axis=0, shape=(mask.size,)).reshape(mask.shape)
+    return apply(SCATTER_ADD, g, *nonzero(reshape(mask, -1)), axis=0, shape=(mask.size,)).reshape(mask.shape)
 
 
 _COMPRESS = Primitive("getitem", lambda kernels, x, mask: kernels.mask.compress(x, mask), _compress_rule)
 
 
 class Selected:
-    """A key applied to a tensor as far as views go. What is left are `picks`, for the axes from `axis` on."""
+    """A key, split into a basic `view` of the tensor and the advanced indices that remain.
+
+    Those are `picks`: integer arrays or masks, for the axes of `view` from `axis` on.
+    """
 
     def __init__(self, x: Tensor, key: Any, op: str) -> None:
-        self.axis, self._op, self._named = 0, op, [0]
+        self.axis, self._op = 0, op
+        self._named = [0]  # for each pick, the axis of `x` that an error names
         self.picks: list[Tensor] = []
         if (view := _plain_view(x, key)) is not None:
             self.view, self._named = view, []
@@ -82,12 +90,12 @@ class Selected:
 
     def _parse(self, x: Tensor, items: tuple[Any, ...], op: str) -> None:
         if x._device is not CPU:
-            items = tuple(_own(item, op) for item in items)
+            items = tuple(_adopted(item, op) for item in items)
         plain = [item._array if isinstance(item, TensorState) else item for item in items]
         selection = indexing.parse(plain, x.shape, op)
         try:
             self.view = apply(SLICE, x, key=selection.view)
-        except (TypeError, ValueError) as error:  # of a slice's own fields
+        except (TypeError, ValueError) as error:  # from a slice's start, stop or step
             raise type(error)(f"{op}: {error}") from None
         self.axis, self._named = selection.axis, [pick.axis for pick in selection.picks]
         if selection.order != tuple(range(len(selection.order))):
@@ -96,12 +104,12 @@ class Selected:
             item = items[pick.item]
             if not isinstance(item, TensorState):
                 self.picks.append(as_tensor(pick.array, op, x.device))
-            else:  # a mask with no axes has been given one
+            else:  # parsing gives a 0-d mask one axis
                 self.picks.append(item if item._array.ndim == pick.array.ndim else reshape(item, 1))  # type: ignore[arg-type]
         common_device([x, *self.picks, *(item for item in items if isinstance(item, TensorState))], op)  # type: ignore[list-item]
 
     def whole_mask(self) -> Tensor | None:
-        """The only pick, if it is a mask over all of the view."""
+        """Return the only advanced index, if it is a mask of the whole view."""
         if (
             len(self.picks) == 1
             and self.picks[0].dtype.kind == "b"
@@ -111,7 +119,7 @@ class Selected:
         return None
 
     def indices(self) -> list[Tensor]:
-        """The picks as checked integer indices, one for each axis."""
+        """Return the advanced indices as bounds-checked integers, with one tensor for each axis."""
         indices: list[Tensor] = []
         for pick, named in zip(self.picks, self._named, strict=True):
             if pick.dtype.kind == "b":
@@ -125,7 +133,7 @@ class Selected:
 
 
 def _plain_view(x: Tensor, key: Any) -> Tensor | None:
-    """A key with no arrays need not be parsed. The array checks it, and parsing then names any fault."""
+    """Apply a key that holds no arrays, without parsing it. Return None on an error, for the parser."""
     items = key if type(key) is tuple else (key,)
     if x._device is not CPU or not indexing.is_constant(items):
         return None
@@ -136,7 +144,7 @@ def _plain_view(x: Tensor, key: Any) -> Tensor | None:
 
 
 def _is_one_pick(key: Tensor, x: Tensor) -> bool:
-    """Whether it is integers for the first axis, or a mask of the whole."""
+    """Return whether `key` is an integer array for the first axis, or a mask of the whole of `x`."""
     fits = key.dtype.kind in "iu" or (key.dtype.kind == "b" and key.shape == x.shape)
     return fits and key._device is x._device and key.ndim > 0 and x.ndim > 0
 
@@ -172,7 +180,7 @@ def nonzero(x: TensorLike, /) -> tuple[Tensor, ...]:
 def take(
     x: TensorLike, indices: TensorLike, /, axis: int | None = None, *, mode: IndexMode = "raise"
 ) -> Tensor:
-    """Return the slices of `x` at `indices` along `axis`. None indexes the flattened tensor.
+    """Return the slices of `x` at `indices` along `axis`. With no `axis`, `x` is flattened first.
 
     An index that is out of range raises IndexError, unless `mode` says to "wrap" or "clip" it.
 
@@ -187,9 +195,9 @@ def take(
 
 
 def take_along_axis(x: TensorLike, indices: TensorLike, /, axis: int | None = -1) -> Tensor:
-    """Return, from each line of `x` along `axis`, the elements that the same line of `indices` names.
+    """Pick from each 1-D slice of `x` along `axis` the elements that the same slice of `indices` names.
 
-    The other axes of the two broadcast together. This is what applies the result of `argsort`.
+    The other axes of the two broadcast together. Use it to apply the result of `argsort`.
 
     Examples
     --------
@@ -207,7 +215,7 @@ def take_along_axis(x: TensorLike, indices: TensorLike, /, axis: int | None = -1
 
 
 def gather_along(x: Tensor, index: Tensor, axis: int) -> Tensor:
-    """`take_along_axis`, for arguments that are known to be right."""
+    """Compute `take_along_axis` without checking the arguments."""
     lines = [
         wrap(targets.arange(size, x.device).reshape((size, *[1] * (x.ndim - k - 1))), x.device)
         if k != axis
@@ -221,7 +229,7 @@ def _index_add(kernels: Any, x: Array, values: Array, index: Array, *, axis: int
     return kernels.index.added(x, axis, [index], values, x.shape)
 
 
-def _traced_index_add(trace: Any, x: Tensor, values: Tensor, index: Tensor, *, axis: int) -> Tensor:
+def _lower_index_add(trace: Any, x: Tensor, values: Tensor, index: Tensor, *, axis: int) -> Tensor:
     trace.write(out := x.copy(), values, axis, [index], True)
     return out
 
@@ -232,7 +240,7 @@ _INDEX_ADD = Primitive(
     lambda g: g,
     lambda g, index, axis: apply(GATHER, g, *rechecked([index], g.shape, axis), axis=axis),
     shape=like_first,
-    lowering=_traced_index_add,
+    lowering=_lower_index_add,
 )
 
 
@@ -240,8 +248,8 @@ def index_add(x: TensorLike, indices: TensorLike, values: TensorLike, /, axis: i
     """Return a copy of `x` with the slices of `values` added at `indices` along `axis`.
 
     Repeated indices add up in order, and floats in float64, so the result is accurate and the same at any
-    thread count. `values` broadcasts to the shape of ``take(x, indices, axis)``, and must cast safely in
-    kind to `x`.
+    thread count. `values` broadcasts to the shape of ``take(x, indices, axis)``, and must cast to the dtype
+    of `x` by NumPy's "same_kind" rule.
 
     Examples
     --------
@@ -271,9 +279,11 @@ def _along(
 
 
 def as_indices(indices: Any, size: int, axis: int, device: str, op: str, mode: IndexMode) -> Tensor:
-    """Checked integers for an axis of `size`."""
+    """Return `indices` as an integer tensor that is checked, wrapped or clipped for an axis of `size`."""
     index = as_tensor(
-        indices if isinstance(_own(indices, op), TensorState) else indexing.as_index(indices, op), op, device
+        indices if isinstance(_adopted(indices, op), TensorState) else indexing.as_index(indices, op),
+        op,
+        device,
     )
     if index.dtype.kind not in "iu":
         raise IndexError(f"{op}: indices must be integers, not {index.dtype}")
@@ -286,8 +296,8 @@ def as_indices(indices: Any, size: int, axis: int, device: str, op: str, mode: I
     return index
 
 
-def _own(index: Any, op: str) -> Any:
-    """`index`, as a tensor if it is another library's array on a GPU."""
+def _adopted(index: Any, op: str) -> Any:
+    """Return `index`, converted to a tensor if it is another library's array on a GPU."""
     return (
         as_tensor(index, op)
         if isinstance(index, TensorState) or hasattr(index, "__cuda_array_interface__")

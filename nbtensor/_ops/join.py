@@ -30,7 +30,7 @@ def _shape(*parts: Any, axis: int, dtype: DType, bounds: list[int]) -> tuple[sha
 
 def _lowered(trace: Any, *parts: Tensor, axis: int, dtype: DType, bounds: list[int]) -> Tensor | None:
     shape, device = _shape(*parts, axis=axis, dtype=dtype, bounds=bounds)[0], parts[0].device
-    if any(map(trace.is_expanded, parts)):  # writes to a computed tensor become choices, and need no memory
+    if any(map(trace.is_expanded, parts)):  # writes to a computed tensor become selects, with no memory
         out = broadcast_to(as_tensor(0, "concat", device, dtype), shape).copy()
     else:
         out = wrap(trace.empty(shape, dtype, device), device)
@@ -65,7 +65,7 @@ _STACK = Primitive(
 def concat(
     tensors: Iterable[TensorLike], /, axis: int | None = 0, *, dtype: DTypeLike | None = None
 ) -> Tensor:
-    """Join tensors along an axis that they have. None flattens them first.
+    """Join tensors along an existing axis. With ``axis=None`` they are flattened first.
 
     Examples
     --------
@@ -76,13 +76,13 @@ def concat(
 
 
 def joined(parts: list[Tensor], axis: int | None, dtype: DTypeLike | None, op: str) -> Tensor:
+    """Implement `concat`, naming `op` in errors."""
     if axis is None:
         parts, axis = [reshape(part, -1) for part in parts], 0
     axis = shapes.as_axis(axis, parts[0].ndim, op)
+    expected = shapes.collapsed(parts[0].shape, (axis,))
     for part in parts:
-        if part.ndim != parts[0].ndim or shapes.collapsed(part.shape, (axis,)) != shapes.collapsed(
-            parts[0].shape, (axis,)
-        ):
+        if part.ndim != parts[0].ndim or shapes.collapsed(part.shape, (axis,)) != expected:
             raise ValueError(
                 f"{op}: shapes {parts[0].shape} and {part.shape} may differ only along axis {axis}"
             )
@@ -132,19 +132,20 @@ def unstack(x: TensorLike, /, axis: int = 0) -> tuple[Tensor, ...]:
 
 
 def split(x: TensorLike, /, indices_or_sections: int | Sequence[int], axis: int = 0) -> tuple[Tensor, ...]:
-    """Return views of the parts of `x` along `axis`: so many equal ones, or those between these indices.
+    """Split `x` along `axis` into views: a number of equal sections, or the parts between given indices.
 
     Examples
     --------
     >>> nbt.split(nbt.arange(5), [1, 3])
     (Tensor([0]), Tensor([1, 2]), Tensor([3, 4]))
     """
-    return pieces(as_tensor(x, "split"), indices_or_sections, axis, "split")
+    return split_parts(as_tensor(x, "split"), indices_or_sections, axis, "split")
 
 
-def pieces(
+def split_parts(
     x: Tensor, sections: int | Sequence[int], axis: int, op: str, equal: bool = True
 ) -> tuple[Tensor, ...]:
+    """Implement `split`, naming `op` in errors. Unless `equal`, sections may differ in length by one."""
     axis, cuts = shapes.as_axis(axis, x.ndim, op), shapes.as_ints(sections, "an index", op)
     if not np.ndim(sections):
         size, count = x.shape[axis], cuts[0]

@@ -16,7 +16,7 @@ Order: TypeAlias = Literal["C", "F", "A", "K"]
 
 
 def axes_in(x: Tensor, order: Order, op: str) -> Shape:
-    """The axes of `x`, from that which changes slowest in `order` to the fastest."""
+    """Return the axes of `x`, from the one that varies slowest in `order` to the fastest."""
     if order not in ("C", "F", "A", "K"):
         raise ValueError(f"{op}: order must be 'C', 'F', 'A' or 'K', not {order!r}")
     axes = tuple(range(x.ndim))
@@ -29,17 +29,17 @@ def axes_in(x: Tensor, order: Order, op: str) -> Shape:
 
 
 def is_dense(x: Tensor, axes: Shape) -> bool:
-    """Whether the memory of `x` has no gaps, and has the `axes` in this order."""
+    """Return whether the memory of `x` has no gaps, and has the `axes` in this order."""
     return x._array.transpose(axes).flags.c_contiguous
 
 
 def arranged(x: Tensor, order: Order, op: str) -> Tensor:
-    """A view that reads in C order as `x` does in `order`."""
+    """Return a view whose elements in C order are those of `x` in `order`."""
     return x if order == "C" else permute_dims(x, axes_in(x, order, op))
 
 
 def reshaped(x: Tensor, shape: int | Sequence[int], order: Order, copy: bool | None) -> Tensor:
-    """`reshape`, with the elements read and placed in `order`."""
+    """Reshape `x`, reading and placing the elements in `order`."""
     if order == "K":
         raise ValueError("reshape: order must be 'C', 'F' or 'A', not 'K'")
     if order != "F" and axes_in(x, order, "reshape") == tuple(range(x.ndim)):

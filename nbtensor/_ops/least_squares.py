@@ -45,20 +45,21 @@ def _solution(_: Any, a: Array, b: Array, left: Array, right: Array) -> Array:
 def _solution_rule(
     g: Tensor, a: Tensor, b: Tensor, left: Tensor, right: Tensor, out: Tensor, positions: Sequence[int]
 ) -> list[Tensor]:
-    """At constant rank. Two of the matrix's three terms come from turning its columns' and rows' spaces."""
+    """Assume a constant rank. Two of the three terms for `a` come from rotating its column and row spaces."""
 
     def transposed(y: Tensor) -> Tensor:
         return apply(_SOLUTION, a.mT, y, right.mT, left.mT)
 
-    def by_matrix() -> Tensor:
-        columns = conjugated(b - a @ out) @ apply(_SOLUTION, a, conjugated(by_right), left, right).mT
-        return columns + transposed(conjugated(out)) @ adjoint(g - a.mT @ by_right) - by_right @ out.mT
+    def for_a() -> Tensor:
+        columns = conjugated(b - a @ out) @ apply(_SOLUTION, a, conjugated(for_b), left, right).mT
+        return columns + transposed(conjugated(out)) @ adjoint(g - a.mT @ for_b) - for_b @ out.mT
 
-    by_right = transposed(g)
-    return [by_right if position else by_matrix() for position in positions]
+    for_b = transposed(g)
+    return [for_b if position else for_a() for position in positions]
 
 
-_SOLUTION: Primitive = Primitive(  # where `left @ right` is the pseudo-inverse of `a`
+# `left @ right` is the pseudo-inverse of `a`.
+_SOLUTION: Primitive = Primitive(
     "lstsq",
     _solution,
     _solution_rule,
@@ -69,16 +70,17 @@ _SOLUTION: Primitive = Primitive(  # where `left @ right` is the pseudo-inverse 
 
 
 def lstsq(a: TensorLike, b: TensorLike, /, rcond: float | None = None) -> LeastSquares:
-    """Return the shortest `z` that brings ``a @ z`` nearest to `b`, which is one vector, or matrices.
+    """Return the `z` of least norm that minimizes ``norm(a @ z - b)``. `b` is one vector, or matrices.
 
-    With it come the summed squares of each column of ``b - a @ z``, and the rank and singular values of `a`.
-    The sums are empty unless `a` has more rows than columns. A matrix that is not finite raises LinAlgError.
+    The result also holds the residuals, which are the summed squares of each column of ``b - a @ z``, and the
+    rank and singular values of `a`. The residuals are empty unless `a` has more rows than columns. A matrix
+    that is not finite raises LinAlgError.
 
     Parameters
     ----------
     rcond
         Singular values of at most this times the greatest count as zero. By default it is the longer side
-        times the precision. A negative one is the precision alone.
+        times machine epsilon. A negative value means machine epsilon.
 
     Examples
     --------
@@ -88,18 +90,21 @@ def lstsq(a: TensorLike, b: TensorLike, /, rcond: float | None = None) -> LeastS
     """
     a, b, *_ = system = System.of(a, b, "lstsq", square=False)
     (rows, columns), eps = a.shape[-2:], float(np.finfo(a.dtype).eps)
-    rcond = max(rows, columns) * eps if rcond is None else eps if rcond < 0 else rcond
+    if rcond is None:
+        rcond = max(rows, columns) * eps
+    elif rcond < 0:
+        rcond = eps
     parts = svd(a, full_matrices=False)
     u, s, vh = (part.detach() for part in parts)
     check(
         ~(s < math.inf),
         refusal(np.linalg.LinAlgError, "lstsq: a matrix is not finite, or its norm overflows"),
     )
-    counts = s > rcond * s[..., :1]
-    solution = apply(_SOLUTION, a, b, adjoint(vh) * where(counts, 1 / s, 0)[..., None, :], adjoint(u))
-    misses = (b - a @ solution)[..., : None if rows > columns else 0]
+    is_significant = s > rcond * s[..., :1]
+    solution = apply(_SOLUTION, a, b, adjoint(vh) * where(is_significant, 1 / s, 0)[..., None, :], adjoint(u))
+    errors = (b - a @ solution)[..., : None if rows > columns else 0]
     real = dtypes.real_of(system.dtype)
-    residuals = (misses * conjugated(misses)).real.sum(-2).astype(real, copy=False)
+    residuals = (errors * conjugated(errors)).real.sum(-2).astype(real, copy=False)
     return LeastSquares(
-        system.delivered(solution), residuals, counts.sum(-1), parts.S.astype(real, copy=False)
+        system.as_result(solution), residuals, is_significant.sum(-1), parts.S.astype(real, copy=False)
     )

@@ -20,7 +20,7 @@ from nbtensor._ops.matrix_operands import (
     lapack_operand,
     trans_of,
 )
-from nbtensor._ops.triangular import check_regular, substituted
+from nbtensor._ops.triangular import check_nonsingular, solve_triangle
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -35,7 +35,7 @@ _PERMUTATION = Primitive(
 
 
 def _exchanged(x: Tensor, pivots: Tensor, inverse: bool) -> Tensor:
-    """`x` with the exchanges of rows that `pivots` lists, or with those undone."""
+    """Return `x` after the row exchanges that `pivots` lists, or with `inverse`, with those undone."""
     order = apply(_PERMUTATION, pivots, inverse=inverse)[..., None]
     ndim = max(x.ndim, order.ndim)
     return gather_along(x[(None,) * (ndim - x.ndim)], order[(None,) * (ndim - order.ndim)], ndim - 2)
@@ -44,8 +44,8 @@ def _exchanged(x: Tensor, pivots: Tensor, inverse: bool) -> Tensor:
 def _lu_rule(g: Tensor, lu: Tensor, pivots: Tensor) -> Tensor:
     lower = tril(lu, -1) + eye(lu.shape[-1], dtype=lu.dtype, device=lu.device)
     inner = tril(lower.mT @ tril(g, -1), -1) + triu(triu(g) @ triu(lu).mT)
-    half = substituted(lu.mT, inner, lower=False, unit=True)
-    return _exchanged(substituted(lu, half.mT, lower=False).mT, pivots, True)
+    half = solve_triangle(lu.mT, inner, lower=False, unit=True)
+    return _exchanged(solve_triangle(lu, half.mT, lower=False).mT, pivots, True)
 
 
 _LU = Primitive(
@@ -59,10 +59,10 @@ _LU = Primitive(
 )
 
 
-def factorized(a: Tensor, op: str) -> tuple[Tensor, Tensor]:
-    """`lu_factor`, for a `lapack_operand`."""
+def lu_factor_operand(a: Tensor, op: str) -> tuple[Tensor, Tensor]:
+    """Compute `lu_factor` of a matrix that `lapack_operand` has returned."""
     lu, pivots = apply_several(_LU, a)
-    check_regular(lu, op)
+    check_nonsingular(lu, op)
     return lu, pivots
 
 
@@ -81,16 +81,18 @@ def lu_factor(a: TensorLike, /) -> tuple[Tensor, Tensor]:
     >>> pivots.tolist()
     [1, 1]
     """
-    lu, pivots = factorized(lapack_operand(a, "lu_factor"), "lu_factor")
+    lu, pivots = lu_factor_operand(lapack_operand(a, "lu_factor"), "lu_factor")
     return in_precision_of(a, lu), pivots
 
 
-def solved(lu: Tensor, pivots: Tensor, b: Tensor, transposed: bool) -> Tensor:
-    """`lu_solve`, for matrices of one dtype that are known to fit and to be regular."""
+def lu_solve_unchecked(lu: Tensor, pivots: Tensor, b: Tensor, transposed: bool) -> Tensor:
+    """Compute `lu_solve` for matrices of one dtype that are known to fit and to be nonsingular."""
     if transposed:
-        half = substituted(lu.mT, b, lower=True)
-        return _exchanged(substituted(lu.mT, half, lower=False, unit=True), pivots, True)
-    return substituted(lu, substituted(lu, _exchanged(b, pivots, False), lower=True, unit=True), lower=False)
+        half = solve_triangle(lu.mT, b, lower=True)
+        return _exchanged(solve_triangle(lu.mT, half, lower=False, unit=True), pivots, True)
+    return solve_triangle(
+        lu, solve_triangle(lu, _exchanged(b, pivots, False), lower=True, unit=True), lower=False
+    )
 
 
 def lu_solve(lu_and_piv: tuple[TensorLike, TensorLike], b: TensorLike, /, trans: int | str = 0) -> Tensor:
@@ -106,7 +108,8 @@ def lu_solve(lu_and_piv: tuple[TensorLike, TensorLike], b: TensorLike, /, trans:
     """
     if not isinstance(lu_and_piv, tuple | list) or len(lu_and_piv) != 2:
         raise TypeError("lu_solve: needs a pair of the factors and the pivots, as lu_factor returns")
-    system, (turns, conjugates) = System.of(lu_and_piv[0], b, "lu_solve"), trans_of(trans, "lu_solve")
+    system = System.of(lu_and_piv[0], b, "lu_solve")
+    transposes, conjugates = trans_of(trans, "lu_solve")
     lu, pivots = system.a, as_tensor(lu_and_piv[1], "lu_solve", system.a.device)
     if pivots.shape != lu.shape[:-1] or pivots.dtype.kind not in "iu":
         raise ValueError(
@@ -115,5 +118,7 @@ def lu_solve(lu_and_piv: tuple[TensorLike, TensorLike], b: TensorLike, /, trans:
         )
     message = f"lu_solve: a pivot is out of range for {lu.shape[-1]} rows, which are counted from 0"
     check((pivots < 0) | (pivots >= lu.shape[-1]), refusal(IndexError, message))
-    check_regular(lu, "lu_solve")
-    return system.delivered(solved(conjugated(lu) if conjugates else lu, pivots, system.b, turns))
+    check_nonsingular(lu, "lu_solve")
+    return system.as_result(
+        lu_solve_unchecked(conjugated(lu) if conjugates else lu, pivots, system.b, transposes)
+    )

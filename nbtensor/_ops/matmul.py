@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 __all__ = ["BY_RANKS", "MATMUL", "matmul", "product_shape"]
 
 BY_RANKS = tuple(tuple(PRODUCTS[left, right] for right in ("k", "kj")) for left in ("k", "ik"))
-"""The primitive of `x @ y`, by whether each has more than one axis."""
+"""The primitive of `x @ y`, indexed by whether `x` has more than one axis, and then whether `y` has."""
 
 
 def matmul(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -33,7 +33,7 @@ def matmul(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Ten
         a, b = as_tensors((x, y), "matmul", out)
     left, right = a._array.shape, b._array.shape
     is_matrix = len(right) > 1
-    if not left or not right or left[-1] != right[-1 - is_matrix]:
+    if not left or not right or left[-1] != right[-2 if is_matrix else -1]:
         raise ValueError(f"matmul: cannot multiply shapes {left} and {right}; their inner sizes must agree")
     if len(right) > 2 and left[:-2] != right[:-2]:
         try:

@@ -1,7 +1,7 @@
-"""The exponential of a matrix: a Padé approximant at a scaled matrix, and then as many squarings.
+"""The matrix exponential, by scaling and squaring with a Padé approximant.
 
-Only the squarings depend on values, so only they are a primitive. The rest is ops, which bring their own
-derivatives.
+Only the number of squarings depends on values, so only the squaring is a primitive. The rest is written in
+ops, which bring their own derivatives.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 DEGREE = 9
-REACH = 2.0  # the norm up to which that degree is exact in double precision
+MAX_NORM = 2.0  # the norm up to which that degree is exact in double precision
 PADE = [math.comb(DEGREE, k) / math.perm(2 * DEGREE, k) for k in range(DEGREE + 1)]
 
 
@@ -45,7 +45,10 @@ def _squared(kernels: Any, x: Array, times: Array) -> Array:
 
 
 def _derivative(x: Tensor, direction: Tensor, times: Tensor) -> Tensor:
-    """A power of `[[x, direction], [0, x]]` has that of `x` on its diagonal, and its derivative above."""
+    """Return the Fréchet derivative of the repeated squaring of `x` in `direction`.
+
+    A power of `[[x, direction], [0, x]]` has that power of `x` on its diagonal, and the derivative above it.
+    """
     blocks = concat([concat([x, direction], -1), concat([zeros_like(x), x], -1)], -2)
     return apply(_SQUARED, blocks, times)[..., : x.shape[-1], x.shape[-1] :]
 
@@ -61,18 +64,19 @@ _SQUARED: Primitive = Primitive(
 
 
 def _halvings(x: Tensor) -> Tensor:
-    """How many bring each matrix within reach. One that is not finite needs none.
+    """Return how many halvings bring each matrix within `MAX_NORM`. A matrix that is not finite gets none.
 
-    The norm alone would ask too many of a matrix with a large corner, and each costs accuracy. Roots of the
-    norms of powers bound the error as well, and for `abs(x)` those take only products with a vector.
+    The norm alone would overscale a matrix with a large off-diagonal corner, and each squaring costs
+    accuracy. Roots of the norms of powers also bound the error, and for `abs(x)` they take only products with
+    a vector.
     """
-    sizes = abs(x)
-    sums, norms = sizes.sum(-2, keepdims=True), []
+    magnitudes = abs(x)
+    sums, norms = magnitudes.sum(-2, keepdims=True), []
     for power in range(1, 6):
         norms.append(log2(sums.max(-1, keepdims=True)) / power)
-        sums = sums @ sizes
+        sums = sums @ magnitudes
     tighter = maximum(norms[3], norms[4])
-    needed = ceil(where(tighter < norms[0], tighter, norms[0]) - math.log2(REACH))
+    needed = ceil(where(tighter < norms[0], tighter, norms[0]) - math.log2(MAX_NORM))
     return where((needed > 0) & (needed < math.inf), needed, 0)
 
 

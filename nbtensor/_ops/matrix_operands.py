@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-_LAPACK_CODES = "fdFD"  # of the dtypes that it takes
+_LAPACK_CODES = "fdFD"  # the character codes of the dtypes that LAPACK takes
 
 
 def lapack_operand(x: Any, op: str, square: bool = True) -> Tensor:
-    """`x` as matrices of single or double precision."""
+    """Return `x` as a stack of matrices of single or double precision."""
     a: Any = x if isinstance(x, TensorState) and x._array.ndim >= 2 else matrices(x, op)
     shape, dtype = a._array.shape, a._array.dtype
     if square and shape[-1] != shape[-2]:
@@ -30,20 +30,20 @@ def lapack_operand(x: Any, op: str, square: bool = True) -> Tensor:
 
 
 def in_precision_of(given: TensorLike, result: Tensor) -> Tensor:
-    """`result`, rounded again if `given` was of half precision."""
+    """Return `result`, rounded to half precision if `given` had that."""
     dtype = getattr(given._array if isinstance(given, TensorState) else given, "dtype", None)
     return result.astype(dtype) if isinstance(dtype, np.dtype) and dtypes.is_half(dtype) else result
 
 
 def tensor_over(x: Array) -> Tensor:
-    """For a forward function that is written in ops."""
+    """Wrap an array as a tensor, for a forward function that is written in ops."""
     return wrap(x, sys.intern(x.device))
 
 
 def equations(a: Any, b: Any, op: str, square: bool = True, axis: int = -2) -> tuple[Tensor, Tensor, DType]:
-    """Matrices and right sides in one dtype that LAPACK takes, and the dtype of the solution.
+    """Return the matrices and right-hand sides in one dtype that LAPACK takes, and the solution's dtype.
 
-    `axis` is the one of `a` that counts the equations.
+    `axis` is the axis of `a` that counts the equations.
     """
     if not (isinstance(a, TensorState) and isinstance(b, TensorState)):
         a, b = as_tensors((a, b), op)
@@ -61,12 +61,12 @@ def equations(a: Any, b: Any, op: str, square: bool = True, axis: int = -2) -> t
 
 
 def vector_shape(a: Array, b: Array, **_: Any) -> tuple[Shape, DType]:
-    """The shape rule of a solver whose right sides are vectors along the last axis of `b`."""
+    """The shape rule of a solver whose right-hand sides are vectors along the last axis of `b`."""
     return shapes.broadcast("solve", a.shape[:-2], b.shape[:-1]) + b.shape[-1:], b.dtype
 
 
 class System(NamedTuple):
-    """The matrices and right sides of linear equations, in one dtype. A vector has become a column."""
+    """The matrices and right-hand sides of linear equations, in one dtype. A vector has become a column."""
 
     a: Tensor
     b: Tensor
@@ -78,17 +78,18 @@ class System(NamedTuple):
         a, b, dtype = equations(a, b, op, square, axis)
         return System(a, b[:, None] if b.ndim == 1 else b, dtype, b.ndim == 1)
 
-    def delivered(self, solution: Tensor) -> Tensor:
+    def as_result(self, solution: Tensor) -> Tensor:
+        """Return `solution` in the rank and dtype that the caller expects."""
         return (solution[..., 0] if self.is_vector else solution).astype(self.dtype, copy=False)
 
 
 def rows_shape(a: Array, b: Array, *_: Array, **__: Any) -> tuple[Shape, DType]:
-    """The shape rule of a solver whose right sides are the rows of `b`."""
+    """The shape rule of a solver whose right-hand sides are the rows of `b`."""
     return shapes.broadcast("solve", a.shape[:-2], b.shape[:-2]) + b.shape[-2:], b.dtype
 
 
 def trans_of(trans: int | str, op: str) -> tuple[bool, bool]:
-    """Whether SciPy's option transposes the matrix, and whether it also conjugates it."""
+    """Return whether SciPy's option `trans` transposes the matrix, and whether it also conjugates it."""
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise ValueError(f"{op}: trans must be 0 or 'N', 1 or 'T', or 2 or 'C', not {trans!r}")
     return trans not in (0, "N"), trans in (2, "C")

@@ -1,7 +1,7 @@
-"""What the derivative rules of factorizations share.
+"""Helpers for the derivative rules of factorizations.
 
-Those rules are written as the literature has them, with adjoints, and so for the gradients that users see.
-Cotangents are the conjugates of those, so a rule is applied to the conjugates of the factors.
+The rules are written as in the literature, with adjoints, which suits the gradients that users see. The
+backward pass holds the conjugates of those gradients, so a rule is applied to the conjugates of the factors.
 """
 
 from __future__ import annotations
@@ -33,41 +33,46 @@ def adjoint(x: Tensor) -> Tensor:
 
 
 def on_diagonal(x: Tensor) -> Tensor:
-    """The mask, which fuses, as `eye` need not."""
-    places = arange(x.shape[-1], device=x.device)
-    return places[:, None] == places
+    """Return a mask of the diagonal. It is computed from indices, so it fuses, which `eye` may not."""
+    indices = arange(x.shape[-1], device=x.device)
+    return indices[:, None] == indices
 
 
 def hermitian(x: Tensor) -> Tensor:
-    """The matrix that the lower triangle of `x` stands for."""
-    places = arange(x.shape[-1], device=x.device)
-    mirrored = where(places[:, None] >= places, x, adjoint(x))
+    """Return the Hermitian matrix that has the lower triangle of `x`."""
+    indices = arange(x.shape[-1], device=x.device)
+    mirrored = where(indices[:, None] >= indices, x, adjoint(x))
     return where(on_diagonal(x), x.real, mirrored) if x.dtype.kind == "c" else mirrored
 
 
-def folded(g: Tensor) -> Tensor:
-    """The gradient of a Hermitian matrix as that of its lower triangle, which is all that was read."""
+def lower_triangle_gradient(g: Tensor) -> Tensor:
+    """Turn the gradient of a Hermitian matrix into that of its lower triangle, which is all that was read."""
     return where(on_diagonal(g), g.real, tril(g + adjoint(g)))
 
 
 def over_gaps(g: Tensor, values: Tensor) -> Tensor:
-    """`g[i, j] / (values[j] - values[i])`, and zeros on the diagonal."""
+    """Return `g[i, j] / (values[j] - values[i])`, with zeros on the diagonal."""
     return chain_over(g, where(on_diagonal(g), math.inf, values[..., None, :] - values[..., None]))
 
 
 def factors_of(primitive: Primitive, x: Tensor, **options: Any) -> list[Tensor]:
-    """Tracked ones are copies, so that a write to one does not spoil the gradients of the others."""
+    """Apply a factorization, and copy the factors that require gradients.
+
+    The rule saves all the factors, so a write to an original would invalidate the gradients of the others.
+    """
     return [part.copy() if is_tracked(part) else part for part in apply_several(primitive, x, **options)]
 
 
-def added(g: list[Tensor | None], *rules: Callable[[Tensor], Tensor]) -> Tensor:
-    """The sum of the rules of those results that are in use, since the others may have no derivative."""
-    first, *rest = (rule(pull) for rule, pull in zip(rules, g, strict=True) if pull is not None)
+def sum_of_rules(g: list[Tensor | None], *rules: Callable[[Tensor], Tensor]) -> Tensor:
+    """Sum each result's rule applied to its cotangent. Skip unused results, which may have no derivative."""
+    first, *rest = (
+        rule(cotangent) for rule, cotangent in zip(rules, g, strict=True) if cotangent is not None
+    )
     return sum(rest, first)
 
 
 def check_phases(op: str, g: Tensor, vectors: Tensor) -> None:
-    """Raise if the loss would change as a complex column of `vectors`, whose cotangent is `g`, turns."""
+    """Raise if the loss depends on the phase of a complex column of `vectors`, whose cotangent is `g`."""
     if g.size:
         g, eps = g.detach(), float(np.finfo(g.dtype).eps)
         slopes, scale = (g * vectors.detach()).imag.sum(-2), abs(g).max((-2, -1))[..., None]

@@ -19,8 +19,15 @@ from nbtensor._ops.arithmetic import sqrt
 from nbtensor._ops.chain import chain, chain_over
 from nbtensor._ops.definition import Definition, Expr, mapped, sum_of
 from nbtensor._ops.masking import as_mask, masked
-from nbtensor._ops.reducing import SPREAD, Reduction, aligned, count, delivered, repeated
-from nbtensor._ops.reduction import sum, total_type
+from nbtensor._ops.reducing import (
+    BROADCAST_ALONG,
+    Reduction,
+    broadcast_along,
+    broadcastable,
+    count,
+    delivered,
+)
+from nbtensor._ops.reduction import sum, total_dtype
 from nbtensor._ops.selection import where
 from nbtensor._ops.trigonometric import hypot
 
@@ -35,12 +42,12 @@ def _mean_of(x: Expr, dtype: dtypes.DType) -> Expr:
 _MEAN = Reduction(
     "mean",
     Definition(lambda x: _mean_of(x, dtypes.averaged(x.dtype))),
-    lambda g, shapes, axes: apply(SPREAD, g / count(shapes[0], axes), shape=shapes[0], axes=axes),
+    lambda g, shapes, axes: apply(BROADCAST_ALONG, g / count(shapes[0], axes), shape=shapes[0], axes=axes),
     linear=True,
     small=small_statistics.mean,
 )
 _MEAN.primitive.on_arrays = lambda g, _, shapes, axes, **__: (
-    [repeated(np.asarray(g / count(shapes[0], axes)), shapes[0], axes)] if g.itemsize > 2 else None
+    [broadcast_along(np.asarray(g / count(shapes[0], axes)), shapes[0], axes)] if g.itemsize > 2 else None
 )
 
 
@@ -61,7 +68,7 @@ def mean(
     >>> nbt.mean([[1, 2], [3, 4]], axis=1)
     Tensor([1.5, 3.5])
     """
-    x = for_moment(x, dtype, "mean")
+    x = moment_operand(x, dtype, "mean")
     if where is True:
         return _MEAN(x, axis, keepdims, out)
     result = _masked_mean(x, as_mask(where, x.shape, x.device, "mean"), axis, keepdims, "mean")
@@ -106,7 +113,9 @@ def _deviations(x: Tensor, axes: Shape, correction: float) -> Tensor:
 _VAR = Reduction(
     "var",
     Definition(functools.partial(_variance, root=False)),
-    lambda g, x, axes, correction: chain(2 * aligned(g, x.shape, axes), _deviations(x, axes, correction)),
+    lambda g, x, axes, correction: chain(
+        2 * broadcastable(g, x.shape, axes), _deviations(x, axes, correction)
+    ),
     empty=variance_of_empty,
     small=functools.partial(small_statistics.variance, root=False),
 )
@@ -133,7 +142,7 @@ def var(
     >>> nbt.var([1, 2, 3], correction=1)
     Tensor(1.)
     """
-    x, correction = for_moment(x, dtype, "var"), either_correction(correction, ddof, "var")
+    x, correction = moment_operand(x, dtype, "var"), either_correction(correction, ddof, "var")
     if where is True and x.dtype.kind == "c":
         parts = [_VAR(part, axis, keepdims, correction=correction) for part in (x.real, x.imag)]
         return delivered(parts[0] + parts[1], out, "var")
@@ -146,7 +155,7 @@ _STD = Reduction(
     "std",
     Definition(functools.partial(_variance, root=True)),
     lambda g, x, out, axes, correction: chain(
-        aligned(chain_over(g, where(out == 0, math.inf, out)), x.shape, axes),
+        broadcastable(chain_over(g, where(out == 0, math.inf, out)), x.shape, axes),
         _deviations(x, axes, correction),
     ),
     empty=variance_of_empty,
@@ -173,7 +182,7 @@ def std(
     >>> nbt.std([1, 3])
     Tensor(1.)
     """
-    x, correction = for_moment(x, dtype, "std"), either_correction(correction, ddof, "std")
+    x, correction = moment_operand(x, dtype, "std"), either_correction(correction, ddof, "std")
     if where is True and x.dtype.kind == "c":
         parts = [_STD(part, axis, keepdims, correction=correction) for part in (x.real, x.imag)]
         return delivered(hypot(*parts), out, "std")
@@ -182,12 +191,12 @@ def std(
     return delivered(_masked_variance(x, where, axis, keepdims, correction, "std"), out, "std")
 
 
-def for_moment(x: TensorLike, dtype: DTypeLike | None, op: str) -> Tensor:
+def moment_operand(x: TensorLike, dtype: DTypeLike | None, op: str) -> Tensor:
     """Return `x` as a tensor, cast to the `dtype` option of a mean or variance if that is given."""
     x = as_tensor(x, op)
     if dtype is None:
         return x
-    if (wanted := total_type(x, dtype, None, op)) is None or wanted.kind not in "fVc":
+    if (wanted := total_dtype(x, dtype, None, op)) is None or wanted.kind not in "fVc":
         raise TypeError(f"{op}: dtype must be a float or complex type, not {wanted}")
     return x.astype(wanted, copy=False)
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def multi_dot(arrays: Iterable[TensorLike], /) -> Tensor:
     """Return the product of two or more matrices, grouped so as to take the fewest multiplications.
 
-    The first may be a vector, which counts as a row, and the last one that counts as a column.
+    If the first is a vector it counts as a row, and if the last is a vector it counts as a column.
 
     Examples
     --------
@@ -44,12 +44,17 @@ def multi_dot(arrays: Iterable[TensorLike], /) -> Tensor:
         raise ValueError(f"multi_dot: cannot multiply shapes {listed}; their inner sizes must agree")
     shapes.broadcast("multi_dot", *(x.shape[:-2] for x in parts))
     product = _product(parts, _cuts((*(x.shape[-2] for x in parts), parts[-1].shape[-1])), 0, len(parts))
-    return product.squeeze([-2] * is_row + [-1] * is_column) if is_row or is_column else product
+    added_axes = [axis for axis, is_added in ((-2, is_row), (-1, is_column)) if is_added]
+    return product.squeeze(added_axes) if added_axes else product
 
 
 @functools.lru_cache(maxsize=64)
 def _cuts(sizes: Shape) -> dict[tuple[int, int], int]:
-    """For each run of the matrices that lie between these sizes, where its last product cuts it."""
+    """Solve the matrix-chain ordering problem by dynamic programming.
+
+    Matrix `k` has the shape `sizes[k : k + 2]`. The result maps each range of matrices to the place where its
+    outermost product splits it.
+    """
     costs, cuts = {(k, k + 1): 0 for k in range(len(sizes))}, {}
     for length in range(2, len(sizes)):
         for start, stop in enumerate(range(length, len(sizes))):

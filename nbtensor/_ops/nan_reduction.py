@@ -21,9 +21,9 @@ from nbtensor._ops.comparison import isnan
 from nbtensor._ops.cumulative import cumprod, cumsum
 from nbtensor._ops.definition import Definition, Expr, constant, folded, mapped, sum_of
 from nbtensor._ops.masking import masked
-from nbtensor._ops.moments import either_correction, for_moment, mean, std, var, variance_of_empty
-from nbtensor._ops.reducing import Reduction, kept, position_kernel
-from nbtensor._ops.reduction import argmax, argmin, max, min, prod, shared_among, sum
+from nbtensor._ops.moments import either_correction, mean, moment_operand, std, var, variance_of_empty
+from nbtensor._ops.reducing import Reduction, position_kernel, with_kept_axes
+from nbtensor._ops.reduction import argmax, argmin, max, min, prod, split_among_ties, sum
 from nbtensor._ops.selection import maximum, minimum, where
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def _count_of(x: Expr) -> Expr:
 _NANSUM = Reduction(
     "nansum",
     Definition(lambda x: _nansum_of(x, x.dtype)),
-    lambda g, x, axes: where(isnan(x), 0, kept(g, x.shape, axes)),
+    lambda g, x, axes: where(isnan(x), 0, with_kept_axes(g, x.shape, axes)),
     empty=0,
     small=small_statistics.nansum,
 )
@@ -134,7 +134,7 @@ def _nan_replaced(x: Tensor, value: int) -> Tensor:
 _NANMEAN = Reduction(
     "nanmean",
     Definition(lambda x: mapped("x / y", _nansum_of(x), _count_of(x), dtype=x.dtype)),
-    lambda g, x, axes: where(isnan(x), 0, chain_over(kept(g, x.shape, axes), _counts(x, axes))),
+    lambda g, x, axes: where(isnan(x), 0, chain_over(with_kept_axes(g, x.shape, axes), _counts(x, axes))),
     small=small_statistics.nanmean,
 )
 
@@ -156,7 +156,7 @@ def nanmean(
     >>> nbt.nanmean([1.0, nbt.nan, 2.0])
     Tensor(1.5)
     """
-    x = for_moment(x, dtype, "nanmean")
+    x = moment_operand(x, dtype, "nanmean")
     if _cannot_hold_nan(x, "nanmean"):
         return mean(x, axis, keepdims=keepdims, out=out, where=where)
     return _NANMEAN(masked(x, where, math.nan, "nanmean"), axis, keepdims, out)
@@ -174,7 +174,7 @@ def _nanvar(x: Expr, correction: float, root: bool) -> Expr:
 
 def _half_variance_gradient(g: Tensor, x: Tensor, axes: Shape, correction: float) -> Tensor:
     deviations = where(isnan(x), 0, x - nanmean(x, axes, keepdims=True))
-    scale = chain_over(kept(g, x.shape, axes), _counts(x, axes, correction))
+    scale = chain_over(with_kept_axes(g, x.shape, axes), _counts(x, axes, correction))
     return where(isnan(x), 0, chain(scale, deviations))
 
 
@@ -217,7 +217,7 @@ def nanvar(
     >>> nbt.nanvar([1.0, nbt.nan, 5.0])
     Tensor(4.)
     """
-    x, correction = for_moment(x, dtype, "nanvar"), either_correction(correction, ddof, "nanvar")
+    x, correction = moment_operand(x, dtype, "nanvar"), either_correction(correction, ddof, "nanvar")
     if _cannot_hold_nan(x, "nanvar"):
         return var(x, axis, correction=correction, keepdims=keepdims, out=out, where=where)
     return _NANVAR(masked(x, where, math.nan, "nanvar"), axis, keepdims, out, correction=correction)
@@ -244,14 +244,14 @@ def nanstd(
     >>> nbt.nanstd([1.0, nbt.nan, 5.0])
     Tensor(2.)
     """
-    x, correction = for_moment(x, dtype, "nanstd"), either_correction(correction, ddof, "nanstd")
+    x, correction = moment_operand(x, dtype, "nanstd"), either_correction(correction, ddof, "nanstd")
     if _cannot_hold_nan(x, "nanstd"):
         return std(x, axis, correction=correction, keepdims=keepdims, out=out, where=where)
     return _NANSTD(masked(x, where, math.nan, "nanstd"), axis, keepdims, out, correction=correction)
 
 
 def _extreme_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape) -> Tensor:
-    return shared_among(x == kept(out, x.shape, axes), g, axes)
+    return split_among_ties(x == with_kept_axes(out, x.shape, axes), g, axes)
 
 
 def _skipping_nan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:

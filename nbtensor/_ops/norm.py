@@ -19,8 +19,8 @@ from nbtensor._ops.definition import Definition, Expr, constant, converted, extr
 from nbtensor._ops.diagonals import matrices
 from nbtensor._ops.factorizations import svdvals
 from nbtensor._ops.float_parts import from_parts
-from nbtensor._ops.reducing import Reduction, aligned, kept
-from nbtensor._ops.reduction import shared_among
+from nbtensor._ops.reducing import Reduction, broadcastable, with_kept_axes
+from nbtensor._ops.reduction import split_among_ties
 from nbtensor._ops.selection import maximum, where
 from nbtensor._ops.views import moveaxis
 
@@ -29,13 +29,13 @@ if TYPE_CHECKING:
 
 
 def _norm_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape, order: float) -> Tensor:
-    g, out = aligned(g, x.shape, axes), aligned(out, x.shape, axes)
+    g, out = broadcastable(g, x.shape, axes), broadcastable(out, x.shape, axes)
     if order == 0:
         return flat(x)
     if order == 1:
         return chain(g, sign(x))
     if math.isinf(order):
-        return chain(shared_among((abs(x) == out) | (x != x), g, axes), sign(x))
+        return chain(split_among_ties((abs(x) == out) | (x != x), g, axes), sign(x))
     ratio = x / where(out == 0, math.inf, out)
     if order == 2:
         return chain(g, ratio)
@@ -227,7 +227,7 @@ def norm(
     if ord is None or len(axes) != 2:
         raise ValueError(f"norm: needs 1 or 2 axes, got {len(axes)} of shape {x.shape}; use vector_norm")
     out = matrix_norm(moveaxis(x, axes, (-2, -1)), ord=ord)
-    return kept(out, x.shape, axes) if keepdims else out
+    return with_kept_axes(out, x.shape, axes) if keepdims else out
 
 
 def _order(ord: Any, op: str) -> float:

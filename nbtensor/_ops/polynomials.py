@@ -39,7 +39,7 @@ def polyval(p: TensorLike, x: TensorLike, /) -> Tensor:
     return total
 
 
-# The rest serve NumPy's functions of the same names.
+# The functions below are not public. NumPy's functions of the same names dispatch to them.
 
 
 def _vectors(op: str, *given: TensorLike) -> list[Tensor]:
@@ -50,24 +50,24 @@ def _vectors(op: str, *given: TensorLike) -> list[Tensor]:
     return [x.reshape(-1) for x in tensors]
 
 
-def _aligned(op: str, *given: TensorLike) -> list[Tensor]:
+def _padded_to_one_length(op: str, *given: TensorLike) -> list[Tensor]:
     tensors = _vectors(op, *given)
     size = max(map(len, tensors))
     return [concat([zeros(size - len(p), p.dtype, device=p.device), p]) for p in tensors]
 
 
 def polyadd(p: TensorLike, q: TensorLike, /) -> Tensor:
-    p, q = _aligned("polyadd", p, q)
+    p, q = _padded_to_one_length("polyadd", p, q)
     return p + q
 
 
 def polysub(p: TensorLike, q: TensorLike, /) -> Tensor:
-    p, q = _aligned("polysub", p, q)
+    p, q = _padded_to_one_length("polysub", p, q)
     return p - q
 
 
 def polymul(p: TensorLike, q: TensorLike, /) -> Tensor:
-    """Leading zeros stay, since they have gradients."""
+    """Unlike NumPy, keep leading zeros, since they have gradients."""
     p, q = _vectors("polymul", p, q)
     return convolve(p, q)
 
@@ -90,7 +90,7 @@ def polyint(p: TensorLike, /, m: int = 1, k: TensorLike | None = None) -> Tensor
 
 
 def poly(roots: TensorLike, /) -> Tensor:
-    """For real roots. Whether complex ones give real coefficients depends on their values."""
+    """Take only real roots, since whether complex ones give real coefficients depends on their values."""
     (roots,) = _vectors("poly", roots)
     dtypes.require_real(roots.dtype, "poly")
     one = p = ones(1, dtypes.computed(dtypes.averaged(roots.dtype)), device=roots.device)
@@ -117,5 +117,5 @@ def polyfit(
         )
     cutoff = len(x) * float(finfo(dtypes.averaged(x.dtype)).eps) if rcond is None else rcond
     design = vander(x * 1.0, as_count(deg, "deg", "polyfit") + 1) * w[..., None]
-    scale = vector_norm(design, axis=0)  # which improves the condition
+    scale = vector_norm(design, axis=0)  # scaling the columns improves the conditioning
     return (pinv(design / scale, rtol=cutoff) / scale[:, None] * w) @ y

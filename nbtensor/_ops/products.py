@@ -32,19 +32,20 @@ if TYPE_CHECKING:
 
 _DOT, _SCALE = PRODUCTS["k", "k"], PRODUCTS["", "j"]
 
-_CONJUGATE_DOT = Primitive(  # on the host, where it spares a pass over `x`
+# A complex dot product on the host, where NumPy conjugates `x` without a separate pass.
+_CONJUGATE_DOT = Primitive(
     "vecdot",
     lambda _, x, y: np.asarray(quiet().run(np.vecdot, x, y)),
     lambda g, y: conj(apply(_SCALE, g, y)),
     lambda g, x: apply(_SCALE, g, conj(x)),
     shape=_DOT.shape,
     lowering=lambda _, x, y: apply(_DOT, conj(x), y),
-    copies_on_write=True,  # as the product with a conjugated copy allows
+    copies_on_write=True,  # the general path saves a conjugated copy, so it too survives a write to `x`
 )
 
 
 def _conjugate_dot(x: Tensor, y: Tensor) -> Tensor:
-    """BLAS would wake its threads for long vectors."""
+    """Use NumPy only for short vectors, since BLAS would wake its threads for long ones."""
     a = x._array
     if type(a) is np.ndarray and a.dtype is y._array.dtype and 0 < a.shape[-1] < tuning.small_size:
         return apply(_CONJUGATE_DOT, x, y)
@@ -99,7 +100,7 @@ def dot(x: TensorLike, y: TensorLike, /) -> Tensor:
     left, right = x._array.shape, y._array.shape
     if not left or not right:
         return x * y
-    if len(left) <= 2 >= len(right) and left[-1] == right[0]:
+    if len(left) <= 2 and len(right) <= 2 and left[-1] == right[0]:
         return apply(BY_RANKS[len(left) - 1][len(right) - 1], x, y)
     return _contracted(x, y, (x.ndim - 1,), (max(0, y.ndim - 2),), "dot")
 
@@ -109,7 +110,7 @@ def _outer_on_arrays(g: Array, positions: Sequence[int], x: Any = None, y: Any =
     return parts if all(cmath.isfinite(part.dot(part)) for part in parts) else None
 
 
-# Of small vectors on the host. Its rules are those of `multiply`, in which a zero cotangent wins over NaN.
+# The outer product of small vectors on the host. As in the rules of `multiply`, a zero cotangent masks NaN.
 _OUTER = Primitive(
     "outer",
     lambda _, x, y: quiet().run(np.multiply, x[:, None], y),
@@ -133,7 +134,7 @@ def outer(x: TensorLike, y: TensorLike, /) -> Tensor:
     x, y = _pair(x, y, "outer")
     a, b = x._array, y._array
     is_small = type(a) is np.ndarray and 0 < a.size * b.size < tuning.small_size
-    if is_small and a.ndim == b.ndim == 1 and a.itemsize > 2 < b.itemsize:
+    if is_small and a.ndim == b.ndim == 1 and a.itemsize > 2 and b.itemsize > 2:
         return apply(_OUTER, x, y)
     return x.reshape(x.size, 1) * y.reshape(y.size)
 
@@ -150,7 +151,7 @@ def inner(x: TensorLike, y: TensorLike, /) -> Tensor:
     left, right = x._array.shape, y._array.shape
     if not left or not right:
         return x * y
-    if len(left) <= 2 >= len(right) and left[-1] == right[-1]:
+    if len(left) <= 2 and len(right) <= 2 and left[-1] == right[-1]:
         return apply(PRODUCTS["ik"[-len(left) :], "jk"[-len(right) :]], x, y)
     return _contracted(x, y, (x.ndim - 1,), (y.ndim - 1,), "inner")
 
@@ -215,11 +216,13 @@ def cross(x: TensorLike, y: TensorLike, /, *, axis: int = -1) -> Tensor:
 
 
 def _vectors(x: TensorLike, y: TensorLike, axis: int, op: str) -> list[Tensor]:
-    """Both with `axis` last."""
+    """Return both operands with `axis` moved last, after checking that their shapes fit."""
     pair = []
     for t in _pair(x, y, op):
-        later = t.ndim - 1 - shapes.as_axis(axis, t.ndim, op)
-        pair.append(t if not later else t.mT if later == 1 else moveaxis(t, axis, -1))
+        axes_after = t.ndim - 1 - shapes.as_axis(axis, t.ndim, op)
+        if axes_after:
+            t = t.mT if axes_after == 1 else moveaxis(t, axis, -1)
+        pair.append(t)
     if pair[0].shape[-1] != pair[1].shape[-1]:
         raise ValueError(f"{op}: the vectors have {pair[0].shape[-1]} and {pair[1].shape[-1]} elements")
     if pair[0].shape != pair[1].shape:

@@ -20,7 +20,7 @@ from nbtensor._ops.join import concat
 from nbtensor._ops.reducing import count, delivered
 from nbtensor._ops.reduction import sum
 from nbtensor._ops.rounding import ceil, floor, round
-from nbtensor._ops.search import between
+from nbtensor._ops.search import lerp
 from nbtensor._ops.selection import where
 from nbtensor._ops.sort import sort
 from nbtensor._ops.views import moveaxis
@@ -29,11 +29,12 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
+# Elements that are sampled from a long vector. More take longer to sort, and leave fewer others to be sorted.
 SAMPLES = 1 << 13
 
 Method = Literal["linear", "lower", "higher", "midpoint", "nearest"]
 
-# Where each method reads the sorted elements, for the exact position.
+# For each method, the position among the sorted elements that it reads, given the exact position.
 _POSITIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "linear": lambda position: position,
     "lower": floor,
@@ -60,7 +61,7 @@ def quantile(
     q
         From 0 to 1. Its axes come first in the result.
     method
-        What to give between two elements. Integers give float64 with every method.
+        How to interpolate between two elements. Integers give float64 with every method.
 
     Examples
     --------
@@ -80,7 +81,7 @@ def nanquantile(
     keepdims: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Return the `quantile` of what is not NaN.
+    """Return the `quantile` of the elements that are not NaN.
 
     Examples
     --------
@@ -120,7 +121,7 @@ def nanpercentile(
     keepdims: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Return the `percentile` of what is not NaN.
+    """Return the `percentile` of the elements that are not NaN.
 
     Examples
     --------
@@ -146,7 +147,7 @@ def median(
 def nanmedian(
     x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None
 ) -> Tensor:
-    """Return the `median` of what is not NaN.
+    """Return the `median` of the elements that are not NaN.
 
     Examples
     --------
@@ -168,29 +169,27 @@ def _quantile(
     whole = 100 if op.endswith("percentile") else 1
     check(~((q >= 0) & (q <= whole)), refusal(ValueError, f"{op}: q must be from 0 to {whole}, not {{}}"), q)
     q = q if whole == 1 else q / whole
-    shape, dtype, size = (
-        q.shape + shapes.collapsed(x.shape, axes, keepdims),
-        dtypes.averaged(x.dtype),
-        count(x.shape, axes),
-    )
+    shape = q.shape + shapes.collapsed(x.shape, axes, keepdims)
+    dtype, size = dtypes.averaged(x.dtype), count(x.shape, axes)
     if not x.size:
         return delivered(full(shape, math.nan, dtype, device=x.device), out, op)
     lines = moveaxis(x, axes, range(-len(axes), 0)).reshape(-1, size)
-    numbers = size - sum(isnan(lines), -1, keepdims=True)
-    last = (numbers - 1).clip(0)
+    valid_counts = size - sum(isnan(lines), -1, keepdims=True)
+    last = (valid_counts - 1).clip(0)
     positions = _POSITIONS[method](q.reshape(1, -1) * last)
     below = floor(positions).astype(dtypes.int64).clip(max=last - 1).clip(0)
-    ends = _ranked(lines, concat([below, (below + 1).clip(max=last)], 1)).astype(dtypes.float64)
-    found = between(ends[:, : q.size], ends[:, q.size :], positions - below)
+    ends = _order_statistics(lines, concat([below, (below + 1).clip(max=last)], 1)).astype(dtypes.float64)
+    found = lerp(ends[:, : q.size], ends[:, q.size :], positions - below)
     if not op.startswith("nan"):
-        found = where(numbers < size, math.nan, found)
+        found = where(valid_counts < size, math.nan, found)
     return delivered(found.T.astype(dtype).reshape(shape), out, op)
 
 
-def _ranked(lines: Tensor, ranks: Tensor) -> Tensor:
-    """The elements that would be at `ranks` in each line, if it were sorted.
+def _order_statistics(lines: Tensor, ranks: Tensor) -> Tensor:
+    """Return the elements that would be at `ranks` in each row of `lines`, if it were sorted.
 
-    In one long line, a sample shows between which values they lie, and only those are sorted.
+    For a single long row, a sample brackets their values as in Floyd-Rivest selection, and only the elements
+    within the bracket are sorted.
     """
     size = lines.shape[1]
     if len(lines) == 1 and size > tuning.long_row and ranks.size and tracing() is None:

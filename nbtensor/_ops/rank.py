@@ -26,8 +26,8 @@ from nbtensor._ops.matrix_operands import (
     tensor_over,
 )
 from nbtensor._ops.matrix_rules import (
-    added,
     adjoint,
+    sum_of_rules,
 )
 from nbtensor._ops.norm import matrix_norm
 from nbtensor._ops.reduction import products_of_others, sum
@@ -42,15 +42,15 @@ def _per_matrix(g: Tensor) -> Tensor:
     return g[..., None, None] if g._array.ndim else g
 
 
-def _is_regular(determinant: Tensor) -> Tensor:
+def _is_invertible(determinant: Tensor) -> Tensor:
     return (determinant != 0) & (abs(determinant) < math.inf)
 
 
 def _cofactors(kernels: Any, x: Array, determinant: Array) -> Array:
-    """Without an inverse, they come from the singular values."""
+    """Return the cofactor matrix: `det(x) * inv(x).mT`, or from the SVD if a matrix has no inverse."""
     if type(x) is np.ndarray and x.ndim == 2 and (value := determinant.item()) and cmath.isfinite(value):
         return quiet().run(np.multiply, determinant, kernels.linalg.call("inv", x).T)
-    if is_clear((~_is_regular(tensor_over(determinant))).any()._array):
+    if is_clear((~_is_invertible(tensor_over(determinant))).any()._array):
         return (tensor_over(determinant)[..., None, None] * inv(tensor_over(x)).mT)._array
     u, s, vh = svd(tensor_over(x))
     return (det(u @ vh)[..., None, None] * conjugated(u * products_of_others(s)[..., None, :] @ vh))._array
@@ -58,7 +58,7 @@ def _cofactors(kernels: Any, x: Array, determinant: Array) -> Array:
 
 def _cofactors_rule(g: Tensor, x: Tensor, determinant: Tensor, out: Tensor) -> Tensor:
     message = "det: only its first derivative is available at a singular matrix"
-    check(~_is_regular(determinant), refusal(NotImplementedError, message))
+    check(~_is_invertible(determinant), refusal(NotImplementedError, message))
     inverse = inv(x).mT
     # The two terms below cancel by Skeel's condition number, which ignores the scales of rows, or columns.
     a, b = abs(x.detach()), abs(inverse.detach()).mT
@@ -98,8 +98,8 @@ class SignedLogarithm(NamedTuple):
 
 
 def _complex_slogdet_rule(g: list[Tensor | None], x: Tensor, sign: Tensor) -> Tensor:
-    """The logarithm of the determinant has the size's as its real part, and the sign's angle as the other."""
-    return chain(added(g, lambda g: g, lambda g: (g * sign).imag * 1j)[..., None, None], inv(x).mT)
+    """Use that `log(det(x))` has `logabsdet` as its real part, and the sign's angle as its imaginary part."""
+    return chain(sum_of_rules(g, lambda g: g, lambda g: (g * sign).imag * 1j)[..., None, None], inv(x).mT)
 
 
 _SLOGDET, _COMPLEX_SLOGDET = (
@@ -117,7 +117,7 @@ _SLOGDET, _COMPLEX_SLOGDET = (
 
 
 def slogdet(x: TensorLike, /) -> SignedLogarithm:
-    """Return the sign of the determinant, and the logarithm of its size, which does not overflow.
+    """Return the sign of the determinant, and the logarithm of its magnitude, which does not overflow.
 
     Examples
     --------
@@ -146,7 +146,7 @@ _RANK = Primitive("matrix_rank", _rank, shape=lambda x, rtol: (_stack_of(x, rtol
 def matrix_rank(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
     """Return how many singular values are above `rtol` times the greatest.
 
-    By default `rtol` is the longer side times the precision of the dtype that LAPACK works in. A matrix
+    By default `rtol` is the longer side times machine epsilon of the dtype that LAPACK works in. A matrix
     with NaN or infinity raises LinAlgError.
 
     Examples
@@ -179,8 +179,10 @@ def cond(x: TensorLike, /, p: float | Literal["fro", "nuc"] | None = None) -> Te
         ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
     else:
         is_singular = slogdet(a.detach()).sign == 0
-        regular = where(is_singular[..., None, None], eye(a.shape[-1], dtype=a.dtype, device=a.device), a)
-        ratio = where(is_singular, math.inf, matrix_norm(regular, ord=p) * matrix_norm(inv(regular), ord=p))
+        invertible = where(is_singular[..., None, None], eye(a.shape[-1], dtype=a.dtype, device=a.device), a)
+        ratio = where(
+            is_singular, math.inf, matrix_norm(invertible, ord=p) * matrix_norm(inv(invertible), ord=p)
+        )
     return in_precision_of(x, where((ratio != ratio) & (a == a).all((-2, -1)), math.inf, ratio))
 
 
@@ -191,7 +193,7 @@ def _pseudo_inverse(_: Any, x: Array, rtol: Array) -> Array:
 
 
 def _pinv_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
-    """At constant rank."""
+    """Assume that the rank stays constant."""
     left, right = g.mT @ out @ adjoint(out), adjoint(out) @ out @ g.mT
     return conjugated(left - x @ (out @ left) + right - (right @ out) @ x) - out.mT @ g @ out.mT
 

@@ -32,10 +32,12 @@ def rankdata(
     axis: int | None = None,
     nan_policy: Literal["propagate", "omit", "raise"] = "propagate",
 ) -> Tensor:
-    """Return the rank of each element along `axis`, from 1 on, as SciPy's does. None flattens first.
+    """Return the rank of each element along `axis`, counted from 1, as SciPy's ``rankdata`` does.
+
+    With no `axis`, `x` is flattened first.
 
     Ties get the "average", "min" or "max" of their ranks. "dense" leaves no gaps after them, and "ordinal"
-    ranks them in the order they came. A NaN makes every rank of its line NaN, or with "omit", only its own.
+    ranks them in the order they came. A NaN makes every rank of its slice NaN, or with "omit" only its own.
     So the ranks of floats are float64, as averages are. Others are int64. No gradient flows.
 
     Examples
@@ -64,7 +66,7 @@ def rankdata(
 
 
 def _ranks(lines: Tensor, method: str, dtype: dtypes.DType) -> Tensor:
-    """Along the rows of a matrix. NaN is last, so it takes no rank from a number."""
+    """Rank each row of a matrix. NaN sorts last, so it does not affect the rank of a number."""
     order, device = argsort(lines), lines.device
     rows, positions = (wrap(targets.arange(size, device), device) for size in lines.shape)
     ranks = empty(lines.shape, dtype, device=device)
@@ -76,7 +78,7 @@ def _ranks(lines: Tensor, method: str, dtype: dtypes.DType) -> Tensor:
 
 
 def _tied(ordered: Tensor, rows: Tensor, method: str) -> Tensor:
-    """The ranks of sorted rows, from the runs of equal elements."""
+    """Return the ranks of the elements of sorted rows, from the runs of equal elements."""
     starts = ones(ordered.shape, dtypes.bool_, device=ordered.device)
     starts[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
     runs = cumulative_sum(starts, axis=1)

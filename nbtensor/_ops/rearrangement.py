@@ -1,4 +1,4 @@
-"""What serves NumPy's functions that pick, insert or reorder elements. None is public in nbtensor itself."""
+"""NumPy's functions that pick, insert or reorder elements. NumPy dispatches to them, and none is public."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def delete(x: TensorLike, key: Any, /, axis: int | None = None) -> Tensor:
 
 
 def insert(x: TensorLike, key: Any, values: TensorLike, /, axis: int | None = None) -> Tensor:
-    """NumPy arranges the positions, since how `values` broadcasts depends on the kind of `key`."""
+    """Let NumPy insert flat indices and then gather, since how `values` broadcasts depends on `key`."""
     x, values = as_tensors((x, values), "insert")
     old, new = np.arange(x.size).reshape(x.shape), x.size + np.arange(values.size).reshape(values.shape)
     both = concat([x, convert(values, x.dtype, None, None, False, "insert")], None)
@@ -74,11 +74,8 @@ def choose(index: TensorLike, choices: Sequence[TensorLike], /, mode: str = "rai
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"choose: mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
     kinds = [type(v) if type(v) in dtypes.WEAK else x.dtype for v, x in zip(choices, options, strict=True)]
-    index, count, table = (
-        index.astype(dtypes.int64),
-        len(options),
-        stack(options).astype(dtypes.promoted(*kinds)),
-    )
+    index, count = index.astype(dtypes.int64), len(options)
+    table = stack(options).astype(dtypes.promoted(*kinds))
     if mode == "raise":
         check(
             (index < 0) | (index >= count),
@@ -88,7 +85,7 @@ def choose(index: TensorLike, choices: Sequence[TensorLike], /, mode: str = "rai
 
 
 def partition(x: TensorLike, /, kth: int | Sequence[int], axis: int | None = -1) -> Tensor:
-    """Sorted, which is a partition about every element."""
+    """Sort in full, which is a valid partition for every `kth`."""
     x, axis = _along(x, axis, "partition")
     if not all(-x.shape[axis] <= k < x.shape[axis] for k in shapes.as_ints(kth, "kth", "partition")):
         raise ValueError(f"partition: kth {kth} is out of bounds for {x.shape[axis]} elements")
@@ -108,12 +105,8 @@ def unique(
     if equal_nan and (nans := isnan(values).sum().item()) > 1:
         dtypes.require_real(values.dtype, "unique with NaN")
         kept = len(values) - nans + 1
-        values, indices, inverse, counts = (
-            values[:kept],
-            indices[:kept],
-            inverse.clip(max=kept - 1),
-            counts[:kept],
-        )
+        values, indices, counts = values[:kept], indices[:kept], counts[:kept]
+        inverse = inverse.clip(max=kept - 1)
         counts[-1] = nans
     extras = [*itertools.compress((indices, inverse, counts), (return_index, return_inverse, return_counts))]
     return (values, *extras) if extras else values
@@ -132,14 +125,16 @@ def trim_zeros(x: TensorLike, /, trim: str = "fb") -> Tensor:
     (kept,) = nonzero(x)
     if not kept.size:
         return x[:0]
-    return x[kept[0].item() if "f" in ends else None : kept[-1].item() + 1 if "b" in ends else None]
+    start = kept[0].item() if "f" in ends else None
+    stop = kept[-1].item() + 1 if "b" in ends else None
+    return x[start:stop]
 
 
 def rollaxis(x: TensorLike, /, axis: int, start: int = 0) -> Tensor:
     x = as_tensor(x, "rollaxis")
     axis = shapes.as_axis(axis, x.ndim, "rollaxis")
     start = start if start == x.ndim else shapes.as_axis(start, x.ndim, "rollaxis")
-    return moveaxis(x, axis, start - (axis < start))
+    return moveaxis(x, axis, start - 1 if axis < start else start)
 
 
 def diagflat(x: TensorLike, /, k: int = 0) -> Tensor:
@@ -149,7 +144,7 @@ def diagflat(x: TensorLike, /, k: int = 0) -> Tensor:
 def piecewise(
     x: TensorLike, conditions: Any, functions: Sequence[Any], /, *extra: Any, **options: Any
 ) -> Tensor:
-    """Each function sees only its own elements. An extra one serves the rest."""
+    """Call each function on its own elements only. One extra function takes those that no condition picks."""
     x = as_tensor(x, "piecewise")
     masks = as_tensor(conditions, "piecewise", x.device).astype(bool)
     masks = masks[None] if masks.ndim == x.ndim else masks

@@ -212,9 +212,9 @@ def position_kernel(largest: bool, skips_nan: bool = False) -> Callable[..., Arr
         find = kernels.statistics.nanargmax if skips_nan else kernels.statistics.argmax
         if len(axes) in (1, x.ndim):
             return find(x, axes, largest)
-        kept = x.shape[: x.ndim - len(axes)]
-        rows = kernels.elementwise.contiguous(x).reshape((*kept, count(x.shape, axes)))
-        return find(rows, (len(kept),), largest).reshape(shapes.collapsed(x.shape, axes))
+        batch = x.shape[: x.ndim - len(axes)]
+        rows = kernels.elementwise.contiguous(x).reshape((*batch, count(x.shape, axes)))
+        return find(rows, (len(batch),), largest).reshape(shapes.collapsed(x.shape, axes))
 
     return kernel
 
@@ -224,17 +224,17 @@ def count(shape: Shape, axes: Shape) -> int:
     return math.prod([shape[axis] for axis in axes])
 
 
-def kept(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
+def with_kept_axes(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
     """Return a result or its cotangent as with `keepdims`, so that it broadcasts to the input's `shape`."""
     return reduced if reduced._array.ndim == len(shape) else reduced.reshape(shapes.collapsed(shape, axes))
 
 
-def aligned(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
-    """Make `reduced` broadcast to `shape`. Unlike `kept`, do nothing if only leading axes are missing."""
-    return reduced if not axes or axes[-1] == len(axes) - 1 else kept(reduced, shape, axes)
+def broadcastable(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
+    """Make `reduced` broadcast to `shape`, with no reshape if only leading axes are missing."""
+    return reduced if not axes or axes[-1] == len(axes) - 1 else with_kept_axes(reduced, shape, axes)
 
 
-def repeated(g: Array, shape: Shape, axes: Shape) -> Array:
+def broadcast_along(g: Array, shape: Shape, axes: Shape) -> Array:
     """Return a read-only view that broadcasts the reduced array `g` along `axes`, to `shape`."""
     g = g.reshape(shapes.collapsed(shape, axes))
     # The quick way, below, needs an array that exports a contiguous buffer.
@@ -245,9 +245,9 @@ def repeated(g: Array, shape: Shape, axes: Shape) -> Array:
     return view
 
 
-SPREAD = Primitive(
+BROADCAST_ALONG = Primitive(
     "broadcast_to",
-    lambda _, g, *, shape, axes: repeated(g, shape, axes),
+    lambda _, g, *, shape, axes: broadcast_along(g, shape, axes),
     lambda g, shapes, axes: g.sum(axes, keepdims=len(shapes[0]) == g.ndim),
     view=True,
 )

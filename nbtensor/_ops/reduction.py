@@ -28,13 +28,13 @@ from nbtensor._ops.definition import Definition, Expr, extremum_of, folded
 from nbtensor._ops.join import concat
 from nbtensor._ops.masking import masked
 from nbtensor._ops.reducing import (
-    SPREAD,
+    BROADCAST_ALONG,
     Reduction,
-    aligned,
+    broadcast_along,
+    broadcastable,
     count,
-    kept,
     position_kernel,
-    repeated,
+    with_kept_axes,
 )
 from nbtensor._ops.selection import maximum, minimum, where
 from nbtensor._ops.views import permute_dims
@@ -43,11 +43,12 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def shared_among(winners: Tensor, g: Tensor, axes: Shape) -> Tensor:
+def split_among_ties(winners: Tensor, g: Tensor, axes: Shape) -> Tensor:
     """Split the cotangent `g` evenly among the elements that the mask `winners` picks along `axes`."""
     return where(
         winners,
-        aligned(g, winners.shape, axes) / sum(winners, axes, dtype=dtypes.computed(g.dtype), keepdims=True),
+        broadcastable(g, winners.shape, axes)
+        / sum(winners, axes, dtype=dtypes.computed(g.dtype), keepdims=True),
         0,
     )
 
@@ -69,12 +70,12 @@ def _small_total(source: dtypes.DType, axes: Shape, keepdims: bool, dtype: Any, 
 _SUM = Reduction(
     "sum",
     _sum,
-    lambda g, shapes, axes: apply(SPREAD, g, shape=shapes[0], axes=axes),
+    lambda g, shapes, axes: apply(BROADCAST_ALONG, g, shape=shapes[0], axes=axes),
     empty=0,
     small=_small_total,
     kernel=_total_kernel,
 )
-_SUM.primitive.on_arrays = lambda g, _, shapes, axes, **__: [repeated(g, shapes[0], axes)]
+_SUM.primitive.on_arrays = lambda g, _, shapes, axes, **__: [broadcast_along(g, shapes[0], axes)]
 
 
 def sum(
@@ -100,7 +101,7 @@ def sum(
     Tensor(13.)
     """
     if dtype is not None or out is not None:
-        dtype = total_type(x, dtype, out, "sum")
+        dtype = total_dtype(x, dtype, out, "sum")
     if where is True and initial is None:
         return _SUM(x, axis, keepdims, out, dtype=dtype)
     return _SUM.starting_from(initial, add, masked(x, where, 0, "sum"), axis, keepdims, out, dtype=dtype)
@@ -116,7 +117,8 @@ def _product_rule(g: Tensor, x: Tensor, axes: Shape) -> Tensor:
     moved = permute_dims(x.astype(g.dtype, copy=False), order)
     others = products_of_others(moved.reshape(*moved.shape[: x.ndim - len(axes)], count(x.shape, axes)))
     return chain(
-        kept(g, x.shape, axes), permute_dims(others.reshape(moved.shape), shapes.inverse_order(order))
+        with_kept_axes(g, x.shape, axes),
+        permute_dims(others.reshape(moved.shape), shapes.inverse_order(order)),
     )
 
 
@@ -172,7 +174,7 @@ def prod(
     >>> nbt.prod([2, 3, 4])
     Tensor(24)
     """
-    dtype = total_type(x, dtype, out, "prod")
+    dtype = total_dtype(x, dtype, out, "prod")
     if where is True and initial is None:
         return _PROD(x, axis, keepdims, out, dtype=dtype)
     x = masked(x, where, 1, "prod")
@@ -180,7 +182,7 @@ def prod(
 
 
 def _extreme_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape) -> Tensor:
-    return shared_among((x == aligned(out, x.shape, axes)) | (x != x), g, axes)
+    return split_among_ties((x == broadcastable(out, x.shape, axes)) | (x != x), g, axes)
 
 
 def _extremum(name: str, largest: bool) -> Reduction:
@@ -367,7 +369,7 @@ def all(
     return _ALL(x if where is True else masked(x, where, 1, "all"), axis, keepdims, out)
 
 
-def total_type(x: TensorLike, dtype: DTypeLike | None, out: Tensor | None, op: str) -> dtypes.DType | None:
+def total_dtype(x: TensorLike, dtype: DTypeLike | None, out: Tensor | None, op: str) -> dtypes.DType | None:
     """Check the `dtype` option of a sum or product. With none, an inexact `out` may widen the result."""
     if dtype is None:
         if out is None or as_target(out, op).dtype.kind not in "fVc":

@@ -27,7 +27,7 @@ FILLED_WHOLE = 1 << 16  # elements up to which filling all of a padded tensor co
 
 
 def tile(x: TensorLike, repetitions: int | Sequence[int], /) -> Tensor:
-    """Return `x` laid end to end so many times along each axis, counted from the last.
+    """Return `x` repeated along each axis by `repetitions`, which are matched with the axes from the last.
 
     Examples
     --------
@@ -46,7 +46,9 @@ _REPEATED = Primitive("repeat", lambda kernels, counts: kernels.index.repeated(c
 
 
 def repeat(x: TensorLike, repeats: TensorLike, /, axis: int | None = None) -> Tensor:
-    """Return each slice along `axis` so many times: one count for all, or one each. None flattens first.
+    """Repeat each slice along `axis`. `repeats` is one count for all, or a count for each slice.
+
+    With no `axis`, `x` is flattened first.
 
     Examples
     --------
@@ -69,9 +71,9 @@ def repeat(x: TensorLike, repeats: TensorLike, /, axis: int | None = None) -> Te
 
 
 def roll(x: TensorLike, /, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
-    """Return `x` moved on by `shift` along `axis`, with what falls off the end put at the start.
+    """Shift the elements by `shift` along `axis`. Those that pass the end wrap around to the start.
 
-    None rolls the flattened tensor, and restores the shape.
+    With no `axis`, the flattened tensor is rolled, and the shape restored.
 
     Examples
     --------
@@ -99,7 +101,7 @@ def pad(
     *,
     constant_values: TensorLike = 0,
 ) -> Tensor:
-    """Return `x` with more elements before and after each axis.
+    """Return `x` padded at the start and the end of each axis.
 
     Parameters
     ----------
@@ -137,7 +139,7 @@ def pad(
             raise ValueError(
                 f"pad: axis {axis} of shape {x.shape} has no element for mode {mode!r} to repeat"
             )
-        band = out[*[slice(None)] * (axis + 1), *inner[axis + 1 :]]  # whole along the axes that are done
+        band = out[*[slice(None)] * (axis + 1), *inner[axis + 1 :]]  # includes the earlier axes' padding
         for k, end in enumerate((slice(0, before), slice(before + size, None))):
             if mode == "constant":
                 band[*[slice(None)] * axis, end] = fill if fills is None else fills[axis, k]

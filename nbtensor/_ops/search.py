@@ -81,7 +81,7 @@ def isin(x: TensorLike, candidates: TensorLike, /, *, invert: bool = False) -> T
     Tensor([ True, False,  True])
     """
     given, (x, candidates) = as_tensors((x, candidates), "isin"), _comparable(x, candidates, "isin")
-    if x.dtype.kind == "f" and all(t.dtype.kind in "iu" for t in given):  # signed, and 64 bits unsigned
+    if x.dtype.kind == "f" and all(t.dtype.kind in "iu" for t in given):  # a signed dtype with uint64
         x, candidates = given
         candidates = candidates[(candidates >= 0) & (candidates < 2**63)].astype(x.dtype)
     device = common_device([x, candidates], "isin")
@@ -97,7 +97,7 @@ def isin(x: TensorLike, candidates: TensorLike, /, *, invert: bool = False) -> T
 
 
 def _comparable(x: Any, y: Any, op: str) -> list[Tensor]:
-    """Both in one dtype. A Python float adapts to a float tensor, as it does in a comparison."""
+    """Return both operands in one dtype. A Python float adapts to a float tensor, as in a comparison."""
     tensors = as_tensors((x, y), op)
     kinds = [
         type(value) if type(value) in (float, complex) else t.dtype
@@ -121,9 +121,9 @@ def interp(
     left: TensorLike | None = None,
     right: TensorLike | None = None,
 ) -> Tensor:
-    """Return the straight lines through the points (`xp`, `fp`), at `x`. Gradients flow to every argument.
+    """Interpolate linearly between the points (`xp`, `fp`), at `x`. Gradients flow to every argument.
 
-    `xp` must not fall. Beyond its ends the result is `left` and `right`, by default the nearest of `fp`.
+    `xp` must not decrease. Beyond its ends the result is `left` and `right`, by default the nearest of `fp`.
 
     Examples
     --------
@@ -143,18 +143,18 @@ def interp(
         for t in (x, xp)
     )
     fp = fp.astype(dtypes.computed(dtype), copy=False)
-    unsorted = "interp: xp must be in rising order, with no NaN; sort xp and fp together"
+    unsorted = "interp: xp must be in ascending order, with no NaN; sort xp and fp together"
     check(~(xp[1:] >= xp[:-1]), refusal(ValueError, unsorted))
     below = searchsorted(xp[1:-1], x, "right")
     above = (below + 1).clip(max=xp.size - 1)
     start, end, low, high = xp[below], xp[above], fp[below], fp[above]
     fraction = where((end > start) & isfinite(start), (x - start) / (end - start), where(isnan(x), x, 1))
-    inside = between(low, high, fraction)
+    inside = lerp(low, high, fraction)
     inside = where(x > xp[-1], fp[-1] if right is None else right, inside)
     return where(x < xp[0], fp[0] if left is None else left, inside).astype(dtype, copy=False)
 
 
-def between(low: Tensor, high: Tensor, fraction: Tensor) -> Tensor:
+def lerp(low: Tensor, high: Tensor, fraction: Tensor) -> Tensor:
     """Interpolate from the nearer end, so that the ends are exact and infinities stay."""
     gap = high - low
     line = where(fraction < 0.5, low + fraction * gap, high - (1 - fraction) * gap)
@@ -164,7 +164,7 @@ def between(low: Tensor, high: Tensor, fraction: Tensor) -> Tensor:
 def count_nonzero(
     x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None
 ) -> Tensor:
-    """Return how many elements are other than zero.
+    """Return the number of nonzero elements.
 
     Examples
     --------
@@ -223,7 +223,7 @@ def one_hot(x: TensorLike, /, num_classes: int | None = None, *, dtype: DTypeLik
 
 
 def _labels(x: TensorLike, op: str) -> Tensor:
-    """Integers from 0 on."""
+    """Return `x` as an integer tensor, checked to hold no negative value."""
     x = as_tensor(x, op)
     if x.size and x.dtype.kind not in "iub":
         raise TypeError(f"{op}: needs integers, not {x.dtype}")

@@ -33,10 +33,8 @@ def _windows_rule(g: Tensor, axis: int) -> Tensor:
     g = moveaxis(g, axis, -2)
     g = g.mT if g.shape[-2] > g.shape[-1] else g
     *stack, rows, columns = g.shape
-    total, step = (
-        zeros((*stack, rows + columns - 1), g.dtype, device=g.device),
-        max(1, BLOCK * rows // max(g.size, 1)),
-    )
+    total = zeros((*stack, rows + columns - 1), g.dtype, device=g.device)
+    step = max(1, BLOCK * rows // max(g.size, 1))
     for start in range(0, rows if g.size else 0, step):
         sums = _antidiagonal_sums(g[..., start : start + step, :])
         total[..., start : start + sums.shape[-1]] += sums
@@ -44,7 +42,7 @@ def _windows_rule(g: Tensor, axis: int) -> Tensor:
 
 
 def _antidiagonal_sums(x: Tensor) -> Tensor:
-    """Rows are padded, and then read as one element shorter, which shifts each by one more than the last."""
+    """Pad the rows and reshape them one element shorter, so that each antidiagonal becomes a column."""
     *stack, rows, columns = x.shape
     width = rows + columns - 1
     padded = concat([x, zeros((*stack, rows, rows), x.dtype, device=x.device)], -1)
@@ -57,7 +55,7 @@ _WINDOWS = Primitive("sliding_window_view", _windows, _windows_rule, view=True)
 def sliding_window_view(x: TensorLike, /, window_shape: int | Sequence[int], axis: Axes = None) -> Tensor:
     """Return a read-only view of every window of `window_shape` along `axis`, or along all axes.
 
-    The axes of `x` then count the windows, and new last ones run within each.
+    The original axes index the windows, and new last axes index the elements within a window.
 
     Examples
     --------

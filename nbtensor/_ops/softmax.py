@@ -26,7 +26,7 @@ from nbtensor._ops.definition import (
     unchecked_maximum_of,
 )
 from nbtensor._ops.exponential import exp
-from nbtensor._ops.reducing import Reduction, kept
+from nbtensor._ops.reducing import Reduction, with_kept_axes
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -140,7 +140,7 @@ def _logsumexp(x: Expr) -> Expr:
 _LOGSUMEXP = Reduction(
     "logsumexp",
     _logsumexp,
-    lambda g, x, axes: chain(kept(g, x.shape, axes), softmax(x, axes)),
+    lambda g, x, axes: chain(with_kept_axes(g, x.shape, axes), softmax(x, axes)),
     empty=-math.inf,
 )
 

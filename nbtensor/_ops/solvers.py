@@ -18,7 +18,7 @@ from nbtensor._kernels import cpu
 from nbtensor._ops.contraction import PRODUCTS, product_shape
 from nbtensor._ops.creation import eye
 from nbtensor._ops.diagonals import matrices
-from nbtensor._ops.lu import factorized, solved
+from nbtensor._ops.lu import lu_factor_operand, lu_solve_unchecked
 from nbtensor._ops.matrix_operands import (
     System,
     equations,
@@ -33,21 +33,23 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-REUSED = 256  # rows above which factorizing again for the gradient costs more than the ops that spare it
+# Above this many rows, `solve` saves its LU factors for the gradient. Below it, factorizing again costs less
+# than the extra ops would.
+REUSED = 256
 
-_TURNED_LEFT, _TURNED_RIGHT = PRODUCTS["ki", "kj"], PRODUCTS["ik", "jk"]  # `x.mT @ y` and `x @ y.mT`
+_LEFT_TRANSPOSED, _RIGHT_TRANSPOSED = PRODUCTS["ki", "kj"], PRODUCTS["ik", "jk"]  # `x.mT @ y` and `x @ y.mT`
 
 
 def _solver(outer: Primitive, forward: Callable[..., Array], **fields: Any) -> Primitive:
-    """`outer` multiplies a solution by the transpose of another."""
+    """Return a primitive for `solve`. `outer` multiplies one solution by the transpose of another."""
 
     def rule(g: Tensor, x: Tensor, out: Tensor, positions: Sequence[int]) -> list[Tensor]:
-        by_right = apply(primitive, x.mT, g)
-        return [by_right if position else apply(outer, -by_right, out) for position in positions]
+        for_y = apply(primitive, x.mT, g)
+        return [for_y if position else apply(outer, -for_y, out) for position in positions]
 
     def on_arrays(g: Array, positions: Sequence[int], x: Array, out: Array) -> list[Array]:
-        by_right = forward(cpu, x.mT, g)
-        return [by_right if position else outer.forward(cpu, -by_right, out) for position in positions]
+        for_y = forward(cpu, x.mT, g)
+        return [for_y if position else outer.forward(cpu, -for_y, out) for position in positions]
 
     primitive = Primitive("solve", forward, rule, rule, **fields)
     primitive.on_arrays = on_arrays
@@ -55,7 +57,7 @@ def _solver(outer: Primitive, forward: Callable[..., Array], **fields: Any) -> P
 
 
 _SOLVE = _solver(
-    _TURNED_RIGHT,
+    _RIGHT_TRANSPOSED,
     lambda kernels, x, y: kernels.linalg.call("solve", x, y),
     stacks=True,
     shape=product_shape,
@@ -70,18 +72,19 @@ _SOLVE_VECTOR = _solver(
 
 def _factored(_: Any, x: Array, y: Array, lu: Array, pivots: Array, *, transposed: bool) -> Array:
     right = tensor_over(y).astype(lu.dtype, copy=False)
-    found = solved(tensor_over(lu), tensor_over(pivots)[..., 0], right, transposed)
+    found = lu_solve_unchecked(tensor_over(lu), tensor_over(pivots)[..., 0], right, transposed)
     return found.astype(y.dtype, copy=False)._array
 
 
 def _factored_rule(
     g: Tensor, x: Tensor, lu: Tensor, pivots: Tensor, out: Tensor, transposed: bool, positions: Sequence[int]
 ) -> list[Tensor]:
-    by_right = apply(_FACTORED, x.mT, g, lu, pivots, transposed=not transposed)
-    return [by_right if position else -by_right @ out.mT for position in positions]
+    for_y = apply(_FACTORED, x.mT, g, lu, pivots, transposed=not transposed)
+    return [for_y if position else -for_y @ out.mT for position in positions]
 
 
-_FACTORED: Primitive = Primitive(  # which is given the factors of `x`, or of its transpose
+# A solve that is given the LU factors of `x`, or with `transposed`, of its transpose.
+_FACTORED: Primitive = Primitive(
     "solve",
     _factored,
     _factored_rule,
@@ -108,19 +111,21 @@ def solve(x: TensorLike, y: TensorLike, /) -> Tensor:
         found = apply(_SOLVE if b._array.ndim > 1 else _SOLVE_VECTOR, a, b)
         return found if found._array.dtype is dtype else found.astype(dtype, copy=False)
     system = System(a, b[:, None] if b.ndim == 1 else b, dtype, b.ndim == 1)
-    wide = a.detach().astype(dtypes.promoted(a.dtype, dtypes.float64), copy=False)  # as NumPy has it
-    lu, pivots = factorized(wide, "solve")
-    return system.delivered(apply(_FACTORED, a, system.b, lu, pivots[..., None], transposed=False))
+    wide = a.detach().astype(dtypes.promoted(a.dtype, dtypes.float64), copy=False)  # as NumPy does
+    lu, pivots = lu_factor_operand(wide, "solve")
+    return system.as_result(apply(_FACTORED, a, system.b, lu, pivots[..., None], transposed=False))
 
 
 _INV = Primitive(
     "inv",
     lambda kernels, x: kernels.linalg.call("inv", x),
-    lambda g, out: -apply(_TURNED_RIGHT, apply(_TURNED_LEFT, out, g), out),
+    lambda g, out: -apply(_RIGHT_TRANSPOSED, apply(_LEFT_TRANSPOSED, out, g), out),
     stacks=True,
     shape=like_first,
 )
-_INV.on_arrays = lambda g, _, out: [-_TURNED_RIGHT.forward(cpu, _TURNED_LEFT.forward(cpu, out, g), out)]
+_INV.on_arrays = lambda g, _, out: [
+    -_RIGHT_TRANSPOSED.forward(cpu, _LEFT_TRANSPOSED.forward(cpu, out, g), out)
+]
 
 
 def inv(x: TensorLike, /) -> Tensor:

@@ -1,4 +1,4 @@
-"""Ordering. It is stable, NaN goes last in both directions, and indices are int64."""
+"""Sorting and top-k. Sorts are stable, NaN goes last in both directions, and indices are int64."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def _along_axis(name: str, kernel: Callable[..., Array]) -> Primitive:
-    """The kernels work along the last axis."""
+    """Return a primitive for any axis, from a `kernel` that works along the last."""
 
     def forward(kernels: Any, x: Array, *, axis: int, **options: Any) -> Array:
         return kernel(kernels, x.swapaxes(axis, -1), **options).swapaxes(axis, -1)
@@ -37,7 +37,7 @@ _TOP_K = _along_axis("top_k", lambda kernels, x, k, largest: kernels.top_k.top_k
 
 
 def sort(x: TensorLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
-    """Return `x` sorted along `axis`. None sorts the flattened tensor.
+    """Return `x` sorted along `axis`. With ``axis=None``, it is flattened first.
 
     NaN goes last in both directions. The sort is stable whatever `stable` says.
 
@@ -125,7 +125,7 @@ def top_k(
             f"top_k: k must be from 0 to {x.shape[axis]} for axis {axis} of shape {x.shape}, not {k}"
         )
     indices = apply(_TOP_K, x, axis=axis, k=k, largest=largest)
-    saved = indices.copy() if is_tracked(x) else indices  # the caller may write to theirs
+    saved = indices.copy() if is_tracked(x) else indices  # the caller may write to the returned indices
     return TopK(gather_along(x, saved, axis), indices)
 
 

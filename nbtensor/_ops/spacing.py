@@ -83,7 +83,7 @@ def logspace(
     *,
     device: str | None = None,
 ) -> Tensor:
-    """Return `base` to the power of each of `linspace`.
+    """Return `base` raised to the powers that `linspace` gives for the other arguments.
 
     Examples
     --------
@@ -120,10 +120,8 @@ def geomspace(
     >>> nbt.geomspace(1, 8, 4)
     Tensor([1., 2., 4., 8.])
     """
-    num, least = (
-        as_count(num, "num", "geomspace"),
-        dtypes.as_dtype(float if dtype is None else dtype, "geomspace"),
-    )
+    num = as_count(num, "num", "geomspace")
+    least = dtypes.as_dtype(float if dtype is None else dtype, "geomspace")
     start, stop = _ends(start, stop, least, device, "geomspace")
     check((start == 0) | (stop == 0), refusal(ValueError, "geomspace: an end cannot be zero"))
     direction = sign(start.detach())  # any constant would do, and this keeps the logarithms real
@@ -135,7 +133,7 @@ def geomspace(
 
 
 def _ends(start: Any, stop: Any, least: dtypes.Kind, device: str | None, op: str) -> list[Tensor]:
-    """In one shape, and one inexact dtype that holds `least` too."""
+    """Broadcast the two ends, and cast them to one inexact dtype that also holds `least`."""
     ends = as_tensors((start, stop), op)
     kinds = [type(v) if type(v) in dtypes.WEAK else x.dtype for v, x in zip((start, stop), ends, strict=True)]
     dtype = dtypes.promoted(*kinds, least, float)
@@ -148,8 +146,9 @@ def _index(num: int, end: Tensor) -> Tensor:
 
 
 def _line(start: Tensor, stop: Tensor, num: int, endpoint: bool) -> tuple[Tensor, Tensor]:
-    """The numbers along a new first axis, and their step."""
-    dtype, steps, index = start.dtype, num - bool(endpoint), _index(num, start)
+    """Return evenly spaced numbers along a new first axis, and their step."""
+    dtype, index = start.dtype, _index(num, start)
+    steps = num - 1 if endpoint else num
     start, stop = (x.astype(dtypes.computed(dtype), copy=False) for x in (start, stop))
     step = (stop - start) / max(steps, 1)
     line = index.astype(dtypes.real_of(start.dtype)) * step + start

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import DTypeLike
 
 from nbtensor._core.state import TensorLike, as_tensor, as_tensors
-from nbtensor._ops.join import joined, parts_of, pieces
+from nbtensor._ops.join import joined, parts_of, split_parts
 from nbtensor._ops.views import with_axes
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def _leading(x: Tensor, ndim: int) -> Tensor:
+def _with_leading_axes(x: Tensor, ndim: int) -> Tensor:
     return x[(None,) * (ndim - x.ndim)] if x.ndim < ndim else x
 
 
-def _deep(x: Tensor) -> Tensor:
-    return _leading(x, 2)[..., None] if x.ndim < 3 else x
+def _as_3d(x: Tensor) -> Tensor:
+    return _with_leading_axes(x, 2)[..., None] if x.ndim < 3 else x
 
 
 def _one_or_all(tensors: list[Tensor]) -> Any:
@@ -36,29 +36,29 @@ def atleast_1d(*tensors: TensorLike) -> Any:
     >>> nbt.atleast_1d(5)
     Tensor([5])
     """
-    return _one_or_all([_leading(x, 1) for x in as_tensors(tensors, "atleast_1d")])
+    return _one_or_all([_with_leading_axes(x, 1) for x in as_tensors(tensors, "atleast_1d")])
 
 
 def atleast_2d(*tensors: TensorLike) -> Any:
-    """Return `atleast_1d` for two axes. A vector becomes a row.
+    """Return a view with at least two axes, in which a vector is a row. Several tensors give a tuple.
 
     Examples
     --------
     >>> nbt.atleast_2d([1, 2])
     Tensor([[1, 2]])
     """
-    return _one_or_all([_leading(x, 2) for x in as_tensors(tensors, "atleast_2d")])
+    return _one_or_all([_with_leading_axes(x, 2) for x in as_tensors(tensors, "atleast_2d")])
 
 
 def atleast_3d(*tensors: TensorLike) -> Any:
-    """Return `atleast_2d`, with a new last axis on each that has only two.
+    """Return a view with at least three axes: as `atleast_2d`, and then a new last axis if one is needed.
 
     Examples
     --------
     >>> nbt.atleast_3d([1, 2]).shape
     (1, 2, 1)
     """
-    return _one_or_all([_deep(x) for x in as_tensors(tensors, "atleast_3d")])
+    return _one_or_all([_as_3d(x) for x in as_tensors(tensors, "atleast_3d")])
 
 
 def vstack(tensors: Iterable[TensorLike], /, *, dtype: DTypeLike | None = None) -> Tensor:
@@ -70,7 +70,7 @@ def vstack(tensors: Iterable[TensorLike], /, *, dtype: DTypeLike | None = None) 
     Tensor([[1, 2],
             [3, 4]])
     """
-    return joined([_leading(x, 2) for x in parts_of(tensors, "vstack")], 0, dtype, "vstack")
+    return joined([_with_leading_axes(x, 2) for x in parts_of(tensors, "vstack")], 0, dtype, "vstack")
 
 
 def hstack(tensors: Iterable[TensorLike], /, *, dtype: DTypeLike | None = None) -> Tensor:
@@ -81,7 +81,7 @@ def hstack(tensors: Iterable[TensorLike], /, *, dtype: DTypeLike | None = None) 
     >>> nbt.hstack([[1, 2], 3])
     Tensor([1, 2, 3])
     """
-    parts = [_leading(x, 1) for x in parts_of(tensors, "hstack")]
+    parts = [_with_leading_axes(x, 1) for x in parts_of(tensors, "hstack")]
     return joined(parts, min(1, parts[0].ndim - 1), dtype, "hstack")
 
 
@@ -93,7 +93,7 @@ def dstack(tensors: Iterable[TensorLike], /) -> Tensor:
     >>> nbt.dstack([nbt.ones((4, 5))] * 3).shape
     (4, 5, 3)
     """
-    return joined([_deep(x) for x in parts_of(tensors, "dstack")], 2, None, "dstack")
+    return joined([_as_3d(x) for x in parts_of(tensors, "dstack")], 2, None, "dstack")
 
 
 def column_stack(tensors: Iterable[TensorLike], /) -> Tensor:
@@ -110,7 +110,7 @@ def column_stack(tensors: Iterable[TensorLike], /) -> Tensor:
 
 
 def append(x: TensorLike, values: TensorLike, /, axis: int | None = None) -> Tensor:
-    """Return `x` followed by `values` along `axis`. None flattens both first.
+    """Return `x` followed by `values` along `axis`. With no `axis`, both are flattened first.
 
     Examples
     --------
@@ -144,7 +144,7 @@ def block(blocks: Any, /) -> Tensor:
 
     def assembled(level: Any, axis: int) -> Tensor:
         if axis == ndim:
-            return _leading(next(remaining), ndim)
+            return _with_leading_axes(next(remaining), ndim)
         return joined([assembled(item, axis + 1) for item in level], axis, None, "block")
 
     return assembled(blocks, ndim - depth) if depth else tensors[0].copy()
@@ -153,29 +153,29 @@ def block(blocks: Any, /) -> Tensor:
 def array_split(
     x: TensorLike, /, indices_or_sections: int | Sequence[int], axis: int = 0
 ) -> tuple[Tensor, ...]:
-    """Return `split`, but where equal parts do not fit, the first ones are longer by one.
+    """Split `x` as `split` does, but allow unequal sections, of which the first are longer by one.
 
     Examples
     --------
     >>> nbt.array_split(nbt.arange(5), 2)
     (Tensor([0, 1, 2]), Tensor([3, 4]))
     """
-    return pieces(as_tensor(x, "array_split"), indices_or_sections, axis, "array_split", equal=False)
+    return split_parts(as_tensor(x, "array_split"), indices_or_sections, axis, "array_split", equal=False)
 
 
 def vsplit(x: TensorLike, /, indices_or_sections: int | Sequence[int]) -> tuple[Tensor, ...]:
-    """Return `split` along the first of at least two axes.
+    """Split `x`, which has at least two axes, along the first. See `split`.
 
     Examples
     --------
     >>> nbt.vsplit([[1, 2], [3, 4]], 2)
     (Tensor([[1, 2]]), Tensor([[3, 4]]))
     """
-    return pieces(with_axes(x, 2, "vsplit"), indices_or_sections, 0, "vsplit")
+    return split_parts(with_axes(x, 2, "vsplit"), indices_or_sections, 0, "vsplit")
 
 
 def hsplit(x: TensorLike, /, indices_or_sections: int | Sequence[int]) -> tuple[Tensor, ...]:
-    """Return `split` along the second axis, or the only one.
+    """Split `x` along its second axis, or its only one. See `split`.
 
     Examples
     --------
@@ -183,15 +183,15 @@ def hsplit(x: TensorLike, /, indices_or_sections: int | Sequence[int]) -> tuple[
     (Tensor([[1]]), Tensor([[2]]))
     """
     x = with_axes(x, 1, "hsplit")
-    return pieces(x, indices_or_sections, min(1, x.ndim - 1), "hsplit")
+    return split_parts(x, indices_or_sections, min(1, x.ndim - 1), "hsplit")
 
 
 def dsplit(x: TensorLike, /, indices_or_sections: int | Sequence[int]) -> tuple[Tensor, ...]:
-    """Return `split` along the third axis.
+    """Split `x` along its third axis. See `split`.
 
     Examples
     --------
     >>> nbt.dsplit([[[1, 2]]], 2)
     (Tensor([[[1]]]), Tensor([[[2]]]))
     """
-    return pieces(with_axes(x, 3, "dsplit"), indices_or_sections, 2, "dsplit")
+    return split_parts(with_axes(x, 3, "dsplit"), indices_or_sections, 2, "dsplit")

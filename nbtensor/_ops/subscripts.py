@@ -1,7 +1,7 @@
-"""`x[key]` and `x[key] = value`.
+"""`x[key]` and `x[key] = value`, with their fast paths.
 
-On the CPU, when no trace or observer watches, NumPy itself takes the common keys. Any other, and whatever
-NumPy refuses, goes to the general function, which parses the key and names the fault.
+On the CPU, with no trace or observer, NumPy itself handles the common keys. Any other key, and any that NumPy
+refuses, falls back to the general function, which parses it and reports errors.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from nbtensor._ops.history import same_elements
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
-_REST = (...,)  # which makes even a single element a view
+_ELLIPSIS = (...,)  # appended to a key, it makes NumPy return a view even of a single element
 _PLAIN = BASIC - {type(...)}
 
 
@@ -40,11 +40,11 @@ def getitem(x: Tensor, key: Any, /) -> Tensor:
                 basic = items if item is ... and BASIC.issuperset(map(type, items)) else None
                 break
         else:
-            basic = items + _REST
+            basic = items + _ELLIPSIS
         may_track = recording and (x._node is not None or (x._base is not None and x._base._node is not None))
         try:
             if basic is None:
-                if not may_track and (data := _picked(x._array, items)) is not None:
+                if not may_track and (data := _try_advanced_index(x._array, items)) is not None:
                     return untraced(data)
             elif not may_track:
                 return untraced_view(x, x._array[basic], recording)
@@ -59,8 +59,8 @@ def getitem(x: Tensor, key: Any, /) -> Tensor:
     return index.getitem(x, key)
 
 
-def _picked(a: Array, items: tuple[Any, ...]) -> Array | None:
-    """The copy that one small index or mask gives, or that 0-d indices give among basic items. Else None."""
+def _try_advanced_index(a: Array, items: tuple[Any, ...]) -> Array | None:
+    """Index by one small array or mask, or by 0-d tensors among basic items. Return None for other keys."""
     key: Any = []
     for item in items:
         if type(item) in _PLAIN:
@@ -91,10 +91,10 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
     if not (
         trace
         or watching
-        or not (x._device is CPU is other._device and x._node is None is other._node)
+        or not (x._device is CPU and other._device is CPU and x._node is None and other._node is None)
         or (x._base is not None and x._base._node is not None)
         or (other._base is not None and other._base._node is not None)
-        or storage.saved  # which may be told of a write only once that has been checked
+        or storage.saved  # saved values may hear of a write only after it has been checked
     ):
         a = x._array
         items = key if type(key) is tuple else (key,)
@@ -103,23 +103,23 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
                 basic = items if item is ... and BASIC.issuperset(map(type, items)) else None
                 break
         else:
-            basic = items + _REST
+            basic = items + _ELLIPSIS
         storage.version += 1
         try:
             source = source._array if other is value else _number(value, a.dtype)
             if source is None:
                 pass
             elif basic is None:
-                if _masked(a, key, source):
+                if _try_masked_assign(a, key, source):
                     return
             elif (
                 (target := a[basic]).size < tuning.small_size
                 and source.dtype is a.dtype
                 and (not source.ndim or other._storage is None or source.strides == target.strides)
-            ):  # NumPy can be wrong where lines with unequal strides overlap
+            ):  # NumPy can be wrong where arrays with unequal strides overlap
                 target[...] = source
                 return
-            elif _assigned(target, source, other._storage is not None):
+            elif _try_assign(target, source, other._storage is not None):
                 return
         except FAULTS:
             pass
@@ -135,9 +135,9 @@ def _number(value: Any, dtype: np.dtype[Any]) -> Array | None:
     return np.asarray(value) if type(value) is dtype.type else None
 
 
-def _assigned(target: Array, source: Array, may_overlap: bool) -> bool:
-    """`target[...] = source`, unless that needs a copy or is at fault."""
-    if not target.flags.writeable or source.dtype.kind == "c" != target.dtype.kind:
+def _try_assign(target: Array, source: Array, may_overlap: bool) -> bool:
+    """Try `target[...] = source`. Return False if that needs a large copy, or would be an error."""
+    if not target.flags.writeable or (source.dtype.kind == "c" and target.dtype.kind != "c"):
         return False
     if source.shape != target.shape and not shapes.broadcasts_to(source.shape, target.shape):
         return False
@@ -149,8 +149,8 @@ def _assigned(target: Array, source: Array, may_overlap: bool) -> bool:
     return True
 
 
-def _masked(a: Array, key: Any, source: Array) -> bool:
-    """`a[key] = source` for a mask of the whole, unless a kernel would be quicker or something overlaps."""
+def _try_masked_assign(a: Array, key: Any, source: Array) -> bool:
+    """Try `a[key] = source` for a full mask. Return False if a kernel is quicker, or memory overlaps."""
     if not isinstance(key, TensorState) or key._device is not CPU or source.dtype is not a.dtype:
         return False
     mask = key._array

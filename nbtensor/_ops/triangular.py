@@ -45,19 +45,18 @@ def _unrolled(_: Any, a: Tensor, b: Tensor, *, lower: bool, unit: bool) -> Tenso
     return stack([found[i] for i in range(size)], -1)
 
 
-_BY_ROWS = (
-    Primitive(  # which is how the kernels take right sides. Only a lowering uses it, so it has no rules
-        "solve_triangular",
-        lambda kernels, a, b, *, lower, unit: kernels.solvers.solve_triangular(a, b, lower, unit),
-        stacks=True,
-        shape=rows_shape,
-        lowering=_unrolled,
-    )
+# The right-hand sides are rows, as the kernels take them. Only a lowering uses this, so it has no rules.
+_BY_ROWS = Primitive(
+    "solve_triangular",
+    lambda kernels, a, b, *, lower, unit: kernels.solvers.solve_triangular(a, b, lower, unit),
+    stacks=True,
+    shape=rows_shape,
+    lowering=_unrolled,
 )
 
 
 def _solver(is_vector: bool) -> Primitive:
-    """For right sides that are vectors along the last axis, or else the columns of matrices."""
+    """Return the primitive for right-hand sides that are vectors, or else the columns of matrices."""
     outer = PRODUCTS["i", "j"] if is_vector else PRODUCTS["ik", "jk"]
 
     def forward(kernels: Any, a: Array, b: Array, *, lower: bool, unit: bool) -> Array:
@@ -72,21 +71,20 @@ def _solver(is_vector: bool) -> Primitive:
     def rule(
         g: Tensor, a: Tensor, out: Tensor, lower: bool, unit: bool, positions: Sequence[int]
     ) -> list[Tensor]:
-        by_right = apply(primitive, a.mT, g, lower=not lower, unit=unit)
-        triangle, offset = (tril, -unit) if lower else (triu, +unit)
-        return [by_right if k else triangle(apply(outer, -by_right, out), offset) for k in positions]
+        for_b = apply(primitive, a.mT, g, lower=not lower, unit=unit)
+        skipped = 1 if unit else 0  # a unit diagonal is not read
+        triangle, offset = (tril, -skipped) if lower else (triu, skipped)
+        return [for_b if k else triangle(apply(outer, -for_b, out), offset) for k in positions]
 
     def on_arrays(
         g: Array, positions: Sequence[int], a: Array, out: Array, lower: bool, unit: bool
     ) -> list[Array] | None:
         if (size := a.shape[-1]) ** 2 >= SMALL_MASK:
             return None
-        by_right = forward(cpu, a.mT, g, lower=not lower, unit=unit)
-        is_read = small_triangle(size, size, -unit)
+        for_b = forward(cpu, a.mT, g, lower=not lower, unit=unit)
+        is_read = small_triangle(size, size, -1 if unit else 0)
         return [
-            by_right
-            if k
-            else np.where(is_read if lower else is_read.T, outer.forward(cpu, -by_right, out), 0)
+            for_b if k else np.where(is_read if lower else is_read.T, outer.forward(cpu, -for_b, out), 0)
             for k in positions
         ]
 
@@ -99,12 +97,13 @@ def _solver(is_vector: bool) -> Primitive:
 _BY_COLUMNS, _BY_VECTORS = _solver(False), _solver(True)
 
 
-def substituted(a: Tensor, b: Tensor, *, lower: bool, unit: bool = False) -> Tensor:
-    """`solve_triangular`, for operands of one dtype that are known to fit and to be regular."""
+def solve_triangle(a: Tensor, b: Tensor, *, lower: bool, unit: bool = False) -> Tensor:
+    """Compute `solve_triangular` for operands of one dtype that are known to fit and to be nonsingular."""
     return apply(_BY_COLUMNS if b._array.ndim > 1 else _BY_VECTORS, a, b, lower=lower, unit=unit)
 
 
-def check_regular(triangle: Tensor, op: str) -> None:
+def check_nonsingular(triangle: Tensor, op: str) -> None:
+    """Raise LinAlgError if a triangular matrix has a zero on its diagonal."""
     data = triangle._array
     if type(data) is np.ndarray and data.ndim == 2 and tracing() is None and all(data.diagonal().tolist()):
         return
@@ -133,10 +132,10 @@ def solve_triangular(
     if not isinstance(lower, (bool, np.bool_)):  # SciPy has `trans` in this place
         raise TypeError(f"solve_triangular: lower must be True or False, not {lower!r}; pass trans by name")
     matrix, right, dtype = equations(a, b, "solve_triangular")
-    turns, conjugates = trans_of(trans, "solve_triangular")
+    transposes, conjugates = trans_of(trans, "solve_triangular")
     if not unit_diagonal:
-        check_regular(matrix, "solve_triangular")
-    if turns:
+        check_nonsingular(matrix, "solve_triangular")
+    if transposes:
         matrix = (conjugated(matrix) if conjugates else matrix).mT
-    found = substituted(matrix, right, lower=bool(lower) != turns, unit=bool(unit_diagonal))
+    found = solve_triangle(matrix, right, lower=bool(lower) != transposes, unit=bool(unit_diagonal))
     return found if found._array.dtype is dtype else found.astype(dtype, copy=False)

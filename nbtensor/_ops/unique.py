@@ -1,4 +1,4 @@
-"""The distinct elements of a tensor, in rising order. Each NaN counts as distinct, and they come last."""
+"""The distinct elements of a tensor, in ascending order. Each NaN counts as distinct, and they come last."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class UniqueInverse(NamedTuple):
 
 
 def unique_values(x: TensorLike, /) -> Tensor:
-    """Return the distinct elements. The gradient goes to the first of each.
+    """Return the distinct elements. The gradient goes to the first occurrence of each.
 
     Examples
     --------
@@ -55,7 +55,7 @@ def unique_values(x: TensorLike, /) -> Tensor:
 
 
 def unique_counts(x: TensorLike, /) -> UniqueCounts:
-    """Return the distinct elements, and how often each is there.
+    """Return the distinct elements, and how often each occurs.
 
     Examples
     --------
@@ -84,7 +84,7 @@ def unique_inverse(x: TensorLike, /) -> UniqueInverse:
 
 
 def unique_all(x: TensorLike, /) -> UniqueAll:
-    """Return the distinct elements, where each first is in C order, the inverse indices, and the counts.
+    """Return the distinct elements, the flat index of each one's first occurrence, the inverse and counts.
 
     Examples
     --------
@@ -98,7 +98,7 @@ def unique_all(x: TensorLike, /) -> UniqueAll:
 
 
 def _numbered(x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The order of the elements, those in that order, which of them start a run, and the inverse indices."""
+    """Return the argsort, the sorted elements, a mask of where their runs start, and the inverse indices."""
     order = _order(x.reshape(-1))
     ordered, inverse = x.reshape(-1)[order], empty_like(order)
     starts = _starts(ordered)

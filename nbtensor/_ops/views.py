@@ -53,13 +53,14 @@ def reshape(x: TensorLike, /, shape: int | Sequence[int], *, copy: bool | None =
 
 @functools.lru_cache(maxsize=1024)
 def _holds(sizes: Shape, count: int) -> bool:
+    """Return whether a shape, in which one size may be -1, can hold `count` elements."""
     known, unknown = math.prod([size for size in sizes if size != -1]), sizes.count(-1)
     fits = known > 0 and count % known == 0 if unknown else known == count
     return fits and unknown <= 1 and min(sizes, default=0) >= -1
 
 
 def ravel(x: TensorLike, /) -> Tensor:
-    """Return the elements along one axis, in C order and with no gaps. It is a view if `x` is so already.
+    """Return the elements as a contiguous vector, in C order. It is a view if `x` is C-contiguous.
 
     Examples
     --------
@@ -90,13 +91,15 @@ def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
     x = as_tensor(x, "permute_dims")
     order = shapes.as_ordered_axes(axes, x.ndim, "permute_dims")
     if len(order) != x.ndim:
-        remedy = "; to exchange two axes, as PyTorch's transpose does, use swapaxes" * (len(order) == 2)
+        remedy = (
+            "; to exchange two axes, as PyTorch's transpose does, use swapaxes" if len(order) == 2 else ""
+        )
         raise ValueError(f"permute_dims: {axes} does not list every axis of shape {x.shape}{remedy}")
     return apply(_PERMUTE, x, axes=order)
 
 
 def transpose(x: TensorLike, /, axes: Sequence[int] | None = None) -> Tensor:
-    """Return `permute_dims`, by default with the axes in reverse.
+    """Return a view with its axes in the order `axes`, which by default reverses them.
 
     Examples
     --------
@@ -158,7 +161,7 @@ def expand_dims(x: TensorLike, /, axis: int | Sequence[int] = 0) -> Tensor:
 
 
 def squeeze(x: TensorLike, /, axis: Axes = None) -> Tensor:
-    """Return a view without the axes `axis`, which have size 1. None is all such axes.
+    """Return a view without the axes `axis`, which must have size 1. By default, all such axes go.
 
     Examples
     --------
@@ -174,7 +177,7 @@ def squeeze(x: TensorLike, /, axis: Axes = None) -> Tensor:
 
 
 def _broadcast(_: Any, x: Array, *, shape: Shape) -> Array:
-    """A view over the buffer of a dense array takes a third of the time of NumPy's function."""
+    """Build the view on the buffer of a contiguous array, in a third of the time of `np.broadcast_to`."""
     if type(x) is not np.ndarray or not x.flags.c_contiguous or x.dtype.kind == "V" or not x.size:
         return np.broadcast_to(x, shape)
     view: Array = np.ndarray(shape, x.dtype, x, 0, shapes.broadcast_strides(x.shape, x.strides, len(shape)))
@@ -226,7 +229,7 @@ def flip(x: TensorLike, /, axis: Axes = None) -> Tensor:
 
 
 def flipud(x: TensorLike, /) -> Tensor:
-    """Return `flip` along the first axis.
+    """Return a view that is reversed along the first axis.
 
     Examples
     --------
@@ -238,7 +241,7 @@ def flipud(x: TensorLike, /) -> Tensor:
 
 
 def fliplr(x: TensorLike, /) -> Tensor:
-    """Return `flip` along the second axis.
+    """Return a view that is reversed along the second axis.
 
     Examples
     --------
@@ -307,7 +310,7 @@ def broadcast_arrays(*tensors: TensorLike) -> tuple[Tensor, ...]:
 
 
 def with_axes(x: TensorLike, least: int, op: str) -> Tensor:
-    """`x` as a tensor, which must have so many axes or more."""
+    """Return `x` as a tensor, which must have at least `least` axes."""
     x = as_tensor(x, op)
     if x.ndim < least:
         raise ValueError(

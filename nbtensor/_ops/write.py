@@ -1,7 +1,7 @@
-"""The one writer, behind setitem, `out=` and the in-place operators.
+"""Every in-place write goes through here: setitem, `out=` and the in-place operators.
 
-A write is checked in full, then announced to the storage, and made. If gradients are involved,
-`history` records it.
+A write is first checked in full (`_check_write`), then announced to the storage, which deals with the values
+that were saved from it, and then made. If gradients are involved, `history` records it.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
     source = as_tensor(value, "setitem", x.device, x.dtype)
     if source.dtype.kind == "c" and x.dtype.kind not in "bc":
         dtypes.require_real(source.dtype, f"setitem into {x.dtype}")
-    recorded = _admit(target, [source], "setitem")
+    recorded = _check_write(target, [source], "setitem")
     if not selected.picks:
         _assign(target, _fitted(source, target.shape), recorded)
         return
@@ -46,7 +46,7 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
     mask = selected.whole_mask()
     if mask is not None and not source.ndim and not recorded:
         kernels = kernels_for(x.device)
-        fill, flags = kernels.elementwise.copy(source._array, x.dtype), _apart(mask, target, aligned=True)
+        fill, flags = kernels.elementwise.copy(source._array, x.dtype), _unaliased(mask, target, aligned=True)
         _write(target, lambda: kernels.mask.fill(target._array, flags, fill), whole=False)
         return
     picks = selected.indices()
@@ -55,7 +55,10 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
 
 
 def _fixed_mask(selected: Selected, source: Tensor) -> Tensor | None:
-    """The only pick, ready to broadcast, if it is a mask and `source` is the same for all that it picks."""
+    """Return the only advanced index, ready to broadcast, if it is a mask and `where` can do the write.
+
+    That needs `source` to be the same for every element that the mask picks. It keeps a trace's shapes fixed.
+    """
     mask, view = selected.picks[0], selected.view
     rest = view.shape[selected.axis + mask.ndim :]
     if len(selected.picks) > 1 or mask.dtype.kind != "b" or not mask.size:
@@ -66,26 +69,26 @@ def _fixed_mask(selected: Selected, source: Tensor) -> Tensor | None:
 def scatter(
     target: Tensor, axis: int, picks: Sequence[Tensor], source: Tensor, recorded: bool, add: bool = False
 ) -> None:
-    """Assign or add at checked indices, once that has been admitted."""
+    """Assign or add at bounds-checked indices. The write must have passed `_check_write`."""
     history = (lambda: record_write(target, source, axis, picks, add)) if recorded else None
     if (trace := tracing_with(target, source, *picks)) is not None:
         target, source, picks = lifted(target), lifted(source), [*map(lifted, picks)]
         return _write(target, lambda: trace.write(target, source, axis, picks, add), history, whole=False)
-    indices, kernels = [_apart(pick, target) for pick in picks], kernels_for(target.device)
-    values = _apart(source if source.dtype == target.dtype else source.astype(target.dtype), target)
+    indices, kernels = [_unaliased(pick, target) for pick in picks], kernels_for(target.device)
+    values = _unaliased(source if source.dtype == target.dtype else source.astype(target.dtype), target)
     return _write(
         target, lambda: kernels.index.scatter(target._array, axis, indices, values, add), history, whole=False
     )
 
 
 def update_at(target: Tensor, picks: Sequence[Tensor], source: Tensor, op: str, add: bool = False) -> None:
-    """Admit a `scatter` at checked indices for the first axes, and make it."""
+    """Check a write at bounds-checked indices for the first axes, and then `scatter`."""
     _check_fit((), source.dtype, target, op)
-    scatter(target, 0, picks, source, _admit(target, [source], op), add)
+    scatter(target, 0, picks, source, _check_write(target, [source], op), add)
 
 
 def _assign(target: Tensor, source: Tensor, recorded: bool) -> None:
-    """`target[...] = source`, once that has been admitted."""
+    """Do `target[...] = source`. The write must have passed `_check_write`."""
     if (trace := tracing_with(target, source)) is not None:
         target, source = lifted(target), lifted(source)
     if same_elements(source._array, target._array):  # as at the end of `x[i] += y`
@@ -96,23 +99,23 @@ def _assign(target: Tensor, source: Tensor, recorded: bool) -> None:
     if trace is not None:
         _write(target, lambda: trace.write(target, source, 0, (), False), history)
     else:
-        values = _apart(source, target)
+        values = _unaliased(source, target)
         _write(target, lambda: kernels_for(target.device).elementwise.assign(target._array, values), history)
 
 
 def compute_into(out: Tensor, op: Elementwise, values: Sequence[Any]) -> Tensor:
-    """`op` with `out=`, and so the in-place operators."""
+    """Apply an elementwise `op` with `out=`. The in-place operators use this too."""
     operands, loop = op.bind(values, out)
     shape = shapes.broadcast(op.name, *[x._array.shape for x in operands])
     _check_fit(shape, loop.program.dtype, out, op.name)
-    recorded = _admit(out, operands, op.name)
+    recorded = _check_write(out, operands, op.name)
     if recorded or observers() or tracing() or shapes.may_overlap_itself(out._array) or shape != out.shape:
         _assign(out, apply(op.primitive, *operands, loop=loop), recorded)
     else:
         program = loop.program
         if program.dtype != out.dtype:
             program = program.then("x", out.dtype, out.dtype)
-        arrays = [_apart(x, out, aligned=True) for x in operands]
+        arrays = [_unaliased(x, out, aligned=True) for x in operands]
         _write(
             out,
             lambda: kernels_for(out.device).elementwise.compute(
@@ -123,31 +126,31 @@ def compute_into(out: Tensor, op: Elementwise, values: Sequence[Any]) -> Tensor:
 
 
 def store(out: Tensor, result: Tensor, op: str) -> Tensor:
-    """`out=` for an op that has computed its result elsewhere."""
+    """Implement `out=` for an op that has computed its result in other memory."""
     if result.shape != out.shape:
         raise ValueError(f"{op}: the result has shape {result.shape}, but out has {out.shape}")
     _check_fit(result.shape, result.dtype, out, op)
-    _assign(out, result, _admit(out, [result], op))
+    _assign(out, result, _check_write(out, [result], op))
     return out
 
 
 def overwrite(targets: Sequence[Tensor], action: Callable[[], object], op: str) -> None:
-    """For a kernel that changes the whole of several tensors, with no gradient."""
+    """Run `action`, a kernel that overwrites all of several tensors, and record no gradient."""
     announce(targets, op)
     action()
 
 
 def announce(targets: Sequence[Tensor], op: str) -> None:
-    """The part of `overwrite` that comes before its action."""
+    """Check and announce writes to all of each of `targets`, which the caller then makes."""
     for target in targets:
-        _admit(target, targets, op)
+        _check_write(target, targets, op)
     for target in targets:
         storage_of(target).announce(target._array, True, None)
 
 
 def replace(targets: Sequence[Tensor], sources: Sequence[Tensor], op: str) -> None:
     """Give each target the values of its source. If one may not be written, none is."""
-    admitted = [_admit(target, [source], op) for target, source in zip(targets, sources, strict=True)]
+    admitted = [_check_write(target, [source], op) for target, source in zip(targets, sources, strict=True)]
     for target, source, recorded in zip(targets, sources, admitted, strict=True):
         _assign(target, source, recorded or _is_recorded(target, [source], op))
 
@@ -159,7 +162,7 @@ def _check_fit(shape: tuple[int, ...], dtype: DType, out: Tensor, op: str) -> No
         raise ValueError(f"{op}: cannot store a result of shape {shape} in {out.shape}")
 
 
-def _admit(target: Tensor, sources: Sequence[Tensor], op: str) -> bool:
+def _check_write(target: Tensor, sources: Sequence[Tensor], op: str) -> bool:
     """Raise unless `target` may be written, and return whether the write must be recorded."""
     common_device([target, *sources], op)
     if not target._array.flags.writeable:
@@ -191,7 +194,7 @@ def _write(
     history: Callable[[], Node | None] | None = None,
     whole: bool = True,
 ) -> None:
-    """Run `action`, which changes the `whole` of `target` or some of it. `history` gives the new node."""
+    """Run `action`, which changes some of `target`, or the `whole` of it. `history` returns the new node."""
     storage, node = storage_of(target), history() if history else None
     storage.announce(target._array, whole, node)  # first, so that an interrupted write still counts
     action()
@@ -201,15 +204,19 @@ def _write(
 
 
 def _fitted(source: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """`source` without the leading axes of size 1 that it has beyond those of `shape`."""
+    """Check that `source` broadcasts to `shape`, after dropping any extra leading axes of size 1."""
     extra = max(0, source.ndim - len(shape))
     if source.shape[:extra] != (1,) * extra or not shapes.broadcasts_to(source.shape[extra:], shape):
         raise ValueError(f"setitem: cannot broadcast a value of shape {source.shape} to {shape}")
     return source.reshape(source.shape[extra:]) if extra else source
 
 
-def _apart(source: Tensor, target: Tensor, aligned: bool = False) -> Array:
-    """The data of `source`, copied if the write could change it. `aligned` reads each element just before."""
+def _unaliased(source: Tensor, target: Tensor, aligned: bool = False) -> Array:
+    """Return the data of `source`, copied if the write to `target` could change it.
+
+    `aligned` says that the kernel reads each element just before writing that position, so `source` may be
+    `target` itself.
+    """
     data = source._array
     if not np.may_share_memory(data, target._array) or (aligned and same_elements(data, target._array)):
         return data

@@ -1,4 +1,4 @@
-"""Sequences of different lengths, and ops over segments: rows that lie together, or that share an id."""
+"""Sequences of different lengths, and ops over segments: runs of consecutive rows, or rows with one id."""
 
 from nbtensor.ragged._extremes import segment_argmax, segment_argmin, segment_max, segment_min, segment_top_k
 from nbtensor.ragged._ragged import Ragged

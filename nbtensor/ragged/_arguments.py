@@ -14,14 +14,15 @@ from nbtensor._ops.groups import Grouping, Groups
 from nbtensor._tensor import Tensor
 from nbtensor.ragged._segments import Segments
 
-MOST_SEGMENTS = 1 << 36  # which no memory holds, so such ids are keys that were not numbered
+MAX_SEGMENTS = 1 << 36  # no memory holds so many, so such ids must be raw keys, given by mistake
 _ADVICE = "unique_inverse turns any keys into ids"
 
-# As these, negative ids are the greatest, so one maximum tests both ends of the range.
+# Viewed as unsigned, negative ids are the greatest, so one maximum tests both ends of the range.
 _UNSIGNED = Primitive("unsigned", lambda _, x: x.view(np.dtype(f"u{x.itemsize}")), view=True)
 
 
 def checked(x: Any, lengths: Any, ids: Any, num_segments: int | None, op: str) -> tuple[Tensor, Grouping]:
+    """Check the arguments of a segment op, and return `x` as a tensor with the grouping of its rows."""
     if (lengths is None) == (ids is None) or (ids is None and num_segments is not None):
         raise TypeError(f"{op}: takes either lengths, or ids and optionally num_segments")
     rows = as_tensor(x, op, device_of([lengths, ids]))
@@ -52,6 +53,6 @@ def _groups(ids: Tensor, num_segments: int | None, x: Tensor, op: str) -> Groups
     check(greatest > min(limit, limit if size is None else size - 1), out_of_range, ids)
     if size is not None:
         return Groups(ids, size)
-    if (last := greatest.item()) >= MOST_SEGMENTS:
+    if (last := greatest.item()) >= MAX_SEGMENTS:
         raise ValueError(f"{op}: an id of {last} asks for too many segments; {_ADVICE}")
     return Groups(ids, last + 1)

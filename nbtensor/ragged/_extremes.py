@@ -1,4 +1,4 @@
-"""The greatest and least of each segment, and where they are."""
+"""The maximum, minimum and top-k of each segment, and their indices."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Literal
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._core.state import TensorLike, as_tensor
-from nbtensor._ops.groups import Grouping, worst
+from nbtensor._ops.groups import Grouping, extreme_identity
 from nbtensor._ops.index import gather_along
 from nbtensor._ops.selection import where
 from nbtensor._ops.sort import TopK, is_largest
@@ -23,7 +23,7 @@ def segment_max(
     ids: TensorLike | None = None,
     num_segments: int | None = None,
 ) -> Tensor:
-    """Return the greatest in each column of each segment, or NaN. Ties share the gradient evenly.
+    """Return the maximum of each column of each segment, or NaN. Ties share the gradient evenly.
 
     An empty segment gives the least value of the type.
 
@@ -43,7 +43,7 @@ def segment_min(
     ids: TensorLike | None = None,
     num_segments: int | None = None,
 ) -> Tensor:
-    """Return the least in each column of each segment, or NaN. Ties share the gradient evenly.
+    """Return the minimum of each column of each segment, or NaN. Ties share the gradient evenly.
 
     An empty segment gives the greatest value of the type.
 
@@ -63,8 +63,9 @@ def segment_argmax(
     ids: TensorLike | None = None,
     num_segments: int | None = None,
 ) -> Tensor:
-    """Return where each `segment_max` first is: in its segment by `lengths`, and in `x` by `ids`.
+    """Return the index of the first maximum of each segment.
 
+    With `lengths` it counts from the segment's start, and with `ids` it is a row of `x`.
     An empty segment gives -1.
 
     Examples
@@ -82,8 +83,9 @@ def segment_argmin(
     ids: TensorLike | None = None,
     num_segments: int | None = None,
 ) -> Tensor:
-    """Return where each `segment_min` first is: in its segment by `lengths`, and in `x` by `ids`.
+    """Return the index of the first minimum of each segment.
 
+    With `lengths` it counts from the segment's start, and with `ids` it is a row of `x`.
     An empty segment gives -1.
 
     Examples
@@ -120,7 +122,7 @@ def segment_top_k(
         raise ValueError(f"{op}: k cannot be negative, and is {k}")
     x, segments = checked(x, lengths, ids, num_segments, op)
     rows = segments.by_ids().top_k(x.detach(), k, largest)
-    padding, found = as_tensor(worst(x.dtype, largest), op, x.device, x.dtype), rows >= 0
+    padding, found = as_tensor(extreme_identity(x.dtype, largest), op, x.device, x.dtype), rows >= 0
     picked = gather_along(x[None], rows, 1) if len(x) else broadcast_to(padding, rows.shape)
     starts = segments.starts(rows.ndim) if isinstance(segments, Segments) else 0
     return TopK(where(found, picked, padding), where(found, rows - starts, -1))
@@ -129,6 +131,6 @@ def segment_top_k(
 def _first_extreme(x: Tensor, segments: Grouping, largest: bool) -> Tensor:
     x, positions = x.detach(), segments.positions().reshape(len(x), *[1] * (x.ndim - 1))
     winners = (x == segments.spread(segments.extreme(x, largest))) | (x != x)
-    nowhere = worst(dtypes.int64, False)
+    nowhere = extreme_identity(dtypes.int64, False)
     firsts = segments.extreme(where(winners, positions, nowhere), False)
     return where(firsts == nowhere, -1, firsts)

@@ -20,8 +20,8 @@ from nbtensor.ragged._segments import Segments, checked_lengths
 class Ragged:
     """Sequences end to end along the first axis of `data`, and the `lengths` of each, which stay on the host.
 
-    An integer gives one sequence. A slice, an integer array or a mask gives a `Ragged`. Gradients flow
-    through all of that, and through the conversions.
+    An integer index gives one sequence. A slice, an integer array or a mask gives a `Ragged`. Gradients
+    flow through indexing, and through the conversions.
 
     Examples
     --------
@@ -41,7 +41,7 @@ class Ragged:
 
     @property
     def data(self) -> Tensor:
-        """All the rows."""
+        """The rows of all the sequences, end to end."""
         return self._data
 
     @property
@@ -51,7 +51,7 @@ class Ragged:
 
     @classmethod
     def from_list(cls, sequences: Iterable[TensorLike]) -> Ragged:
-        """Return these sequences joined. An empty list among them takes the type and width of the rest."""
+        """Concatenate `sequences`. An empty list among them takes the dtype and row shape of the others."""
         given = list(sequences)
         parts = as_tensors(given, "from_list")
         if any(not part.ndim for part in parts):
@@ -63,11 +63,9 @@ class Ragged:
 
     @classmethod
     def from_padded(cls, padded: TensorLike, lengths: TensorLike) -> Ragged:
-        """Return the first `lengths` rows of each sequence of (batch, length, ...)."""
-        x, counts = (
-            as_tensor(padded, "from_padded", device_of([lengths])),
-            checked_lengths(lengths, "from_padded"),
-        )
+        """Take the first `lengths[i]` rows of `padded[i]`, where `padded` is (batch, length, ...)."""
+        x = as_tensor(padded, "from_padded", device_of([lengths]))
+        counts = checked_lengths(lengths, "from_padded")
         if x.ndim < 2 or len(counts) != len(x) or counts.max(initial=0) > x.shape[1]:
             raise ValueError(
                 f"from_padded: {len(counts)} lengths of up to {counts.max(initial=0)} do not fit shape "
@@ -80,7 +78,7 @@ class Ragged:
         return [self._data[start:stop] for start, stop in itertools.pairwise(self._segments.bounds.tolist())]
 
     def to_padded(self, fill: float = 0, length: int | None = None) -> Tensor:
-        """Return (batch, length, ...), with `fill` after each sequence. By default it fits the longest."""
+        """Return a tensor of (batch, length, ...), padded with `fill`. `length` defaults to the longest."""
         counts, x = self._segments.lengths, self._data
         longest = int(counts.max(initial=0))
         length = longest if length is None else shapes.as_int(length, "length", "to_padded")

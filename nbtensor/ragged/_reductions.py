@@ -1,4 +1,4 @@
-"""Sums over each segment, and what is made of them."""
+"""Sums over each segment, and the reductions that are built on them."""
 
 from __future__ import annotations
 
@@ -114,8 +114,8 @@ def segment_softmax(
     """
     x, segments = checked(x, lengths, ids, num_segments, "segment_softmax")
     dtype, x = _widened(x)
-    powers = exp(x - segments.spread(segments.extreme(x.detach(), True)))
-    return (powers / segments.spread(segments.total(powers))).astype(dtype, copy=False)
+    exponentials = exp(x - segments.spread(segments.extreme(x.detach(), True)))
+    return (exponentials / segments.spread(segments.total(exponentials))).astype(dtype, copy=False)
 
 
 def segment_logsumexp(
@@ -134,19 +134,19 @@ def segment_logsumexp(
     """
     x, segments = checked(x, lengths, ids, num_segments, "segment_logsumexp")
     dtype, x = _widened(x)
-    peaks = segments.extreme(x.detach(), True)
-    shifts = where(isfinite(peaks), peaks, 0)
+    maxima = segments.extreme(x.detach(), True)
+    shifts = where(isfinite(maxima), maxima, 0)
     return (log(segments.total(exp(x - segments.spread(shifts)))) + shifts).astype(dtype, copy=False)
 
 
 def _variances(x: Tensor, segments: Grouping, correction: float) -> Tensor:
-    """In float64."""
+    """Return the variance of each segment, in float64."""
     groups = segments.by_ids()
     counts = groups.counts(x.ndim)
     return groups.squares(x) / where(counts > 0, (counts - correction).clip(0), 1)
 
 
 def _widened(x: Tensor) -> tuple[dtypes.DType, Tensor]:
-    """The type of the result, and `x` in that of the arithmetic."""
+    """Return the dtype of the result, and `x` cast to the dtype of the arithmetic."""
     dtype = dtypes.floating(x.dtype)
     return dtype, x.astype(dtypes.computed(dtype), copy=False)

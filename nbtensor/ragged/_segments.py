@@ -1,4 +1,4 @@
-"""Rows in runs of given lengths, and the ops on them: folding each run, and spreading a row over it."""
+"""Rows in runs of given lengths, and the ops on them: reducing each run, and repeating a row along it."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import as_tensor, wrap
 from nbtensor._kernels.scalar.fold import Fold, totalling
 from nbtensor._kernels.scalar.program import Program, formula
-from nbtensor._ops.groups import Groups, extreme_or_worst, extreme_rule
+from nbtensor._ops.groups import Groups, extreme_or_identity, extreme_rule
 from nbtensor._tensor import Tensor
 
 
 def checked_lengths(lengths: Any, op: str) -> Array:
-    """A copy on the host, where the work is cut up, wherever the rows are."""
+    """Return a copy of `lengths` on the host, where the work is divided even if the rows are on a GPU."""
     given = targets.on_host(as_tensor(lengths, op)._array)
     if given.size and given.dtype.kind not in "iu":
         raise TypeError(f"{op}: lengths must be integers, not {given.dtype}")
@@ -34,7 +34,7 @@ def checked_lengths(lengths: Any, op: str) -> Array:
 
 
 class Segments:
-    """Checked lengths for the rows of `x`, as a `Grouping`."""
+    """A `Grouping` of the rows of `x` into consecutive runs of checked `lengths`."""
 
     def __init__(self, lengths: Any, x: Tensor, op: str) -> None:
         self.lengths, self.device = checked_lengths(lengths, op), x.device
@@ -55,7 +55,7 @@ class Segments:
         return apply(_SUM, x, segments=self, fold=totalling(x.dtype, dtype or dtypes.summed(x.dtype), "add"))
 
     def extreme(self, x: Tensor, largest: bool) -> Tensor:
-        return apply(_EXTREME, x, segments=self, fold=extreme_or_worst(x.dtype, largest))
+        return apply(_EXTREME, x, segments=self, fold=extreme_or_identity(x.dtype, largest))
 
     def spread(self, x: Tensor) -> Tensor:
         return apply(_SPREAD, x, segments=self)
@@ -64,14 +64,14 @@ class Segments:
         return Groups(wrap(self.owners, self.device), len(self.lengths))
 
     def positions(self) -> Tensor:
-        """Of each row, within its segment."""
+        """Return the index of each row within its segment."""
         return self._tensor(np.arange(self.bounds[-1]) - np.repeat(self.bounds[:-1], self.lengths))
 
     def counts(self, ndim: int) -> Tensor:
         return self._tensor(self.lengths.reshape(-1, *[1] * (ndim - 1)))
 
     def starts(self, ndim: int) -> Tensor:
-        """The first row of each, to broadcast against a result of `ndim` axes."""
+        """Return the first row of each segment, to broadcast against a result of `ndim` axes."""
         return self._tensor(self.bounds[:-1].reshape(-1, *[1] * (ndim - 1)))
 
     def _tensor(self, array: Array) -> Tensor:
@@ -79,12 +79,9 @@ class Segments:
 
 
 def _folded(kernels: Any, x: Array, *, segments: Segments, fold: Fold) -> Array:
-    """Long runs are cut into pieces, whose totals are folded in turn, so a skewed batch is shared evenly."""
-    (shape, dtype), kind, bounds = (
-        _folded_shape(x, segments=segments, fold=fold),
-        fold.terms.dtype,
-        segments.bounds,
-    )
+    """Reduce each run. Long runs are cut into pieces whose totals are then reduced, to balance the load."""
+    shape, dtype = _folded_shape(x, segments=segments, fold=fold)
+    accumulator, bounds = fold.terms.dtype, segments.bounds
     if 0 in shape:
         return targets.empty(shape, dtype, x.device)
     rows = kernels.elementwise.contiguous(x).reshape((len(x), math.prod(shape[1:])))
@@ -93,9 +90,9 @@ def _folded(kernels: Any, x: Array, *, segments: Segments, fold: Fold) -> Array:
         pieces = -(-np.diff(bounds) // longest)
         ends = np.concatenate([[0], pieces.cumsum()])
         starts = np.repeat(bounds[:-1] - ends[:-1] * longest, pieces) + np.arange(ends[-1]) * longest
-        partial = fold._replace(finish=formula("x", (kind, float64), kind))
+        partial = fold._replace(finish=formula("x", (accumulator, float64), accumulator))
         rows, bounds = kernels.segments.fold_runs(partial, rows, np.append(starts, len(rows))), ends
-        fold = fold._replace(terms=Program((kind,)))
+        fold = fold._replace(terms=Program((accumulator,)))
     return kernels.segments.fold_runs(fold, rows, bounds).reshape(shape)
 
 

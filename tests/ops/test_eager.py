@@ -1,4 +1,4 @@
-"""The short ways for operators and subscripts must agree with the general ones, which an observer forces."""
+"""The fast paths for operators and subscripts must agree with the general ones, which an observer forces."""
 
 import contextlib
 import itertools
@@ -30,7 +30,7 @@ NUMBERS = [0, 3, -1, 300, 2**70, 0.0, -0.0, 0.1, 1e300, np.nan, 1j, True, np.flo
 
 
 def outcome(function, general):
-    """What it gives, to the bit, or else its error."""
+    """Return the function's result, to the bit, or else its error."""
     try:
         with observed_by(Observer()) if general else contextlib.nullcontext():
             results = function()
@@ -40,7 +40,7 @@ def outcome(function, general):
 
 
 def assert_ways_agree(function, *labels):
-    expected = outcome(function, True)  # which also makes the loop that the short way looks for
+    expected = outcome(function, True)  # this also caches the loop that the fast path looks for
     assert outcome(function, False) == expected, labels
 
 
@@ -78,7 +78,7 @@ def test_subscripts(key):
         picked = x[key]
         if tracked:
             return [picked, *(picked * picked).sum().gradient(x)]
-        picked += 1  # which shows whether it is a view
+        picked += 1  # this shows whether it is a view
         return [picked, x]
 
     def written(dtype, value):
@@ -145,7 +145,7 @@ def test_a_small_gradient_passes_through_views_and_keeps_zeros_free_of_nan():
     assert_same(loss.gradient(x)[0], [[0.0, 1.0], [18 + 2 / 6, 0.0]])
 
 
-def test_a_scope_that_is_left_out_of_turn_restores_only_its_own_setting():
+def test_a_scope_that_is_exited_out_of_order_restores_only_its_own_setting():
     def untracked():
         with nbt.no_grad():
             yield

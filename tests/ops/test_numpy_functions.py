@@ -233,7 +233,7 @@ def test_windows_and_their_gradients_need_little_memory(monkeypatch):
     def slopes():
         return nbt.convolve(x, taps).sum().gradient(x, taps), windows(x, 2000).sum().gradient(x)
 
-    slopes()  # which compiles
+    slopes()  # compile first
     nbt.empty_cache()
     tracemalloc.start()
     (by_x, by_taps), (counts,) = slopes()

@@ -105,7 +105,7 @@ def exactly(function, point, *orders):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("case", CASES)
 def test_values_and_slopes_hold_in_the_tails(case, dtype):
-    """float32 goes by `fuse`, whose compiler is quicker."""
+    """float32 goes through `fuse`, whose compiler is quicker."""
     (name, *fixed), (reference, points, *ulps), limits = case.split(), CASES[case], np.finfo(dtype)
     points = np.array(points, dtype).reshape(len(points), -1)
     points = points[points.all(1)]
@@ -142,7 +142,7 @@ def test_second_derivatives_hold_in_the_tails(function, reference, points):
 
 
 def gammainc(a, x):
-    """Less 1 in the upper tail, which keeps the digits of its derivatives. So is `betainc`."""
+    """Subtract 1 in the upper tail, as for `betainc`, which keeps the digits of the derivatives."""
     return -mp.gammainc(a, x, regularized=True) if x > 2 * a + 50 else mp.gammainc(a, 0, x, regularized=True)
 
 
