@@ -17,6 +17,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 MAX_RECIPES = 256  # cached for one definition; an option such as the order of a norm can take any value
+
+_dtype_of = operator.attrgetter("dtype")
 
 FoldParameter: TypeAlias = Callable[[int], float]
 """Computes the `y` of a fold's last step from the number of elements that go into each result."""
@@ -120,10 +123,8 @@ class Definition:
         self, kernels: Any, arrays: Sequence[Array], axes: Shape, out: Array | None = None, **options: Any
     ) -> Any:
         """Compute the result on a target. Reduced results need `arrays` that are not empty."""
-        recipe, constants, parameters = self._compiled(kernels is cpu, *[x.dtype for x in arrays], **options)
-        shape = arrays[0].shape
-        count = math.prod([shape[axis] for axis in axes]) if any(parameters) else 0
-        values = [parameter(count) if parameter else 0.0 for parameter in parameters]
+        recipe, constants, parameters = self._compiled(kernels is cpu, *map(_dtype_of, arrays), **options)
+        values = _parameter_values(parameters, arrays[0].shape, axes)
         results = kernels.recipe.run(recipe, [*arrays, *constants], axes, values, out)
         return results[0] if len(results) == 1 else results
 
@@ -132,6 +133,21 @@ class Definition:
     ) -> Any:
         """The fallback that a tuned CPU kernel is given, for the cases that it does not take itself."""
         return self.run(cpu, arrays, axes, out, **options)
+
+    def cpu_reducer(self, dtype: DType, axes: Shape, **options: Any) -> Callable[[Array], Array]:
+        """Return `run_on_cpu` for one input, with the look-ups done: they cost a microsecond a call."""
+        recipe, constants, parameters = self._compiled(True, dtype, **options)
+        fold = recipe.stages[0].work
+
+        def run_stages(x: Array) -> Array:
+            values = _parameter_values(parameters, x.shape, axes)
+            return cpu.recipe.run(recipe, [x, *constants], axes, values, None)[0]
+
+        def run_fold(x: Array) -> Array:
+            value = parameters[0](math.prod([x.shape[axis] for axis in axes])) if parameters[0] else 0.0
+            return cpu.reduce.reduce(fold, [x], axes, value)
+
+        return run_fold if len(recipe.stages) == 1 and not constants else run_stages
 
     def lower(self, trace: Any, tensors: Sequence[Tensor], axes: Shape, **options: Any) -> Any:
         """Add the expressions to the graph of `trace`, and return the result as traced tensors."""
@@ -162,6 +178,13 @@ class _BoundRecipe(NamedTuple):
     recipe: Recipe
     constants: list[Array]  # the operands that follow the inputs
     parameters: list[FoldParameter | None]  # one for each stage
+
+
+def _parameter_values(parameters: list[FoldParameter | None], shape: Shape, axes: Shape) -> list[float]:
+    if not any(parameters):
+        return [0.0] * len(parameters)
+    count = math.prod([shape[axis] for axis in axes])
+    return [parameter(count) if parameter else 0.0 for parameter in parameters]
 
 
 def _in_dependency_order(results: Expr | tuple[Expr, ...]) -> list[Expr]:

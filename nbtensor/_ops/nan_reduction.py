@@ -41,7 +41,7 @@ def _counts(x: Tensor, axes: Shape, correction: float = 0) -> Tensor:
 
 
 def _nansum_of(x: Expr, dtype: dtypes.DType = float64) -> Expr:
-    return sum_of(mapped("select(x == x, x, 0)", x), dtype=dtype)
+    return sum_of(mapped("select(x == x, x, like(x, 0))", x), dtype=dtype)
 
 
 def _count_of(x: Expr) -> Expr:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 from nbtensor._base import dtypes, shapes
@@ -78,10 +79,10 @@ def _vector_norm(x: Expr, order: float) -> Expr:
     return mapped("select((x > 0) & (x < math.inf), x * y, x)", dominant, root, dtype=dtype, working=float64)
 
 
-def _vector_norm_kernel(kernels: Any, x: Array, axes: Shape, order: float) -> Array:
-    if kernels is cpu:
-        return kernels.norm.vector_norm(x, axes, order, fallback=_vector_norm.run_on_cpu)
-    return _vector_norm.run(kernels, [x], axes, order=order)
+def _tuned_vector_norm(dtype: dtypes.DType, axes: Shape, order: float) -> Callable[[Array], Array] | None:
+    if order != 2 or dtype != float64:
+        return None
+    return lambda x: cpu.norm.vector_norm(x, axes, order, fallback=_vector_norm.run_on_cpu)
 
 
 _VECTOR_NORM = Reduction(
@@ -89,7 +90,7 @@ _VECTOR_NORM = Reduction(
     _vector_norm,
     _norm_rule,
     empty=lambda order: 0 if order >= 0 else math.inf,
-    kernel=_vector_norm_kernel,
+    tuned=_tuned_vector_norm,
 )
 
 

@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 
 MAX_PLANS = 256  # cached for one reduction
 
-# The axes, the options of the primitive, and the function that `small` returned.
-_Plan: TypeAlias = tuple[Shape, dict[str, Any], Any]
+# The axes, the options of the primitive, and the functions that reduce a small and a large array on the CPU.
+_Plan: TypeAlias = tuple[Shape, dict[str, Any], Any, Any]
 
 
 class Reduction:
@@ -55,9 +55,12 @@ class Reduction:
     small
         A fast path that uses NumPy and compiles nothing. `small(dtype, axes, keepdims, **options)` returns a
         function that reduces a small array on the host.
+    tuned
+        A fast path on the CPU. `tuned(dtype, axes, **options)` returns a function that reduces an array that
+        is not empty, or None to use the definition.
     kernel
-        `kernel(kernels, x, axes, **options)` replaces the definition in eager code. It gets an empty `x` only
-        if there is no definition.
+        `kernel(kernels, x, axes, **options)` replaces the definition in eager code, on every target. It gets
+        an empty `x` only if there is no definition.
     lowering
         `lowering(trace, x, axes, **options)` replaces the definition in a trace. If it returns None, the
         compiled program calls the eager kernel.
@@ -75,6 +78,7 @@ class Reduction:
         compares: bool = False,
         linear: bool = False,
         small: Callable[..., Callable[[Array], Array]] | None = None,
+        tuned: Callable[..., Callable[[Array], Array] | None] | None = None,
         kernel: Callable[..., Array] | None = None,
         lowering: Callable[..., Tensor | None] | None = None,
         dtype: Callable[[dtypes.DType], dtypes.DType] | None = None,
@@ -96,13 +100,8 @@ class Reduction:
 
         self.name, self.by_order = name, compares
         self._definition: Any = definition
-        self._empty, self._linear, self._small, self._kernel, self._dtype = (
-            empty,
-            linear,
-            small,
-            kernel,
-            dtype,
-        )
+        self._empty, self._linear, self._dtype = empty, linear, dtype
+        self._small, self._tuned, self._kernel = small, tuned, kernel
         self._plans: dict[tuple[Any, ...], _Plan] = {}
         self.primitive = Primitive(name, forward, rule, stacks=True, shape=shape, lowering=lowered)
 
@@ -116,15 +115,15 @@ class Reduction:
             return delivered(found, out, self.name)
         a = tensor._array
         key = a.dtype, a.ndim, given, not keepdims, *options.values()
-        axes, all_options, reducer = self._plans.get(key) or self._plan(key, options)
+        axes, all_options, small, large = self._plans.get(key) or self._plan(key, options)
         if trace or watching or out is not None or tensor._device is not CPU or not a.size:
             if self.by_order and not count(a.shape, axes):
                 raise ValueError(f"{self.name}: shape {a.shape} has no elements along axis {axis}")
             return delivered(apply(self.primitive, tensor, **all_options), out, self.name)
-        if reducer and a.size < tuning.small_size:
-            data = quiet().run(reducer, a)
+        if small and a.size < tuning.small_size:
+            data = quiet().run(small, a)
         else:
-            data = self._compute(cpu, a, axes, options)
+            data = large(a)
             data = data if keepdims else data.squeeze(axes)
         result = untraced(data)
         if recording and (tensor._node is not None or tensor._base is not None) and data.dtype.kind in "fVc":
@@ -138,9 +137,19 @@ class Reduction:
             dtypes.require_real(source, self.name)
         if len(self._plans) >= MAX_PLANS:
             self._plans.clear()
-        reducer = self._small and self._small(source, axes, keepdims, **options)
-        plan = self._plans[key] = axes, {"axes": axes, "keepdims": keepdims, **options}, reducer
+        small = self._small and self._small(source, axes, keepdims, **options)
+        large = self._cpu_reducer(source, axes, options)
+        plan = self._plans[key] = axes, {"axes": axes, "keepdims": keepdims, **options}, small, large
         return plan
+
+    def _cpu_reducer(self, source: dtypes.DType, axes: Shape, options: dict[str, Any]) -> Any:
+        """Return a function that does what `_compute` does on the CPU, for an array that is not empty."""
+        if kernel := self._kernel:
+            return lambda x: kernel(cpu, x, axes, **options)
+        if source.kind == "c":
+            return lambda x: self._compute(cpu, x, axes, options)
+        tuned = self._tuned and self._tuned(source, axes, **options)
+        return tuned or self._definition.cpu_reducer(source, axes, **options)
 
     def _compute(self, kernels: Any, x: Array, axes: Shape, options: dict[str, Any]) -> Array:
         if self._kernel and (x.size or not self._definition):
@@ -159,6 +168,8 @@ class Reduction:
             return kernels.statistics.by_parts(
                 lambda part: self._compute(kernels, part, axes, options), x, axes, x.dtype
             )
+        if kernels is cpu and self._tuned and (tuned := self._tuned(x.dtype, axes, **options)):
+            return tuned(x)
         return self._definition.run(kernels, [x], axes, **options)
 
     def _result_of_empty(self, kernels: Any, x: Array, axes: Shape, options: dict[str, Any]) -> Array:

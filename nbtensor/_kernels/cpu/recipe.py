@@ -27,22 +27,21 @@ def run(
         fold: Any = stages[0].work
         return [reduce(fold, [arrays[k] for k in stages[0].operands], axes, parameters[0])]
 
-    if last is not None:
-        out = buffer_pool.empty(x.shape, last.dtype) if out is None else out
-        for key in slabs(x.shape, axes) if x.size else ():
-            in_passes(reduce, elementwise.evaluate, recipe, _slab(arrays, key), axes, out[key], parameters)
+    if last is not None and out is None:
+        out = buffer_pool.empty(x.shape, last.dtype)
+    if out is not None and not x.size:
         return [out]
+    most = tuning.slab_results
+    if x.size <= most or math.prod(shapes.collapsed(x.shape, axes)) <= most:  # a single slab
+        results = in_passes(reduce, elementwise.evaluate, recipe, arrays, axes, out, parameters)
+        return results if out is None else [out]
 
     shape = shapes.collapsed(x.shape, axes)
-    if math.prod(shape) <= tuning.slab_results:
-        return in_passes(reduce, elementwise.evaluate, recipe, arrays, axes, None, parameters)
     results = [buffer_pool.empty(shape, stages[k - len(arrays)].dtype) for k in kept]
     for key in slabs(x.shape, axes):
-        parts = in_passes(reduce, elementwise.evaluate, recipe, _slab(arrays, key), axes, None, parameters)
+        slab = [array[key] if array.ndim else array for array in arrays]
+        target = None if out is None else out[key]
+        parts = in_passes(reduce, elementwise.evaluate, recipe, slab, axes, target, parameters)
         for result, part in zip(results, parts, strict=True):
             elementwise.assign(result[key], part)
-    return results
-
-
-def _slab(arrays: Sequence[Array], key: tuple[Any, ...]) -> list[Array]:
-    return [x[key] if x.ndim else x for x in arrays]
+    return results if out is None else [out]
