@@ -1,6 +1,7 @@
 """Float matrix products on our own kernels. Small integers keep the sums exact in any order."""
 
 import itertools
+import platform
 import tracemalloc
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor.nn import functional
-from tests.checks import assert_close, assert_same, guarded
+from tests.checks import assert_close, assert_same, guarded, run_python
 
 RANDOM = np.random.default_rng(0)
 
@@ -210,3 +211,15 @@ def test_long_sums_with_a_vector_are_accurate_at_any_thread_count():
             found.add(nbt.matmul(x, y).tobytes())
         assert len(found) == 1
         np.testing.assert_allclose(nbt.matmul(x, y).numpy(), x.astype(float) @ y.astype(float), rtol=2e-6)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")
+def test_an_x86_python_on_arm_windows_gets_x86_tiles():
+    code = """
+        import platform
+        from nbtensor._kernels.cpu import tuning
+
+        platform.machine = lambda: "ARM64"  # Windows names the hardware, even to an emulated process
+        print(tuning.is_arm())
+    """
+    assert run_python(code) == "False"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import glob
-import platform
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -138,7 +137,11 @@ def processor() -> str:
 
 @functools.cache
 def is_arm() -> bool:
-    return platform.machine().lower() in ("aarch64", "arm64")
+    """Whether kernels are compiled for Arm. `platform.machine` is wrong for x86 Python on Arm Windows."""
+    with undisturbed():
+        from llvmlite import binding as llvm
+
+        return llvm.get_process_triple().startswith(("aarch64", "arm64"))
 
 
 @functools.cache
