@@ -15,6 +15,16 @@ Layouts: TypeAlias = tuple[tuple[Shape, Shape], ...]  # the shape and strides of
 READ_LOWER_TRIANGLE = ("cholesky", "eigh", "eigvalsh")  # functions of `linalg` that ignore the rest
 
 
+def round_up(count: int, multiple: int) -> int:
+    return (count + multiple - 1) // multiple * multiple
+
+
+def even_part_size(total: int, limit: int) -> int:
+    """Return the part size that splits `total` into the fewest nearly equal parts of at most `limit`."""
+    parts = -(-total // max(1, limit))
+    return -(-total // parts)
+
+
 class Axis(NamedTuple):
     size: int
     strides: Shape  # one for each operand
@@ -22,13 +32,19 @@ class Axis(NamedTuple):
 
 
 def axes_of(shape: Shape, layouts: Layouts, reduced: Shape = ()) -> list[Axis]:
-    """The axes of `shape`, with the strides of operands that broadcast to it."""
-    strides = zip(*(shapes.broadcast_strides(own, steps, len(shape)) for own, steps in layouts), strict=True)
-    return [Axis(shape[k], steps, k in reduced) for k, steps in enumerate(strides)]
+    """Return the axes of `shape`, each with the strides of the operands that broadcast to it."""
+    strides = zip(
+        *(
+            shapes.broadcast_strides(operand_shape, operand_strides, len(shape))
+            for operand_shape, operand_strides in layouts
+        ),
+        strict=True,
+    )
+    return [Axis(shape[k], along, k in reduced) for k, along in enumerate(strides)]
 
 
 def coalesce(axes: Sequence[Axis]) -> list[Axis]:
-    """Drop axes of size 1, and merge neighbours that every operand crosses in even steps."""
+    """Drop axes of size 1, and merge adjacent axes that every operand can traverse with one stride."""
     merged: list[Axis] = []
     for axis in axes:
         if axis.size == 1:
@@ -41,13 +57,16 @@ def coalesce(axes: Sequence[Axis]) -> list[Axis]:
 
 
 def result_layout(layouts: Layouts) -> tuple[Shape, Shape | None]:
-    """The shape to allocate and how to transpose it: C order, unless the full inputs agree on another."""
-    shape = shapes.broadcast("elementwise", *(own for own, _ in layouts))
+    """Return the shape to allocate for an elementwise result, and the transpose to apply to it, if any.
+
+    The result is in C order, unless all the inputs that are not broadcast agree on another order.
+    """
+    shape = shapes.broadcast("elementwise", *(operand_shape for operand_shape, _ in layouts))
     long_axes = [axis for axis, size in enumerate(shape) if size > 1]
     orders = {
         tuple(sorted(long_axes, key=lambda axis: -abs(strides[axis])))
-        for own, strides in layouts
-        if own == shape and all(strides[axis] for axis in long_axes)
+        for operand_shape, strides in layouts
+        if operand_shape == shape and all(strides[axis] for axis in long_axes)
     }
     if len(orders) != 1 or orders == {tuple(long_axes)}:
         return shape, None
@@ -56,13 +75,16 @@ def result_layout(layouts: Layouts) -> tuple[Shape, Shape | None]:
 
 
 def reach(shape: Shape, strides: Shape) -> tuple[int, int]:
-    """The lowest and highest offsets of an element."""
+    """Return the lowest and the highest offset of any element from the first."""
     spans = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
     return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0)
 
 
 class Window(NamedTuple):
-    """Along one axis, result `i` reads `size` elements: those at `start + i * stride + k * dilation`."""
+    """A sliding window along one axis.
+
+    Result `i` reads the elements at `start + i * stride + k * dilation`, for `k` below `size`.
+    """
 
     size: int
     stride: int
@@ -75,7 +97,10 @@ class Window(NamedTuple):
 
 
 def transform_result(family: str, x: Any, axes: Shape, length: int) -> tuple[Shape, np.dtype[Any]]:
-    """The shape and dtype of an "fft", "ifft", "rfft" or "irfft", whose last signal has this length."""
+    """Return the result's shape and dtype for an "fft", "ifft", "rfft" or "irfft".
+
+    `length` is that of the signal along the last of `axes`.
+    """
     shape, dtype = list(x.shape), np.result_type(x.dtype, 1j)
     shape[axes[-1]] = length // 2 + 1 if family == "rfft" else length
     return tuple(shape), real_of(dtype) if family == "irfft" else dtype

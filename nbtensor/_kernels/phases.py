@@ -1,4 +1,8 @@
-"""A transposed convolution as plain ones. Results that are a stride apart meet the same taps."""
+"""The polyphase decomposition of a transposed convolution into ordinary convolutions.
+
+Results that are one stride apart use the same filter taps, so each such set of results, a phase, is an
+ordinary convolution with stride 1.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from nbtensor._kernels.layout import Window
 
 
 class Phase(NamedTuple):
-    """Along one axis: some results, the taps that they meet, and the window of those over the input."""
+    """One phase along one axis: its results, the taps that they use, and those taps' window."""
 
     results: slice
     taps: slice
@@ -21,7 +25,10 @@ class Phase(NamedTuple):
 
 
 def phases_of(window: Window, length: int) -> list[Phase]:
-    """For the transpose of `window`, with `length` results. A phase that meets no tap has a size of 0."""
+    """Return the phases of the transpose of `window`, which has `length` results.
+
+    A phase that uses no tap has a window of size 0.
+    """
     size, stride, dilation, start = window
     phases, step = [], stride // math.gcd(stride, dilation)
     for phase in range(min(stride, length)):
@@ -38,11 +45,12 @@ def correlate_by_phases(
     correlate: Callable[..., None], assign: Callable[..., Any],
     x: Any, weight: Any, bias: Any, windows: tuple[Window, Window], out: Any,
 ) -> None:  # fmt: skip
-    """A target's `correlate_transposed`, from its `correlate` and its `assign`."""
-    pairs, turned = list(itertools.product(*map(phases_of, windows, out.shape[2:]))), weight.swapaxes(1, 2)
-    met = [(rows, columns) for rows, columns in pairs if rows.window.size and columns.window.size]
-    if len(met) < len(pairs):
+    """Implement a target's `correlate_transposed` with its `correlate` and its `assign`."""
+    pairs = list(itertools.product(*map(phases_of, windows, out.shape[2:])))
+    transposed = weight.swapaxes(1, 2)
+    nonempty = [(rows, columns) for rows, columns in pairs if rows.window.size and columns.window.size]
+    if len(nonempty) < len(pairs):
         assign(out, np.zeros((), out.dtype) if bias is None else bias[:, None, None])
-    for rows, columns in met:
+    for rows, columns in nonempty:
         part = out[..., rows.results, columns.results]
-        correlate(x, turned[..., rows.taps, columns.taps], bias, (rows.window, columns.window), part)
+        correlate(x, transposed[..., rows.taps, columns.taps], bias, (rows.window, columns.window), part)

@@ -1,7 +1,7 @@
-"""Turning a call of the library's kernels into commands of the executor, so that a replay needs no Python.
+"""Recording a call of the library's kernels as commands of the executor, so that a replay needs no Python.
 
-The call's Python runs once, on arrays with made-up addresses, and its launches are noted instead of made.
-NumPy refuses such arrays. So a call that would read a value cannot be recorded, and stays a step in Python.
+The call's Python runs once, on placeholder arrays with fake addresses, and its launches are stored instead of
+run. NumPy refuses such arrays, so a call that reads a value cannot be recorded, and stays a step in Python.
 """
 
 from __future__ import annotations
@@ -21,14 +21,17 @@ from nbtensor._base.windows import Window
 from nbtensor._kernels.scalar.nest import Launch, Memory
 from nbtensor._runtime.executor import ZERO_SLOT
 
-SPACING = 1 << 44  # between made-up addresses
+SPACING = 1 << 44  # bytes between the fake addresses of two allocations
 
-# A memory among the steps holds a flag. If its first byte is set, Python has to make the call after all.
+# A `Memory` among the steps holds a flag. If its first byte is set on replay, the call falls back to Python.
 Steps: TypeAlias = list[Launch | Memory]
 
 
 def is_clear(flag: Any) -> bool:
-    """Whether the one element of a new array, which is 0 or 1, is 0. A recording takes it to be."""
+    """Return whether a flag, which is a new array of one element that is 0 or 1, is 0.
+
+    A recording assumes that it is, and adds a step that checks the flag on each replay.
+    """
     if not isinstance(flag, DeviceArray):
         return not flag.item()
     if isinstance(flag.gpu, Recorder):
@@ -39,23 +42,25 @@ def is_clear(flag: Any) -> bool:
 
 
 class Recorder(abc.ABC):
+    """The part of recording that the CPU and CUDA targets share."""
+
     device: str
-    first_address: int  # of those that are made up, which no argument of a kernel comes near
+    first_address: int  # the lowest fake address, far from any integer that a kernel takes
     steps: Steps
     _lock: threading.Lock
     _memories: list[Memory]
 
     @abc.abstractmethod
     def _active(self) -> Scope:
-        """Within this block, the target's kernels report to it."""
+        """Return a scope within which the target's kernels report their launches to this recorder."""
 
     @abc.abstractmethod
     def _array(self, address: int, shape: Shape, dtype: DType) -> DeviceArray:
-        """A dense one."""
+        """Return a contiguous placeholder array at this address."""
 
     @abc.abstractmethod
     def _copy(self, x: Any) -> Any:
-        """The target's `elementwise.copy`."""
+        """Copy an array with the target's `elementwise.copy`."""
 
     def record(
         self,
@@ -63,62 +68,72 @@ class Recorder(abc.ABC):
         operands: Sequence[tuple[Memory, Window, DType]],
         results: dict[int, tuple[Memory, Shape, DType]],
     ) -> Steps | None:
-        """The steps of `function`, or None if it needs Python. `results` are the wanted ones, by number."""
+        """Return the steps of `function`, or None if it needs Python.
+
+        `results` maps the position of each wanted result to the memory, shape and dtype that it must have.
+        """
         with self._lock, self._active():
             self._memories, self.steps = [], []
             try:
-                homes = self._homes(function, operands, results)
+                destinations = self._assign_results(function, operands, results)
             except Exception:  # an error of the op's own is raised again by the step in Python
                 return None
             return [
                 x
                 if isinstance(x, Memory)
-                else x._replace(words=[homes.get(w, w) if isinstance(w, Memory) else w for w in x.words])
+                else x._replace(
+                    words=[destinations.get(w, w) if isinstance(w, Memory) else w for w in x.words]
+                )
                 for x in self.steps
             ]
 
-    def _homes(
+    def _assign_results(
         self,
         function: Callable[..., Any],
         operands: Sequence[tuple[Memory, Window, DType]],
         results: dict[int, tuple[Memory, Shape, DType]],
     ) -> dict[Memory, Memory]:
-        """Make the call, and say which of its memories stand for those of the results."""
+        """Call `function`, and map each memory that holds a result to the one where that result belongs."""
         arrays = [
             self.over(memory, (), dtype).restrided(
                 window.shape, [n * dtype.itemsize for n in window.strides], window.offset * dtype.itemsize
             )
             for memory, window, dtype in operands
         ]
-        homes, found = {memory: memory for memory in self._memories}, function(*arrays)
+        destinations = {memory: memory for memory in self._memories}
+        found = function(*arrays)
         for number, (memory, shape, dtype) in results.items():
             array = found[number] if isinstance(found, tuple | list) else found
             if (array.shape, array.dtype) != (shape, dtype):
                 self.refuse()
             if array.size:
-                own, offset = self.located(array)
-                fills = not offset and own.nbytes == array.nbytes and array.c_contiguous
-                if own in homes or own.constant is not None or not fills:
-                    own = self.located(self._copy(array))[0]
-                homes[own] = memory
-        return homes
+                actual, offset = self.located(array)
+                fills_memory = not offset and actual.nbytes == array.nbytes and array.c_contiguous
+                if actual in destinations or actual.constant is not None or not fills_memory:
+                    actual = self.located(self._copy(array))[0]
+                destinations[actual] = memory
+        return destinations
 
     def over(self, memory: Memory, shape: Shape, dtype: DType) -> DeviceArray:
+        """Return a contiguous placeholder array over `memory`."""
         if memory not in self._memories:
             self._memories.append(memory)
         return self._array(self.first_address + self._memories.index(memory) * SPACING, shape, dtype)
 
     def located(self, x: Any) -> tuple[Memory, int]:
-        """The memory of one of its arrays, and the offset in bytes."""
+        """Return the memory that a placeholder array points into, and its offset in bytes."""
         memory, offset = self.pair(x.address) if getattr(x, "gpu", None) is self else (None, 0)
         return (memory, offset) if isinstance(memory, Memory) else self.refuse()
 
     def pair(self, word: int) -> tuple[Any, int]:
-        """A made-up address as a memory and an offset, and any other number as an offset from zero."""
+        """Split a fake address into a memory and an offset.
+
+        Any other integer is an offset from `ZERO_SLOT`.
+        """
         number, offset = divmod(word - self.first_address + SPACING // 2, SPACING)
         if 0 <= number < len(self._memories):
             return self._memories[number], offset - SPACING // 2
         return ZERO_SLOT, word
 
     def refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError("this cannot be recorded")
+        raise NotImplementedError("this call cannot be recorded, so it has to run as a step in Python")

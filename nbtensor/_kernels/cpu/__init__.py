@@ -1,6 +1,6 @@
-"""The CPU target. Ops reach its modules as attributes, so another target needs only the same names.
+"""The CPU target. Ops use its modules as attributes, so another target needs only the same names.
 
-Each is imported when it is first reached, which keeps `import nbtensor` quick.
+Each module is imported on first use, which keeps `import nbtensor` fast.
 """
 
 import importlib.util

@@ -1,4 +1,4 @@
-"""`c += a @ b` on any strides, for compiled loops to call: by BLAS, unless it is small or badly laid out."""
+"""`c += a @ b` on any strides, for compiled loops to call. It uses BLAS where the size and layout allow."""
 
 from __future__ import annotations
 
@@ -7,35 +7,36 @@ import functools
 import numpy as np
 
 from nbtensor._base.dtypes import DType
-from nbtensor._kernels.cpu.fortran import routine
+from nbtensor._kernels.cpu.fortran import MAX_INTEGER, routine
 from nbtensor._runtime.hints import scalar_code
 from nbtensor._runtime.intrinsics import add_in_any_order, address_of, advance, call, like, on_stack, pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
 from nbtensor._runtime.native import direct
 
-SMALL = 256  # multiplications, below which a call to BLAS costs more than it saves
-LARGEST = 2**31 - 1  # of BLAS's integers
-AS_IT_IS, TRANSPOSED = ord("N"), ord("T")
+SMALL = 256  # with fewer multiplications, a call to BLAS costs more than it saves
+
+NOT_TRANSPOSED, TRANSPOSED = ord("N"), ord("T")
 
 
 @functools.cache
 def addresses(dtype: DType) -> tuple[int, int, int]:
-    """Of the function, and of the two from BLAS that it takes first."""
+    """Return the addresses of the function, and of the `gemm` and `gemv` that are its first two arguments."""
     return _added_product(dtype), routine("gemm", dtype), routine("gemv", dtype)
 
 
 @jitable
 def _leading(rows: int, columns: int, down: int, across: int) -> int:
-    """The distance between the columns of a matrix that BLAS can read as it is, and else 0."""
+    """Return a matrix's leading dimension if BLAS can read it as column-major, and otherwise 0."""
     distance = rows if columns == 1 else across
-    return distance if (down == 1 or rows == 1) and rows <= distance and distance <= LARGEST else 0
+    return distance if (down == 1 or rows == 1) and rows <= distance and distance <= MAX_INTEGER else 0
 
 
 @jitable
 def _by_loops(
-    m: int, k: int, a: Pointer, down: int, across: int, x: Pointer, step: int, y: Pointer, gap: int
+    m: int, k: int, a: Pointer, down: int, across: int, x: Pointer, step: int, y: Pointer, y_step: int
 ) -> None:
-    if down == 1 and gap == 1 and m > 1:
+    """Add `a @ x` to `y` without BLAS, for an `m` by `k` matrix."""
+    if down == 1 and y_step == 1 and m > 1:
         for j in range(k):
             factor = x[j * step]
             for i in range(m):
@@ -45,7 +46,7 @@ def _by_loops(
             total = like(a[0], 0)
             for j in range(k):
                 total = add_in_any_order(total, a[i * down + j * across] * x[j * step])
-            y[i * gap] += total
+            y[i * y_step] += total
 
 
 @direct
@@ -59,24 +60,24 @@ def _added_product(dtype: DType) -> Function:
         """Each matrix comes with its two strides, in elements."""
         if m == 0 or n == 0 or k == 0:
             return
-        if m == 1 or (c1 == 1 and n > 1):  # BLAS counts in columns
+        if m == 1 or (c1 == 1 and n > 1):  # BLAS is column-major, so compute the transpose
             m, n, a, a0, a1, b, b0, b1, c0, c1 = n, m, b, b1, b0, a, a1, a0, c1, c0
         words, one = on_stack(np.int32, 8), on_stack(scalar, 1)
-        letters, at, unit = on_stack(np.uint8, 2), address_of(words), address_of(one)
+        flags, at, unit = on_stack(np.uint8, 2), address_of(words), address_of(one)
         left, right, one[0] = _leading(m, k, a0, a1), _leading(k, n, b0, b1), 1
-        letters[0], letters[1] = AS_IT_IS if left else TRANSPOSED, AS_IT_IS if right else TRANSPOSED
+        flags[0], flags[1] = NOT_TRANSPOSED if left else TRANSPOSED, NOT_TRANSPOSED if right else TRANSPOSED
         words[0], words[1], words[2] = m, n, k
         words[3], words[4] = (
             max(left, _leading(k, m, a1, a0) * (left == 0)),
             max(right, _leading(n, k, b1, b0) * (right == 0)),
         )
         words[5], words[6], words[7] = _leading(m, n, c0, c1), b0, c0
-        pays = m * n * k >= SMALL and k > 1 and max(max(m, n), k) <= LARGEST and words[3] != 0
-        if pays and n == 1 and min(b0, c0) > 0 and max(b0, c0) <= LARGEST:
+        use_blas = m * n * k >= SMALL and k > 1 and max(max(m, n), k) <= MAX_INTEGER and words[3] != 0
+        if use_blas and n == 1 and min(b0, c0) > 0 and max(b0, c0) <= MAX_INTEGER:
             rows, columns = at if left else at + 8, at + 8 if left else at
-            call(gemv, address_of(letters), rows, columns, unit, a, at + 12, b, at + 24, unit, c, at + 28)
-        elif pays and words[4] != 0 and words[5] != 0:
-            first = address_of(letters)
+            call(gemv, address_of(flags), rows, columns, unit, a, at + 12, b, at + 24, unit, c, at + 28)
+        elif use_blas and words[4] != 0 and words[5] != 0:
+            first = address_of(flags)
             call(gemm, first, first + 1, at, at + 4, at + 8, unit, a, at + 12, b, at + 16, unit, c, at + 20)
         else:
             for j in range(n):

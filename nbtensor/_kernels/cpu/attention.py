@@ -1,8 +1,8 @@
-"""Attention, by a softmax that runs over one block of keys at a time, so that the scores are never held.
+"""Attention by an online softmax over blocks of keys, as in FlashAttention, so the scores are never stored.
 
-A task owns a block of a head's rows. It copies each block of keys and values once, for all those rows, and
-then takes a tile of rows through scores, softmax and the weighted sum while its scores are in the first-level
-cache. A few rows would not repay the copies, so they read keys and values where those lie.
+A task owns a block of one head's query rows. It packs each block of keys and values once for all those rows,
+and then takes a tile of rows through the scores, the softmax and the weighted sum while its scores are in L1.
+A few rows would not repay the packing, so they read keys and values in place.
 """
 
 from __future__ import annotations
@@ -21,13 +21,13 @@ from nbtensor._kernels.cpu.attention_blocks import (
     SLOTS,
     Lines,
     Matrix,
+    RegisterTile,
     Span,
-    Tile,
     padded,
-    part,
-    round_up,
     row,
+    submatrix,
 )
+from nbtensor._kernels.layout import round_up
 from nbtensor._kernels.scalar import attention as at
 from nbtensor._kernels.scalar.arithmetic import chain
 from nbtensor._kernels.scalar.attention import BYTES, STORED
@@ -39,25 +39,29 @@ from nbtensor._runtime.jit import ConstPointer, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch, address
 from nbtensor._runtime.lanes import fold_lanes, lane_numbers, load_lanes, spread, store_lanes, sums_of_four
 
-FEW = 16  # rows of a head, up to which its keys are read in place
-FEW_AT_ONCE = 3  # of those rows, which with four keys fill the registers of AVX2
-PEAK, NEW_PEAK, TOTALS = 0, 1, 16  # a row's running state: its greatest score, and a vector of partial sums
+FEW = 16  # up to this many query rows in a head, its keys are read in place
+FEW_AT_ONCE = 3  # such rows in a tile; with four keys they fill the registers of AVX2
+# Offsets in a row's running state: its maximum score before and after this block, and a vector of partial
+# sums.
+MAXIMUM, NEW_MAXIMUM, TOTALS = 0, 1, 16
 
 
 def attend(
     q: Array, k: Array, v: Array, mask: Any, seed: Any, settings: at.Settings, few: int = FEW
 ) -> list[Array]:
-    """The arrays of `result_types`. No operand is empty."""
+    """Return the arrays that `result_types` describes. No operand may be empty."""
     out, sums = [buffer_pool.empty(*pair) for pair in at.result_types(q, k, v, settings=settings)]
     table, heads, rows = at.plan_for(q, k, v, mask, out, None, settings)
-    (kind, *others), (keys, width), value_width = at.kinds_of(q, k, mask), k.shape[-2:], v.shape[-1]
+    kind, *others = at.kinds_of(q, k, mask)
+    keys, width = k.shape[-2:]
+    value_width = v.shape[-1]
     is_dense = k.strides[-1] == v.strides[-1] == k.itemsize
     tile, in_place = _tile_for(kind, rows if rows <= few and is_dense else 0, width, value_width)
-    work = heads * max(rows, FEW) * keys * (width + value_width)  # a few rows wait for memory instead
-    most = tuning.task_count(work // blocks.TERMS, heads * rows)
+    work = heads * max(rows, FEW) * keys * (width + value_width)  # a few rows are memory-bound instead
+    max_threads = tuning.task_count(work // blocks.TERMS, heads * rows)
     row_block, key_block = tuning.attention_blocks[0]
-    row_block = round_up(min(rows, max(few, min(row_block, heads * rows // most))), tile.rows)
-    key_block = round_up(min(key_block, keys, blocks.MOST_KEYS), blocks.WIDEST)
+    row_block = round_up(min(rows, max(few, min(row_block, heads * rows // max_threads))), tile.rows)
+    key_block = round_up(min(key_block, keys, blocks.MAX_KEYS), blocks.WIDEST)
     wide = round_up(max(width, value_width), tile.width)
     lengths = (
         *[row_block * wide] * 2,
@@ -69,15 +73,15 @@ def attend(
     addresses = [0 if x is None else address(x) for x in (q, k, v, mask, out, seed)]
     _kernel(tile, in_place, *others).run(
         heads * -(-rows // row_block), table, *addresses, sums, settings.scale, settings.gain, row_block,
-        key_block, *scratch, threads=most,
+        key_block, *scratch, threads=max_threads,
     )  # fmt: skip
     return [out, sums]
 
 
 @functools.lru_cache(maxsize=512)
-def _tile_for(kind: str, few_rows: int, width: int, value_width: int) -> tuple[Tile, bool]:
-    """And whether it reads in place, for which keys and values must be whole vectors."""
-    tile = Tile.of(kind)
+def _tile_for(kind: str, few_rows: int, width: int, value_width: int) -> tuple[RegisterTile, bool]:
+    """Return the tile, and whether it reads in place, which needs keys and values of whole vectors."""
+    tile = RegisterTile.of(kind)
     lanes = max(4, tile.lanes)
     if not few_rows or width % lanes or value_width % lanes:
         return tile, False
@@ -87,7 +91,7 @@ def _tile_for(kind: str, few_rows: int, width: int, value_width: int) -> tuple[T
 
 
 @functools.cache
-def _kernel(tile: Tile, in_place: bool, kind: str, added: str) -> Kernel:
+def _kernel(tile: RegisterTile, in_place: bool, kind: str, added: str) -> Kernel:
     def attend(
         task: int, table: ConstPointer, q: int, k: int, v: int, mask: int, out: int, seed: int, sums: Pointer,
         scale: float, gain: float, row_block: int, key_block: int, places: Any, queries: Any, results: Any,
@@ -108,12 +112,12 @@ def _kernel(tile: Tile, in_place: bool, kind: str, added: str) -> Kernel:
         for first in range(0, seen, key_block):
             block, is_copied = Span(first, 0, min(key_block, seen - first)), False
             for r in range(0, count, tile.rows):
-                own = part(places, r, 0)
-                span = blocks.visible(bias, table, own, block, added, tile)
+                tile_places = submatrix(places, r, 0)
+                span = blocks.visible(bias, table, tile_places, block, added, tile)
                 if span.start >= span.stop:
                     continue
                 if in_place:
-                    _dot_keys(scores, part(queries, r, 0), table, head, span, kind, tile)
+                    _dot_keys(scores, submatrix(queries, r, 0), table, head, span, kind, tile)
                     down = table[at.DOWN + at.VALUE]
                     values = Lines(head[at.VALUE] + (first + span.start) * down, down, kind)
                 else:
@@ -124,14 +128,16 @@ def _kernel(tile: Tile, in_place: bool, kind: str, added: str) -> Kernel:
                         blocks.transpose_keys(panels, Matrix(copies, wide), block.stop, tile)
                         blocks.copy_keys(Matrix(copies, value_wide), table, head, at.VALUE, block, kind, tile)
                         is_copied = True
-                    blocks.dot_panels(scores, part(queries, r, 0), panels, table[at.WIDTH], span, False, tile)
+                    blocks.dot_panels(
+                        scores, submatrix(queries, r, 0), panels, table[at.WIDTH], span, False, tile
+                    )
                     values = blocks.lines_of(Matrix(copies, value_wide), span.start, tile)
-                blocks.hide(scores, bias, table, own, span, tile)
-                _exponentiate(scores, span, part(running, r, 0), part(results, r, 0), tile)
+                blocks.hide(scores, bias, table, tile_places, span, tile)
+                _exponentiate(scores, span, submatrix(running, r, 0), submatrix(results, r, 0), tile)
                 if table[at.DROP_BELOW]:
-                    _drop(scores, span, table, own, pointer(seed, np.int64)[0], tile)
-                weights, depth = part(scores, 0, span.start), span.stop - span.start
-                blocks.add_product(part(results, r, 0), weights, 1, values, depth, tile)
+                    _drop(scores, span, table, tile_places, pointer(seed, np.int64)[0], tile)
+                weights, depth = submatrix(scores, 0, span.start), span.stop - span.start
+                blocks.add_product(submatrix(results, r, 0), weights, 1, values, depth, tile)
         for r in range(count):
             _finish(row(places, r), row(running, r), row(results, r), table[at.VALUE_WIDTH], sums, gain, tile)
 
@@ -139,26 +145,32 @@ def _kernel(tile: Tile, in_place: bool, kind: str, added: str) -> Kernel:
 
 
 @jitable
-def _start(results: Matrix, running: Matrix, count: int, tile: Tile) -> None:
+def _start(results: Matrix, running: Matrix, count: int, tile: RegisterTile) -> None:
     blocks.fill(results.data, 0, count * results.pitch, tile.zero, tile.width)
     for r in range(count):
-        row(running, r)[PEAK] = at.hidden(tile.zero)
+        row(running, r)[MAXIMUM] = at.hidden(tile.zero)
         store_lanes(row(running, r), TOTALS, tile.pair, spread(tile.zero, tile.pair))
 
 
 @jitable
 def _dot_keys(
-    scores: Matrix, queries: Matrix, table: Pointer, head: Sequence[int], span: Span, kind: str, tile: Tile
+    scores: Matrix,
+    queries: Matrix,
+    table: Pointer,
+    head: Sequence[int],
+    span: Span,
+    kind: str,
+    tile: RegisterTile,
 ) -> None:
-    """Of a tile of rows with keys where they lie, four at a time. Their values are fetched meanwhile."""
+    """Score a tile of rows against keys that are read in place, four at a time, and prefetch their values."""
     lanes, rows, down, value_down = tile.lanes, tile.rows, table[at.DOWN + at.KEY], table[at.DOWN + at.VALUE]
     for j in range(span.start, span.stop, 4):
         keys = [head[at.KEY] + (span.first + min(j + n, span.stop - 1)) * down for n in range(4)]
         sums = [[spread(tile.zero, lanes) for n in range(4)] for r in range(rows)]
         for c in range(0, table[at.WIDTH], lanes):
-            own = [load_lanes(row(queries, r), c, lanes, lanes) for r in range(rows)]
+            query_parts = [load_lanes(row(queries, r), c, lanes, lanes) for r in range(rows)]
             lines = [blocks.read(keys[n] + c * BYTES[kind], kind, lanes) for n in range(4)]
-            terms = [[fma(lines[n], own[r], sums[r][n]) for r in range(rows)] for n in range(4)]
+            terms = [[fma(lines[n], query_parts[r], sums[r][n]) for r in range(rows)] for n in range(4)]
             sums = [[terms[n][r] for n in range(4)] for r in range(rows)]
         for c in range(0, table[at.VALUE_WIDTH] * BYTES[kind], 64):
             for n in unrolled_range(4):
@@ -168,50 +180,58 @@ def _dot_keys(
 
 
 @jitable
-def _exponentiate(scores: Matrix, span: Span, running: Matrix, results: Matrix, tile: Tile) -> None:
-    """Turn a tile's scores into exponentials. Where a row's peak rises, what it has summed so far shrinks."""
+def _exponentiate(scores: Matrix, span: Span, running: Matrix, results: Matrix, tile: RegisterTile) -> None:
+    """Exponentiate a tile's scores. Where a row's maximum rises, rescale what it has summed so far."""
     lanes, pair, rows = tile.lanes, tile.pair, tile.rows
-    peaks = [spread(row(running, r)[PEAK], pair) for r in range(rows)]
+    maxima = [spread(row(running, r)[MAXIMUM], pair) for r in range(rows)]
     for j in range(span.start, span.stop, pair):
-        peaks = [max(peaks[r], load_lanes(row(scores, r), j, pair, pair)) for r in range(rows)]
+        maxima = [max(maxima[r], load_lanes(row(scores, r), j, pair, pair)) for r in range(rows)]
     for r in unrolled_range(rows):
-        row(running, r)[NEW_PEAK] = fold_lanes(peaks[r], "max")
+        row(running, r)[NEW_MAXIMUM] = fold_lanes(maxima[r], "max")
     for r in range(rows):
-        state, own, result = row(running, r), row(scores, r), row(results, r)
-        before, peak, total = state[PEAK], state[NEW_PEAK], load_lanes(state, TOTALS, pair, pair)
-        if (before < peak) & (before > at.hidden(before)):
-            factor = spread(exp_flushed(before - peak), lanes)
+        state, line, result = row(running, r), row(scores, r), row(results, r)
+        before, maximum, total = state[MAXIMUM], state[NEW_MAXIMUM], load_lanes(state, TOTALS, pair, pair)
+        if (before < maximum) & (before > at.hidden(before)):
+            factor = spread(exp_flushed(before - maximum), lanes)
             for c in range(0, results.pitch, lanes):
                 store_lanes(result, c, lanes, chain(factor, load_lanes(result, c, lanes, lanes)))
-            total *= exp_flushed(before - peak)
-        shift, rest = at.shift_for(peak), span.start + (padded(span.stop, pair) - span.start & -2 * pair)
+            total *= exp_flushed(before - maximum)
+        shift, rest = at.shift_for(maximum), span.start + (padded(span.stop, pair) - span.start & -2 * pair)
         for j in range(span.start, rest, 2 * pair):  # four registers hide the polynomial's latency
-            store_lanes(own, j, 2 * pair, exp_flushed(load_lanes(own, j, 2 * pair, 2 * pair) - shift))
-            total = total + load_lanes(own, j, pair, pair) + load_lanes(own, j + pair, pair, pair)
+            store_lanes(line, j, 2 * pair, exp_flushed(load_lanes(line, j, 2 * pair, 2 * pair) - shift))
+            total = total + load_lanes(line, j, pair, pair) + load_lanes(line, j + pair, pair, pair)
         if rest < span.stop:
-            store_lanes(own, rest, pair, exp_flushed(load_lanes(own, rest, pair, pair) - shift))
-            total += load_lanes(own, rest, pair, pair)
-        state[PEAK] = peak
+            store_lanes(line, rest, pair, exp_flushed(load_lanes(line, rest, pair, pair) - shift))
+            total += load_lanes(line, rest, pair, pair)
+        state[MAXIMUM] = maximum
         store_lanes(state, TOTALS, pair, total)
 
 
 @jitable
-def _drop(weights: Matrix, span: Span, table: Pointer, places: Matrix, seed: int, tile: Tile) -> None:
+def _drop(weights: Matrix, span: Span, table: Pointer, places: Matrix, seed: int, tile: RegisterTile) -> None:
+    """Apply dropout's mask to a tile of weights. `_finish` applies its gain."""
     pair = tile.pair
     for r in range(tile.rows):
-        own, numbers = row(weights, r), row(places, r)[at.SCORE_NUMBER] + span.first + lane_numbers(pair)
+        line, numbers = row(weights, r), row(places, r)[at.SCORE_NUMBER] + span.first + lane_numbers(pair)
         for j in range(span.start, span.stop, pair):
             kept = select(at.is_dropped(table, seed, numbers + j), tile.zero, 1)
-            store_lanes(own, j, pair, load_lanes(own, j, pair, pair) * kept)
+            store_lanes(line, j, pair, load_lanes(line, j, pair, pair) * kept)
 
 
 @jitable
 def _finish(
-    places: Pointer, state: Pointer, result: Pointer, length: int, sums: Pointer, gain: Scalar, tile: Tile
+    places: Pointer,
+    state: Pointer,
+    result: Pointer,
+    length: int,
+    sums: Pointer,
+    gain: Scalar,
+    tile: RegisterTile,
 ) -> None:
+    """Normalize and store a row's result, and save its shift and reciprocal sum for the backward pass."""
     lanes, saved = tile.lanes, advance(sums, 2 * places[at.QUERY_NUMBER])
     inverse = at.inverse_of(fold_lanes(load_lanes(state, TOTALS, tile.pair, tile.pair), "add"))
-    saved[0], saved[1] = at.shift_for(state[PEAK]), inverse
+    saved[0], saved[1] = at.shift_for(state[MAXIMUM]), inverse
     target, factor = pointer(places[at.OUT], STORED[tile.kind]), inverse * like(inverse, gain)
     for c in range(0, length, lanes):
         store_lanes(target, c, min(lanes, length - c), load_lanes(result, c, lanes, lanes) * factor)

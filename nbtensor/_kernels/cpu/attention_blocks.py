@@ -1,7 +1,8 @@
-"""The steps on a block of attention, which its forward and its backward kernel share.
+"""The steps on a block of attention that the forward and the backward kernel share.
 
-Blocks are copied into scratch whose rows are padded to whole tiles, so only the copies meet strides, halves
-and odd sizes. In a tile of scores, the keys lie along the lanes.
+Blocks are copied into scratch whose rows are padded to whole tiles, so only the copies deal with strides,
+half precision and odd sizes. In a tile of scores, the keys lie along the lanes. A row's `places` are its
+address or index in each operand, followed by the number of keys that it attends to.
 """
 
 from __future__ import annotations
@@ -12,6 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtensor._kernels.cpu import register_tile, tuning
+from nbtensor._kernels.cpu.move import LINE
+from nbtensor._kernels.layout import round_up
 from nbtensor._kernels.scalar import attention as at
 from nbtensor._kernels.scalar.attention import BYTES, STORED
 from nbtensor._runtime.hints import rarely, unrolled_range
@@ -19,20 +22,22 @@ from nbtensor._runtime.intrinsics import address_of, advance, fma, like, on_stac
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.lanes import any_lane, load_lanes, spread, store_lanes, transposed_lanes
 
-WIDEST = 32  # lanes of a tile; wider ones would mostly be padding for narrow heads
-MOST_KEYS = 256  # in a block
-# Of scores in scratch. A constant leaves the products registers to spare. This one has room for a vector past
-# the last key, and is an odd number of cache lines, so that a column meets every set of the cache.
-PITCH = MOST_KEYS + WIDEST + 16
-LIMIT, SLOTS = at.OPERANDS, at.OPERANDS + 1  # a row's places are followed by the number of keys it sees
-LINE = 64  # bytes
+WIDEST = 32  # the most lanes in a tile; wider ones would be mostly padding for narrow heads
+MAX_KEYS = 256  # in a block
+# The row pitch of scores in scratch. It is a constant, which saves the products a register. It has room for a
+# vector past the last key, and is an odd number of cache lines, so that a column uses every cache set.
+PITCH = MAX_KEYS + WIDEST + 16
+# the position of a row's key count among its places, and their number
+LIMIT, SLOTS = at.OPERANDS, at.OPERANDS + 1
+
 TERMS = 32  # multiply-adds that take about as long as one element of an elementwise op
 
 
-class Tile(NamedTuple):
-    """Sums of the type `kind`, in `rows` of `width` lanes.
+class RegisterTile(NamedTuple):
+    """The shape of a register tile: `rows` accumulators of `width` lanes, whose dtype is named `kind`.
 
-    A register has `lanes`. A pass over scores takes a `pair`, which share the loading of their constants.
+    A register has `lanes`. A pass over scores takes `pair` lanes, two registers that share the loads of
+    constants.
     """
 
     kind: str
@@ -43,20 +48,21 @@ class Tile(NamedTuple):
     pair: int
 
     @staticmethod
-    def of(kind: str) -> Tile:
-        width, lanes = register_tile.width_for(np.dtype(kind)), tuning.register_bytes() // BYTES[kind]
-        return Tile(kind, STORED[kind](0), register_tile.ROWS, min(WIDEST, width), lanes, 2 * lanes)
+    def of(kind: str) -> RegisterTile:
+        width = register_tile.width_for(np.dtype(kind))
+        lanes = tuning.register_bytes() // BYTES[kind]
+        return RegisterTile(kind, STORED[kind](0), register_tile.ROWS, min(WIDEST, width), lanes, 2 * lanes)
 
 
 class Matrix(NamedTuple):
-    """In scratch. Its rows are `pitch` elements apart."""
+    """A matrix in scratch, whose rows are `pitch` elements apart."""
 
     data: Pointer
     pitch: int
 
 
 class Lines(NamedTuple):
-    """A matrix anywhere. Its rows are `pitch` bytes apart."""
+    """A matrix at any address and of any stored type, whose rows are `pitch` bytes apart."""
 
     address: int
     pitch: int
@@ -71,10 +77,6 @@ class Span(NamedTuple):
     stop: int
 
 
-def round_up(count: int, step: int) -> int:
-    return (count + step - 1) // step * step
-
-
 padded = jitable(round_up)
 
 
@@ -84,18 +86,18 @@ def row(matrix: Matrix, number: int) -> Pointer:
 
 
 @jitable
-def part(matrix: Matrix, top: int, left: int) -> Matrix:
+def submatrix(matrix: Matrix, top: int, left: int) -> Matrix:
     return Matrix(advance(row(matrix, top), left), matrix.pitch)
 
 
 @jitable
-def lines_of(matrix: Matrix, top: int, tile: Tile) -> Lines:
+def lines_of(matrix: Matrix, top: int, tile: RegisterTile) -> Lines:
     return Lines(address_of(row(matrix, top)), matrix.pitch * BYTES[tile.kind], tile.kind)
 
 
 @jitable
 def fill(target: Pointer, start: int, stop: int, value: Scalar, lanes: int) -> None:
-    """In whole vectors, so it may go past `stop`."""
+    """Fill `target[start:stop]` in whole vectors, which may write past `stop`."""
     for c in range(start, stop, lanes):
         store_lanes(target, c, lanes, spread(value, lanes))
 
@@ -110,9 +112,16 @@ def read(address: int, kind: str, width: int) -> Scalar:
 
 @jitable
 def copy_row(
-    target: Pointer, room: int, address: int, step: int, length: int, kind: str, factor: float, tile: Tile
+    target: Pointer,
+    room: int,
+    address: int,
+    step: int,
+    length: int,
+    kind: str,
+    factor: float,
+    tile: RegisterTile,
 ) -> None:
-    """`length` elements that are `step` bytes apart, times `factor`, and then zeros up to `room`."""
+    """Copy `length` elements that are `step` bytes apart, times `factor`, and pad with zeros up to `room`."""
     lanes, factor = tile.lanes, like(tile.zero, factor)
     whole = length & -lanes if step == BYTES[kind] else 0
     for c in range(0, whole, lanes):
@@ -125,9 +134,15 @@ def copy_row(
 
 @jitable
 def copy_keys(
-    target: Matrix, table: Pointer, head: Sequence[int], operand: int, span: Span, kind: str, tile: Tile
+    target: Matrix,
+    table: Pointer,
+    head: Sequence[int],
+    operand: int,
+    span: Span,
+    kind: str,
+    tile: RegisterTile,
 ) -> None:
-    """Or values."""
+    """Copy a span of the keys or of the values into scratch."""
     down, across = table[at.DOWN + operand], table[at.ACROSS + operand]
     length = table[at.WIDTH if operand == at.KEY else at.VALUE_WIDTH]
     for j in range(span.start, span.stop):
@@ -137,9 +152,15 @@ def copy_keys(
 
 @jitable
 def copy_queries(
-    target: Matrix, table: Pointer, places: Matrix, operand: int, count: int, factor: float, tile: Tile
+    target: Matrix,
+    table: Pointer,
+    places: Matrix,
+    operand: int,
+    count: int,
+    factor: float,
+    tile: RegisterTile,
 ) -> None:
-    """Or their results, or the gradients of those."""
+    """Copy rows of the queries, of the results or of the results' cotangents into scratch."""
     across, length = table[at.ACROSS + operand], table[at.WIDTH if operand == at.QUERY else at.VALUE_WIDTH]
     for r in range(count):
         copy_row(
@@ -148,8 +169,8 @@ def copy_queries(
 
 
 @jitable
-def fetch(table: Pointer, head: Sequence[int], operands: Sequence[int], top: int, tile: Tile) -> None:
-    """Start loading a tile of rows of each operand. Short heads spend much of their time waiting."""
+def fetch(table: Pointer, head: Sequence[int], operands: Sequence[int], top: int, tile: RegisterTile) -> None:
+    """Prefetch a tile of rows of each operand. Short heads spend much of their time waiting for memory."""
     for k in unrolled_range(len(operands)):
         length = table[at.WIDTH if operands[k] <= at.KEY else at.VALUE_WIDTH]
         down, across = table[at.DOWN + operands[k]], table[at.ACROSS + operands[k]]
@@ -160,8 +181,8 @@ def fetch(table: Pointer, head: Sequence[int], operands: Sequence[int], top: int
 
 
 @jitable
-def transpose_keys(panels: Pointer, keys: Matrix, count: int, tile: Tile) -> None:
-    """Into a panel for each `tile.width` keys, which holds their first elements, then their second ones."""
+def transpose_keys(panels: Pointer, keys: Matrix, count: int, tile: RegisterTile) -> None:
+    """Transpose keys into a panel for each `tile.width` of them, with one key in each lane."""
     side, width = tile.lanes if tile.lanes < 8 else 8, tile.width
     for j in range(0, padded(count, width), side):
         sources = [row(keys, min(j + k, count - 1)) for k in range(side)]
@@ -174,18 +195,21 @@ def transpose_keys(panels: Pointer, keys: Matrix, count: int, tile: Tile) -> Non
 
 @jitable
 def place_rows(
-    places: Matrix, table: Pointer, head: Sequence[int], first: int, count: int, tile: Tile
+    places: Matrix, table: Pointer, head: Sequence[int], first: int, count: int, tile: RegisterTile
 ) -> int:
-    """Note where these rows are, repeating the last to fill a tile. Give the most keys that any sees."""
-    own, query, most = head, table[at.QUERIES], 0
+    """Fill in the `places` of these rows, repeating the last to fill a tile.
+
+    Return the most keys that any sees.
+    """
+    current, query, most = head, table[at.QUERIES], 0
     for r in range(padded(count, tile.rows)):
         if r < count:
-            own, query = [own[k] + table[at.DOWN + k] for k in range(at.OPERANDS)], query + 1
+            current, query = [current[k] + table[at.DOWN + k] for k in range(at.OPERANDS)], query + 1
             if query >= table[at.QUERIES]:
-                own, query = at.row_places(table, head, first + r)
+                current, query = at.row_places(table, head, first + r)
         target, seen = row(places, r), at.keys_seen(table, query)
         for k in unrolled_range(at.OPERANDS):
-            target[k] = own[k]
+            target[k] = current[k]
         target[LIMIT], most = seen, max(most, seen)
     return most
 
@@ -194,8 +218,10 @@ def place_rows(
 
 
 @jitable
-def visible(bias: Matrix, table: Pointer, places: Matrix, block: Span, added: str, tile: Tile) -> Span:
-    """The keys of a block that a tile of rows may see. With a mask, `bias` gets what that adds.
+def visible(
+    bias: Matrix, table: Pointer, places: Matrix, block: Span, added: str, tile: RegisterTile
+) -> Span:
+    """Return the span of a block's keys that a tile of rows may see. Any mask is copied to `bias` as addends.
 
     If the mask does not vary from row to row, the pitch of `bias` is 0.
     """
@@ -211,15 +237,15 @@ def visible(bias: Matrix, table: Pointer, places: Matrix, block: Span, added: st
             else:
                 copy_row(row(bias, r), room, source, step, stop, added, 1, tile)
             fill(row(bias, r), stop, room, at.hidden(tile.zero), tile.lanes)
-        while start < stop and not _shows(bias, rows, start, pair):
+        while start < stop and not _any_visible(bias, rows, start, pair):
             start += pair
-        while start < stop and not _shows(bias, rows, stop - 1 & -pair, pair):
+        while start < stop and not _any_visible(bias, rows, stop - 1 & -pair, pair):
             stop = stop - 1 & -pair
     return Span(block.first, start, stop)
 
 
 @jitable
-def _shows(bias: Matrix, rows: int, start: int, lanes: int) -> bool:
+def _any_visible(bias: Matrix, rows: int, start: int, lanes: int) -> bool:
     seen = spread(False, lanes)
     for r in range(rows):
         line = load_lanes(row(bias, r), start, lanes, lanes)
@@ -228,16 +254,21 @@ def _shows(bias: Matrix, rows: int, start: int, lanes: int) -> bool:
 
 
 @jitable
-def hide(scores: Matrix, bias: Matrix, table: Pointer, places: Matrix, span: Span, tile: Tile) -> None:
-    """Apply the mask to a tile of rows, and hide what lies past the last key of each."""
+def hide(
+    scores: Matrix, bias: Matrix, table: Pointer, places: Matrix, span: Span, tile: RegisterTile
+) -> None:
+    """Apply the mask to a tile of scores, and mask out everything past each row's last key."""
     pair, is_masked = tile.pair, table[at.MASKING] != at.UNMASKED
     for r in range(tile.rows):
-        own, limit = row(scores, r), max(span.start, min(span.stop, row(places, r)[LIMIT] - span.first))
+        row_scores = row(scores, r)
+        limit = max(span.start, min(span.stop, row(places, r)[LIMIT] - span.first))
         if is_masked:
             for j in range(span.start, span.stop, pair):
-                line = at.masked(load_lanes(own, j, pair, pair), load_lanes(row(bias, r), j, pair, pair))
-                store_lanes(own, j, pair, line)
-        fill(own, limit, padded(span.stop, pair), at.hidden(tile.zero), tile.lanes)
+                line = at.masked(
+                    load_lanes(row_scores, j, pair, pair), load_lanes(row(bias, r), j, pair, pair)
+                )
+                store_lanes(row_scores, j, pair, line)
+        fill(row_scores, limit, padded(span.stop, pair), at.hidden(tile.zero), tile.lanes)
 
 
 # Products
@@ -245,20 +276,20 @@ def hide(scores: Matrix, bias: Matrix, table: Pointer, places: Matrix, span: Spa
 
 @jitable
 def dot_panels(
-    out: Matrix, rows: Matrix, panels: Pointer, depth: int, span: Span, zero_wins: bool, tile: Tile
+    out: Matrix, rows: Matrix, panels: Pointer, depth: int, span: Span, masks_zeros: bool, tile: RegisterTile
 ) -> None:
-    """The dot products of a tile of `rows` with these keys in `panels`, which were padded as those are."""
+    """Store the dot products of a tile of `rows` with a span of the keys in `panels`, padded alike."""
     width = tile.width
     for j in range(span.start & -width, span.stop, width):
         panel = Matrix(advance(panels, j * rows.pitch), width)
-        sums = _product(rows, 1, lines_of(panel, 0, tile), depth, zero_wins, tile)
+        sums = _product(rows, 1, lines_of(panel, 0, tile), depth, masks_zeros, tile)
         for r in unrolled_range(tile.rows):
             store_lanes(row(out, r), j, width, sums[r])
 
 
 @jitable
-def add_product(out: Matrix, a: Matrix, across: int, b: Lines, depth: int, tile: Tile) -> None:
-    """Add `a @ b` to a tile of whole rows. A zero in either wins over NaN and infinity.
+def add_product(out: Matrix, a: Matrix, across: int, b: Lines, depth: int, tile: RegisterTile) -> None:
+    """Add `a @ b` to a tile of whole rows. A zero in either operand times NaN or infinity counts as zero.
 
     The elements of a row of `a` are `across` apart.
     """
@@ -270,8 +301,13 @@ def add_product(out: Matrix, a: Matrix, across: int, b: Lines, depth: int, tile:
 
 
 @jitable
-def _product(a: Matrix, across: int, b: Lines, depth: int, zero_wins: bool, tile: Tile) -> Sequence[Scalar]:
-    """One tile of `a @ b`. If `zero_wins`, sums that turn out NaN are taken again without zeros' terms."""
+def _product(
+    a: Matrix, across: int, b: Lines, depth: int, masks_zeros: bool, tile: RegisterTile
+) -> Sequence[Scalar]:
+    """Return one tile of `a @ b`.
+
+    If `masks_zeros`, a tile with a NaN is recomputed without the zeros' terms.
+    """
     width, rows = tile.width, tile.rows
     starts, sums = [row(a, r) for r in range(rows)], [spread(tile.zero, width) for r in range(rows)]
     if b.kind == tile.kind:
@@ -281,19 +317,19 @@ def _product(a: Matrix, across: int, b: Lines, depth: int, zero_wins: bool, tile
         for k in range(depth):
             line = read(b.address + k * b.pitch, b.kind, width)
             sums = [fma(line, starts[r][k * across], sums[r]) for r in range(rows)]
-    if zero_wins:
-        probe, again = sums[0], on_stack(STORED[tile.kind], rows * width)
+    if masks_zeros:
+        probe, recomputed = sums[0], on_stack(STORED[tile.kind], rows * width)
         for n in unrolled_range(1, rows):
             probe += sums[n]
         if rarely(any_lane(probe != probe)):
             for r in range(rows):
-                store_lanes(again, r * width, width, _without_zeros(row(a, r), across, b, depth, tile))
-            sums = [load_lanes(again, r * width, width, width) for r in range(rows)]
+                store_lanes(recomputed, r * width, width, _without_zeros(row(a, r), across, b, depth, tile))
+            sums = [load_lanes(recomputed, r * width, width, width) for r in range(rows)]
     return sums
 
 
 @jitable
-def _without_zeros(factors: Pointer, across: int, b: Lines, depth: int, tile: Tile) -> Scalar:
+def _without_zeros(factors: Pointer, across: int, b: Lines, depth: int, tile: RegisterTile) -> Scalar:
     total = spread(tile.zero, tile.width)
     for k in range(depth):
         factor, line = factors[k * across], read(b.address + k * b.pitch, b.kind, tile.width)

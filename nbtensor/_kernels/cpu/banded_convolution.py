@@ -1,7 +1,7 @@
-"""Convolution with any window, as products in registers over `bands`.
+"""Direct convolution with any window, as register-tiled products over `bands`.
 
-Weights are (groups, outputs, inputs, rows, columns). No array is empty. Sums are in an order that sizes alone
-decide.
+Weights are (groups, outputs, inputs, rows, columns). No array is empty. The order of summation depends on
+sizes alone.
 """
 
 from __future__ import annotations
@@ -23,14 +23,14 @@ from nbtensor._runtime.kernel import Kernel, Scratch, address
 from nbtensor._runtime.native import native
 from nbtensor._runtime.thread_count import get_num_threads
 
-SWEEP = 96  # pixels of the gradient, which stay in the first-level cache while every tap passes
-SEGMENTS, PARTIAL_BYTES = 16, 1 << 23  # at most, of the weights' gradient in parts
+PIXEL_BLOCK = 96  # pixels of the cotangent that stay in L1 while every tap uses them
+SEGMENTS, PARTIAL_BYTES = 16, 1 << 23  # limits on the number and the total size of partial weight gradients
 
 
 def correlate(
     x: Array, weight: Array, bias: Array | None, windows: tuple[Window, Window], out: Array
 ) -> None:
-    """Fill `out`, which has any layout."""
+    """Store the convolution in `out`, which may have any layout."""
     (groups, outputs, inputs), size = weight.shape[:3], x.itemsize
     bands, depth = _bands(x, inputs, windows, out), math.prod(weight.shape[2:])
     units, work = len(x) * groups * bands.per_image, out.size * depth // 16
@@ -39,33 +39,32 @@ def correlate(
     bias = np.zeros(groups * outputs, x.dtype) if bias is None else elementwise.contiguous(bias)
     tables = bands.record, _layouts(x, inputs, out, outputs), filters, np.arange(depth) * size, bands.taps
     scratch = Scratch(x.dtype, bands.staged), Scratch(x.dtype, ROWS * bands.run)
-    sizes, tasks = (
-        (groups, outputs, depth, bands.per_image, bands.run, size),
-        tuning.task_count(work, units * parts),
-    )
-    functions, weight = (stager(size), _product(x.dtype)), elementwise.contiguous(weight)
+    sizes = groups, outputs, depth, bands.per_image, bands.run, size
+    tasks = tuning.task_count(work, units * parts)
+    functions = stager(size), _product(x.dtype)
+    weight = elementwise.contiguous(weight)
     _correlate.run(tasks, weight, bias, *tables, *scratch, *functions, *sizes, parts, units * parts, tasks)
 
 
 def weight_gradient(x: Array, g: Array, windows: tuple[Window, Window], groups: int) -> Array:
-    """As (groups, outputs, inputs * rows * columns)."""
+    """Return the gradient of the weights, as (groups, outputs, inputs * rows * columns)."""
     inputs, outputs, size = x.shape[1] // groups, g.shape[1] // groups, x.itemsize
-    bands, width = _bands(x, inputs, windows, g), outputs + LINE // size - 1 & -LINE // size
+    bands = _bands(x, inputs, windows, g)
+    width = outputs + LINE // size - 1 & -LINE // size
     depth, pieces = len(bands.taps) - 1, len(x) * bands.per_image
     shape, work = (groups, depth + 1 & -2, width), g.size * depth // 16
     segments = max(1, min(pieces, SEGMENTS, PARTIAL_BYTES // (math.prod(shape) * size)))
     parts = min(-(-depth // ROWS), -(-tuning.task_count(work, get_num_threads()) // (segments * groups)))
-    sums, pitch = buffer_pool.empty((segments, *shape), x.dtype), width | LINE // size  # so rows share no set
-    tables = bands.record, _layouts(x, inputs, g, outputs), bands.taps, np.arange(SWEEP) * pitch * size
+    # an odd number of cache lines spreads the rows over the cache sets
+    sums, pitch = buffer_pool.empty((segments, *shape), x.dtype), width | LINE // size
+    tables = bands.record, _layouts(x, inputs, g, outputs), bands.taps, np.arange(PIXEL_BLOCK) * pitch * size
     scratch = (
         Scratch(x.dtype, bands.staged),
         Scratch(x.dtype, bands.results * pitch),
         Scratch(int64, bands.results),
     )
-    sizes, units = (
-        (groups, outputs, depth, bands.per_image, width, pitch, size, pieces),
-        segments * groups * parts,
-    )
+    sizes = groups, outputs, depth, bands.per_image, width, pitch, size, pieces
+    units = segments * groups * parts
     functions, tasks = (stager(size), _product(x.dtype)), tuning.task_count(work, units)
     _weight_gradient.run(tasks, sums, *tables, *scratch, *functions, *sizes, segments, parts, tasks)
     return elementwise.copy(statistics.total(sums, (0,), x.dtype)[0, :, :depth, :outputs].mT)
@@ -75,7 +74,7 @@ def _bands(x: Array, inputs: int, windows: tuple[Window, Window], out: Array) ->
     return bands_of((inputs, *x.shape[2:]), x.strides[1:], x.itemsize, windows, out.shape[2:])
 
 
-# The input, and then the result or its gradient: an address, and strides in bytes.
+# Fields for the input, and then for the result or its cotangent: an address, and strides in bytes.
 INPUT, INPUT_IMAGE, INPUT_GROUP, OUTPUT, OUTPUT_IMAGE, OUTPUT_GROUP, CHANNEL, ROW, COLUMN = range(9)
 
 
@@ -86,7 +85,7 @@ def _layouts(x: Array, inputs: int, out: Array, outputs: int) -> Array:
 
 @native
 def _product(dtype: DType) -> Function:
-    """`multiply_by_tables` for any number of lines, and of rows, which it rounds up to even."""
+    """Return `multiply_by_tables` for any number of cache lines, and of rows, which it rounds up to even."""
     item, lanes = dtype.type, LINE // dtype.itemsize
 
     def product(
@@ -125,7 +124,7 @@ def _correlate(
     groups: int, outputs: int, depth: int, bands: int, run: int, size: int,
     parts: int, units: int, tasks: int,
 ) -> None:  # fmt: skip
-    """A vector holds neighbouring pixels. It runs on through the padding, whose sums are dropped."""
+    """A vector holds adjacent pixels. It runs on through the padding, whose sums are discarded."""
     blocks, pitch = (outputs + ROWS - 1) // ROWS, record[ACROSS + EXTENT]
     for unit in range(units * task // tasks, units * (task + 1) // tasks):
         part, group, image = unit % parts, unit // parts // bands % groups, unit // parts // bands // groups
@@ -159,19 +158,19 @@ def _correlate(
 @Kernel
 def _weight_gradient(
     task: int, sums: Pointer, record: ConstPointer, at: ConstPointer, taps: ConstPointer, steps: ConstPointer,
-    staged: Pointer, turned: Pointer, pixels: Pointer, stage: int, product: int,
+    staged: Pointer, transposed: Pointer, pixels: Pointer, stage: int, product: int,
     groups: int, outputs: int, depth: int, bands: int, width: int, pitch: int, size: int, pieces: int,
     segments: int, parts: int, tasks: int,
 ) -> None:  # fmt: skip
-    """A vector holds neighbouring output channels, so the gradient of each band is first turned."""
+    """A vector holds adjacent output channels, so each band of the cotangent is transposed first."""
     blocks, units = (depth + ROWS - 1) // ROWS, segments * groups * parts
     for unit in range(units * task // tasks, units * (task + 1) // tasks):
         part, group, segment = unit % parts, unit // parts % groups, unit // parts // groups
         first = blocks * part // parts * ROWS
         count = min(depth, blocks * (part + 1) // parts * ROWS) - first
-        own, cleared = advance(sums, (unit // parts * (depth + 1 & -2) + first) * width), 0
+        partial, cleared = advance(sums, (unit // parts * (depth + 1 & -2) + first) * width), 0
         for i in range((count + 1 & -2) * width):
-            own[i] = 0
+            partial[i] = 0
         for piece in range(pieces * segment // segments, pieces * (segment + 1) // segments):
             image, (top, left, rows, columns) = piece // bands, band_at(record, piece % bands)
             source = at[INPUT] + image * at[INPUT_IMAGE] + group * at[INPUT_GROUP]
@@ -183,10 +182,11 @@ def _weight_gradient(
                 + top * at[ROW]
                 + left * at[COLUMN]
             )
-            while cleared < rows * columns * pitch:  # rubbish in the idle lanes might be slow subnormals
-                turned[cleared], cleared = 0, cleared + 1
+            # Uninitialized values in the unused lanes might be subnormals, which are slow.
+            while cleared < rows * columns * pitch:
+                transposed[cleared], cleared = 0, cleared + 1
             for r in range(rows):
-                to = address_of(advance(turned, r * columns * pitch))
+                to = address_of(advance(transposed, r * columns * pitch))
                 call(
                     record[MOVER],
                     to,
@@ -200,10 +200,10 @@ def _weight_gradient(
                 )
                 for c in range(columns):
                     pixels[r * columns + c] = (r * record[ACROSS + EXTENT] + c) * size
-            for sweep in range((rows * columns + SWEEP - 1) // SWEEP):
-                start = sweep * SWEEP
+            for pixel_block in range((rows * columns + PIXEL_BLOCK - 1) // PIXEL_BLOCK):
+                start = pixel_block * PIXEL_BLOCK
                 call(
-                    product, address_of(own), width, address_of(staged), address_of(advance(taps, first)),
-                    address_of(advance(pixels, start)), address_of(advance(turned, start * pitch)),
-                    address_of(steps), min(SWEEP, rows * columns - start), count, width * size // LINE,
+                    product, address_of(partial), width, address_of(staged), address_of(advance(taps, first)),
+                    address_of(advance(pixels, start)), address_of(advance(transposed, start * pitch)),
+                    address_of(steps), min(PIXEL_BLOCK, rows * columns - start), count, width * size // LINE,
                 )  # fmt: skip

@@ -1,7 +1,8 @@
-"""Bands of an image, copied to the cache so that windows slide over them in vectors, with no unfolding.
+"""Bands of an image, copied to the cache so that windows slide over them in vectors, with no im2col.
 
-Each channel is padded and split into planes, one for each phase of the stride. Neighbouring results then read
-neighbouring elements, and a tap of the window is only an offset.
+A band is the part of an image that one rectangle of results reads. Each channel is padded and split into
+planes, one for each phase of the stride. Adjacent results then read adjacent elements, and a tap of the
+window is only an offset.
 """
 
 from __future__ import annotations
@@ -14,12 +15,13 @@ from nbtensor._base.dtypes import SIGNED, Array, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.move import LINE, mover
-from nbtensor._kernels.layout import Window
+from nbtensor._kernels.layout import Window, even_part_size
 from nbtensor._runtime.intrinsics import advance, call, pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
 from nbtensor._runtime.native import native
 
-# A record has these words, then these for each of the two axes, and then where each phase starts.
+# A record has the first line's fields, then the second line's for each of the two axes, and then the origin
+# of each phase.
 CHANNELS, CHANNEL_STRIDE, MOVER, DOWN = range(4)
 LENGTH, BYTES, STRIDE, RESULTS, BAND, EXTENT, PHASES, FIELDS = range(8)
 ACROSS, ORIGINS = DOWN + FIELDS, DOWN + 2 * FIELDS
@@ -29,8 +31,8 @@ class Bands(NamedTuple):
     record: Array
     taps: Array  # the offset in bytes of each (channel, row, column) of the window, and one more
     per_image: int
-    results: int  # in a band
-    run: int  # from its first result to its last, as the planes lie, in whole cache lines
+    results: int  # results in a band
+    run: int  # elements from a band's first result to its last within a plane, in whole cache lines
     staged: int  # elements of scratch
 
 
@@ -38,17 +40,19 @@ class Bands(NamedTuple):
 def bands_of(
     shape: Shape, strides: Shape, size: int, windows: tuple[Window, Window], results: Shape
 ) -> Bands:
-    """For images of this (channels, height, width), with elements of `size` bytes."""
-    (most, room), channels, lanes = tuning.band, shape[0], LINE // size
-    room //= (
+    """Plan the bands for images of this (channels, height, width), with elements of `size` bytes."""
+    (max_results, budget), channels, lanes = tuning.band, shape[0], LINE // size
+    budget //= (
         channels * size * min(windows[0].size, windows[0].stride) * min(windows[1].size, windows[1].stride)
     )
-    width = _even(results[1], min(most, max(4 * lanes, room // windows[0].size)))
+    width = even_part_size(results[1], min(max_results, max(4 * lanes, budget // windows[0].size)))
     columns = _taps(windows[1], width)
     pitch = width + columns[-1][1]
-    height = _even(results[0], min(most // pitch, room // pitch - windows[0].size + 1))
+    height = even_part_size(results[0], min(max_results // pitch, budget // pitch - windows[0].size + 1))
     rows = _taps(windows[0], height)
-    plane, record, origins = (height + rows[-1][1]) * pitch, [channels, strides[0], mover(size)], []
+    plane = (height + rows[-1][1]) * pitch
+    record = [channels, strides[0], mover(size)]
+    origins = []
     for k, (taps, band) in enumerate(((rows, height), (columns, width))):
         origins.append(sorted({origin for origin, _ in taps}))
         record += shape[1 + k], strides[1 + k], windows[k].stride, results[k], band, band + taps[-1][1]
@@ -70,13 +74,8 @@ def bands_of(
     )
 
 
-def _even(count: int, most: int) -> int:
-    """The size of the fewest equal parts of at most `most`."""
-    return -(-count // -(-count // max(1, most)))
-
-
 def _taps(window: Window, band: int) -> list[tuple[int, int]]:
-    """Where the plane of each tap starts, and its shift in that. Taps that are far apart get a plane each."""
+    """Return the origin of each tap's plane, and the tap's shift in it. Distant taps get a plane each."""
     apart = window.dilation > band * window.stride
     places = [
         (0, k * window.dilation) if apart else divmod(k * window.dilation, window.stride)
@@ -87,7 +86,7 @@ def _taps(window: Window, band: int) -> list[tuple[int, int]]:
 
 @jitable
 def band_at(record: Pointer, number: int) -> tuple[int, int, int, int]:
-    """Its first row and column of results, and how many of each it has."""
+    """Return a band's first row and column of results, and its numbers of rows and columns."""
     down, across = advance(record, DOWN), advance(record, ACROSS)
     side_by_side = (across[RESULTS] + across[BAND] - 1) // across[BAND]
     top, left = number // side_by_side * down[BAND], number % side_by_side * across[BAND]
@@ -96,14 +95,14 @@ def band_at(record: Pointer, number: int) -> tuple[int, int, int, int]:
 
 @jitable
 def _within(axis: Pointer, origin: int) -> tuple[int, int]:
-    """The first of a plane's lines that is in the image, and how many are."""
+    """Return the first of a plane's rows or columns that lies in the image, and how many do."""
     first = max(0, (axis[STRIDE] - 1 - origin) // axis[STRIDE])
     return first, min(axis[EXTENT], (axis[LENGTH] + axis[STRIDE] - 1 - origin) // axis[STRIDE]) - first
 
 
 @native
 def stager(size: int) -> Function:
-    """The function that fills `staged` for the band at `top`, `left`. `padding` is the bits of a float."""
+    """Return the function that fills `staged` for the band at `top`, `left`. `padding` is a float's bits."""
     item = SIGNED[size].type
 
     def stage(address: int, image: int, top: int, left: int, staged: int, padding: int) -> None:

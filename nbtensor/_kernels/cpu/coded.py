@@ -1,7 +1,7 @@
-"""Reading quantized rows in a kernel.
+"""Packing, unpacking and decoding quantized rows within a kernel.
 
-Groups may be too short for a vector loop, so their scales are first spread out, one for each value. Then one
-flat loop serves every size of group.
+Groups may be too short for a vector loop, so their scales are first expanded to one for each value. One flat
+loop then serves every group size.
 """
 
 from __future__ import annotations
@@ -20,14 +20,19 @@ from nbtensor._runtime.jit import Function, Pointer, jitable
 from nbtensor._runtime.kernel import Scratch, address
 from nbtensor._runtime.native import native
 
-PIECE = 512  # values that pass through the first-level cache at a time
+RUN = NIBBLES  # codes that the vector kernels unpack at once
+QUADS = RUN // 4  # a quad is four adjacent bytes, whose products are summed into one int32 lane
+PIECE = 512  # values that are decoded at a time, so that their buffers stay in L1
 
-# The words that describe `CodedRows` to a kernel. The first three are addresses.
+# The fields of the int64 array that describes `CodedRows` to a kernel. The first three are addresses.
 CODES, SCALES, OFFSETS, ROWS, LENGTH, BLOCK, PITCH, SCALE_PITCH, FIELDS = range(9)
 
 
-def described(rows: CodedRows) -> Array:
-    """It holds no reference to the arrays."""
+def descriptor_of(rows: CodedRows) -> Array:
+    """Return the descriptor of `rows` for a kernel.
+
+    It holds addresses, and does not keep the arrays alive.
+    """
     addresses = [0 if part is None else address(part) for part in (rows.codes, rows.scale, rows.offset)]
     return np.array(
         [*addresses, len(rows.codes), rows.length, rows.block, rows.codes.shape[1], rows.scale_pitch], int64
@@ -35,17 +40,20 @@ def described(rows: CodedRows) -> Array:
 
 
 def workspace() -> Scratch:
-    """For `decoder`: spread scales, spread offsets, and unpacked codes."""
+    """Return the scratch that `decoder` needs, for expanded scales, expanded offsets and unpacked codes."""
     return Scratch(float32, 3 * (PIECE + FILLED))
 
 
 @functools.cache
-def spreader(program: Program) -> Function:
+def scale_expander(program: Program) -> Function:
     convert = scalar_function(program)
 
     @jitable
-    def spread(groups: Pointer, block: int, start: int, count: int, out: Pointer) -> None:
-        """`program` of the group's entry, for `count` values from `start` on. It may write past them."""
+    def expand(groups: Pointer, block: int, start: int, count: int, out: Pointer) -> None:
+        """Store `program` of each value's group entry, for `count` values from `start`.
+
+        It may write past the last value.
+        """
         group = start // block
         done, stop = 0, (group + 1) * block - start
         while done < count:
@@ -55,22 +63,26 @@ def spreader(program: Program) -> Function:
                 done += FILLED
             group, done, stop = group + 1, stop, stop + block
 
-    return spread
+    return expand
 
 
 @functools.cache
 def packer(scheme: Scheme) -> Function:
-    bits, distance, high_first = scheme.bits, scheme.pair_distance, int(scheme.high_first)
-    size, run, padding = scheme.bytes_for(NIBBLES), scheme.run, scheme.padding
+    bits = scheme.bits
+    distance = scheme.pair_distance
+    high_first = int(scheme.high_first)
+    size = scheme.bytes_for(NIBBLES)
+    run = scheme.run
+    padding = scheme.padding
 
     @jitable
-    def pack(loose: Pointer, count: int, out: Pointer) -> None:
-        """`count` codes, from a byte each. It overwrites those, and may write past them."""
+    def pack(unpacked: Pointer, count: int, out: Pointer) -> None:
+        """Pack `count` codes that have a byte each in `unpacked`, which it overwrites and may write past."""
         whole, rest = count // NIBBLES, count % NIBBLES
         for k in range(whole):
-            pack_codes(advance(out, k * size), advance(loose, k * NIBBLES), bits, distance, high_first)
+            pack_codes(advance(out, k * size), advance(unpacked, k * NIBBLES), bits, distance, high_first)
         if rest:
-            last = advance(loose, whole * NIBBLES)
+            last = advance(unpacked, whole * NIBBLES)
             for i in range(rest, NIBBLES):
                 last[i] = padding
             pack_codes(last, last, bits, distance, high_first)
@@ -82,12 +94,14 @@ def packer(scheme: Scheme) -> Function:
 
 @functools.cache
 def unpacker(scheme: Scheme) -> Function:
-    bits, distance, high_first = scheme.bits, scheme.pair_distance, int(scheme.high_first)
+    bits = scheme.bits
+    distance = scheme.pair_distance
+    high_first = int(scheme.high_first)
     size, run = scheme.bytes_for(NIBBLES), scheme.run
 
     @jitable
     def unpack(codes: Pointer, count: int, out: Pointer) -> None:
-        """`count` packed codes, one to a byte. It may write past them, but reads only their runs."""
+        """Unpack `count` codes to a byte each. It may write past them, but reads only their own runs."""
         whole, rest = count // NIBBLES, count % NIBBLES
         for k in range(whole):
             unpack_codes(advance(out, k * NIBBLES), advance(codes, k * size), bits, distance, high_first)
@@ -102,26 +116,24 @@ def unpacker(scheme: Scheme) -> Function:
 
 @native
 def decoder(scheme: Scheme, shifted: bool) -> Function:
-    """The function that decodes `count` values of a row, from a multiple of `NIBBLES` on, to `out`."""
+    """Return the function that decodes `count` values of a row to `out`, from a multiple of `NIBBLES` on."""
     code, scale, packed, bits = scheme.code.type, in_memory(scheme.scale).type, scheme.packed, scheme.bits
-    spread_scales, spread_offsets, unpack = (
-        spreader(scheme.from_scale),
-        spreader(Program((float32,))),
-        unpacker(scheme),
-    )
+    expand_scales = scale_expander(scheme.from_scale)
+    expand_offsets = scale_expander(Program((float32,)))
+    unpack = unpacker(scheme)
     value = scalar_function(formula(scheme.decoded(shifted), (scheme.code, float32, float32), float32))
 
-    def decode(description: int, row: int, first: int, count: int, out: int, spare: int) -> None:
-        rows, scales = pointer(description, np.int64), pointer(spare, np.float32)
+    def decode(description: int, row: int, first: int, count: int, out: int, scratch: int) -> None:
+        rows, scales = pointer(description, np.int64), pointer(scratch, np.float32)
         offsets, group = advance(scales, PIECE + FILLED), row * rows[SCALE_PITCH]
         unpacked = pointer(address_of(advance(offsets, PIECE + FILLED)), code)
         for piece in range((count + PIECE - 1) // PIECE):
             start, size = first + piece * PIECE, min(PIECE, count - piece * PIECE)
             codes = pointer(rows[CODES] + row * rows[PITCH] + start * bits // 8, code)
             fetch(address_of(codes) + 4 * PIECE, size * bits // 8)
-            spread_scales(advance(pointer(rows[SCALES], scale), group), rows[BLOCK], start, size, scales)
+            expand_scales(advance(pointer(rows[SCALES], scale), group), rows[BLOCK], start, size, scales)
             if shifted:
-                spread_offsets(
+                expand_offsets(
                     advance(pointer(rows[OFFSETS], np.float32), group), rows[BLOCK], start, size, offsets
                 )
             if packed:

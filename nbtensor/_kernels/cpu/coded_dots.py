@@ -1,7 +1,9 @@
-"""Dot products of a few vectors with quantized rows, which read the codes once, at the memory's speed.
+"""Dot products of a few vectors with quantized rows, which read the codes once at memory bandwidth.
 
-A few rows go together, a run of 32 codes at a time, so that they share the loads of the vectors and no sum
-waits for its last term. The codes become floats, or meet int8 vectors, in registers.
+A few rows are processed together, a run of 32 codes at a time, so that they share the loads of the vectors
+and their accumulators hide each other's latency. The codes are converted to floats, or multiplied by int8
+vectors, in registers. Kernels for int8 vectors are marked `int8_input`, and `steps` are those vectors'
+scales.
 """
 
 from __future__ import annotations
@@ -21,16 +23,17 @@ from nbtensor._kernels.cpu.coded import (
     LENGTH,
     OFFSETS,
     PITCH,
+    QUADS,
     ROWS,
+    RUN,
     SCALE_PITCH,
     SCALES,
-    described,
+    descriptor_of,
 )
 from nbtensor._kernels.cpu.move import LINE
 from nbtensor._kernels.scalar.program import in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 from nbtensor._runtime import buffer_pool, native
-from nbtensor._runtime.byte_intrinsics import NIBBLES
 from nbtensor._runtime.byte_lanes import (
     dot_quads,
     load_codes,
@@ -45,54 +48,59 @@ from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, jitab
 from nbtensor._runtime.kernel import Kernel
 from nbtensor._runtime.lanes import fold_lanes, lane_numbers, load_lanes, settled, spread
 
-RUN = NIBBLES
-QUADS = RUN // 4
-MOST_VECTORS = 4  # that meet the rows in one pass
-AHEAD = 512  # bytes beyond the next rows, that memory is asked for
+MAX_VECTORS = 4  # vectors that are multiplied in one pass over the rows
+PREFETCH_DISTANCE = 512  # bytes beyond the next tile of rows
 
 
 def suits(rows: CodedRows) -> bool:
-    """Whether no run of codes has two scales."""
+    """Whether every run of codes lies within one group, and so has one scale."""
     return rows.block == rows.length or rows.block % RUN == 0
 
 
 def multiply(x: Array, rows: CodedRows, steps: Array | None = None) -> Array:
-    """`x @ rows.T`, for a contiguous matrix of float32, or of int8 from -127 on that has `steps`.
+    """Return `x @ rows.T`, for a contiguous matrix of float32, or of int8 with no -128.
 
-    There is a step for each vector, or for each run of it. The rows must then be integers.
+    An int8 matrix needs `steps`, a scale for each vector or for each run of it, and rows with integer levels.
     """
-    x, count, passes = whole_runs(x), len(rows.codes), -(-len(x) // MOST_VECTORS)
+    x, count, passes = padded_to_runs(x), len(rows.codes), -(-len(x) // MAX_VECTORS)
     out, vectors = buffer_pool.empty((len(x), count), float32), -(-len(x) // passes)
     kernel = _kernel(rows.scheme, rows.offset is not None, steps is not None, vectors)
     tasks = tuning.task_count(count * rows.length, -(-count // _height(vectors)))
     steps = x if steps is None else steps
-    kernel.run(tasks, described(rows), x, steps, out, *x.shape, steps.shape[1], tasks)
+    kernel.run(tasks, descriptor_of(rows), x, steps, out, *x.shape, steps.shape[1], tasks)
     return out
 
 
-def whole_runs(x: Array) -> Array:
-    """With zeros after each vector, if it needs them."""
-    return elementwise.padded(x, (len(x), x.shape[1] + lack)) if (lack := -x.shape[1] % RUN) else x
+def padded_to_runs(x: Array) -> Array:
+    """Pad each vector with zeros to a whole number of runs."""
+    return elementwise.padded(x, (len(x), x.shape[1] + padding)) if (padding := -x.shape[1] % RUN) else x
 
 
 def quads_per_load() -> int:
-    """Of the operand that a tile broadcasts. x86 does that as it loads, and Arm from a register's lane."""
+    """Return how many quads of a tile's broadcast operand to load at once.
+
+    x86 broadcasts as it loads, whereas Arm broadcasts from a lane of a register.
+    """
     return 4 if tuning.is_arm() else 1
 
 
 def float_lanes(sums: int) -> int:
-    """Of each of so many sums. On Arm, two registers each hide the latency of a few, but would spill many."""
+    """Return the width of each of `sums` float accumulators.
+
+    On Arm, two registers each hide the latency when there are few accumulators, but would spill when there
+    are many.
+    """
     return max(4 if tuning.is_arm() and sums > 4 else 8, tuning.register_bytes() // 4)
 
 
 def _height(vectors: int) -> int:
-    """The rows that go together. Their sums and scales must fit the registers."""
+    """Return the number of rows in a tile, whose accumulators and scales must fit in the registers."""
     return 4 if vectors < 3 else 2
 
 
 @functools.cache
 def levels_of(scheme: Scheme) -> Function:
-    """The function that gives the levels of the run at an address, as a vector of floats."""
+    """Return the function that loads the run at an address as a vector of float levels."""
     bits, distance, high_first = scheme.bits, scheme.pair_distance, scheme.high_first
     code, level = scheme.code.type, scheme.level
 
@@ -109,7 +117,10 @@ def levels_of(scheme: Scheme) -> Function:
 
 @functools.cache
 def values_of(scheme: Scheme, shifted: bool) -> Function:
-    """`levels_of`, times a scale and plus any offset. Where it can, it scales the table of 16 levels."""
+    """Return the function that loads a run's levels, times a scale and plus any offset.
+
+    Where one register holds the table of 16 levels, it scales that table instead of each value.
+    """
     bits, distance, high_first = scheme.bits, scheme.pair_distance, scheme.high_first
     level, levels = scheme.level, levels_of(scheme)
 
@@ -125,14 +136,14 @@ def values_of(scheme: Scheme, shifted: bool) -> Function:
 
 
 @jitable
-def _added(total: Scalar, a: Scalar, b: Scalar, start: int, width: int) -> Scalar:
-    """`total` and the products of two runs from lane `start` on, `width` at a time."""
+def _add_products(total: Scalar, a: Scalar, b: Scalar, start: int, width: int) -> Scalar:
+    """Add the products of two runs to `total`, `width` lanes at a time, from lane `start` on."""
     for first in unrolled_range(start, RUN, width):
         total = fma(some_lanes(a, first, width), some_lanes(b, first, width), total)
     return total
 
 
-# A term adds the product of a run of codes and a run of a vector, the `line`, to the lanes of a total.
+# A `term` function adds the product of a run of codes and a run of a vector, `line`, to the lanes of `total`.
 
 
 def _float_term(scheme: Scheme, shifted: bool, width: int, scales_last: bool) -> Function:
@@ -143,15 +154,17 @@ def _float_term(scheme: Scheme, shifted: bool, width: int, scales_last: bool) ->
         if scales_last:
             found = levels(codes)
             first = some_lanes(found, 0, width) * some_lanes(line, 0, width)
-            return settled(fma(_added(first, found, line, width, width), some_lanes(scale, 0, width), total))
-        return _added(total, values(codes, scale, offset), line, 0, width)
+            return settled(
+                fma(_add_products(first, found, line, width, width), some_lanes(scale, 0, width), total)
+            )
+        return _add_products(total, values(codes, scale, offset), line, 0, width)
 
     return term
 
 
 @jitable
 def narrowed(sums: Scalar, width: int) -> Scalar:
-    """The `QUADS` int32 of a run, in `width` lanes."""
+    """Reduce the `QUADS` int32 sums of a run to `width` lanes."""
     return sums if width == QUADS else np.int32(some_lanes(sums, 0, width) + some_lanes(sums, width, width))
 
 
@@ -164,19 +177,19 @@ def _integer_term(scheme: Scheme, shifted: bool, width: int) -> Function:
         if bits == 8:
             sums = dot_quads(load_lanes(pointer(codes, np.int8), 0, RUN, RUN), line)
         else:
-            raised = np.uint8(load_codes(codes, bits, distance, high_first) ^ flip)
-            sums = np.int32(dot_quads(raised, line) - dot_quads(spread(np.uint8(zero), RUN), line))
+            biased = np.uint8(load_codes(codes, bits, distance, high_first) ^ flip)
+            sums = np.int32(dot_quads(biased, line) - dot_quads(spread(np.uint8(zero), RUN), line))
         if shifted:
-            plain = narrowed(dot_quads(spread(np.uint8(1), RUN), line), width)
-            total = fma(np.float32(plain), offset * step, total)
+            vector_sums = narrowed(dot_quads(spread(np.uint8(1), RUN), line), width)
+            total = fma(np.float32(vector_sums), offset * step, total)
         return fma(np.float32(narrowed(sums, width)), some_lanes(scale, 0, width) * step, total)
 
     return term
 
 
 @jitable
-def staged_run(start: int, count: int) -> int:
-    """The address of a whole run, which has these bytes and then zeros."""
+def zero_padded_run(start: int, count: int) -> int:
+    """Copy `count` bytes to a zero-padded run on the stack, and return its address."""
     run = on_stack(np.uint8, RUN)
     for i in range(RUN):
         run[i] = pointer(start, np.uint8)[i] if i < count else 0
@@ -186,13 +199,17 @@ def staged_run(start: int, count: int) -> int:
 def _tile(
     scheme: Scheme, shifted: bool, vectors: int, width: int, term: Function, spans: Any = None
 ) -> Function:
-    """The function that gives the sum of the terms for each of its own rows, and within that each vector.
+    """Return the function that computes the dot product of each of a tile's rows with each vector, row-major.
 
-    `spans` is a quicker one for all but the last few runs.
+    `spans`, if given, is a faster function for all but the last few runs.
     """
     scale, factor_of = in_memory(scheme.scale).type, scalar_function(scheme.from_scale)
-    height, size, is_fixed = _height(vectors), scheme.bytes_for(RUN), scheme.fixed_blocks
-    scale_size, span, has_spans = scheme.scale.itemsize, nibble_dots.span_of_runs(), spans is not None
+    height = _height(vectors)
+    size = scheme.bytes_for(RUN)
+    is_fixed = scheme.fixed_blocks
+    scale_size = scheme.scale.itemsize
+    span = nibble_dots.span_of_runs()
+    has_spans = spans is not None
 
     @jitable
     def add_run(
@@ -200,46 +217,47 @@ def _tile(
         x: Pointer, runs: int, steps: Pointer, step_pitch: int, run: int,
     ) -> Sequence[Scalar]:  # fmt: skip
         lines = [load_lanes(x, (m * runs + run) * RUN, RUN, RUN) for m in range(vectors)]
-        own = [steps[m * step_pitch + run * (step_pitch > 1)] for m in range(vectors)]
+        run_steps = [steps[m * step_pitch + run * (step_pitch > 1)] for m in range(vectors)]
         return [
             term(
                 sums[k], codes[k // vectors], scales[k // vectors], offsets[k // vectors],
-                lines[k % vectors], own[k % vectors],
+                lines[k % vectors], run_steps[k % vectors],
             )
             for k in range(len(sums))
         ]  # fmt: skip
 
     @jitable
     def tile(
-        rows: Pointer, own: Sequence[int], x: Pointer, steps: Pointer, step_pitch: int
+        rows: Pointer, indices: Sequence[int], x: Pointer, steps: Pointer, step_pitch: int
     ) -> Sequence[Scalar]:
         pitch, runs = rows[PITCH], (rows[LENGTH] + RUN - 1) // RUN
-        starts = [rows[CODES] + own[r] * pitch for r in range(height)]
-        groups = [own[r] * rows[SCALE_PITCH] for r in range(height)]
+        starts = [rows[CODES] + indices[r] * pitch for r in range(height)]
+        groups = [indices[r] * rows[SCALE_PITCH] for r in range(height)]
         sums = [spread(np.float32(0), width) for _ in range(height * vectors)]
         # With fixed blocks a group is one run, and the loop over its runs compiles to nothing.
-        share, later = 1 if is_fixed else (rows[BLOCK] + RUN - 1) // RUN, starts[0] + height * pitch + AHEAD
+        runs_per_group = 1 if is_fixed else (rows[BLOCK] + RUN - 1) // RUN
+        prefetched = starts[0] + height * pitch + PREFETCH_DISTANCE
         all_scales, all_offsets = pointer(rows[SCALES], scale), pointer(rows[OFFSETS], np.float32)
         done = runs // span * span if has_spans else 0
         if has_spans:
-            sums, all_scales = spans(rows, own, x, steps, step_pitch), advance(all_scales, done)
+            sums, all_scales = spans(rows, indices, x, steps, step_pitch), advance(all_scales, done)
         else:
             for line in range(0, height * rows[SCALE_PITCH] * scale_size, LINE):
                 prefetch(address_of(advance(all_scales, groups[0] + 2 * height * rows[SCALE_PITCH])) + line)
-        for first in range(done, runs, share):
+        for first in range(done, runs, runs_per_group):
             scales = [factor_of(spread(all_scales[groups[r]], RUN)) for r in range(height)]
             offsets = [all_offsets[groups[r]] if shifted else 0 for r in range(height)]
             all_scales, all_offsets = advance(all_scales, 1), advance(all_offsets, 1)
-            run, stop = first, min(first + share, pitch // size)
+            run, stop = first, min(first + runs_per_group, pitch // size)
             while is_fixed or run < stop:
                 for line in unrolled_range(0, height * size, LINE):
-                    prefetch(later + run * height * size + line)
+                    prefetch(prefetched + run * height * size + line)
                 codes = [starts[r] + run * size for r in range(height)]
                 sums, run = add_run(sums, codes, scales, offsets, x, runs, steps, step_pitch, run), run + 1
                 if is_fixed:
                     break
-            if not is_fixed and run < min(first + share, runs):
-                codes = [staged_run(starts[r] + run * size, pitch - run * size) for r in range(height)]
+            if not is_fixed and run < min(first + runs_per_group, runs):
+                codes = [zero_padded_run(starts[r] + run * size, pitch - run * size) for r in range(height)]
                 sums = add_run(sums, codes, scales, offsets, x, runs, steps, step_pitch, run)
         return [fold_lanes(sums[k], "add") for k in range(len(sums))]
 
@@ -247,34 +265,37 @@ def _tile(
 
 
 @functools.cache
-def _kernel(scheme: Scheme, shifted: bool, rounded: bool, vectors: int) -> Kernel:
-    """One float vector is scaled after each run is summed. If those sums overflow, the levels are instead."""
+def _kernel(scheme: Scheme, shifted: bool, int8_input: bool, vectors: int) -> Kernel:
+    """With one float vector, the scale is applied after each run is summed, which saves multiplications.
+
+    If such a sum overflows, the tile is computed again with the scale applied to the levels.
+    """
     height = _height(vectors)
-    width = nibble_dots.sum_lanes() if rounded else float_lanes(height * vectors)
-    term = _integer_term(scheme, shifted, width) if rounded else _float_term(scheme, shifted, width, False)
-    scales_last = vectors == 1 and not (rounded or shifted)
-    has_spans = rounded and scheme.bits == 4 and scheme.fixed_blocks
-    spans = nibble_dots.tile_for(scheme, height, vectors, AHEAD) if has_spans else None
-    careful = _tile(scheme, shifted, vectors, width, term, spans)
-    quick = (
-        _tile(scheme, False, 1, width, _float_term(scheme, False, width, True)) if scales_last else careful
+    width = nibble_dots.sum_lanes() if int8_input else float_lanes(height * vectors)
+    term = _integer_term(scheme, shifted, width) if int8_input else _float_term(scheme, shifted, width, False)
+    scales_last = vectors == 1 and not (int8_input or shifted)
+    has_spans = int8_input and scheme.bits == 4 and scheme.fixed_blocks
+    spans = nibble_dots.tile_for(scheme, height, vectors, PREFETCH_DISTANCE) if has_spans else None
+    safe_tile = _tile(scheme, shifted, vectors, width, term, spans)
+    fast_tile = (
+        _tile(scheme, False, 1, width, _float_term(scheme, False, width, True)) if scales_last else safe_tile
     )
 
     def run(
         task: int, rows: ConstPointer, x: Pointer, steps: Pointer, out: Pointer,
-        many: int, pitch: int, step_pitch: int, tasks: int,
+        vector_count: int, pitch: int, step_pitch: int, tasks: int,
     ) -> None:  # fmt: skip
         count, tiles = rows[ROWS], (rows[ROWS] + height - 1) // height
         for tile in range(tiles * task // tasks, tiles * (task + 1) // tasks):
-            own = [min(tile * height + r, count - 1) for r in range(height)]
-            for wanted in range(0, many, vectors):
-                first = min(wanted, many - vectors)
-                sums = quick(
-                    rows, own, advance(x, first * pitch), advance(steps, first * step_pitch), step_pitch
+            indices = [min(tile * height + r, count - 1) for r in range(height)]
+            for wanted in range(0, vector_count, vectors):
+                first = min(wanted, vector_count - vectors)
+                sums = fast_tile(
+                    rows, indices, advance(x, first * pitch), advance(steps, first * step_pitch), step_pitch
                 )
                 if scales_last and rarely(not abs(sums[0] + sums[1] + sums[2] + sums[3]) < math.inf):
-                    sums = careful(rows, own, x, steps, step_pitch)
+                    sums = safe_tile(rows, indices, x, steps, step_pitch)
                 for k in unrolled_range(len(sums)):
-                    out[(first + k % vectors) * count + own[k // vectors]] = sums[k]
+                    out[(first + k % vectors) * count + indices[k // vectors]] = sums[k]
 
-    return Kernel(run, (scheme, shifted, rounded, vectors), native.DIRECT)
+    return Kernel(run, (scheme, shifted, int8_input, vectors), native.DIRECT)

@@ -1,7 +1,7 @@
 """Products of many vectors with quantized rows, in register tiles.
 
-A task decodes a few rows into panels in the cache, one row to a lane, and passes the vectors across them. For
-int8 vectors the panels hold bytes, four to a lane, with the rows' scales after each run of them.
+A task decodes a few rows into panels in the cache, one row to a lane, and multiplies a batch of vectors by
+them. For int8 vectors the panels hold bytes, four to a lane, with the rows' scales after each run.
 """
 
 from __future__ import annotations
@@ -14,8 +14,20 @@ import numpy as np
 
 from nbtensor._base.dtypes import Array, float32
 from nbtensor._kernels.cpu import coded_dots, register_tile, tuning
-from nbtensor._kernels.cpu.coded import BLOCK, CODES, OFFSETS, PITCH, ROWS, SCALE_PITCH, SCALES, described
-from nbtensor._kernels.cpu.coded_dots import QUADS, RUN, levels_of, quads_per_load, whole_runs
+from nbtensor._kernels.cpu.coded import (
+    BLOCK,
+    CODES,
+    OFFSETS,
+    PITCH,
+    QUADS,
+    ROWS,
+    RUN,
+    SCALE_PITCH,
+    SCALES,
+    descriptor_of,
+)
+from nbtensor._kernels.cpu.coded_dots import levels_of, padded_to_runs, quads_per_load
+from nbtensor._kernels.layout import even_part_size, round_up
 from nbtensor._kernels.scalar.program import in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 from nbtensor._runtime import buffer_pool, native
@@ -27,13 +39,16 @@ from nbtensor._runtime.kernel import Kernel, Scratch
 from nbtensor._runtime.lanes import load_lanes, spread, store_lanes, transposed_lanes
 
 SIDE = 8  # rows that are decoded together, and transposed in registers
-PANELS = 2  # that a vector meets while it is in the first-level cache
-SWEEP = 24  # runs in a panel, at most
+PANELS = 2  # panels that a vector is multiplied by while it is in L1
+DEPTH_BLOCK = 24  # the most runs in a panel
 BATCH = 384  # vectors for which the rows are decoded once
 
 
-class _Tile(NamedTuple):
-    """`height` vectors meet `width` rows, in `parts` sums each. A run of a panel has `size` words."""
+class _TileShape(NamedTuple):
+    """A tile multiplies `height` vectors by `width` rows, with `parts` accumulators for each vector.
+
+    One run of a panel takes `size` 32-bit words.
+    """
 
     height: int
     width: int
@@ -41,57 +56,57 @@ class _Tile(NamedTuple):
     size: int
 
     @staticmethod
-    def of(rounded: bool) -> _Tile:
-        if rounded:
-            return _Tile(4, 2 * SIDE, 2, (QUADS + 1) * 2 * SIDE)
-        return _Tile(register_tile.ROWS, width := register_tile.width_for(float32), 1, RUN * width)
+    def of(int8_input: bool) -> _TileShape:
+        if int8_input:
+            return _TileShape(4, 2 * SIDE, 2, (QUADS + 1) * 2 * SIDE)
+        return _TileShape(register_tile.ROWS, width := register_tile.width_for(float32), 1, RUN * width)
 
 
 def suits(rows: CodedRows) -> bool:
-    """Whether they are in whole runs, each with one scale."""
+    """Whether the rows are stored in whole runs, each with one scale."""
     return coded_dots.suits(rows) and rows.codes.shape[1] % rows.scheme.bytes_for(RUN) == 0
 
 
 def multiply(x: Array, rows: CodedRows, steps: Array | None = None) -> Array:
-    """As `coded_dots.multiply`. With `steps`, the rows must have no offsets."""
-    x, count, rounded = whole_runs(x), len(rows.codes), steps is not None
-    tile, runs, out = _Tile.of(rounded), x.shape[1] // RUN, buffer_pool.empty((len(x), count), float32)
-    sweep, batch = _evenly(runs, SWEEP), -(-_evenly(len(x), BATCH) // tile.height) * tile.height
+    """Return `x @ rows.T`, for the operands of `coded_dots.multiply`.
+
+    With `steps`, rows must have no offsets.
+    """
+    x = padded_to_runs(x)
+    count = len(rows.codes)
+    int8_input = steps is not None
+    tile = _TileShape.of(int8_input)
+    runs = x.shape[1] // RUN
+    out = buffer_pool.empty((len(x), count), float32)
+    sweep = even_part_size(runs, DEPTH_BLOCK)
+    batch = round_up(even_part_size(len(x), BATCH), tile.height)
     units = -(-count // (PANELS * tile.width)) * -(-len(x) // batch)
-    tasks, steps = tuning.task_count(out.size * runs, units), x if steps is None else steps
-    arrays = described(rows), x, steps, out, Scratch(float32, PANELS * sweep * tile.size)
-    pack = _packer(rows.scheme, rows.offset is not None, rounded)
-    _kernel(rounded).run(tasks, *arrays, pack, len(x), batch, runs, sweep, steps.shape[1], units, tasks)
+    tasks = tuning.task_count(out.size * runs, units)
+    steps = x if steps is None else steps
+    arrays = descriptor_of(rows), x, steps, out, Scratch(float32, PANELS * sweep * tile.size)
+    pack = _packer(rows.scheme, rows.offset is not None, int8_input)
+    _kernel(int8_input).run(tasks, *arrays, pack, len(x), batch, runs, sweep, steps.shape[1], units, tasks)
     return out
 
 
-def _evenly(total: int, most: int) -> int:
-    """The size of the fewest like parts."""
-    return -(-total // -(-total // most))
-
-
 @native.direct
-def _packer(scheme: Scheme, shifted: bool, rounded: bool) -> Function:
-    """The function that fills a panel with `runs` from the `first`, of the rows from `top` on."""
-    scale, factor_of, levels = (
-        in_memory(scheme.scale).type,
-        scalar_function(scheme.from_scale),
-        levels_of(scheme),
-    )
-    bits, distance, high_first, flip = (
-        scheme.bits,
-        scheme.pair_distance,
-        scheme.high_first,
-        scheme.integer_flip,
-    )
-    (_, width, _, size), run_bytes = _Tile.of(rounded), scheme.bytes_for(RUN)
+def _packer(scheme: Scheme, shifted: bool, int8_input: bool) -> Function:
+    """Return the function that fills a panel with `runs` runs from `first`, of the rows from `top` on."""
+    scale = in_memory(scheme.scale).type
+    factor_of = scalar_function(scheme.from_scale)
+    levels = levels_of(scheme)
+    bits = scheme.bits
+    distance = scheme.pair_distance
+    high_first = scheme.high_first
+    flip = scheme.integer_flip
+    (_, width, _, size), run_bytes = _TileShape.of(int8_input), scheme.bytes_for(RUN)
 
     @jitable
     def quads(codes: int) -> Scalar:
         if bits == 8:
             return load_lanes(pointer(codes, np.float32), 0, QUADS, QUADS)
-        raised = load_codes(codes, bits, distance, high_first) ^ flip
-        return view_lanes(np.int8(raised - (1 << bits - 1)), np.float32)
+        biased = load_codes(codes, bits, distance, high_first) ^ flip
+        return view_lanes(np.int8(biased - (1 << bits - 1)), np.float32)
 
     @jitable
     def values(rows: Pointer, codes: int, group: int, factor: Scalar) -> Scalar:
@@ -107,18 +122,18 @@ def _packer(scheme: Scheme, shifted: bool, rounded: bool) -> Function:
 
     def pack(description: int, panel: int, top: int, first: int, runs: int) -> None:
         rows = pointer(description, np.int64)
-        share, scales = (rows[BLOCK] + RUN - 1) // RUN, pointer(rows[SCALES], scale)
+        runs_per_group, scales = (rows[BLOCK] + RUN - 1) // RUN, pointer(rows[SCALES], scale)
         for lane in range(0, width, SIDE):
-            own = [min(top + lane + r, rows[ROWS] - 1) for r in range(SIDE)]
-            starts = [rows[CODES] + own[r] * rows[PITCH] for r in range(SIDE)]
+            indices = [min(top + lane + r, rows[ROWS] - 1) for r in range(SIDE)]
+            starts = [rows[CODES] + indices[r] * rows[PITCH] for r in range(SIDE)]
             for run in range(first, first + runs):
                 out = advance(pointer(panel, np.float32), (run - first) * size + lane)
                 codes = [starts[r] + run * run_bytes for r in range(SIDE)]
-                groups = [own[r] * rows[SCALE_PITCH] + run // share for r in range(SIDE)]
+                groups = [indices[r] * rows[SCALE_PITCH] + run // runs_per_group for r in range(SIDE)]
                 factors = [factor_of(scales[groups[r]]) for r in range(SIDE)]
                 for r in unrolled_range(SIDE):
                     prefetch(codes[r] + SIDE * rows[PITCH])
-                if rounded:
+                if int8_input:
                     store_square(out, [quads(codes[r]) for r in range(SIDE)], 0)
                     for r in unrolled_range(SIDE):
                         out[QUADS * width + r] = factors[r]
@@ -133,16 +148,16 @@ def _packer(scheme: Scheme, shifted: bool, rounded: bool) -> Function:
 @jitable
 def _integer_tile(
     sums: Sequence[Scalar], starts: Sequence[Pointer], steps: Sequence[Pointer], stride: int, panel: Pointer,
-    runs: int, together: int,
+    runs: int, per_load: int,
 ) -> Sequence[Scalar]:  # fmt: skip
     words = [pointer(address_of(starts[m]), np.int32) for m in range(len(starts))]
     for run in range(runs):
         totals = [spread(np.int32(0), SIDE) for _ in range(len(sums))]
-        for first in range(run * QUADS, run * QUADS + QUADS, together):
-            held = [load_lanes(words[m], first, together, together) for m in range(len(starts))]
-            for quad in unrolled_range(together):
+        for first in range(run * QUADS, run * QUADS + QUADS, per_load):
+            loaded = [load_lanes(words[m], first, per_load, per_load) for m in range(len(starts))]
+            for quad in unrolled_range(per_load):
                 lines = [view_lanes(load_lanes(panel, part * SIDE, SIDE, SIDE), np.int8) for part in range(2)]
-                fours = [spread(some_lanes(held[m], quad, 1), SIDE) for m in range(len(starts))]
+                fours = [spread(some_lanes(loaded[m], quad, 1), SIDE) for m in range(len(starts))]
                 found = [
                     dot_quads(lines[k % 2], view_lanes(fours[k // 2], np.int8)) for k in range(len(sums))
                 ]
@@ -158,22 +173,22 @@ def _integer_tile(
 
 
 @functools.cache
-def _kernel(rounded: bool) -> Kernel:
-    height, width, parts, size = _Tile.of(rounded)
-    lanes, multiply_floats, together = width // parts, register_tile.multiply_tile, quads_per_load()
+def _kernel(int8_input: bool) -> Kernel:
+    height, width, parts, size = _TileShape.of(int8_input)
+    lanes = width // parts
+    multiply_floats = register_tile.multiply_tile
+    per_load = quads_per_load()
 
     @jitable
     def store(out: Pointer, pitch: int, sums: Sequence[Scalar], vectors: int, count: int, adds: bool) -> None:
         for k in unrolled_range(len(sums)):
-            at, some, total = (
-                k // parts * pitch + k % parts * lanes,
-                min(lanes, count - k % parts * lanes),
-                sums[k],
-            )
-            if k // parts < vectors and some > 0:
+            at = k // parts * pitch + k % parts * lanes
+            valid = min(lanes, count - k % parts * lanes)
+            total = sums[k]
+            if k // parts < vectors and valid > 0:
                 if adds:
-                    total += load_lanes(out, at, some, lanes)
-                store_lanes(out, at, some, total)
+                    total += load_lanes(out, at, valid, lanes)
+                store_lanes(out, at, valid, total)
 
     def run(
         task: int, rows: ConstPointer, x: Pointer, steps: Pointer, out: Pointer, panels: Pointer, pack: int,
@@ -191,13 +206,15 @@ def _kernel(rounded: bool) -> Kernel:
                     panel = advance(panels, p * sweep * size)
                     call(pack, address_of(rows), address_of(panel), top + p * width, first, depth)
                 for vector in range(begin, min(many, begin + batch), height):
-                    own = [min(vector + m, many - 1) for m in range(height)]
-                    starts = [advance(x, (own[m] * runs + first) * RUN) for m in range(height)]
-                    factors = [advance(steps, own[m] * step_pitch + first * stride) for m in range(height)]
+                    indices = [min(vector + m, many - 1) for m in range(height)]
+                    starts = [advance(x, (indices[m] * runs + first) * RUN) for m in range(height)]
+                    factors = [
+                        advance(steps, indices[m] * step_pitch + first * stride) for m in range(height)
+                    ]
                     for p in range(used):
                         panel, row = advance(panels, p * sweep * size), top + p * width
-                        if rounded:
-                            sums = _integer_tile(zeros, starts, factors, stride, panel, depth, together)
+                        if int8_input:
+                            sums = _integer_tile(zeros, starts, factors, stride, panel, depth, per_load)
                         else:
                             sums = multiply_floats(zeros, starts, 1, panel, width, depth * RUN, width)
                         store(
@@ -209,4 +226,4 @@ def _kernel(rounded: bool) -> Kernel:
                             first > 0,
                         )
 
-    return Kernel(run, (rounded,), native.DIRECT)
+    return Kernel(run, (int8_input,), native.DIRECT)

@@ -1,7 +1,8 @@
 """Recording the CPU's kernels, and NumPy's loops, as commands of the executor.
 
-A kernel may write only to arrays from `buffer_pool`. Any other must meet a `ConstPointer`, and is copied into
-the program. Addresses are found again by their values, so a kernel must get them whole, and not a difference.
+A kernel may write only to arrays from `buffer_pool`. Any other array must be passed as a `ConstPointer`, and
+is copied into the program. Addresses are recognized by their values, so a kernel must get whole addresses,
+and not the difference of two.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from nbtensor._base.dtypes import Array, DType, float64, int64
 from nbtensor._base.scopes import Scope, calls
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import loop_launches, nest
-from nbtensor._kernels.cpu.loop_launches import Operand
+from nbtensor._kernels.cpu.loop_launches import LoopOperand
 from nbtensor._kernels.cpu.placeholder import Placeholder
 from nbtensor._kernels.layout import result_layout
 from nbtensor._kernels.recording import Recorder
@@ -32,12 +33,12 @@ from nbtensor._runtime import kernel
 from nbtensor._runtime.executor import ZERO_SLOT
 from nbtensor._runtime.recorders import recorders
 
-MOST_WORDS, WITHIN = 128, -1
+MAX_WORDS, WITHIN = 128, -1
 
-# The words are the kernel, a count, and a slot and an offset for each of its words. Tables that hold
-# addresses follow those, and are reached by the slot `WITHIN`.
+# The command's words are the kernel's address, a count, and a slot and an offset for each of the kernel's
+# arguments. Tables that hold addresses follow those arguments, and are reached through the slot `WITHIN`.
 _LAUNCH = f"""\
-own = on_stack(np.int64, {MOST_WORDS})
+own = on_stack(np.int64, {MAX_WORDS})
 for k in range(words[1]):
     slot = words[2 + 2 * k]
     own[k] = select(slot == {WITHIN}, address_of(own), slots[max(slot, 0)]) + words[3 + 2 * k]
@@ -66,7 +67,7 @@ class HostRecorder(Recorder):
         return self.over(Memory(math.prod(shape) * dtype.itemsize, CPU, False), shape, dtype)
 
     def constant(self, array: Array) -> Any:
-        """With the values that `array` has now."""
+        """Return a placeholder for a copy of `array`, with the values that it has now."""
         return self.over(
             Memory(array.nbytes, CPU, False, np.array(array, order="C")), array.shape, array.dtype
         )
@@ -93,13 +94,13 @@ class HostRecorder(Recorder):
                     pairs += map(self.pair, argument.ravel().tolist())
                 else:
                     pairs[k] = self.located(self.constant(argument))
-        if len(pairs) > MOST_WORDS:
+        if len(pairs) > MAX_WORDS:
             self.refuse()
         if tasks:
             words = launch.function, len(pairs), *(word for pair in pairs for word in pair)
             self.steps.append(Launch(_LAUNCH, list(words), tasks, threads=threads))
 
-    # Elementwise ops and reductions, which become generated kernels since those compile sooner
+    # Elementwise ops and reductions become generated kernels, which compile faster
 
     def evaluate(self, program: Program, arrays: Sequence[Array], out: Any = None) -> Any:
         if out is None:
@@ -128,7 +129,7 @@ class HostRecorder(Recorder):
     def _generate(
         self, program: Program, arrays: Sequence[Any], out: Any, lead: Any, combine: str | None
     ) -> None:
-        """The loops go over the shape of `lead`, in the order of its memory."""
+        """Record a generated kernel, whose loops go over the shape of `lead` in its memory order."""
         if not lead.size:
             return
         order = sorted(
@@ -138,17 +139,15 @@ class HostRecorder(Recorder):
         def place(x: Any, dtype: DType) -> Place:
             if x.itemsize != dtype.itemsize:
                 self.refuse()
-            (memory, offset), strides = (
-                self.located(x),
-                shapes.broadcast_strides(x.shape, x.strides, lead.ndim),
-            )
+            memory, offset = self.located(x)
+            strides = shapes.broadcast_strides(x.shape, x.strides, lead.ndim)
             steps = [(axis, strides[k] // x.itemsize) for axis, k in enumerate(order) if strides[k]]
             return Place(memory, offset // x.itemsize, tuple(steps))
 
         values: list[Value] = []
         for x, dtype in zip(arrays, program.inputs, strict=True):
-            own = place(self._read(x), dtype)
-            values.append(Load(dtype, own.axes, own))
+            loaded = place(self._read(x), dtype)
+            values.append(Load(dtype, loaded.axes, loaded))
         for step in program.steps:
             operands = tuple(values[k] for k in step.registers)
             values.append(
@@ -164,7 +163,10 @@ class HostRecorder(Recorder):
     def ufunc(
         self, ufunc: np.ufunc, inputs: Sequence[Any], out: Sequence[Any] = (), calls_blas: bool = False
     ) -> Any:
-        """One with core dimensions needs `out`. The power of integers may raise, and so is refused."""
+        """Record a call of a ufunc's C loop. One with core dimensions needs `out`.
+
+        Integer powers are refused, since they may raise.
+        """
         given = [getattr(x, "dtype", type(x)) for x in (*inputs, *out)]
         kinds = ufunc.resolve_dtypes((*given, *[None] * (ufunc.nargs - len(given))))
         if any(dtype.kind not in ("fc" if ufunc is np.power else "fcbiu") for dtype in kinds):
@@ -180,12 +182,13 @@ class HostRecorder(Recorder):
             self.refuse()
 
         def launch(*arrays: Any) -> Launch | None:
-            operands = [Operand(*self.located(x), x.shape, x.strides, x.dtype) for x in arrays]
+            operands = [LoopOperand(*self.located(x), x.shape, x.strides, x.dtype) for x in arrays]
             if ufunc is np.matmul:
                 return loop_launches.product(operands)
             return loop_launches.of_ufunc(ufunc, operands, calls_blas)
 
-        if (found := launch(*inputs, *out)) is None:  # so the inputs are broadcast in memory
+        # the axes do not merge, so materialize the broadcast inputs
+        if (found := launch(*inputs, *out)) is None:
             ranks = [len(names) for names in loop_launches.core_axes(ufunc)]
             stack = out[0].shape[: out[0].ndim - ranks[ufunc.nin]]
             inputs = [

@@ -1,6 +1,7 @@
-"""The loops of calibrated rounding. Rows of weights are independent, so each lane of a vector takes one.
+"""The kernels of calibrated rounding, which compensates each weight's rounding error in later weights.
 
-Every matrix here is transposed for that: it has a line for each input, or for each group of inputs.
+Rows of weights are independent, so each lane of a vector takes one. Every matrix here is therefore
+transposed: it has a row for each input, or for each group of inputs.
 """
 
 from __future__ import annotations
@@ -22,35 +23,39 @@ from nbtensor._runtime.jit import ConstPointer, Function, Pointer
 from nbtensor._runtime.kernel import Kernel, Scratch
 from nbtensor._runtime.lanes import load_lanes, spread, store_lanes
 
-BAND = 64  # inputs that pass on their errors within the kernel. Those of earlier bands come by a product
-REGISTERS = 2  # of rows at a time. More hide the latency of a sum, and take longer to compile
+# Inputs whose errors propagate within one kernel call. Errors from earlier bands arrive by a matrix product.
+BAND = 64
+REGISTERS = 2  # registers of rows at a time; more hide latency, and take longer to compile
 
 
 def best_scales(
-    values: Array, energy: Array, shares: Array, scheme: Scheme, shifted: bool, block: int
+    values: Array, energy: Array, clips: Array, scheme: Scheme, shifted: bool, block: int
 ) -> list[Array]:
-    """The scale, and if `shifted` the offset, of each group, as float32 that can be stored exactly.
+    """Return each group's scale, and its offset if `shifted`, as float32 that can be stored exactly.
 
-    They cover the first of the `shares` of its range whose squared errors, times `energy`, are the least.
+    This is a grid search over `clips`, which are fractions of the group's range. It takes the first that
+    minimizes the squared errors weighted by `energy`.
     """
     (length, rows), width = values.shape, _width()
     out = buffer_pool.empty((2, -(-length // block), rows), float32)
-    tasks = tuning.task_count(values.size * len(shares), -(-rows // width))
-    arrays = values, energy, shares, *out, Scratch(float32, block * width)
-    _search(scheme, shifted).run(tasks, *arrays, len(shares), length, rows, block, tasks)
+    tasks = tuning.task_count(values.size * len(clips), -(-rows // width))
+    arrays = values, energy, clips, *out, Scratch(float32, block * width)
+    _search(scheme, shifted).run(tasks, *arrays, len(clips), length, rows, block, tasks)
     return list(out[: 1 + shifted])
 
 
 def codes_of(
     values: Array, scales: Sequence[Array], order: Array, feedback: Array, scheme: Scheme, block: int
 ) -> Array:
-    """A byte for each value. Input `order[j]` first gains `feedback[j, k]` of the error of `order[k]`.
+    """Return a one-byte code for each value, rounding the inputs in the given `order`.
 
-    `scales` are as `best_scales` gives them, and only the part of `feedback` below its diagonal is read.
+    Before input `order[j]` is rounded, it gains `feedback[j, k]` times the error of `order[k]`. Only the
+    strict lower triangle of `feedback` is read. `scales` are as `best_scales` returns them.
     """
     (length, rows), width = values.shape, _width()
     codes, errors = buffer_pool.empty(values.shape, scheme.code), buffer_pool.empty(values.shape, float32)
-    tasks, scratch = tuning.task_count(8 * BAND * rows, -(-rows // width)), Scratch(float32, BAND * width)
+    tasks = tuning.task_count(8 * BAND * rows, -(-rows // width))
+    scratch = Scratch(float32, BAND * width)
     kernel = _round(scheme, len(scales) == 2)
     for start in range(0, length, BAND):
         band = slice(start, start + BAND)
@@ -65,7 +70,10 @@ def _width() -> int:
 
 
 def _coder(scheme: Scheme, shifted: bool) -> tuple[Function, Function]:
-    """From a value to its code, and back. Each also takes the scale and the offset."""
+    """Return the functions that encode a value and decode a code.
+
+    Each also takes the scale and the offset.
+    """
     return (
         scalar_function(formula(scheme.encoded(shifted), (float32,) * 3, scheme.code)),
         scalar_function(formula(scheme.decoded(shifted), (scheme.code, float32, float32), float32)),
@@ -74,43 +82,45 @@ def _coder(scheme: Scheme, shifted: bool) -> tuple[Function, Function]:
 
 @functools.cache
 def _search(scheme: Scheme, shifted: bool) -> Kernel:
-    width, signed, (code_of, value_of) = _width(), scheme.signed_peak, _coder(scheme, shifted)
+    width = _width()
+    signed = scheme.signed_peak
+    code_of, value_of = _coder(scheme, shifted)
     step_of, offset_of, stored, restored = map(
         scalar_function,
         (scheme.step_program(shifted), scheme.offset_program, scheme.to_scale, scheme.from_scale),
     )
 
     def search(
-        task: int, values: ConstPointer, energy: ConstPointer, shares: ConstPointer, scales: Pointer,
-        offsets: Pointer, own: Pointer, choices: int, length: int, rows: int, block: int, tasks: int,
+        task: int, values: ConstPointer, energy: ConstPointer, clips: ConstPointer, scales: Pointer,
+        offsets: Pointer, cached: Pointer, choices: int, length: int, rows: int, block: int, tasks: int,
     ) -> None:  # fmt: skip
         panels, zero = (rows + width - 1) // width, spread(np.float32(0), width)
         for group in range((length + block - 1) // block):
             first, size = group * block, min(block, length - group * block)
             for panel in range(panels * task // tasks, panels * (task + 1) // tasks):
                 row, count = panel * width, min(width, rows - panel * width)
-                low, high, peak = zero + np.float32(math.inf), zero - np.float32(math.inf), zero
+                low, high, extreme = zero + np.float32(math.inf), zero - np.float32(math.inf), zero
                 for j in range(size):
                     x = load_lanes(values, (first + j) * rows + row, count, width)
-                    store_lanes(own, j * width, width, x)
-                    low, high, peak = min(low, x), max(high, x), select(abs(x) > abs(peak), x, peak)
+                    store_lanes(cached, j * width, width, x)
+                    low, high, extreme = min(low, x), max(high, x), select(abs(x) > abs(extreme), x, extreme)
                 if not shifted:
-                    low = high = peak if signed else abs(peak)
-                unit = np.float32(1) / max(abs(peak), np.float32(SMALLEST_NORMAL))  # keeps squares in range
+                    low = high = extreme if signed else abs(extreme)
+                unit = np.float32(1) / max(
+                    abs(extreme), np.float32(SMALLEST_NORMAL)
+                )  # keeps squares in range
                 least, best_scale, best_offset = zero, zero, zero
                 for choice in range(choices):
-                    scale, total = restored(stored(step_of(low, high, shares[choice]))), zero
-                    offset = offset_of(low, high, shares[choice]) if shifted else zero
+                    scale, total = restored(stored(step_of(low, high, clips[choice]))), zero
+                    offset = offset_of(low, high, clips[choice]) if shifted else zero
                     for j in range(size):
-                        x = load_lanes(own, j * width, width, width)
-                        gap = (x - value_of(code_of(x, scale, offset), scale, offset)) * unit
-                        total = fma(gap * energy[first + j], gap, total)
+                        x = load_lanes(cached, j * width, width, width)
+                        residual = (x - value_of(code_of(x, scale, offset), scale, offset)) * unit
+                        total = fma(residual * energy[first + j], residual, total)
                     better = (total < least) | (choice == 0)
                     least = select(better, total, least)
-                    best_scale, best_offset = (
-                        select(better, scale, best_scale),
-                        select(better, offset, best_offset),
-                    )
+                    best_scale = select(better, scale, best_scale)
+                    best_offset = select(better, offset, best_offset)
                 store_lanes(scales, group * rows + row, count, best_scale)
                 store_lanes(offsets, group * rows + row, count, best_offset)
 
@@ -123,7 +133,7 @@ def _round(scheme: Scheme, shifted: bool) -> Kernel:
 
     def band(
         task: int, values: ConstPointer, scales: ConstPointer, offsets: ConstPointer, order: ConstPointer,
-        feedback: ConstPointer, carried: ConstPointer, codes: Pointer, errors: Pointer, own: Pointer,
+        feedback: ConstPointer, carried: ConstPointer, codes: Pointer, errors: Pointer, cached: Pointer,
         size: int, length: int, rows: int, block: int, tasks: int,
     ) -> None:  # fmt: skip
         panels = (rows + width - 1) // width
@@ -131,21 +141,19 @@ def _round(scheme: Scheme, shifted: bool) -> Kernel:
             row, count = panel * width, min(width, rows - panel * width)
             for j in range(size):
                 place, group = order[j] * rows + row, order[j] // block * rows + row
-                x, change = (
-                    load_lanes(values, place, count, width),
-                    load_lanes(carried, j * rows + row, count, width),
-                )
-                scale, offset = (
-                    load_lanes(scales, group, count, width),
-                    load_lanes(offsets, group, count, width),
-                )
+                x = load_lanes(values, place, count, width)
+                change = load_lanes(carried, j * rows + row, count, width)
+                scale = load_lanes(scales, group, count, width)
+                offset = load_lanes(offsets, group, count, width)
                 for k in range(j):
-                    change = fma(load_lanes(own, k * width, width, width), feedback[j * length + k], change)
-                # Sums can overflow near the end of float32. Such a value is rounded as it is.
+                    change = fma(
+                        load_lanes(cached, k * width, width, width), feedback[j * length + k], change
+                    )
+                # Sums can overflow near the limit of float32. Such a value is rounded without compensation.
                 code = code_of(select(abs(change) < np.float32(math.inf), x + change, x), scale, offset)
                 error = x - value_of(code, scale, offset)
                 store_lanes(codes, place, count, code)
-                store_lanes(own, j * width, width, error)
+                store_lanes(cached, j * width, width, error)
                 store_lanes(errors, j * rows + row, count, error)
 
     return Kernel(band, (scheme, shifted), native.DIRECT)

@@ -16,19 +16,19 @@ Windows = tuple[Window, Window]
 
 
 def correlate(x: Array, weight: Array, bias: Array | None, windows: Windows, out: Array) -> None:
-    """Fill `out`, which is contiguous."""
-    if not _by_lanes(x, weight, bias, windows, out, False):
+    """Store the convolution in the contiguous `out`."""
+    if not _try_depthwise(x, weight, bias, windows, out, False):
         _by_products(x, weight, bias, windows, out)
 
 
 def correlate_transposed(x: Array, weight: Array, bias: Array | None, windows: Windows, out: Array) -> None:
-    """The transpose of `correlate`, which is its gradient by the image."""
-    if not _by_lanes(x, weight, bias, windows, out, True):
+    """Apply the transpose of `correlate`, which gives its gradient with respect to the image."""
+    if not _try_depthwise(x, weight, bias, windows, out, True):
         correlate_by_phases(_by_products, assign, x, weight, bias, windows, out)
 
 
 def weight_gradient(x: Array, g: Array, windows: Windows, groups: int) -> Array:
-    """As (groups, outputs, inputs * rows * columns)."""
+    """Return the gradient of the weights, as (groups, outputs, inputs * rows * columns)."""
     shape = groups, g.shape[1] // groups, x.shape[1] // groups, windows[0].size, windows[1].size
     if bands := depthwise.bands_for(x, shape, windows, g, False, depthwise.NARROW_FOR_WEIGHTS):
         return depthwise.weight_gradient(contiguous(x), contiguous(g), groups, bands)
@@ -37,16 +37,17 @@ def weight_gradient(x: Array, g: Array, windows: Windows, groups: int) -> Array:
     return banded_convolution.weight_gradient(x, g, windows, groups)
 
 
-def _by_lanes(
+def _try_depthwise(
     x: Array, weight: Array, bias: Array | None, windows: Windows, out: Array, transposed: bool
 ) -> bool:
+    """Run the `depthwise` kernel if it suits, and return whether it did."""
     if bands := depthwise.bands_for(x, weight.shape, windows, out, transposed, depthwise.NARROW):
         depthwise.correlate(contiguous(x), contiguous(weight), _dense(bias), bands, out)
     return bands is not None
 
 
 def _by_products(x: Array, weight: Array, bias: Array | None, windows: Windows, out: Array) -> None:
-    """`out` has any layout."""
+    """Run the `pointwise` or the banded kernel. `out` may have any layout."""
     if (pixels := _pixels(x, windows, out)) is None:
         banded_convolution.correlate(x, weight, bias, windows, out)
     elif pixels.shape[2] == len(weight) == 1:  # the channels of an image are one vector
@@ -59,7 +60,7 @@ def _by_products(x: Array, weight: Array, bias: Array | None, windows: Windows, 
 
 
 def _pixels(x: Array, windows: Windows, out: Array) -> Array | None:
-    """If each result reads one pixel, and never the padding: those, as (batch, channels, pixels)."""
+    """If each result reads one pixel and no padding, return those pixels as (batch, channels, pixels)."""
     (rows, columns), (height, width) = windows, out.shape[2:]
     if rows.size * columns.size > 1 or rows.start < 0 or columns.start < 0:
         return None

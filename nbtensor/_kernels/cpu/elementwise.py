@@ -1,4 +1,4 @@
-"""Any scalar program over broadcast arrays, and the copies that are made of that."""
+"""Running any scalar program over broadcast arrays, and the copies, casts and fills built on that."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _result_layout = tuning.planner(result_layout)
 
 
 def evaluate(program: Program, arrays: Sequence[Array], out: Array | None = None) -> Array:
-    """Run `program` over `arrays`, into `out` or a new array that is laid out as they are.
+    """Run `program` over `arrays`, into `out` or a new array with their memory order.
 
     `out` may be one of `arrays`, but must not overlap any of them otherwise.
     """
@@ -49,16 +49,20 @@ def prepare(program: Program) -> None:
 def compute(
     program: Program, ufunc: Function | None, arrays: Sequence[Array], size: int, out: Array | None = None
 ) -> Array:
-    """`evaluate`, unless there is a `ufunc` that gives the same and `size` is small, or -1."""
+    """Run `program`, or the equivalent `ufunc` if there is one and `size` is small.
+
+    A `size` of -1 forces it.
+    """
     if recorders and (recording := recorder()):
         if ufunc is None or size >= 0:
             return evaluate(program, arrays, out)
         return ufunc(*arrays) if out is None else recording.assign(out, ufunc(*arrays))
     if ufunc is None or size >= tuning.small_size:
         return evaluate(program, arrays, out)
-    if size < 0:  # so of any size
+    if size < 0:  # the arrays may be large
         result = np.asarray(buffer_pool.reclaiming(quiet().run, ufunc, *arrays))
-    elif out is not None and type(ufunc) is np.ufunc and len(program.steps) == 1:  # so it has that dtype
+    # so the ufunc gives the dtype of `out`
+    elif out is not None and type(ufunc) is np.ufunc and len(program.steps) == 1:
         return quiet().run(ufunc, *arrays, out=out)
     else:
         result = np.asarray(quiet().run(ufunc, *arrays))
@@ -66,14 +70,14 @@ def compute(
 
 
 def assign(target: Array, source: Array) -> Array:
-    """`target[...] = source`, casting and broadcasting, where the two do not overlap."""
+    """Do `target[...] = source`, with casting and broadcasting. The two must not overlap."""
     if recorders and (recording := recorder()):
         return recording.assign(target, source)
     size = target.size
     if size and size >= tuning.small_size:
-        program, patience = _conversion(source.dtype, target.dtype)
-        is_plain = target.flags.c_contiguous and source.flags.c_contiguous and source.size in (1, size)
-        if not is_plain or size >= tuning.small_size * patience:
+        program, factor = _conversion(source.dtype, target.dtype)
+        is_contiguous = target.flags.c_contiguous and source.flags.c_contiguous and source.size in (1, size)
+        if not is_contiguous or size >= tuning.small_size * factor:
             return evaluate(program, [source], target)
     if source.dtype is target.dtype:
         target[...] = source
@@ -84,7 +88,7 @@ def assign(target: Array, source: Array) -> Array:
 
 @tuning.planner
 def _conversion(source: DType, target: DType) -> tuple[Program, int]:
-    """And how long NumPy keeps up on contiguous arrays."""
+    """Return the program for a cast, and NumPy's cutoff factor for it on contiguous arrays."""
     if source == target:
         return Program((source,)), tuning.patience(source)
     is_slow = is_half(source) or is_half(target)
@@ -92,21 +96,21 @@ def _conversion(source: DType, target: DType) -> tuple[Program, int]:
 
 
 def copy(x: Array, dtype: DType | None = None) -> Array:
-    """A copy of `x` in C order."""
+    """Return a copy of `x` in C order."""
     if x.size < tuning.small_size and not recorders:
         return x.copy() if dtype is None else quiet().run(x.astype, dtype, "C")
     return assign(buffer_pool.empty(x.shape, dtype or x.dtype), x)
 
 
 def contiguous(x: Array, dtype: DType | None = None) -> Array:
-    """`x` in C order, copied only if it must be."""
+    """Return `x` in C order, copied only if necessary."""
     if not tuning.left_to_numpy(x.size):
         _prepare_copy(x.dtype)
     return x if x.flags.c_contiguous and (dtype is None or dtype == x.dtype) else copy(x, dtype)
 
 
 def widened(x: Array) -> Array:
-    """`x`, as float32 if it is of half precision."""
+    """Return `x`, converted to float32 if it is of half precision."""
     return copy(x, float32) if is_half(x.dtype) else x
 
 
@@ -115,7 +119,7 @@ def full(shape: Shape, value: Array) -> Array:
 
 
 def full_of(shape: Shape, number: float, dtype: DType) -> Array:
-    """`full`, for a Python number that fits."""
+    """Return an array filled with a Python number, which must fit in `dtype`."""
     out = buffer_pool.empty(shape, dtype)
     if recorders or out.size >= tuning.small_size:
         return assign(out, np.array(number, dtype))
@@ -124,7 +128,7 @@ def full_of(shape: Shape, number: float, dtype: DType) -> Array:
 
 
 def padded(x: Array, shape: Shape) -> Array:
-    """`x` at the start of a new array of zeros."""
+    """Return a new array of `shape` that has `x` at its start, and zeros elsewhere."""
     out = full(shape, np.zeros((), x.dtype))
     assign(out[tuple(map(slice, x.shape))], x)
     return out

@@ -18,46 +18,54 @@ from nbtensor._runtime.thread_count import get_num_threads
 
 
 def transform(family: str, x: Array, *, axes: Shape, length: int, norm: str) -> Array:
-    """An "fft", "ifft", "rfft" or "irfft". Along the last of `axes` lies a signal of this length."""
+    """Compute an "fft", "ifft", "rfft" or "irfft".
+
+    `length` is that of the signal along the last of `axes`.
+    """
     passes = [("ifft" if family[0] == "i" else "fft", axis, x.shape[axis]) for axis in axes[:-1]]
     passes.insert(len(passes) if family == "irfft" else 0, (family, axes[-1], length))
     given = x
     for name, axis, size in passes:
-        is_divided = (name[0] == "i") != (norm == "forward")
-        scale = size**-0.5 if norm == "ortho" else 1 / size if is_divided else 1.0
+        scale = _scale_for(name, size, norm)
         if not tuning.left_to_numpy(x.size) and stockham.suits(name, size, x.size // x.shape[axis], x.dtype):
-            x = _by_kernel(name, x, axis, size, scale, is_spent=x is not given)
+            x = _by_kernel(name, x, axis, size, scale, may_overwrite=x is not given)
         elif recorder():
             x = _by_numpy_loop(name, x.swapaxes(axis, -1), size, scale).swapaxes(axis, -1)
         else:
-            function, workers = (
-                getattr(scipy.fft, name),
-                tuning.task_count(x.size, get_num_threads()),
-            )
+            function = getattr(scipy.fft, name)
+            workers = tuning.task_count(x.size, get_num_threads())
             x = buffer_pool.reclaiming(function, x, size, axis, norm, workers=workers)
     return x
 
 
-def _by_kernel(family: str, x: Array, axis: int, length: int, scale: float, is_spent: bool) -> Array:
-    pairs = np.result_type(x.dtype, 1j)
+def _scale_for(family: str, length: int, norm: str) -> float:
+    if norm == "ortho":
+        return length**-0.5
+    is_inverse = family[0] == "i"
+    return 1 / length if is_inverse != (norm == "forward") else 1.0
+
+
+def _by_kernel(family: str, x: Array, axis: int, length: int, scale: float, may_overwrite: bool) -> Array:
+    complex_dtype = np.result_type(x.dtype, 1j)
     if family in ("fft", "ifft"):
-        source = elementwise.contiguous(x, pairs)
-        out = source if is_spent or source is not x else buffer_pool.empty(x.shape, pairs)
+        source = elementwise.contiguous(x, complex_dtype)
+        out = source if may_overwrite or source is not x else buffer_pool.empty(x.shape, complex_dtype)
         stockham.transform(family, source, out, axis, scale)
         return out
-    source = elementwise.contiguous(x.swapaxes(axis, -1), x.dtype if family == "rfft" else pairs)
+    source = elementwise.contiguous(x.swapaxes(axis, -1), x.dtype if family == "rfft" else complex_dtype)
     out = buffer_pool.empty(*transform_result(family, source, (-1,), length))
-    stockham.transform(family, source.view(pairs), out.view(pairs), x.ndim - 1, scale)
+    stockham.transform(family, source.view(complex_dtype), out.view(complex_dtype), x.ndim - 1, scale)
     return out.swapaxes(axis, -1)
 
 
 def _by_numpy_loop(family: str, x: Any, length: int, scale: float) -> Any:
-    """Along the last axis, in a recording."""
+    """Record a transform along the last axis as a call of NumPy's gufunc."""
     if x.size > tuning.recorded_fft:
         x.gpu.refuse()
     if family == "rfft":
         loop = loops.rfft_n_odd if length % 2 else loops.rfft_n_even
     else:
-        loop, x = getattr(loops, family), x.astype(np.result_type(x.dtype, 1j), copy=False)
+        loop = getattr(loops, family)
+        x = x.astype(np.result_type(x.dtype, 1j), copy=False)
     out = x.gpu.empty(*transform_result(family, x, (-1,), length))
     return x.gpu.ufunc(loop, [x, np.array(scale, real_of(x.dtype))], [out])

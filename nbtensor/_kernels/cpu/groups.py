@@ -1,8 +1,8 @@
-"""Folds and top-k over the rows that share an id, straight into a table with a place for each id.
+"""Reductions and top-k over the rows that share an id, directly into a table with an entry for each id.
 
-The rows are cut into pieces by size alone. Each has its own table, and those are merged in order. Where
-that leaves threads idle, they share a piece: each owns a range of the ids, and sifts the rows for its own.
-An id out of range has no owner, so it is skipped.
+The rows are split into pieces by size alone. Each piece has its own table, and the tables are merged in
+order. Where that leaves threads idle, several share a piece: each owns a range of the ids, and filters the
+rows for those. An id that is out of range has no owner, so it is skipped.
 """
 
 from __future__ import annotations
@@ -25,87 +25,97 @@ from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, kernel_family
 from nbtensor._runtime.thread_count import get_num_threads
 
-MOST_PIECES = 64  # more would use more threads, and more memory for tables
-ROWS_PER_PLACE = 16  # that a piece needs to repay clearing and merging its table
-BATCH = 1024  # rows that are sifted at a time
-AHEAD = 24  # rows between asking memory for a place and using it
-CACHED_BYTES = 1 << 18  # of a table that needs no such asking
-UNFILLED = 2**63 - 1  # the key and the row of a place in a heap, which any real pair beats
+MAX_PIECES = 64  # more would use more threads, and more memory for tables
+ROWS_PER_ENTRY = 16  # rows for each table entry that a piece needs, to repay clearing and merging its table
+BATCH = 1024  # rows that are filtered at a time
+PREFETCH_DISTANCE = 24  # in rows
+CACHED_BYTES = 1 << 18  # a table up to this size needs no prefetching
+UNFILLED = 2**63 - 1  # the key and the row of an empty heap entry, which any real pair beats
 
 
-class _Cut(NamedTuple):
+class _Split(NamedTuple):
     rows: int
     groups: int
     width: int
     pieces: int
-    owners: int  # of each piece
-    pitch: int  # between tables, which leaves a gap so that no two share a cache line
+    owners: int  # tasks that share each piece
+    pitch: int  # elements from one table to the next, with a gap so that no two share a cache line
 
 
-def _cut(x: Array, groups: int, places: int) -> _Cut:
-    """For tables with so many `places` for each column of each group."""
+def _split(x: Array, groups: int, entries: int) -> _Split:
+    """Split the rows of `x`, for tables with `entries` elements for each column of each group."""
     rows, width = x.shape
-    most = min(MOST_PIECES, x.size // tuning.segment_piece, rows // (ROWS_PER_PLACE * groups * places))
+    most = min(MAX_PIECES, x.size // tuning.segment_piece, rows // (ROWS_PER_ENTRY * groups * entries))
     pieces = 1 << max(most, 1).bit_length() - 1
     owners = tuning.task_count(x.size // pieces, min(groups, -(-get_num_threads() // pieces)))
-    return _Cut(rows, groups, width, pieces, owners, groups * width * places + 2 * LINE)
+    return _Split(rows, groups, width, pieces, owners, groups * width * entries + 2 * LINE)
 
 
 def fold_groups(fold: Fold, ids: Array, groups: int, x: Array, centers: Array | None = None) -> Array:
-    """For contiguous arrays, of which `x` is a matrix. A second input of `fold` is the group's `centers`."""
+    """Reduce the rows of the matrix `x` by id. All arrays are contiguous.
+
+    If `fold` has a second input, that is the group's row of `centers`.
+    """
     assert fold.finish is not None
-    cut, items = _cut(x, groups, 1), x.view(in_memory(x.dtype))
-    tables = buffer_pool.empty((cut.pieces, cut.pitch), fold.terms.dtype)
-    out = buffer_pool.empty((groups, cut.width), fold.finish.dtype)
+    split, items = _split(x, groups, 1), x.view(in_memory(x.dtype))
+    tables = buffer_pool.empty((split.pieces, split.pitch), fold.terms.dtype)
+    out = buffer_pool.empty((groups, split.width), fold.finish.dtype)
     others = items if centers is None else centers
-    _accumulate(fold._replace(finish=None)).run(cut.pieces * cut.owners, items, ids, others, tables, *cut)
+    _accumulate(fold._replace(finish=None)).run(
+        split.pieces * split.owners, items, ids, others, tables, *split
+    )
     tasks = tuning.task_count(tables.size, out.size)
-    sizes = out.size, cut.pieces, cut.pitch, tasks
+    sizes = out.size, split.pieces, split.pitch, tasks
     _merge(fold).run(tasks, tables, out.view(in_memory(out.dtype)), *sizes)
     return out
 
 
 def top_k(ids: Array, groups: int, x: Array, k: int, largest: bool) -> Array:
-    """The rows of the best in each column, as (groups, k, width), with -1 where a group has too few."""
+    """Return the row indices of each group's best in each column, as (groups, k, width), padded with -1."""
     x = elementwise.contiguous(x, uint8 if x.dtype.kind == "b" else computed(x.dtype))
-    cut = _cut(x, groups, 2 * k)
-    heaps = buffer_pool.empty((cut.pieces, cut.pitch), int64)
-    out = buffer_pool.empty((groups, k, cut.width), int64)
-    _select.run(cut.pieces * cut.owners, x, ids, heaps, k, -int(largest), *cut)
+    split = _split(x, groups, 2 * k)
+    heaps = buffer_pool.empty((split.pieces, split.pitch), int64)
+    out = buffer_pool.empty((groups, k, split.width), int64)
+    _select.run(split.pieces * split.owners, x, ids, heaps, k, -int(largest), *split)
     tasks = tuning.task_count(heaps.size, groups)
-    _rank.run(tasks, heaps, out, k, groups, cut.width, cut.pieces, cut.pitch, tasks)
+    _rank.run(tasks, heaps, out, k, groups, split.width, split.pieces, split.pitch, tasks)
     return out
 
 
 @jitable
-def _share(part: int, parts: int, size: int) -> tuple[int, int]:
+def _range_of(part: int, parts: int, size: int) -> tuple[int, int]:
     return size * part // parts, size * (part + 1) // parts
 
 
 @jitable
-def _sift(ids: Pointer, start: int, stop: int, low: int, high: int, mine: Pointer) -> Scalar:
-    """List the rows whose ids are from `low` up to `high`, without branches, and count them."""
+def _filter(ids: Pointer, start: int, stop: int, low: int, high: int, filtered: Pointer) -> Scalar:
+    """List the rows whose ids are in `range(low, high)`, without branches, and return their number."""
     found: Scalar = 0
     for i in range(start, stop):
-        mine[found] = i
+        filtered[found] = i
         found += np.uint64(np.int64(ids[i]) - low) < np.uint64(high - low)
     return found
 
 
 @kernel_family
 def _accumulate(fold: Fold) -> Function:
-    """The keys of a lone column are staged by a vector loop, since scalar code would branch on each sign."""
-    term, (merge, first), kind = scalar_function(fold.terms), merging(fold), fold.terms.dtype.type
+    """For a single column, a maximum's keys are computed by a vector loop.
+
+    Scalar code would branch on signs.
+    """
+    term = scalar_function(fold.terms)
+    merge, first = merging(fold)
+    kind = fold.terms.dtype.type
     size, total_size = fold.terms.inputs[0].itemsize, fold.terms.dtype.itemsize
     is_staged = fold.combine == "max"
 
     @jitable
-    def plain(value: Scalar, centers: Pointer, place: Scalar) -> Scalar:
+    def plain(value: Scalar, centers: Pointer, entry: Scalar) -> Scalar:
         return term(value)
 
     @jitable
-    def centered(value: Scalar, centers: Pointer, place: Scalar) -> Scalar:
-        return term(value, centers[place])
+    def centered(value: Scalar, centers: Pointer, entry: Scalar) -> Scalar:
+        return term(value, centers[entry])
 
     term_at = plain if len(fold.terms.inputs) == 1 else centered
 
@@ -116,18 +126,18 @@ def _accumulate(fold: Fold) -> Function:
         ids: Pointer,
         centers: Pointer,
         count: int,
-        mine: Pointer,
+        filtered: Pointer,
         low: int,
         high: int,
-        sifts: bool,
+        filters: bool,
     ) -> None:
         terms = on_stack(kind, BATCH)
         if is_staged:
             for i in range(count):
                 terms[i] = term_at(x[i], centers, 0)
-        if sifts:
-            for j in range(_sift(ids, 0, count, low, high, mine)):
-                i, group = mine[j], np.int64(ids[mine[j]])
+        if filters:
+            for j in range(_filter(ids, 0, count, low, high, filtered)):
+                i, group = filtered[j], np.int64(ids[filtered[j]])
                 totals[group] = merge(totals[group], terms[i] if is_staged else term_at(x[i], centers, group))
             return
         for i in range(count):
@@ -139,29 +149,37 @@ def _accumulate(fold: Fold) -> Function:
         task: int, x: Pointer, ids: Pointer, centers: Pointer, tables: Pointer,
         rows: int, groups: int, width: int, pieces: int, owners: int, pitch: int,
     ) -> None:  # fmt: skip
-        start, stop = _share(task // owners, pieces, rows)
-        low, high = _share(task % owners, owners, groups)
-        totals, mine = advance(tables, task // owners * pitch), on_stack(np.int64, BATCH)
+        start, stop = _range_of(task // owners, pieces, rows)
+        low, high = _range_of(task % owners, owners, groups)
+        totals, filtered = advance(tables, task // owners * pitch), on_stack(np.int64, BATCH)
         is_scattered = owners > 1 or pitch * total_size > CACHED_BYTES
-        for place in range(low * width, high * width):
-            totals[place] = first
+        for entry in range(low * width, high * width):
+            totals[entry] = first
         for batch in range((stop - start + BATCH - 1) // BATCH):
             at, end = start + batch * BATCH, min(stop, start + batch * BATCH + BATCH)
             if width == 1:
                 column(
-                    totals, advance(x, at), advance(ids, at), centers, end - at, mine, low, high, owners > 1
+                    totals,
+                    advance(x, at),
+                    advance(ids, at),
+                    centers,
+                    end - at,
+                    filtered,
+                    low,
+                    high,
+                    owners > 1,
                 )
                 continue
-            found = _sift(ids, at, end, low, high, mine)
+            found = _filter(ids, at, end, low, high, filtered)
             for j in range(found):
                 if is_scattered:
-                    later = mine[min(j + AHEAD, found - 1)]
-                    fetch(address_of(advance(x, later * width)), min(width * size, FETCHED_BYTES))
-                    ahead = advance(totals, np.int64(ids[later]) * width)
+                    upcoming = filtered[min(j + PREFETCH_DISTANCE, found - 1)]
+                    fetch(address_of(advance(x, upcoming * width)), min(width * size, FETCHED_BYTES))
+                    ahead = advance(totals, np.int64(ids[upcoming]) * width)
                     fetch(address_of(ahead), min(width * total_size, FETCHED_BYTES))
-                row, own = advance(x, mine[j] * width), np.int64(ids[mine[j]]) * width
+                row, base = advance(x, filtered[j] * width), np.int64(ids[filtered[j]]) * width
                 for c in range(width):
-                    totals[own + c] = merge(totals[own + c], term_at(row[c], centers, own + c))
+                    totals[base + c] = merge(totals[base + c], term_at(row[c], centers, base + c))
 
     return run
 
@@ -171,7 +189,7 @@ def _merge(fold: Fold) -> Function:
     finish, (merge, _) = scalar_function(fold.finish), merging(fold)
 
     def run(task: int, tables: Pointer, out: Pointer, size: int, pieces: int, pitch: int, tasks: int) -> None:
-        start, stop = _share(task, tasks, size)
+        start, stop = _range_of(task, tasks, size)
         for piece in range(1, pieces):
             for i in range(start, stop):
                 tables[i] = merge(tables[i], tables[piece * pitch + i])
@@ -182,21 +200,24 @@ def _merge(fold: Fold) -> Function:
 
 
 @jitable
-def _beats(key: int, row: int, heap: Pointer, place: int) -> bool:
-    """A heap holds pairs of a key and a row, with the worst at its root."""
-    return (key < heap[2 * place]) | ((key == heap[2 * place]) & (row < heap[2 * place + 1]))
+def _beats(key: int, row: int, heap: Pointer, entry: int) -> bool:
+    """Whether this key and row rank before a heap's entry.
+
+    A heap holds such pairs, with the worst at its root.
+    """
+    return (key < heap[2 * entry]) | ((key == heap[2 * entry]) & (row < heap[2 * entry + 1]))
 
 
 @jitable
 def _replace_root(heap: Pointer, size: int, key: int, row: int) -> None:
-    place = 0
-    while 2 * place + 1 < size:
-        left = 2 * place + 1
+    entry = 0
+    while 2 * entry + 1 < size:
+        left = 2 * entry + 1
         worse = left + _beats(heap[2 * left], heap[2 * left + 1], heap, min(left + 1, size - 1))
         if not _beats(key, row, heap, worse):
             break
-        heap[2 * place], heap[2 * place + 1], place = heap[2 * worse], heap[2 * worse + 1], worse
-    heap[2 * place], heap[2 * place + 1] = key, row
+        heap[2 * entry], heap[2 * entry + 1], entry = heap[2 * worse], heap[2 * worse + 1], worse
+    heap[2 * entry], heap[2 * entry + 1] = key, row
 
 
 @jitable
@@ -210,29 +231,34 @@ def _select(
     task: int, x: Pointer, ids: Pointer, tables: Pointer, k: int, flip: int,
     rows: int, groups: int, width: int, pieces: int, owners: int, pitch: int,
 ) -> None:  # fmt: skip
-    """Once a heap has filled, few rows get past its root. Keys are staged as in a fold."""
-    start, stop = _share(task // owners, pieces, rows)
-    low, high = _share(task % owners, owners, groups)
+    """Keep a heap for each group and column. Once one is full, few rows get past its root.
+
+    A single column's keys are computed by a vector loop, as in `_accumulate`.
+    """
+    start, stop = _range_of(task // owners, pieces, rows)
+    low, high = _range_of(task % owners, owners, groups)
     heaps, span = advance(tables, task // owners * pitch), 2 * k * width
-    mine, keys = on_stack(np.int64, BATCH), on_stack(np.int64, BATCH)
-    for place in range(low * span, high * span):
-        heaps[place] = UNFILLED
+    filtered, keys = on_stack(np.int64, BATCH), on_stack(np.int64, BATCH)
+    for entry in range(low * span, high * span):
+        heaps[entry] = UNFILLED
     for batch in range((stop - start + BATCH - 1) // BATCH):
         at, end = start + batch * BATCH, min(stop, start + batch * BATCH + BATCH)
         if width == 1:
             for i in range(at, end):
                 keys[i - at] = sort_key(x[i], flip)
-        found = _sift(ids, at, end, low, high, mine)
+        found = _filter(ids, at, end, low, high, filtered)
         for j in range(found):
             if 8 * pitch > CACHED_BYTES:
-                later = advance(heaps, np.int64(ids[mine[min(j + AHEAD, found - 1)]]) * span)
-                fetch(address_of(later), min(8 * span, FETCHED_BYTES, LINE * width))
-            i, own = mine[j], advance(heaps, np.int64(ids[mine[j]]) * span)
+                upcoming = advance(
+                    heaps, np.int64(ids[filtered[min(j + PREFETCH_DISTANCE, found - 1)]]) * span
+                )
+                fetch(address_of(upcoming), min(8 * span, FETCHED_BYTES, LINE * width))
+            i, base = filtered[j], advance(heaps, np.int64(ids[filtered[j]]) * span)
             if width == 1:
-                _offer(own, k, keys[i - at], i)
+                _offer(base, k, keys[i - at], i)
                 continue
             for c in range(width):
-                _offer(advance(own, 2 * k * c), k, np.int64(sort_key(x[i * width + c], flip)), i)
+                _offer(advance(base, 2 * k * c), k, np.int64(sort_key(x[i * width + c], flip)), i)
 
 
 @Kernel
@@ -240,8 +266,8 @@ def _rank(
     task: int, tables: Pointer, out: Pointer, k: int, groups: int, width: int, pieces: int, pitch: int,
     tasks: int,
 ) -> None:  # fmt: skip
-    """Merge the pieces' heaps into the first, and empty that from the worst to the best."""
-    start, stop = _share(task, tasks, groups)
+    """Merge the pieces' heaps into the first, and pop that from the worst to the best."""
+    start, stop = _range_of(task, tasks, groups)
     for group in range(start, stop):
         for c in range(width):
             heap = advance(tables, 2 * k * (group * width + c))

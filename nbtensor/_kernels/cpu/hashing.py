@@ -1,7 +1,8 @@
-"""Numbering the distinct integers of an array by hash tables, which beats a sort if they repeat.
+"""`unique_inverse` for integers by hash tables with linear probing, which beats a sort if values repeat.
 
-Each thread gathers the keys of its part in a set. Those few are sorted, and go with their numbers into one
-table, in which all look their keys up. A free slot holds the array's first key, so no value is reserved.
+Each thread collects the keys of its part in a set. Those few keys are sorted, and go with their ranks into
+one table, in which every thread looks up its keys. An empty slot holds the array's first key, so no value is
+reserved.
 """
 
 from __future__ import annotations
@@ -19,29 +20,31 @@ from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel
 from nbtensor._runtime.thread_count import get_num_threads
 
-REPEATS = 4  # of the average key, below which a sort is quicker
-SLOTS_PER_KEY = (3, 32)  # a collision costs a mispredicted branch, so a table that stays in cache is sparse
+REPEATS = 4  # if the average key occurs less often than this, a sort is faster
+# The least and the most. A collision costs a mispredicted branch, so a table that fits in cache is kept
+# sparse.
+SLOTS_PER_KEY = (3, 32)
 CACHED_SLOTS = 1 << 17
 LONGEST_PROBE = 256  # slots; keys that collide more are left to the sort, so that no input is quadratic
-AHEAD = 32  # keys between asking memory for a slot and reading it
-SAMPLE = 4  # times the root of the size, which is enough for keys that repeat to show it
+PREFETCH_DISTANCE = 32  # in keys
+SAMPLE = 4  # the sample size over the square root of the array's, which is enough to show repeats
 
 
 def unique_inverse(x: Array) -> tuple[Array, Array] | None:
-    """The distinct integers in rising order, and where each of `x` is among them, or None for a sort."""
+    """Return the sorted distinct integers and each element's index among them, or None to ask for a sort."""
     if tuning.left_to_numpy(x.size):
         return None
     keys = elementwise.contiguous(x, x.dtype if x.itemsize == 8 else int64).reshape(-1)
     for values in _candidates(keys):
-        if (inverse := _numbers(values.view(int64), keys.view(int64))) is not None:
+        if (inverse := _ranks(values.view(int64), keys.view(int64))) is not None:
             return values.astype(x.dtype, copy=False), inverse.reshape(x.shape)
     return None
 
 
 def _candidates(keys: Array) -> Iterator[Array]:
-    """The distinct keys of a sample, if each repeats there and so they may be all. Then the true ones."""
-    spots = np.random.default_rng(0).integers(keys.size, size=SAMPLE * math.isqrt(keys.size))
-    seen, counts = np.unique(keys[np.append(0, spots)], return_counts=True)
+    """Yield the distinct keys of a sample, if each repeats there and so they may be all. Then yield all."""
+    sampled = np.random.default_rng(0).integers(keys.size, size=SAMPLE * math.isqrt(keys.size))
+    seen, counts = np.unique(keys[np.append(0, sampled)], return_counts=True)
     once, twice = int((counts == 1).sum()), int((counts == 2).sum())
     if not once:
         yield seen
@@ -51,26 +54,33 @@ def _candidates(keys: Array) -> Iterator[Array]:
 
 
 def _distinct(keys: Array, expected: int) -> Array | None:
-    """A set that overflows is tried again, larger."""
+    """Return the sorted distinct keys, or None if they are too many.
+
+    A set that overflows is retried larger.
+    """
     while expected * REPEATS <= keys.size:
         bits = _bits_for(expected)
         tasks = tuning.task_count(keys.size, min(get_num_threads(), keys.size // (REPEATS * expected)))
-        sets, sizes = buffer_pool.empty((tasks, 1 << bits), int64), np.empty(tasks, int64)
+        sets = buffer_pool.empty((tasks, 1 << bits), int64)
+        sizes = np.empty(tasks, int64)
         _collect.run(tasks, keys.view(int64), sets, sizes, keys.size, bits, tasks)
         if sizes.min() >= 0:
-            parts = [own[:size].view(keys.dtype) for own, size in zip(sets, sizes, strict=True)]
+            parts = [row[:size].view(keys.dtype) for row, size in zip(sets, sizes, strict=True)]
             found = sort.sort(np.concatenate([keys[:1], *parts]), False)
             return mask.compress(found, np.append(True, found[1:] != found[:-1]))
         expected = 1 << bits
     return None
 
 
-def _numbers(values: Array, keys: Array) -> Array | None:
-    """None if the values collide too much, or lack one of the keys. They must have the first."""
+def _ranks(values: Array, keys: Array) -> Array | None:
+    """Return each key's index in `values`, or None if those collide too much or lack a key.
+
+    `values` must include the first key.
+    """
     bits, first = _bits_for(len(values)), int(keys[0])
     table, out = buffer_pool.empty((1 << bits, 2), int64), buffer_pool.empty(keys.shape, int64)
     failed, tasks = np.zeros(1, int64), tuning.task_count(keys.size, keys.size)
-    _enter.run(1, values, table, failed, len(values), bits, first, int((values == first).argmax()))
+    _build_table.run(1, values, table, failed, len(values), bits, first, int((values == first).argmax()))
     _look_up.run(tasks, keys, table, out, failed, keys.size, bits, tasks)
     return None if failed[0] else out
 
@@ -81,16 +91,16 @@ def _bits_for(keys: int) -> int:
 
 
 @jitable
-def _home(key: int, bits: int) -> Scalar:
-    """The leading bits of a product with 2**64 over the golden ratio."""
+def _hash(key: int, bits: int) -> Scalar:
+    """Return a key's first slot by Fibonacci hashing, which multiplies by 2**64 / golden ratio."""
     folded = np.uint64(key) ^ np.uint64(key) >> np.uint64(32)
     return np.int64(folded * np.uint64(-0x61C8864680B583EB) >> np.uint64(64 - bits))
 
 
 @jitable
 def _slot(table: Pointer, step: int, bits: int, key: int, free: int) -> Scalar:
-    """The one that holds `key` or is the first free one, or -1. Slots are `step` words apart."""
-    slot = _home(key, bits)
+    """Probe for the slot that holds `key` or is empty, or return -1. Slots are `step` words apart."""
+    slot = _hash(key, bits)
     for _ in range(LONGEST_PROBE):
         if table[step * slot] == key or table[step * slot] == free:
             return slot
@@ -102,30 +112,33 @@ def _slot(table: Pointer, step: int, bits: int, key: int, free: int) -> Scalar:
 def _collect(
     task: int, keys: Pointer, sets: Pointer, sizes: Pointer, count: int, bits: int, tasks: int
 ) -> None:
-    """Each set ends with its keys at its start, and a size of -1 if it got more than half full."""
-    own, free, room = advance(sets, task << bits), keys[0], 1 << bits - 1
+    """Fill a set for each task, and compact its keys to its start.
+
+    Its size is -1 if it got over half full.
+    """
+    table, free, remaining = advance(sets, task << bits), keys[0], 1 << bits - 1
     for slot in range(1 << bits):
-        own[slot] = free
+        table[slot] = free
     sizes[task], is_large = -1, 1 << bits > CACHED_SLOTS
     for i in range(count * task // tasks, count * (task + 1) // tasks):
         if is_large:
-            prefetch(address_of(advance(own, _home(keys[min(i + AHEAD, count - 1)], bits))))
+            prefetch(address_of(advance(table, _hash(keys[min(i + PREFETCH_DISTANCE, count - 1)], bits))))
         key = keys[i]
-        if own[_home(key, bits)] != key:
-            slot = _slot(own, 1, bits, key, free)
-            if slot < 0 or not room:
+        if table[_hash(key, bits)] != key:
+            slot = _slot(table, 1, bits, key, free)
+            if slot < 0 or not remaining:
                 return
-            room -= own[slot] != key
-            own[slot] = key
+            remaining -= table[slot] != key
+            table[slot] = key
     size: Scalar = 0
     for slot in range(1 << bits):
-        own[size] = key = own[slot]
+        table[size] = key = table[slot]
         size += key != free
     sizes[task] = size
 
 
 @Kernel
-def _enter(
+def _build_table(
     task: int,
     values: Pointer,
     table: Pointer,
@@ -135,11 +148,11 @@ def _enter(
     free: int,
     number: int,
 ) -> None:
-    """Free slots have the `number` of the key that marks them, so they answer for it."""
+    """Build the table. Empty slots hold the key `free` and its `number`, so a lookup of that key succeeds."""
     for slot in range(1 << bits):
         table[2 * slot], table[2 * slot + 1] = free, number
     for i in range(count):
-        prefetch(address_of(advance(table, 2 * _home(values[min(i + AHEAD, count - 1)], bits))))
+        prefetch(address_of(advance(table, 2 * _hash(values[min(i + PREFETCH_DISTANCE, count - 1)], bits))))
         slot = _slot(table, 2, bits, values[i], free)
         if slot < 0:
             failed[0] = 1
@@ -156,9 +169,9 @@ def _look_up(
     is_large = 1 << bits > CACHED_SLOTS
     for i in range(count * task // tasks, count * (task + 1) // tasks):
         if is_large:
-            prefetch(address_of(advance(table, 2 * _home(keys[min(i + AHEAD, count - 1)], bits))))
+            prefetch(address_of(advance(table, 2 * _hash(keys[min(i + PREFETCH_DISTANCE, count - 1)], bits))))
         key = keys[i]
-        slot = _home(key, bits)
+        slot = _hash(key, bits)
         if table[2 * slot] != key:
             slot = _slot(table, 2, bits, key, keys[0])
             if slot < 0 or table[2 * slot] != key:

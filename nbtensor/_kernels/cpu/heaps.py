@@ -1,6 +1,6 @@
-"""The `k` best scores of a search so far, with their rows, in a heap that has the worst on top.
+"""Binary heaps of the `k` best scores of a search so far, with their row indices. The worst is at the root.
 
-Of equal scores, the higher index is the worse. NaN and minus infinity never enter.
+Of equal scores, the one with the higher index is worse. NaN and minus infinity never enter a heap.
 """
 
 from __future__ import annotations
@@ -17,20 +17,27 @@ from nbtensor._runtime.kernel import Kernel
 
 
 def for_tasks(queries: int, tasks: int, k: int) -> tuple[Array, Array]:
-    """Scores and indices. Each task has a heap for each query, which it must `empty` first."""
+    """Allocate the scores and indices of one heap for each query and task.
+
+    A task must `empty` its own first.
+    """
     return buffer_pool.empty((queries, tasks, k), float32), buffer_pool.empty((queries, tasks, k), int64)
 
 
 def merged(scores: Array, indices: Array, flag: Array, negates: bool) -> tuple[Array, Array] | None:
-    """The best of all tasks, best first, or minus those. None if too few have entered, which sets `flag`."""
-    (queries, parts, k), tasks = scores.shape, tuning.task_count(16 * scores.size, len(scores))
+    """Return the best scores of all tasks, best first and negated if `negates`, and their indices.
+
+    If some query has fewer than `k`, set `flag` and return None.
+    """
+    queries, parts, k = scores.shape
+    tasks = tuning.task_count(16 * scores.size, len(scores))
     found = buffer_pool.empty((queries, k), float32), buffer_pool.empty((queries, k), int64)
     _MERGE.run(tasks, scores, indices, *found, flag, queries, parts, k, negates, tasks)
     return found if is_clear(flag) else None
 
 
 def new_flag() -> Array:
-    """For `merged`. The search must clear it."""
+    """Allocate an uninitialized flag for `merged`. The search kernel must clear it."""
     return buffer_pool.empty((1,), uint8)
 
 
@@ -47,14 +54,14 @@ def _is_worse(score: Scalar, index: int, other: Scalar, other_index: int) -> boo
 
 @jitable
 def _replace_worst(scores: Pointer, indices: Pointer, k: int, score: Scalar, index: int) -> None:
-    place = 0
-    while 2 * place + 1 < k:
-        child, other = 2 * place + 1, min(2 * place + 2, k - 1)
+    node = 0
+    while 2 * node + 1 < k:
+        child, other = 2 * node + 1, min(2 * node + 2, k - 1)
         child += _is_worse(scores[other], indices[other], scores[child], indices[child])
         if not _is_worse(scores[child], indices[child], score, index):
             break
-        scores[place], indices[place], place = scores[child], indices[child], child
-    scores[place], indices[place] = score, index
+        scores[node], indices[node], node = scores[child], indices[child], child
+    scores[node], indices[node] = score, index
 
 
 @jitable
@@ -64,19 +71,22 @@ def offer(scores: Pointer, indices: Pointer, k: int, score: Scalar, index: int) 
 
 
 def _merge(
-    task: int, scores: Pointer, indices: Pointer, best: Pointer, places: Pointer, flag: Pointer,
+    task: int, scores: Pointer, indices: Pointer, best: Pointer, best_indices: Pointer, flag: Pointer,
     queries: int, parts: int, k: int, negates: int, tasks: int,
 ) -> None:  # fmt: skip
     for query in range(queries * task // tasks, queries * (task + 1) // tasks):
-        own, rows = advance(scores, query * parts * k), advance(indices, query * parts * k)
+        heap, rows = advance(scores, query * parts * k), advance(indices, query * parts * k)
         for i in range(k, parts * k):
-            offer(own, rows, k, own[i], rows[i])
+            offer(heap, rows, k, heap[i], rows[i])
         if rows[0] < 0:
             flag[0] = 1
         for taken in range(k):
             last = k - 1 - taken
-            best[query * k + last], places[query * k + last] = abs(own[0]) if negates else own[0], rows[0]
-            _replace_worst(own, rows, last, own[last], rows[last])
+            best[query * k + last], best_indices[query * k + last] = (
+                abs(heap[0]) if negates else heap[0],
+                rows[0],
+            )
+            _replace_worst(heap, rows, last, heap[last], rows[last])
 
 
 _MERGE = Kernel(_merge, compiler=native.DIRECT)

@@ -1,4 +1,4 @@
-"""Reading, writing and adding at `indices`, which broadcast together and address the axes from `axis` on."""
+"""Gather, scatter and scatter-add. `indices` broadcast together, and address the axes from `axis` on."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from nbtensor._base.dtypes import SIGNED, Array, DType, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise, ordered_scatter, tuning
 from nbtensor._kernels.cpu.move import LINE, copy_run, fetch, stream
-from nbtensor._kernels.cpu.picks import AHEAD, FETCHED_BYTES, access_of, offset_of
+from nbtensor._kernels.cpu.picks import FETCHED_BYTES, PREFETCH_DISTANCE, access_of, offset_of
 from nbtensor._kernels.cpu.reduce import reduce
 from nbtensor._kernels.scalar.fold import extreme_of
 from nbtensor._kernels.scalar.program import Program, formula
@@ -23,7 +23,7 @@ from nbtensor._runtime.jit import ConstPointer, Function
 from nbtensor._runtime.kernel import address, kernel_family
 from nbtensor._runtime.recorders import preparation
 
-FEW = 48  # indices that Python looks through sooner than NumPy
+FEW = 48  # up to this many indices, Python checks them faster than NumPy
 
 
 def check(index: Array, size: int, axis: int, op: str) -> None:
@@ -44,10 +44,10 @@ def check(index: Array, size: int, axis: int, op: str) -> None:
 
 
 def gather(x: Array, axis: int, indices: Sequence[Array]) -> Array:
-    """`x[:, ..., *indices]`, for indices that have been checked."""
+    """Return `x[:, ..., *indices]`, for indices that have been checked."""
     shape = indexing.gathered_shape(x.shape, axis, [index.shape for index in indices])
     size = math.prod(shape)
-    if not tuning.left_to_numpy(_effort(shape, indices, x.dtype), x.dtype):
+    if not tuning.left_to_numpy(_numpy_cost(shape, indices, x.dtype), x.dtype):
         return _gathered(x, axis, indices, shape)
     if not tuning.left_to_numpy(x.size, x.dtype):
         _prepare_gather(x.dtype)
@@ -55,15 +55,15 @@ def gather(x: Array, axis: int, indices: Sequence[Array]) -> Array:
     return np.asarray(buffer_pool.reclaiming(x.__getitem__, key)) if size else np.empty(shape, x.dtype)
 
 
-def _effort(shape: Shape, indices: Sequence[Array], dtype: DType) -> int:
-    """In elements, for NumPy, which copies long runs as quickly as we do."""
+def _numpy_cost(shape: Shape, indices: Sequence[Array], dtype: DType) -> int:
+    """Estimate NumPy's cost in elements. It copies long runs as fast as we do, so those count for less."""
     size, picks = math.prod(shape), math.prod([index.size for index in indices])
     return min(size, size // tuning.patience(dtype) + picks)
 
 
 @preparation
 def _prepare_gather(dtype: DType) -> None:
-    """Compile at the first use of a large array, so that picking more from it later causes no wait."""
+    """Compile at the first use of a large array, so that a larger gather from it later causes no wait."""
     _gathered(np.zeros((1, 1), dtype), 0, [np.zeros(1, int64)] * 2, (1,))
     elementwise.evaluate(Program((int64,)), [np.zeros(1, int64)])
 
@@ -79,7 +79,7 @@ def _gathered(x: Array, axis: int, indices: Sequence[Array], shape: Shape) -> Ar
 
 
 def added(x: Array, axis: int, indices: Sequence[Array], values: Array, shape: Shape) -> Array:
-    """`x` broadcast to `shape`, with `values` added at checked indices."""
+    """Return `x` broadcast to `shape`, with `values` added at checked indices."""
     out = buffer_pool.empty(shape, x.dtype)
     ordered_scatter.add(out, axis, indices, values, initial=x)
     return out
@@ -93,8 +93,8 @@ def scatter(target: Array, axis: int, indices: Sequence[Array], values: Array, a
     shape = indexing.gathered_shape(target.shape, axis, [index.shape for index in indices])
     if 0 in shape:
         return
-    if tuning.left_to_numpy(_effort(shape, indices, target.dtype), target.dtype):
-        # NumPy keeps to the order given only when all is laid out in that order.
+    if tuning.left_to_numpy(_numpy_cost(shape, indices, target.dtype), target.dtype):
+        # NumPy writes in the order given only when every array is in C order.
         index_shape = shapes.broadcast("index", *(index.shape for index in indices))
         ordered = [
             np.array(i if i.shape == index_shape else np.broadcast_to(i, index_shape), order="C")
@@ -106,7 +106,7 @@ def scatter(target: Array, axis: int, indices: Sequence[Array], values: Array, a
 
 
 def repeated(counts: Array) -> Array:
-    """Each position of the vector `counts`, so many times."""
+    """Return each position of the vector `counts`, repeated as often as its count says."""
     return buffer_pool.reclaiming(lambda: np.repeat(np.arange(counts.size), counts.astype(int64)))
 
 
@@ -139,8 +139,8 @@ def _gather(size: int) -> Function:
                     target[k] = pointer(origin + offset_of(picks[k], wrap, stride), item)[0]
                 continue
             for k in range(start, end):
-                later = origin + offset_of(picks[min(k + AHEAD, end - 1)], wrap, stride)
-                fetch(later, min(inner * size, FETCHED_BYTES))
+                upcoming = origin + offset_of(picks[min(k + PREFETCH_DISTANCE, end - 1)], wrap, stride)
+                fetch(upcoming, min(inner * size, FETCHED_BYTES))
                 source, row = origin + offset_of(picks[k], wrap, stride), advance(target, k * inner)
                 if streamed:
                     stream(address_of(row), source, inner * size)

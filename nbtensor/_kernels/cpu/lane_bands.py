@@ -1,4 +1,4 @@
-"""Bands of an image with a group of channels in each lane, so that a pixel is one vector.
+"""Bands of an image with one group of channels in each lane, so that a pixel is one vector.
 
 The tables here count in vectors. A band is padded, and has a plane for each channel of a group.
 """
@@ -14,7 +14,7 @@ import numpy as np
 from nbtensor._base.dtypes import Array, DType, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tuning
-from nbtensor._kernels.layout import Window
+from nbtensor._kernels.layout import Window, even_part_size
 from nbtensor._kernels.phases import Phase, phases_of
 from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, call, pointer, prefetch
@@ -22,11 +22,12 @@ from nbtensor._runtime.jit import Function, Pointer, jitable
 from nbtensor._runtime.lanes import load_lanes, spread, store_lanes, transposed_lanes
 from nbtensor._runtime.native import direct
 
-TILE = 7  # results that are summed together. With their weight, that is eight loads for each tap.
-LEAD = 256  # bytes between asking memory for a line of a channel and transposing it
+TILE = 7  # results that are accumulated together; with their weight, that is eight loads a tap
+PREFETCH_DISTANCE = 256  # bytes ahead in each channel that is being transposed
 
-# A record has these words, and then these for each of the two axes. A band of results is `BAND` long. It
-# reads `EXTENT` pixels, from `ORIGIN` for the first band, and `STEP` further on for each later one.
+# A record has the first line's fields, and then the second line's for each of the two axes. A band is `BAND`
+# results long. It reads `EXTENT` pixels, from `ORIGIN` for the first band, and `STEP` further on for each
+# later one.
 GROUPS, INPUTS, OUTPUTS, WEIGHTS, OUTPUT_PITCH, BANDS, GATHER, SCATTER, DOWN = range(9)
 LENGTH, RESULTS, BAND, EXTENT, ORIGIN, STEP, STRIDE, FIELDS = range(8)
 ACROSS = DOWN + FIELDS
@@ -35,42 +36,46 @@ ACROSS = DOWN + FIELDS
 class LaneBands(NamedTuple):
     record: Array
     ramp: Array  # 0, 1, 2 and so on
-    places: Array  # in a plane, of each pixel in a run of the image
-    terms: Array  # an offset in the band, and one among a group's weights
+    places: Array  # for each pixel in a contiguous run of the image, its offset in a plane
+    terms: Array  # for each term of a sum, an offset in the band and one in a group's weights
     tiles: Array  # `TILE` offsets in the band and as many among its results, and a range of the terms
     per_image: int
     staged: int  # vectors in a band
-    results: int  # in a band, for each channel
+    results: int  # results in a band, for each channel
 
 
 def lanes_for(dtype: DType) -> int:
     return tuning.register_bytes() // dtype.itemsize
 
 
-class _Axis(NamedTuple):
-    """A band is a multiple of `period` results, for each of which the input moves on by `stride`."""
+class _BandAxis(NamedTuple):
+    """One axis of the bands.
+
+    A band is a multiple of `period` results, and each period advances by `stride`.
+    """
 
     phases: list[Phase]
     period: int
     stride: int
     origin: int
-    reach: int  # of the windows in one period
+    reach: int  # the input pixels that the windows of one period cover
 
     @staticmethod
-    def of(window: Window, results: int, transposed: bool) -> _Axis:
+    def of(window: Window, results: int, transposed: bool) -> _BandAxis:
         phases = phases_of(window, results) if transposed else [Phase(slice(0, None), slice(None), window)]
-        met = [phase.window for phase in phases if phase.window.size] or [Window(1, 1, 1, 0)]
-        origin, end = min(own.start for own in met), max(own.start + own.span for own in met)
-        return _Axis(phases, len(phases), 1 if transposed else window.stride, origin, end - origin)
+        nonempty = [phase.window for phase in phases if phase.window.size] or [Window(1, 1, 1, 0)]
+        origin = min(w.start for w in nonempty)
+        end = max(w.start + w.span for w in nonempty)
+        return _BandAxis(phases, len(phases), 1 if transposed else window.stride, origin, end - origin)
 
     def extent(self, periods: int) -> int:
         return (periods - 1) * self.stride + self.reach
 
-    def periods(self, results: int, most: int, room: int) -> int:
-        """In each of the fewest equal bands that have at most `most` results, and read at most `room`."""
+    def periods(self, results: int, max_results: int, max_pixels: int) -> int:
+        """Return the periods in each of the fewest equal bands that keep within both limits."""
         total = -(-results // self.period)
-        fitting = max(1, min(most // self.period, (room - self.reach) // self.stride + 1))
-        return -(-total // -(-total // fitting))
+        fitting = max(1, min(max_results // self.period, (max_pixels - self.reach) // self.stride + 1))
+        return even_part_size(total, fitting)
 
 
 @tuning.planner
@@ -82,19 +87,19 @@ def lane_bands(
     transposed: bool,
     dtype: DType,
 ) -> LaneBands | None:
-    """For these heights and widths, or None if even one window is too large for the cache."""
+    """Plan the bands for these heights and widths, or return None if one window exceeds the cache."""
     groups, outputs, inputs, *kernel = weight
-    taps, (most, room) = kernel[0] * kernel[1], tuning.band
+    taps, (max_results, max_pixels) = kernel[0] * kernel[1], tuning.band
     output_pitch, input_pitch = (taps, inputs * taps) if transposed else (inputs * taps, taps)
     inputs, outputs = (outputs, inputs) if transposed else (inputs, outputs)
-    down, across = (_Axis.of(*pair, transposed) for pair in zip(windows, results, strict=True))
-    window, room = down.reach * across.reach, room // (inputs * tuning.register_bytes())
-    if window > max(room, 4 * taps):
+    down, across = (_BandAxis.of(*pair, transposed) for pair in zip(windows, results, strict=True))
+    window, max_pixels = down.reach * across.reach, max_pixels // (inputs * tuning.register_bytes())
+    if window > max(max_pixels, 4 * taps):
         return None
-    room = max(room // 4, 2 * window)
-    columns = across.periods(results[1], most, room // down.reach)
+    max_pixels = max(max_pixels // 4, 2 * window)
+    columns = across.periods(results[1], max_results, max_pixels // down.reach)
     pitch, width = across.extent(columns), columns * across.period
-    rows = down.periods(results[0], most // width, max(room // pitch, 2 * down.reach))
+    rows = down.periods(results[0], max_results // width, max(max_pixels // pitch, 2 * down.reach))
     plane, height = down.extent(rows) * pitch, rows * down.period
 
     terms: list[tuple[int, int]] = []
@@ -119,7 +124,8 @@ def lane_bands(
     for axis, length, count, periods in zip((down, across), image, results, (rows, columns), strict=True):
         record += length, count, periods * axis.period, axis.extent(periods), axis.origin
         record += periods * axis.stride, axis.stride
-    ramp, run = np.arange(max(plane, height * width, record[WEIGHTS])), max(1, min(image[1], pitch))
+    ramp = np.arange(max(plane, height * width, record[WEIGHTS]))
+    run = max(1, min(image[1], pitch))
     return LaneBands(
         np.array(record, int64), ramp, ramp // run * pitch + ramp % run, np.array(terms, int64),
         np.vstack(tiles), per_image, inputs * plane, height * width,
@@ -127,7 +133,7 @@ def lane_bands(
 
 
 def _taps(phase: Phase, size: int, origin: int) -> list[tuple[int, int]]:
-    """Where in the band each starts, and its number."""
+    """Return each tap's offset in the band, and its index in the filter."""
     window = phase.window
     starts = (window.start - origin + k * window.dilation for k in range(window.size))
     return list(zip(starts, range(size)[phase.taps], strict=False))
@@ -135,23 +141,23 @@ def _taps(phase: Phase, size: int, origin: int) -> list[tuple[int, int]]:
 
 @jitable
 def band_at(record: Pointer, number: int) -> tuple[int, int]:
-    """Its row and column among the bands."""
+    """Return a band's row and column in the grid of bands."""
     side_by_side = (record[ACROSS + RESULTS] + record[ACROSS + BAND] - 1) // record[ACROSS + BAND]
     return number // side_by_side, number % side_by_side
 
 
 @direct
 def gatherer(dtype: DType) -> Function:
-    """Element `i` of `count`, from each of `used` runs that are `pitch` apart, goes to vector `places[i]`.
+    """Return the function that transposes `used` runs, `pitch` apart, into lanes.
 
-    The other lanes repeat the last run.
+    Element `i` of each run goes to the vector at `places[i]`. Unused lanes repeat the last run.
     """
     item, lanes = dtype.type, lanes_for(dtype)
 
     @jitable
     def square(to: Pointer, places: Pointer, starts: Sequence[Pointer], i: int, count: int) -> None:
         for k in unrolled_range(lanes):
-            prefetch(address_of(advance(starts[k], i)) + LEAD)
+            prefetch(address_of(advance(starts[k], i)) + PREFETCH_DISTANCE)
         pixels = transposed_lanes([load_lanes(starts[k], i, count, lanes) for k in range(lanes)])
         for k in unrolled_range(lanes):
             if k < count:
@@ -170,7 +176,7 @@ def gatherer(dtype: DType) -> Function:
 
 @direct
 def scatterer(dtype: DType) -> Function:
-    """The reverse of `gatherer`, from adjacent vectors. It reads at least one square."""
+    """Return the inverse of `gatherer`, from adjacent vectors. It always reads at least one square."""
     item, lanes = dtype.type, lanes_for(dtype)
 
     @jitable
@@ -178,7 +184,7 @@ def scatterer(dtype: DType) -> Function:
         runs = transposed_lanes([load_lanes(source, (i + k) * lanes, lanes, lanes) for k in range(lanes)])
         for k in unrolled_range(lanes):
             if k < used:
-                prefetch(address_of(advance(to, k * pitch + i)) + LEAD)
+                prefetch(address_of(advance(to, k * pitch + i)) + PREFETCH_DISTANCE)
                 store_lanes(to, k * pitch + i, count, runs[k])
 
     def scatter(to: int, pitch: int, source: int, used: int, count: int) -> None:
@@ -193,12 +199,17 @@ def scatterer(dtype: DType) -> Function:
 
 @direct
 def stager(dtype: DType) -> Function:
-    """The function that copies a band of `used` groups. Unless it `pads`, the last padding must fit."""
-    item, lanes, size = dtype.type, lanes_for(dtype), dtype.itemsize
+    """Return the function that copies a band of `used` groups.
+
+    Unless it `pads`, it reuses the last padding.
+    """
+    item = dtype.type
+    lanes = lanes_for(dtype)
+    size = dtype.itemsize
 
     @jitable
     def within(axis: Pointer, number: int) -> tuple[int, int, int]:
-        """Where a band starts in the image, and the range of its lines that are there."""
+        """Return where a band starts in the image, and the range of its rows or columns inside it."""
         start = axis[ORIGIN] + number * axis[STEP]
         first = min(axis[EXTENT], max(0, -start))
         return start, first, max(first, min(axis[EXTENT], axis[LENGTH] - start))
@@ -213,7 +224,7 @@ def stager(dtype: DType) -> Function:
         down, across, (row, column) = advance(record, DOWN), advance(record, ACROSS), band_at(record, number)
         (y, top, bottom), (x, left, right) = within(down, row), within(across, column)
         pitch, width, area = across[EXTENT], across[LENGTH], down[LENGTH] * across[LENGTH]
-        together = max(1, (bottom - top) * (right - left == width))  # rows that are one run of the image
+        run_rows = max(1, (bottom - top) * (right - left == width))  # rows that are contiguous in the image
         for channel in range(record[INPUTS]):
             plane = advance(pointer(staged, item), channel * down[EXTENT] * pitch * lanes)
             if pads:
@@ -222,11 +233,11 @@ def stager(dtype: DType) -> Function:
                     clear(plane, r * pitch, r * pitch + left)
                     clear(plane, r * pitch + right, r * pitch + pitch)
                 clear(plane, bottom * pitch, down[EXTENT] * pitch)
-            for r in range(top, bottom, together):
+            for r in range(top, bottom, run_rows):
                 call(
                     record[GATHER], address_of(advance(plane, (r * pitch + left) * lanes)), places,
                     image + (channel * area + (y + r) * width + x + left) * size, record[INPUTS] * area,
-                    used, together * (right - left),
+                    used, run_rows * (right - left),
                 )  # fmt: skip
 
     return stage

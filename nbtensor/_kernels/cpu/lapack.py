@@ -1,6 +1,7 @@
-"""Factorizations and solvers in a recording: the loops that `numpy.linalg` calls, with no Python around them.
+"""Factorizations and solvers in a recording: the gufuncs that `numpy.linalg` calls, without its Python.
 
-LAPACK's failures fill a result with NaN. So if an input or a result is not finite, Python repeats the call.
+A gufunc fills its result with NaN when LAPACK fails. So if an input or a result is not finite, the replay
+falls back to Python.
 """
 
 from __future__ import annotations
@@ -17,15 +18,18 @@ from nbtensor._kernels.scalar.program import formula
 
 
 def call(name: str, x: Any, *rest: Any, **options: Any) -> Any:
-    """As `linalg.call`, on placeholders. It computes in double precision, as NumPy does."""
-    recording, given, side = x.gpu, x.dtype, max(size for a in (x, *rest) for size in a.shape[-2:])
+    """Record `linalg.call` on placeholder arrays. It computes in double precision, as NumPy does."""
+    recording = x.gpu
+    given = x.dtype
+    side = max(size for a in (x, *rest) for size in a.shape[-2:])
     statistics.is_within(x)
     if factorize := solvers.factorizer(name, x):
         return factorize(x)
     if max(x.shape[-2:]) > tuning.recorded_lapack[1]:
         recording.refuse()
     wide, real = np.result_type(given, float64), x.real.dtype
-    x, rest = x.astype(wide, copy=name == "qr"), tuple(a.astype(wide, copy=False) for a in rest)
+    x = x.astype(wide, copy=name == "qr")
+    rest = tuple(a.astype(wide, copy=False) for a in rest)
     stack = shapes.broadcast(name, *(a.shape[:-2] for a in (x, *rest)))
 
     def run(loop: np.ufunc, inputs: list[Any], *cores: shapes.Shape) -> list[Any]:
@@ -51,7 +55,7 @@ def call(name: str, x: Any, *rest: Any, **options: Any) -> Any:
     elif name == "solve":
         found = run(loops.solve, [x, *rest], rest[0].shape[-2:])
     else:
-        loop, ranks = _PLAIN[name]
+        loop, ranks = _SIMPLE_LOOPS[name]
         found = run(getattr(loops, loop), [x], *[(rank,) * ndim for ndim in ranks])
     if name not in ("det", "slogdet"):  # which never fail
         statistics.is_within(found[0].real)
@@ -59,7 +63,7 @@ def call(name: str, x: Any, *rest: Any, **options: Any) -> Any:
     return found[0] if len(found) == 1 else tuple(found)
 
 
-_PLAIN = {  # the loop, and how many axes each result has for a matrix
+_SIMPLE_LOOPS = {  # the gufunc's name, and the rank of each of its results for one matrix
     "cholesky": ("cholesky_lo", [2]),
     "det": ("det", [0]),
     "eig": ("eig", [1, 2]),

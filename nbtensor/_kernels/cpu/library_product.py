@@ -1,7 +1,7 @@
-"""Matrix products by NumPy and so, for floats, by BLAS.
+"""Matrix products by NumPy, which uses BLAS for floats.
 
-After a product, BLAS's threads spin for about a tenth of a second, and halve the speed of the kernels
-that follow. So what it gets of middling size is cut up and run on our own threads, one call on each.
+After a product, BLAS's threads spin for about a tenth of a second, and halve the speed of the kernels that
+follow. So a product of medium size is split among our own threads, with one single-threaded call on each.
 """
 
 from __future__ import annotations
@@ -21,14 +21,15 @@ from nbtensor._runtime.numpy_loops import ufunc_loop
 from nbtensor._runtime.recorders import preparation, recorder
 from nbtensor._runtime.thread_count import get_num_threads
 
-# A record holds the three arrays' addresses, then these: what NumPy's loop takes, and the cut's strides.
+# Offsets in a record, which starts with the three arrays' addresses. The sizes and the strides are those that
+# NumPy's loop takes, and the steps are the arrays' strides along the axis that is split.
 SIZES, STRIDES, STEPS = 3, 7, 16
 
 THIN = 256  # below this inner size, mirroring half a symmetric result costs more than computing it
 
 
 def multiply(a: Array, b: Array, dtype: DType, shape: Shape, work: int) -> Array:
-    """For operands of `dtype` that have adjacent elements in their rows or columns."""
+    """Return `a @ b`, for operands of `dtype` with a unit stride along their rows or columns."""
     if a.shape[-1] < THIN and address(a) == address(b):  # NumPy would take `a @ a.T` as symmetric
         b = elementwise.copy(b)
     out = buffer_pool.empty(shape, dtype)
@@ -41,14 +42,14 @@ def multiply(a: Array, b: Array, dtype: DType, shape: Shape, work: int) -> Array
         with no_fork():
             return quiet().run(np.matmul, a, b, out)
     _prepare(dtype)
-    most = max(1, min(get_num_threads(), work // tuning.product_task))
+    max_tasks = max(1, min(get_num_threads(), work // tuning.product_task))
     with no_fork():
-        blas_threads.borrow(lambda threads: _share(stacks, min(threads, most)))
+        blas_threads.borrow(lambda threads: _run_split(stacks, min(threads, max_tasks)))
     return out
 
 
 def _as_stacks(a: Array, b: Array, out: Array) -> list[Array] | None:
-    """With one leading axis. That may take a copy, but none is made of what is broadcast."""
+    """Reshape all three to one batch axis, or return None if that would copy a broadcast operand."""
     stack = out.shape[:-2]
     may_copy = None if a.shape[:-2] == b.shape[:-2] else False
     a, b = (np.broadcast_to(x, stack + x.shape[-2:]) if x.shape[:-2] != stack else x for x in (a, b))
@@ -60,21 +61,21 @@ def _as_stacks(a: Array, b: Array, out: Array) -> list[Array] | None:
 
 @preparation
 def _prepare(dtype: DType) -> None:
-    """Compile outside `in_use`: a fork waits for both, in no fixed order."""
-    _share([np.ones((1, 1, 1), dtype) for _ in range(3)], 1)
+    """Compile the kernel before BLAS is in use, since a fork waits for both, in no fixed order."""
+    _run_split([np.ones((1, 1, 1), dtype) for _ in range(3)], 1)
 
 
-def _share(stacks: list[Array], tasks: int) -> None:
-    """Cut along the stack if it is long enough, and else along the longer side of the result."""
+def _run_split(stacks: list[Array], tasks: int) -> None:
+    """Split the product along the batch if that is long enough, or else along the result's longer side."""
     a, b, out = stacks
     count, rows, columns = out.shape
     sizes, strides = (count, rows, a.shape[2], columns), [x.strides[0] for x in stacks]
     if count >= 4 * tasks:
-        which, steps = 0, strides
+        split_axis, steps = 0, strides
     elif rows >= columns:
-        which, steps = 1, [a.strides[1], 0, out.strides[1]]
+        split_axis, steps = 1, [a.strides[1], 0, out.strides[1]]
     else:
-        which, steps = 3, [0, b.strides[2], out.strides[2]]
+        split_axis, steps = 3, [0, b.strides[2], out.strides[2]]
     record = [
         *map(address, stacks),
         *sizes,
@@ -84,22 +85,28 @@ def _share(stacks: list[Array], tasks: int) -> None:
         *out.strides[1:],
         *steps,
     ]
-    tasks = min(tasks, sizes[which])
+    tasks = min(tasks, sizes[split_axis])
     _multiply.run(
         tasks,
         np.array(record, int64),
         Scratch(int64, STRIDES),
-        which,
+        split_axis,
         tasks,
         ufunc_loop(np.matmul, *[out.dtype] * 3)[0],
     )
 
 
 @Kernel
-def _multiply(task: int, record: Pointer, own: Pointer, which: int, tasks: int, loop: int) -> None:
-    size = record[SIZES + which]
+def _multiply(task: int, record: Pointer, arguments: Pointer, split_axis: int, tasks: int, loop: int) -> None:
+    size = record[SIZES + split_axis]
     start, stop = size * task // tasks, size * (task + 1) // tasks
     for k in range(STRIDES):
-        own[k] = record[k] + start * record[STEPS + k] if k < SIZES else record[k]
-    own[SIZES + which] = stop - start
-    call(loop, address_of(own), address_of(advance(own, SIZES)), address_of(advance(record, STRIDES)), 0)
+        arguments[k] = record[k] + start * record[STEPS + k] if k < SIZES else record[k]
+    arguments[SIZES + split_axis] = stop - start
+    call(
+        loop,
+        address_of(arguments),
+        address_of(advance(arguments, SIZES)),
+        address_of(advance(record, STRIDES)),
+        0,
+    )

@@ -19,7 +19,7 @@ from nbtensor._runtime.recorders import recorder
 
 REFUSE_NON_FINITE = ("eig", "eigvals")  # NumPy raises LinAlgError for them
 
-# The loops within those of NumPy's functions whose Python takes longer than a small matrix does.
+# The gufuncs inside those NumPy functions whose Python overhead exceeds the work on a small matrix.
 _LOOPS = {
     "cholesky": loops.cholesky_lo,
     "det": loops.det,
@@ -32,10 +32,10 @@ _strict.run(np.seterr, all="ignore", invalid="raise")
 
 
 def call(name: str, x: Array, *rest: Array, **options: Any) -> Any:
-    """The function of `numpy.linalg` with this name, or "lu_factor", on arrays of single or double precision.
+    """Call the `numpy.linalg` function of this name, or "lu_factor", on arrays of single or double precision.
 
-    A matrix of `x` that is not finite gives NaN throughout its results. LAPACK never sees it, since it
-    could give a finite wrong answer or never return.
+    A matrix of `x` that is not finite gives NaN throughout its results. LAPACK never sees it, since it could
+    give a finite wrong answer or never return.
     """
     if recorder():
         return lapack.call(name, x, *rest, **options)
@@ -54,9 +54,9 @@ def svd(x: Array, **options: bool) -> Any:
 
 
 def _small(loop: np.ufunc, x: Array, rest: tuple[Array, ...]) -> Any:
-    """What NumPy's function gives, which computes in double precision. None unless all goes well.
+    """Call a gufunc directly, in double precision as NumPy does. Return None to fall back on any failure.
 
-    The matrices must be too small for BLAS's threads, which a fork would have to wait for.
+    The matrices must be too small to start BLAS's threads, which a fork would have to wait for.
     """
     last, dtype = rest[0] if rest else x, x.dtype
     if not 0 < x.size < tuning.small_size > last.size or max(last.shape[-2:]) > tuning.recorded_lapack[0]:
@@ -74,13 +74,14 @@ def _small(loop: np.ufunc, x: Array, rest: tuple[Array, ...]) -> Any:
 
 
 def _guarded(name: str, x: Array, rest: tuple[Array, ...], options: dict[str, Any]) -> Any:
+    """Call LAPACK with identities in place of the non-finite matrices, and fill their results with NaN."""
     finite = np.isfinite(x)
     if name in REFUSE_NON_FINITE or finite.all():
         return _lapack(name, x, *rest, **options)
     usable: Any = ~(np.tril(~finite) if name in READ_LOWER_TRIANGLE else ~finite).any((-2, -1))
     stand_ins = np.where(usable[..., None, None], x, np.eye(*x.shape[-2:], dtype=x.dtype))
     result = _lapack(name, stand_ins, *rest, **options)
-    for part in result if isinstance(result, tuple) else (result,):  # a right side may add leading axes
+    for part in result if isinstance(result, tuple) else (result,):  # a right-hand side may add leading axes
         if part.dtype.kind != "i":
             np.copyto(part, np.nan, where=~usable[..., *[None] * (2 if rest else part.ndim - usable.ndim)])
     return result

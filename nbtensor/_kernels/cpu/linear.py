@@ -1,7 +1,7 @@
-"""Products of float32 vectors, or int8 ones, with quantized rows, straight from their codes.
+"""Products of float32 or int8 vectors with quantized rows, computed directly from the codes.
 
-A few vectors take `coded_dots`, and many take `coded_tiles`. Where each side has one scale for a whole row,
-`byte_tiles` is quicker still, since its sums stay integers.
+A few vectors use `coded_dots`, and many use `coded_tiles`. Where each side has one scale for a whole row,
+`byte_tiles` is faster still, since its sums stay integers.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import numpy as np
 from nbtensor._base.dtypes import Array, float32
 from nbtensor._kernels.cpu import byte_tiles, coded_dots, coded_tiles, scores, tuning
 from nbtensor._kernels.cpu.byte_tiles import CHUNK, LANES, SIDE, SUMS, begin
-from nbtensor._kernels.cpu.coded import ROWS, described
+from nbtensor._kernels.cpu.coded import ROWS, descriptor_of
 from nbtensor._kernels.cpu.move import LINE
 from nbtensor._kernels.schemes.scheme import CodedRows
 from nbtensor._runtime import buffer_pool, native
@@ -21,13 +21,14 @@ from nbtensor._runtime.jit import ConstPointer, Pointer
 from nbtensor._runtime.kernel import Kernel
 from nbtensor._runtime.lanes import load_lanes, store_lanes, transposed_lanes
 
-FEW_FLOATS, FEW_BYTES = 8, 5  # vectors up to which dot products are the quicker way
-MANY_BYTES = {64: 12, 32: 48, 16: 48}  # by the registers' size: vectors that fill enough of a panel of bytes
-BATCH_BYTES = 1 << 19  # of the panels that meet a chunk of rows, and should stay in the second-level cache
+FEW_FLOATS, FEW_BYTES = 8, 5  # up to this many vectors, dot products are faster than tiles
+# By register size, the number of vectors from which a `byte_tiles` panel is full enough to pay.
+MANY_BYTES = {64: 12, 32: 48, 16: 48}
+BATCH_BYTES = 1 << 19  # bytes of panels for each chunk of rows, which should stay in L2
 
 
 def with_floats(x: Array, rows: CodedRows) -> Array | None:
-    """`x @ rows.T` for a contiguous float32 matrix, or None if decoding the rows for BLAS is quicker."""
+    """Return `x @ rows.T` for a contiguous float32 matrix, or None if decoding the rows first is faster."""
     if len(x) > FEW_FLOATS and coded_tiles.suits(rows):
         return coded_tiles.multiply(x, rows)
     if len(x) <= 2 * FEW_FLOATS and coded_dots.suits(rows):
@@ -36,9 +37,10 @@ def with_floats(x: Array, rows: CodedRows) -> Array | None:
 
 
 def with_bytes(x: Array, steps: Array, rows: CodedRows) -> Array | None:
-    """`x * steps @ rows.T` for int8 from -127 on. None if the rows are not integers, or floats are quicker.
+    """Return `x * steps @ rows.T`, for int8 with no -128.
 
-    There is a step for each vector, or for each 32 of its values.
+    `steps` has a scale for each vector, or for each 32 of its values. Return None if the rows' levels are not
+    integers, or if a product of floats is faster.
     """
     if rows.scheme.integer_flip is None or not coded_dots.suits(rows):
         return None
@@ -53,39 +55,40 @@ def with_bytes(x: Array, steps: Array, rows: CodedRows) -> Array | None:
 
 def _by_byte_tiles(x: Array, steps: Array, rows: CodedRows) -> Array:
     count, panels = len(rows.codes), byte_tiles.panels_of(x)
-    out, together = buffer_pool.empty((len(x), count), float32), max(4, BATCH_BYTES // panels.strides[0])
-    units = -(-count // CHUNK) * -(-len(panels) // together)
+    out = buffer_pool.empty((len(x), count), float32)
+    batch_panels = max(4, BATCH_BYTES // panels.strides[0])
+    units = -(-count // CHUNK) * -(-len(panels) // batch_panels)
     tasks = tuning.task_count(out.size * rows.length // 16, units)
-    arrays = described(rows), panels, steps, out, byte_tiles.scratch_for(rows)
+    arrays = descriptor_of(rows), panels, steps, out, byte_tiles.scratch_for(rows)
     functions = byte_tiles.loader(rows.scheme), byte_tiles.multiplier()
-    _BYTE_PRODUCTS.run(tasks, *arrays, *functions, len(x), panels.strides[0], together, units, tasks)
+    _BYTE_PRODUCTS.run(tasks, *arrays, *functions, len(x), panels.strides[0], batch_panels, units, tasks)
     return out
 
 
 def _byte_products(
-    task: int, rows: ConstPointer, panels: Pointer, steps: Pointer, out: Pointer, own: Pointer,
-    load: int, multiply: int, vectors: int, panel_bytes: int, together: int, units: int, tasks: int,
+    task: int, rows: ConstPointer, panels: Pointer, steps: Pointer, out: Pointer, scratch: Pointer,
+    load: int, multiply: int, vectors: int, panel_bytes: int, batch_panels: int, units: int, tasks: int,
 ) -> None:  # fmt: skip
-    begin(rows, own)
-    total, chunks, sums = rows[ROWS], (rows[ROWS] + CHUNK - 1) // CHUNK, pointer(own[SUMS], np.float32)
+    begin(rows, scratch)
+    total, chunks, sums = rows[ROWS], (rows[ROWS] + CHUNK - 1) // CHUNK, pointer(scratch[SUMS], np.float32)
     for unit in range(units * task // tasks, units * (task + 1) // tasks):
-        first, batch = unit % chunks * CHUNK, unit // chunks * together * LANES
+        first, batch = unit % chunks * CHUNK, unit // chunks * batch_panels * LANES
         count = min(CHUNK, total - first)
-        call(load, address_of(rows), address_of(own), first, count, 0)
-        for start in range(batch, min(batch + together * LANES, vectors), LANES):
-            many, target = min(LANES, vectors - start), advance(out, start * total + first)
-            for m in range(many):
+        call(load, address_of(rows), address_of(scratch), first, count, 0)
+        for start in range(batch, min(batch + batch_panels * LANES, vectors), LANES):
+            valid, target = min(LANES, vectors - start), advance(out, start * total + first)
+            for m in range(valid):
                 for line in unrolled_range(0, 4 * CHUNK + LINE, LINE):
                     prefetch(address_of(advance(target, m * total)) + line)
             panel = address_of(panels) + start // LANES * panel_bytes
-            call(multiply, address_of(rows), address_of(own), count, panel)
-            for m in range(0, many, SIDE):
-                factors = load_lanes(steps, start + m, min(SIDE, many - m), SIDE)
+            call(multiply, address_of(rows), address_of(scratch), count, panel)
+            for m in range(0, valid, SIDE):
+                factors = load_lanes(steps, start + m, min(SIDE, valid - m), SIDE)
                 for r in range(0, count, SIDE):
                     lines = [load_lanes(sums, (r + k) * LANES + m, SIDE, SIDE) * factors for k in range(SIDE)]
                     lines = transposed_lanes(lines)
                     for k in unrolled_range(SIDE):
-                        if m + k < many:
+                        if m + k < valid:
                             store_lanes(target, (m + k) * total + r, min(SIDE, count - r), lines[k])
 
 

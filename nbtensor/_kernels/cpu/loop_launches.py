@@ -1,4 +1,4 @@
-"""NumPy's C loops as steps of a compiled program. Through them it reaches BLAS, LAPACK and the FFT."""
+"""NumPy's C loops as steps of a compiled program, which reaches BLAS, LAPACK and the FFT through them."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from nbtensor._kernels.scalar.nest import Launch, Memory
 from nbtensor._runtime.numpy_loops import ufunc_loop
 from nbtensor._runtime.thread_count import get_num_threads
 
-# The words are the fields that `_launch` lists, then a memory, an offset and a step along the cut for each
-# operand, and then the loop's own sizes and strides.
+# The command's words are the fields that `_launch` lists, then a memory, an offset and a stride along the
+# split axis for each operand, and then the loop's own sizes and strides.
 _CALL = """\
 own, count, rank, which = on_stack(np.int64, 16), words[2], words[3], words[4]
 first, stop = words[5] * task // words[6], words[5] * (task + 1) // words[6]
@@ -32,8 +32,8 @@ while first < stop:
     first += share"""
 
 
-class Operand(NamedTuple):
-    """The offset and the strides are in bytes."""
+class LoopOperand(NamedTuple):
+    """An array that is passed to a loop. The offset and the strides are in bytes."""
 
     memory: Memory
     offset: int
@@ -42,8 +42,8 @@ class Operand(NamedTuple):
     dtype: DType
 
 
-def product(operands: Sequence[Operand]) -> Launch | None:
-    """For the two factors and the result. None unless their leading axes merge into one."""
+def product(operands: Sequence[LoopOperand]) -> Launch | None:
+    """Return the launch for two factors and their product, or None unless the batch axes merge into one."""
     a, _, out = operands
     stacks = tuple((x.shape[:-2], x.strides[:-2]) for x in operands)
     (count, outer, _), *others = coalesce(axes_of(out.shape[:-2], stacks)) or [Axis(1, (0, 0, 0))]
@@ -51,30 +51,33 @@ def product(operands: Sequence[Operand]) -> Launch | None:
         return None
     if count == 1 and (narrow := narrow_product.launch(*operands)):
         return narrow
-    sizes, inner = (count, a.shape[-2], a.shape[-1], out.shape[-1]), [_for_blas(x) for x in operands]
+    sizes = count, a.shape[-2], a.shape[-1], out.shape[-1]
+    inner = [_for_blas(x) for x in operands]
     work = math.prod(sizes)
     tasks = max(1, min(get_num_threads(), work // tuning.product_task))
     if count >= 4 * tasks:
-        which, steps = 0, outer
+        split_axis, steps = 0, outer
     elif sizes[1] >= sizes[3]:
-        which, steps = 1, (inner[0][0], 0, inner[2][0])
+        split_axis, steps = 1, (inner[0][0], 0, inner[2][0])
     else:
-        which, steps = 3, (0, inner[1][1], inner[2][1])
+        split_axis, steps = 3, (0, inner[1][1], inner[2][1])
     strides = [*outer, *(stride for pair in inner for stride in pair)]
-    launch = _launch(np.matmul, operands, sizes, strides, which, Axis(sizes[which], steps), tasks)
+    launch = _launch(np.matmul, operands, sizes, strides, split_axis, Axis(sizes[split_axis], steps), tasks)
     return launch._replace(calls_blas=work >= tuning.shared_products[0])
 
 
 def core_axes(ufunc: np.ufunc) -> list[list[str]]:
-    """The names of those of each input and result."""
+    """Return the names of the core dimensions of each input and result."""
     return [
         re.findall(r"\w+", names) for names in re.findall(r"\(.*?\)", ufunc.signature or "()" * ufunc.nargs)
     ]
 
 
-def of_ufunc(ufunc: np.ufunc, operands: Sequence[Operand], calls_blas: bool) -> Launch | None:
-    """For its inputs and results. None unless the axes over which it loops merge into two."""
-    sizes, strides, stacks = dict[str, int](), list[int](), []
+def of_ufunc(ufunc: np.ufunc, operands: Sequence[LoopOperand], calls_blas: bool) -> Launch | None:
+    """Return the launch for a ufunc's inputs and results, or None unless its loop axes merge into two."""
+    sizes = dict[str, int]()
+    strides = list[int]()
+    stacks = []
     for x, names in zip(operands, core_axes(ufunc), strict=True):
         start = len(x.shape) - len(names)
         sizes |= zip(names, x.shape[start:], strict=True)
@@ -91,19 +94,19 @@ def of_ufunc(ufunc: np.ufunc, operands: Sequence[Operand], calls_blas: bool) -> 
 
 
 def _launch(
-    ufunc: np.ufunc, operands: Sequence[Operand], sizes: Sequence[int], strides: Sequence[int],
-    which: int, cut: Axis, tasks: int,
+    ufunc: np.ufunc, operands: Sequence[LoopOperand], sizes: Sequence[int], strides: Sequence[int],
+    split_axis: int, cut: Axis, tasks: int,
 ) -> Launch:  # fmt: skip
-    """Tasks share the axis `cut`. `which` numbers it among the sizes, or is -1 for an outer axis."""
+    """Tasks divide the axis `cut`. `split_axis` is its index in `sizes`, or -1 for an outer axis."""
     tasks, loop = min(tasks, cut.size), ufunc_loop(ufunc, *[x.dtype for x in operands])
-    words: list[Any] = [*loop, len(operands), len(sizes), which, cut.size, tasks]
+    words: list[Any] = [*loop, len(operands), len(sizes), split_axis, cut.size, tasks]
     for x, step in zip(operands, cut.strides, strict=True):
         words += x.memory, x.offset, step
     return Launch(_CALL, [*words, *sizes, *strides], tasks)
 
 
-def _for_blas(x: Operand) -> tuple[int, int]:
-    """Its last two strides, with those for an axis of size 1 that let NumPy see a matrix for BLAS."""
+def _for_blas(x: LoopOperand) -> tuple[int, int]:
+    """Return the last two strides, with those of size-1 axes chosen so that NumPy can use BLAS."""
     (rows, columns), (down, across), size = x.shape[-2:], x.strides[-2:], x.dtype.itemsize
     if rows == 1:
         return max(size, across * columns), across or size

@@ -13,12 +13,12 @@ from nbtensor._runtime.jit import Pointer
 from nbtensor._runtime.kernel import Kernel
 from nbtensor._runtime.lanes import any_lane, load_lanes
 
-UNROLL = 4  # elements for each test of the loop's counter
-BLOCK = 64  # elements that are skipped at once where none is picked
+UNROLL = 4  # elements in each iteration of the loop
+BLOCK = 64  # elements that are skipped at once where none is selected
 
 
 def compress(x: Array, mask: Array) -> Array:
-    """`x[mask]`. Each task counts its part, which tells all where to write, and copies without branches."""
+    """Return `x[mask]` by stream compaction: a count for each task, a prefix sum, and a branch-free copy."""
     if tuning.left_to_numpy(x.size, x.dtype):
         return buffer_pool.reclaiming(x.__getitem__, mask)
     x, flags = elementwise.contiguous(x), elementwise.contiguous(mask).view(uint8)
@@ -32,7 +32,7 @@ def compress(x: Array, mask: Array) -> Array:
 
 
 def fill(target: Array, mask: Array, value: Array) -> None:
-    """`target[mask] = value`, for a 0-d value of the target's dtype."""
+    """Do `target[mask] = value`, for a 0-d value of the target's dtype."""
     if tuning.left_to_numpy(target.size, target.dtype):
         target[mask] = value
     else:
@@ -43,7 +43,7 @@ def fill(target: Array, mask: Array, value: Array) -> None:
 
 
 def positions(mask: Array) -> tuple[Array, ...]:
-    """Where `mask` is true, as an index for each axis. NumPy's own search is branch-free."""
+    """Return the indices where `mask` is true, one array for each axis. NumPy's own search is branch-free."""
     return tuple(index.astype(int64, copy=False) for index in buffer_pool.reclaiming(np.nonzero, mask))
 
 
@@ -63,7 +63,7 @@ def _compact(
     while k < full and i < stop:
         while i + BLOCK <= stop and not any_lane(load_lanes(flags, i, BLOCK, BLOCK) != 0):
             i += BLOCK
-        steps = min(min(full - k, stop - i), 2 * BLOCK)  # so many cannot run into the next task's part
+        steps = min(min(full - k, stop - i), 2 * BLOCK)  # this many cannot overrun into the next task's part
         for j in range(i, i + steps - UNROLL + 1, UNROLL):
             for n in unrolled_range(UNROLL):
                 out[k] = x[j + n]

@@ -1,4 +1,4 @@
-"""Matrix products: the choice between our own kernels and NumPy's, which is made once for each layout."""
+"""Matrix products: the choice between our own kernels and NumPy's, which is cached for each layout."""
 
 from __future__ import annotations
 
@@ -29,13 +29,14 @@ from nbtensor._runtime import blas_threads, buffer_pool
 from nbtensor._runtime.recorders import recorder, recorders
 from nbtensor._runtime.thread_count import get_num_threads
 
-FEW_VECTORS = 5  # up to which dot products are quicker than packing the matrix
-NARROW = 8  # shorter rows of the result fill no register, and storing them costs more than a few terms do
+FEW_VECTORS = 5  # up to this many vectors, dot products are faster than packing the matrix
+NARROW = 8  # shorter result rows fill no register, and cost more to store than a few multiply-adds
 
-Route: TypeAlias = Callable[[Array, Array, Any, Any], Array]  # of the operands, the bias and the activation
+# A route computes a product. It takes the two operands, the bias and the activation.
+Route: TypeAlias = Callable[[Array, Array, Any, Any], Array]
 
 
-class _Operand(NamedTuple):
+class _Layout(NamedTuple):
     shape: Shape
     strides: Shape
     dtype: DType
@@ -45,19 +46,19 @@ class _Operand(NamedTuple):
         return math.prod(self.shape)
 
     @property
-    def mT(self) -> _Operand:
+    def mT(self) -> _Layout:
         shape, strides = ((*own[:-2], own[-1], own[-2]) for own in self[:2])
-        return _Operand(shape, strides, self.dtype)
+        return _Layout(shape, strides, self.dtype)
 
     @property
     def is_dense(self) -> bool:
         dense = shapes.dense_strides(self.shape, self.dtype.itemsize)
         return all(n == 1 or own == wanted for n, own, wanted in zip(*self[:2], dense, strict=True))
 
-    def has_runs(self, dtype: DType) -> bool:
-        """Whether it is of `dtype`, with adjacent elements in its rows or columns, as kernels need.
+    def has_unit_stride(self, dtype: DType) -> bool:
+        """Whether the operand has this dtype and a unit stride along its rows or columns, as kernels need.
 
-        The stride of an axis of size 1 says nothing, since an axis of the stack may take its place.
+        The stride of an axis of size 1 proves nothing, since a batch axis may take its place.
         """
         (rows, columns), (down, across), size = self.shape[-2:], self.strides[-2:], self.dtype.itemsize
         by_rows = (across == size or columns == 1) and (rows == 1 or down >= columns * size)
@@ -68,7 +69,7 @@ class _Operand(NamedTuple):
 def matmul(
     a: Array, b: Array, dtype: DType, bias: Array | None = None, activation: Program | None = None
 ) -> Array:
-    """Of stacks of matrices. The vector `bias` is added to each row, and then `activation` is applied."""
+    """Multiply stacks of matrices, add the vector `bias` to each row, and then apply `activation`."""
     threads, is_recorded = get_num_threads(), bool(recorders and recorder())
     route = _route(a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, dtype, threads, is_recorded)
     return route(a, b, bias, activation)
@@ -76,17 +77,20 @@ def matmul(
 
 @tuning.planner
 def _route(*key: Any) -> Route:
-    a, b, (dtype, threads, is_recorded) = _Operand(*key[:3]), _Operand(*key[3:6]), key[6:]
+    a = _Layout(*key[:3])
+    b = _Layout(*key[3:6])
+    dtype, threads, is_recorded = key[6:]
     if is_half(dtype):
         return lambda x, y, *rest: elementwise.copy(matmul(x, y, float32, *rest), dtype)
     shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     depth, work = a.shape[-1], math.prod(shape) * a.shape[-1]
     is_large = work >= tuning.shared_products[0]
-    # BLAS is as quick at one small matrix. It is slow at a stack, and wakes its threads for a long dot.
-    least = tuning.small_size
-    if 1 < math.prod(shape) == max(shape[-2:]):  # in a program a launch is free, so two tasks are enough
-        least = 4 * tuning.task_size if is_recorded else tuning.shared_products[0]
-    is_worthwhile = depth > 1 and work > 0 and (is_large or work >= least)
+    # BLAS is as fast as we are on one small matrix. It is slow on a stack, and wakes its threads for a long
+    # dot.
+    min_work = tuning.small_size
+    if 1 < math.prod(shape) == max(shape[-2:]):  # in a recording a launch is free, so two tasks are enough
+        min_work = 4 * tuning.task_size if is_recorded else tuning.shared_products[0]
+    is_worthwhile = depth > 1 and work > 0 and (is_large or work >= min_work)
     has_vector = 1 in shape[-2:] and a.dtype == b.dtype == dtype and dtype.kind == "f"
     if is_worthwhile and has_vector and (route := _by_vectors(a, b, shape, threads)):
         return route
@@ -96,19 +100,25 @@ def _route(*key: Any) -> Route:
     if is_large and _suits_registers(a, b, dtype):
         return _in_registers(a, b, dtype, threads)
     if (is_large or is_worthwhile) and dtype.kind in "fiu" and shape[-2:] == (1, 1):
-        return _finishing(lambda x, y: _dot_products(x, y.mT, dtype))
-    if is_large and dtype.kind == "f" and depth == 1:  # BLAS is slow at these
+        return _with_epilogue(lambda x, y: _dot_products(x, y.mT, dtype))
+    if is_large and dtype.kind == "f" and depth == 1:  # BLAS is slow at outer products
         product = formula("x * y + like(x, 0)", (a.dtype, b.dtype), dtype, dtype)
-        return _finishing(lambda x, y: elementwise.evaluate(product, [x, y], buffer_pool.empty(shape, dtype)))
-    multiply = _finishing(lambda x, y: library_product.multiply(x, y, dtype, shape, work))
-    return _copying(multiply, None if a.has_runs(dtype) else dtype, None if b.has_runs(dtype) else dtype)
+        return _with_epilogue(
+            lambda x, y: elementwise.evaluate(product, [x, y], buffer_pool.empty(shape, dtype))
+        )
+    multiply = _with_epilogue(lambda x, y: library_product.multiply(x, y, dtype, shape, work))
+    return _copying(
+        multiply, None if a.has_unit_stride(dtype) else dtype, None if b.has_unit_stride(dtype) else dtype
+    )
 
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit routes to Accelerate
     os.register_at_fork(after_in_child=tuning.forget_plans)
 
 
-def _finishing(multiply: Callable[[Array, Array], Array]) -> Route:
+def _with_epilogue(multiply: Callable[[Array, Array], Array]) -> Route:
+    """Turn a plain product into a route, by applying the bias and the activation in separate passes."""
+
     def route(a: Array, b: Array, bias: Array | None, activation: Program | None) -> Array:
         out = multiply(a, b)
         if bias is not None:
@@ -119,7 +129,7 @@ def _finishing(multiply: Callable[[Array, Array], Array]) -> Route:
 
 
 def _copying(route: Route, left: DType | None, right: DType | None) -> Route:
-    """`route`, on a dense copy of each operand that is given a dtype."""
+    """Wrap `route` to take a contiguous copy of each operand for which a dtype is given."""
     if left is None and right is None:
         return route
     return lambda a, b, *rest: route(
@@ -129,12 +139,16 @@ def _copying(route: Route, left: DType | None, right: DType | None) -> Route:
     )
 
 
-def _copied(x: _Operand, dtype: DType | None) -> _Operand:
-    return x if dtype is None else _Operand(x.shape, shapes.dense_strides(x.shape, dtype.itemsize), dtype)
+def _copied(x: _Layout, dtype: DType | None) -> _Layout:
+    """Return the layout that `_copying` leaves an operand with."""
+    return x if dtype is None else _Layout(x.shape, shapes.dense_strides(x.shape, dtype.itemsize), dtype)
 
 
-def _by_vectors(a: _Operand, b: _Operand, shape: Shape, threads: int) -> Route | None:
-    """An operand that is much the smaller may be copied, if its terms are not adjacent."""
+def _by_vectors(a: _Layout, b: _Layout, shape: Shape, threads: int) -> Route | None:
+    """Return a route through `vector_product`, or None.
+
+    A much smaller operand may be copied, if it lacks a unit stride along the inner dimension.
+    """
     dtype = a.dtype
     for left, right in (
         (None, None),
@@ -142,12 +156,16 @@ def _by_vectors(a: _Operand, b: _Operand, shape: Shape, threads: int) -> Route |
     ):
         layouts = _copied(a, left)[:2], _copied(b, right)[:2]
         if (multiply := vector_product.planned(layouts, shape, dtype, threads)) is not None:
-            return _copying(_finishing(multiply), left, right)
+            return _copying(_with_epilogue(multiply), left, right)
     return None
 
 
-def _suits_registers(a: _Operand, b: _Operand, dtype: DType) -> bool:
-    """BLAS has no halves, is slow when a side is short, and suits our threads only if we can hold its own."""
+def _suits_registers(a: _Layout, b: _Layout, dtype: DType) -> bool:
+    """Whether our register tiles should take the product instead of BLAS.
+
+    BLAS has no half precision, and is slow when one side is short. Our threads can share its work only if we
+    can limit it to one thread.
+    """
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     if dtype.kind != "f" or depth == 1 or rows == columns == 1:
         return False
@@ -168,33 +186,35 @@ def _suits_registers(a: _Operand, b: _Operand, dtype: DType) -> bool:
     return tuning.tiles_match_blas() or not blas_threads.can_hold()
 
 
-def _are_dots(a: _Operand, b: _Operand) -> bool:
-    """Whether `a` is a few vectors, and the columns of `b` are long runs in memory."""
+def _are_dots(a: _Layout, b: _Layout) -> bool:
+    """Whether `a` is a few vectors, and the columns of `b` are long and contiguous."""
     is_few = len(a.shape) == len(b.shape) == 2 and a.shape[0] <= FEW_VECTORS
     return is_few and b.shape[0] >= 32 and b.strides[0] == b.dtype.itemsize
 
 
-def _in_registers(a: _Operand, b: _Operand, dtype: DType, threads: int) -> Route:
-    """The right operand is the one that may stay in halves, and the one that a few rows stream past.
+def _in_registers(a: _Layout, b: _Layout, dtype: DType, threads: int) -> Route:
+    """Return a route through `tiled_product` or `row_dots`.
 
-    If the left is better for that, this is the transpose of a smaller product.
+    Only the right operand can stay in half precision, or be read in place by a few rows. If the left one
+    would gain more from that, the route computes the transposed product.
     """
     is_streamed = b.shape[-1] <= FEW_ROWS and a.strides[-2] == a.dtype.itemsize
     if a.size > b.size and (is_half(a.dtype) or is_streamed or _are_dots(b.mT, a.mT)):
-        turned = _in_registers(b.mT, a.mT, dtype, threads)
-        return _finishing(lambda x, y: elementwise.contiguous(turned(y.mT, x.mT, None, None).mT))
+        transposed = _in_registers(b.mT, a.mT, dtype, threads)
+        return _with_epilogue(lambda x, y: elementwise.contiguous(transposed(y.mT, x.mT, None, None).mT))
     wanted = b.dtype if is_half(b.dtype) else dtype
-    left, right = None if a.has_runs(dtype) else dtype, None if b.has_runs(wanted) else wanted
+    left, right = None if a.has_unit_stride(dtype) else dtype, None if b.has_unit_stride(wanted) else wanted
     a, b = _copied(a, left), _copied(b, right)
     if _are_dots(a, b):
-        return _copying(_finishing(row_dots.multiply), left if a.is_dense else dtype, right)
+        return _copying(_with_epilogue(row_dots.multiply), left if a.is_dense else dtype, right)
     return _copying(tiled_product.planned((a[:2], b[:2]), dtype, wanted, threads), left, right)
 
 
 def chain_matmul(a: Array, b: Array, either: bool) -> Array:
-    """`a @ b` in one float dtype. A zero in `a`, or with `either` in `b` too, wins over NaN and infinity.
+    """Return `a @ b` in one float dtype, where a zero in `a` times NaN or infinity is zero.
 
-    Only operands that are not finite pay for that: their non-finite terms are summed apart, without BLAS.
+    With `either`, so is a zero in `b`. Only operands that are not finite pay for this: their non-finite terms
+    are summed separately, without BLAS.
     """
     dtype, out = a.dtype, matmul(a, b, a.dtype)
     suspects = [a, b] if either else [b]
@@ -212,7 +232,7 @@ def chain_matmul(a: Array, b: Array, either: bool) -> Array:
 
 
 def _dot_products(a: Array, b: Array, dtype: DType) -> Array:
-    """Of rows. As a reduction they take any layout, with no call to BLAS for each."""
+    """Return the dot products of rows by a reduction, which takes any layout and makes no calls to BLAS."""
     wide = accumulator(dtype)
     fold = summing(formula("x * y", (a.dtype, b.dtype), wide, wide), "x", dtype)
     return reduce(fold, np.broadcast_arrays(a, b), (max(a.ndim, b.ndim) - 1,))

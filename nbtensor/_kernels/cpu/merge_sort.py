@@ -1,7 +1,7 @@
-"""Sorting one long row on several threads: each gives a piece to NumPy's SIMD sort, and then they merge.
+"""A parallel merge sort of one long row, whose pieces are first sorted by NumPy's SIMD sort.
 
-In each round a task makes an equal share of the output, whose sources it finds by bisection. It merges a
-vector at a time by a bitonic network, so a round costs a tenth of the sort.
+In each round a task produces an equal part of the output, whose sources it finds by binary search (merge
+path). It merges a vector at a time with a bitonic network, so a round costs a tenth of the sort.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from nbtensor._runtime.numpy_loops import sort_loop
 
 
 def sort(x: Array, keys: Array, flip: int, pieces: int) -> None:
-    """From the vector `x` into `keys`, which then holds the bits of the numbers. It is cut into 2 or more."""
+    """Sort the vector `x` in two or more `pieces`. `keys` ends up with the bits of the sorted values."""
     length, piece = len(x), -(-len(x) // pieces)
     rounds = ((length - 1) // piece).bit_length()
     spare = buffer_pool.empty(keys.shape, keys.dtype)
@@ -36,8 +36,8 @@ def sort(x: Array, keys: Array, flip: int, pieces: int) -> None:
 
 
 @jitable
-def _taken(a: Pointer, a_length: int, b: Pointer, b_length: int, count: int) -> int:
-    """How many of the `count` least come from `a`."""
+def _merge_path(a: Pointer, a_length: int, b: Pointer, b_length: int, count: int) -> int:
+    """Return how many of the `count` smallest elements of two sorted runs come from `a`."""
     low, high = max(0, count - b_length), min(count, a_length)
     while low < high:
         middle = low + high >> 1
@@ -49,8 +49,8 @@ def _taken(a: Pointer, a_length: int, b: Pointer, b_length: int, count: int) -> 
 
 
 @jitable
-def _sorted(x: Scalar, width: int, steps: int) -> Scalar:
-    """Of lanes that rise and then fall, or a rotation of such."""
+def _bitonic_sort(x: Scalar, width: int, steps: int) -> Scalar:
+    """Sort a bitonic vector: one whose lanes rise and then fall, or a rotation of that."""
     for step in unrolled_range(1, steps + 1):
         other = picked_lanes((x,), [k ^ width >> step for k in range(width)])
         upper = [k + width * (k >> steps - step & 1) for k in range(width)]
@@ -74,7 +74,7 @@ def _kernel(dtype: DType) -> Kernel:
         flip: int,
         loop: int,
     ) -> None:
-        """Sort a piece if `run` is 0. Else merge the sorted runs of that length in pairs."""
+        """Sort a piece if `run` is 0. Otherwise merge pairs of sorted runs of that length."""
         start, stop, highest = task * piece, min(length, task * piece + piece), key_type(greatest)
         if start >= stop:
             return
@@ -87,22 +87,20 @@ def _kernel(dtype: DType) -> Kernel:
         left = start - start % (2 * run)
         middle, right = min(length, left + run), min(length, left + 2 * run)
         pair = advance(source, left), middle - left, advance(source, middle), right - middle
-        i = left + _taken(pair[0], pair[1], pair[2], pair[3], start - left)
-        i_stop = left + _taken(pair[0], pair[1], pair[2], pair[3], stop - left)
+        i = left + _merge_path(pair[0], pair[1], pair[2], pair[3], start - left)
+        i_stop = left + _merge_path(pair[0], pair[1], pair[2], pair[3], stop - left)
         j, j_stop = middle + start - i, middle + stop - i_stop
-        waiting, i = load_until(source, i, i_stop, highest, width), i + width
+        carried, i = load_until(source, i, i_stop, highest, width), i + width
         for k in range(start, stop, width):
             is_less = source[min(i, length - 1)] <= source[min(j, length - 1)]
             from_left = (j >= j_stop) | ((i < i_stop) & is_less)
-            fresh = load_until(
+            incoming = load_until(
                 source, select(from_left, i, j), select(from_left, i_stop, j_stop), highest, width
             )
             i, j = i + select(from_left, width, 0), j + select(from_left, 0, width)
-            fresh = picked_lanes((fresh,), [width - 1 - lane for lane in range(width)])
-            least, waiting = (
-                _sorted(min(waiting, fresh), width, steps),
-                _sorted(max(waiting, fresh), width, steps),
-            )
+            incoming = picked_lanes((incoming,), [width - 1 - lane for lane in range(width)])
+            least = _bitonic_sort(min(carried, incoming), width, steps)
+            carried = _bitonic_sort(max(carried, incoming), width, steps)
             if 2 * run >= length:
                 least = to_bits(from_key(spread(x[0], width), least, like(highest, flip)))
             store_until(target, k, stop, least, width)

@@ -1,4 +1,4 @@
-"""Copying a strided block of memory. This depends on the item size alone, so all dtypes share it."""
+"""Copying a strided block of memory. The code depends only on the item size, so dtypes share it."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ from nbtensor._runtime.native import direct
 
 LINE = 64  # bytes in a cache line
 SQUARE = 16  # the longest side of a square that is transposed in registers
-CHANNELS = 4  # up to so many interleaved planes are merged and split by shuffles
+CHANNELS = 4  # up to this many channels are interleaved and deinterleaved by shuffles
 SHORT_RUN = 16  # a loop over fewer elements than this costs more to start than to run
 
 
 @jitable
 def fetch(start: int, size: int) -> None:
-    """Start loading `size` bytes into cache. They need not be valid memory."""
+    """Prefetch `size` bytes. They need not be valid memory."""
     for line in range(start >> 6, (start + size + LINE - 1) >> 6):
         prefetch(line << 6)
 
 
 @jitable
 def stream(target: int, source: int, size: int) -> None:
-    """Copy `size` bytes, writing the whole cache lines among them straight to memory."""
+    """Copy `size` bytes, with non-temporal stores for the whole cache lines among them."""
     head = min(size, -target & (LINE - 1))
     end = head + (size - head & -LINE)
     if head:
@@ -42,7 +42,7 @@ def stream(target: int, source: int, size: int) -> None:
 
 @direct
 def streamer() -> Function:
-    """`stream` for each of `rows` rows of `size` bytes."""
+    """Return the function that applies `stream` to each of `rows` rows of `size` bytes."""
 
     def stream_rows(to: int, to_row: int, at: int, at_row: int, rows: int, size: int) -> None:
         for r in range(rows):
@@ -55,7 +55,10 @@ def streamer() -> Function:
 def _transpose(
     to: int, to_row: int, at: int, at_column: int, rows: int, columns: int, item: Any, side: int
 ) -> None:
-    """By squares in registers, which overlap at the edges. The target's rows are written in order."""
+    """Transpose by squares in registers, which overlap at the edges.
+
+    The target's rows are written in order.
+    """
     size = bit_width(item(0)) // 8
     for top in range(0, rows, side):
         r = min(top, rows - side)
@@ -66,7 +69,7 @@ def _transpose(
                 [load_lanes(pointer(source + k * at_column, item), 0, side, side) for k in range(side)]
             )
             for k in unrolled_range(side):
-                if side * size >= LINE // 2:  # so many streams are more than the processor follows
+                if side * size >= LINE // 2:  # the hardware cannot prefetch this many streams
                     prefetch(target + k * to_row + 2 * LINE)
                     prefetch(source + k * at_column + LINE)
                 store_lanes(pointer(target + k * to_row, item), 0, side, square[k])
@@ -74,7 +77,7 @@ def _transpose(
 
 @jitable
 def copy_run(to: int, at: int, count: int, item: Any, width: int, step: int) -> None:
-    """Adjacent elements, from adjacent ones or, if `step` is 0, from one."""
+    """Fill `count` adjacent elements from adjacent ones, or from a single one if `step` is 0."""
     target, source = pointer(to, item), pointer(at, item)
     if count < width:
         store_lanes(
@@ -90,7 +93,7 @@ def copy_run(to: int, at: int, count: int, item: Any, width: int, step: int) -> 
 
 @jitable
 def _every_nth(to: int, at: int, count: int, item: Any, width: int, n: int) -> None:
-    """The last element goes alone, since what follows it may not be memory."""
+    """Copy every `n`-th element. The last is copied alone, since the memory after it may be unmapped."""
     target, source = pointer(to, item), pointer(at, item)
     for start in range(0, count - 1, width):
         i = min(start, count - 1 - width)
@@ -100,11 +103,11 @@ def _every_nth(to: int, at: int, count: int, item: Any, width: int, n: int) -> N
 
 
 @jitable
-def _interleave(to: int, at: int, apart: int, count: int, item: Any, width: int, n: int) -> None:
-    """From `n` planes to adjacent groups of `n`, as the channels of pixels are."""
+def _interleave(to: int, at: int, plane_stride: int, count: int, item: Any, width: int, n: int) -> None:
+    """Interleave `n` planes into adjacent groups of `n`, like the channels of pixels."""
     for start in range(0, count, width):
         i = min(start, count - width)
-        planes = [load_lanes(pointer(at + k * apart, item), i, width, width) for k in range(n)]
+        planes = [load_lanes(pointer(at + k * plane_stride, item), i, width, width) for k in range(n)]
         for part in unrolled_range(n):
             numbers = [k % n * width + k // n for k in range(part * width, part * width + width)]
             store_lanes(pointer(to, item), n * i + part * width, width, picked_lanes(planes, numbers))
@@ -112,12 +115,12 @@ def _interleave(to: int, at: int, apart: int, count: int, item: Any, width: int,
 
 @direct
 def mover(size: int) -> Function:
-    """A copy of `rows` x `columns` items of `size` bytes. Strides are in bytes."""
+    """Return the function that copies `rows` x `columns` items of `size` bytes. Strides are in bytes."""
     item, words = SIGNED[min(size, 8)].type, max(1, size // 8)
     width = tuning.register_bytes() * words // size
     side = min(SQUARE, width) if words == 1 else 0
     small_side = 4 if side > 4 else 0
-    most_channels = CHANNELS if words == 1 else 0
+    max_channels = CHANNELS if words == 1 else 0
     short_run = 4 if tuning.masks_are_free() else max(4, width // words)
 
     def move(
@@ -127,10 +130,10 @@ def mover(size: int) -> Function:
             rows, columns = columns, rows
             to_row, to_column, at_row, at_column = to_column, to_row, at_column, at_row
         if to_column == size:
-            for n in unrolled_range(2, most_channels + 1):
+            for n in unrolled_range(2, max_channels + 1):
                 if (columns == n) & (to_row == n * size) & (at_row == size) & (rows >= width):
                     return _interleave(to, at, at_column, rows, item, width, n)
-            if at_row == size and abs(at_column) > most_channels * size:
+            if at_row == size and abs(at_column) > max_channels * size:
                 if side and min(rows, columns) >= side:
                     return _transpose(to, to_row, at, at_column, rows, columns, item, side)
                 if small_side and min(rows, columns) >= small_side:
@@ -143,7 +146,7 @@ def mover(size: int) -> Function:
                 for r in range(rows):
                     copy_run(to + r * to_row, at + r * at_row, columns, item, width, 0)
                 return None
-            for n in unrolled_range(2, most_channels + 1):
+            for n in unrolled_range(2, max_channels + 1):
                 if (at_column == n * size) & (columns > width):
                     for r in range(rows):
                         _every_nth(to + r * to_row, at + r * at_row, columns, item, width, n)

@@ -1,7 +1,7 @@
 """A narrow matrix times a vector, as in a regression and its gradient, as a step of a compiled program.
 
-A line of the matrix fits in registers, so the matrix is read once, in the order that it lies. The last
-register of a line steps back so as to be whole, and so holds some elements of the one before it.
+A line of the matrix (a contiguous row or column) fits in registers, so the matrix is read once, in memory
+order. The last register of a line overlaps the one before it, so that it needs no mask.
 """
 
 from __future__ import annotations
@@ -14,15 +14,15 @@ from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.scalar.nest import Launch
 
 if TYPE_CHECKING:
-    from nbtensor._kernels.cpu.loop_launches import Operand
+    from nbtensor._kernels.cpu.loop_launches import LoopOperand
 
-MOST_REGISTERS = 12  # of the 16 that AVX2 has
-FEWEST_SUMS = 3  # registers that are added to; with fewer, each waits for its last result and BLAS is quicker
+MAX_REGISTERS = 12  # registers for a line, of the 16 that AVX2 has
+MIN_ACCUMULATORS = 3  # with fewer accumulators their latency is exposed, and BLAS is faster
 BLOCK = 256  # lines that are summed before they join the total, which keeps rounding errors small
 
 
-def launch(a: Operand, b: Operand, out: Operand) -> Launch | None:
-    """For one product, which the last two axes describe. None if it is of another kind."""
+def launch(a: LoopOperand, b: LoopOperand, out: LoopOperand) -> Launch | None:
+    """Return the launch for the one product on the last two axes, or None if it does not suit."""
     (rows, depth), columns, dtype = a.shape[-2:], b.shape[-1], out.dtype
     if 1 not in (rows, columns) or not a.dtype == b.dtype == dtype or dtype not in (float32, float64):
         return None
@@ -32,12 +32,12 @@ def launch(a: Operand, b: Operand, out: Operand) -> Launch | None:
     # Along the axis `kept`, the matrix has the length of the result, and the vector has its elements.
     for body, along, across, adjacent, stepped, fewest in (
         (_dots, summed, kept, vector, out, 1),
-        (_weighted_sum, kept, summed, out, vector, FEWEST_SUMS),
+        (_weighted_sum, kept, summed, out, vector, MIN_ACCUMULATORS),
     ):
         size = matrix.shape[along]
         lanes = min(tuning.register_bytes() // dtype.itemsize, 1 << size.bit_length() - 1)
         is_dense = matrix.strides[along] == adjacent.strides[kept] == dtype.itemsize
-        if is_dense and size > 2 and fewest <= -(-size // lanes) <= MOST_REGISTERS:
+        if is_dense and size > 2 and fewest <= -(-size // lanes) <= MAX_REGISTERS:
             starts = [*map(str, range(0, size - lanes, lanes)), "last"]
             source = "\n".join([*_head(dtype, lanes), *body(starts, lanes, dtype)])
             places = [word for x in (matrix, vector, out) for word in (x.memory, x.offset)]
@@ -47,7 +47,7 @@ def launch(a: Operand, b: Operand, out: Operand) -> Launch | None:
 
 
 def _head(dtype: DType, lanes: int) -> list[str]:
-    """The addresses and the steps are in bytes."""
+    """Return the source that reads the launch's arguments. Addresses and strides are in bytes."""
     return [
         "matrix, vector = slots[words[0]] + words[1], slots[words[2]] + words[3]",
         "out = slots[words[4]] + words[5]",
@@ -57,7 +57,7 @@ def _head(dtype: DType, lanes: int) -> list[str]:
 
 
 def _dots(starts: Sequence[str], lanes: int, dtype: DType) -> list[str]:
-    """Each line gives an element of the result."""
+    """Return the source for a product in which each line gives one element of the result."""
     terms = [f"load_lanes(line, {start}, {lanes}, {lanes}), w{k}" for k, start in enumerate(starts)]
     return [
         f"weights = pointer(vector, np.{dtype})",
@@ -72,7 +72,7 @@ def _dots(starts: Sequence[str], lanes: int, dtype: DType) -> list[str]:
 
 
 def _weighted_sum(starts: Sequence[str], lanes: int, dtype: DType) -> list[str]:
-    """The result is a sum of the lines."""
+    """Return the source for a product whose result is a weighted sum of the lines."""
     registers, kind = range(len(starts)), f"np.{dtype}"
     return [
         *(f"total{k} = zeros" for k in registers),

@@ -1,7 +1,7 @@
-"""A fused kernel on the CPU: the order of its loops, which goes by vectors, and which is cut into tasks.
+"""Scheduling a fused kernel for the CPU: its loop order, the vectorized loop, and the loop split into tasks.
 
-A total that does not keep the axis that is cut gets a segment for each task. Their number depends on sizes
-alone, so results are the same at any thread count.
+A reduction over the axis that is split gets a partial result for each task. The number of tasks depends on
+sizes alone, so results are the same at any thread count.
 """
 
 from __future__ import annotations
@@ -17,33 +17,32 @@ from nbtensor._runtime import lanes
 from nbtensor._runtime.jit import Function
 from nbtensor._runtime.native import direct
 
-MOST_TASKS, MOST_SEGMENTS, SEGMENT_BYTES = 256, 32, 1 << 24
-STEPS_PER_ELEMENT = 16  # of the work that `tuning.task_size` counts
-IN_LOOPS = 8  # times smaller a task may be in a loop, where the workers never fall asleep
+MAX_TASKS, MAX_SEGMENTS, SEGMENT_BYTES = 256, 32, 1 << 24
+STEPS_PER_ELEMENT = 16  # scalar steps that count as one element of `tuning.task_size`
+IN_LOOPS = 8  # a task may be this many times smaller inside a loop, where the workers never sleep
 LONG = 16  # an axis from this length on fills its vectors
-IN_CACHE = 1 << 10  # elements, up to which the order of reading them costs nothing
+IN_CACHE = 1 << 10  # up to this many elements, the order of reading them costs nothing
 LANE_STEPS = 4  # scalar steps that cost as much as moving one element to or from a lane
-REUSED = 4  # times that an array is read, from which it pays to copy it into the order of the loops
+REUSED = 4  # an array that is read this many times is worth copying into the order of the loops
 
 
 def launches(nest: Nest) -> list[Launch]:
-    """The kernel, with any that prepare its inputs or finish its outputs."""
+    """Return the nest's kernel, with any others that pack its inputs or finish its outputs."""
     loops, vector_axis, unrolled = _schedule(nest)
     before = [launch for load in nest.loads for launch in _packed(nest, load, vector_axis)]
     width = 1 if vector_axis is None and not nest.over else _width(nest, vector_axis)
-    split, share, tasks = _shares(nest, loops, vector_axis, width)
+    split, chunk, tasks = _split_tasks(nest, loops, vector_axis, width)
     segment, after = max(nest.sizes, default=0) + 1, []
     nest.sizes[segment] = tasks
     for k, out in enumerate(nest.outputs):
-        cut = tasks > 1 and split not in out.place.axes
-        if out.is_folded and (cut or out.place.stride(vector_axis) > 1):
-            nest.sizes[segment] = tasks if cut else 1
+        is_split = tasks > 1 and split not in out.place.axes
+        if out.is_folded and (is_split or out.place.stride(vector_axis) > 1):
+            nest.sizes[segment] = tasks if is_split else 1
             order = sorted([*unrolled, *loops], key=lambda axis: axis == vector_axis)
             nest.outputs[k], last = combined(nest, out, order, segment)
-            if not cut:
-                nest.outputs[k] = out._replace(
-                    place=(own := nest.outputs[k].place)._replace(strides=own.strides[:-1])
-                )
+            if not is_split:
+                place = nest.outputs[k].place
+                nest.outputs[k] = out._replace(place=place._replace(strides=place.strides[:-1]))
             after += launches(last)
     writer = Writer(nest, width, address)
     writer.head.append(f"j{segment} = task")
@@ -51,7 +50,7 @@ def launches(nest: Nest) -> list[Launch]:
         writer.overlapped = vector_axis
     bounds = {axis: ("0", writer.size(axis)) for axis in loops}
     if split is not None:
-        size, step = writer.size(split), writer.parameter("share", share)
+        size, step = writer.size(split), writer.parameter("share", chunk)
         writer.head += [f"first = task * {step}", f"stop = min({size}, first + {step})"]
         bounds[split] = "first", "stop"
     writer.top.axes |= {segment}
@@ -60,21 +59,22 @@ def launches(nest: Nest) -> list[Launch]:
 
 
 def address(writer: Writer, memory: Memory) -> str:
-    """A memory's word becomes its slot, and the word after it gets the offset within that."""
+    """Return source for a memory's address. Its word becomes its slot, and the next word gets its offset."""
     return f"slots[{writer.word(memory)}]"
 
 
 @direct
 def compiled(source: str) -> Function:
-    """The first slot holds the address of the words."""
+    """Compile a kernel's source. The frame's first slot holds the address of its words."""
     head = ["slots = pointer(frame, np.int64)", "words = pointer(slots[0], np.int64)"]
     return define("kernel(frame, task, thread)", [*head, *source.split("\n")], **vars(lanes))
 
 
 def _schedule(nest: Nest) -> tuple[list[int], int | None, list[int]]:
-    """The loops, the one that goes by vectors, and the axes that are unrolled within them.
+    """Return the loops in order, the vectorized one, and the axes that are unrolled within them.
 
-    That one is innermost, unless the nest is small and its totals can stay in registers around others.
+    The vectorized loop is innermost, unless the nest is small and its accumulators can stay in registers
+    across other loops.
     """
     in_order = {axis for out in nest.outputs for value, _ in out.place.picks for axis in value.axes}
     free = [axis for axis in nest.space if axis not in in_order]
@@ -84,8 +84,8 @@ def _schedule(nest: Nest) -> tuple[list[int], int | None, list[int]]:
     places = [x.place for x in (*nest.loads, *nest.outputs)]  # type: ignore[attr-defined]
 
     def merit(axis: int) -> tuple[bool, int]:
-        apart = [x for x in places if axis in x.axes and x.stride(axis) != 1]
-        return nest.sizes[axis] >= LONG, -sum(nest.size_of(x.axes) for x in apart)
+        strided = [x for x in places if axis in x.axes and x.stride(axis) != 1]
+        return nest.sizes[axis] >= LONG, -sum(nest.size_of(x.axes) for x in strided)
 
     vector_axis = max(reversed(long), key=merit)
     unrolled = [axis for axis in free if axis not in long][-2:]
@@ -104,29 +104,30 @@ def _is_mostly_strided(nest: Nest, axis: int) -> bool:
     if nest.over or any(x.dtype.itemsize < 4 or isinstance(x, Final) for x in values):
         return False
     if any(out.is_folded for out in nest.outputs) and nest.size_of(nest.space) > IN_CACHE:
-        return False  # since each term would wait for the last
+        return False  # a scalar reduction would be bound by the latency of its accumulator
     places = [x.place for x in nest.loads if _reads(nest, x.place) < REUSED] + [x.place for x in nest.outputs]
     steps = len(nest.outputs) + sum(cost_of(x.step) if isinstance(x, Computed) else 1 for x in values)
     return steps <= LANE_STEPS * sum(x.stride(axis) not in (0, 1) for x in places)
 
 
 def _reads(nest: Nest, place: Place) -> int:
-    """Of each element."""
+    """Return how many times the nest reads each element of `place`."""
     return nest.size_of(axis for axis in nest.space if not place.stride(axis))
 
 
 def _width(nest: Nest, vector_axis: int | None) -> int:
-    """Several registers' worth, so that the processor has independent work while a result is on its way."""
+    """Return the vector width: several registers, so that independent instructions hide latency."""
     sizes = [x.dtype.itemsize for x in nest.values if x.axes and isinstance(x, Computed | Load)] or [4]
     in_register = tuning.register_bytes() // (8 if 2 * sizes.count(8) > len(sizes) else 4)
     registers = 0 if vector_axis is None else -(-nest.sizes[vector_axis] // in_register)
-    if registers == 1 or (registers == 3 and nest.sizes[vector_axis or 0] < LONG):  # so none is left idle
+    # so that no register is left unused
+    if registers == 1 or (registers == 3 and nest.sizes[vector_axis or 0] < LONG):
         return in_register
     return in_register * (4 if any(isinstance(x, Final) for x in nest.values) else 2)
 
 
 def _packed(nest: Nest, load: Load, vector_axis: int | None) -> list[Launch]:
-    """Copy an array that is read many times, if its elements lie apart along the vectors."""
+    """Return the launches that pack an array, if it is read many times and is strided along the vectors."""
     place, axes = load.place, [axis for axis, _ in load.place.strides if axis in nest.sizes]
     if place.stride(vector_axis) in (0, 1) or place.picks or not place.memory or _reads(nest, place) < REUSED:
         return []
@@ -139,12 +140,12 @@ def _packed(nest: Nest, load: Load, vector_axis: int | None) -> list[Launch]:
     return launches(Nest({axis: nest.sizes[axis] for axis in axes}, axes, [copy]))
 
 
-def _shares(
+def _split_tasks(
     nest: Nest, loops: Sequence[int], vector_axis: int | None, width: int
 ) -> tuple[int | None, int, int]:
-    """The loop to cut, the length of a task's range, and the number of tasks."""
+    """Return the loop to split, the length of a task's range, and the number of tasks."""
     wanted = min(
-        MOST_TASKS,
+        MAX_TASKS,
         nest.work() // (STEPS_PER_ELEMENT * tuning.task_size // (IN_LOOPS if nest.is_repeated else 1)),
     )
     picked = {axis for out in nest.outputs for value, _ in out.place.picks for axis in value.axes}
@@ -152,9 +153,7 @@ def _shares(
     def tasks(axis: int) -> int:
         partial = sum(8 * nest.size_of(x.place.axes) for x in nest.outputs if axis not in x.place.axes)
         extent = nest.sizes[axis] // (width if axis == vector_axis else 1)
-        return max(
-            1, min(wanted, extent, min(MOST_SEGMENTS, SEGMENT_BYTES // partial) if partial else wanted)
-        )
+        return max(1, min(wanted, extent, min(MAX_SEGMENTS, SEGMENT_BYTES // partial) if partial else wanted))
 
     split = max(
         (axis for axis in loops if axis not in picked), key=lambda axis: min(tasks(axis), 8), default=None
@@ -162,14 +161,14 @@ def _shares(
     if split is None:
         return None, 0, 1
     grain, size = width if split == vector_axis else 1, nest.sizes[split]
-    share = -(-size // (tasks(split) * grain)) * grain
-    return split, share, -(-size // share)
+    chunk = -(-size // (tasks(split) * grain)) * grain
+    return split, chunk, -(-size // chunk)
 
 
 def _write_loops(
     writer: Writer, bounds: dict[int, tuple[str, str]], vector_axis: int | None, unrolled: list[int]
 ) -> None:
-    """A total stays in a register through the innermost loops that it is folded over."""
+    """Write the loops. An accumulator stays in a register across the innermost loops that it reduces over."""
     nest, loops = writer.nest, list(bounds)
     totals: dict[tuple[int, ...], str] = {}  # by the output's number, and its indices along unrolled axes
     depths = {
@@ -182,8 +181,8 @@ def _write_loops(
         return k, *(index for axis, index in indices.items() if axis in nest.outputs[k].place.axes)
 
     def write(block: Block, depth: int) -> None:
-        own = [(k, nest.outputs[k]) for k in depths if depths[k] == depth]
-        for k, out in own:
+        started = [(k, nest.outputs[k]) for k in depths if depths[k] == depth]
+        for k, out in started:
             start = identity(str(out.combine), out.value.dtype)
             kept = [range(nest.sizes[axis]) for axis in unrolled if axis in out.place.axes]
             for steps in itertools.product(*kept):
@@ -197,7 +196,7 @@ def _write_loops(
         else:
             for inner, indices in writer.unrolled(block, unrolled):
                 _write_body(writer, inner, {k: totals[key(k, indices)] for k in depths})
-        for k, out in own:
+        for k, out in started:
             earlier = [
                 f"(j{axis} == {bounds[axis][0]})" for axis in loops[:depth] if axis not in out.place.axes
             ]
@@ -207,11 +206,12 @@ def _write_loops(
                 _write_total(writer, inner, out, totals[key(k, indices)], vector_axis, " & ".join(earlier))
 
     write(writer.top, 0)
-    writer.top.lines += ["fence()"] * any(_is_streamed(nest, out) for out in nest.outputs)
+    if any(_is_streamed(nest, out) for out in nest.outputs):
+        writer.top.lines.append("fence()")
 
 
 def _write_body(writer: Writer, block: Block, totals: dict[int, str]) -> None:
-    """All is read before anything is written, so an output may take the place of an input."""
+    """Write the loop body. All loads come before any store, so an output may overwrite an input."""
     stores = []
     for k, (value, place, combine) in enumerate(outputs := writer.nest.outputs):
         if k in totals:
@@ -228,7 +228,10 @@ def _write_body(writer: Writer, block: Block, totals: dict[int, str]) -> None:
 def _write_total(
     writer: Writer, block: Block, out: Output, total: str, vector_axis: int | None, is_first: str
 ) -> None:
-    """If an outer loop is folded too, memory holds the total between its iterations."""
+    """Store an accumulator.
+
+    If an outer loop is reduced too, memory holds the total between its iterations.
+    """
     dtype, combine = out.value.dtype, str(out.combine)
     if vector_axis is not None and vector_axis not in out.place.axes:
         total = f"fold_lanes({total}, {combine!r})"
@@ -239,7 +242,7 @@ def _write_total(
 
 
 def _may_store_twice(nest: Nest) -> bool:
-    """Computing a few elements again costs less than masks, in time and in code."""
+    """Whether the last vector may overlap the one before, which costs less time and code than masks."""
     return not (nest.is_in_place or any(out.combine or _is_streamed(nest, out) for out in nest.outputs))
 
 
@@ -248,7 +251,7 @@ def is_streamable(memory: Memory) -> bool:
 
 
 def _is_streamed(nest: Nest, out: Output) -> bool:
-    """Whether it is one long run that would only push everything else out of the cache."""
+    """Whether an output gets non-temporal stores, as one long run that would evict the whole cache."""
     memory = out.place.memory
     flat = len(nest.space) == 1 and not out.place.offset and out.place.stride(nest.space[0]) == 1
     is_read = any(load.place.memory is memory for load in nest.loads)

@@ -1,7 +1,8 @@
-"""Storing and adding at checked indices, in the order given, with the same bits at any thread count.
+"""Scatter and scatter-add at checked indices, in the order given, bitwise identical at any thread count.
 
-Floats narrower than float64 are added in float64 and rounded once. A small target is widened whole. For a
-large one the picks are grouped by place, and one run of totals is held at a time. Both give the same bits.
+Floats narrower than float64 are accumulated in float64 and rounded once. A small target is widened whole. For
+a large one the picks are sorted by destination, and one run of accumulators is held at a time. Both ways give
+the same bits.
 """
 
 from __future__ import annotations
@@ -18,7 +19,14 @@ from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise, tuning
 from nbtensor._kernels.cpu.move import LINE, fetch
-from nbtensor._kernels.cpu.picks import AHEAD, FETCHED_BYTES, Access, access_of, grouped, offset_of
+from nbtensor._kernels.cpu.picks import (
+    FETCHED_BYTES,
+    PREFETCH_DISTANCE,
+    Access,
+    access_of,
+    grouped,
+    offset_of,
+)
 from nbtensor._kernels.layout import reach
 from nbtensor._kernels.scalar.fold import accumulator
 from nbtensor._kernels.scalar.program import cast, in_memory, scalar_function
@@ -28,22 +36,26 @@ from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Scratch, address, kernel_family
 from nbtensor._runtime.thread_count import get_num_threads
 
-BATCH = 1024  # picks that a task sifts at a time for those in its own part of the target
-COLUMNS = 1024  # whose totals are held at a time; more would leave the first-level cache
-WIDENED = 2  # target elements for each value, up to which widening them all is cheaper than grouping
+BATCH = 1024  # picks that a task filters at a time for those in its own part of the target
+COLUMNS = 1024  # columns that are accumulated at a time; more would not fit in L1
+WIDENED = 2  # up to this many target elements for each value, widening them all is cheaper than sorting
 
 
 def store(target: Array, axis: int, indices: Sequence[Array], values: Array, shape: Shape) -> None:
-    """`shape` is that of what the indices pick, and is not empty. The last write to a place wins."""
+    """Scatter `values`. The last write to an element wins. `shape` is the selection's, and is not empty."""
     _run_in_order(target, axis, indices, values, shape, add=False)
 
 
 def add(
     target: Array, axis: int, indices: Sequence[Array], values: Array, initial: Array | None = None
 ) -> None:
-    """Into a target that does not overlap itself. With `initial`, it is new, and starts from those values."""
+    """Scatter-add into a target that does not overlap itself.
+
+    With `initial`, the target is uninitialized, and starts from those values.
+    """
     shape = indexing.gathered_shape(target.shape, axis, [index.shape for index in indices])
-    size, wide = math.prod(shape), target.dtype if target.dtype.kind in "iu" else accumulator(target.dtype)
+    size = math.prod(shape)
+    wide = target.dtype if target.dtype.kind in "iu" else accumulator(target.dtype)
     small = tuning.left_to_numpy(size, target.dtype)
     if not small and wide != target.dtype:
         if _is_widened_whole(target, axis + len(indices), size):
@@ -63,13 +75,15 @@ def add(
 
 
 def _is_widened_whole(target: Array, stop: int, size: int) -> bool:
-    """Grouping pays for a target that is sparsely picked, or that has long runs and outgrows the cache."""
+    """Whether to accumulate in a float64 copy of the whole target, instead of sorting the picks.
+
+    Sorting pays for a target that is sparsely indexed, or that has long runs and does not fit in cache.
+    """
     short_runs = math.prod(target.shape[stop:]) * target.itemsize < LINE
     cached = target.size * float64.itemsize < tuning.lone_scatter_bytes
     low, high = reach(target.shape, target.strides)
-    packable = (
-        (high - low) // target.itemsize
-    ).bit_length() + size.bit_length() < 64  # a place and a position share an int64
+    destination_bits = ((high - low) // target.itemsize).bit_length()
+    packable = destination_bits + size.bit_length() < 64  # a destination and a position share an int64
     return not packable or (target.size <= WIDENED * size and (short_runs or cached))
 
 
@@ -81,23 +95,25 @@ def _add_with_numpy(
         quiet().run(np.add.at, target, (*lead, *indices), values)
         return
     picked: Any = ...
-    if target.size > max(WIDENED * size, tuning.small_size):  # widen only the places that are picked
+    if target.size > max(WIDENED * size, tuning.small_size):  # widen only the indexed elements
         sizes = target.shape[axis : axis + len(indices)]
         flat = np.ravel_multi_index([index.astype(int64) for index in indices], sizes, "wrap")
         places = np.unique(flat)
-        picked, indices = (*lead, *np.unravel_index(places, sizes)), [places.searchsorted(flat)]
+        picked = *lead, *np.unravel_index(places, sizes)
+        indices = [places.searchsorted(flat)]
     totals = buffer_pool.reclaiming(lambda: target[picked].astype(wide))
     quiet().run(np.add.at, totals, (*lead, *indices), buffer_pool.reclaiming(values.astype, wide))
     quiet().run(target.__setitem__, picked, totals)
 
 
 def _as_grid(values: Array, shape: Shape, access: Access) -> Array:
-    """`values` as (outer, picks, inner)."""
-    grid, spread = (access.outer, access.picks.size, access.inner), np.broadcast_to(values, shape)
+    """Return `values` broadcast and reshaped to (outer, picks, inner)."""
+    grid = access.outer, access.picks.size, access.inner
+    expanded = np.broadcast_to(values, shape)
     try:
-        return spread.reshape(grid, copy=False)
+        return expanded.reshape(grid, copy=False)
     except ValueError:
-        return elementwise.copy(spread).reshape(grid)
+        return elementwise.copy(expanded).reshape(grid)
 
 
 def _run_in_order(
@@ -141,10 +157,10 @@ def _run_grouped(
 
 @kernel_family
 def _grouped(dtype: DType) -> Function:
-    """A task adds up the groups of sorted entries that start in its share, and fetches their runs ahead.
+    """A task sums the groups of sorted entries that start in its range, and prefetches their runs.
 
-    Totals start from what is `initial` bytes on from their place. If that is another array, of so many
-    `rows`, those that no group has are copied from it.
+    Accumulators start from the values `initial` bytes past their destination. If that is another array, of
+    `rows` rows, the rows that no group covers are copied from it.
     """
     item, size = in_memory(dtype).type, dtype.itemsize
     widen, narrow = scalar_function(cast(dtype, float64)), scalar_function(cast(float64, dtype))
@@ -192,11 +208,14 @@ def _grouped(dtype: DType) -> Function:
                     column, width = chunk * COLUMNS, min(COLUMNS, inner - chunk * COLUMNS)
                     to, end = origin + place * stride + column * inner_stride, start
                     source = values + o * values_outer + column * values_inner
-                    later = origin + (entries[min(start + AHEAD, count - 1)] >> bits) * stride
-                    fetch(later + initial, fetched)
+                    upcoming = origin + (entries[min(start + PREFETCH_DISTANCE, count - 1)] >> bits) * stride
+                    fetch(upcoming + initial, fetched)
                     read(totals, to + initial, inner_stride, width, False)
                     while end < count and entries[end] >> bits == place:
-                        fetch(source + (entries[min(end + AHEAD, count - 1)] & mask) * values_pick, fetched)
+                        fetch(
+                            source + (entries[min(end + PREFETCH_DISTANCE, count - 1)] & mask) * values_pick,
+                            fetched,
+                        )
                         read(totals, source + (entries[end] & mask) * values_pick, values_inner, width, True)
                         end += 1
                     write(totals, to, inner_stride, width)
@@ -212,7 +231,7 @@ def _grouped(dtype: DType) -> Function:
 
 @kernel_family
 def _in_order(target_type: DType, source_type: DType, add: bool) -> Function:
-    """Each task sifts all the picks for those in its own part of the target, so none needs atomics."""
+    """Each task filters all the picks for those in its own part of the target, so none needs atomics."""
     item, size = target_type.type, target_type.itemsize
     given, given_size = in_memory(source_type).type, source_type.itemsize
     convert = scalar_function(cast(source_type, target_type))
@@ -239,10 +258,10 @@ def _in_order(target_type: DType, source_type: DType, add: bool) -> Function:
         slices: int,
         owners: int,
         low: int,
-        share: int,
-        mine: Pointer,
+        owned_bytes: int,
+        filtered: Pointer,
     ) -> None:
-        part, floor = task // owners, low + task % owners * share
+        part, floor = task // owners, low + task % owners * owned_bytes
         for o in range(outer * part // slices, outer * (part + 1) // slices):
             if owners == 1 and inner == 1:
                 for k in range(count):
@@ -253,18 +272,18 @@ def _in_order(target_type: DType, source_type: DType, add: bool) -> Function:
                 found: Scalar = 0
                 for k in range(batch * BATCH, min(count, batch * BATCH + BATCH)):
                     offset = offset_of(picks[k], wrap, stride)
-                    mine[2 * found] = x + o * outer_stride + offset
-                    mine[2 * found + 1] = values + o * values_outer + k * values_pick
-                    found += np.uint64(offset - floor) < np.uint64(share)
+                    filtered[2 * found] = x + o * outer_stride + offset
+                    filtered[2 * found + 1] = values + o * values_outer + k * values_pick
+                    found += np.uint64(offset - floor) < np.uint64(owned_bytes)
                 if inner == 1:
                     for k in range(found):
-                        store(pointer(mine[2 * k], item), pointer(mine[2 * k + 1], given), 0)
+                        store(pointer(filtered[2 * k], item), pointer(filtered[2 * k + 1], given), 0)
                     continue
                 for k in range(found):
-                    later = 2 * min(k + AHEAD, found - 1)
-                    fetch(mine[later], min(inner * size, FETCHED_BYTES))
-                    fetch(mine[later + 1], min(inner * given_size, FETCHED_BYTES))
-                    to, at = mine[2 * k], mine[2 * k + 1]
+                    upcoming = 2 * min(k + PREFETCH_DISTANCE, found - 1)
+                    fetch(filtered[upcoming], min(inner * size, FETCHED_BYTES))
+                    fetch(filtered[upcoming + 1], min(inner * given_size, FETCHED_BYTES))
+                    to, at = filtered[2 * k], filtered[2 * k + 1]
                     if inner_stride == size and values_inner == given_size:
                         for i in range(inner):
                             store(pointer(to, item), pointer(at, given), i)

@@ -1,6 +1,7 @@
-"""Copying part of a matrix into the order in which `register_tile` reads it, and widening halves on the way.
+"""Packing part of a matrix in the order that `register_tile` reads it, and widening half precision meanwhile.
 
-A panel is a few neighbouring lanes of the matrix, with all of them for one term before those for the next.
+A panel is a few adjacent rows or columns of the matrix, one to a lane. All its lanes for one index of the
+inner dimension come before those for the next.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from nbtensor._runtime.lanes import first_lanes, load_lanes, store_lanes, transp
 from nbtensor._runtime.native import direct
 
 SQUARE = 8  # the side of the largest square that is transposed in registers. A panel's depth is a multiple.
-LEAD = 8  # terms between asking memory for a line and copying it
+PREFETCH_DISTANCE = 8  # in steps along the inner dimension
 
 
 @functools.cache
@@ -27,7 +28,7 @@ def reader(source: DType, dtype: DType) -> Function:
 
     @jitable
     def read(p: Pointer, offset: int, count: int, width: int) -> Scalar:
-        """A vector of `count` elements as `dtype`, and then zeros."""
+        """Load `count` elements as a vector of `dtype`, padded with zeros."""
         return select(first_lanes(count, width), convert(load_lanes(p, offset, count, width)), 0)
 
     return read
@@ -35,19 +36,27 @@ def reader(source: DType, dtype: DType) -> Function:
 
 @direct
 def copier(source: DType, dtype: DType, lanes: int, width: int) -> Function:
-    """For a matrix whose lanes are adjacent. Each panel holds `lanes` of them in rows of `width`."""
-    given, wanted, read, size = in_memory(source).type, dtype.type, reader(source, dtype), source.itemsize
+    """Return the packer for a matrix with unit stride across lanes.
+
+    A panel has `lanes` of them, in rows of `width`.
+    """
+    source_type = in_memory(source).type
+    panel_type = dtype.type
+    read = reader(source, dtype)
+    size = source.itemsize
 
     def copy(to: int, panel_size: int, matrix: int, pitch: int, count: int, depth: int) -> None:
         whole = max(0, count - width + lanes) // lanes  # panels for which a full vector can be read
         for k in range(0, depth, SQUARE):
-            lines = [advance(pointer(matrix, given), min(k + r, depth - 1) * pitch) for r in range(SQUARE)]
+            lines = [
+                advance(pointer(matrix, source_type), min(k + r, depth - 1) * pitch) for r in range(SQUARE)
+            ]
             for panel in range((count + lanes - 1) // lanes):
-                out, lane = advance(pointer(to, wanted), panel * panel_size + k * width), panel * lanes
+                out, lane = advance(pointer(to, panel_type), panel * panel_size + k * width), panel * lanes
                 if panel < whole:
                     if lane * size % LINE < lanes * size:
                         for r in unrolled_range(SQUARE):
-                            prefetch(address_of(advance(lines[r], lane + LEAD * pitch)))
+                            prefetch(address_of(advance(lines[r], lane + PREFETCH_DISTANCE * pitch)))
                     for r in unrolled_range(SQUARE):
                         store_lanes(out, r * width, width, read(lines[r], lane, width, width))
                 else:
@@ -59,8 +68,13 @@ def copier(source: DType, dtype: DType, lanes: int, width: int) -> Function:
 
 @direct
 def transposer(source: DType, dtype: DType, width: int) -> Function:
-    """For a matrix whose terms are adjacent. The last lane is repeated to fill the last panel."""
-    given, wanted, read = in_memory(source).type, dtype.type, reader(source, dtype)
+    """Return the packer for a matrix with unit stride along the inner dimension.
+
+    The last lane is repeated to fill the last panel.
+    """
+    source_type = in_memory(source).type
+    panel_type = dtype.type
+    read = reader(source, dtype)
     side = min(SQUARE, tuning.register_bytes() // dtype.itemsize)
 
     @jitable
@@ -70,9 +84,9 @@ def transposer(source: DType, dtype: DType, width: int) -> Function:
             store_lanes(out, (k + r) * width, side, terms[r])
 
     def transpose(to: int, panel_size: int, matrix: int, pitch: int, count: int, depth: int) -> None:
-        start, whole = pointer(matrix, given), depth - depth % side
+        start, whole = pointer(matrix, source_type), depth - depth % side
         for lane in range(0, (count + width - 1) // width * width, side):
-            out = advance(pointer(to, wanted), lane // width * panel_size + lane % width)
+            out = advance(pointer(to, panel_type), lane // width * panel_size + lane % width)
             lines = [advance(start, min(lane + r, count - 1) * pitch) for r in range(side)]
             for k in range(0, whole, side):
                 for r in unrolled_range(side):

@@ -1,7 +1,7 @@
-"""Dealing one long row of keys into buckets that threads can sort apart, each within its cache.
+"""Partitioning one long row of keys into buckets that threads sort separately in cache, as in a sample sort.
 
-The range of a sample is cut into many equal cells, and a table gives neighbouring cells to the same
-bucket until it has its share of the sample. Keys keep their order within a bucket.
+The range of a sample is divided into many equal cells. A table assigns adjacent cells to one bucket until
+that has its share of the sample. The partition is stable.
 """
 
 from __future__ import annotations
@@ -19,19 +19,19 @@ from nbtensor._runtime.thread_count import get_num_threads
 
 MAX_BUCKETS = 512  # more would write to more places at once than the caches can follow
 CELL_BITS = 14  # more cells make the buckets more even, but their table leaves the first-level cache
-AHEAD = 16  # slots between asking memory for a place in a bucket and filling it
+PREFETCH_DISTANCE = 16  # in slots of a bucket
 SAMPLES_PER_BUCKET = 16
 
 
-def partition(keys: Array, dealt: Array | None, order: Array | None) -> Array:
-    """Fill `dealt` with `keys`, and `order` with where each came from. Return the buckets' bounds.
+def partition(keys: Array, bucketed: Array | None, order: Array | None) -> Array:
+    """Fill `bucketed` with the keys, and `order` with their original indices. Return the buckets' bounds.
 
-    Without `dealt`, each 32-bit key goes into the upper half of its entry in `order`.
+    Without `bucketed`, each 32-bit key goes into the upper half of its entry in `order`.
     """
     size = len(keys)
     buckets = max(2, min(MAX_BUCKETS, size // tuning.bucket_size))
-    spots = shapes.scattered(buckets * SAMPLES_PER_BUCKET, size)
-    sample = np.sort(keys[spots]).astype(int64)
+    sampled = shapes.scattered(buckets * SAMPLES_PER_BUCKET, size)
+    sample = np.sort(keys[sampled]).astype(int64)
     low, high = int(sample[0]), int(sample[-1])
     shift = max(0, (high - low).bit_length() - CELL_BITS)
     cells = ((sample - sample[0]).view(np.uint64) >> np.uint64(shift)).astype(int64)
@@ -44,8 +44,8 @@ def partition(keys: Array, dealt: Array | None, order: Array | None) -> Array:
     _count.run(tasks, keys, table, counts, *layout)
     ends = np.cumsum(counts.T).reshape(buckets, tasks)
     slots = np.ascontiguousarray(ends.T - counts)
-    targets = keys if dealt is None else dealt, slots if order is None else order
-    _deal.run(tasks, keys, table, slots, *targets, dealt is not None, order is not None, *layout)
+    targets = keys if bucketed is None else bucketed, slots if order is None else order
+    _scatter.run(tasks, keys, table, slots, *targets, bucketed is not None, order is not None, *layout)
     return np.append(0, ends[:, -1])
 
 
@@ -67,18 +67,18 @@ def _count(
     high: int,
     shift: int,
 ) -> None:
-    mine = advance(counts, task * buckets)
+    task_bins = advance(counts, task * buckets)
     for i in range(size * task // tasks, size * (task + 1) // tasks):
-        mine[table[_cell(keys[i], low, high, shift)]] += 1
+        task_bins[table[_cell(keys[i], low, high, shift)]] += 1
 
 
 @Kernel
-def _deal(
+def _scatter(
     task: int,
     keys: Pointer,
     table: Pointer,
     slots: Pointer,
-    dealt: Pointer,
+    bucketed: Pointer,
     order: Pointer,
     with_keys: int,
     with_order: int,
@@ -89,15 +89,15 @@ def _deal(
     high: int,
     shift: int,
 ) -> None:
-    mine = advance(slots, task * buckets)
+    task_bins = advance(slots, task * buckets)
     for i in range(size * task // tasks, size * (task + 1) // tasks):
         key = keys[i]
         bucket = table[_cell(key, low, high, shift)]
-        slot = mine[bucket]
-        mine[bucket] = slot + 1
+        slot = task_bins[bucket]
+        task_bins[bucket] = slot + 1
         if with_keys:
-            dealt[slot] = key
-            prefetch(address_of(advance(dealt, slot + AHEAD)))
+            bucketed[slot] = key
+            prefetch(address_of(advance(bucketed, slot + PREFETCH_DISTANCE)))
         if with_order:
             order[slot] = i if with_keys else np.int64(key) << 32 | i
-            prefetch(address_of(advance(order, slot + AHEAD)))
+            prefetch(address_of(advance(order, slot + PREFETCH_DISTANCE)))

@@ -1,7 +1,8 @@
 """Index arrays as the gather and scatter kernels see them.
 
-`indices` are arrays that broadcast together and address the axes from `axis` on. Any such access
-comes down to (outer, picks, inner): for each outer position and each pick, one run of elements.
+`indices` are arrays that broadcast together and address the axes from `axis` on. They are combined into one
+array of flat indices, the picks. Any such access then has the shape (outer, picks, inner): one run of
+elements for each outer position and each pick.
 """
 
 from __future__ import annotations
@@ -22,14 +23,14 @@ from nbtensor._runtime.jit import Pointer, jitable
 from nbtensor._runtime.kernel import Kernel
 from nbtensor._runtime.thread_count import get_num_threads
 
-AHEAD = 12  # picks between asking memory for a run and using it
-FETCHED_BYTES = 512  # of each run; the processor follows longer ones by itself
-DIGIT_BITS = 10  # of a place, sorted in one pass; more would write to more lines than the cache holds
+PREFETCH_DISTANCE = 12  # in picks
+FETCHED_BYTES = 512  # bytes of each run to prefetch; the hardware follows longer runs by itself
+DIGIT_BITS = 10  # bits sorted in one pass; more would write to more cache lines than the cache holds
 OFFSET = formula("x + select(y < 0, y + z, y) * w", (int64,) * 4, int64)
 
 
 class Access(NamedTuple):
-    """A pick `i` is `(i + wrap if i < 0 else i) * stride` bytes on. All strides are in bytes."""
+    """Pick `i` is at the byte offset `(i + wrap if i < 0 else i) * stride`. All strides are in bytes."""
 
     outer: int
     outer_stride: int
@@ -41,7 +42,10 @@ class Access(NamedTuple):
 
 
 def access_of(x: Array, axis: int, indices: Sequence[Array]) -> Access:
-    """Axes before and after the indexed ones that do not merge into one join the picks."""
+    """Describe an indexed access.
+
+    Other axes that do not merge into one outer and one inner join the picks.
+    """
     every = [Axis(size, (stride,)) for size, stride in zip(x.shape, x.strides, strict=True)]
     unit, stop = Axis(1, (x.itemsize,)), axis + len(indices)
     outer, *before = coalesce(every[:axis]) or [unit]
@@ -58,7 +62,9 @@ def access_of(x: Array, axis: int, indices: Sequence[Array]) -> Access:
         picks, wrap, stride = terms[0][0], terms[0][1].size, terms[0][1].strides[0]
         elementwise.prepare(OFFSET)
     else:
-        picks, wrap, stride = np.array(0), 0, 1
+        picks = np.array(0)
+        wrap = 0
+        stride = 1
         for index, along in sorted(terms, key=lambda term: term[0].size):
             picks = elementwise.evaluate(
                 OFFSET, [picks, index, np.array(along.size), np.array(along.strides[0])]
@@ -73,7 +79,10 @@ def offset_of(pick: int, wrap: int, stride: int) -> int:
 
 
 class Groups(NamedTuple):
-    """Sorted entries, each a place above its pick's position. Place `p` is `offset + p * stride` bytes on."""
+    """Picks sorted by destination. Each entry has a destination in its high bits, above the pick's position.
+
+    Destination `p` is at the byte offset `offset + p * stride`.
+    """
 
     entries: Array
     position_bits: int
@@ -82,23 +91,25 @@ class Groups(NamedTuple):
 
 
 def grouped(access: Access, reach: tuple[int, int], itemsize: int) -> Groups:
-    """The picks by place, in their own order within each. `reach` bounds their offsets in bytes.
+    """Sort the picks stably by destination. `reach` bounds their offsets in bytes.
 
-    This is a radix sort over just the bits that a place can have, which `argsort` would not know.
+    This is an LSD radix sort over only the bits that a destination can have, which `argsort` would not know.
     """
     count = access.picks.size
     (low, high), shift = ((0, access.wrap - 1), 0) if access.wrap else (reach, itemsize.bit_length() - 1)
-    place_bits, position_bits = ((high - low) >> shift).bit_length(), count.bit_length()
-    passes, tasks = -(-place_bits // DIGIT_BITS), tuning.task_count(count, get_num_threads())
+    destination_bits = ((high - low) >> shift).bit_length()
+    position_bits = count.bit_length()
+    passes = -(-destination_bits // DIGIT_BITS)
+    tasks = tuning.task_count(count, get_num_threads())
     entries, spare = buffer_pool.empty((2, count), int64)
     _pack.run(tasks, access.picks, entries, count, access.wrap, low, shift, position_bits, tasks)
-    for turn in range(passes):
-        digit = -(-place_bits // passes)
+    for radix_pass in range(passes):
+        digit = -(-destination_bits // passes)
         counts = np.zeros((tasks, 1 << digit), int64)
-        sizes = count, position_bits + turn * digit, 1 << digit, tasks
+        sizes = count, position_bits + radix_pass * digit, 1 << digit, tasks
         _count.run(tasks, entries, counts, *sizes)
         slots = np.ascontiguousarray(counts.T.cumsum().reshape(-1, tasks).T - counts)
-        _deal.run(tasks, entries, spare, slots, *sizes)
+        _scatter.run(tasks, entries, spare, slots, *sizes)
         entries, spare = spare, entries
     return Groups(entries, position_bits, low * access.stride, access.stride << shift)
 
@@ -123,21 +134,19 @@ def _pack(
 def _count(
     task: int, entries: Pointer, counts: Pointer, count: int, shift: int, digits: int, tasks: int
 ) -> None:
-    own = advance(counts, task * digits)
+    task_bins = advance(counts, task * digits)
     for k in range(count * task // tasks, count * (task + 1) // tasks):
-        own[entries[k] >> shift & digits - 1] += 1
+        task_bins[entries[k] >> shift & digits - 1] += 1
 
 
 @Kernel
-def _deal(
+def _scatter(
     task: int, entries: Pointer, out: Pointer, slots: Pointer, count: int, shift: int, digits: int, tasks: int
 ) -> None:
-    own = advance(slots, task * digits)
+    task_bins = advance(slots, task * digits)
     for k in range(count * task // tasks, count * (task + 1) // tasks):
         entry = entries[k]
         digit = entry >> shift & digits - 1
-        slot = own[digit]
-        out[slot], own[digit] = entry, slot + 1
-        prefetch(
-            address_of(advance(out, slot)) + LINE
-        )  # there are too many streams for the processor to follow
+        slot = task_bins[digit]
+        out[slot], task_bins[digit] = entry, slot + 1
+        prefetch(address_of(advance(out, slot)) + LINE)  # the hardware cannot prefetch this many streams

@@ -1,4 +1,4 @@
-"""What stands for a NumPy array while a call is recorded."""
+"""The array that stands in for a NumPy array while a call is recorded."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from nbtensor._base.dtypes import DType, real_of
 
 
 class Placeholder(DeviceArray):
-    """Its `gpu` is the recorder, which takes the ufuncs and the copies. All else that needs values raises."""
+    """Its `gpu` is the recorder, which records ufuncs and copies. Anything else that needs values raises."""
 
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
@@ -26,7 +26,7 @@ class Placeholder(DeviceArray):
         return Placeholder(self.gpu, None, self.address + offset, tuple(shape), self.dtype, tuple(strides))
 
     def view(self, dtype: DType | None = None) -> DeviceArray:
-        """As NumPy's, which gives the last axis another length if the size of an element changes."""
+        """Reinterpret the dtype. As in NumPy, the last axis changes length if the item size does."""
         if dtype is None or dtype.itemsize == self.itemsize:
             return super().view(dtype)
         if not self.c_contiguous or self.shape[-1] * self.itemsize % dtype.itemsize:

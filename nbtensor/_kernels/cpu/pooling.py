@@ -1,4 +1,4 @@
-"""Pooling over contiguous (planes, height, width). An axis has a table of (first index, count) by result."""
+"""Pooling over contiguous (planes, height, width). Each axis has a table of each window's (start, count)."""
 
 from __future__ import annotations
 
@@ -38,11 +38,14 @@ def sums(x: Array, tables: Sequence[Array]) -> Array:
 
 
 def peaks(x: Array, tables: Sequence[Array], windows: tuple[Window, Window]) -> tuple[Array, Array]:
-    """And their places within each plane. Each tap of the window is one vector loop over a band."""
+    """Return each window's maximum, and its flat index in the plane.
+
+    Each tap is one vector loop over a band.
+    """
     out, places = (buffer_pool.empty((len(x), *map(len, tables)), dtype) for dtype in (x.dtype, int64))
     plan = _plan(x.shape, x.strides, x.dtype, windows, out.shape[1:])
     tasks = tuning.task_count(x.size, plan[-1])
-    _peaks.run(tasks, x, out, places, *tables, *plan, tasks)
+    _maxima.run(tasks, x, out, places, *tables, *plan, tasks)
     return out, places
 
 
@@ -50,7 +53,7 @@ def peaks(x: Array, tables: Sequence[Array], windows: tuple[Window, Window]) -> 
 def _plan(
     shape: Shape, strides: Shape, dtype: DType, windows: tuple[Window, Window], results: Shape
 ) -> tuple[Any, ...]:
-    """The arguments of `_peaks` that sizes decide."""
+    """Return the arguments of `_maxima` that depend only on the layout."""
     size = dtype.itemsize
     bands = bands_of((1, *shape[1:]), strides, size, windows, results)
     down, across = (window.start + np.arange(window.size) * window.dilation for window in windows)
@@ -62,12 +65,15 @@ def _plan(
 
 
 def returned(g: Array, places: Array, tables: Sequence[Array]) -> Array:
-    """`g`, added at the `places` of planes of zeros. The tables say which windows may cover each element."""
+    """Return planes of zeros with `g` added at `places`.
+
+    The tables list the windows that cover each element.
+    """
     out = buffer_pool.empty((len(g), *map(len, tables)), g.dtype)
     tasks = tuning.task_count(out.size, len(g))
     overlaps = g.dtype != float64 and any(table[:, 1].max(initial=0) > 1 for table in tables)
     results, size = g.shape[1] * g.shape[2], out.shape[1] * out.shape[2]
-    _returned.run(
+    _scatter_to_maxima.run(
         tasks, g, places, out, Scratch(float64, size * overlaps), len(g), results, size, overlaps, tasks
     )
     return out
@@ -85,13 +91,13 @@ def _sums(
 
 
 @Kernel
-def _peaks(
+def _maxima(
     task: int, x: Pointer, out: Pointer, places: Pointer, firsts: ConstPointer, lefts: ConstPointer,
     record: ConstPointer, taps: ConstPointer, shifts: ConstPointer,
     staged: Pointer, best: Pointer, winners: Pointer, stage: int, lowest: int,
     count: int, bands: int, run: int, units: int, tasks: int,
 ) -> None:  # fmt: skip
-    """The first of the greatest elements wins, or the last NaN."""
+    """Of equal maxima the first wins, and of NaNs the last."""
     down, across = advance(record, DOWN), advance(record, ACROSS)
     width, step = across[LENGTH], across[STRIDE]
     for unit in range(units * task // tasks, units * (task + 1) // tasks):
@@ -128,11 +134,11 @@ def _add_up(plane: Pointer, size: int, g: Pointer, places: Pointer, first: int, 
 
 
 @Kernel
-def _returned(
+def _scatter_to_maxima(
     task: int, g: Pointer, places: Pointer, out: Pointer, totals: Pointer,
     planes: int, results: int, size: int, overlaps: int, tasks: int,
 ) -> None:  # fmt: skip
-    """Where windows overlap, one element can win many times, so a plane is added up in float64 `totals`."""
+    """Where windows overlap an element can win many times, so a plane is summed in float64 `totals`."""
     for p in range(planes * task // tasks, planes * (task + 1) // tasks):
         plane = advance(out, p * size)
         if overlaps:

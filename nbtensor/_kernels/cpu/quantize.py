@@ -1,6 +1,7 @@
-"""Quantizing and dequantizing rows whose groups are runs, in one trip through memory.
+"""Quantizing and dequantizing rows whose groups are contiguous, in one pass over memory.
 
-A segment of whole groups is measured, and then encoded while it is still in cache and the next is on its way.
+The kernel finds the range of each group in a segment, and then encodes the segment while it is still in cache
+and the next one is being prefetched.
 """
 
 from __future__ import annotations
@@ -12,7 +13,16 @@ import numpy as np
 
 from nbtensor._base.dtypes import Array, DType, float32
 from nbtensor._kernels.cpu import tuning
-from nbtensor._kernels.cpu.coded import LENGTH, PIECE, ROWS, decoder, described, packer, spreader, workspace
+from nbtensor._kernels.cpu.coded import (
+    LENGTH,
+    PIECE,
+    ROWS,
+    decoder,
+    descriptor_of,
+    packer,
+    scale_expander,
+    workspace,
+)
 from nbtensor._kernels.cpu.move import fetch, stream
 from nbtensor._kernels.scalar.keys import exact_key, from_key
 from nbtensor._kernels.scalar.program import Program, formula, in_memory, scalar_function
@@ -22,11 +32,11 @@ from nbtensor._runtime.intrinsics import address_of, advance, call, fence, from_
 from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch, kernel_family
 
-SEGMENT = 4096  # values, or more if that is what holds whole groups
+SEGMENT = 4096  # values in a segment, or more if that is needed to hold whole groups
 
 
 def encode_rows(x: Array, rows: CodedRows, clip: float) -> bool:
-    """Fill `rows` from the contiguous float matrix `x`, unless its groups are too long for the cache.
+    """Fill `rows` from a contiguous float matrix. Return False if its groups are too long for the cache.
 
     A group with a value that is not finite in float32 gets a scale that is not finite either.
     """
@@ -51,25 +61,28 @@ def _plan(
     scheme: Scheme, source: DType, shifted: bool, count: int, pitch: int, length: int, block: int
 ) -> tuple[Kernel, int, tuple[Scratch | int, ...]] | None:
     if length % block == 0 and pitch * 8 == length * scheme.bits and length % (2 * scheme.pair_distance) == 0:
-        count, length = 1, count * length  # nothing marks where a row ends
+        count, length = 1, count * length  # rows have no padding, so they can be treated as one
     segment = math.lcm(block, NIBBLES)
     segment = min(length, segment * max(1, SEGMENT // segment))
     if segment > tuning.fused_rows[1]:
         return None
-    units, groups = count * -(-length // segment), Scratch(float32, -(-segment // block))
+    units = count * -(-length // segment)
+    groups = Scratch(float32, -(-segment // block))
     values = Scratch(float32, PIECE + FILLED)
     scratch = groups, groups, values, values, Scratch(scheme.code, PIECE + NIBBLES)
     return _encode(scheme, source, shifted), units, (*scratch, units, length, block, segment, pitch)
 
 
 def decode_rows(rows: CodedRows, out: Array) -> bool:
-    """Fill the contiguous float32 matrix `out`, unless its rows are too short to pay."""
+    """Fill the contiguous float32 matrix `out`. Return False if its rows are too short for this kernel."""
     if rows.length < tuning.fused_rows[0]:
         return False
-    units, streamed = len(out) * -(-rows.length // SEGMENT), out.nbytes > tuning.cache_bytes()
-    tasks, decode = tuning.task_count(out.size, units), decoder(rows.scheme, rows.offset is not None)
+    units = len(out) * -(-rows.length // SEGMENT)
+    streamed = out.nbytes > tuning.cache_bytes()
+    tasks = tuning.task_count(out.size, units)
+    decode = decoder(rows.scheme, rows.offset is not None)
     _decode.run(
-        tasks, described(rows), out, Scratch(float32, PIECE), workspace(), decode, units, streamed, tasks
+        tasks, descriptor_of(rows), out, Scratch(float32, PIECE), workspace(), decode, units, streamed, tasks
     )
     return True
 
@@ -80,7 +93,7 @@ def _decode(
     rows: ConstPointer,
     out: Pointer,
     staged: Pointer,
-    spare: Pointer,
+    scratch_at: Pointer,
     decode: int,
     units: int,
     streamed: int,
@@ -100,7 +113,7 @@ def _decode(
                 start,
                 count,
                 address_of(staged) if streamed else target,
-                address_of(spare),
+                address_of(scratch_at),
             )
             if streamed:
                 stream(target, address_of(staged), 4 * count)
@@ -113,18 +126,20 @@ def _measurer(source: DType, shifted: bool, signed: bool) -> Function:
 
     @jitable
     def measure(x: Pointer, count: int) -> tuple[Scalar, Scalar]:
-        """The least and greatest values if `shifted`, and else the peak twice. NaN wins, by its bits."""
+        """Return the minimum and the maximum if `shifted`, and otherwise the largest magnitude twice.
+
+        If `signed`, that is the first value of largest magnitude, with its sign. Values are compared as
+        integer keys, so NaN propagates.
+        """
         if not (shifted or signed):
-            peak = np.int32(0)
+            absmax = np.int32(0)
             for i in range(count):
-                peak = max(peak, to_bits(abs(number(x[i]))))
-            return from_bits(np.float32(0), peak), from_bits(np.float32(0), peak)
+                absmax = max(absmax, to_bits(abs(number(x[i]))))
+            return from_bits(np.float32(0), absmax), from_bits(np.float32(0), absmax)
         least = greatest = np.int32(-(2**31))
         for i in range(count):
-            least, greatest = (
-                max(least, exact_key(number(x[i]), -1)),
-                max(greatest, exact_key(number(x[i]), 0)),
-            )
+            least = max(least, exact_key(number(x[i]), -1))
+            greatest = max(greatest, exact_key(number(x[i]), 0))
         low, high = from_key(np.float32(0), least, -1), from_key(np.float32(0), greatest, 0)
         if shifted:
             return low, high
@@ -141,13 +156,16 @@ def _measurer(source: DType, shifted: bool, signed: bool) -> Function:
 
 @kernel_family
 def _encode(scheme: Scheme, source: DType, shifted: bool) -> Function:
-    measure, spread = _measurer(source, shifted, scheme.signed_peak), spreader(Program((float32,)))
+    measure = _measurer(source, shifted, scheme.signed_peak)
+    expand = scale_expander(Program((float32,)))
     step_of, offset_of = (scalar_function(p) for p in (scheme.step_program(shifted), scheme.offset_program))
     code_of = scalar_function(
         formula(scheme.encoded(shifted), (source, float32, float32), scheme.code, float32)
     )
     scale_of, size = scalar_function(scheme.to_scale), source.itemsize
-    packed, bits, pack = scheme.packed, scheme.bits, packer(scheme)
+    packed = scheme.packed
+    bits = scheme.bits
+    pack = packer(scheme)
 
     def run(
         task: int, x: Pointer, codes: Pointer, scales: Pointer, offsets: Pointer,
@@ -158,29 +176,27 @@ def _encode(scheme: Scheme, source: DType, shifted: bool) -> Function:
         for unit in range(units * task // tasks, units * (task + 1) // tasks):
             row, first = unit // segments, unit % segments * segment
             values, count = advance(x, row * length + first), min(segment, length - first)
-            groups, group = (
-                (count + block - 1) // block,
-                row * ((length + block - 1) // block) + first // block,
-            )
+            groups = (count + block - 1) // block
+            group = row * ((length + block - 1) // block) + first // block
             for g in range(groups):
                 lows[g], highs[g] = measure(advance(values, g * block), min(block, count - g * block))
-            for g in range(groups):  # from here on, these hold offsets and steps
+            for g in range(groups):  # from here on, `lows` holds offsets and `highs` holds steps
                 low, high = lows[g], highs[g]
                 highs[g] = step_of(low, high, factor)
                 scales[group + g] = scale_of(highs[g])
                 if shifted:
                     offsets[group + g] = lows[g] = offset_of(low, high, factor)
             for piece in range((count + PIECE - 1) // PIECE):
-                start, many = piece * PIECE, min(PIECE, count - piece * PIECE)
-                fetch(address_of(advance(values, count + start)), many * size)
-                spread(highs, block, start, many, steps)
+                start, valid = piece * PIECE, min(PIECE, count - piece * PIECE)
+                fetch(address_of(advance(values, count + start)), valid * size)
+                expand(highs, block, start, valid, steps)
                 if shifted:
-                    spread(lows, block, start, many, shifts)
+                    expand(lows, block, start, valid, shifts)
                 place = advance(codes, row * pitch + (first + start) * bits // 8)
                 target = unpacked if packed else place
-                for i in range(many):
+                for i in range(valid):
                     target[i] = code_of(values[start + i], steps[i], shifts[i])
                 if packed:
-                    pack(unpacked, many, place)
+                    pack(unpacked, valid, place)
 
     return run

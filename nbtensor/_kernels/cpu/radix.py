@@ -1,8 +1,8 @@
-"""A stable sort of integer keys, with their positions, for as many as fit the cache.
+"""A stable radix sort of integer keys with their indices, for as many as fit in cache.
 
-Two counting passes order the keys by the leading bits of their range: a few more bits than it takes
-to count them, so few keys are left tied. Short runs of ties take an insertion sort, and long ones
-another round on their own, narrower range. Every round uses up bits, so no input is quadratic.
+Two counting passes order the keys by the leading bits of their range. Those are a few more bits than the
+count of keys has, so few keys are left tied. Short runs of ties get an insertion sort, and long ones another
+round on their own, narrower range. Every round consumes bits, so no input takes quadratic time.
 """
 
 from __future__ import annotations
@@ -17,18 +17,18 @@ from nbtensor._runtime.native import native
 
 FEW = 24  # up to this many keys, an insertion sort is quicker than clearing the counters
 DIGIT_BITS = 11  # two sets of counters still fit the first-level cache
-SPARE_BITS = 6  # sorted beyond what the count needs; each halves the ties
+SPARE_BITS = 6  # bits sorted beyond those of the count; each halves the ties
 COUNTERS = 1 << DIGIT_BITS
 
 
 def workspace(longest: int) -> Scratch:
-    """What `sorter` needs for up to `longest` keys: counters, a copy of both arrays, and a stack of runs."""
+    """Return the scratch for sorting `longest` keys: counters, a copy of both arrays, and a stack of runs."""
     return Scratch(int64, 2 * COUNTERS + 2 * longest + 2 * (longest // FEW + 1))
 
 
 @jitable
 def above(key: Scalar, low: Scalar) -> Scalar:
-    """`key - low`, which may need all 64 bits."""
+    """Return `key - low` as uint64, since it may need all 64 bits."""
     return np.uint64(np.int64(key) - np.int64(low))
 
 
@@ -70,7 +70,7 @@ def _distribute(
 
 @native
 def sorter(dtype: DType) -> Function:
-    """The function `(keys, order, count, workspace)`, over addresses."""
+    """Return the sorting function, which takes `(keys, order, count, workspace)` with arrays as addresses."""
     key_type = dtype.type
 
     def sort(keys_at: int, order_at: int, total: int, workspace: int) -> None:
@@ -81,10 +81,8 @@ def sorter(dtype: DType) -> Function:
         while depth:
             depth -= 1
             start, count = stack[2 * depth], stack[2 * depth + 1]
-            keys, order = (
-                advance(pointer(keys_at, key_type), start),
-                advance(pointer(order_at, np.int64), start),
-            )
+            keys = advance(pointer(keys_at, key_type), start)
+            order = advance(pointer(order_at, np.int64), start)
             if count <= FEW:
                 _insertion_sort(keys, order, count)
                 continue

@@ -1,4 +1,4 @@
-"""The innermost loop of a float matrix product: a few rows of sums that stay in the vector registers."""
+"""The microkernel of a float matrix product: a few rows of accumulators that stay in vector registers."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from nbtensor._runtime.intrinsics import advance, fma
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.lanes import load_lanes, settled, spread
 
-ROWS = 6  # of sums, which with their operands fill the 16 vector registers of AVX2
-UNROLL = 4  # terms for each test of the loop's counter
+ROWS = 6  # rows of accumulators, which with their operands fill the 16 vector registers of AVX2
+UNROLL = 4  # steps along the inner dimension for each iteration of the loop
 
 
 def width_for(dtype: DType) -> int:
-    """The elements in a row of sums: four registers where the processor has 32, and two where it has 16."""
+    """Return the elements in a row of accumulators: four registers out of 32, or two out of 16."""
     return tuning.register_count() // 8 * tuning.register_bytes() // dtype.itemsize
 
 
@@ -30,9 +30,9 @@ def multiply_tile(
     sums: Sequence[Scalar], starts: Sequence[Pointer], across: int, b: Pointer, pitch: int, depth: int,
     width: int,
 ) -> Sequence[Scalar]:  # fmt: skip
-    """Vectors of `width` lanes: `sums[r]` plus each `starts[r][k * across]` times the line at `b[k * pitch]`.
+    """Add `starts[r][k * across]` times the vector at `b[k * pitch]` to `sums[r]`, for `k` below `depth`.
 
-    The terms are added in order, so a sum does not depend on the tile that it is in.
+    Vectors have `width` lanes. The terms are added in order, so a sum does not depend on which tile it is in.
     """
     at = 0
     for _ in range(depth // UNROLL):

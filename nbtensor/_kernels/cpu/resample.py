@@ -1,7 +1,7 @@
 """Weighted sums of neighbours along the middle axis of contiguous (blocks, length, width), in float64.
 
-For each result, `spans` has its first neighbour in one row and their count in another. `weights` is
-(neighbours, results).
+`spans` has two rows: each result's first neighbour, and its number of neighbours. `weights` is (neighbours,
+results).
 """
 
 from __future__ import annotations
@@ -31,7 +31,10 @@ def _resample(
     task: int, x: Pointer, out: Pointer, spans: ConstPointer, weights: ConstPointer,
     blocks: int, length: int, width: int, taps: int, results: int, tasks: int,
 ) -> None:  # fmt: skip
-    """A vector runs along the width. With a width of 1 it holds neighbouring results, and gathers."""
+    """A vector runs along the width.
+
+    If the width is 1, it holds adjacent results and gathers their inputs.
+    """
     if width == 1:
         for block in range(blocks * task // tasks, blocks * (task + 1) // tasks):
             line = advance(x, block * length)

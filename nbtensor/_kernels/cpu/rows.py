@@ -1,4 +1,4 @@
-"""What fused kernels need that make several passes over a row while it is in cache."""
+"""Helpers for fused kernels that make several passes over a row while it is in cache."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from nbtensor._runtime.intrinsics import select
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.lanes import first_lanes, fold_lanes, load_lanes, spread, store_lanes
 
-CHUNK = 256  # elements of arithmetic between two requests to memory, so that the two overlap
+CHUNK = 256  # elements computed between two prefetches, so that loads and arithmetic overlap
 
 
 def row_length(x: Array, axes: Shape) -> int:
-    """The length of the rows that `axes` span, or 0 if they are not adjacent or not of a size that pays."""
+    """Return the length of the rows that `axes` span, or 0 unless contiguous and within `fused_rows`."""
     length = math.prod([x.shape[axis] for axis in axes])
     trailing = x.flags.c_contiguous and length == math.prod(x.shape[min(axes, default=x.ndim) :])
     shortest, longest = tuning.fused_rows
@@ -24,13 +24,16 @@ def row_length(x: Array, axes: Shape) -> int:
 
 
 def width_of(dtype: DType) -> int:
-    """The lanes of two registers, which give the processor independent work and waste little of a row."""
+    """Return the lanes of two registers, which hide latency and waste little of a row."""
     return 2 * tuning.register_bytes() // dtype.itemsize
 
 
 @jitable
 def load_until(p: Pointer, start: int, stop: int, filler: Scalar, width: int) -> Scalar:
-    """A vector from `p[start]` on, with `filler` from `stop` on. Masks are slow, so a whole one has none."""
+    """Load a vector from `p[start]`, with `filler` from index `stop` on.
+
+    A whole vector avoids the slow mask.
+    """
     if stop - start >= width:
         return load_lanes(p, start, width, width)
     count = max(0, stop - start)
@@ -47,7 +50,7 @@ def store_until(p: Pointer, start: int, stop: int, x: Scalar, width: int) -> Non
 
 @jitable
 def greatest_in(row: Pointer, length: int, width: int) -> Scalar:
-    """NaN wins."""
+    """Return the maximum of a row, or NaN if it has one."""
     first = row[0]
     best = spread(exact_key(first, 0), width)
     for i in range(0, length, width):

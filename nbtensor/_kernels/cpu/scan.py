@@ -1,7 +1,8 @@
-"""Running sums and products. Floats are accumulated in float64.
+"""Prefix sums and products. Floats are accumulated in float64.
 
-Neighbouring lines run side by side in vectors. A sum along the last axis is cut into segments, by size
-alone, and if lines are few, the segments' totals are found first so that threads can share one line.
+Adjacent lines along the scanned axis are processed together in vectors. A sum along the last axis is split
+into segments by size alone. If there are few lines, the segments' totals are computed first, so that threads
+can share one line (reduce-then-scan).
 """
 
 from __future__ import annotations
@@ -19,24 +20,26 @@ from nbtensor._runtime.intrinsics import advance, like
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch, kernel_family
 
-LANES = 512  # lines that run side by side
+LANES = 512  # lines that are scanned together
 FEW_LINES = 16
 
 
 def scan(x: Array, axis: int, dtype: DType, multiply: bool) -> Array:
-    """Of `x` as `dtype`."""
+    """Return the inclusive prefix sums or products of `x` along `axis`, converted to `dtype` first."""
     x, wide = elementwise.contiguous(x, dtype), accumulator(dtype)
     if tuning.left_to_numpy(x.size, dtype) or dtype.kind == "b":
         ufunc = np.multiply if multiply else np.add
         return quiet().run(lambda: ufunc.accumulate(x, axis, wide).astype(dtype, copy=False))
     x, out = elementwise.widened(x), buffer_pool.empty(x.shape, computed(dtype))
-    outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    outer = math.prod(x.shape[:axis])
+    length = x.shape[axis]
+    inner = math.prod(x.shape[axis + 1 :])
     along = inner == 1 and not multiply
     if not multiply:  # with no lines, this only compiles, so that no later shape causes a wait
-        _sum_lines(x, out, outer * along, length, wide)
+        _sum_lines(x, out, outer if along else 0, length, wide)
     pieces = 0 if along else outer * -(-inner // LANES)
     tasks = tuning.task_count(x.size, pieces)
-    _side_by_side(multiply).run(tasks, x, out, Scratch(wide, LANES), length, inner, pieces, tasks)
+    _across_lines(multiply).run(tasks, x, out, Scratch(wide, LANES), length, inner, pieces, tasks)
     return elementwise.contiguous(out, dtype)
 
 
@@ -53,7 +56,7 @@ def _sum_lines(x: Array, out: Array, lines: int, length: int, wide: DType) -> No
 
 @Kernel
 def _offsets(task: int, totals: Pointer, lines: int, segments: int) -> None:
-    """Replace each segment's total by that of those before it."""
+    """Replace the segments' totals by their exclusive prefix sums."""
     for line in range(lines):
         before = like(totals[0], 0)
         for k in range(line * segments, (line + 1) * segments):
@@ -61,8 +64,8 @@ def _offsets(task: int, totals: Pointer, lines: int, segments: int) -> None:
 
 
 @jitable
-def _run_through(x: Pointer, out: Pointer, count: int, offset: Scalar, store: bool) -> Scalar:
-    """Four at a time, so that only one sum in four waits for the one before."""
+def _scan_segment(x: Pointer, out: Pointer, count: int, offset: Scalar, store: bool) -> Scalar:
+    """Scan four elements at a time, so that only one addition in four depends on the last iteration."""
     total = like(offset, 0)
     for group in range(count >> 2):
         i = 4 * group
@@ -93,18 +96,18 @@ def _segments(
     tasks: int,
     store: int,
 ) -> None:
-    """Find each segment's total, or with `store`, its running sums after the total that it is given."""
+    """Compute each segment's total, or with `store`, its prefix sums starting from its entry in `totals`."""
     for piece in range(pieces * task // tasks, pieces * (task + 1) // tasks):
         first, last = length * (piece % segments) // segments, length * (piece % segments + 1) // segments
         start = piece // segments * length + first
         if store:
-            _run_through(advance(x, start), advance(out, start), last - first, totals[piece], True)
+            _scan_segment(advance(x, start), advance(out, start), last - first, totals[piece], True)
         else:
-            totals[piece] = _run_through(advance(x, start), out, last - first, totals[piece], False)
+            totals[piece] = _scan_segment(advance(x, start), out, last - first, totals[piece], False)
 
 
 @kernel_family
-def _side_by_side(multiply: bool) -> Function:
+def _across_lines(multiply: bool) -> Function:
     def run(
         task: int, x: Pointer, out: Pointer, totals: Pointer, length: int, inner: int, pieces: int, tasks: int
     ) -> None:
@@ -113,7 +116,7 @@ def _side_by_side(multiply: bool) -> Function:
             first = piece % strips * LANES
             start, width = piece // strips * length * inner + first, min(LANES, inner - first)
             if inner == 1:
-                total = like(totals[0], 1)  # a lone sum goes to `_segments`
+                total = like(totals[0], 1)  # a sum along the last axis uses `_segments` instead
                 for i in range(start, start + length):
                     total *= like(total, x[i])
                     out[i] = total

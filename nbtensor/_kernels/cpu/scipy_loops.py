@@ -14,26 +14,27 @@ from nbtensor._runtime.jit import ConstPointer, Pointer
 from nbtensor._runtime.kernel import Kernel, Scratch
 from nbtensor._runtime.numpy_loops import ufunc_loop
 
-COST = 16  # of an element, in those of a cheap op, so that shorter arrays are shared among threads
-MOST_INPUTS = 3
+COST = 16  # the cost of an element relative to a cheap op, so that shorter arrays use threads
+MAX_INPUTS = 3
 
 
 def evaluate(name: str, *arrays: Array) -> Array:
-    """SciPy's ufunc of this name, on float64 arrays that broadcast."""
+    """Apply SciPy's ufunc of this name to float64 arrays that broadcast."""
     ufunc = getattr(imported("scipy.special._ufuncs"), name)
     out = buffer_pool.empty(shapes.broadcast(name, *[x.shape for x in arrays]), float64)
     if tuning.left_to_numpy(COST * out.size, float64):
         return ufunc(*arrays, out=out)
-    inputs = [x if x.size == 1 else _spread(x, out.shape) for x in arrays]
+    inputs = [x if x.size == 1 else _broadcast_copy(x, out.shape) for x in arrays]
     varying = sum(1 << k for k, x in enumerate(inputs) if x.size > 1)
-    tasks, loop = tuning.task_count(COST * out.size, out.size), ufunc_loop(ufunc, *[float64] * ufunc.nargs)
-    inputs += inputs[:1] * (MOST_INPUTS - ufunc.nin)
-    words = Scratch(int64, 2 * MOST_INPUTS + 3)
+    tasks = tuning.task_count(COST * out.size, out.size)
+    loop = ufunc_loop(ufunc, *[float64] * ufunc.nargs)
+    inputs += inputs[:1] * (MAX_INPUTS - ufunc.nin)
+    words = Scratch(int64, 2 * MAX_INPUTS + 3)
     _run.run(tasks, *loop, *inputs, out, ufunc.nin, varying, out.size, tasks, words)
     return out
 
 
-def _spread(x: Array, shape: shapes.Shape) -> Array:
+def _broadcast_copy(x: Array, shape: shapes.Shape) -> Array:
     if x.shape == shape and x.flags.c_contiguous:
         return x
     return elementwise.assign(buffer_pool.empty(shape, float64), x)
@@ -54,8 +55,11 @@ def _run(
     tasks: int,
     words: Pointer,
 ) -> None:
-    """`varying` has a bit for each input that is not one number."""
-    start, places, strides = size * task // tasks, advance(words, 1), advance(words, MOST_INPUTS + 2)
+    """Call the ufunc's loop on a task's range.
+
+    `varying` has a bit set for each input that is not a scalar.
+    """
+    start, places, strides = size * task // tasks, advance(words, 1), advance(words, MAX_INPUTS + 2)
     words[0] = size * (task + 1) // tasks - start
     places[0], places[1], places[2] = address_of(x), address_of(y), address_of(z)
     places[inputs] = address_of(out)

@@ -1,4 +1,4 @@
-"""Where values would go in a sorted vector."""
+"""Finding where values would be inserted into a sorted vector."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from nbtensor._runtime.intrinsics import on_stack, select
 from nbtensor._runtime.jit import Pointer
 from nbtensor._runtime.kernel import Kernel, Scratch
 
-BATCH = 64  # searches that take each step together, so that their trips to memory overlap
+BATCH = 64  # searches that advance in lockstep, so that their cache misses overlap
 
 
 def searchsorted(ordered: Array, values: Array, right: bool) -> Array:
-    """Both have one dtype. NaN is last."""
+    """Return the insertion index of each value. Both arrays have one dtype, and NaN sorts last."""
     dtype = uint8 if ordered.dtype.kind == "b" else computed(ordered.dtype)
     ordered, values = elementwise.contiguous(ordered, dtype), elementwise.contiguous(values, dtype)
     if tuning.left_to_numpy(values.size, dtype):
@@ -30,12 +30,14 @@ def searchsorted(ordered: Array, values: Array, right: bool) -> Array:
 
 
 def even_bins(edges: Array, values: Array) -> Array:
-    """How many of the `edges` each value has reached, but for the last, which it must pass. NaN gives 0.
+    """Count the `edges` at or below each value, but the last edge only if it is strictly below. NaN gives 0.
 
-    Both are float32 or both float64. The edges are about evenly spaced, so a guess is seldom a step away.
+    Both arrays are float32, or both float64. The edges are about evenly spaced, so an interpolated guess
+    seldom needs correcting.
     """
     edges, values = elementwise.contiguous(edges), elementwise.contiguous(values)
-    out, tasks = buffer_pool.empty(values.shape, int64), tuning.task_count(2 * values.size, values.size)
+    out = buffer_pool.empty(values.shape, int64)
+    tasks = tuning.task_count(2 * values.size, values.size)
     _interpolate.run(tasks, edges, values, out, edges.size - 1, values.size, tasks)
     return out
 
@@ -71,7 +73,7 @@ def _search(
     right: int,
     tasks: int,
 ) -> None:
-    """Bisection without branches: every search halves the same length, and only its start differs.
+    """Branch-free binary search: every search halves the same length, and only its start differs.
 
     Each step loads for the whole batch, and then compares in vectors.
     """
@@ -85,8 +87,8 @@ def _search(
             for i in range(size):
                 loaded[i] = ordered[starts[i] + half - 1]
             for i in range(size):
-                met, key = sort_key(loaded[i], 0), sort_key(values[first + i], 0)
-                starts[i] += half * ((met < key) | ((met == key) & (right != 0)))
+                probe, key = sort_key(loaded[i], 0), sort_key(values[first + i], 0)
+                starts[i] += half * ((probe < key) | ((probe == key) & (right != 0)))
             span -= half
         for i in range(size):
             out[first + i] = starts[i]

@@ -1,4 +1,4 @@
-"""Sums and maxima over runs of rows. Tasks get equal shares of the rows, whatever the lengths."""
+"""Segmented sums and maxima over runs of rows. Tasks get about equal numbers of rows, in whole runs."""
 
 from __future__ import annotations
 
@@ -15,25 +15,25 @@ from nbtensor._runtime.intrinsics import add_in_any_order, address_of, advance
 from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, by_kind, jitable
 from nbtensor._runtime.kernel import Scratch, kernel_family
 
-COLUMNS = 512  # whose totals are kept at a time
-AHEAD = 2048  # bytes between asking memory for a row and reading it
+COLUMNS = 512  # columns that are accumulated at a time
+PREFETCH_DISTANCE = 2048  # in bytes
 
 
 def longest_run(width: int) -> int:
-    """The rows beyond which a run should be cut."""
+    """Return the number of rows above which a run should be split."""
     return max(2, tuning.segment_piece // min(width, COLUMNS))
 
 
 def fold_runs(fold: Fold, x: Array, bounds: Array) -> Array:
-    """For a contiguous matrix, and each two neighbours among `bounds`."""
+    """Reduce the rows of a contiguous matrix between each pair of adjacent `bounds`."""
     assert fold.finish is not None
     runs, width = len(bounds) - 1, x.shape[1]
-    out, tasks = (
-        buffer_pool.empty((runs, width), fold.finish.dtype),
-        tuning.task_count(x.size + runs * width, runs),
+    out = buffer_pool.empty((runs, width), fold.finish.dtype)
+    tasks = tuning.task_count(x.size + runs * width, runs)
+    task_bounds = np.searchsorted(
+        bounds + np.arange(runs + 1), np.arange(tasks + 1) * (len(x) + runs) // tasks
     )
-    shares = np.searchsorted(bounds + np.arange(runs + 1), np.arange(tasks + 1) * (len(x) + runs) // tasks)
-    arrays = x.view(in_memory(x.dtype)), out.view(in_memory(out.dtype)), bounds, shares
+    arrays = x.view(in_memory(x.dtype)), out.view(in_memory(out.dtype)), bounds, task_bounds
     _fold(fold).run(tasks, *arrays, Scratch(fold.terms.dtype, COLUMNS), width)
     return out
 
@@ -57,14 +57,16 @@ _sum = by_kind(f=_float_sum, iu=_integer_sum)
 
 
 def merging(fold: Fold) -> tuple[Function, Scalar]:
-    """How two totals are joined, and the total of nothing."""
+    """Return the function that combines two partial results, and its identity."""
     kind = fold.terms.dtype
     return (_sum, kind.type(0)) if fold.combine == "add" else (_greater, kind.type(dtypes.limits(kind)[0]))
 
 
 @kernel_family
 def _fold(fold: Fold) -> Function:
-    term, finish, (merge, start) = scalar_function(fold.terms), scalar_function(fold.finish), merging(fold)
+    term = scalar_function(fold.terms)
+    finish = scalar_function(fold.finish)
+    merge, start = merging(fold)
     size = fold.terms.inputs[0].itemsize
 
     def run(
@@ -72,11 +74,11 @@ def _fold(fold: Fold) -> Function:
         x: Pointer,
         out: Pointer,
         bounds: ConstPointer,
-        shares: ConstPointer,
+        task_bounds: ConstPointer,
         totals: Pointer,
         width: int,
     ) -> None:
-        for k in range(shares[task], shares[task + 1]):
+        for k in range(task_bounds[task], task_bounds[task + 1]):
             if width == 1:
                 total = start
                 for i in range(bounds[k], bounds[k + 1]):
@@ -89,7 +91,7 @@ def _fold(fold: Fold) -> Function:
                     totals[c] = start
                 for i in range(bounds[k], bounds[k + 1]):
                     row = advance(x, i * width + first)
-                    fetch(address_of(row) + max(AHEAD, width * size), count * size)
+                    fetch(address_of(row) + max(PREFETCH_DISTANCE, width * size), count * size)
                     for c in range(count):
                         totals[c] = merge(totals[c], term(row[c]))
                 for c in range(count):

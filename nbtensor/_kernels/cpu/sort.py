@@ -1,7 +1,8 @@
-"""sort and argsort along the last axis. Both work on integer keys, which settle NaN and direction.
+"""sort and argsort along the last axis. Both work on integer keys that encode NaN's order and the direction.
 
-sort gives the keys to NumPy's SIMD sort, by rows or by `merge_sort`. argsort does that with each key and its
-position packed into 64 bits. Where they do not fit, or that sort is slow, our radix sort takes its place.
+sort passes the keys to NumPy's SIMD sort, by rows or through `merge_sort`. argsort does the same with each
+key and its index packed into 64 bits. Where they do not fit, or that sort is slow, our radix sort is used
+instead.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from nbtensor._runtime.numpy_loops import sort_loop
 from nbtensor._runtime.recorders import preparation
 from nbtensor._runtime.thread_count import get_num_threads
 
-BATCH = 2048  # elements of short rows that become keys at once, so that those loops fill their vectors
+BATCH = 2048  # elements of short rows that are converted to keys at once, so that those loops fill vectors
 _NO_BOUNDS = np.empty(0, int64)
 
 
@@ -32,15 +33,23 @@ def sort(x: Array, descending: bool) -> Array:
             sort(elementwise.copy(x, float32 if is_half(x.dtype) else int32), descending), x.dtype
         )
     x, out = elementwise.contiguous(x), buffer_pool.empty(x.shape, x.dtype)
-    length, key, flip = x.shape[-1], radix_key(x.dtype), -int(descending)
+    length = x.shape[-1]
+    key = radix_key(x.dtype)
+    flip = -int(descending)
     rows, keys = x.size // length, out.view(key).reshape(-1, length)
-    tasks, simd = tuning.task_count(8 * x.size, rows), length * x.itemsize <= tuning.simd_sort_bytes()
+    tasks = tuning.task_count(8 * x.size, rows)
+    simd = length * x.itemsize <= tuning.simd_sort_bytes()
     pieces = min(get_num_threads(), length // tuning.bucket_size)
     _prepare_sort(x.dtype)
 
     def method(longest: int) -> tuple[int, int, Scratch, Scratch]:
-        room = 0 if simd else longest
-        return simd * sort_loop(key), radix.sorter(key), Scratch(int64, room), radix.workspace(room)
+        capacity = 0 if simd else longest
+        return (
+            sort_loop(key) if simd else 0,
+            radix.sorter(key),
+            Scratch(int64, capacity),
+            radix.workspace(capacity),
+        )
 
     if simd and pieces > 1 and rows < 2 * pieces and rows % get_num_threads():
         for row, target in zip(x.reshape(keys.shape), keys, strict=True):
@@ -59,7 +68,7 @@ def sort(x: Array, descending: bool) -> Array:
 
 
 def argsort(x: Array, descending: bool) -> Array:
-    """Stable."""
+    """Return the indices that sort `x` stably."""
     out = buffer_pool.empty(x.shape, int64)
     if not x.size:
         return out
@@ -69,18 +78,19 @@ def argsort(x: Array, descending: bool) -> Array:
     _prepare_buckets(x.dtype)
     _prepare_argsort(keys.dtype)
     packable = keys.itemsize == 4 and length <= 1 << 32
-    if packable and tuning.packed_argsort and 32 * length <= tuning.simd_sort_bytes():  # it loses sooner
+    # Here NumPy's sort falls behind on shorter rows than it does in `sort`.
+    if packable and tuning.packed_argsort and 32 * length <= tuning.simd_sort_bytes():
         _argsort_packed(keys, order)
         return out
     if length <= tuning.long_row:
         tasks = tuning.task_count(8 * x.size, rows)
         _sort_positions.run(tasks, keys, order, order, radix.workspace(length), rows, length, tasks, sorter)
         return out
-    dealt = buffer_pool.empty((length,), keys.dtype)
+    bucketed = buffer_pool.empty((length,), keys.dtype)
     for row, positions in zip(keys, order, strict=True):
-        bounds = partition.partition(row, dealt, positions)
+        bounds = partition.partition(row, bucketed, positions)
         buckets, longest = len(bounds) - 1, int(np.diff(bounds).max())
-        arguments = dealt, positions, bounds, radix.workspace(longest), buckets, 0, buckets, sorter
+        arguments = bucketed, positions, bounds, radix.workspace(longest), buckets, 0, buckets, sorter
         _sort_positions.run(buckets, *arguments, threads=2 * length // longest)
     return out
 
@@ -97,7 +107,7 @@ def _argsort_packed(keys: Array, order: Array) -> None:
 
 
 def radix_key(dtype: DType) -> DType:
-    """The type of key on which `dtype` is radix-sorted."""
+    """Return the dtype of the keys on which `dtype` is radix-sorted."""
     return SIGNED[max(4, dtype.itemsize)]
 
 
@@ -117,7 +127,7 @@ def _prepare_buckets(dtype: DType) -> None:
 
 @preparation
 def _prepare_argsort(key: DType) -> None:
-    """Likewise for both ways of finding the order, since the length can decide between them."""
+    """Compile both argsort kernels at the first call, since the length can decide between them."""
     keys, order = np.empty(0, key), np.empty(0, int64)
     _sort_positions.run(0, keys, order, order, radix.workspace(0), 0, 0, 0, 0)
     if tuning.packed_argsort and key.itemsize == 4:
@@ -125,7 +135,7 @@ def _prepare_argsort(key: DType) -> None:
 
 
 def _keys(x: Array, descending: bool, dtype: DType) -> Array:
-    """The keys of `x`, as a matrix of its rows."""
+    """Return the sort keys of `x`, as a matrix of its rows."""
     keys = buffer_pool.empty(x.shape, dtype)
     program = formula("sort_key(x, y)", (x.dtype, dtype), dtype)
     return elementwise.evaluate(program, [x, np.array(-int(descending), dtype)], keys).reshape(
@@ -148,7 +158,10 @@ def _sort_values(
     unused_order: Pointer,
     workspace: Pointer,
 ) -> None:
-    """Parts are rows of `x`, or if `length` is 0, buckets of keys. Sorted, they turn back into numbers."""
+    """Sort parts, and convert their keys back to values.
+
+    Parts are rows of `x`, or buckets if `length` is 0.
+    """
     batch, stop = BATCH // length + 1 if length else 1, parts * (task + 1) // tasks
     for first in range(parts * task // tasks, stop, batch):
         last = min(stop, first + batch)
@@ -183,7 +196,7 @@ def _sort_positions(
     tasks: int,
     sorter: int,
 ) -> None:
-    """Parts are fresh rows of `length`, or if that is 0, the buckets within `bounds`."""
+    """Radix-sort keys with their indices. Parts are rows, or the buckets within `bounds` if `length` is 0."""
     for part in range(parts * task // tasks, parts * (task + 1) // tasks):
         start, count = _span(part, length, bounds)
         for i in range(length):
@@ -201,7 +214,7 @@ def _sort_positions(
 def _sort_packed(
     task: int, keys: Pointer, order: Pointer, bounds: Pointer, parts: int, length: int, tasks: int, loop: int
 ) -> None:
-    """Parts are rows of `keys`, or if `length` is 0, buckets that are packed already."""
+    """Sort keys packed with their indices. Parts are rows of `keys`, or packed buckets if `length` is 0."""
     for part in range(parts * task // tasks, parts * (task + 1) // tasks):
         start, count = _span(part, length, bounds)
         for i in range(length):
@@ -213,8 +226,8 @@ def _sort_packed(
 
 
 @jitable
-def _first_from(row: Pointer, length: int, value: Scalar, flip: int) -> int:
-    """Where `value` first is, or would be, in a sorted row."""
+def _lower_bound(row: Pointer, length: int, value: Scalar, flip: int) -> int:
+    """Return the first index at which `value` is, or would be inserted, in a sorted row."""
     start, key = 0, sort_key(value, flip)
     while length > 0:
         half = length >> 1
@@ -225,16 +238,16 @@ def _first_from(row: Pointer, length: int, value: Scalar, flip: int) -> int:
 
 @Kernel
 def _restore_ties(task: int, x: Pointer, out: Pointer, rows: int, length: int, flip: int, tasks: int) -> None:
-    """Both zeros share a key, as do all NaNs. Put back the very numbers, in the order they came."""
+    """Restore the signs of zeros and the payloads of NaNs, which share keys, in their original order."""
     first, stop, has_ties = rows * task // tasks, rows * (task + 1) // tasks, length > BATCH
     for i in range(first * length, select(has_ties, 0, stop * length)):  # quicker than searching short rows
         has_ties |= not abs(x[i]) > 0
     for r in range(first, select(has_ties, stop, 0)):
         source, row = advance(x, r * length), advance(out, r * length)
-        zeros = _first_from(row, length, like(row[0], 0), flip)
+        zeros = _lower_bound(row, length, like(row[0], 0), flip)
         if row[length - 1] == row[length - 1] and (zeros == length or row[zeros] != 0):
             continue
-        nans = _first_from(row, length, like(row[0], np.nan), flip)
+        nans = _lower_bound(row, length, like(row[0], np.nan), flip)
         for i in range(length):
             if source[i] == 0 and zeros < length:
                 row[zeros] = source[i]

@@ -1,7 +1,7 @@
 """Products of a CSR matrix with dense ones. All arrays are contiguous, and the values have one dtype.
 
-The pattern is memory that others can write, so each kernel checks it a block at a time, just ahead of its
-work, and keeps nothing between calls. Each function gives None if the pattern is damaged.
+Other code can write to the index arrays, so each kernel validates them a block at a time, just before using
+them, and caches nothing between calls. Each function returns None if they are invalid.
 """
 
 from __future__ import annotations
@@ -19,16 +19,18 @@ from nbtensor._runtime.kernel import Kernel, kernel_family
 from nbtensor._runtime.thread_count import get_num_threads
 
 TILE = 16  # columns whose sums stay in registers. Each narrower width has a kernel of its own
-AHEAD = 8  # entries between asking memory for a dense row and using it
-FETCHED_BYTES = 24  # in the narrowest dense row that is worth asking for
+PREFETCH_DISTANCE = 8  # in stored entries
+FETCHED_BYTES = 24  # the narrowest dense row that is worth prefetching
 BLOCK = 64  # rows whose indices are checked together, and are then in cache
-MOST_PIECES = 64
+MAX_PIECES = 64
 _CLEAR = np.zeros((), uint8)
 
 
 def multiply(data: Array, indices: Array, indptr: Array, x: Array) -> Array | None:
-    """`A @ x`. Tasks own whole rows, and add the entries of each in their stored order."""
-    rows, (columns, width), count = len(indptr) - 1, x.shape, len(indices)
+    """Return `A @ x`. Tasks own whole rows, and add each row's entries in their stored order."""
+    rows = len(indptr) - 1
+    columns, width = x.shape
+    count = len(indices)
     out, flag = buffer_pool.empty((rows, width), x.dtype), elementwise.copy(_CLEAR)
     tasks = tuning.task_count((count + rows) * width, rows)
     tile = min(width or TILE, TILE)
@@ -39,9 +41,9 @@ def multiply(data: Array, indices: Array, indptr: Array, x: Array) -> Array | No
 
 
 def multiply_transposed(data: Array, indices: Array, indptr: Array, x: Array, columns: int) -> Array | None:
-    """`A.T @ x`. Pieces of the rows add into results of their own, which are then summed in order.
+    """Return `A.T @ x`. Each piece of the rows accumulates its own result, and those are summed in order.
 
-    A piece clears only the window of its result that it reaches, which for a banded matrix is small.
+    A piece zeroes only the window of its result that it reaches, which is small for a banded matrix.
     """
     (rows, width), count = x.shape, len(indices)
     pieces, flag = _piece_count(count, columns, width), elementwise.copy(_CLEAR)
@@ -58,7 +60,7 @@ def multiply_transposed(data: Array, indices: Array, indptr: Array, x: Array, co
 
 
 def sample(indices: Array, indptr: Array, x: Array, y: Array) -> Array | None:
-    """`x @ y.T`, at the stored entries alone."""
+    """Return `x @ y.T` at the stored entries only (SDDMM)."""
     (rows, width), count = x.shape, len(indices)
     out, flag = buffer_pool.empty((count,), x.dtype), elementwise.copy(_CLEAR)
     tasks = tuning.task_count(count * width + rows, rows)
@@ -69,17 +71,20 @@ def sample(indices: Array, indptr: Array, x: Array, y: Array) -> Array | None:
 
 
 def _piece_count(count: int, columns: int, width: int) -> int:
-    """A power of two that follows from the sizes alone, so the sums do not depend on the threads."""
+    """Return a power of two that depends on sizes alone, so that the sums do not depend on the threads."""
     if count * width < 4 * tuning.task_size:
         return 1
     worthwhile = min(count * width // tuning.task_size, count // (tuning.sparse_piece * max(1, columns)))
     affordable = max(count, tuning.sparse_copies) // max(1, columns * width)
-    return 1 << max(2, min(worthwhile, affordable, MOST_PIECES)).bit_length() - 1
+    return 1 << max(2, min(worthwhile, affordable, MAX_PIECES)).bit_length() - 1
 
 
 @jitable
 def _first_row(indptr: Pointer, rows: int, count: int, task: int, tasks: int) -> int:
-    """Tasks get equal shares of rows and entries together. They cover every row, whatever `indptr` holds."""
+    """Return a task's first row, balancing rows plus entries.
+
+    Tasks cover every row, whatever `indptr` holds.
+    """
     low, high, share = 0, rows, (rows + count) * task // tasks
     if task == 0 or task == tasks:
         return rows if task else 0
@@ -90,21 +95,21 @@ def _first_row(indptr: Pointer, rows: int, count: int, task: int, tasks: int) ->
 
 
 @jitable
-def _share(indptr: Pointer, rows: int, count: int, task: int, tasks: int) -> tuple[int, int]:
+def _row_range(indptr: Pointer, rows: int, count: int, task: int, tasks: int) -> tuple[int, int]:
     return _first_row(indptr, rows, count, task, tasks), _first_row(indptr, rows, count, task + 1, tasks)
 
 
 @jitable
-def _reach(
+def _column_range(
     indices: Pointer, indptr: Pointer, first: int, last: int, rows: int, columns: int, count: int
 ) -> tuple[int, int]:
-    """The least column in these rows and the one after the greatest. Damage makes that negative."""
+    """Return these rows' lowest column and one past their highest, which is negative if invalid."""
     start, stop = indptr[first], indptr[last]
-    is_damaged = indptr[0] != 0 or indptr[rows] != count or start < 0 or stop > count
+    is_invalid = indptr[0] != 0 or indptr[rows] != count or start < 0 or stop > count
     for row in range(first, last):
-        is_damaged |= indptr[row + 1] < indptr[row]
-    if is_damaged or start == stop:
-        return 0, -np.int64(is_damaged)  # type: ignore[return-value]
+        is_invalid |= indptr[row + 1] < indptr[row]
+    if is_invalid or start == stop:
+        return 0, -np.int64(is_invalid)  # type: ignore[return-value]
     low = high = indices[start]
     for k in range(start, stop):
         low, high = min(low, indices[k]), max(high, indices[k])
@@ -113,8 +118,8 @@ def _reach(
 
 @jitable
 def _fetch_row(x: Pointer, indices: Pointer, k: int, count: int, width: int, size: int) -> None:
-    """Start loading a constant `size` of bytes, of the row of `x` that a later entry needs."""
-    start = address_of(advance(x, indices[min(k + AHEAD, count - 1)] * width))
+    """Prefetch `size` bytes, a constant, of the row of `x` that a later entry needs."""
+    start = address_of(advance(x, indices[min(k + PREFETCH_DISTANCE, count - 1)] * width))
     for line in range((size + LINE - 1) // LINE):
         prefetch(start + line * LINE)
     prefetch(start + size - 1)
@@ -135,7 +140,7 @@ _multiply_add = by_kind(f=_fused, ic=_unfused)
 
 @jitable
 def _row_product(data: Pointer, indices: Pointer, x: Pointer, k: int, stop: int, zero: Scalar) -> Scalar:
-    """Two sums, since one would wait on itself, and more would cost short rows another branch."""
+    """Two accumulators hide the latency, and more would cost short rows another branch."""
     even = odd = zero
     while k + 1 < stop:
         even = _multiply_add(data[k], x[indices[k]], even)
@@ -146,8 +151,13 @@ def _row_product(data: Pointer, indices: Pointer, x: Pointer, k: int, stop: int,
 
 @kernel_family
 def _gather(dtype: DType, tile: int, is_whole: bool) -> Function:
-    """Sums stay in registers, a tile of columns at a time. The last tile may overlap the one before."""
-    kind, zero, size = dtype.type, dtype.type(0), tile * dtype.itemsize
+    """Accumulators stay in registers, a tile of columns at a time.
+
+    The last tile may overlap the one before.
+    """
+    kind = dtype.type
+    zero = dtype.type(0)
+    size = tile * dtype.itemsize
 
     def run(
         task: int,
@@ -163,11 +173,11 @@ def _gather(dtype: DType, tile: int, is_whole: bool) -> Function:
         width: int,
         tasks: int,
     ) -> None:
-        last, end = _share(indptr, rows, count, task, tasks)
+        last, end = _row_range(indptr, rows, count, task, tasks)
         sums, width = on_stack(kind, tile), tile if is_whole else width
         while last < end:
             first, last = last, min(last + BLOCK, end)
-            if _reach(indices, indptr, first, last, rows, columns, count)[1] < 0:
+            if _column_range(indices, indptr, first, last, rows, columns, count)[1] < 0:
                 flag[0] = 1
                 return
             for row in range(first, last):
@@ -199,8 +209,10 @@ def _clear(x: Pointer, start: int, stop: int) -> None:
 
 @kernel_family
 def _scatter(dtype: DType, tile: int) -> Function:
-    """`tile` is the width, whose factors then stay in registers, or 0 for any width."""
-    kind, held, size = dtype.type, max(tile, 1), (tile or TILE) * dtype.itemsize
+    """`tile` is the width of `x`, whose row then stays in registers, or 0 to take any width."""
+    kind = dtype.type
+    held = max(tile, 1)
+    size = (tile or TILE) * dtype.itemsize
 
     def run(
         task: int,
@@ -218,19 +230,19 @@ def _scatter(dtype: DType, tile: int) -> Function:
         width: int,
         tasks: int,
     ) -> None:
-        last, end = _share(indptr, rows, count, task, tasks)
+        last, end = _row_range(indptr, rows, count, task, tasks)
         factors, width, low, high = on_stack(kind, held), tile if tile else width, 0, 0
-        own = advance(others, (task - 1) * columns * width) if task else out
+        partial = advance(others, (task - 1) * columns * width) if task else out
         while last < end:
             first, last = last, min(last + BLOCK, end)
-            least, most = _reach(indices, indptr, first, last, rows, columns, count)
+            least, most = _column_range(indices, indptr, first, last, rows, columns, count)
             if most < 0:
                 flag[0] = 1
                 return
             if most:
                 low, high = (low, high) if high else (least * width, least * width)
-                _clear(own, least * width, low)
-                _clear(own, high, most * width)
+                _clear(partial, least * width, low)
+                _clear(partial, high, most * width)
                 low, high = min(low, least * width), max(high, most * width)
             for row in range(first, last):
                 source = advance(x, row * width)
@@ -239,8 +251,8 @@ def _scatter(dtype: DType, tile: int) -> Function:
                 k, stop = np.int64(indptr[row]), np.int64(indptr[row + 1])
                 while k < stop:
                     if size >= FETCHED_BYTES:
-                        _fetch_row(own, indices, k, count, width, size)
-                    value, target = data[k], advance(own, indices[k] * width)
+                        _fetch_row(partial, indices, k, count, width, size)
+                    value, target = data[k], advance(partial, indices[k] * width)
                     for j in range(width):
                         target[j] = _multiply_add(value, factors[j] if tile else source[j], target[j])
                     k += 1
@@ -257,9 +269,9 @@ def _merge(
     _clear(out, start, min(stop, windows[0]))
     _clear(out, max(start, windows[1]), stop)
     for piece in range(1, pieces):
-        own = advance(others, (piece - 1) * size)
+        partial = advance(others, (piece - 1) * size)
         for k in range(max(start, windows[2 * piece]), min(stop, windows[2 * piece + 1])):
-            out[k] += own[k]
+            out[k] += partial[k]
 
 
 @jitable
@@ -286,10 +298,10 @@ def _sample(dtype: DType, is_vector: bool) -> Function:
         width: int,
         tasks: int,
     ) -> None:
-        last, end = _share(indptr, rows, count, task, tasks)
+        last, end = _row_range(indptr, rows, count, task, tasks)
         while last < end:
             first, last = last, min(last + BLOCK, end)
-            if _reach(indices, indptr, first, last, rows, columns, count)[1] < 0:
+            if _column_range(indices, indptr, first, last, rows, columns, count)[1] < 0:
                 flag[0] = 1
                 return
             for row in range(first, last):

@@ -1,7 +1,8 @@
-"""Fourier transforms of many lines at once, one in each lane of a vector, by Stockham's algorithm.
+"""Batched FFTs by Stockham's autosort algorithm, with one signal in each lane of a vector.
 
-A group of lines is gathered into scratch memory, with the real and imaginary parts apart. Each pass then goes
-from one half of that to the other, with no shuffle. A real signal counts as a complex one of half the length.
+A group of signals is gathered into scratch, with the real and imaginary parts separate. Each pass then goes
+from one half of the scratch to the other, with no shuffle. A real signal is treated as a complex one of half
+the length.
 """
 
 from __future__ import annotations
@@ -22,21 +23,26 @@ from nbtensor._runtime.kernel import Kernel, Scratch
 from nbtensor._runtime.lanes import gather_lanes, lane_numbers, load_lanes, scatter_lanes, store_lanes
 
 RADICES = (4, 2, 3, 5, 7)
-LONGEST = 1 << 14  # beyond which a group of lines leaves the cache
-WORK = 8  # that an element takes, in the units of `tuning.task_size`
+LONGEST = 1 << 14  # a group of longer signals does not fit in cache
+WORK = 8  # the cost of an element, in the units of `tuning.task_size`
 
 
 def suits(family: str, length: int, lines: int, dtype: DType) -> bool:
-    """Whether the length has only small factors, and there are lines for half of the lanes."""
+    """Whether the length has only small prime factors, and the signals fill half of the lanes."""
     is_real = family in ("rfft", "irfft")
     fits = 2 <= length <= LONGEST and not (is_real and length % 2)
     return fits and 2 * lines >= _width(dtype) and math.prod(_radices(length)) == length
 
 
 def transform(family: str, x: Array, out: Array, axis: int, scale: float) -> None:
-    """Both are complex and in C order, and may be the same. A real signal is in pairs along the last axis."""
+    """Transform `x` into `out`. Both are complex and in C order, and may be the same array.
+
+    A real signal is viewed as complex pairs, along the last axis.
+    """
     sizes, inner = (x.shape[axis], out.shape[axis]), math.prod(x.shape[axis + 1 :])
-    length, lines, width = min(sizes), x.size // x.shape[axis], _width(x.dtype)
+    length = min(sizes)
+    lines = x.size // x.shape[axis]
+    width = _width(x.dtype)
     passes = [(radix, _pass(radix, x.dtype)) for radix in _radices(length)]
     tasks = tuning.task_count(WORK * x.size, -(-lines // width))
     _kernel(family, x.dtype).run(
@@ -60,7 +66,10 @@ def _radices(length: int) -> list[int]:
 
 @functools.lru_cache(maxsize=32)
 def _twiddles(count: int, dtype: DType) -> Array:
-    """The roots of unity, clockwise. Whole quarter turns are taken out of each angle, and so are exact."""
+    """Return the roots of unity, clockwise.
+
+    Multiples of pi / 2 are factored out, so those roots are exact.
+    """
     quarters, rest = np.divmod(8 * np.arange(count) + count, 2 * count)
     rotations = np.exp(-0.25j * np.pi * ((rest - count) / count))
     return (np.array([1, -1j, -1, 1j])[quarters % 4] * rotations).astype(dtype)
@@ -91,7 +100,7 @@ def _conjugate(z: Scalar) -> Scalar:
 
 @jitable
 def _split_step(z: Scalar, mirrored: Scalar, w: Scalar) -> Scalar:
-    """Twice a frequency of a real signal, from two of the complex one that holds its samples in pairs."""
+    """Return twice a real signal's DFT bin, from two bins of the complex signal that holds it in pairs."""
     return z + _conjugate(mirrored) + over_i(_twiddled(z - _conjugate(mirrored), w))
 
 
@@ -107,7 +116,7 @@ def _kernel(family: str, dtype: DType) -> Kernel:
     ) -> None:  # fmt: skip
         groups = (lines + width - 1) // width
         for group in range(groups * task // tasks, groups * (task + 1) // tasks):
-            line = min(group * width + lane_numbers(width), lines - 1)  # spare lanes repeat the last
+            line = min(group * width + lane_numbers(width), lines - 1)  # unused lanes repeat the last
             block, source, target = line // inner * inner, scratch, advance(scratch, 2 * width * length)
             starts = line + block * (length + reads_half - 1)
             for k in range(length):
@@ -147,7 +156,7 @@ def _kernel(family: str, dtype: DType) -> Kernel:
 
 @native.direct
 def _pass(radix: int, dtype: DType) -> Function:
-    """Splits each of `stride` interleaved transforms into `radix` of the length `rest`."""
+    """Return the pass that splits each of `stride` interleaved transforms into `radix` of length `rest`."""
     width, others = _width(dtype), range(1, radix)
     inner = [f"a{j} = get(x, q + stride * (p + {j} * rest), {width})" for j in range(radix)]
     inner += _butterfly(radix)
@@ -168,7 +177,7 @@ def _pass(radix: int, dtype: DType) -> Function:
 
 
 def _butterfly(radix: int) -> list[str]:
-    """Source for the transform of a0, a1 and so on, as b0, b1 and so on."""
+    """Return source that computes the DFT of a0, a1 and so on, as b0, b1 and so on."""
     if radix == 2:
         return ["b0, b1 = a0 + a1, a0 - a1"]
     if radix == 4:

@@ -1,7 +1,8 @@
-"""The best rows of a corpus for a few queries, in one pass at the speed of the memory.
+"""Top-k search of a corpus for a few queries, in one pass at memory bandwidth.
 
 Four rows at a time are decoded in registers and scored in float32. Only a score that beats a query's k-th
-best so far leaves the registers. One that may have lost something to the range of float32 is summed again.
+best so far leaves the registers. A score that may have overflowed or underflowed is computed again in
+float64.
 """
 
 from __future__ import annotations
@@ -21,13 +22,14 @@ from nbtensor._kernels.cpu.coded import (
     OFFSETS,
     PITCH,
     ROWS,
+    RUN,
     SCALE_PITCH,
     SCALES,
     decoder,
-    described,
+    descriptor_of,
     workspace,
 )
-from nbtensor._kernels.cpu.coded_dots import RUN, levels_of, staged_run, values_of, whole_runs
+from nbtensor._kernels.cpu.coded_dots import levels_of, padded_to_runs, values_of, zero_padded_run
 from nbtensor._kernels.cpu.heaps import empty, offer
 from nbtensor._kernels.cpu.move import LINE
 from nbtensor._kernels.cpu.scores import COSINE, DOT, L2, METRICS, SAFE, precise_score
@@ -51,17 +53,20 @@ from nbtensor._runtime.lanes import (
 )
 from nbtensor._runtime.thread_count import get_num_threads
 
-HEIGHT = 4  # rows that go together
-AHEAD = 2048  # bytes beyond the next rows, that memory is asked for
-TASKS_PER_THREAD = 4  # each fills heaps of its own
+HEIGHT = 4  # rows in a tile
+PREFETCH_DISTANCE = 2048  # bytes beyond the next tile of rows
+TASKS_PER_THREAD = 4  # few, since each task fills heaps of its own
 
 
 def search(queries: Array, rows: CodedRows | Array, k: int, metric: str) -> tuple[Array, Array] | None:
-    """As `nearest.search`, for rows of any scheme or a contiguous float32 matrix."""
-    (many, length), scheme, decode = queries.shape, None, 0
+    """Return what `nearest.search` does, for rows of any scheme or a contiguous float32 matrix."""
+    (n_queries, length), scheme, decode = queries.shape, None, 0
     if isinstance(rows, CodedRows):
-        count, source, shifted = len(rows.codes), described(rows), rows.offset is not None
-        decode, scheme = decoder(rows.scheme, shifted), rows.scheme if coded_dots.suits(rows) else None
+        count = len(rows.codes)
+        source = descriptor_of(rows)
+        shifted = rows.offset is not None
+        decode = decoder(rows.scheme, shifted)
+        scheme = rows.scheme if coded_dots.suits(rows) else None
         form = (scheme, shifted, rows.block == length) if scheme else (None, False, True)
     else:
         count, form = len(rows), (None, False, True)
@@ -70,24 +75,27 @@ def search(queries: Array, rows: CodedRows | Array, k: int, metric: str) -> tupl
         source = np.array([address(rows), 0, 0, count, length, length, 4 * length, 0], int64)
     if count < HEIGHT and isinstance(rows, CodedRows):
         return None
-    most = 4 + (metric == "dot") if tuning.register_bytes() == 64 else 2  # whose sums fit the registers
-    vectors, wanted = -(-many // -(-many // most)), TASKS_PER_THREAD * get_num_threads()
+    most = 2  # queries whose accumulators fit in the registers
+    if tuning.register_bytes() == 64:
+        most = 5 if metric == "dot" else 4
+    vectors = -(-n_queries // -(-n_queries // most))
+    wanted = TASKS_PER_THREAD * get_num_threads()
     tasks = tuning.task_count(count * length // 4, min(wanted, count // (16 * k)))
-    found, flag = heaps.for_tasks(many, tasks, k), heaps.new_flag()
+    found, flag = heaps.for_tasks(n_queries, tasks, k), heaps.new_flag()
     arrays = (
         source,
-        whole_runs(queries),
+        padded_to_runs(queries),
         *found,
         flag,
         Scratch(float32, (HEIGHT + 1) * length + RUN),
         workspace(),
     )
-    _kernel(*form, METRICS.index(metric), vectors).run(tasks, *arrays, decode, many, k, tasks)
+    _kernel(*form, METRICS.index(metric), vectors).run(tasks, *arrays, decode, n_queries, k, tasks)
     return heaps.merged(*found, flag, metric == "l2")
 
 
 def _reader(scheme: Scheme | None, shifted: bool, scales_last: bool) -> Function:
-    """The function that gives the run at an address, of which so many bytes exist."""
+    """Return the function that loads the run at an address, of which only `size` bytes may be read."""
     if scheme is None:
 
         @jitable
@@ -101,7 +109,7 @@ def _reader(scheme: Scheme | None, shifted: bool, scales_last: bool) -> Function
 
     @jitable
     def read(start: int, size: int, scales: Pointer, offsets: Pointer, group: int, is_whole: bool) -> Scalar:
-        codes = start if is_whole else staged_run(start, size)
+        codes = start if is_whole else zero_padded_run(start, size)
         return (
             levels(codes) if scales_last else values(codes, scales[group], offsets[group] if shifted else 0)
         )
@@ -110,12 +118,13 @@ def _reader(scheme: Scheme | None, shifted: bool, scales_last: bool) -> Function
 
 
 def _tile(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, vectors: int) -> Function:
-    """The function that gives the sums of four rows: for each vector, and then their squares for cosines."""
+    """Return the function that scores four rows against each vector, and for cosines sums their squares."""
     columns = vectors + (metric == COSINE)
     width = coded_dots.float_lanes(HEIGHT * columns)
     is_coded, is_fixed = scheme is not None, scheme is not None and scheme.fixed_blocks
     scales_last = is_coded and one_group and not shifted and metric != L2
-    read, size = _reader(scheme, shifted, scales_last), scheme.bytes_for(RUN) if scheme else 4 * RUN
+    read = _reader(scheme, shifted, scales_last)
+    size = scheme.bytes_for(RUN) if scheme else 4 * RUN
     scale = in_memory(scheme.scale).type if scheme else np.float32
     factor_of = scalar_function(scheme.from_scale if scheme else Program((float32,)))
 
@@ -139,50 +148,51 @@ def _tile(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, ve
         ]
 
     @jitable
-    def widened(stored: Pointer, count: int, room: Pointer) -> Pointer:
-        """Scales that are not float32 become so in `room`, by whole vectors."""
+    def widened(stored: Pointer, count: int, buffer: Pointer) -> Pointer:
+        """Return the scales as float32.
+
+        If they are stored in another type, they are converted into `buffer`.
+        """
         if not is_fixed:
             return stored
         whole = count & -width
         for k in range(0, whole, width):
             prefetch(address_of(advance(stored, 8 * count + k)))
-            store_lanes(room, k, width, factor_of(load_lanes(stored, k, width, width)))
+            store_lanes(buffer, k, width, factor_of(load_lanes(stored, k, width, width)))
         if whole < count:
-            store_lanes(room, whole, width, factor_of(load_lanes(stored, whole, count - whole, width)))
-        return room
+            store_lanes(buffer, whole, width, factor_of(load_lanes(stored, whole, count - whole, width)))
+        return buffer
 
     @jitable
     def tile(
-        rows: Pointer, top: int, start: int, pitch: int, x: Pointer, x_pitch: int, room: Pointer
+        rows: Pointer, top: int, start: int, pitch: int, x: Pointer, x_pitch: int, buffer: Pointer
     ) -> Sequence[Scalar]:
         length, step = rows[LENGTH], rows[SCALE_PITCH]
-        starts, stored = (
-            [start + r * pitch for r in range(HEIGHT)],
-            advance(pointer(rows[SCALES], scale), top * step),
-        )
-        first = widened(stored, (HEIGHT - 1) * step + (length + RUN - 1) // RUN, room)
+        starts = [start + r * pitch for r in range(HEIGHT)]
+        stored = advance(pointer(rows[SCALES], scale), top * step)
+        first = widened(stored, (HEIGHT - 1) * step + (length + RUN - 1) // RUN, buffer)
         scales = [advance(first, r * step) for r in range(HEIGHT)]
         offsets = [advance(pointer(rows[OFFSETS], np.float32), (top + r) * step) for r in range(HEIGHT)]
-        sums, later = (
-            [spread(np.float32(0), width) for _ in range(HEIGHT * columns)],
-            start + HEIGHT * pitch + AHEAD,
-        )
-        whole, share, group, left = length // RUN, (rows[BLOCK] + RUN - 1) // RUN, 0, rows[BLOCK]
+        sums = [spread(np.float32(0), width) for _ in range(HEIGHT * columns)]
+        prefetched = start + HEIGHT * pitch + PREFETCH_DISTANCE
+        whole, runs_per_group, group, left = length // RUN, (rows[BLOCK] + RUN - 1) // RUN, 0, rows[BLOCK]
         for run in range(whole):
             for line in unrolled_range(0, HEIGHT * size, LINE):
-                prefetch(later + run * HEIGHT * size + line)
-            own = run if is_fixed else 0 if one_group else group
+                prefetch(prefetched + run * HEIGHT * size + line)
+            scale_index = run if is_fixed else 0 if one_group else group
             values = [
-                read(starts[r] + run * size, size, scales[r], offsets[r], own, True) for r in range(HEIGHT)
+                read(starts[r] + run * size, size, scales[r], offsets[r], scale_index, True)
+                for r in range(HEIGHT)
             ]
             sums = add_run(sums, values, advance(x, run * RUN), x_pitch)
             if not (is_fixed or one_group):
-                group, left = group + (left == RUN), select(left == RUN, share * RUN, left - RUN)
+                group, left = group + (left == RUN), select(left == RUN, runs_per_group * RUN, left - RUN)
         if whole * RUN < length:
             rest, kept = pitch - whole * size, first_lanes(length - whole * RUN, RUN)
-            own = 0 if one_group else whole // share
+            scale_index = 0 if one_group else whole // runs_per_group
             values = [
-                read(starts[r] + whole * size, rest, scales[r], offsets[r], own, False) for r in range(HEIGHT)
+                read(starts[r] + whole * size, rest, scales[r], offsets[r], scale_index, False)
+                for r in range(HEIGHT)
             ]
             values = [select(kept, values[r], 0) for r in range(HEIGHT)]
             sums = add_run(sums, values, advance(x, whole * RUN), x_pitch)
@@ -199,21 +209,27 @@ def _tile(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, ve
 
 @functools.cache
 def _kernel(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, vectors: int) -> Kernel:
-    """With no `scheme` it reads floats, which `decode` makes first unless that is 0."""
-    tile, reads_floats = _tile(scheme, shifted, one_group, metric, vectors), scheme is None
+    """With no `scheme` the kernel reads floats.
+
+    The function at `decode` produces them first, unless that is 0.
+    """
+    tile = _tile(scheme, shifted, one_group, metric, vectors)
+    reads_floats = scheme is None
 
     @jitable
-    def again(rows: Pointer, row: int, query: Pointer, decode: int, room: Pointer, spare: Pointer) -> Scalar:
-        """The score in float64. `room` has space for a row beyond those of a tile."""
+    def rescore(
+        rows: Pointer, row: int, query: Pointer, decode: int, buffer: Pointer, spare: Pointer
+    ) -> Scalar:
+        """Recompute a score in float64. `buffer` has space for one row after those of a tile."""
         values = pointer(rows[CODES] + row * rows[PITCH], np.float32)
         if decode:
-            values = advance(room, HEIGHT * rows[LENGTH])
+            values = advance(buffer, HEIGHT * rows[LENGTH])
             call(decode, address_of(rows), row, 0, rows[LENGTH], address_of(values), address_of(spare))
         return precise_score(query, values, rows[LENGTH], metric)
 
     @jitable
     def scored(totals: Sequence[Scalar], m: int) -> tuple[Scalar, Scalar]:
-        """The scores for one vector, and whether each must be summed again."""
+        """Return the four scores of vector `m`, and a mask of those that must be recomputed."""
         if metric == DOT:
             return totals[m], ~(abs(totals[m]) < np.float32(math.inf))
         squares = totals[vectors if metric == COSINE else m]
@@ -222,11 +238,11 @@ def _kernel(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, 
 
     def run(
         task: int, rows: ConstPointer, x: Pointer, scores: Pointer, indices: Pointer, flag: Pointer,
-        decoded: Pointer, spare: Pointer, decode: int, many: int, k: int, tasks: int,
+        decoded: Pointer, spare: Pointer, decode: int, n_queries: int, k: int, tasks: int,
     ) -> None:  # fmt: skip
         count, length, tiles = rows[ROWS], rows[LENGTH], (rows[ROWS] + HEIGHT - 1) // HEIGHT
         x_pitch, found, flag[0] = (length + RUN - 1) // RUN * RUN, on_stack(np.float32, HEIGHT * vectors), 0
-        for query in range(many):
+        for query in range(n_queries):
             empty(
                 advance(scores, (query * tasks + task) * k), advance(indices, (query * tasks + task) * k), k
             )
@@ -237,19 +253,21 @@ def _kernel(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, 
                 start, pitch = address_of(decoded), 4 * length
                 for r in range(HEIGHT):
                     call(decode, address_of(rows), top + r, 0, length, start + r * pitch, address_of(spare))
-            for wanted in range(0, many, vectors):
-                first, is_hopeful = min(wanted, many - vectors), False
+            for wanted in range(0, n_queries, vectors):
+                first, has_candidate = min(wanted, n_queries - vectors), False
                 totals = tile(rows, top, start, pitch, advance(x, first * x_pitch), x_pitch, decoded)
                 for m in unrolled_range(vectors):
-                    four, is_doubtful = scored(totals, m)
-                    store_lanes(found, m * HEIGHT, HEIGHT, select(~is_doubtful, four, math.nan))
-                    is_hopeful |= any_lane(is_doubtful | (four > scores[((first + m) * tasks + task) * k]))
-                if rarely(is_hopeful):
+                    four, needs_rescore = scored(totals, m)
+                    store_lanes(found, m * HEIGHT, HEIGHT, select(~needs_rescore, four, math.nan))
+                    has_candidate |= any_lane(
+                        needs_rescore | (four > scores[((first + m) * tasks + task) * k])
+                    )
+                if rarely(has_candidate):
                     for query in range(wanted, first + vectors):
                         for r in range(new - top, min(HEIGHT, count)):
                             score, heap = found[(query - first) * HEIGHT + r], (query * tasks + task) * k
                             if score != score:
-                                score = again(
+                                score = rescore(
                                     rows, top + r, advance(x, query * x_pitch), decode, decoded, spare
                                 )
                             offer(advance(scores, heap), advance(indices, heap), k, score, top + r)

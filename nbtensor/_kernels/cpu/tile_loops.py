@@ -1,6 +1,7 @@
 """The compiled half of `elementwise`.
 
-One launcher lays out the tiles and one driver walks them, for all programs. Each adds only a `vector_loop`.
+One launcher lays out the tiles and one driver iterates over them, for all programs. A program adds only its
+`vector_loop`.
 """
 
 from __future__ import annotations
@@ -45,21 +46,21 @@ from nbtensor._runtime.native import direct
 from nbtensor._runtime.numpy_loops import ufunc_loop
 
 SHORT_ROW = 64  # rows shorter than this may be staged end to end, and looped over as one
-MASKED_ROW = 8  # but not from this length on, if part of a vector costs less than staging
-SMALL_TILE = 256  # elements below which walking to a tile costs as much as its work
+MASKED_ROW = 8  # but not from this length on, if a masked vector costs less than staging
+SMALL_TILE = 256  # below this many elements, locating a tile costs as much as its work
 TRANSPOSED_TILE = (128, 256)  # fits the second-level cache, and reads long runs in both directions
 TRANSPOSED_ROW = 8  # shorter rows gain nothing from that
-MOST_AXES = 64  # NumPy's limit
+MAX_AXES = 64  # NumPy's limit
 
-# The driver's fields in the table. A plain copy has neither our LOOP nor NumPy's.
-LOOP, UFUNC, UFUNC_DATA, STREAMER, CACHE_BYTES, LEAST_ROW, FLAT, STREAMED, IN_PLACE = range(
+# The driver's fields in the table. A plain copy has neither a LOOP nor a UFUNC.
+LOOP, UFUNC, UFUNC_DATA, STREAMER, CACHE_BYTES, MIN_ROW, FLAT, STREAMED, IN_PLACE = range(
     tiles.OWN, tiles.OWN + 9
 )
 
 
 @tuning.planner
 def launcher(program: Program) -> Callable[..., int]:
-    """For `launch`, with the inputs and then the result."""
+    """Return the function for `launch` that runs `program`. It takes the inputs and then the result."""
     sizes = [dtype.itemsize for dtype in (*program.inputs, program.dtype)]
     loop, ufunc, width, steps = 0, (0, 0), 0, program.steps
     if len(steps) == 1 and steps[0].ufunc and steps[0].registers == tuple(range(len(program.inputs))):
@@ -67,15 +68,17 @@ def launcher(program: Program) -> Callable[..., int]:
     elif steps:
         loop, width = vector_loop.loop(program), vector_loop.width_of(program)
     is_light = vector_loop.is_light(program)
-    least_row = 0 if not steps else MASKED_ROW if is_light and tuning.masks_are_free() else SHORT_ROW
+    min_row = 0
+    if steps:
+        min_row = MASKED_ROW if is_light and tuning.masks_are_free() else SHORT_ROW
     task_size = tuning.task_size * 4 // min(4, max(sizes)) if is_light else max(1, tuning.task_size // 4)
-    own = loop, *ufunc, streamer(), tuning.cache_bytes(), least_row
-    return abi.builtin(_launch(), *tiles.model(_drive(), sizes, task_size, width, *own))
+    driver_fields = loop, *ufunc, streamer(), tuning.cache_bytes(), min_row
+    return abi.builtin(_launch(), *tiles.model(_drive(), sizes, task_size, width, *driver_fields))
 
 
 @functools.cache
 def plain_shape() -> Callable[..., Shape | int]:
-    """A function from arrays to their broadcast shape, or to 0 if that fails or one is not in row order."""
+    """Return a function that gives arrays' broadcast shape, or 0 if none exists or one is not in C order."""
     return abi.builtin(_plain_shape())
 
 
@@ -83,7 +86,7 @@ def plain_shape() -> Callable[..., Shape | int]:
 def _plain_shape() -> Function:
     def plain_shape(bound: int, arguments: int, count: int) -> int:
         api, arrays = abi.tables_of(bound)[0], pointer(arguments, np.int64)
-        backward, rank = on_stack(np.int64, MOST_AXES), 0
+        backward, rank = on_stack(np.int64, MAX_AXES), 0
         for k in range(count):
             (own_rank, sizes, strides), faster = abi.layout_of(arrays[k]), 0
             for back in range(own_rank):
@@ -118,7 +121,7 @@ def _launch() -> Function:
         tiles.arrange(table, out)
         if table[RANK] == 1:
             tiles.add_axis(table, 1, 0)
-        is_serial = _survey(table)
+        is_serial = _check_memory(table)
         _lay_out(table)
         table[tiles.FRAMES] = context[SCRATCH] + used
         tasks = tiles.share_out(table, context, elements, 1 if is_serial else table[tiles.TILES], threads)
@@ -128,8 +131,11 @@ def _launch() -> Function:
 
 
 @jitable
-def _survey(table: Pointer) -> bool:
-    """Set IN_PLACE and STREAMED. Return whether results land on each other, so that their order matters."""
+def _check_memory(table: Pointer) -> bool:
+    """Set IN_PLACE and STREAMED.
+
+    Return whether the result overlaps itself, so that tiles must run in order.
+    """
     out, touched, in_place, is_serial = table[OPERANDS] - 1, 0, False, False
     for k in range(out + 1):
         size = record_of(table, k)[ITEMSIZE]
@@ -145,7 +151,11 @@ def _survey(table: Pointer) -> bool:
 
 @jitable
 def _row_axis(table: Pointer) -> tuple[int, bool]:
-    """The axis next to the columns, or else an input's fastest, and whether it is that."""
+    """Return the axis for a tile's rows, and whether the tile transposes an input.
+
+    That axis is an input's fastest, if that differs from the columns, and otherwise usually the one next to
+    them.
+    """
     last = table[RANK] - 1
     row_axis, column = last - 1, axis_of(table, last)
     for k in range(select(column[SIZE] >= TRANSPOSED_ROW, table[OPERANDS], 0)):
@@ -169,44 +179,46 @@ def _row_axis(table: Pointer) -> tuple[int, bool]:
 
 @jitable
 def _lay_out(table: Pointer) -> None:
-    """Choose the tile, whose columns run along the result's fastest axis, and how to reach each operand."""
-    row_axis, is_turned = _row_axis(table)
+    """Choose the tile, whose columns run along the result's fastest axis, and how to access each operand."""
+    row_axis, is_transposed = _row_axis(table)
     row, column = tiles.span(table, row_axis, table[RANK] - 1)
     length, small, out = column[SIZE], table[tiles.TILE_SIZE], record_of(table, table[OPERANDS] - 1)
     is_copy = (table[LOOP] | table[UFUNC]) == 0
     flat = (length < min(SHORT_ROW, small)) & (row[SIZE] > 1)
-    for k in range(table[OPERANDS]):  # rows that could be read where they are would be staged for each tile
+    for k in range(table[OPERANDS]):  # Flattening would stage rows that could be read in place.
         record = record_of(table, k)
         has_gaps = (record[ROW_STRIDE] != 0) & (record[ROW_STRIDE] != length * record[ITEMSIZE])
-        flat &= not (has_gaps & (record[COLUMN_STRIDE] == record[ITEMSIZE]) & (length >= table[LEAST_ROW]))
+        flat &= not (has_gaps & (record[COLUMN_STRIDE] == record[ITEMSIZE]) & (length >= table[MIN_ROW]))
     is_dense = flat & (out[ROW_STRIDE] == length * out[ITEMSIZE])
     table[FLAT] = flat
     table[STREAMED] &= (out[COLUMN_STRIDE] == out[ITEMSIZE]) & (is_dense | (length >= min(SHORT_ROW, small)))
-    most = most_columns = most_rows = max(small, table[tiles.TASK_SIZE])
+    max_elements = max_columns = max_rows = max(small, table[tiles.TASK_SIZE])
     for k in range(table[OPERANDS]):
         record, is_input = record_of(table, k), k < table[OPERANDS] - 1
         size, down, across = record[ITEMSIZE], record[ROW_STRIDE], record[COLUMN_STRIDE]
         record[ACCESS] = DIRECT
         if (across == size) & ((not flat) | (down == length * size)) & (is_input | (not table[STREAMED])):
             continue
-        # A copy goes from where it lies, unless its tile repeats, or is transposed and then scattered.
-        gains = (is_dense & (down == 0)) | (is_turned & (out[COLUMN_STRIDE] != size))
+        # A copy reads its source in place, unless its tile repeats, or is transposed and then scattered.
+        gains = (is_dense & (down == 0)) | (is_transposed & (out[COLUMN_STRIDE] != size))
         if is_copy & (not table[STREAMED]) & (not (is_input & gains)):
-            most = select(length < SHORT_ROW, small, most)
+            max_elements = select(length < SHORT_ROW, small, max_elements)
         elif is_input & (across == 0) & (table[tiles.WIDTH] > 0) & ((not flat) | (down == 0)):
             record[ACCESS] = SPREAD
-            most_rows = max(1, quotient(small, table[tiles.WIDTH])) if down else most_rows
+            max_rows = max(1, quotient(small, table[tiles.WIDTH])) if down else max_rows
         elif is_input & (down == 0) & (not flat):
-            record[ACCESS], most_columns = STAGED_ROW, small
+            record[ACCESS], max_columns = STAGED_ROW, small
         else:
-            record[ACCESS], most = STAGED, small
+            record[ACCESS], max_elements = STAGED, small
     rows, columns = 0, 0
-    if is_turned & (not flat):
+    if is_transposed & (not flat):
         rows = even_span(row[SIZE], TRANSPOSED_TILE[0], 16)
         columns = even_span(length, max(TRANSPOSED_TILE[1], quotient(small, rows)), SHORT_ROW)
     else:
-        columns = even_span(length, min(most, most_columns), SHORT_ROW)
-        rows = even_span(row[SIZE], min(most_rows, quotient(most, columns)), 16 if is_turned else 1)
+        columns = even_span(length, min(max_elements, max_columns), SHORT_ROW)
+        rows = even_span(
+            row[SIZE], min(max_rows, quotient(max_elements, columns)), 16 if is_transposed else 1
+        )
     tiles.cut(table, rows, columns)
 
 

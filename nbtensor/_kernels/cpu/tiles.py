@@ -1,11 +1,11 @@
-"""Walking arrays of any rank and strides as a grid of 2-D tiles.
+"""Iterating over arrays of any rank and strides as a grid of 2-D tiles.
 
-Inner loops see only rows of adjacent elements. An operand that lies otherwise (strided, transposed,
-broadcast along the row) is first staged: copied into a buffer that stays in cache. The layout is
-data, a table of integers, so no shape, rank or stride ever needs code of its own.
+Inner loops see only rows of adjacent elements. Any other operand (strided, transposed, or broadcast along the
+row) is first staged: copied into a buffer that stays in cache. The layout is data, a table of integers, so no
+shape, rank or stride needs code of its own.
 
-Compiled code fills that table at each launch. That is quicker than looking it up by layout in Python, and
-a loop whose shapes keep changing pays no more than any other.
+Compiled code fills that table at each launch. That is faster than a cache lookup by layout in Python, and a
+loop whose shapes keep changing pays no more than any other.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.launcher import TURN
 from nbtensor._runtime.python_abi import data_of, layout_of
 
-# The table starts with these fields, and a driver's own go from OWN to HEADER. Then come a record for each
-# operand, and one for each axis, outermost first. A thread's frame is at `FRAMES + thread * SHARE`.
-# Tasks go backward within each run of REVERSED.
+# The table starts with these fields. Those from OWN to HEADER belong to the driver, the function that loops
+# over a task's tiles. Then come a record for each operand, and one for each axis, outermost first. A thread's
+# scratch, its frame, is at `FRAMES + thread * FRAME_BYTES`. Tasks run backward within each group of REVERSED.
 OPERANDS, DRIVER, TILE_SIZE, TASK_SIZE, WIDTH, RANK, ROW_AXIS, COLUMN_AXIS = range(8)
 TILE_ROWS, TILE_COLUMNS, TILES, TASKS, REVERSED, FRAMES, SHARE, OWN = range(8, 16)
 HEADER = OWN + 11
@@ -31,22 +31,24 @@ HEADER = OWN + 11
 # An operand's record.
 ITEMSIZE, MOVER, DATA, ROW_STRIDE, COLUMN_STRIDE, ACCESS, BUFFER, RECORD = range(8)
 
-# An axis's record. Each operand has a stride in bytes: to the next element, and after `cut` the next tile.
+# An axis's record. Each operand has a stride in bytes: to the next element, or after `cut` to the next tile.
 SIZE, REDUCED, EXTENT, STRIDES = range(4)
 
-# How the inner loop reaches an operand: where it lies, as a staged tile, as one staged row, or as one staged
-# vector for each row, along which it is broadcast.
+# How the inner loop accesses an operand: in place, as a staged tile, as one staged row, or as one staged
+# vector for each row, when the operand is broadcast along the rows.
 DIRECT, STAGED, STAGED_ROW, SPREAD = range(4)
 
 # A thread's frame starts with a slot for each operand. Inner loops read the first three fields.
 AT, PITCH, COLUMN_STEP, ORIGIN, STAGED_FROM, STAGED_SHAPE, SLOT = range(7)
 
 
-def model(driver: int, itemsizes: Sequence[int], task_size: int, width: int, *own: int) -> list[int]:
-    """The part of the table that no layout changes. `width` is that of a SPREAD vector."""
+def model(
+    driver: int, itemsizes: Sequence[int], task_size: int, width: int, *driver_fields: int
+) -> list[int]:
+    """Return the part of the table that is the same for every layout. `width` is that of a SPLAT vector."""
     words = [0] * HEADER
     words[:RANK] = len(itemsizes), driver, max(1, tuning.tile_bytes // max(itemsizes)), task_size, width
-    words[OWN : OWN + len(own)] = own
+    words[OWN : OWN + len(driver_fields)] = driver_fields
     for itemsize in itemsizes:
         words += [itemsize, mover(itemsize), *[0] * (RECORD - 2)]
     return words
@@ -69,15 +71,15 @@ def whole_lines(size: int) -> int:
 
 @jitable
 def quotient(a: int, b: int) -> Scalar:
-    """`a // b`, where neither is negative."""
+    """Return `a // b` by an unsigned division, which is faster. Neither may be negative."""
     return np.int64(np.uint64(a) // np.uint64(b))
 
 
 @jitable
 def even_span(size: int, limit: int, unit: int) -> int:
-    """A span of at most `limit` that cuts `size` into nearly equal parts, of whole `unit`s if it can.
+    """Return a span of at most `limit` that splits `size` nearly equally, in whole `unit`s if possible.
 
-    They are even in number, which threads share better.
+    The number of parts is even, which balances better among threads.
     """
     if size <= limit:
         return size
@@ -90,13 +92,13 @@ def even_span(size: int, limit: int, unit: int) -> int:
 
 @jitable
 def table_bytes(model: Pointer, array: int) -> int:
-    """Enough for the axes of `array`, and for two more of size 1."""
+    """Return the size of a table with room for the axes of `array`, and for two more of size 1."""
     return whole_lines(address_of(axis_of(model, layout_of(array)[0] + 2)) - address_of(model))
 
 
 @jitable
 def add_axis(table: Pointer, size: int, reduced: int) -> Pointer:
-    """An innermost axis, along which nothing moves yet."""
+    """Append an innermost axis whose strides are all 0, and return its record."""
     axis = axis_of(table, table[RANK])
     axis[SIZE], axis[REDUCED], table[RANK] = size, reduced, table[RANK] + 1
     for k in range(table[OPERANDS]):
@@ -106,9 +108,9 @@ def add_axis(table: Pointer, size: int, reduced: int) -> Pointer:
 
 @jitable
 def read(table: Pointer, model: Pointer, arrays: Pointer, count: int, lead: int) -> int:
-    """Start the table for `count` arrays that broadcast to number `lead`, and return how large that is.
+    """Start the table for `count` arrays that broadcast to `arrays[lead]`, and return that array's size.
 
-    The first axis has size 1, and no other has. One is reduced if the last array lacks it.
+    The table's first axis has size 1, and no other does. An axis is reduced if the last array lacks it.
     """
     for k in range(HEADER + RECORD * model[OPERANDS]):
         table[k] = model[k]
@@ -121,18 +123,18 @@ def read(table: Pointer, model: Pointer, arrays: Pointer, count: int, lead: int)
         axis = add_axis(table, size, 0)
         for k in range(count):
             own_rank, sizes, strides = layout_of(arrays[k])
-            own = position + own_rank - rank
-            present = position >= 0 and own >= 0 and sizes[own] == size
-            axis[STRIDES + k], axis[REDUCED] = strides[own] if present else 0, (size > 1) & (not present)
+            own_axis = position + own_rank - rank
+            present = position >= 0 and own_axis >= 0 and sizes[own_axis] == size
+            axis[STRIDES + k], axis[REDUCED] = strides[own_axis] if present else 0, (size > 1) & (not present)
             record_of(table, k)[DATA] = data_of(arrays[k])
     return elements
 
 
 @jitable
 def arrange(table: Pointer, lead: int) -> None:
-    """Order the axes as they are in the memory of operand `lead`, with the reduced ones last.
+    """Sort the axes into the memory order of operand `lead`, with the reduced ones last.
 
-    Then merge the neighbours that every operand crosses in even steps.
+    Then merge adjacent axes that every operand can traverse with one stride.
     """
     words = STRIDES + table[OPERANDS]
     for last in range(2, table[RANK]):
@@ -169,7 +171,7 @@ def span(table: Pointer, row_axis: int, column_axis: int) -> tuple[Pointer, Poin
 
 @jitable
 def cut(table: Pointer, rows: int, columns: int) -> None:
-    """Lay out the grid of such tiles, and a frame, once each operand has its ACCESS."""
+    """Lay out the grid of tiles of this size, and a thread's frame. Each operand's ACCESS must be set."""
     table[TILE_ROWS], table[TILE_COLUMNS], table[TILES] = rows, columns, 1
     for position in range(table[RANK]):
         axis = axis_of(table, position)
@@ -188,7 +190,7 @@ def cut(table: Pointer, rows: int, columns: int) -> None:
 
 @jitable
 def _staged(table: Pointer, record: Pointer, rows: int, columns: int) -> tuple[int, int]:
-    """The rows and columns in an operand's buffer."""
+    """Return the rows and columns in an operand's buffer."""
     is_spread = record[ACCESS] == SPREAD
     has_rows = (record[ACCESS] == STAGED) | (is_spread & (record[ROW_STRIDE] != 0))
     return select(has_rows, rows, 1), select(is_spread, table[WIDTH], columns)
@@ -196,26 +198,26 @@ def _staged(table: Pointer, record: Pointer, rows: int, columns: int) -> tuple[i
 
 @jitable
 def share_out(table: Pointer, context: Pointer, elements: int, limit: int, threads: int) -> int:
-    """Set and return the number of tasks: as `tuning.task_count`, and the same for each thread.
+    """Set and return the number of tasks: that of `tuning.task_count`, rounded to the same for each thread.
 
-    In every other launch each thread takes its own backward. It then starts on the memory that it touched
-    last, which is still in its cache, whereas going the same way would evict each part just before its turn.
+    In every other launch, each thread runs its tasks in reverse. It then starts on the memory that it touched
+    last, which is still in its cache. Going the same way would evict each part just before it is needed.
     """
     tasks = max(1, min(min(limit, quotient(elements, table[TASK_SIZE])), tuning.TASKS_PER_THREAD * threads))
-    each = max(1, quotient(tasks, threads))
-    table[TASKS], table[REVERSED] = min(tasks, each * threads), 1
-    if each > 1:
+    per_thread = max(1, quotient(tasks, threads))
+    table[TASKS], table[REVERSED] = min(tasks, per_thread * threads), 1
+    if per_thread > 1:
         context[TURN] ^= 1
-        table[REVERSED] = select(context[TURN] == 1, each, 1)
+        table[REVERSED] = select(context[TURN] == 1, per_thread, 1)
     return table[TASKS]
 
 
-# Walking it
+# Iterating over the tiles
 
 
 @jitable
 def begin(table: Pointer, thread: int) -> Pointer:
-    """This thread's frame, whose buffers hold nothing yet."""
+    """Return this thread's frame, with its buffers marked as empty."""
     frame = pointer(table[FRAMES] + thread * table[SHARE], np.int64)
     for k in range(table[OPERANDS]):
         frame[SLOT * k + STAGED_SHAPE] = 0
@@ -224,7 +226,7 @@ def begin(table: Pointer, thread: int) -> Pointer:
 
 @jitable
 def own_part(table: Pointer, count: int, task: int) -> tuple[int, int]:
-    """Where the part of `task` starts and stops, among `count` things."""
+    """Return the start and the stop of this task's range, out of `count` items."""
     run = table[REVERSED]
     task = (2 * quotient(task, run) + 1) * run - 1 - task
     return quotient(count * task, table[TASKS]), quotient(count * (task + 1), table[TASKS])

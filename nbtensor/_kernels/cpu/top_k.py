@@ -1,7 +1,8 @@
-"""The positions of the k best along the last axis, best first.
+"""The indices of the k best elements along the last axis, best first.
 
-One vectorized pass finds the best key of each block. The k best elements lie in the k best blocks, so
-only those are read again and only their contenders are sorted. The order of the input costs nothing.
+One vectorized pass finds the best key of each block. The k best elements lie in the k best blocks, so only
+those are read again, and only their candidates are sorted. The speed does not depend on the order of the
+input.
 """
 
 from __future__ import annotations
@@ -22,28 +23,27 @@ from nbtensor._runtime.kernel import Kernel, Scratch
 from nbtensor._runtime.thread_count import get_num_threads
 
 BLOCKS = (8, 256)  # the least and most elements in a block
-LEAD = 4096  # bytes between asking memory for a block and reading it
-SEGMENT_RATIO = 64  # a row is cut for threads only while each part is this many times k
+PREFETCH_DISTANCE = 4096  # in bytes
+SEGMENT_RATIO = 64  # a row is split among threads only while each part is this many times k
 
 
 def top_k(x: Array, k: int, largest: bool) -> Array:
     shape = (*x.shape[:-1], k)
     if not math.prod(shape):
         return np.empty(shape, int64)
-    rows = elementwise.contiguous(x, uint8 if x.dtype.kind == "b" else computed(x.dtype)).reshape(
-        -1, x.shape[-1]
-    )
+    dtype = uint8 if x.dtype.kind == "b" else computed(x.dtype)
+    rows = elementwise.contiguous(x, dtype).reshape(-1, x.shape[-1])
     wanted = -(-2 * get_num_threads() // len(rows))
     segments = max(1, min(wanted, x.shape[-1] // max(SEGMENT_RATIO * k, tuning.task_size)))
     found = _select(rows, k, largest, segments)
-    if segments > 1:  # ties still go to the lowest index, as the finalists stand in that order
+    if segments > 1:  # the finalists are in index order, so ties still go to the lowest index
         finalists = np.take_along_axis(rows, found, 1)
         found = np.take_along_axis(found, _select(finalists, k, largest, 1), 1)
     return found.reshape(shape)
 
 
 def _select(rows: Array, k: int, largest: bool, segments: int) -> Array:
-    """The k best of each of `segments` parts of each row."""
+    """Return the indices of the k best in each of `segments` parts of each row."""
     (count, length), key = rows.shape, radix_key(rows.dtype)
     longest = -(-length // segments)
     block = min(max(1 << round(math.log2(4 * math.sqrt(longest / k))), BLOCKS[0]), BLOCKS[1])
@@ -81,22 +81,22 @@ def _best(
         start, stop = length * segment // segments, length * (segment + 1) // segments
         blocks = (stop - start + block - 1) // block
         for b in range(blocks):
-            fetch(address_of(advance(row, start + b * block)) + LEAD, block * size)
+            fetch(address_of(advance(row, start + b * block)) + PREFETCH_DISTANCE, block * size)
             best = sort_key(row[start + b * block], flip)
             for i in range(start + b * block, min(stop, start + b * block + block)):
                 best = min(best, sort_key(row[i], flip))
             bests[b], keys[b], order[b] = best, best, b
-        bar, last = 2**63 - 1, blocks
+        threshold, last = 2**63 - 1, blocks
         if blocks >= k:
             call(sorter, address_of(keys), address_of(order), blocks, address_of(workspace))
-            bar, last = keys[k - 1], order[k - 1]
+            threshold, last = keys[k - 1], order[k - 1]
         count = 0
         for b in range(blocks):
-            if bests[b] < bar or (bests[b] == bar and b <= last):
+            if bests[b] < threshold or (bests[b] == threshold and b <= last):
                 for i in range(start + b * block, min(stop, start + b * block + block)):
                     key = sort_key(row[i], flip)
                     keys[count], order[count] = key, i
-                    count += key <= bar
+                    count += key <= threshold
         call(sorter, address_of(keys), address_of(order), count, address_of(workspace))
         for i in range(k):
             out[part * k + i] = order[i]

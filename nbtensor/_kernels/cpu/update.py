@@ -13,11 +13,11 @@ from nbtensor._kernels.scalar.update import Update
 from nbtensor._runtime.jit import Function
 from nbtensor._runtime.kernel import address, kernel_family
 
-GRAIN = 256  # elements; tasks are cut at multiples of this, so that no two threads write one cache line
+GRAIN = 256  # tasks start at multiples of this many elements, so that no two threads write one cache line
 
 
 def run(update: Update, arrays: Sequence[Array], numbers: Sequence[float]) -> None:
-    """On the parameter, the gradient and the states, which are contiguous."""
+    """Apply `update` to `arrays`: the parameter, its gradient and its states, all contiguous."""
     size, words = arrays[0].size, np.array(numbers, float).view(int64).tolist()
     tasks = tuning.task_count(size, -(-size // GRAIN))
     _update(update, arrays[0].dtype).run(tasks, size, tasks, *map(address, arrays), *words)

@@ -1,8 +1,9 @@
-"""Float products in which one side is a vector: dot products, and matrices times vectors, alone or in stacks.
+"""Float dot products and matrix-vector products, alone or in stacks.
 
-Each element is used once, so only memory limits them, and the operands are read in the order that they lie.
-That is along the sums if their terms are adjacent, and else across them. Long sums are cut into segments by
-size alone, which are added in float64, so threads change no bit.
+Each element is used once, so these are memory-bound, and the operands are read in memory order. That is along
+the sums (dot form) if the inner dimension has unit stride, and otherwise across them (axpy form). Long sums
+are split into segments by size alone, which are added in float64, so results are bitwise identical at any
+thread count.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import panels, tuning
 from nbtensor._kernels.cpu.move import LINE
-from nbtensor._kernels.layout import Axis, Layouts, axes_of, coalesce
+from nbtensor._kernels.layout import Axis, Layouts, axes_of, coalesce, round_up
 from nbtensor._runtime import buffer_pool, native
 from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, fma, prefetch
@@ -24,20 +25,20 @@ from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel
 from nbtensor._runtime.lanes import fold_lanes, load_lanes, spread, store_lanes, sums_of_four
 
-TOGETHER = 4  # registers of sums, so that none waits for its last result
-PIECES = 32  # sums are cut into segments until there are so many pieces to share among threads
-SEGMENT = 8  # times `tuning.task_size` is the least work that is worth a segment, and the merge that follows
-LONGEST = 1 << 13  # additions in a row to one total, which keeps rounding errors small
-WIDEST = 1 << 17  # bytes of neighbouring sums in a piece, which should stay in the second-level cache
-BAND = 1 << 14  # bytes of the lines that are added in registers before they join those sums
-FEWEST_LINES, MOST_LINES = 8, 256  # in such a band
-LEAD = 1024  # bytes between asking memory for data and reading it, or half that in each of a band's lines
+ACCUMULATORS = 4  # independent accumulators, which hide the latency of a multiply-add
+PIECES = 32  # sums are split into segments until there are this many pieces for the threads
+SEGMENT = 8  # the least work that repays a segment and its merge, in units of `tuning.task_size`
+MAX_ADDITIONS = 1 << 13  # the most consecutive additions to one accumulator, which bounds rounding error
+MAX_PIECE_BYTES = 1 << 17  # the most bytes of adjacent sums in a piece, which should stay in L2
+BAND_BYTES = 1 << 14  # bytes of the matrix rows that are added in registers before they join those sums
+MIN_LINES, MAX_LINES = 8, 256  # matrix rows in such a band
+PREFETCH_DISTANCE = 1024  # bytes, or half as many in each row of a band
 
 
 def planned(
     layouts: Layouts, shape: Shape, dtype: DType, threads: int
 ) -> Callable[[Array, Array], Array] | None:
-    """The product of two stacks of matrices, whose result has `shape`. None if their layouts do not suit."""
+    """Return the function that multiplies two stacks into `shape`, or None if their layouts do not suit."""
     (left, left_strides), (right, right_strides) = layouts
     depth, size = left[-1], dtype.itemsize
     kept = ((*left[:-1], 1), left_strides), ((*right[:-2], 1, right[-1]), right_strides)
@@ -55,20 +56,20 @@ def planned(
     (_, step, term), (_, other_step, other_term) = strides
     if any(stride % size for own in strides for stride in own):
         return None
-    results, width = outer.size * inner.size, TOGETHER * _lanes(dtype)
+    results, width = outer.size * inner.size, ACCUMULATORS * _lanes(dtype)
     affordable = results * depth // (SEGMENT * tuning.task_size)
     if term == other_term == size:
-        kernel, breadth = _along(dtype), TOGETHER
-        segments = min(PIECES // (outer.size * -(-inner.size // TOGETHER)), affordable)
-        segments = max(segments, -(-depth // (LONGEST * _lanes(dtype))))
-        span = _rounded_up(-(-depth // segments), width)
+        kernel, breadth = _along(dtype), ACCUMULATORS
+        segments = min(PIECES // (outer.size * -(-inner.size // ACCUMULATORS)), affordable)
+        segments = max(segments, -(-depth // (MAX_ADDITIONS * _lanes(dtype))))
+        span = round_up(-(-depth // segments), width)
     elif step == size and other_step in (0, size):
         kernel = _across(dtype, other_step == 0)
-        segments = min(PIECES // outer.size, affordable // 4, depth // (16 * FEWEST_LINES))
-        segments = max(segments, -(-depth // (LONGEST * FEWEST_LINES)))
-        span = _rounded_up(-(-depth // segments), FEWEST_LINES)
-        cuts = max(-(-threads // (outer.size * segments)), -(-inner.size * size // WIDEST))
-        breadth = _rounded_up(-(-inner.size // cuts), width)
+        segments = min(PIECES // outer.size, affordable // 4, depth // (16 * MIN_LINES))
+        segments = max(segments, -(-depth // (MAX_ADDITIONS * MIN_LINES)))
+        span = round_up(-(-depth // segments), MIN_LINES)
+        cuts = max(-(-threads // (outer.size * segments)), -(-inner.size * size // MAX_PIECE_BYTES))
+        breadth = round_up(-(-inner.size // cuts), width)
     else:
         return None
     segments = -(-depth // span)
@@ -89,46 +90,45 @@ def planned(
     return multiply
 
 
-def _rounded_up(n: int, multiple: int) -> int:
-    return -(-n // multiple) * multiple
-
-
 def _lanes(dtype: DType) -> int:
     return max(4, tuning.register_bytes() // dtype.itemsize)
 
 
 @functools.cache
 def _along(dtype: DType) -> Kernel:
-    """A piece is a segment of `TOGETHER` dot products, or of those that are left over."""
-    scalar, lanes, read = dtype.type, _lanes(dtype), panels.reader(dtype, dtype)
+    """Return the dot-form kernel.
+
+    A piece is a segment of `ACCUMULATORS` dot products, or of the remainder.
+    """
+    scalar = dtype.type
+    lanes = _lanes(dtype)
+    read = panels.reader(dtype, dtype)
 
     @jitable
     def dots(x: Pointer, x_step: int, y: Pointer, y_step: int, count: int) -> Scalar:
-        sums, whole = [spread(scalar(0), lanes) for _ in range(TOGETHER)], count - count % lanes
-        xs, ys = (
-            [advance(x, r * x_step) for r in range(TOGETHER)],
-            [advance(y, r * y_step) for r in range(TOGETHER)],
-        )
+        sums, whole = [spread(scalar(0), lanes) for _ in range(ACCUMULATORS)], count - count % lanes
+        xs = [advance(x, r * x_step) for r in range(ACCUMULATORS)]
+        ys = [advance(y, r * y_step) for r in range(ACCUMULATORS)]
         for k in range(0, whole, lanes):
-            for r in unrolled_range(TOGETHER):
-                prefetch(address_of(advance(xs[r], k + TOGETHER * x_step)))
+            for r in unrolled_range(ACCUMULATORS):
+                prefetch(address_of(advance(xs[r], k + ACCUMULATORS * x_step)))
             sums = [
                 fma(load_lanes(xs[r], k, lanes, lanes), load_lanes(ys[r], k, lanes, lanes), sums[r])
-                for r in range(TOGETHER)
+                for r in range(ACCUMULATORS)
             ]
         if whole < count:
-            prefetch(address_of(x) + LEAD)
-            prefetch(address_of(y) + LEAD)
+            prefetch(address_of(x) + PREFETCH_DISTANCE)
+            prefetch(address_of(y) + PREFETCH_DISTANCE)
             rest = count - whole
             sums = [
                 fma(read(xs[r], whole, rest, lanes), read(ys[r], whole, rest, lanes), sums[r])
-                for r in range(TOGETHER)
+                for r in range(ACCUMULATORS)
             ]
         return sums_of_four(sums)
 
     @jitable
     def dot(x: Pointer, y: Pointer, count: int) -> Scalar:
-        width = TOGETHER * lanes
+        width = ACCUMULATORS * lanes
         sums, whole = spread(scalar(0), width), count - count % width
         for k in range(0, whole, width):
             sums = fma(load_lanes(x, k, width, width), load_lanes(y, k, width, width), sums)
@@ -141,22 +141,20 @@ def _along(dtype: DType) -> Kernel:
         breadth: int, pieces: int, tasks: int, a_pitch: int, a_step: int, a_term: int,
         b_pitch: int, b_step: int, b_term: int,
     ) -> None:  # fmt: skip
-        groups, first = (inner + TOGETHER - 1) // TOGETHER, pieces * task // tasks
-        start, row, column = (
-            first // groups // outer * span,
-            first // groups % outer,
-            first % groups * TOGETHER,
-        )
+        groups, first = (inner + ACCUMULATORS - 1) // ACCUMULATORS, pieces * task // tasks
+        start = first // groups // outer * span
+        row = first // groups % outer
+        column = first % groups * ACCUMULATORS
         target = advance(out, first // groups * inner)
         for _ in range(first, pieces * (task + 1) // tasks):
             x = advance(a, row * a_pitch + column * a_step + start)
             y, count = advance(b, row * b_pitch + column * b_step + start), min(span, depth - start)
-            if column + TOGETHER <= inner:
-                store_lanes(target, column, TOGETHER, dots(x, a_step, y, b_step, count))
+            if column + ACCUMULATORS <= inner:
+                store_lanes(target, column, ACCUMULATORS, dots(x, a_step, y, b_step, count))
             else:
                 for r in range(inner - column):
                     target[column + r] = dot(advance(x, r * a_step), advance(y, r * b_step), count)
-            column += TOGETHER
+            column += ACCUMULATORS
             if column >= inner:
                 column, row, target = 0, row + 1, advance(target, inner)
                 if row == outer:
@@ -167,12 +165,17 @@ def _along(dtype: DType) -> Kernel:
 
 @functools.cache
 def _across(dtype: DType, is_weighted: bool) -> Kernel:
-    """A piece is a segment of `breadth` neighbouring sums. If `is_weighted`, they share their `b`."""
-    scalar, size, lanes = dtype.type, dtype.itemsize, _lanes(dtype)
-    width, read = TOGETHER * lanes, panels.reader(dtype, dtype)
+    """Return the axpy-form kernel. A piece is a segment of `breadth` adjacent sums.
+
+    If `is_weighted`, those sums share one vector `b`.
+    """
+    scalar = dtype.type
+    size = dtype.itemsize
+    lanes = _lanes(dtype)
+    width, read = ACCUMULATORS * lanes, panels.reader(dtype, dtype)
 
     @jitable
-    def added(sums: Scalar, x: Pointer, y: Pointer, count: int, wide: int) -> Scalar:
+    def add_line(sums: Scalar, x: Pointer, y: Pointer, count: int, wide: int) -> Scalar:
         factor = spread(y[0], wide) if is_weighted else read(y, 0, count, wide)
         return fma(read(x, 0, count, wide), factor, sums)
 
@@ -185,26 +188,26 @@ def _across(dtype: DType, is_weighted: bool) -> Kernel:
             sums, p, q = spread(scalar(0), width), advance(x, j), advance(y, 0 if is_weighted else j)
             for _ in range(lines):
                 for line in unrolled_range(0, width * size, LINE):
-                    prefetch(address_of(p) + line + LEAD // 2)
-                sums = added(sums, p, q, width, width)
+                    prefetch(address_of(p) + line + PREFETCH_DISTANCE // 2)
+                sums = add_line(sums, p, q, width, width)
                 p, q = advance(p, x_term), advance(q, y_term)
             if adds:
                 sums += load_lanes(out, j, width, width)
             store_lanes(out, j, width, sums)
         for j in range(whole, columns, lanes):
             count, p, q = min(lanes, columns - j), advance(x, j), advance(y, 0 if is_weighted else j)
-            parts = [spread(scalar(0), lanes) for _ in range(TOGETHER)]
-            for _ in range(lines // TOGETHER):
-                for r in unrolled_range(TOGETHER):
-                    prefetch(address_of(advance(p, r * x_term)) + LEAD)
+            parts = [spread(scalar(0), lanes) for _ in range(ACCUMULATORS)]
+            for _ in range(lines // ACCUMULATORS):
+                for r in unrolled_range(ACCUMULATORS):
+                    prefetch(address_of(advance(p, r * x_term)) + PREFETCH_DISTANCE)
                 parts = [
-                    added(parts[r], advance(p, r * x_term), advance(q, r * y_term), count, lanes)
-                    for r in range(TOGETHER)
+                    add_line(parts[r], advance(p, r * x_term), advance(q, r * y_term), count, lanes)
+                    for r in range(ACCUMULATORS)
                 ]
-                p, q = advance(p, TOGETHER * x_term), advance(q, TOGETHER * y_term)
+                p, q = advance(p, ACCUMULATORS * x_term), advance(q, ACCUMULATORS * y_term)
             total = (parts[0] + parts[1]) + (parts[2] + parts[3])
-            for k in range(lines % TOGETHER):
-                total = added(total, advance(p, k * x_term), advance(q, k * y_term), count, lanes)
+            for k in range(lines % ACCUMULATORS):
+                total = add_line(total, advance(p, k * x_term), advance(q, k * y_term), count, lanes)
             if adds:
                 total += read(out, j, count, lanes)
             store_lanes(out, j, count, total)
@@ -216,17 +219,13 @@ def _across(dtype: DType, is_weighted: bool) -> Kernel:
     ) -> None:  # fmt: skip
         cuts, first = (inner + breadth - 1) // breadth, pieces * task // tasks
         start, row, column = first // cuts // outer * span, first // cuts % outer, first % cuts * breadth
-        target, lines = (
-            advance(out, first // cuts * inner),
-            min(max(BAND // (inner * size), FEWEST_LINES), MOST_LINES),
-        )
+        target = advance(out, first // cuts * inner)
+        lines = min(max(BAND_BYTES // (inner * size), MIN_LINES), MAX_LINES)
         for _ in range(first, pieces * (task + 1) // tasks):
             stop, columns = min(depth, start + span), min(breadth, inner - column)
             for k in range(start, stop, lines):
-                x, y = (
-                    advance(a, row * a_pitch + column + k * a_term),
-                    advance(b, row * b_pitch + column * b_step + k * b_term),
-                )
+                x = advance(a, row * a_pitch + column + k * a_term)
+                y = advance(b, row * b_pitch + column * b_step + k * b_term)
                 band(advance(target, column), x, a_term, y, b_term, min(lines, stop - k), columns, k - start)
             column += breadth
             if column >= inner:
@@ -239,7 +238,9 @@ def _across(dtype: DType, is_weighted: bool) -> Kernel:
 
 @functools.cache
 def _merge(dtype: DType) -> Kernel:
-    scalar, lanes, read = dtype.type, _lanes(dtype), panels.reader(dtype, dtype)
+    scalar = dtype.type
+    lanes = _lanes(dtype)
+    read = panels.reader(dtype, dtype)
 
     def run(task: int, out: Pointer, sums: Pointer, segments: int, results: int, tasks: int) -> None:
         vectors = (results + lanes - 1) // lanes

@@ -1,4 +1,4 @@
-"""The formats of quantization, a family to a file. Every kernel on every target is generated from these."""
+"""The quantization formats, one family to a file. The kernels of every target are generated from these."""
 
 from nbtensor._kernels.schemes import fp8_e4m3, fp8_e5m2, int8, mxfp4, nf4, q8_0
 from nbtensor._kernels.schemes.packed_blocks import Q4_0, Q5_0, Q6_0

@@ -14,8 +14,8 @@ from nbtensor._runtime.jit import Scalar, jitable
 
 
 @jitable
-def step(peak: Scalar) -> Scalar:
-    return step_for(peak, 448, 448)
+def step(absmax: Scalar) -> Scalar:
+    return step_for(absmax, 448, 448)
 
 
 @jitable

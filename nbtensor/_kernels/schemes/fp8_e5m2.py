@@ -11,8 +11,8 @@ from nbtensor._runtime.jit import Scalar, jitable
 
 
 @jitable
-def step(peak: Scalar) -> Scalar:
-    return step_for(peak, 57344, 57344)
+def step(absmax: Scalar) -> Scalar:
+    return step_for(absmax, 57344, 57344)
 
 
 @jitable

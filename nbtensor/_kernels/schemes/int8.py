@@ -11,8 +11,8 @@ from nbtensor._runtime.jit import Scalar, jitable
 
 
 @jitable
-def step(peak: Scalar) -> Scalar:
-    return step_for(peak, 127, 127)
+def step(absmax: Scalar) -> Scalar:
+    return step_for(absmax, 127, 127)
 
 
 @jitable

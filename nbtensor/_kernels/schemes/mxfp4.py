@@ -1,4 +1,4 @@
-"""The Open Compute Project's MXFP4: 32 floats of 4 bits, up to 6, that share a power of two."""
+"""The Open Compute Project's MXFP4: blocks of 32 4-bit floats, up to 6, whose scale is a power of two."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from nbtensor._runtime.jit import Scalar, jitable
 
 
 @jitable
-def step(peak: Scalar) -> Scalar:
-    """Two binary places below the peak, and no less than 2**-127."""
-    exponent = (to_bits(peak) >> 23) - 2
-    return select(peak < np.float32(math.inf), from_bits(peak, max(exponent << 23, 1 << 22)), peak)
+def step(absmax: Scalar) -> Scalar:
+    """Return `2 ** (floor(log2(absmax)) - 2)`, but no less than 2**-127."""
+    exponent = (to_bits(absmax) >> 23) - 2
+    return select(absmax < np.float32(math.inf), from_bits(absmax, max(exponent << 23, 1 << 22)), absmax)
 
 
 @jitable

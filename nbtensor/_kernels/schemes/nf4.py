@@ -20,30 +20,30 @@ LEVELS = (
 )  # fmt: skip
 
 
-def _border(low: float, high: float) -> float:
-    """The greatest float32 that is no nearer to `high`."""
+def _threshold(low: float, high: float) -> float:
+    """Return the largest float32 that is at least as near to `low` as to `high`."""
     middle = (low + high) / 2
     rounded = np.float32(middle)
     return float(rounded if float(rounded) <= middle else np.nextafter(rounded, np.float32(-1)))
 
 
-BORDERS = (*itertools.starmap(_border, itertools.pairwise(LEVELS)), math.inf)
+THRESHOLDS = (*itertools.starmap(_threshold, itertools.pairwise(LEVELS)), math.inf)
 
 
 @jitable
-def step(peak: Scalar) -> Scalar:
-    return step_for(peak, 1, 1)
+def step(absmax: Scalar) -> Scalar:
+    return step_for(absmax, 1, 1)
 
 
 @jitable
 def encode(x: Scalar, step: Scalar) -> Scalar:
-    """Bisection. A tie goes to the lower level."""
-    lift = select(step < np.float32(SMALLEST_NORMAL), np.float32(2.0**64), 1)
-    ratio = times_inverse(x * lift, step * lift)
-    code = select(ratio > lookup(BORDERS, 7), np.int32(8), 0)
-    code = np.int32(code | select(ratio > lookup(BORDERS, code | 3), np.int32(4), 0))
-    code = np.int32(code | select(ratio > lookup(BORDERS, code | 1), np.int32(2), 0))
-    return np.uint8(code | (ratio > lookup(BORDERS, code)))
+    """Find the nearest level by binary search. A tie goes to the lower level."""
+    rescale = select(step < np.float32(SMALLEST_NORMAL), np.float32(2.0**64), 1)
+    ratio = times_inverse(x * rescale, step * rescale)
+    code = select(ratio > lookup(THRESHOLDS, 7), np.int32(8), 0)
+    code = np.int32(code | select(ratio > lookup(THRESHOLDS, code | 3), np.int32(4), 0))
+    code = np.int32(code | select(ratio > lookup(THRESHOLDS, code | 1), np.int32(2), 0))
+    return np.uint8(code | (ratio > lookup(THRESHOLDS, code)))
 
 
 @jitable

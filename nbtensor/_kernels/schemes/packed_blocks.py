@@ -1,6 +1,7 @@
-"""GGUF's Q4_0 and Q5_0, and their like in 6 bits: 32 integers and a float16.
+"""GGUF's Q4_0 and Q5_0, and a 6-bit analogue: blocks of 32 integers with a float16 scale.
 
-The sign of that scale makes the peak the lowest level, which has no opposite.
+The scale is signed, so that the value of largest magnitude maps to the lowest level, which has no positive
+counterpart.
 """
 
 from __future__ import annotations
@@ -14,19 +15,19 @@ from nbtensor._runtime.jit import Scalar, jitable
 
 
 def _scheme(bits: int, gguf_type: int | None) -> Scheme:
-    zero, last = 1 << bits - 1, (1 << bits) - 1  # codes
+    zero_code, last_code = 1 << bits - 1, (1 << bits) - 1
 
     @jitable
-    def step(peak: Scalar) -> Scalar:
-        return peak / np.float32(-zero)
+    def step(extreme: Scalar) -> Scalar:
+        return extreme / np.float32(-zero_code)
 
     @jitable
     def encode(x: Scalar, step: Scalar) -> Scalar:
-        return np.uint8(np.int32(clamped(times_inverse(x, step) + np.float32(zero + 0.5), 0, last)))
+        return np.uint8(np.int32(clamped(times_inverse(x, step) + np.float32(zero_code + 0.5), 0, last_code)))
 
     @jitable
     def level(code: Scalar) -> Scalar:
-        return np.float32(np.int8(code - zero))
+        return np.float32(np.int8(code - zero_code))
 
     return Scheme(
         f"q{bits}_0",

@@ -1,4 +1,4 @@
-"""int4, int5 and int6: integers in two's complement, whose lowest is used only with an offset."""
+"""int4, int5 and int6: two's complement integers. The most negative one is used only with an offset."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ def _scheme(bits: int, pair_distance: int) -> Scheme:
     top = sign - 1
 
     @jitable
-    def step(peak: Scalar) -> Scalar:
-        return step_for(peak, top, top)
+    def step(absmax: Scalar) -> Scalar:
+        return step_for(absmax, top, top)
 
     @jitable
     def encode(x: Scalar, step: Scalar) -> Scalar:

@@ -1,4 +1,4 @@
-"""GGUF's Q8_0: 32 integers and a float16. Codes come from the scale before it is narrowed."""
+"""GGUF's Q8_0: blocks of 32 integers with a float16 scale. Codes use the scale before it is rounded."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from nbtensor._runtime.jit import Scalar, jitable
 
 
 @jitable
-def step(peak: Scalar) -> Scalar:
-    return peak / np.float32(127)
+def step(absmax: Scalar) -> Scalar:
+    return absmax / np.float32(127)
 
 
 @jitable
 def encode(x: Scalar, step: Scalar) -> Scalar:
-    """Halves go away from zero. The constant is the float just below a half."""
+    """Round ties away from zero. The constant is the largest float32 below 0.5."""
     ratio = clamped(times_inverse(x, step), -127, 127)
     return np.int8(np.int32(ratio + math.copysign(np.float32(0.49999997), ratio)))
 

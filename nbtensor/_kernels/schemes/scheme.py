@@ -1,4 +1,4 @@
-"""What a scheme of quantization says, and the programs that follow from it."""
+"""The record that defines a quantization scheme, and the scalar programs that are derived from it."""
 
 from __future__ import annotations
 
@@ -13,28 +13,33 @@ from nbtensor._runtime.jit import Function
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scheme:
-    """A value is `level(code)` times its group's scale, plus perhaps an offset. All of that is float32."""
+    """A value is `level(code)` times its group's scale, plus an optional offset, all in float32.
+
+    A group's step is its scale as a float32, before it is rounded for storage. `shifted` means that groups
+    have offsets, as in asymmetric quantization.
+    """
 
     name: str
-    step: Function  # the scale of a group, from its largest size
-    encode: Function  # the code of a value, given that
+    step: Function  # maps a group's largest magnitude to its step
+    encode: Function  # maps a value and its group's step to a code
     level: Function
     _: KW_ONLY
     bits: int  # 4, 5, 6 or 8
     code: DType = uint8
-    scale: DType = float32  # as it is stored; uint8 holds an exponent of two
-    block_size: int | None = None  # by default
-    lowest: int = 0  # the least of the integer codes that go with an offset, if there can be one
-    signed_peak: bool = False  # `step` takes the first value of the largest size, with its sign
-    # If levels are integers: the bits to invert in a packed code to get its level + 2**(bits - 1).
+    scale: DType = float32  # the stored dtype; uint8 holds a base-2 exponent
+    block_size: int | None = None  # the default group size
+    lowest: int = 0  # the lowest integer code when there is an offset, or 0 if the scheme allows none
+    signed_peak: bool = False  # `step` takes the first value of largest magnitude, with its sign
+    # For integer levels, the mask to XOR with a packed code to get its level + 2**(bits - 1). Otherwise None.
     integer_flip: int | None = None
     gguf_type: int | None = None
 
-    # The low 4 bits of two packed codes share a byte. They are `pair_distance` apart along the last axis, 1
-    # or 16. Codes of 5 or 6 bits take 16, and each run of 32 starts with their top bits, as `top_place` says.
+    # The low 4 bits of two packed codes share a byte. The two are `pair_distance` apart along the last axis,
+    # which is 1 or 16. Codes of 5 or 6 bits use 16, and each run of 32 starts with their top bits, in the
+    # order that `top_place` defines.
     pair_distance: int = 1
     high_first: bool = False
-    padding: int = 0  # the code that fills the last bytes of a row
+    padding: int = 0  # the code that pads a row to whole runs
 
     def __post_init__(self) -> None:
         FUNCTIONS.update({f"{self.name}_{part}": getattr(self, part) for part in ("step", "encode", "level")})
@@ -48,7 +53,7 @@ class Scheme:
 
     @property
     def fixed_blocks(self) -> bool:
-        """Whether groups are always of `block_size` along the last axis, with scales that it measures."""
+        """Whether groups are always `block_size` long on the last axis, with scales from the data."""
         return self.scale != float32
 
     @property
@@ -58,15 +63,15 @@ class Scheme:
 
     @property
     def top_bytes(self) -> int:
-        """Those of a run that come before its nibbles."""
+        """The number of bytes at the start of a run that hold its codes' top bits, before the nibbles."""
         return self.run * (self.bits % 4) // 8
 
     def bytes_for(self, length: int) -> int:
-        """Of a row of codes."""
+        """Return the size in bytes of a row of `length` codes."""
         return -(-length // self.run) * self.run * self.bits // 8
 
     def encoded(self, shifted: bool) -> str:
-        """Source for the code of x, with the step y, and if `shifted`, the offset z."""
+        """Return source for the code of the value x, given the step y and, if `shifted`, the offset z."""
         if not shifted:
             return f"{self.name}_encode(x, y)"
         return (
@@ -74,13 +79,13 @@ class Scheme:
         )
 
     def decoded(self, shifted: bool, code: str = "x") -> str:
-        """Source for the value of `code`, likewise."""
+        """Return source for the value of `code`, given the scale y and, if `shifted`, the offset z."""
         level = f"{self.name}_level({code})"
         return f"shifted_value({level}, y, z)" if shifted else f"{level} * y"
 
     @functools.cached_property
     def to_scale(self) -> Program:
-        """From a step to what is stored."""
+        """The program that converts a step to a stored scale."""
         return formula("to_bits(x) >> 23" if self.scale == uint8 else "x", (float32,), self.scale)
 
     @functools.cached_property
@@ -88,7 +93,10 @@ class Scheme:
         return formula("from_exponent(x)" if self.scale == uint8 else "x", (self.scale,), float32)
 
     def step_program(self, shifted: bool) -> Program:
-        """From the least and greatest values, or unless `shifted` the peak twice, and the clip."""
+        """Return the program that computes a group's step from its minimum, its maximum and the clip ratio.
+
+        Unless `shifted`, both of the first two inputs are the group's largest magnitude.
+        """
         expression = f"shifted_step(x, y, z, {self.lowest})" if shifted else f"{self.name}_step(x * z)"
         return formula(expression, (float32,) * 3, float32)
 
@@ -98,9 +106,9 @@ class Scheme:
 
 
 class CodedRows(NamedTuple):
-    """Quantized rows of `length` values, whose groups are runs of `block`. All three arrays are contiguous.
+    """Quantized rows of `length` values, in groups of `block`. All three arrays are contiguous.
 
-    `scale` and `offset` have a row for each row of `codes`, or one for all.
+    `scale` and `offset` have a row for each row of `codes`, or one row for all.
     """
 
     scheme: Scheme
