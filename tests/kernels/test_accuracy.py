@@ -27,7 +27,7 @@ pytestmark = [
 
 
 def inputs(dtype, count):
-    """Random bit patterns, ordinary sizes, the edges of exp's range, and near multiples of pi / 2."""
+    """Return random bit patterns, ordinary values, the edges of exp's range, and near multiples of pi / 2."""
     random = np.random.default_rng(0)
     patterns = np.frombuffer(random.bytes(count * np.dtype(dtype).itemsize), dtype)
     edge = -np.log(float(np.finfo(dtype).smallest_subnormal))
@@ -58,13 +58,8 @@ def test_float64_is_within_three_ulp(name, path):
     np.testing.assert_array_equal(ours[~finite], rough[~finite])
     with mpmath.workprec(100):
         for value, result in zip(x[finite].tolist(), ours[finite].tolist(), strict=True):
-            exact = FUNCTIONS[name][1](
-                mpmath.mpf(
-                    value
-                    if abs(value) < 1e4 or "log" in name or name in ("sin", "cos")
-                    else np.sign(value) * 1e4
-                )
-            )
+            saturates = abs(value) >= 1e4 and name not in ("log", "log1p", "sin", "cos")
+            exact = FUNCTIONS[name][1](mpmath.mpf(np.sign(value) * 1e4 if saturates else value))
             assert abs(result - exact) <= LIMIT * mpmath.mpf(np.spacing(abs(float(exact)))), value
 
 

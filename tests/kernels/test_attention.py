@@ -17,14 +17,14 @@ def normal(*shape, seed=0, dtype="float64"):
 
 
 def summed_to(x, shape):
-    """Over what was broadcast, or repeated for a group of heads."""
+    """Sum `x` over the axes that were broadcast, or repeated for a group of heads."""
     x = x.sum(tuple(range(x.ndim - len(shape))))
     pairs = [n for own, size in zip(shape, x.shape, strict=True) for n in (own, size // own)]
     return x.reshape(pairs).sum(tuple(range(1, len(pairs), 2)))
 
 
 def reference(q, k, v, g, attn_mask=True, is_causal=False, enable_gqa=False, kept=1):
-    """The result and the three gradients."""
+    """Return the result and the three gradients."""
     shapes, scale = (q.shape, k.shape, v.shape), q.shape[-1] ** -0.5
     q, k, v, g, mask = (np.asarray(x, np.float64) for x in (q, k, v, g, attn_mask))
     if enable_gqa:
@@ -33,9 +33,9 @@ def reference(q, k, v, g, attn_mask=True, is_causal=False, enable_gqa=False, kep
     scores = np.where(np.tri(*scores.shape[-2:], dtype=bool) | (not is_causal), scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True).clip(-1e300))
     weights /= weights.sum(-1, keepdims=True).clip(1e-300)
-    pulls = g @ v.mT * kept
-    slopes = weights * (pulls - (weights * pulls).sum(-1, keepdims=True)) * scale
-    gradients = slopes @ k, slopes.mT @ q, (weights * kept).mT @ g
+    weight_grads = g @ v.mT * kept
+    score_grads = weights * (weight_grads - (weights * weight_grads).sum(-1, keepdims=True)) * scale
+    gradients = score_grads @ k, score_grads.mT @ q, (weights * kept).mT @ g
     return [weights * kept @ v, *map(summed_to, gradients, shapes)]
 
 
@@ -125,7 +125,7 @@ def test_layouts(parallel, layout, queries):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_a_cache_of_halves(dtype):
+def test_a_half_precision_cache(dtype):
     k, v = normal(2, 40, 16, dtype=dtype), normal(2, 40, 16, seed=1, dtype=dtype)
     mask = np.where(normal(40) > 0, normal(40, seed=1), -np.inf).astype(k.dtype)
     check(normal(2, 1, 16, dtype=dtype), k, v, ulps=1, attn_mask=mask)
@@ -134,7 +134,7 @@ def test_a_cache_of_halves(dtype):
 
 
 @pytest.mark.parametrize("queries", [1, 20])
-def test_rubbish_in_the_rest_of_a_cache_changes_no_bit(queries):
+def test_masked_out_cache_entries_do_not_affect_the_result(queries):
     q, k, v, g = (
         normal(3, queries, 16),
         normal(50, 16),
@@ -155,7 +155,7 @@ def test_scores_that_rise_steeply_from_block_to_block(parallel):
 
 @pytest.mark.parametrize("queries", [1, 20])
 def test_huge_scores_keep_their_weights_in_the_gradient(queries):
-    """Both when all are equal, as under a mask of the least float, and when one wins by far."""
+    """The scores are first all equal, under a mask of the lowest float, and then one is far the largest."""
     q, k, v = (normal(n, 64, seed=seed, dtype="float32") for seed, n in enumerate((queries, 10, 10)))
     g, least = np.ones_like(q), np.full(10, np.finfo(np.float32).min)
     assert_close(computed(q, k, v, g, attn_mask=least)[3], np.full_like(v, queries / 10))
@@ -202,7 +202,7 @@ def test_each_replay_draws_its_own_dropout():
     assert not np.allclose(*runs[1][1:])
 
 
-def test_the_same_bits_at_any_thread_count(monkeypatch):
+def test_results_are_bitwise_equal_at_any_thread_count(monkeypatch):
     monkeypatch.setattr(tuning, "attention_blocks", ((384, 64), (12, 32)))
     arrays, runs = [normal(2, 300, 5, seed=seed) for seed in range(4)], []
     for threads in (1, 2, 5):
@@ -233,7 +233,7 @@ def test_second_derivatives_of_grouped_heads_with_dropout():
     assert_gradients(attend, [normal(3, 4, 2), normal(2, 5, 2), normal(2, 1, 5, 3)], 2)
 
 
-def test_gradients_for_each_example_of_keys_that_they_share():
+def test_per_example_gradients_of_shared_keys():
     def loss(k, q, mask):
         return (attention(q, k, k, mask, enable_gqa=True) ** 2).sum()
 
@@ -285,6 +285,6 @@ def test_memory_is_linear_in_the_length():
     assert long < min(10 * short, 10_240 * 1024)
 
 
-def test_a_bad_chance_of_dropout_is_named():
+def test_an_invalid_dropout_probability_is_named_in_the_error():
     with pytest.raises(ValueError, match="scaled_dot_product_attention: dropout_p must be from 0 to 1"):
         attention(*np.ones((3, 2, 2)), dropout_p=1.5)

@@ -1,4 +1,4 @@
-"""The kernels at their real tuning, on arrays large enough to need it."""
+"""The kernels with their real tuning constants, on arrays large enough to cross the thresholds."""
 
 import tracemalloc
 
@@ -25,7 +25,7 @@ PATTERNS = {
 }
 
 
-def test_positions_pass_32_bits():
+def test_argmax_returns_indices_beyond_32_bits():
     array = np.zeros(2**31 + 2, np.uint8)
     array[-1] = 1
     assert nbt.argmax(array).item() == 2147483649
@@ -63,7 +63,7 @@ def test_ordering_of_patterns(pattern, dtype):
         lambda x: nbt.index_add(x[:50], ROWS, x),
     ],
 )
-def test_the_thread_count_changes_no_bit(function):
+def test_results_are_bitwise_equal_at_any_thread_count(function):
     results = set()
     for threads in (1, 2, 5, 16):
         nbt.set_num_threads(threads)

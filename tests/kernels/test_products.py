@@ -21,7 +21,7 @@ def integers(*shape, dtype="float32"):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("sizes", [(1, 2100, 131), (5, 2100, 131), (17, 131, 2100), (101, 300, 523)])
 def test_every_arrangement_of_sizes_and_layouts(sizes, dtype):
-    for rows, depth, columns in (np.roll(sizes, turn) for turn in range(3)):
+    for rows, depth, columns in (np.roll(sizes, shift) for shift in range(3)):
         a, b = integers(rows, depth, dtype=dtype), integers(depth, columns, dtype=dtype)
         for left, right in itertools.product("CF", repeat=2):
             assert_same(nbt.matmul(a.copy(left), b.copy(right)), a @ b)
@@ -50,15 +50,20 @@ def test_stacks_broadcast_and_may_be_strided(parallel, left, right):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("rows", [1, 7])
-def test_the_axes_of_stacks_may_lie_in_any_order(parallel, rows, dtype):
+def test_stacks_may_have_any_memory_order(parallel, rows, dtype):
     a, b = integers(3, rows + 1, 34), integers(3, 34, 20, dtype=dtype)
 
-    def laid(x, order):
+    def with_memory_order(x, order):
         return x.transpose(order).copy().transpose(np.argsort(order))
 
     for first, second in itertools.product(itertools.permutations(range(3)), repeat=2):
-        left, right = laid(a, first)[:, :rows], laid(b, second)
-        for x, y in [(left, right), (left, right[0]), (right.mT, left.mT), (laid(left, first), right)]:
+        left, right = with_memory_order(a, first)[:, :rows], with_memory_order(b, second)
+        for x, y in [
+            (left, right),
+            (left, right[0]),
+            (right.mT, left.mT),
+            (with_memory_order(left, first), right),
+        ]:
             assert_same(nbt.matmul(x, y), x @ y)
 
 
@@ -71,7 +76,7 @@ def test_nan_and_infinity_reach_only_their_own_sums(parallel):
         np.testing.assert_array_equal(nbt.matmul(a[rows], b.copy(order)).numpy(), expected[rows])
 
 
-def test_threads_change_no_bit():
+def test_results_are_bitwise_equal_at_any_thread_count():
     a, b = RANDOM.standard_normal((2, 400, 700), np.float32)
     found = []
     for threads in (1, 2, 5):
@@ -153,7 +158,7 @@ def test_what_only_resembles_an_activation_keeps_its_meaning(parallel, function)
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, nbt.fuse])
-def test_a_product_of_halves_is_rounded_only_after_its_bias(transform):
+def test_a_half_precision_product_is_rounded_only_after_its_bias(transform):
     x, w, bias = (
         nbt.full(shape, value, nbt.float16) for shape, value in [((4, 64), 32), ((8, 64), 32), (8, -1024)]
     )
@@ -172,7 +177,7 @@ def test_small_operands_may_be_strided_reversed_or_empty(name, dtype):
 
 
 @pytest.mark.filterwarnings("error")
-def test_small_products_are_quiet_and_skip_no_zero():
+def test_small_products_do_not_warn_and_propagate_zero_times_infinity():
     for left, right in [((1,), (1,)), ((1,), (1, 3)), ((3, 1), (1, 1)), ((2,), (2, 3)), ((3, 2), (2,))]:
         assert nbt.isnan(nbt.zeros(left) @ nbt.full(right, np.inf)).all()
         assert nbt.isnan(nbt.full(left, np.inf) @ nbt.zeros(right)).all()

@@ -27,7 +27,7 @@ def test_small_terms_survive_a_large_one(path, rows, dtype):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("rows", [1, 20_000])
-def test_halves_are_summed_in_float64(path, dtype, rows):
+def test_half_precision_is_summed_in_float64(path, dtype, rows):
     values = nbt.Tensor([2**15, 2**-12, -(2**15)], dtype)
     assert nbt.index_add(nbt.zeros(rows, dtype), [0, 0, 0], values)[0].item() == 2**-12
 
@@ -41,15 +41,15 @@ def test_halves_are_summed_in_float64(path, dtype, rows):
 def test_index_add_gives_the_bits_of_a_float64_sum(path, shape, axis, count, order):
     random = np.random.default_rng(0)
     x = random.standard_normal(shape, np.float32).copy(order)
-    picks = random.integers(-shape[axis], shape[axis], count)
-    values = random.standard_normal(x.take(picks, axis).shape, np.float32).copy(order)
-    expected = added_in_float64(x, (*[slice(None)] * axis, picks), values)
-    assert_same(nbt.index_add(x, picks, values, axis), expected)
+    indices = random.integers(-shape[axis], shape[axis], count)
+    values = random.standard_normal(x.take(indices, axis).shape, np.float32).copy(order)
+    expected = added_in_float64(x, (*[slice(None)] * axis, indices), values)
+    assert_same(nbt.index_add(x, indices, values, axis), expected)
 
 
 def test_rows_before_and_after_those_picked_are_copied(parallel):
-    x, picks = np.arange(160, dtype=np.float32).reshape(8, 20), np.tile([2, 5], 6)
-    assert_same(nbt.index_add(x, picks, 1), added_in_float64(x, picks, 1))
+    x, indices = np.arange(160, dtype=np.float32).reshape(8, 20), np.tile([2, 5], 6)
+    assert_same(nbt.index_add(x, indices, 1), added_in_float64(x, indices, 1))
 
 
 @pytest.mark.parametrize("rows", [4, 700])
@@ -85,8 +85,8 @@ def test_the_gradient_of_indexing_gives_the_bits_of_a_float64_sum(path, rows, vi
 )
 def test_every_gather_has_an_accurate_gradient(path, read, create_graph):
     x = tracked([[9], [1], [1], [1], [1]], nbt.float32)
-    (slope,) = read(x).gradient(x, gradient=tracked(LOST_ONES[:, None]), create_graph=create_graph)
-    assert slope[0].item() == 2**24 + 4
+    (gradient_of_x,) = read(x).gradient(x, gradient=tracked(LOST_ONES[:, None]), create_graph=create_graph)
+    assert gradient_of_x[0].item() == 2**24 + 4
 
 
 @pytest.mark.parametrize("rows", [1, 5_000_000])
@@ -98,7 +98,7 @@ def test_the_mean_over_many_equal_ids_has_gradient_one(rows):
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("count", [10, 1000])
-def test_few_picks_from_a_large_table_need_no_wide_copy_of_it(dtype, count):
+def test_few_indices_into_a_large_table_need_no_float64_copy_of_it(dtype, count):
     table = nbt.zeros((100_000, 32), dtype, requires_grad=True)
     loss = table[np.arange(count) * 7].sum()
     loss.gradient(table)  # compiles

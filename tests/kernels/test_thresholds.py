@@ -1,4 +1,4 @@
-"""Ops that choose between NumPy and a kernel by more than one size, on each side of every such size."""
+"""Ops that choose between NumPy and a kernel by several size thresholds, tested on each side of each one."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ every_size = pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: f"{shape
 
 
 def case(shape, dtype):
-    """A table, picks that repeat, and a row for each pick. Whole numbers add exactly in any order."""
+    """Return a table, repeating indices, and a row for each index. Integers add exactly in any order."""
     random = np.random.default_rng(0)
     table, rows = (random.integers(-3, 4, size).astype(dtype) for size in ((50, shape[1]), shape))
     return table, random.integers(-50, 50, shape[0]), rows
@@ -19,23 +19,25 @@ def case(shape, dtype):
 @every_size
 @pytest.mark.parametrize("dtype", ["int8", "float32"])
 def test_reading_writing_and_adding_at_indices(shape, dtype):
-    table, picks, rows = case(shape, dtype)
-    np.testing.assert_array_equal(nbt.asarray(table)[picks], table[picks])
+    table, indices, rows = case(shape, dtype)
+    np.testing.assert_array_equal(nbt.asarray(table)[indices], table[indices])
     total = table.copy()
-    np.add.at(total, picks, rows)
-    np.testing.assert_array_equal(nbt.index_add(table, picks, rows), total)
+    np.add.at(total, indices, rows)
+    np.testing.assert_array_equal(nbt.index_add(table, indices, rows), total)
     written = nbt.Tensor(table)
-    written[picks] = table[picks] = rows
+    written[indices] = table[indices] = rows
     np.testing.assert_array_equal(written, table)
 
 
 @every_size
-@pytest.mark.parametrize("read", [lambda x, picks: x[picks], lambda x, picks: nbt.take(x, picks, axis=0)])
-def test_repeated_picks_each_add_to_the_gradient(shape, read):
-    table, picks, rows = case(shape, "float32")
+@pytest.mark.parametrize(
+    "read", [lambda x, indices: x[indices], lambda x, indices: nbt.take(x, indices, axis=0)]
+)
+def test_repeated_indices_each_add_to_the_gradient(shape, read):
+    table, indices, rows = case(shape, "float32")
     x, expected = nbt.Tensor(table, requires_grad=True), np.zeros_like(table)
-    (read(x, picks) * rows).sum().backward()
-    np.add.at(expected, picks, rows)
+    (read(x, indices) * rows).sum().backward()
+    np.add.at(expected, indices, rows)
     np.testing.assert_array_equal(x.grad, expected)
 
 

@@ -1,4 +1,4 @@
-"""The tiles of elementwise ops, copies and reductions, over random layouts. Whole numbers add exactly."""
+"""The tiles of elementwise ops, copies and reductions, over random layouts. Integer values add exactly."""
 
 import math
 
@@ -18,20 +18,20 @@ def random_shape(random):
     return shape
 
 
-def scattered(random, shape, dtype, broadcasts=False):
-    """An array whose axes may be permuted, padded, stepped and reversed."""
+def random_layout(random, shape, dtype, broadcasts=False):
+    """Return an array whose axes may be permuted, padded, strided and reversed."""
     if broadcasts and random.random() < 0.4:
         shape = [size if random.random() < 0.6 else 1 for size in shape][random.integers(2) :]
     steps = random.choice([1, 1, 1, 1, 1, 2, 3, 4, -1], len(shape))
     order = random.permutation(len(shape)) if random.random() < 0.4 else np.arange(len(shape))
-    room = np.array(shape, int) * abs(steps) + random.choice([0, 0, 3], len(shape))
-    array = random.integers(-50, 50, room[order]).astype(dtype).transpose(np.argsort(order))
+    padded_shape = np.array(shape, int) * abs(steps) + random.choice([0, 0, 3], len(shape))
+    array = random.integers(-50, 50, padded_shape[order]).astype(dtype).transpose(np.argsort(order))
     return array[*(slice(None, None, step) for step in steps), ...][*map(slice, shape), ...]
 
 
 @pytest.fixture(params=["cached", "streamed"])
 def kernels(request, monkeypatch):
-    """At every size, but with the real tiles."""
+    """Use the kernels at every size, with tiles of their real size."""
     monkeypatch.setattr(tuning, "small_size", 0)
     monkeypatch.setattr(tuning, "task_size", 1 << 10)
     monkeypatch.setattr(tuning, "cache_bytes", lambda: 1 << 30 if request.param == "cached" else 0)
@@ -43,7 +43,10 @@ def test_a_copy_between_any_layouts_writes_only_its_target(kernels, dtype):
     random = np.random.default_rng(0)
     for _ in range(150):
         shape = random_shape(random)
-        source, target = scattered(random, shape, dtype, broadcasts=True), scattered(random, shape, dtype)
+        source, target = (
+            random_layout(random, shape, dtype, broadcasts=True),
+            random_layout(random, shape, dtype),
+        )
         before = target.base.copy()
         nbt.asarray(target)[...] = source
         written = target.base.copy()
@@ -57,9 +60,9 @@ def test_arithmetic_on_any_layouts_and_in_place(kernels, dtype):
     random = np.random.default_rng(1)
     for _ in range(150):
         shape = random_shape(random)
-        x, y = (scattered(random, shape, dtype, broadcasts=True) for _ in range(2))
+        x, y = (random_layout(random, shape, dtype, broadcasts=True) for _ in range(2))
         assert_same(nbt.subtract(x, y), np.asarray(x - y))
-        target = scattered(random, shape, dtype)
+        target = random_layout(random, shape, dtype)
         expected, tensor = np.asarray(target - y), nbt.asarray(target)
         tensor -= y
         assert_same(tensor, expected)
@@ -68,7 +71,7 @@ def test_arithmetic_on_any_layouts_and_in_place(kernels, dtype):
 def test_reductions_over_any_axes_of_any_layout(kernels):
     random = np.random.default_rng(2)
     for _ in range(150):
-        x = scattered(random, random_shape(random), "float32")
+        x = random_layout(random, random_shape(random), "float32")
         axes = tuple(axis for axis in range(x.ndim) if random.random() < 0.5)
         assert_same(nbt.sum(x, axes), np.asarray(x.sum(axes)))
         for axis in (None, *axes[:1]):
@@ -104,6 +107,6 @@ def test_pieces_of_a_row_are_merged_in_order(monkeypatch, threads):
 
 
 @pytest.mark.parametrize("density", [0, 0.001, 0.02, 0.5, 1])
-def test_a_mask_picks_the_same_however_sparse_it_is(kernels, density):
+def test_a_mask_selects_correctly_at_any_density(kernels, density):
     x, mask = np.arange(10_001.0), np.random.default_rng(4).random(10_001) < density
     assert_same(nbt.asarray(x)[guarded(mask, at_end=True)], x[mask])
