@@ -92,9 +92,16 @@ python_on() {
     prefix=$home/$1
     local wanted=$(requirements; declare -f "install_$1")
     if [ "$(cat "$prefix/installed" 2>/dev/null)" != "$wanted" ]; then
+        if [ -e "$prefix" ] && [ ! -e "$prefix/installed" ] && [ ! -e "$prefix.installing" ]; then
+            echo "$prefix was not made by this script. Move it, or set EMULATORS to another folder." >&2
+            exit 1
+        fi
+        mkdir -p "$home"
+        touch "$prefix.installing"
         rm -rf "$prefix"
         "install_$1"
         echo "$wanted" >"$prefix/installed"
+        rm "$prefix.installing"
     fi
     "run_$1" "${@:2}"
 }
