@@ -1,1 +1,1 @@
-"""Compiling, caching and running kernels. Knows nothing of what they compute."""
+"""Compiling, caching and running kernels. This layer knows nothing of what they compute."""

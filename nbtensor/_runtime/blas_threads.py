@@ -1,4 +1,4 @@
-"""Holding BLAS's threads, which are the whole process's, to one while our own threads call it."""
+"""Limiting BLAS to one thread while our own threads call it. The limit applies to the whole process."""
 
 from __future__ import annotations
 
@@ -17,81 +17,93 @@ from nbtensor._base.disturbances import no_fork
 # The modules through which we call BLAS. Each may bring its own, and SciPy's loads on first use.
 NUMPY, SCIPY = "numpy._core._multiarray_umath", "scipy.linalg.cython_blas"
 
-_process = os.getpid()
+_original_pid = os.getpid()
 _lock = threading.RLock()
-_loans: set[object] = set()  # those that are open
-_owed: list[tuple[Any, int]] = []  # each library, and the threads that it had before the first
+_borrowers: set[object] = set()  # a token for each call in progress
+_saved_counts: list[tuple[Any, int]] = []  # each library, with its thread count before the limit
 
 
 def borrow(work: Callable[[int], Any]) -> Any:
-    """Call `work` with how many BLAS calls may run at once: as many as BLAS had threads, so a limit holds.
+    """Call `work(count)` with BLAS limited to one thread. Call this within `no_fork`.
 
-    That is 1 unless we `can_hold` it. It gets its threads back when the last borrower is done, so that
-    no product is summed in another order because a second thread was at work. Call it within `no_fork`.
+    `count` is how many BLAS calls `work` may run at once. It is the thread count that BLAS had, so a user's
+    limit still holds, or 1 if BLAS cannot be limited. The count is restored only when the last concurrent
+    caller is done, so that another thread never changes the order in which a product is summed.
     """
-    loan = object()
+    token = object()
     try:
         with _lock:
-            _loans.add(loan)
+            _borrowers.add(token)
             callers = [name for name in (NUMPY, SCIPY) if name in sys.modules]
-            if len(_loans) == 1:
-                libraries = [x for name in callers for x in _called_by(name) if _has_one_count(x)]
-                _owed[:] = [(library, library.get_num_threads() or 1) for library in libraries]
-                for library, _ in _owed:
+            if len(_borrowers) == 1:
+                libraries = [x for name in callers for x in _called_by(name) if _has_global_count(x)]
+                _saved_counts[:] = [(library, library.get_num_threads() or 1) for library in libraries]
+                for library, _ in _saved_counts:
                     _limit(library, 1)
-        result = work(min(threads for _, threads in _owed) if _owed and all(map(can_hold, callers)) else 1)
-        _give_back(loan)
+        result = work(
+            min(threads for _, threads in _saved_counts)
+            if _saved_counts and all(map(can_hold, callers))
+            else 1
+        )
+        _restore(token)
         return result
-    except BaseException:  # such as Ctrl-C, which may have cut into giving back
-        _give_back(loan)
+    except BaseException:  # such as Ctrl-C, which may have interrupted the restoring
+        _restore(token)
         raise
 
 
-def _give_back(loan: object) -> None:
+def _restore(token: object) -> None:
     with _lock:
-        if _loans == {loan}:
-            for library, threads in _owed:
+        if _borrowers == {token}:
+            for library, threads in _saved_counts:
                 _limit(library, threads)
-            _owed.clear()
-        _loans.discard(loan)
+            _saved_counts.clear()
+        _borrowers.discard(token)
 
 
 def _limit(library: Any, threads: int) -> None:
-    """From 3.8 on, threadpoolctl's own setter ignores every thread but one, so a loan could never end."""
+    """Set the thread count. From 3.8 on, threadpoolctl's own setter ignores calls from all threads but one.
+
+    The count might then never be restored, so this goes to the library's real setter.
+    """
     getattr(library, "_real_set_num_threads", library.set_num_threads)(threads)
 
 
 def can_hold(caller: str = NUMPY) -> bool:
-    """Whether this module's BLAS can be held to one thread, so that our threads may share its work."""
-    return bool(libraries := _called_by(caller)) and all(map(_has_one_count, libraries))
+    """Whether the BLAS of module `caller` can be limited to one thread, so that ours can split its work."""
+    return bool(libraries := _called_by(caller)) and all(map(_has_global_count, libraries))
 
 
 def has_accelerate() -> bool:
-    """Whether NumPy calls Apple's BLAS, which threadpoolctl does not know, and this is no forked child.
+    """Whether NumPy calls Apple's Accelerate, and this process is not a forked child.
 
-    There it has been reported to crash, since the dispatch queues that run its threads do not survive a fork.
+    threadpoolctl does not know Accelerate. It has been reported to crash in a forked child, since the
+    dispatch queues that run its threads do not survive a fork.
     """
-    return sys.platform == "darwin" and os.getpid() == _process and not _called_by(NUMPY)
+    return sys.platform == "darwin" and os.getpid() == _original_pid and not _called_by(NUMPY)
 
 
-def _has_one_count(library: Any) -> bool:
-    """MKL and the OpenMP builds are limited for each calling thread apart, which would miss our workers."""
+def _has_global_count(library: Any) -> bool:
+    """MKL and the OpenMP builds keep a limit for each calling thread, which would miss our workers."""
     return getattr(library, "threading_layer", "") == "pthreads"
 
 
 @functools.cache
 def _called_by(caller: str) -> list[Any]:
-    """The BLAS that an extension module is linked to. Other packages, such as faiss, load their own."""
+    """The BLAS libraries that an extension module is linked to.
+
+    Other packages, such as faiss, load their own.
+    """
     with no_fork():
         loaded = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
         if sys.platform == "win32":
             return _by_folder(loaded, caller.partition(".")[0])
         module = ctypes.CDLL(sys.modules[caller].__file__)
-        return [library for library in loaded if _reaches(module, library)]
+        return [library for library in loaded if _is_linked_to(module, library)]
 
 
-def _reaches(module: ctypes.CDLL, library: Any) -> bool:
-    """A symbol that is sought in a module is also sought in the libraries that it is linked to."""
+def _is_linked_to(module: ctypes.CDLL, library: Any) -> bool:
+    """Compare symbols' addresses, since `dlsym` on a module also searches the libraries that it links to."""
     for name in getattr(library, "check_symbols", ()):
         found, own = (ctypes.cast(getattr(x, name, 0), ctypes.c_void_p) for x in (module, library.dynlib))
         if own.value and found.value == own.value:
@@ -100,7 +112,10 @@ def _reaches(module: ctypes.CDLL, library: Any) -> bool:
 
 
 def _by_folder(loaded: list[Any], package: str) -> list[Any]:
-    """Windows seeks a symbol in one file only. A wheel keeps its libraries in `<package>.libs`."""
+    """Pick the libraries of `package` by their paths, since Windows looks up a symbol in one file only.
+
+    A wheel keeps its libraries in `<package>.libs`.
+    """
     folders = [(library, os.path.basename(os.path.dirname(library.filepath))) for library in loaded]
     own = [library for library, folder in folders if folder == f"{package}.libs"]
     return own or [library for library, folder in folders if not folder.endswith(".libs")]

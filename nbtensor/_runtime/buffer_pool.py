@@ -1,8 +1,9 @@
-"""Memory for results. Large blocks are reused, because faulting in fresh pages costs as much as an add.
+"""A caching allocator for results. Large blocks are reused, since page faults cost as much as an addition.
 
-The pool remembers the blocks that it handed out last. Every view of a block refers to it, so one that
-only the pool refers to is idle, and one that the pool forgets is freed with its last view. A finalizer
-could say the same, at a greater cost. A thread has a block if its view is the only one, so none needs a lock.
+The pool keeps a list of the blocks that it handed out most recently, and uses reference counts in place of
+finalizers, which cost more. Every view of a block refers to it, so a block that only the pool refers to is
+idle, and a block that the pool evicts is freed with its last view. A thread owns a block if its view is the
+only one, so no lock is needed.
 """
 
 from __future__ import annotations
@@ -17,16 +18,16 @@ from numpy.typing import NDArray
 
 from nbtensor._runtime.recorders import recorder, recorders
 
-POOLED_BYTES = 1 << 17  # from here on, malloc may take fresh pages from the system
-CAPACITY = 1 << 30  # bytes remembered, and so the most that can be idle
-MAX_BLOCKS = 64  # blocks remembered, which bounds the search for one
+POOLED_BYTES = 1 << 17  # the smallest pooled size; from about here, malloc may map fresh pages
+CAPACITY = 1 << 30  # the most bytes in the pool's list, and so the most that can be idle
+MAX_BLOCKS = 64  # the most blocks in the list, which bounds the linear search
 SLACK = 1.25  # how much larger than the request a reused block may be
 ALIGNMENT = 64
 
 Result = TypeVar("Result")
 
 
-class _Block:
+class _PooledBlock:
     __slots__ = ("memory", "offset", "size")
 
     def __init__(self, size: int) -> None:
@@ -38,12 +39,12 @@ class _Block:
         return getrefcount(self.memory)
 
 
-_IDLE = _Block(0).references()
-_blocks: list[_Block] = []  # the latest first, since it is likeliest to be in cache
+_IDLE = _PooledBlock(0).references()
+_blocks: list[_PooledBlock] = []  # most recently used first, since that is likeliest to be in cache
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """An uninitialised C-ordered array."""
+    """Return an uninitialized array in C order."""
     if recorders and (recording := recorder()):
         return recording.empty(shape, dtype)
     size = prod(shape) * dtype.itemsize
@@ -62,18 +63,17 @@ def reclaiming(function: Callable[..., Result], /, *arguments: Any, **options: A
         return function(*arguments, **options)
     except MemoryError:
         release()
-    return function(
-        *arguments, **options
-    )  # outside the handler, whose traceback holds the first try's arrays
+    # Retry outside the handler, whose traceback keeps the first attempt's arrays alive.
+    return function(*arguments, **options)
 
 
 def release() -> None:
-    """Free the blocks that wait for reuse."""
+    """Free the idle blocks."""
     _blocks.clear()
 
 
 def idle_bytes() -> int:
-    """How much memory waits for reuse."""
+    """The total size of the blocks that are waiting to be reused."""
     return sum(block.size for block in _blocks.copy() if block.references() == _IDLE)
 
 
@@ -84,7 +84,7 @@ def _reused(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> NDArray[
             if getrefcount(block.memory) == _IDLE + 1:  # else another thread has found it too
                 try:  # noqa: SIM105, as `suppress` would double the cost of this function
                     _blocks.remove(block)
-                except ValueError:  # it was forgotten meanwhile
+                except ValueError:  # another thread has evicted it
                     pass
                 _blocks.insert(0, block)
                 return array
@@ -94,7 +94,7 @@ def _reused(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> NDArray[
 def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> NDArray[Any]:
     if size <= CAPACITY:
         _make_room(size)
-    block = reclaiming(_Block, size)
+    block = reclaiming(_PooledBlock, size)
     array: NDArray[Any] = np.ndarray(shape, dtype, block.memory, block.offset)
     if size <= CAPACITY:
         _blocks.insert(0, block)  # only now that it has a view, so no other thread finds it idle
@@ -102,7 +102,7 @@ def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> NDArra
 
 
 def _make_room(size: int) -> None:
-    """Forget the oldest blocks, until one of `size` fits."""
+    """Evict the least recently used blocks, until a new one of `size` bytes fits."""
     for count, block in enumerate(_blocks):
         size += block.size
         if count + 2 > MAX_BLOCKS or size > CAPACITY:

@@ -1,4 +1,4 @@
-"""Vectors of bytes, for the code that `direct` compiles. Arguments that choose a form are constants."""
+"""SIMD intrinsics on vectors of bytes. Arguments that give a format or a lane number must be constants."""
 
 # mypy: disable-error-code="empty-body"
 
@@ -16,58 +16,58 @@ def load_codes(address: int, bits: int, distance: int, high_first: bool) -> Scal
 
 @intrinsic
 def some_lanes(x: Scalar, first: int, width: int) -> Scalar:
-    """`width` lanes of `x`, from the `first` on."""
+    """The slice `x[first : first + width]` of a vector."""
 
 
 @intrinsic
 def view_lanes(x: Scalar, scalar_type: Any) -> Scalar:
-    """The bytes of `x` as a vector of another type."""
+    """Reinterpret the bytes of `x` as a vector of another type."""
 
 
 @intrinsic
 def dot_quads(a: Scalar, b: Scalar) -> Scalar:
-    """For two vectors of 32 bytes, the int32 sum of each four products.
+    """Multiply two vectors of 32 bytes, and sum each group of four products into an int32.
 
-    `a` is int8, or uint8 up to 127. `b` is int8 from -127 on.
+    `a` is int8, or uint8 up to 127. `b` is int8, and must not hold -128.
     """
 
 
 @intrinsic
 def add_quads(total: Scalar, unsigned: Scalar, signed: Scalar) -> Scalar:
-    """Each int32 of `total`, plus the four products of the bytes in its place. They fill whole registers.
+    """Add to each int32 of `total` the dot product of the four bytes at its position, as `vpdpbusd` does.
 
-    Where that `saturates`, each two products must add up within 16 bits.
+    The vectors must fill whole registers. If `saturates()`, each pair of products must sum within 16 bits.
     """
 
 
 @intrinsic
 def multiplies_signed() -> bool:
-    """Whether `add_quads` reads `unsigned` as int8 too, as on Arm. It must then be from -127 on."""
+    """Whether `add_quads` reads `unsigned` as int8 too, as on Arm. That operand must then not hold -128."""
 
 
 @intrinsic
 def saturates() -> bool:
-    """Whether `add_quads` does, as on x86 without VNNI."""
+    """Whether `add_quads` saturates its 16-bit intermediate sums, as on x86 without VNNI."""
 
 
 @intrinsic
 def crowded_pairs(signed: Scalar) -> Scalar:
-    """A bit for each pair of these bytes whose sum is beyond 128, so that `add_quads` may saturate."""
+    """A bit mask of the pairs of bytes whose sum exceeds 128 in magnitude, where `add_quads` may saturate."""
 
 
 @intrinsic
 def lane_bits(mask: Scalar) -> Scalar:
-    """An integer with a bit for each of up to 64 lanes."""
+    """Pack a boolean vector of up to 64 lanes into the bits of an integer, as `movemask` does."""
 
 
 @intrinsic
 def lowest_bit(n: int) -> Scalar:
-    """The place of the lowest bit that is set. There must be one."""
+    """Count the trailing zero bits of `n`, which must not be 0."""
 
 
 @intrinsic
 def shuffles_bytes() -> bool:
-    """Whether the processor has what `look_up_nibbles` needs."""
+    """Whether the processor has the byte shuffle that `look_up_nibbles` needs."""
 
 
 @intrinsic
@@ -82,4 +82,4 @@ def look_up_nibbles(table: Scalar, address: int, distance: int, high_first: bool
 
 @intrinsic
 def picked_lanes(a: Scalar, b: Scalar, lanes: tuple[int, ...]) -> Scalar:
-    """These lanes of `a`, which `b` continues."""
+    """Shuffle: select the given `lanes` from the concatenation of `a` and `b`."""

@@ -1,7 +1,7 @@
-"""Compiled kernels on disk: one checksummed file each, named by everything that shaped it.
+"""The disk cache of compiled kernels: one checksummed file each, named by a hash of all its inputs.
 
-A file is written under a temporary name and renamed, so racing processes need no lock. Whatever
-goes wrong here costs a recompile, and one warning if the result cannot be kept.
+A file is written under a temporary name and then renamed, so racing processes need no lock. Any failure here
+costs only a recompile, and one warning if the result cannot be stored.
 """
 
 from __future__ import annotations
@@ -25,13 +25,13 @@ from nbtensor._base.diagnostics import PerformanceWarning, warn
 
 PACKAGE = Path(__file__).parent.parent
 COMPILED_SOURCES = ("_base", "_runtime", "_kernels")
-MEGABYTES = 500  # that the files may take, unless NBTENSOR_CACHE_MB is set
-ABANDONED = 3600  # seconds after which a partial file has no writer
+DEFAULT_MEGABYTES = 500  # the cache's size limit, unless NBTENSOR_CACHE_MB is set
+ABANDONED_SECONDS = 3600  # a partial file of this age is assumed to have no writer
 KEY_LENGTH = 40
 TROUBLE = (OSError, RuntimeError, ImportError)
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
-_room = 0  # bytes that this process may add before it looks at the size again
+_bytes_until_trim = 0  # what this process may add before it checks the cache's size again
 _warned = False
 
 
@@ -50,7 +50,7 @@ def load(key: str) -> bytes | None:
     except TROUBLE:
         return None
     with contextlib.suppress(OSError):
-        os.utime(path)  # which marks it as used
+        os.utime(path)  # marks the file as recently used
     return code if checksum == _checksum(key, code) else None
 
 
@@ -89,23 +89,23 @@ def _write(key: str, code: bytes) -> None:
 
 
 def _make_room(added: int, most: int) -> None:
-    global _room
-    _room -= added
-    if _room < 0:
+    global _bytes_until_trim
+    _bytes_until_trim -= added
+    if _bytes_until_trim < 0:
         _trim(most - most // 16)
-        _room = most // 16
+        _bytes_until_trim = most // 16
 
 
 def limit() -> int:
-    """In bytes."""
-    text = os.environ.get("NBTENSOR_CACHE_MB", "").strip() or str(MEGABYTES)
+    """The cache's size limit, in bytes."""
+    text = os.environ.get("NBTENSOR_CACHE_MB", "").strip() or str(DEFAULT_MEGABYTES)
     if not text.isdecimal():
         raise ValueError(f"NBTENSOR_CACHE_MB must be a whole number of megabytes, not {text!r}")
     return int(text) * 10**6
 
 
 def files(pattern: str = "?" * KEY_LENGTH + ".kernel") -> list[tuple[Path, os.stat_result]]:
-    """The most recently used come first."""
+    """The cache's files with their status, most recently used first."""
     found = []
     for path in directory().glob(pattern):
         with contextlib.suppress(OSError):  # another process may have removed it
@@ -114,11 +114,16 @@ def files(pattern: str = "?" * KEY_LENGTH + ".kernel") -> list[tuple[Path, os.st
 
 
 def _trim(room: int) -> None:
-    doomed = [path for path, status in files("kernel-*.partial") if status.st_mtime < time.time() - ABANDONED]
+    """Delete abandoned partial files, and the least recently used kernels beyond `room` bytes."""
+    evicted = [
+        path
+        for path, status in files("kernel-*.partial")
+        if status.st_mtime < time.time() - ABANDONED_SECONDS
+    ]
     for path, status in files():
         if (room := room - status.st_size) < 0:
-            doomed.append(path)
-    for path in doomed:
+            evicted.append(path)
+    for path in evicted:
         with contextlib.suppress(OSError):
             path.unlink()
 
@@ -137,14 +142,14 @@ def _checksum(key: str, code: bytes) -> bytes:
 
 
 def _is_trusted(status: os.stat_result) -> bool:
-    """These files are run, so only this user or root may have been able to write them."""
+    """Cached code is executed, so a file is trusted only if nobody but this user or root could write it."""
     if sys.platform == "win32":
         return True
     return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
 
 
 def processor() -> tuple[str, str]:
-    """The name and the features that code is compiled for. Where both are chosen, any machine can use it."""
+    """The target CPU's name and features. If the environment sets both, they do not depend on the host."""
     name, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
     if features is None:
         features = "" if str(name).lower() == "generic" else _host_features()
@@ -152,7 +157,10 @@ def processor() -> tuple[str, str]:
 
 
 def _host_features() -> str:
-    """LLVM does not report Arm's dot products. NumPy asks the system, and every Arm Mac has them."""
+    """LLVM's features for the host, plus Arm's dot product instructions, which LLVM does not report.
+
+    NumPy asks the operating system about those, and every Arm Mac has them.
+    """
     is_arm_mac = llvm.get_process_triple().startswith(("arm64-apple", "aarch64-apple"))
     has_dots = is_arm_mac or np._core._multiarray_umath.__cpu_features__.get("ASIMDDP")  # type: ignore[attr-defined]
     return ",".join(filter(None, (llvm.get_host_cpu_features().flatten(), "+dotprod" if has_dots else "")))

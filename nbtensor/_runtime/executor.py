@@ -1,8 +1,9 @@
 """Running a list of kernels in one call from Python, without the GIL.
 
-A plan is a table of integers. `runner(plan)` is a built-in function of `(frame, control, *arrays)`: it puts
-the address of each array into its slot of the frame, and runs the commands. It returns 0, or the number of
-the command whose check failed, counted from 1, or the negated status that a command has left.
+A plan is a table of integers that holds the commands. `runner` wraps one as a built-in function of `(frame,
+control, *arrays)`, which puts the address of each array into its slot of the frame, and runs the commands.
+That function returns 0 on success, the 1-based number of a command whose check failed, or the negated error
+status that a command set.
 """
 
 from __future__ import annotations
@@ -23,42 +24,46 @@ from nbtensor._runtime.native import direct
 from nbtensor._runtime.python_abi import bound_to, data_of
 from nbtensor._runtime.thread_count import get_num_threads
 
-# The frame starts with the slots. These hold the words of the running kernel, a status, the plan, Python's
-# thread state, the work and the time until signals are next looked for, zero, and the frame.
+# A frame starts with these slots: the address of the running kernel's arguments, the error status, the plan's
+# address, Python's thread state, the work left until the next poll for signals, the time of the last poll,
+# the constant 0, and the frame's own address. The caller's slots start at FREE_SLOTS.
 WORDS_SLOT, STATUS_SLOT, PLAN_SLOT, STATE_SLOT, WORK_SLOT, TIME_SLOT, ZERO_SLOT, FRAME_SLOT, FREE_SLOTS = (
     range(9)
 )
-RELEASE, ACQUIRE, TO_INT, FROM_INT, SIGNALS, CLOCK, POLL, COMMANDS, FIRST, COUNT, BINDINGS = range(
-    11
-)  # in a plan
-FUNCTION, TASKS, WORDS, LIMIT, MOST_THREADS, COMMAND = range(6)  # in a command
-CHECK, JUMP_IF, JUMP_UNLESS = range(3)  # in place of a function
-RUN_JOB, BOARD, THREADS, BLAS_THREADS = range(4)  # in the control
+# The header of a plan: the functions that it calls, the commands' offset, the first to run, and their number.
+RELEASE, ACQUIRE, TO_INT, FROM_INT, SIGNALS, CLOCK, POLL, COMMANDS, FIRST, COUNT, BINDINGS = range(11)
+FUNCTION, TASKS, WORDS, LIMIT, MOST_THREADS, COMMAND = range(6)  # the fields of a command, and its size
+CHECK, JUMP_IF, JUMP_UNLESS = range(3)  # opcodes, which take the place of a function's address
+RUN_JOB, BOARD, THREADS, BLAS_THREADS = range(4)  # the fields of the array from `control`
 
 INTERRUPTED = 1 << 32  # the status once a signal handler has raised
-WORK_BETWEEN_POLLS = 1 << 20  # in cheap steps on one element
+WORK_BETWEEN_POLLS = 1 << 20  # in cheap operations on one element; less polls sooner, but more often
 POLL_TICKS = 100 if sys.platform == "win32" else 100_000  # a tenth of a second, by the C library's `clock`
 
-SERIAL = np.array([0, 0, 1, 1], int64)
+SERIAL = np.array([0, 0, 1, 1], int64)  # the control array for a plan that needs no workers
 
 
 class Command(NamedTuple):
-    """A kernel with its words, or a check or jump on the byte at a slot and an offset.
+    """A kernel with its 64-bit argument `words`, or a check or a conditional jump.
 
-    The next words of a jump are the number of its target, and the work of the iteration that it ends.
+    A check or jump tests the byte that its first two words locate, as a slot and an offset. A jump has two
+    more: the number of its target, and the work of the loop iteration that it ends.
     """
 
     function: int
     words: Sequence[int]
     tasks: int = 1
     calls_blas: bool = False
-    threads: int = 0  # at most, unless it is 0
+    threads: int = 0  # the most threads to use, or 0 for no limit
 
 
 def runner(slots: Sequence[int], commands: Sequence[Command], skipped: int = 0) -> Callable[..., int]:
-    """For arrays that go into these `slots`. A negated slot takes an int instead, as an address on a GPU."""
+    """Build the function that runs `commands` after the first `skipped`, on arrays that go into `slots`.
+
+    A negated slot takes an int in place of an array, such as an address on a GPU.
+    """
     first = BINDINGS + len(slots)
-    table, start = [*_interpreter(), first, skipped, len(commands), *slots], first + COMMAND * len(commands)
+    table, start = [*_plan_header(), first, skipped, len(commands), *slots], first + COMMAND * len(commands)
     for command in commands:
         table += [command.function, command.tasks, start, BLAS_THREADS if command.calls_blas else THREADS]
         table.append(command.threads or command.tasks)
@@ -68,14 +73,17 @@ def runner(slots: Sequence[int], commands: Sequence[Command], skipped: int = 0) 
 
 
 def control(blas_threads: int = 1) -> Array:
-    """What a plan with several tasks needs to know about the pool."""
+    """The array that describes the thread pool to a plan with parallel commands."""
     board, threads = thread_pool.board(get_num_threads())
     return np.array([scheduler.run_job(), board, threads, min(threads, blas_threads)], int64)
 
 
 @direct
 def _poll() -> Function:
-    """For loops to call once their work runs out. At times it takes the GIL, and runs the signal handlers."""
+    """Loops call this when their work budget runs out.
+
+    Every `POLL_TICKS` it takes the GIL to handle signals.
+    """
 
     def poll(frame: int) -> None:
         slots = pointer(frame, np.int64)
@@ -130,8 +138,8 @@ def _execute() -> Function:
 
 
 @functools.cache
-def _interpreter() -> list[Any]:
-    """What a plan starts with."""
+def _plan_header() -> list[Any]:
+    """The addresses of the functions that every plan starts with."""
     names = "PyEval_SaveThread PyEval_RestoreThread PyLong_FromSsize_t PyLong_AsSsize_t PyErr_CheckSignals"
     clock = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None).clock
     functions = [*(getattr(ctypes.pythonapi, name) for name in names.split()), clock]

@@ -1,4 +1,4 @@
-"""What scalar code can tell the optimizer, where `direct` compiles it."""
+"""Optimization hints for scalar code that the direct compiler translates."""
 
 # mypy: disable-error-code="empty-body"
 
@@ -8,31 +8,37 @@ from nbtensor._runtime.jit import Function, Pointer, Scalar, intrinsic
 
 
 def scalar_code(function: Function) -> Function:
-    """Have LLVM optimize this function in full, and turn its loops into vectors."""
+    """Mark a function for LLVM's full optimization pipeline, including loop vectorization."""
     vars(function)["is_scalar"] = True
     return function
 
 
 @intrinsic
 def in_space(p: Pointer, space: int) -> Pointer:
-    """`p`, with a promise: it meets no memory that a pointer with another constant for `space` does."""
+    """Return `p` in an alias class: it never overlaps a pointer that has another constant for `space`."""
 
 
 @intrinsic
 def rarely(condition: bool) -> bool:
-    """`condition`, which is seldom true."""
+    """Return `condition`, with a branch prediction hint that it is seldom true."""
 
 
 @intrinsic
 def rare_range(count: int) -> range:
-    """For a loop that is not worth unrolling or turning into vectors."""
+    """A `range` for a loop that is not worth unrolling or vectorizing."""
 
 
 @intrinsic
 def unrolled_range(count: int) -> range:
-    """For a loop of constant length, with no `break` or `continue`, whose counter is to be a constant too."""
+    """A constant `range` that is fully unrolled, so its counter is a constant.
+
+    It allows no `break` or `continue`.
+    """
 
 
 @intrinsic
 def extreme(x: Scalar, y: Scalar, which: str) -> Scalar:
-    """The "maximum" or "minimum" of two floats, or NaN if either is. A chain of these can run in vectors."""
+    """The "maximum" or "minimum" of two floats, or NaN if either is NaN.
+
+    A reduction by this can vectorize.
+    """

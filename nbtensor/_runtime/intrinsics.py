@@ -1,4 +1,4 @@
-"""What kernels need and Python cannot say. `direct` holds the LLVM for each."""
+"""Machine operations that kernels need and Python cannot express. `direct/builtins.py` has their LLVM IR."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from typing import Any
 
 from nbtensor._runtime.jit import Pointer, Scalar, intrinsic
 
-# As in Numba, `float32 * 0.5` and `int8 + int8` widen to 64 bits, which halves the vector lanes or worse.
-# These keep the type of their first number.
+# As in Numba, `float32 * 0.5` and `int8 + int8` widen to 64 bits, which at least halves the lanes in a
+# vector. The functions below keep the type of their first numeric argument.
 
 
 @intrinsic
@@ -37,22 +37,28 @@ def polynomial(x: Scalar, coefficients: tuple[float, ...]) -> Scalar:
 
 @intrinsic
 def lookup(table: tuple[float, ...], index: Scalar) -> Scalar:
-    """An entry as a float32, by a tree of selects, which vectorizes. The table's length is a power of two."""
+    """`table[index]` as a float32, by a tree of selects, which vectorizes.
+
+    The length must be a power of two.
+    """
 
 
 @intrinsic
 def add_in_any_order(a: Scalar, b: Scalar) -> Scalar:
-    """`a + b`, with leave to regroup a chain of these sums into vector lanes."""
+    """`a + b`, which the compiler may reassociate, so that a sum in a loop can vectorize."""
 
 
 @intrinsic
 def multiply_in_any_order(a: Scalar, b: Scalar) -> Scalar:
-    """`a * b`, with leave to regroup a chain of these products into vector lanes."""
+    """`a * b`, which the compiler may reassociate, so that a product in a loop can vectorize."""
 
 
 @intrinsic
 def whole(x: Scalar, way: str) -> Scalar:
-    """A float rounded by the C function "floor", "ceil", "trunc" or "rint", which a literal names."""
+    """Round a float to an integral value.
+
+    `way` is the literal "floor", "ceil", "trunc" or "rint", as in C.
+    """
 
 
 @intrinsic
@@ -82,7 +88,10 @@ def is_single(x: Scalar) -> Scalar:
 
 @intrinsic
 def converts_halves() -> Scalar:
-    """Whether the processor has the next two. If not, they give 0, since LLVM's fallback is not linked."""
+    """Whether the processor converts float16. Call `widen_half` and `narrow_half` only if it does.
+
+    LLVM's software fallback for those is not linked.
+    """
 
 
 @intrinsic
@@ -97,7 +106,7 @@ def narrow_half(x: Scalar) -> Scalar:
 
 @intrinsic
 def converts_bfloat16() -> Scalar:
-    """Whether the processor has the next one. If not, that gives 0."""
+    """Whether the processor converts to bfloat16. Call `narrow_bfloat16` only if it does."""
 
 
 @intrinsic
@@ -125,7 +134,7 @@ def pointer(address: int, scalar_type: Any) -> Pointer:
 
 @intrinsic
 def on_stack(scalar_type: Any, count: int) -> Pointer:
-    """An array of a constant length, which the compiler knows that no other pointer reaches."""
+    """Allocate an array of constant length on the stack. The compiler knows that nothing aliases it."""
 
 
 @intrinsic
@@ -135,7 +144,7 @@ def address_of(p: Pointer) -> Scalar:
 
 @intrinsic
 def advance(p: Pointer, count: int) -> Pointer:
-    """`p` moved on by `count` elements."""
+    """Pointer arithmetic: `p + count`, in elements."""
 
 
 @intrinsic
@@ -145,7 +154,7 @@ def prefetch(address: int) -> None:
 
 @intrinsic
 def stream_line(target: int, source: int) -> None:
-    """Copy 64 bytes to an aligned address, around the cache. Follow the last one with `fence`."""
+    """Copy 64 bytes to an aligned address with a non-temporal store. Follow the last one with `fence`."""
 
 
 @intrinsic
@@ -161,8 +170,9 @@ def multiply_by_tables(
     rows: int,
     lines: int,
 ) -> None:
-    """Add a product to `rows` rows of `lines` x 64 bytes, summing in registers. Those two are constants.
+    """A register-tiled matrix product with indirect addressing, which is added to `out`.
 
+    `out` has `rows` rows of `lines` x 64 bytes, `pitch` elements apart. `rows` and `lines` are constants.
     Term `k` of row `r` is the number at `a + a_rows[r] + a_steps[k]` times the lines at `b + b_steps[k]`.
     """
 
@@ -192,9 +202,9 @@ def atomic_add(p: Pointer, i: int, value: int) -> Scalar:
 
 @intrinsic
 def fence() -> None:
-    """Finish all earlier stores, streamed ones included."""
+    """Finish all earlier stores, including non-temporal ones."""
 
 
 @intrinsic
 def pause() -> None:
-    """In a waiting loop, rest for some tens of cycles, and leave the core to any other hardware thread."""
+    """A spin-wait hint: idle for some tens of cycles, and leave the core to any other hardware thread."""

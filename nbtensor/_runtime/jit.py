@@ -1,4 +1,7 @@
-"""Markers for code that is compiled. They import nothing, so kernel modules load without a compiler."""
+"""Decorators and type aliases for compiled code.
+
+They let kernel modules load without importing a compiler.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ Pointer: TypeAlias = Any
 """A typed address in compiled code. `p[i]` reads and writes, with no bounds check or wrap-around."""
 
 ConstPointer: TypeAlias = Any
-"""A `Pointer` through which a kernel only reads. A recording relies on that."""
+"""A `Pointer` through which a kernel only reads. Recording a launch for `fuse` relies on that."""
 
 Function: TypeAlias = Callable[..., Any]
 
@@ -48,7 +51,7 @@ def jitable(function: Function) -> Function:
 
 
 def intrinsic(declaration: Function) -> Function:
-    """Declare a function whose machine code comes from its namesake in a compiler's builtins."""
+    """Declare a function that each compiler implements in its table of builtins, under the same name."""
     return Intrinsic(declaration)
 
 

@@ -24,14 +24,14 @@ _word_at = ctypes.c_ssize_t.from_address
 
 
 def address(array: NDArray[Any]) -> int:
-    """`array.ctypes.data`, at a fifth of the cost."""
+    """`array.ctypes.data`, at a fifth of the cost. During a recording, the recorder gives the address."""
     if recorders and (recording := recorder()):
         return recording.address(array)
     return _word_at(id(array) + BODY).value
 
 
 class Scratch(NamedTuple):
-    """An argument that gives each thread a pointer to `length` uninitialised elements of its own."""
+    """An argument that gives each thread a pointer to `length` uninitialized elements of its own."""
 
     dtype: np.dtype[Any]
     length: int
@@ -49,11 +49,11 @@ class Kernel:
         self._function, self._compiler = function, compiler
         self._description = f"{function.__module__}.{function.__qualname__}{variant!r}"
         names = function.__code__.co_varnames[1 : function.__code__.co_argcount]
-        self._constants = {
+        self._read_only = {
             k for k, x in enumerate(names) if function.__annotations__.get(x) == "ConstPointer"
         }
         self._by_kinds: dict[tuple[Any, ...], int] = {}
-        self._by_signature: dict[bytes, int] = {}  # the same, by a key that is quicker to make
+        self._by_signature: dict[bytes, int] = {}  # the same functions, by a key that is quicker to make
 
     def run(self, tasks: int, *arguments: Any, threads: int | None = None) -> None:
         """Run tasks 0 to `tasks - 1` on at most `threads` threads. With no tasks, just compile."""
@@ -69,7 +69,7 @@ class Kernel:
         """Compile for these arguments and pack them, once for any number of launches."""
         values = [recorder().address(x) if isinstance(x, DeviceArray) else x for x in arguments]
         _, words, share = _builtins()[0](*values)
-        return Launch(self._compiled(arguments), words, share, arguments, self._constants)
+        return Launch(self._compiled(arguments), words, share, arguments, self._read_only)
 
     def _compiled(self, arguments: tuple[Any, ...]) -> int:
         if (kinds := tuple(map(_kind, arguments))) not in self._by_kinds:
@@ -78,7 +78,10 @@ class Kernel:
         return self._by_kinds[kinds]
 
     def _entry(self, kinds: tuple[Any, ...]) -> Function:
-        """What the pool calls. After the arguments come `Launch.share` and the address of the scratch."""
+        """Generate the task function that the thread pool calls, which unpacks the arguments.
+
+        They are followed by the scratch size for each thread, and the address of the scratch memory.
+        """
         unpacked, count = [], len(kinds)
         for slot, kind in enumerate(kinds):
             if type(kind) is tuple:
@@ -111,7 +114,7 @@ class Launch(NamedTuple):
     words: bytes
     share: int  # bytes of scratch for each thread
     arguments: tuple[Any, ...]  # kept alive
-    constants: set[int]  # the places of those that it only reads
+    constants: set[int]  # the positions of the arguments that the kernel only reads
 
     def run(self, tasks: int, *, threads: int | None = None) -> None:
         if recorders and (recording := recorder()):
@@ -120,7 +123,8 @@ class Launch(NamedTuple):
 
 
 def _kind(argument: Any) -> Any:
-    if type(argument) is np.ndarray or isinstance(argument, DeviceArray):  # the latter in a recording
+    """What a kernel is specialized on: an array's dtype, a scratch's dtype in a tuple, "float" or "int"."""
+    if type(argument) is np.ndarray or isinstance(argument, DeviceArray):  # the latter only in a recording
         return argument.dtype
     if type(argument) is Scratch:
         return (argument.dtype,)
@@ -134,7 +138,10 @@ def _builtins() -> tuple[Callable[..., tuple[bytes, bytes, int]], Callable[..., 
 
 @native.direct
 def _pack() -> Function:
-    """From a kernel's arguments to a key that fixes their kinds, and a launch's `words` and `share`."""
+    """A built-in function that packs a kernel's arguments into a launch.
+
+    It returns a key that identifies their types, their 64-bit words, and the scratch size for each thread.
+    """
 
     def pack(bound: int, arguments: int, count: int) -> int:
         (api, types), given, share = abi.tables_of(bound), pointer(arguments, np.int64), 0
@@ -173,7 +180,10 @@ def _pack() -> Function:
 
 @native.direct
 def _launch() -> Function:
-    """The launcher of `(function, tasks, share, words)`. The scratch's address follows the words."""
+    """The launcher for a packed kernel.
+
+    It copies the words, and appends the address of the scratch memory.
+    """
 
     def launcher(bound: int, arguments: int, count: int) -> int:
         api, given = abi.tables_of(bound)[0], pointer(arguments, np.int64)
@@ -198,5 +208,8 @@ def _launch() -> Function:
 
 
 def kernel_family(factory: Callable[..., Function]) -> Callable[..., Kernel]:
-    """Turn a factory of kernel functions into one of kernels, told apart by its arguments' reprs."""
+    """Turn a factory of kernel functions into a cached factory of kernels.
+
+    The reprs of its arguments identify each kernel in the disk cache.
+    """
     return functools.cache(functools.wraps(factory)(lambda *variant: Kernel(factory(*variant), variant)))

@@ -1,4 +1,4 @@
-"""Vectors, for the code that `direct` compiles. Arithmetic and the scalar maths act on each lane."""
+"""SIMD intrinsics for kernels with explicit vectors. Arithmetic and the scalar maths act on each lane."""
 
 # mypy: disable-error-code="empty-body"
 
@@ -11,17 +11,17 @@ from nbtensor._runtime.jit import Pointer, Scalar, intrinsic
 
 @intrinsic
 def spread(x: Scalar, width: int) -> Scalar:
-    """`x` in each of `width` lanes. Like every width, that is a constant and a power of two."""
+    """Broadcast `x` to a vector of `width` lanes. Every `width` must be a constant and a power of two."""
 
 
 @intrinsic
 def lane_numbers(width: int) -> Scalar:
-    """0, 1, 2 and so on."""
+    """The vector 0, 1, ..., `width - 1`."""
 
 
 @intrinsic
 def first_lanes(count: int, width: int) -> Scalar:
-    """True in the first `count` lanes."""
+    """A mask that is true in the first `count` lanes."""
 
 
 @intrinsic
@@ -31,35 +31,41 @@ def any_lane(mask: Scalar) -> Scalar:
 
 @intrinsic
 def fold_lanes(x: Scalar, combine: str) -> Scalar:
-    """The "add", "multiply" or "max" of the lanes, in a fixed tree."""
+    """Reduce the lanes to a scalar by "add", "multiply" or "max", in a fixed tree."""
 
 
 @intrinsic
 def sums_of_four(vectors: Sequence[Scalar]) -> Scalar:
-    """Four lanes, with the sums of four vectors of at least that width. They share their shuffles."""
+    """The horizontal sums of four vectors of at least four lanes, as one vector.
+
+    They share their shuffles.
+    """
 
 
 @intrinsic
 def transposed_lanes(rows: Sequence[Scalar]) -> Sequence[Scalar]:
-    """The columns of a square of vectors."""
+    """Transpose a square matrix whose rows are vectors."""
 
 
 @intrinsic
 def picked_lanes(vectors: Sequence[Scalar], numbers: Sequence[int]) -> Scalar:
-    """A vector as wide as each of these, from their lanes laid end to end. The `numbers` are constants."""
+    """Shuffle: select lanes from the concatenation of `vectors`, by one constant for each lane of the result."""
 
 
 @intrinsic
 def settled(x: Scalar) -> Scalar:
-    """A float or a vector of them, which is computed before any load that follows.
+    """Return `x`, a float or a vector of floats, and have it computed before any later load.
 
-    On Arm, LLVM would start many loads early, and spill sums to make room. Elsewhere this does nothing.
+    On Arm, LLVM would hoist many loads, and spill accumulators to make room. Elsewhere this does nothing.
     """
 
 
 @intrinsic
 def load_lanes(p: Pointer, offset: int, count: int, width: int) -> Scalar:
-    """`count` elements from `p[offset]` on. The other lanes are not read, and hold any value."""
+    """Load `count` elements from `p[offset]` on.
+
+    The other lanes read no memory, and their values are undefined.
+    """
 
 
 @intrinsic
@@ -69,7 +75,7 @@ def store_lanes(p: Pointer, offset: int, count: int, x: Scalar) -> None:
 
 @intrinsic
 def stream_lanes(p: Pointer, offset: int, count: int, x: Scalar) -> None:
-    """`store_lanes` around the cache, to an address that is a multiple of the vector's size or of 64."""
+    """A non-temporal `store_lanes`. The address must be a multiple of the vector's size or of 64."""
 
 
 @intrinsic

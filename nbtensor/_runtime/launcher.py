@@ -1,8 +1,9 @@
-"""From a call in Python to tasks on the threads.
+"""The fast path from a call in Python to tasks on the thread pool.
 
-A launcher is a built-in function of `(context, threads, ...)`. The context is an array that each calling
-thread keeps, with scratch memory and the way to the workers. A launcher that finds too little there does
-nothing but say what it needs, so Python's part in the usual launch is one call.
+A launcher is a compiled built-in function of `(context, threads, ...)`. The context is an array that each
+calling thread keeps, which holds scratch memory and the pool's addresses. If it has too little memory or too
+few threads, the launcher runs nothing and returns what it needs, and `launch` retries. So the usual launch
+costs Python one call.
 """
 
 from __future__ import annotations
@@ -21,12 +22,12 @@ from nbtensor._runtime.jit import Pointer, jitable
 from nbtensor._runtime.python_abi import ACQUIRE, INT_VALUE, NEW_INT, RELEASE, data_of
 from nbtensor._runtime.thread_count import MAX_THREADS, get_num_threads
 
-KEPT_SCRATCH = 1 << 20  # bytes for each thread, beyond which the memory of a launch goes back to the pool
+KEPT_SCRATCH = 1 << 20  # the most bytes for each thread that a context keeps between launches
 LEAST_SCRATCH = 1 << 15
 
-# A context starts with these. The pool was ASKED for so many threads, and has so many READY. TURN is a
-# bit that launchers may flip, to go each way in turn.
-SCRATCH, CAPACITY, RUN_JOB, BOARD, ASKED, READY, TURN, CONTEXT_WORDS = range(8)
+# The header of a context. THREADS_READY may be below THREADS_REQUESTED if a worker failed to start. DIRECTION
+# is a bit that launchers may flip, so that successive launches traverse memory in opposite directions.
+SCRATCH, CAPACITY, RUN_JOB, BOARD, THREADS_REQUESTED, THREADS_READY, TURN, CONTEXT_WORDS = range(8)
 
 
 class _Caller(threading.local):
@@ -45,7 +46,8 @@ def launch(launcher: Callable[..., int], most_threads: int | None, *arguments: A
 
 
 def _enlarged(old: Array, size: int, threads: int) -> Array:
-    size, threads = max(size, int(old[CAPACITY]), LEAST_SCRATCH), max(threads, int(old[ASKED]))
+    """Return a new context with at least `size` bytes of scratch memory and `threads` threads requested."""
+    size, threads = max(size, int(old[CAPACITY]), LEAST_SCRATCH), max(threads, int(old[THREADS_REQUESTED]))
     board, ready = thread_pool.board(threads)
     context = buffer_pool.empty((CONTEXT_WORDS + size // 8 + 9,), int64)
     start = context.ctypes.data + 8 * CONTEXT_WORDS + 63 & -64
@@ -57,28 +59,29 @@ def _enlarged(old: Array, size: int, threads: int) -> Array:
 
 @jitable
 def caller_of(api: Pointer, given: Pointer) -> tuple[Pointer, int]:
-    """The first two arguments of a launcher."""
+    """Unpack the first two arguments of a launcher: the context and the thread count."""
     return pointer(data_of(given[0]), np.int64), call(api[INT_VALUE], given[1])
 
 
 @jitable
 def needing(api: Pointer, size: int, threads: int) -> int:
-    """What a launcher returns to be called again, with `size` bytes of scratch."""
+    """What a launcher returns to be called again, with `size` bytes of scratch and `threads` threads."""
     return call(api[NEW_INT], size * (MAX_THREADS + 1) + threads)
 
 
 @jitable
 def run_tasks(
-    api: Pointer, context: Pointer, function: int, tasks: int, threads: int, used: int, share: int
+    api: Pointer, context: Pointer, function: int, tasks: int, threads: int, used: int, scratch_bytes: int
 ) -> int:
-    """The end of a launcher. `function` gets the address of the scratch, whose first `used` bytes are filled.
+    """The last step of a launcher: release the GIL and run the tasks, or ask for a larger context.
 
-    After those, each thread has a `share`.
+    `function` gets the address of the scratch memory. Its first `used` bytes hold the arguments, and each
+    thread has `scratch_bytes` after those.
     """
     threads = max(1, min(tasks, threads))
-    if (used + threads * share > context[CAPACITY]) | (threads > context[ASKED]):
-        return needing(api, used + threads * share, threads)
-    threads, state = min(threads, context[READY]), call(api[RELEASE])
+    if (used + threads * scratch_bytes > context[CAPACITY]) | (threads > context[THREADS_REQUESTED]):
+        return needing(api, used + threads * scratch_bytes, threads)
+    threads, state = min(threads, context[THREADS_READY]), call(api[RELEASE])
     if threads > 1:
         call(context[RUN_JOB], context[BOARD], function, context[SCRATCH], tasks, threads)
     else:

@@ -12,7 +12,8 @@ from nbtensor._base.disturbances import undisturbed
 from nbtensor._runtime import progress
 from nbtensor._runtime.jit import Function
 
-# For scalar loops that LLVM is to vectorize, and for code that is in explicit vectors or needs none.
+# The two CPU compilers: one for scalar loops that LLVM is to vectorize, and a quicker one for code that has
+# explicit vectors or needs none.
 VECTORIZER, DIRECT = "nbtensor._runtime.direct.vectorizer", "nbtensor._runtime.direct.compiler"
 
 compiling = threading.RLock()  # held while code is made or loaded
@@ -20,10 +21,10 @@ _addresses: dict[str, int] = {}
 
 
 def native(factory: Callable[..., Function], compiler: str = VECTORIZER) -> Callable[..., int]:
-    """Turn a factory of functions into one that returns the address of their machine code.
+    """Turn a factory of functions into one that compiles them and returns the address of their machine code.
 
-    The function that it makes takes 64-bit integers and returns nothing. The factory's name and the
-    repr of its arguments identify the code, so they must say everything that it depends on.
+    The functions take 64-bit integers, and return one or nothing. The factory's name and the repr of its
+    arguments are the cache key, so they must cover everything that the code depends on.
     """
 
     @functools.cache
@@ -35,7 +36,7 @@ def native(factory: Callable[..., Function], compiler: str = VECTORIZER) -> Call
 
 
 def direct(factory: Callable[..., Function]) -> Callable[..., int]:
-    """`native`, for code that needs no vectorizer, and whose variables keep their first types."""
+    """Like `native`, but without the vectorizer, and variables keep their types through loops and branches."""
     return native(factory, DIRECT)
 
 
@@ -82,7 +83,10 @@ def _link(description: str, make: Callable[[], Function], compiler: str) -> int:
 
 @functools.cache
 def _bind(name: str) -> bool:
-    """Give the engine this function of the C library, if there is one. It then looks nowhere else."""
+    """Map a function of the C library into our JIT engine, and return whether it exists.
+
+    The engine then looks nowhere else for that name. Other engines, such as Numba's, are not affected.
+    """
     from llvmlite import binding as llvm
 
     from nbtensor._runtime import symbols

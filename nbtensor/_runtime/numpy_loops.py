@@ -1,7 +1,7 @@
 """The addresses of NumPy's C loops, so that kernels can call them without the GIL.
 
-A worker that waits for the GIL goes to sleep, and is often woken on its caller's core, where it is of
-no use. The layouts below are part of the public ABI of NumPy 2.
+A worker that waits for the GIL goes to sleep, and is often woken on its caller's core, where it adds no
+parallelism. The struct layouts below are part of the public ABI of NumPy 2.
 """
 
 from __future__ import annotations
@@ -30,27 +30,28 @@ class _Ufunc(ctypes.Structure):
 
 @functools.cache
 def ufunc_loop(ufunc: np.ufunc, *dtypes: np.dtype[Any]) -> tuple[int, int]:
-    """The loop `(pointers, sizes, strides, data)` for inputs and results of these dtypes, and its data."""
+    """The addresses of the ufunc's inner loop `(pointers, sizes, strides, data)`, and of its `data`.
+
+    `dtypes` are those of the inputs and then of the outputs.
+    """
     codes = "".join(dtype.char for dtype in dtypes)
-    fields, k = (
-        _Ufunc.from_address(id(ufunc)),
-        ufunc.types.index(f"{codes[: ufunc.nin]}->{codes[ufunc.nin :]}"),
-    )
-    return _present(fields.loops[k], ufunc.__name__), (fields.data and fields.data[k]) or 0
+    fields = _Ufunc.from_address(id(ufunc))
+    k = ufunc.types.index(f"{codes[: ufunc.nin]}->{codes[ufunc.nin :]}")
+    return _checked_address(fields.loops[k], ufunc.__name__), (fields.data and fields.data[k]) or 0
 
 
 @functools.cache
 def sort_loop(dtype: np.dtype[Any]) -> int:
-    """The function `(start, count, unused)`: a SIMD quicksort that falls back before it turns quadratic."""
+    """The address of NumPy's sort `(start, count, unused)`: a SIMD quicksort with a fallback for bad pivots."""
     capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
     unwrap = ctypes.PYFUNCTYPE(POINTER(c_void_p), py_object, c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
     functions_of = ctypes.PYFUNCTYPE(POINTER(c_void_p), py_object)(unwrap(capsule, None)[GET_ARRAY_FUNCTIONS])
-    return _present(functions_of(dtype)[QUICKSORT], "sort")
+    return _checked_address(functions_of(dtype)[QUICKSORT], "sort")
 
 
-def _present(address: int | None, name: str) -> int:
+def _checked_address(address: int | None, name: str) -> int:
     if not address:
         raise RuntimeError(
             f"NumPy {np.__version__} does not expose its {name} loop; install an earlier NumPy 2"

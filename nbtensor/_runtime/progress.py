@@ -1,4 +1,4 @@
-"""Telling a user who is kept waiting that a compile is the cause."""
+"""Printing a notice when compiling keeps an interactive user waiting."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 MESSAGE = "nbtensor: compiling on first use. The machine code is cached, so later runs start sooner."
 DELAY = 1.5  # seconds of compiling before the message
-GAP = 1.0  # seconds between two compiles, beyond which they are not one wait
+GAP = 1.0  # compiles less than this many seconds apart count as one wait
 
 _timing = threading.Lock()  # held by the one compile that is being timed
 _waited = _last_end = 0.0
@@ -20,7 +20,10 @@ _silent = False
 
 @contextlib.contextmanager
 def reported() -> Iterator[None]:
-    """Count this work as compiling. A timer's thread writes the message, since one compile can be long."""
+    """Count the time in this block as compiling.
+
+    A timer thread writes the message, so it can come mid-compile.
+    """
     global _waited, _last_end
     if not _is_watched() or not _timing.acquire(blocking=False):
         yield
@@ -71,7 +74,8 @@ def _announce() -> None:
     silence()
     with contextlib.suppress(OSError, ValueError):
         if tqdm := getattr(sys.modules.get("tqdm"), "tqdm", None):
-            # This keeps the user's bars whole. The thread that waits for us may hold their lock.
+            # `tqdm.write` keeps the user's progress bars intact. It must not take their lock, which the
+            # compiling thread may hold.
             tqdm.write(MESSAGE, sys.stderr, nolock=True)
         else:
             sys.stderr.write(MESSAGE + "\n")

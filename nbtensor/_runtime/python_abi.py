@@ -1,6 +1,6 @@
-"""Compiled code as a built-in function of Python, and what that code needs to read its arguments.
+"""Wrapping compiled code as a built-in function of Python, and reading Python objects from that code.
 
-A call of one costs a tenth of a call through ctypes, and it reads arrays where they are. The layouts below
+Such a call costs a tenth of one through ctypes, and reads arrays' fields in place. The struct layouts below
 are part of the public ABIs of CPython and NumPy 2.
 """
 
@@ -17,9 +17,9 @@ from nbtensor._runtime.intrinsics import advance, pointer
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 
 BODY = object.__basicsize__  # where an object's own fields start
-FAST_CALL = 0x80  # Python's flag for a function that takes an array of arguments
+FAST_CALL = 0x80  # METH_FASTCALL: the function takes a C array of arguments
 
-# The table of a built-in function starts with the addresses of these.
+# The table of a built-in function starts with the addresses of these functions of the C API.
 _API = (
     "PyEval_SaveThread", "PyEval_RestoreThread", "PyLong_FromLongLong", "PyLong_AsLongLong", "PyErr_Occurred",
     "PyTuple_New", "PyTuple_GetItem", "PyTuple_SetItem", "PyBytes_FromStringAndSize", "PyBytes_AsString",
@@ -32,21 +32,21 @@ _API = (
 
 
 def builtin(function: int, *words: int) -> Callable[..., Any]:
-    """Wrap the code `(bound, arguments, count)`, which returns a new reference, or 0 after an error.
+    """Wrap the C function `(bound, arguments, count)`, which returns a new reference, or 0 after an error.
 
-    It gets its tables from `tables_of(bound)`, and `arguments` points to the address of each object.
+    It finds the C API and `words` with `tables_of(bound)`. `arguments` points to the address of each object.
     """
     return bound_to(function, np.array([*_api(), *words], np.int64))
 
 
 def bound_to(function: int, bound: object) -> Callable[..., Any]:
-    """`builtin`, with any object as the first argument of the code."""
+    """Wrap a C function as `builtin` does, but pass it the object `bound` as its first argument."""
     return _new_function(ctypes.addressof(_definition(function)), bound, None)
 
 
 @jitable
 def tables_of(bound: int) -> tuple[Pointer, Pointer]:
-    """Python's functions, and the words that `builtin` was given."""
+    """Pointers to the addresses of the C API's functions, and to the words that `builtin` was given."""
     api = pointer(data_of(bound), np.int64)
     return api, advance(api, API_WORDS)
 

@@ -1,4 +1,4 @@
-"""The threads that are recording the CPU's kernels for a compiled program, and so must not run them."""
+"""Which threads are recording CPU kernel launches for a compiled program, instead of running them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable
 from threading import get_ident
 from typing import Any
 
-recorders: dict[int, Any] = {}  # by thread. It is nearly always empty, which is the quickest test
+# The recorders by thread id. Hot paths first test whether this is empty, which it nearly always is.
+recorders: dict[int, Any] = {}
 
 
 def recorder() -> Any:
@@ -16,7 +17,10 @@ def recorder() -> Any:
 
 
 def preparation(function: Callable[..., None]) -> Callable[..., None]:
-    """Mark a function that only compiles ahead of need. It runs once, and not for a recording."""
+    """Decorate a function that only precompiles kernels.
+
+    It runs once for given arguments, and never in a recording.
+    """
     once = functools.cache(function)
 
     def prepare(*arguments: Hashable) -> None:

@@ -1,7 +1,8 @@
-"""The functions that object code calls by name, and their addresses in the C library.
+"""Finding the undefined symbols of an object file, and resolving them in the C library.
 
-LLVM would search the whole process, and first a table that Numba fills. On Windows that finds either of two
-C runtimes, whose last bits differ. Where it finds nothing, the code would jump to address 0.
+Left to itself, LLVM searches a global table that Numba fills, and then the whole process. On Windows that
+finds either of two C runtimes, whose results differ in the last bits. A symbol that it does not find becomes
+a jump to address 0.
 """
 
 from __future__ import annotations
@@ -19,8 +20,8 @@ LIBRARIES = {
     "darwin": ("/usr/lib/libSystem.B.dylib",),
     "linux": ("libm.so.6",),
 }
-ON_WINDOWS = {"hypotf": "_hypotf"}  # which its headers define inline
-OF_THE_LINKER = {"_GLOBAL_OFFSET_TABLE_", ".TOC."}
+WINDOWS_NAMES = {"hypotf": "_hypotf"}  # the C headers define `hypotf` inline
+LINKER_DEFINED = {"_GLOBAL_OFFSET_TABLE_", ".TOC."}
 
 ELF_SYMBOL_TABLE, MACH_O_SYMBOL_TABLE = 2, 2  # the type of that section, and of that load command
 MACH_O_UNDEFINED = 1  # the type of a symbol that is external and in no section
@@ -28,21 +29,21 @@ MACH_O_UNDEFINED = 1  # the type of a symbol that is external and in no section
 
 def undefined(code: bytes) -> set[str]:
     """The C names that a 64-bit object file needs. For a JIT, LLVM writes ELF everywhere but on macOS."""
-    return set(_in_elf(code) if code.startswith(b"\x7fELF") else _in_mach_o(code)) - OF_THE_LINKER
+    return set(_in_elf(code) if code.startswith(b"\x7fELF") else _in_mach_o(code)) - LINKER_DEFINED
 
 
 def address(name: str) -> int | None:
-    """Of a function of the C library, whatever else the process has loaded."""
+    """The address of a function of the C library, or None. Other loaded libraries do not affect it."""
     for library in _libraries():
         with contextlib.suppress(AttributeError):
-            function = library[ON_WINDOWS.get(name, name) if sys.platform == "win32" else name]
+            function = library[WINDOWS_NAMES.get(name, name) if sys.platform == "win32" else name]
             return ctypes.cast(function, ctypes.c_void_p).value
     return None
 
 
 @functools.cache
 def _libraries() -> list[ctypes.CDLL]:
-    """A library also gives the symbols of those that it needs, as libm does libc's."""
+    """The libraries to search. Each also gives the symbols of its dependencies, as libm does libc's."""
     try:
         return [ctypes.CDLL(name) for name in LIBRARIES[sys.platform]]
     except (KeyError, OSError):

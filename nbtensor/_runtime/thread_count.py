@@ -36,7 +36,7 @@ def get_num_threads() -> int:
 def set_num_threads(count: int, /) -> None:
     """Set the number of threads that kernels use, for the whole process.
 
-    Results do not depend on it. BLAS, which runs float matrix products, has its own setting.
+    Results do not depend on it. BLAS, which runs some matrix products, has its own setting.
 
     Examples
     --------
@@ -60,7 +60,7 @@ def _from_environment() -> int | None:
 
 
 def _limits() -> list[int]:
-    """What joblib, Dask and job schedulers set, so that their workers do not crowd each other."""
+    """The thread limits that joblib, Dask and job schedulers set to avoid oversubscription."""
     texts = [os.environ.get(f"{name}_NUM_THREADS", "").partition(",")[0].strip() for name in ("OMP", "NUMBA")]
     return [int(text) for text in texts if text.isdecimal() and int(text)]
 
@@ -80,10 +80,10 @@ def _quotas() -> list[int]:
             group = os.path.dirname(group)
     quotas = []
     for group in groups:
-        old = f"{CGROUP_ROOT}/cpu{group}/cpu.cfs_"
-        limit = _words(f"{CGROUP_ROOT}{group}/cpu.max") or _words(f"{old}quota_us") + _words(
-            f"{old}period_us"
-        )
+        limit = _words(f"{CGROUP_ROOT}{group}/cpu.max")
+        if not limit:  # cgroup v1
+            prefix = f"{CGROUP_ROOT}/cpu{group}/cpu.cfs_"
+            limit = _words(f"{prefix}quota_us") + _words(f"{prefix}period_us")
         if len(limit) == 2 and all(word.isdecimal() for word in limit):  # "max" and -1 mean no quota
             quotas.append(max(1, math.ceil(int(limit[0]) / int(limit[1]))))
     return quotas
@@ -96,7 +96,7 @@ def _words(path: str) -> list[str]:
 
 
 class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
-    """Our pool, for threadpoolctl. That finds pools by their library files, so NumPy's stands in for ours."""
+    """Exposes our pool to threadpoolctl. That finds pools by shared library, so this claims NumPy's file."""
 
     user_api = internal_api = "nbtensor"
     filename_prefixes = ("_multiarray_umath",)

@@ -16,19 +16,12 @@ from typing import Any
 from nbtensor._runtime import scheduler
 from nbtensor._runtime.thread_count import MAX_THREADS
 
-Job = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_int64, c_int64)
-
-
-def run(function: int, arguments: bytes, tasks: int, threads: int) -> None:
-    """Call the C function `(arguments, task, thread)` for each task, on up to `threads` threads."""
-    pool = _pool
-    if pool.threads < threads:
-        threads = pool.grow(threads)
-    pool.run_job(pool.address if threads > 1 else pool.closed, function, arguments, tasks, threads)
-
 
 def board(threads: int) -> tuple[int, int]:
-    """What native code needs to call `run_job`: the board's address, and how many of `threads` there are."""
+    """Start workers as needed.
+
+    Return the address of the job board, and how many of `threads` are available.
+    """
     pool = _pool
     if pool.threads < threads:
         threads = pool.grow(threads)
@@ -58,15 +51,15 @@ class _Pool:
 
     def grow(self, threads: int) -> int:
         """Start workers until there are `threads` with the caller, and return how many there are."""
-        run_job, serve = scheduler.run_job(), scheduler.serve()
+        serve = scheduler.serve()
         with self._growing:
             if not self.threads:
-                self._open(run_job)
+                self._open()
             while self.threads < threads and self._start_worker(serve):
                 pass
             return min(threads, self.threads)
 
-    def _open(self, run_job: int) -> None:
+    def _open(self) -> None:
         words = scheduler.BOARD_WORDS + scheduler.LINE * MAX_THREADS
         # Never freed, since workers outlive the interpreter's shutdown.
         self.address = _python_api("PyMem_RawCalloc", c_void_p, c_size_t, c_size_t)(words, 8)
@@ -76,9 +69,6 @@ class _Pool:
         self._board[scheduler.WAIT] = _address(ctypes.pythonapi.PyThread_acquire_lock)
         self._board[scheduler.SIGNAL] = _address(ctypes.pythonapi.PyThread_release_lock)
         self._board[scheduler.YIELD] = _address(_yield_function())
-        self._always_taken = c_int64(1)
-        self.closed = ctypes.addressof(self._always_taken)  # a board that makes its caller work alone
-        self.run_job = Job(run_job)
         self.threads = 1
 
     def _start_worker(self, serve: int) -> bool:
@@ -87,13 +77,14 @@ class _Pool:
             return False
         _python_api("PyThread_acquire_lock", c_int, c_void_p, c_int)(semaphore, 1)
         start = _python_api("PyThread_start_new_thread", c_ssize_t, c_void_p, c_void_p)
-        seat = scheduler.BOARD_WORDS + scheduler.LINE * self.threads
-        self._board[seat + scheduler.SEMAPHORE] = semaphore
-        self._board[seat + scheduler.BOARD] = self.address
-        self._board[seat + scheduler.NUMBER] = self.threads
-        # Counted first: after an interrupt, an empty seat is harmless and a shared one is not.
+        record = scheduler.BOARD_WORDS + scheduler.LINE * self.threads
+        self._board[record + scheduler.SEMAPHORE] = semaphore
+        self._board[record + scheduler.BOARD] = self.address
+        self._board[record + scheduler.NUMBER] = self.threads
+        # Count the worker first: after an interrupt, an unused record is harmless, but one that two workers
+        # share is not.
         self.threads += 1
-        return bool(start(serve, self.address + 8 * seat) != -1)
+        return bool(start(serve, self.address + 8 * record) != -1)
 
 
 def _forget_workers() -> None:

@@ -1,4 +1,7 @@
-"""The releases of the compilers whose internals we use. A test holds `pyproject.toml` to these bounds."""
+"""The supported versions of the compilers whose internals we use.
+
+A test checks `pyproject.toml` against them.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +15,17 @@ BOUNDS = {"llvmlite": ("0.50", "0.51"), "numba": ("0.68", "0.69"), "numba-cuda":
 
 @functools.cache
 def require(*packages: str) -> None:
-    """Raise RuntimeError if one of these is outside its bounds. Call it before importing their internals."""
+    """Raise RuntimeError if a package's version is unsupported. Call this before importing its internals."""
     if message := mismatch(*packages):
         raise RuntimeError(f"nbtensor cannot compile: {message}")
 
 
 def mismatch(*packages: str) -> str | None:
-    """What is wrong with those that are installed, and the cure. A missing one fails at its import."""
-    wrong = {name: found for name in packages if (found := _version(name)) and not _suits(name, found)}
+    """A message that names the unsupported versions and the fix, or None. Missing packages are ignored."""
+    wrong = {name: found for name in packages if (found := _version(name)) and not _is_supported(name, found)}
     if not wrong:
         return None
-    # Each release of Numba needs its own of llvmlite.
+    # Each release of Numba needs a matching llvmlite, so the command installs both.
     wanted = [name for name in BOUNDS if name in wrong or name != "numba-cuda"]
     return (
         f"found {' and '.join(f'{name} {found}' for name, found in wrong.items())}, "
@@ -35,7 +38,7 @@ def requirement(package: str) -> str:
     return "{}>={},<{}".format(package, *BOUNDS[package])
 
 
-def _suits(package: str, version: str) -> bool:
+def _is_supported(package: str, version: str) -> bool:
     first, stop = map(_release, BOUNDS[package])
     return first <= _release(version) < stop
 
@@ -45,7 +48,10 @@ def _release(version: str) -> list[int]:
 
 
 def _version(package: str) -> str | None:
-    """That of the module if it is loaded, since reading metadata takes longer than loading a kernel."""
+    """The package's version.
+
+    A loaded module is asked first, since reading metadata is slower than loading a kernel.
+    """
     if version := getattr(sys.modules.get(package.replace("-", "_")), "__version__", None):
         return str(version)
     from importlib import metadata

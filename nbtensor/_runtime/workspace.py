@@ -1,11 +1,13 @@
-"""The compiled half of an `njit` call's memory. `_njit/memory.py` is the Python that it calls back.
+"""The compiled half of an `njit` call's memory management. It calls back to `_njit/memory.py`.
 
-A call has a record, its `state`. Memory comes from three arenas, by moving a pointer: one for local arrays,
-one for their cotangents, and the stack of saved values. Nothing is freed before the call ends. Instead, a
-place that allocates within a loop remembers its blocks, and reuses one that no variable still refers to.
+Each call has a record of words, its `state`. Memory comes from three bump-allocated arenas: one for local
+arrays, one for their cotangents, and the stack of saved values. Nothing is freed before the call ends.
+Instead, an allocation site within a loop remembers its blocks, and reuses one that no variable still refers
+to.
 
-A context holds the arenas and those blocks. The caller's is part of the state, and asks Python for more
-memory. Each piece of a parallel loop has its own, which takes its memory from the caller's stack.
+A context holds the arenas and those blocks. The calling thread's context is part of the state, and asks
+Python for more memory. Each chunk of a parallel loop has its own context, which takes its memory from the
+caller's stack.
 """
 
 from __future__ import annotations
@@ -17,21 +19,23 @@ from nbtensor._runtime.intrinsics import address_of, advance, atomic_swap, call,
 from nbtensor._runtime.jit import Function, Pointer, jitable
 from nbtensor._runtime.native import direct
 
-# The state: the number of the check that failed with its two operands, the functions to call, the pool,
-# the other contexts, the saved values outside all loops, and whether a checkpoint is due.
+# The fields of the state: the number of the check that failed with its two operands, the functions to call,
+# the thread pool, the other contexts, the values saved outside all loops, and whether a checkpoint is due.
+# The caller's own context starts at OWN.
 STATUS, FIRST, SECOND, LOCK, SERVICE, DONE, ANSWER, REFILL, RUN_JOB, BOARD, THREADS = range(11)
 RENEW, HAS_FAILED, IS_ON_GPU, CONTEXTS, CONTEXT_WORDS, FRAME, IS_FULL, OWN = range(11, 19)
-RAISED, NO_ROOM = -1, -2  # the status once Python has failed, and once a GPU's arena has run out
+RAISED, NO_ROOM = -1, -2  # statuses: a callback raised, or a GPU's arena is exhausted
 
 # A context: where each arena's free memory starts, then where it ends, and then the remembered blocks.
 ARRAYS, COTANGENTS, STACK = range(3)
 END, BLOCKS = 3, 6
+# The fields of a remembered block. TWIN is the address of its cotangents.
 ADDRESS, TWIN, CAPACITY, BLOCK_WORDS = range(4)
 
-# What Python is asked for, beside more memory for an arena.
+# The requests to Python. A request below these is the number of an arena that needs more memory.
 BEGIN_SEGMENT, END_SEGMENT, READ, WRITE, LAUNCH = range(3, 8)
 
-PIECE = 1 << 12  # the fewest bytes that a piece of a parallel loop takes at a time
+MIN_REFILL = 1 << 12  # the fewest bytes that a parallel context takes at a time; more means less locking
 ALIGNMENT = 64
 
 
@@ -42,14 +46,17 @@ def record(address: int) -> Pointer:
 
 @jitable
 def fail(state: Pointer, status: int, first: int, second: int) -> None:
-    """Only the first thread to fail is heard."""
+    """Record an error. Only the first thread to fail has its error kept."""
     if atomic_swap(state, HAS_FAILED, 1) == 0:
         state[STATUS], state[FIRST], state[SECOND] = status, first, second
 
 
 @jitable
 def ask(state: Pointer, request: int, first: int, second: int) -> int:
-    """Call Python. Ctrl-C can stop that before it starts, so it says when it is done."""
+    """Call back to Python.
+
+    Ctrl-C can abort the callback before it starts, so the callback sets DONE at its end.
+    """
     state[DONE] = 0
     call(state[SERVICE], address_of(state), request, first, second)
     if state[DONE] == 0:
@@ -65,7 +72,7 @@ def refill() -> Function:
         if context == address_of(root):
             ask(state, arena, size, 0)
             return
-        wanted = max(size, PIECE)
+        wanted = max(size, MIN_REFILL)
         while atomic_swap(state, LOCK, 1):
             pause()
         if wanted > root[END + STACK] - root[STACK]:
@@ -83,7 +90,7 @@ def refill() -> Function:
 
 @jitable
 def take(state: Pointer, own: Pointer, arena: int, wanted: int) -> int:
-    """The address of so many bytes, or 0 if there are none."""
+    """Allocate `wanted` bytes from an arena, and return their address, or 0 if there is no memory."""
     size = wanted + 7 & -8
     if rarely(size >= own[END + arena] - own[arena]):
         call(state[REFILL], address_of(state), address_of(own), arena, size + 8)
@@ -96,7 +103,7 @@ def take(state: Pointer, own: Pointer, arena: int, wanted: int) -> int:
 @direct
 def renew() -> Function:
     def renew(address: int, context: int, remembered: int, wanted: int, arenas: int) -> int:
-        """Replace a block that is too small. One in the host's memory has its size in the word before it."""
+        """Replace a block that is too small. A block in host memory has its size in the word before it."""
         state, own, block = record(address), record(context), record(remembered)
         size = max(wanted, 2 * block[CAPACITY]) + 8 & -8
         for arena in range(arenas):
@@ -139,7 +146,7 @@ def launch(state: Pointer, function: int, shared: Pointer, tasks: int) -> None:
 
 @jitable
 def begin_segment(state: Pointer, most: int) -> int:
-    """Take a checkpoint, or in the reverse sweep, go back to one. It gives the most iterations to run."""
+    """Take a checkpoint, or restore one in the reverse sweep. Return the most iterations to run."""
     return ask(state, BEGIN_SEGMENT, most, 0)
 
 

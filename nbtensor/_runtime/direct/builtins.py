@@ -1,4 +1,4 @@
-"""What the intrinsics, and the functions of Python and `math`, are in LLVM IR. Each takes the emitter."""
+"""The LLVM IR for the intrinsics, and for Python's built-in and `math` functions. Each takes the emitter."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ IN_LIBM = (
 
 
 class Divergent(Exception):
-    """This cannot be done to a vector, so the call that it is in must go lane by lane."""
+    """Raised for an operation that has no vector form, so that the enclosing call is scalarized lane by lane."""
 
 
 def builtin(function: Callable[..., Any]) -> None:
-    """Register it for the intrinsic of its name."""
+    """Register `function` as the implementation of the intrinsic with the same name."""
     name, modules = function.__name__, (intrinsics, hints, lanes, byte_intrinsics)
     BUILTINS[next(getattr(module, name) for module in modules if hasattr(module, name))] = function
 
@@ -50,11 +50,12 @@ def _llvm(name: str, e: Emitter, *values: Register) -> Register:
 
 
 def libm(name: str, e: Emitter, *values: Any) -> Register:
-    """Call the C function for doubles, or its twin for floats."""
+    """Call the C function `name`, or its float32 variant, such as `sinf`."""
     if lanes_of(*values) > 1:
         raise Divergent
     operands = _floats(e, *values)
-    return e.call(name + "f" * (operands[0].dtype == float32), operands[0], *operands)
+    suffix = "f" if operands[0].dtype == float32 else ""
+    return e.call(name + suffix, operands[0], *operands)
 
 
 def _abs(e: Emitter, x: Any) -> Register:
@@ -113,8 +114,11 @@ def polynomial(e: Emitter, x: Register, coefficients: tuple[float, ...]) -> Any:
     return total
 
 
-def _shallow_polynomial(e: Emitter, x: Register, coefficients: tuple[float, ...]) -> Any:
-    """By Estrin's scheme, whose steps do not wait for each other. The last is Horner's, for its accuracy."""
+def _estrin_polynomial(e: Emitter, x: Register, coefficients: tuple[float, ...]) -> Any:
+    """Evaluate by Estrin's scheme, which has a short dependency chain.
+
+    The last step is Horner's, for accuracy.
+    """
     step, power = functools.partial(BUILTINS[intrinsics.fma], e), x
     first, *terms = (e.cast(term, x.dtype) for term in coefficients)
     while len(terms) > 1:
@@ -131,8 +135,9 @@ def _in_any_order(instruction: str, e: Emitter, x: Any, y: Any) -> Any:
 BUILTINS[intrinsics.add_in_any_order] = functools.partial(_in_any_order, "fadd reassoc")
 BUILTINS[intrinsics.multiply_in_any_order] = functools.partial(_in_any_order, "fmul reassoc")
 
+# Overrides for functions that are marked `scalar_code`.
 FOR_SCALARS: dict[Any, Callable[..., Any]] = {
-    intrinsics.polynomial: _shallow_polynomial,  # where one result often leads to the next
+    intrinsics.polynomial: _estrin_polynomial,  # scalar code is often bound by latency
     intrinsics.add_in_any_order: functools.partial(_in_any_order, "fadd reassoc nsz"),
 }
 
@@ -142,10 +147,8 @@ def lookup(e: Emitter, table: tuple[float, ...], index: Any) -> Any:
     entries, bit = [e.cast(entry, float32) for entry in table], 1
     while len(entries) > 1:
         odd = e.cast(e.cast(e.binary("&", index, bit), int32), bool_)  # in lanes as wide as the entries'
-        entries, bit = (
-            [e.select(odd, b, a) for a, b in zip(entries[::2], entries[1::2], strict=True)],
-            2 * bit,
-        )
+        entries = [e.select(odd, b, a) for a, b in zip(entries[::2], entries[1::2], strict=True)]
+        bit *= 2
     return entries[0]
 
 
@@ -264,7 +267,7 @@ def atomic_add(e: Emitter, p: Register, i: Any, value: Any) -> Any:
 
 @builtin
 def fence(e: Emitter) -> None:
-    if e.triple.startswith("x86"):  # there, IR fences skip streamed stores
+    if e.triple.startswith("x86"):  # there, an IR fence does not order non-temporal stores
         e.call("llvm.x86.sse.sfence", None)
     else:
         e.lines.append("fence seq_cst")

@@ -1,4 +1,4 @@
-"""The LLVM behind `byte_lanes`, which says what each does."""
+"""The LLVM IR for the intrinsics in `byte_lanes`, which documents them."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ def _builtin(function: Callable[..., Any]) -> None:
     BYTE_BUILTINS[getattr(byte_lanes, function.__name__)] = function
 
 
-def _vector(values: Sequence[int], dtype: DType) -> Register:
+def constant_vector(values: Sequence[int], dtype: DType) -> Register:
     return Register(f"<{', '.join(f'{type_of(dtype)} {x}' for x in values)}>", dtype, len(values))
 
 
-def _op(e: Emitter, name: str, a: Register, b: Any) -> Register:
-    """In the type of `a`, where `Emitter.binary` would widen."""
+def same_width_op(e: Emitter, name: str, a: Register, b: Any) -> Register:
+    """Emit the instruction `name` in the type of `a`, where `Emitter.binary` would widen to 64 bits."""
     return e.emit(f"{name} {a}, {e.cast(b, a.dtype, a.lanes).name}", a.dtype, a.lanes)
 
 
@@ -39,32 +39,37 @@ def _load(e: Emitter, address: Any, count: int) -> Register:
 
 
 def _shifted_words(e: Emitter, name: str, x: Register, counts: Sequence[int]) -> Register:
-    """x86 shifts each four bytes by a count of their own, but not each byte."""
-    return _viewed(e, _op(e, name, _viewed(e, x, int32), _vector(counts, int32)), uint8)
+    """Shift each 32-bit word of `x` by its own count. x86 has no such shift for single bytes."""
+    return _viewed(e, same_width_op(e, name, _viewed(e, x, int32), constant_vector(counts, int32)), uint8)
 
 
 def _nibbles(e: Emitter, pairs: Register, distance: int, high_first: bool) -> Register:
+    """Unpack pairs of 4-bit codes into one byte each, in order."""
     if distance == 1:
         wide = e.cast(pairs, uint16)
         low, high = (
-            (_op(e, "lshr", wide, 4), _op(e, "shl", wide, 8))
+            (same_width_op(e, "lshr", wide, 4), same_width_op(e, "shl", wide, 8))
             if high_first
-            else (wide, _op(e, "shl", wide, 4))
+            else (wide, same_width_op(e, "shl", wide, 4))
         )
-        return _op(e, "and", _viewed(e, _op(e, "or", low, high), uint8), 15)
+        return same_width_op(e, "and", _viewed(e, same_width_op(e, "or", low, high), uint8), 15)
     counts = [4 * (half != high_first) for half in (0, 1) for _ in range(4)]
-    return _op(e, "and", _shifted_words(e, "lshr", e.picked(pairs, [*range(NIBBLES // 2)] * 2), counts), 15)
+    return same_width_op(
+        e, "and", _shifted_words(e, "lshr", e.picked(pairs, [*range(NIBBLES // 2)] * 2), counts), 15
+    )
 
 
-def _tops(e: Emitter, address: Any, bits: int) -> Register:
-    """The bits of each code above its nibble, in their places."""
+def _high_bits(e: Emitter, address: Any, bits: int) -> Register:
+    """The bits of each code above its low four, shifted into position."""
     owners, shifts = zip(*(top_place(j, bits) for j in range(NIBBLES)), strict=True)
     size = max(owners) + 1
     repeated = e.picked(_load(e, address, size), [*range(size)] * (NIBBLES // size))
     if bits == 6:  # four codes in a row have the same shift
-        return _op(e, "shl", _op(e, "and", _shifted_words(e, "lshr", repeated, shifts[::4]), 3), 4)
-    masks = _vector([1 << shift for shift in shifts], uint8)
-    is_set = e.compare("==", _op(e, "and", e.picked(repeated, owners), masks), masks)
+        return same_width_op(
+            e, "shl", same_width_op(e, "and", _shifted_words(e, "lshr", repeated, shifts[::4]), 3), 4
+        )
+    masks = constant_vector([1 << shift for shift in shifts], uint8)
+    is_set = e.compare("==", same_width_op(e, "and", e.picked(repeated, owners), masks), masks)
     return e.select(is_set, e.cast(16, uint8), 0)
 
 
@@ -72,7 +77,7 @@ def _tops(e: Emitter, address: Any, bits: int) -> Register:
 def load_codes(e: Emitter, address: Any, bits: int, distance: int, high_first: bool) -> Any:
     pairs = _load(e, e.binary("+", address, NIBBLES * (bits - 4) // 8), NIBBLES // 2)
     low = _nibbles(e, pairs, distance, high_first)
-    return low if bits == 4 else _op(e, "or", low, _tops(e, address, bits))
+    return low if bits == 4 else same_width_op(e, "or", low, _high_bits(e, address, bits))
 
 
 @_builtin
@@ -120,21 +125,24 @@ def _add_quads(e: Emitter, total: Register, unsigned: Register, signed: Register
         )
         ones = e.cast(1, int16, 2 * lanes)
         pairs = e.call(f"llvm.x86.{names[0]}", ones, unsigned, signed)
-        return _op(e, "add", total, e.call(f"llvm.x86.{names[1]}", total, pairs, ones))
-    products = _op(e, "mul", e.cast(unsigned, int16), signed)
+        return same_width_op(e, "add", total, e.call(f"llvm.x86.{names[1]}", total, pairs, ones))
+    products = same_width_op(e, "mul", e.cast(unsigned, int16), signed)
     for k in range(4):
-        total = _op(e, "add", total, e.picked(products, range(k, 4 * lanes, 4)))
+        total = same_width_op(e, "add", total, e.picked(products, range(k, 4 * lanes, 4)))
     return total
 
 
 def _add_signed_quads(e: Emitter, total: Register, a: Register, b: Register) -> Register:
-    """In one of Arm's registers. Its `usdot` would take unsigned bytes, but is no quicker, and much rarer."""
+    """`add_quads` on one Arm register.
+
+    `usdot` would take unsigned bytes, but is no faster, and much rarer.
+    """
     if "+dotprod" in e.features:
         return e.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total, total, a, b)
-    products = _op(e, "mul", e.cast(a, int16), b)
+    products = same_width_op(e, "mul", e.cast(a, int16), b)
     low, high = (e.picked(products, range(k, k + 8)) for k in (0, 8))
     pairs = e.call("llvm.aarch64.neon.addp.v8i16", low, low, high)  # only two of -128 * -128 would overflow
-    return _op(e, "add", total, e.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", total, pairs))
+    return same_width_op(e, "add", total, e.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", total, pairs))
 
 
 BYTE_BUILTINS[byte_lanes.add_quads] = _add_quads
@@ -147,7 +155,7 @@ def multiplies_signed(e: Emitter) -> Any:
 
 @_builtin
 def dot_quads(e: Emitter, a: Register, b: Register) -> Any:
-    if a.dtype == int8 and "+avx2" in e.features:  # the first factor must be unsigned, so its sign moves
+    if a.dtype == int8 and "+avx2" in e.features:  # the first factor must be unsigned: move its sign to `b`
         a, b = (e.call("llvm.x86.avx2.psign.b", x, x, a) for x in (a, b))
     return _add_quads(e, e.cast(0, int32, a.lanes // 4), a, b)
 
@@ -160,8 +168,13 @@ def saturates(e: Emitter) -> Any:
 @_builtin
 def crowded_pairs(e: Emitter, signed: Register) -> Any:
     pairs = _viewed(e, signed, int16)
-    sums = _op(e, "add", _op(e, "ashr", pairs, 8), _op(e, "ashr", _op(e, "shl", pairs, 8), 8))
-    beyond = e.compare(">", _viewed(e, _op(e, "add", sums, 128), uint16), e.cast(256, uint16))
+    sums = same_width_op(
+        e,
+        "add",
+        same_width_op(e, "ashr", pairs, 8),
+        same_width_op(e, "ashr", same_width_op(e, "shl", pairs, 8), 8),
+    )
+    beyond = e.compare(">", _viewed(e, same_width_op(e, "add", sums, 128), uint16), e.cast(256, uint16))
     return BYTE_BUILTINS[byte_lanes.lane_bits](e, beyond)
 
 
@@ -189,26 +202,34 @@ def permutes_floats(e: Emitter) -> Any:
 @_builtin
 def look_up_nibbles(e: Emitter, table: Register, address: Any, distance: int, high_first: bool) -> Any:
     if "+avx512f" not in e.features:
-        return _shuffled(e, table, _nibbles(e, _load(e, address, NIBBLES // 2), distance, high_first))
+        return _look_up_by_shuffles(
+            e, table, _nibbles(e, _load(e, address, NIBBLES // 2), distance, high_first)
+        )
     if distance == 1:  # the permutation reads only the low four bits of each lane
         pairs = (e.cast(_load(e, e.binary("+", address, k), 8), int64) for k in (0, 8))
-        both = ((_op(e, "lshr", x, 4 * high_first), _op(e, "shl", x, 28 + 4 * high_first)) for x in pairs)
-        halves = [_viewed(e, _op(e, "or", *pair), int32) for pair in both]
+        both = (
+            (same_width_op(e, "lshr", x, 4 * high_first), same_width_op(e, "shl", x, 28 + 4 * high_first))
+            for x in pairs
+        )
+        halves = [_viewed(e, same_width_op(e, "or", *pair), int32) for pair in both]
     else:
         wide = e.cast(_load(e, address, NIBBLES // 2), int32)
-        halves = [_op(e, "lshr", wide, 4 * (half != high_first)) for half in (0, 1)]
+        halves = [same_width_op(e, "lshr", wide, 4 * (half != high_first)) for half in (0, 1)]
     return _joined(e, *(e.call("llvm.x86.avx512.permvar.sf.512", table, table, x) for x in halves))
 
 
-def _shuffled(e: Emitter, table: Register, codes: Register) -> Register:
-    """Each byte of the floats is looked up apart, unless it is always 0, and they are then interleaved.
+def _look_up_by_shuffles(e: Emitter, table: Register, codes: Register) -> Register:
+    """Look up floats with one byte shuffle for each of their four bytes, and then interleave the results.
 
-    That happens within each 16 bytes, so on x86 the codes are first dealt to a register's halves by fours.
+    A byte that is 0 throughout the table needs no shuffle. Interleaving works within 128-bit halves, so on
+    x86 the codes are first distributed to the halves in groups of four.
     """
     if not e.is_arm:
         codes = _viewed(e, e.picked(_viewed(e, codes, int32), (0, 2, 4, 6, 1, 3, 5, 7)), uint8)
     elif codes.lanes > 16:
-        return _joined(e, *(_shuffled(e, table, e.picked(codes, range(k, k + 16))) for k in (0, 16)))
+        return _joined(
+            e, *(_look_up_by_shuffles(e, table, e.picked(codes, range(k, k + 16))) for k in (0, 16))
+        )
     shuffle, planes = "llvm.aarch64.neon.tbl1.v16i8" if e.is_arm else "llvm.x86.avx2.pshuf.b", []
     for k in range(4):
         plane = e.picked(_viewed(e, table, uint8), [*range(k, 64, 4)] * (codes.lanes // 16))
@@ -219,7 +240,7 @@ def _shuffled(e: Emitter, table: Register, codes: Register) -> Register:
 
 
 def _interleaved(e: Emitter, low: Register, high: Register, dtype: DType) -> list[Register]:
-    """Two registers as two of the wider `dtype`, from the first and the second half of each 16 bytes."""
+    """Interleave two registers into two of the wider `dtype`, as x86's unpack-low and unpack-high do."""
     count, half = low.lanes, 8 // low.dtype.itemsize
     orders = (
         [k + side for k in range(count) if k // half % 2 == which for side in (0, count)] for which in (0, 1)

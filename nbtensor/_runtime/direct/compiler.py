@@ -1,4 +1,4 @@
-"""Object code for what `translator` emits."""
+"""Optimizing the translator's LLVM IR, and compiling it to object code for the CPU."""
 
 from __future__ import annotations
 
@@ -18,12 +18,13 @@ from nbtensor._runtime.direct.emitter import Emitter
 from nbtensor._runtime.direct.translator import translated
 from nbtensor._runtime.jit import Function
 
-# LLVM would use half of each AVX-512 register, and gathers, which security fixes have made very slow.
+# By default LLVM uses only half of each AVX-512 register. It also emits gathers, which microcode security
+# fixes have made very slow.
 X86_TUNING = "-prefer-256-bit,+prefer-no-gather,+prefer-no-scatter"
 
 
 def object_code(function: Function, symbol: str) -> bytes:
-    """Compile `function`, from 64-bit integers to one or nothing, as the C function `symbol`."""
+    """Compile `function`, which takes 64-bit integers and returns one or nothing, as the C function `symbol`."""
     return bytes(machine().emit_object(_optimized(function, symbol)))
 
 
@@ -37,17 +38,18 @@ def machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target, (cpu, features) = llvm.Target.from_triple(llvm.get_process_triple()), disk_cache.processor()
-    relocation = "static" if target.name.startswith("x86") else "pic" if "ppc" in target.name else "default"
+    relocation = "pic" if "ppc" in target.name else "default"
     if target.name.startswith("x86"):
+        relocation = "static"
         features = ",".join(filter(None, (features, X86_TUNING)))
-    # On Arm the large model spends four instructions on the address of each constant. The small one is safe
-    # there, since llvmlite keeps an object's sections together, and calls leave it through stubs.
+    # On Arm the large code model spends four instructions on the address of each constant. The small one is
+    # safe there, since llvmlite keeps an object's sections together, and external calls go through stubs.
     model = "small" if target.name == "aarch64" and sys.platform == "linux" else "jitdefault"
     return target.create_target_machine(cpu, features, opt=3, reloc=relocation, codemodel=model, jit=True)
 
 
 def parsed(function: Function, symbol: str, builtins: Mapping[Any, Function], infers: bool = False) -> Any:
-    """The LLVM module in which `symbol` is `function`, with these additions to `BUILTINS`."""
+    """Translate `function` into an LLVM module, as `symbol`. `builtins` add to or override `BUILTINS`."""
     e = Emitter(llvm.get_process_triple(), disk_cache.processor()[1], {**BUILTINS, **builtins}, infers)
     module = llvm.parse_assembly(translated(e, function, symbol))
     module.data_layout = str(machine().target_data)
@@ -56,9 +58,9 @@ def parsed(function: Function, symbol: str, builtins: Mapping[Any, Function], in
 
 
 def vectorized(module: Any, **settings: tuple[str, str]) -> Any:
-    """`module` after all of LLVM's passes. Each setting has its value for these, and then LLVM's default.
+    """Run LLVM's full pipeline on `module`. Each setting is an LLVM option, as (our value, its default).
 
-    Settings are global, so Numba's lock keeps them from a compile of the user's in another thread.
+    The options are global, so Numba's lock keeps them from affecting a user's compile in another thread.
     """
     builder = llvm.create_pass_builder(machine(), llvm.create_pipeline_tuning_options(speed_level=3))
     with numba_lock() or contextlib.nullcontext():
@@ -73,12 +75,13 @@ def vectorized(module: Any, **settings: tuple[str, str]) -> Any:
 
 
 def _optimized(function: Function, symbol: str) -> Any:
-    """Unless it `is_scalar`, the code is in vectors already, so a few passes of cleaning up are enough.
+    """Translate and optimize `function`. Unless it is `scalar_code`, a few cleanup passes are enough.
 
     NewGVN is not among them: it gains nothing that we can measure, and aborts on some long kernels.
     """
     if hasattr(function, "is_scalar"):
-        # LLVM would test for overlap once for a whole nest of loops, which the rows of a stencil fail.
+        # LLVM would hoist its runtime alias checks out of a whole loop nest, and the rows of a stencil then
+        # fail them.
         return vectorized(parsed(function, symbol, FOR_SCALARS), hoist_runtime_checks=("false", "true"))
     module = parsed(function, symbol, BYTE_BUILTINS)
     passes = llvm.create_new_module_pass_manager()

@@ -1,4 +1,4 @@
-"""What Python's operators and `abs` do to complex numbers. None branches, so each works on vectors."""
+"""Python's operators and `abs` for complex numbers. They have no branches, so they also work on vectors."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import math
 from nbtensor._runtime.intrinsics import fma, for_width, like, select
 from nbtensor._runtime.jit import Scalar, jitable
 
-SAFE_TO_SQUARE = (2.0**60, 2.0**500)  # as is the reciprocal of this, and all between
-RESCALING = (2.0**90, 2.0**600)  # which brings any other number into that range
+# Magnitudes from 1 / SAFE_TO_SQUARE to SAFE_TO_SQUARE can be squared. Each pair is for float32 and float64.
+SAFE_TO_SQUARE = (2.0**60, 2.0**500)
+RESCALING = (2.0**90, 2.0**600)  # a factor that brings any other magnitude into that range
 
 
 @jitable
@@ -28,15 +29,18 @@ def _multiply(x: Scalar, y: Scalar) -> Scalar:
 
 @jitable
 def _divide(x: Scalar, y: Scalar) -> Scalar:
-    """By Smith's method, in which no square overflows."""
-    is_flat = abs(y.real) >= abs(y.imag)
-    large, small = select(is_flat, y.real, y.imag), select(is_flat, y.imag, y.real)
-    first, second = select(is_flat, x.real, x.imag), select(is_flat, x.imag, x.real)
+    """Divide by Smith's method, which squares nothing and so avoids overflow."""
+    real_is_larger = abs(y.real) >= abs(y.imag)
+    large, small = select(real_is_larger, y.real, y.imag), select(real_is_larger, y.imag, y.real)
+    first, second = select(real_is_larger, x.real, x.imag), select(real_is_larger, x.imag, x.real)
     is_zero = large == like(large, 0)
     ratio = select(is_zero, large, small / large)
     size = select(is_zero, like(large, 0), large + small * ratio)
-    turned = first * ratio
-    return complex((first + second * ratio) / size, select(is_flat, second - turned, turned - second) / size)
+    scaled_first = first * ratio
+    return complex(
+        (first + second * ratio) / size,
+        select(real_is_larger, second - scaled_first, scaled_first - second) / size,
+    )
 
 
 @jitable
@@ -56,7 +60,7 @@ def negative(x: Scalar) -> Scalar:
 
 @jitable
 def absolute(x: Scalar) -> Scalar:
-    """Parts whose squares would leave the range are scaled by a power of two. Infinity wins over NaN."""
+    """The magnitude. Parts whose squares would overflow or underflow are scaled. Infinity wins over NaN."""
     a, b, one = abs(x.real), abs(x.imag), like(x.real, 1)
     bound, factor = like(a, for_width(a, SAFE_TO_SQUARE)), like(a, for_width(a, RESCALING))
     is_large, is_small = max(a, b) > bound, max(a, b) < one / bound

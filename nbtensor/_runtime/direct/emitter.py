@@ -1,7 +1,8 @@
-"""The text of one LLVM function, and arithmetic on its typed values.
+"""Building the text of one LLVM function, with arithmetic on typed SSA values.
 
 Types follow Numba: integers widen to 64 bits in arithmetic, and Python's numbers are int64 and float64.
-Complex numbers are vectors of their parts, in the order of memory. LLVM cancels the shuffles between ops.
+Complex numbers are vectors of interleaved real and imaginary parts, as in memory. LLVM cancels the shuffles
+between consecutive ops.
 """
 
 from __future__ import annotations
@@ -35,11 +36,11 @@ _ON_INTEGERS = {"+": "add", "-": "sub", "*": "mul", "&": "and", "|": "or", "^": 
 _PREDICATES = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 
 
-@dataclass(slots=True, unsafe_hash=True)  # never changed, but a frozen one takes thrice as long to make
+@dataclass(slots=True, unsafe_hash=True)  # immutable, but `frozen` triples the cost of making one
 class Register:
-    """A number, a vector of several `lanes`, or with `is_pointer`, the address of numbers of `dtype`.
+    """An SSA value: a scalar, a vector of several `lanes`, or with `is_pointer`, a pointer to `dtype`.
 
-    Pointers with different numbers for their `space` never meet the same memory.
+    Pointers with different numbers for their `space` never alias.
     """
 
     name: str
@@ -77,7 +78,7 @@ def dtype_of(x: Any) -> DType:
 
 
 def as_floats(z: Register) -> Register:
-    """A complex value or pointer as one of twice as many floats."""
+    """View a complex value or pointer as one of twice as many floats."""
     return replace(z, dtype=real_of(z.dtype), lanes=z.lanes if z.is_pointer else 2 * z.lanes)
 
 
@@ -86,10 +87,13 @@ def lanes_of(*values: Any) -> int:
 
 
 class Emitter:
-    """Operands are registers or Python numbers. `features` are the processor's, as LLVM lists them.
+    """Collects the instructions of a function. Operands are registers or Python numbers.
 
-    `builtins` say what the intrinsics are on this target. If it `infers`, the code means what it does in
-    Numba: variables widen as they must, signed integers are assumed not to overflow, and no division traps.
+    `features` are the processor's, as LLVM lists them, and `builtins` implement the intrinsics for this
+    target. With `infers`, the code has Numba's semantics: variables are promoted where paths meet, signed
+    integers are assumed not to overflow, and no division traps.
+
+    A parameter named `model` is a register that is used only for its type.
     """
 
     def __init__(
@@ -117,7 +121,7 @@ class Emitter:
         return Register(name, dtype, lanes, is_pointer)
 
     def call(self, name: str, model: Register | None, *operands: Register, flags: str = "") -> Any:
-        """Of a function that is defined elsewhere, and whose result has the type of `model`."""
+        """Declare and call an external function, whose result has the type of `model`, or is void for None."""
         result = "void" if model is None else model.type
         self.declarations[name] = f"declare {result} @{name}({', '.join(x.type for x in operands)})"
         instruction = f"call {flags} {result} @{name}({', '.join(map(str, operands))})"
@@ -128,9 +132,12 @@ class Emitter:
     # Memory and control
 
     def on_stack(self, model: Register, count: int = 1) -> Register:
-        """A place for `count` values like `model`."""
-        name, alignment = f"%s{next(self._numbers)}", ", align 64" * (self.infers and count > 1)
-        self._stack.append(f"{name} = alloca {model.type}" + f", i64 {count}" * (count > 1) + alignment)
+        """Allocate stack space for `count` values of the type of `model`, and return its address."""
+        name = f"%s{next(self._numbers)}"
+        instruction = f"{name} = alloca {model.type}"
+        if count > 1:
+            instruction += f", i64 {count}, align 64" if self.infers else f", i64 {count}"
+        self._stack.append(instruction)
         return Register(name, model.dtype, 1, True)
 
     def store(self, place: Register, value: Register) -> None:
@@ -150,7 +157,10 @@ class Emitter:
         self.store(self.advance(p, index), self.cast(value, uint8) if p.dtype == bool_ else value)
 
     def _access(self, place: Register, model: Register) -> str:
-        """To LLVM, each space is a type of its own."""
+        """The alignment and alias metadata of a load or store.
+
+        Each space is a distinct type for LLVM's TBAA.
+        """
         alignment = f", align {8 if model.is_pointer else real_of(model.dtype).itemsize}"
         if place.space is None:
             return alignment
@@ -171,9 +181,9 @@ class Emitter:
         return f"b{next(self._numbers)}"
 
     def jump(self, target: str, then: str | None = None, hints: str = "") -> None:
-        """End the block, and start the one named `then`, by default one that nothing reaches.
+        """Jump to `target`, and start the basic block named `then`, or by default an unreachable one.
 
-        With `hints`, this closes a loop, and they are its metadata.
+        With `hints`, this is the back edge of a loop, and they are its metadata.
         """
         hint = ""
         if hints:
@@ -183,16 +193,17 @@ class Emitter:
         self.lines += [f"br label %{target}{hint}", f"{then or self.label()}:"]
 
     def start(self, label: str) -> None:
-        """Go on in the block of this name, from one that nothing reaches."""
+        """End the current basic block, which must be unreachable, and start the one named `label`."""
         self.lines += ["unreachable", f"{label}:"]
 
     def branch(self, condition: Register, otherwise: str) -> None:
-        """Go on in a new block if `condition` holds."""
+        """Continue in a new basic block if `condition` holds, and else jump to `otherwise`."""
         then = self.label()
         self.lines += [f"br {condition}, label %{then}, label %{otherwise}", f"{then}:"]
 
     @contextlib.contextmanager
     def counting(self, count: int) -> Iterator[Register]:
+        """Emit a loop from 0 to `count` around the body of the `with`, which gets the counter."""
         place, top, end = self.on_stack(zero := self.cast(0, int64)), self.label(), self.label()
         self.store(place, zero)
         self.jump(top, top)
@@ -204,14 +215,14 @@ class Emitter:
     # Vectors and complex numbers
 
     def picked(self, x: Register, lanes: Sequence[int], rest: Register | None = None) -> Register:
-        """These lanes of a vector, which `rest` continues."""
+        """Shuffle: select the given `lanes` from `x`, or from the concatenation of `x` and `rest`."""
         if len(lanes) == 1:
             return self.emit(f"extractelement {x}, i32 {lanes[0]}", x.dtype)
         order = f"{type_of(int32, len(lanes))} <{', '.join(f'i32 {k}' for k in lanes)}>"
         return self.emit(f"shufflevector {x}, {rest or f'{x.type} poison'}, {order}", x.dtype, len(lanes))
 
     def parts(self, z: Register) -> tuple[Register, Register]:
-        """The real and the imaginary."""
+        """The real and imaginary parts of `z`."""
         both = as_floats(z)
         return self.picked(both, range(0, both.lanes, 2)), self.picked(both, range(1, both.lanes, 2))
 
@@ -227,7 +238,7 @@ class Emitter:
     # Arithmetic
 
     def cast(self, x: Any, dtype: DType, lanes: int = 1) -> Register:
-        """`x` as `dtype`, repeated in each of `lanes` if it has only one."""
+        """Convert `x` to `dtype`, and broadcast it to `lanes` lanes if it is a scalar."""
         if "c" in (dtype.kind, dtype_of(x).kind):
             return self._cast_complex(x, dtype, lanes)
         if not isinstance(x, Register):
@@ -259,11 +270,13 @@ class Emitter:
             return self.compare("!=", x, self.cast(0, x.dtype))
         if source == "f":
             resized = "fpext" if dtype.itemsize > x.dtype.itemsize else "fptrunc"
-            name = resized if target == "f" else "fptosi" if target == "i" else "fptoui"
+            name = {"f": resized, "i": "fptosi"}.get(target, "fptoui")
         elif target == "f":
             name = "sitofp" if source == "i" else "uitofp"
+        elif dtype.itemsize < x.dtype.itemsize:
+            name = "trunc"
         else:
-            name = "trunc" if dtype.itemsize < x.dtype.itemsize else "sext" if source == "i" else "zext"
+            name = "sext" if source == "i" else "zext"
         found = self.emit(f"{name} {x} to {type_of(dtype, x.lanes)}", dtype, x.lanes)
         # A float that does not fit gives poison, which would void the bounds check of an index made from it.
         return self.emit(f"freeze {found}", dtype, x.lanes) if name.startswith("fpto") else found
@@ -272,10 +285,11 @@ class Emitter:
         return self.emit(f"bitcast {x} to {type_of(dtype, x.lanes)}", dtype, x.lanes)
 
     def alike(self, dtype: DType, *values: Any) -> list[Register]:
+        """Convert all `values` to `dtype`, and broadcast them to a common number of lanes."""
         return [self.cast(x, dtype, lanes_of(*values)) for x in values]
 
     def select(self, condition: Any, a: Any, b: Any) -> Register:
-        """In the type of `a`."""
+        """`a if condition else b` for each lane, in the type of `a`."""
         dtype, lanes = dtype_of(a), lanes_of(condition, a, b)
         first, second = self.cast(a, dtype, lanes), self.cast(b, dtype, lanes)
         if dtype.kind == "c":
@@ -289,8 +303,10 @@ class Emitter:
         predicate = _PREDICATES[operator]
         if dtype.kind == "f":
             test = f"fcmp {'u' if operator == '!=' else 'o'}{predicate}"
+        elif operator in ("==", "!="):
+            test = f"icmp {predicate}"
         else:
-            test = f"icmp {'' if operator in ('==', '!=') else 's' if dtype.kind == 'i' else 'u'}{predicate}"
+            test = f"icmp {'s' if dtype.kind == 'i' else 'u'}{predicate}"
         return self.emit(f"{test} {a}, {b.name}", bool_, a.lanes)
 
     def binary(self, operator: str, a: Any, b: Any) -> Register:
@@ -304,33 +320,38 @@ class Emitter:
             name = _ON_FLOATS[operator]
         else:
             name = ("ashr" if dtype.kind == "i" else "lshr") if operator == ">>" else _ON_INTEGERS[operator]
-            name += " nsw" * (self.infers and dtype.kind == "i" and operator in "+-*")
+            if self.infers and dtype.kind == "i" and operator in "+-*":
+                name += " nsw"
         return self.emit(f"{name} {a}, {b.name}", dtype, a.lanes)
 
     def _divided(self, operator: str, dtype: DType, a: Any, b: Any) -> Register:
         if type(b) is int and b > 0 and b.bit_count() == 1:
             a = self.cast(a, dtype)
-            return (
-                self.binary("&", a, self.cast(b - 1, dtype))
-                if operator == "%"
-                else self.binary(">>", a, b.bit_length() - 1)
-            )
+            if operator == "%":
+                return self.binary("&", a, self.cast(b - 1, dtype))
+            return self.binary(">>", a, b.bit_length() - 1)
         may_trap = self.infers and (isinstance(b, Register) or b in (0, -1))
         a, b = self.alike(dtype, a, b)
-        if may_trap:  # then the result is 0
+        if may_trap:  # a division that would trap gives 0 instead
             traps = self.compare("==", b, self.cast(0, dtype))
             if dtype.kind == "i":
                 overflows = self.binary("&", self.compare("==", a, -(2**63)), self.compare("==", b, -1))
                 traps = self.binary("|", traps, overflows)
             a, b = self.select(traps, self.cast(0, dtype), a), self.select(traps, self.cast(1, dtype), b)
         if dtype.kind == "i":
-            return self._floored(a, b)[operator == "%"]
+            quotient, remainder = self._floored(a, b)
+            return remainder if operator == "%" else quotient
         return self.emit(f"{'urem' if operator == '%' else 'udiv'} {a}, {b.name}", dtype, a.lanes)
 
     def _floored(self, a: Register, b: Register) -> tuple[Register, Register]:
+        """Python's `divmod`, from LLVM's division, which truncates toward zero."""
         quotient, rest = (self.emit(f"{name} {a}, {b.name}", int64, a.lanes) for name in ("sdiv", "srem"))
-        late = self.binary("&", self.compare("!=", rest, 0), self.compare("<", self.binary("^", rest, b), 0))
-        return self.binary("-", quotient, late), self.select(late, self.binary("+", rest, b), rest)
+        needs_adjusting = self.binary(
+            "&", self.compare("!=", rest, 0), self.compare("<", self.binary("^", rest, b), 0)
+        )
+        return self.binary("-", quotient, needs_adjusting), self.select(
+            needs_adjusting, self.binary("+", rest, b), rest
+        )
 
     def negative(self, x: Register) -> Register:
         if x.dtype.kind == "f":

@@ -1,4 +1,4 @@
-"""From the syntax of an expression to LLVM IR. Each call is inlined, and constants stay Python values.
+"""Translating expressions to LLVM IR. Every call is inlined, and constants stay Python values.
 
 A list comprehension over a constant range gives a tuple, whose items can stay in registers.
 """
@@ -32,7 +32,7 @@ _OPERATORS: dict[type, tuple[str, Callable[..., Any]]] = {
 
 
 class Expressions:
-    """One inlined call of `function`. A subclass adds the statements, and `run`."""
+    """Translates the expressions in one inlined call of `function`. A subclass adds statements and `run`."""
 
     def __init__(self, e: Emitter, function: Any) -> None:
         self.e, self.function = e, function
@@ -81,10 +81,8 @@ class Expressions:
 
     def _Attribute(self, node: ast.Attribute) -> Any:
         if isinstance(owner := self._visit(node.value), Register):
-            which = ("real", "imag").index(node.attr)
-            return (self.e.parts(owner) if owner.dtype.kind == "c" else (owner, self.e.cast(0, owner.dtype)))[
-                which
-            ]
+            parts = self.e.parts(owner) if owner.dtype.kind == "c" else (owner, self.e.cast(0, owner.dtype))
+            return parts[("real", "imag").index(node.attr)]
         return getattr(owner, node.attr)
 
     def _Subscript(self, node: ast.Subscript) -> Any:
@@ -117,6 +115,7 @@ class Expressions:
             return self._lane_by_lane(function, arguments)
 
     def _lane_by_lane(self, function: Any, arguments: Sequence[Any]) -> Any:
+        """Scalarize a call: spill the vector arguments to the stack, and loop over their lanes."""
         e = self.e
 
         def spilled(x: Register) -> Register:
@@ -167,7 +166,9 @@ class Expressions:
     def _UnaryOp(self, node: ast.UnaryOp) -> Any:
         x, kind = self._visit(node.operand), type(node.op)
         if not isinstance(x, Register):
-            return -x if kind is ast.USub else ~x if kind is ast.Invert else not x
+            if kind is ast.USub:
+                return -x
+            return ~x if kind is ast.Invert else not x
         if kind is ast.USub:
             return self._called(complex_numbers.negative, [x]) if x.dtype.kind == "c" else self.e.negative(x)
         return self.e.invert(self.e.cast(x, bool_) if kind is ast.Not else x)
@@ -200,7 +201,7 @@ class Expressions:
         return self._result(end, promotes)
 
     def _result(self, join: Join, promotes: bool) -> Any:
-        """The value that each path has left under the empty name."""
+        """Close `join`, and return the merged value that its paths stored under the name ""."""
         found = join.close(promotes)
         if found == {}:
             raise TypeError("the results of these paths share no type")

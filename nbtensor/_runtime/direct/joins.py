@@ -1,6 +1,7 @@
-"""Where paths of control meet, and the variables on them become LLVM's phi nodes.
+"""Control-flow joins, where the variables of several paths become LLVM's phi nodes.
 
-A model is a value in which each number that depends on the path is a register with no name.
+A "model" describes the type of a merged value. It is that value, with an unnamed register in place of each
+number that depends on the path taken.
 """
 
 from __future__ import annotations
@@ -40,9 +41,10 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def merged(first: Variables, second: Variables, promotes: bool) -> Variables:
-    """Models for both. A variable is left out if either lacks it, or if its two values share no type.
+    """The models that cover both sets of variables.
 
-    With `promotes`, two dtypes give their common type, as in Numba. Otherwise they give the first.
+    A variable is left out if either set lacks it, or if its two values share no type. With `promotes`, two
+    dtypes give their common type, as in Numba. Otherwise they give the first.
     """
 
     def common(a: Any, b: Any) -> Any:
@@ -67,19 +69,25 @@ def merged(first: Variables, second: Variables, promotes: bool) -> Variables:
 
 
 class Join:
-    """A block with several ways in. Each jump is written last, when the types to convert to are known."""
+    """A basic block with several predecessors.
+
+    Their jumps are written last, once the merged types are known.
+    """
 
     def __init__(self, e: Emitter) -> None:
         self.e = e
-        self.edges: list[tuple[int, Variables, str]] = []  # each with its line, and a loop's hints
+        self.edges: list[tuple[int, Variables, str]] = []  # each jump's line number, variables and loop hints
 
     def jump(self, variables: Variables, hints: str = "") -> None:
-        """End the current block, and start one that nothing reaches."""
+        """End the current basic block with a jump here, and start an unreachable one."""
         self.edges.append((len(self.e.lines), dict(variables), hints))
         self.e.lines += ["", f"{self.e.label()}:"]
 
     def close(self, promotes: bool) -> Variables | None:
-        """Go on in this block, after its last `jump`. Return its variables, or None if nothing reaches it."""
+        """Continue in this block, after its last `jump`.
+
+        Return its variables, or None if it is unreachable.
+        """
         if not self.edges:
             return None
         (line, models, _), *others = self.edges
@@ -93,7 +101,7 @@ class Join:
         return variables
 
     def enter(self, models: Variables) -> Variables:
-        """Go on in this block, to which more may `jump` before `seal`."""
+        """Continue in this block, as for a loop's header. More jumps may be added until `seal`."""
         e, self._label = self.e, self.e.label()
         e.lines += ["unreachable", f"{self._label}:", ""]
         self._line = len(e.lines) - 1
@@ -104,6 +112,7 @@ class Join:
         return models | dict(zip(self._models, self._phis, strict=True))
 
     def seal(self) -> None:
+        """Write the deferred jumps with their conversions, and this block's phi nodes."""
         e, lines, models = self.e, self.e.lines, tuple(self._models.values())
         columns = []
         for line, variables, hints in self.edges:
@@ -132,7 +141,7 @@ def _blank(x: Any) -> Any:
 
 
 def _mapped(function: Callable[..., Any], first: Any, *others: Any) -> Any:
-    """`function` of the leaves of nested tuples."""
+    """Apply `function` to the corresponding leaves of nested tuples."""
     if not isinstance(first, tuple):
         return function(first, *others)
     if not all(isinstance(other, tuple) and len(other) == len(first) for other in others):

@@ -1,4 +1,4 @@
-"""The LLVM behind `lanes`, which says what each does."""
+"""The LLVM IR for the intrinsics in `lanes`, which documents them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,11 @@ def first_lanes(e: Emitter, count: Any, width: int) -> Any:
 @builtin
 def any_lane(e: Emitter, mask: Any) -> Any:
     mask = e.cast(mask, bool_)
-    return mask if mask.lanes == 1 else e.call(f"llvm.vector.reduce.or.{suffix_of(mask)}", _one(mask), mask)
+    return (
+        mask
+        if mask.lanes == 1
+        else e.call(f"llvm.vector.reduce.or.{suffix_of(mask)}", _scalar_model(mask), mask)
+    )
 
 
 @builtin
@@ -38,9 +42,10 @@ def fold_lanes(e: Emitter, x: Register, combine: str) -> Any:
     while x.lanes > 1:
         half = x.lanes // 2
         low, high = (e.picked(x, range(start, start + half)) for start in (0, half))
-        found = (
-            BUILTINS[max](e, low, high) if combine == "max" else e.binary("+*"[combine != "add"], low, high)
-        )
+        if combine == "max":
+            found = BUILTINS[max](e, low, high)
+        else:
+            found = e.binary("+" if combine == "add" else "*", low, high)
         x = e.cast(found, x.dtype)
     return x
 
@@ -61,7 +66,7 @@ def sums_of_four(e: Emitter, vectors: tuple[Register, ...]) -> Any:
 
 @builtin
 def transposed_lanes(e: Emitter, rows: tuple[Register, ...]) -> Any:
-    """Each step swaps the off-diagonal quarters of squares that are half as wide as the last step's."""
+    """A recursive block transpose: each step swaps off-diagonal blocks half as wide as the last's."""
     count = side = len(rows)
     while side := side // 2:
         low = [k + (count - side) * bool(k & side) for k in range(count)]
@@ -106,7 +111,7 @@ def load_lanes(e: Emitter, p: Register, offset: Any, count: Any, width: int) -> 
         e.store(place, e.call(name, zeros, source, _alignment(e, p), mask, zeros))
 
     part = masked if _has_masks(e, p) else _copying(e, count, place, source)
-    _either(e, count, zeros, lambda: e.store(place, e.load(source, zeros)), part, _are_masks_free(e))
+    _full_or_partial(e, count, zeros, lambda: e.store(place, e.load(source, zeros)), part, _are_masks_free(e))
     return e.load(place, zeros)
 
 
@@ -123,21 +128,22 @@ def store_lanes(e: Emitter, p: Register, offset: Any, count: Any, x: Register) -
         e.call(f"llvm.masked.store.{suffix_of(x)}.p0", None, x, target, _alignment(e, p), mask)
 
     part = masked if _has_masks(e, p) else _spilling(e, count, target, x)
-    return _either(e, count, x, lambda: e.store(target, x), part, _are_masks_free(e))
+    return _full_or_partial(e, count, x, lambda: e.store(target, x), part, _are_masks_free(e))
 
 
 @builtin
 def stream_lanes(e: Emitter, p: Register, offset: Any, count: Any, x: Register) -> None:
     target, x = e.advance(p, offset), e.cast(x, p.dtype)
     streamed = f"store {x}, {target}, align {min(64, x.lanes * x.dtype.itemsize)}, !nontemporal !0"
-    _either(e, count, x, lambda: e.lines.append(streamed), _spilling(e, count, target, x))
+    _full_or_partial(e, count, x, lambda: e.lines.append(streamed), _spilling(e, count, target, x))
 
 
 @builtin
 def gather_lanes(e: Emitter, p: Register, offsets: Register) -> Any:
     if p.dtype.kind == "c":
         pieces = [
-            as_floats(e.load(e.advance(p, e.picked(offsets, [k])), _one(p))) for k in range(offsets.lanes)
+            as_floats(e.load(e.advance(p, e.picked(offsets, [k])), _scalar_model(p)))
+            for k in range(offsets.lanes)
         ]
         while len(pieces) > 1:
             pieces = [
@@ -145,8 +151,8 @@ def gather_lanes(e: Emitter, p: Register, offsets: Register) -> Any:
             ]
         return Register(pieces[0].name, p.dtype, offsets.lanes)
     found = Register("poison", p.dtype, offsets.lanes)
-    for k in range(offsets.lanes):  # the processor's own gathers are slower, since their security fixes
-        element = e.load(e.advance(p, e.picked(offsets, [k])), _one(found))
+    for k in range(offsets.lanes):  # hardware gathers are slower, since their security fixes
+        element = e.load(e.advance(p, e.picked(offsets, [k])), _scalar_model(found))
         found = e.emit(f"insertelement {found}, {element}, i32 {k}", p.dtype, offsets.lanes)
     return found
 
@@ -164,11 +170,11 @@ def scatter_lanes(e: Emitter, p: Register, offsets: Register, count: Any, x: Reg
     for place, part in zip(places, parts, strict=True):
         e.store(place, part)
     with e.counting(count) as k:
-        offset, value = (e.load(e.advance(place, k), _one(place)) for place in places)
+        offset, value = (e.load(e.advance(place, k), _scalar_model(place)) for place in places)
         e.store(e.advance(p, offset), value)
 
 
-def _one(x: Register) -> Register:
+def _scalar_model(x: Register) -> Register:
     return Register("poison", x.dtype)
 
 
@@ -187,15 +193,18 @@ def _alignment(e: Emitter, p: Register) -> Register:
 
 
 def _are_masks_free(e: Emitter) -> bool:
-    """Before AVX-512, AMD's masked stores take dozens of cycles, and on the first Zen its loads do too."""
+    """Whether masked moves cost no extra. Before AVX-512, AMD's masked stores take dozens of cycles.
+
+    On the first Zen, its masked loads do too.
+    """
     return "+avx512bw" in e.features
 
 
-def _either(
+def _full_or_partial(
     e: Emitter, count: Any, model: Register, whole: Callable[[], None], part: Callable[[], None],
     is_part_free: bool = False,
 ) -> None:  # fmt: skip
-    """Do `whole` if `count` fills a vector like `model`, and else `part`, which would serve for both."""
+    """Emit `whole` if `count` fills a vector like `model`, and else `part`, which is right for any count."""
     if count == model.lanes:
         return whole()
     if is_part_free:

@@ -1,4 +1,4 @@
-"""The syntax of the functions that are compiled."""
+"""Finding and parsing the source of the functions that are compiled."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from typing import Any
 
 
 def definition(function: Any) -> ast.FunctionDef:
-    """A generated function has its text as the attribute `source`."""
+    """The syntax tree of `function`. A generated function carries its text in the attribute `source`."""
     if hasattr(function, "source"):
         return ast.parse(function.source).body[0]
     return _parsed(function.__code__.co_filename, function.__code__.co_firstlineno)
 
 
 def assigned(statements: list[Any]) -> set[str]:
-    """The names that they bind, at any depth."""
+    """The names that `statements` bind, at any depth."""
     names, nodes = set(), list(statements)
-    for node in nodes:  # which grows meanwhile, by statements and their targets alone
+    for node in nodes:  # a worklist, which grows by nested statements and assignment targets only
         if isinstance(node, ast.Name):
             names.add(node.id)
         for field in ("body", "orelse", "targets", "elts"):
@@ -32,7 +32,10 @@ def assigned(statements: list[Any]) -> set[str]:
 
 @functools.cache
 def _parsed(file: str, number: int) -> Any:
-    """The function that starts at this line. Parsing all of each file would take as long as translating."""
+    """Parse only the function that starts at line `number`.
+
+    A whole file would take as long as translating.
+    """
     first, *rest = linecache.getlines(file)[number - 1 :]
     margin = len(first) - len(first.lstrip())
     header = next(k for k, line in enumerate([first, *rest]) if line.startswith("def ", margin))

@@ -1,4 +1,4 @@
-"""The LLVM behind the intrinsics that work on a block of memory in registers."""
+"""The LLVM IR for the intrinsics that hold whole cache lines in registers."""
 
 from __future__ import annotations
 

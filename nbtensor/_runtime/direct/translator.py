@@ -1,8 +1,8 @@
-"""From the statements of a function to LLVM IR.
+"""Translating the statements of a function to LLVM IR.
 
-If the emitter `infers`, variables have the types that Numba would give them: an assignment gives its own, and
-where paths meet they are promoted. Otherwise a variable keeps the type that it had before a loop or a branch,
-and one that is first set within does not outlive it. A loop's counter never does.
+If the emitter `infers`, variables have the types that Numba would give them: an assignment sets the type, and
+where paths meet the types are promoted. Otherwise a variable keeps the type that it had before a loop or a
+branch, and one that is first set within does not outlive it. A loop's counter never outlives it.
 """
 
 from __future__ import annotations
@@ -24,20 +24,20 @@ from nbtensor._runtime.jit import Function
 
 _UNROLLED = '!{!"llvm.loop.unroll.full"}'
 # Unrolling by a count that is known only at run time takes a third of a compile, and gains next to nothing.
-_PLAIN = '!{!"llvm.loop.unroll.runtime.disable"}'
+_NO_RUNTIME_UNROLL = '!{!"llvm.loop.unroll.runtime.disable"}'
 _ROLLED = '!{!"llvm.loop.unroll.disable"}, !{!"llvm.loop.vectorize.enable", i1 false}'
 
 
 def translated(e: Emitter, function: Function, symbol: str) -> str:
-    """The module in which `symbol` is `function`, on 64-bit integers."""
+    """The text of an LLVM module that defines `function`, on 64-bit integers, as `symbol`."""
     parameters = [Register(f"%a{k}", int64) for k in range(function.__code__.co_argcount)]
-    result = _Call(e, function).run(parameters)
+    result = _InlinedCall(e, function).run(parameters)
     e.lines.append("ret void" if result is None else f"ret {e.cast(result, int64)}")
     return e.module(symbol, parameters, "void" if result is None else "i64")
 
 
-class _Call(Expressions):
-    """The method for a statement returns True if control never goes on from it."""
+class _InlinedCall(Expressions):
+    """Translates one call. The method for a statement returns True if control never falls through it."""
 
     def __init__(self, e: Emitter, function: Any) -> None:
         super().__init__(e, function)
@@ -96,7 +96,7 @@ class _Call(Expressions):
         self.kept = kept
 
     def _resume(self, join: Join, outer: Variables) -> bool:
-        """Go on after a loop or a branch, unless nothing leaves it."""
+        """Continue after a loop or a branch. Return True if no path leaves it."""
         if (variables := join.close(self.e.infers)) is None:
             return True
         self.variables = variables if self.e.infers else {k: x for k, x in variables.items() if k in outer}
@@ -120,7 +120,7 @@ class _Call(Expressions):
             self._assign(node.target, self._visit(node.value))
 
     def _AugAssign(self, node: ast.AugAssign) -> None:
-        if isinstance(node.target, ast.Subscript):  # whose pointer and index are found only once
+        if isinstance(node.target, ast.Subscript):  # evaluate the pointer and the index only once
             p, index = self._visit(node.target.value), self._visit(node.target.slice)
             self.e.write(p, index, self._operate(node.op, self.e.read(p, index), self._visit(node.value)))
         else:
@@ -154,7 +154,11 @@ class _Call(Expressions):
         return self._repeat(node, lambda: (self._test(node.test), {}), "")
 
     def _For(self, node: Any) -> bool:
-        """The step is positive or constant. On a GPU, constant bounds let arrays stay in registers."""
+        """Translate a loop over a range, whose step must be positive or constant.
+
+        On a GPU, a loop with constant bounds is unrolled, so that the arrays it indexes can stay in
+        registers.
+        """
         e, kind, name = self.e, self._visit(node.iter.func), node.target.id
         bounds = [self._visit(x) for x in node.iter.args]
         if kind is unrolled_range:
@@ -167,7 +171,7 @@ class _Call(Expressions):
             raise TypeError(f"a kernel loops over a range, and not `{ast.unparse(node.iter)}`")
         start, stop, step = [*([0, *bounds] if len(bounds) == 1 else bounds), 1][:3]
         dtype = _counter_dtype(bounds) if e.infers else int64
-        counter = f"#{e.label()}"  # which no variable of the function can be called
+        counter = f"#{e.label()}"  # a name that no Python variable can have
         comparison = "<" if isinstance(step, Register) or step > 0 else ">"
 
         def advance() -> tuple[Any, Variables]:
@@ -178,7 +182,12 @@ class _Call(Expressions):
         self.variables.pop(name, None)
         self.variables[counter] = e.cast(start, int64)
         unrolls = e.triple.startswith("nvptx") and not any(isinstance(x, Register) for x in bounds)
-        hints = _ROLLED if kind is rare_range else _PLAIN if e.infers else _UNROLLED * unrolls
+        if kind is rare_range:
+            hints = _ROLLED
+        elif e.infers:
+            hints = _NO_RUNTIME_UNROLL
+        else:
+            hints = _UNROLLED if unrolls else ""
         ends = self._repeat(node, advance, hints, counter)
         self.variables.pop(counter, None)
         return ends
@@ -186,9 +195,11 @@ class _Call(Expressions):
     def _repeat(
         self, node: Any, advance: Callable[[], tuple[Any, Variables]], hints: str, *counter: str
     ) -> bool:
-        """`advance` gives the condition of an iteration, and its own variables.
+        """Translate a loop.
 
-        The loop is written again if an iteration leaves a variable with another type than it found.
+        `advance` emits an iteration's condition, and returns it with that iteration's variables.
+
+        The loop is translated again, with wider types, until an iteration changes no variable's type.
         """
         if node.orelse:
             raise TypeError("a loop in a kernel cannot have an `else`")
@@ -222,7 +233,7 @@ class _Call(Expressions):
 
 
 def _counter_dtype(bounds: Sequence[Any]) -> DType:
-    """As in Numba's `range`."""
+    """The type that Numba's `range` gives its counter."""
     dtypes = [dtype_of(x) for x in bounds]
     if all(dtype.kind == "u" for dtype in dtypes):
         return uint64

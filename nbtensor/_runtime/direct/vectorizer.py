@@ -1,4 +1,4 @@
-"""Object code for kernels that are written as scalar loops, which LLVM turns into vectors."""
+"""Object code for kernels that are written as scalar loops, which LLVM vectorizes."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from nbtensor._runtime.direct.byte_builtins import BYTE_BUILTINS
 from nbtensor._runtime.direct.compiler import machine, parsed, vectorized
 from nbtensor._runtime.jit import Function
 
-# Vectors in flight in each loop. LLVM would pick 1 for long polynomials, which then wait on each step.
+# The vectors that each loop iteration handles. LLVM would pick 1 for long polynomials, which are then bound
+# by latency. A larger count needs more registers.
 INTERLEAVE = 4
 
 
 def object_code(function: Function, symbol: str) -> bytes:
-    """Compile `function`, from 64-bit integers to one or nothing, as the C function `symbol`."""
+    """Compile `function`, which takes 64-bit integers and returns one or nothing, as the C function `symbol`."""
     return bytes(machine().emit_object(_optimized(function, symbol)))
 
 
