@@ -53,7 +53,7 @@ def _beside_unreadable_pages(_, size):
     except OSError:
         raise MemoryError from None
     start = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + page
-    ctypes.memset(start, simulator.RUBBISH, body)
+    ctypes.memset(start, simulator.POISON, body)
     for guard in (start - page, start + body):
         assert _protect(guard, page, 0) == 0
     return start + (body - size & -16) * (next(_turns) & 1), memory

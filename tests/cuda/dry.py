@@ -42,7 +42,7 @@ class DryGpu(Simulator):
             self.kernels[description] = name, make, most_threads
 
         self._kernels.append((launch, 0))
-        return gpu.Loaded(launch, len(self._kernels) - 1)
+        return gpu.LoadedKernel(launch, len(self._kernels) - 1)
 
     def _read_flag(self, target, source, size):
         self.events.append(WAIT)

@@ -16,7 +16,7 @@ from nbtensor._kernels.recording import Recorder
 from nbtensor._kernels.scalar.nest import Launch, Memory
 from nbtensor._runtime.cuda import blas
 from nbtensor._runtime.cuda.discovery import gpu_for, recorder
-from nbtensor._runtime.cuda.gpu import Gpu, Loaded
+from nbtensor._runtime.cuda.gpu import Gpu, LoadedKernel
 from nbtensor._runtime.cuda.kernel import THREADS
 from nbtensor._runtime.executor import STATUS_SLOT, ZERO_SLOT
 from nbtensor._runtime.jit import Function
@@ -94,13 +94,15 @@ class _Recorder(Gpu, Recorder):
         real = self._gpu.upload(array)
         return DeviceArray(self, real, real.address, real.shape, real.dtype)
 
-    def load(self, name: str, description: str, make: Callable[[], Function], most_threads: int) -> Loaded:
+    def load(
+        self, name: str, description: str, make: Callable[[], Function], most_threads: int
+    ) -> LoadedKernel:
         handle = self._gpu.load(name, description, make, most_threads).handle
 
         def launch(blocks: int, threads: int, arguments: Sequence[Any]) -> None:
             self.steps.append(_launch(self._gpu, handle, blocks, threads, [*map(self._pair, arguments)]))
 
-        return Loaded(launch, handle)
+        return LoadedKernel(launch, handle)
 
     def multiply(self, a: blas.Matrices, b: blas.Matrices, out: DeviceArray) -> None:
         arrays = {x.array.address: x.array for x in (a, b)}  # which may be constants, to be kept alive

@@ -1,4 +1,4 @@
-"""What cuBLAS is asked for: the product of two stacks of matrices."""
+"""The arguments of the one cuBLAS routine that we compute with: the strided batched matrix product."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from nbtensor._base.dtypes import Array, DType
 
 MULTIPLY = "cublasGemmStridedBatchedEx"
 FAILED = 1 << 16  # added to a status of cuBLAS, to tell it from the driver's
-FULL_PRECISION_SUMS = 16  # the math mode, which also leaves TF32 off
+FULL_PRECISION_SUMS = 16  # a math mode: no reduced-precision reductions, and no TF32
 ANY_ALGORITHM = -1
 
-_STACK = c_void_p, c_int, c_int, c_int64  # its address, type, pitch and step
+_STACK = c_void_p, c_int, c_int, c_int64  # an operand's address, type, leading dimension and batch stride
 PARAMETERS: dict[str, list[Any]] = {
     "cublasCreate_v2": [ctypes.POINTER(c_void_p)],
     "cublasDestroy_v2": [c_void_p],
@@ -38,18 +38,22 @@ TYPES = {
 
 
 class Matrices(NamedTuple):
-    """A stack as cuBLAS takes it. The distances between its rows and its matrices are in elements."""
+    """A batch of matrices as cuBLAS takes it.
+
+    `pitch` is the leading dimension and `step` is the batch stride, both in elements.
+    """
 
     array: DeviceArray
     transposed: bool  # then `pitch` is between columns
     pitch: int
     step: int
-    depth: int  # of the product
+    depth: int  # the length of the contracted axis
 
 
 def arguments(a: Matrices, b: Matrices, out: DeviceArray) -> tuple[int, ...]:
-    """Of `MULTIPLY`, after the handle. It reads by columns, so it gets the transposes in reverse order."""
-    (count, rows, columns), (element, arithmetic, one, zero, _) = out.shape, _constants(out.dtype)
+    """The arguments of `MULTIPLY` after the handle. cuBLAS is column-major, so it computes `b.T @ a.T`."""
+    count, rows, columns = out.shape
+    element, arithmetic, one, zero, _ = _constants(out.dtype)
     return (
         *(int(b.transposed), int(a.transposed), columns, rows, a.depth, one),
         *(b.array.address, element, b.pitch, b.step),
@@ -61,6 +65,6 @@ def arguments(a: Matrices, b: Matrices, out: DeviceArray) -> tuple[int, ...]:
 
 @functools.cache
 def _constants(dtype: DType) -> tuple[int, int, int, int, Array]:
-    """Its two codes, the addresses of the factors 1 and 0, and what keeps those."""
+    """The dtype's two cuBLAS codes, the addresses of alpha = 1 and beta = 0, and the array that holds those."""
     factors = np.array([1, 0], dtypes.computed(dtype))
     return *TYPES[dtype.name], factors.ctypes.data, factors.ctypes.data + factors.itemsize, factors

@@ -1,4 +1,4 @@
-"""The CUDA intrinsics on words of four bytes, for the direct compiler."""
+"""The CUDA intrinsics on words of four packed bytes, for the direct compiler."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ FIRST_WITH_DP4A = (6, 1)
 
 
 def byte_builtins(capability: tuple[int, int] | None) -> dict[Any, Callable[..., Any]]:
-    """For a card, or with None for the simulator."""
+    """The builtins for a GPU of this compute capability, or for the simulator if it is None."""
     has_dp4a = capability is not None and capability >= FIRST_WITH_DP4A
     return {dp4a: _dp4a if has_dp4a else _portable_dp4a, pick_bytes: _pick_bytes}
 
@@ -34,5 +34,5 @@ def _portable_dp4a(e: Emitter, a: Any, b: Any, total: Any) -> Register:
 
 
 def _pick_bytes(e: Emitter, a: Any, b: Any, picks: Sequence[int]) -> Register:
-    """A card has one instruction for this shuffle."""
+    """A GPU does this shuffle in one `prmt` instruction."""
     return e.emit(f"bitcast {e.picked(_bytes(e, a), picks, _bytes(e, b))} to i32", uint32)

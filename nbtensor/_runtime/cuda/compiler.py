@@ -1,6 +1,7 @@
-"""From a Python function to code for a GPU, through numba-cuda. This needs no GPU and no driver.
+"""Compiling a Python function to PTX through numba-cuda. This needs no GPU and no driver.
 
-Only a miss in the disk cache, or in the quick search for libNVVM, imports this module.
+This module is slow to import, so it loads only on a miss in the disk cache, or if the quick search for
+libNVVM fails.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ EVERY_LANE = 0xFFFFFFFF
 
 
 def libnvvm() -> str:
-    """Where numba-cuda finds it. Raises RuntimeError if it does not."""
+    """The path at which numba-cuda finds libNVVM. Raises RuntimeError if it finds none."""
     return libs.get_cudalib("nvvm")
 
 
@@ -63,22 +64,26 @@ def ptx(function: Function, name: str, threads: int, capability: tuple[int, int]
 
 @contextlib.contextmanager
 def _compiling_for(capability: tuple[int, int]) -> Iterator[None]:
-    """numba-cuda 0.30 would ask a driver what to compile helpers for, and names what NumPy 2.5 dropped."""
-    asks, lacks = dispatcher.get_current_device, not hasattr(np, "row_stack")
+    """Patch around two problems of numba-cuda 0.30 during a compile.
+
+    It asks the driver which GPU to compile device functions for, and it uses `np.row_stack`, which NumPy 2.5
+    removed.
+    """
+    original, lacks_row_stack = dispatcher.get_current_device, not hasattr(np, "row_stack")
     try:
         dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
-        if lacks:
+        if lacks_row_stack:
             vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
         yield
     finally:
-        dispatcher.get_current_device = asks
-        if lacks:
+        dispatcher.get_current_device = original
+        if lacks_row_stack:
             del vars(np)["row_stack"]
 
 
 @functools.cache
 def _linker(capability: tuple[int, int]) -> Linker:
-    """Compiled helpers belong to one capability."""
+    """One linker for each compute capability, since compiled device functions are specific to it."""
     jit = cuda.jit(device=True, forceinline=True)
     lowerings = _lowerings | (_from_ampere_on if capability >= (8, 0) else {})
     intrinsics = {name: intrinsic(typer) for name, typer in lowerings.items()}
@@ -111,7 +116,7 @@ def multiply_high(a: int, b: int) -> Scalar:
 
 
 def _generic(builder: Any, p: Any, element: Any) -> Any:
-    """Numba's pointers have no address space. NVVM traces them back to it."""
+    """Cast to the generic address space, which Numba's pointers use. NVVM infers the original space again."""
     return builder.addrspacecast(p, element.as_pointer())
 
 
@@ -185,7 +190,7 @@ def _instruction(builder: Any, text: str, constraints: str, result: Any, x: Any)
 
 @lowers
 def peers_of(byte: Any) -> Any:
-    """By a vote on each bit. Written in Python, this compiles to twice the instructions."""
+    """Emulate `match.any` with one ballot for each bit. In Python this compiles to twice the instructions."""
     votes = "".join(
         f"and.b32 votes, $1, {1 << bit}; setp.ne.u32 one, votes, 0; vote.sync.ballot.b32 votes, one, -1; "
         "@!one not.b32 votes, votes; and.b32 peers, peers, votes; "

@@ -1,4 +1,4 @@
-"""From a generated kernel to PTX, by the direct compiler and LLVM's own back end for NVIDIA's cards."""
+"""Compiling a `direct` kernel to PTX, with the direct compiler and LLVM's own NVPTX back end."""
 
 from __future__ import annotations
 
@@ -20,15 +20,16 @@ from nbtensor._runtime.direct.translator import translated
 from nbtensor._runtime.jit import Function
 
 TRIPLE = "nvptx64-nvidia-cuda"
-NEWEST = (9, 0)  # later cards take its PTX, and LLVM need not know of them
+NEWEST = (9, 0)  # later GPUs accept PTX for this capability, so LLVM need not know them
 VERSION = "+ptx81"  # the first in which a kernel may have more than 4 KiB of arguments
 EVERY_LANE, LAST_LANE = -1, 31
 
 
 def ptx(function: Function, name: str, threads: int, capability: tuple[int, int]) -> str:
-    """As `images.ptx`."""
+    """Compile `function` as the kernel `name`, for thread blocks of up to `threads`."""
     machine = _machine(min(capability, NEWEST))
-    e = Emitter(TRIPLE, "+bfloat16" * (capability >= (8, 0)), _builtins | byte_builtins(capability))
+    features = "+bfloat16" if capability >= (8, 0) else ""
+    e = Emitter(TRIPLE, features, _builtins | byte_builtins(capability))
     bounds = f'"nvvm.maxntid"="{threads}"'
     if hasattr(function, "resident"):
         bounds += f' "nvvm.minctasm"="{function.resident}"'
@@ -49,7 +50,7 @@ def ptx(function: Function, name: str, threads: int, capability: tuple[int, int]
 def _machine(capability: tuple[int, int]) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    llvm.set_option("", "--nvvm-reflect-add=__CUDA_PREC_SQRT=1")  # or libdevice would take rough roots
+    llvm.set_option("", "--nvvm-reflect-add=__CUDA_PREC_SQRT=1")  # or libdevice's sqrt is approximate
     return llvm.Target.from_triple(TRIPLE).create_target_machine(
         "sm_{}{}".format(*capability), VERSION, opt=3
     )
@@ -68,7 +69,7 @@ def _link_libdevice(module: Any, name: str) -> None:
 
 
 def _generic(e: Emitter, pointer: str, space: int, dtype: DType) -> Register:
-    """LLVM traces it back to its address space."""
+    """Cast to the generic address space. LLVM infers the original space again."""
     return e.emit(f"addrspacecast ptr addrspace({space}) {pointer} to ptr", dtype, is_pointer=True)
 
 
@@ -110,7 +111,7 @@ def barrier(e: Emitter) -> None:
 
 
 def _exchanged(e: Emitter, mode: str, x: Register, lane: Any) -> Register:
-    """The instruction moves 32 bits."""
+    """A warp shuffle. The instruction moves 32 bits, so a 64-bit value takes two."""
     bits = e.bitcast(x, SIGNED[x.dtype.itemsize])
     if bits.dtype == int64:
         low, high = (

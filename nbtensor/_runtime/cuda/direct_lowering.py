@@ -1,4 +1,4 @@
-"""The CUDA intrinsics that are the same for a GPU and the simulator, for the direct compiler."""
+"""The direct compiler's builtins for the CUDA intrinsics that are the same on a GPU and the simulator."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from nbtensor._runtime.direct.emitter import Emitter, Register
 
 class Builtins(dict[Any, Callable[..., Any]]):
     def add(self, function: Callable[..., Any]) -> None:
-        """As the intrinsic of its name."""
+        """Register `function` as the implementation of the intrinsic with the same name."""
         self[getattr(intrinsics, function.__name__, None) or getattr(common, function.__name__)] = function
 
 
@@ -37,13 +37,10 @@ def builtins_with(global_pointer: Callable[[Emitter, Register, DType, int], Regi
 
     @builtins.add
     def store(e: Emitter, address: Any, source: Register, start: Any, count: int) -> None:
-        size, vector = (
-            count * source.dtype.itemsize,
-            e.load(e.advance(source, start), e.cast(0, source.dtype, count)),
-        )
-        e.lines.append(
-            f"store {vector}, {global_pointer(e, e.cast(address, int64), source.dtype, size)}, align {size}"
-        )
+        size = count * source.dtype.itemsize
+        vector = e.load(e.advance(source, start), e.cast(0, source.dtype, count))
+        target = global_pointer(e, e.cast(address, int64), source.dtype, size)
+        e.lines.append(f"store {vector}, {target}, align {size}")
 
     @builtins.add
     def increase(e: Emitter, p: Register, i: Any, value: Any) -> Register:

@@ -8,13 +8,14 @@ from contextvars import ContextVar
 from nbtensor._runtime.cuda.gpu import Gpu
 
 opened: dict[str, Gpu] = {}
-recorder: ContextVar[Gpu | None] = ContextVar("nbtensor_recorder", default=None)  # which stands for its GPU
+# While launches are being recorded, the recorder takes the place of the GPU.
+recorder: ContextVar[Gpu | None] = ContextVar("nbtensor_recorder", default=None)
 
 
 def gpu_for(device: str) -> Gpu:
-    """Raises RuntimeError, which says what is missing, if there is no such GPU."""
-    if (standing_in := recorder.get()) is not None:
-        return standing_in
+    """The `Gpu` for a device such as "cuda:1". If there is none, the RuntimeError says what is missing."""
+    if (recording := recorder.get()) is not None:
+        return recording
     if device not in opened:
         number, (kind, found) = int(device[5:] or 0), provider()
         if number >= found:
@@ -24,7 +25,7 @@ def gpu_for(device: str) -> Gpu:
 
 
 def provider() -> tuple[type[Gpu], int]:
-    """The kind of GPU that there is, and how many."""
+    """The class that implements `Gpu` in this process, and the number of GPUs."""
     if is_simulated():
         from nbtensor._runtime.cuda import simulator
 

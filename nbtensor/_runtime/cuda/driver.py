@@ -1,4 +1,4 @@
-"""The few functions of NVIDIA's driver that we call. It is loaded on first use, and errors are raised."""
+"""ctypes bindings for the parts of the CUDA driver API that we call. The library loads on first use."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def library() -> ctypes.CDLL:
 
 @functools.cache
 def function(name: str) -> Any:
-    """It returns a status, which is 0 for success."""
+    """The driver's function `name`, which returns a status that is 0 for success."""
     return ctypes.CFUNCTYPE(c_int, *PARAMETERS[name])((name, library()))
 
 
@@ -71,6 +71,5 @@ def error(name: str, status: int) -> Exception:
     text = c_char_p()
     function("cuGetErrorString")(status, byref(text))
     kind = MemoryError if status == OUT_OF_MEMORY else RuntimeError
-    return kind(
-        f"CUDA error {status} in {name}: {(text.value or b'unknown').decode()}{HINTS.get(status, '')}"
-    )
+    description = (text.value or b"unknown").decode()
+    return kind(f"CUDA error {status} in {name}: {description}{HINTS.get(status, '')}")

@@ -1,4 +1,4 @@
-"""Taking over other libraries' memory on a GPU. Our stream waits for the work that they have queued on it."""
+"""Importing other libraries' GPU arrays without a copy. Our stream waits for the work queued on theirs."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ from nbtensor._runtime.cuda.gpu import OUR_STREAM
 
 
 def is_on_gpu(x: Any) -> bool:
-    """By DLPack's account."""
-    return hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in (
-        capsules.CUDA,
-        capsules.CUDA_MANAGED,
-    )
+    """Whether `x` has DLPack, and reports CUDA memory through it."""
+    kinds = capsules.CUDA, capsules.CUDA_MANAGED
+    return hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in kinds
 
 
 def imported(x: Any, op: str) -> DeviceArray:
-    """By DLPack if `x` has it, since PyTorch names its stream only there. Else by the array interface."""
+    """View `x` as a `DeviceArray`, through DLPack or else `__cuda_array_interface__`.
+
+    DLPack is preferred, since PyTorch synchronizes its stream only there.
+    """
     array = _by_dlpack(x, op) if is_on_gpu(x) else _by_interface(x, op)
     steps = [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
     if array.size and any(offset % array.itemsize for offset in (array.address, *steps)):

@@ -1,7 +1,7 @@
-"""What the kernels ask of a GPU. `nvidia` and `simulator` each provide it.
+"""The interface to a GPU that the kernels use. `nvidia` and `simulator` each implement it.
 
-All work goes to the legacy default stream, which is PyTorch's and CuPy's default too. So memory may be
-freed as soon as the last launch that uses it has been made.
+All work goes to the legacy default stream, which is PyTorch's and CuPy's default too. So memory may be freed
+as soon as the last launch that uses it has been queued.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ MAX_ARGUMENTS = 4095
 OUR_STREAM = 1  # as the driver, DLPack and the CUDA array interface all number it
 
 
-class Loaded(NamedTuple):
-    """A kernel. `launch` takes blocks, threads, and ints or arrays, and the driver takes `handle`."""
+class LoadedKernel(NamedTuple):
+    """A kernel that is ready to run: by `launch(blocks, threads, arguments)`, or by the driver with `handle`."""
 
     launch: Callable[[int, int, Sequence[Any]], None]
     handle: int
@@ -41,11 +41,11 @@ class Gpu(abc.ABC):
     def __init__(self, device: str, number: int) -> None:
         self.device, self.number = device, number
         self._lock = threading.Lock()  # threads share one cuBLAS handle, and so its workspace
-        self._shared_handle: ctypes.c_void_p | None = None  # once a compiled program has a product
+        self._shared_handle: ctypes.c_void_p | None = None  # set once a compiled program uses cuBLAS
 
     @abc.abstractmethod
     def allocate(self, size: int) -> tuple[int, object]:
-        """An address that suits any vector, and the object that keeps it."""
+        """Return an address that is aligned for any vector load, and the object that keeps the memory alive."""
 
     @abc.abstractmethod
     def write(self, address: int, source: Array) -> None:
@@ -56,24 +56,32 @@ class Gpu(abc.ABC):
         """Wait for earlier work, and fill a dense array on the host."""
 
     @abc.abstractmethod
-    def load(self, name: str, description: str, make: Callable[[], Function], most_threads: int) -> Loaded:
-        """The kernel that `description` identifies and `make` would return."""
+    def load(
+        self, name: str, description: str, make: Callable[[], Function], most_threads: int
+    ) -> LoadedKernel:
+        """Compile or load the kernel that `description` identifies and `make` would return."""
 
     @abc.abstractmethod
     def function(self, name: str) -> Any:
-        """The driver's or cuBLAS's function of this name, as one of ctypes. It returns 0 or an error."""
+        """The driver's or cuBLAS's function `name`, as a ctypes function that returns 0 or an error status."""
 
     @abc.abstractmethod
     def blas_handle(self) -> int:
-        """For cuBLAS's functions, until `empty_cache` frees it. Call it with the lock, within `current`."""
+        """The cuBLAS handle, which lasts until `empty_cache`.
+
+        Call this with the lock held, within `current`.
+        """
 
     @abc.abstractmethod
     def error(self, status: int) -> Exception:
-        """For a status of the driver, or for one of cuBLAS plus `blas.FAILED`."""
+        """The exception for a status of the driver, or for a status of cuBLAS plus `blas.FAILED`."""
 
     @abc.abstractmethod
     def call(self, module: str, name: str, arrays: Sequence[DeviceArray], options: dict[str, Any]) -> Any:
-        """A function of NumPy's "linalg" or "fft", or of "scipy.linalg", on dense arrays."""
+        """Call this GPU's version of a function of NumPy's "linalg" or "fft", or of "scipy.linalg".
+
+        The arrays must be contiguous.
+        """
 
     @staticmethod
     def number_at(address: int) -> int:
@@ -81,7 +89,7 @@ class Gpu(abc.ABC):
         return 0
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
-        """Within this block, each `function` works on this GPU."""
+        """A context manager within which the driver's and cuBLAS's functions work on this GPU."""
         return contextlib.nullcontext()
 
     def multiply(self, a: blas.Matrices, b: blas.Matrices, out: DeviceArray) -> None:
@@ -91,7 +99,7 @@ class Gpu(abc.ABC):
                 raise self.error(blas.FAILED + status)
 
     def blas_handle_address(self) -> int:
-        """Where `execute` leaves the handle for its commands, which outlive any one handle."""
+        """The address at which `execute` stores the cuBLAS handle, since commands outlive any one handle."""
         with self._lock:
             if self._shared_handle is None:
                 self._shared_handle = ctypes.c_void_p()
@@ -110,7 +118,7 @@ class Gpu(abc.ABC):
         """Wait for all work on this GPU."""
 
     def order(self, first: int, then: int) -> None:  # noqa: B027
-        """Make later work on the stream `then` wait for what the stream `first` has been given."""
+        """Make later work on the stream `then` wait for all work that is queued on the stream `first`."""
 
     def empty_cache(self) -> None:  # noqa: B027
         """Free the memory that is kept for reuse, and cuBLAS's handle with its workspace."""
@@ -127,7 +135,7 @@ class Gpu(abc.ABC):
         return DeviceArray(self, owner, address, shape, dtype)
 
     def upload(self, array: Array) -> DeviceArray:
-        """A copy in C order."""
+        """Copy an array from the host to this GPU, in C order."""
         out = self.empty(array.shape, array.dtype)
         if out.size:
             self.write(out.address, buffer_pool.reclaiming(np.ascontiguousarray, array))

@@ -1,4 +1,4 @@
-"""From a kernel's function to what the driver loads, by either compiler. This needs no GPU and no driver."""
+"""Compiling a kernel to PTX, by either compiler, and assembling that. This needs no GPU and no driver."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ def ptx(function: Function, name: str, threads: int, capability: tuple[int, int]
 
 
 def assembled(code: str, capability: tuple[int, int]) -> bytes:
-    """Machine code, which spares the driver a compile, and suits a driver that is older than the toolkit.
+    """Assemble PTX into a cubin. That spares the driver a compile, and suits one older than the toolkit.
 
-    If the linker is missing or too old, it is the PTX itself, which the driver takes as well.
+    If nvJitLink is missing or too old, this returns the PTX itself, which the driver also accepts.
     """
     from cuda.bindings import nvjitlink
 

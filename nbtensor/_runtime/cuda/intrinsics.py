@@ -1,4 +1,4 @@
-"""What CUDA kernels need beyond `_runtime.intrinsics`. Grids and blocks have one dimension.
+"""The intrinsics that CUDA kernels need beyond `_runtime.intrinsics`. Grids and blocks have one dimension.
 
 A `count` must be a constant, which in a kernel is a literal, a global or a variable of its factory.
 """
@@ -10,23 +10,23 @@ from typing import Any
 from nbtensor._runtime.jit import Pointer, Scalar, intrinsic
 
 WARP = 32
-SHARED_BYTES = 48 << 10  # that a block may declare
-VECTOR_BYTES = 16  # that a thread can move in one instruction
+SHARED_BYTES = 48 << 10  # the most static shared memory in a thread block
+VECTOR_BYTES = 16  # the widest load or store of one thread
 
 
 @intrinsic
 def thread_index() -> Scalar:
-    """Within the block."""
+    """`threadIdx.x`."""
 
 
 @intrinsic
 def block_index() -> Scalar:
-    """Within the grid."""
+    """`blockIdx.x`."""
 
 
 @intrinsic
 def block_size() -> Scalar:
-    """The threads in a block."""
+    """`blockDim.x`."""
 
 
 # Memory
@@ -34,12 +34,12 @@ def block_size() -> Scalar:
 
 @intrinsic
 def registers(scalar_type: Any, count: int) -> Pointer:
-    """An array of the thread's own. It stays in registers if its loops can all be unrolled."""
+    """Allocate a thread-local array. It stays in registers if the loops that index it can all be unrolled."""
 
 
 @intrinsic
 def shared(scalar_type: Any, count: int) -> Pointer:
-    """An array of the block's own. Declare it in the kernel itself, and pass it to helpers."""
+    """Allocate an array in shared memory. Declare it in the kernel itself, and pass it to helpers."""
 
 
 @intrinsic
@@ -52,7 +52,7 @@ def load(to: Pointer, start: int, address: int, count: int) -> None:
 
 @intrinsic
 def store(address: int, source: Pointer, start: int, count: int) -> None:
-    """The reverse of `load`."""
+    """Write `count` elements of `source[start:]` as one vector, to an address aligned to its size."""
 
 
 @intrinsic
@@ -60,22 +60,22 @@ def increase(p: Pointer, i: int, value: Scalar) -> Scalar:
     """Add to the 32- or 64-bit `p[i]` atomically, and return what it held. Floats need a direct kernel."""
 
 
-# Cooperation. Every thread of the block, or of the warp, must make the call.
+# Collective operations. Every thread of the block, or of the warp, must make the call.
 
 
 @intrinsic
 def barrier() -> None:
-    """Wait for the block, whose stores can then be seen."""
+    """`__syncthreads`: wait for all threads of the block, whose stores are then visible."""
 
 
 @intrinsic
 def shuffle(x: Scalar, lane: int) -> Scalar:
-    """The 32- or 64-bit `x` of that lane of the warp."""
+    """`__shfl_sync`: the 32- or 64-bit `x` of another lane of the warp."""
 
 
 @intrinsic
 def swap(x: Scalar, bits: int) -> Scalar:
-    """`shuffle`, with the lane whose number differs from this one's in these bits."""
+    """`__shfl_xor_sync`: the `x` of the lane whose number is this one's XOR `bits`."""
 
 
 @intrinsic
@@ -85,12 +85,12 @@ def ballot(condition: bool) -> Scalar:
 
 @intrinsic
 def peers_of(byte: Scalar) -> Scalar:
-    """The `ballot` of the lanes whose `byte` equals this one's."""
+    """`__match_any_sync`: a mask of the lanes whose `byte` equals this lane's."""
 
 
 @intrinsic
 def count_bits(bits: Scalar) -> Scalar:
-    """How many of the lowest 32 bits are set."""
+    """`__popc`: how many of the lowest 32 bits are set."""
 
 
 @intrinsic
@@ -108,4 +108,4 @@ def dp4a(a: Scalar, b: Scalar, total: Scalar) -> Scalar:
 
 @intrinsic
 def pick_bytes(a: Scalar, b: Scalar, picks: tuple[int, int, int, int]) -> Scalar:
-    """The word of these bytes, numbered by constants from 0 to 3 in `a`, and from 4 to 7 in `b`."""
+    """`__byte_perm`: a word of four bytes, picked by constants that number `a`'s 0 to 3 and `b`'s 4 to 7."""

@@ -1,4 +1,4 @@
-"""Turning the markers of `jit` into the objects of one of Numba's targets."""
+"""Replacing the markers from `_runtime/jit.py` with the objects that one of Numba's targets can compile."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from nbtensor._runtime.jit import ByKind, Function, Intrinsic, Jitable
 
 @dataclass
 class Linker:
-    """`jit` and `overload` are the target's decorators, with their options."""
+    """Links functions for one Numba target. `jit` and `overload` are its decorators, with their options."""
 
     intrinsics: dict[str, Any]
     jit: Callable[[Function], Any]

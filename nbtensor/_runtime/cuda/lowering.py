@@ -1,4 +1,4 @@
-"""The LLVM behind the CUDA intrinsics that is the same for a GPU and the simulator."""
+"""Numba's lowerings of the CUDA intrinsics that are the same on a GPU and the simulator."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def lowerings_with(global_pointer: Function) -> Lowerings:
 
     @lowerings.add
     def load(to: Any, start: Any, address: Any, count: Any) -> Any:
-        vector = _Vector(to.dtype, constant(count))
+        vector = _PackedVector(to.dtype, constant(count))
 
         def emit(context: Any, builder: Any, to: Any, start: Any, address: Any, _: Any) -> None:
             words = builder.load(
@@ -51,7 +51,7 @@ def lowerings_with(global_pointer: Function) -> Lowerings:
 
     @lowerings.add
     def store(address: Any, source: Any, start: Any, count: Any) -> Any:
-        vector = _Vector(source.dtype, constant(count))
+        vector = _PackedVector(source.dtype, constant(count))
 
         def emit(context: Any, builder: Any, address: Any, source: Any, start: Any, _: Any) -> None:
             words = ir.Constant(vector.type, None)
@@ -88,8 +88,11 @@ def lowerings_with(global_pointer: Function) -> Lowerings:
     return lowerings
 
 
-class _Vector:
-    """Elements packed into words, as a GPU has no wide load of small types. A complex one is two parts."""
+class _PackedVector:
+    """A vector of elements that are packed into words, since a GPU has no vector load of small types.
+
+    A part is an element, or the real or imaginary half of a complex one.
+    """
 
     def __init__(self, kind: Any, count: int) -> None:
         self.size = kind.bitwidth * count // 8
@@ -103,7 +106,7 @@ class _Vector:
         return context.get_data_type(self._part)
 
     def parts(self, context: Any, builder: Any, array: Any, start: Any) -> Iterator[tuple[Any, int, int]]:
-        """For each part, its place in `array`, its word, and its first bit in that."""
+        """Yield for each part its pointer into `array`, the number of its word, and its bit offset in that."""
         first = builder.bitcast(builder.gep(array, [start]), self.part(context).as_pointer())
         for k in range(8 * self.size // self.bits.width):
             yield builder.gep(first, [I64(k)]), *divmod(k * self.bits.width, self.word.width)

@@ -1,4 +1,4 @@
-"""A real GPU. We call the driver and cuBLAS ourselves. CuPy gives memory, cuSOLVER and cuFFT."""
+"""A real GPU. We call the driver and cuBLAS ourselves. CuPy provides the allocator, cuSOLVER and cuFFT."""
 
 from __future__ import annotations
 
@@ -19,29 +19,29 @@ from nbtensor._base.disturbances import imported, undisturbed
 from nbtensor._base.dtypes import Array
 from nbtensor._runtime import native, progress, versions
 from nbtensor._runtime.cuda import blas, driver, images
-from nbtensor._runtime.cuda.gpu import MAX_ARGUMENTS, Gpu, Loaded
+from nbtensor._runtime.cuda.gpu import MAX_ARGUMENTS, Gpu, LoadedKernel
 from nbtensor._runtime.jit import Function
 
 PACKAGES = ("numba_cuda", "cupy")
 INSTALL = "run `pip install 'nbtensor[cuda13]'`, or 'nbtensor[cuda12]' for a driver older than 580"
 SIMULATE = "To try CUDA code on the CPU, set NUMBA_ENABLE_CUDASIM=1"
-QUEUED_BYTES = 1 << 16  # a copy from the host of up to this much does not wait for earlier work
+QUEUED_BYTES = 1 << 16  # copies from the host up to this size are asynchronous
 BLAS_OUT_OF_MEMORY = 3
 
 
 def count() -> int:
     """How many GPUs there are. Raises RuntimeError unless one can be used."""
     missing = [name for name in PACKAGES if importlib.util.find_spec(name) is None]
-    lacks = f"{' and '.join(missing)}: {INSTALL}" if missing else ""
+    missing_packages = f"{' and '.join(missing)}: {INSTALL}" if missing else ""
     try:
         driver.call("cuInit", 0)
         found = driver.result_of("cuDeviceGetCount")
     except (OSError, RuntimeError) as error:
-        besides = f" It also needs {lacks}." if lacks else ""
+        also = f" It also needs {lacks}." if missing_packages else ""
         raise RuntimeError(
             f"device 'cuda' needs an NVIDIA GPU with its driver installed ({error}).{besides} {SIMULATE}"
         ) from None
-    if lacks or not found:
+    if missing_packages or not found:
         raise RuntimeError(f"device 'cuda' needs {lacks or 'an NVIDIA GPU'}. {SIMULATE}")
     versions.require(*versions.BOUNDS)
     libnvvm()
@@ -65,7 +65,7 @@ def libnvvm() -> str:
 
 
 class _PerThread(threading.local):
-    """What a launch fills in."""
+    """Each thread's buffers for a launch's arguments and for the current context, so a launch allocates none."""
 
     def __init__(self) -> None:
         self.words = (ctypes.c_int64 * MAX_ARGUMENTS)()
@@ -75,13 +75,13 @@ class _PerThread(threading.local):
         self.context_pointer = ctypes.byref(self.context)
 
 
-_own = _PerThread()
-_ALREADY = contextlib.nullcontext()
+_thread = _PerThread()
+_NO_SWITCH = contextlib.nullcontext()
 
 
 @functools.cache
-def _ask_context() -> Any:
-    """With no parameter types, ctypes passes ints and its own objects as they are, which is much quicker."""
+def _context_getter() -> Any:
+    """`cuCtxGetCurrent` with no declared parameter types, for which ctypes skips its slow conversions."""
     return driver.library()["cuCtxGetCurrent"]
 
 
@@ -118,31 +118,33 @@ class Nvidia(Gpu):
         with self.current():
             if source.nbytes > QUEUED_BYTES:
                 driver.call("cuMemcpyHtoD_v2", address, source.ctypes.data, source.nbytes)
-            else:  # from memory that is not pinned, which the driver reads before it returns
+            else:  # the source is not pinned, so the driver reads it before it returns
                 driver.call("cuMemcpyHtoDAsync_v2", address, source.tobytes(), source.nbytes, None)
 
     def read(self, address: int, target: Array) -> None:
         with self.current():
             driver.call("cuMemcpyDtoH_v2", target.ctypes.data, address, target.nbytes)
 
-    def load(self, name: str, description: str, make: Callable[[], Function], most_threads: int) -> Loaded:
+    def load(
+        self, name: str, description: str, make: Callable[[], Function], most_threads: int
+    ) -> LoadedKernel:
         image = self._image(name, description, make, most_threads)
         with self.current():
             module = driver.result_of("cuModuleLoadData", image)
             kernel = ctypes.c_void_p(driver.result_of("cuModuleGetFunction", module, name.encode()))
-        start, ask = driver.library()["cuLaunchKernel"], _ask_context()
+        start, get_context = driver.library()["cuLaunchKernel"], _context_getter()
         pack, context = struct.Struct(f"{make().__code__.co_argcount}q").pack_into, self._context
 
         def launch(blocks: int, threads: int, words: Sequence[Any]) -> None:
-            ask(_own.context_pointer)
-            if _own.context.value != context:
+            get_context(_thread.context_pointer)
+            if _thread.context.value != context:
                 with self._switched():
                     return launch(blocks, threads, words)
-            pack(_own.words, 0, *[word if type(word) is int else word.address for word in words])
-            if status := start(kernel, blocks, 1, 1, threads, 1, 1, 0, None, _own.pointers, None):
+            pack(_thread.words, 0, *[word if type(word) is int else word.address for word in words])
+            if status := start(kernel, blocks, 1, 1, threads, 1, 1, 0, None, _thread.pointers, None):
                 raise driver.error(name, status)
 
-        return Loaded(launch, kernel.value or 0)
+        return LoadedKernel(launch, kernel.value or 0)
 
     def function(self, name: str) -> Any:
         return _blas_function(name) if name in blas.PARAMETERS else driver.function(name)
@@ -165,8 +167,8 @@ class Nvidia(Gpu):
         return kind(f"cuBLAS error {status - blas.FAILED} on {self.device}")
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
-        _ask_context()(_own.context_pointer)
-        return _ALREADY if _own.context.value == self._context else self._switched()
+        _context_getter()(_thread.context_pointer)
+        return _NO_SWITCH if _thread.context.value == self._context else self._switched()
 
     def call(self, module: str, name: str, arrays: Sequence[DeviceArray], options: dict[str, Any]) -> Any:
         function = getattr(imported(f"{'cupyx' if module.startswith('scipy') else 'cupy'}.{module}"), name)
@@ -194,7 +196,7 @@ class Nvidia(Gpu):
     def empty_cache(self) -> None:
         with self._lock, self.current():
             handle, self._blas = self._blas, 0
-            if handle and (status := self.function("cublasDestroy_v2")(handle)):  # which waits for its work
+            if handle and (status := self.function("cublasDestroy_v2")(handle)):  # this synchronizes
                 raise self.error(blas.FAILED + status)
         with self._in_cupy():
             self._cupy.get_default_memory_pool().free_all_blocks()
@@ -212,7 +214,10 @@ class Nvidia(Gpu):
 
     @contextlib.contextmanager
     def _switched(self) -> Iterator[None]:
-        """Another library's choice of GPU is put back afterwards. A thread that has made none keeps ours."""
+        """Make our context current, and restore the previous one afterwards.
+
+        A thread that had none keeps ours if this is the first GPU.
+        """
         before = driver.result_of("cuCtxGetCurrent")
         try:
             if before != self._context:
@@ -224,7 +229,7 @@ class Nvidia(Gpu):
 
     @contextlib.contextmanager
     def _in_cupy(self) -> Iterator[None]:
-        """On this GPU and our stream, whichever the user has chosen for CuPy."""
+        """Make CuPy use this GPU and our stream, whatever the user has chosen for it."""
         with self._cupy.cuda.Device(self.number), self._cupy.cuda.Stream.null:
             yield
 
@@ -238,7 +243,11 @@ class Nvidia(Gpu):
 
 @functools.cache
 def _compiler_version() -> str:
-    """The bindings tell CUDA 12's code from 13's, and NVVM sets the PTX version. A driver may lack either."""
+    """The toolchain's versions, for the cache key.
+
+    The bindings tell CUDA 12's code from 13's, and NVVM sets the PTX version. A driver may not support every
+    one of those.
+    """
     toolkit = ("nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
     return " ".join(
         f"{name} {package.version}"

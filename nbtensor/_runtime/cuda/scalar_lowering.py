@@ -1,6 +1,6 @@
-"""The LLVM behind the `intrinsics` that scalar maths uses, for the CUDA kernels that Numba compiles.
+"""Numba's lowerings of the `intrinsics` that scalar maths uses, for the CUDA kernels that it compiles.
 
-Each function takes Numba types, and returns the result's type and a function that emits the code.
+Each function takes Numba types, and returns a signature and a function that emits the code.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ WORD = types.int64
 
 
 class Lowerings(dict[str, Function]):
-    """By name, what a target's `intrinsic` decorator takes."""
+    """The typing functions that a Numba target's `intrinsic` decorator takes, by the intrinsics' names."""
 
     def add(self, define: Function) -> None:
         """Register `define`, which returns a signature and `emit(context, builder, *arguments)`."""
@@ -41,14 +41,17 @@ lowers = LOWERINGS.add
 
 
 def constant(argument: Any) -> Any:
-    """The value of a literal. Numba answers the error by trying again with literal types."""
+    """The value of a literal type.
+
+    For any other, this raises the error on which Numba retries with literals.
+    """
     if not isinstance(argument, types.Literal):
         raise errors.RequireLiteralValue("this argument must be a constant")
     return argument.literal_value
 
 
 def external(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    """Call the function of this name, which is defined elsewhere."""
+    """Declare and call the external function `name`."""
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
@@ -100,10 +103,8 @@ def lookup(table: Any, index: Any) -> Any:
         entries, bit = [builder.fptrunc(entry, SINGLE) for entry in cgutils.unpack_tuple(builder, table)], 1
         while len(entries) > 1:
             odd = builder.icmp_signed("!=", builder.and_(index, I32(bit)), I32(0))
-            entries, bit = (
-                [builder.select(odd, entries[k + 1], entries[k]) for k in range(0, len(entries), 2)],
-                2 * bit,
-            )
+            entries = [builder.select(odd, entries[k + 1], entries[k]) for k in range(0, len(entries), 2)]
+            bit *= 2
         return entries[0]
 
     return types.float32(table, types.int32), emit

@@ -1,8 +1,8 @@
-"""A stand-in for a GPU, which runs the very same kernels on one core, at their real block sizes.
+"""A simulated GPU, which runs the same kernels on one CPU core, at their real block sizes.
 
-It is as awkward as a GPU may be. Each warp runs as far ahead as it can, the order of blocks, warps and lanes
-changes, and fresh memory holds rubbish. It refuses misaligned vectors, and threads that miss a barrier or an
-exchange. NumPy and SciPy stand in for NVIDIA's libraries.
+It is as adversarial as a GPU may be, to expose races. Each warp runs as far ahead as it can, the order of
+blocks, warps and lanes varies, and uninitialized memory is poisoned. Misaligned vector accesses raise, as do
+threads that miss a barrier or a warp collective. NumPy and SciPy stand in for NVIDIA's libraries.
 """
 
 from __future__ import annotations
@@ -23,21 +23,37 @@ from nbtensor._base.dtypes import Array
 from nbtensor._base.quiet import quiet
 from nbtensor._runtime import native, versions
 from nbtensor._runtime.cuda import blas, driver
-from nbtensor._runtime.cuda.gpu import MAX_ARGUMENTS, MAX_BLOCKS, MAX_THREADS, Gpu, Loaded
-from nbtensor._runtime.cuda.intrinsics import SHARED_BYTES, VECTOR_BYTES, WARP
+from nbtensor._runtime.cuda.gpu import MAX_BLOCKS, MAX_THREADS, Gpu, LoadedKernel
+from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES, WARP
+from nbtensor._runtime.cuda.simulator_state import (
+    ANSWER,
+    ARGUMENTS,
+    BALLOT,
+    BARRIER,
+    BLOCK,
+    CONTINUATION,
+    DIVERGED,
+    ENDED,
+    LANE,
+    MATCH,
+    MISALIGNED,
+    REASON,
+    RECORD,
+    RECORD_WORDS,
+    RECORDS,
+    SHARED,
+    THREAD,
+    THREADS,
+    VALUE,
+)
 from nbtensor._runtime.intrinsics import address_of, advance, call, pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
 
 COUNT = 2  # of simulated GPUs
 ALIGNMENT = 256
-RUBBISH = 0x7F  # large as an index, and huge as a float
-
-# The state: these words, the kernel's arguments, shared memory, and a record for each thread.
-THREAD, BLOCK, THREADS, RECORD, MISALIGNED, DIVERGED, ARGUMENTS = range(7)
-SHARED = ARGUMENTS + MAX_ARGUMENTS + 1 & -2
-RECORDS = SHARED + SHARED_BYTES // 8
-CONTINUATION, FRAME, REASON, VALUE, LANE, ANSWER, RECORD_WORDS = range(7)
-ENDED, BARRIER, SHUFFLE, BALLOT, MATCH = range(5)  # reasons why a thread is not running
+COMPILER = "nbtensor._runtime.cuda.simulator_compiler"  # imported only on a miss in the disk cache
+DIVERGENCE = "not all threads reached the same barrier or warp collective"
+POISON = 0x7F  # fills uninitialized memory: it is huge both as an index and as a float
 
 
 class Simulator(Gpu):
@@ -45,9 +61,8 @@ class Simulator(Gpu):
         super().__init__(device, number)
         self.name = "a simulated GPU"
         self._state = np.zeros(RECORDS + MAX_THREADS * RECORD_WORDS, np.int64)
-        self._kernels: list[
-            tuple[Callable[..., None], int]
-        ] = []  # by handle, with their numbers of arguments
+        # Each kernel's launch function and its number of arguments, by handle.
+        self._kernels: list[tuple[Callable[..., None], int]] = []
         self._functions = {
             name: self._as_function(parameters[name], method)
             for name, parameters, method in (
@@ -58,7 +73,7 @@ class Simulator(Gpu):
         }
 
     def allocate(self, size: int) -> tuple[int, object]:
-        memory = np.full(size + ALIGNMENT, RUBBISH, np.uint8)
+        memory = np.full(size + ALIGNMENT, POISON, np.uint8)
         return memory.ctypes.data + ALIGNMENT & -ALIGNMENT, memory
 
     def write(self, address: int, source: Array) -> None:
@@ -67,11 +82,11 @@ class Simulator(Gpu):
     def read(self, address: int, target: Array) -> None:
         ctypes.memmove(target.ctypes.data, address, target.nbytes)
 
-    def load(self, name: str, description: str, make: Callable[[], Function], most_threads: int) -> Loaded:
+    def load(
+        self, name: str, description: str, make: Callable[[], Function], most_threads: int
+    ) -> LoadedKernel:
         versions.require("numba")
-        step = native.load(
-            f"simulated by Numba {_numba_version()}: {description}", make, f"{__name__}_compiler"
-        )
+        step = native.load(f"simulated by Numba {_numba_version()}: {description}", make, COMPILER)
         run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(_scheduler())
         count = make().__code__.co_argcount
 
@@ -86,11 +101,11 @@ class Simulator(Gpu):
                 state[: ARGUMENTS + count] = (0, 0, threads, 0, 0, 0, *words)
                 run(state.ctypes.data, step, blocks)
                 if state[MISALIGNED] or state[DIVERGED]:
-                    fault = "a vector is misaligned" if state[MISALIGNED] else "threads did not all meet"
+                    fault = "a vector is misaligned" if state[MISALIGNED] else DIVERGENCE
                     raise RuntimeError(f"{name}: {fault}")
 
         self._kernels.append((launch, count))
-        return Loaded(launch, self._kernels.index((launch, count)))
+        return LoadedKernel(launch, self._kernels.index((launch, count)))
 
     def function(self, name: str) -> Any:
         return self._functions[name]
@@ -114,6 +129,8 @@ class Simulator(Gpu):
         return tuple(parts) if isinstance(result, tuple) else parts[0]
 
     def _as_function(self, parameters: list[Any], method: Callable[..., Any]) -> Any:
+        """Wrap `method` as a C function that returns a status, and keeps any exception for `error`."""
+
         def function(*arguments: Any) -> int:
             try:
                 method(*(word or 0 for word in arguments))
@@ -129,26 +146,33 @@ class Simulator(Gpu):
         addresses = (ctypes.c_int64 * count).from_address(places)
         launch(blocks, threads, [ctypes.c_int64.from_address(address).value for address in addresses])
 
-    def _multiply(self, _: int, turned_a: int, turned_b: int, m: int, n: int, k: int, *rest: int) -> None:
-        """As cuBLAS, whose matrices go by columns, for the factors 1 and 0."""
+    def _multiply(
+        self, _: int, transposes_a: int, transposes_b: int, m: int, n: int, k: int, *rest: int
+    ) -> None:
+        """Emulate cuBLAS's column-major batched product, for alpha = 1 and beta = 0."""
         count = rest[14]
-        a, b = self._stack(count, m, k, turned_a, *rest[1:5]), self._stack(count, k, n, turned_b, *rest[5:9])
+        a, b = (
+            self._stack(count, m, k, transposes_a, *rest[1:5]),
+            self._stack(count, k, n, transposes_b, *rest[5:9]),
+        )
         product = quiet().run(np.matmul, a, b, dtype=dtypes.computed(a.dtype))
         quiet().run(np.copyto, self._stack(count, m, n, 0, *rest[10:14]), product, "unsafe")
 
-    def _stack(self, count: int, rows: int, columns: int, turned: int, *stack: int) -> Array:
+    def _stack(self, count: int, rows: int, columns: int, transposed: int, *stack: int) -> Array:
         address, code, pitch, step = stack
-        if pitch < (columns if turned else rows):
+        if pitch < (columns if transposed else rows):
             raise RuntimeError("cuBLAS would refuse columns that overlap")
         dtype = dtypes.as_dtype(
             next(name for name, codes in blas.TYPES.items() if codes[0] == code), "matmul"
         )
-        strides = [stride * dtype.itemsize for stride in ((step, pitch, 1) if turned else (step, 1, pitch))]
+        strides = [
+            stride * dtype.itemsize for stride in ((step, pitch, 1) if transposed else (step, 1, pitch))
+        ]
         return outline_of(DeviceArray(self, None, address, (count, rows, columns), dtype, tuple(strides)))
 
 
 def _solve_triangular(a: Array, b: Array, *, lower: bool, unit_diagonal: bool, check_finite: bool) -> Array:
-    """As CuPy's, which takes stacks of one shape, and does not look for zeros on the diagonal."""
+    """Emulate CuPy's version, which takes batches of one shape, and does not check for a zero diagonal."""
     trsm, out = importlib.import_module("scipy.linalg").get_blas_funcs("trsm", (a,)), np.empty_like(b)
     for k in np.ndindex(b.shape[:-2]):
         out[k] = trsm(1, a[k], b[k], lower=lower, diag=unit_diagonal)
@@ -165,7 +189,7 @@ def _record(state: Pointer, thread: int) -> Pointer:
 
 @jitable
 def _run_warp(state: Pointer, step: int, first: int, order: int) -> int:
-    """Run until the warp ends or reaches a barrier, and say which."""
+    """Run a warp until it ends or reaches a barrier, and return which. Its collectives are resolved here."""
     while True:
         votes = 0
         for lane in range(WARP):
@@ -197,13 +221,13 @@ def _scheduler() -> Function:
     def run(address: int, step: int, blocks: int) -> None:
         state = pointer(address, np.int64)
         warps = state[THREADS] // WARP
-        for turn in range(blocks):
-            state[BLOCK] = blocks - 1 - turn // 2 if turn & 1 else turn // 2
+        for iteration in range(blocks):
+            state[BLOCK] = blocks - 1 - iteration // 2 if iteration & 1 else iteration // 2
             for word in range(SHARED, RECORDS):
-                state[word] = RUBBISH * 0x0101010101010101
+                state[word] = POISON * 0x0101010101010101
             for thread in range(state[THREADS]):
                 _record(state, thread)[CONTINUATION] = 0
-            waiting, backward = warps, turn & 1
+            waiting, backward = warps, iteration & 1
             while waiting:
                 waiting, backward = 0, backward ^ 1
                 for k in range(warps):

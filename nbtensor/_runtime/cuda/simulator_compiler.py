@@ -1,7 +1,7 @@
-"""From a CUDA kernel to machine code for the CPU, in which each thread is a coroutine.
+"""Compiling a CUDA kernel to machine code for the CPU, in which each thread is a coroutine.
 
 The compiled function `(state)` runs the thread that `state` names until it ends, or reaches a barrier or a
-warp's exchange. `simulator` has the layout of the state, and the scheduler.
+warp collective. `simulator_state` has the layout of the state, and `simulator` has the scheduler.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 
-from nbtensor._runtime.cuda import simulator, simulator_direct, simulator_numba
+from nbtensor._runtime.cuda import simulator_direct, simulator_numba, simulator_state
 from nbtensor._runtime.cuda.intrinsics import SHARED_BYTES
 from nbtensor._runtime.cuda.lowering import lowerings_with
 from nbtensor._runtime.cuda.scalar_lowering import I64, WORD, constant, external
@@ -60,9 +60,9 @@ define internal ptr @start(ptr %frame) presplitcoroutine {{
 
 define void @{symbol}(ptr %state) {{
   store ptr %state, ptr @state
-  %own = call ptr @nbtensor_field(i64 {simulator.RECORD})
+  %own = call ptr @nbtensor_field(i64 {simulator_state.RECORD})
   %record = load ptr, ptr %own
-  %frame = getelementptr i64, ptr %record, i64 {simulator.FRAME}
+  %frame = getelementptr i64, ptr %record, i64 {simulator_state.FRAME}
   %waiting = load ptr, ptr %record
   %fresh = icmp eq ptr %waiting, null
   %resume = select i1 %fresh, ptr @start, ptr %waiting
@@ -81,12 +81,13 @@ def object_code(function: Function, symbol: str) -> bytes:
     else:
         module = simulator_numba.lowered(function, "kernel", _linker)
     glue = GLUE.format(
-        simulator=simulator,
+        simulator_state=simulator_state,
         symbol=symbol,
         parameters=", ".join("i64" for _ in numbers),
         arguments=", ".join(f"i64 %a{k}" for k in numbers),
         loads="\n".join(
-            f"%p{k} = call ptr @nbtensor_field(i64 {simulator.ARGUMENTS + k})\n%a{k} = load i64, ptr %p{k}"
+            f"%p{k} = call ptr @nbtensor_field(i64 {simulator_state.ARGUMENTS + k})\n"
+            f"%a{k} = load i64, ptr %p{k}"
             for k in numbers
         ),
     )
@@ -94,7 +95,7 @@ def object_code(function: Function, symbol: str) -> bytes:
     for name in ("kernel", *GLUED):
         module.get_function(name).linkage = "internal"
     options = llvm.create_pipeline_tuning_options(speed_level=1)
-    # Wide vectors would need more alignment than a frame has.
+    # Wide vectors would need more alignment than a coroutine's frame has.
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     builder = llvm.create_pass_builder(machine(), options)
     with global_compiler_lock:
@@ -111,18 +112,22 @@ def _field(builder: Any, number: int) -> Any:
 
 def _checked_pointer(builder: Any, address: Any, element: Any, alignment: int) -> Any:
     if alignment > 1:
-        flag = _field(builder, simulator.MISALIGNED)
+        flag = _field(builder, simulator_state.MISALIGNED)
         builder.store(builder.or_(builder.load(flag), builder.and_(address, I64(alignment - 1))), flag)
     return builder.inttoptr(address, element.as_pointer())
 
 
-def _meet(builder: Any, reason: int, value: Any, lane: Any) -> Any:
-    """Suspend, and return what the scheduler leaves."""
-    record = builder.inttoptr(builder.load(_field(builder, simulator.RECORD)), I64.as_pointer())
-    for field, word in ((simulator.REASON, I64(reason)), (simulator.VALUE, value), (simulator.LANE, lane)):
+def _suspend(builder: Any, reason: int, value: Any, lane: Any) -> Any:
+    """Suspend this thread at a barrier or a collective, and return the scheduler's answer when it resumes."""
+    record = builder.inttoptr(builder.load(_field(builder, simulator_state.RECORD)), I64.as_pointer())
+    for field, word in (
+        (simulator_state.REASON, I64(reason)),
+        (simulator_state.VALUE, value),
+        (simulator_state.LANE, lane),
+    ):
         builder.store(word, builder.gep(record, [I64(field)]))
     external(builder, "nbtensor_suspend", ir.VoidType())
-    return builder.load(builder.gep(record, [I64(simulator.ANSWER)]))
+    return builder.load(builder.gep(record, [I64(simulator_state.ANSWER)]))
 
 
 _lowerings = lowerings_with(_checked_pointer)
@@ -131,17 +136,17 @@ lowers = _lowerings.add
 
 @lowers
 def thread_index() -> Any:
-    return WORD(), lambda _, builder: builder.load(_field(builder, simulator.THREAD))
+    return WORD(), lambda _, builder: builder.load(_field(builder, simulator_state.THREAD))
 
 
 @lowers
 def block_index() -> Any:
-    return WORD(), lambda _, builder: builder.load(_field(builder, simulator.BLOCK))
+    return WORD(), lambda _, builder: builder.load(_field(builder, simulator_state.BLOCK))
 
 
 @lowers
 def block_size() -> Any:
-    return WORD(), lambda _, builder: builder.load(_field(builder, simulator.THREADS))
+    return WORD(), lambda _, builder: builder.load(_field(builder, simulator_state.THREADS))
 
 
 @lowers
@@ -152,7 +157,7 @@ def shared(scalar_type: Any, count: Any) -> Any:
         start = getattr(builder.module, "shared_bytes", 0)
         builder.module.shared_bytes = start + (length * kind.bitwidth // 8 + 15 & -16)
         assert builder.module.shared_bytes <= SHARED_BYTES, "too much shared memory"
-        first = _field(builder, simulator.SHARED + start // 8)
+        first = _field(builder, simulator_state.SHARED + start // 8)
         return builder.bitcast(first, context.get_data_type(kind).as_pointer())
 
     return types.CPointer(kind)(scalar_type, count), emit
@@ -161,14 +166,14 @@ def shared(scalar_type: Any, count: Any) -> Any:
 @lowers
 def barrier() -> Any:
     def emit(_: Any, builder: Any) -> None:
-        _meet(builder, simulator.BARRIER, I64(0), I64(0))
+        _suspend(builder, simulator_state.BARRIER, I64(0), I64(0))
 
     return types.void(), emit
 
 
 def _shuffled(builder: Any, value: Any, width: int, lane: Any) -> Any:
     bits = ir.IntType(width)
-    answer = _meet(builder, simulator.SHUFFLE, builder.zext(builder.bitcast(value, bits), I64), lane)
+    answer = _suspend(builder, simulator_state.SHUFFLE, builder.zext(builder.bitcast(value, bits), I64), lane)
     return builder.bitcast(builder.trunc(answer, bits), value.type)
 
 
@@ -180,7 +185,7 @@ def shuffle(x: Any, lane: Any) -> Any:
 @lowers
 def swap(x: Any, bits: Any) -> Any:
     def emit(_: Any, builder: Any, value: Any, bits: Any) -> Any:
-        lane = builder.xor(builder.load(_field(builder, simulator.THREAD)), bits)
+        lane = builder.xor(builder.load(_field(builder, simulator_state.THREAD)), bits)
         return _shuffled(builder, value, x.bitwidth, lane)
 
     return x(x, WORD), emit
@@ -188,18 +193,18 @@ def swap(x: Any, bits: Any) -> Any:
 
 def _vote(reason: int) -> Function:
     return lambda _, builder, x: builder.trunc(
-        _meet(builder, reason, builder.zext(x, I64), I64(0)), ir.IntType(32)
+        _suspend(builder, reason, builder.zext(x, I64), I64(0)), ir.IntType(32)
     )
 
 
 @lowers
 def ballot(condition: Any) -> Any:
-    return types.int32(types.boolean), _vote(simulator.BALLOT)
+    return types.int32(types.boolean), _vote(simulator_state.BALLOT)
 
 
 @lowers
 def peers_of(byte: Any) -> Any:
-    return types.int32(types.int32), _vote(simulator.MATCH)
+    return types.int32(types.int32), _vote(simulator_state.MATCH)
 
 
 _linker = simulator_numba.linker_with(_lowerings)

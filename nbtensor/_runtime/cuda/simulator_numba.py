@@ -1,7 +1,7 @@
-"""A hand-written CUDA kernel for the simulator, by Numba. `simulator_compiler` makes it a coroutine.
+"""Translating a kernel for the simulator with Numba. `simulator_compiler` turns it into a coroutine.
 
-Numba types and lowers the function and each one that it calls. LLVM then optimizes the whole once,
-which is quicker than Numba's round for each.
+Numba types and lowers the function and each one that it calls, with optimization off. LLVM then optimizes the
+whole once, which is quicker than Numba's pass over each function.
 """
 
 from __future__ import annotations
@@ -51,13 +51,13 @@ def lowered(function: Function, symbol: str, linker: Linker) -> Any:
 
 @contextlib.contextmanager
 def _our_settings() -> Iterator[None]:
-    """Numba's settings are global. Under the compiler lock, no other compile sees these."""
+    """Turn Numba's optimization off. Its settings are global, so its compiler lock hides this from others."""
     with global_compiler_lock:
-        cpu_target.target_context.codegen()  # Numba sets its own up with the user's settings
+        cpu_target.target_context.codegen()  # so Numba's own codegen gets the user's settings
         config.reload_config()
-        theirs = config.OPT, config.LOOP_VECTORIZE, config.DISABLE_JIT
+        saved = config.OPT, config.LOOP_VECTORIZE, config.DISABLE_JIT
         try:
             config.OPT, config.LOOP_VECTORIZE, config.DISABLE_JIT = type(config.OPT)(0), 0, 0
             yield
         finally:
-            config.OPT, config.LOOP_VECTORIZE, config.DISABLE_JIT = theirs
+            config.OPT, config.LOOP_VECTORIZE, config.DISABLE_JIT = saved

@@ -1,6 +1,7 @@
-"""What `_runtime/workspace.py` is to the CPU's threads, for those of an `njit` function's kernels.
+"""The GPU's counterpart of `_runtime/workspace.py`: memory for the threads of an `njit` function's kernels.
 
-All take their memory from one arena of zeros. If it runs out, the call starts again with a larger one.
+All threads allocate from one zeroed arena, by an atomic add. If it runs out, the call restarts with a larger
+one.
 """
 
 from __future__ import annotations

@@ -9,7 +9,7 @@ from typing import Any
 from nbtensor._base.dtypes import float32, uint8
 from nbtensor._runtime.byte_intrinsics import FILLED, NIBBLES, top_place
 from nbtensor._runtime.direct.builtins import builtin
-from nbtensor._runtime.direct.byte_builtins import same_width_op, constant_vector
+from nbtensor._runtime.direct.byte_builtins import constant_vector, same_width_op
 from nbtensor._runtime.direct.emitter import Emitter, Register
 
 

@@ -30,7 +30,7 @@ MATRIX = np.arange(36.0).reshape(6, 6) % 7 + 9 * np.eye(6)
 
 
 def forget_functions():
-    for cached in (bindings.function, nvidia._ask_context, nvidia._blas_function):
+    for cached in (bindings.function, nvidia._context_getter, nvidia._blas_function):
         cached.cache_clear()
     tuning.forget_plans()
 
