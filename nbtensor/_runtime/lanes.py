@@ -49,7 +49,7 @@ def transposed_lanes(rows: Sequence[Scalar]) -> Sequence[Scalar]:
 
 @intrinsic
 def picked_lanes(vectors: Sequence[Scalar], numbers: Sequence[int]) -> Scalar:
-    """Shuffle: select lanes from the concatenation of `vectors`, by one constant for each lane of the result."""
+    """Shuffle: select lanes from the concatenated `vectors`, by a constant for each result lane."""
 
 
 @intrinsic

@@ -36,7 +36,7 @@ def native(factory: Callable[..., Function], compiler: str = VECTORIZER) -> Call
 
 
 def direct(factory: Callable[..., Function]) -> Callable[..., int]:
-    """Like `native`, but without the vectorizer, and variables keep their types through loops and branches."""
+    """Like `native`, but with no vectorizer, and variables keep their types across loops and branches."""
     return native(factory, DIRECT)
 
 

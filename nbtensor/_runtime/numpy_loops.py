@@ -42,7 +42,7 @@ def ufunc_loop(ufunc: np.ufunc, *dtypes: np.dtype[Any]) -> tuple[int, int]:
 
 @functools.cache
 def sort_loop(dtype: np.dtype[Any]) -> int:
-    """The address of NumPy's sort `(start, count, unused)`: a SIMD quicksort with a fallback for bad pivots."""
+    """The address of NumPy's `sort(start, count, unused)`: a SIMD quicksort that is never quadratic."""
     capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
     unwrap = ctypes.PYFUNCTYPE(POINTER(c_void_p), py_object, c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)

@@ -5,7 +5,7 @@ A job is a C function `(arguments, task, thread)` and a number of tasks. The cal
 each thread starts on its own range of tasks, so it touches the same memory on every call, and then steals
 from the others. The caller is thread 0, and waits only for workers that have joined the job.
 
-Every atomic here is sequentially consistent. Arm reorders plain reads and writes, so each hand-over rests on one:
+All atomics are sequentially consistent. Arm reorders plain accesses, so each hand-over uses an atomic:
 
 - A job. The caller writes the board, the records and the arguments before it swaps TICKET, and a worker
   reads them only after it has loaded that ticket.

@@ -1,4 +1,7 @@
-"""The CUDA target. Its modules have the names and functions of the CPU's, and load on first use too."""
+"""The CUDA target. Its modules mirror the names and functions of the CPU's, and load on first use.
+
+A "team" in these modules is a group of threads in one block that cooperate on one result. See `team`.
+"""
 
 import importlib.util
 from types import ModuleType

@@ -1,7 +1,7 @@
-"""Attention, by a softmax that runs over one tile of keys at a time, so that the scores are never held.
+"""FlashAttention: an online softmax over one tile of keys at a time, so the scores never reach memory.
 
-A block owns a tile of a head's rows. Where those are too few to fill the card, as when a token is decoded,
-the keys are cut into segments, whose results a second kernel merges in order.
+A thread block owns a tile of one head's query rows. If those are too few to fill the GPU, as when one token
+is decoded, the keys are split into segments, whose results a second kernel merges in order.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import numpy as np
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._kernels.cuda import attention_tiles as tiles
 from nbtensor._kernels.cuda import tuning
-from nbtensor._kernels.cuda.attention_tiles import Block, Source, Tile
+from nbtensor._kernels.cuda.attention_tiles import BlockState, OperandTile, TileConfig
 from nbtensor._kernels.cuda.operands import bits_of
 from nbtensor._kernels.cuda.walk import words_on
 from nbtensor._kernels.scalar import attention as at
@@ -29,11 +29,11 @@ from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 def attend(
     q: DeviceArray, k: DeviceArray, v: DeviceArray, mask: Any, seed: Any, settings: at.Settings
 ) -> list[DeviceArray]:
-    """The arrays of `result_types`. No operand is empty."""
+    """Compute attention, and return the arrays that `result_types` describes. No operand may be empty."""
     gpu, (keys, columns) = q.gpu, v.shape[-2:]
     out, sums = [gpu.empty(*pair) for pair in at.result_types(q, k, v, settings=settings)]
     words, heads, rows = at.plan_for(q, k, v, mask, out, None, settings)
-    table, tile = words_on(gpu, tuple(words.tolist())), Tile.of(at.kinds_of(q, k, mask), columns)
+    table, tile = words_on(gpu, tuple(words.tolist())), TileConfig.of(at.kinds_of(q, k, mask), columns)
     blocks = heads * tuning.parts(rows, tile.size) * tuning.parts(columns, tile.across * tile.size)
     span = tuning.parts(keys, tile.size * max(1, tuning.attention_blocks // blocks)) * tile.size
     segments, gain = tuning.parts(keys, span), bits_of(settings.gain)
@@ -50,7 +50,7 @@ def attend(
 
 
 @kernel_family
-def _attend(tile: Tile) -> Function:
+def _attend(tile: TileConfig) -> Function:
     side, size, number = tile.side, tile.size, STORED[tile.kind]
     area, wide = side * side, tile.across * size
 
@@ -62,25 +62,26 @@ def _attend(tile: Tile) -> Function:
         rows, columns = table[at.ROWS], table[at.VALUE_WIDTH]
         down, across = (rows + size - 1) // size, (columns + wide - 1) // wide
         segment, rest = block_index() % segments, block_index() // segments
-        left, top = rest % across * wide, (down - 1 - rest // across % down) * size  # the longest start first
+        # The longest rows go first.
+        left, top = rest % across * wide, (down - 1 - rest // across % down) * size
         block = tiles.block_for(table, (q, k, v, mask, out, 0, 0, 0, 0), rest // across // down, tile)
         tiles.place_rows(block, top, tile)
         results = tiles.cleared(tile.across * area, tile)
-        peaks, totals, one = tiles.cleared(side, tile), tiles.cleared(side, tile), number(1)
+        maxima, totals, one = tiles.cleared(side, tile), tiles.cleared(side, tile), number(1)
         for i in range(side):
-            peaks[i] = at.hidden(one)
+            maxima[i] = at.hidden(one)
         stop = min((segment + 1) * span, tiles.most_keys_seen(table, top, tile))
         for first in range(segment * span, stop, size):
             if not tiles.load_bias(block, first, False, tile):
                 continue
-            queries = Source(at.QUERY, 0, tiles.number_from(scale, tile))
-            scores = tiles.dots(block, queries, Source(at.KEY, first, one), rows - top, False, tile)
-            _exponentiate(scores, block, peaks, totals, results, tile)
+            queries = OperandTile(at.QUERY, 0, tiles.number_from(scale, tile))
+            scores = tiles.dots(block, queries, OperandTile(at.KEY, first, one), rows - top, False, tile)
+            _online_softmax(scores, block, maxima, totals, results, tile)
             if table[at.DROP_BELOW]:
                 for n in range(area):
                     is_dropped = tiles.is_dropped(block, pointer(seed, np.int64)[0], first, n, False, tile)
                     scores[n] = select(is_dropped, tile.zero, scores[n])
-            values, depth = Source(at.VALUE, first, one), min(size, stop - first)
+            values, depth = OperandTile(at.VALUE, first, one), min(size, stop - first)
             tiles.add_weighted(results, scores, block, values, left, rows - top, depth, tile)
         for i in range(side):
             r, total = tiles.own(i, tile), tiles.team_total(totals[i], "add")
@@ -91,9 +92,9 @@ def _attend(tile: Tile) -> Function:
                 if segments > 1:
                     target = advance(pointer(partial, number), (query * segments + segment) * (columns + 2))
                     if is_first:
-                        target[columns], target[columns + 1] = peaks[i], total
+                        target[columns], target[columns + 1] = maxima[i], total
                 else:
-                    factor = _finish(advance(pointer(sums, number), 2 * query), peaks[i], total, is_first)
+                    factor = _finish(advance(pointer(sums, number), 2 * query), maxima[i], total, is_first)
                     factor *= tiles.number_from(gain, tile)
                 for m in range(tile.across * side):
                     n = m // side * area + i * side + m % side
@@ -104,37 +105,46 @@ def _attend(tile: Tile) -> Function:
 
 
 @jitable
-def _exponentiate(
-    scores: Pointer, block: Block, peaks: Pointer, totals: Pointer, results: Pointer, tile: Tile
+def _online_softmax(
+    scores: Pointer, block: BlockState, maxima: Pointer, totals: Pointer, results: Pointer, tile: TileConfig
 ) -> None:
-    """Turn a thread's scores into exponentials. Where a row's peak rises, its sums so far shrink."""
+    """Replace a thread's scores by their exponentials.
+
+    When a row's maximum rises, rescale its accumulators.
+    """
     side = tile.side
     for i in range(side):
-        own, peak = advance(scores, i * side), peaks[i]
+        own, maximum = advance(scores, i * side), maxima[i]
         for j in range(side):
             own[j] = at.masked(own[j], tiles.slot(block, i * side + j, tile)[0])
-            peak = max(peak, own[j])
-        peak = tiles.team_total(peak, "max")
-        factor, peaks[i] = exp_flushed(peaks[i] - at.shift_for(peak)), peak
+            maximum = max(maximum, own[j])
+        maximum = tiles.team_total(maximum, "max")
+        factor, maxima[i] = exp_flushed(maxima[i] - at.shift_for(maximum)), maximum
         totals[i] *= factor
         for j in range(side):
-            own[j] = exp_flushed(own[j] - at.shift_for(peak))
+            own[j] = exp_flushed(own[j] - at.shift_for(maximum))
             totals[i] += own[j]
             for t in range(tile.across):
                 results[(t * side + i) * side + j] = chain(factor, results[(t * side + i) * side + j])
 
 
 @jitable
-def _finish(saved: Pointer, peak: Scalar, total: Scalar, saves: bool) -> Scalar:
-    """The factor for a row's results."""
+def _finish(saved: Pointer, maximum: Scalar, total: Scalar, saves: bool) -> Scalar:
+    """Return the factor that normalizes a row.
+
+    With `saves`, also store its statistics for the backward pass.
+    """
     if saves:
-        saved[0], saved[1] = at.shift_for(peak), at.inverse_of(total)
+        saved[0], saved[1] = at.shift_for(maximum), at.inverse_of(total)
     return at.inverse_of(total)
 
 
 @kernel_family
 def _merge(kind: str) -> Function:
-    """A thread for each result. A row's record for a segment is its sums, its peak and its total."""
+    """Merge the segments, with a thread for each element of the result.
+
+    For each segment, a row's record holds its weighted sums, its maximum, and its sum of exponentials.
+    """
     number = STORED[kind]
 
     def run(words: int, out: int, sums: int, partial: int, gain: int, segments: int, size: int) -> None:
@@ -143,20 +153,17 @@ def _merge(kind: str) -> Function:
             return
         rows, columns = table[at.ROWS], table[at.VALUE_WIDTH]
         head = at.head_places(table, (0, 0, 0, 0, out, 0, 0, 0, 0), index // columns // rows)
-        places, c, pitch = (
-            at.row_places(table, head, index // columns % rows)[0],
-            index % columns,
-            columns + 2,
-        )
+        places = at.row_places(table, head, index // columns % rows)[0]
+        c, pitch = index % columns, columns + 2
         records = advance(pointer(partial, number), places[at.QUERY_NUMBER] * segments * pitch)
-        peak, total, result = at.hidden(number(0)), number(0), number(0)
+        maximum, total, result = at.hidden(number(0)), number(0), number(0)
         for n in range(segments):
-            peak = max(peak, records[n * pitch + columns])
+            maximum = max(maximum, records[n * pitch + columns])
         for n in range(segments):
-            factor = exp_flushed(records[n * pitch + columns] - at.shift_for(peak))
+            factor = exp_flushed(records[n * pitch + columns] - at.shift_for(maximum))
             total += factor * records[n * pitch + columns + 1]
             result += chain(factor, records[n * pitch + c])
-        inverse = _finish(advance(pointer(sums, number), 2 * places[at.QUERY_NUMBER]), peak, total, c == 0)
+        inverse = _finish(advance(pointer(sums, number), 2 * places[at.QUERY_NUMBER]), maximum, total, c == 0)
         pointer(places[at.OUT], number)[c] = result * inverse * like(result, from_bits(np.float64(0), gain))
 
     return direct(run)

@@ -1,7 +1,7 @@
-"""The gradients of attention, with the scores computed again tile by tile.
+"""The backward pass of FlashAttention, which recomputes the scores tile by tile.
 
-In one kernel a block owns some queries, and in the next some keys and their values. That takes the scores
-twice, but each sum has one owner, and so needs no atomics.
+In the first kernel a thread block owns a tile of queries, and in the second a tile of keys and values. That
+computes the scores twice, but each gradient has one owner, and so needs no atomics.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import numpy as np
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._kernels.cuda import attention_tiles as tiles
 from nbtensor._kernels.cuda import tuning
-from nbtensor._kernels.cuda.attention_tiles import Block, Source, Tile
+from nbtensor._kernels.cuda.attention_tiles import BlockState, OperandTile, TileConfig
 from nbtensor._kernels.cuda.operands import bits_of
 from nbtensor._kernels.cuda.walk import words_on
 from nbtensor._kernels.scalar import attention as at
@@ -26,8 +26,12 @@ from nbtensor._runtime.intrinsics import advance, pointer, select
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 
 
-class _Saved(NamedTuple):
-    """What turns scores into weights and their gradients. `sums` and `means` go by the number of a query."""
+class _SoftmaxState(NamedTuple):
+    """What is needed to turn scores into weights and their gradients.
+
+    `sums` has the forward pass's softmax statistics, and `means` comes from `_find_means`. Both are indexed
+    by query. `seed` and `gain` are those of dropout.
+    """
 
     sums: Pointer
     means: Pointer
@@ -39,7 +43,10 @@ def gradients(
     q: DeviceArray, k: DeviceArray, v: DeviceArray, mask: Any, seed: Any, grad: DeviceArray, out: DeviceArray,
     sums: DeviceArray, settings: at.Settings,
 ) -> list[DeviceArray]:  # fmt: skip
-    """The arrays of `gradient_types`. `out` and the contiguous `sums` are what `attend` gave."""
+    """Return the arrays that `gradient_types` describes.
+
+    `out` and the contiguous `sums` come from `attend`.
+    """
     gpu, (keys, width) = q.gpu, k.shape[-2:]
     for_q, for_k, for_v = [gpu.empty(*pair) for pair in at.gradient_types(q, k, v, settings=settings)]
     words, heads, rows = at.plan_for(q, k, v, mask, out, grad, settings)
@@ -54,15 +61,15 @@ def gradients(
         (_for_queries, rows, width, [for_q]),
         (_for_keys, keys, max(width, v.shape[-1]), [for_k, for_v]),
     ):
-        tile = Tile.of(at.kinds_of(q, k, mask), columns)
+        tile = TileConfig.of(at.kinds_of(q, k, mask), columns)
         down, across = tuning.parts(lines, tile.size), tuning.parts(columns, tile.across * tile.size)
         family(tile).run(gpu, heads * down * across, *arguments, down, across, *results)
     return [for_q, for_k, for_v]
 
 
 @kernel_family
-def _for_queries(tile: Tile) -> Function:
-    """It also finds the `means`."""
+def _for_queries(tile: TileConfig) -> Function:
+    """The kernel for the queries' gradients. It also computes the `means`, which `_for_keys` reads."""
     size, area, number = tile.size, tile.side * tile.side, STORED[tile.kind]
 
     def run(
@@ -72,7 +79,9 @@ def _for_queries(tile: Tile) -> Function:
         table, rest = pointer(words, np.int64), block_index() // across
         left, top = block_index() % across * tile.across * size, (down - 1 - rest % down) * size
         block = tiles.block_for(table, (q, k, v, mask, out, grad, 0, 0, 0), rest // down, tile)
-        saved = _Saved(pointer(sums, number), pointer(means, number), seed, tiles.number_from(gain, tile))
+        saved = _SoftmaxState(
+            pointer(sums, number), pointer(means, number), seed, tiles.number_from(gain, tile)
+        )
         count, factor, one = table[at.ROWS] - top, tiles.number_from(scale, tile), number(1)
         tiles.place_rows(block, top, tile)
         _find_means(block, saved.means, tile)
@@ -81,14 +90,14 @@ def _for_queries(tile: Tile) -> Function:
         for first in range(0, stop, size):
             if not tiles.load_bias(block, first, False, tile):
                 continue
-            keys = Source(at.KEY, first, one)
-            scores = tiles.dots(block, Source(at.QUERY, 0, factor), keys, count, False, tile)
-            _weigh(scores, block, saved, False, tile)
-            slopes = tiles.dots(
-                block, Source(at.GRAD, 0, one), Source(at.VALUE, first, one), count, True, tile
+            keys = OperandTile(at.KEY, first, one)
+            scores = tiles.dots(block, OperandTile(at.QUERY, 0, factor), keys, count, False, tile)
+            _recompute_weights(scores, block, saved, False, tile)
+            score_grads = tiles.dots(
+                block, OperandTile(at.GRAD, 0, one), OperandTile(at.VALUE, first, one), count, True, tile
             )
-            _differentiate(slopes, block, saved, first, False, tile)
-            tiles.add_weighted(results, slopes, block, keys, left, count, min(size, stop - first), tile)
+            _softmax_backward(score_grads, block, saved, first, False, tile)
+            tiles.add_weighted(results, score_grads, block, keys, left, count, min(size, stop - first), tile)
         for n in range(tile.across * area):
             r, c = tiles.own(n % area // tile.side, tile), left + tiles.column(n, tile)
             if (r < count) & (c < table[at.WIDTH]):
@@ -99,7 +108,7 @@ def _for_queries(tile: Tile) -> Function:
 
 
 @kernel_family
-def _for_keys(tile: Tile) -> Function:
+def _for_keys(tile: TileConfig) -> Function:
     size, area, number = tile.size, tile.side * tile.side, STORED[tile.kind]
 
     def run(
@@ -109,26 +118,29 @@ def _for_keys(tile: Tile) -> Function:
         table, rest = pointer(words, np.int64), block_index() // across
         left, first = block_index() % across * tile.across * size, rest % down * size
         block = tiles.block_for(table, (q, k, v, mask, out, grad, 0, 0, 0), rest // down, tile)
-        saved = _Saved(pointer(sums, number), pointer(means, number), seed, tiles.number_from(gain, tile))
-        count, one = table[at.KEYS] - first, number(1)
-        queries, grads = Source(at.QUERY, 0, tiles.number_from(scale, tile)), Source(at.GRAD, 0, one)
-        key_sums, value_sums = (
-            tiles.cleared(tile.across * area, tile),
-            tiles.cleared(tile.across * area, tile),
+        saved = _SoftmaxState(
+            pointer(sums, number), pointer(means, number), seed, tiles.number_from(gain, tile)
         )
+        count, one = table[at.KEYS] - first, number(1)
+        queries, grads = (
+            OperandTile(at.QUERY, 0, tiles.number_from(scale, tile)),
+            OperandTile(at.GRAD, 0, one),
+        )
+        key_sums = tiles.cleared(tile.across * area, tile)
+        value_sums = tiles.cleared(tile.across * area, tile)
         for top in range(0, table[at.ROWS], size):
             if tiles.most_keys_seen(table, top, tile) <= first:
                 continue
             tiles.place_rows(block, top, tile)
             if not tiles.load_bias(block, first, True, tile):
                 continue
-            scores = tiles.dots(block, Source(at.KEY, first, one), queries, count, False, tile)
-            _weigh(scores, block, saved, True, tile)
-            slopes = tiles.dots(block, Source(at.VALUE, first, one), grads, count, True, tile)
-            weights = _differentiate(slopes, block, saved, first, True, tile)
+            scores = tiles.dots(block, OperandTile(at.KEY, first, one), queries, count, False, tile)
+            _recompute_weights(scores, block, saved, True, tile)
+            score_grads = tiles.dots(block, OperandTile(at.VALUE, first, one), grads, count, True, tile)
+            weights = _softmax_backward(score_grads, block, saved, first, True, tile)
             depth = min(size, table[at.ROWS] - top)
             tiles.add_weighted(value_sums, weights, block, grads, left, count, depth, tile)
-            tiles.add_weighted(key_sums, slopes, block, queries, left, count, depth, tile)
+            tiles.add_weighted(key_sums, score_grads, block, queries, left, count, depth, tile)
         key = block.head[at.KEY_NUMBER] + first
         _store(pointer(for_k, number), key, table[at.WIDTH], key_sums, left, count, tile)
         _store(pointer(for_v, number), key, table[at.VALUE_WIDTH], value_sums, left, count, tile)
@@ -137,8 +149,8 @@ def _for_keys(tile: Tile) -> Function:
 
 
 @jitable
-def _find_means(block: Block, means: Pointer, tile: Tile) -> None:
-    """Under each row's weights, of their gradients: the dot product of its result with the gradient of that.
+def _find_means(block: BlockState, means: Pointer, tile: TileConfig) -> None:
+    """For each row, the weighted mean of its weights' gradients, which equals `dot(out, grad)`.
 
     Blocks that share a row write the same bits.
     """
@@ -158,13 +170,15 @@ def _find_means(block: Block, means: Pointer, tile: Tile) -> None:
 
 
 @jitable
-def _query_of(block: Block, n: int, owns_keys: bool, tile: Tile) -> int:
+def _query_of(block: BlockState, n: int, owns_keys: bool, tile: TileConfig) -> int:
     return tiles.place(block, at.QUERY_NUMBER, tiles.pair_of(n, owns_keys, tile)[0], tile)
 
 
 @jitable
-def _weigh(scores: Pointer, block: Block, saved: _Saved, owns_keys: bool, tile: Tile) -> None:
-    """Replace the bias in each of this thread's slots by the weight."""
+def _recompute_weights(
+    scores: Pointer, block: BlockState, saved: _SoftmaxState, owns_keys: bool, tile: TileConfig
+) -> None:
+    """Replace the mask's bias in each of this thread's slots by the attention weight."""
     for n in range(tile.side * tile.side):
         sums = advance(saved.sums, 2 * _query_of(block, n, owns_keys, tile))
         slot = tiles.slot(block, n, tile)
@@ -172,24 +186,31 @@ def _weigh(scores: Pointer, block: Block, saved: _Saved, owns_keys: bool, tile: 
 
 
 @jitable
-def _differentiate(
-    pulls: Pointer, block: Block, saved: _Saved, first: int, owns_keys: bool, tile: Tile
+def _softmax_backward(
+    cotangents: Pointer,
+    block: BlockState,
+    saved: _SoftmaxState,
+    first: int,
+    owns_keys: bool,
+    tile: TileConfig,
 ) -> Pointer:
     """Turn the gradients of the weights into those of the scores, and return the weights after dropout."""
     weights = tiles.cleared(tile.side * tile.side, tile)
     for n in range(tile.side * tile.side):
-        weight, pull = tiles.slot(block, n, tile)[0], pulls[n]
+        weight, cotangent = tiles.slot(block, n, tile)[0], cotangents[n]
         weights[n] = weight
         if block.table[at.DROP_BELOW]:
             is_dropped = tiles.is_dropped(block, pointer(saved.seed, np.int64)[0], first, n, owns_keys, tile)
             weights[n] = select(is_dropped, tile.zero, weight * saved.gain)
-            pull = select(is_dropped, tile.zero, pull * saved.gain)
-        pulls[n] = chain_either(weight, pull - saved.means[_query_of(block, n, owns_keys, tile)])
+            cotangent = select(is_dropped, tile.zero, cotangent * saved.gain)
+        cotangents[n] = chain_either(weight, cotangent - saved.means[_query_of(block, n, owns_keys, tile)])
     return weights
 
 
 @jitable
-def _store(result: Pointer, key: int, length: int, sums: Pointer, left: int, count: int, tile: Tile) -> None:
+def _store(
+    result: Pointer, key: int, length: int, sums: Pointer, left: int, count: int, tile: TileConfig
+) -> None:
     for n in range(tile.across * tile.side * tile.side):
         line, c = tiles.own(n // tile.side % tile.side, tile), left + tiles.column(n, tile)
         if (line < count) & (c < length):

@@ -1,8 +1,9 @@
-"""The steps on a tile of attention, which its forward and its backward kernels share.
+"""Operations on one tile of attention scores, which the forward and backward kernels share.
 
-A block owns some rows, or some keys, and meets the others a square tile at a time. Its threads are 16 teams
-of 16. A team owns `side` neighbouring lines of the tile, and each of its threads has every 16th score of
-those in registers. Operands pass through shared memory, whose rows are padded against bank conflicts.
+A thread block owns a tile of query rows or of keys, and iterates over the other in square tiles. Its threads
+form 16 teams of 16. A team owns `side` adjacent lines of the tile, and each of its threads keeps every 16th
+score of those lines in registers. Operands are staged in shared memory, whose rows are padded to avoid bank
+conflicts.
 """
 
 from __future__ import annotations
@@ -29,13 +30,15 @@ from nbtensor._runtime.intrinsics import advance, fma, from_bits, like, select
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 
 TEAM_BITS, TEAM = 4, 16
-LIMIT = at.OPERANDS  # a row's places are followed by the number of keys that it sees
+LIMIT = at.OPERANDS  # after a row's addresses comes the number of keys that it may attend to
 
 
-class Tile(NamedTuple):
-    """The kinds of the sums, of keys and values, and of an additive mask.
+class TileConfig(NamedTuple):
+    """The compile-time types and sizes of a kernel.
 
-    A tile is `size` square, and a block sums `across` tiles of its result's columns.
+    `kind`, `stored` and `added` name the dtypes of the accumulators, of keys and values, and of an additive
+    mask. A tile is `size` square, and a thread holds `side` x `side` of its scores. A block accumulates
+    `across` tiles of the result's columns.
     """
 
     kind: str
@@ -47,24 +50,24 @@ class Tile(NamedTuple):
     across: int
 
     @staticmethod
-    def of(kinds: tuple[str, str, str], columns: int) -> Tile:
+    def of(kinds: tuple[str, str, str], columns: int) -> TileConfig:
         side = VECTOR_BYTES // BYTES[kinds[0]]
-        return Tile(*kinds, STORED[kinds[0]](0), side, TEAM * side, 1 if columns <= TEAM * side else 2)
+        return TileConfig(*kinds, STORED[kinds[0]](0), side, TEAM * side, 1 if columns <= TEAM * side else 2)
 
 
-class Block(NamedTuple):
-    """A block's table, the places of its head, and its shared memory."""
+class BlockState(NamedTuple):
+    """A thread block's table of sizes, the addresses of its head, and its shared memory."""
 
     table: Pointer
     head: Sequence[int]
-    places: Pointer  # of a tile of rows, operand by operand
+    places: Pointer  # the addresses of a tile of rows, for one operand after another
     operands: Pointer
     weights: Pointer
     flags: Pointer  # one for each team
 
 
-class Source(NamedTuple):
-    """A tile of lines of an operand. Keys and values are those from `first` on."""
+class OperandTile(NamedTuple):
+    """A tile of lines of an operand, scaled by `factor`. For keys and values, it starts at line `first`."""
 
     operand: int
     first: int
@@ -72,47 +75,50 @@ class Source(NamedTuple):
 
 
 @jitable
-def block_for(table: Pointer, origins: Sequence[int], head: int, tile: Tile) -> Block:
+def block_for(table: Pointer, origins: Sequence[int], head: int, tile: TileConfig) -> BlockState:
     number, size, flags = STORED[tile.kind], tile.size, shared(np.uint8, TEAM)
-    operands, weights = (
-        shared(number, size * (size + 2 * tile.side)),
-        shared(number, size * (size + tile.side)),
-    )
+    operands = shared(number, size * (size + 2 * tile.side))
+    weights = shared(number, size * (size + tile.side))
     places = shared(np.int64, size * (at.OPERANDS + 1))
-    return Block(table, at.head_places(table, origins, head), places, operands, weights, flags)
+    return BlockState(table, at.head_places(table, origins, head), places, operands, weights, flags)
 
 
 @jitable
-def number_from(bits: int, tile: Tile) -> Scalar:
+def number_from(bits: int, tile: TileConfig) -> Scalar:
+    """Reinterpret a kernel's argument as a float64, and convert it to the accumulators' type."""
     return like(tile.zero, from_bits(np.float64(0), bits))
 
 
 @jitable
-def own(i: int, tile: Tile) -> int:
-    """The line of a tile that has this thread's scores `[i, :]`."""
+def own(i: int, tile: TileConfig) -> int:
+    """The line of the tile that holds this thread's scores `[i, :]`."""
     return (thread_index() >> TEAM_BITS) * tile.side + i
 
 
 @jitable
 def other(j: int) -> int:
-    """The column that has its scores `[:, j]`."""
+    """The column of the tile that holds this thread's scores `[:, j]`."""
     return (thread_index() & TEAM - 1) + TEAM * j
 
 
 @jitable
-def column(n: int, tile: Tile) -> int:
-    """Within a block's result, that of this thread's sum `n`. Its line is `own(n // side % side)`."""
+def column(n: int, tile: TileConfig) -> int:
+    """The column of the block's result for this thread's accumulator `n`.
+
+    Its line is `own(n // side % side)`.
+    """
     side = tile.side
     return n // (side * side) * tile.size + (thread_index() & TEAM - 1) * side + n % side
 
 
 @jitable
-def place(block: Block, operand: int, r: int, tile: Tile) -> int:
+def place(block: BlockState, operand: int, r: int, tile: TileConfig) -> int:
+    """The address or number that `place_rows` stored for row `r` of an operand."""
     return block.places[operand * tile.size + r]
 
 
 @jitable
-def cleared(count: int, tile: Tile) -> Pointer:
+def cleared(count: int, tile: TileConfig) -> Pointer:
     values = registers(STORED[tile.kind], count)
     for n in range(count):
         values[n] = 0
@@ -121,14 +127,18 @@ def cleared(count: int, tile: Tile) -> Pointer:
 
 @jitable
 def team_total(x: Scalar, combine: str) -> Scalar:
+    """A butterfly all-reduce over the team, by "max" or "add"."""
     for bit in unrolled_range(TEAM_BITS):
         x = max(x, swap(x, 1 << bit)) if combine == "max" else x + swap(x, 1 << bit)
     return x
 
 
 @jitable
-def place_rows(block: Block, top: int, tile: Tile) -> None:
-    """Note where a tile of rows is. Any past the last repeat it, and see no keys."""
+def place_rows(block: BlockState, top: int, tile: TileConfig) -> None:
+    """Store the addresses of a tile of rows in shared memory.
+
+    Padding rows repeat the last, and see no keys.
+    """
     r, rows = thread_index(), block.table[at.ROWS]
     barrier()
     if r < tile.size:
@@ -140,30 +150,31 @@ def place_rows(block: Block, top: int, tile: Tile) -> None:
 
 
 @jitable
-def most_keys_seen(table: Pointer, top: int, tile: Tile) -> int:
-    """By a tile of rows."""
+def most_keys_seen(table: Pointer, top: int, tile: TileConfig) -> int:
+    """The most keys that any row in the tile from `top` on attends to."""
     return at.keys_seen(table, min(top % table[at.QUERIES] + tile.size, table[at.QUERIES]) - 1)
 
 
 @jitable
-def pair_of(n: int, owns_keys: bool, tile: Tile) -> tuple[int, int]:
+def pair_of(n: int, owns_keys: bool, tile: TileConfig) -> tuple[int, int]:
     """The row and the key, within a tile, of this thread's score `n`."""
     i, j = own(n // tile.side, tile), other(n % tile.side)
     return (j, i) if owns_keys else (i, j)
 
 
 @jitable
-def slot(block: Block, n: int, tile: Tile) -> Pointer:
-    """The place in the tile of weights for this thread's score `n`.
+def slot(block: BlockState, n: int, tile: TileConfig) -> Pointer:
+    """The location in the shared tile of weights for this thread's score `n`.
 
-    Until its weight is known, it keeps what would otherwise take a register throughout a product.
+    Until the weight is known, it holds the mask's bias, which would otherwise take a register throughout a
+    product.
     """
     return advance(block.weights, own(n // tile.side, tile) * (tile.size + tile.side) + other(n % tile.side))
 
 
 @jitable
-def load_bias(block: Block, first: int, owns_keys: bool, tile: Tile) -> bool:
-    """Put what the masks add to each score in its `slot`, and say whether the block sees any."""
+def load_bias(block: BlockState, first: int, owns_keys: bool, tile: TileConfig) -> bool:
+    """Store the masks' bias for each score in its `slot`. Return False if the whole tile is masked out."""
     table, sees = block.table, False
     masking, step, last = table[at.MASKING], table[at.ACROSS + at.MASK], table[at.KEYS] - 1
     barrier()
@@ -188,19 +199,21 @@ def load_bias(block: Block, first: int, owns_keys: bool, tile: Tile) -> bool:
 
 
 @jitable
-def is_dropped(block: Block, seed: int, first: int, n: int, owns_keys: bool, tile: Tile) -> bool:
+def is_dropped(block: BlockState, seed: int, first: int, n: int, owns_keys: bool, tile: TileConfig) -> bool:
     r, key = pair_of(n, owns_keys, tile)
     return at.is_dropped(block.table, seed, place(block, at.SCORE_NUMBER, r, tile) + first + key)
 
 
 @jitable
-def length_of(block: Block, source: Source) -> int:
+def length_of(block: BlockState, source: OperandTile) -> int:
     return block.table[at.WIDTH if source.operand <= at.KEY else at.VALUE_WIDTH]
 
 
 @jitable
-def _stage(target: Pointer, columns: int, block: Block, source: Source, left: int, tile: Tile) -> None:
-    """Copy so many columns from `left` on, with zeros past the last. All the loads are in flight together."""
+def _copy_to_shared(
+    target: Pointer, columns: int, block: BlockState, source: OperandTile, left: int, tile: TileConfig
+) -> None:
+    """Copy `columns` columns from `left` on, padded with zeros. All loads are issued before any store."""
     table, operand, step = block.table, source.operand, THREADS // columns
     count, length, line = tile.size // step, length_of(block, source), thread_index() // columns
     values, c = registers(STORED[tile.kind], count), thread_index() % columns
@@ -217,15 +230,17 @@ def _stage(target: Pointer, columns: int, block: Block, source: Source, left: in
 
 
 @jitable
-def dots(block: Block, owned: Source, others: Source, count: int, zero_wins: bool, tile: Tile) -> Pointer:
+def dots(
+    block: BlockState, owned: OperandTile, others: OperandTile, count: int, zero_wins: bool, tile: TileConfig
+) -> Pointer:
     """This thread's dot products of the first `count` lines of `owned` with those of `others`."""
     side, chunk, length = tile.side, tile.size // 2, length_of(block, owned)
     pitch, sums = chunk + side, cleared(side * side, tile)
     second = advance(block.operands, tile.size * pitch)
     for left in range(0, length, chunk):
         barrier()
-        _stage(block.operands, chunk, block, owned, left, tile)
-        _stage(second, chunk, block, others, left, tile)
+        _copy_to_shared(block.operands, chunk, block, owned, left, tile)
+        _copy_to_shared(second, chunk, block, others, left, tile)
         barrier()
         if own(0, tile) < count:
             a, b = advance(block.operands, own(0, tile) * pitch), advance(second, other(0) * pitch)
@@ -237,12 +252,12 @@ def dots(block: Block, owned: Source, others: Source, count: int, zero_wins: boo
 def add_weighted(
     sums: Pointer,
     weights: Pointer,
-    block: Block,
-    others: Source,
+    block: BlockState,
+    others: OperandTile,
     left: int,
     count: int,
     depth: int,
-    tile: Tile,
+    tile: TileConfig,
 ) -> None:
     """Add the tile's `weights` times the first `depth` lines of `others`, from column `left` on."""
     side, pitch = tile.side, tile.size + tile.side
@@ -253,7 +268,7 @@ def add_weighted(
         if left + t * tile.size < length_of(block, others):
             if t:
                 barrier()
-            _stage(block.operands, tile.size, block, others, left + t * tile.size, tile)
+            _copy_to_shared(block.operands, tile.size, block, others, left + t * tile.size, tile)
             barrier()
             if own(0, tile) < count:
                 a, b = advance(block.weights, own(0, tile) * pitch), advance(block.operands, column(0, tile))
@@ -263,11 +278,12 @@ def add_weighted(
 @jitable
 def _add_product(
     sums: Pointer, a: Pointer, b: Pointer, pitch: int, is_transposed: bool, depth: int, zero_wins: bool,
-    tile: Tile,
+    tile: TileConfig,
 ) -> None:  # fmt: skip
     """Add this thread's part of `a @ b`, or of `a @ b.T`. Both are padded to a whole vector of terms.
 
-    If `zero_wins`, sums that turn out NaN are taken again without zeros' terms.
+    With `zero_wins`, 0 times NaN or infinity is 0: if a sum comes out NaN, the product is redone without the
+    terms that have a zero factor.
     """
     side, area = tile.side, tile.side * tile.side
     across, down = (TEAM * pitch, 1) if is_transposed else (1, pitch)

@@ -1,7 +1,7 @@
 """Integer products of a few int8 vectors with quantized rows, which read the codes once and store no copy.
 
-A warp takes a few rows, which share its loads of the vectors. Its threads take neighbouring runs, so together
-they read whole lines of memory, and each has the loads of all its rows in flight at once.
+A warp takes a few rows, which share its loads of the vectors. Its threads take adjacent runs of codes, so
+their loads coalesce, and each thread has the loads of all its rows in flight at once.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import numpy as np
 
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._kernels.cuda import byte_runs, tuning
-from nbtensor._kernels.cuda.byte_runs import RUN, WORDS, Method, Rows
+from nbtensor._kernels.cuda.byte_runs import RUN, WORDS, DotConfig, RowAddresses
 from nbtensor._kernels.cuda.coded import words_of
 from nbtensor._kernels.cuda.team import WARP_BITS
 from nbtensor._kernels.schemes.scheme import CodedRows
@@ -20,20 +20,20 @@ from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import pointer, select
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 
-THREADS = 128  # in a block: few, so that a small matrix still spreads over the card
-HEIGHT = 4  # rows of a warp
-MOST_VECTORS = WARP // HEIGHT  # that meet them in one pass, which leaves each thread one sum to store
+THREADS = 128  # in a thread block: few, so that a small matrix still spreads over the GPU
+HEIGHT = 4  # rows for each warp; more reuse each load of a vector, but take registers
+MOST_VECTORS = WARP // HEIGHT  # vectors in one pass, which leaves each thread at most one sum to store
 BLOCK_ROWS = HEIGHT * THREADS // WARP
 
 
 def multiply(x: DeviceArray, steps: DeviceArray, rows: CodedRows, out: DeviceArray) -> None:
     """Fill `out` with `x * steps @ rows.T`, for vectors that are padded with zeros to whole runs.
 
-    There is a step for each vector, or for each of its runs.
+    `steps` has a scale for each vector, or for each of its runs.
     """
     (many, count), runs = out.shape, x.shape[1] // RUN
     passes = tuning.parts(many, MOST_VECTORS)
-    kernel = _byte_dots(Method.of(rows, steps), tuning.parts(many, passes))
+    kernel = _byte_dots(DotConfig.of(rows, steps), tuning.parts(many, passes))
     sizes = many, count, runs, steps.shape[1], passes
     blocks = passes * tuning.parts(count, BLOCK_ROWS)
     kernel.run(x.gpu, blocks, *sizes, x, steps, out, *words_of(rows), threads=THREADS)
@@ -41,9 +41,10 @@ def multiply(x: DeviceArray, steps: DeviceArray, rows: CodedRows, out: DeviceArr
 
 @jitable
 def _own_total(sums: Pointer, count: int) -> Scalar:
-    """Add up each of `count` sums over the warp, and give number `lane * count // WARP`.
+    """Reduce-scatter `count` sums over the warp, and return the total of sum `lane * count // WARP`.
 
-    Partners keep a half of their sums each, so it takes about one shuffle for each sum, and not five.
+    At each level, partners keep half of their sums each. That takes about one shuffle for each sum instead of
+    five.
     """
     for level in unrolled_range(1, WARP_BITS + 1):
         half, bit = count >> level, WARP >> level
@@ -57,23 +58,23 @@ def _own_total(sums: Pointer, count: int) -> Scalar:
 
 
 @kernel_family
-def _byte_dots(method: Method, vectors: int) -> Function:
+def _byte_dots(method: DotConfig, vectors: int) -> Function:
     area, number, factor = HEIGHT << tuning.bits_for(vectors), type(method.zero), method.factor
-    sharers = WARP // area  # threads that end with the same total
+    duplicates = WARP // area  # threads that end with the same total
 
     def run(
         many: int, count: int, runs: int, step_pitch: int, passes: int, x: int, steps: int, out: int,
         codes: int, scales: int, offsets: int, pitch: int, scale_pitch: int, reciprocal: int, shift: int,
     ) -> None:  # fmt: skip
-        rows = Rows(codes, scales, offsets, pitch, scale_pitch, reciprocal, shift)
-        band, turn = byte_runs.divided(block_index(), passes)  # the passes over a band find it in the cache
+        rows = RowAddresses(codes, scales, offsets, pitch, scale_pitch, reciprocal, shift)
+        band, pass_number = byte_runs.divided(block_index(), passes)  # later passes find the band in cache
         top, lane = band * BLOCK_ROWS + thread_index() // WARP * HEIGHT, thread_index() % WARP
-        first = min(turn * vectors, many - vectors)  # the last pass may overlap the one before
+        first = min(pass_number * vectors, many - vectors)  # the last pass may overlap the one before
         own, sums = [min(top + r, count - 1) for r in range(HEIGHT)], registers(number, area)
         for n in unrolled_range(area):
             sums[n] = 0
         lines, own_steps = x + first * runs * RUN, pointer(steps + 4 * first * step_pitch, np.float32)
-        # Places within a pass have 32 bits, or the compiler would keep two addresses for each vector.
+        # Offsets within a pass have 32 bits, or the compiler would keep two addresses for each vector.
         run: Scalar = np.uint32(lane)
         while run < runs:
             held = [byte_runs.load_codes(rows, own[r], run, method) for r in range(HEIGHT)]
@@ -87,12 +88,13 @@ def _byte_dots(method: Method, vectors: int) -> Function:
                     n, (scale, offset) = m * HEIGHT + r, groups[r]
                     sums[n] = byte_runs.added(sums[n], levels[r], factor(scale), offset, line, step, method)
             run += WARP
-        total, place = _own_total(sums, area), lane // sharers
+        total, place = _own_total(sums, area), lane // duplicates
         row, vector = top + place % HEIGHT, first + place // HEIGHT
-        if lane % sharers == 0 and row < count and turn * vectors <= vector < first + vectors:
+        if lane % duplicates == 0 and row < count and pass_number * vectors <= vector < first + vectors:
             result = byte_runs.finished(total, rows, row, steps, vector, method)
             pointer(out, np.float32)[vector * count + row] = result
 
-    # Given a bound, the assembler starts as many loads as it has registers for. Single bytes would spill.
+    # With a launch bound, the assembler issues as many loads as it has registers for. Loads of single bytes
+    # would then spill.
     blocks = 2 if method.shifted and vectors > 4 else 3
     return direct(run) if method.width == 1 else resident(blocks, direct(run))

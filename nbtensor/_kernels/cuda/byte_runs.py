@@ -1,7 +1,8 @@
 """Integer products of a run of 32 codes with a run of an int8 vector, for `byte_dots` and `byte_tiles`.
 
-A narrow level goes to the top of a byte, where its sign is the byte's. So it needs no sign extension, nor a
-correction for its zero point, and one shift of each sum takes out the spare bits.
+A level is the signed integer that a code stands for. A narrow level is unpacked into the high bits of a byte,
+so its sign bit is the byte's. It then needs no sign extension and no correction for its zero point, and one
+shift of each sum removes the extra factor.
 """
 
 from __future__ import annotations
@@ -21,16 +22,17 @@ from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import fma, pointer
 from nbtensor._runtime.jit import Function, Scalar, jitable
 
-RUN = 32  # values
-WORDS = RUN // 4  # of a run, at a byte a value
+RUN = 32  # values in a run
+WORDS = RUN // 4  # 32-bit words in a run, at one byte for each value
 ONES = 0x01010101
-LONGEST_SUM = 1 << 17  # products of -128 and 127 that fit an int32
+LONGEST_SUM = 1 << 17  # the most products of -128 and 127 whose sum fits an int32
 
 
-class Method(NamedTuple):
-    """Codes are read `width` bytes at a time.
+class DotConfig(NamedTuple):
+    """The compile-time options of a product.
 
-    If `whole_rows`, a sum stays an integer to the end of its row. Otherwise that of each run is scaled.
+    `shifted` says that the rows have offsets. Codes are loaded `width` bytes at a time. With `whole_rows`, a
+    sum stays an integer to the end of its row. Otherwise the sum of each run is scaled to a float.
     """
 
     scheme: Scheme
@@ -39,15 +41,15 @@ class Method(NamedTuple):
     whole_rows: bool
 
     @staticmethod
-    def of(rows: CodedRows, steps: DeviceArray) -> Method:
+    def of(rows: CodedRows, steps: DeviceArray) -> DotConfig:
         shifted, one_group = rows.offset is not None, rows.block == rows.length and steps.shape[1] == 1
         width = math.gcd(VECTOR_BYTES, rows.scheme.bytes_for(RUN), rows.codes.shape[1], rows.codes.address)
         whole_rows = one_group and not shifted and rows.length <= LONGEST_SUM
-        return Method(rows.scheme, shifted, width if width >= 4 else 1, whole_rows)
+        return DotConfig(rows.scheme, shifted, width if width >= 4 else 1, whole_rows)
 
     @property
     def zero(self) -> Scalar:
-        """With which a sum starts."""
+        """The initial value of an accumulator."""
         return np.int32(0) if self.whole_rows else np.float32(0)
 
     @property
@@ -56,12 +58,12 @@ class Method(NamedTuple):
 
     @property
     def factor(self) -> Function:
-        """The function from a scale as it is stored to a float32."""
+        """The function that converts a stored scale to a float32."""
         return scalar_function(self.scheme.from_scale)
 
 
-class Rows(NamedTuple):
-    """What `coded.words_of` gives a kernel."""
+class RowAddresses(NamedTuple):
+    """The kernel arguments that `coded.words_of` gives, by name."""
 
     codes: int
     scales: int
@@ -73,13 +75,13 @@ class Rows(NamedTuple):
 
 
 def suits(rows: CodedRows) -> bool:
-    """Whether their levels are integers, and no run has two scales."""
+    """Whether these kernels take `rows`: the levels must be integers, and no run may span two scales."""
     return rows.scheme.integer_flip is not None and (rows.block == rows.length or rows.block % RUN == 0)
 
 
 @jitable
 def load_words(address: int, count: int) -> Sequence[Scalar]:
-    """In vectors, from the GPU's memory."""
+    """Load `count` 32-bit words from global memory, in 16-byte vectors."""
     words = registers(np.uint32, count)
     for k in unrolled_range(0, count, 4):
         load(words, k, address + 4 * k, 4)
@@ -87,8 +89,11 @@ def load_words(address: int, count: int) -> Sequence[Scalar]:
 
 
 @jitable
-def load_codes(rows: Rows, row: int, run: int, method: Method) -> Sequence[Scalar]:
-    """The words of a run. Where a row ends within it, its last bytes repeat, and will meet zeros."""
+def load_codes(rows: RowAddresses, row: int, run: int, method: DotConfig) -> Sequence[Scalar]:
+    """Load the words of a run.
+
+    If the row ends within it, its last bytes repeat, and are multiplied by zeros.
+    """
     scheme, width = method.scheme, method.width
     size, start = 4 * scheme.bits, rows.codes + row * rows.pitch
     last = np.uint32(min(rows.pitch - run * size, size) - width)
@@ -103,7 +108,7 @@ def load_codes(rows: Rows, row: int, run: int, method: Method) -> Sequence[Scala
 
 
 @jitable
-def load_scales(rows: Rows, row: int, run: int, method: Method) -> tuple[Scalar, Scalar]:
+def load_scales(rows: RowAddresses, row: int, run: int, method: DotConfig) -> tuple[Scalar, Scalar]:
     """The scale of a run, as it is stored, and its offset."""
     group = run if method.scheme.fixed_blocks else quotient(run * RUN, rows.reciprocal, rows.shift)
     group += row * rows.scale_pitch
@@ -113,7 +118,7 @@ def load_scales(rows: Rows, row: int, run: int, method: Method) -> tuple[Scalar,
 
 @jitable
 def _nibbles(word: Scalar, upper: int, bits: int) -> Scalar:
-    """The lower or upper half of each byte, as the low 4 of its top `bits`."""
+    """Move the low or `upper` nibble of each byte to the low 4 of that byte's top `bits`."""
     moved = word >> bits - 4 if upper else word << 8 - bits
     return np.uint32(moved & (15 << 8 - bits) * ONES)
 
@@ -123,8 +128,8 @@ def _four_levels(codes: Sequence[Scalar], k: int, scheme: Scheme) -> Scalar:
     bits = scheme.bits
     if bits == 8:
         return codes[k]
-    flip = (scheme.integer_flip or 0) ^ 1 << bits - 1  # that gives two's complement
-    if bits == 4:  # which takes one instruction for eight codes
+    flip = (scheme.integer_flip or 0) ^ 1 << bits - 1  # XOR with this gives two's complement
+    if bits == 4:  # flip before unpacking, at one instruction for eight codes
         codes, flip = [np.uint32(codes[j] ^ flip * 0x11 * ONES) for j in range(4)], 0
     if scheme.pair_distance == 1:
         first, word = k % 2 * 2, codes[k // 2]
@@ -132,7 +137,7 @@ def _four_levels(codes: Sequence[Scalar], k: int, scheme: Scheme) -> Scalar:
         four = pick_bytes(even, odd, (first, first + 4, first + 1, first + 5))
     else:
         four = _nibbles(codes[scheme.top_bytes // 4 + k % 4], k // 4 != scheme.high_first, bits)
-    if bits == 5:  # the product takes each of four bits to the top of a byte
+    if bits == 5:  # the multiplication moves each of four bits to the top of a byte
         four |= (codes[0] >> 4 * k & 15) * 0x10204080 & 0x80 * ONES
     if bits == 6:
         four |= codes[k % 2] << 6 - k // 2 * 2 & 0xC0 * ONES
@@ -140,7 +145,7 @@ def _four_levels(codes: Sequence[Scalar], k: int, scheme: Scheme) -> Scalar:
 
 
 @jitable
-def unpacked(codes: Sequence[Scalar], method: Method) -> Sequence[Scalar]:
+def unpacked(codes: Sequence[Scalar], method: DotConfig) -> Sequence[Scalar]:
     """The levels of a run, in order, each at the top of a byte."""
     return [_four_levels(codes, k, method.scheme) for k in range(WORDS)]
 
@@ -153,16 +158,16 @@ def _dot(a: Sequence[Scalar], b: Sequence[Scalar], total: Scalar) -> Scalar:
 
 
 @jitable
-def _widened(total: Scalar, method: Method) -> Scalar:
+def _widened(total: Scalar, method: DotConfig) -> Scalar:
     return np.float32(np.int32(total >> 8 - method.scheme.bits))
 
 
 @jitable
 def added(
     total: Scalar, levels: Sequence[Scalar], scale: Scalar, offset: Scalar, line: Sequence[Scalar],
-    step: Scalar, method: Method,
+    step: Scalar, method: DotConfig,
 ) -> Scalar:  # fmt: skip
-    """`total` plus the product of a run of a row and one of a vector, the `line`."""
+    """`total` plus the dot product of one run of a row with the matching run of a vector, `line`."""
     if method.whole_rows:
         return _dot(levels, line, total)
     if method.shifted:
@@ -171,8 +176,10 @@ def added(
 
 
 @jitable
-def finished(total: Scalar, rows: Rows, row: int, steps: int, vector: int, method: Method) -> Scalar:
-    """The float32 for the sum over a row."""
+def finished(
+    total: Scalar, rows: RowAddresses, row: int, steps: int, vector: int, method: DotConfig
+) -> Scalar:
+    """Convert the sum over a whole row to the float32 result."""
     if not method.whole_rows:
         return total
     scale = method.factor(load_scales(rows, row, 0, method)[0])
@@ -181,6 +188,6 @@ def finished(total: Scalar, rows: Rows, row: int, steps: int, vector: int, metho
 
 @jitable
 def divided(block: int, size: int) -> tuple[int, int]:
-    """`divmod` for the number of a block. It fits 32 bits, which a GPU divides without a subroutine."""
+    """`divmod` for a block index, in 32 bits, since a 64-bit division calls a subroutine on a GPU."""
     whole: Scalar = np.int64(np.uint32(block) // np.uint32(size))
     return whole, block - whole * size

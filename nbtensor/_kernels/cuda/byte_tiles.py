@@ -1,8 +1,8 @@
-"""Integer products of many int8 vectors with quantized rows, in tiles.
+"""Integer products of many int8 vectors with quantized rows, as a tiled matrix product.
 
-A block unpacks two runs of its rows into shared memory, beside those of its vectors, and loads the next two
-while it multiplies. Its threads are 16 teams of 16. A team owns neighbouring vectors, and each of its threads
-has their sums with every 16th row in registers.
+A thread block unpacks two runs of its rows into shared memory, beside those of its vectors, and prefetches
+the next two into registers while it multiplies. Its threads form 16 teams of 16. A team owns adjacent
+vectors, and each of its threads keeps their sums with every 16th row in registers.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._kernels.cuda import byte_runs, tuning
-from nbtensor._kernels.cuda.byte_runs import RUN, WORDS, Method, Rows
+from nbtensor._kernels.cuda.byte_runs import RUN, WORDS, DotConfig, RowAddresses
 from nbtensor._kernels.cuda.coded import words_of
 from nbtensor._kernels.schemes.scheme import CodedRows
 from nbtensor._runtime.cuda.intrinsics import barrier, block_index, load, registers, shared, thread_index
@@ -25,15 +25,15 @@ from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 
 TEAM = 16
 DEPTH = 2  # runs in shared memory
-# Of a tile. Each thread copies one run of a row, and half a run of a vector.
+# The size of a tile. Each thread copies one run of a row, and half a run of a vector.
 ROWS, VECTORS = THREADS // DEPTH, THREADS // DEPTH // 2
 OWN_ROWS, OWN_VECTORS = ROWS // TEAM, VECTORS * TEAM // THREADS
 HALF = WORDS // 2
 PITCH = DEPTH * WORDS + 4  # in words, padded so that eight neighbouring rows start in different banks
 
 
-class _Tile(NamedTuple):
-    """A block's shared memory. The last three have a number for each run."""
+class _SharedTile(NamedTuple):
+    """A thread block's shared memory. `scales`, `offsets` and `steps` have one number for each run."""
 
     levels: Pointer
     lines: Pointer
@@ -42,8 +42,8 @@ class _Tile(NamedTuple):
     steps: Pointer
 
 
-class _Share(NamedTuple):
-    """What a thread copies to the tile, as it is in the GPU's memory."""
+class _Prefetched(NamedTuple):
+    """The data that a thread has loaded from global memory, and has yet to copy to the shared tile."""
 
     codes: Sequence[Scalar]
     group: tuple[Scalar, Scalar]
@@ -56,21 +56,21 @@ def tiles_for(many: int, count: int) -> int:
 
 
 def multiply(x: DeviceArray, steps: DeviceArray, rows: CodedRows, out: DeviceArray) -> None:
-    """As `byte_dots.multiply`."""
+    """Fill `out` with `x * steps @ rows.T`. The operands are as for `byte_dots.multiply`."""
     sizes = *out.shape, x.shape[1] // RUN, steps.shape[1], tuning.parts(len(x), VECTORS)
-    kernel = _byte_tiles(Method.of(rows, steps))
+    kernel = _byte_tiles(DotConfig.of(rows, steps))
     kernel.run(x.gpu, tiles_for(*out.shape), *sizes, x, steps, out, *words_of(rows))
 
 
 @jitable
 def _fetch(
-    rows: Rows, row: int, x: int, steps: int, step_pitch: int, vector: int, first: int, runs: int,
-    method: Method,
-) -> _Share:  # fmt: skip
-    """Of the runs from `first` on. Any past the last repeat it."""
+    rows: RowAddresses, row: int, x: int, steps: int, step_pitch: int, vector: int, first: int, runs: int,
+    method: DotConfig,
+) -> _Prefetched:  # fmt: skip
+    """Load this thread's part of the runs from `first` on. Runs past the end repeat the last one."""
     thread = thread_index()
     run, other = min(first + thread % DEPTH, runs - 1), min(first + thread // 2 % DEPTH, runs - 1)
-    return _Share(
+    return _Prefetched(
         byte_runs.load_codes(rows, row, run, method),
         byte_runs.load_scales(rows, row, run, method),
         byte_runs.load_words(x + (vector * runs + other) * RUN + thread % 2 * 4 * HALF, HALF),
@@ -79,18 +79,18 @@ def _fetch(
 
 
 @jitable
-def _stage(tile: _Tile, share: _Share, method: Method) -> None:
-    thread, levels = thread_index(), byte_runs.unpacked(share.codes, method)
+def _stage(tile: _SharedTile, prefetched: _Prefetched, method: DotConfig) -> None:
+    thread, levels = thread_index(), byte_runs.unpacked(prefetched.codes, method)
     for k in unrolled_range(WORDS):
         tile.levels[thread // DEPTH * PITCH + thread % DEPTH * WORDS + k] = levels[k]
     for k in unrolled_range(HALF):
-        tile.lines[thread // (2 * DEPTH) * PITCH + thread % (2 * DEPTH) * HALF + k] = share.words[k]
+        tile.lines[thread // (2 * DEPTH) * PITCH + thread % (2 * DEPTH) * HALF + k] = prefetched.words[k]
     if not method.whole_rows:
-        tile.scales[thread] = method.factor(share.group[0])
+        tile.scales[thread] = method.factor(prefetched.group[0])
         if method.shifted:
-            tile.offsets[thread] = share.group[1]
+            tile.offsets[thread] = prefetched.group[1]
         if thread % 2 == 0:
-            tile.steps[thread // 2] = share.step
+            tile.steps[thread // 2] = prefetched.step
 
 
 @jitable
@@ -112,7 +112,7 @@ def _own_vector(m: int) -> int:
 
 
 @jitable
-def _add_run(sums: Pointer, tile: _Tile, run: int, method: Method) -> None:
+def _add_run(sums: Pointer, tile: _SharedTile, run: int, method: DotConfig) -> None:
     lines = [_run_of(tile.lines, _own_vector(m), run) for m in range(OWN_VECTORS)]
     steps = [tile.steps[_own_vector(m) * DEPTH + run] for m in range(OWN_VECTORS)]
     for r in unrolled_range(OWN_ROWS):
@@ -124,32 +124,32 @@ def _add_run(sums: Pointer, tile: _Tile, run: int, method: Method) -> None:
 
 
 @kernel_family
-def _byte_tiles(method: Method) -> Function:
+def _byte_tiles(method: DotConfig) -> Function:
     number = type(method.zero)
 
     def run(
         many: int, count: int, runs: int, step_pitch: int, across: int, x: int, steps: int, out: int,
         codes: int, scales: int, offsets: int, pitch: int, scale_pitch: int, reciprocal: int, shift: int,
     ) -> None:  # fmt: skip
-        rows = Rows(codes, scales, offsets, pitch, scale_pitch, reciprocal, shift)
-        tile = _Tile(
+        rows = RowAddresses(codes, scales, offsets, pitch, scale_pitch, reciprocal, shift)
+        tile = _SharedTile(
             shared(np.uint32, ROWS * PITCH),
             shared(np.uint32, VECTORS * PITCH),
             shared(np.float32, ROWS * DEPTH),
             shared(np.float32, ROWS * DEPTH),
             shared(np.float32, VECTORS * DEPTH),
         )
-        band, turn = byte_runs.divided(block_index(), across)
-        top, left, sums = band * ROWS, turn * VECTORS, registers(number, OWN_ROWS * OWN_VECTORS)
+        band, tile_column = byte_runs.divided(block_index(), across)
+        top, left, sums = band * ROWS, tile_column * VECTORS, registers(number, OWN_ROWS * OWN_VECTORS)
         row = min(top + thread_index() // DEPTH, count - 1)
         vector = min(left + thread_index() // (2 * DEPTH), many - 1)
         for n in unrolled_range(OWN_ROWS * OWN_VECTORS):
             sums[n] = 0
-        share = _fetch(rows, row, x, steps, step_pitch, vector, 0, runs, method)
+        prefetched = _fetch(rows, row, x, steps, step_pitch, vector, 0, runs, method)
         for first in range(0, runs, DEPTH):
-            _stage(tile, share, method)
-            # Ahead of the barrier, so that the compiler cannot put these loads off until after the products.
-            share = _fetch(rows, row, x, steps, step_pitch, vector, first + DEPTH, runs, method)
+            _stage(tile, prefetched, method)
+            # Load before the barrier, so that the compiler cannot sink these loads below the products.
+            prefetched = _fetch(rows, row, x, steps, step_pitch, vector, first + DEPTH, runs, method)
             barrier()
             for run in rare_range(min(DEPTH, runs - first)):
                 _add_run(sums, tile, run, method)

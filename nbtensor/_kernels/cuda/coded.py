@@ -1,4 +1,4 @@
-"""Reading quantized rows in a kernel, four neighbouring values at a time."""
+"""Decoding quantized rows inside a kernel, four adjacent values at a time."""
 
 from __future__ import annotations
 
@@ -20,23 +20,21 @@ place_of_top = jitable(top_place)
 
 
 def fits(rows: CodedRows) -> bool:
-    """Whether each four values share a scale, and their codes can be read at once."""
+    """Whether `four_values` can decode `rows`: each four values must share a scale, and be aligned."""
     return rows.length % 4 == rows.block % 4 == rows.codes.address % 4 == 0
 
 
 def words_of(rows: CodedRows) -> tuple[Any, ...]:
-    """The last arguments of a kernel, which passes them on as one tuple."""
+    """The arguments that describe `rows` to a kernel. They come last, and it passes them on as one tuple."""
     offset = 0 if rows.offset is None else rows.offset
     return rows.codes, rows.scale, offset, rows.codes.shape[1], rows.scale_pitch, *divisor(rows.block)
 
 
 @functools.cache
 def four_values(scheme: Scheme, shifted: bool) -> Function:
-    code, scale, factor_of = (
-        scheme.code.type,
-        in_memory(scheme.scale).type,
-        scalar_function(scheme.from_scale),
-    )
+    """The function `decode(rows, row, column, out)`, which writes four float32 values from `column` on."""
+    code, scale = scheme.code.type, in_memory(scheme.scale).type
+    factor_of = scalar_function(scheme.from_scale)
     value = scalar_function(formula(scheme.decoded(shifted), (scheme.code, float32, float32), float32))
     packed, distance, high_first = scheme.packed, scheme.pair_distance, int(scheme.high_first)
     bits, run, run_bytes, top_bytes = scheme.bits, scheme.run, scheme.bytes_for(1), scheme.top_bytes
@@ -54,7 +52,7 @@ def four_values(scheme: Scheme, shifted: bool) -> Function:
         offset = pointer(offsets, np.float32)[group] if shifted else factor
         for k in range(4):
             upper = (column + k & distance != 0) != high_first
-            held, (byte, bit) = own[k * size // 4], place_of_top(k, bits)  # from the place of the first
+            held, (byte, bit) = own[k * size // 4], place_of_top(k, bits)  # relative to the first code's
             top = tops >> 8 * byte + bit & top_mask
             out[k] = value(code(held >> 4 * upper & 15 | top << 4) if packed else held, factor, offset)
 

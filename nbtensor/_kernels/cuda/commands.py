@@ -1,4 +1,4 @@
-"""Work for a GPU as commands of the executor, which calls the driver and cuBLAS with no Python between."""
+"""GPU work as commands for the executor, which calls the driver and cuBLAS without returning to Python."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from nbtensor._runtime.cuda.kernel import THREADS
 from nbtensor._runtime.executor import STATUS_SLOT, ZERO_SLOT
 from nbtensor._runtime.jit import Function
 
-# The words are the function, the kernel and its grid, scratch memory, and a slot and an offset an argument.
+# The source of a command that calls cuLaunchKernel. Its words are that function, the kernel, the numbers of
+# blocks, threads and arguments, scratch memory, and then a slot and an offset for each argument.
 _LAUNCH = f"""\
 count, places = words[4], pointer(slots[words[5]] + words[6], np.int64)
 for k in range(count):
@@ -32,19 +33,19 @@ slots[{STATUS_SLOT}] = np.uint32(status)"""
 
 
 def fused(launch: Launch, device: str) -> Launch:
-    """For a launch of `nest`."""
+    """The command that starts a fused kernel, for a launch that `nest` generated."""
     gpu, pairs = gpu_for(device), [(x, 0) if isinstance(x, Memory) else (ZERO_SLOT, x) for x in launch.words]
     handle = nest.compiled(launch.source, len(pairs)).loaded(gpu).handle
     return _launch(gpu, handle, launch.tasks, THREADS, pairs)
 
 
 def read_byte(source: Memory, target: Memory) -> Launch:
-    """To the host, once earlier work is done."""
+    """The command that copies one byte to the host, once earlier work is done."""
     return _call(gpu_for(source.device), "cuMemcpyDtoH_v2", [(target, 0), (source, 0), (ZERO_SLOT, 1)])
 
 
 def recorder_for(device: str) -> Recorder:
-    """It takes each memory to be aligned for any vector."""
+    """The recorder of launches on `device`. It assumes that every buffer is aligned for any vector load."""
     return _recorder_of(gpu_for(device))
 
 
@@ -56,7 +57,10 @@ def _launch(gpu: Gpu, kernel: int, blocks: int, threads: int, pairs: Sequence[tu
 
 
 def _call(gpu: Gpu, name: str, pairs: Sequence[tuple[Any, int]]) -> Launch:
-    """Of the driver or of cuBLAS. For cuBLAS, the first pair is the address of its handle."""
+    """The command that calls a function of the driver or of cuBLAS.
+
+    Each argument is a pair of a slot and an offset. For cuBLAS, the first is the address of its handle.
+    """
     arguments, failure = [f"slots[words[{k}]] + words[{k + 1}]" for k in range(1, 2 * len(pairs), 2)], 0
     if name in blas.PARAMETERS:
         arguments[0], failure = f"pointer({arguments[0]}, np.int64)[0]", blas.FAILED
@@ -69,8 +73,8 @@ def _address_of(gpu: Gpu, name: str) -> int:
     return ctypes.cast(gpu.function(name), ctypes.c_void_p).value or 0
 
 
-class _Recorder(Gpu, Recorder):
-    """It stands for its GPU, and notes work instead of doing it. Only constants from the host get memory."""
+class _GpuRecorder(Gpu, Recorder):
+    """Takes the place of a GPU, and records work instead of running it. Only constants get real memory."""
 
     first_address = 1 << 70  # too large to reach a real kernel by mistake
 
@@ -110,11 +114,14 @@ class _Recorder(Gpu, Recorder):
         self.steps.append(_call(self._gpu, blas.MULTIPLY, [*map(self._pair, words)]))
 
     def _pair(self, argument: int | DeviceArray) -> tuple[Any, Any]:
-        """A constant takes the place of its address, so that it stays alive."""
+        """An argument as a slot and an offset.
+
+        A constant array stands for its own address, so it stays alive.
+        """
         memory, offset = self.pair(argument if isinstance(argument, int) else argument.address)
         return memory, offset if isinstance(memory, Memory) else argument
 
     write = read = call = function = blas_handle = error = Recorder.refuse
 
 
-_recorder_of = functools.cache(_Recorder)
+_recorder_of = functools.cache(_GpuRecorder)

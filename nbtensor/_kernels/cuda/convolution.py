@@ -1,6 +1,6 @@
-"""Convolution of float32 or float64 images: a bounded part at a time is unfolded, and multiplied by cuBLAS.
+"""Convolution of float32 or float64 images, by im2col and cuBLAS, in chunks that bound the extra memory.
 
-Weights are (groups, outputs, inputs, rows, columns). No array is empty.
+Weights are (groups, outputs, inputs, rows, columns). No array may be empty.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ def correlate(
     windows: tuple[Window, Window],
     out: DeviceArray,
 ) -> None:
-    """Fill `out`, which has any layout."""
+    """Fill `out`, which may have any layout, with the cross-correlation of `x` and `weight`, plus `bias`."""
     filters = elementwise.contiguous(weight).reshape((*weight.shape[:2], -1))
-    for patches, target in _unfolded(x, windows, len(weight), out):
+    for patches, target in _im2col(x, windows, len(weight), out):
         sums = elementwise.contiguous(matmul.matmul(filters, patches, x.dtype)).reshape(target.shape)
         if bias is None:
             elementwise.assign(target, sums)
@@ -43,34 +43,34 @@ correlate_transposed = functools.partial(correlate_by_phases, correlate, element
 def weight_gradient(
     x: DeviceArray, g: DeviceArray, windows: tuple[Window, Window], groups: int
 ) -> DeviceArray:
-    """As (groups, outputs, inputs * rows * columns)."""
+    """The gradient of the weights for the cotangent `g`, as (groups, outputs, inputs * rows * columns)."""
     total = None
-    for patches, part in _unfolded(x, windows, groups, g):
-        pulls = elementwise.contiguous(part).reshape((groups, -1, patches.shape[2]))
-        found = elementwise.contiguous(matmul.matmul(pulls, patches.swapaxes(1, 2), x.dtype))
-        total = (
-            found
-            if total is None
-            else elementwise.evaluate(formula("x + y", (x.dtype,) * 2, x.dtype), [total, found], total)
-        )
+    for patches, part in _im2col(x, windows, groups, g):
+        cotangents = elementwise.contiguous(part).reshape((groups, -1, patches.shape[2]))
+        found = elementwise.contiguous(matmul.matmul(cotangents, patches.swapaxes(1, 2), x.dtype))
+        if total is None:
+            total = found
+        else:
+            elementwise.evaluate(formula("x + y", (x.dtype,) * 2, x.dtype), [total, found], total)
     assert total is not None
     return total
 
 
-def _unfolded(
+def _im2col(
     x: DeviceArray, windows: tuple[Window, Window], groups: int, out: DeviceArray
 ) -> Iterator[tuple[DeviceArray, DeviceArray]]:
-    """Patches as (group, tap, pixel), and their part of `out`, as (channel, image, row, column)."""
+    """Yield chunks of patches, each with its part of `out`.
+
+    Patches are (group, tap, pixel), and the parts are (channel, image, row, column).
+    """
     room, cuts = tuning.unfolded // max(x.shape[1] * windows[0].size * windows[1].size, out.shape[1]), []
     for size in (out.shape[3], out.shape[2], len(out)):
         step = max(1, min(size, room))
         cuts.append([slice(start, min(size, start + step)) for start in range(0, size, step)])
         room //= size
     for images, rows, columns in itertools.product(*reversed(cuts)):
-        target, region = (
-            out[images, :, rows, columns].transpose(BY_CHANNEL),
-            _padded(x[images], windows, rows, columns),
-        )
+        target = out[images, :, rows, columns].transpose(BY_CHANNEL)
+        region = _padded(x[images], windows, rows, columns)
         image, channel, down, across = region.strides
         taps = down * windows[0].dilation, across * windows[1].dilation
         patches = region.restrided(
@@ -81,7 +81,7 @@ def _unfolded(
 
 
 def _padded(x: DeviceArray, windows: tuple[Window, Window], *results: slice) -> DeviceArray:
-    """What these results read, with zeros beyond the image."""
+    """The region of `x` that the output rows and columns in `results` read, padded with zeros."""
     sizes, sources, targets = [], [], []
     for window, part, length in zip(windows, results, x.shape[2:], strict=True):
         start = window.start + part.start * window.stride

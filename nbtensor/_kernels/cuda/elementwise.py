@@ -1,7 +1,7 @@
-"""Any scalar program over broadcast arrays.
+"""Evaluating any scalar program over broadcast arrays.
 
-Neighbouring threads take neighbouring vectors of the result, so every warp moves whole lines of memory.
-Contiguous operands need no table. Inputs that run across the result go to `transposed`.
+Adjacent threads take adjacent vectors of the result, so every warp's accesses coalesce. Contiguous operands
+need no table of strides. Inputs that are transposed relative to the result go to `transposed`.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
 from nbtensor._runtime.intrinsics import from_bits, like
 from nbtensor._runtime.jit import Function, Pointer, Scalar, by_kind, jitable
 
-ELEMENTS = 4  # of a thread, where they cannot go as vectors
+ELEMENTS = 4  # elements for each thread, where vector loads are not possible
 
 
 def evaluate(program: Program, arrays: Sequence[Operand], out: DeviceArray | None = None) -> DeviceArray:
@@ -52,7 +52,7 @@ def evaluate(program: Program, arrays: Sequence[Operand], out: DeviceArray | Non
     gpu = out.gpu if out is not None else next(x.gpu for x in arrays if isinstance(x, DeviceArray))
     forms, words = gathered(arrays, gpu)
     if out is None:
-        shape, strides, launches = _fresh_plan(gpu, program, forms)
+        shape, strides, launches = _plan_for_new_result(gpu, program, forms)
         out = gpu.empty(shape, program.dtype)
         out.strides = strides
     else:
@@ -65,7 +65,7 @@ def evaluate(program: Program, arrays: Sequence[Operand], out: DeviceArray | Non
 def compute(
     program: Program, ufunc: object, arrays: Sequence[Operand], size: int, out: DeviceArray | None = None
 ) -> DeviceArray:
-    """`evaluate`. NumPy's loop has no use here."""
+    """The same as `evaluate`. `ufunc` and `size` matter only on the CPU, which may use NumPy's loop."""
     return evaluate(program, arrays, out)
 
 
@@ -82,7 +82,7 @@ def copy(x: DeviceArray, dtype: DType | None = None) -> DeviceArray:
 
 
 def by_parts(linear: Callable[[DeviceArray], DeviceArray], x: DeviceArray, dtype: DType) -> DeviceArray:
-    """A linear function of floats, applied to `x` as the complex `dtype`."""
+    """Convert `x` to the complex `dtype`, and apply a real linear function to each of its two parts."""
     x = x if x.dtype == dtype else copy(x, dtype)
     return evaluate(formula("complex(x, y)", (x.real.dtype,) * 2, dtype), [linear(x.real), linear(x.imag)])
 
@@ -109,11 +109,13 @@ def concatenate(arrays: Sequence[DeviceArray], axis: int, dtype: DType) -> Devic
     return out
 
 
-_Launches: TypeAlias = list[tuple[Kernel, int, tuple[Any, ...]]]  # with the blocks and leading arguments
+_Launches: TypeAlias = list[tuple[Kernel, int, tuple[Any, ...]]]  # each with its blocks and leading arguments
 
 
 @tuning.planner
-def _fresh_plan(gpu: Gpu, program: Program, forms: tuple[Form, ...]) -> tuple[Shape, Shape, _Launches]:
+def _plan_for_new_result(
+    gpu: Gpu, program: Program, forms: tuple[Form, ...]
+) -> tuple[Shape, Shape, _Launches]:
     shape, order = result_layout(layouts_of(forms))
     strides, axes = shapes.dense_strides(shape, program.dtype.itemsize), order or range(len(shape))
     shape, strides = tuple(shape[axis] for axis in axes), tuple(strides[axis] for axis in axes)
@@ -122,7 +124,7 @@ def _fresh_plan(gpu: Gpu, program: Program, forms: tuple[Form, ...]) -> tuple[Sh
 
 @tuning.planner
 def _plan(gpu: Gpu, program: Program, forms: tuple[Form, ...]) -> _Launches:
-    """The last of `forms` is the result's."""
+    """The launches that evaluate `program` on operands with these `forms`. The last is the result's."""
     size, kinds = math.prod(forms[-1][0]), (*program.inputs, program.dtype)
     if not size:
         return []
@@ -148,7 +150,7 @@ def _plan(gpu: Gpu, program: Program, forms: tuple[Form, ...]) -> _Launches:
 
 
 def _storing(program: Program, reader: Reader, offset: str) -> list[str]:
-    """The second half of a kernel, once its registers are loaded."""
+    """Source for the second half of a kernel, which computes and stores once the registers are loaded."""
     kind, width = program.dtype, reader.width
     elements = [*reader.values(), *program.statements(), f"results[e] = {stored(kind, program.result)}"]
     vector = [*loop("e", width, *elements), f"store(out + {offset}, results, 0, {width})"]
@@ -160,6 +162,10 @@ def _storing(program: Program, reader: Reader, offset: str) -> list[str]:
 
 @kernel_family
 def _by_vectors(program: Program, reader: Reader, flat: bool) -> Function:
+    """The kernel with vector loads and stores.
+
+    If `flat`, there is one axis, so it needs no table of strides.
+    """
     count, operands = reader.vectors, len(program.inputs) + 1
 
     def offset(k: int) -> str:
@@ -184,7 +190,7 @@ def _by_vectors(program: Program, reader: Reader, flat: bool) -> Function:
 
 @kernel_family
 def _elementwise(program: Program) -> Function:
-    """For any layout. A bit of `constants` says that an input is a value, and not an address."""
+    """The fallback kernel for any layout. A set bit of `constants` marks an input that is passed by value."""
     operands = len(program.inputs) + 1
     reader = Reader(program.inputs, (DENSE,) * len(program.inputs), 1, ELEMENTS)
     body = [

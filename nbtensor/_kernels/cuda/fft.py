@@ -1,4 +1,4 @@
-"""Fourier transforms, which go to cuFFT through CuPy. Signals are first laid out along the last axes."""
+"""Fourier transforms, which go to cuFFT through CuPy. The transformed axes are first moved to the end."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
 
 
 def transform(family: str, x: DeviceArray, *, axes: Shape, length: int, norm: str) -> DeviceArray:
-    """As on the CPU."""
+    """Transform `x` over `axes`. The arguments are those of the CPU's `transform`."""
     if not x.size:
         return x.gpu.empty(*transform_result(family, x, axes, length))
     order, dtype = (*(k for k in range(x.ndim) if k not in axes), *axes), np.result_type(x.dtype, 1j)
@@ -22,7 +22,8 @@ def transform(family: str, x: DeviceArray, *, axes: Shape, length: int, norm: st
         x = elementwise.copy(x, dtype)
         if len(axes) > 1:
             x = _dense(x.gpu.call("fft", "ifftn", [x], {"axes": last[:-1], "norm": norm}), dtype)
-        # These imaginary parts do not count, but cuFFT is undefined unless they are zero.
+        # The imaginary parts at zero and the Nyquist frequency should be ignored, but cuFFT's result is
+        # undefined unless they are zero.
         ends = x.imag[..., :: length if length % 2 else length // 2]
         elementwise.assign(ends, np.zeros((), ends.dtype))
         out = x.gpu.call("fft", "irfft", [x], {"n": length, "norm": norm})
@@ -33,6 +34,6 @@ def transform(family: str, x: DeviceArray, *, axes: Shape, length: int, norm: st
 
 
 def _dense(x: DeviceArray, dtype: DType) -> DeviceArray:
-    """cuFFT reads even real numbers as aligned pairs."""
+    """`x` as a contiguous and aligned array of `dtype`. cuFFT reads even real numbers as aligned pairs."""
     is_ready = x.dtype == dtype and x.c_contiguous and not x.address % VECTOR_BYTES
     return x if is_ready else elementwise.copy(x, dtype)

@@ -1,4 +1,4 @@
-"""Samples of an array, which stay on its GPU, and whether the array still matches them."""
+"""Detecting outside writes to an array by sampling its elements. The samples stay on the GPU."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Places = Callable[[int], Array]  # the flat positions to sample in an array of t
 
 
 def taken(x: DeviceArray, places: Places) -> DeviceArray:
-    """The bits of `x` at those places. This does not wait."""
+    """Sample the bits of `x` at the positions that `places` gives. This does not synchronize."""
     offsets = _offsets(x.gpu, x.shape, x.strides, x.itemsize, places)
     samples = x.gpu.empty(offsets.shape, SIGNED[min(x.itemsize, 8)])
     _launch(x, places, samples, 0)
@@ -29,7 +29,10 @@ def taken(x: DeviceArray, places: Places) -> DeviceArray:
 
 
 def all_match(pairs: Sequence[tuple[DeviceArray, DeviceArray]], places: Places) -> bool:
-    """For arrays on one GPU, each with what was `taken` of it. This waits once."""
+    """Whether each array still matches the samples that were `taken` of it. This synchronizes once.
+
+    All the arrays must be on one GPU.
+    """
     flags, start = pairs[0][0].gpu.empty((sum(samples.size for _, samples in pairs),), uint8), 0
     for x, samples in pairs:
         _launch(x, places, samples, flags.address + start)
@@ -44,7 +47,7 @@ def _launch(x: DeviceArray, places: Places, samples: DeviceArray, flags: int) ->
 
 @tuning.planner
 def _offsets(gpu: Gpu, shape: Shape, strides: Shape, size: int, places: Places) -> DeviceArray:
-    """In bytes. An element of 16 is two words."""
+    """The byte offsets of the samples. A 16-byte element is sampled as two words."""
     indices = np.unravel_index(places(math.prod(shape)), shape)
     starts = np.array(strides, int64) @ np.array(indices, int64)
     return gpu.upload(np.add.outer(starts, np.arange(0, size, 8)).reshape(-1))
@@ -52,7 +55,7 @@ def _offsets(gpu: Gpu, shape: Shape, strides: Shape, size: int, places: Places) 
 
 @kernel_family
 def _sample(dtype: DType) -> Function:
-    """With no `flags` it takes the samples, and otherwise it flags those that differ."""
+    """If `flags` is null, the kernel takes the samples. Otherwise it flags those that differ."""
     word = dtype.type
 
     def run(x: int, offsets: int, count: int, samples: int, flags: int) -> None:

@@ -1,7 +1,8 @@
-"""Folds and top-k over the rows that share an id. A stable sort of the ids brings those together.
+"""Reductions and top-k over the rows that share an id. A stable sort of the ids makes each group contiguous.
 
-A fold then builds a tree of totals, each of `FAN` below it. A thread for each column of each group takes
-the few nodes that cover its rows, so a large group holds none up, and the order of the sums is fixed.
+A reduction then builds a segment tree, in which each node combines `FAN` below it. One thread for each column
+of each group combines the few nodes that cover its rows. So a large group is no bottleneck, and the order of
+the sums is fixed.
 """
 
 from __future__ import annotations
@@ -19,13 +20,16 @@ from nbtensor._runtime.intrinsics import like, pointer
 from nbtensor._runtime.jit import Function
 
 FAN_BITS = 5
-FAN = 1 << FAN_BITS  # more makes the tree lower, and a thread's walk along each level longer
+FAN = 1 << FAN_BITS  # a larger fan-out gives fewer levels, but a longer scan along each
 
 
 def fold_groups(
     fold: Fold, ids: DeviceArray, groups: int, x: DeviceArray, centers: DeviceArray | None = None
 ) -> DeviceArray:
-    """For contiguous arrays, of which `x` is a matrix. A second input of `fold` is the group's `centers`."""
+    """Reduce the rows of the contiguous matrix `x` by id.
+
+    A second input of `fold` is the group's `centers`.
+    """
     assert fold.finish is not None
     (ids, order), kind = _sorted(ids, groups), fold.terms.dtype
     operands = [index.gather(x, 0, [order]), *([] if centers is None else [index.gather(centers, 0, [ids])])]
@@ -34,19 +38,19 @@ def fold_groups(
     while (length := levels[-1].shape[0]) >= FAN:
         levels.append(segments.fold_runs(plain, levels[-1], np.arange(0, length + 1, FAN)))
     tree, out = elementwise.concatenate(levels, 0, kind), x.gpu.empty((groups, x.shape[1]), fold.finish.dtype)
-    _cover(plain._replace(finish=fold.finish)).run(
+    _query_tree(plain._replace(finish=fold.finish)).run(
         x.gpu, tuning.parts(out.size, THREADS), tree, _bounds(ids, groups), out, out.size, *x.shape
     )
     return out
 
 
 def top_k(ids: DeviceArray, groups: int, x: DeviceArray, k: int, largest: bool) -> DeviceArray:
-    """The rows of the best in each column, as (groups, k, width), with -1 where a group has too few."""
+    """The row numbers of each group's `k` best in each column, as (groups, k, width), padded with -1."""
     by_value = sort.argsort(x.swapaxes(0, 1), largest)
     ids, by_id = _sorted(index.gather(ids, 0, [by_value]), groups)
     out = x.gpu.empty((groups, k, x.shape[1]), int64)
     arrays = by_value, by_id, _bounds(ids[0], groups), out
-    _leaders().run(x.gpu, tuning.parts(out.size, THREADS), *arrays, out.size, k, *x.shape)
+    _take_first_k().run(x.gpu, tuning.parts(out.size, THREADS), *arrays, out.size, k, *x.shape)
     return out
 
 
@@ -59,7 +63,7 @@ def _bounds(ordered: DeviceArray, groups: int) -> DeviceArray:
 
 
 @kernel_family
-def _cover(fold: Fold) -> Function:
+def _query_tree(fold: Fold) -> Function:
     assert fold.finish is not None
     finish, (merge, first) = scalar_function(fold.finish), segments.merging(fold)
     kind, target = fold.terms.dtype.type, in_memory(fold.finish.dtype).type
@@ -69,7 +73,7 @@ def _cover(fold: Fold) -> Function:
         if k < count:
             group, total, nodes = k // width, first, pointer(tree, kind)
             start, stop = pointer(bounds, np.int64)[group], pointer(bounds, np.int64)[group + 1]
-            column = k - group * width  # where it is on this level
+            column = k - group * width  # this column's offset in the current level
             while start < stop:
                 head = min(stop, start + FAN - 1 & -FAN)
                 for i in range(start, head):
@@ -84,7 +88,7 @@ def _cover(fold: Fold) -> Function:
 
 
 @kernel_family
-def _leaders() -> Function:
+def _take_first_k() -> Function:
     def run(
         by_value: int, by_id: int, bounds: int, out: int, count: int, k: int, rows: int, width: int
     ) -> None:

@@ -1,7 +1,7 @@
-"""Reading, writing and adding at integer indices.
+"""Gather and scatter at integer indices.
 
 `indices` are arrays that broadcast together and address the axes from `axis` on. A thread moves up to 16
-neighbouring bytes that share a pick. Writes whose order matters go to `ordered_scatter`.
+adjacent bytes that share an index. Scatters whose order matters go to `ordered_scatter`.
 """
 
 from __future__ import annotations
@@ -27,13 +27,13 @@ from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
 from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
 from nbtensor._runtime.jit import Function
 
-MOVES = 4  # that a thread has in flight
+MOVES = 4  # loads in flight for each thread; more hide latency, but take registers
 
 
 def check(index: DeviceArray, size: int, axis: int, op: str) -> None:
-    """Raise IndexError unless all of `index` fits an axis of `size`.
+    """Raise IndexError unless all of `index` is in bounds for an axis of `size`.
 
-    This waits for the GPU: only so can the call that was given a bad index raise, before anything is written.
+    This synchronizes, so that the call with the bad index is the one that raises, before anything is written.
     """
     is_signed = index.dtype.kind == "i"
     distance = "select(x < 0, ~x, x)" if is_signed else f"select(x < 0, {np.iinfo(int64).max}, x)"
@@ -42,8 +42,8 @@ def check(index: DeviceArray, size: int, axis: int, op: str) -> None:
             memory.download(statistics.extreme(index, tuple(range(index.ndim)), largest)).item()
             for largest in (False, True)
         )
-        culprit = most if most >= ~least else least
-        raise IndexError(f"{op}: index {culprit} is out of bounds for axis {axis} with size {size}")
+        offender = most if most >= ~least else least
+        raise IndexError(f"{op}: index {offender} is out of bounds for axis {axis} with size {size}")
 
 
 def gather(x: DeviceArray, axis: int, indices: Sequence[DeviceArray]) -> DeviceArray:
@@ -68,34 +68,34 @@ def scatter(
     """Store or add `values`, which have the target's dtype, at checked indices, as if in the order given."""
     values = values.broadcast(indexing.gathered_shape(target.shape, axis, [index.shape for index in indices]))
     picked = range(axis, axis + max(index.ndim for index in indices))
-    if add and target.dtype.kind in "iu" and target.itemsize >= 4:  # exact, so in any order
+    if add and target.dtype.kind in "iu" and target.itemsize >= 4:  # integer atomics are exact in any order
         _move("add", target, axis, indices, values)
-    elif not add and not any(values.strides[k] for k in picked):  # every pick stores the same
+    elif not add and not any(values.strides[k] for k in picked):  # every index stores the same value
         _move("store", target, axis, indices, values)
     elif values.size:
         ordered_scatter.scatter(target, axis, indices, values, add)
 
 
 def repeated(counts: DeviceArray) -> DeviceArray:
-    """Each position of the vector `counts`, so many times."""
+    """Each position in the vector `counts`, repeated as often as its count says."""
     ends = scan.scan(counts, 0, int64, False)
     total = memory.download(ends[-1]).item() if ends.size else 0
     return search.searchsorted(ends, memory.arange(total, counts.device), True)
 
 
-def _move(way: str, x: DeviceArray, axis: int, indices: Sequence[DeviceArray], other: DeviceArray) -> None:
-    """Between `x` at the indices and `other`, which has the shape that they pick."""
+def _move(mode: str, x: DeviceArray, axis: int, indices: Sequence[DeviceArray], other: DeviceArray) -> None:
+    """Do a "gather" from, or a "store" or "add" to, `x` at the indices. `other` has the gathered shape."""
     if other.size:
         layouts = tuple([(a.shape, a.strides) for a in (x, other, *indices)])
-        low = 1 if way == "add" else (x.address | other.address) & VECTOR_BYTES - 1
+        low = 1 if mode == "add" else (x.address | other.address) & VECTOR_BYTES - 1
         kinds = tuple([index.dtype for index in indices])
-        kernel, blocks, arguments = _plan(x.gpu, way, x.itemsize, kinds, layouts, axis, low)
+        kernel, blocks, arguments = _plan(x.gpu, mode, x.itemsize, kinds, layouts, axis, low)
         kernel.run(x.gpu, blocks, *arguments, x, other, *indices)
 
 
 @tuning.planner
 def _plan(
-    gpu: Gpu, way: str, size: int, kinds: tuple[DType, ...], layouts: Layouts, axis: int, low: int
+    gpu: Gpu, mode: str, size: int, kinds: tuple[DType, ...], layouts: Layouts, axis: int, low: int
 ) -> tuple[Kernel, int, tuple[Any, ...]]:
     (shape, strides), other, *indices = layouts
     stop = axis + len(indices)
@@ -104,26 +104,26 @@ def _plan(
         (*shape[:axis], *[1] * picked, *shape[stop:]),
         (*strides[:axis], *[0] * picked, *strides[stop:]),
     )
-    spread = [((*own, *[1] * after), (*steps, *[0] * after)) for own, steps in indices]
-    axes = coalesce(axes_of(other[0], (unpicked, other, *spread)))
-    if axes and axes[-1].strides == (size, size, *[0] * len(indices)):  # neighbours go together
+    broadcast = [((*own, *[1] * after), (*steps, *[0] * after)) for own, steps in indices]
+    axes = coalesce(axes_of(other[0], (unpicked, other, *broadcast)))
+    if axes and axes[-1].strides == (size, size, *[0] * len(indices)):  # contiguous, so move wider items
         outer = [stride for outer in axes[:-1] for stride in outer.strides[:2]]
         run = math.gcd(VECTOR_BYTES, low, axes[-1].size * size, *outer, *strides[axis:stop])
         if run > size:
             axes[-1], size = Axis(axes[-1].size * size // run, (run, run, *[0] * len(indices))), run
     count = math.prod(axis.size for axis in axes)
     arguments = count, table_for(gpu, axes, len(layouts)), *shape[axis:stop], *strides[axis:stop]
-    return _indexed(way, size, kinds), tuning.parts(count, THREADS * MOVES), arguments
+    return _indexed(mode, size, kinds), tuning.parts(count, THREADS * MOVES), arguments
 
 
 @kernel_family
-def _indexed(way: str, size: int, kinds: tuple[DType, ...]) -> Function:
+def _indexed(mode: str, size: int, kinds: tuple[DType, ...]) -> Function:
     word, words, numbers = SIGNED[min(size, 8)], max(1, size // 8), range(len(kinds))
     operands = len(kinds) + 2
     picked, plain = f"x + at[u * {operands}]", f"other + at[u * {operands} + 1]"
-    source, target = (picked, plain) if way == "gather" else (plain, picked)
+    source, target = (picked, plain) if mode == "gather" else (plain, picked)
     write = f"store({target}, items, u * {words}, {words})"
-    if way == "add":
+    if mode == "add":
         write = f"increase(pointer({target}, np.{word}), 0, items[u])"
     body = [
         f"first = block_index() * {THREADS * MOVES} + thread_index()",

@@ -1,4 +1,4 @@
-"""Factorizations and solvers, which go to cuSOLVER through CuPy. Each waits, to learn of failure."""
+"""Factorizations and solvers, which go to cuSOLVER through CuPy. Each synchronizes, to check for failure."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from nbtensor._kernels.scalar.program import formula, named
 
 
 def call(name: str, x: DeviceArray, *rest: DeviceArray, **options: Any) -> Any:
-    """The function of `numpy.linalg` with this name, or "lu_factor", on arrays of single or double precision.
+    """Call the function `name` of `numpy.linalg`, or "lu_factor", on arrays of single or double precision.
 
     A matrix of `x` that is not finite gives NaN throughout its results, as on the CPU.
     """
@@ -27,31 +27,31 @@ def call(name: str, x: DeviceArray, *rest: DeviceArray, **options: Any) -> Any:
         unsupported(name)
     if name in READ_LOWER_TRIANGLE and x.size:
         x = _hermitian(x)
-    if not x.size or np.isfinite(memory.download(_peaks(x, tuple(range(x.ndim))))).all():
+    if not x.size or np.isfinite(memory.download(_max_magnitudes(x, tuple(range(x.ndim))))).all():
         return _cusolver(name, x, *rest, **options)
-    peaks = _peaks(x, (x.ndim - 2, x.ndim - 1))
+    magnitudes = _max_magnitudes(x, (x.ndim - 2, x.ndim - 1))
     identity = elementwise.evaluate(formula("x == y", (int64, int64), x.dtype), _rows_and_columns(x))
-    result = _cusolver(name, _unless_finite(peaks, x, identity), *rest, **options)
+    result = _cusolver(name, _unless_finite(magnitudes, x, identity), *rest, **options)
 
-    def blanked(part: DeviceArray) -> DeviceArray:
+    def with_nan(part: DeviceArray) -> DeviceArray:
         if part.dtype.kind == "i":
             return part
         own_axes = 2 if rest else part.ndim - x.ndim + 2  # a right side may add leading axes
-        flags = peaks.reshape(x.shape[:-2] + (1,) * own_axes)
+        flags = magnitudes.reshape(x.shape[:-2] + (1,) * own_axes)
         return _unless_finite(flags, part, np.array(np.nan, part.dtype))
 
-    return tuple(map(blanked, result)) if isinstance(result, tuple) else blanked(result)
+    return tuple(map(with_nan, result)) if isinstance(result, tuple) else with_nan(result)
 
 
 def svd(x: DeviceArray, **options: bool) -> Any:
-    """The singular values of a matrix with an infinity and no NaN are infinite, as on the CPU."""
+    """The SVD. A matrix with an infinity and no NaN gets infinite singular values, as on the CPU."""
     result = call("svd", x, **options)
     if not x.size:
         return result
-    peaks = _peaks(x, (x.ndim - 2, x.ndim - 1))[..., 0]
+    magnitudes = _max_magnitudes(x, (x.ndim - 2, x.ndim - 1))[..., 0]
     if not isinstance(result, tuple):
-        return _unless_finite(peaks, result, peaks)
-    return result[0], _unless_finite(peaks, result[1], peaks), result[2]
+        return _unless_finite(magnitudes, result, magnitudes)
+    return result[0], _unless_finite(magnitudes, result[1], magnitudes), result[2]
 
 
 def _cusolver(name: str, *arrays: DeviceArray, **options: Any) -> Any:
@@ -72,10 +72,10 @@ def _cusolver(name: str, *arrays: DeviceArray, **options: Any) -> Any:
 
 
 def _hermitian(x: DeviceArray) -> DeviceArray:
-    """The matrices that the lower triangles stand for.
+    """The full Hermitian matrices for the lower triangles of `x`.
 
-    LAPACK ignores the imaginary parts of a diagonal, but cuSOLVER needs them to be zero. One that is not
-    finite moves to the real part, so that it gives NaN as on the CPU.
+    LAPACK ignores the imaginary parts of the diagonal, but cuSOLVER needs them to be zero. One that is not
+    finite makes the real part NaN, so that the result is NaN as on the CPU.
     """
     diagonal, above = "x", "y"
     if x.dtype.kind == "c":
@@ -91,11 +91,12 @@ def _rows_and_columns(x: DeviceArray) -> list[DeviceArray]:
     return [memory.arange(x.shape[-2], x.device)[:, None], memory.arange(x.shape[-1], x.device)]
 
 
-def _peaks(x: DeviceArray, axes: Shape) -> DeviceArray:
-    """The greatest sizes, or NaN."""
+def _max_magnitudes(x: DeviceArray, axes: Shape) -> DeviceArray:
+    """The largest absolute values over `axes`, or NaN where there is one."""
     return reduce(extreme_of(formula("abs(x)", (x.dtype,), x.real.dtype), True), [x], axes)
 
 
-def _unless_finite(peaks: DeviceArray, x: DeviceArray, instead: Any) -> DeviceArray:
-    program = formula("select(x < like(x, math.inf), y, z)", (peaks.dtype, x.dtype, x.dtype), x.dtype)
-    return elementwise.evaluate(program, [peaks, x, instead])
+def _unless_finite(magnitudes: DeviceArray, x: DeviceArray, instead: Any) -> DeviceArray:
+    """`x` where `magnitudes` is finite, and `instead` elsewhere."""
+    program = formula("select(x < like(x, math.inf), y, z)", (magnitudes.dtype, x.dtype, x.dtype), x.dtype)
+    return elementwise.evaluate(program, [magnitudes, x, instead])

@@ -1,6 +1,7 @@
-"""Products of float32 vectors, or int8 ones, with quantized rows, straight from their codes.
+"""Products of float32 or int8 vectors with quantized rows, computed directly from the codes.
 
-A few float vectors take a warp to a row. Int8 ones take `byte_dots`, or if they are many, `byte_tiles`.
+For a few float vectors, one warp takes each row. Int8 vectors go to `byte_dots`, or to `byte_tiles` if there
+are many.
 """
 
 from __future__ import annotations
@@ -27,10 +28,10 @@ from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.intrinsics import advance, fma, pointer
 from nbtensor._runtime.jit import Function
 
-FEW = 8  # vectors up to which this is quicker than decoding the rows for cuBLAS
-QUADS = 4  # that a thread has in flight
+FEW = 8  # the most vectors for which this beats dequantizing the rows for cuBLAS
+QUADS = 4  # groups of four values that a thread has in flight
 VALUES = 4 * QUADS
-FULL_CARD = 128  # tiles that a large card runs side by side, so that fewer take no less time
+CONCURRENT_TILES = 128  # tiles that a large GPU runs at once, so fewer take no less time
 
 
 def with_floats(x: DeviceArray, rows: CodedRows) -> DeviceArray | None:
@@ -46,9 +47,9 @@ def with_floats(x: DeviceArray, rows: CodedRows) -> DeviceArray | None:
 
 
 def with_bytes(x: DeviceArray, steps: DeviceArray, rows: CodedRows) -> DeviceArray | None:
-    """`x * steps @ rows.T` for a new matrix of int8 from -127 on. None if the rows are not runs of integers.
+    """`x * steps @ rows.T` for a newly allocated int8 matrix without -128, or None if `rows` do not suit.
 
-    There is a step for each vector, or for each 32 of its values.
+    `steps` has a scale for each vector, or for each 32 of its values.
     """
     if not byte_runs.suits(rows):
         return None
@@ -57,14 +58,19 @@ def with_bytes(x: DeviceArray, steps: DeviceArray, rows: CodedRows) -> DeviceArr
         padded = elementwise.filled(x.gpu, (len(x), runs * RUN), 0, x.dtype)
         elementwise.assign(padded[:, : rows.length], x)
         x = padded
-    way = byte_tiles if _tiles_are_quicker(len(x), len(rows.codes), runs) else byte_dots
-    way.multiply(x, steps, rows, out)
+    module = byte_tiles if _tiles_are_quicker(len(x), len(rows.codes), runs) else byte_dots
+    module.multiply(x, steps, rows, out)
     return out
 
 
 def _tiles_are_quicker(many: int, count: int, runs: int) -> bool:
-    """By the products that each way has room for. Dots load four times as much, so theirs count twice."""
-    tiles = max(FULL_CARD, byte_tiles.tiles_for(many, count)) * byte_tiles.ROWS * byte_tiles.VECTORS * runs
+    """Compare the two kernels' padded work.
+
+    `byte_dots` loads four times as much, so its work counts double.
+    """
+    tiles = (
+        max(CONCURRENT_TILES, byte_tiles.tiles_for(many, count)) * byte_tiles.ROWS * byte_tiles.VECTORS * runs
+    )
     return many > byte_dots.MOST_VECTORS and tiles < 2 * many * count * tuning.parts(runs, WARP) * WARP
 
 
@@ -77,11 +83,8 @@ def _dots(scheme: Scheme, shifted: bool) -> Function:
         codes: int, scales: int, offsets: int, pitch: int, scale_pitch: int, inverse: int, shift: int,
     ) -> None:  # fmt: skip
         rows, scratch = (codes, scales, offsets, pitch, scale_pitch, inverse, shift), shared(np.float32, 1)
-        values, others, totals = (
-            registers(np.float32, VALUES),
-            registers(np.float32, 4),
-            registers(np.float32, FEW),
-        )
+        values, others = registers(np.float32, VALUES), registers(np.float32, 4)
+        totals = registers(np.float32, FEW)
         row, lane = block_index() * THREADS + thread_index() >> WARP_BITS, thread_index() & WARP - 1
         for m in range(FEW):
             totals[m] = 0

@@ -1,7 +1,7 @@
 """Selecting and filling by a boolean mask of the array's own shape.
 
-Each warp counts its stretch of the mask, and a running sum tells it where to write. A vote then gives each
-chosen element its place, so the result keeps their order.
+Selection is a stream compaction. Each warp counts the true elements in its range of the mask, and a prefix
+sum gives its offset in the result. A ballot then ranks each element within the warp, which keeps their order.
 """
 
 from __future__ import annotations
@@ -27,12 +27,12 @@ from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.intrinsics import pointer
 from nbtensor._runtime.jit import Function, jitable
 
-BATCH, BATCHES = 8, 4  # elements that a thread has in flight, and how often
-STRETCH = WARP * BATCH * BATCHES
+BATCH, BATCHES = 8, 4  # elements that a thread has in flight, and its number of such batches
+WARP_ELEMENTS = WARP * BATCH * BATCHES
 
 
 def compress(x: DeviceArray, mask: DeviceArray) -> DeviceArray:
-    """`x[mask]`. This waits for the GPU, to learn the size."""
+    """`x[mask]`. This synchronizes, to learn the size of the result."""
     return _compacted(elementwise.contiguous(x), mask)
 
 
@@ -55,11 +55,11 @@ def positions(mask: DeviceArray) -> tuple[DeviceArray, ...]:
 
 
 def _compacted(x: DeviceArray | None, mask: DeviceArray) -> DeviceArray:
-    """The chosen elements of `x`, or their positions."""
+    """The elements of `x` where `mask` is true, or their flat positions if `x` is None."""
     gpu, flags, dtype = mask.gpu, elementwise.contiguous(mask), int64 if x is None else x.dtype
     if not mask.size:
         return gpu.empty((0,), dtype)
-    blocks = tuning.parts(mask.size, STRETCH * THREADS // WARP)
+    blocks = tuning.parts(mask.size, WARP_ELEMENTS * THREADS // WARP)
     counts = gpu.empty((blocks * THREADS // WARP,), int32)
     _count().run(gpu, blocks, flags, mask.size, counts)
     ends = scan.scan(counts, 0, int64, False)
@@ -78,8 +78,8 @@ def _warp_and_lane() -> tuple[int, int]:
 def _count() -> Function:
     def run(flags: int, size: int, counts: int) -> None:
         (warp, lane), count = _warp_and_lane(), 0
-        for u in range(STRETCH // WARP):
-            i = warp * STRETCH + u * WARP + lane
+        for u in range(WARP_ELEMENTS // WARP):
+            i = warp * WARP_ELEMENTS + u * WARP + lane
             count += (pointer(flags, np.uint8)[min(i, size - 1)] != 0) & (i < size)
         total, _ = counted(count, WARP_BITS, shared(np.int32, 1))
         if lane == 0:
@@ -97,7 +97,7 @@ def _compact(kind: DType, positions: bool) -> Function:
         warp, lane = _warp_and_lane()
         place = pointer(ends, np.int64)[warp - 1] if warp else 0
         for batch in range(BATCHES):
-            first = warp * STRETCH + batch * BATCH * WARP + lane
+            first = warp * WARP_ELEMENTS + batch * BATCH * WARP + lane
             for u in range(BATCH):
                 i = min(first + u * WARP, size - 1)
                 chosen[u] = pointer(flags, np.uint8)[i]

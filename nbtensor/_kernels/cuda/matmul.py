@@ -1,4 +1,4 @@
-"""Matrix products. Floats and complex numbers go to cuBLAS, and integers, which it lacks, to a fold."""
+"""Matrix products. Floats and complex numbers go to cuBLAS, and integers, which it lacks, to a reduction."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.intrinsics import pointer
 from nbtensor._runtime.jit import Function
 
-LARGEST = 2**31 - 1  # of cuBLAS's sizes
+MAX_CUBLAS_SIZE = 2**31 - 1
 
 
 def matmul(a: DeviceArray, b: DeviceArray, dtype: DType, bias: DeviceArray | None = None) -> DeviceArray:
-    """Of stacks of matrices. `bias` is a vector that is added to each row."""
+    """The batched product `a @ b` in `dtype`. `bias` is a vector that is added to each row."""
     if bias is not None:
         out = matmul(a, b, dtype)
         return elementwise.evaluate(formula("x + y", (dtype, bias.dtype), dtype), [out, bias], out)
@@ -35,22 +35,19 @@ def matmul(a: DeviceArray, b: DeviceArray, dtype: DType, bias: DeviceArray | Non
     shape, count = (*stack, rows, columns), math.prod(stack)
     if not math.prod(shape) * depth:
         return elementwise.filled(a.gpu, shape, 0, dtype)
-    if dtype.kind in "iub" or max(rows, depth, columns, count) > LARGEST:
+    if dtype.kind in "iub" or max(rows, depth, columns, count) > MAX_CUBLAS_SIZE:
         fold = summing(formula("x * y", (a.dtype, b.dtype), accumulator(dtype), dtype), "x", dtype)
         factors = a[..., None].broadcast((*stack, rows, depth, columns)), b[..., None, :, :]
         return reduce(fold, factors, (len(stack) + 1,)).reshape(shape)
-    if (
-        b.ndim == 2
-        and b.dtype != dtype
-        and is_half(b.dtype)
-        and columns > (step := -(-tuning.widened // depth))
-    ):
+    step = tuning.parts(tuning.widened, depth)
+    if b.ndim == 2 and b.dtype != dtype and is_half(b.dtype) and columns > step:  # widen `b` in chunks
         out = a.gpu.empty(shape, dtype)
         for start in range(0, columns, step):
             elementwise.assign(out[..., start : start + step], matmul(a, b[:, start : start + step], dtype))
         return out
     a, b = (x if x.dtype == dtype else elementwise.copy(x, dtype) for x in (a, b))
-    if b.ndim == 2 and a.c_contiguous and count * rows <= LARGEST:  # one large product is quicker than many
+    # One large product is quicker than many small ones.
+    if b.ndim == 2 and a.c_contiguous and count * rows <= MAX_CUBLAS_SIZE:
         a, stack, rows, count = a.reshape((count * rows, depth)), (), count * rows, 1
     out = a.gpu.empty((count, rows, columns), dtype)
     a.gpu.multiply(_matrices(a, stack, depth), _matrices(b, stack, depth), out)
@@ -58,9 +55,10 @@ def matmul(a: DeviceArray, b: DeviceArray, dtype: DType, bias: DeviceArray | Non
 
 
 def chain_matmul(a: DeviceArray, b: DeviceArray, either: bool) -> DeviceArray:
-    """`a @ b` in one float dtype. A zero in `a`, or with `either` in `b` too, wins over NaN and infinity.
+    """`a @ b` in one float dtype, where a zero in `a`, or with `either` in `b` too, cancels NaN and infinity.
 
-    Each NaN of the plain product is computed again, so the host need not wait to learn whether there is one.
+    A second kernel recomputes each NaN of the plain product, so the host need not synchronize to look for
+    one.
     """
     out = matmul(a, b, a.dtype)
     if out.size and a.shape[-1]:
@@ -77,10 +75,8 @@ def _recompute_nan(dtype: DType, either: bool) -> Function:
     term = scalar_function(
         formula(f"{'chain_either' if either else 'chain'}(x, y)", (dtype,) * 2, float64, float64)
     )
-    is_nan, narrow = (
-        scalar_function(formula("x != x", (dtype,), bool_)),
-        scalar_function(cast(float64, dtype)),
-    )
+    is_nan = scalar_function(formula("x != x", (dtype,), bool_))
+    narrow = scalar_function(cast(float64, dtype))
 
     def run(size: int, table: int, out: int, a: int, b: int, across: int, down: int, depth: int) -> None:
         i, at = block_index() * THREADS + thread_index(), registers(np.int64, 2)
@@ -97,12 +93,12 @@ def _recompute_nan(dtype: DType, either: bool) -> Function:
 
 
 def _matrices(x: DeviceArray, stack: Shape, depth: int) -> Matrices:
-    """`x` over `stack`, copied only if cuBLAS cannot read it as it lies."""
+    """`x` broadcast to the batch shape `stack`, and copied only if cuBLAS cannot read its strides."""
     rows, columns = x.shape[-2:]
     down, across = (stride // x.itemsize for stride in x.strides[-2:])
-    if (across == 1 or columns == 1) and (rows == 1 or columns <= down <= LARGEST):
+    if (across == 1 or columns == 1) and (rows == 1 or columns <= down <= MAX_CUBLAS_SIZE):
         transposed, pitch = False, down if rows > 1 else columns
-    elif (down == 1 or rows == 1) and (columns == 1 or rows <= across <= LARGEST):
+    elif (down == 1 or rows == 1) and (columns == 1 or rows <= across <= MAX_CUBLAS_SIZE):
         transposed, pitch = True, across if columns > 1 else rows
     else:
         return _matrices(elementwise.copy(x), stack, depth)

@@ -1,4 +1,4 @@
-"""Getting values to a GPU and back."""
+"""Allocating on a GPU, and copying between it and the host."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import numpy as np
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import Array, DType, int64
 from nbtensor._base.shapes import Shape
-from nbtensor._kernels.cuda import elementwise
+from nbtensor._kernels.cuda import elementwise, tuning
 from nbtensor._kernels.cuda.operands import Constant
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.cuda.discovery import gpu_for
@@ -27,7 +27,7 @@ def upload(array: Array, device: str) -> DeviceArray:
 
 
 def download(x: DeviceArray) -> Array:
-    """A copy on the host, which waits for the work that makes `x`."""
+    """Copy `x` to the host. This waits for the work that computes it."""
     if type(x) is Constant and (value := x.value) is not None:
         return value.copy()
     out = buffer_pool.reclaiming(np.empty, x.shape, x.dtype)
@@ -40,7 +40,7 @@ def download(x: DeviceArray) -> Array:
 def arange(count: int, device: str) -> DeviceArray:
     out = empty((count,), int64, device)
     if count:
-        _count_up().run(out.gpu, -(-count // THREADS), out, count)
+        _count_up().run(out.gpu, tuning.parts(count, THREADS), out, count)
     return out
 
 

@@ -1,7 +1,8 @@
-"""A fused kernel on a GPU. A team of threads takes each element of the totals, or a segment of its terms.
+"""Generating a fused loop nest as a CUDA kernel.
 
-Outputs that fold nothing are written along the way. Where there are only those, a team takes part of a row.
-A thread has several terms in flight, and neighbouring threads read neighbouring memory.
+A team of threads takes each element of a reduction's result, or a segment of its terms. Elementwise outputs
+are written along the way, and if there are only those, a team takes part of a row. Each thread has several
+terms in flight, and adjacent threads read adjacent memory, so their loads coalesce.
 """
 
 from __future__ import annotations
@@ -22,13 +23,16 @@ from nbtensor._kernels.scalar.nest_writer import Block, Writer, combined, identi
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.jit import Function
 
-LONG_ROW = 128  # from this length on, teams take rows, and so find their other indices only once
-SECTOR_BITS = 3  # so many neighbours read a whole sector of memory
-MOST_VALUES = 256  # that a thread holds for the terms that it has in flight
+LONG_ROW = 128  # from this length on, a team takes a row, and so computes its outer indices once
+SECTOR_BITS = 3  # 2**3 adjacent threads read a whole sector of memory
+MOST_VALUES = 256  # the most values that a thread holds for its terms in flight, which bounds its registers
 
 
 def launches(nest: Nest) -> list[Launch]:
-    """Totals that keep the same axes share one. The other outputs go last, as they may overwrite an input."""
+    """The launches for `nest`. Reductions that keep the same axes share one.
+
+    Elementwise outputs go in the last, since they may overwrite an input.
+    """
     groups: dict[tuple[int, ...], list[Output]] = {}
     for out in nest.outputs:
         groups.setdefault(tuple(axis for axis in nest.space if axis in out.place.axes), []).append(out)
@@ -40,7 +44,7 @@ def launches(nest: Nest) -> list[Launch]:
 
 @kernel_family
 def compiled(source: str, count: int) -> Function:
-    """Its arguments are its `count` words."""
+    """The kernel whose body is `source`, and whose arguments are its `count` words."""
     words = "".join(f"w{k}, " for k in range(count))
     body = [f"words = ({words})", *source.split("\n")]
     joins = {
@@ -61,13 +65,13 @@ def _launches(
     results, length = nest.size_of(outer), nest.size_of(inner)
     across = bool(outer) and outer[-1] == space[-1]
     share = min(SHARE, 1 << tuning.bits_for(results * length // tuning.busy_threads))
-    cut = _split(results, length, across, share, bool(totals))
+    partition = _split(results, length, across, share, bool(totals))
     segment, after = max(nest.sizes, default=0) + 1, list[Launch]()
-    nest.sizes[segment] = cut.segments
-    if totals and cut.segments > 1:
+    nest.sizes[segment] = partition.segments
+    if totals and partition.segments > 1:
         totals, after = _in_segments(nest, totals, outer, segment)
     writer = Writer(nest, 1, lambda writer, memory: writer.word(memory))
-    for name, number in (*cut._asdict().items(), ("results", results), ("length", length)):
+    for name, number in (*partition._asdict().items(), ("results", results), ("length", length)):
         writer.parameter(name, number)
     writer.top.axes |= {segment, *outer}
     writer.top.lines += [
@@ -81,7 +85,7 @@ def _launches(
         f"{name} = {identity(str(x.combine), x.value.dtype)}" for name, x in zip(names, totals, strict=True)
     ]
     with writer.top.nested("while first < stop", []) as loop:
-        items = _items(values, cut.span >> cut.high - cut.low)
+        items = _items(values, partition.span >> partition.high - partition.low)
         _write_terms(
             writer,
             loop,
@@ -92,11 +96,11 @@ def _launches(
             plain,
         )
     _write_totals(writer, dict(zip(names, totals, strict=True)))
-    return [Launch(writer.text(), writer.words, cut.groups * cut.segments), *after]
+    return [Launch(writer.text(), writer.words, partition.groups * partition.segments), *after]
 
 
 def _in_memory_order(nest: Nest, values: Sequence[Value], plain: Sequence[Output]) -> list[int]:
-    """With that axis last along which the most elements lie side by side."""
+    """The nest's axes, with the one along which the most elements are contiguous moved last."""
     places = [x.place for x in values if isinstance(x, Load) and x.place.memory] + [x.place for x in plain]
 
     def adjacent(axis: int) -> int:
@@ -107,7 +111,7 @@ def _in_memory_order(nest: Nest, values: Sequence[Value], plain: Sequence[Output
 
 
 def _split(results: int, length: int, across: bool, share: int, folds: bool) -> Split:
-    """A thread gets about `share` terms. A total is cut only if that is worth a second launch."""
+    """Give each thread about `share` terms. A reduction is split only if that is worth a second launch."""
     bits = min(BLOCK_BITS, tuning.bits_for(tuning.parts(length, share)))
     if across:
         bits = min(
@@ -120,10 +124,8 @@ def _split(results: int, length: int, across: bool, share: int, folds: bool) -> 
     if folds:
         is_busy = groups * THREADS >= tuning.busy_threads or length <= 2 * SHARE << bits
         segments = 1 if is_busy else min(segments, tuning.enough_blocks // groups)
-    span, low = (
-        tuning.parts(length, segments * share << bits) * share << bits,
-        BLOCK_BITS - bits if across else 0,
-    )
+    span = tuning.parts(length, segments * share << bits) * share << bits
+    low = BLOCK_BITS - bits if across else 0
     return Split(low, low + bits, groups, tuning.parts(length, span), span)
 
 
@@ -141,7 +143,7 @@ def _items(values: Sequence[Value], terms: int) -> int:
 def _in_segments(
     nest: Nest, totals: list[Output], kept: list[int], segment: int
 ) -> tuple[list[Output], list[Launch]]:
-    """The totals as parts in scratch memory, and the launches that fold those."""
+    """Redirect the reductions to partial results in scratch memory, and add launches to combine those."""
     parts, finished = [], []
     for out in totals:
         part, last = combined(nest, out, kept, segment)
@@ -154,7 +156,7 @@ def _in_segments(
 
 
 def _indices(writer: Writer, position: str, axes: Sequence[int]) -> list[str]:
-    """Lines that set the indices along `axes` from a position among them."""
+    """Source lines that unravel the flat `position` into an index along each of `axes`."""
     lines = []
     for axis in axes[:0:-1]:
         reciprocal, shift = divisor(writer.nest.sizes[axis])
@@ -172,7 +174,10 @@ def _write_terms(
     writer: Writer, loop: Block, items: list[Block], axes: list[int], values: Sequence[Value],
     totals: dict[str, Output], plain: list[Output],
 ) -> None:  # fmt: skip
-    """All loads, then all arithmetic, then all stores. Past its end, a thread repeats its first term."""
+    """Write the loop's body: all loads, then all arithmetic, then all stores.
+
+    Past the end of its range, a thread reloads its first term and discards the result.
+    """
     loads = [x for x in values if isinstance(x, Load) and x.axes <= items[0].axes and not x.place.picks]
     indices, stores = "".join(f"j{axis}, " for axis in axes), []
     for u, item in enumerate(items):

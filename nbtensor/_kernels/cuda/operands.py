@@ -1,7 +1,7 @@
-"""How a generated kernel gets its inputs into registers.
+"""Source generation for loading a kernel's inputs into registers.
 
 Each thread issues all its loads before it uses one, in vectors of up to 16 bytes where the layout allows.
-Loads past the end repeat the last element, so that no branch comes between them.
+Loads past the end are clamped to the last element, so that no branch comes between them.
 """
 
 from __future__ import annotations
@@ -22,14 +22,13 @@ from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
 from nbtensor._runtime.cuda.kernel import direct
 from nbtensor._runtime.jit import Function
 
-# An operand is read by vectors, or as one element that serves a whole vector, or is a kernel argument.
+# An operand is loaded in vectors, or as one element that is broadcast over a vector, or is passed by value.
 DENSE, REPEATED, CONSTANT = "dense", "repeated", "constant"
-MOST_LANES = 8  # of a vector; more would unroll long expressions too far
+MOST_LANES = 8  # the most elements in a vector; more would unroll long expressions too far
 
 Operand: TypeAlias = "DeviceArray | Array"  # an array on the host is a 0-d constant
-Form: TypeAlias = tuple[
-    Shape, Shape, int | None
-]  # shape, strides, and the address's lowest bits if it has one
+# What a plan depends on in an operand: its shape, its strides, and its address modulo 16 (None if by value).
+Form: TypeAlias = tuple[Shape, Shape, int | None]
 
 
 class Constant(DeviceArray):
@@ -38,14 +37,8 @@ class Constant(DeviceArray):
     __slots__ = ("value",)
 
     def __init__(self, gpu: Gpu, value: Array) -> None:
-        self.gpu, self.dtype, self.shape, self.strides, self.size, self.writeable = (
-            gpu,
-            value.dtype,
-            (),
-            (),
-            1,
-            True,
-        )
+        self.gpu, self.dtype, self.writeable = gpu, value.dtype, True
+        self.shape, self.strides, self.size = (), (), 1
         self.value: Array | None = value
 
     def __getattr__(self, name: str) -> Any:
@@ -58,7 +51,7 @@ class Constant(DeviceArray):
 
 
 def gathered(arrays: Sequence[Any], gpu: Gpu) -> tuple[tuple[Form, ...], list[Any]]:
-    """What a plan depends on, and the kernel's arguments. A real constant is passed as its bits."""
+    """The operands' forms, and the kernel's arguments for them. A real constant is passed as its bits."""
     forms: list[Form] = []
     words: list[Any] = []
     for x in arrays:
@@ -75,6 +68,7 @@ def gathered(arrays: Sequence[Any], gpu: Gpu) -> tuple[tuple[Form, ...], list[An
 
 
 def bits_of(parameter: float) -> int:
+    """The bits of a float64 as an int64, since kernels take only integers."""
     return struct.unpack("q", struct.pack("d", parameter))[0]
 
 
@@ -83,7 +77,10 @@ def layouts_of(forms: Sequence[Form]) -> Layouts:
 
 
 def widest(kinds: Sequence[DType], forms: Sequence[Form], inner: Axis, others: Sequence[Axis]) -> int:
-    """The elements in a vector along `inner`, or 1 if the layout allows none. Its size is not looked at."""
+    """The widest vector along `inner` that the strides and alignment allow, in elements.
+
+    The caller must check that it divides the size of that axis.
+    """
     arrays = [(k, kinds[k].itemsize, low) for k, (_, _, low) in enumerate(forms) if low is not None]
     width = min(MOST_LANES, VECTOR_BYTES // max(size for _, size, _ in arrays))
     for k, size, low in arrays:
@@ -94,13 +91,15 @@ def widest(kinds: Sequence[DType], forms: Sequence[Form], inner: Axis, others: S
 
 
 def in_vectors(axis: Axis, width: int) -> Axis:
+    """`axis`, counted in vectors of `width` elements."""
     return axis._replace(size=axis.size // width, strides=tuple(stride * width for stride in axis.strides))
 
 
 class Reader(NamedTuple):
-    """Source for the inputs a0, a1 and so on, of which a thread holds so many `vectors` of `width` elements.
+    """Generates the source that loads the inputs a0, a1 and so on into a thread's registers.
 
-    The source numbers the vectors by `u`, and the elements of each by `e`.
+    A thread holds `vectors` vectors of `width` elements of each input. The source indexes the vectors by `u`,
+    and the elements of each by `e`.
     """
 
     kinds: tuple[DType, ...]
@@ -112,14 +111,12 @@ class Reader(NamedTuple):
     def of(
         kinds: Sequence[DType], forms: Sequence[Form], inner: Axis | None, width: int, vectors: int
     ) -> Reader:
-        modes = tuple(
-            CONSTANT
-            if low is None
-            else DENSE
-            if width == 1 or inner is None or inner.strides[k]
-            else REPEATED
-            for k, (_, _, low) in enumerate(forms[: len(kinds)])
-        )
+        def mode(k: int) -> str:
+            if forms[k][2] is None:
+                return CONSTANT
+            return DENSE if width == 1 or inner is None or inner.strides[k] else REPEATED
+
+        modes = tuple(map(mode, range(len(kinds))))
         return Reader(tuple(kinds), modes, width, vectors)
 
     @property
@@ -135,7 +132,10 @@ class Reader(NamedTuple):
         ]
 
     def loads(self, offset: Callable[[int], str]) -> list[str]:
-        """`offset(k)` is source for where vector `u` of input `k` is, in bytes."""
+        """Source lines that load vector `u` of each input.
+
+        `offset(k)` is source for its byte offset in input `k`.
+        """
         return [
             f"load(r{k}, u * {self._lanes(k)}, a{k} + {offset(k)}, {self._lanes(k)})"
             for k, mode in enumerate(self.modes)
@@ -143,8 +143,8 @@ class Reader(NamedTuple):
         ]
 
     def bytes(self, k: int) -> int:
-        """From one vector of a contiguous input to the next."""
-        return self.width * self.kinds[k].itemsize * (self.modes[k] == DENSE)
+        """The byte stride between the vectors of a contiguous input, or 0 if it is broadcast."""
+        return self.width * self.kinds[k].itemsize if self.modes[k] == DENSE else 0
 
     def value(self, k: int) -> str:
         elements = {DENSE: f"r{k}[u * {self.width} + e]", REPEATED: f"r{k}[u]", CONSTANT: f"c{k}"}
@@ -159,7 +159,7 @@ class Reader(NamedTuple):
 
 
 def vectors_for(width: int) -> int:
-    """How many a thread takes at a time: enough bytes in flight to fill the memory's bandwidth."""
+    """How many vectors a thread loads at a time: enough bytes in flight to saturate memory bandwidth."""
     return 2 if width == MOST_LANES else 4
 
 
@@ -169,14 +169,17 @@ def block(head: str, *lines: str) -> list[str]:
 
 
 def loop(counter: str, count: int, *lines: str) -> list[str]:
-    """Source for a loop that the compiler will unroll. A single turn needs none, and compiles sooner."""
+    """Source for a loop that the compiler will unroll.
+
+    One iteration needs no loop, and compiles sooner without.
+    """
     if count == 1:
         return [f"{counter} = 0", *lines]
     return block(f"for {counter} in range({count})", *lines) if count and lines else []
 
 
 def generated(signature: str, body: Sequence[str], **names: Any) -> Function:
-    """`define`, with the GPU's intrinsics and its versions of some maths."""
+    """Define a `direct` kernel function from source, with the GPU's intrinsics and trigonometry."""
     return direct(define(signature, body, **vars(intrinsics) | trigonometric.FUNCTIONS | names))
 
 

@@ -1,8 +1,8 @@
-"""Storing and adding at indices that may repeat, with the same result on every run.
+"""Deterministic scatter and scatter-add, for indices that may repeat.
 
-A stable sort brings the picks of each place together, in the order given. The last of them stores, or the
-first adds them all up. Whole chunks of a long run are summed beforehand, so a busy place holds none up.
-Floats are added in float64, and rounded once.
+A stable sort groups the values for each destination, in their original order. The thread of the last one
+stores it, or the thread of the first adds them all. Whole chunks of a long run are summed beforehand, so a
+popular destination is no bottleneck. Floats are added in float64, and rounded once.
 """
 
 from __future__ import annotations
@@ -29,18 +29,15 @@ from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family, reside
 from nbtensor._runtime.intrinsics import pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
 
-CHUNK = 256  # picks; a run no longer than this is added one by one, as on the CPU
+CHUNK = 256  # values; a run no longer than this is added one by one, as on the CPU
 
 
 def scatter(
     target: DeviceArray, axis: int, indices: Sequence[DeviceArray], values: DeviceArray, add: bool
 ) -> None:
-    """`values` have the shape that the indices pick, and are not empty."""
-    gpu, stop, picked = (
-        target.gpu,
-        axis + len(indices),
-        shapes.broadcast("index", *(i.shape for i in indices)),
-    )
+    """Store or add `values` at the indices. They must have the gathered shape, and not be empty."""
+    gpu, stop = target.gpu, axis + len(indices)
+    picked = shapes.broadcast("index", *(i.shape for i in indices))
     count, before, after = math.prod(picked), target.shape[:axis], target.shape[stop:]
     keys, order, lowest, unit = _sorted_places(target.shape[axis:stop], target.strides[axis:stop], indices)
     try:
@@ -49,26 +46,27 @@ def scatter(
         values = elementwise.copy(values).reshape((*before, count, *after))
     rest = values.size // count
 
-    def axes_for(picks: int) -> list[Axis]:
-        """For the target and the values, a counter of the picks, and one of the other axes."""
-        others, line = (*before, 1, *after), (*[1] * len(before), picks, *[1] * len(after))
+    def axes_for(index_count: int) -> list[Axis]:
+        """The axes of the target, the values, a counter over the indices, and one over the other axes."""
+        others, line = (*before, 1, *after), (*[1] * len(before), index_count, *[1] * len(after))
         layouts = (
             (others, (*target.strides[:axis], 0, *target.strides[stop:])),
             (others, values.strides),
             (line, (1,) * len(line)),
             (others, shapes.dense_strides(others)),
         )
-        return coalesce(axes_of((*before, picks, *after), layouts))
+        return coalesce(axes_of((*before, index_count, *after), layouts))
 
     start, stride = target.address + lowest, values.strides[axis]
     width = _width(axes_for(count), target.itemsize, start, unit, values.address, stride)
 
-    def launch(kernel: Kernel, picks: int, *arguments: Any) -> None:
-        axes, size = axes_for(picks), picks * rest // width
+    def launch(kernel: Kernel, index_count: int, *arguments: Any) -> None:
+        axes, size = axes_for(index_count), index_count * rest // width
         table = table_for(gpu, [*axes[:-1], *(in_vectors(inner, width) for inner in axes[-1:])], 4)
         kernel.run(gpu, tuning.parts(size, THREADS), size, table, keys, order, values, stride, *arguments)
 
-    chunks, kind = count // CHUNK * add, target.dtype if add else SIGNED.get(target.itemsize, target.dtype)
+    chunks = count // CHUNK if add else 0
+    kind = target.dtype if add else SIGNED.get(target.itemsize, target.dtype)
     sums = gpu.empty((chunks, rest), _total_type(kind))
     if chunks:
         launch(_chunk_sums(kind, keys.dtype, width), chunks, sums, rest)
@@ -76,7 +74,10 @@ def scatter(
 
 
 def _width(axes: Sequence[Axis], size: int, *offsets: int) -> int:
-    """The neighbours that a thread takes as one vector. Each has its own sum, so this changes no result."""
+    """The elements that a thread takes as one vector.
+
+    Each has its own accumulator, so this changes no result.
+    """
     if math.prod(axis.size for axis in axes) < max(2, tuning.small_size):
         return 1
     width, outer = min(MOST_LANES, VECTOR_BYTES // size), [n for axis in axes[:-1] for n in axis.strides[:2]]
@@ -87,7 +88,10 @@ def _width(axes: Sequence[Axis], size: int, *offsets: int) -> int:
 def _sorted_places(
     sizes: Shape, strides: Shape, indices: Sequence[DeviceArray]
 ) -> tuple[DeviceArray, DeviceArray, int, int]:
-    """Keys in rising order and the picks that gave them. A key's place is `lowest + key * unit` bytes on."""
+    """Sort the destinations. Return the sorted keys, their original positions, `lowest` and `unit`.
+
+    The byte offset of a key's destination is `lowest + key * unit`.
+    """
     (lowest, highest), unit = reach(sizes, strides), math.gcd(*strides) or 1
     bits = ((highest - lowest) // unit).bit_length()
     key = int32 if bits < 32 else int64
@@ -113,34 +117,31 @@ def _adder(kind: DType, width: int) -> Function:
     widen = scalar_function(cast(kind, _total_type(kind)))
 
     @jitable
-    def add_picks(totals: Pointer, order: int, source: int, stride: int, start: int, stop: int) -> None:
+    def add_values(totals: Pointer, order: int, source: int, stride: int, start: int, stop: int) -> None:
         items = registers(item, width)
         for j in range(start, stop):
             load(items, 0, source + pointer(order, np.int64)[j] * stride, width)
             for e in range(width):
                 totals[e] = wide(totals[e] + widen(items[e]))
 
-    return add_picks
+    return add_values
 
 
 @kernel_family
 def _chunk_sums(kind: DType, key: DType, width: int) -> Function:
-    wide, key_type, add_picks = _total_type(kind).type, key.type, _adder(kind, width)
+    wide, key_type, add_values = _total_type(kind).type, key.type, _adder(kind, width)
 
     def run(
         size: int, table: int, keys: int, order: int, values: int, stride: int, sums: int, rest: int
     ) -> None:
-        i, at, totals = (
-            block_index() * THREADS + thread_index(),
-            registers(np.int64, 4),
-            registers(wide, width),
-        )
+        i = block_index() * THREADS + thread_index()
+        at, totals = registers(np.int64, 4), registers(wide, width)
         _locate(table, i, 0, size - 1, at)
         first, places = at[2] * CHUNK, pointer(keys, key_type)
         if i < size and places[first] == places[first + CHUNK - 1]:
             for e in range(width):
                 totals[e] = wide(0)
-            add_picks(totals, order, values + at[1], stride, first, first + CHUNK)
+            add_values(totals, order, values + at[1], stride, first, first + CHUNK)
             for e in range(width):
                 pointer(sums, wide)[at[2] * rest + at[3] + e] = totals[e]
 
@@ -149,7 +150,7 @@ def _chunk_sums(kind: DType, key: DType, width: int) -> Function:
 
 @jitable
 def _end_of_run(places: Pointer, start: int, count: int) -> int:
-    """By steps that double, and then halve."""
+    """The end of the run of equal keys from `start` on, by exponential search."""
     last, step = start, 1
     while last + step < count and places[last + step] == places[start]:
         last, step = last + step, 2 * step
@@ -164,7 +165,7 @@ def _end_of_run(places: Pointer, start: int, count: int) -> int:
 def _write(kind: DType, key: DType, add: bool, width: int) -> Function:
     item, key_type, total_type = in_memory(kind).type, key.type, _total_type(kind)
     wide, widen = total_type.type, scalar_function(cast(kind, total_type))
-    narrow, add_picks = scalar_function(cast(total_type, kind)), _adder(kind, width)
+    narrow, add_values = scalar_function(cast(total_type, kind)), _adder(kind, width)
 
     def run(
         size: int, table: int, keys: int, order: int, values: int, stride: int, sums: int, rest: int,
@@ -176,23 +177,20 @@ def _write(kind: DType, key: DType, add: bool, width: int) -> Function:
         neighbour = j - 1 if add else j + 1
         if i >= size or (0 <= neighbour < count and places[neighbour] == places[j]):
             return
-        place, items, totals = (
-            target + at[0] + places[j] * unit,
-            registers(item, width),
-            registers(wide, width),
-        )
+        place = target + at[0] + places[j] * unit
+        items, totals = registers(item, width), registers(wide, width)
         if add:
             load(items, 0, place, width)
             end = _end_of_run(places, j, count)
             for e in range(width):
                 totals[e] = widen(items[e])
             if end - j > CHUNK:
-                add_picks(totals, order, source, stride, j, j + CHUNK - 1 & -CHUNK)
+                add_values(totals, order, source, stride, j, j + CHUNK - 1 & -CHUNK)
                 for chunk in range((j + CHUNK - 1) // CHUNK, end // CHUNK):
                     for e in range(width):
                         totals[e] = wide(totals[e] + pointer(sums, wide)[chunk * rest + at[3] + e])
                 j = end & -CHUNK
-            add_picks(totals, order, source, stride, j, end)
+            add_values(totals, order, source, stride, j, end)
             for e in range(width):
                 items[e] = narrow(totals[e])
         else:

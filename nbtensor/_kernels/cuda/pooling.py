@@ -1,4 +1,7 @@
-"""Pooling over contiguous (planes, height, width), by a thread for each result. Tables are as on the CPU."""
+"""Pooling over contiguous (planes, height, width), with a thread for each result.
+
+As on the CPU, a table for each axis gives the start and the length of every window.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.intrinsics import advance, pointer, select
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 
-SUM, PEAK, RETURN = range(3)
+SUM, MAX, MAX_BACKWARD = range(3)
 
 
 def sums(x: DeviceArray, tables: Sequence[Array]) -> DeviceArray:
@@ -28,33 +31,36 @@ def sums(x: DeviceArray, tables: Sequence[Array]) -> DeviceArray:
 def peaks(
     x: DeviceArray, tables: Sequence[Array], windows: Sequence[Window]
 ) -> tuple[DeviceArray, DeviceArray]:
-    """And their places within each plane."""
+    """The maximum of each window, and its flat position within the plane."""
     places = x.gpu.empty((len(x), *map(len, tables)), int64)
-    return _pooled(PEAK, x, tables, places, tuple(window.dilation for window in windows)), places
+    return _pooled(MAX, x, tables, places, tuple(window.dilation for window in windows)), places
 
 
 def returned(g: DeviceArray, places: DeviceArray, tables: Sequence[Array]) -> DeviceArray:
-    """`g`, added at the `places` of planes of zeros. The tables say which windows may cover each element."""
-    return _pooled(RETURN, g, tables, places)
+    """The gradient of max pooling: zeros, with `g` added at the flat positions `places` of each plane.
+
+    The tables say which windows may cover each element, so each thread gathers and needs no atomics.
+    """
+    return _pooled(MAX_BACKWARD, g, tables, places)
 
 
 def _pooled(
-    way: int, x: DeviceArray, tables: Sequence[Array], places: Any, dilation: Shape = (1, 1)
+    mode: int, x: DeviceArray, tables: Sequence[Array], places: Any, dilation: Shape = (1, 1)
 ) -> DeviceArray:
     out = x.gpu.empty((len(x), *map(len, tables)), x.dtype)
     if out.size:
         arrays, sizes = (x, out, places, x.gpu.upload(np.concatenate(tables))), (*x.shape[1:], *out.shape[1:])
-        _windows(way, x.dtype).run(
+        _windows(mode, x.dtype).run(
             x.gpu, tuning.parts(out.size, THREADS), *arrays, out.size, *sizes, *dilation
         )
     return out
 
 
 @jitable
-def _peak(
+def _window_max(
     plane: Pointer, width: int, rows: Pointer, columns: Pointer, down: int, across: int
 ) -> tuple[Scalar, int]:
-    """The first of the greatest elements, or the last NaN, and its place. Elements are so far apart."""
+    """A window's first maximum, or its last NaN, with the position. `down` and `across` are the dilations."""
     place = rows[0] * width + columns[0]
     best = plane[place]
     for i in range(rows[1]):
@@ -66,7 +72,7 @@ def _peak(
 
 
 @kernel_family
-def _windows(way: int, dtype: DType) -> Function:
+def _windows(mode: int, dtype: DType) -> Function:
     item = dtype.type
 
     def run(
@@ -80,10 +86,10 @@ def _windows(way: int, dtype: DType) -> Function:
         start, i, j = line // tall * height * width, line % tall, k - line * wide
         plane, table = advance(pointer(x, item), start), pointer(tables, np.int64)
         rows, columns = advance(table, 2 * i), advance(table, 2 * (tall + j))
-        if way == SUM:
+        if mode == SUM:
             pointer(out, item)[k] = window_sum(plane, width, rows, columns)
-        elif way == PEAK:
-            pointer(out, item)[k], pointer(places, np.int64)[k] = _peak(
+        elif mode == MAX:
+            pointer(out, item)[k], pointer(places, np.int64)[k] = _window_max(
                 plane, width, rows, columns, down, across
             )
         else:

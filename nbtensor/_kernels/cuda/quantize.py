@@ -1,6 +1,6 @@
-"""Quantizing and dequantizing rows whose groups are runs, in one trip through memory.
+"""Quantizing and dequantizing rows whose groups are contiguous, in one pass over memory.
 
-Codes of 8 bits take a `Recipe`. For narrower ones, a thread takes 32 values, which it can pack by itself.
+Codes of 8 bits use a `Recipe`. For narrower ones, a thread takes 32 values, which it can pack by itself.
 """
 
 from __future__ import annotations
@@ -36,13 +36,13 @@ from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.intrinsics import advance, from_bits, pointer, select, to_bits
 from nbtensor._runtime.jit import Function
 
-RUN = 32  # values of a thread
-QUADS = 4  # that a thread decodes
+RUN = 32  # values that a thread encodes
+QUADS = 4  # groups of four values that a thread decodes
 DECODED = 4 * QUADS
 
 
 def encode_rows(x: DeviceArray, rows: CodedRows, clip: float) -> bool:
-    """Fill `rows` from the contiguous float matrix `x`, if they are of whole groups that a kernel here takes.
+    """Fill `rows` from the contiguous float matrix `x`. Return False if no kernel here takes their groups.
 
     A group with a value that is not finite in float32 gets a scale that is not finite either.
     """
@@ -73,7 +73,7 @@ def encode_rows(x: DeviceArray, rows: CodedRows, clip: float) -> bool:
 
 
 def decode_rows(rows: CodedRows, out: DeviceArray) -> bool:
-    """Fill the contiguous float32 matrix `out`, if the rows are in fours."""
+    """Fill the contiguous float32 matrix `out`. Return False unless it can go in aligned groups of four."""
     if not fits(rows) or out.address % VECTOR_BYTES:
         return False
     quads, kernel = out.size // 4, _decode(rows.scheme, rows.offset is not None)
@@ -84,7 +84,10 @@ def decode_rows(rows: CodedRows, out: DeviceArray) -> bool:
 
 @functools.cache
 def _recipe(scheme: Scheme, source: DType, shifted: bool) -> Recipe:
-    """Of the values and the clipping factor. Sizes order as their bits do, with NaN highest."""
+    """The recipe over the values and the clipping factor.
+
+    Magnitudes are compared as bits, so NaN is highest.
+    """
     codes = formula(scheme.encoded(shifted), (source, float32, float32), scheme.code, float32)
     if shifted:
         values = formula("x", (source,), float32, float32)
@@ -94,14 +97,18 @@ def _recipe(scheme: Scheme, source: DType, shifted: bool) -> Recipe:
         ]
         return Recipe(tuple(stages), Stage(codes, (0, 4, 5)), (4, 5))
     sizes = formula("to_bits(x) & 0x7FFFFFFF", (source,), int32, float32)
-    peak = Fold(sizes, "max", formula("from_bits(np.float32(0), x)", (int32, float64), float32))
-    stages = [Stage(peak, (0,)), Stage(scheme.step_program(False), (2, 2, 1)), Stage(scheme.to_scale, (3,))]
+    extreme = Fold(sizes, "max", formula("from_bits(np.float32(0), x)", (int32, float64), float32))
+    stages = [
+        Stage(extreme, (0,)),
+        Stage(scheme.step_program(False), (2, 2, 1)),
+        Stage(scheme.to_scale, (3,)),
+    ]
     return Recipe(tuple(stages), Stage(codes, (0, 3, 3)), (4,))
 
 
 @kernel_family
 def _encode_packed(scheme: Scheme, source: DType, shifted: bool) -> Function:
-    """A group has `2**bits` threads. One with a signed peak has just one."""
+    """`2**bits` threads share a group. If the scale takes the sign of the largest value, that must be one."""
     number, join = scalar_function(formula("x", (source,), float32, float32)), totals_for("max", int32).join
     step_of, offset_of = scalar_function(scheme.step_program(shifted)), scalar_function(scheme.offset_program)
     code_of = scalar_function(formula(scheme.encoded(shifted), (source, float32, float32), uint8, float32))
@@ -114,25 +121,22 @@ def _encode_packed(scheme: Scheme, source: DType, shifted: bool) -> Function:
     def kernel(threads: int, bits: int, clip: int, x: int, codes: int, scales: int, offsets: int) -> None:
         values, own = registers(element, RUN), registers(np.uint8, run_bytes)
         scratch = shared(np.int32, THREADS)
-        i, zero, factor = (
-            block_index() * THREADS + thread_index(),
-            np.int64(0),
-            np.float32(from_bits(0.0, clip)),
-        )
+        i, zero = block_index() * THREADS + thread_index(), np.int64(0)
+        factor = np.float32(from_bits(0.0, clip))
         for u in range(RUN // width):
             load(values, u * width, x + (min(i, threads - 1) * RUN + u * width) * size, width)
         least = greatest = np.int32(-(2**31))
-        peak = np.float32(0)
+        extreme = np.float32(0)
         for k in range(RUN):
             value = number(values[k])
             key = exact_key(value, 0) if shifted else to_bits(abs(value))
-            peak = select(key > greatest, value, peak)
+            extreme = select(key > greatest, value, extreme)
             least, greatest = max(least, exact_key(value, -1)), max(greatest, key)
-        low = high = peak
+        low = high = extreme
         if not signed:
-            low = high = from_key(peak, join(greatest, zero, zero, bits, scratch, scratch)[0], 0)
+            low = high = from_key(extreme, join(greatest, zero, zero, bits, scratch, scratch)[0], 0)
         if shifted:
-            low = from_key(peak, join(least, zero, zero, bits, scratch, scratch)[0], -1)
+            low = from_key(extreme, join(least, zero, zero, bits, scratch, scratch)[0], -1)
         step, offset = step_of(low, high, factor), offset_of(low, high, factor) if shifted else np.float32(0)
         if i >= threads:
             return
@@ -165,10 +169,8 @@ def _decode(scheme: Scheme, shifted: bool) -> Function:
         quads: int, width: int, reciprocal: int, exponent: int, out: int,
         codes: int, scales: int, offsets: int, pitch: int, scale_pitch: int, inverse: int, shift: int,
     ) -> None:  # fmt: skip
-        rows, values = (
-            (codes, scales, offsets, pitch, scale_pitch, inverse, shift),
-            registers(np.float32, DECODED),
-        )
+        rows = codes, scales, offsets, pitch, scale_pitch, inverse, shift
+        values = registers(np.float32, DECODED)
         first = block_index() * THREADS * QUADS + thread_index()
         for u in range(QUADS):
             quad = min(first + u * THREADS, quads - 1)

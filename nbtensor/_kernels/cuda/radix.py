@@ -1,6 +1,6 @@
-"""What sorting and selection share: keys from the bits of a value, and ranking a tile by one byte of them.
+"""What radix sort and radix select share: order-preserving keys, and ranking a tile by one byte of them.
 
-Values move as they are, and their keys are made afresh each time, so zeros and NaNs keep their bits.
+Values are moved unchanged, and their keys are recomputed each time, so zeros and NaNs keep their bits.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ def digit_of(key: Scalar, shift: int) -> Scalar:
 
 @jitable
 def first_item(items: int) -> int:
-    """A warp holds a stretch of the tile, in which this thread has every 32nd element from this one on."""
+    """This thread's first element in the tile. It takes every 32nd from there, within its warp's range."""
     return (thread_index() >> WARP_BITS) * items * WARP + (thread_index() & WARP - 1)
 
 
@@ -63,10 +63,10 @@ def first_item(items: int) -> int:
 def ranker(items: int) -> Function:
     @jitable
     def rank(digits: Pointer, counts: Pointer, scratch: Pointer) -> tuple[Scalar, Scalar]:
-        """Replace each of a thread's `digits` by its place in the tile, were that sorted by them stably.
+        """Replace each of a thread's `digits` by its position in a stable sort of the tile by digit.
 
-        Of the lanes of a warp that have one digit, the first counts for all. Thread
-        `d` gets back how many have the digit `d`, and where they start.
+        Each warp has its own histogram. Among its lanes with the same digit, the first adds the count for
+        all. Thread `d` gets back the number of elements with digit `d`, and the position of the first.
         """
         thread = thread_index()
         own, lower = advance(counts, (thread >> WARP_BITS) * DIGITS), np.int32((1 << (thread & WARP - 1)) - 1)

@@ -1,4 +1,4 @@
-"""Weighted sums of neighbours along an axis, by a thread for each result. The tables are as on the CPU."""
+"""Weighted sums of neighbours along an axis, with a thread for each result."""
 
 from __future__ import annotations
 
@@ -14,6 +14,10 @@ from nbtensor._runtime.jit import Function
 
 
 def resample(x: DeviceArray, spans: Array, weights: Array) -> DeviceArray:
+    """Resample the middle axis of the contiguous 3-D array `x`.
+
+    As on the CPU, `spans` has each result's first input and number of taps, and `weights` is (taps, results).
+    """
     out = x.gpu.empty((len(x), weights.shape[1], x.shape[2]), x.dtype)
     arrays = x, out, x.gpu.upload(spans), x.gpu.upload(weights)
     _resample(x.dtype).run(

@@ -1,7 +1,8 @@
-"""The source of the kernel that takes a row through all the stages of a `Recipe`.
+"""Generating the kernel that takes a row through all the stages of a `Recipe`.
 
-Where rows are no multiple of a vector, the elements before a row's first whole vector and after its last are
-peeled off, one to a thread. Passes over a long row change direction, so each starts with what is in cache.
+If the row length is not a multiple of the vector width, the elements before a row's first whole vector and
+after its last are peeled off, one to a thread. Passes over a long row alternate in direction, so each starts
+with what is still in cache.
 """
 
 from __future__ import annotations
@@ -22,27 +23,33 @@ from nbtensor._kernels.scalar.recipe import Recipe
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.jit import Function, jitable
 
-# A sum of `powers` of one peak, as that of another. It is in float64, so that no error builds up.
+# Rescales a sum of `powers` from one maximum to another. It is in float64, so that no error builds up.
 _RESCALED = formula("select(x == 0, x, x * exp_nonpositive(y - z))", (float64,) * 3, float64)
 
 
 class RowLayout(NamedTuple):
-    """Arrays are numbered as the recipe's operands, with the result after them."""
+    """The compile-time layout of the rows.
+
+    Arrays are numbered as the recipe's operands, and the result is last.
+    """
 
     threads: int  # in a block
     held: bool  # a row fits its team's registers
     peeled: bool
-    repeated: tuple[int, ...]  # arrays that have one row for all
+    repeated: tuple[int, ...]  # arrays that are broadcast along the rows
     misaligned: tuple[int, ...]  # arrays whose vectors are moved an element at a time
 
 
 def powers(source: DType) -> Program:
-    """The terms of a softmax. A long row's sum of them shares a pass with their peak, the stage before."""
+    """The terms `exp(x - maximum)` of a softmax.
+
+    For a long row, an online softmax finds their sum and maximum at once.
+    """
     return formula("exp_nonpositive(x - y)", (source, dtypes.computed(source)), float64)
 
 
 def _rows(recipe: Recipe, reader: Reader, layout: RowLayout) -> Function:
-    source = _Source(recipe, reader, layout)
+    source = _RowSource(recipe, reader, layout)
     parameters = [f"parameter{k}" for k in source.stages]
     arguments = ", ".join([*parameters, reader.parameters, source.out, *(f"kept{k}" for k in recipe.kept)])
     return generated(f"run(rows, length, bits, {arguments})", source.body(), **source.names)
@@ -51,8 +58,11 @@ def _rows(recipe: Recipe, reader: Reader, layout: RowLayout) -> Function:
 kernel_for = kernel_family(_rows)
 
 
-class _Source:
-    """Stage `k` leaves its result in `s{k}`. A thread's vector `u` is the row's vector `j`, of `count`."""
+class _RowSource:
+    """Writes the kernel's body. Stage `k` leaves its result in `s{k}`.
+
+    A thread's vector `u` is vector `j` of the row, which has `count` of them.
+    """
 
     def __init__(self, recipe: Recipe, reader: Reader, layout: RowLayout) -> None:
         self.recipe, self.reader, self.layout, self.inputs = recipe, reader, layout, len(reader.kinds)
@@ -67,7 +77,7 @@ class _Source:
             if not isinstance(work, Fold):
                 lines.append(f"s{k} = {self._computed(work, operands)}")
             elif self._is_online(k + 1):
-                lines += [*self._peak_and_sum(k), *self._joined(k)]
+                lines += [*self._maximum_and_sum(k), *self._joined(k)]
             elif self._is_online(k):
                 lines += [self._rescaled(k, f"s{k - 1}"), *self._joined(k)]
             else:
@@ -118,21 +128,21 @@ class _Source:
                 lines.append(f"load(r{k}, u * {width}, {address}, {width})")
         return self._over_vectors(*lines)
 
-    def _pass(self, work: Callable[[_Each], list[str]]) -> list[str]:
-        """`work` on the peeled elements, and then on the vectors, as many at a time as a thread holds."""
+    def _pass(self, work: Callable[[_Elements], list[str]]) -> list[str]:
+        """Source for one pass over the row: `work` on the peeled elements, and then on batches of vectors."""
         width, vectors, lines = self.reader.width, self.reader.vectors, []
         if self.layout.peeled:
-            edge = _Each(lambda *lines: [f"u = {vectors}", *lines], 1, "True", "edge")
+            edge = _Elements(lambda *lines: [f"u = {vectors}", *lines], 1, "True", "edge")
             lines += block("if edge < length - head", *work(edge))
-        on_vectors = work(_Each(self._over_vectors, width, "j < count", f"j * {width}"))
+        on_vectors = work(_Elements(self._over_vectors, width, "j < count", f"j * {width}"))
         if self.layout.held:
             return lines + on_vectors
         step, is_backward = vectors * self.layout.threads, self.passes % 2
         self.passes += 1
-        turn = f"last & {-step}" if is_backward else "0"
+        start = f"last & {-step}" if is_backward else "0"
         return [
             *lines,
-            f"first = np.int32(rank + ({turn}))",
+            f"first = np.int32(rank + ({start}))",
             *block(
                 f"while {'first >= 0' if is_backward else 'first < count'}",
                 *self._loads(),
@@ -142,7 +152,7 @@ class _Source:
         ]
 
     def _called(self, program: Program, *sources: str) -> str:
-        """As a function of its own, since each program gives its variables other types."""
+        """Source that calls `program` as its own function, since programs reuse variables' names."""
         parameters = ", ".join(f"v{k}" for k in range(len(sources)))
         function = generated(f"stage({parameters})", [*program.statements(), f"return {program.result}"])
         self.names[name := f"stage{len(self.names)}"] = jitable(function)
@@ -164,7 +174,7 @@ class _Source:
         self.names |= {f"START{k}": totals.start, f"merge{k}": totals.merge, f"join{k}": totals.join}
         return f"total{k}, scratch{k} = START{k}, shared(np.{totals.dtype}, {self.layout.threads})"
 
-    def _fold(self, k: int, each: _Each) -> list[str]:
+    def _fold(self, k: int, each: _Elements) -> list[str]:
         work, totals = self._fold_at(k)
         term = f"np.{totals.dtype}({self._computed(work.terms, self.stages[k].operands)})"
         return each.vector(
@@ -185,7 +195,7 @@ class _Source:
         ]
 
     def _is_online(self, k: int) -> bool:
-        """Whether stage `k` sums `powers`, and takes them in the pass that finds their peak."""
+        """Whether stage `k` sums `powers`, in the same pass that finds their maximum."""
         if self.layout.held or k not in self.stages:
             return False
         work, operands = self.stages[k]
@@ -193,28 +203,31 @@ class _Source:
             isinstance(work, Fold) and work.terms == powers(self.reader.kinds[0]) and operands == (0, k - 1)
         )
 
-    def _peak_and_sum(self, k: int) -> list[str]:
-        """Each thread sums below its own peak so far. That stays finite, so that -inf adds 0 and not NaN."""
+    def _maximum_and_sum(self, k: int) -> list[str]:
+        """The online softmax: each thread sums relative to its own running maximum.
+
+        That is kept finite, so that -inf adds 0 and not NaN.
+        """
         kind = self.stages[k].dtype
         self.names["LOWEST"] = np.finfo(kind).min
 
-        def work(each: _Each) -> list[str]:
+        def work(each: _Elements) -> list[str]:
             return [
                 *self._fold(k, each),
                 f"s{k} = max({self._finished(k)}, LOWEST)",
                 self._rescaled(k + 1, f"s{k}"),
-                f"peak = s{k}",
+                f"maximum = s{k}",
                 *self._fold(k + 1, each),
             ]
 
-        return [self._cleared(k), self._cleared(k + 1), "peak = LOWEST", *self._pass(work)]
+        return [self._cleared(k), self._cleared(k + 1), "maximum = LOWEST", *self._pass(work)]
 
-    def _rescaled(self, k: int, peak: str) -> str:
+    def _rescaled(self, k: int, maximum: str) -> str:
         return f"total{k} = " + self._called(
-            _RESCALED, f"total{k}", "np.float64(peak)", f"np.float64({peak})"
+            _RESCALED, f"total{k}", "np.float64(maximum)", f"np.float64({maximum})"
         )
 
-    def _results(self, each: _Each) -> list[str]:
+    def _results(self, each: _Elements) -> list[str]:
         assert self.recipe.last is not None
         last, operands = self.recipe.last
         assert isinstance(last, Program)
@@ -234,10 +247,10 @@ class _Source:
         )
 
 
-class _Each(NamedTuple):
-    """Source for the vectors that a thread holds, or for its peeled element."""
+class _Elements(NamedTuple):
+    """How to write source for the vectors that a thread holds, or for its peeled element."""
 
-    vector: Callable[..., list[str]]  # which repeats its lines for each
+    vector: Callable[..., list[str]]  # repeats the given lines for each vector
     width: int
-    is_within: str  # the row
-    place: str  # of the first element, from the row's first whole vector
+    is_within: str  # the condition that the vector is within the row
+    place: str  # the vector's offset in elements, from the row's first whole vector

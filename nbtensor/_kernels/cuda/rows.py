@@ -1,7 +1,7 @@
 """Running a `Recipe` over each row.
 
-A team holds a contiguous row in its registers through all the stages, so it crosses memory once. A longer
-row is read again at each stage, mostly from cache. Every other layout takes a launch for each stage.
+A team holds a contiguous row in its registers through all the stages, so the row is read once. A longer row
+is read again at each stage, mostly from cache. Every other layout falls back to a launch for each stage.
 """
 
 from __future__ import annotations
@@ -24,11 +24,11 @@ from nbtensor._runtime.cuda.gpu import MAX_THREADS
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
 from nbtensor._runtime.cuda.kernel import THREADS, Kernel
 
-HELD_BYTES = 128  # of the inputs, in a thread's registers
-HELD = (8, 32)  # and the least and most elements, which share the cost of joining
-FEWEST_LONG_ROWS = 64  # fewer than this, at one block each, would leave the card idle
+HELD_BYTES = 128  # the most bytes of input that a thread keeps in registers
+HELD = (8, 32)  # the fewest and most elements for each thread; more amortize the team's reduction
+FEWEST_LONG_ROWS = 64  # fewer long rows, at one block each, would leave the GPU idle
 LONGEST_LONE_ROW = 1 << 16  # but up to this length, that costs less than a launch for each stage
-LONGEST_ROW = 1 << 30  # since places within a row have 32 bits
+LONGEST_ROW = 1 << 30  # since offsets within a row have 32 bits
 
 
 def run(
@@ -39,9 +39,12 @@ def run(
     parameters: Sequence[float] = (),
     kept: Sequence[DeviceArray] = (),
 ) -> list[DeviceArray]:
-    """Over `axes` of constants, and of arrays that broadcast to the first. `out` may be one of them.
+    """Run `recipe` over `axes` of constants and of arrays that broadcast to the first.
 
-    `parameters` are those of the first stages' folds. `kept` are contiguous arrays for the results to go to.
+    `out` may be one of them.
+
+    `parameters` are those of the first stages' folds. `kept` are contiguous arrays that receive the kept
+    results.
     """
     gpu, given = arrays[0].gpu, [*parameters, *[0.0] * (len(recipe.stages) - len(parameters))]
     forms, words = gathered([*arrays, arrays[0] if out is None else out], gpu)
@@ -60,9 +63,9 @@ def run(
 def _plan(
     recipe: Recipe, kinds: tuple[DType, ...], forms: tuple[Form, ...], reduced: Shape
 ) -> tuple[Kernel, int, int, tuple[int, ...]] | None:
-    """None unless each row is contiguous, and follows the one before or repeats it.
+    """Plan the single kernel, or return None unless each operand's rows are contiguous or broadcast.
 
-    Which thread takes which element depends on sizes alone. Addresses only decide how it is loaded.
+    Which thread takes which element depends on sizes alone. Addresses decide only how it is loaded.
     """
     shape = forms[0][0]
     axes = coalesce(axes_of(shape, layouts_of(forms), reduced))
@@ -83,8 +86,8 @@ def _plan(
     share = max(HELD[0], min(room, 1 << tuning.bits_for(length // 16)) if held else room // 2)
     bits = tuning.bits_for(min(tuning.parts(length, share), MAX_THREADS))
     width = min(MOST_LANES, VECTOR_BYTES // max(dense)) if rows * length >= tuning.small_size else 1
-    # The ends of a row need a thread for each element. Elements of 8 bytes gain too little from peeling to
-    # pay for its price, which in float64 would show: the order of a sum then depends on the row's number.
+    # Peeling needs a thread for each element at the ends of a row. It also makes the order of a sum depend on
+    # the row's number, which would show in float64, and 8-byte elements gain too little to justify that.
     if length % width and (1 << bits < 2 * width or max(dense) >= 8):
         width = 1
     peeled, arrays = length % width > 0, [k for k, size in enumerate(dense) if size]

@@ -1,7 +1,7 @@
-"""Running sums and products. Floats are accumulated in float64.
+"""Prefix sums and products. Floats are accumulated in float64.
 
-A thread runs through a few neighbours, and its team supplies what came before them. When lines are too few to
-fill the card, each is cut into segments, whose totals a first launch finds.
+A thread scans a few adjacent elements, and a scan over its team supplies the total before them. If the lines
+are too few to fill the GPU, each is split into segments, whose totals a first launch computes.
 """
 
 from __future__ import annotations
@@ -22,12 +22,12 @@ from nbtensor._runtime.cuda.kernel import THREADS, kernel_family, resident
 from nbtensor._runtime.intrinsics import advance, pointer, select
 from nbtensor._runtime.jit import Function
 
-RUN = 8  # elements of a thread
-MOST_SEGMENTS = 16  # for each thread of a team, which adds up those before its own
+RUN = 8  # adjacent elements that a thread scans serially
+MOST_SEGMENTS = 16  # for each thread of a team, since the team adds up all earlier segments itself
 
 
 def scan(x: DeviceArray, axis: int, dtype: DType, multiply: bool) -> DeviceArray:
-    """Of `x` as `dtype`."""
+    """The inclusive prefix sums or products of `x` along `axis`, in `dtype`."""
     if dtype.kind == "c":
         if multiply:
             unsupported("cumulative_prod of complex numbers")
@@ -40,18 +40,18 @@ def scan(x: DeviceArray, axis: int, dtype: DType, multiply: bool) -> DeviceArray
     if inner > 1 or x.size < tuning.small_size or x.address % VECTOR_BYTES or length % width:
         width = 1
     team_size = THREADS >> min(team.WARP_BITS, tuning.bits_for(lines)) if inner > 1 else THREADS
-    cut = team.split(lines, length, inner > 1, RUN, MOST_SEGMENTS * team_size)
-    kernel, blocks = _scan(x.dtype, dtype, multiply, width), cut.groups * cut.segments
-    parts = gpu.empty((2, lines, cut.segments if cut.segments > 1 else 0), int64)
-    if cut.segments > 1:
-        kernel.run(gpu, blocks, *cut, lines, length, inner, x, 0, parts)
-    kernel.run(gpu, blocks, *cut, lines, length, inner, x, out, parts)
+    partition = team.split(lines, length, inner > 1, RUN, MOST_SEGMENTS * team_size)
+    kernel, blocks = _scan(x.dtype, dtype, multiply, width), partition.groups * partition.segments
+    parts = gpu.empty((2, lines, partition.segments if partition.segments > 1 else 0), int64)
+    if partition.segments > 1:
+        kernel.run(gpu, blocks, *partition, lines, length, inner, x, 0, parts)
+    kernel.run(gpu, blocks, *partition, lines, length, inner, x, out, parts)
     return out
 
 
 @kernel_family
 def _scan(source: DType, dtype: DType, multiply: bool, width: int) -> Function:
-    """With no `out`, it leaves the total of each segment in `parts`, and their tags after those."""
+    """If `out` is null, the kernel only writes each segment's total to `parts`, followed by their tags."""
     wide = accumulator(dtype)
     _, start, _, _, merge, value_of, join = team.totals_for("multiply" if multiply else "add", wide)
     widen, narrow = scalar_function(formula("x", (source,), wide, dtype)), scalar_function(cast(wide, dtype))

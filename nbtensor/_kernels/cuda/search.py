@@ -1,4 +1,4 @@
-"""Where values would go in a sorted vector. A thread bisects for each; the first steps hit the cache."""
+"""Binary search in a sorted vector, with a thread for each value. The first steps are cache hits."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from nbtensor._runtime.jit import Function
 
 
 def searchsorted(ordered: DeviceArray, values: DeviceArray, right: bool) -> DeviceArray:
-    """Both have one dtype. NaN is last."""
+    """Like `np.searchsorted`, for two arrays of one dtype. NaN sorts last."""
     gpu, out = values.gpu, values.gpu.empty(values.shape, int64)
     if out.size:
         arrays = elementwise.contiguous(ordered), elementwise.contiguous(values), out

@@ -1,4 +1,4 @@
-"""Sums and maxima over short runs of rows, by a thread for each column of each."""
+"""Sums and maxima over short runs of rows, with a thread for each column of each run."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ LONGEST_RUN = 64  # rows; a thread with more would hold up its warp
 
 
 def longest_run(width: int) -> int:
-    """The rows beyond which a run should be cut."""
+    """The most rows in a run that `fold_runs` should get. Callers split longer ones."""
     return LONGEST_RUN
 
 
 def fold_runs(fold: Fold, x: DeviceArray, bounds: Array) -> DeviceArray:
-    """For a contiguous matrix, and each two neighbours among `bounds`."""
+    """Reduce the rows of the contiguous matrix `x` between each two consecutive `bounds`."""
     assert fold.finish is not None
     out = x.gpu.empty((len(bounds) - 1, x.shape[1]), fold.finish.dtype)
     _runs(fold).run(
@@ -33,7 +33,7 @@ def fold_runs(fold: Fold, x: DeviceArray, bounds: Array) -> DeviceArray:
 
 
 def merging(fold: Fold) -> tuple[Function, Scalar]:
-    """How two totals are joined, and the total of nothing, which fits the type of the terms."""
+    """The function that combines two partial results, and the identity in the range of the terms' type."""
     totals = team.totals_for(fold.combine, fold.terms.dtype)
     return totals.merge, totals.dtype.type(0 if fold.combine == "add" else limits(fold.terms.dtype)[0])
 

@@ -1,7 +1,7 @@
 """Triangular systems and LU factors, which go to cuBLAS and cuSOLVER through CuPy, and banded systems.
 
-Right sides are the rows of `b`. Elimination along a band is serial, so a thread takes a whole system: many
-short ones are quick, and one long one is slower than on the CPU.
+The right-hand sides are the rows of `b`. Elimination along a band is serial, so a thread takes a whole
+system: many short systems are quick, but one long system is slower than on the CPU.
 """
 
 from __future__ import annotations
@@ -46,9 +46,9 @@ def solve_triangular(a: DeviceArray, b: DeviceArray, lower: bool, unit: bool) ->
 
 
 def lu_factor(x: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
-    """As on the CPU. CuPy takes one matrix at a time."""
+    """The LU factors and pivots of each matrix, as on the CPU. CuPy takes one matrix at a time."""
     out, pivots = elementwise.copy(x), x.gpu.empty(x.shape[:-1], PIVOT)
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of a singular matrix
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # for singular ones
         for k in np.ndindex(x.shape[:-2] if x.size else 0):
             found = x.gpu.call("scipy.linalg", "lu_factor", [out[k]], {"check_finite": False})
             for target, part in zip((out, pivots), found, strict=True):
@@ -57,7 +57,7 @@ def lu_factor(x: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
 
 
 def permutation(pivots: DeviceArray, inverse: bool) -> DeviceArray:
-    """The order in which the pivots along the last axis leave the rows."""
+    """The permutation of the rows that the pivots along the last axis produce, or its inverse."""
     out, size = pivots.gpu.empty(pivots.shape, int64), pivots.shape[-1]
     if out.size:
         count, pivots = out.size // size, elementwise.contiguous(pivots, PIVOT)
@@ -81,7 +81,7 @@ def _permutation() -> Function:
 
 
 def factor_banded(bands: DeviceArray, below: int, above: int) -> tuple[DeviceArray, ...]:
-    """Factors and pivots for `solve_banded` alone, and for each matrix a number that is 0 unless singular."""
+    """LU factors and pivots in the layout of `solve_banded`, and a flag for each matrix that is singular."""
     gpu, stack, size = bands.gpu, bands.shape[:-2], bands.shape[-1]
     out = elementwise.filled(gpu, (*stack, 2 * below + above + 1, size), 0, bands.dtype)
     pivots, failures = gpu.empty((*stack, 1, size), PIVOT), gpu.empty(stack, PIVOT)
@@ -96,7 +96,7 @@ def factor_banded(bands: DeviceArray, below: int, above: int) -> tuple[DeviceArr
 def solve_banded(
     factors: DeviceArray, pivots: DeviceArray, b: DeviceArray, below: int, above: int, transposed: bool
 ) -> DeviceArray:
-    """For each row of `b`, as in `solve_triangular`."""
+    """Solve for each row of `b`, with the factors and pivots from `factor_banded`."""
     stack, (rows, size) = shapes.broadcast("solve", factors.shape[:-2], b.shape[:-2]), b.shape[-2:]
     out = elementwise.copy(b.broadcast((*stack, rows, size)))
     if out.size:
@@ -111,18 +111,18 @@ def solve_banded(
 
 
 def squared(x: DeviceArray, times: DeviceArray) -> None:
-    """No kernel does better than a loop of products."""
+    """Return None, so that the caller squares by matrix products. No kernel here would be faster."""
 
 
 @jitable
 def _at(row: int, column: int, size: int, reach: int) -> int:
-    """Where an element of the matrix lies among its bands, of which `reach` are above the diagonal."""
+    """The offset of an element in banded storage, which has `reach` bands above the diagonal."""
     return (reach + row - column) * size + column
 
 
 @kernel_family
 def _eliminate(dtype: DType) -> Function:
-    """Gaussian elimination with partial pivoting. Exchanges widen the upper factor by `below` bands."""
+    """Gaussian elimination with partial pivoting. Row swaps widen the upper factor by `below` bands."""
     item = dtype.type
 
     def run(out: int, pivots: int, failures: int, count: int, size: int, below: int, above: int) -> None:
@@ -130,12 +130,12 @@ def _eliminate(dtype: DType) -> Function:
         if i < count:
             a, failed = advance(pointer(out, item), i * (reach + below + 1) * size), 0
             for k in range(size):
-                stop, best, peak = min(size, k + below + 1), k, -1.0
+                stop, best, largest = min(size, k + below + 1), k, -1.0
                 for row in range(k, stop):
-                    height = abs(a[_at(row, k, size, reach)])
-                    if not height <= peak:
-                        best, peak = row, height
-                pointer(pivots, np.int32)[i * size + k], failed = best, failed | (peak == 0)
+                    magnitude = abs(a[_at(row, k, size, reach)])
+                    if not magnitude <= largest:
+                        best, largest = row, magnitude
+                pointer(pivots, np.int32)[i * size + k], failed = best, failed | (largest == 0)
                 for column in range(k, min(size, k + reach + 1)):
                     here, there = _at(k, column, size, reach), _at(best, column, size, reach)
                     a[here], a[there] = a[there], a[here]
@@ -153,7 +153,7 @@ def _eliminate(dtype: DType) -> Function:
 
 @kernel_family
 def _substitute(dtype: DType, transposed: bool) -> Function:
-    """So many `rows` of `out` go with each matrix."""
+    """Forward and back substitution. Each matrix serves `rows` consecutive rows of `out`."""
     item = dtype.type
 
     def run(
@@ -162,10 +162,8 @@ def _substitute(dtype: DType, transposed: bool) -> Function:
         i, reach = block_index() * THREADS + thread_index(), below + above
         if i < count:
             a = advance(pointer(factors, item), i // rows * (reach + below + 1) * size)
-            z, others = (
-                advance(pointer(out, item), i * size),
-                advance(pointer(pivots, np.int32), i // rows * size),
-            )
+            z = advance(pointer(out, item), i * size)
+            others = advance(pointer(pivots, np.int32), i // rows * size)
             for k in range(size):
                 if transposed:
                     for row in range(max(0, k - reach), k):

@@ -1,8 +1,9 @@
-"""Stable sort and argsort along the last axis, by radix, one byte at a time from the lowest.
+"""Stable sort and argsort along the last axis: an LSD radix sort, one byte at a time.
 
-Rows that fit a tile are sorted in shared memory, several to a block, with their row number as the last digit.
-Longer rows take a pass through memory for each byte. One launch counts the digits in each span of a row, and
-another deals each tile out in sorted runs. Where spans are many, a launch between them sums their counts.
+Rows that fit a tile are sorted in shared memory, several to a thread block, with their row number as the last
+digit. Longer rows take a pass through global memory for each byte. One launch builds a histogram of the
+digits in each span of a row, and another scatters each tile in sorted runs. If there are many spans, a launch
+between those takes the prefix sums of their histograms.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ from nbtensor._runtime.cuda.kernel import THREADS, kernel_family, resident
 from nbtensor._runtime.intrinsics import advance, pointer, select
 from nbtensor._runtime.jit import Function, Pointer, jitable
 
-FEW_SPANS = 128  # whose counts each block adds up for itself, in less time than a launch takes
+FEW_SPANS = 128  # up to this many, each block sums the histograms itself, which beats another launch
 
 
 def sort(x: DeviceArray, descending: bool) -> DeviceArray:
@@ -46,14 +47,14 @@ def argsort(x: DeviceArray, descending: bool) -> DeviceArray:
 
 
 def with_order(keys: DeviceArray, bits: int) -> tuple[DeviceArray, DeviceArray]:
-    """Both, for integers from 0 up to `2**bits`."""
+    """The sorted keys and their argsort, for integers from 0 up to `2**bits`."""
     values, order = keys.gpu.empty(keys.shape, keys.dtype), keys.gpu.empty(keys.shape, int64)
     _sort(keys, False, values, order, max(1, tuning.parts(bits, 8)))
     return values, order
 
 
 def _items(*kinds: DType) -> int:
-    """The elements of a thread: as many as shared memory holds for all."""
+    """The elements for each thread: as many as fit in shared memory for the whole block."""
     return 8 if any(kind.itemsize == 8 for kind in kinds) else 16
 
 
@@ -64,9 +65,9 @@ def _sort(
         return
     x, gpu, length, flip = elementwise.contiguous(x), x.gpu, x.shape[-1], -int(descending)
     rows, outputs = x.size // length, [0 if out is None else out for out in (values, order)]
-    if together := min(THREADS * _items(x.dtype) // length, DIGITS, rows):
-        sizes = x.size, together * length, length, *divisor(length), passes, flip
-        _sort_tiles(x.dtype).run(gpu, tuning.parts(rows, together), *sizes, x, *outputs)
+    if rows_per_block := min(THREADS * _items(x.dtype) // length, DIGITS, rows):
+        sizes = x.size, rows_per_block * length, length, *divisor(length), passes, flip
+        _sort_tiles(x.dtype).run(gpu, tuning.parts(rows, rows_per_block), *sizes, x, *outputs)
         return
     position = int32 if length <= tuning.narrow_positions or order is None else int64
     tile = THREADS * _items(x.dtype, position)
@@ -74,17 +75,17 @@ def _sort(
     spans, positions = tuning.parts(length, span), 0
     is_summed = spans > FEW_SPANS
     counts = gpu.empty((rows, DIGITS, spans) if is_summed else (rows, spans, DIGITS), int64)
-    for turn in range(passes):
-        layout = length, span, spans, int(is_summed), 8 * turn, flip
+    for digit_pass in range(passes):
+        layout = length, span, spans, int(is_summed), 8 * digit_pass, flip
         _count_digits(x.dtype).run(gpu, rows * spans, *layout, x, counts)
-        sums, last = scan.scan(counts, 2, int64, False) if is_summed else counts, turn == passes - 1
-        dealt: Any = outputs
+        sums, last = scan.scan(counts, 2, int64, False) if is_summed else counts, digit_pass == passes - 1
+        targets: Any = outputs
         if not last:
-            dealt = gpu.empty(x.shape, x.dtype), 0 if order is None else gpu.empty(x.shape, position)
-        _deal(x.dtype, position, order is not None).run(
-            gpu, rows * spans, *layout, sums, x, positions, *dealt, int(last)
+            targets = gpu.empty(x.shape, x.dtype), 0 if order is None else gpu.empty(x.shape, position)
+        _scatter(x.dtype, position, order is not None).run(
+            gpu, rows * spans, *layout, sums, x, positions, *targets, int(last)
         )
-        x, positions = dealt
+        x, positions = targets
 
 
 @kernel_family
@@ -103,10 +104,10 @@ def _sort_tiles(dtype: DType) -> Function:
         count = min(step, size - start)
         for u in range(items):
             own[u], origins[u] = pointer(x, item)[start + min(first + u * WARP, count - 1)], first + u * WARP
-        for turn in range(passes + (count > length)):
+        for digit_pass in range(passes + (count > length)):
             for u in range(items):
-                if turn < passes:
-                    digit = digit_of(key(own[u], flip), 8 * turn)
+                if digit_pass < passes:
+                    digit = digit_of(key(own[u], flip), 8 * digit_pass)
                 else:
                     digit = np.int32(quotient(origins[u], reciprocal, exponent))
                 places[u] = select(origins[u] < count, digit, DIGITS - 1)  # the padding stays last
@@ -127,7 +128,7 @@ def _sort_tiles(dtype: DType) -> Function:
 
 
 @jitable
-def _stretch(length: int, span: int, spans: int) -> tuple[int, int, int, int]:
+def _block_span(length: int, span: int, spans: int) -> tuple[int, int, int, int]:
     """This block's row, the number of its span, and where that starts and stops in the row."""
     row = block_index() // spans
     part = block_index() - row * spans
@@ -136,7 +137,7 @@ def _stretch(length: int, span: int, spans: int) -> tuple[int, int, int, int]:
 
 @jitable
 def _slot(row: int, part: int, spans: int, is_summed: int) -> int:
-    """Where thread `d` counts digit `d`. Whichever kernel adds the counts up then reads them side by side."""
+    """Where thread `d` stores its count of digit `d`, such that the kernel that sums them coalesces."""
     digit = thread_index()
     return row * spans * DIGITS + select(is_summed != 0, digit * spans + part, part * DIGITS + digit)
 
@@ -146,7 +147,7 @@ _join = totals_for("add", int64).join
 
 @jitable
 def _first_place(counts: Pointer, row: int, part: int, spans: int, is_summed: int, scratch: Pointer) -> int:
-    """For thread `d`, the place in the row of this span's first element with digit `d`."""
+    """For thread `d`, the sorted position in the row of this span's first element with digit `d`."""
     total = earlier = zero = np.int64(0)
     if is_summed:
         total = counts[_slot(row, spans - 1, spans, 1)]
@@ -166,15 +167,13 @@ def _count_digits(dtype: DType) -> Function:
         length: int, span: int, spans: int, is_summed: int, shift: int, flip: int, x: int, out: int
     ) -> None:
         own, counts, thread = registers(item, items), shared(np.int32, COUNTERS), thread_index()
-        row, part, start, stop = _stretch(length, span, spans)
+        row, part, start, stop = _block_span(length, span, spans)
         for warp in range(WARPS):
             counts[warp * DIGITS + thread] = 0
         barrier()
         while start < stop:
-            source, count = (
-                advance(pointer(x, item), row * length + start),
-                np.int32(min(stop - start, THREADS * items)),
-            )
+            source = advance(pointer(x, item), row * length + start)
+            count = np.int32(min(stop - start, THREADS * items))
             for u in range(items):
                 own[u] = source[min(np.int32(thread + u * THREADS), np.int32(count - 1))]
             for u in range(items):
@@ -191,19 +190,18 @@ def _count_digits(dtype: DType) -> Function:
 
 
 @kernel_family
-def _deal(dtype: DType, position: DType, ordering: bool) -> Function:
-    """The first pass has no `positions`, and the `last` widens them."""
-    item, index, key, items = (
-        SIGNED[dtype.itemsize].type,
-        position.type,
-        key_function(dtype),
-        _items(dtype, position),
-    )
+def _scatter(dtype: DType, position: DType, ordering: bool) -> Function:
+    """One pass's scatter. `positions` is null in the first pass, and the `last` writes them as int64."""
+    item, index = SIGNED[dtype.itemsize].type, position.type
+    key, items = key_function(dtype), _items(dtype, position)
     rank, tile = ranker(items), THREADS * items
 
     @jitable
     def fetch(to: Pointer, source: Pointer, left: int) -> None:
-        """At constant offsets. Clamped ones would each take registers, of which there are none to spare."""
+        """Load at constant offsets.
+
+        Clamped offsets would each take registers, and there are none to spare.
+        """
         for u in range(items):
             to[u] = 0
             if np.int32(u * WARP) < left:
@@ -217,7 +215,7 @@ def _deal(dtype: DType, position: DType, ordering: bool) -> Function:
         tile_values, tile_positions = shared(item, tile), shared(index, tile)
         counts, scratch = shared(np.int32, COUNTERS), shared(np.int32, THREADS)
         shifts, thread, first = shared(np.int64, DIGITS), thread_index(), first_item(items)
-        row, part, start, stop = _stretch(length, span, spans)
+        row, part, start, stop = _block_span(length, span, spans)
         cursor = row * length + _first_place(pointer(sums, np.int64), row, part, spans, is_summed, shifts)
         while start < stop:
             origin, count = row * length + start, np.int32(min(stop - start, tile))

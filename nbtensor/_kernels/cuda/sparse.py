@@ -1,4 +1,7 @@
-"""Products of a CSR matrix with dense ones, by a thread for each result. Each gives None if it is damaged."""
+"""Products of a CSR matrix with dense matrices, with a thread for each element of the result.
+
+Each function returns None if the matrix's indices are invalid.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ def multiply(
     data: DeviceArray, indices: DeviceArray, indptr: DeviceArray, x: DeviceArray
 ) -> DeviceArray | None:
     """`A @ x`."""
-    if not _is_sound(indices, indptr, len(x)):
+    if not _is_valid(indices, indptr, len(x)):
         return None
     out = x.gpu.empty((len(indptr) - 1, x.shape[1]), x.dtype)
     return _filled(out, _by_rows(x.dtype, indices.dtype, indptr.dtype), data, indices, indptr, x, x.shape[1])
@@ -28,7 +31,7 @@ def multiply_transposed(
     data: DeviceArray, indices: DeviceArray, indptr: DeviceArray, x: DeviceArray, columns: int
 ) -> DeviceArray | None:
     """`A.T @ x`. A stable sort brings the entries of each column together, so there are no atomics."""
-    if not _is_sound(indices, indptr, columns):
+    if not _is_valid(indices, indptr, columns):
         return None
     keys, order = sort.with_order(elementwise.contiguous(indices, int64), tuning.bits_for(columns))
     out, rows = x.gpu.empty((columns, x.shape[1]), x.dtype), _rows_of(indptr, len(indices))
@@ -36,8 +39,8 @@ def multiply_transposed(
 
 
 def sample(indices: DeviceArray, indptr: DeviceArray, x: DeviceArray, y: DeviceArray) -> DeviceArray | None:
-    """`x @ y.T`, at the stored entries alone."""
-    if not _is_sound(indices, indptr, len(y)):
+    """`x @ y.T`, at the stored entries only (SDDMM)."""
+    if not _is_valid(indices, indptr, len(y)):
         return None
     out, rows = x.gpu.empty(indices.shape, x.dtype), _rows_of(indptr, len(indices))
     return _filled(out, _dots(x.dtype, indices.dtype), indices, rows, x, y, x.shape[1])
@@ -49,9 +52,9 @@ def _filled(out: DeviceArray, kernel: Kernel, *arguments: DeviceArray | int) -> 
     return out
 
 
-def _is_sound(indices: DeviceArray, indptr: DeviceArray, columns: int) -> bool:
+def _is_valid(indices: DeviceArray, indptr: DeviceArray, columns: int) -> bool:
     flag, rows, count = elementwise.filled(indptr.gpu, (), 0, uint8), len(indptr) - 1, len(indices)
-    _inspect(indices.dtype, indptr.dtype).run(
+    _validate(indices.dtype, indptr.dtype).run(
         flag.gpu, tuning.parts(max(rows, count, 1), THREADS), flag, indices, indptr, rows, columns, count
     )
     return is_clear(flag)
@@ -59,7 +62,7 @@ def _is_sound(indices: DeviceArray, indptr: DeviceArray, columns: int) -> bool:
 
 def _rows_of(indptr: DeviceArray, count: int) -> DeviceArray:
     """The row of each entry."""
-    return _filled(indptr.gpu.empty((count,), int64), _owners(indptr.dtype), indptr, len(indptr))
+    return _filled(indptr.gpu.empty((count,), int64), _row_numbers(indptr.dtype), indptr, len(indptr))
 
 
 @jitable
@@ -72,7 +75,7 @@ def _count_below(ascending: Pointer, size: int, value: int) -> int:
 
 
 @kernel_family
-def _inspect(index_dtype: DType, bound_dtype: DType) -> Function:
+def _validate(index_dtype: DType, bound_dtype: DType) -> Function:
     index, bound = index_dtype.type, bound_dtype.type
 
     def run(flag: int, indices: int, indptr: int, rows: int, columns: int, count: int) -> None:
@@ -88,7 +91,7 @@ def _inspect(index_dtype: DType, bound_dtype: DType) -> Function:
 
 
 @kernel_family
-def _owners(bound_dtype: DType) -> Function:
+def _row_numbers(bound_dtype: DType) -> Function:
     bound = bound_dtype.type
 
     def run(out: int, size: int, indptr: int, length: int) -> None:

@@ -1,8 +1,9 @@
-"""Threads that work on one total: how they are chosen, and how they join their parts.
+"""Reductions and scans over a team: the threads of a block that cooperate on one result.
 
-A team is the threads of a block whose numbers differ only in the bits from `low` up to `high`. Neighbours
-share a total if those are the lowest bits, and have neighbouring totals if they are the highest. Parts meet
-in a fixed tree, by shuffles within a warp and through shared memory between warps, so every run is the same.
+A team is the threads whose indices differ only in the bits from `low` up to `high`. If those are the lowest
+bits, adjacent threads share a result, and if they are the highest, adjacent threads have adjacent results.
+Partial results are combined in a fixed tree, by shuffles within a warp and through shared memory between
+warps, so the result is deterministic.
 """
 
 from __future__ import annotations
@@ -22,27 +23,34 @@ from nbtensor._runtime.intrinsics import from_bits, like, select, to_bits
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 
 WARP_BITS, BLOCK_BITS = tuning.bits_for(WARP), tuning.bits_for(THREADS)
-NOWHERE = 2**63 - 1
-LIFT = 54  # binary places that make any subnormal normal
-SHARE = 16  # vectors that a thread should have to itself, beside which joining costs little
+NO_POSITION = 2**63 - 1
+SUBNORMAL_SHIFT = 54  # a shift of the exponent that makes any subnormal float64 normal
+SHARE = 16  # the vectors that each thread should get, to amortize the team's reduction
 
 
 class Split(NamedTuple):
-    """How totals are dealt to blocks. Each is cut into `segments` of `span`, one team to a segment."""
+    """How reductions are assigned to blocks.
+
+    Each is split into `segments` of `span` terms, one for each team.
+    """
 
     low: int
     high: int
-    groups: int  # of totals, one block to each segment of a group
+    groups: int  # groups of results; one block takes each segment of a group
     segments: int
     span: int
 
 
 def split(totals: int, length: int, across: bool, step: int, most_segments: int) -> Split:
-    """For `totals` over `length` each, of which a thread takes `step` at a time. By sizes alone."""
+    """Assign `totals` reductions of `length` terms, of which a thread takes `step` at a time.
+
+    With `across`, adjacent threads take adjacent results. Only sizes matter, so the order of a sum never
+    depends on the GPU.
+    """
     bits = min(BLOCK_BITS, tuning.bits_for(tuning.parts(length, SHARE)))
     if across:
         bits = min(bits, BLOCK_BITS - min(WARP_BITS, tuning.bits_for(totals)))
-    else:  # at least a few neighbours, which together use a whole line of memory
+    else:  # at least a few adjacent threads, so that their loads coalesce
         bits = max(bits, min(3, tuning.bits_for(length)))
     groups = tuning.parts(totals, THREADS >> bits)
     wanted = tuning.enough_blocks // groups if 4 * groups < tuning.enough_blocks else 1
@@ -54,7 +62,7 @@ def split(totals: int, length: int, across: bool, step: int, most_segments: int)
 
 @jitable
 def seat(low: int, high: int, groups: int) -> tuple[int, int, int]:
-    """This thread's total, its segment of that, and its rank in the team."""
+    """The index of this thread's result, its segment of that reduction, and its rank in the team."""
     thread, segment = thread_index(), block_index() // groups
     slot = thread & (1 << low) - 1 | thread >> high << low
     first = (block_index() - segment * groups) * (THREADS >> high - low)
@@ -62,10 +70,12 @@ def seat(low: int, high: int, groups: int) -> tuple[int, int, int]:
 
 
 class Totals(NamedTuple):
-    """A way of combining. A part is a value and an int64 tag, which only some ways use.
+    """The functions of a reduction.
 
-    The tag of "argmax" is a position. That of a float product is an exponent of two, kept apart so that no
-    grouping of the factors leaves the range where their product would not.
+    A partial result is a value and an int64 tag, which only some reductions use.
+
+    The tag of "argmax" is a position. The tag of a float product is a binary exponent, kept separately so
+    that no grouping of the factors overflows or underflows unless the whole product does.
     """
 
     dtype: DType
@@ -73,20 +83,18 @@ class Totals(NamedTuple):
     first_tag: int
     tagged: bool
     merge: Function  # (value, tag, value, tag) to (value, tag)
-    value: Function  # (value, tag) to what the part stands for
+    value: Function  # (value, tag) to the number that they represent
     join: Function
 
 
 @functools.cache
 def totals_for(combine: str, terms: DType) -> Totals:
     dtype = terms if terms.itemsize >= 4 else int32
-    scaled, tag = combine == "multiply" and dtype.kind == "f", NOWHERE * (combine == "argmax")
+    scaled = combine == "multiply" and dtype.kind == "f"
+    tag = NO_POSITION if combine == "argmax" else 0
     start = dtype.type(dtypes.limits(dtype)[0] if combine.endswith("max") else combine == "multiply")
-    merge = (
-        _scaled_product
-        if scaled
-        else {"add": _sum, "multiply": _product, "max": _greater, "argmax": _first}[combine]
-    )
+    merges = {"add": _sum, "multiply": _product, "max": _greater, "argmax": _first}
+    merge = _scaled_product if scaled else merges[combine]
     tagged = scaled or combine == "argmax"
     return Totals(
         dtype, start, tag, tagged, merge, _unscaled if scaled else _plain, _joiner(merge, start, tag, tagged)
@@ -95,7 +103,10 @@ def totals_for(combine: str, terms: DType) -> Totals:
 
 @functools.cache
 def joiner(combine: str, terms: DType) -> Function:
-    """`joined(value, low, high, values, tags)`: the team's total of plain values, given scratch for both."""
+    """The function `joined(value, low, high, values, tags)`, which reduces untagged values over a team.
+
+    `values` and `tags` are scratch arrays in shared memory.
+    """
     join, value_of = (totals := totals_for(combine, terms)).join, totals.value
 
     @jitable
@@ -122,7 +133,10 @@ def _joiner(merge: Function, start: Any, first_tag: int, tagged: bool) -> Functi
     def join(
         value: Scalar, tag: Scalar, low: int, high: int, values: Pointer, tags: Pointer
     ) -> tuple[Scalar, Scalar, Scalar, Scalar]:
-        """The whole team's part, and that of the threads before this one. Scratch has a place for each."""
+        """Return the team's reduction and this thread's exclusive prefix, each as a value and a tag.
+
+        `values` and `tags` are scratch arrays in shared memory, with an element for each thread.
+        """
         value, tag, before, before_tag = in_warp(value, tag, low, high)
         thread, lowest = thread_index(), max(low, WARP_BITS)
         if high <= lowest:
@@ -134,7 +148,7 @@ def _joiner(merge: Function, start: Any, first_tag: int, tagged: bool) -> Functi
         barrier()
         first, warps = thread & ~((1 << high) - (1 << lowest)), 1 << high - lowest
         earlier, earlier_tag = start, np.int64(first_tag)
-        if low == 0:  # the warps' parts are few enough for one more tree
+        if low == 0:  # the warps' partial results fit one more tree of shuffles
             place = first + ((thread & warps - 1) << WARP_BITS)
             value, tag, earlier, earlier_tag = in_warp(
                 values[place], tags[place] if tagged else tag, 0, high - lowest
@@ -177,12 +191,12 @@ def _first(a: Scalar, a_at: int, b: Scalar, b_at: int) -> tuple[Scalar, int]:
 
 @jitable
 def _normalized(x: Scalar, exponent: int) -> tuple[Scalar, int]:
-    """A float64 brought to a size from 1 to 2, unless it is zero or not finite."""
+    """Scale a float64 to a magnitude from 1 to 2, unless it is zero or not finite, and adjust `exponent`."""
     subnormal = abs(x) < SMALLEST_NORMAL[1]
-    bits = to_bits(select(subnormal, x * 2.0**LIFT, x))
+    bits = to_bits(select(subnormal, x * 2.0**SUBNORMAL_SHIFT, x))
     field = bits >> 52 & 0x7FF
     shift = select((field > 0) & (field < 0x7FF), field - 1023, 0)
-    return from_bits(x, bits - (shift << 52)), exponent + shift - LIFT * subnormal
+    return from_bits(x, bits - (shift << 52)), exponent + shift - SUBNORMAL_SHIFT * subnormal
 
 
 @jitable
@@ -207,7 +221,7 @@ _join_counts = totals_for("add", int32).join
 
 @jitable
 def counted(count: Scalar, bits: int, scratch: Pointer) -> tuple[Scalar, Scalar]:
-    """The sum of an int32 over a team of `2**bits` neighbours, and over those before this thread."""
+    """The sum of an int32 over `2**bits` adjacent threads, and this thread's exclusive prefix sum."""
     whole, _, before, _ = _join_counts(
         np.int32(count), np.int64(0), np.int64(0), np.int64(bits), scratch, scratch
     )

@@ -1,7 +1,8 @@
-"""The positions of the k best along the last axis, best first.
+"""The positions of the k best elements along the last axis, best first, by radix select.
 
-A block finds the key of the k-th best in its segment of a row, byte by byte from the highest, and keeps the
-k winners in their order. Those of all segments then compete again. Only the last k are sorted.
+A thread block finds the key of the k-th best in its segment of a row, byte by byte from the highest, and
+keeps the k best in their original order. The survivors of all segments then go through another round. Only
+the final k are sorted.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ from nbtensor._runtime.jit import Function, Pointer, jitable
 
 ITEMS = 16
 TILE = THREADS * ITEMS  # a segment up to this long stays in registers, and is read once
-SEGMENT_RATIO = 16  # the least length of a segment over k, by which each round shrinks the row
+SEGMENT_RATIO = 16  # the least ratio of a segment's length to k, by which each round shrinks the row
 SHORT_ROW = 256  # up to this, sorting many rows in one block is quicker than a block for each
 
 
@@ -82,7 +83,8 @@ def _select(dtype: DType) -> Function:
         source, tiles = advance(pointer(x, item), origin), (size + TILE - 1) // TILE
         read(keys, source, first, size, flip)
 
-        # Narrow the keys from `low` to `high`, of which the first `needed` win, as do all below.
+        # Narrow the range of keys from `low` to `high`. All keys below it are selected, and so are the first
+        # `needed` within it.
         low, high, needed, shift = lowest, item(~lowest), k, bits
         while shift:
             shift -= 8
@@ -125,9 +127,9 @@ def _select(dtype: DType) -> Function:
                 if not ballot(good):
                     continue
                 clear, close = ballot(good & (keys[u] < low)), ballot(good & (keys[u] >= low))
-                rivals, i = ties + count_bits(close & lower), tile * TILE + first + u * WARP
-                if good and (keys[u] < low or rivals < needed):
-                    to = block_index() * k + wins + count_bits(clear & lower) + min(rivals, needed)
+                earlier_ties, i = ties + count_bits(close & lower), tile * TILE + first + u * WARP
+                if good and (keys[u] < low or earlier_ties < needed):
+                    to = block_index() * k + wins + count_bits(clear & lower) + min(earlier_ties, needed)
                     pointer(out, item)[to] = source[i]
                     pointer(out_positions, np.int64)[to] = (
                         pointer(positions, np.int64)[origin + i] if positions else start + i

@@ -1,7 +1,7 @@
-"""Elementwise programs in which an input runs across the result.
+"""Elementwise programs in which an input is transposed relative to the result.
 
-A block takes a square tile. It reads such inputs along their own lines, and turns them in shared memory,
-whose rows are padded so that a column meets every bank once.
+A thread block takes a square tile. It reads such inputs along their contiguous axis, and transposes them in
+shared memory, whose rows are padded to avoid bank conflicts.
 """
 
 from __future__ import annotations
@@ -35,31 +35,32 @@ def plan(
     if not crossing:
         return None
     row = outer.pop(min(crossing)[1])
-    turned = tuple(k for k in range(len(program.inputs)) if 0 < abs(row.strides[k]) < abs(column.strides[k]))
-    held = sum(
+    transposed = tuple(
+        k for k in range(len(program.inputs)) if 0 < abs(row.strides[k]) < abs(column.strides[k])
+    )
+    input_bytes = sum(
         kind.itemsize for kind, form in zip(program.inputs, forms, strict=False) if form[2] is not None
     )
-    if held > 40:  # than shared memory holds
+    if input_bytes > 40:  # more than shared memory holds
         return None
-    side = 64 if held <= 8 and min(row.size, column.size) >= 64 else 32
-    grid = [
-        Axis(axis.size, (*axis.strides, 0, 0)) for axis in outer
-    ]  # two more operands count rows and columns
+    side = 64 if input_bytes <= 8 and min(row.size, column.size) >= 64 else 32
+    # Two extra operands count the rows and the columns.
+    grid = [Axis(axis.size, (*axis.strides, 0, 0)) for axis in outer]
     for axis, counters in ((row, (1, 0)), (column, (0, 1))):
         grid.append(
             Axis(tuning.parts(axis.size, side), tuple(side * step for step in axis.strides + counters))
         )
     reader = Reader.of(program.inputs, forms, None, 1, side * side // THREADS)
     arguments = row.size, column.size, table_for(gpu, grid, len(forms) + 2), *row.strides, *column.strides
-    return _transposed(program, reader, turned, side), math.prod(axis.size for axis in grid), arguments
+    return _transposed(program, reader, transposed, side), math.prod(axis.size for axis in grid), arguments
 
 
 @kernel_family
-def _transposed(program: Program, reader: Reader, turned: tuple[int, ...], side: int) -> Function:
+def _transposed(program: Program, reader: Reader, transposed: tuple[int, ...], side: int) -> Function:
     last = len(program.inputs)
 
     def offset(k: int) -> str:
-        row, column = ("near", "line") if k in turned else ("line", "near")
+        row, column = ("near", "line") if k in transposed else ("line", "near")
         return f"at[{k}] + min({row}, height - 1) * down{k} + min({column}, width - 1) * across{k}"
 
     def over_lines(*lines: str) -> list[str]:
@@ -67,18 +68,18 @@ def _transposed(program: Program, reader: Reader, turned: tuple[int, ...], side:
 
     body = [
         f"result, at = registers(np.{in_memory(program.dtype)}, 1), registers(np.int64, {last + 3})",
-        *(f"tile{k} = shared(np.{in_memory(program.inputs[k])}, {side * (side + 1)})" for k in turned),
+        *(f"tile{k} = shared(np.{in_memory(program.inputs[k])}, {side * (side + 1)})" for k in transposed),
         *reader.declarations(),
         "locate(table, block_index(), 0, block_index(), at)",
         f"height, width = min({side}, rows - at[{last + 1}]), min({side}, columns - at[{last + 2}])",
         f"near, far, e = thread_index() & {side - 1}, thread_index() >> {tuning.bits_for(side)}, 0",
         *over_lines(*reader.loads(offset)),
-        *over_lines(*(f"tile{k}[line * {side + 1} + near] = r{k}[u]" for k in turned)),
+        *over_lines(*(f"tile{k}[line * {side + 1} + near] = r{k}[u]" for k in transposed)),
         "barrier()",
         *over_lines(
             *block(
                 "if (line < height) & (near < width)",
-                *(f"r{k}[u] = tile{k}[near * {side + 1} + line]" for k in turned),
+                *(f"r{k}[u] = tile{k}[near * {side + 1} + line]" for k in transposed),
                 *reader.values(),
                 *program.statements(),
                 f"result[0] = {stored(program.dtype, program.result)}",

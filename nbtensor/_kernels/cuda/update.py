@@ -14,7 +14,7 @@ from nbtensor._runtime.jit import Function
 
 
 def run(update: Update, arrays: Sequence[DeviceArray], numbers: Sequence[float]) -> None:
-    """On the parameter, the gradient and the states, which are contiguous."""
+    """Apply `update` in place. `arrays` are the parameter, the gradient and the states, all contiguous."""
     first = arrays[0]
     if first.size:
         blocks = tuning.parts(first.size, THREADS)

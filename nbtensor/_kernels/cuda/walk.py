@@ -1,7 +1,8 @@
-"""Finding elements in arrays of any rank and strides.
+"""Computing the offsets of elements in arrays of any rank and strides.
 
-The layout is data: a table in the GPU's memory, which every thread reads alike, from cache. Indices have
-64 bits throughout, and are divided by multiplying, since a GPU has no integer division.
+The layout is not compiled in. It is a table in global memory, which all threads read through the cache.
+Indices have 64 bits throughout, and are divided by multiplying with a reciprocal, since a GPU has no
+instruction for integer division.
 """
 
 from __future__ import annotations
@@ -22,7 +23,10 @@ from nbtensor._runtime.jit import Function, Pointer, jitable
 
 
 def table_for(gpu: Gpu, axes: Sequence[Axis], operands: int) -> DeviceArray:
-    """For `axes`, outermost first. It leaves out the size of that one, so many shapes share a table."""
+    """The layout table for `axes`, outermost first.
+
+    It omits the outermost size, so many shapes share a table.
+    """
     outermost, *rest = axes or [Axis(1, (0,) * operands)]
     fields = [field for axis in reversed(rest) for field in (axis.size, *divisor(axis.size), *axis.strides)]
     return words_on(gpu, (len(rest), *outermost.strides, *fields))
@@ -46,7 +50,7 @@ def quotient(index: int, reciprocal: int, shift: int) -> int:
 
 @functools.cache
 def locator(operands: int, count: int) -> Function:
-    """The function that finds the elements `first`, `first + step` and so on, but none beyond `last`.
+    """The function that finds elements `first`, `first + step` and so on, clamped to `last`.
 
     It leaves the offset of element `u` of operand `k` in `offsets[u * operands + k]`.
     """

@@ -65,6 +65,6 @@ def arguments(a: Matrices, b: Matrices, out: DeviceArray) -> tuple[int, ...]:
 
 @functools.cache
 def _constants(dtype: DType) -> tuple[int, int, int, int, Array]:
-    """The dtype's two cuBLAS codes, the addresses of alpha = 1 and beta = 0, and the array that holds those."""
+    """The dtype's two cuBLAS codes, the addresses of alpha = 1 and beta = 0, and their array."""
     factors = np.array([1, 0], dtypes.computed(dtype))
     return *TYPES[dtype.name], factors.ctypes.data, factors.ctypes.data + factors.itemsize, factors

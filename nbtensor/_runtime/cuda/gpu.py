@@ -29,7 +29,7 @@ OUR_STREAM = 1  # as the driver, DLPack and the CUDA array interface all number 
 
 
 class LoadedKernel(NamedTuple):
-    """A kernel that is ready to run: by `launch(blocks, threads, arguments)`, or by the driver with `handle`."""
+    """A kernel that can run, by `launch(blocks, threads, arguments)` or by the driver with `handle`."""
 
     launch: Callable[[int, int, Sequence[Any]], None]
     handle: int
@@ -45,7 +45,7 @@ class Gpu(abc.ABC):
 
     @abc.abstractmethod
     def allocate(self, size: int) -> tuple[int, object]:
-        """Return an address that is aligned for any vector load, and the object that keeps the memory alive."""
+        """Return an address that is aligned for any vector, and the object that keeps it alive."""
 
     @abc.abstractmethod
     def write(self, address: int, source: Array) -> None:
@@ -63,18 +63,15 @@ class Gpu(abc.ABC):
 
     @abc.abstractmethod
     def function(self, name: str) -> Any:
-        """The driver's or cuBLAS's function `name`, as a ctypes function that returns 0 or an error status."""
+        """The driver's or cuBLAS's function `name`, through ctypes. It returns 0 or an error status."""
 
     @abc.abstractmethod
     def blas_handle(self) -> int:
-        """The cuBLAS handle, which lasts until `empty_cache`.
-
-        Call this with the lock held, within `current`.
-        """
+        """The cuBLAS handle, valid until `empty_cache`. Call this with the lock, within `current`."""
 
     @abc.abstractmethod
     def error(self, status: int) -> Exception:
-        """The exception for a status of the driver, or for a status of cuBLAS plus `blas.FAILED`."""
+        """The exception for a status of the driver, or for one of cuBLAS plus `blas.FAILED`."""
 
     @abc.abstractmethod
     def call(self, module: str, name: str, arrays: Sequence[DeviceArray], options: dict[str, Any]) -> Any:

@@ -106,7 +106,7 @@ class _PackedVector:
         return context.get_data_type(self._part)
 
     def parts(self, context: Any, builder: Any, array: Any, start: Any) -> Iterator[tuple[Any, int, int]]:
-        """Yield for each part its pointer into `array`, the number of its word, and its bit offset in that."""
+        """Yield each part's pointer into `array`, the number of its word, and its bit offset there."""
         first = builder.bitcast(builder.gep(array, [start]), self.part(context).as_pointer())
         for k in range(8 * self.size // self.bits.width):
             yield builder.gep(first, [I64(k)]), *divmod(k * self.bits.width, self.word.width)

@@ -37,12 +37,12 @@ def count() -> int:
         driver.call("cuInit", 0)
         found = driver.result_of("cuDeviceGetCount")
     except (OSError, RuntimeError) as error:
-        also = f" It also needs {lacks}." if missing_packages else ""
+        also = f" It also needs {missing_packages}." if missing_packages else ""
         raise RuntimeError(
-            f"device 'cuda' needs an NVIDIA GPU with its driver installed ({error}).{besides} {SIMULATE}"
+            f"device 'cuda' needs an NVIDIA GPU with its driver installed ({error}).{also} {SIMULATE}"
         ) from None
     if missing_packages or not found:
-        raise RuntimeError(f"device 'cuda' needs {lacks or 'an NVIDIA GPU'}. {SIMULATE}")
+        raise RuntimeError(f"device 'cuda' needs {missing_packages or 'an NVIDIA GPU'}. {SIMULATE}")
     versions.require(*versions.BOUNDS)
     libnvvm()
     return found
@@ -65,7 +65,7 @@ def libnvvm() -> str:
 
 
 class _PerThread(threading.local):
-    """Each thread's buffers for a launch's arguments and for the current context, so a launch allocates none."""
+    """Each thread's reusable buffers for a launch's arguments and for the current context."""
 
     def __init__(self) -> None:
         self.words = (ctypes.c_int64 * MAX_ARGUMENTS)()

@@ -29,7 +29,7 @@ IN_LIBM = (
 
 
 class Divergent(Exception):
-    """Raised for an operation that has no vector form, so that the enclosing call is scalarized lane by lane."""
+    """Raised for an operation with no vector form, so that the enclosing call is scalarized."""
 
 
 def builtin(function: Callable[..., Any]) -> None:

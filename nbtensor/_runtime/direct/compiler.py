@@ -24,7 +24,7 @@ X86_TUNING = "-prefer-256-bit,+prefer-no-gather,+prefer-no-scatter"
 
 
 def object_code(function: Function, symbol: str) -> bytes:
-    """Compile `function`, which takes 64-bit integers and returns one or nothing, as the C function `symbol`."""
+    """Compile `function`, whose arguments and any result are int64, as the C function `symbol`."""
     return bytes(machine().emit_object(_optimized(function, symbol)))
 
 

@@ -121,7 +121,7 @@ class Emitter:
         return Register(name, dtype, lanes, is_pointer)
 
     def call(self, name: str, model: Register | None, *operands: Register, flags: str = "") -> Any:
-        """Declare and call an external function, whose result has the type of `model`, or is void for None."""
+        """Declare and call an external function. It returns the type of `model`, or void for None."""
         result = "void" if model is None else model.type
         self.declarations[name] = f"declare {result} @{name}({', '.join(x.type for x in operands)})"
         instruction = f"call {flags} {result} @{name}({', '.join(map(str, operands))})"

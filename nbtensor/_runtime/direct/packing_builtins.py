@@ -26,13 +26,13 @@ def _nibble_order(distance: int, high_first: bool) -> list[int]:
 
 
 def _high_bit_layout(bits: int) -> tuple[list[int], list[list[int]]]:
-    """The byte that holds each code's high bits, and for each of those bits, every code's mask in its byte."""
+    """The byte that holds each code's high bits, and for each such bit, every code's mask there."""
     places = [top_place(j, bits) for j in range(NIBBLES)]
     return [byte for byte, _ in places], [[1 << shift + k for _, shift in places] for k in range(bits - 4)]
 
 
 def _moved_bits(e: Emitter, x: Register, tested: Sequence[int], placed: Sequence[int]) -> Register:
-    """Give `placed` in the lanes whose `tested` bit is set, and else 0. x86 has no variable shift of bytes."""
+    """`placed` in the lanes whose `tested` bit is set, and else 0. x86 has no variable shift of bytes."""
     return e.select(
         same_width_op(e, "and", x, constant_vector(tested, uint8)), constant_vector(placed, uint8), 0
     )
