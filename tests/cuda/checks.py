@@ -9,12 +9,12 @@ def dense(a):
     return nbt.asarray(a, device="cuda")
 
 
-def turned(a):
+def transposed(a):
     return dense(a.T).T
 
 
 def spaced(a):
-    """Backward, and with gaps."""
+    """A view with negative strides and gaps."""
     view = nbt.zeros([2 * size for size in a.shape], a.dtype, device="cuda")[
         *[slice(None, None, -2)] * a.ndim, ...
     ]
@@ -23,7 +23,7 @@ def spaced(a):
 
 
 def shifted(a):
-    """Contiguous, but out of line with any vector."""
+    """A view that is contiguous, but not aligned for vector loads."""
     view = nbt.zeros(a.size + 1, a.dtype, device="cuda")[1:].reshape(a.shape)
     view[...] = a
     return view
@@ -34,7 +34,7 @@ def as_tuple(result):
 
 
 def fetched(result):
-    """A result as NumPy's, having been on the GPU."""
+    """Check that a result is on the GPU, and return it as a NumPy array."""
     if not isinstance(result, nbt.Tensor):
         return np.asarray(result)
     assert result.device == "cuda"
@@ -42,7 +42,10 @@ def fetched(result):
 
 
 def assert_agrees(ours, theirs, ulps=0, scale=1):
-    """With no `ulps`, the very same bits. Else floats may differ by so many of their size, or of `scale`."""
+    """With no `ulps`, require identical bits.
+
+    Otherwise floats may differ by `ulps` of their size or of `scale`.
+    """
     for got, expected in zip(as_tuple(ours), as_tuple(theirs), strict=True):
         got, expected = fetched(got), np.asarray(expected)
         assert (got.shape, got.dtype) == (expected.shape, expected.dtype)

@@ -11,7 +11,7 @@ from nbtensor._kernels.cuda import tuning
 from nbtensor._runtime.cuda import discovery, simulator
 from tests.cuda import sm90
 
-_turns = itertools.count()
+_allocations = itertools.count()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,7 +24,7 @@ def _gpu(request):
         if not nbt.cuda.is_available():
             pytest.skip("no GPU; NUMBA_ENABLE_CUDASIM=1 or --sm90 runs these on the simulator")
         if sys.platform != "win32":
-            patch.setattr(simulator.Simulator, "allocate", _beside_unreadable_pages)
+            patch.setattr(simulator.Simulator, "allocate", _between_guard_pages)
         thresholds = gc.get_threshold()
         gc.set_threshold(100_000)  # Numba makes so many objects that collecting takes a fifth of its time
         yield
@@ -44,8 +44,8 @@ def sizes(monkeypatch):
     tuning.forget_plans()
 
 
-def _beside_unreadable_pages(_, size):
-    """Memory that starts right after such a page, or ends right before one, by turns."""
+def _between_guard_pages(_, size):
+    """Allocate memory that starts right after an unreadable page, or alternately ends right before one."""
     page = mmap.PAGESIZE
     body = -(-size // page) * page
     try:
@@ -56,7 +56,7 @@ def _beside_unreadable_pages(_, size):
     ctypes.memset(start, simulator.POISON, body)
     for guard in (start - page, start + body):
         assert _protect(guard, page, 0) == 0
-    return start + (body - size & -16) * (next(_turns) & 1), memory
+    return start + (body - size & -16) * (next(_allocations) & 1), memory
 
 
 if sys.platform != "win32":

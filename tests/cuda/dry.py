@@ -1,4 +1,4 @@
-"""A GPU that notes launches and waits, and runs nothing, so that tests can use the benchmarks' real sizes."""
+"""A GPU that records launches and waits but runs nothing, so that tests can use the benchmarks' sizes."""
 
 import contextlib
 import ctypes
@@ -68,7 +68,7 @@ def empty(*shape, dtype="float32"):
 
 
 def run_workload(name):
-    """What one call does, without the making of its inputs."""
+    """The events and kernels of one call of a benchmark, not counting the creation of its inputs."""
     workload = WORKLOADS[name]
     with running() as dry:
         random = SimpleNamespace(integers=lambda low, high, size: empty(size, dtype="int64"))

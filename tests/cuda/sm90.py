@@ -13,9 +13,9 @@ REPORT = re.compile(r"(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (
 # No kernel may use local memory, with two exceptions. NVIDIA's sine and cosine reduce huge angles in a local
 # array, by this table, on a path that is seldom taken.
 LARGE_ANGLES = "__cudart_i2opi"
-# And a kernel whose registers are rationed, so that more threads fit, may spill a few bytes in a variant that
-# no benchmark launches: with tagged totals, say, or with a row of float64 that only just fits.
-RATIONED_SPILL = 256
+# And a kernel whose registers are limited by launch bounds may spill a few bytes in a variant that no
+# benchmark launches, such as a reduction with tags, or a row of float64 that only just fits.
+BOUNDED_SPILL = 256
 
 
 class Compiled(NamedTuple):
@@ -31,7 +31,7 @@ _checked = {}
 
 
 def compiling(load):
-    """`Simulator.load`, after the kernel has been compiled and checked."""
+    """Wrap `Simulator.load`, so that each kernel is first compiled for sm_90 and checked."""
 
     def both(gpu, name, description, make, threads):
         check(name, description, make, threads)
@@ -52,14 +52,17 @@ def check(name, description, make, threads):
             assert not FLOAT64_ARITHMETIC.findall(code), description
         kernel = assembled(code)
         assert ".local" not in code or LARGE_ANGLES in code, f"an array left its registers: {description}"
-        is_rationed = ".minnctapersm" in code or threads > THREADS
-        assert kernel.spilled <= RATIONED_SPILL * is_rationed, f"{kernel.spilled} bytes spill: {description}"
+        is_bounded = ".minnctapersm" in code or threads > THREADS
+        assert kernel.spilled <= BOUNDED_SPILL * is_bounded, f"{kernel.spilled} bytes spill: {description}"
         _checked[description] = kernel
     return _checked[description]
 
 
 def assembled(code):
-    """As `images.assembled` does it, but for the log. NVIDIA's cache is off, since a hit logs nothing."""
+    """Assemble as `images.assembled` does, and parse the log.
+
+    NVIDIA's cache is off, since a hit logs nothing.
+    """
     from cuda.bindings import nvjitlink
 
     source, options = code.encode() + b"\0", ["-arch=sm_{}{}".format(*CAPABILITY), "-verbose", "-no-cache"]
@@ -74,5 +77,8 @@ def assembled(code):
 
 
 def _is_narrow(description):
-    """Of float32 and narrower types. Quantization's scales and offsets go by float64, to round once."""
+    """Whether a kernel has only float32 and narrower types.
+
+    Quantization's scales use float64, to round once.
+    """
     return not WIDE_TYPE.search(description) and not re.search(r"_step|offset_for|shifted_value", description)

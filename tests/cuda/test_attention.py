@@ -46,7 +46,7 @@ def test_wide_heads_of_float64_with_gaps():
     assert_as_on_cpu(with_gradients(is_causal=True), *arrays, ulps=64, scale=8, layout=spaced)
 
 
-def test_a_fused_token_against_a_cache_of_halves_with_rubbish_in_it():
+def test_a_fused_token_against_a_cache_of_halves_whose_unused_part_is_nan():
     def step(q, k, v, position):
         return attention(q, k, v, nbt.arange(300, device=q.device) <= position, enable_gqa=True)
 

@@ -5,7 +5,16 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor._kernels.cuda import walk
-from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, fetched, sample, shifted, spaced, turned
+from tests.cuda.checks import (
+    assert_agrees,
+    assert_as_on_cpu,
+    dense,
+    fetched,
+    sample,
+    shifted,
+    spaced,
+    transposed,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -40,17 +49,17 @@ def test_broadcasting(shapes, layout):
 @pytest.mark.parametrize("shape", [(200, 300), (17, 2000), (3, 130, 100)])
 def test_transposed_operands(dtype, shape):
     x, y = sample(dtype, *shape), sample(dtype, *shape, seed=1)
-    assert_agrees(dense(x) + turned(y), x + y)
-    assert_agrees(turned(x).copy(), x)
+    assert_agrees(dense(x) + transposed(y), x + y)
+    assert_agrees(transposed(x).copy(), x)
 
 
 def test_the_result_is_laid_out_as_its_inputs():
-    result = turned(sample("float32", 200, 300)) * 2
+    result = transposed(sample("float32", 200, 300)) * 2
     assert result.T.reshape(-1, copy=False).shape == (60_000,)
     assert_agrees(result, sample("float32", 200, 300) * 2)
 
 
-@pytest.mark.parametrize("layout", [dense, turned, spaced])
+@pytest.mark.parametrize("layout", [dense, transposed, spaced])
 def test_in_place_and_overlapping_writes(layout):
     def update(x):
         x *= 2

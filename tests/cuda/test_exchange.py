@@ -16,7 +16,7 @@ from tests.cuda.checks import (
     dense,
     sample,
     spaced,
-    turned,
+    transposed,
 )
 
 pytestmark = pytest.mark.gpu
@@ -51,14 +51,14 @@ def real(name):
 
 @pytest.fixture
 def waits(monkeypatch):
-    """The pairs of streams that were put in order."""
+    """The pairs of streams in which the second was made to wait for the first."""
     pairs = []
     monkeypatch.setattr(discovery.gpu_for("cuda"), "order", lambda *pair: pairs.append(pair))
     return pairs
 
 
 @pytest.mark.parametrize("take", [lambda x: nbt.from_dlpack(Producer(x)), through_interface])
-@pytest.mark.parametrize("layout", [dense, turned, spaced])
+@pytest.mark.parametrize("layout", [dense, transposed, spaced])
 @pytest.mark.parametrize("shape", [(), (0, 2), (3, 4)])
 def test_memory_is_shared_and_kept_alive(take, layout, shape):
     a = sample("float32", *shape)
@@ -175,18 +175,18 @@ def test_a_write_from_outside_never_gives_a_wrong_gradient(size):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
-@pytest.mark.parametrize("culprit", [None, "multiply", "divide"])
-def test_samples_name_the_op_whose_input_changed_even_after_it_has_moved(dtype, culprit):
+@pytest.mark.parametrize("changed_op", [None, "multiply", "divide"])
+def test_samples_name_the_op_whose_input_changed_even_after_it_has_moved(dtype, changed_op):
     """Our own write to another part of the memory moves the saved values out of it."""
     memory, w = nbt.ones((2, 600, 513), dtype, device="cuda"), nbt.ones((), device="cuda", requires_grad=True)
     outside, (a, b) = through_interface(memory), memory[:, ::-1, 1:]
     loss = nbt.real((w * a.T).sum() + (w / b).sum())
-    if culprit:
-        outside[int(culprit == "divide")] += 1j if dtype == "complex128" else 1
+    if changed_op:
+        outside[int(changed_op == "divide")] += 1j if dtype == "complex128" else 1
     memory[..., 0] = 7
     outside[...] = 9
-    if culprit:
-        with pytest.raises(RuntimeError, match=f"gradient of {culprit} needs .* overwritten"):
+    if changed_op:
+        with pytest.raises(RuntimeError, match=f"gradient of {changed_op} needs .* overwritten"):
             loss.backward()
     else:
         assert loss.gradient(w)[0].item() == 2 * a.size

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 
 import nbtensor as nbt
-from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, sample, shifted, spaced, turned
+from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, sample, shifted, spaced, transposed
 from tests.fusion.functions import CASES
 from tests.fusion.graphs import GRAPHS, assert_fuses
 from tests.fusion.programs import PROGRAMS, assert_runs_alike
@@ -16,7 +16,7 @@ from tests.fusion.slices import assert_like_numpy
 pytestmark = pytest.mark.gpu
 
 
-def with_slopes(function):
+def with_gradients(function):
     def run(*inputs):
         floats = [x.requires_grad_() for x in inputs if x.dtype.kind in "fV"]
         out = function(*inputs)
@@ -57,24 +57,24 @@ def test_a_bad_index_raises():
 def test_a_kernel_sum_in_segments(dtype):
     density = nbt.fuse(lambda x, y: nbt.exp(-((x[:, None] - y) ** 2).sum(2) / 2).sum(1))
     assert_as_on_cpu(
-        with_slopes(density),
+        with_gradients(density),
         sample(dtype, 40, 3),
         sample(dtype, 500, 3, seed=1),
         ulps=4,
         scale=10,
-        layout=turned,
+        layout=transposed,
     )
 
 
 @pytest.mark.parametrize(("function", "arrays"), CASES, ids=[function.__name__ for function, _ in CASES])
 def test_scalar_functions(function, arrays):
-    assert_as_on_cpu(with_slopes(nbt.elementwise(function)), *arrays, ulps=1e4)
+    assert_as_on_cpu(with_gradients(nbt.elementwise(function)), *arrays, ulps=1e4)
 
 
 @pytest.mark.parametrize("busy_threads", [64, 1 << 17])
-@pytest.mark.parametrize("layout", [dense, turned])
+@pytest.mark.parametrize("layout", [dense, transposed])
 @pytest.mark.parametrize("shape", [(3, 2, 5), (70, 3, 130), (2, 2, 9001), (2100, 2, 3)], ids=str)
-def test_totals_over_any_axes_share_a_kernel_with_other_results(shape, layout, busy_threads, sizes):
+def test_reductions_over_any_axes_share_a_kernel_with_other_results(shape, layout, busy_threads, sizes):
     sizes(busy_threads=busy_threads)
 
     def function(x, y):

@@ -1,4 +1,4 @@
-"""Segments by ids, with groups that reach each level of the tree of totals."""
+"""Reductions by group id, with groups that reach each level of the segment tree."""
 
 import numpy as np
 import pytest

@@ -9,7 +9,16 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import nbtensor as nbt
-from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, fetched, sample, shifted, spaced, turned
+from tests.cuda.checks import (
+    assert_agrees,
+    assert_as_on_cpu,
+    dense,
+    fetched,
+    sample,
+    shifted,
+    spaced,
+    transposed,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -20,7 +29,7 @@ def picks(size, *shape):
 
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32", "complex128"])
 @pytest.mark.parametrize("width", [1, 6, 64])
-@pytest.mark.parametrize("layout", [dense, shifted, turned])
+@pytest.mark.parametrize("layout", [dense, shifted, transposed])
 def test_rows_are_read_and_the_last_write_wins(dtype, width, layout):
     def read_and_write(x, index, values):
         before = x[index]
@@ -71,7 +80,7 @@ def test_scatter_add_gives_the_bits_of_the_cpu(dtype, shape):
 
 
 @pytest.mark.parametrize(("axis", "size"), [(0, 6), (1, 6), (0, 7)])
-def test_scatter_add_into_busy_places_is_right_and_repeats(axis, size):
+def test_scatter_add_with_many_duplicates_is_right_and_deterministic(axis, size):
     index = np.random.default_rng(0).permutation(np.repeat(np.arange(6), [1, 255, 257, 0, 768, 9000]))
     x, values = np.ones((6, size)), np.moveaxis(sample("float64", index.size, size), 0, axis)
     first, second = (nbt.index_add(dense(x), index, values, axis) for _ in range(2))

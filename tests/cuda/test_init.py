@@ -1,4 +1,4 @@
-"""First weights are the same on a GPU."""
+"""Weight initialization gives the same values on a GPU."""
 
 import pytest
 

@@ -11,14 +11,23 @@ from nbtensor._kernels.cuda import byte_dots, byte_runs, byte_tiles, linear
 from nbtensor._kernels.schemes import SCHEMES
 from nbtensor._runtime.cuda import images
 from nbtensor.quant import QuantizedTensor
-from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, fetched, sample, shifted, spaced, turned
+from tests.cuda.checks import (
+    assert_agrees,
+    assert_as_on_cpu,
+    dense,
+    fetched,
+    sample,
+    shifted,
+    spaced,
+    transposed,
+)
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(params=["dots", "tiles"])
 def way(request, monkeypatch):
-    """Takes that kernel at any size, and fails a product that goes to floats."""
+    """Force one kernel at any size, and fail any product that falls back to floats."""
     monkeypatch.setattr(linear, "_tiles_are_quicker", lambda *_: request.param == "tiles")
     monkeypatch.setattr(linear, "with_floats", lambda *_: pytest.fail("it multiplied floats"))
     return request.param
@@ -29,7 +38,7 @@ def product(x, weights, bias=None):
 
 
 def levels_of(codes, name):
-    """By the layouts in the documentation."""
+    """Decode the codes' integer levels, by the layouts in the documentation."""
     bits, count = SCHEMES[name].bits, len(codes)
     if bits == 8:
         return codes.astype(int)
@@ -105,7 +114,7 @@ def test_the_largest_sums_do_not_overflow(length, way):
     assert_agrees(product(dense(x), weights.to("cuda")), x[:, :1] * -128 * length + 0)
 
 
-@pytest.mark.parametrize("layout", [shifted, spaced, turned])
+@pytest.mark.parametrize("layout", [shifted, spaced, transposed])
 def test_operands_in_any_layout(layout, way):
     x, weights, expected = exact_case("int8", 3, 9, 64)
     parts = {name: layout(getattr(weights, name).numpy()) for name in ("codes", "scale")}
@@ -124,7 +133,7 @@ def test_results_and_gradients_are_the_cpus(name, symmetric, way):
 
 
 @pytest.mark.parametrize(("name", "options"), [("int8", {"axis": 0}), ("int4", {"block_size": 8})], ids=str)
-def test_other_groups_meet_the_rounded_values_as_floats(name, options):
+def test_other_groups_fall_back_to_floats_on_the_rounded_values(name, options):
     def result(x, w):
         return product(x, nbt.quant.quantize(w, name, **options))
 
@@ -139,7 +148,7 @@ def test_empty_products(shape):
     assert_agrees(out, np.zeros((many, count), np.float32))
 
 
-def test_a_scale_that_is_not_finite_spoils_only_its_row(way):
+def test_a_scale_that_is_not_finite_affects_only_its_row(way):
     x, weights, expected = exact_case("q8_0", 3, 6, 96)
     weights.scale[1, 2], weights.scale[5, 2] = np.nan, np.inf
     expected[:, 1], expected[:, 5] = np.nan, np.inf * (x[:, 64:] @ weights.codes.numpy()[5, 64:])
@@ -163,7 +172,7 @@ def test_a_fused_function_replays_them_and_still_checks_values(name, length, way
 
 @pytest.mark.parametrize("capability", [(6, 0), (6, 1), (9, 0)], ids=str)
 def test_cards_that_have_dp4a_use_it_on_whole_vectors(capability):
-    method = byte_runs.Method(SCHEMES["q4_0"], False, 16, False)
+    method = byte_runs.DotConfig(SCHEMES["q4_0"], False, 16, False)
     for kernel in (byte_dots._byte_dots(method, 1), byte_tiles._byte_tiles(method)):
         code = images.ptx(kernel._make(), "products", 256, capability)
         assert ("dp4a.s32.s32" in code) == (capability >= (6, 1))

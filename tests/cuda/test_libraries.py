@@ -17,7 +17,7 @@ from tests.cuda.checks import (
     sample,
     shifted,
     spaced,
-    turned,
+    transposed,
 )
 
 pytestmark = pytest.mark.gpu
@@ -39,7 +39,7 @@ pytestmark = pytest.mark.gpu
 def test_products_in_every_layout(dtype, shapes):
     a, b = (sample(dtype, *shape, seed=k) for k, shape in enumerate(shapes))
     for left, right in itertools.product(
-        (dense, turned, spaced, lambda a: dense(np.repeat(a, 2, -2))[..., ::2, :]), repeat=2
+        (dense, transposed, spaced, lambda a: dense(np.repeat(a, 2, -2))[..., ::2, :]), repeat=2
     ):
         assert_agrees(left(a) @ right(b), nbt.matmul(a, b), ulps=1 if a.itemsize == 2 else 16, scale=4)
 
@@ -72,13 +72,13 @@ def test_factors_multiply_back(shape):
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 @pytest.mark.parametrize("name", ["cholesky", "eigh", "eigvalsh"])
 def test_cusolver_gets_the_hermitian_matrix_of_the_lower_triangle(name, dtype, monkeypatch):
-    def noting(module, name, arrays, options):
+    def recording(module, name, arrays, options):
         given.append(memory.download(arrays[0]))
         return call(module, name, arrays, options)
 
     a = sample(dtype, 2, 4, 4) + 9 * np.eye(4)
     given, call = [], discovery.gpu_for("cuda").call
-    monkeypatch.setattr(discovery.gpu_for("cuda"), "call", noting)
+    monkeypatch.setattr(discovery.gpu_for("cuda"), "call", recording)
     assert_as_on_cpu(lambda a: as_tuple(getattr(nbt.linalg, name)(a))[0], a, ulps=64, layout=spaced)
     np.testing.assert_array_equal(given, [np.tril(a, -1) + np.tril(a, -1).mT.conj() + a.real * np.eye(4)])
     if dtype == "complex128":
@@ -135,7 +135,7 @@ def test_a_filter_through_the_spectrum():
     )
 
 
-@pytest.mark.parametrize("layout", [shifted, turned])
+@pytest.mark.parametrize("layout", [shifted, transposed])
 @pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft", "hfft", "ihfft"])
 def test_signals_are_cut_padded_and_aligned(name, layout):
     x = sample("float32" if name in ("rfft", "ihfft") else "complex64", 3, 6)

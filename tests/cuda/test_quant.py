@@ -5,7 +5,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor._kernels.schemes import SCHEMES
-from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, sample, turned
+from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, sample, transposed
 
 pytestmark = pytest.mark.gpu
 
@@ -25,7 +25,7 @@ def awkward(dtype="float32"):
 
 
 @pytest.mark.parametrize("name", SCHEMES)
-@pytest.mark.parametrize("layout", [dense, turned])
+@pytest.mark.parametrize("layout", [dense, transposed])
 def test_every_scheme(name, layout):
     assert_quantizes(awkward(), name, layout)
 
@@ -105,6 +105,6 @@ def test_products_with_six_bits():
 
 def test_moving_saving_and_loading(tmp_path):
     q = nbt.quant.quantize(awkward(), "q4_0")
-    nbt.save(tmp_path / "f", [q.to("cuda")[[5, 1]], turned(awkward())])
+    nbt.save(tmp_path / "f", [q.to("cuda")[[5, 1]], transposed(awkward())])
     rows, values = nbt.load(tmp_path / "f", device="cuda")
     assert_agrees((rows.dequantize(), values), (q.dequantize()[[5, 1]], awkward()))

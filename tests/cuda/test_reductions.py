@@ -7,7 +7,16 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor.nn.functional import cross_entropy
-from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, fetched, sample, shifted, spaced, turned
+from tests.cuda.checks import (
+    assert_agrees,
+    assert_as_on_cpu,
+    dense,
+    fetched,
+    sample,
+    shifted,
+    spaced,
+    transposed,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -28,7 +37,7 @@ SHAPES = [
 
 
 @pytest.mark.parametrize(("shape", "axis"), SHAPES)
-@pytest.mark.parametrize("layout", [dense, turned, spaced])
+@pytest.mark.parametrize("layout", [dense, transposed, spaced])
 def test_sums_and_extremes(shape, axis, layout):
     x = sample("float32", *shape)
     assert_as_on_cpu(lambda x: x.sum(axis), x, ulps=1, layout=layout)
@@ -53,7 +62,7 @@ def test_the_first_nan_wins_across_segments():
     assert_as_on_cpu(lambda x: (nbt.nanargmax(x), nbt.nanmean(x), nbt.nanstd(x)), x, ulps=2)
 
 
-def test_a_float32_sum_is_accurate_and_repeats():
+def test_a_float32_sum_is_accurate_and_deterministic():
     x = dense(np.full((300_000, 2), 0.1, np.float32))
     assert_agrees(x.sum(0), np.full(2, np.float32(0.1).item() * 300_000, np.float32))
     noise = dense(sample("float64", 400_000))
@@ -87,12 +96,12 @@ def test_products_survive_any_grouping_of_their_factors():
 def test_softmax_and_its_gradient_over_rows_of_every_length(shape):
     a, weights = 4 * sample("float32", *shape), sample("float32", *shape, seed=1)
     x = dense(a).requires_grad_()
-    chances = nbt.softmax(x)
-    assert_agrees(chances, nbt.softmax(a), ulps=16, scale=0)
-    p = fetched(chances).astype(np.float64)
+    probabilities = nbt.softmax(x)
+    assert_agrees(probabilities, nbt.softmax(a), ulps=16, scale=0)
+    p = fetched(probabilities).astype(np.float64)
     exact = p * (weights - (p * weights).sum(1, keepdims=True))
-    (slope,) = chances.gradient(x, gradient=weights)
-    assert (np.abs(fetched(slope) - exact) <= 2**-21 * p * np.abs(weights).max()).all()
+    (grad,) = probabilities.gradient(x, gradient=weights)
+    assert (np.abs(fetched(grad) - exact) <= 2**-21 * p * np.abs(weights).max()).all()
 
 
 @pytest.mark.parametrize("length", [1001, 4096, 50_257])
@@ -102,7 +111,7 @@ def test_the_address_of_rows_changes_no_bit(length):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
-def test_a_running_peak_survives_hard_rows(dtype):
+def test_the_online_softmax_survives_hard_rows(dtype):
     """Eight rows of an odd length start at every place in a vector."""
     x = sample("float32", 8, 33_001)
     x[0, :30_000] = x[1] = -np.inf
@@ -158,5 +167,5 @@ def test_softmax_of_infinities():
 
 @pytest.mark.parametrize(("shape", "axis"), [(shape, axis or 0) for shape, axis in SHAPES[:-1]])
 @pytest.mark.parametrize("dtype", ["int8", "float32"])
-def test_running_sums(shape, axis, dtype):
+def test_prefix_sums(shape, axis, dtype):
     assert_as_on_cpu(lambda x: x.cumsum(axis), sample(dtype, *shape), ulps=1)

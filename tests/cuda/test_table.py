@@ -8,7 +8,7 @@ import pytest
 
 import nbtensor as nbt
 from tests.checks import ROOT
-from tests.cuda.checks import as_tuple, assert_agrees, dense, spaced, turned
+from tests.cuda.checks import as_tuple, assert_agrees, dense, spaced, transposed
 from tests.fusion.replays import assert_row_replays
 from tests.samples import TABLE, linalg
 from tests.samples.row import Make
@@ -34,7 +34,7 @@ def test_a_fused_call_replays(row):
 
 
 def run(row, call, layout=None):
-    """On the GPU in this layout, or else on the CPU."""
+    """Call the row's function on the GPU in this `layout`, or on the CPU if that is None."""
     arguments = [(layout or nbt.Tensor)(a) if isinstance(a, np.ndarray) else a for a in call.arguments]
     if layout and "device" in inspect.signature(row.function).parameters:
         return row.function(*arguments, **call.options | {"device": "cuda"})
@@ -42,7 +42,7 @@ def run(row, call, layout=None):
 
 
 def comparable(row, result):
-    """Without signs, and without the arbitrary vectors that make a factor square."""
+    """The result without what is arbitrary in it: signs, and the vectors that only make a factor square."""
     if row.name not in SIGNS_ARE_FREE:
         return result
     if row.name == "svd":
@@ -58,9 +58,9 @@ def ulps_for(row):
     return 1024 if any(row is other for other in linalg.ROWS) else 32
 
 
-def _weighed(vector):
-    turns = np.exp(1j * np.arange(vector.size))
-    return (vector * (turns if vector.dtype.kind == "c" else turns.real)).sum().real
+def _weighted_sum(vector):
+    phases = np.exp(1j * np.arange(vector.size))
+    return (vector * (phases if vector.dtype.kind == "c" else phases.real)).sum().real
 
 
 def uses_gpu(row, call):
@@ -83,7 +83,7 @@ def test_values_match_the_reference_in_every_layout(row, dtype):
     for call in calls:
         with np.errstate(all="ignore"):
             expected = row.reference(*call.arguments, **call.options)
-        for layout in (dense, turned, spaced):
+        for layout in (dense, transposed, spaced):
             assert_agrees(comparable(row, run(row, call, layout)), comparable(row, expected), ulps_for(row))
 
 
@@ -114,11 +114,11 @@ def test_derivatives_match_the_cpu(row, dtype):
         inputs = [a.requires_grad_() for a in arguments if isinstance(a, nbt.Tensor) and a.dtype.kind in "fc"]
         results = as_tuple(comparable(row, row.function(*arguments, **call.options)))
         values = nbt.concat([result for result in results if result.dtype.kind in "fc"], None)
-        loss = _weighed(values)
+        loss = _weighted_sum(values)
         found = loss.gradient(*inputs)
         if row.order > 1:
-            slopes = nbt.concat(loss.gradient(*inputs, create_graph=True) + inputs, None)
-            found += _weighed(slopes).gradient(*inputs)
+            grads = nbt.concat(loss.gradient(*inputs, create_graph=True) + inputs, None)
+            found += _weighted_sum(grads).gradient(*inputs)
         return found
 
     for call in row.calls(Make(dtype, row.domain)):

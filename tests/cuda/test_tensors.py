@@ -18,7 +18,7 @@ from tests.cuda.checks import (
     assert_as_on_cpu,
     dense,
     sample,
-    turned,
+    transposed,
 )
 
 pytestmark = pytest.mark.gpu
@@ -140,7 +140,7 @@ def test_printing_shows_what_the_cpu_does(shape):
 @pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x, 5))])
 def test_pickles_and_copies_come_back_on_the_gpu(clone):
     a = sample("bfloat16", 3, 4)
-    x = turned(a).requires_grad_()
+    x = transposed(a).requires_grad_()
     x.sum().backward()
     twin = clone(x)
     with nbt.no_grad():
@@ -158,9 +158,9 @@ def test_random_numbers_are_those_of_the_cpu():
     assert_agrees(drawn("cuda"), drawn("cpu"), ulps=2)
 
 
-@pytest.mark.parametrize("layout", [dense, turned])
+@pytest.mark.parametrize("layout", [dense, transposed])
 def test_gradients_through_views_and_writes(layout):
-    def slope(x):
+    def gradient_of(x):
         y = x.requires_grad_() * 2
         flat, row = y.T.reshape(-1), y[1]
         y[[0, 0, 2], 1:] = x[:3, :3] ** 2
@@ -170,7 +170,11 @@ def test_gradients_through_views_and_writes(layout):
         return ((y * y).sum() + flat[3:9].sum() + row.sum()).gradient(x)
 
     a = sample("float64", 4, 4)
-    assert_agrees(slope(layout(a)), slope(nbt.asarray(a.copy("F" if layout is turned else "C"))), ulps=32)
+    assert_agrees(
+        gradient_of(layout(a)),
+        gradient_of(nbt.asarray(a.copy("F" if layout is transposed else "C"))),
+        ulps=32,
+    )
 
 
 def test_an_overwritten_value_is_noticed():
@@ -206,10 +210,10 @@ def test_running_out_of_memory_is_clear_and_does_no_harm():
 
 def test_threads_work_at_once():
     def work(k):
-        return [(nbt.full(1000, k, device="cuda") + turn).sum().item() for turn in range(20)]
+        return [(nbt.full(1000, k, device="cuda") + step).sum().item() for step in range(20)]
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(work, range(4))) == [[1000 * (k + turn) for turn in range(20)] for k in range(4)]
+        assert list(pool.map(work, range(4))) == [[1000 * (k + step) for step in range(20)] for k in range(4)]
 
 
 def test_a_new_process_reads_kernels_from_disk_and_imports_no_compiler(tmp_path):

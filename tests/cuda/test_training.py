@@ -14,7 +14,7 @@ from tests.cuda.checks import assert_agrees, assert_as_on_cpu, dense, sample
 pytestmark = pytest.mark.gpu
 
 
-def with_slopes(function):
+def with_gradients(function):
     def run(*inputs):
         out = function(*(x.requires_grad_() for x in inputs))
         return out.detach(), *(out * out).sum().gradient(*inputs)
@@ -25,7 +25,7 @@ def with_slopes(function):
 @pytest.mark.parametrize("unfolded", [40, 400, 1500])
 def test_a_convolution_in_parts(sizes, unfolded):
     sizes(unfolded=unfolded)
-    convolve = with_slopes(lambda x, w, b: functional.conv2d(x, w, b, (2, 1), (4, 1), (1, 2), 2))
+    convolve = with_gradients(lambda x, w, b: functional.conv2d(x, w, b, (2, 1), (4, 1), (1, 2), 2))
     assert_as_on_cpu(
         convolve,
         sample("float64", 3, 4, 5, 6),
@@ -44,7 +44,7 @@ def test_layer_norm_of_rows_in_registers_and_beyond(shape):
         sample("float32", shape[1], seed=2),
     )
     assert_as_on_cpu(
-        with_slopes(lambda x, w, b: functional.layer_norm(x, shape[1], w, b)), *arrays, ulps=64, scale=30
+        with_gradients(lambda x, w, b: functional.layer_norm(x, shape[1], w, b)), *arrays, ulps=64, scale=30
     )
 
 

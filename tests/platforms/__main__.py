@@ -13,11 +13,11 @@ import traceback
 import warnings
 from pathlib import Path
 
-PATIENCE = 900  # seconds after which one check counts as hung
+TIMEOUT = 900  # seconds after which one check counts as hung
 
 
 def run_once(names):
-    """The digest of each check's results, or None where it failed."""
+    """Run the checks, and return the digest of each one's results, or None where it failed."""
     import nbtensor as nbt
     from tests.platforms import compiler, kernels, system  # noqa: F401, as they register their checks
     from tests.platforms.check import CHECKS
@@ -29,7 +29,7 @@ def run_once(names):
     digests = dict.fromkeys(names or CHECKS)
     for name in digests:
         nbt.set_num_threads(2)
-        faulthandler.dump_traceback_later(PATIENCE, exit=True)
+        faulthandler.dump_traceback_later(TIMEOUT, exit=True)
         start = time.monotonic()
         try:
             digests[name] = CHECKS[name]()
@@ -42,7 +42,7 @@ def run_once(names):
 
 
 def run_twice(names):
-    """What went wrong."""
+    """Run the checks with an empty cache and then from that cache, and return what went wrong."""
     with tempfile.TemporaryDirectory() as folder:
         cache, report, digests, files = Path(folder, "kernels"), Path(folder, "digests.json"), [], []
         environment = os.environ | {"NBTENSOR_CACHE_DIR": str(cache)}
@@ -55,12 +55,12 @@ def run_twice(names):
             # A kernel that was compiled again would be a new file under the old name.
             files.append({(path.name, path.stat().st_ino) for path in cache.iterdir()})
     first, second = digests
-    faults = [f"{name} gave other bits from the cache" for name in first if first[name] != second[name]]
+    failures = [f"{name} gave other bits from the cache" for name in first if first[name] != second[name]]
     if compiled := files[1] - files[0]:
-        faults.append(f"the second run compiled {len(compiled)} kernels")
-    if not faults:
+        failures.append(f"the second run compiled {len(compiled)} kernels")
+    if not failures:
         print(f"Passed: {len(first)} checks, {len(files[0])} kernels, and the same bits from the cache.")
-    return faults
+    return failures
 
 
 def main():
@@ -76,12 +76,12 @@ def main():
         numba.njit(lambda x: x)(0)
     if options.once:
         digests = run_once(options.names)
-        faults = [name for name, digest in digests.items() if not digest]
+        failures = [name for name, digest in digests.items() if not digest]
         if options.report:
             options.report.write_text(json.dumps(digests))
     else:
-        faults = run_twice(options.names)
-    sys.exit(f"Failed: {'; '.join(faults)}." if faults else 0)
+        failures = run_twice(options.names)
+    sys.exit(f"Failed: {'; '.join(failures)}." if failures else 0)
 
 
 if __name__ == "__main__":

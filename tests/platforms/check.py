@@ -12,7 +12,10 @@ CHECKS = {}
 
 
 def check(*modules):
-    """Register it. By its end, kernels must have been loaded from modules or functions of these names."""
+    """Register a check. By its end, kernels must have been loaded from modules or functions of these names.
+
+    A kernel that an earlier check loaded counts too, so run a check alone to see that it reaches its own.
+    """
 
     def register(pairs):
         def run():
@@ -32,7 +35,7 @@ def check(*modules):
 
 
 def _compare(ours, expected, tolerance=None):
-    """By default, floats may differ by 32 units in the last place of the largest."""
+    """By default, floats may differ by 32 units in the last place of the largest, or by 1 for halves."""
     expected = np.asarray(expected)
     assert ours.shape == expected.shape, f"the shape is {ours.shape}, not {expected.shape}"
     if ours.dtype.kind in "biu" or tolerance == 0:
@@ -55,13 +58,13 @@ def wide(x):
 
 
 def with_gradients(function, reference, *arrays):
-    """The pairs for the value, and for each input's slope along a direction, by central differences."""
+    """Yield the pair for the value, and one for each input's directional derivative, by differences."""
     inputs, exact, step = [nbt.Tensor(x, requires_grad=True) for x in arrays], [*map(wide, arrays)], 1e-6
     found = function(*inputs)
     yield found.detach(), reference(*exact)
     weights = normal(*found.shape, dtype=found.dtype, seed=1)
-    for k, slope in enumerate((found * weights).sum().gradient(*inputs)):
-        # Leaning toward the gradient keeps the slope from cancelling to nothing.
-        direction = normal(*slope.shape, seed=2) + np.sign(wide(slope))
+    for k, grad in enumerate((found * weights).sum().gradient(*inputs)):
+        # Biasing the direction toward the gradient keeps the derivative from cancelling to zero.
+        direction = normal(*grad.shape, seed=2) + np.sign(wide(grad))
         ends = [reference(*exact[:k], exact[k] + s * direction, *exact[k + 1 :]) for s in (step, -step)]
-        yield (wide(slope) * direction).sum(), ((ends[0] - ends[1]) * weights).sum() / (2 * step), 1e-5
+        yield (wide(grad) * direction).sum(), ((ends[0] - ends[1]) * weights).sum() / (2 * step), 1e-5

@@ -58,7 +58,7 @@ def control_flow():
         return h
 
     yield from with_gradients(recurrence, unrolled, wide(normal(10, 8, 32)), wide(normal(32, 32)) / 8)
-    # Long enough to look for signals, which reads the clock.
+    # This loop is long enough to poll for signals, which reads the clock.
     count = nbt.while_loop(lambda n: n < 3_000_000, lambda n: nbt.sqrt(n * n) + 1, Tensor(0.0, nbt.float64))
     yield count, np.float64(3_000_000), 0
 

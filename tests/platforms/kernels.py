@@ -137,7 +137,7 @@ def sorting():
 
 @check("tiled_product", "row_dots", "vector_product")
 def float_products():
-    """With narrow registers, the first goes to BLAS on our threads."""
+    """On a processor with narrow registers, the first product goes to BLAS on our threads."""
     half = Y.astype(np.float16)
     for a, b in ((X, Y.T), (X[:4], Y.T), (X[:60], half.T), (normal(600, 500), normal(500))):
         yield Tensor(a) @ b, wide(a) @ wide(b)

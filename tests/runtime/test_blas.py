@@ -1,4 +1,4 @@
-"""Which BLAS is held to one thread, and where products go if it cannot be."""
+"""Which BLAS is limited to one thread, and where products go if it cannot be."""
 
 import ctypes
 import os
@@ -15,7 +15,7 @@ from nbtensor._kernels.cpu import library_product, tuning
 from nbtensor._runtime import blas_threads
 from tests.checks import run_python
 
-NARROW = (60_000, 20, 5)  # rows, depth and columns that BLAS gets on any processor, if it can be held
+NARROW = (60_000, 20, 5)  # rows, depth and columns that BLAS gets on any processor, if it can be limited
 
 
 def factors(rows, depth, columns):
@@ -25,7 +25,7 @@ def factors(rows, depth, columns):
 
 @pytest.fixture
 def fresh(monkeypatch):
-    """A `monkeypatch` before and after which no choice is remembered."""
+    """A `monkeypatch`, with the cached choice of BLAS and the cached plans cleared before and after."""
     forget = blas_threads._called_by.cache_clear
     forget(), tuning.forget_plans()
     yield monkeypatch
@@ -43,7 +43,7 @@ def test_matrix_products_leave_blas_as_they_found_it():
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows goes by folders")
 def test_the_blas_of_another_package_is_ignored(fresh):
     if not blas_threads.can_hold():
-        pytest.skip("needs a BLAS that can be held")
+        pytest.skip("needs a BLAS that can be limited")
     controller = threadpoolctl.ThreadpoolController()
     foreign = SimpleNamespace(user_api="blas", threading_layer="openmp", check_symbols=("set_threads",))
     foreign.dynlib = SimpleNamespace(set_threads=ctypes.pythonapi.Py_IncRef)
@@ -63,7 +63,7 @@ def test_on_windows_a_wheel_has_its_own_blas_or_else_the_environments():
 
 
 @pytest.mark.parametrize("sizes", [NARROW, (101, 300, 133)])
-def test_where_blas_cannot_be_held_products_are_ours_with_the_same_bits_on_any_threads(fresh, sizes):
+def test_where_blas_cannot_be_limited_products_are_ours_with_the_same_bits_on_any_threads(fresh, sizes):
     fresh.setattr(blas_threads, "_called_by", lambda _: [SimpleNamespace(threading_layer="openmp")])
     fresh.setattr(tuning, "tiles_match_blas", lambda: False)
     fresh.delattr(library_product, "multiply")

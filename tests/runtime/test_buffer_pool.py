@@ -49,7 +49,7 @@ def test_idle_memory_is_capped_and_can_be_released(monkeypatch):
     assert buffer_pool.idle_bytes() == 0
 
 
-def test_a_forgotten_block_lasts_as_long_as_its_views(monkeypatch):
+def test_an_evicted_block_lasts_as_long_as_its_views(monkeypatch):
     monkeypatch.setattr(buffer_pool, "MAX_BLOCKS", 2)
     results = [nbt.full(SIZE, float(k)) for k in range(6)]
     nbt.empty_cache()
@@ -117,5 +117,5 @@ SHORT_OF_MEMORY = """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
-def test_idle_memory_gives_way_to_every_large_allocation(tmp_path):
+def test_idle_memory_is_released_for_every_large_allocation(tmp_path):
     assert run_python(SHORT_OF_MEMORY.replace("PATH", repr(str(tmp_path / "x.safetensors")))).split() == []

@@ -60,7 +60,7 @@ def _inferred(source):
     return define("function(a, b)", source.split("\n"))
 
 
-LEAVING = """\
+EARLY_EXITS = """\
 total = 0
 for i in range(a, -9, -2):
     if i == b:
@@ -77,7 +77,7 @@ return total"""
 @pytest.mark.parametrize(
     "source",
     [
-        LEAVING,
+        EARLY_EXITS,
         "if a < b:\n    c = np.int8(a)\nelse:\n    c = b / 4\nreturn np.int64(c * 8)",
         "x, y = np.int8(1), np.int8(0)\nfor _ in range(9):\n    y = x\n    x = x * a\nreturn y",
         "x = 0\nwhile x < 3:\n    x += 0.25\nx = np.int8(x * 100)\nreturn x",
@@ -132,7 +132,7 @@ def test_operators_give_numbas_types():
         ("assert a", "cannot hold `assert a`"),
     ],
 )
-def test_what_might_mean_something_else_is_refused(source, message):
+def test_syntax_that_might_differ_from_numba_is_refused(source, message):
     with pytest.raises(TypeError, match=message):
         _inferred(source)
 

@@ -88,16 +88,16 @@ def ignore_permissions(folder, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "cause"),
+    ("break_cache", "cause"),
     [
         (block_the_directory, "exists"),
         (remove_platformdirs, "platformdirs"),
         (ignore_permissions, "other users"),
     ],
 )
-def test_an_unusable_cache_warns_once(folder, monkeypatch, spoil, cause):
+def test_an_unusable_cache_warns_once(folder, monkeypatch, break_cache, cause):
     monkeypatch.setattr(disk_cache, "_warned", False, raising=False)
-    spoil(folder, monkeypatch)
+    break_cache(folder, monkeypatch)
     with pytest.warns(PerformanceWarning, match=f"{cause}.*NBTENSOR_CACHE_DIR") as caught:
         for key in (KEY, "other"):
             disk_cache.store(key, b"code")

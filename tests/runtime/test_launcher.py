@@ -29,7 +29,7 @@ def test_each_kind_of_argument_gets_its_own_code():
 
 
 @pytest.mark.parametrize(("factor", "error"), [("3", TypeError), (None, TypeError), (2**63, OverflowError)])
-def test_an_argument_that_is_no_word_is_refused(factor, error):
+def test_an_argument_that_does_not_fit_64_bits_is_refused(factor, error):
     with pytest.raises(error):
         scaled.run(1, np.zeros(1), factor)
 

@@ -40,7 +40,7 @@ def apply(name):
 
 
 def test_an_unresolved_symbol_raises_fresh_and_cached_and_other_kernels_still_load(tmp_path):
-    spoiled = """
+    broken = """
 from nbtensor._runtime.direct import builtins
 llvm.add_symbol("absent", 1)  # as Numba might, in one process only
 builtins.BUILTINS[math.tan] = lambda e, x: builtins.libm("absent", e, x)
@@ -53,7 +53,7 @@ for attempt in range(2):
         print(error)
 print(apply("cos"), "nbtensor._runtime.direct" in sys.modules)
 """
-    for start, compiles in ((spoiled, True), ("", False)):
+    for start, compiles in ((broken, True), ("", False)):
         *errors, result = run_python(APPLY + start + attempts, NBTENSOR_CACHE_DIR=tmp_path).splitlines()
         assert len(errors) == 2 and all("it calls absent, which the C library" in x for x in errors)
         assert result == f"1.0 {compiles}"

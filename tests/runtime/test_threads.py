@@ -15,8 +15,8 @@ def test_many_threads_compute_and_differentiate_at_once():
         array = np.random.default_rng(seed).normal(size=100_000)
         for _ in range(20):
             x = tracked(array)
-            (slope,) = (x * x).sum().gradient(x)
-            if not np.array_equal(nbt.sort(slope).numpy(), np.sort(2 * array)):
+            (grad,) = (x * x).sum().gradient(x)
+            if not np.array_equal(nbt.sort(grad).numpy(), np.sort(2 * array)):
                 return False
         return True
 

@@ -41,11 +41,8 @@ class Driver:
     """A method for each C function. One that is misused notes why in `misuses`, and returns an error."""
 
     def __init__(self, library):
-        self.calls, self.misuses, self.failures = (
-            [],
-            [],
-            {},
-        )  # `failures` has a status for a function's next call
+        self.calls, self.misuses = [], []
+        self.failures = {}  # by function, the status that its next call returns
         self.thread, self.simulator = Thread(), Simulator("cuda", 0)
         self.kernels, self.math_modes, self.events, self.waits = {}, {}, {}, []
         self._owners, self._handles = {}, itertools.count(0x7F00_0000_0000, 16)
@@ -66,7 +63,7 @@ class Driver:
 
     @property
     def number(self):
-        """Of the GPU whose context is current."""
+        """The number of the GPU whose context is current."""
         assert self.thread.context, "there is no context"
         return CONTEXTS.index(self.thread.context)
 
@@ -80,7 +77,7 @@ class Driver:
 
     @contextlib.contextmanager
     def readable(self):
-        """The memory of the current GPU alone."""
+        """Let the host read and write the current GPU's memory, and no other's."""
         with self._lock:
             self._protect(self._start + self.number * MEMORY, MEMORY, mmap.PROT_READ | mmap.PROT_WRITE)
             try:
@@ -196,7 +193,10 @@ class Driver:
 
 
 def cupy_modules(driver):
-    """By name. Like CUDA's runtime, CuPy gives a thread that has no context the first GPU's."""
+    """Stand-ins for CuPy's modules, by name.
+
+    As in CUDA's runtime, a thread with no context gets the first GPU's.
+    """
 
     def current_device():
         driver.thread.context = driver.thread.context or CONTEXTS[0]
