@@ -185,7 +185,7 @@ def extreme_bytes():
     weights = quant.QuantizedTensor(
         scheme="int8", codes=Tensor(codes), scale=scale, offset=None, axis=(1,), block_size=None, length=None
     )
-    for part in (x, x[:20], x[:2]):
+    for part in (x, x[:8], x[:2]):  # one size for each kernel, at any register width
         yield quant.linear(part, weights, activations="int8"), part @ wide(codes).T, 0
     if platform.machine().lower() in ("aarch64", "arm64") and "NUMBA_CPU_NAME" not in os.environ:
         has_dots = np._core._multiarray_umath.__cpu_features__["ASIMDDP"]
