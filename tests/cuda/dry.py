@@ -1,4 +1,4 @@
-"""A GPU that notes launches and waits, and runs nothing, so that tests can use the benchmarks' real sizes."""
+"""A GPU that records launches and waits but runs nothing, so that tests can use the benchmarks' sizes."""
 
 import contextlib
 import ctypes
@@ -42,7 +42,7 @@ class DryGpu(Simulator):
             self.kernels[description] = name, make, most_threads
 
         self._kernels.append((launch, 0))
-        return gpu.Loaded(launch, len(self._kernels) - 1)
+        return gpu.LoadedKernel(launch, len(self._kernels) - 1)
 
     def _read_flag(self, target, source, size):
         self.events.append(WAIT)
@@ -68,7 +68,7 @@ def empty(*shape, dtype="float32"):
 
 
 def run_workload(name):
-    """What one call does, without the making of its inputs."""
+    """The events and kernels of one call of a benchmark, not counting the creation of its inputs."""
     workload = WORKLOADS[name]
     with running() as dry:
         random = SimpleNamespace(integers=lambda low, high, size: empty(size, dtype="int64"))
