@@ -23,8 +23,9 @@ from nbtensor._core.state import storage_of, wrap
 from nbtensor._core.storage import Saved
 from nbtensor._core.targets import placed
 from nbtensor._core.tracing import tracing
+from nbtensor._graph.errors import Unrepeatable
 from nbtensor._graph.symbols import FUSED, Kind, Symbol, ancestors
-from nbtensor._graph.trace import Trace, Unrepeatable
+from nbtensor._graph.trace import Trace
 from nbtensor._tensor import Tensor
 
 MOST_APART = 8  # results from the same tensors, up to which unrelated ones get gradients of their own

@@ -16,17 +16,19 @@ import numpy as np
 from nbtensor._base.diagnostics import Location, PerformanceWarning, warn
 from nbtensor._base.scopes import Scope, calls
 from nbtensor._compile import captured_arrays
-from nbtensor._compile.guards import Guards, Miss
+from nbtensor._compile.guard_code import Miss
+from nbtensor._compile.guards import Guards, first_difference
 from nbtensor._compile.interpreter import run_so_far
 from nbtensor._compile.knowledge import Knowledge
-from nbtensor._compile.purity import is_immutable, same
+from nbtensor._compile.purity import is_immutable
 from nbtensor._compile.replay import ALIASED, Replay
 from nbtensor._core.apply import node_of
 from nbtensor._core.observers import observed_by, observers
 from nbtensor._core.state import as_tensor, device_of
 from nbtensor._core.tracing import traced_by, tracing
+from nbtensor._graph.errors import Obstacle, Unrepeatable
 from nbtensor._graph.sources import CHANGED_BY_NUMPY, Sources
-from nbtensor._graph.trace import Obstacle, Trace, Unrepeatable
+from nbtensor._graph.trace import Trace
 from nbtensor._runtime import progress
 from nbtensor._tensor import Tensor
 
@@ -245,7 +247,7 @@ class Fused(Generic[Parameters, Result]):
                     f"it appends to `{route.path}`; return the values instead", route.location
                 )
                 return True, True
-        miss, counts = _difference(before, after)
+        miss, counts = first_difference(before, after)
         self._changes = 0 if miss is None else self._changes + 1
         if miss is not None and (counts or self._changes >= MOST_CHANGES):
             remedy = "keep that in a tensor and write to it in place, or change it outside"
@@ -301,30 +303,6 @@ def _note(event: Event) -> None:
 def _start_of(function: Any) -> Location | None:
     code = getattr(function, "__code__", None)
     return code and Location(code.co_filename, code.co_firstlineno, function.__globals__)
-
-
-def _difference(before: Guards, after: Guards) -> tuple[Miss | None, bool]:
-    """The first thing that differs, and whether that is a number, as a count is."""
-    if after.escaped is not None:
-        return Miss(*after.escaped[:2]), False
-    old, new = (list(guards.scope.values()) for guards in (before, after))
-    for k, (a, b) in enumerate(zip(old, new, strict=False)):
-        if not (
-            same(a, b)
-            or type(a) is type(b) is Miss
-            or (type(a) is types.MappingProxyType and type(b) is type(a))
-        ):
-            miss = next((x for x in old[k:] if type(x) is Miss), Miss("its state", None))
-            return miss, type(a) in (int, float) and type(b) in (int, float)
-    for a, b in zip(before.lines, after.lines, strict=False):
-        if a != b:
-            return before.scope.get(a.rpartition(" ")[2], Miss("its state", None)), False
-    moved = [id(x) for x in (*before.tensors, *before.arrays)] != [
-        id(x) for x in (*after.tensors, *after.arrays)
-    ]
-    return (
-        Miss("which tensors it holds", None) if moved or len(before.lines) != len(after.lines) else None
-    ), False
 
 
 def fuse(function: Callable[Parameters, Result] | None = None, /, *, strict: bool = False) -> Any:

@@ -1,8 +1,8 @@
-"""Guards: flat code that checks that all which a call can read is as it was when the call was traced.
+"""Finding everything that a call can read, and guarding it, so that a later call can reuse the trace.
 
-They start from the arguments and the function, and follow the globals, cells and attributes that any code on
-the way names. Whatever they cannot see into is an obstacle, and then nothing is replayed. Tensors and arrays
-are checked for their layouts alone, and become the inputs of the program.
+The search starts from the arguments and the function. It follows the globals, closure cells and attributes
+that the bytecode of any function on the way names. Tensors and arrays are checked only for their layouts, and
+become the inputs of the program. An object whose state cannot be inspected makes the trace uncacheable.
 """
 
 from __future__ import annotations
@@ -10,17 +10,28 @@ from __future__ import annotations
 import builtins
 import collections
 import enum
-import functools
-import operator
 import sys
 import types
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from nbtensor._base.diagnostics import Location
 from nbtensor._base.dtypes import Array
+from nbtensor._compile.guard_code import GuardCode, Miss
+from nbtensor._compile.introspection import (
+    CELL_CONTENTS,
+    CONTAINERS,
+    IMPLEMENTED_IN_C,
+    MISSING,
+    SEQUENCES,
+    TEXT_METHODS,
+    WRAPPERS,
+    is_nbtensor_object,
+    may_be_used,
+    read_slot,
+    slots_of,
+)
 from nbtensor._compile.knowledge import Knowledge, Route
 from nbtensor._compile.purity import (
     COPIERS,
@@ -31,46 +42,15 @@ from nbtensor._compile.purity import (
     is_transparent,
     same,
 )
-from nbtensor._core.apply import node_of
 from nbtensor._core.state import is_tracked
 from nbtensor._graph.abstract import is_abstract
-from nbtensor._graph.trace import Obstacle
+from nbtensor._graph.errors import Obstacle
 from nbtensor._tensor import Tensor
 
 MOST_CHECKS = 50_000
-MISSING = object()
-
-_SEQUENCES = (list, tuple, set, frozenset, collections.deque)
-_CONTAINERS = (*_SEQUENCES, dict, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace)
-_IN_C = (
-    types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType,
-    types.MemberDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType,
-    np.ufunc, operator.itemgetter, operator.attrgetter, enum.Enum,
-)  # fmt: skip
-_WRAPPERS = {
-    types.MethodType: ("__func__", "__self__"),
-    types.MethodWrapperType: ("__name__", "__self__"),
-    functools.partial: ("func", "args", "keywords"),
-    functools.cached_property: ("func",),
-    property: ("fget", "fset"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    slice: ("start", "stop", "step"),
-}
-_MAKING = {"__init__", "__new__", "__post_init__"}
-_UNUSED = {"__del__", "__init_subclass__", "__getstate__", "__setstate__", "__annotate_func__"}
-_TEXTS = {"__repr__", "__str__"}
 
 
-class Miss(NamedTuple):
-    """What a guard gives when it fails."""
-
-    path: str
-    location: Location | None
-    of_layout: bool = False  # a tensor's, rather than a Python value
-
-
-class Guards:
+class Guards(GuardCode):
     """`lines` set a variable for each object, and return a `Miss` if one differs. They run in `scope`."""
 
     def __init__(
@@ -87,13 +67,7 @@ class Guards:
                 self.owners.remove(id(owner))
 
     def _start(self) -> None:
-        self.lines: list[str] = []
-        self.scope: dict[str, Any] = {
-            "same": same,
-            "is_tracked": is_tracked,
-            "node_of": node_of,
-            "slot": _slot,
-        }
+        super()._start()
         self.variables: dict[int, str] = {}  # by the id of the object
         self.tensors: list[Tensor] = []
         self.arrays: list[Array] = []
@@ -119,25 +93,6 @@ class Guards:
             self.visit(f"arguments[{k}]", value, Route(names[k] if k < len(names) else f"argument {k}"))
         for name, value in options.items():
             self.visit(f"options[{name!r}]", value, Route(name))
-
-    # Code
-
-    def constant(self, value: Any) -> str:
-        self.scope[name := f"c{len(self.scope)}"] = value
-        return name
-
-    def check(self, differs: str, route: Route, of_layout: bool = False) -> None:
-        miss = self.constant(Miss(route.path, route.location, of_layout))
-        self.lines.append(f"if {differs}: return {miss}")
-
-    def _require(self, source: str, value: Any, route: Route) -> None:
-        """That `source` is the very object."""
-        if self.scope.get(source, MISSING) is not value:
-            self.check(f"{source} is not {self.constant(value)}", route)
-
-    def _equal(self, source: str, value: Any, route: Route) -> None:
-        kept = self.constant(value)
-        self.check(f"(found := {source}) is not {kept} and not same(found, {kept})", route)
 
     def _refuse(
         self, route: Route, what: str, remedy: str = "compute it outside, and pass the result as a tensor"
@@ -202,12 +157,12 @@ class Guards:
         elif kind is types.BuiltinFunctionType:  # a method, of an object that may be anything
             self._equal(f"{variable}.__name__", value.__name__, route)
             self.visit(f"{variable}.__self__", value.__self__, route)
-        elif kind in _WRAPPERS:
-            for name in _WRAPPERS[kind]:
+        elif kind in WRAPPERS:
+            for name in WRAPPERS[kind]:
                 self.visit(f"{variable}.{name}", getattr(value, name), route._replace(name=None))
         elif str(kind.__module__).startswith("numba.") and hasattr(value, "py_func"):
             self.visit(f"{variable}.py_func", value.py_func, route)
-        elif is_transparent(kind, _CONTAINERS) and (
+        elif is_transparent(kind, CONTAINERS) and (
             is_pure(kind.__module__) or not is_library(kind.__module__)
         ):
             self._items(variable, value, route)
@@ -235,7 +190,7 @@ class Guards:
             return False
         else:
             private = str(kind.__module__).startswith("nbtensor._") and not issubclass(kind, Tensor | tuple)
-            return issubclass(kind, _IN_C) or (private and not hasattr(kind, "_guarded"))
+            return issubclass(kind, IMPLEMENTED_IN_C) or (private and not hasattr(kind, "_guarded"))
         if not is_pure(home, value.__name__):
             self._refuse(route, f"{home}.{value.__name__}".removeprefix("builtins."))
         if value.__name__ in REFLECTION:
@@ -243,13 +198,6 @@ class Guards:
         elif (home, value.__name__) in COPIERS:
             self.knowledge.globals.add("vars")
         return True
-
-    def _layout(self, variable: str, array: Any) -> str:
-        dtype = self.constant(array.dtype)
-        return (
-            f"{variable}.shape != {array.shape} or {variable}.strides != {array.strides} or "
-            f"({variable}.dtype is not {dtype} and {variable}.dtype != {dtype})"
-        )
 
     def _tensor(self, variable: str, x: Tensor, route: Route) -> None:
         if is_abstract(x._array):
@@ -272,11 +220,11 @@ class Guards:
 
     def _items(self, variable: str, value: Any, route: Route) -> None:
         """By the methods of the built-in base, since those of a subclass may do anything."""
-        base = next((base for base in type(value).__mro__ if base in _CONTAINERS), None)
+        base = next((base for base in type(value).__mro__ if base in CONTAINERS), None)
         if base in (None, types.SimpleNamespace):
             return
         kind = self.constant(base)
-        if base not in _SEQUENCES:
+        if base not in SEQUENCES:
             keys = tuple(base.keys(value))  # type: ignore[union-attr]
             self._sequence(f"tuple({kind}.keys({variable}))", keys, route.to(".keys()"), range(len(keys)))
             self._sequence(f"tuple({kind}.values({variable}))", tuple(base.values(value)), route, keys)  # type: ignore[union-attr]
@@ -351,16 +299,18 @@ class Guards:
             if (first := self._namespace) is not None and first is not value:  # so the two may be compared
                 self.knowledge.globals.add("SimpleNamespace")
             ours, self._namespace = self.knowledge.reads_whole_namespaces(), value
-        for name, slot in _slots(kind):
+        for name, slot in slots_of(kind):
             if ours or self._wanted([name]):
                 self.visit(
-                    f"slot({self.constant(slot)}, {variable})", _slot(slot, value), route.to(f".{name}")
+                    f"slot({self.constant(slot)}, {variable})", read_slot(slot, value), route.to(f".{name}")
                 )
         if kind.__dictoffset__:
             own, scope = object.__getattribute__(value, "__dict__"), f"v{len(self.lines)}"
             self.check(f"tuple({scope} := {variable}.__dict__) != {tuple(own)!r}", route)
             is_module = any(str(base.__module__).startswith("nbtensor.") for base in kind.__mro__)
-            found = [name for name, x in own.items() if ours or (is_module and _is_ours(x))]  # by `vars`
+            found = [
+                name for name, x in own.items() if ours or (is_module and is_nbtensor_object(x))
+            ]  # by `vars`
             self._named(scope, own, dict.fromkeys([*found, *self._wanted(own)]), route)
         return None
 
@@ -377,14 +327,14 @@ class Guards:
         for base in kind.__mro__[:-1]:
             if is_library(base.__module__):
                 known.add_library_class(base)
-            elif not is_transparent(base, _CONTAINERS) and not issubclass(base, BaseException | enum.Enum):
+            elif not is_transparent(base, CONTAINERS) and not issubclass(base, BaseException | enum.Enum):
                 self._refuse(route, f"{str(base.__module__).removeprefix('_')}.{base.__name__}")
             else:
                 own, scope = vars(base), self.constant(vars(base))
                 self.check(f"len({scope}) != {len(own)}", route)
                 made = is_called or any(isinstance(own[name], classmethod) for name in self._wanted(own))
-                names = [name for name in own if _is_reached(name, own[name], made, self._wanted([name]))]
-                names = [name for name in names if name not in _TEXTS or known.formats]
+                names = [name for name in own if may_be_used(name, own[name], made, self._wanted([name]))]
+                names = [name for name in names if name not in TEXT_METHODS or known.formats]
                 self._named(scope, own, names, Route(base.__name__, route.location))
 
     def _module(self, module: types.ModuleType, route: Route) -> None:
@@ -435,8 +385,8 @@ class Guards:
             source = self.constant(cell) if variable in self.scope else f"{variable}.__closure__[{k}]"
             if name == "__class__":
                 self._class(cell.cell_contents, route, False)
-            elif (value := _slot(_CELL, cell)) is MISSING:
-                self._equal(f"slot({self.constant(_CELL)}, {source})", value, named(name))
+            elif (value := read_slot(CELL_CONTENTS, cell)) is MISSING:
+                self._equal(f"slot({self.constant(CELL_CONTENTS)}, {source})", value, named(name))
             else:
                 self.visit(f"{source}.cell_contents", value, named(name))
         for name in ("__defaults__", "__kwdefaults__"):
@@ -463,36 +413,25 @@ class Guards:
                 self._module(sys.modules[name.partition(".")[0]], Route(name, route.location))
 
 
-_CELL = vars(types.CellType)["cell_contents"]
-
-
-def _slot(descriptor: Any, owner: Any) -> Any:
-    try:
-        return descriptor.__get__(owner)
-    except (AttributeError, ValueError):
-        return MISSING
-
-
-def _slots(kind: type) -> list[tuple[str, Any]]:
-    bases = [base for base in kind.__mro__ if "__slots__" in vars(base)]
-    return [
-        pair for base in bases for pair in vars(base).items() if type(pair[1]) is types.MemberDescriptorType
+def first_difference(before: Guards, after: Guards) -> tuple[Miss | None, bool]:
+    """The first thing that differs, and whether that is a number, as a count is."""
+    if after.escaped is not None:
+        return Miss(*after.escaped[:2]), False
+    old, new = (list(guards.scope.values()) for guards in (before, after))
+    for k, (a, b) in enumerate(zip(old, new, strict=False)):
+        if not (
+            same(a, b)
+            or type(a) is type(b) is Miss
+            or (type(a) is types.MappingProxyType and type(b) is type(a))
+        ):
+            miss = next((x for x in old[k:] if type(x) is Miss), Miss("its state", None))
+            return miss, type(a) in (int, float) and type(b) in (int, float)
+    for a, b in zip(before.lines, after.lines, strict=False):
+        if a != b:
+            return before.scope.get(a.rpartition(" ")[2], Miss("its state", None)), False
+    moved = [id(x) for x in (*before.tensors, *before.arrays)] != [
+        id(x) for x in (*after.tensors, *after.arrays)
     ]
-
-
-def _is_ours(value: Any) -> bool:
-    return any(str(base.__module__).startswith("nbtensor.") for base in type(value).__mro__)
-
-
-def _is_reached(name: str, value: Any, is_made: bool, is_named: Any) -> bool:
-    """Whether this attribute of a class may be used. Python itself calls the special methods."""
-    if not (name.startswith("__") and name.endswith("__")):
-        return bool(is_named) and name != "_abc_impl" and type(value).__name__ != "_tuplegetter"
-    if name in _MAKING:
-        return is_made
-    generated = (
-        getattr(getattr(value, "__code__", None), "co_filename", "") == "<string>"
-    )  # as for a dataclass
     return (
-        callable(value) and name not in _UNUSED and not (generated and name in ("__setattr__", "__delattr__"))
-    )
+        Miss("which tensors it holds", None) if moved or len(before.lines) != len(after.lines) else None
+    ), False

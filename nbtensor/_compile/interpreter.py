@@ -14,8 +14,8 @@ from nbtensor._core import targets
 from nbtensor._core.state import storage_of
 from nbtensor._graph.abstract import Source, viewed
 from nbtensor._graph.builder import Builder, store
+from nbtensor._graph.state import TraceState
 from nbtensor._graph.symbols import Kind, Symbol, ancestors, loop_of
-from nbtensor._graph.trace import Trace
 from nbtensor._kernels.scalar import program as scalar
 from nbtensor._kernels.scalar.fold import Fold
 
@@ -23,7 +23,7 @@ MOST_COMPILED = 10_000  # symbols, whose schedule takes about as long as loading
 LARGEST_BROADCAST = 1 << 24  # elements, above which it needs fusion to stay out of memory
 
 
-def run_so_far(trace: Trace, symbols: list[Symbol], with_effects: bool) -> list[Array]:
+def run_so_far(trace: TraceState, symbols: list[Symbol], with_effects: bool) -> list[Array]:
     """`replay.run_so_far`, which compiles, unless the graph is long."""
     if trace.graph.size <= MOST_COMPILED:
         return replay.run_so_far(trace, symbols, with_effects)

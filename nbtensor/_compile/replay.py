@@ -14,8 +14,9 @@ from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import Array
 from nbtensor._base.windows import Window
 from nbtensor._compile.derivative import Derivative, require_separable, unrelated
+from nbtensor._compile.guard_code import Miss
 from nbtensor._compile.guard_loops import rolled
-from nbtensor._compile.guards import Guards, Miss
+from nbtensor._compile.guards import Guards
 from nbtensor._compile.knowledge import Route
 from nbtensor._compile.overlap import overlap_test
 from nbtensor._compile.program import Program
@@ -29,8 +30,10 @@ from nbtensor._core.state import alias, storage_of, wrap
 from nbtensor._core.storage import Storage
 from nbtensor._graph.abstract import Buffer, Source, is_abstract, vector_of, viewed
 from nbtensor._graph.builder import Builder
+from nbtensor._graph.errors import Unrepeatable
+from nbtensor._graph.state import TraceState
 from nbtensor._graph.symbols import Symbol
-from nbtensor._graph.trace import Trace, Unrepeatable
+from nbtensor._graph.trace import Trace
 from nbtensor._ops.history import base_of
 from nbtensor._tensor import Tensor
 
@@ -39,7 +42,7 @@ WORTH_TRACING = 1 << 20  # elements for each op, from which a trace costs less t
 ALIASED = "a tensor that it writes, which shares memory with another,"
 
 
-def run_so_far(trace: Trace, symbols: list[Symbol], with_effects: bool) -> list[Array]:
+def run_so_far(trace: TraceState, symbols: list[Symbol], with_effects: bool) -> list[Array]:
     """While the function is still running."""
     sources, updates = _sources_of(trace)
     program = Program(trace.graph if with_effects else Builder(), sources, symbols, updates * with_effects)
@@ -48,7 +51,7 @@ def run_so_far(trace: Trace, symbols: list[Symbol], with_effects: bool) -> list[
     return list(program.run(*[_as_first_read(sources[k]) for k in program.inputs]))
 
 
-def _sources_of(trace: Trace) -> tuple[list[Source], list[Update]]:
+def _sources_of(trace: TraceState) -> tuple[list[Source], list[Update]]:
     pairs = [(buffer.source, buffer.value) for buffer in trace.sources.buffers.values() if buffer.source]
     return [x for x, _ in pairs], [Update(x.symbol, x.window, value) for x, value in pairs if x.is_written]
 

@@ -13,7 +13,7 @@ from nbtensor._base.trees import leaves_of, mapped, paths_of
 from nbtensor._compile.fuse import Traced
 from nbtensor._core.state import as_tensor, device_of
 from nbtensor._core.tracing import tracing, tracing_with
-from nbtensor._graph.trace import Obstacle
+from nbtensor._graph.errors import Obstacle
 from nbtensor._tensor import Tensor
 
 NUMBERS = (bool, int, float, complex)

@@ -15,7 +15,7 @@ from nbtensor._core.observers import observers
 from nbtensor._core.state import wrap
 from nbtensor._core.targets import placed
 from nbtensor._core.tracing import tracing_with
-from nbtensor._graph.trace import Untraceable
+from nbtensor._graph.errors import Untraceable
 from nbtensor._ops.creation import zeros_like
 from nbtensor._ops.join import concat, stack
 from nbtensor._ops.views import moveaxis

@@ -10,21 +10,20 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from nbtensor._base import shapes
 from nbtensor._base.device_array import DeviceArray
+from nbtensor._base.diagnostics import Location
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._core.tracing import tracing
+from nbtensor._graph.builder import Builder
 from nbtensor._graph.symbols import Scope, Symbol
-
-if TYPE_CHECKING:
-    from nbtensor._graph.trace import Trace
-    from nbtensor._tensor import Tensor
+from nbtensor._tensor import Tensor
 
 _addresses = itertools.count()
 _FIRST_ADDRESS, _SPACING, _ADDRESSES = 1 << 60, 1 << 40, 1 << 22  # beyond any real memory
@@ -35,11 +34,27 @@ ESCAPED = (
 )
 
 
+class ActiveTrace(Protocol):
+    """What buffers and input sources need from the `TraceState` that owns them."""
+
+    graph: Builder
+    first_node: int
+    is_abandoned: bool
+
+    def constant(self, array: Array, device: str) -> Any: ...
+
+    def mark_uncacheable(self, reason: str, location: Location | None = None) -> None: ...
+
+    def abandon(
+        self, reason: str, keeping: Sequence[AbstractArray] = (), location: Location | None = None
+    ) -> None: ...
+
+
 @dataclass(eq=False, slots=True)
 class Buffer:
     """A piece of memory. `value` is what it holds at this point of the program."""
 
-    trace: Trace
+    trace: ActiveTrace
     value: Symbol
     address: int
     source: Source | None = None
@@ -47,7 +62,7 @@ class Buffer:
     scope: Scope | None = None  # in which it was made, and so may be written
 
     @staticmethod
-    def holding(trace: Trace, value: Symbol) -> Buffer:
+    def holding(trace: ActiveTrace, value: Symbol) -> Buffer:
         return Buffer(
             trace,
             value,

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from nbtensor._core.state import storage_of
 from nbtensor._core.storage import Saved, Storage
 from nbtensor._graph.abstract import AbstractArray
-
-if TYPE_CHECKING:
-    from nbtensor._tensor import Tensor
+from nbtensor._tensor import Tensor
 
 
 def living(references: list[weakref.ref[Any]]) -> list[tuple[Any, AbstractArray]]:

@@ -10,7 +10,7 @@ Only untracked tensors are kept so: one that was picked late could not be the ta
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,15 +21,13 @@ from nbtensor._core.apply import check, refusal
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.state import TensorState, is_tracked, wrap
 from nbtensor._core.tracing import tracing
+from nbtensor._graph.state import TraceState
 from nbtensor._graph.symbols import Symbol
 from nbtensor._ops import moments, reduction
+from nbtensor._ops.elementwise import Elementwise
+from nbtensor._ops.reducing import Reduction
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
-
-if TYPE_CHECKING:
-    from nbtensor._graph.trace import Trace
-    from nbtensor._ops.elementwise import Elementwise
-    from nbtensor._ops.reducing import Reduction
 
 _SKIPPING: dict[str, Callable[..., Tensor]] = {  # the reductions that take a mask as `where`
     "all": reduction.all, "any": reduction.any, "max": reduction.max, "min": reduction.min,
@@ -54,7 +52,7 @@ class Mask(NamedTuple):
 class Selection(Tensor):
     """Stands for `_whole[_mask.tensor]`. Once its array is read, it is an ordinary tensor."""
 
-    def __init__(self, trace: Trace, whole: Tensor, mask: Mask) -> None:
+    def __init__(self, trace: TraceState, whole: Tensor, mask: Mask) -> None:
         self._whole, self._mask, self._device, self._version = whole, mask, whole._device, 0
         self._storage = self._node = self._base = None
         trace.selections[id(self)] = self
@@ -95,17 +93,18 @@ class Selection(Tensor):
         return trace and trace.adopt(self)
 
 
-def selected(trace: Trace, x: Tensor, key: Any) -> Tensor | None:
+def selected(trace: TraceState, x: Tensor, key: Any) -> Tensor | None:
     """`x[key]`, if that can wait. A mask that is a constant picks at once, which leaves less to compute."""
     if trace.graph.scope is not None or _is_recorded(x) or (found := _split(trace, x, key)) is None:
         return None
     view, symbol = found
     if trace.graph.known(symbol) is not None:
         return None
-    return Selection(trace, trace.copy(view, None), Mask(symbol, trace.tensor_for(symbol), user_location()))
+    whole = trace.tensor_for(trace.symbol_of(view))
+    return Selection(trace, whole, Mask(symbol, trace.tensor_for(symbol), user_location()))
 
 
-def assigned(trace: Trace, x: Tensor, key: Any, value: Selection) -> bool:
+def assigned(trace: TraceState, x: Tensor, key: Any, value: Selection) -> bool:
     """`x[key] = value`, if that is by the mask that made `value`. Else do nothing."""
     if (found := _split(trace, x, key)) is None or type(value) is not Selection:
         return False
@@ -118,7 +117,7 @@ def assigned(trace: Trace, x: Tensor, key: Any, value: Selection) -> bool:
     return True
 
 
-def _split(trace: Trace, x: Tensor, key: Any) -> tuple[Tensor, Symbol] | None:
+def _split(trace: TraceState, x: Tensor, key: Any) -> tuple[Tensor, Symbol] | None:
     """If `key` is a mask and then only integers and slices: the view that those give, and the mask."""
     mask, *rest = key if type(key) is tuple and key else (key,)
     if not (isinstance(mask, Tensor) and mask.dtype.kind == "b" and mask._device is x._device):
@@ -133,7 +132,7 @@ def _split(trace: Trace, x: Tensor, key: Any) -> tuple[Tensor, Symbol] | None:
         return None
 
 
-def mapped(trace: Trace, op: Elementwise, values: Sequence[Any], out: Any) -> Tensor | None:
+def mapped(trace: TraceState, op: Elementwise, values: Sequence[Any], out: Any) -> Tensor | None:
     """`op`, if its operands are selections by one mask, or are the same for all the elements picked."""
     first = next(x for x in (*values, out) if type(x) is Selection)
     mask, ndim, wholes = first._mask, first.ndim, list[Any]()
@@ -164,7 +163,7 @@ def _is_shared(x: Any, ndim: int) -> bool:
 
 
 def reduced(
-    trace: Trace,
+    trace: TraceState,
     op: Reduction,
     x: Tensor,
     axis: shapes.Axes,

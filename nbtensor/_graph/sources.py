@@ -6,7 +6,7 @@ import collections
 import sys
 from collections.abc import Collection, Sequence
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,19 +17,16 @@ from nbtensor._core.apply import node_of
 from nbtensor._core.state import alias
 from nbtensor._core.storage import Storage
 from nbtensor._core.tracing import traced_by
-from nbtensor._graph.abstract import AbstractArray, Buffer, Source, viewed, window_of
+from nbtensor._graph.abstract import AbstractArray, ActiveTrace, Buffer, Source, viewed, window_of
 from nbtensor._graph.symbols import Kind, Symbol
 from nbtensor._ops.history import address
-
-if TYPE_CHECKING:
-    from nbtensor._graph.trace import Trace
-    from nbtensor._tensor import Tensor
+from nbtensor._tensor import Tensor
 
 
 class Sources:
     """`tensors`, `arrays` and the ids of the `owners` of state are what the guards can find again."""
 
-    trace: Trace
+    trace: ActiveTrace
 
     def __init__(
         self, tensors: Sequence[Tensor] = (), arrays: Sequence[Array] = (), owners: Collection[int] = ()

@@ -1,242 +1,43 @@
-"""What ops do while a function is traced: they add to a graph, on tensors that have layouts but no values.
+"""`Trace`, which ops call in place of their kernels while a function is traced.
 
-Autograd records and walks its nodes as ever, so the ops of a gradient join the graph like any others. Writes
-give a buffer a new value, and reach the caller's memory only when the program ends.
+`Trace.apply` asks a primitive for its `lowering`, which adds symbols through `map`, `fold`, `gather` and the
+like. A primitive with no lowering becomes an opaque call of its `forward`.
 
-If the function needs something that a graph cannot give, such as a value to branch on, the trace is
-abandoned. What has been traced is run, every tensor gets real memory, and the function goes on plainly.
+Autograd records its nodes just as in eager mode. A backward pass within the function therefore calls each
+op's ordinary rule, and the ops of that rule join the graph like any others.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-import weakref
 from collections.abc import Callable, Sequence
-from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
-
-from nbtensor._base import dtypes, shapes
-from nbtensor._base.device_array import dense_strides
-from nbtensor._base.devices import CPU, is_cuda
-from nbtensor._base.diagnostics import Location, user_location
-from nbtensor._base.dtypes import Array, DType
+from nbtensor._base import dtypes
+from nbtensor._base.devices import CPU
+from nbtensor._base.dtypes import DType
 from nbtensor._base.shapes import Shape
 from nbtensor._core import apply as eager
 from nbtensor._core.grad_mode import recording
-from nbtensor._core.node import next_number
 from nbtensor._core.observers import observed_by, observers
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import alias, is_tracked, wrap
-from nbtensor._core.storage import Saved
-from nbtensor._core.targets import kernels_of, on_host
-from nbtensor._core.tracing import stop_tracing, traced_by
-from nbtensor._graph import holders, products, selections, untracked
-from nbtensor._graph.abstract import ESCAPED, AbstractArray, Buffer, is_abstract
-from nbtensor._graph.builder import FOLDED, Builder
-from nbtensor._graph.growth import Growth
-from nbtensor._graph.handlers import is_within_try
-from nbtensor._graph.sources import Sources
-from nbtensor._graph.symbols import FUSED, Call, Kind, Symbol, ancestors, base_of
-from nbtensor._kernels.layout import result_layout
+from nbtensor._core.state import is_tracked, wrap
+from nbtensor._core.targets import kernels_of
+from nbtensor._core.tracing import traced_by
+from nbtensor._graph import products, selections, untracked
+from nbtensor._graph.abstract import is_abstract
+from nbtensor._graph.builder import FOLDED
+from nbtensor._graph.state import TraceState
+from nbtensor._graph.symbols import FUSED, Call, base_of
 from nbtensor._kernels.scalar.fold import Fold, truth_of
 from nbtensor._kernels.scalar.program import Program, Step
+from nbtensor._tensor import Tensor
 
-if TYPE_CHECKING:
-    from nbtensor._tensor import Tensor
-
-LARGE = 1 << 18  # elements
-KEPT = (
-    1 << 16
-)  # elements, up to which a value that was computed while tracing stays in the graph as a constant
-
-_result_layout = functools.lru_cache(maxsize=1024)(result_layout)
+LARGE = 1 << 18
 
 
-class Obstacle(RuntimeError):
-    """Why a call cannot be replayed. A strict function raises it."""
-
-    def __init__(self, reason: str, location: Location | None = None) -> None:
-        self.reason, self.location = reason, location or user_location()
-        super().__init__(f"fuse: {reason}\n  at {self.location}")
-
-    def __reduce__(self) -> Any:
-        return RuntimeError, self.args
-
-
-class Untraceable(RuntimeError):
-    """Why a function that is traced just once, such as the body of a loop, cannot be."""
-
-    def __init__(self, op: str, reason: str) -> None:
-        super().__init__(
-            f"{op}: its function is traced once, with no values, but {reason}\n  at {user_location()}"
-        )
-
-    def __reduce__(self) -> Any:
-        return RuntimeError, self.args
-
-
-class Unrepeatable(Exception):
-    """The call's results or effects cannot be rebuilt from those of a program."""
-
-
-class Trace:
-    """`run` computes the symbols that it is given. If told to, it also makes the writes so far.
-
-    The trace is abandoned once its graph has more than `most` symbols.
-    """
-
-    def __init__(
-        self,
-        sources: Sources,
-        run: Callable[[Trace, list[Symbol], bool], list[Array]],
-        strict: bool = False,
-        most: float = math.inf,
-    ) -> None:
-        self.graph, self.sources, self._run, self._strict = Builder(), sources, run, strict
-        self.first_node = next_number()
-        self.obstacle: Obstacle | None = None
-        self.is_abandoned = False
-        self.walks_graph = False  # with `backward` or `gradient`, which can see past the arguments
-        self.undos: list[Callable[[], Any]] = []  # for `roll_back`
-        self._holders: list[weakref.ref[Any]] = []  # the tensors and saved values with abstract arrays
-        self.selections = weakref.WeakValueDictionary[int, Any]()  # by id
-        self.caller: FrameType | None = None  # which calls the function
-        self._is_lowering, self._growth = False, Growth(most)
-        sources.trace = self
-
-    # Between tensors and symbols
-
-    def adopt(self, holder: Any) -> None:
-        """Note a new tensor or saved value. A tensor over a new, real array becomes a constant."""
-        if self.is_abandoned:
-            return stop_tracing()
-        data = holder.array if type(holder) is Saved else holder._array
-        if type(data) is not AbstractArray:
-            if type(holder) is Saved or holder._storage is not None:
-                return None
-            holder._array = self.constant(data, holder._device)
-        return self._holders.append(weakref.ref(holder))
-
-    def constant(self, array: Array, device: str) -> Any:
-        return self.array_for(self.graph.constant(array, device))
-
-    def empty(self, shape: Shape, dtype: DType, device: str) -> Any:
-        return self.array_for(self.graph.new(Kind.EMPTY, shape, dtype, device))
-
-    def iota(self, shape: Shape, device: str) -> Any:
-        return self.array_for(
-            self.graph.new(Kind.IOTA if 0 not in shape else Kind.EMPTY, shape, dtypes.int64, device)
-        )
-
-    def duplicate(self, array: Any) -> Any:
-        return self.array_for(self.read(array)) if type(array) is AbstractArray else None
-
-    def viewing(self, symbol: Symbol) -> Any:
-        """`array_for` without the copy of a view, which is then not to be written."""
-        if symbol.kind is not Kind.VIEW or symbol.dtype != symbol.inputs[0].dtype:
-            return self.array_for(symbol)
-        (offset, shape, strides), size = symbol.detail, symbol.dtype.itemsize
-        return self.array_for(symbol.inputs[0]).restrided(shape, [n * size for n in strides], offset * size)
-
-    def array_for(self, symbol: Symbol) -> Any:
-        """In a buffer of its own."""
-        buffer, shape, dtype = Buffer.holding(self, self.graph.dense(symbol)), symbol.shape, symbol.dtype
-        array = AbstractArray(
-            buffer, buffer.address, shape, dtype, shape and dense_strides(shape, dtype.itemsize)
-        )
-        array.whole = symbol
-        return array
-
-    def tensor_for(self, symbol: Symbol) -> Tensor:
-        return wrap(self.array_for(symbol), symbol.device)
-
-    def takes(self, tensors: Sequence[Tensor]) -> bool:
-        """Lift them all. If that cannot be, the trace is abandoned."""
-        for observer in observers():
-            if observer.needs_every_op:
-                self.abandon("it watches its own ops, as with detect_anomaly; put the block around the call")
-        if not (self.is_abandoned or self._is_lowering):
-            graph, growth = self.graph, self._growth
-            if is_within_try(self.caller):
-                self.abandon(_CATCHES)
-            elif graph.size > growth.watched and graph.scope is None and growth.must_stop(graph.size):
-                self.abandon_if_too_long()
-        for x in tensors:
-            array: Any = x._array
-            if type(array) is not AbstractArray or array.owner.trace is not self:
-                self.lifted(x)
-        if self.is_abandoned:
-            stop_tracing()
-        return not self.is_abandoned
-
-    def lifted(self, x: Tensor) -> Tensor:
-        """`x`, or if it is real, the abstract tensor that stands for it."""
-        array: Any = x._array
-        if type(array) is not AbstractArray:
-            return x if self.is_abandoned else self.sources.stand_in(x)
-        if array.owner.trace is not self:
-            raise RuntimeError(ESCAPED)
-        return x
-
-    def borrowed(self, array: Array, dtype: DType, device: str) -> Tensor:
-        """A tensor over the memory of a NumPy array, or if that has not the native `dtype`, a copy."""
-        if dtype != array.dtype or not array.flags.aligned:
-            self.sources.took_numpy_values = True
-            return wrap(np.array(array, dtype), device)
-        data = self.sources.borrowed(array)
-        return alias(data, self.sources.storage_for(data.owner), CPU).to(device)
-
-    def read(self, array: AbstractArray) -> Symbol:
-        buffer = array.owner
-        if buffer.source is None:
-            if (scope := buffer.value.scope) is not None and scope.is_closed:
-                raise scope.escape()
-            if array.whole is buffer.value:
-                return buffer.value
-        elif buffer.source.snapshot is not None:
-            self.sources.refresh(array)
-        return self.graph.view(buffer.value, array.window, array.dtype)
-
-    def symbol_of(self, x: Tensor) -> Symbol:
-        return self.read(self.lifted(x)._array)  # type: ignore[arg-type]
-
-    def pick_selections(self) -> None:
-        """Give each living `x[mask]` its array now, since the trace could not be abandoned for that later."""
-        while self.selections:
-            if type(x := self.selections.popitem()[1]) is selections.Selection:
-                x.pick()
-
-    def known(self, array: Any) -> Array | None:
-        """Its values, if they come from constants and captured NumPy arrays alone. Those are then guarded."""
-        if type(array) is not AbstractArray or self.is_abandoned:
-            return None
-        if (found := self.graph.known(symbol := self.read(array))) is not None:
-            return found
-        behind = ancestors([symbol])
-        if symbol.scope is not None or any(x.kind is Kind.CALL and x.detail.has_effect for x in behind):
-            return None
-        if not self.sources.guard_values({x for x in behind if x.kind is Kind.INPUT}):
-            return None
-        # The living tensors on the way become constants, or a loop would be run from its start at each step.
-        small = {x for x in behind if x.size <= KEPT and x.kind not in (Kind.CONSTANT, Kind.EMPTY)}
-        alive = holders.living(self._holders) if self.graph.scope is None else []
-        kept = {x.owner: None for _, x in alive if x.owner.source is None and x.owner.value in small}
-        with traced_by(None):
-            found, *others = map(on_host, self._run(self, [symbol, *(x.value for x in kept)], False))
-        for buffer, values in zip(kept, others, strict=True):
-            buffer.value = self.graph.constant(values, buffer.value.device)
-        return found
-
-    def values_of(self, array: Any) -> Array:
-        """A real array for Python to read."""
-        if (found := self.known(array)) is not None:
-            return found
-        self.abandon(_STEERS, [array] if type(array) is AbstractArray else [])
-        return array.real_array() if type(array) is AbstractArray else array
-
+class Trace(TraceState):
     # Ops. The first four give None or False for what they leave to the general way.
 
     getitem = untracked.getitem
@@ -324,21 +125,6 @@ class Trace:
         symbols, arrays = [self.symbol_of(x) for x in operands], [x._array for x in operands]
         return wrap(self.mapped(step, symbols, arrays, ufunc), operands[0]._device)
 
-    def mapped(self, step: Step, symbols: Sequence[Symbol], arrays: Sequence[Any], ufunc: Any) -> Any:
-        """An array laid out as the result of an eager op on `arrays` is. None among them is a number."""
-        order = None
-        for x in symbols:
-            if len(x.shape) > 1 and not is_cuda(x.device):
-                shape, order = _result_layout(tuple([(a.shape, a.strides) for a in arrays if a is not None]))
-                break
-        if order is None:
-            return self.array_for(self.graph.map(step, symbols, ufunc))
-        logical, inverse = tuple(shape[axis] for axis in order), shapes.inverse_order(order)
-        turned = [
-            self.graph.reviewed(x, lambda own: own.broadcast(logical).transposed(inverse)) for x in symbols
-        ]
-        return self.array_for(self.graph.map(step, turned, ufunc)).transpose(order)
-
     def evaluate(self, program: Program, operands: Sequence[Tensor]) -> Tensor:
         return self.tensor_for(self.graph.evaluate(program, [*map(self.symbol_of, operands)]))
 
@@ -379,30 +165,10 @@ class Trace:
         if not self.is_abandoned:
             self.admits(array, recorded)
 
-    def admits(self, array: Any, recorded: bool) -> bool:
-        if self.graph.scope not in (None, array.owner.scope):
-            self.abandon("it writes to a tensor from outside; return the new values, or write to a copy")
-        elif array.size > 1 and shapes.may_overlap_itself(array):
-            self.abandon("a write goes to elements that overlap; write to a copy")
-        elif array.owner.source is not None and (reason := self.sources.refusal(array.owner, recorded)):
-            self.abandon(reason)
-        return not self.is_abandoned
-
     def write(self, target: Tensor, values: Tensor, axis: int, indices: Sequence[Tensor], adds: bool) -> None:
         array: Any = self.lifted(target)._array
         picks = [*map(self.symbol_of, indices)]
         self.store(array, self.symbol_of(values), axis, picks, adds)
-
-    def store(self, array: Any, values: Symbol, axis: int, picks: Sequence[Symbol], adds: bool) -> None:
-        graph, buffer = self.graph, array.owner
-        outer, graph.name = graph.name, graph.name or "setitem"
-        written = graph.write(
-            graph.recast(buffer.value, array.dtype), array.window, values, axis, picks, adds
-        )
-        buffer.value = graph.recast(written, buffer.value.dtype)
-        graph.name = outer
-        if buffer.source is not None:
-            buffer.source.is_written = True
 
     def check(self, wrong: Tensor, report: Callable[..., Any], operands: Sequence[Tensor]) -> None:
         """If any of `wrong` is true, `report` gets the real `operands`, and raises."""
@@ -448,67 +214,3 @@ class Trace:
             self.abandon("it sets the gradient of a tensor from outside; use nbt.grad")
         if not is_abstract(x._array) and not self.is_abandoned:
             self.sources.note_grad(x, is_read)
-
-    def close(self) -> None:
-        """Its buffers refer to it, so the arguments would otherwise live until the next collection."""
-        self.is_abandoned = True
-        self._growth.end()
-        del self.sources, self.graph, self.undos, self.caller
-
-    # Giving up
-
-    def mark_uncacheable(self, reason: str, location: Location | None = None) -> None:
-        """The trace is right for this call, but for no other."""
-        self.obstacle = self.obstacle or Obstacle(reason, location)
-        if self._strict:
-            raise self.obstacle
-
-    def abandon_if_too_long(self, location: Location | None = None) -> None:
-        if self.graph.size > self._growth.most:
-            remedy = "write its long loops with nbt.scan, or compile them with nbt.njit"
-            self.abandon(f"its trace has more than {self._growth.most:,} values; {remedy}", (), location)
-
-    def abandon(
-        self, reason: str, keeping: Sequence[AbstractArray] = (), location: Location | None = None
-    ) -> None:
-        if not self.is_abandoned:
-            if (scope := self.graph.scope) is not None:
-                raise Untraceable(scope.op, reason)
-            self.mark_uncacheable(reason, location)
-            self.materialize(keeping)
-        stop_tracing()
-
-    def materialize(self, keeping: Sequence[AbstractArray] = ()) -> None:
-        """Run the graph, and give real memory to each tensor and saved value that is still alive."""
-        stop_tracing()
-        self.is_abandoned = True
-        alive = holders.living(self._holders)
-        buffers = dict.fromkeys([*(array.owner for _, array in alive), *(array.owner for array in keeping)])
-        inner = [buffer for buffer in buffers if buffer.source is None]
-        try:
-            memories = self._run(self, [buffer.value for buffer in inner], True)
-        except BaseException:
-            self.roll_back()
-            raise
-        finally:
-            self._growth.end()
-        for buffer, memory in zip(inner, memories, strict=True):
-            buffer.memory = memory
-        for buffer in buffers:
-            buffer.memory = buffer.memory if buffer.source is None else buffer.source.vector
-        for holder, array in alive:
-            holders.settle(holder, array, self.sources.stand_ins)
-        self._holders.clear()
-        self.pick_selections()
-
-    def roll_back(self) -> None:
-        """The tensors will never get values, so take them out of gradients and of our own objects."""
-        self.sources.restore_gradients()
-        for undo in reversed(self.undos):
-            undo()
-
-
-_CATCHES = "it may catch the error of an op, which comes later; put the `try` around the call"
-_STEERS = (
-    "a tensor's value steers Python; use nbt.where, nbt.cond or nbt.while_loop, or read the value outside"
-)

@@ -7,7 +7,7 @@ gradients. Given anything else, or anything at fault, it does nothing, and the g
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import WEAK
@@ -17,15 +17,13 @@ from nbtensor._core.state import TensorState, storage_of, untraced, untraced_vie
 from nbtensor._graph import selections
 from nbtensor._graph.abstract import AbstractArray
 from nbtensor._graph.selections import Selection
+from nbtensor._graph.state import TraceState
 from nbtensor._graph.symbols import Symbol
-
-if TYPE_CHECKING:
-    from nbtensor._graph.trace import Trace
-    from nbtensor._ops.elementwise import Elementwise
-    from nbtensor._tensor import Tensor
+from nbtensor._ops.elementwise import Elementwise
+from nbtensor._tensor import Tensor
 
 
-def getitem(trace: Trace, x: Tensor, key: Any) -> Tensor | None:
+def getitem(trace: TraceState, x: Tensor, key: Any) -> Tensor | None:
     _, watching, recording = ambient()
     items = key if type(key) is tuple else (key,)
     if not BASIC.issuperset(map(type, items)):
@@ -42,7 +40,7 @@ def getitem(trace: Trace, x: Tensor, key: Any) -> Tensor | None:
     return view
 
 
-def setitem(trace: Trace, x: Tensor, key: Any, value: Any) -> bool:
+def setitem(trace: TraceState, x: Tensor, key: Any, value: Any) -> bool:
     if type(value) is Selection:
         return selections.assigned(trace, x, key, value)
     items = key if type(key) is tuple else (key,)
@@ -67,7 +65,7 @@ def setitem(trace: Trace, x: Tensor, key: Any, value: Any) -> bool:
     return True
 
 
-def elementwise(trace: Trace, op: Elementwise, values: Sequence[Any], out: Any) -> Tensor | None:
+def elementwise(trace: TraceState, op: Elementwise, values: Sequence[Any], out: Any) -> Tensor | None:
     if trace.selections and Selection in map(type, (*values, out)):
         return selections.mapped(trace, op, values, out)
     kinds: list[Any] = []
@@ -120,7 +118,7 @@ def elementwise(trace: Trace, op: Elementwise, values: Sequence[Any], out: Any) 
     return found
 
 
-def _lifted(trace: Trace, x: Any) -> Any:
+def _lifted(trace: TraceState, x: Any) -> Any:
     """`x` or its stand-in, if it is an untracked tensor that the trace has met. Else None."""
     if (
         not isinstance(x, TensorState)
@@ -137,6 +135,6 @@ def _lifted(trace: Trace, x: Any) -> Any:
     return own if own is not None and own._node is None else None
 
 
-def _store(trace: Trace, x: Tensor, target: Any, values: Symbol) -> None:
+def _store(trace: TraceState, x: Tensor, target: Any, values: Symbol) -> None:
     (x._storage or storage_of(x)).announce(target, True, None)
     trace.store(target, values, 0, (), False)

@@ -1,0 +1,305 @@
+"""The state of a trace: which symbol each tensor holds, and how to fall back to eager execution.
+
+A traced tensor is an ordinary tensor whose data is an `AbstractArray`. A write gives that array's buffer a
+new symbol, and reaches the caller's memory only when the compiled program runs.
+
+If the function needs something that a graph cannot give, such as a value to branch on, the trace is
+abandoned: the graph so far is run, every live tensor gets real memory, and the function continues eagerly.
+Unlike a graph break in `torch.compile`, tracing does not resume. No Python code runs twice.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from nbtensor._base import dtypes, shapes
+from nbtensor._base.device_array import dense_strides
+from nbtensor._base.devices import CPU, is_cuda
+from nbtensor._base.diagnostics import Location
+from nbtensor._base.dtypes import Array, DType
+from nbtensor._base.shapes import Shape
+from nbtensor._core.node import next_number
+from nbtensor._core.observers import observers
+from nbtensor._core.state import alias, wrap
+from nbtensor._core.storage import Saved
+from nbtensor._core.targets import on_host
+from nbtensor._core.tracing import stop_tracing, traced_by
+from nbtensor._graph import holders
+from nbtensor._graph.abstract import ESCAPED, AbstractArray, Buffer
+from nbtensor._graph.builder import Builder
+from nbtensor._graph.errors import Obstacle, Untraceable
+from nbtensor._graph.growth import Growth
+from nbtensor._graph.handlers import is_within_try
+from nbtensor._graph.sources import Sources
+from nbtensor._graph.symbols import Kind, Symbol, ancestors
+from nbtensor._kernels.layout import result_layout
+from nbtensor._kernels.scalar.program import Step
+from nbtensor._tensor import Tensor
+
+KEPT = 1 << 16
+
+_result_layout = functools.lru_cache(maxsize=1024)(result_layout)
+
+
+class TraceState:
+    """`run` computes the symbols that it is given. If told to, it also makes the writes so far.
+
+    The trace is abandoned once its graph has more than `most` symbols.
+    """
+
+    def __init__(
+        self,
+        sources: Sources,
+        run: Callable[[TraceState, list[Symbol], bool], list[Array]],
+        strict: bool = False,
+        most: float = math.inf,
+    ) -> None:
+        self.graph, self.sources, self._run, self._strict = Builder(), sources, run, strict
+        self.first_node = next_number()
+        self.obstacle: Obstacle | None = None
+        self.is_abandoned = False
+        self.walks_graph = False  # with `backward` or `gradient`, which can see past the arguments
+        self.undos: list[Callable[[], Any]] = []  # for `roll_back`
+        self._holders: list[weakref.ref[Any]] = []  # the tensors and saved values with abstract arrays
+        self.selections = weakref.WeakValueDictionary[int, Any]()  # by id
+        self.caller: FrameType | None = None  # which calls the function
+        self._is_lowering, self._growth = False, Growth(most)
+        sources.trace = self
+
+    # Between tensors and symbols
+
+    def adopt(self, holder: Any) -> None:
+        """Note a new tensor or saved value. A tensor over a new, real array becomes a constant."""
+        if self.is_abandoned:
+            return stop_tracing()
+        data = holder.array if type(holder) is Saved else holder._array
+        if type(data) is not AbstractArray:
+            if type(holder) is Saved or holder._storage is not None:
+                return None
+            holder._array = self.constant(data, holder._device)
+        return self._holders.append(weakref.ref(holder))
+
+    def constant(self, array: Array, device: str) -> Any:
+        return self.array_for(self.graph.constant(array, device))
+
+    def empty(self, shape: Shape, dtype: DType, device: str) -> Any:
+        return self.array_for(self.graph.new(Kind.EMPTY, shape, dtype, device))
+
+    def iota(self, shape: Shape, device: str) -> Any:
+        return self.array_for(
+            self.graph.new(Kind.IOTA if 0 not in shape else Kind.EMPTY, shape, dtypes.int64, device)
+        )
+
+    def duplicate(self, array: Any) -> Any:
+        return self.array_for(self.read(array)) if type(array) is AbstractArray else None
+
+    def viewing(self, symbol: Symbol) -> Any:
+        """`array_for` without the copy of a view, which is then not to be written."""
+        if symbol.kind is not Kind.VIEW or symbol.dtype != symbol.inputs[0].dtype:
+            return self.array_for(symbol)
+        (offset, shape, strides), size = symbol.detail, symbol.dtype.itemsize
+        return self.array_for(symbol.inputs[0]).restrided(shape, [n * size for n in strides], offset * size)
+
+    def array_for(self, symbol: Symbol) -> Any:
+        """In a buffer of its own."""
+        buffer, shape, dtype = Buffer.holding(self, self.graph.dense(symbol)), symbol.shape, symbol.dtype
+        array = AbstractArray(
+            buffer, buffer.address, shape, dtype, shape and dense_strides(shape, dtype.itemsize)
+        )
+        array.whole = symbol
+        return array
+
+    def tensor_for(self, symbol: Symbol) -> Tensor:
+        return wrap(self.array_for(symbol), symbol.device)
+
+    def takes(self, tensors: Sequence[Tensor]) -> bool:
+        """Lift them all. If that cannot be, the trace is abandoned."""
+        for observer in observers():
+            if observer.needs_every_op:
+                self.abandon("it watches its own ops, as with detect_anomaly; put the block around the call")
+        if not (self.is_abandoned or self._is_lowering):
+            graph, growth = self.graph, self._growth
+            if is_within_try(self.caller):
+                self.abandon(_CATCHES)
+            elif graph.size > growth.watched and graph.scope is None and growth.must_stop(graph.size):
+                self.abandon_if_too_long()
+        for x in tensors:
+            array: Any = x._array
+            if type(array) is not AbstractArray or array.owner.trace is not self:
+                self.lifted(x)
+        if self.is_abandoned:
+            stop_tracing()
+        return not self.is_abandoned
+
+    def lifted(self, x: Tensor) -> Tensor:
+        """`x`, or if it is real, the abstract tensor that stands for it."""
+        array: Any = x._array
+        if type(array) is not AbstractArray:
+            return x if self.is_abandoned else self.sources.stand_in(x)
+        if array.owner.trace is not self:
+            raise RuntimeError(ESCAPED)
+        return x
+
+    def borrowed(self, array: Array, dtype: DType, device: str) -> Tensor:
+        """A tensor over the memory of a NumPy array, or if that has not the native `dtype`, a copy."""
+        if dtype != array.dtype or not array.flags.aligned:
+            self.sources.took_numpy_values = True
+            return wrap(np.array(array, dtype), device)
+        data = self.sources.borrowed(array)
+        return alias(data, self.sources.storage_for(data.owner), CPU).to(device)
+
+    def read(self, array: AbstractArray) -> Symbol:
+        buffer = array.owner
+        if buffer.source is None:
+            if (scope := buffer.value.scope) is not None and scope.is_closed:
+                raise scope.escape()
+            if array.whole is buffer.value:
+                return buffer.value
+        elif buffer.source.snapshot is not None:
+            self.sources.refresh(array)
+        return self.graph.view(buffer.value, array.window, array.dtype)
+
+    def symbol_of(self, x: Tensor) -> Symbol:
+        return self.read(self.lifted(x)._array)  # type: ignore[arg-type]
+
+    def pick_selections(self) -> None:
+        """Give each living `x[mask]` its array now, since the trace could not be abandoned for that later."""
+        while self.selections:
+            if type(x := self.selections.popitem()[1]) is not Tensor:  # picking makes it a Tensor
+                x.pick()
+
+    def known(self, array: Any) -> Array | None:
+        """Its values, if they come from constants and captured NumPy arrays alone. Those are then guarded."""
+        if type(array) is not AbstractArray or self.is_abandoned:
+            return None
+        if (found := self.graph.known(symbol := self.read(array))) is not None:
+            return found
+        behind = ancestors([symbol])
+        if symbol.scope is not None or any(x.kind is Kind.CALL and x.detail.has_effect for x in behind):
+            return None
+        if not self.sources.guard_values({x for x in behind if x.kind is Kind.INPUT}):
+            return None
+        # The living tensors on the way become constants, or a loop would be run from its start at each step.
+        small = {x for x in behind if x.size <= KEPT and x.kind not in (Kind.CONSTANT, Kind.EMPTY)}
+        alive = holders.living(self._holders) if self.graph.scope is None else []
+        kept = {x.owner: None for _, x in alive if x.owner.source is None and x.owner.value in small}
+        with traced_by(None):
+            found, *others = map(on_host, self._run(self, [symbol, *(x.value for x in kept)], False))
+        for buffer, values in zip(kept, others, strict=True):
+            buffer.value = self.graph.constant(values, buffer.value.device)
+        return found
+
+    def values_of(self, array: Any) -> Array:
+        """A real array for Python to read."""
+        if (found := self.known(array)) is not None:
+            return found
+        self.abandon(_STEERS, [array] if type(array) is AbstractArray else [])
+        return array.real_array() if type(array) is AbstractArray else array
+
+    # Operations on abstract arrays, which the general path and the fast paths share
+
+    def mapped(self, step: Step, symbols: Sequence[Symbol], arrays: Sequence[Any], ufunc: Any) -> Any:
+        """An array laid out as the result of an eager op on `arrays` is. None among them is a number."""
+        order = None
+        for x in symbols:
+            if len(x.shape) > 1 and not is_cuda(x.device):
+                shape, order = _result_layout(tuple([(a.shape, a.strides) for a in arrays if a is not None]))
+                break
+        if order is None:
+            return self.array_for(self.graph.map(step, symbols, ufunc))
+        logical, inverse = tuple(shape[axis] for axis in order), shapes.inverse_order(order)
+        turned = [
+            self.graph.reviewed(x, lambda own: own.broadcast(logical).transposed(inverse)) for x in symbols
+        ]
+        return self.array_for(self.graph.map(step, turned, ufunc)).transpose(order)
+
+    def admits(self, array: Any, recorded: bool) -> bool:
+        if self.graph.scope not in (None, array.owner.scope):
+            self.abandon("it writes to a tensor from outside; return the new values, or write to a copy")
+        elif array.size > 1 and shapes.may_overlap_itself(array):
+            self.abandon("a write goes to elements that overlap; write to a copy")
+        elif array.owner.source is not None and (reason := self.sources.refusal(array.owner, recorded)):
+            self.abandon(reason)
+        return not self.is_abandoned
+
+    def store(self, array: Any, values: Symbol, axis: int, picks: Sequence[Symbol], adds: bool) -> None:
+        graph, buffer = self.graph, array.owner
+        outer, graph.name = graph.name, graph.name or "setitem"
+        written = graph.write(
+            graph.recast(buffer.value, array.dtype), array.window, values, axis, picks, adds
+        )
+        buffer.value = graph.recast(written, buffer.value.dtype)
+        graph.name = outer
+        if buffer.source is not None:
+            buffer.source.is_written = True
+
+    # Ending the trace
+
+    def close(self) -> None:
+        """Its buffers refer to it, so the arguments would otherwise live until the next collection."""
+        self.is_abandoned = True
+        self._growth.end()
+        del self.sources, self.graph, self.undos, self.caller
+
+    def mark_uncacheable(self, reason: str, location: Location | None = None) -> None:
+        """The trace is right for this call, but for no other."""
+        self.obstacle = self.obstacle or Obstacle(reason, location)
+        if self._strict:
+            raise self.obstacle
+
+    def abandon_if_too_long(self, location: Location | None = None) -> None:
+        if self.graph.size > self._growth.most:
+            remedy = "write its long loops with nbt.scan, or compile them with nbt.njit"
+            self.abandon(f"its trace has more than {self._growth.most:,} values; {remedy}", (), location)
+
+    def abandon(
+        self, reason: str, keeping: Sequence[AbstractArray] = (), location: Location | None = None
+    ) -> None:
+        if not self.is_abandoned:
+            if (scope := self.graph.scope) is not None:
+                raise Untraceable(scope.op, reason)
+            self.mark_uncacheable(reason, location)
+            self.materialize(keeping)
+        stop_tracing()
+
+    def materialize(self, keeping: Sequence[AbstractArray] = ()) -> None:
+        """Run the graph, and give real memory to each tensor and saved value that is still alive."""
+        stop_tracing()
+        self.is_abandoned = True
+        alive = holders.living(self._holders)
+        buffers = dict.fromkeys([*(array.owner for _, array in alive), *(array.owner for array in keeping)])
+        inner = [buffer for buffer in buffers if buffer.source is None]
+        try:
+            memories = self._run(self, [buffer.value for buffer in inner], True)
+        except BaseException:
+            self.roll_back()
+            raise
+        finally:
+            self._growth.end()
+        for buffer, memory in zip(inner, memories, strict=True):
+            buffer.memory = memory
+        for buffer in buffers:
+            buffer.memory = buffer.memory if buffer.source is None else buffer.source.vector
+        for holder, array in alive:
+            holders.settle(holder, array, self.sources.stand_ins)
+        self._holders.clear()
+        self.pick_selections()
+
+    def roll_back(self) -> None:
+        """The tensors will never get values, so take them out of gradients and of our own objects."""
+        self.sources.restore_gradients()
+        for undo in reversed(self.undos):
+            undo()
+
+
+_CATCHES = "it may catch the error of an op, which comes later; put the `try` around the call"
+_STEERS = (
+    "a tensor's value steers Python; use nbt.where, nbt.cond or nbt.while_loop, or read the value outside"
+)
