@@ -27,7 +27,7 @@ def offsets_for(
             else:
                 low, high = gaps[n]
                 offsets[memory], end = low, max(end, low + size)
-                gaps[n : n + 1] = [(low + size, high)] * (low + size < high)
+                gaps[n : n + 1] = [(low + size, high)] if low + size < high else []
         for memory in dict.fromkeys(used):
             if last_uses[memory] == k:
                 _free(gaps, offsets[memory], offsets[memory] + _rounded(memory.nbytes, alignment))

@@ -46,7 +46,10 @@ class _Instruction(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def usage_of(code: CodeType, file: str) -> Usage:
     """Code objects of different files can be equal."""
-    names, attributes, imports, loads = dict[str, None](), set[str](), list[str](), dict[str, list[Load]]()
+    names: dict[str, None] = {}
+    attributes: set[str] = set()
+    imports: list[str] = []
+    loads: dict[str, list[Load]] = {}
     for part in _nested(code):
         steps = _instructions(part)
         for k, (name, argument, span) in enumerate(steps):

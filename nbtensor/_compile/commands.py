@@ -21,8 +21,7 @@ from nbtensor._compile.schedule import Schedule, Update
 from nbtensor._core.observers import Observer, observed_by
 from nbtensor._graph import loops
 from nbtensor._graph.builder import Builder
-from nbtensor._graph.products import window_of
-from nbtensor._graph.symbols import Call, Kind, Loop, Symbol, base_of, loop_of
+from nbtensor._graph.symbols import Call, Kind, Loop, Symbol, base_of, loop_of, window_of
 from nbtensor._kernels import cpu, cuda
 from nbtensor._kernels.scalar.nest import Launch, Memory
 
@@ -50,7 +49,7 @@ class Step(NamedTuple):
             return f"{margin}{self.loop}, as scalar code: {ops}" if self.source else f"{margin}{self.loop}:"
         if self.source:
             return f"{margin}fused over {self.shape}: {ops}"
-        return f"{margin}{ops} to {self.shape}{', from Python' * self.in_python}"
+        return f"{margin}{ops} to {self.shape}{', from Python' if self.in_python else ''}"
 
 
 class Operand(NamedTuple):
@@ -205,7 +204,9 @@ class Commands:
         operands = [operand_of(y, memories) for y in (*x.inputs, epilogue.bias) if y is not None]
         needed.update(y.memory for y in operands)
         result = Operand(memories[(x, *epilogue.ops)[-1]], Window.whole(x.shape), x.dtype)
-        call = dataclasses.replace(x, kind=Kind.CALL, detail=Call(multiply, False, False))
+        call = dataclasses.replace(
+            x, kind=Kind.CALL, detail=Call(multiply, has_effect=False, may_raise=False)
+        )
         return self._call(call, operands, {0: result}, depth, _shown(epilogue.ops))
 
     def _fused(self, kernel: Kernel, instance: Instance, needed: set[Memory], depth: int) -> list[Command]:
@@ -239,7 +240,9 @@ class Commands:
         then: tuple[str, ...] = (),
     ) -> list[Command]:
         """As launches, if it stays on one device and needs no values in Python."""
-        function, device, steps = call.detail.function, call.device if is_cuda(call.device) else CPU, None
+        function = call.detail.function
+        device = call.device if is_cuda(call.device) else CPU
+        steps = None
         if not call.detail.has_effect and all(x.device == call.device for x in call.inputs):
             recorder = cuda.commands.recorder_for(device) if is_cuda(device) else cpu.commands.HostRecorder()
             wanted = {k: (x.memory, x.window.shape, x.dtype) for k, x in results.items()}

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nbtensor._compile.kernel import Kernel
-from nbtensor._graph.products import window_of
-from nbtensor._graph.symbols import Kind, Symbol, base_of
+from nbtensor._graph.symbols import Kind, Symbol, base_of, window_of
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.scalar.program import Program, Step
 
@@ -26,7 +25,9 @@ def epilogue_of(kernel: Kernel, product: Symbol) -> Epilogue | None:
     """None unless all that `kernel` does is such a chain of ops, from `product` to one result."""
     if product.size * product.inputs[0].shape[-1] < tuning.shared_products[0]:
         return None
-    ops, bias, steps = sorted(kernel.body, key=lambda x: x.number), None, list[Step]()
+    ops = sorted(kernel.body, key=lambda x: x.number)
+    bias = None
+    steps: list[Step] = []
     for last, x in itertools.pairwise([product, *ops]):
         if x.kind is not Kind.MAP or (x.size, x.dtype) != (product.size, product.dtype):
             return None

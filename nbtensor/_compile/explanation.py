@@ -70,8 +70,11 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
     with setting(report, events), observed_by(*observers(), _Watcher(events)):
         function(*arguments, **options)
     programs = [x.program for x in events if type(x) is Event and x.program]
-    steps = [
-        step for x in events for step in ([x] if type(x) is Step else x.program.steps if x.program else ())
-    ]
+    steps: list[Step] = []
+    for event in events:
+        if type(event) is Step:
+            steps.append(event)
+        elif event.program:
+            steps += event.program.steps
     reasons = [x.reason for x in events if type(x) is Event and x.reason]
     return Explanation(steps, "\n\n".join(program.listing() for program in programs), reasons)

@@ -94,7 +94,7 @@ class Fused(Generic[Parameters, Result]):
         name = getattr(self, "__qualname__", "")
         home: Any = sys.modules.get(self.__module__)
         found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), home)
-        again = type(self), (self._function, *[True] * self._strict)
+        again = type(self), ((self._function, True) if self._strict else (self._function,))
         return name if found is self and self.__module__ != "__main__" else again
 
     def __repr__(self) -> str:
@@ -121,10 +121,8 @@ class Fused(Generic[Parameters, Result]):
         for replay in replays:
             if type(result := replay.checked(arguments, options)) is not Miss:
                 _note(Event(None, replay.program))
-                self._replays, self._misses = (
-                    [replay, *(other for other in replays if other is not replay)],
-                    0,
-                )
+                self._replays = [replay, *(other for other in replays if other is not replay)]
+                self._misses = 0
                 return result
             miss = miss or result
         flags = _flags((*arguments, *options.values())) or []
@@ -132,13 +130,10 @@ class Fused(Generic[Parameters, Result]):
             self._plain_calls -= 1
             _note(Event(f"ran plainly, because {self._obstacle}"))
         elif (guards := self._guards(arguments, options, miss, flags)) is not None:
-            _note(
-                Event(
-                    "traced, at its first call"
-                    if miss is None
-                    else f"traced again, because {miss.path} changed"
-                )
+            cause = (
+                "traced, at its first call" if miss is None else f"traced again, because {miss.path} changed"
             )
+            _note(Event(cause))
             _catch_up(guards.tensors)
             most = math.inf if self._needs_trace else MOST_SYMBOLS * (STRICT_FACTOR if self._strict else 1)
             sources = Sources(guards.tensors, guards.arrays, guards.owners)
@@ -193,8 +188,10 @@ class Fused(Generic[Parameters, Result]):
         options: dict[str, Any],
         flags: list[Any],
     ) -> Any:
-        contents, replay = captured_arrays.contents_of(guards), None
-        is_repeatable, trace.caller = guards.obstacle is None, sys._getframe()
+        contents = captured_arrays.contents_of(guards)
+        replay = None
+        is_repeatable = guards.obstacle is None
+        trace.caller = sys._getframe()
         with traced_by(trace):
             try:
                 with _watching(trace, guards.fallbacks, ran := set[types.CodeType]()):
@@ -242,7 +239,10 @@ class Fused(Generic[Parameters, Result]):
         with traced_by(None):
             after = Guards(self._function, arguments, options, self._knowledge)
         for log, length, route in before.logs:
-            if not is_immutable(tuple(log)[length if getattr(log, "maxlen", None) is None else 0 :]):
+            first_new = (
+                length if getattr(log, "maxlen", None) is None else 0
+            )  # a bounded deque drops old items
+            if not is_immutable(tuple(log)[first_new:]):
                 trace.mark_uncacheable(
                     f"it appends to `{route.path}`; return the values instead", route.location
                 )
@@ -252,7 +252,8 @@ class Fused(Generic[Parameters, Result]):
         if miss is not None and (counts or self._changes >= MOST_CHANGES):
             remedy = "keep that in a tensor and write to it in place, or change it outside"
             trace.mark_uncacheable(f"it changes `{miss.path}`; {remedy}", miss.location)
-        return after.escaped is not None or after.obstacle is not before.obstacle is None, miss is not None
+        has_new_obstacle = before.obstacle is None and after.obstacle is not None
+        return after.escaped is not None or has_new_obstacle, miss is not None
 
 
 class Traced(Fused[..., Any]):

@@ -69,7 +69,10 @@ def _loop(
     group: Sequence[_Block], places: _Places, listed: set[str], varying: Callable[[Sequence[str]], str]
 ) -> tuple[list[str], dict[str, Sequence[str]]]:
     """Its lines, and the lists that it fills, with the variables that each stands for."""
-    first, fields, inputs, appends = group[0], list[str](), dict[str, str](), list[str]()
+    first = group[0]
+    fields: list[str] = []
+    appends: list[str] = []
+    inputs: dict[str, str] = {}
     outputs: dict[str, Sequence[str]] = {}
     for k, names in enumerate(zip(*(block.names for block in group), strict=True)):
         fields.append(varying(names) if names[0][0] == "c" else f"x{k}")

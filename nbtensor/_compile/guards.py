@@ -56,7 +56,8 @@ class Guards(GuardCode):
     def __init__(
         self, function: Any, arguments: Sequence[Any], options: dict[str, Any], knowledge: Knowledge
     ) -> None:
-        self.knowledge, known = knowledge, -1
+        self.knowledge = knowledge
+        known = -1
         while known != len(knowledge):  # more code may name more attributes of the objects before it
             known = len(knowledge)
             self._start()
@@ -84,9 +85,8 @@ class Guards(GuardCode):
         self._classes: dict[type, bool] = {}  # and whether their constructors have been followed
 
     def _arguments(self, function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> None:
-        names = getattr(getattr(function, "__code__", None), "co_varnames", ())[
-            : getattr(getattr(function, "__code__", None), "co_argcount", 0)
-        ]
+        code = getattr(function, "__code__", None)
+        names = getattr(code, "co_varnames", ())[: getattr(code, "co_argcount", 0)]
         different = f"tuple(options) != {tuple(options)!r}" if options else "options"
         self.check(f"len(arguments) != {len(arguments)} or {different}", Route("the list of arguments"))
         for k, value in enumerate(arguments):
@@ -145,13 +145,10 @@ class Guards(GuardCode):
             self._tensor(variable, value, route)
         elif kind in (np.ndarray, np.memmap) and value.dtype.kind not in "OT":
             self.arrays.append(value)
-            self.check(
-                f"{self._layout(variable, value)} or not {variable}.flags.aligned"
-                if value.flags.aligned
-                else self._layout(variable, value),
-                route,
-                True,
-            )
+            differs = self._layout(variable, value)
+            if value.flags.aligned:
+                differs += f" or not {variable}.flags.aligned"
+            self.check(differs, route, of_layout=True)
         elif kind is types.FunctionType:
             self._function(variable, value, route)
         elif kind is types.BuiltinFunctionType:  # a method, of an object that may be anything
@@ -307,7 +304,7 @@ class Guards(GuardCode):
         if kind.__dictoffset__:
             own, scope = object.__getattribute__(value, "__dict__"), f"v{len(self.lines)}"
             self.check(f"tuple({scope} := {variable}.__dict__) != {tuple(own)!r}", route)
-            is_module = any(str(base.__module__).startswith("nbtensor.") for base in kind.__mro__)
+            is_module = is_nbtensor_object(value)
             found = [
                 name for name, x in own.items() if ours or (is_module and is_nbtensor_object(x))
             ]  # by `vars`
@@ -429,9 +426,7 @@ def first_difference(before: Guards, after: Guards) -> tuple[Miss | None, bool]:
     for a, b in zip(before.lines, after.lines, strict=False):
         if a != b:
             return before.scope.get(a.rpartition(" ")[2], Miss("its state", None)), False
-    moved = [id(x) for x in (*before.tensors, *before.arrays)] != [
-        id(x) for x in (*after.tensors, *after.arrays)
-    ]
-    return (
-        Miss("which tensors it holds", None) if moved or len(before.lines) != len(after.lines) else None
-    ), False
+    old_ids, new_ids = ([*map(id, (*guards.tensors, *guards.arrays))] for guards in (before, after))
+    if old_ids != new_ids or len(before.lines) != len(after.lines):
+        return Miss("which tensors it holds", None), False
+    return None, False

@@ -15,7 +15,7 @@ from nbtensor._core.state import storage_of
 from nbtensor._graph.abstract import Source, viewed
 from nbtensor._graph.builder import Builder, store
 from nbtensor._graph.state import TraceState
-from nbtensor._graph.symbols import Kind, Symbol, ancestors, loop_of
+from nbtensor._graph.symbols import UNOWNED, Kind, Symbol, ancestors, loop_of
 from nbtensor._kernels.scalar import program as scalar
 from nbtensor._kernels.scalar.fold import Fold
 
@@ -30,7 +30,7 @@ def run_so_far(trace: TraceState, symbols: list[Symbol], with_effects: bool) -> 
     buffers = {x.source: x for x in trace.sources.buffers.values() if x.source}
     written = [source for source in buffers if source.is_written and with_effects]
     results = [*symbols, *(buffers[source].value for source in written)]
-    needed = ancestors([*results, *trace.graph.effects * with_effects])
+    needed = ancestors([*results, *(trace.graph.effects if with_effects else ())])
     if len(needed) <= MOST_COMPILED or any(
         x.size > LARGEST_BROADCAST and x.is_expanded and x.kind is not Kind.VIEW for x in needed
     ):
@@ -104,16 +104,13 @@ class _Interpreter:
         """Use `x` for memory that may be written: its own if nothing else needs that, or only small views."""
         array, views = self._array(x), self._views.get(x, ())
         copy = targets.kernels_of(x.device).elementwise.copy
-        if x.kind in _BORROWED or self._uses[x] > 1 or sum(view.size for view in views) > x.size:
+        if x.kind in UNOWNED or self._uses[x] > 1 or sum(view.size for view in views) > x.size:
             array = copy(array)
         else:
             for view in self._views.pop(x, ()):
                 self._arrays[view] = copy(self._array(view))
         self._release(x)
         return array
-
-
-_BORROWED = (Kind.INPUT, Kind.CONSTANT, Kind.VIEW)
 
 
 def _value(x: Symbol, arrays: list[Any]) -> Any:

@@ -62,9 +62,8 @@ def may_be_used(name: str, value: Any, is_made: bool, is_named: Any) -> bool:
         return bool(is_named) and name != "_abc_impl" and type(value).__name__ != "_tuplegetter"
     if name in _CONSTRUCTORS:
         return is_made
-    generated = (
-        getattr(getattr(value, "__code__", None), "co_filename", "") == "<string>"
-    )  # as for a dataclass
+    # A dataclass's methods are generated from a string.
+    generated = getattr(getattr(value, "__code__", None), "co_filename", "") == "<string>"
     return (
         callable(value)
         and name not in _IGNORED_METHODS

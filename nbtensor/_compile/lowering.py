@@ -152,13 +152,17 @@ class Lowering:
         return repeat.finals.setdefault(number, Final(first.dtype, first.axes - {repeat.mark}, repeat))
 
 
+def is_literal(number: complex) -> bool:
+    return type(number) is not complex and number in LITERALS and repr(number) != "-0.0"
+
+
 def literal_of(constant: Symbol) -> str | None:
     """Source for its one number. A constant that was computed from broadcast numbers has it many times."""
     if not 0 < constant.size <= FOLDED:
         return None
     data, number = constant.detail.tobytes(), constant.detail.item(0)
-    is_plain = type(number) is not complex and number in LITERALS and repr(number) != "-0.0"
-    return str(number) if is_plain and data == data[: constant.dtype.itemsize] * constant.size else None
+    is_uniform = is_literal(number) and data == data[: constant.dtype.itemsize] * constant.size
+    return str(number) if is_uniform else None
 
 
 def _sum(start: int, index: Sequence[Linear], factors: Sequence[int]) -> Linear:

@@ -32,7 +32,7 @@ def in_sequence(symbols: Sequence[Symbol]) -> tuple[list[Symbol], dict[Symbol, S
         elif kind is _CALL and (loop := loop_of(old)) is not None:
             overwritten.update(inputs[: len(loop.nexts)])
         if holders and (kind is _MAP or kind is _WRITE or kind is _FOLD):
-            for k in range(kind is _WRITE, len(inputs)):
+            for k in range(1 if kind is _WRITE else 0, len(inputs)):
                 if (write := holders.get(inputs[k])) is not None and write not in overwritten:
                     if write not in views:
                         views[write] = _written_by(write)

@@ -33,7 +33,8 @@ class Longest(int):
 
     @staticmethod
     def of(length: int) -> Longest:
-        return Longest(length | (1 << length.bit_length() - 3) - 1)
+        low_bits = (1 << (length.bit_length() - 3)) - 1  # all but the three highest
+        return Longest(length | low_bits)
 
 
 class Usage(NamedTuple):
@@ -123,7 +124,7 @@ class Pattern:
         del self._nests[usage.kept]  # which the target changes
         nest.is_in_place, nest.is_repeated = usage.is_in_place, usage.is_repeated
         for x, is_streamable in zip(self._outputs, usage.streamable, strict=True):
-            self._homes[x].nbytes = sys.maxsize * is_streamable
+            self._homes[x].nbytes = sys.maxsize if is_streamable else 0
         numbers, launches = dict(self._numbers), []
         for launch in targets.kernels_of(self._placeholders[0].device).nest.launches(nest):
             patches = []

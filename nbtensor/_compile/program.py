@@ -98,7 +98,8 @@ class Program:
                 homes[memories[x]] = f"o{k}", 0
                 lines.append(f"o{k} = {self._allocation(x.shape, x.dtype, x.device)}")
         self._place_constants(dict.fromkeys(itertools.chain(*uses)))
-        (first, last), (copies_in, copies_out) = self._place_intermediates(uses), self._realignment()
+        first, last = self._place_intermediates(uses)
+        copies_in, copies_out = self._realignment()
         kept = {homes[memories[x]][0] for x in schedule.results}
         last_uses = {homes[memory][0]: k for k, used in enumerate(uses if made else ()) for memory in used}
         native: list[Command] = []
@@ -265,7 +266,7 @@ class Program:
         on_gpu = {self._homes[x][0]: is_cuda(x.device) for x in used}
         on_gpu.pop("frame", None)
         slots = [self._slot(name) * (-1 if on_gpu[name] else 1) for name in on_gpu]
-        arrays = [name + ".address" * on_gpu[name] for name in on_gpu]
+        arrays = [f"{name}.address" if on_gpu[name] else name for name in on_gpu]
         runner = functools.cache(lambda failed: executor.runner(slots, table, resumptions.get(failed, 0)))
 
         def call(run: str) -> str:

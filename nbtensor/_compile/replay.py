@@ -45,7 +45,9 @@ ALIASED = "a tensor that it writes, which shares memory with another,"
 def run_so_far(trace: TraceState, symbols: list[Symbol], with_effects: bool) -> list[Array]:
     """While the function is still running."""
     sources, updates = _sources_of(trace)
-    program = Program(trace.graph if with_effects else Builder(), sources, symbols, updates * with_effects)
+    program = Program(
+        trace.graph if with_effects else Builder(), sources, symbols, updates if with_effects else []
+    )
     for source in (source for source in sources if source.is_written and with_effects):
         storage_of(source.owner).announce(source.array, True, None)  # type: ignore[arg-type]
     return list(program.run(*[_as_first_read(sources[k]) for k in program.inputs]))
@@ -129,13 +131,9 @@ class Replay:
         if depth < 50 and not isinstance(value, Tensor):
             if kind in (tuple, list) or (isinstance(value, tuple) and hasattr(kind, "_make")):
                 items = "".join(f"{self._outline(item, depth + 1)}, " for item in value)
-                return (
-                    f"({items})"
-                    if kind is tuple
-                    else f"[{items}]"
-                    if kind is list
-                    else f"{constant(kind)}._make(({items}))"
-                )
+                if kind is tuple:
+                    return f"({items})"
+                return f"[{items}]" if kind is list else f"{constant(kind)}._make(({items}))"
             if kind in (dict, collections.OrderedDict):
                 pairs = ", ".join(
                     f"{self._outline(k, depth + 1)}: {self._outline(x, depth + 1)}" for k, x in value.items()
@@ -334,11 +332,9 @@ class Replay:
             ]
             lines += ["def checked(arguments, options):", *_indented([*checks, *body])]
         exec(compile("\n".join(lines), "<guards>", "exec"), scope)
-        self.checked, first, values = (
-            scope.pop("checked", None),
-            scope.pop("unchecked"),
-            [*self._needed.values()],
-        )
+        self.checked = scope.pop("checked", None)
+        first = scope.pop("unchecked")
+        values = [*self._needed.values()]
         del self._trace, self._guards, self._sources, self._names, self._needed, self._results
         del self._residuals, self._objects
         return lambda: first(*values)
@@ -375,7 +371,7 @@ class Replay:
             others = [(x.owner, x.array) for x in used if not x.is_written and x.owner is not x.array]
             pairs = [*((x.owner, x.array) for x in written), *others, *((x, x) for x in guards.arrays)]
             arrays = [
-                guards.variables[id(owner)] + "._array" * (owner is not array)
+                guards.variables[id(owner)] + ("" if owner is array else "._array")
                 for owner, array in pairs
                 if array.size
             ]

@@ -19,6 +19,7 @@ from nbtensor._base.dtypes import Array, DType, bool_
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._compile import small_matrices
+from nbtensor._compile.lowering import is_literal
 from nbtensor._compile.statements import Statements
 from nbtensor._graph.symbols import Kind, Loop, Symbol, base_of, loop_of
 from nbtensor._kernels.scalar.nest import Launch, Memory, is_transcendental
@@ -120,11 +121,8 @@ class _Writer:
 
     def _loop(self, loop: Loop, given: Sequence[Any]) -> list[Any]:
         """The last values. Those in memory have been changed in place."""
-        code, symbols, count = (
-            self.code,
-            [x for x in loop.symbols if x not in loop.parameters],
-            len(loop.nexts),
-        )
+        code, count = self.code, len(loop.nexts)
+        symbols = [x for x in loop.symbols if x not in loop.parameters]
         indexed = {x.inputs[0] for x in symbols if x.kind is Kind.WRITE and len(x.inputs) > 2}
         values: dict[Symbol, Any] = {}
         for k, (x, value) in enumerate(zip(loop.parameters, given, strict=True)):
@@ -145,7 +143,10 @@ class _Writer:
             for x in symbols:
                 inputs = [values[source] for source in x.inputs]
                 inner = loop_of(x)
-                for k, source in enumerate(x.inputs[: len(inner.nexts) if inner else x.kind is Kind.WRITE]):
+                overwritten = (
+                    len(inner.nexts) if inner else int(x.kind is Kind.WRITE)
+                )  # how many leading inputs
+                for k, source in enumerate(x.inputs[:overwritten]):
                     if type(inputs[k]) is _Stored:  # and so is about to be changed
                         is_free = (
                             last_uses[source] == x.number and [*map(base_of, x.inputs)].count(source) == 1
@@ -219,7 +220,7 @@ class _Writer:
 
         def element(position: int) -> str:
             number = x.detail.flat[position].item()
-            if type(number) is not complex and number in (0, 1, -1, 2, 0.5) and repr(number) != "-0.0":
+            if is_literal(number):
                 return self.code.literal(number, x.dtype)
             return self.code.invariant(loaded(x.dtype, f"{place.pointer}[{position}]"))
 

@@ -24,7 +24,7 @@ from nbtensor._compile.overwrites import in_sequence
 from nbtensor._compile.patterns import Instance, Patterns
 from nbtensor._compile.storage import StoragePlan
 from nbtensor._graph.builder import Builder, store
-from nbtensor._graph.symbols import FUSED, Call, Kind, Symbol, Write, ancestors, base_of, loop_of
+from nbtensor._graph.symbols import FUSED, UNOWNED, Call, Kind, Symbol, Write, ancestors, base_of, loop_of
 from nbtensor._kernels.scalar.nest import Memory
 
 UNDO_COST = 4, 1024  # of saving what a write replaces, in elements copied: for each element, and in all
@@ -97,14 +97,14 @@ class Schedule:
     def _owned(self, update: Update) -> Update:
         """With a value that is in the memory of no other input."""
         x = update.value
-        is_shared = x.kind in _UNOWNED or self._written.get(x, update.symbol) is not update.symbol
+        is_shared = x.kind in UNOWNED or self._written.get(x, update.symbol) is not update.symbol
         return update._replace(value=self._apart(x, "setitem")) if is_shared else update
 
     def _distinct(self, results: Sequence[Symbol]) -> list[Symbol]:
         """Each with memory of its own."""
         found: dict[Symbol, None] = {}
         for x in results:
-            shared = x in found or x.kind in _UNOWNED or x in self._written
+            shared = x in found or x.kind in UNOWNED or x in self._written
             found[self._apart(x, "copy") if shared else x] = None
         return list(found)
 
@@ -189,7 +189,7 @@ class Schedule:
             old = graph.new(Kind.GATHER, values.shape, x.dtype, x.device, [target, *indices], write.axis)
         restore = functools.partial(store, write._replace(adds=False), x.device)
         operands = [target, *map(self._snapshot, (old, *indices))]
-        call = Call(restore, False, False, undoes=True)
+        call = Call(restore, has_effect=False, may_raise=False, undoes=True)
         self.steps.append(graph.new(Kind.CALL, (), bool_, x.device, operands, call))
 
     def _snapshot(self, x: Symbol) -> Symbol:
@@ -219,10 +219,8 @@ class Schedule:
             own = [*map(self._graph.apart, operands)]
             for operand in own:
                 self._add(operand)
-            written, part = (
-                Symbol(x.kind, x.shape, x.dtype, x.device, (base, *own), x.detail, x.name, x.number),
-                None,
-            )
+            written = Symbol(x.kind, x.shape, x.dtype, x.device, (base, *own), x.detail, x.name, x.number)
+            part = None
         self._positions[x] = self._kernel(shape, written, memory, part).position
         self.memories[x] = memory
 
@@ -258,9 +256,6 @@ class Schedule:
                 taken.add(own)
             else:
                 self._copy(self._view(value, window.plain()), memory, window)
-
-
-_UNOWNED = (Kind.INPUT, Kind.CONSTANT, Kind.VIEW)
 
 
 def _space(shape: Shape) -> Shape:

@@ -44,7 +44,9 @@ def expanded(
         found, failed = _cholesky(code, a)
     else:
         units = [[code.literal(int(i == j), float64) for j in range(len(a))] for i in range(len(a))]
-        found, failed = _eliminated(code, op, a, rest[0] if rest else units if op == "inv" else [[]] * len(a))
+        no_columns: Matrix = [[]] * len(a)
+        right = units if op == "inv" else no_columns
+        found, failed = _eliminated(code, op, a, rest[0] if rest else right)
     results = [np.array(part, object) for part in found]
     for part in results:
         part.flat[:] = [code.value(f"np.{dtype}(select({finite}, {x}, math.nan))") for x in part.flat]
@@ -62,10 +64,8 @@ def _eliminated(code: Statements, op: str, a: Matrix, right: Matrix) -> tuple[li
     rows, sign = [left + more for left, more in zip(a, right, strict=True)], code.literal(1, float64)
     for k in range(size):
         for i in range(k + 1, size):
-            swap, pairs = (
-                value(f"abs({rows[i][k]}) > abs({rows[k][k]})"),
-                [*zip(rows[k][k:], rows[i][k:], strict=True)],
-            )
+            swap = value(f"abs({rows[i][k]}) > abs({rows[k][k]})")
+            pairs = [*zip(rows[k][k:], rows[i][k:], strict=True)]
             rows[k][k:] = [value(f"select({swap}, {y}, {x})") for x, y in pairs]
             rows[i][k:] = [value(f"select({swap}, {x}, {y})") for x, y in pairs]
             sign = value(f"select({swap}, -{sign}, {sign})")
@@ -96,5 +96,6 @@ def _cholesky(code: Statements, a: Matrix) -> tuple[list[Any], str]:
     for i, j in np.argwhere(np.tri(len(a))).tolist():
         rest = code.value(a[i][j] + "".join(f" - {out[i][k]} * {out[j][k]}" for k in range(j)))
         out[i][j] = code.value(f"math.sqrt({rest})" if i == j else f"{rest} / {out[j][j]}")
-        failures += [f"(not {rest} > 0)"] * (i == j)
+        if i == j:
+            failures.append(f"(not {rest} > 0)")
     return [out], " | ".join(failures)

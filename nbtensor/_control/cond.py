@@ -21,7 +21,7 @@ from nbtensor._control.entry import (
 from nbtensor._core.state import device_of
 from nbtensor._core.tracing import tracing, tracing_with
 from nbtensor._graph import loops
-from nbtensor._graph.symbols import Kind, Symbol
+from nbtensor._graph.symbols import Symbol
 from nbtensor._ops.conversion import copy
 from nbtensor._ops.creation import zeros_like
 from nbtensor._tensor import Tensor
@@ -60,9 +60,7 @@ def _chosen(flag: Tensor, if_true: Callable[..., Any], if_false: Callable[..., A
         return [retyped(x, dtype, "cond") for x, dtype in zip(leaves_of(seen["tree"]), kinds, strict=True)]
 
     def second(tensors: list[Tensor]) -> list[Tensor]:
-        models = [
-            trace.tensor_for(trace.graph.new(Kind.EMPTY, x.shape, x.dtype, x.device)) for x in yes.results
-        ]
+        models = [trace.tensor_for(trace.graph.empty_like(x)) for x in yes.results]
         found, ends = if_false(*rebuilt(operands, tensors)), ("if true", "if false")
         return matched(seen["tree"], models, found, seen["weak"], "cond", "result", ends)
 
@@ -92,7 +90,7 @@ class _Cond:
             self.places.append([*range(self.count), *range(len(inputs), len(inputs) + len(captured))])
             inputs += captured
         symbols, taken = [*map(trace.symbol_of, inputs)], trace.symbol_of(flag)
-        found = [graph.new(Kind.EMPTY, x.shape, x.dtype, x.device) for x in self.bodies[0].results]
+        found = [graph.empty_like(x) for x in self.bodies[0].results]
         for body, places, residuals in zip(self.bodies, self.places, self.residuals, strict=True):
 
             def step(
@@ -104,7 +102,7 @@ class _Cond:
                 ]
 
             with named("cond"):
-                unset = [graph.new(Kind.EMPTY, x.shape, x.dtype, x.device) for x in residuals]
+                unset = [graph.empty_like(x) for x in residuals]
                 _, *after = loops.repeat(graph, [taken, *found, *unset], step, "at most once")
                 found, kept = after[: len(found)], kept + after[len(found) :]
                 taken = graph.computed("not x", bool_, taken)

@@ -141,7 +141,7 @@ def matched(
         may_change = dtypes.same_kind(first.dtype, x.dtype) or first.dtype.kind + x.dtype.kind == "iu"
         if weak and weak[k] and may_change:
             kinds[k] = x.dtype
-        for part in ("shape", "device", *["dtype"] * (kinds[k] == first.dtype)):
+        for part in ("shape", "device", *(["dtype"] if kinds[k] == first.dtype else [])):
             if (old := getattr(first, part)) != (new := getattr(x, part)):
                 kind = TypeError if part == "dtype" else ValueError
                 raise kind(f"{op}: {name}{path} has {part} {old} {ends[0]}, but {new} {ends[1]}")

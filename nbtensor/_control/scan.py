@@ -130,13 +130,9 @@ class _Scan:
     """
 
     def __init__(self, body: Body, count: int, stacks: int, length: int, reverse: bool) -> None:
-        self.body, self.count, self.own, self.length, self.reverse = (
-            body,
-            count,
-            count + stacks,
-            length,
-            reverse,
-        )
+        self.body, self.length, self.reverse = body, length, reverse
+        self.count = count  # leaves in the carry
+        self.own = count + stacks  # inputs before the captured ones
         self.residuals: list[Symbol] = []
         self.custom = body.custom
 
@@ -155,7 +151,7 @@ class _Scan:
                 [*body.results[count:], *self.residuals], self.reverse, is_tracked,
             )  # fmt: skip
         tensors, total = [*map(trace.tensor_for, found)], len(body.results)
-        history = tensors[count : 2 * count * is_tracked]
+        history = tensors[count : 2 * count] if is_tracked else []
         del tensors[count : count + len(history)]
         self._attach([*tensors[:total], *[None] * count], [*inputs, *history, *tensors[total:]], len(inputs))
         return tensors[:total]

@@ -128,13 +128,8 @@ class _Derivatives:
     """The node saves `count` stacks, then what the body captures, and then a stack for each residual."""
 
     def __init__(self, body: Body, residuals: list[Symbol], count: int, size: int) -> None:
-        self.body, self.residuals, self.count, self.size, self.custom = (
-            body,
-            residuals,
-            count,
-            size,
-            body.custom,
-        )
+        self.body, self.residuals, self.count, self.size = body, residuals, count, size
+        self.custom = body.custom
 
     def pull_back(
         self, g: list[Tensor | None], saved: list[Tensor], positions: Sequence[int]

@@ -109,7 +109,8 @@ class _Derivatives:
 
         On the way there, every carry is pushed if there is room for all, and else the one that lies halfway.
         """
-        body, count, (firsts, captured, steps) = self.body, self.count, self._parts(saved)
+        body, count = self.body, self.count
+        firsts, captured, steps = self._parts(saved)
         places, size = sorted(active_inputs(body, count, positions)), sum(x.nbytes for x in firsts)
         room = min(max(CHECKPOINT_BYTES // max(1, size), CHECKPOINTS[0]), CHECKPOINTS[1])
 
@@ -131,10 +132,8 @@ class _Derivatives:
                 return top + 1, pushed(stack, top + 1, _looped(advanced, lambda item: item[0] < stop, item))
 
             top, stack = _looped(push, lambda state: state[1][0][state[0]] < left - 1, (top, stack))
-            inputs, starts = (
-                [*(part[top] for part in stack[1:]), *captured],
-                {k: totals[k] for k in places if k >= count},
-            )
+            inputs = [*(part[top] for part in stack[1:]), *captured]
+            starts = {k: totals[k] for k in places if k >= count}
             found = body.pull_back(inputs, {}, [totals.get(k) for k in range(count)], places, starts)
             return left - 1, top - 1, stack, dict(zip(places, found, strict=True))
 

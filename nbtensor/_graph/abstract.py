@@ -63,14 +63,8 @@ class Buffer:
 
     @staticmethod
     def holding(trace: ActiveTrace, value: Symbol) -> Buffer:
-        return Buffer(
-            trace,
-            value,
-            next(_addresses) % _ADDRESSES * _SPACING + _FIRST_ADDRESS,
-            None,
-            None,
-            trace.graph.scope,
-        )
+        address = next(_addresses) % _ADDRESSES * _SPACING + _FIRST_ADDRESS
+        return Buffer(trace, value, address, scope=trace.graph.scope)
 
 
 @dataclass(eq=False, slots=True)

@@ -138,11 +138,10 @@ class Batcher:
         else:
             target = graph.copy(self.spread(base))
         if not any(index.is_batched for index in indices):
-            picks, source, axis = (
-                [index.symbol for index in indices],
-                self.spread(values),
-                axis + bool(indices),
-            )
+            picks = [index.symbol for index in indices]
+            source = self.spread(values)
+            if indices:
+                axis += 1
         else:
             rank = max(len(index.shape) for index in x.inputs[2:])
             picks = [self._numbers(rank, x.device), *(self._aligned(index, rank) for index in indices)]
@@ -167,9 +166,8 @@ class Batcher:
             return found
         shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
         function = functools.partial(kernels_of(a.device).matmul.matmul, dtype=dtype)
-        return self.graph.call(Call(function, False, False, stacks=True), [a, b], [(shape, dtype)], a.device)[
-            0
-        ]
+        call = Call(function, has_effect=False, may_raise=False, stacks=True)
+        return self.graph.call(call, [a, b], [(shape, dtype)], a.device)[0]
 
     # Calls
 
@@ -227,11 +225,13 @@ class Batcher:
 
     def _repeat(self, loop: Loop, inputs: list[Value]) -> list[Value] | None:
         """One loop for all examples. If some stop early they are masked, which must be harmless."""
-        graph, count, batched = self.graph, len(loop.nexts), [value.is_batched for value in inputs]
+        graph, count = self.graph, len(loop.nexts)
+        batched = [value.is_batched for value in inputs]
         while True:
             live = {x for x, has in zip(loop.parameters, batched, strict=True) if has}
             for x in loop.symbols:
-                live.update([x] * (x not in loop.parameters and not live.isdisjoint(x.inputs)))
+                if x not in loop.parameters and not live.isdisjoint(x.inputs):
+                    live.add(x)
             grown = [has or x in live or batched[0] for has, x in zip(batched, loop.nexts, strict=False)]
             if grown == batched[:count]:
                 break
@@ -262,7 +262,7 @@ class Batcher:
             return with_any(nexts)
 
         firsts = [
-            graph.new(Kind.EMPTY, x.shape, x.dtype, x.device) if value.symbol.kind is Kind.EMPTY else x
+            graph.empty_like(x) if value.symbol.kind is Kind.EMPTY else x
             for x, value in zip(laid_out(inputs), inputs, strict=False)
         ]
         is_once = loop.nexts[0].kind is Kind.CONSTANT
@@ -276,7 +276,9 @@ def _order(rank: int, source: int, target: int) -> tuple[int, ...]:
 
 
 def _next_axes(axes: Any) -> Any:
-    return tuple(map(_next_axes, axes)) if isinstance(axes, Sequence) else axes + (axes >= 0)
+    if isinstance(axes, Sequence):
+        return tuple(map(_next_axes, axes))
+    return axes + 1 if axes >= 0 else axes
 
 
 def _report_first(report: Any, flags: Array, *operands: Array) -> None:

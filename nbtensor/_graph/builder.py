@@ -49,6 +49,9 @@ class Builder:
         self.size += 1
         return Symbol(kind, shape, dtype, device, tuple(inputs), detail, self.name, next(_numbers))
 
+    def empty_like(self, x: Symbol) -> Symbol:
+        return self.new(Kind.EMPTY, x.shape, x.dtype, x.device)
+
     def shared(self, kind: Kind, shape: Shape, dtype: DType, inputs: Sequence[Symbol], detail: Any) -> Symbol:
         if 0 in shape:
             return self.new(Kind.EMPTY, shape, dtype, inputs[0].device)
@@ -153,7 +156,7 @@ class Builder:
     def apart(self, x: Symbol) -> Symbol:
         """A symbol with the values of `x`, and memory of its own."""
         if not x.size:
-            return self.new(Kind.EMPTY, x.shape, x.dtype, x.device)
+            return self.empty_like(x)
         return self.new(Kind.MAP, x.shape, x.dtype, x.device, [x], cast(x.dtype, x.dtype).steps[0])
 
     # Arithmetic
@@ -258,14 +261,10 @@ class Builder:
             return self.shared(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))
         repeats = any(index.size > 1 for index in indices)
         if adds and indices and not repeats and base.dtype.kind in "fVciu":  # so it costs its own size alone
-            old, wide = (
-                self.gather(self.view(base, window), axis, indices, is_safe),
-                dtypes.computed(base.dtype),
-            )
-            values, adds = (
-                self.evaluate(formula("x + y", (base.dtype,) * 2, base.dtype, wide), [old, values]),
-                False,
-            )
+            old = self.gather(self.view(base, window), axis, indices, is_safe)
+            add = formula("x + y", (base.dtype,) * 2, base.dtype, dtypes.computed(base.dtype))
+            values = self.evaluate(add, [old, values])
+            adds = False
         indices = list(indices) if is_safe else self._within(indices, window.shape[axis:])
         large = max(math.prod(shape), base.size) > SCATTERED
         if (repeats or (indices and adds)) and (is_cuda(base.device) or (large and adds)):
@@ -284,7 +283,8 @@ class Builder:
         moves = [(k, axis, n) for k, step in enumerate(steps) for axis, n in enumerate(step) if n]
         if not len(moves) == len({k for k, _, _ in moves}) == len({axis for _, axis, _ in moves}):
             return None
-        along, inside = {axis: (k, n) for k, axis, n in moves}, self.constant(np.array(True), base.device)
+        along = {axis: (k, n) for k, axis, n in moves}
+        inside = self.constant(np.array(True), base.device)
 
         def aligned(own: Window) -> Window:
             pairs = [
@@ -330,7 +330,7 @@ class Builder:
         device: str,
     ) -> list[Symbol]:
         """`function` gives new arrays of these types: one alone, or else a sequence."""
-        call = function if isinstance(function, Call) else Call(function, False, False)
+        call = function if isinstance(function, Call) else Call(function, has_effect=False, may_raise=False)
         symbol = self.noted(self.new(Kind.CALL, (), bool_, device, operands, call))
         return [self.new(Kind.RESULT, *kind, device, [symbol], k) for k, kind in enumerate(results)]
 
@@ -338,7 +338,8 @@ class Builder:
         """Call `report`, which raises, if the 0-d `flag` turns out true."""
         if flag not in self._known:
             self._known[flag] = flag
-            self.call(Call(report, True, True, True), [flag, *operands], [], flag.device)
+            call = Call(report, has_effect=True, may_raise=True, flagged=True)
+            self.call(call, [flag, *operands], [], flag.device)
 
     def inlined(
         self, results: Sequence[Symbol], given: dict[Symbol, Symbol], effects: Sequence[Symbol] = ()

@@ -37,4 +37,4 @@ class Untraceable(RuntimeError):
 
 
 class Unrepeatable(Exception):
-    """Raised while a `Replay` is built, if the call's results or effects cannot be rebuilt from a program's."""
+    """Raised while a `Replay` is built, if it could not reproduce the call's results or effects."""

@@ -27,7 +27,9 @@ def settle(holder: Any, array: AbstractArray, stand_ins: dict[int, Tensor]) -> N
     """Replace its `array`, whose buffer has memory now. Over an argument's, it shares the storage too."""
     data, source = array.real_array(), array.owner.source
     owner: Any = source and source.owner
-    storage = None if source is None else Storage(True) if type(owner) is np.ndarray else storage_of(owner)
+    storage = None
+    if source is not None:
+        storage = Storage(True) if type(owner) is np.ndarray else storage_of(owner)
     if type(holder) is Saved:
         holder.array = holder.memory = data
         if storage is not None:

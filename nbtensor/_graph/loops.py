@@ -51,7 +51,8 @@ def repeat(
     with graph.scoped(name) as scope:
         parameters = [graph.parameter(x.shape, x.dtype, x.device) for x in firsts]
         nexts = [*map(graph.copy, step(list(parameters)))]
-    captured, graph.name = captured_by(scope, [*nexts, *scope.effects], runs), name
+    captured = captured_by(scope, [*nexts, *scope.effects], runs)
+    graph.name = name
     loop = Loop((*parameters, *captured), tuple(nexts), tuple(scope.effects))
     call = graph.noted(graph.new(Kind.CALL, (), bool_, firsts[0].device, [*firsts, *captured], _call(loop)))
     return [graph.new(Kind.RESULT, x.shape, x.dtype, x.device, [call], k) for k, x in enumerate(firsts)]
@@ -59,7 +60,7 @@ def repeat(
 
 def _call(loop: Loop) -> Call:
     """Any loop may raise, if only KeyboardInterrupt."""
-    return Call(loop, bool(loop.effects), True)
+    return Call(loop, has_effect=bool(loop.effects), may_raise=True)
 
 
 def scan(
@@ -95,9 +96,9 @@ def scan(
                 )
             graph.name = name
 
-        stack(carried * history, 0)  # first, so that the step may overwrite them
+        stack(carried if history else [], 0)  # first, so that the step may overwrite them
         found = step([*carried, *(graph.gather(x, 0, [index], is_safe=True) for x in stacks)])
-        stack(found[count:], count * history)
+        stack(found[count:], count if history else 0)
         graph.name = ""
         following = graph.computed("x - 1" if reverse else "x + 1", int64, index)
         more = graph.computed("x != y", bool_, following, graph.number(stop, int64, device))

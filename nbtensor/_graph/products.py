@@ -7,7 +7,7 @@ from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import DType, float32
 from nbtensor._base.windows import Window
 from nbtensor._graph.builder import Builder
-from nbtensor._graph.symbols import Kind, Symbol
+from nbtensor._graph.symbols import Kind, Symbol, window_of
 from nbtensor._kernels.layout import axes_of, coalesce
 from nbtensor._kernels.scalar.fold import accumulator, summing
 from nbtensor._kernels.scalar.program import formula
@@ -24,12 +24,7 @@ def product(graph: Builder, a: Symbol, b: Symbol, dtype: DType) -> Symbol | None
         rows * depth * columns <= SMALL or depth == 1 or rows == columns == 1 or unstored
     ):
         left = graph.reviewed(a, lambda w: Window(w.offset, (*w.shape, 1), (*w.strides, 0)))
-        right = graph.reviewed(
-            b,
-            lambda w: Window(
-                w.offset, *(part[:-2] + new + part[-2:] for part, new in ((w.shape, (1,)), (w.strides, (0,))))
-            ),
-        )
+        right = graph.reviewed(b, _with_row_axis)
         wide = dtype if depth == 1 and dtype == float32 else accumulator(dtype)  # which rounds alike
         terms = formula("x * y", (a.dtype, b.dtype), wide, wide)
         found = graph.fold(summing(terms, "x", dtype), [left, right], (len(shape) - 1,))
@@ -49,8 +44,10 @@ def product(graph: Builder, a: Symbol, b: Symbol, dtype: DType) -> Symbol | None
     return graph.shared(Kind.MATMUL, shape, dtype, operands, None)
 
 
-def window_of(x: Symbol) -> Window:
-    return x.detail if x.kind is Kind.VIEW else Window.whole(x.shape)
+def _with_row_axis(window: Window) -> Window:
+    """Insert an axis of size 1 before the last two."""
+    offset, shape, strides = window
+    return Window(offset, (*shape[:-2], 1, *shape[-2:]), (*strides[:-2], 0, *strides[-2:]))
 
 
 def _for_blas(graph: Builder, x: Symbol, dtype: DType) -> Symbol:

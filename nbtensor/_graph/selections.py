@@ -138,7 +138,7 @@ def mapped(trace: TraceState, op: Elementwise, values: Sequence[Any], out: Any) 
     mask, ndim, wholes = first._mask, first.ndim, list[Any]()
     if not trace.takes([x for x in values if isinstance(x, Tensor) and type(x) is not Selection]):
         return None
-    for x in (*values, *[out] * (out is not None)):
+    for x in values if out is None else (*values, out):
         if type(x) is Selection and x._mask.symbol is mask.symbol and x.ndim == ndim:
             wholes.append(x._whole)
         elif x is not out and type(x) is not Selection and _is_shared(x, ndim):

@@ -61,7 +61,8 @@ class TraceState:
         strict: bool = False,
         most: float = math.inf,
     ) -> None:
-        self.graph, self.sources, self._run, self._strict = Builder(), sources, run, strict
+        self.graph = Builder()
+        self.sources, self._run, self._strict = sources, run, strict
         self.first_node = next_number()
         self.obstacle: Obstacle | None = None
         self.is_abandoned = False
@@ -70,7 +71,8 @@ class TraceState:
         self._holders: list[weakref.ref[Any]] = []  # the tensors and saved values with abstract arrays
         self.selections = weakref.WeakValueDictionary[int, Any]()  # by id
         self.caller: FrameType | None = None  # which calls the function
-        self._is_lowering, self._growth = False, Growth(most)
+        self._is_lowering = False  # whether a primitive's `lowering` is running
+        self._growth = Growth(most)
         sources.trace = self
 
     # Between tensors and symbols

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import DType
 from nbtensor._base.shapes import Shape
+from nbtensor._base.windows import Window
 
 
 class Kind(enum.Enum):
@@ -30,9 +31,7 @@ class Kind(enum.Enum):
     GATHER = enum.auto()  # the first axis that its indices, which are within range, pick from
     LOOP = enum.auto()  # a scalar loop over broadcast inputs: its `LoopBody`, and which variable this is
     WRITE = enum.auto()  # a dense symbol, with values put where its `Write` and its indices say
-    MATMUL = (
-        enum.auto()
-    )  # of two stacks of matrices whose rows or columns are runs in memory. They may be halves
+    MATMUL = enum.auto()
     CALL = enum.auto()  # a `Call` of the library, or of a `Loop`
     RESULT = enum.auto()  # of a call, by number
 
@@ -149,10 +148,16 @@ class Symbol:
 
 FUSED = frozenset({Kind.IOTA, Kind.MAP, Kind.FOLD, Kind.GATHER, Kind.LOOP})  # which need no memory
 _WITHOUT_MEMORY = FUSED | {Kind.VIEW}
+UNOWNED = (Kind.INPUT, Kind.CONSTANT, Kind.VIEW)  # kinds whose memory a program may not overwrite or return
 
 
 def base_of(x: Symbol) -> Symbol:
     return x.inputs[0] if x.kind is Kind.VIEW else x
+
+
+def window_of(x: Symbol) -> Window:
+    """Return the window through which `x` reads the memory of `base_of(x)`."""
+    return x.detail if x.kind is Kind.VIEW else Window.whole(x.shape)
 
 
 def loop_of(x: Symbol) -> Loop | None:
@@ -201,7 +206,9 @@ def _lines(
         elif x.kind is Kind.FOLD:
             parts += [x.detail[0], f"axes={x.detail[1]}"]
         head = "" if x.kind is Kind.CALL else f": {_type(x.dtype)}{list(x.shape)}"
-        op = x.kind.name.lower() + f"[{x.name}]" * (x.kind in (Kind.MAP, Kind.CALL))
+        op = x.kind.name.lower()
+        if x.kind in (Kind.MAP, Kind.CALL):
+            op += f"[{x.name}]"
         lines.append(f"{names[x]}{head} = {op}({', '.join(parts)})")
         if (loop := loop_of(x)) is not None:
             own = dict(zip(loop.parameters, parts, strict=True))

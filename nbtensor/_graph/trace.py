@@ -97,18 +97,20 @@ class Trace(TraceState):
         self, primitive: Primitive, inputs: list[Tensor], options: dict[str, Any], device: str
     ) -> list[Tensor] | None:
         types = primitive.shape and primitive.shape(*[x._array for x in inputs], **options)
-        if types is not None and not self._is_constant(inputs, types if primitive.results else [types]):
+        if types is not None and not primitive.results:
+            types = [types]
+        if types is not None and not self._is_constant(inputs, types):
             function = functools.partial(primitive.forward, kernels_of(device), **options)
             call = Call(
-                function, False, True, op=primitive.name, stacks=primitive.stacks, batching=primitive.batching
+                function,
+                has_effect=False,
+                may_raise=True,
+                op=primitive.name,
+                stacks=primitive.stacks,
+                batching=primitive.batching,
             )
             operands, place = [*map(self.symbol_of, inputs)], options.get("device", device)
-            return [
-                *map(
-                    self.tensor_for,
-                    self.graph.call(call, operands, types if primitive.results else [types], place),
-                )
-            ]
+            return [*map(self.tensor_for, self.graph.call(call, operands, types, place))]
         arrays = [self.known(x._array) for x in inputs]
         if any(array is None for array in arrays):
             return None
@@ -202,7 +204,10 @@ class Trace(TraceState):
             return None
         outer, self.graph.name = self.graph.name, name
         found = self.graph.call(
-            Call(function, True, bool(operands)), [*map(self.symbol_of, operands)], results, device
+            Call(function, has_effect=True, may_raise=bool(operands)),
+            [*map(self.symbol_of, operands)],
+            results,
+            device,
         )
         self.graph.name = outer
         return [*map(self.tensor_for, found)]

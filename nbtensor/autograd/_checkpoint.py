@@ -82,10 +82,8 @@ class _Tape:
         live: dict[int, Array] = {}
         found = {}
         for k, (primitive, inputs, options, device) in enumerate(self.steps[: max(self.wanted) + 1]):
-            kernels, arrays = (
-                kernels_for(device),
-                [live[i] if isinstance(i, int) else i.array for i in inputs],
-            )
+            kernels = kernels_for(device)
+            arrays = [live[i] if isinstance(i, int) else i.array for i in inputs]
             if primitive.consumes and isinstance(inputs[1], int):  # a write, to a tensor of this tape
                 options = {**options, "spent": self.last_use[inputs[1]] == k and inputs[1] not in self.wanted}
             out = primitive.forward(kernels, *arrays, **options)

@@ -111,7 +111,6 @@ def _jacobians(
                 ends[0][element] += step
                 ends[1][element] -= step
                 above, below = (f(*inputs[:k], end, *inputs[k + 1 :]) for end in ends)
-                numerical[k][:, *element] = (above - below).to("cpu") / (
-                    ends[0][element] - ends[1][element]
-                ).item()
+                width = (ends[0][element] - ends[1][element]).item()
+                numerical[k][:, *element] = (above - below).to("cpu") / width
     return analytic, numerical

@@ -76,7 +76,7 @@ def draw(output: Tensor, /, names: dict[str, Tensor] | None = None, *, limit: in
     members = list(depths)[:1]
     while members:
         depth = len(rows)
-        spans = [BOX[0] * (depths[node] == depth) + GAP[0] for node in members]
+        spans = [(BOX[0] if depths[node] == depth else 0) + GAP[0] for node in members]
         ends = zip(members, spans, itertools.accumulate(spans), strict=True)
         rows.append({node: end - span / 2 - sum(spans) / 2 for node, span, end in ends})
         above = {node: node.parents if depths[node] == depth else [node] for node in members}
@@ -111,7 +111,7 @@ def _box(node: Node, label: str, x: float, y: float, cut: bool) -> str:
     fill, kind = "#cde6fb" if node.is_leaf else "#f4f4f6", f"{node.dtype}{list(node.shape)}"
     return (
         f'<rect x="{x - BOX[0] / 2}" y="{y - BOX[1] / 2}" width="{BOX[0]}" height="{BOX[1]}" rx="6" '
-        f'stroke="#556" stroke-dasharray="{4 * cut}" fill="{fill}"/>'
+        f'stroke="#556" stroke-dasharray="{4 if cut else 0}" fill="{fill}"/>'
         f'<text x="{x}" y="{y - 3}" font-weight="bold">{_shortened(label)}</text>'
         f'<text x="{x}" y="{y + 12}" font-size="10">{_shortened(kind)}</text>'
     )
