@@ -10,7 +10,7 @@ from nbtensor._kernels.scalar.nest import Memory
 ALIGNMENT, GPU_ALIGNMENT = 64, 256
 
 
-def offsets_for(
+def plan_offsets(
     uses: Sequence[Sequence[Memory]], start: int, alignment: int
 ) -> tuple[dict[Memory, int], int]:
     """In bytes from `start` on, given the memories of each step. Also the size of the block."""

@@ -9,9 +9,18 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple, TypeAlias
 
-Span: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # of source: where it starts and stops
+SourceSpan: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # of source: where it starts and stops
 
-_SILENT = {"CACHE", "COPY_FREE_VARS", "EXTENDED_ARG", "KW_NAMES", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL"}
+_IGNORED_OPCODES = {
+    "CACHE",
+    "COPY_FREE_VARS",
+    "EXTENDED_ARG",
+    "KW_NAMES",
+    "NOP",
+    "NOT_TAKEN",
+    "PRECALL",
+    "PUSH_NULL",
+}
 _VARIABLES = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "STORE_ATTR", "DELETE_ATTR"}
 _FIELD = re.compile(r"\{\w*\.\w")  # of a format string, which reads an attribute
@@ -19,37 +28,39 @@ _CONVERSION = re.compile(r"%(\(\w*\))?[-\d.]*[sra]")
 _LAYOUT, _TRANSPOSES = {"dtype", "itemsize", "nbytes", "ndim", "shape", "size"}, {"T", "mT"}
 
 
-class Load(NamedTuple):
+class LoadSite(NamedTuple):
     """One place where a global, a captured variable, an attribute or an item is loaded."""
 
     code: CodeType
     line: int
     attribute: str | None  # that is taken from it at once. An item with a constant key is spelled "[key]"
-    consumer: Span | None  # of the op that gets it or a view of it. None if only its layout is looked at
+    consumer: (
+        SourceSpan | None
+    )  # of the op that gets it or a view of it. None if only its layout is looked at
 
 
-class Usage(NamedTuple):
+class NameUsage(NamedTuple):
     """Of a function, with those that are defined within it."""
 
     globals: tuple[str, ...]
     attributes: frozenset[str]
     imports: tuple[str, ...]
-    loads: dict[str, list[Load]]
+    loads: dict[str, list[LoadSite]]
 
 
 class _Instruction(NamedTuple):
     name: str
     argument: Any
-    span: Span
+    span: SourceSpan
 
 
 @functools.lru_cache(maxsize=1024)
-def usage_of(code: CodeType, file: str) -> Usage:
+def usage_of(code: CodeType, file: str) -> NameUsage:
     """Code objects of different files can be equal."""
     names: dict[str, None] = {}
     attributes: set[str] = set()
     imports: list[str] = []
-    loads: dict[str, list[Load]] = {}
+    loads: dict[str, list[LoadSite]] = {}
     for part in _nested(code):
         steps = _instructions(part)
         for k, (name, argument, span) in enumerate(steps):
@@ -62,7 +73,7 @@ def usage_of(code: CodeType, file: str) -> Usage:
             elif name == "LOAD_CONST" and type(argument) is str and _FIELD.search(argument):
                 attributes.add("__getattribute__")
             elif name.startswith(("FORMAT_", "CONVERT_")) or (
-                name == "LOAD_CONST" and _is_template(argument)
+                name == "LOAD_CONST" and _is_percent_format(argument)
             ):
                 attributes.add("format")
             elif name == "MATCH_CLASS":  # which reads attributes whose names are constants
@@ -73,20 +84,22 @@ def usage_of(code: CodeType, file: str) -> Usage:
                     if name.startswith("LOAD") and steps[k + 1].name in _ATTRIBUTES
                     else None
                 )
-                loads.setdefault(argument, []).append(Load(part, span[0][0], follows, _consumer(steps, k)))
-    return Usage(tuple(names), frozenset(attributes), tuple(imports), loads)
+                loads.setdefault(argument, []).append(
+                    LoadSite(part, span[0][0], follows, _consumer(steps, k))
+                )
+    return NameUsage(tuple(names), frozenset(attributes), tuple(imports), loads)
 
 
 def names_in(code: CodeType) -> set[str]:
-    """Its attributes and its globals together, which are far quicker to find than its `Usage`."""
+    """Its attributes and its globals together, which are far quicker to find than its `NameUsage`."""
     return {name for part in _nested(code) for name in part.co_names}
 
 
-def _is_template(constant: object) -> bool:
+def _is_percent_format(constant: object) -> bool:
     return type(constant) is str and _CONVERSION.search(constant) is not None
 
 
-def span_at(code: CodeType, offset: int) -> Span:
+def span_at(code: CodeType, offset: int) -> SourceSpan:
     return _span(list(code.co_positions())[offset // 2])
 
 
@@ -97,14 +110,14 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _span(positions: Any) -> Span:
+def _span(positions: Any) -> SourceSpan:
     top, bottom, left, right = (number or 0 for number in positions)
     return (top, left), (bottom, right)
 
 
 def _instructions(code: CodeType) -> list[_Instruction]:
     steps: list[_Instruction] = []
-    for step in (step for step in dis.get_instructions(code) if step.opname not in _SILENT):
+    for step in (step for step in dis.get_instructions(code) if step.opname not in _IGNORED_OPCODES):
         name, span = step.opname, _span(step.positions)
         if name in ("BINARY_SUBSCR", "BINARY_SLICE") or (name, step.argrepr) == ("BINARY_OP", "[]"):
             if steps[-1].name == "LOAD_CONST" and type(steps[-1].argument) is str and not step.is_jump_target:
@@ -115,7 +128,7 @@ def _instructions(code: CodeType) -> list[_Instruction]:
     return steps
 
 
-def _consumer(steps: list[_Instruction], k: int) -> Span | None:
+def _consumer(steps: list[_Instruction], k: int) -> SourceSpan | None:
     """The expression around a loaded array, past its transposes and slices."""
     start, stop = span = steps[k].span
     if k and steps[k - 1][:2] == ("LOAD_GLOBAL", "len") and steps[k + 1][:2] == ("CALL", 1):

@@ -13,11 +13,11 @@ from nbtensor._base.diagnostics import PerformanceWarning, warn
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
-from nbtensor._compile import scalars
+from nbtensor._compile import scalar_loops
 from nbtensor._compile.epilogue import Epilogue, epilogue_of
-from nbtensor._compile.kernel import Kernel
-from nbtensor._compile.patterns import Instance, Pattern, Usage
-from nbtensor._compile.schedule import Schedule, Update
+from nbtensor._compile.fusion_group import FusionGroup
+from nbtensor._compile.patterns import KernelInstance, KernelPattern, Specialization
+from nbtensor._compile.schedule import InputUpdate, Schedule
 from nbtensor._core.observers import Observer, observed_by
 from nbtensor._graph import loops
 from nbtensor._graph.builder import Builder
@@ -52,7 +52,7 @@ class Step(NamedTuple):
         return f"{margin}{ops} to {self.shape}{', from Python' if self.in_python else ''}"
 
 
-class Operand(NamedTuple):
+class ArrayOperand(NamedTuple):
     memory: Memory
     window: Window
     dtype: DType
@@ -73,8 +73,8 @@ class InPython(NamedTuple):
     """A call whose results are the arrays that it makes."""
 
     function: Callable[..., Any]
-    operands: Sequence[Operand]
-    results: dict[int, Operand]
+    operands: Sequence[ArrayOperand]
+    results: dict[int, ArrayOperand]
     name: str
     device: str = CPU
 
@@ -90,8 +90,8 @@ class Check(NamedTuple):
 
     flag: Memory
     function: Callable[..., Any]
-    operands: Sequence[Operand]
-    results: dict[int, Operand] | None = None
+    operands: Sequence[ArrayOperand]
+    results: dict[int, ArrayOperand] | None = None
     skips: int = 0
     device: str = CPU
 
@@ -116,7 +116,7 @@ class Undo(NamedTuple):
     """A call that Python makes only if a later command raises."""
 
     function: Callable[..., Any]
-    operands: Sequence[Operand]
+    operands: Sequence[ArrayOperand]
     device: str = CPU
 
     def memories(self) -> list[Memory]:
@@ -126,8 +126,8 @@ class Undo(NamedTuple):
 Command: TypeAlias = Native | InPython | Check | Jump | Undo
 
 
-def operand_of(x: Symbol, memories: Mapping[Symbol, Memory]) -> Operand:
-    return Operand(memories[base_of(x)], window_of(x), x.dtype)
+def operand_of(x: Symbol, memories: Mapping[Symbol, Memory]) -> ArrayOperand:
+    return ArrayOperand(memories[base_of(x)], window_of(x), x.dtype)
 
 
 class Commands:
@@ -137,8 +137,8 @@ class Commands:
         self.steps: list[Step] = []
         self.aligned: set[Memory] = set()  # which recorded kernels read by vectors
         self._moved: dict[Memory, Memory] = {}
-        self._shown: dict[tuple[Pattern, Usage, Shape], Step] = {}
-        self.commands = self._of(schedule, inputs, 0)
+        self._step_cache: dict[tuple[KernelPattern, Specialization, Shape], Step] = {}
+        self.commands = self._commands_for(schedule, inputs, 0)
         self.steps.reverse()
 
     def resolved(self, memory: Memory) -> Memory:
@@ -150,17 +150,17 @@ class Commands:
     def all_resolved(self, memories: list[Memory]) -> list[Memory]:
         return memories if self._moved.keys().isdisjoint(memories) else [*map(self.resolved, memories)]
 
-    def _of(self, schedule: Schedule, inputs: Sequence[Memory], depth: int) -> list[Command]:
+    def _commands_for(self, schedule: Schedule, inputs: Sequence[Memory], depth: int) -> list[Command]:
         """What is never read is not stored, so this goes from the last step to the first."""
         memories, found = schedule.memories, list[Command]()
         needed = {*schedule.moved, *inputs, *(memories[x] for x in schedule.results)}
-        results: dict[Symbol, dict[int, Operand]] = {}
+        results: dict[Symbol, dict[int, ArrayOperand]] = {}
         for x in (x for x in schedule.symbols if x.kind is Kind.RESULT):
             results.setdefault(x.inputs[0], {})[x.detail] = operand_of(x, memories)
         self._moved |= schedule.moved
         steps = list(schedule.steps)
         while steps:
-            if isinstance(step := steps.pop(), Kernel):
+            if isinstance(step := steps.pop(), FusionGroup):
                 if steps and (epilogue := self._epilogue(step, steps[-1], memories, needed)):
                     found += self._product(steps.pop(), epilogue, memories, needed, depth)[::-1]
                 elif not needed.isdisjoint(step.outputs.values()):
@@ -176,19 +176,23 @@ class Commands:
                 found += self._loop(step, loop, own, depth)[::-1]
                 continue
             needed.update(x.memory for x in operands)
-            if step.detail.undoes:
+            if step.detail.is_undo:
                 found.append(Undo(step.detail.function, operands))
-            elif step.detail.flagged:
+            elif step.detail.is_check:
                 found += _on_host(Check(operands[0].memory, step.detail.function, operands[1:]))[::-1]
             else:
                 found += self._call(step, operands, results.get(step, {}), depth)[::-1]
         return found[::-1]
 
     def _epilogue(
-        self, kernel: Kernel, before: Kernel | Symbol, memories: Mapping[Symbol, Memory], needed: set[Memory]
+        self,
+        kernel: FusionGroup,
+        before: FusionGroup | Symbol,
+        memories: Mapping[Symbol, Memory],
+        needed: set[Memory],
     ) -> Epilogue | None:
         """If `before` is a product that only `kernel` reads, and the result takes no other's place."""
-        if isinstance(before, Kernel) or before.kind is not Kind.MATMUL or memories[before] in needed:
+        if isinstance(before, FusionGroup) or before.kind is not Kind.MATMUL or memories[before] in needed:
             return None
         kept = [self.resolved(memory) for memory in kernel.outputs.values() if memory in needed]
         found = epilogue_of(kernel, before) if len(kept) == 1 else None
@@ -203,28 +207,30 @@ class Commands:
 
         operands = [operand_of(y, memories) for y in (*x.inputs, epilogue.bias) if y is not None]
         needed.update(y.memory for y in operands)
-        result = Operand(memories[(x, *epilogue.ops)[-1]], Window.whole(x.shape), x.dtype)
+        result = ArrayOperand(memories[(x, *epilogue.ops)[-1]], Window.whole(x.shape), x.dtype)
         call = dataclasses.replace(
             x, kind=Kind.CALL, detail=Call(multiply, has_effect=False, may_raise=False)
         )
-        return self._call(call, operands, {0: result}, depth, _shown(epilogue.ops))
+        return self._call(call, operands, {0: result}, depth, _op_names(epilogue.ops))
 
-    def _fused(self, kernel: Kernel, instance: Instance, needed: set[Memory], depth: int) -> list[Command]:
+    def _fused(
+        self, kernel: FusionGroup, instance: KernelInstance, needed: set[Memory], depth: int
+    ) -> list[Command]:
         pattern, operands, outputs = instance.pattern, instance.operands, kernel.outputs.values()
         kept = tuple([memory in needed for memory in outputs])
         read = [operands[k][0] for k in pattern.reads(kept)]
         places = self.all_resolved(read)
-        usage = Usage(
+        specialization = Specialization(
             kept,
             any(memory in needed and self.resolved(memory) in places for memory in outputs),
             depth > 0 or pattern.uses >= UNROLLED_USES,
             tuple([cpu.nest.is_streamable(x) and x not in places for x in outputs]),
         )
         needed.update(read)
-        code, device = pattern.code(usage), operands[0][0].device
-        if (step := self._shown.get(key := (pattern, usage, kernel.shape))) is None:
-            step = Step(_shown(instance.body) or ("copy",), kernel.shape, code.source, depth=depth)
-            self._shown[key] = step
+        code, device = pattern.code(specialization), operands[0][0].device
+        if (step := self._step_cache.get(key := (pattern, specialization, kernel.shape))) is None:
+            step = Step(_op_names(instance.body) or ("copy",), kernel.shape, code.source, depth=depth)
+            self._step_cache[key] = step
         self.steps.append(step)
         launches = code.bound(operands, instance.length)
         if is_cuda(device):
@@ -234,8 +240,8 @@ class Commands:
     def _call(
         self,
         call: Symbol,
-        operands: list[Operand],
-        results: dict[int, Operand],
+        operands: list[ArrayOperand],
+        results: dict[int, ArrayOperand],
         depth: int,
         then: tuple[str, ...] = (),
     ) -> list[Command]:
@@ -268,11 +274,13 @@ class Commands:
 
     def _loop(self, call: Symbol, loop: Loop, memories: list[Memory], depth: int) -> list[Command]:
         """`memories` are those of its parameters."""
-        if (scalar := scalars.kernel_for(loop, memories)) is not None:
+        if (scalar := scalar_loops.kernel_for(loop, memories)) is not None:
             device, launch = memories[0].device, scalar.launch
-            self.steps.append(Step(_shown(scalar.symbols), (), launch.source, depth=depth, loop=call.name))
+            self.steps.append(Step(_op_names(scalar.symbols), (), launch.source, depth=depth, loop=call.name))
             checks = [
-                Check(flag, report, [Operand(own, Window.whole(x.shape), x.dtype) for own, x in operands])
+                Check(
+                    flag, report, [ArrayOperand(own, Window.whole(x.shape), x.dtype) for own, x in operands]
+                )
                 for flag, report, operands in scalar.checks
             ]
             first = Native(cuda.commands.fused(launch, device) if is_cuda(device) else launch, device)
@@ -280,8 +288,8 @@ class Commands:
         inputs = [Builder().new(Kind.INPUT, x.shape, x.dtype, x.device) for x in loop.parameters]
         graph, nexts = loops.body_of(loop, inputs)
         pairs = [(x, value) for x, value in zip(inputs, nexts, strict=False) if value is not x and x.size]
-        updates = [Update(x, Window.whole(x.shape), value) for x, value in pairs]
-        body = self._of(
+        updates = [InputUpdate(x, Window.whole(x.shape), value) for x, value in pairs]
+        body = self._commands_for(
             Schedule(graph, [], updates, dict(zip(inputs, memories, strict=True))), memories, depth + 1
         )
         self.steps.append(Step((), (), None, depth=depth, loop=call.name))
@@ -310,7 +318,7 @@ def _on_host(command: Check | Jump) -> list[Command]:
     ]
 
 
-def _shown(symbols: Any) -> tuple[str, ...]:
+def _op_names(symbols: Any) -> tuple[str, ...]:
     """A reduction is listed once, and the constants, views and conversions on the way to an op are not."""
     named = [x for x in symbols if x.name and x.kind not in (Kind.CONSTANT, Kind.VIEW)]
     ops = [x for x in named if x.kind is not Kind.MAP or x.detail.expression != "x"]

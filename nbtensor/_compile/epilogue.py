@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nbtensor._compile.kernel import Kernel
+from nbtensor._compile.fusion_group import FusionGroup
 from nbtensor._graph.symbols import Kind, Symbol, base_of, window_of
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.scalar.program import Program, Step
@@ -21,7 +21,7 @@ class Epilogue(NamedTuple):
     activation: Program | None = None
 
 
-def epilogue_of(kernel: Kernel, product: Symbol) -> Epilogue | None:
+def epilogue_of(kernel: FusionGroup, product: Symbol) -> Epilogue | None:
     """None unless all that `kernel` does is such a chain of ops, from `product` to one result."""
     if product.size * product.inputs[0].shape[-1] < tuning.shared_products[0]:
         return None

@@ -9,25 +9,25 @@ from nbtensor._base.dtypes import DType
 from nbtensor._base.windows import Window
 from nbtensor._kernels.scalar.nest import Memory
 
-Loops: TypeAlias = tuple[tuple[int, int, int], ...]  # each an axis, its size, and the stride in bytes
+AccessLoops: TypeAlias = tuple[tuple[int, int, int], ...]  # each an axis, its size, and the stride in bytes
 
 
-class Access(NamedTuple):
-    """A load or a store. With `is_picked`, indices from data move it too."""
+class MemoryAccess(NamedTuple):
+    """A load or a store. With `is_indexed`, indices from data move it too."""
 
     memory: Memory
     offset: int
-    loops: Loops
+    loops: AccessLoops
     dtype: DType
-    is_picked: bool
+    is_indexed: bool
 
-    def is_in_step_with(self, other: Access) -> bool:
+    def is_same_element_as(self, other: MemoryAccess) -> bool:
         """Whether both are at the same position in their memories in every iteration."""
-        return not self.is_picked and self[1:] == other[1:]
+        return not self.is_indexed and self[1:] == other[1:]
 
-    def may_meet(self, other: Access) -> bool:
+    def may_overlap(self, other: MemoryAccess) -> bool:
         """In one memory, in any two iterations."""
-        if self.is_picked or other.is_picked:
+        if self.is_indexed or other.is_indexed:
             return True
         distance = self.offset - other.offset
         for period, low, high in _distances(self.loops, self.dtype, other.loops, other.dtype):
@@ -38,7 +38,7 @@ class Access(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _distances(a: Loops, a_dtype: DType, b: Loops, b_dtype: DType) -> list[tuple[int, int, int]]:
+def _distances(a: AccessLoops, a_dtype: DType, b: AccessLoops, b_dtype: DType) -> list[tuple[int, int, int]]:
     """Bounds on how far a byte of one is from a byte of the other, but for multiples of a period.
 
     The period 0 compares their whole extents. That of a row's stride tells two columns apart.

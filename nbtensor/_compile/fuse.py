@@ -16,18 +16,18 @@ import numpy as np
 from nbtensor._base.diagnostics import Location, PerformanceWarning, warn
 from nbtensor._base.scopes import Scope, calls
 from nbtensor._compile import captured_arrays
-from nbtensor._compile.guard_code import Miss
+from nbtensor._compile.code_analysis import CodeAnalysis
+from nbtensor._compile.guard_code import CacheMiss
 from nbtensor._compile.guards import Guards, first_difference
 from nbtensor._compile.interpreter import run_so_far
-from nbtensor._compile.knowledge import Knowledge
 from nbtensor._compile.purity import is_immutable
 from nbtensor._compile.replay import ALIASED, Replay
 from nbtensor._core.apply import node_of
 from nbtensor._core.observers import observed_by, observers
 from nbtensor._core.state import as_tensor, device_of
 from nbtensor._core.tracing import traced_by, tracing
-from nbtensor._graph.errors import Obstacle, Unrepeatable
-from nbtensor._graph.sources import CHANGED_BY_NUMPY, Sources
+from nbtensor._graph.errors import NotReplayable, Obstacle
+from nbtensor._graph.sources import CHANGED_BY_NUMPY, InputSources
 from nbtensor._graph.trace import Trace
 from nbtensor._runtime import progress
 from nbtensor._tensor import Tensor
@@ -35,11 +35,11 @@ from nbtensor._tensor import Tensor
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-MOST_TRACES = 32  # of one function; the one that has gone unused for longest is dropped
-MOST_MISSES = 8  # in a row, for Python values that keep changing, before tracing is taken to be in vain
-MOST_CHANGES = 3  # traces in a row may change what they read, as a first call that makes its state does
-PLAIN_CALLS = 5000  # after which a function that could not replay is given another try
-MOST_SYMBOLS = 500_000  # in one trace, whose first call then takes about 20 seconds and 1 GB
+MAX_TRACES = 32  # of one function; the one that has gone unused for longest is dropped
+MAX_MISSES = 8  # in a row, for Python values that keep changing, before tracing is taken to be in vain
+MAX_CHANGES = 3  # traces in a row may change what they read, as a first call that makes its state does
+EAGER_CALLS = 5000  # after which a function that could not replay is given another try
+MAX_SYMBOLS = 500_000  # in one trace, whose first call then takes about 20 seconds and 1 GB
 STRICT_FACTOR = 10  # of that for a strict function, whose user would rather wait than run it plainly
 
 report: ContextVar[list[Any] | None] = ContextVar("nbtensor_report", default=None)  # for `explain`
@@ -61,23 +61,23 @@ class Fused(Generic[Parameters, Result]):
         if not callable(function):
             raise TypeError(f"{type(self).__name__}: needs a function, not {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
-        self._function, self._strict, self._knowledge = function, strict, Knowledge()
+        self._function, self._strict, self._analysis = function, strict, CodeAnalysis()
         self._replays: list[Replay] = []  # replaced as a whole, since other threads may be reading it
-        self._misses = self._changes = self._plain_calls = 0
-        self._plain_flags: list[Any] = []  # of the last call that could not replay
+        self._misses = self._changes = self._eager_calls = 0
+        self._eager_flags: list[Any] = []  # of the last call that could not replay
         self._obstacle = ""
         self._warned: set[str] = set()
 
     def __call__(self, *arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
         if not (tracing() or observers() or report.get()):
             for replay in self._replays:
-                if type(result := replay.checked(arguments, options)) is not Miss:
+                if type(result := replay.checked(arguments, options)) is not CacheMiss:
                     self._misses = 0
                     return result
                 break
             else:
-                if self._plain_calls and _flags((*arguments, *options.values())) == self._plain_flags:
-                    self._plain_calls -= 1
+                if self._eager_calls and _flags((*arguments, *options.values())) == self._eager_flags:
+                    self._eager_calls -= 1
                     return self._function(*arguments, **options)
         device = device_of([*arguments, *options.values()])
 
@@ -113,31 +113,33 @@ class Fused(Generic[Parameters, Result]):
             if any(observer.needs_every_op for observer in watching) and not self._needs_trace:
                 return self._run(arguments, options)
             with observed_by():
-                return self._chosen(arguments, options, watching)
-        return self._chosen(arguments, options, ())
+                return self._dispatch(arguments, options, watching)
+        return self._dispatch(arguments, options, ())
 
-    def _chosen(self, arguments: Sequence[Any], options: dict[str, Any], watching: Sequence[Any]) -> Any:
+    def _dispatch(self, arguments: Sequence[Any], options: dict[str, Any], watching: Sequence[Any]) -> Any:
         replays, miss = self._replays, None
         for replay in replays:
-            if type(result := replay.checked(arguments, options)) is not Miss:
+            if type(result := replay.checked(arguments, options)) is not CacheMiss:
                 _note(Event(None, replay.program))
                 self._replays = [replay, *(other for other in replays if other is not replay)]
                 self._misses = 0
                 return result
             miss = miss or result
         flags = _flags((*arguments, *options.values())) or []
-        if self._plain_calls and flags == self._plain_flags:
-            self._plain_calls -= 1
+        if self._eager_calls and flags == self._eager_flags:
+            self._eager_calls -= 1
             _note(Event(f"ran plainly, because {self._obstacle}"))
         elif (guards := self._guards(arguments, options, miss, flags)) is not None:
             cause = (
                 "traced, at its first call" if miss is None else f"traced again, because {miss.path} changed"
             )
             _note(Event(cause))
-            _catch_up(guards.tensors)
-            most = math.inf if self._needs_trace else MOST_SYMBOLS * (STRICT_FACTOR if self._strict else 1)
-            sources = Sources(guards.tensors, guards.arrays, guards.owners)
-            trace = Trace(sources, run_so_far, self._strict, most)
+            _refresh_view_nodes(guards.tensors)
+            max_symbols = (
+                math.inf if self._needs_trace else MAX_SYMBOLS * (STRICT_FACTOR if self._strict else 1)
+            )
+            sources = InputSources(guards.tensors, guards.arrays, guards.owners)
+            trace = Trace(sources, run_so_far, self._strict, max_symbols)
             try:
                 return self._traced(trace, guards, arguments, options, flags)
             finally:
@@ -146,15 +148,15 @@ class Fused(Generic[Parameters, Result]):
             return self._run(arguments, options)
 
     def _guards(
-        self, arguments: Sequence[Any], options: dict[str, Any], miss: Miss | None, flags: list[Any]
+        self, arguments: Sequence[Any], options: dict[str, Any], miss: CacheMiss | None, flags: list[Any]
     ) -> Guards | None:
         """For a new trace, unless that would be in vain."""
-        guards = Guards(self._function, arguments, options, self._knowledge)
+        guards = Guards(self._function, arguments, options, self._analysis)
         obstacle = guards.obstacle
         if miss is not None:
             self._misses += 1
             if (
-                self._misses >= (MOST_TRACES if miss.of_layout else MOST_MISSES)
+                self._misses >= (MAX_TRACES if miss.of_layout else MAX_MISSES)
                 and not self._replays[0].is_large
             ):
                 what = miss.path if miss.path == ALIASED else f"`{miss.path}`"
@@ -162,10 +164,10 @@ class Fused(Generic[Parameters, Result]):
                 obstacle = obstacle or Obstacle(f"{what} differs at every call; {remedy}", miss.location)
         if obstacle is None or self._needs_trace:
             return guards
-        self._give_up(obstacle, flags)
+        self._fall_back(obstacle, flags)
         return None
 
-    def _give_up(self, obstacle: Obstacle, flags: list[Any], keeps_tracing: bool = False) -> None:
+    def _fall_back(self, obstacle: Obstacle, flags: list[Any], keeps_tracing: bool = False) -> None:
         if self._strict:
             raise obstacle
         if self._needs_trace:
@@ -173,7 +175,7 @@ class Fused(Generic[Parameters, Result]):
         self._obstacle, self._misses = f"{obstacle.reason}\n  at {obstacle.location}", 0
         _note(Event(f"cannot replay, because {self._obstacle}"))
         if not keeps_tracing:
-            self._plain_calls, self._plain_flags = PLAIN_CALLS, flags
+            self._eager_calls, self._eager_flags = EAGER_CALLS, flags
         if obstacle.reason not in self._warned:
             outcome = "is traced at every call" if keeps_tracing else "runs as plain Python"
             name = getattr(self, "__name__", type(self._function).__name__)
@@ -194,20 +196,20 @@ class Fused(Generic[Parameters, Result]):
         trace.caller = sys._getframe()
         with traced_by(trace):
             try:
-                with _watching(trace, guards.fallbacks, ran := set[types.CodeType]()):
+                with _detecting_calls(trace, guards.assumed_getattrs, ran := set[types.CodeType]()):
                     result = self._run(arguments, options)
                 trace.pick_selections()
                 trace.abandon_if_too_long(_start_of(self._function))
                 if not trace.is_abandoned:
-                    escaped, changed = self._effects(guards, trace, arguments, options)
+                    escaped, changed = self._side_effects(guards, trace, arguments, options)
                     is_repeatable &= not (changed or ran)
-                    self._knowledge.needed_fallbacks.update(() if changed else ran)
+                    self._analysis.needed_getattrs.update(() if changed else ran)
                     captured_arrays.guard_values(guards, trace, contents)
                     if trace.sources.changed_by_numpy():
                         trace.mark_uncacheable(CHANGED_BY_NUMPY)
                     try:
                         replay = None if escaped else Replay(trace, guards, result, Traced)
-                    except Unrepeatable as reason:
+                    except NotReplayable as reason:
                         trace.mark_uncacheable(str(reason), _start_of(self._function))
             except Exception:  # what came before it has happened, as in the plain function
                 if not trace.is_abandoned:
@@ -219,37 +221,37 @@ class Fused(Generic[Parameters, Result]):
                 raise
             if replay is None and not trace.is_abandoned:
                 trace.materialize()
-        is_kept = is_repeatable and trace.obstacle is None
+        is_cached = is_repeatable and trace.obstacle is None
         if replay is not None:
             trace.sources.restore_gradients()
             with progress.reported():
-                first = replay.finish(is_kept)
+                first = replay.finish(is_cached)
             _note(Event(None, replay.program))
             result = first()
-            if is_kept:
-                self._replays, self._plain_calls = [replay, *self._replays[: MOST_TRACES - 1]], 0
+            if is_cached:
+                self._replays, self._eager_calls = [replay, *self._replays[: MAX_TRACES - 1]], 0
         if trace.obstacle is not None:
-            self._give_up(trace.obstacle, flags, replay is not None and replay.is_large)
+            self._fall_back(trace.obstacle, flags, replay is not None and replay.is_large)
         return result
 
-    def _effects(
+    def _side_effects(
         self, before: Guards, trace: Trace, arguments: Sequence[Any], options: dict[str, Any]
     ) -> tuple[bool, bool]:
         """Whether the call has stored a tensor of its own, and whether it has changed what it reads."""
         with traced_by(None):
-            after = Guards(self._function, arguments, options, self._knowledge)
-        for log, length, route in before.logs:
+            after = Guards(self._function, arguments, options, self._analysis)
+        for log, length, origin in before.logs:
             first_new = (
                 length if getattr(log, "maxlen", None) is None else 0
             )  # a bounded deque drops old items
             if not is_immutable(tuple(log)[first_new:]):
                 trace.mark_uncacheable(
-                    f"it appends to `{route.path}`; return the values instead", route.location
+                    f"it appends to `{origin.path}`; return the values instead", origin.location
                 )
                 return True, True
         miss, counts = first_difference(before, after)
         self._changes = 0 if miss is None else self._changes + 1
-        if miss is not None and (counts or self._changes >= MOST_CHANGES):
+        if miss is not None and (counts or self._changes >= MAX_CHANGES):
             remedy = "keep that in a tensor and write to it in place, or change it outside"
             trace.mark_uncacheable(f"it changes `{miss.path}`; {remedy}", miss.location)
         has_new_obstacle = before.obstacle is None and after.obstacle is not None
@@ -273,14 +275,14 @@ def _flags(values: Sequence[Any]) -> list[Any] | None:
     return flags
 
 
-def _catch_up(tensors: Sequence[Tensor]) -> None:
+def _refresh_view_nodes(tensors: Sequence[Tensor]) -> None:
     """A view gets a new node after a write. Made during a trace, that would count as one of the trace's."""
     for x in tensors:
         with contextlib.suppress(RuntimeError):  # which an op that uses it will raise
             node_of(x)
 
 
-def _watching(
+def _detecting_calls(
     trace: Trace, codes: set[types.CodeType], ran: set[types.CodeType]
 ) -> contextlib.AbstractContextManager[Any]:
     """Within the block, those of `codes` that run are added to `ran`, for as long as the trace lasts."""

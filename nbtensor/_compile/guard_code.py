@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from nbtensor._base.diagnostics import Location
+from nbtensor._compile.code_analysis import Origin
 from nbtensor._compile.introspection import (
     MISSING,
     read_slot,
 )
-from nbtensor._compile.knowledge import Route
 from nbtensor._compile.purity import (
     same,
 )
@@ -17,7 +17,7 @@ from nbtensor._core.apply import node_of
 from nbtensor._core.state import is_tracked
 
 
-class Miss(NamedTuple):
+class CacheMiss(NamedTuple):
     """What a guard gives when it fails."""
 
     path: str
@@ -39,18 +39,18 @@ class GuardCode:
         self.scope[name := f"c{len(self.scope)}"] = value
         return name
 
-    def check(self, differs: str, route: Route, of_layout: bool = False) -> None:
-        miss = self.constant(Miss(route.path, route.location, of_layout))
+    def check(self, differs: str, origin: Origin, of_layout: bool = False) -> None:
+        miss = self.constant(CacheMiss(origin.path, origin.location, of_layout))
         self.lines.append(f"if {differs}: return {miss}")
 
-    def _require(self, source: str, value: Any, route: Route) -> None:
+    def _require(self, source: str, value: Any, origin: Origin) -> None:
         """That `source` is the very object."""
         if self.scope.get(source, MISSING) is not value:
-            self.check(f"{source} is not {self.constant(value)}", route)
+            self.check(f"{source} is not {self.constant(value)}", origin)
 
-    def _equal(self, source: str, value: Any, route: Route) -> None:
+    def _equal(self, source: str, value: Any, origin: Origin) -> None:
         kept = self.constant(value)
-        self.check(f"(found := {source}) is not {kept} and not same(found, {kept})", route)
+        self.check(f"(found := {source}) is not {kept} and not same(found, {kept})", origin)
 
     def _layout(self, variable: str, array: Any) -> str:
         dtype = self.constant(array.dtype)

@@ -12,8 +12,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-FEWEST = 8  # objects that are worth a loop
-FEWEST_LINES = 100  # that are worth looking through
+MIN_OBJECTS = 8  # objects that are worth a loop
+MIN_LINES = 100  # that are worth looking through
 
 _Places = dict[str, tuple[str, int]]  # the list that a loop has put each variable in, and where
 
@@ -21,7 +21,7 @@ _VARIABLE = re.compile(r"\bv\d+(?:_array)?\b")
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\b(v\d+(?:_array)?|c\d+)\b( :?= )?|[{}]""")
 
 
-class _Block(NamedTuple):
+class _ObjectChecks(NamedTuple):
     """The lines that check one object. In `template`, fields number its `names`."""
 
     template: str
@@ -40,11 +40,13 @@ def rolled(
 
     They may fail at another check first, but no object is looked into before its own type is known.
     """
-    if len(lines) < FEWEST_LINES:
+    if len(lines) < MIN_LINES:
         return list(lines)
     groups = _groups(_blocks(lines))
     needed = {name for line in later for name in _VARIABLE.findall(line)}
-    needed.update(name for group in groups if len(group) < FEWEST for block in group for name in block.inputs)
+    needed.update(
+        name for group in groups if len(group) < MIN_OBJECTS for block in group for name in block.inputs
+    )
     listed = needed.union(name for group in groups for block in group for name in block.inputs)
     found, places = list[str](), _Places()
 
@@ -53,7 +55,7 @@ def rolled(
         return names[0] if all(value is values[0] for value in values) else f"{constant(values)}[row]"
 
     for group in groups:
-        if len(group) < FEWEST:
+        if len(group) < MIN_OBJECTS:
             found += [line for block in group for line in block.template.format(*block.names).split("\n")]
             continue
         group.sort(key=lambda block: [places.get(name, ("", 0)) for name in block.inputs])
@@ -66,7 +68,7 @@ def rolled(
 
 
 def _loop(
-    group: Sequence[_Block], places: _Places, listed: set[str], varying: Callable[[Sequence[str]], str]
+    group: Sequence[_ObjectChecks], places: _Places, listed: set[str], varying: Callable[[Sequence[str]], str]
 ) -> tuple[list[str], dict[str, Sequence[str]]]:
     """Its lines, and the lists that it fills, with the variables that each stands for."""
     first = group[0]
@@ -86,7 +88,7 @@ def _loop(
     return [*(f"{column} = []" for column in outputs), head, *(f"    {line}" for line in body)], outputs
 
 
-def _blocks(lines: Sequence[str]) -> list[_Block]:
+def _blocks(lines: Sequence[str]) -> list[_ObjectChecks]:
     """A line goes with the latest object that it reads. Variables are numbered in the order they are set."""
     owned = collections.defaultdict(list)
     for line in lines:
@@ -97,7 +99,7 @@ def _blocks(lines: Sequence[str]) -> list[_Block]:
     return [_block("\n".join(owned[owner])) for owner in sorted(owned)]
 
 
-def _block(text: str) -> _Block:
+def _block(text: str) -> _ObjectChecks:
     numbers, defined = dict[str, int](), set[str]()
 
     def field(token: re.Match[str]) -> str:
@@ -108,13 +110,13 @@ def _block(text: str) -> _Block:
             defined.add(name)
         return f"{{{numbers.setdefault(name, len(numbers))}}}{sets}"
 
-    return _Block(_TOKEN.sub(field, text), list(numbers), defined)
+    return _ObjectChecks(_TOKEN.sub(field, text), list(numbers), defined)
 
 
-def _groups(blocks: Sequence[_Block]) -> list[list[_Block]]:
+def _groups(blocks: Sequence[_ObjectChecks]) -> list[list[_ObjectChecks]]:
     """Of blocks that differ only in their names. Each comes after those that define its inputs."""
     depths = dict[str, int]()
-    groups = collections.defaultdict[tuple[int, str, str], list[_Block]](list)
+    groups = collections.defaultdict[tuple[int, str, str], list[_ObjectChecks]](list)
     for block in blocks:
         depth = 1 + max((depths[name] for name in block.inputs), default=0)
         depths |= dict.fromkeys(block.defined, depth)

@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base.dtypes import Array
-from nbtensor._compile.guard_code import GuardCode, Miss
+from nbtensor._compile.code_analysis import CodeAnalysis, Origin
+from nbtensor._compile.guard_code import CacheMiss, GuardCode
 from nbtensor._compile.introspection import (
     CELL_CONTENTS,
     CONTAINERS,
@@ -32,7 +33,6 @@ from nbtensor._compile.introspection import (
     read_slot,
     slots_of,
 )
-from nbtensor._compile.knowledge import Knowledge, Route
 from nbtensor._compile.purity import (
     COPIERS,
     REFLECTION,
@@ -47,22 +47,22 @@ from nbtensor._graph.abstract import is_abstract
 from nbtensor._graph.errors import Obstacle
 from nbtensor._tensor import Tensor
 
-MOST_CHECKS = 50_000
+MAX_CHECKS = 50_000
 
 
 class Guards(GuardCode):
-    """`lines` set a variable for each object, and return a `Miss` if one differs. They run in `scope`."""
+    """`lines` set a variable for each object, and return a `CacheMiss` if one differs. They run in `scope`."""
 
     def __init__(
-        self, function: Any, arguments: Sequence[Any], options: dict[str, Any], knowledge: Knowledge
+        self, function: Any, arguments: Sequence[Any], options: dict[str, Any], analysis: CodeAnalysis
     ) -> None:
-        self.knowledge = knowledge
-        known = -1
-        while known != len(knowledge):  # more code may name more attributes of the objects before it
-            known = len(knowledge)
+        self.analysis = analysis
+        size = -1
+        while size != len(analysis):  # more code may name more attributes of the objects before it
+            size = len(analysis)
             self._start()
             self._arguments(function, arguments, options)
-            self.visit(self.constant(function), function, Route(getattr(function, "__name__", "function")))
+            self.visit(self.constant(function), function, Origin(getattr(function, "__name__", "function")))
         for owner in [x for x in self._alive if id(x) in self.owners and hasattr(x, "_containers")]:
             if not self._reached.isdisjoint(map(id, owner._containers())):  # so its steps cannot wait
                 self.owners.remove(id(owner))
@@ -72,12 +72,12 @@ class Guards(GuardCode):
         self.variables: dict[int, str] = {}  # by the id of the object
         self.tensors: list[Tensor] = []
         self.arrays: list[Array] = []
-        self.routes: dict[int, list[Route]] = collections.defaultdict(list)  # of the arrays
+        self.origins: dict[int, list[Origin]] = collections.defaultdict(list)  # of the arrays
         self.owners: set[int] = set()  # of state that a replay can change, as a generator's
-        self.logs: list[tuple[Any, int, Route]] = []  # lists that are only appended to, and their lengths
-        self.fallbacks: set[types.CodeType] = set()  # each `__getattr__` that is taken not to run
+        self.logs: list[tuple[Any, int, Origin]] = []  # lists that are only appended to, and their lengths
+        self.assumed_getattrs: set[types.CodeType] = set()  # each `__getattr__` that is taken not to run
         self.obstacle: Obstacle | None = None
-        self.escaped: Route | None = None  # to a tensor that is being traced
+        self.escaped: Origin | None = None  # to a tensor that is being traced
         self._modules: set[tuple[object, ...]] = set()  # each with the names that have been followed
         self._alive: list[Any] = []
         self._namespace: Any = None  # the last that is used as a whole
@@ -88,88 +88,94 @@ class Guards(GuardCode):
         code = getattr(function, "__code__", None)
         names = getattr(code, "co_varnames", ())[: getattr(code, "co_argcount", 0)]
         different = f"tuple(options) != {tuple(options)!r}" if options else "options"
-        self.check(f"len(arguments) != {len(arguments)} or {different}", Route("the list of arguments"))
+        self.check(f"len(arguments) != {len(arguments)} or {different}", Origin("the list of arguments"))
         for k, value in enumerate(arguments):
-            self.visit(f"arguments[{k}]", value, Route(names[k] if k < len(names) else f"argument {k}"))
+            self.visit(f"arguments[{k}]", value, Origin(names[k] if k < len(names) else f"argument {k}"))
         for name, value in options.items():
-            self.visit(f"options[{name!r}]", value, Route(name))
+            self.visit(f"options[{name!r}]", value, Origin(name))
 
     def _refuse(
-        self, route: Route, what: str, remedy: str = "compute it outside, and pass the result as a tensor"
+        self, origin: Origin, what: str, remedy: str = "compute it outside, and pass the result as a tensor"
     ) -> None:
-        reason = f"`{route.path}` is {what}, so nothing shows that it gives the same at each call; {remedy}"
-        self.obstacle = self.obstacle or Obstacle(reason, route.location)
+        reason = f"`{origin.path}` is {what}, so nothing shows that it gives the same at each call; {remedy}"
+        self.obstacle = self.obstacle or Obstacle(reason, origin.location)
 
     # Values
 
-    def visit(self, source: str, value: Any, route: Route) -> None:
+    def visit(self, source: str, value: Any, origin: Origin) -> None:
         kind = type(value)
         if self.obstacle is not None:
             return None
         if is_immutable(value) or value is MISSING:
-            return self._equal(source, value, route)
+            return self._equal(source, value, origin)
         if issubclass(kind, types.ModuleType):
-            self._require(source, value, route)
-            return self._module(value, route)
+            self._require(source, value, origin)
+            return self._module(value, origin)
         if issubclass(kind, type):
-            self._require(source, value, route)
-            return self._class(value, route, self.knowledge.taken_from(route) is None)
+            self._require(source, value, origin)
+            return self._class(value, origin, self.analysis.attributes_taken_from(origin) is None)
         if issubclass(kind, enum.Enum):
-            self._class(kind, route, False)
-        if self._is_fixed(value, route):
-            return self._require(source, value, route)
+            self._class(kind, origin, False)
+        if self._is_trusted(value, origin):
+            return self._require(source, value, origin)
         if issubclass(kind, dict | list):
             self._reached.add(id(value))
-        if kind in (list, collections.deque) and self.knowledge.taken_from(route) == {"append"}:
-            return self.logs.append((value, len(value), route))
-        if kind is dict and (keys := self.knowledge.taken_from(route)) and all(key[0] == "[" for key in keys):
-            self.check(f"type({(variable := f'v{len(self.lines)}')} := {source}) is not dict", route)
-            return self._named(variable, value, sorted(key[1:-1] for key in keys), route, True)
+        if kind in (list, collections.deque) and self.analysis.attributes_taken_from(origin) == {"append"}:
+            return self.logs.append((value, len(value), origin))
+        if (
+            kind is dict
+            and (keys := self.analysis.attributes_taken_from(origin))
+            and all(key[0] == "[" for key in keys)
+        ):
+            self.check(f"type({(variable := f'v{len(self.lines)}')} := {source}) is not dict", origin)
+            return self._entries(variable, value, sorted(key[1:-1] for key in keys), origin, True)
         if issubclass(kind, np.ndarray):
-            self.routes[id(value)].append(route)
-        if id(value) in self.owners and self._parts(value, route) is None:
-            self._refuse(route, "read as well as stepped", "read it outside")
+            self.origins[id(value)].append(origin)
+        if id(value) in self.owners and self._declared_state(value, origin) is None:
+            self._refuse(origin, "read as well as stepped", "read it outside")
         if id(value) in self.variables:
-            return self.check(f"{source} is not {self.variables[id(value)]}", route)
-        if len(self.lines) > MOST_CHECKS:
-            return self._refuse(route, "part of more objects than can be checked", "pass only what is needed")
+            return self.check(f"{source} is not {self.variables[id(value)]}", origin)
+        if len(self.lines) > MAX_CHECKS:
+            return self._refuse(
+                origin, "part of more objects than can be checked", "pass only what is needed"
+            )
         variable = self.variables[id(value)] = source if source in self.scope else f"v{len(self.lines)}"
         self._alive.append(value)
         if variable != source:
-            self.check(f"type({variable} := {source}) is not {self.constant(kind)}", route)
-        return self._object(variable, value, route)
+            self.check(f"type({variable} := {source}) is not {self.constant(kind)}", origin)
+        return self._object(variable, value, origin)
 
-    def _object(self, variable: str, value: Any, route: Route) -> None:
+    def _object(self, variable: str, value: Any, origin: Origin) -> None:
         kind = type(value)
         if issubclass(kind, Tensor):
-            self._tensor(variable, value, route)
+            self._tensor(variable, value, origin)
         elif kind in (np.ndarray, np.memmap) and value.dtype.kind not in "OT":
             self.arrays.append(value)
             differs = self._layout(variable, value)
             if value.flags.aligned:
                 differs += f" or not {variable}.flags.aligned"
-            self.check(differs, route, of_layout=True)
+            self.check(differs, origin, of_layout=True)
         elif kind is types.FunctionType:
-            self._function(variable, value, route)
+            self._function(variable, value, origin)
         elif kind is types.BuiltinFunctionType:  # a method, of an object that may be anything
-            self._equal(f"{variable}.__name__", value.__name__, route)
-            self.visit(f"{variable}.__self__", value.__self__, route)
+            self._equal(f"{variable}.__name__", value.__name__, origin)
+            self.visit(f"{variable}.__self__", value.__self__, origin)
         elif kind in WRAPPERS:
             for name in WRAPPERS[kind]:
-                self.visit(f"{variable}.{name}", getattr(value, name), route._replace(name=None))
+                self.visit(f"{variable}.{name}", getattr(value, name), origin._replace(name=None))
         elif str(kind.__module__).startswith("numba.") and hasattr(value, "py_func"):
-            self.visit(f"{variable}.py_func", value.py_func, route)
+            self.visit(f"{variable}.py_func", value.py_func, origin)
         elif is_transparent(kind, CONTAINERS) and (
             is_pure(kind.__module__) or not is_library(kind.__module__)
         ):
-            self._items(variable, value, route)
-            self._instance(variable, value, route)
+            self._items(variable, value, origin)
+            self._instance(variable, value, origin)
         else:
             self._refuse(
-                route, f"a {str(kind.__module__).removeprefix('_')}.{kind.__name__}".replace("builtins.", "")
+                origin, f"a {str(kind.__module__).removeprefix('_')}.{kind.__name__}".replace("builtins.", "")
             )
 
-    def _is_fixed(self, value: Any, route: Route) -> bool:
+    def _is_trusted(self, value: Any, origin: Origin) -> bool:
         """Whether it is library code, or one of our own objects that never changes what it does."""
         kind = type(value)
         if kind is types.BuiltinFunctionType:
@@ -189,16 +195,16 @@ class Guards(GuardCode):
             private = str(kind.__module__).startswith("nbtensor._") and not issubclass(kind, Tensor | tuple)
             return issubclass(kind, IMPLEMENTED_IN_C) or (private and not hasattr(kind, "_guarded"))
         if not is_pure(home, value.__name__):
-            self._refuse(route, f"{home}.{value.__name__}".removeprefix("builtins."))
+            self._refuse(origin, f"{home}.{value.__name__}".removeprefix("builtins."))
         if value.__name__ in REFLECTION:
-            self.knowledge.globals.add(value.__name__)
+            self.analysis.globals.add(value.__name__)
         elif (home, value.__name__) in COPIERS:
-            self.knowledge.globals.add("vars")
+            self.analysis.globals.add("vars")
         return True
 
-    def _tensor(self, variable: str, x: Tensor, route: Route) -> None:
+    def _tensor(self, variable: str, x: Tensor, origin: Origin) -> None:
         if is_abstract(x._array):
-            self.escaped = self.escaped or route
+            self.escaped = self.escaped or origin
             return
         self.tensors.append(x)
         self.lines.append(f"{variable}_array = {variable}._array")
@@ -207,15 +213,15 @@ class Guards(GuardCode):
             tracked = f"{variable}._node is None and not is_tracked({variable})"
         layout = self._layout(f"{variable}_array", x._array)
         self.check(
-            f"{layout} or {variable}._device is not {self.constant(x._device)} or {tracked}", route, True
+            f"{layout} or {variable}._device is not {self.constant(x._device)} or {tracked}", origin, True
         )
-        self._class(type(x), route, False)
+        self._class(type(x), origin, False)
         own = {name: value for name, value in vars(x).items() if name != "_grad"}
-        if self.knowledge.reflects:
-            self.check(f"vars({variable}).keys() - {{'_grad'}} != {self.constant(frozenset(own))}", route)
-        self._named(f"vars({variable})", own, self._wanted(own), route)
+        if self.analysis.uses_reflection:
+            self.check(f"vars({variable}).keys() - {{'_grad'}} != {self.constant(frozenset(own))}", origin)
+        self._entries(f"vars({variable})", own, self._readable(own), origin)
 
-    def _items(self, variable: str, value: Any, route: Route) -> None:
+    def _items(self, variable: str, value: Any, origin: Origin) -> None:
         """By the methods of the built-in base, since those of a subclass may do anything."""
         base = next((base for base in type(value).__mro__ if base in CONTAINERS), None)
         if base in (None, types.SimpleNamespace):
@@ -223,175 +229,184 @@ class Guards(GuardCode):
         kind = self.constant(base)
         if base not in SEQUENCES:
             keys = tuple(base.keys(value))  # type: ignore[union-attr]
-            self._sequence(f"tuple({kind}.keys({variable}))", keys, route.to(".keys()"), range(len(keys)))
-            self._sequence(f"tuple({kind}.values({variable}))", tuple(base.values(value)), route, keys)  # type: ignore[union-attr]
+            self._sequence(f"tuple({kind}.keys({variable}))", keys, origin.to(".keys()"), range(len(keys)))
+            self._sequence(f"tuple({kind}.values({variable}))", tuple(base.values(value)), origin, keys)  # type: ignore[union-attr]
             if base is collections.defaultdict:
-                self.visit(f"{variable}.default_factory", value.default_factory, route)
+                self.visit(f"{variable}.default_factory", value.default_factory, origin)
         else:
             exact = type(value) is base and base in (list, tuple)
             items = tuple(base.__iter__(value))
             self._sequence(
-                variable if exact else f"tuple({kind}.__iter__({variable}))", items, route, range(len(items))
+                variable if exact else f"tuple({kind}.__iter__({variable}))", items, origin, range(len(items))
             )
 
-    def _sequence(self, source: str, items: tuple[Any, ...], route: Route, keys: Iterable[Any]) -> None:
+    def _sequence(self, source: str, items: tuple[Any, ...], origin: Origin, keys: Iterable[Any]) -> None:
         if len(items) > 8 and is_immutable(items):
-            return self._equal(f"tuple({source})", items, route)
+            return self._equal(f"tuple({source})", items, origin)
         variable = f"v{len(self.lines)}"
-        self.check(f"len({variable} := {source}) != {len(items)}", route)
+        self.check(f"len({variable} := {source}) != {len(items)}", origin)
         for k, (key, item) in enumerate(zip(keys, items, strict=True)):
-            self.visit(f"{variable}[{k}]", item, route.to(f"[{key!r:.30}]" if is_immutable(key) else "[...]"))
+            self.visit(
+                f"{variable}[{k}]", item, origin.to(f"[{key!r:.30}]" if is_immutable(key) else "[...]")
+            )
         return None
 
     # Attributes
 
-    def _wanted(self, names: Iterable[str]) -> list[str]:
-        known = self.knowledge
+    def _readable(self, names: Iterable[str]) -> list[str]:
+        analysis = self.analysis
         return [
-            name for name in names if known.reflects or name in known.attributes or name in known.by_libraries
+            name
+            for name in names
+            if analysis.uses_reflection or name in analysis.attributes or name in analysis.library_attributes
         ]
 
-    def _named(
-        self, source: str, scope: Any, names: Iterable[str], route: Route, by_key: bool = False
+    def _entries(
+        self, source: str, scope: Any, names: Iterable[str], origin: Origin, by_key: bool = False
     ) -> None:
         """These entries of a dict of attributes. One that is missing must stay so."""
-        known = self.knowledge
+        analysis = self.analysis
         for name in names:
             spelled = f"[{name}]" if by_key else name
-            sure = by_key or not (known.reflects or name in known.by_libraries)
-            path = f"{route.path}[{name!r}]" if by_key else f"{route.path}.{name}"
-            own = Route(path, known.location_of(spelled) or route.location, spelled if sure else None)
-            if name == "__getattr__" and self._is_idle(scope.get(name)):
+            sure = by_key or not (analysis.uses_reflection or name in analysis.library_attributes)
+            path = f"{origin.path}[{name!r}]" if by_key else f"{origin.path}.{name}"
+            own = Origin(path, analysis.location_of(spelled) or origin.location, spelled if sure else None)
+            if name == "__getattr__" and self._is_assumed_unused(scope.get(name)):
                 self._require(f"{source}[{name!r}]", scope[name], own)
             elif name in scope:
                 self.visit(f"{source}[{name!r}]", scope[name], own)
             else:
                 self.check(f"{name!r} in {source}", own)
 
-    def _is_idle(self, fallback: Any) -> bool:
+    def _is_assumed_unused(self, getattr_function: Any) -> bool:
         """A `__getattr__` that imports lazily runs once for each name. The trace watches whether it does."""
-        if type(fallback) is not types.FunctionType or fallback.__code__ in self.knowledge.needed_fallbacks:
+        if (
+            type(getattr_function) is not types.FunctionType
+            or getattr_function.__code__ in self.analysis.needed_getattrs
+        ):
             return False
         if sys.gettrace() is None or sys.getprofile() is None:  # else that cannot be watched
-            self.fallbacks.add(fallback.__code__)
-        return fallback.__code__ in self.fallbacks
+            self.assumed_getattrs.add(getattr_function.__code__)
+        return getattr_function.__code__ in self.assumed_getattrs
 
-    def _parts(self, value: Any, route: Route) -> Any:
+    def _declared_state(self, value: Any, origin: Origin) -> Any:
         """Some of our own objects say what to guard, given the attributes that may be read. Else None."""
-        known, method = self.knowledge, getattr(type(value), "_guarded", None)
-        return method and method(value, known.taken_from(route) or known.attributes, known.reflects)
+        analysis, method = self.analysis, getattr(type(value), "_guarded", None)
+        return method and method(
+            value, analysis.attributes_taken_from(origin) or analysis.attributes, analysis.uses_reflection
+        )
 
-    def _instance(self, variable: str, value: Any, route: Route) -> None:
+    def _instance(self, variable: str, value: Any, origin: Origin) -> None:
         kind = type(value)
-        self._class(kind, route, False)
-        if (parts := self._parts(value, route)) is not None:
+        self._class(kind, origin, False)
+        if (parts := self._declared_state(value, origin)) is not None:
             if getattr(kind, "_has_state", False):
                 self.owners.add(id(value))
-                self._require(variable, value, route)
+                self._require(variable, value, origin)
             elif callable(value):  # a fused function
-                self._attributes(variable, value, route, [name for name in vars(value) if name[0] == "_"])
-            return self.visit(f"{variable}._guarded((), False)", parts, route._replace(name=None))
+                self._attributes(variable, value, origin, [name for name in vars(value) if name[0] == "_"])
+            return self.visit(f"{variable}._guarded((), False)", parts, origin._replace(name=None))
         ours = is_library(kind.__module__) and kind is not types.SimpleNamespace
-        if isinstance(value, types.SimpleNamespace) and self.knowledge.taken_from(route) is None:
+        if isinstance(value, types.SimpleNamespace) and self.analysis.attributes_taken_from(origin) is None:
             if (first := self._namespace) is not None and first is not value:  # so the two may be compared
-                self.knowledge.globals.add("SimpleNamespace")
-            ours, self._namespace = self.knowledge.reads_whole_namespaces(), value
+                self.analysis.globals.add("SimpleNamespace")
+            ours, self._namespace = self.analysis.reads_whole_namespaces(), value
         for name, slot in slots_of(kind):
-            if ours or self._wanted([name]):
+            if ours or self._readable([name]):
                 self.visit(
-                    f"slot({self.constant(slot)}, {variable})", read_slot(slot, value), route.to(f".{name}")
+                    f"slot({self.constant(slot)}, {variable})", read_slot(slot, value), origin.to(f".{name}")
                 )
         if kind.__dictoffset__:
             own, scope = object.__getattribute__(value, "__dict__"), f"v{len(self.lines)}"
-            self.check(f"tuple({scope} := {variable}.__dict__) != {tuple(own)!r}", route)
+            self.check(f"tuple({scope} := {variable}.__dict__) != {tuple(own)!r}", origin)
             is_module = is_nbtensor_object(value)
             found = [
                 name for name, x in own.items() if ours or (is_module and is_nbtensor_object(x))
             ]  # by `vars`
-            self._named(scope, own, dict.fromkeys([*found, *self._wanted(own)]), route)
+            self._entries(scope, own, dict.fromkeys([*found, *self._readable(own)]), origin)
         return None
 
-    def _class(self, kind: type, route: Route, is_called: bool) -> None:
-        known = self.knowledge
-        is_called = is_called or "type" in known.globals or "__class__" in known.attributes
+    def _class(self, kind: type, origin: Origin, is_called: bool) -> None:
+        analysis = self.analysis
+        is_called = is_called or "type" in analysis.globals or "__class__" in analysis.attributes
         if self._classes.get(kind) in (True, is_called):
             return
         self._classes[kind] = is_called
         if is_called and not is_library(type(kind).__module__):
-            self._class(type(kind), route, False)
+            self._class(type(kind), origin, False)
         if is_library(kind.__module__) and not is_pure(kind.__module__, kind.__name__) and is_called:
-            self._refuse(route, f"{kind.__module__}.{kind.__name__}")
+            self._refuse(origin, f"{kind.__module__}.{kind.__name__}")
         for base in kind.__mro__[:-1]:
             if is_library(base.__module__):
-                known.add_library_class(base)
+                analysis.add_library_class(base)
             elif not is_transparent(base, CONTAINERS) and not issubclass(base, BaseException | enum.Enum):
-                self._refuse(route, f"{str(base.__module__).removeprefix('_')}.{base.__name__}")
+                self._refuse(origin, f"{str(base.__module__).removeprefix('_')}.{base.__name__}")
             else:
                 own, scope = vars(base), self.constant(vars(base))
-                self.check(f"len({scope}) != {len(own)}", route)
-                made = is_called or any(isinstance(own[name], classmethod) for name in self._wanted(own))
-                names = [name for name in own if may_be_used(name, own[name], made, self._wanted([name]))]
-                names = [name for name in names if name not in TEXT_METHODS or known.formats]
-                self._named(scope, own, names, Route(base.__name__, route.location))
+                self.check(f"len({scope}) != {len(own)}", origin)
+                made = is_called or any(isinstance(own[name], classmethod) for name in self._readable(own))
+                names = [name for name in own if may_be_used(name, own[name], made, self._readable([name]))]
+                names = [name for name in names if name not in TEXT_METHODS or analysis.formats]
+                self._entries(scope, own, names, Origin(base.__name__, origin.location))
 
-    def _module(self, module: types.ModuleType, route: Route) -> None:
-        known, own, home = self.knowledge, vars(module), module.__name__
-        taken = known.taken_from(route)
+    def _module(self, module: types.ModuleType, origin: Origin) -> None:
+        analysis, own, home = self.analysis, vars(module), module.__name__
+        taken = analysis.attributes_taken_from(origin)
         if is_library(home):
             if not is_pure(home):
-                self._refuse(route, home)
-            for name in sorted(known.attributes if taken is None else taken):
-                inner = Route(f"{route.path}.{name}", known.location_of(name) or route.location, name)
+                self._refuse(origin, home)
+            for name in sorted(analysis.attributes if taken is None else taken):
+                inner = Origin(f"{origin.path}.{name}", analysis.location_of(name) or origin.location, name)
                 if not is_pure(home, name):
                     self._refuse(inner, f"{home}.{name}")
                 elif (home, name) in COPIERS:
-                    known.globals.add("vars")
+                    analysis.globals.add("vars")
                 elif isinstance(part := own.get(name), types.ModuleType) and part.__name__.startswith(
                     f"{home}."
                 ):
                     self._module(part, inner)
             return
-        names = taken or {name for name in self._wanted(own) if not name.startswith("__")}
+        names = taken or {name for name in self._readable(own) if not name.startswith("__")}
         if (key := (id(module), *sorted(names))) not in self._modules:
             self._modules.add(key)
-            if taken is None and known.reflects:
-                self.check(f"len({self.constant(own)}) != {len(own)}", route)
-            self._named(self.constant(own), own, sorted(names | {"__getattr__"} & own.keys()), route)
+            if taken is None and analysis.uses_reflection:
+                self.check(f"len({self.constant(own)}) != {len(own)}", origin)
+            self._entries(self.constant(own), own, sorted(names | {"__getattr__"} & own.keys()), origin)
 
-    def _attributes(self, variable: str, function: Any, route: Route, private: Iterable[str] = ()) -> None:
+    def _attributes(self, variable: str, function: Any, origin: Origin, private: Iterable[str] = ()) -> None:
         """Those that the program has put on a function."""
         own = vars(function)
-        if self.knowledge.reflects:
-            self.check(f"tuple({variable}.__dict__) != {tuple(own)!r}", route)
-        names = [name for name in self._wanted(own) if name not in ("__wrapped__", *private)]
-        self._named(f"{variable}.__dict__", own, names, route)
+        if self.analysis.uses_reflection:
+            self.check(f"tuple({variable}.__dict__) != {tuple(own)!r}", origin)
+        names = [name for name in self._readable(own) if name not in ("__wrapped__", *private)]
+        self._entries(f"{variable}.__dict__", own, names, origin)
 
-    def _function(self, variable: str, function: types.FunctionType, route: Route) -> None:
+    def _function(self, variable: str, function: types.FunctionType, origin: Origin) -> None:
         """A new closure of the same code passes, if what it captures does."""
-        known, code, scope = self.knowledge, function.__code__, function.__globals__
+        analysis, code, scope = self.analysis, function.__code__, function.__globals__
         ours = is_library(scope.get("__name__"))
-        usage = None if ours else known.add(function)
-        self._require(f"{variable}.__code__", code, route)
+        usage = None if ours else analysis.add(function)
+        self._require(f"{variable}.__code__", code, origin)
         if variable not in self.scope:
-            self._require(f"{variable}.__globals__", scope, route)
+            self._require(f"{variable}.__globals__", scope, origin)
 
-        def named(name: str) -> Route:
-            return route._replace(name=None) if ours else Route(name, known.location_of(name), name)
+        def named(name: str) -> Origin:
+            return origin._replace(name=None) if ours else Origin(name, analysis.location_of(name), name)
 
         for k, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
             source = self.constant(cell) if variable in self.scope else f"{variable}.__closure__[{k}]"
             if name == "__class__":
-                self._class(cell.cell_contents, route, False)
+                self._class(cell.cell_contents, origin, False)
             elif (value := read_slot(CELL_CONTENTS, cell)) is MISSING:
                 self._equal(f"slot({self.constant(CELL_CONTENTS)}, {source})", value, named(name))
             else:
                 self.visit(f"{source}.cell_contents", value, named(name))
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
-                self.visit(f"{variable}.{name}", getattr(function, name), route.to(f".{name}"))
+                self.visit(f"{variable}.{name}", getattr(function, name), origin.to(f".{name}"))
         if usage is None:
             return
-        self._attributes(variable, function, route)
+        self._attributes(variable, function, origin)
         source = self.constant(scope)
         for name in usage.globals:
             if name in scope:
@@ -404,29 +419,29 @@ class Guards(GuardCode):
                     self.visit(self.constant(value), value, named(name))
         for name in usage.imports:
             if (module := sys.modules.get(name)) is None:
-                self._refuse(route.to(f" imports {name}, which"), "not imported yet", "import it outside")
+                self._refuse(origin.to(f" imports {name}, which"), "not imported yet", "import it outside")
             else:
-                self._module(module, Route(name, route.location))
-                self._module(sys.modules[name.partition(".")[0]], Route(name, route.location))
+                self._module(module, Origin(name, origin.location))
+                self._module(sys.modules[name.partition(".")[0]], Origin(name, origin.location))
 
 
-def first_difference(before: Guards, after: Guards) -> tuple[Miss | None, bool]:
+def first_difference(before: Guards, after: Guards) -> tuple[CacheMiss | None, bool]:
     """The first thing that differs, and whether that is a number, as a count is."""
     if after.escaped is not None:
-        return Miss(*after.escaped[:2]), False
+        return CacheMiss(*after.escaped[:2]), False
     old, new = (list(guards.scope.values()) for guards in (before, after))
     for k, (a, b) in enumerate(zip(old, new, strict=False)):
         if not (
             same(a, b)
-            or type(a) is type(b) is Miss
+            or type(a) is type(b) is CacheMiss
             or (type(a) is types.MappingProxyType and type(b) is type(a))
         ):
-            miss = next((x for x in old[k:] if type(x) is Miss), Miss("its state", None))
+            miss = next((x for x in old[k:] if type(x) is CacheMiss), CacheMiss("its state", None))
             return miss, type(a) in (int, float) and type(b) in (int, float)
     for a, b in zip(before.lines, after.lines, strict=False):
         if a != b:
-            return before.scope.get(a.rpartition(" ")[2], Miss("its state", None)), False
+            return before.scope.get(a.rpartition(" ")[2], CacheMiss("its state", None)), False
     old_ids, new_ids = ([*map(id, (*guards.tensors, *guards.arrays))] for guards in (before, after))
     if old_ids != new_ids or len(before.lines) != len(after.lines):
-        return Miss("which tensors it holds", None), False
+        return CacheMiss("which tensors it holds", None), False
     return None, False

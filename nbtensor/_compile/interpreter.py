@@ -9,32 +9,32 @@ from typing import Any
 from nbtensor._base.dtypes import Array, float64
 from nbtensor._base.windows import Window
 from nbtensor._compile import replay
-from nbtensor._compile.program import Program
+from nbtensor._compile.program import CompiledProgram
 from nbtensor._core import targets
 from nbtensor._core.state import storage_of
-from nbtensor._graph.abstract import Source, viewed
+from nbtensor._graph.abstract import InputSource, viewed
 from nbtensor._graph.builder import Builder, store
 from nbtensor._graph.state import TraceState
 from nbtensor._graph.symbols import UNOWNED, Kind, Symbol, ancestors, loop_of
 from nbtensor._kernels.scalar import program as scalar
 from nbtensor._kernels.scalar.fold import Fold
 
-MOST_COMPILED = 10_000  # symbols, whose schedule takes about as long as loading the eager kernels may
+MAX_COMPILED_SYMBOLS = 10_000  # symbols, whose schedule takes about as long as loading the eager kernels may
 LARGEST_BROADCAST = 1 << 24  # elements, above which it needs fusion to stay out of memory
 
 
 def run_so_far(trace: TraceState, symbols: list[Symbol], with_effects: bool) -> list[Array]:
-    """`replay.run_so_far`, which compiles, unless the graph is long."""
-    if trace.graph.size <= MOST_COMPILED:
-        return replay.run_so_far(trace, symbols, with_effects)
+    """`replay.compile_and_run`, which compiles, unless the graph is long."""
+    if trace.graph.size <= MAX_COMPILED_SYMBOLS:
+        return replay.compile_and_run(trace, symbols, with_effects)
     buffers = {x.source: x for x in trace.sources.buffers.values() if x.source}
     written = [source for source in buffers if source.is_written and with_effects]
     results = [*symbols, *(buffers[source].value for source in written)]
     needed = ancestors([*results, *(trace.graph.effects if with_effects else ())])
-    if len(needed) <= MOST_COMPILED or any(
+    if len(needed) <= MAX_COMPILED_SYMBOLS or any(
         x.size > LARGEST_BROADCAST and x.is_expanded and x.kind is not Kind.VIEW for x in needed
     ):
-        return replay.run_so_far(trace, symbols, with_effects)
+        return replay.compile_and_run(trace, symbols, with_effects)
     given = {x.symbol: x.vector if x.snapshot is None else x.snapshot for x in buffers}
     found = _Interpreter(needed, results, given).run()
     for source, vector in zip(written, found[len(symbols) :], strict=True):
@@ -137,7 +137,7 @@ def _value(x: Symbol, arrays: list[Any]) -> Any:
         return _dense(arrays[0][x.detail], x)
     if kind is Kind.LOOP or loop_of(x):
         return _compiled(x, arrays)
-    if not x.detail.flagged:
+    if not x.detail.is_check:
         found = x.detail.function(*arrays)
         return found if isinstance(found, tuple | list) else [found]
     if targets.on_host(arrays[0]):
@@ -157,12 +157,12 @@ def _compiled(x: Symbol, arrays: Sequence[Array]) -> Any:
     for source, array in zip(x.inputs, arrays, strict=True):
         array = targets.kernels_of(source.device).elementwise.contiguous(array)
         symbol = graph.new(Kind.INPUT, source.shape, source.dtype, source.device)
-        sources.append(Source(array, array, Window.whole(source.shape), symbol, (0, 0)))
+        sources.append(InputSource(array, array, Window.whole(source.shape), symbol, (0, 0)))
     results = [own := graph.rebuilt(x, [source.symbol for source in sources])]
     if (loop := loop_of(x)) is not None:
         results = [
             graph.new(Kind.RESULT, y.shape, y.dtype, y.device, [own], k) for k, y in enumerate(loop.nexts)
         ]
-    program = Program(graph, sources, results, [])
+    program = CompiledProgram(graph, sources, results, [])
     found = program.run(*[sources[k].array for k in program.inputs])
     return found if loop else found[0]

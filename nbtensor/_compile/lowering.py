@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from nbtensor._base.dtypes import DType, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
-from nbtensor._graph.builder import FOLDED
+from nbtensor._graph.builder import MAX_CONSTANT_FOLDED
 from nbtensor._graph.symbols import Kind, LoopBody, Symbol
 from nbtensor._kernels.scalar.nest import (
     Computed,
@@ -158,7 +158,7 @@ def is_literal(number: complex) -> bool:
 
 def literal_of(constant: Symbol) -> str | None:
     """Source for its one number. A constant that was computed from broadcast numbers has it many times."""
-    if not 0 < constant.size <= FOLDED:
+    if not 0 < constant.size <= MAX_CONSTANT_FOLDED:
         return None
     data, number = constant.detail.tobytes(), constant.detail.item(0)
     is_uniform = is_literal(number) and data == data[: constant.dtype.itemsize] * constant.size

@@ -11,15 +11,15 @@ from nbtensor._base.dtypes import Array, int64
 from nbtensor._ops.history import address
 from nbtensor._runtime import executor
 
-MANY = 16  # arrays, from which their addresses are found in native code
+MIN_NATIVE_ARRAYS = 16  # arrays, from which their addresses are found in native code
 
 # The first and last offsets from an array's address, the size of an element, and whether it is written.
-Span: TypeAlias = tuple[int, int, int, bool]
+Extent: TypeAlias = tuple[int, int, int, bool]
 
 
-def overlap_test(spans: Sequence[Span], on_host: bool) -> Callable[..., bool]:
+def overlap_test(spans: Sequence[Extent], on_host: bool) -> Callable[..., bool]:
     """The function of arrays with these spans that says whether a written one meets another."""
-    if len(spans) < MANY or not on_host:
+    if len(spans) < MIN_NATIVE_ARRAYS or not on_host:
         return lambda *arrays: _overlap(map(address, arrays), spans)
     first, stop = executor.FREE_SLOTS, executor.FREE_SLOTS + len(spans)
     bind, passed = executor.runner(range(first, stop), []), b""
@@ -36,7 +36,7 @@ def overlap_test(spans: Sequence[Span], on_host: bool) -> Callable[..., bool]:
     return test
 
 
-def _overlap(addresses: Iterable[int], spans: Sequence[Span]) -> bool:
+def _overlap(addresses: Iterable[int], spans: Sequence[Extent]) -> bool:
     pairs = zip(addresses, spans, strict=True)
     end = end_of_written = 0
     for start, stop, is_written in sorted(

@@ -14,7 +14,7 @@ from nbtensor._graph.symbols import Kind, Symbol, Write, base_of, loop_of
 _MAP, _FOLD, _WRITE, _CALL = Kind.MAP, Kind.FOLD, Kind.WRITE, Kind.CALL
 
 
-def in_sequence(symbols: Sequence[Symbol]) -> tuple[list[Symbol], dict[Symbol, Symbol]]:
+def sequence_writes(symbols: Sequence[Symbol]) -> tuple[list[Symbol], dict[Symbol, Symbol]]:
     """The new symbols in order, and the one that stands for each that has changed."""
     found, changed = list[Symbol](), dict[Symbol, Symbol]()
     latest: dict[tuple[Symbol, Write], Symbol] = {}  # write to a window of each base

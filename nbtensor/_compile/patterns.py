@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import DType
 from nbtensor._base.shapes import Shape
-from nbtensor._compile.footprints import Access, Loops
+from nbtensor._compile.footprints import AccessLoops, MemoryAccess
 from nbtensor._compile.lowering import Lowering, literal_of
 from nbtensor._core import targets
 from nbtensor._graph.symbols import Kind, Symbol
@@ -23,21 +23,23 @@ from nbtensor._kernels.scalar.nest import Launch, Memory, Nest, Place
 
 Address: TypeAlias = tuple[Memory, int]  # with an offset in bytes
 
-RANGED = range(33, 1 << 15)  # lengths. Shorter loops have code of their own, and longer ones exact shares
+BUCKETED_LENGTHS = range(
+    33, 1 << 15
+)  # lengths. Shorter loops have code of their own, and longer ones exact shares
 
 _VIEW, _WRITE, _CONSTANT, _FOLD = Kind.VIEW, Kind.WRITE, Kind.CONSTANT, Kind.FOLD
 
 
-class Longest(int):
+class BucketLength(int):
     """The last of a range of lengths. No power of two, and so no vector's width, is within a range."""
 
     @staticmethod
-    def of(length: int) -> Longest:
+    def of(length: int) -> BucketLength:
         low_bits = (1 << (length.bit_length() - 3)) - 1  # all but the three highest
-        return Longest(length | low_bits)
+        return BucketLength(length | low_bits)
 
 
-class Usage(NamedTuple):
+class Specialization(NamedTuple):
     """What the code of a kernel depends on besides its symbols. Most is known only once all is scheduled."""
 
     kept: tuple[bool, ...]  # which outputs something reads
@@ -46,7 +48,7 @@ class Usage(NamedTuple):
     streamable: tuple[bool, ...]  # which outputs may bypass the cache
 
 
-class Code(NamedTuple):
+class KernelCode(NamedTuple):
     """Launches over placeholders. Each comes with the places of the words for a length, and of those for
     an operand, with its number and a distance from it.
     """
@@ -71,25 +73,29 @@ class Code(NamedTuple):
         return found
 
 
-class Pattern:
-    """It is made from its first use. `homes` numbers the operand of each output and of each stored input."""
+class KernelPattern:
+    """It is made from its first use. `operand_of_symbol` numbers the operand of each output and of each stored input."""
 
     def __init__(
-        self, space: Shape, outputs: Sequence[Symbol], homes: dict[Symbol, int], operands: Sequence[Address]
+        self,
+        space: Shape,
+        outputs: Sequence[Symbol],
+        operand_of_symbol: dict[Symbol, int],
+        operands: Sequence[Address],
     ) -> None:
         self._space, self._outputs, self._offsets = space, outputs, [offset for _, offset in operands]
         self._placeholders = [Memory(0, memory.device) for memory, _ in operands]
         self._numbers = {memory: k for k, memory in enumerate(self._placeholders)}
-        self._homes = {x: self._placeholders[k] for x, k in homes.items()}
+        self._placeholder_of = {x: self._placeholders[k] for x, k in operand_of_symbol.items()}
         self.uses = 0
-        self._codes: dict[Usage, Code] = {}
+        self._codes: dict[Specialization, KernelCode] = {}
         self._nests: dict[tuple[bool, ...], Nest] = {}
         self._reads: dict[tuple[bool, ...], list[int]] = {}
 
     def _nest(self, kept: tuple[bool, ...]) -> Nest:
         if kept not in self._nests:
-            lowering = Lowering(self._space, self._homes)
-            outputs = [lowering.output(x, self._homes[x]) for x in self._outputs]
+            lowering = Lowering(self._space, self._placeholder_of)
+            outputs = [lowering.output(x, self._placeholder_of[x]) for x in self._outputs]
             outputs = [out for out, is_kept in zip(outputs, kept, strict=True) if is_kept]
             self._nests[kept], self._sizes = Nest(lowering.sizes, lowering.space, outputs), lowering.sizes
         return self._nests[kept]
@@ -114,17 +120,17 @@ class Pattern:
             self._reads[kept] = [k for memory, k in self._numbers.items() if memory in memories]
         return self._reads[kept]
 
-    def code(self, usage: Usage) -> Code:
-        if (code := self._codes.get(usage)) is None:
-            code = self._codes[usage] = self._generated(usage)
+    def code(self, specialization: Specialization) -> KernelCode:
+        if (code := self._codes.get(specialization)) is None:
+            code = self._codes[specialization] = self._generated(specialization)
         return code
 
-    def _generated(self, usage: Usage) -> Code:
-        nest = self._nest(usage.kept)
-        del self._nests[usage.kept]  # which the target changes
-        nest.is_in_place, nest.is_repeated = usage.is_in_place, usage.is_repeated
-        for x, is_streamable in zip(self._outputs, usage.streamable, strict=True):
-            self._homes[x].nbytes = sys.maxsize if is_streamable else 0
+    def _generated(self, specialization: Specialization) -> KernelCode:
+        nest = self._nest(specialization.kept)
+        del self._nests[specialization.kept]  # which the target changes
+        nest.is_in_place, nest.is_repeated = specialization.is_in_place, specialization.is_repeated
+        for x, is_streamable in zip(self._outputs, specialization.streamable, strict=True):
+            self._placeholder_of[x].nbytes = sys.maxsize if is_streamable else 0
         numbers, launches = dict(self._numbers), []
         for launch in targets.kernels_of(self._placeholders[0].device).nest.launches(nest):
             patches = []
@@ -133,65 +139,73 @@ class Pattern:
                     number = numbers.setdefault(word, len(numbers))
                     start = self._offsets[number] if word in self._numbers else 0
                     patches.append((k, number, launch.words[k + 1] - start))
-            lengths = [k for k, word in enumerate(launch.words) if type(word) is Longest]
+            lengths = [k for k, word in enumerate(launch.words) if type(word) is BucketLength]
             launches.append((launch, lengths, patches))
         source = "\n\n".join([launch.source for launch, *_ in launches])
-        return Code(launches, [*numbers][len(self._numbers) :], source, nest.work())
+        return KernelCode(launches, [*numbers][len(self._numbers) :], source, nest.work())
 
 
-class Instance(NamedTuple):
+class KernelInstance(NamedTuple):
     """A use of a pattern. It computes the symbols in `body` from the stored `leaves`."""
 
-    pattern: Pattern
+    pattern: KernelPattern
     operands: list[Address]
     body: list[Symbol]
     leaves: list[Symbol]
     length: int  # of its loop, if the pattern is for a range, and else 0
 
-    def store(self) -> Access:
+    def store(self) -> MemoryAccess:
         return self._access(*self.pattern.accesses[0])
 
-    def loads(self, memory: Memory) -> list[Access]:
+    def loads(self, memory: Memory) -> list[MemoryAccess]:
         """Those from `memory`."""
         return [self._access(*x) for x in self.pattern.accesses[1:] if self.operands[x[0]][0] is memory]
 
     def is_hazard(self) -> bool:
         """Whether it might read an element after writing it."""
         target = self.store()
-        return any(not x.is_in_step_with(target) and x.may_meet(target) for x in self.loads(target.memory))
+        return any(
+            not x.is_same_element_as(target) and x.may_overlap(target) for x in self.loads(target.memory)
+        )
 
-    def _access(self, number: int, distance: int, loops: Loops, dtype: DType, is_picked: bool) -> Access:
+    def _access(
+        self, number: int, distance: int, loops: AccessLoops, dtype: DType, is_indexed: bool
+    ) -> MemoryAccess:
         if self.length:
             loops = tuple([(axis, size if axis else self.length, stride) for axis, size, stride in loops])
         memory, offset = self.operands[number]
-        return Access(memory, offset + distance, loops, dtype, is_picked)
+        return MemoryAccess(memory, offset + distance, loops, dtype, is_indexed)
 
 
-class Patterns:
+class PatternCache:
     """Of one schedule, whose stored symbols have `memories`."""
 
     def __init__(self, memories: Mapping[Symbol, Memory]) -> None:
         self._memories = memories
-        self._known: dict[Hashable, Pattern] = {}
+        self._known: dict[Hashable, KernelPattern] = {}
         self._literal_of = functools.cache(literal_of)
 
-    def instance(self, space: Shape, outputs: Mapping[Symbol, Memory], is_exact: bool = False) -> Instance:
+    def instance(
+        self, space: Shape, outputs: Mapping[Symbol, Memory], is_exact: bool = False
+    ) -> KernelInstance:
         """Each offset into a memory makes an operand of its own, unless it `is_exact`.
 
         That is for a kernel that computes a symbol at several shifts, which then reach the same elements.
         """
         memories, found, length = self._memories, [*outputs], 0
-        if len(space) == 1 and space[0] in RANGED and not is_cuda(found[0].device):
+        if len(space) == 1 and space[0] in BUCKETED_LENGTHS and not is_cuda(found[0].device):
             length = space[0]
-        planned = (Longest.of(length),) if length else space
+        planned = (BucketLength.of(length),) if length else space
         key: list[Any] = [planned, is_exact]
         numbers = {x: k for k, x in enumerate(found)}
         operands: dict[Address, int] = {}
-        homes, body, leaves = dict[Symbol, int](), list[Symbol](), list[Symbol]()
+        operand_of_symbol, body, leaves = dict[Symbol, int](), list[Symbol](), list[Symbol]()
         for x, memory in outputs.items():
             offset = x.detail.window.offset if x.kind is _WRITE else 0
             key += memory.device, offset if is_exact else not offset
-            homes[x] = operands.setdefault((memory, 0 if is_exact else offset * x.dtype.itemsize), len(homes))
+            operand_of_symbol[x] = operands.setdefault(
+                (memory, 0 if is_exact else offset * x.dtype.itemsize), len(operand_of_symbol)
+            )
         for x in found:  # which grows meanwhile
             kind, shape, detail, sources = x.kind, x.shape, x.detail, x.inputs
             if length and x.size == length:
@@ -204,8 +218,8 @@ class Patterns:
                     continue
                 offset, strides = (detail.offset, detail.strides) if kind is _VIEW else (0, None)
                 address = memories[base], 0 if is_exact else offset * x.dtype.itemsize
-                homes[x] = operands.setdefault(address, len(operands))
-                key.append((shape, x.dtype, homes[x], strides, is_exact and offset))
+                operand_of_symbol[x] = operands.setdefault(address, len(operands))
+                key.append((shape, x.dtype, operand_of_symbol[x], strides, is_exact and offset))
                 continue
             if kind is not _VIEW:
                 body.append(x)
@@ -224,9 +238,9 @@ class Patterns:
                     found.append(source)
                 key.append(numbers[source])
         if (pattern := self._known.get(whole := tuple(key))) is None:
-            pattern = self._known[whole] = Pattern(planned, [*outputs], homes, [*operands])
+            pattern = self._known[whole] = KernelPattern(planned, [*outputs], operand_of_symbol, [*operands])
         pattern.uses += 1
-        return Instance(pattern, [*operands], body, leaves, length)
+        return KernelInstance(pattern, [*operands], body, leaves, length)
 
 
 def _without(length: int, shape: Shape) -> Shape:

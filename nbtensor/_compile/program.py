@@ -18,22 +18,22 @@ from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.disturbances import no_fork
 from nbtensor._base.dtypes import Array, DType, uint8
 from nbtensor._base.shapes import Shape
-from nbtensor._compile.arena import ALIGNMENT, GPU_ALIGNMENT, offsets_for
+from nbtensor._compile.arena import ALIGNMENT, GPU_ALIGNMENT, plan_offsets
 from nbtensor._compile.commands import (
+    ArrayOperand,
     Check,
     Command,
     Commands,
     InPython,
     Jump,
     Native,
-    Operand,
     Undo,
     operand_of,
 )
-from nbtensor._compile.schedule import Schedule, Update
+from nbtensor._compile.schedule import InputUpdate, Schedule
 from nbtensor._core import targets
 from nbtensor._graph import loops
-from nbtensor._graph.abstract import Source, vector_of, viewed
+from nbtensor._graph.abstract import InputSource, vector_of, viewed
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.symbols import Kind, Symbol, listing
 from nbtensor._kernels import cpu, cuda
@@ -43,11 +43,15 @@ from nbtensor._runtime.cuda.discovery import gpu_for
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
 
 
-class Program:
+class CompiledProgram:
     """`run` takes the arrays of the sources that `inputs` numbers, and gives a dense one for each result."""
 
     def __init__(
-        self, graph: Builder, sources: Sequence[Source], results: Sequence[Symbol], updates: Sequence[Update]
+        self,
+        graph: Builder,
+        sources: Sequence[InputSource],
+        results: Sequence[Symbol],
+        updates: Sequence[InputUpdate],
     ) -> None:
         graph, found = loops.pruned(graph, [*results, *(x.value for x in updates)])
         updates = [x._replace(value=value) for x, value in zip(updates, found[len(results) :], strict=True)]
@@ -55,16 +59,20 @@ class Program:
         self.inputs = [k for k, x in enumerate(sources) if x.symbol in schedule.memories]
         self._sources = [sources[k] for k in self.inputs]
         ops = [x.size for x in schedule.symbols if x.kind is not Kind.VIEW]
-        self.elements_for_each_op = sum(ops) // max(1, len(ops))
+        self.elements_per_op = sum(ops) // max(1, len(ops))
         self._schedule, self._scope = schedule, dict(_SCOPE)
-        self._homes: dict[Memory, tuple[str, int]] = {}  # the variable of an array, and the offset in bytes
+        self._locations: dict[
+            Memory, tuple[str, int]
+        ] = {}  # the variable of an array, and the offset in bytes
         self._slots = {"frame": executor.FRAME_SLOT}
         self._written = {schedule.memories[x.symbol] for x in updates}
         self._commands = Commands(schedule, [schedule.memories[x.symbol] for x in self._sources])
         self.steps = self._commands.steps
         self.listing = functools.partial(listing, schedule.symbols, schedule.results)
         self._undos: list[Undo] = []
-        self._undone: dict[int, int] = {}  # how many of those precede each command that may raise, by its id
+        self._undo_counts: dict[
+            int, int
+        ] = {}  # how many of those precede each command that may raise, by its id
         self._uses: dict[int, list[Memory]] = {}  # likewise by each command
         self._addresses: dict[Memory, tuple[int, int]] = {}
         for command in self._commands.commands:
@@ -72,10 +80,10 @@ class Program:
             if isinstance(command, Undo):
                 self._undos.append(command)
             elif not isinstance(command, Native):
-                self._undone[id(command)] = len(self._undos)
+                self._undo_counts[id(command)] = len(self._undos)
         self.run = self._function([x for x in self._commands.commands if not isinstance(x, Undo)])
-        del self._sources, self._schedule, self._commands, self._homes, self._written
-        del self._undos, self._undone, self._uses, self._addresses
+        del self._sources, self._schedule, self._commands, self._locations, self._written
+        del self._undos, self._undo_counts, self._uses, self._addresses
 
     def _used_by(self, command: Command) -> list[Memory]:
         return self._uses[id(command)]
@@ -85,37 +93,41 @@ class Program:
         return name
 
     def _function(self, commands: list[Command]) -> Callable[..., tuple[Array, ...]]:
-        schedule, homes = self._schedule, self._homes
+        schedule, locations = self._schedule, self._locations
         memories, uses = schedule.memories, [*map(self._used_by, commands)]
         uses.append([memory for undo in self._undos for memory in self._used_by(undo)])
         for k, source in enumerate(self._sources):
-            homes[memories[source.symbol]] = f"a{k}", -source.window.offset * source.symbol.dtype.itemsize
+            locations[memories[source.symbol]] = f"a{k}", -source.window.offset * source.symbol.dtype.itemsize
         made = [x.memory for step in commands if isinstance(step, InPython) for x in step.results.values()]
-        homes |= {memory: (f"r{k}", 0) for k, memory in enumerate(made)}
+        locations |= {memory: (f"r{k}", 0) for k, memory in enumerate(made)}
         lines = []
         for k, x in enumerate(schedule.results):
-            if memories[x] not in homes:
-                homes[memories[x]] = f"o{k}", 0
+            if memories[x] not in locations:
+                locations[memories[x]] = f"o{k}", 0
                 lines.append(f"o{k} = {self._allocation(x.shape, x.dtype, x.device)}")
         self._place_constants(dict.fromkeys(itertools.chain(*uses)))
         first, last = self._place_intermediates(uses)
         copies_in, copies_out = self._realignment()
-        kept = {homes[memories[x]][0] for x in schedule.results}
-        last_uses = {homes[memory][0]: k for k, used in enumerate(uses if made else ()) for memory in used}
+        kept = {locations[memories[x]][0] for x in schedule.results}
+        last_uses = {
+            locations[memory][0]: k for k, used in enumerate(uses if made else ()) for memory in used
+        }
         native: list[Command] = []
         for k, command in enumerate(commands):
             if not isinstance(command, InPython):
                 native.append(command)
                 continue
             lines += self._native(native) + self._undoing(command, self._in_python(command))
-            for spent in (*native, command):
-                names = {homes[memory][0] for memory in self._used_by(spent)}
+            for finished in (*native, command):
+                names = {locations[memory][0] for memory in self._used_by(finished)}
                 lines += [
                     f"{name} = None" for name in names - kept if name[0] == "r" and last_uses[name] <= k
                 ]
             native = []
         results = [
-            self._array(operand_of(x, memories)) if homes[memories[x]][0][0] == "r" else homes[memories[x]][0]
+            self._array(operand_of(x, memories))
+            if locations[memories[x]][0][0] == "r"
+            else locations[memories[x]][0]
             for x in schedule.results
         ]
         lines = [
@@ -143,7 +155,7 @@ class Program:
             ):
                 window = self._constant(source.window)
                 first += [
-                    f"if (given{k} := a{k}).address + {self._homes[memory][1]} & {VECTOR_BYTES - 1}:",
+                    f"if (given{k} := a{k}).address + {self._locations[memory][1]} & {VECTOR_BYTES - 1}:",
                     f"    a{k} = viewed(duplicate(vector_of(a{k})), {window}, a{k}.dtype)",
                 ]
                 if memory in self._written:
@@ -165,7 +177,7 @@ class Program:
         for device, constants in pools.items():
             name, parts, size = f"constants_{len(self._scope)}", [], 0
             for memory, array in constants:
-                self._homes[memory] = name, size
+                self._locations[memory] = name, size
                 parts.append(array.tobytes() + bytes(-array.nbytes % 16))
                 size += len(parts[-1])
             self._scope[name] = targets.placed(
@@ -174,18 +186,18 @@ class Program:
 
     def _place_intermediates(self, uses: list[list[Memory]]) -> tuple[list[str], list[str]]:
         """The lines that get the frames, and those that give them back."""
-        loose = [[memory for memory in used if memory not in self._homes] for used in uses]
-        devices = dict.fromkeys([CPU, *(x.device for used in loose for x in used)])
-        slots = executor.FREE_SLOTS + len({name for name, _ in self._homes.values()}) + len(devices)
+        unplaced = [[memory for memory in used if memory not in self._locations] for used in uses]
+        devices = dict.fromkeys([CPU, *(x.device for used in unplaced for x in used)])
+        slots = executor.FREE_SLOTS + len({name for name, _ in self._locations.values()}) + len(devices)
         first, last = [], []
         for k, device in enumerate(devices):
             name, start = (f"frame_{k}", 0) if k else ("frame", 8 * slots)
-            offsets, size = offsets_for(
-                [[x for x in used if x.device == device] for used in loose],
+            offsets, size = plan_offsets(
+                [[x for x in used if x.device == device] for used in unplaced],
                 start,
                 GPU_ALIGNMENT if k else ALIGNMENT,
             )
-            self._homes |= {memory: (name, offset) for memory, offset in offsets.items()}
+            self._locations |= {memory: (name, offset) for memory, offset in offsets.items()}
             if k or size >= buffer_pool.POOLED_BYTES:
                 first.append(f"{name} = {self._allocation((size,), uint8, device)}")
             else:
@@ -199,9 +211,9 @@ class Program:
                 last.append("spare.append(frame)")
         return first, last
 
-    def _array(self, x: Operand) -> str:
+    def _array(self, x: ArrayOperand) -> str:
         """Source for `x` as an array."""
-        window, (name, offset) = x.window, self._homes[self._commands.resolved(x.memory)]
+        window, (name, offset) = x.window, self._locations[self._commands.resolved(x.memory)]
         if name[0] == "a":
             source = self._sources[int(name[1:])]
             if (window.plain(), x.dtype) == (source.window.plain(), source.symbol.dtype):
@@ -212,7 +224,7 @@ class Program:
 
     def _address(self, memory: Memory) -> tuple[int, int]:
         """As a slot, and an offset in bytes."""
-        name, start = self._homes[self._commands.resolved(memory)]
+        name, start = self._locations[self._commands.resolved(memory)]
         self._addresses[memory] = address = self._slot(name), start
         return address
 
@@ -248,7 +260,7 @@ class Program:
         return lines + self._execution(commands[start:], device) if commands else []
 
     def _execution(self, commands: list[Command], device: str) -> list[str]:
-        table, remedies, resumptions = [], list[str](), {}
+        table, handlers, resumptions = [], list[str](), {}
         for number, command in enumerate(commands, 1):
             if isinstance(command, Native):
                 function, words = cpu.nest.compiled(command.launch.source), self._words(command.launch)
@@ -259,11 +271,11 @@ class Program:
                 table.append(executor.Command(kind, words))
             elif isinstance(command, Check):
                 table.append(executor.Command(executor.CHECK, self._address(command.flag)))
-                remedy = self._undoing(command, [self._remedy(command)])
-                remedies += [f"    if failed == {number}:", *(f"        {line}" for line in remedy)]
+                handler = self._undoing(command, [self._check_handler(command)])
+                handlers += [f"    if failed == {number}:", *(f"        {line}" for line in handler)]
                 resumptions[number] = number + command.skips
         used = dict.fromkeys(itertools.chain(*map(self._used_by, commands)))
-        on_gpu = {self._homes[x][0]: is_cuda(x.device) for x in used}
+        on_gpu = {self._locations[x][0]: is_cuda(x.device) for x in used}
         on_gpu.pop("frame", None)
         slots = [self._slot(name) * (-1 if on_gpu[name] else 1) for name in on_gpu]
         arrays = [f"{name}.address" if on_gpu[name] else name for name in on_gpu]
@@ -278,10 +290,10 @@ class Program:
             return f"{parts[0]}({', '.join(parts[1:])})"
 
         first = call(self._constant(runner(0)))
-        if not remedies:
+        if not handlers:
             return [first]
         rest = call(f"{self._constant(runner)}(failed)")
-        return [f"failed = {first}", "while failed:", *remedies, f"    failed = {rest}"]
+        return [f"failed = {first}", "while failed:", *handlers, f"    failed = {rest}"]
 
     def _call(self, command: Check | Undo) -> str:
         """Source for its function, and then its arguments."""
@@ -289,11 +301,11 @@ class Program:
 
     def _undo_function(self) -> list[str]:
         calls = "".join(f"({self._call(undo)}), " for undo in self._undos)
-        return [f"undo = lambda count: call_backward([{calls}][:count])"] if calls else []
+        return [f"undo = lambda count: call_in_reverse([{calls}][:count])"] if calls else []
 
     def _undoing(self, command: Command, lines: list[str]) -> list[str]:
         """The `lines` of `command`, such that an error in them takes back the writes so far."""
-        if not (count := self._undone[id(command)]):
+        if not (count := self._undo_counts[id(command)]):
             return lines
         return [
             "try:",
@@ -303,7 +315,7 @@ class Program:
             "    raise",
         ]
 
-    def _remedy(self, check: Check) -> str:
+    def _check_handler(self, check: Check) -> str:
         call = self._call(check)
         if check.results is None:
             return f"report({call})"
@@ -315,7 +327,7 @@ class Program:
         ]
         for k, x in command.results.items():
             kind = self._constant((command.name, x.window.shape, x.dtype))
-            lines.append(f"{self._homes[x.memory][0]} = conformed(found, {k}, *{kind})")
+            lines.append(f"{self._locations[x.memory][0]} = checked_result(found, {k}, *{kind})")
         return [*lines, "found = None"]
 
 
@@ -341,7 +353,7 @@ def _report(function: Callable[..., Any], *arrays: Array) -> None:
     raise RuntimeError("fuse: a tensor changed while it was being checked")
 
 
-def _call_backward(calls: Sequence[Sequence[Any]]) -> None:
+def _call_in_reverse(calls: Sequence[Sequence[Any]]) -> None:
     for function, *arrays in reversed(calls):
         function(*arrays)
 
@@ -349,11 +361,11 @@ def _call_backward(calls: Sequence[Sequence[Any]]) -> None:
 def _redo(results: dict[int, Array], function: Callable[..., Any], *arrays: Array) -> None:
     found = function(*arrays)
     for number, target in results.items():
-        source = _conformed(found, number, "a step", target.shape, target.dtype)
+        source = _checked_result(found, number, "a step", target.shape, target.dtype)
         targets.kernels_of(target.device).elementwise.assign(target, source)
 
 
-def _conformed(found: Any, number: int, name: str, shape: Shape, dtype: DType) -> Array:
+def _checked_result(found: Any, number: int, name: str, shape: Shape, dtype: DType) -> Array:
     """A result of a call, which kernels will trust to be dense and of this type."""
     array = found[number] if isinstance(found, tuple | list) else found
     if (array.shape, array.dtype) != (shape, dtype):
@@ -364,8 +376,8 @@ def _conformed(found: Any, number: int, name: str, shape: Shape, dtype: DType) -
 _SCOPE: dict[str, Any] = {
     "SERIAL": executor.SERIAL,
     "aligned": _aligned,
-    "call_backward": _call_backward,
-    "conformed": _conformed,
+    "call_in_reverse": _call_in_reverse,
+    "checked_result": _checked_result,
     "control": executor.control,
     "cuda": cuda,
     "duplicate": targets.duplicate,

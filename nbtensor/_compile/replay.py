@@ -13,39 +13,39 @@ from nbtensor._base import shapes
 from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import Array
 from nbtensor._base.windows import Window
-from nbtensor._compile.derivative import Derivative, require_separable, unrelated
-from nbtensor._compile.guard_code import Miss
+from nbtensor._compile.backward import CompiledBackward, independent_groups, require_separable
+from nbtensor._compile.code_analysis import Origin
+from nbtensor._compile.guard_code import CacheMiss
 from nbtensor._compile.guard_loops import rolled
 from nbtensor._compile.guards import Guards
-from nbtensor._compile.knowledge import Route
 from nbtensor._compile.overlap import overlap_test
-from nbtensor._compile.program import Program
+from nbtensor._compile.program import CompiledProgram
 from nbtensor._compile.purity import is_immutable, is_transparent
-from nbtensor._compile.schedule import Update
-from nbtensor._compile.template import between
+from nbtensor._compile.schedule import InputUpdate
+from nbtensor._compile.tape import nodes_between
 from nbtensor._core.apply import node_of
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.node import Node, ancestry
 from nbtensor._core.state import alias, storage_of, wrap
 from nbtensor._core.storage import Storage
-from nbtensor._graph.abstract import Buffer, Source, is_abstract, vector_of, viewed
+from nbtensor._graph.abstract import Buffer, InputSource, is_abstract, vector_of, viewed
 from nbtensor._graph.builder import Builder
-from nbtensor._graph.errors import Unrepeatable
+from nbtensor._graph.errors import NotReplayable
 from nbtensor._graph.state import TraceState
 from nbtensor._graph.symbols import Symbol
 from nbtensor._graph.trace import Trace
 from nbtensor._ops.history import base_of
 from nbtensor._tensor import Tensor
 
-WORTH_TRACING = 1 << 20  # elements for each op, from which a trace costs less than fusion saves
+MIN_ELEMENTS_TO_RETRACE = 1 << 20  # elements for each op, from which a trace costs less than fusion saves
 
 ALIASED = "a tensor that it writes, which shares memory with another,"
 
 
-def run_so_far(trace: TraceState, symbols: list[Symbol], with_effects: bool) -> list[Array]:
+def compile_and_run(trace: TraceState, symbols: list[Symbol], with_effects: bool) -> list[Array]:
     """While the function is still running."""
     sources, updates = _sources_of(trace)
-    program = Program(
+    program = CompiledProgram(
         trace.graph if with_effects else Builder(), sources, symbols, updates if with_effects else []
     )
     for source in (source for source in sources if source.is_written and with_effects):
@@ -53,12 +53,14 @@ def run_so_far(trace: TraceState, symbols: list[Symbol], with_effects: bool) -> 
     return list(program.run(*[_as_first_read(sources[k]) for k in program.inputs]))
 
 
-def _sources_of(trace: TraceState) -> tuple[list[Source], list[Update]]:
+def _sources_of(trace: TraceState) -> tuple[list[InputSource], list[InputUpdate]]:
     pairs = [(buffer.source, buffer.value) for buffer in trace.sources.buffers.values() if buffer.source]
-    return [x for x, _ in pairs], [Update(x.symbol, x.window, value) for x, value in pairs if x.is_written]
+    return [x for x, _ in pairs], [
+        InputUpdate(x.symbol, x.window, value) for x, value in pairs if x.is_written
+    ]
 
 
-def _as_first_read(source: Source) -> Array:
+def _as_first_read(source: InputSource) -> Array:
     return (
         source.array
         if source.snapshot is None
@@ -67,7 +69,7 @@ def _as_first_read(source: Source) -> Array:
 
 
 class Replay:
-    """Call `checked` with the arguments and options. It gives a `Miss` if they or anything else differ.
+    """Call `checked` with the arguments and options. It gives a `CacheMiss` if they or anything else differ.
 
     This is made while the trace is still active. `finish` is called once it is not.
     """
@@ -83,16 +85,18 @@ class Replay:
         self._objects: dict[int, tuple[str, Any]] = {}  # in the result, by id, with their variables
         self._needed: dict[str, Any] = {}  # the variables of the guards that the rest uses, and their values
         self._guard_gradients()
-        outline = self._outline(result, 0)
+        returned = self._expression_for(result, 0)
         effects = [
             (x, x._grad)
             for x in (*self._sources.grads_set, *self._names)
             if x in self._sources.grads_set or x._grad is not None
         ]
-        last = [f"{self._outline(x, 0)}._grad = {self._outline(grad, 0)}" for x, grad in effects]
+        last = [
+            f"{self._expression_for(x, 0)}._grad = {self._expression_for(grad, 0)}" for x, grad in effects
+        ]
         self._make_tensors()
-        self._track(compiled)
-        self._lines += [*last, f"return {outline}"]
+        self._attach_backward(compiled)
+        self._lines += [*last, f"return {returned}"]
 
     # The tensors that go out
 
@@ -102,17 +106,17 @@ class Replay:
         self._needed[name] = value
         return name
 
-    def _outline(self, value: Any, depth: int) -> str:
+    def _expression_for(self, value: Any, depth: int) -> str:
         """Source that builds `value` again. An object that appears twice is built once."""
         if isinstance(value, Tensor | tuple) or is_immutable(value):
-            return self._built(value, depth)
+            return self._constructor_for(value, depth)
         if id(value) not in self._objects:
-            source = self._built(value, depth)
+            source = self._constructor_for(value, depth)
             self._objects[id(value)] = (name := f"o{len(self._objects)}"), value
             return f"({name} := {source})"
         return self._objects[id(value)][0]
 
-    def _built(self, value: Any, depth: int) -> str:
+    def _constructor_for(self, value: Any, depth: int) -> str:
         kind, constant = type(value), self._guards.constant
         if is_immutable(value):
             return constant(value)
@@ -130,18 +134,19 @@ class Replay:
             return f"{constant(value.copy())}.copy()"
         if depth < 50 and not isinstance(value, Tensor):
             if kind in (tuple, list) or (isinstance(value, tuple) and hasattr(kind, "_make")):
-                items = "".join(f"{self._outline(item, depth + 1)}, " for item in value)
+                items = "".join(f"{self._expression_for(item, depth + 1)}, " for item in value)
                 if kind is tuple:
                     return f"({items})"
                 return f"[{items}]" if kind is list else f"{constant(kind)}._make(({items}))"
             if kind in (dict, collections.OrderedDict):
                 pairs = ", ".join(
-                    f"{self._outline(k, depth + 1)}: {self._outline(x, depth + 1)}" for k, x in value.items()
+                    f"{self._expression_for(k, depth + 1)}: {self._expression_for(x, depth + 1)}"
+                    for k, x in value.items()
                 )
                 return f"{{{pairs}}}" if kind is dict else f"{constant(kind)}({{{pairs}}})"
             if _is_record(kind):
-                return f"rebuilt({constant(kind)}, {self._outline(dict(vars(value)), depth + 1)})"
-        raise Unrepeatable(
+                return f"rebuilt({constant(kind)}, {self._expression_for(dict(vars(value)), depth + 1)})"
+        raise NotReplayable(
             f"it returns a {kind.__name__}; return tensors, alone or in tuples, lists and dicts"
         )
 
@@ -149,7 +154,7 @@ class Replay:
         self._results.append(symbol)
         return f"r{len(self._results) - 1}"
 
-    def _is_outer(self, buffer: Buffer) -> bool:
+    def _is_external(self, buffer: Buffer) -> bool:
         return buffer.source is not None and (
             id(buffer.source.owner) in self._guards.variables
             or buffer.source.owner is not buffer.source.array
@@ -162,8 +167,8 @@ class Replay:
             groups[x._array.owner].append(x)  # type: ignore[attr-defined]
         for buffer, tensors in groups.items():
             array: Any = tensors[0]._array
-            if self._is_outer(buffer):
-                self._over_input(buffer, tensors)
+            if self._is_external(buffer):
+                self._views_of_input(buffer, tensors)
             elif (
                 len(tensors) == 1 and array.size < buffer.value.size and not shapes.may_overlap_itself(array)
             ):
@@ -183,7 +188,7 @@ class Replay:
                     shape = buffer.value.shape if x.dtype == buffer.value.dtype else None
                     self._tensor(x, data, x._array.window, shape, storage, name)  # type: ignore[attr-defined]
 
-    def _over_input(self, buffer: Buffer, tensors: list[Tensor]) -> None:
+    def _views_of_input(self, buffer: Buffer, tensors: list[Tensor]) -> None:
         source: Any = buffer.source
         owner = self._variable(source.owner)
         is_array = source.owner is source.array
@@ -193,7 +198,7 @@ class Replay:
                 and x._base is not self._sources.stand_ins.get(id(source.owner))
                 and x._node
             ):
-                raise Unrepeatable("it returns a tracked view of a detached argument; return a copy")
+                raise NotReplayable("it returns a tracked view of a detached argument; return a copy")
             base = (
                 "None"
                 if x._base is not self._sources.stand_ins.get(id(source.owner), x)
@@ -230,7 +235,7 @@ class Replay:
     def _guard_gradients(self) -> None:
         guards, sources = self._guards, self._sources
         for x, grad in sources.grads_read.items():
-            guards.visit(f"{self._variable(x)}._grad", grad, Route("a gradient that it reads"))
+            guards.visit(f"{self._variable(x)}._grad", grad, Origin("a gradient that it reads"))
         for x in guards.tensors if self._trace.walks_graph else ():
             if x._node is not None or x.requires_grad:
                 node = f"{guards.variables[id(x)]}._node"
@@ -240,10 +245,10 @@ class Replay:
                         "computed outside; detach() that, or use nbt.grad"
                     )
                 guards.check(
-                    f"{node} is None or {node}.primitive is not None or {node}.hooks", Route("a leaf")
+                    f"{node} is None or {node}.primitive is not None or {node}.hooks", Origin("a leaf")
                 )
 
-    def _track(self, compiled: Callable[..., Any]) -> None:
+    def _attach_backward(self, compiled: Callable[..., Any]) -> None:
         """Results that lead to the same tensors outside are one node. So no other gets a gradient of zero.
 
         A result that others are computed from is outside for them: it may get a hook, or be a target.
@@ -254,40 +259,46 @@ class Replay:
         try:
             roots = {x: node for x in self._names if (node := node_of(x)) is not None}
         except RuntimeError:
-            raise Unrepeatable(
+            raise NotReplayable(
                 "it returns a tensor that was overwritten behind its graph; detach() it"
             ) from None
-        leads: dict[Node | None, frozenset[Node]] = {node: frozenset([node]) for node in owners if node}
+        boundary_of: dict[Node | None, frozenset[Node]] = {node: frozenset([node]) for node in owners if node}
         inner = {root: self._names[x] for x, root in roots.items() if root not in owners}
         for node in ancestry([*inner], trace.first_node):
-            leads[node] = frozenset().union(
-                *[[parent] if parent in inner else leads.get(parent, ()) for parent in node.parents]
+            boundary_of[node] = frozenset().union(
+                *[[parent] if parent in inner else boundary_of.get(parent, ()) for parent in node.parents]
             )
         groups = collections.defaultdict(list)
         for x, root in roots.items():
             if root.is_leaf and root not in owners:
-                raise Unrepeatable("it returns a tensor that it made a leaf; call requires_grad_ outside")
-            groups[leads[root]].append(x)
-        parts = [(ends, xs) for ends, group in groups.items() for xs in unrelated(group, roots, ends, trace)]
-        require_separable([between([roots[x] for x in xs], ends, trace.first_node) for ends, xs in parts])
+                raise NotReplayable("it returns a tensor that it made a leaf; call requires_grad_ outside")
+            groups[boundary_of[root]].append(x)
+        parts = [
+            (ends, xs)
+            for ends, group in groups.items()
+            for xs in independent_groups(group, roots, ends, trace)
+        ]
+        require_separable(
+            [nodes_between([roots[x] for x in xs], ends, trace.first_node) for ends, xs in parts]
+        )
         for reached, tensors in sorted(parts, key=lambda part: min(roots[x].number for x in part[1])):
             links = [node for node in (*owners, *inner) if node in reached]
-            derivative = Derivative(trace, [roots[x] for x in tensors], links, compiled)
+            derivative = CompiledBackward(trace, [roots[x] for x in tensors], links, compiled)
             for value in derivative.custom:
-                self._keep(value)
+                self._guard_custom_rule(value)
             parents = ", ".join(f"node_of({inner.get(x) or self._variable(owners[x])})" for x in links)
             residuals = ", ".join(map(self._residual, derivative.residuals))
             results = ", ".join(map(self._names.__getitem__, tensors))
             self._lines.append(f"{constant(derivative)}.attach([{results}], [{parents}], [{residuals}])")
 
-    def _keep(self, value: Any) -> None:
+    def _guard_custom_rule(self, value: Any) -> None:
         """The gradients of all replays will use this function or value of a `custom_vjp`."""
         guards = self._guards
         if id(value) in guards.variables:
             name = guards.variables[id(value)]
-            guards.check(f"{name} is not {guards.constant(value)}", Route("the rule of a custom_vjp"))
-        elif not _holds_nothing(value):
-            raise Unrepeatable(
+            guards.check(f"{name} is not {guards.constant(value)}", Origin("the rule of a custom_vjp"))
+        elif not _captures_only_immutables(value):
+            raise NotReplayable(
                 "it makes a custom_vjp rule that captures objects; define that outside, and use residuals"
             )
 
@@ -304,12 +315,12 @@ class Replay:
 
     # The function
 
-    def finish(self, is_kept: bool) -> Callable[[], Any]:
+    def finish(self, is_cached: bool) -> Callable[[], Any]:
         """Compile. Returns what runs the call that was traced."""
         guards, (sources, updates) = self._guards, _sources_of(self._trace)
-        self.program = program = Program(self._trace.graph, sources, self._results, updates)
-        self.is_large = program.elements_for_each_op > WORTH_TRACING
-        arrays = [self._array(sources[k], is_kept) for k in program.inputs]
+        self.program = program = CompiledProgram(self._trace.graph, sources, self._results, updates)
+        self.is_large = program.elements_per_op > MIN_ELEMENTS_TO_RETRACE
+        arrays = [self._array(sources[k], is_cached) for k in program.inputs]
         written = [self._variable(source.owner) for source in sources if source.is_written]
         body = [f"storage_of({x}).announce({x}._array, True, None)" for x in written]
         results = "".join(f"r{k}, " for k in range(len(self._results)))
@@ -320,7 +331,7 @@ class Replay:
         scope = guards.scope
         scope |= _SCOPE
         lines = [f"def unchecked({', '.join(self._needed)}):", *_indented(body)]
-        if is_kept:
+        if is_cached:
             count = len(guards.lines)
             self._guard_aliases([source for source in sources if source.is_written])
             last = guards.lines[count:]
@@ -328,7 +339,7 @@ class Replay:
                 "try:",
                 *_indented([*rolled(guards.lines[:count], [*last, *body], scope, guards.constant), *last]),
                 "except Exception:",
-                f"    return {guards.constant(Miss('what it reads', None))}",
+                f"    return {guards.constant(CacheMiss('what it reads', None))}",
             ]
             lines += ["def checked(arguments, options):", *_indented([*checks, *body])]
         exec(compile("\n".join(lines), "<guards>", "exec"), scope)
@@ -339,34 +350,34 @@ class Replay:
         del self._residuals, self._objects
         return lambda: first(*values)
 
-    def _array(self, source: Source, is_kept: bool) -> str:
-        if not is_kept:
+    def _array(self, source: InputSource, is_cached: bool) -> str:
+        if not is_cached:
             return self._guards.constant(_as_first_read(source))
         owner = self._variable(source.owner)
         return owner if source.owner is source.array else f"{owner}._array"
 
-    def _guard_aliases(self, written: list[Source]) -> None:
+    def _guard_aliases(self, written: list[InputSource]) -> None:
         guards = self._guards
         names = [guards.variables[id(x)] for x in guards.tensors]
-        guards.check(f"is_recording() is not {is_recording()}", Route("no_grad"), True)
+        guards.check(f"is_recording() is not {is_recording()}", Origin("no_grad"), True)
         if len(names) > 1:
             repeated = (
                 f"{names[0]} is {names[1]}"
                 if len(names) == 2
                 else f"len({{{', '.join(names)}}}) != {len(names)}"
             )
-            guards.check(repeated, Route("which tensors are the same"), True)
+            guards.check(repeated, Origin("which tensors are the same"), True)
         if written:
             targets = [guards.variables[id(source.owner)] for source in written]
             changed = " or ".join(
                 f"not {x}._array.flags.writeable or ({x}._node is not None and {x}._node.primitive)"
                 for x in targets
             )
-            guards.check(changed, Route("a tensor that it writes"))
+            guards.check(changed, Origin("a tensor that it writes"))
             used = [
                 buffer.source
                 for buffer in self._sources.buffers.values()
-                if buffer.source and self._is_outer(buffer)
+                if buffer.source and self._is_external(buffer)
             ]
             others = [(x.owner, x.array) for x in used if not x.is_written and x.owner is not x.array]
             pairs = [*((x.owner, x.array) for x in written), *others, *((x, x) for x in guards.arrays)]
@@ -382,10 +393,10 @@ class Replay:
             ]
             on_host = all(isinstance(x, np.ndarray) for _, x in pairs)
             test = guards.constant(overlap_test(spans, on_host))
-            guards.check(f"{test}({', '.join(arrays)})", Route(ALIASED))
+            guards.check(f"{test}({', '.join(arrays)})", Origin(ALIASED))
 
 
-def _holds_nothing(value: Any) -> bool:
+def _captures_only_immutables(value: Any) -> bool:
     """Whether it is immutable, or a function that captures only what is."""
     if type(value) is not types.FunctionType:
         return is_immutable(value)

@@ -19,19 +19,22 @@ from nbtensor._base.dtypes import bool_
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._compile.footprints import border_of
-from nbtensor._compile.kernel import Kernel
-from nbtensor._compile.overwrites import in_sequence
-from nbtensor._compile.patterns import Instance, Patterns
+from nbtensor._compile.fusion_group import FusionGroup
+from nbtensor._compile.overwrites import sequence_writes
+from nbtensor._compile.patterns import KernelInstance, PatternCache
 from nbtensor._compile.storage import StoragePlan
 from nbtensor._graph.builder import Builder, store
-from nbtensor._graph.symbols import FUSED, UNOWNED, Call, Kind, Symbol, Write, ancestors, base_of, loop_of
+from nbtensor._graph.symbols import FUSIBLE, UNOWNED, Call, Kind, Symbol, Write, ancestors, base_of, loop_of
 from nbtensor._kernels.scalar.nest import Memory
 
 UNDO_COST = 4, 1024  # of saving what a write replaces, in elements copied: for each element, and in all
-BORDERED = 1 << 11, 1 << 20  # elements that a write must have, on the CPU and a GPU, to be worth more steps
+MIN_DOUBLE_BUFFERED = (
+    1 << 11,
+    1 << 20,
+)  # elements that a write must have, on the CPU and a GPU, to be worth more steps
 
 
-class Update(NamedTuple):
+class InputUpdate(NamedTuple):
     """The input `symbol` ends up as `value`, within `window`."""
 
     symbol: Symbol
@@ -46,26 +49,26 @@ class Schedule:
     """
 
     def __init__(
-        self, graph: Builder, results: Sequence[Symbol], updates: Sequence[Update],
+        self, graph: Builder, results: Sequence[Symbol], updates: Sequence[InputUpdate],
         given: dict[Symbol, Memory] | None = None,
     ) -> None:  # fmt: skip
         self.carried: dict[Symbol, list[Memory]] = {}  # by each loop
         self._given = given or {}
-        self.steps: list[Kernel | Symbol] = []
+        self.steps: list[FusionGroup | Symbol] = []
         self.memories: dict[Symbol, Memory] = {}
         self.moved: dict[Memory, Memory] = {}  # those that take the place of an input
         self._inputs: set[Memory] = set()
         self._snapshots: dict[Symbol, Symbol] = {}
         self._undo_costs: dict[Memory, int] = collections.defaultdict(int)
         self._graph, self._positions = graph, dict[Symbol, int]()
-        self._births: dict[Memory, int] = {}  # the position of the step that first writes each
-        self._patterns = Patterns(self.memories)
-        self._latest: dict[tuple[Any, Shape], Kernel] = {}  # to have met a symbol, for each space
+        self._first_writes: dict[Memory, int] = {}  # the position of the step that first writes each
+        self._patterns = PatternCache(self.memories)
+        self._latest: dict[tuple[Any, Shape], FusionGroup] = {}  # to have met a symbol, for each space
         symbols = ancestors([*results, *(update.value for update in updates), *graph.effects])
         for x in (x for x in symbols if x.scope is not None):
             raise x.scope.escape()  # type: ignore[union-attr]
         assert given is None or all(x in given for x in symbols if x.kind is Kind.INPUT)
-        self.symbols, changed = in_sequence(symbols)
+        self.symbols, changed = sequence_writes(symbols)
         updates = [x._replace(value=changed.get(x.value, x.value)) for x in updates]
         self._chains: set[tuple[Symbol, Symbol]] = set()
         self._written: dict[Symbol, Symbol] = {}  # the input whose memory each may be in
@@ -84,28 +87,28 @@ class Schedule:
             self._add(x)
         self._commit(updates)
 
-    def instance(self, kernel: Kernel) -> Instance:
-        if len(kernel.parts) == 1:
-            return kernel.parts[0]
+    def instance(self, kernel: FusionGroup) -> KernelInstance:
+        if len(kernel.instances) == 1:
+            return kernel.instances[0]
         return self._patterns.instance(_space(kernel.shape), kernel.outputs)
 
-    def _apart(self, x: Symbol, name: str) -> Symbol:
+    def _fresh_copy(self, x: Symbol, name: str) -> Symbol:
         self._graph.name = name
-        self.symbols.append(own := self._graph.apart(x))
+        self.symbols.append(own := self._graph.fresh_copy(x))
         return own
 
-    def _owned(self, update: Update) -> Update:
+    def _owned(self, update: InputUpdate) -> InputUpdate:
         """With a value that is in the memory of no other input."""
         x = update.value
         is_shared = x.kind in UNOWNED or self._written.get(x, update.symbol) is not update.symbol
-        return update._replace(value=self._apart(x, "setitem")) if is_shared else update
+        return update._replace(value=self._fresh_copy(x, "setitem")) if is_shared else update
 
     def _distinct(self, results: Sequence[Symbol]) -> list[Symbol]:
         """Each with memory of its own."""
         found: dict[Symbol, None] = {}
         for x in results:
             shared = x in found or x.kind in UNOWNED or x in self._written
-            found[self._apart(x, "copy") if shared else x] = None
+            found[self._fresh_copy(x, "copy") if shared else x] = None
         return list(found)
 
     def _add(self, x: Symbol) -> None:
@@ -119,7 +122,7 @@ class Schedule:
                 self.memories[first] if self._may_change(first, x) else self._duplicate(first)
                 for first in x.inputs[: len(loop.nexts)]
             ]
-        if x.kind in FUSED:
+        if x.kind in FUSIBLE:
             self._fuse(x, memory)
         elif x.kind in (Kind.MATMUL, Kind.CALL):
             self._positions[x] = len(self.steps)
@@ -128,31 +131,39 @@ class Schedule:
             self._positions[x] = self._positions[x.inputs[0]] if x.inputs else -1
         self.memories[x] = memory
         if x.kind is not Kind.EMPTY:
-            self._births.setdefault(memory, self._positions[x])
+            self._first_writes.setdefault(memory, self._positions[x])
         if x.kind is Kind.INPUT:
             self._inputs.add(memory)
         return None
 
-    def _kernel(self, shape: Shape, x: Symbol, memory: Memory, part: Instance | None = None) -> Kernel:
-        part = part or self._patterns.instance(_space(shape), {x: memory})
-        kernel = Kernel(shape, len(self.steps), {x: memory}, [part], set(part.body), set(part.leaves))
-        self._births.setdefault(memory, kernel.position)
+    def _kernel(
+        self, shape: Shape, x: Symbol, memory: Memory, instance: KernelInstance | None = None
+    ) -> FusionGroup:
+        instance = instance or self._patterns.instance(_space(shape), {x: memory})
+        kernel = FusionGroup(
+            shape, len(self.steps), {x: memory}, [instance], set(instance.body), set(instance.leaves)
+        )
+        self._first_writes.setdefault(memory, kernel.position)
         self.steps.append(kernel)
         return kernel
 
     def _fuse(self, x: Symbol, memory: Memory) -> None:
         shape = (x.inputs[0] if x.kind is Kind.FOLD else x).shape
-        part = self._patterns.instance(space := _space(shape), {x: memory})
-        met = [(y, space) for y in (*part.body, *part.leaves) if y.size > 1] if space else [(x.device, space)]
-        ready = max([self._positions[leaf] for leaf in part.leaves], default=-1)
-        candidates = [self._latest[key] for key in met if key in self._latest]
+        instance = self._patterns.instance(space := _space(shape), {x: memory})
+        keys = (
+            [(y, space) for y in (*instance.body, *instance.leaves) if y.size > 1]
+            if space
+            else [(x.device, space)]
+        )
+        ready = max([self._positions[leaf] for leaf in instance.leaves], default=-1)
+        candidates = [self._latest[key] for key in keys if key in self._latest]
         kernel = max(candidates, key=lambda kernel: kernel.position, default=None)
-        if kernel is None or kernel.position < ready or not kernel.admits(part):
-            kernel = self._kernel(shape, x, memory, part)
+        if kernel is None or kernel.position < ready or not kernel.can_join(instance):
+            kernel = self._kernel(shape, x, memory, instance)
         else:
-            kernel.join(x, memory, part)
+            kernel.join(x, memory, instance)
         self._positions[x] = kernel.position
-        self._latest |= dict.fromkeys(met, kernel)
+        self._latest |= dict.fromkeys(keys, kernel)
 
     def _may_change(self, base: Symbol, x: Symbol) -> bool:
         """Whether the write or loop `x` may take over the memory of `base`."""
@@ -189,39 +200,41 @@ class Schedule:
             old = graph.new(Kind.GATHER, values.shape, x.dtype, x.device, [target, *indices], write.axis)
         restore = functools.partial(store, write._replace(adds=False), x.device)
         operands = [target, *map(self._snapshot, (old, *indices))]
-        call = Call(restore, has_effect=False, may_raise=False, undoes=True)
+        call = Call(restore, has_effect=False, may_raise=False, is_undo=True)
         self.steps.append(graph.new(Kind.CALL, (), bool_, x.device, operands, call))
 
     def _snapshot(self, x: Symbol) -> Symbol:
         """A copy of `x`, which no other step reads or writes."""
         if x not in self._snapshots:
-            own = self._snapshots[x] = self._graph.apart(x)
+            own = self._snapshots[x] = self._graph.fresh_copy(x)
             self._copy(x, memory := _memory_for(own), Window.whole(x.shape))
             self.memories[own] = memory
         return self._snapshots[x]
 
     def _write(self, x: Symbol) -> None:
         base, *operands = x.inputs
-        memory, shape, part = self.memories[base], operands[0].shape, None
+        memory, shape, instance = self.memories[base], operands[0].shape, None
         is_in_place = self._may_change(base, x)
         if is_in_place:
-            part = self._patterns.instance(_space(shape), {x: memory})
-        is_hazard = part is not None and operands[0].size > 1 and base in part.leaves and part.is_hazard()
+            instance = self._patterns.instance(_space(shape), {x: memory})
+        is_hazard = (
+            instance is not None and operands[0].size > 1 and base in instance.leaves and instance.is_hazard()
+        )
         ends_here = x in self._finals and memory in self._inputs
         if is_hazard and not ends_here and _border(x) is not None:
             is_in_place = is_hazard = False  # so two arrays take turns, and only a border is copied
         if not is_in_place:
-            memory, part = self._duplicate(base, _border(x)), None
+            memory, instance = self._duplicate(base, _border(x)), None
         elif memory in self._inputs and x.number <= self._safe_from:
             self._prepare_undo(x)
         written = x
         if is_hazard:  # so what it reads is computed first
-            own = [*map(self._graph.apart, operands)]
+            own = [*map(self._graph.fresh_copy, operands)]
             for operand in own:
                 self._add(operand)
             written = Symbol(x.kind, x.shape, x.dtype, x.device, (base, *own), x.detail, x.name, x.number)
-            part = None
-        self._positions[x] = self._kernel(shape, written, memory, part).position
+            instance = None
+        self._positions[x] = self._kernel(shape, written, memory, instance).position
         self.memories[x] = memory
 
     def _copy(self, x: Symbol, memory: Memory, window: Window) -> None:
@@ -231,11 +244,11 @@ class Schedule:
         )
         self._kernel(x.shape, write, memory)
 
-    def _commit(self, updates: Sequence[Update]) -> None:
+    def _commit(self, updates: Sequence[InputUpdate]) -> None:
         """A new value is made in its input's own memory if nothing can tell. Else a copy comes at the end."""
         last_reads, last_fallible = dict[Memory, int](), 0
         for k, step in enumerate(self.steps if updates else ()):
-            for x in step.leaves if isinstance(step, Kernel) else map(base_of, step.inputs):
+            for x in step.leaves if isinstance(step, FusionGroup) else map(base_of, step.inputs):
                 last_reads[self.memories[x]] = k
             if isinstance(step, Symbol) and step.kind is Kind.CALL and step.number <= self._safe_from:
                 last_fallible = k
@@ -244,12 +257,12 @@ class Schedule:
             memory = self.memories.setdefault(symbol, self._given.get(symbol) or _memory_for(symbol))
             if (own := self.memories[value]) is memory:
                 continue
-            birth = self._births.get(own, -1)
+            first_write = self._first_writes.get(own, -1)
             if (
                 own not in taken
                 and math.prod(window.shape) == symbol.size
-                and birth >= max(last_fallible, last_reads.get(memory, 0))
-                and isinstance(first := self.steps[birth], Kernel)
+                and first_write >= max(last_fallible, last_reads.get(memory, 0))
+                and isinstance(first := self.steps[first_write], FusionGroup)
                 and first.may_redirect(own, memory)
             ):
                 own.is_aligned, self.moved[own] = False, memory
@@ -268,7 +281,7 @@ def _memory_for(x: Symbol) -> Memory:
     return Memory(x.size * x.dtype.itemsize, x.device if is_cuda(x.device) else CPU, aligned, constant)
 
 
-def _chain(update: Update) -> list[tuple[Symbol, Symbol, Symbol]]:
+def _chain(update: InputUpdate) -> list[tuple[Symbol, Symbol, Symbol]]:
     """The steps from an input to its last value, if all are writes or loops: each value, op and base."""
     links, x = [], update.value
     while x.kind is Kind.WRITE or (x.kind is Kind.RESULT and loop_of(x.inputs[0])):
@@ -289,7 +302,7 @@ def _border(write: Symbol) -> list[Window] | None:
     if (
         len(write.inputs) > 2
         or write.detail.adds
-        or size < max(BORDERED[is_cuda(write.device)], write.size * 0.6)
+        or size < max(MIN_DOUBLE_BUFFERED[is_cuda(write.device)], write.size * 0.6)
     ):
         return None
     return border_of(write.detail.window, write.size)

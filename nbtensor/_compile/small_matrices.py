@@ -23,7 +23,7 @@ _FAILURES = {
     "cholesky": "Matrix is not positive definite",
 }
 _INPUTS = {"solve": 2, "inv": 1, "cholesky": 1, "det": 1, "slogdet": 1}
-LARGEST = 6  # rows, beyond which LAPACK is as quick
+MAX_ROWS = 6  # rows, beyond which LAPACK is as quick
 
 
 def expanded(
@@ -34,7 +34,7 @@ def expanded(
     if (
         _INPUTS.get(op) != len(inputs)
         or any(x.ndim != 2 or not x.size for x in inputs)
-        or len(inputs[0]) > LARGEST
+        or len(inputs[0]) > MAX_ROWS
     ):
         return None
     a, *rest = ([[code.value(f"np.float64({x})") for x in row] for row in matrix] for matrix in inputs)

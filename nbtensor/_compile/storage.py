@@ -12,16 +12,20 @@ from collections.abc import Collection, Sequence
 
 from nbtensor._base.devices import is_cuda
 from nbtensor._base.shapes import Shape
-from nbtensor._graph.symbols import FUSED, Kind, Symbol, base_of, loop_of
+from nbtensor._graph.symbols import FUSIBLE, Kind, Symbol, base_of, loop_of
 from nbtensor._kernels.scalar.nest import COSTLY_STEP, cost_of, is_transcendental
 
-LONGEST = 96  # ops behind one stored symbol; the time to compile a kernel grows faster than its length
+MAX_FUSED_OPS = 96  # ops behind one stored symbol; the time to compile a kernel grows faster than its length
 CHEAP = 4  # steps that cost no more than storing their result and reading it back
-SMALL = 1 << 16  # elements that stay in cache, so that storing them is cheap even if they are expanded
-TINY = 1 << 11  # likewise for the first-level cache, where a store costs less than any costly op
-MOST_COPIES = 16  # of one expanded op in a kernel, as when it is read at several shifts
-MOST_COSTLY = 8  # functions such as `exp` of lone numbers in a CPU kernel. A further step costs less than one
-RECOMPUTED = 24  # steps for each element that a stencil may repeat, to spare a temporary and a pass over it
+FITS_CACHE = 1 << 16  # elements that stay in cache, so that storing them is cheap even if they are expanded
+FITS_L1_CACHE = 1 << 11  # likewise for the first-level cache, where a store costs less than any costly op
+MAX_COPIES = 16  # of one expanded op in a kernel, as when it is read at several shifts
+MAX_SCALAR_TRANSCENDENTALS = (
+    8  # functions such as `exp` of lone numbers in a CPU kernel. A further step costs less than one
+)
+MAX_RECOMPUTED = (
+    24  # steps for each element that a stencil may repeat, to spare a temporary and a pass over it
+)
 
 _VIEW, _MAP, _WRITE, _GATHER, _FOLD = Kind.VIEW, Kind.MAP, Kind.WRITE, Kind.GATHER, Kind.FOLD
 _MATMUL, _CALL = Kind.MATMUL, Kind.CALL
@@ -40,7 +44,7 @@ class StoragePlan:
         self._overwritten: dict[Symbol, int] = {}
         self._readers: dict[Symbol, set[Symbol]] = {}  # of each that is stored only because it is shared
         self._copies: dict[Symbol, int] = {}
-        self._rooms: dict[Symbol, int] = {}
+        self._source_sizes: dict[Symbol, int] = {}
         for x in symbols:
             self._note_uses(x)
         for x in symbols:
@@ -53,7 +57,7 @@ class StoragePlan:
     def _note_uses(self, x: Symbol) -> None:
         if (kind := x.kind) is _VIEW:
             base = x.inputs[0]
-            if base.kind in FUSED and (x.dtype != base.dtype or x.detail.coordinates(base.shape) is None):
+            if base.kind in FUSIBLE and (x.dtype != base.dtype or x.detail.coordinates(base.shape) is None):
                 self.stored.add(base)
             return
         for source in x.inputs:
@@ -70,18 +74,18 @@ class StoragePlan:
 
     def _add(self, x: Symbol) -> None:
         """Its inputs have been added."""
-        body, leaves, room, stored = frozenset([x]), _NONE, 0, self.stored
+        body, leaves, source_size, stored = frozenset([x]), _NONE, 0, self.stored
         for source in x.inputs:
             base = source.inputs[0] if source.kind is _VIEW else source
             if base in stored:
                 leaves |= {base}
             else:
                 body, leaves = body | self._body[base], leaves | self._leaves[base]
-            room = max(room, self._rooms[base])
-        self._body[x], self._leaves[x], self._rooms[x] = body, leaves, room if x.inputs else 1
-        if x in stored or x.kind not in FUSED or self._is_worth_storing(x):
+            source_size = max(source_size, self._source_sizes[base])
+        self._body[x], self._leaves[x], self._source_sizes[x] = body, leaves, source_size if x.inputs else 1
+        if x in stored or x.kind not in FUSIBLE or self._is_worth_storing(x):
             stored.add(x)
-            self._rooms[x] = x.size
+            self._source_sizes[x] = x.size
             self._note_reads(x, leaves)
 
     def _note_reads(self, x: Symbol, leaves: Collection[Symbol]) -> None:
@@ -100,52 +104,59 @@ class StoragePlan:
         return min(found) if found else math.inf
 
     def _is_worth_storing(self, x: Symbol) -> bool:
-        uses, expanded = self._uses[x], x.size > self._rooms[x] > 1
-        if len(self._body[x]) >= LONGEST * (4 if expanded else 1) or len(self._leaves[x]) >= LONGEST:
+        uses, expanded = self._uses[x], x.size > self._source_sizes[x] > 1
+        if (
+            len(self._body[x]) >= MAX_FUSED_OPS * (4 if expanded else 1)
+            or len(self._leaves[x]) >= MAX_FUSED_OPS
+        ):
             return True
-        if x.size == 1 and len(self._body[x]) > MOST_COSTLY and is_slow_to_compile(self._body[x]):
+        if (
+            x.size == 1
+            and len(self._body[x]) > MAX_SCALAR_TRANSCENDENTALS
+            and is_slow_to_compile(self._body[x])
+        ):
             return True
         shared, widest, scattered = False, 0, False
         for use in uses:
             user, view = use
-            shared, widest = shared or use != uses[0], max(widest, view.size, _loops_of(user))
+            shared, widest = shared or use != uses[0], max(widest, view.size, _iterations_of(user))
             scattered = scattered or (user.kind is _WRITE and len(user.inputs) > 2)  # in scalar code
-        spread = widest // x.size
+        reuse = widest // x.size
         if expanded:
-            return self._is_worth_expanding(x, shared, spread)
+            return self._is_worth_storing_expanded(x, shared, reuse)
         if x.kind is _FOLD or x.number < self._expiry(x) < uses[-1][0].number:  # for a write in place
             return True
-        if not (shared or scattered or spread > 1):
+        if not (shared or scattered or reuse > 1):
             return False
         if x.size == 1:
             # A step of its own costs a launch on a GPU, and may come between kernels that could merge.
-            is_free = spread == 1 and not is_cuda(x.device)
+            is_free = reuse == 1 and not is_cuda(x.device)
             return shared and self._cost(x) > (CHEAP if is_free else 2 * COSTLY_STEP)
         if self._cost(x) <= CHEAP:
             return False
-        if not scattered and spread <= 1:
+        if not scattered and reuse <= 1:
             self._readers[x] = set()
         return True
 
-    def _is_worth_expanding(self, x: Symbol, shared: bool, spread: int) -> bool:
+    def _is_worth_storing_expanded(self, x: Symbol, shared: bool, reuse: int) -> bool:
         ways = {
-            view if user.kind is not _FOLD or user.size <= self._rooms[x] else user
+            view if user.kind is not _FOLD or user.size <= self._source_sizes[x] else user
             for user, view in self._uses[x]
         }
         inner = [self._copies.get(y, 1) for y in map(base_of, x.inputs) if y not in self.stored]
         self._copies[x], cost = len(ways) * max(inner, default=1), self._cost(x)
-        repeated = (shared and x.size <= SMALL and cost > (1 if x.size <= TINY else 4) * COSTLY_STEP) or (
-            spread > MOST_COPIES and cost > CHEAP
-        )
-        return repeated or self._copies[x] > MOST_COPIES
+        repeated = (
+            shared and x.size <= FITS_CACHE and cost > (1 if x.size <= FITS_L1_CACHE else 4) * COSTLY_STEP
+        ) or (reuse > MAX_COPIES and cost > CHEAP)
+        return repeated or self._copies[x] > MAX_COPIES
 
     def _inline(self, x: Symbol, reader: Symbol) -> None:
         """Take the memory from a shared symbol if its one reader is a write or a stencil, and that pays."""
         body, leaves = self._body[reader] | self._body[x], self._leaves[reader] - {x} | self._leaves[x]
-        if len(body) >= LONGEST or len(leaves) >= LONGEST or _loops_of(reader) > x.size:
+        if len(body) >= MAX_FUSED_OPS or len(leaves) >= MAX_FUSED_OPS or _iterations_of(reader) > x.size:
             return
         copies = _shifts(x, reader, self._body[reader])
-        if copies < (1 if reader.kind is _WRITE else 2) or (copies - 1) * self._cost(x) > RECOMPUTED:
+        if copies < (1 if reader.kind is _WRITE else 2) or (copies - 1) * self._cost(x) > MAX_RECOMPUTED:
             return
         if self._expiry(x) < reader.number + (copies > 1):  # or the reader would overwrite its own input
             return
@@ -159,7 +170,7 @@ class StoragePlan:
 def is_slow_to_compile(body: Collection[Symbol]) -> bool:
     """Whether these ops on lone numbers had better be cut into several kernels, which may then be alike."""
     costly = [x for x in body if x.kind is _MAP and is_transcendental(x.detail)]
-    return len(costly) > MOST_COSTLY and not is_cuda(costly[0].device)
+    return len(costly) > MAX_SCALAR_TRANSCENDENTALS and not is_cuda(costly[0].device)
 
 
 def _shifts(x: Symbol, reader: Symbol, body: Collection[Symbol]) -> int:
@@ -189,7 +200,7 @@ def _corner(x: Symbol) -> Shape | None:
     return start if is_box and moves == sorted(moves, reverse=True) else None
 
 
-def _loops_of(x: Symbol) -> int:
+def _iterations_of(x: Symbol) -> int:
     """How many elements are computed for it."""
     return x.inputs[1].size if x.kind is _WRITE else x.size
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from nbtensor._base.dtypes import DType
 from nbtensor._base.shapes import Shape
-from nbtensor._compile.template import Template, between
+from nbtensor._compile.tape import Tape, nodes_between
 from nbtensor._control.entry import traced_once
 from nbtensor._core.apply import node_of, record
 from nbtensor._core.grad_mode import gathering_writes, is_recording
@@ -23,7 +23,7 @@ from nbtensor._ops.creation import zeros, zeros_like
 from nbtensor._tensor import Tensor
 
 
-class Parameter(NamedTuple):
+class ParameterSpec(NamedTuple):
     shape: Shape
     dtype: DType
     device: str
@@ -31,9 +31,9 @@ class Parameter(NamedTuple):
     is_writeable: bool = False
 
     @staticmethod
-    def like(x: Tensor, skipped: int = 0) -> Parameter:
+    def like(x: Tensor, skipped: int = 0) -> ParameterSpec:
         """Without so many leading axes."""
-        return Parameter(x.shape[skipped:], x.dtype, x.device, is_tracked(x))
+        return ParameterSpec(x.shape[skipped:], x.dtype, x.device, is_tracked(x))
 
 
 class Body:
@@ -43,8 +43,8 @@ class Body:
     """
 
     def __init__(
-        self, op: str, parameters: Sequence[Parameter], function: Callable[[list[Tensor]], Sequence[Tensor]],
-        runs: loops.Runs,
+        self, op: str, parameters: Sequence[ParameterSpec], function: Callable[[list[Tensor]], Sequence[Tensor]],
+        runs: loops.TripCount,
     ) -> None:  # fmt: skip
         trace: Any = tracing()
         with trace.graph.scoped(op) as scope, gathering_writes({}), named(""):
@@ -55,9 +55,9 @@ class Body:
             self.results = [*map(trace.symbol_of, found)]
             roots = [node_of(x) if is_recording() else None for x in found]
             outer = [node for node in _links(roots, floor) if node not in firsts]
-            self._template = Template(trace, roots, [*firsts, *outer], floor)
-        self.effects, self.custom = scope.effects, self._template.custom
-        values = loops.captured_by(scope, [*self.results, *self.effects, *self._template.symbols], runs)
+            self._tape = Tape(trace, roots, [*firsts, *outer], floor)
+        self.effects, self.custom = scope.effects, self._tape.custom
+        values = loops.captured_by(scope, [*self.results, *self.effects, *self._tape.symbols], runs)
         self.symbols = [*own, *values]  # of its first inputs
         self._linked = [*firsts.values(), *range(len(self.symbols), len(self.symbols) + len(outer))]
         self._captured = values, outer
@@ -72,7 +72,7 @@ class Body:
         return [*map(trace.tensor_for, values), *standing]
 
     def residuals(
-        self, is_dear: Callable[[Symbol], bool], may_serve: Callable[[Symbol], bool] = lambda _: False
+        self, is_expensive: Callable[[Symbol], bool], may_serve: Callable[[Symbol], bool] = lambda _: False
     ) -> list[Symbol]:
         """What its gradient needs and must not compute again, such as random draws, or had better not.
 
@@ -82,16 +82,16 @@ class Body:
 
         def is_kept(x: Symbol) -> bool:
             return x not in given and (
-                (x.kind is Kind.RESULT and x.inputs[0].detail.has_effect) or is_dear(x)
+                (x.kind is Kind.RESULT and x.inputs[0].detail.has_effect) or is_expensive(x)
             )
 
-        needed = filter(is_kept, ancestors(self._template.symbols, lambda x: x in given or is_kept(x)))
+        needed = filter(is_kept, ancestors(self._tape.symbols, lambda x: x in given or is_kept(x)))
         others = (x for x in ancestors(self.results, given.__contains__) if x not in given and may_serve(x))
         return list(dict.fromkeys([*needed, *others]))
 
     def reached(self, inputs: Collection[int]) -> list[bool]:
         """Which results have a derivative by any of the inputs at these places."""
-        return self._template.reached([k for k, place in enumerate(self._linked) if place in inputs])
+        return self._tape.reached([k for k, place in enumerate(self._linked) if place in inputs])
 
     def inlined(self, inputs: Sequence[Symbol], more: Sequence[Symbol] = ()) -> list[Symbol]:
         """Its results and `more` of its symbols, for these inputs."""
@@ -102,12 +102,12 @@ class Body:
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Its results, as the function would give them."""
         trace: Any = tracing()
-        found = self.inlined([*map(trace.symbol_of, inputs)], [*self._template.symbols])
+        found = self.inlined([*map(trace.symbol_of, inputs)], [*self._tape.symbols])
         results = [*map(trace.tensor_for, found[: len(self.results)])]
         if is_recording():
             links = [node_of(inputs[place]) for place in self._linked]
             for x, root in zip(
-                results, self._template.thawed(trace, found[len(results) :], links), strict=True
+                results, self._tape.instantiated(trace, found[len(results) :], links), strict=True
             ):
                 x._node = root
         return results
@@ -123,14 +123,14 @@ class Body:
         """The gradients of the inputs at `places`, each added to any of `starts`."""
         numbers = {place: k for k, place in enumerate(self._linked)}
         positions, firsts = [numbers[place] for place in places], {numbers[k]: x for k, x in starts.items()}
-        return self._template.pull_back(*self._given(inputs, residuals), cotangents, positions, firsts)
+        return self._tape.pull_back(*self._given(inputs, residuals), cotangents, positions, firsts)
 
     def push_forward(
         self, inputs: Sequence[Tensor], residuals: Mapping[Symbol, Tensor], tangents: Mapping[int, Tensor]
     ) -> list[Tensor]:
         """The tangents of its results, for those of the inputs at some places."""
         seeds = {k: tangents[place] for k, place in enumerate(self._linked) if place in tangents}
-        found = self._template.push_forward(*self._given(inputs, residuals), seeds)
+        found = self._tape.push_forward(*self._given(inputs, residuals), seeds)
         return [
             zeros(x.shape, x.dtype, device=x.device) if tangent is None else tangent
             for x, tangent in zip(self.results, found, strict=True)
@@ -142,7 +142,7 @@ class Body:
         trace: Any = tracing()
         pairs = [*zip(self.symbols, inputs, strict=False), *residuals.items()]
         given = {symbol: trace.graph.copy(trace.symbol_of(x)) for symbol, x in pairs}
-        trace.graph.recall(residuals, given)
+        trace.graph.register_residuals(residuals, given)
         return trace, given, [inputs[place] for place in self._linked] if is_recording() else None
 
 
@@ -160,7 +160,7 @@ class Derivatives(Protocol):
         """The tangent of each result."""
 
 
-def is_dear(x: Symbol) -> bool:
+def is_expensive(x: Symbol) -> bool:
     """Whether it is made by a library, and so costs more to make again than to keep. Loops are made again."""
     return x.kind is Kind.MATMUL or (x.kind is Kind.RESULT and not loop_of(x.inputs[0]))
 
@@ -194,10 +194,10 @@ def attach(op: str, results: Sequence[Tensor | None], inputs: Sequence[Tensor], 
     primitive = Primitive(
         op, lambda _, *inputs: None, gradients, replays=False, results=..., tangent=tangents
     )
-    primitive.custom, apart = rules.custom, [trace.tensor_for(trace.symbol_of(x)) for x in inputs]
-    for own, x in zip(apart, inputs, strict=True):  # so that the caller may write to theirs
+    primitive.custom, copies = rules.custom, [trace.tensor_for(trace.symbol_of(x)) for x in inputs]
+    for own, x in zip(copies, inputs, strict=True):  # so that the caller may write to theirs
         own._node = node_of(trace.lifted(x))
-    if (node := record(primitive, given, apart, {})) is not None:
+    if (node := record(primitive, given, copies, {})) is not None:
         for k, result in enumerate(results):
             if result is not None:
                 result._node = node.share(result, k, len(results))
@@ -207,7 +207,7 @@ def tracked_places(tensors: Sequence[Tensor]) -> set[int]:
     return {k for k, x in enumerate(tensors) if is_tracked(x)} if is_recording() else set()
 
 
-def _tensor_for(trace: Trace, symbol: Symbol, parameter: Parameter) -> Tensor:
+def _tensor_for(trace: Trace, symbol: Symbol, parameter: ParameterSpec) -> Tensor:
     x = trace.tensor_for(symbol)
     x._array.flags.writeable = parameter.is_writeable
     if parameter.is_tracked and is_recording() and x.dtype.kind in "fVc":
@@ -218,7 +218,7 @@ def _tensor_for(trace: Trace, symbol: Symbol, parameter: Parameter) -> Tensor:
 
 def _links(roots: Sequence[Node | None], floor: int) -> list[Node]:
     """The nodes from before number `floor` that `roots` lead to, or their shares if they have several."""
-    inner = between([root for root in roots if root and root.number >= floor], (), floor)
+    inner = nodes_between([root for root in roots if root and root.number >= floor], (), floor)
     shares = [node for node in inner if node.is_share and node.parents[0].number < floor]  # type: ignore[union-attr]
     ends = [*roots, *(parent for node in inner if node not in shares for parent in node.parents)]
     return [*dict.fromkeys(node for node in ends if node and node.number < floor), *shares]

@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from nbtensor._base.trees import rebuilt
-from nbtensor._control.body import Body, Parameter
-from nbtensor._control.entry import Retyped, matched, retyped
+from nbtensor._control.body import Body, ParameterSpec
+from nbtensor._control.entry import DtypeChanged, matched, retyped
 from nbtensor._core.grad_mode import is_recording, written_in_transform
 from nbtensor._core.state import is_tracked
 from nbtensor._core.tracing import tracing
-from nbtensor._graph.loops import Runs
+from nbtensor._graph.loops import TripCount
 from nbtensor._tensor import Tensor
 
 
@@ -21,8 +21,8 @@ def loop_body(
     init: Any,
     firsts: list[Tensor],
     weak: Sequence[bool],
-    slices: Sequence[Parameter],
-    runs: Runs,
+    slices: Sequence[ParameterSpec],
+    runs: TripCount,
 ) -> tuple[Body, list[Tensor], list[Tensor]]:
     """The body, the first carry, and what the body captures.
 
@@ -39,10 +39,10 @@ def loop_body(
         return [*matched(init, firsts, carry, weak, op, "carry", ("at first", "after a step")), *more]
 
     while True:
-        carried = [Parameter(x.shape, x.dtype, x.device, tracks, True) for x in firsts]
+        carried = [ParameterSpec(x.shape, x.dtype, x.device, tracks, True) for x in firsts]
         try:
             body = Body(op, [*carried, *slices], function, runs)
-        except Retyped as change:
+        except DtypeChanged as change:
             pairs = [*zip(firsts, change.dtypes, strict=True)]
             weak = [was and x.dtype == dtype for was, (x, dtype) in zip(weak, pairs, strict=True)]
             firsts = [retyped(x, dtype, op) for x, dtype in pairs]

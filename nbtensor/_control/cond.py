@@ -8,14 +8,14 @@ from typing import Any
 
 from nbtensor._base.dtypes import bool_
 from nbtensor._base.trees import leaves_of, mapped, rebuilt
-from nbtensor._control.body import Body, Parameter, attach, named, tracked_places
+from nbtensor._control.body import Body, ParameterSpec, attach, named, tracked_places
 from nbtensor._control.entry import (
-    Retyped,
+    DtypeChanged,
+    as_predicate,
     matched,
     require_function,
     retyped,
     tensors_of,
-    truth_of,
     weak_leaves,
 )
 from nbtensor._core.state import device_of
@@ -43,15 +43,17 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     require_function(if_true, "cond", "if_true")
     require_function(if_false, "cond", "if_false")
     operands = tensors_of(operands, "cond", pred)
-    flag = truth_of(pred, "cond", "pred", device_of(leaves_of(operands)))
+    flag = as_predicate(pred, "cond", "pred", device_of(leaves_of(operands)))
     if not isinstance(pred, Tensor) or tracing_with(flag, *leaves_of(operands)) is None:
         return mapped(copy, tensors_of((if_true if pred else if_false)(*operands), "cond", flag))
-    return _chosen(flag, if_true, if_false, operands)
+    return _traced_cond(flag, if_true, if_false, operands)
 
 
-def _chosen(flag: Tensor, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Any) -> Any:
+def _traced_cond(
+    flag: Tensor, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Any
+) -> Any:
     trace, leaves, seen = tracing(), leaves_of(operands), dict[str, Any]()
-    parameters = [*map(Parameter.like, leaves)]
+    parameters = [*map(ParameterSpec.like, leaves)]
 
     def first(tensors: list[Tensor]) -> list[Tensor]:
         found = if_true(*rebuilt(operands, tensors))
@@ -69,7 +71,7 @@ def _chosen(flag: Tensor, if_true: Callable[..., Any], if_false: Callable[..., A
         try:
             no = Body("cond", parameters, second, "at most once")
             break
-        except Retyped as change:
+        except DtypeChanged as change:
             seen["dtypes"] = change.dtypes
     return rebuilt(seen["tree"], _Cond(yes, no, len(leaves)).run(flag, leaves))
 
@@ -141,4 +143,4 @@ class _Cond:
             functools.partial(branch, body, places, [saved[k] for k in places], values)
             for body, places in zip(self.bodies, self.places, strict=True)
         )
-        return _chosen(saved[-1], yes, no, ())
+        return _traced_cond(saved[-1], yes, no, ())

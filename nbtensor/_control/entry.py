@@ -43,10 +43,10 @@ class _Entry(Traced):
     def _guards(self, *arguments: Any) -> Any:
         guards: Any = super()._guards(*arguments)
         if guards.obstacle is not None:
-            self._give_up(guards.obstacle, [])
+            self._fall_back(guards.obstacle, [])
         return guards
 
-    def _give_up(self, obstacle: Obstacle, flags: list[Any], keeps_tracing: bool = False) -> None:
+    def _fall_back(self, obstacle: Obstacle, flags: list[Any], keeps_tracing: bool = False) -> None:
         if obstacle.reason not in self._warned:
             self._warned.add(obstacle.reason)
             message = (
@@ -94,7 +94,7 @@ def weak_leaves(tree: Any) -> tuple[bool, ...]:
     return tuple(type(leaf) in NUMBERS for leaf in leaves_of(tree))
 
 
-class Retyped(Exception):
+class DtypeChanged(Exception):
     """A carry that started as a Python number has to start with another dtype."""
 
     def __init__(self, kinds: list[DType]) -> None:
@@ -146,11 +146,11 @@ def matched(
                 kind = TypeError if part == "dtype" else ValueError
                 raise kind(f"{op}: {name}{path} has {part} {old} {ends[0]}, but {new} {ends[1]}")
     if kinds != [first.dtype for first in firsts]:
-        raise Retyped(kinds)
+        raise DtypeChanged(kinds)
     return leaves
 
 
-def truth_of(value: Any, op: str, what: str, device: str) -> Tensor:
+def as_predicate(value: Any, op: str, what: str, device: str) -> Tensor:
     """As a 0-d bool."""
     x = as_tensor(value, op, device)
     if x.size != 1:

@@ -23,7 +23,7 @@ from nbtensor._tensor import Tensor
 from nbtensor.autograd._evaluation import Evaluation
 from nbtensor.autograd._transforms import Argnums, Function, transformed
 
-BATCH = 1 << 24  # elements that an op may have in one batch of passes
+MAX_BATCH_ELEMENTS = 1 << 24  # elements that an op may have in one batch of passes
 WORTH_TRACING = (64, 1 << 14)  # outside `fuse`: from so many passes, if no op has more elements than this
 
 
@@ -59,26 +59,34 @@ def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functio
     return transformed(first, argnums, has_aux, "hessian", _jacobian)
 
 
-def _jacobian(at: Evaluation, arranged: Function) -> Any:
-    if all(any(x.dtype.kind == "c" for x in part) for part in (at.inputs, at.outputs)):
+def _jacobian(evaluation: Evaluation, arranged: Function) -> Any:
+    if all(any(x.dtype.kind == "c" for x in part) for part in (evaluation.inputs, evaluation.outputs)):
         raise TypeError(
-            f"{at.op}: a complex result of a complex argument has two derivatives; "
+            f"{evaluation.op}: a complex result of a complex argument has two derivatives; "
             "pass the real and imaginary parts as real arguments, or use jvp"
         )
-    inputs, outputs = (sum(x.size for x in part) for part in (at.inputs, at.outputs))
+    inputs, outputs = (sum(x.size for x in part) for part in (evaluation.inputs, evaluation.outputs))
     if inputs < outputs or (inputs == outputs > 1 and tracing_with() is not None):  # a sweep stores nothing
         try:
-            columns = [_blocks(at, True, k) for k in range(len(at.inputs))]
-            return at.with_aux(at.over_outputs([arranged(row) for row in zip(*columns, strict=True)]))
+            columns = [_blocks(evaluation, True, k) for k in range(len(evaluation.inputs))]
+            return evaluation.with_aux(
+                evaluation.over_outputs([arranged(row) for row in zip(*columns, strict=True)])
+            )
         except NotImplementedError:  # hooks, and rules that cannot be differentiated, have no forward mode
             pass
-    return at.with_aux(at.over_outputs([arranged(_blocks(at, False, k)) for k in range(len(at.outputs))]))
+    return evaluation.with_aux(
+        evaluation.over_outputs(
+            [arranged(_blocks(evaluation, False, k)) for k in range(len(evaluation.outputs))]
+        )
+    )
 
 
-def _blocks(at: Evaluation, is_forward: bool, k: int) -> list[Tensor]:
+def _blocks(evaluation: Evaluation, is_forward: bool, k: int) -> list[Tensor]:
     """The derivative of each output by input `k`, or if not `is_forward`, of output `k` by each input."""
-    sources, images = (at.inputs, at.outputs) if is_forward else (at.outputs, at.inputs)
-    source, linear = sources[k], at.push_forward if is_forward else at.pull_back
+    sources, images = (
+        (evaluation.inputs, evaluation.outputs) if is_forward else (evaluation.outputs, evaluation.inputs)
+    )
+    source, linear = sources[k], evaluation.push_forward if is_forward else evaluation.pull_back
 
     def along(direction: Tensor) -> list[Tensor]:
         return linear([direction if j == k else None for j in range(len(sources))])
@@ -88,9 +96,9 @@ def _blocks(at: Evaluation, is_forward: bool, k: int) -> list[Tensor]:
             return along(unit)
         return [a + 1j * b for a, b in zip(along(unit), along(1j * unit), strict=True)]
 
-    stacks = _together(at, one, source) if source.size > 1 else None
+    stacks = _batched_passes(evaluation, one, source) if source.size > 1 else None
     if stacks is None:
-        passes = [one(_units(source, element, 1)[0]) for element in range(source.size)]
+        passes = [one(_basis_vectors(source, element, 1)[0]) for element in range(source.size)]
         stacks = [stack(lines) for lines in zip(*passes, strict=True)] or [
             zeros_like(x)[None][:0] for x in images
         ]
@@ -104,25 +112,25 @@ def _blocks(at: Evaluation, is_forward: bool, k: int) -> list[Tensor]:
     return blocks
 
 
-def _units(x: Tensor, start: int, count: int) -> Tensor:
+def _basis_vectors(x: Tensor, start: int, count: int) -> Tensor:
     """A stack of tensors like `x`. Each is 1 at one element, from number `start` on."""
     return wrap(placed(np.eye(count, x.size, start, x.dtype).reshape(count, *x.shape), x.device), x.device)
 
 
-def _together(
-    at: Evaluation, one: Callable[[Tensor], Sequence[Tensor]], source: Tensor
+def _batched_passes(
+    evaluation: Evaluation, one: Callable[[Tensor], Sequence[Tensor]], source: Tensor
 ) -> list[Tensor] | None:
     """The stacks of what `one` gives for each element of `source`. None if the passes must go one by one."""
 
     def stacks() -> list[Tensor]:
-        size, step = source.size, max(1, BATCH // max(at.largest, source.size))
-        pieces = [_units(source, start, min(step, size - start)) for start in range(0, size, step)]
+        size, step = source.size, max(1, MAX_BATCH_ELEMENTS // max(evaluation.largest, source.size))
+        pieces = [_basis_vectors(source, start, min(step, size - start)) for start in range(0, size, step)]
         found = [over_examples(one, piece, len(piece)) for piece in pieces]
         return [concat(parts) if len(parts) > 1 else parts[0] for parts in zip(*found, strict=True)]
 
     is_traced = tracing_with() is not None
-    is_worthwhile = source.size >= WORTH_TRACING[0] and at.largest <= WORTH_TRACING[1]
-    if at.has_hooks or not (is_traced or (is_worthwhile and at.is_plain and not observers())):
+    is_worthwhile = source.size >= WORTH_TRACING[0] and evaluation.largest <= WORTH_TRACING[1]
+    if evaluation.has_hooks or not (is_traced or (is_worthwhile and evaluation.is_plain and not observers())):
         return None
     with contextlib.suppress(Untraceable):
         return traced_once(stacks)

@@ -8,7 +8,7 @@ from typing import Any
 
 from nbtensor._base import shapes
 from nbtensor._base.trees import leaves_of, mapped, paths_of, rebuilt
-from nbtensor._control.body import Body, Parameter, attach, is_dear, named, tracked_places
+from nbtensor._control.body import Body, ParameterSpec, attach, is_expensive, named, tracked_places
 from nbtensor._control.carry import active_inputs, loop_body
 from nbtensor._control.entry import require_function, tensors_of, traced, weak_leaves
 from nbtensor._core.tracing import tracing
@@ -19,7 +19,9 @@ from nbtensor._ops.creation import zeros_like
 from nbtensor._ops.join import concat
 from nbtensor._tensor import Tensor
 
-KEPT = 1 << 8  # elements, up to which a costly result is stacked for the gradient, and not computed again
+MAX_STACKED = (
+    1 << 8
+)  # elements, up to which a costly result is stacked for the gradient, and not computed again
 
 
 def scan(
@@ -91,8 +93,8 @@ def scanned(
         model[:] = [tensors_of(pair[1], "scan", carry)]
         return pair[0], leaves_of(model[0])
 
-    slices = [Parameter.like(x, 1) for x in stacks]
-    runs: loops.Runs = "surely" if length else "at most once"
+    slices = [ParameterSpec.like(x, 1) for x in stacks]
+    runs: loops.TripCount = "surely" if length else "at most once"
     body, firsts, captured = loop_body("scan", step, init, leaves_of(init), weak, slices, runs)
     found = _Scan(body, len(firsts), len(stacks), length, reverse).run([*firsts, *stacks, *captured])
     return rebuilt(init, found[: len(firsts)]), rebuilt(model[0], found[len(firsts) :])
@@ -118,9 +120,11 @@ def _in_segments(
     )
 
 
-def _is_costly(x: Symbol) -> bool:
+def _is_worth_stacking(x: Symbol) -> bool:
     """And small enough to be stacked."""
-    return x.size <= KEPT and (x.kind is Kind.FOLD or (x.kind is Kind.MAP and is_transcendental(x.detail)))
+    return x.size <= MAX_STACKED and (
+        x.kind is Kind.FOLD or (x.kind is Kind.MAP and is_transcendental(x.detail))
+    )
 
 
 class _Scan:
@@ -140,7 +144,9 @@ class _Scan:
         trace, body, count, own = tracing(), self.body, self.count, self.own
         symbols, is_tracked = [*map(trace.symbol_of, inputs)], bool(tracked_places(inputs))
         if is_tracked:  # those that the gradient turns out not to read are dropped later
-            self.residuals = body.residuals(lambda x: is_dear(x) or _is_costly(x), _is_costly)
+            self.residuals = body.residuals(
+                lambda x: is_expensive(x) or _is_worth_stacking(x), _is_worth_stacking
+            )
 
         def step(given: list[Symbol]) -> list[Symbol]:
             return body.inlined([*given, *symbols[own:]], self.residuals)
@@ -203,10 +209,12 @@ class _Scan:
         }
 
         def step(totals: dict[int, Tensor], x: Any) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
-            given, pulls = x
-            cotangents = [*(totals.get(k) for k in range(count)), *pulls[: total - count]]
+            given, step_cotangents = x
+            cotangents = [*(totals.get(k) for k in range(count)), *step_cotangents[: total - count]]
             starts = {k: totals[k] for k in places if k >= own}
-            starts |= {k: pull for k in carried if (pull := pulls[total - count + k]) is not None}
+            starts |= {
+                k: cotangent for k in carried if (cotangent := step_cotangents[total - count + k]) is not None
+            }
             found = dict(
                 zip(places, body.pull_back(*unpacked(given), cotangents, places, starts), strict=True)
             )

@@ -10,7 +10,7 @@ import numpy as np
 
 from nbtensor._base import shapes
 from nbtensor._base.trees import leaves_of, paths_of, rebuilt, spread_over
-from nbtensor._control.body import Body, Parameter, attach, named, tracked_places
+from nbtensor._control.body import Body, ParameterSpec, attach, named, tracked_places
 from nbtensor._control.entry import require_function, tensors_of, traced
 from nbtensor._core.state import as_tensor, device_of
 from nbtensor._core.tracing import tracing
@@ -107,7 +107,7 @@ def _batched(f: Callable[[Any], Any], stacks: Any, size: int) -> tuple[Any, list
         model.append(tensors_of(f(rebuilt(stacks, example)), "vmap", example))
         return leaves_of(model[0])
 
-    body = Body("vmap", [Parameter.like(x, 1) for x in leaves], function, "surely")
+    body = Body("vmap", [ParameterSpec.like(x, 1) for x in leaves], function, "surely")
     inputs, count = [*leaves, *body.captured()], len(leaves)
     tracked = tracked_places(inputs)
     residuals = body.residuals(lambda x: x.kind in (Kind.RESULT, Kind.MATMUL)) if tracked else []
@@ -115,16 +115,16 @@ def _batched(f: Callable[[Any], Any], stacks: Any, size: int) -> tuple[Any, list
     with named("vmap"):
         batcher = Batcher(trace.graph, size)
         found = batcher.run([*body.results, *residuals], given, body.effects)
-        tensors, total = [trace.tensor_for(batcher.spread(x)) for x in found], len(body.results)
+        tensors, total = [trace.tensor_for(batcher.with_batch_axis(x)) for x in found], len(body.results)
 
     chosen = [
         x if is_reached else None for x, is_reached in zip(tensors, body.reached(tracked), strict=False)
     ]
-    attach("vmap", chosen, [*inputs, *tensors[total:]], _Derivatives(body, residuals, count, size))
+    attach("vmap", chosen, [*inputs, *tensors[total:]], _VmapDerivatives(body, residuals, count, size))
     return rebuilt(model[0], tensors[:total]), [x.is_batched for x in found]
 
 
-class _Derivatives:
+class _VmapDerivatives:
     """The node saves `count` stacks, then what the body captures, and then a stack for each residual."""
 
     def __init__(self, body: Body, residuals: list[Symbol], count: int, size: int) -> None:

@@ -7,14 +7,14 @@ from typing import Any
 
 from nbtensor._base.dtypes import int64
 from nbtensor._base.trees import leaves_of, rebuilt
-from nbtensor._control.body import Body, Parameter, attach, named, tracked_places
+from nbtensor._control.body import Body, ParameterSpec, attach, named, tracked_places
 from nbtensor._control.carry import active_inputs, loop_body
-from nbtensor._control.entry import require_function, tensors_of, traced, truth_of, weak_leaves
+from nbtensor._control.entry import as_predicate, require_function, tensors_of, traced, weak_leaves
 from nbtensor._core.grad_mode import recording
 from nbtensor._core.state import device_of
 from nbtensor._core.tracing import tracing
 from nbtensor._graph import loops
-from nbtensor._graph.symbols import Symbol, draws
+from nbtensor._graph.symbols import Symbol, changes_state
 from nbtensor._ops.creation import zeros, zeros_like
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
@@ -52,8 +52,10 @@ def _looped(
     with recording(False):
         test = Body(
             "while_loop",
-            [*map(Parameter.like, firsts)],
-            lambda carry: [truth_of(condition(rebuilt(init, carry)), "while_loop", "the condition", device)],
+            [*map(ParameterSpec.like, firsts)],
+            lambda carry: [
+                as_predicate(condition(rebuilt(init, carry)), "while_loop", "the condition", device)
+            ],
             "surely",
         )
     symbols, tested = ([*map(trace.symbol_of, x)] for x in ([*firsts, *captured], test.captured()))
@@ -72,19 +74,19 @@ def _looped(
         "while_loop",
         [x if k in active else None for k, x in enumerate(results)],
         [*firsts, *captured, steps],
-        _Derivatives(body, count),
+        _WhileDerivatives(body, count),
     )
     return rebuilt(init, results)
 
 
-class _Derivatives:
+class _WhileDerivatives:
     """The node saves the `count` leaves of the first carry, what the body captures, and the step count."""
 
     def __init__(self, body: Body, count: int) -> None:
         self.body, self.count, self.custom = body, count, body.custom
 
     def _parts(self, saved: list[Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor]:
-        if any(map(draws, self.body.effects)):
+        if any(map(changes_state, self.body.effects)):
             raise NotImplementedError(
                 "while_loop: a body that draws random numbers has no derivative; use scan instead"
             )
@@ -95,9 +97,9 @@ class _Derivatives:
         active = [k for k in sorted(active_inputs(body, self.count, tangents)) if k < self.count]
 
         def step(state: Any) -> Any:
-            left, carry, slopes = state
-            found = body.push_forward([*carry, *captured], {}, tangents | slopes)
-            return left - 1, body([*carry, *captured]), {k: found[k] for k in slopes}
+            remaining, carry, carried_tangents = state
+            found = body.push_forward([*carry, *captured], {}, tangents | carried_tangents)
+            return remaining - 1, body([*carry, *captured]), {k: found[k] for k in carried_tangents}
 
         start = steps, firsts, {k: tangents[k] if k in tangents else zeros_like(firsts[k]) for k in active}
         return [*map(_looped(step, lambda state: state[0] > 0, start)[2].get, range(self.count))]
@@ -112,7 +114,7 @@ class _Derivatives:
         body, count = self.body, self.count
         firsts, captured, steps = self._parts(saved)
         places, size = sorted(active_inputs(body, count, positions)), sum(x.nbytes for x in firsts)
-        room = min(max(CHECKPOINT_BYTES // max(1, size), CHECKPOINTS[0]), CHECKPOINTS[1])
+        capacity = min(max(CHECKPOINT_BYTES // max(1, size), CHECKPOINTS[0]), CHECKPOINTS[1])
 
         def pushed(stack: list[Tensor], top: Tensor, items: Sequence[Tensor]) -> list[Tensor]:
             for part, x in zip(stack, items, strict=True):
@@ -123,22 +125,22 @@ class _Derivatives:
             return [item[0] + 1, *body([*item[1:], *captured])]
 
         def step_back(state: Any) -> Any:
-            left, top, stack, totals = state
+            remaining, top, stack, totals = state
 
             def push(state: Any) -> Any:
                 top, stack = state
                 item = [part[top] for part in stack]
-                stop = item[0] + where(left - item[0] <= room - top, 1, (left - item[0]) // 2)
+                stop = item[0] + where(remaining - item[0] <= capacity - top, 1, (remaining - item[0]) // 2)
                 return top + 1, pushed(stack, top + 1, _looped(advanced, lambda item: item[0] < stop, item))
 
-            top, stack = _looped(push, lambda state: state[1][0][state[0]] < left - 1, (top, stack))
+            top, stack = _looped(push, lambda state: state[1][0][state[0]] < remaining - 1, (top, stack))
             inputs = [*(part[top] for part in stack[1:]), *captured]
             starts = {k: totals[k] for k in places if k >= count}
             found = body.pull_back(inputs, {}, [totals.get(k) for k in range(count)], places, starts)
-            return left - 1, top - 1, stack, dict(zip(places, found, strict=True))
+            return remaining - 1, top - 1, stack, dict(zip(places, found, strict=True))
 
         zero = zeros((), int64, device=steps.device)
-        stack = [zeros((room, *x.shape), x.dtype, device=x.device) for x in (zero, *firsts)]
+        stack = [zeros((capacity, *x.shape), x.dtype, device=x.device) for x in (zero, *firsts)]
         totals = {k: g[k] if k < count and g[k] is not None else zeros_like(saved[k]) for k in places}
         start = steps, zero, pushed(stack, zero, [zero, *firsts]), totals
         return _looped(step_back, lambda state: state[0] > 0, start)[3]

@@ -22,7 +22,7 @@ from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._core.tracing import tracing
 from nbtensor._graph.builder import Builder
-from nbtensor._graph.symbols import Scope, Symbol
+from nbtensor._graph.symbols import BodyScope, Symbol
 from nbtensor._tensor import Tensor
 
 _addresses = itertools.count()
@@ -57,9 +57,9 @@ class Buffer:
     trace: ActiveTrace
     value: Symbol
     address: int
-    source: Source | None = None
+    source: InputSource | None = None
     memory: Array | None = None  # its elements as a real vector, once the trace has been abandoned
-    scope: Scope | None = None  # in which it was made, and so may be written
+    scope: BodyScope | None = None  # in which it was made, and so may be written
 
     @staticmethod
     def holding(trace: ActiveTrace, value: Symbol) -> Buffer:
@@ -68,7 +68,7 @@ class Buffer:
 
 
 @dataclass(eq=False, slots=True)
-class Source:
+class InputSource:
     """Memory that was there before the call: that of `owner`, a tensor or a NumPy array."""
 
     owner: Tensor | Array
@@ -152,7 +152,7 @@ def is_abstract(array: object) -> bool:
     return type(array) is AbstractArray
 
 
-def window_of(array: Array) -> Window:
+def array_window(array: Array) -> Window:
     """Of a real array, onto its `vector_of`."""
     window = Window(0, array.shape, tuple(stride // array.itemsize for stride in array.strides))
     return window._replace(offset=-window.ends()[0]) if array.size else window
@@ -163,7 +163,7 @@ def vector_of(array: Array) -> Array:
     if array.flags.c_contiguous:
         return array.reshape(-1)
     upward: Any = (*[slice(None, None, -1 if stride < 0 else 1) for stride in array.strides], ...)
-    return shapes.restrided(array[upward], (window_of(array).ends()[1] + 1,), (array.itemsize,))
+    return shapes.restrided(array[upward], (array_window(array).ends()[1] + 1,), (array.itemsize,))
 
 
 def viewed(dense: Any, window: Window, dtype: DType, writeable: bool = True) -> Any:

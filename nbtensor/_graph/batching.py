@@ -13,11 +13,11 @@ from nbtensor._base.windows import Window
 from nbtensor._core.targets import kernels_of, on_host
 from nbtensor._graph import loops, products
 from nbtensor._graph.builder import Builder
-from nbtensor._graph.symbols import Call, Kind, Loop, Symbol, ancestors, draws, loop_of
+from nbtensor._graph.symbols import Call, Kind, Loop, Symbol, ancestors, changes_state, loop_of
 from nbtensor._kernels.scalar.fold import truth_of
 
 
-class Value(NamedTuple):
+class BatchedSymbol(NamedTuple):
     symbol: Symbol
     is_batched: bool
 
@@ -33,16 +33,17 @@ class Batcher:
         results: Sequence[Symbol],
         given: Mapping[Symbol, tuple[Symbol, bool]],
         effects: Sequence[Symbol],
-    ) -> list[Value]:
+    ) -> list[BatchedSymbol]:
         """As `Builder.inlined`. Each of `given` comes with whether it has the axis of the examples."""
         graph, name = self.graph, self.graph.name
-        for effect in filter(draws, effects):
+        for effect in filter(changes_state, effects):
             raise NotImplementedError(
                 f"vmap: {effect.name} has an effect, which the examples cannot share; "
                 "draw random numbers outside, and pass them as an argument"
             )
         found: dict[Symbol, Any] = {
-            x: Value(a if has else graph.copy(a), has) for x, (a, has) in given.items()
+            x: BatchedSymbol(a if is_batched else graph.copy(a), is_batched)
+            for x, (a, is_batched) in given.items()
         }
         symbols = [x for x in ancestors([*results, *effects], given.__contains__) if x not in given]
         outputs = collections.defaultdict(list)
@@ -53,44 +54,50 @@ class Batcher:
             if x.kind is Kind.RESULT and type(inputs[0]) is dict:
                 found[x] = inputs[0][x.detail]
             elif not any(value.is_batched for value in inputs):
-                found[x] = Value(graph.rebuilt(x, [value.symbol for value in inputs]), False)
+                found[x] = BatchedSymbol(graph.rebuilt(x, [value.symbol for value in inputs]), False)
             elif x.kind is Kind.CALL:
                 found[x] = self._call(x, inputs, outputs[x])
             elif not (x.size and self.size):
-                found[x] = Value(graph.new(Kind.EMPTY, (self.size, *x.shape), x.dtype, x.device), True)
+                found[x] = BatchedSymbol(
+                    graph.new(Kind.EMPTY, (self.size, *x.shape), x.dtype, x.device), True
+                )
             else:
-                found[x] = Value(getattr(self, f"_{x.kind.name.lower()}")(x, *inputs), True)
+                found[x] = BatchedSymbol(getattr(self, f"_{x.kind.name.lower()}")(x, *inputs), True)
         graph.name = name
         return [found[x] for x in results]
 
-    def spread(self, value: Value) -> Symbol:
+    def with_batch_axis(self, value: BatchedSymbol) -> Symbol:
         """With the axis of the examples, even if they are all the same."""
         x = value.symbol
         if not self.size or not x.size:
             return self.graph.new(Kind.EMPTY, (self.size, *x.shape[value.is_batched :]), x.dtype, x.device)
         return x if value.is_batched else self.graph.broadcast(x, (self.size, *x.shape))
 
-    def _aligned(self, value: Value, rank: int) -> Symbol:
+    def _aligned(self, value: BatchedSymbol, rank: int) -> Symbol:
         """Ready to broadcast with others that have `rank` axes for an example."""
         if not value.is_batched or (more := rank + 1 - len(value.symbol.shape)) <= 0:
             return value.symbol
-        return self.graph.reviewed(
+        return self.graph.with_window(
             value.symbol,
             lambda w: Window(
                 w.offset, (w.shape[0], *[1] * more, *w.shape[1:]), (w.strides[0], *[0] * more, *w.strides[1:])
             ),
         )
 
-    def _moved(self, x: Symbol, source: int, target: int) -> Symbol:
-        return self.graph.reviewed(x, lambda window: window.transposed(_order(len(x.shape), source, target)))
+    def _moveaxis(self, x: Symbol, source: int, target: int) -> Symbol:
+        return self.graph.with_window(
+            x, lambda window: window.transposed(_moveaxis_order(len(x.shape), source, target))
+        )
 
-    def _numbers(self, rank: int, device: str) -> Symbol:
+    def _example_indices(self, rank: int, device: str) -> Symbol:
         """Of the examples, as an index."""
-        return self._aligned(Value(self.graph.new(Kind.IOTA, (self.size,), int64, device), True), rank)
+        return self._aligned(
+            BatchedSymbol(self.graph.new(Kind.IOTA, (self.size,), int64, device), True), rank
+        )
 
     # One method for each kind of symbol
 
-    def _view(self, x: Symbol, base: Value) -> Symbol:
+    def _view(self, x: Symbol, base: BatchedSymbol) -> Symbol:
         window, source = x.detail, base.symbol
         pitch = x.inputs[0].size * source.dtype.itemsize // x.dtype.itemsize
         steps = (
@@ -110,47 +117,55 @@ class Batcher:
             source.inputs[0], Window(offset + start, (self.size, *x.shape), (first, *moves)), x.dtype
         )
 
-    def _map(self, x: Symbol, *inputs: Value) -> Symbol:
+    def _map(self, x: Symbol, *inputs: BatchedSymbol) -> Symbol:
         operands = [self._aligned(value, len(x.shape)) for value in inputs]
         return self.graph.shared(x.kind, (self.size, *x.shape), x.dtype, operands, x.detail)
 
     _loop = _map
 
-    def _fold(self, x: Symbol, terms: Value) -> Symbol:
+    def _fold(self, x: Symbol, terms: BatchedSymbol) -> Symbol:
         detail = x.detail[0], tuple(axis + 1 for axis in x.detail[1])
         return self.graph.shared(x.kind, (self.size, *x.shape), x.dtype, [terms.symbol], detail)
 
-    def _gather(self, x: Symbol, source: Value, *indices: Value) -> Symbol:
+    def _gather(self, x: Symbol, source: BatchedSymbol, *indices: BatchedSymbol) -> Symbol:
         axis, array = x.detail, source.symbol
         if not any(index.is_batched for index in indices):
             return self.graph.gather(array, axis + 1, [index.symbol for index in indices], True)
         rank = max(len(index.shape) for index in x.inputs[1:])
-        picks = [self._aligned(index, rank) for index in indices]
+        batched_indices = [self._aligned(index, rank) for index in indices]
         if source.is_batched:
-            array, picks = self._moved(array, 0, axis), [self._numbers(rank, x.device), *picks]
-        return self._moved(self.graph.gather(array, axis, picks, True), axis, 0)
+            array, batched_indices = (
+                self._moveaxis(array, 0, axis),
+                [self._example_indices(rank, x.device), *batched_indices],
+            )
+        return self._moveaxis(self.graph.gather(array, axis, batched_indices, True), axis, 0)
 
-    def _write(self, x: Symbol, base: Value, values: Value, *indices: Value) -> Symbol:
+    def _write(
+        self, x: Symbol, base: BatchedSymbol, values: BatchedSymbol, *indices: BatchedSymbol
+    ) -> Symbol:
         (window, axis, adds), graph = x.detail, self.graph
         window = Window(window.offset, (self.size, *window.shape), (x.size, *window.strides))
         if base.symbol.kind is Kind.EMPTY:
             target = graph.new(Kind.EMPTY, (self.size, *x.shape), x.dtype, x.device)
         else:
-            target = graph.copy(self.spread(base))
+            target = graph.copy(self.with_batch_axis(base))
         if not any(index.is_batched for index in indices):
-            picks = [index.symbol for index in indices]
-            source = self.spread(values)
+            batched_indices = [index.symbol for index in indices]
+            source = self.with_batch_axis(values)
             if indices:
                 axis += 1
         else:
             rank = max(len(index.shape) for index in x.inputs[2:])
-            picks = [self._numbers(rank, x.device), *(self._aligned(index, rank) for index in indices)]
-            window = window.transposed(_order(len(window.shape), 0, axis))
-            source = self._moved(self.spread(values), 0, axis)
-        found = graph.write(target, window, source, axis, picks, adds, True)
+            batched_indices = [
+                self._example_indices(rank, x.device),
+                *(self._aligned(index, rank) for index in indices),
+            ]
+            window = window.transposed(_moveaxis_order(len(window.shape), 0, axis))
+            source = self._moveaxis(self.with_batch_axis(values), 0, axis)
+        found = graph.write(target, window, source, axis, batched_indices, adds, True)
         return graph.view(found, Window.whole(target.shape))
 
-    def _matmul(self, x: Symbol, left: Value, right: Value) -> Symbol:
+    def _matmul(self, x: Symbol, left: BatchedSymbol, right: BatchedSymbol) -> Symbol:
         """If the examples share a matrix, they are the rows of one product."""
         graph, shape, (a, b) = self.graph, (self.size, *x.shape), (left.symbol, right.symbol)
         if not right.is_batched and len(b.shape) == 2:
@@ -158,7 +173,7 @@ class Batcher:
             return graph.view(self._product(rows, b, x.dtype), Window.whole(shape))
         if not left.is_batched and len(x.shape) == 2 and x.shape[1] == 1:
             rows = graph.view(b, Window.whole(b.shape[:2]))
-            return graph.view(self._product(rows, self._moved(a, 0, 1), x.dtype), Window.whole(shape))
+            return graph.view(self._product(rows, self._moveaxis(a, 0, 1), x.dtype), Window.whole(shape))
         return self._product(self._aligned(left, len(x.shape)), self._aligned(right, len(x.shape)), x.dtype)
 
     def _product(self, a: Symbol, b: Symbol, dtype: DType) -> Symbol:
@@ -171,31 +186,37 @@ class Batcher:
 
     # Calls
 
-    def _call(self, x: Symbol, inputs: list[Value], results: list[Symbol]) -> dict[int, Value]:
+    def _call(
+        self, x: Symbol, inputs: list[BatchedSymbol], results: list[Symbol]
+    ) -> dict[int, BatchedSymbol]:
         """`results` are those of its own that are in use."""
         graph, call, loop = self.graph, x.detail, loop_of(x)
         if not self.size:
             return {
-                y.detail: Value(graph.new(Kind.EMPTY, (0, *y.shape), y.dtype, y.device), True)
+                y.detail: BatchedSymbol(graph.new(Kind.EMPTY, (0, *y.shape), y.dtype, y.device), True)
                 for y in results
             }
-        if call.flagged:
-            symbols = [*map(self.spread, inputs)]
+        if call.is_check:
+            symbols = [*map(self.with_batch_axis, inputs)]
             flag = graph.fold(truth_of(bool_, False), symbols[:1], tuple(range(len(symbols[0].shape))))
             graph.check(flag, functools.partial(_report_first, call.function), symbols)
             return {}
-        if loop is not None and (found := self._repeat(loop, inputs)) is not None:
+        if loop is not None and (found := self._batched_loop(loop, inputs)) is not None:
             return dict(enumerate(found))
         options, operands = getattr(call.function, "keywords", {}), None
         if call.stacks and all(source.size for source in x.inputs):
             rank = max(len(source.shape) for source in x.inputs)
-            changes = {name: _next_axes(options[name]) for name in ("axis", "axes") if name in options}
-            operands = [self._aligned(Value(self.spread(value), True), rank) for value in inputs]
+            changes = {name: _shifted_axes(options[name]) for name in ("axis", "axes") if name in options}
+            operands = [
+                self._aligned(BatchedSymbol(self.with_batch_axis(value), True), rank) for value in inputs
+            ]
         elif call.batching and (
             own := call.batching(tuple(y.is_batched for y in inputs), self.size, **options)
         ):
             flags, changes = own
-            operands = [self.spread(y) if flag else y.symbol for y, flag in zip(inputs, flags, strict=True)]
+            operands = [
+                self.with_batch_axis(y) if flag else y.symbol for y, flag in zip(inputs, flags, strict=True)
+            ]
         if operands is not None:
             wide = graph.new(
                 Kind.CALL,
@@ -206,33 +227,41 @@ class Batcher:
                 call._replace(function=functools.partial(call.function, **changes)),
             )
             return {
-                y.detail: Value(
+                y.detail: BatchedSymbol(
                     graph.new(y.kind, (self.size, *y.shape), y.dtype, y.device, [wide], y.detail), True
                 )
                 for y in results
             }
 
-        def one(slices: list[Symbol]) -> list[Symbol]:
+        def call_on_example(slices: list[Symbol]) -> list[Symbol]:
             operands = [slices.pop(0) if value.is_batched else value.symbol for value in inputs]
             own = graph.rebuilt(x, operands, call._replace(is_unbatched=True))
             return [graph.rebuilt(y, [own]) for y in results]
 
         graph.name = "vmap"
         stacks = loops.scan(
-            graph, self.size, [], [value.symbol for value in inputs if value.is_batched], one, results
+            graph,
+            self.size,
+            [],
+            [value.symbol for value in inputs if value.is_batched],
+            call_on_example,
+            results,
         )
-        return {y.detail: Value(stack, True) for y, stack in zip(results, stacks, strict=True)}
+        return {y.detail: BatchedSymbol(stack, True) for y, stack in zip(results, stacks, strict=True)}
 
-    def _repeat(self, loop: Loop, inputs: list[Value]) -> list[Value] | None:
+    def _batched_loop(self, loop: Loop, inputs: list[BatchedSymbol]) -> list[BatchedSymbol] | None:
         """One loop for all examples. If some stop early they are masked, which must be harmless."""
         graph, count = self.graph, len(loop.nexts)
         batched = [value.is_batched for value in inputs]
         while True:
-            live = {x for x, has in zip(loop.parameters, batched, strict=True) if has}
+            varying = {x for x, is_batched in zip(loop.parameters, batched, strict=True) if is_batched}
             for x in loop.symbols:
-                if x not in loop.parameters and not live.isdisjoint(x.inputs):
-                    live.add(x)
-            grown = [has or x in live or batched[0] for has, x in zip(batched, loop.nexts, strict=False)]
+                if x not in loop.parameters and not varying.isdisjoint(x.inputs):
+                    varying.add(x)
+            grown = [
+                is_batched or x in varying or batched[0]
+                for is_batched, x in zip(batched, loop.nexts, strict=False)
+            ]
             if grown == batched[:count]:
                 break
             batched[:count] = grown
@@ -245,19 +274,20 @@ class Batcher:
                 return state
             return [graph.view(graph.fold(truth_of(bool_, False), state[:1], (0,)), Window.whole(())), *state]
 
-        def laid_out(values: Sequence[Value]) -> list[Symbol]:
+        def laid_out(values: Sequence[BatchedSymbol]) -> list[Symbol]:
             return [
-                self.spread(x) if has else x.symbol for x, has in zip(values, batched[:count], strict=False)
+                self.with_batch_axis(x) if is_batched else x.symbol
+                for x, is_batched in zip(values, batched[:count], strict=False)
             ]
 
         def step(state: list[Symbol]) -> list[Symbol]:
             state = state[is_masked:]
-            values = [*map(Value, state, batched), *inputs[count:]]
+            values = [*map(BatchedSymbol, state, batched), *inputs[count:]]
             nexts = laid_out(
                 self.run(loop.nexts, dict(zip(loop.parameters, values, strict=True)), loop.effects)
             )
             for k, (new, old) in enumerate(zip(nexts, state, strict=True) if is_masked else ()):
-                mask = self._aligned(Value(state[0], True), len(old.shape) - 1)
+                mask = self._aligned(BatchedSymbol(state[0], True), len(old.shape) - 1)
                 nexts[k] = graph.computed("select(x, y, z)", old.dtype, mask, new, old)
             return with_any(nexts)
 
@@ -267,17 +297,17 @@ class Batcher:
         ]
         is_once = loop.nexts[0].kind is Kind.CONSTANT
         found = loops.repeat(graph, with_any(firsts), step, "at most once" if is_once else "perhaps")
-        return [*map(Value, found[is_masked:], batched)]
+        return [*map(BatchedSymbol, found[is_masked:], batched)]
 
 
-def _order(rank: int, source: int, target: int) -> tuple[int, ...]:
+def _moveaxis_order(rank: int, source: int, target: int) -> tuple[int, ...]:
     order = [axis for axis in range(rank) if axis != source]
     return (*order[:target], source, *order[target:])
 
 
-def _next_axes(axes: Any) -> Any:
+def _shifted_axes(axes: Any) -> Any:
     if isinstance(axes, Sequence):
-        return tuple(map(_next_axes, axes))
+        return tuple(map(_shifted_axes, axes))
     return axes + 1 if axes >= 0 else axes
 
 

@@ -19,12 +19,14 @@ from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._core.targets import kernels_of
-from nbtensor._graph.symbols import FUSED, Call, Kind, Scope, Symbol, Write, ancestors, base_of
+from nbtensor._graph.symbols import FUSIBLE, BodyScope, Call, Kind, Symbol, Write, ancestors, base_of
 from nbtensor._kernels.scalar.fold import Fold, accumulator
 from nbtensor._kernels.scalar.program import Program, Step, cast, formula
 
-FOLDED = 1 << 12  # elements, up to which NumPy computes a step on constants while the function is traced
-SCATTERED = 1 << 16  # elements, above which the library's parallel scatter beats a generated loop
+MAX_CONSTANT_FOLDED = (
+    1 << 12
+)  # elements, up to which NumPy computes a step on constants while the function is traced
+MAX_GENERATED_SCATTER = 1 << 16  # elements, above which the library's parallel scatter beats a generated loop
 
 _numbers = itertools.count()
 
@@ -33,9 +35,9 @@ class Builder:
     def __init__(self) -> None:
         self.name = ""  # of the op that is being traced
         self.effects: list[Symbol] = []
-        self.scope: Scope | None = None
+        self.scope: BodyScope | None = None
         self.size = 0  # how many symbols it has made
-        self._known: dict[Hashable, Symbol] = {}
+        self._interned: dict[Hashable, Symbol] = {}
 
     def new(
         self,
@@ -56,8 +58,8 @@ class Builder:
         if 0 in shape:
             return self.new(Kind.EMPTY, shape, dtype, inputs[0].device)
         key = kind, shape, dtype, detail, (inputs := tuple(inputs))
-        if (symbol := self._known.get(key)) is None:
-            symbol = self._known[key] = self.new(kind, shape, dtype, inputs[0].device, inputs, detail)
+        if (symbol := self._interned.get(key)) is None:
+            symbol = self._interned[key] = self.new(kind, shape, dtype, inputs[0].device, inputs, detail)
         return symbol
 
     def constant(self, array: Array, device: str) -> Symbol:
@@ -65,11 +67,13 @@ class Builder:
         if array.size != 1:
             return self.new(Kind.CONSTANT, array.shape, array.dtype, device, (), np.asarray(array, order="C"))
         key = array.dtype, array.shape, array.tobytes(), device
-        if (symbol := self._known.get(key)) is None:
-            symbol = self._known[key] = self.new(Kind.CONSTANT, array.shape, array.dtype, device, (), array)
+        if (symbol := self._interned.get(key)) is None:
+            symbol = self._interned[key] = self.new(
+                Kind.CONSTANT, array.shape, array.dtype, device, (), array
+            )
         return symbol
 
-    def known(self, x: Symbol) -> Array | None:
+    def constant_value(self, x: Symbol) -> Array | None:
         """The value of a constant, or of a view of one."""
         base = x.inputs[0] if x.kind is Kind.VIEW else x
         if base.kind is not Kind.CONSTANT:
@@ -77,17 +81,17 @@ class Builder:
         return x.detail.onto(base.detail.reshape(-1).view(x.dtype)) if base is not x else x.detail
 
     @contextlib.contextmanager
-    def scoped(self, op: str) -> Iterator[Scope]:
+    def scoped(self, op: str) -> Iterator[BodyScope]:
         """Trace a function within the graph. It may never run, so nothing that it makes is used again."""
-        outer, effects, known = self.scope, self.effects, len(self._known)
-        self.scope = scope = Scope(op, outer.depth + 1 if outer else 0, next(_numbers))
+        outer, effects, known = self.scope, self.effects, len(self._interned)
+        self.scope = scope = BodyScope(op, outer.depth + 1 if outer else 0, next(_numbers))
         self.effects = scope.effects
         try:
             yield scope
         finally:
             self.scope, self.effects, scope.is_closed = outer, effects, True
-            while len(self._known) > known:
-                self._known.popitem()
+            while len(self._interned) > known:
+                self._interned.popitem()
 
     def parameter(self, shape: Shape, dtype: DType, device: str) -> Symbol:
         symbol = self.new(Kind.PARAMETER, shape, dtype, device)
@@ -108,11 +112,13 @@ class Builder:
         if dtype == base.dtype:
             if not window.offset and window == Window.whole(base.shape):
                 return base
-            if _fills(base, window):
+            if _is_store_to(base, window):
                 return self.broadcast(base.inputs[1], window.shape)
         elif dtype == dtypes.real_of(base.dtype) and not any(stride % 2 for stride in window.strides):
             numbers = Window(window.offset // 2, window.shape, tuple(n // 2 for n in window.strides))
-            return self.part(self.view(base, numbers), window.offset % 2)  # so that `base` needs no memory
+            return self.complex_part(
+                self.view(base, numbers), window.offset % 2
+            )  # so that `base` needs no memory
         if base.kind is Kind.VIEW:
             if not (base.detail.is_dense and dtype == base.dtype):
                 return self.view(self.copy(base), window, dtype)
@@ -121,14 +127,14 @@ class Builder:
             )
         return self.shared(Kind.VIEW, window.shape, dtype, (base,), window)
 
-    def reviewed(self, x: Symbol, change: Callable[[Window], Window]) -> Symbol:
+    def with_window(self, x: Symbol, change: Callable[[Window], Window]) -> Symbol:
         """`x` through a changed window."""
         if x.kind is Kind.VIEW:
             return self.view(x.inputs[0], change(x.detail), x.dtype)
         return self.view(x, change(Window.whole(x.shape)))
 
     def broadcast(self, x: Symbol, shape: Shape) -> Symbol:
-        return x if x.shape == shape else self.reviewed(x, lambda window: window.broadcast(shape))
+        return x if x.shape == shape else self.with_window(x, lambda window: window.broadcast(shape))
 
     def copy(self, x: Symbol, dtype: DType | None = None) -> Symbol:
         """`x` as a dense symbol of `dtype`."""
@@ -147,13 +153,13 @@ class Builder:
         step = cast(x.dtype, dtype).steps[0]
         return self.map(step, [x], lambda array: array.astype(dtype, order="C"))
 
-    def recast(self, x: Symbol, dtype: DType) -> Symbol:
+    def bitcast(self, x: Symbol, dtype: DType) -> Symbol:
         """A dense symbol with the bytes of `x`, as when complex numbers are taken as pairs of floats."""
         if dtype == x.dtype:
             return x
         return self.copy(self.view(x, Window.whole((x.size * x.dtype.itemsize // dtype.itemsize,)), dtype))
 
-    def apart(self, x: Symbol) -> Symbol:
+    def fresh_copy(self, x: Symbol) -> Symbol:
         """A symbol with the values of `x`, and memory of its own."""
         if not x.size:
             return self.empty_like(x)
@@ -168,8 +174,8 @@ class Builder:
                 shape = shapes.broadcast(self.name, *[x.shape for x in operands])
             if may_be_known and x.size:
                 may_be_known = base_of(x).kind is Kind.CONSTANT
-        if may_be_known and math.prod(shape) <= FOLDED:
-            found = quiet().run(ufunc, *map(self.known, operands))  # type: ignore[arg-type]
+        if may_be_known and math.prod(shape) <= MAX_CONSTANT_FOLDED:
+            found = quiet().run(ufunc, *map(self.constant_value, operands))  # type: ignore[arg-type]
             return self.constant(np.array(found, step.dtype), operands[0].device)
         return self.shared(Kind.MAP, shape, step.dtype, operands, step)
 
@@ -184,7 +190,7 @@ class Builder:
             ):
                 registers.append(own[0])
             else:
-                registers.append(self.map(_alone(step), own))
+                registers.append(self.map(_renumbered(step), own))
         return registers[-1]
 
     def fold(self, fold: Fold, operands: Sequence[Symbol], axes: Shape, parameter: float = 0.0) -> Symbol:
@@ -199,7 +205,7 @@ class Builder:
         ):
             count = self.constant(np.array(terms.size // math.prod(shape), terms.dtype), terms.device)
             times = formula("x * y", (terms.dtype,) * 2, terms.dtype).steps[0]
-            terms = self.map(times, [self.reviewed(terms, lambda own: own._replace(shape=shape)), count])
+            terms = self.map(times, [self.with_window(terms, lambda own: own._replace(shape=shape)), count])
         elif shape != terms.shape:
             terms = self._folded(terms, fold.combine, axes)
         return self.evaluate(fold.finish, [terms, self.constant(np.array(float(parameter)), terms.device)])
@@ -208,13 +214,13 @@ class Builder:
         """Complex numbers can only be added, which goes part by part."""
         if terms.dtype.kind == "c":
             assert combine == "add"
-            totals = [self._folded(self.part(terms, k), combine, axes) for k in range(2)]
+            totals = [self._folded(self.complex_part(terms, k), combine, axes) for k in range(2)]
             return self.computed("complex(x, y)", terms.dtype, *totals)
         return self.shared(
             Kind.FOLD, shapes.collapsed(terms.shape, axes), terms.dtype, [terms], (combine, axes)
         )
 
-    def part(self, z: Symbol, number: int) -> Symbol:
+    def complex_part(self, z: Symbol, number: int) -> Symbol:
         """The real part is number 0, and the imaginary one is number 1."""
         name = ("real", "imag")[number]
         step = formula(f"x.{name}", (z.dtype,), dtypes.real_of(z.dtype)).steps[0]
@@ -222,13 +228,13 @@ class Builder:
 
     # Indices
 
-    def gather(self, x: Symbol, axis: int, indices: Sequence[Symbol], is_safe: bool = False) -> Symbol:
-        """With `is_safe`, the indices are int64 within range."""
+    def gather(self, x: Symbol, axis: int, indices: Sequence[Symbol], in_bounds: bool = False) -> Symbol:
+        """With `in_bounds`, the indices are int64 within range."""
         shape = indexing.gathered_shape(x.shape, axis, [index.shape for index in indices])
-        indices = indices if is_safe else self._within(indices, x.shape[axis:])
+        indices = indices if in_bounds else self._clamped(indices, x.shape[axis:])
         return self.shared(Kind.GATHER, shape, x.dtype, [x, *indices], axis)
 
-    def _within(self, indices: Sequence[Symbol], sizes: Shape) -> list[Symbol]:
+    def _clamped(self, indices: Sequence[Symbol], sizes: Shape) -> list[Symbol]:
         """Counted from the front, and clamped. A check reports a bad one, but may run after the access."""
         wrapped = "max(min(select(x < 0, x + y, x), y - 1), 0)"
         return [
@@ -241,7 +247,7 @@ class Builder:
 
     def write(
         self, base: Symbol, window: Window, values: Symbol, axis: int, indices: Sequence[Symbol], adds: bool,
-        is_safe: bool = False,
+        in_bounds: bool = False,
     ) -> Symbol:  # fmt: skip
         """`base`, with `values` stored or added in `window`, at `indices` from `axis` on."""
         window, shape = window.plain(), window.shape
@@ -251,22 +257,22 @@ class Builder:
             return base
         values = values if values.dtype == base.dtype else self.converted(values, base.dtype)
         if not indices and math.prod(shape) == base.size and (order := window.memory_order()) is not None:
-            return self.dense(self.reviewed(values, lambda own: own.broadcast(shape).transposed(order)))
-        if not (indices or adds) and _fills(base, window):  # so that write is in vain
+            return self.dense(self.with_window(values, lambda own: own.broadcast(shape).transposed(order)))
+        if not (indices or adds) and _is_store_to(base, window):  # so that write is in vain
             base = base.inputs[0]
-        if not indices and values.is_expanded and (merged := self._merged(base, window, values)):
+        if not indices and values.is_expanded and (merged := self._write_as_select(base, window, values)):
             return merged
         if not (indices or adds):
             inputs = [base, self.broadcast(values, shape)]
             return self.shared(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))
         repeats = any(index.size > 1 for index in indices)
         if adds and indices and not repeats and base.dtype.kind in "fVciu":  # so it costs its own size alone
-            old = self.gather(self.view(base, window), axis, indices, is_safe)
+            old = self.gather(self.view(base, window), axis, indices, in_bounds)
             add = formula("x + y", (base.dtype,) * 2, base.dtype, dtypes.computed(base.dtype))
             values = self.evaluate(add, [old, values])
             adds = False
-        indices = list(indices) if is_safe else self._within(indices, window.shape[axis:])
-        large = max(math.prod(shape), base.size) > SCATTERED
+        indices = list(indices) if in_bounds else self._clamped(indices, window.shape[axis:])
+        large = max(math.prod(shape), base.size) > MAX_GENERATED_SCATTER
         if (repeats or (indices and adds)) and (is_cuda(base.device) or (large and adds)):
             return self._written_by_library(base, Write(window, axis, adds), values, indices)
         if adds and dtypes.is_inexact(base.dtype) and base.dtype != accumulator(base.dtype):
@@ -275,7 +281,7 @@ class Builder:
         inputs = [base, self.broadcast(values, shape), *indices]
         return self.shared(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))
 
-    def _merged(self, base: Symbol, window: Window, values: Symbol) -> Symbol | None:
+    def _write_as_select(self, base: Symbol, window: Window, values: Symbol) -> Symbol | None:
         """A write to a box of `base` as a choice for each element, so that a broadcast needs no memory."""
         if base.kind not in (Kind.MAP, Kind.VIEW) or not (found := window.coordinates(base.shape)):
             return None
@@ -293,7 +299,7 @@ class Builder:
             ]
             return Window(own.offset, *zip(*pairs, strict=True))
 
-        values = self.reviewed(self.broadcast(values, window.shape), aligned)
+        values = self.with_window(self.broadcast(values, window.shape), aligned)
         both = formula("x & y", (bool_, bool_), bool_).steps[0]
         for axis, size in enumerate(base.shape):
             count, step = values.shape[axis], along.get(axis, (0, 1))[1]
@@ -331,14 +337,14 @@ class Builder:
     ) -> list[Symbol]:
         """`function` gives new arrays of these types: one alone, or else a sequence."""
         call = function if isinstance(function, Call) else Call(function, has_effect=False, may_raise=False)
-        symbol = self.noted(self.new(Kind.CALL, (), bool_, device, operands, call))
+        symbol = self.track_effect(self.new(Kind.CALL, (), bool_, device, operands, call))
         return [self.new(Kind.RESULT, *kind, device, [symbol], k) for k, kind in enumerate(results)]
 
     def check(self, flag: Symbol, report: Callable[..., Any], operands: Sequence[Symbol]) -> None:
         """Call `report`, which raises, if the 0-d `flag` turns out true."""
-        if flag not in self._known:
-            self._known[flag] = flag
-            call = Call(report, has_effect=True, may_raise=True, flagged=True)
+        if flag not in self._interned:
+            self._interned[flag] = flag
+            call = Call(report, has_effect=True, may_raise=True, is_check=True)
             self.call(call, [flag, *operands], [], flag.device)
 
     def inlined(
@@ -352,15 +358,15 @@ class Builder:
         self.name = name
         return [found[x] for x in results]
 
-    def recall(self, symbols: Collection[Symbol], given: dict[Symbol, Symbol]) -> None:
+    def register_residuals(self, symbols: Collection[Symbol], given: dict[Symbol, Symbol]) -> None:
         """Let what is `given` for these `symbols` of another graph stand for any repeat of their ops."""
         found, name = dict(given), self.name
         for x in ancestors(symbols, lambda x: x in given and x not in symbols):
-            is_shared = x.kind in FUSED or x.kind in (Kind.VIEW, Kind.CONSTANT)
+            is_shared = x.kind in FUSIBLE or x.kind in (Kind.VIEW, Kind.CONSTANT)
             if is_shared and all(source in found for source in x.inputs):
                 inputs = [found[source] for source in x.inputs]
                 if x in symbols:
-                    self._known.setdefault((x.kind, x.shape, x.dtype, x.detail, tuple(inputs)), given[x])
+                    self._interned.setdefault((x.kind, x.shape, x.dtype, x.detail, tuple(inputs)), given[x])
                 elif x not in given:
                     found[x] = self.rebuilt(x, inputs)
         self.name = name
@@ -374,9 +380,9 @@ class Builder:
             return self.constant(detail, x.device)
         if inputs and x.kind not in (Kind.CALL, Kind.RESULT):
             return self.shared(x.kind, x.shape, x.dtype, inputs, detail)
-        return self.noted(self.new(x.kind, x.shape, x.dtype, x.device, inputs, detail))
+        return self.track_effect(self.new(x.kind, x.shape, x.dtype, x.device, inputs, detail))
 
-    def noted(self, symbol: Symbol) -> Symbol:
+    def track_effect(self, symbol: Symbol) -> Symbol:
         """Among the effects, if it has one."""
         if symbol.kind is Kind.CALL and symbol.detail.has_effect:
             self.effects.append(symbol)
@@ -393,11 +399,11 @@ def store(write: Write, device: str, target: Array, source: Array, *picks: Array
 
 
 @functools.cache
-def _alone(step: Step) -> Step:
+def _renumbered(step: Step) -> Step:
     """`step` of a program, as the only one."""
     return step._replace(registers=tuple(range(len(step.registers))))
 
 
-def _fills(x: Symbol, window: Window) -> bool:
+def _is_store_to(x: Symbol, window: Window) -> bool:
     """Whether it is a plain write to just this window."""
     return x.kind is Kind.WRITE and len(x.inputs) == 2 and x.detail == (window, 0, False)

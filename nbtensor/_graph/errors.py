@@ -36,5 +36,5 @@ class Untraceable(RuntimeError):
         return RuntimeError, self.args
 
 
-class Unrepeatable(Exception):
+class NotReplayable(Exception):
     """Raised while a `Replay` is built, if it could not reproduce the call's results or effects."""

@@ -8,15 +8,15 @@ from types import FrameType
 
 from nbtensor._base.diagnostics import package_of
 
-LONG = 5000  # symbols, from which passes of the collector over them are a good part of the time
-YOUNG_OBJECTS = 200_000  # between two of its passes from then on, where Python's default is some hundreds
+LONG_TRACE = 5000  # symbols, from which passes of the collector over them are a good part of the time
+GC_THRESHOLD = 200_000  # between two of its passes from then on, where Python's default is some hundreds
 
 
 class Growth:
-    """Call `must_stop` at each op once the graph has more symbols than `watched`, and `end` at last."""
+    """Call `must_stop` at each op once the graph has more symbols than `checked_from`, and `end` at last."""
 
-    def __init__(self, most: float) -> None:
-        self.most, self.watched = most, min(most, LONG)
+    def __init__(self, max_symbols: float) -> None:
+        self.max_symbols, self.checked_from = max_symbols, min(max_symbols, LONG_TRACE)
         self._threshold: int | None = None  # of the collector, if this has changed it
         self._entry: FrameType | None = None
 
@@ -25,12 +25,12 @@ class Growth:
 
         Later in a call, the library may count on the trace that it found at the start.
         """
-        if self.watched < self.most:
-            self.watched = self.most
-            if 0 < (threshold := gc.get_threshold()[0]) < YOUNG_OBJECTS:
+        if self.checked_from < self.max_symbols:
+            self.checked_from = self.max_symbols
+            if 0 < (threshold := gc.get_threshold()[0]) < GC_THRESHOLD:
                 self._threshold = threshold
-                gc.set_threshold(YOUNG_OBJECTS)
-        if size <= self.most:
+                gc.set_threshold(GC_THRESHOLD)
+        if size <= self.max_symbols:
             return False
         entry = sys._getframe()
         while entry.f_back is not None and _is_library(entry.f_back):
@@ -39,7 +39,7 @@ class Growth:
         return entry is not self._entry
 
     def end(self) -> None:
-        if self._threshold is not None and gc.get_threshold()[0] == YOUNG_OBJECTS:
+        if self._threshold is not None and gc.get_threshold()[0] == GC_THRESHOLD:
             gc.set_threshold(self._threshold)
         self._threshold = self._entry = None
 

@@ -13,7 +13,7 @@ from nbtensor._graph.abstract import AbstractArray
 from nbtensor._tensor import Tensor
 
 
-def living(references: list[weakref.ref[Any]]) -> list[tuple[Any, AbstractArray]]:
+def live_holders(references: list[weakref.ref[Any]]) -> list[tuple[Any, AbstractArray]]:
     """Each that has an abstract array outside any scope, once, with that. The dead leave the list."""
     alive = {id(holder): holder for reference in references if (holder := reference()) is not None}
     references[:] = map(weakref.ref, alive.values())
@@ -23,7 +23,7 @@ def living(references: list[weakref.ref[Any]]) -> list[tuple[Any, AbstractArray]
     ]
 
 
-def settle(holder: Any, array: AbstractArray, stand_ins: dict[int, Tensor]) -> None:
+def make_concrete(holder: Any, array: AbstractArray, stand_ins: dict[int, Tensor]) -> None:
     """Replace its `array`, whose buffer has memory now. Over an argument's, it shares the storage too."""
     data, source = array.real_array(), array.owner.source
     owner: Any = source and source.owner

@@ -9,25 +9,25 @@ from typing import Literal, TypeAlias
 from nbtensor._base.dtypes import bool_, int64
 from nbtensor._base.windows import Window
 from nbtensor._graph.builder import Builder
-from nbtensor._graph.symbols import Call, Kind, Loop, Scope, Symbol, ancestors, loop_of
+from nbtensor._graph.symbols import BodyScope, Call, Kind, Loop, Symbol, ancestors, loop_of
 
 # How often a function runs. Its ops that need no parameter are moved out, as far as that is safe and pays.
-Runs: TypeAlias = Literal["surely", "perhaps", "at most once"]
+TripCount: TypeAlias = Literal["surely", "perhaps", "at most once"]
 
-_SELF_MADE = (Kind.CONSTANT, Kind.EMPTY, Kind.IOTA)
+_NO_INPUTS = (Kind.CONSTANT, Kind.EMPTY, Kind.IOTA)
 
 
-def captured_by(scope: Scope, roots: Sequence[Symbol], runs: Runs) -> list[Symbol]:
+def captured_by(scope: BodyScope, roots: Sequence[Symbol], runs: TripCount) -> list[Symbol]:
     """The dense symbols outside a function that it needs for its `roots`."""
     inner: set[Symbol] = set()
     free: set[Symbol] = set()  # views and constants, which cost nothing to make again
     found = dict.fromkeys(roots)
     symbols = ancestors(roots, lambda x: x.number < scope.start and x.kind is not Kind.VIEW)
     for x in symbols:
-        if x.kind in _SELF_MADE or (x.kind is Kind.VIEW and x.inputs[0] not in inner):
+        if x.kind in _NO_INPUTS or (x.kind is Kind.VIEW and x.inputs[0] not in inner):
             free.add(x)
         elif x.number > scope.start and (
-            x.scope is scope or not inner.isdisjoint(x.inputs) or _stays(x, runs)
+            x.scope is scope or not inner.isdisjoint(x.inputs) or _stays_inside(x, runs)
         ):
             inner.add(x)
             found |= dict.fromkeys(x.inputs)
@@ -35,16 +35,19 @@ def captured_by(scope: Scope, roots: Sequence[Symbol], runs: Runs) -> list[Symbo
     return [x for x in found if x not in inner and x not in free]
 
 
-def _stays(x: Symbol, runs: Runs) -> bool:
+def _stays_inside(x: Symbol, runs: TripCount) -> bool:
     if x.kind is Kind.INPUT:  # which is made where its tensor is first used
         return False
     if x.kind is Kind.CALL:
         return runs == "at most once" or (x.detail.may_raise and runs != "surely")
-    return runs == "at most once" or x.size > x.room
+    return runs == "at most once" or x.size > x.source_size
 
 
 def repeat(
-    graph: Builder, firsts: Sequence[Symbol], step: Callable[[list[Symbol]], Sequence[Symbol]], runs: Runs
+    graph: Builder,
+    firsts: Sequence[Symbol],
+    step: Callable[[list[Symbol]], Sequence[Symbol]],
+    runs: TripCount,
 ) -> list[Symbol]:
     """The values that `step` leaves, once the first of them is false."""
     firsts, name = [*map(graph.copy, firsts)], graph.name
@@ -54,7 +57,9 @@ def repeat(
     captured = captured_by(scope, [*nexts, *scope.effects], runs)
     graph.name = name
     loop = Loop((*parameters, *captured), tuple(nexts), tuple(scope.effects))
-    call = graph.noted(graph.new(Kind.CALL, (), bool_, firsts[0].device, [*firsts, *captured], _call(loop)))
+    call = graph.track_effect(
+        graph.new(Kind.CALL, (), bool_, firsts[0].device, [*firsts, *captured], _call(loop))
+    )
     return [graph.new(Kind.RESULT, x.shape, x.dtype, x.device, [call], k) for k, x in enumerate(firsts)]
 
 
@@ -92,12 +97,12 @@ def scan(
             name, graph.name = graph.name, ""
             for k, x in enumerate(values, start):
                 outs[k] = graph.write(
-                    outs[k], Window.whole(outs[k].shape), x, 0, [index], False, is_safe=True
+                    outs[k], Window.whole(outs[k].shape), x, 0, [index], False, in_bounds=True
                 )
             graph.name = name
 
         stack(carried if history else [], 0)  # first, so that the step may overwrite them
-        found = step([*carried, *(graph.gather(x, 0, [index], is_safe=True) for x in stacks)])
+        found = step([*carried, *(graph.gather(x, 0, [index], in_bounds=True) for x in stacks)])
         stack(found[count:], count if history else 0)
         graph.name = ""
         following = graph.computed("x - 1" if reverse else "x + 1", int64, index)
@@ -133,7 +138,7 @@ def _needed(
         if x not in live or x in given:
             continue
         if (loop := loop_of(x)) is not None:
-            live.update(x.inputs[k] for k in _used(loop, frozenset(results.setdefault(x, set()))))
+            live.update(x.inputs[k] for k in _used_parameters(loop, frozenset(results.setdefault(x, set()))))
         else:
             live.update(x.inputs)
         if x.kind is Kind.RESULT and loop_of(x.inputs[0]):
@@ -144,7 +149,7 @@ def _needed(
 _uses: weakref.WeakKeyDictionary[Loop, dict[frozenset[int], list[int]]] = weakref.WeakKeyDictionary()
 
 
-def _used(loop: Loop, results: frozenset[int]) -> list[int]:
+def _used_parameters(loop: Loop, results: frozenset[int]) -> list[int]:
     """The places of the parameters that lead to the condition, to an effect, or to one of these results."""
     known = _uses.setdefault(loop, {})
     if results not in known:
@@ -168,7 +173,7 @@ def _copied(
         elif x.scope is not None and not given:
             raise x.scope.escape()
         elif (loop := loop_of(x)) is not None:
-            used = places[x] = _used(loop, frozenset(results[x]))
+            used = places[x] = _used_parameters(loop, frozenset(results[x]))
             nexts = tuple(loop.nexts[k] for k in used if k < len(loop.nexts))
             narrow = Loop(tuple(loop.parameters[k] for k in used), nexts, loop.effects)
             found[x] = graph.rebuilt(x, [found[x.inputs[k]] for k in used], _call(narrow))

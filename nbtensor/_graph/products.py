@@ -12,7 +12,7 @@ from nbtensor._kernels.layout import axes_of, coalesce
 from nbtensor._kernels.scalar.fold import accumulator, summing
 from nbtensor._kernels.scalar.program import formula
 
-SMALL = 512  # multiply-adds in one product, up to which calling BLAS costs more than they do
+MAX_FUSED_PRODUCT = 512  # multiply-adds in one product, up to which calling BLAS costs more than they do
 
 
 def product(graph: Builder, a: Symbol, b: Symbol, dtype: DType) -> Symbol | None:
@@ -21,10 +21,10 @@ def product(graph: Builder, a: Symbol, b: Symbol, dtype: DType) -> Symbol | None
     shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), rows, columns)
     unstored = (a.is_expanded and columns == 1) or (b.is_expanded and rows == 1)
     if dtype.kind != "b" and (
-        rows * depth * columns <= SMALL or depth == 1 or rows == columns == 1 or unstored
+        rows * depth * columns <= MAX_FUSED_PRODUCT or depth == 1 or rows == columns == 1 or unstored
     ):
-        left = graph.reviewed(a, lambda w: Window(w.offset, (*w.shape, 1), (*w.strides, 0)))
-        right = graph.reviewed(b, _with_row_axis)
+        left = graph.with_window(a, lambda w: Window(w.offset, (*w.shape, 1), (*w.strides, 0)))
+        right = graph.with_window(b, _with_row_axis)
         wide = dtype if depth == 1 and dtype == float32 else accumulator(dtype)  # which rounds alike
         terms = formula("x * y", (a.dtype, b.dtype), wide, wide)
         found = graph.fold(summing(terms, "x", dtype), [left, right], (len(shape) - 1,))

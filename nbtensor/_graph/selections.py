@@ -29,7 +29,7 @@ from nbtensor._ops.reducing import Reduction
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
 
-_SKIPPING: dict[str, Callable[..., Tensor]] = {  # the reductions that take a mask as `where`
+_MASKED_REDUCTIONS: dict[str, Callable[..., Tensor]] = {  # the reductions that take a mask as `where`
     "all": reduction.all, "any": reduction.any, "max": reduction.max, "min": reduction.min,
     "prod": reduction.prod, "sum": reduction.sum, "mean": moments.mean, "std": moments.std,
     "var": moments.var,
@@ -80,8 +80,8 @@ class Selection(Tensor):
     def pick(self) -> None:
         whole, mask = self._whole, self._mask.tensor
         if (trace := tracing()) is not None:
-            if (known := trace.known(mask._array)) is None:
-                trace.abandon(_DEPENDS, (), self._mask.location)
+            if (known := trace.known_values(mask._array)) is None:
+                trace.abandon(_DATA_DEPENDENT_SHAPE, (), self._mask.location)
                 return self.pick() if type(self) is Selection else None
             mask = wrap(known, mask._device)
         array = whole[mask]._array
@@ -98,7 +98,7 @@ def selected(trace: TraceState, x: Tensor, key: Any) -> Tensor | None:
     if trace.graph.scope is not None or _is_recorded(x) or (found := _split(trace, x, key)) is None:
         return None
     view, symbol = found
-    if trace.graph.known(symbol) is not None:
+    if trace.graph.constant_value(symbol) is not None:
         return None
     whole = trace.tensor_for(trace.symbol_of(view))
     return Selection(trace, whole, Mask(symbol, trace.tensor_for(symbol), user_location()))
@@ -141,7 +141,7 @@ def mapped(trace: TraceState, op: Elementwise, values: Sequence[Any], out: Any) 
     for x in values if out is None else (*values, out):
         if type(x) is Selection and x._mask.symbol is mask.symbol and x.ndim == ndim:
             wholes.append(x._whole)
-        elif x is not out and type(x) is not Selection and _is_shared(x, ndim):
+        elif x is not out and type(x) is not Selection and _is_same_for_all(x, ndim):
             wholes.append(x)
         else:
             return None
@@ -156,7 +156,7 @@ def _is_recorded(x: Tensor) -> bool:
     return is_recording() and is_tracked(x)
 
 
-def _is_shared(x: Any, ndim: int) -> bool:
+def _is_same_for_all(x: Any, ndim: int) -> bool:
     if isinstance(x, TensorState):
         return x._array.ndim < ndim and not _is_recorded(x)  # type: ignore[arg-type]
     return type(x) in WEAK or (isinstance(x, np.ndarray | np.generic) and x.ndim < ndim)
@@ -180,17 +180,17 @@ def reduced(
         return None
     if 0 not in axes:
         return Selection(trace, op(whole, later, keepdims, **options), mask)
-    if op.name not in _SKIPPING:
+    if op.name not in _MASKED_REDUCTIONS:
         return None
     if op.by_order:
         dtypes.require_real(x.dtype, op.name)
         message = f"{op.name}: the mask picks no elements, so there is no {op.name}imum"
         check(~mask.tensor.any(), refusal(ValueError, message))
         options = {"initial": dtypes.limits(x.dtype)[op.name == "min"]}
-    found = _SKIPPING[op.name](
+    found = _MASKED_REDUCTIONS[op.name](
         whole, (*range(extra + 1), *later), keepdims=keepdims, where=mask.over(whole), **options
     )
     return found.reshape(found.shape[extra:]) if keepdims else found
 
 
-_DEPENDS = "the shape that a mask gives depends on values; keep shapes fixed with nbt.where"
+_DATA_DEPENDENT_SHAPE = "the shape that a mask gives depends on values; keep shapes fixed with nbt.where"

@@ -17,13 +17,13 @@ from nbtensor._core.apply import node_of
 from nbtensor._core.state import alias
 from nbtensor._core.storage import Storage
 from nbtensor._core.tracing import traced_by
-from nbtensor._graph.abstract import AbstractArray, ActiveTrace, Buffer, Source, viewed, window_of
+from nbtensor._graph.abstract import AbstractArray, ActiveTrace, Buffer, InputSource, array_window, viewed
 from nbtensor._graph.symbols import Kind, Symbol
 from nbtensor._ops.history import address
 from nbtensor._tensor import Tensor
 
 
-class Sources:
+class InputSources:
     """`tensors`, `arrays` and the ids of the `owners` of state are what the guards can find again."""
 
     trace: ActiveTrace
@@ -55,7 +55,7 @@ class Sources:
                 self.trace.abandon("it uses a view that cannot be found again; pass that as an argument")
             elif any(stride % data.itemsize for stride in data.strides):
                 self.trace.abandon("a tensor's strides are not whole elements; copy it")
-            elif any(other.is_written for other in self._meeting(_span(data))):
+            elif any(other.is_written for other in self._overlapping(_span(data))):
                 self.trace.abandon(_ALIASED)
             if self.trace.is_abandoned:
                 return x
@@ -64,7 +64,7 @@ class Sources:
             stand_in._node = node
         return self.stand_ins[id(x)]
 
-    def _meeting(self, span: tuple[int, int]) -> list[Source]:
+    def _overlapping(self, span: tuple[int, int]) -> list[InputSource]:
         """Those with memory in this span."""
         (low, high), sources = span, [buffer.source for buffer in self.buffers.values()]
         return [x for x in sources if x and x.span[0] < high and low < x.span[1]]
@@ -78,8 +78,8 @@ class Sources:
     def borrowed(self, array: Array) -> Any:
         """One that is part of a captured array is read afresh at each replay. Any other is a constant."""
         low, high = _span(array)
-        homes = [other for other in self.arrays if _overlap(other, array)]
-        if not homes or not array.size:
+        captured = [other for other in self.arrays if _overlap(other, array)]
+        if not captured or not array.size:
             self.took_numpy_values = True
             if (buffer := self.buffers.get(id(root := _root(array)))) is None:
                 if not array.size or not root.flags.forc or root.dtype != array.dtype:
@@ -87,25 +87,25 @@ class Sources:
                 buffer = self._buffer(root, root, "cpu")
                 buffer.value = self.trace.graph.constant(buffer.source.vector.copy(), "cpu")  # type: ignore[union-attr]
             return _over(buffer, array)
-        exact = [other for other in homes if other is array] or homes
-        home = exact[0]
-        fits = home.dtype == array.dtype and _span(home)[0] <= low and high <= _span(home)[1]
-        even = not any(n % array.itemsize for n in (*home.strides, *array.strides, low - _span(home)[0]))
+        exact = [other for other in captured if other is array] or captured
+        parent = exact[0]
+        fits = parent.dtype == array.dtype and _span(parent)[0] <= low and high <= _span(parent)[1]
+        even = not any(n % array.itemsize for n in (*parent.strides, *array.strides, low - _span(parent)[0]))
         if not (len(exact) == 1 and fits and even):  # so its values are guarded, as if NumPy had read them
-            self.values_read.update(map(id, homes))
+            self.values_read.update(map(id, captured))
             return self.trace.constant(array.copy(), "cpu")
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and package_of(frame) == "nbtensor":
             frame = frame.f_back
         if frame is not None:
-            self.arrivals.setdefault(id(home), collections.Counter())[frame.f_code, frame.f_lasti] += 1
-        return _over(self.buffers.get(id(home)) or self._buffer(home, home, "cpu"), array)
+            self.arrivals.setdefault(id(parent), collections.Counter())[frame.f_code, frame.f_lasti] += 1
+        return _over(self.buffers.get(id(parent)) or self._buffer(parent, parent, "cpu"), array)
 
     def _buffer(self, owner: Any, data: Array, device: str) -> Buffer:
-        window = window_of(data)
+        window = array_window(data)
         size = window.ends()[1] + 1 if data.size else 0
         symbol = self.trace.graph.new(Kind.INPUT, (size,), data.dtype, device)
-        source = Source(owner, data, window, symbol, _span(data))
+        source = InputSource(owner, data, window, symbol, _span(data))
         if isinstance(data, np.ndarray) and (
             owner is data or any(_overlap(data, other) for other in self.arrays)
         ):
@@ -151,7 +151,7 @@ class Sources:
         self.values_read.update(id(source.owner) for source in sources)
         return True
 
-    def refusal(self, buffer: Buffer, recorded: bool) -> str | None:
+    def write_obstacle(self, buffer: Buffer, recorded: bool) -> str | None:
         """Why a replay could not write to this buffer."""
         source: Any = buffer.source
         if not source.is_written and (
@@ -163,7 +163,7 @@ class Sources:
             return (
                 "it writes to a tensor from outside whose gradient is tracked; return the new values instead"
             )
-        if not source.is_written and any(other is not source for other in self._meeting(source.span)):
+        if not source.is_written and any(other is not source for other in self._overlapping(source.span)):
             return _ALIASED
         return None
 

@@ -36,14 +36,14 @@ from nbtensor._graph.abstract import ESCAPED, AbstractArray, Buffer
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.errors import Obstacle, Untraceable
 from nbtensor._graph.growth import Growth
-from nbtensor._graph.handlers import is_within_try
-from nbtensor._graph.sources import Sources
+from nbtensor._graph.sources import InputSources
 from nbtensor._graph.symbols import Kind, Symbol, ancestors
+from nbtensor._graph.try_blocks import is_within_try
 from nbtensor._kernels.layout import result_layout
 from nbtensor._kernels.scalar.program import Step
 from nbtensor._tensor import Tensor
 
-KEPT = 1 << 16
+MAX_KEPT_CONSTANT = 1 << 16
 
 _result_layout = functools.lru_cache(maxsize=1024)(result_layout)
 
@@ -51,15 +51,15 @@ _result_layout = functools.lru_cache(maxsize=1024)(result_layout)
 class TraceState:
     """`run` computes the symbols that it is given. If told to, it also makes the writes so far.
 
-    The trace is abandoned once its graph has more than `most` symbols.
+    The trace is abandoned once its graph has more than `max_symbols` symbols.
     """
 
     def __init__(
         self,
-        sources: Sources,
+        sources: InputSources,
         run: Callable[[TraceState, list[Symbol], bool], list[Array]],
         strict: bool = False,
-        most: float = math.inf,
+        max_symbols: float = math.inf,
     ) -> None:
         self.graph = Builder()
         self.sources, self._run, self._strict = sources, run, strict
@@ -72,7 +72,7 @@ class TraceState:
         self.selections = weakref.WeakValueDictionary[int, Any]()  # by id
         self.caller: FrameType | None = None  # which calls the function
         self._is_lowering = False  # whether a primitive's `lowering` is running
-        self._growth = Growth(most)
+        self._growth = Growth(max_symbols)
         sources.trace = self
 
     # Between tensors and symbols
@@ -129,8 +129,8 @@ class TraceState:
         if not (self.is_abandoned or self._is_lowering):
             graph, growth = self.graph, self._growth
             if is_within_try(self.caller):
-                self.abandon(_CATCHES)
-            elif graph.size > growth.watched and graph.scope is None and growth.must_stop(graph.size):
+                self.abandon(_INSIDE_TRY)
+            elif graph.size > growth.checked_from and graph.scope is None and growth.must_stop(graph.size):
                 self.abandon_if_too_long()
         for x in tensors:
             array: Any = x._array
@@ -177,20 +177,22 @@ class TraceState:
             if type(x := self.selections.popitem()[1]) is not Tensor:  # picking makes it a Tensor
                 x.pick()
 
-    def known(self, array: Any) -> Array | None:
+    def known_values(self, array: Any) -> Array | None:
         """Its values, if they come from constants and captured NumPy arrays alone. Those are then guarded."""
         if type(array) is not AbstractArray or self.is_abandoned:
             return None
-        if (found := self.graph.known(symbol := self.read(array))) is not None:
+        if (found := self.graph.constant_value(symbol := self.read(array))) is not None:
             return found
-        behind = ancestors([symbol])
-        if symbol.scope is not None or any(x.kind is Kind.CALL and x.detail.has_effect for x in behind):
+        needed = ancestors([symbol])
+        if symbol.scope is not None or any(x.kind is Kind.CALL and x.detail.has_effect for x in needed):
             return None
-        if not self.sources.guard_values({x for x in behind if x.kind is Kind.INPUT}):
+        if not self.sources.guard_values({x for x in needed if x.kind is Kind.INPUT}):
             return None
         # The living tensors on the way become constants, or a loop would be run from its start at each step.
-        small = {x for x in behind if x.size <= KEPT and x.kind not in (Kind.CONSTANT, Kind.EMPTY)}
-        alive = holders.living(self._holders) if self.graph.scope is None else []
+        small = {
+            x for x in needed if x.size <= MAX_KEPT_CONSTANT and x.kind not in (Kind.CONSTANT, Kind.EMPTY)
+        }
+        alive = holders.live_holders(self._holders) if self.graph.scope is None else []
         kept = {x.owner: None for _, x in alive if x.owner.source is None and x.owner.value in small}
         with traced_by(None):
             found, *others = map(on_host, self._run(self, [symbol, *(x.value for x in kept)], False))
@@ -200,9 +202,9 @@ class TraceState:
 
     def values_of(self, array: Any) -> Array:
         """A real array for Python to read."""
-        if (found := self.known(array)) is not None:
+        if (found := self.known_values(array)) is not None:
             return found
-        self.abandon(_STEERS, [array] if type(array) is AbstractArray else [])
+        self.abandon(_DATA_DEPENDENT_PYTHON, [array] if type(array) is AbstractArray else [])
         return array.real_array() if type(array) is AbstractArray else array
 
     # Operations on abstract arrays, which the general path and the fast paths share
@@ -217,17 +219,19 @@ class TraceState:
         if order is None:
             return self.array_for(self.graph.map(step, symbols, ufunc))
         logical, inverse = tuple(shape[axis] for axis in order), shapes.inverse_order(order)
-        turned = [
-            self.graph.reviewed(x, lambda own: own.broadcast(logical).transposed(inverse)) for x in symbols
+        transposed = [
+            self.graph.with_window(x, lambda own: own.broadcast(logical).transposed(inverse)) for x in symbols
         ]
-        return self.array_for(self.graph.map(step, turned, ufunc)).transpose(order)
+        return self.array_for(self.graph.map(step, transposed, ufunc)).transpose(order)
 
-    def admits(self, array: Any, recorded: bool) -> bool:
+    def can_write(self, array: Any, recorded: bool) -> bool:
         if self.graph.scope not in (None, array.owner.scope):
             self.abandon("it writes to a tensor from outside; return the new values, or write to a copy")
         elif array.size > 1 and shapes.may_overlap_itself(array):
             self.abandon("a write goes to elements that overlap; write to a copy")
-        elif array.owner.source is not None and (reason := self.sources.refusal(array.owner, recorded)):
+        elif array.owner.source is not None and (
+            reason := self.sources.write_obstacle(array.owner, recorded)
+        ):
             self.abandon(reason)
         return not self.is_abandoned
 
@@ -235,9 +239,9 @@ class TraceState:
         graph, buffer = self.graph, array.owner
         outer, graph.name = graph.name, graph.name or "setitem"
         written = graph.write(
-            graph.recast(buffer.value, array.dtype), array.window, values, axis, picks, adds
+            graph.bitcast(buffer.value, array.dtype), array.window, values, axis, picks, adds
         )
-        buffer.value = graph.recast(written, buffer.value.dtype)
+        buffer.value = graph.bitcast(written, buffer.value.dtype)
         graph.name = outer
         if buffer.source is not None:
             buffer.source.is_written = True
@@ -257,9 +261,11 @@ class TraceState:
             raise self.obstacle
 
     def abandon_if_too_long(self, location: Location | None = None) -> None:
-        if self.graph.size > self._growth.most:
+        if self.graph.size > self._growth.max_symbols:
             remedy = "write its long loops with nbt.scan, or compile them with nbt.njit"
-            self.abandon(f"its trace has more than {self._growth.most:,} values; {remedy}", (), location)
+            self.abandon(
+                f"its trace has more than {self._growth.max_symbols:,} values; {remedy}", (), location
+            )
 
     def abandon(
         self, reason: str, keeping: Sequence[AbstractArray] = (), location: Location | None = None
@@ -275,7 +281,7 @@ class TraceState:
         """Run the graph, and give real memory to each tensor and saved value that is still alive."""
         stop_tracing()
         self.is_abandoned = True
-        alive = holders.living(self._holders)
+        alive = holders.live_holders(self._holders)
         buffers = dict.fromkeys([*(array.owner for _, array in alive), *(array.owner for array in keeping)])
         inner = [buffer for buffer in buffers if buffer.source is None]
         try:
@@ -290,7 +296,7 @@ class TraceState:
         for buffer in buffers:
             buffer.memory = buffer.memory if buffer.source is None else buffer.source.vector
         for holder, array in alive:
-            holders.settle(holder, array, self.sources.stand_ins)
+            holders.make_concrete(holder, array, self.sources.stand_ins)
         self._holders.clear()
         self.pick_selections()
 
@@ -301,7 +307,7 @@ class TraceState:
             undo()
 
 
-_CATCHES = "it may catch the error of an op, which comes later; put the `try` around the call"
-_STEERS = (
+_INSIDE_TRY = "it may catch the error of an op, which comes later; put the `try` around the call"
+_DATA_DEPENDENT_PYTHON = (
     "a tensor's value steers Python; use nbt.where, nbt.cond or nbt.while_loop, or read the value outside"
 )

@@ -45,21 +45,21 @@ class Write(NamedTuple):
 
 
 class Call(NamedTuple):
-    """`function` is a `Loop`, or takes an array for each input. With `flagged`, the first must be true."""
+    """`function` is a `Loop`, or takes an array for each input. With `is_check`, the first must be true."""
 
     function: Any
     has_effect: bool  # so it is never dropped, repeated or reordered
     may_raise: bool
-    flagged: bool = False
+    is_check: bool = False
     op: str = ""  # the name of the primitive whose `forward` it is
     stacks: bool = False  # as for a `Primitive`
     batching: Any = None  # likewise
     is_unbatched: bool = False  # so `vmap` has put it into a loop over the examples
-    undoes: bool = False  # a write, and so is made only if a later step raises
+    is_undo: bool = False  # a write, and so is made only if a later step raises
 
 
 @dataclass(eq=False)
-class Scope:
+class BodyScope:
     """The tracing of a function within the graph. What depends on its parameters cannot outlive it."""
 
     op: str
@@ -121,33 +121,35 @@ class Symbol:
     name: str  # of the op that it comes from
     number: int  # which rises in the order of the program
     size: int = field(init=False)
-    room: int = field(init=False)  # the elements of the largest array in memory that it is computed from
-    scope: Scope | None = None  # the innermost that it depends on
+    source_size: int = field(
+        init=False
+    )  # the elements of the largest array in memory that it is computed from
+    scope: BodyScope | None = None  # the innermost that it depends on
 
     def __init__(
         self, kind: Kind, shape: Shape, dtype: DType, device: str, inputs: tuple[Symbol, ...], detail: Any,
-        name: str, number: int, scope: Scope | None = None,
+        name: str, number: int, scope: BodyScope | None = None,
     ) -> None:  # fmt: skip
-        room = 0 if inputs else 1
+        source_size = 0 if inputs else 1
         for x in inputs:
-            if x.room > room:
-                room = x.room
+            if x.source_size > source_size:
+                source_size = x.source_size
             if x.scope is not None and (scope is None or x.scope.depth > scope.depth):
                 scope = x.scope
         self.kind, self.shape, self.dtype = kind, shape, dtype
         self.device, self.inputs, self.detail = device, inputs, detail
         self.name, self.number, self.scope = name, number, scope
         self.size = size = math.prod(shape)
-        self.room = room if kind in _WITHOUT_MEMORY else size
+        self.source_size = source_size if kind in _WITHOUT_MEMORY else size
 
     @property
     def is_expanded(self) -> bool:
         """Whether broadcasting has made it larger than any array that it comes from."""
-        return self.size > self.room > 1
+        return self.size > self.source_size > 1
 
 
-FUSED = frozenset({Kind.IOTA, Kind.MAP, Kind.FOLD, Kind.GATHER, Kind.LOOP})  # which need no memory
-_WITHOUT_MEMORY = FUSED | {Kind.VIEW}
+FUSIBLE = frozenset({Kind.IOTA, Kind.MAP, Kind.FOLD, Kind.GATHER, Kind.LOOP})  # which need no memory
+_WITHOUT_MEMORY = FUSIBLE | {Kind.VIEW}
 UNOWNED = (Kind.INPUT, Kind.CONSTANT, Kind.VIEW)  # kinds whose memory a program may not overwrite or return
 
 
@@ -164,10 +166,10 @@ def loop_of(x: Symbol) -> Loop | None:
     return x.detail.function if x.kind is Kind.CALL and isinstance(x.detail.function, Loop) else None
 
 
-def draws(effect: Symbol) -> bool:
+def changes_state(effect: Symbol) -> bool:
     """Whether this call changes something, as a random draw does, and is no mere check."""
     loop = loop_of(effect)
-    return any(map(draws, loop.effects)) if loop else not effect.detail.flagged
+    return any(map(changes_state, loop.effects)) if loop else not effect.detail.is_check
 
 
 def ancestors(roots: Iterable[Symbol], stop: Callable[[Symbol], bool] | None = None) -> list[Symbol]:

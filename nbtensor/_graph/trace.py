@@ -25,11 +25,11 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import is_tracked, wrap
 from nbtensor._core.targets import kernels_of
 from nbtensor._core.tracing import traced_by
-from nbtensor._graph import products, selections, untracked
+from nbtensor._graph import fast_paths, products, selections
 from nbtensor._graph.abstract import is_abstract
-from nbtensor._graph.builder import FOLDED
+from nbtensor._graph.builder import MAX_CONSTANT_FOLDED
 from nbtensor._graph.state import TraceState
-from nbtensor._graph.symbols import FUSED, Call, base_of
+from nbtensor._graph.symbols import FUSIBLE, Call, base_of
 from nbtensor._kernels.scalar.fold import Fold, truth_of
 from nbtensor._kernels.scalar.program import Program, Step
 from nbtensor._tensor import Tensor
@@ -40,9 +40,9 @@ LARGE = 1 << 18
 class Trace(TraceState):
     # Ops. The first four give None or False for what they leave to the general way.
 
-    getitem = untracked.getitem
-    setitem = untracked.setitem
-    elementwise = untracked.elementwise
+    getitem = fast_paths.getitem
+    setitem = fast_paths.setitem
+    elementwise = fast_paths.elementwise
     reduced = selections.reduced
 
     def apply(self, primitive: Primitive, given: Sequence[Tensor], options: dict[str, Any]) -> Any:
@@ -111,7 +111,7 @@ class Trace(TraceState):
             )
             operands, place = [*map(self.symbol_of, inputs)], options.get("device", device)
             return [*map(self.tensor_for, self.graph.call(call, operands, types, place))]
-        arrays = [self.known(x._array) for x in inputs]
+        arrays = [self.known_values(x._array) for x in inputs]
         if any(array is None for array in arrays):
             return None
         with traced_by(None):
@@ -120,7 +120,7 @@ class Trace(TraceState):
 
     def _is_constant(self, inputs: list[Tensor], types: Sequence[tuple[Shape, DType]]) -> bool:
         """Whether an op with results of these `types` can read nothing, as the product of empty vectors."""
-        is_small = all(math.prod(shape) <= FOLDED for shape, _ in types)
+        is_small = all(math.prod(shape) <= MAX_CONSTANT_FOLDED for shape, _ in types)
         return is_small and all(not x._array.size and x._device is CPU for x in inputs)
 
     def map(self, step: Step, operands: Sequence[Tensor], ufunc: Callable[..., Any] | None = None) -> Tensor:
@@ -151,7 +151,7 @@ class Trace(TraceState):
         It cannot if `x` would have to be stored for it.
         """
         symbol = self.symbol_of(x)
-        return x.size > LARGE and not symbol.is_expanded and base_of(symbol).kind not in FUSED
+        return x.size > LARGE and not symbol.is_expanded and base_of(symbol).kind not in FUSIBLE
 
     def matmul(self, x: Tensor, y: Tensor) -> Tensor | None:
         a, b = self.symbol_of(x), self.symbol_of(y)
@@ -165,7 +165,7 @@ class Trace(TraceState):
         """Abandon the trace unless a replay can make this write."""
         array: Any = self.lifted(target)._array
         if not self.is_abandoned:
-            self.admits(array, recorded)
+            self.can_write(array, recorded)
 
     def write(self, target: Tensor, values: Tensor, axis: int, indices: Sequence[Tensor], adds: bool) -> None:
         array: Any = self.lifted(target)._array
@@ -174,7 +174,7 @@ class Trace(TraceState):
 
     def check(self, wrong: Tensor, report: Callable[..., Any], operands: Sequence[Tensor]) -> None:
         """If any of `wrong` is true, `report` gets the real `operands`, and raises."""
-        device, known = wrong.device, self.graph.known(symbol := self.symbol_of(wrong))
+        device, known = wrong.device, self.graph.constant_value(symbol := self.symbol_of(wrong))
         if known is None or known.any():
             outer, self.graph.name = self.graph.name, "check"
             flag = self.graph.fold(truth_of(wrong.dtype, False), [symbol], tuple(range(wrong.ndim)))

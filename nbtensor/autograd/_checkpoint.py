@@ -41,8 +41,8 @@ def checkpoint(f: Callable[Parameters, Result], /) -> Callable[Parameters, Resul
     def checkpointed(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
         if tracing() is not None:  # the compiler chooses for itself what to compute again
             return f(*arguments, **options)
-        others = [observer for observer in observers() if not isinstance(observer, _Recorder)]
-        with observed_by(*others, _Recorder()):
+        others = [observer for observer in observers() if not isinstance(observer, _TapeRecorder)]
+        with observed_by(*others, _TapeRecorder()):
             return f(*arguments, **options)
 
     return checkpointed
@@ -60,7 +60,7 @@ class _Input(Saved):
             super().protect()
 
 
-class _Step(NamedTuple):
+class _TapeEntry(NamedTuple):
     primitive: Primitive
     inputs: list[int | Saved]  # an earlier step, or a value from outside
     options: dict[str, Any]
@@ -72,7 +72,7 @@ class _Tape:
 
     def __init__(self) -> None:
         self.number = next(_numbers)
-        self.steps: list[_Step] = []
+        self.steps: list[_TapeEntry] = []
         self.wanted: set[int] = set()
         self.outside: list[Saved] = []
         self.last_use: dict[int, int] = {}
@@ -124,7 +124,7 @@ class _Recomputed:
         return cache[self.tape][self.step]
 
 
-class _Recorder(Observer):
+class _TapeRecorder(Observer):
     def __init__(self) -> None:
         self.tape = _Tape()
         self.steps: dict[Node | None, int] = {}
@@ -153,7 +153,7 @@ class _Recorder(Observer):
             else:
                 tape.outside.append(_Input(x._array, storage_of(x), None, node.number))
                 sources.append(tape.outside[-1])
-        tape.steps.append(_Step(primitive, sources, options, node.device))
+        tape.steps.append(_TapeEntry(primitive, sources, options, node.device))
         self.steps[node] = step
         for name, saved in node.saved.items():
             if name == "out":

@@ -75,13 +75,13 @@ class custom_vjp:
             )
         if self._rules is None:
             raise RuntimeError(f"{self._name}: has no derivative yet; give it one with defvjp")
-        return _Call(self._name, *self._rules, arguments, options).run(inputs, device)
+        return _CustomCall(self._name, *self._rules, arguments, options).run(inputs, device)
 
 
 _TENSOR = object()  # marks where a tensor stood, since a node may hold none
 
 
-class _Call:
+class _CustomCall:
     """One tracked call. Its float results are joined into one node, and cut apart again."""
 
     def __init__(
@@ -94,19 +94,19 @@ class _Call:
         options: dict[str, Any],
     ) -> None:
         self.name, self.backward, self.differentiable = name, backward, differentiable
-        self.forward, self.arguments = functools.partial(forward, **options), _hollowed(arguments)
+        self.forward, self.arguments = functools.partial(forward, **options), _without_tensors(arguments)
 
     def run(self, inputs: list[Tensor], device: str) -> Any:
         result, residuals = self._evaluated([x.detach() for x in inputs])
         result = mapped(lambda leaf: as_tensor(leaf, self.name, device), result)
-        residuals = mapped(self._guarded, residuals)
+        residuals = mapped(self._protected, residuals)
         if any(map(is_tracked, leaves_of(result))):
             raise TypeError(f"{self.name}: uses a tracked tensor that it captured; pass that as an argument")
         outputs = [out for out in leaves_of(result) if dtypes.is_inexact(out.dtype)]
         joined = concat(outputs, None) if outputs else None
         if joined is None:
             return result
-        self.result, self.residuals = _hollowed(result), _hollowed(residuals)
+        self.result, self.residuals = _without_tensors(result), _without_tensors(residuals)
         self.layout = [(out.shape, out.dtype) for out in leaves_of(result)]
         self.inputs = [(x.shape, x.dtype, x.device) for x in inputs]
         kept = [leaf.detach() for leaf in leaves_of(residuals) if isinstance(leaf, Tensor)]
@@ -134,12 +134,12 @@ class _Call:
         )
 
     def _evaluated(self, inputs: Sequence[Tensor]) -> tuple[Any, Any]:
-        pair = self.forward(*_filled(self.arguments, inputs))
+        pair = self.forward(*_with_tensors(self.arguments, inputs))
         if not isinstance(pair, tuple) or len(pair) != 2:
             raise TypeError(f"{self.name}: its forward function must return the pair (result, residuals)")
         return pair
 
-    def _guarded(self, leaf: Any) -> Any:
+    def _protected(self, leaf: Any) -> Any:
         """A residual in a form that cannot change unseen. An array may be a view of a tensor."""
         if isinstance(leaf, np.ndarray):
             return Tensor(leaf)
@@ -163,27 +163,29 @@ class _Call:
         return pieces
 
     def _gradients(self, residuals: Any, g: Tensor, positions: Sequence[int]) -> list[Tensor]:
-        given = self.backward(residuals, _filled(self.result, self._pieces(conjugated(g).copy())))
+        given = self.backward(residuals, _with_tensors(self.result, self._pieces(conjugated(g).copy())))
         what = f"{self.name}: the result of its backward function"
         pairs = zip(leaves_of(self.arguments), matching(self.arguments, given, what), strict=True)
-        slopes = [slope for leaf, slope in pairs if leaf is _TENSOR]
+        returned = [gradient for leaf, gradient in pairs if leaf is _TENSOR]
         gradients = []
         for k in positions:
             shape, dtype, device = self.inputs[k]
-            slope = (
+            gradient = (
                 zeros(shape, dtype, device=device)
-                if slopes[k] is None
-                else convert(slopes[k], dtype, device, None, False, self.name)
+                if returned[k] is None
+                else convert(returned[k], dtype, device, None, False, self.name)
             )
-            if slope.shape != shape:
-                raise ValueError(f"{what} has shape {slope.shape} for an argument of shape {shape}")
-            gradients.append(conjugated(slope)[...])  # a view, which the walk will not write to
+            if gradient.shape != shape:
+                raise ValueError(f"{what} has shape {gradient.shape} for an argument of shape {shape}")
+            gradients.append(conjugated(gradient)[...])  # a view, which the walk will not write to
         return gradients
 
     def _differentiable_rule(self, g: Tensor, held: list[Tensor], positions: Sequence[int]) -> list[Tensor]:
         count = len(self.inputs)
         residuals = (
-            self._evaluated(held[:count])[1] if is_recording() else _filled(self.residuals, held[count:])
+            self._evaluated(held[:count])[1]
+            if is_recording()
+            else _with_tensors(self.residuals, held[count:])
         )
         return self._gradients(residuals, g, positions)
 
@@ -195,11 +197,11 @@ class _Call:
 
         count = len(self.inputs)
         with no_grad():
-            gradients = self._gradients(_filled(self.residuals, held[count:]), g, positions)
+            gradients = self._gradients(_with_tensors(self.residuals, held[count:]), g, positions)
         if not is_recording():
             return gradients
         barrier = Primitive(self.name, lambda _, *sources: None, refuse, replays=False)
-        return [noted(barrier, slope.copy(), [g, *held[:count]], {}) for slope in gradients]
+        return [noted(barrier, gradient.copy(), [g, *held[:count]], {}) for gradient in gradients]
 
 
 def _placeholder(x: Tensor) -> Tensor:
@@ -209,10 +211,10 @@ def _placeholder(x: Tensor) -> Tensor:
     return placeholder
 
 
-def _hollowed(tree: Any) -> Any:
+def _without_tensors(tree: Any) -> Any:
     return mapped(lambda leaf: _TENSOR if isinstance(leaf, Tensor) else leaf, tree)
 
 
-def _filled(tree: Any, tensors: Sequence[Tensor | None]) -> Any:
+def _with_tensors(tree: Any, tensors: Sequence[Tensor | None]) -> Any:
     remaining = iter(tensors)
     return mapped(lambda leaf: next(remaining) if leaf is _TENSOR else leaf, tree)

@@ -25,7 +25,7 @@ from nbtensor._ops.creation import ones_like, zeros_like
 from nbtensor._ops.float_parts import conjugated
 from nbtensor._reverse.walk import Walk
 from nbtensor._tensor import Tensor
-from nbtensor.autograd._sweep import is_quick, sweep
+from nbtensor.autograd._sweep import is_sweep_faster, sweep
 
 _PROBE = object()  # marks a leaf whose value has no effect on the tangents that are found by it
 
@@ -120,7 +120,7 @@ class Evaluation:
                 f"{self.op}: a hook changes gradients, which forward mode does not have"
             )
         tracked = self._wants_graph(tangents)
-        if tracing() is None and (observers() or not is_quick(self._walk)):
+        if tracing() is None and (observers() or not is_sweep_faster(self._walk)):
             walk, roots, probes = self._transposed
             return self._through(walk, roots, tangents, probes, self.outputs)
         with recording(tracked):

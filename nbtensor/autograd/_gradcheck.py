@@ -65,10 +65,10 @@ def gradcheck(
         ):
             wrong = np.argwhere(~(np.abs(analytic - numerical) <= atol + rtol * np.abs(numerical)))
             if len(wrong):
-                at = tuple(map(int, wrong[0]))
+                index = tuple(map(int, wrong[0]))
                 raise AssertionError(
-                    f"gradcheck: the order {level} derivative of result element {at[0]} by input {k} "
-                    f"at {at[1:]} is {analytic[at]}, but differences give {numerical[at]}; "
+                    f"gradcheck: the order {level} derivative of result element {index[0]} by input {k} "
+                    f"at {index[1:]} is {analytic[index]}, but differences give {numerical[index]}; "
                     f"{len(wrong)} of {analytic.size} differ"
                 )
         function = _weighted_gradient(function, level)
@@ -98,13 +98,13 @@ def _jacobians(
 ) -> tuple[list[Array], list[Array]]:
     """By reverse mode and by differences, for each input."""
     with no_grad():
-        at = Evaluation(f, inputs, "gradcheck")
-        size = at.outputs[0].size
+        evaluation = Evaluation(f, inputs, "gradcheck")
+        size = evaluation.outputs[0].size
         analytic, numerical = ([np.empty((size, *x.shape)) for x in inputs] for _ in range(2))
         for row in range(size):
-            unit = Tensor(np.arange(size) == row, float64, device=at.outputs[0].device)
-            for matrix, slope in zip(analytic, at.pull_back([unit]), strict=True):
-                matrix[row] = slope.to("cpu")
+            unit = Tensor(np.arange(size) == row, float64, device=evaluation.outputs[0].device)
+            for matrix, gradient in zip(analytic, evaluation.pull_back([unit]), strict=True):
+                matrix[row] = gradient.to("cpu")
         for k, x in enumerate(inputs):
             for element in np.ndindex(x.shape):
                 ends = [x.copy(), x.copy()]

@@ -23,7 +23,7 @@ from nbtensor._reverse.walk import Walk, is_zero
 from nbtensor._tensor import Tensor
 
 
-def is_quick(walk: Walk) -> bool:
+def is_sweep_faster(walk: Walk) -> bool:
     """Whether a sweep pays without a compiler. A write would copy its whole tensor."""
     steps: list[Any] = [node for node, positions in walk.edges.items() if positions]
     return all(
@@ -41,20 +41,20 @@ def sweep(walk: Walk, tangents: dict[Node, Any]) -> dict[Node, Any]:
     """
     walk.check()
     cache: dict[Any, Any] = {}
-    is_plain, shares = not (is_recording() or tracing()), _shares_in(walk)
+    is_eager, shares = not (is_recording() or tracing()), _shares_in(walk)
     node: Any
     for node, positions in walk.edges.items():
         given = {k: tangents[node.parents[k]] for k in positions if tangents.get(node.parents[k]) is not None}
-        given = {k: x for k, x in given.items() if not (is_plain and is_zero(x))}
+        given = {k: x for k, x in given.items() if not (is_eager and is_zero(x))}
         if not given:
             continue
         if node.is_share:
             found = given[0][node.options["position"]]
         elif node.primitive.view:
-            is_dense = is_plain or given[0]._array.flags.c_contiguous
+            is_dense = is_eager or given[0]._array.flags.c_contiguous
             found = apply(node.primitive, given[0] if is_dense else given[0].copy(), **node.options)
         elif "loop" in node.options:
-            found = _elementwise(node, given, cache, is_plain)
+            found = _elementwise(node, given, cache, is_eager)
         elif node.primitive.tangent:
             found = _by_own_rule(node, positions, given, cache)
         else:
@@ -69,12 +69,12 @@ def _fitted(x: Tensor, node: Node) -> Tensor:
     return x if x.shape == node.shape else broadcast_to(x, node.shape)
 
 
-def _elementwise(node: Node, given: dict[int, Tensor], cache: dict[Any, Any], is_plain: bool) -> Tensor:
+def _elementwise(node: Node, given: dict[int, Tensor], cache: dict[Any, Any], is_eager: bool) -> Tensor:
     parts = []
     for position, x in given.items():
         if x.dtype.kind == "c" != node.dtype.kind:  # as for abs, whose tangent is the real part of this
             parts += node.pull_back([position], x, is_recording(), cache)
-        elif is_plain:
+        elif is_eager:
             parts.append(elementwise_part(node, position, _fitted(x, node), cache))
         else:
             parts += node.pull_back([position], _fitted(x, node), is_recording(), cache)
@@ -109,14 +109,17 @@ def _shares_in(walk: Walk) -> dict[Any, list[Node]]:
 def _transposed(node: Node, given: dict[int, Tensor], shares: Sequence[Node] | None) -> Any:
     """It works on a copy of the node, whose parents are new and so know nothing of each other."""
     links = {k: _linked(node.parents[k]) for k in given}
-    twin = copy.copy(node)
-    twin.number, twin.parents = next_number(), [links.get(k, parent) for k, parent in enumerate(node.parents)]
-    ends = [twin] if shares is None else [copy.copy(share) for share in shares]
+    clone = copy.copy(node)
+    clone.number, clone.parents = (
+        next_number(),
+        [links.get(k, parent) for k, parent in enumerate(node.parents)],
+    )
+    ends = [clone] if shares is None else [copy.copy(share) for share in shares]
     for end in ends if shares else ():
-        end.number, end.parents = next_number(), [twin]
+        end.number, end.parents = next_number(), [clone]
     with recording(True):
         probes = [ones(end.shape, end.dtype, device=end.device, requires_grad=True) for end in ends]
-    walk = Walk([*links.values(), *dict.fromkeys([twin, *ends])], set(links.values()))
+    walk = Walk([*links.values(), *dict.fromkeys([clone, *ends])], set(links.values()))
     pulled = walk.run(dict(zip(ends, probes, strict=True)), create_graph=True)
     seeds: dict[Any, Tensor] = {}
     for k, link in links.items():

@@ -41,7 +41,13 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     >>> nbt.grad(nbt.grad(lambda x: x**3))(nbt.Tensor(2.0))
     Tensor(12.)
     """
-    return transformed(f, argnums, has_aux, "grad", lambda at, pick: at.with_aux(_gradient(at, pick)))
+    return transformed(
+        f,
+        argnums,
+        has_aux,
+        "grad",
+        lambda evaluation, arranged: evaluation.with_aux(_gradient(evaluation, arranged)),
+    )
 
 
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
@@ -55,7 +61,14 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
     (np.float64(5.0), array([2., 4.]))
     """
     return transformed(
-        f, argnums, has_aux, "value_and_grad", lambda at, pick: (at.with_aux(at.value()), _gradient(at, pick))
+        f,
+        argnums,
+        has_aux,
+        "value_and_grad",
+        lambda evaluation, arranged: (
+            evaluation.with_aux(evaluation.value()),
+            _gradient(evaluation, arranged),
+        ),
     )
 
 
@@ -70,12 +83,14 @@ def vjp(f: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
     >>> pull_back([1.0, 10.0])
     (Tensor([ 5., 50.]), Tensor(21.))
     """
-    at = Evaluation(f, primals, "vjp", has_aux)
+    evaluation = Evaluation(f, primals, "vjp", has_aux)
 
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
-        return at.over_inputs([*map(at.returned, at.pull_back(at.weights(cotangent, for_inputs=False)))])
+        return evaluation.over_inputs(
+            [*map(evaluation.returned, evaluation.pull_back(evaluation.weights(cotangent, for_inputs=False)))]
+        )
 
-    return at.value(), pull_back, *at.aux
+    return evaluation.value(), pull_back, *evaluation.aux
 
 
 def jvp(
@@ -92,9 +107,13 @@ def jvp(
     """
     if not isinstance(primals, tuple | list):
         raise TypeError("jvp: primals must be a tuple of the function's arguments, such as (x,)")
-    at = Evaluation(f, primals, "jvp", has_aux)
-    slopes = at.push_forward(at.weights(tangents, for_inputs=True))
-    return at.value(), at.over_outputs([at.returned(slope.copy()) for slope in slopes]), *at.aux
+    evaluation = Evaluation(f, primals, "jvp", has_aux)
+    output_tangents = evaluation.push_forward(evaluation.weights(tangents, for_inputs=True))
+    return (
+        evaluation.value(),
+        evaluation.over_outputs([evaluation.returned(x.copy()) for x in output_tangents]),
+        *evaluation.aux,
+    )
 
 
 def transformed(
@@ -120,22 +139,22 @@ def transformed(
             return f(*[given.get(k, argument) for k, argument in enumerate(arguments)], **options)
 
         def arranged(values: Sequence[Tensor]) -> Any:
-            trees = at.over_inputs([*map(at.returned, values)])
+            trees = evaluation.over_inputs([*map(evaluation.returned, values)])
             return trees if several else trees[0]
 
-        at = Evaluation(chosen, [arguments[k] for k in places], op, has_aux)
-        return finish(at, arranged)
+        evaluation = Evaluation(chosen, [arguments[k] for k in places], op, has_aux)
+        return finish(evaluation, arranged)
 
     return function
 
 
-def _gradient(at: Evaluation, arranged: Function) -> Any:
-    if len(at.outputs) != 1 or at.outputs[0].size != 1:
-        listed = " and ".join(str(out.shape) for out in at.outputs)
+def _gradient(evaluation: Evaluation, arranged: Function) -> Any:
+    if len(evaluation.outputs) != 1 or evaluation.outputs[0].size != 1:
+        listed = " and ".join(str(out.shape) for out in evaluation.outputs)
         raise RuntimeError(
-            f"{at.op}: the result must have one element, not shape {listed}; sum it, or use jacobian"
+            f"{evaluation.op}: the result must have one element, not shape {listed}; sum it, or use jacobian"
         )
-    (out,) = at.outputs
+    (out,) = evaluation.outputs
     if not dtypes.is_float(out.dtype):
-        raise RuntimeError(f"{at.op}: the result must be a real float, not {out.dtype}")
-    return arranged(at.pull_back([ones_like(out)]))
+        raise RuntimeError(f"{evaluation.op}: the result must be a real float, not {out.dtype}")
+    return arranged(evaluation.pull_back([ones_like(out)]))

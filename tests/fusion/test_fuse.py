@@ -272,7 +272,7 @@ def test_a_tensor_that_is_kept_aside_has_values():
 
 
 def test_traces_are_few_and_hold_no_tensor(monkeypatch):
-    monkeypatch.setattr(fuse, "MOST_TRACES", 4)
+    monkeypatch.setattr(fuse, "MAX_TRACES", 4)
     function = nbt.fuse(lambda x: x * x + 1)
     function(nbt.ones((19, 3)))
     before = native.loaded()

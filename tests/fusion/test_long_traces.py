@@ -13,10 +13,10 @@ from tests.fusion.replays import assert_alike, replayed
 
 @pytest.fixture(autouse=True)
 def low_limits(monkeypatch):
-    monkeypatch.setattr(fuse, "MOST_SYMBOLS", 100)
-    monkeypatch.setattr(growth, "LONG", 20)
-    monkeypatch.setattr(interpreter, "MOST_COMPILED", 0)
-    monkeypatch.setattr(replay, "run_so_far", lambda *_: pytest.fail("it was compiled"))
+    monkeypatch.setattr(fuse, "MAX_SYMBOLS", 100)
+    monkeypatch.setattr(growth, "LONG_TRACE", 20)
+    monkeypatch.setattr(interpreter, "MAX_COMPILED_SYMBOLS", 0)
+    monkeypatch.setattr(replay, "compile_and_run", lambda *_: pytest.fail("it was compiled"))
 
 
 def matrix():

@@ -99,9 +99,9 @@ def test_a_loop_that_constants_steer_is_not_run_from_its_start_at_each_step(monk
             counts = counts - 1
         return x + counts
 
-    lengths, run = [], replay.run_so_far
+    lengths, run = [], replay.compile_and_run
     monkeypatch.setattr(
-        replay, "run_so_far", lambda *given: lengths.append(len(ancestors(given[1]))) or run(*given)
+        replay, "compile_and_run", lambda *given: lengths.append(len(ancestors(given[1]))) or run(*given)
     )
     assert_alike(nbt.fuse(function, strict=True)(nbt.zeros(5000)), function(nbt.zeros(5000)))
     assert len(lengths) == 10 and lengths[-1] == lengths[1]

@@ -81,14 +81,14 @@ def explained(function, side=SIDE):
     ],
 )
 def test_kernels_and_intermediate_bytes(function, loops, borders, temporaries, monkeypatch):
-    sizes, offsets_for = [], program.offsets_for
+    sizes, plan_offsets = [], program.plan_offsets
 
     def measured(uses, start, alignment):
-        offsets, end = offsets_for(uses, start, alignment)
+        offsets, end = plan_offsets(uses, start, alignment)
         sizes.append(end - min(offsets.values(), default=end))
         return offsets, end
 
-    monkeypatch.setattr(program, "offsets_for", measured)
+    monkeypatch.setattr(program, "plan_offsets", measured)
     steps = explained(function)
     copies = [step for step in steps if step.ops == ("copy",)]
     assert (len(steps) - len(copies), len(copies)) == (loops, borders)
@@ -127,7 +127,7 @@ def test_a_range_of_lengths_is_shared_among_tasks(parallel):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_random_slice_assignments(seed, monkeypatch):
-    monkeypatch.setattr(schedule, "BORDERED", (4, 4) if seed % 4 else schedule.BORDERED)
+    monkeypatch.setattr(schedule, "MIN_DOUBLE_BUFFERED", (4, 4) if seed % 4 else schedule.MIN_DOUBLE_BUFFERED)
     assert_like_numpy(seed)
 
 

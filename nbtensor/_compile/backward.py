@@ -1,6 +1,6 @@
 """The gradient of a compiled call, for a graph outside it.
 
-The backward pass is a function that walks the nodes of a `Template`, and it is itself traced and compiled.
+The backward pass is a function that walks the nodes of a `Tape`, and it is itself traced and compiled.
 
 The forward program hands over what would be costly to compute again. The backward program computes the rest.
 """
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base.windows import Window
-from nbtensor._compile.template import Template, between
+from nbtensor._compile.tape import Tape, nodes_between
 from nbtensor._core.apply import split
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.node import Node
@@ -23,35 +23,37 @@ from nbtensor._core.state import storage_of, wrap
 from nbtensor._core.storage import Saved
 from nbtensor._core.targets import placed
 from nbtensor._core.tracing import tracing
-from nbtensor._graph.errors import Unrepeatable
-from nbtensor._graph.symbols import FUSED, Kind, Symbol, ancestors
+from nbtensor._graph.errors import NotReplayable
+from nbtensor._graph.symbols import FUSIBLE, Kind, Symbol, ancestors
 from nbtensor._graph.trace import Trace
 from nbtensor._tensor import Tensor
 
-MOST_APART = 8  # results from the same tensors, up to which unrelated ones get gradients of their own
-MOST_REPEATS = 8  # of the average node, among the gradients of the results
+MAX_SEPARATE_RESULTS = (
+    8  # results from the same tensors, up to which unrelated ones get gradients of their own
+)
+MAX_REPEATS = 8  # of the average node, among the gradients of the results
 
 
-class Derivative:
+class CompiledBackward:
     """Of the results whose nodes are `roots`, by the `links`: the earlier nodes that they lead to."""
 
     def __init__(
         self, trace: Trace, roots: Sequence[Node], links: Sequence[Node], compiled: Callable[..., Any]
     ) -> None:
-        self._template = template = Template(trace, roots, links, trace.first_node)
+        self._tape = tape = Tape(trace, roots, links, trace.first_node)
         spans = {
             buffer.source.symbol: buffer.source for buffer in trace.sources.buffers.values() if buffer.source
         }
 
-        def is_kept(x: Symbol) -> bool:
+        def is_residual(x: Symbol) -> bool:
             if x.kind is Kind.VIEW:  # of an input with gaps, which other tensors may fill
                 return x.inputs[0] in spans and x.inputs[0].size > spans[x.inputs[0]].array.size
-            return x.kind not in (Kind.CONSTANT, Kind.EMPTY, *FUSED) or (
+            return x.kind not in (Kind.CONSTANT, Kind.EMPTY, *FUSIBLE) or (
                 x.kind is Kind.FOLD and not x.is_expanded
             )
 
-        self.residuals = [x for x in ancestors(template.symbols, is_kept) if is_kept(x)]
-        self.custom = template.custom
+        self.residuals = [x for x in ancestors(tape.symbols, is_residual) if is_residual(x)]
+        self.custom = tape.custom
         self._backward = compiled(self._pull_back)
 
     def attach(
@@ -75,11 +77,11 @@ class Derivative:
     ) -> list[Tensor]:
         if (trace := tracing()) is not None:
             trace.abandon("it differentiates past its arguments, through another fused call")
-        links = [self._standing_for(parent) for parent in parents] if is_recording() else None
+        links = [self._placeholder_for(parent) for parent in parents] if is_recording() else None
         return self._backward(cotangents, residuals, links, tuple(positions), self.custom)
 
     @staticmethod
-    def _standing_for(node: Node) -> Tensor:
+    def _placeholder_for(node: Node) -> Tensor:
         """A tensor with this node, and no memory to speak of."""
         x = wrap(np.broadcast_to(placed(np.zeros((), node.dtype), node.device), node.shape), node.device)
         x._node = node
@@ -100,18 +102,18 @@ class Derivative:
             for x, own in zip(residuals, self.residuals, strict=True)
         }
         tensors = None if links is None else [*map(trace.lifted, links)]
-        return self._template.pull_back(trace, given, tensors, cotangents, positions)
+        return self._tape.pull_back(trace, given, tensors, cotangents, positions)
 
 
-def unrelated(
+def independent_groups(
     tensors: list[Tensor], roots: dict[Tensor, Node], links: frozenset[Node], trace: Trace
 ) -> list[list[Tensor]]:
     """In sets that share no node, since a backward from one must not free what another has saved."""
-    if len(tensors) > MOST_APART:
+    if len(tensors) > MAX_SEPARATE_RESULTS:
         return [tensors]
     parts: list[tuple[list[Tensor], set[Node]]] = []
     for x in tensors:
-        members, nodes = [x], set(between([roots[x]], links, trace.first_node))
+        members, nodes = [x], set(nodes_between([roots[x]], links, trace.first_node))
         for others, theirs in parts:
             if not nodes.isdisjoint(theirs):
                 members, nodes = others + members, nodes | theirs
@@ -123,11 +125,11 @@ def require_separable(parts: Sequence[Sequence[Node]]) -> None:
     """A node in several parts gets its gradient in pieces. That takes a linear rule, and time."""
     counts = collections.Counter(node for part in parts for node in part)
     if any(count > 1 and node.primitive and node.primitive.custom for node, count in counts.items()):
-        raise Unrepeatable(
+        raise NotReplayable(
             "several of its results come from one custom_vjp call; return that call's result too"
         )
-    if counts.total() > MOST_REPEATS * len(counts):
-        raise Unrepeatable(
+    if counts.total() > MAX_REPEATS * len(counts):
+        raise NotReplayable(
             "the gradients of its many results would repeat work; stack them, or detach() some"
         )
 

@@ -27,14 +27,14 @@ from nbtensor._tensor import Tensor
 from nbtensor.autograd._sweep import sweep
 
 
-class _Frozen(NamedTuple):
+class _SavedSymbol(NamedTuple):
     """A saved value. `node` is the number of one in the template."""
 
     symbol: Symbol | None  # None if it has been overwritten
     node: int | None
 
 
-class Template:
+class Tape:
     """The nodes from number `floor` on that lead from the `links` to the `roots`."""
 
     def __init__(self, trace: Trace, roots: Sequence[Node | None], links: Sequence[Node], floor: int) -> None:
@@ -43,21 +43,21 @@ class Template:
         self._nodes: list[Any] = []
         self.symbols: dict[Symbol, None] = {}  # of the saved values
 
-        def frozen(saved: Saved) -> _Frozen:
+        def frozen(saved: Saved) -> _SavedSymbol:
             if saved.overwritten:
-                return _Frozen(None, None)
+                return _SavedSymbol(None, None)
             assert isinstance(saved.array, AbstractArray)
             self.symbols[symbol := trace.read(saved.array)] = None
-            return _Frozen(symbol, numbers.get(saved.node))
+            return _SavedSymbol(symbol, numbers.get(saved.node))
 
-        for node in between([root for root in roots if root], links, floor):
+        for node in nodes_between([root for root in roots if root], links, floor):
             if any(parent in numbers for parent in node.parents):
                 if node.hooks:
                     trace.mark_uncacheable("it puts a hook on a tensor whose gradient is taken outside")
                 numbers[node] = len(numbers)
                 self._nodes.append(own := copy.copy(node))
                 own.parents = [numbers.get(parent) for parent in node.parents]  # type: ignore[misc]
-                own.saved = node.saved and _each(node.saved, frozen)
+                own.saved = node.saved and _map_saved(node.saved, frozen)
         self._roots = [numbers.get(root) for root in roots]
         self.custom = tuple(x for node in self._nodes for x in node.primitive.custom)
 
@@ -69,13 +69,13 @@ class Template:
                 found.add(number)
         return [root in found for root in self._roots]
 
-    def thawed(
+    def instantiated(
         self, trace: Trace, values: Sequence[Symbol], links: Sequence[Node | None]
     ) -> list[Node | None]:
         """New roots, that lead to these `links`. `values` stand for its `symbols`."""
         nodes, found = list(links), dict(zip(self.symbols, values, strict=True))
 
-        def restored(frozen: _Frozen) -> Saved:
+        def restored(frozen: _SavedSymbol) -> Saved:
             symbol = frozen.symbol
             array = trace.empty((), bool_, "cpu") if symbol is None else trace.viewing(found[symbol])
             saved = Saved(array, Storage(), None if frozen.node is None else nodes[frozen.node], None)
@@ -87,7 +87,7 @@ class Template:
             nodes.append(node := copy.copy(frozen) if any(parents) else None)
             if node is not None:
                 node.number, node.parents = next_number(), parents
-                node.saved = frozen.saved and _each(frozen.saved, restored)
+                node.saved = frozen.saved and _map_saved(frozen.saved, restored)
         return [None if root is None else nodes[root] for root in self._roots]
 
     def pull_back(
@@ -135,10 +135,10 @@ class Template:
         for k, (shape, dtype, device) in enumerate(self._links):
             x = wrap(trace.empty(shape, dtype, device), device)
             nodes.append((record(LINK, x, [links[k]], {}) if links else None) or Node(x))
-        return nodes, self.thawed(trace, trace.graph.inlined([*self.symbols], given), nodes)
+        return nodes, self.instantiated(trace, trace.graph.inlined([*self.symbols], given), nodes)
 
 
-def between(roots: Sequence[Node], links: Collection[Node], floor: int) -> list[Node]:
+def nodes_between(roots: Sequence[Node], links: Collection[Node], floor: int) -> list[Node]:
     """The nodes from number `floor` on that are on the way from `links` to `roots`, with parents first."""
     found = [root for root in dict.fromkeys(roots) if root not in links]
     seen = {None, *found, *links}
@@ -150,5 +150,5 @@ def between(roots: Sequence[Node], links: Collection[Node], floor: int) -> list[
     return sorted(found, key=lambda node: node.number)
 
 
-def _each(saved: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+def _map_saved(saved: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
     return {name: [*map(change, x)] if type(x) is list else change(x) for name, x in saved.items()}

@@ -59,7 +59,7 @@ def setitem(trace: TraceState, x: Tensor, key: Any, value: Any) -> bool:
     if target.owner is source.owner and target.address == source.address and target.shape == source.shape:
         return target.strides == source.strides  # as at the end of `x[i] += y`
     fits = source.shape == target.shape or shapes.broadcasts_to(source.shape, target.shape)
-    if not (fits and trace.takes(()) and trace.admits(target, False)):
+    if not (fits and trace.takes(()) and trace.can_write(target, False)):
         return False
     _store(trace, own, target, trace.read(source))
     return True
@@ -94,7 +94,7 @@ def elementwise(trace: TraceState, op: Elementwise, values: Sequence[Any], out: 
         given = [a.shape for a in arrays if a is not None and a.shape]
         if given != [target.shape] * len(given) or (target.shape and not given):
             return None
-    if not trace.takes(()) or not (out is None or trace.admits(target, False)):
+    if not trace.takes(()) or not (out is None or trace.can_write(target, False)):
         return None
     graph, symbols = trace.graph, []
     outer, graph.name = graph.name, graph.name or op.name

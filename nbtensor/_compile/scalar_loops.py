@@ -28,9 +28,9 @@ from nbtensor._kernels.scalar.nest_writer import merged
 from nbtensor._kernels.scalar.program import Step, in_memory, loaded, spelled, stored
 from nbtensor._runtime import executor
 
-TINY = 64  # elements, as among the terms of a product of 4 by 4 matrices
-FEW_COSTLY = 8  # elements of one op such as `exp`, beyond which vectors are quicker
-MOST_STATEMENTS = 20_000  # compile time grows faster than their number
+MAX_ELEMENTS = 64  # elements, as among the terms of a product of 4 by 4 matrices
+MAX_TRANSCENDENTAL_ELEMENTS = 8  # elements of one op such as `exp`, beyond which vectors are quicker
+MAX_STATEMENTS = 20_000  # compile time grows faster than their number
 
 
 class Unsuited(Exception):
@@ -45,7 +45,7 @@ class ScalarLoop(NamedTuple):
     symbols: list[Symbol]
 
 
-class _Stored(NamedTuple):
+class _InMemory(NamedTuple):
     """An array in memory, as the variable that points to it."""
 
     pointer: str
@@ -56,12 +56,12 @@ class _Stored(NamedTuple):
 def kernel_for(loop: Loop, memories: Sequence[Memory]) -> ScalarLoop | None:
     """`memories` are those of its parameters."""
     try:
-        return _Writer(memories[0].device).kernel(loop, memories)
+        return _ScalarLoopWriter(memories[0].device).kernel(loop, memories)
     except Unsuited:
         return None
 
 
-class _Writer:
+class _ScalarLoopWriter:
     def __init__(self, device: str) -> None:
         self.device, self.code = device, Statements()
         self.words: list[Any] = []
@@ -75,7 +75,7 @@ class _Writer:
             for memory, x in zip(memories, loop.parameters, strict=True)
         ]
         for place, last in zip(given, self._loop(loop, given), strict=False):
-            if type(last) is not _Stored:
+            if type(last) is not _InMemory:
                 self._store(place, last)
         lines = [*self.head, "is_well = True", *self.code.lines()]
         if is_cuda(self.device):
@@ -87,33 +87,33 @@ class _Writer:
 
     # Memory
 
-    def _stored(self, memory: Memory, shape: Shape, dtype: DType) -> _Stored:
+    def _stored(self, memory: Memory, shape: Shape, dtype: DType) -> _InMemory:
         if memory.device != self.device:
             raise Unsuited
         k, self.words = len(self.words), [*self.words, memory, 0]
         start = f"words[{k}]" if is_cuda(self.device) else f"slots[words[{k}]]"
         self.head.append(f"p{k} = pointer({start} + words[{k + 1}], np.{in_memory(dtype)})")
-        return _Stored(f"p{k}", Window.whole(shape), dtype)
+        return _InMemory(f"p{k}", Window.whole(shape), dtype)
 
-    def _fresh(self, x: Symbol, constant: Array | None = None) -> _Stored:
+    def _fresh(self, x: Symbol, constant: Array | None = None) -> _InMemory:
         return self._stored(Memory(x.size * x.dtype.itemsize, self.device, False, constant), x.shape, x.dtype)
 
-    def _spilled(self, x: Symbol, values: Array) -> _Stored:
+    def _spilled(self, x: Symbol, values: Array) -> _InMemory:
         self._store(place := self._fresh(x), values)
         return place
 
     def _elements(self, value: Any) -> Array:
         """The variable for each."""
-        if type(value) is not _Stored:
+        if type(value) is not _InMemory:
             return value
-        if math.prod(value.window.shape) > TINY:
+        if math.prod(value.window.shape) > MAX_ELEMENTS:
             raise Unsuited
         return _each(lambda at: self._load(value, at), _positions(value.window))
 
-    def _load(self, place: _Stored, position: object) -> str:
+    def _load(self, place: _InMemory, position: object) -> str:
         return self.code.value(loaded(place.dtype, f"{place.pointer}[{position}]"), is_pure=False)
 
-    def _store(self, place: _Stored, values: Array) -> None:
+    def _store(self, place: _InMemory, values: Array) -> None:
         for position, value in zip(_positions(place.window).flat, values.flat, strict=True):
             self.code.effect(f"{place.pointer}[{position}] = {stored(place.dtype, value)}")
 
@@ -126,7 +126,7 @@ class _Writer:
         indexed = {x.inputs[0] for x in symbols if x.kind is Kind.WRITE and len(x.inputs) > 2}
         values: dict[Symbol, Any] = {}
         for k, (x, value) in enumerate(zip(loop.parameters, given, strict=True)):
-            if type(value) is _Stored and (x.size > TINY or (k < count and x in indexed)):
+            if type(value) is _InMemory and (x.size > MAX_ELEMENTS or (k < count and x in indexed)):
                 values[x] = value
             else:
                 values[x] = (
@@ -139,7 +139,7 @@ class _Writer:
         last_uses |= dict.fromkeys(loop.nexts, math.inf)
         self.symbols += symbols
         with code.block(f"while {carried[0].item()} & is_well") as size:
-            owned = {value.pointer for value in carried if type(value) is _Stored}
+            owned = {value.pointer for value in carried if type(value) is _InMemory}
             for x in symbols:
                 inputs = [values[source] for source in x.inputs]
                 inner = loop_of(x)
@@ -147,7 +147,7 @@ class _Writer:
                     len(inner.nexts) if inner else int(x.kind is Kind.WRITE)
                 )  # how many leading inputs
                 for k, source in enumerate(x.inputs[:overwritten]):
-                    if type(inputs[k]) is _Stored:  # and so is about to be changed
+                    if type(inputs[k]) is _InMemory:  # and so is about to be changed
                         is_free = (
                             last_uses[source] == x.number and [*map(base_of, x.inputs)].count(source) == 1
                         )
@@ -155,10 +155,10 @@ class _Writer:
                             inputs[k] = self._elements(inputs[k])
                         else:
                             owned.add(inputs[k].pointer)
-                if len(code) > MOST_STATEMENTS:
+                if len(code) > MAX_STATEMENTS:
                     raise Unsuited
                 values[x] = self._loop(inner, inputs) if inner else self._value(x, inputs)
-                if x.kind is Kind.VIEW and x.size <= TINY:
+                if x.kind is Kind.VIEW and x.size <= MAX_ELEMENTS:
                     values[x] = self._elements(values[x])
             self._advance(carried, [values[x] for x in loop.nexts])
             if not is_cuda(self.device):
@@ -168,9 +168,9 @@ class _Writer:
     def _advance(self, carried: Sequence[Any], nexts: Sequence[Any]) -> None:
         pairs: list[tuple[str, str]] = []
         for old, new in zip(carried, nexts, strict=True):
-            if type(old) is not _Stored:
+            if type(old) is not _InMemory:
                 pairs += zip(old.flat, self._elements(new).flat, strict=True)
-            elif type(new) is not _Stored or new.pointer != old.pointer:
+            elif type(new) is not _InMemory or new.pointer != old.pointer:
                 raise Unsuited
         self.code.assign(pairs)
 
@@ -191,31 +191,37 @@ class _Writer:
         if x.kind is Kind.VIEW:
             if x.dtype != x.inputs[0].dtype:
                 raise Unsuited
-            if type(inputs[0]) is _Stored:
+            if type(inputs[0]) is _InMemory:
                 return inputs[0]._replace(window=x.detail)
-            if x.size <= TINY:
+            if x.size <= MAX_ELEMENTS:
                 return _picked(inputs[0], _positions(x.detail))
             return self._spilled(x.inputs[0], inputs[0])._replace(window=x.detail)
         elif x.kind is Kind.CONSTANT:
             return self._constant(x)
         elif x.kind is Kind.EMPTY:
             return (
-                self._fresh(x) if x.size > TINY else np.full(x.shape, self.code.literal(0, x.dtype), object)
+                self._fresh(x)
+                if x.size > MAX_ELEMENTS
+                else np.full(x.shape, self.code.literal(0, x.dtype), object)
             )
         elif x.kind is Kind.WRITE:
             return self._write(x, inputs[0], *map(self._elements, inputs[1:]))
-        elif x.size <= TINY and x.kind is Kind.IOTA:
+        elif x.size <= MAX_ELEMENTS and x.kind is Kind.IOTA:
             return _each(lambda k: self.code.literal(k, x.dtype), _positions(Window.whole(x.shape)))
-        elif x.size <= TINY and x.kind is Kind.GATHER:
+        elif x.size <= MAX_ELEMENTS and x.kind is Kind.GATHER:
             return self._gather(x, inputs[0], [*map(self._elements, inputs[1:])])
-        elif x.size <= (FEW_COSTLY if x.kind is Kind.MAP and is_transcendental(x.detail) else TINY):
+        elif x.size <= (
+            MAX_TRANSCENDENTAL_ELEMENTS
+            if x.kind is Kind.MAP and is_transcendental(x.detail)
+            else MAX_ELEMENTS
+        ):
             return self._arithmetic(x, [*map(self._elements, inputs)])
         raise Unsuited
 
     def _constant(self, x: Symbol) -> Any:
         """Its numbers are read from memory, but for the plainest, so that the code serves for any."""
         place = self._fresh(x, x.detail)
-        if x.size > TINY:
+        if x.size > MAX_ELEMENTS:
             return place
 
         def element(position: int) -> str:
@@ -271,16 +277,16 @@ class _Writer:
         return _each(lambda pick, at: f"{pick} + {at}", trailing, _positions(fixed))
 
     def _gather(self, x: Symbol, source: Any, indices: Sequence[Array]) -> Array:
-        if type(source) is _Stored:
+        if type(source) is _InMemory:
             return _each(lambda at: self._load(source, at), self._places(source.window, x.detail, indices))
         return self._gather(x, self._spilled(x.inputs[0], source), indices)
 
     def _write(self, x: Symbol, base: Any, values: Array, *indices: Array) -> Any:
         window, axis, adds = x.detail
-        if type(base) is not _Stored and indices:
+        if type(base) is not _InMemory and indices:
             return self._elements(self._write(x, self._spilled(x, base), values, *indices))
         places = self._places(window, axis, indices) if indices else _positions(window)
-        out: Any = base if type(base) is _Stored else base.copy()
+        out: Any = base if type(base) is _InMemory else base.copy()
         for place, value in zip(places.flat, values.flat, strict=True):
             if adds:
                 old = self._load(base, place) if out is base else out.flat[place]
@@ -292,7 +298,7 @@ class _Writer:
         return out
 
     def _call(self, x: Symbol, inputs: list[Array]) -> Any:
-        if x.detail.flagged:
+        if x.detail.is_check:
             return self._check(inputs[0].item(), x.detail.function, x.inputs[1:], inputs[1:])
         is_real = all(source.dtype.kind != "c" for source in x.inputs)
         if not is_real or (found := small_matrices.expanded(self.code, x, inputs)) is None:

@@ -7,37 +7,37 @@ import types
 from typing import Any, NamedTuple
 
 from nbtensor._base.diagnostics import Location
-from nbtensor._compile.bytecode import Load, Usage, names_in, usage_of
+from nbtensor._compile.bytecode import LoadSite, NameUsage, names_in, usage_of
 from nbtensor._compile.purity import FORMATTING, REFLECTION
 
 
-class Route(NamedTuple):
+class Origin(NamedTuple):
     """How a value was reached: as the program spells it, and the one name that can load it, if any."""
 
     path: str
     location: Location | None = None
     name: str | None = None
 
-    def to(self, suffix: str) -> Route:
-        return Route(self.path + suffix, self.location)
+    def to(self, suffix: str) -> Origin:
+        return Origin(self.path + suffix, self.location)
 
 
-class Knowledge:
+class CodeAnalysis:
     """What the code that has been reached may read."""
 
     def __init__(self) -> None:
-        self.usages: dict[int, Usage] = {}
+        self.usages: dict[int, NameUsage] = {}
         self.attributes, self.globals = set[str](), set[str]()
-        self.by_libraries = set[str]()  # the attributes that the methods of library classes may read
-        self.loads: dict[str, list[Load]] = collections.defaultdict(list)
+        self.library_attributes = set[str]()  # the attributes that the methods of library classes may read
+        self.loads: dict[str, list[LoadSite]] = collections.defaultdict(list)
         self.scopes: dict[str, dict[str, Any]] = {}  # by file
-        self.needed_fallbacks: set[types.CodeType] = set()  # each `__getattr__` that a trace has relied on
+        self.needed_getattrs: set[types.CodeType] = set()  # each `__getattr__` that a trace has relied on
         self._classes: set[type] = set()
 
     def __len__(self) -> int:
         return len(self.usages) + len(self._classes) + len(self.globals)
 
-    def add(self, function: types.FunctionType) -> Usage:
+    def add(self, function: types.FunctionType) -> NameUsage:
         usage = usage_of(function.__code__, function.__code__.co_filename)
         if id(usage) not in self.usages:
             self.usages[id(usage)], self.scopes[function.__code__.co_filename] = usage, function.__globals__
@@ -53,11 +53,11 @@ class Knowledge:
             for value in vars(kind).values():
                 function: Any = getattr(value, "fget", value)
                 while isinstance(function, types.FunctionType):
-                    self.by_libraries |= names_in(function.__code__)
+                    self.library_attributes |= names_in(function.__code__)
                     function = getattr(function, "__wrapped__", None)
 
     @property
-    def reflects(self) -> bool:
+    def uses_reflection(self) -> bool:
         return not (REFLECTION.isdisjoint(self.globals) and REFLECTION.isdisjoint(self.attributes))
 
     @property
@@ -68,9 +68,9 @@ class Knowledge:
         """A `SimpleNamespace` gives all its attributes to `repr`, and to a comparison with another."""
         return self.formats or "SimpleNamespace" in self.globals or "SimpleNamespace" in self.attributes
 
-    def taken_from(self, route: Route) -> set[str] | None:
+    def attributes_taken_from(self, origin: Origin) -> set[str] | None:
         """The attributes that are taken from a value. None if anything else may be done with it."""
-        found = {load.attribute for load in self.loads.get(route.name or "", ())}
+        found = {load.attribute for load in self.loads.get(origin.name or "", ())}
         return None if not found or None in found or found & REFLECTION else found  # type: ignore[return-value]
 
     def location_of(self, name: str) -> Location | None:
