@@ -1,6 +1,6 @@
-"""The data of a tensor while it is traced: a layout over a buffer whose contents are a symbol.
+"""The data of a traced tensor: a shape and strides over a buffer whose contents are a symbol.
 
-Views, aliasing and the bookkeeping of autograd work on layouts alone, so they need know nothing of tracing.
+Views, aliasing and autograd's bookkeeping look only at layouts, so they work unchanged under a trace.
 """
 
 from __future__ import annotations
@@ -26,7 +26,8 @@ from nbtensor._graph.symbols import BodyScope, Symbol
 from nbtensor._tensor import Tensor
 
 _addresses = itertools.count()
-_FIRST_ADDRESS, _SPACING, _ADDRESSES = 1 << 60, 1 << 40, 1 << 22  # beyond any real memory
+# Buffers get fake addresses, beyond any real memory and far apart, so that overlap tests still work.
+_FIRST_ADDRESS, _SPACING, _ADDRESSES = 1 << 60, 1 << 40, 1 << 22
 
 ESCAPED = (
     "fuse: a tensor from within a traced function has no values, and was used after the call "
@@ -52,14 +53,14 @@ class ActiveTrace(Protocol):
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """A piece of memory. `value` is what it holds at this point of the program."""
+    """A mutable piece of traced memory. `value` is the symbol that it holds at this point of the program."""
 
     trace: ActiveTrace
     value: Symbol
     address: int
-    source: InputSource | None = None
+    source: InputSource | None = None  # set if the memory existed before the call
     memory: Array | None = None  # its elements as a real vector, once the trace has been abandoned
-    scope: BodyScope | None = None  # in which it was made, and so may be written
+    scope: BodyScope | None = None  # the body in which it was made, and so may be written
 
     @staticmethod
     def holding(trace: ActiveTrace, value: Symbol) -> Buffer:
@@ -69,14 +70,14 @@ class Buffer:
 
 @dataclass(eq=False, slots=True)
 class InputSource:
-    """Memory that was there before the call: that of `owner`, a tensor or a NumPy array."""
+    """Memory that existed before the call. It belongs to `owner`, which is a tensor or a NumPy array."""
 
     owner: Tensor | Array
     array: Array
-    window: Window  # of `array`, onto `symbol`
-    symbol: Symbol
-    span: tuple[int, int]  # of `array` in memory
-    snapshot: Array | None = None  # of the vector when it was first read, if NumPy may write it meanwhile
+    window: Window  # where `array` lies within `symbol`
+    symbol: Symbol  # the graph's `INPUT`
+    span: tuple[int, int]  # the range of addresses that `array` covers
+    snapshot: Array | None = None  # a copy of `vector` from its first read, if NumPy could write to it
     is_written: bool = False
 
     @property
@@ -85,7 +86,10 @@ class InputSource:
 
 
 class AbstractArray(DeviceArray):
-    """Its `owner` is a `Buffer`. While that holds the symbol `whole`, this shows just that."""
+    """An array with a layout but no values, whose `owner` is a `Buffer`.
+
+    `whole` saves building a view: while the buffer still holds that symbol, the array is exactly that symbol.
+    """
 
     __slots__ = ("_strides", "whole")
 
@@ -106,7 +110,7 @@ class AbstractArray(DeviceArray):
 
     @property
     def strides(self) -> Shape:
-        """Every kernel reads these first, and must not go on to the address."""
+        """Raises outside the trace. Every kernel reads the strides first, so none uses a fake address."""
         if tracing() is not self.owner.trace:
             raise RuntimeError(ESCAPED)
         return self._strides
@@ -127,7 +131,7 @@ class AbstractArray(DeviceArray):
         )
 
     def real_array(self) -> Array:
-        """Once its buffer has memory."""
+        """Return the real array with this layout. The trace must have been abandoned."""
         assert self.owner.memory is not None
         return viewed(self.owner.memory, self.window, self.dtype, self.writeable)
 
@@ -136,7 +140,7 @@ class AbstractArray(DeviceArray):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         if self.owner.memory is None:
-            assert self.strides is not None  # which raises outside the trace
+            assert self.strides is not None  # reading the strides raises outside the trace
             self.owner.trace.abandon(
                 "NumPy reads a tensor's values; compute with nbtensor's functions", [self]
             )
@@ -153,13 +157,13 @@ def is_abstract(array: object) -> bool:
 
 
 def array_window(array: Array) -> Window:
-    """Of a real array, onto its `vector_of`."""
+    """Return the window through which a real array views `vector_of(array)`."""
     window = Window(0, array.shape, tuple(stride // array.itemsize for stride in array.strides))
     return window._replace(offset=-window.ends()[0]) if array.size else window
 
 
 def vector_of(array: Array) -> Array:
-    """The memory of a real array, from its lowest element to its highest."""
+    """Return the memory of a real array as a vector, from its lowest element to its highest."""
     if array.flags.c_contiguous:
         return array.reshape(-1)
     upward: Any = (*[slice(None, None, -1 if stride < 0 else 1) for stride in array.strides], ...)
@@ -167,7 +171,7 @@ def vector_of(array: Array) -> Array:
 
 
 def viewed(dense: Any, window: Window, dtype: DType, writeable: bool = True) -> Any:
-    """`window` onto a real array that is dense, with its memory read as `dtype`."""
+    """Return the view through `window` of the real, contiguous array `dense`, reinterpreted as `dtype`."""
     strides = tuple([stride * dtype.itemsize for stride in window.strides])
     offset = window.offset * dtype.itemsize if 0 not in window.shape else 0
     if type(dense) is np.ndarray:

@@ -1,4 +1,7 @@
-"""Making a graph for one example work on many. The axis of the examples comes first in each symbol."""
+"""The batching rules of `vmap`: rewriting a graph for one example into a graph for many.
+
+There is a rule for each kind of symbol, and so none for any op. The batch axis always comes first.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ class BatchedSymbol(NamedTuple):
 
 
 class Batcher:
-    """Adds to `graph`, for `size` examples."""
+    """Adds batched copies of symbols to `graph`, for a batch of `size` examples."""
 
     def __init__(self, graph: Builder, size: int) -> None:
         self.graph, self.size = graph, size
@@ -34,7 +37,10 @@ class Batcher:
         given: Mapping[Symbol, tuple[Symbol, bool]],
         effects: Sequence[Symbol],
     ) -> list[BatchedSymbol]:
-        """As `Builder.inlined`. Each of `given` comes with whether it has the axis of the examples."""
+        """Copy `results` and `effects` into the graph, as `Builder.inlined` does, but for the whole batch.
+
+        `given` maps each input to its replacement, and to whether that has the batch axis.
+        """
         graph, name = self.graph, self.graph.name
         for effect in filter(changes_state, effects):
             raise NotImplementedError(
@@ -67,14 +73,14 @@ class Batcher:
         return [found[x] for x in results]
 
     def with_batch_axis(self, value: BatchedSymbol) -> Symbol:
-        """With the axis of the examples, even if they are all the same."""
+        """Return the symbol with a batch axis, broadcasting it if all examples share it."""
         x = value.symbol
         if not self.size or not x.size:
             return self.graph.new(Kind.EMPTY, (self.size, *x.shape[value.is_batched :]), x.dtype, x.device)
         return x if value.is_batched else self.graph.broadcast(x, (self.size, *x.shape))
 
     def _aligned(self, value: BatchedSymbol, rank: int) -> Symbol:
-        """Ready to broadcast with others that have `rank` axes for an example."""
+        """Insert axes after the batch axis, so that each example broadcasts against `rank` axes."""
         if not value.is_batched or (more := rank + 1 - len(value.symbol.shape)) <= 0:
             return value.symbol
         return self.graph.with_window(
@@ -90,12 +96,12 @@ class Batcher:
         )
 
     def _example_indices(self, rank: int, device: str) -> Symbol:
-        """Of the examples, as an index."""
+        """Return `arange(size)`, shaped to broadcast against indices that have `rank` axes for an example."""
         return self._aligned(
             BatchedSymbol(self.graph.new(Kind.IOTA, (self.size,), int64, device), True), rank
         )
 
-    # One method for each kind of symbol
+    # The rules, one for each kind of symbol, which `run` looks up by the kind's name
 
     def _view(self, x: Symbol, base: BatchedSymbol) -> Symbol:
         window, source = x.detail, base.symbol
@@ -166,7 +172,7 @@ class Batcher:
         return graph.view(found, Window.whole(target.shape))
 
     def _matmul(self, x: Symbol, left: BatchedSymbol, right: BatchedSymbol) -> Symbol:
-        """If the examples share a matrix, they are the rows of one product."""
+        """If the examples share a matrix, they become the rows of a single product with it."""
         graph, shape, (a, b) = self.graph, (self.size, *x.shape), (left.symbol, right.symbol)
         if not right.is_batched and len(b.shape) == 2:
             rows = graph.view(a, Window.whole((a.size // a.shape[-1], a.shape[-1])))
@@ -189,7 +195,10 @@ class Batcher:
     def _call(
         self, x: Symbol, inputs: list[BatchedSymbol], results: list[Symbol]
     ) -> dict[int, BatchedSymbol]:
-        """`results` are those of its own that are in use."""
+        """Batch a call, and return those of its `results` that are in use, by their numbers.
+
+        A call that has no batching rule is put in a loop over the examples.
+        """
         graph, call, loop = self.graph, x.detail, loop_of(x)
         if not self.size:
             return {
@@ -250,9 +259,14 @@ class Batcher:
         return {y.detail: BatchedSymbol(stack, True) for y, stack in zip(results, stacks, strict=True)}
 
     def _batched_loop(self, loop: Loop, inputs: list[BatchedSymbol]) -> list[BatchedSymbol] | None:
-        """One loop for all examples. If some stop early they are masked, which must be harmless."""
+        """Run one loop for the whole batch. Examples that finish early keep their carry, through a mask.
+
+        Returns None if a mask is needed but the body has a call or an inner loop, which could raise or never
+        end on a finished example.
+        """
         graph, count = self.graph, len(loop.nexts)
         batched = [value.is_batched for value in inputs]
+        # Find which carried values are batched, by iterating to a fixed point.
         while True:
             varying = {x for x, is_batched in zip(loop.parameters, batched, strict=True) if is_batched}
             for x in loop.symbols:
@@ -306,11 +320,13 @@ def _moveaxis_order(rank: int, source: int, target: int) -> tuple[int, ...]:
 
 
 def _shifted_axes(axes: Any) -> Any:
+    """Renumber an op's `axis` or `axes` option for a new leading axis."""
     if isinstance(axes, Sequence):
         return tuple(map(_shifted_axes, axes))
     return axes + 1 if axes >= 0 else axes
 
 
 def _report_first(report: Any, flags: Array, *operands: Array) -> None:
+    """Raise a check's error for the first example that fails it."""
     example = int(on_host(flags).argmax())
     report(*[x[example, ...] for x in operands])

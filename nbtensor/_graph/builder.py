@@ -1,4 +1,4 @@
-"""Adding symbols to a graph. One that exists already is used again, and plain cases are simplified."""
+"""Adding symbols to a graph, with constant folding, common subexpression elimination and simple rewrites."""
 
 from __future__ import annotations
 
@@ -23,19 +23,24 @@ from nbtensor._graph.symbols import FUSIBLE, BodyScope, Call, Kind, Symbol, Writ
 from nbtensor._kernels.scalar.fold import Fold, accumulator
 from nbtensor._kernels.scalar.program import Program, Step, cast, formula
 
+# Up to this many elements, NumPy computes an op on constants while the function is traced.
 MAX_CONSTANT_FOLDED = (
     1 << 12
 )  # elements, up to which NumPy computes a step on constants while the function is traced
-MAX_GENERATED_SCATTER = 1 << 16  # elements, above which the library's parallel scatter beats a generated loop
+# Above this many elements, the library's parallel scatter-add is faster than a generated loop.
+MAX_GENERATED_SCATTER = 1 << 16
 
 _numbers = itertools.count()
 
 
 class Builder:
+    """Makes the symbols of one graph. The graph itself is whatever its results and `effects` lead back to."""
+
     def __init__(self) -> None:
         self.name = ""  # of the op that is being traced
+        # effectful calls in program order, which run even if nothing reads them
         self.effects: list[Symbol] = []
-        self.scope: BodyScope | None = None
+        self.scope: BodyScope | None = None  # the body that is being traced, if any
         self.size = 0  # how many symbols it has made
         self._interned: dict[Hashable, Symbol] = {}
 
@@ -48,6 +53,7 @@ class Builder:
         inputs: Sequence[Symbol] = (),
         detail: Any = None,
     ) -> Symbol:
+        """Make a symbol, with no sharing and no simplification."""
         self.size += 1
         return Symbol(kind, shape, dtype, device, tuple(inputs), detail, self.name, next(_numbers))
 
@@ -55,6 +61,7 @@ class Builder:
         return self.new(Kind.EMPTY, x.shape, x.dtype, x.device)
 
     def shared(self, kind: Kind, shape: Shape, dtype: DType, inputs: Sequence[Symbol], detail: Any) -> Symbol:
+        """Return the symbol for this op on these inputs, and make one only if no equal symbol exists."""
         if 0 in shape:
             return self.new(Kind.EMPTY, shape, dtype, inputs[0].device)
         key = kind, shape, dtype, detail, (inputs := tuple(inputs))
@@ -63,7 +70,7 @@ class Builder:
         return symbol
 
     def constant(self, array: Array, device: str) -> Symbol:
-        """Nothing else may write to `array`."""
+        """Return a constant that refers to `array`, which nothing may write to afterwards."""
         if array.size != 1:
             return self.new(Kind.CONSTANT, array.shape, array.dtype, device, (), np.asarray(array, order="C"))
         key = array.dtype, array.shape, array.tobytes(), device
@@ -74,7 +81,7 @@ class Builder:
         return symbol
 
     def constant_value(self, x: Symbol) -> Array | None:
-        """The value of a constant, or of a view of one."""
+        """Return the array of a constant, of a view of one, or of a symbol with no elements. Else None."""
         base = x.inputs[0] if x.kind is Kind.VIEW else x
         if base.kind is not Kind.CONSTANT:
             return None if x.size else np.empty(x.shape, x.dtype)
@@ -82,7 +89,7 @@ class Builder:
 
     @contextlib.contextmanager
     def scoped(self, op: str) -> Iterator[BodyScope]:
-        """Trace a function within the graph. It may never run, so nothing that it makes is used again."""
+        """Trace a body within the block. The body may never run, so later ops do not share its symbols."""
         outer, effects, known = self.scope, self.effects, len(self._interned)
         self.scope = scope = BodyScope(op, outer.depth + 1 if outer else 0, next(_numbers))
         self.effects = scope.effects
@@ -102,17 +109,18 @@ class Builder:
         return self.constant(np.array(value, dtype), device)
 
     def computed(self, expression: str, dtype: DType, *operands: Symbol) -> Symbol:
+        """Apply a scalar expression in `x`, `y` and `z` to the operands, elementwise."""
         return self.map(formula(expression, tuple(x.dtype for x in operands), dtype).steps[0], operands)
 
     # Views and copies
 
     def view(self, base: Symbol, window: Window, dtype: DType | None = None) -> Symbol:
-        """`window` counts the elements of `base` in C order, as `dtype`."""
+        """Return a view of `base`. `window` counts the elements of `base` in C order, as `dtype`."""
         dtype, window = base.dtype if dtype is None else dtype, window.plain()
         if dtype == base.dtype:
             if not window.offset and window == Window.whole(base.shape):
                 return base
-            if _is_store_to(base, window):
+            if _is_store_to(base, window):  # store-to-load forwarding
                 return self.broadcast(base.inputs[1], window.shape)
         elif dtype == dtypes.real_of(base.dtype) and not any(stride % 2 for stride in window.strides):
             numbers = Window(window.offset // 2, window.shape, tuple(n // 2 for n in window.strides))
@@ -128,7 +136,7 @@ class Builder:
         return self.shared(Kind.VIEW, window.shape, dtype, (base,), window)
 
     def with_window(self, x: Symbol, change: Callable[[Window], Window]) -> Symbol:
-        """`x` through a changed window."""
+        """Return a view of the memory behind `x`, through the window that `change` makes from that of `x`."""
         if x.kind is Kind.VIEW:
             return self.view(x.inputs[0], change(x.detail), x.dtype)
         return self.view(x, change(Window.whole(x.shape)))
@@ -137,12 +145,12 @@ class Builder:
         return x if x.shape == shape else self.with_window(x, lambda window: window.broadcast(shape))
 
     def copy(self, x: Symbol, dtype: DType | None = None) -> Symbol:
-        """`x` as a dense symbol of `dtype`."""
+        """Return `x` as a dense symbol of `dtype`. Symbols are immutable, so that may be `x` itself."""
         dtype = x.dtype if dtype is None else dtype
         return x if dtype == x.dtype and x.kind is not Kind.VIEW else self.converted(x, dtype)
 
     def dense(self, x: Symbol) -> Symbol:
-        """A dense symbol, of any shape, with the elements of `x` in C order."""
+        """Return a dense symbol, of any shape, that has the elements of `x` in C order."""
         if x.kind is not Kind.VIEW:
             return x
         if x.size == x.inputs[0].size and x.dtype == x.inputs[0].dtype and x.detail.is_dense:
@@ -154,13 +162,13 @@ class Builder:
         return self.map(step, [x], lambda array: array.astype(dtype, order="C"))
 
     def bitcast(self, x: Symbol, dtype: DType) -> Symbol:
-        """A dense symbol with the bytes of `x`, as when complex numbers are taken as pairs of floats."""
+        """Reinterpret the bytes of `x` as `dtype`, as when complex numbers are read as pairs of floats."""
         if dtype == x.dtype:
             return x
         return self.copy(self.view(x, Window.whole((x.size * x.dtype.itemsize // dtype.itemsize,)), dtype))
 
     def fresh_copy(self, x: Symbol) -> Symbol:
-        """A symbol with the values of `x`, and memory of its own."""
+        """Return a copy of `x` that is never shared or simplified away, so that it can have its own memory."""
         if not x.size:
             return self.empty_like(x)
         return self.new(Kind.MAP, x.shape, x.dtype, x.device, [x], cast(x.dtype, x.dtype).steps[0])
@@ -168,6 +176,7 @@ class Builder:
     # Arithmetic
 
     def map(self, step: Step, operands: Sequence[Symbol], ufunc: Callable[..., Any] | None = None) -> Symbol:
+        """Apply `step` elementwise. If NumPy's `ufunc` for it is given, small constants are folded."""
         shape, may_be_known = operands[0].shape, ufunc is not None
         for x in operands:
             if x.shape and x.shape != shape:
@@ -180,6 +189,7 @@ class Builder:
         return self.shared(Kind.MAP, shape, step.dtype, operands, step)
 
     def evaluate(self, program: Program, operands: Sequence[Symbol]) -> Symbol:
+        """Apply a scalar program elementwise, with a symbol for each step that is not an identity."""
         registers = list(operands)
         for step in program.steps:
             own = [registers[k] for k in step.registers]
@@ -194,6 +204,7 @@ class Builder:
         return registers[-1]
 
     def fold(self, fold: Fold, operands: Sequence[Symbol], axes: Shape, parameter: float = 0.0) -> Symbol:
+        """Reduce over `axes`, which are kept with size 1. A sum over broadcast axes becomes a product."""
         assert fold.finish is not None
         terms = self.evaluate(fold.terms, operands)
         shape = shapes.collapsed(terms.shape, axes)
@@ -211,7 +222,10 @@ class Builder:
         return self.evaluate(fold.finish, [terms, self.constant(np.array(float(parameter)), terms.device)])
 
     def _folded(self, terms: Symbol, combine: str, axes: Shape) -> Symbol:
-        """Complex numbers can only be added, which goes part by part."""
+        """Make the `FOLD` itself.
+
+        Complex numbers can only be summed, which is done for each part separately.
+        """
         if terms.dtype.kind == "c":
             assert combine == "add"
             totals = [self._folded(self.complex_part(terms, k), combine, axes) for k in range(2)]
@@ -221,7 +235,7 @@ class Builder:
         )
 
     def complex_part(self, z: Symbol, number: int) -> Symbol:
-        """The real part is number 0, and the imaginary one is number 1."""
+        """Return the real part of `z` if `number` is 0, and the imaginary part if it is 1."""
         name = ("real", "imag")[number]
         step = formula(f"x.{name}", (z.dtype,), dtypes.real_of(z.dtype)).steps[0]
         return self.map(step, [z], operator.attrgetter(name))
@@ -229,13 +243,19 @@ class Builder:
     # Indices
 
     def gather(self, x: Symbol, axis: int, indices: Sequence[Symbol], in_bounds: bool = False) -> Symbol:
-        """With `in_bounds`, the indices are int64 within range."""
+        """Index `x` by `indices`, from `axis` on.
+
+        `in_bounds` promises that they are int64 and not negative.
+        """
         shape = indexing.gathered_shape(x.shape, axis, [index.shape for index in indices])
         indices = indices if in_bounds else self._clamped(indices, x.shape[axis:])
         return self.shared(Kind.GATHER, shape, x.dtype, [x, *indices], axis)
 
     def _clamped(self, indices: Sequence[Symbol], sizes: Shape) -> list[Symbol]:
-        """Counted from the front, and clamped. A check reports a bad one, but may run after the access."""
+        """Wrap negative indices, and clamp all of them into bounds.
+
+        A separate check reports a bad index, but may run after the access, so the access itself must be safe.
+        """
         wrapped = "max(min(select(x < 0, x + y, x), y - 1), 0)"
         return [
             self.map(
@@ -249,16 +269,17 @@ class Builder:
         self, base: Symbol, window: Window, values: Symbol, axis: int, indices: Sequence[Symbol], adds: bool,
         in_bounds: bool = False,
     ) -> Symbol:  # fmt: skip
-        """`base`, with `values` stored or added in `window`, at `indices` from `axis` on."""
+        """Return `base` with `values` stored or added in `window`, at any `indices` from `axis` on."""
         window, shape = window.plain(), window.shape
         if indices:
             shape = indexing.gathered_shape(shape, axis, [index.shape for index in indices])
         if 0 in shape or not base.size:
             return base
         values = values if values.dtype == base.dtype else self.converted(values, base.dtype)
+        # If every element is replaced, the result does not depend on `base`.
         if not indices and math.prod(shape) == base.size and (order := window.memory_order()) is not None:
             return self.dense(self.with_window(values, lambda own: own.broadcast(shape).transposed(order)))
-        if not (indices or adds) and _is_store_to(base, window):  # so that write is in vain
+        if not (indices or adds) and _is_store_to(base, window):  # the earlier store is dead
             base = base.inputs[0]
         if not indices and values.is_expanded and (merged := self._write_as_select(base, window, values)):
             return merged
@@ -266,7 +287,8 @@ class Builder:
             inputs = [base, self.broadcast(values, shape)]
             return self.shared(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))
         repeats = any(index.size > 1 for index in indices)
-        if adds and indices and not repeats and base.dtype.kind in "fVciu":  # so it costs its own size alone
+        # A single index cannot repeat, so a load and a store will do, at a cost of the values' size alone.
+        if adds and indices and not repeats and base.dtype.kind in "fVciu":
             old = self.gather(self.view(base, window), axis, indices, in_bounds)
             add = formula("x + y", (base.dtype,) * 2, base.dtype, dtypes.computed(base.dtype))
             values = self.evaluate(add, [old, values])
@@ -282,7 +304,10 @@ class Builder:
         return self.shared(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))
 
     def _write_as_select(self, base: Symbol, window: Window, values: Symbol) -> Symbol | None:
-        """A write to a box of `base` as a choice for each element, so that a broadcast needs no memory."""
+        """Express a write to a strided box of `base` as a `where`, so that broadcast values need no memory.
+
+        Returns None if the window is no such box, or if `base` is not an elementwise result or a view.
+        """
         if base.kind not in (Kind.MAP, Kind.VIEW) or not (found := window.coordinates(base.shape)):
             return None
         (start, steps), ndim = found, len(base.shape)
@@ -335,13 +360,16 @@ class Builder:
         results: Sequence[tuple[Shape, DType]],
         device: str,
     ) -> list[Symbol]:
-        """`function` gives new arrays of these types: one alone, or else a sequence."""
+        """Add a call, and return a symbol for each of the `results`, which are shapes and dtypes.
+
+        `function` must return new arrays: one alone, or a sequence of them.
+        """
         call = function if isinstance(function, Call) else Call(function, has_effect=False, may_raise=False)
         symbol = self.track_effect(self.new(Kind.CALL, (), bool_, device, operands, call))
         return [self.new(Kind.RESULT, *kind, device, [symbol], k) for k, kind in enumerate(results)]
 
     def check(self, flag: Symbol, report: Callable[..., Any], operands: Sequence[Symbol]) -> None:
-        """Call `report`, which raises, if the 0-d `flag` turns out true."""
+        """Add a run-time check, which calls `report` to raise an error if the 0-d `flag` is true."""
         if flag not in self._interned:
             self._interned[flag] = flag
             call = Call(report, has_effect=True, may_raise=True, is_check=True)
@@ -350,7 +378,7 @@ class Builder:
     def inlined(
         self, results: Sequence[Symbol], given: dict[Symbol, Symbol], effects: Sequence[Symbol] = ()
     ) -> list[Symbol]:
-        """`results` and `effects` of another graph, made again in this one from what is `given`."""
+        """Copy another graph's `results` and `effects` into this one, with the substitutions in `given`."""
         found, name = dict(given), self.name
         for x in ancestors([*results, *effects], given.__contains__):
             if x not in given:
@@ -359,7 +387,10 @@ class Builder:
         return [found[x] for x in results]
 
     def register_residuals(self, symbols: Collection[Symbol], given: dict[Symbol, Symbol]) -> None:
-        """Let what is `given` for these `symbols` of another graph stand for any repeat of their ops."""
+        """Make a later repeat of the ops of `symbols` return their saved values, rather than recompute them.
+
+        `symbols` belong to another graph. `given` maps them, and that graph's inputs, to symbols of this one.
+        """
         found, name = dict(given), self.name
         for x in ancestors(symbols, lambda x: x in given and x not in symbols):
             is_shared = x.kind in FUSIBLE or x.kind in (Kind.VIEW, Kind.CONSTANT)
@@ -372,7 +403,7 @@ class Builder:
         self.name = name
 
     def rebuilt(self, x: Symbol, inputs: Sequence[Symbol], detail: Any = None) -> Symbol:
-        """The op of `x` on other inputs of the same shapes, and with another `detail` if that is given."""
+        """Repeat the op of `x` on other inputs of the same shapes, with a new `detail` if one is given."""
         self.name, detail = x.name, x.detail if detail is None else detail
         if x.kind is Kind.VIEW and inputs[0].kind is Kind.VIEW:
             return self.view(inputs[0], detail, x.dtype)
@@ -383,7 +414,7 @@ class Builder:
         return self.track_effect(self.new(x.kind, x.shape, x.dtype, x.device, inputs, detail))
 
     def track_effect(self, symbol: Symbol) -> Symbol:
-        """Among the effects, if it has one."""
+        """Add `symbol` to the graph's effects if it is an effectful call, and return it."""
         if symbol.kind is Kind.CALL and symbol.detail.has_effect:
             self.effects.append(symbol)
             symbol.scope = self.scope
@@ -391,7 +422,7 @@ class Builder:
 
 
 def store(write: Write, device: str, target: Array, source: Array, *picks: Array) -> None:
-    """Make `write` with the library's kernels. `target` is what its window shows."""
+    """Perform `write` on real arrays, with the library's kernels. `target` is the view of its window."""
     if picks:
         kernels_of(device).index.scatter(target, write.axis, picks, source, write.adds)
     else:
@@ -400,10 +431,10 @@ def store(write: Write, device: str, target: Array, source: Array, *picks: Array
 
 @functools.cache
 def _renumbered(step: Step) -> Step:
-    """`step` of a program, as the only one."""
+    """Return a program's `step` with its registers numbered from 0, so that it can stand alone."""
     return step._replace(registers=tuple(range(len(step.registers))))
 
 
 def _is_store_to(x: Symbol, window: Window) -> bool:
-    """Whether it is a plain write to just this window."""
+    """Whether `x` is a write to exactly this window, with no indices and no accumulation."""
     return x.kind is Kind.WRITE and len(x.inputs) == 2 and x.detail == (window, 0, False)

@@ -1,7 +1,8 @@
-"""Indexing, assignment and elementwise ops on untracked tensors, of which a long Python loop mostly consists.
+"""Fast paths for tracing indexing, assignment and elementwise ops on tensors that do not require gradients.
 
-Each adds to the graph what the general way through `apply` and the writer would, without the steps that serve
-gradients. Given anything else, or anything at fault, it does nothing, and the general way follows.
+A long Python loop consists mostly of these ops. Each function adds the same symbols as the general path, but
+skips autograd's bookkeeping. For any other case, or any error, it returns None or False and the general path
+runs.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ def getitem(trace: TraceState, x: Tensor, key: Any) -> Tensor | None:
         array = own._array[items]
     except FAULTS:
         return None
-    if trace.is_abandoned:  # as by the bound of a slice, if that is a tensor
+    if trace.is_abandoned:  # a slice's bound may be a tensor, whose value was read
         return None
     trace.adopt(view := untraced_view(own, array, recording))
     return view
@@ -57,7 +58,7 @@ def setitem(trace: TraceState, x: Tensor, key: Any, value: Any) -> bool:
     if trace.is_abandoned or not target.writeable or target.dtype != source.dtype:
         return False
     if target.owner is source.owner and target.address == source.address and target.shape == source.shape:
-        return target.strides == source.strides  # as at the end of `x[i] += y`
+        return target.strides == source.strides  # a self-assignment, as at the end of `x[i] += y`
     fits = source.shape == target.shape or shapes.broadcasts_to(source.shape, target.shape)
     if not (fits and trace.takes(()) and trace.can_write(target, False)):
         return False
@@ -119,7 +120,7 @@ def elementwise(trace: TraceState, op: Elementwise, values: Sequence[Any], out: 
 
 
 def _lifted(trace: TraceState, x: Any) -> Any:
-    """`x` or its stand-in, if it is an untracked tensor that the trace has met. Else None."""
+    """Return `x` or its stand-in, if the trace has seen it and it does not require gradients. Else None."""
     if (
         not isinstance(x, TensorState)
         or x._node is not None

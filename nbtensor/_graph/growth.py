@@ -1,4 +1,4 @@
-"""What a trace does as its graph grows long: it spares the collector, and in the end it stops."""
+"""Limits for a long trace: garbage collection is made less frequent, and past a maximum size tracing stops."""
 
 from __future__ import annotations
 
@@ -8,22 +8,28 @@ from types import FrameType
 
 from nbtensor._base.diagnostics import package_of
 
-LONG_TRACE = 5000  # symbols, from which passes of the collector over them are a good part of the time
-GC_THRESHOLD = 200_000  # between two of its passes from then on, where Python's default is some hundreds
+# From this many symbols on, the garbage collector's passes over them take much of the tracing time.
+LONG_TRACE = 5000
+GC_THRESHOLD = 200_000  # allocations between its passes from then on; Python's default is some hundreds
 
 
 class Growth:
-    """Call `must_stop` at each op once the graph has more symbols than `checked_from`, and `end` at last."""
+    """Watches the size of one trace.
+
+    Call `must_stop` at each op once the graph has more than `checked_from` symbols, and `end` when tracing
+    ends.
+    """
 
     def __init__(self, max_symbols: float) -> None:
         self.max_symbols, self.checked_from = max_symbols, min(max_symbols, LONG_TRACE)
-        self._threshold: int | None = None  # of the collector, if this has changed it
+        self._threshold: int | None = None  # the collector's own threshold, if this has raised it
         self._entry: FrameType | None = None
 
     def must_stop(self, size: int) -> bool:
         """Whether the graph is too long, and this op is the first of a call from the user's code.
 
-        Later in a call, the library may count on the trace that it found at the start.
+        Stopping later in a call is unsafe, since library code may still be using the trace that it found on
+        entry.
         """
         if self.checked_from < self.max_symbols:
             self.checked_from = self.max_symbols

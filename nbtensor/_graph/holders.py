@@ -1,4 +1,4 @@
-"""The tensors and saved values of a trace, which must be given real memory if it is abandoned."""
+"""Giving real memory to the holders of abstract arrays, tensors and saved values, when a trace is abandoned."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from nbtensor._tensor import Tensor
 
 
 def live_holders(references: list[weakref.ref[Any]]) -> list[tuple[Any, AbstractArray]]:
-    """Each that has an abstract array outside any scope, once, with that. The dead leave the list."""
+    """Return each live holder once, with its abstract array, and drop the dead ones from `references`.
+
+    Holders whose values depend on the parameters of a traced body are left out.
+    """
     alive = {id(holder): holder for reference in references if (holder := reference()) is not None}
     references[:] = map(weakref.ref, alive.values())
     pairs = [(holder, holder.array if type(holder) is Saved else holder._array) for holder in alive.values()]
@@ -24,7 +27,10 @@ def live_holders(references: list[weakref.ref[Any]]) -> list[tuple[Any, Abstract
 
 
 def make_concrete(holder: Any, array: AbstractArray, stand_ins: dict[int, Tensor]) -> None:
-    """Replace its `array`, whose buffer has memory now. Over an argument's, it shares the storage too."""
+    """Replace the holder's abstract `array` with a real one, now that its buffer has memory.
+
+    A view of an input also joins that input's storage, so that autograd sees later writes to either.
+    """
     data, source = array.real_array(), array.owner.source
     owner: Any = source and source.owner
     storage = None

@@ -1,4 +1,7 @@
-"""The graph's one form of control flow. A scan is a loop with a counter, and a branch one that runs once."""
+"""The graph's one form of control flow, the while loop, and dead code elimination through it.
+
+A scan is a loop with a counter, and a branch is a loop that runs at most once.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +14,17 @@ from nbtensor._base.windows import Window
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.symbols import BodyScope, Call, Kind, Loop, Symbol, ancestors, loop_of
 
-# How often a function runs. Its ops that need no parameter are moved out, as far as that is safe and pays.
+# Whether a body runs at least once, any number of times, or at most once. This decides which of its
+# loop-invariant ops can be hoisted safely and profitably.
 TripCount: TypeAlias = Literal["surely", "perhaps", "at most once"]
 
 _NO_INPUTS = (Kind.CONSTANT, Kind.EMPTY, Kind.IOTA)
 
 
 def captured_by(scope: BodyScope, roots: Sequence[Symbol], runs: TripCount) -> list[Symbol]:
-    """The dense symbols outside a function that it needs for its `roots`."""
+    """Return the dense symbols that a body reads from outside, after its loop invariants are hoisted."""
     inner: set[Symbol] = set()
-    free: set[Symbol] = set()  # views and constants, which cost nothing to make again
+    free: set[Symbol] = set()  # views and constants, which cost nothing to rebuild inside
     found = dict.fromkeys(roots)
     symbols = ancestors(roots, lambda x: x.number < scope.start and x.kind is not Kind.VIEW)
     for x in symbols:
@@ -36,7 +40,12 @@ def captured_by(scope: BodyScope, roots: Sequence[Symbol], runs: TripCount) -> l
 
 
 def _stays_inside(x: Symbol, runs: TripCount) -> bool:
-    if x.kind is Kind.INPUT:  # which is made where its tensor is first used
+    """Whether a loop-invariant symbol must not be hoisted.
+
+    Nothing leaves a branch, a call that may raise leaves only a loop that surely runs, and a large broadcast
+    would need memory outside.
+    """
+    if x.kind is Kind.INPUT:  # it is made at its tensor's first use, which may be in the body
         return False
     if x.kind is Kind.CALL:
         return runs == "at most once" or (x.detail.may_raise and runs != "surely")
@@ -49,7 +58,11 @@ def repeat(
     step: Callable[[list[Symbol]], Sequence[Symbol]],
     runs: TripCount,
 ) -> list[Symbol]:
-    """The values that `step` leaves, once the first of them is false."""
+    """Add a while loop, and return its final carry.
+
+    The carry starts as `firsts`, and `step` traces one iteration. The loop ends when the first carried value
+    is false.
+    """
     firsts, name = [*map(graph.copy, firsts)], graph.name
     with graph.scoped(name) as scope:
         parameters = [graph.parameter(x.shape, x.dtype, x.device) for x in firsts]
@@ -64,7 +77,7 @@ def repeat(
 
 
 def _call(loop: Loop) -> Call:
-    """Any loop may raise, if only KeyboardInterrupt."""
+    """Wrap `loop` as a call. Any loop may raise, if only KeyboardInterrupt."""
     return Call(loop, has_effect=bool(loop.effects), may_raise=True)
 
 
@@ -78,10 +91,13 @@ def scan(
     reverse: bool = False,
     history: bool = False,
 ) -> list[Symbol]:
-    """`step` takes the carried values and a slice of each stack, and gives them and one like each model.
+    """Add a loop of `length` iterations over the leading axis of `stacks`.
 
-    The result has the last carried values, and then a stack for each model. With `history`, a stack of what
-    each carried value was before each step comes between them.
+    `step` takes the carry and a slice of each stack. It returns the next carry, and then one output with the
+    shape and dtype of each of `models`.
+
+    The result is the final carry, and then each output stacked. With `history`, a stack of each carried
+    value, as it was before each iteration, comes between those two.
     """
     models = [*firsts, *models] if history else models
     outs = [graph.new(Kind.EMPTY, (length, *x.shape), x.dtype, x.device) for x in models]
@@ -101,7 +117,7 @@ def scan(
                 )
             graph.name = name
 
-        stack(carried if history else [], 0)  # first, so that the step may overwrite them
+        stack(carried if history else [], 0)  # before the step, so that it may overwrite them
         found = step([*carried, *(graph.gather(x, 0, [index], in_bounds=True) for x in stacks)])
         stack(found[count:], count if history else 0)
         graph.name = ""
@@ -114,7 +130,7 @@ def scan(
 
 
 def pruned(graph: Builder, roots: Sequence[Symbol]) -> tuple[Builder, list[Symbol]]:
-    """A graph with the same `roots` and effects, whose loops carry only what is needed."""
+    """Return a graph with the same `roots` and effects, whose loops carry only values that are used."""
     symbols, results = _needed([*roots, *graph.effects], ())
     if not results:
         return graph, list(roots)
@@ -122,7 +138,7 @@ def pruned(graph: Builder, roots: Sequence[Symbol]) -> tuple[Builder, list[Symbo
 
 
 def body_of(loop: Loop, inputs: Sequence[Symbol]) -> tuple[Builder, list[Symbol]]:
-    """The body as a graph of its own over these `inputs`, pruned, and its next values."""
+    """Return the loop's body as a pruned graph of its own over `inputs`, and its next carry there."""
     given = dict(zip(loop.parameters, inputs, strict=True))
     symbols, results = _needed([*loop.nexts, *loop.effects], given)
     return (fresh := Builder()), _copied(fresh, symbols, results, given, loop.nexts)
@@ -131,7 +147,7 @@ def body_of(loop: Loop, inputs: Sequence[Symbol]) -> tuple[Builder, list[Symbol]
 def _needed(
     roots: Sequence[Symbol], given: Collection[Symbol]
 ) -> tuple[list[Symbol], dict[Symbol, set[int]]]:
-    """The symbols that `roots` need, in order, and for each loop among them, which of its results."""
+    """Return the live symbols behind `roots`, in order, and the live results of each loop among them."""
     live, results = set(roots), dict[Symbol, set[int]]()
     symbols = ancestors(roots, given.__contains__)
     for x in reversed(symbols):
@@ -150,7 +166,7 @@ _uses: weakref.WeakKeyDictionary[Loop, dict[frozenset[int], list[int]]] = weakre
 
 
 def _used_parameters(loop: Loop, results: frozenset[int]) -> list[int]:
-    """The places of the parameters that lead to the condition, to an effect, or to one of these results."""
+    """Return the positions of the parameters that affect the condition, an effect, or one of `results`."""
     known = _uses.setdefault(loop, {})
     if results not in known:
         used, before, given = {0, *results}, set[int](), set(loop.parameters)
@@ -166,6 +182,7 @@ def _copied(
     graph: Builder, symbols: Sequence[Symbol], results: dict[Symbol, set[int]], given: dict[Symbol, Symbol],
     roots: Sequence[Symbol],
 ) -> list[Symbol]:  # fmt: skip
+    """Copy `symbols` into `graph`, narrowing each loop to its live `results`. Returns the new `roots`."""
     found, places = dict(given), dict[Symbol, list[int]]()
     for x in symbols:
         if x in given or x.kind is Kind.INPUT:

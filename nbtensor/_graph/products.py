@@ -1,4 +1,4 @@
-"""A matrix product in the graph: as a step of its own if that pays, and else as a sum that fuses."""
+"""Lowering a matrix product: to a `MATMUL` step if that pays, and otherwise to a sum that can be fused."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from nbtensor._kernels.layout import axes_of, coalesce
 from nbtensor._kernels.scalar.fold import accumulator, summing
 from nbtensor._kernels.scalar.program import formula
 
-MAX_FUSED_PRODUCT = 512  # multiply-adds in one product, up to which calling BLAS costs more than they do
+MAX_FUSED_PRODUCT = 512  # multiply-adds in one product, up to which a BLAS call costs more than they do
 
 
 def product(graph: Builder, a: Symbol, b: Symbol, dtype: DType) -> Symbol | None:
-    """Of stacks of matrices. None leaves it to the library's kernels."""
+    """Return the batched product of `a` and `b`, or None to leave it to a call of the library's kernel."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), rows, columns)
     unstored = (a.is_expanded and columns == 1) or (b.is_expanded and rows == 1)
@@ -25,7 +25,8 @@ def product(graph: Builder, a: Symbol, b: Symbol, dtype: DType) -> Symbol | None
     ):
         left = graph.with_window(a, lambda w: Window(w.offset, (*w.shape, 1), (*w.strides, 0)))
         right = graph.with_window(b, _with_row_axis)
-        wide = dtype if depth == 1 and dtype == float32 else accumulator(dtype)  # which rounds alike
+        # A single float32 product rounds the same with or without a wider accumulator.
+        wide = dtype if depth == 1 and dtype == float32 else accumulator(dtype)
         terms = formula("x * y", (a.dtype, b.dtype), wide, wide)
         found = graph.fold(summing(terms, "x", dtype), [left, right], (len(shape) - 1,))
         return graph.view(found, Window.whole(shape))
@@ -51,7 +52,7 @@ def _with_row_axis(window: Window) -> Window:
 
 
 def _for_blas(graph: Builder, x: Symbol, dtype: DType) -> Symbol:
-    """`x` with adjacent elements in its rows or columns."""
+    """Return `x` as `dtype` with contiguous rows or columns, copying it if necessary."""
     (rows, columns), (down, across) = x.shape[-2:], window_of(x).strides[-2:]
     by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
     by_columns = (down == 1 or rows == 1) and (across >= rows or columns == 1)

@@ -1,10 +1,12 @@
-"""`x[mask]` in a trace, for as long as nothing needs its length, which depends on values.
+"""Deferring `x[mask]` in a trace, for as long as nothing needs its data-dependent length.
 
-It is kept as all of `x`, beside the mask. Elementwise ops work on all of that, a reduction skips what the
-mask leaves out, and `y[mask] = ...` is a `where`. Anything else reads the tensor's array, and that makes the
-elements be picked after all, which abandons the trace unless the mask is known. So no shape is ever guessed.
+The selection is kept as all of `x`, together with the mask. Elementwise ops work on all of `x`, a reduction
+skips what the mask leaves out, and `y[mask] = ...` becomes a `where`. Anything else reads the tensor's array,
+which selects the elements after all. That abandons the trace unless the mask's values are known, so no shape
+is ever guessed.
 
-Only untracked tensors are kept so: one that was picked late could not be the target of a gradient.
+Only tensors that do not require gradients are deferred, since a tensor that is selected late could not be the
+target of a gradient.
 """
 
 from __future__ import annotations
@@ -34,23 +36,23 @@ _MASKED_REDUCTIONS: dict[str, Callable[..., Tensor]] = {  # the reductions that 
     "prod": reduction.prod, "sum": reduction.sum, "mean": moments.mean, "std": moments.std,
     "var": moments.var,
 }  # fmt: skip
-_RAISING = ("nanargmax", "nanargmin")  # which would raise for a row that the mask leaves out
+_RAISING = ("nanargmax", "nanargmin")  # these could raise for a row that the mask leaves out
 
 
 class Mask(NamedTuple):
-    """As it was when it picked, at `location`. Two with one `symbol` pick alike."""
+    """A mask as it was when the user's code at `location` indexed with it. Equal symbols select alike."""
 
     symbol: Symbol
     tensor: Tensor
     location: Location
 
     def over(self, x: Tensor) -> Tensor:
-        """Ready to broadcast against `x`, whose leading axes it covers."""
+        """Return the mask with trailing axes added, so that it broadcasts against `x`."""
         return self.tensor[..., *[None] * (x.ndim - self.tensor.ndim)]
 
 
 class Selection(Tensor):
-    """Stands for `_whole[_mask.tensor]`. Once its array is read, it is an ordinary tensor."""
+    """A deferred `_whole[_mask.tensor]`. Reading its array turns it into an ordinary tensor."""
 
     def __init__(self, trace: TraceState, whole: Tensor, mask: Mask) -> None:
         self._whole, self._mask, self._device, self._version = whole, mask, whole._device, 0
@@ -73,11 +75,12 @@ class Selection(Tensor):
     def astype(self, *arguments: Any, **options: Any) -> Tensor:
         if (trace := tracing()) is not None and len(arguments) == 1 and not options:
             whole = self._whole.astype(*arguments)
-            if type(self) is Selection:  # that op may have abandoned the trace, which picks
+            if type(self) is Selection:  # unless that op abandoned the trace, which calls `pick`
                 return Selection(trace, whole, self._mask)
         return Tensor.astype(self, *arguments, **options)
 
     def pick(self) -> None:
+        """Select the elements now, and become a `Tensor`."""
         whole, mask = self._whole, self._mask.tensor
         if (trace := tracing()) is not None:
             if (known := trace.known_values(mask._array)) is None:
@@ -85,7 +88,7 @@ class Selection(Tensor):
                 return self.pick() if type(self) is Selection else None
             mask = wrap(known, mask._device)
         array = whole[mask]._array
-        if type(self) is not Selection:  # that abandoned the trace, which has picked
+        if type(self) is not Selection:  # indexing abandoned the trace, which called `pick` again
             return None
         del self._whole, self._mask
         self.__class__ = Tensor  # type: ignore[assignment]
@@ -94,7 +97,10 @@ class Selection(Tensor):
 
 
 def selected(trace: TraceState, x: Tensor, key: Any) -> Tensor | None:
-    """`x[key]`, if that can wait. A mask that is a constant picks at once, which leaves less to compute."""
+    """Return `x[key]` deferred, or None if it cannot be.
+
+    A constant mask is not deferred, since selecting at once leaves less to compute.
+    """
     if trace.graph.scope is not None or _is_recorded(x) or (found := _split(trace, x, key)) is None:
         return None
     view, symbol = found
@@ -105,7 +111,10 @@ def selected(trace: TraceState, x: Tensor, key: Any) -> Tensor | None:
 
 
 def assigned(trace: TraceState, x: Tensor, key: Any, value: Selection) -> bool:
-    """`x[key] = value`, if that is by the mask that made `value`. Else do nothing."""
+    """Trace `x[key] = value` as a `where`, if `key` has the mask that made `value`.
+
+    Returns whether it did.
+    """
     if (found := _split(trace, x, key)) is None or type(value) is not Selection:
         return False
     (view, symbol), whole, mask = found, value._whole, value._mask
@@ -118,7 +127,7 @@ def assigned(trace: TraceState, x: Tensor, key: Any, value: Selection) -> bool:
 
 
 def _split(trace: TraceState, x: Tensor, key: Any) -> tuple[Tensor, Symbol] | None:
-    """If `key` is a mask and then only integers and slices: the view that those give, and the mask."""
+    """Split a key that is a mask followed by integers and slices into a view of `x` and the mask's symbol."""
     mask, *rest = key if type(key) is tuple and key else (key,)
     if not (isinstance(mask, Tensor) and mask.dtype.kind == "b" and mask._device is x._device):
         return None
@@ -133,7 +142,10 @@ def _split(trace: TraceState, x: Tensor, key: Any) -> tuple[Tensor, Symbol] | No
 
 
 def mapped(trace: TraceState, op: Elementwise, values: Sequence[Any], out: Any) -> Tensor | None:
-    """`op`, if its operands are selections by one mask, or are the same for all the elements picked."""
+    """Apply `op` to selections without picking their elements, or return None.
+
+    Every operand must be a selection by the same mask, or be the same for all the selected elements.
+    """
     first = next(x for x in (*values, out) if type(x) is Selection)
     mask, ndim, wholes = first._mask, first.ndim, list[Any]()
     if not trace.takes([x for x in values if isinstance(x, Tensor) and type(x) is not Selection]):
@@ -147,7 +159,7 @@ def mapped(trace: TraceState, op: Elementwise, values: Sequence[Any], out: Any) 
             return None
     try:
         whole = op(*wholes) if out is None else op(*wholes[:-1], out=wholes[-1])
-    except ValueError:  # whose message would give shapes that the user never made
+    except ValueError:  # its message would show shapes that the user never made
         return None
     return Selection(trace, whole, mask) if out is None else out
 
@@ -170,7 +182,7 @@ def reduced(
     keepdims: bool,
     options: dict[str, Any],
 ) -> Tensor | None:
-    """`op` along `axis`, if `x` is a selection and that needs no length."""
+    """Reduce the selection `x` along `axis` without picking its elements, or return None."""
     if type(x) is not Selection or not trace.takes(()) or not x._whole.size:
         return None
     whole, mask, extra = x._whole, x._mask, x._mask.tensor.ndim - 1

@@ -1,4 +1,4 @@
-"""The memory that a traced function finds already there: its arguments, and what it captures."""
+"""The memory that exists before a traced call, in arguments and captured objects, as inputs of the graph."""
 
 from __future__ import annotations
 
@@ -24,7 +24,11 @@ from nbtensor._tensor import Tensor
 
 
 class InputSources:
-    """`tensors`, `arrays` and the ids of the `owners` of state are what the guards can find again."""
+    """The real tensors and arrays that one trace has used.
+
+    `tensors` and `arrays` are those that the guards can reach, and so that a replay can fetch again. `owners`
+    has the ids of the reachable objects, such as generators and optimizers, whose state a replay may advance.
+    """
 
     trace: ActiveTrace
 
@@ -33,20 +37,27 @@ class InputSources:
     ) -> None:
         self.tensors, self.arrays, self.owners = {id(x): x for x in tensors}, arrays, owners
         self.buffers: dict[int, Buffer] = {}  # by the id of the tensor or array
-        self.stand_ins: dict[int, Tensor] = {}
-        self.grads_read: dict[Tensor, Tensor | None] = {}  # as they were before the call
-        self.grads_set: dict[Tensor, Tensor | None] = {}  # likewise
-        # For each captured array, how often each instruction gave it to an op. Those whose values were read.
+        self.stand_ins: dict[int, Tensor] = {}  # the abstract tensor for each real one, by the real one's id
+        # The `.grad` attributes that the function read or set, with their values from before the call.
+        self.grads_read: dict[Tensor, Tensor | None] = {}
+        self.grads_set: dict[Tensor, Tensor | None] = {}
+        # For each captured array, how often each bytecode instruction passed it to an op.
         self.arrivals: dict[int, collections.Counter[tuple[CodeType, int]]] = {}
-        self.values_read: set[int] = set()
-        self.took_numpy_values = False  # which NumPy may have computed from a captured array
+        self.values_read: set[int] = set()  # ids of the captured arrays whose values must be guarded
+        self.took_numpy_values = False  # whether an op got an array that NumPy may have computed
         self._storages: dict[Buffer, Storage] = collections.defaultdict(Storage)
 
     def storage_for(self, buffer: Buffer) -> Storage:
-        """The real one learns of writes only when they are made."""
+        """Return a storage that stands in for the real one, which learns of writes only when the program
+        runs.
+        """
         return self._storages[buffer]
 
     def stand_in(self, x: Tensor) -> Tensor:
+        """Return the abstract tensor for the real `x`, and make `x` an input at its first use.
+
+        The stand-in shares the autograd node of `x`, which links the traced ops to the caller's graph.
+        """
         if id(x) not in self.stand_ins:
             self._require_known(x)
             with traced_by(None):
@@ -65,7 +76,7 @@ class InputSources:
         return self.stand_ins[id(x)]
 
     def _overlapping(self, span: tuple[int, int]) -> list[InputSource]:
-        """Those with memory in this span."""
+        """Return the inputs that have memory within this range of addresses."""
         (low, high), sources = span, [buffer.source for buffer in self.buffers.values()]
         return [x for x in sources if x and x.span[0] < high and low < x.span[1]]
 
@@ -76,7 +87,11 @@ class InputSources:
             )
 
     def borrowed(self, array: Array) -> Any:
-        """One that is part of a captured array is read afresh at each replay. Any other is a constant."""
+        """Return an abstract array for a NumPy operand.
+
+        A captured array, or a view of one, is an input that each replay reads afresh. Any other is a
+        constant.
+        """
         low, high = _span(array)
         captured = [other for other in self.arrays if _overlap(other, array)]
         if not captured or not array.size:
@@ -91,7 +106,8 @@ class InputSources:
         parent = exact[0]
         fits = parent.dtype == array.dtype and _span(parent)[0] <= low and high <= _span(parent)[1]
         even = not any(n % array.itemsize for n in (*parent.strides, *array.strides, low - _span(parent)[0]))
-        if not (len(exact) == 1 and fits and even):  # so its values are guarded, as if NumPy had read them
+        # If it is no simple view, it becomes a constant, and its values are guarded.
+        if not (len(exact) == 1 and fits and even):
             self.values_read.update(map(id, captured))
             return self.trace.constant(array.copy(), "cpu")
         frame: FrameType | None = sys._getframe(1)
@@ -114,7 +130,7 @@ class InputSources:
         return self.buffers.setdefault(id(owner), Buffer(self.trace, symbol, start, source))
 
     def refresh(self, array: AbstractArray) -> None:
-        """Notice if the function has changed, through NumPy, the memory that an op is about to read."""
+        """Check whether the function has changed, through NumPy, the memory that an op is about to read."""
         buffer, source = array.owner, array.owner.source
         if source is None or source.snapshot is None:
             return
@@ -140,7 +156,7 @@ class InputSources:
         return any(x.snapshot is not None and not _same_bits(x.snapshot, x.vector) for x in sources)
 
     def guard_values(self, inputs: set[Symbol]) -> bool:
-        """If these are all NumPy arrays, a replay will require their values to be the same."""
+        """If `inputs` are all NumPy arrays, make replays require the same values in them, and return True."""
         sources = [
             buffer.source
             for buffer in self.buffers.values()
@@ -152,7 +168,7 @@ class InputSources:
         return True
 
     def write_obstacle(self, buffer: Buffer, recorded: bool) -> str | None:
-        """Why a replay could not write to this buffer."""
+        """Return the reason why a replay could not write to this input's buffer, or None if it could."""
         source: Any = buffer.source
         if not source.is_written and (
             source.owner is source.array or any(_overlap(source.array, other) for other in self.arrays)
@@ -184,6 +200,7 @@ CHANGED_BY_NUMPY = "it changes a captured NumPy array; make that a tensor with n
 
 
 def _over(buffer: Buffer, array: Array) -> Any:
+    """Return an abstract array in `buffer` with the layout of the real `array`."""
     return AbstractArray(
         buffer, address(array), array.shape, array.dtype, array.strides, array.flags.writeable
     )
@@ -196,7 +213,7 @@ def _root(array: Array) -> Array:
 
 
 def _span(array: Array) -> tuple[int, int]:
-    """In bytes. That of an empty array meets no other."""
+    """Return the range of addresses that `array` covers. That of an empty array overlaps no other."""
     if not array.size:
         return 0, 0
     low, high = Window(address(array), array.shape, array.strides).ends()

@@ -43,15 +43,18 @@ from nbtensor._kernels.layout import result_layout
 from nbtensor._kernels.scalar.program import Step
 from nbtensor._tensor import Tensor
 
+# Up to this many elements, a value that had to be computed during tracing stays in the graph as a constant.
 MAX_KEPT_CONSTANT = 1 << 16
 
 _result_layout = functools.lru_cache(maxsize=1024)(result_layout)
 
 
 class TraceState:
-    """`run` computes the symbols that it is given. If told to, it also makes the writes so far.
+    """The graph of one traced call, and the link between its symbols and the function's tensors.
 
-    The trace is abandoned once its graph has more than `max_symbols` symbols.
+    `run(trace, symbols, with_effects)` computes real arrays for some symbols. With `with_effects`, it also
+    performs the writes and effects so far. With `strict`, an obstacle is raised rather than recorded. The
+    trace is abandoned once its graph has more than `max_symbols` symbols.
     """
 
     def __init__(
@@ -63,14 +66,14 @@ class TraceState:
     ) -> None:
         self.graph = Builder()
         self.sources, self._run, self._strict = sources, run, strict
-        self.first_node = next_number()
-        self.obstacle: Obstacle | None = None
+        self.first_node = next_number()  # autograd nodes from this number on were recorded within the trace
+        self.obstacle: Obstacle | None = None  # why the trace cannot be cached, if it cannot
         self.is_abandoned = False
-        self.walks_graph = False  # with `backward` or `gradient`, which can see past the arguments
-        self.undos: list[Callable[[], Any]] = []  # for `roll_back`
+        self.walks_graph = False  # whether it calls `backward` or `gradient`, which can go past the arguments
+        self.undos: list[Callable[[], Any]] = []  # what `roll_back` calls
         self._holders: list[weakref.ref[Any]] = []  # the tensors and saved values with abstract arrays
-        self.selections = weakref.WeakValueDictionary[int, Any]()  # by id
-        self.caller: FrameType | None = None  # which calls the function
+        self.selections = weakref.WeakValueDictionary[int, Any]()  # each deferred `x[mask]`, by id
+        self.caller: FrameType | None = None  # the frame that calls the traced function
         self._is_lowering = False  # whether a primitive's `lowering` is running
         self._growth = Growth(max_symbols)
         sources.trace = self
@@ -78,7 +81,7 @@ class TraceState:
     # Between tensors and symbols
 
     def adopt(self, holder: Any) -> None:
-        """Note a new tensor or saved value. A tensor over a new, real array becomes a constant."""
+        """Register a new tensor or saved value. A tensor over a new real array becomes a constant."""
         if self.is_abandoned:
             return stop_tracing()
         data = holder.array if type(holder) is Saved else holder._array
@@ -103,14 +106,14 @@ class TraceState:
         return self.array_for(self.read(array)) if type(array) is AbstractArray else None
 
     def viewing(self, symbol: Symbol) -> Any:
-        """`array_for` without the copy of a view, which is then not to be written."""
+        """Return an abstract array for `symbol` without copying a view. The array must not be written."""
         if symbol.kind is not Kind.VIEW or symbol.dtype != symbol.inputs[0].dtype:
             return self.array_for(symbol)
         (offset, shape, strides), size = symbol.detail, symbol.dtype.itemsize
         return self.array_for(symbol.inputs[0]).restrided(shape, [n * size for n in strides], offset * size)
 
     def array_for(self, symbol: Symbol) -> Any:
-        """In a buffer of its own."""
+        """Return a contiguous abstract array that holds `symbol`, in a buffer of its own."""
         buffer, shape, dtype = Buffer.holding(self, self.graph.dense(symbol)), symbol.shape, symbol.dtype
         array = AbstractArray(
             buffer, buffer.address, shape, dtype, shape and dense_strides(shape, dtype.itemsize)
@@ -122,7 +125,11 @@ class TraceState:
         return wrap(self.array_for(symbol), symbol.device)
 
     def takes(self, tensors: Sequence[Tensor]) -> bool:
-        """Lift them all. If that cannot be, the trace is abandoned."""
+        """Prepare to trace an op on `tensors`, making each real one an input. Returns whether tracing goes
+        on.
+
+        If the op cannot be traced, the trace is abandoned, and the caller runs the op eagerly.
+        """
         for observer in observers():
             if observer.needs_every_op:
                 self.abandon("it watches its own ops, as with detect_anomaly; put the block around the call")
@@ -141,7 +148,7 @@ class TraceState:
         return not self.is_abandoned
 
     def lifted(self, x: Tensor) -> Tensor:
-        """`x`, or if it is real, the abstract tensor that stands for it."""
+        """Return `x` if it is abstract, and otherwise the abstract tensor that stands in for it."""
         array: Any = x._array
         if type(array) is not AbstractArray:
             return x if self.is_abandoned else self.sources.stand_in(x)
@@ -150,7 +157,7 @@ class TraceState:
         return x
 
     def borrowed(self, array: Array, dtype: DType, device: str) -> Tensor:
-        """A tensor over the memory of a NumPy array, or if that has not the native `dtype`, a copy."""
+        """Return a tensor over a NumPy array's memory, or over a copy if it is misaligned or not of `dtype`."""
         if dtype != array.dtype or not array.flags.aligned:
             self.sources.took_numpy_values = True
             return wrap(np.array(array, dtype), device)
@@ -158,6 +165,7 @@ class TraceState:
         return alias(data, self.sources.storage_for(data.owner), CPU).to(device)
 
     def read(self, array: AbstractArray) -> Symbol:
+        """Return the symbol for the values that `array` has at this point of the program."""
         buffer = array.owner
         if buffer.source is None:
             if (scope := buffer.value.scope) is not None and scope.is_closed:
@@ -172,13 +180,16 @@ class TraceState:
         return self.read(self.lifted(x)._array)  # type: ignore[arg-type]
 
     def pick_selections(self) -> None:
-        """Give each living `x[mask]` its array now, since the trace could not be abandoned for that later."""
+        """Resolve every deferred `x[mask]` now, ahead of code in which the trace could not be abandoned."""
         while self.selections:
             if type(x := self.selections.popitem()[1]) is not Tensor:  # picking makes it a Tensor
                 x.pick()
 
     def known_values(self, array: Any) -> Array | None:
-        """Its values, if they come from constants and captured NumPy arrays alone. Those are then guarded."""
+        """Return the real values of `array`, if they come only from constants and captured NumPy arrays.
+
+        The values of those arrays are then guarded. Returns None if anything else is involved.
+        """
         if type(array) is not AbstractArray or self.is_abandoned:
             return None
         if (found := self.graph.constant_value(symbol := self.read(array))) is not None:
@@ -188,7 +199,8 @@ class TraceState:
             return None
         if not self.sources.guard_values({x for x in needed if x.kind is Kind.INPUT}):
             return None
-        # The living tensors on the way become constants, or a loop would be run from its start at each step.
+        # Live intermediates become constants too. Otherwise a Python loop that reads a value in each
+        # iteration would rerun all the earlier iterations each time.
         small = {
             x for x in needed if x.size <= MAX_KEPT_CONSTANT and x.kind not in (Kind.CONSTANT, Kind.EMPTY)
         }
@@ -201,7 +213,7 @@ class TraceState:
         return found
 
     def values_of(self, array: Any) -> Array:
-        """A real array for Python to read."""
+        """Return a real array for Python to read, abandoning the trace if the values are not known."""
         if (found := self.known_values(array)) is not None:
             return found
         self.abandon(_DATA_DEPENDENT_PYTHON, [array] if type(array) is AbstractArray else [])
@@ -210,7 +222,10 @@ class TraceState:
     # Operations on abstract arrays, which the general path and the fast paths share
 
     def mapped(self, step: Step, symbols: Sequence[Symbol], arrays: Sequence[Any], ufunc: Any) -> Any:
-        """An array laid out as the result of an eager op on `arrays` is. None among them is a number."""
+        """Apply `step` elementwise, and lay the result out as an eager op on `arrays` would.
+
+        `arrays` has None in the place of a Python number.
+        """
         order = None
         for x in symbols:
             if len(x.shape) > 1 and not is_cuda(x.device):
@@ -225,6 +240,10 @@ class TraceState:
         return self.array_for(self.graph.map(step, transposed, ufunc)).transpose(order)
 
     def can_write(self, array: Any, recorded: bool) -> bool:
+        """Whether a replay could write to `array`. If not, the trace is abandoned.
+
+        `recorded` says that autograd records the write.
+        """
         if self.graph.scope not in (None, array.owner.scope):
             self.abandon("it writes to a tensor from outside; return the new values, or write to a copy")
         elif array.size > 1 and shapes.may_overlap_itself(array):
@@ -236,6 +255,7 @@ class TraceState:
         return not self.is_abandoned
 
     def store(self, array: Any, values: Symbol, axis: int, picks: Sequence[Symbol], adds: bool) -> None:
+        """Give the buffer of `array` a new symbol, in which `values` have been written."""
         graph, buffer = self.graph, array.owner
         outer, graph.name = graph.name, graph.name or "setitem"
         written = graph.write(
@@ -249,13 +269,13 @@ class TraceState:
     # Ending the trace
 
     def close(self) -> None:
-        """Its buffers refer to it, so the arguments would otherwise live until the next collection."""
+        """Break the cycle with the buffers, which would keep the arguments alive until the next collection."""
         self.is_abandoned = True
         self._growth.end()
         del self.sources, self.graph, self.undos, self.caller
 
     def mark_uncacheable(self, reason: str, location: Location | None = None) -> None:
-        """The trace is right for this call, but for no other."""
+        """Record that the trace is right for this call, but must not be reused. Tracing goes on."""
         self.obstacle = self.obstacle or Obstacle(reason, location)
         if self._strict:
             raise self.obstacle
@@ -270,6 +290,10 @@ class TraceState:
     def abandon(
         self, reason: str, keeping: Sequence[AbstractArray] = (), location: Location | None = None
     ) -> None:
+        """Stop tracing, and let the function continue eagerly. The arrays in `keeping` also get memory.
+
+        `reason` is shown to the user after "because". It says what the function did, and then a remedy.
+        """
         if not self.is_abandoned:
             if (scope := self.graph.scope) is not None:
                 raise Untraceable(scope.op, reason)
@@ -301,7 +325,7 @@ class TraceState:
         self.pick_selections()
 
     def roll_back(self) -> None:
-        """The tensors will never get values, so take them out of gradients and of our own objects."""
+        """Remove the abstract tensors, which will never get values, from `.grad` and from library objects."""
         self.sources.restore_gradients()
         for undo in reversed(self.undos):
             undo()

@@ -1,4 +1,7 @@
-"""The graph: each symbol is one value, defined once, with a shape and a dtype. Writes make new values."""
+"""The graph, in SSA form: each symbol is one value with a shape and a dtype, and is defined once.
+
+A write does not change a symbol, but makes a new one. The scheduler later decides which writes are in place.
+"""
 
 from __future__ import annotations
 
@@ -18,57 +21,65 @@ from nbtensor._base.windows import Window
 
 
 class Kind(enum.Enum):
-    """Each has its own `detail`. All but a view are dense, in C order."""
+    """The operation that defines a symbol. Each comment says what the symbol's `detail` holds, if anything.
 
-    INPUT = enum.auto()  # the memory of an argument from its lowest element to its highest, as a vector
-    PARAMETER = enum.auto()  # of a function within the graph, such as the body of a loop
-    CONSTANT = enum.auto()  # with its array, on the host
-    EMPTY = enum.auto()  # whose elements are not set
-    IOTA = enum.auto()  # the position of each element
-    VIEW = enum.auto()  # of a dense symbol, through a `Window`
-    MAP = enum.auto()  # a scalar `Step` over broadcast inputs
-    FOLD = enum.auto()  # "add", "multiply" or "max", and the axes, which stay with size 1
-    GATHER = enum.auto()  # the first axis that its indices, which are within range, pick from
-    LOOP = enum.auto()  # a scalar loop over broadcast inputs: its `LoopBody`, and which variable this is
-    WRITE = enum.auto()  # a dense symbol, with values put where its `Write` and its indices say
+    Every kind but `VIEW` is dense, in C order.
+    """
+
+    INPUT = enum.auto()  # A caller's memory, from its lowest element to its highest, as a vector.
+    PARAMETER = enum.auto()  # A parameter of a traced body, such as that of a loop.
+    CONSTANT = enum.auto()  # The detail is its array, on the host.
+    EMPTY = enum.auto()  # Uninitialized elements.
+    IOTA = enum.auto()  # Each element is its own flat index.
+    VIEW = enum.auto()  # A strided view of a dense symbol. The detail is a `Window`.
+    MAP = enum.auto()  # An elementwise op on broadcast inputs. The detail is a scalar `Step`.
+    FOLD = enum.auto()  # A reduction. The detail is "add", "multiply" or "max", and the axes, which are kept.
+    GATHER = enum.auto()  # Indexing by arrays of in-bounds indices. The detail is the first indexed axis.
+    # One result of an elementwise loop. The detail is the loop's body and the result's number.
+    LOOP = enum.auto()
+    WRITE = enum.auto()  # A dense base with some elements replaced or added to. The detail is a `Write`.
+    # A batched matrix product of operands with contiguous rows or columns, which may be half floats.
     MATMUL = enum.auto()
-    CALL = enum.auto()  # a `Call` of the library, or of a `Loop`
-    RESULT = enum.auto()  # of a call, by number
+    CALL = enum.auto()  # A call of a library kernel, or of a `Loop`. The detail is a `Call`.
+    RESULT = enum.auto()  # One result of a `CALL`. The detail is the result's number.
 
-    __hash__ = object.__hash__  # that of an enum is written in Python
+    __hash__ = object.__hash__  # Enum's own hash is written in Python, and so is slow
 
 
 class Write(NamedTuple):
+    """Where a `WRITE` puts its values. The symbol's inputs are the base, the values, and any indices."""
+
     window: Any
-    axis: int  # of the window, from which the indices pick
-    adds: bool
+    axis: int  # the first axis of the window that the indices apply to
+    adds: bool  # whether the values are added, as in a scatter-add
 
 
 class Call(NamedTuple):
-    """`function` is a `Loop`, or takes an array for each input. With `is_check`, the first must be true."""
+    """An opaque call. `function` is a `Loop`, or takes a real array for each input and returns new arrays."""
 
     function: Any
-    has_effect: bool  # so it is never dropped, repeated or reordered
+    has_effect: bool  # if so, it is never dropped, repeated or reordered
     may_raise: bool
-    is_check: bool = False
+    is_check: bool = False  # runs only if its first input is true, and then raises, given the others
     op: str = ""  # the name of the primitive whose `forward` it is
-    stacks: bool = False  # as for a `Primitive`
-    batching: Any = None  # likewise
-    is_unbatched: bool = False  # so `vmap` has put it into a loop over the examples
-    is_undo: bool = False  # a write, and so is made only if a later step raises
+    stacks: bool = False  # whether it accepts leading batch axes; see `Primitive`
+    batching: Any = None  # its batching rule; see `Primitive`
+    is_unbatched: bool = False  # whether `vmap` had to put it in a loop over the examples
+    is_undo: bool = False  # reverts a write, and runs only if a later step raises
 
 
 @dataclass(eq=False)
 class BodyScope:
-    """The tracing of a function within the graph. What depends on its parameters cannot outlive it."""
+    """The tracing of one body within the graph. Symbols that depend on its parameters cannot outlive it."""
 
     op: str
     depth: int
-    start: int  # the symbols that it makes have higher numbers
+    start: int  # the symbols that are made within it have higher numbers
     effects: list[Symbol] = field(default_factory=list)
     is_closed: bool = False
 
     def escape(self) -> RuntimeError:
+        """Return the error for a tracer that has leaked out of this body."""
         return RuntimeError(
             f"{self.op}: a tensor from within its function was used outside; return it instead"
         )
@@ -76,9 +87,11 @@ class BodyScope:
 
 @dataclass(eq=False, frozen=True)
 class Loop:
-    """While the first of `parameters` is true, as many of them as there are `nexts` take those values.
+    """A while loop, which runs for as long as its first parameter is true.
 
-    The others stay as they are. A call of it has an input for each, and a result for each that changes.
+    The first `len(nexts)` parameters are the carry, and take the values of `nexts` after each iteration. The
+    others are loop invariants. A `CALL` of the loop has an input for each parameter, and a result for each
+    carried one.
     """
 
     parameters: tuple[Symbol, ...]
@@ -91,19 +104,20 @@ class Loop:
 
 
 class Equation(NamedTuple):
-    """An op within a loop. `detail` is its scalar `Step`, or the body of an inner loop."""
+    """An op within an elementwise loop. `detail` is its scalar `Step`, or the body of an inner loop."""
 
     primitive: Any
     options: dict[str, Any]
     registers: tuple[int, ...]
-    detail: Any
+    detail: Any  # depends on the kind; see `Kind`
 
 
 @dataclass(eq=False, frozen=True)
 class LoopBody:
-    """While the first variable is true, they all take the values in the registers `nexts`.
+    """The scalar while loop that a `LOOP` symbol runs for each element, as `nbt.elementwise` needs.
 
-    The registers are the variables, then the loop's other inputs, then the results of each equation.
+    While the first variable is true, the variables take the values in the registers `nexts`. The registers
+    are the variables, then the loop's other inputs, then the results of each equation.
     """
 
     equations: tuple[Equation, ...]
@@ -112,19 +126,22 @@ class LoopBody:
 
 @dataclass(eq=False, init=False, slots=True)
 class Symbol:
+    """One value of the graph, and the operation that computes it from `inputs`."""
+
     kind: Kind
     shape: Shape
     dtype: DType
     device: str
     inputs: tuple[Symbol, ...]
     detail: Any
-    name: str  # of the op that it comes from
-    number: int  # which rises in the order of the program
+    name: str  # of the user-level op that it comes from, for `explain` and for errors
+    number: int  # increases in program order
     size: int = field(init=False)
+    # elements in the largest stored array that it is computed from
     source_size: int = field(
         init=False
     )  # the elements of the largest array in memory that it is computed from
-    scope: BodyScope | None = None  # the innermost that it depends on
+    scope: BodyScope | None = None  # the innermost body whose parameters it depends on
 
     def __init__(
         self, kind: Kind, shape: Shape, dtype: DType, device: str, inputs: tuple[Symbol, ...], detail: Any,
@@ -148,7 +165,8 @@ class Symbol:
         return self.size > self.source_size > 1
 
 
-FUSIBLE = frozenset({Kind.IOTA, Kind.MAP, Kind.FOLD, Kind.GATHER, Kind.LOOP})  # which need no memory
+# These kinds can be computed inside a consumer's kernel, and so need no memory of their own.
+FUSIBLE = frozenset({Kind.IOTA, Kind.MAP, Kind.FOLD, Kind.GATHER, Kind.LOOP})
 _WITHOUT_MEMORY = FUSIBLE | {Kind.VIEW}
 UNOWNED = (Kind.INPUT, Kind.CONSTANT, Kind.VIEW)  # kinds whose memory a program may not overwrite or return
 
@@ -167,13 +185,16 @@ def loop_of(x: Symbol) -> Loop | None:
 
 
 def changes_state(effect: Symbol) -> bool:
-    """Whether this call changes something, as a random draw does, and is no mere check."""
+    """Whether an effectful call changes some state, as a random draw does, rather than only checking values."""
     loop = loop_of(effect)
     return any(map(changes_state, loop.effects)) if loop else not effect.detail.is_check
 
 
 def ancestors(roots: Iterable[Symbol], stop: Callable[[Symbol], bool] | None = None) -> list[Symbol]:
-    """`roots` and what they are computed from, but nothing behind where to `stop`, in the program's order."""
+    """Return `roots` and all that they are computed from, in program order.
+
+    A symbol for which `stop` is true is included, but its inputs are not followed.
+    """
     found = list(seen := dict.fromkeys(roots))
     for symbol in found:  # which grows meanwhile
         for source in () if stop and stop(symbol) else symbol.inputs:
@@ -184,7 +205,7 @@ def ancestors(roots: Iterable[Symbol], stop: Callable[[Symbol], bool] | None = N
 
 
 def listing(symbols: Sequence[Symbol], results: Sequence[Symbol]) -> str:
-    """The graph as text, with a line for each symbol."""
+    """Return the graph as text, with a line for each symbol."""
     return "\n".join(_lines(symbols, results, {}, itertools.count(), "return"))
 
 
@@ -195,7 +216,7 @@ def _lines(
     numbers: Iterator[int],
     end: str,
 ) -> list[str]:
-    """Within a loop, each parameter has the name of its first value."""
+    """Return the lines of one graph or loop body. A loop's parameters print under their inputs' names."""
     lines = []
     for x in (x for x in symbols if x not in names):
         names[x] = f"%{next(numbers)}"

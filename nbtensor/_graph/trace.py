@@ -34,11 +34,13 @@ from nbtensor._kernels.scalar.fold import Fold, truth_of
 from nbtensor._kernels.scalar.program import Program, Step
 from nbtensor._tensor import Tensor
 
-LARGE = 1 << 18
+LARGE = 1 << 18  # elements, above which an op on a stored array prefers the library's kernel to fusion
 
 
 class Trace(TraceState):
-    # Ops. The first four give None or False for what they leave to the general way.
+    """The ops of a trace. `tracing()` returns the active one."""
+
+    # Fast paths. Each returns None or False to leave the op to the general path, through `apply`.
 
     getitem = fast_paths.getitem
     setitem = fast_paths.setitem
@@ -46,7 +48,10 @@ class Trace(TraceState):
     reduced = selections.reduced
 
     def apply(self, primitive: Primitive, given: Sequence[Tensor], options: dict[str, Any]) -> Any:
-        """For tensors that it `takes`."""
+        """Trace `primitive`, and record its autograd node as an eager op would.
+
+        The tensors are already lifted.
+        """
         if primitive.view:
             x = self.lifted(given[0])
             return eager.noted(
@@ -72,6 +77,10 @@ class Trace(TraceState):
     def _lowered(
         self, primitive: Primitive, inputs: list[Tensor], options: dict[str, Any]
     ) -> list[Tensor] | None:
+        """Return the results of the primitive's `lowering`, or None if it has none or declines.
+
+        Autograd does not record the ops of a lowering, since the primitive's own rule gives its gradient.
+        """
         if primitive.lowering is None:
             return None
         is_watched = bool(observers())
@@ -84,18 +93,23 @@ class Trace(TraceState):
             if is_watched:
                 with recording(False), observed_by():
                     found = primitive.lowering(self, *inputs, **options)
-            else:  # the same, but quicker
+            else:  # nothing would be recorded anyway, so skip the cost of the two scopes
                 found = primitive.lowering(self, *inputs, **options)
         finally:
             self._is_lowering = outer
         if found is None:
             return None
-        results = found if primitive.results else [found]  # which are new memory, but may be views of that
+        # An op's results must be new tensors, but a lowering may return views of the memory that it made.
+        results = found if primitive.results else [found]
         return [x if x._storage is None else wrap(x._array, x._device) for x in results]
 
     def _called(
         self, primitive: Primitive, inputs: list[Tensor], options: dict[str, Any], device: str
     ) -> list[Tensor] | None:
+        """Return the results of an opaque call of the primitive's `forward`.
+
+        With no shape rule, the op runs now if its inputs' values are known. Otherwise this returns None.
+        """
         types = primitive.shape and primitive.shape(*[x._array for x in inputs], **options)
         if types is not None and not primitive.results:
             types = [types]
@@ -119,9 +133,11 @@ class Trace(TraceState):
         return [wrap(array, device) for array in (found if primitive.results else [found])]
 
     def _is_constant(self, inputs: list[Tensor], types: Sequence[tuple[Shape, DType]]) -> bool:
-        """Whether an op with results of these `types` can read nothing, as the product of empty vectors."""
+        """Whether the op reads no elements and has small results, as a product of empty vectors does."""
         is_small = all(math.prod(shape) <= MAX_CONSTANT_FOLDED for shape, _ in types)
         return is_small and all(not x._array.size and x._device is CPU for x in inputs)
+
+    # What lowerings are written in
 
     def map(self, step: Step, operands: Sequence[Tensor], ufunc: Callable[..., Any] | None = None) -> Tensor:
         symbols, arrays = [self.symbol_of(x) for x in operands], [x._array for x in operands]
@@ -146,9 +162,10 @@ class Trace(TraceState):
         return self.symbol_of(x).is_expanded
 
     def is_large(self, x: Tensor) -> bool:
-        """Whether a library kernel, which takes one trip through memory, beats several fused ones.
+        """Whether a library kernel, which makes one pass over memory, would beat several fused kernels on
+        `x`.
 
-        It cannot if `x` would have to be stored for it.
+        It would not if `x` had to be stored just for it.
         """
         symbol = self.symbol_of(x)
         return x.size > LARGE and not symbol.is_expanded and base_of(symbol).kind not in FUSIBLE
@@ -162,7 +179,7 @@ class Trace(TraceState):
     # Effects
 
     def admit(self, target: Tensor, recorded: bool) -> None:
-        """Abandon the trace unless a replay can make this write."""
+        """Abandon the trace unless a replay could write to `target`."""
         array: Any = self.lifted(target)._array
         if not self.is_abandoned:
             self.can_write(array, recorded)
@@ -173,7 +190,7 @@ class Trace(TraceState):
         self.store(array, self.symbol_of(values), axis, picks, adds)
 
     def check(self, wrong: Tensor, report: Callable[..., Any], operands: Sequence[Tensor]) -> None:
-        """If any of `wrong` is true, `report` gets the real `operands`, and raises."""
+        """Add a run-time check: if any of `wrong` is true, `report` gets the real `operands`, and raises."""
         device, known = wrong.device, self.graph.constant_value(symbol := self.symbol_of(wrong))
         if known is None or known.any():
             outer, self.graph.name = self.graph.name, "check"
@@ -193,7 +210,10 @@ class Trace(TraceState):
         results: Sequence[tuple[Shape, DType]] = (),
         device: str = "cpu",
     ) -> list[Tensor] | None:
-        """Call `function` at this point of each replay, for its effect on `owners`. Else give None."""
+        """Add a call of `function` that each replay makes at this point, for its effect on `owners`.
+
+        Returns its results, or None if the trace has been abandoned, so that the caller must act at once.
+        """
         for x in operands:
             self.lifted(x)
         for owner in [owner for owner in owners if id(owner) not in self.sources.owners][:1]:
@@ -213,7 +233,7 @@ class Trace(TraceState):
         return [*map(self.tensor_for, found)]
 
     def note_grad(self, x: Tensor, is_read: bool) -> None:
-        """`x.grad` is about to be read or set."""
+        """Record that `x.grad` is about to be read or set, so that a replay can guard it or set it too."""
         owner: Any = getattr(x._array, "owner", None)
         if not is_read and self.graph.scope not in (None, getattr(owner, "scope", None)):
             self.abandon("it sets the gradient of a tensor from outside; use nbt.grad")

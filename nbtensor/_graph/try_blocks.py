@@ -1,4 +1,7 @@
-"""Whether a traced function waits to catch an error. A program raises its errors too late for that."""
+"""Detecting that an op is traced inside a user's `try` block.
+
+A compiled op raises only after the Python function has returned, which is too late for its `except` clause.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from types import CodeType, FrameType
 
 from nbtensor._base.diagnostics import package_of
 
-_OURS = ("nbtensor", "contextlib", "numpy")
+_OURS = ("nbtensor", "contextlib", "numpy")  # packages whose own `try` blocks are ignored
 
 # No op raises these on account of a tensor's values.
 _UNRELATED = {
@@ -20,7 +23,7 @@ _UNRELATED = {
 
 
 def is_within_try(outermost: FrameType | None) -> bool:
-    """Whether code between here and `outermost`, other than our own, is in a `try` that has an `except`."""
+    """Whether a user's frame between here and `outermost` is in a `try` that could catch an op's error."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not outermost:
         may_catch = frame.f_code.co_exceptiontable and package_of(frame) not in _OURS
@@ -32,7 +35,9 @@ def is_within_try(outermost: FrameType | None) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _caught(code: CodeType) -> list[range]:
-    """The offsets from which an error reaches an `except`, perhaps through `with` and `finally` blocks."""
+    """Return the bytecode offsets from which an error reaches an `except`, even by way of `with` or
+    `finally`.
+    """
     bytecode = dis.Bytecode(code)
     steps, entries = list(bytecode), bytecode.exception_entries  # type: ignore[attr-defined]
     targets = {range(entry.start, entry.end): entry.target for entry in entries}
