@@ -1,4 +1,4 @@
-"""Placing the intermediates of a program in one block of memory, which those that never meet take in turn."""
+"""Static memory planning: a program's intermediates share one block, wherever their lifetimes allow."""
 
 from __future__ import annotations
 
@@ -13,10 +13,13 @@ ALIGNMENT, GPU_ALIGNMENT = 64, 256
 def plan_offsets(
     uses: Sequence[Sequence[Memory]], start: int, alignment: int
 ) -> tuple[dict[Memory, int], int]:
-    """In bytes from `start` on, given the memories of each step. Also the size of the block."""
+    """Return each memory's offset in bytes, from `start` on, and the size of the block.
+
+    `uses` lists the memories of each step. Allocation is first fit, and a memory is freed after its last use.
+    """
     last_uses = {memory: k for k, used in enumerate(uses) for memory in used}
     offsets: dict[Memory, int] = {}
-    gaps: list[tuple[int, int]] = []  # each from a start to a stop, in order
+    gaps: list[tuple[int, int]] = []  # the free ranges, as sorted pairs of a start and a stop
     end = _rounded(start, alignment)
     for k, used in enumerate(uses):
         for memory in (memory for memory in used if memory not in offsets):
@@ -39,6 +42,7 @@ def _rounded(size: int, alignment: int) -> int:
 
 
 def _free(gaps: list[tuple[int, int]], low: int, high: int) -> None:
+    """Add a range to `gaps`, merging it with its neighbours."""
     first = stop = bisect.bisect(gaps, (low, high))
     if first and gaps[first - 1][1] == low:
         first, low = first - 1, gaps[first - 1][0]

@@ -1,8 +1,16 @@
-"""The gradient of a compiled call, for a graph outside it.
+"""The gradient of a compiled call that is differentiated from outside, as in `grad(fuse(f))`.
 
-The backward pass is a function that walks the nodes of a `Tape`, and it is itself traced and compiled.
+This is the counterpart of AOTAutograd in `torch.compile`:
 
-The forward program hands over what would be costly to compute again. The backward program computes the rest.
+1. After the trace, `CompiledBackward` keeps the recorded nodes as a `Tape`, and chooses the residuals: the
+   values that would be costly to recompute. The forward program returns them along with its results.
+2. At each call, `attach` makes the results one node in the caller's autograd graph, which saves the
+   residuals.
+3. When a backward pass reaches that node, `gradients` calls `_pull_back`, which is itself a fused function.
+   Its first call traces a backward pass over the tape, and recomputes the other saved values from the
+   residuals. Later calls replay that program.
+
+A gradient of that gradient repeats these steps on the backward program, so any order works.
 """
 
 from __future__ import annotations
@@ -28,14 +36,20 @@ from nbtensor._graph.symbols import FUSIBLE, Kind, Symbol, ancestors
 from nbtensor._graph.trace import Trace
 from nbtensor._tensor import Tensor
 
+# Up to this many results of the same inputs are split into independent groups. Each group compiles a backward
+# program of its own, so more results than this stay together.
 MAX_SEPARATE_RESULTS = (
     8  # results from the same tensors, up to which unrelated ones get gradients of their own
 )
-MAX_REPEATS = 8  # of the average node, among the gradients of the results
+MAX_REPEATS = 8  # how many of the groups' backward programs may repeat a node, on average
 
 
 class CompiledBackward:
-    """Of the results whose nodes are `roots`, by the `links`: the earlier nodes that they lead to."""
+    """The backward pass for one group of a compiled call's results, whose nodes are `roots`.
+
+    `links` are the nodes at which it stops: those of inputs, or of other results. `compiled` wraps a function
+    so that it is traced and cached. It is `fuse.Traced`, which this module cannot import.
+    """
 
     def __init__(
         self, trace: Trace, roots: Sequence[Node], links: Sequence[Node], compiled: Callable[..., Any]
@@ -46,7 +60,8 @@ class CompiledBackward:
         }
 
         def is_residual(x: Symbol) -> bool:
-            if x.kind is Kind.VIEW:  # of an input with gaps, which other tensors may fill
+            """Inputs, writes, products, calls and reductions are saved. Cheap fusible ops are recomputed."""
+            if x.kind is Kind.VIEW:  # copied if its input has gaps, which other tensors may write to
                 return x.inputs[0] in spans and x.inputs[0].size > spans[x.inputs[0]].array.size
             return x.kind not in (Kind.CONSTANT, Kind.EMPTY, *FUSIBLE) or (
                 x.kind is Kind.FOLD and not x.is_expanded
@@ -59,7 +74,7 @@ class CompiledBackward:
     def attach(
         self, results: Sequence[Tensor], parents: list[Node | None], residuals: Sequence[Tensor]
     ) -> None:
-        """Make the results of a call one node of the graph."""
+        """Give the `results` of one call a single autograd node, which saves the `residuals`."""
         node = Node(results[0], _CALL, parents, {"derivative": self, "parents": parents})
         node.rules = _CALL.rules[:1] * len(parents)
         if residuals:
@@ -75,6 +90,7 @@ class CompiledBackward:
         positions: tuple[int, ...],
         parents: list[Node],
     ) -> list[Tensor]:
+        """The node's rule: return the gradients of the `parents` at `positions`."""
         if (trace := tracing()) is not None:
             trace.abandon("it differentiates past its arguments, through another fused call")
         links = [self._placeholder_for(parent) for parent in parents] if is_recording() else None
@@ -82,7 +98,7 @@ class CompiledBackward:
 
     @staticmethod
     def _placeholder_for(node: Node) -> Tensor:
-        """A tensor with this node, and no memory to speak of."""
+        """Return a tensor with this node and almost no memory, which links a higher-order graph to it."""
         x = wrap(np.broadcast_to(placed(np.zeros((), node.dtype), node.device), node.shape), node.device)
         x._node = node
         return x
@@ -93,8 +109,9 @@ class CompiledBackward:
         residuals: list[Tensor],
         links: list[Tensor] | None,
         positions: tuple[int, ...],
-        custom: tuple[Any, ...],  # so that what the user's rules read is guarded
+        custom: tuple[Any, ...],  # unused, but as an argument, what the user's rules read is guarded
     ) -> list[Tensor]:
+        """Trace the backward pass. This runs only under a trace, on a cache miss of `_backward`."""
         trace: Any = tracing()
         graph = trace.graph
         given = {
@@ -108,7 +125,7 @@ class CompiledBackward:
 def independent_groups(
     tensors: list[Tensor], roots: dict[Tensor, Node], links: frozenset[Node], trace: Trace
 ) -> list[list[Tensor]]:
-    """In sets that share no node, since a backward from one must not free what another has saved."""
+    """Split results into groups that share no node, since one's backward must not free what another saved."""
     if len(tensors) > MAX_SEPARATE_RESULTS:
         return [tensors]
     parts: list[tuple[list[Tensor], set[Node]]] = []
@@ -122,7 +139,11 @@ def independent_groups(
 
 
 def require_separable(parts: Sequence[Sequence[Node]]) -> None:
-    """A node in several parts gets its gradient in pieces. That takes a linear rule, and time."""
+    """Raise unless the groups of results, whose nodes are `parts`, can be differentiated separately.
+
+    A node that is in several groups gets its cotangent in pieces. That is right only for a linear rule, which
+    a user's may not be, and it repeats work.
+    """
     counts = collections.Counter(node for part in parts for node in part)
     if any(count > 1 and node.primitive and node.primitive.custom for node, count in counts.items()):
         raise NotReplayable(

@@ -1,4 +1,4 @@
-"""What a function's code can read, and what it does next with each thing that it loads."""
+"""Reading a function's bytecode: which names it can load, and what it does next with each."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple, TypeAlias
 
-SourceSpan: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # of source: where it starts and stops
+SourceSpan: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # the line and column of a start and a stop
 
 _IGNORED_OPCODES = {
     "CACHE",
@@ -23,8 +23,8 @@ _IGNORED_OPCODES = {
 }
 _VARIABLES = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "STORE_ATTR", "DELETE_ATTR"}
-_FIELD = re.compile(r"\{\w*\.\w")  # of a format string, which reads an attribute
-_CONVERSION = re.compile(r"%(\(\w*\))?[-\d.]*[sra]")
+_FIELD = re.compile(r"\{\w*\.\w")  # a format field such as "{0.name}", which reads an attribute
+_CONVERSION = re.compile(r"%(\(\w*\))?[-\d.]*[sra]")  # "%s", "%r" or "%a", which calls `str` or `repr`
 _LAYOUT, _TRANSPOSES = {"dtype", "itemsize", "nbytes", "ndim", "shape", "size"}, {"T", "mT"}
 
 
@@ -33,14 +33,16 @@ class LoadSite(NamedTuple):
 
     code: CodeType
     line: int
-    attribute: str | None  # that is taken from it at once. An item with a constant key is spelled "[key]"
+    # The attribute that is read from the loaded value at once. An item with a constant key is spelled
+    # "[key]".
+    attribute: str | None
     consumer: (
         SourceSpan | None
     )  # of the op that gets it or a view of it. None if only its layout is looked at
 
 
 class NameUsage(NamedTuple):
-    """Of a function, with those that are defined within it."""
+    """The names that a function uses, including those in the functions that are defined within it."""
 
     globals: tuple[str, ...]
     attributes: frozenset[str]
@@ -56,7 +58,7 @@ class _Instruction(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def usage_of(code: CodeType, file: str) -> NameUsage:
-    """Code objects of different files can be equal."""
+    """Analyse `code`. `file` is only part of the cache key, since code from different files can be equal."""
     names: dict[str, None] = {}
     attributes: set[str] = set()
     imports: list[str] = []
@@ -91,7 +93,7 @@ def usage_of(code: CodeType, file: str) -> NameUsage:
 
 
 def names_in(code: CodeType) -> set[str]:
-    """Its attributes and its globals together, which are far quicker to find than its `NameUsage`."""
+    """Return the attribute and global names in `code` together, which is far faster than `usage_of`."""
     return {name for part in _nested(code) for name in part.co_names}
 
 
@@ -116,6 +118,7 @@ def _span(positions: Any) -> SourceSpan:
 
 
 def _instructions(code: CodeType) -> list[_Instruction]:
+    """Return the instructions that matter, with `x["key"]` rewritten as a load of the attribute "[key]"."""
     steps: list[_Instruction] = []
     for step in (step for step in dis.get_instructions(code) if step.opname not in _IGNORED_OPCODES):
         name, span = step.opname, _span(step.positions)
@@ -129,7 +132,10 @@ def _instructions(code: CodeType) -> list[_Instruction]:
 
 
 def _consumer(steps: list[_Instruction], k: int) -> SourceSpan | None:
-    """The expression around a loaded array, past its transposes and slices."""
+    """Return the span of the expression that uses what instruction `k` loads, past transposes and slices.
+
+    Returns None if that expression reads only the layout, as `len(x)` and `x.shape` do.
+    """
     start, stop = span = steps[k].span
     if k and steps[k - 1][:2] == ("LOAD_GLOBAL", "len") and steps[k + 1][:2] == ("CALL", 1):
         return None

@@ -1,8 +1,8 @@
 """Guards for the NumPy arrays that a function captures.
 
-An array that goes straight to nbtensor's ops, and nowhere else, is an input that each replay reads afresh. If
-NumPy or Python may have computed with its values, the trace holds what they computed, and so it is good only
-while the values stay the same.
+An array that is passed only to nbtensor's ops is an input, which each replay reads afresh. But if NumPy or
+Python may have computed with its values, the results are constants in the trace. The trace is then valid only
+while the values stay the same, so a guard compares them at every call.
 """
 
 from __future__ import annotations
@@ -14,16 +14,17 @@ from nbtensor._compile.bytecode import span_at
 from nbtensor._compile.guards import Guards
 from nbtensor._graph.trace import Trace
 
-MAX_COMPARED_BYTES = 1 << 24  # bytes
+MAX_COMPARED_BYTES = 1 << 24  # a larger array would cost too much to compare, so the trace is not cached
 _TO_NUMBERS = {"bool", "float", "int", "item", "tolist"}
 
 
 def contents_of(guards: Guards) -> dict[int, bytes]:
-    """Before the function runs."""
+    """Copy the bytes of each captured array that is small enough. Call this before the function runs."""
     return {id(array): array.tobytes() for array in guards.arrays if array.nbytes <= MAX_COMPARED_BYTES}
 
 
 def guard_values(guards: Guards, trace: Trace, contents: dict[int, bytes]) -> None:
+    """Guard the `contents` of each array that is more than an input, or mark the trace uncacheable."""
     for array in guards.arrays:
         if _is_only_an_input(array, guards, trace):
             continue
@@ -41,7 +42,7 @@ def guard_values(guards: Guards, trace: Trace, contents: dict[int, bytes]) -> No
 
 
 def _is_only_an_input(array: Array, guards: Guards, trace: Trace) -> bool:
-    """Whether each expression that loads it handed it to an op."""
+    """Whether every expression that loads `array` was seen to pass it to an op during the trace."""
     sources, analysis = trace.sources, guards.analysis
     names = {origin.name for origin in guards.origins[id(array)]}
     loads = [load for name in names for load in analysis.loads.get(name or "", ())]
@@ -51,6 +52,6 @@ def _is_only_an_input(array: Array, guards: Guards, trace: Trace) -> bool:
     arrived: collections.Counter[object] = collections.Counter()
     for (code, offset), count in sources.arrivals.get(id(array), {}).items():
         arrived[code, span_at(code, offset)] += count
-    # An expression in a helper may also have run with no tensor beside the array, and so in NumPy.
+    # An expression in a helper function may also have run with no tensor operand, and so in NumPy.
     in_numpy = sources.took_numpy_values or not _TO_NUMBERS.isdisjoint(analysis.globals | analysis.attributes)
     return not wanted or (not in_numpy and all(arrived[place] >= count for place, count in wanted.items()))

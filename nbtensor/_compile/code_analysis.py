@@ -12,25 +12,25 @@ from nbtensor._compile.purity import FORMATTING, REFLECTION
 
 
 class Origin(NamedTuple):
-    """How a value was reached: as the program spells it, and the one name that can load it, if any."""
+    """How the guards reached a value, like a `Source` in `torch.compile`."""
 
-    path: str
+    path: str  # as the user's code would spell it, such as "model.layers[0]"
     location: Location | None = None
-    name: str | None = None
+    name: str | None = None  # the one name by which code can load the value, if there is one
 
     def to(self, suffix: str) -> Origin:
         return Origin(self.path + suffix, self.location)
 
 
 class CodeAnalysis:
-    """What the code that has been reached may read."""
+    """The union of the names that are used by all the code that the guards have reached. It only grows."""
 
     def __init__(self) -> None:
         self.usages: dict[int, NameUsage] = {}
         self.attributes, self.globals = set[str](), set[str]()
         self.library_attributes = set[str]()  # the attributes that the methods of library classes may read
         self.loads: dict[str, list[LoadSite]] = collections.defaultdict(list)
-        self.scopes: dict[str, dict[str, Any]] = {}  # by file
+        self.scopes: dict[str, dict[str, Any]] = {}  # the globals of each file
         self.needed_getattrs: set[types.CodeType] = set()  # each `__getattr__` that a trace has relied on
         self._classes: set[type] = set()
 
@@ -58,18 +58,20 @@ class CodeAnalysis:
 
     @property
     def uses_reflection(self) -> bool:
+        """Whether the code may read attributes that it does not name, as through `getattr`."""
         return not (REFLECTION.isdisjoint(self.globals) and REFLECTION.isdisjoint(self.attributes))
 
     @property
     def formats(self) -> bool:
+        """Whether the code may call the `__repr__` or `__str__` of any object."""
         return not (FORMATTING.isdisjoint(self.globals) and FORMATTING.isdisjoint(self.attributes))
 
     def reads_whole_namespaces(self) -> bool:
-        """A `SimpleNamespace` gives all its attributes to `repr`, and to a comparison with another."""
+        """Whether the code may format or compare a `SimpleNamespace`, which reads all of its attributes."""
         return self.formats or "SimpleNamespace" in self.globals or "SimpleNamespace" in self.attributes
 
     def attributes_taken_from(self, origin: Origin) -> set[str] | None:
-        """The attributes that are taken from a value. None if anything else may be done with it."""
+        """Return the attributes that the code reads from a value, or None if it may use it otherwise."""
         found = {load.attribute for load in self.loads.get(origin.name or "", ())}
         return None if not found or None in found or found & REFLECTION else found  # type: ignore[return-value]
 

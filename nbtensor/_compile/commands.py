@@ -1,4 +1,4 @@
-"""A schedule as a list of commands over memories: launches, checks, jumps, and steps in Python."""
+"""Turning a schedule into a flat list of commands: launches, checks, jumps, and calls of Python."""
 
 from __future__ import annotations
 
@@ -25,14 +25,15 @@ from nbtensor._graph.symbols import Call, Kind, Loop, Symbol, base_of, loop_of, 
 from nbtensor._kernels import cpu, cuda
 from nbtensor._kernels.scalar.nest import Launch, Memory
 
-UNROLLED_USES = 8  # of one kernel, from which it is taken to be in a loop
-COMMAND_WORK = 64  # what a command costs beside its elements, in cheap steps on one
+UNROLLED_USES = 8  # a kernel that is used this often is taken to be in an unrolled loop
+COMMAND_WORK = 64  # the fixed cost of a command, in units of one cheap op on one element
 
 
 class Step(NamedTuple):
-    """A fused kernel, with the shape that it loops over, or a lone op, with that of its result.
+    """One line of `explain`: a fused kernel and the shape that it loops over, or an op and its result's
+    shape.
 
-    The steps of a loop follow it, each with a greater `depth`.
+    The steps of a loop's body follow the loop's own, each with a greater `depth`.
     """
 
     ops: tuple[str, ...]
@@ -40,7 +41,7 @@ class Step(NamedTuple):
     source: str | None
     in_python: bool = False
     depth: int = 0
-    loop: str = ""  # the op that it is the loop of
+    loop: str = ""  # if the step is a loop, the op that made it, such as "scan"
 
     def __str__(self) -> str:
         counts, margin = {name: self.ops.count(name) for name in self.ops}, "    " * self.depth
@@ -59,7 +60,7 @@ class ArrayOperand(NamedTuple):
 
 
 class Native(NamedTuple):
-    """A launch, the device that it works on, and its `work` if that is known."""
+    """A kernel launch on `device`. `work` estimates its cost, if that is known."""
 
     launch: Launch
     device: str
@@ -70,7 +71,7 @@ class Native(NamedTuple):
 
 
 class InPython(NamedTuple):
-    """A call whose results are the arrays that it makes."""
+    """A call of a Python function, which allocates its own results."""
 
     function: Callable[..., Any]
     operands: Sequence[ArrayOperand]
@@ -85,7 +86,7 @@ class InPython(NamedTuple):
 class Check(NamedTuple):
     """A call that Python makes only if the byte in `flag`, on the host, is set.
 
-    It raises, or if it has `results`, fills them in place of the next `skips` commands.
+    The call raises an error. Or, if it has `results`, it computes them in place of the next `skips` commands.
     """
 
     flag: Memory
@@ -100,7 +101,10 @@ class Check(NamedTuple):
 
 
 class Jump(NamedTuple):
-    """Past a loop if the byte in `flag` is clear, or back if it is set. What it `holds` stays alive."""
+    """A conditional jump: forward past a loop if the byte in `flag` is clear, or back to its start if set.
+
+    The memories in `holds` stay alive throughout the loop.
+    """
 
     flag: Memory
     distance: int  # from the next command
@@ -131,18 +135,19 @@ def operand_of(x: Symbol, memories: Mapping[Symbol, Memory]) -> ArrayOperand:
 
 
 class Commands:
-    """Of a schedule whose `inputs` have these memories."""
+    """The `commands` for a schedule whose inputs are in `inputs`, and its `steps` for `explain`."""
 
     def __init__(self, schedule: Schedule, inputs: Sequence[Memory]) -> None:
         self.steps: list[Step] = []
-        self.aligned: set[Memory] = set()  # which recorded kernels read by vectors
+        # memories that recorded GPU kernels read by vectors, so must be aligned
+        self.aligned: set[Memory] = set()
         self._moved: dict[Memory, Memory] = {}
         self._step_cache: dict[tuple[KernelPattern, Specialization, Shape], Step] = {}
         self.commands = self._commands_for(schedule, inputs, 0)
         self.steps.reverse()
 
     def resolved(self, memory: Memory) -> Memory:
-        """The one whose place it takes, if any."""
+        """Return the input memory that `memory` has been moved into, or else `memory` itself."""
         while memory in self._moved:
             memory = self._moved[memory]
         return memory
@@ -151,7 +156,7 @@ class Commands:
         return memories if self._moved.keys().isdisjoint(memories) else [*map(self.resolved, memories)]
 
     def _commands_for(self, schedule: Schedule, inputs: Sequence[Memory], depth: int) -> list[Command]:
-        """What is never read is not stored, so this goes from the last step to the first."""
+        """Return the commands for `schedule`. This goes backward, so that unread outputs are never stored."""
         memories, found = schedule.memories, list[Command]()
         needed = {*schedule.moved, *inputs, *(memories[x] for x in schedule.results)}
         results: dict[Symbol, dict[int, ArrayOperand]] = {}
@@ -191,7 +196,10 @@ class Commands:
         memories: Mapping[Symbol, Memory],
         needed: set[Memory],
     ) -> Epilogue | None:
-        """If `before` is a product that only `kernel` reads, and the result takes no other's place."""
+        """Return `kernel` as an epilogue of the step `before` it, or None.
+
+        That step must be a product that only `kernel` reads, and the result must not be moved into an input.
+        """
         if isinstance(before, FusionGroup) or before.kind is not Kind.MATMUL or memories[before] in needed:
             return None
         kept = [self.resolved(memory) for memory in kernel.outputs.values() if memory in needed]
@@ -216,6 +224,7 @@ class Commands:
     def _fused(
         self, kernel: FusionGroup, instance: KernelInstance, needed: set[Memory], depth: int
     ) -> list[Command]:
+        """Return the launches of a fused kernel, and add the memories that it reads to `needed`."""
         pattern, operands, outputs = instance.pattern, instance.operands, kernel.outputs.values()
         kept = tuple([memory in needed for memory in outputs])
         read = [operands[k][0] for k in pattern.reads(kept)]
@@ -245,14 +254,19 @@ class Commands:
         depth: int,
         then: tuple[str, ...] = (),
     ) -> list[Command]:
-        """As launches, if it stays on one device and needs no values in Python."""
+        """Return the commands for an opaque call. `then` names the ops of its epilogue.
+
+        The function runs once on placeholder arrays, and the launches that it makes are recorded. If it has
+        an effect, spans devices or reads values, it stays a call of Python.
+        """
         function = call.detail.function
         device = call.device if is_cuda(call.device) else CPU
         steps = None
         if not call.detail.has_effect and all(x.device == call.device for x in call.inputs):
             recorder = cuda.commands.recorder_for(device) if is_cuda(device) else cpu.commands.HostRecorder()
             wanted = {k: (x.memory, x.window.shape, x.dtype) for k, x in results.items()}
-            with observed_by(Observer()):  # which keeps ops off the short ways that hand arrays to NumPy
+            # An observer keeps ops off the fast paths that would hand the placeholders to NumPy.
+            with observed_by(Observer()):
                 steps = recorder.record(function, operands, wanted)
         shape = next((x.window.shape for x in results.values()), ())
         self.steps.append(Step((call.name, *then), shape, None, steps is None, depth))
@@ -261,6 +275,7 @@ class Commands:
         if steps is None:
             if call.detail.is_unbatched:
                 warn(f"vmap: {call.name} is called from Python for each example", PerformanceWarning)
+            # Within a loop, only a check can return to Python, so this one always fails.
             return [Check(Memory(1, CPU, constant=np.array(True)), function, operands, results)]
         if is_cuda(device):
             self.aligned.update(x.memory for x in operands)
@@ -273,7 +288,11 @@ class Commands:
         return found
 
     def _loop(self, call: Symbol, loop: Loop, memories: list[Memory], depth: int) -> list[Command]:
-        """`memories` are those of its parameters."""
+        """Return the commands for a loop whose parameters have `memories`.
+
+        A loop over tiny arrays is one kernel of scalar code. Any other is its scheduled body between two
+        jumps.
+        """
         if (scalar := scalar_loops.kernel_for(loop, memories)) is not None:
             device, launch = memories[0].device, scalar.launch
             self.steps.append(Step(_op_names(scalar.symbols), (), launch.source, depth=depth, loop=call.name))
@@ -299,7 +318,10 @@ class Commands:
 
 
 def _work_of(command: Command) -> int:
-    """A guess, for a loop to know when to look for signals, which takes a system call."""
+    """Estimate a command's cost, so that a loop polls for signals only rarely.
+
+    Polling takes a system call.
+    """
     if isinstance(command, Native) and command.work is not None:
         return COMMAND_WORK + command.work
     if isinstance(command, Jump):
@@ -308,7 +330,7 @@ def _work_of(command: Command) -> int:
 
 
 def _on_host(command: Check | Jump) -> list[Command]:
-    """With the command that first brings its flag to the host, if that is on a GPU."""
+    """Return `command`, preceded by a copy of its flag to the host if the flag is on a GPU."""
     if not is_cuda(command.flag.device):
         return [command]
     copy = Memory(1, CPU)
@@ -319,7 +341,7 @@ def _on_host(command: Check | Jump) -> list[Command]:
 
 
 def _op_names(symbols: Any) -> tuple[str, ...]:
-    """A reduction is listed once, and the constants, views and conversions on the way to an op are not."""
+    """Return the ops to show in `explain`, in program order, without constants, views and conversions."""
     named = [x for x in symbols if x.name and x.kind not in (Kind.CONSTANT, Kind.VIEW)]
     ops = [x for x in named if x.kind is not Kind.MAP or x.detail.expression != "x"]
     return tuple(x.name for x in sorted(ops, key=lambda x: x.number))

@@ -1,6 +1,6 @@
-"""Finding a kernel that only adds a bias to a matrix product and applies an activation.
+"""Recognizing a kernel that only adds a bias to a matrix product and applies an activation.
 
-The product can do both to each tile of its result, while that is still in the first-level cache.
+The product can do both to each tile of its result while the tile is still in the L1 cache.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ class Epilogue(NamedTuple):
 
 
 def epilogue_of(kernel: FusionGroup, product: Symbol) -> Epilogue | None:
-    """None unless all that `kernel` does is such a chain of ops, from `product` to one result."""
+    """Return `kernel` as an epilogue, or None unless it is just a chain of such ops on a large `product`."""
     if product.size * product.inputs[0].shape[-1] < tuning.shared_products[0]:
         return None
     ops = sorted(kernel.body, key=lambda x: x.number)

@@ -16,7 +16,7 @@ from nbtensor._tensor import Tensor
 
 
 class Explanation(NamedTuple):
-    """The result of `explain`."""
+    """The result of `explain`: the `steps` that ran, the `graph` as text, and `reasons` for cache misses."""
 
     steps: list[Step]
     graph: str = ""
@@ -36,6 +36,8 @@ class Explanation(NamedTuple):
 
 
 class _Watcher(Observer):
+    """Adds a step to the report for each op that runs eagerly."""
+
     needs_every_op = False
 
     def __init__(self, events: list[Any]) -> None:
@@ -56,9 +58,9 @@ class _Watcher(Observer):
 def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Explanation:
     """Call `function`, and return what ran.
 
-    `steps` are the kernels and the lone ops, without views or the lone ops of a backward pass. `source` is
-    the code of the kernels, and `graph` lists the graph of each compiled call. `reasons` say why a call was
-    traced or ran plainly, and are empty if every one was replayed.
+    `steps` are the fused kernels and the unfused ops, without views or the eager ops of a backward pass.
+    `source` is the code of the kernels, and `graph` lists the graph of each compiled call. `reasons` say why
+    a call was traced or ran eagerly, and are empty if every call was a cache hit.
 
     Examples
     --------

@@ -1,4 +1,4 @@
-"""The bytes that a kernel's loops touch: whether two accesses meet, and what a write leaves untouched."""
+"""Alias analysis for a kernel's loops: whether two accesses overlap, and what a write leaves untouched."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from nbtensor._base.dtypes import DType
 from nbtensor._base.windows import Window
 from nbtensor._kernels.scalar.nest import Memory
 
-AccessLoops: TypeAlias = tuple[tuple[int, int, int], ...]  # each an axis, its size, and the stride in bytes
+# each loop's axis, its size, and its stride in bytes
+AccessLoops: TypeAlias = tuple[tuple[int, int, int], ...]
 
 
 class MemoryAccess(NamedTuple):
-    """A load or a store. With `is_indexed`, indices from data move it too."""
+    """A strided load or store. With `is_indexed`, its address also depends on indices that are data."""
 
     memory: Memory
     offset: int
@@ -26,7 +27,7 @@ class MemoryAccess(NamedTuple):
         return not self.is_indexed and self[1:] == other[1:]
 
     def may_overlap(self, other: MemoryAccess) -> bool:
-        """In one memory, in any two iterations."""
+        """Whether the two could touch the same byte in any two iterations, if they are in the same memory."""
         if self.is_indexed or other.is_indexed:
             return True
         distance = self.offset - other.offset
@@ -39,9 +40,9 @@ class MemoryAccess(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _distances(a: AccessLoops, a_dtype: DType, b: AccessLoops, b_dtype: DType) -> list[tuple[int, int, int]]:
-    """Bounds on how far a byte of one is from a byte of the other, but for multiples of a period.
+    """Return bounds on the distance from a byte of `b` to a byte of `a`, modulo each of several periods.
 
-    The period 0 compares their whole extents. That of a row's stride tells two columns apart.
+    Period 0 compares their whole extents. A row's stride as the period tells two columns apart.
     """
     moves = [*((size, stride) for _, size, stride in a), *((size, -stride) for _, size, stride in b)]
     found = []
@@ -54,7 +55,7 @@ def _distances(a: AccessLoops, a_dtype: DType, b: AccessLoops, b_dtype: DType) -
 
 @functools.lru_cache(maxsize=256)
 def border_of(window: Window, size: int) -> list[Window] | None:
-    """Windows that cover the rest of a vector of `size` elements. None if the axes of `window` interleave."""
+    """Return windows that cover what `window` leaves of `size` elements, or None if its axes interleave."""
     axes = sorted((abs(stride), n) for n, stride in zip(window.shape, window.strides, strict=True) if n > 1)
     (first, last), extent = window.ends(), 1
     found = [Window(0, (first,), (1,)), Window(last + 1, (size - last - 1,), (1,))]

@@ -1,4 +1,7 @@
-"""`fuse`: replaying a call if its guards hold, and else tracing it or running it plainly."""
+"""`fuse`: replay a cached program if its guards hold, and otherwise trace the function or run it eagerly.
+
+`Fused._dispatch` makes that choice, and `Fused._traced` is the whole of a first call.
+"""
 
 from __future__ import annotations
 
@@ -35,40 +38,45 @@ from nbtensor._tensor import Tensor
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-MAX_TRACES = 32  # of one function; the one that has gone unused for longest is dropped
-MAX_MISSES = 8  # in a row, for Python values that keep changing, before tracing is taken to be in vain
-MAX_CHANGES = 3  # traces in a row may change what they read, as a first call that makes its state does
-EAGER_CALLS = 5000  # after which a function that could not replay is given another try
+MAX_TRACES = 32  # cached for one function; the least recently used is dropped
+MAX_MISSES = 8  # consecutive cache misses on Python values, after which the function runs eagerly
+# The function runs eagerly once this many consecutive traces have changed what they read. Fewer are normal,
+# as when a first call initializes some state.
+MAX_CHANGES = 3
+EAGER_CALLS = 5000  # after a fallback, before tracing is tried again
 MAX_SYMBOLS = 500_000  # in one trace, whose first call then takes about 20 seconds and 1 GB
-STRICT_FACTOR = 10  # of that for a strict function, whose user would rather wait than run it plainly
+STRICT_FACTOR = 10  # multiplies that limit for a strict function, whose user would rather wait than fall back
 
 report: ContextVar[list[Any] | None] = ContextVar("nbtensor_report", default=None)  # for `explain`
 
 
 class Event(NamedTuple):
-    """For `explain`: why a call did not replay, or the program that it ran."""
+    """An entry in the report for `explain`: why a call was not a cache hit, or the program that it ran."""
 
     reason: str | None = None
     program: Any = None
 
 
 class Fused(Generic[Parameters, Result]):
-    """What `fuse` returns."""
+    """A function and its cache of compiled traces, as `fuse` returns it."""
 
-    _needs_trace = False  # so that it cannot run plainly, and has no side effects
+    _needs_trace = False  # true in subclasses whose function cannot run eagerly, and has no side effects
 
     def __init__(self, function: Callable[Parameters, Result], strict: bool = False) -> None:
         if not callable(function):
             raise TypeError(f"{type(self).__name__}: needs a function, not {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self._function, self._strict, self._analysis = function, strict, CodeAnalysis()
-        self._replays: list[Replay] = []  # replaced as a whole, since other threads may be reading it
+        # Most recently used first. The list is replaced, never changed, since other threads may be reading
+        # it.
+        self._replays: list[Replay] = []
         self._misses = self._changes = self._eager_calls = 0
-        self._eager_flags: list[Any] = []  # of the last call that could not replay
-        self._obstacle = ""
+        self._eager_flags: list[Any] = []  # the `_flags` of the last call that fell back
+        self._obstacle = ""  # why that call fell back
         self._warned: set[str] = set()
 
     def __call__(self, *arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
+        # The fast path tries only the most recent replay, or if there is none, continues an eager fallback.
         if not (tracing() or observers() or report.get()):
             for replay in self._replays:
                 if type(result := replay.checked(arguments, options)) is not CacheMiss:
@@ -90,7 +98,7 @@ class Fused(Generic[Parameters, Result]):
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        """By name if it has one, as functions are. Traces are left behind."""
+        """Pickle by name where possible, as functions are. The cached traces are left behind."""
         name = getattr(self, "__qualname__", "")
         home: Any = sys.modules.get(self.__module__)
         found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), home)
@@ -101,12 +109,17 @@ class Fused(Generic[Parameters, Result]):
         return f"<fused {getattr(self, '__qualname__', self._function)}>"
 
     def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
+        """Tell an outer function's guards to inspect the wrapped function, and not this object's cache."""
         return self._function
 
     def _run(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         return self._function(*arguments, **options)
 
     def _call(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        """Within another trace, or under an observer of every op, just call the function.
+
+        Otherwise dispatch.
+        """
         if tracing() is not None:
             return self._run(arguments, options)
         if watching := observers():
@@ -117,6 +130,7 @@ class Fused(Generic[Parameters, Result]):
         return self._dispatch(arguments, options, ())
 
     def _dispatch(self, arguments: Sequence[Any], options: dict[str, Any], watching: Sequence[Any]) -> Any:
+        """Run the first replay whose guards hold. On a cache miss, trace the function or run it eagerly."""
         replays, miss = self._replays, None
         for replay in replays:
             if type(result := replay.checked(arguments, options)) is not CacheMiss:
@@ -150,7 +164,7 @@ class Fused(Generic[Parameters, Result]):
     def _guards(
         self, arguments: Sequence[Any], options: dict[str, Any], miss: CacheMiss | None, flags: list[Any]
     ) -> Guards | None:
-        """For a new trace, unless that would be in vain."""
+        """Return the guards for a new trace, or fall back and return None if it could not be reused."""
         guards = Guards(self._function, arguments, options, self._analysis)
         obstacle = guards.obstacle
         if miss is not None:
@@ -168,6 +182,10 @@ class Fused(Generic[Parameters, Result]):
         return None
 
     def _fall_back(self, obstacle: Obstacle, flags: list[Any], keeps_tracing: bool = False) -> None:
+        """Warn once about `obstacle`, and run later calls eagerly unless it `keeps_tracing`.
+
+        Raise if strict.
+        """
         if self._strict:
             raise obstacle
         if self._needs_trace:
@@ -190,6 +208,11 @@ class Fused(Generic[Parameters, Result]):
         options: dict[str, Any],
         flags: list[Any],
     ) -> Any:
+        """Trace the function, compile and run the graph, and cache the replay if later calls can reuse it.
+
+        If the trace is abandoned on the way, the function has finished eagerly, and its result is returned as
+        it is.
+        """
         contents = captured_arrays.contents_of(guards)
         replay = None
         is_repeatable = guards.obstacle is None
@@ -211,7 +234,7 @@ class Fused(Generic[Parameters, Result]):
                         replay = None if escaped else Replay(trace, guards, result, Traced)
                     except NotReplayable as reason:
                         trace.mark_uncacheable(str(reason), _start_of(self._function))
-            except Exception:  # what came before it has happened, as in the plain function
+            except Exception:  # the ops before the error take effect, as they would eagerly
                 if not trace.is_abandoned:
                     trace.materialize()
                 raise
@@ -237,7 +260,11 @@ class Fused(Generic[Parameters, Result]):
     def _side_effects(
         self, before: Guards, trace: Trace, arguments: Sequence[Any], options: dict[str, Any]
     ) -> tuple[bool, bool]:
-        """Whether the call has stored a tensor of its own, and whether it has changed what it reads."""
+        """Inspect the function's surroundings again, and compare them with those from `before` the call.
+
+        Returns whether the call left a traced tensor or an object that cannot be guarded there, and whether
+        it changed anything that it reads.
+        """
         with traced_by(None):
             after = Guards(self._function, arguments, options, self._analysis)
         for log, length, origin in before.logs:
@@ -259,13 +286,16 @@ class Fused(Generic[Parameters, Result]):
 
 
 class Traced(Fused[..., Any]):
-    """A function of ours that works only under a trace, such as the gradient of a compiled call."""
+    """A fused function of the library's that cannot run eagerly, such as a compiled backward pass."""
 
     _needs_trace = True
 
 
 def _flags(values: Sequence[Any]) -> list[Any] | None:
-    """The arguments that may switch off what made a function give up. None if an array must be converted."""
+    """Return the bool and str arguments, or None if an argument is a NumPy array, which must be converted.
+
+    A fallback applies only to calls with the same flags, since a flag may switch off the code that caused it.
+    """
     flags = []
     for x in values:
         if (kind := type(x)) is bool or kind is str:
@@ -276,16 +306,16 @@ def _flags(values: Sequence[Any]) -> list[Any] | None:
 
 
 def _refresh_view_nodes(tensors: Sequence[Tensor]) -> None:
-    """A view gets a new node after a write. Made during a trace, that would count as one of the trace's."""
+    """Update the nodes of views whose bases were written, so that the new nodes predate the trace."""
     for x in tensors:
-        with contextlib.suppress(RuntimeError):  # which an op that uses it will raise
+        with contextlib.suppress(RuntimeError):  # an op that uses the tensor will raise this again
             node_of(x)
 
 
 def _detecting_calls(
     trace: Trace, codes: set[types.CodeType], ran: set[types.CodeType]
 ) -> contextlib.AbstractContextManager[Any]:
-    """Within the block, those of `codes` that run are added to `ran`, for as long as the trace lasts."""
+    """Within the block, add to `ran` each of `codes` that is called before the trace is abandoned."""
 
     def watch(frame: types.FrameType, *_: Any) -> None:
         if trace.is_abandoned:
@@ -293,7 +323,7 @@ def _detecting_calls(
         elif frame.f_code in codes:
             ran.add(frame.f_code)
 
-    install = sys.settrace if sys.gettrace() is None else sys.setprofile  # the first sees far fewer events
+    install = sys.settrace if sys.gettrace() is None else sys.setprofile  # `settrace` sees far fewer events
     start, stop = (functools.partial(install, function) for function in (watch, None))
     return Scope(calls(start), calls(stop)) if codes else contextlib.nullcontext()
 
@@ -315,16 +345,17 @@ def fuse(function: Callable[Parameters, Result] | None = None, /, *, strict: boo
     then reduced never gets memory. NumPy arrays among the arguments become tensors. Tensors and arrays that
     the function captures are read afresh at each call, and the tensors get gradients.
 
-    The first call traces the function. A later one replays that, if the shapes and all the Python values
-    that the function can read are the same, and so it prints nothing again. What cannot be shown to be the
-    same, such as a branch on a tensor's value, runs as the plain function with one `PerformanceWarning`.
+    The first call traces the function. A later call replays the compiled trace if the shapes, and all the
+    Python values that the function can read, are the same. A replay runs none of the function's Python, so
+    it prints nothing. A function that cannot be replayed safely, such as one that branches on a tensor's
+    value, runs eagerly with one `PerformanceWarning`.
 
     Parameters
     ----------
     function
         If it is left out, the result is a decorator.
     strict
-        Raise RuntimeError instead of running the plain function.
+        Raise RuntimeError instead of running the function eagerly.
 
     Examples
     --------

@@ -1,4 +1,4 @@
-"""A kernel of a schedule: the stored symbols that share its loops, and what it may read of them."""
+"""A fusion group: the stored symbols that one kernel computes in the same loops."""
 
 from __future__ import annotations
 
@@ -11,22 +11,23 @@ from nbtensor._compile.storage import is_slow_to_compile
 from nbtensor._graph.symbols import Kind, Symbol
 from nbtensor._kernels.scalar.nest import Memory
 
-MAX_OPS, MAX_OUTPUTS, MAX_LEAVES = 192, 12, 128  # in a kernel that others join
+# A group takes no more members beyond these sizes. Larger groups save passes over memory, but compile slowly.
+MAX_OPS, MAX_OUTPUTS, MAX_LEAVES = 192, 12, 128
 
 
 @dataclass(eq=False, slots=True)
 class FusionGroup:
-    """`instances` say how each of the `outputs` would be computed alone."""
+    """One kernel of a schedule, which stores its `outputs` in loops over `shape`."""
 
     shape: Shape
-    position: int
+    position: int  # among the schedule's steps
     outputs: dict[Symbol, Memory]
-    instances: list[KernelInstance]
-    body: set[Symbol]
-    leaves: set[Symbol]
+    instances: list[KernelInstance]  # how each output would be computed alone
+    body: set[Symbol]  # the symbols that it computes
+    leaves: set[Symbol]  # the stored symbols that it loads
 
     def can_join(self, instance: KernelInstance) -> bool:
-        """It may read an output of this kernel only at the element that is being stored."""
+        """Whether `instance` fits. It may read an output of this kernel only at the element being stored."""
         if len(self.instances) == MAX_OUTPUTS or len(body := self.body.union(instance.body)) > MAX_OPS:
             return False
         if math.prod(self.shape) == 1 and is_slow_to_compile(body):
@@ -45,7 +46,7 @@ class FusionGroup:
         self.leaves.update(instance.leaves)
 
     def may_redirect(self, own: Memory, memory: Memory) -> bool:
-        """Whether what it stores into `own` can go into `memory` instead, which it may read."""
+        """Whether the output in `own` can be stored into `memory` instead, which the kernel may also read."""
         number = [*self.outputs.values()].index(own)
         target, loads = (
             self.instances[number].store(),

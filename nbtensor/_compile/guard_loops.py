@@ -1,7 +1,7 @@
-"""Rolling guards up into loops, one for all the objects that are checked alike.
+"""Rerolling straight-line guards into loops, one for each set of objects that are checked alike.
 
-A model has hundreds of layers of a few kinds. Flat code for them is slow to compile, and too long to stay in
-the cache while the program streams its weights through.
+A model has hundreds of layers of a few kinds. Straight-line code for them is slow to compile, and too long to
+stay in the CPU's cache while the program streams its weights through.
 """
 
 from __future__ import annotations
@@ -12,17 +12,18 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-MIN_OBJECTS = 8  # objects that are worth a loop
-MIN_LINES = 100  # that are worth looking through
+MIN_OBJECTS = 8  # fewer objects than this are not worth a loop
+MIN_LINES = 100  # fewer lines than this are not worth searching for loops
 
-_Places = dict[str, tuple[str, int]]  # the list that a loop has put each variable in, and where
+# for each variable, the list that a loop has put it in, and its index there
+_Places = dict[str, tuple[str, int]]
 
 _VARIABLE = re.compile(r"\bv\d+(?:_array)?\b")
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\b(v\d+(?:_array)?|c\d+)\b( :?= )?|[{}]""")
 
 
 class _ObjectChecks(NamedTuple):
-    """The lines that check one object. In `template`, fields number its `names`."""
+    """The lines that check one object, as a format string whose numbered fields stand for `names`."""
 
     template: str
     names: list[str]
@@ -36,9 +37,9 @@ class _ObjectChecks(NamedTuple):
 def rolled(
     lines: Sequence[str], later: Iterable[str], scope: dict[str, Any], constant: Callable[[Any], str]
 ) -> list[str]:
-    """Lines that make the same checks, and set the variables that the `later` ones use.
+    """Return lines that make the same checks as `lines`, and set the variables that the `later` lines use.
 
-    They may fail at another check first, but no object is looked into before its own type is known.
+    The checks may come in another order, but no object is inspected before its own type has been checked.
     """
     if len(lines) < MIN_LINES:
         return list(lines)
@@ -70,7 +71,7 @@ def rolled(
 def _loop(
     group: Sequence[_ObjectChecks], places: _Places, listed: set[str], varying: Callable[[Sequence[str]], str]
 ) -> tuple[list[str], dict[str, Sequence[str]]]:
-    """Its lines, and the lists that it fills, with the variables that each stands for."""
+    """Return the lines of one loop, and the lists that it fills, each with the variables that it replaces."""
     first = group[0]
     fields: list[str] = []
     appends: list[str] = []
@@ -89,7 +90,10 @@ def _loop(
 
 
 def _blocks(lines: Sequence[str]) -> list[_ObjectChecks]:
-    """A line goes with the latest object that it reads. Variables are numbered in the order they are set."""
+    """Group the lines by the latest variable that each reads.
+
+    Variables are numbered in the order they are set.
+    """
     owned = collections.defaultdict(list)
     for line in lines:
         tokens = _TOKEN.findall(line)
@@ -114,7 +118,7 @@ def _block(text: str) -> _ObjectChecks:
 
 
 def _groups(blocks: Sequence[_ObjectChecks]) -> list[list[_ObjectChecks]]:
-    """Of blocks that differ only in their names. Each comes after those that define its inputs."""
+    """Group the blocks that differ only in their names. Each group follows those that define its inputs."""
     depths = dict[str, int]()
     groups = collections.defaultdict[tuple[int, str, str], list[_ObjectChecks]](list)
     for block in blocks:
@@ -125,7 +129,7 @@ def _groups(blocks: Sequence[_ObjectChecks]) -> list[list[_ObjectChecks]]:
 
 
 def _column(names: Sequence[str], places: _Places) -> str:
-    """Source for a list of these variables, in which runs from an earlier list are slices."""
+    """Return source for a list of these variables, with slices for runs that an earlier list holds."""
     parts = []
     steps = ((places.get(name, (None, 0)), k, name) for k, name in enumerate(names))
     for (column, _), run in itertools.groupby(steps, lambda step: (step[0][0], step[0][1] - step[1])):

@@ -47,24 +47,27 @@ from nbtensor._graph.abstract import is_abstract
 from nbtensor._graph.errors import Obstacle
 from nbtensor._tensor import Tensor
 
-MAX_CHECKS = 50_000
+MAX_CHECKS = 50_000  # lines of guards, beyond which the function runs eagerly
 
 
 class Guards(GuardCode):
-    """`lines` set a variable for each object, and return a `CacheMiss` if one differs. They run in `scope`."""
+    """The guards of one call, which the constructor finds by visiting every object that the call can read."""
 
     def __init__(
         self, function: Any, arguments: Sequence[Any], options: dict[str, Any], analysis: CodeAnalysis
     ) -> None:
         self.analysis = analysis
         size = -1
-        while size != len(analysis):  # more code may name more attributes of the objects before it
+        # Visiting more code may reveal more attributes of objects that were already visited, so this repeats
+        # to a fixed point.
+        while size != len(analysis):
             size = len(analysis)
             self._start()
             self._arguments(function, arguments, options)
             self.visit(self.constant(function), function, Origin(getattr(function, "__name__", "function")))
         for owner in [x for x in self._alive if id(x) in self.owners and hasattr(x, "_containers")]:
-            if not self._reached.isdisjoint(map(id, owner._containers())):  # so its steps cannot wait
+            # If the function also reads the owner's containers directly, its updates cannot be deferred.
+            if not self._reached.isdisjoint(map(id, owner._containers())):
                 self.owners.remove(id(owner))
 
     def _start(self) -> None:
@@ -72,17 +75,20 @@ class Guards(GuardCode):
         self.variables: dict[int, str] = {}  # by the id of the object
         self.tensors: list[Tensor] = []
         self.arrays: list[Array] = []
-        self.origins: dict[int, list[Origin]] = collections.defaultdict(list)  # of the arrays
-        self.owners: set[int] = set()  # of state that a replay can change, as a generator's
+        # every way to each array, by its id
+        self.origins: dict[int, list[Origin]] = collections.defaultdict(list)
+        # ids of the objects whose state a replay may advance, such as generators
+        self.owners: set[int] = set()
         self.logs: list[tuple[Any, int, Origin]] = []  # lists that are only appended to, and their lengths
-        self.assumed_getattrs: set[types.CodeType] = set()  # each `__getattr__` that is taken not to run
+        self.assumed_getattrs: set[types.CodeType] = set()  # each `__getattr__` that is assumed not to run
         self.obstacle: Obstacle | None = None
-        self.escaped: Origin | None = None  # to a tensor that is being traced
-        self._modules: set[tuple[object, ...]] = set()  # each with the names that have been followed
-        self._alive: list[Any] = []
-        self._namespace: Any = None  # the last that is used as a whole
-        self._reached: set[int] = set()  # the ids of the dicts and lists
-        self._classes: dict[type, bool] = {}  # and whether their constructors have been followed
+        self.escaped: Origin | None = None  # the way to an abstract tensor that the function stored, if any
+        # each visited module's id, and the names followed in it
+        self._modules: set[tuple[object, ...]] = set()
+        self._alive: list[Any] = []  # the visited objects, so that their ids stay unique
+        self._namespace: Any = None  # the last `SimpleNamespace` that is used as a whole
+        self._reached: set[int] = set()  # the ids of the visited dicts and lists
+        self._classes: dict[type, bool] = {}  # each visited class, and whether its constructors were too
 
     def _arguments(self, function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> None:
         code = getattr(function, "__code__", None)
@@ -97,12 +103,14 @@ class Guards(GuardCode):
     def _refuse(
         self, origin: Origin, what: str, remedy: str = "compute it outside, and pass the result as a tensor"
     ) -> None:
+        """Record that the value at `origin` cannot be guarded, because it is `what`."""
         reason = f"`{origin.path}` is {what}, so nothing shows that it gives the same at each call; {remedy}"
         self.obstacle = self.obstacle or Obstacle(reason, origin.location)
 
     # Values
 
     def visit(self, source: str, value: Any, origin: Origin) -> None:
+        """Guard `value`, which the expression `source` fetches, and all that can be read from it."""
         kind = type(value)
         if self.obstacle is not None:
             return None
@@ -146,6 +154,7 @@ class Guards(GuardCode):
         return self._object(variable, value, origin)
 
     def _object(self, variable: str, value: Any, origin: Origin) -> None:
+        """Guard the contents of `value`, whose type has been guarded and which is bound to `variable`."""
         kind = type(value)
         if issubclass(kind, Tensor):
             self._tensor(variable, value, origin)
@@ -157,7 +166,7 @@ class Guards(GuardCode):
             self.check(differs, origin, of_layout=True)
         elif kind is types.FunctionType:
             self._function(variable, value, origin)
-        elif kind is types.BuiltinFunctionType:  # a method, of an object that may be anything
+        elif kind is types.BuiltinFunctionType:  # a bound method, whose object may be anything
             self._equal(f"{variable}.__name__", value.__name__, origin)
             self.visit(f"{variable}.__self__", value.__self__, origin)
         elif kind in WRAPPERS:
@@ -176,7 +185,11 @@ class Guards(GuardCode):
             )
 
     def _is_trusted(self, value: Any, origin: Origin) -> bool:
-        """Whether it is library code, or one of our own objects that never changes what it does."""
+        """Whether `value` is library code or an unchanging library object, so that its identity is guard
+        enough.
+
+        An impure library function, such as `time.time`, is also refused here.
+        """
         kind = type(value)
         if kind is types.BuiltinFunctionType:
             if not isinstance(value.__self__, types.ModuleType | type | None):
@@ -222,7 +235,7 @@ class Guards(GuardCode):
         self._entries(f"vars({variable})", own, self._readable(own), origin)
 
     def _items(self, variable: str, value: Any, origin: Origin) -> None:
-        """By the methods of the built-in base, since those of a subclass may do anything."""
+        """Guard a container's items by its built-in base's methods, as a subclass's may do anything."""
         base = next((base for base in type(value).__mro__ if base in CONTAINERS), None)
         if base in (None, types.SimpleNamespace):
             return
@@ -254,6 +267,7 @@ class Guards(GuardCode):
     # Attributes
 
     def _readable(self, names: Iterable[str]) -> list[str]:
+        """Return those of the attribute `names` that the code reached so far may read."""
         analysis = self.analysis
         return [
             name
@@ -264,7 +278,10 @@ class Guards(GuardCode):
     def _entries(
         self, source: str, scope: Any, names: Iterable[str], origin: Origin, by_key: bool = False
     ) -> None:
-        """These entries of a dict of attributes. One that is missing must stay so."""
+        """Guard these entries of a dict, whose keys are attributes unless `by_key`.
+
+        A missing one must stay so.
+        """
         analysis = self.analysis
         for name in names:
             spelled = f"[{name}]" if by_key else name
@@ -279,18 +296,25 @@ class Guards(GuardCode):
                 self.check(f"{name!r} in {source}", own)
 
     def _is_assumed_unused(self, getattr_function: Any) -> bool:
-        """A `__getattr__` that imports lazily runs once for each name. The trace watches whether it does."""
+        """Whether to skip the code of a `__getattr__`, on the assumption that it will not run.
+
+        One that imports lazily runs only once for each name. The trace watches for a call, and is not cached
+        if one comes.
+        """
         if (
             type(getattr_function) is not types.FunctionType
             or getattr_function.__code__ in self.analysis.needed_getattrs
         ):
             return False
-        if sys.gettrace() is None or sys.getprofile() is None:  # else that cannot be watched
+        if sys.gettrace() is None or sys.getprofile() is None:  # watching needs one of the two hooks
             self.assumed_getattrs.add(getattr_function.__code__)
         return getattr_function.__code__ in self.assumed_getattrs
 
     def _declared_state(self, value: Any, origin: Origin) -> Any:
-        """Some of our own objects say what to guard, given the attributes that may be read. Else None."""
+        """Return what a library object's `_guarded` method says to guard in its place, or None.
+
+        The method is told which attributes the function may read, and whether it uses reflection.
+        """
         analysis, method = self.analysis, getattr(type(value), "_guarded", None)
         return method and method(
             value, analysis.attributes_taken_from(origin) or analysis.attributes, analysis.uses_reflection
@@ -319,14 +343,14 @@ class Guards(GuardCode):
         if kind.__dictoffset__:
             own, scope = object.__getattribute__(value, "__dict__"), f"v{len(self.lines)}"
             self.check(f"tuple({scope} := {variable}.__dict__) != {tuple(own)!r}", origin)
+            # A module finds its parameters and children through `vars`, so they are read without being named.
             is_module = is_nbtensor_object(value)
-            found = [
-                name for name, x in own.items() if ours or (is_module and is_nbtensor_object(x))
-            ]  # by `vars`
+            found = [name for name, x in own.items() if ours or (is_module and is_nbtensor_object(x))]
             self._entries(scope, own, dict.fromkeys([*found, *self._readable(own)]), origin)
         return None
 
     def _class(self, kind: type, origin: Origin, is_called: bool) -> None:
+        """Guard the attributes of `kind` and its bases. Constructors count only if the class `is_called`."""
         analysis = self.analysis
         is_called = is_called or "type" in analysis.globals or "__class__" in analysis.attributes
         if self._classes.get(kind) in (True, is_called):
@@ -374,7 +398,7 @@ class Guards(GuardCode):
             self._entries(self.constant(own), own, sorted(names | {"__getattr__"} & own.keys()), origin)
 
     def _attributes(self, variable: str, function: Any, origin: Origin, private: Iterable[str] = ()) -> None:
-        """Those that the program has put on a function."""
+        """Guard the attributes that the user's code has set on a function."""
         own = vars(function)
         if self.analysis.uses_reflection:
             self.check(f"tuple({variable}.__dict__) != {tuple(own)!r}", origin)
@@ -382,7 +406,10 @@ class Guards(GuardCode):
         self._entries(f"{variable}.__dict__", own, names, origin)
 
     def _function(self, variable: str, function: types.FunctionType, origin: Origin) -> None:
-        """A new closure of the same code passes, if what it captures does."""
+        """Guard a function's code, cells, defaults and globals.
+
+        A new closure passes if what it captures does.
+        """
         analysis, code, scope = self.analysis, function.__code__, function.__globals__
         ours = is_library(scope.get("__name__"))
         usage = None if ours else analysis.add(function)
@@ -426,7 +453,7 @@ class Guards(GuardCode):
 
 
 def first_difference(before: Guards, after: Guards) -> tuple[CacheMiss | None, bool]:
-    """The first thing that differs, and whether that is a number, as a count is."""
+    """Return the first thing that a call changed, and whether it is a number, such as a counter."""
     if after.escaped is not None:
         return CacheMiss(*after.escaped[:2]), False
     old, new = (list(guards.scope.values()) for guards in (before, after))

@@ -1,4 +1,8 @@
-"""Running a long graph just once, symbol by symbol on the eager kernels, where a compile would never pay."""
+"""Running the graph of an unfinished trace, when it is abandoned or Python needs a value from it.
+
+Such a graph runs only once. A long one is therefore interpreted, symbol by symbol on the eager kernels, since
+compiling it would never pay.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +23,13 @@ from nbtensor._graph.symbols import UNOWNED, Kind, Symbol, ancestors, loop_of
 from nbtensor._kernels.scalar import program as scalar
 from nbtensor._kernels.scalar.fold import Fold
 
-MAX_COMPILED_SYMBOLS = 10_000  # symbols, whose schedule takes about as long as loading the eager kernels may
-LARGEST_BROADCAST = 1 << 24  # elements, above which it needs fusion to stay out of memory
+# Scheduling this many symbols takes about as long as loading the eager kernels may.
+MAX_COMPILED_SYMBOLS = 10_000
+LARGEST_BROADCAST = 1 << 24  # elements; a larger broadcast must be fused, so that it is never stored
 
 
 def run_so_far(trace: TraceState, symbols: list[Symbol], with_effects: bool) -> list[Array]:
-    """`replay.compile_and_run`, which compiles, unless the graph is long."""
+    """Return real arrays for `symbols`. With `with_effects`, also perform the trace's writes and effects."""
     if trace.graph.size <= MAX_COMPILED_SYMBOLS:
         return replay.compile_and_run(trace, symbols, with_effects)
     buffers = {x.source: x for x in trace.sources.buffers.values() if x.source}
@@ -45,15 +50,18 @@ def run_so_far(trace: TraceState, symbols: list[Symbol], with_effects: bool) -> 
 
 
 class _Interpreter:
-    """A symbol has memory until its last use, which takes that over if it is a write."""
+    """Evaluates symbols in order.
+
+    Each array is freed at its last use, or updated in place if that is a write.
+    """
 
     def __init__(
         self, symbols: Sequence[Symbol], results: Sequence[Symbol], given: dict[Symbol, Array]
     ) -> None:
         self._results, self._arrays = results, dict[Symbol, Any](given)
         self._steps: list[tuple[Symbol, Sequence[Symbol]]] = []
-        self._uses = collections.Counter(results)  # that are still to come
-        self._views: dict[Symbol, set[Symbol]] = {}  # that will still read each symbol's memory
+        self._uses = collections.Counter(results)  # how many uses of each symbol are still to come
+        self._views: dict[Symbol, set[Symbol]] = {}  # the views that will still read each symbol's memory
         latest: dict[Any, Symbol] = {}
         for x in symbols:
             inputs = x.inputs
@@ -61,7 +69,7 @@ class _Interpreter:
                 self._views.setdefault(inputs[0], set()).add(x)
             elif x.kind is not Kind.INPUT:
                 if x.kind is Kind.WRITE and len(inputs) == 2 and not x.detail.adds:
-                    # The graph skips a write that this one repeats. To follow it instead needs no copy.
+                    # The graph bypasses an earlier store to this window. Following it avoids a copy.
                     key = inputs[0], x.detail
                     inputs, latest[key] = (latest.get(key, inputs[0]), inputs[1]), x
                 self._steps.append((x, inputs))
@@ -69,7 +77,7 @@ class _Interpreter:
                     self._uses[source] += 1
 
     def run(self) -> list[Array]:
-        """Each result is dense, and has memory of its own."""
+        """Return the results, each dense and in memory of its own."""
         for x, inputs in self._steps:
             if x.kind is Kind.WRITE:
                 self._arrays[x] = target = self._taken(inputs[0])
@@ -101,7 +109,10 @@ class _Interpreter:
             del self._arrays[x]
 
     def _taken(self, x: Symbol) -> Array:
-        """Use `x` for memory that may be written: its own if nothing else needs that, or only small views."""
+        """Consume one use of `x`, and return its values in memory that may be written.
+
+        That is the memory of `x` itself if nothing else needs it, or only small views, which are copied out.
+        """
         array, views = self._array(x), self._views.get(x, ())
         copy = targets.kernels_of(x.device).elementwise.copy
         if x.kind in UNOWNED or self._uses[x] > 1 or sum(view.size for view in views) > x.size:
@@ -114,7 +125,7 @@ class _Interpreter:
 
 
 def _value(x: Symbol, arrays: list[Any]) -> Any:
-    """Of a call, a list of its results."""
+    """Compute `x` from the `arrays` of its inputs. For a call, return a list of its results."""
     kind, kernels = x.kind, targets.kernels_of(x.device)
     if kind is Kind.MAP:
         program = scalar.Program(tuple([source.dtype for source in x.inputs]), (x.detail,))
@@ -152,7 +163,7 @@ def _dense(array: Array, x: Symbol) -> Array:
 
 
 def _compiled(x: Symbol, arrays: Sequence[Array]) -> Any:
-    """A loop has no eager kernel, so it is a program of its own."""
+    """Run a loop as a compiled program of its own, since loops have no eager kernel."""
     graph, sources = Builder(), []
     for source, array in zip(x.inputs, arrays, strict=True):
         array = targets.kernels_of(source.device).elementwise.contiguous(array)

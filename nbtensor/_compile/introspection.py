@@ -11,15 +11,17 @@ from typing import Any
 
 import numpy as np
 
-MISSING = object()
+MISSING = object()  # the value of an unset slot or an empty cell
 
 SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 CONTAINERS = (*SEQUENCES, dict, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace)
+# Instances of these types are guarded by identity alone.
 IMPLEMENTED_IN_C = (
     types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType,
     types.MemberDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType,
     np.ufunc, operator.itemgetter, operator.attrgetter, enum.Enum,
 )  # fmt: skip
+# These types only wrap other objects, in these attributes.
 WRAPPERS = {
     types.MethodType: ("__func__", "__self__"),
     types.MethodWrapperType: ("__name__", "__self__"),
@@ -46,6 +48,7 @@ def read_slot(descriptor: Any, owner: Any) -> Any:
 
 
 def slots_of(kind: type) -> list[tuple[str, Any]]:
+    """Return the name and the descriptor of each slot of `kind`, including inherited ones."""
     bases = [base for base in kind.__mro__ if "__slots__" in vars(base)]
     return [
         pair for base in bases for pair in vars(base).items() if type(pair[1]) is types.MemberDescriptorType
@@ -57,7 +60,10 @@ def is_nbtensor_object(value: Any) -> bool:
 
 
 def may_be_used(name: str, value: Any, is_made: bool, is_named: Any) -> bool:
-    """Whether this attribute of a class may be used. Python itself calls the special methods."""
+    """Whether a class's attribute may be used. Python calls special methods without the code naming them.
+
+    `is_made` says that the code may construct the class, and `is_named` that it names the attribute.
+    """
     if not (name.startswith("__") and name.endswith("__")):
         return bool(is_named) and name != "_abc_impl" and type(value).__name__ != "_tuplegetter"
     if name in _CONSTRUCTORS:

@@ -1,4 +1,7 @@
-"""From symbols to the values of a nest. Views, broadcasts and gathers vanish into index arithmetic."""
+"""Lowering a fusion group to the scalar values of a loop nest.
+
+Views, broadcasts and gathers become index arithmetic. `_kernels/*/nest.py` then writes the nest as source.
+"""
 
 from __future__ import annotations
 
@@ -25,29 +28,31 @@ from nbtensor._kernels.scalar.nest import (
 )
 from nbtensor._kernels.scalar.program import Step
 
-# An index along one axis: a constant, and multiples of the nest's axes or of computed values.
+# An affine index along one axis: a constant, and multiples of the nest's axes or of computed values.
 Linear: TypeAlias = tuple[int, tuple[tuple[Any, int], ...]]
 Index: TypeAlias = tuple[Linear, ...]
-Steps: TypeAlias = Generator[tuple[Symbol, Index], Any, Value]  # yields what it needs, and is sent that
+Steps: TypeAlias = Generator[tuple[Symbol, Index], Any, Value]  # yields each operand, and is sent its value
 
 ZERO: Linear = (0, ())
-LITERALS = (0, 1, -1, 2, 0.5)  # are written into the code. Other numbers are read, so kernels serve them all
+# These numbers are written into the code. Others are loaded, so that one compiled kernel serves any value.
+LITERALS = (0, 1, -1, 2, 0.5)
 
 
 class Lowering:
-    """Of symbols that share the loops over `space`. Those that have `memories` are read from there.
+    """Lowers symbols that share the loops over `space`. Those that have `memories` are loaded from there.
 
-    A view may have one of its own. An output may read an earlier one only at the element being stored.
+    A view may have a memory of its own. An output may read an earlier one only at the element being stored.
     """
 
     def __init__(self, space: Shape, memories: Mapping[Symbol, Memory]) -> None:
         self.sizes, self.space, self._memories = dict(enumerate(space)), range(len(space)), memories
-        self._values: dict[Any, Any] = {}  # all that has been made, by what it depends on
-        self._own: dict[Memory, Value] = {}
+        # every value so far, by its operands, so that equal ones are shared
+        self._values: dict[Any, Any] = {}
+        self._own: dict[Memory, Value] = {}  # the value that this kernel stores in each output
         self._marks = itertools.count(-1, -1)
 
     def output(self, x: Symbol, memory: Memory) -> Output:
-        """That computes `x` and stores it."""
+        """Return the output that computes `x` and stores it in `memory`."""
         if x.kind is Kind.WRITE:
             return self._written(x, memory)
         source = x.inputs[0] if x.kind is Kind.FOLD else x
@@ -63,7 +68,7 @@ class Lowering:
         stop = len(index) - (len(window.shape) - axis - len(indices))
         picks = [(0, ((self._value(k, _broadcast(index[axis:stop], k.shape)), 1),)) for k in indices]
         place = _place(memory, window, (*index[:axis], *picks, *index[stop:]), keeps_picks=True)
-        # An axis along which the indices stay the same must still run in order, so it is given a pick too.
+        # An axis along which the indices are constant must still run in order, so it is marked as indexed.
         steady = (
             sorted({own for _, terms in index[axis:stop] for own, _ in terms} - place.axes) if picks else []
         )
@@ -76,7 +81,10 @@ class Lowering:
         return tuple(ZERO if size == 1 else (0, ((next(axes), 1),)) for size in shape)
 
     def _value(self, x: Symbol, index: Index, is_root: bool = False) -> Value:
-        """Chains of ops are too long for recursion."""
+        """Return the scalar value of `x` at `index`.
+
+        A stack of generators avoids recursion on long chains.
+        """
         pending, found = [((x, index), self._define(x, index, is_root))], None
         while pending:
             try:
@@ -95,7 +103,9 @@ class Lowering:
         if not is_root and (memory := self._memories.get(x) or self._memories.get(base)):
             return self._own.get(memory) or self._load(_place(memory, window, index), x.dtype)
         if x.kind is Kind.VIEW:
-            start, steps = window.coordinates(base.shape) or ((), ())  # without them, the base is stored
+            # `StoragePlan` stores the base of any view that has no coordinates, so that case does not get
+            # here.
+            start, steps = window.coordinates(base.shape) or ((), ())
             moved = [_sum(start[k], index, [step[k] for step in steps]) for k in range(len(start))]
             return (yield base, tuple(moved))
         if x.kind is Kind.IOTA:
@@ -119,6 +129,7 @@ class Lowering:
         return self._values.setdefault((place, dtype), Load(dtype, place.axes, place))
 
     def _total(self, x: Symbol, index: Index) -> Steps:
+        """Lower a reduction to an inner loop over new axes."""
         terms, over = list(index), []
         for axis in x.detail[1]:
             if (size := x.inputs[0].shape[axis]) > 1:
@@ -134,6 +145,7 @@ class Lowering:
         return self._values.setdefault((step, *own), Computed(step.dtype, _axes_of(own), step, own))
 
     def _final(self, body: LoopBody, operands: Sequence[Value], number: int) -> Value:
+        """Return the final value of variable `number` in an elementwise while loop."""
         if (key := (body, *operands)) not in self._values:
             mark, count = next(self._marks), len(body.nexts)
             carried = [Value(x.dtype, _axes_of(operands) | {mark}) for x in operands[:count]]
@@ -157,7 +169,7 @@ def is_literal(number: complex) -> bool:
 
 
 def literal_of(constant: Symbol) -> str | None:
-    """Source for its one number. A constant that was computed from broadcast numbers has it many times."""
+    """Return source for a constant whose elements all equal one of `LITERALS`, or else None."""
     if not 0 < constant.size <= MAX_CONSTANT_FOLDED:
         return None
     data, number = constant.detail.tobytes(), constant.detail.item(0)
@@ -166,6 +178,7 @@ def literal_of(constant: Symbol) -> str | None:
 
 
 def _sum(start: int, index: Sequence[Linear], factors: Sequence[int]) -> Linear:
+    """Return the affine index `start + sum(index[k] * factors[k])`."""
     terms: dict[Any, int] = {}
     for (constant, own), factor in zip(index, factors, strict=True):
         if factor:

@@ -1,4 +1,4 @@
-"""The guard that no array which a replay writes shares memory with another that it reads."""
+"""The guard that no array which a replay writes shares memory with another array that it uses."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from nbtensor._base.dtypes import Array, int64
 from nbtensor._ops.history import address
 from nbtensor._runtime import executor
 
-MIN_NATIVE_ARRAYS = 16  # arrays, from which their addresses are found in native code
+MIN_NATIVE_ARRAYS = 16  # from this many arrays on, native code fetches their addresses faster than Python
 
-# The first and last offsets from an array's address, the size of an element, and whether it is written.
+# The lowest and highest offsets from an array's address, its itemsize, and whether it is written.
 Extent: TypeAlias = tuple[int, int, int, bool]
 
 
 def overlap_test(spans: Sequence[Extent], on_host: bool) -> Callable[..., bool]:
-    """The function of arrays with these spans that says whether a written one meets another."""
+    """Return a function of arrays with these extents, which says whether a written one overlaps another."""
     if len(spans) < MIN_NATIVE_ARRAYS or not on_host:
         return lambda *arrays: _overlap(map(address, arrays), spans)
     first, stop = executor.FREE_SLOTS, executor.FREE_SLOTS + len(spans)

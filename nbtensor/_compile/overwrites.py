@@ -1,8 +1,9 @@
-"""Ending the life of an array's old values, so that the writes of a loop can be in place.
+"""Ending the lifetimes of an array's old values, so that a sequence of writes can be in place.
 
-The builder takes two shortcuts that let an unread write disappear. A read of the window that was just written
-gets the written values, and a second write to that window starts from what was there before the first. Where
-the first write stays, both would keep an old array alive, and so both are taken back here.
+The builder makes two rewrites that let an unread write disappear. Store-to-load forwarding gives a read of a
+just-written window the stored values, and dead store elimination starts a second write to that window from
+the array before the first. If the first write survives, both rewrites keep an old array alive, so this pass
+reverts them.
 """
 
 from __future__ import annotations
@@ -15,11 +16,11 @@ _MAP, _FOLD, _WRITE, _CALL = Kind.MAP, Kind.FOLD, Kind.WRITE, Kind.CALL
 
 
 def sequence_writes(symbols: Sequence[Symbol]) -> tuple[list[Symbol], dict[Symbol, Symbol]]:
-    """The new symbols in order, and the one that stands for each that has changed."""
+    """Return the rewritten symbols in order, and the replacement for each symbol that has changed."""
     found, changed = list[Symbol](), dict[Symbol, Symbol]()
-    latest: dict[tuple[Symbol, Write], Symbol] = {}  # write to a window of each base
-    holders: dict[Symbol, Symbol] = {}  # for written values, the write that has them
-    views: dict[Symbol, Symbol] = {}  # of what each write has written
+    latest: dict[tuple[Symbol, Write], Symbol] = {}  # the latest write to each window of each base
+    holders: dict[Symbol, Symbol] = {}  # for stored values, the write from which they can be read back
+    views: dict[Symbol, Symbol] = {}  # the view of what each write has stored
     overwritten: set[Symbol] = set()
     for old in symbols:
         kind, inputs, key = old.kind, [changed.get(source, source) for source in old.inputs], None

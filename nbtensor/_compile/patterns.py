@@ -1,8 +1,10 @@
-"""Generating each distinct kernel once. The steps of an unrolled loop differ only in where their arrays are.
+"""Generating each distinct kernel only once, however often a program uses it.
 
-So a kernel is lowered over placeholders for its operands, and each use puts its own addresses in their words.
-In a triangular loop the length differs too. So a lone loop on the CPU is planned for the longest of a range
-of lengths, and each use gives its own.
+The iterations of an unrolled loop differ only in their addresses. A kernel is therefore lowered over
+placeholder memories, and each use patches its own addresses into the launch's argument words.
+
+In a triangular loop the length differs too. A one-dimensional CPU kernel is therefore planned for the longest
+length in a bucket, and each use patches in its own.
 """
 
 from __future__ import annotations
@@ -23,6 +25,7 @@ from nbtensor._kernels.scalar.nest import Launch, Memory, Nest, Place
 
 Address: TypeAlias = tuple[Memory, int]  # with an offset in bytes
 
+# Shorter loops get specialized code, and longer ones are divided among threads by their exact length.
 BUCKETED_LENGTHS = range(
     33, 1 << 15
 )  # lengths. Shorter loops have code of their own, and longer ones exact shares
@@ -31,7 +34,10 @@ _VIEW, _WRITE, _CONSTANT, _FOLD = Kind.VIEW, Kind.WRITE, Kind.CONSTANT, Kind.FOL
 
 
 class BucketLength(int):
-    """The last of a range of lengths. No power of two, and so no vector's width, is within a range."""
+    """The longest length in a bucket. Its type marks the argument words that each use replaces.
+
+    A bucket never straddles a power of two, and so its lengths are all on one side of any vector width.
+    """
 
     @staticmethod
     def of(length: int) -> BucketLength:
@@ -40,21 +46,23 @@ class BucketLength(int):
 
 
 class Specialization(NamedTuple):
-    """What the code of a kernel depends on besides its symbols. Most is known only once all is scheduled."""
+    """What a kernel's code depends on besides its symbols. Most of it is known only after scheduling."""
 
-    kept: tuple[bool, ...]  # which outputs something reads
+    kept: tuple[bool, ...]  # which outputs are read later, and so must be stored
     is_in_place: bool
-    is_repeated: bool
-    streamable: tuple[bool, ...]  # which outputs may bypass the cache
+    is_repeated: bool  # whether it runs in a loop
+    streamable: tuple[bool, ...]  # which outputs may use non-temporal stores
 
 
 class KernelCode(NamedTuple):
-    """Launches over placeholders. Each comes with the places of the words for a length, and of those for
-    an operand, with its number and a distance from it.
+    """A kernel's launches over placeholders, which `bound` fills in for one use.
+
+    Each launch comes with the positions of its length words, and with a patch for each address: the word's
+    position, the operand's number, and an offset in bytes from that operand.
     """
 
     launches: list[tuple[Launch, list[int], list[tuple[int, int, int]]]]
-    scratch: list[Memory]  # which are numbered after the operands
+    scratch: list[Memory]  # numbered after the operands
     source: str
     work: int
 
@@ -74,7 +82,10 @@ class KernelCode(NamedTuple):
 
 
 class KernelPattern:
-    """It is made from its first use. `operand_of_symbol` numbers the operand of each output and of each stored input."""
+    """A kernel over placeholder memories, built from its first use.
+
+    `operand_of_symbol` gives the operand's number for each output and each stored input.
+    """
 
     def __init__(
         self,
@@ -102,7 +113,7 @@ class KernelPattern:
 
     @functools.cached_property
     def accesses(self) -> list[tuple[Any, ...]]:
-        """The store of its one output, and then the loads. Each has an operand's number for a memory."""
+        """The store of the pattern's one output, and then its loads, with operand numbers for memories."""
         nest = self._nest((True,))
 
         def access(place: Place, dtype: DType) -> tuple[Any, ...]:
@@ -114,7 +125,7 @@ class KernelPattern:
         return [access(nest.outputs[0].place, nest.outputs[0].value.dtype), *loads]
 
     def reads(self, kept: tuple[bool, ...]) -> list[int]:
-        """The operands that these outputs need."""
+        """Return the numbers of the operands that the `kept` outputs load."""
         if kept not in self._reads:
             memories = {x.place.memory for x in self._nest(kept).loads}
             self._reads[kept] = [k for memory, k in self._numbers.items() if memory in memories]
@@ -127,9 +138,10 @@ class KernelPattern:
 
     def _generated(self, specialization: Specialization) -> KernelCode:
         nest = self._nest(specialization.kept)
-        del self._nests[specialization.kept]  # which the target changes
+        del self._nests[specialization.kept]  # the target changes the nest, so it cannot be reused
         nest.is_in_place, nest.is_repeated = specialization.is_in_place, specialization.is_repeated
         for x, is_streamable in zip(self._outputs, specialization.streamable, strict=True):
+            # The target decides on non-temporal stores by the size of the memory.
             self._placeholder_of[x].nbytes = sys.maxsize if is_streamable else 0
         numbers, launches = dict(self._numbers), []
         for launch in targets.kernels_of(self._placeholders[0].device).nest.launches(nest):
@@ -146,19 +158,19 @@ class KernelPattern:
 
 
 class KernelInstance(NamedTuple):
-    """A use of a pattern. It computes the symbols in `body` from the stored `leaves`."""
+    """One use of a pattern, which computes the symbols in `body` from the stored `leaves`."""
 
     pattern: KernelPattern
     operands: list[Address]
     body: list[Symbol]
     leaves: list[Symbol]
-    length: int  # of its loop, if the pattern is for a range, and else 0
+    length: int  # of its loop, if the pattern is for a bucket of lengths, and otherwise 0
 
     def store(self) -> MemoryAccess:
         return self._access(*self.pattern.accesses[0])
 
     def loads(self, memory: Memory) -> list[MemoryAccess]:
-        """Those from `memory`."""
+        """Return its loads from `memory`."""
         return [self._access(*x) for x in self.pattern.accesses[1:] if self.operands[x[0]][0] is memory]
 
     def is_hazard(self) -> bool:
@@ -178,7 +190,7 @@ class KernelInstance(NamedTuple):
 
 
 class PatternCache:
-    """Of one schedule, whose stored symbols have `memories`."""
+    """The patterns of one schedule, whose stored symbols have `memories`, by their structure."""
 
     def __init__(self, memories: Mapping[Symbol, Memory]) -> None:
         self._memories = memories
@@ -188,9 +200,12 @@ class PatternCache:
     def instance(
         self, space: Shape, outputs: Mapping[Symbol, Memory], is_exact: bool = False
     ) -> KernelInstance:
-        """Each offset into a memory makes an operand of its own, unless it `is_exact`.
+        """Return the instance that computes `outputs` in loops over `space`, reusing a pattern if one
+        matches.
 
-        That is for a kernel that computes a symbol at several shifts, which then reach the same elements.
+        Each distinct offset into a memory is normally an operand of its own, so that offsets do not affect
+        the match. With `is_exact`, offsets are part of the pattern. A kernel that computes a symbol at
+        several shifts needs that, since those shifts reach the same elements.
         """
         memories, found, length = self._memories, [*outputs], 0
         if len(space) == 1 and space[0] in BUCKETED_LENGTHS and not is_cuda(found[0].device):
@@ -206,7 +221,7 @@ class PatternCache:
             operand_of_symbol[x] = operands.setdefault(
                 (memory, 0 if is_exact else offset * x.dtype.itemsize), len(operand_of_symbol)
             )
-        for x in found:  # which grows meanwhile
+        for x in found:  # a breadth-first search, so `found` grows meanwhile
             kind, shape, detail, sources = x.kind, x.shape, x.detail, x.inputs
             if length and x.size == length:
                 shape = _without(length, shape)
@@ -229,7 +244,7 @@ class PatternCache:
                 shape, detail, sources = (), (detail.window.strides, detail[1:]), sources[1:]
             elif kind is _VIEW:
                 detail = detail.offset, detail.strides
-            elif kind is _FOLD and x not in outputs:  # whose loops are its own, and so of exact lengths
+            elif kind is _FOLD and x not in outputs:  # an inner reduction has its own loops, of exact lengths
                 detail = detail, sources[0].shape
             key.append((kind, shape, x.dtype, detail, x.name))
             for source in sources:

@@ -1,7 +1,11 @@
-"""A schedule as something to call: its kernels compiled, its buffers placed, and a function that runs them.
+"""Making a graph callable: its kernels are compiled, its buffers placed, and a function generated to run
+them.
 
-The kernels between two steps in Python are one call of the executor. Intermediates live in a frame that each
-running call has to itself, and results are new arrays.
+All the kernels between two calls of Python are one call of the native executor. Intermediates live in a
+frame, a block of memory that each running call has to itself. Results are new arrays.
+
+In the generated source, `a<k>` is an input, `o<k>` a result, `r<k>` an array that a Python call returned, and
+`c<k>` a constant.
 """
 
 from __future__ import annotations
@@ -44,7 +48,10 @@ from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
 
 
 class CompiledProgram:
-    """`run` takes the arrays of the sources that `inputs` numbers, and gives a dense one for each result."""
+    """A compiled graph. `run` takes an array for each of the `sources` whose position is in `inputs`.
+
+    It performs the `updates` on those arrays, and returns a dense array for each of the `results`.
+    """
 
     def __init__(
         self,
@@ -61,19 +68,21 @@ class CompiledProgram:
         ops = [x.size for x in schedule.symbols if x.kind is not Kind.VIEW]
         self.elements_per_op = sum(ops) // max(1, len(ops))
         self._schedule, self._scope = schedule, dict(_SCOPE)
+        # each memory's variable, and its offset there in bytes
         self._locations: dict[
             Memory, tuple[str, int]
         ] = {}  # the variable of an array, and the offset in bytes
-        self._slots = {"frame": executor.FRAME_SLOT}
+        self._slots = {"frame": executor.FRAME_SLOT}  # where the executor finds the address of each variable
         self._written = {schedule.memories[x.symbol] for x in updates}
         self._commands = Commands(schedule, [schedule.memories[x.symbol] for x in self._sources])
         self.steps = self._commands.steps
         self.listing = functools.partial(listing, schedule.symbols, schedule.results)
         self._undos: list[Undo] = []
+        # how many undos precede each command that may raise, by its id
         self._undo_counts: dict[
             int, int
         ] = {}  # how many of those precede each command that may raise, by its id
-        self._uses: dict[int, list[Memory]] = {}  # likewise by each command
+        self._uses: dict[int, list[Memory]] = {}  # the memories of each command, by its id
         self._addresses: dict[Memory, tuple[int, int]] = {}
         for command in self._commands.commands:
             self._uses[id(command)] = self._commands.all_resolved(command.memories())
@@ -93,6 +102,7 @@ class CompiledProgram:
         return name
 
     def _function(self, commands: list[Command]) -> Callable[..., tuple[Array, ...]]:
+        """Generate and compile the source of `run`."""
         schedule, locations = self._schedule, self._locations
         memories, uses = schedule.memories, [*map(self._used_by, commands)]
         uses.append([memory for undo in self._undos for memory in self._used_by(undo)])
@@ -147,7 +157,7 @@ class CompiledProgram:
     # Memory
 
     def _realignment(self) -> tuple[list[str], list[str]]:
-        """The lines that put a copy in the place of a misaligned input, and those that copy it back."""
+        """Return the lines that replace each misaligned GPU input with a copy, and that copy it back."""
         first, last = [], []
         for k, source in enumerate(self._sources):
             if (memory := self._schedule.memories[source.symbol]) in map(
@@ -169,7 +179,7 @@ class CompiledProgram:
         return f"{'small' if is_small else 'large'}({shape}, {self._constant(dtype)})"
 
     def _place_constants(self, used: Iterable[Memory]) -> None:
-        """Those of a device are in one array."""
+        """Pack the constants of each device into one array."""
         pools: dict[str, list[tuple[Memory, Array]]] = {}
         for memory in used:
             if memory.constant is not None:
@@ -185,7 +195,10 @@ class CompiledProgram:
             )
 
     def _place_intermediates(self, uses: list[list[Memory]]) -> tuple[list[str], list[str]]:
-        """The lines that get the frames, and those that give them back."""
+        """Plan a frame for each device.
+
+        Returns the lines that acquire the frames, and those that release them.
+        """
         unplaced = [[memory for memory in used if memory not in self._locations] for used in uses]
         devices = dict.fromkeys([CPU, *(x.device for used in unplaced for x in used)])
         slots = executor.FREE_SLOTS + len({name for name, _ in self._locations.values()}) + len(devices)
@@ -212,7 +225,7 @@ class CompiledProgram:
         return first, last
 
     def _array(self, x: ArrayOperand) -> str:
-        """Source for `x` as an array."""
+        """Return source for `x` as an array."""
         window, (name, offset) = x.window, self._locations[self._commands.resolved(x.memory)]
         if name[0] == "a":
             source = self._sources[int(name[1:])]
@@ -223,7 +236,7 @@ class CompiledProgram:
         return f"viewed({name}, {self._constant(window)}, {self._constant(x.dtype)})"
 
     def _address(self, memory: Memory) -> tuple[int, int]:
-        """As a slot, and an offset in bytes."""
+        """Return the address of `memory` as an executor's slot, and an offset in bytes."""
         name, start = self._locations[self._commands.resolved(memory)]
         self._addresses[memory] = address = self._slot(name), start
         return address
@@ -232,6 +245,7 @@ class CompiledProgram:
         return self._slots.setdefault(name, executor.FRAME_SLOT + len(self._slots))
 
     def _words(self, launch: Launch) -> list[int]:
+        """Return the launch's argument words, with each memory replaced by its slot and offset."""
         words = list(launch.words)
         for k, word in enumerate(words):
             if type(word) is int:
@@ -246,7 +260,7 @@ class CompiledProgram:
     # Steps
 
     def _native(self, commands: list[Command]) -> list[str]:
-        """One call of the executor, and another wherever the work moves to a second GPU."""
+        """Return the lines that run `commands`: one executor call, and another at each change of GPU."""
         lines, start, device = list[str](), 0, CPU
         for k, command in enumerate(commands):
             if command.device != device and is_cuda(command.device):
@@ -260,6 +274,11 @@ class CompiledProgram:
         return lines + self._execution(commands[start:], device) if commands else []
 
     def _execution(self, commands: list[Command], device: str) -> list[str]:
+        """Return the lines for one call of the executor.
+
+        The executor returns the number of a check that fails. Python then handles that check, and resumes
+        after it.
+        """
         table, handlers, resumptions = [], list[str](), {}
         for number, command in enumerate(commands, 1):
             if isinstance(command, Native):
@@ -296,7 +315,7 @@ class CompiledProgram:
         return [f"failed = {first}", "while failed:", *handlers, f"    failed = {rest}"]
 
     def _call(self, command: Check | Undo) -> str:
-        """Source for its function, and then its arguments."""
+        """Return source for the command's function and then its arguments, separated by commas."""
         return ", ".join([self._constant(command.function), *map(self._array, command.operands)])
 
     def _undo_function(self) -> list[str]:
@@ -304,7 +323,7 @@ class CompiledProgram:
         return [f"undo = lambda count: call_in_reverse([{calls}][:count])"] if calls else []
 
     def _undoing(self, command: Command, lines: list[str]) -> list[str]:
-        """The `lines` of `command`, such that an error in them takes back the writes so far."""
+        """Wrap the `lines` of `command` so that an error reverts the writes to the caller's memory."""
         if not (count := self._undo_counts[id(command)]):
             return lines
         return [
@@ -337,7 +356,7 @@ def _aligned(size: int) -> Array:
 
 
 def _large(shape: Shape, dtype: DType) -> Array:
-    """Aligned to a cache line, as the pool's blocks are."""
+    """Allocate an array that is aligned to a cache line, as the pool's blocks are."""
     if (size := int(np.prod(shape)) * dtype.itemsize) < buffer_pool.POOLED_BYTES:
         return _aligned(size)[:size].view(dtype).reshape(shape)
     return buffer_pool.empty(shape, dtype)
@@ -349,6 +368,7 @@ def _with_blas(run: Callable[..., int], frame: Array, *arrays: Array) -> int:
 
 
 def _report(function: Callable[..., Any], *arrays: Array) -> None:
+    """Call a failed check's function, which should raise."""
     function(*arrays)
     raise RuntimeError("fuse: a tensor changed while it was being checked")
 
@@ -359,6 +379,7 @@ def _call_in_reverse(calls: Sequence[Sequence[Any]]) -> None:
 
 
 def _redo(results: dict[int, Array], function: Callable[..., Any], *arrays: Array) -> None:
+    """Run an op in Python, and copy what it returns into the program's own `results`."""
     found = function(*arrays)
     for number, target in results.items():
         source = _checked_result(found, number, "a step", target.shape, target.dtype)
@@ -366,7 +387,7 @@ def _redo(results: dict[int, Array], function: Callable[..., Any], *arrays: Arra
 
 
 def _checked_result(found: Any, number: int, name: str, shape: Shape, dtype: DType) -> Array:
-    """A result of a call, which kernels will trust to be dense and of this type."""
+    """Return result `number` of a call as a dense array. Kernels trust its shape and dtype, so check them."""
     array = found[number] if isinstance(found, tuple | list) else found
     if (array.shape, array.dtype) != (shape, dtype):
         raise RuntimeError(f"fuse: {name} gave {array.dtype} of shape {array.shape}, not {dtype} of {shape}")

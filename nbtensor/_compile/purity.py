@@ -1,4 +1,4 @@
-"""The library code that guards need not look into, since its results depend on its arguments alone."""
+"""Which library code is pure, so that guards need not inspect it, and which values are immutable."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-# By package: the names within it that read or change something else.
+# For each mostly pure package, the names in it that read or change outside state.
 _EXCEPTIONS = {
     "builtins": "__import__ breakpoint eval exec globals id input open",
-    "contextlib": "suppress",  # which would miss the errors that a program raises
+    "contextlib": "suppress",  # it would miss the errors that a compiled program raises later
     "nbtensor": "compat distributed get_num_threads io load save set_num_threads to_shared",
     "numpy": "datetime64 fromfile fromregex genfromtxt get_printoptions geterr load loadtxt memmap npyio "
     "open_memmap rand randn random save savetxt savez savez_compressed",
@@ -39,7 +39,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 def is_pure(module: object, name: str = "") -> bool:
-    """Whether this name in this module is such code, or with no name, whether the module is."""
+    """Whether `name` in `module` depends only on its arguments. With no name, whether the module is pure."""
     package, *parts = str(module).split(".")
     if package == "nbtensor" and parts[:1] == ["_base"]:
         return True
@@ -47,12 +47,12 @@ def is_pure(module: object, name: str = "") -> bool:
 
 
 def is_library(module: object) -> bool:
-    """Whether this module is of a package that is not looked into, be it pure or not."""
+    """Whether `module` belongs to a package whose code the guards do not inspect, be it pure or not."""
     return str(module).partition(".")[0] in _LIBRARIES and not str(module).startswith("nbtensor.compat")
 
 
 def is_transparent(kind: type, known: tuple[type, ...]) -> bool:
-    """Whether all that an instance holds is in its attributes, but for what the `known` bases have."""
+    """Whether all of an instance's state is in its attributes, apart from that of the `known` bases."""
     for base in kind.__mro__[:-1]:
         in_c = not base.__flags__ & _HEAP_TYPE or base.__flags__ & _IMMUTABLE_TYPE
         if (in_c or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)) and base not in known:
@@ -77,7 +77,7 @@ def is_immutable(value: Any) -> bool:
 
 
 def same(a: Any, b: Any) -> bool:
-    """Whether no program can tell two values apart. For 1 and 1.0, or 0.0 and -0.0, == says too little."""
+    """Whether no program could tell two values apart. Unlike ==, it tells 1 from 1.0, and 0.0 from -0.0."""
     if a is b:
         return True
     if type(a) is not type(b):

@@ -1,4 +1,9 @@
-"""A finished trace as one flat function: the guards, the program, and the tensors that go out."""
+"""Generating the one Python function that a cache hit runs.
+
+That function checks the guards, calls the compiled program, wraps its arrays as tensors, attaches their
+backward pass, and rebuilds the structure that the traced function returned. In its source, `r<k>` is a result
+of the program, `t<k>` a tensor, and `o<k>` any other returned object.
+"""
 
 from __future__ import annotations
 
@@ -37,13 +42,15 @@ from nbtensor._graph.trace import Trace
 from nbtensor._ops.history import base_of
 from nbtensor._tensor import Tensor
 
-MIN_ELEMENTS_TO_RETRACE = 1 << 20  # elements for each op, from which a trace costs less than fusion saves
+# Above this many elements for each op, fusion saves more than a trace costs, so tracing every call still
+# pays.
+MIN_ELEMENTS_TO_RETRACE = 1 << 20
 
 ALIASED = "a tensor that it writes, which shares memory with another,"
 
 
 def compile_and_run(trace: TraceState, symbols: list[Symbol], with_effects: bool) -> list[Array]:
-    """While the function is still running."""
+    """Compile and run the part of an unfinished trace that gives `symbols`; see `interpreter.run_so_far`."""
     sources, updates = _sources_of(trace)
     program = CompiledProgram(
         trace.graph if with_effects else Builder(), sources, symbols, updates if with_effects else []
@@ -61,6 +68,7 @@ def _sources_of(trace: TraceState) -> tuple[list[InputSource], list[InputUpdate]
 
 
 def _as_first_read(source: InputSource) -> Array:
+    """Return an input's values as the trace first read them, before any change through NumPy."""
     return (
         source.array
         if source.snapshot is None
@@ -69,21 +77,23 @@ def _as_first_read(source: InputSource) -> Array:
 
 
 class Replay:
-    """Call `checked` with the arguments and options. It gives a `CacheMiss` if they or anything else differ.
+    """One entry of a fused function's cache.
 
-    This is made while the trace is still active. `finish` is called once it is not.
+    `checked(arguments, options)` returns the call's result, or a `CacheMiss` if a guard fails. Construct a
+    replay while the trace is still active, and call `finish` after it has ended.
     """
 
     checked: Callable[[Sequence[Any], dict[str, Any]], Any]
 
     def __init__(self, trace: Trace, guards: Guards, result: Any, compiled: Callable[..., Any]) -> None:
         self._trace, self._guards, self._sources = trace, guards, trace.sources
-        self._results: list[Symbol] = []
+        self._results: list[Symbol] = []  # what the program must return
+        # the variable for each value that is saved for the backward pass
         self._residuals: dict[Symbol, str] = {}
-        self._lines: list[str] = []
-        self._names: dict[Tensor, str] = {}
-        self._objects: dict[int, tuple[str, Any]] = {}  # in the result, by id, with their variables
-        self._needed: dict[str, Any] = {}  # the variables of the guards that the rest uses, and their values
+        self._lines: list[str] = []  # the source that follows the call of the program
+        self._names: dict[Tensor, str] = {}  # the variable for each traced tensor that leaves the call
+        self._objects: dict[int, tuple[str, Any]] = {}  # other returned objects, by id, with their variables
+        self._needed: dict[str, Any] = {}  # the guards' variables that later lines use, and their values
         self._guard_gradients()
         returned = self._expression_for(result, 0)
         effects = [
@@ -98,16 +108,16 @@ class Replay:
         self._attach_backward(compiled)
         self._lines += [*last, f"return {returned}"]
 
-    # The tensors that go out
+    # Rebuilding the results
 
     def _variable(self, value: Any) -> str:
-        """For something that was there before the call."""
+        """Return the variable for an object that existed before the call."""
         name = self._guards.variables.get(id(value)) or self._guards.constant(value)
         self._needed[name] = value
         return name
 
     def _expression_for(self, value: Any, depth: int) -> str:
-        """Source that builds `value` again. An object that appears twice is built once."""
+        """Return source that rebuilds `value`. An object that appears twice is built once."""
         if isinstance(value, Tensor | tuple) or is_immutable(value):
             return self._constructor_for(value, depth)
         if id(value) not in self._objects:
@@ -151,17 +161,19 @@ class Replay:
         )
 
     def _result(self, symbol: Symbol) -> str:
+        """Make `symbol` a result of the program, and return its variable."""
         self._results.append(symbol)
         return f"r{len(self._results) - 1}"
 
     def _is_external(self, buffer: Buffer) -> bool:
+        """Whether the buffer is the caller's memory, rather than a NumPy array that the function made."""
         return buffer.source is not None and (
             id(buffer.source.owner) in self._guards.variables
             or buffer.source.owner is not buffer.source.array
         )
 
     def _make_tensors(self) -> None:
-        """They share memory as the traced ones do."""
+        """Add the lines that build the returned tensors, which share memory just as the traced ones do."""
         groups: dict[Buffer, list[Tensor]] = collections.defaultdict(list)
         for x in self._names:
             groups[x._array.owner].append(x)  # type: ignore[attr-defined]
@@ -212,7 +224,7 @@ class Replay:
     def _tensor(
         self, x: Tensor, data: str, window: Window, shape: Any, storage: str = "None", base: str = "None"
     ) -> None:
-        """Over `window` onto `data`, which has `shape` if that is given."""
+        """Add the lines that build `x` as a view of the array `data`, whose `shape` may be None."""
         constant, name, writeable = self._guards.constant, self._names[x], x._array.flags.writeable
         if (
             shape is not None
@@ -233,6 +245,7 @@ class Replay:
     # Gradients
 
     def _guard_gradients(self) -> None:
+        """Guard each `.grad` that was read, and that an inner backward pass ends at hookless leaves."""
         guards, sources = self._guards, self._sources
         for x, grad in sources.grads_read.items():
             guards.visit(f"{self._variable(x)}._grad", grad, Origin("a gradient that it reads"))
@@ -249,9 +262,11 @@ class Replay:
                 )
 
     def _attach_backward(self, compiled: Callable[..., Any]) -> None:
-        """Results that lead to the same tensors outside are one node. So no other gets a gradient of zero.
+        """Add the lines that give the results their autograd nodes, for a gradient from outside the call.
 
-        A result that others are computed from is outside for them: it may get a hook, or be a target.
+        Results share a node only if they depend on the same inputs, so that an unrelated input gets no
+        gradient rather than a zero one. A result from which others are computed counts as an input to those,
+        since the caller may put a hook on it or differentiate with respect to it.
         """
         trace, constant = self._trace, self._guards.constant
         buffers: Any = self._sources.buffers
@@ -262,6 +277,7 @@ class Replay:
             raise NotReplayable(
                 "it returns a tensor that was overwritten behind its graph; detach() it"
             ) from None
+        # For each node, the inputs and other results at which a backward pass from it stops.
         boundary_of: dict[Node | None, frozenset[Node]] = {node: frozenset([node]) for node in owners if node}
         inner = {root: self._names[x] for x, root in roots.items() if root not in owners}
         for node in ancestry([*inner], trace.first_node):
@@ -292,7 +308,7 @@ class Replay:
             self._lines.append(f"{constant(derivative)}.attach([{results}], [{parents}], [{residuals}])")
 
     def _guard_custom_rule(self, value: Any) -> None:
-        """The gradients of all replays will use this function or value of a `custom_vjp`."""
+        """Require a `custom_vjp` rule or value to stay the same, since every replay's gradient uses it."""
         guards = self._guards
         if id(value) in guards.variables:
             name = guards.variables[id(value)]
@@ -303,6 +319,7 @@ class Replay:
             )
 
     def _residual(self, symbol: Symbol) -> str:
+        """Return source for a residual as a tensor. An unchanged input is saved without a copy."""
         for buffer in self._sources.buffers.values():
             if (source := buffer.source) and source.symbol is symbol is buffer.value:
                 owner = self._variable(source.owner)
@@ -313,10 +330,13 @@ class Replay:
             self._residuals[symbol] = self._result(symbol)
         return f"wrap({self._residuals[symbol]}, {self._guards.constant(symbol.device)})"
 
-    # The function
+    # Assembling the function
 
     def finish(self, is_cached: bool) -> Callable[[], Any]:
-        """Compile. Returns what runs the call that was traced."""
+        """Compile the program, and if the replay `is_cached`, the guards too.
+
+        Returns a function that runs the call which was just traced, with no guards.
+        """
         guards, (sources, updates) = self._guards, _sources_of(self._trace)
         self.program = program = CompiledProgram(self._trace.graph, sources, self._results, updates)
         self.is_large = program.elements_per_op > MIN_ELEMENTS_TO_RETRACE
@@ -357,6 +377,7 @@ class Replay:
         return owner if source.owner is source.array else f"{owner}._array"
 
     def _guard_aliases(self, written: list[InputSource]) -> None:
+        """Guard the grad mode, that the tensors are distinct, and that `written` inputs overlap no others."""
         guards = self._guards
         names = [guards.variables[id(x)] for x in guards.tensors]
         guards.check(f"is_recording() is not {is_recording()}", Origin("no_grad"), True)
@@ -397,7 +418,7 @@ class Replay:
 
 
 def _captures_only_immutables(value: Any) -> bool:
-    """Whether it is immutable, or a function that captures only what is."""
+    """Whether `value` is immutable, or is a function whose cells and defaults all are."""
     if type(value) is not types.FunctionType:
         return is_immutable(value)
     cells = [cell.cell_contents for cell in value.__closure__ or ()]
@@ -405,7 +426,7 @@ def _captures_only_immutables(value: Any) -> bool:
 
 
 def _is_record(kind: type) -> bool:
-    """Whether its instances are their attributes and no more, as those of a dataclass are."""
+    """Whether instances of `kind` are their attributes and nothing more, as those of a dataclass are."""
     plain = kind.__module__ == "types" and kind.__name__ == "SimpleNamespace"
     slotted = any(vars(base).get("__slots__") for base in kind.__mro__)
     return plain or (

@@ -1,7 +1,10 @@
-"""A loop over tiny arrays as one kernel of scalar code, in which each element is a variable.
+"""Compiling a loop over tiny arrays to one kernel of scalar code, in which each element is a variable.
+
+This is scalar replacement: the body's ops are fully unrolled, so an iteration costs no launch. A tiny value
+is held here as a NumPy object array of variable names.
 
 Larger arrays, such as the stacks of a scan, stay in memory. The loop may read parts of them, and write to
-parts of those that it carries. Anything else is left to kernels for each step.
+parts of those that it carries. Any other loop raises `Unsuited`, and gets a kernel for each step of its body.
 """
 
 from __future__ import annotations
@@ -28,17 +31,17 @@ from nbtensor._kernels.scalar.nest_writer import merged
 from nbtensor._kernels.scalar.program import Step, in_memory, loaded, spelled, stored
 from nbtensor._runtime import executor
 
-MAX_ELEMENTS = 64  # elements, as among the terms of a product of 4 by 4 matrices
-MAX_TRANSCENDENTAL_ELEMENTS = 8  # elements of one op such as `exp`, beyond which vectors are quicker
+MAX_ELEMENTS = 64  # in an unrolled value; enough for the terms of a product of 4 by 4 matrices
+MAX_TRANSCENDENTAL_ELEMENTS = 8  # in one op such as `exp`, beyond which a vectorized kernel is faster
 MAX_STATEMENTS = 20_000  # compile time grows faster than their number
 
 
 class Unsuited(Exception):
-    """The loop is not one for scalar code."""
+    """The loop cannot be compiled as scalar code."""
 
 
 class ScalarLoop(NamedTuple):
-    """Each check has a flag, and a function that raises when it gets the operands that the kernel left."""
+    """A loop's kernel. Each check has a flag, a function that raises, and the operands saved for it."""
 
     launch: Launch
     checks: list[tuple[Memory, Callable[..., Any], list[tuple[Memory, Symbol]]]]
@@ -46,7 +49,7 @@ class ScalarLoop(NamedTuple):
 
 
 class _InMemory(NamedTuple):
-    """An array in memory, as the variable that points to it."""
+    """An array that stays in memory, and the variable that points to it."""
 
     pointer: str
     window: Window
@@ -54,7 +57,7 @@ class _InMemory(NamedTuple):
 
 
 def kernel_for(loop: Loop, memories: Sequence[Memory]) -> ScalarLoop | None:
-    """`memories` are those of its parameters."""
+    """Return the scalar kernel for a loop whose parameters have `memories`, or None if it is unsuited."""
     try:
         return _ScalarLoopWriter(memories[0].device).kernel(loop, memories)
     except Unsuited:
@@ -103,7 +106,7 @@ class _ScalarLoopWriter:
         return place
 
     def _elements(self, value: Any) -> Array:
-        """The variable for each."""
+        """Return the variable for each element of `value`, loading them if it is in memory."""
         if type(value) is not _InMemory:
             return value
         if math.prod(value.window.shape) > MAX_ELEMENTS:
@@ -120,7 +123,7 @@ class _ScalarLoopWriter:
     # Loops
 
     def _loop(self, loop: Loop, given: Sequence[Any]) -> list[Any]:
-        """The last values. Those in memory have been changed in place."""
+        """Write a while loop, and return its final carry. Carried arrays in memory are updated in place."""
         code, count = self.code, len(loop.nexts)
         symbols = [x for x in loop.symbols if x not in loop.parameters]
         indexed = {x.inputs[0] for x in symbols if x.kind is Kind.WRITE and len(x.inputs) > 2}
@@ -147,7 +150,7 @@ class _ScalarLoopWriter:
                     len(inner.nexts) if inner else int(x.kind is Kind.WRITE)
                 )  # how many leading inputs
                 for k, source in enumerate(x.inputs[:overwritten]):
-                    if type(inputs[k]) is _InMemory:  # and so is about to be changed
+                    if type(inputs[k]) is _InMemory:  # it is about to be updated in place, if that is safe
                         is_free = (
                             last_uses[source] == x.number and [*map(base_of, x.inputs)].count(source) == 1
                         )
@@ -175,6 +178,7 @@ class _ScalarLoopWriter:
         self.code.assign(pairs)
 
     def _poll(self, work: int) -> None:
+        """Write the countdown that lets signal handlers run now and then, so that Ctrl-C stops the loop."""
         self.code.effect(f"work -= {work + 1}")
         with self.code.block("if work < 0"):
             self.code.effect(f"call(pointer(slots[{executor.PLAN_SLOT}], np.int64)[{executor.POLL}], frame)")
@@ -219,7 +223,7 @@ class _ScalarLoopWriter:
         raise Unsuited
 
     def _constant(self, x: Symbol) -> Any:
-        """Its numbers are read from memory, but for the plainest, so that the code serves for any."""
+        """Load a constant's numbers from memory, except `LITERALS`, so that the code serves any values."""
         place = self._fresh(x, x.detail)
         if x.size > MAX_ELEMENTS:
             return place
@@ -259,7 +263,7 @@ class _ScalarLoopWriter:
         return f"words[{len(self.words) - 1}]"
 
     def _places(self, window: Window, axis: int, indices: Sequence[Array]) -> Array:
-        """Source for the position of each element that is picked."""
+        """Return source for the position of each element that `indices` select."""
         stop, shape = axis + len(indices), np.broadcast_shapes(*(index.shape for index in indices))
         steps = window.strides[axis:stop]
         picks = _each(
@@ -311,6 +315,7 @@ class _ScalarLoopWriter:
         return results
 
     def _check(self, flag: str, report: Any, symbols: Sequence[Symbol], operands: Sequence[Array]) -> None:
+        """Write a check that saves its operands for Python to report, and ends the loop."""
         memories = [Memory(x.size * x.dtype.itemsize, self.device, False) for x in symbols]
         self.checks.append((failed := Memory(1, self.device), report, [*zip(memories, symbols, strict=True)]))
         mark = self._stored(failed, (), bool_)

@@ -1,9 +1,11 @@
-"""From a graph to a list of steps over memories: which symbols share a kernel, and which writes are in place.
+"""Scheduling a graph: which symbols share a kernel, in what order the steps run, and which writes are in
+place.
 
-Symbols are taken in the order of the program. Each joins the latest kernel that has the same loops and reads
-the same arrays, if all that it needs is ready by then. A write has a kernel of its own. The caller's memory
-is written only after the last step that can fail, but for small writes to a large tensor, which are undone if
-one does.
+Fusion is greedy, in program order. A stored symbol joins the latest kernel that has the same loops and
+touches some of the same arrays, if all its inputs are ready by then. A write has a kernel of its own.
+
+The caller's memory is written only after the last step that can raise. The exception is a small write to a
+large tensor, which is made in place and undone if a later step raises.
 """
 
 from __future__ import annotations
@@ -27,7 +29,10 @@ from nbtensor._graph.builder import Builder, store
 from nbtensor._graph.symbols import FUSIBLE, UNOWNED, Call, Kind, Symbol, Write, ancestors, base_of, loop_of
 from nbtensor._kernels.scalar.nest import Memory
 
-UNDO_COST = 4, 1024  # of saving what a write replaces, in elements copied: for each element, and in all
+# The cost of saving what a write replaces, in elements copied: for each element, and for each write.
+UNDO_COST = 4, 1024
+# The elements that a write must have, on the CPU and on a GPU, for extra steps that copy only its border to
+# pay.
 MIN_DOUBLE_BUFFERED = (
     1 << 11,
     1 << 20,
@@ -35,7 +40,7 @@ MIN_DOUBLE_BUFFERED = (
 
 
 class InputUpdate(NamedTuple):
-    """The input `symbol` ends up as `value`, within `window`."""
+    """A write to the caller's memory: within `window`, the input `symbol` ends up as `value`."""
 
     symbol: Symbol
     window: Window
@@ -43,35 +48,38 @@ class InputUpdate(NamedTuple):
 
 
 class Schedule:
-    """`steps` are kernels, and the symbols of matrix products and of calls.
+    """The `steps` of a graph, and the `memories` of its stored symbols.
 
-    For the body of a loop, the inputs have been `given` memories, which are not the caller's.
+    A step is a `FusionGroup`, or the symbol of a matrix product or of a call. For the body of a loop, `given`
+    has the memories of the inputs, which are not the caller's.
     """
 
     def __init__(
         self, graph: Builder, results: Sequence[Symbol], updates: Sequence[InputUpdate],
         given: dict[Symbol, Memory] | None = None,
     ) -> None:  # fmt: skip
-        self.carried: dict[Symbol, list[Memory]] = {}  # by each loop
+        self.carried: dict[Symbol, list[Memory]] = {}  # the memories of each loop's carry
         self._given = given or {}
         self.steps: list[FusionGroup | Symbol] = []
         self.memories: dict[Symbol, Memory] = {}
-        self.moved: dict[Memory, Memory] = {}  # those that take the place of an input
+        self.moved: dict[Memory, Memory] = {}  # outputs that are stored straight into an input's memory
         self._inputs: set[Memory] = set()
         self._snapshots: dict[Symbol, Symbol] = {}
         self._undo_costs: dict[Memory, int] = collections.defaultdict(int)
         self._graph, self._positions = graph, dict[Symbol, int]()
-        self._first_writes: dict[Memory, int] = {}  # the position of the step that first writes each
+        self._first_writes: dict[Memory, int] = {}  # the position of the step that first writes each memory
         self._patterns = PatternCache(self.memories)
-        self._latest: dict[tuple[Any, Shape], FusionGroup] = {}  # to have met a symbol, for each space
+        # The latest kernel that touches each symbol, for each iteration space.
+        self._latest: dict[tuple[Any, Shape], FusionGroup] = {}
         symbols = ancestors([*results, *(update.value for update in updates), *graph.effects])
         for x in (x for x in symbols if x.scope is not None):
             raise x.scope.escape()  # type: ignore[union-attr]
         assert given is None or all(x in given for x in symbols if x.kind is Kind.INPUT)
         self.symbols, changed = sequence_writes(symbols)
         updates = [x._replace(value=changed.get(x.value, x.value)) for x in updates]
+        # each op and base on the way from an input to its update
         self._chains: set[tuple[Symbol, Symbol]] = set()
-        self._written: dict[Symbol, Symbol] = {}  # the input whose memory each may be in
+        self._written: dict[Symbol, Symbol] = {}  # the input whose memory each symbol may be in
         for update in updates:
             for value, op, base in _chain(update):
                 self._chains.add((op, base))
@@ -81,7 +89,7 @@ class Schedule:
         self._finals = {update.value for update in updates}
         self._plan = StoragePlan(self.symbols, [*self.results, *self._finals])
         fallible = [x.number for x in self.symbols if x.kind is Kind.CALL and x.detail.may_raise]
-        self._safe_from = max(fallible, default=-1) if given is None else -1
+        self._safe_from = max(fallible, default=-1) if given is None else -1  # no later symbol can raise
         graph.name, stored = "", self._plan.stored
         for x in _hoisted([x for x in self.symbols if x in stored]):
             self._add(x)
@@ -98,13 +106,13 @@ class Schedule:
         return own
 
     def _owned(self, update: InputUpdate) -> InputUpdate:
-        """With a value that is in the memory of no other input."""
+        """Return `update`, with its value copied if that could be in the memory of another input."""
         x = update.value
         is_shared = x.kind in UNOWNED or self._written.get(x, update.symbol) is not update.symbol
         return update._replace(value=self._fresh_copy(x, "setitem")) if is_shared else update
 
     def _distinct(self, results: Sequence[Symbol]) -> list[Symbol]:
-        """Each with memory of its own."""
+        """Return `results`, with a copy for each one that would not have memory of its own."""
         found: dict[Symbol, None] = {}
         for x in results:
             shared = x in found or x.kind in UNOWNED or x in self._written
@@ -112,6 +120,7 @@ class Schedule:
         return list(found)
 
     def _add(self, x: Symbol) -> None:
+        """Give the stored symbol `x` its memory, and add the step that computes it."""
         if x.kind is Kind.WRITE:
             return self._write(x)
         memory = self._given.get(x) or _memory_for(x)
@@ -180,7 +189,7 @@ class Schedule:
         return x.kind is Kind.WRITE and _undo_cost(x) < x.size and self._undo_costs[memory] < 2 * x.size
 
     def _duplicate(self, base: Symbol, parts: Sequence[Window] | None = None) -> Memory:
-        """New memory with the values of `base`, or only with those in `parts`."""
+        """Return new memory with a copy of `base`, or only of the windows in `parts`."""
         memory = Memory(self.memories[base].nbytes, self.memories[base].device)
         if base.kind is not Kind.EMPTY and base.size:
             for window in [Window.whole(base.shape)] if parts is None else parts:
@@ -188,7 +197,7 @@ class Schedule:
         return memory
 
     def _view(self, x: Symbol, window: Window) -> Symbol:
-        """It is not simplified, which could lead back to values that have been overwritten."""
+        """Make a view without the builder's rewrites, which could lead back to overwritten values."""
         return self._graph.new(Kind.VIEW, window.shape, x.dtype, x.device, [x], window)
 
     def _prepare_undo(self, x: Symbol) -> None:
@@ -204,7 +213,7 @@ class Schedule:
         self.steps.append(graph.new(Kind.CALL, (), bool_, x.device, operands, call))
 
     def _snapshot(self, x: Symbol) -> Symbol:
-        """A copy of `x`, which no other step reads or writes."""
+        """Return a copy of `x` that no other step reads or writes."""
         if x not in self._snapshots:
             own = self._snapshots[x] = self._graph.fresh_copy(x)
             self._copy(x, memory := _memory_for(own), Window.whole(x.shape))
@@ -212,6 +221,7 @@ class Schedule:
         return self._snapshots[x]
 
     def _write(self, x: Symbol) -> None:
+        """Schedule a write: in place if that is safe, and otherwise into a copy of its base."""
         base, *operands = x.inputs
         memory, shape, instance = self.memories[base], operands[0].shape, None
         is_in_place = self._may_change(base, x)
@@ -222,13 +232,13 @@ class Schedule:
         )
         ends_here = x in self._finals and memory in self._inputs
         if is_hazard and not ends_here and _border(x) is not None:
-            is_in_place = is_hazard = False  # so two arrays take turns, and only a border is copied
+            is_in_place = is_hazard = False  # double buffering, in which only the border is copied
         if not is_in_place:
             memory, instance = self._duplicate(base, _border(x)), None
         elif memory in self._inputs and x.number <= self._safe_from:
             self._prepare_undo(x)
         written = x
-        if is_hazard:  # so what it reads is computed first
+        if is_hazard:  # stage its operands, so that it reads nothing that it has overwritten
             own = [*map(self._graph.fresh_copy, operands)]
             for operand in own:
                 self._add(operand)
@@ -245,7 +255,11 @@ class Schedule:
         self._kernel(x.shape, write, memory)
 
     def _commit(self, updates: Sequence[InputUpdate]) -> None:
-        """A new value is made in its input's own memory if nothing can tell. Else a copy comes at the end."""
+        """Get each update into its input's memory.
+
+        The kernel that computes it stores there directly, if no later step can raise or needs the old values.
+        Otherwise a copy is added at the end.
+        """
         last_reads, last_fallible = dict[Memory, int](), 0
         for k, step in enumerate(self.steps if updates else ()):
             for x in step.leaves if isinstance(step, FusionGroup) else map(base_of, step.inputs):
@@ -272,6 +286,7 @@ class Schedule:
 
 
 def _space(shape: Shape) -> Shape:
+    """Return the iteration space for `shape`, which has no axes of size 1."""
     return tuple([size for size in shape if size > 1])
 
 
@@ -282,7 +297,7 @@ def _memory_for(x: Symbol) -> Memory:
 
 
 def _chain(update: InputUpdate) -> list[tuple[Symbol, Symbol, Symbol]]:
-    """The steps from an input to its last value, if all are writes or loops: each value, op and base."""
+    """Return the value, op and base of each step from an input to its update, if all are writes or loops."""
     links, x = [], update.value
     while x.kind is Kind.WRITE or (x.kind is Kind.RESULT and loop_of(x.inputs[0])):
         op, place = (x, 0) if x.kind is Kind.WRITE else (x.inputs[0], x.detail)
@@ -297,7 +312,7 @@ def _undo_cost(write: Symbol) -> int:
 
 
 def _border(write: Symbol) -> list[Window] | None:
-    """What it leaves of its base, if that is so little that it pays to copy nothing else."""
+    """Return the windows of its base that `write` leaves, if they are small enough to copy alone."""
     size = write.inputs[1].size
     if (
         len(write.inputs) > 2
@@ -309,7 +324,7 @@ def _border(write: Symbol) -> list[Window] | None:
 
 
 def _hoisted(symbols: list[Symbol]) -> list[Symbol]:
-    """With the calls first that need nothing, such as random draws, so that kernels run in one stretch."""
+    """Move calls with no inputs, such as random draws, first, so that the kernels run in one stretch."""
     early: set[Symbol] = set()
     for x in symbols:
         if x.kind is Kind.CALL and (x.detail.has_effect or x.detail.may_raise):

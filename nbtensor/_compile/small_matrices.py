@@ -1,6 +1,7 @@
-"""Solves, inverses, determinants and Cholesky factors of tiny matrices, as scalar code with no branch.
+"""Solves, inverses, determinants and Cholesky factors of tiny matrices, as branch-free scalar code.
 
-As with LAPACK, they are in float64 with partial pivoting. A matrix that is not finite gives NaN.
+They are computed in float64, and elimination uses partial pivoting, as LAPACK's does. A matrix that is not
+finite gives NaN.
 """
 
 from __future__ import annotations
@@ -23,13 +24,13 @@ _FAILURES = {
     "cholesky": "Matrix is not positive definite",
 }
 _INPUTS = {"solve": 2, "inv": 1, "cholesky": 1, "det": 1, "slogdet": 1}
-MAX_ROWS = 6  # rows, beyond which LAPACK is as quick
+MAX_ROWS = 6  # beyond which LAPACK is as fast
 
 
 def expanded(
     code: Statements, call: Symbol, inputs: Sequence[Array]
 ) -> tuple[list[Array], str | None] | None:
-    """The results of `call`, and the value that says whether it failed. None if it is no such op."""
+    """Unroll `call` into `code`. Returns its results and its failure flag, or None if it is no such op."""
     op, dtype = call.detail.op, call.inputs[0].dtype if inputs else float64
     if (
         _INPUTS.get(op) != len(inputs)
@@ -54,12 +55,16 @@ def expanded(
 
 
 def report(name: str, function: Callable[..., Any], *arrays: Array) -> NoReturn:
-    """LAPACK may round otherwise, and so not fail."""
+    """Raise the op's error, even if LAPACK rounds differently and so does not fail on the same matrix."""
     function(*arrays)
     raise np.linalg.LinAlgError(f"{name}: {_FAILURES.get(name, 'Singular matrix')}")
 
 
 def _eliminated(code: Statements, op: str, a: Matrix, right: Matrix) -> tuple[list[Any], str]:
+    """Unroll Gaussian elimination on `[a, right]`.
+
+    Returns the results of `op`, and a test for singularity.
+    """
     size, value = len(a), code.value
     rows, sign = [left + more for left, more in zip(a, right, strict=True)], code.literal(1, float64)
     for k in range(size):

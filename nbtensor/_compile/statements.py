@@ -1,4 +1,4 @@
-"""Scalar source code, built a statement at a time. Equal expressions are shared, and unused ones dropped."""
+"""Building scalar source a statement at a time, with common subexpression and dead code elimination."""
 
 from __future__ import annotations
 
@@ -15,10 +15,12 @@ _VALUE = re.compile(r"\bv\d+")
 
 
 class Statements:
-    """A value is a name that is set once. A variable may be assigned again, at the end of a block."""
+    """Lines of source. A value, `v<n>`, is assigned once. A variable, `c<n>`, may be reassigned in a loop."""
 
     def __init__(self) -> None:
-        self._first: list[tuple[int, str | None, str]] = []  # each with its depth, and the value that it sets
+        # The invariants, and then the rest. Each is an indentation depth, the value that it sets, and its
+        # text.
+        self._first: list[tuple[int, str | None, str]] = []
         self._rest: list[tuple[int, str | None, str]] = []
         self._known: collections.ChainMap[str, str] = collections.ChainMap()
         self._numbers = itertools.count()
@@ -30,7 +32,7 @@ class Statements:
         return self.invariant(f"np.{dtypes.computed(dtype)}({number})")
 
     def invariant(self, expression: str) -> str:
-        """A value that is computed before all else."""
+        """Return a value that is computed once, ahead of all the other statements."""
         known = self._known.maps[-1]
         if expression not in known:
             known[expression] = name = f"v{next(self._numbers)}"
@@ -59,7 +61,7 @@ class Statements:
 
     @contextlib.contextmanager
     def block(self, head: str) -> Iterator[Callable[[], int]]:
-        """It yields a function that counts the statements within."""
+        """Indent the statements of the block under `head`. Yields a function that counts them."""
         self.effect(f"{head}:")
         self._known, start = self._known.new_child(), len(self)
         yield lambda: len(self) - start

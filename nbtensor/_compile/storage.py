@@ -1,6 +1,7 @@
-"""Choosing which symbols get memory. All else is computed again wherever it is needed.
+"""Choosing which symbols are materialized. Every other symbol is recomputed inside each kernel that needs it.
 
-What broadcasting has expanded gets memory only if it is asked for, or if computing it again costs too much.
+A symbol that broadcasting has expanded is stored only if a result or a library call needs it, or if
+recomputing it would cost too much. Costs are counted in cheap scalar steps, such as an addition.
 """
 
 from __future__ import annotations
@@ -15,14 +16,17 @@ from nbtensor._base.shapes import Shape
 from nbtensor._graph.symbols import FUSIBLE, Kind, Symbol, base_of, loop_of
 from nbtensor._kernels.scalar.nest import COSTLY_STEP, cost_of, is_transcendental
 
-MAX_FUSED_OPS = 96  # ops behind one stored symbol; the time to compile a kernel grows faster than its length
-CHEAP = 4  # steps that cost no more than storing their result and reading it back
+MAX_FUSED_OPS = 96  # behind one stored symbol; a kernel's compile time grows faster than its length
+CHEAP = 4  # this many steps cost no more than storing their result and loading it again
 FITS_CACHE = 1 << 16  # elements that stay in cache, so that storing them is cheap even if they are expanded
-FITS_L1_CACHE = 1 << 11  # likewise for the first-level cache, where a store costs less than any costly op
+FITS_L1_CACHE = 1 << 11  # elements for which a store costs less than any costly op
 MAX_COPIES = 16  # of one expanded op in a kernel, as when it is read at several shifts
+# The most functions such as `exp` of single numbers in a CPU kernel. Another launch costs less than compiling
+# more of them.
 MAX_SCALAR_TRANSCENDENTALS = (
     8  # functions such as `exp` of lone numbers in a CPU kernel. A further step costs less than one
 )
+# steps for each element that a stencil may repeat, to save a temporary and a pass
 MAX_RECOMPUTED = (
     24  # steps for each element that a stencil may repeat, to spare a temporary and a pass over it
 )
@@ -33,16 +37,17 @@ _NONE: frozenset[Symbol] = frozenset()
 
 
 class StoragePlan:
-    """The `stored` symbols, and for each the number of the symbol that reads it last."""
+    """The `stored` symbols, and in `last_read`, the number of the last symbol that reads each."""
 
     def __init__(self, symbols: Sequence[Symbol], required: Collection[Symbol]) -> None:
         self.stored: set[Symbol] = set(required)
         self.last_read: dict[Symbol, float] = dict.fromkeys(required, math.inf)
-        self._body: dict[Symbol, frozenset[Symbol]] = {}  # the ops that each takes
-        self._leaves: dict[Symbol, frozenset[Symbol]] = {}  # the stored symbols that those read
+        self._body: dict[Symbol, frozenset[Symbol]] = {}  # the ops that computing each symbol takes
+        self._leaves: dict[Symbol, frozenset[Symbol]] = {}  # the stored symbols that those ops load
         self._uses: dict[Symbol, list[tuple[Symbol, Symbol]]] = collections.defaultdict(list)
-        self._overwritten: dict[Symbol, int] = {}
-        self._readers: dict[Symbol, set[Symbol]] = {}  # of each that is stored only because it is shared
+        self._overwritten: dict[Symbol, int] = {}  # the number of the first write or loop that replaces each
+        # of each symbol that is stored only because it is shared
+        self._readers: dict[Symbol, set[Symbol]] = {}
         self._copies: dict[Symbol, int] = {}
         self._source_sizes: dict[Symbol, int] = {}
         for x in symbols:
@@ -55,6 +60,7 @@ class StoragePlan:
                 self._inline(x, *readers)
 
     def _note_uses(self, x: Symbol) -> None:
+        """Record what `x` reads, and store the inputs that it can read only from memory."""
         if (kind := x.kind) is _VIEW:
             base = x.inputs[0]
             if base.kind in FUSIBLE and (x.dtype != base.dtype or x.detail.coordinates(base.shape) is None):
@@ -73,7 +79,7 @@ class StoragePlan:
                 self._overwritten.setdefault(base, x.number)
 
     def _add(self, x: Symbol) -> None:
-        """Its inputs have been added."""
+        """Decide whether to store `x`, whose inputs have all been decided."""
         body, leaves, source_size, stored = frozenset([x]), _NONE, 0, self.stored
         for source in x.inputs:
             base = source.inputs[0] if source.kind is _VIEW else source
@@ -99,7 +105,7 @@ class StoragePlan:
         return sum([_cost(y) for y in self._body[x] if y.size > 1 or x.size == 1])
 
     def _expiry(self, x: Symbol) -> float:
-        """The number of the first symbol to overwrite what it is computed from."""
+        """Return the number of the first symbol that overwrites anything that `x` is computed from."""
         found = [self._overwritten[leaf] for leaf in self._leaves[x] if leaf in self._overwritten]
         return min(found) if found else math.inf
 
@@ -120,11 +126,13 @@ class StoragePlan:
         for use in uses:
             user, view = use
             shared, widest = shared or use != uses[0], max(widest, view.size, _iterations_of(user))
-            scattered = scattered or (user.kind is _WRITE and len(user.inputs) > 2)  # in scalar code
-        reuse = widest // x.size
+            # a scatter is not vectorized
+            scattered = scattered or (user.kind is _WRITE and len(user.inputs) > 2)
+        reuse = widest // x.size  # how often a consumer's broadcast would recompute each element
         if expanded:
             return self._is_worth_storing_expanded(x, shared, reuse)
-        if x.kind is _FOLD or x.number < self._expiry(x) < uses[-1][0].number:  # for a write in place
+        # A value that is used after its inputs are overwritten is stored, so that the write can be in place.
+        if x.kind is _FOLD or x.number < self._expiry(x) < uses[-1][0].number:
             return True
         if not (shared or scattered or reuse > 1):
             return False
@@ -151,7 +159,7 @@ class StoragePlan:
         return repeated or self._copies[x] > MAX_COPIES
 
     def _inline(self, x: Symbol, reader: Symbol) -> None:
-        """Take the memory from a shared symbol if its one reader is a write or a stencil, and that pays."""
+        """Stop storing a shared symbol whose one reader is a write or a stencil, if recomputing pays."""
         body, leaves = self._body[reader] | self._body[x], self._leaves[reader] - {x} | self._leaves[x]
         if len(body) >= MAX_FUSED_OPS or len(leaves) >= MAX_FUSED_OPS or _iterations_of(reader) > x.size:
             return
@@ -168,13 +176,13 @@ class StoragePlan:
 
 
 def is_slow_to_compile(body: Collection[Symbol]) -> bool:
-    """Whether these ops on lone numbers had better be cut into several kernels, which may then be alike."""
+    """Whether these ops on single numbers are better cut into several kernels, which may then share code."""
     costly = [x for x in body if x.kind is _MAP and is_transcendental(x.detail)]
     return len(costly) > MAX_SCALAR_TRANSCENDENTALS and not is_cuda(costly[0].device)
 
 
 def _shifts(x: Symbol, reader: Symbol, body: Collection[Symbol]) -> int:
-    """At how many places `reader` needs `x` for one element. It is 0 unless all between is elementwise."""
+    """Count the offsets at which `reader` needs `x` for one element; 0 unless all between is elementwise."""
     shifts: dict[Symbol, set[Shape]] = collections.defaultdict(set)
     shifts[reader].add(())
     for y in sorted(body, key=lambda y: -y.number):
@@ -191,7 +199,7 @@ def _shifts(x: Symbol, reader: Symbol, body: Collection[Symbol]) -> int:
 
 
 def _corner(x: Symbol) -> Shape | None:
-    """Where it starts in its base, if it is a box there."""
+    """Return the coordinates at which `x` starts in its base, if it is a box there with steps of 1."""
     if x.kind is not _VIEW:
         return (0,) * len(x.shape)
     start, steps = x.detail.coordinates(x.inputs[0].shape)
@@ -201,7 +209,7 @@ def _corner(x: Symbol) -> Shape | None:
 
 
 def _iterations_of(x: Symbol) -> int:
-    """How many elements are computed for it."""
+    """Return how many elements the kernel for `x` computes."""
     return x.inputs[1].size if x.kind is _WRITE else x.size
 
 

@@ -1,8 +1,8 @@
-"""The autograd nodes of a traced function, kept so that they can be made again in any trace.
+"""The autograd nodes that a trace recorded, kept so that they can be instantiated in any later trace.
 
-While the function was traced, autograd recorded its nodes as ever. Walking copies of them gives a gradient
-with the very rules of the plain function, to any order. A node's saved values are symbols, which may be
-handed over or computed again: the derivative does not depend on which.
+A backward pass over copies of the nodes uses the same rules as eager mode, to any order. The values that the
+nodes saved are kept as symbols. Each may be passed in as a residual or recomputed, and the gradient is the
+same either way.
 """
 
 from __future__ import annotations
@@ -28,20 +28,24 @@ from nbtensor.autograd._sweep import sweep
 
 
 class _SavedSymbol(NamedTuple):
-    """A saved value. `node` is the number of one in the template."""
+    """A node's saved value. `node` is the position in the tape of the value's own node, if it has one."""
 
     symbol: Symbol | None  # None if it has been overwritten
     node: int | None
 
 
 class Tape:
-    """The nodes from number `floor` on that lead from the `links` to the `roots`."""
+    """The nodes on the paths from `links` to `roots`, among those that are numbered `floor` or higher.
+
+    `links` are the nodes of the inputs, and `roots` those of the results. Parents are kept as positions, with
+    the links first, so that the tape refers to no particular call.
+    """
 
     def __init__(self, trace: Trace, roots: Sequence[Node | None], links: Sequence[Node], floor: int) -> None:
         numbers: dict[Node | None, int] = {node: k for k, node in enumerate(links)}
         self._links = [(node.shape, node.dtype, node.device) for node in links]
         self._nodes: list[Any] = []
-        self.symbols: dict[Symbol, None] = {}  # of the saved values
+        self.symbols: dict[Symbol, None] = {}  # the saved values, as an ordered set
 
         def frozen(saved: Saved) -> _SavedSymbol:
             if saved.overwritten:
@@ -62,7 +66,7 @@ class Tape:
         self.custom = tuple(x for node in self._nodes for x in node.primitive.custom)
 
     def reached(self, links: Collection[int]) -> list[bool]:
-        """Which roots depend on the links with these numbers."""
+        """Return, for each root, whether it depends on any of the links at these positions."""
         found = set(links)
         for number, node in enumerate(self._nodes, len(self._links)):
             if not found.isdisjoint(node.parents):
@@ -72,7 +76,7 @@ class Tape:
     def instantiated(
         self, trace: Trace, values: Sequence[Symbol], links: Sequence[Node | None]
     ) -> list[Node | None]:
-        """New roots, that lead to these `links`. `values` stand for its `symbols`."""
+        """Copy the nodes onto new `links`, with `values` in place of `symbols`, and return the new roots."""
         nodes, found = list(links), dict(zip(self.symbols, values, strict=True))
 
         def restored(frozen: _SavedSymbol) -> Saved:
@@ -99,9 +103,11 @@ class Tape:
         positions: Sequence[int],
         starts: Mapping[int, Tensor] = {},
     ) -> list[Tensor]:
-        """The gradients of the links at `positions`, each added to any of `starts`.
+        """Trace a backward pass, and return the gradients of the links at `positions`.
 
-        The saved values are computed from what is `given`. Tensors for the `links` make the result tracked.
+        The saved values are recomputed from the symbols that are `given`. A link's gradient is added to its
+        entry in `starts`, if it has one. With tensors for the `links`, the gradients can be differentiated
+        again.
         """
         nodes, roots = self._remade(trace, given, links)
         seeds = {nodes[k]: start for k, start in starts.items()}
@@ -120,7 +126,7 @@ class Tape:
         links: Sequence[Tensor] | None,
         tangents: Mapping[int, Tensor],
     ) -> list[Tensor | None]:
-        """The tangent of each root, for those of some links. The rest is as for `pull_back`."""
+        """Trace forward mode, and return each root's tangent. `given` and `links` are as for `pull_back`."""
         nodes, roots = self._remade(trace, given, links)
         seeds = {nodes[k]: x for k, x in tangents.items()}
         walk = Walk(ancestry([root for root in roots if root], nodes[0].number if nodes else 0), seeds)
@@ -130,7 +136,7 @@ class Tape:
     def _remade(
         self, trace: Trace, given: dict[Symbol, Symbol], links: Sequence[Tensor] | None
     ) -> tuple[list[Node], list[Node | None]]:
-        """A node of its own for each link, and the roots."""
+        """Instantiate the tape in `trace`. Returns a new node for each link, and the new roots."""
         nodes = []
         for k, (shape, dtype, device) in enumerate(self._links):
             x = wrap(trace.empty(shape, dtype, device), device)
@@ -139,10 +145,10 @@ class Tape:
 
 
 def nodes_between(roots: Sequence[Node], links: Collection[Node], floor: int) -> list[Node]:
-    """The nodes from number `floor` on that are on the way from `links` to `roots`, with parents first."""
+    """Return `roots` and their ancestors from number `floor` on, parents first, stopping at `links`."""
     found = [root for root in dict.fromkeys(roots) if root not in links]
     seen = {None, *found, *links}
-    for node in found:  # which grows meanwhile
+    for node in found:  # a breadth-first search, so `found` grows meanwhile
         for parent in node.parents:
             if parent is not None and parent not in seen and parent.number >= floor:
                 seen.add(parent)

@@ -1,4 +1,4 @@
-"""A function that has been traced once, within a trace, and can be added to any graph with its derivative."""
+"""A function that is traced once, within a trace, and can then be added to any graph or differentiated."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ from nbtensor._tensor import Tensor
 
 
 class ParameterSpec(NamedTuple):
+    """The type of one parameter of a body, and whether it requires gradients and may be written."""
+
     shape: Shape
     dtype: DType
     device: str
@@ -32,14 +34,16 @@ class ParameterSpec(NamedTuple):
 
     @staticmethod
     def like(x: Tensor, skipped: int = 0) -> ParameterSpec:
-        """Without so many leading axes."""
+        """Return the spec of `x` without its first `skipped` axes."""
         return ParameterSpec(x.shape[skipped:], x.dtype, x.device, is_tracked(x))
 
 
 class Body:
-    """Its inputs are its parameters, and then the tensors in `captured`.
+    """The graph and the autograd tape of `function`, closure-converted so that all it reads is an input.
 
-    Those are the values that it reads from outside, and then one for each node outside that it leads to.
+    Its inputs are its parameters, and then the tensors from `captured`. Those are the values that it reads
+    from outside, followed by a placeholder for each outer autograd node that its gradient flows to. A "place"
+    is a position among these inputs.
     """
 
     def __init__(
@@ -58,12 +62,13 @@ class Body:
             self._tape = Tape(trace, roots, [*firsts, *outer], floor)
         self.effects, self.custom = scope.effects, self._tape.custom
         values = loops.captured_by(scope, [*self.results, *self.effects, *self._tape.symbols], runs)
-        self.symbols = [*own, *values]  # of its first inputs
+        self.symbols = [*own, *values]  # of all the inputs but the placeholders
+        # The place of each of the tape's links.
         self._linked = [*firsts.values(), *range(len(self.symbols), len(self.symbols) + len(outer))]
         self._captured = values, outer
 
     def captured(self) -> list[Tensor]:
-        """Call it once, in the trace that has made this."""
+        """Return the inputs that follow the parameters. Call this once, in the trace that made the body."""
         trace: Any = tracing()
         values, nodes = vars(self).pop("_captured")
         standing = [wrap(trace.empty(x.shape, x.dtype, x.device), x.device) for x in nodes]
@@ -74,9 +79,11 @@ class Body:
     def residuals(
         self, is_expensive: Callable[[Symbol], bool], may_serve: Callable[[Symbol], bool] = lambda _: False
     ) -> list[Symbol]:
-        """What its gradient needs and must not compute again, such as random draws, or had better not.
+        """Return the symbols to save for the gradient, rather than recompute.
 
-        Also those on the way to its results that `may_serve`, in case a rule repeats part of its op.
+        These are the results of effects, such as random draws, and the needed values for which `is_expensive`
+        is true. Forward values for which `may_serve` is true are added, in case a rule repeats part of its
+        op.
         """
         given = set(self.symbols)
 
@@ -90,17 +97,17 @@ class Body:
         return list(dict.fromkeys([*needed, *others]))
 
     def reached(self, inputs: Collection[int]) -> list[bool]:
-        """Which results have a derivative by any of the inputs at these places."""
+        """Return, for each result, whether it is differentiable with respect to an input at these places."""
         return self._tape.reached([k for k, place in enumerate(self._linked) if place in inputs])
 
     def inlined(self, inputs: Sequence[Symbol], more: Sequence[Symbol] = ()) -> list[Symbol]:
-        """Its results and `more` of its symbols, for these inputs."""
+        """Add the body to the current graph on `inputs`, and return its results and `more` symbols."""
         graph = tracing().graph
         given = dict(zip(self.symbols, map(graph.copy, inputs), strict=False))
         return graph.inlined([*self.results, *more], given, self.effects)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Its results, as the function would give them."""
+        """Inline the body and its autograd nodes, as if the function had been called on `inputs`."""
         trace: Any = tracing()
         found = self.inlined([*map(trace.symbol_of, inputs)], [*self._tape.symbols])
         results = [*map(trace.tensor_for, found[: len(self.results)])]
@@ -120,7 +127,7 @@ class Body:
         places: Sequence[int],
         starts: Mapping[int, Tensor] = {},
     ) -> list[Tensor]:
-        """The gradients of the inputs at `places`, each added to any of `starts`."""
+        """Return the gradients of the inputs at `places`, each added to its entry in `starts`, if any."""
         numbers = {place: k for k, place in enumerate(self._linked)}
         positions, firsts = [numbers[place] for place in places], {numbers[k]: x for k, x in starts.items()}
         return self._tape.pull_back(*self._given(inputs, residuals), cotangents, positions, firsts)
@@ -128,7 +135,7 @@ class Body:
     def push_forward(
         self, inputs: Sequence[Tensor], residuals: Mapping[Symbol, Tensor], tangents: Mapping[int, Tensor]
     ) -> list[Tensor]:
-        """The tangents of its results, for those of the inputs at some places."""
+        """Return the tangents of the results, given the `tangents` of some inputs by their places."""
         seeds = {k: tangents[place] for k, place in enumerate(self._linked) if place in tangents}
         found = self._tape.push_forward(*self._given(inputs, residuals), seeds)
         return [
@@ -147,27 +154,30 @@ class Body:
 
 
 class Derivatives(Protocol):
-    """Of an op whose node has `saved` these tensors, its inputs first."""
+    """The reverse and forward rules of a control-flow op. `saved` are its node's tensors, inputs first."""
 
-    custom: tuple[Any, ...]  # as for a `Primitive`
+    custom: tuple[Any, ...]  # the user's `custom_vjp` rules within it; see `Primitive`
 
     def pull_back(
         self, g: list[Tensor | None], saved: list[Tensor], positions: Sequence[int]
     ) -> dict[int, Tensor]:
-        """The gradients of the inputs at `positions`. One that is left out is zero."""
+        """Return the gradients of the inputs at `positions`. One that is left out is zero."""
 
     def push_forward(self, tangents: dict[int, Tensor], saved: list[Tensor]) -> list[Tensor | None]:
-        """The tangent of each result."""
+        """Return the tangent of each result."""
 
 
 def is_expensive(x: Symbol) -> bool:
-    """Whether it is made by a library, and so costs more to make again than to keep. Loops are made again."""
+    """Whether `x` comes from a product or a library call, so that saving it beats recomputing it.
+
+    The results of loops are recomputed.
+    """
     return x.kind is Kind.MATMUL or (x.kind is Kind.RESULT and not loop_of(x.inputs[0]))
 
 
 @contextlib.contextmanager
 def named(op: str) -> Iterator[None]:
-    """The symbols that are made within the block are of this op."""
+    """Attribute the symbols that are made within the block to `op`."""
     graph = tracing().graph
     outer, graph.name = graph.name, op
     try:
@@ -177,7 +187,10 @@ def named(op: str) -> Iterator[None]:
 
 
 def attach(op: str, results: Sequence[Tensor | None], inputs: Sequence[Tensor], rules: Derivatives) -> None:
-    """Make `results` one node, which saves the `inputs`. Its rules may outlive a trace that is abandoned."""
+    """Record one autograd node for `results`, which saves `inputs` and is differentiated by `rules`.
+
+    A result of None has no gradient. The rules start a trace of their own if this one has been abandoned.
+    """
 
     def gradients(g: list[Tensor | None], inputs: list[Tensor], positions: Sequence[int]) -> list[Tensor]:
         found = traced_once(lambda: rules.pull_back(g, inputs, positions))
@@ -195,7 +208,8 @@ def attach(op: str, results: Sequence[Tensor | None], inputs: Sequence[Tensor], 
         op, lambda _, *inputs: None, gradients, replays=False, results=..., tangent=tangents
     )
     primitive.custom, copies = rules.custom, [trace.tensor_for(trace.symbol_of(x)) for x in inputs]
-    for own, x in zip(copies, inputs, strict=True):  # so that the caller may write to theirs
+    # the node saves copies, so the caller may write to the inputs
+    for own, x in zip(copies, inputs, strict=True):
         own._node = node_of(trace.lifted(x))
     if (node := record(primitive, given, copies, {})) is not None:
         for k, result in enumerate(results):
@@ -211,13 +225,16 @@ def _tensor_for(trace: Trace, symbol: Symbol, parameter: ParameterSpec) -> Tenso
     x = trace.tensor_for(symbol)
     x._array.flags.writeable = parameter.is_writeable
     if parameter.is_tracked and is_recording() and x.dtype.kind in "fVc":
-        x._node = Node(x, LINK, [None], {})  # which is no leaf, so that it may be written
+        x._node = Node(x, LINK, [None], {})  # not a leaf, so that it may be written
         x._node.rules = LINK.rules
     return x
 
 
 def _links(roots: Sequence[Node | None], floor: int) -> list[Node]:
-    """The nodes from before number `floor` that `roots` lead to, or their shares if they have several."""
+    """Return the nodes from before number `floor` that `roots` lead to.
+
+    For such a node with several results, the nodes of its individual results are returned instead.
+    """
     inner = nodes_between([root for root in roots if root and root.number >= floor], (), floor)
     shares = [node for node in inner if node.is_share and node.parents[0].number < floor]  # type: ignore[union-attr]
     ends = [*roots, *(parent for node in inner if node not in shares for parent in node.parents)]

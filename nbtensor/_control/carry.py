@@ -1,4 +1,4 @@
-"""Tracing the body of a loop, whose carry must come out as it went in."""
+"""Tracing the body of a loop, whose carry must keep its structure, shapes and dtypes."""
 
 from __future__ import annotations
 
@@ -24,10 +24,13 @@ def loop_body(
     slices: Sequence[ParameterSpec],
     runs: TripCount,
 ) -> tuple[Body, list[Tensor], list[Tensor]]:
-    """The body, the first carry, and what the body captures.
+    """Trace `step`, and return its body, the initial carry, and the tensors that the body captures.
 
-    `step` takes a carry like `init`, whose leaves are `firsts`, and the `slices`. It gives the next carry
-    and further results. Whether the carry gets tracked shows only afterwards, so that is first guessed.
+    `step` takes a carry with the structure of `init`, whose leaves are `firsts`, and the `slices`. It returns
+    the next carry and any further outputs.
+
+    The body is traced again if a `weak` leaf, which was a Python number, turns out to need another dtype, or
+    if the carry turns out to require gradients.
     """
     count, given = len(firsts), [*firsts, *tracing().sources.tensors.values()]
     tracks = (
@@ -54,7 +57,7 @@ def loop_body(
 
 
 def active_inputs(body: Body, count: int, places: Collection[int]) -> set[int]:
-    """These places among the inputs, and those of the `count` carried values that they come to affect."""
+    """Return `places`, and the places of those of the `count` carried values that come to depend on them."""
     found = set(places)
     while more := {k for k, is_reached in enumerate(body.reached(found)[:count]) if is_reached} - found:
         found |= more

@@ -1,4 +1,4 @@
-"""`cond`. Its gradient is another `cond`, so the branch that was not taken has no part in it."""
+"""`cond`. Its gradient is another `cond`, so the branch that was not taken plays no part in it."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ from nbtensor._tensor import Tensor
 def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
     """Return ``if_true(*operands)`` if `pred` is true, and else ``if_false(*operands)``.
 
-    Unlike Python's ``if``, it works on traced values, and unlike `where`, it runs just one branch. So the
-    other raises nothing, and puts no NaN into a gradient. Within a trace, both must give the same structure,
-    shapes and dtypes, and may not write to the operands. The results share no memory with those.
+    Unlike Python's ``if``, it works on traced values, and unlike `where`, it runs just one branch. The other
+    branch raises nothing, and puts no NaN into a gradient. Within a trace, both branches must return the same
+    structure, shapes and dtypes, and may not write to the operands. The results never alias the operands.
 
     Examples
     --------
@@ -52,6 +52,7 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
 def _traced_cond(
     flag: Tensor, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Any
 ) -> Any:
+    """Trace both branches, again if a Python number from the first must take its dtype from the second."""
     trace, leaves, seen = tracing(), leaves_of(operands), dict[str, Any]()
     parameters = [*map(ParameterSpec.like, leaves)]
 
@@ -77,13 +78,16 @@ def _traced_cond(
 
 
 class _Cond:
-    """Its node saves the operands, what each branch captures, the residuals of each, and the flag."""
+    """A traced `cond`, as two loops that each run at most once, and its derivatives.
+
+    Its node saves the operands, what each branch captures, the residuals of each branch, and the predicate.
+    """
 
     def __init__(self, yes: Body, no: Body, count: int) -> None:
         self.bodies, self.count = (yes, no), count
         self.custom = yes.custom + no.custom
         self.residuals = [body.residuals(lambda _: False) for body in self.bodies]
-        self.places: list[list[int]] = []  # of the inputs of each branch
+        self.places: list[list[int]] = []  # where the inputs of each branch are among the saved tensors
 
     def run(self, flag: Tensor, inputs: list[Tensor]) -> list[Tensor]:
         trace, kept = tracing(), list[Symbol]()
@@ -136,7 +140,7 @@ class _Cond:
         return self._either(branch, saved)
 
     def _either(self, branch: Callable[..., Any], saved: list[Tensor]) -> Any:
-        """`branch` takes the body that ran, the places of its inputs, those, and the residuals."""
+        """Trace a `cond` on the saved predicate, which calls `branch(body, places, inputs, residuals)`."""
         symbols = [x for residuals in self.residuals for x in residuals]
         values = dict(zip(symbols, saved[-1 - len(symbols) : -1], strict=True))
         yes, no = (

@@ -1,4 +1,4 @@
-"""Getting into a trace, for the ops that need one, and checking the trees that their functions return."""
+"""Starting a trace for the ops that need one, and checking the trees that their functions return."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ NUMBERS = (bool, int, float, complex)
 
 
 def traced(op: str, function: Callable[..., Any], user: Any, *arguments: Any) -> Any:
-    """`function(user, *arguments)`, in the trace that is active, or else as a fused function of its own."""
+    """Call `function(user, *arguments)` in the active trace, or else as a fused function of its own.
+
+    `user` is the user's function, whose code selects the cache of traces.
+    """
     if (trace := tracing()) is not None:
         trace.pick_selections()
     if tracing_with(*[x for x in leaves_of(arguments) if isinstance(x, Tensor)]) is not None:
@@ -31,11 +34,13 @@ def traced(op: str, function: Callable[..., Any], user: Any, *arguments: Any) ->
 
 @functools.lru_cache(maxsize=256)
 def _entry(op: str, code: object) -> _Entry:
-    """Closures of the same code share their traces."""
+    """Return the fused function for `op` on this code. Closures of the same code share their traces."""
     return _Entry(op)
 
 
 class _Entry(Traced):
+    """A fused function for an op that is called outside `fuse`. Where `fuse` would fall back, it retraces."""
+
     def __init__(self, op: str) -> None:
         super().__init__(_within_trace)
         self._op = op
@@ -63,12 +68,12 @@ def _within_trace(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def traced_once(function: Callable[[], Any]) -> Any:
-    """`function()`, in the trace that is active, or else in one that is not kept."""
+    """Call `function()` in the active trace, or else in a new trace that is not cached."""
     return function() if tracing() is not None else Traced(_called)(_Opaque(function))
 
 
 class _Opaque:
-    """A function that guards do not look into, for a trace that is used once."""
+    """Hides a function from the guards, which do not inspect the library's private objects."""
 
     def __init__(self, function: Callable[[], Any]) -> None:
         self.function = function
@@ -84,25 +89,28 @@ def require_function(function: Any, op: str, name: str) -> None:
 
 
 def tensors_of(tree: Any, op: str, others: Any = ()) -> Any:
-    """With each leaf a tensor. A new one goes to the device of the first here or in `others`."""
+    """Convert each leaf of `tree` to a tensor, on the device of the first tensor in `tree` or `others`."""
     device = device_of(leaves_of((tree, others)))
     return mapped(lambda leaf: as_tensor(leaf, op, device), tree)
 
 
 def weak_leaves(tree: Any) -> tuple[bool, ...]:
-    """Which are Python numbers, and so may take the dtype of what replaces them."""
+    """Return which leaves are Python numbers.
+
+    They are weakly typed, and take the dtype of what replaces them.
+    """
     return tuple(type(leaf) in NUMBERS for leaf in leaves_of(tree))
 
 
 class DtypeChanged(Exception):
-    """A carry that started as a Python number has to start with another dtype."""
+    """Raised to trace a body again, because a value that began as a Python number needs another dtype."""
 
     def __init__(self, kinds: list[DType]) -> None:
         self.dtypes = kinds
 
 
 def retyped(x: Tensor, dtype: DType, op: str) -> Tensor:
-    """For what was a Python number. As in NumPy, an integer must fit."""
+    """Cast `x`, which was a Python number, to `dtype`. As in NumPy, an integer must fit."""
 
     def report(number: Tensor) -> None:
         raise OverflowError(f"{op}: the Python integer {number.tolist()} does not fit {dtype}")
@@ -123,9 +131,10 @@ def matched(
     name: str,
     ends: tuple[str, str],
 ) -> list[Tensor]:
-    """The leaves of `tree`, in the order of those of `model`. They must have the types of `firsts`.
+    """Return the leaves of `tree` in the order of those of `model`, checked against the types of `firsts`.
 
-    `name` and `ends` word an error: what the tree is, and when it is like the model and when not.
+    For error messages, `name` says what the tree is, and `ends` describes the model and then the tree, as "at
+    first" and "after a step" do.
     """
     paths, found = paths_of(model), dict(zip(paths_of(tree), leaves_of(tree), strict=True))
     if sorted(paths) != sorted(found):
@@ -151,7 +160,7 @@ def matched(
 
 
 def as_predicate(value: Any, op: str, what: str, device: str) -> Tensor:
-    """As a 0-d bool."""
+    """Convert a value with one element to a 0-d bool tensor."""
     x = as_tensor(value, op, device)
     if x.size != 1:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Whole matrices of derivatives, from one batched pass where that can be and pays."""
+"""Jacobians and Hessians, whose passes run as one batch where that is possible and faster."""
 
 from __future__ import annotations
 
@@ -23,16 +23,18 @@ from nbtensor._tensor import Tensor
 from nbtensor.autograd._evaluation import Evaluation
 from nbtensor.autograd._transforms import Argnums, Function, transformed
 
-MAX_BATCH_ELEMENTS = 1 << 24  # elements that an op may have in one batch of passes
-WORTH_TRACING = (64, 1 << 14)  # outside `fuse`: from so many passes, if no op has more elements than this
+MAX_BATCH_ELEMENTS = 1 << 24  # that one op may have in a batch of passes, which bounds the memory
+# Outside `fuse`, batching pays for its trace from this many passes on, if no op has more elements than this.
+WORTH_TRACING = (64, 1 << 14)
 
 
 def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """Return the function that gives the derivative of each element of `f` by each of its argument.
+    """Return a function that computes the Jacobian of `f` with respect to its argument.
 
-    The shape is the result's followed by the argument's, and a nested result holds the argument's
-    structure at each leaf. `f` is called once. Then it takes a pass for each element of the argument or of
-    the result, whichever has fewer. Within `fuse`, or if they are many and small, the passes run as a batch.
+    The shape is the result's followed by the argument's, and a nested result holds the argument's structure
+    at each leaf. `f` is called once. Forward mode then takes a pass for each element of the argument, or
+    reverse mode one for each element of the result, whichever are fewer. Within `fuse`, or if the passes
+    are many and small, they run as a batch.
     Arguments are as for `grad`. The result or the argument may be complex, but not both.
 
     Examples
@@ -47,7 +49,7 @@ def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functi
 
 
 def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """Return the function that gives the second derivatives of `f`: its `jacobian`, twice.
+    """Return a function that computes the Hessian of `f`, as the `jacobian` of its `jacobian`.
 
     Examples
     --------
@@ -66,7 +68,8 @@ def _jacobian(evaluation: Evaluation, arranged: Function) -> Any:
             "pass the real and imaginary parts as real arguments, or use jvp"
         )
     inputs, outputs = (sum(x.size for x in part) for part in (evaluation.inputs, evaluation.outputs))
-    if inputs < outputs or (inputs == outputs > 1 and tracing_with() is not None):  # a sweep stores nothing
+    # In a trace, forward mode wins a tie, because it stores nothing.
+    if inputs < outputs or (inputs == outputs > 1 and tracing_with() is not None):
         try:
             columns = [_blocks(evaluation, True, k) for k in range(len(evaluation.inputs))]
             return evaluation.with_aux(
@@ -82,7 +85,10 @@ def _jacobian(evaluation: Evaluation, arranged: Function) -> Any:
 
 
 def _blocks(evaluation: Evaluation, is_forward: bool, k: int) -> list[Tensor]:
-    """The derivative of each output by input `k`, or if not `is_forward`, of output `k` by each input."""
+    """Return the Jacobian of each output with respect to input `k`, by forward mode.
+
+    If not `is_forward`, return that of output `k` with respect to each input, by reverse mode.
+    """
     sources, images = (
         (evaluation.inputs, evaluation.outputs) if is_forward else (evaluation.outputs, evaluation.inputs)
     )
@@ -113,14 +119,14 @@ def _blocks(evaluation: Evaluation, is_forward: bool, k: int) -> list[Tensor]:
 
 
 def _basis_vectors(x: Tensor, start: int, count: int) -> Tensor:
-    """A stack of tensors like `x`. Each is 1 at one element, from number `start` on."""
+    """Return a stack of `count` one-hot tensors like `x`, for its elements from number `start` on."""
     return wrap(placed(np.eye(count, x.size, start, x.dtype).reshape(count, *x.shape), x.device), x.device)
 
 
 def _batched_passes(
     evaluation: Evaluation, one: Callable[[Tensor], Sequence[Tensor]], source: Tensor
 ) -> list[Tensor] | None:
-    """The stacks of what `one` gives for each element of `source`. None if the passes must go one by one."""
+    """Apply `one` to every basis vector of `source` under `vmap`. None if the passes must run one by one."""
 
     def stacks() -> list[Tensor]:
         size, step = source.size, max(1, MAX_BATCH_ELEMENTS // max(evaluation.largest, source.size))

@@ -1,4 +1,4 @@
-"""`scan`. Its gradient is another scan, the other way, over the carries that the first has stacked."""
+"""`scan`. Its gradient is another scan, in the opposite direction, over the carries that the first saved."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from nbtensor._ops.creation import zeros_like
 from nbtensor._ops.join import concat
 from nbtensor._tensor import Tensor
 
+# Up to this many elements, a costly value is saved at each iteration for the gradient, rather than
+# recomputed.
 MAX_STACKED = (
     1 << 8
 )  # elements, up to which a costly result is stacked for the gradient, and not computed again
@@ -42,7 +44,7 @@ def scan(
     ----------
     f
         It must return a carry with the structure, shapes and dtypes of the one that it gets. It may write to
-        that one, which is a copy of its own.
+        that carry, which is its own copy.
     init, xs
         Tensors, arrays or numbers, alone or in nested lists, tuples and dicts. None has no leaves.
     length
@@ -50,7 +52,8 @@ def scan(
     reverse
         Go from the last `x` to the first. The stacks keep the order of `xs`.
     checkpoint
-        Let the gradient run the steps once more, and so keep about ``2 * sqrt(length)`` carries, not all.
+        Recompute the steps once in the gradient, which then stores about ``2 * sqrt(length)`` carries instead
+        of all of them.
 
     Examples
     --------
@@ -83,7 +86,7 @@ def _length(xs: Any, length: int | None) -> int:
 def scanned(
     f: Callable[..., Any], init: Any, xs: Any, length: int, reverse: bool, weak: Sequence[bool] = ()
 ) -> tuple[Any, Any]:
-    """Within a trace, and for trees of tensors."""
+    """Add a scan to the active trace. The leaves of `init` and `xs` must be tensors already."""
     stacks, model = leaves_of(xs), list[Any]()
 
     def step(carry: Any, slices: list[Tensor]) -> tuple[Any, list[Tensor]]:
@@ -103,7 +106,7 @@ def scanned(
 def _in_segments(
     f: Callable[..., Any], init: Any, xs: Any, length: int, reverse: bool, weak: Sequence[bool]
 ) -> tuple[Any, Any]:
-    """A scan of scans, whose gradient runs each inner one again. The steps that are left over come first."""
+    """Checkpoint a scan as a scan of scans, whose gradient reruns each inner one. Leftover steps go first."""
     size = max(1, math.isqrt(length))
     count, spare = divmod(length, size)
     first, rest = (
@@ -121,16 +124,17 @@ def _in_segments(
 
 
 def _is_worth_stacking(x: Symbol) -> bool:
-    """And small enough to be stacked."""
+    """Whether `x` is costly to recompute, and small enough to save at every iteration."""
     return x.size <= MAX_STACKED and (
         x.kind is Kind.FOLD or (x.kind is Kind.MAP and is_transcendental(x.detail))
     )
 
 
 class _Scan:
-    """Its inputs are the first carry, the stacks, and what the body captures.
+    """A traced scan and its derivatives. Its inputs are the initial carry, `xs`, and what the body captures.
 
-    The results of its node are the last carry, the stacks that it gives, and the history of the carry.
+    The results of its node are the final carry, the stacked outputs, and the history: the carry before each
+    iteration. The gradient reads the history, so a higher derivative needs it to be a result too.
     """
 
     def __init__(self, body: Body, count: int, stacks: int, length: int, reverse: bool) -> None:
@@ -143,7 +147,7 @@ class _Scan:
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
         trace, body, count, own = tracing(), self.body, self.count, self.own
         symbols, is_tracked = [*map(trace.symbol_of, inputs)], bool(tracked_places(inputs))
-        if is_tracked:  # those that the gradient turns out not to read are dropped later
+        if is_tracked:  # residuals that the gradient turns out not to read are pruned later
             self.residuals = body.residuals(
                 lambda x: is_expensive(x) or _is_worth_stacking(x), _is_worth_stacking
             )
@@ -163,7 +167,7 @@ class _Scan:
         return tensors[:total]
 
     def _attach(self, results: Sequence[Tensor | None], saved: list[Tensor], inputs: int) -> None:
-        """`saved` are so many `inputs`, and then the history and the residuals."""
+        """Record the scan's node. `saved` has this many `inputs`, and then the history and the residuals."""
         active = active_inputs(self.body, self.count, tracked_places(saved[:inputs]))
         carried = [k in active for k in range(self.count)]
         flags = [*carried, *self.body.reached(active)[self.count :], *carried]
@@ -173,7 +177,10 @@ class _Scan:
     def _steps(
         self, saved: list[Tensor]
     ) -> tuple[Any, Callable[[Any], tuple[list[Tensor], dict[Symbol, Tensor]]]]:
-        """Stacks to scan over, and what turns a slice of those into the inputs and residuals of its step."""
+        """Return the stacks that a derivative scans over, and a function that unpacks one slice of them.
+
+        That function returns the inputs and the residuals of the slice's iteration.
+        """
         count, split = self.count, len(saved) - self.count - len(self.residuals)
         history, captured = [x.detach() for x in saved[split : split + count]], saved[self.own : split]
         self._attach([*[None] * len(self.body.results), *history], saved, split)
@@ -198,6 +205,7 @@ class _Scan:
     def pull_back(
         self, g: list[Tensor | None], saved: list[Tensor], positions: Sequence[int]
     ) -> dict[int, Tensor]:
+        """Scan backward, carrying the carry's cotangents and the running gradients of captured tensors."""
         body, count, own, total = self.body, self.count, self.own, len(self.body.results)
         stacks, unpacked = self._steps(saved)
         places = sorted(active_inputs(body, count, positions))

@@ -1,4 +1,7 @@
-"""`vmap`. Its gradient is the `vmap` of its function's, summed for the tensors that all examples share."""
+"""`vmap`.
+
+Its gradient is the `vmap` of the function's gradient, summed for tensors that all examples share.
+"""
 
 from __future__ import annotations
 
@@ -30,10 +33,10 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     f
         A function of tensors, which may be nested in lists, tuples and dicts. It may not write to them.
     in_axes
-        The axis of the examples, or None for what they share. It is one for all positional arguments, or a
-        tuple with an entry for each, which may be nested as that is. Keyword arguments have axis 0.
+        The batch axis, or None for an argument that all examples share. Give one for all positional
+        arguments, or a tuple with an entry for each, nested like that argument. Keyword arguments use axis 0.
     out_axes
-        Likewise for the result. None is for a part that is the same for all examples.
+        Where the batch axis goes in the result. None is for a part that is the same for all examples.
 
     Examples
     --------
@@ -95,12 +98,15 @@ def _over_axes(f: Callable[..., Any], tree: Any, axes: Sequence[int | None], out
 
 
 def over_examples(f: Callable[[Any], Any], stacks: Any, size: int) -> Any:
-    """Within a trace, for a tree of tensors that have the examples along their first axes."""
+    """Apply `f` to each example in the active trace.
+
+    `stacks` is a tree of tensors with leading batch axes.
+    """
     return _batched(f, stacks, size)[0]
 
 
 def _batched(f: Callable[[Any], Any], stacks: Any, size: int) -> tuple[Any, list[bool]]:
-    """Also which leaves of the result depend on the example."""
+    """Return the result of `over_examples`, and which of its leaves depend on the example."""
     trace, leaves, model = tracing(), leaves_of(stacks), []
 
     def function(example: list[Tensor]) -> list[Tensor]:
@@ -125,7 +131,7 @@ def _batched(f: Callable[[Any], Any], stacks: Any, size: int) -> tuple[Any, list
 
 
 class _VmapDerivatives:
-    """The node saves `count` stacks, then what the body captures, and then a stack for each residual."""
+    """The node saves the `count` batched inputs, then what the body captures, then each residual, batched."""
 
     def __init__(self, body: Body, residuals: list[Symbol], count: int, size: int) -> None:
         self.body, self.residuals, self.count, self.size = body, residuals, count, size
@@ -144,7 +150,7 @@ class _VmapDerivatives:
         )
 
     def _each(self, function: Callable[..., Any], saved: list[Tensor], more: Any) -> Any:
-        """`function` takes the inputs and residuals of an example, and its part of `more`."""
+        """Batch `function`, which takes one example's inputs, its residuals, and its slice of `more`."""
         split = len(saved) - len(self.residuals)
 
         def of_example(x: Any) -> Any:

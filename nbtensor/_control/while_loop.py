@@ -1,4 +1,7 @@
-"""`while_loop`. Its gradient cannot know how many carries to keep, so it uses checkpoints."""
+"""`while_loop`.
+
+Its trip count is not known in advance, so its gradient recomputes carries from checkpoints.
+"""
 
 from __future__ import annotations
 
@@ -19,15 +22,15 @@ from nbtensor._ops.creation import zeros, zeros_like
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
 
-CHECKPOINTS = (48, 1024)  # the fewest, which serve for 2**46 steps, and the most
-CHECKPOINT_BYTES = 1 << 17  # that those beyond the fewest may take
+CHECKPOINTS = (48, 1024)  # the fewest slots, which are enough for 2**46 iterations, and the most
+CHECKPOINT_BYTES = 1 << 17  # the memory budget for more slots than the fewest, which save recomputation
 
 
 def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
     """Run ``carry = body(carry)`` while ``cond(carry)`` is true, as one compiled loop, and return the carry.
 
-    Both functions are traced once, and the carry is as for `scan`. The derivative is that of the iterations
-    that ran. To find it, each is run again once, or in a long loop, about ``log2(iterations) / 2`` times.
+    Both functions are traced once, and the carry is as for `scan`. Gradients follow the iterations that
+    ran. The backward pass reruns each iteration once, or in a long loop about ``log2(iterations) / 2`` times.
 
     Examples
     --------
@@ -44,6 +47,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
 def _looped(
     function: Callable[[Any], Any], condition: Callable[[Any], Any], init: Any, weak: Sequence[bool] = ()
 ) -> Any:
+    """Add a while loop to the active trace. It also counts its iterations, which its derivatives need."""
     trace = tracing()
     body, firsts, captured = loop_body(
         "while_loop", lambda carry, _: (function(carry), ()), init, leaves_of(init), weak, (), "perhaps"
@@ -80,7 +84,7 @@ def _looped(
 
 
 class _WhileDerivatives:
-    """The node saves the `count` leaves of the first carry, what the body captures, and the step count."""
+    """The node saves the `count` leaves of the initial carry, what the body captures, and the trip count."""
 
     def __init__(self, body: Body, count: int) -> None:
         self.body, self.count, self.custom = body, count, body.custom
@@ -107,9 +111,11 @@ class _WhileDerivatives:
     def pull_back(
         self, g: list[Tensor | None], saved: list[Tensor], positions: Sequence[int]
     ) -> dict[int, Tensor]:
-        """A stack holds carries, and the numbers of their steps. The last step needs the one on top.
+        """Reverse the loop by bisection checkpointing, with a stack of carries and their iteration numbers.
 
-        On the way there, every carry is pushed if there is room for all, and else the one that lies halfway.
+        Reversing an iteration needs its carry on top of the stack, so the loop is rerun from the latest
+        checkpoint. On the way, every carry is pushed if all of them fit, and otherwise only the one that lies
+        halfway.
         """
         body, count = self.body, self.count
         firsts, captured, steps = self._parts(saved)

@@ -168,7 +168,7 @@ class Builder:
         return self.copy(self.view(x, Window.whole((x.size * x.dtype.itemsize // dtype.itemsize,)), dtype))
 
     def fresh_copy(self, x: Symbol) -> Symbol:
-        """Return a copy of `x` that is never shared or simplified away, so that it can have its own memory."""
+        """Return a copy of `x` that is never shared or simplified away, so it can have its own memory."""
         if not x.size:
             return self.empty_like(x)
         return self.new(Kind.MAP, x.shape, x.dtype, x.device, [x], cast(x.dtype, x.dtype).steps[0])

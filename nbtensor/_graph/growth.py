@@ -1,4 +1,4 @@
-"""Limits for a long trace: garbage collection is made less frequent, and past a maximum size tracing stops."""
+"""Limits for a long trace: garbage collection runs less often, and past a maximum size tracing stops."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Giving real memory to the holders of abstract arrays, tensors and saved values, when a trace is abandoned."""
+"""Giving real memory to the tensors and saved values that hold abstract arrays, once tracing is abandoned."""
 
 from __future__ import annotations
 

@@ -48,9 +48,7 @@ class InputSources:
         self._storages: dict[Buffer, Storage] = collections.defaultdict(Storage)
 
     def storage_for(self, buffer: Buffer) -> Storage:
-        """Return a storage that stands in for the real one, which learns of writes only when the program
-        runs.
-        """
+        """Return a stand-in for the real storage, which learns of writes only when the program runs."""
         return self._storages[buffer]
 
     def stand_in(self, x: Tensor) -> Tensor:

@@ -157,7 +157,7 @@ class TraceState:
         return x
 
     def borrowed(self, array: Array, dtype: DType, device: str) -> Tensor:
-        """Return a tensor over a NumPy array's memory, or over a copy if it is misaligned or not of `dtype`."""
+        """Return a tensor over a NumPy array's memory, or a copy if that is misaligned or not `dtype`."""
         if dtype != array.dtype or not array.flags.aligned:
             self.sources.took_numpy_values = True
             return wrap(np.array(array, dtype), device)
@@ -269,7 +269,7 @@ class TraceState:
     # Ending the trace
 
     def close(self) -> None:
-        """Break the cycle with the buffers, which would keep the arguments alive until the next collection."""
+        """Break the cycle with the buffers, which would keep the arguments alive until a collection."""
         self.is_abandoned = True
         self._growth.end()
         del self.sources, self.graph, self.undos, self.caller

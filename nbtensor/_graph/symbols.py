@@ -185,7 +185,7 @@ def loop_of(x: Symbol) -> Loop | None:
 
 
 def changes_state(effect: Symbol) -> bool:
-    """Whether an effectful call changes some state, as a random draw does, rather than only checking values."""
+    """Whether an effectful call changes some state, as a random draw does, and is not only a check."""
     loop = loop_of(effect)
     return any(map(changes_state, loop.effects)) if loop else not effect.detail.is_check
 

@@ -35,9 +35,7 @@ def is_within_try(outermost: FrameType | None) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _caught(code: CodeType) -> list[range]:
-    """Return the bytecode offsets from which an error reaches an `except`, even by way of `with` or
-    `finally`.
-    """
+    """Return the bytecode offsets from which an error reaches an `except`, even via `with` or `finally`."""
     bytecode = dis.Bytecode(code)
     steps, entries = list(bytecode), bytecode.exception_entries  # type: ignore[attr-defined]
     targets = {range(entry.start, entry.end): entry.target for entry in entries}

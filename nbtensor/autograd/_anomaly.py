@@ -18,8 +18,8 @@ from nbtensor._tensor import Tensor
 def detect_anomaly() -> Scope:
     """Raise FloatingPointError as soon as an op, or the gradient of one, makes a NaN.
 
-    The message names the op and the line of yours that called it. An op that was given a NaN is not
-    blamed. This holds in this thread, within a ``with`` block or a decorated function, and is slow.
+    The message names the op and the line of your code that called it. An op that was given a NaN is not
+    blamed. Use it as a ``with`` block or a decorator. It applies only to the current thread, and is slow.
 
     Examples
     --------

@@ -1,4 +1,4 @@
-"""Recomputing values on the way back, rather than holding them."""
+"""Gradient checkpointing: recomputing values during the backward pass, rather than saving them."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ Result = TypeVar("Result")
 
 
 def checkpoint(f: Callable[Parameters, Result], /) -> Callable[Parameters, Result]:
-    """Return `f`, changed so that the graph holds only what goes into it, and recomputes the rest.
+    """Wrap `f` so that the autograd graph saves only its inputs, and recomputes its intermediates.
 
-    The gradients are the same, at the price of about one more forward pass. It is the recorded ops that
-    are repeated, not `f`, so random draws and side effects happen once. Untracked tensors that those ops
-    take are held.
+    The gradients are the same, at the price of about one more forward pass. The recorded ops are repeated,
+    not `f` itself, so random draws and side effects happen once. Operands of those ops that do not require
+    gradients are saved.
 
     Examples
     --------
@@ -39,7 +39,7 @@ def checkpoint(f: Callable[Parameters, Result], /) -> Callable[Parameters, Resul
 
     @functools.wraps(f, updated=())
     def checkpointed(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
-        if tracing() is not None:  # the compiler chooses for itself what to compute again
+        if tracing() is not None:  # the compiler chooses for itself what to recompute
             return f(*arguments, **options)
         others = [observer for observer in observers() if not isinstance(observer, _TapeRecorder)]
         with observed_by(*others, _TapeRecorder()):
@@ -49,7 +49,7 @@ def checkpoint(f: Callable[Parameters, Result], /) -> Callable[Parameters, Resul
 
 
 class _Input(Saved):
-    """A value from outside. Integers are copied, never sampled, since a replay uses indices unchecked."""
+    """A saved input. Integers that NumPy can change are copied, not sampled, as a replay trusts indices."""
 
     __slots__ = ()
 
@@ -62,13 +62,16 @@ class _Input(Saved):
 
 class _TapeEntry(NamedTuple):
     primitive: Primitive
-    inputs: list[int | Saved]  # an earlier step, or a value from outside
+    inputs: list[int | Saved]  # the number of an earlier step, or a saved input
     options: dict[str, Any]
     device: str
 
 
 class _Tape:
-    """The ops of one call. It refers to none of their nodes, which refer to it."""
+    """The ops of one checkpointed call.
+
+    Their nodes refer to it, so it refers to none of them, to avoid a cycle.
+    """
 
     def __init__(self) -> None:
         self.number = next(_numbers)
@@ -78,7 +81,7 @@ class _Tape:
         self.last_use: dict[int, int] = {}
 
     def replay(self) -> dict[int, Array]:
-        """The wanted values, each in memory that nothing else can write."""
+        """Rerun the ops, and return the wanted values, each in memory that nothing else can write to."""
         live: dict[int, Array] = {}
         found = {}
         for k, (primitive, inputs, options, device) in enumerate(self.steps[: max(self.wanted) + 1]):
@@ -97,7 +100,7 @@ class _Tape:
 
 
 class _Recomputed:
-    """Stands in a node for a `Saved`."""
+    """Replaces a `Saved` in a node, and gets its value by replaying the tape."""
 
     def __init__(self, tape: _Tape, step: int, node: Node | None) -> None:
         self.tape, self.step, self.node = tape, step, node
@@ -111,7 +114,7 @@ class _Recomputed:
         return True  # the tape's inputs are checked once, when it is replayed
 
     def load(self, cache: dict[Any, Any]) -> Array:
-        """A walk holds the values of this tape and those around it. Later ones it has passed."""
+        """Replay the tape once in each backward pass, and evict later tapes, which the pass has left."""
         if self.tape not in cache:
             for tape in [tape for tape in cache if tape.number > self.tape.number]:
                 del cache[tape]
@@ -125,6 +128,8 @@ class _Recomputed:
 
 
 class _TapeRecorder(Observer):
+    """Adds each recorded op to a tape, and replaces the values that its node saved with `_Recomputed`."""
+
     def __init__(self) -> None:
         self.tape = _Tape()
         self.steps: dict[Node | None, int] = {}

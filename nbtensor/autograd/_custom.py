@@ -1,4 +1,4 @@
-"""Functions whose derivative is the user's own."""
+"""`custom_vjp`: functions whose reverse-mode rule the user writes."""
 
 from __future__ import annotations
 
@@ -26,8 +26,9 @@ from nbtensor._tensor import Tensor
 class custom_vjp:
     """Decorate a function to give it a derivative of your own, with `defvjp`.
 
-    It may compute in any way, such as with NumPy or a compiled loop, and return arrays or tensors, alone or
-    nested. Gradients flow to the tensors among its positional arguments, and it may capture no tracked one.
+    The function may compute in any way, such as with NumPy or a compiled loop, and return arrays or tensors,
+    alone or nested. Gradients flow to the tensors among its positional arguments. It must not capture a
+    tensor that requires gradients.
 
     Examples
     --------
@@ -52,9 +53,9 @@ class custom_vjp:
         Parameters
         ----------
         forward
-            Runs in place of the function when an argument is tracked. It returns the function's result, and
-            the residuals: the tensors, arrays and plain values that `backward` needs, alone or nested.
-            Arrays are copied, and come back as tensors.
+            Runs in place of the function when an argument requires gradients. It returns the function's
+            result and the residuals: the tensors, arrays and plain values that `backward` needs, alone or
+            nested. Arrays are copied, and come back as tensors.
         backward
             Takes the residuals and the result's gradient. It returns a tuple with the gradient of each
             positional argument, or None for one that has none.
@@ -78,11 +79,14 @@ class custom_vjp:
         return _CustomCall(self._name, *self._rules, arguments, options).run(inputs, device)
 
 
-_TENSOR = object()  # marks where a tensor stood, since a node may hold none
+_TENSOR = object()  # marks a tensor's place in a tree, since a node must not keep tensors alive
 
 
 class _CustomCall:
-    """One tracked call. Its float results are joined into one node, and cut apart again."""
+    """One call that is differentiated.
+
+    Its float results are concatenated for one node, and sliced out again.
+    """
 
     def __init__(
         self,
@@ -112,7 +116,7 @@ class _CustomCall:
         kept = [leaf.detach() for leaf in leaves_of(residuals) if isinstance(leaf, Tensor)]
         rule = self._differentiable_rule if self.differentiable else self._rule
         held = [*map(lifted, inputs), *kept]
-        if not self.differentiable:  # then only the residuals need stay as they are
+        if not self.differentiable:  # only the residuals need to be protected from writes
             held = [_placeholder(x) for x in inputs] + kept
         primitive = Primitive(
             self.name,
@@ -140,7 +144,10 @@ class _CustomCall:
         return pair
 
     def _protected(self, leaf: Any) -> Any:
-        """A residual in a form that cannot change unseen. An array may be a view of a tensor."""
+        """Return a residual in a form that cannot change unnoticed.
+
+        Arrays are copied, as they may view a tensor.
+        """
         if isinstance(leaf, np.ndarray):
             return Tensor(leaf)
         if not isinstance(leaf, Tensor | int | float | complex | str | slice | list | np.generic | np.dtype):
@@ -151,6 +158,7 @@ class _CustomCall:
         return leaf
 
     def _pieces(self, joined: Tensor) -> list[Tensor | None]:
+        """Split `joined` into the results' shapes and dtypes, with None for each that is not a float."""
         pieces: list[Tensor | None] = []
         start = 0
         for shape, dtype in self.layout:
@@ -177,7 +185,7 @@ class _CustomCall:
             )
             if gradient.shape != shape:
                 raise ValueError(f"{what} has shape {gradient.shape} for an argument of shape {shape}")
-            gradients.append(conjugated(gradient)[...])  # a view, which the walk will not write to
+            gradients.append(conjugated(gradient)[...])  # a view, so the backward pass will not write to it
         return gradients
 
     def _differentiable_rule(self, g: Tensor, held: list[Tensor], positions: Sequence[int]) -> list[Tensor]:
@@ -190,6 +198,11 @@ class _CustomCall:
         return self._gradients(residuals, g, positions)
 
     def _rule(self, g: Tensor, held: list[Tensor], positions: Sequence[int]) -> list[Tensor]:
+        """The rule if not `differentiable`.
+
+        Its gradients get a node that raises if they are differentiated.
+        """
+
         def refuse(g: Tensor) -> Tensor:
             raise NotImplementedError(
                 f"{self.name}: has a first derivative in reverse mode only; see `differentiable` in defvjp"
@@ -205,7 +218,7 @@ class _CustomCall:
 
 
 def _placeholder(x: Tensor) -> Tensor:
-    """A tensor with the node of `x`, and none of its memory."""
+    """Return a tensor that has the node of `x`, but none of its memory."""
     placeholder = zeros((), x.dtype, device=x.device)
     placeholder._node = node_of(x)
     return placeholder

@@ -1,4 +1,4 @@
-"""One call of a function on tracked stand-ins for its arguments: what every transform starts from."""
+"""One recorded call of a function, and its VJP and JVP. Every transform starts from this."""
 
 from __future__ import annotations
 
@@ -27,13 +27,14 @@ from nbtensor._reverse.walk import Walk
 from nbtensor._tensor import Tensor
 from nbtensor.autograd._sweep import is_sweep_faster, sweep
 
-_PROBE = object()  # marks a leaf whose value has no effect on the tangents that are found by it
+_PROBE = object()  # marks a dummy cotangent, whose value does not affect the tangents found through it
 
 
 class Evaluation:
-    """`f(*primals)`, and its derivatives there.
+    """`f(*primals)`, and the derivatives of `f` at that point.
 
-    Each stand-in has a node of its own, so nested transforms never mistake one level for another.
+    `f` gets a stand-in for each primal, with a new node of its own. Nested transforms therefore never mistake
+    one level's variable for another's, which is known as perturbation confusion.
     """
 
     def __init__(self, f: Callable[..., Any], primals: Sequence[Any], op: str, has_aux: bool = False) -> None:
@@ -59,16 +60,18 @@ class Evaluation:
         self._sources, self._roots = [x._node for x in self.inputs], [node_of(out) for out in self.outputs]
         self._walk = _walk_between(self._roots, self._sources)
         self.tracked = self._is_tracked_outside(self._walk, self._roots)
-        self.aux = [mapped(self._released, tree) for tree in aux]  # with one item, or none
+        # one item with `has_aux`, and otherwise none
+        self.aux = [mapped(self._released, tree) for tree in aux]
         self._release(list(written.values()))
 
     def _is_tracked_outside(self, walk: Walk, roots: Sequence[Node | None]) -> bool:
-        """Whether something outside may differentiate what has these roots."""
+        """Whether an enclosing transform or backward pass may differentiate the values with these roots."""
         feeding = [*roots, *(parent for node in walk.edges for parent in node.parents)]
         outside = [node for node in feeding if node is not None and node not in walk.edges]
         return self._recording and bool(outside) and _leads_past(outside, _floor(self._sources))
 
     def _released(self, leaf: Any) -> Any:
+        """Return a leaf of the auxiliary result, detached unless something outside may differentiate it."""
         if not isinstance(leaf, Tensor):
             return leaf
         roots = [node_of(leaf)]
@@ -84,22 +87,22 @@ class Evaluation:
 
     @functools.cached_property
     def largest(self) -> int:
-        """The most elements that a value on the way has."""
+        """The number of elements in the largest value between the inputs and the outputs."""
         return max([1, *(math.prod(node.shape) for node in self._walk.edges)])
 
     @property
     def is_plain(self) -> bool:
-        """Whether the passes are untracked, and run nothing but the rules of single ops."""
+        """Whether the derivative passes need no graph, and run only the rules of single built-in ops."""
         return not self.tracked and all(x.is_leaf or x.primitive.replays for x in self._walk.edges)  # type: ignore[union-attr]
 
     def _release(self, written: list[Tensor]) -> None:
-        """Untrack each buffer that only our stand-ins led to, or it would chain this call to the next."""
+        """Detach each written tensor that depends only on our stand-ins, or it would link calls together."""
         for x in written:
             nodes = ancestry([x._node] if x._node else [], _floor(self._sources))
             inside = {None, *(node for node in nodes if not node.is_leaf), *self._sources}
             if x._node in inside and all(parent in inside for node in nodes for parent in node.parents):
                 x._node = None
-                storage_of(x).version += 1  # which its views notice
+                storage_of(x).version += 1  # so that its views update their nodes too
             elif (outer := written_in_transform()) is not None:
                 outer[id(x)] = x
 
@@ -109,12 +112,12 @@ class Evaluation:
         )
 
     def pull_back(self, cotangents: Sequence[Tensor | None]) -> list[Tensor]:
-        """The gradient of each input. A cotangent of None is zero."""
+        """Return the gradient of each input: the VJP. A cotangent of None is zero."""
         seeds = [None if g is None else conjugated(g) for g in cotangents]
         return [*map(conjugated, self._through(self._walk, self._roots, seeds, self._sources, self.inputs))]
 
     def push_forward(self, tangents: Sequence[Tensor | None]) -> list[Tensor]:
-        """The tangent of each output, which may share memory with others."""
+        """Return the tangent of each output: the JVP. The tangents may share memory."""
         if self.has_hooks:
             raise NotImplementedError(
                 f"{self.op}: a hook changes gradients, which forward mode does not have"
@@ -131,7 +134,7 @@ class Evaluation:
         ]
 
     def weights(self, given: Any, for_inputs: bool) -> list[Tensor]:
-        """The tangents or cotangents in the tree `given`, checked."""
+        """Convert and check the tree `given`: tangents if `for_inputs`, and otherwise cotangents."""
         what = f"{self.op}: the {'tangents' if for_inputs else 'cotangent'}"
         model, tensors = (self.arguments, self.inputs) if for_inputs else (self._result, self.outputs)
         weights = []
@@ -148,7 +151,7 @@ class Evaluation:
         return rebuilt(self._result, leaves)
 
     def returned(self, x: Tensor) -> Any:
-        """A caller who gave no tensors gets NumPy's types back, unless that would drop a gradient."""
+        """Convert `x` for a caller who passed no tensors, unless it requires gradients or is on a GPU."""
         if not self._from_numpy or is_tracked(x) or is_cuda(x.device):
             return x
         array = x.numpy()
@@ -160,13 +163,16 @@ class Evaluation:
             raise RuntimeError(f"{self.op}: an argument has dtype {x.dtype}, which has no gradients")
         stand_in = x.detach()
         stand_in._array = stand_in._array.view()
-        stand_in._array.flags.writeable = False  # a write would go behind the back of the caller's graph
+        stand_in._array.flags.writeable = False  # the caller's graph would not see a write
         stand_in._node = (record(LINK, stand_in, [x], {}) if self._recording else None) or Node(stand_in)
         return stand_in
 
     @functools.cached_property
     def _transposed(self) -> tuple[Walk, list[Node | None], list[Node | None]]:
-        """Gradients are linear in their seeds, so their derivative by those is forward mode."""
+        """The graph of a backward pass from dummy cotangents, with its roots and the nodes of those dummies.
+
+        A VJP is linear in its cotangents, so a backward pass over this graph computes the JVP.
+        """
         pairs = zip(self.outputs, self._roots, strict=True)
         probes = [ones_like(out, requires_grad=True) if root else None for out, root in pairs]
         with recording(True):
@@ -201,7 +207,7 @@ def _walk_between(roots: Sequence[Node | None], targets: Sequence[Node | None]) 
 
 
 def _leads_past(nodes: Sequence[Node], floor: int) -> bool:
-    """Whether they lead to a node before number `floor`, or to a leaf of the user's."""
+    """Whether `nodes` lead to a node before number `floor`, or to one of the user's leaves."""
     return any(node.number < floor for node in nodes) or any(
         node.options is not _PROBE if node.is_leaf else any(x and x.number < floor for x in node.parents)
         for node in ancestry(nodes, floor)
@@ -213,7 +219,7 @@ def _floor(nodes: Sequence[Node | None]) -> int:
 
 
 def _seeds(roots: Sequence[Node | None], weights: Sequence[Tensor | None]) -> dict[Node, Tensor]:
-    """A function may return one tensor twice."""
+    """Pair each root with its weight, and sum the weights of a tensor that appears twice."""
     seeds: dict[Node, Tensor] = {}
     for root, weight in zip(roots, weights, strict=True):
         if root and weight is not None:

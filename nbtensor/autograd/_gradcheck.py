@@ -35,9 +35,9 @@ def gradcheck(
     Parameters
     ----------
     order
-        Check derivatives up to this order. Those after the first are checked under random weights.
+        Check derivatives up to this order. Higher orders are checked along random directions.
     step, rtol, atol
-        The difference taken, and the error allowed: ``atol + rtol * abs(numerical)``.
+        The finite-difference step, and the error allowed: ``atol + rtol * abs(numerical)``.
 
     Examples
     --------
@@ -86,6 +86,8 @@ def _as_floats(x: Tensor) -> Tensor:
 
 
 def _weighted_gradient(f: Callable[..., Tensor], seed: int) -> Callable[..., Tensor]:
+    """Return the VJP of `f` for a fixed random cotangent. Its Jacobian holds the next order's derivatives."""
+
     def gradient(*inputs: Tensor) -> Tensor:
         value, pull_back = vjp(f, *inputs)
         return concat(pull_back(np.random.default_rng(seed).normal(size=value.shape)), None)
@@ -96,7 +98,7 @@ def _weighted_gradient(f: Callable[..., Tensor], seed: int) -> Callable[..., Ten
 def _jacobians(
     f: Callable[..., Tensor], inputs: list[Tensor], step: float
 ) -> tuple[list[Array], list[Array]]:
-    """By reverse mode and by differences, for each input."""
+    """Return the Jacobians with respect to each input: by reverse mode, and by central differences."""
     with no_grad():
         evaluation = Evaluation(f, inputs, "gradcheck")
         size = evaluation.outputs[0].size

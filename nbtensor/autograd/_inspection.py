@@ -1,4 +1,4 @@
-"""Looking at a graph."""
+"""Inspecting an autograd graph: listing its leaves, and drawing it."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ LABEL_LENGTH = 19
 
 
 def leaves(output: Tensor, /) -> list[Tensor]:
-    """Return the tensors that asked for gradients and that `output` was computed from, oldest first.
+    """Return the leaf tensors that require gradients and that `output` was computed from, oldest first.
 
-    One that nothing refers to any longer is left out.
+    A leaf that has been garbage-collected is left out.
 
     Examples
     --------
@@ -102,7 +102,7 @@ def draw(output: Tensor, /, names: dict[str, Tensor] | None = None, *, limit: in
 
 
 def _edge(x0: float, y0: float, x1: float, y1: float) -> str:
-    """From centre to centre, straight within each row."""
+    """Return an SVG path between two centres, which is straight within each row and curved between them."""
     start, middle, end = y0 + BOX[1] / 2, (y0 + y1) / 2, y1 - BOX[1] / 2
     return f'<path d="M{x0} {y0}V{start}C{x0} {middle} {x1} {middle} {x1} {end}V{y1}"/>'
 
@@ -118,6 +118,7 @@ def _box(node: Node, label: str, x: float, y: float, cut: bool) -> str:
 
 
 def _nearest(root: Node, limit: int) -> list[Node]:
+    """Return the `limit` nodes that are nearest to `root`, by breadth-first search."""
     found, pending = {root: None}, collections.deque([root])
     while pending and len(found) < limit:
         for parent in pending.popleft().parents:
@@ -128,7 +129,7 @@ def _nearest(root: Node, limit: int) -> list[Node]:
 
 
 def _depths(nodes: list[Node]) -> dict[Node, int]:
-    """The row of each, counted up from the output, so that it is above all that use it."""
+    """Return each node's row, counted up from the output, so that it lies above all the nodes that use it."""
     depths = dict.fromkeys(nodes, 0)
     for node in sorted(nodes, key=lambda node: -node.number):
         for parent in node.parents:

@@ -1,8 +1,10 @@
-"""Forward mode: one sweep from the inputs to the outputs, which gives each node its tangent.
+"""Forward mode: one sweep over the recorded graph, from the inputs to the outputs, gives each node its
+tangent.
 
-Most ops need no rule for it. An elementwise op's Jacobian is diagonal, so its rule serves a tangent just as
-it does a cotangent, and a view is its own derivative. Any other rule is linear in its cotangent, so its
-derivative by that is the tangent. A compiler drops the half of that work which is not needed.
+Most ops need no JVP rule. An elementwise op's Jacobian is diagonal, so its VJP rule works on a tangent just
+as on a cotangent, and a view is its own derivative. Any other VJP rule is linear in its cotangent, so
+differentiating it with respect to that cotangent gives the JVP. Under a trace, dead code elimination removes
+the unneeded half of that work.
 """
 
 from __future__ import annotations
@@ -24,7 +26,10 @@ from nbtensor._tensor import Tensor
 
 
 def is_sweep_faster(walk: Walk) -> bool:
-    """Whether a sweep pays without a compiler. A write would copy its whole tensor."""
+    """Whether an eager sweep beats transposing the whole graph at once.
+
+    It does if no op needs transposing on its own, and none is a write, which would copy its whole tensor.
+    """
     steps: list[Any] = [node for node, positions in walk.edges.items() if positions]
     return all(
         node.primitive.view
@@ -35,9 +40,10 @@ def is_sweep_faster(walk: Walk) -> bool:
 
 
 def sweep(walk: Walk, tangents: dict[Node, Any]) -> dict[Node, Any]:
-    """Add to `tangents` those that follow from them and are not plainly zero. They may share memory.
+    """Propagate `tangents` through the graph, and return those of all nodes but the ones known to be zero.
 
-    They are tracked if ops are being recorded. An op with several results gets a list.
+    The tangents may share memory, and are differentiable if ops are being recorded. An op with several
+    results gets a list of them.
     """
     walk.check()
     cache: dict[Any, Any] = {}
@@ -64,6 +70,7 @@ def sweep(walk: Walk, tangents: dict[Node, Any]) -> dict[Node, Any]:
 
 
 def _fitted(x: Tensor, node: Node) -> Tensor:
+    """Cast and broadcast a tangent to the dtype, device and shape of `node`."""
     x = x.real if x.dtype.kind == "c" != node.dtype.kind else x
     x = x if (x.dtype, x.device) == (node.dtype, node.device) else x.astype(node.dtype).to(node.device)
     return x if x.shape == node.shape else broadcast_to(x, node.shape)
@@ -85,7 +92,10 @@ def _elementwise(node: Node, given: dict[int, Tensor], cache: dict[Any, Any], is
 def _by_own_rule(
     node: Any, positions: tuple[int, ...], given: dict[int, Tensor], cache: dict[Any, Any]
 ) -> Any:
-    """Zeros stand in for the tangents that are missing, so that one kernel serves every pass."""
+    """Apply the primitive's `tangent` rule.
+
+    Missing tangents become zeros, so one kernel serves every pass.
+    """
     parents = {k: node.parents[k] for k in positions}
     given = {
         k: given[k] if k in given else zeros(x.shape, x.dtype, device=x.device) for k, x in parents.items()
@@ -100,6 +110,7 @@ def _by_own_rule(
 
 
 def _shares_in(walk: Walk) -> dict[Any, list[Node]]:
+    """Return, for each op with several results, the nodes of its individual results."""
     found: dict[Any, list[Node]] = {}
     for node in (node for node in walk.edges if node.is_share):
         found.setdefault(node.parents[0], []).append(node)
@@ -107,7 +118,10 @@ def _shares_in(walk: Walk) -> dict[Any, list[Node]]:
 
 
 def _transposed(node: Node, given: dict[int, Tensor], shares: Sequence[Node] | None) -> Any:
-    """It works on a copy of the node, whose parents are new and so know nothing of each other."""
+    """Return the node's tangent, by differentiating its VJP rule with respect to a dummy cotangent.
+
+    This works on a copy of the node with new parents, so that no path through the real graph connects them.
+    """
     links = {k: _linked(node.parents[k]) for k in given}
     clone = copy.copy(node)
     clone.number, clone.parents = (

@@ -16,17 +16,17 @@ Argnums: TypeAlias = int | Sequence[int]
 
 
 def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """Return the function that gives the gradient of `f`, whose result must have one element.
+    """Return a function that computes the gradient of `f`, whose result must have one element.
 
     Parameters
     ----------
     f
         A function of tensors. The arguments that are differentiated reach it as read-only tensors.
     argnums
-        Which positional argument to differentiate by. Several give a tuple of gradients.
+        The positional argument to differentiate with respect to. Several give a tuple of gradients.
     has_aux
-        `f` returns a pair, whose second part is anything that is not to be differentiated. The function
-        then gives the pair of the gradient and that.
+        If true, `f` returns ``(result, aux)``, where `aux` is anything that is not to be differentiated. The
+        new function then returns ``(gradient, aux)``.
 
     Notes
     -----
@@ -51,9 +51,9 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
 
 
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """Return the function that gives both `f` and its `grad`, from one call of `f`.
+    """Return a function that computes both the value of `f` and its `grad`, from one call of `f`.
 
-    With `has_aux`, that is ``((value, aux), gradient)``.
+    With `has_aux`, the new function returns ``((value, aux), gradient)``.
 
     Examples
     --------
@@ -73,9 +73,9 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
 
 
 def vjp(f: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """Return ``f(*primals)``, and a function from weights on that result to the gradient of each primal.
+    """Return ``f(*primals)``, and a function from a cotangent of that result to each primal's gradient.
 
-    With `has_aux`, `f` returns a pair, whose second part comes third.
+    With `has_aux`, `f` returns ``(result, aux)``, and this returns ``(result, pull_back, aux)``.
 
     Examples
     --------
@@ -96,9 +96,9 @@ def vjp(f: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
 def jvp(
     f: Function, primals: Sequence[Any], tangents: Sequence[Any], /, has_aux: bool = False
 ) -> tuple[Any, ...]:
-    """Return ``f(*primals)``, and its rate of change as the primals move along `tangents`.
+    """Return ``f(*primals)``, and its Jacobian-vector product: the derivative along `tangents`.
 
-    With `has_aux`, `f` returns a pair, whose second part comes third.
+    With `has_aux`, `f` returns ``(result, aux)``, and this returns ``(result, tangent, aux)``.
 
     Examples
     --------
@@ -119,7 +119,10 @@ def jvp(
 def transformed(
     f: Function, argnums: Argnums, has_aux: bool, op: str, finish: Callable[[Evaluation, Function], Any]
 ) -> Function:
-    """`finish` gets the evaluation, and a function that nests one value for each input as they were."""
+    """Return the function that evaluates `f`, and then returns `finish(evaluation, arranged)`.
+
+    `arranged` nests one value for each input leaf in the structure of the arguments that `argnums` names.
+    """
     if not callable(f):
         raise TypeError(
             f"{op}: needs a function, not {type(f).__name__}; for a tensor, use its gradient method"
