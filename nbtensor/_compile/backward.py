@@ -38,9 +38,7 @@ from nbtensor._tensor import Tensor
 
 # Up to this many results of the same inputs are split into independent groups. Each group compiles a backward
 # program of its own, so more results than this stay together.
-MAX_SEPARATE_RESULTS = (
-    8  # results from the same tensors, up to which unrelated ones get gradients of their own
-)
+MAX_SEPARATE_RESULTS = 8
 MAX_REPEATS = 8  # how many of the groups' backward programs may repeat a node, on average
 
 
@@ -92,7 +90,9 @@ class CompiledBackward:
     ) -> list[Tensor]:
         """The node's rule: return the gradients of the `parents` at `positions`."""
         if (trace := tracing()) is not None:
-            trace.abandon("it differentiates past its arguments, through another fused call")
+            trace.abandon(
+                "it differentiates past its arguments, into another fused call; detach() those arguments"
+            )
         links = [self._placeholder_for(parent) for parent in parents] if is_recording() else None
         return self._backward(cotangents, residuals, links, tuple(positions), self.custom)
 

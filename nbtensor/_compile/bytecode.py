@@ -12,15 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 SourceSpan: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # the line and column of a start and a stop
 
 _IGNORED_OPCODES = {
-    "CACHE",
-    "COPY_FREE_VARS",
-    "EXTENDED_ARG",
-    "KW_NAMES",
-    "NOP",
-    "NOT_TAKEN",
-    "PRECALL",
-    "PUSH_NULL",
-}
+    "CACHE", "COPY_FREE_VARS", "EXTENDED_ARG", "KW_NAMES", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL",
+}  # fmt: skip
 _VARIABLES = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "STORE_ATTR", "DELETE_ATTR"}
 _FIELD = re.compile(r"\{\w*\.\w")  # a format field such as "{0.name}", which reads an attribute
@@ -36,9 +29,8 @@ class LoadSite(NamedTuple):
     # The attribute that is read from the loaded value at once. An item with a constant key is spelled
     # "[key]".
     attribute: str | None
-    consumer: (
-        SourceSpan | None
-    )  # of the op that gets it or a view of it. None if only its layout is looked at
+    # The expression that receives the value or a view of it. None if only its layout is read.
+    consumer: SourceSpan | None
 
 
 class NameUsage(NamedTuple):

@@ -1,4 +1,4 @@
-"""Showing what was compiled, and why a call did not replay."""
+"""`explain`: showing what was compiled, and why a call was not a cache hit."""
 
 from __future__ import annotations
 

@@ -116,10 +116,7 @@ class Fused(Generic[Parameters, Result]):
         return self._function(*arguments, **options)
 
     def _call(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-        """Within another trace, or under an observer of every op, just call the function.
-
-        Otherwise dispatch.
-        """
+        """Dispatch the call, unless an outer trace or an observer must see the function's own ops."""
         if tracing() is not None:
             return self._run(arguments, options)
         if watching := observers():
@@ -142,7 +139,7 @@ class Fused(Generic[Parameters, Result]):
         flags = _flags((*arguments, *options.values())) or []
         if self._eager_calls and flags == self._eager_flags:
             self._eager_calls -= 1
-            _note(Event(f"ran plainly, because {self._obstacle}"))
+            _note(Event(f"ran eagerly, because {self._obstacle}"))
         elif (guards := self._guards(arguments, options, miss, flags)) is not None:
             cause = (
                 "traced, at its first call" if miss is None else f"traced again, because {miss.path} changed"
@@ -174,7 +171,7 @@ class Fused(Generic[Parameters, Result]):
                 and not self._replays[0].is_large
             ):
                 what = miss.path if miss.path == ALIASED else f"`{miss.path}`"
-                remedy = "pad it to a few shapes" if miss.of_layout else "pass what changes as a tensor"
+                remedy = "pad it to a few fixed shapes" if miss.of_layout else "pass what changes as a tensor"
                 obstacle = obstacle or Obstacle(f"{what} differs at every call; {remedy}", miss.location)
         if obstacle is None or self._needs_trace:
             return guards
@@ -191,11 +188,11 @@ class Fused(Generic[Parameters, Result]):
         if self._needs_trace:
             return
         self._obstacle, self._misses = f"{obstacle.reason}\n  at {obstacle.location}", 0
-        _note(Event(f"cannot replay, because {self._obstacle}"))
+        _note(Event(f"cannot be cached, because {self._obstacle}"))
         if not keeps_tracing:
             self._eager_calls, self._eager_flags = EAGER_CALLS, flags
         if obstacle.reason not in self._warned:
-            outcome = "is traced at every call" if keeps_tracing else "runs as plain Python"
+            outcome = "is traced at every call" if keeps_tracing else "falls back to eager execution"
             name = getattr(self, "__name__", type(self._function).__name__)
             warn(f"fuse: {name} {outcome}, because {obstacle.reason}", PerformanceWarning, obstacle.location)
             self._warned.add(obstacle.reason)
@@ -220,6 +217,7 @@ class Fused(Generic[Parameters, Result]):
         with traced_by(trace):
             try:
                 with _detecting_calls(trace, guards.assumed_getattrs, ran := set[types.CodeType]()):
+                    # Ops add symbols and compute nothing, so `result` holds abstract tensors.
                     result = self._run(arguments, options)
                 trace.pick_selections()
                 trace.abandon_if_too_long(_start_of(self._function))
@@ -242,11 +240,12 @@ class Fused(Generic[Parameters, Result]):
                 if not trace.is_abandoned:
                     trace.roll_back()
                 raise
+            # With no replay to build the results, the traced tensors themselves get real memory.
             if replay is None and not trace.is_abandoned:
                 trace.materialize()
         is_cached = is_repeatable and trace.obstacle is None
         if replay is not None:
-            trace.sources.restore_gradients()
+            trace.sources.restore_gradients()  # The replay sets `.grad` itself, to real tensors.
             with progress.reported():
                 first = replay.finish(is_cached)
             _note(Event(None, replay.program))
@@ -268,9 +267,8 @@ class Fused(Generic[Parameters, Result]):
         with traced_by(None):
             after = Guards(self._function, arguments, options, self._analysis)
         for log, length, origin in before.logs:
-            first_new = (
-                length if getattr(log, "maxlen", None) is None else 0
-            )  # a bounded deque drops old items
+            # A bounded deque drops its old items, so any of them may be new.
+            first_new = length if getattr(log, "maxlen", None) is None else 0
             if not is_immutable(tuple(log)[first_new:]):
                 trace.mark_uncacheable(
                     f"it appends to `{origin.path}`; return the values instead", origin.location

@@ -6,13 +6,8 @@ from typing import Any, NamedTuple
 
 from nbtensor._base.diagnostics import Location
 from nbtensor._compile.code_analysis import Origin
-from nbtensor._compile.introspection import (
-    MISSING,
-    read_slot,
-)
-from nbtensor._compile.purity import (
-    same,
-)
+from nbtensor._compile.introspection import MISSING, read_slot
+from nbtensor._compile.purity import same
 from nbtensor._core.apply import node_of
 from nbtensor._core.state import is_tracked
 

@@ -79,7 +79,8 @@ class Guards(GuardCode):
         self.origins: dict[int, list[Origin]] = collections.defaultdict(list)
         # ids of the objects whose state a replay may advance, such as generators
         self.owners: set[int] = set()
-        self.logs: list[tuple[Any, int, Origin]] = []  # lists that are only appended to, and their lengths
+        # Lists that the function only appends to, with their lengths. Their items are not guarded.
+        self.logs: list[tuple[Any, int, Origin]] = []
         self.assumed_getattrs: set[types.CodeType] = set()  # each `__getattr__` that is assumed not to run
         self.obstacle: Obstacle | None = None
         self.escaped: Origin | None = None  # the way to an abstract tensor that the function stored, if any
@@ -104,7 +105,7 @@ class Guards(GuardCode):
         self, origin: Origin, what: str, remedy: str = "compute it outside, and pass the result as a tensor"
     ) -> None:
         """Record that the value at `origin` cannot be guarded, because it is `what`."""
-        reason = f"`{origin.path}` is {what}, so nothing shows that it gives the same at each call; {remedy}"
+        reason = f"`{origin.path}` is {what}, so it may behave differently at each call; {remedy}"
         self.obstacle = self.obstacle or Obstacle(reason, origin.location)
 
     # Values
@@ -140,7 +141,7 @@ class Guards(GuardCode):
         if issubclass(kind, np.ndarray):
             self.origins[id(value)].append(origin)
         if id(value) in self.owners and self._declared_state(value, origin) is None:
-            self._refuse(origin, "read as well as stepped", "read it outside")
+            self._refuse(origin, "both read and advanced by the function", "read it outside")
         if id(value) in self.variables:
             return self.check(f"{source} is not {self.variables[id(value)]}", origin)
         if len(self.lines) > MAX_CHECKS:

@@ -26,9 +26,7 @@ from nbtensor._kernels.scalar.nest import Launch, Memory, Nest, Place
 Address: TypeAlias = tuple[Memory, int]  # with an offset in bytes
 
 # Shorter loops get specialized code, and longer ones are divided among threads by their exact length.
-BUCKETED_LENGTHS = range(
-    33, 1 << 15
-)  # lengths. Shorter loops have code of their own, and longer ones exact shares
+BUCKETED_LENGTHS = range(33, 1 << 15)
 
 _VIEW, _WRITE, _CONSTANT, _FOLD = Kind.VIEW, Kind.WRITE, Kind.CONSTANT, Kind.FOLD
 
@@ -174,7 +172,7 @@ class KernelInstance(NamedTuple):
         return [self._access(*x) for x in self.pattern.accesses[1:] if self.operands[x[0]][0] is memory]
 
     def is_hazard(self) -> bool:
-        """Whether it might read an element after writing it."""
+        """Whether the kernel might load an element after another iteration has overwritten it."""
         target = self.store()
         return any(
             not x.is_same_element_as(target) and x.may_overlap(target) for x in self.loads(target.memory)

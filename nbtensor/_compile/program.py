@@ -68,20 +68,16 @@ class CompiledProgram:
         ops = [x.size for x in schedule.symbols if x.kind is not Kind.VIEW]
         self.elements_per_op = sum(ops) // max(1, len(ops))
         self._schedule, self._scope = schedule, dict(_SCOPE)
-        # each memory's variable, and its offset there in bytes
-        self._locations: dict[
-            Memory, tuple[str, int]
-        ] = {}  # the variable of an array, and the offset in bytes
+        # For each memory, the variable of the array that holds it, and its offset there in bytes.
+        self._locations: dict[Memory, tuple[str, int]] = {}
         self._slots = {"frame": executor.FRAME_SLOT}  # where the executor finds the address of each variable
         self._written = {schedule.memories[x.symbol] for x in updates}
         self._commands = Commands(schedule, [schedule.memories[x.symbol] for x in self._sources])
         self.steps = self._commands.steps
         self.listing = functools.partial(listing, schedule.symbols, schedule.results)
         self._undos: list[Undo] = []
-        # how many undos precede each command that may raise, by its id
-        self._undo_counts: dict[
-            int, int
-        ] = {}  # how many of those precede each command that may raise, by its id
+        # How many undos precede each command that may raise, by the command's id.
+        self._undo_counts: dict[int, int] = {}
         self._uses: dict[int, list[Memory]] = {}  # the memories of each command, by its id
         self._addresses: dict[Memory, tuple[int, int]] = {}
         for command in self._commands.commands:

@@ -95,6 +95,7 @@ class Replay:
         self._objects: dict[int, tuple[str, Any]] = {}  # other returned objects, by id, with their variables
         self._needed: dict[str, Any] = {}  # the guards' variables that later lines use, and their values
         self._guard_gradients()
+        # This also collects the traced tensors that leave the call, in `_names`.
         returned = self._expression_for(result, 0)
         effects = [
             (x, x._grad)
@@ -210,7 +211,9 @@ class Replay:
                 and x._base is not self._sources.stand_ins.get(id(source.owner))
                 and x._node
             ):
-                raise NotReplayable("it returns a tracked view of a detached argument; return a copy")
+                raise NotReplayable(
+                    "it returns a view of a detached argument that requires gradients; return a copy"
+                )
             base = (
                 "None"
                 if x._base is not self._sources.stand_ins.get(id(source.owner), x)
@@ -275,7 +278,7 @@ class Replay:
             roots = {x: node for x in self._names if (node := node_of(x)) is not None}
         except RuntimeError:
             raise NotReplayable(
-                "it returns a tensor that was overwritten behind its graph; detach() it"
+                "it returns a tensor after a write to it that autograd did not record; detach() it"
             ) from None
         # For each node, the inputs and other results at which a backward pass from it stops.
         boundary_of: dict[Node | None, frozenset[Node]] = {node: frozenset([node]) for node in owners if node}

@@ -146,9 +146,8 @@ class _ScalarLoopWriter:
             for x in symbols:
                 inputs = [values[source] for source in x.inputs]
                 inner = loop_of(x)
-                overwritten = (
-                    len(inner.nexts) if inner else int(x.kind is Kind.WRITE)
-                )  # how many leading inputs
+                # A loop overwrites the inputs that it carries, and a write its base.
+                overwritten = len(inner.nexts) if inner else int(x.kind is Kind.WRITE)
                 for k, source in enumerate(x.inputs[:overwritten]):
                     if type(inputs[k]) is _InMemory:  # it is about to be updated in place, if that is safe
                         is_free = (

@@ -31,12 +31,8 @@ from nbtensor._kernels.scalar.nest import Memory
 
 # The cost of saving what a write replaces, in elements copied: for each element, and for each write.
 UNDO_COST = 4, 1024
-# The elements that a write must have, on the CPU and on a GPU, for extra steps that copy only its border to
-# pay.
-MIN_DOUBLE_BUFFERED = (
-    1 << 11,
-    1 << 20,
-)  # elements that a write must have, on the CPU and a GPU, to be worth more steps
+# From this size on, on the CPU and on a GPU, a write pays for the extra steps that copy only its border.
+MIN_DOUBLE_BUFFERED = 1 << 11, 1 << 20
 
 
 class InputUpdate(NamedTuple):

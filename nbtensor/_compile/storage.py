@@ -20,16 +20,12 @@ MAX_FUSED_OPS = 96  # behind one stored symbol; a kernel's compile time grows fa
 CHEAP = 4  # this many steps cost no more than storing their result and loading it again
 FITS_CACHE = 1 << 16  # elements that stay in cache, so that storing them is cheap even if they are expanded
 FITS_L1_CACHE = 1 << 11  # elements for which a store costs less than any costly op
-MAX_COPIES = 16  # of one expanded op in a kernel, as when it is read at several shifts
+MAX_COPIES = 16  # of one expanded op in a kernel, beyond which storing it beats recomputing it
 # The most functions such as `exp` of single numbers in a CPU kernel. Another launch costs less than compiling
 # more of them.
-MAX_SCALAR_TRANSCENDENTALS = (
-    8  # functions such as `exp` of lone numbers in a CPU kernel. A further step costs less than one
-)
-# steps for each element that a stencil may repeat, to save a temporary and a pass
-MAX_RECOMPUTED = (
-    24  # steps for each element that a stencil may repeat, to spare a temporary and a pass over it
-)
+MAX_SCALAR_TRANSCENDENTALS = 8
+# The steps for each element that a stencil may repeat, to save a temporary and a pass
+MAX_RECOMPUTED = 24
 
 _VIEW, _MAP, _WRITE, _GATHER, _FOLD = Kind.VIEW, Kind.MAP, Kind.WRITE, Kind.GATHER, Kind.FOLD
 _MATMUL, _CALL = Kind.MATMUL, Kind.CALL

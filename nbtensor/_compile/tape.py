@@ -57,7 +57,9 @@ class Tape:
         for node in nodes_between([root for root in roots if root], links, floor):
             if any(parent in numbers for parent in node.parents):
                 if node.hooks:
-                    trace.mark_uncacheable("it puts a hook on a tensor whose gradient is taken outside")
+                    trace.mark_uncacheable(
+                        "it puts a hook on a tensor whose gradient is taken outside; add the hook outside"
+                    )
                 numbers[node] = len(numbers)
                 self._nodes.append(own := copy.copy(node))
                 own.parents = [numbers.get(parent) for parent in node.parents]  # type: ignore[misc]
@@ -109,6 +111,8 @@ class Tape:
         entry in `starts`, if it has one. With tensors for the `links`, the gradients can be differentiated
         again.
         """
+        # The copied nodes have abstract saved values, so the ordinary backward pass adds its ops to the
+        # trace.
         nodes, roots = self._remade(trace, given, links)
         seeds = {nodes[k]: start for k, start in starts.items()}
         for root, g in zip(roots, cotangents, strict=False):

@@ -47,8 +47,8 @@ class Body:
     """
 
     def __init__(
-        self, op: str, parameters: Sequence[ParameterSpec], function: Callable[[list[Tensor]], Sequence[Tensor]],
-        runs: loops.TripCount,
+        self, op: str, parameters: Sequence[ParameterSpec],
+        function: Callable[[list[Tensor]], Sequence[Tensor]], runs: loops.TripCount,
     ) -> None:  # fmt: skip
         trace: Any = tracing()
         with trace.graph.scoped(op) as scope, gathering_writes({}), named(""):

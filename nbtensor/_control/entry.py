@@ -63,7 +63,9 @@ class _Entry(Traced):
 
 def _within_trace(function: Callable[..., Any], *arguments: Any) -> Any:
     if tracing_with(*[x for x in leaves_of(arguments[1:]) if isinstance(x, Tensor)]) is None:
-        raise RuntimeError("a tensor whose strides are not whole elements cannot be traced; copy it")
+        raise RuntimeError(
+            "cannot trace a tensor whose strides are not multiples of its itemsize; pass a copy"
+        )
     return function(*arguments)
 
 

@@ -19,11 +19,8 @@ from nbtensor._ops.creation import zeros_like
 from nbtensor._ops.join import concat
 from nbtensor._tensor import Tensor
 
-# Up to this many elements, a costly value is saved at each iteration for the gradient, rather than
-# recomputed.
-MAX_STACKED = (
-    1 << 8
-)  # elements, up to which a costly result is stacked for the gradient, and not computed again
+# Up to this many elements, a costly value is saved at each iteration for the gradient, not recomputed.
+MAX_STACKED = 1 << 8
 
 
 def scan(
@@ -70,7 +67,7 @@ def _length(xs: Any, length: int | None) -> int:
     found = {} if length is None else {"length": shapes.as_int(length, "length", "scan")}
     for path, x in zip(paths_of(xs), leaves_of(xs), strict=True):
         if not x.ndim:
-            raise ValueError(f"scan: xs{path} has no axis to go along; let f capture it instead")
+            raise ValueError(f"scan: xs{path} has no axis to scan over; let f capture it instead")
         found[f"xs{path}"] = len(x)
     if not found:
         raise ValueError("scan: give xs or a length")

@@ -1,7 +1,4 @@
-"""`vmap`.
-
-Its gradient is the `vmap` of the function's gradient, summed for tensors that all examples share.
-"""
+"""`vmap`, whose gradient is the `vmap` of the function's gradient, summed for tensors that examples share."""
 
 from __future__ import annotations
 
@@ -62,7 +59,9 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
                 axes[k] = shapes.as_axis(axis, leaves[k].ndim, f"vmap, for {name}")
                 sizes[name] = leaves[k].shape[axes[k]]
         if not sizes:
-            raise ValueError("vmap: in_axes gives no argument an axis of examples")
+            raise ValueError(
+                "vmap: in_axes gives no argument an axis to map over; at least one needs an integer"
+            )
         (first, size), *others = sizes.items()
         for name, other in others:
             if other != size:

@@ -1,7 +1,4 @@
-"""`while_loop`.
-
-Its trip count is not known in advance, so its gradient recomputes carries from checkpoints.
-"""
+"""`while_loop`, whose gradient recomputes carries from checkpoints, as the trip count is not known ahead."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ class Batcher:
         graph, name = self.graph, self.graph.name
         for effect in filter(changes_state, effects):
             raise NotImplementedError(
-                f"vmap: {effect.name} has an effect, which the examples cannot share; "
+                f"vmap: {effect.name} has a side effect, which cannot be batched; "
                 "draw random numbers outside, and pass them as an argument"
             )
         found: dict[Symbol, Any] = {

@@ -24,9 +24,7 @@ from nbtensor._kernels.scalar.fold import Fold, accumulator
 from nbtensor._kernels.scalar.program import Program, Step, cast, formula
 
 # Up to this many elements, NumPy computes an op on constants while the function is traced.
-MAX_CONSTANT_FOLDED = (
-    1 << 12
-)  # elements, up to which NumPy computes a step on constants while the function is traced
+MAX_CONSTANT_FOLDED = 1 << 12
 # Above this many elements, the library's parallel scatter-add is faster than a generated loop.
 MAX_GENERATED_SCATTER = 1 << 16
 
@@ -124,9 +122,8 @@ class Builder:
                 return self.broadcast(base.inputs[1], window.shape)
         elif dtype == dtypes.real_of(base.dtype) and not any(stride % 2 for stride in window.strides):
             numbers = Window(window.offset // 2, window.shape, tuple(n // 2 for n in window.strides))
-            return self.complex_part(
-                self.view(base, numbers), window.offset % 2
-            )  # so that `base` needs no memory
+            # Taking the part as an op, rather than as a view, means that `base` needs no memory.
+            return self.complex_part(self.view(base, numbers), window.offset % 2)
         if base.kind is Kind.VIEW:
             if not (base.detail.is_dense and dtype == base.dtype):
                 return self.view(self.copy(base), window, dtype)

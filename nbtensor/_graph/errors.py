@@ -29,7 +29,8 @@ class Untraceable(RuntimeError):
 
     def __init__(self, op: str, reason: str) -> None:
         super().__init__(
-            f"{op}: its function is traced once, with no values, but {reason}\n  at {user_location()}"
+            f"{op}: its function is traced once, without values, and cannot run eagerly, but {reason}\n"
+            f"  at {user_location()}"
         )
 
     def __reduce__(self) -> Any:

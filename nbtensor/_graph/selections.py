@@ -205,4 +205,4 @@ def reduced(
     return found.reshape(found.shape[extra:]) if keepdims else found
 
 
-_DATA_DEPENDENT_SHAPE = "the shape that a mask gives depends on values; keep shapes fixed with nbt.where"
+_DATA_DEPENDENT_SHAPE = "the shape of `x[mask]` depends on values; keep shapes fixed with nbt.where"

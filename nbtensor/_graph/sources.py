@@ -61,9 +61,9 @@ class InputSources:
             with traced_by(None):
                 data, node = x._array, node_of(x)
             if x._base is not None and node is not None and node.number >= self.trace.first_node:
-                self.trace.abandon("it uses a view that cannot be found again; pass that as an argument")
+                self.trace.abandon(_UNREACHABLE.format("view"))
             elif any(stride % data.itemsize for stride in data.strides):
-                self.trace.abandon("a tensor's strides are not whole elements; copy it")
+                self.trace.abandon("a tensor's strides are not multiples of its itemsize; pass a copy")
             elif any(other.is_written for other in self._overlapping(_span(data))):
                 self.trace.abandon(_ALIASED)
             if self.trace.is_abandoned:
@@ -80,9 +80,7 @@ class InputSources:
 
     def _require_known(self, x: Tensor) -> None:
         if id(x) not in self.tensors:
-            self.trace.mark_uncacheable(
-                "it uses a tensor that cannot be found again; pass that as an argument"
-            )
+            self.trace.mark_uncacheable(_UNREACHABLE.format("tensor"))
 
     def borrowed(self, array: Array) -> Any:
         """Return an abstract array for a NumPy operand.
@@ -171,11 +169,13 @@ class InputSources:
         if not source.is_written and (
             source.owner is source.array or any(_overlap(source.array, other) for other in self.arrays)
         ):
-            return "it writes to a tensor over a NumPy array that it can also reach; use the tensor alone"
+            return (
+                "it writes to a tensor that shares memory with a captured NumPy array; use the tensor alone"
+            )
         node = self.stand_ins[id(source.owner)]._node
         if recorded or not (node is None or node.is_leaf):
             return (
-                "it writes to a tensor from outside whose gradient is tracked; return the new values instead"
+                "it writes to a tensor from outside, and autograd tracks that; return the new values instead"
             )
         if not source.is_written and any(other is not source for other in self._overlapping(source.span)):
             return _ALIASED
@@ -193,7 +193,12 @@ class InputSources:
             x._grad = grad
 
 
-_ALIASED = "it writes to a tensor whose memory it also reaches through another; take the view inside"
+_UNREACHABLE = (
+    "it uses a {} that is not reachable from its arguments, closure or globals; pass that as an argument"
+)
+_ALIASED = (
+    "it writes to a tensor that shares memory with another that it uses; pass one, and take views inside"
+)
 CHANGED_BY_NUMPY = "it changes a captured NumPy array; make that a tensor with nbt.asarray, outside"
 
 

@@ -132,7 +132,7 @@ class TraceState:
         """
         for observer in observers():
             if observer.needs_every_op:
-                self.abandon("it watches its own ops, as with detect_anomaly; put the block around the call")
+                self.abandon("it observes its own ops, as detect_anomaly does; put that around the call")
         if not (self.is_abandoned or self._is_lowering):
             graph, growth = self.graph, self._growth
             if is_within_try(self.caller):
@@ -247,7 +247,7 @@ class TraceState:
         if self.graph.scope not in (None, array.owner.scope):
             self.abandon("it writes to a tensor from outside; return the new values, or write to a copy")
         elif array.size > 1 and shapes.may_overlap_itself(array):
-            self.abandon("a write goes to elements that overlap; write to a copy")
+            self.abandon("it writes to a view whose elements overlap; write to a copy")
         elif array.owner.source is not None and (
             reason := self.sources.write_obstacle(array.owner, recorded)
         ):
@@ -331,7 +331,9 @@ class TraceState:
             undo()
 
 
-_INSIDE_TRY = "it may catch the error of an op, which comes later; put the `try` around the call"
+_INSIDE_TRY = (
+    "it runs an op inside `try`, but compiled ops raise only after it returns; put the `try` around the call"
+)
 _DATA_DEPENDENT_PYTHON = (
-    "a tensor's value steers Python; use nbt.where, nbt.cond or nbt.while_loop, or read the value outside"
+    "Python code needs a tensor's value; use nbt.where, nbt.cond or nbt.while_loop, or read the value outside"
 )

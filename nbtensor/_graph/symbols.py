@@ -137,10 +137,7 @@ class Symbol:
     name: str  # of the user-level op that it comes from, for `explain` and for errors
     number: int  # increases in program order
     size: int = field(init=False)
-    # elements in the largest stored array that it is computed from
-    source_size: int = field(
-        init=False
-    )  # the elements of the largest array in memory that it is computed from
+    source_size: int = field(init=False)  # elements in the largest stored array that it is computed from
     scope: BodyScope | None = None  # the innermost body whose parameters it depends on
 
     def __init__(
@@ -196,7 +193,7 @@ def ancestors(roots: Iterable[Symbol], stop: Callable[[Symbol], bool] | None = N
     A symbol for which `stop` is true is included, but its inputs are not followed.
     """
     found = list(seen := dict.fromkeys(roots))
-    for symbol in found:  # which grows meanwhile
+    for symbol in found:  # a breadth-first search, so `found` grows meanwhile
         for source in () if stop and stop(symbol) else symbol.inputs:
             if source not in seen:
                 seen[source] = None

@@ -67,7 +67,7 @@ class Trace(TraceState):
             self.graph.name = outer
         if found is None:
             self.abandon(
-                f"the shape that {primitive.name} gives depends on values; keep shapes fixed with nbt.where"
+                f"the shape of {primitive.name}'s result depends on values; keep shapes fixed with nbt.where"
             )
             return (eager.apply_several if primitive.results else eager.apply)(primitive, *given, **options)
         if primitive.results:

@@ -69,7 +69,7 @@ class custom_vjp:
         inputs = [leaf for leaf in leaves_of(arguments) if isinstance(leaf, Tensor)]
         device = device_of(inputs)
         if is_recording() and any(isinstance(x, Tensor) and is_tracked(x) for x in leaves_of(options)):
-            raise TypeError(f"{self._name}: pass tracked tensors by position, not by keyword")
+            raise TypeError(f"{self._name}: pass tensors that require gradients by position, not by keyword")
         if not is_recording() or not any(map(is_tracked, inputs)):
             return mapped(
                 lambda leaf: as_tensor(leaf, self._name, device), self._function(*arguments, **options)
@@ -105,7 +105,9 @@ class _CustomCall:
         result = mapped(lambda leaf: as_tensor(leaf, self.name, device), result)
         residuals = mapped(self._protected, residuals)
         if any(map(is_tracked, leaves_of(result))):
-            raise TypeError(f"{self.name}: uses a tracked tensor that it captured; pass that as an argument")
+            raise TypeError(
+                f"{self.name}: uses a captured tensor that requires gradients; pass that as an argument"
+            )
         outputs = [out for out in leaves_of(result) if dtypes.is_inexact(out.dtype)]
         joined = concat(outputs, None) if outputs else None
         if joined is None:

@@ -43,7 +43,7 @@ class Evaluation:
         self.arguments = mapped(self._stand_in, tuple(primals))
         self.inputs: list[Tensor] = leaves_of(self.arguments)
         if not self.inputs:
-            raise ValueError(f"{op}: there is no tensor or array to differentiate by in {primals!r:.60}")
+            raise ValueError(f"{op}: there is no tensor or array to differentiate in {primals!r:.60}")
         written = weakref.WeakValueDictionary[int, Tensor]()
         with gathering_writes(written), recording(True):
             self._result = f(*self.arguments)

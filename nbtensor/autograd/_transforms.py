@@ -41,13 +41,11 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     >>> nbt.grad(nbt.grad(lambda x: x**3))(nbt.Tensor(2.0))
     Tensor(12.)
     """
-    return transformed(
-        f,
-        argnums,
-        has_aux,
-        "grad",
-        lambda evaluation, arranged: evaluation.with_aux(_gradient(evaluation, arranged)),
-    )
+
+    def finish(evaluation: Evaluation, arranged: Function) -> Any:
+        return evaluation.with_aux(_gradient(evaluation, arranged))
+
+    return transformed(f, argnums, has_aux, "grad", finish)
 
 
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
@@ -60,16 +58,11 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
     >>> nbt.value_and_grad(lambda x: (x * x).sum())(np.array([1.0, 2.0]))
     (np.float64(5.0), array([2., 4.]))
     """
-    return transformed(
-        f,
-        argnums,
-        has_aux,
-        "value_and_grad",
-        lambda evaluation, arranged: (
-            evaluation.with_aux(evaluation.value()),
-            _gradient(evaluation, arranged),
-        ),
-    )
+
+    def finish(evaluation: Evaluation, arranged: Function) -> Any:
+        return evaluation.with_aux(evaluation.value()), _gradient(evaluation, arranged)
+
+    return transformed(f, argnums, has_aux, "value_and_grad", finish)
 
 
 def vjp(f: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -86,9 +79,8 @@ def vjp(f: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
     evaluation = Evaluation(f, primals, "vjp", has_aux)
 
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
-        return evaluation.over_inputs(
-            [*map(evaluation.returned, evaluation.pull_back(evaluation.weights(cotangent, for_inputs=False)))]
-        )
+        gradients = evaluation.pull_back(evaluation.weights(cotangent, for_inputs=False))
+        return evaluation.over_inputs([*map(evaluation.returned, gradients)])
 
     return evaluation.value(), pull_back, *evaluation.aux
 

@@ -120,8 +120,8 @@ class Program(RuleBasedStateMachine):
         k, self.checked = self.place(pick), len(self.steps)
         weights = np.random.default_rng(pick).normal(size=self.pool[k].shape)
 
-        def along(slopes):
-            return sum((slope * way).sum() for slope, way in zip(slopes, DIRECTION, strict=True))
+        def along(gradients):
+            return sum((slope * way).sum() for slope, way in zip(gradients, DIRECTION, strict=True))
 
         def loss(pool):
             return (pool[k] * weights).sum() + (pool[0] ** 2).sum() + (pool[1] ** 2).sum()

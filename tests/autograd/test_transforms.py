@@ -81,7 +81,7 @@ def test_a_nested_result_holds_the_arguments_at_each_leaf(size):
 
 
 @pytest.mark.parametrize("shape", [(5000, 3), (3, 5000)])
-def test_a_jacobian_takes_a_pass_for_each_of_the_fewer(shape, monkeypatch):
+def test_a_jacobian_takes_the_mode_with_fewer_passes(shape, monkeypatch):
     matrix, passes, run = np.random.default_rng(0).normal(size=shape), [], Walk.run
     monkeypatch.setattr(Walk, "run", lambda *given, **options: passes.append(1) or run(*given, **options))
     np.testing.assert_allclose(nbt.jacobian(lambda x: matrix @ x)(np.ones(shape[1])), matrix)

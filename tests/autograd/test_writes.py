@@ -134,7 +134,7 @@ def test_a_large_buffer_that_numpy_refills_raises():
         loss.backward()
 
 
-def test_a_large_index_that_numpy_spoils_unseen_is_not_followed():
+def test_a_large_index_that_numpy_corrupts_unnoticed_is_not_followed():
     x, index = tracked([1.0, 2]), np.zeros(200_000, np.int64)
     loss = x[index].sum()
     index[1] = 10**12
@@ -209,7 +209,7 @@ def test_a_statement_may_read_what_it_overwrites(path):
     assert_gradients(diffuse, [np.linspace(0, 1, 6), np.array(0.3)], order=2)
 
 
-def test_a_write_spares_the_saved_values_that_it_misses():
+def test_a_write_invalidates_only_the_saved_values_that_it_overlaps():
     w, table = tracked(1.0), nbt.Tensor([[1.0, 2], [3, 4]])
     left, right = (w * table[:, 0]).sum(), (w * table[:, 1]).sum()
     table[:, 1] = 0
@@ -227,7 +227,7 @@ def test_out_is_differentiated_and_must_be_a_tensor():
         nbt.exp(x, out=np.zeros(2))
 
 
-def test_overwriting_all_of_a_buffer_leaves_its_past_behind():
+def test_overwriting_all_of_a_buffer_drops_its_history():
     w, buffer = tracked([1.0, 2]), nbt.zeros(2)
     head = buffer[:1]
     for _ in range(2):

@@ -18,7 +18,7 @@ LEAVES = [
 
 
 def nest(seed, depth):
-    """Its functions take `c`, a vector, and another of that size which inner ones capture."""
+    """Return a random function of `c`, a vector, and another of that size which inner ones capture."""
     choose = random.Random(seed)
 
     def build(depth):
@@ -66,10 +66,10 @@ def assert_nest_agrees(seed, depth, device="cpu"):
     """Short vectors make scalar code, and longer ones make kernels."""
     program, size = nest(seed, depth), (2, 3, 70)[seed % 4 % 3]
 
-    def slopes(c):
+    def gradients(c):
         return nbt.value_and_grad(lambda x, w: (program(c, x, w) * w).sum(), (0, 1))
 
-    ours = nbt.fuse(slopes(nbt), strict=True) if seed % 2 else slopes(nbt)
+    ours = nbt.fuse(gradients(nbt), strict=True) if seed % 2 else gradients(nbt)
     for start in (seed, seed + 0.5):
         x, w = nbt.sin(nbt.arange(2 * size, device=device) ** 2 * 0.7 + start + 1).reshape(2, size)
-        assert_alike(ours(x, w), slopes(PLAIN)(x, w), 1e7)
+        assert_alike(ours(x, w), gradients(PLAIN)(x, w), 1e7)

@@ -10,12 +10,12 @@ from tests.control.plain import PLAIN
 from tests.fusion.replays import DEPEND_ON_VALUES, assert_alike, decides_shape
 from tests.samples.row import Make, over_floats
 
-# With a warning: for real numbers, and for complex ones.
+# The ops that `vmap` loops over in Python, with a warning: for real numbers, and for complex ones.
 CALLED_FOR_EACH = ({"matrix_rank", "nearest"}, {"matrix_rank", "isin"})
 
 
 def _examples(row, dtype, count):
-    """For each call of the row, so many with other values."""
+    """Return, for each call of the row, `count` versions with different values."""
     makers = [Make(dtype, row.domain) for _ in range(count)]
     for seed, make in enumerate(makers):
         make.random = np.random.default_rng(seed)
@@ -34,7 +34,7 @@ def _of_arrays(row, call, places):
 
 
 def assert_row_batches(row, dtype, device):
-    """With an axis of examples on all its arrays, and then on the second alone."""
+    """Check `vmap` with a batch axis on all the row's arrays, and then on the second alone."""
     for calls in _examples(row, dtype, 3):
         places = [k for k, a in enumerate(calls[0].arguments) if isinstance(a, np.ndarray)]
         places = [k for k in places if not decides_shape(row, k, calls[0].arguments[k])]
@@ -49,7 +49,7 @@ def assert_row_batches(row, dtype, device):
                 for x, axis in zip(stacks, axes, strict=True)
             ]
             if row.name in DEPEND_ON_VALUES:
-                with pytest.raises(RuntimeError, match=r"vmap: .*(depends on values|steers Python)"):
+                with pytest.raises(RuntimeError, match=r"vmap: .*(depends on values|needs a tensor's value)"):
                     nbt.vmap(function, axes)(*given)
                 return
             with warnings.catch_warnings():

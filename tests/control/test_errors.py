@@ -100,7 +100,9 @@ def test_bad_arguments(call, error, message):
 
 @EACH
 def test_python_cannot_branch_on_a_traced_value(run):
-    with pytest.raises(RuntimeError, match=r"steers Python; use nbt.where, nbt.cond(.|\n)*test_errors.py"):
+    with pytest.raises(
+        RuntimeError, match=r"needs a tensor's value; use nbt.where, nbt.cond(.|\n)*test_errors.py"
+    ):
         run(lambda x: x if x.sum() > 0 else -x)
 
 
@@ -225,5 +227,5 @@ def test_a_written_view_that_the_guards_cannot_find_is_refused():
     view = base[:]
     base *= 3
     hidden = weakref.ref(view)
-    with pytest.raises(RuntimeError, match="a view that cannot be found again"):
+    with pytest.raises(RuntimeError, match="a view that is not reachable"):
         scanned(lambda x: x + hidden())

@@ -18,8 +18,8 @@ from tests.fusion.replays import assert_alike
 P = nbt.Tensor([0.5, -0.7, 0.9])
 
 
-def assert_as_plain(program, transform=nbt.value_and_grad, x=P):
-    """Within `fuse` and outside."""
+def assert_as_eager(program, transform=nbt.value_and_grad, x=P):
+    """Compare `program` with eager Python loops, both within `fuse` and outside."""
     ours, theirs = (transform(functools.partial(program, c)) for c in (nbt, PLAIN))
     for function in (ours, nbt.fuse(ours)):
         nbt.nn.manual_seed(0)
@@ -32,7 +32,7 @@ def test_each_step_draws_anew_from_the_same_stream():
     def program(c, p):
         return c.scan(lambda u, _: (nbt.nn.functional.dropout(u * p + 1), u), p, length=6)[1].sum()
 
-    assert_as_plain(program)
+    assert_as_eager(program)
 
 
 def test_a_custom_rule_and_a_checkpoint_serve_within_a_body():
@@ -46,7 +46,7 @@ def test_a_custom_rule_and_a_checkpoint_serve_within_a_body():
         inner = nbt.autograd.checkpoint(nbt.sin)
         return c.scan(lambda u, _: (rounded(u * 4) * inner(u * p), None), p, length=3)[0].sum()
 
-    assert_as_plain(program)
+    assert_as_eager(program)
 
 
 def test_a_complex_carry():
@@ -54,7 +54,7 @@ def test_a_complex_carry():
         last, ys = c.scan(lambda z, x: (z * z * 0.5 + x, z), nbt.Tensor([0.1j, 0.2]), p)
         return abs(ys.sum() + last.sum())
 
-    assert_as_plain(program, lambda f: f)
+    assert_as_eager(program, lambda f: f)
 
 
 def test_backward_reaches_the_parameters_of_a_layer():
@@ -110,7 +110,7 @@ def test_the_gradient_of_a_while_loop_with_more_steps_than_checkpoints(steps, si
     assert_alike(nbt.grad(looped)(P), nbt.grad(scanned)(P), 1e5)
 
 
-def test_checkpoints_keep_the_memory_of_a_gradient_near_the_root_of_its_steps():
+def test_checkpoints_keep_the_memory_of_a_gradient_near_the_square_root_of_its_steps():
     steps, start = 2500, nbt.linspace(0, 1, 4000)
 
     def total(rate, checkpoint):
@@ -162,12 +162,12 @@ def test_a_tangent_passes_through_the_branch_not_taken_without_nan():
         return nbt.cond(x > 0, nbt.sqrt, lambda x: x * x, x)
 
     x = nbt.Tensor([4.0, -1.0, 0.0])
-    for slopes in (
+    for gradients in (
         nbt.vmap(nbt.grad(root)),
         nbt.grad(lambda x: nbt.vmap(root)(x).sum()),
         lambda x: nbt.jvp(nbt.vmap(root), (x,), (nbt.ones(3),))[1],
     ):
-        assert slopes(x).tolist() == [0.25, -2, 0]
+        assert gradients(x).tolist() == [0.25, -2, 0]
 
 
 @pytest.mark.parametrize("shape", [(70, 90), (90, 70)], ids=["reverse", "forward"])

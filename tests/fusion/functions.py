@@ -108,7 +108,7 @@ CASES = [
 
 
 def in_python(function, *arrays):
-    """One element at a time."""
+    """Apply `function` in Python, one element at a time."""
     global square_root
     compiled, square_root = square_root, square_root.__wrapped__
     try:

@@ -32,7 +32,7 @@ OPS = {
     "total": lambda x, y: x.sum() / x.size,
     "flip": lambda x, y: x[..., ::-1] if x.ndim else x,
     "first": lambda x, y: x[..., 0, None] if x.ndim else x,
-    "turned": lambda x, y: (x.T * 0.5).T,
+    "transposed": lambda x, y: (x.T * 0.5).T,
     "softmax": lambda x, y: nbt.softmax(x * y) if x.ndim else x,
     "sort": lambda x, y: nbt.sort(x) if x.ndim else x,
 }
@@ -51,7 +51,7 @@ GRAPHS = strategies.tuples(
 
 
 def assert_fuses(graph, device):
-    """In values, dtypes and gradients, when traced and when replayed."""
+    """Compare fused with eager values, dtypes and gradients, when traced and when replayed."""
     operands, steps = graph
 
     def function(*values):

@@ -1,4 +1,4 @@
-"""Random programs with views, writes, transforms and captured state, to run both fused and plainly."""
+"""Random programs with views, writes, transforms and captured state, to run both fused and eagerly."""
 
 import types
 
@@ -113,7 +113,7 @@ def _change(state, change):
 
 
 def assert_runs_alike(description, device):
-    """In results, in their gradients and in the state, which changes between calls. The last call replays."""
+    """Compare results, gradients and the state, which changes between calls. The last call must replay."""
     steps, changes = description
     (plain, plain_state), (program, state) = _program(steps, device), _program(steps, device)
     fused, calls = nbt.fuse(program, strict=True), [*changes, "nothing", "nothing"]
@@ -126,6 +126,6 @@ def assert_runs_alike(description, device):
             inputs = [nbt.Tensor(array, device=device, requires_grad=True) for array in arrays]
             results = function(*inputs)
             loss = sum(nbt.cos(x).sum() for x in (*results, *inputs, own.weight))
-            slopes = loss.gradient(*inputs, own.weight)
-            found.append([results, slopes, own.buffer, own.weight.grad, own.generator.state])
+            gradients = loss.gradient(*inputs, own.weight)
+            found.append([results, gradients, own.buffer, own.weight.grad, own.generator.state])
         assert_alike(*found, ulps=1e4)

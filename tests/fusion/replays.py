@@ -1,4 +1,4 @@
-"""Checks that a fused function replays, and gives what the plain one does."""
+"""Checks that a fused function replays, and gives what the eager one does."""
 
 import warnings
 
@@ -7,9 +7,9 @@ import numpy as np
 import nbtensor as nbt
 from tests.samples.row import DOUBLE, Make
 
-# The shape of the result depends on the values, or the result is a Python value. These run plainly.
+# The shape of the result depends on the values, or the result is a Python value. These run eagerly.
 DEPEND_ON_VALUES = {"allclose", "nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_values"}
-# For these, masks, labels or lengths decide it. As NumPy arrays their values are guarded, and so they replay.
+# Masks, labels or lengths decide these shapes. Passed as NumPy arrays they are guarded, so calls replay.
 DECIDED_BY_INTEGERS = ("bincount", "getitem", "one_hot", "segment_", "setitem")
 
 
@@ -19,7 +19,7 @@ def decides_shape(row, place, array):
 
 
 def replayed(function, *arguments, **options):
-    """What the fused `function` gives, in a call that has to be a replay."""
+    """Call the fused `function`, assert that the call is a cache hit, and return its result."""
     found = []
     explanation = nbt.explain(lambda: found.append(function(*arguments, **options)))
     assert not explanation.reasons and explanation.graph, explanation
@@ -27,7 +27,7 @@ def replayed(function, *arguments, **options):
 
 
 def assert_alike(ours, theirs, ulps=64):
-    """For tensors, alone or in tuples, lists and dicts."""
+    """Compare tensors, alone or in tuples, lists and dicts."""
     if isinstance(theirs, dict):
         assert list(ours) == list(theirs)
         ours, theirs = list(ours.values()), list(theirs.values())
@@ -47,7 +47,7 @@ def assert_alike(ours, theirs, ulps=64):
 
 
 def assert_row_replays(row, dtype, device):
-    """Its values, and in double precision its gradients, taken within the fused function and around it."""
+    """Check a row's fused values, and in double precision its gradients, from inside and outside `fuse`."""
     first, second = Make(dtype, row.domain), Make(dtype, row.domain)
     second.random = np.random.default_rng(2)
     for pair in zip(row.calls(first), row.calls(second), strict=True):
@@ -93,7 +93,7 @@ def _gradients(function, arguments, options):
 
 
 def assert_trains_alike(make_optimizer, device):
-    """A model with buffers and dropout, with clipping and a schedule, all in one fused step."""
+    """Train a model with buffers and dropout, with clipping and a schedule, all in one fused step."""
     nn, found = nbt.nn, []
     for is_fused in (True, False):
         nn.manual_seed(0)
@@ -124,8 +124,8 @@ def assert_trains_alike(make_optimizer, device):
                 nbt.Tensor(a, device=device) for a in (random.normal(size=(7, 5)), random.integers(3, size=7))
             ]
             losses.append(replayed(function, *batch) if is_fused and k > 1 else function(*batch))
-        slopes = [x.grad for x in model.parameters()]
+        gradients = [x.grad for x in model.parameters()]
         found.append(
-            [losses, slopes, dict(model.state_dict()), optimizer.state_dict(), schedule.state_dict()]
+            [losses, gradients, dict(model.state_dict()), optimizer.state_dict(), schedule.state_dict()]
         )
     assert_alike(*found, ulps=1e6)

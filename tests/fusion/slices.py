@@ -63,7 +63,7 @@ def source_for(seed):
 
 
 def assert_like_numpy(seed, device="cpu"):
-    """In what it returns and in what it leaves in its arguments, when traced and when replayed."""
+    """Compare a random program's results and final arguments with NumPy's, when traced and when replayed."""
     exec(source := source_for(seed), traced := {"read": lambda x: x})
     exec(source, plain := {"read": np.copy})  # NumPy misses that a row and a column overlap
     fused, rng = nbt.fuse(traced["program"], strict=True), np.random.default_rng(seed)

@@ -1,4 +1,4 @@
-"""Programs in which a fused function could easily differ from the plain one."""
+"""Programs in which a fused function could easily differ from the eager one."""
 
 import contextlib
 import copy
@@ -13,7 +13,7 @@ import nbtensor as nbt
 from tests.fusion.replays import assert_alike, replayed
 
 
-def runs_plainly(match):
+def runs_eagerly(match):
     return pytest.warns(nbt.PerformanceWarning, match=match)
 
 
@@ -79,7 +79,7 @@ def test_a_ufunc_that_calls_python_is_not_taken_to_be_pure():
     factors, x = [2.0], nbt.ones(2)
     scaled = np.frompyfunc(lambda value: value * factors[0], 1, 1)
     fused = nbt.fuse(lambda x: x * scaled(1.0))
-    with runs_plainly("ufunc"):
+    with runs_eagerly("ufunc"):
         fused(x)
     factors[0] = 3.0
     assert_alike(fused(x), x * 3)
@@ -111,7 +111,7 @@ def picked_or_first(a):
 @pytest.mark.parametrize("function", [factor_or_zeros, factor_or_itself, picked_or_first])
 def test_an_error_is_caught_within_the_function(function):
     fused = nbt.fuse(function)
-    with runs_plainly("try|suppress"):
+    with runs_eagerly("try|suppress"):
         fused(nbt.eye(2))
     assert_alike(fused(-nbt.eye(2)), function(-nbt.eye(2)))
 
@@ -143,12 +143,12 @@ def test_a_result_that_another_comes_from_has_its_whole_gradient():
     def observed(function):
         x, w = (nbt.Tensor(values, requires_grad=True) for values in ([0.5, 1.0], [2.0, -1.0]))
         score, features, part = function(x, w)
-        slopes = (score + part.sum()).gradient(features, x, create_graph=True)
-        seconds = sum(slope.sin().sum() for slope in slopes).gradient(x, w)
+        gradients = (score + part.sum()).gradient(features, x, create_graph=True)
+        seconds = sum(slope.sin().sum() for slope in gradients).gradient(x, w)
         score, features, _ = function(x, w)
         features.register_hook(lambda g: g * 10)
         score.backward()
-        return slopes, seconds, x.grad, w.grad
+        return gradients, seconds, x.grad, w.grad
 
     fused = nbt.fuse(network, strict=True)
     for _ in range(2):
@@ -165,7 +165,7 @@ def test_a_custom_rule_gets_the_gradients_of_all_results_at_once():
         return trunk * a, trunk * b
 
     x, a, b = (nbt.ones(2).requires_grad_() for _ in range(3))
-    with runs_plainly("custom_vjp"):
+    with runs_eagerly("custom_vjp"):
         sum(heads(x, a, b)).sum().backward()
     assert_alike(x.grad, nbt.ones(2))
 
@@ -176,7 +176,7 @@ def with_rule(backward):
     return function
 
 
-def slope_of(function, *arguments):
+def gradient_of(function, *arguments):
     x = nbt.ones(2).requires_grad_()
     function(x, *arguments).sum().backward()
     return x.grad
@@ -193,7 +193,7 @@ def test_a_custom_rule_reads_and_stores_when_the_gradient_is_taken():
     seen = []
     spy = with_rule(lambda _, g: seen.append(g) or (g,))
     fused = nbt.fuse(lambda x: spy(x) * 2)
-    assert_alike([slope_of(fused), slope_of(fused)], seen)
+    assert_alike([gradient_of(fused), gradient_of(fused)], seen)
 
 
 def test_a_custom_rule_keeps_its_own_closure():
@@ -201,10 +201,10 @@ def test_a_custom_rule_keeps_its_own_closure():
         return with_rule(lambda _, g: (g * mask,))
 
     given, made = nbt.fuse(lambda x, function: function(x)), nbt.fuse(lambda x, mask: masking(mask)(x))
-    with runs_plainly("custom_vjp"):
-        slope_of(made, nbt.ones(2))
+    with runs_eagerly("custom_vjp"):
+        gradient_of(made, nbt.ones(2))
     for mask in nbt.eye(2):
-        assert_alike([slope_of(given, masking(mask)), slope_of(made, mask)], [mask, mask])
+        assert_alike([gradient_of(given, masking(mask)), gradient_of(made, mask)], [mask, mask])
 
 
 @pytest.mark.parametrize("reads", [False, True])
@@ -249,7 +249,7 @@ def test_a_parameter_group_that_is_captured_is_read_after_the_step():
         scheduler.step()
         return x * group["lr"]
 
-    with runs_plainly("SGD"):
+    with runs_eagerly("SGD"):
         assert [step(nbt.ones(())).item() for _ in range(3)] == [0.5, 0.25, 0.125]
 
 

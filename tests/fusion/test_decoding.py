@@ -12,7 +12,7 @@ from tests.checks import assert_same
 from tests.fusion.replays import assert_alike, replayed
 
 T = nbt.Tensor
-ROOM = 64
+CAPACITY = 64
 
 
 def normal(*shape, seed=0):
@@ -20,7 +20,7 @@ def normal(*shape, seed=0):
 
 
 def copies(function, *arguments):
-    """The most elements that one of its steps loops over."""
+    """Return the most elements that any step of the call loops over."""
     return max(np.prod(step.shape) for step in nbt.explain(function, *arguments).steps)
 
 
@@ -30,13 +30,16 @@ def test_a_step_needs_no_python_and_no_copy_of_its_cache(activations, dtype):
     layers = [quant.quantize(normal(32, 32, seed=k) / 6, "q8_0") for k in range(2)]
 
     def step(token, position, cache):
-        x, seen = table[token].dequantize().astype(dtype), nbt.arange(ROOM)[None] <= position
+        x, seen = table[token].dequantize().astype(dtype), nbt.arange(CAPACITY)[None] <= position
         for k, weights in enumerate(layers):
             cache[k, position] = quant.linear(functional.rms_norm(x, 32), weights, bias, activations)[0]
             x = x + functional.scaled_dot_product_attention(x, cache[k], cache[k], seen)
         return quant.linear(x, table, None, activations)
 
-    fused, ours, theirs = nbt.fuse(step, strict=True), *(nbt.zeros((2, ROOM, 32), dtype) for _ in range(2))
+    fused, ours, theirs = (
+        nbt.fuse(step, strict=True),
+        *(nbt.zeros((2, CAPACITY, 32), dtype) for _ in range(2)),
+    )
     for position, token in enumerate([3, 39, 7]):
         assert_alike(fused(T([token]), T(position), ours), step(T([token]), T(position), theirs), 8)
     assert_alike(ours, theirs, 8)
@@ -54,10 +57,10 @@ def written_between_checks(cache, rows, position, first, second):
     return total
 
 
-@pytest.mark.parametrize("bad", [(ROOM, 0, 0), (3, 9, 0), (3, 0, 9), (ROOM - 7, 0, 0)])
+@pytest.mark.parametrize("bad", [(CAPACITY, 0, 0), (3, 9, 0), (3, 0, 9), (CAPACITY - 7, 0, 0)])
 def test_writes_in_place_are_undone_if_a_later_op_raises(bad):
     fused, rows = nbt.fuse(written_between_checks, strict=True), normal(4, 32, seed=1)
-    ours, theirs = (normal(ROOM, 32) for _ in range(2))
+    ours, theirs = (normal(CAPACITY, 32) for _ in range(2))
     for numbers in ((3, 1, 2), bad, (-20, 0, 3)):
         if numbers is bad:
             with pytest.raises(IndexError):
@@ -78,7 +81,7 @@ def test_writes_are_undone_if_a_library_op_raises_in_a_first_call_or_a_replay():
         cache[position] = x
         return quant.linear(cache[position], weights, None, "int8")
 
-    memory = normal(ROOM, 64)
+    memory = normal(CAPACITY, 64)
     cache, before = memory[::-1, ::2], memory.numpy().copy()
     for _ in range(2):
         with pytest.raises(ValueError, match="is nan"):
@@ -112,7 +115,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_to_one_of_many_like_layers_is_noticed(change):
+def test_a_change_to_one_of_many_similar_layers_is_noticed(change):
     ours, theirs = (nn.Sequential(*map(Layer, range(12))) for _ in range(2))
     fused, x = nbt.fuse(lambda model, x: model(x), strict=True), normal(4)
     assert_alike(fused(ours, x), theirs(x))

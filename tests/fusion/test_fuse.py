@@ -1,4 +1,4 @@
-"""What is fused, what is replayed, and that both give what the plain function does."""
+"""What is fused, what is replayed, and that both give what the eager function does."""
 
 import concurrent.futures
 import gc
@@ -17,7 +17,7 @@ from nbtensor._runtime import native
 from tests.checks import assert_close, assert_gradients, assert_same, guarded, run_python, tracked
 from tests.fusion.graphs import GRAPHS, assert_fuses
 
-runs_plainly = pytest.mark.filterwarnings("ignore::nbtensor.PerformanceWarning")
+runs_eagerly = pytest.mark.filterwarnings("ignore::nbtensor.PerformanceWarning")
 
 
 def normal(*shape, seed=0):
@@ -34,7 +34,7 @@ def density(x, y):
     return nbt.exp(-(offsets * offsets).sum(2)).sum(1)
 
 
-def slopes(x, y):
+def gradients(x, y):
     return density(x, y).sum().gradient(x, y)
 
 
@@ -49,7 +49,7 @@ def test_a_kernel_sum_at_any_sizes(sizes, path):
     x, y = tracked(normal(sizes[0], sizes[2]) / 4), tracked(normal(*sizes[1:], seed=1) / 4)
     plain = density.__wrapped__(x, y)
     for ours, theirs in zip(
-        [density(x, y), *slopes(x, y)], [plain, *plain.sum().gradient(x, y)], strict=True
+        [density(x, y), *gradients(x, y)], [plain, *plain.sum().gradient(x, y)], strict=True
     ):
         assert_close(ours, theirs, 1000)
 
@@ -60,7 +60,7 @@ def test_second_derivatives_and_forward_mode():
 
 def test_each_pass_is_one_kernel_that_holds_no_broadcast():
     x, y = (tracked(normal(30_000, 3, seed=seed), nbt.float32) for seed in range(2))
-    steps = kernels(slopes, tracked(x[:20]), tracked(y[:30]))
+    steps = kernels(gradients, tracked(x[:20]), tracked(y[:30]))
     assert [step.shape for step in steps if step.shape[:2] == (20, 30)] == [(20, 30), (20, 30, 3)]
     nbt.empty_cache()
     tracemalloc.start()
@@ -123,7 +123,7 @@ def test_sums_are_accurate_and_the_same_on_any_threads():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-def test_layouts_halves_and_far_angles(dtype):
+def test_layouts_halves_and_large_angles(dtype):
     def plain(x, y):
         return nbt.sin(x * 1e4) * y + 0.1, (x > y) ^ (y > 0)
 
@@ -139,7 +139,7 @@ def test_kernels_stay_within_their_input(at_end):
     assert_same(density(guarded(x, at_end), guarded(y.T, at_end).T), density(x, y.copy("F")))
 
 
-def test_a_long_chain_is_cut():
+def test_a_long_chain_is_split_into_kernels():
     def plain(x):
         for _ in range(400):
             x = x * 0.5 + 1
@@ -168,7 +168,7 @@ def test_a_trace_is_replayed_and_reads_what_it_captures_afresh():
     assert (function(x)["y"], len(calls)) == (6, 2)
 
 
-@runs_plainly
+@runs_eagerly
 def test_arrays_and_draws_are_fresh_at_each_call():
     array, generator, x = np.zeros(3), nbt.random.default_rng(0), nbt.ones(3)
     for source in (
@@ -195,7 +195,7 @@ def test_a_module_follows_its_mode_and_learns_its_moments():
     assert model[2].num_batches_tracked == 2 and model[0].weight.grad is not None
 
 
-@runs_plainly
+@runs_eagerly
 def test_indices_and_masks_are_looked_at_every_time():
     function = nbt.fuse(lambda x, index: (x[index] * 2)[x[index] > 0] + 1)
     x = nbt.Tensor([1.0, -1.0])
@@ -263,8 +263,8 @@ def test_reading_a_value_says_what_to_do(read, make):
     ]
 
 
-@runs_plainly
-def test_a_tensor_that_is_kept_aside_has_values():
+@runs_eagerly
+def test_a_tensor_that_escapes_into_a_list_has_values():
     kept = []
     function = nbt.fuse(lambda x: kept.append(x * 2 + 1))
     function(nbt.ones(1)), function(nbt.zeros(1))
@@ -344,7 +344,7 @@ def test_a_flag_that_the_function_sets_is_seen_by_the_next_call():
     assert [once(nbt.ones(2))[0].item() for _ in range(3)] == [1, 0, 0]
 
 
-@runs_plainly
+@runs_eagerly
 def test_a_generator_that_is_made_inside_draws_afresh():
     make = np.random.default_rng
     noisy, x = nbt.fuse(lambda x: x + make().normal()), nbt.zeros(2)

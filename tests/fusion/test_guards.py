@@ -1,4 +1,4 @@
-"""A replay is never stale: what a fused function reads is checked, or else it runs plainly and says why."""
+"""A replay is never stale: what a fused function reads is checked, or else it runs eagerly and says why."""
 
 import dataclasses
 import importlib
@@ -85,7 +85,7 @@ class Holder:
 
 
 @pytest.mark.parametrize("make", [lambda: types.ModuleType("config"), lambda: type("Config", (), {}), Holder])
-def test_a_setting_is_fresh_by_any_route(make):
+def test_a_setting_is_guarded_however_it_is_reached(make):
     config = make()
     config.args = types.SimpleNamespace(scale=2.0)
     function = nbt.fuse(lambda x: x * config.args.scale, strict=True)
@@ -140,7 +140,7 @@ def test_a_dict_whose_items_are_its_attributes():
     assert function(T(1.0)) == 3
 
 
-def test_a_fallback_for_attributes_is_followed_only_if_it_keeps_running():
+def test_a_getattr_method_is_guarded_only_if_it_keeps_running():
     class Lazy:
         def __getattr__(self, name):
             setattr(self, name, getattr(importlib.import_module("nbtensor"), name))
@@ -171,7 +171,7 @@ def test_what_a_format_string_or_a_metaclass_reads_is_not_stale():
         assert formatted(T(1.0)) == scaled(T(1.0)) == settings.k
 
 
-def test_the_clock_is_refused_but_not_its_name():
+def test_the_time_module_is_refused_but_not_an_attribute_named_time():
     @dataclasses.dataclass
     class Constants:
         time: float
@@ -217,9 +217,9 @@ def test_the_graph_of_an_unrolled_integrator_grows_linearly():
 
 
 def test_a_long_loop_of_writes_needs_few_kernels():
-    def decay(a, turns):
+    def decay(a, iterations):
         beta = nbt.ones_like(a)
-        for _ in range(turns):
+        for _ in range(iterations):
             beta *= 1 - a * a
         return beta
 
@@ -280,7 +280,7 @@ class Settings:
 
 @pytest.mark.parametrize("kind", [Settings, types.SimpleNamespace])
 @pytest.mark.parametrize("text", [lambda s: repr(s), lambda s: f"{s}", lambda s: "%s" % (s,)])  # noqa: UP031
-def test_an_attribute_that_only_a_text_shows(kind, text):
+def test_an_attribute_that_only_formatting_reads_is_guarded(kind, text):
     settings = kind(method="ab")
     function = nbt.fuse(lambda x: x * len(text(settings)), strict=True)
     before = function(T(1.0)).item()
@@ -288,7 +288,7 @@ def test_an_attribute_that_only_a_text_shows(kind, text):
     assert function(T(1.0)).item() == before + 2
 
 
-def test_an_attribute_that_only_a_comparison_reads():
+def test_an_attribute_that_only_a_comparison_reads_is_guarded():
     settings, default = types.SimpleNamespace(rate=1), types.SimpleNamespace(rate=1)
     function = nbt.fuse(lambda x: x if settings == default else -x, strict=True)
     assert function(T(1.0)).item() == 1

@@ -92,9 +92,9 @@ def test_matrices_that_are_not_finite_give_what_they_do_eagerly_and_the_program_
         return linalg.inv(x) * 2, linalg.svdvals(x + 1) - 1, linalg.eigh(x)[0], nbt.sort(x)
 
     fused, x = nbt.fuse(function, strict=True), normal(3, 4, 4)
-    spoiled = x.copy()
-    spoiled[1, 0, 2] = bad
-    for given in (x, spoiled, x):
+    poisoned = x.copy()
+    poisoned[1, 0, 2] = bad
+    for given in (x, poisoned, x):
         assert_alike(fused(given), function(given))
 
 
@@ -154,7 +154,7 @@ def test_tiny_triangular_systems_in_a_loop_are_scalar_code():
     assert [bool(step.source) for step in found.steps if step.loop] == [True, True]
 
 
-def test_the_gradient_of_a_singular_determinant_takes_the_careful_way():
+def test_the_gradient_of_a_singular_determinant_takes_the_fallback_path():
     fused = nbt.fuse(nbt.grad(linalg.det), strict=True)
     for x in (nbt.eye(2) * 3, nbt.Tensor([[1.0, 2.0], [2.0, 4.0]])):
         assert_alike(fused(x), nbt.grad(linalg.det)(x))

@@ -1,4 +1,4 @@
-"""A trace past the limit runs plainly, and what it has traced by then is not compiled."""
+"""A trace past the limit runs eagerly, and what it has traced by then is not compiled."""
 
 import gc
 
@@ -34,7 +34,7 @@ def swept(a, steps):
     return total, before, a[3]
 
 
-def test_a_long_trace_runs_plainly_with_one_warning():
+def test_a_long_trace_runs_eagerly_with_one_warning():
     fused, threshold = nbt.fuse(swept), gc.get_threshold()
     fused(matrix(), 1)
     with pytest.warns(
@@ -43,7 +43,7 @@ def test_a_long_trace_runs_plainly_with_one_warning():
         for _ in range(2):
             assert_alike([fused(ours := matrix(), 20), ours], [swept(theirs := matrix(), 20), theirs])
     assert len(caught) == 1 and gc.get_threshold() == threshold
-    assert "ran plainly" in nbt.explain(fused, matrix(), 20).reasons[0]
+    assert "ran eagerly" in nbt.explain(fused, matrix(), 20).reasons[0]
     replayed(fused, matrix(), 1)
 
 

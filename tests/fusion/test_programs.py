@@ -41,7 +41,7 @@ def test_a_rate_that_is_set_outside_needs_no_new_trace():
     assert (w.item(), w.grad.item()) == (-0.25, 1)
 
 
-def test_draws_follow_the_stream_of_the_plain_function():
+def test_draws_follow_the_stream_of_the_eager_function():
     def draws(generator, x):
         picked = generator.choice(x, 2), generator.permutation(x), generator.integers(9, size=3)
         return *picked, generator.normal(x, 2.0), generator.poisson(x), generator.gamma(2.0, size=2)

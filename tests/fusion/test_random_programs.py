@@ -1,4 +1,4 @@
-"""Whole programs that Hypothesis builds give the same fused as plain."""
+"""Whole programs that Hypothesis builds give the same results fused as eagerly."""
 
 from hypothesis import given, settings
 

@@ -17,7 +17,7 @@ def test_values_and_gradients(row, dtype):
 
 @pytest.mark.parametrize("row", [row for row in TABLE if row.bad], ids=lambda row: row.name)
 @pytest.mark.filterwarnings("ignore::nbtensor.PerformanceWarning")
-def test_bad_input_raises_as_in_the_plain_function(row):
+def test_bad_input_raises_as_in_the_eager_function(row):
     for error, call in row.bad:
         arguments = [nbt.Tensor(a) if isinstance(a, np.ndarray) else a for a in call.arguments]
         with pytest.raises(error, match=row.name):

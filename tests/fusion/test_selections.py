@@ -77,8 +77,8 @@ def after_a_branch(x, y):
         after_a_branch,
     ],
 )
-def test_what_needs_the_length_runs_plainly(function):
-    with pytest.warns(nbt.PerformanceWarning, match="depends on values|steers"):
+def test_what_needs_the_length_runs_eagerly(function):
+    with pytest.warns(nbt.PerformanceWarning, match="depends on values|needs a tensor's value"):
         assert_alike(nbt.fuse(function)(*inputs(0)), function(*inputs(0)))
 
 
@@ -92,7 +92,7 @@ def test_a_mask_of_constants_gives_a_length_that_replays():
     assert_alike(replayed(fused, nbt.arange(5000.0)), function(nbt.arange(5000.0)))
 
 
-def test_a_loop_that_constants_steer_is_not_run_from_its_start_at_each_step(monkeypatch):
+def test_a_loop_controlled_by_constants_is_not_run_from_its_start_at_each_step(monkeypatch):
     def function(x):
         counts = nbt.arange(5000)
         while len(counts[counts > 4990]):
@@ -107,7 +107,7 @@ def test_a_loop_that_constants_steer_is_not_run_from_its_start_at_each_step(monk
     assert len(lengths) == 10 and lengths[-1] == lengths[1]
 
 
-def test_the_extreme_of_nothing_raises_in_a_replay():
+def test_the_maximum_of_an_empty_selection_raises_in_a_replay():
     fused = nbt.fuse(lambda x: x[x > 0].max(), strict=True)
     assert fused(nbt.Tensor([-1, 2])).item() == 2
     with pytest.raises(ValueError, match=r"max: .* no elements"):

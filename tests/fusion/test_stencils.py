@@ -13,18 +13,18 @@ from nbtensor._compile.footprints import border_of
 from nbtensor._kernels.cpu import nest
 from tests.fusion.slices import assert_like_numpy
 
-SIDE, TURNS = 50, 6
+SIDE, ITERATIONS = 50, 6
 BYTES = 8 * SIDE * SIDE
 
 
 def relaxed(a, b, c):
-    for _ in range(TURNS):
+    for _ in range(ITERATIONS):
         b[1:-1, 1:-1] = 0.2 * (a[1:-1, 1:-1] + a[1:-1, 2:] + a[1:-1, :-2] + a[2:, 1:-1] + a[:-2, 1:-1])
         a[1:-1, 1:-1] = 0.2 * (b[1:-1, 1:-1] + b[1:-1, 2:] + b[1:-1, :-2] + b[2:, 1:-1] + b[:-2, 1:-1])
 
 
 def staggered(a, b, c):
-    for _ in range(TURNS):
+    for _ in range(ITERATIONS):
         a[1:] -= 0.5 * (c[1:] - c[:-1])
         b[:, 1:] -= 0.5 * (c[:, 1:] - c[:, :-1])
         c[:-1, :-1] -= 0.7 * (b[:-1, 1:] - b[:-1, :-1] + a[1:, :-1] - a[:-1, :-1])
@@ -44,7 +44,7 @@ def edges(a, b, c):
 
 
 def by_copies(a, b, c):
-    for _ in range(TURNS):
+    for _ in range(ITERATIONS):
         old = a.copy()
         a[1:-1, 1:-1] = (old[2:, 1:-1] + old[:-2, 1:-1] + old[1:-1, 2:] + old[1:-1, :-2]) / 4 - b[1:-1, 1:-1]
 
@@ -72,11 +72,11 @@ def explained(function, side=SIDE):
 @pytest.mark.parametrize(
     ("function", "loops", "borders", "temporaries"),
     [
-        (relaxed, 2 * TURNS, 0, 0),
-        (staggered, 3 * TURNS, 0, 0),
+        (relaxed, 2 * ITERATIONS, 0, 0),
+        (staggered, 3 * ITERATIONS, 0, 0),
         (in_stages, 1, 0, 0),
         (edges, 4, 0, 0),
-        (by_copies, TURNS, 3 * TURNS, 2),
+        (by_copies, ITERATIONS, 3 * ITERATIONS, 2),
         (onto_itself, 2, 0, 1),
     ],
 )
@@ -98,7 +98,7 @@ def test_kernels_and_intermediate_bytes(function, loops, borders, temporaries, m
 
 @pytest.mark.parametrize("function", [relaxed, substituted])
 def test_steps_share_their_planning(function, monkeypatch):
-    """Those of a triangular loop do for a range of lengths."""
+    """The steps of a triangular loop share one plan for each bucket of lengths."""
     planned, launches = [], nest.launches
     monkeypatch.setattr(nest, "launches", lambda x: planned.append(x) or launches(x))
     counts = []
@@ -150,7 +150,7 @@ def test_a_border_is_all_that_a_window_leaves():
 
 
 def test_the_c_library_is_reached_through_numpy_s_loops():
-    """So a value has NumPy's bits in a vector, alone, and in the scalar code of a loop."""
+    """A value therefore has NumPy's bits in a vector, alone, and in the scalar code of a loop."""
 
     def angles(x, y):
         last = nbt.scan(lambda angle, row: (nbt.atan2(angle, row), None), x[0], y)[0]
