@@ -236,6 +236,6 @@ def _links(roots: Sequence[Node | None], floor: int) -> list[Node]:
     For such a node with several results, the nodes of its individual results are returned instead.
     """
     inner = nodes_between([root for root in roots if root and root.number >= floor], (), floor)
-    shares = [node for node in inner if node.is_share and node.parents[0].number < floor]  # type: ignore[union-attr]
-    ends = [*roots, *(parent for node in inner if node not in shares for parent in node.parents)]
-    return [*dict.fromkeys(node for node in ends if node and node.number < floor), *shares]
+    result_nodes = [node for node in inner if node.is_share and node.parents[0].number < floor]  # type: ignore[union-attr]
+    ends = [*roots, *(parent for node in inner if node not in result_nodes for parent in node.parents)]
+    return [*dict.fromkeys(node for node in ends if node and node.number < floor), *result_nodes]

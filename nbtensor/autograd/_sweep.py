@@ -47,7 +47,7 @@ def sweep(walk: Walk, tangents: dict[Node, Any]) -> dict[Node, Any]:
     """
     walk.check()
     cache: dict[Any, Any] = {}
-    is_eager, shares = not (is_recording() or tracing()), _shares_in(walk)
+    is_eager, result_nodes = not (is_recording() or tracing()), _result_nodes_in(walk)
     node: Any
     for node, positions in walk.edges.items():
         given = {k: tangents[node.parents[k]] for k in positions if tangents.get(node.parents[k]) is not None}
@@ -64,7 +64,7 @@ def sweep(walk: Walk, tangents: dict[Node, Any]) -> dict[Node, Any]:
         elif node.primitive.tangent:
             found = _by_own_rule(node, positions, given, cache)
         else:
-            found = _transposed(node, given, shares.get(node))
+            found = _transposed(node, given, result_nodes.get(node))
         tangents[node] = found if found is None or type(found) is list else _fitted(found, node)
     return {node: x for node, x in tangents.items() if x is not None}
 
@@ -109,7 +109,7 @@ def _by_own_rule(
     return node.primitive.tangent(given, named)
 
 
-def _shares_in(walk: Walk) -> dict[Any, list[Node]]:
+def _result_nodes_in(walk: Walk) -> dict[Any, list[Node]]:
     """Return, for each op with several results, the nodes of its individual results."""
     found: dict[Any, list[Node]] = {}
     for node in (node for node in walk.edges if node.is_share):
@@ -117,7 +117,7 @@ def _shares_in(walk: Walk) -> dict[Any, list[Node]]:
     return found
 
 
-def _transposed(node: Node, given: dict[int, Tensor], shares: Sequence[Node] | None) -> Any:
+def _transposed(node: Node, given: dict[int, Tensor], result_nodes: Sequence[Node] | None) -> Any:
     """Return the node's tangent, by differentiating its VJP rule with respect to a dummy cotangent.
 
     This works on a copy of the node with new parents, so that no path through the real graph connects them.
@@ -128,8 +128,8 @@ def _transposed(node: Node, given: dict[int, Tensor], shares: Sequence[Node] | N
         next_number(),
         [links.get(k, parent) for k, parent in enumerate(node.parents)],
     )
-    ends = [clone] if shares is None else [copy.copy(share) for share in shares]
-    for end in ends if shares else ():
+    ends = [clone] if result_nodes is None else [copy.copy(result) for result in result_nodes]
+    for end in ends if result_nodes else ():
         end.number, end.parents = next_number(), [clone]
     with recording(True):
         probes = [ones(end.shape, end.dtype, device=end.device, requires_grad=True) for end in ends]
@@ -141,11 +141,11 @@ def _transposed(node: Node, given: dict[int, Tensor], shares: Sequence[Node] | N
             seeds[root] = seeds[root] + given[k] if root in seeds else given[k]
     targets: list[Any] = [probe._node for probe in probes]
     found = Walk(ancestry([*seeds], targets[0].number), set(targets)).run(seeds, create_graph=is_recording())
-    if shares is None:
+    if result_nodes is None:
         return found.get(targets[0])
-    parts: list[Any] = [None] * shares[0].options["total"]
-    for share, target in zip(shares, targets, strict=True):
-        parts[share.options["position"]] = found.get(target)
+    parts: list[Any] = [None] * result_nodes[0].options["total"]
+    for result, target in zip(result_nodes, targets, strict=True):
+        parts[result.options["position"]] = found.get(target)
     return parts
 
 
