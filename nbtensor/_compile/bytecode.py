@@ -1,4 +1,4 @@
-"""What a function's code can read, and what it does next with each thing that it loads."""
+"""Reading a function's bytecode: which names it can load, and what it does next with each."""
 
 from __future__ import annotations
 
@@ -9,44 +9,52 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple, TypeAlias
 
-Span: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # of source: where it starts and stops
+SourceSpan: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # the line and column of a start and a stop
 
-_SILENT = {"CACHE", "COPY_FREE_VARS", "EXTENDED_ARG", "KW_NAMES", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL"}
+_IGNORED_OPCODES = {
+    "CACHE", "COPY_FREE_VARS", "EXTENDED_ARG", "KW_NAMES", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL",
+}  # fmt: skip
 _VARIABLES = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "STORE_ATTR", "DELETE_ATTR"}
-_FIELD = re.compile(r"\{\w*\.\w")  # of a format string, which reads an attribute
-_CONVERSION = re.compile(r"%(\(\w*\))?[-\d.]*[sra]")
+_FIELD = re.compile(r"\{\w*\.\w")  # a format field such as "{0.name}", which reads an attribute
+_CONVERSION = re.compile(r"%(\(\w*\))?[-\d.]*[sra]")  # "%s", "%r" or "%a", which calls `str` or `repr`
 _LAYOUT, _TRANSPOSES = {"dtype", "itemsize", "nbytes", "ndim", "shape", "size"}, {"T", "mT"}
 
 
-class Load(NamedTuple):
+class LoadSite(NamedTuple):
     """One place where a global, a captured variable, an attribute or an item is loaded."""
 
     code: CodeType
     line: int
-    attribute: str | None  # that is taken from it at once. An item with a constant key is spelled "[key]"
-    consumer: Span | None  # of the op that gets it or a view of it. None if only its layout is looked at
+    # The attribute that is read from the loaded value at once. An item with a constant key is spelled
+    # "[key]".
+    attribute: str | None
+    # The expression that receives the value or a view of it. None if only its layout is read.
+    consumer: SourceSpan | None
 
 
-class Usage(NamedTuple):
-    """Of a function, with those that are defined within it."""
+class NameUsage(NamedTuple):
+    """The names that a function uses, including those in the functions that are defined within it."""
 
     globals: tuple[str, ...]
     attributes: frozenset[str]
     imports: tuple[str, ...]
-    loads: dict[str, list[Load]]
+    loads: dict[str, list[LoadSite]]
 
 
 class _Instruction(NamedTuple):
     name: str
     argument: Any
-    span: Span
+    span: SourceSpan
 
 
 @functools.lru_cache(maxsize=1024)
-def usage_of(code: CodeType, file: str) -> Usage:
-    """Code objects of different files can be equal."""
-    names, attributes, imports, loads = dict[str, None](), set[str](), list[str](), dict[str, list[Load]]()
+def usage_of(code: CodeType, file: str) -> NameUsage:
+    """Analyse `code`. `file` is only part of the cache key, since code from different files can be equal."""
+    names: dict[str, None] = {}
+    attributes: set[str] = set()
+    imports: list[str] = []
+    loads: dict[str, list[LoadSite]] = {}
     for part in _nested(code):
         steps = _instructions(part)
         for k, (name, argument, span) in enumerate(steps):
@@ -59,7 +67,7 @@ def usage_of(code: CodeType, file: str) -> Usage:
             elif name == "LOAD_CONST" and type(argument) is str and _FIELD.search(argument):
                 attributes.add("__getattribute__")
             elif name.startswith(("FORMAT_", "CONVERT_")) or (
-                name == "LOAD_CONST" and _is_template(argument)
+                name == "LOAD_CONST" and _is_percent_format(argument)
             ):
                 attributes.add("format")
             elif name == "MATCH_CLASS":  # which reads attributes whose names are constants
@@ -70,20 +78,22 @@ def usage_of(code: CodeType, file: str) -> Usage:
                     if name.startswith("LOAD") and steps[k + 1].name in _ATTRIBUTES
                     else None
                 )
-                loads.setdefault(argument, []).append(Load(part, span[0][0], follows, _consumer(steps, k)))
-    return Usage(tuple(names), frozenset(attributes), tuple(imports), loads)
+                loads.setdefault(argument, []).append(
+                    LoadSite(part, span[0][0], follows, _consumer(steps, k))
+                )
+    return NameUsage(tuple(names), frozenset(attributes), tuple(imports), loads)
 
 
 def names_in(code: CodeType) -> set[str]:
-    """Its attributes and its globals together, which are far quicker to find than its `Usage`."""
+    """Return the attribute and global names in `code` together, which is far faster than `usage_of`."""
     return {name for part in _nested(code) for name in part.co_names}
 
 
-def _is_template(constant: object) -> bool:
+def _is_percent_format(constant: object) -> bool:
     return type(constant) is str and _CONVERSION.search(constant) is not None
 
 
-def span_at(code: CodeType, offset: int) -> Span:
+def span_at(code: CodeType, offset: int) -> SourceSpan:
     return _span(list(code.co_positions())[offset // 2])
 
 
@@ -94,14 +104,15 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _span(positions: Any) -> Span:
+def _span(positions: Any) -> SourceSpan:
     top, bottom, left, right = (number or 0 for number in positions)
     return (top, left), (bottom, right)
 
 
 def _instructions(code: CodeType) -> list[_Instruction]:
+    """Return the instructions that matter, with `x["key"]` rewritten as a load of the attribute "[key]"."""
     steps: list[_Instruction] = []
-    for step in (step for step in dis.get_instructions(code) if step.opname not in _SILENT):
+    for step in (step for step in dis.get_instructions(code) if step.opname not in _IGNORED_OPCODES):
         name, span = step.opname, _span(step.positions)
         if name in ("BINARY_SUBSCR", "BINARY_SLICE") or (name, step.argrepr) == ("BINARY_OP", "[]"):
             if steps[-1].name == "LOAD_CONST" and type(steps[-1].argument) is str and not step.is_jump_target:
@@ -112,8 +123,11 @@ def _instructions(code: CodeType) -> list[_Instruction]:
     return steps
 
 
-def _consumer(steps: list[_Instruction], k: int) -> Span | None:
-    """The expression around a loaded array, past its transposes and slices."""
+def _consumer(steps: list[_Instruction], k: int) -> SourceSpan | None:
+    """Return the span of the expression that uses what instruction `k` loads, past transposes and slices.
+
+    Returns None if that expression reads only the layout, as `len(x)` and `x.shape` do.
+    """
     start, stop = span = steps[k].span
     if k and steps[k - 1][:2] == ("LOAD_GLOBAL", "len") and steps[k + 1][:2] == ("CALL", 1):
         return None

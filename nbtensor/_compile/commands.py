@@ -1,4 +1,4 @@
-"""A schedule as a list of commands over memories: launches, checks, jumps, and steps in Python."""
+"""Turning a schedule into a flat list of commands: launches, checks, jumps, and calls of Python."""
 
 from __future__ import annotations
 
@@ -13,27 +13,27 @@ from nbtensor._base.diagnostics import PerformanceWarning, warn
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
-from nbtensor._compile import scalars
+from nbtensor._compile import scalar_loops
 from nbtensor._compile.epilogue import Epilogue, epilogue_of
-from nbtensor._compile.kernel import Kernel
-from nbtensor._compile.patterns import Instance, Pattern, Usage
-from nbtensor._compile.schedule import Schedule, Update
+from nbtensor._compile.fusion_group import FusionGroup
+from nbtensor._compile.patterns import KernelInstance, KernelPattern, Specialization
+from nbtensor._compile.schedule import InputUpdate, Schedule
 from nbtensor._core.observers import Observer, observed_by
 from nbtensor._graph import loops
 from nbtensor._graph.builder import Builder
-from nbtensor._graph.products import window_of
-from nbtensor._graph.symbols import Call, Kind, Loop, Symbol, base_of, loop_of
+from nbtensor._graph.symbols import Call, Kind, Loop, Symbol, base_of, loop_of, window_of
 from nbtensor._kernels import cpu, cuda
 from nbtensor._kernels.scalar.nest import Launch, Memory
 
-UNROLLED_USES = 8  # of one kernel, from which it is taken to be in a loop
-COMMAND_WORK = 64  # what a command costs beside its elements, in cheap steps on one
+UNROLLED_USES = 8  # a kernel that is used this often is taken to be in an unrolled loop
+COMMAND_WORK = 64  # the fixed cost of a command, in units of one cheap op on one element
 
 
 class Step(NamedTuple):
-    """A fused kernel, with the shape that it loops over, or a lone op, with that of its result.
+    """One line of `explain`: a fused kernel and the shape that it loops over, or an op and its result's
+    shape.
 
-    The steps of a loop follow it, each with a greater `depth`.
+    The steps of a loop's body follow the loop's own, each with a greater `depth`.
     """
 
     ops: tuple[str, ...]
@@ -41,7 +41,7 @@ class Step(NamedTuple):
     source: str | None
     in_python: bool = False
     depth: int = 0
-    loop: str = ""  # the op that it is the loop of
+    loop: str = ""  # if the step is a loop, the op that made it, such as "scan"
 
     def __str__(self) -> str:
         counts, margin = {name: self.ops.count(name) for name in self.ops}, "    " * self.depth
@@ -50,17 +50,17 @@ class Step(NamedTuple):
             return f"{margin}{self.loop}, as scalar code: {ops}" if self.source else f"{margin}{self.loop}:"
         if self.source:
             return f"{margin}fused over {self.shape}: {ops}"
-        return f"{margin}{ops} to {self.shape}{', from Python' * self.in_python}"
+        return f"{margin}{ops} to {self.shape}{', from Python' if self.in_python else ''}"
 
 
-class Operand(NamedTuple):
+class ArrayOperand(NamedTuple):
     memory: Memory
     window: Window
     dtype: DType
 
 
 class Native(NamedTuple):
-    """A launch, the device that it works on, and its `work` if that is known."""
+    """A kernel launch on `device`. `work` estimates its cost, if that is known."""
 
     launch: Launch
     device: str
@@ -71,11 +71,11 @@ class Native(NamedTuple):
 
 
 class InPython(NamedTuple):
-    """A call whose results are the arrays that it makes."""
+    """A call of a Python function, which allocates its own results."""
 
     function: Callable[..., Any]
-    operands: Sequence[Operand]
-    results: dict[int, Operand]
+    operands: Sequence[ArrayOperand]
+    results: dict[int, ArrayOperand]
     name: str
     device: str = CPU
 
@@ -86,13 +86,13 @@ class InPython(NamedTuple):
 class Check(NamedTuple):
     """A call that Python makes only if the byte in `flag`, on the host, is set.
 
-    It raises, or if it has `results`, fills them in place of the next `skips` commands.
+    The call raises an error. Or, if it has `results`, it computes them in place of the next `skips` commands.
     """
 
     flag: Memory
     function: Callable[..., Any]
-    operands: Sequence[Operand]
-    results: dict[int, Operand] | None = None
+    operands: Sequence[ArrayOperand]
+    results: dict[int, ArrayOperand] | None = None
     skips: int = 0
     device: str = CPU
 
@@ -101,7 +101,10 @@ class Check(NamedTuple):
 
 
 class Jump(NamedTuple):
-    """Past a loop if the byte in `flag` is clear, or back if it is set. What it `holds` stays alive."""
+    """A conditional jump: forward past a loop if the byte in `flag` is clear, or back to its start if set.
+
+    The memories in `holds` stay alive throughout the loop.
+    """
 
     flag: Memory
     distance: int  # from the next command
@@ -117,7 +120,7 @@ class Undo(NamedTuple):
     """A call that Python makes only if a later command raises."""
 
     function: Callable[..., Any]
-    operands: Sequence[Operand]
+    operands: Sequence[ArrayOperand]
     device: str = CPU
 
     def memories(self) -> list[Memory]:
@@ -127,23 +130,24 @@ class Undo(NamedTuple):
 Command: TypeAlias = Native | InPython | Check | Jump | Undo
 
 
-def operand_of(x: Symbol, memories: Mapping[Symbol, Memory]) -> Operand:
-    return Operand(memories[base_of(x)], window_of(x), x.dtype)
+def operand_of(x: Symbol, memories: Mapping[Symbol, Memory]) -> ArrayOperand:
+    return ArrayOperand(memories[base_of(x)], window_of(x), x.dtype)
 
 
 class Commands:
-    """Of a schedule whose `inputs` have these memories."""
+    """The `commands` for a schedule whose inputs are in `inputs`, and its `steps` for `explain`."""
 
     def __init__(self, schedule: Schedule, inputs: Sequence[Memory]) -> None:
         self.steps: list[Step] = []
-        self.aligned: set[Memory] = set()  # which recorded kernels read by vectors
+        # memories that recorded GPU kernels read by vectors, so must be aligned
+        self.aligned: set[Memory] = set()
         self._moved: dict[Memory, Memory] = {}
-        self._shown: dict[tuple[Pattern, Usage, Shape], Step] = {}
-        self.commands = self._of(schedule, inputs, 0)
+        self._step_cache: dict[tuple[KernelPattern, Specialization, Shape], Step] = {}
+        self.commands = self._commands_for(schedule, inputs, 0)
         self.steps.reverse()
 
     def resolved(self, memory: Memory) -> Memory:
-        """The one whose place it takes, if any."""
+        """Return the input memory that `memory` has been moved into, or else `memory` itself."""
         while memory in self._moved:
             memory = self._moved[memory]
         return memory
@@ -151,17 +155,17 @@ class Commands:
     def all_resolved(self, memories: list[Memory]) -> list[Memory]:
         return memories if self._moved.keys().isdisjoint(memories) else [*map(self.resolved, memories)]
 
-    def _of(self, schedule: Schedule, inputs: Sequence[Memory], depth: int) -> list[Command]:
-        """What is never read is not stored, so this goes from the last step to the first."""
+    def _commands_for(self, schedule: Schedule, inputs: Sequence[Memory], depth: int) -> list[Command]:
+        """Return the commands for `schedule`. This goes backward, so that unread outputs are never stored."""
         memories, found = schedule.memories, list[Command]()
         needed = {*schedule.moved, *inputs, *(memories[x] for x in schedule.results)}
-        results: dict[Symbol, dict[int, Operand]] = {}
+        results: dict[Symbol, dict[int, ArrayOperand]] = {}
         for x in (x for x in schedule.symbols if x.kind is Kind.RESULT):
             results.setdefault(x.inputs[0], {})[x.detail] = operand_of(x, memories)
         self._moved |= schedule.moved
         steps = list(schedule.steps)
         while steps:
-            if isinstance(step := steps.pop(), Kernel):
+            if isinstance(step := steps.pop(), FusionGroup):
                 if steps and (epilogue := self._epilogue(step, steps[-1], memories, needed)):
                     found += self._product(steps.pop(), epilogue, memories, needed, depth)[::-1]
                 elif not needed.isdisjoint(step.outputs.values()):
@@ -177,19 +181,26 @@ class Commands:
                 found += self._loop(step, loop, own, depth)[::-1]
                 continue
             needed.update(x.memory for x in operands)
-            if step.detail.undoes:
+            if step.detail.is_undo:
                 found.append(Undo(step.detail.function, operands))
-            elif step.detail.flagged:
+            elif step.detail.is_check:
                 found += _on_host(Check(operands[0].memory, step.detail.function, operands[1:]))[::-1]
             else:
                 found += self._call(step, operands, results.get(step, {}), depth)[::-1]
         return found[::-1]
 
     def _epilogue(
-        self, kernel: Kernel, before: Kernel | Symbol, memories: Mapping[Symbol, Memory], needed: set[Memory]
+        self,
+        kernel: FusionGroup,
+        before: FusionGroup | Symbol,
+        memories: Mapping[Symbol, Memory],
+        needed: set[Memory],
     ) -> Epilogue | None:
-        """If `before` is a product that only `kernel` reads, and the result takes no other's place."""
-        if isinstance(before, Kernel) or before.kind is not Kind.MATMUL or memories[before] in needed:
+        """Return `kernel` as an epilogue of the step `before` it, or None.
+
+        That step must be a product that only `kernel` reads, and the result must not be moved into an input.
+        """
+        if isinstance(before, FusionGroup) or before.kind is not Kind.MATMUL or memories[before] in needed:
             return None
         kept = [self.resolved(memory) for memory in kernel.outputs.values() if memory in needed]
         found = epilogue_of(kernel, before) if len(kept) == 1 else None
@@ -204,26 +215,31 @@ class Commands:
 
         operands = [operand_of(y, memories) for y in (*x.inputs, epilogue.bias) if y is not None]
         needed.update(y.memory for y in operands)
-        result = Operand(memories[(x, *epilogue.ops)[-1]], Window.whole(x.shape), x.dtype)
-        call = dataclasses.replace(x, kind=Kind.CALL, detail=Call(multiply, False, False))
-        return self._call(call, operands, {0: result}, depth, _shown(epilogue.ops))
+        result = ArrayOperand(memories[(x, *epilogue.ops)[-1]], Window.whole(x.shape), x.dtype)
+        call = dataclasses.replace(
+            x, kind=Kind.CALL, detail=Call(multiply, has_effect=False, may_raise=False)
+        )
+        return self._call(call, operands, {0: result}, depth, _op_names(epilogue.ops))
 
-    def _fused(self, kernel: Kernel, instance: Instance, needed: set[Memory], depth: int) -> list[Command]:
+    def _fused(
+        self, kernel: FusionGroup, instance: KernelInstance, needed: set[Memory], depth: int
+    ) -> list[Command]:
+        """Return the launches of a fused kernel, and add the memories that it reads to `needed`."""
         pattern, operands, outputs = instance.pattern, instance.operands, kernel.outputs.values()
         kept = tuple([memory in needed for memory in outputs])
         read = [operands[k][0] for k in pattern.reads(kept)]
         places = self.all_resolved(read)
-        usage = Usage(
+        specialization = Specialization(
             kept,
             any(memory in needed and self.resolved(memory) in places for memory in outputs),
             depth > 0 or pattern.uses >= UNROLLED_USES,
             tuple([cpu.nest.is_streamable(x) and x not in places for x in outputs]),
         )
         needed.update(read)
-        code, device = pattern.code(usage), operands[0][0].device
-        if (step := self._shown.get(key := (pattern, usage, kernel.shape))) is None:
-            step = Step(_shown(instance.body) or ("copy",), kernel.shape, code.source, depth=depth)
-            self._shown[key] = step
+        code, device = pattern.code(specialization), operands[0][0].device
+        if (step := self._step_cache.get(key := (pattern, specialization, kernel.shape))) is None:
+            step = Step(_op_names(instance.body) or ("copy",), kernel.shape, code.source, depth=depth)
+            self._step_cache[key] = step
         self.steps.append(step)
         launches = code.bound(operands, instance.length)
         if is_cuda(device):
@@ -233,17 +249,24 @@ class Commands:
     def _call(
         self,
         call: Symbol,
-        operands: list[Operand],
-        results: dict[int, Operand],
+        operands: list[ArrayOperand],
+        results: dict[int, ArrayOperand],
         depth: int,
         then: tuple[str, ...] = (),
     ) -> list[Command]:
-        """As launches, if it stays on one device and needs no values in Python."""
-        function, device, steps = call.detail.function, call.device if is_cuda(call.device) else CPU, None
+        """Return the commands for an opaque call. `then` names the ops of its epilogue.
+
+        The function runs once on placeholder arrays, and the launches that it makes are recorded. If it has
+        an effect, spans devices or reads values, it stays a call of Python.
+        """
+        function = call.detail.function
+        device = call.device if is_cuda(call.device) else CPU
+        steps = None
         if not call.detail.has_effect and all(x.device == call.device for x in call.inputs):
             recorder = cuda.commands.recorder_for(device) if is_cuda(device) else cpu.commands.HostRecorder()
             wanted = {k: (x.memory, x.window.shape, x.dtype) for k, x in results.items()}
-            with observed_by(Observer()):  # which keeps ops off the short ways that hand arrays to NumPy
+            # An observer keeps ops off the fast paths that would hand the placeholders to NumPy.
+            with observed_by(Observer()):
                 steps = recorder.record(function, operands, wanted)
         shape = next((x.window.shape for x in results.values()), ())
         self.steps.append(Step((call.name, *then), shape, None, steps is None, depth))
@@ -252,6 +275,7 @@ class Commands:
         if steps is None:
             if call.detail.is_unbatched:
                 warn(f"vmap: {call.name} is called from Python for each example", PerformanceWarning)
+            # Within a loop, only a check can return to Python, so this one always fails.
             return [Check(Memory(1, CPU, constant=np.array(True)), function, operands, results)]
         if is_cuda(device):
             self.aligned.update(x.memory for x in operands)
@@ -264,12 +288,18 @@ class Commands:
         return found
 
     def _loop(self, call: Symbol, loop: Loop, memories: list[Memory], depth: int) -> list[Command]:
-        """`memories` are those of its parameters."""
-        if (scalar := scalars.kernel_for(loop, memories)) is not None:
+        """Return the commands for a loop whose parameters have `memories`.
+
+        A loop over tiny arrays is one kernel of scalar code. Any other is its scheduled body between two
+        jumps.
+        """
+        if (scalar := scalar_loops.kernel_for(loop, memories)) is not None:
             device, launch = memories[0].device, scalar.launch
-            self.steps.append(Step(_shown(scalar.symbols), (), launch.source, depth=depth, loop=call.name))
+            self.steps.append(Step(_op_names(scalar.symbols), (), launch.source, depth=depth, loop=call.name))
             checks = [
-                Check(flag, report, [Operand(own, Window.whole(x.shape), x.dtype) for own, x in operands])
+                Check(
+                    flag, report, [ArrayOperand(own, Window.whole(x.shape), x.dtype) for own, x in operands]
+                )
                 for flag, report, operands in scalar.checks
             ]
             first = Native(cuda.commands.fused(launch, device) if is_cuda(device) else launch, device)
@@ -277,8 +307,8 @@ class Commands:
         inputs = [Builder().new(Kind.INPUT, x.shape, x.dtype, x.device) for x in loop.parameters]
         graph, nexts = loops.body_of(loop, inputs)
         pairs = [(x, value) for x, value in zip(inputs, nexts, strict=False) if value is not x and x.size]
-        updates = [Update(x, Window.whole(x.shape), value) for x, value in pairs]
-        body = self._of(
+        updates = [InputUpdate(x, Window.whole(x.shape), value) for x, value in pairs]
+        body = self._commands_for(
             Schedule(graph, [], updates, dict(zip(inputs, memories, strict=True))), memories, depth + 1
         )
         self.steps.append(Step((), (), None, depth=depth, loop=call.name))
@@ -288,7 +318,10 @@ class Commands:
 
 
 def _work_of(command: Command) -> int:
-    """A guess, for a loop to know when to look for signals, which takes a system call."""
+    """Estimate a command's cost, so that a loop polls for signals only rarely.
+
+    Polling takes a system call.
+    """
     if isinstance(command, Native) and command.work is not None:
         return COMMAND_WORK + command.work
     if isinstance(command, Jump):
@@ -297,7 +330,7 @@ def _work_of(command: Command) -> int:
 
 
 def _on_host(command: Check | Jump) -> list[Command]:
-    """With the command that first brings its flag to the host, if that is on a GPU."""
+    """Return `command`, preceded by a copy of its flag to the host if the flag is on a GPU."""
     if not is_cuda(command.flag.device):
         return [command]
     copy = Memory(1, CPU)
@@ -307,8 +340,8 @@ def _on_host(command: Check | Jump) -> list[Command]:
     ]
 
 
-def _shown(symbols: Any) -> tuple[str, ...]:
-    """A reduction is listed once, and the constants, views and conversions on the way to an op are not."""
+def _op_names(symbols: Any) -> tuple[str, ...]:
+    """Return the ops to show in `explain`, in program order, without constants, views and conversions."""
     named = [x for x in symbols if x.name and x.kind not in (Kind.CONSTANT, Kind.VIEW)]
     ops = [x for x in named if x.kind is not Kind.MAP or x.detail.expression != "x"]
     return tuple(x.name for x in sorted(ops, key=lambda x: x.number))

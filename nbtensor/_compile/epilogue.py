@@ -1,6 +1,6 @@
-"""Finding a kernel that only adds a bias to a matrix product and applies an activation.
+"""Recognizing a kernel that only adds a bias to a matrix product and applies an activation.
 
-The product can do both to each tile of its result, while that is still in the first-level cache.
+The product can do both to each tile of its result while the tile is still in the L1 cache.
 """
 
 from __future__ import annotations
@@ -9,9 +9,8 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nbtensor._compile.kernel import Kernel
-from nbtensor._graph.products import window_of
-from nbtensor._graph.symbols import Kind, Symbol, base_of
+from nbtensor._compile.fusion_group import FusionGroup
+from nbtensor._graph.symbols import Kind, Symbol, base_of, window_of
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.scalar.program import Program, Step
 
@@ -22,11 +21,13 @@ class Epilogue(NamedTuple):
     activation: Program | None = None
 
 
-def epilogue_of(kernel: Kernel, product: Symbol) -> Epilogue | None:
-    """None unless all that `kernel` does is such a chain of ops, from `product` to one result."""
+def epilogue_of(kernel: FusionGroup, product: Symbol) -> Epilogue | None:
+    """Return `kernel` as an epilogue, or None unless it is just a chain of such ops on a large `product`."""
     if product.size * product.inputs[0].shape[-1] < tuning.shared_products[0]:
         return None
-    ops, bias, steps = sorted(kernel.body, key=lambda x: x.number), None, list[Step]()
+    ops = sorted(kernel.body, key=lambda x: x.number)
+    bias = None
+    steps: list[Step] = []
     for last, x in itertools.pairwise([product, *ops]):
         if x.kind is not Kind.MAP or (x.size, x.dtype) != (product.size, product.dtype):
             return None

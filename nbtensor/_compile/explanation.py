@@ -1,4 +1,4 @@
-"""Showing what was compiled, and why a call did not replay."""
+"""`explain`: showing what was compiled, and why a call was not a cache hit."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from nbtensor._tensor import Tensor
 
 
 class Explanation(NamedTuple):
-    """The result of `explain`."""
+    """The result of `explain`: the `steps` that ran, the `graph` as text, and `reasons` for cache misses."""
 
     steps: list[Step]
     graph: str = ""
@@ -36,6 +36,8 @@ class Explanation(NamedTuple):
 
 
 class _Watcher(Observer):
+    """Adds a step to the report for each op that runs eagerly."""
+
     needs_every_op = False
 
     def __init__(self, events: list[Any]) -> None:
@@ -56,9 +58,9 @@ class _Watcher(Observer):
 def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Explanation:
     """Call `function`, and return what ran.
 
-    `steps` are the kernels and the lone ops, without views or the lone ops of a backward pass. `source` is
-    the code of the kernels, and `graph` lists the graph of each compiled call. `reasons` say why a call was
-    traced or ran plainly, and are empty if every one was replayed.
+    `steps` are the fused kernels and the unfused ops, without views or the eager ops of a backward pass.
+    `source` is the code of the kernels, and `graph` lists the graph of each compiled call. `reasons` say why
+    a call was traced or ran eagerly, and are empty if every call was a cache hit.
 
     Examples
     --------
@@ -70,8 +72,11 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
     with setting(report, events), observed_by(*observers(), _Watcher(events)):
         function(*arguments, **options)
     programs = [x.program for x in events if type(x) is Event and x.program]
-    steps = [
-        step for x in events for step in ([x] if type(x) is Step else x.program.steps if x.program else ())
-    ]
+    steps: list[Step] = []
+    for event in events:
+        if type(event) is Step:
+            steps.append(event)
+        elif event.program:
+            steps += event.program.steps
     reasons = [x.reason for x in events if type(x) is Event and x.reason]
     return Explanation(steps, "\n\n".join(program.listing() for program in programs), reasons)

@@ -1,4 +1,4 @@
-"""The bytes that a kernel's loops touch: whether two accesses meet, and what a write leaves untouched."""
+"""Alias analysis for a kernel's loops: whether two accesses overlap, and what a write leaves untouched."""
 
 from __future__ import annotations
 
@@ -9,25 +9,26 @@ from nbtensor._base.dtypes import DType
 from nbtensor._base.windows import Window
 from nbtensor._kernels.scalar.nest import Memory
 
-Loops: TypeAlias = tuple[tuple[int, int, int], ...]  # each an axis, its size, and the stride in bytes
+# each loop's axis, its size, and its stride in bytes
+AccessLoops: TypeAlias = tuple[tuple[int, int, int], ...]
 
 
-class Access(NamedTuple):
-    """A load or a store. With `is_picked`, indices from data move it too."""
+class MemoryAccess(NamedTuple):
+    """A strided load or store. With `is_indexed`, its address also depends on indices that are data."""
 
     memory: Memory
     offset: int
-    loops: Loops
+    loops: AccessLoops
     dtype: DType
-    is_picked: bool
+    is_indexed: bool
 
-    def is_in_step_with(self, other: Access) -> bool:
+    def is_same_element_as(self, other: MemoryAccess) -> bool:
         """Whether both are at the same position in their memories in every iteration."""
-        return not self.is_picked and self[1:] == other[1:]
+        return not self.is_indexed and self[1:] == other[1:]
 
-    def may_meet(self, other: Access) -> bool:
-        """In one memory, in any two iterations."""
-        if self.is_picked or other.is_picked:
+    def may_overlap(self, other: MemoryAccess) -> bool:
+        """Whether the two could touch the same byte in any two iterations, if they are in the same memory."""
+        if self.is_indexed or other.is_indexed:
             return True
         distance = self.offset - other.offset
         for period, low, high in _distances(self.loops, self.dtype, other.loops, other.dtype):
@@ -38,10 +39,10 @@ class Access(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _distances(a: Loops, a_dtype: DType, b: Loops, b_dtype: DType) -> list[tuple[int, int, int]]:
-    """Bounds on how far a byte of one is from a byte of the other, but for multiples of a period.
+def _distances(a: AccessLoops, a_dtype: DType, b: AccessLoops, b_dtype: DType) -> list[tuple[int, int, int]]:
+    """Return bounds on the distance from a byte of `b` to a byte of `a`, modulo each of several periods.
 
-    The period 0 compares their whole extents. That of a row's stride tells two columns apart.
+    Period 0 compares their whole extents. A row's stride as the period tells two columns apart.
     """
     moves = [*((size, stride) for _, size, stride in a), *((size, -stride) for _, size, stride in b)]
     found = []
@@ -54,7 +55,7 @@ def _distances(a: Loops, a_dtype: DType, b: Loops, b_dtype: DType) -> list[tuple
 
 @functools.lru_cache(maxsize=256)
 def border_of(window: Window, size: int) -> list[Window] | None:
-    """Windows that cover the rest of a vector of `size` elements. None if the axes of `window` interleave."""
+    """Return windows that cover what `window` leaves of `size` elements, or None if its axes interleave."""
     axes = sorted((abs(stride), n) for n, stride in zip(window.shape, window.strides, strict=True) if n > 1)
     (first, last), extent = window.ends(), 1
     found = [Window(0, (first,), (1,)), Window(last + 1, (size - last - 1,), (1,))]

@@ -1,7 +1,7 @@
-"""Rolling guards up into loops, one for all the objects that are checked alike.
+"""Rerolling straight-line guards into loops, one for each set of objects that are checked alike.
 
-A model has hundreds of layers of a few kinds. Flat code for them is slow to compile, and too long to stay in
-the cache while the program streams its weights through.
+A model has hundreds of layers of a few kinds. Straight-line code for them is slow to compile, and too long to
+stay in the CPU's cache while the program streams its weights through.
 """
 
 from __future__ import annotations
@@ -12,17 +12,18 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-FEWEST = 8  # objects that are worth a loop
-FEWEST_LINES = 100  # that are worth looking through
+MIN_OBJECTS = 8  # fewer objects than this are not worth a loop
+MIN_LINES = 100  # fewer lines than this are not worth searching for loops
 
-_Places = dict[str, tuple[str, int]]  # the list that a loop has put each variable in, and where
+# for each variable, the list that a loop has put it in, and its index there
+_Places = dict[str, tuple[str, int]]
 
 _VARIABLE = re.compile(r"\bv\d+(?:_array)?\b")
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\b(v\d+(?:_array)?|c\d+)\b( :?= )?|[{}]""")
 
 
-class _Block(NamedTuple):
-    """The lines that check one object. In `template`, fields number its `names`."""
+class _ObjectChecks(NamedTuple):
+    """The lines that check one object, as a format string whose numbered fields stand for `names`."""
 
     template: str
     names: list[str]
@@ -36,15 +37,17 @@ class _Block(NamedTuple):
 def rolled(
     lines: Sequence[str], later: Iterable[str], scope: dict[str, Any], constant: Callable[[Any], str]
 ) -> list[str]:
-    """Lines that make the same checks, and set the variables that the `later` ones use.
+    """Return lines that make the same checks as `lines`, and set the variables that the `later` lines use.
 
-    They may fail at another check first, but no object is looked into before its own type is known.
+    The checks may come in another order, but no object is inspected before its own type has been checked.
     """
-    if len(lines) < FEWEST_LINES:
+    if len(lines) < MIN_LINES:
         return list(lines)
     groups = _groups(_blocks(lines))
     needed = {name for line in later for name in _VARIABLE.findall(line)}
-    needed.update(name for group in groups if len(group) < FEWEST for block in group for name in block.inputs)
+    needed.update(
+        name for group in groups if len(group) < MIN_OBJECTS for block in group for name in block.inputs
+    )
     listed = needed.union(name for group in groups for block in group for name in block.inputs)
     found, places = list[str](), _Places()
 
@@ -53,7 +56,7 @@ def rolled(
         return names[0] if all(value is values[0] for value in values) else f"{constant(values)}[row]"
 
     for group in groups:
-        if len(group) < FEWEST:
+        if len(group) < MIN_OBJECTS:
             found += [line for block in group for line in block.template.format(*block.names).split("\n")]
             continue
         group.sort(key=lambda block: [places.get(name, ("", 0)) for name in block.inputs])
@@ -66,10 +69,13 @@ def rolled(
 
 
 def _loop(
-    group: Sequence[_Block], places: _Places, listed: set[str], varying: Callable[[Sequence[str]], str]
+    group: Sequence[_ObjectChecks], places: _Places, listed: set[str], varying: Callable[[Sequence[str]], str]
 ) -> tuple[list[str], dict[str, Sequence[str]]]:
-    """Its lines, and the lists that it fills, with the variables that each stands for."""
-    first, fields, inputs, appends = group[0], list[str](), dict[str, str](), list[str]()
+    """Return the lines of one loop, and the lists that it fills, each with the variables that it replaces."""
+    first = group[0]
+    fields: list[str] = []
+    appends: list[str] = []
+    inputs: dict[str, str] = {}
     outputs: dict[str, Sequence[str]] = {}
     for k, names in enumerate(zip(*(block.names for block in group), strict=True)):
         fields.append(varying(names) if names[0][0] == "c" else f"x{k}")
@@ -83,8 +89,11 @@ def _loop(
     return [*(f"{column} = []" for column in outputs), head, *(f"    {line}" for line in body)], outputs
 
 
-def _blocks(lines: Sequence[str]) -> list[_Block]:
-    """A line goes with the latest object that it reads. Variables are numbered in the order they are set."""
+def _blocks(lines: Sequence[str]) -> list[_ObjectChecks]:
+    """Group the lines by the latest variable that each reads.
+
+    Variables are numbered in the order they are set.
+    """
     owned = collections.defaultdict(list)
     for line in lines:
         tokens = _TOKEN.findall(line)
@@ -94,7 +103,7 @@ def _blocks(lines: Sequence[str]) -> list[_Block]:
     return [_block("\n".join(owned[owner])) for owner in sorted(owned)]
 
 
-def _block(text: str) -> _Block:
+def _block(text: str) -> _ObjectChecks:
     numbers, defined = dict[str, int](), set[str]()
 
     def field(token: re.Match[str]) -> str:
@@ -105,13 +114,13 @@ def _block(text: str) -> _Block:
             defined.add(name)
         return f"{{{numbers.setdefault(name, len(numbers))}}}{sets}"
 
-    return _Block(_TOKEN.sub(field, text), list(numbers), defined)
+    return _ObjectChecks(_TOKEN.sub(field, text), list(numbers), defined)
 
 
-def _groups(blocks: Sequence[_Block]) -> list[list[_Block]]:
-    """Of blocks that differ only in their names. Each comes after those that define its inputs."""
+def _groups(blocks: Sequence[_ObjectChecks]) -> list[list[_ObjectChecks]]:
+    """Group the blocks that differ only in their names. Each group follows those that define its inputs."""
     depths = dict[str, int]()
-    groups = collections.defaultdict[tuple[int, str, str], list[_Block]](list)
+    groups = collections.defaultdict[tuple[int, str, str], list[_ObjectChecks]](list)
     for block in blocks:
         depth = 1 + max((depths[name] for name in block.inputs), default=0)
         depths |= dict.fromkeys(block.defined, depth)
@@ -120,7 +129,7 @@ def _groups(blocks: Sequence[_Block]) -> list[list[_Block]]:
 
 
 def _column(names: Sequence[str], places: _Places) -> str:
-    """Source for a list of these variables, in which runs from an earlier list are slices."""
+    """Return source for a list of these variables, with slices for runs that an earlier list holds."""
     parts = []
     steps = ((places.get(name, (None, 0)), k, name) for k, name in enumerate(names))
     for (column, _), run in itertools.groupby(steps, lambda step: (step[0][0], step[0][1] - step[1])):

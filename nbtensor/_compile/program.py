@@ -1,7 +1,11 @@
-"""A schedule as something to call: its kernels compiled, its buffers placed, and a function that runs them.
+"""Making a graph callable: its kernels are compiled, its buffers placed, and a function generated to run
+them.
 
-The kernels between two steps in Python are one call of the executor. Intermediates live in a frame that each
-running call has to itself, and results are new arrays.
+All the kernels between two calls of Python are one call of the native executor. Intermediates live in a
+frame, a block of memory that each running call has to itself. Results are new arrays.
+
+In the generated source, `a<k>` is an input, `o<k>` a result, `r<k>` an array that a Python call returned, and
+`c<k>` a constant.
 """
 
 from __future__ import annotations
@@ -18,22 +22,22 @@ from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.disturbances import no_fork
 from nbtensor._base.dtypes import Array, DType, uint8
 from nbtensor._base.shapes import Shape
-from nbtensor._compile.arena import ALIGNMENT, GPU_ALIGNMENT, offsets_for
+from nbtensor._compile.arena import ALIGNMENT, GPU_ALIGNMENT, plan_offsets
 from nbtensor._compile.commands import (
+    ArrayOperand,
     Check,
     Command,
     Commands,
     InPython,
     Jump,
     Native,
-    Operand,
     Undo,
     operand_of,
 )
-from nbtensor._compile.schedule import Schedule, Update
+from nbtensor._compile.schedule import InputUpdate, Schedule
 from nbtensor._core import targets
 from nbtensor._graph import loops
-from nbtensor._graph.abstract import Source, vector_of, viewed
+from nbtensor._graph.abstract import InputSource, vector_of, viewed
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.symbols import Kind, Symbol, listing
 from nbtensor._kernels import cpu, cuda
@@ -43,11 +47,18 @@ from nbtensor._runtime.cuda.discovery import gpu_for
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
 
 
-class Program:
-    """`run` takes the arrays of the sources that `inputs` numbers, and gives a dense one for each result."""
+class CompiledProgram:
+    """A compiled graph. `run` takes an array for each of the `sources` whose position is in `inputs`.
+
+    It performs the `updates` on those arrays, and returns a dense array for each of the `results`.
+    """
 
     def __init__(
-        self, graph: Builder, sources: Sequence[Source], results: Sequence[Symbol], updates: Sequence[Update]
+        self,
+        graph: Builder,
+        sources: Sequence[InputSource],
+        results: Sequence[Symbol],
+        updates: Sequence[InputUpdate],
     ) -> None:
         graph, found = loops.pruned(graph, [*results, *(x.value for x in updates)])
         updates = [x._replace(value=value) for x, value in zip(updates, found[len(results) :], strict=True)]
@@ -55,27 +66,29 @@ class Program:
         self.inputs = [k for k, x in enumerate(sources) if x.symbol in schedule.memories]
         self._sources = [sources[k] for k in self.inputs]
         ops = [x.size for x in schedule.symbols if x.kind is not Kind.VIEW]
-        self.elements_for_each_op = sum(ops) // max(1, len(ops))
+        self.elements_per_op = sum(ops) // max(1, len(ops))
         self._schedule, self._scope = schedule, dict(_SCOPE)
-        self._homes: dict[Memory, tuple[str, int]] = {}  # the variable of an array, and the offset in bytes
-        self._slots = {"frame": executor.FRAME_SLOT}
+        # For each memory, the variable of the array that holds it, and its offset there in bytes.
+        self._locations: dict[Memory, tuple[str, int]] = {}
+        self._slots = {"frame": executor.FRAME_SLOT}  # where the executor finds the address of each variable
         self._written = {schedule.memories[x.symbol] for x in updates}
         self._commands = Commands(schedule, [schedule.memories[x.symbol] for x in self._sources])
         self.steps = self._commands.steps
         self.listing = functools.partial(listing, schedule.symbols, schedule.results)
         self._undos: list[Undo] = []
-        self._undone: dict[int, int] = {}  # how many of those precede each command that may raise, by its id
-        self._uses: dict[int, list[Memory]] = {}  # likewise by each command
+        # How many undos precede each command that may raise, by the command's id.
+        self._undo_counts: dict[int, int] = {}
+        self._uses: dict[int, list[Memory]] = {}  # the memories of each command, by its id
         self._addresses: dict[Memory, tuple[int, int]] = {}
         for command in self._commands.commands:
             self._uses[id(command)] = self._commands.all_resolved(command.memories())
             if isinstance(command, Undo):
                 self._undos.append(command)
             elif not isinstance(command, Native):
-                self._undone[id(command)] = len(self._undos)
+                self._undo_counts[id(command)] = len(self._undos)
         self.run = self._function([x for x in self._commands.commands if not isinstance(x, Undo)])
-        del self._sources, self._schedule, self._commands, self._homes, self._written
-        del self._undos, self._undone, self._uses, self._addresses
+        del self._sources, self._schedule, self._commands, self._locations, self._written
+        del self._undos, self._undo_counts, self._uses, self._addresses
 
     def _used_by(self, command: Command) -> list[Memory]:
         return self._uses[id(command)]
@@ -85,36 +98,42 @@ class Program:
         return name
 
     def _function(self, commands: list[Command]) -> Callable[..., tuple[Array, ...]]:
-        schedule, homes = self._schedule, self._homes
+        """Generate and compile the source of `run`."""
+        schedule, locations = self._schedule, self._locations
         memories, uses = schedule.memories, [*map(self._used_by, commands)]
         uses.append([memory for undo in self._undos for memory in self._used_by(undo)])
         for k, source in enumerate(self._sources):
-            homes[memories[source.symbol]] = f"a{k}", -source.window.offset * source.symbol.dtype.itemsize
+            locations[memories[source.symbol]] = f"a{k}", -source.window.offset * source.symbol.dtype.itemsize
         made = [x.memory for step in commands if isinstance(step, InPython) for x in step.results.values()]
-        homes |= {memory: (f"r{k}", 0) for k, memory in enumerate(made)}
+        locations |= {memory: (f"r{k}", 0) for k, memory in enumerate(made)}
         lines = []
         for k, x in enumerate(schedule.results):
-            if memories[x] not in homes:
-                homes[memories[x]] = f"o{k}", 0
+            if memories[x] not in locations:
+                locations[memories[x]] = f"o{k}", 0
                 lines.append(f"o{k} = {self._allocation(x.shape, x.dtype, x.device)}")
         self._place_constants(dict.fromkeys(itertools.chain(*uses)))
-        (first, last), (copies_in, copies_out) = self._place_intermediates(uses), self._realignment()
-        kept = {homes[memories[x]][0] for x in schedule.results}
-        last_uses = {homes[memory][0]: k for k, used in enumerate(uses if made else ()) for memory in used}
+        first, last = self._place_intermediates(uses)
+        copies_in, copies_out = self._realignment()
+        kept = {locations[memories[x]][0] for x in schedule.results}
+        last_uses = {
+            locations[memory][0]: k for k, used in enumerate(uses if made else ()) for memory in used
+        }
         native: list[Command] = []
         for k, command in enumerate(commands):
             if not isinstance(command, InPython):
                 native.append(command)
                 continue
             lines += self._native(native) + self._undoing(command, self._in_python(command))
-            for spent in (*native, command):
-                names = {homes[memory][0] for memory in self._used_by(spent)}
+            for finished in (*native, command):
+                names = {locations[memory][0] for memory in self._used_by(finished)}
                 lines += [
                     f"{name} = None" for name in names - kept if name[0] == "r" and last_uses[name] <= k
                 ]
             native = []
         results = [
-            self._array(operand_of(x, memories)) if homes[memories[x]][0][0] == "r" else homes[memories[x]][0]
+            self._array(operand_of(x, memories))
+            if locations[memories[x]][0][0] == "r"
+            else locations[memories[x]][0]
             for x in schedule.results
         ]
         lines = [
@@ -134,7 +153,7 @@ class Program:
     # Memory
 
     def _realignment(self) -> tuple[list[str], list[str]]:
-        """The lines that put a copy in the place of a misaligned input, and those that copy it back."""
+        """Return the lines that replace each misaligned GPU input with a copy, and that copy it back."""
         first, last = [], []
         for k, source in enumerate(self._sources):
             if (memory := self._schedule.memories[source.symbol]) in map(
@@ -142,7 +161,7 @@ class Program:
             ):
                 window = self._constant(source.window)
                 first += [
-                    f"if (given{k} := a{k}).address + {self._homes[memory][1]} & {VECTOR_BYTES - 1}:",
+                    f"if (given{k} := a{k}).address + {self._locations[memory][1]} & {VECTOR_BYTES - 1}:",
                     f"    a{k} = viewed(duplicate(vector_of(a{k})), {window}, a{k}.dtype)",
                 ]
                 if memory in self._written:
@@ -156,7 +175,7 @@ class Program:
         return f"{'small' if is_small else 'large'}({shape}, {self._constant(dtype)})"
 
     def _place_constants(self, used: Iterable[Memory]) -> None:
-        """Those of a device are in one array."""
+        """Pack the constants of each device into one array."""
         pools: dict[str, list[tuple[Memory, Array]]] = {}
         for memory in used:
             if memory.constant is not None:
@@ -164,7 +183,7 @@ class Program:
         for device, constants in pools.items():
             name, parts, size = f"constants_{len(self._scope)}", [], 0
             for memory, array in constants:
-                self._homes[memory] = name, size
+                self._locations[memory] = name, size
                 parts.append(array.tobytes() + bytes(-array.nbytes % 16))
                 size += len(parts[-1])
             self._scope[name] = targets.placed(
@@ -172,19 +191,22 @@ class Program:
             )
 
     def _place_intermediates(self, uses: list[list[Memory]]) -> tuple[list[str], list[str]]:
-        """The lines that get the frames, and those that give them back."""
-        loose = [[memory for memory in used if memory not in self._homes] for used in uses]
-        devices = dict.fromkeys([CPU, *(x.device for used in loose for x in used)])
-        slots = executor.FREE_SLOTS + len({name for name, _ in self._homes.values()}) + len(devices)
+        """Plan a frame for each device.
+
+        Returns the lines that acquire the frames, and those that release them.
+        """
+        unplaced = [[memory for memory in used if memory not in self._locations] for used in uses]
+        devices = dict.fromkeys([CPU, *(x.device for used in unplaced for x in used)])
+        slots = executor.FREE_SLOTS + len({name for name, _ in self._locations.values()}) + len(devices)
         first, last = [], []
         for k, device in enumerate(devices):
             name, start = (f"frame_{k}", 0) if k else ("frame", 8 * slots)
-            offsets, size = offsets_for(
-                [[x for x in used if x.device == device] for used in loose],
+            offsets, size = plan_offsets(
+                [[x for x in used if x.device == device] for used in unplaced],
                 start,
                 GPU_ALIGNMENT if k else ALIGNMENT,
             )
-            self._homes |= {memory: (name, offset) for memory, offset in offsets.items()}
+            self._locations |= {memory: (name, offset) for memory, offset in offsets.items()}
             if k or size >= buffer_pool.POOLED_BYTES:
                 first.append(f"{name} = {self._allocation((size,), uint8, device)}")
             else:
@@ -198,9 +220,9 @@ class Program:
                 last.append("spare.append(frame)")
         return first, last
 
-    def _array(self, x: Operand) -> str:
-        """Source for `x` as an array."""
-        window, (name, offset) = x.window, self._homes[self._commands.resolved(x.memory)]
+    def _array(self, x: ArrayOperand) -> str:
+        """Return source for `x` as an array."""
+        window, (name, offset) = x.window, self._locations[self._commands.resolved(x.memory)]
         if name[0] == "a":
             source = self._sources[int(name[1:])]
             if (window.plain(), x.dtype) == (source.window.plain(), source.symbol.dtype):
@@ -210,8 +232,8 @@ class Program:
         return f"viewed({name}, {self._constant(window)}, {self._constant(x.dtype)})"
 
     def _address(self, memory: Memory) -> tuple[int, int]:
-        """As a slot, and an offset in bytes."""
-        name, start = self._homes[self._commands.resolved(memory)]
+        """Return the address of `memory` as an executor's slot, and an offset in bytes."""
+        name, start = self._locations[self._commands.resolved(memory)]
         self._addresses[memory] = address = self._slot(name), start
         return address
 
@@ -219,6 +241,7 @@ class Program:
         return self._slots.setdefault(name, executor.FRAME_SLOT + len(self._slots))
 
     def _words(self, launch: Launch) -> list[int]:
+        """Return the launch's argument words, with each memory replaced by its slot and offset."""
         words = list(launch.words)
         for k, word in enumerate(words):
             if type(word) is int:
@@ -233,7 +256,7 @@ class Program:
     # Steps
 
     def _native(self, commands: list[Command]) -> list[str]:
-        """One call of the executor, and another wherever the work moves to a second GPU."""
+        """Return the lines that run `commands`: one executor call, and another at each change of GPU."""
         lines, start, device = list[str](), 0, CPU
         for k, command in enumerate(commands):
             if command.device != device and is_cuda(command.device):
@@ -247,7 +270,12 @@ class Program:
         return lines + self._execution(commands[start:], device) if commands else []
 
     def _execution(self, commands: list[Command], device: str) -> list[str]:
-        table, remedies, resumptions = [], list[str](), {}
+        """Return the lines for one call of the executor.
+
+        The executor returns the number of a check that fails. Python then handles that check, and resumes
+        after it.
+        """
+        table, handlers, resumptions = [], list[str](), {}
         for number, command in enumerate(commands, 1):
             if isinstance(command, Native):
                 function, words = cpu.nest.compiled(command.launch.source), self._words(command.launch)
@@ -258,14 +286,14 @@ class Program:
                 table.append(executor.Command(kind, words))
             elif isinstance(command, Check):
                 table.append(executor.Command(executor.CHECK, self._address(command.flag)))
-                remedy = self._undoing(command, [self._remedy(command)])
-                remedies += [f"    if failed == {number}:", *(f"        {line}" for line in remedy)]
+                handler = self._undoing(command, [self._check_handler(command)])
+                handlers += [f"    if failed == {number}:", *(f"        {line}" for line in handler)]
                 resumptions[number] = number + command.skips
         used = dict.fromkeys(itertools.chain(*map(self._used_by, commands)))
-        on_gpu = {self._homes[x][0]: is_cuda(x.device) for x in used}
+        on_gpu = {self._locations[x][0]: is_cuda(x.device) for x in used}
         on_gpu.pop("frame", None)
         slots = [self._slot(name) * (-1 if on_gpu[name] else 1) for name in on_gpu]
-        arrays = [name + ".address" * on_gpu[name] for name in on_gpu]
+        arrays = [f"{name}.address" if on_gpu[name] else name for name in on_gpu]
         runner = functools.cache(lambda failed: executor.runner(slots, table, resumptions.get(failed, 0)))
 
         def call(run: str) -> str:
@@ -277,22 +305,22 @@ class Program:
             return f"{parts[0]}({', '.join(parts[1:])})"
 
         first = call(self._constant(runner(0)))
-        if not remedies:
+        if not handlers:
             return [first]
         rest = call(f"{self._constant(runner)}(failed)")
-        return [f"failed = {first}", "while failed:", *remedies, f"    failed = {rest}"]
+        return [f"failed = {first}", "while failed:", *handlers, f"    failed = {rest}"]
 
     def _call(self, command: Check | Undo) -> str:
-        """Source for its function, and then its arguments."""
+        """Return source for the command's function and then its arguments, separated by commas."""
         return ", ".join([self._constant(command.function), *map(self._array, command.operands)])
 
     def _undo_function(self) -> list[str]:
         calls = "".join(f"({self._call(undo)}), " for undo in self._undos)
-        return [f"undo = lambda count: call_backward([{calls}][:count])"] if calls else []
+        return [f"undo = lambda count: call_in_reverse([{calls}][:count])"] if calls else []
 
     def _undoing(self, command: Command, lines: list[str]) -> list[str]:
-        """The `lines` of `command`, such that an error in them takes back the writes so far."""
-        if not (count := self._undone[id(command)]):
+        """Wrap the `lines` of `command` so that an error reverts the writes to the caller's memory."""
+        if not (count := self._undo_counts[id(command)]):
             return lines
         return [
             "try:",
@@ -302,7 +330,7 @@ class Program:
             "    raise",
         ]
 
-    def _remedy(self, check: Check) -> str:
+    def _check_handler(self, check: Check) -> str:
         call = self._call(check)
         if check.results is None:
             return f"report({call})"
@@ -314,7 +342,7 @@ class Program:
         ]
         for k, x in command.results.items():
             kind = self._constant((command.name, x.window.shape, x.dtype))
-            lines.append(f"{self._homes[x.memory][0]} = conformed(found, {k}, *{kind})")
+            lines.append(f"{self._locations[x.memory][0]} = checked_result(found, {k}, *{kind})")
         return [*lines, "found = None"]
 
 
@@ -324,7 +352,7 @@ def _aligned(size: int) -> Array:
 
 
 def _large(shape: Shape, dtype: DType) -> Array:
-    """Aligned to a cache line, as the pool's blocks are."""
+    """Allocate an array that is aligned to a cache line, as the pool's blocks are."""
     if (size := int(np.prod(shape)) * dtype.itemsize) < buffer_pool.POOLED_BYTES:
         return _aligned(size)[:size].view(dtype).reshape(shape)
     return buffer_pool.empty(shape, dtype)
@@ -336,24 +364,26 @@ def _with_blas(run: Callable[..., int], frame: Array, *arrays: Array) -> int:
 
 
 def _report(function: Callable[..., Any], *arrays: Array) -> None:
+    """Call a failed check's function, which should raise."""
     function(*arrays)
     raise RuntimeError("fuse: a tensor changed while it was being checked")
 
 
-def _call_backward(calls: Sequence[Sequence[Any]]) -> None:
+def _call_in_reverse(calls: Sequence[Sequence[Any]]) -> None:
     for function, *arrays in reversed(calls):
         function(*arrays)
 
 
 def _redo(results: dict[int, Array], function: Callable[..., Any], *arrays: Array) -> None:
+    """Run an op in Python, and copy what it returns into the program's own `results`."""
     found = function(*arrays)
     for number, target in results.items():
-        source = _conformed(found, number, "a step", target.shape, target.dtype)
+        source = _checked_result(found, number, "a step", target.shape, target.dtype)
         targets.kernels_of(target.device).elementwise.assign(target, source)
 
 
-def _conformed(found: Any, number: int, name: str, shape: Shape, dtype: DType) -> Array:
-    """A result of a call, which kernels will trust to be dense and of this type."""
+def _checked_result(found: Any, number: int, name: str, shape: Shape, dtype: DType) -> Array:
+    """Return result `number` of a call as a dense array. Kernels trust its shape and dtype, so check them."""
     array = found[number] if isinstance(found, tuple | list) else found
     if (array.shape, array.dtype) != (shape, dtype):
         raise RuntimeError(f"fuse: {name} gave {array.dtype} of shape {array.shape}, not {dtype} of {shape}")
@@ -363,8 +393,8 @@ def _conformed(found: Any, number: int, name: str, shape: Shape, dtype: DType) -
 _SCOPE: dict[str, Any] = {
     "SERIAL": executor.SERIAL,
     "aligned": _aligned,
-    "call_backward": _call_backward,
-    "conformed": _conformed,
+    "call_in_reverse": _call_in_reverse,
+    "checked_result": _checked_result,
     "control": executor.control,
     "cuda": cuda,
     "duplicate": targets.duplicate,

@@ -1,6 +1,7 @@
-"""Solves, inverses, determinants and Cholesky factors of tiny matrices, as scalar code with no branch.
+"""Solves, inverses, determinants and Cholesky factors of tiny matrices, as branch-free scalar code.
 
-As with LAPACK, they are in float64 with partial pivoting. A matrix that is not finite gives NaN.
+They are computed in float64, and elimination uses partial pivoting, as LAPACK's does. A matrix that is not
+finite gives NaN.
 """
 
 from __future__ import annotations
@@ -23,18 +24,18 @@ _FAILURES = {
     "cholesky": "Matrix is not positive definite",
 }
 _INPUTS = {"solve": 2, "inv": 1, "cholesky": 1, "det": 1, "slogdet": 1}
-LARGEST = 6  # rows, beyond which LAPACK is as quick
+MAX_ROWS = 6  # beyond which LAPACK is as fast
 
 
 def expanded(
     code: Statements, call: Symbol, inputs: Sequence[Array]
 ) -> tuple[list[Array], str | None] | None:
-    """The results of `call`, and the value that says whether it failed. None if it is no such op."""
+    """Unroll `call` into `code`. Returns its results and its failure flag, or None if it is no such op."""
     op, dtype = call.detail.op, call.inputs[0].dtype if inputs else float64
     if (
         _INPUTS.get(op) != len(inputs)
         or any(x.ndim != 2 or not x.size for x in inputs)
-        or len(inputs[0]) > LARGEST
+        or len(inputs[0]) > MAX_ROWS
     ):
         return None
     a, *rest = ([[code.value(f"np.float64({x})") for x in row] for row in matrix] for matrix in inputs)
@@ -44,7 +45,9 @@ def expanded(
         found, failed = _cholesky(code, a)
     else:
         units = [[code.literal(int(i == j), float64) for j in range(len(a))] for i in range(len(a))]
-        found, failed = _eliminated(code, op, a, rest[0] if rest else units if op == "inv" else [[]] * len(a))
+        no_columns: Matrix = [[]] * len(a)
+        right = units if op == "inv" else no_columns
+        found, failed = _eliminated(code, op, a, rest[0] if rest else right)
     results = [np.array(part, object) for part in found]
     for part in results:
         part.flat[:] = [code.value(f"np.{dtype}(select({finite}, {x}, math.nan))") for x in part.flat]
@@ -52,20 +55,22 @@ def expanded(
 
 
 def report(name: str, function: Callable[..., Any], *arrays: Array) -> NoReturn:
-    """LAPACK may round otherwise, and so not fail."""
+    """Raise the op's error, even if LAPACK rounds differently and so does not fail on the same matrix."""
     function(*arrays)
     raise np.linalg.LinAlgError(f"{name}: {_FAILURES.get(name, 'Singular matrix')}")
 
 
 def _eliminated(code: Statements, op: str, a: Matrix, right: Matrix) -> tuple[list[Any], str]:
+    """Unroll Gaussian elimination on `[a, right]`.
+
+    Returns the results of `op`, and a test for singularity.
+    """
     size, value = len(a), code.value
     rows, sign = [left + more for left, more in zip(a, right, strict=True)], code.literal(1, float64)
     for k in range(size):
         for i in range(k + 1, size):
-            swap, pairs = (
-                value(f"abs({rows[i][k]}) > abs({rows[k][k]})"),
-                [*zip(rows[k][k:], rows[i][k:], strict=True)],
-            )
+            swap = value(f"abs({rows[i][k]}) > abs({rows[k][k]})")
+            pairs = [*zip(rows[k][k:], rows[i][k:], strict=True)]
             rows[k][k:] = [value(f"select({swap}, {y}, {x})") for x, y in pairs]
             rows[i][k:] = [value(f"select({swap}, {x}, {y})") for x, y in pairs]
             sign = value(f"select({swap}, -{sign}, {sign})")
@@ -96,5 +101,6 @@ def _cholesky(code: Statements, a: Matrix) -> tuple[list[Any], str]:
     for i, j in np.argwhere(np.tri(len(a))).tolist():
         rest = code.value(a[i][j] + "".join(f" - {out[i][k]} * {out[j][k]}" for k in range(j)))
         out[i][j] = code.value(f"math.sqrt({rest})" if i == j else f"{rest} / {out[j][j]}")
-        failures += [f"(not {rest} > 0)"] * (i == j)
+        if i == j:
+            failures.append(f"(not {rest} > 0)")
     return [out], " | ".join(failures)

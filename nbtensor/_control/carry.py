@@ -1,4 +1,4 @@
-"""Tracing the body of a loop, whose carry must come out as it went in."""
+"""Tracing the body of a loop, whose carry must keep its structure, shapes and dtypes."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from nbtensor._base.trees import rebuilt
-from nbtensor._control.body import Body, Parameter
-from nbtensor._control.entry import Retyped, matched, retyped
+from nbtensor._control.body import Body, ParameterSpec
+from nbtensor._control.entry import DtypeChanged, matched, retyped
 from nbtensor._core.grad_mode import is_recording, written_in_transform
 from nbtensor._core.state import is_tracked
 from nbtensor._core.tracing import tracing
-from nbtensor._graph.loops import Runs
+from nbtensor._graph.loops import TripCount
 from nbtensor._tensor import Tensor
 
 
@@ -21,13 +21,16 @@ def loop_body(
     init: Any,
     firsts: list[Tensor],
     weak: Sequence[bool],
-    slices: Sequence[Parameter],
-    runs: Runs,
+    slices: Sequence[ParameterSpec],
+    runs: TripCount,
 ) -> tuple[Body, list[Tensor], list[Tensor]]:
-    """The body, the first carry, and what the body captures.
+    """Trace `step`, and return its body, the initial carry, and the tensors that the body captures.
 
-    `step` takes a carry like `init`, whose leaves are `firsts`, and the `slices`. It gives the next carry
-    and further results. Whether the carry gets tracked shows only afterwards, so that is first guessed.
+    `step` takes a carry with the structure of `init`, whose leaves are `firsts`, and the `slices`. It returns
+    the next carry and any further outputs.
+
+    The body is traced again if a `weak` leaf, which was a Python number, turns out to need another dtype, or
+    if the carry turns out to require gradients.
     """
     count, given = len(firsts), [*firsts, *tracing().sources.tensors.values()]
     tracks = (
@@ -39,10 +42,10 @@ def loop_body(
         return [*matched(init, firsts, carry, weak, op, "carry", ("at first", "after a step")), *more]
 
     while True:
-        carried = [Parameter(x.shape, x.dtype, x.device, tracks, True) for x in firsts]
+        carried = [ParameterSpec(x.shape, x.dtype, x.device, tracks, True) for x in firsts]
         try:
             body = Body(op, [*carried, *slices], function, runs)
-        except Retyped as change:
+        except DtypeChanged as change:
             pairs = [*zip(firsts, change.dtypes, strict=True)]
             weak = [was and x.dtype == dtype for was, (x, dtype) in zip(weak, pairs, strict=True)]
             firsts = [retyped(x, dtype, op) for x, dtype in pairs]
@@ -54,7 +57,7 @@ def loop_body(
 
 
 def active_inputs(body: Body, count: int, places: Collection[int]) -> set[int]:
-    """These places among the inputs, and those of the `count` carried values that they come to affect."""
+    """Return `places`, and the places of those of the `count` carried values that come to depend on them."""
     found = set(places)
     while more := {k for k, is_reached in enumerate(body.reached(found)[:count]) if is_reached} - found:
         found |= more

@@ -1,4 +1,4 @@
-"""`cond`. Its gradient is another `cond`, so the branch that was not taken has no part in it."""
+"""`cond`. Its gradient is another `cond`, so the branch that was not taken plays no part in it."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ from typing import Any
 
 from nbtensor._base.dtypes import bool_
 from nbtensor._base.trees import leaves_of, mapped, rebuilt
-from nbtensor._control.body import Body, Parameter, attach, named, tracked_places
+from nbtensor._control.body import Body, ParameterSpec, attach, named, tracked_places
 from nbtensor._control.entry import (
-    Retyped,
+    DtypeChanged,
+    as_predicate,
     matched,
     require_function,
     retyped,
     tensors_of,
-    truth_of,
     weak_leaves,
 )
 from nbtensor._core.state import device_of
 from nbtensor._core.tracing import tracing, tracing_with
 from nbtensor._graph import loops
-from nbtensor._graph.symbols import Kind, Symbol
+from nbtensor._graph.symbols import Symbol
 from nbtensor._ops.conversion import copy
 from nbtensor._ops.creation import zeros_like
 from nbtensor._tensor import Tensor
@@ -30,9 +30,9 @@ from nbtensor._tensor import Tensor
 def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
     """Return ``if_true(*operands)`` if `pred` is true, and else ``if_false(*operands)``.
 
-    Unlike Python's ``if``, it works on traced values, and unlike `where`, it runs just one branch. So the
-    other raises nothing, and puts no NaN into a gradient. Within a trace, both must give the same structure,
-    shapes and dtypes, and may not write to the operands. The results share no memory with those.
+    Unlike Python's ``if``, it works on traced values, and unlike `where`, it runs just one branch. The other
+    branch raises nothing, and puts no NaN into a gradient. Within a trace, both branches must return the same
+    structure, shapes and dtypes, and may not write to the operands. The results never alias the operands.
 
     Examples
     --------
@@ -43,15 +43,18 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     require_function(if_true, "cond", "if_true")
     require_function(if_false, "cond", "if_false")
     operands = tensors_of(operands, "cond", pred)
-    flag = truth_of(pred, "cond", "pred", device_of(leaves_of(operands)))
+    flag = as_predicate(pred, "cond", "pred", device_of(leaves_of(operands)))
     if not isinstance(pred, Tensor) or tracing_with(flag, *leaves_of(operands)) is None:
         return mapped(copy, tensors_of((if_true if pred else if_false)(*operands), "cond", flag))
-    return _chosen(flag, if_true, if_false, operands)
+    return _traced_cond(flag, if_true, if_false, operands)
 
 
-def _chosen(flag: Tensor, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Any) -> Any:
+def _traced_cond(
+    flag: Tensor, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Any
+) -> Any:
+    """Trace both branches, again if a Python number from the first must take its dtype from the second."""
     trace, leaves, seen = tracing(), leaves_of(operands), dict[str, Any]()
-    parameters = [*map(Parameter.like, leaves)]
+    parameters = [*map(ParameterSpec.like, leaves)]
 
     def first(tensors: list[Tensor]) -> list[Tensor]:
         found = if_true(*rebuilt(operands, tensors))
@@ -60,9 +63,7 @@ def _chosen(flag: Tensor, if_true: Callable[..., Any], if_false: Callable[..., A
         return [retyped(x, dtype, "cond") for x, dtype in zip(leaves_of(seen["tree"]), kinds, strict=True)]
 
     def second(tensors: list[Tensor]) -> list[Tensor]:
-        models = [
-            trace.tensor_for(trace.graph.new(Kind.EMPTY, x.shape, x.dtype, x.device)) for x in yes.results
-        ]
+        models = [trace.tensor_for(trace.graph.empty_like(x)) for x in yes.results]
         found, ends = if_false(*rebuilt(operands, tensors)), ("if true", "if false")
         return matched(seen["tree"], models, found, seen["weak"], "cond", "result", ends)
 
@@ -71,19 +72,22 @@ def _chosen(flag: Tensor, if_true: Callable[..., Any], if_false: Callable[..., A
         try:
             no = Body("cond", parameters, second, "at most once")
             break
-        except Retyped as change:
+        except DtypeChanged as change:
             seen["dtypes"] = change.dtypes
     return rebuilt(seen["tree"], _Cond(yes, no, len(leaves)).run(flag, leaves))
 
 
 class _Cond:
-    """Its node saves the operands, what each branch captures, the residuals of each, and the flag."""
+    """A traced `cond`, as two loops that each run at most once, and its derivatives.
+
+    Its node saves the operands, what each branch captures, the residuals of each branch, and the predicate.
+    """
 
     def __init__(self, yes: Body, no: Body, count: int) -> None:
         self.bodies, self.count = (yes, no), count
         self.custom = yes.custom + no.custom
         self.residuals = [body.residuals(lambda _: False) for body in self.bodies]
-        self.places: list[list[int]] = []  # of the inputs of each branch
+        self.places: list[list[int]] = []  # where the inputs of each branch are among the saved tensors
 
     def run(self, flag: Tensor, inputs: list[Tensor]) -> list[Tensor]:
         trace, kept = tracing(), list[Symbol]()
@@ -92,7 +96,7 @@ class _Cond:
             self.places.append([*range(self.count), *range(len(inputs), len(inputs) + len(captured))])
             inputs += captured
         symbols, taken = [*map(trace.symbol_of, inputs)], trace.symbol_of(flag)
-        found = [graph.new(Kind.EMPTY, x.shape, x.dtype, x.device) for x in self.bodies[0].results]
+        found = [graph.empty_like(x) for x in self.bodies[0].results]
         for body, places, residuals in zip(self.bodies, self.places, self.residuals, strict=True):
 
             def step(
@@ -104,7 +108,7 @@ class _Cond:
                 ]
 
             with named("cond"):
-                unset = [graph.new(Kind.EMPTY, x.shape, x.dtype, x.device) for x in residuals]
+                unset = [graph.empty_like(x) for x in residuals]
                 _, *after = loops.repeat(graph, [taken, *found, *unset], step, "at most once")
                 found, kept = after[: len(found)], kept + after[len(found) :]
                 taken = graph.computed("not x", bool_, taken)
@@ -136,11 +140,11 @@ class _Cond:
         return self._either(branch, saved)
 
     def _either(self, branch: Callable[..., Any], saved: list[Tensor]) -> Any:
-        """`branch` takes the body that ran, the places of its inputs, those, and the residuals."""
+        """Trace a `cond` on the saved predicate, which calls `branch(body, places, inputs, residuals)`."""
         symbols = [x for residuals in self.residuals for x in residuals]
         values = dict(zip(symbols, saved[-1 - len(symbols) : -1], strict=True))
         yes, no = (
             functools.partial(branch, body, places, [saved[k] for k in places], values)
             for body, places in zip(self.bodies, self.places, strict=True)
         )
-        return _chosen(saved[-1], yes, no, ())
+        return _traced_cond(saved[-1], yes, no, ())

@@ -1,4 +1,4 @@
-"""`vmap`. Its gradient is the `vmap` of its function's, summed for the tensors that all examples share."""
+"""`vmap`, whose gradient is the `vmap` of the function's gradient, summed for tensors that examples share."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from nbtensor._base import shapes
 from nbtensor._base.trees import leaves_of, paths_of, rebuilt, spread_over
-from nbtensor._control.body import Body, Parameter, attach, named, tracked_places
+from nbtensor._control.body import Body, ParameterSpec, attach, named, tracked_places
 from nbtensor._control.entry import require_function, tensors_of, traced
 from nbtensor._core.state import as_tensor, device_of
 from nbtensor._core.tracing import tracing
@@ -30,10 +30,10 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     f
         A function of tensors, which may be nested in lists, tuples and dicts. It may not write to them.
     in_axes
-        The axis of the examples, or None for what they share. It is one for all positional arguments, or a
-        tuple with an entry for each, which may be nested as that is. Keyword arguments have axis 0.
+        The batch axis, or None for an argument that all examples share. Give one for all positional
+        arguments, or a tuple with an entry for each, nested like that argument. Keyword arguments use axis 0.
     out_axes
-        Likewise for the result. None is for a part that is the same for all examples.
+        Where the batch axis goes in the result. None is for a part that is the same for all examples.
 
     Examples
     --------
@@ -59,7 +59,9 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
                 axes[k] = shapes.as_axis(axis, leaves[k].ndim, f"vmap, for {name}")
                 sizes[name] = leaves[k].shape[axes[k]]
         if not sizes:
-            raise ValueError("vmap: in_axes gives no argument an axis of examples")
+            raise ValueError(
+                "vmap: in_axes gives no argument an axis to map over; at least one needs an integer"
+            )
         (first, size), *others = sizes.items()
         for name, other in others:
             if other != size:
@@ -95,19 +97,22 @@ def _over_axes(f: Callable[..., Any], tree: Any, axes: Sequence[int | None], out
 
 
 def over_examples(f: Callable[[Any], Any], stacks: Any, size: int) -> Any:
-    """Within a trace, for a tree of tensors that have the examples along their first axes."""
+    """Apply `f` to each example in the active trace.
+
+    `stacks` is a tree of tensors with leading batch axes.
+    """
     return _batched(f, stacks, size)[0]
 
 
 def _batched(f: Callable[[Any], Any], stacks: Any, size: int) -> tuple[Any, list[bool]]:
-    """Also which leaves of the result depend on the example."""
+    """Return the result of `over_examples`, and which of its leaves depend on the example."""
     trace, leaves, model = tracing(), leaves_of(stacks), []
 
     def function(example: list[Tensor]) -> list[Tensor]:
         model.append(tensors_of(f(rebuilt(stacks, example)), "vmap", example))
         return leaves_of(model[0])
 
-    body = Body("vmap", [Parameter.like(x, 1) for x in leaves], function, "surely")
+    body = Body("vmap", [ParameterSpec.like(x, 1) for x in leaves], function, "surely")
     inputs, count = [*leaves, *body.captured()], len(leaves)
     tracked = tracked_places(inputs)
     residuals = body.residuals(lambda x: x.kind in (Kind.RESULT, Kind.MATMUL)) if tracked else []
@@ -115,26 +120,21 @@ def _batched(f: Callable[[Any], Any], stacks: Any, size: int) -> tuple[Any, list
     with named("vmap"):
         batcher = Batcher(trace.graph, size)
         found = batcher.run([*body.results, *residuals], given, body.effects)
-        tensors, total = [trace.tensor_for(batcher.spread(x)) for x in found], len(body.results)
+        tensors, total = [trace.tensor_for(batcher.with_batch_axis(x)) for x in found], len(body.results)
 
     chosen = [
         x if is_reached else None for x, is_reached in zip(tensors, body.reached(tracked), strict=False)
     ]
-    attach("vmap", chosen, [*inputs, *tensors[total:]], _Derivatives(body, residuals, count, size))
+    attach("vmap", chosen, [*inputs, *tensors[total:]], _VmapDerivatives(body, residuals, count, size))
     return rebuilt(model[0], tensors[:total]), [x.is_batched for x in found]
 
 
-class _Derivatives:
-    """The node saves `count` stacks, then what the body captures, and then a stack for each residual."""
+class _VmapDerivatives:
+    """The node saves the `count` batched inputs, then what the body captures, then each residual, batched."""
 
     def __init__(self, body: Body, residuals: list[Symbol], count: int, size: int) -> None:
-        self.body, self.residuals, self.count, self.size, self.custom = (
-            body,
-            residuals,
-            count,
-            size,
-            body.custom,
-        )
+        self.body, self.residuals, self.count, self.size = body, residuals, count, size
+        self.custom = body.custom
 
     def pull_back(
         self, g: list[Tensor | None], saved: list[Tensor], positions: Sequence[int]
@@ -149,7 +149,7 @@ class _Derivatives:
         )
 
     def _each(self, function: Callable[..., Any], saved: list[Tensor], more: Any) -> Any:
-        """`function` takes the inputs and residuals of an example, and its part of `more`."""
+        """Batch `function`, which takes one example's inputs, its residuals, and its slice of `more`."""
         split = len(saved) - len(self.residuals)
 
         def of_example(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`while_loop`. Its gradient cannot know how many carries to keep, so it uses checkpoints."""
+"""`while_loop`, whose gradient recomputes carries from checkpoints, as the trip count is not known ahead."""
 
 from __future__ import annotations
 
@@ -7,27 +7,27 @@ from typing import Any
 
 from nbtensor._base.dtypes import int64
 from nbtensor._base.trees import leaves_of, rebuilt
-from nbtensor._control.body import Body, Parameter, attach, named, tracked_places
+from nbtensor._control.body import Body, ParameterSpec, attach, named, tracked_places
 from nbtensor._control.carry import active_inputs, loop_body
-from nbtensor._control.entry import require_function, tensors_of, traced, truth_of, weak_leaves
+from nbtensor._control.entry import as_predicate, require_function, tensors_of, traced, weak_leaves
 from nbtensor._core.grad_mode import recording
 from nbtensor._core.state import device_of
 from nbtensor._core.tracing import tracing
 from nbtensor._graph import loops
-from nbtensor._graph.symbols import Symbol, draws
+from nbtensor._graph.symbols import Symbol, changes_state
 from nbtensor._ops.creation import zeros, zeros_like
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
 
-CHECKPOINTS = (48, 1024)  # the fewest, which serve for 2**46 steps, and the most
-CHECKPOINT_BYTES = 1 << 17  # that those beyond the fewest may take
+CHECKPOINTS = (48, 1024)  # the fewest slots, which are enough for 2**46 iterations, and the most
+CHECKPOINT_BYTES = 1 << 17  # the memory budget for more slots than the fewest, which save recomputation
 
 
 def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
     """Run ``carry = body(carry)`` while ``cond(carry)`` is true, as one compiled loop, and return the carry.
 
-    Both functions are traced once, and the carry is as for `scan`. The derivative is that of the iterations
-    that ran. To find it, each is run again once, or in a long loop, about ``log2(iterations) / 2`` times.
+    Both functions are traced once, and the carry is as for `scan`. Gradients follow the iterations that
+    ran. The backward pass reruns each iteration once, or in a long loop about ``log2(iterations) / 2`` times.
 
     Examples
     --------
@@ -44,6 +44,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
 def _looped(
     function: Callable[[Any], Any], condition: Callable[[Any], Any], init: Any, weak: Sequence[bool] = ()
 ) -> Any:
+    """Add a while loop to the active trace. It also counts its iterations, which its derivatives need."""
     trace = tracing()
     body, firsts, captured = loop_body(
         "while_loop", lambda carry, _: (function(carry), ()), init, leaves_of(init), weak, (), "perhaps"
@@ -52,8 +53,10 @@ def _looped(
     with recording(False):
         test = Body(
             "while_loop",
-            [*map(Parameter.like, firsts)],
-            lambda carry: [truth_of(condition(rebuilt(init, carry)), "while_loop", "the condition", device)],
+            [*map(ParameterSpec.like, firsts)],
+            lambda carry: [
+                as_predicate(condition(rebuilt(init, carry)), "while_loop", "the condition", device)
+            ],
             "surely",
         )
     symbols, tested = ([*map(trace.symbol_of, x)] for x in ([*firsts, *captured], test.captured()))
@@ -72,19 +75,19 @@ def _looped(
         "while_loop",
         [x if k in active else None for k, x in enumerate(results)],
         [*firsts, *captured, steps],
-        _Derivatives(body, count),
+        _WhileDerivatives(body, count),
     )
     return rebuilt(init, results)
 
 
-class _Derivatives:
-    """The node saves the `count` leaves of the first carry, what the body captures, and the step count."""
+class _WhileDerivatives:
+    """The node saves the `count` leaves of the initial carry, what the body captures, and the trip count."""
 
     def __init__(self, body: Body, count: int) -> None:
         self.body, self.count, self.custom = body, count, body.custom
 
     def _parts(self, saved: list[Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor]:
-        if any(map(draws, self.body.effects)):
+        if any(map(changes_state, self.body.effects)):
             raise NotImplementedError(
                 "while_loop: a body that draws random numbers has no derivative; use scan instead"
             )
@@ -95,9 +98,9 @@ class _Derivatives:
         active = [k for k in sorted(active_inputs(body, self.count, tangents)) if k < self.count]
 
         def step(state: Any) -> Any:
-            left, carry, slopes = state
-            found = body.push_forward([*carry, *captured], {}, tangents | slopes)
-            return left - 1, body([*carry, *captured]), {k: found[k] for k in slopes}
+            remaining, carry, carried_tangents = state
+            found = body.push_forward([*carry, *captured], {}, tangents | carried_tangents)
+            return remaining - 1, body([*carry, *captured]), {k: found[k] for k in carried_tangents}
 
         start = steps, firsts, {k: tangents[k] if k in tangents else zeros_like(firsts[k]) for k in active}
         return [*map(_looped(step, lambda state: state[0] > 0, start)[2].get, range(self.count))]
@@ -105,13 +108,16 @@ class _Derivatives:
     def pull_back(
         self, g: list[Tensor | None], saved: list[Tensor], positions: Sequence[int]
     ) -> dict[int, Tensor]:
-        """A stack holds carries, and the numbers of their steps. The last step needs the one on top.
+        """Reverse the loop by bisection checkpointing, with a stack of carries and their iteration numbers.
 
-        On the way there, every carry is pushed if there is room for all, and else the one that lies halfway.
+        Reversing an iteration needs its carry on top of the stack, so the loop is rerun from the latest
+        checkpoint. On the way, every carry is pushed if all of them fit, and otherwise only the one that lies
+        halfway.
         """
-        body, count, (firsts, captured, steps) = self.body, self.count, self._parts(saved)
+        body, count = self.body, self.count
+        firsts, captured, steps = self._parts(saved)
         places, size = sorted(active_inputs(body, count, positions)), sum(x.nbytes for x in firsts)
-        room = min(max(CHECKPOINT_BYTES // max(1, size), CHECKPOINTS[0]), CHECKPOINTS[1])
+        capacity = min(max(CHECKPOINT_BYTES // max(1, size), CHECKPOINTS[0]), CHECKPOINTS[1])
 
         def pushed(stack: list[Tensor], top: Tensor, items: Sequence[Tensor]) -> list[Tensor]:
             for part, x in zip(stack, items, strict=True):
@@ -122,24 +128,22 @@ class _Derivatives:
             return [item[0] + 1, *body([*item[1:], *captured])]
 
         def step_back(state: Any) -> Any:
-            left, top, stack, totals = state
+            remaining, top, stack, totals = state
 
             def push(state: Any) -> Any:
                 top, stack = state
                 item = [part[top] for part in stack]
-                stop = item[0] + where(left - item[0] <= room - top, 1, (left - item[0]) // 2)
+                stop = item[0] + where(remaining - item[0] <= capacity - top, 1, (remaining - item[0]) // 2)
                 return top + 1, pushed(stack, top + 1, _looped(advanced, lambda item: item[0] < stop, item))
 
-            top, stack = _looped(push, lambda state: state[1][0][state[0]] < left - 1, (top, stack))
-            inputs, starts = (
-                [*(part[top] for part in stack[1:]), *captured],
-                {k: totals[k] for k in places if k >= count},
-            )
+            top, stack = _looped(push, lambda state: state[1][0][state[0]] < remaining - 1, (top, stack))
+            inputs = [*(part[top] for part in stack[1:]), *captured]
+            starts = {k: totals[k] for k in places if k >= count}
             found = body.pull_back(inputs, {}, [totals.get(k) for k in range(count)], places, starts)
-            return left - 1, top - 1, stack, dict(zip(places, found, strict=True))
+            return remaining - 1, top - 1, stack, dict(zip(places, found, strict=True))
 
         zero = zeros((), int64, device=steps.device)
-        stack = [zeros((room, *x.shape), x.dtype, device=x.device) for x in (zero, *firsts)]
+        stack = [zeros((capacity, *x.shape), x.dtype, device=x.device) for x in (zero, *firsts)]
         totals = {k: g[k] if k < count and g[k] is not None else zeros_like(saved[k]) for k in places}
         start = steps, zero, pushed(stack, zero, [zero, *firsts]), totals
         return _looped(step_back, lambda state: state[0] > 0, start)[3]

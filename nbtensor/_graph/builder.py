@@ -1,4 +1,4 @@
-"""Adding symbols to a graph. One that exists already is used again, and plain cases are simplified."""
+"""Adding symbols to a graph, with constant folding, common subexpression elimination and simple rewrites."""
 
 from __future__ import annotations
 
@@ -19,23 +19,28 @@ from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._core.targets import kernels_of
-from nbtensor._graph.symbols import FUSED, Call, Kind, Scope, Symbol, Write, ancestors, base_of
+from nbtensor._graph.symbols import FUSIBLE, BodyScope, Call, Kind, Symbol, Write, ancestors, base_of
 from nbtensor._kernels.scalar.fold import Fold, accumulator
 from nbtensor._kernels.scalar.program import Program, Step, cast, formula
 
-FOLDED = 1 << 12  # elements, up to which NumPy computes a step on constants while the function is traced
-SCATTERED = 1 << 16  # elements, above which the library's parallel scatter beats a generated loop
+# Up to this many elements, NumPy computes an op on constants while the function is traced.
+MAX_CONSTANT_FOLDED = 1 << 12
+# Above this many elements, the library's parallel scatter-add is faster than a generated loop.
+MAX_GENERATED_SCATTER = 1 << 16
 
 _numbers = itertools.count()
 
 
 class Builder:
+    """Makes the symbols of one graph. The graph itself is whatever its results and `effects` lead back to."""
+
     def __init__(self) -> None:
         self.name = ""  # of the op that is being traced
+        # effectful calls in program order, which run even if nothing reads them
         self.effects: list[Symbol] = []
-        self.scope: Scope | None = None
+        self.scope: BodyScope | None = None  # the body that is being traced, if any
         self.size = 0  # how many symbols it has made
-        self._known: dict[Hashable, Symbol] = {}
+        self._interned: dict[Hashable, Symbol] = {}
 
     def new(
         self,
@@ -46,45 +51,52 @@ class Builder:
         inputs: Sequence[Symbol] = (),
         detail: Any = None,
     ) -> Symbol:
+        """Make a symbol, with no sharing and no simplification."""
         self.size += 1
         return Symbol(kind, shape, dtype, device, tuple(inputs), detail, self.name, next(_numbers))
 
+    def empty_like(self, x: Symbol) -> Symbol:
+        return self.new(Kind.EMPTY, x.shape, x.dtype, x.device)
+
     def shared(self, kind: Kind, shape: Shape, dtype: DType, inputs: Sequence[Symbol], detail: Any) -> Symbol:
+        """Return the symbol for this op on these inputs, and make one only if no equal symbol exists."""
         if 0 in shape:
             return self.new(Kind.EMPTY, shape, dtype, inputs[0].device)
         key = kind, shape, dtype, detail, (inputs := tuple(inputs))
-        if (symbol := self._known.get(key)) is None:
-            symbol = self._known[key] = self.new(kind, shape, dtype, inputs[0].device, inputs, detail)
+        if (symbol := self._interned.get(key)) is None:
+            symbol = self._interned[key] = self.new(kind, shape, dtype, inputs[0].device, inputs, detail)
         return symbol
 
     def constant(self, array: Array, device: str) -> Symbol:
-        """Nothing else may write to `array`."""
+        """Return a constant that refers to `array`, which nothing may write to afterwards."""
         if array.size != 1:
             return self.new(Kind.CONSTANT, array.shape, array.dtype, device, (), np.asarray(array, order="C"))
         key = array.dtype, array.shape, array.tobytes(), device
-        if (symbol := self._known.get(key)) is None:
-            symbol = self._known[key] = self.new(Kind.CONSTANT, array.shape, array.dtype, device, (), array)
+        if (symbol := self._interned.get(key)) is None:
+            symbol = self._interned[key] = self.new(
+                Kind.CONSTANT, array.shape, array.dtype, device, (), array
+            )
         return symbol
 
-    def known(self, x: Symbol) -> Array | None:
-        """The value of a constant, or of a view of one."""
+    def constant_value(self, x: Symbol) -> Array | None:
+        """Return the array of a constant, of a view of one, or of a symbol with no elements. Else None."""
         base = x.inputs[0] if x.kind is Kind.VIEW else x
         if base.kind is not Kind.CONSTANT:
             return None if x.size else np.empty(x.shape, x.dtype)
         return x.detail.onto(base.detail.reshape(-1).view(x.dtype)) if base is not x else x.detail
 
     @contextlib.contextmanager
-    def scoped(self, op: str) -> Iterator[Scope]:
-        """Trace a function within the graph. It may never run, so nothing that it makes is used again."""
-        outer, effects, known = self.scope, self.effects, len(self._known)
-        self.scope = scope = Scope(op, outer.depth + 1 if outer else 0, next(_numbers))
+    def scoped(self, op: str) -> Iterator[BodyScope]:
+        """Trace a body within the block. The body may never run, so later ops do not share its symbols."""
+        outer, effects, known = self.scope, self.effects, len(self._interned)
+        self.scope = scope = BodyScope(op, outer.depth + 1 if outer else 0, next(_numbers))
         self.effects = scope.effects
         try:
             yield scope
         finally:
             self.scope, self.effects, scope.is_closed = outer, effects, True
-            while len(self._known) > known:
-                self._known.popitem()
+            while len(self._interned) > known:
+                self._interned.popitem()
 
     def parameter(self, shape: Shape, dtype: DType, device: str) -> Symbol:
         symbol = self.new(Kind.PARAMETER, shape, dtype, device)
@@ -95,21 +107,23 @@ class Builder:
         return self.constant(np.array(value, dtype), device)
 
     def computed(self, expression: str, dtype: DType, *operands: Symbol) -> Symbol:
+        """Apply a scalar expression in `x`, `y` and `z` to the operands, elementwise."""
         return self.map(formula(expression, tuple(x.dtype for x in operands), dtype).steps[0], operands)
 
     # Views and copies
 
     def view(self, base: Symbol, window: Window, dtype: DType | None = None) -> Symbol:
-        """`window` counts the elements of `base` in C order, as `dtype`."""
+        """Return a view of `base`. `window` counts the elements of `base` in C order, as `dtype`."""
         dtype, window = base.dtype if dtype is None else dtype, window.plain()
         if dtype == base.dtype:
             if not window.offset and window == Window.whole(base.shape):
                 return base
-            if _fills(base, window):
+            if _is_store_to(base, window):  # store-to-load forwarding
                 return self.broadcast(base.inputs[1], window.shape)
         elif dtype == dtypes.real_of(base.dtype) and not any(stride % 2 for stride in window.strides):
             numbers = Window(window.offset // 2, window.shape, tuple(n // 2 for n in window.strides))
-            return self.part(self.view(base, numbers), window.offset % 2)  # so that `base` needs no memory
+            # Taking the part as an op, rather than as a view, means that `base` needs no memory.
+            return self.complex_part(self.view(base, numbers), window.offset % 2)
         if base.kind is Kind.VIEW:
             if not (base.detail.is_dense and dtype == base.dtype):
                 return self.view(self.copy(base), window, dtype)
@@ -118,22 +132,22 @@ class Builder:
             )
         return self.shared(Kind.VIEW, window.shape, dtype, (base,), window)
 
-    def reviewed(self, x: Symbol, change: Callable[[Window], Window]) -> Symbol:
-        """`x` through a changed window."""
+    def with_window(self, x: Symbol, change: Callable[[Window], Window]) -> Symbol:
+        """Return a view of the memory behind `x`, through the window that `change` makes from that of `x`."""
         if x.kind is Kind.VIEW:
             return self.view(x.inputs[0], change(x.detail), x.dtype)
         return self.view(x, change(Window.whole(x.shape)))
 
     def broadcast(self, x: Symbol, shape: Shape) -> Symbol:
-        return x if x.shape == shape else self.reviewed(x, lambda window: window.broadcast(shape))
+        return x if x.shape == shape else self.with_window(x, lambda window: window.broadcast(shape))
 
     def copy(self, x: Symbol, dtype: DType | None = None) -> Symbol:
-        """`x` as a dense symbol of `dtype`."""
+        """Return `x` as a dense symbol of `dtype`. Symbols are immutable, so that may be `x` itself."""
         dtype = x.dtype if dtype is None else dtype
         return x if dtype == x.dtype and x.kind is not Kind.VIEW else self.converted(x, dtype)
 
     def dense(self, x: Symbol) -> Symbol:
-        """A dense symbol, of any shape, with the elements of `x` in C order."""
+        """Return a dense symbol, of any shape, that has the elements of `x` in C order."""
         if x.kind is not Kind.VIEW:
             return x
         if x.size == x.inputs[0].size and x.dtype == x.inputs[0].dtype and x.detail.is_dense:
@@ -144,33 +158,35 @@ class Builder:
         step = cast(x.dtype, dtype).steps[0]
         return self.map(step, [x], lambda array: array.astype(dtype, order="C"))
 
-    def recast(self, x: Symbol, dtype: DType) -> Symbol:
-        """A dense symbol with the bytes of `x`, as when complex numbers are taken as pairs of floats."""
+    def bitcast(self, x: Symbol, dtype: DType) -> Symbol:
+        """Reinterpret the bytes of `x` as `dtype`, as when complex numbers are read as pairs of floats."""
         if dtype == x.dtype:
             return x
         return self.copy(self.view(x, Window.whole((x.size * x.dtype.itemsize // dtype.itemsize,)), dtype))
 
-    def apart(self, x: Symbol) -> Symbol:
-        """A symbol with the values of `x`, and memory of its own."""
+    def fresh_copy(self, x: Symbol) -> Symbol:
+        """Return a copy of `x` that is never shared or simplified away, so it can have its own memory."""
         if not x.size:
-            return self.new(Kind.EMPTY, x.shape, x.dtype, x.device)
+            return self.empty_like(x)
         return self.new(Kind.MAP, x.shape, x.dtype, x.device, [x], cast(x.dtype, x.dtype).steps[0])
 
     # Arithmetic
 
     def map(self, step: Step, operands: Sequence[Symbol], ufunc: Callable[..., Any] | None = None) -> Symbol:
+        """Apply `step` elementwise. If NumPy's `ufunc` for it is given, small constants are folded."""
         shape, may_be_known = operands[0].shape, ufunc is not None
         for x in operands:
             if x.shape and x.shape != shape:
                 shape = shapes.broadcast(self.name, *[x.shape for x in operands])
             if may_be_known and x.size:
                 may_be_known = base_of(x).kind is Kind.CONSTANT
-        if may_be_known and math.prod(shape) <= FOLDED:
-            found = quiet().run(ufunc, *map(self.known, operands))  # type: ignore[arg-type]
+        if may_be_known and math.prod(shape) <= MAX_CONSTANT_FOLDED:
+            found = quiet().run(ufunc, *map(self.constant_value, operands))  # type: ignore[arg-type]
             return self.constant(np.array(found, step.dtype), operands[0].device)
         return self.shared(Kind.MAP, shape, step.dtype, operands, step)
 
     def evaluate(self, program: Program, operands: Sequence[Symbol]) -> Symbol:
+        """Apply a scalar program elementwise, with a symbol for each step that is not an identity."""
         registers = list(operands)
         for step in program.steps:
             own = [registers[k] for k in step.registers]
@@ -181,10 +197,11 @@ class Builder:
             ):
                 registers.append(own[0])
             else:
-                registers.append(self.map(_alone(step), own))
+                registers.append(self.map(_renumbered(step), own))
         return registers[-1]
 
     def fold(self, fold: Fold, operands: Sequence[Symbol], axes: Shape, parameter: float = 0.0) -> Symbol:
+        """Reduce over `axes`, which are kept with size 1. A sum over broadcast axes becomes a product."""
         assert fold.finish is not None
         terms = self.evaluate(fold.terms, operands)
         shape = shapes.collapsed(terms.shape, axes)
@@ -196,37 +213,46 @@ class Builder:
         ):
             count = self.constant(np.array(terms.size // math.prod(shape), terms.dtype), terms.device)
             times = formula("x * y", (terms.dtype,) * 2, terms.dtype).steps[0]
-            terms = self.map(times, [self.reviewed(terms, lambda own: own._replace(shape=shape)), count])
+            terms = self.map(times, [self.with_window(terms, lambda own: own._replace(shape=shape)), count])
         elif shape != terms.shape:
             terms = self._folded(terms, fold.combine, axes)
         return self.evaluate(fold.finish, [terms, self.constant(np.array(float(parameter)), terms.device)])
 
     def _folded(self, terms: Symbol, combine: str, axes: Shape) -> Symbol:
-        """Complex numbers can only be added, which goes part by part."""
+        """Make the `FOLD` itself.
+
+        Complex numbers can only be summed, which is done for each part separately.
+        """
         if terms.dtype.kind == "c":
             assert combine == "add"
-            totals = [self._folded(self.part(terms, k), combine, axes) for k in range(2)]
+            totals = [self._folded(self.complex_part(terms, k), combine, axes) for k in range(2)]
             return self.computed("complex(x, y)", terms.dtype, *totals)
         return self.shared(
             Kind.FOLD, shapes.collapsed(terms.shape, axes), terms.dtype, [terms], (combine, axes)
         )
 
-    def part(self, z: Symbol, number: int) -> Symbol:
-        """The real part is number 0, and the imaginary one is number 1."""
+    def complex_part(self, z: Symbol, number: int) -> Symbol:
+        """Return the real part of `z` if `number` is 0, and the imaginary part if it is 1."""
         name = ("real", "imag")[number]
         step = formula(f"x.{name}", (z.dtype,), dtypes.real_of(z.dtype)).steps[0]
         return self.map(step, [z], operator.attrgetter(name))
 
     # Indices
 
-    def gather(self, x: Symbol, axis: int, indices: Sequence[Symbol], is_safe: bool = False) -> Symbol:
-        """With `is_safe`, the indices are int64 within range."""
+    def gather(self, x: Symbol, axis: int, indices: Sequence[Symbol], in_bounds: bool = False) -> Symbol:
+        """Index `x` by `indices`, from `axis` on.
+
+        `in_bounds` promises that they are int64 and not negative.
+        """
         shape = indexing.gathered_shape(x.shape, axis, [index.shape for index in indices])
-        indices = indices if is_safe else self._within(indices, x.shape[axis:])
+        indices = indices if in_bounds else self._clamped(indices, x.shape[axis:])
         return self.shared(Kind.GATHER, shape, x.dtype, [x, *indices], axis)
 
-    def _within(self, indices: Sequence[Symbol], sizes: Shape) -> list[Symbol]:
-        """Counted from the front, and clamped. A check reports a bad one, but may run after the access."""
+    def _clamped(self, indices: Sequence[Symbol], sizes: Shape) -> list[Symbol]:
+        """Wrap negative indices, and clamp all of them into bounds.
+
+        A separate check reports a bad index, but may run after the access, so the access itself must be safe.
+        """
         wrapped = "max(min(select(x < 0, x + y, x), y - 1), 0)"
         return [
             self.map(
@@ -238,36 +264,34 @@ class Builder:
 
     def write(
         self, base: Symbol, window: Window, values: Symbol, axis: int, indices: Sequence[Symbol], adds: bool,
-        is_safe: bool = False,
+        in_bounds: bool = False,
     ) -> Symbol:  # fmt: skip
-        """`base`, with `values` stored or added in `window`, at `indices` from `axis` on."""
+        """Return `base` with `values` stored or added in `window`, at any `indices` from `axis` on."""
         window, shape = window.plain(), window.shape
         if indices:
             shape = indexing.gathered_shape(shape, axis, [index.shape for index in indices])
         if 0 in shape or not base.size:
             return base
         values = values if values.dtype == base.dtype else self.converted(values, base.dtype)
+        # If every element is replaced, the result does not depend on `base`.
         if not indices and math.prod(shape) == base.size and (order := window.memory_order()) is not None:
-            return self.dense(self.reviewed(values, lambda own: own.broadcast(shape).transposed(order)))
-        if not (indices or adds) and _fills(base, window):  # so that write is in vain
+            return self.dense(self.with_window(values, lambda own: own.broadcast(shape).transposed(order)))
+        if not (indices or adds) and _is_store_to(base, window):  # the earlier store is dead
             base = base.inputs[0]
-        if not indices and values.is_expanded and (merged := self._merged(base, window, values)):
+        if not indices and values.is_expanded and (merged := self._write_as_select(base, window, values)):
             return merged
         if not (indices or adds):
             inputs = [base, self.broadcast(values, shape)]
             return self.shared(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))
         repeats = any(index.size > 1 for index in indices)
-        if adds and indices and not repeats and base.dtype.kind in "fVciu":  # so it costs its own size alone
-            old, wide = (
-                self.gather(self.view(base, window), axis, indices, is_safe),
-                dtypes.computed(base.dtype),
-            )
-            values, adds = (
-                self.evaluate(formula("x + y", (base.dtype,) * 2, base.dtype, wide), [old, values]),
-                False,
-            )
-        indices = list(indices) if is_safe else self._within(indices, window.shape[axis:])
-        large = max(math.prod(shape), base.size) > SCATTERED
+        # A single index cannot repeat, so a load and a store will do, at a cost of the values' size alone.
+        if adds and indices and not repeats and base.dtype.kind in "fVciu":
+            old = self.gather(self.view(base, window), axis, indices, in_bounds)
+            add = formula("x + y", (base.dtype,) * 2, base.dtype, dtypes.computed(base.dtype))
+            values = self.evaluate(add, [old, values])
+            adds = False
+        indices = list(indices) if in_bounds else self._clamped(indices, window.shape[axis:])
+        large = max(math.prod(shape), base.size) > MAX_GENERATED_SCATTER
         if (repeats or (indices and adds)) and (is_cuda(base.device) or (large and adds)):
             return self._written_by_library(base, Write(window, axis, adds), values, indices)
         if adds and dtypes.is_inexact(base.dtype) and base.dtype != accumulator(base.dtype):
@@ -276,15 +300,19 @@ class Builder:
         inputs = [base, self.broadcast(values, shape), *indices]
         return self.shared(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))
 
-    def _merged(self, base: Symbol, window: Window, values: Symbol) -> Symbol | None:
-        """A write to a box of `base` as a choice for each element, so that a broadcast needs no memory."""
+    def _write_as_select(self, base: Symbol, window: Window, values: Symbol) -> Symbol | None:
+        """Express a write to a strided box of `base` as a `where`, so that broadcast values need no memory.
+
+        Returns None if the window is no such box, or if `base` is not an elementwise result or a view.
+        """
         if base.kind not in (Kind.MAP, Kind.VIEW) or not (found := window.coordinates(base.shape)):
             return None
         (start, steps), ndim = found, len(base.shape)
         moves = [(k, axis, n) for k, step in enumerate(steps) for axis, n in enumerate(step) if n]
         if not len(moves) == len({k for k, _, _ in moves}) == len({axis for _, axis, _ in moves}):
             return None
-        along, inside = {axis: (k, n) for k, axis, n in moves}, self.constant(np.array(True), base.device)
+        along = {axis: (k, n) for k, axis, n in moves}
+        inside = self.constant(np.array(True), base.device)
 
         def aligned(own: Window) -> Window:
             pairs = [
@@ -293,7 +321,7 @@ class Builder:
             ]
             return Window(own.offset, *zip(*pairs, strict=True))
 
-        values = self.reviewed(self.broadcast(values, window.shape), aligned)
+        values = self.with_window(self.broadcast(values, window.shape), aligned)
         both = formula("x & y", (bool_, bool_), bool_).steps[0]
         for axis, size in enumerate(base.shape):
             count, step = values.shape[axis], along.get(axis, (0, 1))[1]
@@ -329,21 +357,25 @@ class Builder:
         results: Sequence[tuple[Shape, DType]],
         device: str,
     ) -> list[Symbol]:
-        """`function` gives new arrays of these types: one alone, or else a sequence."""
-        call = function if isinstance(function, Call) else Call(function, False, False)
-        symbol = self.noted(self.new(Kind.CALL, (), bool_, device, operands, call))
+        """Add a call, and return a symbol for each of the `results`, which are shapes and dtypes.
+
+        `function` must return new arrays: one alone, or a sequence of them.
+        """
+        call = function if isinstance(function, Call) else Call(function, has_effect=False, may_raise=False)
+        symbol = self.track_effect(self.new(Kind.CALL, (), bool_, device, operands, call))
         return [self.new(Kind.RESULT, *kind, device, [symbol], k) for k, kind in enumerate(results)]
 
     def check(self, flag: Symbol, report: Callable[..., Any], operands: Sequence[Symbol]) -> None:
-        """Call `report`, which raises, if the 0-d `flag` turns out true."""
-        if flag not in self._known:
-            self._known[flag] = flag
-            self.call(Call(report, True, True, True), [flag, *operands], [], flag.device)
+        """Add a run-time check, which calls `report` to raise an error if the 0-d `flag` is true."""
+        if flag not in self._interned:
+            self._interned[flag] = flag
+            call = Call(report, has_effect=True, may_raise=True, is_check=True)
+            self.call(call, [flag, *operands], [], flag.device)
 
     def inlined(
         self, results: Sequence[Symbol], given: dict[Symbol, Symbol], effects: Sequence[Symbol] = ()
     ) -> list[Symbol]:
-        """`results` and `effects` of another graph, made again in this one from what is `given`."""
+        """Copy another graph's `results` and `effects` into this one, with the substitutions in `given`."""
         found, name = dict(given), self.name
         for x in ancestors([*results, *effects], given.__contains__):
             if x not in given:
@@ -351,21 +383,24 @@ class Builder:
         self.name = name
         return [found[x] for x in results]
 
-    def recall(self, symbols: Collection[Symbol], given: dict[Symbol, Symbol]) -> None:
-        """Let what is `given` for these `symbols` of another graph stand for any repeat of their ops."""
+    def register_residuals(self, symbols: Collection[Symbol], given: dict[Symbol, Symbol]) -> None:
+        """Make a later repeat of the ops of `symbols` return their saved values, rather than recompute them.
+
+        `symbols` belong to another graph. `given` maps them, and that graph's inputs, to symbols of this one.
+        """
         found, name = dict(given), self.name
         for x in ancestors(symbols, lambda x: x in given and x not in symbols):
-            is_shared = x.kind in FUSED or x.kind in (Kind.VIEW, Kind.CONSTANT)
+            is_shared = x.kind in FUSIBLE or x.kind in (Kind.VIEW, Kind.CONSTANT)
             if is_shared and all(source in found for source in x.inputs):
                 inputs = [found[source] for source in x.inputs]
                 if x in symbols:
-                    self._known.setdefault((x.kind, x.shape, x.dtype, x.detail, tuple(inputs)), given[x])
+                    self._interned.setdefault((x.kind, x.shape, x.dtype, x.detail, tuple(inputs)), given[x])
                 elif x not in given:
                     found[x] = self.rebuilt(x, inputs)
         self.name = name
 
     def rebuilt(self, x: Symbol, inputs: Sequence[Symbol], detail: Any = None) -> Symbol:
-        """The op of `x` on other inputs of the same shapes, and with another `detail` if that is given."""
+        """Repeat the op of `x` on other inputs of the same shapes, with a new `detail` if one is given."""
         self.name, detail = x.name, x.detail if detail is None else detail
         if x.kind is Kind.VIEW and inputs[0].kind is Kind.VIEW:
             return self.view(inputs[0], detail, x.dtype)
@@ -373,10 +408,10 @@ class Builder:
             return self.constant(detail, x.device)
         if inputs and x.kind not in (Kind.CALL, Kind.RESULT):
             return self.shared(x.kind, x.shape, x.dtype, inputs, detail)
-        return self.noted(self.new(x.kind, x.shape, x.dtype, x.device, inputs, detail))
+        return self.track_effect(self.new(x.kind, x.shape, x.dtype, x.device, inputs, detail))
 
-    def noted(self, symbol: Symbol) -> Symbol:
-        """Among the effects, if it has one."""
+    def track_effect(self, symbol: Symbol) -> Symbol:
+        """Add `symbol` to the graph's effects if it is an effectful call, and return it."""
         if symbol.kind is Kind.CALL and symbol.detail.has_effect:
             self.effects.append(symbol)
             symbol.scope = self.scope
@@ -384,7 +419,7 @@ class Builder:
 
 
 def store(write: Write, device: str, target: Array, source: Array, *picks: Array) -> None:
-    """Make `write` with the library's kernels. `target` is what its window shows."""
+    """Perform `write` on real arrays, with the library's kernels. `target` is the view of its window."""
     if picks:
         kernels_of(device).index.scatter(target, write.axis, picks, source, write.adds)
     else:
@@ -392,11 +427,11 @@ def store(write: Write, device: str, target: Array, source: Array, *picks: Array
 
 
 @functools.cache
-def _alone(step: Step) -> Step:
-    """`step` of a program, as the only one."""
+def _renumbered(step: Step) -> Step:
+    """Return a program's `step` with its registers numbered from 0, so that it can stand alone."""
     return step._replace(registers=tuple(range(len(step.registers))))
 
 
-def _fills(x: Symbol, window: Window) -> bool:
-    """Whether it is a plain write to just this window."""
+def _is_store_to(x: Symbol, window: Window) -> bool:
+    """Whether `x` is a write to exactly this window, with no indices and no accumulation."""
     return x.kind is Kind.WRITE and len(x.inputs) == 2 and x.detail == (window, 0, False)

@@ -1,22 +1,23 @@
-"""The tensors and saved values of a trace, which must be given real memory if it is abandoned."""
+"""Giving real memory to the tensors and saved values that hold abstract arrays, once tracing is abandoned."""
 
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from nbtensor._core.state import storage_of
 from nbtensor._core.storage import Saved, Storage
 from nbtensor._graph.abstract import AbstractArray
-
-if TYPE_CHECKING:
-    from nbtensor._tensor import Tensor
+from nbtensor._tensor import Tensor
 
 
-def living(references: list[weakref.ref[Any]]) -> list[tuple[Any, AbstractArray]]:
-    """Each that has an abstract array outside any scope, once, with that. The dead leave the list."""
+def live_holders(references: list[weakref.ref[Any]]) -> list[tuple[Any, AbstractArray]]:
+    """Return each live holder once, with its abstract array, and drop the dead ones from `references`.
+
+    Holders whose values depend on the parameters of a traced body are left out.
+    """
     alive = {id(holder): holder for reference in references if (holder := reference()) is not None}
     references[:] = map(weakref.ref, alive.values())
     pairs = [(holder, holder.array if type(holder) is Saved else holder._array) for holder in alive.values()]
@@ -25,11 +26,16 @@ def living(references: list[weakref.ref[Any]]) -> list[tuple[Any, AbstractArray]
     ]
 
 
-def settle(holder: Any, array: AbstractArray, stand_ins: dict[int, Tensor]) -> None:
-    """Replace its `array`, whose buffer has memory now. Over an argument's, it shares the storage too."""
+def make_concrete(holder: Any, array: AbstractArray, stand_ins: dict[int, Tensor]) -> None:
+    """Replace the holder's abstract `array` with a real one, now that its buffer has memory.
+
+    A view of an input also joins that input's storage, so that autograd sees later writes to either.
+    """
     data, source = array.real_array(), array.owner.source
     owner: Any = source and source.owner
-    storage = None if source is None else Storage(True) if type(owner) is np.ndarray else storage_of(owner)
+    storage = None
+    if source is not None:
+        storage = Storage(True) if type(owner) is np.ndarray else storage_of(owner)
     if type(holder) is Saved:
         holder.array = holder.memory = data
         if storage is not None:

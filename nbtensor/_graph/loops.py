@@ -1,4 +1,7 @@
-"""The graph's one form of control flow. A scan is a loop with a counter, and a branch one that runs once."""
+"""The graph's one form of control flow, the while loop, and dead code elimination through it.
+
+A scan is a loop with a counter, and a branch is a loop that runs at most once.
+"""
 
 from __future__ import annotations
 
@@ -9,25 +12,26 @@ from typing import Literal, TypeAlias
 from nbtensor._base.dtypes import bool_, int64
 from nbtensor._base.windows import Window
 from nbtensor._graph.builder import Builder
-from nbtensor._graph.symbols import Call, Kind, Loop, Scope, Symbol, ancestors, loop_of
+from nbtensor._graph.symbols import BodyScope, Call, Kind, Loop, Symbol, ancestors, loop_of
 
-# How often a function runs. Its ops that need no parameter are moved out, as far as that is safe and pays.
-Runs: TypeAlias = Literal["surely", "perhaps", "at most once"]
+# Whether a body runs at least once, any number of times, or at most once. This decides which of its
+# loop-invariant ops can be hoisted safely and profitably.
+TripCount: TypeAlias = Literal["surely", "perhaps", "at most once"]
 
-_SELF_MADE = (Kind.CONSTANT, Kind.EMPTY, Kind.IOTA)
+_NO_INPUTS = (Kind.CONSTANT, Kind.EMPTY, Kind.IOTA)
 
 
-def captured_by(scope: Scope, roots: Sequence[Symbol], runs: Runs) -> list[Symbol]:
-    """The dense symbols outside a function that it needs for its `roots`."""
+def captured_by(scope: BodyScope, roots: Sequence[Symbol], runs: TripCount) -> list[Symbol]:
+    """Return the dense symbols that a body reads from outside, after its loop invariants are hoisted."""
     inner: set[Symbol] = set()
-    free: set[Symbol] = set()  # views and constants, which cost nothing to make again
+    free: set[Symbol] = set()  # views and constants, which cost nothing to rebuild inside
     found = dict.fromkeys(roots)
     symbols = ancestors(roots, lambda x: x.number < scope.start and x.kind is not Kind.VIEW)
     for x in symbols:
-        if x.kind in _SELF_MADE or (x.kind is Kind.VIEW and x.inputs[0] not in inner):
+        if x.kind in _NO_INPUTS or (x.kind is Kind.VIEW and x.inputs[0] not in inner):
             free.add(x)
         elif x.number > scope.start and (
-            x.scope is scope or not inner.isdisjoint(x.inputs) or _stays(x, runs)
+            x.scope is scope or not inner.isdisjoint(x.inputs) or _stays_inside(x, runs)
         ):
             inner.add(x)
             found |= dict.fromkeys(x.inputs)
@@ -35,31 +39,46 @@ def captured_by(scope: Scope, roots: Sequence[Symbol], runs: Runs) -> list[Symbo
     return [x for x in found if x not in inner and x not in free]
 
 
-def _stays(x: Symbol, runs: Runs) -> bool:
-    if x.kind is Kind.INPUT:  # which is made where its tensor is first used
+def _stays_inside(x: Symbol, runs: TripCount) -> bool:
+    """Whether a loop-invariant symbol must not be hoisted.
+
+    Nothing leaves a branch, a call that may raise leaves only a loop that surely runs, and a large broadcast
+    would need memory outside.
+    """
+    if x.kind is Kind.INPUT:  # it is made at its tensor's first use, which may be in the body
         return False
     if x.kind is Kind.CALL:
         return runs == "at most once" or (x.detail.may_raise and runs != "surely")
-    return runs == "at most once" or x.size > x.room
+    return runs == "at most once" or x.size > x.source_size
 
 
 def repeat(
-    graph: Builder, firsts: Sequence[Symbol], step: Callable[[list[Symbol]], Sequence[Symbol]], runs: Runs
+    graph: Builder,
+    firsts: Sequence[Symbol],
+    step: Callable[[list[Symbol]], Sequence[Symbol]],
+    runs: TripCount,
 ) -> list[Symbol]:
-    """The values that `step` leaves, once the first of them is false."""
+    """Add a while loop, and return its final carry.
+
+    The carry starts as `firsts`, and `step` traces one iteration. The loop ends when the first carried value
+    is false.
+    """
     firsts, name = [*map(graph.copy, firsts)], graph.name
     with graph.scoped(name) as scope:
         parameters = [graph.parameter(x.shape, x.dtype, x.device) for x in firsts]
         nexts = [*map(graph.copy, step(list(parameters)))]
-    captured, graph.name = captured_by(scope, [*nexts, *scope.effects], runs), name
+    captured = captured_by(scope, [*nexts, *scope.effects], runs)
+    graph.name = name
     loop = Loop((*parameters, *captured), tuple(nexts), tuple(scope.effects))
-    call = graph.noted(graph.new(Kind.CALL, (), bool_, firsts[0].device, [*firsts, *captured], _call(loop)))
+    call = graph.track_effect(
+        graph.new(Kind.CALL, (), bool_, firsts[0].device, [*firsts, *captured], _call(loop))
+    )
     return [graph.new(Kind.RESULT, x.shape, x.dtype, x.device, [call], k) for k, x in enumerate(firsts)]
 
 
 def _call(loop: Loop) -> Call:
-    """Any loop may raise, if only KeyboardInterrupt."""
-    return Call(loop, bool(loop.effects), True)
+    """Wrap `loop` as a call. Any loop may raise, if only KeyboardInterrupt."""
+    return Call(loop, has_effect=bool(loop.effects), may_raise=True)
 
 
 def scan(
@@ -72,10 +91,13 @@ def scan(
     reverse: bool = False,
     history: bool = False,
 ) -> list[Symbol]:
-    """`step` takes the carried values and a slice of each stack, and gives them and one like each model.
+    """Add a loop of `length` iterations over the leading axis of `stacks`.
 
-    The result has the last carried values, and then a stack for each model. With `history`, a stack of what
-    each carried value was before each step comes between them.
+    `step` takes the carry and a slice of each stack. It returns the next carry, and then one output with the
+    shape and dtype of each of `models`.
+
+    The result is the final carry, and then each output stacked. With `history`, a stack of each carried
+    value, as it was before each iteration, comes between those two.
     """
     models = [*firsts, *models] if history else models
     outs = [graph.new(Kind.EMPTY, (length, *x.shape), x.dtype, x.device) for x in models]
@@ -91,13 +113,13 @@ def scan(
             name, graph.name = graph.name, ""
             for k, x in enumerate(values, start):
                 outs[k] = graph.write(
-                    outs[k], Window.whole(outs[k].shape), x, 0, [index], False, is_safe=True
+                    outs[k], Window.whole(outs[k].shape), x, 0, [index], False, in_bounds=True
                 )
             graph.name = name
 
-        stack(carried * history, 0)  # first, so that the step may overwrite them
-        found = step([*carried, *(graph.gather(x, 0, [index], is_safe=True) for x in stacks)])
-        stack(found[count:], count * history)
+        stack(carried if history else [], 0)  # before the step, so that it may overwrite them
+        found = step([*carried, *(graph.gather(x, 0, [index], in_bounds=True) for x in stacks)])
+        stack(found[count:], count if history else 0)
         graph.name = ""
         following = graph.computed("x - 1" if reverse else "x + 1", int64, index)
         more = graph.computed("x != y", bool_, following, graph.number(stop, int64, device))
@@ -108,7 +130,7 @@ def scan(
 
 
 def pruned(graph: Builder, roots: Sequence[Symbol]) -> tuple[Builder, list[Symbol]]:
-    """A graph with the same `roots` and effects, whose loops carry only what is needed."""
+    """Return a graph with the same `roots` and effects, whose loops carry only values that are used."""
     symbols, results = _needed([*roots, *graph.effects], ())
     if not results:
         return graph, list(roots)
@@ -116,7 +138,7 @@ def pruned(graph: Builder, roots: Sequence[Symbol]) -> tuple[Builder, list[Symbo
 
 
 def body_of(loop: Loop, inputs: Sequence[Symbol]) -> tuple[Builder, list[Symbol]]:
-    """The body as a graph of its own over these `inputs`, pruned, and its next values."""
+    """Return the loop's body as a pruned graph of its own over `inputs`, and its next carry there."""
     given = dict(zip(loop.parameters, inputs, strict=True))
     symbols, results = _needed([*loop.nexts, *loop.effects], given)
     return (fresh := Builder()), _copied(fresh, symbols, results, given, loop.nexts)
@@ -125,14 +147,14 @@ def body_of(loop: Loop, inputs: Sequence[Symbol]) -> tuple[Builder, list[Symbol]
 def _needed(
     roots: Sequence[Symbol], given: Collection[Symbol]
 ) -> tuple[list[Symbol], dict[Symbol, set[int]]]:
-    """The symbols that `roots` need, in order, and for each loop among them, which of its results."""
+    """Return the live symbols behind `roots`, in order, and the live results of each loop among them."""
     live, results = set(roots), dict[Symbol, set[int]]()
     symbols = ancestors(roots, given.__contains__)
     for x in reversed(symbols):
         if x not in live or x in given:
             continue
         if (loop := loop_of(x)) is not None:
-            live.update(x.inputs[k] for k in _used(loop, frozenset(results.setdefault(x, set()))))
+            live.update(x.inputs[k] for k in _used_parameters(loop, frozenset(results.setdefault(x, set()))))
         else:
             live.update(x.inputs)
         if x.kind is Kind.RESULT and loop_of(x.inputs[0]):
@@ -143,8 +165,8 @@ def _needed(
 _uses: weakref.WeakKeyDictionary[Loop, dict[frozenset[int], list[int]]] = weakref.WeakKeyDictionary()
 
 
-def _used(loop: Loop, results: frozenset[int]) -> list[int]:
-    """The places of the parameters that lead to the condition, to an effect, or to one of these results."""
+def _used_parameters(loop: Loop, results: frozenset[int]) -> list[int]:
+    """Return the positions of the parameters that affect the condition, an effect, or one of `results`."""
     known = _uses.setdefault(loop, {})
     if results not in known:
         used, before, given = {0, *results}, set[int](), set(loop.parameters)
@@ -160,6 +182,7 @@ def _copied(
     graph: Builder, symbols: Sequence[Symbol], results: dict[Symbol, set[int]], given: dict[Symbol, Symbol],
     roots: Sequence[Symbol],
 ) -> list[Symbol]:  # fmt: skip
+    """Copy `symbols` into `graph`, narrowing each loop to its live `results`. Returns the new `roots`."""
     found, places = dict(given), dict[Symbol, list[int]]()
     for x in symbols:
         if x in given or x.kind is Kind.INPUT:
@@ -167,7 +190,7 @@ def _copied(
         elif x.scope is not None and not given:
             raise x.scope.escape()
         elif (loop := loop_of(x)) is not None:
-            used = places[x] = _used(loop, frozenset(results[x]))
+            used = places[x] = _used_parameters(loop, frozenset(results[x]))
             nexts = tuple(loop.nexts[k] for k in used if k < len(loop.nexts))
             narrow = Loop(tuple(loop.parameters[k] for k in used), nexts, loop.effects)
             found[x] = graph.rebuilt(x, [found[x.inputs[k]] for k in used], _call(narrow))

@@ -1,4 +1,4 @@
-"""A matrix product in the graph: as a step of its own if that pays, and else as a sum that fuses."""
+"""Lowering a matrix product: to a `MATMUL` step if that pays, and otherwise to a sum that can be fused."""
 
 from __future__ import annotations
 
@@ -7,30 +7,26 @@ from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import DType, float32
 from nbtensor._base.windows import Window
 from nbtensor._graph.builder import Builder
-from nbtensor._graph.symbols import Kind, Symbol
+from nbtensor._graph.symbols import Kind, Symbol, window_of
 from nbtensor._kernels.layout import axes_of, coalesce
 from nbtensor._kernels.scalar.fold import accumulator, summing
 from nbtensor._kernels.scalar.program import formula
 
-SMALL = 512  # multiply-adds in one product, up to which calling BLAS costs more than they do
+MAX_FUSED_PRODUCT = 512  # multiply-adds in one product, up to which a BLAS call costs more than they do
 
 
 def product(graph: Builder, a: Symbol, b: Symbol, dtype: DType) -> Symbol | None:
-    """Of stacks of matrices. None leaves it to the library's kernels."""
+    """Return the batched product of `a` and `b`, or None to leave it to a call of the library's kernel."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), rows, columns)
     unstored = (a.is_expanded and columns == 1) or (b.is_expanded and rows == 1)
     if dtype.kind != "b" and (
-        rows * depth * columns <= SMALL or depth == 1 or rows == columns == 1 or unstored
+        rows * depth * columns <= MAX_FUSED_PRODUCT or depth == 1 or rows == columns == 1 or unstored
     ):
-        left = graph.reviewed(a, lambda w: Window(w.offset, (*w.shape, 1), (*w.strides, 0)))
-        right = graph.reviewed(
-            b,
-            lambda w: Window(
-                w.offset, *(part[:-2] + new + part[-2:] for part, new in ((w.shape, (1,)), (w.strides, (0,))))
-            ),
-        )
-        wide = dtype if depth == 1 and dtype == float32 else accumulator(dtype)  # which rounds alike
+        left = graph.with_window(a, lambda w: Window(w.offset, (*w.shape, 1), (*w.strides, 0)))
+        right = graph.with_window(b, _with_row_axis)
+        # A single float32 product rounds the same with or without a wider accumulator.
+        wide = dtype if depth == 1 and dtype == float32 else accumulator(dtype)
         terms = formula("x * y", (a.dtype, b.dtype), wide, wide)
         found = graph.fold(summing(terms, "x", dtype), [left, right], (len(shape) - 1,))
         return graph.view(found, Window.whole(shape))
@@ -49,12 +45,14 @@ def product(graph: Builder, a: Symbol, b: Symbol, dtype: DType) -> Symbol | None
     return graph.shared(Kind.MATMUL, shape, dtype, operands, None)
 
 
-def window_of(x: Symbol) -> Window:
-    return x.detail if x.kind is Kind.VIEW else Window.whole(x.shape)
+def _with_row_axis(window: Window) -> Window:
+    """Insert an axis of size 1 before the last two."""
+    offset, shape, strides = window
+    return Window(offset, (*shape[:-2], 1, *shape[-2:]), (*strides[:-2], 0, *strides[-2:]))
 
 
 def _for_blas(graph: Builder, x: Symbol, dtype: DType) -> Symbol:
-    """`x` with adjacent elements in its rows or columns."""
+    """Return `x` as `dtype` with contiguous rows or columns, copying it if necessary."""
     (rows, columns), (down, across) = x.shape[-2:], window_of(x).strides[-2:]
     by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
     by_columns = (down == 1 or rows == 1) and (across >= rows or columns == 1)

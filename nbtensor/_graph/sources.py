@@ -1,4 +1,4 @@
-"""The memory that a traced function finds already there: its arguments, and what it captures."""
+"""The memory that exists before a traced call, in arguments and captured objects, as inputs of the graph."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import collections
 import sys
 from collections.abc import Collection, Sequence
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,48 +17,54 @@ from nbtensor._core.apply import node_of
 from nbtensor._core.state import alias
 from nbtensor._core.storage import Storage
 from nbtensor._core.tracing import traced_by
-from nbtensor._graph.abstract import AbstractArray, Buffer, Source, viewed, window_of
+from nbtensor._graph.abstract import AbstractArray, ActiveTrace, Buffer, InputSource, array_window, viewed
 from nbtensor._graph.symbols import Kind, Symbol
 from nbtensor._ops.history import address
-
-if TYPE_CHECKING:
-    from nbtensor._graph.trace import Trace
-    from nbtensor._tensor import Tensor
+from nbtensor._tensor import Tensor
 
 
-class Sources:
-    """`tensors`, `arrays` and the ids of the `owners` of state are what the guards can find again."""
+class InputSources:
+    """The real tensors and arrays that one trace has used.
 
-    trace: Trace
+    `tensors` and `arrays` are those that the guards can reach, and so that a replay can fetch again. `owners`
+    has the ids of the reachable objects, such as generators and optimizers, whose state a replay may advance.
+    """
+
+    trace: ActiveTrace
 
     def __init__(
         self, tensors: Sequence[Tensor] = (), arrays: Sequence[Array] = (), owners: Collection[int] = ()
     ) -> None:
         self.tensors, self.arrays, self.owners = {id(x): x for x in tensors}, arrays, owners
         self.buffers: dict[int, Buffer] = {}  # by the id of the tensor or array
-        self.stand_ins: dict[int, Tensor] = {}
-        self.grads_read: dict[Tensor, Tensor | None] = {}  # as they were before the call
-        self.grads_set: dict[Tensor, Tensor | None] = {}  # likewise
-        # For each captured array, how often each instruction gave it to an op. Those whose values were read.
+        self.stand_ins: dict[int, Tensor] = {}  # the abstract tensor for each real one, by the real one's id
+        # The `.grad` attributes that the function read or set, with their values from before the call.
+        self.grads_read: dict[Tensor, Tensor | None] = {}
+        self.grads_set: dict[Tensor, Tensor | None] = {}
+        # For each captured array, how often each bytecode instruction passed it to an op.
         self.arrivals: dict[int, collections.Counter[tuple[CodeType, int]]] = {}
-        self.values_read: set[int] = set()
-        self.took_numpy_values = False  # which NumPy may have computed from a captured array
+        self.values_read: set[int] = set()  # ids of the captured arrays whose values must be guarded
+        self.took_numpy_values = False  # whether an op got an array that NumPy may have computed
         self._storages: dict[Buffer, Storage] = collections.defaultdict(Storage)
 
     def storage_for(self, buffer: Buffer) -> Storage:
-        """The real one learns of writes only when they are made."""
+        """Return a stand-in for the real storage, which learns of writes only when the program runs."""
         return self._storages[buffer]
 
     def stand_in(self, x: Tensor) -> Tensor:
+        """Return the abstract tensor for the real `x`, and make `x` an input at its first use.
+
+        The stand-in shares the autograd node of `x`, which links the traced ops to the caller's graph.
+        """
         if id(x) not in self.stand_ins:
             self._require_known(x)
             with traced_by(None):
                 data, node = x._array, node_of(x)
             if x._base is not None and node is not None and node.number >= self.trace.first_node:
-                self.trace.abandon("it uses a view that cannot be found again; pass that as an argument")
+                self.trace.abandon(_UNREACHABLE.format("view"))
             elif any(stride % data.itemsize for stride in data.strides):
-                self.trace.abandon("a tensor's strides are not whole elements; copy it")
-            elif any(other.is_written for other in self._meeting(_span(data))):
+                self.trace.abandon("a tensor's strides are not multiples of its itemsize; pass a copy")
+            elif any(other.is_written for other in self._overlapping(_span(data))):
                 self.trace.abandon(_ALIASED)
             if self.trace.is_abandoned:
                 return x
@@ -67,22 +73,24 @@ class Sources:
             stand_in._node = node
         return self.stand_ins[id(x)]
 
-    def _meeting(self, span: tuple[int, int]) -> list[Source]:
-        """Those with memory in this span."""
+    def _overlapping(self, span: tuple[int, int]) -> list[InputSource]:
+        """Return the inputs that have memory within this range of addresses."""
         (low, high), sources = span, [buffer.source for buffer in self.buffers.values()]
         return [x for x in sources if x and x.span[0] < high and low < x.span[1]]
 
     def _require_known(self, x: Tensor) -> None:
         if id(x) not in self.tensors:
-            self.trace.mark_uncacheable(
-                "it uses a tensor that cannot be found again; pass that as an argument"
-            )
+            self.trace.mark_uncacheable(_UNREACHABLE.format("tensor"))
 
     def borrowed(self, array: Array) -> Any:
-        """One that is part of a captured array is read afresh at each replay. Any other is a constant."""
+        """Return an abstract array for a NumPy operand.
+
+        A captured array, or a view of one, is an input that each replay reads afresh. Any other is a
+        constant.
+        """
         low, high = _span(array)
-        homes = [other for other in self.arrays if _overlap(other, array)]
-        if not homes or not array.size:
+        captured = [other for other in self.arrays if _overlap(other, array)]
+        if not captured or not array.size:
             self.took_numpy_values = True
             if (buffer := self.buffers.get(id(root := _root(array)))) is None:
                 if not array.size or not root.flags.forc or root.dtype != array.dtype:
@@ -90,25 +98,26 @@ class Sources:
                 buffer = self._buffer(root, root, "cpu")
                 buffer.value = self.trace.graph.constant(buffer.source.vector.copy(), "cpu")  # type: ignore[union-attr]
             return _over(buffer, array)
-        exact = [other for other in homes if other is array] or homes
-        home = exact[0]
-        fits = home.dtype == array.dtype and _span(home)[0] <= low and high <= _span(home)[1]
-        even = not any(n % array.itemsize for n in (*home.strides, *array.strides, low - _span(home)[0]))
-        if not (len(exact) == 1 and fits and even):  # so its values are guarded, as if NumPy had read them
-            self.values_read.update(map(id, homes))
+        exact = [other for other in captured if other is array] or captured
+        parent = exact[0]
+        fits = parent.dtype == array.dtype and _span(parent)[0] <= low and high <= _span(parent)[1]
+        even = not any(n % array.itemsize for n in (*parent.strides, *array.strides, low - _span(parent)[0]))
+        # If it is no simple view, it becomes a constant, and its values are guarded.
+        if not (len(exact) == 1 and fits and even):
+            self.values_read.update(map(id, captured))
             return self.trace.constant(array.copy(), "cpu")
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and package_of(frame) == "nbtensor":
             frame = frame.f_back
         if frame is not None:
-            self.arrivals.setdefault(id(home), collections.Counter())[frame.f_code, frame.f_lasti] += 1
-        return _over(self.buffers.get(id(home)) or self._buffer(home, home, "cpu"), array)
+            self.arrivals.setdefault(id(parent), collections.Counter())[frame.f_code, frame.f_lasti] += 1
+        return _over(self.buffers.get(id(parent)) or self._buffer(parent, parent, "cpu"), array)
 
     def _buffer(self, owner: Any, data: Array, device: str) -> Buffer:
-        window = window_of(data)
+        window = array_window(data)
         size = window.ends()[1] + 1 if data.size else 0
         symbol = self.trace.graph.new(Kind.INPUT, (size,), data.dtype, device)
-        source = Source(owner, data, window, symbol, _span(data))
+        source = InputSource(owner, data, window, symbol, _span(data))
         if isinstance(data, np.ndarray) and (
             owner is data or any(_overlap(data, other) for other in self.arrays)
         ):
@@ -117,7 +126,7 @@ class Sources:
         return self.buffers.setdefault(id(owner), Buffer(self.trace, symbol, start, source))
 
     def refresh(self, array: AbstractArray) -> None:
-        """Notice if the function has changed, through NumPy, the memory that an op is about to read."""
+        """Check whether the function has changed, through NumPy, the memory that an op is about to read."""
         buffer, source = array.owner, array.owner.source
         if source is None or source.snapshot is None:
             return
@@ -143,7 +152,7 @@ class Sources:
         return any(x.snapshot is not None and not _same_bits(x.snapshot, x.vector) for x in sources)
 
     def guard_values(self, inputs: set[Symbol]) -> bool:
-        """If these are all NumPy arrays, a replay will require their values to be the same."""
+        """If `inputs` are all NumPy arrays, make replays require the same values in them, and return True."""
         sources = [
             buffer.source
             for buffer in self.buffers.values()
@@ -154,19 +163,21 @@ class Sources:
         self.values_read.update(id(source.owner) for source in sources)
         return True
 
-    def refusal(self, buffer: Buffer, recorded: bool) -> str | None:
-        """Why a replay could not write to this buffer."""
+    def write_obstacle(self, buffer: Buffer, recorded: bool) -> str | None:
+        """Return the reason why a replay could not write to this input's buffer, or None if it could."""
         source: Any = buffer.source
         if not source.is_written and (
             source.owner is source.array or any(_overlap(source.array, other) for other in self.arrays)
         ):
-            return "it writes to a tensor over a NumPy array that it can also reach; use the tensor alone"
+            return (
+                "it writes to a tensor that shares memory with a captured NumPy array; use the tensor alone"
+            )
         node = self.stand_ins[id(source.owner)]._node
         if recorded or not (node is None or node.is_leaf):
             return (
-                "it writes to a tensor from outside whose gradient is tracked; return the new values instead"
+                "it writes to a tensor from outside, and autograd tracks that; return the new values instead"
             )
-        if not source.is_written and any(other is not source for other in self._meeting(source.span)):
+        if not source.is_written and any(other is not source for other in self._overlapping(source.span)):
             return _ALIASED
         return None
 
@@ -182,11 +193,17 @@ class Sources:
             x._grad = grad
 
 
-_ALIASED = "it writes to a tensor whose memory it also reaches through another; take the view inside"
+_UNREACHABLE = (
+    "it uses a {} that is not reachable from its arguments, closure or globals; pass that as an argument"
+)
+_ALIASED = (
+    "it writes to a tensor that shares memory with another that it uses; pass one, and take views inside"
+)
 CHANGED_BY_NUMPY = "it changes a captured NumPy array; make that a tensor with nbt.asarray, outside"
 
 
 def _over(buffer: Buffer, array: Array) -> Any:
+    """Return an abstract array in `buffer` with the layout of the real `array`."""
     return AbstractArray(
         buffer, address(array), array.shape, array.dtype, array.strides, array.flags.writeable
     )
@@ -199,7 +216,7 @@ def _root(array: Array) -> Array:
 
 
 def _span(array: Array) -> tuple[int, int]:
-    """In bytes. That of an empty array meets no other."""
+    """Return the range of addresses that `array` covers. That of an empty array overlaps no other."""
     if not array.size:
         return 0, 0
     low, high = Window(address(array), array.shape, array.strides).ends()

@@ -1,4 +1,4 @@
-"""Functions whose derivative is the user's own."""
+"""`custom_vjp`: functions whose reverse-mode rule the user writes."""
 
 from __future__ import annotations
 
@@ -26,8 +26,9 @@ from nbtensor._tensor import Tensor
 class custom_vjp:
     """Decorate a function to give it a derivative of your own, with `defvjp`.
 
-    It may compute in any way, such as with NumPy or a compiled loop, and return arrays or tensors, alone or
-    nested. Gradients flow to the tensors among its positional arguments, and it may capture no tracked one.
+    The function may compute in any way, such as with NumPy or a compiled loop, and return arrays or tensors,
+    alone or nested. Gradients flow to the tensors among its positional arguments. It must not capture a
+    tensor that requires gradients.
 
     Examples
     --------
@@ -52,9 +53,9 @@ class custom_vjp:
         Parameters
         ----------
         forward
-            Runs in place of the function when an argument is tracked. It returns the function's result, and
-            the residuals: the tensors, arrays and plain values that `backward` needs, alone or nested.
-            Arrays are copied, and come back as tensors.
+            Runs in place of the function when an argument requires gradients. It returns the function's
+            result and the residuals: the tensors, arrays and plain values that `backward` needs, alone or
+            nested. Arrays are copied, and come back as tensors.
         backward
             Takes the residuals and the result's gradient. It returns a tuple with the gradient of each
             positional argument, or None for one that has none.
@@ -68,21 +69,24 @@ class custom_vjp:
         inputs = [leaf for leaf in leaves_of(arguments) if isinstance(leaf, Tensor)]
         device = device_of(inputs)
         if is_recording() and any(isinstance(x, Tensor) and is_tracked(x) for x in leaves_of(options)):
-            raise TypeError(f"{self._name}: pass tracked tensors by position, not by keyword")
+            raise TypeError(f"{self._name}: pass tensors that require gradients by position, not by keyword")
         if not is_recording() or not any(map(is_tracked, inputs)):
             return mapped(
                 lambda leaf: as_tensor(leaf, self._name, device), self._function(*arguments, **options)
             )
         if self._rules is None:
             raise RuntimeError(f"{self._name}: has no derivative yet; give it one with defvjp")
-        return _Call(self._name, *self._rules, arguments, options).run(inputs, device)
+        return _CustomCall(self._name, *self._rules, arguments, options).run(inputs, device)
 
 
-_TENSOR = object()  # marks where a tensor stood, since a node may hold none
+_TENSOR = object()  # marks a tensor's place in a tree, since a node must not keep tensors alive
 
 
-class _Call:
-    """One tracked call. Its float results are joined into one node, and cut apart again."""
+class _CustomCall:
+    """One call that is differentiated.
+
+    Its float results are concatenated for one node, and sliced out again.
+    """
 
     def __init__(
         self,
@@ -94,25 +98,27 @@ class _Call:
         options: dict[str, Any],
     ) -> None:
         self.name, self.backward, self.differentiable = name, backward, differentiable
-        self.forward, self.arguments = functools.partial(forward, **options), _hollowed(arguments)
+        self.forward, self.arguments = functools.partial(forward, **options), _without_tensors(arguments)
 
     def run(self, inputs: list[Tensor], device: str) -> Any:
         result, residuals = self._evaluated([x.detach() for x in inputs])
         result = mapped(lambda leaf: as_tensor(leaf, self.name, device), result)
-        residuals = mapped(self._guarded, residuals)
+        residuals = mapped(self._protected, residuals)
         if any(map(is_tracked, leaves_of(result))):
-            raise TypeError(f"{self.name}: uses a tracked tensor that it captured; pass that as an argument")
+            raise TypeError(
+                f"{self.name}: uses a captured tensor that requires gradients; pass that as an argument"
+            )
         outputs = [out for out in leaves_of(result) if dtypes.is_inexact(out.dtype)]
         joined = concat(outputs, None) if outputs else None
         if joined is None:
             return result
-        self.result, self.residuals = _hollowed(result), _hollowed(residuals)
+        self.result, self.residuals = _without_tensors(result), _without_tensors(residuals)
         self.layout = [(out.shape, out.dtype) for out in leaves_of(result)]
         self.inputs = [(x.shape, x.dtype, x.device) for x in inputs]
         kept = [leaf.detach() for leaf in leaves_of(residuals) if isinstance(leaf, Tensor)]
         rule = self._differentiable_rule if self.differentiable else self._rule
         held = [*map(lifted, inputs), *kept]
-        if not self.differentiable:  # then only the residuals need stay as they are
+        if not self.differentiable:  # only the residuals need to be protected from writes
             held = [_placeholder(x) for x in inputs] + kept
         primitive = Primitive(
             self.name,
@@ -134,13 +140,16 @@ class _Call:
         )
 
     def _evaluated(self, inputs: Sequence[Tensor]) -> tuple[Any, Any]:
-        pair = self.forward(*_filled(self.arguments, inputs))
+        pair = self.forward(*_with_tensors(self.arguments, inputs))
         if not isinstance(pair, tuple) or len(pair) != 2:
             raise TypeError(f"{self.name}: its forward function must return the pair (result, residuals)")
         return pair
 
-    def _guarded(self, leaf: Any) -> Any:
-        """A residual in a form that cannot change unseen. An array may be a view of a tensor."""
+    def _protected(self, leaf: Any) -> Any:
+        """Return a residual in a form that cannot change unnoticed.
+
+        Arrays are copied, as they may view a tensor.
+        """
         if isinstance(leaf, np.ndarray):
             return Tensor(leaf)
         if not isinstance(leaf, Tensor | int | float | complex | str | slice | list | np.generic | np.dtype):
@@ -151,6 +160,7 @@ class _Call:
         return leaf
 
     def _pieces(self, joined: Tensor) -> list[Tensor | None]:
+        """Split `joined` into the results' shapes and dtypes, with None for each that is not a float."""
         pieces: list[Tensor | None] = []
         start = 0
         for shape, dtype in self.layout:
@@ -163,31 +173,38 @@ class _Call:
         return pieces
 
     def _gradients(self, residuals: Any, g: Tensor, positions: Sequence[int]) -> list[Tensor]:
-        given = self.backward(residuals, _filled(self.result, self._pieces(conjugated(g).copy())))
+        given = self.backward(residuals, _with_tensors(self.result, self._pieces(conjugated(g).copy())))
         what = f"{self.name}: the result of its backward function"
         pairs = zip(leaves_of(self.arguments), matching(self.arguments, given, what), strict=True)
-        slopes = [slope for leaf, slope in pairs if leaf is _TENSOR]
+        returned = [gradient for leaf, gradient in pairs if leaf is _TENSOR]
         gradients = []
         for k in positions:
             shape, dtype, device = self.inputs[k]
-            slope = (
+            gradient = (
                 zeros(shape, dtype, device=device)
-                if slopes[k] is None
-                else convert(slopes[k], dtype, device, None, False, self.name)
+                if returned[k] is None
+                else convert(returned[k], dtype, device, None, False, self.name)
             )
-            if slope.shape != shape:
-                raise ValueError(f"{what} has shape {slope.shape} for an argument of shape {shape}")
-            gradients.append(conjugated(slope)[...])  # a view, which the walk will not write to
+            if gradient.shape != shape:
+                raise ValueError(f"{what} has shape {gradient.shape} for an argument of shape {shape}")
+            gradients.append(conjugated(gradient)[...])  # a view, so the backward pass will not write to it
         return gradients
 
     def _differentiable_rule(self, g: Tensor, held: list[Tensor], positions: Sequence[int]) -> list[Tensor]:
         count = len(self.inputs)
         residuals = (
-            self._evaluated(held[:count])[1] if is_recording() else _filled(self.residuals, held[count:])
+            self._evaluated(held[:count])[1]
+            if is_recording()
+            else _with_tensors(self.residuals, held[count:])
         )
         return self._gradients(residuals, g, positions)
 
     def _rule(self, g: Tensor, held: list[Tensor], positions: Sequence[int]) -> list[Tensor]:
+        """The rule if not `differentiable`.
+
+        Its gradients get a node that raises if they are differentiated.
+        """
+
         def refuse(g: Tensor) -> Tensor:
             raise NotImplementedError(
                 f"{self.name}: has a first derivative in reverse mode only; see `differentiable` in defvjp"
@@ -195,24 +212,24 @@ class _Call:
 
         count = len(self.inputs)
         with no_grad():
-            gradients = self._gradients(_filled(self.residuals, held[count:]), g, positions)
+            gradients = self._gradients(_with_tensors(self.residuals, held[count:]), g, positions)
         if not is_recording():
             return gradients
         barrier = Primitive(self.name, lambda _, *sources: None, refuse, replays=False)
-        return [noted(barrier, slope.copy(), [g, *held[:count]], {}) for slope in gradients]
+        return [noted(barrier, gradient.copy(), [g, *held[:count]], {}) for gradient in gradients]
 
 
 def _placeholder(x: Tensor) -> Tensor:
-    """A tensor with the node of `x`, and none of its memory."""
+    """Return a tensor that has the node of `x`, but none of its memory."""
     placeholder = zeros((), x.dtype, device=x.device)
     placeholder._node = node_of(x)
     return placeholder
 
 
-def _hollowed(tree: Any) -> Any:
+def _without_tensors(tree: Any) -> Any:
     return mapped(lambda leaf: _TENSOR if isinstance(leaf, Tensor) else leaf, tree)
 
 
-def _filled(tree: Any, tensors: Sequence[Tensor | None]) -> Any:
+def _with_tensors(tree: Any, tensors: Sequence[Tensor | None]) -> Any:
     remaining = iter(tensors)
     return mapped(lambda leaf: next(remaining) if leaf is _TENSOR else leaf, tree)

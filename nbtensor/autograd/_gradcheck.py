@@ -35,9 +35,9 @@ def gradcheck(
     Parameters
     ----------
     order
-        Check derivatives up to this order. Those after the first are checked under random weights.
+        Check derivatives up to this order. Higher orders are checked along random directions.
     step, rtol, atol
-        The difference taken, and the error allowed: ``atol + rtol * abs(numerical)``.
+        The finite-difference step, and the error allowed: ``atol + rtol * abs(numerical)``.
 
     Examples
     --------
@@ -65,10 +65,10 @@ def gradcheck(
         ):
             wrong = np.argwhere(~(np.abs(analytic - numerical) <= atol + rtol * np.abs(numerical)))
             if len(wrong):
-                at = tuple(map(int, wrong[0]))
+                index = tuple(map(int, wrong[0]))
                 raise AssertionError(
-                    f"gradcheck: the order {level} derivative of result element {at[0]} by input {k} "
-                    f"at {at[1:]} is {analytic[at]}, but differences give {numerical[at]}; "
+                    f"gradcheck: the order {level} derivative of result element {index[0]} by input {k} "
+                    f"at {index[1:]} is {analytic[index]}, but differences give {numerical[index]}; "
                     f"{len(wrong)} of {analytic.size} differ"
                 )
         function = _weighted_gradient(function, level)
@@ -86,6 +86,8 @@ def _as_floats(x: Tensor) -> Tensor:
 
 
 def _weighted_gradient(f: Callable[..., Tensor], seed: int) -> Callable[..., Tensor]:
+    """Return the VJP of `f` for a fixed random cotangent. Its Jacobian holds the next order's derivatives."""
+
     def gradient(*inputs: Tensor) -> Tensor:
         value, pull_back = vjp(f, *inputs)
         return concat(pull_back(np.random.default_rng(seed).normal(size=value.shape)), None)
@@ -96,22 +98,21 @@ def _weighted_gradient(f: Callable[..., Tensor], seed: int) -> Callable[..., Ten
 def _jacobians(
     f: Callable[..., Tensor], inputs: list[Tensor], step: float
 ) -> tuple[list[Array], list[Array]]:
-    """By reverse mode and by differences, for each input."""
+    """Return the Jacobians with respect to each input: by reverse mode, and by central differences."""
     with no_grad():
-        at = Evaluation(f, inputs, "gradcheck")
-        size = at.outputs[0].size
+        evaluation = Evaluation(f, inputs, "gradcheck")
+        size = evaluation.outputs[0].size
         analytic, numerical = ([np.empty((size, *x.shape)) for x in inputs] for _ in range(2))
         for row in range(size):
-            unit = Tensor(np.arange(size) == row, float64, device=at.outputs[0].device)
-            for matrix, slope in zip(analytic, at.pull_back([unit]), strict=True):
-                matrix[row] = slope.to("cpu")
+            unit = Tensor(np.arange(size) == row, float64, device=evaluation.outputs[0].device)
+            for matrix, gradient in zip(analytic, evaluation.pull_back([unit]), strict=True):
+                matrix[row] = gradient.to("cpu")
         for k, x in enumerate(inputs):
             for element in np.ndindex(x.shape):
                 ends = [x.copy(), x.copy()]
                 ends[0][element] += step
                 ends[1][element] -= step
                 above, below = (f(*inputs[:k], end, *inputs[k + 1 :]) for end in ends)
-                numerical[k][:, *element] = (above - below).to("cpu") / (
-                    ends[0][element] - ends[1][element]
-                ).item()
+                width = (ends[0][element] - ends[1][element]).item()
+                numerical[k][:, *element] = (above - below).to("cpu") / width
     return analytic, numerical

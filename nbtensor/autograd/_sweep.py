@@ -1,8 +1,10 @@
-"""Forward mode: one sweep from the inputs to the outputs, which gives each node its tangent.
+"""Forward mode: one sweep over the recorded graph, from the inputs to the outputs, gives each node its
+tangent.
 
-Most ops need no rule for it. An elementwise op's Jacobian is diagonal, so its rule serves a tangent just as
-it does a cotangent, and a view is its own derivative. Any other rule is linear in its cotangent, so its
-derivative by that is the tangent. A compiler drops the half of that work which is not needed.
+Most ops need no JVP rule. An elementwise op's Jacobian is diagonal, so its VJP rule works on a tangent just
+as on a cotangent, and a view is its own derivative. Any other VJP rule is linear in its cotangent, so
+differentiating it with respect to that cotangent gives the JVP. Under a trace, dead code elimination removes
+the unneeded half of that work.
 """
 
 from __future__ import annotations
@@ -23,8 +25,11 @@ from nbtensor._reverse.walk import Walk, is_zero
 from nbtensor._tensor import Tensor
 
 
-def is_quick(walk: Walk) -> bool:
-    """Whether a sweep pays without a compiler. A write would copy its whole tensor."""
+def is_sweep_faster(walk: Walk) -> bool:
+    """Whether an eager sweep beats transposing the whole graph at once.
+
+    It does if no op needs transposing on its own, and none is a write, which would copy its whole tensor.
+    """
     steps: list[Any] = [node for node, positions in walk.edges.items() if positions]
     return all(
         node.primitive.view
@@ -35,46 +40,48 @@ def is_quick(walk: Walk) -> bool:
 
 
 def sweep(walk: Walk, tangents: dict[Node, Any]) -> dict[Node, Any]:
-    """Add to `tangents` those that follow from them and are not plainly zero. They may share memory.
+    """Propagate `tangents` through the graph, and return those of all nodes but the ones known to be zero.
 
-    They are tracked if ops are being recorded. An op with several results gets a list.
+    The tangents may share memory, and are differentiable if ops are being recorded. An op with several
+    results gets a list of them.
     """
     walk.check()
     cache: dict[Any, Any] = {}
-    is_plain, shares = not (is_recording() or tracing()), _shares_in(walk)
+    is_eager, result_nodes = not (is_recording() or tracing()), _result_nodes_in(walk)
     node: Any
     for node, positions in walk.edges.items():
         given = {k: tangents[node.parents[k]] for k in positions if tangents.get(node.parents[k]) is not None}
-        given = {k: x for k, x in given.items() if not (is_plain and is_zero(x))}
+        given = {k: x for k, x in given.items() if not (is_eager and is_zero(x))}
         if not given:
             continue
         if node.is_share:
             found = given[0][node.options["position"]]
         elif node.primitive.view:
-            is_dense = is_plain or given[0]._array.flags.c_contiguous
+            is_dense = is_eager or given[0]._array.flags.c_contiguous
             found = apply(node.primitive, given[0] if is_dense else given[0].copy(), **node.options)
         elif "loop" in node.options:
-            found = _elementwise(node, given, cache, is_plain)
+            found = _elementwise(node, given, cache, is_eager)
         elif node.primitive.tangent:
             found = _by_own_rule(node, positions, given, cache)
         else:
-            found = _transposed(node, given, shares.get(node))
+            found = _transposed(node, given, result_nodes.get(node))
         tangents[node] = found if found is None or type(found) is list else _fitted(found, node)
     return {node: x for node, x in tangents.items() if x is not None}
 
 
 def _fitted(x: Tensor, node: Node) -> Tensor:
+    """Cast and broadcast a tangent to the dtype, device and shape of `node`."""
     x = x.real if x.dtype.kind == "c" != node.dtype.kind else x
     x = x if (x.dtype, x.device) == (node.dtype, node.device) else x.astype(node.dtype).to(node.device)
     return x if x.shape == node.shape else broadcast_to(x, node.shape)
 
 
-def _elementwise(node: Node, given: dict[int, Tensor], cache: dict[Any, Any], is_plain: bool) -> Tensor:
+def _elementwise(node: Node, given: dict[int, Tensor], cache: dict[Any, Any], is_eager: bool) -> Tensor:
     parts = []
     for position, x in given.items():
         if x.dtype.kind == "c" != node.dtype.kind:  # as for abs, whose tangent is the real part of this
             parts += node.pull_back([position], x, is_recording(), cache)
-        elif is_plain:
+        elif is_eager:
             parts.append(elementwise_part(node, position, _fitted(x, node), cache))
         else:
             parts += node.pull_back([position], _fitted(x, node), is_recording(), cache)
@@ -85,7 +92,10 @@ def _elementwise(node: Node, given: dict[int, Tensor], cache: dict[Any, Any], is
 def _by_own_rule(
     node: Any, positions: tuple[int, ...], given: dict[int, Tensor], cache: dict[Any, Any]
 ) -> Any:
-    """Zeros stand in for the tangents that are missing, so that one kernel serves every pass."""
+    """Apply the primitive's `tangent` rule.
+
+    Missing tangents become zeros, so one kernel serves every pass.
+    """
     parents = {k: node.parents[k] for k in positions}
     given = {
         k: given[k] if k in given else zeros(x.shape, x.dtype, device=x.device) for k, x in parents.items()
@@ -99,24 +109,31 @@ def _by_own_rule(
     return node.primitive.tangent(given, named)
 
 
-def _shares_in(walk: Walk) -> dict[Any, list[Node]]:
+def _result_nodes_in(walk: Walk) -> dict[Any, list[Node]]:
+    """Return, for each op with several results, the nodes of its individual results."""
     found: dict[Any, list[Node]] = {}
     for node in (node for node in walk.edges if node.is_share):
         found.setdefault(node.parents[0], []).append(node)
     return found
 
 
-def _transposed(node: Node, given: dict[int, Tensor], shares: Sequence[Node] | None) -> Any:
-    """It works on a copy of the node, whose parents are new and so know nothing of each other."""
+def _transposed(node: Node, given: dict[int, Tensor], result_nodes: Sequence[Node] | None) -> Any:
+    """Return the node's tangent, by differentiating its VJP rule with respect to a dummy cotangent.
+
+    This works on a copy of the node with new parents, so that no path through the real graph connects them.
+    """
     links = {k: _linked(node.parents[k]) for k in given}
-    twin = copy.copy(node)
-    twin.number, twin.parents = next_number(), [links.get(k, parent) for k, parent in enumerate(node.parents)]
-    ends = [twin] if shares is None else [copy.copy(share) for share in shares]
-    for end in ends if shares else ():
-        end.number, end.parents = next_number(), [twin]
+    clone = copy.copy(node)
+    clone.number, clone.parents = (
+        next_number(),
+        [links.get(k, parent) for k, parent in enumerate(node.parents)],
+    )
+    ends = [clone] if result_nodes is None else [copy.copy(result) for result in result_nodes]
+    for end in ends if result_nodes else ():
+        end.number, end.parents = next_number(), [clone]
     with recording(True):
         probes = [ones(end.shape, end.dtype, device=end.device, requires_grad=True) for end in ends]
-    walk = Walk([*links.values(), *dict.fromkeys([twin, *ends])], set(links.values()))
+    walk = Walk([*links.values(), *dict.fromkeys([clone, *ends])], set(links.values()))
     pulled = walk.run(dict(zip(ends, probes, strict=True)), create_graph=True)
     seeds: dict[Any, Tensor] = {}
     for k, link in links.items():
@@ -124,11 +141,11 @@ def _transposed(node: Node, given: dict[int, Tensor], shares: Sequence[Node] | N
             seeds[root] = seeds[root] + given[k] if root in seeds else given[k]
     targets: list[Any] = [probe._node for probe in probes]
     found = Walk(ancestry([*seeds], targets[0].number), set(targets)).run(seeds, create_graph=is_recording())
-    if shares is None:
+    if result_nodes is None:
         return found.get(targets[0])
-    parts: list[Any] = [None] * shares[0].options["total"]
-    for share, target in zip(shares, targets, strict=True):
-        parts[share.options["position"]] = found.get(target)
+    parts: list[Any] = [None] * result_nodes[0].options["total"]
+    for result, target in zip(result_nodes, targets, strict=True):
+        parts[result.options["position"]] = found.get(target)
     return parts
 
 

@@ -16,17 +16,17 @@ Argnums: TypeAlias = int | Sequence[int]
 
 
 def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """Return the function that gives the gradient of `f`, whose result must have one element.
+    """Return a function that computes the gradient of `f`, whose result must have one element.
 
     Parameters
     ----------
     f
         A function of tensors. The arguments that are differentiated reach it as read-only tensors.
     argnums
-        Which positional argument to differentiate by. Several give a tuple of gradients.
+        The positional argument to differentiate with respect to. Several give a tuple of gradients.
     has_aux
-        `f` returns a pair, whose second part is anything that is not to be differentiated. The function
-        then gives the pair of the gradient and that.
+        If true, `f` returns ``(result, aux)``, where `aux` is anything that is not to be differentiated. The
+        new function then returns ``(gradient, aux)``.
 
     Notes
     -----
@@ -41,28 +41,34 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     >>> nbt.grad(nbt.grad(lambda x: x**3))(nbt.Tensor(2.0))
     Tensor(12.)
     """
-    return transformed(f, argnums, has_aux, "grad", lambda at, pick: at.with_aux(_gradient(at, pick)))
+
+    def finish(evaluation: Evaluation, arranged: Function) -> Any:
+        return evaluation.with_aux(_gradient(evaluation, arranged))
+
+    return transformed(f, argnums, has_aux, "grad", finish)
 
 
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """Return the function that gives both `f` and its `grad`, from one call of `f`.
+    """Return a function that computes both the value of `f` and its `grad`, from one call of `f`.
 
-    With `has_aux`, that is ``((value, aux), gradient)``.
+    With `has_aux`, the new function returns ``((value, aux), gradient)``.
 
     Examples
     --------
     >>> nbt.value_and_grad(lambda x: (x * x).sum())(np.array([1.0, 2.0]))
     (np.float64(5.0), array([2., 4.]))
     """
-    return transformed(
-        f, argnums, has_aux, "value_and_grad", lambda at, pick: (at.with_aux(at.value()), _gradient(at, pick))
-    )
+
+    def finish(evaluation: Evaluation, arranged: Function) -> Any:
+        return evaluation.with_aux(evaluation.value()), _gradient(evaluation, arranged)
+
+    return transformed(f, argnums, has_aux, "value_and_grad", finish)
 
 
 def vjp(f: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """Return ``f(*primals)``, and a function from weights on that result to the gradient of each primal.
+    """Return ``f(*primals)``, and a function from a cotangent of that result to each primal's gradient.
 
-    With `has_aux`, `f` returns a pair, whose second part comes third.
+    With `has_aux`, `f` returns ``(result, aux)``, and this returns ``(result, pull_back, aux)``.
 
     Examples
     --------
@@ -70,20 +76,21 @@ def vjp(f: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
     >>> pull_back([1.0, 10.0])
     (Tensor([ 5., 50.]), Tensor(21.))
     """
-    at = Evaluation(f, primals, "vjp", has_aux)
+    evaluation = Evaluation(f, primals, "vjp", has_aux)
 
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
-        return at.over_inputs([*map(at.returned, at.pull_back(at.weights(cotangent, for_inputs=False)))])
+        gradients = evaluation.pull_back(evaluation.weights(cotangent, for_inputs=False))
+        return evaluation.over_inputs([*map(evaluation.returned, gradients)])
 
-    return at.value(), pull_back, *at.aux
+    return evaluation.value(), pull_back, *evaluation.aux
 
 
 def jvp(
     f: Function, primals: Sequence[Any], tangents: Sequence[Any], /, has_aux: bool = False
 ) -> tuple[Any, ...]:
-    """Return ``f(*primals)``, and its rate of change as the primals move along `tangents`.
+    """Return ``f(*primals)``, and its Jacobian-vector product: the derivative along `tangents`.
 
-    With `has_aux`, `f` returns a pair, whose second part comes third.
+    With `has_aux`, `f` returns ``(result, aux)``, and this returns ``(result, tangent, aux)``.
 
     Examples
     --------
@@ -92,15 +99,22 @@ def jvp(
     """
     if not isinstance(primals, tuple | list):
         raise TypeError("jvp: primals must be a tuple of the function's arguments, such as (x,)")
-    at = Evaluation(f, primals, "jvp", has_aux)
-    slopes = at.push_forward(at.weights(tangents, for_inputs=True))
-    return at.value(), at.over_outputs([at.returned(slope.copy()) for slope in slopes]), *at.aux
+    evaluation = Evaluation(f, primals, "jvp", has_aux)
+    output_tangents = evaluation.push_forward(evaluation.weights(tangents, for_inputs=True))
+    return (
+        evaluation.value(),
+        evaluation.over_outputs([evaluation.returned(x.copy()) for x in output_tangents]),
+        *evaluation.aux,
+    )
 
 
 def transformed(
     f: Function, argnums: Argnums, has_aux: bool, op: str, finish: Callable[[Evaluation, Function], Any]
 ) -> Function:
-    """`finish` gets the evaluation, and a function that nests one value for each input as they were."""
+    """Return the function that evaluates `f`, and then returns `finish(evaluation, arranged)`.
+
+    `arranged` nests one value for each input leaf in the structure of the arguments that `argnums` names.
+    """
     if not callable(f):
         raise TypeError(
             f"{op}: needs a function, not {type(f).__name__}; for a tensor, use its gradient method"
@@ -120,22 +134,22 @@ def transformed(
             return f(*[given.get(k, argument) for k, argument in enumerate(arguments)], **options)
 
         def arranged(values: Sequence[Tensor]) -> Any:
-            trees = at.over_inputs([*map(at.returned, values)])
+            trees = evaluation.over_inputs([*map(evaluation.returned, values)])
             return trees if several else trees[0]
 
-        at = Evaluation(chosen, [arguments[k] for k in places], op, has_aux)
-        return finish(at, arranged)
+        evaluation = Evaluation(chosen, [arguments[k] for k in places], op, has_aux)
+        return finish(evaluation, arranged)
 
     return function
 
 
-def _gradient(at: Evaluation, arranged: Function) -> Any:
-    if len(at.outputs) != 1 or at.outputs[0].size != 1:
-        listed = " and ".join(str(out.shape) for out in at.outputs)
+def _gradient(evaluation: Evaluation, arranged: Function) -> Any:
+    if len(evaluation.outputs) != 1 or evaluation.outputs[0].size != 1:
+        listed = " and ".join(str(out.shape) for out in evaluation.outputs)
         raise RuntimeError(
-            f"{at.op}: the result must have one element, not shape {listed}; sum it, or use jacobian"
+            f"{evaluation.op}: the result must have one element, not shape {listed}; sum it, or use jacobian"
         )
-    (out,) = at.outputs
+    (out,) = evaluation.outputs
     if not dtypes.is_float(out.dtype):
-        raise RuntimeError(f"{at.op}: the result must be a real float, not {out.dtype}")
-    return arranged(at.pull_back([ones_like(out)]))
+        raise RuntimeError(f"{evaluation.op}: the result must be a real float, not {out.dtype}")
+    return arranged(evaluation.pull_back([ones_like(out)]))

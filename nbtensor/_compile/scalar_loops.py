@@ -1,7 +1,10 @@
-"""A loop over tiny arrays as one kernel of scalar code, in which each element is a variable.
+"""Compiling a loop over tiny arrays to one kernel of scalar code, in which each element is a variable.
+
+This is scalar replacement: the body's ops are fully unrolled, so an iteration costs no launch. A tiny value
+is held here as a NumPy object array of variable names.
 
 Larger arrays, such as the stacks of a scan, stay in memory. The loop may read parts of them, and write to
-parts of those that it carries. Anything else is left to kernels for each step.
+parts of those that it carries. Any other loop raises `Unsuited`, and gets a kernel for each step of its body.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ from nbtensor._base.dtypes import Array, DType, bool_
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._compile import small_matrices
+from nbtensor._compile.lowering import is_literal
 from nbtensor._compile.statements import Statements
 from nbtensor._graph.symbols import Kind, Loop, Symbol, base_of, loop_of
 from nbtensor._kernels.scalar.nest import Launch, Memory, is_transcendental
@@ -27,25 +31,25 @@ from nbtensor._kernels.scalar.nest_writer import merged
 from nbtensor._kernels.scalar.program import Step, in_memory, loaded, spelled, stored
 from nbtensor._runtime import executor
 
-TINY = 64  # elements, as among the terms of a product of 4 by 4 matrices
-FEW_COSTLY = 8  # elements of one op such as `exp`, beyond which vectors are quicker
-MOST_STATEMENTS = 20_000  # compile time grows faster than their number
+MAX_ELEMENTS = 64  # in an unrolled value; enough for the terms of a product of 4 by 4 matrices
+MAX_TRANSCENDENTAL_ELEMENTS = 8  # in one op such as `exp`, beyond which a vectorized kernel is faster
+MAX_STATEMENTS = 20_000  # compile time grows faster than their number
 
 
 class Unsuited(Exception):
-    """The loop is not one for scalar code."""
+    """The loop cannot be compiled as scalar code."""
 
 
 class ScalarLoop(NamedTuple):
-    """Each check has a flag, and a function that raises when it gets the operands that the kernel left."""
+    """A loop's kernel. Each check has a flag, a function that raises, and the operands saved for it."""
 
     launch: Launch
     checks: list[tuple[Memory, Callable[..., Any], list[tuple[Memory, Symbol]]]]
     symbols: list[Symbol]
 
 
-class _Stored(NamedTuple):
-    """An array in memory, as the variable that points to it."""
+class _InMemory(NamedTuple):
+    """An array that stays in memory, and the variable that points to it."""
 
     pointer: str
     window: Window
@@ -53,14 +57,14 @@ class _Stored(NamedTuple):
 
 
 def kernel_for(loop: Loop, memories: Sequence[Memory]) -> ScalarLoop | None:
-    """`memories` are those of its parameters."""
+    """Return the scalar kernel for a loop whose parameters have `memories`, or None if it is unsuited."""
     try:
-        return _Writer(memories[0].device).kernel(loop, memories)
+        return _ScalarLoopWriter(memories[0].device).kernel(loop, memories)
     except Unsuited:
         return None
 
 
-class _Writer:
+class _ScalarLoopWriter:
     def __init__(self, device: str) -> None:
         self.device, self.code = device, Statements()
         self.words: list[Any] = []
@@ -74,7 +78,7 @@ class _Writer:
             for memory, x in zip(memories, loop.parameters, strict=True)
         ]
         for place, last in zip(given, self._loop(loop, given), strict=False):
-            if type(last) is not _Stored:
+            if type(last) is not _InMemory:
                 self._store(place, last)
         lines = [*self.head, "is_well = True", *self.code.lines()]
         if is_cuda(self.device):
@@ -86,49 +90,46 @@ class _Writer:
 
     # Memory
 
-    def _stored(self, memory: Memory, shape: Shape, dtype: DType) -> _Stored:
+    def _stored(self, memory: Memory, shape: Shape, dtype: DType) -> _InMemory:
         if memory.device != self.device:
             raise Unsuited
         k, self.words = len(self.words), [*self.words, memory, 0]
         start = f"words[{k}]" if is_cuda(self.device) else f"slots[words[{k}]]"
         self.head.append(f"p{k} = pointer({start} + words[{k + 1}], np.{in_memory(dtype)})")
-        return _Stored(f"p{k}", Window.whole(shape), dtype)
+        return _InMemory(f"p{k}", Window.whole(shape), dtype)
 
-    def _fresh(self, x: Symbol, constant: Array | None = None) -> _Stored:
+    def _fresh(self, x: Symbol, constant: Array | None = None) -> _InMemory:
         return self._stored(Memory(x.size * x.dtype.itemsize, self.device, False, constant), x.shape, x.dtype)
 
-    def _spilled(self, x: Symbol, values: Array) -> _Stored:
+    def _spilled(self, x: Symbol, values: Array) -> _InMemory:
         self._store(place := self._fresh(x), values)
         return place
 
     def _elements(self, value: Any) -> Array:
-        """The variable for each."""
-        if type(value) is not _Stored:
+        """Return the variable for each element of `value`, loading them if it is in memory."""
+        if type(value) is not _InMemory:
             return value
-        if math.prod(value.window.shape) > TINY:
+        if math.prod(value.window.shape) > MAX_ELEMENTS:
             raise Unsuited
         return _each(lambda at: self._load(value, at), _positions(value.window))
 
-    def _load(self, place: _Stored, position: object) -> str:
+    def _load(self, place: _InMemory, position: object) -> str:
         return self.code.value(loaded(place.dtype, f"{place.pointer}[{position}]"), is_pure=False)
 
-    def _store(self, place: _Stored, values: Array) -> None:
+    def _store(self, place: _InMemory, values: Array) -> None:
         for position, value in zip(_positions(place.window).flat, values.flat, strict=True):
             self.code.effect(f"{place.pointer}[{position}] = {stored(place.dtype, value)}")
 
     # Loops
 
     def _loop(self, loop: Loop, given: Sequence[Any]) -> list[Any]:
-        """The last values. Those in memory have been changed in place."""
-        code, symbols, count = (
-            self.code,
-            [x for x in loop.symbols if x not in loop.parameters],
-            len(loop.nexts),
-        )
+        """Write a while loop, and return its final carry. Carried arrays in memory are updated in place."""
+        code, count = self.code, len(loop.nexts)
+        symbols = [x for x in loop.symbols if x not in loop.parameters]
         indexed = {x.inputs[0] for x in symbols if x.kind is Kind.WRITE and len(x.inputs) > 2}
         values: dict[Symbol, Any] = {}
         for k, (x, value) in enumerate(zip(loop.parameters, given, strict=True)):
-            if type(value) is _Stored and (x.size > TINY or (k < count and x in indexed)):
+            if type(value) is _InMemory and (x.size > MAX_ELEMENTS or (k < count and x in indexed)):
                 values[x] = value
             else:
                 values[x] = (
@@ -141,12 +142,14 @@ class _Writer:
         last_uses |= dict.fromkeys(loop.nexts, math.inf)
         self.symbols += symbols
         with code.block(f"while {carried[0].item()} & is_well") as size:
-            owned = {value.pointer for value in carried if type(value) is _Stored}
+            owned = {value.pointer for value in carried if type(value) is _InMemory}
             for x in symbols:
                 inputs = [values[source] for source in x.inputs]
                 inner = loop_of(x)
-                for k, source in enumerate(x.inputs[: len(inner.nexts) if inner else x.kind is Kind.WRITE]):
-                    if type(inputs[k]) is _Stored:  # and so is about to be changed
+                # A loop overwrites the inputs that it carries, and a write its base.
+                overwritten = len(inner.nexts) if inner else int(x.kind is Kind.WRITE)
+                for k, source in enumerate(x.inputs[:overwritten]):
+                    if type(inputs[k]) is _InMemory:  # it is about to be updated in place, if that is safe
                         is_free = (
                             last_uses[source] == x.number and [*map(base_of, x.inputs)].count(source) == 1
                         )
@@ -154,10 +157,10 @@ class _Writer:
                             inputs[k] = self._elements(inputs[k])
                         else:
                             owned.add(inputs[k].pointer)
-                if len(code) > MOST_STATEMENTS:
+                if len(code) > MAX_STATEMENTS:
                     raise Unsuited
                 values[x] = self._loop(inner, inputs) if inner else self._value(x, inputs)
-                if x.kind is Kind.VIEW and x.size <= TINY:
+                if x.kind is Kind.VIEW and x.size <= MAX_ELEMENTS:
                     values[x] = self._elements(values[x])
             self._advance(carried, [values[x] for x in loop.nexts])
             if not is_cuda(self.device):
@@ -167,13 +170,14 @@ class _Writer:
     def _advance(self, carried: Sequence[Any], nexts: Sequence[Any]) -> None:
         pairs: list[tuple[str, str]] = []
         for old, new in zip(carried, nexts, strict=True):
-            if type(old) is not _Stored:
+            if type(old) is not _InMemory:
                 pairs += zip(old.flat, self._elements(new).flat, strict=True)
-            elif type(new) is not _Stored or new.pointer != old.pointer:
+            elif type(new) is not _InMemory or new.pointer != old.pointer:
                 raise Unsuited
         self.code.assign(pairs)
 
     def _poll(self, work: int) -> None:
+        """Write the countdown that lets signal handlers run now and then, so that Ctrl-C stops the loop."""
         self.code.effect(f"work -= {work + 1}")
         with self.code.block("if work < 0"):
             self.code.effect(f"call(pointer(slots[{executor.PLAN_SLOT}], np.int64)[{executor.POLL}], frame)")
@@ -190,36 +194,42 @@ class _Writer:
         if x.kind is Kind.VIEW:
             if x.dtype != x.inputs[0].dtype:
                 raise Unsuited
-            if type(inputs[0]) is _Stored:
+            if type(inputs[0]) is _InMemory:
                 return inputs[0]._replace(window=x.detail)
-            if x.size <= TINY:
+            if x.size <= MAX_ELEMENTS:
                 return _picked(inputs[0], _positions(x.detail))
             return self._spilled(x.inputs[0], inputs[0])._replace(window=x.detail)
         elif x.kind is Kind.CONSTANT:
             return self._constant(x)
         elif x.kind is Kind.EMPTY:
             return (
-                self._fresh(x) if x.size > TINY else np.full(x.shape, self.code.literal(0, x.dtype), object)
+                self._fresh(x)
+                if x.size > MAX_ELEMENTS
+                else np.full(x.shape, self.code.literal(0, x.dtype), object)
             )
         elif x.kind is Kind.WRITE:
             return self._write(x, inputs[0], *map(self._elements, inputs[1:]))
-        elif x.size <= TINY and x.kind is Kind.IOTA:
+        elif x.size <= MAX_ELEMENTS and x.kind is Kind.IOTA:
             return _each(lambda k: self.code.literal(k, x.dtype), _positions(Window.whole(x.shape)))
-        elif x.size <= TINY and x.kind is Kind.GATHER:
+        elif x.size <= MAX_ELEMENTS and x.kind is Kind.GATHER:
             return self._gather(x, inputs[0], [*map(self._elements, inputs[1:])])
-        elif x.size <= (FEW_COSTLY if x.kind is Kind.MAP and is_transcendental(x.detail) else TINY):
+        elif x.size <= (
+            MAX_TRANSCENDENTAL_ELEMENTS
+            if x.kind is Kind.MAP and is_transcendental(x.detail)
+            else MAX_ELEMENTS
+        ):
             return self._arithmetic(x, [*map(self._elements, inputs)])
         raise Unsuited
 
     def _constant(self, x: Symbol) -> Any:
-        """Its numbers are read from memory, but for the plainest, so that the code serves for any."""
+        """Load a constant's numbers from memory, except `LITERALS`, so that the code serves any values."""
         place = self._fresh(x, x.detail)
-        if x.size > TINY:
+        if x.size > MAX_ELEMENTS:
             return place
 
         def element(position: int) -> str:
             number = x.detail.flat[position].item()
-            if type(number) is not complex and number in (0, 1, -1, 2, 0.5) and repr(number) != "-0.0":
+            if is_literal(number):
                 return self.code.literal(number, x.dtype)
             return self.code.invariant(loaded(x.dtype, f"{place.pointer}[{position}]"))
 
@@ -252,7 +262,7 @@ class _Writer:
         return f"words[{len(self.words) - 1}]"
 
     def _places(self, window: Window, axis: int, indices: Sequence[Array]) -> Array:
-        """Source for the position of each element that is picked."""
+        """Return source for the position of each element that `indices` select."""
         stop, shape = axis + len(indices), np.broadcast_shapes(*(index.shape for index in indices))
         steps = window.strides[axis:stop]
         picks = _each(
@@ -270,16 +280,16 @@ class _Writer:
         return _each(lambda pick, at: f"{pick} + {at}", trailing, _positions(fixed))
 
     def _gather(self, x: Symbol, source: Any, indices: Sequence[Array]) -> Array:
-        if type(source) is _Stored:
+        if type(source) is _InMemory:
             return _each(lambda at: self._load(source, at), self._places(source.window, x.detail, indices))
         return self._gather(x, self._spilled(x.inputs[0], source), indices)
 
     def _write(self, x: Symbol, base: Any, values: Array, *indices: Array) -> Any:
         window, axis, adds = x.detail
-        if type(base) is not _Stored and indices:
+        if type(base) is not _InMemory and indices:
             return self._elements(self._write(x, self._spilled(x, base), values, *indices))
         places = self._places(window, axis, indices) if indices else _positions(window)
-        out: Any = base if type(base) is _Stored else base.copy()
+        out: Any = base if type(base) is _InMemory else base.copy()
         for place, value in zip(places.flat, values.flat, strict=True):
             if adds:
                 old = self._load(base, place) if out is base else out.flat[place]
@@ -291,7 +301,7 @@ class _Writer:
         return out
 
     def _call(self, x: Symbol, inputs: list[Array]) -> Any:
-        if x.detail.flagged:
+        if x.detail.is_check:
             return self._check(inputs[0].item(), x.detail.function, x.inputs[1:], inputs[1:])
         is_real = all(source.dtype.kind != "c" for source in x.inputs)
         if not is_real or (found := small_matrices.expanded(self.code, x, inputs)) is None:
@@ -304,6 +314,7 @@ class _Writer:
         return results
 
     def _check(self, flag: str, report: Any, symbols: Sequence[Symbol], operands: Sequence[Array]) -> None:
+        """Write a check that saves its operands for Python to report, and ends the loop."""
         memories = [Memory(x.size * x.dtype.itemsize, self.device, False) for x in symbols]
         self.checks.append((failed := Memory(1, self.device), report, [*zip(memories, symbols, strict=True)]))
         mark = self._stored(failed, (), bool_)

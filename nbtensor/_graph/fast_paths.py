@@ -1,13 +1,14 @@
-"""Indexing, assignment and elementwise ops on untracked tensors, of which a long Python loop mostly consists.
+"""Fast paths for tracing indexing, assignment and elementwise ops on tensors that do not require gradients.
 
-Each adds to the graph what the general way through `apply` and the writer would, without the steps that serve
-gradients. Given anything else, or anything at fault, it does nothing, and the general way follows.
+A long Python loop consists mostly of these ops. Each function adds the same symbols as the general path, but
+skips autograd's bookkeeping. For any other case, or any error, it returns None or False and the general path
+runs.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import WEAK
@@ -17,15 +18,13 @@ from nbtensor._core.state import TensorState, storage_of, untraced, untraced_vie
 from nbtensor._graph import selections
 from nbtensor._graph.abstract import AbstractArray
 from nbtensor._graph.selections import Selection
+from nbtensor._graph.state import TraceState
 from nbtensor._graph.symbols import Symbol
-
-if TYPE_CHECKING:
-    from nbtensor._graph.trace import Trace
-    from nbtensor._ops.elementwise import Elementwise
-    from nbtensor._tensor import Tensor
+from nbtensor._ops.elementwise import Elementwise
+from nbtensor._tensor import Tensor
 
 
-def getitem(trace: Trace, x: Tensor, key: Any) -> Tensor | None:
+def getitem(trace: TraceState, x: Tensor, key: Any) -> Tensor | None:
     _, watching, recording = ambient()
     items = key if type(key) is tuple else (key,)
     if not BASIC.issuperset(map(type, items)):
@@ -36,13 +35,13 @@ def getitem(trace: Trace, x: Tensor, key: Any) -> Tensor | None:
         array = own._array[items]
     except FAULTS:
         return None
-    if trace.is_abandoned:  # as by the bound of a slice, if that is a tensor
+    if trace.is_abandoned:  # a slice's bound may be a tensor, whose value was read
         return None
     trace.adopt(view := untraced_view(own, array, recording))
     return view
 
 
-def setitem(trace: Trace, x: Tensor, key: Any, value: Any) -> bool:
+def setitem(trace: TraceState, x: Tensor, key: Any, value: Any) -> bool:
     if type(value) is Selection:
         return selections.assigned(trace, x, key, value)
     items = key if type(key) is tuple else (key,)
@@ -59,15 +58,15 @@ def setitem(trace: Trace, x: Tensor, key: Any, value: Any) -> bool:
     if trace.is_abandoned or not target.writeable or target.dtype != source.dtype:
         return False
     if target.owner is source.owner and target.address == source.address and target.shape == source.shape:
-        return target.strides == source.strides  # as at the end of `x[i] += y`
+        return target.strides == source.strides  # a self-assignment, as at the end of `x[i] += y`
     fits = source.shape == target.shape or shapes.broadcasts_to(source.shape, target.shape)
-    if not (fits and trace.takes(()) and trace.admits(target, False)):
+    if not (fits and trace.takes(()) and trace.can_write(target, False)):
         return False
     _store(trace, own, target, trace.read(source))
     return True
 
 
-def elementwise(trace: Trace, op: Elementwise, values: Sequence[Any], out: Any) -> Tensor | None:
+def elementwise(trace: TraceState, op: Elementwise, values: Sequence[Any], out: Any) -> Tensor | None:
     if trace.selections and Selection in map(type, (*values, out)):
         return selections.mapped(trace, op, values, out)
     kinds: list[Any] = []
@@ -96,7 +95,7 @@ def elementwise(trace: Trace, op: Elementwise, values: Sequence[Any], out: Any) 
         given = [a.shape for a in arrays if a is not None and a.shape]
         if given != [target.shape] * len(given) or (target.shape and not given):
             return None
-    if not trace.takes(()) or not (out is None or trace.admits(target, False)):
+    if not trace.takes(()) or not (out is None or trace.can_write(target, False)):
         return None
     graph, symbols = trace.graph, []
     outer, graph.name = graph.name, graph.name or op.name
@@ -120,8 +119,8 @@ def elementwise(trace: Trace, op: Elementwise, values: Sequence[Any], out: Any) 
     return found
 
 
-def _lifted(trace: Trace, x: Any) -> Any:
-    """`x` or its stand-in, if it is an untracked tensor that the trace has met. Else None."""
+def _lifted(trace: TraceState, x: Any) -> Any:
+    """Return `x` or its stand-in, if the trace has seen it and it does not require gradients. Else None."""
     if (
         not isinstance(x, TensorState)
         or x._node is not None
@@ -137,6 +136,6 @@ def _lifted(trace: Trace, x: Any) -> Any:
     return own if own is not None and own._node is None else None
 
 
-def _store(trace: Trace, x: Tensor, target: Any, values: Symbol) -> None:
+def _store(trace: TraceState, x: Tensor, target: Any, values: Symbol) -> None:
     (x._storage or storage_of(x)).announce(target, True, None)
     trace.store(target, values, 0, (), False)
