@@ -1,7 +1,8 @@
 """The functions of MediaPipe's ``quantization_util``, with NumPy arrays in and out.
 
-Values are ``q * scale - zp``. As there, float64 and integers are taken as float32, halves stay halves, and
-NaN is not looked for. Unlike there, `axis` is never changed in place, and may be negative with blocks.
+A code `q` stands for ``q * scale - zp``. As in MediaPipe, float64 and integers are converted to float32, half
+precision is kept, and NaN is not checked for. Unlike in MediaPipe, `axis` is never modified in place, and may
+be negative with `block_size`.
 """
 
 from __future__ import annotations
@@ -26,13 +27,13 @@ __all__ = [
     "update_to_uint4",
 ]
 
-_FACTORS = np.linspace(1.0, 0.5, 11)  # of the bound, that the search tries
-_MSE_STEPS = {8: 0.05408, 4: 0.37755}  # in units of the root mean square
+_FACTORS = np.linspace(1.0, 0.5, 11)  # the factors on the bound that `get_best_bound` tries
+_MSE_STEPS = {8: 0.05408, 4: 0.37755}  # the step for each bit width, in units of the root mean square
 _EPS = float(np.finfo(np.float32).eps)
 
 
 def get_min_max(bits: int = 8, unsigned: bool = False, use_fp: bool = False) -> tuple[float, float]:
-    """Return the least and greatest code."""
+    """Return the minimum and maximum code."""
     if use_fp:
         return -448.0, 448.0
     return (0, 2**bits - 1) if unsigned else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
@@ -46,9 +47,9 @@ def get_best_bound(
     p_value: float = 1.0,
     per_channel: bool = False,
 ) -> Array:
-    """Return `bound` times the first factor, from 1 down to 0.5, with the least mean `error**p_value`.
+    """Return `bound` times the factor, from 1 down to 0.5, that minimizes the mean of ``error**p_value``.
 
-    With `per_channel`, each column of the matrix `t` has its own.
+    The largest factor wins a tie. With `per_channel`, each column of the matrix `t` gets its own factor.
     """
     values = _floats(t)
     limit = _floats(bound).astype(values.dtype)
@@ -81,8 +82,9 @@ def reduce_precision(
 ) -> tuple[Array, Array, Array | None]:
     """Return the codes, the scales over `contract_dims`, and the zero points or None.
 
-    `percentile` is a plain factor on the range. With `need_gradient` the codes are floats, though NumPy has
-    no gradients; `nbtensor.quant.fake_quantize` has. `key` seeds `random_rounding`, whose noise is not JAX's.
+    Despite its name, `percentile` is a plain factor on the range. With `need_gradient` the codes are floats,
+    but they are still NumPy arrays: use `nbtensor.quant.fake_quantize` for gradients. `key` seeds
+    `random_rounding`, whose noise differs from JAX's.
     """
     values, (low, high) = _floats(t), get_min_max(bits, use_fp=use_fp)
     least = values.min(contract_dims, keepdims=True)
@@ -106,7 +108,7 @@ def reduce_precision(
         seed = None if key is None else np.asarray(key).ravel().tolist()
         steps = steps + nbt.random.default_rng(seed).uniform(-0.5, 0.5, steps.shape, dtype=steps.dtype)
     whole = steps.round().astype(np.float64 if bits > 24 else np.float32).clip(low, high)
-    dtype = values.dtype if need_gradient else np.int8 if bits <= 8 else np.int16 if bits <= 16 else np.int32
+    dtype = values.dtype if need_gradient else _code_dtype(bits)
     return whole.astype(dtype).numpy(), scale.numpy(), zero_point
 
 
@@ -126,8 +128,8 @@ def quantize_tensor(
 ) -> tuple[Array, ...]:
     """Return the codes and the scales over `axis`, and unless `sym`, the zero points too.
 
-    With `block_size`, that one axis is split in two, and stays so in the codes. Symmetric scales lose the
-    reduced axes, and asymmetric ones every axis of size 1.
+    With `block_size`, `axis` must be a single axis. It is split into blocks, and stays split in the codes.
+    Symmetric scales lose the reduced axes, and asymmetric ones lose every axis of size 1.
 
     Examples
     --------
@@ -141,7 +143,7 @@ def quantize_tensor(
     if block_size > 0:
         if len(axes) != 1 or values.shape[axes[0]] % block_size:
             raise AssertionError(
-                f"quantize_tensor: blocks of {block_size} need one axis that is a multiple of that"
+                f"quantize_tensor: blocks of {block_size} need a single axis whose size they divide"
             )
         shape, axes = values.shape, (axes[0] + 1,)
         values = values.reshape(
@@ -175,7 +177,7 @@ def quantize_tensor(
 def update_to_uint4(qx: Array, scale: Array, zp: Array | None = None) -> tuple[Array, Array, Array]:
     """Return codes from 0 to 15, float32 scales, and one int32 zero point, truncated from the mean of `zp`.
 
-    Three rows are taken for stacked Q, K and V, and get a zero point each.
+    If `qx` has three rows, they are taken to be stacked Q, K and V, and each gets its own zero point.
     """
     if qx.dtype != np.int8 or not dtypes.is_float(scale.dtype):
         raise ValueError(
@@ -189,13 +191,14 @@ def update_to_uint4(qx: Array, scale: Array, zp: Array | None = None) -> tuple[A
 
 
 def pack_4bit(x: Array, pack_dim: int, packed_dtype: DTypeLike = np.int32) -> Array:
-    """Pack the low four bits of 8 or 2 neighbours along `pack_dim` in an int32 or int8, the first lowest."""
+    """Pack 4-bit codes along `pack_dim`, eight to an int32 or two to an int8, lowest bits first."""
     wanted = np.dtype(packed_dtype)
     if (x.dtype.name, wanted.name) not in (("int8", "int8"), ("int8", "int32"), ("uint8", "int32")):
         raise ValueError(
             f"pack_4bit: packs int8 into int8 or int32, or uint8 into int32, not {x.dtype} into {wanted}"
         )
-    count, axis = 2 * wanted.itemsize, pack_dim + x.ndim * (pack_dim < 0)
+    count = 2 * wanted.itemsize
+    axis = pack_dim + x.ndim if pack_dim < 0 else pack_dim
     if not 0 <= axis < x.ndim - 1 or x.shape[axis] % count:
         raise ValueError(
             f"pack_4bit: needs an axis before the last that is a multiple of {count}, "
@@ -204,6 +207,12 @@ def pack_4bit(x: Array, pack_dim: int, packed_dtype: DTypeLike = np.int32) -> Ar
     groups = nbt.reshape(x, (*x.shape[:axis], x.shape[axis] // count, count, *x.shape[axis + 1 :]))
     shifts = nbt.arange(0, 4 * count, 4, dtype=wanted).reshape(count, *[1] * (x.ndim - axis - 1))
     return ((groups & 15).astype(wanted) << shifts).sum(axis + 1, dtype=wanted).numpy()
+
+
+def _code_dtype(bits: int) -> type[np.signedinteger[Any]]:
+    if bits <= 8:
+        return np.int8
+    return np.int16 if bits <= 16 else np.int32
 
 
 def _floats(value: ArrayLike) -> Tensor:

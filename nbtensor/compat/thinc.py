@@ -1,6 +1,6 @@
 """thinc 7's `ParametricAttention`, with NumPy arrays in and out.
 
-Its softmax is a true one. thinc clips scores to within 20 of zero, and then ignores that in the gradient.
+The softmax here is exact. thinc clips the scores to between -20 and 20, but ignores that in the gradient.
 """
 
 from __future__ import annotations
@@ -21,10 +21,10 @@ Batch: TypeAlias = tuple[Array, Any]
 
 
 class ParametricAttention:
-    """`nn.ParametricAttention` over pairs of rows and lengths.
+    """`nn.ParametricAttention` with thinc's interface, in which a batch is a pair of rows and lengths.
 
-    `Q` is the query, of shape (nO, 1), and `dQ` the gradient that has added up for it. Both are made on first
-    use, and may be assigned.
+    `Q` is the query, of shape (nO, 1), and `dQ` is its accumulated gradient. Both are created on first use,
+    and may be assigned.
 
     Examples
     --------
@@ -59,10 +59,10 @@ class ParametricAttention:
         return nbt.nn.ParametricAttention(self.nO)
 
     def begin_update(self, Xs_lengths: Batch, drop: float | None = 0.0) -> tuple[Batch, Callable[..., Array]]:
-        """Return the weighted rows with their lengths, and the function that takes their gradient back.
+        """Return the weighted rows with their lengths, and the function for the backward pass.
 
-        That adds to `dQ`, calls any `sgd` with `Q`, `dQ` and ``key=id``, and returns the gradient of the
-        rows.
+        That function takes the output's gradient, adds to `dQ`, calls `sgd` with `Q`, `dQ` and ``key=id`` if
+        it is given, and returns the gradient of the rows.
         """
         (rows, lengths), layer = Xs_lengths, self._layer
         if self.hard and not np.all(lengths):
@@ -82,7 +82,7 @@ class ParametricAttention:
         return (np.array(output.numpy()), lengths), backward
 
     def predict(self, Xs_lengths: Batch) -> Batch:
-        """Return the first part of `begin_update`."""
+        """Return the weighted rows with their lengths."""
         return self.begin_update(Xs_lengths)[0]
 
     __call__ = predict

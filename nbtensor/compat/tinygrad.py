@@ -1,7 +1,7 @@
-"""tinygrad's spellings for tensors and their gradients.
+"""tinygrad's API for tensors and their gradients.
 
-Floats are tracked without being asked, Python's numbers become float32 and int32, and devices are upper
-case. Ops run at once, so `realize` does nothing.
+Float tensors require gradients by default, Python's numbers become float32 and int32, and device names are
+upper case. Ops run eagerly, so `realize` does nothing.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ __all__ = ["Tensor", "dtypes"]
 
 
 class dtypes:
-    """The dtypes under tinygrad's names. They are NumPy's objects."""
+    """NumPy's dtypes under tinygrad's names."""
 
     bool = nbt.bool
     int8, int16, int32, int64 = nbt.int8, nbt.int16, nbt.int32, nbt.int64
@@ -40,7 +40,7 @@ def _shape(sizes: tuple[Any, ...]) -> tuple[int, ...]:
 
 
 def _method(function: Callable[..., nbt.Tensor]) -> Callable[..., Tensor]:
-    """`function` on wrapped tensors. Only a float64 operand makes the result float64."""
+    """Return `function` as a method on wrapped tensors. The result is float64 only if an operand is."""
 
     def method(*arguments: Any, **options: Any) -> Tensor:
         given = _unwrapped(arguments)
@@ -61,14 +61,14 @@ def _reduction(function: Callable[..., nbt.Tensor]) -> Callable[..., Tensor]:
 
 
 def _getitem(x: nbt.Tensor, key: Any) -> nbt.Tensor:
-    """Integers and slices apply first, so unlike in NumPy, only tensors decide where the picked axes go."""
+    """Index as tinygrad does: integers and slices first, so only arrays decide where their axes go."""
     items = key if isinstance(key, tuple) else (key,)
     spans = [_axes_picked(item) for item in items]
     if all(span is None for span in spans):
         return x[key]
-    used = sum(
-        item is not None and item is not ... if span is None else span
-        for item, span in zip(items, spans, strict=True)
+    used = sum(span for span in spans if span is not None)
+    used += sum(
+        item is not None and item is not ... for item, span in zip(items, spans, strict=True) if span is None
     )
     view: list[Any] = []
     picks: list[Any] = []
@@ -78,14 +78,15 @@ def _getitem(x: nbt.Tensor, key: Any) -> nbt.Tensor:
             picks.append(item)
         else:
             view.append(item)
-            picks += [slice(None)] * (
-                x.ndim - used if item is ... else item is None or isinstance(item, slice)
-            )
+            if item is ...:
+                picks += [slice(None)] * (x.ndim - used)
+            elif item is None or isinstance(item, slice):
+                picks.append(slice(None))
     return x[tuple(view)][tuple(picks)]
 
 
 def _axes_picked(item: Any) -> int | None:
-    """How many axes an index array or a mask addresses. None for any other kind of index."""
+    """Return how many axes an index array or a mask addresses, or None for any other kind of index."""
     if not isinstance(item, nbt.Tensor | np.ndarray | Sequence | bool | np.bool_):
         return None
     index = item if isinstance(item, nbt.Tensor) else np.asarray(item)
@@ -93,9 +94,9 @@ def _axes_picked(item: Any) -> int | None:
 
 
 class Tensor:
-    """A tensor that copies `data`. `core` is the `nbtensor.Tensor` that it holds.
+    """A tensor with a copy of `data`. Its attribute `core` is the underlying `nbtensor.Tensor`.
 
-    A float tensor is tracked unless `requires_grad` is False.
+    A float tensor requires gradients unless `requires_grad` is False.
 
     Examples
     --------
@@ -121,7 +122,7 @@ class Tensor:
 
     @classmethod
     def over(cls, core: nbt.Tensor) -> Tensor:
-        """Return a wrapper over the memory and the graph of an `nbtensor.Tensor`."""
+        """Return a wrapper that shares the memory and the graph of an `nbtensor.Tensor`."""
         tensor = cls.__new__(cls)
         tensor.core = nbt.asarray(core, requires_grad=is_float(core.dtype))
         return tensor
@@ -176,7 +177,7 @@ class Tensor:
 
     @property
     def grad(self) -> Tensor | None:
-        """What `backward` has added up. It stays the same object until it is set."""
+        """The gradient that `backward` has accumulated. It stays the same object until it is set."""
         if self.core.grad is None:
             return None
         if self._grad is None or self._grad.core is not self.core.grad:
@@ -189,12 +190,12 @@ class Tensor:
         self.core.grad = _unwrapped(value)
 
     def gradient(self, *targets: Tensor, gradient: Tensor | None = None) -> list[Tensor]:
-        """Return the gradient by each of `targets`. The results can be differentiated in turn."""
+        """Return the gradient with respect to each of `targets`. The results can be differentiated again."""
         found = self.core.gradient(*_unwrapped(targets), gradient=self._seed(gradient), create_graph=True)
-        return [Tensor.over(slope) for slope in found]
+        return [Tensor.over(grad) for grad in found]
 
     def backward(self, gradient: Tensor | None = None) -> Tensor:
-        """Add to `grad` of each float tensor that this came from, and return this tensor."""
+        """Add to `grad` of each float tensor that this one was computed from, and return this tensor."""
         self.core.backward(self._seed(gradient), retain_graph=True)
         return self
 
@@ -202,7 +203,7 @@ class Tensor:
         if gradient is not None:
             return gradient.core.reshape(self.shape) if self.core.size == 1 else gradient.core
         if self.shape:
-            raise AssertionError(f"a tensor of shape {self.shape} is no scalar; sum it, or pass gradient=")
+            raise AssertionError(f"a tensor of shape {self.shape} is not a scalar; sum it, or pass gradient=")
         return None
 
     def assign(self, value: Any) -> Tensor:
@@ -218,7 +219,7 @@ class Tensor:
         return self
 
     def numpy(self) -> Array:
-        """Return a copy."""
+        """Return a copy as a NumPy array."""
         return np.array(self.core.detach().to("cpu"))
 
     def tolist(self) -> Any:
@@ -254,7 +255,7 @@ class Tensor:
     def __len__(self) -> builtins.int:
         return len(self.core)
 
-    __array_ufunc__ = None  # NumPy's operators then hand over to these
+    __array_ufunc__ = None  # so that NumPy's operators defer to the reflected ones here
     __hash__ = object.__hash__
     __getitem__ = _method(_getitem)
     to = _method(nbt.Tensor.to)

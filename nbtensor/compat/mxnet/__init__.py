@@ -1,4 +1,8 @@
-"""MXNet's `nd`, `autograd` and a little of `sym`: ``import nbtensor.compat.mxnet as mx``."""
+"""MXNet's `nd`, `autograd` and a little of `sym`: ``import nbtensor.compat.mxnet as mx``.
+
+Read `_state` first, which says how an NDArray wraps a tensor, then `autograd`, and then `ndarray/`, whose
+files each hold one family of ops.
+"""
 
 from nbtensor.compat.mxnet import autograd, base, context, ndarray, random, symbol
 from nbtensor.compat.mxnet.base import MXNetError, unsupported

@@ -1,8 +1,8 @@
-"""What an NDArray holds, and how a function of tensors becomes an op on those.
+"""The fields of an NDArray, and the wrapper that turns a function of tensors into an op on NDArrays.
 
-Its own tensor is never tracked. While recording, an op runs on shadows: the array's present values with the
-node of its record. They share the memory of floats and are float64 copies of integers, since MXNet
-differentiates those too.
+An NDArray's own tensor never requires gradients. While recording, an op runs on proxies instead: tensors with
+the array's current values and the autograd node of its `Record`. The proxy of a float array shares its
+memory. That of an integer array is a float64 copy, since MXNet differentiates integers too.
 """
 
 from __future__ import annotations
@@ -29,12 +29,12 @@ from nbtensor._core.state import storage_of
 from nbtensor.compat.mxnet.base import MXNetError, translated
 from nbtensor.compat.mxnet.context import Context
 
-modes = ContextVar("mxnet_modes", default=(False, False))  # recording, and training
+modes = ContextVar("mxnet_modes", default=(False, False))  # (is_recording, is_training)
 
 
 @dataclass(eq=False)
 class Record:
-    """How an array came about. There is no `node` if no gradient flows to it."""
+    """An array's entry in MXNet's graph. `node` is None if no gradient flows to the array."""
 
     node: Node | None
     parents: Sequence[Record] = ()
@@ -43,16 +43,16 @@ class Record:
 
 @dataclass(eq=False, kw_only=True)
 class Leaf(Record):
-    """An array that wants its gradient in `grad`, in that `way`."""
+    """The record of an array whose gradient goes to `grad`. `grad_req` is "write", "add" or "null"."""
 
-    shadow: Tensor
+    proxy: Tensor
     grad: Any
-    way: str
+    grad_req: str
     is_fresh: bool = False  # set by `backward`, for a training loop to clear
 
 
 class State:
-    """The base of `NDArray`."""
+    """The base class of `NDArray`, which lets ops create NDArrays without importing that class."""
 
     _class: Any
     _tensor: Tensor
@@ -70,14 +70,14 @@ def wrapped(tensor: Tensor, context: Context, record: Record | None = None) -> A
 
 
 def is_recorded(x: State) -> bool:
-    """An array of a graph that has been freed counts as a constant."""
+    """Return whether `x` is in a graph. An array whose graph has been freed counts as a constant."""
     return x._record is not None and not x._record.freed
 
 
-def shadow_of(x: State) -> Tensor:
-    shadow = as_floats(x._tensor).detach()
-    shadow._node = x._record.node if x._record else None
-    return shadow
+def proxy_of(x: State) -> Tensor:
+    proxy = as_floats(x._tensor).detach()
+    proxy._node = x._record.node if x._record else None
+    return proxy
 
 
 def refuse_write() -> None:
@@ -87,9 +87,10 @@ def refuse_write() -> None:
 def operator(
     function: Callable[..., Any], *, view: bool = False, casts: bool = False, name: str | None = None
 ) -> Any:
-    """`function` on NDArrays, with `out=`. Results have an axis, and but for a `view`, their own memory.
+    """Wrap `function` as an op on NDArrays that takes `out=`.
 
-    If it only `casts` its input, gradients pass through it whatever the dtype.
+    Scalar results get shape (1,) unless an input is 0-d, and results have their own memory unless the op is a
+    `view`. If the op only `casts` its input, gradients pass through it whatever the dtype.
     """
     op = name or function.__name__
     function.__qualname__ = op if function.__module__.startswith(__package__) else function.__qualname__
@@ -101,8 +102,8 @@ def operator(
             given = [type(x).__name__ for x in (*arguments, *options.values())]
             raise TypeError(f"{op}: needs NDArrays, not {given}; mx.nd.array and mx.nd.from_tensor make them")
 
-        def run(taken: Callable[[Any], Any]) -> Any:
-            return function(*map(taken, arguments), **{key: taken(x) for key, x in options.items()})
+        def run(convert: Callable[[Any], Any]) -> Any:
+            return function(*map(convert, arguments), **{key: convert(x) for key, x in options.items()})
 
         with translated():
             results, several = _evaluated(run, arrays, view, casts, out)
@@ -122,37 +123,44 @@ def operator(
 def _evaluated(
     run: Callable[..., Any], arrays: list[State], view: bool, casts: bool, out: Any
 ) -> tuple[list[Any], bool]:
-    """The results of an op, and whether it gave a list. `run` calls it, with its arguments converted."""
+    """Return the results of an op, and whether it returned a list.
+
+    `run(convert)` calls the op's function, with `convert` applied to each argument.
+    """
 
     def finished(found: Any) -> list[Tensor]:
         given = [storage_of(x._tensor) for x in arrays]
         parts = [
             x.reshape(1) if not x.ndim and all(a._tensor.ndim for a in arrays) else x for x in _listed(found)
         ]
-        apart = [view or (x._storage not in given and x._array.flags.c_contiguous) for x in parts]
-        return [x if own else x.copy() for x, own in zip(parts, apart, strict=True)]
+        is_separate = [view or (x._storage not in given and x._array.flags.c_contiguous) for x in parts]
+        return [x if own else x.copy() for x, own in zip(parts, is_separate, strict=True)]
 
-    def shadowed(x: Any) -> Any:
+    def as_proxy(x: Any) -> Any:
         if not isinstance(x, State):
-            return int(x) if whole and isinstance(x, float) and math.isfinite(x) else x
+            return int(x) if all_integers and isinstance(x, float) and math.isfinite(x) else x
         if is_recorded(x):
-            return shadow_of(x)
-        return as_floats(x._tensor) if integers else x._tensor.copy() if x is out else x._tensor
+            return proxy_of(x)
+        if integers:
+            return as_floats(x._tensor)
+        return x._tensor.copy() if x is out else x._tensor
 
-    recorded, context = [x for x in arrays if is_recorded(x)] if modes.get()[0] else [], arrays[0]._context
-    integers = any(x._tensor.dtype.kind in "biu" for x in recorded)  # whose arithmetic rounds and wraps
+    recorded = [x for x in arrays if is_recorded(x)] if modes.get()[0] else []
+    context = arrays[0]._context
+    # Integer arithmetic rounds and wraps, so its values are computed apart from the float proxies.
+    integers = any(x._tensor.dtype.kind in "biu" for x in recorded)
     if not recorded or integers or casts:
         values = finished(found := run(lambda x: x._tensor if isinstance(x, State) else x))
         if not recorded:
             return [wrapped(x, context) for x in values], isinstance(found, list)
-    whole = all(x._tensor.dtype.kind in "biu" for x in arrays)
+    all_integers = all(x._tensor.dtype.kind in "biu" for x in arrays)
     with recording(True):
-        shadows = [shadow_of(arrays[0])] if casts else finished(found := run(shadowed))
+        proxies = [proxy_of(arrays[0])] if casts else finished(found := run(as_proxy))
         if not integers and not casts:
-            values = [x.detach() for x in shadows]
+            values = [x.detach() for x in proxies]
         nodes = [
-            node_of(shadow.astype(_float_dtype(x.dtype), device=x.device, copy=False))
-            for x, shadow in zip(values, shadows, strict=True)
+            node_of(proxy.astype(_float_dtype(x.dtype), device=x.device, copy=False))
+            for x, proxy in zip(values, proxies, strict=True)
         ]
     parents = [x._record for x in recorded if x._record]
     made = [wrapped(x, context, Record(node, parents)) for x, node in zip(values, nodes, strict=True)]
@@ -172,11 +180,12 @@ def as_floats(x: Tensor) -> Tensor:
 
 
 def store(out: Any, result: State, op: str) -> Any:
-    """`out`, with the values and the history of `result`."""
+    """Copy the values and the history of `result` into `out`, and return `out`."""
     if not isinstance(out, State):
         raise TypeError(f"{op}: out must be an NDArray, not {type(out).__name__}")
     base = out._tensor._base
-    partial = base is not None and base.size != out._tensor.size  # the whole would not know its history
+    # The base of a partial view would not get the view's history.
+    partial = base is not None and base.size != out._tensor.size
     if modes.get()[0] and (is_recorded(out) or (partial and is_recorded(result))):
         refuse_write()
     ours, theirs = ((x._tensor.shape, x._tensor.dtype.name) for x in (result, out))
@@ -189,12 +198,12 @@ def store(out: Any, result: State, op: str) -> Any:
 
 
 def as_dtype(dtype: Any, op: str) -> DType:
-    """float32 by default."""
+    """Return `dtype` as a NumPy dtype, where None means float32."""
     return dtypes.as_dtype("float32" if dtype is None else dtype, op)
 
 
-def alike(op: str, *values: Any) -> list[Tensor]:
-    """Tensors of one dtype. A number is cast to it."""
+def same_dtype(op: str, *values: Any) -> list[Tensor]:
+    """Return `values` as tensors, which must have a single dtype. Numbers are cast to that dtype."""
     tensors = [x for x in values if isinstance(x, Tensor)]
     if len({x.dtype for x in tensors}) > 1:
         raise MXNetError(

@@ -1,4 +1,4 @@
-"""MXNet's gradients: only what runs within `record` is taped, and integers have them too."""
+"""MXNet's autograd: only ops within `record` are recorded, and integer arrays have gradients too."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from nbtensor.compat.mxnet._state import (
     as_floats,
     is_recorded,
     modes,
-    shadow_of,
+    proxy_of,
     wrapped,
 )
 from nbtensor.compat.mxnet.base import MXNetError, translated, unsupported
@@ -36,27 +36,27 @@ def _within(records: bool | None, trains: bool) -> Scope:
 
 
 def record(train_mode: bool = True) -> Any:
-    """Return a ``with`` block in which ops are taped."""
+    """Return a context manager in which ops are recorded."""
     return _within(True, train_mode)
 
 
 def pause(train_mode: bool = False) -> Any:
-    """Return one in which they are not."""
+    """Return a context manager in which ops are not recorded."""
     return _within(False, train_mode)
 
 
 def train_mode() -> Any:
-    """Return one in which `is_training` is true."""
+    """Return a context manager in which `is_training` is true."""
     return _within(None, True)
 
 
 def predict_mode() -> Any:
-    """Return one in which it is false."""
+    """Return a context manager in which `is_training` is false."""
     return _within(None, False)
 
 
 def is_recording() -> bool:
-    """Return whether ops are being taped."""
+    """Return whether ops are being recorded."""
     return modes.get()[0]
 
 
@@ -66,30 +66,36 @@ def is_training() -> bool:
 
 
 def mark_variables(variables: Any, gradients: Any, grad_reqs: str | Sequence[str] = "write") -> None:
-    """Make these arrays leaves, whose gradients go to those others: to "write", to "add", or "null"."""
+    """Make `variables` leaves whose gradients go to `gradients`.
+
+    Each `grad_reqs` is "write", "add" or "null".
+    """
     arrays, targets = _listed(variables), _listed(gradients)
-    ways = [grad_reqs] * len(arrays) if isinstance(grad_reqs, str) else grad_reqs
-    for x, target, way in zip(arrays, targets, ways, strict=True):
-        if way not in ("write", "add", "null") or (x.shape, x.dtype) != (target.shape, target.dtype):
+    requests = [grad_reqs] * len(arrays) if isinstance(grad_reqs, str) else grad_reqs
+    for x, target, grad_req in zip(arrays, targets, requests, strict=True):
+        if grad_req not in ("write", "add", "null") or (x.shape, x.dtype) != (target.shape, target.dtype):
             raise MXNetError(
-                f"grad_req must be 'write', 'add' or 'null', not {way!r}, and a gradient like its array"
+                f"grad_req must be 'write', 'add' or 'null' (it is {grad_req!r}), "
+                "and each gradient must have the shape and dtype of its array"
             )
-        shadow = as_floats(x._tensor).detach().requires_grad_(way != "null")
-        x._record = Leaf(shadow._node, shadow=shadow, grad=target, way=way)
+        proxy = as_floats(x._tensor).detach().requires_grad_(grad_req != "null")
+        x._record = Leaf(proxy._node, proxy=proxy, grad=target, grad_req=grad_req)
 
 
 def backward(heads: Any, head_grads: Any = None, retain_graph: bool = False, train_mode: bool = True) -> None:
-    """Fill `grad` of each leaf that `heads` came from. By default each of their elements has weight 1."""
+    """Fill `grad` of each leaf that `heads` were computed from. `head_grads` defaults to ones."""
     arrays, seeds = _heads(heads, head_grads, "backward")
     history = _history(arrays)
     if not (leaves := _leaves_in(history)):
-        raise MXNetError("backward: none of the arrays that this came from wants a gradient")
-    slopes = _slopes(arrays, seeds, leaves, False, train_mode)
+        raise MXNetError("backward: none of the arrays that this came from requires a gradient")
+    grads = _gradients_of(arrays, seeds, leaves, False, train_mode)
     with translated(), recording(False):
-        for leaf, slope in zip(leaves, slopes, strict=True):
+        for leaf, gradient in zip(leaves, grads, strict=True):
             target = leaf.grad._tensor
             target[...] = (
-                target + slope.astype(target.dtype) if leaf.way == "add" else slope.astype(target.dtype)
+                target + gradient.astype(target.dtype)
+                if leaf.grad_req == "add"
+                else gradient.astype(target.dtype)
             )
             leaf.is_fresh = True
     _free(() if retain_graph else history)
@@ -103,9 +109,10 @@ def grad(
     create_graph: bool = False,
     train_mode: bool = True,
 ) -> list[Any]:
-    """Return a list with the gradient of `heads` by each of the leaves `variables`. No `grad` changes.
+    """Return a list of the gradients of `heads` with respect to the leaves `variables`. No `grad` changes.
 
-    With `create_graph` the results are taped, and can be differentiated. By default that keeps the graph.
+    With `create_graph`, the results are recorded and can be differentiated, and `retain_graph` defaults to
+    True.
     """
     (arrays, seeds), wanted = _heads(heads, head_grads, "grad"), _listed(variables)
     history = _history(arrays)
@@ -118,25 +125,27 @@ def grad(
             )
         if x._record not in history:
             raise MXNetError(f"grad: the heads were not computed from variable {k}")
-    slopes = _slopes(arrays, seeds, [x._record for x in wanted], create_graph, train_mode)
+    grads = _gradients_of(arrays, seeds, [x._record for x in wanted], create_graph, train_mode)
     leaves = _leaves_in(_history([*arrays, *(x for x in seeds if x is not None and is_recorded(x))]))
 
-    def result(x: State, slope: Tensor) -> Any:
-        reached = _reached(slope)
+    def result(x: State, gradient: Tensor) -> Any:
+        reached = _reached(gradient)
         record = Record(
-            node_of(slope), [leaf for leaf in leaves if leaf.node in reached or leaf is x._record]
+            node_of(gradient), [leaf for leaf in leaves if leaf.node in reached or leaf is x._record]
         )
-        return wrapped(slope.detach().astype(x._tensor.dtype), x._context, record if create_graph else None)
+        return wrapped(
+            gradient.detach().astype(x._tensor.dtype), x._context, record if create_graph else None
+        )
 
-    results = [*map(result, wanted, slopes)]
+    results = [*map(result, wanted, grads)]
     _free(() if (create_graph if retain_graph is None else retain_graph) else history)
     return results
 
 
 class Function:
-    """An op with a derivative of your own. Define `forward` and `backward`, and call each instance once.
+    """An op with a custom derivative. Define `forward` and `backward`, and call each instance once.
 
-    Neither is taped, so both may use NumPy. There is no second derivative.
+    Neither method is recorded, so both may use NumPy. There is no second derivative.
 
     Examples
     --------
@@ -167,7 +176,7 @@ class Function:
         raise NotImplementedError(f"{type(self).__name__} must define backward")
 
     def save_for_backward(self, *args: Any) -> None:
-        """Keep these as `saved_tensors`."""
+        """Keep `args` as `saved_tensors`."""
         self.saved_tensors = args
 
     def __call__(self, *inputs: Any) -> Any:
@@ -182,30 +191,30 @@ class Function:
             return returned
         outputs = _arrays(returned, f"the results of {name}.forward")
         given = [
-            shadow_of(x) if is_recorded(x) else x._tensor for x in _arrays(inputs, f"the inputs of {name}")
+            proxy_of(x) if is_recorded(x) else x._tensor for x in _arrays(inputs, f"the inputs of {name}")
         ]
         kinds, count = [(x._tensor.dtype, x._context) for x in outputs], len(inputs)
 
         def pull_back(_: None, cotangents: list[Tensor]) -> tuple[Tensor, ...]:
             pairs = zip(cotangents, kinds, strict=True)
             found = self.backward(*[wrapped(g.astype(dtype), context) for g, (dtype, context) in pairs])
-            slopes = _arrays(found, f"the results of {name}.backward")
-            if len(slopes) != count:
-                raise MXNetError(f"{name}.backward must return {count} gradients, not {len(slopes)}")
-            return tuple(x._tensor for x in slopes)
+            grads = _arrays(found, f"the results of {name}.backward")
+            if len(grads) != count:
+                raise MXNetError(f"{name}.backward must return {count} gradients, not {len(grads)}")
+            return tuple(x._tensor for x in grads)
 
         op = _with_rule(name, [as_floats(x._tensor) for x in outputs], pull_back)
         with translated(), recording(True):
-            shadows = op(*given)
+            proxies = op(*given)
         results = [
-            wrapped(shadow.detach().astype(dtype), context, Record(node_of(shadow), parents))
-            for shadow, (dtype, context) in zip(shadows, kinds, strict=True)
+            wrapped(proxy.detach().astype(dtype), context, Record(node_of(proxy), parents))
+            for proxy, (dtype, context) in zip(proxies, kinds, strict=True)
         ]
         return results[0] if isinstance(returned, State) else type(returned)(results)
 
 
 def _with_rule(name: str, values: list[Tensor], pull_back: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that gives `values`, which are known already, and has this derivative."""
+    """Return a function that returns the precomputed `values`, and whose VJP is `pull_back`."""
 
     def known(*_: Tensor) -> list[Tensor]:
         return values
@@ -217,7 +226,7 @@ def _with_rule(name: str, values: list[Tensor], pull_back: Callable[..., Any]) -
 
 
 def _heads(heads: Any, head_grads: Any, op: str) -> tuple[list[Any], list[Any]]:
-    """The arrays, and the weights of each or None."""
+    """Validate the heads, and return them with their cotangents. A missing cotangent is None."""
     arrays = _listed(heads)
     seeds = [None] * len(arrays) if head_grads is None else _listed(head_grads)
     if not all(x is not None and is_recorded(x) and not isinstance(x._record, Leaf) for x in arrays):
@@ -244,26 +253,31 @@ def _reached(x: Tensor) -> set[Node]:
     return set(ancestry([node] if (node := node_of(x)) else []))
 
 
-def _slopes(
+def _gradients_of(
     arrays: list[Any], seeds: list[Any], leaves: list[Leaf], create_graph: bool, train_mode: bool
 ) -> list[Tensor]:
-    """All the heads share one walk, so a `Function` gets each of its gradients whole."""
+    """Return each leaf's gradient.
+
+    All heads share one backward pass, so a `Function` gets complete cotangents.
+    """
 
     def joined(parts: list[Tensor]) -> Tensor:
         return nbt.concat([x.to(parts[0].device) for x in parts], None) if parts[1:] else parts[0]
 
+    def cotangent(head: Tensor, seed: Any) -> Tensor:
+        if seed is None:
+            return nbt.ones_like(head)
+        return proxy_of(seed) if create_graph else seed._tensor
+
     with translated(), recording(True), pause(train_mode):
-        heads = [*map(shadow_of, arrays)]
-        weights = [
-            nbt.ones_like(head) if seed is None else shadow_of(seed) if create_graph else seed._tensor
-            for head, seed in zip(heads, seeds, strict=True)
-        ]
-        reached, slopes = _reached(head := joined(heads)), dict[Leaf, Tensor]()
+        heads = [*map(proxy_of, arrays)]
+        weights = [*map(cotangent, heads, seeds)]
+        reached, grads = _reached(head := joined(heads)), dict[Leaf, Tensor]()
         if found := [leaf for leaf in leaves if leaf.node in reached]:
-            targets = [leaf.shadow for leaf in found]
+            targets = [leaf.proxy for leaf in found]
             gradients = head.gradient(*targets, gradient=joined(weights), create_graph=create_graph)
-            slopes.update(zip(found, gradients, strict=True))
-        return [slopes[leaf] if leaf in slopes else nbt.zeros_like(leaf.shadow) for leaf in leaves]
+            grads.update(zip(found, gradients, strict=True))
+        return [grads[leaf] if leaf in grads else nbt.zeros_like(leaf.proxy) for leaf in leaves]
 
 
 def _free(history: Sequence[Record]) -> None:

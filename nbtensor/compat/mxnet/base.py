@@ -1,4 +1,4 @@
-"""MXNet's one kind of error."""
+"""`MXNetError`, and the conversion of nbtensor's errors to it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ __all__ = ["MXNetError"]
 
 
 class MXNetError(RuntimeError):
-    """An op has failed. It is also the ValueError, TypeError or IndexError that it would be in nbtensor."""
+    """An op has failed.
+
+    The error is also the ValueError, TypeError or IndexError that nbtensor would raise.
+    """
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return MXNetError, (str(self),)
@@ -22,6 +25,7 @@ _KINDS = (ValueError, TypeError, IndexError, OverflowError, NotImplementedError,
 
 @contextlib.contextmanager
 def translated() -> Iterator[None]:
+    """Re-raise an error from the block as an `MXNetError` that is also of its original built-in type."""
     try:
         yield
     except MXNetError:
@@ -37,7 +41,7 @@ def _also(kind: type) -> type[MXNetError]:
 
 
 def unsupported(owner: str) -> Callable[[str], NoReturn]:
-    """A module's `__getattr__`."""
+    """Return a `__getattr__` for `owner` that says that the missing name is not supported."""
 
     def refuse(name: str) -> NoReturn:
         raise AttributeError(

@@ -1,4 +1,4 @@
-"""Where arrays are. All kinds of "cpu" are the same memory, and mix freely."""
+"""MXNet's devices. All the "cpu" contexts are the same host memory, so their arrays mix freely."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Context:
 
     @property
     def device(self) -> str:
-        """nbtensor's name for it."""
+        """The name of this device in nbtensor."""
         return f"cuda:{self.device_id}".removesuffix(":0") if self.device_type == "gpu" else "cpu"
 
     def __eq__(self, other: object) -> bool:
@@ -47,25 +47,25 @@ class Context:
 
 
 def cpu(device_id: int = 0) -> Context:
-    """Return the host."""
+    """Return the context of the host."""
     return Context("cpu", device_id)
 
 
 def cpu_pinned(device_id: int = 0) -> Context:
-    """Return the host, under another name."""
+    """Return a context of the host that differs from `cpu` only in name."""
     return Context("cpu_pinned", device_id)
 
 
 def gpu(device_id: int = 0) -> Context:
-    """Return a CUDA device."""
+    """Return the context of a CUDA device."""
     return Context("gpu", device_id)
 
 
 def num_gpus() -> int:
-    """Return how many of those there are."""
+    """Return the number of CUDA devices."""
     return nbt.cuda.device_count()
 
 
 def current_context() -> Context:
-    """Return the default for new arrays."""
+    """Return the default context for new arrays."""
     return (_entered.get() or [cpu()])[-1]

@@ -1,4 +1,7 @@
-"""Functions of several arrays of one dtype, which they keep. A number is first cast to it."""
+"""Functions of several arrays that have one dtype.
+
+The result keeps that dtype, and a number is cast to it.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +11,12 @@ from typing import Any
 import nbtensor as nbt
 from nbtensor import Tensor
 from nbtensor._base import dtypes
-from nbtensor.compat.mxnet._state import alike, operator
+from nbtensor.compat.mxnet._state import operator, same_dtype
 
 
 def _binary(name: str, function: Callable[[Tensor, Tensor], Tensor], broadcasts: bool = True) -> Any:
     def run(lhs: Any, rhs: Any) -> Tensor:
-        x, y = alike(name, lhs, rhs)
+        x, y = same_dtype(name, lhs, rhs)
         if not broadcasts and x.shape != y.shape:
             raise ValueError(f"{name}: the shapes {x.shape} and {y.shape} must be equal")
         return function(x, y).astype(x.dtype, copy=False)
@@ -23,7 +26,7 @@ def _binary(name: str, function: Callable[[Tensor, Tensor], Tensor], broadcasts:
 
 
 def _divide(x: Tensor, y: Tensor) -> Tensor:
-    """Integers are cut toward zero."""
+    """Integer quotients are truncated toward zero."""
     if dtypes.is_float(x.dtype):
         return x / y
     return x // y + ((x % y != 0) & ((x < 0) != (y < 0)))
@@ -63,7 +66,7 @@ elemwise_div = _binary("elemwise_div", _divide, False)
 @operator
 def add_n(*args: Tensor) -> Tensor:
     """Return the sum of arrays of one shape."""
-    first, *rest = alike("add_n", *args)
+    first, *rest = same_dtype("add_n", *args)
     if any(x.shape != first.shape for x in rest):
         raise ValueError(f"add_n: the shapes {[x.shape for x in args]} must be equal")
     return sum(rest, first)
@@ -75,7 +78,7 @@ ElementWiseSum = add_n
 @operator
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """Return `x` where `condition` is not zero, and else `y`. A vector chooses whole rows."""
-    x, y = alike("where", x, y)
+    x, y = same_dtype("where", x, y)
     if x.shape != y.shape or condition.shape not in (x.shape, x.shape[:1]):
         raise ValueError(f"where: the shapes {condition.shape}, {x.shape} and {y.shape} do not fit")
     return nbt.where(condition.reshape(*condition.shape, *[1] * (x.ndim - condition.ndim)), x, y)
@@ -83,7 +86,7 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 @operator
 def dot(lhs: Tensor, rhs: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
-    """Return the product over the last axis of `lhs` and the first of `rhs`. Transposing swaps ends."""
+    """Contract the last axis of `lhs` with the first of `rhs`. A transposed operand uses its opposite end."""
     x, y = _floats("dot", lhs, rhs)
     return nbt.tensordot(x, y, ([0 if transpose_a else -1], [-1 if transpose_b else 0]))
 
@@ -98,6 +101,6 @@ def batch_dot(lhs: Tensor, rhs: Tensor, transpose_a: bool = False, transpose_b: 
 
 
 def _floats(op: str, *values: Tensor) -> list[Tensor]:
-    if not all(dtypes.is_float(x.dtype) for x in alike(op, *values)):
+    if not all(dtypes.is_float(x.dtype) for x in same_dtype(op, *values)):
         raise TypeError(f"{op}: needs floats, not {values[0].dtype}")
     return list(values)

@@ -14,12 +14,11 @@ from nbtensor.compat.mxnet.base import MXNetError, translated
 from nbtensor.compat.mxnet.context import Context, current_context
 
 
-def made(op: str, make: Callable[..., Tensor], ctx: Context | None, dtype: Any, out: Any = None) -> Any:
-    """`make` takes `dtype` and `device`. `out` gives its own by default."""
-    ctx, dtype = (
-        ctx or (current_context() if out is None else out.context),
-        getattr(out, "dtype", None) if dtype is None else dtype,
-    )
+def create(op: str, make: Callable[..., Tensor], ctx: Context | None, dtype: Any, out: Any = None) -> Any:
+    """Create an array with `make(dtype=, device=)`. The context and dtype default to those of `out`."""
+    ctx = ctx or (current_context() if out is None else out.context)
+    if dtype is None:
+        dtype = getattr(out, "dtype", None)
     with translated():
         if not isinstance(ctx, Context):
             raise TypeError(f"{op}: ctx must be a Context, such as mx.cpu(), not {ctx!r}")
@@ -28,15 +27,18 @@ def made(op: str, make: Callable[..., Tensor], ctx: Context | None, dtype: Any, 
 
 
 def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> Any:
-    """Return a copy, which is float32 unless it is of an NDArray."""
+    """Return a copy of `source_array`.
+
+    The default dtype is float32, or that of the source if it is an NDArray.
+    """
     if isinstance(source_array, State):
         source_array, dtype = source_array._tensor, source_array._tensor.dtype if dtype is None else dtype
-    return made("array", lambda **where: Tensor(nbt.asarray(source_array), **where), ctx, dtype)
+    return create("array", lambda **options: Tensor(nbt.asarray(source_array), **options), ctx, dtype)
 
 
 def full(shape: Any, val: float, ctx: Context | None = None, dtype: Any = None, out: Any = None) -> Any:
     """Return an array of `val`."""
-    return made("full", lambda **where: nbt.full(shape, number(val, **where)), ctx, dtype, out)
+    return create("full", lambda **options: nbt.full(shape, number(val, **options)), ctx, dtype, out)
 
 
 def zeros(
@@ -54,8 +56,8 @@ def ones(shape: Any, ctx: Context | None = None, dtype: Any = None, *, out: Any 
 
 
 def empty(shape: Any, ctx: Context | None = None, dtype: Any = None) -> Any:
-    """Return an array that has not been filled."""
-    return made("empty", lambda **where: nbt.empty(shape, **where), ctx, dtype)
+    """Return an uninitialized array."""
+    return create("empty", lambda **options: nbt.empty(shape, **options), ctx, dtype)
 
 
 def arange(
@@ -81,15 +83,15 @@ def arange(
         origin, stride = (float(x) if dtypes.is_float(dtype) else int(x) for x in (first, step))
         return (nbt.arange(count, device=device) * stride + origin).astype(dtype).repeat(repeat)
 
-    return made("arange", make, ctx, dtype, out)
+    return create("arange", make, ctx, dtype, out)
 
 
 def linspace(
     start: float, stop: float, num: int, endpoint: bool = True, ctx: Context | None = None, dtype: Any = None
 ) -> Any:
     """Return `num` evenly spaced numbers."""
-    return made(
-        "linspace", lambda **where: nbt.linspace(start, stop, num, endpoint=endpoint, **where), ctx, dtype
+    return create(
+        "linspace", lambda **options: nbt.linspace(start, stop, num, endpoint=endpoint, **options), ctx, dtype
     )
 
 
@@ -97,4 +99,4 @@ def eye(
     N: int, M: int = 0, k: int = 0, ctx: Context | None = None, dtype: Any = None, *, out: Any = None
 ) -> Any:
     """Return ones on diagonal `k`. With no `M`, the matrix is square."""
-    return made("eye", lambda **where: nbt.eye(N, M or N, k=k, **where), ctx, dtype, out)
+    return create("eye", lambda **options: nbt.eye(N, M or N, k=k, **options), ctx, dtype, out)

@@ -24,12 +24,15 @@ from nbtensor.io._source import Entry
 
 
 def save(fname: str | os.PathLike[str], data: Any) -> None:
-    """Write an array, a list of them or a dict, in MXNet's format. A failure leaves an old file whole."""
+    """Write an array, or a list or dict of them, in MXNet's format.
+
+    On failure, an existing file is left intact.
+    """
     if not isinstance(data, State | list | dict):
         raise ValueError(f"save: needs an NDArray, or a list or dict of them, not a {type(data).__name__}")
     data = data if isinstance(data, State) else data.copy()  # another thread may be changing it
     names = list(data) if isinstance(data, dict) else []
-    arrays = list(data.values()) if isinstance(data, dict) else data if isinstance(data, list) else [data]
+    arrays = [data] if isinstance(data, State) else list(data.values() if isinstance(data, dict) else data)
     if not all(isinstance(name, str) for name in names) or not all(isinstance(x, State) for x in arrays):
         raise TypeError("save: keys must be strings, and values NDArrays")
     if message := _suffixes.mismatch(fname, "mxnet"):
@@ -40,13 +43,13 @@ def save(fname: str | os.PathLike[str], data: Any) -> None:
 
 
 def load(fname: str | os.PathLike[str]) -> Any:
-    """Return the list or dict in a file of MXNet's, or any other that `nbtensor.load` reads, on the host."""
+    """Load a list or dict of host arrays from an MXNet file, or any other that `nbtensor.load` reads."""
     with translated():
         return _arrays_of(nbt.load(fname))
 
 
 def load_frombuffer(buf: Any) -> Any:
-    """Return `load` of bytes."""
+    """Return what `load` would for a file with these bytes."""
     with translated():
         return _arrays_of(_formats.read_bytes(buf))
 
@@ -67,7 +70,7 @@ def from_tensor(tensor: Tensor) -> Any:
     return wrapped(alias(tensor._array, storage_of(tensor), CPU), cpu(number))
 
 
-from_tensor.__module__ = "nbtensor.compat.mxnet.ndarray"  # which pickles name
+from_tensor.__module__ = "nbtensor.compat.mxnet.ndarray"  # the module that pickles refer to
 
 
 def from_numpy(ndarray: Any, zero_copy: bool = True) -> Any:
@@ -105,7 +108,7 @@ def from_dlpack(dlpack: Any) -> Any:
     data: Any = tensor._array
     if is_cuda(tensor.device):
         data.writeable = True
-    elif not data.flags.writeable:  # as NumPy takes all of these old capsules to be
+    elif not data.flags.writeable:  # NumPy treats every legacy capsule as read-only
         fields = data.__array_interface__ | {"data": (data.ctypes.data, False)}
         tensor = nbt.asarray(
             np.asarray(SimpleNamespace(__array_interface__=fields, owner=data)).view(data.dtype)
@@ -114,6 +117,6 @@ def from_dlpack(dlpack: Any) -> Any:
 
 
 def waitall() -> None:
-    """Wait for the work that has been given to each GPU."""
+    """Wait for the pending work on every GPU."""
     for used in list(opened.values()):
         used.synchronize()

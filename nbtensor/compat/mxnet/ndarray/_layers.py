@@ -1,4 +1,4 @@
-"""Layers, with channels on axis 1. The options that tuned cuDNN are taken, and change nothing."""
+"""Neural network layers, with channels on axis 1. The options that tune cuDNN are accepted and ignored."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import nbtensor as nbt
 from nbtensor import Tensor
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.shapes import Shape
-from nbtensor.compat.mxnet._state import alike, modes, operator
+from nbtensor.compat.mxnet._state import modes, operator, same_dtype
 from nbtensor.compat.mxnet.ndarray.random import generator
 from nbtensor.nn import functional
 
@@ -64,11 +64,11 @@ def Convolution(
     bias, axes = _checked(op, data, weight, bias, no_bias, num_filter), _spatial(data, layout, op)
     if kernel is not None and shapes.as_shape(kernel, op) != weight.shape[2:]:
         raise ValueError(f"{op}: a weight of shape {weight.shape} does not have the kernel {kernel}")
-    steps, margins, gaps = (
+    strides, paddings, dilations = (
         _each(value, default, axes, op) for value, default in ((stride, 1), (pad, 0), (dilate, 1))
     )
     return (functional.conv1d, functional.conv2d)[axes - 1](
-        data, weight, bias, steps, margins, gaps, num_group
+        data, weight, bias, strides, paddings, dilations, num_group
     )
 
 
@@ -86,7 +86,7 @@ def Pooling(
     count_include_pad: bool | None = None,
     layout: str | None = None,
 ) -> Tensor:
-    """Return the "max", "avg" or "sum" of each window. With the convention "full", the last may run over."""
+    """Return the "max", "avg" or "sum" of each window. The "full" convention keeps a last, partial window."""
     op = "Pooling"
     axes = _spatial(data, layout, op)
     if pool_type not in ("max", "avg", "sum") or pooling_convention not in ("valid", "full"):
@@ -95,19 +95,19 @@ def Pooling(
         )
     if global_pool:
         kernel, stride, pad = data.shape[2:], (), ()
-    sizes, steps, margins = (
+    sizes, strides, paddings = (
         _each(value, default, axes, op) for value, default in ((kernel, 0), (stride, 1), (pad, 0))
     )
-    ends = zip(data.shape[2:], sizes, steps, margins, strict=True)
-    beyond = [
-        (0, (size - length - 2 * margin) % max(1, step) * (pooling_convention == "full"))
-        for length, size, step, margin in ends
+    ends = zip(data.shape[2:], sizes, strides, paddings, strict=True)
+    beyond = [  # the extra padding that completes the last window
+        (0, (size - length - 2 * padding) % max(1, step) if pooling_convention == "full" else 0)
+        for length, size, step, padding in ends
     ]
-    around = [(margin, margin) for margin in margins]
+    around = [(padding, padding) for padding in paddings]
 
     def pooled(x: Tensor, kind: str, fill: float, widths: Any) -> Tensor:
         x = nbt.pad(x, [(0, 0), (0, 0), *widths], constant_values=fill) if np.any(widths) else x
-        return getattr(functional, f"{kind}_pool{axes}d")(x, sizes, steps)
+        return getattr(functional, f"{kind}_pool{axes}d")(x, sizes, strides)
 
     if pool_type == "max":
         return pooled(data, "max", dtypes.limits(data.dtype)[0], np.add(around, beyond)).astype(
@@ -140,7 +140,7 @@ def LeakyReLU(
 ) -> Tensor:
     """Return "leaky", "elu", "selu", "gelu", "prelu" with a `gamma` for each channel, or "rrelu"."""
     if act_type == "prelu" and gamma is not None:
-        slopes = alike("LeakyReLU", data, gamma)[1]
+        slopes = same_dtype("LeakyReLU", data, gamma)[1]
         return nbt.where(
             data > 0,
             data,
@@ -166,9 +166,9 @@ def LeakyReLU(
 def Dropout(
     data: Tensor, p: float = 0.5, mode: str = "training", axes: Any = (), cudnn_off: bool = False
 ) -> Tensor:
-    """Return `data` with a share `p` of it zeroed and the rest scaled up, in "training" or "always".
+    """Zero each element with probability `p` and scale up the rest, in `mode` "training" or "always".
 
-    The mask is the same along `axes`.
+    The mask is shared along `axes`.
     """
     if not 0 <= p <= 1 or mode not in ("training", "always"):
         raise ValueError(f"Dropout: needs p from 0 to 1 and 'training' or 'always', not {p!r} and {mode!r}")
@@ -184,12 +184,12 @@ def Dropout(
 def _checked(
     op: str, data: Tensor, weight: Tensor, bias: Tensor | None, no_bias: bool, count: int | None
 ) -> Any:
-    """The bias to use."""
+    """Validate a layer's arguments, and return the bias to use, or None."""
     if bias is None and not no_bias:
         raise ValueError(f"{op}: needs a bias, or no_bias=True")
     if count not in (None, len(weight)):
         raise ValueError(f"{op}: a weight of shape {weight.shape} does not give {count} outputs")
-    alike(op, data, weight, *[bias] * (not no_bias))
+    same_dtype(op, data, weight, *([] if no_bias else [bias]))
     return None if no_bias else bias
 
 

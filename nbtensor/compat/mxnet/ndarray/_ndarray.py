@@ -44,7 +44,10 @@ def _in_place(op: Any) -> Any:
 
 
 def _key(key: Any, x: Tensor) -> tuple[Any, ...]:
-    """Every array in it holds positions, even one of floats or bools."""
+    """Convert an MXNet subscript.
+
+    Each array in it holds integer positions, even an array of floats or bools.
+    """
 
     def item(part: Any) -> Any:
         if isinstance(part, State):
@@ -56,7 +59,7 @@ def _key(key: Any, x: Tensor) -> tuple[Any, ...]:
 
 
 def _taken(data: Tensor, key: tuple[Any, ...]) -> Tensor:
-    """A view if it is one block of memory, or if `data`, which then came from elsewhere, is not."""
+    """Return `data[key]`, as a view if it is contiguous or if `data` itself is not, and else as a copy."""
     found = data[key]
     return found if found._array.flags.c_contiguous or not data._array.flags.c_contiguous else found.copy()
 
@@ -64,7 +67,7 @@ def _taken(data: Tensor, key: tuple[Any, ...]) -> Tensor:
 _getitem = operator(_taken, view=True, name="getitem")
 _reshape = operator(lambda data, shape: data.reshape(shape), view=True, name="reshape")
 _moved = operator(lambda data, device, dtype: data.astype(dtype, device=device), casts=True, name="copyto")
-_stretched = operator(nbt.broadcast_to)
+_broadcast = operator(nbt.broadcast_to)
 
 
 class NDArray(State):
@@ -97,17 +100,17 @@ class NDArray(State):
 
     @property
     def dtype(self) -> Any:
-        """NumPy's class for the elements."""
+        """The NumPy scalar type of the elements."""
         return self._tensor.dtype.type
 
     @property
     def context(self) -> Context:
-        """Where it is."""
+        """The device that holds the array."""
         return self._context
 
     @property
     def grad(self) -> NDArray | None:
-        """What `backward` has left, or None before `attach_grad`."""
+        """The gradient that `backward` stores, or None before `attach_grad`."""
         return self._record.grad if isinstance(self._record, Leaf) else None
 
     @property
@@ -123,7 +126,7 @@ class NDArray(State):
 
     @property
     def T(self) -> NDArray:
-        """A copy with the axes in reverse."""
+        """A copy with the axes reversed."""
         return self.transpose()
 
     ctx = context
@@ -134,17 +137,20 @@ class NDArray(State):
         return self._tensor.detach()
 
     def asnumpy(self) -> Array:
-        """Return a copy for NumPy."""
+        """Return a copy as a NumPy array."""
         return Tensor(self._tensor, device="cpu").numpy()
 
     def asscalar(self) -> Any:
-        """Return the only element, as one of NumPy's numbers."""
+        """Return the only element as a NumPy scalar."""
         if self.size != 1:
             raise ValueError(f"asscalar: the array has shape {self.shape}, not one element")
         return self.asnumpy().flat[0]
 
     def astype(self, dtype: Any, copy: bool = True) -> NDArray:
-        """Return a copy as `dtype`, or without `copy`, the array itself if it has that."""
+        """Return a copy as `dtype`.
+
+        With ``copy=False``, return the array itself if it already has that dtype.
+        """
         return (
             self if not copy and as_dtype(dtype, "astype") == self._tensor.dtype else _unary.cast(self, dtype)
         )
@@ -154,7 +160,7 @@ class NDArray(State):
         return _unary.identity(self)
 
     def tostype(self, stype: str) -> NDArray:
-        """Return a copy, for the "default" storage. There is no other."""
+        """Return a copy. Only the "default" storage type, which is dense, is supported."""
         if stype != "default":
             raise MXNetError(f"tostype: sparse arrays, such as {stype!r}, are not supported")
         return self.copy()
@@ -170,29 +176,29 @@ class NDArray(State):
         return moved
 
     def as_in_context(self, context: Context) -> NDArray:
-        """Return the array itself if it is there, and else a copy."""
+        """Return the array itself if it is in `context`, and else a copy there."""
         return self if context == self._context else self.copyto(context)
 
     as_in_ctx = as_in_context
 
     def wait_to_read(self) -> None:
-        """Wait until it has been computed."""
+        """Wait until the array has been computed."""
         _exchange.waitall()
 
     def reshape(self, *shape: Any, reverse: bool = False, **named: Any) -> NDArray:
-        """Return a view in this shape, which may have the codes of `mx.nd.reshape`."""
+        """Return a view in this shape, which may contain the special values of `mx.nd.reshape`."""
         if bool(shape) == bool(named) or named.keys() - {"shape"}:
             raise TypeError("reshape: give the sizes one by one, as a tuple, or as shape=")
         with translated():
-            codes = named["shape"] if named else shape[0] if len(shape) == 1 else shape
-            return _reshape(self, _shapes.decoded(self.shape, codes, reverse))
+            codes = named.get("shape", shape[0] if len(shape) == 1 else shape)
+            return _reshape(self, _shapes.resolved_shape(self.shape, codes, reverse))
 
     def broadcast_to(self, shape: Any) -> NDArray:
-        """Return a copy that is stretched to `shape`, which may have more axes."""
-        return _stretched(self, shape)
+        """Return a copy that is broadcast to `shape`, which may have more axes."""
+        return _broadcast(self, shape)
 
     def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
-        """Make it a leaf, with a `grad` of zeros that `backward` will "write" or "add" to."""
+        """Make the array a leaf, with a `grad` of zeros that `backward` will "write" or "add" to."""
         if stype not in (None, "default"):
             raise MXNetError("attach_grad: sparse gradients are not supported")
         autograd.mark_variables(self, _creation.zeros(self.shape, self._context, self.dtype), grad_req)
@@ -200,7 +206,7 @@ class NDArray(State):
     def backward(
         self, out_grad: NDArray | None = None, retain_graph: bool = False, train_mode: bool = True
     ) -> None:
-        """Fill `grad` of each leaf that this came from. By default each element has weight 1."""
+        """Fill `grad` of each leaf that this array was computed from. `out_grad` defaults to ones."""
         autograd.backward(self, out_grad, retain_graph, train_mode)
 
     def detach(self) -> NDArray:
@@ -214,7 +220,7 @@ class NDArray(State):
     def __setitem__(self, key: Any, value: Any) -> None:
         records, given = modes.get()[0], isinstance(value, NDArray)
         if given and isinstance(key, slice) and key == slice(None):
-            value = value if value.shape == self.shape else _stretched(value, self.shape)
+            value = value if value.shape == self.shape else _broadcast(value, self.shape)
             value.copyto(self)
         elif records and (given or is_recorded(self)):
             refuse_write()

@@ -1,4 +1,4 @@
-"""Reductions, which keep the dtype. No axis, or an empty tuple, is all of them."""
+"""Reductions, which keep the dtype. An `axis` of None or of an empty tuple reduces over all axes."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _TIED = Primitive(
 
 
 def _extreme(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Each element of a tie gets the whole gradient."""
+    """Wrap `max` or `min` so that, as in MXNet, each tied element gets the whole gradient."""
 
     def run(x: Tensor, axes: Shape, keepdims: bool) -> Tensor:
         found = function(x.detach(), axes, keepdims=True)
@@ -67,13 +67,13 @@ def norm(data: Tensor, ord: int = 2, axis: Any = None, keepdims: bool = False) -
 
 @operator
 def argmax(data: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """Return where the first greatest element is, in the dtype of `data`."""
+    """Return the index of the first maximum, in the dtype of `data`."""
     return nbt.argmax(data, axis, keepdims=bool(keepdims)).astype(data.dtype)
 
 
 @operator
 def argmin(data: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """Return where the first least element is, in the dtype of `data`."""
+    """Return the index of the first minimum, in the dtype of `data`."""
     return nbt.argmin(data, axis, keepdims=bool(keepdims)).astype(data.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Slicing, picking and ordering. Indices may have any dtype, and floats are cut toward zero."""
+"""Slicing, gathering and sorting. Indices may have any dtype, and floats are truncated toward zero."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from nbtensor._base import shapes
 from nbtensor.compat.mxnet._state import as_dtype, number, operator
 
 
-def box(begin: Any, end: Any, step: Any = ()) -> tuple[Any, ...]:
-    """The key for these bounds of the leading axes."""
+def slices_for(begin: Any, end: Any, step: Any = ()) -> tuple[Any, ...]:
+    """Return the tuple of slices for these bounds of the leading axes."""
     starts, stops, steps = (list(part) if np.ndim(part) else [part] for part in (begin, end, step))
     if len(starts) != len(stops) or len(steps) > len(starts):
         raise ValueError(f"slice: begin {begin}, end {end} and step {step} differ in length")
@@ -24,8 +24,11 @@ def box(begin: Any, end: Any, step: Any = ()) -> tuple[Any, ...]:
 
 @operator
 def slice(data: Tensor, begin: Any, end: Any, step: Any = ()) -> Tensor:
-    """Return a copy of a box, with bounds as in Python for each leading axis."""
-    return data[box(begin, end, step)]
+    """Return a copy of a slice.
+
+    `begin`, `end` and `step` have an entry for each leading axis, as in Python.
+    """
+    return data[slices_for(begin, end, step)]
 
 
 crop = slice
@@ -33,11 +36,11 @@ crop = slice
 
 @operator
 def slice_axis(data: Tensor, axis: int, begin: int, end: int | None) -> Tensor:
-    """Return a copy from `begin` to `end` along one axis. Neither may overshoot."""
+    """Return a copy from `begin` to `end` along one axis. Both must lie within the axis."""
     axis = shapes.as_axis(axis, data.ndim, "slice_axis")
     if abs(begin) > data.shape[axis] or abs(end or 0) > data.shape[axis]:
         raise IndexError(f"slice_axis: {begin} to {end} is outside axis {axis} of shape {data.shape}")
-    return data[box([None] * axis + [begin], [None] * axis + [end])]
+    return data[slices_for([None] * axis + [begin], [None] * axis + [end])]
 
 
 @operator
@@ -50,7 +53,7 @@ def slice_like(data: Tensor, shape_like: Tensor, axes: Any = ()) -> Tensor:
             f"slice_like: cannot cut shape {data.shape} like {shape_like.shape} along {tuple(chosen)}"
         )
     return data[
-        box([0] * data.ndim, [shape_like.shape[k] if k in chosen else None for k in range(data.ndim)])
+        slices_for([0] * data.ndim, [shape_like.shape[k] if k in chosen else None for k in range(data.ndim)])
     ]
 
 
@@ -68,7 +71,10 @@ def _positions(indices: Tensor, size: int, mode: str, op: str) -> Tensor:
 
 @operator
 def take(a: Tensor, indices: Tensor, axis: int = 0, mode: str = "clip") -> Tensor:
-    """Return the slices at `indices`. By default those outside are clipped, so -1 is the first."""
+    """Return the slices at `indices`.
+
+    By default indices are clipped to the axis, so -1 gives the first slice.
+    """
     return nbt.take(a, _positions(indices, a.shape[shapes.as_axis(axis, a.ndim, "take")], mode, "take"), axis)
 
 
@@ -102,7 +108,7 @@ def fill_element_0index(lhs: Tensor, mhs: Tensor, rhs: Tensor) -> Tensor:
 def one_hot(
     indices: Tensor, depth: int, on_value: float = 1, off_value: float = 0, dtype: Any = None
 ) -> Tensor:
-    """Return a new last axis that is on at each index. One outside it gives a row that is all off."""
+    """Return a one-hot encoding along a new last axis. An index out of range gives a row of `off_value`."""
     hot = indices.astype(nbt.int64)[..., None] == nbt.arange(
         shapes.as_shape(depth, "one_hot")[0], device=indices.device
     )
@@ -125,7 +131,10 @@ def topk(
     is_ascend: bool = False,
     dtype: Any = None,
 ) -> Any:
-    """Return "indices", "value", "both" or "mask" for the `k` greatest, or if `is_ascend` least. 0 is all."""
+    """Return "indices", "value", "both" or "mask" for the `k` largest elements.
+
+    With `is_ascend`, the smallest are taken instead. With ``k=0``, all are taken.
+    """
     if ret_typ not in ("indices", "value", "both", "mask"):
         raise ValueError(f"topk: ret_typ must be 'indices', 'value', 'both' or 'mask', not {ret_typ!r}")
     lines, axis = (data.reshape(-1), 0) if axis is None else (data, shapes.as_axis(axis, data.ndim, "topk"))
@@ -141,7 +150,7 @@ def topk(
 
 @operator
 def sort(data: Tensor, axis: int | None = -1, is_ascend: bool = True) -> Tensor:
-    """Return `data` in order along `axis`, or flattened if that is None."""
+    """Return `data` sorted along `axis`. With None, it is flattened first."""
     return nbt.sort(data, axis, descending=not is_ascend)
 
 

@@ -1,4 +1,4 @@
-"""Reshaping, broadcasting, joining and padding. All give copies."""
+"""Reshaping, broadcasting, joining and padding. All of these return copies."""
 
 from __future__ import annotations
 
@@ -12,11 +12,15 @@ import nbtensor as nbt
 from nbtensor import Tensor
 from nbtensor._base import shapes
 from nbtensor._base.shapes import Shape
-from nbtensor.compat.mxnet._state import alike, operator
+from nbtensor.compat.mxnet._state import operator, same_dtype
 
 
-def decoded(shape: Shape, codes: Any, reverse: bool) -> Shape:
-    """0 keeps a size, -1 is inferred, -2 keeps the rest, -3 merges two, and -4 splits one in two."""
+def resolved_shape(shape: Shape, codes: Any, reverse: bool) -> Shape:
+    """Resolve the special values in a target shape.
+
+    0 keeps a size, -1 is inferred, -2 keeps the remaining sizes, -3 merges two axes, and -4 splits one in
+    two.
+    """
     given = shapes.as_ints(codes, "a size", "reshape")
     sizes, left = (list(part[:: -1 if reverse else 1]) for part in (shape, given))
     out: list[int] = []
@@ -41,13 +45,16 @@ def decoded(shape: Shape, codes: Any, reverse: bool) -> Shape:
                 del sizes[:1]
     except (IndexError, ZeroDivisionError):
         raise ValueError(f"reshape: the codes {given} do not fit shape {shape}") from None
-    return tuple(out[:: -1 if reverse else 1])
+    return tuple(reversed(out) if reverse else out)
 
 
 @operator
 def reshape(data: Tensor, shape: Any, reverse: bool = False) -> Tensor:
-    """Return a copy in `shape`, which may have MXNet's codes. With `reverse` they are read from the right."""
-    return data.reshape(decoded(data.shape, shape, reverse))
+    """Return a copy in `shape`, in which 0 and -1 to -4 are special.
+
+    With `reverse`, they apply from the right.
+    """
+    return data.reshape(resolved_shape(data.shape, shape, reverse))
 
 
 @operator
@@ -94,19 +101,19 @@ def moveaxis(tensor: Tensor, source: Any, destination: Any) -> Tensor:
 
 @operator
 def flip(data: Tensor, axis: Any) -> Tensor:
-    """Return `data` backward along these axes."""
+    """Return `data` reversed along these axes."""
     return nbt.flip(data, axis)
 
 
 @operator
 def tile(data: Tensor, reps: Any) -> Tensor:
-    """Return so many copies along each axis."""
+    """Return `data` tiled `reps` times along each axis."""
     return nbt.tile(data, reps)
 
 
 @operator
 def repeat(data: Tensor, repeats: int, axis: int | None = None) -> Tensor:
-    """Return each element so many times."""
+    """Return `data` with each element repeated `repeats` times."""
     return nbt.repeat(data, shapes.as_int(repeats, "repeats", "repeat"), axis)
 
 
@@ -124,7 +131,7 @@ def size_array(data: Tensor) -> Tensor:
 
 @operator
 def broadcast_to(data: Tensor, shape: Any) -> Tensor:
-    """Return `data` stretched to a shape of the same rank, in which 0 keeps a size."""
+    """Return `data` broadcast to a shape of the same rank, in which 0 keeps a size."""
     sizes = shapes.as_shape(shape, "broadcast_to")
     if len(sizes) != data.ndim:
         raise ValueError(f"broadcast_to: {sizes} must have the rank of {data.shape}")
@@ -133,22 +140,22 @@ def broadcast_to(data: Tensor, shape: Any) -> Tensor:
 
 @operator
 def broadcast_axes(data: Tensor, axis: Any = (), size: Any = ()) -> Tensor:
-    """Return `data` with these axes of size 1 stretched."""
-    return _stretched(data, axis, shapes.as_shape(size, "broadcast_axes"), "broadcast_axes")
+    """Return `data` with these axes of size 1 broadcast to `size`."""
+    return _broadcast(data, axis, shapes.as_shape(size, "broadcast_axes"), "broadcast_axes")
 
 
 @operator
 def broadcast_like(lhs: Tensor, rhs: Tensor, lhs_axes: Any = None, rhs_axes: Any = None) -> Tensor:
-    """Return `lhs` stretched to the shape of `rhs`, or along its own axes to the sizes of those others."""
+    """Return `lhs` broadcast to the shape of `rhs`, or only along `lhs_axes` to the sizes of `rhs_axes`."""
     op = "broadcast_like"
     if lhs_axes is None and rhs_axes is None:
         return nbt.broadcast_to(lhs, rhs.shape)
     if lhs_axes is None or rhs_axes is None or not (axes := shapes.as_ints(rhs_axes, "axis", op)):
         raise ValueError(f"{op}: give both lhs_axes and rhs_axes, and not empty, or else neither")
-    return _stretched(lhs, lhs_axes, tuple(rhs.shape[shapes.as_axis(k, rhs.ndim, op)] for k in axes), op)
+    return _broadcast(lhs, lhs_axes, tuple(rhs.shape[shapes.as_axis(k, rhs.ndim, op)] for k in axes), op)
 
 
-def _stretched(x: Tensor, axis: Any, sizes: Shape, op: str) -> Tensor:
+def _broadcast(x: Tensor, axis: Any, sizes: Shape, op: str) -> Tensor:
     axes = shapes.as_ordered_axes(axis, x.ndim, op)
     if len(axes) != len(sizes) or any(x.shape[k] != 1 for k in axes):
         raise ValueError(
@@ -162,29 +169,29 @@ def _stretched(x: Tensor, axis: Any, sizes: Shape, op: str) -> Tensor:
 @operator
 def concat(*data: Tensor, dim: int = 1) -> Tensor:
     """Return the arrays joined, by default along axis 1."""
-    return nbt.concat(alike("concat", *data), dim)
+    return nbt.concat(same_dtype("concat", *data), dim)
 
 
 def concatenate(arrays: Sequence[Any], axis: int = 0, always_copy: bool = True) -> Any:
-    """Return a list of arrays joined. Without `always_copy`, a lone one comes back itself."""
+    """Return a list of arrays joined. With ``always_copy=False``, a single array is returned itself."""
     return arrays[0] if len(arrays) == 1 and not always_copy else concat(*arrays, dim=axis)
 
 
 @operator
 def stack(*data: Tensor, axis: int = 0) -> Tensor:
     """Return the arrays joined along a new axis."""
-    return nbt.stack(alike("stack", *data), axis)
+    return nbt.stack(same_dtype("stack", *data), axis)
 
 
 @operator
 def split(data: Tensor, num_outputs: int, axis: int = 1, squeeze_axis: bool = False) -> Any:
-    """Return a list of equal parts, by default along axis 1. A lone part comes bare."""
+    """Return a list of equal parts, by default along axis 1. A single part is returned without a list."""
     return _parts(data, shapes.as_int(num_outputs, "num_outputs", "split"), axis, squeeze_axis)
 
 
 @operator
 def split_v2(ary: Tensor, indices_or_sections: Any, axis: int = 0, squeeze_axis: bool = False) -> Any:
-    """Return `split`, into so many parts or at these points."""
+    """Split as `split` does, into a number of equal parts or at the given indices."""
     return _parts(ary, indices_or_sections, axis, squeeze_axis)
 
 
@@ -199,15 +206,13 @@ def pad(data: Tensor, mode: Any, pad_width: Any, constant_value: float = 0) -> T
     widths: Any = shapes.as_shape(pad_width, "pad")
     if mode not in ("constant", "edge", "reflect") or len(widths) != 2 * data.ndim:
         raise ValueError(f"pad: needs mode 'constant', 'edge' or 'reflect', and {2 * data.ndim} widths")
-    fill = alike("pad", data, constant_value)[1]
+    fill = same_dtype("pad", data, constant_value)[1]
     return nbt.pad(data, np.reshape(widths, (-1, 2)).tolist(), mode, constant_values=fill)
 
 
-Concat, Flatten, Reshape, SwapAxis, broadcast_axis, reverse = (
-    concat,
-    flatten,
-    reshape,
-    swapaxes,
-    broadcast_axes,
-    flip,
-)
+Concat = concat
+Flatten = flatten
+Reshape = reshape
+SwapAxis = swapaxes
+broadcast_axis = broadcast_axes
+reverse = flip

@@ -1,4 +1,4 @@
-"""Graphs of ops that wait for their inputs, and `CachedOp`, which runs one."""
+"""`Symbol`, a graph of ops on named inputs, and `CachedOp`, which evaluates one."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _arithmetic(op: Any, reflected: bool = False) -> Any:
 
 
 class Symbol:
-    """An op on other symbols and plain values, or with no op, an input."""
+    """A node of a graph: an op on other symbols and plain values, or an input if it has no op."""
 
     def __init__(self, name: str | None, op: Any = None, arguments: dict[str, Any] | None = None) -> None:
         self.name, self._op, self._arguments = name or _fresh(op), op, arguments or {}
@@ -63,7 +63,10 @@ def _fresh(op: Any) -> str:
 
 
 def Variable(name: str, shape: Any = None, dtype: Any = None) -> Symbol:
-    """Return an input. It takes the shape and dtype of what it is given."""
+    """Return a named input.
+
+    `shape` and `dtype` are ignored, and come from the array that is passed for it.
+    """
     if not isinstance(name, str) or not name:
         raise TypeError(f"Variable: needs a name, not {name!r}")
     return Symbol(name)
@@ -90,10 +93,8 @@ def _layer(op: Any) -> Callable[..., Symbol]:
             name, op, inputs | {key: x for key, x in given.items() if key not in (*inputs, *unused)}
         )
 
-    layer.__name__, layer.__doc__ = (
-        op.__name__,
-        f"Return `mx.nd.{op.__name__}` as a symbol. Missing inputs are made.",
-    )
+    layer.__name__ = op.__name__
+    layer.__doc__ = f"Return `mx.nd.{op.__name__}` as a symbol. Each missing input becomes a new variable."
     return layer
 
 

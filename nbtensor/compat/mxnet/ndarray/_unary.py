@@ -10,7 +10,7 @@ from typing import Any
 import nbtensor as nbt
 from nbtensor import Tensor
 from nbtensor._base import dtypes
-from nbtensor.compat.mxnet._state import alike, operator
+from nbtensor.compat.mxnet._state import operator, same_dtype
 
 
 def _unary(name: str, function: Callable[[Tensor], Tensor]) -> Any:
@@ -89,29 +89,29 @@ def cast(data: Tensor, dtype: Any) -> Tensor:
 
 @operator
 def clip(data: Tensor, a_min: float, a_max: float) -> Tensor:
-    """Return `data` within both bounds."""
-    return nbt.clip(*alike("clip", data, a_min, a_max))
+    """Return `data` clipped to the range from `a_min` to `a_max`."""
+    return nbt.clip(*same_dtype("clip", data, a_min, a_max))
 
 
 @operator
 def softmax(data: Tensor, axis: int = -1, temperature: float | None = None) -> Tensor:
-    """Return the softmax of `data` over `temperature`."""
-    return nbt.softmax(_cooled(data, temperature), axis)
+    """Return the softmax of ``data / temperature``."""
+    return nbt.softmax(_divided_by_temperature(data, temperature), axis)
 
 
 @operator
 def log_softmax(data: Tensor, axis: int = -1, temperature: float | None = None) -> Tensor:
     """Return the logarithm of `softmax`."""
-    return nbt.log_softmax(_cooled(data, temperature), axis)
+    return nbt.log_softmax(_divided_by_temperature(data, temperature), axis)
 
 
 @operator
 def softmin(data: Tensor, axis: int = -1, temperature: float | None = None) -> Tensor:
-    """Return `softmax` of minus `data`."""
-    return nbt.softmax(-_cooled(data, temperature), axis)
+    """Return `softmax` of ``-data``."""
+    return nbt.softmax(-_divided_by_temperature(data, temperature), axis)
 
 
-def _cooled(x: Tensor, temperature: float | None) -> Tensor:
+def _divided_by_temperature(x: Tensor, temperature: float | None) -> Tensor:
     if not dtypes.is_float(x.dtype):
         raise TypeError(f"softmax: needs floats, not {x.dtype}")
     return x if temperature is None else x / float(temperature)

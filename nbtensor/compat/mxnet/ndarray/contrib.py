@@ -1,4 +1,4 @@
-"""The tests on floats from `mx.nd.contrib`."""
+"""`isfinite`, `isinf` and `isnan` from `mx.nd.contrib`."""
 
 from nbtensor.compat.mxnet.base import unsupported
 from nbtensor.compat.mxnet.ndarray._unary import isfinite, isinf, isnan

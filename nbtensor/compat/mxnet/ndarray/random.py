@@ -1,4 +1,4 @@
-"""Random arrays, from one stream. Its numbers are NumPy's, not those that MXNet gave for a seed."""
+"""Random arrays from one global generator. A seed gives NumPy's numbers, which differ from MXNet's."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from nbtensor._base import shapes
 from nbtensor.compat.mxnet._state import State, operator
 from nbtensor.compat.mxnet.base import MXNetError, unsupported
 from nbtensor.compat.mxnet.context import Context
-from nbtensor.compat.mxnet.ndarray._creation import made
+from nbtensor.compat.mxnet.ndarray._creation import create
 
 __all__ = ["normal", "randint", "randn", "seed", "shuffle", "uniform"]
 
@@ -18,7 +18,7 @@ generator = nbt.random.Generator()
 
 
 def seed(seed_state: int, ctx: Any = "all") -> None:
-    """Restart the stream."""
+    """Seed the global generator."""
     generator.state = nbt.random.Generator(shapes.as_int(seed_state, "the seed", "seed") % 2**64).state
 
 
@@ -30,7 +30,7 @@ def uniform(
     ctx: Context | None = None,
     out: Any = None,
 ) -> Any:
-    """Return numbers from `low` up to `high`."""
+    """Return uniformly distributed numbers from `low` up to `high`."""
     return _drawn("uniform", (low, high), shape, dtype, ctx, out)
 
 
@@ -42,12 +42,12 @@ def normal(
     ctx: Context | None = None,
     out: Any = None,
 ) -> Any:
-    """Return normal numbers."""
+    """Return normally distributed numbers."""
     return _drawn("normal", (loc, scale), shape, dtype, ctx, out)
 
 
 def randn(*shape: int, **options: Any) -> Any:
-    """Return `normal`, in a shape that is given size by size."""
+    """Return `normal` numbers, with each size of the shape as a separate argument."""
     return normal(shape=shape or None, **options)
 
 
@@ -70,7 +70,9 @@ def _drawn(
     if any(isinstance(value, State) for value in parameters):
         raise MXNetError(f"{name}: arrays of parameters are not supported; scale and shift the result")
     sizes = getattr(out, "shape", (1,)) if shape is None else shape
-    return made(name, lambda **where: getattr(generator, name)(*parameters, sizes, **where), ctx, dtype, out)
+    return create(
+        name, lambda **options: getattr(generator, name)(*parameters, sizes, **options), ctx, dtype, out
+    )
 
 
 __getattr__ = unsupported("mx.nd.random")
