@@ -1,7 +1,7 @@
-"""Running a scalar Python function on traced tensors, which adds what it does to the graph.
+"""The interpreter of `elementwise`, which runs a scalar function on traced tensors to build its graph.
 
-Both sides of a branch run, and their variables are merged by `where`. A loop's body runs on placeholders,
-until the types that it gives its variables have settled.
+Both sides of a branch run, and `where` merges their variables. A loop's body is traced on placeholders, again
+and again until the types of its variables reach a fixed point.
 """
 
 from __future__ import annotations
@@ -18,33 +18,33 @@ from typing import Any
 from nbtensor._base import shapes
 from nbtensor._base.trees import leaves_of, mapped, rebuilt
 from nbtensor._core.observers import observed_by, observers
-from nbtensor._frontend.interpreter import LONGEST_UNROLLED, LOOPING, RESULT, RETURNED, RUNNING, Frame
-from nbtensor._frontend.loops import Body
+from nbtensor._frontend.interpreter import LOOPING, MAX_UNROLLED_ITEMS, RESULT, RETURNED, RUNNING, Frame
+from nbtensor._frontend.loops import LoopBodyRecorder
 from nbtensor._frontend.numbers import Numbers, plain
 from nbtensor._tensor import Tensor
 
 
 class ElementwiseFrame(Frame):
-    """`guard` is where the call matters at all: a loop elsewhere might never end."""
+    """`predicate` marks the elements that execute the current code. On the others, a loop might never end."""
 
-    op, covers = "elementwise", "scalar arithmetic, a branch or a loop"
+    op, supported_syntax = "elementwise", "scalar arithmetic, a branch or a loop"
     remedy = "write it as a function of scalars"
     numbers: Numbers
 
     def __init__(
-        self, function: types.FunctionType, numbers: Numbers, guard: Any = True, depth: int = 0
+        self, function: types.FunctionType, numbers: Numbers, predicate: Any = True, depth: int = 0
     ) -> None:
         super().__init__(function, numbers, depth)
-        self.guard = guard
+        self.predicate = predicate
 
     def call(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         return super().call([*map(plain, arguments)], {name: plain(x) for name, x in options.items()})
 
-    def _outside(self, key: Hashable, read: Callable[[], Any]) -> Any:
+    def _captured(self, key: Hashable, read: Callable[[], Any]) -> Any:
         return plain(read())
 
     def _inner(self, function: types.FunctionType, given: Any) -> Frame:
-        return ElementwiseFrame(function, self.numbers, self.guard, self.depth + 1)
+        return ElementwiseFrame(function, self.numbers, self.predicate, self.depth + 1)
 
     # Branches
 
@@ -53,12 +53,13 @@ class ElementwiseFrame(Frame):
             return then() if condition else otherwise()
         before, sides = self.variables, []
         for truth, action in ((condition, then), (~condition, otherwise)):
-            with self._guarded(truth):
+            with self._predicated(truth):
                 self.variables = dict(before)
                 sides.append((action(), self.variables))
         (first, left), (second, right) = sides
         for side, other in ((left, right), (right, left)):
-            if side[RUNNING] is not False:  # and so may yet read what it has not assigned
+            # This side continues, so it may read a variable that it has not assigned.
+            if side[RUNNING] is not False:
                 side |= {name: math.nan for name in other if name not in side and self._is_float(name, other)}
         self.variables = left | right
         for name in (name for name in left if name in right):
@@ -70,10 +71,10 @@ class ElementwiseFrame(Frame):
         return name != RESULT and isinstance(value, Tensor | float) and self.numbers.kind(value).kind == "f"
 
     @contextlib.contextmanager
-    def _guarded(self, truth: Any) -> Iterator[None]:
-        before, self.guard = self.guard, self.numbers.both(self.guard, truth)
+    def _predicated(self, truth: Any) -> Iterator[None]:
+        before, self.predicate = self.predicate, self.numbers.both(self.predicate, truth)
         yield
-        self.guard = before
+        self.predicate = before
 
     # Loops
 
@@ -81,24 +82,28 @@ class ElementwiseFrame(Frame):
         bounds = self._bounds(node.iter)
         if bounds and (any(isinstance(x, Tensor) for x in bounds) or not _needs_unrolling(node)):
             self._counted(node, *bounds)
-        elif not isinstance(items := self._visit(node.iter), tuple | range) or len(items) > LONGEST_UNROLLED:
+        elif (
+            not isinstance(items := self._visit(node.iter), tuple | range) or len(items) > MAX_UNROLLED_ITEMS
+        ):
             for index in (part for part in ast.walk(node) if bounds and isinstance(part, ast.Subscript)):
                 raise self.source.error(index, _INDEXING)
-            raise TypeError(f"a loop goes over a range, or over a tuple of up to {LONGEST_UNROLLED} items")
-        else:
+            raise TypeError(f"a loop goes over a range, or over a tuple of up to {MAX_UNROLLED_ITEMS} items")
+        else:  # unroll the loop
             for item in items:
-                self._if_running(functools.partial(self._turn, node, item), LOOPING)
+                self._if_running(functools.partial(self._iteration, node, item), LOOPING)
         self._after_loop(node, False)
 
     def _bounds(self, node: ast.expr) -> list[Any]:
-        """The start, stop and step, if this is a range or the reverse of one that has no step."""
+        """Return the start, stop and step of a `range` or a reversed one with step 1, and else `[]`."""
         if not isinstance(node, ast.Call):
             return []
         function = self._visit(node.func)
         if function is reversed and (inner := self._bounds(node.args[0])) and repr(inner[2]) == "1":
             return [*(self.numbers.operate(operator.sub, x, 1) for x in inner[1::-1]), -1]
         given = [self._visit(x) for x in node.args] if function is range else []
-        return given and [*([0, *given] if len(given) == 1 else given), 1][:3]
+        if len(given) == 1:
+            given = [0, *given]
+        return [*given, 1][:3] if given else []
 
     def _counted(self, node: ast.For, start: Any, stop: Any, step: Any) -> None:
         numbers, counter = self.numbers, f" counter {id(node)}"
@@ -110,51 +115,54 @@ class ElementwiseFrame(Frame):
                 return numbers.operate(
                     operator.lt if step > 0 else operator.gt, self.variables[counter], stop
                 )
-            return (
-                numbers.operate(operator.sub, stop, self.variables[counter])
-                * ((step > 0).astype(int) - (step < 0))
-                > 0
-            )
+            remaining = numbers.operate(operator.sub, stop, self.variables[counter])
+            direction = (step > 0).astype(int) - (step < 0)
+            return remaining * direction > 0
 
-        def turn() -> None:
+        def iterate() -> None:
             item = self.variables[counter]
             if numbers.is_natural(start) and numbers.is_natural(step):
                 numbers.note_natural(item)
             self.variables[counter] = numbers.operate(operator.add, item, step)
-            self._turn(node, item)
+            self._iteration(node, item)
 
         self.variables[counter] = start
-        self._loop(test(), test, turn, node)
+        self._loop(test(), test, iterate, node)
         del self.variables[counter]
 
-    def _loop(self, first: Any, test: Callable[[], Any], turn: Callable[[], None], node: ast.stmt) -> None:
-        numbers, first = self.numbers, self.numbers.both(self.guard, first)
-        before, guard, outer = self.variables, self.guard, observers()
-        models: dict[str, Any] = {}  # of the variables that a turn changes: values of their types
+    def _loop(self, first: Any, test: Callable[[], Any], iterate: Callable[[], None], node: ast.stmt) -> None:
+        numbers, first = self.numbers, self.numbers.both(self.predicate, first)
+        before, predicate, outer = self.variables, self.predicate, observers()
+        templates: dict[str, Any] = {}  # a zero of the type of each variable that an iteration changes
         shape: shapes.Shape = ()
         while True:
-            body = Body(shape, numbers.device)
-            active, carried = mapped(lambda model: body.variable(numbers.kind(model)), (True, models))  # noqa: B023
-            self.variables, self.guard = before | carried | {RETURNED: False}, active
+            body = LoopBodyRecorder(shape, numbers.device)
+            active, carried = mapped(lambda x: body.variable(numbers.kind(x)), (True, templates))  # noqa: B023
+            self.variables, self.predicate = before | carried | {RETURNED: False}, active
             with observed_by(body):
-                turn()
-                going = self._branch(self.variables[LOOPING], test, lambda: False)
+                iterate()
+                continues = self._branch(self.variables[LOOPING], test, lambda: False)
             after = {name: x for name, x in self.variables.items() if name not in (RUNNING, LOOPING)}
-            changed = [name for name, x in after.items() if name in models or x is not before.get(name)]
+            changed = [name for name, x in after.items() if name in templates or x is not before.get(name)]
             found = {
-                name: self._model(after[name], models.get(name, before.get(name, after[name])))
+                name: self._template(after[name], templates.get(name, before.get(name, after[name])))
                 for name in changed
             }
             every = [
                 x
-                for x in leaves_of((first, going, *(before.get(k, 0) for k in found), *map(after.get, found)))
+                for x in leaves_of(
+                    (first, continues, *(before.get(k, 0) for k in found), *map(after.get, found))
+                )
                 if isinstance(x, Tensor)
             ]
             widest = shapes.broadcast("elementwise", shape, *(x.shape for x in every))
-            if repr(found) == repr(models) and widest == shape:
+            if repr(found) == repr(templates) and widest == shape:
                 break
-            models, shape = found, widest
-        unset = {name: math.nan if self._is_float(name, models) else model for name, model in models.items()}
+            templates, shape = found, widest
+        unset = {
+            name: math.nan if self._is_float(name, templates) else template
+            for name, template in templates.items()
+        }
 
         def typed(values: Any) -> list[Tensor]:
             return [
@@ -162,20 +170,23 @@ class ElementwiseFrame(Frame):
                 for x, like in zip(leaves_of(values), body.variables, strict=True)
             ]
 
-        starts = typed((first, *(before.get(name, unset[name]) for name in models)))
+        starts = typed((first, *(before.get(name, unset[name]) for name in templates)))
         with observed_by(body):
-            ends = typed((going, *map(after.get, models)))
-        self.variables, self.guard = before | rebuilt(models, body.run(starts, ends, outer)[1:]), guard
+            ends = typed((continues, *map(after.get, templates)))
+        self.variables, self.predicate = (
+            before | rebuilt(templates, body.run(starts, ends, outer)[1:]),
+            predicate,
+        )
 
-    def _model(self, a: Any, b: Any) -> Any:
-        """Zeros in Python, of the types that hold both."""
+    def _template(self, a: Any, b: Any) -> Any:
+        """Return a Python zero of the common type of `a` and `b`, or a tuple of such zeros."""
         if not isinstance(a, tuple) and not isinstance(b, tuple):
             return self.numbers.kind(a, b).type(0).item()
         if not (isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b)):
-            raise TypeError("a variable changes its number of values in this loop")
-        return tuple(map(self._model, a, b))
+            raise TypeError("a variable must keep the same tuple length throughout a loop")
+        return tuple(map(self._template, a, b))
 
-    # All else
+    # Attributes and subscripts
 
     def _Attribute(self, node: ast.Attribute) -> Any:
         if isinstance(owner := self._visit(node.value), Tensor):
@@ -190,14 +201,14 @@ class ElementwiseFrame(Frame):
 
 
 _INDEXING = (
-    f"only a tuple can be indexed, by a constant or the counter of a range of up to {LONGEST_UNROLLED}; "
+    f"only a tuple can be indexed, by a constant or the counter of a range of up to {MAX_UNROLLED_ITEMS}; "
     "a loop that indexes an array belongs in an nbt.njit function"
 )
 _ONLY_IN_PYTHON = {"comb", "factorial", "gamma", "perm"}
 
 
 def _needs_unrolling(loop: ast.For) -> bool:
-    """Whether its counter is an index, or goes to a function that only Python has."""
+    """Return whether the loop uses one of its variables as an index, or where a constant is needed."""
     keys: list[ast.AST] = [node.slice for node in ast.walk(loop) if isinstance(node, ast.Subscript)]
     keys += [
         node

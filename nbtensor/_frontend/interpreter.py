@@ -1,8 +1,8 @@
-"""Running the syntax of a Python function, on values that stand for those that it will get.
+"""An interpreter of a Python function's AST, on symbolic values that stand for its run-time values.
 
 This is the part that `elementwise` and `njit` share: statements, expressions, names and calls. A `break`,
-`continue` or `return` sets flags, and what follows it runs in a branch on those. So a subclass has only two
-kinds of control flow to provide, a branch and a loop.
+`continue` or `return` sets flags, and the code after it runs in a branch on those flags. So a subclass has to
+provide only two kinds of control flow, a branch and a loop.
 """
 
 from __future__ import annotations
@@ -20,17 +20,22 @@ from typing import Any
 from nbtensor._frontend.numbers import OPERATORS
 from nbtensor._frontend.source import CannotCompile, source_of
 
-# Variables of our own: whether the next statement runs, whether the loop goes on, and any return.
+# Hidden variables: whether the next statement runs, whether the loop continues, whether the function has
+# returned, and what it returned. The leading space keeps them apart from the user's names.
 RUNNING, LOOPING, RETURNED, RESULT = " running", " looping", " returned", " result"
-DEEPEST_CALL, LONGEST_UNROLLED = 12, 256
+MAX_CALL_DEPTH = 12  # calls are inlined, so this limit is what stops recursion
+MAX_UNROLLED_ITEMS = 256  # iterations, each of which adds a copy of the loop's body to compile
 
 
 class Frame(abc.ABC):
-    """One call. `numbers` has its arithmetic, and the functions of the libraries."""
+    """The interpreter of one call. `numbers` implements arithmetic and library functions on its values.
 
-    op: str
-    covers: str  # for the message about any other syntax
-    remedy: str  # for a function that cannot be compiled
+    Each type of AST node is handled by the method of the same name, such as `_If`.
+    """
+
+    op: str  # the decorator's name, with which error messages start
+    supported_syntax: str  # describes the supported syntax, in the error for any other
+    remedy: str  # the advice in the error for a call that cannot be compiled
 
     def __init__(self, function: types.FunctionType, numbers: Any, depth: int = 0) -> None:
         self.function, self.source = function, source_of(function, self.op)
@@ -39,19 +44,22 @@ class Frame(abc.ABC):
 
     @abc.abstractmethod
     def _branch(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        """Run both unless `condition` is a bool, and merge their variables and their values."""
+        """Interpret both sides, and merge their variables and values.
+
+        A constant `condition` picks one side.
+        """
 
     @abc.abstractmethod
-    def _loop(self, first: Any, test: Callable[[], Any], turn: Callable[[], None], node: ast.stmt) -> None:
-        """`turn` if `first` holds, and again while `test` does."""
+    def _loop(self, first: Any, test: Callable[[], Any], iterate: Callable[[], None], node: ast.stmt) -> None:
+        """Interpret a loop that runs `iterate` if `first` holds, and then again while `test` does."""
 
     @abc.abstractmethod
-    def _outside(self, key: Hashable, read: Callable[[], Any]) -> Any:
-        """What stands for a Python object that the function reaches."""
+    def _captured(self, key: Hashable, read: Callable[[], Any]) -> Any:
+        """Return the symbolic value of a global, closure variable or default, which `read` fetches."""
 
     @abc.abstractmethod
     def _inner(self, function: types.FunctionType, given: Any) -> Frame:
-        """For a call of `given`, which is `function` or wraps it."""
+        """Return the frame for an inlined call of `given`, which is `function` or a wrapper of it."""
 
     def _bound(self, arguments: Sequence[Any], options: dict[str, Any]) -> dict[str, Any]:
         bound = inspect.signature(self.function, follow_wrapped=False).bind(*arguments, **options)
@@ -60,7 +68,7 @@ class Frame(abc.ABC):
         return {
             name: x
             if name in given
-            else self._outside((self.function, "=", name), functools.partial(_itself, x))
+            else self._captured((self.function, "=", name), functools.partial(_itself, x))
             for name, x in bound.arguments.items()
         }
 
@@ -71,14 +79,14 @@ class Frame(abc.ABC):
     def call(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         self._run(self._bound(arguments, options))
         if self.variables[RUNNING] is not False:
-            raise self.source.error(self.source.body[-1], "the function may end with no return")
+            raise self.source.error(self.source.body[-1], "the function may end without returning a value")
         return self.variables[RESULT]
 
     def _visit(self, node: Any) -> Any:
         try:
             method = getattr(self, f"_{type(node).__name__}", None)
             if method is None:
-                raise TypeError(f"`{ast.unparse(node).splitlines()[0]:.40}` is not {self.covers}")
+                raise TypeError(f"`{ast.unparse(node).splitlines()[0]:.40}` is not {self.supported_syntax}")
             return method(node)
         except CannotCompile:
             raise
@@ -94,11 +102,11 @@ class Frame(abc.ABC):
                 return self._if_running(functools.partial(self._block, statements[k + 1 :]))
 
     def _if_running(self, action: Callable[[], None], flag: str = RUNNING) -> None:
-        def going() -> None:
+        def run_action() -> None:
             self.variables |= {RUNNING: True, LOOPING: True, RETURNED: False}
             action()
 
-        self._branch(self.variables[flag], going, lambda: self.variables.update({RUNNING: False}))
+        self._branch(self.variables[flag], run_action, lambda: self.variables.update({RUNNING: False}))
 
     def _test(self, node: ast.expr) -> Any:
         return self.numbers.truth(self._visit(node))
@@ -114,10 +122,9 @@ class Frame(abc.ABC):
     def _BoolOp(self, node: ast.BoolOp) -> Any:
         value = self._visit(node.values[0])
         for other in node.values[1:]:
-            sides = functools.partial(self._visit, other), functools.partial(lambda kept: kept, value)
-            value = self._branch(
-                self.numbers.truth(value), *sides[:: 1 if isinstance(node.op, ast.And) else -1]
-            )
+            evaluate, keep = functools.partial(self._visit, other), functools.partial(_itself, value)
+            sides = (evaluate, keep) if isinstance(node.op, ast.And) else (keep, evaluate)
+            value = self._branch(self.numbers.truth(value), *sides)
         return value
 
     def _Return(self, node: ast.Return) -> None:
@@ -138,7 +145,7 @@ class Frame(abc.ABC):
         endless = isinstance(node.test, ast.Constant) and bool(node.test.value) and not breaks(node.body)
         self._after_loop(node, endless)
 
-    def _turn(self, node: ast.For, item: Any) -> None:
+    def _iteration(self, node: ast.For, item: Any) -> None:
         self._assign(node.target, item)
         self._block(node.body)
 
@@ -148,7 +155,7 @@ class Frame(abc.ABC):
         running = not endless and self.numbers.negated(self.variables[RETURNED])
         self.variables |= {RUNNING: running, LOOPING: running}
 
-    # All else
+    # Other statements and expressions
 
     def _Pass(self, _: ast.Pass) -> None:
         return None
@@ -174,7 +181,7 @@ class Frame(abc.ABC):
         elif not isinstance(target, ast.Tuple | ast.List):
             raise TypeError("only local variables can be assigned")
         elif not isinstance(value, tuple) or len(value) != len(target.elts):
-            raise TypeError(f"this does not give {len(target.elts)} values")
+            raise TypeError(f"this cannot be unpacked into {len(target.elts)} values")
         else:
             for part, item in zip(target.elts, value, strict=True):
                 self._assign(part, item)
@@ -206,10 +213,10 @@ class Frame(abc.ABC):
             return self.variables[name]
         if name in code.co_freevars:
             cell = (self.function.__closure__ or ())[code.co_freevars.index(name)]
-            return self._outside(id(cell), lambda: cell.cell_contents)
+            return self._captured(id(cell), lambda: cell.cell_contents)
         for scope in () if name in code.co_varnames else (self.function.__globals__, vars(builtins)):
             if name in scope:
-                return self._outside((id(scope), name), functools.partial(scope.get, name))
+                return self._captured((id(scope), name), functools.partial(scope.get, name))
         raise NameError(f"`{name}` has no value here")
 
     def _Slice(self, node: ast.Slice) -> slice:
@@ -247,14 +254,15 @@ class Frame(abc.ABC):
             raise TypeError(
                 f"`{ast.unparse(node.func)}` cannot be compiled with these arguments; {self.remedy}"
             )
-        if self.depth == DEEPEST_CALL:
+        if self.depth == MAX_CALL_DEPTH:
             raise TypeError("calls go too deep; write a loop in place of recursion")
         return self._inner(inner, function).call(values, options)
 
 
 def unwrapped(function: Any) -> Any:
-    """The Python function behind one of ours, or one of Numba's."""
-    if isinstance(function, types.FunctionType | types.MethodType):  # which may show another's attributes
+    """Return the Python function behind an `njit`, `elementwise` or fused function, or a Numba dispatcher."""
+    # `wraps` may have copied a wrapper's attributes onto a plain function.
+    if isinstance(function, types.FunctionType | types.MethodType):
         return function
     return getattr(function, "_function", None) or getattr(function, "py_func", function)
 
@@ -267,6 +275,6 @@ _LIBRARIES = {"nbtensor", "numba", "numpy", "scipy", *sys.stdlib_module_names} -
 
 
 def breaks(nodes: Sequence[ast.AST]) -> bool:
-    """Out of the loop whose body this is."""
+    """Return whether the loop whose body is `nodes` has a `break` of its own."""
     inner = (node for node in nodes if not isinstance(node, ast.For | ast.While))
     return any(isinstance(node, ast.Break) or breaks(list(ast.iter_child_nodes(node))) for node in inner)

@@ -1,13 +1,13 @@
-"""A loop over scalars as one op, which each element runs until its own condition fails.
+"""The loop of `elementwise` as one op, in which each element iterates until its own condition is false.
 
-It is differentiated forward, with slopes that are carried along with its variables, so its length costs no
-memory. The slopes come from each op's own rule: an elementwise op's serves a tangent as it does a gradient.
+The loop is differentiated in forward mode: tangents are carried along with its variables, so memory does not
+grow with the iterations. They come from each op's own rule, since an elementwise op's VJP is also its JVP.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import DType
@@ -25,18 +25,25 @@ from nbtensor._ops.chain import chain
 from nbtensor._tensor import Tensor
 
 
-class Body(Observer):
-    """An observer that gathers the ops which depend on the loop's `variables`. Those are placeholders."""
+class _ObservedOp(NamedTuple):
+    primitive: Primitive
+    inputs: Sequence[Tensor]
+    results: Sequence[Tensor]
+    options: dict[str, Any]
+
+
+class LoopBodyRecorder(Observer):
+    """An observer that records a loop's body: the ops that depend on the placeholders in `variables`."""
 
     needs_every_op = False
 
     def __init__(self, shape: Shape, device: str) -> None:
         self.shape, self.device = shape, device
         self.variables: list[Tensor] = []
-        self._ops: list[tuple[Primitive, Sequence[Tensor], Sequence[Tensor], dict[str, Any]]] = []
+        self._ops: list[_ObservedOp] = []
 
     def variable(self, dtype: DType) -> Tensor:
-        """The first is the condition."""
+        """Add a loop-carried variable, and return its placeholder. The first one is the loop's condition."""
         trace: Any = tracing()
         self.variables.append(wrap(trace.empty(self.shape, dtype, self.device), self.device))
         return self.variables[-1]
@@ -50,23 +57,29 @@ class Body(Observer):
         node: Node | None,
     ) -> None:
         if not primitive.view:
-            self._ops.append((primitive, inputs, out if primitive.results else [out], options))
+            self._ops.append(_ObservedOp(primitive, inputs, out if primitive.results else [out], options))
 
     def run(
-        self, firsts: Sequence[Tensor], nexts: Sequence[Tensor], outer: Sequence[Observer]
+        self, initials: Sequence[Tensor], nexts: Sequence[Tensor], outer: Sequence[Observer]
     ) -> Sequence[Tensor]:
-        """The variables at the end. The ops that depend on none of them belong to the `outer` observers."""
+        """Apply the loop op, and return the final variables.
+
+        Loop-invariant ops go to the `outer` observers.
+        """
         inside, ops = set(self.variables), []
         for op in self._ops:
-            if inside.isdisjoint(op[1]):
+            if inside.isdisjoint(op.inputs):
+                out = op.results if op.primitive.results else op.results[0]
                 for observer in outer:
-                    observer.on_op(op[0], op[2] if op[0].results else op[2][0], op[1], op[3], None)
+                    observer.on_op(op.primitive, out, op.inputs, op.options, None)
             else:
-                inside.update(op[2])
+                inside.update(op.results)
                 ops.append(op)
-        captured = [*dict.fromkeys(x for x in (*(x for op in ops for x in op[1]), *nexts) if x not in inside)]
+        captured = [
+            *dict.fromkeys(x for x in (*(x for op in ops for x in op.inputs), *nexts) if x not in inside)
+        ]
         registers = {
-            x: k for k, x in enumerate([*self.variables, *captured, *(x for op in ops for x in op[2])])
+            x: k for k, x in enumerate([*self.variables, *captured, *(x for op in ops for x in op.results)])
         }
         equations = [
             Equation(
@@ -76,7 +89,7 @@ class Body(Observer):
         ]
         body = LoopBody(tuple(equations), tuple(registers[x] for x in nexts))
         with observed_by(*outer):
-            return apply_several(_LOOP, *firsts, *captured, body=body, shape=self.shape)
+            return apply_several(_LOOP, *initials, *captured, body=body, shape=self.shape)
 
 
 def _detail(inputs: Sequence[Tensor], result: Tensor, options: dict[str, Any]) -> Any:
@@ -94,43 +107,49 @@ def _lowered(trace: Any, *inputs: Tensor, body: LoopBody, shape: Shape) -> list[
     return [*map(trace.tensor_for, finals)]
 
 
-def slopes_of(
+def loop_tangents(
     body: LoopBody, shape: Shape, inputs: Sequence[Tensor], seeds: Sequence[dict[int, Tensor]]
 ) -> list[dict[int, Tensor]]:
-    """For each of `seeds`, which are tangents of the inputs by position, those of the final variables."""
+    """Return the final variables' tangents for each of `seeds`, which maps input positions to tangents."""
     count, device = len(body.nexts), inputs[0].device
     floats = [k for k in range(count) if dtypes.is_float(inputs[k].dtype)]
-    longer, outer = Body(shape, device), observers()
+    extended, outer = LoopBodyRecorder(shape, device), observers()
 
     def zero(k: int) -> Tensor:
         return as_tensor(0.0, "backward", device, inputs[k].dtype)
 
-    values = [*(longer.variable(x.dtype) for x in inputs[:count]), *inputs[count:]]
-    tangents = [seed | {k: longer.variable(inputs[k].dtype) for k in floats} for seed in seeds]
-    with observed_by(longer):
+    values = [*(extended.variable(x.dtype) for x in inputs[:count]), *inputs[count:]]
+    tangents = [seed | {k: extended.variable(inputs[k].dtype) for k in floats} for seed in seeds]
+    with observed_by(extended):
         for equation in body.equations:
-            _push(equation, values, tangents)
-    firsts = [*inputs[:count], *(seed[k] if k in seed else zero(k) for seed in seeds for k in floats)]
+            _apply_with_tangents(equation, values, tangents)
+    initials = [*inputs[:count], *(seed[k] if k in seed else zero(k) for seed in seeds for k in floats)]
     nexts = [values[k] for k in body.nexts]
     nexts += [own[body.nexts[k]] if body.nexts[k] in own else zero(k) for own in tangents for k in floats]
-    finals = iter(longer.run(firsts, nexts, outer)[count:])
+    finals = iter(extended.run(initials, nexts, outer)[count:])
     return [{k: next(finals) for k in floats} for _ in seeds]
 
 
-def _push(equation: Equation, values: list[Tensor], tangents: Sequence[dict[int, Tensor]]) -> None:
-    """Add the results of `equation` to `values`, and their tangents to each of `tangents`."""
+def _apply_with_tangents(
+    equation: Equation, values: list[Tensor], tangents: Sequence[dict[int, Tensor]]
+) -> None:
+    """Apply `equation`. Append its results to `values`, and add their tangents to each dict of `tangents`."""
     primitive, options, registers, detail = equation
     inputs, first = [values[k] for k in registers], len(values)
     found: Any = (apply_several if primitive.results else apply)(primitive, *inputs, **options)
     values += found if primitive.results else [found]
     given = [{position: own[k] for position, k in enumerate(registers) if k in own} for own in tangents]
     if isinstance(detail, LoopBody):
-        for own, slopes in zip(tangents, slopes_of(detail, options["shape"], inputs, given), strict=True):
-            own |= {first + k: slope for k, slope in slopes.items()}
+        for own, final_tangents in zip(
+            tangents, loop_tangents(detail, options["shape"], inputs, given), strict=True
+        ):
+            own |= {first + k: tangent for k, tangent in final_tangents.items()}
         return
-    for own, pushes in zip(tangents, given, strict=True) if dtypes.is_float(found.dtype) else ():
+    if not dtypes.is_float(found.dtype):
+        return
+    for own, input_tangents in zip(tangents, given, strict=True):
         parts = []
-        for position, tangent in pushes.items():
+        for position, tangent in input_tangents.items():
             if (derivative := primitive.rules[position]) is not None:
                 needed = [found if place is None else inputs[place] for _, place in derivative.saves]
                 parts.append(derivative.rule(tangent.astype(found.dtype, copy=False), *needed))
@@ -145,8 +164,8 @@ def _rule(
         return Traced(_rule)(g, inputs, positions, body, shape)
     seeds = [{k: as_tensor(1.0, "backward", inputs[k].device, inputs[k].dtype)} for k in positions]
     parts = [
-        [chain(pull, slopes[k]) for k, pull in enumerate(g) if pull is not None]
-        for slopes in slopes_of(body, shape, inputs, seeds)
+        [chain(cotangent, final_tangents[k]) for k, cotangent in enumerate(g) if cotangent is not None]
+        for final_tangents in loop_tangents(body, shape, inputs, seeds)
     ]
     return [sum(rest, first) for first, *rest in parts]
 

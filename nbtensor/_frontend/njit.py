@@ -1,4 +1,4 @@
-"""`njit`: a function of loops over arrays as an op."""
+"""The `njit` decorator, which compiles a function of loops over arrays into a differentiable op."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from nbtensor._frontend.interpreter import unwrapped
 from nbtensor._frontend.source import CannotCompile, source_of
 from nbtensor._frontend.typed import calling
 from nbtensor._frontend.typed.options import float_positions, options_of
-from nbtensor._frontend.typed.signatures import FIXED, kind_of, still_hold
+from nbtensor._frontend.typed.signatures import FIXED, still_hold, type_of
 from nbtensor._frontend.typed.translation import Settings, Translation, translated
 from nbtensor._njit.op import tracked_among
 from nbtensor._runtime import native, progress
@@ -27,17 +27,17 @@ _IGNORED = {"cache", "debug", "error_model", "forceinline", "inline", "nogil", "
 
 
 class Compiled:
-    """What `njit` returns."""
+    """What `njit` returns: a dispatcher that keeps one translation for each combination of argument types."""
 
     def __init__(self, function: types.FunctionType, settings: Settings) -> None:
         functools.update_wrapper(self, function, updated=())
-        source_of(function, "njit")  # now, before its file can change
+        source_of(function, "njit")  # read the source now, before its file can change
         self._function, self._settings = function, settings
         self._options = settings.options
         self._signature = inspect.signature(function, follow_wrapped=False)
         kinds = {x.kind for x in self._signature.parameters.values()}
         if inspect.Parameter.VAR_KEYWORD in kinds:
-            raise TypeError(f"njit: {function.__name__} takes **keywords; name its parameters")
+            raise TypeError(f"njit: {function.__name__} takes **kwargs; list its parameters by name")
         is_simple = kinds <= {inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD}
         self._count = len(self._signature.parameters) if is_simple else -1
         self._translations: dict[Any, Translation] = {}
@@ -48,7 +48,7 @@ class Compiled:
         return self._function
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        kinds, arrays, numbers = self._taken_apart(arguments, options)
+        kinds, arrays, numbers = self._flattened(arguments, options)
         device, count = device_of(arrays), len(arrays)
         translation = self._translation(kinds, device, arrays, numbers)
         return calling.call(
@@ -61,41 +61,41 @@ class Compiled:
     def source(self, *arguments: Any, **options: Any) -> str:
         """Return the code that is generated for these arguments, without running it.
 
-        It has the forward sweep, and the reverse sweep by the tensors that require gradients. If none does,
-        that is by all the arrays of floats.
+        The code has the forward sweep, and the reverse sweep with respect to the tensors that require
+        gradients. If none does, the reverse sweep is with respect to all float arrays.
         """
-        key, arrays, numbers = self._taken_apart(arguments, options)
+        key, arrays, numbers = self._flattened(arguments, options)
         routine = self._translation(key, device_of(arrays), arrays, numbers).routine
         tensors = [as_tensor(x, "njit") for x in arrays]
         positions = tracked_among(tensors) or tuple(k for k, x in enumerate(tensors) if x.dtype.kind == "f")
-        return (
-            routine.gradient(positions, False, is_cuda(routine.device)).code if positions else routine.plain()
-        ).text
+        if not positions:
+            return routine.plain().text
+        return routine.gradient(positions, False, is_cuda(routine.device)).code.text
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        """By name if it has one, as functions are."""
+        """Pickle by name if the function can be imported by name, as Python does, and else by value."""
         home: Any = sys.modules.get(self.__module__)
         found = functools.reduce(
             lambda owner, part: getattr(owner, part, None), self._function.__qualname__.split("."), home
         )
-        return (
-            self._function.__qualname__
-            if found is self and self.__module__ != "__main__"
-            else (Compiled, (self._function, self._settings))
-        )
+        if found is self and self.__module__ != "__main__":
+            return self._function.__qualname__
+        return Compiled, (self._function, self._settings)
 
     def __repr__(self) -> str:
         return f"<njit {self._function.__qualname__}>"
 
     def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
+        """Return what the guards of `fuse` should inspect in place of this object."""
         return self._function
 
-    def _taken_apart(
+    def _flattened(
         self, arguments: Sequence[Any], options: dict[str, Any]
     ) -> tuple[Any, list[Any], list[Any]]:
+        """Return the types of the arguments, and the arrays and scalars that the program takes."""
         if options or len(arguments) != self._count:
             try:
                 bound = self._signature.bind(*arguments, **options)
@@ -105,7 +105,7 @@ class Compiled:
             arguments = [*bound.arguments.values()]
         arrays: list[Any] = []
         numbers: list[Any] = []
-        return tuple([kind_of(x, arrays, numbers) for x in arguments]), arrays, numbers
+        return tuple([type_of(x, arrays, numbers) for x in arguments]), arrays, numbers
 
     def _translation(
         self,
@@ -115,7 +115,10 @@ class Compiled:
         numbers: list[Any],
         leaders: tuple[tuple[int, int], ...] = (),
     ) -> Translation:
-        """It adds what the function captures to `arrays` and `numbers`."""
+        """Return the translation for these types, cached or new.
+
+        Captured arrays are appended to the arguments.
+        """
         key, counts = (kinds, device, leaders), (len(arrays), len(numbers))
         found = self._translations.get(key)
         if found is None or not still_hold(found.captures, arrays, numbers):
@@ -125,10 +128,10 @@ class Compiled:
                 try:
                     found = translated(self._function, named, device, self._settings, dict(leaders))
                 except CannotCompile as error:
-                    raise error.with_traceback(None) from None  # our frames would only hide the line
+                    raise error.with_traceback(None) from None  # the traceback would bury the user's line
             self._translations[key] = found
             if not still_hold([x for x in found.captures if x.kind[0] != FIXED], arrays, numbers):
-                raise TypeError(f"njit: {self._function.__name__} reads something that changes at each read")
+                raise TypeError(f"njit: {self._function.__name__} captures a value that differs at each read")
         return found
 
 
@@ -142,27 +145,28 @@ def njit(
     stack_budget: int = STACK_BUDGET,
     **numba_options: Any,
 ) -> Any:
-    """Return a function of loops over arrays as a compiled op that has derivatives.
+    """Compile a function of loops over arrays into a differentiable op.
 
-    It takes the code that Numba does: loops, branches, indexing, slices, writes, whole-array arithmetic,
-    reductions, products, and calls to other such functions. A write to an argument is a write to that tensor.
-    If no argument is a tensor, the results are NumPy's arrays and numbers.
+    The function may use what Numba code does: loops, branches, indexing, slices, writes, whole-array
+    arithmetic, reductions, matrix products, and calls to other such functions. A write to an argument changes
+    that tensor. If no argument is a tensor, the results are NumPy arrays and scalars.
 
     Parameters
     ----------
     function
         A Python function, or a Numba dispatcher. Without one, or with a Numba signature in its place, this
-        gives a decorator. Types come from each call, but an integer becomes a float if a signature says so.
+        returns a decorator. Types are inferred at each call. A signature's only effect is to convert an
+        integer argument that it declares as a float.
     parallel
-        Whether `prange` loops use all threads. By default they do, unless a dispatcher's did not.
+        Whether `prange` loops use all threads. The default is True, or a Numba dispatcher's own setting.
     fastmath
-        Whether a sum that a loop takes with ``+=`` may be added in any order, and so in vectors.
+        Whether a sum that a loop accumulates with ``+=`` may be reordered, which lets it be vectorized.
     boundscheck
         With False, an index out of range goes unnoticed, and may corrupt memory.
     stack_budget
-        The bytes that a call may save for its gradient. Beyond them it takes checkpoints.
+        The number of bytes that a call may save for its gradient. Beyond that, it uses checkpointing.
     **numba_options
-        Those that change nothing here, such as `cache` and `nogil`, are accepted.
+        Numba's options that have no effect here, such as `cache` and `nogil`, are accepted and ignored.
 
     Raises
     ------
@@ -199,9 +203,9 @@ def _compiled(given: dict[str, Any], function: Any) -> Compiled:
 
 
 def prange(*bounds: int) -> range:
-    """Return a `range`. Within `njit`, the iterations of a loop over it run in parallel, as with Numba's.
+    """Return a `range` whose iterations run in parallel within `njit`, as those of `numba.prange` do.
 
-    They must not depend on each other, except through sums, products, minima and maxima.
+    The iterations must not depend on each other, except through sums, products, minima and maxima.
 
     Examples
     --------

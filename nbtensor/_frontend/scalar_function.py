@@ -1,4 +1,4 @@
-"""`elementwise`: a scalar function as a broadcasting op."""
+"""The `elementwise` decorator, which compiles a scalar function into a broadcasting op."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from nbtensor._ops.chain import flat
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._tensor import Tensor
 
-# x, in the shape that it has with y, and with a gradient of zero for y.
-_BESIDE = Elementwise("beside", "x", None, lambda g: g, flat, signature=lambda x, y: [x, y, x])
+# Broadcasts x against y, and gives y a zero gradient. It ties a result to an argument that it does not use.
+_BROADCAST_WITH = Elementwise("beside", "x", None, lambda g: g, flat, signature=lambda x, y: [x, y, x])
 
 
 class ScalarFunction(Fused[..., Any]):
@@ -34,7 +34,7 @@ class ScalarFunction(Fused[..., Any]):
         if not isinstance(function, types.FunctionType):
             raise TypeError(f"elementwise: needs a plain Python function, not {type(function).__name__}")
         super().__init__(function)
-        source_of(function, "elementwise")  # now, before its file can change
+        source_of(function, "elementwise")  # read the source now, before its file can change
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         given, name = [*arguments, *options.values()], self._function.__name__
@@ -47,7 +47,7 @@ class ScalarFunction(Fused[..., Any]):
             as_tensor(x, name, device, real if type(x) is float else None) if type(x) in dtypes.WEAK else x
             for x in given
         ]
-        if (trace := tracing()) is not None:  # these may abandon it, and so come first
+        if (trace := tracing()) is not None:  # these calls may abandon the trace, so they come first
             trace.pick_selections()
             tracing_with(*[x for x in given if isinstance(x, Tensor)])
         return self._call(given[: len(arguments)], dict(zip(options, given[len(arguments) :], strict=True)))
@@ -55,43 +55,43 @@ class ScalarFunction(Fused[..., Any]):
     def _run(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         function: Any = self._function
         tensors = [x for x in (*arguments, *options.values()) if isinstance(x, Tensor)]
-        shape, real = (
-            shapes.broadcast(function.__name__, *(x.shape for x in tensors)),
-            _float_type(tensors, function.__name__),
-        )
+        shape = shapes.broadcast(function.__name__, *(x.shape for x in tensors))
+        real = _float_type(tensors, function.__name__)
         numbers = Numbers(dtypes.computed(real), device_of(tensors))
 
         for x in (x for x in tensors if x.dtype == dtypes.uint64):
             message = f"{function.__name__}: its integers are int64, which cannot hold a uint64 from 2**63 on"
             check(x >= 2**63, refusal(OverflowError, message))
 
-        def taken(x: Any) -> Any:
-            """A stand-in if there are no elements, since only the types of the results are then wanted."""
-            return (
-                numbers.tensor(numbers.kind(x).type(0).item() if 0 in shape else lifted(x))
-                if isinstance(x, Tensor)
-                else x
-            )
+        def as_argument(x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            if 0 in shape:  # with no elements, only the types of the results matter, so a zero stands in
+                return numbers.tensor(numbers.kind(x).type(0).item())
+            return numbers.tensor(lifted(x))
 
-        def given(value: Any) -> Any:
+        def as_result(value: Any) -> Any:
+            """Give a result the full broadcast shape, and a gradient for each argument that needs one."""
             if not isinstance(value, Tensor | int | float):
                 raise frame.source.error(
                     frame.source.body[-1], f"a result must be a number, not {value!r:.40}"
                 )
             out = numbers.tensor(value)
             out = out.astype(real if out.dtype.kind == "f" else out.dtype)
-            found = ancestry([out._node], floor) if out._node else []
+            found = ancestry([out._node], first_node) if out._node else []
             reached = {parent for node in found for parent in node.parents}
             for x in tensors:
                 if not shapes.broadcasts_to(x.shape, out.shape) or (
                     out.dtype.kind in "fV" and (node := node_of(x)) is not None and node not in reached
                 ):
-                    out = _BESIDE(out, x)
+                    out = _BROADCAST_WITH(out, x)
             return out
 
-        frame, floor = ElementwiseFrame(function, numbers, guard=0 not in shape), next_number()
-        result = frame.call([*map(taken, arguments)], {name: taken(x) for name, x in options.items()})
-        return _each(result, given)
+        frame, first_node = ElementwiseFrame(function, numbers, predicate=0 not in shape), next_number()
+        result = frame.call(
+            [*map(as_argument, arguments)], {name: as_argument(x) for name, x in options.items()}
+        )
+        return _each(result, as_result)
 
 
 def _each(result: Any, change: Callable[[Any], Any]) -> Any:
@@ -111,11 +111,11 @@ def _float_type(values: list[Any], op: str) -> dtypes.DType:
 
 
 def elementwise(function: Callable[..., Any], /) -> ScalarFunction:
-    """Return a function of scalars as an op that broadcasts, runs on any device, and has derivatives.
+    """Compile a function of scalars into a differentiable op that broadcasts and runs on any device.
 
-    It may have branches, `for` and `while` loops, local variables, `math` calls, calls to other such
-    functions and several results. Floats take the common type of the float tensors among the arguments, and
-    integers are int64. Arithmetic raises nothing: where Python would, a float is NaN or infinite.
+    The function may have branches, `for` and `while` loops, local variables, `math` calls, calls to other
+    such functions and several results. Floats take the common type of the float tensors among the arguments,
+    and integers are int64. Arithmetic never raises: where Python would, a float result is NaN or infinite.
 
     Raises
     ------

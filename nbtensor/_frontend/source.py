@@ -1,4 +1,4 @@
-"""The syntax of a function, and errors that point into it."""
+"""Finding the AST of a function, and raising errors that point to its lines."""
 
 from __future__ import annotations
 
@@ -11,40 +11,47 @@ from typing import NamedTuple
 
 
 class CannotCompile(TypeError):
-    """It already names the user's line."""
+    """The user's code is not supported. The message already shows the line."""
 
 
-class Source(NamedTuple):
+class FunctionSource(NamedTuple):
     code: types.CodeType
     body: list[ast.stmt]
-    lines: list[str]  # of the file
+    lines: list[str]  # of the whole file
     op: str
 
-    def place(self, node: ast.stmt | ast.expr) -> str:
+    def location(self, node: ast.stmt | ast.expr) -> str:
         where = f'File "{self.code.co_filename}", line {node.lineno}, in {self.code.co_name}'
         return f"  {where}\n    {self.lines[node.lineno - 1].strip()}"
 
     def error(self, node: ast.stmt | ast.expr, reason: str) -> CannotCompile:
-        return CannotCompile(f"{self.op}: {reason}\n{self.place(node)}")
+        return CannotCompile(f"{self.op}: {reason}\n{self.location(node)}")
 
 
-def source_of(function: types.FunctionType, op: str) -> Source:
+def source_of(function: types.FunctionType, op: str) -> FunctionSource:
     try:
-        return Source(function.__code__, *_parsed(function.__code__, function.__code__.co_filename), op)
+        return FunctionSource(
+            function.__code__, *_parsed(function.__code__, function.__code__.co_filename), op
+        )
     except CannotCompile as error:
         raise CannotCompile(f"{op}: {error}") from None
 
 
 @functools.lru_cache(maxsize=256)
 def _parsed(code: types.CodeType, filename: str) -> tuple[list[ast.stmt], list[str]]:
-    """Code objects of different files can be equal."""
+    """Return the function's body and its file's lines.
+
+    `filename` is in the cache key, as code equality omits it.
+    """
     linecache.checkcache(filename)
     lines = linecache.getlines(filename)
-    if not (found := [node for node in _definitions("".join(lines)) if _gave(node, code)]):
+    if not (found := [node for node in _definitions("".join(lines)) if _is_source_of(node, code)]):
         raise CannotCompile(
             f"the source of {code.co_name} cannot be found; define it in a file or a notebook"
         )
-    if _essence(code) not in [_essence(x) for x in _compiled("".join(lines)) if x.co_name == code.co_name]:
+    if _fingerprint(code) not in [
+        _fingerprint(x) for x in _compiled("".join(lines)) if x.co_name == code.co_name
+    ]:
         raise CannotCompile(f"{filename} has changed since {code.co_name} was defined; load it again")
     node = max(found, key=lambda node: (node.lineno, node.col_offset))  # the innermost
     if isinstance(node, ast.Lambda):
@@ -64,8 +71,11 @@ def _codes(code: types.CodeType) -> list[types.CodeType]:
     ]
 
 
-def _essence(code: types.CodeType) -> set[tuple[object, ...]]:
-    """Its operators, names and numbers by their places, which do not depend on what it was compiled with."""
+def _fingerprint(code: types.CodeType) -> set[tuple[object, ...]]:
+    """Return the operators, names and constants of `code` with their positions, to detect an edited file.
+
+    These do not depend on the context in which the source was compiled.
+    """
     return {
         (x.positions, x.opname.replace("METHOD", "ATTR").replace("DEREF", "GLOBAL"), repr(x.argval))
         for x in dis.get_instructions(code)
@@ -82,8 +92,11 @@ def _definitions(text: str) -> list[ast.FunctionDef | ast.Lambda]:
         return []
 
 
-def _gave(node: ast.FunctionDef | ast.Lambda, code: types.CodeType) -> bool:
-    """Whether `code` was compiled from it. Several lambdas may share a line."""
+def _is_source_of(node: ast.FunctionDef | ast.Lambda, code: types.CodeType) -> bool:
+    """Return whether `code` was compiled from `node`.
+
+    Columns matter, since several lambdas may share a line.
+    """
     if isinstance(node, ast.FunctionDef):
         return node.name == code.co_name and code.co_firstlineno == min(
             [node.lineno, *(x.lineno for x in node.decorator_list)]

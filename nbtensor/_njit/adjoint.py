@@ -1,9 +1,11 @@
-"""Reverse mode: a forward sweep that saves values, and a reverse sweep that takes the ops in reverse order.
+"""Reverse mode: a forward sweep that saves values, and a reverse sweep that visits the ops in reverse order.
 
-Each buffer that has a derivative gets a twin for its cotangents, at the same indices, so views and aliases
-need no care. The reverse of a read adds to the twin, and that of a write reads the twin and clears it.
+Each active buffer has a shadow buffer for its cotangents, as in Enzyme. A shadow has the same indices as its
+buffer, so views and aliases need no special handling. The reverse of a load adds to the shadow, and the
+reverse of a store loads from the shadow and then zeroes it.
 
-The reverse sweep is generated twice. The first time shows which values of the forward sweep it needs.
+The reverse sweep is generated twice. A planning pass finds which forward values it needs, `saving` chooses
+which of those to save and which to recompute, and the final pass fetches them accordingly.
 """
 
 from __future__ import annotations
@@ -15,45 +17,52 @@ from typing import Any, NamedTuple, TypeAlias
 from nbtensor._base.dtypes import float64, int64
 from nbtensor._njit import saving
 from nbtensor._njit.analysis import varied
-from nbtensor._njit.builder import INDEPENDENT, Builder, Loop
-from nbtensor._njit.cotangents import Masked, Unmasked
+from nbtensor._njit.builder import INDEPENDENT, LoopBuilder, ProgramBuilder
+from nbtensor._njit.cotangents import MaskedArithmetic, PlainArithmetic
 from nbtensor._njit.formulas import Steps, rule_of, steps_of, unordered_add
 from nbtensor._njit.program import (
     ONE,
+    PRODUCT_A,
+    PRODUCT_B,
+    PRODUCT_C,
     TRUE,
     WRAP,
     WRITES,
+    AliasSet,
     Block,
     Failure,
     Kind,
+    LoopInfo,
     Op,
     Program,
-    Schedule,
-    Space,
     Value,
     constant,
 )
 from nbtensor._njit.rewriting import Rewriter, pruned
-from nbtensor._njit.stack import Cursor, Stack
-from nbtensor._njit.tangents import NoDerivative, Twinning
+from nbtensor._njit.stack import FrameCursor, Stack
+from nbtensor._njit.tangents import NoDerivative, Shadowing
 
 Cotangents: TypeAlias = dict[Value, Value]
 
 
 class Sweeps(NamedTuple):
-    """Both take the program's buffers, then zeros like those at `twinned`, in which the gradients gather.
+    """The two programs of a gradient.
 
-    The reverse sweep also takes a cotangent for each result at `seeded`.
+    Both take the original buffers, followed by a zeroed shadow for each buffer at `shadowed`. The gradients
+    accumulate in those shadows. The reverse sweep also takes a cotangent for each result at `seeded`.
     """
 
     forward: Program
     reverse: Program
-    twinned: list[int]
+    shadowed: list[int]
     seeded: list[int]
 
 
-class Slope(NamedTuple):
-    """A rule, with the steps that need no cotangent taken in the forward sweep. The others are None."""
+class PartialDerivative(NamedTuple):
+    """The derivative rule of an op for one `operand`, partially evaluated in the forward sweep.
+
+    `registers` has the result of each step that does not depend on the cotangent, and None for the others.
+    """
 
     operand: Value
     steps: Steps
@@ -61,7 +70,10 @@ class Slope(NamedTuple):
 
 
 def sweeps(program: Program, positions: Sequence[int], masks: bool) -> Sweeps:
-    """For the gradients of the buffers at `positions`. `masks` chooses the arithmetic of `cotangents`."""
+    """Return the sweeps that compute the gradients of the buffers at `positions`.
+
+    With `masks`, a zero cotangent masks a non-finite partial derivative. See `cotangents`.
+    """
     forward = _Forward(program, positions, masks)
     timeline = saving.Timeline(forward.program)
     needs, restored = _Planning(forward).needs(timeline)
@@ -71,66 +83,75 @@ def sweeps(program: Program, positions: Sequence[int], masks: bool) -> Sweeps:
         needs, _ = _Planning(forward).needs(timeline)
     plan = saving.plan(timeline, needs, restored)
     reverse = _Final(forward, Stack(forward.program, plan.saved), plan.reloaded).generated()
-    return Sweeps(pruned(forward.program, None), reverse, forward.twinned, forward.seeded)
+    return Sweeps(pruned(forward.program, None), reverse, forward.shadowed, forward.seeded)
 
 
-class _WithTwins(Twinning):
+class _WithShadows(Shadowing):
+    """Copies a program, and adds a shadow for each active argument and allocation."""
+
     def begin(self, old: Program, new: Program) -> None:
-        self.twinned = [k for k, x in enumerate(old.buffers) if self.has_twin(x)]
-        new.buffers += [self.new_twin(old.buffers[k], True) for k in self.twinned]
-        new.sizes += [new.sizes[k] for k in self.twinned]
+        self.shadowed = [k for k, x in enumerate(old.buffers) if self.has_shadow(x)]
+        new.buffers += [self.new_shadow(old.buffers[k], True) for k in self.shadowed]
+        new.sizes += [new.sizes[k] for k in self.shadowed]
 
     def op(self, op: Op, inputs: list[Value]) -> Sequence[Value]:
-        if op.kind is Kind.ALLOCATE and self.has_twin(old := op.outputs[0]):
-            return self.b.emit(
-                op.kind, inputs, [old.like(self.b.block), self.new_twin(old, True)], op.detail
-            ).outputs[:1]
+        if op.kind is Kind.ALLOCATE and self.has_shadow(old := op.outputs[0]):
+            pointer = old.like(self.b.block)
+            self.b.emit(op.kind, inputs, [pointer, self.new_shadow(old, True)], op.detail)
+            return [pointer]
         return super().op(op, inputs)
 
 
 class _Forward:
+    """The forward sweep: the program with shadow buffers, which also computes partial derivatives."""
+
     def __init__(self, program: Program, positions: Sequence[int], masks: bool) -> None:
         self.masks = masks
-        copy = _WithTwins({x for x in varied(program, positions) if isinstance(x, Space)})
+        copy = _WithShadows({x for x in varied(program, positions) if isinstance(x, AliasSet)})
         self.program = copy.program(program)
-        self.twinned, self.twins = copy.twinned, {copy.value(x): twin for x, twin in copy.twins.items()}
-        self.seeded = [k for k, x in enumerate(self.program.results) if x.pointer in self.twins]
+        self.shadowed, self.shadows = (
+            copy.shadowed,
+            {copy.value(x): shadow for x, shadow in copy.shadows.items()},
+        )
+        self.seeded = [k for k, x in enumerate(self.program.results) if x.pointer in self.shadows]
         self.active = varied(self.program, positions)
-        self.slopes: dict[Op, list[Slope]] = {}
-        self.overwritten: dict[Op, Value] = {}  # what each write that is to be undone replaces
-        self.read = [self.twins[self.program.buffers[k]].space for k in positions]  # after the reverse sweep
-        with Builder(self.program.body) as self._builder:
-            self._add_slopes(self.program.body)
+        self.partials: dict[Op, list[PartialDerivative]] = {}
+        self.overwritten: dict[Op, Value] = {}  # the old element, for each write that is to be undone
+        # The alias sets that are live after the reverse sweep.
+        self.read = [self.shadows[self.program.buffers[k]].alias_set for k in positions]
+        with ProgramBuilder(self.program.body) as self._builder:
+            self._add_partials(self.program.body)
 
-    def _add_slopes(self, block: Block) -> None:
+    def _add_partials(self, block: Block) -> None:
         with self._builder.refilling(block) as ops:
             for op in ops:
                 for inner in op.blocks:
-                    self._add_slopes(inner)
+                    self._add_partials(inner)
                 block.ops.append(op)
                 if op.kind is Kind.COMPUTE:
                     block.known[op.kind, op.detail, op.outputs[0].dtype, None, *op.inputs] = op.outputs[0]
                 if op.kind is Kind.COMPUTE and op.outputs[0] in self.active:
-                    moving = [
+                    active_positions = [
                         k for k, x in enumerate(op.inputs) if x in self.active and op.detail.has_slope(k)
                     ]
-                    self.slopes[op] = [self._slope(op, k) for k in moving]
+                    self.partials[op] = [self._partial(op, k) for k in active_positions]
 
-    def _slope(self, op: Op, position: int) -> Slope:
+    def _partial(self, op: Op, position: int) -> PartialDerivative:
         rule, needed = rule_of(op.detail, position, op.inputs, op.outputs[0])
         try:
             steps = steps_of(rule, tuple(x.dtype for x in (*op.outputs, *needed)))
         except TypeError as error:
-            raise NoDerivative(error, op.place) from None
+            raise NoDerivative(error, op.location) from None
         registers: list[Any] = [None, *needed, *map(constant, steps.constants)]
         for step in steps.steps:
             operands = [registers[k] for k in step.registers]
             registers.append(None if None in operands else self._builder.step(step, operands))
-        return Slope(op.inputs[position], steps, registers)
+        return PartialDerivative(op.inputs[position], steps, registers)
 
-    def keep_overwritten(self, timeline: saving.Timeline, spaces: set[Space]) -> None:
-        self.read += spaces
-        writes = {op for space in spaces for op in timeline.destructive(space)}
+    def keep_overwritten(self, timeline: saving.Timeline, alias_sets: set[AliasSet]) -> None:
+        """Load the old element before each destructive write to `alias_sets`, so that it can be undone."""
+        self.read += alias_sets
+        writes = {op for alias_set in alias_sets for op in timeline.destructive(alias_set)}
         b = self._builder
         for block in dict.fromkeys(op.block for op in self.program.body.walk() if op in writes):
             with b.refilling(block) as ops:
@@ -143,13 +164,13 @@ class _Forward:
 
 
 class _Reverse:
-    """Subclasses say where the forward sweep's values come from."""
+    """Generates the reverse sweep. A subclass decides how values of the forward sweep are fetched."""
 
     def __init__(self, forward: _Forward) -> None:
-        self.forward, self.b = forward, Builder()
-        self._arithmetic = (Masked if forward.masks else Unmasked)(self.b)
-        self.mirrors: dict[Block, Block] = {}  # of the forward sweep's blocks
-        self.positions: dict[Block, int] = {}  # of the op of each that is being reversed
+        self.forward, self.b = forward, ProgramBuilder()
+        self._arithmetic = (MaskedArithmetic if forward.masks else PlainArithmetic)(self.b)
+        self.reverse_blocks: dict[Block, Block] = {}  # the reverse block of each forward block
+        self.positions: dict[Block, int] = {}  # for each forward block, the position of the op being reversed
         self.recalled: dict[Value, Value] = {}
         self.read = list(forward.read)
 
@@ -161,24 +182,25 @@ class _Reverse:
                 b.block, [*map(copy.parameter, old.buffers)], [], [*map(copy.parameter, old.numbers)]
             )
             new.sizes = copy.hoisted(old.sizes)
-            self.mirrors[old.body], self.positions[old.body] = b.block, len(old.body.ops)
+            self.reverse_blocks[old.body], self.positions[old.body] = b.block, len(old.body.ops)
             self._begin(old.body)
             for pointer, shape in (old.results[k] for k in self.forward.seeded):
-                new.buffers.append(Value(pointer.dtype, b.block, Space(), "seed"))
+                new.buffers.append(Value(pointer.dtype, b.block, AliasSet(), "seed"))
                 self._seed(
-                    self._twin(pointer), new.buffers[-1], math.prod(map(self.recall, shape), start=ONE)
+                    self._shadow(pointer), new.buffers[-1], math.prod(map(self.recall, shape), start=ONE)
                 )
             self._block(old.body, {})
         return pruned(new, self.read)
 
-    def _seed(self, twin: Value, seed: Value, size: Value) -> None:
-        self.b.repeat(size, lambda k: self.b.add_to(twin, k, self.b.load(seed, k)), (), INDEPENDENT)
+    def _seed(self, shadow: Value, seed: Value, size: Value) -> None:
+        self.b.repeat(size, lambda k: self.b.add_to(shadow, k, self.b.load(seed, k)), (), INDEPENDENT)
 
     def recall(self, value: Value) -> Value:
+        """Return the reverse sweep's copy of a forward value."""
         if value.block is None:
             return value
         if value not in self.recalled:
-            with self.b.within(self.mirrors[value.block]):
+            with self.b.within(self.reverse_blocks[value.block]):
                 self.recalled[value] = self._fetched(value)
         return self.recalled[value]
 
@@ -187,30 +209,33 @@ class _Reverse:
         return self.b.emit(Kind.RECALL, [], [value.like(self.b.block)], detail).outputs[0]
 
     def _begin(self, body: Block) -> None:
-        """Of the program."""
+        """Do nothing. A subclass may emit the prologue of the reverse sweep here."""
 
-    def _begin_iteration(self, op: Op, loop: Loop, count: Value, iteration: Value) -> list[Value]:
-        """It gives the next values of what it has had `loop` carry."""
+    def _begin_iteration(self, op: Op, loop: LoopBuilder, count: Value, iteration: Value) -> list[Value]:
+        """Emit the prologue of a reverse iteration, and return the updates of what that has `loop` carry."""
         raise NotImplementedError
 
-    def _twin(self, pointer: Value) -> Value:
-        return self.recall(self.forward.twins[pointer])
+    def _shadow(self, pointer: Value) -> Value:
+        return self.recall(self.forward.shadows[pointer])
 
-    def _add(self, cotangents: Cotangents, value: Value, part: Value) -> None:
-        if value in self.forward.active and not (part.constant is not None and part.constant == 0):
-            part = self.b.cast(part, value.dtype)
-            cotangents[value] = self._arithmetic.add(cotangents[value], part) if value in cotangents else part
+    def _add(self, cotangents: Cotangents, value: Value, term: Value) -> None:
+        if value in self.forward.active and not (term.constant is not None and term.constant == 0):
+            term = self.b.cast(term, value.dtype)
+            cotangents[value] = self._arithmetic.add(cotangents[value], term) if value in cotangents else term
 
     def _block(self, block: Block, cotangents: Cotangents) -> Cotangents:
-        """Those of its parameters, and what it adds to those of the values outside it."""
-        self.mirrors[block] = self.b.block
+        """Emit the reverse of `block`.
+
+        Return the cotangents of its parameters and of the outer values it uses.
+        """
+        self.reverse_blocks[block] = self.b.block
         for position, op in reversed([*enumerate(block.ops)]):
-            self.positions[block], self.b.place = position, op.place
-            if op in self.forward.slopes:
+            self.positions[block], self.b.location = position, op.location
+            if op in self.forward.partials:
                 self._compute(op, cotangents)
             elif op.kind is Kind.LOAD and op.outputs[0] in cotangents:
-                place = self._twin(op.inputs[0]), self.recall(op.inputs[1])
-                self.b.add_to(*place, cotangents.pop(op.outputs[0]), op.detail)
+                element = self._shadow(op.inputs[0]), self.recall(op.inputs[1])
+                self.b.add_to(*element, cotangents.pop(op.outputs[0]), op.detail)
             elif op.kind in WRITES:
                 self._write(op, cotangents)
             elif op.kind is Kind.PRODUCT:
@@ -226,55 +251,54 @@ class _Reverse:
     def _compute(self, op: Op, cotangents: Cotangents) -> None:
         if (g := cotangents.pop(op.outputs[0], None)) is None:
             return
-        for operand, (_, steps, result), taken in self.forward.slopes[op]:
+        for operand, (_, steps, result), registers in self.forward.partials[op]:
             own = {0: g}
-            for k, step in enumerate(steps, len(taken) - len(steps)):
-                if taken[k] is None:
-                    operands = [own[j] if j in own else self.recall(taken[j]) for j in step.registers]  # type: ignore[arg-type]
+            for k, step in enumerate(steps, len(registers) - len(steps)):
+                if registers[k] is None:
+                    operands = [own[j] if j in own else self.recall(registers[j]) for j in step.registers]  # type: ignore[arg-type]
                     own[k] = self._arithmetic.step(step, operands, [j in own for j in step.registers])
             self._add(cotangents, operand, own[result])
 
     def _write(self, op: Op, cotangents: Cotangents) -> None:
         b, (pointer, index, value) = self.b, op.inputs
-        if pointer in self.forward.twins:
-            place = self._twin(pointer), self.recall(index)
-            self._add(cotangents, value, b.load(*place, op.detail))
+        if pointer in self.forward.shadows:
+            element = self._shadow(pointer), self.recall(index)
+            self._add(cotangents, value, b.load(*element, op.detail))
             if op.kind is Kind.STORE:
-                b.emit(Kind.STORE, [*place, constant(0, value.dtype)], [], op.detail)
+                b.emit(Kind.STORE, [*element, constant(0, value.dtype)], [], op.detail)
         if op in self.forward.overwritten:
             b.emit(
                 Kind.STORE, [*map(self.recall, (pointer, index, self.forward.overwritten[op]))], [], op.detail
             )
 
     def _product(self, op: Op) -> None:
-        def matrix(start: int, is_twin: bool, is_transposed: bool = False) -> list[Value]:
+        def matrix(start: int, is_shadow: bool = False, is_transposed: bool = False) -> list[Value]:
             pointer, offset, *strides = op.inputs[start : start + 4]
             layout = map(self.recall, (offset, *strides[:: -1 if is_transposed else 1]))
-            return [self._twin(pointer) if is_twin else self.recall(pointer), *layout]
+            return [self._shadow(pointer) if is_shadow else self.recall(pointer), *layout]
 
         m, n, k = map(self.recall, op.inputs[:3])
-        if op.inputs[11] in self.forward.twins:
-            if op.inputs[3] in self.forward.twins:
-                self.b.emit(
-                    op.kind, [m, k, n, *matrix(11, True), *matrix(7, False, True), *matrix(3, True)], [], op
-                )
-            if op.inputs[7] in self.forward.twins:
-                self.b.emit(
-                    op.kind, [k, n, m, *matrix(3, False, True), *matrix(11, True), *matrix(7, True)], [], op
-                )
+        if op.inputs[PRODUCT_C] not in self.forward.shadows:
+            return
+        if op.inputs[PRODUCT_A] in self.forward.shadows:  # d_a += d_c @ b.T
+            factors = [*matrix(PRODUCT_C, is_shadow=True), *matrix(PRODUCT_B, is_transposed=True)]
+            self.b.emit(op.kind, [m, k, n, *factors, *matrix(PRODUCT_A, is_shadow=True)], [], op)
+        if op.inputs[PRODUCT_B] in self.forward.shadows:  # d_b += a.T @ d_c
+            factors = [*matrix(PRODUCT_A, is_transposed=True), *matrix(PRODUCT_C, is_shadow=True)]
+            self.b.emit(op.kind, [k, n, m, *factors, *matrix(PRODUCT_B, is_shadow=True)], [], op)
 
     def _branch(self, op: Op, cotangents: Cotangents) -> None:
         b, condition = self.b, self.recall(op.inputs[0])
         given = [cotangents.pop(x, None) for x in op.outputs]
-        mirrors, sides = [Block(b.block), Block(b.block)], []
-        for block, mirror in zip(op.blocks, mirrors, strict=True):
-            with b.within(mirror):
+        reverse_blocks, sides = [Block(b.block), Block(b.block)], []
+        for block, reverse_block in zip(op.blocks, reverse_blocks, strict=True):
+            with b.within(reverse_block):
                 sides.append(self._block(block, self._seeded(block.results, given)))
         changed = [x for x in sides[0] | sides[1] if not op.blocks[0].holds(x)]
-        for mirror, side in zip(mirrors, sides, strict=True):
-            mirror.results = [side.get(x, constant(0, x.dtype)) for x in changed]
-        for x, part in zip(changed, self._arithmetic.joined(condition, mirrors), strict=True):
-            self._add(cotangents, x, part)
+        for reverse_block, side in zip(reverse_blocks, sides, strict=True):
+            reverse_block.results = [side.get(x, constant(0, x.dtype)) for x in changed]
+        for x, term in zip(changed, self._arithmetic.emit_if(condition, reverse_blocks), strict=True):
+            self._add(cotangents, x, term)
 
     def _seeded(self, values: Sequence[Value], given: Sequence[Value | None]) -> Cotangents:
         found: Cotangents = {}
@@ -284,77 +308,94 @@ class _Reverse:
         return found
 
     def _loop(self, op: Op, cotangents: Cotangents) -> None:
-        """What it adds to the cotangent of a value from outside is summed in float64."""
+        """Emit the reverse of a loop.
+
+        The cotangent of a value from outside the loop accumulates in float64.
+        """
         b, (body,) = self.b, op.blocks
         count = self.recall(op.inputs[0] if op.is_counted else op.outputs[0])
-        loop = Loop(b, count, Schedule(op.detail.is_independent, op.detail.parallel))
-        moving = [k for k, x in enumerate(body.parameters) if x in self.forward.active]
+        loop = LoopBuilder(b, count, LoopInfo(op.detail.is_independent, op.detail.parallel))
+        active_positions = [k for k, x in enumerate(body.parameters) if x in self.forward.active]
         with b.within(loop.body):
-            self.mirrors[body], self.positions[body] = loop.body, len(body.ops)
+            self.reverse_blocks[body], self.positions[body] = loop.body, len(body.ops)
             iteration = loop.counter if op.detail.is_independent else count - 1 - loop.counter
             self.recalled[body.parameters[0]] = iteration
-            nexts = self._begin_iteration(op, loop, count, iteration)
+            updates = self._begin_iteration(op, loop, count, iteration)
             given = [
-                loop.carry(cotangents.pop(op.outputs[k], constant(0, op.outputs[k].dtype))) for k in moving
+                loop.carry(cotangents.pop(op.outputs[k], constant(0, op.outputs[k].dtype)))
+                for k in active_positions
             ]
-            found = self._block(body, self._seeded([body.results[k] for k in moving], given))
-            nexts += [found.get(x, constant(0, x.dtype)) for x in (body.parameters[k] for k in moving)]
+            found = self._block(body, self._seeded([body.results[k] for k in active_positions], given))
+            updates += [
+                found.get(x, constant(0, x.dtype)) for x in (body.parameters[k] for k in active_positions)
+            ]
             outer = [x for x in found if not body.holds(x)]
-            nexts += [
+            updates += [
                 b.call(unordered_add, loop.carry(constant(0.0)), b.cast(found[x], float64)) for x in outer
             ]
-        targets = [*(op.inputs[k] for k in moving), *outer]
-        for x, part in zip(reversed(targets), reversed(loop.close(TRUE, nexts)), strict=False):
-            self._add(cotangents, x, part)
+        targets = [*(op.inputs[k] for k in active_positions), *outer]
+        for x, term in zip(reversed(targets), reversed(loop.close(TRUE, updates)), strict=False):
+            self._add(cotangents, x, term)
 
 
 class _Planning(_Reverse):
-    def needs(self, timeline: saving.Timeline) -> tuple[dict[Value, int], set[Space]]:
-        """Each value with the position of its first use, and the spaces that products need put back."""
+    """A dry run of the reverse sweep, in which each forward value is a RECALL placeholder."""
+
+    def needs(self, timeline: saving.Timeline) -> tuple[dict[Value, int], set[AliasSet]]:
+        """Return the forward values that the reverse sweep needs, and the alias sets that it must restore.
+
+        Each value comes with the position of the first op whose reverse uses it. An alias set must be
+        restored if a matrix product reads it and it is overwritten later.
+        """
         ops = [*self.generated().body.walk()]
         needs = dict(op.detail for op in ops if op.kind is Kind.RECALL)
-        products = [(op.detail, x.space) for op in ops if op.kind is Kind.PRODUCT for x in op.reads]
-        return needs, {space for op, space in products if timeline.is_overwritten(op, space)}
+        products = [(op.detail, x.alias_set) for op in ops if op.kind is Kind.PRODUCT for x in op.reads]
+        return needs, {alias_set for op, alias_set in products if timeline.is_overwritten(op, alias_set)}
 
-    def _begin_iteration(self, op: Op, loop: Loop, count: Value, iteration: Value) -> list[Value]:
+    def _begin_iteration(self, op: Op, loop: LoopBuilder, count: Value, iteration: Value) -> list[Value]:
         if op.detail.is_checkpointed:
             needed = map(self.recall, (*op.blocks[0].free_values(), *op.blocks[0].parameters))
-            self.b.emit(Kind.RUNTIME, [*needed], [])  # which stands for running the iteration again
+            self.b.emit(Kind.RUNTIME, [*needed], [])  # a stand-in for recomputing the iteration
         return []
 
 
 class _Final(_Reverse):
+    """The real reverse sweep, which loads saved values from the stack and recomputes the others."""
+
     def __init__(self, forward: _Forward, stack: Stack, reloaded: set[Op]) -> None:
         super().__init__(forward)
-        self._stack, self._reloaded, self._cursors = stack, reloaded, dict[Block, Cursor]()
+        self._stack, self._reloaded, self._cursors = stack, reloaded, dict[Block, FrameCursor]()
 
     def _begin(self, body: Block) -> None:
         if body in self._stack.frames:
-            self._cursors[body] = Cursor(self.b.single(Kind.RUNTIME, [], int64, "kept_frame"))
+            self._cursors[body] = FrameCursor(self.b.single(Kind.RUNTIME, [], int64, "kept_frame"))
 
-    def _begin_iteration(self, op: Op, loop: Loop, count: Value, iteration: Value) -> list[Value]:
-        (body,), nexts = op.blocks, []
+    def _begin_iteration(self, op: Op, loop: LoopBuilder, count: Value, iteration: Value) -> list[Value]:
+        (body,), updates = op.blocks, []
         if (frame := self._stack.frames.get(body)) is not None:
             address = self.recall(frame.address)
             if frame.link is None:
-                self._cursors[body] = Cursor(address, count, iteration)
+                self._cursors[body] = FrameCursor(address, count, iteration)
             else:
-                self._cursors[body] = Cursor(loop.carry(address))
-                nexts.append(frame.load(self.b, frame.link, self._cursors[body]))
+                self._cursors[body] = FrameCursor(loop.carry(address))
+                updates.append(frame.load(self.b, frame.link, self._cursors[body]))
         if op.detail.is_checkpointed:
             self._replay(body)
-        return nexts
+        return updates
 
     def _replay(self, body: Block) -> None:
-        """Run the iteration again, with all its allocations, so that they are where they were."""
+        """Recompute a checkpointed iteration.
+
+        All its allocations are kept, so arrays get the same addresses.
+        """
         copy = _Replay(self)
         copy.ops(body.ops[self._stack.prologues[body] :])
         self.recalled |= {x: y for x, y in copy.values.items() if x.block is body}
         for op in body.walk():
-            self.read += [x.space for x in (op.outputs[:1] if op.kind is Kind.ALLOCATE else op.writes)]
+            self.read += [x.alias_set for x in (op.outputs[:1] if op.kind is Kind.ALLOCATE else op.writes)]
 
     def _fetched(self, value: Value) -> Value:
-        """One that the plan lacks is not used in the end, and is pruned."""
+        """Load or recompute `value`. One that the plan omits is dead, so its placeholder is pruned later."""
         b, op, body = self.b, value.op, saving.frame_of(value.block)
         if (frame := self._stack.frames.get(body)) is not None and value in frame:
             return frame.load(b, value, self._cursors[body])

@@ -1,4 +1,4 @@
-"""What can be told of a program without running it."""
+"""Static analyses of a program: aliasing, activity, dependence and the shapes of its results."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import numpy as np
 
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
-from nbtensor._njit.program import WRITES, Block, Kind, Op, Program, Space, Value
+from nbtensor._njit.program import WRITES, AliasSet, Block, Kind, Op, Program, Value
 
 
-def _handovers(op: Op) -> Iterator[tuple[Value, Value]]:
-    """Each value that a branch or loop passes on, and the one that it becomes."""
+def _control_flow_edges(op: Op) -> Iterator[tuple[Value, Value]]:
+    """Yield the `(source, target)` pairs by which values flow into, around and out of a branch or loop."""
     if op.kind is Kind.IF:
         for block in op.blocks:
             yield from zip(block.results, op.outputs, strict=True)
@@ -24,7 +24,7 @@ def _handovers(op: Op) -> Iterator[tuple[Value, Value]]:
                 yield from zip(sources[1:], targets[1:], strict=True)
 
 
-def _following(starts: Iterable[Any], edges: Iterable[tuple[Any, Any]]) -> set[Any]:
+def _reachable(starts: Iterable[Any], edges: Iterable[tuple[Any, Any]]) -> set[Any]:
     successors: dict[Any, list[Any]] = {}
     for source, target in edges:
         successors.setdefault(source, []).append(target)
@@ -37,50 +37,58 @@ def _following(starts: Iterable[Any], edges: Iterable[tuple[Any, Any]]) -> set[A
 
 
 def aliases(block: Block, pointers: Iterable[Value]) -> set[Value]:
-    """These pointers, and all within `block` that may be one of them."""
-    return _following(pointers, (pair for op in block.walk() for pair in _handovers(op) if pair[0].space))
+    """Return `pointers`, together with every pointer within `block` that may be one of them."""
+    return _reachable(
+        pointers, (pair for op in block.walk() for pair in _control_flow_edges(op) if pair[0].alias_set)
+    )
 
 
 def written(program: Program) -> dict[int, str]:
-    """The positions of the buffers that it may write to, each with a line that does."""
-    writes = {pointer: op.place for op in program.body.walk() for pointer in op.writes}
-    spaces = {pointer.space for pointer in writes}
-    reached = {k: aliases(program.body, [x]) for k, x in enumerate(program.buffers) if x.space in spaces}
-    return {k: place for k, own in reached.items() for x, place in writes.items() if x in own}
+    """Return the positions of the buffers that `program` may write to, each with a source line that does."""
+    writes = {pointer: op.location for op in program.body.walk() for pointer in op.writes}
+    alias_sets = {pointer.alias_set for pointer in writes}
+    reached = {
+        k: aliases(program.body, [x]) for k, x in enumerate(program.buffers) if x.alias_set in alias_sets
+    }
+    return {k: location for k, own in reached.items() for x, location in writes.items() if x in own}
 
 
-def varied(program: Program, positions: Sequence[int]) -> set[Value | Space]:
-    """The floats, and the spaces of floats, that have a derivative by the buffers at `positions`."""
+def varied(program: Program, positions: Sequence[int]) -> set[Value | AliasSet]:
+    """Activity analysis: return what depends differentiably on the buffers at `positions`.
+
+    The set holds float values, and the alias sets of float buffers. Tapenade calls these "varied". Those that
+    reach no result are left to dead code elimination.
+    """
 
     def edges() -> Iterator[tuple[Any, Any]]:
         for op in program.body.walk():
             if op.kind is Kind.COMPUTE and op.outputs[0].dtype.kind == "f":
                 yield from ((x, op.outputs[0]) for k, x in enumerate(op.inputs) if op.detail.has_slope(k))
             elif op.kind is Kind.LOAD:
-                yield op.inputs[0].space, op.outputs[0]
+                yield op.inputs[0].alias_set, op.outputs[0]
             elif op.kind in WRITES:
-                yield op.inputs[2], op.inputs[0].space
+                yield op.inputs[2], op.inputs[0].alias_set
             elif op.kind is Kind.PRODUCT:
-                yield from ((x.space, op.writes[0].space) for x in op.reads)
-            yield from _handovers(op)
+                yield from ((x.alias_set, op.writes[0].alias_set) for x in op.reads)
+            yield from _control_flow_edges(op)
 
-    return _following([program.buffers[k].space for k in positions], edges())
+    return _reachable([program.buffers[k].alias_set for k in positions], edges())
 
 
 def depending(block: Block, source: Value) -> set[Any]:
-    """The values within `block` that are computed from `source`, through memory too."""
+    """Return the values within `block` that are computed from `source`, directly or through memory."""
 
     def edges() -> Iterator[tuple[Any, Any]]:
         for op in block.walk():
-            targets = [*op.outputs, *(x.space for x in op.writes if block.holds(x))]
-            yield from ((x.space or x, y) for x in op.inputs for y in targets)
-            yield from _handovers(op)
+            targets = [*op.outputs, *(x.alias_set for x in op.writes if block.holds(x))]
+            yield from ((x.alias_set or x, y) for x in op.inputs for y in targets)
+            yield from _control_flow_edges(op)
 
-    return _following([source], edges())
+    return _reachable([source], edges())
 
 
 def result_shapes(program: Program, numbers: Sequence[Any]) -> list[Shape] | None:
-    """From the numbers that it is given, or None if one depends on what the buffers hold."""
+    """Return the results' shapes for these scalar arguments, or None if one depends on a buffer."""
     known = {x: x.dtype.type(number) for x, number in zip(program.numbers, numbers, strict=True)}
     _propagate(program.body, known)
     shapes = [[_number(x, known) for x in result.shape] for result in program.results]
@@ -94,7 +102,10 @@ def _number(x: Value, known: dict[Value, Any]) -> Any:
 
 
 def _propagate(block: Block, known: dict[Value, Any]) -> list[Any]:
-    """A carried value is taken to stay as it is, until an iteration shows otherwise."""
+    """Propagate constants through `block`, and return its results, with None for each that is unknown.
+
+    The analysis is optimistic: a carried value is assumed constant until an iteration changes it.
+    """
     for op in block.ops:
         given = [_number(x, known) for x in op.inputs]
         found: list[Any] = [None] * len(op.outputs)

@@ -1,4 +1,4 @@
-"""Adding ops to a program. Constants are folded, repeats are shared, and invariants leave their loops."""
+"""Emitting IR, with constant folding, common subexpression elimination and loop-invariant code motion."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-import nbtensor as nbt
 from nbtensor._base.dtypes import DType, bool_, int64
 from nbtensor._base.quiet import quiet
+from nbtensor._njit import scalar_ops
 from nbtensor._njit.formulas import CAST, Formula, Step, larger, smaller, steps_of
 from nbtensor._njit.program import (
     CLAMP,
@@ -19,33 +19,35 @@ from nbtensor._njit.program import (
     ONE,
     TRUE,
     ZERO,
+    AliasSet,
+    AllocationSite,
     Block,
     Failure,
     Kind,
+    LoopInfo,
     Op,
-    Schedule,
-    Site,
-    Space,
     Value,
     building,
     constant,
 )
 
-PLAIN, INDEPENDENT = Schedule(), Schedule(is_independent=True)
-LARGEST_FACTOR = 1 << 20  # a product with more may be meant to overflow, as in a hash
+PLAIN, INDEPENDENT = LoopInfo(), LoopInfo(is_independent=True)
+# A product with a larger constant may be meant to overflow, as in a hash, so its sign counts as unknown.
+MAX_FACTOR = 1 << 20
 _COMMUTATIVE = {"add", "multiply", "bitwise_and", "bitwise_or"}
-_KEEP_NATURALS = {"add", "multiply", "floor_divide", "min", "remainder"}
+_PRESERVE_NONNEGATIVE = {"add", "multiply", "floor_divide", "min", "remainder"}
 
 
-class Builder:
-    """Within `with builder:`, the operators of values add to it."""
+class ProgramBuilder:
+    """Appends ops to `block`. Within `with builder:`, the operators of `Value` emit through this builder."""
 
     def __init__(self, block: Block | None = None) -> None:
-        self.block, self.place = block or Block(), ""
+        self.block, self.location = block or Block(), ""
         self.written: list[Value] = []  # the pointer of each write so far
-        self._loads: dict[tuple[Value, Value], Value] = {}  # since the last write
+        # The loads since the last write, by pointer and index.
+        self._loads: dict[tuple[Value, Value], Value] = {}
 
-    def __enter__(self) -> Builder:
+    def __enter__(self) -> ProgramBuilder:
         self._token = building.set(self)
         return self
 
@@ -62,15 +64,15 @@ class Builder:
 
     @contextlib.contextmanager
     def refilling(self, block: Block) -> Iterator[list[Op]]:
-        """Empty `block`, and give its ops, for a pass that puts them back among its own."""
+        """Empty `block` and yield its old ops, for a pass that appends them again with new ops in between."""
         ops, block.ops, block.known = block.ops, [], {}
         with self.within(block):
             yield ops
 
     def emit(self, kind: Kind, inputs: Sequence[Any], outputs: Sequence[Value], detail: Any = None) -> Op:
-        """The op goes where its outputs are defined."""
+        """Append an op to the block that defines its outputs, or to the current block if it has none."""
         block = outputs[0].block if outputs else self.block
-        op = Op(kind, [*map(constant, inputs)], list(outputs), detail, block, self.place)
+        op = Op(kind, [*map(constant, inputs)], list(outputs), detail, block, self.location)
         for value in outputs:
             value.op = op
         block.ops.append(op)
@@ -80,6 +82,7 @@ class Builder:
         return op
 
     def single(self, kind: Kind, inputs: Sequence[Any], dtype: DType = int64, detail: Any = None) -> Value:
+        """Emit an op that has one output, and return that output."""
         return self.emit(kind, inputs, [Value(dtype, self.block)], detail).outputs[0]
 
     def pure(
@@ -88,17 +91,20 @@ class Builder:
         inputs: Sequence[Value],
         dtype: DType,
         detail: Any = None,
-        space: Space | None = None,
+        alias_set: AliasSet | None = None,
     ) -> Value:
-        """Arithmetic on integers is so cheap that it leaves branches too."""
-        key = kind, detail, dtype, space, *inputs
+        """Emit an op that has no side effects, or reuse an identical one that is in scope.
+
+        The op is hoisted out of each loop that it does not depend on. An op on integers or pointers is so
+        cheap that it is hoisted out of branches too.
+        """
+        key = kind, detail, dtype, alias_set, *inputs
         if (found := self._known(key)) is None:
-            block, leaves_branches = self.block, all(x.dtype.kind != "f" or x.space for x in inputs)
+            block, leaves_branches = self.block, all(x.dtype.kind != "f" or x.alias_set for x in inputs)
             while (block.is_body or leaves_branches) and block.parent and not any(map(block.holds, inputs)):
                 block = block.parent
-            found = block.known[key] = self.emit(kind, inputs, [Value(dtype, block, space)], detail).outputs[
-                0
-            ]
+            found = block.known[key] = Value(dtype, block, alias_set)
+            self.emit(kind, inputs, [found], detail)
         return found
 
     def _known(self, key: Any) -> Value | None:
@@ -114,13 +120,14 @@ class Builder:
         if (found := self._simplified(formula.name, *operands)) is not None:
             return self.cast(found, dtype)
         found = self.pure(Kind.COMPUTE, operands, dtype, formula)
-        if dtype == int64 and formula.name in (*_KEEP_NATURALS, "max"):
-            found.is_natural = (any if formula.name == "max" else all)(x.is_natural for x in operands)
-            if formula.name == "multiply" and (operands[1].constant or 0) > LARGEST_FACTOR:
-                found.is_natural = False
+        if dtype == int64 and formula.name in (*_PRESERVE_NONNEGATIVE, "max"):
+            found.is_nonnegative = (any if formula.name == "max" else all)(x.is_nonnegative for x in operands)
+            if formula.name == "multiply" and (operands[1].constant or 0) > MAX_FACTOR:
+                found.is_nonnegative = False
         return found
 
     def _simplified(self, name: str, x: Value, *others: Value) -> Value | None:
+        """Return a simpler value that equals the op `name` on these operands, or None if there is none."""
         y, number = (others[0], others[0].constant) if others else (x, None)
         if name == "where":
             if x.constant is not None or y is others[1]:
@@ -129,7 +136,7 @@ class Builder:
         if name in ("chain", "chain_either") and x.constant is not None and x.constant in (0, 1):
             return y if x.constant else x
         if name in ("chain", "chain_over") and number is not None and number and math.isfinite(number):
-            return self.call(nbt.multiply if name == "chain" else nbt.divide, x, y)
+            return self.call(scalar_ops.multiply if name == "chain" else scalar_ops.divide, x, y)
         if name in ("multiply", "divide", "floor_divide") and number == 1:
             return x if name != "floor_divide" or x.dtype == int64 else None
         if x.dtype == bool_ and name in ("bitwise_and", "bitwise_or") and number is not None:
@@ -138,16 +145,18 @@ class Builder:
 
     def _on_integers(self, name: str, x: Value, y: Value, number: Any) -> Value | None:
         if x is y and name in ("equal", "not_equal", "less", "greater", "min", "max", "subtract"):
-            return x if name in ("min", "max") else ZERO if name == "subtract" else constant(name == "equal")
+            if name in ("min", "max"):
+                return x
+            return ZERO if name == "subtract" else constant(name == "equal")
         if number is None:
             return None
-        if name == "equal" and x.is_natural and number < 0:
+        if name == "equal" and x.is_nonnegative and number < 0:
             return FALSE
         if name == "subtract":
-            return x + self.call(nbt.negative, y)
+            return x + self.call(scalar_ops.negative, y)
         if name == "add" and x.is_from("add") and x.op.inputs[1].constant is not None:
             return x.op.inputs[0] + (x.op.inputs[1] + y)
-        if number == 0 and (name in ("add", "multiply") or (x.is_natural and name in ("less", "max"))):
+        if number == 0 and (name in ("add", "multiply") or (x.is_nonnegative and name in ("less", "max"))):
             return {"multiply": ZERO, "less": FALSE}.get(name, x)
         return None
 
@@ -157,11 +166,14 @@ class Builder:
         if x.constant is not None:
             return constant(x.constant, dtype)
         found = self.pure(Kind.COMPUTE, [x], dtype, CAST)
-        found.is_natural = dtype == int64 and x.dtype.kind in "bu" and x.dtype.itemsize < 8
+        found.is_nonnegative = dtype == int64 and x.dtype.kind in "bu" and x.dtype.itemsize < 8
         return found
 
     def call(self, function: Callable[..., Any], *operands: Any) -> Value:
-        """What a function of the library's elementwise ops gives."""
+        """Emit the ops that `function` applies to `operands`.
+
+        It must consist of the library's elementwise ops.
+        """
         registers = [*map(constant, operands)]
         constants, steps, result = steps_of(function, tuple(x.dtype for x in registers))
         registers += map(constant, constants)
@@ -175,30 +187,30 @@ class Builder:
         return self.compute(step.formula, [*map(self.cast, operands, step.operand_dtypes)], step.dtype)
 
     def arithmetic(self, name: str, x: Any, y: Any) -> Value:
-        return self.call(getattr(nbt, name), x, y)
+        return self.call(scalar_ops.BY_NAME[name], x, y)
 
     def select(self, condition: Value, x: Any, y: Any) -> Value:
-        return self.call(nbt.where, condition, x, y)
+        return self.call(scalar_ops.where, condition, x, y)
 
     def equal(self, x: Any, y: Any) -> Value:
-        return self.call(nbt.equal, x, y)
+        return self.call(scalar_ops.equal, x, y)
 
-    def differs(self, x: Any, y: Any) -> Value:
-        return self.call(nbt.not_equal, x, y)
+    def not_equal(self, x: Any, y: Any) -> Value:
+        return self.call(scalar_ops.not_equal, x, y)
 
     def negated(self, x: Value) -> Value:
-        return x.op.inputs[0] if x.is_from("bitwise_invert") else self.call(nbt.bitwise_invert, x)
+        return x.op.inputs[0] if x.is_from("bitwise_invert") else self.call(scalar_ops.bitwise_invert, x)
 
-    def least(self, x: Any, y: Any) -> Value:
+    def minimum(self, x: Any, y: Any) -> Value:
         return self.call(smaller, x, y)
 
-    def most(self, x: Any, y: Any) -> Value:
+    def maximum(self, x: Any, y: Any) -> Value:
         return self.call(larger, x, y)
 
     # Memory
 
     def index(self, i: Value, size: Value, mode: Any) -> Value:
-        """`i` as a position along an axis of `size`."""
+        """Return `i` as a position along an axis of `size`. `mode` is a `Failure`, `WRAP` or `CLAMP`."""
         if i.constant is not None and i.constant < 0 and mode != CLAMP:
             if isinstance(mode, Failure):
                 self.check(size + i < 0, mode, i, size)
@@ -208,13 +220,13 @@ class Builder:
         if mode == CLAMP and size is ONE:
             return ZERO
         if not isinstance(mode, Failure):
-            return i if i.is_natural and mode != CLAMP else self.pure(Kind.INDEX, [i, size], int64, mode)
+            return i if i.is_nonnegative and mode != CLAMP else self.pure(Kind.INDEX, [i, size], int64, mode)
         if i.constant is not None and size.constant is not None and i.constant < size.constant:
             return i
         if (found := self._known(key := (Kind.INDEX, i, size))) is None:
             found = self.block.known[key] = self.single(Kind.INDEX, [i, size], int64, mode)
-            found.is_natural = True
-        return i if i.is_natural else found
+            found.is_nonnegative = True
+        return i if i.is_nonnegative else found
 
     def check(self, fails: Value, failure: Failure, *operands: Any) -> None:
         if fails is not FALSE and self._known(key := (Kind.CHECK, fails)) is None:
@@ -227,55 +239,64 @@ class Builder:
         return self._loads[pointer, index]
 
     def store(self, pointer: Value, index: Value, value: Any, owners: Any = frozenset()) -> None:
-        """One that adds to what is there becomes an addition, whose reverse is a plain read."""
+        """Emit a store.
+
+        One that adds to the element's old value becomes ADD_TO, whose reverse is a plain load.
+        """
         value, old = self.cast(value, pointer.dtype), self._loads.get((pointer, index))
         if value.is_from("add") and old in value.op.inputs and pointer.dtype != bool_:
             self.add_to(pointer, index, value.op.inputs[value.op.inputs[0] is old], owners)
         elif value.is_from("subtract") and old is value.op.inputs[0]:
-            self.add_to(pointer, index, self.call(nbt.negative, value.op.inputs[1]), owners)
+            self.add_to(pointer, index, self.call(scalar_ops.negative, value.op.inputs[1]), owners)
         else:
             self.emit(Kind.STORE, [pointer, index, value], [], owners)
 
     def add_to(self, pointer: Value, index: Value, value: Value, owners: Any = frozenset()) -> None:
         self.emit(Kind.ADD_TO, [pointer, index, self.cast(value, pointer.dtype)], [], owners)
 
-    def allocate(self, size: Any, dtype: DType, space: Space | None = None) -> Value:
-        return self.emit(Kind.ALLOCATE, [size], [Value(dtype, self.block, space or Space())], Site()).outputs[
-            0
-        ]
+    def allocate(self, size: Any, dtype: DType, alias_set: AliasSet | None = None) -> Value:
+        pointer = Value(dtype, self.block, alias_set or AliasSet())
+        self.emit(Kind.ALLOCATE, [size], [pointer], AllocationSite())
+        return pointer
 
-    def pointer(self, address: Value, dtype: DType, space: Space) -> Value:
-        return self.pure(Kind.POINTER, [address], dtype, None, space)
+    def pointer(self, address: Value, dtype: DType, alias_set: AliasSet) -> Value:
+        return self.pure(Kind.POINTER, [address], dtype, None, alias_set)
 
     def address(self, pointer: Value) -> Value:
-        return pointer if pointer.space is None else self.pure(Kind.ADDRESS, [pointer], int64)
+        """Return a pointer as an integer. A number is returned unchanged."""
+        return pointer if pointer.alias_set is None else self.pure(Kind.ADDRESS, [pointer], int64)
 
     # Control
 
     def branch(self, condition: Value, *sides: Callable[[], Sequence[Value]]) -> Sequence[Value]:
+        """Emit an `if`. Each of the two `sides` emits its own ops, and returns its results."""
         if condition.constant is not None:
             return sides[not condition.constant]()
         blocks = [Block(self.block), Block(self.block)]
         for block, side in zip(blocks, sides, strict=True):
             with self.within(block):
                 block.results = list(side())
-        return self.joined(condition, blocks)
+        return self.emit_if(condition, blocks)
 
-    def joined(self, condition: Value, blocks: list[Block]) -> list[Value]:
-        """Add the branch that has these two blocks."""
+    def emit_if(self, condition: Value, blocks: list[Block]) -> list[Value]:
+        """Emit an `if` over two finished blocks, and return its results.
+
+        Where both sides give a number that is defined outside them, the result becomes a select.
+        """
         found, pairs, outputs = [], [], []
         for x, y in zip(*(block.results for block in blocks), strict=True):
-            if x is y or not (x.space or y.space or blocks[0].holds(x) or blocks[1].holds(y)):
+            if x is y:
+                found.append(x)
+                continue
+            if not (x.alias_set or y.alias_set or blocks[0].holds(x) or blocks[1].holds(y)):
                 is_negation = x is FALSE and y is TRUE
-                found.append(
-                    x if x is y else self.negated(condition) if is_negation else self.select(condition, x, y)
-                )
+                found.append(self.negated(condition) if is_negation else self.select(condition, x, y))
                 continue
             pairs.append((x, y))
             outputs.append(x.like(self.block))
             found.append(outputs[-1])
-            if x.space:
-                x.space.merge(y.space)
+            if x.alias_set:
+                x.alias_set.merge(y.alias_set)
         blocks[0].results, blocks[1].results = [x for x, _ in pairs], [y for _, y in pairs]
         if outputs or any(block.ops for block in blocks):
             self.compound(Kind.IF, [condition], outputs, blocks)
@@ -289,46 +310,51 @@ class Builder:
         blocks: list[Block],
         detail: Any = None,
     ) -> None:
+        """Emit an op that holds `blocks`."""
         op = self.emit(kind, inputs, outputs, detail)
         op.blocks, self._loads = blocks, {}
         for block in blocks:
             block.owner = op
 
     def repeat(
-        self, count: Any, body: Callable[..., Any], firsts: Sequence[Any] = (), schedule: Schedule = PLAIN
+        self, count: Any, body: Callable[..., Any], initials: Sequence[Any] = (), info: LoopInfo = PLAIN
     ) -> list[Value]:
-        """The last carried values of a loop whose `body` takes the counter and those, and gives the next."""
-        loop = Loop(self, constant(count), schedule)
+        """Emit a counted loop, and return its final carried values.
+
+        `body(counter, *carried)` emits one iteration, and returns the updated carried values.
+        """
+        loop = LoopBuilder(self, constant(count), info)
         with self.within(loop.body):
-            nexts = body(loop.counter, *[loop.carry(constant(x)) for x in firsts])
-        return loop.close(TRUE, nexts or ())[1:]
+            updates = body(loop.counter, *[loop.carry(constant(x)) for x in initials])
+        return loop.close(TRUE, updates or ())[1:]
 
 
-class Loop:
-    """A loop that is being built. Its count is never negative."""
+class LoopBuilder:
+    """A loop under construction: emit into `body`, and then call `close`. `count` must not be negative."""
 
-    def __init__(self, b: Builder, count: Value, schedule: Schedule = PLAIN) -> None:
-        self._builder, self._inputs, self.schedule = b, [count], schedule
+    def __init__(self, b: ProgramBuilder, count: Value, info: LoopInfo = PLAIN) -> None:
+        self._builder, self._inputs, self.info = b, [count], info
         self.body = Block(b.block, True)
         self.counter = Value(int64, self.body, name="k")
-        self.counter.is_natural, self.body.known["count"] = True, count
+        self.counter.is_nonnegative, self.body.known["count"] = True, count
         self.body.parameters.append(self.counter)
 
     def carry(self, first: Value) -> Value:
+        """Add a loop-carried value that starts as `first`, and return the body's parameter for it."""
         self._inputs.append(first)
         self.body.parameters.append(first.like(self.body))
         return self.body.parameters[-1]
 
-    def close(self, goes_on: Value, nexts: Sequence[Value]) -> list[Value]:
-        """Add it, and give how many iterations ran, and the last carried values."""
+    def close(self, continues: Value, updates: Sequence[Value]) -> list[Value]:
+        """Emit the loop, and return its actual trip count, followed by the final carried values."""
         b, body = self._builder, self.body
-        body.results = [goes_on, *nexts]
+        body.results = [continues, *updates]
         outputs = [x.like(b.block) for x in body.parameters]
-        outputs[0].is_natural = True
-        for x, y in zip(body.parameters[1:], nexts, strict=True):
+        outputs[0].is_nonnegative = True
+        for x, y in zip(body.parameters[1:], updates, strict=True):
             assert x.dtype == y.dtype, (x.dtype, y.dtype)
-            if x.space:
-                x.space.merge(y.space)
-        b.compound(Kind.LOOP, self._inputs, outputs, [body], self.schedule)
-        stays = [goes_on is TRUE, *(x is y for x, y in zip(body.parameters[1:], nexts, strict=True))]
+            if x.alias_set:
+                x.alias_set.merge(y.alias_set)
+        b.compound(Kind.LOOP, self._inputs, outputs, [body], self.info)
+        stays = [continues is TRUE, *(x is y for x, y in zip(body.parameters[1:], updates, strict=True))]
         return [x if same else y for same, x, y in zip(stays, self._inputs, outputs, strict=True)]

@@ -1,4 +1,4 @@
-"""From programs to the machine code of one call: its sweeps, and the tasks or kernels that they launch."""
+"""Compiling the machine code of one call: its sweeps, and the tasks or kernels that they launch."""
 
 from __future__ import annotations
 
@@ -13,28 +13,29 @@ import numpy as np
 from nbtensor._base.dtypes import Array, int64
 from nbtensor._kernels.cpu import added_product
 from nbtensor._kernels.scalar.program import define
+from nbtensor._njit.callback import CALLBACK_ADDRESS
 from nbtensor._njit.launches import with_launches
-from nbtensor._njit.memory import SERVICE
 from nbtensor._njit.program import Program
-from nbtensor._njit.source import CALLEE_WORDS, Tables, source_of
+from nbtensor._njit.source import CALLEE_WORDS, SharedTables, source_of
 from nbtensor._njit.versioning import versioned
 from nbtensor._runtime import hints, native, workspace
 from nbtensor._runtime.jit import Function
 from nbtensor._runtime.kernel import address
 
-SPARE_WORDS = 256  # which serve small arrays with no call to Python
+SPARE_WORDS = 256  # the initial arena, from which small arrays are allocated with no call to Python
 
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
 class Executable:
-    """`programs` are named, and share their memory: a plain one, or a forward and a reverse sweep.
+    """The code of `programs`, which share their memory: "forward" and, for a gradient, "reverse".
 
-    A call's state is followed by the words that it is given and gives back, and then by spare room.
+    A call's state array holds the fields of `_runtime.workspace`, then the arguments and results from index
+    `words`, and then the initial arena from index `spare`.
     """
 
     def __init__(self, programs: dict[str, Program], on_gpu: bool) -> None:
-        self.tables = tables = Tables()
+        self.tables = tables = SharedTables()
         self.sources: dict[str, str] = {}
         self.arguments: dict[str, struct.Struct] = {}
         for name, program in programs.items():
@@ -57,7 +58,7 @@ class Executable:
         return "\n\n\n".join([*self.sources.values(), *self.tables.tasks])
 
     def entry(self, name: str) -> Any:
-        """The C function of `(state, words, callees)`, which is compiled at its first use."""
+        """Return the C function of `(state, words, callees)` for a program, and compile it on first use."""
         if name not in self._entries:
             self._entries[name] = Entry(_address(self.sources[name]))
         return self._entries[name]
@@ -65,20 +66,19 @@ class Executable:
     @functools.cached_property
     def first_state(self) -> Array:
         state = np.zeros(self.spare + SPARE_WORDS, int64)
-        state[[workspace.SERVICE, workspace.REFILL, workspace.RENEW]] = (
-            SERVICE,
-            workspace.refill(),
-            workspace.renew(),
-        )
+        state[workspace.SERVICE] = CALLBACK_ADDRESS
+        state[workspace.REFILL] = workspace.refill()
+        state[workspace.RENEW] = workspace.renew()
         return state
 
     @functools.cached_property
     def callees(self) -> int:
-        """The address of their table."""
+        """The address of the table of the tasks and matrix products that the code calls."""
         table = np.zeros((len(self.tables.callees), CALLEE_WORDS), int64)
         for row, name in zip(table, self.tables.callees, strict=True):
             row[:] = _address(name) if name in self.tables.tasks else added_product.addresses(np.dtype(name))
-        return address(vars(self).setdefault("_table", table))  # of which racing threads keep one
+        # Threads that race here all keep the same table.
+        return address(vars(self).setdefault("_table", table))
 
 
 def _address(source: str) -> int:
@@ -86,7 +86,10 @@ def _address(source: str) -> int:
 
 
 def function_of(source: str, *modules: Any) -> Function:
-    """The compiler reads the text. Python does not, since it has a limit on nested loops."""
+    """Return a stub that carries `source` to the compiler.
+
+    Python never compiles it, as it limits loop nesting.
+    """
     names = {
         key: x for module in (workspace, hints, *modules) for key, x in vars(module).items() if key[0] != "_"
     }

@@ -1,4 +1,4 @@
-"""The memory of a call whose buffers are on a GPU. The host runs its serial code, and launches the rest."""
+"""The memory of a call whose buffers are on a GPU. The host runs the serial code, and launches the loops."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nbtensor._base.dtypes import DType, int64, uint8
 from nbtensor._base.shapes import Shape
 from nbtensor._core.targets import kernels_for
 from nbtensor._njit.executable import Executable, function_of
-from nbtensor._njit.memory import Memory, NoRoom
+from nbtensor._njit.memory import ArenaFull, CallMemory
 from nbtensor._njit.source import GPU_BLOCK
 from nbtensor._runtime import workspace
 from nbtensor._runtime.cuda import intrinsics
@@ -29,17 +29,28 @@ def _loop(source: str) -> Function:
     return direct(function_of(source, intrinsics, on_gpu))
 
 
-class GpuMemory(Memory):
-    """Its kernels have an arena of `room` bytes. Unless it `saves`, each has all of that again."""
+class GpuMemory(CallMemory):
+    """The memory of a call on a GPU.
 
-    def __init__(self, code: Executable, device: str, room: int, saves: bool, written: Sequence[Any]) -> None:
-        self._gpu, self._kernels, self._room, self._saves = gpu_for(device), kernels_for(device), room, saves
+    Its kernels allocate from one arena of `arena_bytes`, which is reset after each kernel unless the call
+    `saves` values for a reverse sweep.
+    """
+
+    def __init__(
+        self, code: Executable, device: str, arena_bytes: int, saves: bool, written: Sequence[Any]
+    ) -> None:
+        self._gpu, self._kernels, self._arena_bytes, self._saves = (
+            gpu_for(device),
+            kernels_for(device),
+            arena_bytes,
+            saves,
+        )
         super().__init__(code, written=written)
 
     def _start(self) -> None:
         self.state[workspace.IS_ON_GPU] = 1
-        self._chunks[workspace.ARRAYS] = [self.empty((0,), uint8)]
-        self._arena = self.zeros((self._room if self.code.tables.has_contexts else 0,), uint8)
+        self._slabs[workspace.ARRAYS] = [self.empty((0,), uint8)]
+        self._arena = self.zeros((self._arena_bytes if self.code.tables.has_contexts else 0,), uint8)
         self._first_state = np.zeros(on_gpu.WORDS, int64)
         self._first_state[on_gpu.FREE :] = self._arena.address, self._arena.address + self._arena.nbytes
         self._shared_state = self._gpu.upload(self._first_state)
@@ -62,11 +73,11 @@ class GpuMemory(Memory):
             return
         blocks = -(-threads // GPU_BLOCK)
         _loop(source).run(self._gpu, blocks, self._shared_state, threads, *words, threads=GPU_BLOCK)
-        if "state" not in source.partition("own[k] = 0")[2]:  # so it cannot fail
+        if "state" not in source.partition("own[k] = 0")[2]:  # the kernel can neither fail nor allocate
             return
         self._gpu.read(self._shared_state.address, found := np.empty_like(self._first_state))
         if found[workspace.STATUS] == workspace.NO_ROOM:
-            raise NoRoom(int(found[on_gpu.FREE]) - self._arena.address)
+            raise ArenaFull(int(found[on_gpu.FREE]) - self._arena.address)
         self.state[: workspace.SECOND + 1] = found[: workspace.SECOND + 1]
         if not self._saves and found[on_gpu.FREE] != self._arena.address:
             self._gpu.write(self._shared_state.address, self._first_state)
@@ -78,8 +89,8 @@ class GpuMemory(Memory):
     def empty(self, shape: Shape, dtype: DType) -> Any:
         return self._gpu.empty(shape, dtype)
 
-    def view(self, home: Any, offset: int, shape: Shape, dtype: DType) -> Any:  # type: ignore[override]
-        return DeviceArray(self._gpu, home.owner, home.address + offset, shape, dtype)
+    def view(self, owner_array: Any, offset: int, shape: Shape, dtype: DType) -> Any:  # type: ignore[override]
+        return DeviceArray(self._gpu, owner_array.owner, owner_array.address + offset, shape, dtype)
 
     def copy(self, x: Any) -> Any:
         return self._kernels.elementwise.copy(x)

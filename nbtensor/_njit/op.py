@@ -1,7 +1,7 @@
-"""A routine as an op on tensors, with its derivatives.
+"""A `Routine` as a differentiable op on tensors.
 
-The gradient is an op too. It is linear in the cotangents, and its transpose is the routine of the tangents.
-So its own derivatives are that routine and that routine's gradient, and so on to any order.
+The gradient is an op too. It is linear in the cotangents, and its transpose is the tangent routine. So its
+own derivatives are the tangent routine and that routine's gradient, and so on to any order.
 """
 
 from __future__ import annotations
@@ -21,15 +21,21 @@ from nbtensor._njit.analysis import result_shapes
 from nbtensor._njit.routine import Positions, Routine, Tape
 from nbtensor._tensor import Tensor
 
-BATCH_BYTES = 1 << 24  # of saved values, for the examples that `vmap` differentiates together
+# The bytes of saved values to aim for when `vmap` differentiates a group of examples. Larger groups take
+# fewer calls and more memory.
+BATCH_BYTES = 1 << 24
 
 
 def tracked_among(tensors: Sequence[Tensor]) -> Positions:
+    """Return the positions of the tensors that need gradients."""
     return tuple(k for k, x in enumerate(tensors) if is_tracked(x)) if is_recording() else ()
 
 
-def called(routine: Routine, inputs: Sequence[Tensor], numbers: tuple[Any, ...]) -> Sequence[Tensor]:
-    """Its results. It writes to no input. A trace keeps no tape, so its gradient runs forward again."""
+def apply_routine(routine: Routine, inputs: Sequence[Tensor], numbers: tuple[Any, ...]) -> Sequence[Tensor]:
+    """Apply `routine` as an op, and return its results. The inputs are never written.
+
+    A trace keeps no tape, so under a trace the gradient runs the forward sweep again.
+    """
     taped = tracked_among(inputs) if tracing() is None else ()
     return apply_several(_CALL, *inputs, routine=routine, numbers=numbers, taped=taped, tapes=[])
 
@@ -70,7 +76,10 @@ def _gradients(
     wanted: Positions,
     tapes: list[Tape],
 ) -> Sequence[Tensor]:
-    """`seeds` are the cotangents that are not zero, by the number of the result."""
+    """Apply the gradient op for the inputs at `wanted`.
+
+    `seeds` maps results' positions to nonzero cotangents.
+    """
     options = {
         "routine": routine,
         "numbers": numbers,
@@ -91,7 +100,10 @@ def _backward(
     tapes: list[Tape],
     stacked: tuple[bool, ...] = (),
 ) -> tuple[Array, ...]:
-    """Under `vmap`, `stacked` says which inputs hold examples. Those are taken some at a time."""
+    """Compute the gradients on arrays.
+
+    Under `vmap`, `stacked` marks the batched inputs, which run in groups.
+    """
     count = len(routine.program.buffers)
 
     def gradients(arrays: Sequence[Array], own: tuple[Any, ...]) -> tuple[list[Array], int]:
@@ -101,11 +113,8 @@ def _backward(
 
     if not stacked:
         return tuple(gradients(inputs, numbers)[0])
-    found, start, step = (
-        tuple(empty(inputs[k].shape, inputs[k].dtype, inputs[k].device) for k in wanted),
-        0,
-        2,
-    )
+    found = tuple(empty(inputs[k].shape, inputs[k].dtype, inputs[k].device) for k in wanted)
+    start, step = 0, 2
     while (step := min(step, numbers[-1] - start)) > 0:
         some = [x[start : start + step] if flag else x for x, flag in zip(inputs, stacked, strict=True)]
         parts, size = gradients(some, (*numbers[:-1], step))
@@ -116,13 +125,14 @@ def _backward(
 
 
 def _tangent(given: dict[int, Tensor], named: Callable[[str], Any]) -> list[Tensor | None]:
-    return _pushed(named("routine"), named("inputs"), named("numbers"), given)
+    return _jvp(named("routine"), named("inputs"), named("numbers"), given)
 
 
-def _pushed(
+def _jvp(
     routine: Routine, inputs: Sequence[Tensor], numbers: tuple[Any, ...], given: dict[int, Tensor]
 ) -> list[Any]:
-    found = iter(called(routine.tangent(tuple(given)), [*inputs, *given.values()], numbers))
+    """Return the tangent of each result, or None for one that is not a float, from the inputs' tangents."""
+    found = iter(apply_routine(routine.tangent(tuple(given)), [*inputs, *given.values()], numbers))
     return [next(found) if x.pointer.dtype.kind == "f" else None for x in routine.program.results]
 
 
@@ -138,8 +148,8 @@ def _second_rule(
     count, found = len(routine.program.buffers), dict[int, Tensor]()
     tangents = {k: x for k, x in zip(wanted, g, strict=True) if x is not None}
     if any(k >= count for k in positions):
-        pushed = _pushed(routine, inputs[:count], numbers, tangents)
-        found |= {count + j: pushed[k] for j, k in enumerate(seeded)}
+        output_tangents = _jvp(routine, inputs[:count], numbers, tangents)
+        found |= {count + j: output_tangents[k] for j, k in enumerate(seeded)}
     if primal := tuple(k for k in positions if k < count):
         floats = [k for k, x in enumerate(routine.program.results) if x.pointer.dtype.kind == "f"]
         seeds = dict(zip(map(floats.index, seeded), inputs[count:], strict=True))
@@ -152,7 +162,10 @@ def _second_rule(
 def _batching(
     flags: tuple[bool, ...], size: int, *, routine: Routine, numbers: tuple[Any, ...], **options: Any
 ) -> tuple[tuple[bool, ...], dict[str, Any]] | None:
-    """Each example has gradients of its own, so whatever gets one, or is a cotangent, must be stacked."""
+    """The `vmap` rule.
+
+    Each example has its own gradients, so cotangents and wanted inputs must be batched.
+    """
     if (shapes := result_shapes(routine.program, numbers)) is None:
         return None
     count, wanted = len(routine.program.buffers), options.get("wanted")

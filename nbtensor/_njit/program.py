@@ -1,6 +1,7 @@
-"""A program: typed scalar operations in nested blocks, in which each value is assigned once.
+"""The IR of `njit`: typed scalar ops in SSA form, within nested loops and branches.
 
-Arrays are gone by this stage. What is left of one is a pointer to a flat buffer, and index arithmetic.
+As in MLIR's `scf` dialect, a loop or a branch is an op that holds blocks, and values enter and leave those as
+parameters and results. The IR has no arrays, only pointers to flat buffers and index arithmetic.
 """
 
 from __future__ import annotations
@@ -17,86 +18,93 @@ import numpy as np
 
 from nbtensor._base.dtypes import DType, bool_, float64, int64
 
-ENDLESS = 1 << 62  # the count of a loop that only its condition ends
+ENDLESS = 1 << 62  # the trip count of a `while` loop, which only its condition ends
 
-building: ContextVar[Any] = ContextVar("nbtensor_builder")  # the `Builder` that operators on values add to
+# The builder to which the operators of `Value` emit.
+building: ContextVar[Any] = ContextVar("nbtensor_builder")
 _numbers = itertools.count()
 
 
 class Kind(enum.Enum):
-    """What an op does. Each comment gives its inputs, and after the semicolon, its detail."""
+    """What an op does. Each comment lists the op's inputs and then, after a semicolon, its `detail`."""
 
     COMPUTE = enum.auto()  # operands; a Formula
-    INDEX = enum.auto()  # index, size; a Failure for one out of range, WRAP for no check, or CLAMP
+    INDEX = enum.auto()  # index, size; the Failure to raise if out of bounds, or WRAP, or CLAMP
     CHECK = enum.auto()  # whether to fail, and up to two integers for the message; a Failure
-    LOAD = enum.auto()  # pointer, index; its `Ownership`s
-    STORE = enum.auto()  # pointer, index, value; likewise
-    ADD_TO = enum.auto()  # the same
-    ALLOCATE = enum.auto()  # elements, and pointers to keep; a `Site`. A second output is for cotangents
-    PRODUCT = enum.auto()  # c += a @ b: three sizes, then the pointer, offset and two strides of a, b and c
+    LOAD = enum.auto()  # pointer, index; a set of `Ownership`s
+    STORE = enum.auto()  # pointer, index, value; a set of `Ownership`s
+    ADD_TO = enum.auto()  # as for STORE, but it adds the value to the element
+    ALLOCATE = enum.auto()  # size, then live pointers; an AllocationSite. Output 2 is the shadow
+    PRODUCT = enum.auto()  # c += a @ b: m, n, k, then a pointer, an offset and two strides for a, b and c
     IF = enum.auto()  # condition
-    LOOP = enum.auto()  # the most iterations, and the first carried values; a `Schedule`
-    LAUNCH = enum.auto()  # tasks, which run the block on any thread. Its parameters are task and thread
-    WORK = enum.auto()  # how many iterations the pieces of a parallel loop have in all
+    LOOP = enum.auto()  # maximum trip count, then the initial carried values; a LoopInfo
+    LAUNCH = enum.auto()  # number of tasks. The block's parameters are the task and the thread
+    WORK = enum.auto()  # total trip count of a parallel loop over all its chunks, as a cost hint
     POINTER = enum.auto()  # address
     ADDRESS = enum.auto()  # pointer
-    RESERVE = enum.auto()  # bytes of the stack, whose address it gives
+    RESERVE = enum.auto()  # number of bytes to reserve on the stack. The output is their address
     RUNTIME = enum.auto()  # integers; the name of a function in `_runtime.workspace`
-    RECALL = enum.auto()  # nothing; a value of the forward sweep, while the reverse sweep is being planned
+    RECALL = enum.auto()  # none; the forward value for which this is a placeholder during planning
 
 
+# Unchecked indexing: WRAP counts a negative index from the end, and CLAMP broadcasts an axis of size 1.
 WRAP, CLAMP = "wrap", "clamp"
 WRITES = (Kind.STORE, Kind.ADD_TO)
+PRODUCT_A, PRODUCT_B, PRODUCT_C = 3, 7, 11  # the positions of the pointers among the inputs of a PRODUCT
 
 
 class Failure(NamedTuple):
-    """An exception to raise. The braces in `message` take the operands of the check."""
+    """The exception that a failed check raises. `message` is formatted with the operands of the check."""
 
     kind: type[BaseException]
     message: str
-    place: str
+    location: str
 
 
 class Ownership(NamedTuple):
-    """An access whose index along one `axis` of an array is the counter of a parallel loop plus `offset`."""
+    """A tag on a memory access: its index along `axis` is the counter of the parallel `loop` plus `offset`.
+
+    Accesses with equal tags touch different elements in different iterations. `axis` is an opaque key that
+    identifies the array's layout, the axis, and the rest of the index expression.
+    """
 
     loop: int
     axis: tuple[int, ...]
     offset: int
-    may_wrap: bool = False  # so a negative index could meet a positive one
+    may_wrap: bool = False  # the index may be negative, and so may collide with a positive one
 
 
-PRIVATE = frozenset({Ownership(-1, (), 0)})  # of an access to memory that no other iteration can reach
-SHARED = frozenset({Ownership(-2, (), 0)})  # of an addition that must be atomic
+PRIVATE = frozenset({Ownership(-1, (), 0)})  # tags an access to memory that no other iteration can reach
+SHARED = frozenset({Ownership(-2, (), 0)})  # tags an addition that must be atomic
 
 
-class Schedule(NamedTuple):
-    """What is known of a loop's iterations."""
+class LoopInfo(NamedTuple):
+    """What is known about a loop's iterations."""
 
-    is_independent: bool = False  # so they may run in any order
-    parallel: int | None = None  # the number by which `Ownership`s name it, if each runs on any thread
-    is_checkpointed: bool = False  # each is run again for the reverse sweep
-    is_ours: bool = False  # it stands for one of NumPy's functions
-    is_rare: bool = False  # so it is not worth unrolling
-
-
-class Site:
-    """A place in the program that allocates. The block that it made last time serves again, if it can."""
+    is_independent: bool = False  # the iterations may run in any order
+    parallel: int | None = None  # for a parallel loop, the id by which `Ownership`s refer to it
+    is_checkpointed: bool = False  # the reverse sweep recomputes each iteration
+    is_library_code: bool = False  # the loop implements a NumPy function, and is not the user's
+    is_cold: bool = False  # the loop seldom runs, so it is not worth unrolling
 
 
-class Space:
-    """Buffers that one pointer may stand for. Pointers of different spaces never meet the same memory."""
+class AllocationSite:
+    """The identity of one allocation in the program. At run time it reuses its last block where it can."""
+
+
+class AliasSet:
+    """A set of buffers that may alias, as a node of a union-find. Pointers of different sets never alias."""
 
     def __init__(self, holds_cotangents: bool = False) -> None:
         self.holds_cotangents, self._merged = holds_cotangents, self
 
     @property
-    def root(self) -> Space:
+    def root(self) -> AliasSet:
         while self._merged is not self._merged._merged:
             self._merged = self._merged._merged
         return self._merged
 
-    def merge(self, other: Space) -> None:
+    def merge(self, other: AliasSet) -> None:
         other.root._merged = self.root
 
 
@@ -108,24 +116,31 @@ def _operator(name: str, is_reflected: bool = False) -> Any:
 
 
 class Value:
-    """A number, or a pointer to numbers of `dtype`. Its operators add ops to the current builder."""
+    """An SSA value: a number or, if it has an alias set, a pointer to numbers of `dtype`.
 
-    __slots__ = ("_space", "block", "constant", "dtype", "is_natural", "name", "number", "op")
+    `block` is where it is defined, which is None for a constant. `op` is the op that defines it, which is
+    None for a constant or a parameter. Python's operators on a value emit ops to the current builder.
+    """
 
-    def __init__(self, dtype: DType, block: Any, space: Space | None = None, name: str = "") -> None:
-        self.dtype, self.block, self._space, self.name = dtype, block, space, name
-        self.number, self.is_natural = next(_numbers), False  # a natural is an integer that is not negative
+    __slots__ = ("_alias_set", "block", "constant", "dtype", "is_nonnegative", "name", "number", "op")
+
+    def __init__(self, dtype: DType, block: Any, alias_set: AliasSet | None = None, name: str = "") -> None:
+        self.dtype, self.block, self._alias_set, self.name = dtype, block, alias_set, name
+        self.number = next(_numbers)  # unique, and increasing in order of creation
+        self.is_nonnegative = False  # whether it is an integer that is known to be >= 0
         self.op: Any = None
         self.constant: Any = None
 
     @property
-    def space(self) -> Any:
-        return self._space and self._space.root
+    def alias_set(self) -> Any:
+        return self._alias_set and self._alias_set.root
 
     def like(self, block: Block) -> Value:
-        return Value(self.dtype, block, self.space, self.name)
+        """Return a new value of the same type, alias set and name, which is defined in `block`."""
+        return Value(self.dtype, block, self.alias_set, self.name)
 
     def is_from(self, name: str) -> bool:
+        """Return whether this is the result of the elementwise op `name`."""
         return self.op is not None and self.op.kind is Kind.COMPUTE and self.op.detail.name == name
 
     def __bool__(self) -> bool:
@@ -139,7 +154,10 @@ class Value:
 
 
 def constant(number: Any, dtype: DType | None = None) -> Value:
-    """Python's numbers are bool, int64 and float64. A value stays as it is."""
+    """Return the interned constant for `number`, or `number` itself if it is a `Value`.
+
+    Python's numbers default to bool, int64 and float64.
+    """
     if isinstance(number, Value):
         return number
     if dtype is None:
@@ -152,7 +170,7 @@ def constant(number: Any, dtype: DType | None = None) -> Value:
 def _constant(dtype: DType, data: bytes) -> Value:
     value = Value(dtype, None)
     value.constant = np.frombuffer(data, dtype)[0]
-    value.is_natural = dtype.kind in "iu" and value.constant >= 0
+    value.is_nonnegative = dtype.kind in "iu" and value.constant >= 0
     return value
 
 
@@ -161,9 +179,10 @@ ZERO, ONE, TRUE, FALSE = constant(0), constant(1), constant(True), constant(Fals
 
 @dataclass(eq=False, slots=True)
 class Op:
-    """A loop's block takes a counter and the carried values, and gives whether to go on and the next ones.
+    """One instruction. `block` contains it, and `blocks` are a branch's two sides, or a loop's body.
 
-    The loop's outputs are how many iterations ran, and the last carried values.
+    A loop's body has the parameters `(counter, *carried)` and the results `(continues, *carried)`. The loop's
+    inputs are `(maximum trip count, *carried)`, and its outputs are `(actual trip count, *carried)`.
     """
 
     kind: Kind
@@ -171,59 +190,68 @@ class Op:
     outputs: list[Value]
     detail: Any
     block: Block
-    place: str  # the user's line
+    location: str  # the user's source line, for error messages
     blocks: list[Block] = field(default_factory=list)
 
     @property
     def is_counted(self) -> bool:
+        """Whether this loop never exits early, so that its trip count is known on entry."""
         return self.blocks[0].results[0] is TRUE
 
     @property
     def reads(self) -> list[Value]:
-        """The pointers through which it does."""
-        return self.inputs[:1] if self.kind is Kind.LOAD else self.inputs[3:8:4] * (self.kind is Kind.PRODUCT)
+        """The pointers that this op reads through."""
+        if self.kind is Kind.PRODUCT:
+            return [self.inputs[PRODUCT_A], self.inputs[PRODUCT_B]]
+        return self.inputs[:1] if self.kind is Kind.LOAD else []
 
     @property
     def writes(self) -> list[Value]:
-        return self.inputs[:1] if self.kind in WRITES else self.inputs[11:12] * (self.kind is Kind.PRODUCT)
+        """The pointers that this op writes through."""
+        if self.kind is Kind.PRODUCT:
+            return [self.inputs[PRODUCT_C]]
+        return self.inputs[:1] if self.kind in WRITES else []
 
 
 class Block:
+    """A sequence of ops: the whole program, one side of a branch or, if `is_body`, the body of a loop."""
+
     def __init__(self, parent: Block | None = None, is_body: bool = False) -> None:
-        self.parent, self.is_body = parent, is_body  # of a loop
-        self.level: int = 0 if parent is None else parent.level + 1
-        self.depth: int = 0 if parent is None else parent.depth + is_body  # in loops alone
+        self.parent, self.is_body = parent, is_body
+        self.level: int = 0 if parent is None else parent.level + 1  # the number of enclosing blocks
+        self.depth: int = 0 if parent is None else parent.depth + is_body  # the number of enclosing loops
         self.parameters: list[Value] = []
         self.ops: list[Op] = []
         self.results: list[Value] = []
         self.owner: Any = None  # the op that holds it
-        self.known: dict[Any, Value] = {}  # what its pure ops give, by their inputs
+        self.known: dict[Any, Value] = {}  # the results of its pure ops, for common subexpression elimination
 
     def walk(self) -> Iterator[Op]:
-        """Each op, followed by those within it."""
+        """Yield each op, followed by the ops that are nested in it."""
         for op in self.ops:
             yield op
             for block in op.blocks:
                 yield from block.walk()
 
     def outward(self) -> Iterator[Block]:
+        """Yield this block, and then each enclosing block."""
         block: Block | None = self
         while block is not None:
             yield block
             block = block.parent
 
     def holds(self, value: Value) -> bool:
-        """Whether a value that is in scope here, or further in, is defined here or further in."""
+        """Return whether `value` is defined in this block or a nested one. It must be in scope there."""
         return value.block is not None and value.block.level >= self.level
 
     def free_values(self) -> list[Value]:
-        """Those that it uses, and that are defined outside."""
+        """Return the values that this block uses but that are defined outside it, leaving out constants."""
         used = [x for op in self.walk() for x in (*op.inputs, *(y for b in op.blocks for y in b.results))]
         return [x for x in dict.fromkeys([*used, *self.results]) if x.block is not None and not self.holds(x)]
 
 
-class Result(NamedTuple):
-    """A buffer in C order, and its shape."""
+class ResultBuffer(NamedTuple):
+    """A result of a program: a C-contiguous buffer and its shape."""
 
     pointer: Value
     shape: tuple[Value, ...]
@@ -231,17 +259,17 @@ class Result(NamedTuple):
 
 @dataclass(eq=False)
 class Program:
-    """It takes `buffers`, which hold so many elements as `sizes` say, and `numbers`."""
+    """A function of `buffers` and of the scalars `numbers`. `sizes` has each buffer's number of elements."""
 
     body: Block
     buffers: list[Value] = field(default_factory=list)
     sizes: list[Value] = field(default_factory=list)
     numbers: list[Value] = field(default_factory=list)
-    results: list[Result] = field(default_factory=list)
+    results: list[ResultBuffer] = field(default_factory=list)
 
 
 def linear_form(value: Value) -> dict[Value, int]:
-    """An int64 as a sum of multiples of other values. The constant term is a multiple of `ONE`."""
+    """Return an int64 value as an affine expression, `{term: coefficient}`. The constant term is `ONE`."""
     if value.constant is not None:
         return {ONE: int(value.constant)} if value.constant else {}
     if value.is_from("add") or value.is_from("subtract"):

@@ -1,7 +1,8 @@
-"""Cutting each parallel loop into pieces, whose totals are joined in order afterwards.
+"""Splitting each parallel loop into chunks, whose partial reductions are combined in order afterwards.
 
-The pieces depend on the count alone, so the bits do not depend on the threads. This comes before the
-derivative, which then finds ordinary loops. A loop whose iterations depend on each other stays serial.
+The chunks depend only on the trip count, so results are bitwise the same at any thread count. This pass runs
+before differentiation, which then sees ordinary loops. A loop whose iterations depend on each other stays
+serial.
 """
 
 from __future__ import annotations
@@ -12,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-import nbtensor as nbt
+from nbtensor._njit import scalar_ops
 from nbtensor._njit.analysis import aliases, depending
-from nbtensor._njit.builder import Loop
+from nbtensor._njit.builder import LoopBuilder
 from nbtensor._njit.formulas import larger, nan_larger, nan_smaller, smaller
 from nbtensor._njit.program import (
     PRIVATE,
@@ -22,70 +23,76 @@ from nbtensor._njit.program import (
     WRITES,
     Block,
     Kind,
+    LoopInfo,
     Op,
     Program,
-    Schedule,
     Value,
     constant,
 )
 from nbtensor._njit.rewriting import Rewriter, simplified
-from nbtensor._njit.sharing import Sharing, mark_promises
+from nbtensor._njit.sharing import Dependences, mark_promises
 
-PIECES = 64  # the most threads that one loop can use on the CPU
-GPU_PIECES, GPU_TOTALS = 1 << 20, 1 << 13  # the second where one thread has to join them
+MAX_CHUNKS = 64  # on the CPU, and so the most threads that one loop can use
+MAX_GPU_CHUNKS = 1 << 20
+MAX_GPU_REDUCTION_CHUNKS = 1 << 13  # fewer, since a single thread combines the partial results
 
-_JOINS: dict[str, Callable[..., Any]] = {
-    "add": nbt.add, "subtract": nbt.add, "multiply": nbt.multiply, "divide": nbt.multiply, "min": smaller,
-    "max": larger, "nan_min": nan_smaller, "nan_max": nan_larger, "minimum": nbt.minimum,
-    "maximum": nbt.maximum, "bitwise_or": nbt.bitwise_or, "bitwise_xor": nbt.bitwise_xor,
-    "bitwise_and": nbt.bitwise_and,
+# For each op by which a variable may be reduced, the op that combines the results of two chunks.
+_COMBINERS: dict[str, Callable[..., Any]] = {
+    "add": scalar_ops.add, "subtract": scalar_ops.add,
+    "multiply": scalar_ops.multiply, "divide": scalar_ops.multiply,
+    "min": smaller, "nan_min": nan_smaller, "minimum": scalar_ops.minimum,
+    "max": larger, "nan_max": nan_larger, "maximum": scalar_ops.maximum,
+    "bitwise_or": scalar_ops.bitwise_or, "bitwise_xor": scalar_ops.bitwise_xor,
+    "bitwise_and": scalar_ops.bitwise_and,
 }  # fmt: skip
 
 
-def in_pieces(program: Program, on_gpu: bool) -> tuple[Program, dict[str, str]]:
-    """With why each parallel loop that stays serial does, by its line."""
+def chunked(program: Program, on_gpu: bool) -> tuple[Program, dict[str, str]]:
+    """Return the chunked program, and why each parallel loop that stays serial does, by source line."""
     if not any(op.kind is Kind.LOOP and op.detail.parallel is not None for op in program.body.walk()):
         return program, {}
-    rewriter = _Cutting(on_gpu)
+    rewriter = _Chunking(on_gpu)
     return simplified(rewriter.program(program)), rewriter.serial
 
 
-class Joining(Rewriter):
-    """For the parallel loops of a reverse sweep, which carry nothing but sums."""
+class PartialReductions(Rewriter):
+    """Turns the carried sums of a reverse sweep's parallel loops into partial sums, added up serially."""
 
     def loop(self, op: Op, inputs: list[Value]) -> Sequence[Value]:
         if op.detail.parallel is None or len(inputs) == 1:
             return super().loop(op, inputs)
 
-        def piece(k: Value, *firsts: Value) -> list[Value]:
-            self.values |= zip(op.blocks[0].parameters, (k, *firsts), strict=True)
+        def chunk(k: Value, *initials: Value) -> list[Value]:
+            self.values |= zip(op.blocks[0].parameters, (k, *initials), strict=True)
             return self.block(op.blocks[0])[1:]
 
-        return [inputs[0], *self._joined(op, inputs, [nbt.add] * (len(inputs) - 1), piece)]
+        return [inputs[0], *self._reduce_chunks(op, inputs, [scalar_ops.add] * (len(inputs) - 1), chunk)]
 
-    def _joined(
-        self, op: Op, inputs: list[Value], joins: Sequence[Any], piece: Callable[..., Any]
+    def _reduce_chunks(
+        self, op: Op, inputs: list[Value], combiners: Sequence[Any], chunk: Callable[..., Any]
     ) -> list[Value]:
-        b, (pieces, *firsts) = self.b, inputs
-        totals = [b.allocate(pieces, x.dtype) for x in firsts]
+        b, (chunks, *initials) = self.b, inputs
+        totals = [b.allocate(chunks, x.dtype) for x in initials]
 
         def each(k: Value) -> None:
             starts = [
-                constant(identity(join, x.dtype), x.dtype) for join, x in zip(joins, firsts, strict=True)
+                constant(identity(combiner, x.dtype), x.dtype)
+                for combiner, x in zip(combiners, initials, strict=True)
             ]
-            for pointer, total in zip(totals, piece(k, *starts), strict=True):
+            for pointer, total in zip(totals, chunk(k, *starts), strict=True):
                 b.store(pointer, k, total, PRIVATE)
 
-        def join(k: Value, *sofar: Value) -> list[Value]:
+        def combine(k: Value, *accumulators: Value) -> list[Value]:
             return [
-                b.call(f, x, b.load(pointer, k)) for f, x, pointer in zip(joins, sofar, totals, strict=True)
+                b.call(f, x, b.load(pointer, k))
+                for f, x, pointer in zip(combiners, accumulators, totals, strict=True)
             ]
 
-        b.repeat(pieces, each, (), Schedule(True, op.detail.parallel))
-        return b.repeat(pieces, join, firsts) if firsts else []
+        b.repeat(chunks, each, (), LoopInfo(True, op.detail.parallel))
+        return b.repeat(chunks, combine, initials) if initials else []
 
 
-class _Cutting(Joining):
+class _Chunking(PartialReductions):
     def __init__(self, on_gpu: bool) -> None:
         super().__init__()
         self._on_gpu, self.serial = on_gpu, dict[str, str]()
@@ -96,58 +103,64 @@ class _Cutting(Joining):
         b, (body,), count = self.b, op.blocks, inputs[0]
         _mark_private(body)
         mark_promises(op)
-        joins = [_join_of(body, k) for k in range(1, len(body.parameters))]
-        sharing = Sharing(op)
-        if reason := _obstacle(op, joins, sharing):
-            self.serial[op.place] = reason
+        combiners = [_combiner_of(body, k) for k in range(1, len(body.parameters))]
+        dependences = Dependences(op)
+        if reason := _serial_reason(op, combiners, dependences):
+            self.serial[op.location] = reason
             op.detail = op.detail._replace(parallel=None)
             return Rewriter.loop(self, op, inputs)
         if self._on_gpu:
-            pieces = b.least(count, GPU_TOTALS if joins else GPU_PIECES)
+            chunks = b.minimum(count, MAX_GPU_REDUCTION_CHUNKS if combiners else MAX_GPU_CHUNKS)
         else:
-            pieces = b.least(count // sharing.reach, PIECES)
-            pieces = b.most(pieces, b.least(count, 1))
+            chunks = b.minimum(count // dependences.reach, MAX_CHUNKS)
+            chunks = b.maximum(chunks, b.minimum(count, 1))
 
-        def piece(k: Value, *firsts: Value) -> list[Value]:
-            """On a GPU, neighbouring threads take neighbouring iterations."""
+        def chunk(k: Value, *initials: Value) -> list[Value]:
+            """Emit chunk `k`.
+
+            On a GPU its iterations are strided, so neighbouring threads take neighbouring ones.
+            """
             b.emit(Kind.WORK, [count], [])
-            start, step = (k, pieces) if self._on_gpu else (count * k // pieces, constant(1))
-            length = (count - k + pieces - 1) // pieces if self._on_gpu else count * (k + 1) // pieces - start
-            loop = Loop(b, length, Schedule(op.detail.is_independent))
+            start, step = (k, chunks) if self._on_gpu else (count * k // chunks, constant(1))
+            length = (count - k + chunks - 1) // chunks if self._on_gpu else count * (k + 1) // chunks - start
+            loop = LoopBuilder(b, length, LoopInfo(op.detail.is_independent))
             with b.within(loop.body):
-                given = [start + loop.counter * step, *map(loop.carry, firsts)]
+                given = [start + loop.counter * step, *map(loop.carry, initials)]
                 self.values |= zip(body.parameters, given, strict=True)
-                nexts = self.block(body)[1:]
-            return loop.close(TRUE, nexts)[1:]
+                updates = self.block(body)[1:]
+            return loop.close(TRUE, updates)[1:]
 
-        return [count, *self._joined(op, [pieces, *inputs[1:]], joins, piece)]
+        return [count, *self._reduce_chunks(op, [chunks, *inputs[1:]], combiners, chunk)]
 
 
 def _mark_private(body: Block) -> None:
-    shared = aliases(body, [x for x in (*body.free_values(), *body.parameters) if x.space])
+    """Tag the accesses to arrays that are local to one iteration."""
+    shared = aliases(body, [x for x in (*body.free_values(), *body.parameters) if x.alias_set])
     for op in body.walk():
         if op.kind in (Kind.LOAD, *WRITES) and op.inputs[0] not in shared:
             op.detail = PRIVATE
 
 
-def _obstacle(loop: Op, joins: Sequence[Any], sharing: Sharing) -> str | None:
+def _serial_reason(loop: Op, combiners: Sequence[Any], dependences: Dependences) -> str | None:
+    """Return why `loop` cannot run in parallel, or None if it can."""
     (body,) = loop.blocks
     if not loop.is_counted:
         return "it can end early"
-    for join, x in zip(joins, body.parameters[1:], strict=True):
-        if join is None:
-            return f"`{x.name or 'a variable'}` outlives an iteration, and is no sum, product, min or max"
-    moving = depending(body, body.parameters[0])
+    for combiner, x in zip(combiners, body.parameters[1:], strict=True):
+        if combiner is None:
+            name = x.name or "a variable"
+            return f"`{name}` is carried between iterations, but not as a sum, product, min or max"
+    varying = depending(body, body.parameters[0])
     for op in body.walk():
-        if op.kind is Kind.STORE and op.detail != PRIVATE and op.inputs[1] not in moving:
+        if op.kind is Kind.STORE and op.detail != PRIVATE and op.inputs[1] not in varying:
             return f"its iterations write to the same elements of `{op.inputs[0].name or 'an array'}`"
-    return sharing.obstacle
+    return dependences.serial_reason
 
 
-def _join_of(body: Block, position: int) -> Any:
-    """The op by which this carried value only gathers terms, or else None."""
-    running, joins = {body.parameters[position]}, set()
-    if body.parameters[position].space:
+def _combiner_of(body: Block, position: int) -> Any:
+    """Return the combining op if the carried value at `position` is a pure reduction, and else None."""
+    running, combiners = {body.parameters[position]}, set()
+    if body.parameters[position].alias_set:
         return None
 
     def follows(block: Block) -> bool:
@@ -161,30 +174,30 @@ def _join_of(body: Block, position: int) -> Any:
                 return False
             if op.blocks:
                 sides = [[x in running for x in inner.results] for inner in op.blocks]
-                sides += [own] * (op.kind is Kind.LOOP)
+                if op.kind is Kind.LOOP:
+                    sides.append(own)
                 if own[0] or sides[0] != sides[1]:
                     return False
                 running.update(x for x, is_own in zip(op.outputs, sides[0], strict=True) if is_own)
             elif any(own):
                 name = op.detail.name if op.kind is Kind.COMPUTE else ""
-                if name in _JOINS and sum(own) == 1 and (own[0] or name not in ("subtract", "divide")):
-                    joins.add(_JOINS[name])
+                if name in _COMBINERS and sum(own) == 1 and (own[0] or name not in ("subtract", "divide")):
+                    combiners.add(_COMBINERS[name])
                 elif name != "where" or own != [False, True, True]:
                     return False
                 running.add(op.outputs[0])
         return True
 
-    is_alone = follows(body) and [k for k, x in enumerate(body.results) if x in running] == [position]
-    return joins.pop() if is_alone and len(joins) == 1 else None
+    is_reduction = follows(body) and [k for k, x in enumerate(body.results) if x in running] == [position]
+    return combiners.pop() if is_reduction and len(combiners) == 1 else None
 
 
-def identity(join: Any, dtype: np.dtype[Any]) -> Any:
+def identity(combiner: Any, dtype: np.dtype[Any]) -> Any:
+    """Return the identity element of the reduction by `combiner`."""
     limits = (False, True) if dtype.kind == "b" else (-math.inf, math.inf)
-    least, most = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else limits
-    if join in (smaller, nan_smaller, nbt.minimum):
-        return most
-    return (
-        least
-        if join in (larger, nan_larger, nbt.maximum)
-        else {nbt.multiply: 1, nbt.bitwise_and: -1}.get(join, 0)
-    )
+    lowest, highest = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else limits
+    if combiner in (smaller, nan_smaller, scalar_ops.minimum):
+        return highest
+    if combiner in (larger, nan_larger, scalar_ops.maximum):
+        return lowest
+    return {scalar_ops.multiply: 1, scalar_ops.bitwise_and: -1}.get(combiner, 0)

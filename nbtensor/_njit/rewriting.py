@@ -1,4 +1,4 @@
-"""Copying a program op by op, which every pass builds on, and dropping what has no effect."""
+"""The copier of programs, on which every pass builds, and dead code elimination."""
 
 from __future__ import annotations
 
@@ -6,47 +6,50 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nbtensor._base.dtypes import int64
-from nbtensor._njit.builder import Builder, Loop
+from nbtensor._njit.builder import LoopBuilder, ProgramBuilder
 from nbtensor._njit.program import (
     ZERO,
+    AliasSet,
     Block,
     Failure,
     Kind,
     Op,
     Program,
-    Result,
-    Space,
+    ResultBuffer,
     Value,
     linear_form,
 )
 
 
 class Rewriter:
-    """Copies through a builder, which simplifies. `values` says what each old value has become."""
+    """Copies ops through a builder, which simplifies them. A pass overrides `op`, `branch` or `loop`.
 
-    def __init__(self, b: Builder | None = None, values: dict[Value, Value] | None = None) -> None:
-        self.b, self.values = b or Builder(), {} if values is None else values
+    `values` maps each old value to its replacement.
+    """
+
+    def __init__(self, b: ProgramBuilder | None = None, values: dict[Value, Value] | None = None) -> None:
+        self.b, self.values = b or ProgramBuilder(), {} if values is None else values
 
     def program(self, old: Program) -> Program:
         new = Program(self.b.block)
         with self.b:
-            new.buffers, new.numbers = (
-                [*map(self.parameter, old.buffers)],
-                [*map(self.parameter, old.numbers)],
-            )
+            new.buffers = [*map(self.parameter, old.buffers)]
+            new.numbers = [*map(self.parameter, old.numbers)]
             new.sizes = self.hoisted(old.sizes)
             self.begin(old, new)
             self.block(old.body)
-            new.results = [Result(self.value(x.pointer), tuple(self.each(x.shape))) for x in old.results]
+            new.results = [
+                ResultBuffer(self.value(x.pointer), tuple(self.each(x.shape))) for x in old.results
+            ]
         return new
 
     def parameter(self, old: Value) -> Value:
         new = self.values[old] = old.like(self.b.block)
-        new.is_natural = old.is_natural
+        new.is_nonnegative = old.is_nonnegative
         return new
 
     def begin(self, old: Program, new: Program) -> None:
-        """For a pass that adds parameters."""
+        """Do nothing. A pass overrides this to add parameters before the body is copied."""
 
     def value(self, old: Value) -> Value:
         return self.values.get(old, old)
@@ -55,7 +58,7 @@ class Rewriter:
         return [*map(self.value, olds)]
 
     def hoisted(self, olds: Iterable[Value]) -> list[Value]:
-        """Values that follow from the parameters by arithmetic alone, before their turn."""
+        """Copy values ahead of the body. They must be computed from the parameters by arithmetic alone."""
         return [self.value(x) if x.op is None else self.op(x.op, self.hoisted(x.op.inputs))[0] for x in olds]
 
     def block(self, old: Block) -> list[Value]:
@@ -63,12 +66,14 @@ class Rewriter:
         return self.each(old.results)
 
     def ops(self, olds: Sequence[Op]) -> None:
-        outer = self.b.place
+        outer = self.b.location
         for op in olds:
-            self.b.place = op.place
+            self.b.location = op.location
             for old, new in zip(op.outputs, self.op(op, self.each(op.inputs)), strict=True):
-                self.values[old], new.name = new, new.name or (old.name if new.block else "")
-        self.b.place = outer
+                self.values[old] = new
+                if new.block and not new.name:
+                    new.name = old.name
+        self.b.location = outer
 
     def op(self, op: Op, inputs: list[Value]) -> Sequence[Value]:
         b, kind = self.b, op.kind
@@ -88,7 +93,7 @@ class Rewriter:
         if kind is Kind.LOOP:
             return self.loop(op, inputs)
         if kind in (Kind.POINTER, Kind.ADDRESS):
-            return [b.pure(kind, inputs, op.outputs[0].dtype, None, op.outputs[0].space)]
+            return [b.pure(kind, inputs, op.outputs[0].dtype, None, op.outputs[0].alias_set)]
         if kind is Kind.LAUNCH:
             with b.within(body := Block(b.block, True)):
                 body.parameters = [*map(self.parameter, op.blocks[0].parameters)]
@@ -101,10 +106,13 @@ class Rewriter:
         return self.b.branch(condition, lambda: self.block(op.blocks[0]), lambda: self.block(op.blocks[1]))
 
     def loop(self, op: Op, inputs: list[Value]) -> Sequence[Value]:
-        return self.copied(op, inputs, Loop(self.b, inputs[0], op.detail))
+        return self.copied(op, inputs, LoopBuilder(self.b, inputs[0], op.detail))
 
-    def copied(self, op: Op, inputs: list[Value], loop: Loop) -> list[Value]:
-        """A carried value that stays, or is an integer that moves in even steps, is no longer carried."""
+    def copied(self, op: Op, inputs: list[Value], loop: LoopBuilder) -> list[Value]:
+        """Copy a loop into `loop`.
+
+        Invariants and induction variables are computed instead of being carried.
+        """
         (old,) = op.blocks
         steps = [self._step(old, x, y) for x, y in zip(old.parameters[1:], old.results[1:], strict=True)]
 
@@ -116,15 +124,18 @@ class Rewriter:
             for x, first, step in zip(old.parameters[1:], inputs[1:], steps, strict=True):
                 self.values[x] = loop.carry(first) if step is None else after(loop.counter, first, step)
                 self.values[x].name = self.values[x].name or (x.name if step is None else "")
-            goes_on, *nexts = self.block(old)
-        count, *lasts = loop.close(goes_on, [x for x, step in zip(nexts, steps, strict=True) if step is None])
+            continues, *updates = self.block(old)
+        count, *finals = loop.close(
+            continues, [x for x, step in zip(updates, steps, strict=True) if step is None]
+        )
         pairs = zip(inputs[1:], steps, strict=True)
-        return [count, *(lasts.pop(0) if step is None else after(count, x, step) for x, step in pairs)]
+        return [count, *(finals.pop(0) if step is None else after(count, x, step) for x, step in pairs)]
 
     def _step(self, body: Block, carried: Value, following: Value) -> Value | None:
+        """Return the loop-invariant amount by which `carried` grows in each iteration, or None."""
         if carried is following:
             return ZERO
-        if carried.dtype != int64 or carried.space or body.owner.detail.parallel is not None:
+        if carried.dtype != int64 or carried.alias_set or body.owner.detail.parallel is not None:
             return None
         terms = linear_form(following)
         if terms.pop(carried, 0) != 1 or any(map(body.holds, terms)):
@@ -133,40 +144,46 @@ class Rewriter:
 
 
 def simplified(program: Program) -> Program:
-    """The second copy sees through the inner loops that the first has simplified."""
+    """Return a simplified copy. The second round works on the inner loops that the first has simplified."""
     for _ in range(2):
         program = Rewriter().program(pruned(program))
     return pruned(program)
 
 
-def pinned(program: Program) -> Program:
-    """A copy in which each allocation names the carried pointers that may hold a block of its own."""
+def with_live_pointers(program: Program) -> Program:
+    """Return a copy in which each allocation lists the loop-carried pointers that may point to its memory.
+
+    At run time, the allocation reuses only a block that none of those pointers refers to.
+    """
     program = Rewriter().program(program)
     for op in program.body.walk():
         if op.kind is Kind.ALLOCATE:
             carried = [x for block in op.block.outward() for x in block.parameters]
-            op.inputs += [x for x in carried if x.space is op.outputs[0].space]
+            op.inputs += [x for x in carried if x.alias_set is op.outputs[0].alias_set]
     return program
 
 
-def pruned(program: Program, read: Iterable[Space] | None = ()) -> Program:
-    """Drop, in place, what leads to no result, check or space that is `read` later. None is every space."""
+def pruned(program: Program, read: Iterable[AliasSet] | None = ()) -> Program:
+    """Eliminate dead code in place. Results, checks and the alias sets in `read` are live.
+
+    With `read=None`, every write is live.
+    """
     liveness = _Liveness(program, read)
     liveness.sweep(program.body)
     return program
 
 
 class _Liveness:
-    def __init__(self, program: Program, read: Iterable[Space] | None) -> None:
+    def __init__(self, program: Program, read: Iterable[AliasSet] | None) -> None:
         self._live: set[Any] = set()
-        self._writers: dict[Space, list[Op]] = {}
+        self._writers: dict[AliasSet, list[Op]] = {}
         pending: list[Any] = [*program.sizes, *(read or ())]
         for pointer, shape in program.results:
-            pending += pointer, pointer.space, *shape
+            pending += pointer, pointer.alias_set, *shape
         for op in program.body.walk():
             targets = op.outputs[:1] if op.kind is Kind.ALLOCATE else op.writes
             if targets and read is not None:
-                self._writers.setdefault(targets[0].space, []).append(op)
+                self._writers.setdefault(targets[0].alias_set, []).append(op)
             elif targets or isinstance(op.detail, Failure) or op.kind is Kind.RUNTIME:
                 pending.append(op)
         while pending:
@@ -174,18 +191,18 @@ class _Liveness:
                 self._live.add(x)
                 pending += self._needs(x)
 
-    def _needs(self, x: Value | Op | Space) -> list[Any]:
-        if isinstance(x, Space):
+    def _needs(self, x: Value | Op | AliasSet) -> list[Any]:
+        if isinstance(x, AliasSet):
             return self._writers.get(x, [])
         if isinstance(x, Op):
-            own = [*x.inputs, *(pointer.space for pointer in x.reads)]
+            own = [*x.inputs, *(pointer.alias_set for pointer in x.reads)]
             if x.kind is Kind.LOOP:
                 (body,) = x.blocks
                 own = [x.inputs[0], body.results[0], *(op for op in body.ops if op.kind is Kind.WORK)]
-            return own + [x.block.owner] * (x.block.owner is not None)
+            return own if x.block.owner is None else [*own, x.block.owner]
         op = x.op or (x.block and x.block.owner)
         if op is None or op.kind not in (Kind.IF, Kind.LOOP):
-            return [op] * (op is not None)
+            return [] if op is None else [op]
         k = (op.outputs if x.op else x.block.parameters).index(x)
         return [op, *(block.results[k] for block in op.blocks), op.inputs[k if op.kind is Kind.LOOP else 0]]
 

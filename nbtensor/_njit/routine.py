@@ -1,4 +1,4 @@
-"""A program with its machine code and its derivatives, each made at first need. Arrays in, arrays out."""
+"""A program that runs on arrays, with its machine code and derivatives, each built on first use."""
 
 from __future__ import annotations
 
@@ -17,30 +17,32 @@ from nbtensor._core.targets import kernels_for
 from nbtensor._njit import analysis
 from nbtensor._njit.adjoint import sweeps
 from nbtensor._njit.batching import batched_program
-from nbtensor._njit.checkpoints import can_be_cut, in_segments
+from nbtensor._njit.checkpoints import can_checkpoint, in_segments
 from nbtensor._njit.executable import Executable
-from nbtensor._njit.memory import Located, Memory, NoRoom, OverBudget
+from nbtensor._njit.memory import ArenaFull, CallMemory, Located, OverBudget
 from nbtensor._njit.program import Program
-from nbtensor._njit.rewriting import pinned
+from nbtensor._njit.rewriting import with_live_pointers
 from nbtensor._njit.tangents import tangent_program
 from nbtensor._runtime import buffer_pool, native, progress
 
 Positions = tuple[int, ...]
-FIRST_ROOM = 1 << 20  # bytes for the local arrays and saved values of a GPU's threads
+FIRST_ROOM = 1 << 20  # bytes for the local arrays and saved values of a GPU's threads, at first
 
 
-class Gradient(NamedTuple):
+class CompiledGradient(NamedTuple):
+    """The compiled sweeps of a gradient. `shadowed` and `seeded` are as in `adjoint.Sweeps`."""
+
     code: Executable
-    twinned: list[int]
+    shadowed: list[int]
     seeded: list[int]
 
 
 class Tape(NamedTuple):
-    """A forward sweep that has run. Its reverse sweep uses it up."""
+    """A forward sweep that has run, with its saved values. The reverse sweep consumes it."""
 
     positions: Positions
-    gradient: Gradient
-    memory: Memory
+    gradient: CompiledGradient
+    memory: CallMemory
     given: Sequence[Array]
     buffers: list[Array]
     numbers: Sequence[Any]
@@ -50,23 +52,23 @@ class Tape(NamedTuple):
         return self.memory.results(self.located, self.buffers, False)
 
     def gradients(self, seeds: dict[int, Array], positions: Positions) -> list[Array]:
-        """From the cotangents that are not zero, by the number of the result."""
+        """Run the reverse sweep. `seeds` maps the positions of results to their nonzero cotangents."""
         zeros = self.memory.zeros
-        dense = [
-            _dense(seeds[k]) if k in seeds else zeros(*self.located[k][1:]) for k in self.gradient.seeded
+        cotangents = [
+            _contiguous(seeds[k]) if k in seeds else zeros(*self.located[k][1:]) for k in self.gradient.seeded
         ]
-        self.memory.run("reverse", [*self.buffers, *dense], self.numbers)
-        return [self.buffers[len(self.given) + self.gradient.twinned.index(k)] for k in positions]
+        self.memory.run("reverse", [*self.buffers, *cotangents], self.numbers)
+        return [self.buffers[len(self.given) + self.gradient.shadowed.index(k)] for k in positions]
 
 
-def _once(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Passes change the spaces that programs share, so one thread works at a time."""
+def _memoized(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Memoize a method under the compiler's lock, since passes mutate the alias sets that programs share."""
 
     @functools.wraps(method)
     def cached(self: Routine, *key: Hashable) -> Any:
-        if (found := self.made.get((method, key))) is None:
+        if (found := self.cache.get((method, key))) is None:
             with undisturbed(), native.compiling, progress.reported():
-                found = self.made.setdefault((method, key), method(self, *key))
+                found = self.cache.setdefault((method, key), method(self, *key))
         return found
 
     return cached
@@ -76,45 +78,45 @@ class Routine:
     def __init__(self, program: Program, device: str, budget: int) -> None:
         self.program, self.device, self.budget = program, device, budget
         self.written = analysis.written(program)
-        self.made: dict[Hashable, Any] = {}
-        self._on_gpu, self._room = is_cuda(device), FIRST_ROOM
-        self._last_stacks: dict[
-            Any, int
-        ] = {}  # the bytes that the last call saved, by the sizes of its arrays
-        self._over_budget: Any = None  # the last numbers for which it needed checkpoints
+        self.cache: dict[Hashable, Any] = {}
+        self._on_gpu, self._arena_bytes = is_cuda(device), FIRST_ROOM
+        self._last_stacks: dict[Any, int] = {}  # the bytes that the last call saved, by its arrays' sizes
+        self._over_budget: Any = None  # the scalar arguments of the last call that needed checkpoints
 
-    @_once
+    @_memoized
     def plain(self) -> Executable:
-        return Executable({"forward": pinned(self.program)}, self._on_gpu)
+        return Executable({"forward": with_live_pointers(self.program)}, self._on_gpu)
 
-    @_once
-    def gradient(self, positions: Positions, is_cut: bool, masks: bool) -> Gradient:
-        program = pinned(self.program)
-        forward, reverse, twinned, seeded = sweeps(
-            in_segments(program) if is_cut else program, positions, masks
+    @_memoized
+    def gradient(self, positions: Positions, is_checkpointed: bool, masks: bool) -> CompiledGradient:
+        program = with_live_pointers(self.program)
+        forward, reverse, shadowed, seeded = sweeps(
+            in_segments(program) if is_checkpointed else program, positions, masks
         )
-        return Gradient(Executable({"forward": forward, "reverse": reverse}, self._on_gpu), twinned, seeded)
+        return CompiledGradient(
+            Executable({"forward": forward, "reverse": reverse}, self._on_gpu), shadowed, seeded
+        )
 
-    @_once
+    @_memoized
     def tangent(self, positions: Positions) -> Routine:
         return Routine(tangent_program(self.program, positions), self.device, self.budget)
 
-    @_once
+    @_memoized
     def batched(self, flags: tuple[bool, ...]) -> Routine:
         return Routine(batched_program(self.program, flags, self._on_gpu), self.device, self.budget)
 
-    @_once
+    @_memoized
     def varied_results(self, positions: Positions) -> list[bool]:
         varied = analysis.varied(self.program, positions)
-        return [x.pointer.space in varied for x in self.program.results]
+        return [x.pointer.alias_set in varied for x in self.program.results]
 
     @functools.cached_property
     def _limit(self) -> float:
-        return self.budget if can_be_cut(self.program) else math.inf
+        return self.budget if can_checkpoint(self.program) else math.inf
 
     def run_in_place(self, arrays: Sequence[Array], numbers: Sequence[Any], wanted: int) -> list[Array]:
-        """The first few results, on dense arrays of the host."""
-        memory = Memory(self.plain())
+        """Run directly on C-contiguous host arrays, and return the first `wanted` results."""
+        memory = CallMemory(self.plain())
         return memory.results(memory.run("forward", arrays, numbers)[:wanted], arrays, True)
 
     def run(self, arrays: Sequence[Array], numbers: Sequence[Any]) -> list[Array]:
@@ -124,15 +126,21 @@ class Routine:
     def recorded(
         self, arrays: Sequence[Array], numbers: Sequence[Any], positions: Positions, masks: bool = False
     ) -> Tape:
-        is_cut, masks = self._over_budget == numbers, masks or self._on_gpu
-        gradient = self.gradient(positions, is_cut, masks)
+        """Run the forward sweep, and return its tape.
+
+        A sweep that exceeds the budget runs again with checkpoints.
+        """
+        is_checkpointed, masks = self._over_budget == numbers, masks or self._on_gpu
+        gradient = self.gradient(positions, is_checkpointed, masks)
         try:
-            memory, buffers, located = self._forward(gradient.code, arrays, numbers, gradient.twinned, is_cut)
+            memory, buffers, located = self._forward(
+                gradient.code, arrays, numbers, gradient.shadowed, is_checkpointed
+            )
         except OverBudget:
             memory = None
         if memory is None:
             gradient, self._over_budget = self.gradient(positions, True, masks), numbers
-            memory, buffers, located = self._forward(gradient.code, arrays, numbers, gradient.twinned, True)
+            memory, buffers, located = self._forward(gradient.code, arrays, numbers, gradient.shadowed, True)
         return Tape(positions, gradient, memory, arrays, buffers, numbers, located)
 
     def gradients(
@@ -143,9 +151,10 @@ class Routine:
         wanted: Positions,
         tapes: list[Tape],
     ) -> tuple[list[Array], int]:
-        """With the bytes that were saved. It uses up any tape in `tapes` that still serves.
+        """Return the gradients at `wanted` and the size of the stack. A valid tape in `tapes` is consumed.
 
-        The quick reverse sweep goes first, and the masked one follows if a gradient is not finite.
+        The reverse sweep first runs with plain multiplication. If a gradient is not finite, both sweeps run
+        again with zero masking.
         """
         for masks in (False, True):
             try:
@@ -157,7 +166,7 @@ class Routine:
                 or not {*wanted} <= {*tape.positions}
                 or not all(map(_is_unchanged, tape.given, arrays))
             ):
-                tape = None  # first, so that its memory serves the new one
+                tape = None  # free the old tape first, so that the new one can reuse its memory
                 tape = self.recorded(arrays, numbers, wanted, masks)
             found = tape.gradients(seeds, wanted)
             if self._on_gpu or all(math.isfinite(quiet().run(np.add.reduce, x, None)) for x in found):
@@ -169,32 +178,37 @@ class Routine:
         code: Executable,
         arrays: Sequence[Array],
         numbers: Sequence[Any],
-        twinned: list[int] | None,
-        is_cut: bool,
+        shadowed: list[int] | None,
+        is_checkpointed: bool,
     ) -> tuple[Any, list[Array], list[Located]]:
-        """It works on copies of the arrays that it writes."""
+        """Run the forward program of `code`. Arguments that it writes to are copied first."""
         sizes = tuple(x.size for x in arrays)
         while True:
-            buffers = [_copy(x) if k in self.written else _dense(x) for k, x in enumerate(arrays)]
+            buffers = [_copy(x) if k in self.written else _contiguous(x) for k, x in enumerate(arrays)]
             written = [buffers[k] for k in self.written]
             if self._on_gpu:
                 from nbtensor._njit.gpu_memory import GpuMemory
 
-                memory: Memory = GpuMemory(code, self.device, self._room, twinned is not None, written)
+                memory: CallMemory = GpuMemory(
+                    code, self.device, self._arena_bytes, shadowed is not None, written
+                )
             else:
-                memory = Memory(code, math.inf if twinned is None else self._limit, is_cut, written)
+                memory = CallMemory(
+                    code, math.inf if shadowed is None else self._limit, is_checkpointed, written
+                )
             memory.expected = self._last_stacks.get(sizes, 0)
-            buffers += [memory.zeros(arrays[k].shape, arrays[k].dtype) for k in twinned or ()]
+            buffers += [memory.zeros(arrays[k].shape, arrays[k].dtype) for k in shadowed or ()]
             try:
                 located = memory.run("forward", buffers, numbers)
-                self._last_stacks = {sizes: memory.stack_bytes} if twinned else self._last_stacks
+                if shadowed:
+                    self._last_stacks = {sizes: memory.stack_bytes}
                 return memory, buffers, located
-            except NoRoom as error:
-                self._room = max(4 * self._room, 2 * error.args[0])
+            except ArenaFull as error:
+                self._arena_bytes = max(4 * self._arena_bytes, 2 * error.args[0])
 
 
 def _is_unchanged(read: Array, saved: Array) -> bool:
-    """The tape points into the arrays that it read. The graph may have had to move them, or copy them."""
+    """Return whether the array that a tape points into equals autograd's saved one, which may be a copy."""
     return read is saved or (type(read) is np.ndarray and read.tobytes() == saved.tobytes())
 
 
@@ -206,5 +220,5 @@ def _copy(x: Array) -> Array:
     return out
 
 
-def _dense(x: Array) -> Array:
+def _contiguous(x: Array) -> Array:
     return x if x.flags.c_contiguous else _copy(x)

@@ -1,10 +1,11 @@
-"""Choosing how the reverse sweep gets the values of the forward sweep that it needs.
+"""Choosing which forward values the reverse sweep saves, and which it recomputes.
 
-Cheap arithmetic is done again, and memory that still holds what it did is read again. The rest is saved,
-at the fewest bytes: that is a minimum cut between what is needed and what cannot be computed again.
+Cheap arithmetic is recomputed, and memory that has not been overwritten is loaded again. The other values are
+saved. A minimum cut between the needed values and those that cannot be recomputed finds the fewest bytes to
+save, as in Enzyme.
 
-Memory that is overwritten can also be put back as it was, write by write. That is chosen for an array that
-is read in deeper loops than it is written in, as in a factorization.
+Overwritten memory can also be restored, by undoing each write. That is chosen for an array that is read in
+deeper loops than it is written in, as in a matrix factorization.
 """
 
 from __future__ import annotations
@@ -16,105 +17,115 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from nbtensor._njit.formulas import CHEAP, unordered_add
-from nbtensor._njit.program import WRITES, Block, Kind, Op, Program, Space, Value
+from nbtensor._njit.program import WRITES, AliasSet, Block, Kind, Op, Program, Value
 
-ITERATIONS = 16  # that each loop is taken to have
+ASSUMED_TRIP_COUNT = 16  # the trip count that the cost model assumes for every loop
 
 
-class Plan(NamedTuple):
+class SavingPlan(NamedTuple):
+    """The values to save on the stack, and the loads that the reverse sweep may repeat."""
+
     saved: list[Value]
     reloaded: set[Op]
 
 
 def frame_of(block: Block) -> Block:
-    """The body of the loop around it, or else of the program."""
+    """Return the body of the innermost loop that contains `block`, or else the body of the program."""
     return next(outer for outer in block.outward() if outer.is_body or outer.parent is None)
 
 
 def is_replayed(value: Value) -> bool:
-    """Whether the reverse sweep has it from running a checkpointed iteration again."""
+    """Return whether the reverse sweep gets `value` by recomputing a checkpointed iteration."""
     loop = frame_of(value.block).owner
     return loop is not None and loop.detail.is_checkpointed and value.op is not None
 
 
 def is_cheap(op: Op) -> bool:
-    """It must also give the same bits each time, or the sweeps could take different branches."""
+    """Return whether `op` is worth recomputing.
+
+    It must also give the same bits each time, or else the two sweeps could take different branches.
+    """
     if op.kind is Kind.COMPUTE:
         return op.detail.name in CHEAP and op.detail.primitive is not unordered_add.primitive
     return op.kind in (Kind.INDEX, Kind.POINTER)
 
 
 class Timeline:
-    """Which reads and writes of a forward sweep may follow which."""
+    """The order of a forward sweep's reads and writes, which shows whether memory may be overwritten."""
 
     def __init__(self, program: Program) -> None:
-        self.positions: dict[Op, int] = {}  # within their blocks
-        self.writers: dict[Space, list[Op]] = collections.defaultdict(list)
-        self._times: dict[Op, int] = {}  # all ops within one loop count as at the same time
-        self._first_reads: dict[Space, int] = {}
-        self._written: dict[Op, set[Space]] = {}
+        self.positions: dict[Op, int] = {}  # the index of each op within its block
+        self.writers: dict[AliasSet, list[Op]] = collections.defaultdict(list)
+        self._times: dict[Op, int] = {}  # all ops within one loop have the same time
+        self._first_reads: dict[AliasSet, int] = {}
+        self._written: dict[Op, set[AliasSet]] = {}
         self._visit(program.body, None)
 
-    def _visit(self, block: Block, time: int | None) -> set[Space]:
+    def _visit(self, block: Block, time: int | None) -> set[AliasSet]:
         for position, op in enumerate(block.ops):
             self.positions[op] = position
             now = self._times[op] = len(self._times) if time is None else time
             for pointer in op.reads:
-                self._first_reads.setdefault(pointer.space, now)
+                self._first_reads.setdefault(pointer.alias_set, now)
             for pointer in op.writes:
-                self.writers[pointer.space].append(op)
+                self.writers[pointer.alias_set].append(op)
             inner = [self._visit(part, now if op.kind is Kind.LOOP else time) for part in op.blocks]
-            self._written[op] = {pointer.space for pointer in op.writes}.union(*inner)
+            self._written[op] = {pointer.alias_set for pointer in op.writes}.union(*inner)
         return set().union(*map(self._written.__getitem__, block.ops))
 
-    def is_overwritten(self, reader: Op, space: Space) -> bool:
-        return bool(self.writers[space]) and self._times[self.writers[space][-1]] >= self._times[reader]
+    def is_overwritten(self, reader: Op, alias_set: AliasSet) -> bool:
+        return (
+            bool(self.writers[alias_set]) and self._times[self.writers[alias_set][-1]] >= self._times[reader]
+        )
 
-    def destructive(self, space: Space) -> list[Op]:
-        """The writes that may follow a read. A product adds to zeros that have just been written."""
-        first = self._first_reads.get(space, math.inf)
-        return [op for op in self.writers[space] if op.kind in WRITES and self._times[op] >= first]
+    def destructive(self, alias_set: AliasSet) -> list[Op]:
+        """Return the writes that may follow a read. Matrix products are left out: they add to fresh zeros."""
+        first = self._first_reads.get(alias_set, math.inf)
+        return [op for op in self.writers[alias_set] if op.kind in WRITES and self._times[op] >= first]
 
-    def lasts(self, load: Op, position: int) -> bool:
-        """Whether its memory is untouched up to and including the op at this position of its block."""
+    def is_unchanged(self, load: Op, position: int) -> bool:
+        """Return whether no op after `load` in its block, through `position`, writes to its memory."""
         later = load.block.ops[self.positions[load] + 1 : position + 1]
-        return not any(load.inputs[0].space in self._written[op] for op in later)
+        return not any(load.inputs[0].alias_set in self._written[op] for op in later)
 
     def position_in(self, outer: Block, inner: Block) -> int:
+        """Return the position in `outer` of the op that contains `inner`."""
         return next(self.positions[block.owner] for block in inner.outward() if block.parent is outer)
 
 
-def worth_restoring(timeline: Timeline, needs: dict[Value, int]) -> set[Space]:
+def worth_restoring(timeline: Timeline, needs: dict[Value, int]) -> set[AliasSet]:
+    """Return the overwritten alias sets that are read in deeper loops than they are written in."""
     found = set()
     for value in _operands(timeline, needs, None):
         if (op := value.op) is not None and op.kind is Kind.LOAD:
-            space = op.inputs[0].space
-            depths = [writer.block.depth for writer in timeline.destructive(space)]
-            if timeline.is_overwritten(op, space) and op.block.depth > max(depths, default=math.inf):
-                found.add(space)
+            alias_set = op.inputs[0].alias_set
+            depths = [writer.block.depth for writer in timeline.destructive(alias_set)]
+            if timeline.is_overwritten(op, alias_set) and op.block.depth > max(depths, default=math.inf):
+                found.add(alias_set)
     return found
 
 
-def plan(timeline: Timeline, needs: dict[Value, int], restored: set[Space]) -> Plan:
-    """`needs` gives each value the position, in its block, of the last op whose reverse needs it."""
+def plan(timeline: Timeline, needs: dict[Value, int], restored: set[AliasSet]) -> SavingPlan:
+    """Choose what to save. `needs` maps each value to the position of the last op whose reverse uses it."""
     operands = _operands(timeline, needs, restored)
     saved = _minimum_cut([x for x in needs if x in operands], operands)
     loads = [x.op for x, own in operands.items() if own is not None and x.op.kind is Kind.LOAD]
-    return Plan(sorted(saved, key=lambda x: x.number), set(loads))
+    return SavingPlan(sorted(saved, key=lambda x: x.number), set(loads))
 
 
 def _is_free(value: Value) -> bool:
+    """Return whether the reverse sweep gets `value` free: a constant, argument, counter or replayed one."""
     if value.block is None or is_replayed(value):
         return True
     return value.op is None and (value.block.owner is None or value is value.block.parameters[0])
 
 
 def _operands(
-    timeline: Timeline, needs: dict[Value, int], restored: set[Space] | None
+    timeline: Timeline, needs: dict[Value, int], restored: set[AliasSet] | None
 ) -> dict[Value, list[Value] | None]:
-    """What each value on the way is computed again from, or None if it cannot be.
+    """Map each needed value, transitively, to the values that recompute it, or to None if none can.
 
-    With None for `restored`, every load is followed.
+    With `restored=None`, every load counts as repeatable.
     """
     needs, found = dict(needs), dict[Value, Any]()
     pending = [(-x.number, x) for x in needs if not _is_free(x)]
@@ -122,12 +133,14 @@ def _operands(
     while pending:
         op = (value := heapq.heappop(pending)[1]).op
         if op is not None and op.kind is Kind.LOAD:
-            space = op.inputs[0].space
-            repeats = restored is None or not timeline.is_overwritten(op, space)
-            repeats = repeats or (space in (restored or ()) and timeline.lasts(op, needs[value]))
+            alias_set = op.inputs[0].alias_set
+            is_repeatable = restored is None or not timeline.is_overwritten(op, alias_set)
+            is_repeatable = is_repeatable or (
+                alias_set in (restored or ()) and timeline.is_unchanged(op, needs[value])
+            )
         else:
-            repeats = op is not None and is_cheap(op)
-        found[value] = [x for x in op.inputs if not _is_free(x)] if repeats else None
+            is_repeatable = op is not None and is_cheap(op)
+        found[value] = [x for x in op.inputs if not _is_free(x)] if is_repeatable else None
         for x in found[value] or ():
             position = needs[value] if x.block is value.block else timeline.position_in(x.block, value.block)
             if x not in needs:
@@ -137,21 +150,22 @@ def _operands(
 
 
 def _minimum_cut(needed: list[Value], operands: dict[Value, list[Value] | None]) -> list[Value]:
-    """Of all the cheapest cuts, the one nearest to what is needed, since that leaves the least to compute.
+    """Return the values to save, by the max-flow algorithm of Edmonds and Karp.
 
-    Each value is two nodes, with its cost as the capacity between them.
+    Each value is split into two nodes, joined by an edge whose capacity is the cost of saving it. The sink is
+    None. Of all minimum cuts, this finds the one nearest to `needed`, which leaves the least to recompute.
     """
     capacity: dict[Any, dict[Any, float]] = collections.defaultdict(dict)
     for value, own in operands.items():
-        cost = (8 if value.space else value.dtype.itemsize) * ITERATIONS**value.block.depth
+        cost = (8 if value.alias_set else value.dtype.itemsize) * ASSUMED_TRIP_COUNT**value.block.depth
         capacity[value, 0][value, 1] = cost
         capacity[value, 1] = dict.fromkeys([None] if own is None else [(x, 0) for x in own], math.inf)
 
     def reached(starts: Iterable[Any]) -> dict[Any, Any]:
         previous = dict.fromkeys(queue := list(starts))
-        for node in queue:  # which grows meanwhile
-            for following, room in capacity[node].items():
-                if room and following not in previous:
+        for node in queue:  # a breadth-first search, so the queue grows during the loop
+            for following, residual in capacity[node].items():
+                if residual and following not in previous:
                     previous[following] = node
                     if following is None:
                         return previous

@@ -1,4 +1,4 @@
-"""How the iterations of a parallel loop can share the buffers that they write to."""
+"""Dependence analysis: how the iterations of a parallel loop can safely write to the same buffers."""
 
 from __future__ import annotations
 
@@ -7,51 +7,56 @@ import itertools
 
 from nbtensor._njit.program import PRIVATE, WRITES, Kind, Op, Ownership, Value
 
-FARTHEST = 8  # iterations between two that add to one element, for neighbouring pieces to take turns
+# The largest dependence distance, in iterations, that red-black ordering handles. Chunks must be at least
+# that long, so a larger limit leaves fewer of them.
+MAX_RED_BLACK_DISTANCE = 8
 
 
-class Sharing:
-    """A buffer is safe as it is if each iteration owns a slice of it.
+class Dependences:
+    """The strategy for each buffer that a parallel loop writes.
 
-    Iterations may also add to the same elements, as the reverse of their reads does. If only neighbours do,
-    odd and even pieces take turns. Otherwise each task adds to a copy of its own.
+    A buffer needs nothing if each iteration owns a slice of it. Iterations may also add to the same elements,
+    as the reverse of a shared load does. If only neighbouring iterations collide, the even tasks run before
+    the odd ones (red-black ordering). Otherwise the buffer is privatized: each task adds to its own copy.
     """
 
     def __init__(self, loop: Op) -> None:
-        self.obstacle: str | None = None  # which keeps it serial
-        self.in_turns: list[Value] = []
+        self.serial_reason: str | None = None  # why the loop must stay serial, if it must
+        self.red_black: list[Value] = []
         self.copied: list[Value] = []
-        self.distinct: list[tuple[Value, Value]] = []  # pointers that must turn out to differ
-        self.reach = 1  # the fewest iterations that a piece may have, whichever accesses a sweep keeps
+        self.distinct: list[tuple[Value, Value]] = []  # pairs of pointers that must differ at run time
+        self.reach = 1  # The minimum length of a chunk, which holds whichever accesses a sweep keeps.
         self._loop = loop
         accesses = _accesses(loop)
         written = [x for x, ops in accesses.items() if any(op.writes for op in ops)]
         for pointer, ops in accesses.items():
             self._admit(pointer, ops)
         for x, y in itertools.product(written, accesses):
-            if x.space is y.space and loop.blocks[0].holds(y):
-                self.obstacle = f"`{y.name or 'an array'}` may be an array that other iterations use"
-            elif x.space is y.space and x is not y:
+            if x.alias_set is y.alias_set and loop.blocks[0].holds(y):
+                self.serial_reason = f"`{y.name or 'an array'}` may be an array that other iterations use"
+            elif x.alias_set is y.alias_set and x is not y:
                 self.distinct.append((x, y))
 
     def _admit(self, pointer: Value, ops: list[Op]) -> None:
         kinds, offsets = {op.kind for op in ops}, _offsets(self._loop, ops, False)
         reach = min((_span(own) for own in offsets if len(own) == len(ops)), default=None)
-        self.reach = max([self.reach, *(min(_span(own), FARTHEST) for own in offsets)])
+        self.reach = max([self.reach, *(min(_span(own), MAX_RED_BLACK_DISTANCE) for own in offsets)])
         if reach == 0 or kinds == {Kind.LOAD}:
             return
         if kinds == {Kind.ADD_TO}:
-            (self.in_turns if reach is not None and reach <= FARTHEST else self.copied).append(pointer)
+            (self.red_black if reach is not None and reach <= MAX_RED_BLACK_DISTANCE else self.copied).append(
+                pointer
+            )
         else:
             name = pointer.name or "an array"
-            self.obstacle = f"an iteration may use elements of `{name}` that another writes"
+            self.serial_reason = f"an iteration may use elements of `{name}` that another writes"
 
 
 def mark_promises(loop: Op) -> None:
-    """Take the user's word that iterations write elements of their own, where nothing speaks against it.
+    """Tag accesses as owned on the user's word, which `prange` gives, where nothing contradicts it.
 
-    That is for a buffer which is only assigned, or assigned and used at one index that moves with the loop.
-    The mark passes to the accesses of the derivatives.
+    That applies to a buffer that is only stored to, or that is stored to and otherwise accessed at a single
+    index that depends on the counter. The accesses of the derivatives inherit the tag.
     """
     promise = frozenset({Ownership(loop.detail.parallel, (), 0)})
     for ops in _accesses(loop).values():
@@ -71,7 +76,7 @@ def _accesses(loop: Op) -> dict[Value, list[Op]]:
 
 
 def _offsets(loop: Op, ops: list[Op], may_wrap: bool) -> list[list[int]]:
-    """For each axis along which some of these move with the loop, the offsets of those."""
+    """For each axis that some of `ops` index by the loop's counter, return the offsets of those ops."""
     found = collections.defaultdict(list)
     for op in ops:
         tags = [x for x in op.detail if x.loop == loop.detail.parallel and x.may_wrap <= may_wrap]
@@ -81,5 +86,8 @@ def _offsets(loop: Op, ops: list[Op], may_wrap: bool) -> list[list[int]]:
 
 
 def _span(offsets: list[int]) -> int:
-    """How far apart two iterations can be that meet. A negative offset may meet the last iterations."""
+    """Return the largest distance between colliding iterations.
+
+    A negative offset may wrap around to the end.
+    """
     return max(*offsets, 0) - min(offsets)

@@ -1,4 +1,4 @@
-"""Writing random functions of loops, branches, overwrites and aliases, whose values stay moderate."""
+"""A generator of random functions with loops, branches, overwrites and aliases, whose values stay bounded."""
 
 import textwrap
 
@@ -25,7 +25,7 @@ class Writer:
         self.random, self.counters, self.loops, self.names = random, [], 0, 0
 
     def one(self, *options):
-        """A callable among them is called only if it is chosen."""
+        """Choose one of `options`. A callable is called only if it is chosen."""
         chosen = self.random.choice(options)
         return chosen() if callable(chosen) else chosen
 
@@ -150,7 +150,7 @@ def source(random):
 
 
 def arguments(random):
-    """From a NumPy generator."""
+    """Return the arguments of a generated function. `random` is a NumPy generator."""
     return (
         *random.normal(0, 0.6, (2, SIZE)),
         random.normal(0, 0.4, (SIZE, SIZE)),

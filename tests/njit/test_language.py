@@ -1,4 +1,4 @@
-"""The Python that `njit` takes: values as in Python, and derivatives as by finite differences."""
+"""The Python that `njit` supports. Values must match Python's, and derivatives finite differences."""
 
 import collections
 import math

@@ -27,27 +27,26 @@ def diffuse(u, steps):
 
 @pytest.fixture
 def stack_sizes(monkeypatch):
-    """The bytes that the stack holds, each time that it grows."""
-    sizes, grow = [], memory.Memory._stack_chunk
+    """Record the size of the stack in bytes each time that it grows."""
+    sizes, grow = [], memory.CallMemory._stack_slab_size
 
     def watched(self, wanted):
         size = grow(self, wanted)
         sizes.append(self.stack_bytes)
         return size
 
-    monkeypatch.setattr(memory.Memory, "_stack_chunk", watched)
+    monkeypatch.setattr(memory.CallMemory, "_stack_slab_size", watched)
     return sizes
 
 
 def test_checkpoints_keep_the_stack_small_and_the_gradient_exact(stack_sizes):
-    def slope(**options):
+    def gradient(**options):
         compiled = nbt.njit(diffuse, **options)
         stack_sizes.clear()
-        return nbt.grad(lambda u: compiled(u.copy(), 3000).sum())(np.linspace(-0.02, 0, 500)), max(
-            stack_sizes
-        )
+        found = nbt.grad(lambda u: compiled(u.copy(), 3000).sum())(np.linspace(-0.02, 0, 500))
+        return found, max(stack_sizes)
 
-    (expected, whole), (found, cut) = slope(), slope(stack_budget=1 << 20)
+    (expected, whole), (found, cut) = gradient(), gradient(stack_budget=1 << 20)
     np.testing.assert_array_equal(found, expected)
     assert cut < 2 << 20 < whole / 10
 
@@ -59,16 +58,16 @@ def test_checkpoints_around_parallel_loops_and_products(monkeypatch):
                 m[i] = np.sin(np.cumsum(m[i] * u))
             u[:] = np.abs(np.cos(m @ u)) / 5 + u[0]
 
-    monkeypatch.setattr(memory.Memory, "_held", lambda _: 0)
+    monkeypatch.setattr(memory.CallMemory, "_checkpoint_bytes", lambda _: 0)
     check(stepped, X / 9, RANDOM.normal(size=(6, 6)) / 9, stack_budget=64)
 
 
 def test_the_stack_is_reused(monkeypatch):
-    x, slope = np.ones(300_000), nbt.grad(lambda x: smooth(x, 0.1)[-1])
-    slope(x), slope(x)  # the second takes one block for what the first had in several
+    x, gradient = np.ones(300_000), nbt.grad(lambda x: smooth(x, 0.1)[-1])
+    gradient(x), gradient(x)  # the second call takes one slab where the first took several
     gc.collect()
     monkeypatch.setattr(buffer_pool, "_allocate", None)
-    assert slope(x)[-1] == pytest.approx(0.1 * math.cos(1))
+    assert gradient(x)[-1] == pytest.approx(0.1 * math.cos(1))
 
 
 def test_running_out_of_memory(monkeypatch):

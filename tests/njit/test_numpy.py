@@ -1,4 +1,4 @@
-"""Each of NumPy's functions and ways of indexing that `njit` has, against NumPy."""
+"""Each NumPy function and form of indexing that `njit` supports, against NumPy."""
 
 # ruff: noqa: E501
 
@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from nbtensor._frontend.typed import routines
+from nbtensor._frontend.typed import arithmetic, routines
 from nbtensor._frontend.typed.numpy_functions import NumPy
+from nbtensor._njit import scalar_ops
 from tests.njit.checks import check, defined
 
 RANDOM = np.random.default_rng(2)
@@ -16,7 +17,7 @@ ARGUMENTS = (
     RANDOM.normal(size=(20, 30)), np.array([3, -1, 0, 3]), 2,
 )  # fmt: skip
 
-# The lines of each function. Its arguments are two vectors, three matrices, indices and the integer 2.
+# The body of each function. Its arguments are two vectors, three matrices, indices and the integer 2.
 CASES = {
     "slices": "return x[n:] * 1, x[-n::-n], x[9:], x[:-9], x[::n - 3], m[1:-1, n::n], m[..., None, n], x[-9:n], m[n][1:]",
     "picks": "return x[k], m[k], m[:, k], m[k, k], m[1, k], x[x > 0], m[m < 0], m[x[:4] > 0], np.take(m, k), x[k[:, None] + k % 2]",
@@ -61,7 +62,12 @@ def test_each_function_has_a_case():
     assert {name for name in names if f".{name}(" not in "".join(CASES.values())} == set()
 
 
-def test_a_norm_neither_overflows_nor_has_a_slope_at_zero():
+def test_each_elementwise_op_is_found_by_its_name():
+    ops = {getattr(nbt, name) for name in arithmetic._KNOWN}
+    assert [op.__name__ for op in ops if scalar_ops.BY_NAME.get(op.__name__) is not op] == []
+
+
+def test_a_norm_neither_overflows_nor_has_a_gradient_at_zero():
     norm = nbt.njit(lambda x: np.linalg.norm(x))
     assert norm(np.array([3e200, 4e200])) == pytest.approx(5e200)
     np.testing.assert_array_equal(nbt.grad(norm)(np.zeros(2)), 0)
@@ -90,7 +96,7 @@ def test_a_long_sum_of_float32_is_accurate():
 
 
 def test_an_expression_is_computed_before_a_later_call_writes_to_it():
-    source = "def spoil(x):\n    x[:] = x * x\n    return x[0]\n\ndef f(x, y):\n    return x * y + spoil(x), y * 2 + np.add(y, 1, y)\n"
+    source = "def square(x):\n    x[:] = x * x\n    return x[0]\n\ndef f(x, y):\n    return x * y + square(x), y * 2 + np.add(y, 1, y)\n"
     check(defined(source), *ARGUMENTS[:2])
 
 

@@ -111,12 +111,8 @@ def test_it_pickles():
 
 
 def test_what_it_captures_is_read_at_each_call():
-    settings, table, weight, offset = (
-        types.SimpleNamespace(power=2),
-        np.ones(6),
-        nbt.Tensor(2.0, requires_grad=True),
-        [1],
-    )
+    settings, table, offset = types.SimpleNamespace(power=2), np.ones(6), [1]
+    weight = nbt.Tensor(2.0, requires_grad=True)
     total = nbt.njit(lambda x: (weight * table * x**settings.power).sum() + offset[0])
     assert_same(total(X), 2 * (X**2).sum() + 1)
     settings.power, table[:], offset[0] = 3, 5, 0
@@ -150,10 +146,11 @@ def test_a_write_is_tracked_whatever_it_overlaps(views):
         write(target, source)
         return (z * y).sum() + earlier.sum() + (target**2).sum()
 
-    slope = nbt.value_and_grad(loss, (0, 1))
-    assert_same(slope(X, Y, scale_into), slope(X, Y, scale_into_by_ops))
+    gradient = nbt.value_and_grad(loss, (0, 1))
+    assert_same(gradient(X, Y, scale_into), gradient(X, Y, scale_into_by_ops))
     assert_same(
-        nbt.fuse(lambda x, y: slope(x, y, scale_into), strict=True)(X, Y), slope(X, Y, scale_into_by_ops)
+        nbt.fuse(lambda x, y: gradient(x, y, scale_into), strict=True)(X, Y),
+        gradient(X, Y, scale_into_by_ops),
     )
 
 
@@ -244,10 +241,10 @@ def test_vmap_of_a_function_that_writes_and_multiplies():
         return v[0]
 
     rows, m = RANDOM.normal(size=(70, 6)), nbt.Tensor(RANDOM.normal(size=(6, 6)) / 3)
-    slope = nbt.value_and_grad(lambda m, v: turned(v * 1, m))
-    expected = [slope(m, nbt.Tensor(v)) for v in rows]
+    gradient = nbt.value_and_grad(lambda m, v: turned(v * 1, m))
+    expected = [gradient(m, nbt.Tensor(v)) for v in rows]
     assert_same(
-        nbt.vmap(slope, (None, 0))(m, rows), [nbt.stack(part) for part in zip(*expected, strict=True)]
+        nbt.vmap(gradient, (None, 0))(m, rows), [nbt.stack(part) for part in zip(*expected, strict=True)]
     )
 
 
@@ -295,7 +292,7 @@ def test_fuse_runs_plainly_if_a_shape_depends_on_values():
 
 
 def test_threads_share_one_function():
-    slope = nbt.grad(lambda x: smooth(x, 0.1).sum())
+    gradient = nbt.grad(lambda x: smooth(x, 0.1).sum())
     inputs = RANDOM.normal(size=(16, 20_000))
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        assert_same([*pool.map(slope, inputs)], [*map(slope, inputs)])
+        assert_same([*pool.map(gradient, inputs)], [*map(gradient, inputs)])

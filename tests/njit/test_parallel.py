@@ -45,9 +45,9 @@ def test_a_loop_may_be_empty():
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        ("t = t * 0.5 + m[i, 0]", "`t` outlives an iteration"),
-        ("t += m[i, 0]\nm[i, 1] = t", "`t` outlives an iteration"),
-        ("t = m[i, 0]", "`t` outlives an iteration"),
+        ("t = t * 0.5 + m[i, 0]", "`t` is carried between iterations"),
+        ("t += m[i, 0]\nm[i, 1] = t", "`t` is carried between iterations"),
+        ("t = m[i, 0]", "`t` is carried between iterations"),
         ("m[i, 0] = m[i - 1, 0] * x[0]", "elements of `m` that another writes"),
         ("m[-i, 0] = m[1 - i, 0] * x[0]", "elements of `m` that another writes"),
         ("x[i % 5] *= 1 + m[i, 0] / 9", "elements of `x` that another writes"),

@@ -11,10 +11,8 @@ from tests.njit.checks import check, defined, is_well_conditioned
 
 def check_random(random, **options):
     note(source := random_programs.source(random))
-    function, arguments = (
-        defined(source),
-        random_programs.arguments(np.random.default_rng(random.randrange(1000))),
-    )
+    function = defined(source)
+    arguments = random_programs.arguments(np.random.default_rng(random.randrange(1000)))
     assume(is_well_conditioned(function, *arguments))
     check(function, *arguments, **options)
 
@@ -34,5 +32,5 @@ def test_tangents_and_second_derivatives(random):
 @settings(max_examples=15)
 @given(random=st.randoms(use_true_random=True))
 def test_gradients_with_a_checkpoint_at_each_iteration(monkeypatch, random):
-    monkeypatch.setattr(memory.Memory, "_held", lambda _: 0)
+    monkeypatch.setattr(memory.CallMemory, "_checkpoint_bytes", lambda _: 0)
     check_random(random, stack_budget=64)

@@ -1,7 +1,7 @@
-"""Operators and elementwise functions, with Numba's types.
+"""Operators and elementwise functions, with Numba's type promotion.
 
-Between numbers, integers widen to 64 bits, and a float32 with an int64 gives float64. In a ufunc, and so
-wherever there is an array, integers leave the type of floats as it is. Python's floats are always float64.
+Between scalars, integers widen to 64 bits, and a float32 with an int64 gives float64. In a ufunc, and so
+whenever an operand is an array, integers do not widen floats. Python's floats are always float64.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-import nbtensor as nbt
 from nbtensor._base.dtypes import DType, bool_, float64, int64, uint64
 from nbtensor._frontend.numbers import LONGEST_POWER, ON_ANY, ON_FLOATS
-from nbtensor._frontend.typed.arrays import ARRAYS, Arrays, dtype_of, number
+from nbtensor._frontend.typed.arrays import ARRAYS, ArrayBuilder, dtype_of, number
+from nbtensor._njit import scalar_ops
 from nbtensor._njit.program import Value, constant
 from nbtensor._ops.arithmetic import POW
 
@@ -42,19 +42,19 @@ _KNOWN = {*UFUNC_NAMES.values(), *_ON_FLOATS, *ON_ANY, *_LOGICAL, "fmax", "fmin"
 
 
 def ufunc_name(name: str) -> str | None:
-    """Ours, for NumPy's or `math`'s."""
+    """Return nbtensor's name for a function of NumPy or `math`, or None if `njit` does not support it."""
     name = _SPELLINGS.get(name, name.replace("arc", "a"))
     return name if name in _KNOWN else None
 
 
 def common_type(*values: Any) -> DType:
-    """As in a ufunc."""
+    """Return the dtype to which a ufunc promotes these operands."""
     dtypes = [*map(dtype_of, values)]
     return np.result_type(*([x for x in dtypes if x.kind == "f"] or dtypes))
 
 
 def widened(*values: Any) -> DType:
-    """As between numbers."""
+    """Return the dtype to which an operator promotes these scalars."""
     dtypes = [*map(dtype_of, values)]
     if any(x.kind == "f" for x in dtypes):
         return np.result_type(*dtypes)
@@ -62,7 +62,7 @@ def widened(*values: Any) -> DType:
 
 
 class Arithmetic:
-    def __init__(self, arrays: Arrays) -> None:
+    def __init__(self, arrays: ArrayBuilder) -> None:
         self.arrays, self.b = arrays, arrays.b
 
     def operate(self, function: Callable[..., Any], *values: Any) -> Any:
@@ -74,13 +74,13 @@ class Arithmetic:
             dtype = bool_
         elif "shift" in name and dtype.kind != "f":
             dtype = widened(values[0])
-        elif name == "pow" and operands[0].dtype.kind == "f" != operands[1].dtype.kind:
+        elif name == "pow" and operands[0].dtype.kind == "f" and operands[1].dtype.kind != "f":
             dtype = operands[0].dtype
         elif name == "divide" and dtype.kind != "f":
             dtype = float64
         elif name in ("floor_divide", "remainder") and dtype.kind != "f":
             if dtype == int64 and any(x.dtype == uint64 for x in operands):  # neither type holds both
-                dtype = uint64 if all(x.is_natural or x.dtype.kind == "u" for x in operands) else float64
+                dtype = uint64 if all(x.is_nonnegative or x.dtype.kind == "u" for x in operands) else float64
             failure = self.arrays.failure(ZeroDivisionError, "an integer is divided by zero")
             self.b.check(self.b.equal(operands[1], 0), failure)
         return self._scalar(name, dtype, *operands)
@@ -98,34 +98,39 @@ class Arithmetic:
         if name in ("pow", "float_power"):
             return self._power(dtype, *values)
         if name in _COMPARISONS and {x.dtype for x in values} == {int64, uint64}:
-            return b.call(getattr(nbt, name), *values)
+            return b.call(scalar_ops.BY_NAME[name], *values)
         x, *rest = [b.cast(y, bool_ if name in _LOGICAL else dtype) for y in values]
         if name in ("degrees", "radians"):
             return x * constant(180 / math.pi if name == "degrees" else math.pi / 180, dtype)
         if name == "exp2":
             return self._power(dtype, constant(2.0), x)
         if name in ("fmax", "fmin"):
-            return b.select(b.differs(x, x), rest[0], (b.most if name == "fmax" else b.least)(x, *rest))
+            return b.select(
+                b.not_equal(x, x), rest[0], (b.maximum if name == "fmax" else b.minimum)(x, *rest)
+            )
         if name == "fmod":
-            size = b.call(nbt.remainder, b.call(nbt.abs, x), b.call(nbt.abs, *rest))
-            return b.select(x < 0, b.call(nbt.negative, size), size)
-        return b.call(getattr(nbt, {"fabs": "abs"}.get(name, name)), x, *rest)
+            size = b.call(scalar_ops.remainder, b.call(scalar_ops.abs, x), b.call(scalar_ops.abs, *rest))
+            return b.select(x < 0, b.call(scalar_ops.negative, size), size)
+        return b.call(scalar_ops.BY_NAME["abs" if name == "fabs" else name], x, *rest)
 
     def _power(self, dtype: DType, base: Value, exponent: Value) -> Value:
+        """Emit a power. A small constant exponent uses repeated squaring, and 0.5 a square root."""
         b, known = self.b, exponent.constant
         if known is not None and known < 0 and dtype.kind != "f":
             dtype = float64
-        base = b.cast(base, dtype := int64 if dtype == bool_ else dtype)
+        if dtype == bool_:
+            dtype = int64
+        base = b.cast(base, dtype)
         if known is not None and abs(known) <= LONGEST_POWER and 2 * known % 1 == 0:
             if known < 0:
-                return b.call(nbt.reciprocal, self._power(dtype, base, constant(-known)))
+                return b.call(scalar_ops.reciprocal, self._power(dtype, base, constant(-known)))
             if known <= 1 and known != 0.5:
                 return base if known else constant(1, dtype)
             if known % 1 == 0:
-                square = b.call(nbt.square, self._power(dtype, base, constant(known // 2)))
+                square = b.call(scalar_ops.square, self._power(dtype, base, constant(known // 2)))
                 return square * base if known % 2 else square
             if known == 0.5:
-                return b.call(nbt.sqrt, base)
+                return b.call(scalar_ops.sqrt, base)
         if dtype.kind != "f":
             self.arrays.require(exponent >= 0, "an integer has no negative powers; convert it with float()")
         return b.call(POW, base, b.cast(exponent, dtype))

@@ -1,4 +1,4 @@
-"""Running a translation on the caller's arrays: where they are if that can be, and else as an op."""
+"""Running a translation on the caller's arrays: directly and in place where possible, and else as an op."""
 
 from __future__ import annotations
 
@@ -15,37 +15,37 @@ from nbtensor._core.state import as_tensor, wrap
 from nbtensor._core.tracing import tracing
 from nbtensor._frontend.typed.overlaps import Overlaps
 from nbtensor._frontend.typed.translation import Translation
-from nbtensor._njit.op import called, tracked_among
+from nbtensor._njit.op import apply_routine, tracked_among
 from nbtensor._ops import write
 from nbtensor._tensor import Tensor
 
-ForOverlaps: TypeAlias = Callable[[tuple[tuple[int, int], ...]], Translation]
+Retranslate: TypeAlias = Callable[[tuple[tuple[int, int], ...]], Translation]
 
 
-def call(translation: Translation, arrays: list[Any], numbers: list[Any], again: ForOverlaps) -> Any:
-    """`again` gives the translation for arrays that overlap."""
+def call(translation: Translation, arrays: list[Any], numbers: list[Any], retranslate: Retranslate) -> Any:
+    """Run `translation`, and return the function's result. `retranslate` is called if arguments overlap."""
     routine, tensors = translation.routine, [x for x in arrays if isinstance(x, Tensor)]
-    is_watched = arrays and (tracing() is not None or observers() or (tensors and tracked_among(tensors)))
+    is_observed = arrays and (tracing() is not None or observers() or (tensors and tracked_among(tensors)))
     data = [x._array if isinstance(x, Tensor) else x for x in arrays] if tensors else arrays
-    for k, place in routine.written.items():
+    for k, location in routine.written.items():
         if not data[k].flags.writeable:
             raise ValueError(
                 f"njit: the function writes to `{translation.names[k]}`, which is read-only, as a list or "
-                f"the argument of a transform is; pass a copy in an array or a tensor\n{place}"
+                f"the argument of a transform is; pass a copy in an array or a tensor\n{location}"
             )
-    if not is_watched and _are_plain(data, routine.written):
+    if not is_observed and _can_run_in_place(data, routine.written):
         if tensors and routine.written:
             write.announce([x for k in routine.written if isinstance(x := arrays[k], Tensor)], "njit")
         found = routine.run_in_place(data, numbers, translation.count)
         return translation.returned([wrap(x) if tensors else x if x.ndim else x[()] for x in found], arrays)
-    results: Sequence[Any] = _as_op(translation, arrays, numbers, again)
+    results: Sequence[Any] = _as_op(translation, arrays, numbers, retranslate)
     if not tensors and tracing() is None:
         results = [x._array if x.ndim else x._array[()] for x in results]
     return translation.returned(results, arrays)
 
 
-def _are_plain(data: Sequence[Any], written: Collection[int]) -> bool:
-    """Whether the machine code can work on these arrays where they are."""
+def _can_run_in_place(data: Sequence[Any], written: Collection[int]) -> bool:
+    """Return whether the machine code can work on these arrays directly, with no copies."""
     for x in data:
         if type(x) is not np.ndarray:
             return False
@@ -59,9 +59,9 @@ def _are_plain(data: Sequence[Any], written: Collection[int]) -> bool:
 
 
 def _as_op(
-    translation: Translation, arrays: list[Any], numbers: list[Any], again: ForOverlaps
+    translation: Translation, arrays: list[Any], numbers: list[Any], retranslate: Retranslate
 ) -> Sequence[Tensor]:
-    """The op works on copies of what the function writes, which are then assigned."""
+    """Run the function as an op on copies of the arrays that it writes, and then assign those copies back."""
     names, written, device = translation.names, [*translation.routine.written], translation.routine.device
     inputs = [as_tensor(x, "njit", device) for x in arrays]
     common_device(inputs, "njit")
@@ -71,11 +71,11 @@ def _as_op(
             raise TypeError(f"njit: a write to `{names[k]}` would go to a copy; pass a tensor on {device}")
     targets, overlaps = [inputs[k] for k in written], Overlaps(inputs, written, names)
     if overlaps.leaders:
-        translation = again(tuple(overlaps.leaders.items()))
-        inputs, numbers = overlaps.joined(), numbers + overlaps.numbers
+        translation = retranslate(tuple(overlaps.leaders.items()))
+        inputs, numbers = overlaps.merged_inputs(), numbers + overlaps.numbers
     inputs = [x.copy() if k in written and k not in overlaps.leaders else x for k, x in enumerate(inputs)]
     routine, count = translation.routine, translation.count
-    found = called(routine, inputs, tuple(numbers))
+    found = apply_routine(routine, inputs, tuple(numbers))
     if translation.only_checks:
         check(found[0], lambda: None)
     if written:

@@ -1,4 +1,4 @@
-"""What operators, attributes and the functions of Python and `math` do to typed values."""
+"""Python's operators, attributes, built-in functions and `math`, on typed values."""
 
 from __future__ import annotations
 
@@ -13,13 +13,12 @@ from typing import Any
 
 import numpy as np
 
-import nbtensor as nbt
 from nbtensor._base.dtypes import bool_, float64, int64, uint64
 from nbtensor._frontend.typed.arithmetic import Arithmetic, ufunc_name, widened
 from nbtensor._frontend.typed.arrays import (
     ARRAYS,
-    Array,
-    Arrays,
+    ArrayBuilder,
+    ArrayView,
     dtype_of,
     number,
     rebuilt,
@@ -27,19 +26,20 @@ from nbtensor._frontend.typed.arrays import (
     size_of,
     static,
 )
-from nbtensor._frontend.typed.indexing import Indexing, steps_between
+from nbtensor._frontend.typed.indexing import Indexing, range_length
 from nbtensor._frontend.typed.numpy_functions import NumPy, supported_dtype
+from nbtensor._njit import scalar_ops
 from nbtensor._njit.program import ONE, ZERO, Value
 from nbtensor.special import gamma
 
 NUMBERS = (Value, bool, int, float, complex, np.number, np.bool_)
-LARGEST_EXPONENT = 4096
-_FIXED_MODULES = ("math", "nbtensor", "numba", "numpy")
+MAX_FOLDED_EXPONENT = 4096  # an integer power or shift is not folded beyond this, as the result would be huge
+_FIXED_MODULES = ("math", "nbtensor", "numba", "numpy")  # their attributes are assumed never to change
 
 
 @dataclass(frozen=True)
 class Items:
-    """What a loop can go over, if it is not a tuple."""
+    """An iterable other than a tuple: its length, and a function that emits the item at a position."""
 
     count: Value
     item: Callable[[Value], Any]
@@ -47,17 +47,21 @@ class Items:
 
 
 @dataclass(frozen=True)
-class Method:
+class BoundMethod:
     owner: Any
     name: str
 
 
 class Library:
-    """`captured` gives what stands for a Python object, and `inlined` calls a function of `routines`."""
+    """Dispatches operators and calls. The method `_builtin_name` implements Python's built-in `name`.
+
+    `captured` returns the symbolic value of a Python object, and `inlined` inlines a function of
+    `numpy_loops`.
+    """
 
     def __init__(
         self,
-        arrays: Arrays,
+        arrays: ArrayBuilder,
         checks: bool,
         captured: Callable[[Hashable, Callable[[], Any]], Any],
         inlined: Callable[..., Any],
@@ -119,18 +123,18 @@ class Library:
             raise TypeError("`in` needs a tuple or an array")
         return self.negated(self._all([self.operate(operator.ne, x, y) for y in items]))
 
-    # Parts of things
+    # Attributes and items
 
     def attribute(self, owner: Any, name: str) -> Any:
         if isinstance(owner, (*ARRAYS, *NUMBERS)):
             if name in ("shape", "size", "ndim", "dtype"):
-                shape, dtype = shape_of(self.arrays.stored(owner)), dtype_of(owner)
+                shape, dtype = shape_of(self.arrays.materialized(owner)), dtype_of(owner)
                 return {"shape": shape, "size": size_of(shape), "ndim": len(shape), "dtype": dtype}[name]
             if name in ("T", "flat"):
                 return self.numpy.call("transpose" if name == "T" else "ravel", [owner], {})
             if not callable(getattr(np.ndarray, name, None)):
                 raise AttributeError(f"the attribute `{name}` cannot be compiled")
-            return Method(owner, name)
+            return BoundMethod(owner, name)
         is_fixed = isinstance(owner, types.ModuleType) and owner.__name__.partition(".")[0] in _FIXED_MODULES
         if isinstance(owner, tuple) and callable(getattr(owner, name, callable)):
             raise AttributeError(f"a list or tuple has no `{name}` here; use an array")
@@ -139,7 +143,7 @@ class Library:
         return self.captured((id(owner), ".", name), lambda: getattr(owner, name))
 
     def item(self, owner: Any, key: Any) -> Any:
-        if isinstance(owner, Array):
+        if isinstance(owner, ArrayView):
             return self.indexing.read(self.indexing.selected(owner, key))
         if isinstance(owner, NUMBERS):
             raise TypeError("a number cannot be indexed")
@@ -152,7 +156,7 @@ class Library:
         return self._picked(owner, self.indexing.position(key, number(len(owner))))
 
     def _picked(self, items: Sequence[Any], position: Value) -> Any:
-        """From a tuple of numbers, or of alike tuples of them."""
+        """Index a tuple of numbers, or of equally long tuples, at run time with a chain of selects."""
         if all(isinstance(x, tuple) for x in items) and len({*map(len, items)}) == 1:
             return rebuilt(items[0], [self._picked(column, position) for column in zip(*items, strict=True)])
         if not all(isinstance(x, NUMBERS) for x in items):
@@ -166,7 +170,7 @@ class Library:
         return found
 
     def items(self, x: Any) -> Items | tuple[Any, ...]:
-        if isinstance(x := self.arrays.stored(x), Array):
+        if isinstance(x := self.arrays.materialized(x), ArrayView):
             return Items(x.shape[0], functools.partial(self.item, x))
         if not isinstance(x, Items | tuple):
             raise TypeError("a loop goes over a range, an array or a tuple")
@@ -175,14 +179,17 @@ class Library:
     # Calls
 
     def call(self, function: Any, values: list[Any], options: dict[str, Any]) -> Any:
-        """Of a function of `math`, NumPy, nbtensor or Python itself. Any other gives NotImplemented."""
-        if isinstance(function, Method):
+        """Emit a call of a built-in, or of a function of `math`, NumPy or nbtensor.
+
+        Else return NotImplemented.
+        """
+        if isinstance(function, BoundMethod):
             return self.numpy.method(function.name, function.owner, values, options)
         name = getattr(function, "__name__", "")
         if name == "prange" and function.__module__.partition(".")[0] in ("nbtensor", "numba"):
-            return self._range_of(*values, is_parallel=True)
+            return self._builtin_range(*values, is_parallel=True)
         if getattr(builtins, name, None) is function:
-            own = getattr(self, f"_{name}_of", None)
+            own = getattr(self, f"_builtin_{name}", None)
             return NotImplemented if own is None else own(*values, **options)
         if isinstance(function, type) and hasattr(function, "_fields"):
             return function(*values, **options)
@@ -194,21 +201,21 @@ class Library:
             (value,) = values
             return self.numpy.converted(value, supported_dtype(function))
         if getattr(math, name, None) is function:
-            return self._of_math(name, *values, **options)
+            return self._call_math(name, *values, **options)
         if getattr(np, name, None) is function or getattr(np.linalg, name, None) is function:
             return self.numpy.call(name, values, options)
-        if ufunc_name(name) and getattr(nbt, name, None) is function and not options:
+        if ufunc_name(name) and scalar_ops.BY_NAME.get(name) is function and not options:
             return self.arithmetic.ufunc(name, *values)
         return NotImplemented
 
-    def _of_math(self, name: str, *values: Any) -> Any:
+    def _call_math(self, name: str, *values: Any) -> Any:
         values = tuple(map(_within_64_bits, values))
         dtype = widened(*map(number, values))
         operands = [self.b.cast(number(x), dtype if dtype.kind == "f" else float64) for x in values]
         if name in ("ceil", "floor", "trunc"):
-            return self._int_of(self.arithmetic.ufunc(name, *values))
+            return self._builtin_int(self.arithmetic.ufunc(name, *values))
         if name == "log" and len(values) == 2:
-            return self.operate(operator.truediv, *(self._of_math(name, x) for x in values))
+            return self.operate(operator.truediv, *(self._call_math(name, x) for x in values))
         if name == "hypot":
             return functools.reduce(functools.partial(self.arithmetic.ufunc, name), operands)
         if name == "gamma":
@@ -218,31 +225,34 @@ class Library:
         own = ufunc_name(name)
         return NotImplemented if own in (None, "remainder") else self.arithmetic.ufunc(str(own), *operands)
 
-    def _range_of(self, *values: Any, is_parallel: bool = False) -> Items:
+    def _builtin_range(self, *values: Any, is_parallel: bool = False) -> Items:
         bounds = [*map(self.arrays.integer, values)]
         if not 1 <= len(bounds) <= 3:
             raise TypeError("range takes one to three integers")
-        start, stop, step = [*([ZERO, *bounds] if len(bounds) == 1 else bounds), ONE][:3]
-        self.arrays.require(self.b.differs(step, 0), "the step of a range cannot be zero")
-        return Items(steps_between(self.arrays, start, stop, step), lambda k: start + k * step, is_parallel)
+        if len(bounds) == 1:
+            bounds = [ZERO, *bounds]
+        start, stop, step = [*bounds, ONE][:3]
+        self.arrays.require(self.b.not_equal(step, 0), "the step of a range cannot be zero")
+        return Items(range_length(self.arrays, start, stop, step), lambda k: start + k * step, is_parallel)
 
     def _all_indices(self, *given: Any) -> Items:
-        shape = tuple(self._range_of(size).count for size in given)
+        shape = tuple(self._builtin_range(size).count for size in given)
 
         def indices(k: Value) -> tuple[Value, ...]:
             return tuple(
-                self.b.call(nbt.remainder, k // size_of(shape[j + 1 :]), n) for j, n in enumerate(shape)
+                self.b.call(scalar_ops.remainder, k // size_of(shape[j + 1 :]), n)
+                for j, n in enumerate(shape)
             )
 
         return Items(size_of(shape), indices)
 
-    def _enumerate_of(self, items: Any, start: Any = 0) -> Any:
+    def _builtin_enumerate(self, items: Any, start: Any = 0) -> Any:
         first = self.arrays.integer(start)
         if isinstance(own := self.items(items), tuple):
             return tuple((first + k, x) for k, x in enumerate(own))
         return Items(own.count, lambda k: (first + k, own.item(k)))
 
-    def _zip_of(self, *values: Any, strict: bool = False) -> Any:
+    def _builtin_zip(self, *values: Any, strict: bool = False) -> Any:
         parts = [*map(self.items, values)]
         if all(isinstance(x, tuple) for x in parts):
             return tuple(zip(*parts, strict=strict))
@@ -258,68 +268,68 @@ class Library:
                 other.count,
             )
         return Items(
-            functools.reduce(self.b.least, (x.count for x in own)), lambda k: tuple(x.item(k) for x in own)
+            functools.reduce(self.b.minimum, (x.count for x in own)), lambda k: tuple(x.item(k) for x in own)
         )
 
-    def _reversed_of(self, items: Any) -> Any:
+    def _builtin_reversed(self, items: Any) -> Any:
         own = self.items(items)
         return (
             own[::-1] if isinstance(own, tuple) else Items(own.count, lambda k: own.item(own.count - 1 - k))
         )
 
-    def _len_of(self, x: Any) -> Any:
+    def _builtin_len(self, x: Any) -> Any:
         own = self.items(x)
         return len(own) if isinstance(own, tuple) else own.count
 
-    def _tuple_of(self, x: Any) -> Any:
+    def _builtin_tuple(self, x: Any) -> Any:
         return x if isinstance(x, tuple) else NotImplemented
 
-    def _abs_of(self, x: Any) -> Any:
+    def _builtin_abs(self, x: Any) -> Any:
         return self.arithmetic.ufunc("abs", x)
 
-    def _bool_of(self, x: Any) -> Any:
+    def _builtin_bool(self, x: Any) -> Any:
         return self.truth(x)
 
-    def _int_of(self, x: Any) -> Value:
+    def _builtin_int(self, x: Any) -> Value:
         return number(x) if number(x).dtype == uint64 else self.b.cast(number(x), int64)
 
-    def _float_of(self, x: Any) -> Any:
+    def _builtin_float(self, x: Any) -> Any:
         if isinstance(x, str | int):
             return float(x)
         return x if number(x).dtype.kind == "f" else self.b.cast(number(x), float64)
 
-    def _pow_of(self, x: Any, y: Any) -> Any:
+    def _builtin_pow(self, x: Any, y: Any) -> Any:
         return self.operate(operator.pow, x, y)
 
-    def _divmod_of(self, x: Any, y: Any) -> Any:
-        x, y = self.arrays.stored((x, y))
+    def _builtin_divmod(self, x: Any, y: Any) -> Any:
+        x, y = self.arrays.materialized((x, y))
         return self.operate(operator.floordiv, x, y), self.operate(operator.mod, x, y)
 
-    def _round_of(self, x: Any, ndigits: Any = None) -> Any:
+    def _builtin_round(self, x: Any, ndigits: Any = None) -> Any:
         found = self.numpy.call("round", [number(x), 0 if ndigits is None else ndigits], {})
-        return self._int_of(found) if ndigits is None else found
+        return self._builtin_int(found) if ndigits is None else found
 
-    def _min_of(self, *values: Any, name: str = "min") -> Any:
-        """Among equals, the first wins."""
+    def _builtin_min(self, *values: Any, name: str = "min") -> Any:
+        """As in Python, the first of equal values wins."""
         if len(values) == 1 and not isinstance(values[0], tuple):
             return self._reduced("python_extreme", values[0], name)
         given = [*map(number, values[0] if len(values) == 1 else values)]
         dtype = np.result_type(*(x.dtype for x in given))
         return functools.reduce(
-            self.b.least if name == "min" else self.b.most, (self.b.cast(x, dtype) for x in given)
+            self.b.minimum if name == "min" else self.b.maximum, (self.b.cast(x, dtype) for x in given)
         )
 
-    def _max_of(self, *values: Any) -> Any:
-        return self._min_of(*values, name="max")
+    def _builtin_max(self, *values: Any) -> Any:
+        return self._builtin_min(*values, name="max")
 
-    def _sum_of(self, items: Any, start: Any = 0) -> Any:
+    def _builtin_sum(self, items: Any, start: Any = 0) -> Any:
         terms = items if isinstance(items, tuple) else [self._reduced("sum", items)]
         return functools.reduce(functools.partial(self.operate, operator.add), terms, start)
 
-    def _any_of(self, items: Any) -> Any:
+    def _builtin_any(self, items: Any) -> Any:
         return self._reduced("any", self.array(items) if isinstance(items, tuple) else items)
 
-    def _all_of(self, items: Any) -> Any:
+    def _builtin_all(self, items: Any) -> Any:
         return self._reduced("all", self.array(items) if isinstance(items, tuple) else items)
 
     def _reduced(self, name: str, x: Any, *rest: Any) -> Any:
@@ -329,13 +339,13 @@ class Library:
 
 
 def _folded(function: Callable[..., Any], values: Sequence[Any]) -> Any:
-    """Python's own result for constants, whose integers have no limit. None where that would not be real."""
+    """Fold constants in Python, whose integers are unbounded. Return None if that gives no real number."""
     if not all(type(x) in (int, float) for x in values):
         return None
     if (
         function in (operator.pow, operator.lshift)
         and type(values[0]) is int
-        and values[1] > LARGEST_EXPONENT
+        and values[1] > MAX_FOLDED_EXPONENT
     ):
         return None
     try:
@@ -346,11 +356,11 @@ def _folded(function: Callable[..., Any], values: Sequence[Any]) -> Any:
 
 
 def _within_64_bits(x: Any) -> Any:
-    """For an operand that is to become a float anyway."""
+    """Convert a Python integer beyond int64 to a float, for an operand that will become a float anyway."""
     return float(x) if type(x) is int and abs(x) >= 2**63 else x
 
 
 def _is_scalar_type(function: Any) -> bool:
-    """NumPy's, or Numba's."""
+    """Return whether `function` is a scalar type of NumPy or Numba, such as `np.float32`."""
     is_numbas = type(function).__module__.startswith("numba.core.types")
     return is_numbas or (isinstance(function, type) and issubclass(function, np.generic))

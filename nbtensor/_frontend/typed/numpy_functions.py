@@ -1,4 +1,7 @@
-"""NumPy's functions that make, view, reduce and multiply arrays. `routines` has the rest, as plain loops."""
+"""NumPy's functions that create, view, reduce and multiply arrays.
+
+`numpy_loops` has the rest, as Python loops.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +19,9 @@ from nbtensor._frontend.typed import routines
 from nbtensor._frontend.typed.arithmetic import Arithmetic, common_type, ufunc_name
 from nbtensor._frontend.typed.arrays import (
     ARRAYS,
-    Array,
-    Arrays,
-    Shape,
+    ArrayBuilder,
+    ArrayView,
+    Dims,
     dtype_of,
     number,
     shape_of,
@@ -50,21 +53,20 @@ def supported_dtype(given: Any) -> DType:
 
 
 class NumPy:
-    """A method `np_name` stands for `np.name`, and takes the same arguments or fewer."""
+    """The method `np_name` implements `np.name`, with the same parameters or a subset of them."""
 
     def __init__(
-        self, arrays: Arrays, arithmetic: Arithmetic, indexing: Indexing, inlined: Callable[..., Any]
+        self, arrays: ArrayBuilder, arithmetic: Arithmetic, indexing: Indexing, inlined: Callable[..., Any]
     ) -> None:
         self.arrays, self.b, self._arithmetic = arrays, arrays.b, arithmetic
         self._indexing, self._inlined = indexing, inlined
 
     def call(self, name: str, values: Sequence[Any], options: dict[str, Any]) -> Any:
         name = _SYNONYMS.get(name, name)
-        if (
-            own := functools.partial(self._reduce, name)
-            if name in REDUCTIONS
-            else getattr(self, f"np_{name}", None)
-        ):
+        own = (
+            functools.partial(self._reduce, name) if name in REDUCTIONS else getattr(self, f"np_{name}", None)
+        )
+        if own is not None:
             try:
                 inspect.signature(own).bind(*values, **options)
             except TypeError as error:
@@ -80,39 +82,38 @@ class NumPy:
         if name in _VARIADIC_METHODS and len(values) > 1:
             values = [tuple(values)]
         if name in ("fill", "sort"):
-            self.arrays.settle()
+            self.arrays.materialize_pending()
         if name == "fill":
-            return self.arrays.assign(self.arrays.stored(owner), number(*values))
+            return self.arrays.assign(self.arrays.materialized(owner), number(*values))
         if name == "sort":
-            return self.arrays.assign(
-                owner := self.arrays.stored(owner), self.call(name, [owner, *values], options)
-            )
+            owner = self.arrays.materialized(owner)
+            return self.arrays.assign(owner, self.call(name, [owner, *values], options))
         if name == "flatten":
             return self.np_ravel(self.arrays.copy(owner), *values, **options)
         if name == "item" and not values:
             self.arrays.require(
                 self.b.equal(size_of(shape_of(owner)), 1), "item needs an array of one element"
             )
-            return self.arrays.element(self.arrays.used(owner), (ZERO,) * len(shape_of(owner)))
+            return self.arrays.element(self.arrays.consume(owner), (ZERO,) * len(shape_of(owner)))
         return self.call(name, [owner, *values], options)
 
     def _ufunc(self, name: str, operands: Sequence[Any], out: Any = None) -> Any:
         found = self._arithmetic.ufunc(name, *map(self._operand, operands))
         return found if out is None else self._into(out, found)
 
-    def _into(self, out: Any, x: Any) -> Array:
-        if not isinstance(out, Array) or (dtype_of(x).kind == "f" != out.dtype.kind):
+    def _into(self, out: Any, x: Any) -> ArrayView:
+        if not isinstance(out, ArrayView) or (dtype_of(x).kind == "f" and out.dtype.kind != "f"):
             raise TypeError(f"out must be an array that can hold {dtype_of(x)}")
-        self.arrays.used(x)
-        self.arrays.settle()
+        self.arrays.consume(x)
+        self.arrays.materialize_pending()
         self.arrays.assign(out, x)
         return out
 
     def _operand(self, x: Any) -> Any:
         return self.array(x) if isinstance(x, tuple) else x
 
-    def _stored(self, x: Any) -> Array:
-        if not isinstance(x := self.arrays.stored(self._operand(x)), Array):
+    def _materialized(self, x: Any) -> ArrayView:
+        if not isinstance(x := self.arrays.materialized(self._operand(x)), ArrayView):
             raise TypeError("this needs an array, but gets a number")
         return x
 
@@ -123,44 +124,46 @@ class NumPy:
 
     # Making arrays
 
-    def _shape(self, given: Any) -> Shape:
+    def _shape(self, given: Any) -> Dims:
         sizes = [*map(self.arrays.integer, given if isinstance(given, tuple) else [given])]
         if not sizes:
             raise TypeError("an array needs at least one axis here; use a number")
         for size in sizes:
             self.b.check(size < 0, self.arrays.failure(ValueError, "an axis cannot have the size {}"), size)
-        return tuple(self.b.most(size, 0) for size in sizes)
+        return tuple(self.b.maximum(size, 0) for size in sizes)
 
-    def np_empty(self, shape: Any, dtype: Any = None) -> Array:
+    def np_empty(self, shape: Any, dtype: Any = None) -> ArrayView:
         return self.arrays.empty(self._shape(shape), supported_dtype(dtype))
 
-    def np_full(self, shape: Any, fill_value: Any, dtype: Any = None) -> Array:
+    def np_full(self, shape: Any, fill_value: Any, dtype: Any = None) -> ArrayView:
         out = self.np_empty(shape, dtype_of(fill_value) if dtype is None else dtype)
         self.arrays.assign(out, fill_value)
         return out
 
-    def np_zeros(self, shape: Any, dtype: Any = None) -> Array:
+    def np_zeros(self, shape: Any, dtype: Any = None) -> ArrayView:
         return self.np_full(shape, 0.0, dtype)
 
-    def np_ones(self, shape: Any, dtype: Any = None) -> Array:
+    def np_ones(self, shape: Any, dtype: Any = None) -> ArrayView:
         return self.np_full(shape, 1.0, dtype)
 
-    def np_empty_like(self, prototype: Any, dtype: Any = None) -> Array:
-        return self.np_empty(self._stored(prototype).shape, dtype_of(prototype) if dtype is None else dtype)
+    def np_empty_like(self, prototype: Any, dtype: Any = None) -> ArrayView:
+        return self.np_empty(
+            self._materialized(prototype).shape, dtype_of(prototype) if dtype is None else dtype
+        )
 
-    def np_full_like(self, a: Any, fill_value: Any, dtype: Any = None) -> Array:
-        return self.np_full(self._stored(a).shape, fill_value, dtype_of(a) if dtype is None else dtype)
+    def np_full_like(self, a: Any, fill_value: Any, dtype: Any = None) -> ArrayView:
+        return self.np_full(self._materialized(a).shape, fill_value, dtype_of(a) if dtype is None else dtype)
 
-    def np_zeros_like(self, a: Any, dtype: Any = None) -> Array:
+    def np_zeros_like(self, a: Any, dtype: Any = None) -> ArrayView:
         return self.np_full_like(a, 0, dtype)
 
-    def np_ones_like(self, a: Any, dtype: Any = None) -> Array:
+    def np_ones_like(self, a: Any, dtype: Any = None) -> ArrayView:
         return self.np_full_like(a, 1, dtype)
 
     def array(self, items: Any, dtype: Any = None) -> Any:
         if not isinstance(items, tuple):
             return self.np_astype(items, dtype_of(items) if dtype is None else dtype)
-        parts = [self.array(x) if isinstance(x, tuple) else self.arrays.stored(x) for x in items]
+        parts = [self.array(x) if isinstance(x, tuple) else self.arrays.materialized(x) for x in items]
         if len({len(shape_of(x)) for x in parts}) > 1:
             raise ValueError("the items have different numbers of axes")
         inner = shape_of(parts[0]) if parts else ()
@@ -168,13 +171,13 @@ class NumPy:
             (len(parts), *inner), np.result_type(*map(dtype_of, parts)) if dtype is None and parts else dtype
         )
         for k, x in enumerate(parts):
-            self._require_alike(shape_of(x), inner)
+            self._require_same_shape(shape_of(x), inner)
             self._indexing.write(self._indexing.selected(out, k), x)
         return out
 
     np_array = array
 
-    def _require_alike(self, shape: Shape, other: Shape) -> None:
+    def _require_same_shape(self, shape: Dims, other: Dims) -> None:
         for sizes in zip(shape, other, strict=True):
             self.arrays.require(self.b.equal(*sizes), "the arrays must have one size, not {} and {}", *sizes)
 
@@ -182,12 +185,15 @@ class NumPy:
         is_ready = isinstance(a, ARRAYS) and (dtype is None or supported_dtype(dtype) == a.dtype)
         return a if is_ready else self.array(a, dtype)
 
-    def np_ascontiguousarray(self, a: Any) -> Array:
-        x = self._stored(a)
-        return x if x.is_dense else self._maybe_copied(x)
+    def np_ascontiguousarray(self, a: Any) -> ArrayView:
+        x = self._materialized(a)
+        return x if x.is_contiguous else self._maybe_copied(x)
 
-    def _maybe_copied(self, x: Array) -> Array:
-        """Whether NumPy copies depends on the strides, which are not known yet."""
+    def _maybe_copied(self, x: ArrayView) -> ArrayView:
+        """Return a read-only copy.
+
+        NumPy would return a view for some strides, and those are not known yet.
+        """
         copy = self.arrays.copy(x)
         return copy.viewed(copy.shape, copy.strides, True, is_writable=False)
 
@@ -200,43 +206,41 @@ class NumPy:
     def np_copy(self, a: Any) -> Any:
         return self.np_astype(a, dtype_of(a))
 
-    def np_concatenate(self, arrays: tuple[Any, ...], axis: Any = 0) -> Array:
+    def np_concatenate(self, arrays: tuple[Any, ...], axis: Any = 0) -> ArrayView:
         if not isinstance(arrays, tuple):
             raise TypeError("this needs a tuple of arrays")
-        parts = [*map(self._stored, arrays)]
+        parts = [*map(self._materialized, arrays)]
         first, axis = parts[0].shape, self._axis(axis, len(parts[0].shape))
         size = sum((x.shape[axis] for x in parts), ZERO)
-        out, start = (
-            self.np_empty((*first[:axis], size, *first[axis + 1 :]), np.result_type(*map(dtype_of, parts))),
-            ZERO,
-        )
+        out = self.np_empty((*first[:axis], size, *first[axis + 1 :]), np.result_type(*map(dtype_of, parts)))
+        start = ZERO
         for x in parts:
-            self._require_alike(x.shape[:axis] + x.shape[axis + 1 :], first[:axis] + first[axis + 1 :])
+            self._require_same_shape(x.shape[:axis] + x.shape[axis + 1 :], first[:axis] + first[axis + 1 :])
             self.arrays.assign(
                 out.viewed(x.shape, out.strides, not axis, offset=start * out.strides[axis]), x
             )
             start = start + x.shape[axis]
         return out
 
-    def np_stack(self, arrays: tuple[Any, ...], axis: Any = 0) -> Array:
+    def np_stack(self, arrays: tuple[Any, ...], axis: Any = 0) -> ArrayView:
         return self.np_concatenate(tuple(self.np_expand_dims(x, axis) for x in arrays), axis)
 
-    def np_hstack(self, tup: tuple[Any, ...]) -> Array:
+    def np_hstack(self, tup: tuple[Any, ...]) -> ArrayView:
         parts = tuple(map(self.np_atleast_1d, tup))
         return self.np_concatenate(parts, int(len(parts[0].shape) > 1))
 
-    def np_vstack(self, tup: tuple[Any, ...]) -> Array:
+    def np_vstack(self, tup: tuple[Any, ...]) -> ArrayView:
         return self.np_concatenate(tuple(map(self.np_atleast_2d, tup)))
 
-    def np_column_stack(self, tup: tuple[Any, ...]) -> Array:
+    def np_column_stack(self, tup: tuple[Any, ...]) -> ArrayView:
         return self.np_concatenate(
             tuple(x if len(shape_of(x)) > 1 else self.np_expand_dims(x, 1) for x in tup), 1
         )
 
     # Views
 
-    def np_shape(self, a: Any) -> Shape:
-        return shape_of(self.arrays.stored(self._operand(a)))
+    def np_shape(self, a: Any) -> Dims:
+        return shape_of(self.arrays.materialized(self._operand(a)))
 
     def np_size(self, a: Any) -> Any:
         return size_of(self.np_shape(a))
@@ -244,19 +248,19 @@ class NumPy:
     def np_ndim(self, a: Any) -> int:
         return len(self.np_shape(a))
 
-    def np_atleast_1d(self, x: Any) -> Array:
-        return self._stored(x if isinstance(x, (*ARRAYS, tuple)) else (x,))
+    def np_atleast_1d(self, x: Any) -> ArrayView:
+        return self._materialized(x if isinstance(x, (*ARRAYS, tuple)) else (x,))
 
-    def np_atleast_2d(self, x: Any) -> Array:
+    def np_atleast_2d(self, x: Any) -> ArrayView:
         x = self.np_atleast_1d(x)
         return x if len(x.shape) > 1 else self.np_expand_dims(x, 0)
 
-    def np_expand_dims(self, a: Any, axis: Any) -> Array:
-        x = self._stored(a)
+    def np_expand_dims(self, a: Any, axis: Any) -> ArrayView:
+        x = self._materialized(a)
         return self._indexing.selected(x, (*[slice(None)] * self._axis(axis, len(x.shape) + 1), None)).view
 
-    def np_transpose(self, a: Any, axes: Any = None) -> Array:
-        x = self._stored(a)
+    def np_transpose(self, a: Any, axes: Any = None) -> ArrayView:
+        x = self._materialized(a)
         rank = len(x.shape)
         order = (
             range(rank)[::-1]
@@ -268,33 +272,33 @@ class NumPy:
         return x.viewed(
             [x.shape[k] for k in order],
             [x.strides[k] for k in order],
-            x.is_dense and [*order] == sorted(order),
+            x.is_contiguous and [*order] == sorted(order),
         )
 
-    def np_swapaxes(self, a: Any, axis1: Any, axis2: Any) -> Array:
+    def np_swapaxes(self, a: Any, axis1: Any, axis2: Any) -> ArrayView:
         order = [*range(len(shape_of(a)))]
         first, second = (self._axis(k, len(order)) for k in (axis1, axis2))
         order[first], order[second] = second, first
         return self.np_transpose(a, tuple(order))
 
-    def np_flip(self, m: Any, axis: Any = None) -> Array:
-        x = self._stored(m)
+    def np_flip(self, m: Any, axis: Any = None) -> ArrayView:
+        x = self._materialized(m)
         axes = range(len(x.shape)) if axis is None else [self._axis(axis, len(x.shape))]
         offset = sum(((x.shape[k] - 1) * x.strides[k] for k in axes), x.offset)
         return x.viewed(x.shape, [0 - n if k in axes else n for k, n in enumerate(x.strides)], offset=offset)
 
-    def np_flipud(self, m: Any) -> Array:
+    def np_flipud(self, m: Any) -> ArrayView:
         return self.np_flip(m, 0)
 
-    def np_fliplr(self, m: Any) -> Array:
+    def np_fliplr(self, m: Any) -> ArrayView:
         return self.np_flip(m, 1)
 
-    def np_ravel(self, a: Any) -> Array:
+    def np_ravel(self, a: Any) -> ArrayView:
         x = self.np_ascontiguousarray(a)
         return x.viewed([size_of(x.shape)], [ONE], True)
 
-    def np_reshape(self, a: Any, shape: Any) -> Array:
-        x = self._stored(a)
+    def np_reshape(self, a: Any, shape: Any) -> ArrayView:
+        x = self._materialized(a)
         x = x if len(x.shape) == 1 else self.np_ravel(x)
         (size,), (stride,) = x.shape, x.strides
         given = [*map(self.arrays.integer, shape if isinstance(shape, tuple) else [shape])]
@@ -305,13 +309,13 @@ class NumPy:
         sizes = tuple(
             b.select(opens, size // size_of(known), n) for n, opens in zip(known, is_open, strict=True)
         )
-        total = math.prod(
-            (self.b.cast(n, float64) for n in sizes), start=number(1.0)
-        )  # which cannot overflow
+        total = math.prod((b.cast(n, float64) for n in sizes), start=number(1.0))  # a float cannot overflow
         self.arrays.require(
             self.b.equal(total, size), "cannot reshape {} elements into {}", size, size_of(sizes)
         )
-        return x.viewed(sizes, [n * stride for n in Array.dense(x.buffer, sizes).strides], x.is_dense)
+        return x.viewed(
+            sizes, [n * stride for n in ArrayView.contiguous(x.buffer, sizes).strides], x.is_contiguous
+        )
 
     # Arithmetic
 
@@ -345,15 +349,19 @@ class NumPy:
     def _reduce(
         self, name: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False
     ) -> Any:
-        x, rank = (a := self._operand(a) if dtype is None else self.np_astype(a, dtype)), len(shape_of(a))
-        named = range(rank) if axis is None else axis if isinstance(axis, tuple) else [axis]
+        x = self._operand(a) if dtype is None else self.np_astype(a, dtype)
+        rank = len(shape_of(x))
+        if axis is None:
+            axis = tuple(range(rank))
+        named = axis if isinstance(axis, tuple) else [axis]
         axes = sorted({self._axis(k, rank) for k in named})
         found = reduced(self.arrays, name, x, axes)
-        kept = tuple(ONE if k in axes else size for k, size in enumerate(shape_of(a)))
+        kept = tuple(ONE if k in axes else size for k, size in enumerate(shape_of(x)))
         return self.np_reshape(self.np_atleast_1d(found), kept) if static(keepdims) else found
 
     def np_matmul(self, a: Any, b: Any, out: Any = None) -> Any:
-        dtype = common_type(*(operands := [*map(self._stored, (a, b))]))
+        operands = [self._materialized(a), self._materialized(b)]
+        dtype = common_type(*operands)
         if max(len(x.shape) for x in operands) > 2:
             raise TypeError("a product takes vectors and matrices; loop over any further axes")
         found = product(

@@ -1,4 +1,4 @@
-"""The options that a function of ours or of Numba's has been given."""
+"""Reading the compile options of an `njit` function or a Numba dispatcher."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ _FLOATS = {"double", "f4", "f8", "float32", "float64"}
 
 
 def options_of(function: Any) -> dict[str, Any]:
-    """Any other wrapper raises, since inlining would lose what it adds, such as a derivative rule."""
+    """Return the options that apply when `function` is inlined.
+
+    An unknown wrapper raises TypeError, since inlining would lose what it adds, such as a derivative rule.
+    """
     if isinstance(function, types.FunctionType | Fused):
         return {"floats": ()}
     if type(function).__module__.startswith("numba."):
@@ -26,7 +29,7 @@ def options_of(function: Any) -> dict[str, Any]:
 
 
 def float_positions(signatures: Any) -> tuple[int, ...]:
-    """Of the parameters that each of Numba's signatures declares as a float, as text or as objects."""
+    """Return the positions that are floats in all these Numba signatures, whether strings or objects."""
     found = []
     for signature in signatures if isinstance(signatures, list) else [signatures]:
         text = re.search(r"\((.*)\)$", _without_inner(str(signature).partition("->")[0].strip()))
@@ -36,7 +39,7 @@ def float_positions(signatures: Any) -> tuple[int, ...]:
 
 
 def _without_inner(text: str) -> str:
-    """With all brackets emptied but the last outermost pair."""
+    """Return the text from the last top-level bracket on, without the contents of nested brackets."""
     kept, depth = "", 0
     for letter in text:
         depth -= letter in ")]"

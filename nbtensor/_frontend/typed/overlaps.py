@@ -1,4 +1,4 @@
-"""Arguments that share memory with one that is written. They become windows onto one new buffer."""
+"""Arguments that share memory with a written argument. Each such group becomes views of one new buffer."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ from nbtensor._tensor import Tensor
 
 
 class Overlaps:
-    """`leaders` and `numbers` are what `signatures.Parameters` wants."""
+    """Finds the groups, and lays out their buffers.
+
+    `leaders` maps each member of a group to the group's first member. `numbers` has each member's buffer
+    size, offset and strides, in the order in which `signatures.Parameters` takes them.
+    """
 
     def __init__(self, inputs: Sequence[Tensor], written: Sequence[int], names: Sequence[str]) -> None:
         self._inputs, self._names = [*map(lifted, inputs)], names
@@ -54,8 +58,8 @@ class Overlaps:
         for k, window in zip(group, windows, strict=True):
             self.leaders[k], self._windows[k] = group[0], window._replace(offset=window.offset - low)
 
-    def joined(self) -> list[Tensor]:
-        """The inputs, with each buffer in the place of its leader, and nothing in those of the others."""
+    def merged_inputs(self) -> list[Tensor]:
+        """Return the inputs, with a group's buffer in place of its leader, and its other members empty."""
         found = list(self._inputs)
         for k, leader in self.leaders.items():
             x, window = self._inputs[k], self._windows[k]
@@ -65,7 +69,7 @@ class Overlaps:
         return found
 
     def part(self, position: int, buffers: dict[int, Tensor]) -> Tensor:
-        """The new values of an input, from those of the buffers that were written."""
+        """Return the new values of the input at `position`, given the buffers that the call wrote."""
         if position not in self.leaders:
             return buffers[position]
         return through(self._windows[position], buffers[self.leaders[position]])

@@ -1,4 +1,7 @@
-"""NumPy's functions that are easiest to say as loops. They are never called, but inlined like a user's."""
+"""NumPy functions that are written as Python loops.
+
+They never run as Python, but are inlined like a user's.
+"""
 
 # mypy: ignore-errors
 # ruff: noqa: ANN001, ANN202
@@ -21,13 +24,13 @@ def _floats(a):
 
 
 def _require_rank(a, rank):
-    """A constant branch is not compiled, so this fails at the first call."""
+    """The rank is a constant, so `wrong_rank` is reached, at compile time, only if the rank is wrong."""
     if a.ndim != rank:
         wrong_rank(rank, a.ndim)
 
 
 def wrong_rank(wanted: int, given: int) -> None:
-    """The front end runs this one in Python."""
+    """Raise at compile time. The front end calls this function in Python rather than inlining it."""
     raise TypeError(f"this takes an array with {wanted} axes here, not {given}")
 
 
@@ -148,7 +151,7 @@ def nonzero(a):
 
 def _best(flat, sign):
     if len(flat) == 0:
-        raise ValueError("an empty array has no best element")
+        raise ValueError("an empty array has no argmin or argmax")
     best, value = 0, flat[0]
     for k in range(len(flat)):
         if not (flat[k] <= value if sign > 0 else flat[k] >= value):
@@ -167,7 +170,7 @@ def argmin(a):
 
 
 def python_extreme(a, which):
-    """Python's own `min` or `max`, which passes over a NaN that is not first."""
+    """Python's built-in `min` or `max`, which ignores a NaN unless it comes first."""
     if len(a) == 0:
         raise ValueError("an empty array has no min or max")
     found = a[0]
@@ -177,7 +180,7 @@ def python_extreme(a, which):
 
 
 def _before(x, y):
-    """NaN goes last."""
+    """The sort order, in which NaN comes last."""
     return (x < y) | ((y != y) & (x == x))
 
 
@@ -192,7 +195,7 @@ def argsort(a, kind=None):
             i, j = start, middle
             for k in range(start, stop):
                 x, y = keys[min(j, stop - 1)], keys[min(i, middle - 1)]
-                is_right = (i == middle) | ((j < stop) & _before(x, y))  # with no branch to guess
+                is_right = (i == middle) | ((j < stop) & _before(x, y))  # branchless
                 source = j if is_right else i
                 next_keys[k], next_order[k] = keys[source], order[source]
                 i, j = i + 1 - is_right, j + is_right
@@ -293,7 +296,7 @@ def average(a, *, weights=None):
 
 
 def _select(keys, order, rank):
-    """Partition both about the key of this rank, as in Hoare's quickselect."""
+    """Hoare's quickselect: partition `keys`, and `order` with them, around the key of this rank."""
     low, high = 0, len(keys) - 1
     while low < high:
         pivot, i, j = keys[rank], low, high
@@ -353,7 +356,7 @@ def histogram(a, bins=10, range=None):
     first, last, density = edges[0], edges[-1], len(counts) / (edges[-1] - edges[0])
     for x in a.ravel():
         if first <= x <= last:
-            k = max(min(int((x - first) * density), len(counts) - 1), 0)  # a guess, as if the bins were even
+            k = max(min(int((x - first) * density), len(counts) - 1), 0)  # a guess that assumes equal bins
             if not edges[k] <= x < edges[k + 1]:
                 k = min(_insertion_point(edges, x, True), len(counts)) - 1
             counts[k] += 1
@@ -396,7 +399,7 @@ def cross(a, b):
 
 
 def norm(x, ord=None, axis=None):
-    """Its squares are scaled, so they neither overflow nor underflow."""
+    """The elements are scaled before they are squared, so the squares neither overflow nor underflow."""
     size = np.abs(_floats(x))
     if ord is not None and axis is None:
         _require_rank(x, 1)
@@ -423,7 +426,7 @@ def _square(a):
 
 
 def cholesky(a):
-    """It reads the lower triangle alone."""
+    """Only the lower triangle of `a` is read."""
     low = _square(a)
     for i in range(len(low)):
         for j in range(i):
@@ -436,7 +439,7 @@ def cholesky(a):
 
 
 def _factored(a):
-    """L and U in one matrix, with the order of its rows and the sign of that."""
+    """LU with partial pivoting. Return L and U in one matrix, the row permutation, and its sign."""
     lu, order, sign = _square(a), np.arange(len(a)), 1
     for k in range(len(lu)):
         for i in range(k, len(lu)):
@@ -472,7 +475,7 @@ def inv(a):
 
 
 def det(a):
-    """At a singular matrix the pivots do not give its derivative, so that is NaN."""
+    """The derivative at a singular matrix does not follow from the pivots, so the `sqrt` makes it NaN."""
     lu, _, sign = _factored(a)
     found = np.diag(lu).prod()
     return lu.dtype.type(sign * found + (np.sqrt(found) if found == 0 else 0))
