@@ -6,23 +6,10 @@ They come from their own modules, because importing the top package from here wo
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
-from nbtensor._ops import (
-    angles,
-    arithmetic,
-    base_two,
-    comparison,
-    exponential,
-    float_arithmetic,
-    float_parts,
-    hyperbolic,
-    logic,
-    rounding,
-    selection,
-    special,
-    trigonometric,
-)
+from nbtensor import _ops
 from nbtensor._ops.arithmetic import abs, add, divide, multiply, negative, reciprocal, remainder, sqrt, square
 from nbtensor._ops.comparison import equal, not_equal
 from nbtensor._ops.logic import bitwise_and, bitwise_invert, bitwise_or, bitwise_xor
@@ -34,14 +21,11 @@ __all__ = [
     "where",
 ]  # fmt: skip
 
-_MODULES = (
-    angles, arithmetic, base_two, comparison, exponential, float_arithmetic, float_parts, hyperbolic, logic,
-    rounding, selection, special, trigonometric,
-)  # fmt: skip
-
+# What the modules of `_ops` define. Each module that has a public op was loaded with the top package.
 BY_NAME: dict[str, Callable[..., Any]] = {
     name: function
-    for module in _MODULES
+    for module in list(vars(_ops).values())
+    if isinstance(module, ModuleType)
     for name, function in vars(module).items()
     if getattr(function, "__module__", None) == module.__name__
 }
