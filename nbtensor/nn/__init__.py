@@ -1,4 +1,4 @@
-"""Layers, losses and modules, with PyTorch's names, arguments and first weights."""
+"""Layers, losses and modules, with PyTorch's names, arguments and default initialization."""
 
 from nbtensor._pytorch.calls import hint_module as _hint_module
 from nbtensor.nn import functional, init, utils

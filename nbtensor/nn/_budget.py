@@ -1,4 +1,4 @@
-"""Choosing one option for each layer, for the least total cost within a total size: a knapsack problem."""
+"""Mixed-precision allocation: one option per layer, for the least total cost within a size budget."""
 
 from __future__ import annotations
 
@@ -6,29 +6,34 @@ from collections.abc import Sequence
 
 import numpy as np
 
-STATES = 1 << 14  # partial choices that are kept. With no more distinct total sizes, the answer is exact
+# The most partial solutions to keep after each layer. More are slower but nearer the optimum, and the result
+# is exact if there are no more distinct total sizes than this.
+MAX_STATES = 1 << 14
 
 
 def cheapest(sizes: Sequence[Sequence[int]], costs: Sequence[Sequence[float]], budget: int) -> list[int]:
-    """The number of each layer's option. The smallest options must fit in `budget`.
+    """Return the index of the option chosen for each layer. The smallest options must fit in `budget`.
 
-    Layer by layer, it keeps the choices so far that nothing smaller beats.
+    This is a multiple-choice knapsack problem, solved by dynamic programming. After each layer, only the
+    Pareto frontier of (total size, total cost) is kept.
     """
-    spare = min(budget, sum(map(max, sizes))) - sum(map(min, sizes))
-    used, cost, steps = np.zeros(1, np.int64), np.zeros(1), []
-    for own_sizes, own_costs in zip(sizes, costs, strict=True):
-        used = np.add.outer(used, np.subtract(own_sizes, min(own_sizes))).ravel()
-        cost = np.add.outer(cost, own_costs).ravel()
-        kept = np.lexsort((cost, used))
-        kept = kept[used[kept] <= spare]
-        kept = kept[np.append(True, cost[kept[1:]] < np.minimum.accumulate(cost[kept])[:-1])]
-        if len(kept) > STATES:  # the smallest stays, and the best of each range of sizes
-            ranges = np.append(-1, used[kept[1:]] * STATES // spare)
-            kept = kept[np.append(ranges[:-1] != ranges[1:], True)]
-        used, cost = used[kept], cost[kept]
-        steps.append(kept.astype(np.int32))
+    slack = min(budget, sum(map(max, sizes))) - sum(map(min, sizes))
+    used, cost, frontiers = np.zeros(1, np.int64), np.zeros(1), []
+    for layer_sizes, layer_costs in zip(sizes, costs, strict=True):
+        used = np.add.outer(used, np.subtract(layer_sizes, min(layer_sizes))).ravel()
+        cost = np.add.outer(cost, layer_costs).ravel()
+        frontier = np.lexsort((cost, used))
+        frontier = frontier[used[frontier] <= slack]
+        frontier = frontier[np.append(True, cost[frontier[1:]] < np.minimum.accumulate(cost[frontier])[:-1])]
+        if (
+            len(frontier) > MAX_STATES
+        ):  # thin the frontier to its smallest state and the best in each size range
+            ranges = np.append(-1, used[frontier[1:]] * MAX_STATES // slack)
+            frontier = frontier[np.append(ranges[:-1] != ranges[1:], True)]
+        used, cost = used[frontier], cost[frontier]
+        frontiers.append(frontier.astype(np.int32))
     state, chosen = -1, []
-    for kept, own_sizes in zip(reversed(steps), reversed(sizes), strict=True):
-        state, option = divmod(int(kept[state]), len(own_sizes))
+    for frontier, layer_sizes in zip(reversed(frontiers), reversed(sizes), strict=True):
+        state, option = divmod(int(frontier[state]), len(layer_sizes))
         chosen.append(option)
     return chosen[::-1]

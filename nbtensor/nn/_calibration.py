@@ -1,8 +1,9 @@
 """Measuring, on sample inputs, how much an error in each weight changes a module's output.
 
-An error `e` in row `i` of a weight adds `(g[i] * (e @ x)) ** 2` to the metric for an input `x`, where `g` is
-the gradient, at the layer's output, of a random projection of the module's. If each row is taken to get the
-same share of `g` for all inputs, that leaves one Gram matrix: of the inputs, weighted by the norms of `g`.
+An error `e` in row `i` of a weight adds `(g[i] * (e @ x)) ** 2` to the metric for a layer input `x`. Here `g`
+is the gradient of a random projection of the module's output, with respect to the layer's output. Assuming
+that each row gets the same fraction of `g` for all inputs, a weight needs only one Gram matrix: that of its
+inputs, weighted by the norms of `g`.
 """
 
 from __future__ import annotations
@@ -28,11 +29,13 @@ from nbtensor._tensor import Tensor
 from nbtensor.nn._linear import Embedding
 from nbtensor.nn._module import Module
 from nbtensor.nn._parameter import UninitializedParameter
-from nbtensor.nn._ties import Entry, tensors_in
+from nbtensor.nn._ties import StateEntry, tensors_in
 from nbtensor.random import Generator
 
-GRAM_BYTES = 1 << 30  # that are held at once. A model that needs more runs its batches again for each part
-EVEN_SHARE = 0.1  # of a Gram matrix, in which all inputs count alike, as one projection's gradient is noisy
+# The most memory for Gram matrices at one time. A model that needs more reruns its batches for each group.
+GRAM_BYTES = 1 << 30
+# The fraction of a Gram matrix that weights all inputs equally, since one projection's gradient is noisy.
+UNIFORM_FRACTION = 0.1
 
 
 class Sensitivity(NamedTuple):
@@ -52,9 +55,9 @@ def batches_of(calibration: Any) -> list[Any]:
     return batches
 
 
-def groups_of(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-    """Runs of weights whose Gram matrices fit in `GRAM_BYTES`."""
-    group, used = list[Entry](), 0
+def groups_of(entries: Iterable[StateEntry]) -> Iterator[list[StateEntry]]:
+    """Split the weights into consecutive groups whose Gram matrices fit in `GRAM_BYTES`."""
+    group, used = list[StateEntry](), 0
     for entry in entries:
         size = float32.itemsize * entry.value.shape[1] ** 2
         if group and used + size > GRAM_BYTES:
@@ -65,14 +68,17 @@ def groups_of(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
     yield group
 
 
-def measured(
-    module: Module, entries: Sequence[Entry], batches: Sequence[Any], metric: str | None
-) -> tuple[dict[Entry, Sensitivity], str | None]:
-    """For those of `entries` that the batches reach. Also the metric, which by default the output sets."""
-    totals, random, count = dict[Entry, _Totals](), Generator(0), 0
+def measure_sensitivities(
+    module: Module, entries: Sequence[StateEntry], batches: Sequence[Any], metric: str | None
+) -> tuple[dict[StateEntry, Sensitivity], str | None]:
+    """Return the sensitivity of each of `entries` that the batches use, and the metric.
+
+    If `metric` is None, it is inferred from the module's output.
+    """
+    accumulators, random, count = dict[StateEntry, _Accumulator](), Generator(0), 0
     with _calibrating(module, entries, batches):
         for batch in batches:
-            with recording(True), observed_by(uses := _Uses(entries)):
+            with recording(True), observed_by(uses := _UseObserver(entries)):
                 outputs = _outputs(module, batch)
             metric = metric or (_metric_for(module, outputs[0]) if outputs else None)
             with no_grad():
@@ -83,21 +89,22 @@ def measured(
                 del outputs, seeds
                 while uses.found:
                     entry, x, node = uses.found.pop()
-                    if entry not in totals:
-                        totals[entry] = _Totals(entry.value)
-                    totals[entry].add(x, gradients.pop(node, None))  # type: ignore[arg-type]
-    return {entry: totals.pop(entry).sensitivity(count) for entry in list(totals)}, metric
+                    if entry not in accumulators:
+                        accumulators[entry] = _Accumulator(entry.value)
+                    accumulators[entry].add(x, gradients.pop(node, None))  # type: ignore[arg-type]
+    return {entry: accumulators.pop(entry).sensitivity(count) for entry in list(accumulators)}, metric
 
 
 @contextlib.contextmanager
-def _calibrating(module: Module, entries: Sequence[Entry], batches: Sequence[Any]) -> Iterator[None]:
-    """With dropout off, and the weights tracked so that the graph reaches their layers.
+def _calibrating(module: Module, entries: Sequence[StateEntry], batches: Sequence[Any]) -> Iterator[None]:
+    """Put the module in eval mode, and make its weights require gradients so the graph reaches each layer.
 
-    Afterwards nothing is tracked that was not before, such as a cache that the module has written.
+    On exit, tensors that did not require gradients before are detached again. That includes any cache that
+    the module has written.
     """
     training = [inner for inner in module.modules() if inner.training]
     held = [*batches, *map(vars, module.modules())]
-    tracked = {x for x in tensors_in(held, in_objects=True) if x.requires_grad}
+    required_grad = {x for x in tensors_in(held, in_objects=True) if x.requires_grad}
     try:
         for inner in training:
             inner.training = False
@@ -108,9 +115,9 @@ def _calibrating(module: Module, entries: Sequence[Entry], batches: Sequence[Any
         for inner in training:
             inner.training = True
         for x in tensors_in(held, in_objects=True):
-            if x.requires_grad and x not in tracked and not isinstance(x, UninitializedParameter):
+            if x.requires_grad and x not in required_grad and not isinstance(x, UninitializedParameter):
                 x._node = None
-                if x._base is not None and x._base not in tracked:  # or the view would follow it
+                if x._base is not None and x._base not in required_grad:  # the view would inherit it
                     x._base._node = None
 
 
@@ -124,24 +131,25 @@ def _outputs(module: Module, batch: Any) -> list[Tensor]:
 
 
 def _gradients(seeds: dict[Node, Tensor], nodes: set[Node]) -> dict[Node, Tensor]:
-    """There are none if the module was written for inference alone, and overwrites what they need."""
+    """Backpropagate to `nodes`. An inference-only module that overwrites saved values gives no gradients."""
     try:
         return Walk(ancestry(list(seeds)), nodes).run(seeds, free=True) if seeds else {}
     except RuntimeError as error:
-        warn(f"quantize: calibration goes by the layers' inputs alone, since {error}", NbtensorWarning)
+        warn(f"quantize: calibration uses the layers' inputs alone, since {error}", NbtensorWarning)
         return {}
 
 
 def _metric_for(module: Module, output: Tensor) -> str:
-    """An output with a value for each row of an embedding is taken for a language model's logits."""
+    """Return "kl" if the output looks like a language model's logits, with one value per embedding row."""
     sizes = [(inner.num_embeddings,) for inner in module.modules() if isinstance(inner, Embedding)]
     return "kl" if output.shape[-1:] in sizes else "mse"
 
 
 def _seeds(outputs: list[Tensor], metric: str | None, random: Generator) -> tuple[dict[Node, Tensor], int]:
-    """Random cotangents whose covariance is half the metric's Hessian, and how many terms that averages.
+    """Return random cotangents whose covariance is half the metric's Hessian, and the metric's term count.
 
-    For KL, the gradient at a sampled label would do, but random signs on all the classes vary far less.
+    For KL, the gradient at a sampled label would also work, but random signs on all the classes have far
+    lower variance.
     """
     seeds, terms = {}, 0
     for x in outputs[: 1 if metric == "kl" else None]:
@@ -151,19 +159,19 @@ def _seeds(outputs: list[Tensor], metric: str | None, random: Generator) -> tupl
         if metric == "kl":
             if not x.ndim or x.shape[-1] < 2:
                 raise ValueError(f"quantize: metric='kl' needs logits along a last axis, not shape {x.shape}")
-            chances = x.astype(float32, copy=False).softmax(-1)
-            seed *= (chances / 2).sqrt()
-            seed -= chances * seed.sum(-1, keepdims=True)
+            probabilities = x.astype(float32, copy=False).softmax(-1)
+            seed *= (probabilities / 2).sqrt()
+            seed -= probabilities * seed.sum(-1, keepdims=True)
         if (node := node_of(x)) is not None and node not in seeds:
             seeds[node] = seed.astype(x.dtype, copy=False)
             terms += x.size // x.shape[-1] if metric == "kl" else x.size
     return seeds, terms
 
 
-class _Uses(Observer):
-    """Notes each product with one of the weights, and each look-up in one, whichever module makes it."""
+class _UseObserver(Observer):
+    """An observer that records every `linear` and `embedding` op on the weights, in whichever module."""
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[StateEntry]) -> None:
         self.weights = {entry.value: entry for entry in entries}
         self.found: list[_Use] = []
 
@@ -184,18 +192,18 @@ class _Uses(Observer):
             (primitive.view or primitive.name == "copy")
             and inputs[0] in self.weights
             and out.shape[1:] == inputs[0].shape[1:]
-        ):  # some of its rows, or a cast
+        ):  # a subset of the weight's rows, or a cast
             self.weights[out] = self.weights[inputs[0]]
 
 
 class _Use(NamedTuple):
-    entry: Entry
-    x: Tensor  # inputs, or the integers that an embedding looked up
+    entry: StateEntry
+    x: Tensor  # the layer's inputs, or an embedding's indices
     node: Node | None
 
 
-class _Totals:
-    """Sums over the uses of one weight. Those that no gradient reaches count only if there are no others."""
+class _Accumulator:
+    """Accumulates one weight's statistics. Uses without a gradient count only if no use has one."""
 
     def __init__(self, weight: Tensor) -> None:
         (rows, width), device = weight.shape, weight.device
@@ -205,25 +213,26 @@ class _Totals:
     def add(self, x: Tensor, g: Tensor | None) -> None:
         is_product, width = dtypes.is_float(x.dtype), len(self.gram)
         if is_product:
-            x, g = x.reshape(-1, width), None if g is None else g.reshape(-1, g.shape[-1])
+            x = x.reshape(-1, width)
+            g = None if g is None else g.reshape(-1, g.shape[-1])
         if g is None:
             if is_product and not self.is_weighted:
                 x = x.astype(float32, copy=False)
                 self.gram += x.T @ x
             return
         if not self.is_weighted:
-            self.gram[...], self.is_weighted = 0, True
+            self.gram[...] = 0
+            self.is_weighted = True
         squares = g.astype(float32, copy=False).square()
-        squares = where(
-            isfinite(squares), squares, 0
-        )  # as at a singular point, which says nothing of the rest
+        # A non-finite gradient, as at a singular point, says nothing about the other inputs.
+        squares = where(isfinite(squares), squares, 0)
         norms = squares.sum(-1)
         if is_product:
-            x = x * ((1 - EVEN_SHARE) * norms + EVEN_SHARE * norms.mean()).sqrt()[:, None]
+            x = x * ((1 - UNIFORM_FRACTION) * norms + UNIFORM_FRACTION * norms.mean()).sqrt()[:, None]
             x = x.astype(float32, copy=False)
             self.gram += x.T @ x
             self.rows += squares.sum(0) if g.shape[1] == len(self.rows) else norms.sum() / len(self.rows)
-        else:  # a look-up passes errors on as they are, as a product would with uncorrelated inputs
+        else:  # a lookup passes errors on unchanged, like a product with uncorrelated inputs
             self.gram += eye(width, dtype=float32, device=g.device) * (norms.sum() / width)
             self.rows = index_add(self.rows, x.ravel(), norms.ravel())
 

@@ -19,14 +19,14 @@ def _items_of(container: _Container[Any]) -> dict[str, Any]:
 
 
 class _Container(Module, Generic[Item]):
-    """Its items are those of its attributes that are of `_kind`, in the order they were set."""
+    """A module whose items are its attributes of type `_kind`, in the order they were set."""
 
     _kind: ClassVar[type] = Module
 
     def __len__(self) -> int:
         return len(_items_of(self))
 
-    def _named(self, name: str, item: Any) -> None:
+    def _set_item(self, name: str, item: Any) -> None:
         if self._kind is Parameter and isinstance(item, Tensor) and not isinstance(item, Parameter):
             item = Parameter(item)
         if not isinstance(item, self._kind):
@@ -34,10 +34,11 @@ class _Container(Module, Generic[Item]):
         self._add(name, item, self._kind)
 
 
-class _Series(_Container[Item]):
+class _ListContainer(_Container[Item]):
     def append(self, module: Item) -> Self:
         """Add an item at the end."""
-        self._named(str(next(k for k in itertools.count(len(self)) if str(k) not in vars(self))), module)
+        index = next(k for k in itertools.count(len(self)) if str(k) not in vars(self))
+        self._set_item(str(index), module)
         return self
 
     def extend(self, modules: Iterable[Item]) -> Self:
@@ -61,7 +62,7 @@ class _Series(_Container[Item]):
         return (ModuleList if self._kind is Module else ParameterList)(part.values())
 
     def __setitem__(self, index: int, item: Item) -> None:
-        self._named(self._name_at(index), item)
+        self._set_item(self._name_at(index), item)
 
     def _name_at(self, index: int) -> str:
         names = list(_items_of(self))
@@ -70,21 +71,21 @@ class _Series(_Container[Item]):
         return names[index]
 
 
-class _Table(_Container[Item]):
+class _DictContainer(_Container[Item]):
     def keys(self) -> KeysView[str]:
-        """Return the names, as they are now."""
+        """Return a snapshot of the keys."""
         return _items_of(self).keys()
 
     def values(self) -> ValuesView[Item]:
-        """Return the items, as they are now."""
+        """Return a snapshot of the values."""
         return _items_of(self).values()
 
     def items(self) -> ItemsView[str, Item]:
-        """Return the items with their names, as they are now."""
+        """Return a snapshot of the (key, value) pairs."""
         return _items_of(self).items()
 
     def update(self, items: Mapping[str, Item] | Iterable[tuple[str, Item]], /) -> None:
-        """Set the items of a dict, or pairs of a name and an item."""
+        """Add or replace items, from a mapping or from (key, value) pairs."""
         for name, item in dict(items).items():
             self[name] = item
 
@@ -111,14 +112,14 @@ class _Table(_Container[Item]):
         return vars(self)[key]
 
     def __setitem__(self, key: str, item: Item) -> None:
-        self._named(key, item)
+        self._set_item(key, item)
 
     def __delitem__(self, key: str) -> None:
         self.pop(key)
 
 
-class ModuleList(_Series[Module]):
-    """A list whose modules its owner finds.
+class ModuleList(_ListContainer[Module]):
+    """A list of modules that are registered as submodules.
 
     Examples
     --------
@@ -130,7 +131,7 @@ class ModuleList(_Series[Module]):
         self.extend(modules or ())
 
     def insert(self, index: int, module: Module) -> None:
-        """Add a module before `index`. Those after it get the next numbers as their names."""
+        """Insert a module before `index`, and renumber the modules after it."""
         modules = list(self)
         modules.insert(index, module)
         self.append(module)
@@ -138,8 +139,10 @@ class ModuleList(_Series[Module]):
             self[k] = each
 
 
-class ParameterList(_Series[Tensor]):
-    """A list whose parameters its owner finds. Any other tensor is copied into a `Parameter`.
+class ParameterList(_ListContainer[Tensor]):
+    """A list of registered parameters.
+
+    A tensor that is not a `Parameter` is copied into one.
 
     Examples
     --------
@@ -153,8 +156,10 @@ class ParameterList(_Series[Tensor]):
         self.extend(() if values is None else values)
 
 
-class Sequential(_Series[Module]):
-    """Modules that each take the result of the last. One dict gives them names.
+class Sequential(_ListContainer[Module]):
+    """A chain of modules, each applied to the output of the one before.
+
+    Pass the modules in order, or pass one dict to give them names.
 
     Examples
     --------
@@ -168,7 +173,7 @@ class Sequential(_Series[Module]):
     def __init__(self, *modules: Any) -> None:
         named = len(modules) == 1 and isinstance(modules[0], Mapping)
         for name, module in modules[0].items() if named else enumerate(modules):
-            self._named(str(name), module)
+            self._set_item(str(name), module)
 
     def forward(self, input: Any) -> Any:
         for module in self:
@@ -176,8 +181,10 @@ class Sequential(_Series[Module]):
         return input
 
 
-class ModuleDict(_Table[Module]):
-    """A dict whose modules its owner finds. They are its attributes too, so no key may name a method.
+class ModuleDict(_DictContainer[Module]):
+    """A dict of modules that are registered as submodules.
+
+    The modules are also attributes, so a key cannot be the name of a method.
 
     Examples
     --------
@@ -190,10 +197,11 @@ class ModuleDict(_Table[Module]):
         self.update(modules or {})
 
 
-class ParameterDict(_Table[Tensor]):
-    """`ModuleDict` for parameters. Any other tensor is copied into a `Parameter`.
+class ParameterDict(_DictContainer[Tensor]):
+    """A dict of registered parameters.
 
-    As in PyTorch, the items of a plain dict are added in the order of their sorted names.
+    A tensor that is not a `Parameter` is copied into one. As in PyTorch, the items of a plain dict are added
+    in sorted order of their keys.
 
     Examples
     --------
@@ -207,5 +215,5 @@ class ParameterDict(_Table[Tensor]):
         self.update(parameters or {})
 
     def update(self, items: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]], /) -> None:
-        """Set items in PyTorch's order, by which an optimizer's saved state finds them."""
+        """Add or replace items. A plain dict is sorted by key, so optimizer state lines up with PyTorch's."""
         super().update(sorted(items.items()) if type(items) is dict else items)

@@ -15,10 +15,16 @@ from nbtensor.nn import functional
 from nbtensor.nn._module import Module
 from nbtensor.nn._parameter import uniform
 from nbtensor.nn.functional._arguments import Sizes, require_images, sizes
-from nbtensor.nn.functional._convolution import Padding, margins
-from nbtensor.nn.functional._transposed_convolution import least_sizes
+from nbtensor.nn.functional._convolution import Padding, pad_widths
+from nbtensor.nn.functional._transposed_convolution import min_output_sizes
 
-MODES: dict[str, Any] = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+# The mode of `pad` for each `padding_mode`.
+PAD_MODES: dict[str, Any] = {
+    "zeros": "constant",
+    "reflect": "reflect",
+    "replicate": "edge",
+    "circular": "wrap",
+}
 
 
 def _channels(inputs: int, outputs: int, groups: int, op: str) -> shapes.Shape:
@@ -48,14 +54,16 @@ class _Convolution(Module):
     ) -> None:
         op, axes = type(self).__name__, self._axes
         self.in_channels, self.out_channels, self.groups = _channels(in_channels, out_channels, groups, op)
-        if padding_mode not in MODES:
+        if padding_mode not in PAD_MODES:
             raise ValueError(
-                f"{op}: padding_mode must be one of {', '.join(map(repr, MODES))}, not {padding_mode!r}"
+                f"{op}: padding_mode must be one of {', '.join(map(repr, PAD_MODES))}, not {padding_mode!r}"
             )
-        self.kernel_size, self.padding_mode = sizes(kernel_size, axes, "kernel_size", op), padding_mode
-        self.stride, self.dilation = sizes(stride, axes, "stride", op), sizes(dilation, axes, "dilation", op)
+        self.padding_mode = padding_mode
+        self.kernel_size = sizes(kernel_size, axes, "kernel_size", op)
+        self.stride = sizes(stride, axes, "stride", op)
+        self.dilation = sizes(dilation, axes, "dilation", op)
         self.padding = padding if isinstance(padding, str) else sizes(padding, axes, "padding", op, 0)
-        self._margins()
+        self._pad_widths()  # validates the padding
         shape = out_channels, in_channels // groups, *self.kernel_size
         self.weight = uniform(shape, math.prod(shape[1:]), device, dtype)
         self.bias = uniform(shape[:1], math.prod(shape[1:]), device, dtype) if bias else None
@@ -65,19 +73,20 @@ class _Convolution(Module):
         if self.padding_mode != "zeros":
             x = as_tensor(input, type(self).__name__, self.weight.device)
             require_images(x, self._axes, type(self).__name__)
-            input, padding = (
-                pad(x, [(0, 0)] * (x.ndim - self._axes) + self._margins(), MODES[self.padding_mode]),
-                0,
-            )
+            widths = [(0, 0)] * (x.ndim - self._axes) + self._pad_widths()
+            input = pad(x, widths, PAD_MODES[self.padding_mode])
+            padding = 0
         convolve = functional.conv1d if self._axes == 1 else functional.conv2d
         return convolve(input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
-    def _margins(self) -> list[tuple[int, int]]:
-        return margins(self.padding, self.kernel_size, self.stride, self.dilation, type(self).__name__)
+    def _pad_widths(self) -> list[tuple[int, int]]:
+        return pad_widths(self.padding, self.kernel_size, self.stride, self.dilation, type(self).__name__)
 
 
 class Conv1d(_Convolution):
-    """`Conv2d` for sequences (batch, channels, length).
+    """A 1-D convolution over inputs of shape (batch, channels, length).
+
+    The parameters are those of `Conv2d`.
 
     Examples
     --------
@@ -89,9 +98,23 @@ class Conv1d(_Convolution):
 
 
 class Conv2d(_Convolution):
-    """`functional.conv2d`. `weight` and `bias` start within one over the root of a filter's size.
+    """A 2-D convolution over inputs of shape (batch, channels, height, width).
 
-    `padding_mode` is "zeros", "reflect", "replicate" or "circular".
+    `weight` and `bias` are initialized uniformly within ``1 / sqrt(fan_in)`` of zero, where `fan_in` is the
+    number of elements in one filter.
+
+    Parameters
+    ----------
+    in_channels, out_channels
+        The number of channels in the input and in the output.
+    kernel_size
+        The size of the kernel, as one integer or as (height, width).
+    stride, padding, dilation, groups
+        See `functional.conv2d`.
+    bias
+        Whether to add a learnable bias.
+    padding_mode
+        "zeros", "reflect", "replicate" or "circular".
 
     Examples
     --------
@@ -125,8 +148,10 @@ class _TransposedConvolution(Module):
         self.in_channels, self.out_channels, self.groups = _channels(in_channels, out_channels, groups, op)
         if padding_mode != "zeros":
             raise ValueError(f"{op}: padding_mode must be 'zeros', not {padding_mode!r}")
-        self.kernel_size, self.padding_mode = sizes(kernel_size, axes, "kernel_size", op), padding_mode
-        self.stride, self.dilation = sizes(stride, axes, "stride", op), sizes(dilation, axes, "dilation", op)
+        self.padding_mode = padding_mode
+        self.kernel_size = sizes(kernel_size, axes, "kernel_size", op)
+        self.stride = sizes(stride, axes, "stride", op)
+        self.dilation = sizes(dilation, axes, "dilation", op)
         self.padding = sizes(padding, axes, "padding", op, 0)
         self.output_padding = sizes(output_padding, axes, "output_padding", op, 0)
         shape = in_channels, out_channels // groups, *self.kernel_size
@@ -134,7 +159,10 @@ class _TransposedConvolution(Module):
         self.bias = uniform((out_channels,), math.prod(shape[1:]), device, dtype) if bias else None
 
     def forward(self, input: TensorLike, output_size: Sizes | None = None) -> Tensor:
-        """`output_size`, of the whole result or of its last axes, takes the place of `output_padding`."""
+        """Apply the transposed convolution.
+
+        `output_size` overrides `output_padding`. It is the output's whole shape, or its spatial sizes.
+        """
         x = as_tensor(input, type(self).__name__, self.weight.device)
         extra = self.output_padding if output_size is None else self._padding_for(x, output_size)
         convolve = functional.conv_transpose1d if self._axes == 1 else functional.conv_transpose2d
@@ -146,20 +174,24 @@ class _TransposedConvolution(Module):
         op, axes = type(self).__name__, self._axes
         require_images(x, axes, op)
         wanted = shapes.as_ints(output_size, "output_size", op)
-        least = least_sizes(x.shape[-axes:], self.kernel_size, self.stride, self.padding, self.dilation)
-        most = tuple(size + step - 1 for size, step in zip(least, self.stride, strict=True))
+        smallest = min_output_sizes(
+            x.shape[-axes:], self.kernel_size, self.stride, self.padding, self.dilation
+        )
+        largest = tuple(size + step - 1 for size, step in zip(smallest, self.stride, strict=True))
         if len(wanted) not in (axes, x.ndim) or not all(
-            low <= size <= high for low, size, high in zip(least, wanted[-axes:], most, strict=True)
+            low <= size <= high for low, size, high in zip(smallest, wanted[-axes:], largest, strict=True)
         ):
             raise ValueError(
-                f"{op}: for an input of shape {x.shape}, output_size must be from {least} to {most}, "
+                f"{op}: for an input of shape {x.shape}, output_size must be from {smallest} to {largest}, "
                 f"not {output_size!r}"
             )
-        return [size - low for size, low in zip(wanted[-axes:], least, strict=True)]
+        return [size - low for size, low in zip(wanted[-axes:], smallest, strict=True)]
 
 
 class ConvTranspose1d(_TransposedConvolution):
-    """`ConvTranspose2d` for sequences (batch, channels, length).
+    """A 1-D transposed convolution over inputs of shape (batch, channels, length).
+
+    The parameters are those of `ConvTranspose2d`.
 
     Examples
     --------
@@ -171,7 +203,10 @@ class ConvTranspose1d(_TransposedConvolution):
 
 
 class ConvTranspose2d(_TransposedConvolution):
-    """`functional.conv_transpose2d`. `weight` and `bias` start within one over the root of a filter's size.
+    """A 2-D transposed convolution over inputs of shape (batch, channels, height, width).
+
+    See `functional.conv_transpose2d` for the parameters. `weight` and `bias` are initialized uniformly within
+    ``1 / sqrt(n)`` of zero, where `n` is ``out_channels / groups`` times the kernel's area.
 
     Examples
     --------

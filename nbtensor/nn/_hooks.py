@@ -20,18 +20,18 @@ class Hook(NamedTuple):
 
 
 class RemovableHandle:
-    """The result of registering a hook. As a context manager, it removes the hook at the end."""
+    """The handle of a registered hook. As a context manager, it removes the hook on exit."""
 
     def __init__(self, module: Module, attribute: str, hook: Hook) -> None:
         self._module, self._attribute, self._hook = module, attribute, hook
 
     def remove(self) -> None:
         """Stop calling the hook."""
-        own = vars(self._module)
-        if others := tuple(hook for hook in own.get(self._attribute, ()) if hook is not self._hook):
-            own[self._attribute] = others
+        attributes = vars(self._module)
+        if others := tuple(hook for hook in attributes.get(self._attribute, ()) if hook is not self._hook):
+            attributes[self._attribute] = others
         else:
-            own.pop(self._attribute, None)
+            attributes.pop(self._attribute, None)
 
     def __enter__(self) -> Self:
         return self
@@ -49,30 +49,32 @@ def register(module: Module, attribute: str, hook: Hook, prepend: bool, op: str)
 
 
 def call_with_hooks(module: Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    def after(hook: Hook) -> Any:
-        result = hook.function(module, arguments, *[options] * hook.with_kwargs, output)
+    def run_forward_hook(hook: Hook) -> Any:
+        kwargs = (options,) if hook.with_kwargs else ()
+        result = hook.function(module, arguments, *kwargs, output)
         return output if result is None else result
 
     output, started = None, set[int]()
     try:
         for hook in module._hooks_before_forward:
-            arguments, options = _before(hook, module, arguments, options)
+            arguments, options = _run_pre_hook(hook, module, arguments, options)
         output = module.forward(*arguments, **options)
         for hook in module._hooks_after_forward:
             started.add(id(hook))
-            output = after(hook)
+            output = run_forward_hook(hook)
     except Exception:
         for hook in module._hooks_after_forward:
             if hook.always_call and id(hook) not in started:
-                output = after(hook)
+                output = run_forward_hook(hook)
         raise
     return output
 
 
-def _before(
+def _run_pre_hook(
     hook: Hook, module: Module, arguments: tuple[Any, ...], options: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    result = hook.function(module, arguments, *[options] * hook.with_kwargs)
+    kwargs = (options,) if hook.with_kwargs else ()
+    result = hook.function(module, arguments, *kwargs)
     if result is None:
         return arguments, options
     if not hook.with_kwargs:

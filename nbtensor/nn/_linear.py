@@ -1,4 +1,4 @@
-"""Layers that are one matrix."""
+"""The `Linear` and `Embedding` layers."""
 
 from __future__ import annotations
 
@@ -13,14 +13,18 @@ from nbtensor._tensor import Tensor
 from nbtensor.nn import functional
 from nbtensor.nn._module import Module
 from nbtensor.nn._parameter import normal, uniform
-from nbtensor.nn.functional._arguments import narrowed
+from nbtensor.nn.functional._arguments import as_type
 from nbtensor.nn.functional._linear import padding_row
 
 
 class Linear(Module):
-    """`functional.linear`, with a `weight` and a `bias` that start within one over the root of `in_features`.
+    """A fully connected layer, which computes ``input @ weight.T + bias``.
 
-    After `quantize`, `weight` is a quantized tensor, and this is `quant.linear` with `self.activations`.
+    `weight` has shape (out_features, in_features). It and `bias` are initialized uniformly within
+    ``1 / sqrt(in_features)`` of zero.
+
+    After `quantize`, `weight` is a `QuantizedTensor`, and the layer calls `quant.linear` with its
+    `activations` attribute.
 
     Examples
     --------
@@ -51,9 +55,12 @@ class Linear(Module):
 
 
 class Embedding(Module):
-    """`functional.embedding`, with a `weight` that starts standard normal, and zero in row `padding_idx`.
+    """A lookup table that maps integer indices to learned vectors.
 
-    After `quantize`, `weight` is a quantized tensor, of which a call decodes only the rows that it names.
+    `weight` has shape (num_embeddings, embedding_dim), and is initialized from the standard normal
+    distribution. Row `padding_idx` is initialized to zero, and gets no gradient.
+
+    After `quantize`, `weight` is a `QuantizedTensor`, and a call dequantizes only the rows that it looks up.
 
     Examples
     --------
@@ -83,4 +90,4 @@ class Embedding(Module):
 
     def forward(self, input: TensorLike) -> Tensor:
         rows = functional.embedding(input, self.weight, self.padding_idx)
-        return narrowed(rows, self._weight_dtype) if isinstance(self.weight, quant.QuantizedTensor) else rows
+        return as_type(rows, self._weight_dtype) if isinstance(self.weight, quant.QuantizedTensor) else rows

@@ -1,4 +1,4 @@
-"""Putting a state dict into a module: all is checked first, and then each tensor is stored in turn."""
+"""Loading a state dict into a module. Every entry is validated before any is stored."""
 
 from __future__ import annotations
 
@@ -12,33 +12,32 @@ from nbtensor._core.targets import empty_cache
 from nbtensor._exchange.dlpack import from_dlpack
 from nbtensor._tensor import Tensor
 from nbtensor.nn._parameter import UninitializedParameter, replace
-from nbtensor.nn._ties import Entry, entries_of, warn_of_broken_ties
+from nbtensor.nn._ties import StateEntry, entries_of, warn_of_broken_ties
 from nbtensor.quant import QuantizedTensor, quantize
 from nbtensor.quant._quantized_tensor import made
 
 if TYPE_CHECKING:
     from nbtensor.nn._module import Module
 
-OPTIONAL = ("num_batches_tracked",)  # which many checkpoints leave out
+OPTIONAL_KEYS = ("num_batches_tracked",)  # many checkpoints leave these keys out
 
 
 def load(module: Module, state: Mapping[str, Any], strict: bool, assign: bool) -> tuple[list[str], list[str]]:
-    """Return the missing names and the unexpected ones."""
+    """Load `state` into `module`, and return the missing keys and the unexpected keys."""
     entries = {name: entry for entry in entries_of(module) for name in entry.names}
-    missing = [name for name in entries if name not in state and name.rpartition(".")[2] not in OPTIONAL]
+    missing = [name for name in entries if name not in state and name.rpartition(".")[2] not in OPTIONAL_KEYS]
     unexpected = [name for name in state if name not in entries]
-    faults = [f"{name!r} is missing" for name in missing if strict]
-    faults += [f"{name!r} is not in the module" for name in unexpected if strict]
-    ready: dict[Entry, Tensor | QuantizedTensor] = {}
+    problems = [f"{name!r} is missing" for name in missing if strict]
+    problems += [f"{name!r} is not in the module" for name in unexpected if strict]
+    ready: dict[StateEntry, Tensor | QuantizedTensor] = {}
     for name in (name for name in entries if name in state):
         try:
-            ready[entries[name]] = _fitted(state[name], entries[name].value, assign)
+            ready[entries[name]] = _validated(state[name], entries[name].value, assign)
         except (TypeError, ValueError) as error:
-            faults.append(f"{name!r} {error}")
-    if faults:
-        raise RuntimeError(
-            "\n  ".join([f"load_state_dict: this does not fit the {type(module).__name__}:", *faults])
-        )
+            problems.append(f"{name!r} {error}")
+    if problems:
+        heading = f"load_state_dict: the state dict does not match the {type(module).__name__}:"
+        raise RuntimeError("\n  ".join([heading, *problems]))
     if not assign:
         _copy_aliases(ready)
     before = {entry: weakref.ref(entry.value) for entry in ready}
@@ -47,15 +46,15 @@ def load(module: Module, state: Mapping[str, Any], strict: bool, assign: bool) -
     replaced = {entry: reference for entry, reference in before.items() if reference() is not entry.value}
     warn_of_broken_ties(replaced, "load_state_dict", "the old values")
     if any(isinstance(value, QuantizedTensor) for value in ready.values()):
-        empty_cache()  # or it would hold on to the floats that were replaced
+        empty_cache()  # releases the memory of the replaced float weights
     return missing, unexpected
 
 
-def _fitted(value: Any, target: Tensor | QuantizedTensor, assign: bool) -> Tensor | QuantizedTensor:
-    """`value`, as something that can be stored without an error."""
+def _validated(value: Any, target: Tensor | QuantizedTensor, assign: bool) -> Tensor | QuantizedTensor:
+    """Convert `value` to a tensor that can be stored in `target`, or raise if it does not match."""
     try:
         if hasattr(value, "__dlpack__") and hasattr(value, "detach") and not isinstance(value, Tensor):
-            value = from_dlpack(value.detach())  # as PyTorch's has, even for bfloat16
+            value = from_dlpack(value.detach())  # a PyTorch tensor, which NumPy cannot read if it is bfloat16
         x = value if isinstance(value, QuantizedTensor) else as_tensor(value, "reading it").detach()
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(f"is a {type(value).__name__} ({error})") from None
@@ -75,26 +74,28 @@ def _fitted(value: Any, target: Tensor | QuantizedTensor, assign: bool) -> Tenso
 
 
 def _quantized_like(x: Tensor, target: QuantizedTensor) -> QuantizedTensor:
-    if not dtypes.is_float(x.dtype):  # such as bare codes, which would be taken for values
+    if not dtypes.is_float(x.dtype):  # raw integer codes would be mistaken for values
         raise TypeError(f"is {x.dtype}, but the module's is quantized, and needs floats or a QuantizedTensor")
     return quantize(x.to(target.device), target.scheme, target.axis, target.block_size, target.offset is None)
 
 
-def _copy_aliases(ready: dict[Entry, Tensor | QuantizedTensor]) -> None:
-    """Copy the values that an earlier store could change, as when a module's own tensors are swapped."""
+def _copy_aliases(ready: dict[StateEntry, Tensor | QuantizedTensor]) -> None:
+    """Copy the values that alias a target, as when a module's own tensors are swapped."""
     targets = (entry.value for entry in ready)
     written = {storage_of(x) for x in targets if not isinstance(x, QuantizedTensor | UninitializedParameter)}
-    is_exposed = any(storage.exposed for storage in written)  # so that it may come back from another library
+    is_exposed = any(storage.exposed for storage in written)  # another library may alias exposed memory
     for entry, x in ready.items():
         if isinstance(x, Tensor) and (storage_of(x) in written or (is_exposed and storage_of(x).exposed)):
             ready[entry] = x.copy()
 
 
-def _store(entry: Entry, value: Tensor | QuantizedTensor, assign: bool) -> None:
+def _store(entry: StateEntry, value: Tensor | QuantizedTensor, assign: bool) -> None:
     target = entry.value
     if isinstance(value, QuantizedTensor):
-        # A float weight that is written to stays a parameter, which an optimizer may already hold.
-        if entry.takes_codes and (assign or isinstance(target, QuantizedTensor | UninitializedParameter)):
+        # Copying into a float weight keeps it a parameter, since an optimizer may already hold it.
+        if entry.can_be_quantized and (
+            assign or isinstance(target, QuantizedTensor | UninitializedParameter)
+        ):
             parts = (x.detach() if assign else Tensor(x, device=target.device) for x in value._parts)
             return entry.set(made(value._format, list(parts)))
         value = value.dequantize().astype(target.dtype, copy=False)

@@ -1,4 +1,4 @@
-"""Losses as modules. Their weights are buffers, and move with them."""
+"""Loss modules. Their weights are buffers, so they move with the module."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from nbtensor._core.state import TensorLike
 from nbtensor._tensor import Tensor
 from nbtensor.nn import functional
 from nbtensor.nn._module import Module
-from nbtensor.nn.functional._arguments import Reduction
+from nbtensor.nn.functional._arguments import LossReduction
 
 
 class _Loss(Module):
@@ -21,7 +21,7 @@ class _Loss(Module):
 
 
 class CrossEntropyLoss(_Loss):
-    """`functional.cross_entropy` as a module."""
+    """The cross-entropy loss between logits and targets. See `functional.cross_entropy`."""
 
     _shown = ("ignore_index", "reduction", "label_smoothing")
 
@@ -30,7 +30,7 @@ class CrossEntropyLoss(_Loss):
         weight: TensorLike | None = None,
         *,
         ignore_index: int = -100,
-        reduction: Reduction = "mean",
+        reduction: LossReduction = "mean",
         label_smoothing: float = 0.0,
     ) -> None:
         super().__init__(reduction, weight=weight)
@@ -43,12 +43,12 @@ class CrossEntropyLoss(_Loss):
 
 
 class NLLLoss(_Loss):
-    """`functional.nll_loss` as a module."""
+    """The negative log-likelihood loss. See `functional.nll_loss`."""
 
     _shown = ("ignore_index", "reduction")
 
     def __init__(
-        self, weight: TensorLike | None = None, *, ignore_index: int = -100, reduction: Reduction = "mean"
+        self, weight: TensorLike | None = None, *, ignore_index: int = -100, reduction: LossReduction = "mean"
     ) -> None:
         super().__init__(reduction, weight=weight)
         self.ignore_index = ignore_index
@@ -60,9 +60,9 @@ class NLLLoss(_Loss):
 
 
 class MSELoss(_Loss):
-    """`functional.mse_loss` as a module."""
+    """The mean squared error. See `functional.mse_loss`."""
 
-    def __init__(self, *, reduction: Reduction = "mean") -> None:
+    def __init__(self, *, reduction: LossReduction = "mean") -> None:
         super().__init__(reduction)
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
@@ -70,9 +70,9 @@ class MSELoss(_Loss):
 
 
 class BCELoss(_Loss):
-    """`functional.binary_cross_entropy` as a module."""
+    """The binary cross-entropy loss of probabilities. See `functional.binary_cross_entropy`."""
 
-    def __init__(self, weight: TensorLike | None = None, *, reduction: Reduction = "mean") -> None:
+    def __init__(self, weight: TensorLike | None = None, *, reduction: LossReduction = "mean") -> None:
         super().__init__(reduction, weight=weight)
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
@@ -80,13 +80,13 @@ class BCELoss(_Loss):
 
 
 class BCEWithLogitsLoss(_Loss):
-    """`functional.binary_cross_entropy_with_logits` as a module."""
+    """The binary cross-entropy loss of logits. See `functional.binary_cross_entropy_with_logits`."""
 
     def __init__(
         self,
         weight: TensorLike | None = None,
         *,
-        reduction: Reduction = "mean",
+        reduction: LossReduction = "mean",
         pos_weight: TensorLike | None = None,
     ) -> None:
         super().__init__(reduction, weight=weight, pos_weight=pos_weight)
@@ -98,12 +98,12 @@ class BCEWithLogitsLoss(_Loss):
 
 
 class KLDivLoss(_Loss):
-    """`functional.kl_div` as a module."""
+    """The Kullback-Leibler divergence loss. See `functional.kl_div`."""
 
     _shown = ("reduction", "log_target")
 
     def __init__(
-        self, *, reduction: Reduction | Literal["batchmean"] = "mean", log_target: bool = False
+        self, *, reduction: LossReduction | Literal["batchmean"] = "mean", log_target: bool = False
     ) -> None:
         super().__init__(reduction)
         self.log_target = log_target

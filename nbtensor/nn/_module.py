@@ -1,4 +1,4 @@
-"""`Module`: a function with parameters, buffers and other modules as its attributes."""
+"""`Module`, the base class of layers and models."""
 
 from __future__ import annotations
 
@@ -30,11 +30,13 @@ class IncompatibleKeys(NamedTuple):
 
 
 class Module(Hinted):
-    """The base of layers and models. Set attributes in `__init__`, and define `forward`.
+    """The base class of layers and models.
 
-    Modules in a plain list or dict are not found; use `ModuleList`. What is shared is listed once, but is in
-    the state dict under each of its names. An attribute that is a quantized tensor is saved, loaded and moved
-    with the module.
+    Assign parameters and submodules as attributes in `__init__`, and define `forward`. Modules inside a plain
+    list or dict are not registered, so use `ModuleList` or `ModuleDict`.
+
+    A shared parameter or submodule is listed once, but appears in the state dict under each of its names. An
+    attribute that is a `QuantizedTensor` is saved, loaded and moved with the module.
 
     Examples
     --------
@@ -50,15 +52,15 @@ class Module(Hinted):
     """
 
     training = True
-    _buffers: Mapping[str, bool] = {}  # and whether each is saved
-    _shown: tuple[str, ...] = ()  # the attributes that the repr gives
-    _quantizable: tuple[str, ...] = ()  # the matrices that `forward` also takes as quantized tensors
-    _weight_dtype = dtypes.float32  # that those would have as floats
+    _buffers: Mapping[str, bool] = {}  # each buffer's name, and whether it is persistent
+    _shown: tuple[str, ...] = ()  # the attributes that the repr shows
+    _quantizable: tuple[str, ...] = ()  # the weights that `forward` also accepts as quantized tensors
+    _weight_dtype = dtypes.float32  # the dtype that those weights would have as floats
     _hooks_before_forward: tuple[Hook, ...] = ()
     _hooks_after_forward: tuple[Hook, ...] = ()
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
-        """What a call computes."""
+        """Compute the module's output. Subclasses override this, and calling the module runs it."""
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
@@ -67,14 +69,16 @@ class Module(Hinted):
         return self.forward(*arguments, **options)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        held = vars(self).get(name)
-        is_parameter = isinstance(
-            held, (Parameter | QuantizedTensor) if name in self._quantizable else Parameter
-        )
-        kind = Tensor if name in self._buffers else Parameter if is_parameter else object
+        current = vars(self).get(name)
+        parameter_type = (Parameter | QuantizedTensor) if name in self._quantizable else Parameter
+        kind: type = object
+        if name in self._buffers:
+            kind = Tensor
+        elif isinstance(current, parameter_type):
+            kind = Parameter
         if name in self._quantizable and isinstance(value, QuantizedTensor):
-            if isinstance(held, Parameter) and held.dtype != self._weight_dtype:
-                self._weight_dtype = held.dtype
+            if isinstance(current, Parameter) and current.dtype != self._weight_dtype:
+                self._weight_dtype = current.dtype
         elif not (value is None or isinstance(value, kind)):
             raise TypeError(
                 f"{type(self).__name__}.{name} must stay a {kind.__name__}, "
@@ -83,7 +87,8 @@ class Module(Hinted):
             )
         if isinstance(value, Module) and any(module is self for module in value.modules()):
             raise ValueError(
-                f"{type(self).__name__}.{name}: a module cannot hold itself; keep an owner in a list"
+                f"{type(self).__name__}.{name}: a module cannot hold itself; "
+                "to refer to a parent module, wrap it in a plain list"
             )
         if isinstance(value, Parameter) and name in self._buffers:
             self._buffers = {key: saved for key, saved in self._buffers.items() if key != name}
@@ -96,16 +101,19 @@ class Module(Hinted):
         def __getattr__(self, name: str) -> Any: ...
 
     def register_buffer(self, name: str, tensor: TensorLike | None, persistent: bool = True) -> None:
-        """Add a tensor that moves with the module and is not learned. If `persistent`, it is saved too."""
+        """Add a buffer: a tensor that moves with the module, but is not a parameter.
+
+        A `persistent` buffer is included in the state dict.
+        """
         self._add(name, None if tensor is None else as_tensor(tensor, "register_buffer"), Tensor)
         self._buffers = {**self._buffers, name: persistent}
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
-        """Set an attribute whose name is computed."""
+        """Add a parameter under `name`, as assigning the attribute would."""
         self._add(name, param, Parameter)
 
     def add_module(self, name: str, module: Module | None) -> None:
-        """Set an attribute whose name is computed."""
+        """Add a submodule under `name`, as assigning the attribute would."""
         self._add(name, module, Module)
 
     def register_forward_pre_hook(
@@ -113,7 +121,7 @@ class Module(Hinted):
     ) -> RemovableHandle:
         """Call ``hook(module, args)`` before each `forward`. A result other than None replaces `args`.
 
-        With `with_kwargs` it is ``hook(module, args, kwargs)``, and such a result is ``(args, kwargs)``.
+        With `with_kwargs`, the call is ``hook(module, args, kwargs)``, and may return ``(args, kwargs)``.
         Hooks run in the order they were registered, but `prepend` puts this one first.
         """
         entry = Hook(hook, bool(with_kwargs))
@@ -129,8 +137,8 @@ class Module(Hinted):
     ) -> RemovableHandle:
         """Call ``hook(module, args, output)`` after `forward`. A result other than None replaces `output`.
 
-        With `with_kwargs` it is ``hook(module, args, kwargs, output)``. With `always_call` it also runs
-        after an error, when `output` may be None.
+        With `with_kwargs`, the call is ``hook(module, args, kwargs, output)``. With `always_call`, the hook
+        also runs after an exception, in which case `output` may be None.
 
         Examples
         --------
@@ -143,11 +151,11 @@ class Module(Hinted):
         return _hooks.register(self, "_hooks_after_forward", entry, prepend, "register_forward_hook")
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        """Yield the modules that are attributes of this one, with their names."""
+        """Yield the immediate submodules, with their names."""
         return _distinct((name, value) for name, value in vars(self).items() if isinstance(value, Module))
 
     def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
-        """Yield this module and all within it, with their dotted names."""
+        """Yield this module and all its descendants, with their dotted names."""
         return _distinct(self._tree(prefix))
 
     def named_parameters(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
@@ -159,25 +167,25 @@ class Module(Hinted):
         return _distinct(self._tensors(prefix, recurse, lambda module: module._buffers))
 
     def children(self) -> Iterator[Module]:
-        """Yield `named_children` without the names."""
+        """Yield the immediate submodules."""
         return (module for _, module in self.named_children())
 
     def modules(self) -> Iterator[Module]:
-        """Yield `named_modules` without the names."""
+        """Yield this module and all its descendants."""
         return (module for _, module in self.named_modules())
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
-        """Yield `named_parameters` without the names."""
+        """Yield the parameters, including those of submodules if `recurse`."""
         return (x for _, x in self.named_parameters("", recurse))
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
-        """Yield `named_buffers` without the names."""
+        """Yield the buffers, including those of submodules if `recurse`."""
         return (x for _, x in self.named_buffers("", recurse))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the parameters, buffers and quantized tensors by name, over the same memory.
+        """Return the parameters, persistent buffers and quantized tensors, by dotted name.
 
-        A snapshot needs `deepcopy`.
+        The values share memory with the module, so use `copy.deepcopy` for a snapshot.
         """
         return {
             name: x if isinstance(x, QuantizedTensor) else x.detach()
@@ -187,23 +195,32 @@ class Module(Hinted):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
-        """Copy in tensors, arrays or quantized tensors, keeping this module's dtypes and devices.
+        """Copy a state dict into this module, keeping the module's dtypes and devices.
 
-        A quantized tensor is decoded into a float parameter. But a layer that `quantize` can change takes it
-        as it is with `assign`, or if it was made under `skip_init`. A quantized weight also takes it as it
-        is, and quantizes floats in its own format. `num_batches_tracked` may be absent.
+        A `QuantizedTensor` is dequantized into a float parameter. It stays quantized if the layer supports
+        `quantize`, and either `assign` is set or the layer was made under `skip_init`. A weight that is
+        already quantized takes a `QuantizedTensor` unchanged, and quantizes floats in its own format.
 
         Parameters
         ----------
+        state_dict
+            Tensors, arrays or quantized tensors, by dotted name.
+        strict
+            Whether the keys must match those of `state_dict()`. `num_batches_tracked` may always be absent.
         assign
             Share the memory of the given tensors, with their dtypes and devices, rather than copy them.
-            Parameters stay the same objects, so ties hold.
+            Parameters stay the same objects, so tied weights stay tied.
+
+        Returns
+        -------
+        IncompatibleKeys
+            A named tuple of `missing_keys` and `unexpected_keys`.
 
         Raises
         ------
         RuntimeError
-            Naming each entry that does not fit, and if `strict`, each that is missing or extra. Then nothing
-            has changed.
+            If an entry has the wrong shape or dtype, or with `strict`, if a key is missing or unexpected. The
+            message names every such entry, and the module is left unchanged.
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(
@@ -212,7 +229,7 @@ class Module(Hinted):
         return IncompatibleKeys(*_loading.load(self, state_dict, strict, assign))
 
     def train(self, mode: bool = True) -> Self:
-        """Set `training` here and in all modules within, which dropout and batch norm go by."""
+        """Set training mode on this module and its descendants, which affects dropout and batch norm."""
         if not isinstance(mode, bool):
             raise TypeError(f"train: mode must be True or False, not {mode!r:.60}")
         self.training = mode
@@ -221,14 +238,14 @@ class Module(Hinted):
         return self
 
     def eval(self) -> Self:
-        """Return ``train(False)``."""
+        """Set evaluation mode, which is the same as ``train(False)``."""
         return self.train(False)
 
     def to(self, device: Any = None, dtype: DTypeLike | None = None) -> Self:
-        """Move the parameters, buffers and quantized tensors, and convert those of floats.
+        """Move the module to a device, or cast its floating-point parameters and buffers, in place.
 
-        A dtype, or a tensor to match, may come first. Parameters and buffers stay the same objects, so
-        optimizers follow them.
+        The first argument may also be a dtype, or a tensor whose device and dtype to match. Quantized tensors
+        move too. Parameters and buffers stay the same objects, so existing optimizers remain valid.
         """
         if isinstance(device, Tensor):
             device, dtype = device.device, device.dtype
@@ -244,21 +261,21 @@ class Module(Hinted):
                 convert(x, wanted, place or x.device)
         moved: dict[QuantizedTensor, QuantizedTensor] = {}
         for module in self.modules():
-            module._convert_codes(moved, place, kind)
+            module._move_quantized(moved, place, kind)
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop the gradients of all parameters, or fill them with zeros."""
+        """Reset the gradients of all parameters to None, or to zeros if `set_to_none` is False."""
         clear_gradients(self.parameters(), set_to_none)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze or thaw all parameters."""
+        """Set `requires_grad` on all parameters, to freeze or unfreeze the module."""
         for x in self.parameters():
             x.requires_grad_(requires_grad)
         return self
 
     def apply(self, fn: Callable[[Module], Any]) -> Self:
-        """Call `fn` on each module within, and then on this one."""
+        """Call `fn` on every submodule recursively, and then on this module."""
         for child in self.children():
             child.apply(fn)
         fn(self)
@@ -269,18 +286,21 @@ class Module(Hinted):
         values = {name: getattr(self, name) for name in self._shown}
         for name in self._quantizable:
             if isinstance(x := getattr(self, name, None), QuantizedTensor):
-                values |= {"scheme": x.scheme} | ({"block_size": x.block_size} if x.block_size else {})
-                values |= {"activations": "int8"} if getattr(self, "activations", None) == "int8" else {}
-        return ", ".join(f"{k}={v is not None if k == 'bias' else v!r}" for k, v in values.items())
+                values["scheme"] = x.scheme
+                if x.block_size:
+                    values["block_size"] = x.block_size
+                if getattr(self, "activations", None) == "int8":
+                    values["activations"] = "int8"
+        if "bias" in values:
+            values["bias"] = values["bias"] is not None
+        return ", ".join(f"{name}={value!r}" for name, value in values.items())
 
     def __repr__(self) -> str:
         children = [f"({name}): {value!r}" for name, value in vars(self).items() if isinstance(value, Module)]
+        if not children:
+            return f"{type(self).__name__}({self.extra_repr()})"
         lines = textwrap.indent("\n".join(filter(None, [self.extra_repr(), *children])), "  ")
-        return (
-            f"{type(self).__name__}(\n{lines}\n)"
-            if children
-            else f"{type(self).__name__}({self.extra_repr()})"
-        )
+        return f"{type(self).__name__}(\n{lines}\n)"
 
     def _repr_html_(self) -> str:
         def count(module: Module) -> str:
@@ -321,13 +341,15 @@ class Module(Hinted):
         weights = [name for name, x in vars(self).items() if isinstance(x, Parameter | QuantizedTensor)]
         return weights + [name for name, saved in self._buffers.items() if saved]
 
-    def _convert_codes(self, moved: dict[QuantizedTensor, Any], place: str | None, kind: Any) -> None:
-        """Quantized tensors are frozen, so each is replaced, by what `moved` has for it if it is tied."""
-        own = vars(self)
-        for name, x in list(own.items()):
+    def _move_quantized(self, moved: dict[QuantizedTensor, Any], place: str | None, kind: Any) -> None:
+        """Replace each quantized tensor by a copy on `place`. `moved` keeps tied weights tied."""
+        attributes = vars(self)
+        for name, x in list(attributes.items()):
             if isinstance(x, QuantizedTensor):
                 if place not in (None, x.device):
-                    own[name] = moved[x] = moved[x] if x in moved else x.to(place)
+                    if x not in moved:
+                        moved[x] = x.to(place)
+                    attributes[name] = moved[x]
                 if kind is not None and kind != self._weight_dtype and name in self._quantizable:
                     self._weight_dtype = kind
 

@@ -1,4 +1,4 @@
-"""Attention with several heads, and the projections around it."""
+"""Multi-head attention, with its input and output projections."""
 
 from __future__ import annotations
 
@@ -24,25 +24,32 @@ from nbtensor.nn import functional
 from nbtensor.nn._linear import Linear
 from nbtensor.nn._module import Module
 from nbtensor.nn._parameter import Parameter, filled, normal, uniform
-from nbtensor.nn.functional._arguments import floats, fraction, narrowed, sizes
+from nbtensor.nn.functional._arguments import as_type, floats, fraction, sizes
 
 OP = "MultiheadAttention"
 
 
 class MultiheadAttention(Module):
-    """Projects queries, keys and values, attends in `num_heads` parts of the width, and projects the result.
+    """Multi-head attention, with input and output projections.
 
-    Inputs are (length, batch, width), or with `batch_first` (batch, length, width), or (length, width). The
-    projections in start by Xavier's rule, and the biases as zeros.
+    Inputs have shape (length, batch, features), or (batch, length, features) with `batch_first`, or (length,
+    features) if unbatched. The input projections get Xavier uniform initialization, and the biases start at
+    zero.
 
     Parameters
     ----------
+    embed_dim
+        The number of features in the queries and the output, which are split evenly among the heads.
+    num_heads
+        The number of attention heads.
     dropout
-        Of the attention weights, while in training.
+        The dropout probability on the attention weights, during training.
+    bias
+        Whether the input and output projections have biases.
     add_bias_kv, add_zero_attn
-        Append a learned key and value, and a key and value of zeros. No mask hides them.
+        Append a learned key and value, or a key and value of zeros, to each sequence. Masks never hide them.
     kdim, vdim
-        The widths of the keys and the values, if they are not `embed_dim`.
+        The number of features in the keys and in the values. The default is `embed_dim`.
 
     Examples
     --------
@@ -70,10 +77,8 @@ class MultiheadAttention(Module):
         device: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        (width,), (self.num_heads,) = (
-            sizes(embed_dim, 1, "embed_dim", OP),
-            sizes(num_heads, 1, "num_heads", OP),
-        )
+        (width,) = sizes(embed_dim, 1, "embed_dim", OP)
+        (self.num_heads,) = sizes(num_heads, 1, "num_heads", OP)
         if width % num_heads:
             raise ValueError(f"{OP}: {num_heads} heads do not divide an embed_dim of {width}")
         self.embed_dim, self.head_dim = width, width // self.num_heads
@@ -108,34 +113,38 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """Return the result, shaped like `query`, and the attention weights or None.
+        """Return the attention output, shaped like `query`, and the attention weights or None.
 
-        A mask is true where a query may NOT look, unlike that of `scaled_dot_product_attention`, or it is
-        floats to add to the scores. A query that may look nowhere has weights of zero.
+        A boolean mask is True where attention is *not* allowed, which is the opposite of
+        `scaled_dot_product_attention`. A float mask is added to the scores. A fully masked query gets weights
+        of zero.
 
         Parameters
         ----------
         key_padding_mask
-            Of (batch, keys).
+            A mask of shape (batch, keys), for the keys to ignore.
         need_weights
-            Pass False unless you use them. That is quicker, and does not hold all the scores.
+            Whether to return the weights. False is faster, and does not materialize the scores.
         attn_mask
-            Of (queries, keys), or (batch * heads, queries, keys).
+            A mask of shape (queries, keys) or (batch * heads, queries, keys).
         average_attn_weights
-            Give (batch, queries, keys), and not (batch, heads, queries, keys).
+            Average the weights over the heads, giving (batch, queries, keys) instead of (batch, heads,
+            queries, keys).
         is_causal
-            Also, query `i` looks only at keys up to `i`. It needs no `attn_mask`.
+            Apply a causal mask too, so that query `i` attends only to keys up to `i`. No `attn_mask` is
+            needed.
         """
-        q, k, v = map(self._heads, self._projected(query, key, value))
+        q, k, v = map(self._split_heads, self._projected(query, key, value))
         extra = (self.bias_k is not None) + bool(self.add_zero_attn)
         masks = _masks(q, k, key_padding_mask, attn_mask)
         if is_causal and (need_weights or extra):
             rows, columns = (arange(x.shape[-2], device=q.device) for x in (q, k))
             masks, is_causal = [*masks, columns > rows[:, None]], False
         if extra:
-            k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
+            k, v = self._with_extra_keys(k, self.bias_k), self._with_extra_keys(v, self.bias_v)
             masks = [pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, extra)]) for mask in masks]
-        mask, p = _merged(masks, dtypes.computed(q.dtype)), self.dropout if self.training else 0.0
+        mask = _merged(masks, dtypes.computed(q.dtype))
+        p = self.dropout if self.training else 0.0
         if need_weights:
             out, weights = _with_weights(q, k, v, mask, p, average_attn_weights)
         else:
@@ -146,7 +155,8 @@ class MultiheadAttention(Module):
     def _projected(self, query: TensorLike, key: TensorLike, value: TensorLike) -> list[Tensor]:
         device = next(x.device for x in (self.in_proj_weight, self.q_proj_weight) if x is not None)
         inputs = q, k, v = [as_tensor(x, OP, device) for x in (query, key, value)]
-        widths, batch = (self.embed_dim, self.kdim, self.vdim), 0 if self.batch_first else 1
+        widths = self.embed_dim, self.kdim, self.vdim
+        batch = 0 if self.batch_first else 1
         if (
             (q.ndim, k.ndim) not in ((2, 2), (3, 3))
             or k.shape[:-1] != v.shape[:-1]
@@ -161,9 +171,9 @@ class MultiheadAttention(Module):
         weight, bias = self.in_proj_weight, self.in_proj_bias
         if weight is not None and query is key is value:
             return list(split(self._linear(q, weight, bias), 3, -1))
-        apart: Any = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+        separate: Any = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
         width = self.embed_dim
-        weights = apart if weight is None else [weight[k * width : (k + 1) * width] for k in range(3)]
+        weights = separate if weight is None else [weight[k * width : (k + 1) * width] for k in range(3)]
         return [*map(self._linear, inputs, weights, [None] * 3 if bias is None else split(bias, 3))]
 
     def _linear(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
@@ -171,25 +181,31 @@ class MultiheadAttention(Module):
             return quant.linear(x, weight, bias, self.activations)
         return functional.linear(x, weight, bias)
 
-    def _heads(self, x: Tensor) -> Tensor:
-        """As (batch, heads, length, width), or without the batch."""
+    def _split_heads(self, x: Tensor) -> Tensor:
+        """Reshape to (batch, heads, length, head_dim), without the batch axis if `x` is unbatched."""
         x = x.reshape(*x.shape[:-1], self.num_heads, self.head_dim)
         return x.swapaxes(-2, -3) if self.batch_first or x.ndim == 3 else x.transpose(1, 2, 0, 3)
 
-    def _extended(self, x: Tensor, learned: Tensor | None) -> Tensor:
+    def _with_extra_keys(self, x: Tensor, learned: Tensor | None) -> Tensor:
         if learned is not None:
             row = learned.reshape(self.num_heads, 1, self.head_dim)
             x = concat([x, broadcast_to(row, (*x.shape[:-2], 1, self.head_dim))], axis=-2)
         return pad(x, [(0, 0)] * (x.ndim - 2) + [(0, 1), (0, 0)]) if self.add_zero_attn else x
 
 
-def _masks(q: Tensor, k: Tensor, padding: TensorLike | None, pairs: TensorLike | None) -> list[Tensor]:
-    """Those that are given, in shapes that broadcast to the scores."""
-    (*batch, heads, queries, _), keys, masks = q.shape, k.shape[-2], []
-    if padding is not None:
-        masks.append(_mask(padding, "key_padding_mask", q, (*batch, keys)).reshape(*batch, 1, 1, keys))
-    if pairs is not None:
-        mask = _mask(pairs, "attn_mask", q, (queries, keys), (math.prod(batch) * heads, queries, keys))
+def _masks(
+    q: Tensor, k: Tensor, key_padding_mask: TensorLike | None, attn_mask: TensorLike | None
+) -> list[Tensor]:
+    """Return the given masks, reshaped to broadcast against the scores."""
+    *batch, heads, queries, _ = q.shape
+    keys = k.shape[-2]
+    masks = []
+    if key_padding_mask is not None:
+        masks.append(
+            _mask(key_padding_mask, "key_padding_mask", q, (*batch, keys)).reshape(*batch, 1, 1, keys)
+        )
+    if attn_mask is not None:
+        mask = _mask(attn_mask, "attn_mask", q, (queries, keys), (math.prod(batch) * heads, queries, keys))
         masks.append(mask if mask.ndim == 2 else mask.reshape(*batch, heads, queries, keys))
     return masks
 
@@ -205,14 +221,14 @@ def _mask(value: TensorLike, name: str, q: Tensor, *allowed: Shape) -> Tensor:
 
 
 def _merged(masks: list[Tensor], dtype: dtypes.DType) -> Tensor | None:
-    """One mask as `scaled_dot_product_attention` takes it: true where a query may look, or floats."""
-    hiding = [mask for mask in masks if mask.dtype.kind == "b"]
-    terms = [narrowed(mask, dtype) for mask in masks if mask.dtype.kind != "b"]
-    seen = ~functools.reduce(operator.or_, hiding) if hiding else None
+    """Merge the masks into one for `scaled_dot_product_attention`: True to attend, or additive floats."""
+    boolean = [mask for mask in masks if mask.dtype.kind == "b"]
+    terms = [as_type(mask, dtype) for mask in masks if mask.dtype.kind != "b"]
+    allowed = ~functools.reduce(operator.or_, boolean) if boolean else None
     if not terms:
-        return seen
+        return allowed
     total = functools.reduce(operator.add, terms)
-    return total if seen is None else where(seen, total, -math.inf)
+    return total if allowed is None else where(allowed, total, -math.inf)
 
 
 def _with_weights(
@@ -223,8 +239,8 @@ def _with_weights(
     if mask is None:
         weights = functional.softmax(scores)
     else:
-        terms = narrowed(where(mask, 0.0, -math.inf) if mask.dtype.kind == "b" else mask, q.dtype)
-        looks = (terms != -math.inf).any(-1, keepdims=True)
-        weights = functional.softmax(scores + where(looks, terms, 0)) * narrowed(looks, q.dtype)
+        terms = as_type(where(mask, 0.0, -math.inf) if mask.dtype.kind == "b" else mask, q.dtype)
+        has_keys = (terms != -math.inf).any(-1, keepdims=True)
+        weights = functional.softmax(scores + where(has_keys, terms, 0)) * as_type(has_keys, q.dtype)
     weights = functional.dropout(weights, p)
-    return narrowed(weights @ v, dtype), narrowed(weights.mean(-3) if average else weights, dtype)
+    return as_type(weights @ v, dtype), as_type(weights.mean(-3) if average else weights, dtype)

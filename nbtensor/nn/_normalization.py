@@ -1,4 +1,4 @@
-"""Layers that standardize."""
+"""Normalization layers."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from nbtensor.nn.functional._arguments import Sizes
 
 
 class LayerNorm(Module):
-    """`functional.layer_norm`, with a `weight` of ones and a `bias` of zeros if `elementwise_affine`.
+    """Layer normalization over the trailing axes, whose shape is `normalized_shape`.
+
+    With `elementwise_affine`, the layer learns a `weight` and a `bias`, initialized to ones and zeros. See
+    `functional.layer_norm`.
 
     Examples
     --------
@@ -44,7 +47,9 @@ class LayerNorm(Module):
 
 
 class RMSNorm(Module):
-    """`functional.rms_norm`, with a `weight` of ones if `elementwise_affine`.
+    """Root mean square normalization over the trailing axes, whose shape is `normalized_shape`.
+
+    With `elementwise_affine`, the layer learns a `weight`, initialized to ones. See `functional.rms_norm`.
 
     Examples
     --------
@@ -71,7 +76,10 @@ class RMSNorm(Module):
 
 
 class GroupNorm(Module):
-    """`functional.group_norm`, with a `weight` of ones and a `bias` of zeros if `affine`.
+    """Group normalization of inputs of shape (batch, channels, ...).
+
+    With `affine`, the layer learns a per-channel `weight` and `bias`, initialized to ones and zeros. See
+    `functional.group_norm`.
 
     Examples
     --------
@@ -129,29 +137,33 @@ class _BatchNorm(Module):
             self.register_buffer(name, start if track_running_stats else None)
 
     def forward(self, input: TensorLike) -> Tensor:
-        name, kept = type(self).__name__, self.running_mean is not None
+        name = type(self).__name__
+        has_stats = self.running_mean is not None
         x = as_tensor(input, name, device_of((self.weight, self.running_mean)))
         if x.ndim not in self._ranks or x.shape[1] != self.num_features:
             ranks = " or ".join(map(str, self._ranks))
             raise ValueError(
                 f"{name}: needs {ranks} axes, with {self.num_features} on the second, not shape {x.shape}"
             )
-        learns, momentum = self.training and self.track_running_stats and kept, self.momentum
+        updates_stats = self.training and self.track_running_stats and has_stats
+        momentum = self.momentum
         if momentum is None:
-            momentum = 1 / (self.num_batches_tracked.item() + 1) if learns else 0
+            momentum = 1 / (self.num_batches_tracked.item() + 1) if updates_stats else 0
         mean, variance = (
-            (self.running_mean, self.running_var) if learns or not self.training else (None, None)
+            (self.running_mean, self.running_var) if updates_stats or not self.training else (None, None)
         )
         out = functional.batch_norm(
-            x, mean, variance, self.weight, self.bias, self.training or not kept, momentum, self.eps
+            x, mean, variance, self.weight, self.bias, self.training or not has_stats, momentum, self.eps
         )
-        if learns:
+        if updates_stats:
             self.num_batches_tracked += 1
         return out
 
 
 class BatchNorm1d(_BatchNorm):
-    """`BatchNorm2d` for (batch, features) or (batch, channels, length).
+    """Batch normalization of inputs of shape (batch, features) or (batch, channels, length).
+
+    The parameters are those of `BatchNorm2d`.
 
     Examples
     --------
@@ -163,10 +175,23 @@ class BatchNorm1d(_BatchNorm):
 
 
 class BatchNorm2d(_BatchNorm):
-    """`functional.batch_norm` of images, by the batch's moments in training and by running ones after `eval`.
+    """Batch normalization of inputs of shape (batch, channels, height, width).
 
-    With `momentum` None, all batches so far count equally. Without `track_running_stats`, the batch's always
-    serve.
+    The layer normalizes by the batch's statistics during training, and by its running statistics after
+    `eval`.
+
+    Parameters
+    ----------
+    num_features
+        The number of channels.
+    eps
+        Added to the variance, for numerical stability.
+    momentum
+        The weight of each new batch in the running statistics. None gives a cumulative average.
+    affine
+        Whether to learn a per-channel `weight` and `bias`.
+    track_running_stats
+        Whether to keep running statistics. If False, the batch's statistics are always used.
 
     Examples
     --------

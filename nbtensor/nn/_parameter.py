@@ -1,4 +1,4 @@
-"""The tensors that a module learns."""
+"""Parameters, their default initialization, and `skip_init`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,9 @@ _skipping = ContextVar("nbtensor_skipping_init", default=False)
 
 
 class Parameter(Tensor):
-    """A copy of `data` that a `Module` lists among its parameters, once it is an attribute.
+    """A tensor that is registered as a parameter when it is assigned to an attribute of a `Module`.
+
+    `data` is copied.
 
     Examples
     --------
@@ -35,7 +37,7 @@ class Parameter(Tensor):
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        """The values, untracked. Assigning puts a copy of others in their place, of any shape or type."""
+        """The values, detached from the graph. Assigning copies in new values of any shape or dtype."""
         return self.detach()
 
     @data.setter
@@ -44,9 +46,9 @@ class Parameter(Tensor):
 
 
 class UninitializedParameter(Parameter):
-    """What layers make under `skip_init`. It has none of a tensor's fields, so every op on it raises."""
+    """A parameter created under `skip_init`. It has none of a tensor's fields, so every op on it raises."""
 
-    shape: Any = None  # these hide the properties that read the fields
+    shape: Any = None  # these shadow the properties that would read the missing fields
     dtype: Any = None
     device: Any = None
     requires_grad: Any = True
@@ -74,13 +76,13 @@ class UninitializedParameter(Parameter):
         return self
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """A constructor may set its own first weights, which are skipped too."""
+        """Ignore a write under `skip_init`, so that a constructor's own initialization is skipped too."""
         if not _skipping.get():
-            self._refuse()
+            self._raise_uninitialized()
 
     def __getattr__(self, name: str) -> NoReturn:
         if name in TensorState.__slots__:
-            self._refuse()
+            self._raise_uninitialized()
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
@@ -92,26 +94,26 @@ class UninitializedParameter(Parameter):
     def _repr_html_(self) -> None:
         return None
 
-    def _refuse(self) -> NoReturn:
+    def _raise_uninitialized(self) -> NoReturn:
         raise RuntimeError(
             f"a parameter of shape {self.shape} was made under skip_init, and has no values yet; "
             "give it some with load_state_dict, or by setting its data"
         )
 
     def _fill(self, values: Tensor) -> None:
-        tracked = values.detach().requires_grad_(self.requires_grad).requires_grad
+        requires_grad = values.detach().requires_grad_(self.requires_grad).requires_grad
         for name in ("shape", "dtype", "device", "requires_grad"):
             vars(self).pop(name, None)
         self.__class__ = Parameter  # type: ignore[assignment]
         self._become(values.detach())
-        self.requires_grad_(tracked)
+        self.requires_grad_(requires_grad)
 
 
 @decorating
 def skip_init() -> Scope:
-    """Within a ``with`` block, layers neither draw their first weights nor take memory for them.
+    """Return a context manager in which layers neither initialize nor allocate their random weights.
 
-    `load_state_dict` then gives them values. Until it does, to compute with one raises RuntimeError.
+    Give the weights values with `load_state_dict`. Until then, computing with one raises RuntimeError.
 
     Examples
     --------
@@ -124,7 +126,7 @@ def skip_init() -> Scope:
 
 
 def convert(x: Tensor, dtype: DType, device: str) -> None:
-    """Give the leaf `x` this type and device, as `replace` does."""
+    """Change the dtype and device of the leaf `x` in place, keeping its identity as `replace` does."""
     if isinstance(x, UninitializedParameter):
         x.dtype, x.device = dtype, device
     else:
@@ -137,10 +139,10 @@ def replace(x: Tensor, values: Tensor) -> None:
     if isinstance(x, UninitializedParameter):
         return x._fill(values)
     node, grad = x._node, x.grad
-    values.requires_grad_(x.requires_grad)  # which raises before anything has changed
+    values.requires_grad_(x.requires_grad)  # may raise, so it comes before any change
     x._become(values.detach())
     x.grad = grad.detach() if grad is not None and grad.shape == x.shape else None
-    if node is not None and node.shape == x.shape:  # graphs that exist still lead to it
+    if node is not None and node.shape == x.shape:  # existing graphs still reach this leaf
         x._node, node.dtype, node.device = node, x.dtype, x.device
     else:
         x.requires_grad_(node is not None)
@@ -151,18 +153,18 @@ def filled(shape: Shape, value: float, device: str | None, dtype: DTypeLike | No
     return Parameter(full(shape, value, dtype or dtypes.float32, device=device))
 
 
-def uniform(shape: Shape, inputs: float, device: str | None, dtype: DTypeLike | None) -> Parameter:
-    """Within one over the root of `inputs`, as PyTorch starts weights and biases."""
+def uniform(shape: Shape, fan_in: float, device: str | None, dtype: DTypeLike | None) -> Parameter:
+    """Return a parameter drawn uniformly within ``1 / sqrt(fan_in)`` of zero, which is PyTorch's default."""
     if _skipping.get():
         return _uninitialized(shape, device, dtype)
-    bound = inputs**-0.5 if inputs else 0.0
+    bound = fan_in**-0.5 if fan_in else 0.0
     return Parameter(generator.uniform(-bound, bound, shape, dtype=dtype or dtypes.float32, device=device))
 
 
-def normal(shape: Shape, spread: float, device: str | None, dtype: DTypeLike | None) -> Parameter:
+def normal(shape: Shape, std: float, device: str | None, dtype: DTypeLike | None) -> Parameter:
     if _skipping.get():
         return _uninitialized(shape, device, dtype)
-    return Parameter(generator.normal(0.0, spread, shape, dtype=dtype or dtypes.float32, device=device))
+    return Parameter(generator.normal(0.0, std, shape, dtype=dtype or dtypes.float32, device=device))
 
 
 def _uninitialized(shape: Shape, device: str | None, dtype: DTypeLike | None) -> Parameter:

@@ -18,7 +18,7 @@ from nbtensor.ragged import Ragged, segment_argmax, segment_softmax
 from nbtensor.ragged._segments import Segments
 
 # The gradient is a straight-through estimate: each chosen score is treated as if it were the weight.
-_CHOICE = Primitive(
+_HARD_ATTENTION = Primitive(
     "hard_attention",
     lambda kernels, scores, chosen: kernels.elementwise.copy(chosen),
     lambda g, chosen: chain(chosen, g),
@@ -27,11 +27,19 @@ _CHOICE = Primitive(
 
 
 class ParametricAttention(Module):
-    """Weights each row of a sequence by the softmax, over that sequence, of its product with `query`.
+    """Attention over variable-length sequences, with one learned query.
 
-    It takes and gives a `Ragged`, or takes rows and their lengths and gives rows. `ragged.segment_sum` then
-    pools them. With `hard`, each sequence's first best row gets 1 and the rest 0. `query` starts normal, with
-    variance one over `width`.
+    Each row is scaled by the softmax, over its sequence, of its dot product with `query`. The layer maps a
+    `Ragged` to a `Ragged`, or concatenated rows and their `lengths` to rows. Pool the result with
+    `ragged.segment_sum`.
+
+    Parameters
+    ----------
+    width
+        The number of features in a row. `query` is initialized from a normal distribution with variance
+        ``1 / width``.
+    hard
+        Use hard attention: the first highest-scoring row of each sequence gets weight 1, and the others 0.
 
     Examples
     --------
@@ -48,7 +56,8 @@ class ParametricAttention(Module):
     def __init__(
         self, width: int, hard: bool = False, device: str | None = None, dtype: DTypeLike | None = None
     ) -> None:
-        (self.width,), self.hard = sizes(width, 1, "width", "ParametricAttention"), hard
+        (self.width,) = sizes(width, 1, "width", "ParametricAttention")
+        self.hard = hard
         self.query = normal((width, 1), width**-0.5, device, dtype)
 
     def forward(self, input: Ragged | TensorLike, lengths: TensorLike | None = None) -> Any:
@@ -57,7 +66,7 @@ class ParametricAttention(Module):
         return Ragged(weighted, rows.lengths) if isinstance(input, Ragged) else weighted
 
     def weights(self, input: Ragged | TensorLike, lengths: TensorLike | None = None) -> Any:
-        """Return, likewise, the weight of each row."""
+        """Return the attention weight of each row, as a `Ragged` if `input` is one."""
         rows = self._ragged(input, lengths)
         weights = self._weights(rows)[:, 0]
         return Ragged(weights, rows.lengths) if isinstance(input, Ragged) else weights
@@ -77,4 +86,4 @@ class ParametricAttention(Module):
             return segment_softmax(scores, rows.lengths)
         segments = Segments(rows.lengths, scores, "ParametricAttention")
         chosen = segments.positions()[:, None] == segments.spread(segment_argmax(scores, rows.lengths))
-        return apply(_CHOICE, scores, chosen.astype(scores.dtype))
+        return apply(_HARD_ATTENTION, scores, chosen.astype(scores.dtype))

@@ -1,4 +1,4 @@
-"""Layers that hold settings, and nothing to learn."""
+"""Layers without parameters: activations, dropout, pooling and reshaping."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class _Plain(Module):
 
 
 class Identity(_Plain):
-    """A layer that gives its input. It takes any arguments, so it can stand in for another."""
+    """A placeholder layer that returns its input. Its constructor ignores any arguments."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         pass
@@ -35,7 +35,7 @@ class Identity(_Plain):
 
 @dataclass(eq=False, repr=False)
 class Flatten(_Plain):
-    """A layer that merges the axes from `start_axis` to `end_axis`, by default all but the batch's."""
+    """Flatten the axes from `start_axis` to `end_axis` into one. The default keeps only the batch axis."""
 
     start_axis: int = 1
     end_axis: int = -1
@@ -52,7 +52,7 @@ class Flatten(_Plain):
 
 @dataclass(eq=False, repr=False)
 class Dropout(_Plain):
-    """`functional.dropout` while in training."""
+    """Zero each element with probability `p` during training. See `functional.dropout`."""
 
     p: float = 0.5
     inplace: bool = False
@@ -66,7 +66,7 @@ class Dropout(_Plain):
 
 @dataclass(eq=False, repr=False)
 class ReLU(_Plain):
-    """`functional.relu` as a layer."""
+    """The rectified linear unit. See `functional.relu`."""
 
     inplace: bool = False
 
@@ -76,7 +76,7 @@ class ReLU(_Plain):
 
 @dataclass(eq=False, repr=False)
 class LeakyReLU(_Plain):
-    """`functional.leaky_relu` as a layer."""
+    """The leaky rectified linear unit. See `functional.leaky_relu`."""
 
     negative_slope: float = 0.01
     inplace: bool = False
@@ -87,7 +87,7 @@ class LeakyReLU(_Plain):
 
 @dataclass(eq=False, repr=False)
 class ELU(_Plain):
-    """`functional.elu` as a layer."""
+    """The exponential linear unit. See `functional.elu`."""
 
     alpha: float = 1.0
     inplace: bool = False
@@ -98,7 +98,7 @@ class ELU(_Plain):
 
 @dataclass(eq=False, repr=False)
 class SiLU(_Plain):
-    """`functional.silu` as a layer."""
+    """The sigmoid linear unit, also called swish. See `functional.silu`."""
 
     inplace: bool = False
 
@@ -108,7 +108,7 @@ class SiLU(_Plain):
 
 @dataclass(eq=False, repr=False)
 class GELU(_Plain):
-    """`functional.gelu` as a layer."""
+    """The Gaussian error linear unit. See `functional.gelu`."""
 
     approximate: Literal["none", "tanh"] = "none"
 
@@ -117,14 +117,14 @@ class GELU(_Plain):
 
 
 class Sigmoid(_Plain):
-    """`functional.sigmoid` as a layer."""
+    """The logistic sigmoid, ``1 / (1 + exp(-input))``."""
 
     def forward(self, input: TensorLike) -> Tensor:
         return functional.sigmoid(input)
 
 
 class Tanh(_Plain):
-    """`functional.tanh` as a layer."""
+    """The hyperbolic tangent."""
 
     def forward(self, input: TensorLike) -> Tensor:
         return functional.tanh(input)
@@ -132,7 +132,7 @@ class Tanh(_Plain):
 
 @dataclass(eq=False, repr=False)
 class Softplus(_Plain):
-    """`functional.softplus` as a layer."""
+    """Softplus, a smooth approximation of ReLU. See `functional.softplus`."""
 
     beta: float = 1.0
 
@@ -142,7 +142,7 @@ class Softplus(_Plain):
 
 @dataclass(eq=False, repr=False)
 class Softmax(_Plain):
-    """`functional.softmax` as a layer."""
+    """Softmax along `axis`. See `functional.softmax`."""
 
     axis: int = -1
 
@@ -152,7 +152,7 @@ class Softmax(_Plain):
 
 @dataclass(eq=False, repr=False)
 class LogSoftmax(_Plain):
-    """`functional.log_softmax` as a layer."""
+    """The logarithm of softmax along `axis`. See `functional.log_softmax`."""
 
     axis: int = -1
 
@@ -162,7 +162,7 @@ class LogSoftmax(_Plain):
 
 @dataclass(eq=False, repr=False)
 class MaxPool1d(_Plain):
-    """`functional.max_pool1d` as a layer."""
+    """1-D max pooling. See `functional.max_pool1d`."""
 
     kernel_size: Sizes
     stride: Sizes | None = None
@@ -178,7 +178,7 @@ class MaxPool1d(_Plain):
 
 @dataclass(eq=False, repr=False)
 class MaxPool2d(_Plain):
-    """`functional.max_pool2d` as a layer."""
+    """2-D max pooling. See `functional.max_pool2d`."""
 
     kernel_size: Sizes
     stride: Sizes | None = None
@@ -194,7 +194,7 @@ class MaxPool2d(_Plain):
 
 @dataclass(eq=False, repr=False)
 class AvgPool1d(_Plain):
-    """`functional.avg_pool1d` as a layer."""
+    """1-D average pooling. See `functional.avg_pool1d`."""
 
     kernel_size: Sizes
     stride: Sizes | None = None
@@ -210,7 +210,7 @@ class AvgPool1d(_Plain):
 
 @dataclass(eq=False, repr=False)
 class AvgPool2d(_Plain):
-    """`functional.avg_pool2d` as a layer."""
+    """2-D average pooling. See `functional.avg_pool2d`."""
 
     kernel_size: Sizes
     stride: Sizes | None = None
@@ -226,7 +226,7 @@ class AvgPool2d(_Plain):
 
 @dataclass(eq=False, repr=False)
 class AdaptiveAvgPool1d(_Plain):
-    """`functional.adaptive_avg_pool1d` as a layer."""
+    """1-D average pooling to a given output size. See `functional.adaptive_avg_pool1d`."""
 
     output_size: Sizes
 
@@ -236,7 +236,7 @@ class AdaptiveAvgPool1d(_Plain):
 
 @dataclass(eq=False, repr=False)
 class AdaptiveAvgPool2d(_Plain):
-    """`functional.adaptive_avg_pool2d` as a layer."""
+    """2-D average pooling to a given output size. See `functional.adaptive_avg_pool2d`."""
 
     output_size: Sizes
 
@@ -246,7 +246,7 @@ class AdaptiveAvgPool2d(_Plain):
 
 @dataclass(eq=False, repr=False)
 class Upsample(_Plain):
-    """`functional.interpolate` as a layer."""
+    """Resize the spatial axes by interpolation. See `functional.interpolate`."""
 
     size: Sizes | None = None
     scale_factor: Factors | None = None

@@ -15,9 +15,9 @@ from nbtensor._core.tracing import leave_trace
 from nbtensor.nn._budget import cheapest
 from nbtensor.nn._calibration import batches_of
 from nbtensor.nn._candidates import Candidate, candidates_for, costs_of
+from nbtensor.nn._layer_configs import LayerConfig, SchemeSpecs, configs_for, matching, overriding
 from nbtensor.nn._module import Module
-from nbtensor.nn._recipes import Recipe, Settings, matching, overriding, recipes_for
-from nbtensor.nn._ties import Entry, entries_of, error_attribute, listed, warn_of_broken_ties
+from nbtensor.nn._ties import StateEntry, entries_of, error_attribute, listed, warn_of_broken_ties
 from nbtensor.quant import QuantizedTensor
 from nbtensor.quant._compensation import require_rows
 
@@ -26,7 +26,7 @@ Model = TypeVar("Model", bound=Module)
 
 def quantize(
     module: Model,
-    scheme: Settings,
+    scheme: SchemeSpecs,
     axis: Axes = -1,
     block_size: int | None = None,
     symmetric: bool = True,
@@ -34,39 +34,41 @@ def quantize(
     clip: float | Literal["mse"] = 1.0,
     activations: Literal["float", "int8"] | None = None,
     keep: str | Iterable[str] = (),
-    overrides: Mapping[str, Settings] | None = None,
+    overrides: Mapping[str, SchemeSpecs] | None = None,
     calibration: Iterable[Any] | None = None,
     budget: float | None = None,
     metric: Literal["kl", "mse"] | None = None,
 ) -> Model:
-    """Quantize the weights of the `Linear`, `Embedding` and attention layers in `module`, and return it.
+    """Quantize the `Linear`, `Embedding` and attention weights of `module` in place, and return the module.
 
     Each layer stays the same object, and its `weight` becomes a `QuantizedTensor`. Tied weights stay tied.
     Gradients still flow to inputs and biases. If this raises, nothing has changed.
 
-    A weight stays as floats, with a warning, if `scheme` cannot take its width, or if something other than
-    such a layer holds it too. One that is quantized already keeps its codes.
+    A weight is left unquantized, with a warning, if its width is not a multiple of the scheme's block size,
+    or if something other than such a layer also holds it. A weight that is already quantized is left
+    unchanged.
 
     Parameters
     ----------
     scheme, axis, block_size, symmetric, clip
-        As in `quant.quantize`. A scheme may also be None, for floats, or a dict of these arguments and
-        `activations`, or a list of such candidates. With no `budget`, a layer takes the first that fits it.
+        See `quant.quantize`. `scheme` may also be None for no quantization, a dict of these arguments and
+        `activations`, or a list of such candidates. Without a `budget`, each layer takes the first candidate
+        that fits its shape.
     activations
-        As in `quant.linear`. By default each layer keeps its own, which is "float" at first.
+        See `quant.linear`. By default each layer keeps its current setting, which is initially "float".
     keep
-        Patterns, such as "*.head", for the names of weights or modules that stay as they are.
+        Glob patterns, such as "*.head", for the names of weights or modules to leave unchanged.
     overrides
-        For each such pattern, what takes the place of `scheme`. The first that matches holds.
+        A dict from such patterns to settings that replace `scheme`. The first matching pattern wins.
     calibration
-        Batches of sample inputs, which the module runs on in eval mode. A tuple or dict is several arguments.
-        Weights are then rounded so that their errors offset each other on such inputs.
+        Batches of sample inputs, on which the module is run in eval mode. A tuple or dict is unpacked into
+        arguments. Weights are then rounded so that their errors cancel on such inputs, as in GPTQ.
     budget
-        The most bytes that the module's state may take. Each layer gets the candidate that leaves the least
-        estimated error in the output. `quantization_report` shows them.
+        The maximum size of the module's state, in bytes. Candidates are chosen per layer to minimize the
+        estimated error in the output. `quantization_report` shows the choices.
     metric
-        That error: "kl" for the KL divergence of logits, or "mse" for the mean squared error. The default
-        is "kl" if the output has a value for each row of an `Embedding`, as a language model's does.
+        How that error is measured: "kl" for the KL divergence of logits, or "mse" for the mean squared error.
+        The default is "kl" if the output has one value per row of an `Embedding`, as a language model's does.
 
     Examples
     --------
@@ -84,70 +86,74 @@ def quantize(
         )
     leave_trace("it quantizes a module; do that outside")
     entries = entries_of(module)
-    main = recipes_for(scheme, [Recipe(None, axis, block_size, symmetric, clip, activations)])
+    main = configs_for(scheme, [LayerConfig(None, axis, block_size, symmetric, clip, activations)])
     choices = _choices(entries, main, activations, keep, {} if overrides is None else overrides)
     batches = _batches(calibration, metric, choices)
     if budget is None:
-        choices = {entry: recipes[:1] for entry, recipes in choices.items()}
+        choices = {entry: configs[:1] for entry, configs in choices.items()}
     else:
-        sizes, room = _sizes(entries, choices, budget)
+        sizes, available = _sizes(entries, choices, budget)
     candidates, measured_by = candidates_for(module, choices, batches, metric)
     options = list(candidates.values())
-    picks = [0] * len(options) if budget is None else cheapest(sizes, costs_of(options), room)
-    _install({entry: candidates[entry][k] for entry, k in zip(candidates, picks, strict=True)}, measured_by)
+    chosen_indices = [0] * len(options) if budget is None else cheapest(sizes, costs_of(options), available)
+    _install(
+        {entry: candidates[entry][k] for entry, k in zip(candidates, chosen_indices, strict=True)},
+        measured_by,
+    )
     return module
 
 
 def _choices(
-    entries: list[Entry], main: list[Recipe], activations: str | None, keep: Any, overrides: Any
-) -> dict[Entry, list[Recipe]]:
-    """The recipes that each layer's weight can take, unless it is to be kept."""
+    entries: list[StateEntry], main: list[LayerConfig], activations: str | None, keep: Any, overrides: Any
+) -> dict[StateEntry, list[LayerConfig]]:
+    """Return the configurations that fit each layer weight, leaving out the weights that `keep` matches."""
     weights = [entry for entry in entries if entry.is_layer_weight]
     if not weights:
         raise ValueError("quantize: the module has no Linear or Embedding layer")
     asked = _overridden(weights, main, activations, overrides)
     kept = _kept(entries, keep)
-    choices, left = {}, dict[str, list[Entry]]()
+    choices, skipped = {}, dict[str, list[StateEntry]]()
     for entry in (entry for entry in weights if entry not in kept):
-        recipes, shape = asked.get(entry, main), entry.value.shape
-        schemes = " or ".join(dict.fromkeys(recipe.scheme for recipe in recipes if recipe.scheme))
-        fitting = [recipe for recipe in recipes if recipe.fits(shape)]
+        configs, shape = asked.get(entry, main), entry.value.shape
+        schemes = " or ".join(dict.fromkeys(config.scheme for config in configs if config.scheme))
+        fitting = [config for config in configs if config.fits(shape)]
         if not schemes or isinstance(entry.value, QuantizedTensor):
-            choices[entry] = [recipes[0]._replace(scheme=None)]
+            choices[entry] = [configs[0]._replace(scheme=None)]
             if schemes:
-                left.setdefault("quantized already", []).append(entry)
-        elif not entry.takes_codes:
-            left.setdefault(f"also held by {entry.float_holder!r}, which needs floats", []).append(entry)
+                skipped.setdefault("quantized already", []).append(entry)
+        elif not entry.can_be_quantized:
+            skipped.setdefault(f"also held by {entry.float_holder!r}, which needs floats", []).append(entry)
         elif not fitting:
-            left.setdefault(f"of a width that is not whole blocks of {schemes}", []).append(entry)
+            skipped.setdefault(f"of a width that is not whole blocks of {schemes}", []).append(entry)
         else:
             choices[entry] = fitting
-    if left:
-        reasons = "; ".join(f"{listed(group)}, {reason}" for reason, group in left.items())
-        if not any(recipe.scheme for recipes in choices.values() for recipe in recipes):
+    if skipped:
+        reasons = "; ".join(f"{listed(group)}, {reason}" for reason, group in skipped.items())
+        if not any(config.scheme for configs in choices.values() for config in configs):
             raise ValueError(f"quantize: no layer can be quantized: {reasons}")
         warn(
-            f"quantize: these stay as they are: {reasons}; keep= leaves them with no warning", NbtensorWarning
+            f"quantize: these weights are left unchanged: {reasons}; list them in keep= to silence this",
+            NbtensorWarning,
         )
     return choices
 
 
 def _overridden(
-    weights: list[Entry], main: list[Recipe], activations: str | None, overrides: Any
-) -> dict[Entry, list[Recipe]]:
+    weights: list[StateEntry], main: list[LayerConfig], activations: str | None, overrides: Any
+) -> dict[StateEntry, list[LayerConfig]]:
     if not isinstance(overrides, Mapping):
         raise TypeError(f"quantize: overrides must be a dict from patterns to schemes, not {overrides!r:.60}")
-    asked: dict[Entry, list[Recipe]] = {}
+    asked: dict[StateEntry, list[LayerConfig]] = {}
     for pattern, settings in overrides.items():
-        recipes, found = overriding(settings, main, activations), matching(pattern, weights, "overrides")
+        configs, found = overriding(settings, main, activations), matching(pattern, weights, "overrides")
         if not found:
             raise ValueError(f"quantize: the override {pattern!r} matches no layer of {listed(weights)}")
-        asked = dict.fromkeys(found, recipes) | asked
+        asked = dict.fromkeys(found, configs) | asked
     return asked
 
 
-def _kept(entries: list[Entry], keep: Any) -> set[Entry]:
-    kept: set[Entry] = set()
+def _kept(entries: list[StateEntry], keep: Any) -> set[StateEntry]:
+    kept: set[StateEntry] = set()
     for pattern in keep if isinstance(keep, Iterable) and not isinstance(keep, str | Module) else [keep]:
         if not (found := matching(pattern, entries, "keep")):
             raise ValueError(f"quantize: keep {pattern!r} matches none of {listed(entries)}")
@@ -155,22 +161,26 @@ def _kept(entries: list[Entry], keep: Any) -> set[Entry]:
     return kept
 
 
-def _batches(calibration: Any, metric: str | None, choices: Mapping[Entry, list[Recipe]]) -> list[Any]:
+def _batches(
+    calibration: Any, metric: str | None, choices: Mapping[StateEntry, list[LayerConfig]]
+) -> list[Any]:
     if metric not in (None, "kl", "mse") or (metric and calibration is None):
         raise ValueError(f"quantize: a metric needs calibration, and is 'kl' or 'mse'; got {metric!r}")
     if calibration is None:
         return []
-    for entry, recipes in choices.items():
-        for recipe in (recipe for recipe in recipes if recipe.scheme):
-            require_rows(recipe.format_for(entry.value.shape))
+    for entry, configs in choices.items():
+        for config in (config for config in configs if config.scheme):
+            require_rows(config.format_for(entry.value.shape))
     return batches_of(calibration)
 
 
-def _sizes(entries: list[Entry], choices: Mapping[Entry, list[Recipe]], budget: Any) -> tuple[list[Any], int]:
-    """The bytes that each choice takes, and how many the rest of the state leaves for them."""
+def _sizes(
+    entries: list[StateEntry], choices: Mapping[StateEntry, list[LayerConfig]], budget: Any
+) -> tuple[list[Any], int]:
+    """Return the size in bytes of each choice, and how much of the budget the rest of the state leaves."""
     if isinstance(budget, bool) or not (isinstance(budget, numbers.Real) and math.isfinite(budget)):
         raise TypeError(f"quantize: budget must be a number of bytes, not {budget!r:.60}")
-    sizes = [[recipe.nbytes_for(entry.value) for recipe in recipes] for entry, recipes in choices.items()]
+    sizes = [[config.nbytes_for(entry.value) for config in configs] for entry, configs in choices.items()]
     rest = sum(entry.value.nbytes for entry in entries if entry not in choices)
     if (least := rest + sum(map(min, sizes))) > (most := math.floor(float(budget))):
         raise ValueError(
@@ -180,15 +190,15 @@ def _sizes(entries: list[Entry], choices: Mapping[Entry, list[Recipe]], budget: 
     return sizes, most - rest
 
 
-def _install(chosen: Mapping[Entry, Candidate], metric: str | None) -> None:
+def _install(chosen: Mapping[StateEntry, Candidate], metric: str | None) -> None:
     floats = {entry: weakref.ref(entry.value) for entry, x in chosen.items() if x.codes is not None}
-    for entry, (recipe, codes, error, cost) in chosen.items():
+    for entry, (config, codes, error, cost) in chosen.items():
         if codes is not None:
             entry.set(codes)
             for layer, attribute in entry.places:
                 setattr(layer, error_attribute(attribute), (error, cost, None if cost is None else metric))
-        if recipe.activations and isinstance(entry.value, QuantizedTensor):
+        if config.activations and isinstance(entry.value, QuantizedTensor):
             for layer in (layer for layer, _ in entry.places if hasattr(layer, "activations")):
-                layer.activations = recipe.activations
-    empty_cache()  # or it would hold on to the floats
+                layer.activations = config.activations
+    empty_cache()  # releases the memory of the float weights
     warn_of_broken_ties(floats, "quantize", "the floats")

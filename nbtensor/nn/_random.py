@@ -1,4 +1,4 @@
-"""The one stream from which layers draw their first weights, and dropout its masks."""
+"""The global random generator, which initializes weights and draws dropout masks."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ generator._is_global = True
 
 
 def manual_seed(seed: Any) -> None:
-    """Restart the stream of first weights and dropout masks. It is the same on every device.
+    """Seed the global generator for weight initialization and dropout. All devices draw the same values.
 
     Examples
     --------
@@ -23,7 +23,7 @@ def manual_seed(seed: Any) -> None:
 
 
 def get_rng_state() -> dict[str, Any]:
-    """Return where that stream stands, as plain values for a checkpoint.
+    """Return the state of the global generator, as plain Python values that a checkpoint can hold.
 
     Examples
     --------
@@ -34,7 +34,7 @@ def get_rng_state() -> dict[str, Any]:
 
 
 def set_rng_state(state: dict[str, Any]) -> None:
-    """Go on from what `get_rng_state` gave.
+    """Restore the global generator to a state from `get_rng_state`.
 
     Examples
     --------

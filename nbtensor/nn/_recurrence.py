@@ -1,4 +1,4 @@
-"""The steps of recurrent layers, and the `scan` that takes one along a sequence."""
+"""The LSTM and GRU cell equations, and the `scan` that runs a cell along a sequence."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from nbtensor._ops.join import concat, split
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._linear import linear
 
-State: TypeAlias = tuple[Tensor, ...]  # whose first is also the output
+State: TypeAlias = tuple[Tensor, ...]  # the first item is also the output
 
-LONGEST_PIECE = 64  # steps. Longer pieces mean fewer calls, but more traces to make
+MAX_CHUNK_LENGTH = 64  # in time steps. Longer chunks mean fewer calls, but more traces to compile
 
 
 class Weights(NamedTuple):
-    """Of one layer in one direction, in PyTorch's order."""
+    """The weights of one layer in one direction, in PyTorch's order."""
 
     weight_ih: Tensor
     weight_hh: Tensor
@@ -34,12 +34,12 @@ class Unit(NamedTuple):
     """A kind of recurrent unit."""
 
     gates: int
-    states: str  # a letter for each part of the state
-    step: Callable[[Tensor, State, Weights], State]  # from the input's product with `weight_ih`
+    states: str  # one letter for each tensor in the state
+    step: Callable[[Tensor, State, Weights], State]  # takes the input already multiplied by `weight_ih`
 
 
 def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
-    """Within a step this fuses with its neighbours. Outside, it would be a pass over all steps' gates."""
+    """Add a bias inside the step, where it fuses. Outside, it would cost a pass over every step's gates."""
     return x if bias is None else x + bias
 
 
@@ -64,38 +64,38 @@ LSTM_UNIT, GRU_UNIT = Unit(4, "hc", _lstm_step), Unit(3, "h", _gru_step)
 
 
 def recur(unit: Unit, x: Tensor, state: State, weights: Weights) -> tuple[State, Tensor]:
-    """The last state and all outputs, for `x` of (length, batch, width).
+    """Return the final state and all outputs, for `x` of shape (length, batch, features).
 
-    A trace serves one shape. So outside `fuse`, the sequence goes in pieces whose lengths are powers of two,
-    and a few traces serve every length.
+    A trace is specialized to one shape. So outside `fuse`, the sequence is split into chunks whose lengths
+    are powers of two, and a few traces cover every length.
     """
     if tracing() is not None:
         return _scanned(unit, x, state, weights)
-    x, outputs = apply(_DENSE, x), []
-    for piece in _pieces(x):
-        state, output = _compiled(unit, piece.shape, weights.weight_hh.shape)(unit, piece, state, weights)
+    x, outputs = apply(_CONTIGUOUS, x), []
+    for chunk in _chunks(x):
+        state, output = _compiled(unit, chunk.shape, weights.weight_hh.shape)(unit, chunk, state, weights)
         outputs.append(output)
-    return state, apply(_DENSE, concat(outputs) if outputs[1:] else outputs[0])
+    return state, apply(_CONTIGUOUS, concat(outputs) if outputs[1:] else outputs[0])
 
 
-def _pieces(x: Tensor) -> Iterator[Tensor]:
+def _chunks(x: Tensor) -> Iterator[Tensor]:
     start = 0
     while start < len(x):
-        size = min(LONGEST_PIECE, 1 << (len(x) - start).bit_length() - 1)
+        size = min(MAX_CHUNK_LENGTH, 1 << (len(x) - start).bit_length() - 1)
         yield x[start : start + size]
         start += size
 
 
-# A copy in C order, whose gradient is one too. In other layouts the strides can depend on the length.
-_DENSE: Primitive = Primitive(
-    "copy", lambda kernels, x: kernels.elementwise.copy(x), lambda g: apply(_DENSE, g), shape=like_first
+# A C-contiguous copy whose gradient is also one. In other layouts, the strides can depend on the length.
+_CONTIGUOUS: Primitive = Primitive(
+    "copy", lambda kernels, x: kernels.elementwise.copy(x), lambda g: apply(_CONTIGUOUS, g), shape=like_first
 )
 
 
 @functools.lru_cache(maxsize=256)
 def _compiled(*_: Any) -> Callable[..., tuple[State, Tensor]]:
-    """One for each kind and size of piece, since a fused function keeps few traces."""
-    from nbtensor._compile.fuse import fuse  # which would double the time to import `nn`
+    """Return a separate fused function for each cell type and chunk shape, since each caches few traces."""
+    from nbtensor._compile.fuse import fuse  # a top-level import would double `nn`'s import time
 
     return fuse(_scanned)
 

@@ -1,4 +1,4 @@
-"""Recurrent layers, and their single steps."""
+"""Recurrent layers and cells."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from nbtensor.nn import functional
 from nbtensor.nn._module import Module
 from nbtensor.nn._parameter import uniform
 from nbtensor.nn._recurrence import GRU_UNIT, LSTM_UNIT, State, Unit, Weights, recur
-from nbtensor.nn.functional._arguments import floats, fraction, narrowed, require_shape, sizes
+from nbtensor.nn.functional._arguments import as_type, floats, fraction, require_shape, sizes
 
 
 def _is_pair(hx: Any) -> bool:
@@ -24,7 +24,7 @@ def _is_pair(hx: Any) -> bool:
 
 
 class _Recurrent(Module):
-    """It has a set of `Weights` for each suffix of their names."""
+    """The base of recurrent layers and cells. Each suffix, such as "_l0", names one set of `Weights`."""
 
     _unit: Unit
     proj_size = 0
@@ -41,23 +41,34 @@ class _Recurrent(Module):
         hidden, projected = self.hidden_size, self.proj_size
         rows = self._unit.gates * hidden
         bias = (rows,) if self.bias else None
-        shapes = (rows, inputs), (rows, projected or hidden), bias, bias, projected and (projected, hidden)
+        projection = (projected, hidden) if projected else None
+        shapes = (rows, inputs), (rows, projected or hidden), bias, bias, projection
         for name, shape in zip(Weights._fields, shapes, strict=True):
             setattr(self, name + suffix, uniform(shape, hidden, device, dtype) if shape else None)
 
     def _operands(
         self, input: TensorLike, hx: Any, suffixes: list[str]
     ) -> tuple[Tensor, list[Tensor], list[Weights], DType]:
-        """The input, any given state and the weights in the type to compute in, and the result's type."""
+        """Return the input, the given state and the weights in the compute dtype, and the result's dtype."""
         op, count = type(self).__name__, len(Weights._fields)
-        state = [] if hx is None else hx if self._unit is LSTM_UNIT else [hx]
-        if self._unit is LSTM_UNIT and hx is not None and not _is_pair(hx):
+        if hx is None:
+            state = []
+        elif self._unit is not LSTM_UNIT:
+            state = [hx]
+        elif _is_pair(hx):
+            state = list(hx)
+        else:
             raise TypeError(f"{op}: hx must be the pair of tensors (h, c), not {hx!r:.60}")
-        own = [getattr(self, name + suffix) for suffix in suffixes for name in Weights._fields]
-        (x, *rest), dtype = floats(op, input, *own, *state)
-        return x, rest[len(own) :], [Weights(*rest[k : k + count]) for k in range(0, len(own), count)], dtype
+        parameters = [getattr(self, name + suffix) for suffix in suffixes for name in Weights._fields]
+        (x, *rest), dtype = floats(op, input, *parameters, *state)
+        return (
+            x,
+            rest[len(parameters) :],
+            [Weights(*rest[k : k + count]) for k in range(0, len(parameters), count)],
+            dtype,
+        )
 
-    def _first_state(self, given: list[Tensor], leading: Shape, x: Tensor) -> State:
+    def _initial_state(self, given: list[Tensor], leading: Shape, x: Tensor) -> State:
         widths = {"h": self.proj_size or self.hidden_size, "c": self.hidden_size}
         shapes = {name: (*leading, widths[name]) for name in self._unit.states}
         if not given:
@@ -81,18 +92,22 @@ class _Cell(_Recurrent):
         super().__init__(input_size, hidden_size, bias)
         self._add_weights("", input_size, device, dtype)
 
-    def _stepped(self, input: TensorLike, hx: Any) -> list[Tensor]:
+    def _next_state(self, input: TensorLike, hx: Any) -> list[Tensor]:
         x, given, (weights,), dtype = self._operands(input, hx, [""])
         if x.ndim not in (1, 2) or x.shape[-1] != self.input_size:
             raise ValueError(
-                f"{type(self).__name__}: needs (batch, {self.input_size}), or one of those, not {x.shape}"
+                f"{type(self).__name__}: the input must have shape (batch, {self.input_size}) or "
+                f"({self.input_size},), not {x.shape}"
             )
-        inputs, state = functional.linear(x, weights.weight_ih), self._first_state(given, x.shape[:-1], x)
-        return [narrowed(part, dtype) for part in self._unit.step(inputs, state, weights)]
+        inputs = functional.linear(x, weights.weight_ih)
+        state = self._initial_state(given, x.shape[:-1], x)
+        return [as_type(part, dtype) for part in self._unit.step(inputs, state, weights)]
 
 
 class LSTMCell(_Cell):
-    """One step of `LSTM`, from an input (batch, input_size) and a state ``(h, c)`` to the next state.
+    """A long short-term memory cell, which computes one time step of `LSTM`.
+
+    It maps an input of shape (batch, input_size) and a state ``(h, c)`` to the next state.
 
     Examples
     --------
@@ -106,12 +121,14 @@ class LSTMCell(_Cell):
     def forward(
         self, input: TensorLike, hx: tuple[TensorLike, TensorLike] | None = None
     ) -> tuple[Tensor, Tensor]:
-        h, c = self._stepped(input, hx)
+        h, c = self._next_state(input, hx)
         return h, c
 
 
 class GRUCell(_Cell):
-    """One step of `GRU`, from an input (batch, input_size) and a state to the next state.
+    """A gated recurrent unit cell, which computes one time step of `GRU`.
+
+    It maps an input of shape (batch, input_size) and a hidden state to the next hidden state.
 
     Examples
     --------
@@ -122,7 +139,7 @@ class GRUCell(_Cell):
     _unit = GRU_UNIT
 
     def forward(self, input: TensorLike, hx: TensorLike | None = None) -> Tensor:
-        return self._stepped(input, hx)[0]
+        return self._next_state(input, hx)[0]
 
 
 class _Layers(_Recurrent):
@@ -143,17 +160,15 @@ class _Layers(_Recurrent):
     ) -> None:
         super().__init__(input_size, hidden_size, bias)
         op = type(self).__name__
-        (self.num_layers,), self.dropout = (
-            sizes(num_layers, 1, "num_layers", op),
-            fraction(dropout, "dropout", op),
-        )
+        (self.num_layers,) = sizes(num_layers, 1, "num_layers", op)
+        self.dropout = fraction(dropout, "dropout", op)
         (self.proj_size,) = sizes(proj_size, 1, "proj_size", op, 0)
         if proj_size and self._unit is not LSTM_UNIT:
             raise ValueError(f"{op}: only an LSTM takes a proj_size")
         if proj_size >= hidden_size:
             raise ValueError(f"{op}: proj_size {proj_size} must be less than hidden_size {hidden_size}")
         self.batch_first, self.bidirectional = batch_first, bool(bidirectional)
-        directions = 1 + self.bidirectional
+        directions = 2 if self.bidirectional else 1
         for k, suffix in enumerate(self._suffixes()):
             inputs = input_size if k < directions else directions * (proj_size or hidden_size)
             self._add_weights(suffix, inputs, device, dtype)
@@ -163,50 +178,63 @@ class _Layers(_Recurrent):
         return [f"_l{layer}{direction}" for layer in range(self.num_layers) for direction in directions]
 
     def _run(self, input: TensorLike, hx: Any) -> list[Tensor]:
-        """The outputs, and then the last state."""
+        """Return the outputs, followed by each tensor of the final state."""
         x, given, weights, dtype = self._operands(input, hx, self._suffixes())
-        turned, is_alone = self.batch_first and x.ndim == 3, x.ndim == 2
-        if x.ndim not in (2, 3) or x.shape[-1] != self.input_size or not x.shape[1 if turned else 0]:
+        is_batch_first = self.batch_first and x.ndim == 3
+        is_unbatched = x.ndim == 2
+        if x.ndim not in (2, 3) or x.shape[-1] != self.input_size or not x.shape[1 if is_batch_first else 0]:
             axes, width = "batch, length" if self.batch_first else "length, batch", self.input_size
             raise ValueError(
                 f"{type(self).__name__}: needs ({axes}, {width}) or (length, {width}), with at least one "
                 f"step, not {x.shape}"
             )
-        x = x.swapaxes(0, 1) if turned else x
-        firsts = self._first_state(given, (len(weights), *x.shape[1:-1]), x)
-        if is_alone:
-            x, firsts = x[:, None], tuple(part[:, None] for part in firsts)
-        x, lasts = self._through_layers(x, firsts, weights)
-        results = [x.swapaxes(0, 1) if turned else x, *lasts]
-        return [narrowed(part[:, 0] if is_alone else part, dtype) for part in results]
+        x = x.swapaxes(0, 1) if is_batch_first else x
+        initial_state = self._initial_state(given, (len(weights), *x.shape[1:-1]), x)
+        if is_unbatched:
+            x, initial_state = x[:, None], tuple(part[:, None] for part in initial_state)
+        x, final_states = self._through_layers(x, initial_state, weights)
+        results = [x.swapaxes(0, 1) if is_batch_first else x, *final_states]
+        return [as_type(part[:, 0] if is_unbatched else part, dtype) for part in results]
 
-    def _through_layers(self, x: Tensor, firsts: State, weights: list[Weights]) -> tuple[Tensor, State]:
-        directions, lasts = 1 + self.bidirectional, []
+    def _through_layers(
+        self, x: Tensor, initial_state: State, weights: list[Weights]
+    ) -> tuple[Tensor, State]:
+        directions = 2 if self.bidirectional else 1
+        final_states = []
         for layer in range(self.num_layers):
-            x, outputs = functional.dropout(x, self.dropout, self.training) if layer else x, []
+            if layer:
+                x = functional.dropout(x, self.dropout, self.training)
+            outputs = []
             for k, backward in enumerate(range(directions), layer * directions):
-                first = tuple(part[k] for part in firsts)
+                first = tuple(part[k] for part in initial_state)
                 last, out = recur(self._unit, x[::-1] if backward else x, first, weights[k])
                 outputs.append(out[::-1] if backward else out)
-                lasts.append(last)
+                final_states.append(last)
             x = concat(outputs, axis=-1) if self.bidirectional else outputs[0]
-        return x, tuple(stack(parts) for parts in zip(*lasts, strict=True))
+        return x, tuple(stack(parts) for parts in zip(*final_states, strict=True))
 
 
 class LSTM(_Layers):
-    """Long short-term memory, as compiled loops. It gives ``outputs, (h, c)``, from an input and ``(h, c)``.
+    """A multi-layer long short-term memory network, run as compiled loops.
 
-    The input is (length, batch, input_size), or with `batch_first` (batch, length, input_size), or (length,
-    input_size). The outputs are likewise, and are the last layer's `h` at each step. Each part of the state
-    is (layers * directions, batch, hidden_size), and by default starts as zeros. The weights start within
-    one over the root of `hidden_size`, and their rows are the input, forget, cell and output gates.
+    A call takes an input and an optional initial state ``(h, c)``, and returns ``outputs, (h, c)``. The input
+    has shape (length, batch, input_size), or (batch, length, input_size) with `batch_first`, or (length,
+    input_size) if unbatched. `outputs` has the same layout, and holds the last layer's `h` at each time step.
+    `h` and `c` have shape (num_layers * directions, batch, hidden_size), and default to zeros.
+
+    The weights are initialized uniformly within ``1 / sqrt(hidden_size)`` of zero. Their rows hold the input,
+    forget, cell and output gates, in that order.
 
     Parameters
     ----------
+    input_size, hidden_size
+        The number of features in the input and in the hidden state.
+    num_layers
+        The number of stacked layers.
     dropout
-        Between the layers, while in training.
+        The dropout probability between layers, during training.
     bidirectional
-        Each layer also runs backward, with weights of its own, and its two outputs lie side by side.
+        Also run each layer in reverse with separate weights, and concatenate the two outputs.
     proj_size
         If not 0, `h` is projected to this width at each step.
 
@@ -228,9 +256,11 @@ class LSTM(_Layers):
 
 
 class GRU(_Layers):
-    """Gated recurrent units. They are used like `LSTM`, but the state is `h` alone, with no `proj_size`.
+    """A multi-layer gated recurrent unit network, run as compiled loops.
 
-    The rows of the weights are the reset, update and new gates. The reset gate scales the product of `h`.
+    It is used like `LSTM`, except that the state is `h` alone and there is no `proj_size`. The rows of the
+    weights hold the reset, update and new gates. As in PyTorch, the reset gate is applied after `h` is
+    multiplied by its weight.
 
     Examples
     --------

@@ -1,4 +1,4 @@
-"""What each layer of a module costs, in bytes and in accuracy."""
+"""A report of each quantized layer's size and error."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 from nbtensor._exchange import display
 from nbtensor.nn._module import Module
-from nbtensor.nn._ties import Entry, entries_of, error_attribute
+from nbtensor.nn._ties import StateEntry, entries_of, error_attribute
 
 
 class LayerReport(NamedTuple):
-    """One weight. `error` and `cost` are None unless `quantize` measured them."""
+    """One weight's row of the report. `error` and `cost` are None unless `quantize` measured them."""
 
-    name: str  # the first, if it is tied
+    name: str  # a tied weight's first name
     shape: tuple[int, ...]
-    scheme: str  # or its dtype, if it is not quantized
+    scheme: str  # the dtype's name, if the weight is not quantized
     nbytes: int
-    error: float | None  # the norm of the change in the weights, over theirs
-    cost: float | None  # what it is estimated to add to the metric
+    error: float | None  # the norm of the quantization error, relative to the weight's norm
+    cost: float | None  # the estimated increase in the metric
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,8 +26,8 @@ class QuantizationReport:
     """The result of `quantization_report`. It prints as a table."""
 
     layers: list[LayerReport]
-    nbytes: int  # of the whole state dict, with what is tied counted once
-    metric: str | None  # of the costs: "kl" or "mse"
+    nbytes: int  # the size of the whole state dict, counting tied weights once
+    metric: str | None  # the unit of the costs: "kl" or "mse"
 
     @property
     def cost(self) -> float | None:
@@ -65,11 +65,12 @@ class QuantizationReport:
 
 
 def quantization_report(module: Module) -> QuantizationReport:
-    """Return the scheme and size of each weight that `quantize` can change, and the errors that it measured.
+    """Return the scheme, size and measured error of each weight that `quantize` supports.
 
-    The result prints as a table. Its `layers` are named tuples of `name`, `shape`, `scheme`, `nbytes`,
-    `error` and `cost`. `error` is the weights' relative error, and `cost` what calibration expects them to
-    add to the report's `metric`. Its own `nbytes` is that of the whole state, which a budget limits.
+    The report prints as a table. Its `layers` are named tuples of `name`, `shape`, `scheme`, `nbytes`,
+    `error` and `cost`. `error` is the weight's relative error, and `cost` is the increase in the report's
+    `metric` that calibration predicts. The report's own `nbytes` is the size of the whole state, which is
+    what `budget` limits.
 
     Examples
     --------
@@ -89,7 +90,7 @@ def quantization_report(module: Module) -> QuantizationReport:
     return QuantizationReport(layers, sum(entry.value.nbytes for entry in entries), metric)
 
 
-def _layer(entry: Entry) -> tuple[LayerReport, str | None]:
+def _layer(entry: StateEntry) -> tuple[LayerReport, str | None]:
     x, (module, attribute) = entry.value, entry.places[0]
     error, cost, metric = vars(module).get(error_attribute(attribute), (None, None, None))
     scheme = x.scheme if hasattr(x, "scheme") else x.dtype.name

@@ -1,4 +1,4 @@
-"""Finding the parameters that training would leave as they are."""
+"""Finding the parameters that a loss does not depend on."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from nbtensor.nn._parameter import Parameter
 
 
 def unused_parameters(loss: Tensor, module: Module) -> dict[str, Parameter]:
-    """Return by name the parameters that require gradients, and that `loss` was not computed from.
+    """Return the parameters that require gradients but that `loss` does not depend on, by name.
 
-    It goes by the graph, so it works before `backward` or after, whatever gradients there are.
+    This inspects the autograd graph and not `.grad`, so it works both before and after `backward`.
 
     Examples
     --------

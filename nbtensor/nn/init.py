@@ -1,8 +1,8 @@
-"""First weights. Each function fills a tensor in place, records no gradient, and returns the tensor.
+"""Weight initialization. Each function fills a tensor in place, records no gradient, and returns it.
 
-Draws come from the stream that `nn.manual_seed` restarts, or from `generator`, and are the same on every
-device. A weight has the shape (outputs, inputs, ...). Its fan-in is the inputs times the size of any further
-axes, and its fan-out the outputs times that.
+Random values come from `generator`, or by default from the global generator that `nn.manual_seed` seeds. They
+are the same on every device. For a weight of shape (outputs, inputs, ...), the fan-in is `inputs` times the
+size of the remaining axes, and the fan-out is `outputs` times that size.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ __all__ = [
     "zeros_",
 ]
 
-Filled = TypeVar("Filled", bound=Tensor)
+TensorT = TypeVar("TensorT", bound=Tensor)
 Mode = Literal["fan_in", "fan_out"]
 
 _LINEAR = ["linear", "sigmoid", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))]
@@ -51,9 +51,9 @@ _GAINS = dict.fromkeys(_LINEAR, 1.0) | {"tanh": 5 / 3, "relu": math.sqrt(2), "se
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
-    """Return the factor on a weight's spread that makes up for the activation after it.
+    """Return the recommended gain for a nonlinearity: a factor on the weights' standard deviation.
 
-    `param` is the slope of "leaky_relu", by default 0.01.
+    `param` is the negative slope of "leaky_relu", by default 0.01.
 
     Examples
     --------
@@ -69,8 +69,8 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     return _GAINS[nonlinearity]
 
 
-def constant_(tensor: Filled, val: float) -> Filled:
-    """Fill with `val`.
+def constant_(tensor: TensorT, val: float) -> TensorT:
+    """Fill `tensor` with the value `val`.
 
     Examples
     --------
@@ -83,8 +83,8 @@ def constant_(tensor: Filled, val: float) -> Filled:
     return tensor
 
 
-def zeros_(tensor: Filled) -> Filled:
-    """Fill with 0.
+def zeros_(tensor: TensorT) -> TensorT:
+    """Fill `tensor` with zeros.
 
     Examples
     --------
@@ -95,8 +95,8 @@ def zeros_(tensor: Filled) -> Filled:
     return constant_(tensor, 0)
 
 
-def ones_(tensor: Filled) -> Filled:
-    """Fill with 1.
+def ones_(tensor: TensorT) -> TensorT:
+    """Fill `tensor` with ones.
 
     Examples
     --------
@@ -107,7 +107,7 @@ def ones_(tensor: Filled) -> Filled:
     return constant_(tensor, 1)
 
 
-def eye_(tensor: Filled) -> Filled:
+def eye_(tensor: TensorT) -> TensorT:
     """Fill a matrix with ones on its diagonal and zeros elsewhere.
 
     Examples
@@ -116,11 +116,13 @@ def eye_(tensor: Filled) -> Filled:
     [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]
     """
     _require(tensor, "eye_", 2, 2)
-    return _stored(tensor, lambda: eye(*tensor.shape, dtype=tensor.dtype, device=tensor.device))
+    return _fill(tensor, lambda: eye(*tensor.shape, dtype=tensor.dtype, device=tensor.device))
 
 
-def dirac_(tensor: Filled, groups: int = 1) -> Filled:
-    """Fill a convolution's weight so that each group passes on as many of its channels as it can.
+def dirac_(tensor: TensorT, groups: int = 1) -> TensorT:
+    """Fill a convolution's weight with the Dirac delta, which preserves as many channels as possible.
+
+    With `groups`, each group of output channels preserves its inputs.
 
     Examples
     --------
@@ -131,15 +133,15 @@ def dirac_(tensor: Filled, groups: int = 1) -> Filled:
     outputs, inputs, *window = tensor.shape
     if shapes.as_int(groups, "groups", "dirac_") < 1 or outputs % groups:
         raise ValueError(f"dirac_: {outputs} output channels do not make {groups} groups")
-    taps = np.zeros(tensor.shape, bool)
+    delta = np.zeros(tensor.shape, bool)
     if tensor.size:
         centre: Any = (..., *(size // 2 for size in window))
-        taps[centre] = np.tile(np.eye(outputs // groups, inputs), (groups, 1))
-    return _stored(tensor, lambda: taps)
+        delta[centre] = np.tile(np.eye(outputs // groups, inputs), (groups, 1))
+    return _fill(tensor, lambda: delta)
 
 
-def uniform_(tensor: Filled, a: float = 0.0, b: float = 1.0, generator: Generator | None = None) -> Filled:
-    """Fill with numbers spread evenly from `a` to `b`.
+def uniform_(tensor: TensorT, a: float = 0.0, b: float = 1.0, generator: Generator | None = None) -> TensorT:
+    """Fill `tensor` from the uniform distribution between `a` and `b`.
 
     Examples
     --------
@@ -150,9 +152,9 @@ def uniform_(tensor: Filled, a: float = 0.0, b: float = 1.0, generator: Generato
 
 
 def normal_(
-    tensor: Filled, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None
-) -> Filled:
-    """Fill with normal numbers.
+    tensor: TensorT, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None
+) -> TensorT:
+    """Fill `tensor` from the normal distribution with the given mean and standard deviation.
 
     Examples
     --------
@@ -163,101 +165,111 @@ def normal_(
 
 
 def trunc_normal_(
-    tensor: Filled,
+    tensor: TensorT,
     mean: float = 0.0,
     std: float = 1.0,
     a: float = -2.0,
     b: float = 2.0,
     generator: Generator | None = None,
-) -> Filled:
-    """Fill with those normal numbers that lie from `a` to `b`. The bounds are not in units of `std`.
+) -> TensorT:
+    """Fill `tensor` from a normal distribution truncated to the interval from `a` to `b`.
+
+    The bounds are absolute values, not multiples of `std`.
 
     Examples
     --------
     >>> nbt.nn.init.trunc_normal_(nbt.empty(1000)).max() <= 2
     Tensor(True)
     """
-    source = _source(tensor, generator, "trunc_normal_")
+    rng = _generator_for(tensor, generator, "trunc_normal_")
     if not (std > 0 and a < b):
         raise ValueError(f"trunc_normal_: needs std above 0 and a below b, not std={std}, a={a} and b={b}")
-    # The inverse of the distribution function is accurate only in its lower tail, so mirror the upper one.
+    # The inverse CDF is accurate only in the lower tail, so an interval in the upper tail is mirrored.
     scale = -std if a > mean else std
     low, high = sorted(math.erfc((mean - end) / scale / math.sqrt(2)) / 2 for end in (a, b))
     if not low < high:
         raise ValueError(f"trunc_normal_: with mean {mean} and std {std}, no draw lies from {a} to {b}")
 
     def draw() -> Tensor:
-        chances = source.uniform(low, high, tensor.shape, device=tensor.device)
-        return (mean + scale * imported("nbtensor.special").ndtri(chances)).clip(a, b)
+        probabilities = rng.uniform(low, high, tensor.shape, device=tensor.device)
+        return (mean + scale * imported("nbtensor.special").ndtri(probabilities)).clip(a, b)
 
-    return _stored(tensor, draw)
+    return _fill(tensor, draw)
 
 
-def xavier_uniform_(tensor: Filled, gain: float = 1.0, generator: Generator | None = None) -> Filled:
-    """Fill evenly within ``gain * sqrt(6 / (fan_in + fan_out))`` of zero.
+def xavier_uniform_(tensor: TensorT, gain: float = 1.0, generator: Generator | None = None) -> TensorT:
+    """Fill `tensor` by Xavier (Glorot) uniform initialization.
+
+    The values are uniform within ``gain * sqrt(6 / (fan_in + fan_out))`` of zero.
 
     Examples
     --------
     >>> nbt.nn.init.xavier_uniform_(nbt.empty((200, 400))).max().round(3)
     Tensor(0.1)
     """
-    bound = math.sqrt(3) * _xavier_spread(tensor, gain, "xavier_uniform_")
+    bound = math.sqrt(3) * _xavier_std(tensor, gain, "xavier_uniform_")
     return _uniform(tensor, -bound, bound, generator, "xavier_uniform_")
 
 
-def xavier_normal_(tensor: Filled, gain: float = 1.0, generator: Generator | None = None) -> Filled:
-    """Fill with normal numbers of standard deviation ``gain * sqrt(2 / (fan_in + fan_out))``.
+def xavier_normal_(tensor: TensorT, gain: float = 1.0, generator: Generator | None = None) -> TensorT:
+    """Fill `tensor` by Xavier (Glorot) normal initialization.
+
+    The standard deviation is ``gain * sqrt(2 / (fan_in + fan_out))``.
 
     Examples
     --------
     >>> nbt.nn.init.xavier_normal_(nbt.empty((100, 100))).std().round(2)
     Tensor(0.1)
     """
-    return _normal(tensor, 0.0, _xavier_spread(tensor, gain, "xavier_normal_"), generator, "xavier_normal_")
+    return _normal(tensor, 0.0, _xavier_std(tensor, gain, "xavier_normal_"), generator, "xavier_normal_")
 
 
 def kaiming_uniform_(
-    tensor: Filled,
+    tensor: TensorT,
     a: float = 0,
     mode: Mode = "fan_in",
     nonlinearity: str = "leaky_relu",
     generator: Generator | None = None,
-) -> Filled:
-    """Fill evenly within ``calculate_gain(nonlinearity, a) * sqrt(3 / fan)`` of zero.
+) -> TensorT:
+    """Fill `tensor` by Kaiming (He) uniform initialization.
 
-    "fan_in" keeps the variance of the activations from layer to layer, and "fan_out" that of the gradients.
+    The values are uniform within ``calculate_gain(nonlinearity, a) * sqrt(3 / fan)`` of zero. `mode` selects
+    the fan: "fan_in" preserves the variance of the activations, and "fan_out" that of the gradients.
 
     Examples
     --------
     >>> nbt.nn.init.kaiming_uniform_(nbt.empty((100, 600))).max().round(3)
     Tensor(0.1)
     """
-    bound = math.sqrt(3) * _kaiming_spread(tensor, calculate_gain(nonlinearity, a), mode, "kaiming_uniform_")
+    bound = math.sqrt(3) * _kaiming_std(tensor, calculate_gain(nonlinearity, a), mode, "kaiming_uniform_")
     return _uniform(tensor, -bound, bound, generator, "kaiming_uniform_")
 
 
 def kaiming_normal_(
-    tensor: Filled,
+    tensor: TensorT,
     a: float = 0,
     mode: Mode = "fan_in",
     nonlinearity: str = "leaky_relu",
     generator: Generator | None = None,
-) -> Filled:
-    """Fill with normal numbers of the standard deviation that `kaiming_uniform_` gives.
+) -> TensorT:
+    """Fill `tensor` by Kaiming (He) normal initialization.
+
+    The standard deviation is ``calculate_gain(nonlinearity, a) / sqrt(fan)``. See `kaiming_uniform_` for
+    `mode`.
 
     Examples
     --------
     >>> nbt.nn.init.kaiming_normal_(nbt.empty((100, 200))).std().round(2)
     Tensor(0.1)
     """
-    spread = _kaiming_spread(tensor, calculate_gain(nonlinearity, a), mode, "kaiming_normal_")
-    return _normal(tensor, 0.0, spread, generator, "kaiming_normal_")
+    std = _kaiming_std(tensor, calculate_gain(nonlinearity, a), mode, "kaiming_normal_")
+    return _normal(tensor, 0.0, std, generator, "kaiming_normal_")
 
 
-def orthogonal_(tensor: Filled, gain: float = 1, generator: Generator | None = None) -> Filled:
-    """Fill with orthogonal rows of length `gain`, or such columns if those are fewer.
+def orthogonal_(tensor: TensorT, gain: float = 1, generator: Generator | None = None) -> TensorT:
+    """Fill `tensor` with a random (semi-)orthogonal matrix, scaled by `gain`.
 
-    All axes but the first count as one.
+    The axes after the first are flattened. The rows are orthogonal, or the columns if there are fewer.
 
     Examples
     --------
@@ -265,29 +277,34 @@ def orthogonal_(tensor: Filled, gain: float = 1, generator: Generator | None = N
     >>> abs(w @ w.T).round(9).tolist()
     [[1.0, 0.0], [0.0, 1.0]]
     """
-    source = _source(tensor, generator, "orthogonal_")
+    rng = _generator_for(tensor, generator, "orthogonal_")
     _require(tensor, "orthogonal_", 2)
     rows, columns = len(tensor), math.prod(tensor.shape[1:])
 
     def draw() -> Tensor:
-        q, r = qr(source.standard_normal((max(rows, columns), min(rows, columns))))
-        q = q * where(r.diagonal() < 0, -gain, gain)  # LAPACK's choice of signs would favour some matrices
+        q, r = qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
+        q = q * where(r.diagonal() < 0, -gain, gain)  # LAPACK's choice of signs would bias the distribution
         return (q.T if rows < columns else q).reshape(tensor.shape).to(tensor.device)
 
-    return _stored(tensor, draw)
+    return _fill(tensor, draw)
 
 
-def _require(tensor: Tensor, op: str, fewest: int = 0, most: float = math.inf) -> None:
-    """That it is a tensor, with so many axes."""
+def _require(tensor: Tensor, op: str, min_ndim: int = 0, max_ndim: float = math.inf) -> None:
+    """Raise unless `tensor` is a tensor with `min_ndim` to `max_ndim` axes."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{op}: fills a tensor, such as layer.weight, not a {type(tensor).__name__}")
-    if not fewest <= tensor.ndim <= most:
-        more = "" if most == fewest else " or more" if most == math.inf else f" to {most}"
-        raise ValueError(f"{op}: needs {fewest}{more} axes, not shape {tensor.shape}")
+    if not min_ndim <= tensor.ndim <= max_ndim:
+        if max_ndim == min_ndim:
+            more = ""
+        elif max_ndim == math.inf:
+            more = " or more"
+        else:
+            more = f" to {max_ndim}"
+        raise ValueError(f"{op}: needs {min_ndim}{more} axes, not shape {tensor.shape}")
 
 
-def _source(tensor: Tensor, generator: Generator | None, op: str) -> Generator:
-    """The stream from which to fill a tensor, which must be of floats."""
+def _generator_for(tensor: Tensor, generator: Generator | None, op: str) -> Generator:
+    """Check that `tensor` holds floats, and return the generator to draw from."""
     _require(tensor, op)
     if not dtypes.is_float(tensor.dtype):
         raise TypeError(f"{op}: draws real floats, not {tensor.dtype}")
@@ -296,42 +313,44 @@ def _source(tensor: Tensor, generator: Generator | None, op: str) -> Generator:
     return generator or _random.generator
 
 
-def _stored(tensor: Filled, make: Callable[[], TensorLike]) -> Filled:
-    """Nothing is drawn for a parameter that `skip_init` made, which ignores a write or refuses it."""
+def _fill(tensor: TensorT, make: Callable[[], TensorLike]) -> TensorT:
+    """Write ``make()`` into `tensor`. Nothing is drawn for a parameter from `skip_init`."""
     with no_grad():
         tensor[...] = 0 if isinstance(tensor, UninitializedParameter) else make()
     return tensor
 
 
-def _uniform(tensor: Filled, low: float, high: float, generator: Generator | None, op: str) -> Filled:
-    source = _source(tensor, generator, op)
+def _uniform(tensor: TensorT, low: float, high: float, generator: Generator | None, op: str) -> TensorT:
+    rng = _generator_for(tensor, generator, op)
     if not -math.inf < low <= high < math.inf:
-        raise ValueError(f"{op}: cannot draw evenly from {low} to {high}")
-    return _stored(
-        tensor, lambda: source.uniform(low, high, tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        raise ValueError(
+            f"{op}: cannot draw uniformly from {low} to {high}; the bounds must be finite and in order"
+        )
+    return _fill(
+        tensor, lambda: rng.uniform(low, high, tensor.shape, dtype=tensor.dtype, device=tensor.device)
     )
 
 
-def _normal(tensor: Filled, mean: float, std: float, generator: Generator | None, op: str) -> Filled:
-    source = _source(tensor, generator, op)
+def _normal(tensor: TensorT, mean: float, std: float, generator: Generator | None, op: str) -> TensorT:
+    rng = _generator_for(tensor, generator, op)
     if not std >= 0:
-        raise ValueError(f"{op}: the standard deviation cannot be {std}")
-    return _stored(
-        tensor, lambda: source.normal(mean, std, tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        raise ValueError(f"{op}: the standard deviation must be non-negative, not {std}")
+    return _fill(
+        tensor, lambda: rng.normal(mean, std, tensor.shape, dtype=tensor.dtype, device=tensor.device)
     )
 
 
 def _fans(tensor: Tensor, op: str) -> dict[str, int]:
     _require(tensor, op, 2)
-    outputs, inputs, *window = (max(size, 1) for size in tensor.shape)  # an empty weight may get any spread
+    outputs, inputs, *window = (max(size, 1) for size in tensor.shape)  # avoids dividing by zero
     return {"fan_in": inputs * math.prod(window), "fan_out": outputs * math.prod(window)}
 
 
-def _xavier_spread(tensor: Tensor, gain: float, op: str) -> float:
+def _xavier_std(tensor: Tensor, gain: float, op: str) -> float:
     return gain * math.sqrt(2 / sum(_fans(tensor, op).values()))
 
 
-def _kaiming_spread(tensor: Tensor, gain: float, mode: str, op: str) -> float:
+def _kaiming_std(tensor: Tensor, gain: float, mode: str, op: str) -> float:
     if mode not in (fans := _fans(tensor, op)):
         raise ValueError(f"{op}: mode must be 'fan_in' or 'fan_out', not {mode!r}")
     return gain / math.sqrt(fans[mode])

@@ -1,4 +1,4 @@
-"""Clipping gradients. The module has PyTorch's name."""
+"""Gradient clipping, as in `torch.nn.utils`."""
 
 from __future__ import annotations
 
@@ -29,10 +29,21 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
 ) -> Tensor:
-    """Scale the gradients in place, so that their norm as one vector is at most `max_norm`.
+    """Clip the total norm of the parameters' gradients, in place.
 
-    It returns that norm from before, as float64, so it overflows for no smaller type. A NaN among the
-    gradients spreads to them all, unless `error_if_nonfinite` makes it a RuntimeError.
+    Parameters
+    ----------
+    max_norm
+        The maximum norm of all the gradients, viewed as one vector.
+    norm_type
+        The order of the norm, which may be ``inf``.
+    error_if_nonfinite
+        Raise RuntimeError if the norm is NaN or infinite. Otherwise one NaN spreads to all the gradients.
+
+    Returns
+    -------
+    Tensor
+        The total norm before clipping. It is float64, so narrower gradients cannot overflow it.
 
     Examples
     --------
@@ -43,7 +54,9 @@ def clip_grad_norm_(
     """
     gradients, order = _gradients(parameters, "clip_grad_norm_"), float(norm_type)
     if not (max_norm >= 0 and order > 0):
-        raise ValueError(f"clip_grad_norm_: max_norm and norm_type cannot be {max_norm} and {norm_type}")
+        raise ValueError(
+            f"clip_grad_norm_: needs max_norm >= 0 and norm_type > 0, not {max_norm} and {norm_type}"
+        )
     if not gradients:
         return Tensor(0.0)
     with no_grad():
@@ -59,7 +72,7 @@ def clip_grad_norm_(
 
 
 def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
-    """Limit each element of the gradients, in place, to within `clip_value` of zero.
+    """Clip each element of the parameters' gradients to ``[-clip_value, clip_value]``, in place.
 
     Examples
     --------
@@ -70,7 +83,7 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -
     Tensor([ 0.5, -1. ])
     """
     if not clip_value >= 0:
-        raise ValueError(f"clip_grad_value_: clip_value must be from 0 on, not {clip_value}")
+        raise ValueError(f"clip_grad_value_: clip_value must be non-negative, not {clip_value}")
     with no_grad():
         for g in _gradients(parameters, "clip_grad_value_"):
             clip(g, -clip_value, clip_value, out=g)
@@ -78,18 +91,18 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -
 
 def _gradients(parameters: Tensor | Iterable[Tensor], op: str) -> list[Tensor]:
     tensors = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    for wrong in (x for x in tensors if not isinstance(x, Tensor)):
-        raise TypeError(f"{op}: needs tensors, such as module.parameters(), not {type(wrong).__name__}")
+    for x in tensors:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{op}: needs tensors, such as module.parameters(), not {type(x).__name__}")
     return [x.grad for x in dict.fromkeys(tensors) if x.grad is not None and x.size]
 
 
 def _norm(g: Tensor, order: float) -> Tensor:
-    """As float64."""
+    """Return the norm of `g` as float64."""
     g = abs(g) if g.dtype.kind == "c" else g
     if g.dtype == float64 or order != 2:
-        return vector_norm(g if order == math.inf else g.astype(float64, copy=False), ord=order).astype(
-            float64
-        )
+        values = g if order == math.inf else g.astype(float64, copy=False)
+        return vector_norm(values, ord=order).astype(float64)
     fold = summing(formula("x * x", (g.dtype,), float64, float64), "math.sqrt(x)", float64)
     if (trace := tracing_with(g)) is not None:
         return trace.fold(fold, [g], tuple(range(g.ndim))).reshape(())

@@ -1,4 +1,4 @@
-"""Values and gradients beside PyTorch's, where that is installed."""
+"""Values and gradients compared with PyTorch's, if it is installed."""
 
 import functools
 import itertools
@@ -19,18 +19,18 @@ def normal(*shape, seed=0):
 
 
 def assert_agree(ours, theirs, *arrays, parameters=((), ()), ulps=1e3):
-    """On the same arguments, in value and in the gradient of every float."""
+    """Assert that both functions give the same value, and the same gradient for every float argument."""
     left = [nbt.Tensor(a, requires_grad=a.dtype.kind == "f") for a in arrays]
     right = [torch.tensor(a, requires_grad=a.dtype.kind == "f") for a in arrays]
     got, expected = ours(*left), theirs(*right)
     assert_close(got, expected.detach().numpy(), ulps)
     seed = normal(*got.shape, seed=7).astype(got.dtype)
-    slopes = got.gradient(*(x for x in (*left, *parameters[0]) if x.requires_grad), gradient=seed)
+    gradients = got.gradient(*(x for x in (*left, *parameters[0]) if x.requires_grad), gradient=seed)
     wanted = torch.autograd.grad(
         expected, [x for x in (*right, *parameters[1]) if x.requires_grad], torch.tensor(seed)
     )
-    for slope, reference in zip(slopes, wanted, strict=True):
-        assert_close(slope, reference.numpy(), ulps)
+    for grad, reference in zip(gradients, wanted, strict=True):
+        assert_close(grad, reference.numpy(), ulps)
 
 
 def called(module, name, last, *first, **options):
@@ -42,7 +42,7 @@ def layer(name, *arguments, inputs, **options):
 
 
 IMAGES, SEQUENCES, ROWS = [normal(3, 4, 9, 11)], [normal(3, 4, 21)], [normal(5, 6) * 3]
-LABELS, CHANCES = np.array([0, 5, -100, 2, 2]), np.random.default_rng(0).random((2, 5, 6))
+LABELS, PROBABILITIES = np.array([0, 5, -100, 2, 2]), np.random.default_rng(0).random((2, 5, 6))
 LAYERS = [
     layer("Linear", 21, 5, inputs=SEQUENCES),
     layer("Linear", 6, 2, False, inputs=[normal(6)]),
@@ -79,13 +79,13 @@ LAYERS = [
     layer("GELU", "tanh", inputs=ROWS),
     *(layer(name, 1, inputs=IMAGES) for name in ("Softmax", "LogSoftmax", "Flatten", "Identity", "Dropout")),
     layer("CrossEntropyLoss", inputs=[*ROWS, LABELS]),
-    layer("CrossEntropyLoss", label_smoothing=0.2, inputs=[*ROWS, CHANCES[0]]),
+    layer("CrossEntropyLoss", label_smoothing=0.2, inputs=[*ROWS, PROBABILITIES[0]]),
     layer("NLLLoss", reduction="sum", inputs=[*ROWS, LABELS]),
-    layer("MSELoss", inputs=list(CHANCES)),
-    layer("KLDivLoss", reduction="batchmean", inputs=[*ROWS, CHANCES[0]]),
-    layer("KLDivLoss", reduction="none", log_target=True, inputs=list(-CHANCES)),
-    layer("BCELoss", inputs=list(CHANCES)),
-    layer("BCEWithLogitsLoss", inputs=[*ROWS, CHANCES[0]]),
+    layer("MSELoss", inputs=list(PROBABILITIES)),
+    layer("KLDivLoss", reduction="batchmean", inputs=[*ROWS, PROBABILITIES[0]]),
+    layer("KLDivLoss", reduction="none", log_target=True, inputs=list(-PROBABILITIES)),
+    layer("BCELoss", inputs=list(PROBABILITIES)),
+    layer("BCEWithLogitsLoss", inputs=[*ROWS, PROBABILITIES[0]]),
 ]
 
 
@@ -123,7 +123,7 @@ def test_every_layer_is_compared():
 @pytest.mark.parametrize(
     ("name", "sizes"), [("Linear", (300, 200)), ("Conv2d", (30, 200, 3)), ("Embedding", (300, 200))]
 )
-def test_first_weights(name, sizes):
+def test_default_initialization(name, sizes):
     nn.manual_seed(0), torch.manual_seed(0)
     pairs = zip(
         getattr(nn, name)(*sizes).parameters(), getattr(torch.nn, name)(*sizes).parameters(), strict=True
@@ -170,11 +170,13 @@ def test_weighted_losses(reduction):
         )
     assert_agree(*calls("cross_entropy"), normal(4), np.array(2))
     assert_agree(*calls("nll_loss", weight=weights), *IMAGES, labels)
-    assert_agree(*calls("binary_cross_entropy", weight=CHANCES[0, 0]), *CHANCES)
+    assert_agree(*calls("binary_cross_entropy", weight=PROBABILITIES[0, 0]), *PROBABILITIES)
     assert_agree(
-        *calls("binary_cross_entropy_with_logits", weight=CHANCES[0], pos_weight=CHANCES[1, 0] * 4),
+        *calls(
+            "binary_cross_entropy_with_logits", weight=PROBABILITIES[0], pos_weight=PROBABILITIES[1, 0] * 4
+        ),
         *ROWS,
-        CHANCES[0],
+        PROBABILITIES[0],
     )
 
 

@@ -7,42 +7,44 @@ import nbtensor as nbt
 from nbtensor.nn.functional import scaled_dot_product_attention as attention
 from tests.checks import assert_close, assert_same, tracked
 
-SEEN = np.array([[1, 0, 1, 0, 0], [1, 1, 0, 0, 0], [0, 0, 0, 0, 0], [0, 1, 1, 1, 1], [1, 1, 1, 1, 1]], bool)
+ALLOWED = np.array(
+    [[1, 0, 1, 0, 0], [1, 1, 0, 0, 0], [0, 0, 0, 0, 0], [0, 1, 1, 1, 1], [1, 1, 1, 1, 1]], bool
+)
 MASKS = {
-    "boolean": {"attn_mask": SEEN},
-    "additive": {"attn_mask": np.where(SEEN, 0.5, -np.inf)},
+    "boolean": {"attn_mask": ALLOWED},
+    "additive": {"attn_mask": np.where(ALLOWED, 0.5, -np.inf)},
     "causal": {"is_causal": True},
 }
 
 
 def derivatives(q, k, v, **options):
-    """Of the first three queries' results, which never look at the last two keys."""
+    """Return results and derivatives for the first three queries, which never see the last two keys."""
     inputs = q, k, v = [tracked(x) for x in (q, k, v)]
     out = attention(*inputs, **options)[..., :3, :]
     loss = (out * out).sum()
-    slopes = loss.gradient(*inputs, create_graph=True)
-    return out, *loss.gradient(*inputs), *slopes, *sum((s * s).sum() for s in slopes).gradient(*inputs)
+    gradients = loss.gradient(*inputs, create_graph=True)
+    return out, *loss.gradient(*inputs), *gradients, *sum((s * s).sum() for s in gradients).gradient(*inputs)
 
 
 @pytest.mark.parametrize("mask", MASKS)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-@pytest.mark.parametrize("spoiled", ["k", "v", "qkv"])
-def test_hidden_positions_change_no_result_or_derivative(path, mask, bad, spoiled):
+@pytest.mark.parametrize("poisoned", ["k", "v", "qkv"])
+def test_masked_positions_change_no_result_or_derivative(path, mask, bad, poisoned):
     inputs = dict(zip("qkv", np.random.default_rng(0).normal(size=(3, 2, 5, 4)), strict=True))
     expected = derivatives(**inputs, **MASKS[mask])
-    for name in spoiled:
+    for name in poisoned:
         inputs[name][0, 3, 1] = inputs[name][:, 4] = bad
     for found, clean in zip(derivatives(**inputs, **MASKS[mask]), expected, strict=True):
         assert_close(found, clean.numpy())
 
 
-def test_values_that_are_seen_keep_their_nan_and_infinities(path):
+def test_unmasked_values_keep_their_nan_and_infinities(path):
     v = [[2, 2, 2, 2], [np.inf, -np.inf, np.nan, 4], [-np.inf, -1, 1, 6]]
     expected = [[2, 2, 2, 2], [np.inf, -np.inf, np.nan, 3], [np.nan, -np.inf, np.nan, 4]]
     assert_close(attention(np.ones((3, 1)), np.ones((3, 1)), v, is_causal=True), expected)
 
 
-def test_a_nan_key_that_is_seen_gives_nan_even_against_zeros(path):
+def test_an_unmasked_nan_key_gives_nan_even_against_zeros(path):
     out = attention(np.zeros((2, 1)), [[1.0], [np.nan]], np.zeros((2, 1)), is_causal=True)
     assert_same(out, [[0], [np.nan]])
 

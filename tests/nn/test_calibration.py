@@ -1,4 +1,4 @@
-"""Quantizing a module by sample inputs and within a budget, and the report of that."""
+"""Calibrated quantization of a module, size budgets, and the quantization report."""
 
 import copy
 import itertools
@@ -77,7 +77,7 @@ def test_a_budget_goes_to_the_layer_that_matters(batch):
     ("budget", "expected"),
     [(1152, ["q4_0"] * 2), (1663.9, ["q4_0"] * 2), (2176, ["q8_0"] * 2), (1e30, [None] * 2)],
 )
-def test_a_budget_is_used_and_never_passed_without_calibration_too(budget, expected):
+def test_a_budget_is_used_and_never_exceeded_without_calibration(budget, expected):
     model = nn.quantize(Branches(), [None, "q8_0", "q4_0"], budget=budget)
     assert schemes(model) == expected and nn.quantization_report(model).nbytes <= budget
 
@@ -96,8 +96,8 @@ def test_without_a_budget_a_layer_takes_the_first_scheme_that_fits():
 
 
 @pytest.mark.parametrize("states", [1 << 14, 16])
-def test_the_choice_is_the_best_or_with_few_states_still_fits(monkeypatch, states):
-    monkeypatch.setattr(_budget, "STATES", states)
+def test_the_knapsack_is_optimal_and_still_fits_with_few_states(monkeypatch, states):
+    monkeypatch.setattr(_budget, "MAX_STATES", states)
     sizes, costs = RANDOM.integers(1, 100, (6, 3)), RANDOM.random((6, 3))
     totals = {
         picks: (sizes[range(6), picks].sum(), costs[range(6), picks].sum())
@@ -169,7 +169,7 @@ def test_calibration_sees_a_product_however_it_is_made(how):
     assert mse(calibrated.layer, model.layer) < 0.5 * mse(plain.layer, model.layer)
 
 
-def test_a_layer_that_calibration_misses_is_rounded_plainly_with_a_warning():
+def test_a_layer_that_calibration_misses_uses_round_to_nearest_and_warns():
     model = Branches()
     model.spare = nn.Linear(32, 32)
     with pytest.warns(nbt.NbtensorWarning, match="did not reach 'spare.weight'"):
@@ -236,7 +236,7 @@ class Stepped(nn.Module):
         return self.second(self.between(self.first(x), *rest))
 
 
-def test_a_cache_in_an_object_is_left_untracked():
+def test_a_cache_in_an_object_does_not_require_gradients_afterwards():
     def remember(x, cache):
         cache.rows[...], cache.last = x, x[-1]
         return x + cache.rows.mean(0)

@@ -1,4 +1,4 @@
-"""The kernels for windows of one pixel and for narrow groups."""
+"""The kernels for pointwise, depthwise and narrow grouped convolutions."""
 
 import numpy as np
 import pytest
@@ -39,9 +39,12 @@ def test_results_and_gradients_match_the_reference(case, path):
     expected = layers.conv2d(x, weight, bias, *options)
     seed = np.rint(2 * normal(*expected.shape, seed=9))
     for at_end in (False, True):
-        out, by_x, by_weight = results((x, weight, bias), seed, options, at_end)
+        out, x_gradient, weight_gradient = results((x, weight, bias), seed, options, at_end)
         assert_same(out, expected)
-        for gradient, move, pair in ((by_x, dx, (dx, weight)), (by_weight, dweight, (x, dweight))):
+        for gradient, move, pair in (
+            (x_gradient, dx, (dx, weight)),
+            (weight_gradient, dweight, (x, dweight)),
+        ):
             moved = layers.conv2d(*pair, None, *options)
             assert (gradient.numpy() * move).sum(dtype=float) == (moved * seed).sum(dtype=float)
 
@@ -50,11 +53,11 @@ def test_results_and_gradients_match_the_reference(case, path):
 def test_threads_and_fusion_change_no_bit(case):
     (shape, filters), options = CASES[case][:2], CASES[case][2:]
 
-    def slopes(x, weight):
+    def gradients(x, weight):
         return nbt.grad(lambda pair: (functional.conv2d(*pair, None, *options) ** 2).sum())((x, weight))
 
     arrays = nbt.asarray(normal(*shape)), nbt.asarray(normal(*filters, seed=1))
-    one, many = [nbt.set_num_threads(count) or slopes(*arrays) for count in (1, 5)]
-    for first, second, fused in zip(one, many, nbt.fuse(slopes)(*arrays), strict=True):
+    one, many = [nbt.set_num_threads(count) or gradients(*arrays) for count in (1, 5)]
+    for first, second, fused in zip(one, many, nbt.fuse(gradients)(*arrays), strict=True):
         assert_same(second, first)
         assert_same(fused, first)

@@ -13,7 +13,7 @@ from tests.quant.references import normal
 from tests.samples import layers
 
 
-def slopes(function, *arrays):
+def gradients(function, *arrays):
     inputs = [tracked(a) for a in arrays]
     out = function(*inputs)
     return out, *out.gradient(*inputs, gradient=normal(*out.shape, seed=9))
@@ -29,10 +29,10 @@ LARGE = [
 
 
 @pytest.mark.parametrize(("function", "shapes"), LARGE)
-def test_full_sizes_are_right_and_the_same_on_any_threads(function, shapes):
+def test_large_inputs_are_correct_and_independent_of_the_thread_count(function, shapes):
     arrays = [normal(*shape, seed=k) for k, shape in enumerate(shapes)]
-    runs = [nbt.set_num_threads(count) or slopes(function, *arrays) for count in (1, 5)]
-    exact = slopes(function, *(a.astype(float) for a in arrays))
+    runs = [nbt.set_num_threads(count) or gradients(function, *arrays) for count in (1, 5)]
+    exact = gradients(function, *(a.astype(float) for a in arrays))
     for one, many, wide in zip(*runs, exact, strict=True):
         assert_same(many, one)
         assert nbt.linalg.vector_norm(one - wide) < 1e-5 * nbt.linalg.vector_norm(wide)
@@ -44,7 +44,7 @@ def test_a_large_convolution_matches_the_reference():
     assert_close(functional.conv2d(x, weight, padding=(1, 3)), layers.conv2d(x, weight, padding=(1, 3)), 1000)
 
 
-def test_a_convolution_needs_little_beyond_its_results():
+def test_a_convolution_allocates_little_beyond_its_results():
     x, weight = tracked(normal(1, 16, 400, 400)), tracked(normal(16, 16, 7, 7))
     seed = functional.conv2d(x, weight, padding=3).detach()
     functional.conv2d(x[..., :9, :9], weight).sum().backward()
@@ -85,8 +85,8 @@ def test_cross_entropy_as_one_op_matches_its_parts(reduction, classes, path):
     np.testing.assert_allclose(whole.detach(), parts.detach(), 1e-6)
     np.testing.assert_allclose((3 * whole).gradient(x)[0], (3 * parts).gradient(x)[0], 1e-5, 1e-7)
     assert_gradients(lambda x: functional.cross_entropy(x, nbt.arange(2)), [normal(2, classes).astype(float)])
-    for spoiler in (np.nan, np.inf):
-        scores[2, -1] = spoiler
+    for bad in (np.nan, np.inf):
+        scores[2, -1] = bad
         assert nbt.isnan(functional.cross_entropy(nbt.asarray(scores), labels))
 
 
@@ -110,7 +110,7 @@ def test_norms_survive_a_large_mean_or_scale(shift, scale):
     )
 
 
-def test_cross_entropy_with_masked_classes_huge_scores_and_ignored_rubbish():
+def test_cross_entropy_with_masked_classes_huge_logits_and_ignored_nan():
     x = tracked([[1e30, -np.inf, 1e30], [np.nan, 0, 0]], nbt.float32)
     loss = functional.cross_entropy(x, [2, -100])
     assert_close(loss, np.float32(np.log(2)))
@@ -123,13 +123,13 @@ def test_cross_entropy_with_masked_classes_huge_scores_and_ignored_rubbish():
 
 
 @pytest.mark.parametrize("function", [functional.silu, functional.gelu, lambda x: functional.gelu(x, "tanh")])
-def test_gates_at_infinity(function):
+def test_silu_and_gelu_at_infinity(function):
     x = tracked([-np.inf, -1e30, 1e30, np.inf], nbt.float32)
     assert_same(function(x), x.detach().clip(0))
     assert function(x).gradient(x, gradient=np.ones(4))[0].tolist() == [0, 0, 1, 1]
 
 
-def test_an_embedding_refuses_indices_out_of_range_and_spares_its_padding():
+def test_an_embedding_rejects_bad_indices_and_gives_padding_no_gradient():
     layer = nn.Embedding(4, 2, padding_idx=1)
     layer([[1, 3], [3, 0]]).sum().backward()
     assert layer.weight.grad[:, 0].tolist() == [1, 0, 0, 2]
@@ -138,7 +138,7 @@ def test_an_embedding_refuses_indices_out_of_range_and_spares_its_padding():
             layer([index])
 
 
-def test_dropout_draws_fresh_independent_masks_and_rests_in_eval():
+def test_dropout_draws_independent_masks_and_is_off_in_eval():
     nn.manual_seed(1)
     layer, x = nn.Dropout(0.3), nbt.ones((500, 1024), nbt.float32)
     first, second = (layer(x).numpy() > 0 for _ in range(2))
@@ -154,7 +154,7 @@ def test_inplace_writes_and_still_differentiates():
     assert y.sum().gradient(x)[0].tolist() == [1.5, 3]
 
 
-def test_a_masked_key_of_nan_spoils_nothing():
+def test_a_masked_nan_key_does_not_affect_the_result():
     keys = np.array([[1.0], [np.nan]])
     assert functional.scaled_dot_product_attention([[1.0]], keys, [[5.0], [7.0]], [True, False]).tolist() == [
         [5]

@@ -1,4 +1,4 @@
-"""Filling tensors with first weights."""
+"""Weight initialization."""
 
 import math
 
@@ -63,7 +63,7 @@ def test_a_view_of_a_parameter_is_filled_alone(name, dtype):
 
 
 @pytest.mark.parametrize("name", DRAWS)
-def test_a_generator_of_ones_own_leaves_the_stream_alone(name):
+def test_an_explicit_generator_leaves_the_global_one_unchanged(name):
     fill, state = getattr(init, name), nn.get_rng_state()
     found = fill(nbt.empty((3, 4)), generator=nbt.random.default_rng(0))
     assert nn.get_rng_state() == state
@@ -86,7 +86,7 @@ def test_nothing_is_drawn_under_skip_init(name):
         fill(weight)
 
 
-def test_a_layer_starts_as_pytorchs_rule_says():
+def test_default_initialization_is_pytorchs_kaiming_uniform():
     weight = seeded(lambda _: nn.Conv2d(3, 4, 2).weight, None)
     assert_close(seeded(lambda w: init.kaiming_uniform_(w, 5**0.5), nbt.empty_like(weight)), weight.numpy())
 
@@ -155,7 +155,7 @@ def test_bad_input_changes_nothing(call, error, message):
     assert_same(w, np.ones((3, 2)))
 
 
-def test_beside_pytorch():
+def test_gains_and_dirac_match_pytorch():
     torch = pytest.importorskip("torch")
     for name in ("linear", "conv_transpose2d", "sigmoid", "tanh", "relu", "leaky_relu", "selu"):
         assert init.calculate_gain(name) == pytest.approx(torch.nn.init.calculate_gain(name))

@@ -54,7 +54,7 @@ def test_a_module_cannot_hold_its_owner():
         model.body[0].owner = model
 
 
-def test_a_state_dict_that_does_not_fit_names_every_fault_and_changes_nothing():
+def test_a_mismatched_state_dict_reports_every_problem_and_changes_nothing():
     model, state = Tied(), Tied().state_dict()
     before = values(model)
     del state["gain"], state["body.1.bias"]
@@ -134,7 +134,7 @@ def test_containers():
         nn.Sequential([nn.ReLU()])
 
 
-def test_unused_parameters_go_by_the_graph():
+def test_unused_parameters_are_found_from_the_graph():
     model = Tied()
     model.heads[1](X).sum().backward()
     model.heads[1].bias.requires_grad_(False)
@@ -144,7 +144,7 @@ def test_unused_parameters_go_by_the_graph():
     assert list(nn.unused_parameters(loss, model)) == ["heads.1.weight"]
 
 
-def test_batch_norm_learns_running_moments_and_then_goes_by_them():
+def test_batch_norm_tracks_running_statistics_and_uses_them_in_eval():
     layer = nn.BatchNorm1d(3, momentum=None, dtype=nbt.float64)
     x = X.astype(float)
     layer(x), layer(x + 2)
@@ -169,7 +169,7 @@ def test_new_values_do_not_cut_a_parameter_out_of_its_graphs():
         layer.weight.grad.data = 0
 
 
-def test_loading_does_not_go_by_a_state_dict_that_copies():
+def test_loading_works_when_state_dict_is_overridden_to_copy():
     class Copying(nn.Linear):
         def state_dict(self):
             return copy.deepcopy(super().state_dict())

@@ -25,7 +25,7 @@ def made(**options):
 
 
 def attended(layer, inputs, added):
-    """For one sequence, with these terms `added` to the scores of each head."""
+    """Return the reference attention for one sequence, with the mask `added` to each head's scores."""
     own = {name: x.numpy() for name, x in layer.state_dict().items()}
     matrices = [own.get(f"{name}_proj_weight") for name in "qkv"]
     matrices = np.split(own["in_proj_weight"], 3) if matrices[0] is None else matrices
@@ -56,7 +56,7 @@ def test_causal_self_attention_with_padding(extra, need_weights):
 
 @either_way
 @pytest.mark.parametrize("widths", [(6, 6), (2, 5)])
-def test_cross_attention_with_terms_for_each_head(widths, need_weights):
+def test_cross_attention_with_an_additive_mask_for_each_head(widths, need_weights):
     layer, terms = made(kdim=widths[0], vdim=widths[1]), normal(2, 2, 3, 4)
     inputs = normal(3, 2, 6), normal(4, 2, widths[0], seed=1), normal(4, 2, widths[1], seed=2)
     out, weights = layer(*inputs, PADDING, need_weights, terms.reshape(4, 3, 4), False)
@@ -69,7 +69,7 @@ def test_cross_attention_with_terms_for_each_head(widths, need_weights):
 
 
 @either_way
-def test_a_query_that_may_look_nowhere_gives_the_bias(need_weights):
+def test_a_fully_masked_query_gives_the_bias(need_weights):
     layer, x = made(), tracked(normal(4, 6))
     out = layer(x, x, x, np.ones(4, bool), need_weights)[0]
     assert_same(out, np.tile(layer.out_proj.bias.numpy(), (4, 1)))
@@ -95,7 +95,7 @@ def test_dropout_acts_only_while_training(need_weights):
     assert_close(layer.eval()(x, x, x, None, need_weights)[0], made(bias=False)(x, x, x)[0].numpy())
 
 
-def test_the_projection_out_may_be_any_module():
+def test_the_output_projection_may_be_any_module():
     layer, x = made(), normal(4, 6)
     expected, projection = layer(x, x, x)[0].numpy(), layer.out_proj
     layer.out_proj = nn.Identity()

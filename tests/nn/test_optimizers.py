@@ -41,7 +41,7 @@ def test_adam(kind, path):
     assert_close(x, expected)
 
 
-def test_a_half_parameter_has_float32_state_so_a_zero_gradient_is_no_nan():
+def test_a_half_parameter_has_float32_state_so_a_zero_gradient_gives_no_nan():
     x = tracked([1.0, 1.0], nbt.float16)
     x.grad, optimizer = [0, 1e-4], optim.Adam([x], 0.25)
     optimizer.step()
@@ -74,7 +74,7 @@ def test_bad_settings(make, message):
         make(tracked([1.0]))
 
 
-def test_a_state_dict_that_does_not_fit_names_every_fault_and_changes_nothing():
+def test_a_mismatched_state_dict_reports_every_problem_and_changes_nothing():
     state, x = stepped(optim.Adam, tracked(START)).state_dict(), tracked(START[:3])
     optimizer = optim.Adam([x], 0.5)
     del state["state"][0]["exp_avg"], state["param_groups"][0]["eps"]

@@ -1,4 +1,4 @@
-"""Layers with many options beside PyTorch's, where that is installed, on random choices of those."""
+"""Layers with many options, compared with PyTorch's on random combinations, if it is installed."""
 
 import inspect
 
@@ -155,7 +155,7 @@ def test_interpolate(mode, path):
         ("MultiheadAttention", {"embed_dim": 200, "num_heads": 2, "kdim": 50}),
     ],
 )
-def test_first_weights(name, options):
+def test_default_initialization(name, options):
     nn.manual_seed(0), torch.manual_seed(0)
     for pair in zip(*(getattr(m, name)(**options).parameters() for m in (nn, torch.nn)), strict=True):
         spreads = [np.quantile(abs(x.detach().numpy()), [0.7, 0.95]) for x in pair]

@@ -248,7 +248,7 @@ def test_loading_floats_makes_no_copy_of_them():
     assert peak < model.weight.nbytes // 4
 
 
-def test_a_state_dict_needs_no_count_of_batches():
+def test_a_state_dict_may_omit_num_batches_tracked():
     layer = nn.BatchNorm1d(32)
     layer(X)
     state = {name: x for name, x in nn.BatchNorm1d(32).state_dict().items() if "batches" not in name}
@@ -286,7 +286,7 @@ def test_a_constructor_may_set_weights_that_are_skipped():
     assert weight.sum().item() == 6
 
 
-def test_skipped_weights_load_with_the_type_and_place_they_were_given_since():
+def test_skipped_weights_load_with_the_dtype_and_device_they_were_moved_to():
     with nn.skip_init():
         model = copy.deepcopy(Tiny()).to("cpu:1", nbt.float64)
     model.body.requires_grad_(False)

@@ -79,24 +79,24 @@ def test_derivatives_match_finite_differences():
     assert_gradients(outputs, [normal(6, 1, 3), normal(1, 1, 4), normal(12, 4) / 2], 2)
 
 
-def test_fuse_and_vmap_give_the_plain_results():
+def test_fuse_and_vmap_give_the_eager_results():
     class Subclass(nn.LSTM):
         pass
 
     layer, xs = made(Subclass), nbt.Tensor(normal(2, 6, 3))
 
-    def slope(x):
+    def gradient_of(x):
         return layer(x)[0].sum().gradient(layer.weight_hh_l0)[0]
 
-    fused = nbt.fuse(slope, strict=True)
+    fused = nbt.fuse(gradient_of, strict=True)
     for x in xs:
-        assert_close(fused(x), slope(x).numpy())
+        assert_close(fused(x), gradient_of(x).numpy())
         layer.weight_hh_l0.data = normal(16, 4)
     assert_close(nbt.vmap(lambda x: layer(x)[0])(xs), layer(xs.swapaxes(0, 1))[0].swapaxes(0, 1).numpy())
 
 
 def test_new_lengths_need_no_new_traces(monkeypatch):
-    monkeypatch.setattr(_recurrence, "LONGEST_PIECE", 4)
+    monkeypatch.setattr(_recurrence, "MAX_CHUNK_LENGTH", 4)
     layer = made(nn.GRU, batch_first=True)
 
     def train(length):

@@ -1,4 +1,4 @@
-"""The corners of interpolation, transposed convolution, group norm and `kl_div`."""
+"""Edge cases of interpolation, transposed convolution, group norm and `kl_div`."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Whole runs on handwritten digits, and the dialects that train."""
+"""End-to-end training on handwritten digits, and through the MMEngine and Thinc compatibility layers."""
 
 import logging
 from types import SimpleNamespace
@@ -79,12 +79,12 @@ def test_mmengines_hook_reports_clips_and_steps():
 
 
 def test_thincs_layer_adds_up_its_gradient_and_hands_it_to_sgd():
-    layer, rows, pull = thinc.ParametricAttention(nO=3, hard=True), normal(4, 3), normal(4, 3, seed=1)
+    layer, rows, cotangent = thinc.ParametricAttention(nO=3, hard=True), normal(4, 3), normal(4, 3, seed=1)
     best, before = (rows @ layer.Q).argmax(), layer.Q.copy()
     _, backward = layer.begin_update((rows, np.array([4], np.int32)))
-    slope = rows[best] @ pull[best]
-    np.testing.assert_allclose(backward(pull)[best], pull[best] + slope * layer.Q[:, 0], 1e-5)
-    backward(pull, sgd=lambda weights, gradient, key: np.subtract(weights, gradient, weights))
-    np.testing.assert_allclose((before - layer.Q)[:, 0], 2 * slope * rows[best], 1e-4)
+    grad = rows[best] @ cotangent[best]
+    np.testing.assert_allclose(backward(cotangent)[best], cotangent[best] + grad * layer.Q[:, 0], 1e-5)
+    backward(cotangent, sgd=lambda weights, gradient, key: np.subtract(weights, gradient, weights))
+    np.testing.assert_allclose((before - layer.Q)[:, 0], 2 * grad * rows[best], 1e-4)
     with pytest.raises(ValueError, match="empty"):
         layer((rows, [4, 0]))

@@ -1,4 +1,4 @@
-"""What the layers compute, as functions with PyTorch's names and arguments."""
+"""The functional forms of the layers and losses, with PyTorch's names and arguments."""
 
 from nbtensor._ops.exponential import sigmoid
 from nbtensor._ops.hyperbolic import tanh
@@ -9,15 +9,15 @@ from nbtensor.nn.functional._attention import scaled_dot_product_attention
 from nbtensor.nn.functional._class_losses import cross_entropy, nll_loss
 from nbtensor.nn.functional._convolution import conv1d, conv2d
 from nbtensor.nn.functional._dropout import dropout
-from nbtensor.nn.functional._interpolation import interpolate
-from nbtensor.nn.functional._linear import embedding, linear
-from nbtensor.nn.functional._normalization import batch_norm, group_norm, layer_norm, rms_norm
-from nbtensor.nn.functional._pair_losses import (
+from nbtensor.nn.functional._elementwise_losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
     kl_div,
     mse_loss,
 )
+from nbtensor.nn.functional._interpolation import interpolate
+from nbtensor.nn.functional._linear import embedding, linear
+from nbtensor.nn.functional._normalization import batch_norm, group_norm, layer_norm, rms_norm
 from nbtensor.nn.functional._pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,

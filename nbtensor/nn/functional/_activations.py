@@ -1,4 +1,4 @@
-"""Activations that the core lacks. Each is one pass, and so is its gradient."""
+"""Activation functions. Each runs in one pass over its input, and so does its gradient."""
 
 from __future__ import annotations
 
@@ -13,21 +13,23 @@ from nbtensor._ops.exponential import exp, sigmoid
 from nbtensor._ops.selection import clip, minimum, where
 from nbtensor._ops.signatures import real_floating
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import delivered
+from nbtensor.nn.functional._arguments import maybe_inplace
 
-DENSITY = 1 / math.sqrt(2 * math.pi)
-LINEAR, CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715  # of GELU's approximation, as a sigmoid
+INV_SQRT_2PI = 1 / math.sqrt(2 * math.pi)
+# GELU's tanh approximation equals x * sigmoid(GELU_LINEAR * (x + GELU_CUBIC * x**3)).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715
 
 
 def relu(input: TensorLike, inplace: bool = False) -> Tensor:
-    """Return ``maximum(input, 0)``.
+    """Apply the rectified linear unit, ``maximum(input, 0)``.
 
     Examples
     --------
     >>> nbt.nn.functional.relu([-1.0, 2.0])
     Tensor([0., 2.])
     """
-    return delivered(selection.relu(input), input, inplace)
+    return maybe_inplace(selection.relu(input), input, inplace)
 
 
 _LEAKY_RELU = Elementwise(
@@ -41,14 +43,14 @@ _LEAKY_RELU = Elementwise(
 
 
 def leaky_relu(input: TensorLike, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    """Return `input` where it is positive, and else that times `negative_slope`.
+    """Apply leaky ReLU: `input` where it is positive, and ``negative_slope * input`` elsewhere.
 
     Examples
     --------
     >>> nbt.nn.functional.leaky_relu([-1.0, 2.0])
     Tensor([-0.01,  2.  ])
     """
-    return delivered(_LEAKY_RELU(input, negative_slope), input, inplace)
+    return maybe_inplace(_LEAKY_RELU(input, negative_slope), input, inplace)
 
 
 _ELU = Elementwise(
@@ -62,58 +64,58 @@ _ELU = Elementwise(
 
 
 def elu(input: TensorLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
-    """Return `input` where it is positive, and else ``alpha * (exp(input) - 1)``.
+    """Apply ELU: `input` where it is positive, and ``alpha * (exp(input) - 1)`` elsewhere.
 
     Examples
     --------
     >>> nbt.nn.functional.elu([-100.0, 2.0])
     Tensor([-1.,  2.])
     """
-    return delivered(_ELU(input, alpha), input, inplace)
+    return maybe_inplace(_ELU(input, alpha), input, inplace)
 
 
-def _gate_slope(x: Tensor, inner: Tensor, inner_slope: Any) -> Tensor:
-    """Of `x * sigmoid(inner)`."""
+def _gated_derivative(x: Tensor, inner: Tensor, inner_derivative: Any) -> Tensor:
+    """Return the derivative of ``x * sigmoid(inner)`` with respect to `x`."""
     gate = sigmoid(inner)
-    return gate + x * inner_slope * gate * sigmoid(-inner)
+    return gate + x * inner_derivative * gate * sigmoid(-inner)
 
 
 def _silu_rule(g: Tensor, x: Tensor) -> Tensor:
-    x = clip(x, -1000, 1000)  # or infinity would meet a shut gate
-    return chain(g, _gate_slope(x, x, 1))
+    x = clip(x, -1000, 1000)  # avoids inf * 0
+    return chain(g, _gated_derivative(x, x, 1))
 
 
 _SILU = Elementwise("silu", "chain(sigmoid(x), x)", None, _silu_rule, signature=real_floating)
 
 
 def silu(input: TensorLike, inplace: bool = False) -> Tensor:
-    """Return ``input * sigmoid(input)``.
+    """Apply the sigmoid linear unit (swish), ``input * sigmoid(input)``.
 
     Examples
     --------
     >>> nbt.nn.functional.silu([-nbt.inf, 0.0, 100.0])
     Tensor([  0.,   0., 100.])
     """
-    return delivered(_SILU.unary(input), input, inplace)
+    return maybe_inplace(_SILU.unary(input), input, inplace)
 
 
-def _density(x: Tensor) -> Tensor:
-    return exp(x * x * -0.5) * DENSITY
+def _normal_pdf(x: Tensor) -> Tensor:
+    return exp(x * x * -0.5) * INV_SQRT_2PI
 
 
 def _tanh_gelu_rule(g: Tensor, x: Tensor) -> Tensor:
-    x = clip(x, -25, 25)  # whose cube float16 holds
+    x = clip(x, -25, 25)  # keeps the cube finite in float16
     square = x * x
-    return chain(
-        g, _gate_slope(x, x * (square * (LINEAR * CUBIC) + LINEAR), square * (3 * LINEAR * CUBIC) + LINEAR)
-    )
+    inner = x * (square * (GELU_LINEAR * GELU_CUBIC) + GELU_LINEAR)
+    inner_derivative = square * (3 * GELU_LINEAR * GELU_CUBIC) + GELU_LINEAR
+    return chain(g, _gated_derivative(x, inner, inner_derivative))
 
 
-_GELU_SLOPE = Elementwise(
+_GELU_DERIVATIVE = Elementwise(
     "gelu",
     "gelu_slope(x)",
     None,
-    lambda g, x: chain(g, chain(_density(x), 2 - x * x)),
+    lambda g, x: chain(g, chain(_normal_pdf(x), 2 - x * x)),
     signature=real_floating,
 )
 _GELUS = {
@@ -121,12 +123,12 @@ _GELUS = {
         "gelu",
         "chain(normal_below(x), x)",
         None,
-        lambda g, x: chain(g, _GELU_SLOPE(x)),
+        lambda g, x: chain(g, _GELU_DERIVATIVE(x)),
         signature=real_floating,
     ),
     "tanh": Elementwise(
         "gelu",
-        f"chain(sigmoid(x * fma(x * x, {LINEAR * CUBIC}, {LINEAR})), x)",
+        f"chain(sigmoid(x * fma(x * x, {GELU_LINEAR * GELU_CUBIC}, {GELU_LINEAR})), x)",
         None,
         _tanh_gelu_rule,
         signature=real_floating,
@@ -135,7 +137,9 @@ _GELUS = {
 
 
 def gelu(input: TensorLike, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    """Return `input` times the chance that a normal number is below it, or GPT's formula for that.
+    """Apply the Gaussian error linear unit: `input` times the standard normal CDF of `input`.
+
+    ``approximate="tanh"`` selects the tanh approximation that GPT uses.
 
     Examples
     --------
@@ -148,15 +152,15 @@ def gelu(input: TensorLike, approximate: Literal["none", "tanh"] = "none") -> Te
 
 
 def softplus(input: TensorLike, beta: float = 1.0) -> Tensor:
-    """Return ``log(1 + exp(beta * input)) / beta``, which needs no threshold against overflow.
+    """Apply softplus, ``log(1 + exp(beta * input)) / beta``.
+
+    It does not overflow, so it has no `threshold` argument.
 
     Examples
     --------
     >>> nbt.nn.functional.softplus([0.0, 1000.0], beta=2)
     Tensor([3.4657359e-01, 1.0000000e+03])
     """
-    return (
-        exponential.softplus(input)
-        if beta == 1
-        else exponential.softplus(as_tensor(input, "softplus") * beta) / beta
-    )
+    if beta == 1:
+        return exponential.softplus(input)
+    return exponential.softplus(as_tensor(input, "softplus") * beta) / beta

@@ -17,20 +17,23 @@ from nbtensor._core.tracing import tracing
 from nbtensor._tensor import Tensor
 
 Sizes: TypeAlias = int | Sequence[int]
-Reduction: TypeAlias = Literal["mean", "sum", "none"]
+LossReduction: TypeAlias = Literal["mean", "sum", "none"]
 
 
 def floats(op: str, *values: Any, widen: bool = True) -> tuple[list[Any], DType]:
-    """The values, which may be None, in the type to compute in, and the float type of the result."""
-    if (dtype := shared_float(values)) is not None:
+    """Convert the values to tensors of the compute dtype, and return them with the result's float dtype.
+
+    None stays None. With `widen`, half precision is computed in float32.
+    """
+    if (dtype := common_float_dtype(values)) is not None:
         return [*values], dtype
-    tensors, dtype = given_floats(op, *values)
+    tensors, dtype = uncast_floats(op, *values)
     working = dtypes.computed(dtype) if widen else dtype
-    return [None if x is None else narrowed(x, working) for x in tensors], dtype
+    return [None if x is None else as_type(x, working) for x in tensors], dtype
 
 
-def shared_float(values: Sequence[Any]) -> DType | None:
-    """float32 or float64, if all but None are tensors of that on one device, and so need no conversion."""
+def common_float_dtype(values: Sequence[Any]) -> DType | None:
+    """Return float32 or float64 if all values but None are tensors of that dtype on one device."""
     if not isinstance(first := values[0], Tensor):
         return None
     dtype, device = first._array.dtype, first._device
@@ -40,8 +43,8 @@ def shared_float(values: Sequence[Any]) -> DType | None:
     return dtype if dtype is float32 or dtype is float64 else None
 
 
-def given_floats(op: str, *values: Any) -> tuple[list[Any], DType]:
-    """`floats`, with each value in the type that it has."""
+def uncast_floats(op: str, *values: Any) -> tuple[list[Any], DType]:
+    """Convert the values to tensors without casting them, and return them with the result's float dtype."""
     device = device_of(values)
     tensors = [None if value is None else as_tensor(value, op, device) for value in values]
     given = [x for x in tensors if x is not None]
@@ -52,18 +55,18 @@ def given_floats(op: str, *values: Any) -> tuple[list[Any], DType]:
     return tensors, dtype
 
 
-def narrowed(x: Tensor, dtype: DType) -> Tensor:
+def as_type(x: Tensor, dtype: DType) -> Tensor:
     return x if x._array.dtype == dtype else x.astype(dtype)
 
 
-def sizes(value: Any, count: int, what: str, op: str, least: int = 1) -> Shape:
-    """One integer for each of `count` axes."""
-    if type(value) is int and value >= least:
+def sizes(value: Any, count: int, what: str, op: str, minimum: int = 1) -> Shape:
+    """Validate an integer or a sequence of them, and return one integer for each of `count` axes."""
+    if type(value) is int and value >= minimum:
         return (value,) * count
     given = shapes.as_ints(value, what, op)
-    if len(given) not in (1, count) or min(given) < least:
+    if len(given) not in (1, count) or min(given) < minimum:
         many = "an integer" if count == 1 else f"1 or {count} integers"
-        raise ValueError(f"{op}: {what} must be {many} from {least} on, not {value!r}")
+        raise ValueError(f"{op}: {what} must be {many} of at least {minimum}, not {value!r}")
     return given * (count // len(given))
 
 
@@ -82,20 +85,24 @@ def require_images(x: Tensor, axes: int, op: str) -> None:
     if x._array.ndim not in (axes + 1, axes + 2):
         spatial = "length" if axes == 1 else "height, width"
         raise ValueError(
-            f"{op}: the input must be (batch, channels, {spatial}), or one of those, not {x.shape}"
+            f"{op}: the input must have shape (batch, channels, {spatial}), with or without the batch axis, "
+            f"not {x.shape}"
         )
 
 
-def are_below(indices: Tensor, count: int) -> bool:
-    """Whether a look at these on the host shows int64 from 0 up to `count`. There must be some."""
+def known_in_range(indices: Tensor, count: int) -> bool:
+    """Return whether non-empty `indices` are all in ``[0, count)``, as a fast path for int64 on the CPU.
+
+    False means only that the caller must do the general check.
+    """
     array = indices._array
     if type(array) is not np.ndarray or array.dtype != int64 or tracing() is not None:
         return False
-    return bool(np.maximum.reduce(array.view(uint64), None) < count)  # negative ones are then the greatest
+    return bool(np.maximum.reduce(array.view(uint64), None) < count)  # negatives wrap to the largest values
 
 
-def delivered(result: Tensor, x: Any, inplace: bool) -> Tensor:
-    """With `inplace`, `x` with the result stored in it."""
+def maybe_inplace(result: Tensor, x: Any, inplace: bool) -> Tensor:
+    """Return `result`, or with `inplace`, store it in `x` and return that."""
     if not inplace:
         return result
     if not isinstance(x, Tensor):
@@ -106,4 +113,4 @@ def delivered(result: Tensor, x: Any, inplace: bool) -> Tensor:
 def reduced(losses: Tensor, reduction: str, dtype: DType, op: str) -> Tensor:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"{op}: reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
-    return narrowed(losses if reduction == "none" else getattr(losses, reduction)(), dtype)
+    return as_type(losses if reduction == "none" else getattr(losses, reduction)(), dtype)

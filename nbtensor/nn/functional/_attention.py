@@ -15,8 +15,8 @@ from nbtensor._core.tracing import tracing
 from nbtensor._kernels.scalar.attention import Settings
 from nbtensor._ops.views import moveaxis
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import floats, fraction, narrowed
-from nbtensor.nn.functional._blocked_attention import ATTENTION, composed
+from nbtensor.nn.functional._arguments import as_type, floats, fraction
+from nbtensor.nn.functional._blocked_attention import ATTENTION, unfused_attention
 from nbtensor.nn.functional._dropout import new_seed
 
 _OP = "scaled_dot_product_attention"
@@ -33,30 +33,33 @@ def scaled_dot_product_attention(
     scale: float | Tensor | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Return ``softmax(query @ key.mT * scale) @ value``, for (..., length, width).
+    """Compute scaled dot-product attention, ``softmax(query @ key.mT * scale) @ value``.
 
-    The scores are never held, so the memory for this and for its gradient is linear in the lengths. They are
-    held for the gradient of a mask, in forward mode, and for second derivatives.
+    The inputs have shape (..., length, features). As in FlashAttention, the scores are never materialized, so
+    memory is linear in the sequence lengths for both the result and its gradient. The exceptions are the
+    gradient of a mask, forward mode, and second derivatives.
 
     Parameters
     ----------
     attn_mask
-        Of (..., queries, keys): true where a query may look, or floats to add to the scores. A query that may
-        look nowhere gives zeros. NaN or infinity in a key or value reaches neither the result nor the
-        gradient of a query that may not look at it.
+        A mask that broadcasts to (..., queries, keys). A boolean mask is True where attention is allowed, and
+        a float mask is added to the scores. A fully masked query gives zeros. NaN or infinity in a masked key
+        or value reaches neither the result nor the gradient of that query.
     dropout_p
-        The chance that a weight is dropped, whether in training or not. `nn.manual_seed` repeats the draws.
+        The dropout probability on the attention weights. It applies even outside training, and is seeded by
+        `nn.manual_seed`.
     is_causal
-        Also, query `i` looks only at keys up to `i`.
+        Apply a causal mask too, so that query `i` attends only to keys up to `i`.
     scale
-        By default one over the root of the width.
+        The factor on the scores. The default is ``1 / sqrt(features)``.
     enable_gqa
-        Neighbouring heads of `query`, on the third axis from the end, share one of `key` and `value`.
+        Enable grouped-query attention: consecutive heads of `query`, on axis -3, share one head of `key` and
+        `value`.
 
     Notes
     -----
-    If the heads of `query` lie side by side in memory, as after ``reshape(batch, length, heads, -1)`` and
-    ``swapaxes(1, 2)``, so do those of the result, which then joins them again with no copy.
+    If the heads of `query` are interleaved in memory, as after ``reshape(batch, length, heads, -1)`` and
+    ``swapaxes(1, 2)``, the result has the same layout, so merging its heads again needs no copy.
 
     Examples
     --------
@@ -67,7 +70,7 @@ def scaled_dot_product_attention(
     """
     q, k, v, dtype = _operands(query, key, value)
     if (
-        min(q.ndim, k.ndim, v.ndim) < 2 + enable_gqa
+        min(q.ndim, k.ndim, v.ndim) < (3 if enable_gqa else 2)
         or q.shape[-1] != k.shape[-1]
         or k.shape[-2] != v.shape[-2]
     ):
@@ -80,7 +83,7 @@ def scaled_dot_product_attention(
     if scale is None:
         scale = 1 / math.sqrt(max(1, q.shape[-1]))
     elif not isinstance(scale, numbers.Real):
-        q, scale = narrowed(q * scale, q.dtype), 1.0
+        q, scale = as_type(q * scale, q.dtype), 1.0
     stacks = [(*x.shape[:-3], q.shape[-3]) if enable_gqa else x.shape[:-2] for x in (q, k, v)]
     rank = len(shapes.broadcast(_OP, *stacks)) + 2
     scores = *shapes.broadcast(_OP, *stacks[:2]), q.shape[-2], k.shape[-2]
@@ -93,25 +96,25 @@ def scaled_dot_product_attention(
     if q.size and k.size and v.size:
         out = apply_several(ATTENTION, *inputs, settings=settings)[0]
     else:
-        out = composed(*inputs, settings=settings)
+        out = unfused_attention(*inputs, settings=settings)
     if out.dtype != dtype or (out.requires_grad and tracing() is not None):
         out = out.astype(dtype)  # a copy, since the caller may write to it after a fused call has saved it
     return out if settings.axis == -2 else moveaxis(out, settings.axis, -2)
 
 
 def _operands(*given: Any) -> tuple[Tensor, Tensor, Tensor, DType]:
-    """In the type to compute in, but for keys and values of half precision, and the type of the result."""
+    """Return the operands in the compute dtype, and the result's dtype. Half keys and values stay half."""
     device = device_of(given)
     q, k, v = (as_tensor(x, _OP, device) for x in given)
     if dtypes.is_half(k.dtype) and k.dtype == v.dtype and q.dtype in (k.dtype, dtypes.float32):
         common_device([q, k, v], _OP)
-        return narrowed(q, dtypes.float32), k, v, q.dtype
+        return as_type(q, dtypes.float32), k, v, q.dtype
     (q, k, v), dtype = floats(_OP, q, k, v)
     return q, k, v, dtype
 
 
 def _grouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """The kernels take one size of group, so keys and values with two are repeated until they agree."""
+    """Repeat the heads of `k` and `v` until their counts agree, since the kernels take one group size."""
     heads = k.shape[-3], v.shape[-3]
     if any(not count or q.shape[-3] % count for count in heads):
         raise ValueError(f"{_OP}: the heads of {k.shape} and {v.shape} must divide those of {q.shape}")
@@ -131,6 +134,6 @@ def _mask(given: TensorLike, q: Tensor, scores: Shape) -> Tensor:
 
 
 def _axis_of_queries(q: Tensor) -> int:
-    """In the result's memory. Heads that were split from one row of `q` can be joined again with no copy."""
+    """Return the queries' axis in the result's memory: -3 if the heads of `q` are interleaved, else -2."""
     is_split = q.ndim > 2 and min(q.shape[-3:-1]) > 1 and 0 < q._array.strides[-3] < q._array.strides[-2]
     return -3 if is_split else -2

@@ -1,7 +1,7 @@
-"""Attention and its gradient as primitives, whose kernels go block by block and never hold the scores.
+"""Attention and its gradient as primitives, whose blockwise kernels never materialize the scores.
 
-Queries, keys and values have one rank. The `extras` are the mask, if any, and then dropout's seed, if any.
-Other derivatives are those of `composed`, which does hold the scores.
+Queries, keys and values have the same rank. The `extras` are the mask, if any, and then the dropout seed, if
+any. Other derivatives come from `unfused_attention`, which does materialize the scores.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from nbtensor._ops.softmax import softmax
 from nbtensor._ops.views import broadcast_to, moveaxis
 from nbtensor._tensor import Tensor
 from nbtensor.autograd._transforms import vjp
-from nbtensor.nn.functional._arguments import narrowed
+from nbtensor.nn.functional._arguments import as_type
 from nbtensor.nn.functional._dropout import seeded_dropout
 from nbtensor.nn.functional._masked_products import scores_of, weighted_sum
 
@@ -32,33 +32,36 @@ def _mask_and_seed(extras: Sequence[Any], settings: Settings) -> tuple[Any, Any]
     return mask, extras[-1] if settings.dropout else None
 
 
-def composed(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor, settings: Settings) -> Tensor:
-    """`ATTENTION`, in tensor ops."""
-    (mask, seed), heads = _mask_and_seed(extras, settings), stack_of(q, k, v)[-1:]
+def unfused_attention(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor, settings: Settings) -> Tensor:
+    """Compute `ATTENTION` with ordinary tensor ops."""
+    mask, seed = _mask_and_seed(extras, settings)
+    heads = stack_of(q, k, v)[-1:]
     k, v = (
         x.repeat(heads[0] // x.shape[-3], -3) if heads and 1 < x.shape[-3] < heads[0] else x for x in (k, v)
     )
-    scores, seen = scores_of(q * settings.scale, narrowed(k, q.dtype)), mask
+    scores = scores_of(q * settings.scale, as_type(k, q.dtype))
+    allowed = mask
     if mask is not None and mask.dtype.kind != "b":
-        scores, seen = scores + narrowed(mask, q.dtype), narrowed(mask, q.dtype) != -math.inf
+        scores = scores + as_type(mask, q.dtype)
+        allowed = as_type(mask, q.dtype) != -math.inf
     if settings.is_causal:
-        earlier = arange(k.shape[-2], device=q.device) <= arange(q.shape[-2], device=q.device)[:, None]
-        seen = earlier if seen is None else seen & earlier
-    if seen is None:
+        causal = arange(k.shape[-2], device=q.device) <= arange(q.shape[-2], device=q.device)[:, None]
+        allowed = causal if allowed is None else allowed & causal
+    if allowed is None:
         weights = softmax(scores)
     else:
-        hidden = where(seen.any(-1, keepdims=True), -math.inf, 0.0)  # a whole row of -inf would give NaN
-        weights = where(seen, softmax(where(seen, scores, narrowed(hidden, q.dtype))), 0)
-    if seed is not None:  # the inputs may have been broadcast since the scores were numbered
+        fill = where(allowed.any(-1, keepdims=True), -math.inf, 0.0)  # a whole row of -inf would give NaN
+        weights = where(allowed, softmax(where(allowed, scores, as_type(fill, q.dtype))), 0)
+    if seed is not None:  # the mask has the original scores' shape, though the inputs may now be broadcast
         kept = seeded_dropout(ones(settings.scores, q.dtype, device=q.device), seed, settings.dropout)
         weights = chain(kept, weights)
-    return moveaxis(weighted_sum(weights, narrowed(v, q.dtype)), -2, settings.axis)
+    return moveaxis(weighted_sum(weights, as_type(v, q.dtype)), -2, settings.axis)
 
 
-def _pulled_back(
+def _vjp_at(
     function: Callable[..., Any], inputs: Sequence[Tensor], positions: Sequence[int], cotangent: Any
 ) -> list[Tensor]:
-    """The gradients of the `inputs` at `positions`."""
+    """Return the vector-Jacobian product of `function` with respect to the `inputs` at `positions`."""
 
     def of_chosen(*chosen: Tensor) -> Any:
         given = dict(zip(positions, chosen, strict=True))
@@ -72,28 +75,31 @@ def _rule(
     settings: Settings, positions: tuple[int, ...],
 ) -> list[Tensor]:  # fmt: skip
     if max(positions) > 2:  # the gradient of a mask is that of the scores
-        return _pulled_back(functools.partial(composed, settings=settings), [q, k, v, *extras], positions, g)
+        return _vjp_at(
+            functools.partial(unfused_attention, settings=settings), [q, k, v, *extras], positions, g
+        )
     found = apply_several(_GRADIENT, q, k, v, g, attended, sums, *extras, settings=settings)
     return [found[position] for position in positions]
 
 
-def _second_rule(
+def _second_order_rule(
     cotangents: list[Any], q: Tensor, k: Tensor, v: Tensor, g: Tensor, extras: list[Tensor],
     settings: Settings, positions: tuple[int, ...],
 ) -> list[Tensor]:  # fmt: skip
-    """`attended` and `sums` only spare the kernel work, so their share goes straight to the inputs."""
+    """Differentiate the gradient. `attended` and `sums` are only caches, so they get no cotangent."""
     wanted = [position for position in range(3) if cotangents[position] is not None]
 
     def gradients(q: Tensor, k: Tensor, v: Tensor, g: Tensor, *extras: Tensor) -> list[Tensor]:
         types = gradient_types(q, k, v, settings=settings)
-        spread = [
-            broadcast_to(narrowed(x, dtype), shape)
-            for x, (shape, dtype) in zip((q, k, v), types, strict=True)
+        broadcast = [
+            broadcast_to(as_type(x, dtype), shape) for x, (shape, dtype) in zip((q, k, v), types, strict=True)
         ]
-        return _pulled_back(functools.partial(composed, settings=settings), [*spread, *extras], wanted, g)
+        return _vjp_at(
+            functools.partial(unfused_attention, settings=settings), [*broadcast, *extras], wanted, g
+        )
 
     places = [min(position, 4) for position in positions]  # the mask follows `g` here
-    return _pulled_back(gradients, [q, k, v, g, *extras], places, [cotangents[n] for n in wanted])
+    return _vjp_at(gradients, [q, k, v, g, *extras], places, [cotangents[n] for n in wanted])
 
 
 def _attend(kernels: Any, q: Array, k: Array, v: Array, *extras: Array, settings: Settings) -> Any:
@@ -123,10 +129,10 @@ ATTENTION = Primitive(
 _GRADIENT = Primitive(
     "attention_gradient",
     _gradients,
-    *[_second_rule] * 4,
+    *[_second_order_rule] * 4,
     None,
     None,
-    _second_rule,
+    _second_order_rule,
     results=...,
     stacks=True,
     shape=gradient_types,

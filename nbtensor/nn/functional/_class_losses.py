@@ -1,4 +1,4 @@
-"""Losses over classes. `reduction` is "mean", "sum", or "none" for the loss of each sample."""
+"""Classification losses: cross-entropy and negative log-likelihood."""
 
 from __future__ import annotations
 
@@ -26,71 +26,75 @@ from nbtensor._ops.selection import where
 from nbtensor._ops.softmax import log_softmax, softmax, traced_peak_and_sum
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import (
-    Reduction,
-    are_below,
+    LossReduction,
+    as_type,
+    common_float_dtype,
     floats,
     fraction,
-    narrowed,
+    known_in_range,
     reduced,
     require_shape,
-    shared_float,
 )
 
 
-def _surprise_of(dtype: dtypes.DType) -> Program:
+def _nll_program(dtype: dtypes.DType) -> Program:
     return named("np.float64(peak) - x + rest", dtype, x=dtype, peak=dtype, rest=float64)
 
 
-def _surprise(kernels: Any, x: Array, chosen: Array, labels: Array) -> tuple[Array, ...]:
+def _negative_log_likelihood(kernels: Any, x: Array, chosen: Array, labels: Array) -> tuple[Array, ...]:
     parts = kernels.softmax.peak_and_log_sum(x, (1,))
-    return kernels.elementwise.evaluate(_surprise_of(x.dtype), [chosen, *parts]), *parts
+    return kernels.elementwise.evaluate(_nll_program(x.dtype), [chosen, *parts]), *parts
 
 
-def _traced_surprise(trace: Any, x: Tensor, chosen: Tensor, labels: Tensor) -> list[Tensor] | None:
+def _traced_nll(trace: Any, x: Tensor, chosen: Tensor, labels: Tensor) -> list[Tensor] | None:
     if trace.is_large(x):
         return None
     parts = traced_peak_and_sum(trace, x, (1,), "log(x)", float64)[:2]
-    return [trace.evaluate(_surprise_of(x.dtype), [chosen, *parts]), *parts]
+    return [trace.evaluate(_nll_program(x.dtype), [chosen, *parts]), *parts]
 
 
-def _surprise_rule(g: Tensor, x: Tensor, labels: Tensor, peaks: Tensor, logs: Tensor) -> Tensor:
+def _nll_rule(g: Tensor, x: Tensor, labels: Tensor, maxima: Tensor, logs: Tensor) -> Tensor:
     classes = wrap(targets.arange(x.shape[1], x.device).reshape((-1, *[1] * (x.ndim - 2))), x.device)
     if is_recording():
         return chain(g, softmax(x, 1) - (classes == labels))
-    slope = "chain(g, exp_nonpositive(x - peak - rest) - like(x, k == label))"
-    program = named(slope, x.dtype, x=x.dtype, g=x.dtype, peak=x.dtype, rest=x.dtype, k=int64, label=int64)
-    return evaluated(program, x, g, peaks, narrowed(logs, x.dtype), classes, labels)
+    gradient = "chain(g, exp_nonpositive(x - peak - rest) - like(x, k == label))"
+    program = named(gradient, x.dtype, x=x.dtype, g=x.dtype, peak=x.dtype, rest=x.dtype, k=int64, label=int64)
+    return evaluated(program, x, g, maxima, as_type(logs, x.dtype), classes, labels)
 
 
-# Minus `log_softmax` at the labels. The last two inputs are untracked, and have size 1 along the classes.
-_SURPRISE = Primitive(
+# The negative `log_softmax` at the labels. The last two inputs need no gradient, and have size 1 along the
+# class axis.
+_NEGATIVE_LOG_LIKELIHOOD = Primitive(
     "cross_entropy",
-    _surprise,
-    _surprise_rule,
-    results=("losses", "peaks", "logs"),
+    _negative_log_likelihood,
+    _nll_rule,
+    results=("losses", "maxima", "logs"),
     auxiliary=True,
     shape=lambda x, chosen, labels: [(chosen.shape, dtype) for dtype in (x.dtype, x.dtype, float64)],
-    lowering=_traced_surprise,
+    lowering=_traced_nll,
 )
 
 
-def _total(kernels: Any, x: Array, labels: Array, *, divisor: int) -> tuple[Array, ...]:
+def _summed_loss(kernels: Any, x: Array, labels: Array, *, divisor: int) -> tuple[Array, ...]:
     losses, *saved = kernels.cross_entropy.losses(x, labels)
     return quiet().run(lambda: np.array(np.add.reduce(losses) / divisor, x.dtype)), *saved
 
 
-def _total_rule(g: Tensor, x: Tensor, parts: Tensor, kept: Tensor, divisor: int) -> Tensor:
+def _summed_loss_rule(g: Tensor, x: Tensor, parts: Tensor, kept: Tensor, divisor: int) -> Tensor:
     if is_recording() or tracing() is not None or not x._array.flags.c_contiguous:
         return chain(g / divisor, softmax(x, 1) - (arange(x.shape[1]) == kept[:, None]))
     return wrap(cpu.cross_entropy.gradient(x._array, parts._array, kept._array, g._array, divisor), CPU)
 
 
-# The usual case on the host as one op: the sum over a matrix of scores, with labels that all count 1.
-_TOTAL = Primitive("cross_entropy", _total, _total_rule, results=("total", "parts", "kept"), auxiliary=True)
+# The fast path on the CPU, as one op: the summed loss of a matrix of logits, with no weights or ignored
+# labels.
+_SUMMED_LOSS = Primitive(
+    "cross_entropy", _summed_loss, _summed_loss_rule, results=("total", "parts", "kept"), auxiliary=True
+)
 
 
-def _is_usual(x: Any, labels: Any, ignore_index: int) -> bool:
-    if shared_float([x]) is None or not isinstance(labels, Tensor) or x._device is not CPU:
+def _fits_fast_path(x: Any, labels: Any, ignore_index: int) -> bool:
+    if common_float_dtype([x]) is None or not isinstance(labels, Tensor) or x._device is not CPU:
         return False
     scores, given = x._array, labels._array
     if (
@@ -100,7 +104,7 @@ def _is_usual(x: Any, labels: Any, ignore_index: int) -> bool:
         or 0 <= ignore_index < scores.shape[1]
     ):
         return False
-    return are_below(labels, scores.shape[1]) and scores.flags.c_contiguous and given.flags.c_contiguous
+    return known_in_range(labels, scores.shape[1]) and scores.flags.c_contiguous and given.flags.c_contiguous
 
 
 def cross_entropy(
@@ -109,54 +113,64 @@ def cross_entropy(
     weight: TensorLike | None = None,
     *,
     ignore_index: int = -100,
-    reduction: Reduction = "mean",
+    reduction: LossReduction = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """Return minus `log_softmax` of the scores (batch, classes, ...) at the right classes.
+    """Return the cross-entropy loss between logits and targets.
 
     Parameters
     ----------
+    input
+        Unnormalized logits, of shape (batch, classes, ...) or (classes,).
     target
-        Integer labels in the shape (batch, ...), or probabilities in that of `input`.
+        Class indices of shape (batch, ...), or class probabilities with the shape of `input`.
     weight
-        Of each class. The mean over labels divides by the sum of their weights.
+        A weight for each class. With class indices, the mean divides by the sum of their weights.
     ignore_index
-        A label that counts for nothing. If all are ignored, the mean is NaN and the gradient zero.
+        A target value that adds nothing to the loss. If all are ignored, the mean is NaN and the gradient
+        zero.
+    reduction
+        "mean", "sum", or "none" for the loss of each sample.
     label_smoothing
-        This share of each target is spread evenly over the classes.
+        The fraction of each target that is spread uniformly over the classes.
 
     Examples
     --------
     >>> nbt.nn.functional.cross_entropy([[0.0, 0.0], [1000.0, 0.0]], [0, 1], reduction="none")
     Tensor([6.93147181e-01, 1.00000000e+03])
     """
-    op, smoothing = "cross_entropy", fraction(label_smoothing, "label_smoothing", "cross_entropy")
+    op = "cross_entropy"
+    smoothing = fraction(label_smoothing, "label_smoothing", op)
     if (
         weight is None
         and not smoothing
         and reduction in ("mean", "sum")
-        and _is_usual(input, target, ignore_index)
+        and _fits_fast_path(input, target, ignore_index)
     ):
         pair: Any = input, target
-        return apply_several(_TOTAL, *pair, divisor=len(pair[0]._array) if reduction == "mean" else 1)[0]
+        return apply_several(_SUMMED_LOSS, *pair, divisor=len(pair[0]._array) if reduction == "mean" else 1)[
+            0
+        ]
     samples = _Samples(op, input, target, weight, reduction)
     x, weights = samples.x, samples.class_weights
     if dtypes.is_float(samples.target.dtype) and samples.target.shape == x.shape:
-        shares = narrowed(samples.target, x.dtype) * (1 - smoothing) + smoothing / x.shape[1]
-        return samples.reduced(-chain(shares * weights, log_softmax(x, 1)).sum(1))
-    labels, counts = samples.labelled(ignore_index)
+        probabilities = as_type(samples.target, x.dtype) * (1 - smoothing) + smoothing / x.shape[1]
+        return samples.reduced(-chain(probabilities * weights, log_softmax(x, 1)).sum(1))
+    labels, sample_weights = samples.labels_and_weights(ignore_index)
     if x.size:
-        losses = apply_several(_SURPRISE, x, gather_along(x.detach(), labels, 1), labels)[0]
-        if counts is None and not smoothing and reduction != "none":  # so the spare axis does no harm
+        losses = apply_several(_NEGATIVE_LOG_LIKELIHOOD, x, gather_along(x.detach(), labels, 1), labels)[0]
+        if (
+            sample_weights is None and not smoothing and reduction != "none"
+        ):  # the size-1 class axis is reduced away
             return samples.reduced(losses)
         losses = losses[:, 0]
     else:
         losses = x.sum(1)
-    losses = _counted(losses, counts)
+    losses = _weighted(losses, sample_weights)
     if smoothing:
-        spread = -chain(weights, log_softmax(x, 1)).mean(1) * smoothing
-        losses = losses * (1 - smoothing) + where(samples.target == ignore_index, 0, spread)
-    return samples.reduced(losses, counts)
+        uniform_loss = -chain(weights, log_softmax(x, 1)).mean(1) * smoothing
+        losses = losses * (1 - smoothing) + where(samples.target == ignore_index, 0, uniform_loss)
+    return samples.reduced(losses, sample_weights)
 
 
 def nll_loss(
@@ -165,9 +179,12 @@ def nll_loss(
     weight: TensorLike | None = None,
     *,
     ignore_index: int = -100,
-    reduction: Reduction = "mean",
+    reduction: LossReduction = "mean",
 ) -> Tensor:
-    """Return `cross_entropy` with integer labels, for an `input` that is already a `log_softmax`.
+    """Return the negative log-likelihood loss.
+
+    `input` holds log-probabilities, such as the result of `log_softmax`, and `target` holds class indices.
+    The other parameters are those of `cross_entropy`.
 
     Examples
     --------
@@ -175,39 +192,39 @@ def nll_loss(
     Tensor(3.)
     """
     samples = _Samples("nll_loss", input, target, weight, reduction)
-    labels, counts = samples.labelled(ignore_index)
+    labels, sample_weights = samples.labels_and_weights(ignore_index)
     losses = -gather_along(samples.x, labels, 1)[:, 0]
-    return samples.reduced(_counted(losses, counts), counts)
+    return samples.reduced(_weighted(losses, sample_weights), sample_weights)
 
 
-def _counted(losses: Tensor, counts: Tensor | None) -> Tensor:
-    return losses if counts is None else where(counts == 0, 0, losses) * counts
+def _weighted(losses: Tensor, sample_weights: Tensor | None) -> Tensor:
+    return losses if sample_weights is None else where(sample_weights == 0, 0, losses) * sample_weights
 
 
 class _Samples:
-    """The checked arguments of a loss over classes. A lone sample becomes a batch."""
+    """The validated arguments of a classification loss. An unbatched sample becomes a batch of one."""
 
     def __init__(self, op: str, input: Any, target: Any, weight: Any, reduction: str) -> None:
         (x,), self.dtype = floats(op, as_tensor(input, op, device_of((target, weight))))
-        self.op, self.reduction, self.lone = op, reduction, x.ndim == 1
+        self.op, self.reduction, self.is_unbatched = op, reduction, x.ndim == 1
         target = as_tensor(target, op, x.device)
-        self.x, self.target = (x[None], target[None]) if self.lone else (x, target)
+        self.x, self.target = (x[None], target[None]) if self.is_unbatched else (x, target)
         if not x.ndim or not self.x.shape[1]:
             raise ValueError(f"{op}: the input must be (batch, classes, ...), not of shape {x.shape}")
-        self.weight = None if weight is None else narrowed(as_tensor(weight, op, x.device), x.dtype)
+        self.weight = None if weight is None else as_type(as_tensor(weight, op, x.device), x.dtype)
         require_shape(self.weight, self.x.shape[1:2], "the weight", op)
-        common_device([x, target, *[self.weight] * (self.weight is not None)], op)  # type: ignore[list-item]
+        common_device([x, target] if self.weight is None else [x, target, self.weight], op)
         self.class_weights = 1.0 if self.weight is None else self.weight.reshape(-1, *[1] * (x.ndim - 2))
 
-    def labelled(self, ignore_index: int) -> tuple[Tensor, Tensor | None]:
-        """Labels in range, with an axis for the classes, and what each counts for, unless all count 1."""
+    def labels_and_weights(self, ignore_index: int) -> tuple[Tensor, Tensor | None]:
+        """Return the validated labels with a class axis, and each one's weight, or None if all weigh 1."""
         x, op = self.x, self.op
         if self.target.size and self.target.dtype.kind not in "iu":
             raise TypeError(f"{op}: labels for shape {x.shape} must be integers, not {self.target.dtype}")
         require_shape(
             self.target, x.shape[:1] + x.shape[2:], f"for scores of shape {x.shape}, the labels", op
         )
-        given = narrowed(self.target, int64)
+        given = as_type(self.target, int64)
         plain = self.weight is None and given.size and not 0 <= ignore_index < x.shape[1]
         # As unsigned integers, negative labels are the greatest.
         if (
@@ -225,11 +242,11 @@ class _Samples:
             raise IndexError(f"{op}: label {first} is not among the {classes} classes")
 
         check((labels < 0) | (labels >= classes), report, labels)
-        return labels[:, None], counted.astype(x.dtype) if self.weight is None else self.weight[
-            labels
-        ] * counted
+        if self.weight is None:
+            return labels[:, None], counted.astype(x.dtype)
+        return labels[:, None], self.weight[labels] * counted
 
-    def reduced(self, losses: Tensor, counts: Tensor | None = None) -> Tensor:
-        if self.reduction == "mean" and counts is not None:
-            return narrowed(losses.sum() / counts.sum(), self.dtype)
-        return reduced(losses[0] if self.lone else losses, self.reduction, self.dtype, self.op)
+    def reduced(self, losses: Tensor, sample_weights: Tensor | None = None) -> Tensor:
+        if self.reduction == "mean" and sample_weights is not None:
+            return as_type(losses.sum() / sample_weights.sum(), self.dtype)
+        return reduced(losses[0] if self.is_unbatched else losses, self.reduction, self.dtype, self.op)

@@ -1,4 +1,4 @@
-"""Convolution, and its two gradients. The three are each other's derivatives, so any order works."""
+"""Convolution and its two gradients. Each one's derivatives are the other two, so any order works."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike
 from nbtensor._kernels.layout import Window
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import Sizes, floats, narrowed, require_images, require_shape, sizes
+from nbtensor.nn.functional._arguments import Sizes, as_type, floats, require_images, require_shape, sizes
 
 Padding: TypeAlias = Sizes | Literal["valid", "same"]
 Windows: TypeAlias = tuple[Window, Window]
@@ -25,7 +25,8 @@ def _grouped(weight: Array, groups: int) -> Array:
     return weight.reshape((groups, len(weight) // groups, *weight.shape[1:]))
 
 
-def _cleared(kernels: Any, out: Array, *bias: Array) -> Array:
+def _fill_with_bias(kernels: Any, out: Array, *bias: Array) -> Array:
+    """Fill `out` with the bias or with zeros, which is the convolution of an empty input."""
     return kernels.elementwise.assign(out, bias[0][:, None, None] if bias else np.zeros((), out.dtype))
 
 
@@ -36,25 +37,27 @@ def _forward(
     if out.size and x.size:
         kernels.convolution.correlate(x, _grouped(weight, groups), bias[0] if bias else None, windows, out)
         return out
-    return _cleared(kernels, out, *bias)
+    return _fill_with_bias(kernels, out, *bias)
 
 
-def _to_input(
-    kernels: Any, pull: Array, weight: Array, *bias: Array, windows: Windows, groups: int, shape: Shape
+def _input_gradient(
+    kernels: Any, cotangent: Array, weight: Array, *bias: Array, windows: Windows, groups: int, shape: Shape
 ) -> Array:
-    out = targets.empty(shape, pull.dtype, pull.device)
-    if not (out.size and pull.size):
-        return _cleared(kernels, out, *bias)
+    out = targets.empty(shape, cotangent.dtype, cotangent.device)
+    if not (out.size and cotangent.size):
+        return _fill_with_bias(kernels, out, *bias)
     kernels.convolution.correlate_transposed(
-        pull, _grouped(weight, groups), bias[0] if bias else None, windows, out
+        cotangent, _grouped(weight, groups), bias[0] if bias else None, windows, out
     )
     return out
 
 
-def _to_weight(kernels: Any, x: Array, pull: Array, *, windows: Windows, groups: int, shape: Shape) -> Array:
-    if not (x.size and pull.size):
-        return _cleared(kernels, targets.empty(shape, x.dtype, x.device))
-    return kernels.convolution.weight_gradient(x, pull, windows, groups).reshape(shape)
+def _weight_gradient(
+    kernels: Any, x: Array, cotangent: Array, *, windows: Windows, groups: int, shape: Shape
+) -> Array:
+    if not (x.size and cotangent.size):
+        return _fill_with_bias(kernels, targets.empty(shape, x.dtype, x.device))
+    return kernels.convolution.weight_gradient(x, cotangent, windows, groups).reshape(shape)
 
 
 def _apply(primitive: Primitive, a: Tensor, b: Tensor, windows: Windows, groups: int, shape: Shape) -> Tensor:
@@ -65,27 +68,31 @@ def _shape(x: Array, *_: Array, shape: Shape, **__: Any) -> tuple[Shape, np.dtyp
     return shape, x.dtype
 
 
-_FORWARD: Primitive = Primitive(
+_CONVOLUTION: Primitive = Primitive(
     "conv",
     _forward,
-    lambda g, weight, windows, groups, shapes: _apply(TO_INPUT, g, weight, windows, groups, shapes[0]),
-    lambda g, x, windows, groups, shapes: _apply(_TO_WEIGHT, x, g, windows, groups, shapes[1]),
+    lambda g, weight, windows, groups, shapes: _apply(INPUT_GRADIENT, g, weight, windows, groups, shapes[0]),
+    lambda g, x, windows, groups, shapes: _apply(_WEIGHT_GRADIENT, x, g, windows, groups, shapes[1]),
     lambda g: g.sum((0, 2, 3)),
     shape=_shape,
 )
-TO_INPUT: Primitive = Primitive(
+INPUT_GRADIENT: Primitive = Primitive(
     "conv",
-    _to_input,
-    lambda g, weight, windows, groups, shapes: _apply(_FORWARD, g, weight, windows, groups, shapes[0]),
-    lambda g, pull, windows, groups, shapes: _apply(_TO_WEIGHT, g, pull, windows, groups, shapes[1]),
+    _input_gradient,
+    lambda g, weight, windows, groups, shapes: _apply(_CONVOLUTION, g, weight, windows, groups, shapes[0]),
+    lambda g, cotangent, windows, groups, shapes: _apply(
+        _WEIGHT_GRADIENT, g, cotangent, windows, groups, shapes[1]
+    ),
     lambda g: g.sum((0, 2, 3)),
     shape=_shape,
 )
-_TO_WEIGHT: Primitive = Primitive(
+_WEIGHT_GRADIENT: Primitive = Primitive(
     "conv",
-    _to_weight,
-    lambda g, pull, windows, groups, shapes: _apply(TO_INPUT, pull, g, windows, groups, shapes[0]),
-    lambda g, x, windows, groups, shapes: _apply(_FORWARD, x, g, windows, groups, shapes[1]),
+    _weight_gradient,
+    lambda g, cotangent, windows, groups, shapes: _apply(
+        INPUT_GRADIENT, cotangent, g, windows, groups, shapes[0]
+    ),
+    lambda g, x, windows, groups, shapes: _apply(_CONVOLUTION, x, g, windows, groups, shapes[1]),
     shape=_shape,
 )
 
@@ -99,14 +106,17 @@ def conv1d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Return `conv2d` of sequences (batch, channels, length), with a `weight` of three axes.
+    """Apply a 1-D convolution to an input of shape (batch, channels, length).
+
+    `weight` has shape (out_channels, in_channels / groups, kernel_size). The other parameters are those of
+    `conv2d`.
 
     Examples
     --------
     >>> nbt.nn.functional.conv1d([[1.0, 4.0, 9.0]], [[[-1.0, 1.0]]])
     Tensor([[3., 5.]])
     """
-    return _convolved(1, input, weight, bias, stride, padding, dilation, groups)
+    return _convolve(1, input, weight, bias, stride, padding, dilation, groups)
 
 
 def conv2d(
@@ -118,18 +128,25 @@ def conv2d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Return the products of each filter with each window of the images (batch, channels, height, width).
+    """Apply a 2-D convolution to an input of shape (batch, channels, height, width).
+
+    As in PyTorch, this is a cross-correlation: the kernel is not flipped. The batch axis is optional.
 
     Parameters
     ----------
     weight
-        Of shape (filters, channels / groups, rows, columns). It is not flipped.
-    stride, dilation
-        The steps between windows, and between the elements of one.
+        The filters, of shape (out_channels, in_channels / groups, kernel_height, kernel_width).
+    bias
+        An optional bias of shape (out_channels,).
+    stride
+        The step between windows, as one integer or one per spatial axis.
     padding
-        Zeros on each side. "same" keeps the size, and needs a stride of 1.
+        The zero padding on each side. "valid" is none, and "same" keeps the size and needs a stride of 1.
+    dilation
+        The spacing between the elements of the kernel.
     groups
-        Channels and filters are cut into so many groups, each of which meets only its own.
+        The number of groups into which the input and output channels are split. Each output group is
+        connected only to its own input group.
 
     Examples
     --------
@@ -137,24 +154,26 @@ def conv2d(
     Tensor([[[4., 6., 4.],
              [4., 6., 4.]]])
     """
-    return _convolved(2, input, weight, bias, stride, padding, dilation, groups)
+    return _convolve(2, input, weight, bias, stride, padding, dilation, groups)
 
 
-def margins(
+def pad_widths(
     padding: Padding, kernel: Shape, stride: Shape, dilation: Shape, op: str
 ) -> list[tuple[int, int]]:
-    """Before and after each axis."""
+    """Return the padding before and after each spatial axis."""
     if not isinstance(padding, str):
         return [(size, size) for size in sizes(padding, len(kernel), "padding", op, 0)]
     if padding not in ("valid", "same") or (padding == "same" and max(stride) > 1):
         raise ValueError(
-            f"{op}: padding may be sizes, 'valid', or with a stride of 1 'same', not {padding!r}"
+            f"{op}: padding must be integers, 'valid', or 'same' with a stride of 1, not {padding!r}"
         )
-    totals = [(size - 1) * step * (padding == "same") for size, step in zip(kernel, dilation, strict=True)]
+    if padding == "valid":
+        return [(0, 0)] * len(kernel)
+    totals = [(size - 1) * step for size, step in zip(kernel, dilation, strict=True)]
     return [(total // 2, total - total // 2) for total in totals]
 
 
-def _convolved(
+def _convolve(
     axes: int,
     input: Any,
     weight: Any,
@@ -167,7 +186,8 @@ def _convolved(
     op = f"conv{axes}d"
     (x, weight, bias), dtype = floats(op, input, weight, bias)
     require_images(x, axes, op)
-    groups, channels, kernel = shape_checks.as_int(groups, "groups", op), x.shape[-axes - 1], weight.shape[2:]
+    groups = shape_checks.as_int(groups, "groups", op)
+    channels, kernel = x.shape[-axes - 1], weight.shape[2:]
     if (
         groups < 1
         or len(kernel) != axes
@@ -177,37 +197,38 @@ def _convolved(
     ):
         raise ValueError(
             f"{op}: a weight of shape {weight.shape} in {groups} groups does not fit an input of shape "
-            f"{x.shape}; "
-            f"it needs (filters, channels / groups) and {axes} more sizes"
+            f"{x.shape}; it needs (filters, channels / groups) and {axes} more sizes"
         )
     require_shape(bias, weight.shape[:1], "the bias", op)
     strides, dilations = sizes(stride, axes, "stride", op), sizes(dilation, axes, "dilation", op)
-    windows, results = [], []
-    for k, (before, after) in enumerate(margins(padding, kernel, strides, dilations, op)):
+    windows, output_sizes = [], []
+    for k, (before, after) in enumerate(pad_widths(padding, kernel, strides, dilations, op)):
         windows.append(Window(kernel[k], strides[k], dilations[k], -before))
-        results.append((before + x.shape[k - axes] + after - windows[-1].span) // strides[k] + 1)
-    if min(results) < 1:
+        output_sizes.append((before + x.shape[k - axes] + after - windows[-1].span) // strides[k] + 1)
+    if min(output_sizes) < 1:
         raise ValueError(
             f"{op}: a window of {kernel} with dilation {dilations} is larger than the padded {x.shape}"
         )
-    return narrowed(over_images(_FORWARD, x, weight, bias, windows, groups, (len(weight), *results)), dtype)
+    return as_type(
+        apply_to_images(_CONVOLUTION, x, weight, bias, windows, groups, (len(weight), *output_sizes)), dtype
+    )
 
 
-def over_images(
+def apply_to_images(
     primitive: Primitive,
     x: Tensor,
     weight: Tensor,
     bias: Any,
     windows: list[Window],
     groups: int,
-    each: Shape,
+    sample_shape: Shape,
 ) -> Tensor:
-    """Apply it to sequences or images, in a batch or alone. `each` is the shape of the result for one."""
+    """Apply a 2-D primitive to 1-D or 2-D inputs, batched or not. `sample_shape` is one sample's output."""
     images = x if x.ndim == weight.ndim else x[None]
-    shape = len(images), *each
+    shape = len(images), *sample_shape
     if len(windows) == 1:
         images, weight, windows = images[:, :, None], weight[:, :, None], [Window(1, 1, 1, 0), *windows]
-        shape = len(images), each[0], 1, each[1]
-    operands = [images, weight, *[bias] * (bias is not None)]
+        shape = len(images), sample_shape[0], 1, sample_shape[1]
+    operands = [images, weight] if bias is None else [images, weight, bias]
     out = apply(primitive, *operands, windows=tuple(windows), groups=groups, shape=shape)
-    return out if x.ndim == 4 else out.reshape(*x.shape[: -len(each)], *each)
+    return out if x.ndim == 4 else out.reshape(*x.shape[: -len(sample_shape)], *sample_shape)

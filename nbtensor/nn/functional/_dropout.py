@@ -1,4 +1,4 @@
-"""Dropout. Its mask is a hash of one key and each position, so it is computed again rather than stored."""
+"""Dropout. The mask is a hash of a seed and each element's index, so it is recomputed, not stored."""
 
 from __future__ import annotations
 
@@ -15,45 +15,44 @@ from nbtensor._core.state import TensorLike, wrap
 from nbtensor._kernels.scalar.program import Program, named
 from nbtensor._tensor import Tensor
 from nbtensor.nn._random import generator
-from nbtensor.nn.functional._arguments import delivered, floats, fraction
+from nbtensor.nn.functional._arguments import floats, fraction, maybe_inplace
 
-ROW = 1 << 10  # a position is the sum of two short tables: the starts of such rows, and the steps within one
+# An element's index is a row's start plus an offset in the row, so two short tables replace one long one.
+ROW = 1 << 10
 
 
-def _dropping(dtype: dtypes.DType, p: float) -> tuple[Program, Array, Array]:
-    """The program, and its last two operands."""
-    number, kept = (
-        dtypes.computed(dtype),
-        "select(random_bits(key, start + step) < bar, like(scale, 0), x * scale)",
-    )
-    program = named(kept, dtype, x=dtype, start=int64, step=int64, key=int64, bar=int64, scale=number)
+def _dropout_program(dtype: dtypes.DType, p: float) -> tuple[Program, Array, Array]:
+    """Return the scalar program, and its last two operands: the threshold and the scale."""
+    number = dtypes.computed(dtype)
+    source = "select(random_bits(key, start + step) < threshold, like(scale, 0), x * scale)"
+    program = named(source, dtype, x=dtype, start=int64, step=int64, key=int64, threshold=int64, scale=number)
     return program, np.array(round(p * 2**32)), np.array(1 / (1 - p) if p < 1 else 0, number)
 
 
 def _traced(trace: Any, x: Tensor, key: Tensor, *, p: float) -> Tensor:
-    program, bar, scale = _dropping(x.dtype, p)
-    start, places, *last = (
-        wrap(a, x.device) for a in (np.array(0), trace.iota(x.shape, x.device), bar, scale)
+    program, threshold, scale = _dropout_program(x.dtype, p)
+    start, indices, *last = (
+        wrap(a, x.device) for a in (np.array(0), trace.iota(x.shape, x.device), threshold, scale)
     )
-    return trace.evaluate(program, [x, start, places, key, *last])
+    return trace.evaluate(program, [x, start, indices, key, *last])
 
 
-def _dropped(kernels: Any, x: Array, key: Array, *, p: float) -> Array:
-    (program, *constants), out = _dropping(x.dtype, p), targets.empty(x.shape, x.dtype, x.device)
-    source, target, whole = kernels.elementwise.contiguous(x).reshape(-1), out.reshape(-1), x.size & -ROW
+def _forward(kernels: Any, x: Array, key: Array, *, p: float) -> Array:
+    program, *constants = _dropout_program(x.dtype, p)
+    out = targets.empty(x.shape, x.dtype, x.device)
+    source, target = kernels.elementwise.contiguous(x).reshape(-1), out.reshape(-1)
+    whole = x.size - x.size % ROW
     for first, stop, length in ((0, whole, ROW), (whole, x.size, x.size - whole)):
         if first < stop:
-            starts, steps = (
-                targets.placed(np.arange(first, stop, ROW)[:, None], x.device),
-                targets.arange(length, x.device),
-            )
+            starts = targets.placed(np.arange(first, stop, ROW)[:, None], x.device)
+            steps = targets.arange(length, x.device)
             values, results = (a[first:stop].reshape((-1, length)) for a in (source, target))
             kernels.elementwise.evaluate(program, [values, starts, steps, key, *constants], results)
     return out
 
 
 _DROPOUT: Primitive = Primitive(
-    "dropout", _dropped, lambda g, key, p: apply(_DROPOUT, g, key, p=p), shape=like_first, lowering=_traced
+    "dropout", _forward, lambda g, key, p: apply(_DROPOUT, g, key, p=p), shape=like_first, lowering=_traced
 )
 
 
@@ -66,7 +65,9 @@ def seeded_dropout(x: Tensor, seed: Tensor, p: float) -> Tensor:
 
 
 def dropout(input: TensorLike, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """In `training`, return `input` with each element zeroed with chance `p`, and the rest over ``1 - p``.
+    """Zero each element with probability `p`, and scale the others by ``1 / (1 - p)``.
+
+    If `training` is False, the input is returned unchanged.
 
     Examples
     --------
@@ -74,7 +75,8 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True, inplace: b
     >>> nbt.nn.functional.dropout(nbt.ones(6))
     Tensor([0., 2., 0., 2., 0., 0.])
     """
-    ((x,), _), p = floats("dropout", input, widen=False), fraction(p, "p", "dropout")
+    (x,), _ = floats("dropout", input, widen=False)
+    p = fraction(p, "p", "dropout")
     if not training or not p:
         return x
-    return delivered(seeded_dropout(x, new_seed(x.device), p), input, inplace)
+    return maybe_inplace(seeded_dropout(x, new_seed(x.device), p), input, inplace)

@@ -16,22 +16,27 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._ops.index import take
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import Sizes, floats, narrowed, sizes
+from nbtensor.nn.functional._arguments import Sizes, as_type, floats, sizes
 from nbtensor.nn.functional._filters import Band, bands, nearest
 
 Factors: TypeAlias = float | Sequence[float]
 
 OP = "interpolate"
-BLOCKY = ("nearest", "nearest-exact", "area")
-SMOOTH = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # and how many axes each resizes
+ANY_RANK_MODES = ("nearest", "nearest-exact", "area")  # the modes for any number of axes
+MODE_RANKS = {
+    "linear": 1,
+    "bilinear": 2,
+    "bicubic": 2,
+    "trilinear": 3,
+}  # the number of axes for each other mode
 
 
-def _resized(x: Array, *, axis: int, band: Band, **_: Any) -> tuple[Shape, dtypes.DType]:
+def _output_shape(x: Array, *, axis: int, band: Band, **_: Any) -> tuple[Shape, dtypes.DType]:
     return (*x.shape[:axis], band.spans.shape[1], *x.shape[axis + 1 :]), x.dtype
 
 
-def _resampled(kernels: Any, x: Array, *, axis: int, band: Band, adjoint: Band) -> Array:
-    shape, dtype = _resized(x, axis=axis, band=band)
+def _resample(kernels: Any, x: Array, *, axis: int, band: Band, adjoint: Band) -> Array:
+    shape, dtype = _output_shape(x, axis=axis, band=band)
     if not x.size:
         return targets.empty(shape, dtype, x.device)
     blocks = kernels.elementwise.contiguous(x).reshape((math.prod(shape[:axis]), x.shape[axis], -1))
@@ -40,10 +45,10 @@ def _resampled(kernels: Any, x: Array, *, axis: int, band: Band, adjoint: Band) 
 
 _RESAMPLE: Primitive = Primitive(
     OP,
-    _resampled,
+    _resample,
     lambda g, axis, band, adjoint: apply(_RESAMPLE, g, axis=axis, band=adjoint, adjoint=band),
     stacks=True,
-    shape=_resized,
+    shape=_output_shape,
 )
 
 
@@ -56,20 +61,23 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    """Return (batch, channels, ...) with its 1 to 3 further axes resized, to `size` or by `scale_factor`.
+    """Resize the spatial axes of an input of shape (batch, channels, ...), which has one to three of them.
 
     Parameters
     ----------
+    size, scale_factor
+        The output's spatial sizes, or the factors that multiply the input's. Give exactly one of the two.
     mode
-        "nearest" takes the sample under the start of each result, and "nearest-exact" that under its centre.
-        Those two keep any dtype, and the others give floats. "area" averages the samples that a result
-        covers. "linear" is for one axis, "bilinear" and "bicubic" for two, and "trilinear" for three.
+        "nearest" takes the input sample at the start of each output pixel, and "nearest-exact" the one at its
+        centre. These two keep any dtype, and the others return floats. "area" averages the samples that an
+        output pixel covers. "linear" is for one axis, "bilinear" and "bicubic" for two, and "trilinear" for
+        three.
     align_corners
-        For the last four modes: line up the centres of the outermost samples, and not their outer edges.
+        For the linear and cubic modes: align the centres of the corner pixels, instead of their outer edges.
     recompute_scale_factor
-        Space the results by the ratio of the sizes, which are rounded down, and not by `scale_factor`.
+        Interpolate by the ratio of the sizes after rounding down, instead of by `scale_factor` itself.
     antialias
-        For "bilinear" and "bicubic": widen the filter when shrinking, so that every sample counts.
+        For "bilinear" and "bicubic": widen the filter when downsampling, so that every sample contributes.
 
     Examples
     --------
@@ -80,7 +88,8 @@ def interpolate(
     """
     x = as_tensor(input, OP)
     _check_mode(x, mode, align_corners, antialias)
-    lengths, (counts, steps) = x.shape[2:], _sizes_and_steps(x, size, scale_factor, recompute_scale_factor)
+    lengths = x.shape[2:]
+    counts, steps = _sizes_and_steps(x, size, scale_factor, recompute_scale_factor)
     if align_corners:
         steps = [(n - 1) / (m - 1) if m > 1 else 0.0 for n, m in zip(lengths, counts, strict=True)]
     elif mode.endswith("linear") or antialias:  # PyTorch leaves alone an axis that keeps its size
@@ -90,7 +99,7 @@ def interpolate(
             x = take(x, nearest(mode, *line), axis=axis)
         return x
     (x,), dtype = floats(OP, x)
-    # The last axis costs the most for each element, so it goes when there are fewest.
+    # The last axis costs the most per element, so it is resized when the tensor is smallest.
     shrinking = [k for k in range(len(counts)) if counts[k] < lengths[k]]
     growing = [
         k for k in range(len(counts)) if k not in shrinking and (counts[k], steps[k]) != (lengths[k], 1)
@@ -98,27 +107,27 @@ def interpolate(
     for k in [*shrinking, *reversed(growing)] or [0]:
         band, adjoint = bands(mode, lengths[k], counts[k], steps[k], bool(align_corners), bool(antialias))
         x = apply(_RESAMPLE, x, axis=k + 2, band=band, adjoint=adjoint)
-    return narrowed(x, dtype)
+    return as_type(x, dtype)
 
 
 def _check_mode(x: Tensor, mode: str, align_corners: bool | None, antialias: bool) -> None:
-    if mode not in (*BLOCKY, *SMOOTH):
+    if mode not in (*ANY_RANK_MODES, *MODE_RANKS):
         raise ValueError(
-            f"{OP}: mode must be one of {', '.join(map(repr, (*BLOCKY, *SMOOTH)))}, not {mode!r}"
+            f"{OP}: mode must be one of {', '.join(map(repr, (*ANY_RANK_MODES, *MODE_RANKS)))}, not {mode!r}"
         )
-    if x.ndim - 2 not in ((1, 2, 3) if mode in BLOCKY else (SMOOTH[mode],)) or 0 in x.shape[2:]:
+    if x.ndim - 2 not in ((1, 2, 3) if mode in ANY_RANK_MODES else (MODE_RANKS[mode],)) or 0 in x.shape[2:]:
         raise ValueError(
-            f"{OP}: mode {mode!r} needs (batch, channels) and {SMOOTH.get(mode, '1 to 3')} more sizes "
-            f"from 1 on, not shape {x.shape}"
+            f"{OP}: mode {mode!r} needs (batch, channels) and {MODE_RANKS.get(mode, '1 to 3')} non-empty "
+            f"spatial axes, not shape {x.shape}"
         )
-    if align_corners is not None and mode in BLOCKY:
+    if align_corners is not None and mode in ANY_RANK_MODES:
         raise ValueError(f"{OP}: mode {mode!r} takes no align_corners")
-    if antialias and SMOOTH.get(mode) != 2:
+    if antialias and MODE_RANKS.get(mode) != 2:
         raise ValueError(f"{OP}: antialias needs mode 'bilinear' or 'bicubic', not {mode!r}")
 
 
 def _sizes_and_steps(x: Tensor, size: Any, scale: Any, recompute: bool | None) -> tuple[Shape, list[float]]:
-    """For each resized axis: how many results there are, and how many samples apart."""
+    """Return the output size of each spatial axis, and the spacing of its outputs in input samples."""
     lengths = x.shape[2:]
     if (size is None) == (scale is None):
         raise ValueError(f"{OP}: give either size or scale_factor")

@@ -1,4 +1,4 @@
-"""Layers that are one matrix: `linear` and `embedding`."""
+"""The functions `linear` and `embedding`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,13 @@ from nbtensor._ops.index import check_index, rechecked
 from nbtensor._ops.matmul import MATMUL
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import are_below, given_floats, narrowed, require_shape, shared_float
+from nbtensor.nn.functional._arguments import (
+    as_type,
+    common_float_dtype,
+    known_in_range,
+    require_shape,
+    uncast_floats,
+)
 from nbtensor.quant import QuantizedTensor
 
 
@@ -35,11 +41,11 @@ def _as_matrix(x: Any) -> Any:
 
 
 def _traced_product(trace: Any, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor | None:
-    """Halves are rounded once, after the bias, as the CPU's kernel rounds them."""
-    rows = narrowed(_as_matrix(x), dtypes.computed(x.dtype))
+    """Lower `linear` so that half precision is rounded once, after the bias, as the CPU kernel does."""
+    rows = as_type(_as_matrix(x), dtypes.computed(x.dtype))
     if (out := trace.matmul(rows, weight.mT)) is None:
         return None
-    return narrowed(out + bias[0] if bias else out, x.dtype).reshape(*x.shape[:-1], len(weight))
+    return as_type(out + bias[0] if bias else out, x.dtype).reshape(*x.shape[:-1], len(weight))
 
 
 def _inputs_gradient(g: Tensor, weight: Tensor) -> Tensor:
@@ -49,7 +55,7 @@ def _inputs_gradient(g: Tensor, weight: Tensor) -> Tensor:
 
 
 def _weight_gradient(g: Tensor, x: Tensor) -> Tensor:
-    """Laid as the weight is, unlike a gradient through `weight.T`. Only a trace gets its views for free."""
+    """Return ``g.T @ x`` in the weight's layout. Eager code uses one op, as only traced views are free."""
     return apply(_OUTER_SUM, g, x) if tracing() is None else apply(MATMUL, _as_matrix(g).mT, _as_matrix(x))
 
 
@@ -60,7 +66,8 @@ _OUTER_SUM: Primitive = Primitive(
     lambda g, y: _inputs_gradient(y, g),
 )
 
-# A weight of halves counts as converted, so a later write to it leaves the gradient alone.
+# A half-precision weight that is widened acts as a converted copy, so a later write cannot affect the
+# gradient.
 _LINEAR: Primitive
 _LINEAR, _WIDENING_LINEAR = (
     Primitive(
@@ -78,9 +85,11 @@ _LINEAR, _WIDENING_LINEAR = (
 
 
 def linear(input: TensorLike, weight: TensorLike | QuantizedTensor, bias: TensorLike | None = None) -> Tensor:
-    """Return ``input @ weight.T + bias``, for a `weight` of shape (outputs, inputs).
+    """Apply a linear transformation, ``input @ weight.T + bias``.
 
-    With a quantized `weight`, this is `quant.linear`.
+    `weight` has shape (out_features, in_features).
+
+    If `weight` is a `QuantizedTensor`, this calls `quant.linear`.
 
     Examples
     --------
@@ -91,7 +100,7 @@ def linear(input: TensorLike, weight: TensorLike | QuantizedTensor, bias: Tensor
         return quant.linear(input, weight, bias)
     values: Any = input, weight, bias
     (x, matrix, shift), primitive = (
-        (values, _LINEAR) if shared_float(values) is not None else _converted(*values)
+        (values, _LINEAR) if common_float_dtype(values) is not None else _converted(*values)
     )
     shape, sizes = x._array.shape, matrix._array.shape
     if len(sizes) != 2 or shape[-1:] != sizes[1:]:
@@ -108,10 +117,10 @@ def linear(input: TensorLike, weight: TensorLike | QuantizedTensor, bias: Tensor
 
 
 def _converted(input: Any, weight: Any, bias: Any) -> tuple[list[Any], Primitive]:
-    """The product widens half weights a part at a time."""
-    (x, matrix, shift), dtype = given_floats("linear", input, weight, bias)
-    matrix = matrix if dtypes.is_half(matrix.dtype) else narrowed(matrix, dtype)
-    operands = [narrowed(x, dtype), matrix, None if shift is None else narrowed(shift, dtype)]
+    """Cast the operands to one dtype, except a half-precision weight, which the kernel widens in blocks."""
+    (x, matrix, shift), dtype = uncast_floats("linear", input, weight, bias)
+    matrix = matrix if dtypes.is_half(matrix.dtype) else as_type(matrix, dtype)
+    operands = [as_type(x, dtype), matrix, None if shift is None else as_type(shift, dtype)]
     return operands, _LINEAR if matrix.dtype == dtype else _WIDENING_LINEAR
 
 
@@ -132,9 +141,10 @@ _EMBEDDING = Primitive(
 def embedding(
     input: TensorLike, weight: TensorLike | QuantizedTensor, padding_idx: int | None = None
 ) -> Tensor:
-    """Return the rows of `weight` that `input` names. Row `padding_idx` gets no gradient.
+    """Look up the rows of `weight` at the indices in `input`.
 
-    Of a quantized `weight`, only those rows are decoded, as float32.
+    Row `padding_idx` gets no gradient. If `weight` is a `QuantizedTensor`, only the selected rows are
+    dequantized, to float32.
 
     Examples
     --------
@@ -151,7 +161,7 @@ def embedding(
     if index.size and index.dtype.kind not in "iu":
         raise TypeError(f"embedding: the input must be integers, not {index.dtype}")
     index = index if index.size else index.astype("int64")
-    if index.size and not are_below(index, len(table)):
+    if index.size and not known_in_range(index, len(table)):
         least = index.min()
         check(least < 0, refusal(IndexError, "embedding: index {} is negative"), least)
         check_index(index, len(table), 0, "embedding")

@@ -13,12 +13,12 @@ from nbtensor._tensor import Tensor
 
 
 def scores_of(query: Tensor, key: Tensor) -> Tensor:
-    """``query @ key.mT``. A score whose gradient is 0 passes none on, whatever its query and key hold."""
+    """Return ``query @ key.mT``. A score with a zero cotangent passes on zero, even if its inputs are NaN."""
     return apply(_SCORES, query, key.mT)
 
 
 def weighted_sum(weights: Tensor, value: Tensor) -> Tensor:
-    """``weights @ value``, without the values whose weight is 0."""
+    """Return ``weights @ value``, skipping the values whose weight is 0."""
     return apply(_CHAIN_MATMUL, weights, value, either=False)
 
 

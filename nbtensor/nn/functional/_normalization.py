@@ -1,4 +1,4 @@
-"""Layer, RMS, group and batch norm, which are one op over different axes."""
+"""Layer, RMS, group and batch normalization, which are one op over different axes."""
 
 from __future__ import annotations
 
@@ -28,32 +28,33 @@ from nbtensor._ops.arithmetic import rsqrt
 from nbtensor._ops.creation import full
 from nbtensor._ops.data_types import finfo
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import Sizes, floats, fraction, narrowed, require_shape
+from nbtensor.nn.functional._arguments import Sizes, as_type, floats, fraction, require_shape
 
-KEPT_CONSTANT = 1 << 14  # elements, up to which a default weight or bias is made only once
+# A default weight or bias of up to this many elements is cached, which saves an allocation per call.
+MAX_CACHED_SIZE = 1 << 14
 
 
-def _applied(
+def _normalize_by_stats(
     kernels: Any, x: Array, weight: Array, bias: Array, mean: Array, variance: Array, *, eps: float
 ) -> Array:
-    operands = [x, mean, _inverse(kernels, variance, eps), weight, bias]
+    operands = [x, mean, _inverse_std(kernels, variance, eps), weight, bias]
     return kernels.elementwise.evaluate(recipes.affine(x.dtype), operands)
 
 
-def _inverse(kernels: Any, variance: Array, eps: float) -> Array:
+def _inverse_std(kernels: Any, variance: Array, eps: float) -> Array:
     return kernels.elementwise.evaluate(recipes.INVERSE_OF, [variance, np.array(eps)])
 
 
-def _traced_applied(trace: Any, x: Tensor, *rest: Tensor, eps: float) -> Tensor:
+def _traced_by_stats(trace: Any, x: Tensor, *rest: Tensor, eps: float) -> Tensor:
     weight, bias, mean, variance = rest
-    inverse = trace.evaluate(recipes.INVERSE_OF, [variance, as_tensor(eps, "norm", x.device)])
-    return trace.evaluate(recipes.affine(x.dtype), [x, mean, inverse, weight, bias])
+    inverse_std = trace.evaluate(recipes.INVERSE_OF, [variance, as_tensor(eps, "norm", x.device)])
+    return trace.evaluate(recipes.affine(x.dtype), [x, mean, inverse_std, weight, bias])
 
 
-def _measured(
+def _normalize(
     kernels: Any, x: Array, weight: Array, bias: Array, *, axes: Shape, eps: float, centred: bool
 ) -> Any:
-    """A weight of one axis lies along the last of `x`, and the others are then so many rows."""
+    """Return the normalized `x`, its mean and its variance. A 1-D weight applies along the last axis."""
     if x.size:
         arrays = [*map(kernels.elementwise.contiguous, (x, weight, bias))]
         if weight.ndim > 1:
@@ -69,13 +70,13 @@ def _as_rows(arrays: Sequence[Array]) -> list[Array]:
     return [x.reshape((-1, x.shape[-1])) for x in arrays]
 
 
-def _spread(x: Array, weight: Array) -> Shape:
-    """The axes of `x` along which the weight is the same."""
+def _broadcast_axes(x: Array, weight: Array) -> Shape:
+    """Return the axes of `x` along which the weight is broadcast."""
     return tuple(k for k, size in enumerate((1,) * (x.ndim - weight.ndim) + weight.shape) if size == 1)
 
 
-def _followed(trace: Any, recipe: Recipe, operands: list[Tensor], axes: Shape) -> list[Tensor]:
-    """The operands, and then what each stage gives."""
+def _trace_stages(trace: Any, recipe: Recipe, operands: list[Tensor], axes: Shape) -> list[Tensor]:
+    """Trace each stage of `recipe`, and return `operands` with the stages' results appended."""
     stages: Any = (*recipe[0], recipe[1])
     for work, places in stages:
         own, size = [operands[k] for k in places], math.prod(operands[0].shape[axis] for axis in axes)
@@ -85,10 +86,10 @@ def _followed(trace: Any, recipe: Recipe, operands: list[Tensor], axes: Shape) -
     return operands
 
 
-def _traced_measured(trace: Any, x: Tensor, *affine: Tensor, axes: Shape, eps: float, centred: bool) -> Any:
+def _traced_normalize(trace: Any, x: Tensor, *affine: Tensor, axes: Shape, eps: float, centred: bool) -> Any:
     if trace.is_large(x):
         return None
-    found = _followed(
+    found = _trace_stages(
         trace, recipes.forward(x.dtype, centred), [x, *affine, as_tensor(eps, "norm", x.device)], axes
     )
     return found[-1], found[recipes.MEAN], found[recipes.VARIANCE]
@@ -99,56 +100,58 @@ def _rule(
     axes: Shape, eps: float, centred: bool, positions: tuple[int, ...],
 ) -> list[Tensor]:  # fmt: skip
     if is_recording() or not x._array.size:
-        moved = x - x.mean(axes, keepdims=True) if centred else x
-        inverse, pull = rsqrt((moved * moved).mean(axes, keepdims=True) + eps), g * weight
-        standard, even = moved * inverse, pull - pull.mean(axes, keepdims=True) if centred else pull
-        for_x = (even - standard * (pull * standard).mean(axes, keepdims=True)) * inverse
-        return [(for_x, g * standard, g)[position] for position in positions]
+        deviation = x - x.mean(axes, keepdims=True) if centred else x
+        inverse_std = rsqrt((deviation * deviation).mean(axes, keepdims=True) + eps)
+        scaled_g = g * weight
+        normalized = deviation * inverse_std
+        centred_g = scaled_g - scaled_g.mean(axes, keepdims=True) if centred else scaled_g
+        for_x = (centred_g - normalized * (scaled_g * normalized).mean(axes, keepdims=True)) * inverse_std
+        return [(for_x, g * normalized, g)[position] for position in positions]
     if (trace := tracing_with(x, g, weight, mean, variance)) is not None:
         operands = [x, g, weight, as_tensor(eps, "norm", x.device), mean, variance]
-        found = _followed(trace, recipes.backward(x.dtype, centred, True), operands, axes)
-        spread = _spread(x._array, weight._array)
+        found = _trace_stages(trace, recipes.backward(x.dtype, centred, True), operands, axes)
+        broadcast_axes = _broadcast_axes(x._array, weight._array)
         for_weight = trace.fold(
-            recipes.weight_gradient(x.dtype), [x, mean, found[recipes.INVERSE], g], spread
+            recipes.weight_gradient(x.dtype), [x, mean, found[recipes.INVERSE], g], broadcast_axes
         )
         return [(found[-1], for_weight, g)[position] for position in positions]
-    kernels, sizes = kernels_for(x._device), (x._array.shape, *[weight._array.shape] * 2)
-    arrays = [
-        *map(
-            kernels.elementwise.contiguous, (x._array, g._array, weight._array, mean._array, variance._array)
-        )
-    ]
+    kernels = kernels_for(x._device)
+    sizes = x._array.shape, weight._array.shape, weight._array.shape
+    given = x._array, g._array, weight._array, mean._array, variance._array
+    arrays = [*map(kernels.elementwise.contiguous, given)]
     if len(sizes[1]) == 1:
         arrays, axes = _as_rows(arrays), (1,)
     found = kernels.standardize.gradients(*arrays[:3], arrays[3:], axes, eps, centred)
     if len(found) == 1 and 1 in positions:
-        parts = [arrays[0], arrays[3], _inverse(kernels, arrays[4], eps), arrays[1]]
+        parts = [arrays[0], arrays[3], _inverse_std(kernels, arrays[4], eps), arrays[1]]
         found.append(
-            kernels.reduce.reduce(recipes.weight_gradient(x.dtype), parts, _spread(arrays[0], arrays[2]))
+            kernels.reduce.reduce(
+                recipes.weight_gradient(x.dtype), parts, _broadcast_axes(arrays[0], arrays[2])
+            )
         )
     return [wrap(found[k].reshape(sizes[k]), x._device) if k < len(found) else g for k in positions]
 
 
-# The first measures the mean and the variance of x, and the second is given them.
-_MEASURED = Primitive(
+# `_NORMALIZE` computes the mean and variance of x. `_NORMALIZE_BY_STATS` takes them as inputs.
+_NORMALIZE = Primitive(
     "norm",
-    _measured,
+    _normalize,
     _rule,
     _rule,
     _rule,
     results=("normed", "mean", "variance"),
     auxiliary=True,
     shape=lambda x, *_, axes, **__: [(x.shape, x.dtype), *[(shapes.collapsed(x.shape, axes), float64)] * 2],
-    lowering=_traced_measured,
+    lowering=_traced_normalize,
 )
-_GIVEN = Primitive(
+_NORMALIZE_BY_STATS = Primitive(
     "batch_norm",
-    _applied,
+    _normalize_by_stats,
     lambda g, weight, variance, eps: g * (weight * rsqrt(variance + eps)).astype(g.dtype),
     lambda g, x, mean, variance, eps: g * (x - mean) * rsqrt(variance + eps),
     lambda g: g,
     shape=like_first,
-    lowering=_traced_applied,
+    lowering=_traced_by_stats,
 )
 
 
@@ -159,7 +162,9 @@ def layer_norm(
     bias: TensorLike | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Return ``(input - mean) / sqrt(variance + eps) * weight + bias``, over the last axes of this shape.
+    """Apply layer normalization, ``(input - mean) / sqrt(variance + eps) * weight + bias``.
+
+    The mean and the biased variance are taken over the trailing axes, whose shape is `normalized_shape`.
 
     Examples
     --------
@@ -172,9 +177,10 @@ def layer_norm(
 def rms_norm(
     input: TensorLike, normalized_shape: Sizes, weight: TensorLike | None = None, eps: float | None = None
 ) -> Tensor:
-    """Return ``input / sqrt(mean(input**2) + eps) * weight``, over the last axes of this shape.
+    """Apply root mean square normalization, ``input / sqrt(mean(input**2) + eps) * weight``.
 
-    `eps` is by default that of float64 for such an input, and else that of float32.
+    The mean is taken over the trailing axes, whose shape is `normalized_shape`. `eps` defaults to the machine
+    epsilon of float64 for a float64 input, and of float32 otherwise.
 
     Examples
     --------
@@ -191,9 +197,10 @@ def group_norm(
     bias: TensorLike | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Return `layer_norm` over each group of neighbouring channels, in each of (batch, channels, ...).
+    """Apply group normalization to an input of shape (batch, channels, ...).
 
-    `weight` and `bias` have an element for each channel.
+    The channels are split into `num_groups` consecutive groups, and each group of each sample is normalized
+    separately. `weight` and `bias` have one element per channel.
 
     Examples
     --------
@@ -209,10 +216,10 @@ def group_norm(
         )
     require_shape(weight, x.shape[1:2], "the weight", op)
     require_shape(bias, x.shape[1:2], "the bias", op)
-    runs = x.reshape(len(x), groups, x.shape[1] // groups, math.prod(x.shape[2:]))
-    affine = _affine(x, weight, bias, (1, *runs.shape[1:3], 1))
-    out = apply_several(_MEASURED, runs, *affine, axes=(2, 3), eps=_eps(eps, op), centred=True)[0]
-    return narrowed(out.reshape(x.shape), dtype)
+    grouped = x.reshape(len(x), groups, x.shape[1] // groups, math.prod(x.shape[2:]))
+    affine = _affine(x, weight, bias, (1, *grouped.shape[1:3], 1))
+    out = apply_several(_NORMALIZE, grouped, *affine, axes=(2, 3), eps=_eps(eps, op), centred=True)[0]
+    return as_type(out.reshape(x.shape), dtype)
 
 
 def batch_norm(
@@ -225,10 +232,11 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Return `layer_norm` for each channel of (batch, channels, ...), over all the other axes.
+    """Apply batch normalization to each channel of an input of shape (batch, channels, ...).
 
-    In `training`, the batch's own mean and variance serve, and the running ones move toward them by
-    `momentum`, in place. Otherwise the running ones serve. No gradient flows to those.
+    With `training`, the batch's own mean and variance are used, and the running statistics are updated in
+    place to ``(1 - momentum) * running + momentum * batch``. Otherwise the running statistics are used. No
+    gradient flows to them.
 
     Examples
     --------
@@ -244,29 +252,32 @@ def batch_norm(
         raise ValueError(f"{op}: the input must be (batch, channels, ...), not of shape {x.shape}")
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
         raise ValueError(f"{op}: needs both running_mean and running_var, or in training neither")
-    tracks = [track.detach() for track in running.values() if isinstance(track, Tensor)]
-    if len(tracks) < 2 and running_mean is not None:
+    statistics = [statistic.detach() for statistic in running.values() if isinstance(statistic, Tensor)]
+    if len(statistics) < 2 and running_mean is not None:
         raise TypeError(f"{op}: running_mean and running_var must be tensors; asarray wraps an array")
     for name, part in (running | {"the weight": weight, "the bias": bias}).items():
         require_shape(part, x.shape[1:2], name, op)
-    common_device([x, *tracks], op)
-    runs, column = x.reshape(*x.shape[:2], math.prod(x.shape[2:])), (1, x.shape[1], 1)
-    affine, count, eps = _affine(x, weight, bias, column), len(x) * runs.shape[2], _eps(eps, op)
+    common_device([x, *statistics], op)
+    grouped = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    column = 1, x.shape[1], 1
+    affine = _affine(x, weight, bias, column)
+    count = len(x) * grouped.shape[2]
+    eps = _eps(eps, op)
     if not training:
-        moments = [track.astype(float64).reshape(column) for track in tracks]
-        return narrowed(apply(_GIVEN, runs, *affine, *moments, eps=eps).reshape(x.shape), dtype)
+        moments = [statistic.astype(float64).reshape(column) for statistic in statistics]
+        return as_type(
+            apply(_NORMALIZE_BY_STATS, grouped, *affine, *moments, eps=eps).reshape(x.shape), dtype
+        )
     if count == 1:
         raise ValueError(f"{op}: training needs more than one value for each channel, not shape {x.shape}")
-    share, (out, mean, variance) = (
-        fraction(momentum, "momentum", op),
-        apply_several(_MEASURED, runs, *affine, axes=(0, 2), eps=eps, centred=True),
-    )
-    with no_grad():
-        for track, found in zip(
-            tracks if count else (), (mean, variance * (count / (count - 1))), strict=False
-        ):
-            track[...] = track * (1 - share) + found.reshape(-1) * share
-    return narrowed(out.reshape(x.shape), dtype)
+    momentum = fraction(momentum, "momentum", op)
+    out, mean, variance = apply_several(_NORMALIZE, grouped, *affine, axes=(0, 2), eps=eps, centred=True)
+    if count:
+        with no_grad():
+            unbiased = variance * (count / (count - 1))
+            for statistic, found in zip(statistics, (mean, unbiased), strict=False):
+                statistic[...] = statistic * (1 - momentum) + found.reshape(-1) * momentum
+    return as_type(out.reshape(x.shape), dtype)
 
 
 def _over_rows(
@@ -278,36 +289,37 @@ def _over_rows(
         raise ValueError(f"{op}: the input's shape {own} does not end with {shape}")
     require_shape(weight, shape, "the weight", op)
     require_shape(bias, shape, "the bias", op)
-    length, floor = math.prod(shape), finfo(x.dtype).eps if eps is None else _eps(eps, op)
+    length = math.prod(shape)
+    eps = finfo(x.dtype).eps if eps is None else _eps(eps, op)
     rows = x if len(shape) == 1 else x.reshape(*own[: -len(shape)], length)
     affine, axes = _affine(x, weight, bias, (length,)), (len(own) - len(shape),)
-    out = apply_several(_MEASURED, rows, *affine, axes=axes, eps=floor, centred=op == "layer_norm")[0]
-    return narrowed(out if rows is x else out.reshape(own), dtype)
+    out = apply_several(_NORMALIZE, rows, *affine, axes=axes, eps=eps, centred=op == "layer_norm")[0]
+    return as_type(out if rows is x else out.reshape(own), dtype)
 
 
 def _affine(x: Tensor, weight: Any, bias: Any, shape: Shape) -> list[Tensor]:
-    return [
-        _constant(x, shape, default)
-        if part is None
-        else part
-        if part._array.shape == shape
-        else part.reshape(shape)
-        for part, default in ((weight, 1), (bias, 0))
-    ]
+    """Return the weight and the bias in `shape`, with ones and zeros in place of None."""
+    affine = []
+    for part, default in ((weight, 1), (bias, 0)):
+        if part is None:
+            affine.append(_constant(x, shape, default))
+        else:
+            affine.append(part if part._array.shape == shape else part.reshape(shape))
+    return affine
 
 
 def _constant(x: Tensor, shape: Shape, value: int) -> Tensor:
-    if x._device is CPU and tracing() is None and math.prod(shape) <= KEPT_CONSTANT:
-        return wrap(_kept_constant(shape, value, x._array.dtype), CPU)
+    if x._device is CPU and tracing() is None and math.prod(shape) <= MAX_CACHED_SIZE:
+        return wrap(_cached_constant(shape, value, x._array.dtype), CPU)
     return full(shape, value, x.dtype, device=x.device)
 
 
 @functools.lru_cache(maxsize=32)
-def _kept_constant(shape: Shape, value: int, dtype: DType) -> Array:
+def _cached_constant(shape: Shape, value: int, dtype: DType) -> Array:
     return np.full(shape, value, dtype)
 
 
 def _eps(eps: Any, op: str) -> float:
     if not (isinstance(eps, (float, numbers.Real)) and float(eps) >= 0):
-        raise ValueError(f"{op}: eps must be a number from 0 on, not {eps!r}")
+        raise ValueError(f"{op}: eps must be a non-negative number, not {eps!r}")
     return float(eps)

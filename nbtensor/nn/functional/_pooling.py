@@ -1,6 +1,6 @@
 """Max and average pooling.
 
-Kernels see each axis as a table: for each result, the first element of its window, and how many there are.
+Kernels take each axis as a table, with a row for each output: the first input in its window, and the count.
 """
 
 from __future__ import annotations
@@ -19,24 +19,27 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike
 from nbtensor._kernels.layout import Window
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import Sizes, floats, narrowed, require_images, sizes
+from nbtensor.nn.functional._arguments import Sizes, as_type, floats, require_images, sizes
 
 
-class _Cover(NamedTuple):
+class _AxisWindows(NamedTuple):
     """The windows along one axis."""
 
     table: Array
-    adjoint: Array  # for each element, the windows that may have it
-    padded: Array  # the size of each, with its padding
-    window: Window | None = None  # if they are regular
+    adjoint: Array  # the same table for each input, of the windows that may contain it
+    padded: Array  # the size of each window, including padding
+    window: Window | None = None  # None for adaptive pooling, whose windows are irregular
 
 
 @functools.lru_cache(maxsize=256)
-def _sliding(length: int, size: int, stride: int, padding: int, dilation: int, ceil: bool, op: str) -> _Cover:
+def _sliding(
+    length: int, size: int, stride: int, padding: int, dilation: int, ceil: bool, op: str
+) -> _AxisWindows:
     span = (size - 1) * dilation + 1
     if 2 * padding > span:
         raise ValueError(f"{op}: padding of {padding} is more than half of a window of {span}")
-    count = (length + 2 * padding - span + (stride - 1) * ceil) // stride + 1
+    round_up = stride - 1 if ceil else 0
+    count = (length + 2 * padding - span + round_up) // stride + 1
     starts = np.arange(count) * stride - padding
     starts = starts[starts < length]
     firsts = np.where(starts < 0, starts % dilation, starts)
@@ -44,7 +47,7 @@ def _sliding(length: int, size: int, stride: int, padding: int, dilation: int, c
     if count < 1 or not length or counts.min() < 1:
         raise ValueError(f"{op}: an axis of {length} is too short for windows of {span}")
     padded = np.minimum(starts + span, length + padding) - starts
-    return _Cover(
+    return _AxisWindows(
         np.stack([firsts, counts], 1),
         _adjoint(starts, starts + span, length),
         padded,
@@ -53,11 +56,13 @@ def _sliding(length: int, size: int, stride: int, padding: int, dilation: int, c
 
 
 @functools.lru_cache(maxsize=256)
-def _adaptive(length: int, count: int, op: str) -> _Cover:
+def _adaptive(length: int, count: int, op: str) -> _AxisWindows:
     if not length:
         raise ValueError(f"{op}: cannot average an axis with no elements")
     starts, stops = np.arange(count) * length // count, -(-np.arange(1, count + 1) * length // count)
-    return _Cover(np.stack([starts, stops - starts], 1), _adjoint(starts, stops, length), stops - starts)
+    return _AxisWindows(
+        np.stack([starts, stops - starts], 1), _adjoint(starts, stops, length), stops - starts
+    )
 
 
 def _adjoint(starts: Array, stops: Array, length: int) -> Array:
@@ -65,53 +70,56 @@ def _adjoint(starts: Array, stops: Array, length: int) -> Array:
     return np.stack([first, stop - first], 1)
 
 
-def _picked(kernels: Any, x: Array, places: Array, *, adjoint: list[Array]) -> Array:
+def _gather_maxima(kernels: Any, x: Array, indices: Array, *, adjoint: list[Array]) -> Array:
     flat = kernels.elementwise.contiguous(x).reshape((len(x), x.shape[1] * x.shape[2]))
-    return kernels.index.gather(flat, 0, [targets.arange(len(x), x.device)[:, None, None], places])
+    return kernels.index.gather(flat, 0, [targets.arange(len(x), x.device)[:, None, None], indices])
 
 
-def _returned(kernels: Any, pull: Array, places: Array, *, adjoint: list[Array]) -> Array:
-    return kernels.pooling.returned(kernels.elementwise.contiguous(pull), places, adjoint)
+def _unpool(kernels: Any, cotangent: Array, indices: Array, *, adjoint: list[Array]) -> Array:
+    return kernels.pooling.returned(kernels.elementwise.contiguous(cotangent), indices, adjoint)
 
 
-def _summed(kernels: Any, x: Array, *, tables: list[Array], adjoint: list[Array]) -> Array:
+def _sum_pool(kernels: Any, x: Array, *, tables: list[Array], adjoint: list[Array]) -> Array:
     return kernels.pooling.sums(kernels.elementwise.contiguous(x), tables)
 
 
-def _peaks(kernels: Any, x: Array, *, tables: list[Array], windows: Any, adjoint: list[Array]) -> Any:
+def _max_pool(kernels: Any, x: Array, *, tables: list[Array], windows: Any, adjoint: list[Array]) -> Any:
     return kernels.pooling.peaks(kernels.elementwise.contiguous(x), tables, windows)
 
 
-def _planes(x: Array, tables: list[Array]) -> Shape:
+def _output_shape(x: Array, tables: list[Array]) -> Shape:
     return len(x), *map(len, tables)
 
 
-def _pick_rule(g: Tensor, places: Tensor, adjoint: list[Array]) -> Tensor:
-    return apply(_RETURN, g, places, adjoint=adjoint)
+def _max_pool_rule(g: Tensor, indices: Tensor, adjoint: list[Array]) -> Tensor:
+    return apply(_UNPOOL, g, indices, adjoint=adjoint)
 
 
-_PEAKS = Primitive(
+_MAX_POOL = Primitive(
     "max_pool",
-    _peaks,
-    _pick_rule,
-    results=("peaks", "places"),
+    _max_pool,
+    _max_pool_rule,
+    results=("maxima", "indices"),
     auxiliary=True,
-    shape=lambda x, *, tables, **_: [(_planes(x, tables), x.dtype), (_planes(x, tables), np.dtype(np.int64))],
+    shape=lambda x, *, tables, **_: [
+        (_output_shape(x, tables), x.dtype),
+        (_output_shape(x, tables), np.dtype(np.int64)),
+    ],
 )
-_PICK = Primitive(
-    "max_pool", _picked, _pick_rule, shape=lambda x, places, *, adjoint: (places.shape, x.dtype)
+_GATHER_MAXIMA = Primitive(
+    "max_pool", _gather_maxima, _max_pool_rule, shape=lambda x, indices, *, adjoint: (indices.shape, x.dtype)
 )
-_RETURN: Primitive = Primitive(
+_UNPOOL: Primitive = Primitive(
     "max_pool",
-    _returned,
-    lambda g, places, adjoint: apply(_PICK, g, places, adjoint=adjoint),
-    shape=lambda x, places, *, adjoint: (_planes(x, adjoint), x.dtype),
+    _unpool,
+    lambda g, indices, adjoint: apply(_GATHER_MAXIMA, g, indices, adjoint=adjoint),
+    shape=lambda x, indices, *, adjoint: (_output_shape(x, adjoint), x.dtype),
 )
-_SUM: Primitive = Primitive(
+_SUM_POOL: Primitive = Primitive(
     "avg_pool",
-    _summed,
-    lambda g, tables, adjoint: apply(_SUM, g, tables=adjoint, adjoint=tables),
-    shape=lambda x, *, tables, adjoint: (_planes(x, tables), x.dtype),
+    _sum_pool,
+    lambda g, tables, adjoint: apply(_SUM_POOL, g, tables=adjoint, adjoint=tables),
+    shape=lambda x, *, tables, adjoint: (_output_shape(x, tables), x.dtype),
 )
 
 
@@ -123,14 +131,16 @@ def max_pool1d(
     dilation: Sizes = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """Return `max_pool2d` of sequences (batch, channels, length).
+    """Apply 1-D max pooling to an input of shape (batch, channels, length).
+
+    The parameters are those of `max_pool2d`.
 
     Examples
     --------
     >>> nbt.nn.functional.max_pool1d([[1.0, 3.0, 2.0, 0.0]], 2)
     Tensor([[3., 2.]])
     """
-    return _greatest(_Planes.of(input, 1, "max_pool1d"), kernel_size, stride, padding, dilation, ceil_mode)
+    return _maxima(_Planes.of(input, 1, "max_pool1d"), kernel_size, stride, padding, dilation, ceil_mode)
 
 
 def max_pool2d(
@@ -141,17 +151,29 @@ def max_pool2d(
     dilation: Sizes = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """Return the greatest element of each window of the images (batch, channels, height, width), or NaN.
+    """Apply 2-D max pooling to an input of shape (batch, channels, height, width).
 
-    By default windows lie side by side. With `ceil_mode`, the last may run past the end. Among ties, the
-    first element gets the gradient.
+    A window that contains NaN gives NaN. Among tied maxima, the first gets the gradient.
+
+    Parameters
+    ----------
+    kernel_size
+        The size of the window.
+    stride
+        The step between windows. The default is `kernel_size`.
+    padding
+        Implicit padding on both sides, which is never the maximum. It is at most half of the window.
+    dilation
+        The spacing between the elements of a window.
+    ceil_mode
+        Round the output size up instead of down, so that the last window may run past the end.
 
     Examples
     --------
     >>> nbt.nn.functional.max_pool2d(nbt.arange(8.0).reshape(1, 2, 4), 2)
     Tensor([[[5., 7.]]])
     """
-    return _greatest(_Planes.of(input, 2, "max_pool2d"), kernel_size, stride, padding, dilation, ceil_mode)
+    return _maxima(_Planes.of(input, 2, "max_pool2d"), kernel_size, stride, padding, dilation, ceil_mode)
 
 
 def avg_pool1d(
@@ -162,7 +184,9 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
-    """Return `avg_pool2d` of sequences (batch, channels, length).
+    """Apply 1-D average pooling to an input of shape (batch, channels, length).
+
+    The parameters are those of `avg_pool2d`.
 
     Examples
     --------
@@ -170,7 +194,9 @@ def avg_pool1d(
     Tensor([[2., 1.]])
     """
     planes = _Planes.of(input, 1, "avg_pool1d")
-    return _averages(planes, planes.covers(kernel_size, stride, padding, 1, ceil_mode), count_include_pad)
+    return _averages(
+        planes, planes.axis_windows(kernel_size, stride, padding, 1, ceil_mode), count_include_pad
+    )
 
 
 def avg_pool2d(
@@ -181,7 +207,10 @@ def avg_pool2d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
-    """Return the mean of each of the windows of `max_pool2d`. Padding counts as zeros, or not at all.
+    """Apply 2-D average pooling to an input of shape (batch, channels, height, width).
+
+    The windows are those of `max_pool2d`. With `count_include_pad`, padding counts as zeros in the average.
+    Otherwise it is left out.
 
     Examples
     --------
@@ -189,33 +218,37 @@ def avg_pool2d(
     Tensor([[[2.5, 4.5]]])
     """
     planes = _Planes.of(input, 2, "avg_pool2d")
-    return _averages(planes, planes.covers(kernel_size, stride, padding, 1, ceil_mode), count_include_pad)
+    return _averages(
+        planes, planes.axis_windows(kernel_size, stride, padding, 1, ceil_mode), count_include_pad
+    )
 
 
 def adaptive_avg_pool1d(input: TensorLike, output_size: Sizes) -> Tensor:
-    """Return `adaptive_avg_pool2d` of sequences (batch, channels, length).
+    """Average-pool an input of shape (batch, channels, length) to a length of `output_size`.
 
     Examples
     --------
     >>> nbt.nn.functional.adaptive_avg_pool1d([[1.0, 3.0, 8.0]], 2)
     Tensor([[2. , 5.5]])
     """
-    return _adapted(_Planes.of(input, 1, "adaptive_avg_pool1d"), output_size)
+    return _adaptive_averages(_Planes.of(input, 1, "adaptive_avg_pool1d"), output_size)
 
 
 def adaptive_avg_pool2d(input: TensorLike, output_size: Sizes) -> Tensor:
-    """Return the means of so many windows, spread evenly over each image.
+    """Average-pool an input of shape (batch, channels, height, width) to `output_size`.
+
+    The windows are spread evenly over each image.
 
     Examples
     --------
     >>> nbt.nn.functional.adaptive_avg_pool2d(nbt.arange(8.0).reshape(1, 2, 4), 1)
     Tensor([[[3.5]]])
     """
-    return _adapted(_Planes.of(input, 2, "adaptive_avg_pool2d"), output_size)
+    return _adaptive_averages(_Planes.of(input, 2, "adaptive_avg_pool2d"), output_size)
 
 
 class _Planes(NamedTuple):
-    """An input as (planes, height, width), and what its result should be like."""
+    """An input reshaped to (planes, height, width), with what is needed to restore the result's shape."""
 
     x: Tensor
     leading: Shape
@@ -228,42 +261,46 @@ class _Planes(NamedTuple):
         (x,), dtype = floats(op, input)
         require_images(x, axes, op)
         leading = x.shape[:-axes]
-        return _Planes(x.reshape(math.prod(leading), *(1, *x.shape[-axes:])[-2:]), leading, axes, dtype, op)
+        height = x.shape[-2] if axes == 2 else 1
+        return _Planes(x.reshape(math.prod(leading), height, x.shape[-1]), leading, axes, dtype, op)
 
     def pair(self, value: Sizes, what: str, least: int = 1) -> Shape:
+        """Return `value` for the height and the width. A 1-D op gets `least` for its height."""
         return (least, *sizes(value, self.axes, what, self.op, least))[-2:]
 
-    def covers(
+    def axis_windows(
         self, size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil: bool
-    ) -> list[_Cover]:
+    ) -> list[_AxisWindows]:
         steps = self.pair(size, "kernel_size"), self.pair(size if stride is None else stride, "stride")
         columns = self.x.shape[1:], *steps, self.pair(padding, "padding", 0), self.pair(dilation, "dilation")
         return [_sliding(*numbers, bool(ceil), self.op) for numbers in zip(*columns, strict=True)]
 
     def restored(self, out: Tensor) -> Tensor:
-        return narrowed(out.reshape(*self.leading, *out.shape[-self.axes :]), self.dtype)
+        return as_type(out.reshape(*self.leading, *out.shape[-self.axes :]), self.dtype)
 
 
-def _greatest(
+def _maxima(
     planes: _Planes, size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil: bool
 ) -> Tensor:
-    tables, adjoint, _, windows = zip(*planes.covers(size, stride, padding, dilation, ceil), strict=True)
+    tables, adjoint, _, windows = zip(
+        *planes.axis_windows(size, stride, padding, dilation, ceil), strict=True
+    )
     return planes.restored(
-        apply_several(_PEAKS, planes.x, tables=tables, windows=windows, adjoint=adjoint)[0]
+        apply_several(_MAX_POOL, planes.x, tables=tables, windows=windows, adjoint=adjoint)[0]
     )
 
 
-def _averages(planes: _Planes, covers: list[_Cover], with_padding: bool) -> Tensor:
-    tables, adjoint, *_ = zip(*covers, strict=True)
-    counts = np.outer(*(cover.padded if with_padding else cover.table[:, 1] for cover in covers))
+def _averages(planes: _Planes, axis_windows: list[_AxisWindows], with_padding: bool) -> Tensor:
+    tables, adjoint, *_ = zip(*axis_windows, strict=True)
+    counts = np.outer(*(windows.padded if with_padding else windows.table[:, 1] for windows in axis_windows))
     return planes.restored(
-        apply(_SUM, planes.x, tables=tables, adjoint=adjoint) / counts.astype(planes.x.dtype)
+        apply(_SUM_POOL, planes.x, tables=tables, adjoint=adjoint) / counts.astype(planes.x.dtype)
     )
 
 
-def _adapted(planes: _Planes, output_size: Sizes) -> Tensor:
+def _adaptive_averages(planes: _Planes, output_size: Sizes) -> Tensor:
     counts = planes.pair(output_size, "output_size")
-    covers = [_adaptive(*pair, planes.op) for pair in zip(planes.x.shape[1:], counts, strict=True)]
+    axis_windows = [_adaptive(*pair, planes.op) for pair in zip(planes.x.shape[1:], counts, strict=True)]
     if counts == (1, 1):
         return planes.restored(planes.x.mean((1, 2), keepdims=True))
-    return _averages(planes, covers, False)
+    return _averages(planes, axis_windows, False)

@@ -1,4 +1,4 @@
-"""Transposed convolution, which is the gradient of a convolution by its input."""
+"""Transposed convolution, which is the gradient of a convolution with respect to its input."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from nbtensor._base.shapes import Shape
 from nbtensor._core.state import TensorLike
 from nbtensor._kernels.layout import Window
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import Sizes, floats, narrowed, require_images, require_shape, sizes
-from nbtensor.nn.functional._convolution import TO_INPUT, over_images
+from nbtensor.nn.functional._arguments import Sizes, as_type, floats, require_images, require_shape, sizes
+from nbtensor.nn.functional._convolution import INPUT_GRADIENT, apply_to_images
 
 
 def conv_transpose1d(
@@ -24,7 +24,10 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Tensor:
-    """Return `conv_transpose2d` of sequences (batch, channels, length), with a `weight` of three axes.
+    """Apply a 1-D transposed convolution to an input of shape (batch, channels, length).
+
+    `weight` has shape (in_channels, out_channels / groups, kernel_size). The other parameters are those of
+    `conv_transpose2d`.
 
     Examples
     --------
@@ -44,19 +47,21 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Tensor:
-    """Return the transpose of `conv2d`: each pixel of (batch, channels, height, width) adds in its filters.
+    """Apply a 2-D transposed convolution to an input of shape (batch, channels, height, width).
+
+    This is the gradient of `conv2d` with respect to its input, and is sometimes called a deconvolution.
 
     Parameters
     ----------
     weight
-        Of shape (channels, outputs / groups, rows, columns).
+        The filters, of shape (in_channels, out_channels / groups, kernel_height, kernel_width).
     stride, dilation
-        The steps in the result between the filters of neighbouring pixels, and between the elements of one.
+        The stride and dilation of the corresponding `conv2d`. The stride is the upsampling factor.
     padding
-        Cut from each side of the result.
+        The padding of the corresponding `conv2d`. This much is cropped from each side of the output.
     output_padding
-        Added to the end of each axis, to choose among the sizes that `conv2d` takes to that of `input`. It
-        must be less than the stride or the dilation.
+        Extra size at the end of each output axis, which selects among the sizes that `conv2d` maps to the
+        size of `input`. It must be less than the stride or the dilation.
 
     Examples
     --------
@@ -67,11 +72,11 @@ def conv_transpose2d(
     return _transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
-def least_sizes(lengths: Shape, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape) -> Shape:
-    """Of the result, with no `output_padding`."""
+def min_output_sizes(lengths: Shape, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape) -> Shape:
+    """Return the output's spatial sizes when `output_padding` is 0."""
     return tuple(
-        (length - 1) * step + (size - 1) * gap + 1 - 2 * cut
-        for length, size, step, cut, gap in zip(lengths, kernel, stride, padding, dilation, strict=True)
+        (length - 1) * step + (size - 1) * spacing + 1 - 2 * crop
+        for length, size, step, crop, spacing in zip(lengths, kernel, stride, padding, dilation, strict=True)
     )
 
 
@@ -90,28 +95,31 @@ def _transposed(
         )
     outputs = weight.shape[1] * groups
     require_shape(bias, (outputs,), "the bias", op)
-    steps, gaps = sizes(stride, axes, "stride", op), sizes(dilation, axes, "dilation", op)
-    cuts, extras = (
-        sizes(padding, axes, "padding", op, 0),
-        sizes(output_padding, axes, "output_padding", op, 0),
-    )
-    if any(extra >= max(step, gap) for extra, step, gap in zip(extras, steps, gaps, strict=True)):
+    strides, dilations = sizes(stride, axes, "stride", op), sizes(dilation, axes, "dilation", op)
+    paddings = sizes(padding, axes, "padding", op, 0)
+    extras = sizes(output_padding, axes, "output_padding", op, 0)
+    if any(
+        extra >= max(step, spacing) for extra, step, spacing in zip(extras, strides, dilations, strict=True)
+    ):
         raise ValueError(
-            f"{op}: output_padding {extras} must be less than the stride {steps} or the dilation {gaps}"
+            f"{op}: output_padding {extras} must be less than the stride {strides} "
+            f"or the dilation {dilations}"
         )
     lengths = x.shape[-axes:]
-    least = least_sizes(lengths, kernel, steps, cuts, gaps)
-    results = [size + extra for size, extra in zip(least, extras, strict=True)]
-    if min(*results, *lengths) < 1:
-        raise ValueError(f"{op}: an input of shape {x.shape} with padding {cuts} leaves no result")
-    if max(groups, *lengths, *gaps) == 1 and not any(cuts + extras):
-        return narrowed(_from_one_pixel(x, weight, bias), dtype)
-    windows = [*map(Window, kernel, steps, gaps, (-cut for cut in cuts))]
-    return narrowed(over_images(TO_INPUT, x, weight, bias, windows, groups, (outputs, *results)), dtype)
+    smallest = min_output_sizes(lengths, kernel, strides, paddings, dilations)
+    output_sizes = [size + extra for size, extra in zip(smallest, extras, strict=True)]
+    if min(*output_sizes, *lengths) < 1:
+        raise ValueError(f"{op}: an input of shape {x.shape} with padding {paddings} leaves no result")
+    if max(groups, *lengths, *dilations) == 1 and not any(paddings + extras):
+        return as_type(_from_one_pixel(x, weight, bias), dtype)
+    windows = [*map(Window, kernel, strides, dilations, (-crop for crop in paddings))]
+    return as_type(
+        apply_to_images(INPUT_GRADIENT, x, weight, bias, windows, groups, (outputs, *output_sizes)), dtype
+    )
 
 
 def _from_one_pixel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A matrix product, as in the first layer of a generator. Windows would lie mostly over padding."""
+    """Use a matrix product for a 1 x 1 input, as in a GAN, where windows would be mostly padding."""
     axes = weight.ndim - 2
     batch, filters = x.shape[: -axes - 1], weight.reshape(len(weight), math.prod(weight.shape[1:]))
     out = (x.reshape(x.shape[:-axes]) @ filters).reshape(*batch, *weight.shape[1:])

@@ -1,4 +1,4 @@
-"""Losses on pairs of elements. `reduction` is "mean", "sum", or "none" for the loss of each pair."""
+"""Elementwise losses, which compare each element of an input with the same element of a target."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from nbtensor._ops.exponential import exp, log, log1p, sigmoid, softplus
 from nbtensor._ops.selection import maximum
 from nbtensor._ops.signatures import real_floating
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import Reduction, floats, narrowed, reduced, require_shape
+from nbtensor.nn.functional._arguments import LossReduction, as_type, floats, reduced, require_shape
 
-_SQUARED = Elementwise(
+_SQUARED_ERROR = Elementwise(
     "mse_loss",
     "(x - y) * (x - y)",
     None,
@@ -26,8 +26,11 @@ _SQUARED = Elementwise(
 )
 
 
-def mse_loss(input: TensorLike, target: TensorLike, *, reduction: Reduction = "mean") -> Tensor:
-    """Return the squared differences. The two shapes must be equal, as broadcasting here is seldom meant.
+def mse_loss(input: TensorLike, target: TensorLike, *, reduction: LossReduction = "mean") -> Tensor:
+    """Return the mean squared error between `input` and `target`.
+
+    The shapes must be equal, since broadcasting here is usually a mistake. `reduction` is "mean", "sum", or
+    "none" for the loss of each element.
 
     Examples
     --------
@@ -35,26 +38,32 @@ def mse_loss(input: TensorLike, target: TensorLike, *, reduction: Reduction = "m
     Tensor(4.5)
     """
     x, y, dtype = _pair("mse_loss", input, target)
-    return reduced(_SQUARED.binary(x, y), reduction, dtype, "mse_loss")
+    return reduced(_SQUARED_ERROR.binary(x, y), reduction, dtype, "mse_loss")
 
 
-LEAST_LOG, LEAST_VARIANCE = -100, 1e-12  # PyTorch's floors, which keep the loss and its slope finite
+MIN_LOG, MIN_VARIANCE = -100, 1e-12  # PyTorch's clamps, which keep the loss and its gradient finite
 
-_BINARY = Elementwise(
+_BCE = Elementwise(
     "binary_cross_entropy",
-    f"(y - like(x, 1)) * maximum(log1p(-x), like(x, {LEAST_LOG})) - y * maximum(log(x), like(x, "
-    f"{LEAST_LOG}))",
+    f"(y - like(x, 1)) * maximum(log1p(-x), like(x, {MIN_LOG})) - y * maximum(log(x), like(x, {MIN_LOG}))",
     None,
-    lambda g, x, y: chain_over(chain(g, x - y), maximum(x * (1 - x), LEAST_VARIANCE)),
-    lambda g, x: chain(g, maximum(log1p(-x), LEAST_LOG) - maximum(log(x), LEAST_LOG)),
+    lambda g, x, y: chain_over(chain(g, x - y), maximum(x * (1 - x), MIN_VARIANCE)),
+    lambda g, x: chain(g, maximum(log1p(-x), MIN_LOG) - maximum(log(x), MIN_LOG)),
     signature=real_floating,
 )
 
 
 def binary_cross_entropy(
-    input: TensorLike, target: TensorLike, weight: TensorLike | None = None, *, reduction: Reduction = "mean"
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None = None,
+    *,
+    reduction: LossReduction = "mean",
 ) -> Tensor:
-    """Return ``-target * log(input) - (1 - target) * log(1 - input)`` times `weight`. Logs stop at -100.
+    """Return the binary cross-entropy between the probabilities `input` and `target`.
+
+    Each element's loss is ``-target * log(input) - (1 - target) * log(1 - input)``, times `weight`. The
+    logarithms are clamped at -100. `reduction` is "mean", "sum" or "none".
 
     Examples
     --------
@@ -65,12 +74,12 @@ def binary_cross_entropy(
     x, y, dtype = _pair(op, input, target)
     for name, part in (("input", x), ("target", y)):
         if part.size:
-            message = f"{op}: the {name} must be from 0 to 1; for scores, use {op}_with_logits"
+            message = f"{op}: the {name} must be from 0 to 1; for logits, use {op}_with_logits"
             check(~((part.detach().min() >= 0) & (part.detach().max() <= 1)), refusal(ValueError, message))
-    return reduced(_weighted(_BINARY.binary(x, y), weight, op), reduction, dtype, op)
+    return reduced(_weighted(_BCE.binary(x, y), weight, op), reduction, dtype, op)
 
 
-_LOGISTIC = Elementwise(
+_BCE_WITH_LOGITS = Elementwise(
     "binary_cross_entropy_with_logits",
     "chain(select(x < like(x, 0), -y * z, like(x, 1) - y), x)"
     " + fma(y, z - like(x, 1), 1) * log1p(exp_nonpositive(-abs(x)))",
@@ -87,10 +96,13 @@ def binary_cross_entropy_with_logits(
     target: TensorLike,
     weight: TensorLike | None = None,
     *,
-    reduction: Reduction = "mean",
+    reduction: LossReduction = "mean",
     pos_weight: TensorLike | None = None,
 ) -> Tensor:
-    """Return `binary_cross_entropy` of ``sigmoid(input)``, with no floor. `pos_weight` scales the first term.
+    """Return the binary cross-entropy between ``sigmoid(input)`` and `target`, computed stably from logits.
+
+    Unlike `binary_cross_entropy`, it does not clamp the logarithms. `pos_weight` scales the loss of positive
+    targets, and `weight` the whole loss of each element.
 
     Examples
     --------
@@ -99,7 +111,7 @@ def binary_cross_entropy_with_logits(
     """
     op = "binary_cross_entropy_with_logits"
     x, y, dtype = _pair(op, input, target)
-    losses = _LOGISTIC(x, y, 1 if pos_weight is None else _factor(pos_weight, x, op))
+    losses = _BCE_WITH_LOGITS(x, y, 1 if pos_weight is None else _factor(pos_weight, x, op))
     return reduced(_weighted(losses, weight, op), reduction, dtype, op)
 
 
@@ -125,14 +137,21 @@ def kl_div(
     input: TensorLike,
     target: TensorLike,
     *,
-    reduction: Reduction | Literal["batchmean"] = "mean",
+    reduction: LossReduction | Literal["batchmean"] = "mean",
     log_target: bool = False,
 ) -> Tensor:
-    """Return ``target * (log(target) - input)``, for log-probabilities `input`. A target of 0 gives 0.
+    """Return the Kullback-Leibler divergence loss, for an `input` of log-probabilities.
 
-    "batchmean" divides the sum by the length of the first axis, and so gives the mean Kullback-Leibler
-    divergence of the rows. "mean" divides by the number of elements. With `log_target`, the target is
-    log-probabilities too. Use that if it needs a gradient, since the slope at a probability of 0 is infinite.
+    Each element's loss is ``target * (log(target) - input)``, which is 0 where the target is 0.
+
+    Parameters
+    ----------
+    reduction
+        "batchmean" divides the sum by the batch size, which gives the mean KL divergence of the samples.
+        "mean" divides it by the number of elements. "sum" and "none" are also accepted.
+    log_target
+        Whether `target` holds log-probabilities too. Use this if the target requires gradients, since the
+        derivative at a probability of 0 is infinite.
 
     Examples
     --------
@@ -145,21 +164,21 @@ def kl_div(
         raise ValueError(f"{op}: reduction must be 'batchmean', 'mean', 'sum' or 'none', not {reduction!r}")
     losses = (_LOG_DIVERGENCE if log_target else _DIVERGENCE).binary(x, y)
     if reduction == "batchmean":
-        return narrowed(losses.sum() / (len(x) if x.ndim else 1), dtype)
+        return as_type(losses.sum() / (len(x) if x.ndim else 1), dtype)
     return reduced(losses, reduction, dtype, op)
 
 
 def _pair(op: str, input: Any, target: Any) -> tuple[Tensor, Tensor, DType]:
-    """The target takes the type of the input."""
+    """Return the input and the target in the input's compute dtype, and the result's dtype."""
     (x,), dtype = floats(op, as_tensor(input, op, device_of([target])))
     y = as_tensor(target, op, x.device)
     dtypes.require_real(y.dtype, op)
     require_shape(y, x.shape, "like the input, the target", op)
-    return x, narrowed(y, x.dtype), dtype
+    return x, as_type(y, x.dtype), dtype
 
 
 def _factor(weight: Any, x: Tensor, op: str) -> Tensor:
-    factor = narrowed(as_tensor(weight, op, x.device), x.dtype)
+    factor = as_type(as_tensor(weight, op, x.device), x.dtype)
     if not shapes.broadcasts_to(factor.shape, x.shape):
         raise ValueError(f"{op}: a weight of shape {factor.shape} does not broadcast to {x.shape}")
     return factor

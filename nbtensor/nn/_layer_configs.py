@@ -1,4 +1,4 @@
-"""From the arguments of `quantize` to the ways in which each weight may be stored."""
+"""Parsing the arguments of `nn.quantize` into candidate configurations for each weight."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ import numpy as np
 from nbtensor import quant
 from nbtensor._base.shapes import Axes, Shape
 from nbtensor._tensor import Tensor
-from nbtensor.nn._ties import Entry
+from nbtensor.nn._ties import StateEntry
 from nbtensor.quant._format import Format
 
-Setting: TypeAlias = str | Mapping[str, Any] | None
-Settings: TypeAlias = Setting | Sequence[Setting]
+SchemeSpec: TypeAlias = str | Mapping[str, Any] | None
+SchemeSpecs: TypeAlias = SchemeSpec | Sequence[SchemeSpec]
 
 
-class Recipe(NamedTuple):
-    """The arguments of `quant.quantize`, and those of the product. With no scheme, floats stay floats."""
+class LayerConfig(NamedTuple):
+    """The arguments of `quant.quantize` and `quant.linear` for a layer. A scheme of None keeps floats."""
 
     scheme: str | None
     axis: Axes = -1
@@ -46,42 +46,45 @@ class Recipe(NamedTuple):
         parts = self.format_for(weight.shape).parts().values()
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts)
 
-    def rounded(self, x: Any) -> quant.QuantizedTensor:
+    def quantize(self, x: Any) -> quant.QuantizedTensor:
         assert self.scheme is not None
         return quant.quantize(x, self.scheme, self.axis, self.block_size, self.symmetric, clip=self.clip)
 
 
-def recipes_for(settings: Settings, defaults: Sequence[Recipe]) -> list[Recipe]:
-    """Checked. What a setting does not say is as in `defaults`."""
-    recipes = []
+def configs_for(settings: SchemeSpecs, defaults: Sequence[LayerConfig]) -> list[LayerConfig]:
+    """Parse and validate `settings`. Options that a setting omits are taken from `defaults`."""
+    configs = []
     for setting in _as_list(settings):
         fields = {"scheme": setting} if setting is None or isinstance(setting, str) else setting
         if not isinstance(fields, Mapping):
             raise TypeError(
                 f"quantize: a scheme is a name, a dict of options, None or a list, not {fields!r:.60}"
             )
-        for key in (key for key in fields if key not in Recipe._fields):
-            raise TypeError(f"quantize: unknown option {key!r}; use {', '.join(Recipe._fields)}")
-        recipes += [default._replace(**fields) for default in defaults]
-    for recipe in recipes:
-        if recipe.activations not in (None, "float", "int8"):
-            raise ValueError(f"quantize: activations must be 'float' or 'int8', not {recipe.activations!r}")
-        if recipe.scheme is not None:
-            recipe.rounded(np.zeros((0, 0), np.float32))  # which checks its options
-    return recipes
+        for key in fields:
+            if key not in LayerConfig._fields:
+                raise TypeError(f"quantize: unknown option {key!r}; use {', '.join(LayerConfig._fields)}")
+        configs += [default._replace(**fields) for default in defaults]
+    for config in configs:
+        if config.activations not in (None, "float", "int8"):
+            raise ValueError(f"quantize: activations must be 'float' or 'int8', not {config.activations!r}")
+        if config.scheme is not None:
+            config.quantize(np.zeros((0, 0), np.float32))  # validates the options
+    return configs
 
 
-def overriding(settings: Settings, main: Sequence[Recipe], activations: str | None) -> list[Recipe]:
-    """A setting that names no scheme amends the `main` ones. One that does starts afresh."""
-    fresh = [Recipe(None, activations=activations)]
+def overriding(
+    settings: SchemeSpecs, main: Sequence[LayerConfig], activations: str | None
+) -> list[LayerConfig]:
+    """Parse an override. It starts from the defaults if it names a scheme, and otherwise amends `main`."""
+    fresh = [LayerConfig(None, activations=activations)]
     return [
-        recipe
+        config
         for x in _as_list(settings)
-        for recipe in recipes_for([x], main if isinstance(x, Mapping) and "scheme" not in x else fresh)
+        for config in configs_for([x], main if isinstance(x, Mapping) and "scheme" not in x else fresh)
     ]
 
 
-def _as_list(settings: Settings) -> list[Any]:
+def _as_list(settings: SchemeSpecs) -> list[Any]:
     if not isinstance(settings, list | tuple):
         return [settings]
     if not settings:
@@ -89,8 +92,8 @@ def _as_list(settings: Settings) -> list[Any]:
     return list(settings)
 
 
-def matching(pattern: Any, entries: Iterable[Entry], argument: str) -> list[Entry]:
-    """Those with a name that matches, or within a module whose name does."""
+def matching(pattern: Any, entries: Iterable[StateEntry], argument: str) -> list[StateEntry]:
+    """Return the entries whose name matches `pattern`, or that are inside a module whose name does."""
     if not isinstance(pattern, str):
         raise TypeError(
             f"quantize: {argument} takes patterns of names, such as '*.head', not {pattern!r:.60}"
