@@ -1,4 +1,4 @@
-"""Questions for the GPUs. Tensors get there with ``device="cuda"`` or ``.to("cuda")``."""
+"""Querying and synchronizing GPUs. Put a tensor on one with ``device="cuda"`` or ``.to("cuda")``."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ __all__ = ["device_count", "device_name", "is_available", "synchronize"]
 def is_available() -> bool:
     """Return whether ``device="cuda"`` works. If not, using it raises an error that says what is missing.
 
-    It needs a GPU, its driver, numba-cuda, CuPy, and libNVVM, which compiles the kernels.
-    This starts the driver, which a process that is forked afterwards cannot use.
+    CUDA needs a GPU, its driver, numba-cuda, CuPy, and libNVVM, which compiles the kernels. This call
+    initializes the driver, which a process that is forked afterwards cannot use.
 
     Examples
     --------
@@ -25,7 +25,7 @@ def is_available() -> bool:
 
 
 def device_count() -> int:
-    """Return how many GPUs can be used.
+    """Return the number of usable GPUs.
 
     Examples
     --------
@@ -35,7 +35,7 @@ def device_count() -> int:
 
 
 def device_name(device: str = "cuda") -> str:
-    """Return the model of a GPU.
+    """Return the model name of a GPU.
 
     Examples
     --------
@@ -45,9 +45,9 @@ def device_name(device: str = "cuda") -> str:
 
 
 def synchronize(device: str | None = None) -> None:
-    """Wait until a GPU has done all the work given to it, by default each GPU that nbtensor has used.
+    """Wait for all queued work on a GPU to finish, by default on every GPU that nbtensor has used.
 
-    Ops return before they are done. Reading a result waits by itself, so this is needed only for timing.
+    GPU ops are asynchronous. Reading a result waits automatically, so this is needed only for timing.
 
     Examples
     --------

@@ -1,7 +1,7 @@
 """Discrete Fourier transforms, with gradients.
 
-`n`, or `s` for several axes, cuts or pads the signal to that length. `norm` says which direction divides by
-the length: "backward", "forward", or "ortho" for the root of it in both.
+`n`, or `s` for several axes, crops or zero-pads the input to that length. `norm` selects the direction that
+is divided by the length: "backward" (the default) or "forward", or "ortho" to divide both by its square root.
 """
 
 from __future__ import annotations
@@ -54,58 +54,58 @@ _OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
 def fft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
-    """Return the transform along `axis`.
+    """Return the 1-D discrete Fourier transform along `axis`.
 
     Examples
     --------
     >>> abs(nbt.fft.fft([1.0, 1.0]))
     Tensor([2., 0.])
     """
-    return _along("fft", x, n, axis, norm)
+    return _transform_1d("fft", x, n, axis, norm)
 
 
 def ifft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
-    """Return the inverse of `fft`.
+    """Return the 1-D inverse discrete Fourier transform along `axis`.
 
     Examples
     --------
     >>> nbt.fft.ifft([2.0, 0.0]).real
     Tensor([1., 1.])
     """
-    return _along("ifft", x, n, axis, norm)
+    return _transform_1d("ifft", x, n, axis, norm)
 
 
 def rfft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
-    """Return `fft` of a real signal, for the frequencies from 0 up.
+    """Return the 1-D discrete Fourier transform of a real input, for the non-negative frequencies.
 
     Examples
     --------
     >>> nbt.fft.rfft([1.0, 1.0, 1.0, 1.0])
     Tensor([4.+0.j, 0.+0.j, 0.+0.j])
     """
-    return _along("rfft", x, n, axis, norm)
+    return _transform_1d("rfft", x, n, axis, norm)
 
 
 def irfft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
-    """Return the inverse of `rfft`. By default its length is even.
+    """Return the inverse of `rfft`, which is real. For `m` inputs, `n` defaults to ``2 * (m - 1)``.
 
     Examples
     --------
     >>> nbt.fft.irfft([4.0, 0.0, 0.0])
     Tensor([1., 1., 1., 1.])
     """
-    return _along("irfft", x, n, axis, norm)
+    return _transform_1d("irfft", x, n, axis, norm)
 
 
 def hfft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
-    """Return the real transform of a Hermitian signal, given its first half.
+    """Return the discrete Fourier transform of a Hermitian signal, given its first half. The result is real.
 
     Examples
     --------
     >>> nbt.fft.hfft([1.0, 1.0, 1.0])
     Tensor([4., 0., 0., 0.])
     """
-    return _along("hfft", x, n, axis, norm)
+    return _transform_1d("hfft", x, n, axis, norm)
 
 
 def ihfft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
@@ -116,7 +116,7 @@ def ihfft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "
     >>> nbt.fft.ihfft([4.0, 0.0, 0.0, 0.0]).real
     Tensor([1., 1., 1.])
     """
-    return _along("ihfft", x, n, axis, norm)
+    return _transform_1d("ihfft", x, n, axis, norm)
 
 
 def fftn(
@@ -126,14 +126,14 @@ def fftn(
     axes: Sequence[int] | None = None,
     norm: Norm = "backward",
 ) -> Tensor:
-    """Return `fft` along each of `axes`, by default all.
+    """Return the N-D discrete Fourier transform over `axes`, by default all of them.
 
     Examples
     --------
     >>> nbt.fft.fftn(nbt.ones((2, 3))).shape
     (2, 3)
     """
-    return _over("fftn", x, s, axes, norm)
+    return _transform_nd("fftn", x, s, axes, norm)
 
 
 def ifftn(
@@ -143,14 +143,14 @@ def ifftn(
     axes: Sequence[int] | None = None,
     norm: Norm = "backward",
 ) -> Tensor:
-    """Return the inverse of `fftn`.
+    """Return the N-D inverse discrete Fourier transform over `axes`, by default all of them.
 
     Examples
     --------
     >>> nbt.fft.ifftn(nbt.ones((2, 3))).shape
     (2, 3)
     """
-    return _over("ifftn", x, s, axes, norm)
+    return _transform_nd("ifftn", x, s, axes, norm)
 
 
 def rfftn(
@@ -160,14 +160,16 @@ def rfftn(
     axes: Sequence[int] | None = None,
     norm: Norm = "backward",
 ) -> Tensor:
-    """Return `fftn` of a real signal, with half of the last of `axes`.
+    """Return the N-D discrete Fourier transform of a real input.
+
+    The last of `axes` holds only the non-negative frequencies.
 
     Examples
     --------
     >>> nbt.fft.rfftn(nbt.ones((2, 4))).shape
     (2, 3)
     """
-    return _over("rfftn", x, s, axes, norm)
+    return _transform_nd("rfftn", x, s, axes, norm)
 
 
 def irfftn(
@@ -184,46 +186,48 @@ def irfftn(
     >>> nbt.fft.irfftn(nbt.ones((2, 3))).shape
     (2, 4)
     """
-    return _over("irfftn", x, s, axes, norm)
+    return _transform_nd("irfftn", x, s, axes, norm)
 
 
 def fft2(
     x: TensorLike, /, s: Sequence[int] | None = None, axes: Sequence[int] = (-2, -1), norm: Norm = "backward"
 ) -> Tensor:
-    """Return `fftn` over the last two axes by default.
+    """Return the 2-D discrete Fourier transform, by default over the last two axes.
 
     Examples
     --------
     >>> nbt.fft.fft2(nbt.ones((2, 3))).shape
     (2, 3)
     """
-    return _over("fft2", x, s, axes, norm)
+    return _transform_nd("fft2", x, s, axes, norm)
 
 
 def ifft2(
     x: TensorLike, /, s: Sequence[int] | None = None, axes: Sequence[int] = (-2, -1), norm: Norm = "backward"
 ) -> Tensor:
-    """Return the inverse of `fft2`.
+    """Return the 2-D inverse discrete Fourier transform, by default over the last two axes.
 
     Examples
     --------
     >>> nbt.fft.ifft2(nbt.ones((2, 3))).shape
     (2, 3)
     """
-    return _over("ifft2", x, s, axes, norm)
+    return _transform_nd("ifft2", x, s, axes, norm)
 
 
 def rfft2(
     x: TensorLike, /, s: Sequence[int] | None = None, axes: Sequence[int] = (-2, -1), norm: Norm = "backward"
 ) -> Tensor:
-    """Return `fft2` of a real signal, with half of the last of `axes`.
+    """Return the 2-D discrete Fourier transform of a real input.
+
+    The last of `axes` holds only the non-negative frequencies.
 
     Examples
     --------
     >>> nbt.fft.rfft2(nbt.ones((2, 4))).shape
     (2, 3)
     """
-    return _over("rfft2", x, s, axes, norm)
+    return _transform_nd("rfft2", x, s, axes, norm)
 
 
 def irfft2(
@@ -236,7 +240,7 @@ def irfft2(
     >>> nbt.fft.irfft2(nbt.ones((2, 3))).shape
     (2, 4)
     """
-    return _over("irfft2", x, s, axes, norm)
+    return _transform_nd("irfft2", x, s, axes, norm)
 
 
 def fftfreq(
@@ -266,7 +270,7 @@ def rfftfreq(
 
 
 def fftshift(x: TensorLike, /, axes: Axes = None) -> Tensor:
-    """Return `x` with frequency 0 moved to the middle of each of `axes`, by default all.
+    """Shift the zero frequency to the centre of each of `axes`, by default all of them.
 
     Examples
     --------
@@ -299,13 +303,19 @@ def _length(n: int, op: str) -> int:
     return int(n)
 
 
-def _along(op: str, x: TensorLike, n: int | None, axis: int, norm: Norm) -> Tensor:
-    return _over(op, x, None if n is None else [_length(n, op)], [shapes.as_int(axis, "axis", op)], norm)
+def _transform_1d(op: str, x: TensorLike, n: int | None, axis: int, norm: Norm) -> Tensor:
+    return _transform_nd(
+        op, x, None if n is None else [_length(n, op)], [shapes.as_int(axis, "axis", op)], norm
+    )
 
 
-def _over(op: str, x: TensorLike, s: Sequence[int] | None, axes: Sequence[int] | None, norm: Norm) -> Tensor:
-    """The Hermitian transforms are the real ones of the other direction, with a conjugate."""
-    x, family, norm = as_tensor(x, op), op.rstrip("2n"), "backward" if norm is None else norm
+def _transform_nd(
+    op: str, x: TensorLike, s: Sequence[int] | None, axes: Sequence[int] | None, norm: Norm
+) -> Tensor:
+    """Run the transform `op` over `axes`. A Hermitian one is the opposite real transform, conjugated."""
+    x = as_tensor(x, op)
+    family = op.rstrip("2n")
+    norm = "backward" if norm is None else norm
     if norm not in _OPPOSITE:
         raise ValueError(f"{op}: norm must be 'backward', 'ortho' or 'forward', not {norm!r}")
     if family in ("rfft", "ihfft"):
@@ -321,14 +331,14 @@ def _over(op: str, x: TensorLike, s: Sequence[int] | None, axes: Sequence[int] |
         return x.astype(_complex(x.dtype))
     lengths = _lengths(op, x.shape, chosen, given, family in ("irfft", "hfft"))
     if family == "hfft":
-        return _transformed("irfft", conjugated(x), lengths, chosen, _OPPOSITE[norm])
+        return _apply_primitive("irfft", conjugated(x), lengths, chosen, _OPPOSITE[norm])
     if family == "ihfft":
-        return conjugated(_transformed("rfft", x, lengths, chosen, _OPPOSITE[norm]))
-    return _transformed(family, x, lengths, chosen, norm)
+        return conjugated(_apply_primitive("rfft", x, lengths, chosen, _OPPOSITE[norm]))
+    return _apply_primitive(family, x, lengths, chosen, norm)
 
 
 def _lengths(op: str, shape: Shape, axes: Shape, given: Shape | None, is_halved: bool) -> Shape:
-    """Of the real or whole signal. -1 stands for the size that the axis has."""
+    """Return the full signal's length along each axis. A length of -1 means the axis's current size."""
     if given is not None and len(given) != len(axes):
         raise ValueError(f"{op}: there are {len(given)} lengths for {len(axes)} axes")
     lengths = [shape[k] if n == -1 else n for k, n in zip(axes, given or [-1] * len(axes), strict=True)]
@@ -339,8 +349,8 @@ def _lengths(op: str, shape: Shape, axes: Shape, given: Shape | None, is_halved:
     return tuple(lengths)
 
 
-def _transformed(family: str, x: Tensor, lengths: Shape, axes: Shape, norm: str) -> Tensor:
-    """`x` is cut and padded here, so a primitive need only know the length of a real result."""
+def _apply_primitive(family: str, x: Tensor, lengths: Shape, axes: Shape, norm: str) -> Tensor:
+    """Crop or pad `x` and transform it, so that a primitive needs only the length of a real result."""
     sizes = (*lengths[:-1], lengths[-1] // 2 + 1) if family == "irfft" else lengths
     for axis, size in zip(axes, sizes, strict=True):
         if size < x.shape[axis]:
@@ -355,25 +365,25 @@ def _complex(dtype: dtypes.DType) -> dtypes.DType:
     return dtypes.promoted(dtype, complex)
 
 
-def _occurrences(half: Tensor, axis: int, length: int) -> Tensor:
-    """How often each frequency in half a spectrum stands in the whole of it."""
+def _multiplicities(half: Tensor, axis: int, length: int) -> Tensor:
+    """Return how many times each frequency of a half spectrum occurs in the full spectrum."""
     counts = np.full(length // 2 + 1, 2, dtypes.real_of(half.dtype))
     counts[[0, 0 if length % 2 else -1]] = 1
     return wrap(placed(counts.reshape(-1, *[1] * (half.ndim - axis - 1)), half.device), half.device)
 
 
 def _rfft_rule(g: Tensor, axes: Shape, length: int, norm: str) -> Tensor:
-    half = conjugated(g) * (1 / _occurrences(g, axes[-1], length))
+    half = conjugated(g) * (1 / _multiplicities(g, axes[-1], length))
     return apply(_PRIMITIVES["irfft"], half, axes=axes, length=length, norm=_OPPOSITE[norm])
 
 
 def _irfft_rule(g: Tensor, axes: Shape, length: int, norm: str) -> Tensor:
     half = apply(_PRIMITIVES["rfft"], g, axes=axes, length=length, norm=_OPPOSITE[norm])
-    return conjugated(half) * _occurrences(half, axes[-1], length)
+    return conjugated(half) * _multiplicities(half, axes[-1], length)
 
 
 def _primitive(family: str, rule: Rule | None = None) -> Primitive:
-    """The matrix of a complex transform is symmetric, so by default the rule is the transform itself."""
+    """Make a transform's primitive. The DFT matrix is symmetric, so the default rule is the transform."""
 
     def itself(g: Tensor, axes: Shape, length: int, norm: str) -> Tensor:
         return apply(primitive, g, axes=axes, length=length, norm=norm)

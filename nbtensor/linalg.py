@@ -1,4 +1,4 @@
-"""Linear algebra. Functions of matrices take them in the last two axes."""
+"""Linear algebra. Matrix functions act on the last two axes, and treat any others as batch axes."""
 
 from numpy.linalg import LinAlgError
 

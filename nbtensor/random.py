@@ -1,4 +1,4 @@
-"""Seeded random tensors. A generator wraps one of NumPy's, and gives the numbers that it would."""
+"""Random tensors. A `Generator` wraps one of NumPy's, and draws the same numbers that it would."""
 
 from __future__ import annotations
 
@@ -28,20 +28,21 @@ from nbtensor._tensor import Tensor
 __all__ = ["Generator", "default_rng"]
 
 Size = int | Sequence[int] | None
-_STATE = "it reads or sets the state of a generator; do that outside"
+_STATE_ACCESS = "it reads or sets the state of a generator; do that outside"
 
 
 class Generator:
-    """A stream of random tensors. There is no global one.
+    """A seeded random number generator, like `numpy.random.Generator`. This module has no global state.
 
-    `size` is the shape to draw, and by default that of the parameters. `dtype` is float64 for floats and
-    int64 for counts. Gradients flow to the parameters of `normal`, `uniform` and `exponential`, and through
-    `choice` and `permutation`. A generator can be pickled and copied.
+    In each method, `size` is the output's shape, and defaults to the broadcast shape of the distribution's
+    parameters. `dtype` defaults to float64 for floats and int64 for integers. Gradients flow to the
+    parameters of `normal`, `uniform` and `exponential` by reparameterization, and through `choice` and
+    `permutation`. A generator can be pickled and copied.
 
     Parameters
     ----------
     seed
-        Anything that `numpy.random.default_rng` takes. None takes fresh entropy.
+        Anything that `numpy.random.default_rng` accepts. None seeds from the operating system's entropy.
 
     Examples
     --------
@@ -53,8 +54,8 @@ class Generator:
     Tensor(True)
     """
 
-    _has_state = True  # which a replay moves on
-    _is_global = False  # and so is found with no guard
+    _has_state = True  # each replay of a traced draw advances the state
+    _is_global = False  # True for the generator of `nn`, which a trace can reach without a guard
 
     def __init__(self, seed: Any = None) -> None:
         self._numpy: np.random.Generator = (
@@ -63,24 +64,24 @@ class Generator:
 
     @property
     def state(self) -> dict[str, Any]:
-        """Where the stream stands, as a dict that JSON can hold. Assign one to go on from there."""
-        leave_trace(_STATE)
-        return _plain(self._numpy.bit_generator.state)
+        """The generator's state, as a JSON-serializable dict. Assign to it to restore a state."""
+        leave_trace(_STATE_ACCESS)
+        return _jsonable(self._numpy.bit_generator.state)
 
     @state.setter
     def state(self, state: dict[str, Any]) -> None:
-        leave_trace(_STATE)
+        leave_trace(_STATE_ACCESS)
         self._numpy.bit_generator.state = state
 
     def spawn(self, count: int, /) -> list[Generator]:
-        """Return independent generators, such as one for each worker."""
-        leave_trace(_STATE)
+        """Return `count` independent child generators, such as one for each worker."""
+        leave_trace(_STATE_ACCESS)
         return [Generator(child) for child in self._numpy.spawn(count)]
 
     def random(
         self, size: Size = None, dtype: DTypeLike | None = None, *, device: str | None = None
     ) -> Tensor:
-        """Return floats spread evenly from 0 up to, but without, 1."""
+        """Draw floats from the uniform distribution over ``[0, 1)``."""
         wanted = _float_type(dtype, "random")
         if not dtypes.is_half(wanted):
             return self._standard("random", size, wanted, device)
@@ -90,7 +91,7 @@ class Generator:
     def standard_normal(
         self, size: Size = None, dtype: DTypeLike | None = None, *, device: str | None = None
     ) -> Tensor:
-        """Return normal floats with mean 0 and standard deviation 1."""
+        """Draw from the normal distribution with mean 0 and standard deviation 1."""
         return self._standard("standard_normal", size, _float_type(dtype, "standard_normal"), device)
 
     def normal(
@@ -102,8 +103,8 @@ class Generator:
         dtype: DTypeLike | None = None,
         device: str | None = None,
     ) -> Tensor:
-        """Return normal floats with mean `loc` and standard deviation `scale`."""
-        return self._scaled("normal", "standard_normal", loc, scale, size, dtype, device)
+        """Draw from the normal distribution with mean `loc` and standard deviation `scale`."""
+        return self._location_scale("normal", "standard_normal", loc, scale, size, dtype, device)
 
     def uniform(
         self,
@@ -114,12 +115,12 @@ class Generator:
         dtype: DTypeLike | None = None,
         device: str | None = None,
     ) -> Tensor:
-        """Return floats spread evenly from `low` to `high`, which rounding can reach, as in NumPy."""
-        wanted, place = dtype or dtypes.averaged(result_type(low, high)), device or device_of((low, high))
+        """Draw from the uniform distribution over ``[low, high)``. As in NumPy, rounding can give `high`."""
+        wanted = dtype or dtypes.averaged(result_type(low, high))
+        place = device or device_of((low, high))
         start, stop = (convert(end, dtypes.float64, place, None, False, "uniform") for end in (low, high))
-        return self._scaled("uniform", "random", start, stop - start, size, dtype, place).astype(
-            wanted, copy=False
-        )
+        values = self._location_scale("uniform", "random", start, stop - start, size, dtype, place)
+        return values.astype(wanted, copy=False)
 
     def exponential(
         self,
@@ -129,8 +130,8 @@ class Generator:
         dtype: DTypeLike | None = None,
         device: str | None = None,
     ) -> Tensor:
-        """Return waiting times with mean `scale`."""
-        return self._scaled("exponential", "standard_exponential", 0.0, scale, size, dtype, device)
+        """Draw from the exponential distribution with mean `scale`."""
+        return self._location_scale("exponential", "standard_exponential", 0.0, scale, size, dtype, device)
 
     def integers(
         self,
@@ -141,16 +142,10 @@ class Generator:
         *,
         device: str | None = None,
     ) -> Tensor:
-        """Return integers from `low` up to, but without, `high`. One bound alone is the high one."""
+        """Draw integers uniformly from ``[low, high)``, or from ``[0, low)`` if `high` is None."""
         wanted = dtypes.as_dtype(dtype or dtypes.int64, "integers")
-        return self._drawn(
-            "integers",
-            (0, low) if high is None else (low, high),
-            size,
-            wanted,
-            device,
-            options={"dtype": wanted},
-        )
+        bounds = (0, low) if high is None else (low, high)
+        return self._sample("integers", bounds, size, wanted, device, options={"dtype": wanted})
 
     def binomial(
         self,
@@ -161,17 +156,8 @@ class Generator:
         dtype: DTypeLike | None = None,
         device: str | None = None,
     ) -> Tensor:
-        """Return how many of `n` trials succeed, each with chance `p`."""
-        return self._drawn(
-            "binomial",
-            (
-                n,
-                p,
-            ),
-            size,
-            dtype,
-            device,
-        )
+        """Draw from the binomial distribution, with `n` trials and success probability `p`."""
+        return self._sample("binomial", (n, p), size, dtype, device)
 
     def poisson(
         self,
@@ -181,8 +167,8 @@ class Generator:
         dtype: DTypeLike | None = None,
         device: str | None = None,
     ) -> Tensor:
-        """Return counts of independent events, with mean `lam`."""
-        return self._drawn("poisson", (lam,), size, dtype, device)
+        """Draw from the Poisson distribution with mean `lam`."""
+        return self._sample("poisson", (lam,), size, dtype, device)
 
     def gamma(
         self,
@@ -193,17 +179,8 @@ class Generator:
         dtype: DTypeLike | None = None,
         device: str | None = None,
     ) -> Tensor:
-        """Return floats from the gamma distribution."""
-        return self._drawn(
-            "gamma",
-            (
-                shape,
-                scale,
-            ),
-            size,
-            dtype,
-            device,
-        )
+        """Draw from the gamma distribution with the given shape and scale parameters."""
+        return self._sample("gamma", (shape, scale), size, dtype, device)
 
     def beta(
         self,
@@ -214,27 +191,18 @@ class Generator:
         dtype: DTypeLike | None = None,
         device: str | None = None,
     ) -> Tensor:
-        """Return floats from the beta distribution."""
-        return self._drawn(
-            "beta",
-            (
-                a,
-                b,
-            ),
-            size,
-            dtype,
-            device,
-        )
+        """Draw from the beta distribution with parameters `a` and `b`."""
+        return self._sample("beta", (a, b), size, dtype, device)
 
     def permutation(self, x: TensorLike, /, axis: int = 0) -> Tensor:
-        """Return `x` shuffled along `axis`. An integer stands for its range."""
+        """Return a copy of `x` shuffled along `axis`. An integer `x` means ``arange(x)``."""
         x = _population(x, "permutation")
         count = x.shape[shapes.as_axis(axis, x.ndim, "permutation")]
         shuffled = functools.partial(buffer_pool.reclaiming, self._numpy.permutation)
         return take(x, self._draw("permutation", shuffled, [count], (count,), dtypes.int64, x.device), axis)
 
     def shuffle(self, x: Tensor, /, axis: int = 0) -> None:
-        """Write `permutation` of `x` into it."""
+        """Shuffle `x` in place along `axis`."""
         x[...] = self.permutation(x, axis)
 
     def choice(
@@ -246,7 +214,10 @@ class Generator:
         p: TensorLike | None = None,
         axis: int = 0,
     ) -> Tensor:
-        """Return slices of `x` along `axis`, picked with the chances `p`. An integer stands for its range."""
+        """Sample from `x` along `axis`, with or without replacement.
+
+        An integer `x` means ``arange(x)``. `p` gives each entry's probability, and is uniform by default.
+        """
         if not isinstance(x, int):
             x = _population(as_tensor(x, "choice", device_of([p])), "choice")
             count = x.shape[shapes.as_axis(axis, x.ndim, "choice")]
@@ -259,7 +230,7 @@ class Generator:
         return copy.deepcopy(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        leave_trace(_STATE)
+        leave_trace(_STATE_ACCESS)
         return vars(self)
 
     def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
@@ -282,9 +253,9 @@ class Generator:
         return buffer_pool.reclaiming(choose)
 
     def _standard(self, name: str, size: Size, dtype: DType, device: str | None) -> Tensor:
-        return self._drawn(name, (), size, dtype, device, {"dtype": dtypes.computed(dtype)})
+        return self._sample(name, (), size, dtype, device, {"dtype": dtypes.computed(dtype)})
 
-    def _scaled(
+    def _location_scale(
         self,
         op: str,
         standard: str,
@@ -294,24 +265,24 @@ class Generator:
         dtype: DTypeLike | None,
         device: str | None,
     ) -> Tensor:
-        """Without `dtype`, drawn in float64 as NumPy would, and given the float type of the parameters."""
-        wanted = _float_type(dtype or dtypes.averaged(result_type(shift, scale)), op)
-        place, working = (
-            device or device_of((shift, scale)),
-            dtypes.computed(wanted) if dtype else dtypes.float64,
-        )
-        shift, scale = (convert(value, working, place, None, False, op) for value in (shift, scale))
-        least = shapes.broadcast(op, shift.shape, scale.shape)
-        shape = least if size is None else shapes.as_shape(size, op)
-        if not shapes.broadcasts_to(least, shape):
-            raise ValueError(f"{op}: parameters of shape {least} do not fit size {shape}")
-        fault = "high is below low" if op == "uniform" else "the scale is negative"
-        check(scale < 0, refusal(ValueError, f"{op}: {fault}"))
-        return (shift + scale * self._standard(standard, shape, shift.dtype, place)).astype(
-            wanted, copy=False
-        )
+        """Return `shift` plus `scale` times a draw from the `standard` distribution.
 
-    def _drawn(
+        Without `dtype`, the draw is in float64 as in NumPy, and is cast to the parameters' float dtype.
+        """
+        wanted = _float_type(dtype or dtypes.averaged(result_type(shift, scale)), op)
+        place = device or device_of((shift, scale))
+        working = dtypes.computed(wanted) if dtype else dtypes.float64
+        shift, scale = (convert(value, working, place, None, False, op) for value in (shift, scale))
+        parameter_shape = shapes.broadcast(op, shift.shape, scale.shape)
+        shape = parameter_shape if size is None else shapes.as_shape(size, op)
+        if not shapes.broadcasts_to(parameter_shape, shape):
+            raise ValueError(f"{op}: parameters of shape {parameter_shape} do not fit size {shape}")
+        problem = "high is below low" if op == "uniform" else "the scale is negative"
+        check(scale < 0, refusal(ValueError, f"{op}: {problem}"))
+        values = shift + scale * self._standard(standard, shape, shift.dtype, place)
+        return values.astype(wanted, copy=False)
+
+    def _sample(
         self,
         op: str,
         parameters: Sequence[Any],
@@ -320,6 +291,7 @@ class Generator:
         device: str | None,
         options: dict[str, Any] | None = None,
     ) -> Tensor:
+        """Draw by calling the method `op` of NumPy's generator."""
         place = devices.as_device(device or device_of(parameters), op)
         shape = None if size is None else shapes.as_shape(size, op)
 
@@ -331,8 +303,8 @@ class Generator:
             except (TypeError, ValueError) as error:
                 raise type(error)(f"{op}: {error}") from None
 
-        natural = dtypes.int64 if op in ("binomial", "poisson") else dtypes.float64
-        drawn = self._draw(op, draw, parameters, shape, (options or {}).get("dtype", natural), place)
+        default_dtype = dtypes.int64 if op in ("binomial", "poisson") else dtypes.float64
+        drawn = self._draw(op, draw, parameters, shape, (options or {}).get("dtype", default_dtype), place)
         return convert(drawn, dtype, None, None, False, op)
 
     def _draw(
@@ -344,12 +316,10 @@ class Generator:
         dtype: DType,
         device: str,
     ) -> Tensor:
-        """`draw` gets the parameters on the host. A replay calls it again, and so the stream is the same."""
+        """Call `draw` with the parameters on the host. A trace defers the call, so each replay draws anew."""
         given = [_parameter(value, op) for value in parameters]
-        tensors, numbers = (
-            [x for x in given if isinstance(x, Tensor)],
-            [None if isinstance(x, Tensor) else x for x in given],
-        )
+        tensors = [x for x in given if isinstance(x, Tensor)]
+        numbers = [None if isinstance(x, Tensor) else x for x in given]
 
         def drawn(*arrays: Any) -> Any:
             rest = map(targets.on_host, arrays)
@@ -367,7 +337,7 @@ class Generator:
 
 
 def default_rng(seed: Any = None) -> Generator:
-    """Return ``Generator(seed)``.
+    """Return a new `Generator` seeded with `seed`, like `numpy.random.default_rng`.
 
     Examples
     --------
@@ -398,9 +368,9 @@ def _population(x: TensorLike, op: str) -> Tensor:
     return arange(x.item(), device=x.device) if not x.ndim and x.dtype.kind in "iu" else x
 
 
-def _plain(state: Any) -> Any:
+def _jsonable(state: Any) -> Any:
     if isinstance(state, dict):
-        return {name: _plain(value) for name, value in state.items()}
+        return {name: _jsonable(value) for name, value in state.items()}
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 

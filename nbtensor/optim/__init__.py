@@ -1,4 +1,4 @@
-"""Optimizers with PyTorch's names and arguments. A step is one pass over each parameter."""
+"""Optimizers with PyTorch's names and arguments. A step makes one fused pass over each parameter."""
 
 from nbtensor.optim import lr_scheduler
 from nbtensor.optim._adam import Adam, AdamW

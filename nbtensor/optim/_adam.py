@@ -1,4 +1,4 @@
-"""Adam, and its form with decoupled weight decay."""
+"""The Adam and AdamW optimizers."""
 
 from __future__ import annotations
 
@@ -11,18 +11,28 @@ from nbtensor.optim._optimizer import Optimizer, Parameters, require_within
 
 
 class Adam(Optimizer):
-    """Steps of `lr` times the running mean of the gradient, over the root of that of its square.
+    """The Adam optimizer (Kingma and Ba, 2015).
+
+    Each step subtracts `lr` times the moving average of the gradient, divided by the square root of the
+    moving average of its square. Both averages are bias-corrected.
 
     Parameters
     ----------
     params
-        Tensors, pairs of a name and a tensor, or dicts with "params" and any of the other settings.
+        The tensors to optimize, (name, tensor) pairs, or parameter groups: dicts with "params" and any of the
+        options below.
+    lr
+        The learning rate.
     betas
-        How much of each of the two means a step keeps.
+        The decay rates of the moving averages of the gradient and of its square.
+    eps
+        Added to the denominator, for numerical stability.
     weight_decay
-        This times the parameter is added to its gradient.
+        The L2 penalty coefficient. This multiple of the parameter is added to its gradient.
     amsgrad
-        Divide by the greatest mean square so far.
+        Use the AMSGrad variant, which divides by the running maximum of the average squared gradient.
+    maximize
+        Maximize the objective instead of minimizing it.
 
     Examples
     --------
@@ -61,31 +71,40 @@ class Adam(Optimizer):
             require_within(self, 1, betas=beta)
 
     def _state_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
-        return ("step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group.get("amsgrad")))
+        names = "step", "exp_avg", "exp_avg_sq"
+        return (*names, "max_exp_avg_sq") if group.get("amsgrad") else names
 
     def _update(self, group: Mapping[str, Any]) -> Update:
         names = self._state_names(group)[1:]
-        lines = [
-            group["maximize"] and "g = -g",
-            group["weight_decay"]
-            and ("p = fma(-shrink, p, p)" if group["decoupled_weight_decay"] else "g = fma(decay, p, g)"),
-            "exp_avg = fma(g - exp_avg, share, exp_avg)",
-            "exp_avg_sq = fma(square_share * g, g, second * exp_avg_sq)",
-            group["amsgrad"] and "max_exp_avg_sq = maximum(max_exp_avg_sq, exp_avg_sq)",
-            f"p = p - rate * exp_avg / fma(math.sqrt({names[-1]}), correction, eps)",
-        ]
-        numbers = "rate", "correction", "share", "square_share", "second", "eps", "decay", "shrink"
-        return Update(tuple(filter(None, lines)), names, numbers)
+        lines = []
+        if group["maximize"]:
+            lines.append("g = -g")
+        if group["weight_decay"]:
+            is_decoupled = group["decoupled_weight_decay"]
+            lines.append("p = fma(-lr_decay, p, p)" if is_decoupled else "g = fma(decay, p, g)")
+        lines.append("exp_avg = fma(g - exp_avg, weight1, exp_avg)")
+        lines.append("exp_avg_sq = fma(weight2 * g, g, beta2 * exp_avg_sq)")
+        if group["amsgrad"]:
+            lines.append("max_exp_avg_sq = maximum(max_exp_avg_sq, exp_avg_sq)")
+        lines.append(f"p = p - step_size * exp_avg / fma(math.sqrt({names[-1]}), correction, eps)")
+        scalars = "step_size", "correction", "weight1", "weight2", "beta2", "eps", "decay", "lr_decay"
+        return Update(tuple(lines), names, scalars)
 
     def _numbers(self, group: Mapping[str, Any], state: dict[str, Any], is_first: bool) -> tuple[float, ...]:
-        (first, second), step, decay = group["betas"], state.get("step", 0) + 1, group["weight_decay"]
-        rate, correction = group["lr"] / (1 - first**step), 1 / math.sqrt(1 - second**step)
+        beta1, beta2 = group["betas"]
+        lr, decay = group["lr"], group["weight_decay"]
+        step = state.get("step", 0) + 1
+        step_size = lr / (1 - beta1**step)
+        correction = 1 / math.sqrt(1 - beta2**step)
         state["step"] = step
-        return rate, correction, 1 - first, 1 - second, second, group["eps"], decay, group["lr"] * decay
+        return step_size, correction, 1 - beta1, 1 - beta2, beta2, group["eps"], decay, lr * decay
 
 
 class AdamW(Adam):
-    """`Adam`, but each step takes ``lr * weight_decay`` of a parameter off it, apart from the gradient.
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
+
+    Each step multiplies a parameter by ``1 - lr * weight_decay``, instead of adding a penalty to its
+    gradient. The other parameters are those of `Adam`.
 
     Examples
     --------

@@ -1,4 +1,4 @@
-"""What optimizers share: groups of parameters, their state, and running a step as one pass."""
+"""The base class of optimizers: parameter groups, state, and the eager and traced forms of a step."""
 
 from __future__ import annotations
 
@@ -27,22 +27,23 @@ from nbtensor._reverse.backward import clear_gradients
 from nbtensor._tensor import Tensor
 
 Parameters: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
-_INNER = {"add_param_group", "defaults", "load_state_dict", "param_groups", "state", "state_dict"}
+# A traced function that reads one of these attributes can see values that a cached trace would not update.
+_STATE_ATTRIBUTES = {"add_param_group", "defaults", "load_state_dict", "param_groups", "state", "state_dict"}
 
 
 class Optimizer:
-    """The base of optimizers. One of your own defines `step`.
+    """The base class of optimizers. To write your own, subclass it and define `step`.
 
     Attributes
     ----------
     param_groups
-        Dicts, each with a list of "params" and the settings for them, which may be changed at any time.
-        Parameters that came with names, as from `named_parameters()`, have those in "param_names".
+        A list of dicts, each with a list of "params" and their options, which may be changed at any time. If
+        the parameters were given with names, as by `named_parameters()`, those are in "param_names".
     state
-        For each parameter, a dict of what its steps have gathered.
+        A dict of state for each parameter, such as its momentum buffer.
     """
 
-    _has_state = True  # which a replay moves on
+    _has_state = True  # each replay of a traced step advances the state
 
     def __init__(self, params: Parameters, defaults: dict[str, Any]) -> None:
         if isinstance(params, Tensor | set | Mapping) or not (given := list(params)):
@@ -57,16 +58,19 @@ class Optimizer:
             self.add_param_group(group)
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
-        """Add "params" with their own settings, or else the defaults."""
+        """Add a parameter group: a dict with "params", and any options that differ from the defaults."""
         name = type(self).__name__
         if not isinstance(param_group, Mapping) or isinstance(param_group.get("params", set()), set):
             raise TypeError(f"{name}: a group is a dict with a list of 'params', not {param_group!r:.60}")
-        group = {**self.defaults, **param_group, **_listed(param_group["params"], name)}
+        group = {**self.defaults, **param_group, **_parse_params(param_group["params"], name)}
         for x in group["params"]:
             if not isinstance(x, Tensor) or not dtypes.is_inexact(x.dtype):
                 raise TypeError(f"{name}: parameters must be float or complex tensors, not {x!r:.60}")
             if x.requires_grad and not (x._node and x._node.is_leaf):
-                raise ValueError(f"{name}: a parameter is the result of an op; detach().requires_grad_() it")
+                raise ValueError(
+                    f"{name}: a parameter must be a leaf tensor, not the result of an op; "
+                    "use x.detach().requires_grad_()"
+                )
         every = [*self._parameters(), *group["params"]]
         if len(set(every)) < len(every):
             raise ValueError(f"{name}: a parameter is listed twice, and would take two steps")
@@ -76,30 +80,33 @@ class Optimizer:
         self.param_groups.append(group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop the gradients, or fill them with zeros."""
+        """Reset the gradients of all parameters to None, or to zeros if `set_to_none` is False."""
         clear_gradients(self._parameters(), set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Change each parameter that has a gradient. A `closure` is called first, and its result returned."""
+        """Update every parameter that has a gradient.
+
+        If `closure` is given, it is called first with gradients enabled, and its result is returned.
+        """
         with recording(True):
             loss = None if closure is None else closure()
         with no_grad():
-            due = [
+            pending = [
                 (x, k)
                 for k, group in enumerate(self.param_groups)
                 for x in group["params"]
                 if x.grad is not None
             ]
-            if not (due and tracing() and self._traced_step(due)):
-                for x, k in due:
+            if not (pending and tracing() and self._traced_step(pending)):
+                for x, k in pending:
                     group, state = self.param_groups[k], self.state[x]
                     update, is_first = self._update(group), not state
-                    states = _states(x, state, update.states)
-                    _run(update, x, states, self._numbers(group, state, is_first))
+                    states = _state_tensors(x, state, update.states)
+                    _run_update(update, x, states, self._numbers(group, state, is_first))
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the settings, and the state by each parameter's number, over the same memory."""
+        """Return the options and the state, with parameters identified by index. Tensors are not copied."""
         numbers = {x: k for k, x in enumerate(self._parameters())}
         return {
             "state": {k: dict(self.state[x]) for x, k in numbers.items() if self.state.get(x)},
@@ -109,32 +116,37 @@ class Optimizer:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take a copy of what `state_dict` gave. ValueError names what does not fit, before any change."""
+        """Load a copy of a state dict that `state_dict` returned.
+
+        If it does not match this optimizer, ValueError lists the mismatches and nothing is changed.
+        """
         if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= set(state_dict):
-            raise ValueError("load_state_dict: an optimizer's state dict has 'state' and 'param_groups'")
+            raise ValueError("load_state_dict: the state dict must have 'state' and 'param_groups'")
         saved = state_dict["param_groups"]
-        theirs, ours = ([len(group["params"]) for group in groups] for groups in (saved, self.param_groups))
-        if theirs != ours:
+        saved_sizes, own_sizes = (
+            [len(group["params"]) for group in groups] for groups in (saved, self.param_groups)
+        )
+        if saved_sizes != own_sizes:
             raise ValueError(
-                f"load_state_dict: the groups have {theirs} parameters, but the optimizer's have {ours}"
+                f"load_state_dict: the groups have {saved_sizes} parameters, "
+                f"but the optimizer's have {own_sizes}"
             )
         owners = dict(zip((k for group in saved for k in group["params"]), self._parameters(), strict=True))
-        faults = [
+        problems = [
             f"group {k} lacks {key!r}"
             for k, group in enumerate(saved)
             for key in self.defaults
             if key not in group
         ]
-        faults += [f"there is no parameter {k!r}" for k in state_dict["state"] if k not in owners]
+        problems += [f"there is no parameter {k!r}" for k in state_dict["state"] if k not in owners]
         state = {}
         for group in saved:
             for k in (k for k in group["params"] if k in state_dict["state"]):
                 state[owners[k]], wrong = self._restored(state_dict["state"][k], owners[k], group)
-                faults += [f"for parameter {k}, {fault}" for fault in wrong]
-        if faults:
-            raise ValueError(
-                "\n  ".join([f"load_state_dict: this does not fit the {type(self).__name__}:", *faults])
-            )
+                problems += [f"for parameter {k}, {problem}" for problem in wrong]
+        if problems:
+            heading = f"load_state_dict: the state dict does not match the {type(self).__name__}:"
+            raise ValueError("\n  ".join([heading, *problems]))
         for group in saved:
             self._check(group)
         for own, group in zip(self.param_groups, saved, strict=True):
@@ -142,60 +154,61 @@ class Optimizer:
         self.state = collections.defaultdict(dict, state)
 
     def __repr__(self) -> str:
-        groups = [
-            ", ".join(
-                [
-                    f"{len(group['params'])} parameters",
-                    *(f"{k}={v!r}" for k, v in group.items() if k not in ("params", "param_names")),
-                ]
-            )
-            for group in self.param_groups
-        ]
+        groups = []
+        for group in self.param_groups:
+            options = [f"{k}={v!r}" for k, v in group.items() if k not in ("params", "param_names")]
+            groups.append(", ".join([f"{len(group['params'])} parameters", *options]))
         return f"{type(self).__name__}({'; '.join(groups)})"
 
     def _parameters(self) -> list[Tensor]:
         return [x for group in self.param_groups for x in group["params"]]
 
     def _check(self, group: Mapping[str, Any]) -> None:
-        """Raise unless the settings make sense."""
+        """Raise if the options of `group` are invalid."""
 
     def _update(self, group: Mapping[str, Any]) -> Update:
-        """The scalar code of a step, for these settings."""
+        """Return the scalar code of one step, for the options of `group`."""
         raise NotImplementedError(f"{type(self).__name__} has no step method")
 
     def _numbers(self, group: Mapping[str, Any], state: dict[str, Any], is_first: bool) -> tuple[float, ...]:
-        """Those that the `_update` names, for one parameter's next step, which this counts."""
+        """Return the scalars that `_update` names for one parameter's next step, and count that step."""
         raise NotImplementedError
 
-    def _traced_step(self, due: list[tuple[Tensor, int]]) -> bool:
-        """Each replay asks for the numbers afresh, so a changing rate needs no new trace."""
-        updates = [self._update(self.param_groups[k]) for _, k in due]
-        gradients: list[Any] = [x.grad for x, _ in due]
-        held = [value for x, _ in due for value in self.state[x].values() if isinstance(value, Tensor)]
+    def _traced_step(self, pending: list[tuple[Tensor, int]]) -> bool:
+        """Add a step to the trace, and return whether that was possible.
+
+        Each replay recomputes the scalars, so a changing learning rate needs no new trace.
+        """
+        updates = [self._update(self.param_groups[k]) for _, k in pending]
+        gradients: list[Any] = [x.grad for x, _ in pending]
+        held = [value for x, _ in pending for value in self.state[x].values() if isinstance(value, Tensor)]
 
         places = {x: j for group in self.param_groups for j, x in enumerate(group["params"])}
-        steps = [(k, places[x], not self.state[x]) for x, k in due]
+        steps = [(k, places[x], not self.state[x]) for x, k in pending]
 
-        def next_numbers() -> Any:
+        def next_scalars() -> Any:
             groups, state = self.param_groups, self.state
             rows = [self._numbers(groups[k], state[groups[k]["params"][j]], first) for k, j, first in steps]
             return np.array(rows, float)
 
-        trace = tracing_with(*(x for x, _ in due), *gradients, *held)
-        shape = len(due), len(updates[0].numbers)
-        if not (
-            found := trace and trace.defer("step", [self], next_numbers, results=[(shape, dtypes.float64)])
-        ):
+        trace = tracing_with(*(x for x, _ in pending), *gradients, *held)
+        shape = len(pending), len(updates[0].numbers)
+        found = trace and trace.defer("step", [self], next_scalars, results=[(shape, dtypes.float64)])
+        if not found:
             return False
-        before = {x: dict(self.state[x]) for x, _ in due}
+        before = {x: dict(self.state[x]) for x, _ in pending}
         trace.undos.append(lambda: self.state.update(before))
-        for (x, _), g, update, row in zip(due, gradients, updates, found[0], strict=True):
-            _run_by_ops(update, x, g, _states(x, self.state[x], update.states), row.to(x.device))
+        for (x, _), g, update, row in zip(pending, gradients, updates, found[0], strict=True):
+            _trace_update(update, x, g, _state_tensors(x, self.state[x], update.states), row.to(x.device))
         return True
 
     def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
-        """What a traced step depends on. None if the function may read more, such as the rate."""
-        if reflects or not type(self).__module__.startswith("nbtensor.optim") or not _INNER.isdisjoint(taken):
+        """Return what a traced step depends on, or None if the function may read more, such as `lr`."""
+        if (
+            reflects
+            or not type(self).__module__.startswith("nbtensor.optim")
+            or not _STATE_ATTRIBUTES.isdisjoint(taken)
+        ):
             return None
         found: list[Any] = []
         for group in self.param_groups:
@@ -206,37 +219,36 @@ class Optimizer:
         return found
 
     def _containers(self) -> list[Any]:
-        """What steps read and change. A traced function may hold one of them by another name."""
+        """Return the lists and dicts that a step mutates, which a traced function may alias."""
         return [self.param_groups, *self.param_groups, self.state, *self.state.values()]
 
     def _state_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
-        """What a parameter's state has, once it has taken a step."""
+        """Return the keys of a parameter's state after its first step."""
         return ()
 
     def _restored(self, saved: Mapping[str, Any], x: Tensor, group: Any) -> tuple[dict[str, Any], list[str]]:
-        """A copy of one parameter's state, and what is wrong with it."""
+        """Return a copy of one parameter's saved state, and a list of its mismatches."""
         state, needed = {}, self._state_names(group)
-        faults = [f"{name!r} is missing" for name in needed if name not in saved]
+        problems = [f"{name!r} is missing" for name in needed if name not in saved]
         for name, value in saved.items():
             if not hasattr(value, "shape") or name == "step":
                 state[name] = int(value) if name == "step" else copy.deepcopy(value)
             elif name in needed and tuple(value.shape) != x.shape:
-                faults.append(f"{name!r} has shape {tuple(value.shape)}, not {x.shape}")
+                problems.append(f"{name!r} has shape {tuple(value.shape)}, not {x.shape}")
             else:
                 state[name] = Tensor(as_tensor(value, "load_state_dict"), device=x.device)
-        return state, faults
+        return state, problems
 
 
 def require_within(optimizer: Optimizer, limit: float = math.inf, **settings: Any) -> None:
     for name, value in settings.items():
         if not (isinstance(value, numbers.Real) and 0 <= float(value) < limit):
-            raise ValueError(
-                f"{type(optimizer).__name__}: {name} must be from 0 to below {limit}, not {value!r}"
-            )
+            bounds = "non-negative and finite" if limit == math.inf else f"in [0, {limit})"
+            raise ValueError(f"{type(optimizer).__name__}: {name} must be {bounds}, not {value!r}")
 
 
-def _listed(params: Any, op: str) -> dict[str, list[Any]]:
-    """A group's "params", and if they are pairs of a name and a tensor, its "param_names"."""
+def _parse_params(params: Any, op: str) -> dict[str, list[Any]]:
+    """Return a group's "params", and its "param_names" if they are given as (name, tensor) pairs."""
     items = [params] if isinstance(params, Tensor) else list(params)
     pairs = [x for x in items if isinstance(x, tuple) and len(x) == 2 and isinstance(x[0], str)]
     if not pairs:
@@ -246,8 +258,8 @@ def _listed(params: Any, op: str) -> dict[str, list[Any]]:
     return {"params": [x for _, x in pairs], "param_names": [name for name, _ in pairs]}
 
 
-def _states(x: Tensor, state: dict[str, Any], names: tuple[str, ...]) -> list[Tensor]:
-    """Those of these `names`, which start as zeros."""
+def _state_tensors(x: Tensor, state: dict[str, Any], names: tuple[str, ...]) -> list[Tensor]:
+    """Return the state tensors called `names`, creating any that are missing as zeros."""
     dtype = dtypes.computed(x.dtype)
     for name in names:
         held = state.get(name)
@@ -262,21 +274,28 @@ def _states(x: Tensor, state: dict[str, Any], names: tuple[str, ...]) -> list[Te
     return [state[name] for name in names]
 
 
-def _run(update: Update, x: Tensor, states: list[Tensor], numbers: tuple[float, ...]) -> None:
+def _run_update(update: Update, x: Tensor, states: list[Tensor], numbers: tuple[float, ...]) -> None:
     assert x.grad is not None
-    kernels, dense = kernels_for(x.device), x if x._array.flags.c_contiguous else x.copy()
-    arrays = [dense._array, kernels.elementwise.contiguous(x.grad._array), *(held._array for held in states)]
-    if x.dtype.kind == "c":  # whose parts take their steps as two parameters would
+    kernels = kernels_for(x.device)
+    contiguous_x = x if x._array.flags.c_contiguous else x.copy()
+    arrays = [
+        contiguous_x._array,
+        kernels.elementwise.contiguous(x.grad._array),
+        *(held._array for held in states),
+    ]
+    if x.dtype.kind == "c":  # the real and imaginary parts are updated as separate parameters
         arrays = [shapes.restrided(a.real, (2 * a.size,), (a.itemsize // 2,)) for a in arrays]
-    overwrite([dense, *states], lambda: kernels.update.run(update, arrays, [*map(float, numbers)]), "step")
-    if dense is not x:
-        x[...] = dense
+    overwrite(
+        [contiguous_x, *states], lambda: kernels.update.run(update, arrays, [*map(float, numbers)]), "step"
+    )
+    if contiguous_x is not x:
+        x[...] = contiguous_x
 
 
-def _run_by_ops(update: Update, x: Tensor, g: Tensor, states: list[Tensor], numbers: Tensor) -> None:
+def _trace_update(update: Update, x: Tensor, g: Tensor, states: list[Tensor], numbers: Tensor) -> None:
     if x.dtype.kind == "c":
         for part in (real, imag):
-            _run_by_ops(update, part(x), part(g), [*map(part, states)], numbers)
+            _trace_update(update, part(x), part(g), [*map(part, states)], numbers)
         return
     dtype, names = dtypes.computed(x.dtype), ("p", "g", *update.states, *update.numbers)
     values = {name: value.astype(dtype) for name, value in zip(names, (x, g, *states, *numbers), strict=True)}

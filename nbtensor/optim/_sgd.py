@@ -10,16 +10,25 @@ from nbtensor.optim._optimizer import Optimizer, Parameters, require_within
 
 
 class SGD(Optimizer):
-    """Steps of `lr` times the gradient, or with `momentum`, times a decaying sum of gradients.
+    """Stochastic gradient descent, with optional momentum.
 
     Parameters
     ----------
     params
-        Tensors, pairs of a name and a tensor, or dicts with "params" and any of the other settings.
+        The tensors to optimize, (name, tensor) pairs, or parameter groups: dicts with "params" and any of the
+        options below.
+    lr
+        The learning rate.
+    momentum
+        The momentum factor. The step follows ``buffer = momentum * buffer + (1 - dampening) * gradient``.
     dampening
-        The share of each new gradient, after the first, that is left out of that sum.
+        The dampening of the momentum. It does not apply to the first step.
     weight_decay
-        This times the parameter is added to its gradient.
+        The L2 penalty coefficient. This multiple of the parameter is added to its gradient.
+    nesterov
+        Use Nesterov momentum, which needs a nonzero `momentum` and no `dampening`.
+    maximize
+        Maximize the objective instead of minimizing it.
 
     Examples
     --------
@@ -56,22 +65,19 @@ class SGD(Optimizer):
         return ("momentum_buffer",) if group.get("momentum") else ()
 
     def _update(self, group: Mapping[str, Any]) -> Update:
-        lines = [
-            group["maximize"] and "g = -g",
-            group["weight_decay"] and "g = fma(decay, p, g)",
-            group["momentum"] and "momentum_buffer = fma(momentum, momentum_buffer, share * g)",
-            group["momentum"]
-            and ("g = fma(momentum, momentum_buffer, g)" if group["nesterov"] else "g = momentum_buffer"),
-            "p = fma(-lr, g, p)",
-        ]
-        return Update(
-            tuple(filter(None, lines)), self._state_names(group), ("share", "lr", "momentum", "decay")
-        )
+        lines = []
+        if group["maximize"]:
+            lines.append("g = -g")
+        if group["weight_decay"]:
+            lines.append("g = fma(decay, p, g)")
+        if group["momentum"]:
+            lines.append("momentum_buffer = fma(momentum, momentum_buffer, weight * g)")
+            lines.append(
+                "g = fma(momentum, momentum_buffer, g)" if group["nesterov"] else "g = momentum_buffer"
+            )
+        lines.append("p = fma(-lr, g, p)")
+        return Update(tuple(lines), self._state_names(group), ("weight", "lr", "momentum", "decay"))
 
     def _numbers(self, group: Mapping[str, Any], state: dict[str, Any], is_first: bool) -> tuple[float, ...]:
-        return (
-            1 if is_first else 1 - group["dampening"],
-            group["lr"],
-            group["momentum"],
-            group["weight_decay"],
-        )
+        weight = 1 if is_first else 1 - group["dampening"]
+        return weight, group["lr"], group["momentum"], group["weight_decay"]

@@ -1,6 +1,7 @@
-"""Schedules of the learning rate. Call a schedule's `step` after the optimizer's, each batch or each epoch.
+"""Learning rate schedulers. Call a scheduler's `step` after the optimizer's, once per batch or epoch.
 
-A step scales the rate that it finds, so several schedules on one optimizer multiply.
+`StepLR`, `CosineAnnealingLR` and `LinearLR` scale the current learning rate, so several of them on one
+optimizer multiply.
 """
 
 from __future__ import annotations
@@ -20,10 +21,13 @@ __all__ = ["CosineAnnealingLR", "LRScheduler", "LambdaLR", "LinearLR", "Sequenti
 
 
 class LRScheduler:
-    """The base of schedules. `last_epoch` counts the steps so far. One of your own defines `get_lr`."""
+    """The base class of learning rate schedulers. To write your own, subclass it and define `get_lr`.
+
+    `last_epoch` is the number of steps so far.
+    """
 
     _unsaved: tuple[str, ...] = ("optimizer",)
-    _has_state = True  # which a replay moves on
+    _has_state = True  # each replay of a traced step advances the state
 
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
@@ -33,15 +37,15 @@ class LRScheduler:
         self._set(self.get_lr())
 
     def get_lr(self) -> list[float]:
-        """Return the rate of each group for step `last_epoch`."""
+        """Compute the learning rate of each parameter group for step `last_epoch`."""
         raise NotImplementedError(f"{type(self).__name__} has no get_lr method")
 
     def get_last_lr(self) -> list[float]:
-        """Return the rate that each group has now."""
+        """Return the current learning rate of each parameter group."""
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def step(self) -> None:
-        """Go on to the next rates."""
+        """Advance the schedule by one step, and update the optimizer's learning rates."""
         if (trace := tracing()) and trace.defer("step", [self, self.optimizer], self.step) is not None:
             return
         added = self.optimizer.param_groups[len(self.base_lrs) :]
@@ -50,12 +54,12 @@ class LRScheduler:
         self._set(self.get_lr())
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the settings, the count of steps and the rates, as plain values."""
+        """Return the settings, the step count and the current learning rates, as plain Python values."""
         own = {name: copy.copy(value) for name, value in vars(self).items() if name not in self._unsaved}
         return own | {"last_lr": self.get_last_lr()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from there. It sets the rates too, so it may come before or after the optimizer's."""
+        """Restore the state and the learning rates. The optimizer may be loaded before or after this."""
         self._check(state_dict)
         vars(self).update(
             {k: copy.copy(v) for k, v in state_dict.items() if k != "last_lr" and k not in self._unsaved}
@@ -63,38 +67,38 @@ class LRScheduler:
         self._set(state_dict["last_lr"])
 
     def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
-        """None if a traced function may do more than call `step`, since a replay calls that later."""
+        """Return the optimizer, or None if a traced function may do more than call the deferred `step`."""
         inner = {*vars(self), "get_last_lr", "get_lr", "load_state_dict", "state_dict"}
-        return (
-            self.optimizer
-            if not reflects and type(self).step is LRScheduler.step and inner.isdisjoint(taken)
-            else None
-        )
+        if reflects or type(self).step is not LRScheduler.step or not inner.isdisjoint(taken):
+            return None
+        return self.optimizer
 
     def _check(self, state: Mapping[str, Any]) -> None:
         own, name = self.state_dict(), type(self).__name__
-        faults = [f"{key!r} is missing" for key in own if key not in state]
-        faults += [f"{key!r} is not in the {name}" for key in state if key not in own]
+        problems = [f"{key!r} is missing" for key in own if key not in state]
+        problems += [f"{key!r} is not in the {name}" for key in state if key not in own]
         for key in (key for key in ("last_lr", "schedulers") if key in own and key in state):
             if len(state[key]) != len(own[key]):
-                faults.append(f"{key!r} has {len(state[key])} entries, not {len(own[key])}")
-        if faults:
-            raise ValueError("\n  ".join([f"load_state_dict: this does not fit the {name}:", *faults]))
+                problems.append(f"{key!r} has {len(state[key])} entries, not {len(own[key])}")
+        if problems:
+            heading = f"load_state_dict: the state dict does not match the {name}:"
+            raise ValueError("\n  ".join([heading, *problems]))
 
     def _set(self, rates: Sequence[float]) -> None:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
 
     def _scaled(self, factor: Callable[[int], float], floor: float = 0.0) -> list[float]:
-        """Rates whose distance from `floor` goes as `factor` of the step."""
-        before, now = factor(self.last_epoch - 1) if self.last_epoch else 1, factor(self.last_epoch)
+        """Return learning rates whose distance above `floor` is proportional to ``factor(step)``."""
+        before = factor(self.last_epoch - 1) if self.last_epoch else 1
+        now = factor(self.last_epoch)
         if not before:
             return [floor + (rate - floor) * now for rate in self.base_lrs]
         return [floor + (rate - floor) * (now / before) for rate in self.get_last_lr()]
 
 
 class StepLR(LRScheduler):
-    """Multiplies the rate by `gamma` every `step_size` steps.
+    """Decay the learning rate by a factor of `gamma` every `step_size` steps.
 
     Examples
     --------
@@ -113,7 +117,9 @@ class StepLR(LRScheduler):
 
 
 class CosineAnnealingLR(LRScheduler):
-    """Takes the rate down to `eta_min` along half a cosine of `T_max` steps. After that it rises again.
+    """Anneal the learning rate to `eta_min` over `T_max` steps, along half a cosine wave.
+
+    After `T_max` steps, the rate rises again along the same wave.
 
     Examples
     --------
@@ -131,7 +137,9 @@ class CosineAnnealingLR(LRScheduler):
 
 
 class LinearLR(LRScheduler):
-    """A warm-up: a factor on the rate goes evenly from `start_factor` to `end_factor` in `total_iters` steps.
+    """Scale the learning rate by a factor that changes linearly, as for a warm-up.
+
+    The factor goes from `start_factor` to `end_factor` over `total_iters` steps, and then stays there.
 
     Examples
     --------
@@ -161,7 +169,9 @@ class LinearLR(LRScheduler):
 
 
 class LambdaLR(LRScheduler):
-    """Sets the rate to the first one times `lr_lambda` of the step. A list gives a function for each group.
+    """Set the learning rate to its initial value times ``lr_lambda(step)``.
+
+    `lr_lambda` may also be a list, with one function for each parameter group.
 
     Examples
     --------
@@ -186,7 +196,9 @@ class LambdaLR(LRScheduler):
 
 
 class SequentialLR(LRScheduler):
-    """Runs one schedule after another. At each of the `milestones`, the next starts from the first rate.
+    """Run several schedulers one after another.
+
+    At each step in `milestones`, the next scheduler takes over, starting from the initial learning rate.
 
     Examples
     --------
@@ -203,40 +215,43 @@ class SequentialLR(LRScheduler):
         self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int]
     ) -> None:
         self.schedulers, self.milestones = list(schedulers), list(milestones)
-        rising = all(a <= b for a, b in itertools.pairwise([0, *milestones]))
-        if len(milestones) != len(schedulers) - 1 or not rising:
-            raise ValueError(f"SequentialLR: {len(schedulers)} schedules need one milestone fewer, in order")
-        if any(schedule.optimizer is not optimizer for schedule in schedulers):
-            raise ValueError("SequentialLR: each schedule must be of this optimizer")
+        is_sorted = all(a <= b for a, b in itertools.pairwise([0, *milestones]))
+        if len(milestones) != len(schedulers) - 1 or not is_sorted:
+            raise ValueError(
+                f"SequentialLR: {len(schedulers)} schedulers need {len(schedulers) - 1} milestones in "
+                f"increasing order, not {list(milestones)}"
+            )
+        if any(scheduler.optimizer is not optimizer for scheduler in schedulers):
+            raise ValueError("SequentialLR: every scheduler must use the optimizer that is given here")
         super().__init__(optimizer)
 
     def get_lr(self) -> list[float]:
         number = bisect.bisect_right(self.milestones, self.last_epoch)
-        schedule = self.schedulers[number]
-        schedule.last_epoch, schedule.base_lrs = (
-            self.last_epoch - [0, *self.milestones][number],
-            list(self.base_lrs),
-        )
-        if not schedule.last_epoch:
+        scheduler = self.schedulers[number]
+        scheduler.last_epoch = self.last_epoch - [0, *self.milestones][number]
+        scheduler.base_lrs = list(self.base_lrs)
+        if not scheduler.last_epoch:
             self._set(self.base_lrs)
-        return schedule.get_lr()
+        return scheduler.get_lr()
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"schedulers": [schedule.state_dict() for schedule in self.schedulers]}
+        return super().state_dict() | {
+            "schedulers": [scheduler.state_dict() for scheduler in self.schedulers]
+        }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._check(state_dict)
-        for schedule, state in zip(self.schedulers, state_dict["schedulers"], strict=True):
-            schedule.load_state_dict(state)
+        for scheduler, state in zip(self.schedulers, state_dict["schedulers"], strict=True):
+            scheduler.load_state_dict(state)
         super().load_state_dict(state_dict)
 
     def _check(self, state: Mapping[str, Any]) -> None:
         super()._check(state)
-        for schedule, own in zip(self.schedulers, state["schedulers"], strict=True):
-            schedule._check(own)
+        for scheduler, own in zip(self.schedulers, state["schedulers"], strict=True):
+            scheduler._check(own)
 
 
-def _count(value: int, what: str, schedule: LRScheduler) -> int:
-    if shapes.as_int(value, what, type(schedule).__name__) < 1:
-        raise ValueError(f"{type(schedule).__name__}: {what} must be at least 1, not {value}")
+def _count(value: int, what: str, scheduler: LRScheduler) -> int:
+    if shapes.as_int(value, what, type(scheduler).__name__) < 1:
+        raise ValueError(f"{type(scheduler).__name__}: {what} must be at least 1, not {value}")
     return int(value)

@@ -1,4 +1,4 @@
-"""Sparse matrices over SciPy's CSR memory: products with dense tensors, and a solve."""
+"""Sparse matrices that share SciPy's CSR or CSC memory, with differentiable products and solves."""
 
 from nbtensor.sparse._matrix import SparseMatrix, asarray, csr_array, solve
 

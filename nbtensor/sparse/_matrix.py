@@ -1,4 +1,4 @@
-"""`SparseMatrix`, the ways to make one, and `solve`."""
+"""`SparseMatrix`, its constructors, and `solve`."""
 
 from __future__ import annotations
 
@@ -20,18 +20,18 @@ from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import arange, ones, zeros
 from nbtensor._ops.index import index_add
 from nbtensor._tensor import Tensor
-from nbtensor.sparse._pattern import Origin, Pattern, require_sound
-from nbtensor.sparse._products import product, sampled
-from nbtensor.sparse._superlu import Factors, solved
+from nbtensor.sparse._pattern import Origin, SparsityPattern, require_valid
+from nbtensor.sparse._products import product, sampled_product
+from nbtensor.sparse._superlu import FactorizationCache, superlu_solve
 
 _DENSE = (Tensor, np.ndarray, list, tuple, int, float, complex, np.generic)
 
 
 class SparseMatrix:
-    """A matrix in compressed rows, or columns, whose stored values are a tensor.
+    """A sparse matrix in CSR or CSC format, whose stored values are a tensor.
 
-    `asarray` and `csr_array` make one. ``A @ x`` and ``x @ A`` follow `matmul`, and give dense tensors.
-    ``A * s``, ``A / s`` and ``-A`` scale the stored values. Entries at the same place add up.
+    Create one with `asarray` or `csr_array`. ``A @ x`` and ``x @ A`` follow `matmul`, and return dense
+    tensors. ``A * s``, ``A / s`` and ``-A`` scale the stored values. Duplicate entries are summed.
 
     Examples
     --------
@@ -43,10 +43,10 @@ class SparseMatrix:
     __slots__ = ("_data", "_factors", "_origin", "_pattern", "_shares_data")
 
     _data: Tensor
-    _pattern: Pattern
-    _origin: Origin | None  # of the pattern, if that is SciPy's memory
-    _shares_data: bool  # with that SciPy matrix
-    _factors: Factors
+    _pattern: SparsityPattern
+    _origin: Origin | None  # the SciPy matrix whose index arrays are shared, if any
+    _shares_data: bool  # whether the values are shared with that matrix too
+    _factors: FactorizationCache
 
     def __init__(self, *_: Any, **__: Any) -> None:
         raise TypeError("a SparseMatrix is made by sparse.asarray or sparse.csr_array")
@@ -63,22 +63,22 @@ class SparseMatrix:
 
     @property
     def nnz(self) -> int:
-        """The number of stored values, with any zeros and duplicates."""
+        """The number of stored values, including explicit zeros and duplicates."""
         return len(self._data)
 
     @property
     def dtype(self) -> DType:
-        """The type of the values."""
+        """The dtype of the values."""
         return self._data.dtype
 
     @property
     def device(self) -> str:
-        """Where the values and the pattern are."""
+        """The device that holds the values and the indices."""
         return self._data.device
 
     @property
     def requires_grad(self) -> bool:
-        """Whether gradients are tracked for `data`."""
+        """Whether `data` requires gradients."""
         return self._data.requires_grad
 
     @property
@@ -88,42 +88,44 @@ class SparseMatrix:
 
     @property
     def T(self) -> SparseMatrix:
-        """The transpose, over the same memory."""
-        return _made(self._data, self._pattern.T, self._origin, self._shares_data, self._factors)
+        """The transpose, which shares this matrix's memory."""
+        return _new_matrix(self._data, self._pattern.T, self._origin, self._shares_data, self._factors)
 
     def with_data(self, data: TensorLike, /) -> SparseMatrix:
-        """Return the matrix with this pattern and other stored values, to which gradients flow."""
+        """Return a matrix with the same sparsity pattern and the stored values `data`, differentiably."""
         values = as_tensor(data, "with_data", self.device)
         common_device([self._data, values], "with_data")
         if values.shape != self._data.shape:
             raise ValueError(f"with_data: needs a vector of {self.nnz} values, not shape {values.shape}")
-        return _made(values, self._pattern, self._origin)
+        return _new_matrix(values, self._pattern, self._origin)
 
     def to(self, device: str, /) -> SparseMatrix:
-        """Return the matrix on `device`. Gradients flow back."""
+        """Return the matrix on `device`. The transfer is differentiable."""
         return asarray(self, device=device)
 
     def toarray(self) -> Tensor:
-        """Return it as a dense tensor, through which gradients flow."""
-        pattern, device = self._current("toarray"), self.device
+        """Return the matrix as a dense tensor. The conversion is differentiable."""
+        pattern, device = self._checked_pattern("toarray"), self.device
         rows, columns = len(pattern.indptr) - 1, pattern.columns
-        owners = sampled(
+        row_indices = sampled_product(
             pattern._replace(transposed=False),
             arange(rows, device=device),
             ones(columns, dtypes.int64, device=device),
             -1,
             "toarray",
         )
-        down, across = (1, rows) if pattern.transposed else (columns, 1)
-        places = owners * down + pattern.indices.astype(dtypes.int64, copy=False) * across
+        row_stride, column_stride = (1, rows) if pattern.transposed else (columns, 1)
+        flat_indices = (
+            row_indices * row_stride + pattern.indices.astype(dtypes.int64, copy=False) * column_stride
+        )
         total = zeros(rows * columns, dtypes.int64 if self.dtype.kind == "b" else self.dtype, device=device)
-        return index_add(total, places, self._data).astype(self.dtype, copy=False).reshape(self.shape)
+        return index_add(total, flat_indices, self._data).astype(self.dtype, copy=False).reshape(self.shape)
 
     def to_scipy(self) -> Any:
-        """Return a copy as SciPy's `csr_array`, or for compressed columns its `csc_array`."""
-        pattern, scipy = self._current("to_scipy"), imported("scipy.sparse")
+        """Return a copy as a SciPy `csr_array`, or as a `csc_array` if the matrix is in CSC format."""
+        pattern, scipy = self._checked_pattern("to_scipy"), imported("scipy.sparse")
         data, indices, indptr = (Tensor(x, device=CPU).numpy() for x in (self._data, *pattern[:2]))
-        require_sound(indices, indptr, pattern.columns, "to_scipy")
+        require_valid(indices, indptr, pattern.columns, "to_scipy")
         data = data.astype(dtypes.computed(data.dtype), copy=False)  # SciPy has no half precision
         return (scipy.csc_array if pattern.transposed else scipy.csr_array)(
             (data, indices, indptr), self.shape
@@ -131,20 +133,20 @@ class SparseMatrix:
 
     def __matmul__(self, other: TensorLike) -> Tensor:
         if not isinstance(other, _DENSE):
-            return _unless_sparse(other)
+            return _unsupported_operand(other)
         x = as_tensor(other, "sparse.matmul", self.device)
         axis = max(-2, -x.ndim)
         if not x.ndim or x.shape[axis] != self.shape[1]:
             _mismatch(self.shape, x.shape)
-        return product(self._data, self._current("sparse.matmul"), x, axis)
+        return product(self._data, self._checked_pattern("sparse.matmul"), x, axis)
 
     def __rmatmul__(self, other: TensorLike) -> Tensor:
         if not isinstance(other, _DENSE):
-            return _unless_sparse(other)
+            return _unsupported_operand(other)
         x = as_tensor(other, "sparse.matmul", self.device)
         if x.shape[-1:] != self.shape[:1]:
             _mismatch(x.shape, self.shape)
-        return product(self._data, self._current("sparse.matmul").T, x, -1)
+        return product(self._data, self._checked_pattern("sparse.matmul").T, x, -1)
 
     def __mul__(self, other: TensorLike) -> SparseMatrix:
         return self.with_data(self._data * _scalar(other, "sparse.multiply"))
@@ -156,57 +158,58 @@ class SparseMatrix:
         return self.with_data(-self._data)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        raise TypeError("a SparseMatrix is no dense array; use its data, @, sparse.solve or toarray()")
+        raise TypeError("a SparseMatrix is not a dense array; use its data, @, sparse.solve or toarray()")
 
     def __copy__(self) -> SparseMatrix:
-        return _made(self._data, self._pattern, self._origin, self._shares_data, self._factors)
+        return _new_matrix(self._data, self._pattern, self._origin, self._shares_data, self._factors)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        indices, indptr, columns, transposed = self._current("pickle")
+        indices, indptr, columns, transposed = self._checked_pattern("pickle")
         return _rebuild, (self._data, indices, indptr, columns, transposed)
 
     def __repr__(self) -> str:
-        device = f", device={self.device!r}" * (self.device != CPU)
-        tracked = ", requires_grad=True" * self.requires_grad
+        device = "" if self.device == CPU else f", device={self.device!r}"
+        tracked = ", requires_grad=True" if self.requires_grad else ""
         return f"SparseMatrix(shape={self.shape}, nnz={self.nnz}, dtype={self.dtype}{device}{tracked})"
 
     __rmul__ = __mul__
-    __array_ufunc__ = None  # so that an ndarray on the left gives way
+    __array_ufunc__ = None  # makes an ndarray on the left defer to the reflected operators
 
-    def _current(self, op: str) -> Pattern:
+    def _checked_pattern(self, op: str) -> SparsityPattern:
+        """Return the sparsity pattern, or raise if SciPy has changed it since it was wrapped."""
         needs_order = not self._shares_data or self._data.requires_grad
         if self._origin is not None and (change := self._origin.change(needs_order)):
             raise ValueError(f"{op}: since it was wrapped, {change}; wrap it again, or wrap a copy")
         return self._pattern
 
     def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
-        """What a traced function depends on. After a change it is traced again, and so raises."""
+        """Return the values that a trace depends on. A change forces a new trace, which then raises."""
         return self._data, *self._pattern, self._shares_data, self._origin and self._origin.change(True)
 
 
-def _made(
+def _new_matrix(
     data: Tensor,
-    pattern: Pattern,
+    pattern: SparsityPattern,
     origin: Origin | None = None,
     shares_data: bool = False,
-    factors: Factors | None = None,
+    factors: FactorizationCache | None = None,
 ) -> SparseMatrix:
     matrix = object.__new__(SparseMatrix)
     matrix._data, matrix._pattern, matrix._origin = data, pattern, origin
-    matrix._shares_data, matrix._factors = shares_data, factors or Factors()
+    matrix._shares_data, matrix._factors = shares_data, factors or FactorizationCache()
     return matrix
 
 
 def _rebuild(data: Tensor, indices: Tensor, indptr: Tensor, columns: int, transposed: bool) -> SparseMatrix:
-    """Pickles name this function, so its place and parameters must stay."""
-    return _made(data, Pattern(indices, indptr, columns, transposed))
+    """Unpickle a matrix. Pickles name this function, so its module, name and parameters must not change."""
+    return _new_matrix(data, SparsityPattern(indices, indptr, columns, transposed))
 
 
 def _is_scipy(value: Any) -> bool:
     return "scipy.sparse" in sys.modules and imported("scipy.sparse").issparse(value)
 
 
-def _unless_sparse(other: Any) -> Any:
+def _unsupported_operand(other: Any) -> Any:
     if isinstance(other, SparseMatrix) or _is_scipy(other):
         raise TypeError("sparse.matmul: one operand must be dense; multiply sparse matrices in SciPy")
     return NotImplemented
@@ -224,8 +227,8 @@ def _scalar(value: Any, op: str) -> Any:
     return value
 
 
-def _assembled(arrays: Sequence[Any], shape: Any, op: str) -> SparseMatrix:
-    """Where the pattern cannot be read now, the kernels alone check it."""
+def _from_csr_arrays(arrays: Sequence[Any], shape: Any, op: str) -> SparseMatrix:
+    """Build a CSR matrix. On a GPU or in a trace, validating the indices is left to the kernels."""
     sizes = shapes.as_shape(shape, op)
     if len(sizes) != 2:
         raise ValueError(f"{op}: a sparse matrix has two axes, not shape {sizes}")
@@ -243,11 +246,11 @@ def _assembled(arrays: Sequence[Any], shape: Any, op: str) -> SparseMatrix:
         x if x.dtype == np.int32 else x.astype(np.int64, copy=False) for x in (indices, indptr)
     )
     if not is_cuda(common_device(tensors, op)) and tracing() is None:
-        require_sound(indices._array, indptr._array, sizes[1], op)
-    return _made(data, Pattern(indices, indptr, sizes[1], False))
+        require_valid(indices._array, indptr._array, sizes[1], op)
+    return _new_matrix(data, SparsityPattern(indices, indptr, sizes[1], False))
 
 
-def _wrapped(matrix: Any, op: str) -> SparseMatrix:
+def _as_sparse(matrix: Any, op: str) -> SparseMatrix:
     if isinstance(matrix, SparseMatrix):
         return matrix
     if not _is_scipy(matrix):
@@ -258,8 +261,9 @@ def _wrapped(matrix: Any, op: str) -> SparseMatrix:
         raise ValueError(f"{op}: a sparse matrix has two axes, not shape {matrix.shape}")
     source = matrix if matrix.format in ("csr", "csc") else matrix.tocsr()
     by_columns = source.format == "csc"
-    made = _assembled((source.data, source.indices, source.indptr), source.shape[:: 1 - 2 * by_columns], op)
-    if source is matrix and tracing() is None:  # a trace finds SciPy's arrays anew at each call
+    shape = source.shape[::-1] if by_columns else source.shape
+    made = _from_csr_arrays((source.data, source.indices, source.indptr), shape, op)
+    if source is matrix and tracing() is None:  # a trace looks up SciPy's arrays again on each call
         made._origin, made._shares_data = Origin(matrix), np.may_share_memory(made.data._array, matrix.data)
     return made.T if by_columns else made
 
@@ -267,19 +271,20 @@ def _wrapped(matrix: Any, op: str) -> SparseMatrix:
 def asarray(
     matrix: Any, /, dtype: DTypeLike | None = None, *, device: str | None = None, requires_grad: bool = False
 ) -> SparseMatrix:
-    """Return a SciPy matrix as a `SparseMatrix`. CSR and CSC share their memory, and others are converted.
+    """Wrap a SciPy sparse matrix as a `SparseMatrix`.
 
-    Later writes to SciPy's values are seen. If SciPy replaces its arrays or drops entries, the next op raises
-    ValueError. So it does after SciPy has sorted the indices, if the values are tracked or are not SciPy's.
+    CSR and CSC matrices share their memory, so later writes to their values are visible. Other formats are
+    converted. If SciPy replaces its arrays or drops entries, the next op raises ValueError. It also raises
+    after SciPy sorts the indices, if the values require gradients or are not shared with SciPy.
 
     Parameters
     ----------
     matrix
         Any of SciPy's sparse matrices and 2-D arrays, or a `SparseMatrix`.
     dtype, device
-        Another dtype copies the values, and a GPU copies the pattern too.
+        A different dtype copies the values, and a different device copies the indices too.
     requires_grad
-        Track gradients for the stored values.
+        Whether the stored values require gradients.
 
     Examples
     --------
@@ -290,21 +295,21 @@ def asarray(
     Tensor([ 1.,  1., 10.])
     """
     op = "sparse.asarray"
-    given = _wrapped(matrix, op)
-    pattern, data = given._current(op), convert(given.data, dtype, device, None, requires_grad, op)
+    given = _as_sparse(matrix, op)
+    pattern, data = given._checked_pattern(op), convert(given.data, dtype, device, None, requires_grad, op)
     if data is given.data:
         return given
     if data.device == given.device:
-        return _made(data, pattern, given._origin)
+        return _new_matrix(data, pattern, given._origin)
     indices, indptr = (x.to(data.device) for x in pattern[:2])
-    return _made(data, pattern._replace(indices=indices, indptr=indptr))
+    return _new_matrix(data, pattern._replace(indices=indices, indptr=indptr))
 
 
 def csr_array(arrays: tuple[TensorLike, TensorLike, TensorLike], /, shape: Sequence[int]) -> SparseMatrix:
-    """Return the matrix whose compressed rows are ``(data, indices, indptr)``, over the same memory.
+    """Create a CSR matrix from ``(data, indices, indptr)``, without copying them.
 
-    Row `i` holds ``data[indptr[i]:indptr[i + 1]]``, in the columns at those places of `indices`, which may be
-    in any order. Gradients flow to `data`.
+    Row `i` holds the values ``data[indptr[i]:indptr[i + 1]]``, in the columns
+    ``indices[indptr[i]:indptr[i + 1]]``, which need not be sorted. Gradients flow to `data`.
 
     Examples
     --------
@@ -316,14 +321,14 @@ def csr_array(arrays: tuple[TensorLike, TensorLike, TensorLike], /, shape: Seque
         raise TypeError(
             "sparse.csr_array: needs (data, indices, indptr); sparse.asarray takes SciPy's matrices"
         )
-    return _assembled(arrays, shape, "sparse.csr_array")
+    return _from_csr_arrays(arrays, shape, "sparse.csr_array")
 
 
 def solve(matrix: Any, b: TensorLike, /) -> Tensor:
-    """Return the `x` for which ``matrix @ x == b``, where `b` is one vector, or matrices. It needs the CPU.
+    """Solve ``matrix @ x == b`` for `x`, on the CPU. `b` is a vector, a matrix or a stack of matrices.
 
-    SuperLU factorizes the matrix, which keeps the factors until its values change. Gradients and later solves
-    reuse them. A singular matrix raises LinAlgError, and one that is not finite gives NaN.
+    SuperLU computes an LU factorization, which the matrix caches until its values change. Gradients and later
+    solves reuse it. A singular matrix raises LinAlgError, and a matrix that is not finite gives NaN.
 
     Examples
     --------
@@ -332,15 +337,17 @@ def solve(matrix: Any, b: TensorLike, /) -> Tensor:
     Tensor([1., 2.])
     """
     op = "sparse.solve"
-    a = _wrapped(matrix, op)
+    a = _as_sparse(matrix, op)
     b = as_tensor(b, op, a.device)
     axis, (rows, columns) = max(-2, -b.ndim), a.shape
     if rows != columns:
         raise np.linalg.LinAlgError(f"{op}: needs a square matrix, got shape {a.shape}")
     if not b.ndim or b.shape[axis] != rows:
-        raise ValueError(f"{op}: a right side of shape {b.shape} does not fit a matrix of shape {a.shape}")
+        raise ValueError(
+            f"{op}: a right-hand side of shape {b.shape} does not fit a matrix of shape {a.shape}"
+        )
     if is_cuda(common_device([a.data, b], op)):
         raise NotImplementedError(f"{op} has no CUDA kernel; move both with .to('cpu') for this step")
     dtype = dtypes.averaged(dtypes.promoted(a.dtype, b.dtype))
     data, b = (x.astype(dtypes.computed(dtype), copy=False) for x in (a.data, b))
-    return solved(data, a._current(op), b, axis, a._factors).astype(dtype, copy=False)
+    return superlu_solve(data, a._checked_pattern(op), b, axis, a._factors).astype(dtype, copy=False)

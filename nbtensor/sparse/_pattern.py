@@ -1,4 +1,4 @@
-"""Where the entries of a matrix are, and knowing whether SciPy has moved them since."""
+"""Sparsity patterns, and detecting that SciPy has changed one in place."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from nbtensor._core.targets import on_host
 from nbtensor._tensor import Tensor
 
 
-class Pattern(NamedTuple):
-    """That of a CSR matrix with so many `columns`, or if `transposed`, of its transpose."""
+class SparsityPattern(NamedTuple):
+    """The index arrays of a CSR matrix with `columns` columns, or if `transposed`, of its transpose."""
 
     indices: Tensor
     indptr: Tensor
@@ -25,32 +25,32 @@ class Pattern(NamedTuple):
         return (self.columns, rows) if self.transposed else (rows, self.columns)
 
     @property
-    def T(self) -> Pattern:
+    def T(self) -> SparsityPattern:
         return self._replace(transposed=not self.transposed)
 
 
-def require_sound(indices: Array, indptr: Array, columns: int, op: str) -> None:
-    """For arrays on the host."""
+def require_valid(indices: Array, indptr: Array, columns: int, op: str) -> None:
+    """Raise ValueError unless the host arrays `indices` and `indptr` are a valid CSR pattern."""
     if indptr[0] != 0 or indptr[-1] != len(indices):
-        fault = f"indptr runs from {indptr[0]} to {indptr[-1]}, but there are {len(indices)} stored values"
-    elif (falls := indptr[1:] < indptr[:-1]).any():
-        fault = f"indptr decreases after position {falls.argmax()}"
+        problem = f"indptr runs from {indptr[0]} to {indptr[-1]}, but there are {len(indices)} stored values"
+    elif (decreases := indptr[1:] < indptr[:-1]).any():
+        problem = f"indptr decreases after position {decreases.argmax()}"
     elif len(indices) and (indices.min() < 0 or indices.max() >= columns):
-        culprit = indices.min() if indices.min() < 0 else indices.max()
-        fault = f"index {culprit} is out of bounds for an axis of size {columns}"
+        bad_index = indices.min() if indices.min() < 0 else indices.max()
+        problem = f"index {bad_index} is out of bounds for an axis of size {columns}"
     else:
         return
-    raise ValueError(f"{op}: the pattern is damaged: {fault}. If SciPy changed it in place, wrap it again")
+    raise ValueError(f"{op}: the pattern is damaged: {problem}. If SciPy changed it in place, wrap it again")
 
 
-def report_damage(indices: Array, indptr: Array, columns: int, op: str) -> NoReturn:
-    """For a pattern that a kernel has refused."""
-    require_sound(on_host(indices), on_host(indptr), columns, op)
+def raise_invalid(indices: Array, indptr: Array, columns: int, op: str) -> NoReturn:
+    """Raise the error for a pattern that a kernel has rejected."""
+    require_valid(on_host(indices), on_host(indptr), columns, op)
     raise ValueError(f"{op}: the pattern changed while it was being read")
 
 
 class Origin:
-    """A SciPy matrix whose memory is shared, and what its arrays were when it was wrapped."""
+    """A SciPy matrix whose memory is shared, with the arrays that it had when it was wrapped."""
 
     def __init__(self, matrix: Any) -> None:
         self._matrix, self._shape = matrix, matrix.shape
@@ -58,13 +58,13 @@ class Origin:
         descents = np.zeros(len(indices) + 1, bool)
         np.less(indices[1:], indices[:-1], out=descents[1:-1])
         descents[indptr] = False
-        # An entry whose column is below that of the one before, or 0. Sorting leaves no such entry.
+        # The position of one out-of-order index, or 0 if they are sorted. Sorting would fix that position.
         self._descent = int(descents.argmax())
 
     def change(self, needs_order: bool) -> str | None:
-        """What SciPy has done that the shared memory does not follow. It takes constant time.
+        """Describe a change by SciPy that invalidates the shared arrays, or return None. It takes O(1) time.
 
-        Sorting moves SciPy's values with their indices, so it matters only to one who `needs_order`.
+        Sorting moves SciPy's values along with their indices, so it counts only if `needs_order`.
         """
         matrix, (data, indices, indptr) = self._matrix, self._arrays
         if not (
@@ -80,5 +80,5 @@ class Origin:
 
 
 def _is_same(now: Array, before: Array) -> bool:
-    """SciPy's own checks replace each array by a view of all of it."""
+    """Return whether two arrays are the same view, since SciPy's checks replace arrays by full views."""
     return now is before or getattr(now, "__array_interface__", None) == before.__array_interface__

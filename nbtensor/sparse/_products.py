@@ -1,6 +1,7 @@
-"""The product with a dense tensor, and the sampled product of two. The derivatives of each are these two.
+"""The sparse-dense product (SpMM) and the sampled dense-dense product (SDDMM).
 
-A dense operand meets the matrix along its `axis`, which counts from the end, so that `vmap` can add others.
+The derivatives of each are written with these two. A dense operand is contracted along its `axis`, which
+counts from the end so that `vmap` can add leading axes.
 """
 
 from __future__ import annotations
@@ -16,11 +17,11 @@ from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
 from nbtensor._tensor import Tensor
-from nbtensor.sparse._pattern import Pattern, report_damage
+from nbtensor.sparse._pattern import SparsityPattern, raise_invalid
 
 
 def _as_matrix(kernels: Any, x: Array, axis: int) -> Array:
-    """Contiguous, with `axis` first and all the others as one."""
+    """Return `x` as a contiguous matrix, with `axis` first and the other axes flattened."""
     if x.ndim == 1:
         return kernels.elementwise.contiguous(x)[:, None]
     moved = kernels.elementwise.contiguous(x.swapaxes(0, axis))
@@ -54,7 +55,7 @@ def _product(
         else kernels.sparse.multiply(*operands)
     )
     if out is None:
-        report_damage(indices, indptr, columns, "sparse.matmul")
+        raise_invalid(indices, indptr, columns, "sparse.matmul")
     out = out.reshape((len(out), *x.swapaxes(0, axis).shape[1:]))
     return out if x.ndim == -axis else dense(out.swapaxes(0, axis))
 
@@ -64,45 +65,45 @@ def _sampled(kernels: Any, indices: Array, indptr: Array, x: Array, y: Array, *,
     out = kernels.sparse.sample(
         dense(indices), dense(indptr), _as_matrix(kernels, x, axis), _as_matrix(kernels, y, axis)
     )
-    return report_damage(indices, indptr, y.shape[axis], op) if out is None else out
+    return raise_invalid(indices, indptr, y.shape[axis], op) if out is None else out
 
 
-def _shares_matrix(
-    flags: Sequence[bool], size: int, **_: Any
-) -> tuple[Sequence[bool], dict[str, Any]] | None:
-    """Examples that share the matrix are more columns of one product."""
+def _batching(flags: Sequence[bool], size: int, **_: Any) -> tuple[Sequence[bool], dict[str, Any]] | None:
+    """The batching rule: examples that share the matrix become more columns of one product."""
     return None if any(flags[:3]) else (flags, {})
 
 
 _PRODUCT = Primitive(
     "sparse.matmul",
     _product,
-    lambda g, indices, indptr, x, columns, transposed, axis: sampled(
-        Pattern(indices, indptr, columns, transposed), g, x, axis
+    lambda g, indices, indptr, x, columns, transposed, axis: sampled_product(
+        SparsityPattern(indices, indptr, columns, transposed), g, x, axis
     ),
     None,
     None,
     lambda g, data, indices, indptr, columns, transposed, axis: product(
-        data, Pattern(indices, indptr, columns, not transposed), g, axis
+        data, SparsityPattern(indices, indptr, columns, not transposed), g, axis
     ),
     shape=_product_shape,
-    batching=_shares_matrix,
+    batching=_batching,
 )
 _SAMPLED = Primitive(
     "sparse.sampled_matmul",
     _sampled,
     None,
     None,
-    lambda g, indices, indptr, y, axis: product(g, Pattern(indices, indptr, y.shape[axis], False), y, axis),
+    lambda g, indices, indptr, y, axis: product(
+        g, SparsityPattern(indices, indptr, y.shape[axis], False), y, axis
+    ),
     lambda g, indices, indptr, x, axis, shapes: product(
-        g, Pattern(indices, indptr, shapes[3][axis], True), x, axis
+        g, SparsityPattern(indices, indptr, shapes[3][axis], True), x, axis
     ),
     shape=lambda indices, indptr, x, y, **_: (indices.shape, x.dtype),
 )
 
 
-def _in_one_dtype(x: Tensor, y: Tensor) -> tuple[DType, Tensor, Tensor]:
-    """The type of a product, and both in that of its arithmetic. Integers wrap alike in int64."""
+def _promoted(x: Tensor, y: Tensor) -> tuple[DType, Tensor, Tensor]:
+    """Return the product's dtype, and both operands in the compute dtype. Integers wrap the same in int64."""
     dtype, wide = _dtypes_for(x.dtype, y.dtype)
     return dtype, _cast(x, wide), _cast(y, wide)
 
@@ -117,14 +118,17 @@ def _cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype == dtype else x.astype(dtype)
 
 
-def product(data: Tensor, pattern: Pattern, x: Tensor, axis: int) -> Tensor:
-    """The matrix times each line of `x` along `axis`."""
-    (dtype, data, x), (indices, indptr, columns, transposed) = _in_one_dtype(data, x), pattern
+def product(data: Tensor, pattern: SparsityPattern, x: Tensor, axis: int) -> Tensor:
+    """Multiply the matrix by each vector of `x` along `axis`."""
+    dtype, data, x = _promoted(data, x)
+    indices, indptr, columns, transposed = pattern
     out = apply(_PRODUCT, data, indices, indptr, x, columns=columns, transposed=transposed, axis=axis)
     return _cast(out, dtype)
 
 
-def sampled(pattern: Pattern, x: Tensor, y: Tensor, axis: int, op: str = "sparse.matmul") -> Tensor:
-    """For each stored entry, the dot product of the slices of `x` at its row and of `y` at its column."""
-    _, x, y = _in_one_dtype(*((y, x) if pattern.transposed else (x, y)))
+def sampled_product(
+    pattern: SparsityPattern, x: Tensor, y: Tensor, axis: int, op: str = "sparse.matmul"
+) -> Tensor:
+    """Return, for each stored entry, the dot product of `x` at its row and `y` at its column."""
+    _, x, y = _promoted(*((y, x) if pattern.transposed else (x, y)))
     return apply(_SAMPLED, pattern.indices, pattern.indptr, x, y, axis=axis, op=op)

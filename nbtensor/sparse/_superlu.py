@@ -1,4 +1,4 @@
-"""Solving by SciPy's SuperLU. A matrix keeps its factors, which serve its transpose and so its gradients."""
+"""Sparse solves by SciPy's SuperLU. The cached factors also solve the transpose, which gradients need."""
 
 from __future__ import annotations
 
@@ -13,24 +13,24 @@ from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
 from nbtensor._tensor import Tensor
-from nbtensor.sparse._pattern import Pattern, require_sound
-from nbtensor.sparse._products import sampled
+from nbtensor.sparse._pattern import SparsityPattern, require_valid
+from nbtensor.sparse._products import sampled_product
 
 OP = "sparse.solve"
 
 
-class Factors:
-    """The last factorization, with copies of the arrays that it is of, since those can change unseen."""
+class FactorizationCache:
+    """A cache of the last LU factorization. It copies the matrix's arrays, to detect in-place changes."""
 
     def __init__(self) -> None:
         self._last: tuple[list[Array], list[Any]] | None = None
 
     def of(self, data: Array, indices: Array, indptr: Array) -> list[Any]:
-        """One for each row of `data`, or None where that is not finite."""
+        """Return a factorization for each row of `data`, or None for a row that is not finite."""
         arrays, last = (data, indices, indptr), self._last
         if last is None or last[0][0].dtype != data.dtype or not all(map(np.array_equal, arrays, last[0])):
             data, indices, indptr = copies = [x.copy() for x in arrays]
-            require_sound(indices, indptr, len(indptr) - 1, OP)
+            require_valid(indices, indptr, len(indptr) - 1, OP)
             last = self._last = copies, [_factorized(values, indices, indptr) for values in data]
         return last[1]
 
@@ -40,9 +40,9 @@ def _factorized(data: Array, indices: Array, indptr: Array) -> Any:
         return None
     size = len(indptr) - 1
     matrix = imported("scipy.sparse").csr_array((data, indices, indptr), (size, size)).tocsc()
-    matrix = type(matrix)((matrix.data, *map(_narrowed, (matrix.indices, matrix.indptr))), matrix.shape)
+    matrix = type(matrix)((matrix.data, *map(_as_c_int, (matrix.indices, matrix.indptr))), matrix.shape)
     matrix.sum_duplicates()
-    # SuperLU can crash if no order of the rows fills the diagonal.
+    # SuperLU can crash on a structurally singular matrix.
     if not matrix.diagonal().all() and imported("scipy.sparse.csgraph").structural_rank(matrix.T) < size:
         raise np.linalg.LinAlgError(f"{OP}: the matrix is singular, whatever its stored values")
     splu = imported("scipy.sparse.linalg").splu
@@ -53,7 +53,7 @@ def _factorized(data: Array, indices: Array, indptr: Array) -> Any:
         raise np.linalg.LinAlgError(f"{OP}: the matrix is singular (SuperLU: {error})") from None
 
 
-def _narrowed(positions: Array) -> Array:
+def _as_c_int(positions: Array) -> Array:
     if positions.max(initial=0) > np.iinfo(np.intc).max:
         raise ValueError(f"{OP}: the matrix is too large for SuperLU, whose indices have 32 bits")
     return positions.astype(np.intc, copy=False)
@@ -68,10 +68,10 @@ def _solution(
     *,
     transposed: bool,
     axis: int,
-    factors: Factors,
+    factors: FactorizationCache,
     stacked: bool = False,
 ) -> Array:
-    """If `stacked`, the leading axes of `data` are also those of `b`."""
+    """Solve on the host. If `stacked`, the leading axes of `data` are batch axes that `b` has too."""
     out, stack = np.full(b.shape, np.nan, b.dtype), data.shape[:-1]
     if out.size:
         found = factors.of(data.reshape(math.prod(stack), len(indices)), indices, indptr)
@@ -98,12 +98,15 @@ def _rule(
     out: Tensor,
     transposed: bool,
     axis: int,
-    factors: Factors,
+    factors: FactorizationCache,
     positions: Sequence[int],
 ) -> list[Tensor]:
-    pattern = Pattern(indices, indptr, len(indptr) - 1, transposed)
-    by_right = solved(data, pattern.T, g.astype(data.dtype, copy=False), axis, factors)
-    return [by_right if position else sampled(pattern, -by_right, out, axis, OP) for position in positions]
+    pattern = SparsityPattern(indices, indptr, len(indptr) - 1, transposed)
+    b_cotangent = superlu_solve(data, pattern.T, g.astype(data.dtype, copy=False), axis, factors)
+    return [
+        b_cotangent if position else sampled_product(pattern, -b_cotangent, out, axis, OP)
+        for position in positions
+    ]
 
 
 _SOLVE = Primitive(
@@ -118,7 +121,9 @@ _SOLVE = Primitive(
 )
 
 
-def solved(data: Tensor, pattern: Pattern, b: Tensor, axis: int, factors: Factors) -> Tensor:
-    """For each line of `b` along `axis`. It has the dtype of `data`, which is one of LAPACK's."""
+def superlu_solve(
+    data: Tensor, pattern: SparsityPattern, b: Tensor, axis: int, factors: FactorizationCache
+) -> Tensor:
+    """Solve for each vector of `b` along `axis`. `b` has the dtype of `data`, which is one of LAPACK's."""
     indices, indptr, _, transposed = pattern
     return apply(_SOLVE, data, indices, indptr, b, transposed=transposed, axis=axis, factors=factors)
