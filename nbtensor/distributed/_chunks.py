@@ -13,9 +13,9 @@ import nbtensor as nbt
 
 
 def as_tensor_chunks(x: Any, /, chunks: Any = None) -> Any:
-    """Return a Dask array whose chunks are tensors, from a Dask array, a tensor or a NumPy array.
+    """Convert a Dask array, a tensor or a NumPy array to a Dask array whose chunks are tensors.
 
-    `chunks` is as in Dask. By default a Dask array keeps its own.
+    `chunks` gives the chunk sizes, as in Dask. By default, a Dask array keeps its current chunks.
 
     Examples
     --------
@@ -23,7 +23,7 @@ def as_tensor_chunks(x: Any, /, chunks: Any = None) -> Any:
     Tensor([ 0,  1,  3,  6, 10, 15])
     """
     if not isinstance(x, dask.array.Array):
-        refuse_tracked(x, "as_tensor_chunks")
+        require_detached(x, "as_tensor_chunks")
         x = dask.array.from_array(
             x if hasattr(x, "shape") else nbt.asarray(x), "auto" if chunks is None else chunks
         )
@@ -33,9 +33,12 @@ def as_tensor_chunks(x: Any, /, chunks: Any = None) -> Any:
     return x.map_blocks(nbt.asarray, meta=nbt.empty((0,) * x.ndim, x.dtype, device=device))
 
 
-def refuse_tracked(x: Any, op: str) -> None:
+def require_detached(x: Any, op: str) -> None:
     if isinstance(x, nbt.Tensor) and x.requires_grad:
-        raise ValueError(f"{op}: no graph crosses processes; detach() it, or use distributed.value_and_grad")
+        raise ValueError(
+            f"{op}: an autograd graph cannot cross processes; detach() the tensor, or use "
+            "distributed.value_and_grad"
+        )
 
 
 def _percentile(x: nbt.Tensor, *arguments: Any, **options: Any) -> Any:
@@ -43,9 +46,10 @@ def _percentile(x: nbt.Tensor, *arguments: Any, **options: Any) -> Any:
 
 
 def _rechunk_p2p(x: Any, chunks: Any, **options: Any) -> Any:
-    """Dask's peer-to-peer transfer takes only chunks with the buffer protocol, and has no hook for others.
+    """Rechunk tensors by Dask's peer-to-peer transfer, which accepts only the buffer protocol.
 
-    So tensors cross it as NumPy arrays. Those that no buffer can describe are rechunked by tasks instead.
+    Dask has no hook for other chunk types, so tensors are sent as NumPy arrays. GPU tensors, and dtypes that
+    a buffer cannot describe, fall back on task-based rechunking.
     """
     if not isinstance(x._meta, nbt.Tensor):
         return _dask_rechunk_p2p(x, chunks, **options)

@@ -1,4 +1,4 @@
-"""A loss and its gradient, summed over shards that stay where they are."""
+"""Data-parallel gradients: a loss and its gradient, summed over shards that stay on their workers."""
 
 from __future__ import annotations
 
@@ -14,23 +14,25 @@ from distributed import Client
 
 import nbtensor as nbt
 from nbtensor._base.trees import leaves_of, mapped, rebuilt
-from nbtensor.distributed._shards import Lazy, Shards, by_rows, client_for, combined, lazy, task
+from nbtensor.distributed._shards import Lazy, Shards, client_for, lazy, row_shards, task, tree_reduce
 
 
 def value_and_grad(
     f: Callable[..., Any], shards: Shards, *, client: Client | None = None
 ) -> Callable[..., tuple[Any, Any]]:
-    """Return a function of `parameters` that sums ``f(parameters, shard)`` and its gradient over the shards.
+    """Return a function that computes a loss and its gradient, summed over the shards.
 
-    The shards are computed now, and kept on their workers while the function lives. Only the parameters and
-    gradients travel, and the sum is in the shards' order. Further arguments are passed on to `f`.
+    The function takes `parameters` and any further arguments, and sums ``f(parameters, shard, *arguments)``
+    and its gradient in shard order. The shards are computed immediately, and persist on their workers as long
+    as the function exists. Only the parameters and gradients are transferred.
 
     Parameters
     ----------
     f
-        As for `nbtensor.value_and_grad`. It gets a shard's arrays as tensors.
+        The loss, as for `nbtensor.value_and_grad`. It receives a shard's arrays as tensors.
     shards
-        A Dask array, a tuple of those with the same rows, such as inputs and targets, or a list of shards.
+        A Dask array, a tuple of Dask arrays with equally many rows (such as inputs and targets), or a list of
+        shards.
 
     Examples
     --------
@@ -38,40 +40,43 @@ def value_and_grad(
     >>> loss(np.array([1.0, 2.0]))
     (np.float64(6.0), array([2., 2.]))
     """
-    runner = client_for("value_and_grad", client)
+    dask_client = client_for("value_and_grad", client)
     if not callable(f):
         raise TypeError(f"value_and_grad: needs a function, not {type(f).__name__}")
-    function, *kept = runner.persist([lazy(f), *_paired(shards)])
+    function, *persisted = dask_client.persist([lazy(f), *_zipped_shards(shards)])
 
     def summed(parameters: Any, *arguments: Any) -> tuple[Any, Any]:
         sent = lazy([mapped(lambda x: x.detach() if isinstance(x, nbt.Tensor) else x, parameters), arguments])
-        return runner.compute(
-            combined(_added, [task(_of_shard, function, sent, shard) for shard in kept])
+        return dask_client.compute(
+            tree_reduce(
+                _tree_sum, [task(_shard_value_and_grad, function, sent, shard) for shard in persisted]
+            )
         ).result()
 
     return summed
 
 
-def _paired(shards: Shards) -> list[Lazy]:
+def _zipped_shards(shards: Shards) -> list[Lazy]:
     if not (isinstance(shards, tuple) and shards and all(isinstance(x, dask.array.Array) for x in shards)):
-        return by_rows(shards, "value_and_grad")
+        return row_shards(shards, "value_and_grad")
     if any(x.ndim and math.isnan(x.shape[0]) for x in shards):
         raise ValueError("value_and_grad: the arrays' rows must be known; call compute_chunk_sizes() on each")
     if len({x.shape[:1] for x in shards}) > 1:
         raise ValueError(
-            f"value_and_grad: the arrays must have the same rows, unlike {[x.shape for x in shards]}"
+            f"value_and_grad: the arrays must have the same rows, but their shapes are "
+            f"{[x.shape for x in shards]}"
         )
-    columns = [by_rows(x.rechunk({0: shards[0].chunks[0]}), "value_and_grad") for x in shards]
+    columns = [row_shards(x.rechunk({0: shards[0].chunks[0]}), "value_and_grad") for x in shards]
     return [task(tuple, list(row)) for row in zip(*columns, strict=True)]
 
 
-def _of_shard(f: Callable[..., Any], sent: Any, shard: Any) -> tuple[Any, Any]:
+def _shard_value_and_grad(f: Callable[..., Any], sent: Any, shard: Any) -> tuple[Any, Any]:
     data = mapped(
         lambda x: nbt.asarray(x) if isinstance(x, np.ndarray) and x.dtype.kind in "biuf" else x, shard
     )
     return nbt.value_and_grad(lambda parameters: f(parameters, data, *sent[1]))(sent[0])
 
 
-def _added(parts: list[Any]) -> Any:
+def _tree_sum(parts: list[Any]) -> Any:
     columns = zip(*map(leaves_of, parts), strict=True)
     return rebuilt(parts[0], (functools.reduce(operator.add, column) for column in columns))

@@ -1,6 +1,6 @@
-"""Quantizing shards to the codes that they would have as one tensor.
+"""Quantizing shards to the same codes that they would have as one tensor.
 
-A scale that spans shards follows from their least and greatest values, so only those travel.
+A scale that spans shards depends only on their minima and maxima, so only those are transferred.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from distributed import Client, Future, wait
 import nbtensor as nbt
 from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core.state import TensorLike
-from nbtensor.distributed._shards import Lazy, Shards, by_rows, client_for, combined, lazy, task
-from nbtensor.quant._coding import FACTORS
+from nbtensor.distributed._shards import Lazy, Shards, client_for, lazy, row_shards, task, tree_reduce
+from nbtensor.quant._coding import CLIP_RATIOS
 from nbtensor.quant._format import Format
 
 Options = dict[str, Any]
@@ -32,10 +32,11 @@ def quantize(
     offset: TensorLike | None = None,
     client: Client | None = None,
 ) -> list[Future]:
-    """Return `quant.quantize` of the rows of a Dask array or a list of shards, as a future for each shard.
+    """Quantize a Dask array or a list of shards, and return a future for each shard.
 
-    They stay on their workers, where `nearest` can search them, and `quant.concat` joins those that are
-    gathered. A given `scale` and `offset` serve every shard.
+    The codes are those that `quant.quantize` gives for all the rows together. The results stay on their
+    workers, where `nearest` can search them. Once they are gathered, `quant.concat` joins them. A given
+    `scale` and `offset` apply to every shard.
 
     Examples
     --------
@@ -43,13 +44,15 @@ def quantize(
     >>> nbt.quant.concat(shard.result() for shard in shards).codes
     Tensor([  1,   2, 127], dtype=int8)
     """
-    runner, shards = client_for("quantize", client), by_rows(x, "quantize")
+    dask_client, shards = client_for("quantize", client), row_shards(x, "quantize")
     if isinstance(x, dask.array.Array):
         shapes = [(rows, *x.shape[1:]) for rows in x.chunks[0]]
     else:
-        shapes = runner.gather(runner.compute([task(_shape, shard) for shard in shards]))
+        shapes = dask_client.gather(dask_client.compute([task(_shape, shard) for shard in shards]))
     if len({shape[1:] for shape in shapes}) > 1 or not all(shapes):
-        raise ValueError(f"quantize: the shards must differ only in their rows, unlike {shapes!r:.200}")
+        raise ValueError(
+            f"quantize: the shards must differ only in their rows, but their shapes are {shapes!r:.200}"
+        )
     form = Format.of(scheme, shapes[0], axis, block_size, not symmetric or offset is not None, "quantize")
     if 0 in form.axes and any(shape[0] % (form.block_size or 1) for shape in shapes[:-1]):
         raise ValueError(
@@ -59,21 +62,24 @@ def quantize(
         {"scheme": scheme, "axis": form.axes, "block_size": block_size, "symmetric": symmetric}
         | {"clip": clip, "scale": scale, "offset": offset}
     )
-    filled = [shard for shard, shape in zip(shards, shapes, strict=True) if 0 not in shape]
-    if 0 in form.axes and form.block_size is None and scale is None and offset is None and filled:
-        options = _with_scales(filled, options, clip == "mse")
-    futures = runner.compute([task(_quantized, shard, options) for shard in shards])
+    nonempty = [shard for shard, shape in zip(shards, shapes, strict=True) if 0 not in shape]
+    if 0 in form.axes and form.block_size is None and scale is None and offset is None and nonempty:
+        options = _with_scales(nonempty, options, clip == "mse")
+    futures = dask_client.compute([task(_quantized, shard, options) for shard in shards])
     wait(futures)
-    runner.gather([future for future in futures if future.status == "error"])  # which raises
+    dask_client.gather(
+        [future for future in futures if future.status == "error"]
+    )  # raises any worker's exception
     return futures
 
 
 def _with_scales(shards: list[Lazy], options: Lazy, searches: bool) -> Lazy:
-    ends = combined(_ends, [task(_ends, [shard], options) for shard in shards], options)
+    """Return `options` with scales that span all the shards. If `searches`, try every clipping ratio."""
+    extremes = tree_reduce(_extremes, [task(_extremes, [shard], options) for shard in shards], options)
     if not searches:
-        return task(_measured, ends, options)
-    choices = task(_choices, ends, options)
-    return task(_least, choices, combined(sum, [task(_errors, shard, choices) for shard in shards]))
+        return task(_with_measured_scales, extremes, options)
+    choices = task(_choices, extremes, options)
+    return task(_best_choice, choices, tree_reduce(sum, [task(_errors, shard, choices) for shard in shards]))
 
 
 def _shape(shard: Any) -> Shape:
@@ -84,31 +90,35 @@ def _quantized(shard: Any, options: Options) -> nbt.quant.QuantizedTensor:
     return nbt.quant.quantize(shard, **options)
 
 
-def _ends(parts: list[Any], options: Options) -> nbt.Tensor:
-    """Two rows that have the range of each group."""
-    ends = [end(part, options["axis"], keepdims=True) for part in parts for end in (nbt.min, nbt.max)]
-    found = nbt.concat(ends).astype(nbt.float32)
+def _extremes(parts: list[Any], options: Options) -> nbt.Tensor:
+    """Return two rows: the minimum and the maximum of each group."""
+    extremes = [
+        extreme(part, options["axis"], keepdims=True) for part in parts for extreme in (nbt.min, nbt.max)
+    ]
+    found = nbt.concat(extremes).astype(nbt.float32)
     if not nbt.isfinite(found).all():
         raise ValueError("quantize: every value must be finite as a float32, and one in a shard is not")
     return nbt.stack([found.min(0), found.max(0)])
 
 
-def _measured(ends: nbt.Tensor, options: Options) -> Options:
-    found = _quantized(ends, options)
+def _with_measured_scales(extremes: nbt.Tensor, options: Options) -> Options:
+    found = _quantized(extremes, options)
     return options | {"clip": 1.0, "scale": found.scale, "offset": found.offset}
 
 
-def _choices(ends: nbt.Tensor, options: Options) -> list[Options]:
-    return [_measured(ends, options | {"clip": factor}) for factor in FACTORS]
+def _choices(extremes: nbt.Tensor, options: Options) -> list[Options]:
+    return [_with_measured_scales(extremes, options | {"clip": ratio}) for ratio in CLIP_RATIOS]
 
 
 def _errors(shard: Any, choices: list[Options]) -> nbt.Tensor:
     x = nbt.asarray(shard).astype(nbt.float32, copy=False).astype(nbt.float64)
-    gaps = (_quantized(shard, options).dequantize() - x for options in choices)
-    return nbt.stack([(gap * gap).sum(choices[0]["axis"], keepdims=True) for gap in gaps])
+    differences = (_quantized(shard, options).dequantize() - x for options in choices)
+    return nbt.stack(
+        [(difference * difference).sum(choices[0]["axis"], keepdims=True) for difference in differences]
+    )
 
 
-def _least(choices: list[Options], errors: nbt.Tensor) -> Options:
+def _best_choice(choices: list[Options], errors: nbt.Tensor) -> Options:
     best = errors.argmin(0, keepdims=True)
     names = [name for name in ("scale", "offset") if choices[0][name] is not None]
     return choices[0] | {

@@ -1,4 +1,4 @@
-"""The best of each shard, merged so that among ties the lowest index still wins."""
+"""Distributed top-k and search. Each shard's results are merged so that ties go to the lowest index."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ import nbtensor as nbt
 from nbtensor._base import dtypes, shapes
 from nbtensor._core.state import TensorLike
 from nbtensor._ops.sort import TopK
-from nbtensor.distributed._chunks import refuse_tracked
-from nbtensor.distributed._shards import Shards, by_rows, client_for, combined, lazy, task
+from nbtensor.distributed._chunks import require_detached
+from nbtensor.distributed._shards import Shards, client_for, lazy, row_shards, task, tree_reduce
 from nbtensor.quant._nearest import Metric, Nearest
 
 
 class _Best(NamedTuple):
     values: nbt.Tensor
     indices: nbt.Tensor
-    among: int
-    dtype: dtypes.DType  # of the final values
+    total: int  # how many candidates these were selected from
+    dtype: dtypes.DType  # the dtype of the final values
 
 
 def top_k(
@@ -33,22 +33,24 @@ def top_k(
     mode: Literal["largest", "smallest"] = "largest",
     client: Client | None = None,
 ) -> TopK:
-    """Return `nbtensor.top_k` of a Dask array, or of a list of shards that join along `axis`.
+    """Return `nbtensor.top_k` of a Dask array, or of a list of shards concatenated along `axis`.
 
     Examples
     --------
     >>> nbt.distributed.top_k([nbt.Tensor([1, 7]), nbt.Tensor([7, 9])], 2)
     TopK(values=Tensor([9, 7]), indices=Tensor([3, 1]))
     """
-    runner, k = client_for("top_k", client), _count(k, "top_k")
+    dask_client, k = client_for("top_k", client), _count(k, "top_k")
 
     def along(shards: Any) -> Any:
-        return combined(_merged, [task(_top, shard, k, axis, mode) for shard in shards], k, axis, mode)
+        return tree_reduce(_merged, [task(_top, shard, k, axis, mode) for shard in shards], k, axis, mode)
 
     if not isinstance(x, dask.array.Array):
-        return TopK(*_checked(runner.compute(along(by_rows(x, "top_k"))).result(), k, "top_k"))
+        return TopK(*_checked(dask_client.compute(along(row_shards(x, "top_k"))).result(), k, "top_k"))
     blocks = np.moveaxis(x.to_delayed(), axis := shapes.as_axis(axis, x.ndim, "top_k"), -1)
-    found = runner.gather(runner.compute([along(line) for line in blocks.reshape(-1, blocks.shape[-1])]))
+    found = dask_client.gather(
+        dask_client.compute([along(line) for line in blocks.reshape(-1, blocks.shape[-1])])
+    )
     grid = (*x.numblocks[:axis], 1, *x.numblocks[axis + 1 :])
     return TopK(
         *(_joined(parts, grid) for parts in zip(*(_checked(best, k, "top_k") for best in found), strict=True))
@@ -60,19 +62,19 @@ def nearest(
 ) -> Nearest:
     """Return `nbtensor.nearest` over the rows of a Dask array, or of a list of float or quantized shards.
 
-    Only the queries travel, and `k` results for each of them from each shard.
+    Only the queries, and each shard's `k` best results per query, are transferred.
 
     Examples
     --------
     >>> nbt.distributed.nearest([1.0, 0.0], [nbt.eye(2), 3 * nbt.eye(2)], 2)
     Nearest(values=Tensor([3., 1.]), indices=Tensor([2, 0]))
     """
-    runner, k = client_for("nearest", client), _count(k, "nearest")
-    refuse_tracked(queries, "nearest")
+    dask_client, k = client_for("nearest", client), _count(k, "nearest")
+    require_detached(queries, "nearest")
     sent = lazy(nbt.asarray(queries))
-    parts = [task(_nearest, sent, shard, k, metric) for shard in by_rows(corpus, "nearest")]
-    best = combined(_merged, parts, k, -1, "smallest" if metric == "l2" else "largest")
-    return Nearest(*_checked(runner.compute(best).result(), k, "nearest"))
+    parts = [task(_nearest, sent, shard, k, metric) for shard in row_shards(corpus, "nearest")]
+    best = tree_reduce(_merged, parts, k, -1, "smallest" if metric == "l2" else "largest")
+    return Nearest(*_checked(dask_client.compute(best).result(), k, "nearest"))
 
 
 def _top(shard: Any, k: int, axis: int, mode: Any) -> _Best:
@@ -82,14 +84,14 @@ def _top(shard: Any, k: int, axis: int, mode: Any) -> _Best:
 
 
 def _nearest(queries: nbt.Tensor, shard: Any, k: int, metric: Metric) -> _Best:
-    """Halves are ranked as float32, as on one machine, and rounded at the end."""
+    """Search one shard. As on one machine, half precision is ranked in float32 and rounded at the end."""
     dtype = nbt.nearest(queries, shard, 0, metric).values.dtype
     found = nbt.nearest(queries.astype(dtypes.computed(dtype), copy=False), shard, min(k, len(shard)), metric)
     return _Best(*found, len(shard), dtype)
 
 
 def _merged(parts: list[_Best], k: int, axis: int, mode: Any) -> _Best:
-    starts = np.cumsum([0, *(part.among for part in parts)]).tolist()
+    starts = np.cumsum([0, *(part.total for part in parts)]).tolist()
     indices = nbt.concat([part.indices + start for part, start in zip(parts, starts, strict=False)], axis)
     values, places = nbt.top_k(
         nbt.concat([part.values for part in parts], axis), min(k, starts[-1]), axis, mode=mode
@@ -100,18 +102,18 @@ def _merged(parts: list[_Best], k: int, axis: int, mode: Any) -> _Best:
 
 def _count(k: Any, op: str) -> int:
     if (k := shapes.as_int(k, "k", op)) < 0:
-        raise ValueError(f"{op}: k cannot be negative, as {k} is")
+        raise ValueError(f"{op}: k must be non-negative, not {k}")
     return k
 
 
 def _checked(best: _Best, k: int, op: str) -> tuple[nbt.Tensor, nbt.Tensor]:
-    if k > best.among:
-        raise ValueError(f"{op}: k is {k}, but all the shards together have {best.among}")
+    if k > best.total:
+        raise ValueError(f"{op}: k is {k}, but all the shards together have {best.total}")
     return best.values.astype(best.dtype), best.indices.copy()
 
 
 def _joined(parts: Any, grid: shapes.Shape) -> nbt.Tensor:
-    """Of blocks in C order."""
+    """Concatenate a grid of blocks, which are listed in C order."""
     for axis, count in reversed([*enumerate(grid)]):
         parts = [nbt.concat(parts[k : k + count], axis) for k in range(0, len(parts), count)]
     return parts[0]

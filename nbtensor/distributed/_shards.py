@@ -1,6 +1,6 @@
-"""Shards as Dask's lazy values, and combining what is computed from them.
+"""Shards as Dask delayed values, and tree reductions over them.
 
-All that we add to a graph can be computed again, so a result survives a worker if its shards do.
+Every task added here can be recomputed, so a result survives the loss of a worker if its shards do.
 """
 
 from __future__ import annotations
@@ -12,14 +12,14 @@ import dask
 import dask.array
 from distributed import Client, Future, get_client
 
-from nbtensor.distributed._chunks import refuse_tracked
+from nbtensor.distributed._chunks import require_detached
 
 Shards: TypeAlias = Any
 """A Dask array, or a list of futures, delayed values or local tensors."""
 
 Lazy: TypeAlias = Any
 
-FAN_IN = 16  # results that one task combines
+FAN_IN = 16  # how many results one task combines. More means fewer tasks, each with more to fetch
 
 
 def client_for(op: str, client: Client | None) -> Any:
@@ -30,7 +30,7 @@ def client_for(op: str, client: Client | None) -> Any:
 
 
 def lazy(value: Any) -> Lazy:
-    """One node of a graph. Dask does not look inside it."""
+    """Wrap `value` as one node of a task graph, which Dask does not traverse."""
     return dask.delayed(_Box(value), traverse=False).value if not _is_remote(value) else dask.delayed(value)
 
 
@@ -38,19 +38,19 @@ def task(function: Callable[..., Any], *arguments: Any) -> Lazy:
     return dask.delayed(function)(*arguments)
 
 
-def by_rows(shards: Shards, op: str) -> list[Lazy]:
-    """A Dask array is cut along its first axis alone."""
+def row_shards(shards: Shards, op: str) -> list[Lazy]:
+    """Return a delayed value for each shard. A Dask array is split along its first axis only."""
     if isinstance(shards, dask.array.Array) and shards.ndim:
         return list(shards.rechunk(dict.fromkeys(range(1, shards.ndim), -1)).to_delayed().ravel())
     if not isinstance(shards, list | tuple) or not shards:
         raise TypeError(f"{op}: needs a Dask array with an axis, or a list of shards, not {shards!r:.60}")
     for shard in shards:
-        refuse_tracked(shard, op)
+        require_detached(shard, op)
     return [*map(lazy, shards)]
 
 
-def combined(combine: Callable[..., Any], parts: Sequence[Lazy], *options: Any) -> Lazy:
-    """By `combine(list of parts, *options)`, in a fixed tree that keeps their order."""
+def tree_reduce(combine: Callable[..., Any], parts: Sequence[Lazy], *options: Any) -> Lazy:
+    """Reduce `parts` with `combine(list_of_parts, *options)`, in a fixed tree that keeps their order."""
     while True:
         parts = [task(combine, parts[k : k + FAN_IN], *options) for k in range(0, len(parts), FAN_IN)]
         if len(parts) == 1:

@@ -1,4 +1,4 @@
-"""Quantization: storing floats as small codes and a few scales, and computing with those."""
+"""Quantization: storing floats as low-bit codes with shared scales, and computing with them."""
 
 from nbtensor._pytorch.calls import hint_module as _hint_module
 from nbtensor.quant._gguf_blocks import to_gguf

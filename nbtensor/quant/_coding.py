@@ -1,7 +1,7 @@
-"""From values to codes and back, on any device.
+"""Encoding values as codes and decoding them, on any device.
 
-Groups that are runs in memory go to the target's fused kernels. All else takes reductions and elementwise
-passes.
+Groups that are contiguous in memory go to the device's fused kernels. Other layouts fall back on reductions
+and elementwise passes.
 """
 
 from __future__ import annotations
@@ -24,14 +24,18 @@ from nbtensor._runtime.recorders import recorder
 from nbtensor.quant import _packing
 from nbtensor.quant._format import Format
 
-FEW_SCALES = 1 << 13  # that NumPy checks before a kernel would start
-FACTORS = tuple(0.95**k for k in range(24))  # of clipping, that the search tries: from 1 down to 0.3
+# Up to this many scales, NumPy checks them in less time than a kernel takes to launch.
+FEW_SCALES = 1 << 13
+# The clipping ratios that `clip="mse"` tries, from 1 down to 0.3.
+CLIP_RATIOS = tuple(0.95**k for k in range(24))
 
 
 def encode(x: Array, form: Format, clip: float | None) -> list[Array]:
-    """The parts of `form` for the float array `x`. With no `clip`, each group's best is searched for."""
-    kernels, parts = kernels_for(x.device), [targets.empty(*part, x.device) for part in form.parts().values()]
+    """Return the codes, scales and any offsets of `x`. If `clip` is None, search for each group's best."""
+    kernels = kernels_for(x.device)
+    parts = [targets.empty(*part, x.device) for part in form.parts().values()]
     if not x.size:
+        # Fill in scales of 1 and offsets of 0. A uint8 scale is an exponent with a bias of 127.
         for part, value in zip(parts[1:], (127 if form.scheme.scale == uint8 else 1, 0), strict=False):
             kernels.elementwise.assign(part, np.array(value, part.dtype))
         return parts
@@ -40,41 +44,38 @@ def encode(x: Array, form: Format, clip: float | None) -> list[Array]:
         return parts
     steps = targets.empty(form.scale_shape, float32, x.device)
     for axes, (values, *found) in form.views([x], [steps, *parts[2:]]):
-        ends = _ends(kernels, values, axes, form)
-        factor = np.array(clip, float32) if clip else _best_factors(kernels, values, axes, ends, form)
+        extremes = _extremes(kernels, values, axes, form)
+        ratio = np.array(clip, float32) if clip else _best_ratios(kernels, values, axes, extremes, form)
         for program, out in zip(_programs(form), found, strict=True):
-            kernels.elementwise.evaluate(program, [*ends, factor], out)
+            kernels.elementwise.evaluate(program, [*extremes, ratio], out)
     kernels.elementwise.evaluate(form.scheme.to_scale, [steps], parts[1])
-    encode_by(x, form, parts[0], steps, *parts[2:])
+    encode_with_scales(x, form, parts[0], steps, *parts[2:])
     return parts
 
 
-def encode_by(x: Array, form: Format, codes: Array, *scales: Array) -> None:
-    """Fill `codes`, given the float32 steps and any offsets."""
+def encode_with_scales(x: Array, form: Format, codes: Array, *scales: Array) -> None:
+    """Fill `codes` from `x`, given the float32 step sizes and any offsets."""
     scheme, evaluate = form.scheme, kernels_for(x.device).elementwise.evaluate
     program = formula(scheme.encoded(form.shifted), (x.dtype, *[float32] * len(scales)), scheme.code, float32)
     if not x.size:
         return
-    loose = _packing.loose_like(codes, scheme) if scheme.packed else codes
-    within = loose[..., : form.shape[-1]] if scheme.packed else codes
+    unpacked = _packing.empty_unpacked(codes, scheme) if scheme.packed else codes
+    within = unpacked[..., : form.shape[-1]] if scheme.packed else codes
     for _, (values, out, *given) in form.views([x, within], scales):
         evaluate(program, [values, *given], out)
     if scheme.packed:
-        _packing.pack(loose, form.shape[-1], codes, scheme)
+        _packing.pack(unpacked, form.shape[-1], codes, scheme)
 
 
 def decode(form: Format, codes: Array, *scales: Array) -> Array:
-    """The float32 values."""
-    scheme, kernels, out = (
-        form.scheme,
-        kernels_for(codes.device),
-        targets.empty(form.shape, float32, codes.device),
-    )
+    """Return the float32 values that the codes represent."""
+    scheme, kernels = form.scheme, kernels_for(codes.device)
+    out = targets.empty(form.shape, float32, codes.device)
     rows = form.as_rows([codes, *scales], to_read=True)
     if not out.size or (rows and kernels.quantize.decode_rows(rows, out.reshape((-1, rows.length)))):
         return out
     if scheme.packed:
-        codes = _packing.unpacked(codes, form.shape[-1], scheme)
+        codes = _packing.unpack(codes, form.shape[-1], scheme)
     if scheme.scale != float32:
         scales = (kernels.elementwise.evaluate(scheme.from_scale, scales),)
     program = formula(scheme.decoded(form.shifted), (scheme.code, *[float32] * len(scales)), float32)
@@ -90,7 +91,7 @@ def scales_are_finite(scale: Array, scheme: Scheme) -> bool:
 
 
 def is_finite(x: Array, values: Program | None = None) -> bool:
-    """Whether all of `x`, or of what `values` makes of it, is finite as a float32."""
+    """Return whether all of `x`, mapped through `values` if that is given, is finite as a float32."""
     fold = out_of_range((values or Program((x.dtype,))).then("x", float32, float32))
     if not x.size:
         return True
@@ -101,40 +102,44 @@ def is_finite(x: Array, values: Program | None = None) -> bool:
 
 
 def _programs(form: Format) -> list[Program]:
-    """For the steps, and any offsets."""
-    return [form.scheme.step_program(form.shifted), *[form.scheme.offset_program] * form.shifted]
+    """Return the programs that compute a group's step size, and its offset if it has one."""
+    step = form.scheme.step_program(form.shifted)
+    return [step, form.scheme.offset_program] if form.shifted else [step]
 
 
-def _ends(kernels: Any, x: Array, axes: Shape, form: Format) -> list[Array]:
-    """What those programs take: the least and greatest values of each group, or its peak twice."""
+def _extremes(kernels: Any, x: Array, axes: Shape, form: Format) -> list[Array]:
+    """Return each group's minimum and maximum, or if symmetric, its value of largest magnitude twice."""
     values = formula("x" if form.shifted else "abs(x)", (x.dtype,), float32, float32)
     if form.shifted:
         return [kernels.reduce.reduce(extreme_of(values, largest), [x], axes) for largest in (False, True)]
     if not form.scheme.signed_peak:
         return [kernels.reduce.reduce(extreme_of(values, True), [x], axes)] * 2
     first = kernels.reduce.reduce(Fold(values.then("to_bits(x)", int32), "argmax"), [x], axes)
-    lines = [
+    indices = [
         targets.arange(size, x.device).reshape((size, *[1] * (x.ndim - k - 1)))
         for k, size in enumerate(x.shape)
     ]
-    return [kernels.elementwise.copy(kernels.index.gather(x, 0, [*lines[:-1], first]), float32)] * 2
+    return [kernels.elementwise.copy(kernels.index.gather(x, 0, [*indices[:-1], first]), float32)] * 2
 
 
-def _best_factors(kernels: Any, x: Array, axes: Shape, ends: list[Array], form: Format) -> Array:
-    """For each group, the first of `FACTORS` with the least squared error."""
+def _best_ratios(kernels: Any, x: Array, axes: Shape, extremes: list[Array], form: Format) -> Array:
+    """Return for each group the first of `CLIP_RATIOS` that gives the least squared error."""
     evaluate, scheme = kernels.elementwise.evaluate, form.scheme
     best, least = (
-        kernels.elementwise.full(ends[0].shape, targets.placed(np.array(v), x.device)) for v in (1.0, np.inf)
+        kernels.elementwise.full(extremes[0].shape, targets.placed(np.array(v), x.device))
+        for v in (1.0, np.inf)
     )
-    for factor in FACTORS:
-        step, *offset = (evaluate(program, [*ends, np.array(factor, float32)]) for program in _programs(form))
+    for ratio in CLIP_RATIOS:
+        step, *offset = (
+            evaluate(program, [*extremes, np.array(ratio, float32)]) for program in _programs(form)
+        )
         scale = evaluate(scheme.from_scale, [evaluate(scheme.to_scale, [step])])
         errors = kernels.reduce.reduce(
             _squared_error(form.scheme, x.dtype, form.shifted), [x, step, scale, *(offset or [step])], axes
         )
         evaluate(
             formula("select(x < y, z, w)", (float64,) * 4, float64),
-            [errors, least, np.array(factor), best],
+            [errors, least, np.array(ratio), best],
             best,
         )
         evaluate(formula("select(x < y, x, y)", (float64,) * 2, float64), [errors, least], least)
@@ -143,7 +148,7 @@ def _best_factors(kernels: Any, x: Array, axes: Shape, ends: list[Array], form: 
 
 @functools.cache
 def _squared_error(scheme: Scheme, source: DType, shifted: bool) -> Fold:
-    """Of the values, steps, scales as they are stored, and offsets."""
+    """Return a fold of the squared error, over the values, step sizes, stored scales and offsets."""
     steps = (
         Step(scheme.encoded(shifted), (0, 1, 3), (float32,) * 3, scheme.code),
         Step(scheme.decoded(shifted), (4, 2, 3), (scheme.code, float32, float32), float32),

@@ -1,4 +1,4 @@
-"""Which values share a scale, and the shapes that follow from that."""
+"""`Format`: which values share a scale, and the shapes of the arrays that result."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from nbtensor._kernels.schemes import SCHEMES
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 
 
-class Run(NamedTuple):
-    """Groups of one size: `blocks` of `size` along `axis`, from block number `first` and element `start`."""
+class BlockRun(NamedTuple):
+    """A run of `blocks` blocks of `size` values along `axis`, from block `first` and element `start`."""
 
     axis: int
     first: int
@@ -25,19 +25,19 @@ class Run(NamedTuple):
     size: int
 
     def of_values(self, x: Array) -> Array:
-        """A view of these blocks, with their elements along a new axis after `axis`."""
+        """Return a view of these blocks, with each block's values along a new axis after `axis`."""
         part = x[(slice(None),) * self.axis + (slice(self.start, self.start + self.blocks * self.size),)]
         return part.reshape(
             (*x.shape[: self.axis], self.blocks, self.size, *x.shape[self.axis + 1 :]), copy=False
         )
 
     def of_scales(self, scales: Array) -> Array:
-        """A view of their scales, which broadcasts to `of_values`."""
+        """Return a view of these blocks' scales, which broadcasts against `of_values`."""
         return scales[(slice(None),) * self.axis + (slice(self.first, self.first + self.blocks), None)]
 
 
 class Format(NamedTuple):
-    """All there is to a quantized tensor but its data. With `shifted`, it has offsets."""
+    """The metadata of a quantized tensor. `shifted` means that it is asymmetric, and so has offsets."""
 
     scheme: Scheme
     shape: Shape
@@ -47,7 +47,7 @@ class Format(NamedTuple):
 
     @staticmethod
     def of(name: str, shape: Shape, axis: Axes, block_size: int | None, shifted: bool, op: str) -> Format:
-        """Checked, and with the scheme's own blocks if none are given."""
+        """Validate the arguments and return a format. `block_size` defaults to the scheme's own."""
         if not isinstance(name, str) or name not in SCHEMES:
             raise ValueError(f"{op}: unknown scheme {name!r}; use one of {', '.join(map(repr, SCHEMES))}")
         scheme, axes = SCHEMES[name], shapes.as_axes(axis, len(shape), op)
@@ -77,7 +77,7 @@ class Format(NamedTuple):
     def stored(
         name: str, shape: Shape, axes: Shape, block_size: int | None, shifted: bool, op: str
     ) -> Format:
-        """`of`, for data that exists, to which no default applies."""
+        """Return the format of existing data, for which a `block_size` of None means no blocks."""
         form = Format.of(name, shape, axes, block_size, shifted, op)
         if form.scheme.fixed_blocks and block_size is None:
             raise ValueError(f"{op}: {name} needs a block_size of {form.block_size}")
@@ -96,22 +96,22 @@ class Format(NamedTuple):
         )
 
     def parts(self) -> Mapping[str, tuple[Shape, DType]]:
-        """The arrays that hold the data."""
+        """Return the shape and dtype of each array that holds the data: codes, scale and any offset."""
         return _parts(self)
 
     def views(self, values: Sequence[Array], scales: Sequence[Array]) -> Iterator[tuple[Shape, list[Array]]]:
-        """The axes of a group, and parts that broadcast of arrays shaped as the values and the scales."""
+        """Yield each run of equal-sized groups, as a group's axes and views of the arrays that broadcast."""
         if self.block_size is None:
             yield self.axes, [*values, *scales]
             return
         (axis,), size = self.axes, self.block_size
         whole, rest = divmod(self.shape[axis], size)
-        for run in (Run(axis, 0, 0, whole, size), Run(axis, whole, whole * size, 1, rest)):
+        for run in (BlockRun(axis, 0, 0, whole, size), BlockRun(axis, whole, whole * size, 1, rest)):
             if run.blocks and run.size:
                 yield (axis + 1,), [*map(run.of_values, values), *map(run.of_scales, scales)]
 
     def as_rows(self, parts: Sequence[Array], to_read: bool) -> CodedRows | None:
-        """None unless there are values, and each group is a run of them in C order."""
+        """Return the parts as rows for the fused kernels, or None if they are empty or groups are strided."""
         if (sizes := _row_sizes(self, to_read)) is None:
             return None
         length, block, pitch, groups = sizes
@@ -129,13 +129,13 @@ def _parts(form: Format) -> Mapping[str, tuple[Shape, DType]]:
 
 @functools.lru_cache(maxsize=256)
 def _row_sizes(form: Format, to_read: bool) -> Shape | None:
-    """The values in a row and in a group, and the bytes and groups in a row."""
+    """Return the values per row, values per group, bytes per row and groups per row, or None."""
     scheme, shape, axes, block_size, _ = form
     if not (math.prod(shape) and axes and axes == tuple(range(axes[0], len(shape)))):
         return None
     one_scale = to_read and block_size is None and len(axes) == len(shape)
     length = shape[-1] if one_scale else math.prod(shape[axes[0] :])
     if length > shape[-1] and form.codes_shape[-1] * 8 > shape[-1] * scheme.bits:
-        return None  # padding comes between
+        return None  # padding interrupts the group
     block = min(length, block_size or length)
     return length, block, scheme.bytes_for(length), -(-length // block)

@@ -1,4 +1,4 @@
-"""GGUF's layout of a block: the bytes of its scale, and then its codes."""
+"""GGUF's block layout: the bytes of a block's scale, followed by its codes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from nbtensor.quant._quantized_tensor import QuantizedTensor, checked, made
 
 
 def to_gguf(quantized: QuantizedTensor, /) -> Array:
-    """Return the bytes of a "q8_0", "q5_0", "q4_0" or "mxfp4" tensor as GGUF has them, as NumPy rows.
+    """Return a "q8_0", "q5_0", "q4_0" or "mxfp4" tensor in GGUF's block layout, as NumPy rows of bytes.
 
     Examples
     --------
@@ -30,7 +30,7 @@ def to_gguf(quantized: QuantizedTensor, /) -> Array:
 
 
 def from_gguf(data: Array, form: Format) -> QuantizedTensor:
-    """A copy of the bytes `data`."""
+    """Return a quantized tensor copied from `data`, which holds bytes in GGUF's block layout."""
     scheme = form.scheme
     blocks = data.reshape(*form.scale_shape, scheme.scale.itemsize + _code_bytes(scheme))
     scale, codes = (np.array(part) for part in np.split(blocks, [scheme.scale.itemsize], -1))

@@ -1,4 +1,4 @@
-"""Products with quantized weights, whose floats never exist all at once."""
+"""Matrix products with quantized weights, which are never dequantized all at once."""
 
 from __future__ import annotations
 
@@ -18,12 +18,13 @@ from nbtensor._kernels.schemes import SCHEMES
 from nbtensor._ops.creation import full, zeros
 from nbtensor._tensor import Tensor
 from nbtensor.quant import _coding
-from nbtensor.quant._complaint import complaint
+from nbtensor.quant._bad_values import describe_bad_value
 from nbtensor.quant._format import Format
 from nbtensor.quant._quantized_tensor import QuantizedTensor, checked, made
 
-ACTIVATION_BLOCK = 32  # values that share a scale, if the weights are in blocks
-DECODED = {"cpu": 1 << 21, "cuda": 1 << 25}  # values of the weights that are held as floats at a time
+ACTIVATION_BLOCK = 32  # how many activations share a scale, when the weights are in blocks
+# How many weights the fallback dequantizes at a time. It trades memory for the size of each product.
+DEQUANTIZE_CHUNK = {"cpu": 1 << 21, "cuda": 1 << 25}
 
 
 def linear(
@@ -34,14 +35,14 @@ def linear(
 ) -> Tensor:
     """Return ``x @ weights.T + bias``, for a quantized matrix of shape (outputs, inputs).
 
-    It is computed in float32, and has the float type of `x`. Gradients flow to `x` and `bias`.
+    The product is computed in float32, and cast to the float dtype of `x`. Gradients flow to `x` and `bias`.
 
     Parameters
     ----------
     activations
-        "int8" first rounds `x` as `fake_quantize` does: with a scale for each 32 values if the weights are in
-        blocks, and else for each vector. With the schemes of integers, it then multiplies integers, on the
-        CPU and on CUDA.
+        "float" uses `x` as it is. "int8" first quantizes `x` dynamically, as `fake_quantize` does: with one
+        scale per 32 values if the weights are in blocks, and otherwise one per vector. With an integer
+        scheme, the product then uses integer arithmetic, on both the CPU and CUDA.
 
     Examples
     --------
@@ -66,14 +67,14 @@ def linear(
         if not shapes.broadcasts_to(bias.shape, form.shape[:1]):
             raise ValueError(f"linear: the bias has shape {bias.shape}, but there are {len(weights)} outputs")
     vectors = x if given == float32 else x.astype(float32)
-    out = apply(_FORWARD, vectors, *parts, form=form, rounded=activations == "int8")
+    out = apply(_FORWARD, vectors, *parts, form=form, int8_activations=activations == "int8")
     out = out if bias is None else out + bias
     return out if out._array.dtype == dtype else out.astype(dtype)
 
 
 def _chunks(weights: QuantizedTensor) -> Iterator[tuple[slice, QuantizedTensor]]:
-    """Runs of rows that are few enough to decode."""
-    step = max(1, DECODED[weights.device.partition(":")[0]] // max(1, weights.shape[1]))
+    """Yield slices of rows that are small enough to dequantize, with those rows."""
+    step = max(1, DEQUANTIZE_CHUNK[weights.device.partition(":")[0]] // max(1, weights.shape[1]))
     for start in range(0, len(weights), step):
         yield slice(start, start + step), weights if step >= len(weights) else weights[start : start + step]
 
@@ -87,27 +88,29 @@ def _tensor(array: Array) -> Tensor:
 
 
 def _matrix(kernels: Any, x: Array) -> Array:
-    """Its vectors, as contiguous rows."""
+    """Return the vectors of `x` as the rows of a contiguous matrix."""
     return kernels.elementwise.contiguous(x).reshape((math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-def _times_transpose(kernels: Any, x: Array, *parts: Array, form: Format, rounded: bool) -> Array:
+def _times_transpose(kernels: Any, x: Array, *parts: Array, form: Format, int8_activations: bool) -> Array:
     shape = (*x.shape[:-1], form.shape[0])
     if not x.size or 0 in form.shape:
         return zeros(shape, float32, device=x.device)._array
-    return _product(kernels, _matrix(kernels, x), parts, form, rounded).reshape(shape)
+    return _product(kernels, _matrix(kernels, x), parts, form, int8_activations).reshape(shape)
 
 
-def _product(kernels: Any, x: Array, parts: Sequence[Array], form: Format, rounded: bool) -> Array:
+def _product(kernels: Any, x: Array, parts: Sequence[Array], form: Format, int8_activations: bool) -> Array:
     rows = form.as_rows(parts, to_read=True)
-    if rounded:
-        steps = Format(SCHEMES["int8"], x.shape, (1,), form.block_size and ACTIVATION_BLOCK, False)
-        codes = _coding.encode(x, steps, 1.0)
-        if not _coding.scales_are_finite(codes[1], steps.scheme):
-            raise ValueError(f"linear: for int8 activations, {complaint(_tensor(x), 'int8')}")
+    if int8_activations:
+        activation_format = Format(
+            SCHEMES["int8"], x.shape, (1,), form.block_size and ACTIVATION_BLOCK, False
+        )
+        codes = _coding.encode(x, activation_format, 1.0)
+        if not _coding.scales_are_finite(codes[1], activation_format.scheme):
+            raise ValueError(f"linear: for int8 activations, {describe_bad_value(_tensor(x), 'int8')}")
         if rows and (product := kernels.linear.with_bytes(*codes, rows)) is not None:
             return product
-        x = _coding.decode(steps, *codes)
+        x = _coding.decode(activation_format, *codes)
     if rows and (product := kernels.linear.with_floats(x, rows)) is not None:
         return product
     out = _tensor(targets.empty((len(x), form.shape[0]), float32, x.device))
@@ -127,7 +130,7 @@ def _times(kernels: Any, g: Array, *parts: Array, form: Format) -> Array:
 
 
 def _batching(flags: Sequence[bool], size: int, **_: Any) -> Any:
-    """Examples that share the weights are just more vectors."""
+    """The batching rule: examples that share the weights are just more input vectors."""
     return None if any(flags[1:]) else (flags, {})
 
 
@@ -135,13 +138,13 @@ _FORWARD: Primitive = Primitive(
     "linear",
     _times_transpose,
     lambda g, parts, form: apply(_BACKWARD, g, *parts, form=form),
-    shape=lambda x, *_, form, rounded: ((*x.shape[:-1], form.shape[0]), float32),
+    shape=lambda x, *_, form, int8_activations: ((*x.shape[:-1], form.shape[0]), float32),
     batching=_batching,
 )
 _BACKWARD: Primitive = Primitive(
     "linear",
     _times,
-    lambda g, parts, form: apply(_FORWARD, g, *parts, form=form, rounded=False),
+    lambda g, parts, form: apply(_FORWARD, g, *parts, form=form, int8_activations=False),
     shape=lambda g, *_, form: ((*g.shape[:-1], form.shape[1]), float32),
     batching=_batching,
 )

@@ -1,4 +1,4 @@
-"""Exact search of a corpus, a chunk at a time."""
+"""Exact nearest-neighbour search, which scans the corpus in chunks."""
 
 from __future__ import annotations
 
@@ -30,9 +30,10 @@ from nbtensor.quant._quantized_tensor import made
 Metric: TypeAlias = Literal["dot", "cosine", "l2"]
 Corpus: TypeAlias = "Tensor | QuantizedTensor"
 
-QUERIES = 1024  # that are searched for at a time
-LARGEST_HEAP = 1 << 14  # a greater `k` is quicker to sort
-HELD = {False: 1 << 20, True: 1 << 26}  # scores or values of the corpus, on the host and on a GPU
+QUERY_BATCH = 1024  # how many queries share one scan of the corpus
+LARGEST_HEAP = 1 << 14  # above this `k`, sorting is faster than a heap
+# How many scores or corpus values are held at a time, by whether the corpus is on a GPU.
+CHUNK_ELEMENTS = {False: 1 << 20, True: 1 << 26}
 
 
 class Nearest(NamedTuple):
@@ -45,16 +46,21 @@ class Nearest(NamedTuple):
 def nearest(
     queries: TensorLike, corpus: TensorLike | QuantizedTensor, k: int, metric: Metric = "dot"
 ) -> Nearest:
-    """Return the values and indices of the `k` best rows of `corpus` for each query, best first.
+    """Return the scores and indices of the `k` nearest rows of `corpus` to each query, nearest first.
 
-    Queries lie along the last axis. The corpus is read a chunk at a time, so it may be memory-mapped, and the
-    matrix of all scores never exists. A quantized one gives what its dequantized values would. Among ties the
-    lowest index wins, and NaN comes last. Gradients flow through the values.
+    The search is exact. It reads the corpus in chunks, so the corpus may be memory-mapped, and the full score
+    matrix is never materialized. Ties go to the lowest index, and NaN ranks last. Gradients flow through the
+    scores.
 
     Parameters
     ----------
+    queries
+        Vectors of shape (..., size).
+    corpus
+        A matrix of shape (rows, size). A `QuantizedTensor` gives the results of its dequantized values.
     metric
-        "dot" and "cosine" find the greatest, and a zero vector has cosine 0. "l2" finds the least distance.
+        "dot" and "cosine" find the largest similarity, and "l2" the smallest Euclidean distance. A zero
+        vector has a cosine of 0.
 
     Examples
     --------
@@ -97,14 +103,14 @@ def nearest(
 def _nearest(
     kernels: Any, queries: Array, *parts: Array, form: Any, k: int, metric: str
 ) -> tuple[Array, Array]:
-    if len(queries) <= QUERIES and (found := _by_kernels(kernels, queries, parts, form, k, metric)):
+    if len(queries) <= QUERY_BATCH and (found := _by_kernels(kernels, queries, parts, form, k, metric)):
         return found
     flat, *tensors = (wrap(array, sys.intern(array.device)) for array in (queries, *parts))
     values, indices = (empty((len(flat), k), kind, device=flat.device) for kind in (flat.dtype, int64))
     with observed_by():
-        for start in range(0, len(flat) if k else 0, QUERIES):
-            part = slice(start, start + QUERIES)
-            if len(queries) > QUERIES:
+        for start in range(0, len(flat) if k else 0, QUERY_BATCH):
+            part = slice(start, start + QUERY_BATCH)
+            if len(queries) > QUERY_BATCH:
                 found = _nearest(kernels, queries[part], *parts, form=form, k=k, metric=metric)
                 values[part], indices[part] = (wrap(array, flat.device) for array in found)
             else:
@@ -118,14 +124,19 @@ def _nearest(
 def _by_kernels(
     kernels: Any, queries: Array, parts: Sequence[Array], form: Any, k: int, metric: str
 ) -> tuple[Array, Array] | None:
-    """None unless one of the CPU's kernels can read the corpus where it lies, and finds `k` scores."""
+    """Search with a CPU kernel that reads the corpus in place, or return None if none finds `k` results."""
     if (
         is_cuda(queries.device)
         or queries.dtype != float32
         or not (k and queries.size and parts[0].flags.c_contiguous)
     ):
         return None
-    rows = form.as_rows(parts, to_read=True) if form else parts[0] if parts[0].dtype == float32 else None
+    if form:
+        rows = form.as_rows(parts, to_read=True)
+    elif parts[0].dtype == float32:
+        rows = parts[0]
+    else:
+        return None
     if rows is None or k > LARGEST_HEAP or (len(queries) > FEW and not form):
         return None
     kernel = kernels.nearest if len(queries) > FEW else kernels.streamed_search
@@ -141,7 +152,7 @@ _NEAREST = Primitive(
 
 
 def _search(queries: Tensor, corpus: Corpus, k: int, metric: str) -> tuple[Tensor, Tensor]:
-    """The highest scores and their indices. For "l2", a score is minus the distance."""
+    """Return the highest scores and their indices. For "l2", a score is the negative distance."""
     if metric == "l2":
         return _by_distance(queries, corpus, k)
     if metric == "dot" and isinstance(corpus, QuantizedTensor):
@@ -155,75 +166,75 @@ def _search(queries: Tensor, corpus: Corpus, k: int, metric: str) -> tuple[Tenso
 
 
 def _by_distance(queries: Tensor, corpus: Corpus, k: int) -> tuple[Tensor, Tensor]:
-    """A shortlist by matrix products, whose distances are then taken directly.
+    """Shortlist rows by matrix products, and then rerank them by their exact distances.
 
-    Those products lose digits where points are close for their size. A query for which that could have kept a
-    row off the shortlist is searched again, directly.
+    The products suffer from cancellation when points are close relative to their norms. If the error bound
+    could have kept a row off a query's shortlist, that query is searched again with exact distances.
     """
-    centre, reach = (
-        _decoded(corpus[:64], queries.dtype).mean(0),
-        zeros((), queries.dtype, device=queries.device),
-    )
-    moved, count, size = queries - centre, min(len(corpus), 2 * k + 8), queries.shape[1]
+    centre = _decoded(corpus[:64], queries.dtype).mean(0)
+    max_norm = zeros((), queries.dtype, device=queries.device)
+    centred, count, size = queries - centre, min(len(corpus), 2 * k + 8), queries.shape[1]
 
     def estimates(chunk: Corpus) -> Tensor:
         rows = _decoded(chunk, queries.dtype) - centre
         norms = vector_norm(rows, axis=1)
-        maximum(reach, norms.max(), out=reach)
-        products = moved @ rows.T
+        maximum(max_norm, norms.max(), out=max_norm)
+        products = centred @ rows.T
         products -= norms * norms / 2
         return products
 
-    rough, shortlist = _scan(corpus, count, max(queries.shape), estimates)
-    exact, step = empty(rough.shape, rough.dtype, device=rough.device), _held(corpus, len(queries) * size)
+    approximate, shortlist = _scan(corpus, count, max(queries.shape), estimates)
+    exact, step = (
+        empty(approximate.shape, approximate.dtype, device=approximate.device),
+        _chunk_rows(corpus, len(queries) * size),
+    )
     for start in range(0, count, step):
         rows = _decoded(corpus[shortlist[:, start : start + step]], queries.dtype)
         exact[:, start : start + step] = _scores(queries[:, None], rows, "l2")
     scores, indices = _best(exact, shortlist, k)
-    norms, precision = vector_norm(moved, axis=1), finfo(queries.dtype)
-    slack = (size + 8) * (precision.eps * (norms + reach) ** 2 + precision.smallest_normal)
-    (doubtful,) = nonzero(~(norms * norms - 2 * rough[:, -1] - slack > scores[:, -1] ** 2))
-    if count < len(corpus) and len(doubtful):
-        again = queries[doubtful, None]
+    norms, precision = vector_norm(centred, axis=1), finfo(queries.dtype)
+    error_bound = (size + 8) * (precision.eps * (norms + max_norm) ** 2 + precision.smallest_normal)
+    (uncertain,) = nonzero(~(norms * norms - 2 * approximate[:, -1] - error_bound > scores[:, -1] ** 2))
+    if count < len(corpus) and len(uncertain):
+        again = queries[uncertain, None]
         directly = _scan(
             corpus, k, again.size, lambda chunk: _scores(again, _decoded(chunk, again.dtype), "l2")
         )
-        scores[doubtful], indices[doubtful] = directly
+        scores[uncertain], indices[uncertain] = directly
     return scores, indices
 
 
 def _scan(corpus: Corpus, k: int, width: int, score: Callable[[Any], Tensor]) -> tuple[Tensor, Tensor]:
-    """The best by `score`, which takes `width` elements of memory for each row."""
+    """Return the top `k` rows by `score`, which needs `width` elements of memory for each row."""
     found: list[tuple[Tensor, Tensor]] = []
-    step, waiting = _held(corpus, width), 0
+    step, pending = _chunk_rows(corpus, width), 0
     for start in range(0, len(corpus), step):
         scores = score(corpus[start : start + step])
-        values, places = top_k(scores, min(k, scores.shape[1]))
-        found.append((values, places + start))
-        waiting += values.shape[1]
-        if waiting >= 8 * k or start + step >= len(
-            corpus
-        ):  # equal scores still stand in the order of their rows
+        values, positions = top_k(scores, min(k, scores.shape[1]))
+        found.append((values, positions + start))
+        pending += values.shape[1]
+        if pending >= 8 * k or start + step >= len(corpus):
+            # The candidates are in row order among equal scores, so ties still go to the lowest index.
             scores, indices = (concat(parts, 1) for parts in zip(*found, strict=True))
-            values, places = top_k(scores, k)
-            found, waiting = [(values, gather_along(indices, places, 1))], k
+            values, positions = top_k(scores, k)
+            found, pending = [(values, gather_along(indices, positions, 1))], k
     return found[0]
 
 
 def _best(scores: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Of candidates in any order."""
+    """Return the top `k` of candidates that are in any order, breaking ties by index."""
     order = argsort(indices)
-    values, places = top_k(gather_along(scores, order, 1), k)
-    return values, gather_along(gather_along(indices, order, 1), places, 1)
+    values, positions = top_k(gather_along(scores, order, 1), k)
+    return values, gather_along(gather_along(indices, order, 1), positions, 1)
 
 
 def _scores(queries: Tensor, rows: Tensor, metric: str) -> Tensor:
-    """Of vectors that broadcast."""
+    """Return the score of each pair of vectors, with broadcasting."""
     return -vector_norm(queries - rows, axis=-1) if metric == "l2" else (queries * rows).sum(-1)
 
 
-def _held(corpus: Corpus, width: int) -> int:
-    return max(1, HELD[is_cuda(corpus.device)] // max(1, width))
+def _chunk_rows(corpus: Corpus, width: int) -> int:
+    return max(1, CHUNK_ELEMENTS[is_cuda(corpus.device)] // max(1, width))
 
 
 def _decoded(rows: Corpus, dtype: DType) -> Tensor:

@@ -1,4 +1,4 @@
-"""Packing codes of fewer than 8 bits, and the reverse, by elementwise passes on any device."""
+"""Packing and unpacking codes of fewer than 8 bits, by elementwise passes on any device."""
 
 from __future__ import annotations
 
@@ -11,47 +11,48 @@ from nbtensor._kernels.scalar.program import formula, named
 from nbtensor._kernels.schemes.scheme import Scheme
 
 
-def loose_like(codes: Array, scheme: Scheme) -> Array:
-    """Room for a byte for each of the packed `codes`, with their padding."""
+def empty_unpacked(codes: Array, scheme: Scheme) -> Array:
+    """Allocate one byte for each of the packed `codes`, including their padding."""
     return targets.empty((*codes.shape[:-1], codes.shape[-1] * 8 // scheme.bits), uint8, codes.device)
 
 
-def pack(loose: Array, length: int, codes: Array, scheme: Scheme) -> None:
-    """Fill `codes` from rows that `loose_like` made, of which the first `length` bytes are set."""
+def pack(unpacked: Array, length: int, codes: Array, scheme: Scheme) -> None:
+    """Pack into `codes` the first `length` bytes of each row of `unpacked`, which `empty_unpacked` made."""
     elementwise = kernels_for(codes.device).elementwise
-    elementwise.assign(loose[..., length:], np.array(scheme.padding, uint8))
-    for skipped, fields, packed in _planes(loose, codes, scheme):
+    elementwise.assign(unpacked[..., length:], np.array(scheme.padding, uint8))
+    for shift, fields, packed in _planes(unpacked, codes, scheme):
         width, inputs = 8 // len(fields), {f"field{k}": uint8 for k in range(len(fields))}
-        terms = (f"({name} >> {skipped} & {2**width - 1}) << {k * width}" for k, name in enumerate(inputs))
+        terms = (f"({name} >> {shift} & {2**width - 1}) << {k * width}" for k, name in enumerate(inputs))
         elementwise.evaluate(named(" | ".join(terms), uint8, **inputs), fields, packed)
 
 
-def unpacked(codes: Array, length: int, scheme: Scheme) -> Array:
-    """Rows of `length` codes, a byte for each."""
-    evaluate, loose = kernels_for(codes.device).elementwise.evaluate, loose_like(codes, scheme)
-    for skipped, fields, packed in _planes(loose, codes, scheme):
+def unpack(codes: Array, length: int, scheme: Scheme) -> Array:
+    """Return rows of `length` codes, with one byte for each code."""
+    evaluate, unpacked = kernels_for(codes.device).elementwise.evaluate, empty_unpacked(codes, scheme)
+    for shift, fields, packed in _planes(unpacked, codes, scheme):
         width = 8 // len(fields)
         bits = f"x >> y & {2**width - 1}"
         for k, field in enumerate(fields):
-            operands = [packed, np.array(k * width, uint8), *[field] * bool(skipped)]
-            expression = f"z | ({bits}) << {skipped}" if skipped else bits
+            operands = [packed, np.array(k * width, uint8)]
+            if shift:
+                operands.append(field)
+            expression = f"z | ({bits}) << {shift}" if shift else bits
             evaluate(formula(expression, (uint8,) * len(operands), uint8), operands, field)
-    return loose[..., :length]
+    return unpacked[..., :length]
 
 
-def _planes(loose: Array, codes: Array, scheme: Scheme) -> list[tuple[int, list[Array], Array]]:
-    """The nibbles, and any top bits. Each has how many bits of a code lie below it, and views of one shape.
+def _planes(unpacked: Array, codes: Array, scheme: Scheme) -> list[tuple[int, list[Array], Array]]:
+    """Return the bit planes of the codes: the low nibbles, and then any high bits.
 
-    Those are the codes for each field of a byte, from its lowest, and the bytes.
+    Each plane is the number of code bits below it, a view of the unpacked codes for each bit field of a
+    packed byte (lowest first), and a view of the packed bytes. A plane's views all have one shape.
     """
     lead, top_bytes = codes.shape[:-1], scheme.top_bytes
-    runs, pairs = (
-        codes.reshape((*lead, -1, scheme.bytes_for(1))),
-        loose.reshape((*lead, -1, 2, scheme.pair_distance)),
-    )
+    runs = codes.reshape((*lead, -1, scheme.bytes_for(1)))
+    pairs = unpacked.reshape((*lead, -1, 2, scheme.pair_distance))
     planes = [(0, [pairs[..., k ^ scheme.high_first, :] for k in (0, 1)], runs[..., top_bytes:])]
     if top_bytes:
-        eights = loose.reshape((*lead, -1, 4, 8))
+        eights = unpacked.reshape((*lead, -1, 4, 8))
         by_byte = eights if scheme.bits == 5 else eights.swapaxes(-1, -2)
         planes.append((4, [by_byte[..., k] for k in range(by_byte.shape[-1])], runs[..., :top_bytes]))
     return planes

@@ -1,4 +1,4 @@
-"""`quantize`, its inverse, and the round trip."""
+"""`quantize`, `dequantize`, `fake_quantize` and `error`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from nbtensor._ops.norm import vector_norm
 from nbtensor._ops.views import broadcast_to
 from nbtensor._tensor import Tensor
 from nbtensor.quant import _coding, _compensation
-from nbtensor.quant._complaint import complaint
+from nbtensor.quant._bad_values import describe_bad_value
 from nbtensor.quant._format import Format
 from nbtensor.quant._quantized_tensor import QuantizedTensor, checked, made
 
@@ -42,9 +42,10 @@ def quantize(
     offset: TensorLike | None = None,
     calibration: TensorLike | None = None,
 ) -> QuantizedTensor:
-    """Round `x` to the codes of `scheme`, with one scale for each group of values.
+    """Quantize `x` to the codes of `scheme`, with one scale for each group of values.
 
-    Values are taken as float32. Those beyond a group's range get its last code. No gradient flows back.
+    Values are read as float32, and those outside a group's range saturate. No gradient flows through this
+    function, so use `fake_quantize` for training.
 
     Parameters
     ----------
@@ -52,27 +53,30 @@ def quantize(
         "int8", "int6", "int5", "int4", "fp8_e4m3", "fp8_e5m2", "nf4", "mxfp4", "q8_0", "q6_0", "q5_0" or
         "q4_0".
     axis
-        The axes along which values share a scale. The default gives each row one, and None the whole tensor.
+        The axes along which values share a scale. The default gives one scale per row (per-channel), and None
+        gives one for the whole tensor (per-tensor).
     block_size
-        Cut that one axis into blocks of this many values, each with its own scale. The last may be short.
-        It is 64 by default for "nf4", and always 32, along the last axis, for the last five schemes.
+        Split that single axis into blocks of this many values, each with its own scale. The last block may be
+        shorter. The default is 64 for "nf4". "mxfp4" and "q4_0" to "q8_0" always have blocks of 32 along the
+        last axis.
     symmetric
-        If true, zero is exact. If not, the codes of "int4" to "int8" run from a group's least value to its
-        greatest, which needs an offset.
+        If True, zero is represented exactly. If False, the codes of "int4" to "int8" span each group from its
+        minimum to its maximum, using a float `offset` in place of an integer zero point.
     clip
-        The share of each group's range that the codes cover. "mse" takes the share, from 1 down to 0.3, that
-        leaves the group with the least squared error.
+        The fraction of each group's range that the codes cover. "mse" chooses for each group the fraction,
+        from 1 down to 0.3, that gives the least squared error.
     scale, offset
-        Use these, such as the attributes of another quantized tensor, rather than measure `x`.
+        Fixed scales and offsets, such as another quantized tensor's, to use instead of measuring `x`.
     calibration
-        Sample inputs, of shape (..., inputs), of a layer whose weights are `x`, of shape (outputs, inputs).
-        Codes then make up for each other's errors, so that ``calibration @ x.T`` changes little (GPTQ).
-        Scales are searched for too, unless they or a `clip` below 1 are given. Groups must lie along rows.
+        Sample inputs of shape (..., inputs), for a layer whose weight is `x`, of shape (outputs, inputs).
+        This enables GPTQ: codes compensate for each other's errors, so that ``calibration @ x.T`` changes
+        little. Scales are searched for too, unless `scale` or a `clip` below 1 is given. Groups must lie
+        along rows.
 
     Raises
     ------
     ValueError
-        If a value is NaN or infinite as a float32. The message says which.
+        If a value is NaN or infinite as a float32. The message gives its position.
 
     Examples
     --------
@@ -89,27 +93,27 @@ def quantize(
     dtypes.require_real(x.dtype, "quantize")
     x = x if dtypes.is_float(x.dtype) else x.astype(float32)
     scales = [] if scale is None and offset is None else _given_scales(form, x, clip, scale, offset)
-    share = None if clip == "mse" else float(clip)
+    ratio = None if clip == "mse" else float(clip)
     if calibration is None:
-        return made(form, apply_several(_ENCODE, x, *scales, form=form, share=share))
+        return made(form, apply_several(_ENCODE, x, *scales, form=form, ratio=ratio))
     gram = _gram_of(calibration, x, form)
     return made(form, apply_several(_COMPENSATE, x, gram, *scales, form=form, clip=clip))
 
 
-def _encoded(_: Any, x: Array, *scales: Array, form: Format, share: float | None) -> Sequence[Array]:
+def _encoded(_: Any, x: Array, *scales: Array, form: Format, ratio: float | None) -> Sequence[Array]:
     if scales:
         parts = [targets.empty(*form.parts()["codes"], x.device), *map(targets.duplicate, scales)]
         finite = _coding.is_finite(x)
-        _coding.encode_by(x, form, *parts)
+        _coding.encode_with_scales(x, form, *parts)
     else:
-        parts = _coding.encode(x, form, share)
+        parts = _coding.encode(x, form, ratio)
         finite = _coding.scales_are_finite(parts[1], form.scheme)
     if not finite:
-        raise ValueError(f"quantize: {complaint(wrap(x, sys.intern(x.device)), form.scheme.name)}")
+        raise ValueError(f"quantize: {describe_bad_value(wrap(x, sys.intern(x.device)), form.scheme.name)}")
     return parts
 
 
-_ENCODE = Primitive("quantize", _encoded, results=..., shape=lambda *_, form, share: [*form.parts().values()])
+_ENCODE = Primitive("quantize", _encoded, results=..., shape=lambda *_, form, ratio: [*form.parts().values()])
 
 
 def _gram_of(calibration: TensorLike, x: Tensor, form: Format) -> Tensor:
@@ -138,13 +142,16 @@ _COMPENSATE = Primitive(
 
 def _given_scales(form: Format, x: Tensor, clip: object, scale: Any, offset: Any) -> list[Tensor]:
     if form.scheme.fixed_blocks:
-        raise ValueError(f"quantize: {form.scheme} measures each block, and takes no scale")
+        raise ValueError(
+            f"quantize: {form.scheme} computes its own scale for each block, and takes no scale="
+        )
     if scale is None or clip != 1 or (form.shifted and offset is None):
         raise ValueError(
-            "quantize: give a scale, with an offset if and only if it is asymmetric, and no clip"
+            "quantize: fixed scales need scale= and no clip=, with an offset= if symmetric=False"
         )
     scales = []
-    for name, value in (("scale", scale), ("offset", offset))[: 1 + form.shifted]:
+    named = {"scale": scale, "offset": offset} if form.shifted else {"scale": scale}
+    for name, value in named.items():
         given = as_tensor(value, "quantize", x.device).detach().astype(float32, copy=False)
         common_device([x, given], "quantize")
         if not shapes.broadcasts_to(given.shape, form.scale_shape):
@@ -153,13 +160,14 @@ def _given_scales(form: Format, x: Tensor, clip: object, scale: Any, offset: Any
                 f"{form.scale_shape}; pass the axis and block_size that it was made with"
             )
         usable = isfinite(given) & (given > 0) if name == "scale" else isfinite(given)
-        check(~usable, refusal(ValueError, "quantize: scales must be positive, and they and offsets finite"))
+        message = "quantize: scales must be positive and finite, and offsets must be finite"
+        check(~usable, refusal(ValueError, message))
         scales.append(broadcast_to(given, form.scale_shape))
     return scales
 
 
 def dequantize(quantized: QuantizedTensor, /) -> Tensor:
-    """Return the values that `quantized` stands for, as float32.
+    """Return the float32 values that `quantized` represents.
 
     Examples
     --------
@@ -176,7 +184,7 @@ def _round_trip(
     scales: dict[str, Any] = dict(zip(names, rest, strict=True))
     with observed_by():
         values = quantize(tensor, *arguments, clip=clip, **scales).dequantize()._array
-    if dtypes.is_half(x.dtype):  # a scale that was rounded up may pass the largest half
+    if dtypes.is_half(x.dtype):  # a scale that was rounded up can overflow half precision
         largest = finfo(x.dtype).max
         return kernels.elementwise.evaluate(
             formula(f"clamped(x, {-largest}, {largest})", (float32,), x.dtype), [values]
@@ -203,9 +211,10 @@ def fake_quantize(
     scale: TensorLike | None = None,
     offset: TensorLike | None = None,
 ) -> Tensor:
-    """Return `x` after `quantize` and `dequantize`, in its own float type.
+    """Quantize and then dequantize `x`, keeping its float dtype, as in quantization-aware training.
 
-    The gradient passes straight through, as if nothing had been rounded or clipped. None flows to `scale`.
+    The gradient is the straight-through estimator: it passes unchanged, even for clipped values. No gradient
+    flows to `scale`. The parameters are those of `quantize`.
 
     Examples
     --------
@@ -215,7 +224,7 @@ def fake_quantize(
     """
     x = as_tensor(x, "fake_quantize")
     given = {name: value for name, value in (("scale", scale), ("offset", offset)) if value is not None}
-    # They are copied, since a checkpoint may run this again after they have changed.
+    # The scales are copied, since a gradient checkpoint may rerun this op after they have changed.
     scales = [Tensor(as_tensor(value, "fake_quantize", x.device)) for value in given.values()]
     arguments = scheme, axis, block_size, symmetric
     return apply(_FAKE_QUANTIZE, x, *scales, arguments=arguments, clip=clip, names=[*given])
@@ -224,13 +233,13 @@ def fake_quantize(
 class Error(NamedTuple):
     """The result of `error`."""
 
-    largest: float  # size of a difference
-    rms: float  # their root mean square
-    relative: float  # their norm, over that of the values
+    largest: float  # the maximum absolute error
+    rms: float  # the root mean square error
+    relative: float  # the norm of the errors, divided by the norm of the values
 
 
 def error(x: TensorLike, quantized: QuantizedTensor, /) -> Error:
-    """Return how far `quantized` is from the values `x`: at most, in the root mean square, and relatively.
+    """Return the maximum, root mean square and relative errors of `quantized` against the original `x`.
 
     Examples
     --------
@@ -243,21 +252,18 @@ def error(x: TensorLike, quantized: QuantizedTensor, /) -> Error:
         raise ValueError(
             f"error: the values have shape {x.shape}, but their quantization has {quantized.shape}"
         )
-    gaps = quantized.dequantize().astype(dtypes.promoted(x.dtype, float32), copy=False)
-    gaps -= x
-    distance, size = _norm(gaps), _norm(x)
-    relative = distance / size if size else math.inf if distance else 0.0
-    return Error(vector_norm(gaps, ord=math.inf).item(), distance / math.sqrt(max(1, x.size)), relative)
+    errors = quantized.dequantize().astype(dtypes.promoted(x.dtype, float32), copy=False)
+    errors -= x
+    distance, size = _norm(errors), _norm(x)
+    relative = math.inf if distance else 0.0
+    if size:
+        relative = distance / size
+    return Error(vector_norm(errors, ord=math.inf).item(), distance / math.sqrt(max(1, x.size)), relative)
 
 
 def _norm(x: Tensor) -> float:
-    """In float64, which a norm in the dtype of `x` might overflow."""
-    fold, every = (
-        summing(formula("x * x", (x.dtype,), float64, float64), "math.sqrt(x)", float64),
-        tuple(range(x.ndim)),
-    )
-    return (
-        targets.on_host(kernels_for(x.device).reduce.reduce(fold, [x._array], every)).item()
-        if x.size
-        else 0.0
-    )
+    """Return the L2 norm, accumulated in float64 since the dtype of `x` might overflow."""
+    if not x.size:
+        return 0.0
+    fold = summing(formula("x * x", (x.dtype,), float64, float64), "math.sqrt(x)", float64)
+    return targets.on_host(kernels_for(x.device).reduce.reduce(fold, [x._array], tuple(range(x.ndim)))).item()

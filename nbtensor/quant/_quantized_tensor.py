@@ -1,4 +1,4 @@
-"""The result of quantization."""
+"""`QuantizedTensor`, and joining several of them."""
 
 from __future__ import annotations
 
@@ -24,32 +24,34 @@ from nbtensor._tensor import Tensor
 from nbtensor.quant import _coding
 from nbtensor.quant._format import Format
 
-_remembered = functools.lru_cache(maxsize=256, typed=True)(Format.stored)
+_cached_format = functools.lru_cache(maxsize=256, typed=True)(Format.stored)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class QuantizedTensor:
-    """Codes that stand for ``level(code) * scale + offset``. `quantize` makes these.
+    """A tensor stored as low-bit codes, each of which represents ``level(code) * scale + offset``.
 
-    Indexing takes rows along the first axis: by an integer, a slice, an integer array or a mask.
+    `quantize` creates one. Indexing selects rows along the first axis, by an integer, a slice, an integer
+    array or a boolean mask.
 
     Attributes
     ----------
     scheme
-        The name of the format.
+        The name of the quantization scheme, such as "int8".
     codes
-        A byte for each value, or if the scheme has fewer than 8 bits, those packed along the last axis.
+        One byte per value. Codes of fewer than 8 bits are packed along the last axis.
     scale
-        It has size 1 along `axis`, or with `block_size`, one entry for each block. It is float32, but float16
-        for "q4_0" to "q8_0", and for "mxfp4" a uint8 that stands for ``2**(scale - 127)``.
+        The scales, with size 1 along `axis`, or with one entry per block if there is a `block_size`. They are
+        float32, except that "q4_0" to "q8_0" use float16, and "mxfp4" uses a uint8 exponent that represents
+        ``2**(scale - 127)``.
     offset
-        float32 in the shape of `scale`, or None if the quantization is symmetric.
+        The float32 offsets, shaped like `scale`, or None if the quantization is symmetric.
     axis
         The axes along which values share a scale.
     block_size
-        How many values along that axis do, or None if all do.
+        The number of values along that axis that share a scale, or None if all of them do.
     length
-        The size of the last axis, if the codes are packed along it.
+        The unpacked size of the last axis, or None if the codes are not packed.
     """
 
     scheme: str
@@ -61,7 +63,7 @@ class QuantizedTensor:
     length: int | None = None
 
     def __post_init__(self) -> None:
-        """The parts become tensors, in their full shapes."""
+        """Convert the codes, scales and offsets to tensors, and broadcast them to their full shapes."""
         given, names = self._parts, ("codes", "scale", "offset")
         for name, part in zip(names, given, strict=False):
             if not isinstance(part, Tensor):
@@ -89,27 +91,27 @@ class QuantizedTensor:
 
     @property
     def device(self) -> str:
-        """Where the codes are."""
+        """The device that holds the codes."""
         return self.codes.device
 
     @property
     def nbytes(self) -> int:
-        """The bytes that codes, scales and offsets take together."""
+        """The total size of the codes, scales and offsets, in bytes."""
         return sum(part.nbytes for part in self._parts)
 
     @property
     def bits_per_value(self) -> float:
-        """With the scales and offsets counted in."""
+        """The average number of bits stored per value, including the scales and offsets."""
         return 8 * self.nbytes / self.size if self.size else float(self._format.scheme.bits)
 
     def dequantize(self) -> Tensor:
-        """Return the values that the codes stand for, as float32."""
+        """Return the float32 values that the codes represent."""
         form, parts = self._checked()
         with no_grad():
             return apply(_DECODE, *parts, form=form)
 
     def to(self, device: str, /) -> QuantizedTensor:
-        """Return these codes on `device`."""
+        """Return this quantized tensor on `device`."""
         return made(self._format, [part.to(device) for part in self._parts])
 
     def __len__(self) -> int:
@@ -131,7 +133,7 @@ class QuantizedTensor:
             raise IndexError(
                 "a QuantizedTensor is indexed along its first axis alone; dequantize() it for more"
             )
-        if self.ndim < 1 + (self.length is not None):
+        if self.ndim < (1 if self.length is None else 2):
             raise IndexError(f"a QuantizedTensor of shape {self.shape} has no rows to take; dequantize() it")
         (codes, *scales), rows = self._parts, items[0]
         if (
@@ -146,7 +148,7 @@ class QuantizedTensor:
         elif block_size is None:
             scales = [scale.reshape((1,) * lead + scale.shape[1:]) for scale in scales]
         elif form.scheme.fixed_blocks:
-            raise IndexError(f"{self.scheme} cannot be cut within its blocks; dequantize() it")
+            raise IndexError(f"{self.scheme} cannot be indexed within its blocks; dequantize() it")
         elif (
             isinstance(rows, slice)
             and (span := range(len(self))[rows]).step == 1
@@ -157,7 +159,8 @@ class QuantizedTensor:
         else:  # each row keeps the scales of its block
             blocks = arange(len(self), device=self.device)[rows] // block_size
             scales, axes, block_size = [scale[blocks] for scale in scales], (), None
-        axes = (*range(lead * (0 in axes)), *(axis - 1 + lead for axis in axes if axis))
+        leading_axes = range(lead) if 0 in axes else ()
+        axes = (*leading_axes, *(axis - 1 + lead for axis in axes if axis))
         shape = codes.shape[:lead] + self.shape[1:]
         return made(form._replace(shape=shape, axes=axes, block_size=block_size), [codes, *scales])
 
@@ -166,14 +169,17 @@ class QuantizedTensor:
 
     def __repr__(self) -> str:
         fields = [repr(self.scheme), f"shape={self.shape}", f"axis={self.axis}"]
-        fields += [f"block_size={self.block_size}"] * (self.block_size is not None)
-        fields += ["symmetric=False"] * (self.offset is not None)
+        if self.block_size is not None:
+            fields.append(f"block_size={self.block_size}")
+        if self.offset is not None:
+            fields.append("symmetric=False")
         fields += [f"bits_per_value={self.bits_per_value:.4g}", f"nbytes={self.nbytes}"]
-        fields += [f"device={self.device!r}"] * (self.device != "cpu")
+        if self.device != "cpu":
+            fields.append(f"device={self.device!r}")
         return f"QuantizedTensor({', '.join(fields)})"
 
     def _repr_html_(self) -> str | None:
-        """A matrix shows its values, of which only a few rows are decoded."""
+        """Show the values of a matrix, dequantizing only the rows that are displayed."""
         if self.ndim != 2 or not self.size or (0 in self.axis and self._format.scheme.fixed_blocks):
             return None
         return display.grid(repr(self), self[display.shown_rows(len(self))].dequantize(), len(self))
@@ -181,7 +187,7 @@ class QuantizedTensor:
     @property
     def _format(self) -> Format:
         shifted = self.offset is not None
-        stored = _remembered if type(self.axis) is tuple and type(self.scheme) is str else Format.stored
+        stored = _cached_format if type(self.axis) is tuple and type(self.scheme) is str else Format.stored
         return stored(self.scheme, self.shape, self.axis, self.block_size, shifted, "QuantizedTensor")
 
     @property
@@ -189,7 +195,7 @@ class QuantizedTensor:
         return [self.codes, self.scale] if self.offset is None else [self.codes, self.scale, self.offset]
 
     def _checked(self) -> tuple[Format, list[Tensor]]:
-        """`_format` and `_parts`, once they agree. Kernels check nothing, so this does."""
+        """Return `_format` and `_parts` after checking that they agree, since kernels check nothing."""
         form, parts = self._format, self._parts
         common_device(parts, "QuantizedTensor")
         for (name, (shape, dtype)), part in zip(form.parts().items(), parts, strict=True):
@@ -204,22 +210,22 @@ class QuantizedTensor:
         return form, parts
 
     def _arrays(self) -> list[Array]:
-        """The parts in their full shapes."""
+        """Return the arrays of the codes, scales and any offsets, broadcast to their full shapes."""
         form, parts = self._checked()
-        return _in_full(form, [part._array for part in parts])
+        return _broadcast_parts(form, [part._array for part in parts])
 
 
-def _in_full(form: Format, parts: Sequence[Array]) -> list[Array]:
+def _broadcast_parts(form: Format, parts: Sequence[Array]) -> list[Array]:
     pairs = zip(parts, form.parts().values(), strict=True)
     return [x if x.shape == shape else np.broadcast_to(x, shape) for x, (shape, _) in pairs]
 
 
 def _decoded(_: Any, *parts: Array, form: Format) -> Array:
-    return _coding.decode(form, *_in_full(form, parts))
+    return _coding.decode(form, *_broadcast_parts(form, parts))
 
 
 _DECODE = Primitive("dequantize", _decoded, shape=lambda *_, form: (form.shape, np.dtype(np.float32)))
-QuantizedTensor.__module__ = "nbtensor.quant"  # which pickles name
+QuantizedTensor.__module__ = "nbtensor.quant"  # the module name that pickles record
 
 
 def made(form: Format, parts: Sequence[Tensor]) -> QuantizedTensor:
@@ -241,9 +247,9 @@ def checked(value: Any, what: str, op: str) -> QuantizedTensor:
 
 
 def concat(quantized: Iterable[QuantizedTensor], /) -> QuantizedTensor:
-    """Join quantized tensors of one format along their first axis. No value changes.
+    """Concatenate quantized tensors of one format along their first axis, without requantizing.
 
-    Scales that are shared along that axis must be equal, unless each tensor has just one.
+    Scales that are shared along that axis must be equal, unless each tensor has a single per-tensor scale.
 
     Examples
     --------
@@ -253,9 +259,9 @@ def concat(quantized: Iterable[QuantizedTensor], /) -> QuantizedTensor:
     """
     parts = [checked(part, "each part", "concat") for part in quantized]
     if len({part.axis for part in parts}) > 1 or _scales_differ(parts):
-        parts = [_by_rows(part) for part in parts]
+        parts = [_with_row_scales(part) for part in parts]
     forms = {part._format._replace(shape=part.shape[1:]) for part in parts}
-    if len(forms) != 1 or parts[0].ndim < 1 + (parts[0].length is not None):
+    if len(forms) != 1 or parts[0].ndim < (1 if parts[0].length is None else 2):
         raise ValueError(f"concat: needs quantized rows that differ only in number, not {parts!r:.300}")
     form = forms.pop()._replace(shape=(sum(map(len, parts)), *parts[0].shape[1:]))
     codes, *scales = zip(
@@ -273,14 +279,14 @@ def concat(quantized: Iterable[QuantizedTensor], /) -> QuantizedTensor:
 
 
 def _scales_differ(parts: Sequence[QuantizedTensor]) -> bool:
-    """Among those that are shared along the first axis."""
+    """Return whether the scales or offsets that are shared along the first axis differ between parts."""
     shared = [part._parts[1:] for part in parts if 0 in part.axis and part.block_size is None]
     pairs = (pair for scales in shared for pair in zip(scales, shared[0], strict=False))
     return any(a.shape != b.shape or (a != b).any() for a, b in pairs)
 
 
-def _by_rows(part: QuantizedTensor) -> QuantizedTensor:
-    """With its scale repeated for each row, if it has just one."""
+def _with_row_scales(part: QuantizedTensor) -> QuantizedTensor:
+    """Return `part` with a per-tensor scale repeated for each row. Any other format is unchanged."""
     if part.block_size is not None or len(part.axis) < max(2, part.ndim):
         return part
     scales = [scale.repeat(len(part), 0) for scale in part._parts[1:]]

@@ -8,7 +8,7 @@ from nbtensor._kernels.schemes import SCHEMES, nf4
 
 NAMES = list(SCHEMES)
 GGUF = {name: gguf.GGMLQuantizationType[name.upper()] for name in ("q8_0", "q5_0", "q4_0", "mxfp4")}
-BLOCKS = [*GGUF, "q6_0"]  # which are always of 32
+BLOCKS = [*GGUF, "q6_0"]  # whose blocks always have 32 values
 FLOAT8 = {"fp8_e4m3": ml_dtypes.float8_e4m3fn, "fp8_e5m2": ml_dtypes.float8_e5m2}
 
 
@@ -17,7 +17,7 @@ def normal(*shape, seed=0):
 
 
 def round_trip(x, name, axis=-1):
-    """Of float32 groups over `axis`, none of them all zeros."""
+    """Quantize and dequantize float32 groups along `axis`. No group may be all zeros."""
     if name in ("q8_0", "q5_0", "q4_0"):
         return gguf.quants.dequantize(gguf.quants.quantize(x, GGUF[name]), GGUF[name])
     if name == "q6_0":

@@ -1,4 +1,4 @@
-"""Calibrated rounding, against the method as its paper derives it."""
+"""GPTQ, against the method as its paper derives it."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ from tests.quant.references import NAMES, normal
 
 
 def inputs(count, length, seed=1):
-    """Correlated and of unequal energy, in a way that is the same for every seed."""
+    """Return correlated inputs of unequal variance, whose covariance is the same for every seed."""
     mixing = normal(length, length, seed=9) * np.float32(0.9) ** np.arange(length, dtype=np.float32)[:, None]
     return normal(count, length, seed=seed) @ mixing * np.exp(normal(length, seed=8) / 4)
 
@@ -63,14 +63,14 @@ def test_levels_are_those_of_the_reference(name, length, options, low, high, par
     assert (levels != surgeon(w, damped(x), scale, offset, low, high)).any(1).sum() <= 1
 
 
-def test_each_scale_has_the_least_error_by_energy():
+def test_each_scale_minimizes_the_error_weighted_by_input_energy():
     w, x = normal(20, 32) ** 3, inputs(300, 32) * np.exp(normal(32, seed=3))
 
     def errors(scale):
         return (np.rint(w / scale).clip(-8, 7) * scale - w) ** 2 @ damped(x).diagonal()
 
     peak = np.take_along_axis(w, abs(w).argmax(1, keepdims=True), 1)
-    tried = [errors(np.float64(np.float16(peak * share / -8))) for share in _compensation.SHARES]
+    tried = [errors(np.float64(np.float16(peak * share / -8))) for share in _compensation.SEARCH_RATIOS]
     found = quant.quantize(w, "q4_0", calibration=x).scale.numpy()
     np.testing.assert_allclose(errors(np.float64(found)), np.min(tried, 0), 1e-4)
 
@@ -85,7 +85,7 @@ def test_a_given_clip_or_scale_is_kept():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_outputs_on_other_inputs_are_far_nearer_than_by_plain_rounding(name):
+def test_outputs_on_unseen_inputs_beat_round_to_nearest(name):
     w, unseen = normal(40, 96), inputs(500, 96, seed=2)
     q = quant.quantize(w, name, calibration=inputs(600, 96).reshape(3, 200, 96))
     assert output_error(w, q, unseen) < 0.5 * output_error(w, quant.quantize(w, name), unseen)
@@ -102,7 +102,7 @@ def test_dead_repeated_and_too_few_inputs():
     assert_same(quant.quantize(w, "int4", scale=0.5, calibration=0 * x).codes, plain.codes.numpy())
 
 
-def test_one_huge_sample_does_not_spoil_the_others():
+def test_one_outlier_sample_does_not_dominate_the_calibration():
     w, x, unseen = normal(40, 96), inputs(600, 96), inputs(500, 96, seed=2)
     x[0, 7:9] = 1e6
     q = quant.quantize(w, "q4_0", calibration=x)

@@ -47,13 +47,13 @@ def test_a_partial_block_takes_its_scale_from_its_own_values():
 @both
 @pytest.mark.parametrize("value", [0, -4])
 @pytest.mark.parametrize("length", [2, 40])
-def test_flat_rows_come_back(value, length, symmetric):
+def test_constant_rows_round_trip_exactly(value, length, symmetric):
     assert quantize([value] * length, "int8", symmetric=symmetric).dequantize().tolist() == [value] * length
 
 
 @both
 @pytest.mark.parametrize("peak", [np.finfo(np.float32).max, 1e-42])
-def test_the_ends_of_float32_come_back_within_half_a_step(peak, symmetric):
+def test_the_extremes_of_float32_round_trip_within_half_a_step(peak, symmetric):
     x = np.array([-peak, 0, peak / 3, peak], np.float32)
     q = quantize(x, "int8", symmetric=symmetric)
     assert (abs(q.dequantize().numpy().astype(float) - x) <= q.scale.item() * 0.501).all()

@@ -86,11 +86,11 @@ def test_sums_do_not_overflow_before_they_are_scaled(name):
     assert nbt.isnan(quant.linear(x, weights)).all()
 
 
-def test_examples_under_vmap_meet_the_weights_together():
+def test_vmap_batches_examples_into_one_product():
     x, weights = nbt.Tensor(normal(4, 2, 64, seed=1)), quant.quantize(normal(5, 64), "q8_0")
-    slope = nbt.grad(lambda x: nbt.square(quant.linear(x, weights)).sum())
-    mapped = nbt.vmap(slope, in_axes=1, out_axes=1)
-    np.testing.assert_allclose(mapped(x), slope(x), 0, 1e-3)
+    gradient_of = nbt.grad(lambda x: nbt.square(quant.linear(x, weights)).sum())
+    mapped = nbt.vmap(gradient_of, in_axes=1, out_axes=1)
+    np.testing.assert_allclose(mapped(x), gradient_of(x), 0, 1e-3)
     assert not any(step.loop for step in nbt.explain(nbt.fuse(mapped), x).steps)
 
 
@@ -119,7 +119,7 @@ def test_integer_products_never_saturate(features):
     assert run_python(CHECK_EXTREMES, **settings.get(features, {})).split() == ["True"] * 6
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="of x86")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")
 @pytest.mark.parametrize(
     ("cpu", "features", "register"),
     [
@@ -138,23 +138,23 @@ def test_vnni_is_used_where_there_is_some(cpu, features, register):
 
 
 @pytest.mark.parametrize("activations", ["float", "int8"])
-def test_four_127s(activations):
+def test_a_sum_of_the_largest_codes_is_exact(activations):
     assert quant.linear([127.0] * 4, quant.quantize([[127.0] * 4], "int8"), None, activations).tolist() == [
         64516
     ]
 
 
 def test_weights_are_decoded_a_chunk_at_a_time_in_both_passes(monkeypatch):
-    monkeypatch.setitem(_linear.DECODED, "cpu", 200)
+    monkeypatch.setitem(_linear.DEQUANTIZE_CHUNK, "cpu", 200)
     x, bias = tracked(normal(2, 20, 64, seed=1)), tracked(normal(11))
     weights = quant.quantize(normal(11, 64), "q4_0")
 
-    def slopes(y):
+    def gradients(y):
         first = nbt.tanh(y / 9).sum().gradient(x, bias, create_graph=True)
         return *first, *nbt.square(first[0]).sum().gradient(x)
 
     pairs = zip(
-        slopes(quant.linear(x, weights, bias)), slopes(x @ weights.dequantize().T + bias), strict=True
+        gradients(quant.linear(x, weights, bias)), gradients(x @ weights.dequantize().T + bias), strict=True
     )
     for ours, expected in pairs:
         np.testing.assert_allclose(ours, expected, 1e-4, 1e-5)

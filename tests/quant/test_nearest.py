@@ -17,8 +17,8 @@ metrics = pytest.mark.parametrize("metric", METRICS)
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setitem(_nearest.HELD, False, 20_000)
-    monkeypatch.setattr(_nearest, "QUERIES", 80)
+    monkeypatch.setitem(_nearest.CHUNK_ELEMENTS, False, 20_000)
+    monkeypatch.setattr(_nearest, "QUERY_BATCH", 80)
 
 
 def expected(queries, corpus, k, metric):
@@ -56,7 +56,7 @@ def test_ties_go_to_the_lowest_index(metric, quantized, parallel):
     assert_finds(queries, quant.quantize(corpus, "int8") if quantized else corpus, 20, metric)
 
 
-def test_an_integer_corpus_is_ranked_by_the_queries_own_digits():
+def test_an_integer_corpus_is_ranked_at_the_queries_full_precision():
     queries = np.tile(np.float32([1000, 1]), (16, 1))  # whose second element rounds to no int8 at all
     corpus = np.stack([np.full(255, 127), np.random.default_rng(0).permutation(255) - 127], 1)
     assert_finds(queries, quant.quantize(corpus, "int8"), 3, "dot")
@@ -85,7 +85,7 @@ def test_squares_beyond_the_range_of_float32(metric, size, many, quantized):
         ("int8", 50, {"block_size": 10}),
     ],
 )
-def test_a_few_queries_meet_any_groups(metric, name, length, options, parallel):
+def test_a_few_queries_search_any_block_layout(metric, name, length, options, parallel):
     corpus = quant.quantize(normal(333, length), name, **options)
     assert_finds(normal(7, length, seed=3), corpus, 4, metric)
 
@@ -111,7 +111,7 @@ def test_nan_comes_last(metric):
     assert found.indices[-1] == 1 and nbt.isnan(found.values).tolist() == [False] * 4 + [True]
 
 
-def test_a_query_of_nan_spoils_no_other():
+def test_a_nan_query_does_not_affect_the_others():
     queries, corpus = normal(20, 32, seed=1), quant.quantize(normal(200, 32), "int8")
     queries[0] = np.nan
     assert_same(nbt.nearest(queries, corpus, 2).indices[1:], expected(queries[1:], corpus, 2, "dot")[1])

@@ -91,7 +91,7 @@ def test_a_pickle_from_before_codes_were_packed_opens():
     assert_same(pickle.loads(pickle.dumps(q)).dequantize(), round_trip(X, "int8"))
 
 
-def test_a_scale_that_is_given_short_is_broadcast():
+def test_a_scale_with_fewer_axes_is_broadcast():
     codes, scale = np.arange(16, dtype=np.int8).reshape(4, 4), np.float32([1, 10, 100, 1000])
     q = quant.QuantizedTensor(scheme="int8", codes=codes, scale=scale, offset=None, axis=(), block_size=None)
     assert_same(q[::-1][1].dequantize(), codes[2] * scale)

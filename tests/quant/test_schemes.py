@@ -12,7 +12,7 @@ from nbtensor import quant
 from tests.checks import assert_same, tracked
 from tests.quant.references import BLOCKS, FLOAT8, GGUF, NAMES, blockwise, normal, round_trip
 
-FREE = [name for name in NAMES if name not in BLOCKS]  # in their choice of groups
+FREE = [name for name in NAMES if name not in BLOCKS]  # the schemes that allow any axes and block size
 every = pytest.mark.parametrize("name", NAMES)
 layouts = pytest.mark.parametrize("layout", [np.ascontiguousarray, np.asfortranarray])
 
@@ -84,7 +84,7 @@ def test_four_bits_are_packed_as_each_format_says(layout):
 
 @pytest.mark.parametrize("bits", [5, 6])
 @layouts
-def test_five_and_six_bits_are_packed_in_runs_with_their_top_bits_first(bits, layout):
+def test_five_and_six_bits_are_packed_with_their_high_bits_first(bits, layout):
     top = 2 ** (bits - 1) - 1
     levels = np.random.default_rng(0).integers(-top, top + 1, (3, 70))
     levels[:, 0] = top
@@ -138,7 +138,7 @@ def test_zeros_come_back_and_what_is_not_finite_is_located(name):
 
 @pytest.mark.parametrize("name", [*FREE, "mxfp4"])
 @pytest.mark.parametrize("peak", [np.finfo(np.float32).max, 1e-37])
-def test_the_ends_of_float32_survive(name, peak):
+def test_the_extremes_of_float32_survive(name, peak):
     x = np.float32([-peak, peak / 2, 0] + [peak] * 29)
     assert quant.error(x / 2, quant.quantize(x / 2, name)).relative < 0.3
     assert nbt.isfinite(quant.quantize(x, name).dequantize()).all()
@@ -151,7 +151,7 @@ def test_a_value_too_large_for_a_float16_scale_is_located():
 
 @every
 @pytest.mark.parametrize("shape", [(0, 32), (4, 0)])
-def test_no_values(name, shape):
+def test_empty_tensors_round_trip(name, shape):
     assert_same(quant.quantize(np.zeros(shape), name).dequantize(), np.zeros(shape, np.float32))
 
 

@@ -1,4 +1,4 @@
-"""What to say of values that cannot be quantized."""
+"""The error message for values that cannot be quantized."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from nbtensor._ops.comparison import isfinite
 from nbtensor._tensor import Tensor
 
 
-def complaint(x: Tensor, scheme: str) -> str:
-    """Which value cannot be quantized, and why."""
+def describe_bad_value(x: Tensor, scheme: str) -> str:
+    """Describe which value of `x` cannot be quantized, and why."""
     values = x.astype(float32, copy=False)
     finite = isfinite(values)
     place, need = finite.argmin(), "finite as a float32"
